@@ -1,0 +1,249 @@
+//! One power loss: when it struck, what it took, and the state that it left.
+
+use std::collections::{BTreeMap, HashSet};
+
+use bytes::Bytes;
+use rangemap::RangeSet;
+
+use crate::content::Content;
+use crate::durability::Durability;
+use crate::random::{Random, Seed};
+use crate::timeline::{Atom, DataEffect, Effect};
+use crate::tree::Tree;
+use crate::units::{Inode, MAX_FILE_BYTES, OpId, Point, SECTOR_BYTES, Span};
+
+/// The part of an operation that did not reach the disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Part {
+    /// These bytes of a write.
+    Bytes(Span),
+    /// The new size. The file has this one instead.
+    Size(u64),
+    /// A change to a name or an attribute.
+    Whole,
+    /// The removal of the old name, when a file moved to another directory.
+    OldName,
+}
+
+/// Something that did not reach the disk.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Loss {
+    /// The operation.
+    pub op: OpId,
+    /// How much of it.
+    pub part: Part,
+}
+
+impl Loss {
+    pub(crate) fn atom(self) -> Option<Atom> {
+        match self.part {
+            Part::Bytes(_) => None,
+            Part::Size(_) | Part::Whole => Some(Atom::main(self.op)),
+            Part::OldName => Some(Atom::old_name(self.op)),
+        }
+    }
+}
+
+/// A power loss.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Crash {
+    /// When it struck.
+    pub point: Point,
+    /// What it took, in order.
+    pub lost: Vec<Loss>,
+}
+
+/// What a check is shown: the files after a crash, and how much had been acknowledged before it.
+#[derive(Clone, Debug)]
+pub struct State {
+    /// The files.
+    pub tree: Tree,
+    /// A length of [`Trace::acks`](crate::Trace::acks).
+    pub acked: usize,
+}
+
+/// Equal for states that no check can tell apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct StateKey(u128, usize);
+
+impl State {
+    /// This state's identity.
+    pub fn key(&self) -> StateKey {
+        StateKey(self.tree.digest(), self.acked)
+    }
+}
+
+impl Durability<'_> {
+    /// The crash at `point` that loses those of `wanted` that can be lost there, and all that
+    /// cannot reach the disk without them.
+    pub fn crash(&self, point: Point, wanted: &[Loss]) -> Crash {
+        let timeline = self.timeline();
+        let point = point.min(timeline.end());
+        let mut lost = Vec::with_capacity(wanted.len());
+        let mut atoms: BTreeMap<Atom, Loss> = BTreeMap::new();
+        for &loss in wanted.iter().filter(|loss| loss.op < OpId(point.0)) {
+            if let Part::Bytes(span) = loss.part {
+                let spans = self.pending_bytes(loss.op, span.widened(SECTOR_BYTES), point);
+                lost.extend(
+                    spans.into_iter().map(|span| Loss { op: loss.op, part: Part::Bytes(span) }),
+                );
+            } else if let Some((atom, most)) =
+                loss.atom().and_then(|atom| Some((atom, self.loss_of(atom, point)?)))
+            {
+                let appends_to = timeline
+                    .data(loss.op)
+                    .filter(|data| data.written.is_some())
+                    .map_or(0, |data| data.new_size);
+                let partial = matches!((loss.part, most.part), (Part::Size(size), Part::Size(least)) if least < size && size < appends_to);
+                atoms.insert(atom, if partial { loss } else { most });
+            }
+        }
+        let mut queue: Vec<Atom> = atoms.keys().copied().collect();
+        if let Some(first) = queue.iter().map(|atom| atom.op()).find(|&op| timeline.is_logged(op)) {
+            let later = self.log_from(first, point).iter().flat_map(|&op| timeline.atoms(op));
+            atoms.extend(later.filter_map(|atom| Some((atom, self.loss_of(atom, point)?))));
+        }
+        while let Some(atom) = queue.pop() {
+            for later in timeline.followers(atom) {
+                if let Some(loss) = self.loss_of(later, point)
+                    && atoms.insert(later, loss).is_none()
+                {
+                    queue.push(later);
+                }
+            }
+        }
+        lost.extend(atoms.into_values());
+        lost.sort_unstable();
+        lost.dedup_by(|next, last| match (&mut last.part, next.part) {
+            (Part::Bytes(span), Part::Bytes(more))
+                if last.op == next.op && more.start <= span.end =>
+            {
+                span.end = span.end.max(more.end);
+                true
+            }
+            _ => false,
+        });
+        Crash { point, lost }
+    }
+
+    /// `pending` without `kept` and all that must reach the disk before it.
+    pub(crate) fn all_but(&self, kept: OpId, pending: &[Loss], point: Point) -> Vec<Loss> {
+        let timeline = self.timeline();
+        let mut needed: HashSet<Atom> = timeline.atoms(kept).collect();
+        let mut queue: Vec<Atom> = timeline.atoms(kept).collect();
+        while let Some(atom) = queue.pop() {
+            let at_risk = timeline
+                .prerequisites(atom)
+                .filter(|&earlier| self.loss_of(earlier, point).is_some());
+            queue.extend(at_risk.filter(|&earlier| needed.insert(earlier)));
+        }
+        let in_log = self.rules().model.has_log() && timeline.is_logged(kept);
+        let stays = |loss: &Loss| {
+            loss.op == kept
+                || loss.atom().is_some_and(|atom| needed.contains(&atom))
+                || (in_log && loss.op < kept && timeline.is_logged(loss.op))
+        };
+        pending.iter().filter(|loss| !stays(loss)).copied().collect()
+    }
+
+    /// The state that `crash` leaves. It must come from [`Self::crash`].
+    pub fn state(&self, crash: &Crash) -> State {
+        self.state_from(self.timeline().tree_at(crash.point), crash)
+    }
+
+    /// As [`Self::state`], given the tree that the program saw at the crash.
+    pub(crate) fn state_from(&self, mut tree: Tree, crash: &Crash) -> State {
+        let timeline = self.timeline();
+        let mut files: BTreeMap<Inode, Vec<Loss>> = BTreeMap::new();
+        for &loss in crash.lost.iter().rev() {
+            match &timeline.step(loss.op).effect {
+                Effect::Names(cells) => {
+                    let undone = cells.iter().filter(|cell| Some(cell.atom) == loss.atom());
+                    undone.for_each(|cell| tree.set_entry(&cell.place, cell.before));
+                }
+                Effect::Attrs { inode, before } => tree.set_attrs(*inode, before.clone()),
+                Effect::Data(data) => files.entry(data.inode).or_default().push(loss),
+                Effect::None | Effect::LedToBy(_) => {}
+            }
+        }
+        for (inode, losses) in files {
+            if let Some(content) = tree.content(inode) {
+                let content = self.undo_data(content.clone(), inode, &losses, crash.point);
+                tree.set_content(inode, content);
+            }
+        }
+        State { tree, acked: timeline.acked_at(crash.point) }
+    }
+
+    /// Takes `losses`, newest first, out of a file.
+    ///
+    /// A sector reaches the disk whole, with every earlier write to it. So going back in time, a
+    /// write that arrived settles its sectors, and no older loss may touch them.
+    fn undo_data(
+        &self,
+        mut content: Content,
+        inode: Inode,
+        mut losses: &[Loss],
+        point: Point,
+    ) -> Content {
+        let timeline = self.timeline();
+        let ops = timeline.data_ops(inode);
+        let mut size = content.size();
+        let mut settled: RangeSet<u64> = RangeSet::new();
+        for &op in ops[..ops.partition_point(|op| op.after() <= point)].iter().rev() {
+            let Some(data) = timeline.data(op).filter(|_| !losses.is_empty()) else { break };
+            let (own, older) =
+                losses.split_at(losses.iter().take_while(|loss| loss.op == op).count());
+            losses = older;
+            let cut = Span { start: data.new_size, end: data.old_size };
+            let mut arrived: Vec<Span> = data.written.into_iter().collect();
+            for loss in own {
+                let span = match loss.part {
+                    Part::Bytes(span) => span,
+                    Part::Size(kept) => {
+                        size = kept;
+                        cut
+                    }
+                    Part::Whole | Part::OldName => continue,
+                };
+                if !span.is_empty() {
+                    settled
+                        .gaps(&span.range())
+                        .for_each(|gap| self.restore(&mut content, data, gap.into()));
+                    arrived = arrived.into_iter().flat_map(|part| part.without(span)).collect();
+                }
+            }
+            settled.extend(arrived.into_iter().map(|span| span.widened(SECTOR_BYTES).range()));
+            if own.is_empty() && !cut.is_empty() {
+                settled.insert(cut.start..MAX_FILE_BYTES);
+            }
+        }
+        content.set_size(size);
+        content
+    }
+
+    /// Puts back what `span` held before `data`.
+    fn restore(&self, content: &mut Content, data: &DataEffect, span: Span) {
+        content.zero(span);
+        let first = data
+            .before
+            .partition_point(|(offset, piece)| offset + piece.len() as u64 <= span.start);
+        for (offset, piece) in &data.before[first..] {
+            let Some(part) = Span::at(*offset, piece.len() as u64).overlap(span) else { break };
+            content.write(
+                part.start,
+                &piece.slice((part.start - offset) as usize..(part.end - offset) as usize),
+            );
+        }
+        // A sector that this write was the first to touch holds whatever the disk held.
+        let fresh =
+            Span { start: data.old_size.next_multiple_of(SECTOR_BYTES), end: MAX_FILE_BYTES };
+        if let Some(fresh) = fresh.overlap(span).filter(|_| self.rules().stale_garbage) {
+            for sector in fresh.sectors().iter().map(|sector| sector.span()) {
+                let garbage =
+                    Random::new(Seed(sector.start), "stale garbage").bytes(SECTOR_BYTES as usize);
+                content.write(sector.start, &Bytes::from(garbage));
+            }
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! What a crash would have been if the causes found so far had been mended.
+
+use std::collections::{BTreeMap, HashMap};
+
+use super::Cause;
+use crate::crash::{Crash, Loss};
+use crate::durability::{AddedSync, Durability};
+use crate::timeline::{Effect, Timeline};
+use crate::trace::Change;
+use crate::units::{Inode, OpId};
+
+pub(super) struct Mends<'a> {
+    base: &'a Durability<'a>,
+    syncs: Vec<AddedSync>,
+    synced: Option<Durability<'a>>,
+    /// Runs of operations that are imagined to be atomic: the last of each, by the first.
+    atomic: BTreeMap<OpId, OpId>,
+    /// The operations from here on are left out: the rejected stretch never ends.
+    hopeless: Option<OpId>,
+    start_rejected: bool,
+}
+
+impl<'a> Mends<'a> {
+    pub(super) fn new(base: &'a Durability<'a>) -> Self {
+        Self {
+            base,
+            syncs: Vec::new(),
+            synced: None,
+            atomic: BTreeMap::new(),
+            hopeless: None,
+            start_rejected: false,
+        }
+    }
+
+    /// The trace with every proposed sync, if there is any.
+    pub(super) fn with_syncs(&self) -> Option<&Durability<'a>> {
+        self.synced.as_ref()
+    }
+
+    /// Mends `cause` and its repeats. Returns the syncs that this adds, the one for `cause` first.
+    pub(super) fn add(&mut self, cause: Cause) -> Vec<AddedSync> {
+        let timeline = self.base.timeline();
+        match cause {
+            Cause::NotDurable { loss, trigger } => {
+                let syncs = missing_syncs(self.with_syncs().unwrap_or(self.base), loss, trigger);
+                self.syncs.extend(&syncs);
+                self.synced =
+                    Some(Durability::with_syncs(timeline, self.base.rules(), self.syncs.clone()));
+                return syncs;
+            }
+            Cause::NotAtomic { first, last: Some(last) } => self.make_atomic(first, last),
+            Cause::NotAtomic { first, last: None } => self.hopeless = Some(first),
+            Cause::Torn(op) => self.make_atomic(op, op),
+            Cause::Start => self.start_rejected = true,
+            Cause::Unexplained => {}
+        }
+        Vec::new()
+    }
+
+    fn make_atomic(&mut self, first: OpId, last: OpId) {
+        let timeline = self.base.timeline();
+        let like =
+            |op: OpId, model: OpId| timeline.step(op).pattern == timeline.step(model).pattern;
+        let mut runs = vec![(first, last)];
+        let mut ops = timeline.ops().peekable();
+        while let Some(start) = ops.find(|&op| like(op, first)) {
+            let mut end = if first == last { Some(start) } else { ops.find(|&op| like(op, last)) };
+            while let Some(next) = ops.next_if(|&op| first != last && like(op, last)) {
+                end = Some(next);
+            }
+            runs.extend(end.map(|end| (start, end)));
+        }
+        for (start, end) in runs {
+            self.atomic.entry(start).and_modify(|known| *known = end.max(*known)).or_insert(end);
+        }
+    }
+
+    /// `crash` as it would have been.
+    pub(super) fn apply(&self, crash: &Crash) -> Crash {
+        let timeline = self.base.timeline();
+        let durability = self.with_syncs().unwrap_or(self.base);
+        let mut point = self.hopeless.map_or(crash.point, |first| crash.point.min(first.before()));
+        for (first, last) in &self.atomic {
+            if first.after() <= point {
+                point = point.max(last.after());
+            }
+        }
+        let mut lost = durability.crash(point, &crash.lost).lost;
+        let mut whole = Vec::new();
+        let mut dropped = vec![false; lost.len()];
+        let runs = self
+            .atomic
+            .range(..OpId(point.0))
+            .filter(|(_, last)| lost.first().is_some_and(|loss| loss.op <= **last));
+        for (&first, &last) in runs {
+            let own = lost.partition_point(|loss| loss.op < first)
+                ..lost.partition_point(|loss| loss.op <= last);
+            if own.is_empty() {
+                continue;
+            }
+            let mut all = Vec::new();
+            (first.0..=last.0).for_each(|op| durability.pending_of(OpId(op), point, &mut all));
+            // Part of an atomic run becomes all or nothing. After an acknowledgement it has to be
+            // nothing, or mending would hide that the run was not durable.
+            if timeline.acked_at(point) > timeline.acked_at(last.after()) {
+                whole.append(&mut all);
+            } else if lost[own.clone()] != all || lost[own.start].op != first {
+                dropped[own].fill(true);
+            }
+        }
+        let mut dropped = dropped.into_iter();
+        lost.retain(|_| dropped.next() == Some(false));
+        lost.append(&mut whole);
+        let mended = durability.crash(point, &lost);
+        if self.start_rejected
+            && durability.state(&mended).tree.digest() == timeline.trace().start.digest()
+        {
+            return Crash { point: timeline.end(), lost: Vec::new() };
+        }
+        mended
+    }
+}
+
+/// The inodes whose `fsync` makes `op` durable: the one for its main change, then the one for an
+/// old name.
+fn targets(timeline: &Timeline, op: OpId) -> [Option<Inode>; 2] {
+    match &timeline.step(op).effect {
+        Effect::Names(cells) => [0, 1].map(|index| cells.get(index).map(|cell| cell.place.dir)),
+        Effect::Attrs { inode, .. } => [Some(*inode), None],
+        Effect::Data(data) => [Some(data.inode), None],
+        // A sync goes after one that failed, where it is shown not to help, and not before it.
+        Effect::None if matches!(timeline.change(op), Change::FailedSync { .. }) => {
+            [timeline.step(op).subject, None]
+        }
+        Effect::None | Effect::LedToBy(_) => [None, None],
+    }
+}
+
+/// The sync that makes `loss` impossible once `trigger` happens, then its like elsewhere.
+///
+/// It goes as late as it can, after the last change to the same file or directory, so that one
+/// sync covers a run of writes.
+fn missing_syncs(durability: &Durability<'_>, loss: Loss, trigger: OpId) -> Vec<AddedSync> {
+    let timeline = durability.timeline();
+    let side = usize::from(loss.atom().is_some_and(|atom| atom.is_old_name()));
+    let Some(inode) = targets(timeline, loss.op)[side] else { return Vec::new() };
+    let mut between = (loss.op.0..trigger.0).rev().map(OpId);
+    let anchor =
+        between.find(|&op| targets(timeline, op).contains(&Some(inode))).unwrap_or(loss.op);
+    let side = usize::from(targets(timeline, anchor)[0] != Some(inode));
+    let pattern = |op: OpId| timeline.step(op).pattern;
+    let mut syncs = Vec::new();
+    // By inode, the latest operation like the anchor that has no sync yet.
+    let mut waiting: HashMap<Inode, OpId> = HashMap::new();
+    for op in timeline.ops() {
+        if pattern(op) == pattern(trigger) {
+            let at_risk =
+                waiting.drain().filter(|(_, after)| durability.durable_from(*after) > op.after());
+            syncs.extend(at_risk.map(|(inode, after)| AddedSync { after, inode }));
+        }
+        if let Some(inode) = targets(timeline, op)[side].filter(|_| pattern(op) == pattern(anchor))
+        {
+            waiting.insert(inode, op);
+        }
+    }
+    let own = AddedSync { after: anchor, inode };
+    syncs.retain(|sync| *sync != own);
+    syncs.sort_unstable();
+    syncs.insert(0, own);
+    syncs
+}

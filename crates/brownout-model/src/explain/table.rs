@@ -1,0 +1,183 @@
+//! Operations as the rows of a table.
+
+use std::collections::BTreeSet;
+
+use crate::crash::{Loss, Part};
+use crate::diagnose::{Cause, Finding};
+use crate::name::printable;
+use crate::timeline::Timeline;
+use crate::trace::{AttrChange, Change, Frame, SyncScope};
+use crate::tree::Kind;
+use crate::units::{OpId, Span};
+
+/// The most lost operations that an excerpt shows.
+const MOST_LOST_ROWS: usize = 6;
+/// The most bytes of an acknowledgement that a row shows.
+const MOST_ACK_BYTES: usize = 60;
+
+/// One line for each operation of the trace.
+pub fn listing(timeline: &Timeline) -> impl Iterator<Item = String> {
+    timeline.ops().map(|op| {
+        format!(
+            "{op:>6}  {:<10}  {}  {}",
+            call(timeline, op),
+            object(timeline, op),
+            who(timeline, op)
+        )
+    })
+}
+
+/// The lost operations, those around them, and where the power failed.
+pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<String> {
+    let crash = &finding.crash;
+    let lost: Vec<&[Loss]> = crash.lost.chunk_by(|a, b| a.op == b.op).collect();
+    let mut shown: BTreeSet<OpId> =
+        lost.iter().take(MOST_LOST_ROWS).map(|parts| parts[0].op).collect();
+    shown.extend(finding.syncs.first().map(|(after, _)| *after));
+    shown.extend(crash.point.last_op());
+    shown.extend(shown.first().and_then(|first| first.before().last_op()));
+    if let Cause::NotAtomic { last, .. } = finding.cause {
+        shown.extend(last);
+    }
+    // A row says more than a line that says that one or two are left out.
+    let ends: Vec<OpId> = shown.iter().copied().collect();
+    shown.extend(
+        ends.windows(2)
+            .filter(|pair| pair[1].0 - pair[0].0 <= 3)
+            .flat_map(|pair| pair[0].0..pair[1].0)
+            .map(OpId),
+    );
+
+    let rows: Vec<(OpId, [String; 4])> = (shown.into_iter())
+        .map(|op| {
+            let parts = lost.iter().find(|parts| parts[0].op == op);
+            let fate = parts.map(|parts| fate(timeline, parts)).unwrap_or_default();
+            let who = if parts.is_some() || op.after() >= crash.point {
+                who(timeline, op)
+            } else {
+                String::new()
+            };
+            (op, [call(timeline, op), object(timeline, op), fate, who])
+        })
+        .collect();
+    let [calls, objects, fates] = [0, 1, 2]
+        .map(|column| rows.iter().map(|(_, row)| row[column].chars().count()).max().unwrap_or(0));
+    let power = || format!("{:5}  ---- power fails here ----", "");
+    let mut lines: Vec<String> = crash.point.last_op().is_none().then(power).into_iter().collect();
+    let mut next = None;
+    for (op, [call, object, fate, who]) in rows {
+        if let Some(skipped) = next.filter(|&next| next < op.0).map(|next| next..op.0) {
+            let hidden = lost.iter().filter(|parts| skipped.contains(&parts[0].op.0)).count();
+            let also = if hidden > 0 { format!(", {hidden} of them lost") } else { String::new() };
+            lines.push(format!("{:5}  ... {} operations{also}", "", skipped.len()));
+        }
+        next = Some(op.0 + 1);
+        let gap = if fates > 0 { "  " } else { "" };
+        lines.push(
+            format!("{op:>5}  {call:calls$}  {object:objects$}{gap}{fate:fates$}  {who}")
+                .trim_end()
+                .to_owned(),
+        );
+        lines.extend((op.after() == crash.point).then(power));
+    }
+    lines
+}
+
+/// One loss, as a phrase that names its operation.
+pub fn describe_loss(timeline: &Timeline, loss: Loss) -> String {
+    format!(
+        "{} {}: {}",
+        call(timeline, loss.op),
+        object(timeline, loss.op),
+        fate(timeline, &[loss])
+    )
+}
+
+fn fate(timeline: &Timeline, parts: &[Loss]) -> String {
+    let data = timeline.data(parts[0].op);
+    let mut phrases: Vec<String> = Vec::new();
+    for loss in parts {
+        phrases.push(match (loss.part, data) {
+            (Part::Size(size), Some(data)) if size != data.old_size => {
+                format!("file ends at byte {size}")
+            }
+            (Part::Size(_), Some(data))
+                if data.written.is_some_and(|span| span.start < data.old_size) =>
+            {
+                "new size lost".to_owned()
+            }
+            (Part::Bytes(span), Some(data)) if data.written != Some(span) => {
+                format!("bytes {} lost", range(span))
+            }
+            (Part::Bytes(span), Some(data)) if parts.len() == 1 && span.start >= data.old_size => {
+                "size arrives, bytes do not".to_owned()
+            }
+            (Part::OldName, _) if parts.len() == 1 => "old name stays too".to_owned(),
+            _ => return "lost in the crash".to_owned(),
+        });
+    }
+    if phrases.len() > 3 {
+        return format!("{}, and {} more parts", phrases[0], phrases.len() - 1);
+    }
+    phrases.join(", ")
+}
+
+fn range(span: Span) -> String {
+    format!("{}..{}", span.start, span.end)
+}
+
+fn call(timeline: &Timeline, op: OpId) -> String {
+    printable(timeline.origin(op).call.as_bytes())
+}
+
+fn object(timeline: &Timeline, op: OpId) -> String {
+    let step = timeline.step(op);
+    let (path, new_path) = (&step.path, step.new_path.clone().unwrap_or_default());
+    match timeline.change(op) {
+        Change::Create { kind: Kind::Symlink(target), .. } => {
+            format!("{path} -> {}", printable(target))
+        }
+        Change::Rename { .. } => format!("{path} -> {new_path}"),
+        Change::Exchange { .. } => format!("{path} <-> {new_path}"),
+        Change::Write { offset, data, .. } => {
+            format!("{path} [{}]", range(Span::at(*offset, data.len() as u64)))
+        }
+        Change::Zero { span, .. } | Change::Sync { scope: SyncScope::Range(span), .. } => {
+            format!("{path} [{}]", range(*span))
+        }
+        Change::Resize { size, .. } => format!("{path} to {size} bytes"),
+        Change::Attr { change: AttrChange::Access { mode, .. }, .. } => {
+            format!("{path} {mode:04o}")
+        }
+        Change::Attr { change: AttrChange::Extended { name, .. }, .. } => {
+            format!("{path} {}", printable(name))
+        }
+        Change::FailedSync { .. } => format!("{path} (failed)"),
+        Change::Hint { .. } => format!("{path} (promises nothing)"),
+        Change::SyncAll => "(everything)".to_owned(),
+        Change::Ack { upto } => {
+            let text =
+                timeline.trace().acks[timeline.acked_at(op.before())..*upto].trim_ascii_end();
+            let more = if text.len() > MOST_ACK_BYTES { "..." } else { "" };
+            format!("\"{}\"{more}", printable(&text[..text.len().min(MOST_ACK_BYTES)]))
+        }
+        _ => path.to_string(),
+    }
+}
+
+fn who(timeline: &Timeline, op: OpId) -> String {
+    let origin = timeline.origin(op);
+    let process = printable(origin.process.as_bytes());
+    origin.stack.first().map_or(process.clone(), |site| format!("{process} ({})", frame(site)))
+}
+
+pub(super) fn frame(frame: &Frame) -> String {
+    let name = frame.function.as_ref().unwrap_or(&frame.address);
+    printable(
+        frame
+            .source
+            .as_ref()
+            .map_or(name.clone(), |source| format!("{name} at {source}"))
+            .as_bytes(),
+    )
+}

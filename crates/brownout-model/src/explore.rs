@@ -1,0 +1,157 @@
+//! Lists crash states, the likeliest to fail first, each once.
+//!
+//! The space is exponential and random states rarely fail, so there are three stages. [`patterns`]
+//! goes through simple losses at every point. [`every`] then lists all that is left at the points
+//! where there is little. Random losses use what remains of the budget.
+
+mod every;
+mod patterns;
+mod sample;
+
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+
+use crate::crash::{Crash, Loss, State, StateKey};
+use crate::durability::Durability;
+use crate::random::{Random, Seed};
+use crate::tree::Tree;
+use crate::units::Point;
+
+/// How far to explore.
+#[derive(Clone, Copy, Debug)]
+pub struct Budget {
+    /// The most distinct states.
+    pub states: u64,
+    /// What chooses among them when there are more.
+    pub seed: Seed,
+}
+
+/// What an exploration covered.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Coverage {
+    /// Distinct states listed.
+    pub states: u64,
+    /// How many of them were drawn at random.
+    pub sampled: u64,
+    /// Crash points in the trace.
+    pub points: u64,
+    /// Those at which some state was built.
+    pub points_visited: u64,
+    /// Those at which every state that the model allows was listed.
+    pub points_exhausted: u64,
+    /// Whether every point got every pattern: nothing lost, everything lost, each operation lost,
+    /// each kept, and each write torn.
+    pub patterns_complete: bool,
+}
+
+impl Coverage {
+    /// Whether no state was left out.
+    pub fn is_exhaustive(&self) -> bool {
+        self.points_exhausted == self.points
+    }
+}
+
+/// Building a state costs this many times as much as handling one loss.
+const WORK_PER_CANDIDATE: u64 = 20;
+/// Most candidates repeat a state. This much work for each state of the budget bounds the time
+/// spent on them, and does so alike on every machine.
+const WORK_PER_STATE: u64 = 10_000;
+const LEAST_WORK: u64 = 5_000_000;
+/// Sampling ends after this many draws in a row that bring nothing new.
+const BARREN_DRAWS: u32 = 2000;
+
+type Flow = ControlFlow<()>;
+
+struct Explorer<'a, 'b> {
+    durability: &'b Durability<'a>,
+    visit: &'b mut dyn FnMut(Crash, State, StateKey) -> Flow,
+    limit: u64,
+    work_left: u64,
+    seen: HashSet<StateKey>,
+    visited: HashSet<Point>,
+    /// The tree that the program saw at the point last used.
+    live: (Point, Tree),
+    random: Random,
+}
+
+/// Calls `visit` with each distinct state and a crash that leaves it, until it breaks or `budget`
+/// ends. The order depends only on the trace, the rules and the budget.
+pub fn explore(
+    durability: &Durability<'_>,
+    budget: Budget,
+    mut visit: impl FnMut(Crash, State, StateKey) -> Flow,
+) -> Coverage {
+    let timeline = durability.timeline();
+    let mut explorer = Explorer {
+        durability,
+        visit: &mut visit,
+        limit: budget.states,
+        work_left: budget.states.saturating_mul(WORK_PER_STATE).max(LEAST_WORK),
+        seen: HashSet::new(),
+        visited: HashSet::new(),
+        live: (Point(0), timeline.tree_at(Point(0))),
+        random: Random::new(budget.seed, "crash states"),
+    };
+    let mut coverage = Coverage { points: u64::from(timeline.end().0) + 1, ..Coverage::default() };
+    // Stopping early is no error: the coverage says how far it got.
+    let _ = explorer.run(&mut coverage);
+    coverage.states = explorer.seen.len() as u64;
+    coverage.points_visited = explorer.visited.len() as u64;
+    coverage
+}
+
+impl Explorer<'_, '_> {
+    fn run(&mut self, coverage: &mut Coverage) -> Flow {
+        patterns::offer_all(self)?;
+        coverage.patterns_complete = true;
+        let open = every::offer_where_few(self, &mut coverage.points_exhausted)?;
+        let mut barren = 0;
+        while let Some(&point) = self.random.pick(&open).filter(|_| barren < BARREN_DRAWS) {
+            let pending = self.pending(point)?;
+            let losses = sample::losses(self.durability.timeline(), &pending, &mut self.random);
+            let known = self.seen.len();
+            let flow = self.offer(point, &losses);
+            let fresh = self.seen.len() > known;
+            coverage.sampled += u64::from(fresh);
+            barren = if fresh { 0 } else { barren + 1 };
+            flow?;
+        }
+        Flow::Continue(())
+    }
+
+    fn spend(&mut self, work: u64) -> Flow {
+        self.work_left = self.work_left.saturating_sub(work);
+        if self.work_left == 0 { Flow::Break(()) } else { Flow::Continue(()) }
+    }
+
+    fn states_left(&self) -> u64 {
+        self.limit.saturating_sub(self.seen.len() as u64)
+    }
+
+    fn pending(&mut self, point: Point) -> ControlFlow<(), Vec<Loss>> {
+        let pending = self.durability.pending(point);
+        self.spend(1 + pending.len() as u64 / 8)?;
+        ControlFlow::Continue(pending)
+    }
+
+    /// Visits the state that losing `losses` at `point` leaves, unless it has been seen.
+    fn offer(&mut self, point: Point, losses: &[Loss]) -> Flow {
+        let crash = self.durability.crash(point, losses);
+        self.spend(WORK_PER_CANDIDATE + crash.lost.len() as u64)?;
+        if self.live.0 != point {
+            self.live = (point, self.durability.timeline().tree_at(point));
+        }
+        let state = self.durability.state_from(self.live.1.clone(), &crash);
+        let key = state.key();
+        let fresh = !self.seen.contains(&key);
+        if fresh && self.states_left() == 0 {
+            return Flow::Break(());
+        }
+        self.visited.insert(point);
+        if fresh {
+            self.seen.insert(key);
+            (self.visit)(crash, state, key)?;
+        }
+        Flow::Continue(())
+    }
+}

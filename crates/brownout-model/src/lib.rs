@@ -1,0 +1,36 @@
+//! What a power loss can do to a tree of files. Internal to brownout: there is no stable API.
+//!
+//! A [`Trace`] is a starting [`Tree`] and the operations that a program applied to it. A
+//! [`Timeline`] works out what each operation changed. [`Durability`] says, under one [`Model`],
+//! when each change stops being at risk. A [`Crash`] names a point and the changes lost there, and
+//! builds the [`State`] that is left. [`explore`] lists states in order of yield, and [`diagnose`]
+//! puts them to an [`Oracle`] and reduces the rejected ones to [`Finding`]s.
+//!
+//! Nothing here does I/O, reads a clock or depends on the platform.
+
+mod content;
+mod crash;
+mod diagnose;
+mod durability;
+mod explain;
+mod explore;
+mod name;
+mod random;
+mod signature;
+mod timeline;
+mod trace;
+mod tree;
+mod units;
+
+pub use content::Content;
+pub use crash::{Crash, Loss, Part, State, StateKey};
+pub use diagnose::{Cause, Diagnosis, Finding, Oracle, Proof, Stage, diagnose};
+pub use durability::{Durability, Model, Rules};
+pub use explain::{Explanation, describe_loss, explain, listing};
+pub use explore::{Budget, Coverage, explore};
+pub use name::{Name, TreePath, printable};
+pub use random::{Random, Seed};
+pub use timeline::{Timeline, TraceError};
+pub use trace::{AttrChange, Change, Frame, Op, Origin, OriginId, Place, SyncScope, Trace};
+pub use tree::{Attrs, Body, InvalidChange, Kind, Node, Tree};
+pub use units::{Inode, MAX_FILE_BYTES, OpId, Point, SECTOR_BYTES, Span};

@@ -1,0 +1,260 @@
+//! What each operation of a trace changed, and which changes must reach the disk in order.
+//!
+//! All of this is the same under every model. It is worked out once, in one pass.
+
+mod builder;
+mod names;
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::name::TreePath;
+use crate::signature::Signature;
+use crate::trace::{Change, Origin, Place, Trace};
+use crate::tree::{Attrs, InvalidChange, Tree};
+use crate::units::{Inode, OpId, Point, Span};
+
+/// Why a trace cannot have happened.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("operation {op} does not fit those before it: {cause}")]
+pub struct TraceError {
+    op: OpId,
+    cause: InvalidChange,
+}
+
+/// A change to a name, a size or an attribute, which reaches the disk whole or not at all.
+///
+/// An operation has at most two: its main one, and the old name of a file that changes directory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Atom(u32);
+
+impl Atom {
+    pub(crate) fn main(op: OpId) -> Self {
+        Self(op.0 * 2)
+    }
+
+    pub(crate) fn old_name(op: OpId) -> Self {
+        Self(op.0 * 2 + 1)
+    }
+
+    pub(crate) fn op(self) -> OpId {
+        OpId(self.0 / 2)
+    }
+
+    pub(crate) fn is_old_name(self) -> bool {
+        self.0 % 2 == 1
+    }
+
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// A directory entry that an atom changed, and what it held before.
+#[derive(Clone, Debug)]
+pub(crate) struct Cell {
+    pub(crate) atom: Atom,
+    pub(crate) place: Place,
+    pub(crate) before: Option<Inode>,
+    pub(crate) after: Option<Inode>,
+}
+
+/// A change to a file's bytes or size.
+#[derive(Clone, Debug)]
+pub(crate) struct DataEffect {
+    pub(crate) inode: Inode,
+    /// The bytes that were written. There are none when only the size was set.
+    pub(crate) written: Option<Span>,
+    /// The stored runs that were overwritten or cut off.
+    pub(crate) before: Box<[(u64, Bytes)]>,
+    pub(crate) old_size: u64,
+    pub(crate) new_size: u64,
+    /// Whether the filesystem had to change where the file's blocks are.
+    pub(crate) allocates: bool,
+}
+
+impl DataEffect {
+    pub(crate) fn resizes(&self) -> bool {
+        self.old_size != self.new_size
+    }
+}
+
+/// What an operation changed, with all that is needed to undo it.
+#[derive(Clone, Debug)]
+pub(crate) enum Effect {
+    None,
+    Names(Box<[Cell]>),
+    Attrs {
+        inode: Inode,
+        before: Arc<Attrs>,
+    },
+    Data(DataEffect),
+    /// For a sync: the atoms that made the names which lead to its inode.
+    LedToBy(Box<[Atom]>),
+}
+
+/// All that is known of one operation.
+#[derive(Clone, Debug)]
+pub(crate) struct Step {
+    pub(crate) effect: Effect,
+    /// The inode that it is about.
+    pub(crate) subject: Option<Inode>,
+    /// That inode's path when the operation began, or the name that the operation gave it.
+    pub(crate) path: TreePath,
+    /// Where a rename or exchange led.
+    pub(crate) new_path: Option<TreePath>,
+    /// How many bytes had been acknowledged once it was done.
+    pub(crate) acked: usize,
+    /// Equal for operations that the same line of the program probably made.
+    pub(crate) pattern: Signature,
+    /// As `pattern`, and the callers are the same too.
+    pub(crate) site: Signature,
+}
+
+/// A trace that is known to be consistent, indexed for building crash states.
+#[derive(Debug)]
+pub struct Timeline {
+    trace: Trace,
+    steps: Vec<Step>,
+    /// The tree at every `stride`th point.
+    checkpoints: Vec<Tree>,
+    stride: usize,
+    /// `(earlier, later)`, sorted: `later` never reaches the disk without `earlier`.
+    forward: Vec<(Atom, Atom)>,
+    /// The same pairs as `(later, earlier)`, sorted.
+    backward: Vec<(Atom, Atom)>,
+    /// By inode, the operations on its bytes and size.
+    data_ops: Vec<Vec<OpId>>,
+    /// By inode, the last path that it had.
+    last_paths: Vec<TreePath>,
+    /// By inode, whether it ends with no name.
+    unlinked: Vec<bool>,
+}
+
+impl Timeline {
+    /// Checks and indexes `trace`.
+    pub fn new(trace: Trace) -> Result<Self, TraceError> {
+        builder::build(trace)
+    }
+
+    /// The trace.
+    pub fn trace(&self) -> &Trace {
+        &self.trace
+    }
+
+    /// The point after the last operation.
+    pub fn end(&self) -> Point {
+        self.trace.end()
+    }
+
+    /// The tree that the program saw at `point`.
+    pub fn tree_at(&self, point: Point) -> Tree {
+        let point = point.min(self.end()).index();
+        let mut tree = self.checkpoints[point / self.stride].clone();
+        for op in &self.trace.ops[point - point % self.stride..point] {
+            let applied = tree.apply(&op.change);
+            debug_assert!(applied.is_ok(), "`new` applied every operation");
+        }
+        tree
+    }
+
+    /// How many bytes had been acknowledged at `point`.
+    pub fn acked_at(&self, point: Point) -> usize {
+        point.min(self.end()).last_op().map_or(0, |op| self.step(op).acked)
+    }
+
+    /// The path that `op` acted on, as it was then.
+    pub fn path(&self, op: OpId) -> &TreePath {
+        &self.step(op).path
+    }
+
+    /// Whether `op` changed a name, an attribute, a size or a byte.
+    pub fn changes_tree(&self, op: OpId) -> bool {
+        matches!(self.step(op).effect, Effect::Names(_) | Effect::Attrs { .. } | Effect::Data(_))
+    }
+
+    /// Every operation, in order.
+    pub fn ops(&self) -> impl DoubleEndedIterator<Item = OpId> + use<> {
+        (0..self.end().0).map(OpId)
+    }
+
+    /// What `op` did.
+    pub fn change(&self, op: OpId) -> &Change {
+        &self.trace.ops[op.index()].change
+    }
+
+    /// The last path that `inode` had: for a temporary file, where it was put in the end.
+    pub fn last_path(&self, inode: Inode) -> &TreePath {
+        &self.last_paths[inode.index()]
+    }
+
+    pub(crate) fn origin(&self, op: OpId) -> &Origin {
+        &self.trace.origins[self.trace.ops[op.index()].origin.0 as usize]
+    }
+
+    pub(crate) fn step(&self, op: OpId) -> &Step {
+        &self.steps[op.index()]
+    }
+
+    pub(crate) fn data(&self, op: OpId) -> Option<&DataEffect> {
+        match &self.step(op).effect {
+            Effect::Data(data) => Some(data),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn cells(&self, op: OpId) -> &[Cell] {
+        match &self.step(op).effect {
+            Effect::Names(cells) => cells,
+            _ => &[],
+        }
+    }
+
+    pub(crate) fn is_ack(&self, op: OpId) -> bool {
+        matches!(self.change(op), Change::Ack { .. })
+    }
+
+    pub(crate) fn is_dir(&self, inode: Inode) -> bool {
+        // The last checkpoint is the final tree, which has every inode.
+        self.checkpoints.last().is_some_and(|tree| tree.is_dir(inode))
+    }
+
+    /// Whether `op` changed a name or an attribute, which a journaling filesystem logs in order.
+    pub(crate) fn is_logged(&self, op: OpId) -> bool {
+        matches!(self.step(op).effect, Effect::Names(_) | Effect::Attrs { .. })
+    }
+
+    pub(crate) fn atoms(&self, op: OpId) -> impl Iterator<Item = Atom> + use<> {
+        let main = self.is_logged(op) || self.data(op).is_some_and(DataEffect::resizes);
+        let old_name = self.cells(op).iter().any(|cell| cell.atom.is_old_name());
+        main.then_some(Atom::main(op)).into_iter().chain(old_name.then_some(Atom::old_name(op)))
+    }
+
+    /// The atoms that cannot be on disk unless `atom` is.
+    pub(crate) fn followers(&self, atom: Atom) -> impl Iterator<Item = Atom> {
+        paired_with(&self.forward, atom)
+    }
+
+    /// The atoms that must be on disk if `atom` is.
+    pub(crate) fn prerequisites(&self, atom: Atom) -> impl Iterator<Item = Atom> {
+        paired_with(&self.backward, atom)
+    }
+
+    pub(crate) fn data_ops(&self, inode: Inode) -> &[OpId] {
+        &self.data_ops[inode.index()]
+    }
+
+    pub(crate) fn inode_count(&self) -> usize {
+        self.data_ops.len()
+    }
+
+    pub(crate) fn ends_unlinked(&self, inode: Inode) -> bool {
+        self.unlinked[inode.index()]
+    }
+}
+
+fn paired_with(pairs: &[(Atom, Atom)], key: Atom) -> impl Iterator<Item = Atom> {
+    let first = pairs.partition_point(|pair| pair.0 < key);
+    pairs[first..].iter().take_while(move |pair| pair.0 == key).map(|pair| pair.1)
+}

@@ -1,0 +1,338 @@
+//! A directory tree, keyed by inode. Copies share all that they have in common.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use rpds::{RedBlackTreeMapSync, VectorSync};
+use xxhash_rust::xxh3::xxh3_128;
+
+use crate::content::Content;
+use crate::name::{Name, TreePath};
+use crate::trace::{AttrChange, Change, Place};
+use crate::units::{Inode, MAX_FILE_BYTES};
+
+/// What an inode holds besides its contents.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Attrs {
+    /// Permission bits.
+    pub mode: u32,
+    /// The owner.
+    pub uid: u32,
+    /// The group.
+    pub gid: u32,
+    /// The modification time in nanoseconds since 1970, if it was found or set rather than left to
+    /// the clock.
+    pub modified: Option<i64>,
+    /// Extended attributes.
+    pub extended: BTreeMap<Bytes, Bytes>,
+}
+
+/// The type of an inode, with all that a new one of that type holds.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// A regular file.
+    File,
+    /// A directory.
+    Dir,
+    /// A symbolic link and its target.
+    Symlink(Bytes),
+    /// A named pipe.
+    Fifo,
+    /// The name of a Unix socket.
+    Socket,
+}
+
+/// An inode's contents.
+#[derive(Clone, Debug)]
+pub enum Body {
+    /// A regular file's bytes.
+    File(Content),
+    /// A directory's entries.
+    Dir(RedBlackTreeMapSync<Name, Inode>),
+    /// A symbolic link's target.
+    Symlink(Bytes),
+    /// A named pipe.
+    Fifo,
+    /// The name of a Unix socket.
+    Socket,
+}
+
+/// One inode.
+#[derive(Clone, Debug)]
+pub struct Node {
+    /// Its contents.
+    pub body: Body,
+    /// Its attributes.
+    pub attrs: Arc<Attrs>,
+    /// Whether it was written after [`Attrs::modified`] was set, which puts that time out of date.
+    pub written: bool,
+}
+
+impl Node {
+    /// Its type.
+    pub fn kind(&self) -> Kind {
+        match &self.body {
+            Body::File(_) => Kind::File,
+            Body::Dir(_) => Kind::Dir,
+            Body::Symlink(target) => Kind::Symlink(target.clone()),
+            Body::Fifo => Kind::Fifo,
+            Body::Socket => Kind::Socket,
+        }
+    }
+}
+
+/// Why a change does not fit the tree that it was applied to.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidChange(pub(crate) &'static str);
+
+/// Every inode that a trace has had so far. Those that no name leads to are not part of its state.
+#[derive(Clone, Debug)]
+pub struct Tree {
+    nodes: VectorSync<Node>,
+}
+
+impl Tree {
+    /// An empty data directory.
+    pub fn new(attrs: Attrs) -> Self {
+        let mut tree = Self { nodes: VectorSync::new_sync() };
+        tree.add(&Kind::Dir, attrs);
+        tree
+    }
+
+    /// The number that the next new inode takes.
+    pub fn next_inode(&self) -> Inode {
+        Inode(self.nodes.len() as u32)
+    }
+
+    /// The inode with this number.
+    pub fn node(&self, inode: Inode) -> Option<&Node> {
+        self.nodes.get(inode.index())
+    }
+
+    /// The bytes of `inode`, if it is a regular file.
+    pub fn content(&self, inode: Inode) -> Option<&Content> {
+        match &self.node(inode)?.body {
+            Body::File(content) => Some(content),
+            _ => None,
+        }
+    }
+
+    /// Whether `inode` is a directory.
+    pub fn is_dir(&self, inode: Inode) -> bool {
+        matches!(self.node(inode), Some(Node { body: Body::Dir(_), .. }))
+    }
+
+    /// The inode that `place` names.
+    pub fn entry(&self, place: &Place) -> Option<Inode> {
+        match &self.node(place.dir)?.body {
+            Body::Dir(entries) => entries.get(&place.name).copied(),
+            _ => None,
+        }
+    }
+
+    /// The inode at `path`. Symbolic links are not followed.
+    pub fn lookup(&self, path: &[u8]) -> Option<Inode> {
+        let mut names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
+        names.try_fold(Inode::ROOT, |dir, name| match &self.node(dir)?.body {
+            Body::Dir(entries) => entries.get(name).copied(),
+            _ => None,
+        })
+    }
+
+    /// Every path below the data directory, each directory before its entries.
+    pub fn paths(&self) -> Vec<(TreePath, Place, Inode)> {
+        let mut found = Vec::new();
+        let mut entered = vec![false; self.nodes.len()];
+        let mut queue = vec![(TreePath::default(), Inode::ROOT)];
+        while let Some((path, dir)) = queue.pop() {
+            let Some(Node { body: Body::Dir(entries), .. }) = self.node(dir) else { continue };
+            if std::mem::replace(&mut entered[dir.index()], true) {
+                continue;
+            }
+            for (name, &inode) in entries {
+                let path = path.join(name);
+                if self.is_dir(inode) {
+                    queue.push((path.clone(), inode));
+                }
+                found.push((path, Place { dir, name: name.clone() }, inode));
+            }
+        }
+        found
+    }
+
+    /// A hash of all that can be reached by name, hard links included. Inode numbers do not count.
+    pub fn digest(&self) -> u128 {
+        fn field(text: &mut Vec<u8>, bytes: &[u8]) {
+            text.extend_from_slice(&(bytes.len() as u32).to_le_bytes());
+            text.extend_from_slice(bytes);
+        }
+        // Inodes are numbered afresh in the order that a walk meets them.
+        let mut numbers = vec![0_u32; self.nodes.len()];
+        let mut order = vec![Inode::ROOT];
+        numbers[0] = 1;
+        let mut text = Vec::with_capacity(512);
+        let mut next = 0;
+        while let Some(node) = order.get(next).and_then(|&inode| self.node(inode)) {
+            next += 1;
+            let Attrs { mode, uid, gid, modified, extended } = &*node.attrs;
+            for number in [*mode, *uid, *gid, extended.len() as u32] {
+                text.extend_from_slice(&number.to_le_bytes());
+            }
+            text.extend_from_slice(&modified.unwrap_or(i64::MIN).to_le_bytes());
+            for (name, value) in extended {
+                field(&mut text, name);
+                field(&mut text, value);
+            }
+            match &node.body {
+                Body::File(content) => {
+                    text.push(b'f');
+                    text.extend_from_slice(&content.digest().to_le_bytes());
+                }
+                Body::Dir(entries) => {
+                    text.push(b'd');
+                    for (name, &inode) in entries {
+                        if numbers[inode.index()] == 0 {
+                            order.push(inode);
+                            numbers[inode.index()] = order.len() as u32;
+                        }
+                        field(&mut text, name.as_bytes());
+                        text.extend_from_slice(&numbers[inode.index()].to_le_bytes());
+                    }
+                    field(&mut text, b"");
+                }
+                Body::Symlink(target) => {
+                    text.push(b'l');
+                    field(&mut text, target);
+                }
+                Body::Fifo => text.push(b'p'),
+                Body::Socket => text.push(b's'),
+            }
+        }
+        xxh3_128(&text)
+    }
+
+    /// Does what `change` says. After an error the tree is as it was.
+    pub fn apply(&mut self, change: &Change) -> Result<(), InvalidChange> {
+        match change {
+            Change::Create { inode, place, kind, attrs } => {
+                require(*inode == self.next_inode(), "a new inode is out of sequence")?;
+                place.iter().try_for_each(|place| self.require_free(place))?;
+                self.add(kind, attrs.clone());
+                place.iter().for_each(|place| self.set_entry(place, Some(*inode)));
+            }
+            Change::Link { inode, place } => {
+                require(self.node(*inode).is_some(), UNKNOWN_INODE)?;
+                self.require_free(place)?;
+                self.set_entry(place, Some(*inode));
+            }
+            Change::Unlink { place } => {
+                require(self.entry(place).is_some(), UNKNOWN_NAME)?;
+                self.set_entry(place, None);
+            }
+            Change::Rename { from, to } | Change::Exchange { from, to } => {
+                let (moved, other) = (self.entry(from), self.entry(to));
+                let swap = matches!(change, Change::Exchange { .. });
+                require(moved.is_some() && (other.is_some() || !swap), UNKNOWN_NAME)?;
+                require(moved != other, "both names are one inode")?;
+                require(self.is_dir(to.dir), NOT_A_DIRECTORY)?;
+                self.set_entry(from, other.filter(|_| swap));
+                self.set_entry(to, moved);
+            }
+            Change::Write { inode, offset, data } => {
+                require(offset.saturating_add(data.len() as u64) <= MAX_FILE_BYTES, TOO_LARGE)?;
+                self.content_mut(*inode).ok_or(InvalidChange(NOT_A_FILE))?.write(*offset, data);
+            }
+            Change::Zero { inode, span } => {
+                self.content_mut(*inode).ok_or(InvalidChange(NOT_A_FILE))?.zero(*span);
+            }
+            Change::Resize { inode, size } => {
+                require(*size <= MAX_FILE_BYTES, TOO_LARGE)?;
+                self.content_mut(*inode).ok_or(InvalidChange(NOT_A_FILE))?.set_size(*size);
+            }
+            Change::Attr { inode, change } => {
+                let node = self.nodes.get_mut(inode.index()).ok_or(InvalidChange(UNKNOWN_INODE))?;
+                let attrs = Arc::make_mut(&mut node.attrs);
+                match change {
+                    AttrChange::Access { mode, uid, gid } => {
+                        (attrs.mode, attrs.uid, attrs.gid) = (*mode, *uid, *gid)
+                    }
+                    AttrChange::Modified(time) => {
+                        (attrs.modified, node.written) = (Some(*time), false)
+                    }
+                    AttrChange::Extended { name, value: Some(value) } => {
+                        attrs.extended.insert(name.clone(), value.clone());
+                    }
+                    AttrChange::Extended { name, value: None } => {
+                        attrs.extended.remove(name);
+                    }
+                }
+            }
+            Change::Sync { inode, .. }
+            | Change::FailedSync { inode, .. }
+            | Change::Hint { inode } => {
+                require(self.node(*inode).is_some(), UNKNOWN_INODE)?;
+            }
+            Change::SyncAll | Change::Ack { .. } => {}
+        }
+        Ok(())
+    }
+
+    /// Replaces the bytes of `inode`, if it is a regular file, and leaves its time alone.
+    pub fn set_content(&mut self, inode: Inode, content: Content) {
+        if let Some(Node { body: Body::File(old), .. }) = self.nodes.get_mut(inode.index()) {
+            *old = content;
+        }
+    }
+
+    pub(crate) fn set_attrs(&mut self, inode: Inode, attrs: Arc<Attrs>) {
+        if let Some(node) = self.nodes.get_mut(inode.index()) {
+            node.attrs = attrs;
+        }
+    }
+
+    pub(crate) fn set_entry(&mut self, place: &Place, inode: Option<Inode>) {
+        if let Some(Node { body: Body::Dir(entries), .. }) = self.nodes.get_mut(place.dir.index()) {
+            match inode {
+                Some(inode) => entries.insert_mut(place.name.clone(), inode),
+                None => drop(entries.remove_mut(&place.name)),
+            }
+        }
+    }
+
+    fn content_mut(&mut self, inode: Inode) -> Option<&mut Content> {
+        let Node { body: Body::File(content), written, .. } = self.nodes.get_mut(inode.index())?
+        else {
+            return None;
+        };
+        *written = true;
+        Some(content)
+    }
+
+    fn add(&mut self, kind: &Kind, attrs: Attrs) {
+        let body = match kind {
+            Kind::File => Body::File(Content::default()),
+            Kind::Dir => Body::Dir(RedBlackTreeMapSync::new_sync()),
+            Kind::Symlink(target) => Body::Symlink(target.clone()),
+            Kind::Fifo => Body::Fifo,
+            Kind::Socket => Body::Socket,
+        };
+        self.nodes.push_back_mut(Node { body, attrs: Arc::new(attrs), written: false });
+    }
+
+    fn require_free(&self, place: &Place) -> Result<(), InvalidChange> {
+        require(self.is_dir(place.dir), NOT_A_DIRECTORY)?;
+        require(self.entry(place).is_none(), "the name is already taken")
+    }
+}
+
+const UNKNOWN_INODE: &str = "the inode does not exist";
+const UNKNOWN_NAME: &str = "the name does not exist";
+const NOT_A_DIRECTORY: &str = "the parent is not a directory";
+const NOT_A_FILE: &str = "the inode is not a regular file";
+const TOO_LARGE: &str = "the file would be larger than 1 PiB";
+
+fn require(holds: bool, otherwise: &'static str) -> Result<(), InvalidChange> {
+    if holds { Ok(()) } else { Err(InvalidChange(otherwise)) }
+}

@@ -1,0 +1,163 @@
+//! The numbers that a trace is made of, each with its own type.
+
+use std::fmt;
+use std::ops::Range;
+
+/// The unit that a disk writes whole.
+pub const SECTOR_BYTES: u64 = 512;
+
+/// The unit in which the kernel caches a file and tracks what is dirty.
+pub(crate) const PAGE_BYTES: u64 = 4096;
+
+/// The largest file that a tree holds: 1 PiB. Holes cost nothing.
+pub const MAX_FILE_BYTES: u64 = 1 << 50;
+
+/// A file, directory or link, whatever its names. A trace never uses a number twice.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Inode(pub u32);
+
+impl Inode {
+    /// The data directory.
+    pub const ROOT: Self = Self(0);
+
+    pub(crate) fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+/// An operation's position in its trace. It counts from 0 and is shown counting from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct OpId(pub u32);
+
+impl OpId {
+    /// The position as an index into [`Trace::ops`](crate::Trace::ops).
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+
+    /// The point just before this operation.
+    pub fn before(self) -> Point {
+        Point(self.0)
+    }
+
+    /// The point just after this operation.
+    pub fn after(self) -> Point {
+        Point(self.0 + 1)
+    }
+}
+
+impl fmt::Display for OpId {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (u64::from(self.0) + 1).fmt(out)
+    }
+}
+
+/// A moment between operations: the number of them that have happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Point(pub u32);
+
+impl Point {
+    /// Later than every point of every trace.
+    pub(crate) const NEVER: Self = Self(u32::MAX);
+
+    /// The number of operations before this point.
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+
+    /// The operation that ends at this point.
+    pub fn last_op(self) -> Option<OpId> {
+        self.0.checked_sub(1).map(OpId)
+    }
+}
+
+/// A half-open range of byte offsets in a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Span {
+    /// The first offset.
+    pub start: u64,
+    /// The first offset past the range.
+    pub end: u64,
+}
+
+impl Span {
+    /// Every offset that a file can have.
+    pub const ALL: Self = Self { start: 0, end: MAX_FILE_BYTES };
+
+    /// The `len` bytes at `start`.
+    pub fn at(start: u64, len: u64) -> Self {
+        Self { start, end: start.saturating_add(len) }
+    }
+
+    /// The number of bytes.
+    pub fn len(self) -> u64 {
+        self.end.saturating_sub(self.start)
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(self) -> bool {
+        self.end <= self.start
+    }
+
+    /// The bytes that are in both ranges, if there are any.
+    pub fn overlap(self, other: Self) -> Option<Self> {
+        let both = Self { start: self.start.max(other.start), end: self.end.min(other.end) };
+        (!both.is_empty()).then_some(both)
+    }
+
+    /// What is left on either side when `other` is taken out.
+    pub(crate) fn without(self, other: Self) -> impl Iterator<Item = Self> {
+        let below = Self { start: self.start, end: self.end.min(other.start) };
+        let above = Self { start: self.start.max(other.end), end: self.end };
+        [below, above].into_iter().filter(|side| !side.is_empty())
+    }
+
+    /// The smallest range of whole `unit`s that holds this one.
+    pub(crate) fn widened(self, unit: u64) -> Self {
+        let end = self.end.min(MAX_FILE_BYTES).next_multiple_of(unit);
+        Self { start: self.start - self.start % unit, end }
+    }
+
+    /// The sectors that the range touches.
+    pub(crate) fn sectors(self) -> Sectors {
+        let wide = self.widened(SECTOR_BYTES);
+        Sectors { first: Sector(wide.start / SECTOR_BYTES), count: wide.len() / SECTOR_BYTES }
+    }
+
+    pub(crate) fn range(self) -> Range<u64> {
+        self.start..self.end
+    }
+}
+
+impl From<Range<u64>> for Span {
+    fn from(range: Range<u64>) -> Self {
+        Self { start: range.start, end: range.end }
+    }
+}
+
+/// A sector's position in its file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Sector(u64);
+
+impl Sector {
+    pub(crate) fn span(self) -> Span {
+        Span::at(self.0 * SECTOR_BYTES, SECTOR_BYTES)
+    }
+}
+
+/// A run of sectors.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Sectors {
+    first: Sector,
+    pub(crate) count: u64,
+}
+
+impl Sectors {
+    pub(crate) fn nth(self, n: u64) -> Sector {
+        Sector(self.first.0 + n)
+    }
+
+    pub(crate) fn iter(self) -> impl Iterator<Item = Sector> {
+        (0..self.count).map(move |n| self.nth(n))
+    }
+}

@@ -1,0 +1,68 @@
+//! The order of states, and how the budget is spent.
+
+use std::collections::HashSet;
+use std::ops::ControlFlow;
+
+use brownout_model::*;
+
+use crate::script::*;
+
+fn list(timeline: &Timeline, states: u64, seed: u64) -> (Vec<(Crash, StateKey)>, Coverage) {
+    let mut listed = Vec::new();
+    let coverage = explore(
+        &Durability::new(timeline, Rules::default()),
+        Budget { states, seed: Seed(seed) },
+        |crash, _, key| {
+            listed.push((crash, key));
+            ControlFlow::Continue(())
+        },
+    );
+    (listed, coverage)
+}
+
+fn wide() -> Timeline {
+    Timeline::new(trace("create a; write a 0 a 9000; create b; write b 0 b 9000; ack")).unwrap()
+}
+
+#[test]
+fn a_budget_gives_that_many_distinct_states_and_says_that_they_were_sampled() {
+    let (listed, coverage) = list(&wide(), 700, 1);
+    assert_eq!(listed.iter().map(|(_, key)| key).collect::<HashSet<_>>().len(), 700);
+    assert_eq!((listed.len(), coverage.states), (700, 700));
+    assert!(
+        coverage.patterns_complete && coverage.sampled > 0 && !coverage.is_exhaustive(),
+        "{coverage:?}"
+    );
+    assert!(!list(&wide(), 10, 1).1.patterns_complete);
+}
+
+#[test]
+fn the_seed_alone_decides_the_sample() {
+    assert_eq!(list(&wide(), 400, 1).0, list(&wide(), 400, 1).0);
+    assert_ne!(list(&wide(), 400, 1).0, list(&wide(), 400, 2).0);
+}
+
+#[test]
+fn a_budget_that_just_fits_is_exhaustive_and_one_less_is_not() {
+    let timeline = Timeline::new(trace("create a; create b")).unwrap();
+    assert!(list(&timeline, 4, 1).1.is_exhaustive());
+    assert!(!list(&timeline, 3, 1).1.is_exhaustive());
+}
+
+#[test]
+fn one_odd_step_among_thousands_of_repeats_is_reached_early() {
+    let commits = |range: std::ops::Range<u32>| {
+        range.map(|n| format!("write log {} a 9; fsync log; ack;", n * 9)).collect::<String>()
+    };
+    let script = format!(
+        "create log; create marker | {} unlink marker; ack; fsync .; {}",
+        commits(0..1234),
+        commits(1234..3000)
+    );
+    let timeline = Timeline::new(trace(&script)).unwrap();
+    let unlink = OpId(1234 * 3);
+    let shows_it = |crash: &Crash| {
+        crash.point.0 > unlink.0 + 1 && crash.lost.iter().any(|loss| loss.op == unlink)
+    };
+    assert!(list(&timeline, 20, 1).0.iter().any(|(crash, _)| shows_it(crash)));
+}

@@ -1,0 +1,9 @@
+//! The model, tested through its interface.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests")]
+
+mod diagnosis;
+mod exploring;
+mod measured;
+mod posix;
+mod properties;
+mod script;

@@ -1,0 +1,123 @@
+//! What real filesystems were seen to leave (the table in `docs/models.md`), one test for each row.
+//!
+//! A model must allow everything that was seen. Where its rules make a promise, nothing else.
+
+use brownout_model::Model;
+
+use crate::script::outcomes;
+
+/// Each column lists the trees that were seen. A leading `!` says that the model allows no other.
+#[track_caller]
+fn row(script: &str, columns: [&str; 3]) {
+    for (model, column) in [Model::Ext4, Model::Xfs, Model::Btrfs].into_iter().zip(columns) {
+        let allowed = outcomes(script, model);
+        let seen: Vec<&str> = column.trim_start_matches('!').split(" or ").collect();
+        for tree in &seen {
+            assert!(allowed.contains(*tree), "{model} must allow {tree:?}, and allows {allowed:?}");
+        }
+        assert!(
+            !column.starts_with('!') || allowed.len() == seen.len(),
+            "{model} allows too much: {allowed:?}"
+        );
+        assert!(allowed.is_subset(&outcomes(script, Model::Posix)));
+    }
+}
+
+#[test]
+fn create_under_new_directories_write_fsync_the_file() {
+    row(
+        "mkdir d; mkdir d/e; create d/e/f; write d/e/f 0 a 9; fsync d/e/f",
+        ["!d/ d/e/ d/e/f=a9"; 3],
+    );
+}
+
+#[test]
+fn create_write_fsync_the_directory() {
+    row("create f; write f 0 a 9; fsync .", ["f="; 3]);
+}
+
+#[test]
+fn write_fsync_rename() {
+    row("create t | write t 0 a 9; fsync t; rename t f", ["t=a9"; 3]);
+}
+
+#[test]
+fn write_rename_over_an_existing_file_fsync_the_directory() {
+    row(
+        "create f; write f 0 o 5 | create t; write t 0 a 9; rename t f; fsync .",
+        ["f=a9 or f=0x9", "f=", "f="],
+    );
+}
+
+#[test]
+fn write_rename_to_a_new_name_fsync_the_directory() {
+    row("create t; write t 0 a 9; rename t f; fsync .", ["f="; 3]);
+}
+
+#[test]
+fn rename_or_link_fsync_the_file() {
+    row("create t | rename t f; fsync f", ["!f="; 3]);
+    row("create t | link t f; fsync f", ["!f= t="; 3]);
+}
+
+#[test]
+fn rename_fdatasync_the_file() {
+    row("create t | rename t f; fdatasync f", ["t=", "f=", "!f="]);
+}
+
+#[test]
+fn unlink_then_create_and_fsync_a_file_in_another_directory() {
+    row(
+        "create x; mkdir d | unlink x; create d/f; fsync d/f",
+        ["!d/ d/f=", "!d/ d/f=", "d/ d/f= x="],
+    );
+}
+
+#[test]
+fn unlink_fsync_an_unrelated_clean_file() {
+    row("create x; create y | unlink x; fsync y", ["x= y= or y=", "x= y=", "x= y="]);
+}
+
+#[test]
+fn unlink_fsync_an_unrelated_clean_directory() {
+    row("create x; mkdir d | unlink x; fsync d", ["!d/", "d/ x=", "d/ x="]);
+}
+
+#[test]
+fn move_across_directories_fsync_the_new_one() {
+    row(
+        "mkdir a; mkdir b; create a/x | rename a/x b/x; fsync b",
+        ["!a/ b/ b/x=", "!a/ b/ b/x=", "a/ a/x= b/ b/x="],
+    );
+}
+
+#[test]
+fn move_across_directories_fsync_the_old_one() {
+    row("mkdir a; mkdir b; create a/x | rename a/x b/x; fsync a", ["!a/ b/ b/x="; 3]);
+}
+
+#[test]
+fn truncate_and_write_then_create_and_fsync_another_file() {
+    row(
+        "create f; write f 0 o 5 | truncate f 0; write f 0 a 9; create g; fsync g",
+        ["f=a9 g=", "f=a9 g=", "f=o5 g="],
+    );
+}
+
+#[test]
+fn append_then_create_and_fsync_another_file() {
+    row("create f; write f 0 o 4096 | write f 4096 a 600; create g; fsync g", ["f=o4096 g="; 3]);
+}
+
+#[test]
+fn append_inside_the_last_block_then_create_and_fsync_another_file() {
+    row(
+        "create f; write f 0 o 5 | write f 5 a 9; create g; fsync g",
+        ["f=o5.0x9 g=", "f=o5 g=", "f=o5 g="],
+    );
+}
+
+#[test]
+fn overwrite_sync_file_range() {
+    row("create f; write f 0 o 5 | write f 0 a 5; sync_file_range f", ["f=o5"; 3]);
+}

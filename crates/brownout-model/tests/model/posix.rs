@@ -1,0 +1,167 @@
+//! Each rule of the `posix` model, with the exact set of states that it leaves.
+
+use brownout_model::*;
+
+use crate::script::*;
+
+#[track_caller]
+fn leaves(script: &str, expected: &[&str]) {
+    assert_outcomes(script, Model::Posix, expected);
+}
+
+#[test]
+fn fsync_of_a_file_does_not_make_its_name_durable() {
+    leaves("create f; write f 0 a 9; fsync f", &["", "f=a9"]);
+}
+
+#[test]
+fn fsync_of_a_directory_covers_neither_contents_nor_its_own_name() {
+    leaves(
+        "mkdir d; create d/f; write d/f 0 a 9; fdatasync d",
+        &["", "d/ d/f=", "d/ d/f=0x9", "d/ d/f=a9"],
+    );
+}
+
+#[test]
+fn only_fsync_covers_attributes() {
+    leaves("create f | chmod f 600; write f 0 a 1; fdatasync f", &["f=a1", "f(600)=a1"]);
+    leaves("create f | chmod f 600; fsync f", &["f(600)="]);
+}
+
+#[test]
+fn sync_covers_everything() {
+    leaves("mkdir d; create d/f; write d/f 0 a 9; chmod d 700; sync", &["d/(700) d/f=a9"]);
+}
+
+#[test]
+fn each_sector_holds_any_version_that_it_had() {
+    leaves(
+        "create f; write f 0 o 1024 | write f 500 a 24",
+        &["f=o1024", "f=o500.a12.o512", "f=o512.a12.o500", "f=o500.a24.o500"],
+    );
+    // The second write cannot arrive without the first, which is in the same sector.
+    leaves(
+        "create f; write f 0 o 9 | write f 0 a 3; write f 6 b 3",
+        &["f=o9", "f=a3.o6", "f=a3.o3.b3"],
+    );
+}
+
+#[test]
+fn an_append_can_end_at_a_sector_boundary_or_arrive_as_zeros() {
+    leaves(
+        "create f | write f 0 a 600",
+        &["f=", "f=a512", "f=0x512", "f=a600", "f=0x600", "f=a512.0x88", "f=0x512.a88"],
+    );
+}
+
+#[test]
+fn a_truncation_is_undone_with_the_bytes_that_it_cut() {
+    leaves(
+        "create f; write f 0 o 600 | truncate f 0; write f 0 a 9",
+        &["f=o600", "f=a9.0x503.o88", "f=", "f=0x9", "f=a9"],
+    );
+    leaves(
+        "create f | write f 0 a 9; fsync f; write f 0 b 9; truncate f 4",
+        &["f=a9", "f=b9", "f=a4", "f=b4"],
+    );
+}
+
+#[test]
+fn a_punched_hole_is_a_write_of_zeros() {
+    leaves("create f; write f 0 o 1024 | punch f 512 4096", &["f=o1024", "f=o512.0x512"]);
+}
+
+#[test]
+fn a_synced_range_takes_the_size_needed_to_read_it_and_no_more() {
+    leaves("create f | write f 0 a 600; msync f 0 512", &["f=a512", "f=a600", "f=a512.0x88"]);
+    leaves(
+        "create f | write f 0 a 512; write f 512 b 9; msync f 512 9",
+        &["f=a512.b9", "f=0x512.b9"],
+    );
+    leaves("create f | truncate f 1024; write f 0 a 9; msync f 0 512", &["f=a9.0x1015"]);
+}
+
+#[test]
+fn different_names_persist_in_any_subset_and_one_name_in_order() {
+    leaves("create a; create b", &["", "a=", "b=", "a= b="]);
+    leaves("create f; write f 0 o 1 | unlink f; create f", &["f=o1", "", "f="]);
+}
+
+#[test]
+fn a_rename_inside_a_directory_is_atomic() {
+    leaves("create f; write f 0 o 1; create t; write t 0 a 1 | rename t f", &["f=o1 t=a1", "f=a1"]);
+    leaves("create a; write a 0 a 1; create b | exchange a b", &["a=a1 b=", "a= b=a1"]);
+}
+
+#[test]
+fn a_file_that_changes_directory_may_stand_twice_and_never_vanishes() {
+    leaves("mkdir d; create x | rename x d/x", &["d/ x=", "d/ d/x= x=", "d/ d/x="]);
+}
+
+#[test]
+fn a_directory_moves_whole_and_never_into_itself() {
+    leaves("mkdir d; mkdir x | rename x d/x", &["d/ x/", "d/ d/x/"]);
+    leaves("mkdir a; mkdir a/b | rename a/b b; rename a b/a", &["a/ a/b/", "a/ b/", "b/ b/a/"]);
+}
+
+#[test]
+fn a_directory_is_emptied_before_it_is_removed() {
+    leaves("mkdir d; create d/x | rename d/x x; unlink d; fsync .", &["x="]);
+}
+
+#[test]
+fn a_later_sync_does_not_write_what_a_failed_one_dropped() {
+    leaves(
+        "create f; write f 0 o 9 | write f 0 a 9; failed-fsync f; fsync f; sync",
+        &["f=o9", "f=a9"],
+    );
+    leaves(
+        "create f; write f 0 o 600 | write f 0 a 9; failed-fsync f; write f 599 b 1; fsync f",
+        &["f=a9.o590.b1"],
+    );
+}
+
+#[test]
+fn a_sync_covers_only_what_ended_before_it_began() {
+    let mut overlapping = trace("create f; write f 0 o 9 | write f 0 a 9; fsync f; ack");
+    overlapping.ops[1].began = Point(0);
+    assert_eq!(outcomes_of(overlapping, Model::Ext4).len(), 2);
+    let mut unreaped = trace("create f; write f 0 o 9 | write f 0 a 9; fsync f; ack");
+    unreaped.ops[0].ended = Point(2);
+    assert_eq!(outcomes_of(unreaped, Model::Ext4).len(), 2);
+}
+
+#[test]
+fn stale_garbage_is_opt_in_and_spares_old_bytes() {
+    let timeline = Timeline::new(trace("create f; write f 0 o 500 | write f 500 a 100")).unwrap();
+    let has_garbage = |stale_garbage| {
+        all_states(&timeline, Rules { model: Model::Posix, stale_garbage }).0.iter().any(
+            |(_, state)| {
+                let bytes = state.tree.content(Inode(1)).unwrap().read(Span::ALL);
+                assert_eq!(bytes[..500], [b'o'; 500]);
+                bytes.iter().any(|byte| !b"oa\0".contains(byte))
+            },
+        )
+    };
+    assert!(has_garbage(true) && !has_garbage(false));
+}
+
+#[test]
+fn an_impossible_trace_is_refused() {
+    let mut looped = trace("mkdir a; mkdir a/b | ack");
+    let place =
+        |dir, name: &str| Place { dir: Inode(dir), name: Name::new(name.as_bytes()).unwrap() };
+    push(&mut looped, Change::Rename { from: place(0, "a"), to: place(2, "a") }, "rename");
+    assert!(Timeline::new(looped).unwrap_err().to_string().contains("operation 2"));
+    for change in [
+        Change::Unlink { place: place(9, "x") },
+        Change::Sync { inode: Inode(9), scope: SyncScope::Full },
+        Change::Write { inode: Inode(1), offset: u64::MAX, data: "x".into() },
+        Change::Link { inode: Inode::ROOT, place: place(0, "x") },
+        Change::Ack { upto: 99 },
+    ] {
+        let mut bad = trace("create f |");
+        push(&mut bad, change, "bad");
+        assert!(Timeline::new(bad).is_err());
+    }
+}

@@ -1,0 +1,152 @@
+//! Traces written as short scripts, and states read back as text.
+
+use std::collections::BTreeSet;
+use std::ops::ControlFlow;
+
+use brownout_model::*;
+
+/// Builds a trace. Lines are separated by `;`, and those before `|` make the starting tree.
+///
+/// `write f 0 a 600` writes 600 times the letter `a` at offset 0.
+pub(crate) fn trace(script: &str) -> Trace {
+    let (setup, workload) = script.split_once('|').unwrap_or(("", script));
+    let mut tree = Tree::new(Attrs::default());
+    let mut acks = Vec::new();
+    for line in setup.split(';').filter(|line| !line.trim().is_empty()) {
+        tree.apply(&change(&tree, line, &mut acks).unwrap()).unwrap();
+    }
+    let mut trace = Trace::new(tree.clone());
+    for line in workload.split(';').filter(|line| !line.trim().is_empty()) {
+        let change = change(&tree, line, &mut acks).unwrap_or_else(|| panic!("cannot {line}"));
+        tree.apply(&change).unwrap();
+        push(&mut trace, change, line);
+    }
+    trace.acks = acks.into();
+    trace
+}
+
+pub(crate) fn push(trace: &mut Trace, change: Change, line: &str) {
+    let call = line.split_whitespace().next().unwrap().to_owned();
+    let known = trace.origins.iter().position(|origin| origin.call == call).unwrap_or_else(|| {
+        trace.origins.push(Origin { call, process: "test".into(), stack: Vec::new() });
+        trace.origins.len() - 1
+    });
+    trace.push(change, OriginId(known as u32));
+}
+
+pub(crate) fn change(tree: &Tree, line: &str, acks: &mut Vec<u8>) -> Option<Change> {
+    let words: Vec<&str> = line.split_whitespace().collect();
+    let inode = || tree.lookup(words[1].trim_start_matches('.').as_bytes());
+    let number = |index: usize| words[index].parse::<u64>().unwrap();
+    let place = |index: usize| {
+        let (dir, name) = words[index].rsplit_once('/').unwrap_or(("", words[index]));
+        Some(Place { dir: tree.lookup(dir.as_bytes())?, name: Name::new(name.as_bytes())? })
+    };
+    let create = |kind| {
+        Some(Change::Create {
+            inode: tree.next_inode(),
+            place: Some(place(1)?),
+            kind,
+            attrs: Attrs::default(),
+        })
+    };
+    Some(match words[0] {
+        "create" => create(Kind::File)?,
+        "mkdir" => create(Kind::Dir)?,
+        "link" => Change::Link { inode: inode()?, place: place(2)? },
+        "unlink" => Change::Unlink { place: place(1)? },
+        "rename" => Change::Rename { from: place(1)?, to: place(2)? },
+        "exchange" => Change::Exchange { from: place(1)?, to: place(2)? },
+        "write" => Change::Write {
+            inode: inode()?,
+            offset: number(2),
+            data: words[3].repeat(number(4) as usize).into(),
+        },
+        "punch" => Change::Zero { inode: inode()?, span: Span::at(number(2), number(3)) },
+        "truncate" => Change::Resize { inode: inode()?, size: number(2) },
+        "chmod" => Change::Attr {
+            inode: inode()?,
+            change: AttrChange::Access { mode: number(2) as u32, uid: 0, gid: 0 },
+        },
+        "fsync" => Change::Sync { inode: inode()?, scope: SyncScope::Full },
+        "fdatasync" => Change::Sync { inode: inode()?, scope: SyncScope::Data },
+        "msync" => Change::Sync {
+            inode: inode()?,
+            scope: SyncScope::Range(Span::at(number(2), number(3))),
+        },
+        "failed-fsync" => Change::FailedSync { inode: inode()?, span: Span::ALL },
+        "sync_file_range" => Change::Hint { inode: inode()? },
+        "sync" => Change::SyncAll,
+        "ack" => {
+            acks.extend_from_slice(b"done\n");
+            Change::Ack { upto: acks.len() }
+        }
+        other => panic!("unknown step {other}"),
+    })
+}
+
+/// A tree as `d/ d/f=a3.0x2`: runs of a letter, where `0x` is a zero byte and `?` anything else.
+pub(crate) fn show(tree: &Tree) -> String {
+    let mut entries: Vec<String> = (tree.paths().into_iter())
+        .map(|(path, _, inode)| {
+            let mode = Some(tree.node(inode).unwrap().attrs.mode)
+                .filter(|mode| *mode != 0)
+                .map_or(String::new(), |mode| format!("({mode})"));
+            tree.content(inode).map_or(format!("{path}/{mode}"), |content| {
+                format!("{path}{mode}={}", runs(content))
+            })
+        })
+        .collect();
+    entries.sort();
+    entries.join(" ")
+}
+
+pub(crate) fn runs(content: &Content) -> String {
+    let bytes = content.read(Span::ALL);
+    let run = |run: &[u8]| {
+        if run[0] == 0 {
+            format!("0x{}", run.len())
+        } else {
+            format!("{}{}", run[0] as char, run.len())
+        }
+    };
+    bytes.chunk_by(|a, b| a == b).map(run).collect::<Vec<_>>().join(".")
+}
+
+pub(crate) fn all_states(
+    timeline: &Timeline,
+    rules: impl Into<Rules>,
+) -> (Vec<(Crash, State)>, Coverage) {
+    let mut states = Vec::new();
+    let coverage = explore(
+        &Durability::new(timeline, rules.into()),
+        Budget { states: 50_000, seed: Seed(1) },
+        |crash, state, _| {
+            states.push((crash, state));
+            ControlFlow::Continue(())
+        },
+    );
+    (states, coverage)
+}
+
+/// Every tree that a crash after the whole of `script` can leave.
+pub(crate) fn outcomes(script: &str, model: Model) -> BTreeSet<String> {
+    outcomes_of(trace(&format!("{script}; ack")), model)
+}
+
+pub(crate) fn outcomes_of(trace: Trace, model: Model) -> BTreeSet<String> {
+    let timeline = Timeline::new(trace).unwrap();
+    let (states, coverage) = all_states(&timeline, model);
+    assert!(coverage.is_exhaustive(), "{coverage:?}");
+    let at_end = states.iter().filter(|(_, state)| state.acked == timeline.trace().acks.len());
+    at_end.map(|(_, state)| show(&state.tree)).collect()
+}
+
+#[track_caller]
+pub(crate) fn assert_outcomes(script: &str, model: Model, expected: &[&str]) {
+    assert_eq!(
+        outcomes(script, model),
+        expected.iter().map(|tree| tree.to_string()).collect(),
+        "{model}: {script}"
+    );
+}
