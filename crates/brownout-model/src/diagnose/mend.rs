@@ -86,7 +86,7 @@ impl<'a> Mends<'a> {
             }
         }
         let mut lost = durability.crash(point, &crash.lost).lost;
-        let mut whole = Vec::new();
+        let (mut whole, mut early_ack) = (Vec::new(), None);
         let mut dropped = vec![false; lost.len()];
         let runs = self
             .atomic
@@ -106,12 +106,20 @@ impl<'a> Mends<'a> {
                 whole.append(&mut all);
             } else if lost[own.clone()] != all || lost[own.start].op != first {
                 dropped[own].fill(true);
+                early_ack = Some((first, last)).filter(|_| timeline.is_ack(first));
             }
         }
         let mut dropped = dropped.into_iter();
         lost.retain(|_| dropped.next() == Some(false));
         lost.append(&mut whole);
-        let mended = durability.crash(point, &lost);
+        let mut mended = durability.crash(point, &lost);
+        // An acknowledgement cannot be lost. If an earlier loss takes the rest of its run along,
+        // "nothing" means a crash before it.
+        if let Some((first, last)) = early_ack
+            && mended.lost.iter().any(|loss| (first..=last).contains(&loss.op))
+        {
+            mended = durability.crash(first.before(), &lost);
+        }
         if self.start_rejected
             && durability.state(&mended).tree.digest() == timeline.trace().start.digest()
         {
