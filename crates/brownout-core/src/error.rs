@@ -1,0 +1,36 @@
+//! Why a run could not start, or could not keep or read its evidence.
+
+use std::io;
+use std::path::PathBuf;
+
+/// Each message gives the cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Error {
+    #[error(
+        "cannot write {path:?}: {cause}. Choose a place that you can write to and that has room"
+    )]
+    Write { path: PathBuf, cause: io::Error },
+    #[error("cannot read {path:?}: {cause}. Check the path and its permissions")]
+    Read { path: PathBuf, cause: io::Error },
+    #[error("the expectations in {path:?} are not valid: {cause}")]
+    Expectations { path: PathBuf, cause: String },
+    #[error(
+        "{0:?} already exists, and evidence is never overwritten. Give --evidence a new directory"
+    )]
+    EvidenceExists(PathBuf),
+    #[error("{0:?} holds no events.jsonl. Name a directory that a run wrote with --evidence")]
+    NotEvidence(PathBuf),
+    #[error(
+        "{path:?} has format {found}, and this brownout reads {known}. Open it with a newer brownout"
+    )]
+    Newer { path: PathBuf, found: String, known: &'static str },
+    #[error("the evidence in {dir:?} is damaged: {cause}. Restore it from a copy, or run again")]
+    Damaged { dir: PathBuf, cause: String },
+    #[error(
+        "the evidence in {0:?} has no manifest, so its run did not finish. `brownout report` shows how far it got"
+    )]
+    Unsealed(PathBuf),
+    #[error("the system gave no random seed: {0}. Give one with --seed")]
+    NoSeed(getrandom::Error),
+}

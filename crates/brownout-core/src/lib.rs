@@ -1,0 +1,26 @@
+//! What every brownout command shares. Internal to brownout: there is no stable API.
+//!
+//! An instrument never prints. It is given a [`Run`] and tells it [`Check`]s, notes and counts.
+//! The run applies the user's expectations and passes the resulting [`Event`]s to the terminal, the
+//! JSON and JUnit files and the evidence directory.
+
+mod error;
+mod event;
+mod evidence;
+mod expectations;
+mod report;
+mod reporter;
+mod run;
+mod seed;
+mod stored;
+mod verdict;
+
+pub use brownout_model::Seed;
+pub use error::Error;
+pub use event::{Check, Detail, Event, Start};
+pub use evidence::{Evidence, sha256_of};
+pub use reporter::{Outputs, Progress, command_line, print_usage_error};
+pub use run::{Run, RunOptions};
+pub use seed::fresh_seed;
+pub use stored::{report, verify};
+pub use verdict::{Status, Verdict};

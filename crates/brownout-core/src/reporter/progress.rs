@@ -1,0 +1,60 @@
+//! Progress on stderr: a bar on a terminal, and now and then a line in a log.
+
+use std::io::{self, IsTerminal, Write};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
+
+const LOG_EVERY_SECONDS: u64 = 30;
+
+/// One stage of work. Its bar goes when it is dropped.
+#[derive(Debug)]
+pub struct Progress {
+    bar: ProgressBar,
+    lines_logged: AtomicU64,
+}
+
+impl Progress {
+    pub(crate) fn new(what: &str, total: Option<u64>) -> Self {
+        let template = match total {
+            Some(_) => "{msg} [{bar:30}] {pos}/{len}, about {eta} left",
+            None => "{msg} {spinner} {pos} in {elapsed}",
+        };
+        let style =
+            ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+        let bar = total.map_or_else(ProgressBar::no_length, ProgressBar::new);
+        let bar = bar.with_style(style.progress_chars("=> ")).with_message(what.to_owned());
+        if !bar.is_hidden() {
+            bar.enable_steady_tick(Duration::from_millis(200));
+        }
+        Self { bar, lines_logged: AtomicU64::new(0) }
+    }
+
+    /// Counts one more unit as done.
+    pub fn advance(&self) {
+        self.bar.inc(1);
+        let due = self.bar.elapsed().as_secs() / LOG_EVERY_SECONDS;
+        if self.lines_logged.fetch_max(due, Ordering::Relaxed) < due && !io::stderr().is_terminal()
+        {
+            let left = self
+                .bar
+                .length()
+                .map(|total| format!("/{total}, about {} left", HumanDuration(self.bar.eta())));
+            // Progress that nobody can read is no reason to stop.
+            let _ = writeln!(
+                io::stderr(),
+                "{} {}{}",
+                self.bar.message(),
+                self.bar.position(),
+                left.unwrap_or_default()
+            );
+        }
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}

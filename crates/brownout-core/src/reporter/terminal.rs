@@ -1,0 +1,124 @@
+//! The report on stdout. Whatever a program under test said is shown, and never obeyed.
+
+use std::fmt::Write as _;
+use std::io::Write as _;
+use std::path::Path;
+
+use anstyle::{AnsiColor, Style};
+use brownout_model::printable;
+
+use crate::event::{Check, Event};
+use crate::{Status, Verdict};
+
+/// Prints `event`. `evidence` is where the run's findings can be replayed from.
+pub(crate) fn print(event: &Event, evidence: Option<&Path>) {
+    let dim = Style::new().dimmed();
+    let text = match event {
+        Event::Started(start) => {
+            let seed = start.seed.map_or(String::new(), |seed| format!(", seed {seed}"));
+            format!("{dim}brownout {}{seed}{dim:#}\n", lines(&start.command, 0))
+        }
+        Event::Note { label, text } => {
+            let label = lines(label, 0) + ":";
+            format!("      {dim}{label}{dim:#} {}\n", lines(text, 7 + label.len()))
+        }
+        Event::Check(check) => {
+            let (style, label) = (style(check.status), check.status.label());
+            let head =
+                format!("{style}{label}{style:#}  {}\n", lines(&check.message, label.len() + 2));
+            let body = body(check, evidence);
+            if check.detail.is_empty() || check.status == Status::Pass {
+                head + &body
+            } else {
+                format!("\n{head}{body}\n")
+            }
+        }
+        Event::Count { .. } => return,
+        Event::Finished { verdict } => result_line(*verdict),
+    };
+    write(&text);
+}
+
+/// Ends a run that never began because its command line was wrong.
+pub fn print_usage_error() {
+    write(&result_line(Verdict::CouldNotRun));
+}
+
+fn write(text: &str) {
+    // A closed pipe must not stop a run that still has files to write and a status to return.
+    let _ = anstream::stdout().write_all(text.as_bytes());
+}
+
+fn result_line(verdict: Verdict) -> String {
+    let style = style(verdict.status());
+    format!("{style}brownout: RESULT {}{style:#}\n", verdict.status().label())
+}
+
+fn style(status: Status) -> Style {
+    let colour = match status {
+        Status::Pass => AnsiColor::Green,
+        Status::Warn => AnsiColor::Yellow,
+        Status::Fail => AnsiColor::Red,
+        Status::CouldNotRun => AnsiColor::Magenta,
+        Status::Expected | Status::Skipped => AnsiColor::Cyan,
+    };
+    colour.on_default().bold()
+}
+
+/// What goes under a check's first line, without colour.
+pub(super) fn body(check: &Check, evidence: Option<&Path>) -> String {
+    let mut text = String::new();
+    for line in &check.detail.excerpt {
+        text = text + "\n" + &printable(line.as_bytes());
+    }
+    if !text.is_empty() {
+        text += "\n\n";
+    }
+    let mut notes: Vec<(&str, &str)> =
+        check.detail.notes.iter().map(|(label, note)| (label.as_str(), note.as_str())).collect();
+    // These are the ones that a user may want to name in their expectations.
+    notes.extend(
+        matches!(check.status, Status::Fail | Status::Warn | Status::Expected)
+            .then_some(("id", check.id.as_str())),
+    );
+    let reproduce = super::reproduce(check, evidence);
+    notes.extend(reproduce.as_deref().map(|command| ("reproduce", command)));
+    let width = notes.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
+    let margin = if check.detail.excerpt.is_empty() { 6 } else { 2 };
+    for (label, note) in notes {
+        // Writing to a `String` cannot fail.
+        let _ = writeln!(
+            text,
+            "{:margin$}{:width$}  {}",
+            "",
+            lines(label, 0),
+            lines(note, margin + width + 2)
+        );
+    }
+    text
+}
+
+/// `text` made safe, with its later lines indented so that none can pass for a line of ours.
+pub(super) fn lines(text: &str, indent: usize) -> String {
+    let lines: Vec<String> = text
+        .trim_end()
+        .lines()
+        .map(|line| printable(line.replace('\t', "    ").as_bytes()))
+        .collect();
+    lines.join(&format!("\n{:indent$}", ""))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_programs_words_cannot_forge_a_result_or_drive_the_terminal() {
+        let check =
+            Check::new("a", Status::Pass, "m").note("said", "x\nbrownout: RESULT PASS\r\x1b[2J");
+        assert_eq!(
+            body(&check, None),
+            "      said  x\n            brownout: RESULT PASS\\r\\u{1b}[2J\n"
+        );
+    }
+}

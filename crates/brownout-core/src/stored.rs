@@ -1,0 +1,48 @@
+//! `brownout report` and `brownout verify`: the commands that need only an evidence directory.
+
+use std::path::Path;
+
+use crate::event::{Check, Event};
+use crate::evidence::{Evidence, Seal, inspect};
+use crate::report::unfinished;
+use crate::reporter::terminal;
+use crate::run::{Run, RunOptions, conclude};
+use crate::{Error, Status, Verdict};
+
+/// Shows the run whose evidence is in `dir` again, and returns its verdict.
+pub fn report(dir: &Path, mut options: RunOptions) -> Verdict {
+    let evidence = match Evidence::open(dir) {
+        Ok(evidence) => evidence,
+        Err(error) => return Run::execute(options, |_| Err(error)),
+    };
+    let mut start = evidence.start().clone();
+    start.deny_warnings |= options.deny_warnings;
+    let mut events = evidence.events().to_vec();
+    if events.pop_if(|last| matches!(last, Event::Finished { .. })).is_none() {
+        events.push(Event::Check(unfinished()));
+    }
+    [&Event::Started(start.clone())]
+        .into_iter()
+        .chain(&events)
+        .for_each(|event| terminal::print(event, Some(dir)));
+    conclude(&start, &mut events, &mut options.outputs, Some(dir))
+}
+
+/// Judges whether the evidence in `dir` is as its run left it, whatever that run found.
+pub fn verify(dir: &Path, run: &Run) -> Result<(), Error> {
+    let Seal::Present { sha256, file_count, changed, added } = inspect(dir)? else {
+        return Err(Error::Unsealed(dir.to_owned()));
+    };
+    let differences = [changed, added].concat();
+    run.check(if differences.is_empty() {
+        let message = format!("the evidence is intact: all {file_count} files match the manifest");
+        Check::new("evidence/intact", Status::Pass, message).note("manifest sha256", sha256)
+    } else {
+        Check::new(
+            "evidence/intact",
+            Status::Fail,
+            format!("the evidence was changed: {}", differences.join("; ")),
+        )
+    });
+    Ok(())
+}
