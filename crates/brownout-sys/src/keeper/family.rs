@@ -1,0 +1,36 @@
+//! Ends every descendant of a process that adopts orphans.
+
+use std::{fs, io};
+
+use rustix::io::Errno;
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, wait};
+
+/// Kills this process's children, then those that it inherits from them, until there are none.
+pub(super) fn end_all() -> io::Result<()> {
+    loop {
+        match wait(WaitOptions::NOHANG) {
+            Err(Errno::CHILD) => return Ok(()),
+            Ok(Some(_)) | Err(Errno::INTR) => continue,
+            Ok(None) => {}
+            Err(error) => return Err(error.into()),
+        }
+        // A child keeps its id until we reap it, so these signals cannot reach a stranger.
+        for child in children()? {
+            kill_process(child, Signal::KILL)?;
+        }
+        std::thread::sleep(std::time::Duration::from_millis(1));
+    }
+}
+
+fn children() -> io::Result<Vec<Pid>> {
+    let me = getpid().as_raw_nonzero().to_string();
+    let child = |entry: fs::DirEntry| {
+        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
+        // A process that cannot be read has gone. Its name may hold anything, and ends at the last `)`.
+        let stat = fs::read(entry.path().join("stat")).ok()?;
+        let parent =
+            stat.rsplit(|&byte| byte == b')').next()?.split(|&byte| byte == b' ').nth(2)?;
+        (parent == me.as_bytes()).then_some(pid)
+    };
+    fs::read_dir("/proc")?.filter_map(|entry| entry.map(child).transpose()).collect()
+}

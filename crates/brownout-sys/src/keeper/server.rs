@@ -1,0 +1,122 @@
+//! The keeper process itself. It has one thread.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::{self, PipeReader, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::process::CommandExt;
+use std::process::{Command, Stdio};
+use std::time::Instant;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::mount::{MountPropagationFlags, mount_bind, mount_change};
+use rustix::process::{Pid, PidfdFlags, getegid, geteuid, getpid, pidfd_open};
+use rustix::thread::UnshareFlags;
+use serde::Serialize;
+
+use super::{Job, Outcome, family};
+use crate::{Ending, Output};
+
+pub(crate) fn serve(arguments: &[OsString]) -> io::Result<()> {
+    let served = answer_all(arguments);
+    family::end_all().and(served)
+}
+
+fn answer_all(arguments: &[OsString]) -> io::Result<()> {
+    reply(prepare(arguments))?;
+    // The pipes of spared processes, which would get SIGPIPE if these were closed.
+    let mut spared: Vec<PipeReader> = Vec::new();
+    for request in io::stdin().lines() {
+        let job: Job = serde_json::from_str(&request?)?;
+        let outcome = run(&job, &mut spared);
+        if !(job.spare_descendants
+            && outcome.as_ref().is_ok_and(|outcome| outcome.ending.is_success()))
+        {
+            family::end_all()?;
+            spared.clear();
+        }
+        reply(outcome)?;
+    }
+    Ok(())
+}
+
+fn reply<T: Serialize>(result: io::Result<T>) -> io::Result<()> {
+    let line = serde_json::to_string(&result.map_err(|error| error.to_string()))? + "\n";
+    io::stdout().write_all(line.as_bytes())
+}
+
+fn prepare(arguments: &[OsString]) -> io::Result<()> {
+    // A signal to brownout's process group must leave us alive to clear up.
+    rustix::process::setsid()?;
+    rustix::process::set_child_subreaper(Some(getpid()))?;
+    let [source, target] = arguments else { return Ok(()) };
+    let (uid, gid) = (geteuid(), getegid());
+    let flags = if uid.is_root() {
+        UnshareFlags::NEWNS
+    } else {
+        UnshareFlags::NEWNS | UnshareFlags::NEWUSER
+    };
+    // SAFETY: only unsharing the descriptor table can make descriptors invalid, and it is not asked for.
+    unsafe { rustix::thread::unshare_unsafe(flags) }?;
+    if !uid.is_root() {
+        fs::write("/proc/self/setgroups", "deny")?;
+        fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw()))?;
+        fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw()))?;
+    }
+    mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+    Ok(mount_bind(source, target)?)
+}
+
+fn run(job: &Job, spared: &mut Vec<PipeReader>) -> io::Result<Outcome> {
+    let started = Instant::now();
+    let (program, arguments) = job.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
+    let (pipe, their_end) = io::pipe()?;
+    let mut child = (Command::new(program)
+        .args(arguments)
+        .current_dir(&job.cwd)
+        .envs(job.env.iter().cloned()))
+    .stdin(Stdio::null())
+    .stdout(their_end.try_clone()?)
+    .stderr(their_end)
+    .process_group(0)
+    .spawn()
+    .map_err(|error| {
+        io::Error::new(error.kind(), format!("cannot start {program:?} in {:?}: {error}", job.cwd))
+    })?;
+    let exit = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
+    let (stdin, mut output) = (io::stdin(), Output::default());
+    let (mut pipe, mut buffer) = (Some(pipe), [0; 1 << 16]);
+    let ending = loop {
+        let Some(left) = job.limit.checked_sub(started.elapsed()) else {
+            break Ending::TimedOut(job.limit);
+        };
+        let watched = [stdin.as_fd(), exit.as_fd()]
+            .into_iter()
+            .chain(pipe.iter().chain(&*spared).map(AsFd::as_fd));
+        let mut waits: Vec<PollFd<'_>> =
+            watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        rustix::io::retry_on_intr(|| poll(&mut waits, Timespec::try_from(left).ok().as_ref()))?;
+        let ready: Vec<bool> = waits.iter().map(|wait| !wait.revents().is_empty()).collect();
+        let mut ready = ready.into_iter();
+        let (orphaned, exited) = (ready.next() == Some(true), ready.next() == Some(true));
+        if orphaned {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        // One read empties a pipe, so all that the job wrote before it exited is seen. What an
+        // earlier job left running is heard too, or it would block once its pipe was full.
+        let mut stays_open = |pipe: &mut PipeReader| {
+            ready.next() != Some(true)
+                || pipe
+                    .read(&mut buffer)
+                    .and_then(|len| output.write(&buffer[..len]))
+                    .is_ok_and(|len| len > 0)
+        };
+        pipe.take_if(|pipe| !stays_open(pipe));
+        spared.retain_mut(stays_open);
+        if exited {
+            break child.wait()?.into();
+        }
+    };
+    spared.extend(pipe);
+    Ok(Outcome { ending, output: output.text(), elapsed: started.elapsed() })
+}

@@ -1,0 +1,28 @@
+//! Linux, for brownout. Internal: there is no stable API. All unsafe code lives here.
+//!
+//! Some work has to be done in a process of its own, between `fork` and `exec` or in a new
+//! namespace. The binary runs itself for that, so its `main` starts with [`run_if_helper`].
+#![allow(unsafe_code)]
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("brownout runs on x86-64 Linux only");
+
+mod ending;
+mod helper;
+mod host;
+pub mod interrupt;
+mod keeper;
+mod mapped;
+mod output;
+pub mod ptrace;
+mod scratch;
+mod terminal;
+
+pub use ending::Ending;
+pub use helper::run_if_helper;
+pub use host::{find_program, is_root, kernel_release, own_program};
+pub use keeper::{Bind, Job, Keeper, KeeperError, Outcome};
+pub use mapped::map_file;
+pub use output::Output;
+pub use scratch::{Scratch, open_own_dir, remove_tree};
+pub use terminal::raw_terminal;

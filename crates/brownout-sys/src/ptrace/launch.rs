@@ -1,0 +1,96 @@
+//! Starts a program as a tracee.
+
+use std::ffi::OsString;
+use std::io;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, kill_process, waitpid};
+
+use super::{Tid, Trap, filter};
+use crate::helper;
+
+/// A program to trace, and its surroundings.
+#[derive(Debug)]
+pub struct Launch<'a> {
+    /// The program and its arguments.
+    pub argv: &'a [OsString],
+    /// Its working directory.
+    pub cwd: &'a Path,
+    /// Variables to add to its environment.
+    pub env: &'a [(OsString, OsString)],
+    /// Its stdin, stdout and stderr.
+    pub stdio: [Stdio; 3],
+    /// The calls at which it stops.
+    pub traps: &'a [Trap],
+}
+
+/// Why a program could not be traced.
+#[derive(Debug, thiserror::Error)]
+pub enum LaunchError {
+    /// The helper did not start.
+    #[error(
+        "cannot start brownout's helper process: {0}. Check that /proc is mounted and that a process can be created"
+    )]
+    Spawn(io::Error),
+    /// The kernel refused to trace it.
+    #[error(
+        "ptrace is forbidden here: {0}. Do not run brownout under `strace -f` or a debugger; in a container add \
+         `--cap-add SYS_PTRACE`; on a host check that `sysctl kernel.yama.ptrace_scope` is 0 or 1"
+    )]
+    Forbidden(io::Error),
+}
+
+/// Starts the program in a session of its own, traced by this thread.
+///
+/// If it cannot be executed, it writes why to its stderr and exits with no [`Stop::Executed`](super::Stop).
+pub fn launch(launch: Launch<'_>) -> Result<Tid, LaunchError> {
+    let [stdin, stdout, stderr] = launch.stdio;
+    let traps =
+        serde_json::to_string(launch.traps).map_err(|error| LaunchError::Spawn(error.into()))?;
+    let mut command = helper::command(helper::LAUNCH);
+    command.arg(getpid().as_raw_nonzero().to_string()).arg(traps).args(launch.argv);
+    command
+        .current_dir(launch.cwd)
+        .envs(launch.env.iter().cloned())
+        .stdin(stdin)
+        .stdout(stdout)
+        .stderr(stderr);
+    let mut child = command.spawn().map_err(LaunchError::Spawn)?;
+    let pid = Pid::from_child(&child);
+    let stopped = rustix::io::retry_on_intr(|| waitpid(Some(pid), WaitOptions::UNTRACED));
+    if !stopped
+        .map_err(|error| LaunchError::Spawn(error.into()))?
+        .is_some_and(|(_, status)| status.stopped())
+    {
+        return Err(LaunchError::Spawn(io::Error::other("it ended at once")));
+    }
+    let tid = Tid(pid.as_raw_nonzero().get());
+    tid.seize().and_then(|()| Ok(kill_process(pid, Signal::CONT)?)).map(|()| tid).map_err(|error| {
+        // The refusal is the error worth reporting, and the child cannot resist these.
+        let _ = child.kill().and_then(|()| child.wait());
+        LaunchError::Forbidden(error)
+    })
+}
+
+/// The helper's side: waits to be traced, installs the filter and becomes the program.
+pub(crate) fn become_tracee(arguments: &[OsString]) -> io::Error {
+    let [parent, traps, program, arguments @ ..] = arguments else {
+        return io::ErrorKind::InvalidInput.into();
+    };
+    let prepare = || -> io::Result<()> {
+        let traps: Vec<Trap> = serde_json::from_slice(traps.as_encoded_bytes())?;
+        // Until the tracer has taken hold, this is what ends us if it dies.
+        rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
+        if parent.to_str() != Some(&Pid::as_raw(getppid()).to_string()) {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        }
+        rustix::process::setsid()?;
+        kill_process(getpid(), Signal::STOP)?;
+        filter::install(&traps).map_err(|error| {
+            io::Error::other(format!("the kernel refuses a seccomp filter: {error}"))
+        })
+    };
+    prepare().err().unwrap_or_else(|| Command::new(program).args(arguments).exec())
+}

@@ -1,0 +1,173 @@
+//! Reading and steering one traced thread.
+//!
+//! A thread can be killed at any moment, even while it is stopped. Every request about it then
+//! fails with `ESRCH`, and [`wait`](super::wait) goes on to report its end.
+
+use std::{fmt, io, mem};
+
+use libc::{c_long, c_uint, user_regs_struct};
+
+use super::filter::FOREIGN;
+
+/// A traced thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tid(pub i32);
+
+impl fmt::Display for Tid {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(out)
+    }
+}
+
+/// A call that a thread is about to make.
+#[derive(Clone, Copy, Debug)]
+pub struct Syscall {
+    /// Its number, or none if it belongs to a 32-bit ABI.
+    pub number: Option<i64>,
+    /// Its arguments.
+    pub arguments: [u64; 6],
+}
+
+/// What a stack is unwound from, and what a call returned.
+#[derive(Clone, Copy, Debug)]
+pub struct Registers {
+    /// The instruction pointer.
+    pub instruction: u64,
+    /// The stack pointer.
+    pub stack: u64,
+    /// The frame pointer.
+    pub frame: u64,
+    /// A call's result, which is a negated `errno` on failure. It is `-ENOSYS` until the call runs.
+    pub result: i64,
+}
+
+/// The seccomp form of `struct ptrace_syscall_info`.
+#[derive(Default)]
+#[repr(C)]
+struct SyscallInfo {
+    header: [u64; 3],
+    number: u64,
+    arguments: [u64; 6],
+    filter_message: u32,
+}
+
+const PTRACE_GET_SYSCALL_INFO: c_uint = 0x420e;
+
+impl Tid {
+    /// Makes a ptrace request.
+    ///
+    /// # Safety
+    /// If `request` takes `data` as a pointer, it must point to as much as the request reads or writes.
+    unsafe fn request(
+        self,
+        request: impl Into<i64>,
+        address: usize,
+        data: usize,
+    ) -> io::Result<()> {
+        // SAFETY: the caller vouches for `data`, and no request used here takes `address` as ours.
+        let result: c_long = unsafe {
+            libc::syscall(libc::SYS_ptrace, request.into(), c_long::from(self.0), address, data)
+        };
+        if result < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+    }
+
+    pub(super) fn seize(self) -> io::Result<()> {
+        let options = libc::PTRACE_O_EXITKILL
+            | libc::PTRACE_O_TRACESYSGOOD
+            | libc::PTRACE_O_TRACESECCOMP
+            | libc::PTRACE_O_TRACECLONE
+            | libc::PTRACE_O_TRACEFORK
+            | libc::PTRACE_O_TRACEVFORK
+            | libc::PTRACE_O_TRACEEXEC
+            | libc::PTRACE_O_TRACEEXIT;
+        // SAFETY: the data is a set of flags.
+        unsafe { self.request(libc::PTRACE_SEIZE, 0, options as usize) }
+    }
+
+    /// Lets it run to its next trap, delivering `signal` unless that is 0.
+    pub fn resume(self, signal: i32) -> io::Result<()> {
+        // SAFETY: the data is a signal number.
+        unsafe { self.request(libc::PTRACE_CONT, 0, signal as usize) }
+    }
+
+    /// Lets it make the call that it is entering, and stops it as that returns.
+    pub fn finish_call(self) -> io::Result<()> {
+        // SAFETY: the data is a signal number.
+        unsafe { self.request(libc::PTRACE_SYSCALL, 0, 0) }
+    }
+
+    /// Leaves it suspended until a signal continues it.
+    pub fn listen(self) -> io::Result<()> {
+        // SAFETY: the request takes no data.
+        unsafe { self.request(libc::PTRACE_LISTEN, 0, 0) }
+    }
+
+    /// The call that it is entering.
+    pub fn syscall(self) -> io::Result<Syscall> {
+        let mut info = SyscallInfo::default();
+        // SAFETY: the kernel writes no more than the size given, and any bits are valid for `info`.
+        unsafe {
+            self.request(
+                PTRACE_GET_SYSCALL_INFO,
+                mem::size_of::<SyscallInfo>(),
+                &raw mut info as usize,
+            )
+        }?;
+        // A thread that was killed has moved on to its exit, where there is no call to describe.
+        if info.header[0] as u8 != 3 {
+            return Err(io::Error::from_raw_os_error(libc::ESRCH));
+        }
+        Ok(Syscall {
+            number: (info.filter_message != FOREIGN).then_some(info.number as i64),
+            arguments: info.arguments,
+        })
+    }
+
+    fn all_registers(self) -> io::Result<user_regs_struct> {
+        // SAFETY: the struct is all integers, and is exactly what the request fills in.
+        unsafe {
+            let mut registers: user_regs_struct = mem::zeroed();
+            self.request(libc::PTRACE_GETREGS, 0, &raw mut registers as usize).map(|()| registers)
+        }
+    }
+
+    /// Its registers.
+    pub fn registers(self) -> io::Result<Registers> {
+        let all = self.all_registers()?;
+        Ok(Registers {
+            instruction: all.rip,
+            stack: all.rsp,
+            frame: all.rbp,
+            result: all.rax as i64,
+        })
+    }
+
+    /// Makes the call that it is entering fail with `errno`, without being made.
+    pub fn refuse_call(self, errno: i32) -> io::Result<()> {
+        let registers = user_regs_struct {
+            orig_rax: u64::MAX,
+            rax: -i64::from(errno) as u64,
+            ..self.all_registers()?
+        };
+        // SAFETY: the struct is exactly what the request reads.
+        unsafe { self.request(libc::PTRACE_SETREGS, 0, &raw const registers as usize) }
+    }
+
+    /// Fills `buffer` from its memory at `address`, as far as that is mapped. Returns how far.
+    pub fn read_memory(self, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
+        let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
+        let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: buffer.len() };
+        // SAFETY: `local` is exactly `buffer`, and `remote` is only ever looked up in the other process.
+        let read =
+            unsafe { libc::process_vm_readv(self.0, &raw const local, 1, &raw const remote, 1, 0) };
+        usize::try_from(read).map_err(|_| io::Error::last_os_error())
+    }
+
+    /// Kills its whole process. Any thread may ask, while the tracer has not yet seen it go.
+    pub fn kill(self) {
+        // It fails only if the thread has already gone, which is what was wanted.
+        if let Some(pid) = rustix::process::Pid::from_raw(self.0) {
+            let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
+        }
+    }
+}
