@@ -93,6 +93,20 @@ impl Content {
         found
     }
 
+    /// The runs of pages that hold anything but zeros, in order, as far as the file goes.
+    pub fn stored(&self) -> Vec<Span> {
+        let mut runs: Vec<Span> = Vec::new();
+        visit(&self.root, self.height, 0, Span::ALL, &mut |start, page| {
+            let end = self.size.min(start + PAGE_BYTES);
+            match runs.last_mut() {
+                _ if page.is_empty() => {}
+                Some(run) if run.end == start => run.end = end,
+                _ => runs.push(Span { start, end }),
+            }
+        });
+        runs
+    }
+
     /// The bytes of `span`, as far as the file goes.
     pub fn read(&self, span: Span) -> Vec<u8> {
         let span = Span { start: span.start, end: span.end.min(self.size) };

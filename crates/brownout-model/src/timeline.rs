@@ -169,6 +169,11 @@ impl Timeline {
         &self.step(op).path
     }
 
+    /// Where `op` led, if it is a rename or an exchange.
+    pub fn new_path(&self, op: OpId) -> Option<&TreePath> {
+        self.step(op).new_path.as_ref()
+    }
+
     /// Whether `op` changed a name, an attribute, a size or a byte.
     pub fn changes_tree(&self, op: OpId) -> bool {
         matches!(self.step(op).effect, Effect::Names(_) | Effect::Attrs { .. } | Effect::Data(_))

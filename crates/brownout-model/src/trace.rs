@@ -102,6 +102,9 @@ pub enum SyncScope {
     Data,
     /// Some bytes and the size needed to read them, as `msync` or a write with `O_SYNC`.
     Range(Span),
+    /// No call: the inode came from elsewhere with its contents durable already. Unlike a real sync,
+    /// this takes nothing else to the disk with it.
+    Already,
 }
 
 /// A change to [`Attrs`].

@@ -58,7 +58,7 @@ pub struct Point(pub u32);
 
 impl Point {
     /// Later than every point of every trace.
-    pub(crate) const NEVER: Self = Self(u32::MAX);
+    pub const NEVER: Self = Self(u32::MAX);
 
     /// The number of operations before this point.
     pub fn index(self) -> usize {
@@ -103,6 +103,13 @@ impl Span {
     pub fn overlap(self, other: Self) -> Option<Self> {
         let both = Self { start: self.start.max(other.start), end: self.end.min(other.end) };
         (!both.is_empty()).then_some(both)
+    }
+
+    /// The range in pieces of at most `len` bytes.
+    pub fn chunks(self, len: u64) -> impl Iterator<Item = Self> {
+        self.range()
+            .step_by(len as usize)
+            .map(move |start| Self { start, end: self.end.min(start + len) })
     }
 
     /// What is left on either side when `other` is taken out.

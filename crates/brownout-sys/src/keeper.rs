@@ -88,8 +88,7 @@ impl Keeper {
         let child =
             command.stdin(Stdio::piped()).stdout(their_end).stderr(Stdio::null()).spawn()?;
         drop(command);
-        let mut keeper =
-            Self { child, replies: BufReader::new(replies) };
+        let mut keeper = Self { child, replies: BufReader::new(replies) };
         keeper.reply::<()>()?;
         Ok(keeper)
     }

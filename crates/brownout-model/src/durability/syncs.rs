@@ -138,13 +138,13 @@ impl Pass<'_, '_> {
         }
         dirty.sizes = match scope {
             SyncScope::Range(span) => self.settle_size_for(span, dirty.sizes, barrier),
-            SyncScope::Full | SyncScope::Data => self.settle(dirty.sizes, barrier),
+            SyncScope::Full | SyncScope::Data | SyncScope::Already => self.settle(dirty.sizes, barrier),
         };
         dirty.entries = self.settle(dirty.entries, barrier);
         if scope == SyncScope::Full {
             dirty.attrs = self.settle(dirty.attrs, barrier);
         }
-        let model = self.out.rules.model;
+        let model = if scope == SyncScope::Already { Model::Posix } else { self.out.rules.model };
         if model == Model::Ext4 && self.timeline.is_dir(inode) {
             self.force_log(barrier.began, barrier.done);
         } else if model.has_log() {

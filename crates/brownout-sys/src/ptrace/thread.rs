@@ -123,6 +123,14 @@ impl Tid {
         })
     }
 
+    /// The id that it had before it executed a program, when it has just done so.
+    pub fn former_id(self) -> io::Result<Self> {
+        let mut id: libc::c_ulong = 0;
+        // SAFETY: the request writes one unsigned long.
+        unsafe { self.request(libc::PTRACE_GETEVENTMSG, 0, &raw mut id as usize) }
+            .map(|()| Self(id as i32))
+    }
+
     fn all_registers(self) -> io::Result<user_regs_struct> {
         // SAFETY: the struct is all integers, and is exactly what the request fills in.
         unsafe {

@@ -1,0 +1,126 @@
+//! The trace as it grows, the tree that it implies, and which real file each inode is.
+
+use std::collections::HashMap;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+
+use brownout_model::{Body, Change, Inode, Op, OriginId, Point, Trace, Tree};
+
+use crate::RecordError;
+use crate::snapshot::Identity;
+
+const MOST_OPS: usize = 1_000_000;
+const MOST_WRITTEN_BYTES: u64 = 2 << 30;
+
+/// A call by its name in reports, and where it came from.
+#[derive(Clone, Copy)]
+pub(crate) struct Caller {
+    pub(crate) call: &'static str,
+    pub(crate) origin: OriginId,
+}
+
+pub(crate) struct Log {
+    trace: Trace,
+    tree: Tree,
+    known: HashMap<Identity, Inode>,
+    /// By inode, how many names it has in the data directory.
+    names: Vec<u32>,
+    written: u64,
+}
+
+impl Log {
+    pub(crate) fn new(start: Tree, known: HashMap<Identity, Inode>) -> Self {
+        let mut names = vec![0; start.next_inode().0 as usize];
+        names[0] = 1;
+        start.paths().iter().for_each(|(_, _, inode)| names[inode.0 as usize] += 1);
+        Self { tree: start.clone(), trace: Trace::new(start), known, names, written: 0 }
+    }
+
+    pub(crate) fn tree(&self) -> &Tree {
+        &self.tree
+    }
+
+    pub(crate) fn size(&self, inode: Inode) -> u64 {
+        self.tree.content(inode).map_or(0, |content| content.size())
+    }
+
+    pub(crate) fn now(&self) -> Point {
+        self.trace.end()
+    }
+
+    /// The inode that a real file is, if it belongs to the data directory.
+    ///
+    /// One that has no name here and has one elsewhere was moved out, or is a stranger with a
+    /// reused number.
+    pub(crate) fn inode(&self, metadata: &Metadata) -> Option<Inode> {
+        let inode = *self.known.get(&metadata.into())?;
+        let alike = metadata.is_file() == self.tree.content(inode).is_some()
+            && metadata.is_dir() == self.tree.is_dir(inode);
+        (alike && (self.names[inode.0 as usize] > 0 || metadata.nlink() == 0)).then_some(inode)
+    }
+
+    /// Says that a real file is the next new inode, and returns that.
+    pub(crate) fn adopt(&mut self, metadata: &Metadata) -> Inode {
+        self.known.insert(metadata.into(), self.tree.next_inode());
+        self.tree.next_inode()
+    }
+
+    /// Says that a real file was just made outside, whatever had its number before.
+    pub(crate) fn disown(&mut self, metadata: &Metadata) {
+        self.known.remove(&metadata.into());
+    }
+
+    /// Refuses before `len` more bytes are read into memory, if that would be too many.
+    pub(crate) fn make_room(&self, len: u64) -> Result<(), RecordError> {
+        if self.written.saturating_add(len) > MOST_WRITTEN_BYTES {
+            Err(RecordError::Limit("2 GiB written"))
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Appends `change`, and returns the operation so that its timing can be corrected.
+    pub(crate) fn push(&mut self, change: Change, caller: Caller) -> Result<&mut Op, RecordError> {
+        if self.trace.ops.len() == MOST_OPS {
+            return Err(RecordError::Limit("1,000,000 operations"));
+        }
+        let unnamed = match &change {
+            Change::Unlink { place } | Change::Rename { to: place, .. } => self.tree.entry(place),
+            _ => None,
+        };
+        self.tree.apply(&change).map_err(|cause| RecordError::Diverged {
+            call: caller.call,
+            cause: cause.to_string(),
+        })?;
+        match &change {
+            Change::Create { place, .. } => self.names.push(u32::from(place.is_some())),
+            Change::Link { inode, .. } => self.names[inode.0 as usize] += 1,
+            Change::Write { data, .. } => {
+                self.make_room(data.len() as u64)?;
+                self.written += data.len() as u64;
+            }
+            _ => {}
+        }
+        // A directory that is moved out takes the names in it along.
+        let mut unnamed: Vec<Inode> = unnamed.into_iter().collect();
+        while let Some(inode) = unnamed.pop() {
+            self.names[inode.0 as usize] = self.names[inode.0 as usize].saturating_sub(1);
+            if let Some(Body::Dir(entries)) = self.tree.node(inode).map(|node| &node.body) {
+                unnamed.extend(entries.values());
+            }
+        }
+        let index = self.trace.ops.len();
+        self.trace.push(change, caller.origin);
+        Ok(&mut self.trace.ops[index])
+    }
+
+    /// Says that the operation which began at `began` has only now ended.
+    pub(crate) fn end(&mut self, began: Point) {
+        let now = self.now();
+        self.trace.ops[began.index()].ended = now;
+    }
+
+    pub(crate) fn into_parts(self) -> (Trace, Tree) {
+        (self.trace, self.tree)
+    }
+}

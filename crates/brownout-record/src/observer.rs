@@ -1,0 +1,227 @@
+//! Turns system calls into operations.
+//!
+//! A call is looked at twice. On entry, its descriptors and paths are resolved, and most calls turn
+//! out not to concern the data directory. One that does leaves an [`Intent`], and when it returns
+//! successfully that becomes operations in the log.
+
+mod aio;
+mod attrs;
+mod data;
+mod mappings;
+mod names;
+mod syncs;
+
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io;
+
+use brownout_model::{Trace, Tree};
+use brownout_sys::ptrace::{Registers, Tid};
+
+use crate::RecordError;
+use crate::calls::Call;
+use crate::log::{Caller, Log};
+use crate::outside::{Outside, OutsideWatch};
+use crate::snapshot::Identity;
+use crate::stacks::Origins;
+use crate::tracee::{Description, Tracee, found};
+
+/// The most `fdinfo` files that are kept open.
+const MOST_DESCRIPTIONS: usize = 128;
+
+/// What a call that is under way will have done if it succeeds.
+pub(crate) enum Intent {
+    Name(names::Intent),
+    Data(data::Intent),
+    Attr(attrs::Intent),
+    Sync(syncs::Intent),
+    Map(mappings::Intent),
+    Submit(aio::Intent),
+}
+
+impl Intent {
+    /// Whether other calls must wait for this one. Syncs overlap, as they really do, and so does
+    /// any call that may be waiting for another process.
+    pub(crate) fn is_exclusive(&self) -> bool {
+        match self {
+            Self::Sync(_) => false,
+            Self::Data(intent) => !intent.may_block(),
+            Self::Name(_) | Self::Attr(_) | Self::Map(_) | Self::Submit(_) => true,
+        }
+    }
+}
+
+/// A call that has returned.
+#[derive(Clone, Copy)]
+struct Return {
+    tracee: Tracee,
+    call: &'static str,
+    registers: Registers,
+}
+
+impl Return {
+    fn value(self) -> u64 {
+        self.registers.result as u64
+    }
+}
+
+/// All that the observer learned.
+pub(crate) struct Observed {
+    /// It has no acknowledged bytes yet.
+    pub(crate) trace: Trace,
+    pub(crate) tree: Tree,
+    pub(crate) acked: usize,
+    pub(crate) outside: Outside,
+    pub(crate) refused_ring: bool,
+}
+
+pub(crate) struct Observer {
+    log: Log,
+    origins: Origins,
+    outside: OutsideWatch,
+    mapped: mappings::Mapped,
+    rings: aio::Rings,
+    /// The device that the data directory is on.
+    device: u64,
+    stdout: Identity,
+    acked: usize,
+    refused_ring: bool,
+    threads: HashSet<Tid>,
+    descriptions: HashMap<(Tid, i32), File>,
+}
+
+impl Observer {
+    pub(crate) fn new(log: Log, device: u64, stdout: Identity) -> Self {
+        Self {
+            log,
+            origins: Origins::default(),
+            outside: OutsideWatch::default(),
+            mapped: mappings::Mapped::default(),
+            rings: aio::Rings::default(),
+            device,
+            stdout,
+            acked: 0,
+            refused_ring: false,
+            threads: HashSet::new(),
+            descriptions: HashMap::new(),
+        }
+    }
+
+    /// Looks at a call that is about to be made, while no exclusive one is under way.
+    pub(crate) fn enter(&mut self, tid: Tid, call: Call) -> Result<Option<Intent>, RecordError> {
+        let tracee = Tracee(tid);
+        self.note_reaped()?;
+        Ok(match call {
+            Call::Open { .. }
+            | Call::OpenHow { .. }
+            | Call::Make(_)
+            | Call::Bind { .. }
+            | Call::Link { .. }
+            | Call::Unlink(_)
+            | Call::Rename { .. } => self.enter_name(tracee, call)?.map(Intent::Name),
+            Call::Write { .. }
+            | Call::Copy { .. }
+            | Call::Reshape(_)
+            | Call::Resize { .. }
+            | Call::Allocate { .. } => self.enter_data(tracee, call)?.map(Intent::Data),
+            Call::Attr { target, sets_time } => {
+                self.enter_attr(tracee, target, sets_time)?.map(Intent::Attr)
+            }
+            Call::Sync { .. }
+            | Call::SyncAll
+            | Call::SyncFilesystem(_)
+            | Call::Hint(_)
+            | Call::SyncMapping(_) => self.enter_sync(tracee, call)?.map(Intent::Sync),
+            Call::Map { fd, writable } => self.enter_map(tracee, fd, writable)?.map(Intent::Map),
+            Call::MakeWritable(addresses) => {
+                self.make_writable(tracee, addresses)?;
+                None
+            }
+            Call::Submit { context, count, list } => {
+                self.enter_submit(tracee, context, count, list)?.map(Intent::Submit)
+            }
+            Call::DestroyContext => None,
+            Call::SetUpRing => {
+                // What a ring does cannot be seen. Programs that can do without it take this hint.
+                self.refused_ring = true;
+                found(tid.refuse_call(libc::ENOSYS))?;
+                None
+            }
+        })
+    }
+
+    /// Logs what the call named `call` did, now that it has returned.
+    pub(crate) fn leave(
+        &mut self,
+        tid: Tid,
+        call: &'static str,
+        intent: Intent,
+        registers: Registers,
+    ) -> Result<(), RecordError> {
+        let done = Return { tracee: Tracee(tid), call, registers };
+        match intent {
+            Intent::Sync(intent) => self.leave_sync(done, intent),
+            _ if (-4095..0).contains(&registers.result) => Ok(()),
+            Intent::Name(intent) => self.leave_name(done, intent),
+            Intent::Data(intent) => self.leave_data(done, intent),
+            Intent::Attr(intent) => self.leave_attr(done, intent),
+            Intent::Map(intent) => self.leave_map(done, intent),
+            Intent::Submit(intent) => self.leave_submit(done, intent),
+        }
+    }
+
+    pub(crate) fn thread_started(&mut self, tid: Tid) {
+        self.threads.insert(tid);
+    }
+
+    /// The last look at a thread while it has its memory.
+    pub(crate) fn thread_exiting(&mut self) -> Result<(), RecordError> {
+        self.note_reaped()
+    }
+
+    /// Forgets what was known of `tid`, which has gone or now runs another program.
+    pub(crate) fn forget(&mut self, tid: Tid, gone: bool) {
+        self.descriptions.retain(|(owner, _), _| *owner != tid);
+        self.origins.forget(tid);
+        self.rings.forget(tid);
+        if gone {
+            self.threads.remove(&tid);
+        }
+    }
+
+    pub(crate) fn finish(mut self) -> Result<Observed, RecordError> {
+        self.note_stores(None)?;
+        let (mut trace, tree) = self.log.into_parts();
+        trace.origins = self.origins.resolve();
+        Ok(Observed {
+            trace,
+            tree,
+            acked: self.acked,
+            outside: self.outside.finish(),
+            refused_ring: self.refused_ring,
+        })
+    }
+
+    /// The caller of a change, which a finding may have to point at.
+    fn caller(&mut self, done: Return, call: &'static str) -> io::Result<Caller> {
+        Ok(Caller { call, origin: self.origins.intern(done.tracee, call, Some(done.registers))? })
+    }
+
+    /// The caller of what is never at fault, so that its stack is not worth taking.
+    fn process(&mut self, tracee: Tracee, call: &'static str) -> io::Result<Caller> {
+        Ok(Caller { call, origin: self.origins.intern(tracee, call, None)? })
+    }
+
+    fn description(&mut self, tracee: Tracee, fd: i32) -> io::Result<Option<Description>> {
+        if let Some(info) = self.descriptions.get(&(tracee.0, fd)) {
+            return found(Tracee::description(info));
+        }
+        let Some(info) = found(File::open(tracee.proc(format_args!("fdinfo/{fd}"))))? else {
+            return Ok(None);
+        };
+        if self.descriptions.len() == MOST_DESCRIPTIONS {
+            self.descriptions.clear();
+        }
+        found(Tracee::description(self.descriptions.entry((tracee.0, fd)).or_insert(info)))
+    }
+}

@@ -1,0 +1,200 @@
+//! Calls that write a file or set its size, and writes to stdout.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use brownout_model::{Change, Inode, Span, SyncScope};
+use bytes::Bytes;
+
+use super::{Observer, Return};
+use crate::RecordError;
+use crate::calls::{Call, Source};
+use crate::log::Caller;
+use crate::snapshot::Identity;
+use crate::tracee::{Tracee, found};
+
+/// Where a write goes, and whether the file is synced with it.
+#[derive(Clone, Copy)]
+pub(crate) struct Destination {
+    pub(super) inode: Inode,
+    pub(super) offset: u64,
+    pub(super) synced: bool,
+}
+
+pub(crate) enum Intent {
+    Acknowledge { may_block: bool },
+    Write { to: Destination, source: Source },
+    Copy { to: Destination, fd: i32, may_block: bool },
+    Reshape { inode: Inode, fd: i32 },
+    Resize { inode: Inode, size: u64 },
+    Allocate { inode: Inode, mode: i32, span: Span },
+}
+
+impl Intent {
+    pub(super) fn may_block(&self) -> bool {
+        matches!(self, Self::Acknowledge { may_block: true } | Self::Copy { may_block: true, .. })
+    }
+}
+
+impl Observer {
+    pub(super) fn enter_data(
+        &mut self,
+        tracee: Tracee,
+        call: Call,
+    ) -> Result<Option<Intent>, RecordError> {
+        let target = match call {
+            Call::Write { fd, .. }
+            | Call::Copy { fd, .. }
+            | Call::Reshape(fd)
+            | Call::Allocate { fd, .. } => {
+                tracee.stat_descriptor(fd)?.map(|metadata| (metadata, tracee.descriptor(fd)))
+            }
+            Call::Resize { target, .. } => {
+                tracee.target(target)?.map(|(metadata, path, _)| (metadata, path))
+            }
+            _ => None,
+        };
+        let Some((metadata, path)) = target else { return Ok(None) };
+        if Identity::from(&metadata) == self.stdout {
+            self.note_stores(None)?;
+            return Ok(match call {
+                Call::Write { .. } => Some(Intent::Acknowledge { may_block: false }),
+                Call::Copy { .. } => Some(Intent::Acknowledge { may_block: true }),
+                _ => None,
+            });
+        }
+        let Some(inode) = self.log.inode(&metadata).filter(|_| metadata.is_file()) else {
+            self.outside.written(&metadata, &path);
+            return Ok(None);
+        };
+        self.note_stores(Some(inode))?;
+        Ok(match call {
+            Call::Write { fd, source, offset, flags } => self
+                .destination(tracee, fd, inode, offset, flags)?
+                .map(|to| Intent::Write { to, source }),
+            Call::Copy { fd, pointer, may_block } => {
+                let offset = if pointer == 0 {
+                    None
+                } else {
+                    found(tracee.words(pointer))?.map(|[offset]| offset)
+                };
+                self.destination(tracee, fd, inode, offset, 0)?.map(|to| Intent::Copy {
+                    to,
+                    fd,
+                    may_block,
+                })
+            }
+            Call::Allocate { fd, mode, .. }
+                if mode & (libc::FALLOC_FL_COLLAPSE_RANGE | libc::FALLOC_FL_INSERT_RANGE) != 0 =>
+            {
+                Some(Intent::Reshape { inode, fd })
+            }
+            Call::Allocate { mode, span, .. } => Some(Intent::Allocate { inode, mode, span }),
+            Call::Reshape(fd) => Some(Intent::Reshape { inode, fd }),
+            Call::Resize { size, .. } => Some(Intent::Resize { inode, size }),
+            _ => None,
+        })
+    }
+
+    /// Where a write with these `RWF_` flags goes. On Linux `O_APPEND` overrides a given offset.
+    pub(super) fn destination(
+        &mut self,
+        tracee: Tracee,
+        fd: i32,
+        inode: Inode,
+        offset: Option<u64>,
+        flags: i32,
+    ) -> Result<Option<Destination>, RecordError> {
+        Ok(self.description(tracee, fd)?.map(|open| {
+            let appends = flags & libc::RWF_APPEND != 0
+                || (open.flags & libc::O_APPEND != 0 && flags & libc::RWF_NOAPPEND == 0);
+            // `O_SYNC` includes the bit of `O_DSYNC`.
+            let synced =
+                open.flags & libc::O_DSYNC != 0 || flags & (libc::RWF_SYNC | libc::RWF_DSYNC) != 0;
+            Destination {
+                inode,
+                offset: if appends {
+                    self.log.size(inode)
+                } else {
+                    offset.unwrap_or(open.position)
+                },
+                synced,
+            }
+        }))
+    }
+
+    pub(super) fn leave_data(&mut self, done: Return, intent: Intent) -> Result<(), RecordError> {
+        let len = done.value();
+        match intent {
+            Intent::Acknowledge { .. } | Intent::Write { .. } | Intent::Copy { .. } if len == 0 => {
+                Ok(())
+            }
+            Intent::Acknowledge { .. } => {
+                self.acked += len as usize;
+                let caller = self.process(done.tracee, "stdout")?;
+                self.log.push(Change::Ack { upto: self.acked }, caller).map(drop)
+            }
+            Intent::Write { to, source } => {
+                self.log.make_room(len)?;
+                let data = done.tracee.gather(source, len)?;
+                self.wrote(done, to, data.into())
+            }
+            Intent::Copy { to, fd, .. } => {
+                self.log.make_room(len)?;
+                let mut data = vec![0; len as usize];
+                File::open(done.tracee.descriptor(fd))?.read_exact_at(&mut data, to.offset)?;
+                // A copy within one filesystem may share blocks instead, and then nothing is synced.
+                self.wrote(
+                    done,
+                    Destination { synced: to.synced && done.call != "copy", ..to },
+                    data.into(),
+                )
+            }
+            Intent::Reshape { inode, fd } => {
+                let (file, caller) =
+                    (File::open(done.tracee.descriptor(fd))?, self.caller(done, done.call)?);
+                let size = file.metadata()?.len();
+                super::mappings::catch_up(&mut self.log, inode, &file, size, caller)?;
+                self.resize(done, done.call, inode, size)
+            }
+            Intent::Resize { inode, size } => self.resize(done, done.call, inode, size),
+            Intent::Allocate { inode, mode, span } => {
+                const WRITE_ZEROES: i32 = 0x80;
+                if mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE | WRITE_ZEROES)
+                    != 0
+                {
+                    let caller = self.caller(done, done.call)?;
+                    self.log.push(Change::Zero { inode, span }, caller)?;
+                }
+                let size = if mode & libc::FALLOC_FL_KEEP_SIZE == 0 { span.end } else { 0 };
+                self.resize(done, done.call, inode, size.max(self.log.size(inode)))
+            }
+        }
+    }
+
+    fn wrote(&mut self, done: Return, to: Destination, data: Bytes) -> Result<(), RecordError> {
+        let (caller, span) =
+            (self.caller(done, done.call)?, Span::at(to.offset, data.len() as u64));
+        self.log.push(Change::Write { inode: to.inode, offset: to.offset, data }, caller)?;
+        if to.synced {
+            let caller: Caller = self.process(done.tracee, "O_SYNC")?;
+            self.log
+                .push(Change::Sync { inode: to.inode, scope: SyncScope::Range(span) }, caller)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn resize(
+        &mut self,
+        done: Return,
+        call: &'static str,
+        inode: Inode,
+        size: u64,
+    ) -> Result<(), RecordError> {
+        if size != self.log.size(inode) {
+            let caller = self.caller(done, call)?;
+            self.log.push(Change::Resize { inode, size }, caller)?;
+        }
+        Ok(())
+    }
+}

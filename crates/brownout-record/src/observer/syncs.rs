@@ -1,0 +1,92 @@
+//! Calls that make changes durable, or seem to.
+
+use std::os::unix::fs::MetadataExt;
+
+use brownout_model::{Change, Point, Span, SyncScope};
+
+use super::{Observer, Return};
+use crate::RecordError;
+use crate::calls::Call;
+use crate::log::Caller;
+use crate::tracee::Tracee;
+
+pub(crate) struct Intent {
+    /// One `msync` can cover several files.
+    changes: Vec<Change>,
+    began: Point,
+}
+
+impl Observer {
+    pub(super) fn enter_sync(
+        &mut self,
+        tracee: Tracee,
+        call: Call,
+    ) -> Result<Option<Intent>, RecordError> {
+        let metadata = match call {
+            Call::Sync { fd, .. } | Call::SyncFilesystem(fd) | Call::Hint(fd) => {
+                tracee.stat_descriptor(fd)?
+            }
+            _ => None,
+        };
+        let inode = metadata.as_ref().and_then(|metadata| self.log.inode(metadata));
+        let changes: Vec<Change> = match call {
+            Call::Sync { scope, .. } => {
+                metadata.inspect(|metadata| self.outside.synced(metadata));
+                inode.map(|inode| Change::Sync { inode, scope }).into_iter().collect()
+            }
+            Call::Hint(_) => inode.map(|inode| Change::Hint { inode }).into_iter().collect(),
+            Call::SyncMapping(addresses) => (self.mapped.files_at(tracee, addresses)?.into_iter())
+                .map(|(inode, span)| Change::Sync { inode, scope: SyncScope::Range(span) })
+                .collect(),
+            Call::SyncFilesystem(_)
+                if inode.is_none()
+                    && metadata.is_none_or(|metadata| metadata.dev() != self.device) =>
+            {
+                Vec::new()
+            }
+            _ => {
+                self.outside.all_synced();
+                vec![Change::SyncAll]
+            }
+        };
+        if changes.is_empty() {
+            return Ok(None);
+        }
+        self.note_stores(None)?;
+        Ok(Some(Intent { changes, began: self.log.now() }))
+    }
+
+    pub(super) fn leave_sync(
+        &mut self,
+        done: Return,
+        Intent { changes, began }: Intent,
+    ) -> Result<(), RecordError> {
+        let caller = self.process(done.tracee, done.call)?;
+        changes
+            .into_iter()
+            .try_for_each(|change| self.synced(change, began, done.registers.result, caller))
+    }
+
+    /// Logs the sync `change`, which began at `began` and has ended with `result`.
+    pub(super) fn synced(
+        &mut self,
+        change: Change,
+        began: Point,
+        result: i64,
+        caller: Caller,
+    ) -> Result<(), RecordError> {
+        let change = match (change, -result as i32) {
+            (change, _) if result >= 0 => change,
+            (Change::Sync { inode, scope }, libc::EIO | libc::ENOSPC | libc::EDQUOT) => {
+                Change::FailedSync {
+                    inode,
+                    span: if let SyncScope::Range(span) = scope { span } else { Span::ALL },
+                }
+            }
+            // It was turned away before it wrote anything.
+            _ => return Ok(()),
+        };
+        self.log.push(change, caller)?.began = began;
+        Ok(())
+    }
+}

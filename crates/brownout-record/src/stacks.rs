@@ -1,0 +1,189 @@
+//! Who made each call. Stacks are unwound while the thread is stopped, and given names at the end,
+//! once for each distinct address.
+
+mod binary;
+mod symbols;
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::{fs, io};
+
+use brownout_model::{Frame, Origin, OriginId, Span, printable};
+use brownout_sys::ptrace::{Registers, Tid};
+use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
+use framehop::{FrameAddress, Unwinder};
+
+use self::binary::{Binaries, BinaryId};
+use self::symbols::Symbols;
+use crate::tracee::{Tracee, found};
+
+/// Enough to get through a language's standard library and a few layers of the program.
+const MOST_UNWOUND: usize = 16;
+/// The most frames of the program's own that a report gives.
+const MOST_SHOWN: usize = 6;
+const WINDOW_BYTES: usize = 4096;
+
+/// An instruction, by the address that its binary gives it.
+type Address = (BinaryId, u64);
+
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct RawOrigin {
+    call: &'static str,
+    process: Rc<str>,
+    stack: Vec<Address>,
+}
+
+/// Executable memory, and for a file that we could read, what was added to its addresses.
+struct Code {
+    addresses: Span,
+    binary: Option<(BinaryId, u64)>,
+}
+
+struct Process {
+    name: Rc<str>,
+    code: Vec<Code>,
+    unwinder: UnwinderX86_64<bytes::Bytes>,
+}
+
+#[derive(Default)]
+pub(crate) struct Origins {
+    leaders: HashMap<Tid, Tid>,
+    processes: HashMap<Tid, Process>,
+    binaries: Binaries,
+    cache: CacheX86_64,
+    ids: HashMap<RawOrigin, OriginId>,
+}
+
+impl Origins {
+    pub(crate) fn forget(&mut self, tid: Tid) {
+        self.leaders.remove(&tid);
+        self.processes.remove(&tid);
+    }
+
+    /// The origin of a `call` by `tracee`. It has a stack if there are `registers` to start from.
+    pub(crate) fn intern(
+        &mut self,
+        tracee: Tracee,
+        call: &'static str,
+        registers: Option<Registers>,
+    ) -> io::Result<OriginId> {
+        let leader = match self.leaders.get(&tracee.0) {
+            Some(&leader) => leader,
+            None => *self.leaders.entry(tracee.0).or_insert(tracee.leader()?),
+        };
+        let process = match self.processes.entry(leader) {
+            std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
+            std::collections::hash_map::Entry::Vacant(slot) => {
+                let name = printable(
+                    found(fs::read(Tracee(leader).proc("comm")))?
+                        .unwrap_or_default()
+                        .trim_ascii_end(),
+                );
+                slot.insert(Process {
+                    name: name.into(),
+                    code: Vec::new(),
+                    unwinder: UnwinderX86_64::new(),
+                })
+            }
+        };
+        let stack = match registers {
+            Some(registers) => {
+                process.unwind(tracee, registers, &mut self.binaries, &mut self.cache)?
+            }
+            None => Vec::new(),
+        };
+        let next = OriginId(self.ids.len() as u32);
+        Ok(*self
+            .ids
+            .entry(RawOrigin { call, process: Rc::clone(&process.name), stack })
+            .or_insert(next))
+    }
+
+    /// Every origin, in the order of their ids.
+    pub(crate) fn resolve(self) -> Vec<Origin> {
+        let mut symbols: HashMap<BinaryId, Symbols> = HashMap::new();
+        let mut frames: HashMap<Address, Vec<Frame>> = HashMap::new();
+        let mut origins = vec![Origin::default(); self.ids.len()];
+        for (RawOrigin { call, process, stack: addresses }, id) in self.ids {
+            let mut stack = Vec::new();
+            for (binary, address) in addresses {
+                if stack.len() < MOST_SHOWN {
+                    let symbols = symbols
+                        .entry(binary)
+                        .or_insert_with(|| Symbols::of(self.binaries.get(binary)));
+                    stack.extend_from_slice(
+                        frames
+                            .entry((binary, address))
+                            .or_insert_with(|| symbols.own_frames(address)),
+                    );
+                }
+            }
+            stack.truncate(MOST_SHOWN);
+            origins[id.0 as usize] =
+                Origin { call: call.to_owned(), process: process.to_string(), stack };
+        }
+        origins
+    }
+}
+
+impl Process {
+    /// As much of the stack as can be found. It ends at code that is in no file, as a JIT makes.
+    fn unwind(
+        &mut self,
+        tracee: Tracee,
+        registers: Registers,
+        binaries: &mut Binaries,
+        cache: &mut CacheX86_64,
+    ) -> io::Result<Vec<Address>> {
+        let (mut window, mut held) = ([0; WINDOW_BYTES], Span::at(0, 0));
+        let mut read = |address: u64| -> Result<u64, ()> {
+            if held.overlap(Span::at(address, 8)).is_none_or(|part| part.len() < 8) {
+                held = Span::at(
+                    address,
+                    tracee.0.read_memory(address, &mut window).map_err(drop)? as u64,
+                );
+            }
+            let word = window[..held.len() as usize]
+                .get((address - held.start) as usize..)
+                .and_then(<[u8]>::first_chunk);
+            word.copied().map(u64::from_ne_bytes).ok_or(())
+        };
+        let mut state =
+            UnwindRegsX86_64::new(registers.instruction, registers.stack, registers.frame);
+        let mut next = Some(FrameAddress::from_instruction_pointer(registers.instruction));
+        let mut stack = Vec::with_capacity(MOST_UNWOUND);
+        while let Some(frame) = next.filter(|_| stack.len() < MOST_UNWOUND) {
+            let address = frame.address_for_lookup();
+            let Some((binary, bias)) = self.binary_at(address, tracee, binaries)? else { break };
+            stack.push((binary, address.wrapping_sub(bias)));
+            let caller = self.unwinder.unwind_frame(frame, &mut state, cache, &mut read);
+            next = caller.ok().flatten().and_then(FrameAddress::from_return_address);
+        }
+        Ok(stack)
+    }
+
+    fn binary_at(
+        &mut self,
+        address: u64,
+        tracee: Tracee,
+        binaries: &mut Binaries,
+    ) -> io::Result<Option<(BinaryId, u64)>> {
+        let here = Span::at(address, 1);
+        if let Some(code) = self.code.iter().find(|code| code.addresses.overlap(here).is_some()) {
+            return Ok(code.binary);
+        }
+        let mapping = tracee
+            .mappings()?
+            .into_iter()
+            .find(|mapping| mapping.addresses.overlap(here).is_some());
+        let addresses = mapping.as_ref().map_or(here, |mapping| mapping.addresses);
+        let binary = mapping.filter(|mapping| mapping.executable).and_then(|mapping| {
+            let id = binaries.load(&mapping)?;
+            let (module, bias) = binaries.get(id).module(&mapping)?;
+            self.unwinder.add_module(module);
+            Some((id, bias))
+        });
+        self.code.push(Code { addresses, binary });
+        Ok(binary)
+    }
+}

@@ -1,0 +1,89 @@
+//! The executables and libraries that stacks pass through.
+//!
+//! One that cannot be read or parsed costs a report some frames and nothing more, so here every
+//! failure is `None`.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::path::PathBuf;
+
+use bytes::Bytes;
+use framehop::{ExplicitModuleSectionInfo, Module};
+use object::{Object, ObjectSection, ObjectSegment};
+
+use crate::tracee::Mapping;
+
+const PAGE_MASK: u64 = 4095;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct BinaryId(usize);
+
+pub(super) struct Binary {
+    pub(super) path: PathBuf,
+    pub(super) image: Bytes,
+}
+
+#[derive(Default)]
+pub(super) struct Binaries {
+    all: Vec<Binary>,
+    ids: HashMap<(String, PathBuf), Option<BinaryId>>,
+}
+
+impl Binaries {
+    pub(super) fn get(&self, id: BinaryId) -> &Binary {
+        &self.all[id.0]
+    }
+
+    pub(super) fn load(&mut self, mapping: &Mapping) -> Option<BinaryId> {
+        *self.ids.entry((mapping.file.clone(), mapping.path.clone())).or_insert_with(|| {
+            let path = Some(&mapping.path).filter(|path| path.is_absolute() && path.is_file())?;
+            let image = brownout_sys::map_file(&File::open(path).ok()?).ok()?;
+            self.all.push(Binary { path: path.clone(), image });
+            Some(BinaryId(self.all.len() - 1))
+        })
+    }
+}
+
+impl Binary {
+    /// How to unwind through `mapping` of this binary, and what was added to its addresses.
+    pub(super) fn module(&self, mapping: &Mapping) -> Option<(Module<Bytes>, u64)> {
+        let elf = object::File::parse(&*self.image).ok()?;
+        // Segments may share a page of the file, and the executable one is the last to start in it.
+        let starts_by_here = |offset: u64| offset & !PAGE_MASK <= mapping.offset;
+        let is_code = |segment: &object::Segment<'_, '_>| segment.permissions().executable();
+        let segment = elf
+            .segments()
+            .filter(|segment| is_code(segment) && starts_by_here(segment.file_range().0))
+            .last()?;
+        let bias = mapping
+            .addresses
+            .start
+            .wrapping_sub(mapping.offset)
+            .wrapping_add(segment.file_range().0)
+            .wrapping_sub(segment.address());
+        let addresses = |name: &str| {
+            elf.section_by_name(name)
+                .map(|section| section.address()..section.address() + section.size())
+        };
+        let data = |name: &str| Some(self.image.slice_ref(elf.section_by_name(name)?.data().ok()?));
+        let sections = ExplicitModuleSectionInfo {
+            base_svma: 0,
+            text_svma: addresses(".text"),
+            got_svma: addresses(".got"),
+            eh_frame_svma: addresses(".eh_frame"),
+            eh_frame: data(".eh_frame"),
+            eh_frame_hdr_svma: addresses(".eh_frame_hdr"),
+            eh_frame_hdr: data(".eh_frame_hdr"),
+            ..ExplicitModuleSectionInfo::default()
+        };
+        Some((
+            Module::new(
+                String::new(),
+                mapping.addresses.start..mapping.addresses.end,
+                bias,
+                sections,
+            ),
+            bias,
+        ))
+    }
+}

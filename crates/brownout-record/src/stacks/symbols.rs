@@ -1,0 +1,117 @@
+//! Names and lines for addresses, and telling a program's own frames from its runtime's.
+
+use std::path::{Path, PathBuf};
+
+use addr2line::Loader;
+use brownout_model::{Frame, Span};
+use object::{Object, ObjectSymbol, SymbolKind};
+
+use super::binary::Binary;
+
+/// Libraries that only pass calls on.
+const RUNTIME_LIBRARIES: [&str; 6] =
+    ["libc.so", "libc-", "ld-", "libpthread", "libstdc++", "libaio"];
+
+/// How the names start of functions that only pass calls on, in C, C++, Rust and Go.
+#[rustfmt::skip]
+const RUNTIME_FUNCTIONS: [&str; 23] = [
+    "_start", "__libc_", "_IO_", "__GI_", "__syscall_", "__internal_syscall",
+    "std::", "core::", "alloc::", "rustix::", "nix::", "__rust", "tokio::runtime::",
+    "syscall.", "internal/", "runtime.", "runtime/", "os.", "io.", "io/", "bufio.", "fmt.", "golang.org/x/sys/",
+];
+
+#[derive(Default)]
+pub(super) struct Symbols {
+    /// The binary's file name. There is none if it is all runtime.
+    name: Option<String>,
+    /// Sorted. A stripped library names only some functions, and the nearest of those would be the
+    /// wrong one, so each has its extent.
+    functions: Vec<(Span, String)>,
+    debug: Option<Loader>,
+}
+
+impl Symbols {
+    pub(super) fn of(binary: &Binary) -> Self {
+        let name = binary.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        if RUNTIME_LIBRARIES.iter().any(|prefix| name.starts_with(prefix)) {
+            return Self::default();
+        }
+        let Ok(elf) = object::File::parse(&*binary.image) else {
+            return Self { name: Some(name), ..Self::default() };
+        };
+        let mut functions: Vec<(Span, String)> = (elf.symbols().chain(elf.dynamic_symbols()))
+            .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.size() > 0)
+            .filter_map(|symbol| {
+                Some((Span::at(symbol.address(), symbol.size()), symbol.name().ok()?.to_owned()))
+            })
+            .collect();
+        functions.sort_unstable();
+        let separate =
+            elf.build_id().ok().flatten().and_then(<[u8]>::split_first).map(|(first, rest)| {
+                PathBuf::from(format!(
+                    "/usr/lib/debug/.build-id/{first:02x}/{}.debug",
+                    hex::encode(rest)
+                ))
+            });
+        let debug = if elf.has_debug_symbols() { Some(binary.path.clone()) } else { separate };
+        Self { name: Some(name), functions, debug: debug.and_then(|path| Loader::new(path).ok()) }
+    }
+
+    /// The frames at `address` that are the program's own. Inlining makes several.
+    pub(super) fn own_frames(&self, address: u64) -> Vec<Frame> {
+        let Some(name) = &self.name else { return Vec::new() };
+        let frame = |function: Option<String>, source: Option<String>| Frame {
+            function,
+            source,
+            address: format!("{name}+{address:#x}"),
+        };
+        let mut frames = Vec::new();
+        if let Some(mut inlined) =
+            self.debug.as_ref().and_then(|debug| debug.find_frames(address).ok())
+        {
+            while let Ok(Some(found)) = inlined.next() {
+                let function = found
+                    .function
+                    .and_then(|function| Some(function.demangle().ok()?.into_owned()));
+                let place = found.location.and_then(|place| place.file.zip(place.line));
+                if place.is_some_and(|(file, _)| {
+                    file.starts_with("/rustc/") || file.contains("/lib/rustlib/")
+                }) {
+                    frames.push(frame(Some("std::".to_owned()), None));
+                } else {
+                    frames.push(frame(
+                        function,
+                        place.map(|(file, line)| format!("{}:{line}", short(file))),
+                    ));
+                }
+            }
+        }
+        if frames.is_empty() {
+            frames.push(frame(None, None));
+        }
+        if let Some(outermost) = frames.last_mut().filter(|frame| frame.function.is_none()) {
+            let after = self.functions.partition_point(|(span, _)| span.start <= address);
+            let symbol = self.functions[..after].last().filter(|(span, _)| address < span.end);
+            outermost.function =
+                symbol.map(|(_, name)| addr2line::demangle_auto(name.into(), None).into_owned());
+        }
+        frames.retain(|frame| !frame.function.as_deref().is_some_and(is_runtime));
+        frames
+    }
+}
+
+fn is_runtime(function: &str) -> bool {
+    RUNTIME_FUNCTIONS
+        .iter()
+        .any(|prefix| function.trim_start_matches(['<', '&']).starts_with(prefix))
+}
+
+/// `file` from the working directory if it is under that, and else its last two parts.
+fn short(file: &str) -> &str {
+    let under = std::env::current_dir()
+        .ok()
+        .and_then(|cwd| Path::new(file).strip_prefix(cwd).ok()?.to_str());
+    under.unwrap_or_else(|| {
+        file.rmatch_indices('/').nth(1).map_or(file, |(slash, _)| &file[slash + 1..])
+    })
+}
