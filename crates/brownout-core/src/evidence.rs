@@ -27,7 +27,7 @@ struct Versioned {
 }
 
 /// Refuses `json` if it says that it is another version of the format `known`.
-fn require_version(json: &[u8], known: &'static str, path: &Path) -> Result<(), Error> {
+pub fn require_version(json: &[u8], known: &'static str, path: &Path) -> Result<(), Error> {
     let family = known.trim_end_matches(|letter: char| letter.is_ascii_digit());
     match serde_json::from_slice::<Versioned>(json) {
         Ok(Versioned { schema }) if schema != known && schema.starts_with(family) => {

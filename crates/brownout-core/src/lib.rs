@@ -18,7 +18,7 @@ mod verdict;
 pub use brownout_model::Seed;
 pub use error::Error;
 pub use event::{Check, Detail, Event, Start};
-pub use evidence::{Evidence, sha256_of};
+pub use evidence::{Evidence, require_version, sha256_of};
 pub use reporter::{Outputs, Progress, command_line, print_usage_error};
 pub use run::{Run, RunOptions};
 pub use seed::fresh_seed;

@@ -138,7 +138,9 @@ impl Pass<'_, '_> {
         }
         dirty.sizes = match scope {
             SyncScope::Range(span) => self.settle_size_for(span, dirty.sizes, barrier),
-            SyncScope::Full | SyncScope::Data | SyncScope::Already => self.settle(dirty.sizes, barrier),
+            SyncScope::Full | SyncScope::Data | SyncScope::Already => {
+                self.settle(dirty.sizes, barrier)
+            }
         };
         dirty.entries = self.settle(dirty.entries, barrier);
         if scope == SyncScope::Full {

@@ -1,0 +1,96 @@
+//! What `brownout crash` needs of a machine, each tried for real.
+
+use std::path::Path;
+use std::time::Duration;
+
+use brownout_core::{Check, Run, Status};
+use brownout_record::{Workload, record};
+use brownout_sys::{Bind, Keeper, KeeperError};
+
+use crate::Error;
+use crate::capture::set_up;
+use crate::command::Command;
+use crate::site::Site;
+
+const LIMIT: Duration = Duration::from_secs(30);
+
+/// Reports each need. One that stops `crash` is could-not-run, and one that slows it is a warning.
+pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
+    let report = |id: &str, result: Result<String, String>, otherwise: Status| {
+        let (status, message) =
+            result.map_or_else(|remedy| (otherwise, remedy), |message| (Status::Pass, message));
+        run.check(Check::new(format!("doctor/{id}"), status, message));
+        status == Status::Pass
+    };
+    let site = Site::new(scratch)?;
+    let place = site.data().ancestors().nth(2).unwrap_or(site.data()).display();
+    let room = site.require_room().map(|()| format!("scratch space can be made in {place}"));
+    let mut ready = report("scratch", room.map_err(|error| error.to_string()), Status::CouldNotRun);
+
+    let shell = set_up(&site, &Command::shell("exit 0".as_ref(), |_| true), LIMIT);
+    let shell = shell.map(|()| {
+        "commands can be run with /bin/sh, and ended with all their descendants".to_owned()
+    });
+    ready &= report(
+        "shell",
+        shell.map_err(|error| format!("{error}. Install a POSIX shell: `apt-get install dash`")),
+        Status::CouldNotRun,
+    );
+
+    let argv = [brownout_sys::own_program().map_err(Error::OwnProgram)?.into(), "--version".into()];
+    let traced = match record(Workload {
+        argv: &argv,
+        dir: site.data(),
+        env: &[],
+        stdin: false,
+        limit: LIMIT,
+    }) {
+        Ok(recording) if recording.ending.is_success() && !recording.trace.ops.is_empty() => {
+            Ok("programs can be recorded: ptrace, seccomp and a terminal all work".to_owned())
+        }
+        Ok(recording) => Err(format!(
+            "a traced program {} unrecorded. Linux 5.3 or later is needed: see `uname -r`",
+            recording.ending
+        )),
+        Err(error) => Err(error.to_string()),
+    };
+    ready &= report("recording", traced, Status::CouldNotRun);
+
+    let isolated = match Keeper::start(Some(&Bind {
+        source: site.room(0)?.1,
+        target: site.data().to_owned(),
+    })) {
+        Ok(_) => Ok("states can be checked on all cores: mount namespaces work".to_owned()),
+        Err(KeeperError::Refused(cause)) => Err(format!(
+            "states will be checked one at a time: mount namespaces are refused ({cause}). {}",
+            namespace_remedy()
+        )),
+        Err(error) => Err(error.to_string()),
+    };
+    report("namespaces", isolated, Status::Warn);
+    run.note(
+        "crash",
+        if ready {
+            "this machine can run crash, replay and demo"
+        } else {
+            "this machine cannot run crash, replay or demo yet"
+        },
+    );
+    Ok(())
+}
+
+fn namespace_remedy() -> String {
+    let switches = [
+        ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
+        ("kernel.unprivileged_userns_clone", "0", "1"),
+        ("user.max_user_namespaces", "0", "10000"),
+    ];
+    let is_set = |name: &str, to: &str| {
+        std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")))
+            .is_ok_and(|value| value.trim() == to)
+    };
+    match switches.iter().find(|(name, off, _)| !brownout_sys::is_root() && is_set(name, off)) {
+        Some((name, _, on)) => format!("To allow them: `sudo sysctl {name}={on}`"),
+        None => "In a container, allow them with `docker run --cap-add SYS_ADMIN --security-opt apparmor=unconfined`".to_owned(),
+    }
+}

@@ -1,0 +1,56 @@
+//! Why a crash test could not run.
+
+use std::io;
+use std::path::PathBuf;
+
+use brownout_record::{RecordError, SnapshotError};
+use brownout_sys::{Ending, KeeperError};
+
+/// Each message gives the cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Error {
+    #[error(transparent)]
+    Core(#[from] brownout_core::Error),
+    #[error(transparent)]
+    Record(#[from] RecordError),
+    #[error(transparent)]
+    Snapshot(#[from] SnapshotError),
+    #[error(transparent)]
+    Keeper(#[from] KeeperError),
+    #[error(
+        "cannot use {path:?} as scratch space: {cause}. Give --scratch a directory that you can write to and that has room"
+    )]
+    Scratch { path: PathBuf, cause: io::Error },
+    #[error(
+        "the disk that holds the scratch space {0:?} is full, so a failure there proves nothing. Free some space, or give --scratch another directory"
+    )]
+    ScratchFull(PathBuf),
+    #[error("the {step} {ending}. {remedy}{}", said(.output))]
+    Step { step: &'static str, ending: Ending, remedy: String, output: String },
+    #[error(
+        "the workload changed nothing in the data directory, so there is nothing to crash. That directory is its working \
+         directory: have it keep its files there{0}"
+    )]
+    Untouched(String),
+    #[error(
+        "the recording holds the path {path:?}, which cannot be made again: {cause}. Wait for any run that is using it, and see that its parent exists"
+    )]
+    RecordedPath { path: PathBuf, cause: io::Error },
+    #[error(
+        "the evidence in {0:?} holds no recording. Name the evidence of a `brownout crash` run that got as far as recording its workload"
+    )]
+    NoTrace(PathBuf),
+    #[error("the recording is inconsistent: {0}. Please report this")]
+    Inconsistent(#[from] brownout_model::TraceError),
+    #[error("{0}. `brownout report` lists what the run found")]
+    NoSuchFinding(String),
+    #[error("cannot leave the crashed tree in {path:?}: {cause}. Give --keep a new directory")]
+    Keep { path: PathBuf, cause: io::Error },
+    #[error("cannot find brownout's own binary: {0}. Check that /proc is mounted")]
+    OwnProgram(io::Error),
+}
+
+fn said(output: &str) -> String {
+    if output.is_empty() { String::new() } else { format!("\nIt said: {output}") }
+}

@@ -1,0 +1,130 @@
+//! The lines of `trace.jsonl`. Users keep these files, so this shape is frozen: a change needs a
+//! new version, and a reader for this one.
+
+use serde::{Deserialize, Serialize};
+
+pub(super) const SCHEMA: &str = "brownout.trace/1";
+
+/// Bytes: a string if they are UTF-8, and otherwise an array of numbers.
+#[derive(Serialize, Deserialize)]
+#[serde(untagged)]
+pub(super) enum Text {
+    Unicode(String),
+    Raw(Vec<u8>),
+}
+
+impl Text {
+    pub(super) fn new(bytes: &[u8]) -> Self {
+        String::from_utf8(bytes.to_vec())
+            .map_or_else(|error| Self::Raw(error.into_bytes()), Self::Unicode)
+    }
+
+    pub(super) fn into_bytes(self) -> Vec<u8> {
+        match self {
+            Self::Unicode(text) => text.into_bytes(),
+            Self::Raw(bytes) => bytes,
+        }
+    }
+}
+
+/// A start and an end, in a file or in `trace.bin`.
+pub(super) type Range = (u64, u64);
+
+/// A directory's inode and a name in it.
+pub(super) type Place = (u32, Text);
+
+/// The first line.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Header {
+    pub(super) schema: String,
+    pub(super) workload: Vec<Text>,
+    pub(super) program_sha256: Option<String>,
+    pub(super) data_dir: Text,
+    pub(super) recover: Option<Vec<Text>>,
+    pub(super) check: Option<Vec<Text>>,
+    pub(super) model: String,
+    pub(super) stale_garbage: bool,
+    pub(super) acks: Range,
+}
+
+/// Every later line. Inodes and origins are numbered from 0, in the order that they appear.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Line {
+    /// An inode of the starting tree. Each of its `runs` is an offset and the bytes there.
+    Inode {
+        kind: Kind,
+        attrs: Attrs,
+        size: u64,
+        runs: Vec<(u64, Range)>,
+    },
+    /// A name in the starting tree.
+    Name {
+        place: Place,
+        inode: u32,
+    },
+    Origin {
+        call: String,
+        process: String,
+        stack: Vec<Frame>,
+    },
+    /// `overlap` gives the points at which it began and ended, if other operations came between.
+    Op {
+        change: Change,
+        origin: u32,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        overlap: Option<(u32, u32)>,
+    },
+    /// The last. Without it the file was cut short.
+    End,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Kind {
+    File,
+    Dir,
+    Symlink(Text),
+    Fifo,
+    Socket,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Attrs {
+    pub(super) mode: u32,
+    pub(super) uid: u32,
+    pub(super) gid: u32,
+    pub(super) modified_ns: Option<i64>,
+    pub(super) extended: Vec<(Text, Text)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Frame {
+    pub(super) function: Option<String>,
+    pub(super) source: Option<String>,
+    pub(super) address: String,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Change {
+    Create { inode: u32, place: Option<Place>, kind: Kind, attrs: Attrs },
+    Link { inode: u32, place: Place },
+    Unlink { place: Place },
+    Rename { from: Place, to: Place },
+    Exchange { from: Place, to: Place },
+    Write { inode: u32, offset: u64, data: Range },
+    Zero { inode: u32, span: Range },
+    Resize { inode: u32, size: u64 },
+    SetAccess { inode: u32, mode: u32, uid: u32, gid: u32 },
+    SetModified { inode: u32, modified_ns: i64 },
+    SetExtended { inode: u32, name: Text, value: Option<Text> },
+    Sync { inode: u32 },
+    SyncData { inode: u32 },
+    SyncRange { inode: u32, span: Range },
+    AlreadyDurable { inode: u32 },
+    SyncAll,
+    FailedSync { inode: u32, span: Range },
+    Hint { inode: u32 },
+    Ack { upto: usize },
+}

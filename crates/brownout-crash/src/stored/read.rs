@@ -1,0 +1,232 @@
+//! Reads a recording. Nothing in it is trusted to be well formed.
+
+use std::collections::HashSet;
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+use std::{fs, io};
+
+use brownout_core::Evidence;
+use brownout_model::{
+    AttrChange, Attrs, Change, Content, Frame, Inode, Kind, MAX_FILE_BYTES, Model, Name, Op,
+    Origin, OriginId, Place, Point, Rules, Span, SyncScope, Timeline, Trace, Tree,
+};
+use bytes::Bytes;
+
+use super::format::{self, Header, Line, Range, SCHEMA, Text};
+use super::{BYTES, INDEX, Scenario};
+use crate::Error;
+use crate::command::{Command, Steps};
+
+/// What is wrong with a recording.
+type Flaw = Box<dyn std::error::Error>;
+
+pub(crate) fn load(evidence: &Evidence) -> Result<(Timeline, Scenario), Error> {
+    let dir = evidence.dir();
+    let [index, bytes] = [INDEX, BYTES].map(|name| match fs::read(dir.join(name)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            Err(Error::NoTrace(dir.to_owned()))
+        }
+        read => {
+            Ok(read.map_err(|cause| brownout_core::Error::Read { path: dir.join(name), cause })?)
+        }
+    });
+    let (index, reader) = (index?, Reader { bytes: bytes?.into() });
+    let mut lines = index.split(|&byte| byte == b'\n');
+    let header = lines.next().unwrap_or_default();
+    brownout_core::require_version(header, SCHEMA, &dir.join(INDEX))?;
+    let damaged = |flaw: Flaw| brownout_core::Error::Damaged {
+        dir: dir.to_owned(),
+        cause: format!("{INDEX}: {flaw}"),
+    };
+    Ok(reader.all(header, lines).map_err(damaged)?)
+}
+
+struct Reader {
+    bytes: Bytes,
+}
+
+impl Reader {
+    fn all<'a>(
+        &self,
+        header: &[u8],
+        lines: impl Iterator<Item = &'a [u8]>,
+    ) -> Result<(Timeline, Scenario), Flaw> {
+        let header: Header = serde_json::from_slice(header)?;
+        let mut lines = lines.map(serde_json::from_slice::<Line>);
+        let Some(Line::Inode { kind: format::Kind::Dir, attrs: root, .. }) =
+            lines.next().transpose()?
+        else {
+            return Err("it does not start with the data directory".into());
+        };
+        let mut trace =
+            Trace { acks: self.fetch(header.acks)?, ..Trace::new(Tree::new(attrs(root))) };
+        let mut named_dirs = HashSet::new();
+        loop {
+            match lines.next().ok_or("it is cut short")?? {
+                Line::Inode { kind: what, attrs: with, size, runs } => {
+                    let inode = trace.start.next_inode();
+                    trace.start.apply(&Change::Create {
+                        inode,
+                        place: None,
+                        kind: kind(what),
+                        attrs: attrs(with),
+                    })?;
+                    trace.start.set_content(inode, self.content(size, runs)?);
+                }
+                Line::Name { place: at, inode } => {
+                    let (place, inode) = (place(at)?, Inode(inode));
+                    let attached = place.dir == Inode::ROOT || named_dirs.contains(&place.dir);
+                    if !attached
+                        || (trace.start.is_dir(inode)
+                            && (inode == Inode::ROOT || !named_dirs.insert(inode)))
+                    {
+                        return Err("its directories are not a tree".into());
+                    }
+                    trace.start.apply(&Change::Link { inode, place })?;
+                }
+                Line::Origin { call, process, stack } => {
+                    let stack =
+                        stack.into_iter().map(|format::Frame { function, source, address }| {
+                            Frame { function, source, address }
+                        });
+                    trace.origins.push(Origin { call, process, stack: stack.collect() });
+                }
+                Line::Op { change, origin, overlap } => {
+                    let (began, ended) = overlap.unwrap_or((trace.end().0, trace.end().0 + 1));
+                    trace.ops.push(Op {
+                        change: self.change(change)?,
+                        origin: OriginId(origin),
+                        began: Point(began),
+                        ended: Point(ended),
+                    });
+                }
+                Line::End => return Ok((Timeline::new(trace)?, scenario(header)?)),
+            }
+        }
+    }
+
+    fn fetch(&self, (start, end): Range) -> Result<Bytes, Flaw> {
+        let inside = self.bytes.get(usize::try_from(start)?..usize::try_from(end)?);
+        Ok(self.bytes.slice_ref(inside.ok_or("it refers to bytes that trace.bin does not have")?))
+    }
+
+    fn content(&self, size: u64, runs: Vec<(u64, Range)>) -> Result<Content, Flaw> {
+        let mut content = Content::default();
+        content.set_size(span((0, size))?.end);
+        for (offset, range) in runs {
+            let data = self.fetch(range)?;
+            if offset.saturating_add(data.len() as u64) > size {
+                return Err("a file has bytes past its end".into());
+            }
+            content.write(offset, &data);
+        }
+        Ok(content)
+    }
+
+    fn change(&self, stored: format::Change) -> Result<Change, Flaw> {
+        use format::Change as Stored;
+        let attr = |inode: u32, change: AttrChange| Change::Attr { inode: Inode(inode), change };
+        let sync = |inode: u32, scope: SyncScope| Change::Sync { inode: Inode(inode), scope };
+        Ok(match stored {
+            Stored::Create { inode, place: at, kind: what, attrs: with } => Change::Create {
+                inode: Inode(inode),
+                place: at.map(place).transpose()?,
+                kind: kind(what),
+                attrs: attrs(with),
+            },
+            Stored::Link { inode, place: at } => {
+                Change::Link { inode: Inode(inode), place: place(at)? }
+            }
+            Stored::Unlink { place: at } => Change::Unlink { place: place(at)? },
+            Stored::Rename { from, to } => Change::Rename { from: place(from)?, to: place(to)? },
+            Stored::Exchange { from, to } => {
+                Change::Exchange { from: place(from)?, to: place(to)? }
+            }
+            Stored::Write { inode, offset, data } => {
+                Change::Write { inode: Inode(inode), offset, data: self.fetch(data)? }
+            }
+            Stored::Zero { inode, span: range } => {
+                Change::Zero { inode: Inode(inode), span: clipped(range) }
+            }
+            Stored::Resize { inode, size } => Change::Resize { inode: Inode(inode), size },
+            Stored::SetAccess { inode, mode, uid, gid } => {
+                attr(inode, AttrChange::Access { mode, uid, gid })
+            }
+            Stored::SetModified { inode, modified_ns } => {
+                attr(inode, AttrChange::Modified(modified_ns))
+            }
+            Stored::SetExtended { inode, name, value } => {
+                attr(inode, AttrChange::Extended { name: bytes(name), value: value.map(bytes) })
+            }
+            Stored::Sync { inode } => sync(inode, SyncScope::Full),
+            Stored::SyncData { inode } => sync(inode, SyncScope::Data),
+            Stored::SyncRange { inode, span: range } => {
+                sync(inode, SyncScope::Range(clipped(range)))
+            }
+            Stored::AlreadyDurable { inode } => sync(inode, SyncScope::Already),
+            Stored::SyncAll => Change::SyncAll,
+            Stored::FailedSync { inode, span: range } => {
+                Change::FailedSync { inode: Inode(inode), span: clipped(range) }
+            }
+            Stored::Hint { inode } => Change::Hint { inode: Inode(inode) },
+            Stored::Ack { upto } => Change::Ack { upto },
+        })
+    }
+}
+
+fn scenario(header: Header) -> Result<Scenario, Flaw> {
+    let word = |text: Text| OsString::from_vec(text.into_bytes());
+    let command = |words: Vec<Text>| Command(words.into_iter().map(word).collect());
+    let model = Model::ALL
+        .into_iter()
+        .find(|model| model.name() == header.model)
+        .ok_or("its model is unknown")?;
+    Ok(Scenario {
+        workload: command(header.workload),
+        program_sha256: header.program_sha256,
+        data: word(header.data_dir).into(),
+        steps: Steps { recover: header.recover.map(command), check: header.check.map(command) },
+        rules: Rules { model, stale_garbage: header.stale_garbage },
+    })
+}
+
+fn span((start, end): Range) -> Result<Span, Flaw> {
+    if end > MAX_FILE_BYTES { Err("a file is too large".into()) } else { Ok(Span { start, end }) }
+}
+
+fn clipped((start, end): Range) -> Span {
+    Span { start: start.min(MAX_FILE_BYTES), end: end.min(MAX_FILE_BYTES) }
+}
+
+fn bytes(text: Text) -> Bytes {
+    text.into_bytes().into()
+}
+
+fn place((dir, name): format::Place) -> Result<Place, Flaw> {
+    Ok(Place {
+        dir: Inode(dir),
+        name: Name::new(&name.into_bytes()).ok_or("it holds a name that no file can have")?,
+    })
+}
+
+fn kind(kind: format::Kind) -> Kind {
+    match kind {
+        format::Kind::File => Kind::File,
+        format::Kind::Dir => Kind::Dir,
+        format::Kind::Symlink(target) => Kind::Symlink(bytes(target)),
+        format::Kind::Fifo => Kind::Fifo,
+        format::Kind::Socket => Kind::Socket,
+    }
+}
+
+fn attrs(attrs: format::Attrs) -> Attrs {
+    let extended =
+        attrs.extended.into_iter().map(|(name, value)| (bytes(name), bytes(value))).collect();
+    Attrs {
+        mode: attrs.mode,
+        uid: attrs.uid,
+        gid: attrs.gid,
+        modified: attrs.modified_ns,
+        extended,
+    }
+}

@@ -1,0 +1,181 @@
+//! Writes a recording.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::Path;
+
+use brownout_model::{
+    AttrChange, Attrs, Change, Inode, Kind, Place, Span, SyncScope, Timeline, Tree, listing,
+};
+use serde::Serialize;
+
+use super::format::{self, Header, Line, Range, SCHEMA, Text};
+use super::{BYTES, INDEX, LISTING, Scenario};
+use crate::Error;
+use crate::command::Command;
+
+const RUN_BYTES: u64 = 1 << 24;
+
+pub(crate) fn save(dir: &Path, timeline: &Timeline, scenario: &Scenario) -> Result<(), Error> {
+    let write = || -> io::Result<()> {
+        let [index, bytes, text] = [INDEX, BYTES, LISTING]
+            .map(|name| File::create_new(dir.join(name)).map(BufWriter::new));
+        let mut text = text?;
+        listing(timeline).try_for_each(|line| writeln!(text, "{line}"))?;
+        text.flush()?;
+        Writer { index: index?, bytes: bytes?, stored: 0 }.all(timeline, scenario)
+    };
+    Ok(write().map_err(|cause| brownout_core::Error::Write { path: dir.to_owned(), cause })?)
+}
+
+struct Writer {
+    index: BufWriter<File>,
+    bytes: BufWriter<File>,
+    stored: u64,
+}
+
+impl Writer {
+    fn line(&mut self, line: &impl Serialize) -> io::Result<()> {
+        serde_json::to_writer(&mut self.index, line)?;
+        self.index.write_all(b"\n")
+    }
+
+    fn store(&mut self, data: &[u8]) -> io::Result<Range> {
+        self.bytes.write_all(data)?;
+        self.stored += data.len() as u64;
+        Ok((self.stored - data.len() as u64, self.stored))
+    }
+
+    fn all(mut self, timeline: &Timeline, scenario: &Scenario) -> io::Result<()> {
+        let trace = timeline.trace();
+        let words = |command: &Command| {
+            command.0.iter().map(|word| Text::new(word.as_encoded_bytes())).collect()
+        };
+        let header = Header {
+            schema: SCHEMA.to_owned(),
+            workload: words(&scenario.workload),
+            program_sha256: scenario.program_sha256.clone(),
+            data_dir: Text::new(scenario.data.as_os_str().as_encoded_bytes()),
+            recover: scenario.steps.recover.as_ref().map(words),
+            check: scenario.steps.check.as_ref().map(words),
+            model: scenario.rules.model.name().to_owned(),
+            stale_garbage: scenario.rules.stale_garbage,
+            acks: self.store(&trace.acks)?,
+        };
+        self.line(&header)?;
+        self.tree(&trace.start)?;
+        for origin in trace.origins.iter().cloned() {
+            let stack = origin.stack.into_iter().map(|frame| format::Frame {
+                function: frame.function,
+                source: frame.source,
+                address: frame.address,
+            });
+            self.line(&Line::Origin {
+                call: origin.call,
+                process: origin.process,
+                stack: stack.collect(),
+            })?;
+        }
+        for (id, op) in timeline.ops().zip(&trace.ops) {
+            let overlap = ((op.began, op.ended) != (id.before(), id.after()))
+                .then_some((op.began.0, op.ended.0));
+            let change = self.change(&op.change)?;
+            self.line(&Line::Op { change, origin: op.origin.0, overlap })?;
+        }
+        self.bytes.flush()?;
+        self.line(&Line::End)?;
+        self.index.flush()
+    }
+
+    fn tree(&mut self, tree: &Tree) -> io::Result<()> {
+        for (inode, node) in
+            (0..tree.next_inode().0).map(Inode).filter_map(|inode| Some((inode, tree.node(inode)?)))
+        {
+            let content = tree.content(inode).cloned().unwrap_or_default();
+            let pieces = content.stored().into_iter().flat_map(|run| run.chunks(RUN_BYTES));
+            let runs = pieces
+                .map(|run| Ok((run.start, self.store(&content.read(run))?)))
+                .collect::<io::Result<_>>()?;
+            self.line(&Line::Inode {
+                kind: kind(&node.kind()),
+                attrs: attrs(&node.attrs),
+                size: content.size(),
+                runs,
+            })?;
+        }
+        tree.paths().iter().try_for_each(|(_, at, inode)| {
+            self.line(&Line::Name { place: place(at), inode: inode.0 })
+        })
+    }
+
+    fn change(&mut self, change: &Change) -> io::Result<format::Change> {
+        use format::Change as Stored;
+        let range = |span: &Span| (span.start, span.end);
+        Ok(match change {
+            Change::Create { inode, place: at, kind: what, attrs: with } => Stored::Create {
+                inode: inode.0,
+                place: at.as_ref().map(place),
+                kind: kind(what),
+                attrs: attrs(with),
+            },
+            Change::Link { inode, place: at } => Stored::Link { inode: inode.0, place: place(at) },
+            Change::Unlink { place: at } => Stored::Unlink { place: place(at) },
+            Change::Rename { from, to } => Stored::Rename { from: place(from), to: place(to) },
+            Change::Exchange { from, to } => Stored::Exchange { from: place(from), to: place(to) },
+            Change::Write { inode, offset, data } => {
+                Stored::Write { inode: inode.0, offset: *offset, data: self.store(data)? }
+            }
+            Change::Zero { inode, span } => Stored::Zero { inode: inode.0, span: range(span) },
+            Change::Resize { inode, size } => Stored::Resize { inode: inode.0, size: *size },
+            &Change::Attr { inode: Inode(inode), ref change } => match change {
+                &AttrChange::Access { mode, uid, gid } => {
+                    Stored::SetAccess { inode, mode, uid, gid }
+                }
+                &AttrChange::Modified(modified_ns) => Stored::SetModified { inode, modified_ns },
+                AttrChange::Extended { name, value } => Stored::SetExtended {
+                    inode,
+                    name: Text::new(name),
+                    value: value.as_deref().map(Text::new),
+                },
+            },
+            &Change::Sync { inode: Inode(inode), scope } => match scope {
+                SyncScope::Full => Stored::Sync { inode },
+                SyncScope::Data => Stored::SyncData { inode },
+                SyncScope::Range(span) => Stored::SyncRange { inode, span: range(&span) },
+                SyncScope::Already => Stored::AlreadyDurable { inode },
+            },
+            Change::SyncAll => Stored::SyncAll,
+            Change::FailedSync { inode, span } => {
+                Stored::FailedSync { inode: inode.0, span: range(span) }
+            }
+            Change::Hint { inode } => Stored::Hint { inode: inode.0 },
+            Change::Ack { upto } => Stored::Ack { upto: *upto },
+        })
+    }
+}
+
+fn place(place: &Place) -> format::Place {
+    (place.dir.0, Text::new(place.name.as_bytes()))
+}
+
+fn kind(kind: &Kind) -> format::Kind {
+    match kind {
+        Kind::File => format::Kind::File,
+        Kind::Dir => format::Kind::Dir,
+        Kind::Symlink(target) => format::Kind::Symlink(Text::new(target)),
+        Kind::Fifo => format::Kind::Fifo,
+        Kind::Socket => format::Kind::Socket,
+    }
+}
+
+fn attrs(attrs: &Attrs) -> format::Attrs {
+    let extended =
+        attrs.extended.iter().map(|(name, value)| (Text::new(name), Text::new(value))).collect();
+    format::Attrs {
+        mode: attrs.mode,
+        uid: attrs.uid,
+        gid: attrs.gid,
+        modified_ns: attrs.modified,
+        extended,
+    }
+}

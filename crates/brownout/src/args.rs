@@ -1,0 +1,84 @@
+//! The command line. These spellings are a promise to scripts.
+
+mod common;
+mod crash;
+
+use std::path::PathBuf;
+
+use brownout_crash::DemoRole;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::{Parser, Subcommand};
+
+use self::common::{Effort, Reports};
+use self::crash::{CrashArgs, ReplayArgs};
+
+pub(crate) const DEMO_ROLE: &str = "__demo";
+
+/// Tries to break storage software, and shows its evidence.
+#[derive(Debug, Parser)]
+#[command(
+    version,
+    max_term_width = 110,
+    after_help = "Exit status: 0 pass or warn, 1 fail, 2 could not run.\nStart with `brownout demo`."
+)]
+pub(crate) struct Cli {
+    #[command(subcommand)]
+    pub(crate) command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum Command {
+    /// Show what a power cut does to a program
+    Crash(Box<CrashArgs>),
+    /// Build a finding's state again, and check it
+    Replay(ReplayArgs),
+    /// Show an earlier run again from its evidence, and exit as it did
+    Report {
+        /// The run's evidence directory
+        #[arg(value_name = "EVIDENCE_DIR")]
+        evidence: PathBuf,
+        #[command(flatten)]
+        reports: Reports,
+    },
+    /// Say whether evidence is as its run left it: 0 if it is, 1 if it was changed
+    Verify {
+        /// The run's evidence directory
+        #[arg(value_name = "EVIDENCE_DIR")]
+        evidence: PathBuf,
+        #[command(flatten)]
+        reports: Reports,
+    },
+    /// Say what this machine can run, and how to supply what it lacks
+    Doctor {
+        /// Where scratch space would be made [default: $TMPDIR or /tmp]
+        #[arg(long, value_name = "DIR")]
+        scratch: Option<PathBuf>,
+        #[command(flatten)]
+        reports: Reports,
+    },
+    /// Find a real bug in a small built-in program, then pass its fix
+    Demo {
+        #[command(flatten)]
+        effort: Effort,
+        #[command(flatten)]
+        reports: Reports,
+    },
+    #[command(name = DEMO_ROLE, hide = true)]
+    DemoRole {
+        #[arg(value_parser = one_of(&DemoRole::ALL, DemoRole::name))]
+        role: DemoRole,
+    },
+}
+
+/// Parses one of `all` by its name, in any letter case.
+fn one_of<T: Copy + Send + Sync>(
+    all: &'static [T],
+    name: fn(T) -> &'static str,
+) -> impl TypedValueParser<Value = T> {
+    PossibleValuesParser::new(all.iter().map(|&value| name(value))).try_map(move |given| {
+        all.iter()
+            .copied()
+            .find(|&value| name(value).eq_ignore_ascii_case(&given))
+            .ok_or("not one of the choices")
+    })
+}

@@ -1,0 +1,62 @@
+//! Options that mean the same to every command that has them.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+
+use brownout_core::{Error, Outputs, RunOptions, Seed};
+use clap::Args;
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Reports")]
+pub(crate) struct Reports {
+    /// Write the report as JSON
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+    /// Write the report as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Fail if there is a warning
+    #[arg(long)]
+    deny_warnings: bool,
+}
+
+impl Reports {
+    pub(crate) fn into_options(self, command: &str) -> RunOptions {
+        let identities = [
+            ("brownout", env!("CARGO_PKG_VERSION").to_owned()),
+            ("kernel", brownout_sys::kernel_release()),
+        ];
+        RunOptions {
+            command: command.to_owned(),
+            arguments: std::env::args_os()
+                .map(|word| word.to_string_lossy().into_owned())
+                .collect(),
+            identities: identities
+                .into_iter()
+                .map(|(name, version)| (name.to_owned(), version))
+                .collect(),
+            deny_warnings: self.deny_warnings,
+            outputs: Outputs { json: self.json, junit: self.junit },
+            ..RunOptions::default()
+        }
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Exploring")]
+pub(crate) struct Effort {
+    /// What decides every random choice [default: a new one, which is printed]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
+    /// How many checks to run at once [default: the number of cores]
+    #[arg(long, short, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    jobs: Option<u16>,
+}
+
+impl Effort {
+    pub(crate) fn resolve(self) -> Result<(Seed, NonZeroUsize), Error> {
+        let cores = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
+        let jobs = self.jobs.and_then(|jobs| NonZeroUsize::new(jobs.into())).unwrap_or_else(cores);
+        Ok((self.seed.map_or_else(brownout_core::fresh_seed, |seed| Ok(Seed(seed)))?, jobs))
+    }
+}

@@ -1,0 +1,79 @@
+//! The `brownout` binary: arguments in, one call, a verdict out.
+
+mod args;
+
+use std::io::Write;
+use std::process::ExitCode;
+
+use brownout_core::{Evidence, Run, Verdict};
+use brownout_crash::Error;
+use clap::Parser;
+
+use crate::args::{Cli, Command, DEMO_ROLE};
+
+fn main() -> ExitCode {
+    if let Some(status) = brownout_sys::run_if_helper() {
+        return status;
+    }
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(error) if !error.use_stderr() => error.exit(),
+        Err(error) => return refuse(|| error.print()),
+    };
+    if let Command::DemoRole { role } = command {
+        return brownout_crash::play_demo_role(role)
+            .map_or_else(|error| complain(&error), |()| ExitCode::SUCCESS);
+    }
+    match brownout_sys::interrupt::watch().map_err(Into::into).and_then(|()| dispatch(command)) {
+        Ok(verdict) => verdict.exit_code().into(),
+        Err(error) => refuse(|| writeln!(std::io::stderr(), "{error}")),
+    }
+}
+
+fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
+    Ok(match command {
+        Command::Crash(args) => {
+            let (run, options) = args.into_options()?;
+            Run::execute(run, |run| brownout_crash::crash(&options, run))
+        }
+        Command::Replay(args) => {
+            let (run, dir, options) = args.into_options();
+            Run::execute(run, |run| {
+                brownout_crash::replay(&Evidence::open(&dir).map_err(Error::from)?, &options, run)
+            })
+        }
+        Command::Report { evidence, reports } => {
+            brownout_core::report(&evidence, reports.into_options("report"))
+        }
+        Command::Verify { evidence, reports } => {
+            Run::execute(reports.into_options("verify"), |run| {
+                brownout_core::verify(&evidence, run)
+            })
+        }
+        Command::Doctor { scratch, reports } => {
+            Run::execute(reports.into_options("doctor"), |run| {
+                brownout_crash::doctor(scratch.as_deref(), run)
+            })
+        }
+        Command::Demo { effort, reports } => {
+            let (seed, jobs) = effort.resolve()?;
+            let options =
+                brownout_core::RunOptions { seed: Some(seed), ..reports.into_options("demo") };
+            Run::execute(options, |run| brownout_crash::demo(DEMO_ROLE, seed, jobs, run))
+        }
+        Command::DemoRole { .. } => Verdict::CouldNotRun,
+    })
+}
+
+/// Ends a run that never began.
+fn refuse(explain: impl FnOnce() -> std::io::Result<()>) -> ExitCode {
+    // If stderr is closed, the status and the last line still say it.
+    let _ = explain();
+    brownout_core::print_usage_error();
+    Verdict::CouldNotRun.exit_code().into()
+}
+
+fn complain(error: &std::io::Error) -> ExitCode {
+    let _ = writeln!(std::io::stderr(), "{error}");
+    ExitCode::FAILURE
+}
