@@ -89,7 +89,7 @@ pub(crate) fn attend(
     let mut sources = [Some(stdout), Some(stderr), Some(done)];
     let mut buffer = vec![0; 1 << 16];
     loop {
-        let (first_ended, all_ended) = (family.members().first_ended, family.members().all_ended);
+        let Members { first_ended, all_ended, .. } = *family.members();
         let mut waits: Vec<PollFd<'_>> =
             sources.iter().flatten().map(|source| PollFd::new(source, PollFlags::IN)).collect();
         // A stranger that was handed a descriptor could hold it open for ever, so the end is when
