@@ -19,9 +19,8 @@ pub(crate) fn describe(timeline: &Timeline, diagnosis: &Diagnosis<Rejection>) ->
             check.detail.excerpt = explanation.excerpt;
             check.finding = Some(number);
             check.replay = Some(StoredCrash::value(&finding.crash));
-            // The excerpt already gives the innermost.
             check
-                .note("called from", explanation.callers.get(1..).unwrap_or_default().join("\n"))
+                .note("called from", explanation.callers.join("\n"))
                 .note("fix", explanation.fix)
                 .note("possible on", explanation.possible_on)
                 .note(

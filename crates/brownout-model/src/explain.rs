@@ -19,7 +19,7 @@ pub struct Explanation {
     pub headline: String,
     /// The operations that matter, as the lines of a table.
     pub excerpt: Vec<String>,
-    /// The callers of the operation at fault, innermost first.
+    /// The named functions that led to the call site of the operation at fault, innermost first.
     pub callers: Vec<String>,
     /// What to do about it, and whether that was shown to work.
     pub fix: String,
@@ -46,14 +46,15 @@ pub fn explain<R>(
             let what = lost_noun(timeline, loss) + &alias(timeline, loss.op);
             (format!("acknowledged data lost: {what} is not durable"), Some(loss.op))
         }
-        Cause::NotDurable { loss, trigger } => (
-            format!(
-                "out of order: {} can reach the disk before {}",
-                noun(trigger),
-                lost_noun(timeline, loss)
-            ),
-            Some(loss.op),
-        ),
+        Cause::NotDurable { loss, trigger } => {
+            let same_file = timeline.step(loss.op).subject == timeline.step(trigger).subject;
+            let what = lost_noun(timeline, loss)
+                + &if same_file { String::new() } else { alias(timeline, loss.op) };
+            (
+                format!("out of order: {} can reach the disk before {what}", noun(trigger)),
+                Some(loss.op),
+            )
+        }
         Cause::NotAtomic { first, last } if timeline.is_ack(first) => {
             let work = last.map_or("the work".to_owned(), noun);
             (
@@ -76,9 +77,8 @@ pub fn explain<R>(
             (format!("torn: only part of {} may reach the disk", noun(op)), Some(op))
         }
     };
-    let callers = culprit
-        .map(|op| timeline.origin(op).stack.iter().map(table::frame).collect())
-        .unwrap_or_default();
+    let outer = culprit.into_iter().flat_map(|op| timeline.origin(op).stack.iter().skip(1));
+    let callers = outer.filter(|frame| frame.function.is_some()).map(table::frame).collect();
     let models: Vec<&str> = finding.possible_on.iter().map(|model| model.name()).collect();
     let narrow = if is_narrow_on_ext4(timeline, finding) {
         " (on ext4 the window is narrow: it starts this write early)"

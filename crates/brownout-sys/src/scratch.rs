@@ -13,6 +13,8 @@ use rustix::io::Errno;
 /// Others may pass through, so that a workload can drop to another user, and cannot list it.
 const MODE: u32 = 0o711;
 const PREFIX: &str = "brownout-";
+/// A file that is made once the directory is locked.
+const MARK: &str = ".brownout-scratch";
 
 /// A directory of this process's own, which goes when this is dropped.
 #[derive(Debug)]
@@ -23,42 +25,33 @@ pub struct Scratch {
 }
 
 impl Scratch {
-    /// Makes a new one in `parent`.
+    /// Makes a new one in `parent`, and removes any that killed runs left there.
     pub fn new(parent: &Path) -> io::Result<Self> {
-        let mut builder = tempfile::Builder::new();
-        let dir = builder
+        let parent = parent.canonicalize()?;
+        // A directory that cannot be listed may still be written to.
+        fs::read_dir(&parent)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .for_each(|entry| remove_if_abandoned(&entry.path()));
+        let dir = tempfile::Builder::new()
             .prefix(PREFIX)
             .permissions(Permissions::from_mode(MODE))
-            .tempdir_in(parent.canonicalize()?)?;
+            .tempdir_in(parent)?;
         Self::lock(dir.keep())
     }
 
-    /// Makes one at `path` again, which an earlier [`Scratch::new`] chose. If a killed run left it
-    /// there it is emptied, and if a live run holds it the error is `WouldBlock`.
+    /// Makes one at `path` again, which an earlier [`Scratch::new`] chose. It fails if a live run,
+    /// or anything else, is there.
     pub fn again(path: &Path) -> io::Result<Self> {
-        let is_ours =
-            |name: &str| name.strip_prefix(PREFIX).is_some_and(|random| random.len() == 6);
-        if !path.is_absolute()
-            || !path.file_name().and_then(|name| name.to_str()).is_some_and(is_ours)
-        {
+        if !has_our_name(path) {
             return Err(io::Error::new(
                 io::ErrorKind::InvalidInput,
                 "it is not a scratch directory's name",
             ));
         }
-        match fs::DirBuilder::new().mode(MODE).create(path) {
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {
-                // Only what bears our mark, and is ours, is taken for a killed run's leavings.
-                let mark = rustix::fs::lstat(path.join(".scratch")).map_err(|_| error)?;
-                let dir = rustix::fs::lstat(path)?;
-                if [mark.st_uid, dir.st_uid] != [rustix::process::geteuid().as_raw(); 2] {
-                    return Err(Errno::ACCESS.into());
-                }
-                drop(Self::lock(path.to_owned())?);
-                fs::DirBuilder::new().mode(MODE).create(path)?;
-            }
-            made => made?,
-        }
+        remove_if_abandoned(path);
+        fs::DirBuilder::new().mode(MODE).create(path)?;
         Self::lock(path.to_owned())
     }
 
@@ -67,7 +60,7 @@ impl Scratch {
         rustix::fs::flock(&dir, FlockOperation::NonBlockingLockExclusive)?;
         let scratch = Self { path, _lock: dir };
         fs::set_permissions(&scratch.path, Permissions::from_mode(MODE))?;
-        fs::write(scratch.path.join(".scratch"), "")?;
+        fs::write(scratch.path.join(MARK), "")?;
         Ok(scratch)
     }
 
@@ -83,6 +76,22 @@ impl Drop for Scratch {
         if let Ok(path) = CString::new(self.path.as_os_str().as_encoded_bytes()) {
             let _ = remove_tree(CWD, &path);
         }
+    }
+}
+
+fn has_our_name(path: &Path) -> bool {
+    let random = path.file_name().and_then(|name| name.to_str()?.strip_prefix(PREFIX));
+    path.is_absolute() && random.is_some_and(|random| random.len() == 6)
+}
+
+/// Removes `path` if it has our name, bears our mark, belongs to this user and is not locked.
+fn remove_if_abandoned(path: &Path) {
+    let is_mine = |path: &Path| {
+        rustix::fs::lstat(path)
+            .is_ok_and(|found| found.st_uid == rustix::process::geteuid().as_raw())
+    };
+    if has_our_name(path) && is_mine(path) && is_mine(&path.join(MARK)) {
+        drop(Scratch::lock(path.to_owned()));
     }
 }
 
@@ -174,12 +183,12 @@ mod tests {
         let parent = tempfile::tempdir().unwrap();
         let live = Scratch::new(parent.path()).unwrap();
         let path = live.path().to_owned();
-        assert_eq!(Scratch::again(&path).unwrap_err().kind(), io::ErrorKind::WouldBlock);
+        assert_eq!(Scratch::again(&path).unwrap_err().kind(), io::ErrorKind::AlreadyExists);
         drop(live);
         fs::create_dir(&path).unwrap();
         fs::write(path.join("theirs"), "x").unwrap();
         assert!(Scratch::again(&path).is_err() && path.join("theirs").exists());
-        fs::write(path.join(".scratch"), "").unwrap();
+        fs::write(path.join(MARK), "").unwrap();
         assert!(Scratch::again(&path).is_ok_and(|_held| !path.join("theirs").exists()));
         assert!(Scratch::again(&parent.path().join("home")).is_err());
     }

@@ -85,40 +85,10 @@ impl<'a> Mends<'a> {
                 point = point.max(last.after());
             }
         }
-        let mut lost = durability.crash(point, &crash.lost).lost;
-        let (mut whole, mut early_ack) = (Vec::new(), None);
-        let mut dropped = vec![false; lost.len()];
-        let runs = self
-            .atomic
-            .range(..OpId(point.0))
-            .filter(|(_, last)| lost.first().is_some_and(|loss| loss.op <= **last));
-        for (&first, &last) in runs {
-            let own = lost.partition_point(|loss| loss.op < first)
-                ..lost.partition_point(|loss| loss.op <= last);
-            if own.is_empty() {
-                continue;
-            }
-            let mut all = Vec::new();
-            (first.0..=last.0).for_each(|op| durability.pending_of(OpId(op), point, &mut all));
-            // Part of an atomic run becomes all or nothing. After an acknowledgement it has to be
-            // nothing, or mending would hide that the run was not durable.
-            if timeline.acked_at(point) > timeline.acked_at(last.after()) {
-                whole.append(&mut all);
-            } else if lost[own.clone()] != all || lost[own.start].op != first {
-                dropped[own].fill(true);
-                early_ack = Some((first, last)).filter(|_| timeline.is_ack(first));
-            }
-        }
-        let mut dropped = dropped.into_iter();
-        lost.retain(|_| dropped.next() == Some(false));
-        lost.append(&mut whole);
-        let mut mended = durability.crash(point, &lost);
-        // An acknowledgement cannot be lost. If an earlier loss takes the rest of its run along,
-        // "nothing" means a crash before it.
-        if let Some((first, last)) = early_ack
-            && mended.lost.iter().any(|loss| (first..=last).contains(&loss.op))
-        {
-            mended = durability.crash(first.before(), &lost);
+        let mut mended = durability.crash(point, &crash.lost);
+        // A run that was kept may be lost again, along with an earlier loss that it depends on.
+        for keep in [true, false] {
+            mended = self.all_or_nothing(durability, mended, keep);
         }
         if self.start_rejected
             && durability.state(&mended).tree.digest() == timeline.trace().start.digest()
@@ -126,6 +96,36 @@ impl<'a> Mends<'a> {
             return Crash { point: timeline.end(), lost: Vec::new() };
         }
         mended
+    }
+
+    /// Makes each atomic run that `crash` loses part of arrive whole if `keep`, or else not at all.
+    fn all_or_nothing(&self, durability: &Durability<'_>, crash: Crash, keep: bool) -> Crash {
+        let timeline = durability.timeline();
+        let Crash { mut point, lost } = crash;
+        let (mut wanted, mut copied) = (Vec::new(), 0);
+        for (&first, &last) in self.atomic.range(..OpId(point.0)) {
+            let own = lost.partition_point(|loss| loss.op < first)
+                ..lost.partition_point(|loss| loss.op <= last);
+            if own.is_empty() {
+                continue;
+            }
+            let mut all = Vec::new();
+            (first.0..=last.0)
+                .for_each(|op| durability.pending_of(OpId(op), crash.point, &mut all));
+            let can_be_lost = all.first().is_some_and(|loss| loss.op == first);
+            wanted.extend_from_slice(&lost[copied.min(own.start)..own.start]);
+            copied = copied.max(own.end);
+            // Keeping a run that has been acknowledged would hide that it was not durable.
+            let acknowledged = timeline.acked_at(crash.point) > timeline.acked_at(last.after());
+            if acknowledged || !keep || (can_be_lost && lost[own] == all) {
+                wanted.append(&mut all);
+                if !acknowledged && !can_be_lost {
+                    point = point.min(first.before());
+                }
+            }
+        }
+        wanted.extend_from_slice(&lost[copied..]);
+        durability.crash(point, &wanted)
     }
 }
 

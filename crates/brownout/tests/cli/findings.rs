@@ -1,0 +1,137 @@
+//! Real bugs, what is said of them, and their fixes.
+
+use crate::support::*;
+
+#[test]
+fn the_demo_needs_nothing_but_the_binary() {
+    let lab = Lab::new();
+    let ran = lab
+        .finish(
+            lab.command(BROWNOUT)
+                .args(["demo", "--json", "report.json"])
+                .env("PATH", "/nonexistent"),
+        )
+        .is("PASS");
+    assert_eq!(ran.ids("expected"), ["demo/bug/lost-rename/ledger"]);
+    assert!(ran.ids("pass").contains(&"demo/fix/states"));
+}
+
+#[test]
+fn a_safe_save_passes_under_every_model() {
+    for model in ["posix", "ext4", "xfs", "BTRFS"] {
+        Lab::new().save(&["--model", model], SAFE).is("PASS").says("exhaustive");
+    }
+}
+
+#[test]
+fn a_missing_directory_sync_is_explained_and_its_fix_is_tried() {
+    (Lab::new().save(&[], NO_DIRECTORY_SYNC).finds(&["crash/lost-rename/f"]))
+        .says("acknowledged data lost: the rename of t to f is not durable")
+        .says("lost in the crash  mv")
+        .says("f holds 'old'")
+        .says("fsync the directory \".\" after operation 4 (with it, all 6 states pass)")
+        .says("posix, ext4, xfs, btrfs")
+        .says("brownout replay ");
+}
+
+#[test]
+fn each_missing_sync_is_one_finding() {
+    Lab::new()
+        .save(&[], NO_SYNC)
+        .finds(&["crash/lost-write/f", "crash/lost-rename/f"])
+        .says("on ext4 the window is narrow");
+}
+
+#[test]
+fn the_call_site_has_its_function_file_and_line() {
+    let lab = Lab::new();
+    let source = include_str!("../programs/calls.c");
+    let line = 1 + source.lines().position(|line| line.contains("the call site")).unwrap();
+    (lab.run(&[
+        "crash",
+        "--setup",
+        "echo old > old",
+        "--",
+        &lab.compile("calls"),
+        "publish_without_sync",
+    ]))
+    .finds(&["crash/lost-write/old"])
+    .says(&format!("calls (publish_without_sync at programs/calls.c:{line})"))
+    .says("main at programs/calls.c");
+}
+
+#[test]
+fn stale_garbage_defeats_a_log_that_only_skips_zeros() {
+    let check = r#"[ -z "$(tr -d 'a\0' < log | od -An)" ]"#;
+    let run = |options: &[&str]| {
+        Lab::new().crash(
+            &[&["--setup", ": > log", "--check", check], options].concat(),
+            "printf aaa >> log; sync log",
+        )
+    };
+    run(&[]).is("PASS");
+    run(&["--stale-garbage"]).is("FAIL");
+}
+
+#[test]
+fn one_seed_and_one_trace_give_one_result_on_any_number_of_cores() {
+    let lab = Lab::new();
+    let log = lab.text("seen");
+    let check = format!("cat f t 2>&1 | cksum >> {log}; [ $(wc -c < f) != 1024 ] && [ -s f ]");
+    lab.crash(
+        &["--setup", SETUP, "--check", &check, "--evidence", "ev", "--max-states", "2"],
+        "seq 2000 > t; mv t f; echo saved",
+    );
+    let explore = |seed: &str, jobs: &str| {
+        std::fs::remove_file(&log).unwrap();
+        let mut ran = lab
+            .run(&["crash", "--trace", "ev", "--max-states", "120", "--seed", seed, "--jobs", jobs])
+            .is("FAIL")
+            .says("sampled");
+        assert_eq!(ran.count("states_checked_count"), 120);
+        ran.json["checks"]
+            .as_array_mut()
+            .unwrap()
+            .iter_mut()
+            .for_each(|check| check["reproduce"] = ().into());
+        let mut seen: Vec<String> = lab.read("seen").lines().map(str::to_owned).collect();
+        seen.sort();
+        (ran.json["checks"].take(), seen)
+    };
+    let alone = explore("7", "1");
+    assert_eq!(alone, explore("7", "5"));
+    assert_ne!(alone.1, explore("8", "5").1);
+}
+
+fn example(name: &str, argument: &str) -> Ran {
+    let step = |step: &str| format!("{}/../../examples/{name}/{step}", env!("CARGO_MANIFEST_DIR"));
+    Lab::new().run(&[
+        "crash",
+        "--max-states",
+        "200",
+        "--setup",
+        &step("setup"),
+        "--check",
+        &step("check"),
+        "--",
+        &step("workload"),
+        argument,
+    ])
+}
+
+#[test]
+fn sqlite_can_lose_a_commit_unless_it_is_told_to_sync_the_directory() {
+    if has("sqlite3") {
+        example("sqlite", "FULL")
+            .finds(&["crash/lost-unlink/db-journal"])
+            .says("with it, all 200 states pass");
+        example("sqlite", "EXTRA").is("PASS");
+    }
+}
+
+#[test]
+fn the_guides_example_fails_and_passes_as_the_guide_says() {
+    example("config-file", "careless")
+        .finds(&["crash/lost-write/settings", "crash/lost-rename/settings"]);
+    example("config-file", "careful").is("PASS");
+}

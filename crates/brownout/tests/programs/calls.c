@@ -1,0 +1,277 @@
+/* Makes the system calls that the recorder must understand. The argument chooses a scenario. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/aio_abi.h>
+#include <linux/openat2.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/sendfile.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <sys/uio.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+#include <sys/xattr.h>
+#include <unistd.h>
+
+static long must(long result, int line) {
+    if (result < 0) {
+        fprintf(stderr, "line %d: %s\n", line, strerror(errno));
+        exit(1);
+    }
+    return result;
+}
+#define OK(call) must((long)(call), __LINE__)
+
+static int make(const char *name, int flags) { return OK(open(name, O_RDWR | O_CREAT | flags, 0644)); }
+static void say(const char *line) { OK(write(1, line, strlen(line))); }
+
+static void writes(void) {
+    struct iovec two[] = {{"ab", 2}, {"cd", 2}};
+    int fd = make("f", 0);
+    OK(write(fd, "12345", 5));
+    OK(pwrite(fd, "x", 1, 9));
+    OK(writev(fd, two, 2));
+    OK(pwritev(fd, two, 2, 20));
+    OK(pwritev2(fd, two, 1, -1, 0));
+    OK(pwritev2(fd, two, 1, 0, RWF_APPEND | RWF_DSYNC));
+    OK(pwrite(make("f", O_APPEND), "e", 1, 0));
+    OK(write(make("f", O_SYNC), "s", 1));
+    if (write(OK(open("f", O_RDONLY)), "no", 2) >= 0) exit(1);
+}
+
+static void shared_offsets(void) {
+    int fd = make("f", 0);
+    OK(write(OK(dup(fd)), "aa", 2));
+    if (OK(fork()) == 0) {
+        OK(dup2(fd, 1));
+        execlp("printf", "printf", "bbb", NULL);
+    }
+    OK(wait(NULL));
+    OK(write(fd, "c", 1));
+}
+
+static void copies(void) {
+    int source = OK(open("old", O_RDONLY)), fd = make("f", 0), ends[2];
+    loff_t from = 0, to = 100;
+    OK(sendfile(fd, source, &from, 3));
+    from = 0;
+    OK(copy_file_range(source, &from, fd, &to, 4, 0));
+    OK(pipe(ends));
+    if (OK(fork()) == 0) {
+        /* The parent is already waiting in splice, which must not hold this up. */
+        usleep(100000);
+        make("g", 0);
+        _exit(write(ends[1], "piped", 5) != 5);
+    }
+    OK(splice(ends[0], NULL, fd, NULL, 5, 0));
+    OK(wait(NULL));
+}
+
+static void sizes(void) {
+    int fd = make("old", 0);
+    OK(ftruncate(fd, 5000));
+    OK(truncate("old", 3));
+    OK(fallocate(fd, 0, 0, 8192));
+    OK(fallocate(fd, FALLOC_FL_KEEP_SIZE, 0, 65536));
+    OK(fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 1, 1));
+    OK(open("old", O_WRONLY | O_TRUNC));
+}
+
+/* Not every filesystem can do these. Where one can, the proof shows that they were followed. */
+static void reshapes(void) {
+    int fd = make("f", 0);
+    for (char page = 1; page < 5; page++) OK(pwrite(fd, &page, 1, page * 4096));
+    fallocate(fd, FALLOC_FL_COLLAPSE_RANGE, 4096, 4096);
+    fallocate(fd, FALLOC_FL_INSERT_RANGE, 0, 8192);
+    fallocate(fd, FALLOC_FL_ZERO_RANGE, 12000, 20000);
+}
+
+static void names(void) {
+    struct open_how how = {.flags = O_WRONLY | O_CREAT, .mode = 0600};
+    struct sockaddr_un address = {AF_UNIX, "socket"};
+    OK(mkdir("d", 0755));
+    int dir = OK(open("d", O_RDONLY));
+    OK(rename("d/", "e/"));
+    OK(syscall(SYS_openat2, dir, "a", &how, sizeof how));
+    OK(link("e/a", "b"));
+    OK(rename("b", "e/a"));
+    OK(symlink("e/c", "dangling"));
+    make("dangling", 0);
+    OK(renameat2(dir, "c", AT_FDCWD, "old", RENAME_EXCHANGE));
+    if (renameat2(dir, "c", AT_FDCWD, "old", RENAME_NOREPLACE) == 0) exit(1);
+    OK(mkfifo("fifo", 0600));
+    OK(bind(OK(socket(AF_UNIX, SOCK_STREAM, 0)), (void *)&address, sizeof address));
+    OK(chdir("e"));
+    OK(unlink("../b"));
+}
+
+static void unnamed(void) {
+    char path[64];
+    int fd = OK(open(".", O_TMPFILE | O_WRONLY, 0644));
+    OK(write(fd, "abc", 3));
+    snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
+    OK(linkat(AT_FDCWD, path, AT_FDCWD, "f", AT_SYMLINK_FOLLOW));
+    fd = make("old", 0);
+    OK(unlink("old"));
+    OK(write(fd, "z", 1));
+    OK(close(fd));
+    /* This is likely to get the inode number that has just been freed. */
+    OK(write(make("g", 0), "gg", 2));
+}
+
+static void attributes(void) {
+    struct timespec times[] = {{5, 0}, {7, 0}};
+    OK(chmod("old", 0600));
+    OK(fchmod(make("old", 0), 0640));
+    OK(utimensat(AT_FDCWD, "old", times, 0));
+    if (setxattr("old", "user.kept", "1", 1, 0) == 0) {
+        OK(setxattr("old", "user.gone", "2", 1, 0));
+        OK(removexattr("old", "user.gone"));
+    }
+}
+
+static void syncs(void) {
+    int fd = make("f", 0);
+    OK(fsync(fd));
+    OK(fdatasync(OK(open(".", O_RDONLY))));
+    OK(sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WRITE));
+    OK(syncfs(fd));
+    OK(syncfs(OK(open("/proc", O_RDONLY))));
+    if (fsync(OK(open("f", O_PATH))) == 0) exit(1);
+}
+
+static void mappings(void) {
+    int fd = make("f", 0);
+    OK(ftruncate(fd, 16384));
+    char *map = mmap(NULL, 8192, PROT_READ, MAP_SHARED, fd, 8192);
+    char *private = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE, fd, 0);
+    OK(close(fd));
+    OK(mprotect(map, 8192, PROT_READ | PROT_WRITE));
+    private[0] = map[4100] = 'a';
+    OK(msync(map + 4096, 10, MS_SYNC));
+    map[0] = 'b';
+    OK(msync(map, 4096, MS_ASYNC));
+    say("stored\n");
+    map[600] = 'c';
+    OK(munmap(map, 8192));
+}
+
+/* Overwrites "old" asynchronously and syncs it, having collected the completion first or not. */
+static void aio(int wait_first) {
+    aio_context_t context = 0;
+    struct io_event event;
+    int fd = make("old", 0);
+    struct iocb request = {.aio_lio_opcode = IOCB_CMD_PWRITE, .aio_fildes = fd, .aio_buf = (size_t)"new\n", .aio_nbytes = 4};
+    struct iocb *list[] = {&request};
+    OK(syscall(SYS_io_setup, 8, &context));
+    OK(syscall(SYS_io_submit, context, 1, list));
+    if (wait_first) OK(syscall(SYS_io_getevents, context, 1, 1, &event, NULL));
+    OK(fsync(fd));
+    if (!wait_first) OK(syscall(SYS_io_getevents, context, 1, 1, &event, NULL));
+    say("done\n");
+}
+static void aio_waits(void) { aio(1); }
+static void aio_races(void) { aio(0); }
+
+static void ring(void) {
+    char parameters[120] = {0};
+    if (syscall(SYS_io_uring_setup, 4, parameters) >= 0 || errno != ENOSYS) exit(1);
+    OK(write(make("f", 0), "fallback", 8));
+}
+
+static int common;
+static void *append(void *rounds) {
+    for (long n = 0; n != (long)rounds; n++) {
+        char name[32];
+        int len = snprintf(name, sizeof name, "t%d", gettid());
+        OK(write(common, name, len));
+        OK(close(make(name, 0)));
+        OK(rename(name, "last"));
+    }
+    return NULL;
+}
+
+static void start_threads(pthread_t *all, long rounds) {
+    common = make("f", 0);
+    for (int n = 0; n < 6; n++) pthread_create(&all[n], NULL, append, (void *)rounds);
+}
+
+static void threads(void) {
+    pthread_t all[6];
+    start_threads(all, 50);
+    for (int n = 0; n < 6; n++) pthread_join(all[n], NULL);
+}
+
+/* Exits while its threads are in the middle of calls. */
+static void abandons(void) {
+    pthread_t all[6];
+    start_threads(all, -1);
+    usleep(20000);
+}
+
+static void *become_shell(void *unused) {
+    execlp("sh", "sh", "-c", "echo after > g", NULL);
+    return unused;
+}
+
+static void thread_executes(void) {
+    pthread_t all[6], one;
+    start_threads(all, -1);
+    usleep(5000);
+    pthread_create(&one, NULL, become_shell, NULL);
+    append((void *)-1);
+}
+
+static void stops(void) {
+    int status, child = OK(fork());
+    if (child == 0) {
+        raise(SIGSTOP);
+        make("second", 0);
+        _exit(0);
+    }
+    OK(waitpid(child, &status, WUNTRACED));
+    usleep(50000);
+    make("first", 0);
+    OK(kill(child, SIGCONT));
+    OK(wait(NULL));
+}
+
+static void foreign(void) {
+    long result = 20; /* getpid, in the i386 table */
+    make("f", 0);
+    __asm__ volatile("int $0x80" : "+a"(result));
+}
+
+static void publish_without_sync(void) {
+    int fd = make("next", 0);
+    OK(write(fd, "new\n", 4)); /* the call site */
+    OK(rename("next", "old"));
+}
+
+#define SCENARIO(name) {#name, name}
+static const struct {
+    const char *name;
+    void (*run)(void);
+} scenarios[] = {
+    SCENARIO(writes), SCENARIO(shared_offsets), SCENARIO(copies), SCENARIO(sizes), SCENARIO(reshapes),
+    SCENARIO(names), SCENARIO(unnamed), SCENARIO(attributes), SCENARIO(syncs), SCENARIO(mappings),
+    SCENARIO(aio_waits), SCENARIO(aio_races), SCENARIO(ring), SCENARIO(threads), SCENARIO(abandons),
+    SCENARIO(thread_executes), SCENARIO(stops), SCENARIO(foreign), SCENARIO(publish_without_sync),
+};
+
+int main(int count, char **arguments) {
+    for (size_t n = 0; count == 2 && n < sizeof scenarios / sizeof *scenarios; n++) {
+        if (strcmp(arguments[1], scenarios[n].name) == 0) {
+            scenarios[n].run();
+            return 0;
+        }
+    }
+    return 2;
+}
