@@ -1,0 +1,25 @@
+//! Measures `brownout crash` against its peers, in one run: `cargo bench --bench crash [NAME]`.
+//!
+//! It needs sqlite3, strace and GNU time. `docs/performance.md` has the method and the figures.
+#![allow(
+    clippy::unwrap_used,
+    clippy::print_stdout,
+    reason = "a benchmark prints, and stops at any surprise"
+)]
+
+mod enumeration;
+mod recording;
+mod states;
+mod support;
+
+fn main() {
+    let only = std::env::args().skip(1).find(|word| !word.starts_with('-'));
+    let benchmarks: [(&str, fn()); 3] =
+        [("states", states::run), ("recording", recording::run), ("enumeration", enumeration::run)];
+    for (name, run) in
+        benchmarks.into_iter().filter(|(name, _)| only.as_deref().is_none_or(|only| only == *name))
+    {
+        println!("\n{name}");
+        run();
+    }
+}
