@@ -80,40 +80,19 @@ impl Durability<'_> {
         let timeline = self.timeline();
         let point = point.min(timeline.end());
         let mut lost = Vec::with_capacity(wanted.len());
-        let mut atoms: BTreeMap<Atom, Loss> = BTreeMap::new();
+        let mut atoms = Vec::new();
         for &loss in wanted.iter().filter(|loss| loss.op < OpId(point.0)) {
-            if let Part::Bytes(span) = loss.part {
-                let spans = self.pending_bytes(loss.op, span.widened(SECTOR_BYTES), point);
-                lost.extend(
-                    spans.into_iter().map(|span| Loss { op: loss.op, part: Part::Bytes(span) }),
-                );
-            } else if let Some((atom, most)) =
-                loss.atom().and_then(|atom| Some((atom, self.loss_of(atom, point)?)))
-            {
-                let appends_to = timeline
-                    .data(loss.op)
-                    .filter(|data| data.written.is_some())
-                    .map_or(0, |data| data.new_size);
-                let partial = matches!((loss.part, most.part), (Part::Size(size), Part::Size(least)) if least < size && size < appends_to);
-                atoms.insert(atom, if partial { loss } else { most });
-            }
-        }
-        let mut queue: Vec<Atom> = atoms.keys().copied().collect();
-        if let Some(first) = queue.iter().map(|atom| atom.op()).find(|&op| timeline.is_logged(op)) {
-            let later = self.log_from(first, point).iter().flat_map(|&op| timeline.atoms(op));
-            atoms.extend(later.filter_map(|atom| Some((atom, self.loss_of(atom, point)?))));
-        }
-        while let Some(atom) = queue.pop() {
-            for later in timeline.followers(atom) {
-                if let Some(loss) = self.loss_of(later, point)
-                    && atoms.insert(later, loss).is_none()
-                {
-                    queue.push(later);
+            match loss.part {
+                Part::Bytes(span) => {
+                    self.pending_bytes(loss.op, span.widened(SECTOR_BYTES), point, &mut lost)
                 }
+                _ => atoms.push(loss),
             }
         }
-        lost.extend(atoms.into_values());
-        lost.sort_unstable();
+        atoms.sort_unstable();
+        self.close(&atoms, point, &mut lost);
+        // It is two sorted runs as a rule, which this sort merges in one pass.
+        lost.sort();
         lost.dedup_by(|next, last| match (&mut last.part, next.part) {
             (Part::Bytes(span), Part::Bytes(more))
                 if last.op == next.op && more.start <= span.end =>
@@ -124,6 +103,69 @@ impl Durability<'_> {
             _ => false,
         });
         Crash { point, lost }
+    }
+
+    /// Appends those of the sorted `wanted` that can be lost, and every atom that follows from them.
+    fn close(&self, wanted: &[Loss], point: Point, lost: &mut Vec<Loss>) {
+        let timeline = self.timeline();
+        let Some(first) = wanted.first().map(|loss| Atom::main(loss.op)) else { return };
+        // An atom only ever follows an earlier one, so one sweep finds them all.
+        let mut implied = vec![false; point.index() * 2 - first.index()];
+        let (mut wanted, mut order) =
+            (wanted.iter().peekable(), timeline.order_from(first).iter().peekable());
+        let (mut last_implied, mut log_is_cut) = (first, false);
+        for op in (first.op().0..point.0).map(OpId) {
+            if wanted.peek().is_none() && last_implied.op() < op && !log_is_cut {
+                break;
+            }
+            let asked: [Option<Loss>; 2] =
+                std::iter::from_fn(|| wanted.next_if(|loss| loss.op == op)).fold(
+                    [None; 2],
+                    |[main, old], &loss| {
+                        if loss.part == Part::OldName {
+                            [main, Some(loss)]
+                        } else {
+                            [main.or(Some(loss)), old]
+                        }
+                    },
+                );
+            let logged = self.rules().model.has_log() && timeline.is_logged(op);
+            log_is_cut |= logged
+                && asked
+                    .iter()
+                    .flatten()
+                    .filter_map(|loss| self.loss_of(loss.atom()?, point))
+                    .count()
+                    > 0;
+            for (atom, asked) in [Atom::main(op), Atom::old_name(op)].into_iter().zip(asked) {
+                let forced = implied[atom.index() - first.index()] || (logged && log_is_cut);
+                let Some(most) =
+                    (forced || asked.is_some()).then(|| self.loss_of(atom, point)).flatten()
+                else {
+                    continue;
+                };
+                lost.push(
+                    asked.filter(|asked| !forced && self.is_partial(*asked, most)).unwrap_or(most),
+                );
+                while let Some(&(earlier, later)) = order.next_if(|(earlier, _)| *earlier <= atom) {
+                    if let Some(slot) =
+                        implied.get_mut(later.index() - first.index()).filter(|_| earlier == atom)
+                    {
+                        (*slot, last_implied) = (true, last_implied.max(later));
+                    }
+                }
+            }
+        }
+    }
+
+    /// Whether `asked` cuts an append short of its end, and not as short as `most` does.
+    fn is_partial(&self, asked: Loss, most: Loss) -> bool {
+        let appends_to = self
+            .timeline()
+            .data(asked.op)
+            .filter(|data| data.written.is_some())
+            .map_or(0, |data| data.new_size);
+        matches!((asked.part, most.part), (Part::Size(size), Part::Size(least)) if least < size && size < appends_to)
     }
 
     /// `pending` without `kept` and all that must reach the disk before it.
@@ -188,36 +230,67 @@ impl Durability<'_> {
     ) -> Content {
         let timeline = self.timeline();
         let ops = timeline.data_ops(inode);
-        let mut size = content.size();
+        let size = losses
+            .iter()
+            .rev()
+            .find_map(|loss| if let Part::Size(kept) = loss.part { Some(kept) } else { None });
+        let size = size.unwrap_or(content.size());
+        content.set_size(size);
         let mut settled: RangeSet<u64> = RangeSet::new();
+        // Lost appends come in long runs, and each run is zeroed at once.
+        let mut hole = Span::at(0, 0);
+        // Nothing past the end can show, and nothing outside what was lost needs settling.
+        let shown = |span: Span| span.overlap(Span::at(0, size));
+        let undone = |loss: &Loss| match (loss.part, timeline.data(loss.op)?) {
+            (Part::Bytes(span), _) => shown(span),
+            (_, data) => shown(Span { start: data.new_size, end: data.old_size }),
+        };
+        let hull = losses
+            .iter()
+            .filter_map(undone)
+            .reduce(|a, b| Span { start: a.start.min(b.start), end: a.end.max(b.end) });
+        let Some(hull) = hull else { return content };
         for &op in ops[..ops.partition_point(|op| op.after() <= point)].iter().rev() {
             let Some(data) = timeline.data(op).filter(|_| !losses.is_empty()) else { break };
             let (own, older) =
                 losses.split_at(losses.iter().take_while(|loss| loss.op == op).count());
             losses = older;
-            let cut = Span { start: data.new_size, end: data.old_size };
-            let mut arrived: Vec<Span> = data.written.into_iter().collect();
-            for loss in own {
-                let span = match loss.part {
-                    Part::Bytes(span) => span,
-                    Part::Size(kept) => {
-                        size = kept;
-                        cut
-                    }
-                    Part::Whole | Part::OldName => continue,
-                };
-                if !span.is_empty() {
-                    settled
-                        .gaps(&span.range())
-                        .for_each(|gap| self.restore(&mut content, data, gap.into()));
-                    arrived = arrived.into_iter().flat_map(|part| part.without(span)).collect();
+            for gap in own
+                .iter()
+                .filter_map(undone)
+                .flat_map(|span| settled.gaps(&span.range()).map(Span::from).collect::<Vec<Span>>())
+            {
+                let plain = data.before.is_empty() && !self.rules().stale_garbage;
+                if plain && gap.end == hole.start {
+                    hole.start = gap.start;
+                    continue;
+                }
+                content
+                    .zero(std::mem::replace(&mut hole, if plain { gap } else { Span::at(0, 0) }));
+                if !plain {
+                    self.restore(&mut content, data, gap);
                 }
             }
-            settled.extend(arrived.into_iter().map(|span| span.widened(SECTOR_BYTES).range()));
-            if own.is_empty() && !cut.is_empty() {
-                settled.insert(cut.start..MAX_FILE_BYTES);
+            // What arrived is what lies before, between and after the lost runs, which are newest first.
+            let mut rest = data.written.unwrap_or(Span::at(0, 0));
+            let lost_runs = own.iter().filter_map(|loss| {
+                if let Part::Bytes(span) = loss.part { Some(span) } else { None }
+            });
+            for run in lost_runs.chain([Span::at(rest.start, 0)]) {
+                let arrived = Span { start: run.end, end: rest.end };
+                settled.extend(
+                    (!arrived.is_empty())
+                        .then(|| arrived.widened(SECTOR_BYTES).overlap(hull))
+                        .flatten()
+                        .map(Span::range),
+                );
+                rest.end = run.start;
+            }
+            if own.is_empty() && data.new_size < data.old_size {
+                settled.insert(data.new_size..MAX_FILE_BYTES);
             }
         }
+        content.zero(hole);
         content.set_size(size);
         content
     }

@@ -7,6 +7,8 @@ mod syncs;
 use std::collections::HashMap;
 use std::fmt;
 
+use rangemap::RangeSet;
+
 use crate::crash::{Loss, Part};
 use crate::timeline::{Atom, Timeline};
 use crate::units::{Inode, OpId, Point, Span};
@@ -91,8 +93,6 @@ pub struct Durability<'a> {
     early_sizes: HashMap<OpId, Vec<(Point, u64)>>,
     /// By block of operations, the point at which all of them are durable.
     blocks: Vec<Point>,
-    /// The operations that a journal logs, in order.
-    log: Vec<OpId>,
     added: Vec<AddedSync>,
 }
 
@@ -119,7 +119,6 @@ impl<'a> Durability<'a> {
             early_bytes: HashMap::new(),
             early_sizes: HashMap::new(),
             blocks: vec![Point(0); count.div_ceil(BLOCK)],
-            log: timeline.ops().filter(|&op| timeline.is_logged(op)).collect(),
             added,
         };
         syncs::apply(&mut this);
@@ -158,27 +157,23 @@ impl<'a> Durability<'a> {
         if self.durable_from(op) <= point {
             return;
         }
-        if let Some(written) = self.timeline.data(op).and_then(|data| data.written) {
-            losses.extend(
-                self.pending_bytes(op, written, point)
-                    .into_iter()
-                    .map(|span| Loss { op, part: Part::Bytes(span) }),
-            );
-        }
-        losses.extend(self.timeline.atoms(op).filter_map(|atom| self.loss_of(atom, point)));
+        self.pending_bytes(op, Span::ALL, point, losses);
+        losses.extend(
+            [Atom::main(op), Atom::old_name(op)]
+                .into_iter()
+                .filter_map(|atom| self.loss_of(atom, point)),
+        );
     }
 
-    /// The parts of `span` that `op` wrote and that are not durable at `point`.
-    pub(crate) fn pending_bytes(&self, op: OpId, span: Span, point: Point) -> Vec<Span> {
+    /// Appends the parts of `span` that `op` wrote and that are not durable at `point`.
+    pub(crate) fn pending_bytes(&self, op: OpId, span: Span, point: Point, losses: &mut Vec<Loss>) {
         let written = self.timeline.data(op).and_then(|data| data.written?.overlap(span));
-        let mut spans: Vec<Span> =
-            written.filter(|_| self.bytes[op.index()] > point).into_iter().collect();
-        for (_, durable) in
-            self.early_bytes.get(&op).into_iter().flatten().filter(|(from, _)| *from <= point)
-        {
-            spans = spans.into_iter().flat_map(|span| span.without(*durable)).collect();
-        }
-        spans
+        let Some(written) = written.filter(|_| self.bytes[op.index()] > point) else { return };
+        let loss = |span: Span| Loss { op, part: Part::Bytes(span) };
+        let Some(early) = self.early_bytes.get(&op) else { return losses.push(loss(written)) };
+        let durable: RangeSet<u64> =
+            early.iter().filter(|(from, _)| *from <= point).map(|(_, span)| span.range()).collect();
+        losses.extend(durable.gaps(&written.range()).map(|gap| loss(gap.into())));
     }
 
     /// The loss of as much of `atom` as is not durable at `point`.
@@ -208,13 +203,6 @@ impl<'a> Durability<'a> {
         self.bytes[op.index()]
             .max(self.atoms[Atom::main(op).index()])
             .max(self.atoms[Atom::old_name(op).index()])
-    }
-
-    /// The logged operations from `first` that happened before `point`. None if there is no log.
-    pub(crate) fn log_from(&self, first: OpId, point: Point) -> &[OpId] {
-        let start = self.log.partition_point(|&op| op < first);
-        let end = self.log.partition_point(|op| op.after() <= point);
-        if self.rules.model.has_log() { &self.log[start.min(end)..end] } else { &[] }
     }
 
     /// Whether a later point cannot show every state that `point` can: what comes next is a sync,

@@ -51,12 +51,12 @@ impl Coverage {
     }
 }
 
-/// Building a state costs this many times as much as handling one loss.
-const WORK_PER_CANDIDATE: u64 = 20;
+/// Work is counted in losses handled. Building a state counts as this many more.
+const WORK_PER_CANDIDATE: u64 = 400;
 /// Most candidates repeat a state. This much work for each state of the budget bounds the time
 /// spent on them, and does so alike on every machine.
-const WORK_PER_STATE: u64 = 10_000;
-const LEAST_WORK: u64 = 5_000_000;
+const WORK_PER_STATE: u64 = 200_000;
+const LEAST_WORK: u64 = 100_000_000;
 /// Sampling ends after this many draws in a row that bring nothing new.
 const BARREN_DRAWS: u32 = 2000;
 
@@ -130,7 +130,7 @@ impl Explorer<'_, '_> {
 
     fn pending(&mut self, point: Point) -> ControlFlow<(), Vec<Loss>> {
         let pending = self.durability.pending(point);
-        self.spend(1 + pending.len() as u64 / 8)?;
+        self.spend(1 + pending.len() as u64 / 2)?;
         ControlFlow::Continue(pending)
     }
 

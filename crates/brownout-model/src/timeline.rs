@@ -236,14 +236,15 @@ impl Timeline {
         main.then_some(Atom::main(op)).into_iter().chain(old_name.then_some(Atom::old_name(op)))
     }
 
-    /// The atoms that cannot be on disk unless `atom` is.
-    pub(crate) fn followers(&self, atom: Atom) -> impl Iterator<Item = Atom> {
-        paired_with(&self.forward, atom)
+    /// The `(earlier, later)` pairs from `atom` on, sorted: `later` is never on disk without `earlier`.
+    pub(crate) fn order_from(&self, atom: Atom) -> &[(Atom, Atom)] {
+        &self.forward[self.forward.partition_point(|pair| pair.0 < atom)..]
     }
 
     /// The atoms that must be on disk if `atom` is.
     pub(crate) fn prerequisites(&self, atom: Atom) -> impl Iterator<Item = Atom> {
-        paired_with(&self.backward, atom)
+        let first = self.backward.partition_point(|pair| pair.0 < atom);
+        self.backward[first..].iter().take_while(move |pair| pair.0 == atom).map(|pair| pair.1)
     }
 
     pub(crate) fn data_ops(&self, inode: Inode) -> &[OpId] {
@@ -257,9 +258,4 @@ impl Timeline {
     pub(crate) fn ends_unlinked(&self, inode: Inode) -> bool {
         self.unlinked[inode.index()]
     }
-}
-
-fn paired_with(pairs: &[(Atom, Atom)], key: Atom) -> impl Iterator<Item = Atom> {
-    let first = pairs.partition_point(|pair| pair.0 < key);
-    pairs[first..].iter().take_while(move |pair| pair.0 == key).map(|pair| pair.1)
 }

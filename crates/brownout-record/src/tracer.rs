@@ -1,6 +1,7 @@
 //! The loop that keeps a traced family going, and lets one change through at a time.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::time::Duration;
 
 use brownout_sys::Ending;
 use brownout_sys::ptrace::{self, Stop, Tid};
@@ -10,6 +11,9 @@ use crate::attendant::Family;
 use crate::calls::{Entry, TABLE};
 use crate::observer::{Intent, Observer};
 use crate::tracee::found;
+
+/// Longer than a cached write and the work between two of them, and shorter than a real sync.
+const SPIN: Duration = Duration::from_micros(50);
 
 /// What became of the family.
 pub(crate) struct Followed {
@@ -48,7 +52,7 @@ pub(crate) fn follow(
     };
     let mut followed = Followed { ending: None, executed: false };
     let mut failure = None;
-    while let Some((tid, stop)) = ptrace::wait()? {
+    while let Some((tid, stop)) = ptrace::wait(SPIN)? {
         match stop {
             Stop::Gone(ending) if tid == first && followed.ending.is_none() => {
                 followed.ending = Some(ending);

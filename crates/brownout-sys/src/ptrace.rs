@@ -11,6 +11,7 @@ mod thread;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::time::{Duration, Instant};
 
 pub use self::filter::Trap;
 pub(crate) use self::launch::become_tracee;
@@ -40,14 +41,21 @@ pub enum Stop {
 }
 
 /// Waits for the next of this thread's tracees to stop. There is none once all have gone.
-pub fn wait() -> io::Result<Option<(Tid, Stop)>> {
-    let mut status = 0;
+///
+/// It polls for `spin` before it sleeps. Most calls take less time than waking an idle core does.
+pub fn wait(spin: Duration) -> io::Result<Option<(Tid, Stop)>> {
+    let (mut status, started) = (0, Instant::now());
     let tid = loop {
+        let polling = if started.elapsed() < spin { libc::WNOHANG } else { 0 };
         // SAFETY: the only pointer is to a live integer.
-        let tid = unsafe { libc::waitpid(-1, &raw mut status, libc::__WALL | libc::__WNOTHREAD) };
+        let tid = unsafe {
+            libc::waitpid(-1, &raw mut status, libc::__WALL | libc::__WNOTHREAD | polling)
+        };
         let error = io::Error::last_os_error();
         match error.raw_os_error() {
             _ if tid > 0 => break Tid(tid),
+            // The tracee may be waiting for this very core.
+            _ if tid == 0 => std::thread::yield_now(),
             Some(libc::EINTR) => {}
             Some(libc::ECHILD) => return Ok(None),
             _ => return Err(error),

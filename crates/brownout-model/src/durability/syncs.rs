@@ -40,7 +40,7 @@ struct Pass<'a, 'b> {
     /// For a write that is durable in part, how many bytes are not.
     left: HashMap<OpId, u64>,
     /// How much of the log is durable.
-    forced: usize,
+    forced: Point,
 }
 
 pub(super) fn apply(out: &mut Durability<'_>) {
@@ -48,7 +48,7 @@ pub(super) fn apply(out: &mut Durability<'_>) {
     let mut added = out.added.clone().into_iter().peekable();
     let dirty = vec![Dirty::default(); timeline.inode_count()];
     let mut pass =
-        Pass { out, timeline, dirty, touched: Vec::new(), left: HashMap::new(), forced: 0 };
+        Pass { out, timeline, dirty, touched: Vec::new(), left: HashMap::new(), forced: Point(0) };
     for op in timeline.ops() {
         pass.note_change(op);
         let barrier = Barrier { began: timeline.trace().ops[op.index()].began, done: op.after() };
@@ -237,12 +237,15 @@ impl Pass<'_, '_> {
 
     /// Makes the log durable as far as `upto`.
     fn force_log(&mut self, upto: Point, done: Point) {
-        while let Some(&op) = self.out.log.get(self.forced).filter(|op| op.after() <= upto) {
-            for atom in self.timeline.atoms(op) {
-                lower(&mut self.out.atoms[atom.index()], done);
-            }
-            self.forced += 1;
+        let timeline = self.timeline;
+        for atom in (self.forced.0..upto.0)
+            .map(OpId)
+            .filter(|&op| timeline.is_logged(op))
+            .flat_map(|op| timeline.atoms(op))
+        {
+            lower(&mut self.out.atoms[atom.index()], done);
         }
+        self.forced = self.forced.max(upto);
     }
 
     /// What is durable takes along all that must reach the disk before it.
