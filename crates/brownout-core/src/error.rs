@@ -19,6 +19,10 @@ pub enum Error {
         "{0:?} already exists, and evidence is never overwritten. Give --evidence a new directory"
     )]
     EvidenceExists(PathBuf),
+    #[error(
+        "{0:?} is inside the evidence directory, which is sealed before reports are written. Put the report beside it"
+    )]
+    ReportInEvidence(PathBuf),
     #[error("{0:?} holds no events.jsonl. Name a directory that a run wrote with --evidence")]
     NotEvidence(PathBuf),
     #[error(

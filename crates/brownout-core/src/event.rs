@@ -13,7 +13,7 @@ pub(crate) const SCHEMA: &str = "brownout.events/1";
 /// One thing that happened in a run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "kebab-case")]
-pub enum Event {
+pub(crate) enum Event {
     /// Always the first.
     Started(Start),
     /// Something that the user should know, and that is neither good nor bad.

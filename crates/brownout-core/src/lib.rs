@@ -1,7 +1,7 @@
 //! What every brownout command shares. Internal to brownout: there is no stable API.
 //!
 //! An instrument never prints. It is given a [`Run`] and tells it [`Check`]s, notes and counts.
-//! The run applies the user's expectations and passes the resulting [`Event`]s to the terminal, the
+//! The run applies the user's expectations and passes the resulting events to the terminal, the
 //! JSON and JUnit files and the evidence directory.
 
 mod error;
@@ -17,7 +17,7 @@ mod verdict;
 
 pub use brownout_model::Seed;
 pub use error::Error;
-pub use event::{Check, Detail, Event, Start};
+pub use event::{Check, Detail, Start};
 pub use evidence::{Evidence, require_version, sha256_of};
 pub use reporter::{Outputs, Progress, command_line, print_usage_error};
 pub use run::{Run, RunOptions};

@@ -139,6 +139,15 @@ impl Run {
 
 impl Stream {
     fn prepare(&mut self, expect: Option<&Path>, evidence: Option<&Path>) -> Result<(), Error> {
+        let outputs = self.outputs.json.iter().chain(&self.outputs.junit);
+        let absolute = |path: &Path| std::path::absolute(path).ok();
+        if let Some(inside) = outputs
+            .filter_map(|path| absolute(path))
+            .find(|path| evidence.and_then(absolute).is_some_and(|dir| path.starts_with(dir)))
+        {
+            self.outputs = Outputs::default();
+            return Err(Error::ReportInEvidence(inside));
+        }
         // First, so that a report that an earlier run left is never taken for this one's.
         self.outputs.write(&Report::new(&self.start, &[], None))?;
         if let Some(path) = expect {

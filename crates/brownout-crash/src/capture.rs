@@ -1,13 +1,17 @@
 //! Prepares the data directory and records the workload in it.
 
 use std::collections::BTreeSet;
+use std::ffi::{OsStr, OsString};
+use std::io;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use brownout_core::{Check, Status};
-use brownout_model::Timeline;
+use brownout_model::{Body, Change, Kind, Node, Timeline};
 use brownout_record::{Outside, Ownership, Workload, record, snapshot};
 use brownout_sys::{Ending, Job, Keeper};
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::command::Command;
@@ -17,10 +21,59 @@ use crate::site::Site;
 
 const MOST_PATHS_SHOWN: usize = 5;
 
+/// A limit on what a recording shows. It is stored with the trace, and said whenever that is explored.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct Caveat {
+    name: String,
+    /// Whether it is a warning, or only a note.
+    warns: bool,
+    text: String,
+}
+
+impl Caveat {
+    pub(crate) fn report(&self, voice: Voice<'_>) {
+        if self.warns {
+            voice.check(Check::new(format!("recording/{}", self.name), Status::Warn, &self.text));
+        } else {
+            voice.run.note(&self.name, &self.text);
+        }
+    }
+}
+
 /// Fills the data directory with a copy of `from`.
+///
+/// A link that leads into `from` by an absolute path leads into the copy instead, or the workload
+/// would write to the original through it.
 pub(crate) fn copy_in(site: &Site, from: &Path) -> Result<(), Error> {
-    lay_out(site.data(), &snapshot(from, Ownership::Theirs)?, now())
-        .map_err(|cause| site.unusable(cause))
+    let tree = snapshot(from, Ownership::Theirs)?;
+    let copy = || -> io::Result<()> {
+        let (mut tree, original) = (tree.clone(), from.canonicalize()?);
+        for (_, place, inode) in tree.paths() {
+            let Some(Node { body: Body::Symlink(target), attrs, .. }) = tree.node(inode).cloned()
+            else {
+                continue;
+            };
+            let target = Path::new(OsStr::from_bytes(&target));
+            let top = target
+                .ancestors()
+                .filter(|dir| dir.is_absolute())
+                .find(|dir| dir.canonicalize().is_ok_and(|dir| dir == original));
+            let Some(rest) = top.and_then(|top| target.strip_prefix(top).ok()) else { continue };
+            let kind =
+                Kind::Symlink(site.data().join(rest).into_os_string().into_encoded_bytes().into());
+            let link = Change::Create {
+                inode: tree.next_inode(),
+                place: Some(place.clone()),
+                kind,
+                attrs: (*attrs).clone(),
+            };
+            tree.apply(&Change::Unlink { place })
+                .and_then(|()| tree.apply(&link))
+                .map_err(io::Error::other)?;
+        }
+        lay_out(site.data(), &tree, now())
+    };
+    copy().map_err(|cause| site.unusable(cause))
 }
 
 /// Runs `setup` in the data directory, and ends whatever it leaves running.
@@ -37,7 +90,7 @@ pub(crate) fn set_up(site: &Site, setup: &Command, limit: Duration) -> Result<()
 }
 
 /// What every command has added to its environment.
-pub(crate) fn environment(site: &Site) -> Vec<(std::ffi::OsString, std::ffi::OsString)> {
+pub(crate) fn environment(site: &Site) -> Vec<(OsString, OsString)> {
     vec![("PWD".into(), site.data().into())]
 }
 
@@ -57,13 +110,13 @@ fn require_success(
     Err(Error::Step { step, ending, remedy, output })
 }
 
-/// Records `workload`, and reports what a user should know about the recording.
+/// Records `workload`. The caveats have been reported.
 pub(crate) fn capture(
     site: &Site,
     workload: &Command,
     limit: Duration,
     voice: Voice<'_>,
-) -> Result<Timeline, Error> {
+) -> Result<(Timeline, Vec<Caveat>), Error> {
     let progress = voice.run.progress("recording", None);
     let recording = record(Workload {
         argv: &workload.0,
@@ -99,40 +152,39 @@ pub(crate) fn capture(
     );
     voice.check(Check::new("recording", Status::Pass, message));
     voice.count("recording_ns", recording.elapsed.as_nanos() as u64);
-    if recording.refused_ring {
-        voice.run.note(
-            "io_uring",
-            "the workload asked for it and was told that there is none, so this tests its fallback",
-        );
-    }
-    if let Some(grace) = recording.killed_after {
-        let message = format!(
-            "processes were still running {grace:?} after the workload ended, and were killed. Have it wait for them"
-        );
-        voice.check(Check::new("recording/left-running", Status::Warn, message));
-    }
-    report_outside(&recording.outside, voice);
-    if acks_come_late(&timeline) {
-        let message = "every acknowledgement came after the last change, so none is tested against a later crash. \
-                       If the workload buffers its output, flush it after each commit";
-        voice.check(Check::new("recording/late-acknowledgements", Status::Warn, message));
-    }
-    Ok(timeline)
-}
-
-fn report_outside(Outside { lasting, passing }: &Outside, voice: Voice<'_>) {
-    if !lasting.is_empty() {
-        let message = format!(
-            "the workload wrote outside the data directory, where no crash is simulated: {}. If that is part of its data, move it inside",
-            some_of(lasting)
-        );
-        voice.check(Check::new("recording/outside-writes", Status::Warn, message));
-    }
-    if !passing.is_empty() {
-        voice
-            .run
-            .note("outside", format!("the workload also made or removed {}", some_of(passing)));
-    }
+    let (Outside { lasting, passing }, mut caveats) = (&recording.outside, Vec::new());
+    let mut add = |applies: bool, warns: bool, name: &str, text: String| {
+        caveats.extend(applies.then(|| Caveat { name: name.to_owned(), warns, text }))
+    };
+    let text =
+        "the workload asked for it and was told that there is none, so this tests its fallback";
+    add(recording.refused_ring, false, "io_uring", text.to_owned());
+    let grace = recording.killed_after.unwrap_or_default();
+    let text = format!(
+        "processes were still running {grace:?} after the workload ended, and were killed. Have it wait for them"
+    );
+    add(recording.killed_after.is_some(), true, "left-running", text);
+    let text = format!(
+        "the workload wrote outside the data directory, where no crash is simulated: {}. If that is part of its data, move it inside",
+        some_of(lasting)
+    );
+    add(!lasting.is_empty(), true, "outside-writes", text);
+    add(
+        !passing.is_empty(),
+        false,
+        "outside",
+        format!("the workload also made or removed {}", some_of(passing)),
+    );
+    let text = "every acknowledgement came after the last change, so none is tested against a later crash. \
+                If the workload buffers its output or sends it through a pipe, have it print directly and flush after each commit";
+    add(
+        acks_come_late(&timeline, recording.relayed),
+        true,
+        "late-acknowledgements",
+        text.to_owned(),
+    );
+    caveats.iter().for_each(|caveat| caveat.report(voice));
+    Ok((timeline, caveats))
 }
 
 fn some_of(paths: &[PathBuf]) -> String {
@@ -145,9 +197,10 @@ fn some_of(paths: &[PathBuf]) -> String {
     shown.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() }
 }
 
-/// Whether several lines were printed, and all of them when the work was over.
-fn acks_come_late(timeline: &Timeline) -> bool {
+/// Whether all that was printed came when the work was over, and may have been held back. One line,
+/// printed directly, is just how a single save ends.
+fn acks_come_late(timeline: &Timeline, relayed: bool) -> bool {
     let last_change = timeline.ops().rev().find(|&op| timeline.changes_tree(op));
     let lines = timeline.trace().acks.trim_ascii().split(|&byte| byte == b'\n').count();
-    lines > 1 && last_change.is_some_and(|op| timeline.acked_at(op.after()) == 0)
+    (lines > 1 || relayed) && last_change.is_some_and(|op| timeline.acked_at(op.after()) == 0)
 }

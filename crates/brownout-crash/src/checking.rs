@@ -137,7 +137,7 @@ impl<'a> Checker<'a> {
             let progress = match stage {
                 Stage::Exploring => self.run.progress("checking states", Some(self.planned)),
                 Stage::Explaining => self.run.progress("shrinking failures", None),
-                Stage::Proving => self.run.progress("trying the fix", None),
+                Stage::Proving => self.run.progress("trying the fix", Some(self.planned)),
             };
             self.progress = Some((stage, progress));
         }

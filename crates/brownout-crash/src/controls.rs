@@ -79,7 +79,7 @@ pub(crate) fn hold(
         && first.digest() != last.digest()
         && checker.once(&state(first.clone()), Procedure::Full)?.is_none()
     {
-        voice.run.note("scope", "the check accepts the starting tree after every acknowledgement, so it tests integrity and not durability");
+        voice.run.note("scope", "the check accepts the starting tree even once the workload has ended, so it tests integrity and not durability");
     }
     Ok(true)
 }

@@ -19,7 +19,7 @@ pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
     voice.count("states_checked_count", 0);
     let (site, timeline, mut scenario) = match &options.subject {
         Subject::Workload(argv) => record(argv, options, voice)?,
-        Subject::Trace(dir) => reopen(dir, options, run)?,
+        Subject::Trace(dir) => reopen(dir, options, voice)?,
     };
     scenario.steps =
         scenario.steps.overridden(&options.checking, &timeline.tree_at(timeline.end()));
@@ -71,11 +71,12 @@ fn record(
         workload.0.first().and_then(|program| brownout_sys::find_program(program, site.data()));
     // It may be executable and not readable, or not there, which recording will report.
     let program_sha256 = program.and_then(|path| brownout_core::sha256_of(&path).ok());
-    let timeline = capture(&site, &workload, options.workload_timeout, voice)?;
+    let (timeline, caveats) = capture(&site, &workload, options.workload_timeout, voice)?;
     let scenario = Scenario {
         workload,
         program_sha256,
         data: site.data().to_owned(),
+        caveats,
         steps: Steps::default(),
         rules: Rules::default(),
     };
@@ -85,8 +86,9 @@ fn record(
 fn reopen(
     dir: &Path,
     options: &CrashOptions,
-    run: &Run,
+    voice: Voice<'_>,
 ) -> Result<(Site, Timeline, Scenario), Error> {
+    let run = voice.run;
     let (timeline, mut scenario) = stored::load(&Evidence::open(dir)?)?;
     let site = scenario.site(&timeline, options.checking.scratch.as_deref())?;
     scenario.data = site.data().to_owned();
@@ -94,6 +96,7 @@ fn reopen(
         "trace",
         format!("{} operations recorded from {}", timeline.end().0, scenario.workload.display()),
     );
+    scenario.caveats.iter().for_each(|caveat| caveat.report(voice));
     if options.setup.is_some() || options.from.is_some() {
         run.note("trace", "it holds its own starting tree, so --setup and --from are not used");
     }

@@ -38,7 +38,7 @@ pub fn demo(role_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
     let test = |role: DemoRole, voice: Voice<'_>| {
         let site = Site::new(None)?;
         set_up(&site, &command(DemoRole::Open), LIMIT)?;
-        examine(&site, &capture(&site, &command(role), LIMIT, voice)?, plan, voice)
+        examine(&site, &capture(&site, &command(role), LIMIT, voice)?.0, plan, voice)
     };
 
     run.note("bug", "a program saves a ledger the usual way: write a new file, fsync it, rename it into place, say \"saved\"");

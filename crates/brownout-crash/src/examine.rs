@@ -66,7 +66,9 @@ pub(crate) fn examine(
     voice.count("exploration_ns", started.elapsed().as_nanos() as u64);
     let mut confirmed = Vec::new();
     for finding in std::mem::take(&mut diagnosis.findings) {
-        if checker.confirms(&durability.state(&finding.crash), &finding.rejection)? {
+        if diagnosis.stopped.is_some()
+            || checker.confirms(&durability.state(&finding.crash), &finding.rejection)?
+        {
             confirmed.push(finding);
         }
     }
@@ -90,6 +92,18 @@ pub(crate) fn examine(
             format!("all {} states pass", diagnosis.coverage.states),
         ));
     }
+    if let Some(error) = &diagnosis.stopped {
+        voice.check(Check::new(
+            "states",
+            Status::CouldNotRun,
+            format!("the failures were not all explained: {error}"),
+        ));
+    } else if diagnosis.cut_short
+        || (diagnosis.rejected > 0 && diagnosis.findings.is_empty() && checker.flakes.is_empty())
+    {
+        let message = "the exploration stopped early, because the failures found were slow or large. Mend them and run again";
+        voice.check(Check::new("states", Status::CouldNotRun, message));
+    }
     if plan.steps.check.is_none() {
         let lines = rule::not_durable_at_exit(&durability);
         voice.check(match lines.is_empty() {
@@ -109,23 +123,22 @@ pub(crate) fn examine(
     Ok(Some(findings::describe(timeline, &diagnosis)))
 }
 
-fn report_coverage(diagnosis: &Diagnosis<Rejection>, rules: Rules, voice: Voice<'_>) {
+fn report_coverage(diagnosis: &Diagnosis<Rejection, Error>, rules: Rules, voice: Voice<'_>) {
     let Coverage { states, sampled, points, points_visited, points_exhausted, patterns_complete } =
         diagnosis.coverage;
     let how = if diagnosis.cut_short {
-        "stopped early, because the failures found were slow or large: mend them and run again"
-            .to_owned()
+        "before it stopped".to_owned()
     } else if diagnosis.coverage.is_exhaustive() {
         format!("exhaustive: every state that the model allows, at all {points} crash points")
     } else if patterns_complete {
         format!(
-            "sampled: at all {points} crash points, nothing lost, everything lost, and each operation lost, kept and torn; \
-             every state at {points_exhausted} of them; {sampled} random states at the rest"
+            "sampled: every simple loss at all {points} crash points, then {sampled} random states. \
+             The states of {points_exhausted} points were exhausted"
         )
     } else {
         format!(
-            "sampled: the budget ended first. Simple losses were tried at {points_visited} of {points} crash points, distinct call \
-             sites before repeats. Raise --max-states for more"
+            "sampled: some simple losses at {points_visited} of {points} crash points, distinct call sites before repeats. \
+             Raise --max-states for more"
         )
     };
     voice.run.note("explored", format!("{states} distinct states under {}, {how}", rules.model));

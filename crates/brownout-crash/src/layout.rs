@@ -130,7 +130,7 @@ fn fill(path: &Path, found: &Metadata, content: &Content) -> io::Result<bool> {
     let held = if old.len() <= CHUNK_BYTES { vec![old] } else { data_extents(&file, old.len())? };
     let spans: RangeSet<u64> = held
         .into_iter()
-        .chain(content.stored())
+        .chain(content.allocated())
         .filter(|span| !span.is_empty())
         .map(|span| span.start..span.end)
         .collect();

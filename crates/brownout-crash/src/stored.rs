@@ -16,6 +16,7 @@ pub(crate) use self::finding::StoredCrash;
 pub(crate) use self::read::load;
 pub(crate) use self::write::save;
 use crate::Error;
+use crate::capture::Caveat;
 use crate::command::{Command, Steps};
 use crate::site::Site;
 
@@ -29,6 +30,7 @@ pub(crate) struct Scenario {
     pub(crate) program_sha256: Option<String>,
     /// The data directory's path.
     pub(crate) data: PathBuf,
+    pub(crate) caveats: Vec<Caveat>,
     pub(crate) steps: Steps,
     pub(crate) rules: Rules,
 }

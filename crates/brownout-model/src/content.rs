@@ -95,11 +95,26 @@ impl Content {
 
     /// The runs of pages that hold anything but zeros, in order, as far as the file goes.
     pub fn stored(&self) -> Vec<Span> {
+        self.runs(|page| !page.is_empty())
+    }
+
+    /// The runs of pages that are not holes, though they may hold only zeros. Overwriting one
+    /// needs no new block, so syncing it asks less of a journal.
+    pub fn allocated(&self) -> Vec<Span> {
+        self.runs(|_| true)
+    }
+
+    /// The runs of pages that were written with nothing but zeros.
+    pub fn zero_filled(&self) -> Vec<Span> {
+        self.runs(Bytes::is_empty)
+    }
+
+    fn runs(&self, wanted: fn(&Bytes) -> bool) -> Vec<Span> {
         let mut runs: Vec<Span> = Vec::new();
-        visit(&self.root, self.height, 0, Span::ALL, &mut |start, page| {
+        visit(&self.root, self.height, 0, Span::at(0, self.size), &mut |start, page| {
             let end = self.size.min(start + PAGE_BYTES);
             match runs.last_mut() {
-                _ if page.is_empty() => {}
+                _ if !wanted(page) => {}
                 Some(run) if run.end == start => run.end = end,
                 _ => runs.push(Span { start, end }),
             }
@@ -148,8 +163,9 @@ fn digest_of(link: &Link) -> u128 {
     link.as_ref().map_or(0, |node| node.digest)
 }
 
-fn page(start: u64, mut bytes: Bytes) -> Arc<Trie> {
-    bytes.truncate(bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
+fn page(start: u64, bytes: Bytes) -> Arc<Trie> {
+    // An empty slice shares nothing, so zeros keep no buffer alive.
+    let bytes = bytes.slice(..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
     let digest = if bytes.is_empty() { 0 } else { xxh3_128_with_seed(&bytes, start) };
     Arc::new(Trie { digest, below: Below::Page(bytes) })
 }

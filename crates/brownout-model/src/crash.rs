@@ -1,6 +1,6 @@
 //! One power loss: when it struck, what it took, and the state that it left.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 use rangemap::RangeSet;
@@ -171,18 +171,25 @@ impl Durability<'_> {
     /// `pending` without `kept` and all that must reach the disk before it.
     pub(crate) fn all_but(&self, kept: OpId, pending: &[Loss], point: Point) -> Vec<Loss> {
         let timeline = self.timeline();
-        let mut needed: HashSet<Atom> = timeline.atoms(kept).collect();
+        let oldest = Atom::main(pending.first().map_or(kept, |loss| loss.op.min(kept))).index();
+        let mut needed = vec![false; Atom::main(kept).index() + 2 - oldest];
         let mut queue: Vec<Atom> = timeline.atoms(kept).collect();
         while let Some(atom) = queue.pop() {
             let at_risk = timeline
                 .prerequisites(atom)
                 .filter(|&earlier| self.loss_of(earlier, point).is_some());
-            queue.extend(at_risk.filter(|&earlier| needed.insert(earlier)));
+            let slots =
+                at_risk.filter_map(|earlier| Some((earlier, earlier.index().checked_sub(oldest)?)));
+            queue.extend(
+                slots
+                    .filter(|&(_, slot)| !std::mem::replace(&mut needed[slot], true))
+                    .map(|(earlier, _)| earlier),
+            );
         }
         let in_log = self.rules().model.has_log() && timeline.is_logged(kept);
         let stays = |loss: &Loss| {
             loss.op == kept
-                || loss.atom().is_some_and(|atom| needed.contains(&atom))
+                || loss.atom().is_some_and(|atom| needed.get(atom.index() - oldest) == Some(&true))
                 || (in_log && loss.op < kept && timeline.is_logged(loss.op))
         };
         pending.iter().filter(|loss| !stays(loss)).copied().collect()

@@ -82,10 +82,10 @@ pub enum Cause {
 /// What came of exploring again with every proposed sync.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Proof {
-    /// No sync was proposed.
+    /// No sync was tried.
     None,
-    /// All of this many states pass.
-    AllPass(u64),
+    /// All of the states that this covers pass.
+    AllPass(Coverage),
     /// Of this many states, only those that other findings explain still fail.
     OthersRemain(u64),
     /// The syncs were not shown to be enough.
@@ -116,7 +116,7 @@ pub struct Finding<R> {
 
 /// The result of [`diagnose`].
 #[derive(Clone, Debug)]
-pub struct Diagnosis<R> {
+pub struct Diagnosis<R, E> {
     /// What the first exploration covered.
     pub coverage: Coverage,
     /// How many of its states were rejected.
@@ -125,6 +125,8 @@ pub struct Diagnosis<R> {
     pub cut_short: bool,
     /// The causes, in the order of the trace.
     pub findings: Vec<Finding<R>>,
+    /// What the oracle failed with after that exploration, if it did. The findings so far stand.
+    pub stopped: Option<E>,
 }
 
 struct Search<'a, O: Oracle> {
@@ -141,7 +143,7 @@ pub fn diagnose<O: Oracle>(
     rules: Rules,
     budget: Budget,
     oracle: &mut O,
-) -> Result<Diagnosis<O::Rejection>, O::Error> {
+) -> Result<Diagnosis<O::Rejection, O::Error>, O::Error> {
     let base = Durability::new(timeline, rules);
     let mut judge = Judge::new(&base, oracle);
     let first = judge.explore(&base, budget, Stage::Exploring)?;
@@ -149,6 +151,7 @@ pub fn diagnose<O: Oracle>(
         coverage: first.coverage,
         rejected: first.failures.len() as u64,
         cut_short: first.cut_short,
+        stopped: None,
         findings: Vec::new(),
     };
     if first.failures.is_empty() {
@@ -162,8 +165,8 @@ pub fn diagnose<O: Oracle>(
         groups: HashMap::new(),
         shrinks_left: MOST_SHRINKS,
     };
-    search.explain(first.failures, true)?;
-    let proof = search.prove(budget)?;
+    let finished = search.explain(first.failures, true).and_then(|_| search.prove(budget));
+    let proof = finished.map_err(|error| diagnosis.stopped = Some(error)).unwrap_or(Proof::None);
     diagnosis.findings = search.findings;
     diagnosis
         .findings
@@ -171,7 +174,7 @@ pub fn diagnose<O: Oracle>(
     let mut repeats: HashMap<String, u32> = HashMap::new();
     for finding in &mut diagnosis.findings {
         finding.proof = if finding.syncs.is_empty() { Proof::None } else { proof };
-        finding.possible_on = possible_on(&finding.crash, &mut search.judge)?;
+
         let nth = repeats.entry(finding.id.clone()).and_modify(|nth| *nth += 1).or_insert(1);
         if *nth > 1 {
             finding.id = format!("{}/{nth}", finding.id);
@@ -234,7 +237,7 @@ impl<O: Oracle> Search<'_, O> {
             .or_insert(self.findings.len());
         if index == self.findings.len() {
             let id = cause::id(timeline, cause);
-            let (possible_on, syncs) = (Vec::new(), Vec::new());
+            let (possible_on, syncs) = (possible_on(&crash, &mut self.judge)?, Vec::new());
             self.findings.push(Finding {
                 id,
                 cause,
@@ -266,7 +269,7 @@ impl<O: Oracle> Search<'_, O> {
             let again = self.judge.explore(mended, budget, Stage::Proving)?;
             let states = again.coverage.states;
             if again.failures.is_empty() {
-                return Ok(Proof::AllPass(states));
+                return Ok(Proof::AllPass(again.coverage));
             }
             if !self.explain(again.failures, false)? {
                 return Ok(if again.cut_short {

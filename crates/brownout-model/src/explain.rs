@@ -2,7 +2,7 @@
 
 mod table;
 
-pub use self::table::{describe_loss, listing};
+pub use self::table::listing;
 use crate::crash::{Loss, Part};
 use crate::diagnose::{Cause, Finding, Proof};
 use crate::durability::Model;
@@ -50,10 +50,14 @@ pub fn explain<R>(
             let same_file = timeline.step(loss.op).subject == timeline.step(trigger).subject;
             let what = lost_noun(timeline, loss)
                 + &if same_file { String::new() } else { alias(timeline, loss.op) };
-            (
-                format!("out of order: {} can reach the disk before {what}", noun(trigger)),
-                Some(loss.op),
-            )
+            let later = noun(trigger);
+            let [later, what] =
+                if later == what && matches!(timeline.change(trigger), Change::Write { .. }) {
+                    [trigger, loss.op].map(|op| format!("write {op} to {}", timeline.path(op)))
+                } else {
+                    [later, what]
+                };
+            (format!("out of order: {later} can reach the disk before {what}"), Some(loss.op))
         }
         Cause::NotAtomic { first, last } if timeline.is_ack(first) => {
             let work = last.map_or("the work".to_owned(), noun);
@@ -99,8 +103,8 @@ fn noun(timeline: &Timeline, op: OpId) -> String {
     let step = timeline.step(op);
     let (path, new_path) = (&step.path, step.new_path.clone().unwrap_or_default());
     match timeline.change(op) {
-        Change::Create { kind: Kind::Dir, .. } => format!("the new directory {path}"),
-        Change::Create { .. } => format!("the name of the new file {path}"),
+        Change::Create { kind: Kind::Dir, .. } => format!("the creation of the directory {path}"),
+        Change::Create { .. } => format!("the creation of {path}"),
         Change::Link { .. } => format!("the new link {path}"),
         Change::Unlink { .. } => format!("the removal of {path}"),
         Change::Rename { .. } => format!("the rename of {path} to {new_path}"),
@@ -174,11 +178,15 @@ fn fix<R>(timeline: &Timeline, finding: &Finding<R>, findings: &[Finding<R>]) ->
     let alone = findings.iter().filter(|other| !other.syncs.is_empty()).count() == 1;
     let with = if alone { "with it" } else { "with it and the other syncs proposed here" };
     match finding.proof {
-        Proof::AllPass(states) => format!("{sync} ({with}, all {states} states pass)"),
+        Proof::AllPass(coverage) => {
+            let caveat = if coverage.is_exhaustive() { "" } else { "; they are a sample" };
+            format!("{sync} ({with}, all {} states pass{caveat})", coverage.states)
+        }
         Proof::OthersRemain(states) => format!(
             "{sync} ({with}, no state of {states} fails in this way; other findings remain)"
         ),
-        Proof::Unproven | Proof::None => format!("none proven: states still fail if you {sync}"),
+        Proof::None => format!("not tried: {sync}"),
+        Proof::Unproven => format!("none proven: states still fail if you {sync}"),
     }
 }
 
@@ -196,6 +204,9 @@ fn advice(timeline: &Timeline, cause: Cause) -> &'static str {
         }
         Cause::Torn(op) if timeline.data(op).is_none() => {
             "no sync can help: let recovery expect a file under both of its names"
+        }
+        Cause::Torn(op) if timeline.data(op).is_some_and(|data| data.resizes()) => {
+            "no sync can help: a file can grow before its new bytes arrive. Detect the damage with a checksum, or write a new file and rename it"
         }
         Cause::Torn(_) => {
             "no sync can help: only one 512-byte sector is atomic. Detect the damage with a checksum, or write a new file and rename it"

@@ -26,7 +26,7 @@ pub use content::Content;
 pub use crash::{Crash, Loss, Part, State, StateKey};
 pub use diagnose::{Cause, Diagnosis, Finding, Oracle, Proof, Stage, diagnose};
 pub use durability::{Durability, Model, Rules};
-pub use explain::{Explanation, describe_loss, explain, listing};
+pub use explain::{Explanation, explain, listing};
 pub use explore::{Budget, Coverage, explore};
 pub use name::{Name, TreePath, printable};
 pub use random::{Random, Seed};

@@ -3,13 +3,13 @@
 //! A loop that commits ten thousand times makes the same few calls on paths of the same shape. The
 //! explorer uses that to spread its budget, and the diagnosis to report one cause once.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::name::TreePath;
 use crate::timeline::Step;
-use crate::trace::{Change, Frame, Trace};
+use crate::trace::{Change, Frame, Origin, Trace};
 
 /// A hash of what makes operations alike. It orders nothing and is never stored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -68,17 +68,63 @@ pub(crate) fn assign(trace: &Trace, last_paths: &[TreePath], steps: &mut [Step])
             (Signature::of([origin.process.as_str(), line.unwrap_or("")]), Signature::of(callers))
         })
         .collect();
-    let mut shapes: HashMap<(&str, TreePath), Signature> = HashMap::new();
-    for (op, step) in trace.ops.iter().zip(steps) {
-        let verb = verb(&op.change);
+    let mut shapes: HashMap<TreePath, Signature> = HashMap::new();
+    // The shapes of path that each call is used for, in one process and in all.
+    let mut uses: HashMap<(Signature, Option<u32>), HashSet<Signature>> = HashMap::new();
+    for (op, step) in trace.ops.iter().zip(&mut *steps) {
         let path = lasting_path(&op.change, step, |inode| &last_paths[inode.index()]).clone();
-        let what = *shapes
-            .entry((verb, path))
-            .or_insert_with_key(|(_, path)| Signature::of([verb, &shape(path)]));
-        let (line, callers) = origins[op.origin.0 as usize];
-        step.pattern = what.and(line);
-        step.site = step.pattern.and(callers);
+        let shape =
+            *shapes.entry(path).or_insert_with_key(|path| Signature::of([shape(path).as_str()]));
+        let (verb, (line, callers)) =
+            (Signature::of([verb(&op.change)]), origins[op.origin.0 as usize]);
+        (step.pattern, step.site) = (verb.and(line).and(shape), verb.and(line).and(callers));
+        for process in [None, Some(trace.origins[op.origin.0 as usize].process_number)] {
+            uses.entry((step.site, process)).or_default().insert(shape);
+        }
     }
+    for (op, step) in trace.ops.iter().zip(steps) {
+        let origin = &trace.origins[op.origin.0 as usize];
+        let shapes = |process: Option<u32>| uses.get(&(step.site, process)).map_or(0, HashSet::len);
+        // One routine that handles file after file is one place in the program, whatever their names.
+        if shapes(None) >= MANY_SHAPES
+            || (shapes(Some(origin.process_number)) > 1 && tells_place(origin))
+        {
+            step.pattern = step.site;
+        } else {
+            step.site = step.site.and(step.pattern);
+        }
+    }
+}
+
+/// A call that is used for this many shapes of path is taken to be in a loop over files.
+const MANY_SHAPES: usize = 6;
+
+/// Whether the stack says where in the user's program the call is. An interpreter's does not.
+fn tells_place(origin: &Origin) -> bool {
+    const INTERPRETERS: [&str; 17] = [
+        "python",
+        "libpython",
+        "pypy",
+        "perl",
+        "ruby",
+        "libruby",
+        "node",
+        "libnode",
+        "libuv",
+        "libjava",
+        "libnio",
+        "php",
+        "lua",
+        "dash",
+        "bash",
+        "zsh",
+        "busybox",
+    ];
+    origin.stack.len() > 1
+        && !origin
+            .stack
+            .iter()
+            .any(|frame| INTERPRETERS.iter().any(|name| frame.address.starts_with(name)))
 }
 
 /// `path` with `#` for whatever looks like a counter, a hash or a random suffix.
@@ -103,7 +149,9 @@ fn shape_of_name(name: &str) -> String {
         let has_digit = word.bytes().any(|byte| byte.is_ascii_digit());
         let is_hex = !word.is_empty() && word.bytes().all(|byte| byte.is_ascii_hexdigit());
         // Two hex letters alone are a directory of a hashed store, unless they spell `db`.
-        if is_hex && (has_digit || word.len() >= 8 || (name.len() == 2 && name != "db")) {
+        if is_hex
+            && (has_digit || word.len() >= 8 || (name.len() == 2 && word == name && name != "db"))
+        {
             shaped.push('#');
         } else {
             for letter in word.chars() {
@@ -128,6 +176,7 @@ mod tests {
         for (name, shape) in [
             ("db-journal", "db-journal"),
             ("db", "db"),
+            ("a~", "a~"),
             ("ef", "#"),
             ("000012.log", "#.log"),
             ("segment17.dat", "segment#.dat"),

@@ -130,6 +130,10 @@ pub struct Origin {
     pub call: String,
     /// The process's name.
     pub process: String,
+    /// Which process of the workload it was, counting from 0 as they first appear in the trace.
+    pub process_number: u32,
+    /// Which of that process's threads it was, counting likewise.
+    pub thread_number: u32,
     /// The callers, innermost first, without those in the C library or a language's runtime.
     pub stack: Vec<Frame>,
 }

@@ -1,10 +1,10 @@
 //! The trace as it grows, the tree that it implies, and which real file each inode is.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 
-use brownout_model::{Body, Change, Inode, Op, OriginId, Point, Trace, Tree};
+use brownout_model::{Body, Change, Inode, Op, OriginId, Point, SyncScope, Trace, Tree};
 
 use crate::RecordError;
 use crate::snapshot::Identity;
@@ -25,6 +25,8 @@ pub(crate) struct Log {
     known: HashMap<Identity, Inode>,
     /// By inode, how many names it has in the data directory.
     names: Vec<u32>,
+    /// The inodes that have changed since they were last synced, in case one leaves and comes back.
+    unsynced: HashSet<Inode>,
     written: u64,
 }
 
@@ -33,7 +35,14 @@ impl Log {
         let mut names = vec![0; start.next_inode().0 as usize];
         names[0] = 1;
         start.paths().iter().for_each(|(_, _, inode)| names[inode.0 as usize] += 1);
-        Self { tree: start.clone(), trace: Trace::new(start), known, names, written: 0 }
+        Self {
+            tree: start.clone(),
+            trace: Trace::new(start),
+            known,
+            names,
+            unsynced: HashSet::new(),
+            written: 0,
+        }
     }
 
     pub(crate) fn tree(&self) -> &Tree {
@@ -65,9 +74,33 @@ impl Log {
         self.tree.next_inode()
     }
 
-    /// Says that a real file was just made outside, whatever had its number before.
+    /// Says that a real file outside owes nothing to whatever had its number here before.
     pub(crate) fn disown(&mut self, metadata: &Metadata) {
         self.known.remove(&metadata.into());
+    }
+
+    /// Whether a real file was once in the data directory, and left it with changes not synced.
+    pub(crate) fn left_unsynced(&self, metadata: &Metadata) -> bool {
+        self.known.get(&metadata.into()).is_some_and(|inode| self.unsynced.contains(inode))
+    }
+
+    fn note_syncing(&mut self, change: &Change) {
+        match change {
+            Change::Write { inode, .. }
+            | Change::Zero { inode, .. }
+            | Change::Resize { inode, .. } => self.unsynced.extend([inode]),
+            Change::Create { place: Some(place), .. }
+            | Change::Link { place, .. }
+            | Change::Unlink { place } => self.unsynced.extend([place.dir]),
+            Change::Rename { from, to } | Change::Exchange { from, to } => {
+                self.unsynced.extend([from.dir, to.dir])
+            }
+            Change::Sync { inode, scope } if !matches!(scope, SyncScope::Range(_)) => {
+                self.unsynced.remove(inode);
+            }
+            Change::SyncAll => self.unsynced.clear(),
+            _ => {}
+        }
     }
 
     /// Refuses before `len` more bytes are read into memory, if that would be too many.
@@ -101,6 +134,7 @@ impl Log {
             }
             _ => {}
         }
+        self.note_syncing(&change);
         // A directory that is moved out takes the names in it along.
         let mut unnamed: Vec<Inode> = unnamed.into_iter().collect();
         while let Some(inode) = unnamed.pop() {

@@ -37,6 +37,8 @@ pub(crate) enum Intent {
     Sync(syncs::Intent),
     Map(mappings::Intent),
     Submit(aio::Intent),
+    /// It will change nothing, provided that no other call gets in ahead of it.
+    Nothing,
 }
 
 impl Intent {
@@ -46,7 +48,7 @@ impl Intent {
         match self {
             Self::Sync(_) => false,
             Self::Data(intent) => !intent.may_block(),
-            Self::Name(_) | Self::Attr(_) | Self::Map(_) | Self::Submit(_) => true,
+            Self::Name(_) | Self::Attr(_) | Self::Map(_) | Self::Submit(_) | Self::Nothing => true,
         }
     }
 }
@@ -73,6 +75,7 @@ pub(crate) struct Observed {
     pub(crate) acked: usize,
     pub(crate) outside: Outside,
     pub(crate) refused_ring: bool,
+    pub(crate) relayed: bool,
 }
 
 pub(crate) struct Observer {
@@ -86,7 +89,11 @@ pub(crate) struct Observer {
     stdout: Identity,
     acked: usize,
     refused_ring: bool,
+    /// Whether some acknowledgement came from a process that seems only to pass them on.
+    relayed: bool,
     threads: HashSet<Tid>,
+    /// Those of them that have changed the data directory.
+    changers: HashSet<Tid>,
     descriptions: HashMap<(Tid, i32), File>,
 }
 
@@ -102,7 +109,9 @@ impl Observer {
             stdout,
             acked: 0,
             refused_ring: false,
+            relayed: false,
             threads: HashSet::new(),
+            changers: HashSet::new(),
             descriptions: HashMap::new(),
         }
     }
@@ -119,14 +128,15 @@ impl Observer {
             | Call::Link { .. }
             | Call::Unlink(_)
             | Call::Rename { .. } => self.enter_name(tracee, call)?.map(Intent::Name),
-            Call::Write { .. }
-            | Call::Copy { .. }
-            | Call::Reshape(_)
-            | Call::Resize { .. }
-            | Call::Allocate { .. } => self.enter_data(tracee, call)?.map(Intent::Data),
-            Call::Attr { target, sets_time } => {
-                self.enter_attr(tracee, target, sets_time)?.map(Intent::Attr)
+            Call::Write { .. } | Call::Copy { .. } | Call::Reshape(_) | Call::Allocate { .. } => {
+                self.enter_data(tracee, call)?.map(Intent::Data)
             }
+            Call::Resize { .. } => {
+                Some(self.enter_data(tracee, call)?.map_or(Intent::Nothing, Intent::Data))
+            }
+            Call::Attr { target, sets_time } => Some(
+                self.enter_attr(tracee, target, sets_time)?.map_or(Intent::Nothing, Intent::Attr),
+            ),
             Call::Sync { .. }
             | Call::SyncAll
             | Call::SyncFilesystem(_)
@@ -162,6 +172,7 @@ impl Observer {
         match intent {
             Intent::Sync(intent) => self.leave_sync(done, intent),
             _ if (-4095..0).contains(&registers.result) => Ok(()),
+            Intent::Nothing => Ok(()),
             Intent::Name(intent) => self.leave_name(done, intent),
             Intent::Data(intent) => self.leave_data(done, intent),
             Intent::Attr(intent) => self.leave_attr(done, intent),
@@ -186,6 +197,7 @@ impl Observer {
         self.rings.forget(tid);
         if gone {
             self.threads.remove(&tid);
+            self.changers.remove(&tid);
         }
     }
 
@@ -199,11 +211,13 @@ impl Observer {
             acked: self.acked,
             outside: self.outside.finish(),
             refused_ring: self.refused_ring,
+            relayed: self.relayed,
         })
     }
 
     /// The caller of a change, which a finding may have to point at.
     fn caller(&mut self, done: Return, call: &'static str) -> io::Result<Caller> {
+        self.changers.insert(done.tracee.0);
         Ok(Caller { call, origin: self.origins.intern(done.tracee, call, Some(done.registers))? })
     }
 

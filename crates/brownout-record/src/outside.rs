@@ -21,22 +21,27 @@ pub struct Outside {
 #[derive(Default)]
 pub(crate) struct OutsideWatch {
     paths: BTreeSet<PathBuf>,
-    /// Files with bytes that were not synced, in case one is moved in.
+    /// Files and directories with changes that were not synced, in case one is moved in.
     dirty: HashSet<Identity>,
 }
 
 impl OutsideWatch {
-    /// Notes a write to the file that the link `descriptor` leads to.
-    pub(crate) fn written(&mut self, metadata: &Metadata, descriptor: &Path) {
-        if metadata.is_file() && self.dirty.insert(metadata.into()) && metadata.nlink() > 0 {
+    /// Notes a write to the file that the link `descriptor` leads to, which may have `synced` itself.
+    pub(crate) fn written(&mut self, metadata: &Metadata, descriptor: &Path, synced: bool) {
+        if metadata.is_file()
+            && (synced || self.dirty.insert(metadata.into()))
+            && metadata.nlink() > 0
+        {
             self.note(fs::canonicalize(descriptor).ok());
         }
     }
 
     /// Notes that the name `path` was made or removed.
     pub(crate) fn named(&mut self, path: &Path) {
+        let Some(dir) = path.parent() else { return };
+        self.dirty.extend(fs::metadata(dir).map(|dir| Identity::from(&dir)));
         self.note(
-            path.parent().and_then(|dir| Some(fs::canonicalize(dir).ok()?.join(path.file_name()?))),
+            fs::canonicalize(dir).ok().zip(path.file_name()).map(|(dir, name)| dir.join(name)),
         );
     }
 

@@ -57,6 +57,8 @@ pub struct Recording {
     pub outside: Outside,
     /// Whether it asked for io_uring, and was told that there is none.
     pub refused_ring: bool,
+    /// Whether some of its stdout came through a pipe and another process, which can delay it.
+    pub relayed: bool,
     /// How long processes outlasted the first before they were killed, if any had to be.
     pub killed_after: Option<Duration>,
 }
@@ -126,6 +128,7 @@ pub fn record(workload: Workload<'_>) -> Result<Recording, RecordError> {
         elapsed,
         outside: observed.outside,
         refused_ring: observed.refused_ring,
+        relayed: observed.relayed,
         killed_after: (attended.cut == Some(Cut::Lingering)).then_some(crate::attendant::GRACE),
     })
 }

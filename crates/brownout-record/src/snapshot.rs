@@ -259,9 +259,7 @@ fn read_content(file: &File, size: u64) -> io::Result<Content> {
     {
         let mut bytes = vec![0; chunk.len() as usize];
         file.read_exact_at(&mut bytes, chunk.start)?;
-        if bytes.iter().any(|&byte| byte != 0) || chunk.len() < CHUNK_BYTES {
-            content.write(chunk.start, &bytes.into());
-        }
+        content.write(chunk.start, &bytes.into());
     }
     content.set_size(size);
     Ok(content)

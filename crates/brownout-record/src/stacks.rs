@@ -30,6 +30,7 @@ type Address = (BinaryId, u64);
 struct RawOrigin {
     call: &'static str,
     process: Rc<str>,
+    numbers: (u32, u32),
     stack: Vec<Address>,
 }
 
@@ -41,6 +42,8 @@ struct Code {
 
 struct Process {
     name: Rc<str>,
+    number: u32,
+    threads: HashMap<Tid, u32>,
     code: Vec<Code>,
     unwinder: UnwinderX86_64<bytes::Bytes>,
 }
@@ -49,6 +52,7 @@ struct Process {
 pub(crate) struct Origins {
     leaders: HashMap<Tid, Tid>,
     processes: HashMap<Tid, Process>,
+    started: u32,
     binaries: Binaries,
     cache: CacheX86_64,
     ids: HashMap<RawOrigin, OriginId>,
@@ -79,8 +83,11 @@ impl Origins {
                         .unwrap_or_default()
                         .trim_ascii_end(),
                 );
+                self.started += 1;
                 slot.insert(Process {
                     name: name.into(),
+                    number: self.started - 1,
+                    threads: HashMap::new(),
                     code: Vec::new(),
                     unwinder: UnwinderX86_64::new(),
                 })
@@ -92,10 +99,12 @@ impl Origins {
             }
             None => Vec::new(),
         };
+        let threads = process.threads.len() as u32;
+        let numbers = (process.number, *process.threads.entry(tracee.0).or_insert(threads));
         let next = OriginId(self.ids.len() as u32);
         Ok(*self
             .ids
-            .entry(RawOrigin { call, process: Rc::clone(&process.name), stack })
+            .entry(RawOrigin { call, process: Rc::clone(&process.name), numbers, stack })
             .or_insert(next))
     }
 
@@ -104,7 +113,11 @@ impl Origins {
         let mut symbols: HashMap<BinaryId, Symbols> = HashMap::new();
         let mut frames: HashMap<Address, Vec<Frame>> = HashMap::new();
         let mut origins = vec![Origin::default(); self.ids.len()];
-        for (RawOrigin { call, process, stack: addresses }, id) in self.ids {
+        for (
+            RawOrigin { call, process, numbers: (process_number, thread_number), stack: addresses },
+            id,
+        ) in self.ids
+        {
             let mut stack = Vec::new();
             for (binary, address) in addresses {
                 if stack.len() < MOST_SHOWN {
@@ -119,8 +132,13 @@ impl Origins {
                 }
             }
             stack.truncate(MOST_SHOWN);
-            origins[id.0 as usize] =
-                Origin { call: call.to_owned(), process: process.to_string(), stack };
+            origins[id.0 as usize] = Origin {
+                call: call.to_owned(),
+                process: process.to_string(),
+                process_number,
+                thread_number,
+                stack,
+            };
         }
         origins
     }

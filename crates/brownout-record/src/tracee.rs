@@ -7,13 +7,14 @@ use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 
 use brownout_model::Span;
 use brownout_sys::ptrace::Tid;
 
 use crate::calls::{At, Source, Target};
+use crate::snapshot::Identity;
 
 const PATH_MAX: usize = 4096;
 
@@ -134,6 +135,13 @@ impl Tracee {
         Ok(given.map(|given| self.resolve(at.dir, given)))
     }
 
+    /// As [`Self::path`], for a path whose root is the directory that it starts from.
+    pub(crate) fn rooted_path(self, at: At) -> io::Result<Option<PathBuf>> {
+        Ok(self
+            .string(at.pointer)?
+            .map(|given| self.resolve(at.dir, [b"./".as_slice(), &given].concat())))
+    }
+
     pub(crate) fn resolve(self, dir: i32, given: Vec<u8>) -> PathBuf {
         let given = PathBuf::from(OsString::from_vec(given));
         // These mean the process that asks, and that would be us.
@@ -190,6 +198,14 @@ impl Tracee {
             })
         };
         Ok(text.split(|&byte| byte == b'\n').filter_map(parse).collect())
+    }
+
+    /// Whether its stdin is a pipe that the workload made, as that of `cat` is in `app | cat`.
+    pub(crate) fn reads_inner_pipe(self) -> io::Result<bool> {
+        let ours = found(fs::metadata("/proc/self/fd/0"))?.map(|ours| Identity::from(&ours));
+        Ok(self.stat_descriptor(0)?.is_some_and(|stdin| {
+            stdin.file_type().is_fifo() && Some(Identity::from(&stdin)) != ours
+        }))
     }
 
     /// The thread that leads its process.

@@ -24,7 +24,7 @@ impl Output {
         };
         let bytes: Vec<u8> =
             self.head.iter().chain(gap.as_bytes()).chain(&self.tail).copied().collect();
-        String::from_utf8_lossy(&bytes).trim_end().to_owned()
+        String::from_utf8_lossy(&bytes).trim_end().trim_start_matches(['\r', '\n']).to_owned()
     }
 }
 

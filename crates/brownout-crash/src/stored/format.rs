@@ -44,6 +44,7 @@ pub(super) struct Header {
     pub(super) check: Option<Vec<Text>>,
     pub(super) model: String,
     pub(super) stale_garbage: bool,
+    pub(super) caveats: Vec<crate::capture::Caveat>,
     pub(super) acks: Range,
 }
 
@@ -51,21 +52,16 @@ pub(super) struct Header {
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum Line {
-    /// An inode of the starting tree. Each of its `runs` is an offset and the bytes there.
-    Inode {
-        kind: Kind,
-        attrs: Attrs,
-        size: u64,
-        runs: Vec<(u64, Range)>,
-    },
+    /// An inode of the starting tree. Each of its `runs` is an offset and the bytes there. `zeros`
+    /// were written as zeros, and all else is holes.
+    Inode { kind: Kind, attrs: Attrs, size: u64, runs: Vec<(u64, Range)>, zeros: Vec<Range> },
     /// A name in the starting tree.
-    Name {
-        place: Place,
-        inode: u32,
-    },
+    Name { place: Place, inode: u32 },
     Origin {
         call: String,
         process: String,
+        process_number: u32,
+        thread_number: u32,
         stack: Vec<Frame>,
     },
     /// `overlap` gives the points at which it began and ended, if other operations came between.

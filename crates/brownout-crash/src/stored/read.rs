@@ -17,6 +17,10 @@ use super::{BYTES, INDEX, Scenario};
 use crate::Error;
 use crate::command::{Command, Steps};
 
+static ZEROS: [u8; 1 << 16] = [0; 1 << 16];
+/// The most that a starting tree holds.
+const MOST_ZEROS: u64 = 4 << 30;
+
 /// What is wrong with a recording.
 type Flaw = Box<dyn std::error::Error>;
 
@@ -63,7 +67,7 @@ impl Reader {
         let mut named_dirs = HashSet::new();
         loop {
             match lines.next().ok_or("it is cut short")?? {
-                Line::Inode { kind: what, attrs: with, size, runs } => {
+                Line::Inode { kind: what, attrs: with, size, runs, zeros } => {
                     let inode = trace.start.next_inode();
                     trace.start.apply(&Change::Create {
                         inode,
@@ -71,7 +75,7 @@ impl Reader {
                         kind: kind(what),
                         attrs: attrs(with),
                     })?;
-                    trace.start.set_content(inode, self.content(size, runs)?);
+                    trace.start.set_content(inode, self.content(size, runs, zeros)?);
                 }
                 Line::Name { place: at, inode } => {
                     let (place, inode) = (place(at)?, Inode(inode));
@@ -84,12 +88,18 @@ impl Reader {
                     }
                     trace.start.apply(&Change::Link { inode, place })?;
                 }
-                Line::Origin { call, process, stack } => {
+                Line::Origin { call, process, process_number, thread_number, stack } => {
                     let stack =
                         stack.into_iter().map(|format::Frame { function, source, address }| {
                             Frame { function, source, address }
                         });
-                    trace.origins.push(Origin { call, process, stack: stack.collect() });
+                    trace.origins.push(Origin {
+                        call,
+                        process,
+                        process_number,
+                        thread_number,
+                        stack: stack.collect(),
+                    });
                 }
                 Line::Op { change, origin, overlap } => {
                     let (began, ended) = overlap.unwrap_or((trace.end().0, trace.end().0 + 1));
@@ -110,9 +120,26 @@ impl Reader {
         Ok(self.bytes.slice_ref(inside.ok_or("it refers to bytes that trace.bin does not have")?))
     }
 
-    fn content(&self, size: u64, runs: Vec<(u64, Range)>) -> Result<Content, Flaw> {
+    fn content(
+        &self,
+        size: u64,
+        runs: Vec<(u64, Range)>,
+        zeros: Vec<Range>,
+    ) -> Result<Content, Flaw> {
         let mut content = Content::default();
         content.set_size(span((0, size))?.end);
+        if zeros
+            .iter()
+            .try_fold(0, |sum: u64, &(start, end)| {
+                sum.checked_add(end.checked_sub(start).filter(|_| end <= size)?)
+            })
+            .is_none_or(|sum| sum > MOST_ZEROS)
+        {
+            return Err("a file has more zeros than it can".into());
+        }
+        for chunk in zeros.into_iter().flat_map(|range| clipped(range).chunks(ZEROS.len() as u64)) {
+            content.write(chunk.start, &Bytes::from_static(&ZEROS[..chunk.len() as usize]));
+        }
         for (offset, range) in runs {
             let data = self.fetch(range)?;
             if offset.saturating_add(data.len() as u64) > size {
@@ -185,6 +212,7 @@ fn scenario(header: Header) -> Result<Scenario, Flaw> {
         workload: command(header.workload),
         program_sha256: header.program_sha256,
         data: word(header.data_dir).into(),
+        caveats: header.caveats,
         steps: Steps { recover: header.recover.map(command), check: header.check.map(command) },
         rules: Rules { model, stale_garbage: header.stale_garbage },
     })

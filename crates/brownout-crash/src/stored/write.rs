@@ -60,6 +60,7 @@ impl Writer {
             check: scenario.steps.check.as_ref().map(words),
             model: scenario.rules.model.name().to_owned(),
             stale_garbage: scenario.rules.stale_garbage,
+            caveats: scenario.caveats.clone(),
             acks: self.store(&trace.acks)?,
         };
         self.line(&header)?;
@@ -73,6 +74,8 @@ impl Writer {
             self.line(&Line::Origin {
                 call: origin.call,
                 process: origin.process,
+                process_number: origin.process_number,
+                thread_number: origin.thread_number,
                 stack: stack.collect(),
             })?;
         }
@@ -96,11 +99,13 @@ impl Writer {
             let runs = pieces
                 .map(|run| Ok((run.start, self.store(&content.read(run))?)))
                 .collect::<io::Result<_>>()?;
+            let zeros = content.zero_filled().into_iter().map(|run| (run.start, run.end)).collect();
             self.line(&Line::Inode {
                 kind: kind(&node.kind()),
                 attrs: attrs(&node.attrs),
                 size: content.size(),
                 runs,
+                zeros,
             })?;
         }
         tree.paths().iter().try_for_each(|(_, at, inode)| {

@@ -153,8 +153,14 @@ fn missing_syncs(durability: &Durability<'_>, loss: Loss, trigger: OpId) -> Vec<
     let side = usize::from(loss.atom().is_some_and(|atom| atom.is_old_name()));
     let Some(inode) = targets(timeline, loss.op)[side] else { return Vec::new() };
     let mut between = (loss.op.0..trigger.0).rev().map(OpId);
-    let anchor =
-        between.find(|&op| targets(timeline, op).contains(&Some(inode))).unwrap_or(loss.op);
+    // What another thread does to a directory meanwhile is chance, and is no part of this cause.
+    let same_flow = |op: OpId| {
+        !timeline.is_dir(inode)
+            || timeline.origin(op).thread_number == timeline.origin(loss.op).thread_number
+    };
+    let anchor = between
+        .find(|&op| targets(timeline, op).contains(&Some(inode)) && same_flow(op))
+        .unwrap_or(loss.op);
     let side = usize::from(targets(timeline, anchor)[0] != Some(inode));
     let pattern = |op: OpId| timeline.step(op).pattern;
     let mut syncs = Vec::new();

@@ -73,7 +73,10 @@ impl<O: Oracle> Shrinker<'_, '_, O> {
 
     /// Finds a point that fails right after one that does not.
     fn earlier_point(&mut self) -> Result<(), O::Error> {
-        // Before the first loss these losses mean nothing, and a failure there has another cause.
+        // If the state is bad before the first lost operation even happens, its loss is beside the point.
+        if let Some(first) = self.best.lost.first() {
+            self.adopt(first.op.before(), &[])?;
+        }
         let mut least = self.best.lost.first().map_or(Point(0), |loss| loss.op.after());
         if self.adopt(least, &self.best.lost.clone())? {
             return Ok(());

@@ -83,16 +83,6 @@ pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<Strin
     lines
 }
 
-/// One loss, as a phrase that names its operation.
-pub fn describe_loss(timeline: &Timeline, loss: Loss) -> String {
-    format!(
-        "{} {}: {}",
-        call(timeline, loss.op),
-        object(timeline, loss.op),
-        fate(timeline, &[loss])
-    )
-}
-
 fn fate(timeline: &Timeline, parts: &[Loss]) -> String {
     let data = timeline.data(parts[0].op);
     let mut phrases: Vec<String> = Vec::new();
@@ -167,7 +157,12 @@ fn object(timeline: &Timeline, op: OpId) -> String {
 
 fn who(timeline: &Timeline, op: OpId) -> String {
     let origin = timeline.origin(op);
-    let process = printable(origin.process.as_bytes());
+    let thread = if origin.thread_number > 0 {
+        format!(" thread {}", u64::from(origin.thread_number) + 1)
+    } else {
+        String::new()
+    };
+    let process = printable(origin.process.as_bytes()) + &thread;
     origin.stack.first().map_or(process.clone(), |site| format!("{process} ({})", frame(site)))
 }
 

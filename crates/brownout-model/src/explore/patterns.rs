@@ -5,7 +5,7 @@
 //! in their classes multiply to at most `2^n`, so the first round sees everything once and later
 //! rounds double the attention paid to repeats.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 
 use super::{Explorer, Flow, sample};
@@ -188,7 +188,7 @@ fn point_classes(durability: &Durability<'_>) -> Vec<Vec<Point>> {
 /// Groups `items` by signature, in order of first appearance. Each group is ordered first, last,
 /// then ever more finely between, so that any prefix of it is spread evenly.
 fn classify<T: Copy>(items: impl Iterator<Item = (Signature, T)>) -> Vec<Vec<T>> {
-    let mut numbers: HashMap<Signature, usize> = HashMap::new();
+    let mut numbers: BTreeMap<Signature, usize> = BTreeMap::new();
     let mut groups: Vec<Vec<T>> = Vec::new();
     for (signature, item) in items {
         let number = *numbers.entry(signature).or_insert(groups.len());

@@ -185,3 +185,51 @@ fn a_file_under_both_names_is_a_torn_rename() {
     assert_eq!(ids(&found), ["torn-rename/d/x"]);
     assert_eq!(found[0].0.possible_on, [Model::Posix, Model::Btrfs]);
 }
+
+#[test]
+fn a_sync_is_not_moved_past_what_another_thread_happened_to_do() {
+    let mut trace = trace("create log; create table; ack");
+    trace.origins.push(Origin { thread_number: 1, ..trace.origins[0].clone() });
+    trace.ops[1].origin = OriginId(2);
+    let mut rule = Rule {
+        accepts: |tree: &str, acks| acks == 0 || tree.contains("log"),
+        asked: HashSet::new(),
+    };
+    let Ok(diagnosis) = diagnose(
+        &Timeline::new(trace).unwrap(),
+        Rules::default(),
+        Budget { states: 99, seed: Seed(1) },
+        &mut rule,
+    );
+    assert_eq!(diagnosis.findings[0].syncs, [(OpId(0), Inode::ROOT)]);
+}
+
+#[test]
+fn findings_outlive_an_interruption_while_their_fix_is_tried() {
+    struct Impatient;
+    impl Oracle for Impatient {
+        type Rejection = ();
+        type Error = &'static str;
+
+        fn judge(
+            &mut self,
+            states: &[State],
+            stage: Stage,
+        ) -> Result<Vec<Option<()>>, Self::Error> {
+            let verdicts = states
+                .iter()
+                .map(|state| (!saved(&show(&state.tree), state.acked / 5)).then_some(()));
+            if stage == Stage::Proving { Err("interrupted") } else { Ok(verdicts.collect()) }
+        }
+    }
+    let timeline =
+        Timeline::new(trace(&saves("create t; write t 0 X 600; fsync t; rename t f; ack")))
+            .unwrap();
+    let diagnosis =
+        diagnose(&timeline, Rules::default(), Budget { states: 20, seed: Seed(1) }, &mut Impatient)
+            .unwrap();
+    assert_eq!(
+        (diagnosis.stopped, diagnosis.findings[0].proof),
+        (Some("interrupted"), Proof::None)
+    );
+}

@@ -28,7 +28,7 @@ pub(crate) fn trace(script: &str) -> Trace {
 pub(crate) fn push(trace: &mut Trace, change: Change, line: &str) {
     let call = line.split_whitespace().next().unwrap().to_owned();
     let known = trace.origins.iter().position(|origin| origin.call == call).unwrap_or_else(|| {
-        trace.origins.push(Origin { call, process: "test".into(), stack: Vec::new() });
+        trace.origins.push(Origin { call, process: "test".into(), ..Origin::default() });
         trace.origins.len() - 1
     });
     trace.push(change, OriginId(known as u32));

@@ -98,7 +98,7 @@ impl Observer {
             }
             let Some(metadata) = tracee.stat_descriptor(fd)? else { break };
             let Some(inode) = self.log.inode(&metadata) else {
-                self.outside.written(&metadata, &tracee.descriptor(fd));
+                self.outside.written(&metadata, &tracee.descriptor(fd), false);
                 continue;
             };
             self.note_stores(None)?;

@@ -11,7 +11,7 @@ use crate::RecordError;
 use crate::calls::{Call, Source};
 use crate::log::Caller;
 use crate::snapshot::Identity;
-use crate::tracee::{Tracee, found};
+use crate::tracee::{Description, Tracee, found};
 
 /// Where a write goes, and whether the file is synced with it.
 #[derive(Clone, Copy)]
@@ -34,6 +34,11 @@ impl Intent {
     pub(super) fn may_block(&self) -> bool {
         matches!(self, Self::Acknowledge { may_block: true } | Self::Copy { may_block: true, .. })
     }
+}
+
+/// Whether a write with these `RWF_` flags syncs itself. `O_SYNC` includes the bit of `O_DSYNC`.
+fn is_synced(open: Description, flags: i32) -> bool {
+    open.flags & libc::O_DSYNC != 0 || flags & (libc::RWF_SYNC | libc::RWF_DSYNC) != 0
 }
 
 impl Observer {
@@ -64,7 +69,13 @@ impl Observer {
             });
         }
         let Some(inode) = self.log.inode(&metadata).filter(|_| metadata.is_file()) else {
-            self.outside.written(&metadata, &path);
+            let synced = match call {
+                Call::Write { fd, flags, .. } if metadata.is_file() => {
+                    self.description(tracee, fd)?.is_some_and(|open| is_synced(open, flags))
+                }
+                _ => false,
+            };
+            self.outside.written(&metadata, &path, synced);
             return Ok(None);
         };
         self.note_stores(Some(inode))?;
@@ -105,12 +116,10 @@ impl Observer {
         offset: Option<u64>,
         flags: i32,
     ) -> Result<Option<Destination>, RecordError> {
-        Ok(self.description(tracee, fd)?.map(|open| {
+        let destination = self.description(tracee, fd)?.map(|open| {
             let appends = flags & libc::RWF_APPEND != 0
                 || (open.flags & libc::O_APPEND != 0 && flags & libc::RWF_NOAPPEND == 0);
-            // `O_SYNC` includes the bit of `O_DSYNC`.
-            let synced =
-                open.flags & libc::O_DSYNC != 0 || flags & (libc::RWF_SYNC | libc::RWF_DSYNC) != 0;
+            let synced = is_synced(open, flags);
             Destination {
                 inode,
                 offset: if appends {
@@ -120,7 +129,11 @@ impl Observer {
                 },
                 synced,
             }
-        }))
+        });
+        if destination.is_some_and(|to| to.synced) {
+            self.note_stores(None)?;
+        }
+        Ok(destination)
     }
 
     pub(super) fn leave_data(&mut self, done: Return, intent: Intent) -> Result<(), RecordError> {
@@ -131,6 +144,8 @@ impl Observer {
             }
             Intent::Acknowledge { .. } => {
                 self.acked += len as usize;
+                self.relayed |=
+                    !self.changers.contains(&done.tracee.0) && done.tracee.reads_inner_pipe()?;
                 let caller = self.process(done.tracee, "stdout")?;
                 self.log.push(Change::Ack { upto: self.acked }, caller).map(drop)
             }

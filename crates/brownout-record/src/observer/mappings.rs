@@ -82,7 +82,7 @@ impl Observer {
         };
         let Some(inode) = self.log.inode(&metadata) else {
             if writable {
-                self.outside.written(&metadata, &tracee.descriptor(fd));
+                self.outside.written(&metadata, &tracee.descriptor(fd), false);
             }
             return Ok(None);
         };

@@ -21,12 +21,23 @@ pub(crate) struct Named {
 
 pub(crate) enum Intent {
     Create(Named),
-    CreateUnnamed { inside: bool },
+    CreateUnnamed {
+        inside: bool,
+    },
     Truncate(Inode),
+    /// An open that makes and empties nothing, provided that no other call gets in ahead of it.
+    Reopen,
     Make(Named),
-    Link { inode: Option<Inode>, to: Named },
+    Link {
+        inode: Option<Inode>,
+        to: Named,
+    },
     Unlink(Named),
-    Rename { from: Named, to: Named, exchange: bool },
+    Rename {
+        from: Named,
+        to: Named,
+        exchange: bool,
+    },
 }
 
 impl Observer {
@@ -51,10 +62,15 @@ impl Observer {
         call: Call,
     ) -> Result<Option<Intent>, RecordError> {
         let intent = match call {
-            Call::Open { at, flags } => self.enter_open(tracee, at, flags)?,
+            Call::Open { at, flags } => self.enter_open(tracee, tracee.path(at)?, flags)?,
             Call::OpenHow { at, how } => match found(tracee.words(how))? {
-                Some([flags]) if flags as i32 & OPEN_CHANGES != 0 => {
-                    self.enter_open(tracee, at, flags as i32)?
+                Some([flags, _, resolve]) if flags as i32 & OPEN_CHANGES != 0 => {
+                    let path = if resolve & libc::RESOLVE_IN_ROOT == 0 {
+                        tracee.path(at)
+                    } else {
+                        tracee.rooted_path(at)
+                    };
+                    self.enter_open(tracee, path?, flags as i32)?
                 }
                 _ => None,
             },
@@ -85,7 +101,7 @@ impl Observer {
             ) => to.place.is_some(),
             Some(Intent::Rename { from, to, .. }) => from.place.is_some() || to.place.is_some(),
             Some(Intent::Truncate(_)) => true,
-            Some(Intent::CreateUnnamed { .. }) | None => false,
+            Some(Intent::CreateUnnamed { .. } | Intent::Reopen) | None => false,
         };
         if inside {
             self.note_stores(None)?;
@@ -93,8 +109,13 @@ impl Observer {
         Ok(intent)
     }
 
-    fn enter_open(&mut self, tracee: Tracee, at: At, flags: i32) -> io::Result<Option<Intent>> {
-        let Some(path) = tracee.path(at)?.filter(|_| flags & libc::O_PATH == 0) else {
+    fn enter_open(
+        &mut self,
+        tracee: Tracee,
+        path: Option<PathBuf>,
+        flags: i32,
+    ) -> io::Result<Option<Intent>> {
+        let Some(path) = path.filter(|_| flags & libc::O_PATH == 0) else {
             return Ok(None);
         };
         Ok(match tracee.stat(&path, true)? {
@@ -104,13 +125,14 @@ impl Observer {
             Some(file) if file.is_file() && flags & libc::O_TRUNC != 0 => {
                 let inode = self.log.inode(&file);
                 if inode.is_none() {
-                    self.outside.written(&file, &path);
+                    self.outside.written(&file, &path, false);
                 }
-                inode.map(Intent::Truncate)
+                Some(inode.map_or(Intent::Reopen, Intent::Truncate))
             }
             None if flags & libc::O_CREAT != 0 => Some(Intent::Create(self.named(tracee, path)?)),
             // Opening a pipe can wait for another process, so it must not be waited for.
-            _ => None,
+            Some(special) if !special.is_file() && flags & libc::O_EXCL == 0 => None,
+            _ => Some(Intent::Reopen),
         })
     }
 
@@ -124,6 +146,7 @@ impl Observer {
                 }
                 self.made(done, "create", named)
             }
+            Intent::Reopen => Ok(()),
             Intent::Make(named) => self.made(done, done.call, named),
             Intent::CreateUnnamed { inside } => match found(fs::metadata(descriptor()))? {
                 Some(metadata) if inside => {
@@ -261,9 +284,10 @@ impl Observer {
                 inodes.push(inode);
                 continue;
             }
+            let dirty = self.outside.is_dirty(&metadata) || self.log.left_unsynced(&metadata);
             let inode = self.log.adopt(&metadata);
             self.log.push(Change::Create { inode, place, kind, attrs }, caller)?;
-            for run in content.stored() {
+            for run in content.allocated() {
                 self.log.push(
                     Change::Write { inode, offset: run.start, data: content.read(run).into() },
                     caller,
@@ -272,7 +296,7 @@ impl Observer {
             if self.log.size(inode) != content.size() {
                 self.log.push(Change::Resize { inode, size: content.size() }, caller)?;
             }
-            clean.extend((!self.outside.is_dirty(&metadata)).then_some(inode));
+            clean.extend((!dirty).then_some(inode));
             inodes.push(inode);
         }
         for inode in clean {

@@ -1,5 +1,6 @@
 //! Calls that make changes durable, or seem to.
 
+use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 
 use brownout_model::{Change, Point, Span, SyncScope};
@@ -14,6 +15,8 @@ pub(crate) struct Intent {
     /// One `msync` can cover several files.
     changes: Vec<Change>,
     began: Point,
+    /// The file that it syncs, if that is outside the data directory.
+    outside: Option<Metadata>,
 }
 
 impl Observer {
@@ -30,10 +33,16 @@ impl Observer {
         };
         let inode = metadata.as_ref().and_then(|metadata| self.log.inode(metadata));
         let changes: Vec<Change> = match call {
-            Call::Sync { scope, .. } => {
-                metadata.inspect(|metadata| self.outside.synced(metadata));
-                inode.map(|inode| Change::Sync { inode, scope }).into_iter().collect()
-            }
+            Call::Sync { scope, .. } => match inode {
+                Some(inode) => vec![Change::Sync { inode, scope }],
+                None => {
+                    return Ok(Some(Intent {
+                        changes: Vec::new(),
+                        began: self.log.now(),
+                        outside: metadata,
+                    }));
+                }
+            },
             Call::Hint(_) => inode.map(|inode| Change::Hint { inode }).into_iter().collect(),
             Call::SyncMapping(addresses) => (self.mapped.files_at(tracee, addresses)?.into_iter())
                 .map(|(inode, span)| Change::Sync { inode, scope: SyncScope::Range(span) })
@@ -53,14 +62,19 @@ impl Observer {
             return Ok(None);
         }
         self.note_stores(None)?;
-        Ok(Some(Intent { changes, began: self.log.now() }))
+        Ok(Some(Intent { changes, began: self.log.now(), outside: None }))
     }
 
     pub(super) fn leave_sync(
         &mut self,
         done: Return,
-        Intent { changes, began }: Intent,
+        Intent { changes, began, outside }: Intent,
     ) -> Result<(), RecordError> {
+        if let Some(metadata) = outside.filter(|_| done.registers.result == 0) {
+            self.outside.synced(&metadata);
+            self.log.disown(&metadata);
+            return Ok(());
+        }
         let caller = self.process(done.tracee, done.call)?;
         changes
             .into_iter()

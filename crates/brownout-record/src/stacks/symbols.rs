@@ -95,8 +95,22 @@ impl Symbols {
             outermost.function =
                 symbol.map(|(_, name)| addr2line::demangle_auto(name.into(), None).into_owned());
         }
+        frames.iter_mut().filter_map(|frame| frame.function.as_mut()).for_each(drop_parameters);
         frames.retain(|frame| !frame.function.as_deref().is_some_and(is_runtime));
         frames
+    }
+}
+
+/// A demangled C++ name ends in the types of its parameters, which can fill a screen.
+fn drop_parameters(function: &mut String) {
+    let name = function.trim_end_matches(" const");
+    let mut depth = 0;
+    let opening = name.bytes().rposition(|byte| {
+        depth += i32::from(byte == b')') - i32::from(byte == b'(');
+        depth == 0
+    });
+    if let Some(opening) = opening.filter(|_| name.ends_with(')')) {
+        function.truncate(opening);
     }
 }
 

@@ -17,7 +17,7 @@ Every command runs in a scratch data directory, and a CMD is given to `sh -c`. W
 its acknowledgements: the check finds all that was printed before the crash in the file $BROWNOUT_ACKS.
 
 Example:
-  brownout crash --setup 'echo old > conf' --check 'grep -qx -e old -e new conf' -- sed -i s/old/new/ conf";
+  brownout crash --setup 'echo old > conf' --check 'grep -qE \"old|new\" conf' -- sed -i s/old/new/ conf";
 
 #[derive(Debug, Args)]
 #[command(after_help = ABOUT_CRASH, override_usage = "brownout crash [OPTIONS] (-- WORKLOAD [ARG]... | --trace EVIDENCE_DIR)")]

@@ -211,3 +211,24 @@ fn stdin_reaches_the_workload() {
     )
     .is("PASS");
 }
+
+#[test]
+fn an_absolute_link_into_from_leads_into_the_copy() {
+    let lab = Lab::new();
+    fs::create_dir(lab.path("mine")).unwrap();
+    fs::write(lab.path("mine/f"), "old\n").unwrap();
+    std::os::unix::fs::symlink(lab.path("mine/f"), lab.path("mine/current")).unwrap();
+    lab.crash(&["--from", "mine", "--check", CHECK], "echo new 1<> current; sync f; echo saved")
+        .is("PASS");
+    assert_eq!(lab.read("mine/f"), "old\n");
+}
+
+#[test]
+fn a_run_that_stopped_at_expected_hangs_is_no_pass() {
+    let lab = Lab::new();
+    fs::write(lab.path("known.toml"), "version = 1\n[[expect]]\nid = '*'\nreason = 'known'\n")
+        .unwrap();
+    let options =
+        ["--recover", "[ ! -e t ] || sleep 1000", "--timeout", "500ms", "--expect", "known.toml"];
+    lab.save(&options, SAFE).is("COULD-NOT-RUN").says("stopped early");
+}

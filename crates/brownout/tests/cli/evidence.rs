@@ -189,3 +189,42 @@ fn a_directory_that_is_not_evidence_could_not_run() {
         .chain([&&["verify", "ev"][..]])
         .for_each(|reader| drop(lab.run(reader).is("COULD-NOT-RUN").says("--evidence")));
 }
+
+#[test]
+fn overwriting_zeros_is_no_allocation_whether_live_copied_or_stored() {
+    // On ext4, fdatasync of a plain overwrite leaves the journal, and so the rename, unsynced.
+    let workload = "mv t f; printf x | dd of=wal conv=notrunc,fdatasync; echo saved";
+    let lab = Lab::new();
+    let setup = "echo old > f; echo new > t; head -c 2M /dev/zero > wal";
+    assert!(
+        lab.command("sh")
+            .args(["-c", &format!("mkdir mine; cd mine; {setup}")])
+            .status()
+            .unwrap()
+            .success()
+    );
+    lab.crash(
+        &["--model", "ext4", "--from", "mine", "--check", CHECK, "--evidence", "ev"],
+        workload,
+    )
+    .finds(&["crash/lost-rename/f"]);
+    lab.run(&["replay", "ev"]).finds(&["crash/lost-rename/f"]);
+}
+
+#[test]
+fn a_stored_trace_keeps_the_warnings_of_its_recording() {
+    let lab = Lab::new();
+    lab.save(&["--evidence", "ev"], &format!("echo x > {}; {SAFE}", lab.text("side"))).is("WARN");
+    assert_eq!(
+        lab.run(&["crash", "--trace", "ev"]).ids("warn"),
+        ["crash/recording/outside-writes"]
+    );
+}
+
+#[test]
+fn a_report_may_not_go_inside_the_evidence() {
+    Lab::new()
+        .save(&["--evidence", "ev", "--junit", "ev/r.xml"], SAFE)
+        .is("COULD-NOT-RUN")
+        .says("beside it");
+}

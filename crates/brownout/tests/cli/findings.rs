@@ -135,3 +135,21 @@ fn the_guides_example_fails_and_passes_as_the_guide_says() {
         .finds(&["crash/lost-write/settings", "crash/lost-rename/settings"]);
     example("config-file", "careful").is("PASS");
 }
+
+#[test]
+fn one_routine_that_mistreats_many_files_is_one_finding() {
+    let lab = Lab::new();
+    let setup = "for f in one two three four five six seven; do echo old > $f; done";
+    lab.run(&["crash", "--setup", setup, "--", &lab.compile("calls"), "replace_each"])
+        .finds(&["crash/lost-write/one"])
+        .says("2 like places");
+    lab.crash(&["--setup", setup], "for f in *; do echo new > t; mv t $f; done")
+        .finds(&["crash/lost-write/five"]);
+}
+
+#[test]
+fn copying_over_a_file_is_blamed_on_the_truncation() {
+    Lab::new()
+        .crash(&["--setup", "echo old > a; echo new > b"], "cp b a")
+        .finds(&["crash/gap-after-resize/a"]);
+}

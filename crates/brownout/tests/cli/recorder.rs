@@ -257,3 +257,48 @@ fn code_that_cannot_be_recorded_is_refused() {
     let ran = lab.run(&["crash", "--", &lab.compile("calls"), "foreign"]).is("COULD-NOT-RUN");
     assert!(ran.text.contains("32-bit") || ran.text.contains("SIGSEGV"), "{}", ran.text);
 }
+
+#[test]
+fn a_store_is_ordered_before_a_write_that_syncs_itself() {
+    gives(
+        "store_then_synced_write",
+        "create log; store old [0..4]; write log [0..1]; O_SYNC log [0..1]",
+    );
+}
+
+#[test]
+fn processes_that_fight_over_a_lock_file_are_followed() {
+    assert!(
+        scenario("contended_lock").chunks(2).all(|pair| pair == ["create lock", "unlink lock"])
+    );
+}
+
+#[test]
+fn leaving_the_data_directory_makes_nothing_durable() {
+    let lab = Lab::new();
+    let away = lab.text("away");
+    let round_trip = |inside: &str, outside: &str| {
+        format!("echo new > t; {inside} mv t {away}; {outside} mv {away} f; sync .; echo saved")
+    };
+    lab.save(&[], &round_trip("", "")).is("FAIL");
+    lab.save(&[], &round_trip("sync t;", "")).is("PASS");
+    lab.save(&[], &round_trip("", &format!("sync {away};"))).is("PASS");
+    lab.save(&[], &format!("echo new | dd of={away} oflag=sync; mv {away} f; sync .; echo saved"))
+        .is("PASS");
+    let options = ["--check", r#"[ ! -s "$BROWNOUT_ACKS" ] || grep -q new d/f"#];
+    let staged = |synced: &str| {
+        format!(
+            "mkdir {away}; echo new > {away}/f; sync {away}/f {synced}; mv {away} d; sync .; echo saved"
+        )
+    };
+    lab.crash(&options, &staged("")).is("FAIL");
+    lab.crash(&options, &staged(&away)).is("PASS");
+}
+
+#[test]
+fn one_late_acknowledgement_is_a_warning_if_a_pipe_may_have_held_it_back() {
+    Lab::new()
+        .save(&[], "echo new > t; sync t; mv t f; { echo saved; sync .; } | sort")
+        .is("WARN")
+        .says("through a pipe");
+}

@@ -94,12 +94,12 @@ static void reshapes(void) {
 }
 
 static void names(void) {
-    struct open_how how = {.flags = O_WRONLY | O_CREAT, .mode = 0600};
+    struct open_how how = {.flags = O_WRONLY | O_CREAT, .mode = 0600, .resolve = RESOLVE_IN_ROOT};
     struct sockaddr_un address = {AF_UNIX, "socket"};
     OK(mkdir("d", 0755));
     int dir = OK(open("d", O_RDONLY));
     OK(rename("d/", "e/"));
-    OK(syscall(SYS_openat2, dir, "a", &how, sizeof how));
+    OK(syscall(SYS_openat2, dir, "/a", &how, sizeof how));
     OK(link("e/a", "b"));
     OK(rename("b", "e/a"));
     OK(symlink("e/c", "dangling"));
@@ -243,6 +243,29 @@ static void stops(void) {
     OK(wait(NULL));
 }
 
+static void store_then_synced_write(void) {
+    char *map = mmap(NULL, 4, PROT_READ | PROT_WRITE, MAP_SHARED, make("old", 0), 0);
+    int log = make("log", O_DSYNC);
+    map[0] = 'n';
+    OK(write(log, "n", 1));
+}
+
+static void contended_lock(void) {
+    OK(fork());
+    OK(fork());
+    for (int n = 0; n < 300; n++) {
+        if (close(open("lock", O_WRONLY | O_CREAT | O_EXCL, 0644)) == 0) OK(unlink("lock"));
+    }
+    while (wait(NULL) > 0) {}
+}
+
+static void replace_each(void) {
+    for (const char **name = (const char *[]){"one", "two", "three", NULL}; *name; name++) {
+        OK(write(make("next", 0), "new\n", 4));
+        OK(rename("next", *name));
+    }
+}
+
 static void foreign(void) {
     long result = 20; /* getpid, in the i386 table */
     make("f", 0);
@@ -264,6 +287,7 @@ static const struct {
     SCENARIO(names), SCENARIO(unnamed), SCENARIO(attributes), SCENARIO(syncs), SCENARIO(mappings),
     SCENARIO(aio_waits), SCENARIO(aio_races), SCENARIO(ring), SCENARIO(threads), SCENARIO(abandons),
     SCENARIO(thread_executes), SCENARIO(stops), SCENARIO(foreign), SCENARIO(publish_without_sync),
+    SCENARIO(store_then_synced_write), SCENARIO(contended_lock), SCENARIO(replace_each),
 };
 
 int main(int count, char **arguments) {
