@@ -4,7 +4,7 @@ mod worker;
 
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use brownout_core::{Progress, Run};
 use brownout_model::{Oracle, Stage, State, Timeline};
@@ -34,8 +34,10 @@ pub(crate) struct Checker<'a> {
     limit_is_fixed: bool,
     run: &'a Run,
     progress: Option<(Stage, Progress)>,
-    /// How many states the first exploration will have.
-    pub(crate) planned: u64,
+    /// How many states may follow the next batch.
+    to_come: u64,
+    /// The time spent judging states.
+    pub(crate) busy: Duration,
     /// What the check said of states that it accepted on another try.
     pub(crate) flakes: Vec<Rejection>,
     /// How many states have been judged.
@@ -88,7 +90,8 @@ impl<'a> Checker<'a> {
             limit_is_fixed: limit.is_some(),
             run,
             progress: None,
-            planned: 0,
+            to_come: 0,
+            busy: Duration::ZERO,
             flakes: Vec::new(),
             judged: 0,
             hangs: 0,
@@ -131,16 +134,16 @@ impl<'a> Checker<'a> {
         self.progress = None;
     }
 
-    fn enter(&mut self, stage: Stage) {
-        if self.progress.as_ref().is_none_or(|(current, _)| *current != stage) {
-            self.rest();
-            let progress = match stage {
-                Stage::Exploring => self.run.progress("checking states", Some(self.planned)),
-                Stage::Explaining => self.run.progress("shrinking failures", None),
-                Stage::Proving => self.run.progress("trying the fix", Some(self.planned)),
-            };
-            self.progress = Some((stage, progress));
-        }
+    fn show_progress(&mut self, stage: Stage, batch: usize) {
+        let (what, left) = match stage {
+            Stage::Exploring => ("checking states", Some(batch as u64 + self.to_come)),
+            Stage::Explaining => ("shrinking failures", None),
+            Stage::Proving => ("trying the fix", Some(batch as u64 + self.to_come)),
+        };
+        self.progress.take_if(|(current, _)| *current != stage);
+        let (_, progress) =
+            self.progress.get_or_insert_with(|| (stage, self.run.progress(what, left)));
+        left.inspect(|&left| progress.set_left(left));
     }
 }
 
@@ -149,7 +152,8 @@ impl Oracle for Checker<'_> {
     type Error = Error;
 
     fn judge(&mut self, states: &[State], stage: Stage) -> Result<Vec<Option<Rejection>>, Error> {
-        self.enter(stage);
+        self.show_progress(stage, states.len());
+        let started = Instant::now();
         let (bench, progress) = (&self.bench, self.progress.as_ref());
         // Once a hang is known to be real, the states that shrink it are not given a second wait.
         let patient = stage != Stage::Explaining || self.hangs == 0;
@@ -205,7 +209,12 @@ impl Oracle for Checker<'_> {
             });
         }
         self.judged += answers.len() as u64;
+        self.busy += started.elapsed();
         Ok(answers)
+    }
+
+    fn expect_more(&mut self, states: u64) {
+        self.to_come = states;
     }
 }
 

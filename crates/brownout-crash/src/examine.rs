@@ -1,11 +1,11 @@
 //! Explores a trace with the user's check, and says what was covered.
 
 use std::num::NonZeroUsize;
-use std::ops::ControlFlow;
+
 use std::time::{Duration, Instant};
 
 use brownout_core::{Check, Run, Status};
-use brownout_model::{Budget, Coverage, Diagnosis, Durability, Rules, Timeline, diagnose, explore};
+use brownout_model::{Budget, Coverage, Diagnosis, Durability, Rules, Timeline, diagnose};
 
 use crate::checking::{Checker, Rejection};
 use crate::command::Steps;
@@ -59,11 +59,9 @@ pub(crate) fn examine(
     }
     let durability = Durability::new(timeline, plan.rules);
     let started = Instant::now();
-    // Listing states is cheap beside checking them, and gives the progress bar its length.
-    checker.planned = explore(&durability, plan.budget, |_, _, _| ControlFlow::Continue(())).states;
-    voice.count("enumeration_ns", started.elapsed().as_nanos() as u64);
     let mut diagnosis = diagnose(timeline, plan.rules, plan.budget, &mut checker)?;
-    voice.count("exploration_ns", started.elapsed().as_nanos() as u64);
+    voice.count("enumeration_ns", started.elapsed().saturating_sub(checker.busy).as_nanos() as u64);
+    voice.count("checking_ns", checker.busy.as_nanos() as u64);
     let mut confirmed = Vec::new();
     for finding in std::mem::take(&mut diagnosis.findings) {
         if diagnosis.stopped.is_some()

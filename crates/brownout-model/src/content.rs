@@ -164,8 +164,12 @@ fn digest_of(link: &Link) -> u128 {
 }
 
 fn page(start: u64, bytes: Bytes) -> Arc<Trie> {
+    // Database pages are mostly zeros, and whole blocks of them are skipped far faster than bytes.
+    let blank = bytes.rchunks_exact(64).take_while(|block| **block == [0; 64]).count() * 64;
+    let len =
+        bytes[..bytes.len() - blank].iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
     // An empty slice shares nothing, so zeros keep no buffer alive.
-    let bytes = bytes.slice(..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1));
+    let bytes = bytes.slice(..len);
     let digest = if bytes.is_empty() { 0 } else { xxh3_128_with_seed(&bytes, start) };
     Arc::new(Trie { digest, below: Below::Page(bytes) })
 }

@@ -52,6 +52,9 @@ pub trait Oracle {
         states: &[State],
         stage: Stage,
     ) -> Result<Vec<Option<Self::Rejection>>, Self::Error>;
+
+    /// Says that at most `states` will follow the next batch in its stage, for an estimate of time.
+    fn expect_more(&mut self, _states: u64) {}
 }
 
 /// What went wrong, in terms of the trace.

@@ -31,6 +31,11 @@ impl Progress {
         Self { bar, lines_logged: AtomicU64::new(0) }
     }
 
+    /// Corrects the total: this many units are left.
+    pub fn set_left(&self, left: u64) {
+        self.bar.set_length(self.bar.position().saturating_add(left));
+    }
+
     /// Counts one more unit as done.
     pub fn advance(&self) {
         self.bar.inc(1);

@@ -89,22 +89,29 @@ impl<'a, O: Oracle> Judge<'a, O> {
     ) -> Result<Exploration, O::Error> {
         let mut found = Exploration::default();
         let (mut judged, mut held) = (0, 0);
-        let mut flush =
-            |crashes: Vec<Crash>, states: Vec<(StateKey, State)>| -> Result<bool, O::Error> {
-                let complete = self.ask(&states, stage)?;
-                for (crash, verdict) in crashes
-                    .into_iter()
-                    .zip(&states)
-                    .filter_map(|(crash, (key, _))| Some((crash, self.verdicts.get(key)?)))
-                {
-                    judged += 1;
-                    if verdict.is_some() {
-                        held += crash.lost.len();
-                        found.failures.push(crash);
-                    }
+        let mut flush = |crashes: Vec<Crash>,
+                         states: Vec<(StateKey, State)>,
+                         last: bool|
+         -> Result<bool, O::Error> {
+            self.oracle.expect_more(if last {
+                0
+            } else {
+                budget.states.saturating_sub(judged + states.len() as u64)
+            });
+            let complete = self.ask(&states, stage)?;
+            for (crash, verdict) in crashes
+                .into_iter()
+                .zip(&states)
+                .filter_map(|(crash, (key, _))| Some((crash, self.verdicts.get(key)?)))
+            {
+                judged += 1;
+                if verdict.is_some() {
+                    held += crash.lost.len();
+                    found.failures.push(crash);
                 }
-                Ok(complete && held < MOST_LOSSES_HELD)
-            };
+            }
+            Ok(complete && held < MOST_LOSSES_HELD)
+        };
         let (mut crashes, mut states, mut losses) = (Vec::new(), Vec::new(), 0);
         let mut go_on = Ok(true);
         let coverage = explore(durability, budget, |crash, state, key| {
@@ -113,7 +120,7 @@ impl<'a, O: Oracle> Judge<'a, O> {
             states.push((key, state));
             if states.len() == BATCH || losses >= MOST_LOSSES_HELD {
                 losses = 0;
-                go_on = flush(take(&mut crashes), take(&mut states));
+                go_on = flush(take(&mut crashes), take(&mut states), false);
             }
             if matches!(go_on, Ok(true)) {
                 ControlFlow::Continue(())
@@ -121,7 +128,7 @@ impl<'a, O: Oracle> Judge<'a, O> {
                 ControlFlow::Break(())
             }
         });
-        found.cut_short = !(go_on? && flush(crashes, states)?);
+        found.cut_short = !(go_on? && flush(crashes, states, true)?);
         found.coverage = coverage;
         if judged < coverage.states {
             found.coverage =

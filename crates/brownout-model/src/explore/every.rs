@@ -15,13 +15,69 @@ use crate::trace::Change;
 use crate::units::{Inode, OpId, Point, SECTOR_BYTES, Sector, Span};
 
 /// Picks often give equal states, so a point may have this many for each state left in the budget.
-const PICKS_PER_STATE: u64 = 8;
+const PICKS_PER_STATE: u64 = 4;
 /// A point with more than this at risk is taken to have too many states, without counting them.
 const MOST_LOSSES: usize = 256;
 const MOST_BYTES: u64 = 1 << 18;
 
 /// The ways to lose something. Losing nothing is always one more.
 type Choice = Vec<Vec<Loss>>;
+
+/// All that can be lost at one point.
+struct Space {
+    names: Vec<Choice>,
+    files: Vec<File>,
+}
+
+/// All that can be lost of one file's contents.
+#[derive(Default)]
+struct File {
+    sizes: Vec<Loss>,
+    /// In order of offset.
+    sectors: Vec<(Sector, Choice)>,
+}
+
+impl File {
+    /// Each size that it can have, as the loss that gives it, and the sectors that then show.
+    fn versions(
+        &self,
+    ) -> impl Iterator<Item = (Option<Loss>, impl Iterator<Item = &Choice> + Clone)> {
+        self.sizes.iter().copied().map(Some).chain([None]).map(|loss| {
+            let end =
+                if let Some(Loss { part: Part::Size(size), .. }) = loss { size } else { u64::MAX };
+            (
+                loss,
+                self.sectors
+                    .iter()
+                    .take_while(move |(sector, _)| sector.span().start < end)
+                    .map(|(_, choice)| choice),
+            )
+        })
+    }
+
+    fn picks(&self) -> u64 {
+        self.versions().fold(0, |sum, (_, sectors)| sum.saturating_add(count(sectors)))
+    }
+
+    fn pick(&self, mut pick: u64, losses: &mut Vec<Loss>) {
+        for (size, sectors) in self.versions() {
+            let Some(rest) = pick.checked_sub(count(sectors.clone())) else {
+                losses.extend(size);
+                take(sectors, pick, losses);
+                return;
+            };
+            pick = rest;
+        }
+    }
+}
+
+impl Space {
+    fn picks(&self) -> u64 {
+        self.files
+            .iter()
+            .fold(count(self.names.iter()), |picks, file| picks.saturating_mul(file.picks()))
+    }
+}
 
 /// Exhausts the points that have fewest states first, and returns the points that are left.
 pub(super) fn offer_where_few(
@@ -36,7 +92,7 @@ pub(super) fn offer_where_few(
         covered += 1;
         if durability.is_peak(point) {
             let picks = choices(durability, &explorer.pending(point)?)
-                .map_or(u64::MAX, |choices| count(&choices));
+                .map_or(u64::MAX, |space| space.picks());
             peaks.push((picks, point, std::mem::take(&mut covered)));
         }
     }
@@ -50,8 +106,8 @@ pub(super) fn offer_where_few(
                 .saturating_mul(PICKS_PER_STATE)
                 .min(u64::MAX - 1);
         match affordable.then(|| choices(durability, &durability.pending(point))).flatten() {
-            Some(choices) => {
-                offer_each(explorer, point, &choices, picks)?;
+            Some(space) => {
+                offer_each(explorer, point, &space)?;
                 *exhausted += covered;
             }
             None => open.push(point),
@@ -60,30 +116,35 @@ pub(super) fn offer_where_few(
     ControlFlow::Continue(open)
 }
 
-fn count(choices: &[Choice]) -> u64 {
-    choices.iter().fold(1, |picks, choice| picks.saturating_mul(choice.len() as u64 + 1))
+fn count<'a>(choices: impl Iterator<Item = &'a Choice>) -> u64 {
+    choices.fold(1, |picks, choice| picks.saturating_mul(choice.len() as u64 + 1))
 }
 
-fn offer_each(
-    explorer: &mut Explorer<'_, '_>,
-    point: Point,
-    choices: &[Choice],
-    picks: u64,
-) -> Flow {
+/// Reads `pick` as one digit for each of `choices`, and returns the digits that are left.
+fn take<'a>(choices: impl Iterator<Item = &'a Choice>, pick: u64, losses: &mut Vec<Loss>) -> u64 {
+    choices.fold(pick, |pick, choice| {
+        let radix = choice.len() as u64 + 1;
+        losses.extend(choice.get((pick % radix) as usize).into_iter().flatten());
+        pick / radix
+    })
+}
+
+fn offer_each(explorer: &mut Explorer<'_, '_>, point: Point, space: &Space) -> Flow {
+    let radices: Vec<u64> = space.files.iter().map(File::picks).collect();
     let mut losses = Vec::new();
-    for mut pick in 0..picks {
+    for pick in 0..space.picks() {
         losses.clear();
-        for choice in choices {
-            let radix = choice.len() as u64 + 1;
-            losses.extend(choice.get((pick % radix) as usize).into_iter().flatten());
-            pick /= radix;
+        let mut rest = take(space.names.iter(), pick, &mut losses);
+        for (file, radix) in space.files.iter().zip(&radices) {
+            file.pick(rest % radix, &mut losses);
+            rest /= radix;
         }
         explorer.offer(point, &losses)?;
     }
     Flow::Continue(())
 }
 
-fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Vec<Choice>> {
+fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Space> {
     let timeline = durability.timeline();
     let at_risk: u64 = pending
         .iter()
@@ -93,7 +154,7 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Vec<Choice>>
         return None;
     }
     let mut sectors: BTreeMap<(Inode, Sector), Vec<OpId>> = BTreeMap::new();
-    let mut sizes: BTreeMap<Inode, Choice> = BTreeMap::new();
+    let mut files: BTreeMap<Inode, File> = BTreeMap::new();
     let mut shrunk: HashSet<Inode> = HashSet::new();
     let mut names: Choice = Vec::new();
     for &loss in pending {
@@ -104,8 +165,8 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Vec<Choice>>
                 });
             }
             (Part::Size(least), Some(data)) => {
-                let choice = sizes.entry(data.inode).or_default();
-                choice.push(vec![loss]);
+                let sizes = &mut files.entry(data.inode).or_default().sizes;
+                sizes.push(loss);
                 shrunk.extend((data.new_size < data.old_size).then_some(data.inode));
                 if data.written.is_some() {
                     let appended = Span { start: least, end: data.new_size };
@@ -115,19 +176,17 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Vec<Choice>>
                     }
                     let cuts = ((least + 1).next_multiple_of(SECTOR_BYTES)..appended.end)
                         .step_by(SECTOR_BYTES as usize);
-                    choice
-                        .extend(cuts.map(|cut| vec![Loss { op: loss.op, part: Part::Size(cut) }]));
+                    sizes.extend(cuts.map(|cut| Loss { op: loss.op, part: Part::Size(cut) }));
                 }
             }
             _ => names.push(vec![loss]),
         }
     }
-    let mut choices: Vec<Choice> = sizes.into_values().collect();
-    if durability.rules().model.has_log() {
-        choices.push(names);
+    let names = if durability.rules().model.has_log() {
+        vec![names]
     } else {
-        choices.extend(names.into_iter().map(|loss| vec![loss]));
-    }
+        names.into_iter().map(|loss| vec![loss]).collect()
+    };
     for ((inode, sector), writes) in sectors {
         // What a write replaced is not what its loss shows if an earlier truncation is lost too.
         let always = shrunk.contains(&inode) || durability.rules().stale_garbage;
@@ -139,10 +198,14 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Vec<Choice>>
         };
         let versions =
             (0..writes.len()).filter(|&first| always || alters(timeline, writes[first], sector));
-        choices.push(versions.map(from).collect());
+        let choice: Choice = versions.map(from).collect();
+        files
+            .entry(inode)
+            .or_default()
+            .sectors
+            .extend((!choice.is_empty()).then_some((sector, choice)));
     }
-    choices.retain(|choice| !choice.is_empty());
-    Some(choices)
+    Some(Space { names, files: files.into_values().collect() })
 }
 
 /// Whether `op` left `sector` different. Databases rewrite whole pages to change a few bytes.

@@ -13,6 +13,19 @@ mod states;
 mod support;
 
 fn main() {
+    // Cargo's library path would slow the start of every process, on both sides.
+    if std::env::var_os("LD_LIBRARY_PATH").is_some() {
+        let mut again = std::process::Command::new(std::env::current_exe().unwrap());
+        assert!(
+            again
+                .args(std::env::args_os().skip(1))
+                .env_remove("LD_LIBRARY_PATH")
+                .status()
+                .unwrap()
+                .success()
+        );
+        return;
+    }
     let only = std::env::args().skip(1).find(|word| !word.starts_with('-'));
     let benchmarks: [(&str, fn()); 3] =
         [("states", states::run), ("recording", recording::run), ("enumeration", enumeration::run)];

@@ -20,10 +20,7 @@ pub(crate) fn run() {
                 .current_dir(&dir),
         );
         let database = fs::read(dir.path().join("db")).unwrap();
-        for (what, check) in [
-            ("SQLite check", check.as_str()),
-            ("shell-only check", "read -r line < db; case $line in SQLite*) ;; *) exit 1; esac"),
-        ] {
+        for (what, check) in [("SQLite check", check.as_str()), ("trivial check", "test -s db")] {
             compare(
                 &format!("{what} in {place}"),
                 "a second",
