@@ -21,7 +21,7 @@ pub(crate) struct Target {
 /// Where a write's bytes are in the writer's memory.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Source {
-    Buffer(u64),
+    Buffer { pointer: u64, len: u64 },
     Vector { pointer: u64, count: u64 },
 }
 
@@ -183,8 +183,8 @@ const fn clone_ioctl(request: u32) -> Entry {
 
 #[rustfmt::skip]
 pub(crate) const TABLE: &[Entry] = &[
-    always(SYS_write, "write", |a| Call::Write { fd: a[0] as i32, source: Source::Buffer(a[1]), offset: None, flags: 0 }),
-    always(SYS_pwrite64, "write", |a| Call::Write { fd: a[0] as i32, source: Source::Buffer(a[1]), offset: Some(a[3]), flags: 0 }),
+    always(SYS_write, "write", |a| Call::Write { fd: a[0] as i32, source: Source::Buffer { pointer: a[1], len: a[2] }, offset: None, flags: 0 }),
+    always(SYS_pwrite64, "write", |a| Call::Write { fd: a[0] as i32, source: Source::Buffer { pointer: a[1], len: a[2] }, offset: Some(a[3]), flags: 0 }),
     always(SYS_writev, "write", |a| vector(a, None, 0)),
     always(SYS_pwritev, "write", |a| vector(a, Some(a[3]), 0)),
     always(SYS_pwritev2, "write", |a| vector(a, Some(a[3]).filter(|&offset| offset != u64::MAX), a[5])),

@@ -19,15 +19,17 @@ use brownout_model::{Trace, Tree};
 use brownout_sys::ptrace::{Registers, Tid};
 
 use crate::RecordError;
-use crate::calls::Call;
+use crate::calls::{Call, Source};
 use crate::log::{Caller, Log};
 use crate::outside::{Outside, OutsideWatch};
 use crate::snapshot::Identity;
-use crate::stacks::Origins;
+use crate::stacks::{Origins, Stack};
 use crate::tracee::{Description, Tracee, found};
 
 /// The most `fdinfo` files that are kept open.
 const MOST_DESCRIPTIONS: usize = 128;
+/// A larger write may well be cut short, so it is read once its length is known.
+const MOST_EARLY_BYTES: u64 = 1 << 20;
 
 /// What a call that is under way will have done if it succeeds.
 pub(crate) enum Intent {
@@ -42,6 +44,11 @@ pub(crate) enum Intent {
 }
 
 impl Intent {
+    /// Whether its result is all that is still needed of the thread.
+    pub(crate) fn is_complete(&self) -> bool {
+        matches!(self, Self::Data(data::Intent::Write { early: Some(_), .. }))
+    }
+
     /// Whether other calls must wait for this one. Syncs overlap, as they really do, and so does
     /// any call that may be waiting for another process.
     pub(crate) fn is_exclusive(&self) -> bool {
@@ -160,6 +167,29 @@ impl Observer {
         })
     }
 
+    /// Lets the call named `call` go ahead, to stop again as it returns.
+    pub(crate) fn proceed(
+        &mut self,
+        tid: Tid,
+        call: &'static str,
+        intent: &mut Intent,
+    ) -> io::Result<()> {
+        let Intent::Data(data::Intent::Write { source, early, .. }) = intent else {
+            return tid.finish_call();
+        };
+        // Writes are most of any trace. Their stack and bytes keep still during the call, so they
+        // are read meanwhile, and the thread need not wait for that when it returns.
+        let (tracee, registers) = (Tracee(tid), tid.registers()?);
+        tid.finish_call()?;
+        if let Source::Buffer { len: len @ ..=MOST_EARLY_BYTES, .. } = *source {
+            *early = Some((
+                self.caller(Return { tracee, call, registers }, call)?,
+                tracee.gather(*source, len)?,
+            ));
+        }
+        Ok(())
+    }
+
     /// Logs what the call named `call` did, now that it has returned.
     pub(crate) fn leave(
         &mut self,
@@ -218,12 +248,13 @@ impl Observer {
     /// The caller of a change, which a finding may have to point at.
     fn caller(&mut self, done: Return, call: &'static str) -> io::Result<Caller> {
         self.changers.insert(done.tracee.0);
-        Ok(Caller { call, origin: self.origins.intern(done.tracee, call, Some(done.registers))? })
+        let stack = self.origins.stack(done.tracee, done.registers)?;
+        Ok(Caller { call, origin: self.origins.intern(done.tracee, call, stack)? })
     }
 
     /// The caller of what is never at fault, so that its stack is not worth taking.
     fn process(&mut self, tracee: Tracee, call: &'static str) -> io::Result<Caller> {
-        Ok(Caller { call, origin: self.origins.intern(tracee, call, None)? })
+        Ok(Caller { call, origin: self.origins.intern(tracee, call, Stack::default())? })
     }
 
     fn description(&mut self, tracee: Tracee, fd: i32) -> io::Result<Option<Description>> {

@@ -5,6 +5,7 @@ mod binary;
 mod symbols;
 
 use std::collections::HashMap;
+use std::collections::hash_map::Entry;
 use std::rc::Rc;
 use std::{fs, io};
 
@@ -25,6 +26,10 @@ const WINDOW_BYTES: usize = 4096;
 
 /// An instruction, by the address that its binary gives it.
 type Address = (BinaryId, u64);
+
+/// Callers, innermost first.
+#[derive(Default)]
+pub(crate) struct Stack(Vec<Address>);
 
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct RawOrigin {
@@ -64,28 +69,27 @@ impl Origins {
         self.processes.remove(&tid);
     }
 
-    /// The origin of a `call` by `tracee`. It has a stack if there are `registers` to start from.
-    pub(crate) fn intern(
+    /// The process that `tracee` belongs to, and what unwinding its stack needs.
+    fn process(
         &mut self,
         tracee: Tracee,
-        call: &'static str,
-        registers: Option<Registers>,
-    ) -> io::Result<OriginId> {
-        let leader = match self.leaders.get(&tracee.0) {
-            Some(&leader) => leader,
-            None => *self.leaders.entry(tracee.0).or_insert(tracee.leader()?),
+    ) -> io::Result<(&mut Process, &mut Binaries, &mut CacheX86_64)> {
+        let leader = match self.leaders.entry(tracee.0) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(slot) => *slot.insert(tracee.leader()?),
         };
         let process = match self.processes.entry(leader) {
-            std::collections::hash_map::Entry::Occupied(known) => known.into_mut(),
-            std::collections::hash_map::Entry::Vacant(slot) => {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(slot) => {
                 let name = printable(
                     found(fs::read(Tracee(leader).proc("comm")))?
                         .unwrap_or_default()
                         .trim_ascii_end(),
-                );
+                )
+                .into();
                 self.started += 1;
                 slot.insert(Process {
-                    name: name.into(),
+                    name,
                     number: self.started - 1,
                     threads: HashMap::new(),
                     code: Vec::new(),
@@ -93,19 +97,30 @@ impl Origins {
                 })
             }
         };
-        let stack = match registers {
-            Some(registers) => {
-                process.unwind(tracee, registers, &mut self.binaries, &mut self.cache)?
-            }
-            None => Vec::new(),
-        };
+        Ok((process, &mut self.binaries, &mut self.cache))
+    }
+
+    /// The stack of `tracee`, which is stopped or inside the call that it had `registers` for.
+    pub(crate) fn stack(&mut self, tracee: Tracee, registers: Registers) -> io::Result<Stack> {
+        let (process, binaries, cache) = self.process(tracee)?;
+        process.unwind(tracee, registers, binaries, cache).map(Stack)
+    }
+
+    /// The origin of a `call` by `tracee`.
+    pub(crate) fn intern(
+        &mut self,
+        tracee: Tracee,
+        call: &'static str,
+        Stack(stack): Stack,
+    ) -> io::Result<OriginId> {
+        let (process, ..) = self.process(tracee)?;
         let threads = process.threads.len() as u32;
         let numbers = (process.number, *process.threads.entry(tracee.0).or_insert(threads));
-        let next = OriginId(self.ids.len() as u32);
-        Ok(*self
-            .ids
-            .entry(RawOrigin { call, process: Rc::clone(&process.name), numbers, stack })
-            .or_insert(next))
+        let (origin, next) = (
+            RawOrigin { call, process: Rc::clone(&process.name), numbers, stack },
+            OriginId(self.ids.len() as u32),
+        );
+        Ok(*self.ids.entry(origin).or_insert(next))
     }
 
     /// Every origin, in the order of their ids.

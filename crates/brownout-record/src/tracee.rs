@@ -98,7 +98,7 @@ impl Tracee {
     /// The first `most` bytes that `source` describes.
     pub(crate) fn gather(self, source: Source, most: u64) -> io::Result<Vec<u8>> {
         let pieces: Vec<[u64; 2]> = match source {
-            Source::Buffer(address) => vec![[address, most]],
+            Source::Buffer { pointer, len } => vec![[pointer, len]],
             Source::Vector { pointer, count } => (0..count.min(libc::UIO_MAXIOV as u64))
                 .map(|n| self.words(pointer + 16 * n))
                 .collect::<Result<_, _>>()?,

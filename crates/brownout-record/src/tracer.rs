@@ -95,15 +95,10 @@ impl Tracer<'_> {
     fn handle(&mut self, tid: Tid, stop: Stop) -> Result<(), RecordError> {
         match stop {
             Stop::Entering => self.waiting.push_back(tid),
-            Stop::Returning => {
-                // If it was killed just now, its result is read when it stops to exit.
-                if self.leave(tid)? {
-                    found(tid.resume(0))?;
-                }
-            }
+            Stop::Returning => self.leave(tid, true)?,
             Stop::Exiting => {
                 self.waiting.retain(|&other| other != tid);
-                self.leave(tid)?;
+                self.leave(tid, false)?;
                 self.observer.thread_exiting()?;
                 found(tid.resume(0))?;
             }
@@ -133,21 +128,31 @@ impl Tracer<'_> {
             .map(|entry| self.observer.enter(tid, (entry.decode)(&syscall.arguments)))
             .transpose()?
             .flatten();
-        let Some((entry, intent)) = entry.zip(intent) else {
+        let Some((entry, mut intent)) = entry.zip(intent) else {
             return Ok(found(tid.resume(0)).map(drop)?);
         };
         self.exclusive = intent.is_exclusive().then_some(tid);
+        found(self.observer.proceed(tid, entry.name, &mut intent))?;
         self.under_way.insert(tid, (entry.name, intent));
-        Ok(found(tid.finish_call()).map(drop)?)
+        Ok(())
     }
 
-    /// Logs the call that `tid` has under way, if any. Says whether the thread could be read.
-    fn leave(&mut self, tid: Tid) -> Result<bool, RecordError> {
-        let Some(registers) = found(tid.registers())? else { return Ok(false) };
+    /// Logs the call that `tid` has under way, if any, and lets the thread go on if `resume`.
+    fn leave(&mut self, tid: Tid, resume: bool) -> Result<(), RecordError> {
+        // If it was killed just now, its result is read when it stops to exit.
+        let Some(registers) = found(tid.registers())? else { return Ok(()) };
         self.exclusive.take_if(|holder| *holder == tid);
-        if let Some((call, intent)) = self.under_way.remove(&tid) {
+        let call = self.under_way.remove(&tid);
+        let at_once = resume && call.as_ref().is_none_or(|(_, intent)| intent.is_complete());
+        if at_once {
+            found(tid.resume(0))?;
+        }
+        if let Some((call, intent)) = call {
             self.observer.leave(tid, call, intent, registers)?;
         }
-        Ok(true)
+        if resume && !at_once {
+            found(tid.resume(0))?;
+        }
+        Ok(())
     }
 }

@@ -106,12 +106,12 @@ impl Observer {
                 FSYNC => Request::Sync(Change::Sync { inode, scope: SyncScope::Full }),
                 FDSYNC => Request::Sync(Change::Sync { inode, scope: SyncScope::Data }),
                 _ => {
-                    let (source, most) = if opcode == PWRITE {
-                        (Source::Buffer(pointer), len)
+                    let source = if opcode == PWRITE {
+                        Source::Buffer { pointer, len }
                     } else {
-                        (Source::Vector { pointer, count: len }, MOST_BYTES)
+                        Source::Vector { pointer, count: len }
                     };
-                    let data = found(tracee.gather(source, most.min(MOST_BYTES)))?;
+                    let data = found(tracee.gather(source, MOST_BYTES))?;
                     let Some((to, data)) =
                         self.destination(tracee, fd, inode, Some(offset), flags)?.zip(data)
                     else {

@@ -22,12 +22,33 @@ pub(crate) struct Destination {
 }
 
 pub(crate) enum Intent {
-    Acknowledge { may_block: bool },
-    Write { to: Destination, source: Source },
-    Copy { to: Destination, fd: i32, may_block: bool },
-    Reshape { inode: Inode, fd: i32 },
-    Resize { inode: Inode, size: u64 },
-    Allocate { inode: Inode, mode: i32, span: Span },
+    Acknowledge {
+        may_block: bool,
+    },
+    /// `early` has its caller and bytes, if they were read while it was under way.
+    Write {
+        to: Destination,
+        source: Source,
+        early: Option<(Caller, Vec<u8>)>,
+    },
+    Copy {
+        to: Destination,
+        fd: i32,
+        may_block: bool,
+    },
+    Reshape {
+        inode: Inode,
+        fd: i32,
+    },
+    Resize {
+        inode: Inode,
+        size: u64,
+    },
+    Allocate {
+        inode: Inode,
+        mode: i32,
+        span: Span,
+    },
 }
 
 impl Intent {
@@ -82,7 +103,7 @@ impl Observer {
         Ok(match call {
             Call::Write { fd, source, offset, flags } => self
                 .destination(tracee, fd, inode, offset, flags)?
-                .map(|to| Intent::Write { to, source }),
+                .map(|to| Intent::Write { to, source, early: None }),
             Call::Copy { fd, pointer, may_block } => {
                 let offset = if pointer == 0 {
                     None
@@ -149,18 +170,24 @@ impl Observer {
                 let caller = self.process(done.tracee, "stdout")?;
                 self.log.push(Change::Ack { upto: self.acked }, caller).map(drop)
             }
-            Intent::Write { to, source } => {
+            Intent::Write { to, source, early } => {
                 self.log.make_room(len)?;
-                let data = done.tracee.gather(source, len)?;
-                self.wrote(done, to, data.into())
+                let (caller, mut data) = match early {
+                    Some(early) => early,
+                    None => (self.caller(done, done.call)?, done.tracee.gather(source, len)?),
+                };
+                data.truncate(len as usize);
+                self.wrote(done, caller, to, data.into())
             }
             Intent::Copy { to, fd, .. } => {
                 self.log.make_room(len)?;
                 let mut data = vec![0; len as usize];
                 File::open(done.tracee.descriptor(fd))?.read_exact_at(&mut data, to.offset)?;
+                let caller = self.caller(done, done.call)?;
                 // A copy within one filesystem may share blocks instead, and then nothing is synced.
                 self.wrote(
                     done,
+                    caller,
                     Destination { synced: to.synced && done.call != "copy", ..to },
                     data.into(),
                 )
@@ -187,12 +214,17 @@ impl Observer {
         }
     }
 
-    fn wrote(&mut self, done: Return, to: Destination, data: Bytes) -> Result<(), RecordError> {
-        let (caller, span) =
-            (self.caller(done, done.call)?, Span::at(to.offset, data.len() as u64));
+    fn wrote(
+        &mut self,
+        done: Return,
+        caller: Caller,
+        to: Destination,
+        data: Bytes,
+    ) -> Result<(), RecordError> {
+        let span = Span::at(to.offset, data.len() as u64);
         self.log.push(Change::Write { inode: to.inode, offset: to.offset, data }, caller)?;
         if to.synced {
-            let caller: Caller = self.process(done.tracee, "O_SYNC")?;
+            let caller = self.process(done.tracee, "O_SYNC")?;
             self.log
                 .push(Change::Sync { inode: to.inode, scope: SyncScope::Range(span) }, caller)?;
         }
