@@ -57,6 +57,8 @@ const WORK_PER_CANDIDATE: u64 = 400;
 /// spent on them, and does so alike on every machine.
 const WORK_PER_STATE: u64 = 200_000;
 const LEAST_WORK: u64 = 100_000_000;
+/// Picks often give equal states, so a point is listed whole if it has this many for each state left.
+const PICKS_PER_STATE: u64 = 4;
 /// Sampling ends after this many draws in a row that bring nothing new.
 const BARREN_DRAWS: u32 = 2000;
 
@@ -104,9 +106,15 @@ impl Explorer<'_, '_> {
     fn run(&mut self, coverage: &mut Coverage) -> Flow {
         patterns::offer_all(self)?;
         coverage.patterns_complete = true;
-        let open = every::offer_where_few(self, &mut coverage.points_exhausted)?;
+        let peaks = every::peaks(self)?;
+        let within_budget = |this: &Explorer<'_, '_>| {
+            this.states_left().saturating_add(1).saturating_mul(PICKS_PER_STATE)
+        };
+        let open = every::exhaust(self, peaks, within_budget, &mut coverage.points_exhausted)?;
         let mut barren = 0;
-        while let Some(&point) = self.random.pick(&open).filter(|_| barren < BARREN_DRAWS) {
+        while let Some(&every::Peak { point, .. }) =
+            self.random.pick(&open).filter(|_| barren < BARREN_DRAWS)
+        {
             let pending = self.pending(point)?;
             let losses = sample::losses(self.durability.timeline(), &pending, &mut self.random);
             let known = self.seen.len();
@@ -116,6 +124,13 @@ impl Explorer<'_, '_> {
             barren = if fresh { 0 } else { barren + 1 };
             flow?;
         }
+        // Chance has run dry with budget to spare, so what is left is listed in order.
+        every::exhaust(
+            self,
+            open,
+            |this| this.work_left / WORK_PER_CANDIDATE,
+            &mut coverage.points_exhausted,
+        )?;
         Flow::Continue(())
     }
 

@@ -14,8 +14,6 @@ use crate::timeline::Timeline;
 use crate::trace::Change;
 use crate::units::{Inode, OpId, Point, SECTOR_BYTES, Sector, Span};
 
-/// Picks often give equal states, so a point may have this many for each state left in the budget.
-const PICKS_PER_STATE: u64 = 4;
 /// A point with more than this at risk is taken to have too many states, without counting them.
 const MOST_LOSSES: usize = 256;
 const MOST_BYTES: u64 = 1 << 18;
@@ -79,41 +77,47 @@ impl Space {
     }
 }
 
-/// Exhausts the points that have fewest states first, and returns the points that are left.
-pub(super) fn offer_where_few(
-    explorer: &mut Explorer<'_, '_>,
-    exhausted: &mut u64,
-) -> ControlFlow<(), Vec<Point>> {
+/// A point whose states include all those of the points just before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Peak {
+    picks: u64,
+    pub(super) point: Point,
+    /// How many points it stands for.
+    covers: u64,
+}
+
+/// Every peak, those with fewest states first.
+pub(super) fn peaks(explorer: &mut Explorer<'_, '_>) -> ControlFlow<(), Vec<Peak>> {
     let durability = explorer.durability;
-    // (picks, peak, the number of points whose states are all among the peak's)
-    let mut peaks: Vec<(u64, Point, u64)> = Vec::new();
-    let mut covered = 0;
+    let (mut peaks, mut covers) = (Vec::new(), 0);
     for point in (0..=durability.timeline().end().0).map(Point) {
-        covered += 1;
+        covers += 1;
         if durability.is_peak(point) {
             let picks = choices(durability, &explorer.pending(point)?)
                 .map_or(u64::MAX, |space| space.picks());
-            peaks.push((picks, point, std::mem::take(&mut covered)));
+            peaks.push(Peak { picks, point, covers: std::mem::take(&mut covers) });
         }
     }
     peaks.sort_unstable();
-    let mut open = Vec::new();
-    for (picks, point, covered) in peaks {
-        let affordable = picks
-            <= explorer
-                .states_left()
-                .saturating_add(1)
-                .saturating_mul(PICKS_PER_STATE)
-                .min(u64::MAX - 1);
-        match affordable.then(|| choices(durability, &durability.pending(point))).flatten() {
-            Some(space) => {
-                offer_each(explorer, point, &space)?;
-                *exhausted += covered;
-            }
-            None => open.push(point),
-        }
+    ControlFlow::Continue(peaks)
+}
+
+/// Exhausts those of `peaks` that have no more picks than `affordable` says, and returns the rest.
+pub(super) fn exhaust(
+    explorer: &mut Explorer<'_, '_>,
+    mut peaks: Vec<Peak>,
+    affordable: fn(&Explorer<'_, '_>) -> u64,
+    exhausted: &mut u64,
+) -> ControlFlow<(), Vec<Peak>> {
+    let durability = explorer.durability;
+    let mut done = 0;
+    while let Some(peak) = peaks.get(done).filter(|peak| peak.picks < affordable(explorer)) {
+        let Some(space) = choices(durability, &durability.pending(peak.point)) else { break };
+        offer_each(explorer, peak.point, &space)?;
+        *exhausted += peak.covers;
+        done += 1;
     }
-    ControlFlow::Continue(open)
+    ControlFlow::Continue(peaks.split_off(done))
 }
 
 fn count<'a>(choices: impl Iterator<Item = &'a Choice>) -> u64 {

@@ -7,7 +7,7 @@ use std::time::Instant;
 
 use serde_json::Value;
 
-const ROUNDS: usize = 5;
+const ROUNDS: usize = 7;
 
 pub(crate) fn example(step: &str) -> String {
     format!("{}/../../examples/{step}", env!("CARGO_MANIFEST_DIR"))

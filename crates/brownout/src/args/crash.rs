@@ -13,11 +13,12 @@ use clap::Args;
 use super::common::{Effort, Reports};
 
 const ABOUT_CRASH: &str = "\
-Every command runs in a scratch data directory, and a CMD is given to `sh -c`. What the workload prints is
+Every command runs in a scratch data directory, and a CMD is given to `sh -c`. What the workload prints is \
 its acknowledgements: the check finds all that was printed before the crash in the file $BROWNOUT_ACKS.
 
 Example:
-  brownout crash --setup 'echo old > conf' --check 'grep -qE \"old|new\" conf' -- sed -i s/old/new/ conf";
+  brownout crash --setup 'echo old > f' --check 'grep -qE \"old|new\" f' \\
+    -- sed -i s/old/new/ f";
 
 #[derive(Debug, Args)]
 #[command(after_help = ABOUT_CRASH, override_usage = "brownout crash [OPTIONS] (-- WORKLOAD [ARG]... | --trace EVIDENCE_DIR)")]
