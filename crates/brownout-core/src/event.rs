@@ -25,7 +25,7 @@ pub(crate) enum Event {
     },
     /// A check ended.
     Check(Check),
-    /// A number was measured.
+    /// A number was measured. Those with one name add up.
     Count {
         /// Its name, which ends in `_count`, `_bytes` or `_ns`.
         name: String,

@@ -114,6 +114,10 @@ impl Expectations {
         check.note("because", reason)
     }
 
+    pub(crate) fn leave_out(&mut self, prefix: &str) {
+        self.0.iter_mut().for_each(|entry| entry.used |= entry.stored.id.starts_with(prefix));
+    }
+
     /// A warning for each entry that has excused nothing.
     pub(crate) fn stale(&self) -> Vec<Check> {
         let warning = |Entry { stored, .. }: &Entry| {

@@ -23,7 +23,10 @@ impl<'a> Report<'a> {
             match event {
                 Event::Check(check) => checks.push(check.clone()),
                 Event::Note { label, text } => notes.push((label.as_str(), text.as_str())),
-                Event::Count { name, value } => drop(counts.insert(name.as_str(), *value)),
+                Event::Count { name, value } => {
+                    let sum: &mut u64 = counts.entry(name.as_str()).or_default();
+                    *sum = sum.saturating_add(*value);
+                }
                 Event::Started(_) | Event::Finished { .. } => {}
             }
         }

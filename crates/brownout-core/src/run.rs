@@ -110,9 +110,21 @@ impl Run {
         self.stream().emit(Event::Note { label: label.to_owned(), text: text.to_string() });
     }
 
-    /// Reports a number. `name` ends in `_count`, `_bytes` or `_ns`.
+    /// Adds to a number of the report. `name` ends in `_count`, `_bytes` or `_ns`.
     pub fn count(&self, name: &str, value: u64) {
         self.stream().emit(Event::Count { name: name.to_owned(), value });
+    }
+
+    /// Says that no check whose id starts with `prefix` was tried, so that an expectation of one is not stale.
+    pub fn leave_out(&self, prefix: &str) {
+        self.stream().expectations.leave_out(prefix);
+    }
+
+    /// The number for the next check that can be replayed.
+    pub fn next_finding(&self) -> u32 {
+        let replayable =
+            |event: &&Event| matches!(event, Event::Check(check) if check.finding.is_some());
+        self.stream().events.iter().filter(replayable).count() as u32 + 1
     }
 
     /// Starts a stage of `total` units. Drop it before reporting anything.

@@ -1,25 +1,30 @@
 //! Prepares the data directory and records the workload in it.
 
 use std::collections::BTreeSet;
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::process::Stdio;
 use std::time::Duration;
 
-use brownout_core::{Check, Status};
-use brownout_model::{Body, Change, Kind, Node, Timeline};
-use brownout_record::{Outside, Ownership, Workload, record, snapshot};
-use brownout_sys::{Ending, Job, Keeper};
+use brownout_core::Status;
+use brownout_disk::{Mirror, Ownership, snapshot};
+use brownout_model::{Body, Change, Kind, Node, Timeline, printable};
+use brownout_record::{Mode, Outside, Reading};
+use brownout_sys::Ending;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::command::Command;
-use crate::examine::Voice;
-use crate::layout::{lay_out, now};
+use crate::outcome::Rejection;
+use crate::scenario::Scenario;
 use crate::site::Site;
+use crate::voice::{Voice, some_of};
+use crate::worker::{GRACE, Performance, Worker};
 
-const MOST_PATHS_SHOWN: usize = 5;
+/// How long the ready command may take to say that no server is there yet.
+const PROBE_LIMIT: Duration = Duration::from_secs(2);
 
 /// A limit on what a recording shows. It is stored with the trace, and said whenever that is explored.
 #[derive(Clone, Serialize, Deserialize)]
@@ -33,7 +38,7 @@ pub(crate) struct Caveat {
 impl Caveat {
     pub(crate) fn report(&self, voice: Voice<'_>) {
         if self.warns {
-            voice.check(Check::new(format!("recording/{}", self.name), Status::Warn, &self.text));
+            voice.say(&format!("recording/{}", self.name), Status::Warn, &self.text);
         } else {
             voice.run.note(&self.name, &self.text);
         }
@@ -45,7 +50,7 @@ impl Caveat {
 /// A link that leads into `from` by an absolute path leads into the copy instead, or the workload
 /// would write to the original through it.
 pub(crate) fn copy_in(site: &Site, from: &Path) -> Result<(), Error> {
-    let tree = snapshot(from, Ownership::Theirs)?;
+    let tree = snapshot(from, Ownership::Theirs, &mut site.spool())?.tree;
     let copy = || -> io::Result<()> {
         let (mut tree, original) = (tree.clone(), from.canonicalize()?);
         for (_, place, inode) in tree.paths() {
@@ -71,130 +76,137 @@ pub(crate) fn copy_in(site: &Site, from: &Path) -> Result<(), Error> {
                 .and_then(|()| tree.apply(&link))
                 .map_err(io::Error::other)?;
         }
-        lay_out(site.data(), &tree, now())
+        Mirror::new(site.data()).lay_out(&tree)
     };
     copy().map_err(|cause| site.unusable(cause))
 }
 
 /// Runs `setup` in the data directory, and ends whatever it leaves running.
-pub(crate) fn set_up(site: &Site, setup: &Command, limit: Duration) -> Result<(), Error> {
-    let job = Job {
-        argv: setup.0.clone(),
-        cwd: site.data().into(),
-        env: environment(site),
-        limit,
-        spare_descendants: false,
-    };
-    let outcome = Keeper::start(None)?.run(&job)?;
-    require_success(site, "set-up", setup, outcome.ending, outcome.output)
-}
-
-/// What every command has added to its environment.
-pub(crate) fn environment(site: &Site) -> Vec<(OsString, OsString)> {
-    vec![("PWD".into(), site.data().into())]
-}
-
-fn require_success(
+pub(crate) fn set_up(
     site: &Site,
-    step: &'static str,
-    command: &Command,
-    ending: Ending,
-    output: String,
+    scenario: &Scenario,
+    setup: &Command,
+    limit: Duration,
 ) -> Result<(), Error> {
-    let remedy = match ending {
-        Ending::Exited(0) => return Ok(()),
-        Ending::TimedOut(_) => "If it needs longer, raise --workload-timeout.".to_owned(),
+    let (ending, said) =
+        Worker::in_place(site, scenario)?.0.run(setup, scenario.environment(), limit, false)?;
+    if ending.is_success() {
+        return Ok(());
+    }
+    site.require_room()?;
+    Err(failed(Rejection { step: "set-up", ending: Some(ending), said }, setup))
+}
+
+fn failed(Rejection { step, ending, said }: Rejection, command: &Command) -> Error {
+    let ending = ending.unwrap_or(Ending::Exited(0));
+    let remedy = match (ending, step) {
+        (Ending::TimedOut(_), "server") => {
+            "Check that --ready succeeds once it is up, or raise --workload-timeout.".to_owned()
+        }
+        (Ending::TimedOut(_), _) => "If it needs longer, raise --workload-timeout.".to_owned(),
+        (_, "server") => {
+            format!("It must run until it is stopped: mend it.{}", command.path_hint())
+        }
         _ => format!("It must succeed when nothing goes wrong: mend it.{}", command.path_hint()),
     };
-    site.require_room()?;
-    Err(Error::Step { step, ending, remedy, output })
+    Error::Step { step, ending, remedy, output: said }
 }
 
-/// Records `workload`. The caveats have been reported.
+/// What the first run of a workload gave.
+pub(crate) struct Captured {
+    pub(crate) timeline: Timeline,
+    /// They have been reported.
+    pub(crate) caveats: Vec<Caveat>,
+    pub(crate) reading: Reading,
+}
+
+/// Records the workload of `scenario` in the data directory.
 pub(crate) fn capture(
     site: &Site,
-    workload: &Command,
+    scenario: &Scenario,
+    stdin: Stdio,
     limit: Duration,
     voice: Voice<'_>,
-) -> Result<(Timeline, Vec<Caveat>), Error> {
+) -> Result<Captured, Error> {
     let progress = voice.run.progress("recording", None);
-    let recording = record(Workload {
-        argv: &workload.0,
-        dir: site.data(),
-        env: &environment(site),
-        stdin: true,
-        limit,
-    })?;
+    let (mut worker, shares_network) = Worker::in_place(site, scenario)?;
+    let server = scenario.steps.server.as_ref();
+    let probe = server
+        .filter(|_| shares_network)
+        .map(|server| worker.run(&server.ready, scenario.environment(), PROBE_LIMIT, false));
+    let ready_too_soon = probe.transpose()?.is_some_and(|(ending, _)| ending.is_success());
+    let start = snapshot(site.data(), Ownership::Ours, &mut site.spool())?;
+    let Performance { recording, failure, lingered, elapsed } =
+        worker.perform(start, stdin, Mode::First, limit)?;
     drop(progress);
-    require_success(site, "workload", workload, recording.ending, recording.stderr)?;
-    let timeline = Timeline::new(recording.trace)?;
+    if let Some(failure) = failure {
+        let command = server
+            .filter(|_| failure.step == "server")
+            .map_or(&scenario.workload, |server| &server.serve);
+        return Err(failed(failure, command));
+    }
+    let (timeline, Outside { lasting, passing }) =
+        (Timeline::new(recording.trace)?, recording.outside);
     if !timeline.ops().any(|op| timeline.changes_tree(op)) {
-        let Outside { lasting, passing } = recording.outside;
-        let elsewhere =
-            Some(some_of(&[lasting, passing].concat())).filter(|paths| !paths.is_empty());
+        let elsewhere = Some(paths(&[lasting, passing].concat())).filter(|paths| !paths.is_empty());
         return Err(Error::Untouched(
             elsewhere.map_or(String::new(), |paths| format!(". It wrote to {paths}")),
         ));
     }
-    let trace = timeline.trace();
     let processes: BTreeSet<&str> =
-        trace.origins.iter().map(|origin| origin.process.as_str()).collect();
-    let names: Vec<&str> = processes
-        .iter()
-        .take(MOST_PATHS_SHOWN)
-        .copied()
-        .chain((processes.len() > MOST_PATHS_SHOWN).then_some("others"))
-        .collect();
+        timeline.trace().origins.iter().map(|origin| origin.process.as_str()).collect();
     let message = format!(
         "recorded {} operations by {}; applying them gives the real final tree",
-        trace.ops.len(),
-        names.join(", ")
+        timeline.end().0,
+        some_of(processes)
     );
-    voice.check(Check::new("recording", Status::Pass, message));
-    voice.count("recording_ns", recording.elapsed.as_nanos() as u64);
-    let (Outside { lasting, passing }, mut caveats) = (&recording.outside, Vec::new());
-    let mut add = |applies: bool, warns: bool, name: &str, text: String| {
-        caveats.extend(applies.then(|| Caveat { name: name.to_owned(), warns, text }))
+    voice.say("recording", Status::Pass, message);
+    voice.count("recording_ns", elapsed.as_nanos() as u64);
+
+    let mut caveats = Vec::new();
+    let mut add = |applies: bool, warns: bool, name: &str, text: &str| {
+        caveats.extend(applies.then(|| Caveat {
+            name: name.to_owned(),
+            warns,
+            text: text.to_owned(),
+        }))
     };
     let text =
         "the workload asked for it and was told that there is none, so this tests its fallback";
-    add(recording.refused_ring, false, "io_uring", text.to_owned());
-    let grace = recording.killed_after.unwrap_or_default();
+    add(recording.refused_ring, false, "io_uring", text);
     let text = format!(
-        "processes were still running {grace:?} after the workload ended, and were killed. Have it wait for them"
+        "processes were still running {GRACE:?} after the workload ended, and were killed. Have it wait for them"
     );
-    add(recording.killed_after.is_some(), true, "left-running", text);
+    add(lingered && server.is_none(), true, "left-running", &text);
+    add(
+        lingered && server.is_some(),
+        false,
+        "server",
+        "it did not stop on SIGTERM, and was killed",
+    );
+    let text = "--ready succeeds before the server has started, and there is no private network here, so another server may be \
+                answering. Use $BROWNOUT_PORT in every command";
+    add(ready_too_soon, true, "ready-too-soon", text);
     let text = format!(
         "the workload wrote outside the data directory, where no crash is simulated: {}. If that is part of its data, move it inside",
-        some_of(lasting)
+        paths(&lasting)
     );
-    add(!lasting.is_empty(), true, "outside-writes", text);
+    add(!lasting.is_empty(), true, "outside-writes", &text);
     add(
         !passing.is_empty(),
         false,
         "outside",
-        format!("the workload also made or removed {}", some_of(passing)),
+        &format!("the workload also made or removed {}", paths(&passing)),
     );
     let text = "every acknowledgement came after the last change, so none is tested against a later crash. \
                 If the workload buffers its output or sends it through a pipe, have it print directly and flush after each commit";
-    add(
-        acks_come_late(&timeline, recording.relayed),
-        true,
-        "late-acknowledgements",
-        text.to_owned(),
-    );
+    add(acks_come_late(&timeline, recording.relayed), true, "late-acknowledgements", text);
     caveats.iter().for_each(|caveat| caveat.report(voice));
-    Ok((timeline, caveats))
+    Ok(Captured { timeline, caveats, reading: recording.reading })
 }
 
-fn some_of(paths: &[PathBuf]) -> String {
-    let shown: Vec<String> = paths
-        .iter()
-        .take(MOST_PATHS_SHOWN)
-        .map(|path| brownout_model::printable(path.as_os_str().as_encoded_bytes()))
-        .collect();
-    let more = paths.len() - shown.len();
-    shown.join(", ") + &if more > 0 { format!(" and {more} more") } else { String::new() }
+fn paths(paths: &[PathBuf]) -> String {
+    some_of(paths.iter().map(|path| printable(path.as_os_str().as_encoded_bytes())))
 }
 
 /// Whether all that was printed came when the work was over, and may have been held back. One line,

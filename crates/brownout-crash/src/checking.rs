@@ -1,132 +1,200 @@
-//! Judges states with the user's recovery and check, on all cores.
+//! Judges states on all cores, and remembers every verdict.
 
-mod worker;
+mod oracle;
 
+use std::collections::{BTreeMap, HashMap};
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use brownout_core::{Progress, Run};
-use brownout_model::{Oracle, Stage, State, Timeline};
-use brownout_sys::{Ending, KeeperError};
+use brownout_model::{Stage, Timeline};
+use brownout_sys::KeeperError;
 
-use self::worker::{Bench, Worker};
-pub(crate) use self::worker::{Procedure, Rejection};
+pub(crate) use self::oracle::Case;
 use crate::Error;
-use crate::command::Steps;
-use crate::rule::Rule;
+use crate::episode::{Exhibit, ExhibitKey};
+use crate::outcome::{Class, Judgement, Rejection};
+use crate::scenario::Scenario;
 use crate::site::Site;
+use crate::worker::{Procedure, Worker};
 
 /// How long a step may take on the uncrashed state, unless the user says.
 const FIRST_LIMIT: Duration = Duration::from_secs(120);
 /// After that it may take this many times as long as it did there, and at least this long.
 const LIMIT_FACTOR: u32 = 20;
 const LEAST_LIMIT: Duration = Duration::from_secs(5);
-/// Each hang costs its whole time limit, so an exploration ends at this many.
-const MOST_HANGS: usize = 2;
 /// How often a finding is checked again with nothing else running, and how often if the check has
 /// been seen to change its mind.
 const CONFIRMATIONS: [u32; 2] = [1, 10];
 
+/// When a run that took `usual` has hung.
+pub(crate) fn hang_limit(usual: Duration) -> Duration {
+    usual.saturating_mul(LIMIT_FACTOR).max(LEAST_LIMIT)
+}
+
+/// How a checker is to work.
+#[derive(Clone, Copy)]
+pub(crate) struct Staffing {
+    pub(crate) jobs: NonZeroUsize,
+    pub(crate) timeout: Option<Duration>,
+    /// Whether workers will record the workload or a recovery.
+    pub(crate) records: bool,
+}
+
 pub(crate) struct Checker<'a> {
-    bench: Bench<'a>,
-    workers: Vec<Worker>,
+    pub(crate) scenario: &'a Scenario,
+    workers: Vec<Worker<'a>>,
+    /// How long a recovery or a check may take.
+    pub(crate) limit: Duration,
     limit_is_fixed: bool,
+    /// When to stop looking for failures.
+    pub(crate) deadline: Option<Instant>,
     run: &'a Run,
-    progress: Option<(Stage, Progress)>,
+    /// A bar with no stage stays until it is taken down.
+    progress: Option<(Option<Stage>, Progress)>,
     /// How many states may follow the next batch.
     to_come: u64,
+    known: HashMap<ExhibitKey, Judgement>,
+    hangs: usize,
+    pub(crate) tally: Tally,
+}
+
+#[derive(Default)]
+pub(crate) struct Tally {
     /// The time spent judging states.
     pub(crate) busy: Duration,
     /// What the check said of states that it accepted on another try.
     pub(crate) flakes: Vec<Rejection>,
-    /// How many states have been judged.
+    /// How many states have been judged, and how many of them in looking for failures.
     pub(crate) judged: u64,
-    hangs: usize,
+    pub(crate) explored: u64,
+    /// How many of the latter were rejected, and were of each class.
+    pub(crate) rejected: u64,
+    pub(crate) classes: BTreeMap<Class, u64>,
 }
 
-enum Verdict {
-    Accepted,
-    Rejected(Rejection),
-    Flaky(Rejection),
+impl Tally {
+    pub(crate) fn add_explored(&mut self, judgement: &Judgement) {
+        self.explored += 1;
+        self.rejected += u64::from(judgement.rejection.is_some());
+        judgement
+            .class
+            .iter()
+            .for_each(|class| *self.classes.entry(class.clone()).or_default() += 1);
+    }
 }
 
 impl<'a> Checker<'a> {
     pub(crate) fn new(
         site: &'a Site,
-        timeline: &'a Timeline,
-        steps: &'a Steps,
-        jobs: NonZeroUsize,
-        limit: Option<Duration>,
+        scenario: &'a Scenario,
+        timeline: &Timeline,
+        staffing: Staffing,
         run: &'a Run,
     ) -> Result<Self, Error> {
-        let rule = steps.check.is_none().then(|| Rule::new(timeline));
-        let bench = Bench {
-            site,
-            acks: &timeline.trace().acks,
-            steps,
-            rule,
-            limit: limit.unwrap_or(FIRST_LIMIT),
-            now: crate::layout::now(),
+        let Staffing { jobs, timeout, records } = staffing;
+        let links_home = scenario.has_links_home(timeline);
+        let alone = |why: Option<String>| {
+            why.filter(|_| jobs.get() > 1).inspect(|why| {
+                run.note("serial", format!("{why}, so states are checked one at a time"))
+            });
+            Worker::in_place(site, scenario).map(|(worker, _)| vec![worker])
         };
-        let runs_commands = steps.check.is_some() || steps.recover.is_some();
-        let workers = match (0..if runs_commands { jobs.get() } else { 0 })
-            .map(|number| Worker::isolated(site, number))
-            .collect()
+        let mut workers = if scenario.steps.check.is_none()
+            && !scenario.steps.recovers()
+            && !records
         {
-            Ok(workers) if runs_commands => workers,
-            Ok(_) => vec![Worker::in_place(site)?],
-            Err(Error::Keeper(KeeperError::Refused(cause))) => {
-                if jobs.get() > 1 {
-                    run.note("serial", format!("mount namespaces are refused here ({cause}), so states are checked one at a time"));
+            alone(None)?
+        } else if links_home && records {
+            alone(Some("a symbolic link holds the data directory's absolute path".to_owned()))?
+        } else {
+            match (0..jobs.get()).map(|number| Worker::isolated(site, scenario, number)).collect() {
+                Err(Error::Keeper(KeeperError::Refused(cause))) => {
+                    alone(Some(format!("namespaces are refused here ({cause})")))?
                 }
-                vec![Worker::in_place(site)?]
+                workers => workers?,
             }
-            Err(error) => return Err(error),
         };
+        workers.iter_mut().for_each(|worker| worker.notes_writes = (!links_home).then_some(false));
         Ok(Self {
-            bench,
+            scenario,
             workers,
-            limit_is_fixed: limit.is_some(),
+            limit: timeout.unwrap_or(FIRST_LIMIT),
+            limit_is_fixed: timeout.is_some(),
+            deadline: None,
             run,
             progress: None,
             to_come: 0,
-            busy: Duration::ZERO,
-            flakes: Vec::new(),
-            judged: 0,
+            known: HashMap::new(),
             hangs: 0,
+            tally: Tally::default(),
         })
     }
 
-    pub(crate) fn steps(&self) -> &'a Steps {
-        self.bench.steps
+    /// A worker, for something to be done with nothing else running.
+    pub(crate) fn worker(&mut self) -> &mut Worker<'a> {
+        &mut self.workers[0]
     }
 
-    /// Judges `state` once, with nothing else running.
+    /// Judges `exhibit` once, with nothing else running.
     pub(crate) fn once(
         &mut self,
-        state: &State,
+        exhibit: &Exhibit,
         procedure: Procedure,
-    ) -> Result<Option<Rejection>, Error> {
-        self.workers[0].examine(&self.bench, state, procedure, self.bench.limit)
+    ) -> Result<Judgement, Error> {
+        match procedure {
+            Procedure::Full => self.workers[0].examine_plainly(exhibit, self.limit),
+            _ => self.workers[0].examine(exhibit, procedure, self.limit),
+        }
     }
 
     /// Sets the time limit from how long the last state took, unless the user has set it.
     pub(crate) fn calibrate(&mut self) {
         if !self.limit_is_fixed {
-            self.bench.limit = (self.workers[0].slowest_step * LIMIT_FACTOR).max(LEAST_LIMIT);
+            self.limit = hang_limit(self.workers[0].slowest_step);
         }
     }
 
-    /// Whether `state`, which was rejected, is rejected every time that it is checked alone.
-    pub(crate) fn confirms(&mut self, state: &State, rejection: &Rejection) -> Result<bool, Error> {
-        for _ in 0..CONFIRMATIONS[usize::from(!self.flakes.is_empty() && !rejection.is_hang())] {
-            if self.once(state, Procedure::Full)?.is_none() {
-                self.flakes.push(rejection.clone());
+    /// Whether `exhibit`, which was rejected, is so every time that it is checked alone. It should
+    /// have the `class`, if there is one.
+    pub(crate) fn confirms(
+        &mut self,
+        exhibit: &Exhibit,
+        class: Option<&Class>,
+        rejection: &Rejection,
+    ) -> Result<bool, Error> {
+        for _ in
+            0..CONFIRMATIONS[usize::from(!self.tally.flakes.is_empty() && !rejection.is_hang())]
+        {
+            if self.once(exhibit, Procedure::Full)?.against(class).is_none() {
+                self.tally.flakes.push(rejection.clone());
                 return Ok(false);
             }
         }
         Ok(true)
+    }
+
+    pub(crate) fn class_of(&self, key: ExhibitKey) -> Option<Class> {
+        self.known.get(&key)?.class.clone()
+    }
+
+    pub(crate) fn is_out_of_time(&self) -> bool {
+        self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+    }
+
+    /// Shows a bar that counts what [`Self::share_out`] does, until [`Self::rest`].
+    pub(crate) fn announce(&mut self, what: &str) {
+        self.progress = None;
+        self.progress = Some((None, self.run.progress(what, None)));
+    }
+
+    /// Hides the progress bar while `print` runs.
+    pub(crate) fn aside(&self, print: impl FnOnce()) {
+        match &self.progress {
+            Some((_, progress)) => progress.aside(print),
+            None => print(),
+        }
     }
 
     /// Takes the progress bar down, so that reports can be printed.
@@ -134,52 +202,36 @@ impl<'a> Checker<'a> {
         self.progress = None;
     }
 
-    fn show_progress(&mut self, stage: Stage, batch: usize) {
-        let (what, left) = match stage {
-            Stage::Exploring => ("checking states", Some(batch as u64 + self.to_come)),
-            Stage::Explaining => ("shrinking failures", None),
-            Stage::Proving => ("trying the fix", Some(batch as u64 + self.to_come)),
-        };
-        self.progress.take_if(|(current, _)| *current != stage);
-        let (_, progress) =
-            self.progress.get_or_insert_with(|| (stage, self.run.progress(what, left)));
-        left.inspect(|&left| progress.set_left(left));
-    }
-}
-
-impl Oracle for Checker<'_> {
-    type Rejection = Rejection;
-    type Error = Error;
-
-    fn judge(&mut self, states: &[State], stage: Stage) -> Result<Vec<Option<Rejection>>, Error> {
-        self.show_progress(stage, states.len());
-        let started = Instant::now();
-        let (bench, progress) = (&self.bench, self.progress.as_ref());
-        // Once a hang is known to be real, the states that shrink it are not given a second wait.
-        let patient = stage != Stage::Explaining || self.hangs == 0;
-        let (next, hangs) = (AtomicUsize::new(0), AtomicUsize::new(0));
-        let work = |worker: &mut Worker| -> Result<Vec<(usize, Verdict)>, Error> {
-            let mut verdicts = Vec::new();
-            while hangs.load(Ordering::Relaxed) < MOST_HANGS {
+    /// Does `work` for `items` on all cores, until it is time to `halt`. Returns what came of
+    /// the first one or more, in order.
+    pub(crate) fn share_out<T: Sync, R: Send>(
+        &mut self,
+        items: &[T],
+        halt: impl Fn() -> bool + Sync,
+        work: impl Fn(&mut Worker<'a>, &T) -> Result<R, Error> + Sync,
+    ) -> Result<Vec<R>, Error> {
+        let (started, next, progress) =
+            (Instant::now(), AtomicUsize::new(0), self.progress.as_ref());
+        let shift = |worker: &mut Worker<'a>| -> Result<Vec<(usize, R)>, Error> {
+            let mut done = Vec::new();
+            while next.load(Ordering::Relaxed) == 0 || !halt() {
                 let index = next.fetch_add(1, Ordering::Relaxed);
-                let Some(state) = states.get(index) else { break };
-                let verdict = verdict(worker, bench, state, patient)
-                    .inspect_err(|_| next.store(states.len(), Ordering::Relaxed))?;
-                hangs.fetch_add(
-                    usize::from(matches!(&verdict, Verdict::Rejected(why) if why.is_hang())),
-                    Ordering::Relaxed,
-                );
-                verdicts.push((index, verdict));
+                let Some(item) = items.get(index) else { break };
+                done.push((
+                    index,
+                    work(worker, item)
+                        .inspect_err(|_| next.store(items.len(), Ordering::Relaxed))?,
+                ));
                 progress.inspect(|(_, progress)| progress.advance());
             }
-            Ok(verdicts)
+            Ok(done)
         };
-        let shares: Result<Vec<_>, Error> = std::thread::scope(|scope| {
+        let shares: Result<Vec<Vec<(usize, R)>>, Error> = std::thread::scope(|scope| {
             let threads: Vec<_> = self
                 .workers
                 .iter_mut()
-                .take(states.len())
-                .map(|worker| scope.spawn(|| work(worker)))
+                .take(items.len())
+                .map(|worker| scope.spawn(|| shift(worker)))
                 .collect();
             threads
                 .into_iter()
@@ -188,53 +240,19 @@ impl Oracle for Checker<'_> {
                 })
                 .collect()
         });
-        let mut verdicts: Vec<(usize, Verdict)> = shares?.into_iter().flatten().collect();
-        verdicts.sort_unstable_by_key(|(index, _)| *index);
-        // States are taken in order, so cutting at the same hang gives the same answer on any number of cores.
-        let (mut answers, before) = (Vec::new(), self.hangs);
-        for (_, verdict) in verdicts {
-            if self.hangs - before == MOST_HANGS {
-                break;
-            }
-            answers.push(match verdict {
-                Verdict::Accepted => None,
-                Verdict::Flaky(why) => {
-                    self.flakes.push(why);
-                    None
-                }
-                Verdict::Rejected(why) => {
-                    self.hangs += usize::from(why.is_hang());
-                    Some(why)
-                }
-            });
-        }
-        self.judged += answers.len() as u64;
-        self.busy += started.elapsed();
-        Ok(answers)
+        let mut done: Vec<(usize, R)> = shares?.into_iter().flatten().collect();
+        done.sort_unstable_by_key(|(index, _)| *index);
+        self.tally.busy += started.elapsed();
+        Ok(done.into_iter().map(|(_, result)| result).collect())
     }
 
-    fn expect_more(&mut self, states: u64) {
-        self.to_come = states;
+    /// As [`Self::share_out`], until the deadline.
+    pub(crate) fn in_time<T: Sync, R: Send>(
+        &mut self,
+        items: &[T],
+        work: impl Fn(&mut Worker<'a>, &T) -> Result<R, Error> + Sync,
+    ) -> Result<Vec<R>, Error> {
+        let deadline = self.deadline;
+        self.share_out(items, || deadline.is_some_and(|deadline| Instant::now() >= deadline), work)
     }
-}
-
-/// A state is rejected only if it is rejected twice.
-fn verdict(
-    worker: &mut Worker,
-    bench: &Bench<'_>,
-    state: &State,
-    patient: bool,
-) -> Result<Verdict, Error> {
-    let Some(first) = worker.examine(bench, state, Procedure::Full, bench.limit)? else {
-        return Ok(Verdict::Accepted);
-    };
-    if matches!(first.ending, Some(Ending::TimedOut(_))) && !patient {
-        return Ok(Verdict::Rejected(first));
-    }
-    Ok(match worker.examine(bench, state, Procedure::Full, bench.limit.saturating_mul(2))? {
-        Some(second) => Verdict::Rejected(second),
-        // It was slow, which is not a change of mind.
-        None if first.is_hang() => Verdict::Accepted,
-        None => Verdict::Flaky(first),
-    })
 }

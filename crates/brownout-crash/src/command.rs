@@ -4,38 +4,31 @@ use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
 use brownout_core::command_line;
+use brownout_model::Tree;
+
+use crate::CheckOptions;
 
 const SHELL: &str = "/bin/sh";
 
 /// A program and its arguments.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Command(pub(crate) Vec<OsString>);
 
 impl Command {
-    /// `argv` as it is. A program such as `./app` is looked for where the user is, if `in_data`
-    /// says that the data directory has no such file.
-    pub(crate) fn program(argv: &[OsString], in_data: impl Fn(&Path) -> bool) -> Self {
-        let mut argv = argv.to_vec();
-        if let Some((program, found)) = argv
-            .first_mut()
-            .and_then(|program| beside_user(program, in_data).map(|found| (program, found)))
-        {
-            *program = found.into();
-        }
-        Self(argv)
+    /// `argv` as it is, but for a program that `finder` knows to be elsewhere.
+    pub(crate) fn program(argv: &[OsString], finder: Finder<'_>) -> Self {
+        let program =
+            argv.first().map(|program| finder.find(program).map_or(program.clone(), Into::into));
+        Self(program.into_iter().chain(argv.iter().skip(1).cloned()).collect())
     }
 
     /// `script` for the shell, with its first word treated as [`Self::program`] treats a program.
-    pub(crate) fn shell(script: &OsStr, in_data: impl Fn(&Path) -> bool) -> Self {
+    pub(crate) fn shell(script: &OsStr, finder: Finder<'_>) -> Self {
         let anchored = script.to_str().and_then(|script| {
             let first = script.split_whitespace().next()?;
             Some(
                 script
-                    .replacen(
-                        first,
-                        &command_line([beside_user(first.as_ref(), in_data)?.to_str()?]),
-                        1,
-                    )
+                    .replacen(first, &command_line([finder.find(first.as_ref())?.to_str()?]), 1)
                     .into(),
             )
         });
@@ -71,39 +64,77 @@ impl Command {
     }
 }
 
-fn beside_user(program: &OsStr, in_data: impl Fn(&Path) -> bool) -> Option<PathBuf> {
-    let path = Path::new(program);
-    let misplaced = path.is_relative()
-        && program.as_encoded_bytes().contains(&b'/')
-        && path.is_file()
-        && !in_data(path);
-    misplaced.then(|| std::path::absolute(path).ok()).flatten()
+/// Finds a program such as `./app` where the user is, if the data directory has no such file.
+#[derive(Clone, Copy)]
+pub(crate) struct Finder<'a> {
+    /// Where the user is, if not in the working directory.
+    pub(crate) home: Option<&'a Path>,
+    pub(crate) in_data: &'a dyn Fn(&Path) -> bool,
+}
+
+impl Finder<'_> {
+    fn find(self, program: &OsStr) -> Option<PathBuf> {
+        let (path, found) = (Path::new(program), self.home.unwrap_or(Path::new("")).join(program));
+        let misplaced = path.is_relative()
+            && program.as_encoded_bytes().contains(&b'/')
+            && found.is_file()
+            && !(self.in_data)(path);
+        misplaced.then(|| std::path::absolute(found).ok()).flatten()
+    }
+}
+
+/// A server, and what says that it is ready.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Server {
+    pub(crate) serve: Command,
+    pub(crate) ready: Command,
+}
+
+impl Server {
+    pub(crate) fn new((serve, ready): &(OsString, OsString), finder: Finder<'_>) -> Self {
+        Self { serve: Command::shell(serve, finder), ready: Command::shell(ready, finder) }
+    }
 }
 
 /// How a state is judged. With no check, the built-in rule is used.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Steps {
     pub(crate) recover: Option<Command>,
+    pub(crate) server: Option<Server>,
     pub(crate) check: Option<Command>,
+    pub(crate) allow_refusals: bool,
 }
 
 impl Steps {
+    /// Whether anything is done to a state before it is checked.
+    pub(crate) fn recovers(&self) -> bool {
+        self.recover.is_some() || self.server.is_some()
+    }
+
     /// These steps, but for those that `options` give. `tree` is what the workload left.
     pub(crate) fn overridden(
         self,
-        options: &crate::CheckOptions,
-        tree: &brownout_model::Tree,
+        options: &CheckOptions,
+        home: Option<&Path>,
+        tree: &Tree,
     ) -> Self {
         let in_data = |path: &Path| {
             tree.lookup(path.strip_prefix(".").unwrap_or(path).as_os_str().as_encoded_bytes())
                 .is_some()
         };
+        let finder = Finder { home, in_data: &in_data };
         let given = |script: &Option<OsString>| {
-            script.as_deref().map(|script| Command::shell(script, in_data))
+            script.as_deref().map(|script| Command::shell(script, finder))
         };
         Self {
             recover: given(&options.recover).or(self.recover),
+            server: options
+                .server
+                .as_ref()
+                .map(|server| Server::new(server, finder))
+                .or(self.server),
             check: given(&options.check).or(self.check),
+            allow_refusals: options.allow_refusals || self.allow_refusals,
         }
     }
 }

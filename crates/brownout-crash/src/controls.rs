@@ -1,106 +1,148 @@
 //! Shows that the check can pass and can fail, before anything that it says is believed.
 
-use brownout_core::{Check, Status};
-use brownout_model::{Change, Content, Inode, Random, Seed, Span, State, Timeline, Tree};
+use std::sync::Arc;
 
-use crate::Error;
-use crate::checking::{Checker, Procedure, Rejection};
-use crate::examine::Voice;
+use brownout_core::{Check, Status};
+use brownout_model::{Change, Content, Inode, Random, Seed, Span, Timeline, Tree};
+
+use crate::checking::Checker;
+use crate::command::Steps;
+use crate::episode::Exhibit;
+use crate::outcome::Rejection;
+use crate::standard::{Casting, Files, Standard, files_of};
+use crate::voice::Voice;
+use crate::worker::Procedure;
+use crate::{Error, Role};
 
 /// Garbage is written in pieces of this size, which all share one buffer.
 const GARBAGE_BYTES: u64 = 1 << 16;
 
-/// Reports both controls, and says whether they held.
+/// Reports both controls. If they hold, returns what brownout requires of a state besides the check.
 pub(crate) fn hold(
     timeline: &Timeline,
     checker: &mut Checker<'_>,
     voice: Voice<'_>,
-) -> Result<bool, Error> {
-    let judge = if checker.steps().check.is_some() { "check" } else { "built-in rule" };
+) -> Result<Option<Arc<Standard>>, Error> {
+    let (scenario, last) = (checker.scenario, timeline.tree_at(timeline.end()));
+    let has_check = scenario.steps.check.is_some();
+    let judge = if has_check { "check" } else { "built-in rule" };
+    let standard =
+        Arc::new(Standard::new(timeline, Casting::new(&scenario.roles, timeline)?, has_check));
     // Damage comes with every acknowledgement: with fewer, an honest check may accept an empty directory.
-    let state = |tree: Tree| State { tree, acked: timeline.trace().acks.len() };
-    let (first, last) = (&timeline.trace().start, timeline.tree_at(timeline.end()));
-    if let Some(rejection) = checker.once(&state(last.clone()), Procedure::Full)? {
+    let exhibit = |tree: Tree| Exhibit {
+        tree,
+        acks: timeline.trace().acks.clone(),
+        standard: Arc::clone(&standard),
+    };
+    let uncrashed = checker.once(&exhibit(last.clone()), Procedure::Full)?;
+    let refusal = uncrashed
+        .class
+        .filter(|class| class.is_refusal())
+        .map(|class| Rejection::by("outcome", class.to_string()));
+    if let Some(rejection) = refusal.or(uncrashed.rejection) {
+        let advice = uncrashed_advice(&rejection, &scenario.steps);
         voice.check(rejection.annotate(Check::new(
             "control/uncrashed",
             Status::CouldNotRun,
-            uncrashed_advice(&rejection, checker),
+            advice,
         )));
-        return Ok(false);
+        return Ok(None);
     }
     checker.calibrate();
-    voice.check(Check::new(
+    voice.say(
         "control/uncrashed",
         Status::Pass,
         format!("the {judge} accepts the uncrashed result"),
-    ));
+    );
 
+    let first = &timeline.trace().start;
     let empty =
-        Tree::new(last.node(Inode::ROOT).map(|root| (*root.attrs).clone()).unwrap_or_default());
-    let damages = [
-        ("every file overwritten with garbage", garbled(&last)),
-        ("an empty directory", empty),
-        ("the starting tree", first.clone()),
-        ("the starting tree overwritten with garbage", garbled(first)),
+        || Tree::new(last.node(Inode::ROOT).map(|root| (*root.attrs).clone()).unwrap_or_default());
+    let damages: [(&str, &dyn Fn() -> Tree); 4] = [
+        ("every file overwritten with garbage", &|| garbled(&last)),
+        ("an empty directory", &empty),
+        ("the starting tree", &|| first.clone()),
+        ("the starting tree overwritten with garbage", &|| garbled(first)),
     ];
     let mut rejected = None;
     for (index, (damage, tree)) in damages.into_iter().enumerate() {
-        if rejects(checker, &state(tree))? {
-            rejected = Some((index, damage));
+        if rejects(checker, &exhibit(tree()))? {
+            rejected = Some((index, format!("the {judge} rejects a damaged result ({damage})")));
             break;
         }
     }
-    let Some((index, damage)) = rejected else {
-        let advice = match checker.steps().check {
-            Some(_) => {
+    // A check may leave it all to the roles.
+    let by_roles = || standard.objection(&Files::new(), &Files::new(), &timeline.trace().acks);
+    let roles_suffice = || {
+        by_roles().map(|_| (1, "the roles reject a damaged result (an empty directory)".to_owned()))
+    };
+    let Some((index, message)) = rejected.or_else(roles_suffice) else {
+        let advice = match has_check {
+            true => {
                 "Make it read the data, compare that with $BROWNOUT_ACKS, and exit non-zero when it is wrong"
             }
-            None => "It judges regular files only: give a --check",
+            false => "It judges regular files only: give a --check",
         };
         let message = format!(
             "the {judge} cannot fail: it accepts garbage in every file, an empty directory and the starting tree. {advice}"
         );
-        voice.check(Check::new("control/damaged", Status::CouldNotRun, message));
-        return Ok(false);
+        voice.say("control/damaged", Status::CouldNotRun, message);
+        return Ok(None);
     };
-    voice.check(Check::new(
-        "control/damaged",
-        Status::Pass,
-        format!("the {judge} rejects a damaged result ({damage})"),
-    ));
-    if checker.steps().check.is_none() {
-        return Ok(true);
-    }
-    if index > 0 && timeline.ops().any(|op| matches!(timeline.change(op), Change::Write { .. })) {
+    voice.say("control/damaged", Status::Pass, message);
+    if has_check
+        && index > 0
+        && timeline.ops().any(|op| matches!(timeline.change(op), Change::Write { .. }))
+    {
         let message = "the check accepts garbage in every file, so it cannot see a lost or torn write. Make it compare contents";
-        voice.check(Check::new("control/contents", Status::Warn, message));
+        voice.say("control/contents", Status::Warn, message);
     }
-    if index < 2
+    if has_check
+        && index < 2
         && first.digest() != last.digest()
-        && checker.once(&state(first.clone()), Procedure::Full)?.is_none()
+        && !checker.once(&exhibit(first.clone()), Procedure::Full)?.objects()
     {
         voice.run.note("scope", "the check accepts the starting tree even once the workload has ended, so it tests integrity and not durability");
     }
-    Ok(true)
+    let (mut learned, casting, limit) =
+        (Standard::clone(&standard), &standard.casting, checker.limit);
+    let is_authority = |role: Role| matches!(role, Role::MutableAuthority | Role::SecretAuthority);
+    if Role::ALL.into_iter().any(|role| is_authority(role) && casting.gives(role)) {
+        // What is made from nothing is a default. So is what replaces a lost file, unless it is the file.
+        learned.learn_defaults(checker.worker().recovered_files(&exhibit(empty()), limit)?);
+        let (real, bereft) =
+            (files_of(&last, |_| true), exhibit(casting.without(&last, is_authority).0));
+        let made = checker.worker().recovered_files(&bereft, limit)?.into_iter();
+        learned
+            .learn_defaults(made.filter(|(path, digest)| real.get(path) != Some(digest)).collect());
+    }
+    Ok(Some(Arc::new(learned)))
 }
 
-/// Whether the check itself rejects `state`. A recovery may refuse damage, or start afresh from it,
-/// and neither says anything about the check.
-fn rejects(checker: &mut Checker<'_>, state: &State) -> Result<bool, Error> {
-    Ok(checker.once(state, Procedure::CheckDecides)?.is_some()
-        || (checker.steps().recover.is_some()
-            && checker.once(state, Procedure::CheckAlone)?.is_some()))
+/// Whether the check itself objects to `exhibit`. A recovery may refuse damage, or start afresh from
+/// it, and neither says anything about the check.
+fn rejects(checker: &mut Checker<'_>, exhibit: &Exhibit) -> Result<bool, Error> {
+    let steps = &checker.scenario.steps;
+    // A check with no server to talk to would fail whatever the state.
+    let alone = steps.recover.is_some() && steps.server.is_none();
+    Ok(checker.once(exhibit, Procedure::CheckDecides)?.objects()
+        || (alone && checker.once(exhibit, Procedure::CheckAlone)?.objects()))
 }
 
-fn uncrashed_advice(rejection: &Rejection, checker: &Checker<'_>) -> String {
-    let steps = checker.steps();
-    let command = if rejection.step == "recovery" { &steps.recover } else { &steps.check };
-    let advice = match command {
-        None => {
-            "The built-in rule cannot judge what your recovery changes: give a --check.".to_owned()
-        }
-        Some(_) if rejection.is_hang() => "If it needs longer, raise --timeout.".to_owned(),
-        Some(command) => format!(
+fn uncrashed_advice(rejection: &Rejection, steps: &Steps) -> String {
+    let command = match rejection.step {
+        "recovery" => steps.recover.as_ref(),
+        "server" => steps.server.as_ref().map(|server| &server.serve),
+        "check" => steps.check.as_ref(),
+        _ => None,
+    };
+    let advice = match (command, rejection.step) {
+        (_, "outcome") => return "the uncrashed result is refused, so a refusal after a crash would mean nothing. Mend the program or the check".to_owned(),
+        (_, "roles") => return "the files' roles do not hold for the uncrashed result. Leave out of them any file that recovery rewrites".to_owned(),
+        (None, _) => "The built-in rule cannot judge what your recovery changes: give a --check.".to_owned(),
+        _ if rejection.is_hang() => "If it needs longer, raise --timeout.".to_owned(),
+        (_, "server") => "It must start again on the data that it left, and run until it is stopped.".to_owned(),
+        (Some(command), _) => format!(
             "It runs in the data directory, finds the workload's output in $BROWNOUT_ACKS, and must exit 0 when all is well.{}",
             command.path_hint()
         ),

@@ -2,85 +2,124 @@
 
 use std::ffi::OsString;
 use std::path::Path;
+use std::process::Stdio;
+use std::sync::Arc;
 
-use brownout_core::{Evidence, Run};
-use brownout_model::{Budget, Rules, Timeline};
+use brownout_core::{Check, Run};
+use brownout_model::Timeline;
 
-use crate::capture::{capture, copy_in, set_up};
-use crate::command::{Command, Steps};
-use crate::examine::{Plan, Voice, examine};
+use crate::capture::{Captured, capture, copy_in, set_up};
+use crate::command::{Command, Finder, Server};
+use crate::episode::Witness;
+use crate::examine::{Plan, examine};
+use crate::scenario::{DEFAULT_WORKLOAD_LIMIT, Scenario};
 use crate::site::Site;
-use crate::stored::{self, Scenario};
-use crate::{CrashOptions, Error, Subject};
+use crate::stdin::Tee;
+use crate::stored::{self, Archive};
+use crate::voice::{Voice, prefix};
+use crate::{CrashOptions, Error, Role, Roles, Subject};
 
 /// Records the workload, or opens an earlier recording, and reports what a power loss does to it.
 pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
-    let voice = Voice { run, prefix: "crash" };
+    let voice = Voice { run, prefix: &prefix(options.name.as_deref()) };
     voice.count("states_checked_count", 0);
     let (site, timeline, mut scenario) = match &options.subject {
-        Subject::Workload(argv) => record(argv, options, voice)?,
+        Subject::Workload(argv) => record(|finder| Command::program(argv, finder), options, voice)?,
+        Subject::Script(script) => record(|finder| Command::shell(script, finder), options, voice)?,
         Subject::Trace(dir) => reopen(dir, options, voice)?,
     };
-    scenario.steps =
-        scenario.steps.overridden(&options.checking, &timeline.tree_at(timeline.end()));
+    // The server that was recorded is the one to start again.
+    let server =
+        scenario.steps.server.clone().filter(|_| !matches!(options.subject, Subject::Trace(_)));
+    scenario.steps = scenario.steps.overridden(
+        &options.checking,
+        options.home.as_deref(),
+        &timeline.tree_at(timeline.end()),
+    );
+    scenario.steps.server = server.or(scenario.steps.server);
+    if scenario.steps.server.is_some() {
+        scenario.need_port()?;
+    }
+    if options.roles != Roles::default() {
+        scenario.roles = options.roles.clone();
+    }
     scenario.rules.model = options.model.unwrap_or(scenario.rules.model);
     scenario.rules.stale_garbage |= options.stale_garbage;
-    let stored_already = run.has_evidence();
-    if stored_already {
-        stored::save(&run.evidence_dir()?, &timeline, &scenario)?;
+
+    let timeline = Arc::new(timeline);
+    let mut archive = Archive::new(run, options.name.as_deref(), &scenario, &timeline);
+    if run.has_evidence() {
+        archive.open()?;
     }
-    let budget = Budget { states: options.max_states, seed: options.seed };
+    let mut trouble = None;
+    // A failure is still a failure if there is nowhere to keep it.
+    let mut sink = |check: Check, witness: &Witness| {
+        let replay = archive.keep(witness).map_err(|error| trouble.get_or_insert(error)).ok();
+        voice.check(Check {
+            finding: replay.as_ref().map(|_| run.next_finding()),
+            replay,
+            ..check
+        });
+    };
+    let workload_limit = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_LIMIT);
     let plan = Plan {
-        steps: &scenario.steps,
-        rules: scenario.rules,
-        budget,
+        exploring: &options.exploring,
+        seed: options.seed,
         jobs: options.jobs,
         timeout: options.checking.timeout,
+        workload_limit,
     };
-    let findings = examine(&site, &timeline, plan, voice)?.unwrap_or_default();
-    let stored = match findings.is_empty() || stored_already {
-        true => Ok(()),
-        false => run
-            .evidence_dir()
-            .map_err(Error::from)
-            .and_then(|dir| stored::save(&dir, &timeline, &scenario)),
-    };
-    // A failure is still a failure if there is nowhere to keep it.
-    for mut finding in findings {
-        finding.finding = finding.finding.filter(|_| stored.is_ok());
-        voice.check(finding);
+    examine(&site, &scenario, &timeline, plan, voice, &mut sink)?;
+    if archive.is_open()
+        && scenario.roles.roles.iter().any(|(role, _)| *role == Role::SecretAuthority)
+    {
+        run.note(
+            "secrets",
+            "the evidence holds every file of the data directory, the secret ones too",
+        );
     }
-    stored
+    trouble.map_or(Ok(()), Err)
 }
 
 fn record(
-    argv: &[OsString],
+    workload: impl FnOnce(Finder<'_>) -> Command,
     options: &CrashOptions,
     voice: Voice<'_>,
 ) -> Result<(Site, Timeline, Scenario), Error> {
     let site = Site::new(options.checking.scratch.as_deref())?;
+    let limit = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_LIMIT);
     let in_data = |path: &Path| site.data().join(path).exists();
+    let finder = Finder { home: options.home.as_deref(), in_data: &in_data };
+    let mut scenario =
+        Scenario { env: options.env.clone(), data: site.data().to_owned(), ..Scenario::default() };
+    if options.checking.server.is_some() {
+        scenario.need_port()?;
+    }
     if let Some(from) = &options.from {
         copy_in(&site, from)?;
     }
     if let Some(setup) = &options.setup {
-        set_up(&site, &Command::shell(setup, in_data), options.workload_timeout)?;
+        set_up(&site, &scenario, &Command::shell(setup, finder), limit)?;
     }
-    let workload = Command::program(argv, in_data);
-    let program =
-        workload.0.first().and_then(|program| brownout_sys::find_program(program, site.data()));
+    scenario.workload = workload(finder);
+    scenario.steps.server =
+        options.checking.server.as_ref().map(|server| Server::new(server, finder));
+    let program = scenario
+        .workload
+        .0
+        .first()
+        .and_then(|program: &OsString| brownout_sys::find_program(program, site.data()));
     // It may be executable and not readable, or not there, which recording will report.
-    let program_sha256 = program.and_then(|path| brownout_core::sha256_of(&path).ok());
-    let (timeline, caveats) = capture(&site, &workload, options.workload_timeout, voice)?;
-    let scenario = Scenario {
-        workload,
-        program_sha256,
-        data: site.data().to_owned(),
-        caveats,
-        steps: Steps::default(),
-        rules: Rules::default(),
+    scenario.program_sha256 = program.and_then(|path| brownout_core::sha256_of(&path).ok());
+    // The scenarios of a project cannot share one stdin.
+    let tee = Tee::default();
+    let stdin = if options.name.is_some() {
+        Stdio::null()
+    } else {
+        tee.open(!options.exploring.inject.is_empty())?
     };
-    Ok((site, timeline, scenario))
+    let Captured { timeline, caveats, reading } = capture(&site, &scenario, stdin, limit, voice)?;
+    Ok((site, timeline, Scenario { stdin: tee.into_bytes()?, caveats, reading, ..scenario }))
 }
 
 fn reopen(
@@ -89,9 +128,8 @@ fn reopen(
     voice: Voice<'_>,
 ) -> Result<(Site, Timeline, Scenario), Error> {
     let run = voice.run;
-    let (timeline, mut scenario) = stored::load(&Evidence::open(dir)?)?;
-    let site = scenario.site(&timeline, options.checking.scratch.as_deref())?;
-    scenario.data = site.data().to_owned();
+    let (timeline, mut scenario) = stored::open(dir)?;
+    let site = scenario.resettle(&timeline, options.checking.scratch.as_deref())?;
     run.note(
         "trace",
         format!("{} operations recorded from {}", timeline.end().0, scenario.workload.display()),
@@ -100,11 +138,13 @@ fn reopen(
     if options.setup.is_some() || options.from.is_some() {
         run.note("trace", "it holds its own starting tree, so --setup and --from are not used");
     }
+    let (checking, steps) = (&options.checking, &scenario.steps);
     for (step, given, stored) in [
-        ("recovery", &options.checking.recover, &scenario.steps.recover),
-        ("check", &options.checking.check, &scenario.steps.check),
+        ("recovery", checking.recover.is_some(), steps.recover.as_ref()),
+        ("server", checking.server.is_some(), steps.server.as_ref().map(|server| &server.serve)),
+        ("check", checking.check.is_some(), steps.check.as_ref()),
     ] {
-        if let (None, Some(command)) = (given, stored) {
+        if let Some(command) = stored.filter(|_| !given) {
             run.note(step, format!("as in that run: {}", command.display()));
         }
     }

@@ -6,17 +6,21 @@
 mod ledger;
 
 use std::num::NonZeroUsize;
+use std::process::Stdio;
+use std::sync::Arc;
 use std::time::Duration;
 
 use brownout_core::{Check, Run, Status};
-use brownout_model::{Budget, Rules, Seed};
+use brownout_model::Seed;
 
 pub use self::ledger::{DemoRole, play_demo_role};
-use crate::capture::{capture, set_up};
+use crate::capture::{Captured, capture, set_up};
 use crate::command::{Command, Steps};
-use crate::examine::{Plan, Voice, examine};
+use crate::examine::{Plan, examine};
+use crate::scenario::Scenario;
 use crate::site::Site;
-use crate::{DEFAULT_MAX_STATES, Error};
+use crate::voice::Voice;
+use crate::{Error, Exploring};
 
 const LIMIT: Duration = Duration::from_secs(60);
 
@@ -27,35 +31,45 @@ pub fn demo(role_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
     let command = |role: DemoRole| {
         Command(vec![program.clone().into(), role_command.into(), role.name().into()])
     };
-    let steps = Steps { recover: None, check: Some(command(DemoRole::Audit)) };
-    let plan = Plan {
-        steps: &steps,
-        rules: Rules::default(),
-        budget: Budget { states: DEFAULT_MAX_STATES, seed },
-        jobs,
-        timeout: None,
-    };
-    let test = |role: DemoRole, voice: Voice<'_>| {
-        let site = Site::new(None)?;
-        set_up(&site, &command(DemoRole::Open), LIMIT)?;
-        examine(&site, &capture(&site, &command(role), LIMIT, voice)?.0, plan, voice)
+    let plan =
+        Plan { exploring: &Exploring::default(), seed, jobs, timeout: None, workload_limit: LIMIT };
+    // Reports findings with `status`. Says how many there were, unless the controls did not hold.
+    let test = |role: DemoRole, voice: Voice<'_>, status: Status| -> Result<Option<u32>, Error> {
+        let (site, steps) =
+            (Site::new(None)?, Steps { check: Some(command(DemoRole::Audit)), ..Steps::default() });
+        let scenario = Scenario {
+            workload: command(role),
+            data: site.data().to_owned(),
+            steps,
+            ..Scenario::default()
+        };
+        set_up(&site, &scenario, &command(DemoRole::Open), LIMIT)?;
+        let Captured { timeline, reading, .. } =
+            capture(&site, &scenario, Stdio::null(), LIMIT, voice)?;
+        let mut findings = 0;
+        let held = examine(
+            &site,
+            &Scenario { reading, ..scenario },
+            &Arc::new(timeline),
+            plan,
+            voice,
+            &mut |check, _| {
+                findings += 1;
+                voice.check(Check { status, ..check });
+            },
+        )?;
+        Ok(held.then_some(findings))
     };
 
     run.note("bug", "a program saves a ledger the usual way: write a new file, fsync it, rename it into place, say \"saved\"");
     let voice = Voice { run, prefix: "demo/bug" };
-    let Some(findings) = test(DemoRole::Save, voice)? else { return Ok(()) };
-    if findings.is_empty() {
+    let Some(findings) = test(DemoRole::Save, voice, Status::Expected)? else { return Ok(()) };
+    if findings == 0 {
         voice.check(Check::new("found", Status::Fail, "the bug was not found. Do not rely on brownout on this machine, and please report this"));
-    }
-    for finding in findings {
-        voice.check(Check { status: Status::Expected, finding: None, replay: None, ..finding });
     }
 
     run.note("fix", "the same program, with an fsync of the directory after the rename");
-    let voice = Voice { run, prefix: "demo/fix" };
-    for finding in test(DemoRole::SaveDurably, voice)?.unwrap_or_default() {
-        voice.check(Check { finding: None, replay: None, ..finding });
-    }
+    test(DemoRole::SaveDurably, Voice { run, prefix: "demo/fix" }, Status::Fail)?;
     run.note(
         "next",
         "test a program of your own: brownout crash --setup CMD --check CMD -- PROGRAM",

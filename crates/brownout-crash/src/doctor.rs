@@ -1,16 +1,20 @@
 //! What `brownout crash` needs of a machine, each tried for real.
 
 use std::path::Path;
+use std::process::Stdio;
 use std::time::Duration;
 
 use brownout_core::{Check, Run, Status};
-use brownout_record::{Workload, record};
-use brownout_sys::{Bind, Keeper, KeeperError};
+use brownout_disk::{Ownership, snapshot};
+use brownout_record::Mode;
+use brownout_sys::KeeperError;
 
 use crate::Error;
 use crate::capture::set_up;
-use crate::command::Command;
+use crate::command::{Command, Finder};
+use crate::scenario::Scenario;
 use crate::site::Site;
+use crate::worker::{Performance, Worker};
 
 const LIMIT: Duration = Duration::from_secs(30);
 
@@ -27,7 +31,17 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
     let room = site.require_room().map(|()| format!("scratch space can be made in {place}"));
     let mut ready = report("scratch", room.map_err(|error| error.to_string()), Status::CouldNotRun);
 
-    let shell = set_up(&site, &Command::shell("exit 0".as_ref(), |_| true), LIMIT);
+    let workload = Command(vec![
+        brownout_sys::own_program().map_err(Error::OwnProgram)?.into(),
+        "--version".into(),
+    ]);
+    let mut scenario = Scenario { workload, data: site.data().to_owned(), ..Scenario::default() };
+    let shell = set_up(
+        &site,
+        &scenario,
+        &Command::shell("exit 0".as_ref(), Finder { home: None, in_data: &|_| true }),
+        LIMIT,
+    );
     let shell = shell.map(|()| {
         "commands can be run with /bin/sh, and ended with all their descendants".to_owned()
     });
@@ -37,37 +51,34 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
         Status::CouldNotRun,
     );
 
-    let argv = [brownout_sys::own_program().map_err(Error::OwnProgram)?.into(), "--version".into()];
-    let traced = match record(Workload {
-        argv: &argv,
-        dir: site.data(),
-        env: &[],
-        stdin: false,
-        limit: LIMIT,
-    }) {
-        Ok(recording) if recording.ending.is_success() && !recording.trace.ops.is_empty() => {
+    let record = || {
+        let start = snapshot(site.data(), Ownership::Ours, &mut site.spool())?;
+        Worker::in_place(&site, &scenario)?.0.perform(start, Stdio::null(), Mode::First, LIMIT)
+    };
+    let traced = match record() {
+        Ok(Performance { recording, failure: None, .. }) if !recording.trace.ops.is_empty() => {
             Ok("programs can be recorded: ptrace, seccomp and a terminal all work".to_owned())
         }
-        Ok(recording) => Err(format!(
-            "a traced program {} unrecorded. Linux 5.3 or later is needed: see `uname -r`",
-            recording.ending
-        )),
+        Ok(_) => Err(
+            "a traced program could not be recorded. Linux 5.3 or later is needed: see `uname -r`"
+                .to_owned(),
+        ),
         Err(error) => Err(error.to_string()),
     };
     ready &= report("recording", traced, Status::CouldNotRun);
 
-    let isolated = match Keeper::start(Some(&Bind {
-        source: site.room(0)?.1,
-        target: site.data().to_owned(),
-    })) {
-        Ok(_) => Ok("states can be checked on all cores: mount namespaces work".to_owned()),
-        Err(KeeperError::Refused(cause)) => Err(format!(
-            "states will be checked one at a time: mount namespaces are refused ({cause}). {}",
-            namespace_remedy()
-        )),
-        Err(error) => Err(error.to_string()),
-    };
-    report("namespaces", isolated, Status::Warn);
+    for (id, what, kind) in [("namespaces", "states", "mount"), ("network", "servers", "network")] {
+        let isolated = match Worker::isolated(&site, &scenario, 0) {
+            Ok(_) => Ok(format!("{what} can be checked on all cores: {kind} namespaces work")),
+            Err(Error::Keeper(KeeperError::Refused(cause))) => Err(format!(
+                "{what} will be checked one at a time: {kind} namespaces are refused ({cause}). {}",
+                namespace_remedy()
+            )),
+            Err(error) => Err(error.to_string()),
+        };
+        report(id, isolated, Status::Warn);
+        scenario.need_port()?;
+    }
     run.note(
         "crash",
         if ready {

@@ -3,7 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
-use brownout_record::{RecordError, SnapshotError};
+use brownout_disk::SnapshotError;
+use brownout_record::RecordError;
 use brownout_sys::{Ending, KeeperError};
 
 /// Each message gives the cause and the remedy.
@@ -38,7 +39,7 @@ pub enum Error {
     )]
     RecordedPath { path: PathBuf, cause: io::Error },
     #[error(
-        "the evidence in {0:?} holds no recording. Name the evidence of a `brownout crash` run that got as far as recording its workload"
+        "the evidence in {0:?} holds no recording. Name the evidence of a `brownout crash` run that got as far as recording its workload, or a scenario's directory in that of `brownout run`"
     )]
     NoTrace(PathBuf),
     #[error("the recording is inconsistent: {0}. Please report this")]
@@ -49,6 +50,32 @@ pub enum Error {
     Keep { path: PathBuf, cause: io::Error },
     #[error("cannot find brownout's own binary: {0}. Check that /proc is mounted")]
     OwnProgram(io::Error),
+    #[error(
+        "{0}. In a glob, put a bracket or a brace that stands for itself in brackets, as in [[]"
+    )]
+    Glob(#[from] globset::Error),
+    #[error("{what} {glob:?} matches {matches}, so nothing would be tested by it. {remedy}")]
+    NoMatch { what: &'static str, glob: String, matches: &'static str, remedy: String },
+    #[error(
+        "the phase and the paths that were chosen have no crash point in common. Widen one of them"
+    )]
+    EmptyFocus,
+    #[error("{path} has the roles {} and {}. Give it one", .roles[0], .roles[1])]
+    TwoRoles { path: String, roles: [&'static str; 2] },
+    #[error(
+        "$BROWNOUT_OUTCOME holds {0:?}. Write `committed`, `rolled-back`, or `refused` and the type of the error"
+    )]
+    Outcome(String),
+    #[error("no TCP port is free for the server: {0}. Check that 127.0.0.1 is up")]
+    Port(io::Error),
+    #[error(
+        "cannot keep the workload's stdin for running it again: {0}. Have the workload read a file that --setup makes"
+    )]
+    Stdin(io::Error),
+    #[error("faults cannot be injected: {0}")]
+    Unrepeatable(String),
+    #[error("the project file {path:?} cannot be used: {cause}")]
+    Project { path: PathBuf, cause: String },
 }
 
 fn said(output: &str) -> String {

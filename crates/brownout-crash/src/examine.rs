@@ -1,153 +1,317 @@
-//! Explores a trace with the user's check, and says what was covered.
+//! Takes a recording through its stages: the controls, crashes, faults, and more of both in recovery.
 
+mod aim;
+mod caches;
+mod campaign;
+mod first_crash;
+mod later_crashes;
+mod planner;
+mod purse;
+mod recovery_faults;
+mod workload_faults;
+
+use std::collections::{BTreeSet, HashSet};
 use std::num::NonZeroUsize;
-
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_core::{Check, Run, Status};
-use brownout_model::{Budget, Coverage, Diagnosis, Durability, Rules, Timeline, diagnose};
+use brownout_core::{Check, Status};
+use brownout_model::{
+    Budget, Diagnosis, Durability, Finding, Focus, Inquiry, Seed, Timeline, diagnose,
+};
+use brownout_record::FaultKind;
 
-use crate::checking::{Checker, Rejection};
-use crate::command::Steps;
+use self::aim::Aim;
+use self::purse::Purse;
+pub(crate) use self::recovery_faults::try_fault;
+pub(crate) use self::workload_faults::perform;
+use crate::checking::{Case, Checker, Staffing};
+use crate::episode::{Episode, Witness, Wreck, Wreckage};
+use crate::outcome::{Class, Rejection};
+use crate::scenario::Scenario;
 use crate::site::Site;
-use crate::{Error, controls, findings, rule};
+use crate::voice::{Voice, some_of};
+use crate::{Error, Exploring, Role, controls, receipt};
 
-/// Reports to a run, with a prefix on every id.
-#[derive(Clone, Copy)]
-pub(crate) struct Voice<'a> {
-    pub(crate) run: &'a Run,
-    pub(crate) prefix: &'a str,
-}
+/// The most states that one stage hands on to have their recoveries disturbed.
+const MOST_WRECKS: u64 = 4000;
 
-impl Voice<'_> {
-    pub(crate) fn check(self, check: Check) {
-        self.run.check(Check { id: format!("{}/{}", self.prefix, check.id), ..check });
-    }
-
-    pub(crate) fn count(self, name: &str, value: u64) {
-        self.run.count(name, value);
-    }
-}
-
-/// All that decides an exploration, besides the trace.
+/// All that decides an examination, besides the scenario and its trace.
 #[derive(Clone, Copy)]
 pub(crate) struct Plan<'a> {
-    pub(crate) steps: &'a Steps,
-    pub(crate) rules: Rules,
-    pub(crate) budget: Budget,
+    pub(crate) exploring: &'a Exploring,
+    pub(crate) seed: Seed,
     pub(crate) jobs: NonZeroUsize,
     pub(crate) timeout: Option<Duration>,
+    pub(crate) workload_limit: Duration,
 }
 
-/// Runs the controls and the exploration. Findings are returned, for the caller to report once
-/// they can be replayed. There is no list if the check could not be trusted.
-pub(crate) fn examine(
-    site: &Site,
-    timeline: &Timeline,
-    plan: Plan<'_>,
-    voice: Voice<'_>,
-) -> Result<Option<Vec<Check>>, Error> {
-    voice.count("operations_count", u64::from(timeline.end().0));
-    if plan.steps.check.is_none() {
+/// Takes each finding, with what shows it.
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(Check, &Witness);
+
+struct Examination<'a> {
+    checker: Checker<'a>,
+    plan: Plan<'a>,
+    voice: Voice<'a>,
+    sink: Sink<'a>,
+    aim: Aim,
+    purse: Purse,
+    /// The ids of the findings so far.
+    found: HashSet<String>,
+    /// The states for the next round of recoveries, and how many one run may add to them.
+    wreckage: Wreckage,
+    wrecks_wanted: usize,
+    fired: BTreeSet<FaultKind>,
+    /// Whether an exploration was given up.
+    cut_short: bool,
+    enumerating: Duration,
+}
+
+/// Runs the controls and, if they hold, every stage that `plan` asks for. Says whether they held.
+pub(crate) fn examine<'a>(
+    site: &'a Site,
+    scenario: &'a Scenario,
+    timeline: &Arc<Timeline>,
+    plan: Plan<'a>,
+    voice: Voice<'a>,
+    sink: Sink<'a>,
+) -> Result<bool, Error> {
+    receipt::report(timeline, scenario.reading, voice);
+    if scenario.steps.check.is_none() {
         let caveat = "there is no --check, so a built-in rule requires each file to be one whole version. It knows nothing of journals \
                       or of what was promised: write a check before you rely on the verdict";
         voice.run.note("heuristic", caveat);
     }
-    let mut checker = Checker::new(site, timeline, plan.steps, plan.jobs, plan.timeout, voice.run)?;
-    if !controls::hold(timeline, &mut checker, voice)? {
-        return Ok(None);
+    let aim = Aim::new(plan.exploring, timeline, scenario.rules)?;
+    let (injects, asked_depth) =
+        (!plan.exploring.inject.is_empty(), plan.exploring.depth.unwrap_or(1));
+    // With no recovery there is nothing to disturb after the first crash.
+    let depth = if scenario.steps.recovers() { asked_depth } else { 0 };
+    let recovery_stages = depth.saturating_sub(1) + u32::from(injects) * depth;
+    let staffing = Staffing {
+        jobs: plan.jobs,
+        timeout: plan.timeout,
+        records: injects || recovery_stages > 0,
+    };
+    let mut checker = Checker::new(site, scenario, timeline, staffing, voice.run)?;
+    let Some(standard) = controls::hold(timeline, &mut checker, voice)? else { return Ok(false) };
+    if !standard.casting.is_empty() {
+        voice.run.note("roles", standard.casting.describe(&timeline.tree_at(timeline.end())));
     }
-    let durability = Durability::new(timeline, plan.rules);
-    let started = Instant::now();
-    let mut diagnosis = diagnose(timeline, plan.rules, plan.budget, &mut checker)?;
-    voice.count("enumeration_ns", started.elapsed().saturating_sub(checker.busy).as_nanos() as u64);
-    voice.count("checking_ns", checker.busy.as_nanos() as u64);
-    let mut confirmed = Vec::new();
-    for finding in std::mem::take(&mut diagnosis.findings) {
-        if diagnosis.stopped.is_some()
-            || checker.confirms(&durability.state(&finding.crash), &finding.rejection)?
-        {
-            confirmed.push(finding);
+    let purse = Purse::new(plan.exploring, 1 + u32::from(injects) + recovery_stages);
+    let has_caches = standard.casting.gives(Role::DerivedCache);
+    let wrecks_wanted = if recovery_stages > 0 {
+        MOST_WRECKS as usize
+    } else {
+        usize::from(has_caches) * caches::MOST_TRIED
+    };
+    let mut this = Examination {
+        checker,
+        plan,
+        voice,
+        sink,
+        aim,
+        purse,
+        found: HashSet::new(),
+        wreckage: Wreckage::default(),
+        wrecks_wanted,
+        fired: BTreeSet::new(),
+        cut_short: false,
+        enumerating: Duration::ZERO,
+    };
+    let base = Arc::new(Episode::workload(Arc::clone(timeline), None, standard));
+    let finished = this.run_stages(&base, depth);
+    this.checker.rest();
+    this.sum_up();
+    finished?;
+    if depth == 0 && asked_depth > 1 {
+        let message = "--depth has nothing to crash: only --recover and --serve are recorded. Move what opens the data into one of them";
+        voice.say("recovery/depth", Status::Warn, message);
+    }
+    for (part, ran) in [("inject/", injects), ("recovery/", recovery_stages > 0)] {
+        if !ran {
+            voice.run.leave_out(&format!("{}/{part}", voice.prefix));
         }
     }
-    diagnosis.findings = confirmed;
-    checker.rest();
-
-    report_coverage(&diagnosis, plan.rules, voice);
-    voice.count("states_judged_count", checker.judged);
-    if let Some(example) = checker.flakes.first() {
-        let message = format!(
-            "the {} is flaky: it failed and then passed on the same state, for {} of them. Make it depend only on the data directory \
-             and $BROWNOUT_ACKS; if copies of it disturb each other, use --jobs 1",
-            example.step,
-            checker.flakes.len()
-        );
-        voice.check(example.annotate(Check::new("flaky", Status::CouldNotRun, message)));
-    } else if diagnosis.rejected == 0 {
-        voice.check(Check::new(
-            "states",
-            Status::Pass,
-            format!("all {} states pass", diagnosis.coverage.states),
-        ));
+    if injects {
+        this.report_kinds();
     }
-    if let Some(error) = &diagnosis.stopped {
-        voice.check(Check::new(
-            "states",
-            Status::CouldNotRun,
-            format!("the failures were not all explained: {error}"),
-        ));
-    } else if diagnosis.cut_short
-        || (diagnosis.rejected > 0 && diagnosis.findings.is_empty() && checker.flakes.is_empty())
-    {
-        let message = "the exploration stopped early, because the failures found were slow or large. Mend them and run again";
-        voice.check(Check::new("states", Status::CouldNotRun, message));
-    }
-    if plan.steps.check.is_none() {
-        let lines = rule::not_durable_at_exit(&durability);
-        voice.check(match lines.is_empty() {
-            true => Check::new(
-                "durable-at-exit",
-                Status::Pass,
-                "every change is durable when the workload exits",
-            ),
-            false => Check::new(
-                "durable-at-exit",
-                Status::Warn,
-                "a crash after the workload has exited can still undo some of its changes",
-            )
-            .note("not durable", lines.join("\n")),
-        });
-    }
-    Ok(Some(findings::describe(timeline, &diagnosis)))
+    Ok(true)
 }
 
-fn report_coverage(diagnosis: &Diagnosis<Rejection, Error>, rules: Rules, voice: Voice<'_>) {
-    let Coverage { states, sampled, points, points_visited, points_exhausted, patterns_complete } =
-        diagnosis.coverage;
-    let how = if diagnosis.cut_short {
-        "before it stopped".to_owned()
-    } else if diagnosis.coverage.is_exhaustive() {
-        format!("exhaustive: every state that the model allows, at all {points} crash points")
-    } else if patterns_complete {
-        format!(
-            "sampled: every simple loss at all {points} crash points, then {sampled} random states. \
-             The states of {points_exhausted} points were exhausted"
-        )
-    } else {
-        format!(
-            "sampled: some simple losses at {points_visited} of {points} crash points, distinct call sites before repeats. \
-             Raise --max-states for more"
-        )
-    };
-    voice.run.note("explored", format!("{states} distinct states under {}, {how}", rules.model));
-    for (name, value) in [
-        ("states_checked_count", states),
-        ("states_rejected_count", diagnosis.rejected),
-        ("states_random_count", sampled),
-        ("crash_points_count", points),
-        ("crash_points_visited_count", points_visited),
-        ("crash_points_exhausted_count", points_exhausted),
-    ] {
-        voice.count(name, value);
+impl Examination<'_> {
+    fn run_stages(&mut self, base: &Arc<Episode>, depth: u32) -> Result<(), Error> {
+        let injects = !self.plan.exploring.inject.is_empty();
+        self.first_crash(base)?;
+        if injects {
+            self.workload_faults(base)?;
+        }
+        let mut wrecks = std::mem::take(&mut self.wreckage).into_order();
+        if base.standard.casting.gives(Role::DerivedCache) {
+            self.without_caches(&wrecks)?;
+        }
+        for level in 1..=depth {
+            let is_last = level == depth;
+            if level + 1 == depth && !injects {
+                self.wrecks_wanted = 0;
+            }
+            if !is_last {
+                self.later_crashes(&wrecks, level)?;
+            }
+            if injects {
+                self.recovery_faults(&wrecks, level, !is_last)?;
+            }
+            wrecks = std::mem::take(&mut self.wreckage).into_order();
+        }
+        Ok(())
+    }
+
+    /// Gives the next stage its share of the budget.
+    fn begin_stage(&mut self) {
+        self.checker.deadline = self.purse.open();
+    }
+
+    /// Whether the stage has states and time left.
+    fn can_go_on(&self) -> bool {
+        self.purse.left() > 0 && !self.checker.is_out_of_time()
+    }
+
+    /// Crashes `episode` within `focus`, in up to `states` ways that are new, and explains what is rejected.
+    fn probe(
+        &mut self,
+        episode: &Episode,
+        focus: Focus,
+        states: u64,
+        prove: bool,
+    ) -> Result<Diagnosis<Rejection, Error>, Error> {
+        let (started, busy) = (Instant::now(), self.checker.tally.busy);
+        let inquiry = Inquiry {
+            rules: self.checker.scenario.rules,
+            focus,
+            budget: Budget { states, seed: self.plan.seed },
+            prove,
+        };
+        let diagnosis = diagnose(
+            &episode.timeline,
+            &inquiry,
+            &mut Case { checker: &mut self.checker, episode },
+        )?;
+        self.enumerating += started.elapsed().saturating_sub(self.checker.tally.busy - busy);
+        self.cut_short |= diagnosis.stopped.is_none()
+            && (diagnosis.cut_short || (diagnosis.rejected > 0 && diagnosis.findings.is_empty()));
+        Ok(diagnosis)
+    }
+
+    /// The crash of `finding`, unless its state passes when it is checked alone. After `trouble` nothing more is run.
+    fn confirmed(
+        &mut self,
+        episode: &Arc<Episode>,
+        finding: &Finding<Rejection>,
+        trouble: bool,
+    ) -> Result<Option<Arc<Wreck>>, Error> {
+        let durability = Durability::new(&episode.timeline, self.checker.scenario.rules);
+        let wreck = Wreck::new(episode, &durability, finding.crash.clone());
+        let holds = trouble
+            || self.checker.confirms(&wreck.exhibit, episode.class(), &finding.rejection)?;
+        Ok(holds.then(|| Arc::new(wreck)))
+    }
+
+    /// Keeps up to `most` of the states that `diagnosis` accepted, for the next round.
+    fn salvage(
+        &mut self,
+        episode: &Arc<Episode>,
+        diagnosis: &mut Diagnosis<Rejection, Error>,
+        most: usize,
+    ) {
+        let (checker, accepted) = (&self.checker, std::mem::take(&mut diagnosis.accepted));
+        self.wreckage.add(
+            episode,
+            checker.scenario.rules,
+            accepted,
+            most.min(self.wrecks_wanted),
+            |key| checker.class_of(key),
+        );
+    }
+
+    fn report(&mut self, check: Check, witness: &Witness) {
+        self.found.insert(check.id.clone());
+        self.checker.aside(|| (self.sink)(check, witness));
+    }
+
+    /// Says what holds for all stages together.
+    fn sum_up(&self) {
+        let (voice, tally) = (self.voice, &self.checker.tally);
+        let of_class = |wanted: fn(&Class) -> bool| {
+            tally
+                .classes
+                .iter()
+                .filter(|(class, _)| wanted(class))
+                .map(|(_, count)| count)
+                .sum::<u64>()
+        };
+        for (name, value) in [
+            ("states_checked_count", tally.explored),
+            ("states_rejected_count", tally.rejected),
+            ("states_judged_count", tally.judged),
+            ("states_committed_count", of_class(|class| *class == Class::Committed)),
+            ("states_rolled_back_count", of_class(|class| *class == Class::RolledBack)),
+            ("states_refused_count", of_class(Class::is_refusal)),
+            ("enumeration_ns", self.enumerating.as_nanos() as u64),
+            ("checking_ns", tally.busy.as_nanos() as u64),
+        ] {
+            voice.count(name, value);
+        }
+        let allowed = self.checker.scenario.steps.allow_refusals;
+        if allowed || !tally.classes.is_empty() {
+            let unclassified = Some(tally.explored - of_class(|_| true)).filter(|&count| count > 0);
+            let counts = tally.classes.iter().map(|(class, count)| format!("{count} {class}"));
+            let counts: Vec<String> =
+                counts.chain(unclassified.map(|count| format!("{count} not classified"))).collect();
+            voice.run.note(
+                "outcomes",
+                format!(
+                    "{}. Refusals are {}allowed",
+                    some_of(counts),
+                    if allowed { "" } else { "not " }
+                ),
+            );
+        }
+        if self.plan.exploring.max_time.is_some() {
+            voice.run.note("time", "--max-time decided how far this went, so the same seed does not repeat it exactly. Its findings do replay");
+        }
+        if let Some(example) = tally.flakes.first() {
+            let message = format!(
+                "the {} is flaky: it failed and then passed on the same state, for {} of them. Make it depend only on the data directory \
+                 and $BROWNOUT_ACKS; if copies of it disturb each other, use --jobs 1",
+                example.step,
+                tally.flakes.len()
+            );
+            voice.check(example.annotate(Check::new("flaky", Status::CouldNotRun, message)));
+        } else if self.cut_short {
+            let message = "the exploration stopped early, because the failures found were slow or large. Mend them and run again";
+            voice.say("states", Status::CouldNotRun, message);
+        }
+    }
+
+    /// Says which of the kinds of fault that were asked for struck nothing.
+    fn report_kinds(&self) {
+        let asked: BTreeSet<FaultKind> = self.plan.exploring.inject.iter().copied().collect();
+        let idle: Vec<&str> = asked.difference(&self.fired).map(|kind| kind.name()).collect();
+        if !self.checker.scenario.steps.recovers() {
+            self.voice.run.note(
+                "scope",
+                "there is no --recover or --serve, so no fault was injected into a recovery",
+            );
+        }
+        if self.fired.is_empty() {
+            let message = "no fault fired, so none was tested. Choose kinds that its calls can return, widen the phase or the paths, or raise the budget";
+            self.voice.say("inject/kinds", Status::CouldNotRun, message);
+        } else if !idle.is_empty() {
+            self.voice.say(
+                "inject/kinds",
+                Status::Skipped,
+                format!("no call was struck by {}", idle.join(", ")),
+            );
+        }
     }
 }

@@ -1,50 +1,190 @@
 //! Findings as checks.
 
+mod faults;
+mod story;
+
 use brownout_core::{Check, Status};
-use brownout_model::{Diagnosis, Timeline, explain};
+use brownout_model::{Diagnosis, Finding, Timeline, aftermath, callers, explain};
+use brownout_record::Fault;
 
-use crate::checking::Rejection;
-use crate::stored::StoredCrash;
+pub(crate) use self::faults::{fault_call, fault_id};
+pub(crate) use self::story::{history, last_intact};
+use crate::Error;
+use crate::episode::Wreck;
+use crate::outcome::Rejection;
 
-pub(crate) fn describe(
-    timeline: &Timeline,
-    diagnosis: &Diagnosis<Rejection, crate::Error>,
-) -> Vec<Check> {
-    let numbered = diagnosis.findings.iter().zip(1..);
-    numbered
-        .map(|(finding, number)| {
-            let explanation = explain(timeline, finding, &diagnosis.findings);
-            let mut check = abridged(&finding.rejection).annotate(Check::new(
-                &finding.id,
-                Status::Fail,
-                explanation.headline,
-            ));
-            check.detail.excerpt = explanation.excerpt;
-            check.finding = Some(number);
-            check.replay = Some(StoredCrash::value(&finding.crash));
-            check
-                .note("called from", explanation.callers.join("\n"))
-                .note("fix", explanation.fix)
-                .note("possible on", explanation.possible_on)
-                .note(
-                    "seen in",
-                    format!(
-                        "{} of {} states",
-                        finding.states.min(diagnosis.coverage.states),
-                        diagnosis.coverage.states
-                    ),
-                )
-        })
-        .collect()
+/// The id of a finding in a crashed recovery, from the one that it would have in the workload.
+pub(crate) fn later_id(id: &str, lied_to: bool) -> String {
+    format!("recovery/{}{id}", if lied_to { "after-a-lie/" } else { "" })
 }
 
-/// A stack trace should not push the explanation off the screen. `replay` shows more of it.
-fn abridged(rejection: &Rejection) -> Rejection {
-    const END_LINES: usize = 6;
-    let lines: Vec<&str> = rejection.said.lines().collect();
-    let Some(left_out @ 2..) = lines.len().checked_sub(2 * END_LINES) else {
-        return rejection.clone();
+/// A correct program may rely on a sync that succeeded, so what follows a lie is only a warning.
+fn gravity(lied_to: bool) -> Status {
+    if lied_to { Status::Warn } else { Status::Fail }
+}
+
+/// One for a single crash of the workload.
+pub(crate) fn of_crash(
+    timeline: &Timeline,
+    finding: &Finding<Rejection>,
+    diagnosis: &Diagnosis<Rejection, Error>,
+) -> Check {
+    let (explanation, states) =
+        (explain(timeline, finding, &diagnosis.findings), diagnosis.coverage.states);
+    let mut check = finding.rejection.abridged().annotate(Check::new(
+        &finding.id,
+        Status::Fail,
+        explanation.headline,
+    ));
+    check.detail.excerpt = explanation.excerpt;
+    check
+        .note("called from", explanation.callers.join("\n"))
+        .note("fix", explanation.fix)
+        .note("possible on", explanation.possible_on)
+        .note("seen in", format!("{} of {states} states", finding.states.min(states)))
+}
+
+/// Adds what keeps a compound finding apart: what befell each run, the verdict, and when all was last well.
+fn compound(
+    check: Check,
+    history: &[String],
+    verdict: &str,
+    rejection: &Rejection,
+    intact: &str,
+) -> Check {
+    let (first, later) =
+        history.split_first().map_or(("", &[][..]), |(first, later)| (first, later));
+    let check = check
+        .note("first fault", first)
+        .note("recovery fault", later.join("\n"))
+        .note("verdict", verdict);
+    rejection.abridged().annotate(check).note("last intact", intact)
+}
+
+/// One for a crash of a recovery.
+pub(crate) fn of_later_crash(
+    id: String,
+    wreck: &Wreck,
+    finding: &Finding<Rejection>,
+    diagnosis: &Diagnosis<Rejection, Error>,
+    intact: &str,
+) -> Check {
+    let explanation = explain(&wreck.episode.timeline, finding, &diagnosis.findings);
+    let mut check = Check::new(
+        id,
+        gravity(wreck.episode.was_lied_to()),
+        format!("in recovery, {}", explanation.headline),
+    );
+    check.detail.excerpt = explanation.excerpt;
+    compound(
+        check,
+        &history(wreck),
+        &story::verdict(&finding.rejection),
+        &finding.rejection,
+        intact,
+    )
+    .note("called from", explanation.callers.join("\n"))
+    .note("fix", explanation.fix)
+    .note("possible on", explanation.possible_on)
+}
+
+/// One for a crash of a run that had `fault`.
+pub(crate) fn of_fault(
+    id: String,
+    fault: &Fault,
+    wreck: &Wreck,
+    finding: &Finding<Rejection>,
+    intact: &str,
+) -> Check {
+    let (episode, timeline) = (&wreck.episode, &wreck.episode.timeline);
+    let (explanation, run) = (
+        explain(timeline, finding, &[]),
+        if episode.after.is_some() { " in recovery" } else { "" },
+    );
+    let message =
+        format!("when {}{run}, {}", faults::clause(fault, Some(timeline)), explanation.headline);
+    let mut check = Check::new(id, gravity(episode.was_lied_to()), message);
+    check.detail.excerpt = explanation.excerpt;
+    let check = compound(
+        check,
+        &history(wreck),
+        &story::verdict(&finding.rejection),
+        &finding.rejection,
+        intact,
+    );
+    advised(check, fault, Some(timeline)).note("possible on", explanation.possible_on)
+}
+
+fn advised(check: Check, fault: &Fault, timeline: Option<&Timeline>) -> Check {
+    let callers = timeline.and_then(|timeline| Some(callers(timeline, timeline.fault()?)));
+    check
+        .note("called from", callers.unwrap_or_default().join("\n"))
+        .note("fix", faults::remedy(fault))
+}
+
+/// One for a workload that does not end under `fault`.
+pub(crate) fn of_hang(id: String, fault: &Fault, hang: &Rejection) -> Check {
+    let message = format!("when {}, the {} hangs", faults::clause(fault, None), hang.step);
+    let check = compound(
+        Check::new(id, Status::Fail, message),
+        &[faults::sentence(fault, None)],
+        "it does not end",
+        hang,
+        "",
+    );
+    check.note("fix", "give up after a bounded number of tries, and report the error")
+}
+
+/// A recovery that was given a fault.
+#[derive(Clone, Copy)]
+pub(crate) struct Trouble<'a> {
+    pub(crate) wreck: &'a Wreck,
+    pub(crate) fault: &'a Fault,
+    /// What it did, unless that was too much to keep.
+    pub(crate) timeline: Option<&'a Timeline>,
+    /// Whether it reported the fault, and so was run again without.
+    pub(crate) reported: bool,
+}
+
+/// One for a recovery that goes wrong under a fault, with no further crash.
+pub(crate) fn of_recovery(
+    id: String,
+    trouble: Trouble<'_>,
+    rejection: &Rejection,
+    intact: Option<String>,
+) -> Check {
+    let Trouble { wreck, fault, timeline, reported } = trouble;
+    let (outcome, verdict) = match reported {
+        _ if timeline.is_none()
+            || (rejection.is_hang() && rejection.step != "check" && !reported) =>
+        {
+            ("hangs", "it does not end".to_owned())
+        }
+        true => (
+            "fails and leaves damage",
+            format!(
+                "it reports the error and is run again with no fault, and {}",
+                story::verdict(rejection)
+            ),
+        ),
+        false => (
+            "reports success on bad data",
+            format!("it reports success, and {}", story::verdict(rejection)),
+        ),
     };
-    let (head, tail) = (lines[..END_LINES].join("\n"), lines[END_LINES + left_out..].join("\n"));
-    Rejection { said: format!("{head}\n[{left_out} lines left out]\n{tail}"), ..rejection.clone() }
+    let message = format!("when {}, the recovery {outcome}", faults::clause(fault, timeline));
+    let mut check = Check::new(id, gravity(wreck.episode.was_lied_to()), message);
+    check.detail.excerpt = timeline.map(aftermath).unwrap_or_default();
+    let history = [history(wreck), vec![faults::sentence(fault, timeline)]].concat();
+    advised(
+        compound(
+            check,
+            &history,
+            &verdict,
+            rejection,
+            &intact.unwrap_or(story::BEFORE_RECOVERY.to_owned()),
+        ),
+        fault,
+        timeline,
+    )
 }

@@ -6,15 +6,19 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_model::{Model, Seed};
+use brownout_record::FaultKind;
+use serde::{Deserialize, Serialize};
 
-/// About a minute on two cores with a check that takes 50 ms.
-pub const DEFAULT_MAX_STATES: u64 = 2000;
+/// The most crashes in a row.
+pub const MOST_DEPTH: u32 = 8;
 
 /// Where the trace comes from.
 #[derive(Clone, Debug)]
 pub enum Subject {
     /// A program to record, with its arguments.
     Workload(Vec<OsString>),
+    /// A shell command to record.
+    Script(OsString),
     /// The evidence of an earlier run. What that run was told stands unless this one says otherwise.
     Trace(PathBuf),
 }
@@ -24,34 +28,118 @@ pub enum Subject {
 pub struct CheckOptions {
     /// A shell command that recovers from a crash.
     pub recover: Option<OsString>,
+    /// Shell commands that run a server, and that succeed once it is ready.
+    pub server: Option<(OsString, OsString)>,
     /// A shell command that accepts or rejects the result.
     pub check: Option<OsString>,
+    /// Whether a typed refusal is acceptable.
+    pub allow_refusals: bool,
     /// How long each may take. With none it is worked out from the uncrashed state.
     pub timeout: Option<Duration>,
     /// Where to make scratch space, if not with the temporary files.
     pub scratch: Option<PathBuf>,
 }
 
+/// What a file is to its program.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Role {
+    /// The data itself. It may not vanish.
+    SourceOfTruth,
+    /// State that nothing else can rebuild. It may not vanish or become a default.
+    MutableAuthority,
+    /// A key. It may only ever be one that the workload left.
+    SecretAuthority,
+    /// It may vanish, and must be rebuilt.
+    DerivedCache,
+    /// It is never judged.
+    Diagnostic,
+}
+
+impl Role {
+    /// Every role.
+    pub const ALL: [Self; 5] = [
+        Self::SourceOfTruth,
+        Self::MutableAuthority,
+        Self::SecretAuthority,
+        Self::DerivedCache,
+        Self::Diagnostic,
+    ];
+
+    /// The name that users give it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::SourceOfTruth => "source-of-truth",
+            Self::MutableAuthority => "mutable-authority",
+            Self::SecretAuthority => "secret-authority",
+            Self::DerivedCache => "derived-cache",
+            Self::Diagnostic => "diagnostic",
+        }
+    }
+}
+
+/// What the user has said of their files, in globs. Evidence stores it as it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Roles {
+    /// Each role and a glob for it.
+    pub roles: Vec<(Role, String)>,
+    /// Groups of files that change together.
+    pub generations: Vec<Vec<String>>,
+}
+
+impl Roles {
+    pub(crate) fn globs(&self) -> impl Iterator<Item = &String> {
+        self.roles.iter().map(|(_, glob)| glob).chain(self.generations.iter().flatten())
+    }
+}
+
+/// What is tried, and how much of it.
+#[derive(Clone, Debug, Default)]
+pub struct Exploring {
+    /// The most distinct states, over all stages.
+    pub max_states: Option<u64>,
+    /// The most time for all stages.
+    pub max_time: Option<Duration>,
+    /// A glob for the printed line at which crashes begin.
+    pub phase_start: Option<String>,
+    /// One for the line at which they end.
+    pub phase_end: Option<String>,
+    /// Globs for the only paths at which they are tried.
+    pub paths: Vec<String>,
+    /// The faults to inject.
+    pub inject: Vec<FaultKind>,
+    /// How many crashes in a row. None is as 1.
+    pub depth: Option<u32>,
+}
+
 /// The options of `brownout crash`.
 #[derive(Clone, Debug)]
 pub struct CrashOptions {
+    /// Its name in a project file.
+    pub name: Option<String>,
+    /// Where programs such as `./app` are looked for, if not where the user is.
+    pub home: Option<PathBuf>,
+    /// Variables to add to every command's environment.
+    pub env: Vec<(OsString, OsString)>,
     /// What to crash.
     pub subject: Subject,
     /// A directory to start from a copy of.
     pub from: Option<PathBuf>,
     /// A shell command that prepares the data directory.
     pub setup: Option<OsString>,
-    /// How long the set-up and the workload may each take.
-    pub workload_timeout: Duration,
+    /// How long the set-up and the workload may each take, if not the default.
+    pub workload_timeout: Option<Duration>,
     /// How a state is judged.
     pub checking: CheckOptions,
+    /// What the files are.
+    pub roles: Roles,
     /// The persistence model, if not the default.
     pub model: Option<Model>,
     /// Whether appended sectors that never arrived hold garbage.
     pub stale_garbage: bool,
-    /// The most distinct states to explore.
-    pub max_states: u64,
-    /// How many to check at once.
+    /// What is tried.
+    pub exploring: Exploring,
+    /// How many states to check at once.
     pub jobs: NonZeroUsize,
     /// What chooses among them.
     pub seed: Seed,
@@ -66,4 +154,52 @@ pub struct ReplayOptions {
     pub keep: Option<PathBuf>,
     /// What to use in place of the run's own recovery and check.
     pub checking: CheckOptions,
+}
+
+/// A time such as `90s` or `2m`. A bare number is seconds.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    const MOST: Duration = Duration::from_secs(366 * 86_400);
+    let time = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
+    match time.map_err(|error| error.to_string())? {
+        Duration::ZERO => Err("it must be more than zero".to_owned()),
+        time if time > MOST => Err("it must be no more than a year".to_owned()),
+        time => Ok(time),
+    }
+}
+
+/// Whether `name` can be part of an id, and the name of a directory.
+pub(crate) fn is_scenario_name(name: &str) -> bool {
+    (1..=100).contains(&name.len())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
+}
+
+/// The one of `all` that `given` names, in any letter case.
+pub(crate) fn one_of<T: Copy>(
+    all: &[T],
+    name: fn(T) -> &'static str,
+    given: &str,
+) -> Result<T, String> {
+    all.iter().copied().find(|&value| name(value).eq_ignore_ascii_case(given.trim())).ok_or_else(
+        || {
+            let names: Vec<&str> = all.iter().map(|&value| name(value)).collect();
+            format!("{given:?} is not one of {}", names.join(", "))
+        },
+    )
+}
+
+/// The kinds of fault that a word names: one of them, or `all`.
+pub fn parse_faults(text: &str) -> Result<Vec<FaultKind>, String> {
+    if text.trim().eq_ignore_ascii_case("all") {
+        return Ok(FaultKind::ALL.into());
+    }
+    one_of(&FaultKind::ALL, FaultKind::name, text)
+        .map(|kind| vec![kind])
+        .map_err(|choices| choices + ", all")
+}
+
+/// A role and its glob, as in `derived-cache=*.idx`.
+pub fn parse_role(text: &str) -> Result<(Role, String), String> {
+    let (role, glob) =
+        text.split_once('=').ok_or("write ROLE=GLOB, as in 'derived-cache=*.idx'")?;
+    Ok((one_of(&Role::ALL, Role::name, role)?, glob.to_owned()))
 }

@@ -1,24 +1,37 @@
 //! `brownout replay` for the findings of `brownout crash`.
 
 use std::num::NonZeroUsize;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::{fs, io};
 
 use brownout_core::{Check, Detail, Evidence, Run, Status, command_line};
-use brownout_model::{Durability, State, Timeline};
+use brownout_disk::Mirror;
+use brownout_model::{Timeline, Tree};
+use brownout_record::Mode;
 
-use crate::checking::{Checker, Procedure};
-use crate::examine::Voice;
-use crate::layout::{lay_out, now};
-use crate::stored::{self, StoredCrash};
+use crate::checking::{Checker, Staffing, hang_limit};
+use crate::episode::{Exhibit, Witness, Wreck};
+use crate::examine::{perform, try_fault};
+use crate::outcome::{Class, Rejection};
+use crate::scenario::DEFAULT_WORKLOAD_LIMIT;
+use crate::standard::{Casting, Standard};
+use crate::stored::{self, StoredWitness};
+use crate::voice::{Voice, prefix};
+use crate::worker::Procedure;
 use crate::{Error, ReplayOptions, controls};
+
+/// The notes that say how a finding came about, which a replay does not change.
+const KEPT_NOTES: [&str; 2] = ["first fault", "recovery fault"];
 
 /// Builds the states of stored findings again, and runs the recovery and the check on them.
 pub fn replay(evidence: &Evidence, options: &ReplayOptions, run: &Run) -> Result<(), Error> {
-    let chosen: Vec<&Check> = evidence
+    let chosen = evidence
         .findings()
-        .filter(|check| options.finding.is_none_or(|number| check.finding == Some(number)))
-        .collect();
+        .filter(|check| options.finding.is_none_or(|number| check.finding == Some(number)));
+    let chosen: Vec<(&Check, StoredWitness)> = chosen
+        .map(|check| Ok((check, StoredWitness::read(check, evidence)?)))
+        .collect::<Result<_, Error>>()?;
     if chosen.is_empty() {
         return Err(Error::NoSuchFinding(match (evidence.findings().count(), options.finding) {
             (count @ 1.., Some(number)) => {
@@ -27,20 +40,37 @@ pub fn replay(evidence: &Evidence, options: &ReplayOptions, run: &Run) -> Result
             _ => "the evidence holds no finding to replay".to_owned(),
         }));
     }
-    let (timeline, scenario) = stored::load(evidence)?;
-    let durability = Durability::new(&timeline, scenario.rules);
-    let state_of = |check: &Check| {
-        StoredCrash::read(check, evidence)
-            .map(|crash| durability.state(&durability.crash(crash.point, &crash.lost)))
+    let mut keep = options.keep.as_deref();
+    chosen
+        .chunk_by(|a, b| a.1.scenario == b.1.scenario)
+        .try_for_each(|chosen| replay_scenario(evidence, chosen, options, keep.take(), run))
+}
+
+fn replay_scenario(
+    evidence: &Evidence,
+    chosen: &[(&Check, StoredWitness)],
+    options: &ReplayOptions,
+    keep: Option<&Path>,
+    run: &Run,
+) -> Result<(), Error> {
+    let (first, name) = (&chosen[0], chosen[0].1.scenario.as_deref());
+    let (timeline, mut scenario) = stored::load(evidence, name)?;
+    let timeline = Arc::new(timeline);
+    let rebuild = |stored: &StoredWitness, standard: &Arc<Standard>, rules| {
+        stored.rebuild(evidence, &timeline, standard, rules)
     };
-    let states: Vec<State> =
-        chosen.iter().map(|check| state_of(check)).collect::<Result<_, _>>()?;
-    if let Some(dir) = &options.keep {
-        let dir = keep(dir, &timeline, &states[0])
-            .map_err(|cause| Error::Keep { path: dir.clone(), cause })?;
+    if let Some(dir) = keep {
+        let standard =
+            Arc::new(Standard::new(&timeline, Casting::new(&scenario.roles, &timeline)?, true));
+        let exhibit = shown(&rebuild(&first.1, &standard, scenario.rules)?);
+        let (tree, acks) = exhibit
+            .as_ref()
+            .map_or((&timeline.trace().start, &[][..]), |exhibit| (&exhibit.tree, &exhibit.acks));
+        let dir =
+            leave(dir, tree, acks).map_err(|cause| Error::Keep { path: dir.to_owned(), cause })?;
         let [data, acks] =
             ["data", "acks"].map(|name| command_line([&*dir.join(name).to_string_lossy()]));
-        let number = chosen[0].finding.unwrap_or(1);
+        let number = first.0.finding.unwrap_or(1);
         run.note(
             "kept",
             format!(
@@ -48,40 +78,112 @@ pub fn replay(evidence: &Evidence, options: &ReplayOptions, run: &Run) -> Result
             ),
         );
     }
-    let site = scenario.site(&timeline, options.checking.scratch.as_deref())?;
-    let steps = scenario.steps.overridden(&options.checking, &timeline.tree_at(timeline.end()));
-    let mut checker =
-        Checker::new(&site, &timeline, &steps, NonZeroUsize::MIN, options.checking.timeout, run)?;
+    let site = scenario.resettle(&timeline, options.checking.scratch.as_deref())?;
+    scenario.steps =
+        scenario.steps.overridden(&options.checking, None, &timeline.tree_at(timeline.end()));
+    if scenario.steps.server.is_some() {
+        scenario.need_port()?;
+    }
+    let staffing = Staffing {
+        jobs: NonZeroUsize::MIN,
+        timeout: options.checking.timeout,
+        records: chosen.iter().any(|(_, stored)| stored.injects()),
+    };
+    let mut checker = Checker::new(&site, &scenario, &timeline, staffing, run)?;
     // A check that has since been moved would fail on any state, and seem to reproduce every finding.
-    if !controls::hold(&timeline, &mut checker, Voice { run, prefix: "crash" })? {
+    let Some(standard) =
+        controls::hold(&timeline, &mut checker, Voice { run, prefix: &prefix(name) })?
+    else {
         return Ok(());
-    }
-    for (check, state) in chosen.into_iter().zip(&states) {
-        run.check(match checker.once(state, Procedure::Full)? {
-            Some(rejection) => {
-                let detail = Detail { excerpt: check.detail.excerpt.clone(), notes: Vec::new() };
-                rejection.annotate(Check {
-                    detail,
-                    ..Check::new(&check.id, Status::Fail, &check.message)
-                })
+    };
+    for (check, stored) in chosen {
+        let witness = rebuild(stored, &standard, scenario.rules)?;
+        let lied_to = matches!(&witness, Witness::Crash(wreck) | Witness::Recovery(wreck, _) if wreck.episode.was_lied_to());
+        run.check(match repeat(&witness, &timeline, &mut checker)? {
+            Repeat::Fails(rejection) => {
+                let notes = check.detail.notes.iter().filter(|(label, _)| KEPT_NOTES.contains(&label.as_str())).cloned().collect();
+                let again = Check::new(&check.id, if lied_to { Status::Warn } else { Status::Fail }, &check.message);
+                rejection.annotate(Check { detail: Detail { excerpt: check.detail.excerpt.clone(), notes }, ..again })
             }
-            None => Check::new(
-                &check.id,
-                Status::Pass,
-                format!("this state now passes. It was: {}", check.message),
-            ),
+            Repeat::Passes => Check::new(&check.id, Status::Pass, format!("this state now passes. It was: {}", check.message)),
+            Repeat::Unfired => {
+                let message = format!("the fault never fired, because the program no longer makes that call. Run `crash` again. It was: {}", check.message);
+                Check::new(&check.id, Status::CouldNotRun, message)
+            }
         });
+        run.count("states_checked_count", 1);
     }
-    run.count("states_checked_count", states.len() as u64);
     Ok(())
 }
 
-fn keep(dir: &Path, timeline: &Timeline, state: &State) -> io::Result<std::path::PathBuf> {
+/// The state that `witness` starts from, if a crash left one.
+fn shown(witness: &Witness) -> Option<Exhibit> {
+    match witness {
+        Witness::Crash(wreck) | Witness::Recovery(wreck, _) => Some(wreck.exhibit.clone()),
+        Witness::Bereft(wreck) => Some(wreck.without_caches().0),
+        Witness::Hang(_) => None,
+    }
+}
+
+enum Repeat {
+    Fails(Rejection),
+    Passes,
+    Unfired,
+}
+
+fn repeat(
+    witness: &Witness,
+    timeline: &Timeline,
+    checker: &mut Checker<'_>,
+) -> Result<Repeat, Error> {
+    let mut class_of = |wreck: Option<&Wreck>| -> Result<Option<Class>, Error> {
+        Ok(wreck
+            .map(|wreck| checker.once(&wreck.exhibit, Procedure::Full))
+            .transpose()?
+            .and_then(|judgement| judgement.class))
+    };
+    let (rejection, fired) = match witness {
+        Witness::Crash(wreck) => {
+            let class = class_of(wreck.episode.after.as_deref())?;
+            (checker.once(&wreck.exhibit, Procedure::Full)?.against(class.as_ref()), true)
+        }
+        Witness::Bereft(wreck) => {
+            let class = class_of(Some(wreck))?;
+            (
+                checker
+                    .once(&wreck.without_caches().0, Procedure::Full)?
+                    .without_refusal(class.as_ref()),
+                true,
+            )
+        }
+        Witness::Recovery(wreck, fault) => {
+            let (class, limit) = (class_of(Some(wreck))?, checker.limit);
+            match try_fault(checker.worker(), wreck, fault, limit)? {
+                Ok(trial) => {
+                    (trial.judgement.against(class.as_ref()), trial.recording.firing.is_some())
+                }
+                Err(runaway) => (Some(runaway), true),
+            }
+        }
+        Witness::Hang(fault) => {
+            let start = &timeline.trace().start;
+            let usual = checker.worker().rerun(start, Mode::Plain, DEFAULT_WORKLOAD_LIMIT)?.elapsed;
+            match perform(checker.worker(), start, fault, hang_limit(usual))? {
+                Ok(performance) => (None, performance.recording.firing.is_some()),
+                Err(hang) => (Some(hang), true),
+            }
+        }
+    };
+    Ok(rejection.map_or(if fired { Repeat::Passes } else { Repeat::Unfired }, Repeat::Fails))
+}
+
+fn leave(dir: &Path, tree: &Tree, acks: &[u8]) -> io::Result<PathBuf> {
     fs::create_dir_all(dir)?;
     if fs::read_dir(dir)?.next().is_some() {
         return Err(io::ErrorKind::DirectoryNotEmpty.into());
     }
-    lay_out(&dir.join("data"), &state.tree, now())?;
-    fs::write(dir.join("acks"), &timeline.trace().acks[..state.acked])?;
-    std::path::absolute(dir)
+    let dir = std::path::absolute(dir)?;
+    fs::create_dir(dir.join("data"))?;
+    Mirror::new(&dir.join("data")).lay_out(tree)?;
+    fs::write(dir.join("acks"), acks).map(|()| dir)
 }

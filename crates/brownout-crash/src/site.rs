@@ -1,9 +1,10 @@
 //! A run's scratch space: the data directory, and room for the workers' own trees.
 
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use brownout_sys::Scratch;
+use brownout_sys::{Scratch, Spool};
 
 use crate::Error;
 
@@ -47,8 +48,15 @@ impl Site {
     pub(crate) fn room(&self, worker: usize) -> Result<(PathBuf, PathBuf), Error> {
         let room = self.scratch.path().join(format!("worker-{worker}"));
         let tree = room.join(DATA);
-        fs::create_dir_all(&tree).map_err(|cause| self.unusable(cause))?;
+        // A command that drops to another user must still reach its acknowledgements.
+        let open = || fs::set_permissions(&room, fs::Permissions::from_mode(0o711));
+        fs::create_dir_all(&tree).and_then(|()| open()).map_err(|cause| self.unusable(cause))?;
         Ok((room, tree))
+    }
+
+    /// A place for bytes that are too many for memory.
+    pub(crate) fn spool(&self) -> Spool {
+        Spool::new(self.scratch.path())
     }
 
     pub(crate) fn unusable(&self, cause: io::Error) -> Error {

@@ -1,71 +1,109 @@
-//! A recording in an evidence directory.
+//! Recordings in an evidence directory.
 //!
 //! `trace.jsonl` holds the scenario, the starting tree and the operations, and `trace.bin` the bytes
-//! that they refer to. `trace.txt` lists the operations for people, and is never read back.
+//! that they refer to. `trace.txt` lists the operations for people, and is never read back. A later
+//! run that a finding needs is in `rerun-N.*`, with no scenario and no tree. Each scenario of a
+//! project has a directory of its own.
 
 mod finding;
 mod format;
 mod read;
+mod scenario;
 mod write;
 
+use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
-use brownout_model::{Body, Change, Kind, Rules, Span, Timeline};
+use brownout_core::{Evidence, Run};
+use brownout_model::Timeline;
 
-pub(crate) use self::finding::StoredCrash;
+pub(crate) use self::finding::StoredWitness;
 pub(crate) use self::read::load;
-pub(crate) use self::write::save;
 use crate::Error;
-use crate::capture::Caveat;
-use crate::command::{Command, Steps};
-use crate::site::Site;
+use crate::episode::{Episode, Witness};
+use crate::scenario::Scenario;
 
-const INDEX: &str = "trace.jsonl";
-const BYTES: &str = "trace.bin";
-const LISTING: &str = "trace.txt";
+/// What the files of the first recording are named after.
+const TRACE: &str = "trace";
 
-/// What was recorded, where, and how its states were judged.
-pub(crate) struct Scenario {
-    pub(crate) workload: Command,
-    pub(crate) program_sha256: Option<String>,
-    /// The data directory's path.
-    pub(crate) data: PathBuf,
-    pub(crate) caveats: Vec<Caveat>,
-    pub(crate) steps: Steps,
-    pub(crate) rules: Rules,
+fn rerun_name(number: u32) -> String {
+    format!("rerun-{number}")
 }
 
-impl Scenario {
-    /// A site for checking the recording again. It is at the recorded path if that can be had, and
-    /// must be if the recording is seen to hold it.
-    pub(crate) fn site(&self, timeline: &Timeline, scratch: Option<&Path>) -> Result<Site, Error> {
-        let needed = || mentions(timeline, self.data.as_os_str().as_encoded_bytes());
-        if scratch.is_some() && !needed() {
-            return Site::new(scratch);
+/// The recording in `dir`: a run's evidence, or a scenario's directory in it.
+pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario), Error> {
+    match Evidence::open(dir) {
+        Err(brownout_core::Error::NotEvidence(_))
+            if dir.join(TRACE).with_extension("jsonl").is_file() =>
+        {
+            let real = dir
+                .canonicalize()
+                .map_err(|cause| brownout_core::Error::Read { path: dir.to_owned(), cause })?;
+            load(
+                &Evidence::open(real.parent().unwrap_or(&real))?,
+                real.file_name().and_then(|name| name.to_str()),
+            )
         }
-        Site::again(&self.data)
-            .or_else(|error| if needed() { Err(error) } else { Site::new(scratch) })
+        evidence => load(&evidence?, None),
     }
 }
 
-/// Whether any file, link or acknowledgement holds `text` as it is.
-fn mentions(timeline: &Timeline, text: &[u8]) -> bool {
-    let finder = memchr::memmem::Finder::new(text);
-    let holds = |bytes: &[u8]| finder.find(bytes).is_some();
-    let trace = timeline.trace();
-    let in_start =
-        trace.start.paths().into_iter().filter_map(|(_, _, inode)| trace.start.node(inode)).any(
-            |node| match &node.body {
-                Body::File(content) => {
-                    let chunks = content.stored().into_iter().flat_map(|run| run.chunks(1 << 20));
-                    chunks
-                        .map(|chunk| Span::at(chunk.start, chunk.len() + text.len() as u64))
-                        .any(|chunk| holds(&content.read(chunk)))
-                }
-                Body::Symlink(target) => holds(target),
-                _ => false,
-            },
-        );
-    let written = |change: &Change| matches!(change, Change::Write { data, .. } | Change::Create { kind: Kind::Symlink(data), .. } if holds(data));
-    in_start || holds(&trace.acks) || trace.ops.iter().any(|op| written(&op.change))
+/// Stores a scenario's recordings, once there is a reason to.
+pub(crate) struct Archive<'a> {
+    run: &'a Run,
+    name: Option<&'a str>,
+    scenario: &'a Scenario,
+    first: &'a Arc<Timeline>,
+    dir: Option<PathBuf>,
+    reruns: Vec<Arc<Timeline>>,
+}
+
+impl<'a> Archive<'a> {
+    pub(crate) fn new(
+        run: &'a Run,
+        name: Option<&'a str>,
+        scenario: &'a Scenario,
+        first: &'a Arc<Timeline>,
+    ) -> Self {
+        Self { run, name, scenario, first, dir: None, reruns: Vec::new() }
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        self.dir.is_some()
+    }
+
+    /// Stores the first recording unless that has been done, and returns its directory.
+    pub(crate) fn open(&mut self) -> Result<PathBuf, Error> {
+        if let Some(dir) = &self.dir {
+            return Ok(dir.clone());
+        }
+        let dir = self.run.evidence_dir()?.join(self.name.unwrap_or_default());
+        fs::create_dir_all(&dir)
+            .map_err(|cause| brownout_core::Error::Write { path: dir.clone(), cause })?;
+        write::save(&dir.join(TRACE), self.first, Some(self.scenario))?;
+        Ok(self.dir.insert(dir).clone())
+    }
+
+    /// Stores all that `witness` needs, and returns what its check is to hold.
+    pub(crate) fn keep(&mut self, witness: &Witness) -> Result<serde_json::Value, Error> {
+        let (dir, name) = (self.open()?, self.name);
+        Ok(serde_json::json!(
+            StoredWitness::new(name, witness, |episode| self.number(&dir, episode))?
+        ))
+    }
+
+    /// The number under which `episode` is stored, unless it is the first recording.
+    fn number(&mut self, dir: &Path, episode: &Episode) -> Result<Option<u32>, Error> {
+        if Arc::ptr_eq(&episode.timeline, self.first) {
+            return Ok(None);
+        }
+        let known = self.reruns.iter().position(|other| Arc::ptr_eq(other, &episode.timeline));
+        let number = known.unwrap_or(self.reruns.len()) as u32 + 1;
+        if known.is_none() {
+            write::save(&dir.join(rerun_name(number)), &episode.timeline, None)?;
+            self.reruns.push(Arc::clone(&episode.timeline));
+        }
+        Ok(Some(number))
+    }
 }

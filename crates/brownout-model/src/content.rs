@@ -5,6 +5,7 @@
 //! the digest independent of the trie's shape and lets a comparison skip what is shared.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -14,6 +15,8 @@ use crate::units::{PAGE_BYTES, Span};
 
 const FAN_BITS: u32 = 4;
 const FAN: usize = 1 << FAN_BITS;
+/// A page that is made of more pieces than this is copied into one.
+const MOST_PIECES: usize = 8;
 
 type Link = Option<Arc<Trie>>;
 
@@ -27,7 +30,39 @@ struct Trie {
 enum Below {
     /// Never ends in a zero, so that equal pages are stored alike. It may be empty.
     Page(Bytes),
+    /// A page in pieces, each with its offset, in order. A small write then costs no copy of the page.
+    Patched(Box<[(usize, Bytes)]>),
     Branch(Box<[Link; FAN]>),
+}
+
+impl Trie {
+    /// The pieces of a page.
+    fn pieces(&self) -> impl Iterator<Item = (usize, &Bytes)> {
+        let (whole, patches): (_, &[(usize, Bytes)]) = match &self.below {
+            Below::Page(bytes) => (Some((0, bytes)), &[]),
+            Below::Patched(pieces) => (None, pieces),
+            Below::Branch(_) => (None, &[]),
+        };
+        whole.into_iter().chain(patches.iter().map(|(offset, bytes)| (*offset, bytes)))
+    }
+}
+
+/// Works out [`Content::digest`] for a file that is read once and not kept.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct ContentDigest(u128);
+
+impl ContentDigest {
+    /// Takes in `bytes`, which are at `offset`, the start of a page. No page may come twice.
+    pub fn add(&mut self, offset: u64, bytes: &[u8]) {
+        let pages = bytes.chunks(PAGE_BYTES as usize).zip((offset..).step_by(PAGE_BYTES as usize));
+        self.0 =
+            pages.fold(self.0, |sum, (page, start)| sum.wrapping_add(hash(start, trimmed(page))));
+    }
+
+    /// The digest of a file of `size` bytes, in which all that was not taken in is zeros.
+    pub fn finish(self, size: u64) -> u128 {
+        self.0.wrapping_add(xxh3_128_with_seed(&size.to_le_bytes(), u64::MAX))
+    }
 }
 
 /// A file's size and bytes. Bytes that were never written read as zeros and take no memory.
@@ -46,7 +81,7 @@ impl Content {
 
     /// A hash of the size and the bytes. Holes hash like zeros.
     pub fn digest(&self) -> u128 {
-        digest_of(&self.root).wrapping_add(xxh3_128_with_seed(&self.size.to_le_bytes(), u64::MAX))
+        ContentDigest(digest_of(&self.root)).finish(self.size)
     }
 
     /// Puts `data` at `offset`, growing the file if it must. Whole pages share `data`'s memory.
@@ -55,7 +90,13 @@ impl Content {
         if span.is_empty() {
             return;
         }
-        while reach(self.height) < span.end {
+        self.grow_to(span.end);
+        edit(&mut self.root, self.height, 0, span, Some(data));
+        self.size = self.size.max(span.end);
+    }
+
+    fn grow_to(&mut self, end: u64) {
+        while reach(self.height) < end {
             self.root = self.root.take().map(|old| {
                 let mut children: Box<[Link; FAN]> = Box::default();
                 let digest = old.digest;
@@ -64,8 +105,15 @@ impl Content {
             });
             self.height += 1;
         }
-        edit(&mut self.root, self.height, 0, span, Some(data));
-        self.size = self.size.max(span.end);
+    }
+
+    /// The runs of pages whose bytes are not those of `other`, in order. It costs what differs.
+    pub fn differences(&self, other: &Self) -> Vec<Span> {
+        let (mut ours, mut theirs, mut runs) = (self.clone(), other.clone(), Vec::new());
+        ours.grow_to(reach(other.height));
+        theirs.grow_to(reach(self.height));
+        compare([&ours.root, &theirs.root], ours.height, 0, &mut runs);
+        runs
     }
 
     /// Makes `span` read as zeros. The size stays.
@@ -85,9 +133,12 @@ impl Content {
     pub fn pieces(&self, span: Span) -> Vec<(u64, Bytes)> {
         let mut found = Vec::new();
         visit(&self.root, self.height, 0, span, &mut |start, page| {
-            if let Some(part) = Span::at(start, page.len() as u64).overlap(span) {
-                let inside = (part.start - start) as usize..(part.end - start) as usize;
-                found.push((part.start, page.slice(inside)));
+            for (offset, piece) in page.pieces() {
+                let start = start + offset as u64;
+                if let Some(part) = Span::at(start, piece.len() as u64).overlap(span) {
+                    let inside = (part.start - start) as usize..(part.end - start) as usize;
+                    found.push((part.start, piece.slice(inside)));
+                }
             }
         });
         found
@@ -95,7 +146,7 @@ impl Content {
 
     /// The runs of pages that hold anything but zeros, in order, as far as the file goes.
     pub fn stored(&self) -> Vec<Span> {
-        self.runs(|page| !page.is_empty())
+        self.runs(|page| page.digest != 0)
     }
 
     /// The runs of pages that are not holes, though they may hold only zeros. Overwriting one
@@ -106,10 +157,10 @@ impl Content {
 
     /// The runs of pages that were written with nothing but zeros.
     pub fn zero_filled(&self) -> Vec<Span> {
-        self.runs(Bytes::is_empty)
+        self.runs(|page| page.digest == 0)
     }
 
-    fn runs(&self, wanted: fn(&Bytes) -> bool) -> Vec<Span> {
+    fn runs(&self, wanted: fn(&Trie) -> bool) -> Vec<Span> {
         let mut runs: Vec<Span> = Vec::new();
         visit(&self.root, self.height, 0, Span::at(0, self.size), &mut |start, page| {
             let end = self.size.min(start + PAGE_BYTES);
@@ -163,15 +214,52 @@ fn digest_of(link: &Link) -> u128 {
     link.as_ref().map_or(0, |node| node.digest)
 }
 
-fn page(start: u64, bytes: Bytes) -> Arc<Trie> {
+/// `page` without the zeros at its end.
+fn trimmed(page: &[u8]) -> &[u8] {
     // Database pages are mostly zeros, and whole blocks of them are skipped far faster than bytes.
-    let blank = bytes.rchunks_exact(64).take_while(|block| **block == [0; 64]).count() * 64;
-    let len =
-        bytes[..bytes.len() - blank].iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+    let blank = page.rchunks_exact(64).take_while(|block| **block == [0; 64]).count() * 64;
+    &page[..page[..page.len() - blank]
+        .iter()
+        .rposition(|&byte| byte != 0)
+        .map_or(0, |last| last + 1)]
+}
+
+fn hash(start: u64, trimmed: &[u8]) -> u128 {
+    if trimmed.is_empty() { 0 } else { xxh3_128_with_seed(trimmed, start) }
+}
+
+fn whole_page(start: u64, bytes: &Bytes) -> Trie {
     // An empty slice shares nothing, so zeros keep no buffer alive.
-    let bytes = bytes.slice(..len);
-    let digest = if bytes.is_empty() { 0 } else { xxh3_128_with_seed(&bytes, start) };
-    Arc::new(Trie { digest, below: Below::Page(bytes) })
+    let bytes = bytes.slice(..trimmed(bytes).len());
+    Trie { digest: hash(start, &bytes), below: Below::Page(bytes) }
+}
+
+/// The page at `start`, which was `old`, with `data` or else zeros over `target`.
+fn patched_page(start: u64, old: &Link, target: Range<usize>, data: Option<Bytes>) -> Trie {
+    let mut pieces: Vec<(usize, Bytes)> =
+        data.map(|data| (target.start, data)).into_iter().collect();
+    for (offset, piece) in old.iter().flat_map(|old| old.pieces()) {
+        let cut = |at: usize| at.saturating_sub(offset).min(piece.len());
+        let sides = [0..cut(target.start), cut(target.end)..piece.len()];
+        let kept = sides.into_iter().filter(|side| !side.is_empty());
+        pieces.extend(kept.map(|side| (offset + side.start, piece.slice(side))));
+    }
+    if let [(0, only)] = pieces.as_slice() {
+        return whole_page(start, only);
+    }
+    pieces.sort_unstable_by_key(|(offset, _)| *offset);
+    let (mut flat, mut end) = ([0; PAGE_BYTES as usize], 0);
+    for (offset, piece) in &pieces {
+        end = offset + piece.len();
+        flat[*offset..end].copy_from_slice(piece);
+    }
+    let flat = trimmed(&flat[..end]);
+    let below = if flat.is_empty() || pieces.len() > MOST_PIECES {
+        Below::Page(Bytes::copy_from_slice(flat))
+    } else {
+        Below::Patched(pieces.into())
+    };
+    Trie { digest: hash(start, flat), below }
 }
 
 /// Puts `data`, or else a hole, over `span`, under the node that starts at `start`.
@@ -183,23 +271,8 @@ fn edit(link: &mut Link, height: u32, start: u64, span: Span, data: Option<&Byte
     } else if height == 0 {
         let source = (part.start - span.start) as usize..(part.end - span.start) as usize;
         let target = (part.start - start) as usize..(part.end - start) as usize;
-        let old: &[u8] = match link.as_deref() {
-            Some(Trie { below: Below::Page(old), .. }) => old,
-            _ => &[],
-        };
-        let new = match data {
-            Some(data) if target.start == 0 && target.end >= old.len() => data.slice(source),
-            _ => {
-                let mut merged = old.to_vec();
-                merged.resize(old.len().max(target.end), 0);
-                match data {
-                    Some(data) => merged[target].copy_from_slice(&data[source]),
-                    None => merged[target].fill(0),
-                }
-                merged.into_boxed_slice().into()
-            }
-        };
-        *link = Some(page(start, new));
+        let data = data.map(|data| data.slice(source));
+        *link = Some(Arc::new(patched_page(start, link, target, data)));
     } else {
         let empty = || Arc::new(Trie { digest: 0, below: Below::Branch(Box::default()) });
         let node = Arc::make_mut(link.get_or_insert_with(empty));
@@ -214,17 +287,36 @@ fn edit(link: &mut Link, height: u32, start: u64, span: Span, data: Option<&Byte
     }
 }
 
-fn visit(link: &Link, height: u32, start: u64, span: Span, see: &mut impl FnMut(u64, &Bytes)) {
+fn visit(link: &Link, height: u32, start: u64, span: Span, see: &mut impl FnMut(u64, &Trie)) {
     let Some(node) = link else { return };
     let Some(part) = Span::at(start, reach(height)).overlap(span) else { return };
     match &node.below {
-        Below::Page(bytes) => see(start, bytes),
+        Below::Page(_) | Below::Patched(_) => see(start, node),
         Below::Branch(children) => {
             let step = reach(height - 1);
             for slot in (part.start - start) / step..=(part.end - 1 - start) / step {
                 visit(&children[slot as usize], height - 1, start + slot * step, span, see);
             }
         }
+    }
+}
+
+fn compare(links: [&Link; 2], height: u32, start: u64, runs: &mut Vec<Span>) {
+    if digest_of(links[0]) == digest_of(links[1]) {
+        return;
+    }
+    let Some(below) = height.checked_sub(1) else {
+        return match runs.last_mut() {
+            Some(run) if run.end == start => run.end += PAGE_BYTES,
+            _ => runs.push(Span::at(start, PAGE_BYTES)),
+        };
+    };
+    for slot in 0..FAN {
+        let children = links.map(|link| match link.as_deref() {
+            Some(Trie { below: Below::Branch(children), .. }) => &children[slot],
+            _ => &None,
+        });
+        compare(children, below, start + slot as u64 * reach(below), runs);
     }
 }
 
@@ -238,9 +330,10 @@ mod tests {
         for seed in 0..60 {
             let mut random = Random::new(Seed(seed), "content");
             let (mut content, mut plain) = (Content::default(), Vec::<u8>::new());
-            for _ in 0..25 {
+            for _ in 0..60 {
                 let (earlier, earlier_plain) = (content.clone(), plain.clone());
-                let (at, len) = (random.below(90_000) as usize, 1 + random.below(9000) as usize);
+                let (reach, most) = if seed % 2 == 0 { (90_000, 9000) } else { (5000, 200) };
+                let (at, len) = (random.below(reach) as usize, 1 + random.below(most) as usize);
                 match random.below(4) {
                     0 => {
                         content.set_size(at as u64);
@@ -260,6 +353,15 @@ mod tests {
                 assert_eq!(content.read(Span::ALL), plain);
                 assert_eq!(content.digest(), Content::from(Bytes::from(plain.clone())).digest());
                 assert_eq!(earlier.read(Span::ALL), earlier_plain);
+                let mut streamed = ContentDigest::default();
+                streamed.add(0, &plain);
+                assert_eq!(streamed.finish(plain.len() as u64), content.digest());
+                let mut repaired = earlier.clone();
+                for run in content.differences(&earlier) {
+                    repaired.write(run.start, &content.read(run).into());
+                }
+                repaired.set_size(content.size());
+                assert_eq!(repaired.read(Span::ALL), plain);
                 assert_eq!(earlier.digest() == content.digest(), earlier_plain == plain);
             }
         }
@@ -269,10 +371,7 @@ mod tests {
     fn a_huge_sparse_file_costs_only_its_pages() {
         let mut content = Content::default();
         content.write(MAX_FILE_BYTES - 1, &Bytes::from_static(b"x"));
-        assert_eq!(
-            content.pieces(Span::ALL),
-            [(MAX_FILE_BYTES - 4096, [vec![0; 4095], vec![b'x']].concat().into())]
-        );
+        assert_eq!(content.pieces(Span::ALL), [(MAX_FILE_BYTES - 1, Bytes::from_static(b"x"))]);
         content.set_size(0);
         assert_eq!(content.digest(), Content::default().digest());
     }

@@ -64,12 +64,17 @@ pub struct State {
 
 /// Equal for states that no check can tell apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct StateKey(u128, usize);
+pub struct StateKey {
+    /// The tree's digest.
+    pub tree: u128,
+    /// As [`State::acked`].
+    pub acked: usize,
+}
 
 impl State {
     /// This state's identity.
     pub fn key(&self) -> StateKey {
-        StateKey(self.tree.digest(), self.acked)
+        StateKey { tree: self.tree.digest(), acked: self.acked }
     }
 }
 

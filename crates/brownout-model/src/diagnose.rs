@@ -6,17 +6,20 @@
 //! proposed syncs in it, which proves them or brings out what they were hiding.
 
 mod cause;
+mod intact;
 mod judge;
 mod mend;
 mod shrink;
 
 use std::collections::HashMap;
 
+pub use self::intact::last_intact;
 use self::judge::Judge;
 use self::mend::Mends;
-use crate::crash::{Crash, Loss, State};
+use crate::crash::{Crash, Loss, State, StateKey};
 use crate::durability::{AddedSync, Durability, Model, Rules};
 use crate::explore::{Budget, Coverage};
+use crate::focus::Focus;
 use crate::signature::Signature;
 use crate::timeline::Timeline;
 use crate::units::{Inode, OpId};
@@ -55,6 +58,36 @@ pub trait Oracle {
 
     /// Says that at most `states` will follow the next batch in its stage, for an estimate of time.
     fn expect_more(&mut self, _states: u64) {}
+
+    /// Whether it can answer for a state at no cost, so that the budget need not be spent on it.
+    fn knows(&self, _state: StateKey) -> bool {
+        false
+    }
+
+    /// Whether its time is up. An exploration that it ends for that reason is as complete as was asked.
+    fn is_out_of_time(&self) -> bool {
+        false
+    }
+}
+
+/// What to look for in a timeline.
+#[derive(Clone, Debug)]
+pub struct Inquiry {
+    /// Which states a crash may leave.
+    pub rules: Rules,
+    /// Where crashes are tried.
+    pub focus: Focus,
+    /// How many states are.
+    pub budget: Budget,
+    /// Whether the syncs that findings call for are tried.
+    pub prove: bool,
+}
+
+impl Inquiry {
+    /// One into the whole of a timeline.
+    pub fn new(rules: Rules, budget: Budget) -> Self {
+        Self { rules, focus: Focus::default(), budget, prove: true }
+    }
 }
 
 /// What went wrong, in terms of the trace.
@@ -124,6 +157,8 @@ pub struct Diagnosis<R, E> {
     pub coverage: Coverage,
     /// How many of its states were rejected.
     pub rejected: u64,
+    /// The crashes that leave the first of those that were accepted, in order.
+    pub accepted: Vec<Crash>,
     /// Whether it ended early because of what it had found.
     pub cut_short: bool,
     /// The causes, in the order of the trace.
@@ -143,16 +178,16 @@ struct Search<'a, O: Oracle> {
 /// Explores `timeline`, puts each state to `oracle`, and explains those that it rejects.
 pub fn diagnose<O: Oracle>(
     timeline: &Timeline,
-    rules: Rules,
-    budget: Budget,
+    inquiry: &Inquiry,
     oracle: &mut O,
 ) -> Result<Diagnosis<O::Rejection, O::Error>, O::Error> {
-    let base = Durability::new(timeline, rules);
+    let base = Durability::new(timeline, inquiry.rules);
     let mut judge = Judge::new(&base, oracle);
-    let first = judge.explore(&base, budget, Stage::Exploring)?;
+    let first = judge.explore(&base, &inquiry.focus, inquiry.budget, Stage::Exploring)?;
     let mut diagnosis = Diagnosis {
         coverage: first.coverage,
         rejected: first.failures.len() as u64,
+        accepted: first.accepted,
         cut_short: first.cut_short,
         stopped: None,
         findings: Vec::new(),
@@ -168,7 +203,13 @@ pub fn diagnose<O: Oracle>(
         groups: HashMap::new(),
         shrinks_left: MOST_SHRINKS,
     };
-    let finished = search.explain(first.failures, true).and_then(|_| search.prove(budget));
+    // With a budget of time, the proof gets as many states as there was time for.
+    let states =
+        if search.judge.is_out_of_time() { first.coverage.states } else { inquiry.budget.states };
+    let budget = Budget { states: states.max(first.coverage.states), ..inquiry.budget };
+    let finished = search.explain(first.failures, true).and_then(|_| {
+        if inquiry.prove { search.prove(&inquiry.focus, budget) } else { Ok(Proof::None) }
+    });
     let proof = finished.map_err(|error| diagnosis.stopped = Some(error)).unwrap_or(Proof::None);
     diagnosis.findings = search.findings;
     diagnosis
@@ -266,10 +307,10 @@ impl<O: Oracle> Search<'_, O> {
         Ok(())
     }
 
-    fn prove(&mut self, budget: Budget) -> Result<Proof, O::Error> {
+    fn prove(&mut self, focus: &Focus, budget: Budget) -> Result<Proof, O::Error> {
         for _ in 0..MOST_PROOFS {
             let Some(mended) = self.mends.with_syncs() else { break };
-            let again = self.judge.explore(mended, budget, Stage::Proving)?;
+            let again = self.judge.explore(mended, focus, budget, Stage::Proving)?;
             let states = again.coverage.states;
             if again.failures.is_empty() {
                 return Ok(Proof::AllPass(again.coverage));

@@ -94,6 +94,8 @@ pub struct Durability<'a> {
     /// By block of operations, the point at which all of them are durable.
     blocks: Vec<Point>,
     added: Vec<AddedSync>,
+    /// The syncs that found nothing at risk.
+    pub(crate) idle_syncs: Vec<OpId>,
 }
 
 impl<'a> Durability<'a> {
@@ -120,6 +122,7 @@ impl<'a> Durability<'a> {
             early_sizes: HashMap::new(),
             blocks: vec![Point(0); count.div_ceil(BLOCK)],
             added,
+            idle_syncs: Vec::new(),
         };
         syncs::apply(&mut this);
         for op in timeline.ops() {

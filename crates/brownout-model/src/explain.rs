@@ -2,7 +2,7 @@
 
 mod table;
 
-pub use self::table::listing;
+pub use self::table::{aftermath, listing, mention, who};
 use crate::crash::{Loss, Part};
 use crate::diagnose::{Cause, Finding, Proof};
 use crate::durability::Model;
@@ -81,8 +81,7 @@ pub fn explain<R>(
             (format!("torn: only part of {} may reach the disk", noun(op)), Some(op))
         }
     };
-    let outer = culprit.into_iter().flat_map(|op| timeline.origin(op).stack.iter().skip(1));
-    let callers = outer.filter(|frame| frame.function.is_some()).map(table::frame).collect();
+    let callers = culprit.map_or_else(Vec::new, |op| callers(timeline, op));
     let models: Vec<&str> = finding.possible_on.iter().map(|model| model.name()).collect();
     let narrow = if is_narrow_on_ext4(timeline, finding) {
         " (on ext4 the window is narrow: it starts this write early)"
@@ -96,6 +95,12 @@ pub fn explain<R>(
         fix: fix(timeline, finding, findings),
         possible_on: models.join(", ") + narrow,
     }
+}
+
+/// The named functions that led to the call site of `op`, innermost first.
+pub fn callers(timeline: &Timeline, op: OpId) -> Vec<String> {
+    let outer = timeline.origin(op).stack.iter().skip(1);
+    outer.filter(|frame| frame.function.is_some()).map(table::frame).collect()
 }
 
 /// `op` as the subject of a sentence.
@@ -130,6 +135,7 @@ fn noun(timeline: &Timeline, op: OpId) -> String {
             format!("the sync of {path}")
         }
         Change::Ack { .. } => "the acknowledgement".to_owned(),
+        Change::Fault { .. } => "the fault".to_owned(),
     }
 }
 

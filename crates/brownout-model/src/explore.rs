@@ -11,8 +11,10 @@ mod sample;
 use std::collections::HashSet;
 use std::ops::ControlFlow;
 
+pub use self::patterns::spread;
 use crate::crash::{Crash, Loss, State, StateKey};
 use crate::durability::Durability;
+use crate::focus::Focus;
 use crate::random::{Random, Seed};
 use crate::tree::Tree;
 use crate::units::Point;
@@ -26,6 +28,17 @@ pub struct Budget {
     pub seed: Seed,
 }
 
+/// What a visitor says of a state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Visited {
+    /// It counts against the budget.
+    New,
+    /// Another exploration has judged it already, so it is free.
+    Known,
+    /// The exploration is to end.
+    Enough,
+}
+
 /// What an exploration covered.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Coverage {
@@ -33,7 +46,7 @@ pub struct Coverage {
     pub states: u64,
     /// How many of them were drawn at random.
     pub sampled: u64,
-    /// Crash points in the trace.
+    /// Crash points in the focus.
     pub points: u64,
     /// Those at which some state was built.
     pub points_visited: u64,
@@ -59,6 +72,8 @@ const WORK_PER_STATE: u64 = 200_000;
 const LEAST_WORK: u64 = 100_000_000;
 /// Picks often give equal states, so a point is listed whole if it has this many for each state left.
 const PICKS_PER_STATE: u64 = 4;
+/// Known states take time to build too, so only this many are free for each state of the budget.
+const FREE_PER_STATE: u64 = 8;
 /// Sampling ends after this many draws in a row that bring nothing new.
 const BARREN_DRAWS: u32 = 2000;
 
@@ -66,8 +81,10 @@ type Flow = ControlFlow<()>;
 
 struct Explorer<'a, 'b> {
     durability: &'b Durability<'a>,
-    visit: &'b mut dyn FnMut(Crash, State, StateKey) -> Flow,
+    focus: &'b Focus,
+    visit: &'b mut dyn FnMut(Crash, State, StateKey) -> Visited,
     limit: u64,
+    free_left: u64,
     work_left: u64,
     seen: HashSet<StateKey>,
     visited: HashSet<Point>,
@@ -76,25 +93,29 @@ struct Explorer<'a, 'b> {
     random: Random,
 }
 
-/// Calls `visit` with each distinct state and a crash that leaves it, until it breaks or `budget`
-/// ends. The order depends only on the trace, the rules and the budget.
+/// Calls `visit` with each distinct state and a crash that leaves it, until it has had enough or
+/// `budget` ends. The order depends only on the trace, the rules, the focus and the budget.
 pub fn explore(
     durability: &Durability<'_>,
+    focus: &Focus,
     budget: Budget,
-    mut visit: impl FnMut(Crash, State, StateKey) -> Flow,
+    mut visit: impl FnMut(Crash, State, StateKey) -> Visited,
 ) -> Coverage {
     let timeline = durability.timeline();
     let mut explorer = Explorer {
         durability,
         visit: &mut visit,
+        focus,
         limit: budget.states,
+        free_left: budget.states.saturating_mul(FREE_PER_STATE),
         work_left: budget.states.saturating_mul(WORK_PER_STATE).max(LEAST_WORK),
         seen: HashSet::new(),
         visited: HashSet::new(),
         live: (Point(0), timeline.tree_at(Point(0))),
         random: Random::new(budget.seed, "crash states"),
     };
-    let mut coverage = Coverage { points: u64::from(timeline.end().0) + 1, ..Coverage::default() };
+    let mut coverage =
+        Coverage { points: focus.points(timeline).count() as u64, ..Coverage::default() };
     // Stopping early is no error: the coverage says how far it got.
     let _ = explorer.run(&mut coverage);
     coverage.states = explorer.seen.len() as u64;
@@ -144,8 +165,9 @@ impl Explorer<'_, '_> {
     }
 
     fn pending(&mut self, point: Point) -> ControlFlow<(), Vec<Loss>> {
-        let pending = self.durability.pending(point);
+        let mut pending = self.durability.pending(point);
         self.spend(1 + pending.len() as u64 / 2)?;
+        pending.retain(|loss| self.focus.may_lose(loss.op));
         ControlFlow::Continue(pending)
     }
 
@@ -165,7 +187,14 @@ impl Explorer<'_, '_> {
         self.visited.insert(point);
         if fresh {
             self.seen.insert(key);
-            (self.visit)(crash, state, key)?;
+            match (self.visit)(crash, state, key) {
+                Visited::Enough => return Flow::Break(()),
+                Visited::Known if self.free_left > 0 => {
+                    (self.limit, self.free_left) =
+                        (self.limit.saturating_add(1), self.free_left - 1);
+                }
+                Visited::Known | Visited::New => {}
+            }
         }
         Flow::Continue(())
     }

@@ -14,23 +14,30 @@ mod diagnose;
 mod durability;
 mod explain;
 mod explore;
+mod focus;
 mod name;
 mod random;
+mod receipt;
 mod signature;
 mod timeline;
 mod trace;
 mod tree;
 mod units;
 
-pub use content::Content;
+pub use content::{Content, ContentDigest};
 pub use crash::{Crash, Loss, Part, State, StateKey};
-pub use diagnose::{Cause, Diagnosis, Finding, Oracle, Proof, Stage, diagnose};
+pub use diagnose::{
+    Cause, Diagnosis, Finding, Inquiry, Oracle, Proof, Stage, diagnose, last_intact,
+};
 pub use durability::{Durability, Model, Rules};
-pub use explain::{Explanation, explain, listing};
-pub use explore::{Budget, Coverage, explore};
+pub use explain::{Explanation, aftermath, callers, explain, listing, mention, who};
+pub use explore::{Budget, Coverage, Visited, explore, spread};
+pub use focus::Focus;
 pub use name::{Name, TreePath, printable};
 pub use random::{Random, Seed};
+pub use receipt::Receipt;
+pub use signature::shape;
 pub use timeline::{Timeline, TraceError};
 pub use trace::{AttrChange, Change, Frame, Op, Origin, OriginId, Place, SyncScope, Trace};
 pub use tree::{Attrs, Body, InvalidChange, Kind, Node, Tree};
-pub use units::{Inode, MAX_FILE_BYTES, OpId, Point, SECTOR_BYTES, Span};
+pub use units::{Inode, MAX_FILE_BYTES, OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};

@@ -43,6 +43,19 @@ impl TreePath {
         Self(b"(unnamed file)".as_slice().into())
     }
 
+    /// The path that `bytes` spell, with `/` between names. What is no name is left out.
+    pub fn new(bytes: &[u8]) -> Self {
+        bytes
+            .split(|&byte| byte == b'/')
+            .filter_map(Name::new)
+            .fold(Self::default(), |path, name| path.join(&name))
+    }
+
+    /// Its last name. The data directory has none.
+    pub fn name(&self) -> Option<Name> {
+        self.0.rsplit(|&byte| byte == b'/').next().and_then(Name::new)
+    }
+
     /// The path of the entry `name` in this directory.
     pub fn join(&self, name: &Name) -> Self {
         if self.0.is_empty() {

@@ -40,6 +40,7 @@ pub(crate) fn verb(change: &Change) -> &'static str {
         Change::Sync { .. } | Change::SyncAll => "sync",
         Change::FailedSync { .. } => "failed-sync",
         Change::Hint { .. } => "hint",
+        Change::Fault { .. } => "fault",
         Change::Ack { .. } => "acknowledgement",
     }
 }
@@ -128,7 +129,7 @@ fn tells_place(origin: &Origin) -> bool {
 }
 
 /// `path` with `#` for whatever looks like a counter, a hash or a random suffix.
-pub(crate) fn shape(path: &TreePath) -> String {
+pub fn shape(path: &TreePath) -> String {
     path.to_string().split('/').map(shape_of_name).collect::<Vec<String>>().join("/")
 }
 

@@ -5,6 +5,7 @@
 mod builder;
 mod names;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
@@ -187,6 +188,17 @@ impl Timeline {
     /// What `op` did.
     pub fn change(&self, op: OpId) -> &Change {
         &self.trace.ops[op.index()].change
+    }
+
+    /// The first injected fault.
+    pub fn fault(&self) -> Option<OpId> {
+        self.ops().find(|&op| matches!(self.change(op), Change::Fault { .. }))
+    }
+
+    /// Equal for timelines whose operations come from the same places in a program, however often.
+    pub fn behaviour(&self) -> u64 {
+        let sites: BTreeSet<Signature> = self.steps.iter().map(|step| step.site).collect();
+        sites.into_iter().fold(Signature::default(), Signature::and).0
     }
 
     /// The last path that `inode` had: for a temporary file, where it was put in the end.

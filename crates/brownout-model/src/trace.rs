@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::name::Name;
+use crate::name::{Name, TreePath};
 use crate::tree::{Attrs, Kind, Tree};
 use crate::units::{Inode, Point, Span};
 
@@ -89,6 +89,9 @@ pub enum Change {
     FailedSync { inode: Inode, span: Span },
     /// A call that looks like a sync and promises nothing, such as `sync_file_range`.
     Hint { inode: Inode },
+    /// A fault is injected into a call on `path`, or into an allocation. `effect` says what the program saw, such as
+    /// `fails with EIO`. Whatever else comes of it is in the operations that follow.
+    Fault { path: Option<TreePath>, effect: String },
     /// The program has now acknowledged the first `upto` bytes of [`Trace::acks`].
     Ack { upto: usize },
 }

@@ -1,12 +1,15 @@
 //! A directory tree, keyed by inode. Copies share all that they have in common.
 
+mod base;
+mod digest;
+
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use bytes::Bytes;
 use rpds::{RedBlackTreeMapSync, VectorSync};
-use xxhash_rust::xxh3::xxh3_128;
 
+use self::base::Changes;
 use crate::content::Content;
 use crate::name::{Name, TreePath};
 use crate::trace::{AttrChange, Change, Place};
@@ -91,12 +94,13 @@ pub struct InvalidChange(pub(crate) &'static str);
 #[derive(Clone, Debug)]
 pub struct Tree {
     nodes: VectorSync<Node>,
+    changes: Changes,
 }
 
 impl Tree {
     /// An empty data directory.
     pub fn new(attrs: Attrs) -> Self {
-        let mut tree = Self { nodes: VectorSync::new_sync() };
+        let mut tree = Self { nodes: VectorSync::new_sync(), changes: Changes::default() };
         tree.add(&Kind::Dir, attrs);
         tree
     }
@@ -126,8 +130,17 @@ impl Tree {
 
     /// The inode that `place` names.
     pub fn entry(&self, place: &Place) -> Option<Inode> {
-        match &self.node(place.dir)?.body {
-            Body::Dir(entries) => entries.get(&place.name).copied(),
+        self.child(place.dir, &place.name)
+    }
+
+    /// The inode that `name` leads to in `dir`.
+    pub fn child(&self, dir: Inode, name: &Name) -> Option<Inode> {
+        self.entries(dir)?.get(name).copied()
+    }
+
+    fn entries(&self, dir: Inode) -> Option<&RedBlackTreeMapSync<Name, Inode>> {
+        match &self.node(dir)?.body {
+            Body::Dir(entries) => Some(entries),
             _ => None,
         }
     }
@@ -160,57 +173,6 @@ impl Tree {
             }
         }
         found
-    }
-
-    /// A hash of all that can be reached by name, hard links included. Inode numbers do not count.
-    pub fn digest(&self) -> u128 {
-        fn field(text: &mut Vec<u8>, bytes: &[u8]) {
-            text.extend_from_slice(&(bytes.len() as u32).to_le_bytes());
-            text.extend_from_slice(bytes);
-        }
-        // Inodes are numbered afresh in the order that a walk meets them.
-        let mut numbers = vec![0_u32; self.nodes.len()];
-        let mut order = vec![Inode::ROOT];
-        numbers[0] = 1;
-        let mut text = Vec::with_capacity(512);
-        let mut next = 0;
-        while let Some(node) = order.get(next).and_then(|&inode| self.node(inode)) {
-            next += 1;
-            let Attrs { mode, uid, gid, modified, extended } = &*node.attrs;
-            for number in [*mode, *uid, *gid, extended.len() as u32] {
-                text.extend_from_slice(&number.to_le_bytes());
-            }
-            text.extend_from_slice(&modified.unwrap_or(i64::MIN).to_le_bytes());
-            for (name, value) in extended {
-                field(&mut text, name);
-                field(&mut text, value);
-            }
-            match &node.body {
-                Body::File(content) => {
-                    text.push(b'f');
-                    text.extend_from_slice(&content.digest().to_le_bytes());
-                }
-                Body::Dir(entries) => {
-                    text.push(b'd');
-                    for (name, &inode) in entries {
-                        if numbers[inode.index()] == 0 {
-                            order.push(inode);
-                            numbers[inode.index()] = order.len() as u32;
-                        }
-                        field(&mut text, name.as_bytes());
-                        text.extend_from_slice(&numbers[inode.index()].to_le_bytes());
-                    }
-                    field(&mut text, b"");
-                }
-                Body::Symlink(target) => {
-                    text.push(b'l');
-                    field(&mut text, target);
-                }
-                Body::Fifo => text.push(b'p'),
-                Body::Socket => text.push(b's'),
-            }
-        }
-        xxh3_128(&text)
     }
 
     /// Does what `change` says. After an error the tree is as it was.
@@ -252,7 +214,7 @@ impl Tree {
                 self.content_mut(*inode).ok_or(InvalidChange(NOT_A_FILE))?.set_size(*size);
             }
             Change::Attr { inode, change } => {
-                let node = self.nodes.get_mut(inode.index()).ok_or(InvalidChange(UNKNOWN_INODE))?;
+                let node = self.node_mut(*inode).ok_or(InvalidChange(UNKNOWN_INODE))?;
                 let attrs = Arc::make_mut(&mut node.attrs);
                 match change {
                     AttrChange::Access { mode, uid, gid } => {
@@ -274,26 +236,27 @@ impl Tree {
             | Change::Hint { inode } => {
                 require(self.node(*inode).is_some(), UNKNOWN_INODE)?;
             }
-            Change::SyncAll | Change::Ack { .. } => {}
+            Change::SyncAll | Change::Ack { .. } | Change::Fault { .. } => {}
         }
         Ok(())
     }
 
     /// Replaces the bytes of `inode`, if it is a regular file, and leaves its time alone.
     pub fn set_content(&mut self, inode: Inode, content: Content) {
-        if let Some(Node { body: Body::File(old), .. }) = self.nodes.get_mut(inode.index()) {
+        if let Some(Node { body: Body::File(old), .. }) = self.node_mut(inode) {
             *old = content;
         }
     }
 
     pub(crate) fn set_attrs(&mut self, inode: Inode, attrs: Arc<Attrs>) {
-        if let Some(node) = self.nodes.get_mut(inode.index()) {
+        if let Some(node) = self.node_mut(inode) {
             node.attrs = attrs;
         }
     }
 
     pub(crate) fn set_entry(&mut self, place: &Place, inode: Option<Inode>) {
-        if let Some(Node { body: Body::Dir(entries), .. }) = self.nodes.get_mut(place.dir.index()) {
+        self.changes.note_entry(place, inode);
+        if let Some(Node { body: Body::Dir(entries), .. }) = self.node_mut(place.dir) {
             match inode {
                 Some(inode) => entries.insert_mut(place.name.clone(), inode),
                 None => drop(entries.remove_mut(&place.name)),
@@ -301,9 +264,13 @@ impl Tree {
         }
     }
 
+    fn node_mut(&mut self, inode: Inode) -> Option<&mut Node> {
+        self.changes.note_inode(inode);
+        self.nodes.get_mut(inode.index())
+    }
+
     fn content_mut(&mut self, inode: Inode) -> Option<&mut Content> {
-        let Node { body: Body::File(content), written, .. } = self.nodes.get_mut(inode.index())?
-        else {
+        let Node { body: Body::File(content), written, .. } = self.node_mut(inode)? else {
             return None;
         };
         *written = true;

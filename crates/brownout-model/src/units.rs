@@ -7,7 +7,7 @@ use std::ops::Range;
 pub const SECTOR_BYTES: u64 = 512;
 
 /// The unit in which the kernel caches a file and tracks what is dirty.
-pub(crate) const PAGE_BYTES: u64 = 4096;
+pub const PAGE_BYTES: u64 = 4096;
 
 /// The largest file that a tree holds: 1 PiB. Holes cost nothing.
 pub const MAX_FILE_BYTES: u64 = 1 << 50;
@@ -120,7 +120,7 @@ impl Span {
     }
 
     /// The smallest range of whole `unit`s that holds this one.
-    pub(crate) fn widened(self, unit: u64) -> Self {
+    pub fn widened(self, unit: u64) -> Self {
         let end = self.end.min(MAX_FILE_BYTES).next_multiple_of(unit);
         Self { start: self.start - self.start % unit, end }
     }

@@ -1,8 +1,13 @@
-//! The system calls that can change a file, and what their arguments mean.
+//! The system calls that can change a file or look at one, and what their arguments mean.
+
+use std::collections::HashMap;
+use std::sync::LazyLock;
 
 use brownout_model::{Span, SyncScope};
 use brownout_sys::ptrace::Trap;
 use libc::*;
+
+use crate::Mode;
 
 /// A path as a call gives it: a pointer, and the descriptor that a relative one starts from.
 #[derive(Clone, Copy, Debug)]
@@ -18,11 +23,20 @@ pub(crate) struct Target {
     pub(crate) follow: bool,
 }
 
-/// Where a write's bytes are in the writer's memory.
+/// Where the bytes of a read or a write are in the caller's memory.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Source {
     Buffer { pointer: u64, len: u64 },
     Vector { pointer: u64, count: u64 },
+}
+
+/// What a copy reads: `fd`, at the offset that `pointer` points to unless it is null.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tap {
+    pub(crate) fd: i32,
+    pub(crate) pointer: u64,
+    /// Which of the call's arguments is the length.
+    pub(crate) len_at: usize,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -63,6 +77,20 @@ pub(crate) enum Call {
         fd: i32,
         pointer: u64,
         may_block: bool,
+        from: Tap,
+    },
+    /// With no `offset` it reads at the descriptor's position.
+    Read {
+        fd: i32,
+        into: Source,
+        offset: Option<u64>,
+    },
+    /// Learns something of a file or directory, besides a file's bytes.
+    Look(Target),
+    Close(i32),
+    /// Asks for memory. `brk` says no by returning the old break, and not an error.
+    Grow {
+        is_brk: bool,
     },
     /// Changes a file in a way that is easier to read back than to predict.
     Reshape(i32),
@@ -103,13 +131,13 @@ pub(crate) enum Call {
 
 /// A trapped call, with the name that reports give it.
 pub(crate) struct Entry {
-    pub(crate) trap: Trap,
+    trap: Trap,
     pub(crate) name: &'static str,
     pub(crate) decode: fn(&[u64; 6]) -> Call,
 }
 
 impl Entry {
-    pub(crate) fn number(&self) -> i64 {
+    fn number(&self) -> i64 {
         let (Trap::Always(number) | Trap::AnyBit { number, .. } | Trap::Equal { number, .. }) =
             self.trap;
         number
@@ -159,6 +187,43 @@ fn vector(a: &[u64; 6], offset: Option<u64>, flags: u64) -> Call {
     }
 }
 
+fn read(a: &[u64; 6], offset: Option<u64>) -> Call {
+    Call::Read { fd: a[0] as i32, into: Source::Buffer { pointer: a[1], len: a[2] }, offset }
+}
+
+fn scatter(a: &[u64; 6], offset: Option<u64>) -> Call {
+    Call::Read { fd: a[0] as i32, into: Source::Vector { pointer: a[1], count: a[2] }, offset }
+}
+
+/// The calls at which programs stop in `mode`.
+pub(crate) fn traps(mode: &Mode) -> Vec<Trap> {
+    let of = |entries: &'static [Entry]| entries.iter().map(|entry| entry.trap);
+    let mut traps: Vec<Trap> = of(CHANGES).collect();
+    if !matches!(mode, Mode::Plain) {
+        traps.extend(of(READS).chain([SYS_open, SYS_openat].map(Trap::Always)));
+    }
+    if matches!(mode, Mode::Survey | Mode::Inject(_)) {
+        traps.extend(of(OTHERS).chain([Trap::AnyBit {
+            number: SYS_mmap,
+            argument: 3,
+            bits: MAP_ANONYMOUS as u32,
+        }]));
+    }
+    traps
+}
+
+/// The call with this number. A filter of the program's own can stop it at others too.
+pub(crate) fn entry(number: i64) -> Option<&'static Entry> {
+    static BY_NUMBER: LazyLock<HashMap<i64, &Entry>> = LazyLock::new(|| {
+        [CHANGES, READS, OTHERS]
+            .into_iter()
+            .flatten()
+            .map(|entry| (entry.number(), entry))
+            .collect()
+    });
+    BY_NUMBER.get(&number).copied()
+}
+
 const fn always(number: i64, name: &'static str, decode: fn(&[u64; 6]) -> Call) -> Entry {
     Entry { trap: Trap::Always(number), name, decode }
 }
@@ -182,15 +247,15 @@ const fn clone_ioctl(request: u32) -> Entry {
 }
 
 #[rustfmt::skip]
-pub(crate) const TABLE: &[Entry] = &[
+const CHANGES: &[Entry] = &[
     always(SYS_write, "write", |a| Call::Write { fd: a[0] as i32, source: Source::Buffer { pointer: a[1], len: a[2] }, offset: None, flags: 0 }),
     always(SYS_pwrite64, "write", |a| Call::Write { fd: a[0] as i32, source: Source::Buffer { pointer: a[1], len: a[2] }, offset: Some(a[3]), flags: 0 }),
     always(SYS_writev, "write", |a| vector(a, None, 0)),
     always(SYS_pwritev, "write", |a| vector(a, Some(a[3]), 0)),
     always(SYS_pwritev2, "write", |a| vector(a, Some(a[3]).filter(|&offset| offset != u64::MAX), a[5])),
-    always(SYS_sendfile, "sendfile", |a| Call::Copy { fd: a[0] as i32, pointer: 0, may_block: true }),
-    always(SYS_splice, "splice", |a| Call::Copy { fd: a[2] as i32, pointer: a[3], may_block: true }),
-    always(SYS_copy_file_range, "copy", |a| Call::Copy { fd: a[2] as i32, pointer: a[3], may_block: false }),
+    always(SYS_sendfile, "sendfile", |a| Call::Copy { fd: a[0] as i32, pointer: 0, may_block: true, from: Tap { fd: a[1] as i32, pointer: a[2], len_at: 3 } }),
+    always(SYS_splice, "splice", |a| Call::Copy { fd: a[2] as i32, pointer: a[3], may_block: true, from: Tap { fd: a[0] as i32, pointer: a[1], len_at: 4 } }),
+    always(SYS_copy_file_range, "copy", |a| Call::Copy { fd: a[2] as i32, pointer: a[3], may_block: false, from: Tap { fd: a[0] as i32, pointer: a[1], len_at: 4 } }),
     clone_ioctl(FICLONE as u32),
     clone_ioctl(FICLONERANGE as u32),
     always(SYS_truncate, "truncate", |a| Call::Resize { target: path(a[0], true), size: a[1] }),
@@ -247,9 +312,9 @@ pub(crate) const TABLE: &[Entry] = &[
     always(SYS_syncfs, "syncfs", |a| Call::SyncFilesystem(a[0] as i32)),
     always(SYS_sync_file_range, "sync_file_range", |a| Call::Hint(a[0] as i32)),
 
-    any_bit(SYS_mmap, 3, MAP_SHARED, "store", |a| Call::Map {
-        fd: if a[3] as i32 & MAP_ANONYMOUS == 0 { a[4] as i32 } else { -1 },
-        writable: a[2] as i32 & PROT_WRITE != 0,
+    any_bit(SYS_mmap, 3, MAP_SHARED, "store", |a| match a[3] as i32 & MAP_ANONYMOUS {
+        0 => Call::Map { fd: a[4] as i32, writable: a[2] as i32 & PROT_WRITE != 0 },
+        _ => Call::Grow { is_brk: false },
     }),
     any_bit(SYS_mprotect, 2, PROT_WRITE, "store", |a| Call::MakeWritable(Span::at(a[0], a[1]))),
     any_bit(SYS_pkey_mprotect, 2, PROT_WRITE, "store", |a| Call::MakeWritable(Span::at(a[0], a[1]))),
@@ -258,4 +323,33 @@ pub(crate) const TABLE: &[Entry] = &[
     always(SYS_io_submit, "io_submit", |a| Call::Submit { context: a[0], count: a[1], list: a[2] }),
     always(SYS_io_destroy, "io_destroy", |_| Call::DestroyContext),
     always(SYS_io_uring_setup, "io_uring_setup", |_| Call::SetUpRing),
+];
+
+#[rustfmt::skip]
+const READS: &[Entry] = &[
+    always(SYS_read, "read", |a| read(a, None)),
+    always(SYS_pread64, "read", |a| read(a, Some(a[3]))),
+    always(SYS_readv, "read", |a| scatter(a, None)),
+    always(SYS_preadv, "read", |a| scatter(a, Some(a[3]))),
+    always(SYS_preadv2, "read", |a| scatter(a, Some(a[3]).filter(|&offset| offset != u64::MAX))),
+];
+
+/// These matter only because they can fail.
+#[rustfmt::skip]
+const OTHERS: &[Entry] = &[
+    always(SYS_stat, "stat", |a| Call::Look(path(a[0], true))),
+    always(SYS_lstat, "stat", |a| Call::Look(path(a[0], false))),
+    always(SYS_fstat, "stat", |a| Call::Look(fd(a[0]))),
+    always(SYS_newfstatat, "stat", |a| Call::Look(path_at(a[0], a[1], a[3]))),
+    always(SYS_statx, "stat", |a| Call::Look(path_at(a[0], a[1], a[2]))),
+    always(SYS_access, "access", |a| Call::Look(path(a[0], true))),
+    always(SYS_faccessat, "access", |a| Call::Look(path_at(a[0], a[1], 0))),
+    always(SYS_faccessat2, "access", |a| Call::Look(path_at(a[0], a[1], a[3]))),
+    always(SYS_readlink, "readlink", |a| Call::Look(path(a[0], false))),
+    always(SYS_readlinkat, "readlink", |a| Call::Look(Target { at: at(a[0], a[1]), follow: false })),
+    always(SYS_getdents, "readdir", |a| Call::Look(fd(a[0]))),
+    always(SYS_getdents64, "readdir", |a| Call::Look(fd(a[0]))),
+    always(SYS_close, "close", |a| Call::Close(a[0] as i32)),
+    always(SYS_brk, "allocate", |_| Call::Grow { is_brk: true }),
+    always(SYS_mremap, "allocate", |_| Call::Grow { is_brk: false }),
 ];

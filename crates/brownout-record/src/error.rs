@@ -3,10 +3,9 @@
 use std::ffi::OsString;
 use std::io;
 
+use brownout_disk::SnapshotError;
 use brownout_model::TreePath;
 use brownout_sys::ptrace::LaunchError;
-
-use crate::snapshot::SnapshotError;
 
 /// Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]

@@ -7,20 +7,21 @@
 //! Every recording ends with a proof: the trace, applied to the starting tree, must give the tree
 //! that is really there.
 
-mod attendant;
 mod calls;
 mod error;
+mod fault;
 mod log;
 mod observer;
 mod outside;
-mod proof;
 mod recording;
-mod snapshot;
+mod session;
 mod stacks;
 mod tracee;
-mod tracer;
+mod writes;
 
 pub use error::RecordError;
+pub use fault::{Address, Fault, FaultKind, FaultKinds, Firing, PathMatch, Sighting};
 pub use outside::Outside;
-pub use recording::{Recording, Workload, record};
-pub use snapshot::{Ownership, SnapshotError, data_extents, read_extended, snapshot};
+pub use recording::{Mode, Reading, Recorder, Recording};
+pub use session::{Program, Session, Surroundings};
+pub use writes::Supervisor;

@@ -4,13 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 
+use brownout_disk::{Identity, Snapshot, SnapshotError};
 use brownout_model::{Body, Change, Inode, Op, OriginId, Point, SyncScope, Trace, Tree};
+use brownout_sys::Spool;
+use bytes::Bytes;
 
 use crate::RecordError;
-use crate::snapshot::Identity;
 
 const MOST_OPS: usize = 1_000_000;
-const MOST_WRITTEN_BYTES: u64 = 2 << 30;
+const MOST_WRITTEN_BYTES: u64 = 16 << 30;
 
 /// A call by its name in reports, and where it came from.
 #[derive(Clone, Copy)]
@@ -28,10 +30,11 @@ pub(crate) struct Log {
     /// The inodes that have changed since they were last synced, in case one leaves and comes back.
     unsynced: HashSet<Inode>,
     written: u64,
+    pub(crate) spool: Spool,
 }
 
 impl Log {
-    pub(crate) fn new(start: Tree, known: HashMap<Identity, Inode>) -> Self {
+    pub(crate) fn new(Snapshot { tree: start, inodes: known }: Snapshot, spool: Spool) -> Self {
         let mut names = vec![0; start.next_inode().0 as usize];
         names[0] = 1;
         start.paths().iter().for_each(|(_, _, inode)| names[inode.0 as usize] += 1);
@@ -42,6 +45,7 @@ impl Log {
             names,
             unsynced: HashSet::new(),
             written: 0,
+            spool,
         }
     }
 
@@ -103,13 +107,29 @@ impl Log {
         }
     }
 
-    /// Refuses before `len` more bytes are read into memory, if that would be too many.
-    pub(crate) fn make_room(&self, len: u64) -> Result<(), RecordError> {
-        if self.written.saturating_add(len) > MOST_WRITTEN_BYTES {
-            Err(RecordError::Limit("2 GiB written"))
-        } else {
-            Ok(())
+    /// The files that have changed since they were last synced, in order.
+    pub(crate) fn unsynced_files(&self) -> Vec<Inode> {
+        let mut files: Vec<Inode> =
+            self.unsynced.iter().copied().filter(|&inode| !self.tree.is_dir(inode)).collect();
+        files.sort_unstable();
+        files
+    }
+
+    /// Appends a write of `data`.
+    pub(crate) fn write(
+        &mut self,
+        inode: Inode,
+        offset: u64,
+        data: &[u8],
+        caller: Caller,
+    ) -> Result<&mut Op, RecordError> {
+        self.written += data.len() as u64;
+        if self.written > MOST_WRITTEN_BYTES {
+            return Err(RecordError::Limit("16 GiB written"));
         }
+        let data: Bytes = (self.spool.keep(data))
+            .map_err(|cause| SnapshotError::Spool { path: self.spool.dir().to_owned(), cause })?;
+        self.push(Change::Write { inode, offset, data }, caller)
     }
 
     /// Appends `change`, and returns the operation so that its timing can be corrected.
@@ -128,10 +148,6 @@ impl Log {
         match &change {
             Change::Create { place, .. } => self.names.push(u32::from(place.is_some())),
             Change::Link { inode, .. } => self.names[inode.0 as usize] += 1,
-            Change::Write { data, .. } => {
-                self.make_room(data.len() as u64)?;
-                self.written += data.len() as u64;
-            }
             _ => {}
         }
         self.note_syncing(&change);

@@ -7,24 +7,32 @@
 mod aio;
 mod attrs;
 mod data;
+mod inject;
 mod mappings;
 mod names;
+mod reads;
+mod sight;
 mod syncs;
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use brownout_model::{Trace, Tree};
-use brownout_sys::ptrace::{Registers, Tid};
+use brownout_disk::Identity;
+use brownout_model::Tree;
+use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
-use crate::RecordError;
-use crate::calls::{Call, Source};
+use self::inject::{Injector, Strike, Tamper};
+use crate::calls::{self, Call, Source};
 use crate::log::{Caller, Log};
-use crate::outside::{Outside, OutsideWatch};
-use crate::snapshot::Identity;
+use crate::outside::OutsideWatch;
+use crate::session::Watcher;
 use crate::stacks::{Origins, Stack};
 use crate::tracee::{Description, Tracee, found};
+use crate::{Mode, Reading, RecordError, Recording};
 
 /// The most `fdinfo` files that are kept open.
 const MOST_DESCRIPTIONS: usize = 128;
@@ -43,21 +51,21 @@ pub(crate) enum Intent {
     Nothing,
 }
 
-impl Intent {
-    /// Whether its result is all that is still needed of the thread.
-    pub(crate) fn is_complete(&self) -> bool {
-        matches!(self, Self::Data(data::Intent::Write { early: Some(_), .. }))
-    }
+/// A call that is under way.
+pub(crate) struct Pending {
+    call: &'static str,
+    intent: Option<Intent>,
+    /// What a fault does as it returns.
+    tamper: Option<Tamper>,
+}
 
-    /// Whether other calls must wait for this one. Syncs overlap, as they really do, and so does
-    /// any call that may be waiting for another process.
-    pub(crate) fn is_exclusive(&self) -> bool {
-        match self {
-            Self::Sync(_) => false,
-            Self::Data(intent) => !intent.may_block(),
-            Self::Name(_) | Self::Attr(_) | Self::Map(_) | Self::Submit(_) | Self::Nothing => true,
-        }
-    }
+/// What another thread can tell the observer.
+#[derive(Default)]
+pub(crate) struct Switches {
+    /// Inject no more faults.
+    pub(crate) disarmed: AtomicBool,
+    /// Look at no more calls.
+    pub(crate) closed: AtomicBool,
 }
 
 /// A call that has returned.
@@ -77,12 +85,9 @@ impl Return {
 /// All that the observer learned.
 pub(crate) struct Observed {
     /// It has no acknowledged bytes yet.
-    pub(crate) trace: Trace,
+    pub(crate) recording: Recording,
     pub(crate) tree: Tree,
     pub(crate) acked: usize,
-    pub(crate) outside: Outside,
-    pub(crate) refused_ring: bool,
-    pub(crate) relayed: bool,
 }
 
 pub(crate) struct Observer {
@@ -91,9 +96,15 @@ pub(crate) struct Observer {
     outside: OutsideWatch,
     mapped: mappings::Mapped,
     rings: aio::Rings,
+    mode: Mode,
+    switches: Arc<Switches>,
+    injector: Injector,
+    reading: Reading,
+    /// The data directory, as the programs see it.
+    dir: PathBuf,
     /// The device that the data directory is on.
     device: u64,
-    stdout: Identity,
+    stdout: Option<Identity>,
     acked: usize,
     refused_ring: bool,
     /// Whether some acknowledgement came from a process that seems only to pass them on.
@@ -105,13 +116,25 @@ pub(crate) struct Observer {
 }
 
 impl Observer {
-    pub(crate) fn new(log: Log, device: u64, stdout: Identity) -> Self {
+    pub(crate) fn new(
+        log: Log,
+        dir: PathBuf,
+        device: u64,
+        stdout: Option<Identity>,
+        mode: Mode,
+        switches: Arc<Switches>,
+    ) -> Self {
         Self {
             log,
             origins: Origins::default(),
             outside: OutsideWatch::default(),
             mapped: mappings::Mapped::default(),
             rings: aio::Rings::default(),
+            mode,
+            switches,
+            injector: Injector::default(),
+            reading: Reading::default(),
+            dir,
             device,
             stdout,
             acked: 0,
@@ -123,8 +146,12 @@ impl Observer {
         }
     }
 
-    /// Looks at a call that is about to be made, while no exclusive one is under way.
-    pub(crate) fn enter(&mut self, tid: Tid, call: Call) -> Result<Option<Intent>, RecordError> {
+    fn is_closed(&self) -> bool {
+        self.switches.closed.load(Ordering::SeqCst)
+    }
+
+    /// What `call` will have done to the data directory if it succeeds.
+    fn intent(&mut self, tid: Tid, call: Call) -> Result<Option<Intent>, RecordError> {
         let tracee = Tracee(tid);
         self.note_reaped()?;
         Ok(match call {
@@ -157,24 +184,28 @@ impl Observer {
             Call::Submit { context, count, list } => {
                 self.enter_submit(tracee, context, count, list)?.map(Intent::Submit)
             }
-            Call::DestroyContext => None,
+            Call::DestroyContext
+            | Call::Read { .. }
+            | Call::Look(_)
+            | Call::Close(_)
+            | Call::Grow { .. } => None,
             Call::SetUpRing => {
                 // What a ring does cannot be seen. Programs that can do without it take this hint.
                 self.refused_ring = true;
-                found(tid.refuse_call(libc::ENOSYS))?;
+                found(tid.skip_call(-i64::from(libc::ENOSYS)))?;
                 None
             }
         })
     }
 
     /// Lets the call named `call` go ahead, to stop again as it returns.
-    pub(crate) fn proceed(
+    fn proceed(
         &mut self,
         tid: Tid,
         call: &'static str,
-        intent: &mut Intent,
+        intent: Option<&mut Intent>,
     ) -> io::Result<()> {
-        let Intent::Data(data::Intent::Write { source, early, .. }) = intent else {
+        let Some(Intent::Data(data::Intent::Write { source, early, .. })) = intent else {
             return tid.finish_call();
         };
         // Writes are most of any trace. Their stack and bytes keep still during the call, so they
@@ -190,18 +221,11 @@ impl Observer {
         Ok(())
     }
 
-    /// Logs what the call named `call` did, now that it has returned.
-    pub(crate) fn leave(
-        &mut self,
-        tid: Tid,
-        call: &'static str,
-        intent: Intent,
-        registers: Registers,
-    ) -> Result<(), RecordError> {
-        let done = Return { tracee: Tracee(tid), call, registers };
+    /// Logs what a call did, now that it has returned.
+    fn fulfil(&mut self, done: Return, intent: Intent) -> Result<(), RecordError> {
         match intent {
             Intent::Sync(intent) => self.leave_sync(done, intent),
-            _ if (-4095..0).contains(&registers.result) => Ok(()),
+            _ if (-4095..0).contains(&done.registers.result) => Ok(()),
             Intent::Nothing => Ok(()),
             Intent::Name(intent) => self.leave_name(done, intent),
             Intent::Data(intent) => self.leave_data(done, intent),
@@ -209,40 +233,6 @@ impl Observer {
             Intent::Map(intent) => self.leave_map(done, intent),
             Intent::Submit(intent) => self.leave_submit(done, intent),
         }
-    }
-
-    pub(crate) fn thread_started(&mut self, tid: Tid) {
-        self.threads.insert(tid);
-    }
-
-    /// The last look at a thread while it has its memory.
-    pub(crate) fn thread_exiting(&mut self) -> Result<(), RecordError> {
-        self.note_reaped()
-    }
-
-    /// Forgets what was known of `tid`, which has gone or now runs another program.
-    pub(crate) fn forget(&mut self, tid: Tid, gone: bool) {
-        self.descriptions.retain(|(owner, _), _| *owner != tid);
-        self.origins.forget(tid);
-        self.rings.forget(tid);
-        if gone {
-            self.threads.remove(&tid);
-            self.changers.remove(&tid);
-        }
-    }
-
-    pub(crate) fn finish(mut self) -> Result<Observed, RecordError> {
-        self.note_stores(None)?;
-        let (mut trace, tree) = self.log.into_parts();
-        trace.origins = self.origins.resolve();
-        Ok(Observed {
-            trace,
-            tree,
-            acked: self.acked,
-            outside: self.outside.finish(),
-            refused_ring: self.refused_ring,
-            relayed: self.relayed,
-        })
     }
 
     /// The caller of a change, which a finding may have to point at.
@@ -268,5 +258,99 @@ impl Observer {
             self.descriptions.clear();
         }
         found(Tracee::description(self.descriptions.entry((tracee.0, fd)).or_insert(info)))
+    }
+}
+
+impl Watcher for Observer {
+    type Pending = Pending;
+    type Learned = Observed;
+
+    fn enter(&mut self, tid: Tid, syscall: Syscall) -> Result<Option<Pending>, RecordError> {
+        let entry = calls::entry(syscall.number.ok_or(RecordError::Foreign)?);
+        let Some(entry) = entry.filter(|_| !self.is_closed()) else { return Ok(None) };
+        let (tracee, call) = (Tracee(tid), (entry.decode)(&syscall.arguments));
+        let mut intent = self.intent(tid, call)?;
+        let strike = match self.mode {
+            Mode::Plain => None,
+            Mode::First => {
+                self.count(tracee, call, syscall.arguments, intent.as_ref()).map(|()| None)?
+            }
+            Mode::Survey | Mode::Inject(_) => {
+                self.inject(tracee, entry.name, call, syscall.arguments)?
+            }
+        };
+        let tamper = match strike {
+            Some(Strike::Skipped(done)) => {
+                // A sync that fails has consequences, and one that lies has none.
+                let failed = intent.filter(|_| done.registers.result < 0);
+                return failed.map_or(Ok(()), |intent| self.fulfil(done, intent)).map(|()| None);
+            }
+            Some(Strike::Tampered(tamper)) => Some(tamper),
+            None if intent.is_none() => return Ok(None),
+            None => None,
+        };
+        found(self.proceed(tid, entry.name, intent.as_mut()))?;
+        Ok(Some(Pending { call: entry.name, intent, tamper }))
+    }
+
+    fn leave(
+        &mut self,
+        tid: Tid,
+        Pending { call, intent, tamper }: Pending,
+        registers: Registers,
+    ) -> Result<(), RecordError> {
+        let done = Return { tracee: Tracee(tid), call, registers };
+        found(tamper.map_or(Ok(()), |tamper| tamper.finish(done)))?;
+        intent.map_or(Ok(()), |intent| self.fulfil(done, intent))
+    }
+
+    fn finish(mut self) -> Result<Observed, RecordError> {
+        if !self.is_closed() {
+            self.note_stores(None)?;
+        }
+        let (mut trace, tree) = self.log.into_parts();
+        trace.origins = self.origins.resolve();
+        let recording = Recording {
+            trace,
+            outside: self.outside.finish(),
+            refused_ring: self.refused_ring,
+            relayed: self.relayed,
+            reading: self.reading,
+            sightings: self.injector.sightings,
+            firing: self.injector.firing,
+        };
+        Ok(Observed { recording, tree, acked: self.acked })
+    }
+
+    /// Syncs overlap, as they really do, and so does any call that may be waiting for another process.
+    fn is_exclusive(call: &Pending) -> bool {
+        match &call.intent {
+            None | Some(Intent::Sync(_)) => false,
+            Some(Intent::Data(intent)) => !intent.may_block(),
+            Some(_) => true,
+        }
+    }
+
+    fn is_complete(call: &Pending) -> bool {
+        call.tamper.is_none()
+            && matches!(call.intent, Some(Intent::Data(data::Intent::Write { early: Some(_), .. })))
+    }
+
+    fn thread_started(&mut self, tid: Tid) {
+        self.threads.insert(tid);
+    }
+
+    fn thread_exiting(&mut self) -> Result<(), RecordError> {
+        self.note_reaped()
+    }
+
+    fn forget(&mut self, tid: Tid, gone: bool) {
+        self.descriptions.retain(|(owner, _), _| *owner != tid);
+        self.origins.forget(tid);
+        self.rings.forget(tid);
+        if gone {
+            self.threads.remove(&tid);
+            self.changers.remove(&tid);
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::fs::{self, Metadata};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use crate::snapshot::Identity;
+use brownout_disk::Identity;
 
 const MOST_PATHS: usize = 1000;
 

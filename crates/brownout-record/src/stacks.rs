@@ -6,7 +6,7 @@ mod symbols;
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry;
-use std::rc::Rc;
+use std::sync::Arc;
 use std::{fs, io};
 
 use brownout_model::{Frame, Origin, OriginId, Span, printable};
@@ -31,10 +31,19 @@ type Address = (BinaryId, u64);
 #[derive(Default)]
 pub(crate) struct Stack(Vec<Address>);
 
+impl Stack {
+    /// Equal for the same callers in another run.
+    pub(crate) fn hash(&self) -> u64 {
+        self.0.iter().fold(0, |hash: u64, (_, address)| {
+            (hash ^ address).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
+        })
+    }
+}
+
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct RawOrigin {
     call: &'static str,
-    process: Rc<str>,
+    process: Arc<str>,
     numbers: (u32, u32),
     stack: Vec<Address>,
 }
@@ -46,7 +55,7 @@ struct Code {
 }
 
 struct Process {
-    name: Rc<str>,
+    name: Arc<str>,
     number: u32,
     threads: HashMap<Tid, u32>,
     code: Vec<Code>,
@@ -100,6 +109,11 @@ impl Origins {
         Ok((process, &mut self.binaries, &mut self.cache))
     }
 
+    /// The name of the process that `tracee` belongs to.
+    pub(crate) fn name(&mut self, tracee: Tracee) -> io::Result<Arc<str>> {
+        Ok(Arc::clone(&self.process(tracee)?.0.name))
+    }
+
     /// The stack of `tracee`, which is stopped or inside the call that it had `registers` for.
     pub(crate) fn stack(&mut self, tracee: Tracee, registers: Registers) -> io::Result<Stack> {
         let (process, binaries, cache) = self.process(tracee)?;
@@ -117,7 +131,7 @@ impl Origins {
         let threads = process.threads.len() as u32;
         let numbers = (process.number, *process.threads.entry(tracee.0).or_insert(threads));
         let (origin, next) = (
-            RawOrigin { call, process: Rc::clone(&process.name), numbers, stack },
+            RawOrigin { call, process: Arc::clone(&process.name), numbers, stack },
             OriginId(self.ids.len() as u32),
         );
         Ok(*self.ids.entry(origin).or_insert(next))

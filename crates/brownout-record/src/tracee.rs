@@ -10,11 +10,11 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileExt, FileTypeExt};
 use std::path::{Path, PathBuf};
 
+use brownout_disk::Identity;
 use brownout_model::Span;
 use brownout_sys::ptrace::Tid;
 
 use crate::calls::{At, Source, Target};
-use crate::snapshot::Identity;
 
 const PATH_MAX: usize = 4096;
 
@@ -95,14 +95,27 @@ impl Tracee {
         self.read(address, words.as_flattened_mut()).map(|()| words.map(u64::from_ne_bytes))
     }
 
+    /// The address and the length of each piece of `source`.
+    pub(crate) fn pieces(self, source: Source) -> io::Result<Vec<[u64; 2]>> {
+        match source {
+            Source::Buffer { pointer, len } => Ok(vec![[pointer, len]]),
+            Source::Vector { pointer, count } => (0..count.min(libc::UIO_MAXIOV as u64))
+                .map(|n| self.words(pointer.wrapping_add(16 * n)))
+                .collect(),
+        }
+    }
+
+    /// How many bytes `source` describes.
+    pub(crate) fn length(self, source: Source) -> io::Result<u64> {
+        Ok(found(self.pieces(source))?
+            .iter()
+            .flatten()
+            .fold(0, |sum: u64, [_, len]| sum.saturating_add(*len)))
+    }
+
     /// The first `most` bytes that `source` describes.
     pub(crate) fn gather(self, source: Source, most: u64) -> io::Result<Vec<u8>> {
-        let pieces: Vec<[u64; 2]> = match source {
-            Source::Buffer { pointer, len } => vec![[pointer, len]],
-            Source::Vector { pointer, count } => (0..count.min(libc::UIO_MAXIOV as u64))
-                .map(|n| self.words(pointer + 16 * n))
-                .collect::<Result<_, _>>()?,
-        };
+        let pieces = self.pieces(source)?;
         let mut bytes = vec![
             0;
             pieces.iter().fold(0, |sum: u64, [_, len]| sum.saturating_add(*len)).min(most)
@@ -117,7 +130,7 @@ impl Tracee {
         Ok(bytes)
     }
 
-    fn string(self, address: u64) -> io::Result<Option<Vec<u8>>> {
+    pub(crate) fn string(self, address: u64) -> io::Result<Option<Vec<u8>>> {
         for len in [256, PATH_MAX] {
             let mut bytes = vec![0; len];
             let Some(read) = found(self.0.read_memory(address, &mut bytes))? else { break };
@@ -210,9 +223,16 @@ impl Tracee {
 
     /// The thread that leads its process.
     pub(crate) fn leader(self) -> io::Result<Tid> {
+        Ok(self.relative(b"Tgid:\t")?.unwrap_or(self.0))
+    }
+
+    pub(crate) fn parent(self) -> io::Result<Option<Tid>> {
+        self.relative(b"PPid:\t")
+    }
+
+    fn relative(self, label: &[u8]) -> io::Result<Option<Tid>> {
         let status = found(fs::read(self.proc("status")))?.unwrap_or_default();
-        let field =
-            status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"Tgid:\t"));
-        Ok(field.and_then(|digits| str::from_utf8(digits).ok()?.parse().ok()).map_or(self.0, Tid))
+        let field = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(label));
+        Ok(field.and_then(|digits| str::from_utf8(digits).ok()?.parse().ok()).map(Tid))
     }
 }

@@ -2,15 +2,15 @@
 //!
 //! A keeper adopts every orphan of its commands, so it can end a whole family however that forks or
 //! detaches. It does so when a command is over, and when its pipe from us closes, which happens
-//! even if we are killed. It may have a mount namespace in which one directory stands in another's
-//! place, so that many states can be checked at one path at once.
+//! even if we are killed. It may have namespaces of its own, so that many states can be checked at
+//! one path and one port at once.
 
 mod family;
 mod server;
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, PipeReader, Write};
-use std::path::PathBuf;
+
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
@@ -19,16 +19,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::server::serve;
-use crate::{Ending, helper, interrupt};
-
-/// A directory to show in the place of another, to one keeper's commands only.
-#[derive(Clone, Debug)]
-pub struct Bind {
-    /// The real directory.
-    pub source: PathBuf,
-    /// Where it appears.
-    pub target: PathBuf,
-}
+use crate::{Ending, Isolation, Namespaces, helper, interrupt};
 
 /// A command to run. Its stdin is empty, and its stdout and stderr are captured together.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -80,10 +71,10 @@ pub struct Keeper {
 }
 
 impl Keeper {
-    /// Starts one. With a `bind`, it is refused where namespaces or mounts are.
-    pub fn start(bind: Option<&Bind>) -> Result<Self, KeeperError> {
+    /// Starts one. Any `isolation` is refused where namespaces or mounts are.
+    pub fn start(isolation: &Isolation) -> Result<Self, KeeperError> {
         let mut command = helper::command(helper::KEEPER);
-        command.args(bind.into_iter().flat_map(|bind| [&bind.source, &bind.target]));
+        command.arg(serde_json::to_string(isolation).map_err(io::Error::from)?);
         let (replies, their_end) = io::pipe()?;
         let child =
             command.stdin(Stdio::piped()).stdout(their_end).stderr(Stdio::null()).spawn()?;
@@ -93,9 +84,23 @@ impl Keeper {
         Ok(keeper)
     }
 
+    /// Where its commands run.
+    pub fn namespaces(&self) -> Namespaces {
+        Namespaces(self.child.id())
+    }
+
     /// Runs `job` to its end.
     pub fn run(&mut self, job: &Job) -> Result<Outcome, KeeperError> {
-        let request = serde_json::to_string(job).map_err(io::Error::from)? + "\n";
+        self.ask(Some(job))
+    }
+
+    /// Ends the processes that were spared.
+    pub fn clear(&mut self) -> Result<(), KeeperError> {
+        self.ask(None)
+    }
+
+    fn ask<T: DeserializeOwned>(&mut self, job: Option<&Job>) -> Result<T, KeeperError> {
+        let request = serde_json::to_string(&job).map_err(io::Error::from)? + "\n";
         if let Some(requests) = &mut self.child.stdin {
             requests.write_all(request.as_bytes())?;
         }

@@ -34,7 +34,9 @@ pub enum Stop {
     Signal(i32),
     /// Its process was stopped by a signal, and should stay so: see [`Tid::listen`].
     Suspended,
-    /// It is new, has made a new thread or process, or was continued. It only needs resuming.
+    /// It has made a thread or a process: see [`Tid::other_id`].
+    Spawned,
+    /// It is new, or was continued. It only needs resuming.
     Other,
     /// It no longer exists.
     Gone(Ending),
@@ -70,6 +72,9 @@ pub fn wait(spin: Duration) -> io::Result<Option<(Tid, Stop)>> {
         (libc::PTRACE_EVENT_SECCOMP, _) => Stop::Entering,
         (libc::PTRACE_EVENT_EXEC, _) => Stop::Executed,
         (libc::PTRACE_EVENT_EXIT, _) => Stop::Exiting,
+        (libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK, _) => {
+            Stop::Spawned
+        }
         (
             libc::PTRACE_EVENT_STOP,
             libc::SIGSTOP | libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU,

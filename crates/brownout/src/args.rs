@@ -10,7 +10,7 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Parser, Subcommand};
 
 use self::common::{Effort, Reports};
-use self::crash::{CrashArgs, ReplayArgs};
+use self::crash::{CrashArgs, ReplayArgs, RunArgs};
 
 pub(crate) const DEMO_ROLE: &str = "__demo";
 
@@ -28,8 +28,10 @@ pub(crate) struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
-    /// Show what a power cut does to a program
+    /// Show what a power cut or an I/O error does to a program
     Crash(Box<CrashArgs>),
+    /// Run the crash scenarios of a project file
+    Run(RunArgs),
     /// Build a finding's state again, and check it
     Replay(ReplayArgs),
     /// Show an earlier run again from its evidence, and exit as it did

@@ -36,6 +36,10 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             let (run, options) = args.into_options()?;
             Run::execute(run, |run| brownout_crash::crash(&options, run))
         }
+        Command::Run(args) => {
+            let (run, options) = args.into_options()?;
+            Run::execute(run, |run| brownout_crash::run_project(&options, run))
+        }
         Command::Replay(args) => {
             let (run, dir, options) = args.into_options();
             Run::execute(run, |run| {

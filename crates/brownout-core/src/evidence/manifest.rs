@@ -1,6 +1,6 @@
 //! The manifest: the size and hash of every file in an evidence directory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
@@ -88,8 +88,9 @@ fn survey(dir: &Path) -> io::Result<BTreeMap<String, Option<Entry>>> {
 pub(super) fn seal(dir: &Path) -> io::Result<()> {
     let files: BTreeMap<String, Entry> =
         survey(dir)?.into_iter().filter_map(|(name, entry)| Some((name, entry?))).collect();
-    files.keys().try_for_each(|name| File::open(dir.join(name))?.sync_all())?;
-    File::open(dir)?.sync_all()?;
+    let with_parents: BTreeSet<&Path> =
+        files.keys().flat_map(|name| Path::new(name).ancestors()).collect();
+    with_parents.into_iter().try_for_each(|name| File::open(dir.join(name))?.sync_all())?;
     let draft = dir.join("manifest.draft");
     let mut file = File::create_new(&draft)?;
     file.write_all(&Manifest { schema: SCHEMA.to_owned(), files }.text()?)?;

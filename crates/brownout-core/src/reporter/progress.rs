@@ -36,6 +36,11 @@ impl Progress {
         self.bar.set_length(self.bar.position().saturating_add(left));
     }
 
+    /// Hides the bar while `print` runs.
+    pub fn aside(&self, print: impl FnOnce()) {
+        self.bar.suspend(print);
+    }
+
     /// Counts one more unit as done.
     pub fn advance(&self) {
         self.bar.inc(1);

@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 pub(super) const SCHEMA: &str = "brownout.trace/1";
 
 /// Bytes: a string if they are UTF-8, and otherwise an array of numbers.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 #[serde(untagged)]
 pub(super) enum Text {
     Unicode(String),
@@ -37,15 +37,35 @@ pub(super) type Place = (u32, Text);
 #[derive(Serialize, Deserialize)]
 pub(super) struct Header {
     pub(super) schema: String,
-    pub(super) workload: Vec<Text>,
+    /// A rerun has none, and no starting tree either.
+    pub(super) scenario: Option<Scenario>,
+    pub(super) acks: Range,
+}
+
+/// A program and its arguments.
+pub(super) type Words = Vec<Text>;
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Scenario {
+    pub(super) workload: Words,
     pub(super) program_sha256: Option<String>,
+    pub(super) stdin: Range,
+    pub(super) env: Vec<(Text, Text)>,
     pub(super) data_dir: Text,
-    pub(super) recover: Option<Vec<Text>>,
-    pub(super) check: Option<Vec<Text>>,
+    pub(super) port: Option<u16>,
+    pub(super) recover: Option<Words>,
+    /// What serves, and what says that it is ready.
+    pub(super) server: Option<(Words, Words)>,
+    pub(super) check: Option<Words>,
+    pub(super) allow_refusals: bool,
+    #[serde(flatten)]
+    pub(super) roles: crate::Roles,
     pub(super) model: String,
     pub(super) stale_garbage: bool,
     pub(super) caveats: Vec<crate::capture::Caveat>,
-    pub(super) acks: Range,
+    pub(super) opens_count: u64,
+    pub(super) reads_count: u64,
+    pub(super) read_bytes: u64,
 }
 
 /// Every later line. Inodes and origins are numbered from 0, in the order that they appear.
@@ -122,5 +142,6 @@ pub(super) enum Change {
     SyncAll,
     FailedSync { inode: u32, span: Range },
     Hint { inode: u32 },
+    Fault { path: Option<Text>, effect: String },
     Ack { upto: usize },
 }

@@ -1,48 +1,90 @@
 //! Reads a recording. Nothing in it is trusted to be well formed.
 
 use std::collections::HashSet;
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
-use std::{fs, io};
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
 
 use brownout_core::Evidence;
 use brownout_model::{
-    AttrChange, Attrs, Change, Content, Frame, Inode, Kind, MAX_FILE_BYTES, Model, Name, Op,
-    Origin, OriginId, Place, Point, Rules, Span, SyncScope, Timeline, Trace, Tree,
+    AttrChange, Attrs, Change, Content, Frame, Inode, Kind, MAX_FILE_BYTES, Name, Op, Origin,
+    OriginId, Place, Point, Span, SyncScope, Timeline, Trace, Tree, TreePath,
 };
 use bytes::Bytes;
 
 use super::format::{self, Header, Line, Range, SCHEMA, Text};
-use super::{BYTES, INDEX, Scenario};
+use super::{TRACE, rerun_name};
 use crate::Error;
-use crate::command::{Command, Steps};
+use crate::scenario::Scenario;
 
 static ZEROS: [u8; 1 << 16] = [0; 1 << 16];
 /// The most that a starting tree holds.
-const MOST_ZEROS: u64 = 4 << 30;
+const MOST_ZEROS: u64 = 16 << 30;
 
 /// What is wrong with a recording.
 type Flaw = Box<dyn std::error::Error>;
 
-pub(crate) fn load(evidence: &Evidence) -> Result<(Timeline, Scenario), Error> {
-    let dir = evidence.dir();
-    let [index, bytes] = [INDEX, BYTES].map(|name| match fs::read(dir.join(name)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            Err(Error::NoTrace(dir.to_owned()))
-        }
-        read => {
-            Ok(read.map_err(|cause| brownout_core::Error::Read { path: dir.join(name), cause })?)
-        }
-    });
-    let (index, reader) = (index?, Reader { bytes: bytes?.into() });
-    let mut lines = index.split(|&byte| byte == b'\n');
-    let header = lines.next().unwrap_or_default();
-    brownout_core::require_version(header, SCHEMA, &dir.join(INDEX))?;
-    let damaged = |flaw: Flaw| brownout_core::Error::Damaged {
-        dir: dir.to_owned(),
-        cause: format!("{INDEX}: {flaw}"),
+/// The first recording of the scenario `name`, or of a run that had only one.
+pub(crate) fn load(evidence: &Evidence, name: Option<&str>) -> Result<(Timeline, Scenario), Error> {
+    read(evidence, name, TRACE, |reader, header, lines| {
+        let stored = header.scenario.ok_or("it has no scenario")?;
+        let Some(Line::Inode { kind: format::Kind::Dir, attrs: root, .. }) =
+            lines.next().transpose()?
+        else {
+            return Err("it does not start with the data directory".into());
+        };
+        let (mut trace, stdin) = (
+            reader.trace(Tree::new(attrs(root)), header.acks, lines)?,
+            reader.fetch(stored.stdin)?,
+        );
+        trace.start.seal();
+        Ok((Timeline::new(trace)?, super::scenario::restored(stored, stdin)?))
+    })
+}
+
+/// A later run of that scenario, which began with `start`.
+pub(super) fn load_rerun(
+    evidence: &Evidence,
+    name: Option<&str>,
+    number: u32,
+    start: &Tree,
+) -> Result<Timeline, Error> {
+    read(evidence, name, &rerun_name(number), |reader, header, lines| {
+        Ok(Timeline::new(reader.trace(start.clone(), header.acks, lines)?)?)
+    })
+}
+
+type Lines<'a> = &'a mut dyn Iterator<Item = Result<Line, Flaw>>;
+
+fn read<T>(
+    evidence: &Evidence,
+    name: Option<&str>,
+    stem: &str,
+    parse: impl FnOnce(&Reader, Header, Lines<'_>) -> Result<T, Flaw>,
+) -> Result<T, Error> {
+    let dir = evidence.dir().join(name.unwrap_or_default());
+    let [index, bytes] = ["jsonl", "bin"].map(|extension| dir.join(stem).with_extension(extension));
+    let unreadable = |path: &std::path::Path, cause: io::Error| match cause.kind() {
+        io::ErrorKind::NotFound => Error::NoTrace(evidence.dir().to_owned()),
+        _ => brownout_core::Error::Read { path: path.to_owned(), cause }.into(),
     };
-    Ok(reader.all(header, lines).map_err(damaged)?)
+    let mut lines =
+        BufReader::new(File::open(&index).map_err(|cause| unreadable(&index, cause))?).split(b'\n');
+    let reader = Reader {
+        bytes: File::open(&bytes)
+            .and_then(|file| brownout_sys::map_file(&file))
+            .map_err(|cause| unreadable(&bytes, cause))?,
+    };
+    let header =
+        lines.next().transpose().map_err(|cause| unreadable(&index, cause))?.unwrap_or_default();
+    brownout_core::require_version(&header, SCHEMA, &index)?;
+    let mut lines = lines.map(|line| Ok(serde_json::from_slice(&line?)?));
+    let parsed = serde_json::from_slice(&header)
+        .map_err(Flaw::from)
+        .and_then(|header| parse(&reader, header, &mut lines));
+    Ok(parsed.map_err(|flaw| brownout_core::Error::Damaged {
+        dir: evidence.dir().to_owned(),
+        cause: format!("{stem}.jsonl: {flaw}"),
+    })?)
 }
 
 struct Reader {
@@ -50,20 +92,8 @@ struct Reader {
 }
 
 impl Reader {
-    fn all<'a>(
-        &self,
-        header: &[u8],
-        lines: impl Iterator<Item = &'a [u8]>,
-    ) -> Result<(Timeline, Scenario), Flaw> {
-        let header: Header = serde_json::from_slice(header)?;
-        let mut lines = lines.map(serde_json::from_slice::<Line>);
-        let Some(Line::Inode { kind: format::Kind::Dir, attrs: root, .. }) =
-            lines.next().transpose()?
-        else {
-            return Err("it does not start with the data directory".into());
-        };
-        let mut trace =
-            Trace { acks: self.fetch(header.acks)?, ..Trace::new(Tree::new(attrs(root))) };
+    fn trace(&self, start: Tree, acks: Range, lines: Lines<'_>) -> Result<Trace, Flaw> {
+        let mut trace = Trace { acks: self.fetch(acks)?, ..Trace::new(start) };
         let mut named_dirs = HashSet::new();
         loop {
             match lines.next().ok_or("it is cut short")?? {
@@ -110,7 +140,7 @@ impl Reader {
                         ended: Point(ended),
                     });
                 }
-                Line::End => return Ok((Timeline::new(trace)?, scenario(header)?)),
+                Line::End => return Ok(trace),
             }
         }
     }
@@ -196,26 +226,12 @@ impl Reader {
                 Change::FailedSync { inode: Inode(inode), span: clipped(range) }
             }
             Stored::Hint { inode } => Change::Hint { inode: Inode(inode) },
+            Stored::Fault { path, effect } => {
+                Change::Fault { path: path.map(|path| TreePath::new(&path.into_bytes())), effect }
+            }
             Stored::Ack { upto } => Change::Ack { upto },
         })
     }
-}
-
-fn scenario(header: Header) -> Result<Scenario, Flaw> {
-    let word = |text: Text| OsString::from_vec(text.into_bytes());
-    let command = |words: Vec<Text>| Command(words.into_iter().map(word).collect());
-    let model = Model::ALL
-        .into_iter()
-        .find(|model| model.name() == header.model)
-        .ok_or("its model is unknown")?;
-    Ok(Scenario {
-        workload: command(header.workload),
-        program_sha256: header.program_sha256,
-        data: word(header.data_dir).into(),
-        caveats: header.caveats,
-        steps: Steps { recover: header.recover.map(command), check: header.check.map(command) },
-        rules: Rules { model, stale_garbage: header.stale_garbage },
-    })
 }
 
 fn span((start, end): Range) -> Result<Span, Flaw> {

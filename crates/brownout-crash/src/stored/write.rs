@@ -10,22 +10,26 @@ use brownout_model::{
 use serde::Serialize;
 
 use super::format::{self, Header, Line, Range, SCHEMA, Text};
-use super::{BYTES, INDEX, LISTING, Scenario};
 use crate::Error;
-use crate::command::Command;
+use crate::scenario::Scenario;
 
 const RUN_BYTES: u64 = 1 << 24;
 
-pub(crate) fn save(dir: &Path, timeline: &Timeline, scenario: &Scenario) -> Result<(), Error> {
+/// Writes the files whose names are `stem` and an extension. The starting tree goes with a `scenario`.
+pub(super) fn save(
+    stem: &Path,
+    timeline: &Timeline,
+    scenario: Option<&Scenario>,
+) -> Result<(), Error> {
     let write = || -> io::Result<()> {
-        let [index, bytes, text] = [INDEX, BYTES, LISTING]
-            .map(|name| File::create_new(dir.join(name)).map(BufWriter::new));
+        let [index, bytes, text] = ["jsonl", "bin", "txt"]
+            .map(|extension| File::create_new(stem.with_extension(extension)).map(BufWriter::new));
         let mut text = text?;
         listing(timeline).try_for_each(|line| writeln!(text, "{line}"))?;
         text.flush()?;
         Writer { index: index?, bytes: bytes?, stored: 0 }.all(timeline, scenario)
     };
-    Ok(write().map_err(|cause| brownout_core::Error::Write { path: dir.to_owned(), cause })?)
+    Ok(write().map_err(|cause| brownout_core::Error::Write { path: stem.to_owned(), cause })?)
 }
 
 struct Writer {
@@ -46,25 +50,20 @@ impl Writer {
         Ok((self.stored - data.len() as u64, self.stored))
     }
 
-    fn all(mut self, timeline: &Timeline, scenario: &Scenario) -> io::Result<()> {
+    fn all(mut self, timeline: &Timeline, scenario: Option<&Scenario>) -> io::Result<()> {
         let trace = timeline.trace();
-        let words = |command: &Command| {
-            command.0.iter().map(|word| Text::new(word.as_encoded_bytes())).collect()
-        };
+        let stored = scenario.map(|scenario| {
+            self.store(&scenario.stdin).map(|stdin| super::scenario::stored(scenario, stdin))
+        });
         let header = Header {
             schema: SCHEMA.to_owned(),
-            workload: words(&scenario.workload),
-            program_sha256: scenario.program_sha256.clone(),
-            data_dir: Text::new(scenario.data.as_os_str().as_encoded_bytes()),
-            recover: scenario.steps.recover.as_ref().map(words),
-            check: scenario.steps.check.as_ref().map(words),
-            model: scenario.rules.model.name().to_owned(),
-            stale_garbage: scenario.rules.stale_garbage,
-            caveats: scenario.caveats.clone(),
+            scenario: stored.transpose()?,
             acks: self.store(&trace.acks)?,
         };
         self.line(&header)?;
-        self.tree(&trace.start)?;
+        if scenario.is_some() {
+            self.tree(&trace.start)?;
+        }
         for origin in trace.origins.iter().cloned() {
             let stack = origin.stack.into_iter().map(|frame| format::Frame {
                 function: frame.function,
@@ -154,6 +153,10 @@ impl Writer {
                 Stored::FailedSync { inode: inode.0, span: range(span) }
             }
             Change::Hint { inode } => Stored::Hint { inode: inode.0 },
+            Change::Fault { path, effect } => Stored::Fault {
+                path: path.as_ref().map(|path| Text::new(path.as_bytes())),
+                effect: effect.clone(),
+            },
             Change::Ack { upto } => Stored::Ack { upto: *upto },
         })
     }

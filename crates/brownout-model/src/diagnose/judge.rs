@@ -2,17 +2,22 @@
 
 use std::collections::{HashMap, HashSet};
 use std::mem::take;
-use std::ops::ControlFlow;
 
 use super::{Oracle, Stage};
 use crate::crash::{Crash, State, StateKey};
 use crate::durability::Durability;
-use crate::explore::{Budget, Coverage, explore};
+use crate::explore::{Budget, Coverage, Visited, explore};
+use crate::focus::Focus;
+use crate::units::Point;
 
 /// Enough to keep every core busy. It does not depend on their number, so neither does any result.
 const BATCH: usize = 512;
 /// An exploration ends once its failures hold this many losses, which bounds their memory.
 const MOST_LOSSES_HELD: usize = 1_000_000;
+/// A batch ends once its crashes hold this many. Each can cost its state a page of its own.
+const MOST_LOSSES_BATCHED: usize = 250_000;
+/// Accepted crashes are kept until they hold this many, counting one for each crash.
+const MOST_ACCEPTED_HELD: usize = 200_000;
 
 pub(super) struct Judge<'a, O: Oracle> {
     durability: &'a Durability<'a>,
@@ -24,6 +29,7 @@ pub(super) struct Judge<'a, O: Oracle> {
 pub(super) struct Exploration {
     pub(super) coverage: Coverage,
     pub(super) failures: Vec<Crash>,
+    pub(super) accepted: Vec<Crash>,
     pub(super) cut_short: bool,
 }
 
@@ -34,6 +40,10 @@ impl<'a, O: Oracle> Judge<'a, O> {
 
     pub(super) fn durability(&self) -> &'a Durability<'a> {
         self.durability
+    }
+
+    pub(super) fn is_out_of_time(&self) -> bool {
+        self.oracle.is_out_of_time()
     }
 
     /// Asks about those of `states` that have no verdict. Says whether all now have one.
@@ -84,56 +94,77 @@ impl<'a, O: Oracle> Judge<'a, O> {
     pub(super) fn explore(
         &mut self,
         durability: &Durability<'_>,
+        focus: &Focus,
         budget: Budget,
         stage: Stage,
     ) -> Result<Exploration, O::Error> {
-        let mut found = Exploration::default();
-        let (mut judged, mut held) = (0, 0);
-        let mut flush = |crashes: Vec<Crash>,
-                         states: Vec<(StateKey, State)>,
-                         last: bool|
-         -> Result<bool, O::Error> {
-            self.oracle.expect_more(if last {
-                0
-            } else {
-                budget.states.saturating_sub(judged + states.len() as u64)
-            });
-            let complete = self.ask(&states, stage)?;
-            for (crash, verdict) in crashes
-                .into_iter()
-                .zip(&states)
-                .filter_map(|(crash, (key, _))| Some((crash, self.verdicts.get(key)?)))
-            {
-                judged += 1;
-                if verdict.is_some() {
-                    held += crash.lost.len();
-                    found.failures.push(crash);
-                }
-            }
-            Ok(complete && held < MOST_LOSSES_HELD)
-        };
-        let (mut crashes, mut states, mut losses) = (Vec::new(), Vec::new(), 0);
+        let (mut tally, mut batch) = (Tally::default(), Batch::default());
         let mut go_on = Ok(true);
-        let coverage = explore(durability, budget, |crash, state, key| {
-            losses += crash.lost.len();
-            crashes.push(crash);
-            states.push((key, state));
-            if states.len() == BATCH || losses >= MOST_LOSSES_HELD {
-                losses = 0;
-                go_on = flush(take(&mut crashes), take(&mut states), false);
+        let coverage = explore(durability, focus, budget, |crash, state, key| {
+            let known = stage == Stage::Exploring && self.oracle.knows(key);
+            tally.charged += u64::from(!known);
+            batch.losses += crash.lost.len();
+            batch.crashes.push(crash);
+            batch.states.push((key, state));
+            if batch.states.len() == BATCH || batch.losses >= MOST_LOSSES_BATCHED {
+                self.oracle.expect_more(budget.states.saturating_sub(tally.charged));
+                go_on = self.settle(take(&mut batch), stage, &mut tally);
             }
-            if matches!(go_on, Ok(true)) {
-                ControlFlow::Continue(())
-            } else {
-                ControlFlow::Break(())
+            match go_on {
+                Ok(true) if known => Visited::Known,
+                Ok(true) => Visited::New,
+                _ => Visited::Enough,
             }
         });
-        found.cut_short = !(go_on? && flush(crashes, states, true)?);
-        found.coverage = coverage;
-        if judged < coverage.states {
-            found.coverage =
-                Coverage { states: judged, points: coverage.points, ..Coverage::default() };
-        }
-        Ok(found)
+        self.oracle.expect_more(0);
+        let complete = go_on? && self.settle(batch, stage, &mut tally)?;
+        let Tally { found, judged, points, .. } = tally;
+        let in_part = Coverage {
+            states: judged,
+            points: coverage.points,
+            points_visited: points.len() as u64,
+            ..Coverage::default()
+        };
+        Ok(Exploration {
+            coverage: if judged < coverage.states { in_part } else { coverage },
+            cut_short: !(complete || (stage == Stage::Exploring && self.is_out_of_time())),
+            ..found
+        })
     }
+
+    /// Judges `batch`, and says whether the exploration can go on.
+    fn settle(&mut self, batch: Batch, stage: Stage, tally: &mut Tally) -> Result<bool, O::Error> {
+        let complete = self.ask(&batch.states, stage)?;
+        for (crash, (key, _)) in batch.crashes.into_iter().zip(&batch.states) {
+            let Some(verdict) = self.verdicts.get(key) else { continue };
+            tally.judged += 1;
+            tally.points.insert(crash.point);
+            if verdict.is_some() {
+                tally.failures_hold += crash.lost.len();
+                tally.found.failures.push(crash);
+            } else if tally.accepted_hold + crash.lost.len() < MOST_ACCEPTED_HELD {
+                tally.accepted_hold += 1 + crash.lost.len();
+                tally.found.accepted.push(crash);
+            }
+        }
+        Ok(complete && tally.failures_hold < MOST_LOSSES_HELD)
+    }
+}
+
+#[derive(Default)]
+struct Batch {
+    crashes: Vec<Crash>,
+    states: Vec<(StateKey, State)>,
+    losses: usize,
+}
+
+/// An exploration that is under way.
+#[derive(Default)]
+struct Tally {
+    found: Exploration,
+    charged: u64,
+    judged: u64,
+    points: HashSet<Point>,
+    failures_hold: usize,
+    accepted_hold: usize,
 }

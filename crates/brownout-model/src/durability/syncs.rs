@@ -41,16 +41,26 @@ struct Pass<'a, 'b> {
     left: HashMap<OpId, u64>,
     /// How much of the log is durable.
     forced: Point,
+    /// Whether the operation in hand has made anything durable.
+    useful: bool,
 }
 
 pub(super) fn apply(out: &mut Durability<'_>) {
     let timeline = out.timeline;
     let mut added = out.added.clone().into_iter().peekable();
     let dirty = vec![Dirty::default(); timeline.inode_count()];
-    let mut pass =
-        Pass { out, timeline, dirty, touched: Vec::new(), left: HashMap::new(), forced: Point(0) };
+    let mut pass = Pass {
+        out,
+        timeline,
+        dirty,
+        touched: Vec::new(),
+        left: HashMap::new(),
+        forced: Point(0),
+        useful: false,
+    };
     for op in timeline.ops() {
         pass.note_change(op);
+        pass.useful = false;
         let barrier = Barrier { began: timeline.trace().ops[op.index()].began, done: op.after() };
         match timeline.change(op) {
             Change::Sync { inode, scope } => {
@@ -64,6 +74,9 @@ pub(super) fn apply(out: &mut Durability<'_>) {
             Change::SyncAll => pass.sync_all(barrier),
             Change::FailedSync { inode, span } => pass.drop_pages(*inode, *span, barrier),
             _ => {}
+        }
+        if !pass.useful && matches!(timeline.change(op), Change::Sync { .. } | Change::SyncAll) {
+            pass.out.idle_syncs.push(op);
         }
         while let Some(sync) = added.next_if(|sync| sync.after == op) {
             // The power can still fail between the operation and its sync, so the next point is
@@ -192,6 +205,7 @@ impl Pass<'_, '_> {
         atoms.retain(|atom| {
             let covered = self.covers(barrier, atom.op());
             if covered {
+                self.useful = true;
                 lower(&mut self.out.atoms[atom.index()], barrier.done);
             }
             !covered
@@ -200,6 +214,7 @@ impl Pass<'_, '_> {
     }
 
     fn settle_bytes(&mut self, op: OpId, span: Span, done: Point) {
+        self.useful = true;
         let whole = self.timeline.data(op).and_then(|data| data.written).map_or(0, Span::len);
         let left = self.left.remove(&op).unwrap_or(whole) - span.len();
         if left == 0 {

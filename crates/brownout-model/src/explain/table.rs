@@ -8,6 +8,7 @@ use crate::name::printable;
 use crate::timeline::Timeline;
 use crate::trace::{AttrChange, Change, Frame, SyncScope};
 use crate::tree::Kind;
+use crate::units::Point;
 use crate::units::{OpId, Span};
 
 /// The most lost operations that an excerpt shows.
@@ -27,6 +28,18 @@ pub fn listing(timeline: &Timeline) -> impl Iterator<Item = String> {
     })
 }
 
+/// `op` in a few words, for a sentence.
+pub fn mention(timeline: &Timeline, op: OpId) -> String {
+    format!("operation {op} ({} {})", call(timeline, op), object(timeline, op))
+}
+
+/// The injected fault and the operations that came next, as the lines of a table.
+pub fn aftermath(timeline: &Timeline) -> Vec<String> {
+    let Some(fault) = timeline.fault() else { return Vec::new() };
+    let shown = (fault.0.saturating_sub(1)..timeline.end().0).take(MOST_LOST_ROWS + 2).map(OpId);
+    table(timeline, shown.collect(), &[], None)
+}
+
 /// The lost operations, those around them, and where the power failed.
 pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<String> {
     let crash = &finding.crash;
@@ -39,6 +52,7 @@ pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<Strin
     if let Cause::NotAtomic { last, .. } = finding.cause {
         shown.extend(last);
     }
+    shown.extend(timeline.fault().filter(|fault| fault.after() <= crash.point));
     // A row says more than a line that says that one or two are left out.
     let ends: Vec<OpId> = shown.iter().copied().collect();
     shown.extend(
@@ -48,11 +62,23 @@ pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<Strin
             .map(OpId),
     );
 
+    table(timeline, shown, &lost, Some(crash.point))
+}
+
+fn table(
+    timeline: &Timeline,
+    shown: BTreeSet<OpId>,
+    lost: &[&[Loss]],
+    crash: Option<Point>,
+) -> Vec<String> {
     let rows: Vec<(OpId, [String; 4])> = (shown.into_iter())
         .map(|op| {
             let parts = lost.iter().find(|parts| parts[0].op == op);
             let fate = parts.map(|parts| fate(timeline, parts)).unwrap_or_default();
-            let who = if parts.is_some() || op.after() >= crash.point {
+            let who = if parts.is_some()
+                || Some(op.after()) >= crash
+                || matches!(timeline.change(op), Change::Fault { .. })
+            {
                 who(timeline, op)
             } else {
                 String::new()
@@ -63,7 +89,7 @@ pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<Strin
     let [calls, objects, fates] = [0, 1, 2]
         .map(|column| rows.iter().map(|(_, row)| row[column].chars().count()).max().unwrap_or(0));
     let power = || format!("{:5}  ---- power fails here ----", "");
-    let mut lines: Vec<String> = crash.point.last_op().is_none().then(power).into_iter().collect();
+    let mut lines: Vec<String> = (crash == Some(Point(0))).then(power).into_iter().collect();
     let mut next = None;
     for (op, [call, object, fate, who]) in rows {
         if let Some(skipped) = next.filter(|&next| next < op.0).map(|next| next..op.0) {
@@ -78,7 +104,7 @@ pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<Strin
                 .trim_end()
                 .to_owned(),
         );
-        lines.extend((op.after() == crash.point).then(power));
+        lines.extend((Some(op.after()) == crash).then(power));
     }
     lines
 }
@@ -142,7 +168,11 @@ fn object(timeline: &Timeline, op: OpId) -> String {
         Change::Attr { change: AttrChange::Extended { name, .. }, .. } => {
             format!("{path} {}", printable(name))
         }
-        Change::FailedSync { .. } => format!("{path} (failed)"),
+        Change::FailedSync { .. } => format!("{path} (failed: unwritten pages are dropped)"),
+        Change::Fault { path, effect } => {
+            let object = path.as_ref().map_or("memory".to_owned(), ToString::to_string);
+            format!("{object} (injected: {})", printable(effect.as_bytes()))
+        }
         Change::Hint { .. } => format!("{path} (promises nothing)"),
         Change::SyncAll => "(everything)".to_owned(),
         Change::Ack { upto } => {
@@ -155,7 +185,8 @@ fn object(timeline: &Timeline, op: OpId) -> String {
     }
 }
 
-fn who(timeline: &Timeline, op: OpId) -> String {
+/// The process, and where in it `op` came from.
+pub fn who(timeline: &Timeline, op: OpId) -> String {
     let origin = timeline.origin(op);
     let thread = if origin.thread_number > 0 {
         format!(" thread {}", u64::from(origin.thread_number) + 1)

@@ -88,11 +88,12 @@ pub(super) struct Peak {
 
 /// Every peak, those with fewest states first.
 pub(super) fn peaks(explorer: &mut Explorer<'_, '_>) -> ControlFlow<(), Vec<Peak>> {
-    let durability = explorer.durability;
+    let (durability, focus) = (explorer.durability, explorer.focus);
     let (mut peaks, mut covers) = (Vec::new(), 0);
-    for point in (0..=durability.timeline().end().0).map(Point) {
+    for point in focus.points(durability.timeline()) {
         covers += 1;
-        if durability.is_peak(point) {
+        let next = OpId(point.0);
+        if durability.is_peak(point) || !focus.has_point(next.after()) || !focus.may_lose(next) {
             let picks = choices(durability, &explorer.pending(point)?)
                 .map_or(u64::MAX, |space| space.picks());
             peaks.push(Peak { picks, point, covers: std::mem::take(&mut covers) });
@@ -112,7 +113,7 @@ pub(super) fn exhaust(
     let durability = explorer.durability;
     let mut done = 0;
     while let Some(peak) = peaks.get(done).filter(|peak| peak.picks < affordable(explorer)) {
-        let Some(space) = choices(durability, &durability.pending(peak.point)) else { break };
+        let Some(space) = choices(durability, &explorer.pending(peak.point)?) else { break };
         offer_each(explorer, peak.point, &space)?;
         *exhausted += peak.covers;
         done += 1;

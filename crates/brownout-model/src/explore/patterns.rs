@@ -11,6 +11,7 @@ use std::ops::Range;
 use super::{Explorer, Flow, sample};
 use crate::crash::{Loss, Part};
 use crate::durability::Durability;
+use crate::focus::Focus;
 use crate::signature::Signature;
 use crate::timeline::Timeline;
 use crate::units::{OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};
@@ -30,13 +31,15 @@ const TIERS: [Tier; 6] =
 
 pub(super) fn offer_all(explorer: &mut Explorer<'_, '_>) -> Flow {
     let timeline = explorer.durability.timeline();
-    let classes = point_classes(explorer.durability);
+    let classes = point_classes(explorer.durability, explorer.focus);
     // A promise has just been made at these, so they come first.
     let (promising, ordinary): (Vec<&Vec<Point>>, Vec<&Vec<Point>>) =
         classes.iter().partition(|class| {
             class[0] == timeline.end() || class[0].last_op().is_some_and(|op| timeline.is_ack(op))
         });
-    explorer.offer(Point(0), &[])?;
+    if explorer.focus.has_point(Point(0)) {
+        explorer.offer(Point(0), &[])?;
+    }
     let mut reach = 1;
     loop {
         let mut more = classes.iter().any(|class| class.len() > reach);
@@ -158,7 +161,7 @@ fn torn(timeline: &Timeline, parts: &[Loss]) -> Vec<Vec<Loss>> {
 }
 
 /// Groups the points of a trace that are alike.
-fn point_classes(durability: &Durability<'_>) -> Vec<Vec<Point>> {
+fn point_classes(durability: &Durability<'_>, focus: &Focus) -> Vec<Vec<Point>> {
     let timeline = durability.timeline();
     let site = |op: Option<OpId>| {
         op.filter(|op| op.before() < timeline.end())
@@ -168,7 +171,7 @@ fn point_classes(durability: &Durability<'_>) -> Vec<Vec<Point>> {
     let mut at_risk: HashMap<Signature, u32> = HashMap::new();
     // The XOR of the sites that have a change at risk.
     let mut mix = 0;
-    classify((0..=timeline.end().0).map(Point).map(|point| {
+    let points = (0..=timeline.end().0).map(Point).map(|point| {
         if let Some(op) = point.last_op().filter(|&op| durability.durable_from(op) > point) {
             let site = timeline.step(op).site;
             let count = at_risk.entry(site).or_default();
@@ -182,11 +185,11 @@ fn point_classes(durability: &Durability<'_>) -> Vec<Vec<Point>> {
             mix ^= if *count == 0 { site.0 } else { 0 };
         }
         (site(point.last_op()).and(site(Some(OpId(point.0)))).and(Signature(mix)), point)
-    }))
+    });
+    classify(points.filter(|&(_, point)| focus.has_point(point)))
 }
 
-/// Groups `items` by signature, in order of first appearance. Each group is ordered first, last,
-/// then ever more finely between, so that any prefix of it is spread evenly.
+/// Groups `items` by signature, in order of first appearance. Each group is [`spread`].
 fn classify<T: Copy>(items: impl Iterator<Item = (Signature, T)>) -> Vec<Vec<T>> {
     let mut numbers: BTreeMap<Signature, usize> = BTreeMap::new();
     let mut groups: Vec<Vec<T>> = Vec::new();
@@ -195,13 +198,14 @@ fn classify<T: Copy>(items: impl Iterator<Item = (Signature, T)>) -> Vec<Vec<T>>
         groups.resize_with(groups.len().max(number + 1), Vec::new);
         groups[number].push(item);
     }
-    for group in groups.iter_mut().filter(|group| group.len() > 2) {
-        let last = group.len() - 1;
-        let bits = last.next_power_of_two().trailing_zeros();
-        let between = (1..1_usize << bits)
-            .map(|n| n.reverse_bits() >> (usize::BITS - bits))
-            .filter(|&index| index < last);
-        *group = [0, last].into_iter().chain(between).map(|index| group[index]).collect();
-    }
-    groups
+    groups.iter().map(|group| spread(group.len()).map(|index| group[index]).collect()).collect()
+}
+
+/// The numbers below `count`: the first, the last, then ever more finely between, so that any
+/// prefix of them is spread evenly.
+pub fn spread(count: usize) -> impl Iterator<Item = usize> {
+    let last = count.saturating_sub(1);
+    let bits = last.next_power_of_two().trailing_zeros();
+    let between = (1..1_usize << bits).map(move |n| n.reverse_bits() >> (usize::BITS - bits));
+    [0, last].into_iter().take(count).chain(between.filter(move |&index| index < last))
 }

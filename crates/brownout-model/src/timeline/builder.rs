@@ -2,15 +2,13 @@
 
 use std::collections::{HashMap, HashSet};
 
-use bytes::Bytes;
-
 use super::names::Names;
 use super::{Atom, Cell, DataEffect, Effect, Step, Timeline, TraceError};
 use crate::name::TreePath;
 use crate::signature::{self, Signature};
 use crate::trace::{Change, Place, Trace};
 use crate::tree::{InvalidChange, Tree};
-use crate::units::{Inode, OpId, PAGE_BYTES, Span};
+use crate::units::{Inode, OpId, Span};
 
 /// More checkpoints make states quicker to build, and each keeps the pages of its moment alive.
 const MOST_CHECKPOINTS: usize = 2048;
@@ -176,7 +174,7 @@ impl Pass {
                     Some(*inode),
                 )
             }
-            Change::SyncAll | Change::Ack { .. } => (Effect::None, None),
+            Change::SyncAll | Change::Ack { .. } | Change::Fault { .. } => (Effect::None, None),
         }
     }
 
@@ -194,13 +192,8 @@ impl Pass {
             Change::Resize { size, .. } if *size != old_size => (None, *size, true),
             _ => return None,
         };
-        // A small slice is copied, or it would keep the whole of a superseded page alive.
-        let own = |(offset, piece): (u64, Bytes)| match piece.len() as u64 {
-            len if len < PAGE_BYTES / 2 => (offset, Bytes::copy_from_slice(&piece)),
-            _ => (offset, piece),
-        };
         let replaced = written.unwrap_or(Span { start: new_size, end: old_size });
-        let before = content.pieces(replaced).into_iter().map(own).collect();
+        let before = content.pieces(replaced).into();
         Some(DataEffect { inode, written, before, old_size, new_size, allocates })
     }
 }

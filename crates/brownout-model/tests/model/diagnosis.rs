@@ -36,8 +36,11 @@ fn findings(
 ) -> Vec<(Finding<String>, Explanation)> {
     let timeline = Timeline::new(trace(script)).unwrap();
     let mut rule = Rule { accepts, asked: HashSet::new() };
-    let Ok(diagnosis) =
-        diagnose(&timeline, model.into(), Budget { states: 2000, seed: Seed(1) }, &mut rule);
+    let Ok(diagnosis) = diagnose(
+        &timeline,
+        &Inquiry::new(model.into(), Budget { states: 2000, seed: Seed(1) }),
+        &mut rule,
+    );
     assert!(
         diagnosis.findings.iter().map(|finding| finding.states).sum::<u64>() >= diagnosis.rejected
     );
@@ -197,8 +200,7 @@ fn a_sync_is_not_moved_past_what_another_thread_happened_to_do() {
     };
     let Ok(diagnosis) = diagnose(
         &Timeline::new(trace).unwrap(),
-        Rules::default(),
-        Budget { states: 99, seed: Seed(1) },
+        &Inquiry::new(Rules::default(), Budget { states: 99, seed: Seed(1) }),
         &mut rule,
     );
     assert_eq!(diagnosis.findings[0].syncs, [(OpId(0), Inode::ROOT)]);
@@ -225,9 +227,12 @@ fn findings_outlive_an_interruption_while_their_fix_is_tried() {
     let timeline =
         Timeline::new(trace(&saves("create t; write t 0 X 600; fsync t; rename t f; ack")))
             .unwrap();
-    let diagnosis =
-        diagnose(&timeline, Rules::default(), Budget { states: 20, seed: Seed(1) }, &mut Impatient)
-            .unwrap();
+    let diagnosis = diagnose(
+        &timeline,
+        &Inquiry::new(Rules::default(), Budget { states: 20, seed: Seed(1) }),
+        &mut Impatient,
+    )
+    .unwrap();
     assert_eq!(
         (diagnosis.stopped, diagnosis.findings[0].proof),
         (Some("interrupted"), Proof::None)

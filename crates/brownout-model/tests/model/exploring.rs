@@ -1,7 +1,6 @@
 //! The order of states, and how the budget is spent.
 
 use std::collections::HashSet;
-use std::ops::ControlFlow;
 
 use brownout_model::*;
 
@@ -11,10 +10,11 @@ fn list(timeline: &Timeline, states: u64, seed: u64) -> (Vec<(Crash, StateKey)>,
     let mut listed = Vec::new();
     let coverage = explore(
         &Durability::new(timeline, Rules::default()),
+        &Focus::default(),
         Budget { states, seed: Seed(seed) },
         |crash, _, key| {
             listed.push((crash, key));
-            ControlFlow::Continue(())
+            Visited::New
         },
     );
     (listed, coverage)

@@ -3,7 +3,9 @@
 
 mod diagnosis;
 mod exploring;
+mod focusing;
 mod measured;
 mod posix;
 mod properties;
+mod receipts;
 mod script;

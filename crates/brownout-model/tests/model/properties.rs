@@ -63,6 +63,19 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
+    fn a_digest_owes_nothing_to_the_base_and_tells_trees_apart(steps in prop::collection::vec(step(), 1..12)) {
+        let mut seen = std::collections::HashMap::new();
+        for (_, state) in all_states(&timeline(&steps), Model::Posix).0.iter().take(200) {
+            let mut resealed = state.tree.clone();
+            resealed.seal();
+            prop_assert_eq!(resealed.digest(), state.tree.digest());
+            let text = (show(&state.tree), state.tree.hard_links().into_values().collect::<BTreeSet<_>>());
+            prop_assert_eq!(&*seen.entry(state.tree.digest()).or_insert(text.clone()), &text);
+        }
+        prop_assert_eq!(seen.values().collect::<HashSet<_>>().len(), seen.len());
+    }
+
+    #[test]
     fn every_state_of_a_stricter_model_is_a_posix_state(steps in prop::collection::vec(step(), 1..12)) {
         let timeline = timeline(&steps);
         let posix = keys(&timeline, Model::Posix);

@@ -1,7 +1,6 @@
 //! Traces written as short scripts, and states read back as text.
 
 use std::collections::BTreeSet;
-use std::ops::ControlFlow;
 
 use brownout_model::*;
 
@@ -15,6 +14,7 @@ pub(crate) fn trace(script: &str) -> Trace {
     for line in setup.split(';').filter(|line| !line.trim().is_empty()) {
         tree.apply(&change(&tree, line, &mut acks).unwrap()).unwrap();
     }
+    tree.seal();
     let mut trace = Trace::new(tree.clone());
     for line in workload.split(';').filter(|line| !line.trim().is_empty()) {
         let change = change(&tree, line, &mut acks).unwrap_or_else(|| panic!("cannot {line}"));
@@ -120,10 +120,11 @@ pub(crate) fn all_states(
     let mut states = Vec::new();
     let coverage = explore(
         &Durability::new(timeline, rules.into()),
+        &Focus::default(),
         Budget { states: 50_000, seed: Seed(1) },
         |crash, state, _| {
             states.push((crash, state));
-            ControlFlow::Continue(())
+            Visited::New
         },
     );
     (states, coverage)

@@ -141,9 +141,7 @@ impl Observer {
                 }
                 Request::Write { to: Destination { inode, offset, synced }, data } => {
                     let scope = SyncScope::Range(Span::at(offset, data.len() as u64));
-                    self.log
-                        .push(Change::Write { inode, offset, data: data.into() }, caller)?
-                        .ended = Point::NEVER;
+                    self.log.write(inode, offset, &data, caller)?.ended = Point::NEVER;
                     Flight {
                         submitted,
                         is_write: true,

@@ -3,14 +3,18 @@
 //! Their effects depend on who calls and on each other, so the file is read afterwards instead.
 
 use std::io;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 
+use brownout_disk::{basic_attrs, modified, read_extended};
 use brownout_model::{AttrChange, Attrs, Change, Inode};
+
+use rustix::fs::{Mode, OFlags};
 
 use super::{Observer, Return};
 use crate::RecordError;
 use crate::calls::Target;
-use crate::snapshot::{basic_attrs, modified, read_extended};
+
 use crate::tracee::Tracee;
 
 pub(crate) struct Intent {
@@ -18,6 +22,8 @@ pub(crate) struct Intent {
     path: PathBuf,
     follow: bool,
     sets_time: bool,
+    /// What `path` goes through, if it is one of our own descriptors.
+    _held: Option<OwnedFd>,
 }
 
 impl Observer {
@@ -29,15 +35,20 @@ impl Observer {
     ) -> io::Result<Option<Intent>> {
         Ok(tracee.target(target)?.and_then(|(metadata, path, follow)| {
             // A path that goes through the directory may not lead to it once its mode has changed.
-            let path = if metadata.is_dir() { path.canonicalize().unwrap_or(path) } else { path };
-            Some(Intent { inode: self.log.inode(&metadata)?, path, follow, sets_time })
+            let open =
+                || rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok();
+            let held = metadata.is_dir().then(open).flatten();
+            let (path, follow) = held.as_ref().map_or((path, follow), |held| {
+                (format!("/proc/self/fd/{}", held.as_raw_fd()).into(), true)
+            });
+            Some(Intent { inode: self.log.inode(&metadata)?, path, follow, sets_time, _held: held })
         }))
     }
 
     pub(super) fn leave_attr(
         &mut self,
         done: Return,
-        Intent { inode, path, follow, sets_time }: Intent,
+        Intent { inode, path, follow, sets_time, _held }: Intent,
     ) -> Result<(), RecordError> {
         let (Some(metadata), Some(node)) =
             (done.tracee.stat(&path, follow)?, self.log.tree().node(inode))

@@ -3,14 +3,14 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use brownout_disk::Identity;
 use brownout_model::{Change, Inode, Span, SyncScope};
-use bytes::Bytes;
 
 use super::{Observer, Return};
 use crate::RecordError;
 use crate::calls::{Call, Source};
 use crate::log::Caller;
-use crate::snapshot::Identity;
+
 use crate::tracee::{Description, Tracee, found};
 
 /// Where a write goes, and whether the file is synced with it.
@@ -81,7 +81,7 @@ impl Observer {
             _ => None,
         };
         let Some((metadata, path)) = target else { return Ok(None) };
-        if Identity::from(&metadata) == self.stdout {
+        if Some(Identity::from(&metadata)) == self.stdout {
             self.note_stores(None)?;
             return Ok(match call {
                 Call::Write { .. } => Some(Intent::Acknowledge { may_block: false }),
@@ -104,7 +104,7 @@ impl Observer {
             Call::Write { fd, source, offset, flags } => self
                 .destination(tracee, fd, inode, offset, flags)?
                 .map(|to| Intent::Write { to, source, early: None }),
-            Call::Copy { fd, pointer, may_block } => {
+            Call::Copy { fd, pointer, may_block, .. } => {
                 let offset = if pointer == 0 {
                     None
                 } else {
@@ -171,16 +171,14 @@ impl Observer {
                 self.log.push(Change::Ack { upto: self.acked }, caller).map(drop)
             }
             Intent::Write { to, source, early } => {
-                self.log.make_room(len)?;
                 let (caller, mut data) = match early {
                     Some(early) => early,
                     None => (self.caller(done, done.call)?, done.tracee.gather(source, len)?),
                 };
                 data.truncate(len as usize);
-                self.wrote(done, caller, to, data.into())
+                self.wrote(done, caller, to, &data)
             }
             Intent::Copy { to, fd, .. } => {
-                self.log.make_room(len)?;
                 let mut data = vec![0; len as usize];
                 File::open(done.tracee.descriptor(fd))?.read_exact_at(&mut data, to.offset)?;
                 let caller = self.caller(done, done.call)?;
@@ -189,7 +187,7 @@ impl Observer {
                     done,
                     caller,
                     Destination { synced: to.synced && done.call != "copy", ..to },
-                    data.into(),
+                    &data,
                 )
             }
             Intent::Reshape { inode, fd } => {
@@ -219,10 +217,10 @@ impl Observer {
         done: Return,
         caller: Caller,
         to: Destination,
-        data: Bytes,
+        data: &[u8],
     ) -> Result<(), RecordError> {
         let span = Span::at(to.offset, data.len() as u64);
-        self.log.push(Change::Write { inode: to.inode, offset: to.offset, data }, caller)?;
+        self.log.write(to.inode, to.offset, data, caller)?;
         if to.synced {
             let caller = self.process(done.tracee, "O_SYNC")?;
             self.log

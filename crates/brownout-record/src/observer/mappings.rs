@@ -10,13 +10,14 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
-use brownout_model::{Change, Inode, SECTOR_BYTES, Span};
+use brownout_disk::data_extents;
+use brownout_model::{Inode, SECTOR_BYTES, Span};
 use rangemap::RangeSet;
 
 use super::{Observer, Return};
 use crate::RecordError;
 use crate::log::{Caller, Log};
-use crate::snapshot::data_extents;
+
 use crate::tracee::{Tracee, found};
 
 const PAGE_BYTES: u64 = 4096;
@@ -206,14 +207,7 @@ pub(super) fn catch_up(
         for run in differs.chunk_by(|a, b| a == b) {
             let end = real.len().min(start + run.len() * sector);
             if run[0] {
-                log.push(
-                    Change::Write {
-                        inode,
-                        offset: chunk.start + start as u64,
-                        data: real[start..end].to_vec().into(),
-                    },
-                    caller,
-                )?;
+                log.write(inode, chunk.start + start as u64, &real[start..end], caller)?;
             }
             start = end;
         }

@@ -4,14 +4,18 @@ use std::fs::{self, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 
+use brownout_disk::{Found, Ownership, basic_attrs, kind_of, read_all};
 use brownout_model::{Change, Inode, Kind, Name, Place, SyncScope};
 
 use super::{Observer, Return};
 use crate::RecordError;
 use crate::calls::{At, Call, OPEN_CHANGES, UNNAMED};
 use crate::log::Caller;
-use crate::snapshot::{Found, Ownership, basic_attrs, kind_of, walk};
+
 use crate::tracee::{Tracee, found};
+
+/// A file that is moved in is logged as writes of at most this size.
+const IMPORT_BYTES: u64 = 16 << 20;
 
 /// A name that a call gives: how we reach it, and where it is if that is in the data directory.
 pub(crate) struct Named {
@@ -40,6 +44,13 @@ pub(crate) enum Intent {
     },
 }
 
+impl Intent {
+    /// Whether it makes a regular file in the data directory.
+    pub(super) fn creates_inside(&self) -> bool {
+        matches!(self, Self::Create(Named { place: Some(_), .. }))
+    }
+}
+
 impl Observer {
     fn named(&self, tracee: Tracee, path: PathBuf) -> io::Result<Named> {
         let dir = path
@@ -62,6 +73,7 @@ impl Observer {
         call: Call,
     ) -> Result<Option<Intent>, RecordError> {
         let intent = match call {
+            Call::Open { flags, .. } if flags & OPEN_CHANGES == 0 => None,
             Call::Open { at, flags } => self.enter_open(tracee, tracee.path(at)?, flags)?,
             Call::OpenHow { at, how } => match found(tracee.words(how))? {
                 Some([flags, _, resolve]) if flags as i32 & OPEN_CHANGES != 0 => {
@@ -142,7 +154,8 @@ impl Observer {
             Intent::Create(mut named) => {
                 // Through a dangling link, the new name is the one that the link holds.
                 if named.path.is_symlink() {
-                    named = self.named(done.tracee, fs::read_link(descriptor())?)?;
+                    let target = fs::read_link(descriptor())?.into_os_string().into_encoded_bytes();
+                    named = self.named(done.tracee, done.tracee.resolve(libc::AT_FDCWD, target))?;
                 }
                 self.made(done, "create", named)
             }
@@ -275,7 +288,9 @@ impl Observer {
     /// is as durable as the workload left it there.
     fn import(&mut self, path: &Path, caller: Caller) -> Result<Inode, RecordError> {
         let (mut inodes, mut clean) = (Vec::new(), Vec::new());
-        for Found { parent, metadata, kind, attrs, content } in walk(path, Ownership::Ours)? {
+        for Found { parent, metadata, kind, attrs, content } in
+            read_all(path, Ownership::Ours, &mut self.log.spool)?
+        {
             let place = parent.map(|(dir, name)| Place { dir: inodes[dir], name });
             if let Some(inode) = self.log.inode(&metadata) {
                 place
@@ -287,11 +302,8 @@ impl Observer {
             let dirty = self.outside.is_dirty(&metadata) || self.log.left_unsynced(&metadata);
             let inode = self.log.adopt(&metadata);
             self.log.push(Change::Create { inode, place, kind, attrs }, caller)?;
-            for run in content.allocated() {
-                self.log.push(
-                    Change::Write { inode, offset: run.start, data: content.read(run).into() },
-                    caller,
-                )?;
+            for run in content.allocated().into_iter().flat_map(|run| run.chunks(IMPORT_BYTES)) {
+                self.log.write(inode, run.start, &content.read(run), caller)?;
             }
             if self.log.size(inode) != content.size() {
                 self.log.push(Change::Resize { inode, size: content.size() }, caller)?;

@@ -97,6 +97,11 @@ impl Observer {
                     span: if let SyncScope::Range(span) = scope { span } else { Span::ALL },
                 }
             }
+            (Change::SyncAll, libc::EIO | libc::ENOSPC | libc::EDQUOT) => {
+                let fail = |inode| Change::FailedSync { inode, span: Span::ALL };
+                let mut failures = self.log.unsynced_files().into_iter().map(fail);
+                return failures.try_for_each(|change| self.log.push(change, caller).map(drop));
+            }
             // It was turned away before it wrote anything.
             _ => return Ok(()),
         };

@@ -1,7 +1,7 @@
 //! The keeper process itself. It has one thread.
 
 use std::ffi::OsString;
-use std::fs;
+
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
@@ -9,13 +9,13 @@ use std::process::{Command, Stdio};
 use std::time::Instant;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::mount::{MountPropagationFlags, mount_bind, mount_change};
-use rustix::process::{Pid, PidfdFlags, getegid, geteuid, getpid, pidfd_open};
-use rustix::thread::UnshareFlags;
+
+use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
+
 use serde::Serialize;
 
 use super::{Job, Outcome, family};
-use crate::{Ending, Output};
+use crate::{Ending, Isolation, Output};
 
 pub(crate) fn serve(arguments: &[OsString]) -> io::Result<()> {
     let served = answer_all(arguments);
@@ -27,11 +27,10 @@ fn answer_all(arguments: &[OsString]) -> io::Result<()> {
     // The pipes of spared processes, which would get SIGPIPE if these were closed.
     let mut spared: Vec<PipeReader> = Vec::new();
     for request in io::stdin().lines() {
-        let job: Job = serde_json::from_str(&request?)?;
-        let outcome = run(&job, &mut spared);
-        if !(job.spare_descendants
-            && outcome.as_ref().is_ok_and(|outcome| outcome.ending.is_success()))
-        {
+        let job: Option<Job> = serde_json::from_str(&request?)?;
+        let outcome = job.as_ref().map(|job| run(job, &mut spared)).transpose();
+        let succeeded = matches!(&outcome, Ok(Some(outcome)) if outcome.ending.is_success());
+        if !(succeeded && job.is_some_and(|job| job.spare_descendants)) {
             family::end_all()?;
             spared.clear();
         }
@@ -49,22 +48,8 @@ fn prepare(arguments: &[OsString]) -> io::Result<()> {
     // A signal to brownout's process group must leave us alive to clear up.
     rustix::process::setsid()?;
     rustix::process::set_child_subreaper(Some(getpid()))?;
-    let [source, target] = arguments else { return Ok(()) };
-    let (uid, gid) = (geteuid(), getegid());
-    let flags = if uid.is_root() {
-        UnshareFlags::NEWNS
-    } else {
-        UnshareFlags::NEWNS | UnshareFlags::NEWUSER
-    };
-    // SAFETY: only unsharing the descriptor table can make descriptors invalid, and it is not asked for.
-    unsafe { rustix::thread::unshare_unsafe(flags) }?;
-    if !uid.is_root() {
-        fs::write("/proc/self/setgroups", "deny")?;
-        fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw()))?;
-        fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw()))?;
-    }
-    mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-    Ok(mount_bind(source, target)?)
+    let isolation = arguments.first().ok_or(io::ErrorKind::InvalidInput)?;
+    serde_json::from_slice::<Isolation>(isolation.as_encoded_bytes())?.enter()
 }
 
 fn run(job: &Job, spared: &mut Vec<PipeReader>) -> io::Result<Outcome> {

@@ -9,7 +9,7 @@ use std::process::{Command, Stdio};
 use rustix::process::{Pid, Signal, WaitOptions, getpid, getppid, kill_process, waitpid};
 
 use super::{Tid, Trap, filter};
-use crate::helper;
+use crate::{Namespaces, helper};
 
 /// A program to trace, and its surroundings.
 #[derive(Debug)]
@@ -24,6 +24,8 @@ pub struct Launch<'a> {
     pub stdio: [Stdio; 3],
     /// The calls at which it stops.
     pub traps: &'a [Trap],
+    /// Where it runs, if not where we do.
+    pub namespaces: Option<Namespaces>,
 }
 
 /// Why a program could not be traced.
@@ -42,21 +44,16 @@ pub enum LaunchError {
     Forbidden(io::Error),
 }
 
-/// Starts the program in a session of its own, traced by this thread.
+/// Prepares the program in a session of its own, traced by this thread. It waits for [`Tid::release`].
 ///
 /// If it cannot be executed, it writes why to its stderr and exits with no [`Stop::Executed`](super::Stop).
 pub fn launch(launch: Launch<'_>) -> Result<Tid, LaunchError> {
     let [stdin, stdout, stderr] = launch.stdio;
-    let traps =
-        serde_json::to_string(launch.traps).map_err(|error| LaunchError::Spawn(error.into()))?;
+    let traps = serde_json::to_string(&(launch.traps, launch.namespaces))
+        .map_err(|error| LaunchError::Spawn(error.into()))?;
     let mut command = helper::command(helper::LAUNCH);
-    command.arg(getpid().as_raw_nonzero().to_string()).arg(traps).args(launch.argv);
-    command
-        .current_dir(launch.cwd)
-        .envs(launch.env.iter().cloned())
-        .stdin(stdin)
-        .stdout(stdout)
-        .stderr(stderr);
+    command.arg(getpid().as_raw_nonzero().to_string()).arg(traps).arg(launch.cwd).args(launch.argv);
+    command.envs(launch.env.iter().cloned()).stdin(stdin).stdout(stdout).stderr(stderr);
     let mut child = command.spawn().map_err(LaunchError::Spawn)?;
     let pid = Pid::from_child(&child);
     let stopped = rustix::io::retry_on_intr(|| waitpid(Some(pid), WaitOptions::UNTRACED));
@@ -67,7 +64,7 @@ pub fn launch(launch: Launch<'_>) -> Result<Tid, LaunchError> {
         return Err(LaunchError::Spawn(io::Error::other("it ended at once")));
     }
     let tid = Tid(pid.as_raw_nonzero().get());
-    tid.seize().and_then(|()| Ok(kill_process(pid, Signal::CONT)?)).map(|()| tid).map_err(|error| {
+    tid.seize().map(|()| tid).map_err(|error| {
         // The refusal is the error worth reporting, and the child cannot resist these.
         let _ = child.kill().and_then(|()| child.wait());
         LaunchError::Forbidden(error)
@@ -76,11 +73,14 @@ pub fn launch(launch: Launch<'_>) -> Result<Tid, LaunchError> {
 
 /// The helper's side: waits to be traced, installs the filter and becomes the program.
 pub(crate) fn become_tracee(arguments: &[OsString]) -> io::Error {
-    let [parent, traps, program, arguments @ ..] = arguments else {
+    let [parent, traps, cwd, program, arguments @ ..] = arguments else {
         return io::ErrorKind::InvalidInput.into();
     };
     let prepare = || -> io::Result<()> {
-        let traps: Vec<Trap> = serde_json::from_slice(traps.as_encoded_bytes())?;
+        let (traps, namespaces): (Vec<Trap>, Option<Namespaces>) =
+            serde_json::from_slice(traps.as_encoded_bytes())?;
+        // Joining a user namespace would undo the next step, so it comes first.
+        let joined = namespaces.map_or(Ok(()), Namespaces::join);
         // Until the tracer has taken hold, this is what ends us if it dies.
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
         if parent.to_str() != Some(&Pid::as_raw(getppid()).to_string()) {
@@ -88,6 +88,8 @@ pub(crate) fn become_tracee(arguments: &[OsString]) -> io::Error {
         }
         rustix::process::setsid()?;
         kill_process(getpid(), Signal::STOP)?;
+        joined.map_err(|error| io::Error::other(format!("cannot join its namespaces: {error}")))?;
+        std::env::set_current_dir(cwd)?;
         filter::install(&traps).map_err(|error| {
             io::Error::other(format!("the kernel refuses a seccomp filter: {error}"))
         })

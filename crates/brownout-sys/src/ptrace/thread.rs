@@ -7,6 +7,8 @@ use std::{fmt, io, mem};
 
 use libc::{c_long, c_uint, user_regs_struct};
 
+use rustix::process::{Pid, Signal, kill_process};
+
 use super::filter::FOREIGN;
 
 /// A traced thread.
@@ -123,8 +125,8 @@ impl Tid {
         })
     }
 
-    /// The id that it had before it executed a program, when it has just done so.
-    pub fn former_id(self) -> io::Result<Self> {
+    /// The id of what it has just made, or the id that it had before it executed a program just now.
+    pub fn other_id(self) -> io::Result<Self> {
         let mut id: libc::c_ulong = 0;
         // SAFETY: the request writes one unsigned long.
         unsafe { self.request(libc::PTRACE_GETEVENTMSG, 0, &raw mut id as usize) }
@@ -150,15 +152,34 @@ impl Tid {
         })
     }
 
-    /// Makes the call that it is entering fail with `errno`, without being made.
-    pub fn refuse_call(self, errno: i32) -> io::Result<()> {
-        let registers = user_regs_struct {
-            orig_rax: u64::MAX,
-            rax: -i64::from(errno) as u64,
-            ..self.all_registers()?
-        };
+    fn change_registers(self, change: impl FnOnce(&mut user_regs_struct)) -> io::Result<()> {
+        let mut registers = self.all_registers()?;
+        change(&mut registers);
         // SAFETY: the struct is exactly what the request reads.
         unsafe { self.request(libc::PTRACE_SETREGS, 0, &raw const registers as usize) }
+    }
+
+    /// Makes the call that it is entering return `result`, without being made.
+    pub fn skip_call(self, result: i64) -> io::Result<()> {
+        self.change_registers(|all| (all.orig_rax, all.rax) = (u64::MAX, result as u64))
+    }
+
+    /// Replaces the result of the call that it is returning from.
+    pub fn set_result(self, result: i64) -> io::Result<()> {
+        self.change_registers(|all| all.rax = result as u64)
+    }
+
+    /// Replaces the arguments of its call. A program relies on finding its own there afterwards.
+    pub fn set_arguments(self, arguments: [u64; 6]) -> io::Result<()> {
+        self.change_registers(|all| {
+            [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9] = arguments
+        })
+    }
+
+    /// Replaces the word of its memory at `address`, even if that is read-only.
+    pub fn write_word(self, address: u64, word: u64) -> io::Result<()> {
+        // SAFETY: the data is the word itself, and the address is only looked up in the other process.
+        unsafe { self.request(libc::PTRACE_POKEDATA, address as usize, word as usize) }
     }
 
     /// Fills `buffer` from its memory at `address`, as far as that is mapped. Returns how far.
@@ -171,11 +192,26 @@ impl Tid {
         usize::try_from(read).map_err(|_| io::Error::last_os_error())
     }
 
-    /// Kills its whole process. Any thread may ask, while the tracer has not yet seen it go.
+    /// Lets a program that was launched begin. Any thread may ask, as it may of the next two, while
+    /// the tracer has not yet seen this one go.
+    pub fn release(self) {
+        self.signal(Signal::CONT);
+    }
+
+    /// Asks its process to stop.
+    pub fn terminate(self) {
+        self.signal(Signal::TERM);
+    }
+
+    /// Kills its whole process.
     pub fn kill(self) {
-        // It fails only if the thread has already gone, which is what was wanted.
-        if let Some(pid) = rustix::process::Pid::from_raw(self.0) {
-            let _ = rustix::process::kill_process(pid, rustix::process::Signal::KILL);
+        self.signal(Signal::KILL);
+    }
+
+    fn signal(self, signal: Signal) {
+        // It fails only if the thread has already gone, which its tracer will hear of.
+        if let Some(pid) = Pid::from_raw(self.0) {
+            let _ = kill_process(pid, signal);
         }
     }
 }

@@ -1,12 +1,13 @@
-//! The options of `crash` and `replay`.
+//! The options of `crash`, `run` and `replay`.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::{Error, RunOptions};
+use brownout_core::{Error, RunOptions, Seed};
 use brownout_crash::{
-    CheckOptions, CrashOptions, DEFAULT_MAX_STATES, Model, ReplayOptions, Subject,
+    CheckOptions, CrashOptions, Exploring, FaultKind, MOST_DEPTH, Model, Profile, ProjectOptions,
+    ReplayOptions, Role, Roles, Subject, parse_duration, parse_faults, parse_role,
 };
 use clap::Args;
 
@@ -40,11 +41,17 @@ pub(crate) struct CrashArgs {
     /// Prepare the data directory. What this leaves is durable
     #[arg(long, value_name = "CMD")]
     setup: Option<OsString>,
-    /// How long the set-up and the workload may each take
-    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = duration)]
-    workload_timeout: Duration,
+    /// How long the set-up and the workload may each take [default: 5m]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    workload_timeout: Option<Duration>,
     #[command(flatten)]
     checking: CheckArgs,
+    /// Say what files are: source-of-truth, mutable-authority, secret-authority, derived-cache or diagnostic
+    #[arg(long, value_name = "ROLE=GLOB", value_parser = parse_role)]
+    role: Vec<(Role, String)>,
+    /// Name files that must be all old or all new
+    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
+    generation: Vec<Globs>,
     #[command(flatten)]
     effort: Effort,
     /// Which states a power loss may leave [default: posix]
@@ -53,9 +60,54 @@ pub(crate) struct CrashArgs {
     /// Fill appended sectors that never arrived with garbage instead of zeros
     #[arg(long)]
     stale_garbage: bool,
-    /// The most distinct states to explore
-    #[arg(long, value_name = "N", default_value_t = DEFAULT_MAX_STATES, value_parser = clap::value_parser!(u64).range(2..))]
-    max_states: u64,
+    /// Run again with one call failing at a time: eio, enospc, edquot, eacces, eintr, enomem, short-read, short-write, corrupt-read, lying-file-sync, lying-dir-sync, or all
+    #[arg(long, value_name = "KIND,..", value_delimiter = ',', value_parser = parse_faults)]
+    inject: Vec<Kinds>,
+    /// How many crashes in a row: with 2, the recovery is crashed too [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MOST_DEPTH)))]
+    depth: Option<u32>,
+    #[command(flatten)]
+    budget: BudgetArgs,
+    /// Crash only after the workload prints a line like this
+    #[arg(long, value_name = "GLOB", allow_hyphen_values = true)]
+    phase_start: Option<String>,
+    /// Crash only until it prints a line like this
+    #[arg(long, value_name = "GLOB", allow_hyphen_values = true)]
+    phase_end: Option<String>,
+    /// Crash and fail only what concerns paths like this
+    #[arg(long, value_name = "GLOB")]
+    only_path: Vec<String>,
+    #[command(flatten)]
+    keeping: Keeping,
+}
+
+/// These name the value of one argument. Spelt out, clap would take each for a list of arguments.
+type Kinds = Vec<FaultKind>;
+type Globs = Vec<String>;
+
+/// Splits `text` at the commas that are not in a glob's braces.
+fn globs(text: &str) -> Result<Globs, String> {
+    let mut depth = 0;
+    let splits = |letter: char| {
+        depth += i32::from(letter == '{') - i32::from(letter == '}');
+        letter == ',' && depth == 0
+    };
+    let globs: Globs = text.split(splits).map(|glob| glob.trim().to_owned()).collect();
+    if globs.iter().any(String::is_empty) { Err("a glob is empty".to_owned()) } else { Ok(globs) }
+}
+
+#[derive(Debug, Args)]
+struct BudgetArgs {
+    /// The most distinct states, over all stages [default: 2000 for each stage, or as the profile has it]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(2..=u64::from(u32::MAX)))]
+    max_states: Option<u64>,
+    /// Explore for this long. Such a run does not repeat exactly
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    max_time: Option<Duration>,
+}
+
+#[derive(Debug, Args)]
+struct Keeping {
     #[command(flatten)]
     reports: Reports,
     /// Keep sealed evidence in this new directory [default: only for findings, in ~/.cache/brownout]
@@ -66,16 +118,36 @@ pub(crate) struct CrashArgs {
     expect: Option<PathBuf>,
 }
 
+impl Keeping {
+    fn into_options(self, command: &str, seed: Seed) -> RunOptions {
+        RunOptions {
+            seed: Some(seed),
+            evidence: self.evidence,
+            expect: self.expect,
+            ..self.reports.into_options(command)
+        }
+    }
+}
+
 #[derive(Debug, Args)]
 struct CheckArgs {
     /// Run on each crashed state before the check. A failure, a hang or a signal is a finding
     #[arg(long, value_name = "CMD")]
     recover: Option<OsString>,
+    /// Run a server, whose client the workload is. It is started again for each check, and may use $BROWNOUT_PORT
+    #[arg(long, value_name = "CMD", requires = "ready")]
+    serve: Option<OsString>,
+    /// Exit 0 once the server is ready
+    #[arg(long, value_name = "CMD", requires = "serve")]
+    ready: Option<OsString>,
     /// Exit 0 if the state is acceptable. With none, a heuristic requires each file to be whole
     #[arg(long, value_name = "CMD")]
     check: Option<OsString>,
+    /// Accept a state that is refused with a typed error, as written to $BROWNOUT_OUTCOME
+    #[arg(long)]
+    allow_refusals: bool,
     /// When a recovery or a check has hung [default: 20 times what it takes uncrashed, and at least 5s]
-    #[arg(long, value_name = "TIME", value_parser = duration)]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     timeout: Option<Duration>,
     /// Where to make scratch space. A tmpfs such as /dev/shm is fastest [default: $TMPDIR or /tmp]
     #[arg(long, value_name = "DIR")]
@@ -83,43 +155,82 @@ struct CheckArgs {
 }
 
 impl From<CheckArgs> for CheckOptions {
-    fn from(CheckArgs { recover, check, timeout, scratch }: CheckArgs) -> Self {
-        Self { recover, check, timeout, scratch }
+    fn from(
+        CheckArgs { recover, serve, ready, check, allow_refusals, timeout, scratch }: CheckArgs,
+    ) -> Self {
+        Self { recover, server: serve.zip(ready), check, allow_refusals, timeout, scratch }
     }
-}
-
-/// A time such as `90s` or `2m`. A bare number is seconds.
-fn duration(text: &str) -> Result<Duration, String> {
-    let time = text
-        .parse()
-        .map(Duration::from_secs)
-        .or_else(|_| humantime::parse_duration(text))
-        .map_err(|error| error.to_string())?;
-    if time.is_zero() { Err("it must be more than zero".to_owned()) } else { Ok(time) }
 }
 
 impl CrashArgs {
     pub(crate) fn into_options(self) -> Result<(RunOptions, CrashOptions), Error> {
         let (seed, jobs) = self.effort.resolve()?;
-        let run = RunOptions {
-            seed: Some(seed),
-            evidence: self.evidence,
-            expect: self.expect,
-            ..self.reports.into_options("crash")
+        let exploring = Exploring {
+            max_states: self.budget.max_states,
+            max_time: self.budget.max_time,
+            phase_start: self.phase_start,
+            phase_end: self.phase_end,
+            paths: self.only_path,
+            inject: self.inject.concat(),
+            depth: self.depth,
         };
         let options = CrashOptions {
+            name: None,
+            home: None,
+            env: Vec::new(),
             subject: self.trace.map_or(Subject::Workload(self.workload), Subject::Trace),
             from: self.from,
             setup: self.setup,
             workload_timeout: self.workload_timeout,
             checking: self.checking.into(),
+            roles: Roles { roles: self.role, generations: self.generation },
             model: self.model,
             stale_garbage: self.stale_garbage,
-            max_states: self.max_states,
+            exploring,
             jobs,
             seed,
         };
-        Ok((run, options))
+        Ok((self.keeping.into_options("crash", seed), options))
+    }
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct RunArgs {
+    /// The scenarios to run [default: all of them]
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
+    /// The project file
+    #[arg(long, value_name = "FILE", default_value = "brownout.toml")]
+    config: PathBuf,
+    /// How hard to try
+    #[arg(long, default_value = "quick", ignore_case = true, value_parser = super::one_of(&Profile::ALL, Profile::name))]
+    profile: Profile,
+    /// Where to make scratch space [default: $TMPDIR or /tmp]
+    #[arg(long, value_name = "DIR")]
+    scratch: Option<PathBuf>,
+    #[command(flatten)]
+    effort: Effort,
+    #[command(flatten)]
+    budget: BudgetArgs,
+    #[command(flatten)]
+    keeping: Keeping,
+}
+
+impl RunArgs {
+    pub(crate) fn into_options(self) -> Result<(RunOptions, ProjectOptions), Error> {
+        let ((seed, jobs), BudgetArgs { max_states, max_time }) =
+            (self.effort.resolve()?, self.budget);
+        let options = ProjectOptions {
+            file: self.config,
+            names: self.names,
+            profile: self.profile,
+            max_states,
+            max_time,
+            scratch: self.scratch,
+            jobs,
+            seed,
+        };
+        Ok((self.keeping.into_options("run", seed), options))
     }
 }
 

@@ -20,10 +20,8 @@ fn json_has_the_promised_fields_for_every_verdict() {
             json["checks"].as_array().unwrap().iter().all(|check| check["message"].is_string())
         );
         assert_eq!(ran.count("states_checked_count") > 0, verdict != "could-not-run");
-        assert!(
-            json["counts"].as_object().unwrap().iter().all(|(name, value)| value.is_u64()
-                && (name.ends_with("_count") || name.ends_with("_ns")))
-        );
+        assert!(json["counts"].as_object().unwrap().iter().all(|(name, value)| value.is_u64()
+            && ["_count", "_ns", "_bytes"].iter().any(|unit| name.ends_with(unit))));
     }
 }
 

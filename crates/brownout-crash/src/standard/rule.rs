@@ -7,6 +7,8 @@ use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use brownout_model::{Change, Durability, Inode, Loss, Part, SyncScope, Timeline, Tree, TreePath};
 
+use super::{Files, empty_digest};
+
 /// The most paths that are tried for the list of what is not durable.
 const MOST_LISTED: usize = 50;
 
@@ -122,26 +124,35 @@ impl Rule {
         Self { files }
     }
 
-    /// What is wrong with `tree`, if anything.
-    pub(crate) fn objection(&self, tree: &Tree) -> Option<String> {
-        self.files.iter().find_map(|(path, file)| {
-            match tree.lookup(path.as_bytes()).and_then(|inode| tree.content(inode)) {
+    /// Whether `digest` is that of a whole version of `path`.
+    pub(super) fn knows(&self, path: &TreePath, digest: u128) -> bool {
+        self.files.get(path).is_some_and(|file| file.versions.contains(&digest))
+    }
+
+    /// What is wrong with those files that are `judged`, if anything.
+    pub(super) fn objection(
+        &self,
+        found: &Files,
+        judged: impl Fn(&TreePath) -> bool,
+    ) -> Option<String> {
+        self.files.iter().filter(|(path, _)| judged(path)).find_map(|(path, file)| {
+            match found.get(path) {
                 None => (!file.may_be_absent).then(|| format!("{path} is missing")),
-                Some(content) if file.versions.contains(&content.digest()) => None,
-                Some(content) if content.size() == 0 => {
+                Some(digest) if file.versions.contains(digest) => None,
+                Some(&digest) if digest == empty_digest() => {
                     Some(format!("{path} is empty, which is no whole version of it"))
                 }
-                Some(content) => Some(format!(
-                    "{path} has {} bytes that are no whole version of it",
-                    content.size()
-                )),
+                Some(_) => Some(format!("{path} has bytes that are no whole version of it")),
             }
         })
     }
 }
 
 /// A line for each path whose last change a crash after the workload's end could still undo.
-pub(crate) fn not_durable_at_exit(durability: &Durability<'_>) -> Vec<String> {
+pub(crate) fn not_durable_at_exit(
+    durability: &Durability<'_>,
+    judged: impl Fn(&TreePath) -> bool,
+) -> Vec<String> {
     let timeline = durability.timeline();
     let last = timeline.tree_at(timeline.end());
     let lasting: HashSet<TreePath> = timeline
@@ -163,7 +174,7 @@ pub(crate) fn not_durable_at_exit(durability: &Durability<'_>) -> Vec<String> {
             _ if loss.part == Part::OldName => (timeline.path(loss.op), "removal"),
             _ => (timeline.new_path(loss.op).unwrap_or(timeline.path(loss.op)), "name"),
         };
-        if lasting.contains(path) || what == "removal" {
+        if (lasting.contains(path) || what == "removal") && judged(path) {
             let (kinds, losses) = risks.entry(path).or_default();
             kinds.insert(what);
             losses.push(loss);

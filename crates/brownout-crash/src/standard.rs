@@ -1,0 +1,95 @@
+//! What brownout itself requires of a state: the built-in rule, and what the files' roles imply.
+
+mod roles;
+mod rule;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use brownout_model::{Content, Timeline, Tree, TreePath};
+
+pub(crate) use self::roles::Casting;
+use self::roles::History;
+use self::rule::Rule;
+pub(crate) use self::rule::not_durable_at_exit;
+use crate::outcome::Rejection;
+
+/// Regular files, each with the digest of its contents.
+pub(crate) type Files = BTreeMap<TreePath, u128>;
+
+/// The `wanted` files of `tree`.
+pub(crate) fn files_of(tree: &Tree, wanted: impl Fn(&TreePath) -> bool) -> Files {
+    let paths = tree.paths().into_iter().filter(|(path, ..)| wanted(path));
+    paths.filter_map(|(path, _, inode)| Some((path, tree.content(inode)?.digest()))).collect()
+}
+
+fn empty_digest() -> u128 {
+    Content::default().digest()
+}
+
+#[derive(Clone)]
+pub(crate) struct Standard {
+    pub(crate) casting: Arc<Casting>,
+    /// The whole versions of files. There are none if nothing needs them.
+    rule: Option<Arc<Rule>>,
+    /// Whether the built-in rule stands in for a check.
+    applies_rule: bool,
+    history: History,
+    /// Whether it has taken in the versions of a second run.
+    pub(crate) is_widened: bool,
+}
+
+impl Standard {
+    pub(crate) fn new(timeline: &Timeline, casting: Casting, has_check: bool) -> Self {
+        Self {
+            rule: (!has_check || !casting.is_empty()).then(|| Arc::new(Rule::new(timeline))),
+            applies_rule: !has_check,
+            history: History::new(timeline, &casting),
+            casting: Arc::new(casting),
+            is_widened: false,
+        }
+    }
+
+    /// Whether it asks anything at all.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.rule.is_none()
+    }
+
+    /// Whether it needs to see `path`.
+    pub(crate) fn concerns(&self, path: &TreePath) -> bool {
+        self.applies_rule || self.casting.is_guarded(path)
+    }
+
+    /// Says what a recovery makes of authorities when it has nothing to go on.
+    pub(crate) fn learn_defaults(&mut self, made: Files) {
+        self.history.defaults.extend(made);
+    }
+
+    /// The standard for another run of a workload that writes different bytes each time.
+    pub(crate) fn for_rerun(&self, timeline: &Timeline) -> Self {
+        Self {
+            history: self.history.with_rerun(timeline, &self.casting),
+            is_widened: true,
+            ..self.clone()
+        }
+    }
+
+    /// What is wrong with the files, which were `crashed` and are now `recovered`.
+    pub(crate) fn objection(
+        &self,
+        crashed: &Files,
+        recovered: &Files,
+        acks: &[u8],
+    ) -> Option<Rejection> {
+        let rule = self.rule.as_ref()?;
+        let by_rule = || {
+            rule.objection(recovered, |path| !self.casting.is_expendable(path))
+                .filter(|_| self.applies_rule)
+        };
+        (self
+            .history
+            .objection(&self.casting, rule, crashed, recovered, acks)
+            .map(|said| Rejection::by("roles", said)))
+        .or_else(|| by_rule().map(|said| Rejection::by("rule", said)))
+    }
+}

@@ -1,0 +1,71 @@
+//! A scenario to and from the first line of its trace.
+
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStringExt;
+
+use brownout_model::{Model, Rules};
+use brownout_record::Reading;
+use bytes::Bytes;
+
+use super::format::{self, Range, Text, Words};
+use crate::command::{Command, Server, Steps};
+use crate::options::one_of;
+use crate::scenario::Scenario;
+
+/// `stdin` is where its stdin has been stored.
+pub(super) fn stored(scenario: &Scenario, stdin: Range) -> format::Scenario {
+    let text = |word: &OsStr| Text::new(word.as_encoded_bytes());
+    let words = |command: &Command| command.0.iter().map(|word| text(word)).collect();
+    let (steps, reading) = (&scenario.steps, scenario.reading);
+    format::Scenario {
+        workload: words(&scenario.workload),
+        program_sha256: scenario.program_sha256.clone(),
+        stdin,
+        env: scenario.env.iter().map(|(name, value)| (text(name), text(value))).collect(),
+        data_dir: text(scenario.data.as_os_str()),
+        port: scenario.port,
+        recover: steps.recover.as_ref().map(words),
+        server: steps.server.as_ref().map(|server| (words(&server.serve), words(&server.ready))),
+        check: steps.check.as_ref().map(words),
+        allow_refusals: steps.allow_refusals,
+        roles: scenario.roles.clone(),
+        model: scenario.rules.model.name().to_owned(),
+        stale_garbage: scenario.rules.stale_garbage,
+        caveats: scenario.caveats.clone(),
+        opens_count: reading.opens,
+        reads_count: reading.reads,
+        read_bytes: reading.read_bytes,
+    }
+}
+
+pub(super) fn restored(stored: format::Scenario, stdin: Bytes) -> Result<Scenario, String> {
+    let word = |text: Text| OsString::from_vec(text.into_bytes());
+    let command = |words: Words| Command(words.into_iter().map(word).collect());
+    Ok(Scenario {
+        workload: command(stored.workload),
+        program_sha256: stored.program_sha256,
+        stdin,
+        env: stored.env.into_iter().map(|(name, value)| (word(name), word(value))).collect(),
+        data: word(stored.data_dir).into(),
+        port: stored.port,
+        caveats: stored.caveats,
+        reading: Reading {
+            opens: stored.opens_count,
+            reads: stored.reads_count,
+            read_bytes: stored.read_bytes,
+        },
+        steps: Steps {
+            recover: stored.recover.map(command),
+            server: stored
+                .server
+                .map(|(serve, ready)| Server { serve: command(serve), ready: command(ready) }),
+            check: stored.check.map(command),
+            allow_refusals: stored.allow_refusals,
+        },
+        roles: stored.roles,
+        rules: Rules {
+            model: one_of(&Model::ALL, Model::name, &stored.model)?,
+            stale_garbage: stored.stale_garbage,
+        },
+    })
+}
