@@ -277,7 +277,7 @@ impl Examination<'_> {
             );
         }
         if self.plan.exploring.max_time.is_some() {
-            voice.run.note("time", "--max-time decided how far this went, so the same seed does not repeat it exactly. Its findings do replay");
+            voice.run.note("time", "--max-time decided how far this went, so it does not repeat exactly, even with its seed. Its findings do replay");
         }
         if let Some(example) = tally.flakes.first() {
             let message = format!(

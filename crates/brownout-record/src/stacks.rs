@@ -22,6 +22,7 @@ use crate::tracee::{Tracee, found};
 const MOST_UNWOUND: usize = 16;
 /// The most frames of the program's own that a report gives.
 const MOST_SHOWN: usize = 6;
+const SHELLS: [&str; 4] = ["sh", "dash", "bash", "busybox"];
 const WINDOW_BYTES: usize = 4096;
 
 /// An instruction, by the address that its binary gives it.
@@ -49,13 +50,16 @@ struct RawOrigin {
 }
 
 /// Executable memory, and for a file that we could read, what was added to its addresses.
+#[derive(Clone, Copy)]
 struct Code {
     addresses: Span,
     binary: Option<(BinaryId, u64)>,
+    is_loader: bool,
 }
 
 struct Process {
     name: Arc<str>,
+    is_shell: bool,
     number: u32,
     threads: HashMap<Tid, u32>,
     code: Vec<Code>,
@@ -96,9 +100,11 @@ impl Origins {
                         .trim_ascii_end(),
                 )
                 .into();
+                let program = found(fs::read_link(Tracee(leader).proc("exe")))?.unwrap_or_default();
                 self.started += 1;
                 slot.insert(Process {
                     name,
+                    is_shell: SHELLS.iter().any(|shell| program.ends_with(shell)),
                     number: self.started - 1,
                     threads: HashMap::new(),
                     code: Vec::new(),
@@ -112,6 +118,13 @@ impl Origins {
     /// The name of the process that `tracee` belongs to.
     pub(crate) fn name(&mut self, tracee: Tracee) -> io::Result<Arc<str>> {
         Ok(Arc::clone(&self.process(tracee)?.0.name))
+    }
+
+    /// Whether `tracee`, at the instruction `at`, is only on its way to running a program: a shell
+    /// or glibc's dynamic loader.
+    pub(crate) fn is_launching(&mut self, tracee: Tracee, at: u64) -> io::Result<bool> {
+        let (process, binaries, _) = self.process(tracee)?;
+        Ok(process.is_shell || process.code_at(at, tracee, binaries)?.is_loader)
     }
 
     /// The stack of `tracee`, which is stopped or inside the call that it had `registers` for.
@@ -201,7 +214,9 @@ impl Process {
         let mut stack = Vec::with_capacity(MOST_UNWOUND);
         while let Some(frame) = next.filter(|_| stack.len() < MOST_UNWOUND) {
             let address = frame.address_for_lookup();
-            let Some((binary, bias)) = self.binary_at(address, tracee, binaries)? else { break };
+            let Some((binary, bias)) = self.code_at(address, tracee, binaries)?.binary else {
+                break;
+            };
             stack.push((binary, address.wrapping_sub(bias)));
             let caller = self.unwinder.unwind_frame(frame, &mut state, cache, &mut read);
             next = caller.ok().flatten().and_then(FrameAddress::from_return_address);
@@ -209,28 +224,31 @@ impl Process {
         Ok(stack)
     }
 
-    fn binary_at(
+    fn code_at(
         &mut self,
         address: u64,
         tracee: Tracee,
         binaries: &mut Binaries,
-    ) -> io::Result<Option<(BinaryId, u64)>> {
+    ) -> io::Result<Code> {
         let here = Span::at(address, 1);
         if let Some(code) = self.code.iter().find(|code| code.addresses.overlap(here).is_some()) {
-            return Ok(code.binary);
+            return Ok(*code);
         }
         let mapping = tracee
             .mappings()?
             .into_iter()
             .find(|mapping| mapping.addresses.overlap(here).is_some());
         let addresses = mapping.as_ref().map_or(here, |mapping| mapping.addresses);
+        let name = mapping.as_ref().and_then(|mapping| mapping.path.file_name());
+        let is_loader = name.is_some_and(|name| name.as_encoded_bytes().starts_with(b"ld-linux"));
         let binary = mapping.filter(|mapping| mapping.executable).and_then(|mapping| {
             let id = binaries.load(&mapping)?;
             let (module, bias) = binaries.get(id).module(&mapping)?;
             self.unwinder.add_module(module);
             Some((id, bias))
         });
-        self.code.push(Code { addresses, binary });
-        Ok(binary)
+        let code = Code { addresses, binary, is_loader };
+        self.code.push(code);
+        Ok(code)
     }
 }

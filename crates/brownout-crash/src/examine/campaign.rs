@@ -47,6 +47,8 @@ pub(super) struct Campaign {
     reported: u64,
     unfired: Vec<String>,
     findings: u64,
+    /// Whether any fault was passed over because one like it had failed.
+    passed_over: bool,
     /// How many states had been explored and rejected before it.
     before: (u64, u64),
 }
@@ -63,6 +65,7 @@ impl Campaign {
             reported: 0,
             unfired: Vec::new(),
             findings: 0,
+            passed_over: false,
             before: (tally.explored, tally.rejected),
         }
     }
@@ -76,6 +79,7 @@ impl Campaign {
             if found.contains(&id) {
                 self.leaders -= u64::from(attempt.leads);
                 self.reached.insert(attempt.site);
+                self.passed_over = true;
             } else if ids.insert(id) || !attempt.leads {
                 batch.push(attempt);
             } else {
@@ -109,15 +113,10 @@ impl Campaign {
                 ..*attempt
             };
             self.leaders += u64::from(attempt.leads);
-            // It waits until every site has had its turn.
-            self.queue.insert(
-                if attempt.leads {
-                    self.queue.iter().take_while(|other| other.leads).count()
-                } else {
-                    self.queue.len()
-                },
-                lasting,
-            );
+            // A leader's waits only until each site has had a turn.
+            let ahead =
+                self.queue.iter().take(self.sites.len()).take_while(|other| other.leads).count();
+            self.queue.insert(if attempt.leads { ahead } else { self.queue.len() }, lasting);
         }
         true
     }
@@ -195,7 +194,7 @@ impl Examination<'_> {
                     .note("calls", some_of(&campaign.unfired)),
             );
         }
-        if campaign.fired == 0 && campaign.findings == 0 {
+        if campaign.fired == 0 && !campaign.passed_over {
             let remedy = if unfired > 0 {
                 "Make it do the same each time that it runs".to_owned()
             } else {
@@ -203,13 +202,20 @@ impl Examination<'_> {
             };
             voice.say(id, Status::CouldNotRun, format!("no fault fired in {subject}. {remedy}"));
         } else if campaign.findings == 0 && tally.flakes.is_empty() {
-            let states = counted(states, "new state");
-            let how = if rejected == 0 {
-                format!("{states} checked")
-            } else {
-                format!("of {states}, {rejected} fail for causes that are reported above")
+            let besides = if campaign.passed_over { " unlike those reported above" } else { "" };
+            let how = match (states, rejected) {
+                (0, _) => "every state that they left had been checked already".to_owned(),
+                (_, 0) => format!("{} checked", counted(states, "new state")),
+                _ => format!(
+                    "of {}, {rejected} fail for causes that are reported above",
+                    counted(states, "new state")
+                ),
             };
-            voice.say(id, Status::Pass, format!("{subject} loses nothing to {faults}: {how}"));
+            voice.say(
+                id,
+                Status::Pass,
+                format!("{subject} loses nothing to {faults}{besides}: {how}"),
+            );
         }
     }
 }

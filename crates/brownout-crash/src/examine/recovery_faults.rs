@@ -202,15 +202,20 @@ impl Examination<'_> {
         if !self.take_in(campaign, attempt, firing, reported) {
             return Ok(None);
         }
-        let judgement =
-            Judgement { rejection: judgement.against(wreck.class.as_ref()), ..judgement };
+        let is_news = !self.found.contains(&attempt.id());
+        let rejection = match judgement.against(wreck.class.as_ref()) {
+            Some(rejection) if is_news && !self.recurs(wreck, &attempt.fault, &rejection)? => {
+                return Ok(None);
+            }
+            rejection => rejection,
+        };
         self.checker.tally.judged += 1;
-        self.checker.tally.add_explored(&judgement);
+        self.checker.tally.add_explored(&Judgement { rejection: rejection.clone(), ..judgement });
         let episode = trial.ok().map(|trial| Timeline::new(trial.recording.trace)).transpose()?;
         let episode =
             episode.map(|timeline| Episode::recovery(timeline, Some(attempt.fault.clone()), wreck));
-        let Some(rejection) = judgement.rejection else { return Ok(episode) };
-        if self.found.contains(&attempt.id()) || !self.recurs(wreck, &attempt.fault, &rejection)? {
+        let Some(rejection) = rejection else { return Ok(episode) };
+        if !is_news {
             return Ok(None);
         }
         let at_end = |episode: &Arc<Episode>| {

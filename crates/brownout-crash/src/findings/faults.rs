@@ -55,7 +55,7 @@ pub(super) fn sentence(fault: &Fault, timeline: Option<&Timeline>) -> String {
     let (address, op) = (&fault.address, timeline.and_then(Timeline::fault));
     let place = op.map_or(String::new(), |op| format!("operation {op}, "));
     format!(
-        "{} ({place}such call {} by {})",
+        "{} ({place}call {} of its kind by {})",
         clause(fault, timeline),
         address.occurrence,
         printable(address.process.as_bytes())
@@ -81,7 +81,10 @@ pub(super) fn remedy(fault: &Fault) -> &'static str {
         (_, "fsync" | "fdatasync" | "msync" | "syncfs") => {
             "acknowledge nothing after a failed sync. Another sync cannot make up for it, as the kernel has dropped the pages: write them again, or stop"
         }
-        (_, "stat" | "access" | "open" | "readdir" | "read" | "readlink") => {
+        (_, "read" | "readdir") => {
+            "a failed read is not the end of the data, or damage to repair: report it and change nothing"
+        }
+        (_, "stat" | "access" | "open" | "readlink") => {
             "take only ENOENT to mean absent. On any other error, report it and change nothing"
         }
         _ => {

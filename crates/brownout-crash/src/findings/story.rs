@@ -67,13 +67,18 @@ pub(crate) fn last_intact(
     else {
         return Ok("never in this run".to_owned());
     };
-    let harm =
-        (point < timeline.end()).then(|| format!(", until {}", mention(timeline, OpId(point.0))));
+    if point == timeline.end() {
+        return Ok(
+            "to the end: the files are still good, and a recovery that nothing disturbs passes"
+                .to_owned(),
+        );
+    }
+    let harm = mention(timeline, OpId(point.0));
     Ok(match point.last_op() {
         Some(op) => {
-            format!("after {} of the {run}{}", mention(timeline, op), harm.unwrap_or_default())
+            format!("after {} of the {run}, until {harm}", mention(timeline, op))
         }
         None if episode.after.is_some() => BEFORE_RECOVERY.to_owned(),
-        None => format!("at the start of the workload{}", harm.unwrap_or_default()),
+        None => format!("at the start of the workload, until {harm}"),
     })
 }

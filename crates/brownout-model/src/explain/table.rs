@@ -30,7 +30,14 @@ pub fn listing(timeline: &Timeline) -> impl Iterator<Item = String> {
 
 /// `op` in a few words, for a sentence.
 pub fn mention(timeline: &Timeline, op: OpId) -> String {
-    format!("operation {op} ({} {})", call(timeline, op), object(timeline, op))
+    let what = match timeline.change(op) {
+        Change::Fault { .. } => "the fault".to_owned(),
+        Change::FailedSync { .. } => {
+            format!("the failed {} of {}", call(timeline, op), timeline.path(op))
+        }
+        _ => format!("{} {}", call(timeline, op), object(timeline, op)),
+    };
+    format!("operation {op} ({what})")
 }
 
 /// The injected fault and the operations that came next, as the lines of a table.

@@ -19,6 +19,8 @@ use crate::units::{OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Tier {
     Extremes,
+    /// All is lost but the last operation. That one state tests its order against all before it.
+    Newest,
     ByKind,
     OneLost,
     OneKept,
@@ -26,15 +28,29 @@ enum Tier {
     Mixed,
 }
 
-const TIERS: [Tier; 6] =
-    [Tier::Extremes, Tier::ByKind, Tier::OneLost, Tier::OneKept, Tier::Torn, Tier::Mixed];
+/// Each tier, and whether it is for the points at which a promise has just been made or for the
+/// others. Those with a state or two for each point come first, so a small budget reaches every point.
+const TURNS: [(Tier, bool); 13] = [
+    (Tier::Extremes, true),
+    (Tier::ByKind, true),
+    (Tier::Newest, false),
+    (Tier::Extremes, false),
+    (Tier::OneLost, true),
+    (Tier::ByKind, false),
+    (Tier::Torn, true),
+    (Tier::OneKept, true),
+    (Tier::OneLost, false),
+    (Tier::Torn, false),
+    (Tier::OneKept, false),
+    (Tier::Mixed, true),
+    (Tier::Mixed, false),
+];
 
 pub(super) fn offer_all(explorer: &mut Explorer<'_, '_>) -> Flow {
     let timeline = explorer.durability.timeline();
     let classes = point_classes(explorer.durability, explorer.focus);
-    // A promise has just been made at these, so they come first.
     let (promising, ordinary): (Vec<&Vec<Point>>, Vec<&Vec<Point>>) =
-        classes.iter().partition(|class| {
+        spread(classes.len()).map(|index| &classes[index]).partition(|class| {
             class[0] == timeline.end() || class[0].last_op().is_some_and(|op| timeline.is_ack(op))
         });
     if explorer.focus.has_point(Point(0)) {
@@ -43,14 +59,13 @@ pub(super) fn offer_all(explorer: &mut Explorer<'_, '_>) -> Flow {
     let mut reach = 1;
     loop {
         let mut more = classes.iter().any(|class| class.len() > reach);
-        for group in [&promising, &ordinary] {
-            for tier in TIERS {
-                for (rank, &point) in
-                    group.iter().flat_map(|class| class.iter().take(reach).enumerate())
-                {
-                    let targets = reach / 2 / (rank + 1)..reach / (rank + 1);
-                    more |= offer_tier(explorer, tier, point, targets)?;
-                }
+        for (tier, at_promises) in TURNS {
+            let group = if at_promises { &promising } else { &ordinary };
+            for (rank, &point) in
+                group.iter().flat_map(|class| class.iter().take(reach).enumerate())
+            {
+                more |=
+                    offer_tier(explorer, tier, point, reach / 2 / (rank + 1)..reach / (rank + 1))?;
             }
         }
         if !more {
@@ -68,7 +83,7 @@ fn offer_tier(
     point: Point,
     ranks: Range<usize>,
 ) -> std::ops::ControlFlow<(), bool> {
-    let whole_point = matches!(tier, Tier::Extremes | Tier::ByKind | Tier::Mixed);
+    let whole_point = matches!(tier, Tier::Extremes | Tier::Newest | Tier::ByKind | Tier::Mixed);
     if whole_point && ranks.start > 0 {
         return std::ops::ControlFlow::Continue(false);
     }
@@ -84,6 +99,12 @@ fn offer_tier(
         Tier::Extremes => {
             explorer.offer(point, &[])?;
             explorer.offer(point, &pending)?;
+        }
+        Tier::Newest => {
+            if let Some(op) = point.last_op().filter(|&op| pending.iter().any(|loss| loss.op == op))
+            {
+                explorer.offer(point, &durability.all_but(op, &pending, point))?;
+            }
         }
         Tier::ByKind => {
             explorer.offer(point, &data())?;

@@ -61,6 +61,10 @@ impl Observer {
         else {
             return Ok(None);
         };
+        // Their memory says nothing of the user's program, and a shell that has none can spin for ever.
+        if sight.path.is_none() && self.origins.is_launching(tracee, registers.instruction)? {
+            return Ok(None);
+        }
         let seen = self.sighting(tracee, &sight)?;
         let Mode::Inject(fault) = &self.mode else {
             if self.injector.sightings.len() == MOST_SIGHTINGS {

@@ -3,10 +3,16 @@
 
 mod bad_input;
 mod checking;
+mod compound;
 mod evidence;
+mod faults;
 mod findings;
 mod heuristic;
+mod large;
+mod outcomes;
+mod project;
 mod recorder;
 mod reports;
 mod safety;
+mod servers;
 mod support;

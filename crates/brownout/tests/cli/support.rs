@@ -194,6 +194,16 @@ impl Ran {
         self.is("FAIL")
     }
 
+    /// The text that the check `id` has under `label`.
+    #[track_caller]
+    pub(crate) fn note(&self, id: &str, label: &str) -> &str {
+        let check = self.json["checks"].as_array().unwrap().iter().find(|check| check["id"] == id);
+        let notes = check.and_then(|check| check["notes"].as_array());
+        let note = notes.and_then(|notes| notes.iter().find(|note| note["label"] == label));
+        note.and_then(|note| note["text"].as_str())
+            .unwrap_or_else(|| panic!("{id} has no {label}:\n{}", self.text))
+    }
+
     pub(crate) fn count(&self, name: &str) -> u64 {
         self.json["counts"][name].as_u64().unwrap()
     }

@@ -1,0 +1,68 @@
+//! Phases, paths, budgets and receipts.
+
+use crate::support::{Lab, SAFE, SETUP};
+
+/// Saves `f` safely, and `g` carelessly, in phases of their own.
+const TWO_SAVES: &str = "set -e; echo first; echo new > t; sync t; mv t f; sync .; echo second; echo new > g; sync g; echo done";
+const BOTH: [&str; 4] = [
+    "--setup",
+    "echo old > f; echo old > g",
+    "--check",
+    "grep -qxE 'old|new' f && grep -qxE 'old|new' g",
+];
+
+#[test]
+fn crashes_and_faults_keep_to_the_phase_or_the_paths() {
+    let lab = Lab::new();
+    let test = |options: &[&str]| lab.crash(&[&BOTH, options].concat(), TWO_SAVES);
+    test(&["--phase-start", "sec*"]).is("FAIL");
+    test(&["--only-path", "g"]).is("FAIL");
+    test(&["--phase-start", "first", "--phase-end", "second"])
+        .is("PASS")
+        .says("from a line \"first\" up to a line \"second\"");
+    test(&["--only-path", "f", "--inject", "enospc"]).is("PASS").says("at the paths f");
+    test(&["--phase-start", "third"]).is("COULD-NOT-RUN").says("\"first\", \"second\", \"done\"");
+    test(&["--only-path", "h"]).is("COULD-NOT-RUN").says("matches nothing that changes");
+    test(&["--phase-end", "first", "--only-path", "g"])
+        .is("COULD-NOT-RUN")
+        .says("no crash point in common");
+}
+
+#[test]
+fn a_time_budget_ends_a_space_that_has_no_end_and_says_that_it_does_not_repeat() {
+    let workload = format!("for n in $(seq 40); do echo $n > junk$n; done; {SAFE}");
+    let ran = Lab::new()
+        .save(&["--max-time", "1s"], &workload)
+        .is("PASS")
+        .says("does not repeat exactly")
+        .says("sampled");
+    assert!(ran.count("states_checked_count") > 0);
+}
+
+#[test]
+fn one_careless_save_in_a_long_loop_is_found_with_a_small_budget() {
+    let workload = "for n in $(seq 3000); do echo $n >> log; echo ok; [ $n != 1700 ] || { echo new > f; sync f; }; done";
+    let ran = Lab::new().crash(
+        &["--setup", SETUP, "--check", "grep -qxE 'old|new' f", "--max-states", "40"],
+        workload,
+    );
+    ran.is("FAIL").says("the truncation of f");
+}
+
+#[test]
+fn a_receipt_counts_the_work_and_points_out_idle_syncs() {
+    let ran = Lab::new().save(&[], "dd if=f of=copy bs=3 status=none; rm copy; echo new > t; sync t; sync t; mv t f; sync .; echo saved").is("PASS");
+    let names = [
+        "opens",
+        "reads",
+        "writes",
+        "file_syncs",
+        "directory_syncs",
+        "idle_syncs",
+        "renames",
+        "removes",
+    ];
+    assert_eq!(names.map(|name| ran.count(&format!("{name}_count"))), [7, 3, 3, 2, 1, 1, 1, 1]);
+    assert_eq!([ran.count("read_bytes"), ran.count("written_bytes")], [4, 8]);
+    ran.says("1 sync made nothing durable");
+}

@@ -1,0 +1,127 @@
+//! Outcomes, refusals, roles and generations.
+
+use crate::support::{Lab, Ran, SAFE, SETUP};
+
+const IN_PLACE: &str = "echo new > f; sync f";
+const CLASSIFY: &str = r#"case $(cat f) in new) echo committed ;; old) echo rolled-back ;; *) echo refused Torn ;; esac > "$BROWNOUT_OUTCOME""#;
+
+#[test]
+fn outcomes_are_counted_and_a_refusal_passes_only_if_it_is_allowed() {
+    let lab = Lab::new();
+    let options = ["--setup", SETUP, "--check", CLASSIFY];
+    lab.crash(&options, IN_PLACE).is("FAIL").says("Refusals are not allowed");
+    let ran = lab
+        .crash(&[&options[..], &["--allow-refusals"]].concat(), IN_PLACE)
+        .is("PASS")
+        .says("refused Torn. Refusals are allowed");
+    let counts = ["committed", "rolled_back", "refused"]
+        .map(|class| ran.count(&format!("states_{class}_count")));
+    assert_eq!(
+        (counts[0], counts[1], counts.iter().sum()),
+        (1, 1, ran.count("states_checked_count"))
+    );
+}
+
+#[test]
+fn a_check_that_refuses_everything_or_writes_no_known_outcome_cannot_run() {
+    let test = |check: &str| {
+        Lab::new()
+            .crash(&["--setup", SETUP, "--allow-refusals", "--check", check], SAFE)
+            .is("COULD-NOT-RUN")
+    };
+    test("echo refused Always > \"$BROWNOUT_OUTCOME\"").says("the uncrashed result is refused");
+    test("echo refused > \"$BROWNOUT_OUTCOME\"").says("the type of the error");
+}
+
+#[test]
+fn an_interrupted_recovery_must_end_as_the_uninterrupted_one_does() {
+    let test = |recover: &str| {
+        let options = ["--depth", "2", "--setup", SETUP, "--recover", recover, "--check", CLASSIFY];
+        Lab::new().crash(&options, "echo new > t; sync t; mv t log; sync .")
+    };
+    test("[ ! -e log ] || mv log f").is("PASS");
+    test("[ ! -e log ] || { mv log taken; sync .; mv taken f; }")
+        .is("FAIL")
+        .says("rolled back, where the recovery that nothing disturbs ends as committed");
+}
+
+#[track_caller]
+fn with_roles(roles: &[&str], recover: &str, workload: &str) -> (Lab, Ran) {
+    let (lab, setup) =
+        (Lab::new(), "echo 7 > counter; echo k1 > key; echo 1 > a; echo 1 > b; cp a index");
+    let options = [
+        "--evidence",
+        "evidence",
+        "--setup",
+        setup,
+        "--recover",
+        recover,
+        "--check",
+        "grep -q '^[12]$' a && test -s index",
+    ];
+    let ran = lab.crash(&[&options, roles].concat(), workload);
+    (lab, ran)
+}
+
+#[test]
+fn an_authority_may_not_become_a_default() {
+    let (roles, recover) =
+        (["--role", "mutable-authority=counter"], "grep -qs '^[0-9]$' counter || echo 0 > counter");
+    with_roles(&[], recover, "echo 8 > counter; sync counter").1.is("PASS");
+    let (lab, ran) = with_roles(&roles, recover, "echo 8 > counter; sync counter");
+    ran.is("FAIL").says("counter is a mutable authority, and has become the default");
+    lab.run(&["replay", "evidence"]).is("FAIL").says("has become the default");
+    with_roles(&roles, recover, "echo 8 > t; sync t; mv t counter")
+        .1
+        .is("PASS")
+        .says("mutable-authority: counter");
+}
+
+#[test]
+fn a_secret_may_not_be_made_anew_and_the_source_of_truth_may_not_vanish() {
+    let ran = with_roles(
+        &["--role", "secret-authority=key"],
+        "[ -s key ] || date +%N > key",
+        "rm key; echo k2 > t; sync t; mv t key",
+    )
+    .1;
+    ran.is("FAIL").says("key is a secret authority").says("the secret ones too");
+    with_roles(&["--role", "Source-of-Truth=b"], "true", "rm b; echo 2 > t; sync t; mv t b")
+        .1
+        .is("FAIL")
+        .says("b is a source of truth, and has gone");
+}
+
+#[test]
+fn a_generation_is_all_old_or_all_new() {
+    let workload = "for n in a b; do echo 2 > $n.new; sync $n.new; done; sync .; touch go; sync .; mv a.new a; mv b.new b; sync .; rm go";
+    with_roles(&["--generation", "a,b"], "true", workload)
+        .1
+        .is("FAIL")
+        .says("the generation a,b is neither all old nor all new");
+    let roll_forward = "[ ! -e go ] || for n in a b; do [ ! -e $n.new ] || mv $n.new $n; done";
+    with_roles(&["--generation", "{a,b}"], roll_forward, workload).1.is("PASS");
+}
+
+#[test]
+fn a_cache_must_be_able_to_vanish() {
+    let (roles, workload) = (["--role", "derived-cache=index"], "echo 2 > t; sync t; mv t a");
+    with_roles(&roles, "cp a index", workload).1.is("PASS").says("the derived caches can vanish");
+    let (lab, ran) = with_roles(&roles, "true", workload);
+    ran.finds(&["crash/roles/cache-needed"]);
+    lab.run(&["replay", "evidence"]).finds(&["crash/roles/cache-needed"]);
+    lab.run(&["replay", "evidence", "--recover", "cp a index"]).is("PASS");
+}
+
+#[test]
+fn the_built_in_rule_leaves_a_diagnostic_alone_and_a_glob_must_match() {
+    let (lab, workload) = (Lab::new(), format!("seq 500 > trace.log; {SAFE}"));
+    lab.crash(&["--setup", SETUP], &workload).is("FAIL");
+    lab.crash(&["--setup", SETUP, "--role", "diagnostic=*.log"], &workload).is("PASS");
+    lab.crash(&["--setup", SETUP, "--role", "source-of-truth=g"], SAFE)
+        .is("COULD-NOT-RUN")
+        .says("matches no file");
+    lab.crash(&["--setup", SETUP, "--role", "diagnostic=*", "--role", "source-of-truth=f"], SAFE)
+        .is("COULD-NOT-RUN")
+        .says("Give it one");
+}

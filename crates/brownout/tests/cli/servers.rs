@@ -1,0 +1,94 @@
+//! `--serve`, on real servers.
+
+use std::path::Path;
+
+use crate::support::{Lab, Ran, available, has};
+
+fn example(name: &str) -> String {
+    format!("{}/../../examples/{name}", env!("CARGO_MANIFEST_DIR"))
+}
+
+#[track_caller]
+fn run(lab: &Lab, name: &str, options: &[&str]) -> Ran {
+    lab.run(&[&["run", "--config", &format!("{}/brownout.toml", example(name))], options].concat())
+}
+
+#[test]
+fn postgresql_keeps_its_commits_unless_fsync_is_off() {
+    if !available(Path::new("/usr/lib/postgresql").is_dir(), "Debian's postgresql") {
+        return;
+    }
+    let lab = Lab::new();
+    // The server drops to another user, who must reach the scratch space.
+    std::fs::set_permissions(lab.path(""), std::os::unix::fs::PermissionsExt::from_mode(0o711))
+        .unwrap();
+    run(&lab, "postgresql", &["safe", "--max-states", "30"]).is("PASS").says("by postgres");
+    run(&lab, "postgresql", &["unsafe", "--max-states", "10"])
+        .is("FAIL")
+        .says("the write to cluster/pg_wal/");
+}
+
+#[test]
+fn redis_keeps_its_writes_only_if_it_always_syncs() {
+    if !has("redis-server") {
+        return;
+    }
+    let (lab, id) = (Lab::new(), "crash/unsafe/lost-write/appendonlydir/appendonly.aof.#.incr.aof");
+    run(&lab, "redis", &["--max-states", "30", "--evidence", "evidence"])
+        .finds(&[id])
+        .says("all 25 states pass");
+    lab.run(&["replay", "evidence"]).finds(&[id]);
+    // With no repair, it will not start on a log that ends in zeros.
+    lab.run(&["crash", "--trace", "evidence/safe", "--recover", "true"])
+        .is("FAIL")
+        .says("server said");
+}
+
+#[test]
+fn servers_on_one_fixed_port_do_not_meet_and_their_recovery_can_be_disturbed() {
+    if !has("redis-server") {
+        return;
+    }
+    let step = |words: &str| format!("BROWNOUT_PORT=6399 exec {}/kv {words}", example("redis"));
+    let [init, serve, ready, repair, check, write] =
+        ["init", "serve --appendfsync always", "ready", "repair", "check", "write 3"].map(step);
+    let steps = [
+        "--jobs",
+        "3",
+        "--setup",
+        &init,
+        "--serve",
+        &serve,
+        "--ready",
+        &ready,
+        "--recover",
+        &repair,
+        "--check",
+        &check,
+    ];
+    let ran = Lab::new()
+        .crash(
+            &[&steps[..], &["--depth", "2", "--inject", "enospc", "--max-states", "75"]].concat(),
+            &write,
+        )
+        .is("PASS");
+    assert!(
+        ran.count("faults_fired_count") > 5
+            && ran.count("recoveries_crashed_count") > 0
+            && !ran.text.contains("one at a time")
+    );
+}
+
+#[test]
+fn a_server_that_dies_or_is_never_ready_cannot_be_tested() {
+    let test = |serve: &str, ready: &str| {
+        Lab::new()
+            .crash(&["--workload-timeout", "1", "--serve", serve, "--ready", ready], "true")
+            .is("COULD-NOT-RUN")
+    };
+    test("echo no config; exit 4", "false")
+        .says("the server exited with status 4")
+        .says("no config");
+    test("sleep 100", "false").says("never became ready");
+    test("sleep 100", "./missing").says("the ready command");
+}
