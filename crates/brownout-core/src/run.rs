@@ -120,6 +120,14 @@ impl Run {
         self.stream().expectations.leave_out(prefix);
     }
 
+    /// Whether a check has failed, and was not expected to.
+    pub fn has_failed(&self) -> bool {
+        self.stream()
+            .events
+            .iter()
+            .any(|event| matches!(event, Event::Check(check) if check.status == Status::Fail))
+    }
+
     /// The number for the next check that can be replayed.
     pub fn next_finding(&self) -> u32 {
         let replayable =

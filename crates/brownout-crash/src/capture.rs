@@ -36,6 +36,11 @@ pub(crate) struct Caveat {
 }
 
 impl Caveat {
+    /// Whether it says that the server does not stop on SIGTERM, so that waiting for that is wasted.
+    pub(crate) fn is_deaf_server(&self) -> bool {
+        self.name == "server"
+    }
+
     pub(crate) fn report(&self, voice: Voice<'_>) {
         if self.warns {
             voice.say(&format!("recording/{}", self.name), Status::Warn, &self.text);

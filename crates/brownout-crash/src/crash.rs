@@ -61,13 +61,12 @@ pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
             ..check
         });
     };
-    let workload_limit = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_LIMIT);
     let plan = Plan {
         exploring: &options.exploring,
         seed: options.seed,
         jobs: options.jobs,
         timeout: options.checking.timeout,
-        workload_limit,
+        workload_timeout: options.workload_timeout,
     };
     examine(&site, &scenario, &timeline, plan, voice, &mut sink)?;
     if archive.is_open()

@@ -31,8 +31,13 @@ pub fn demo(role_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
     let command = |role: DemoRole| {
         Command(vec![program.clone().into(), role_command.into(), role.name().into()])
     };
-    let plan =
-        Plan { exploring: &Exploring::default(), seed, jobs, timeout: None, workload_limit: LIMIT };
+    let plan = Plan {
+        exploring: &Exploring::default(),
+        seed,
+        jobs,
+        timeout: None,
+        workload_timeout: None,
+    };
     // Reports findings with `status`. Says how many there were, unless the controls did not hold.
     let test = |role: DemoRole, voice: Voice<'_>, status: Status| -> Result<Option<u32>, Error> {
         let (site, steps) =

@@ -19,11 +19,11 @@ use brownout_core::{Check, Status};
 use brownout_model::{
     Budget, Diagnosis, Durability, Finding, Focus, Inquiry, Seed, Timeline, diagnose,
 };
-use brownout_record::FaultKind;
+use brownout_record::{FaultKind, Recording};
 
 use self::aim::Aim;
 use self::purse::Purse;
-pub(crate) use self::recovery_faults::try_fault;
+pub(crate) use self::recovery_faults::{CONFIRMATIONS, try_fault};
 pub(crate) use self::workload_faults::perform;
 use crate::checking::{Case, Checker, Staffing};
 use crate::episode::{Episode, Witness, Wreck, Wreckage};
@@ -43,7 +43,7 @@ pub(crate) struct Plan<'a> {
     pub(crate) seed: Seed,
     pub(crate) jobs: NonZeroUsize,
     pub(crate) timeout: Option<Duration>,
-    pub(crate) workload_limit: Duration,
+    pub(crate) workload_timeout: Option<Duration>,
 }
 
 /// Takes each finding, with what shows it.
@@ -65,6 +65,8 @@ struct Examination<'a> {
     /// Whether an exploration was given up.
     cut_short: bool,
     enumerating: Duration,
+    /// In operations.
+    longest_recovery: Option<usize>,
 }
 
 /// Runs the controls and, if they hold, every stage that `plan` asks for. Says whether they held.
@@ -118,6 +120,7 @@ pub(crate) fn examine<'a>(
         fired: BTreeSet::new(),
         cut_short: false,
         enumerating: Duration::ZERO,
+        longest_recovery: None,
     };
     let base = Arc::new(Episode::workload(Arc::clone(timeline), None, standard));
     let finished = this.run_stages(&base, depth);
@@ -169,6 +172,10 @@ impl Examination<'_> {
     /// Gives the next stage its share of the budget.
     fn begin_stage(&mut self) {
         self.checker.deadline = self.purse.open();
+    }
+
+    fn note_recovery(&mut self, recording: &Recording) {
+        self.longest_recovery = self.longest_recovery.max(Some(recording.trace.ops.len()));
     }
 
     /// Whether the stage has states and time left.

@@ -132,7 +132,19 @@ pub(crate) fn of_hang(id: String, fault: &Fault, hang: &Rejection) -> Check {
         hang,
         "",
     );
-    check.note("fix", "give up after a bounded number of tries, and report the error")
+    check.note("fix", "give up after a bounded number of tries, and report the error. If it does in the end, raise --workload-timeout")
+}
+
+/// A warning that under `fault` the workload leaves processes that have to be killed.
+pub(crate) fn of_lingering(id: String, fault: &Fault) -> Check {
+    Check::new(
+        id,
+        Status::Warn,
+        format!(
+            "when {}, its server or a process in the background does not stop",
+            faults::clause(fault, None)
+        ),
+    )
 }
 
 /// A recovery that was given a fault.

@@ -12,7 +12,7 @@ use brownout_record::Mode;
 
 use crate::checking::{Checker, Staffing, hang_limit};
 use crate::episode::{Exhibit, Witness, Wreck};
-use crate::examine::{perform, try_fault};
+use crate::examine::{CONFIRMATIONS, perform, try_fault};
 use crate::outcome::{Class, Rejection};
 use crate::scenario::DEFAULT_WORKLOAD_LIMIT;
 use crate::standard::{Casting, Standard};
@@ -158,19 +158,26 @@ fn repeat(
         }
         Witness::Recovery(wreck, fault) => {
             let (class, limit) = (class_of(Some(wreck))?, checker.limit);
-            match try_fault(checker.worker(), wreck, fault, limit)? {
-                Ok(trial) => {
-                    (trial.judgement.against(class.as_ref()), trial.recording.firing.is_some())
+            let (mut rejection, mut fired) = (None, false);
+            for _ in 0..CONFIRMATIONS {
+                if rejection.is_none() {
+                    let trial = try_fault(checker.worker(), wreck, fault, limit)?;
+                    fired |= trial.as_ref().is_ok_and(|trial| trial.recording.firing.is_some());
+                    rejection =
+                        trial.map_or_else(Some, |trial| trial.judgement.against(class.as_ref()));
                 }
-                Err(runaway) => (Some(runaway), true),
             }
+            (rejection, fired)
         }
         Witness::Hang(fault) => {
             let start = &timeline.trace().start;
             let usual = checker.worker().rerun(start, Mode::Plain, DEFAULT_WORKLOAD_LIMIT)?.elapsed;
-            match perform(checker.worker(), start, fault, hang_limit(usual))? {
-                Ok(performance) => (None, performance.recording.firing.is_some()),
-                Err(hang) => (Some(hang), true),
+            let limit = hang_limit(usual).max(checker.limit);
+            match perform(checker.worker(), start, fault, limit)? {
+                Ok(done) => {
+                    (done.failure.filter(Rejection::is_hang), done.recording.firing.is_some())
+                }
+                Err(runaway) => (Some(runaway), true),
             }
         }
     };

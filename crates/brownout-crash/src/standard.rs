@@ -1,15 +1,17 @@
 //! What brownout itself requires of a state: the built-in rule, and what the files' roles imply.
 
+mod history;
 mod roles;
 mod rule;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use brownout_model::{Content, Timeline, Tree, TreePath};
 
+use self::history::History;
+pub(crate) use self::history::changed;
 pub(crate) use self::roles::Casting;
-use self::roles::History;
 use self::rule::Rule;
 pub(crate) use self::rule::not_durable_at_exit;
 use crate::outcome::Rejection;
@@ -35,8 +37,8 @@ pub(crate) struct Standard {
     /// Whether the built-in rule stands in for a check.
     applies_rule: bool,
     history: History,
-    /// Whether it has taken in the versions of a second run.
-    pub(crate) is_widened: bool,
+    /// The shapes of the files that come out differently each time that the workload runs.
+    pub(crate) varying: BTreeSet<String>,
 }
 
 impl Standard {
@@ -46,7 +48,7 @@ impl Standard {
             applies_rule: !has_check,
             history: History::new(timeline, &casting),
             casting: Arc::new(casting),
-            is_widened: false,
+            varying: BTreeSet::new(),
         }
     }
 
@@ -65,11 +67,11 @@ impl Standard {
         self.history.defaults.extend(made);
     }
 
-    /// The standard for another run of a workload that writes different bytes each time.
-    pub(crate) fn for_rerun(&self, timeline: &Timeline) -> Self {
+    /// The standard for a run with a fault, in which the files of some shapes are `varying`.
+    pub(crate) fn for_rerun(&self, timeline: &Timeline, varying: &BTreeSet<String>) -> Self {
         Self {
-            history: self.history.with_rerun(timeline, &self.casting),
-            is_widened: true,
+            history: self.history.with_rerun(timeline, &self.casting, varying),
+            varying: varying.clone(),
             ..self.clone()
         }
     }

@@ -40,8 +40,8 @@ pub(crate) struct Worker<'a> {
     outcome_is_blank: bool,
     /// Whether commands run under a tracer that notes where they write. None if they must not.
     pub(crate) notes_writes: Option<bool>,
-    /// How long a server is given to stop after a check.
-    grace: Duration,
+    /// About how long the server takes to be ready.
+    start_time: Duration,
     /// Of the last state.
     pub(crate) slowest_step: Duration,
 }
@@ -89,7 +89,8 @@ impl<'a> Worker<'a> {
             room,
             outcome_is_blank: false,
             notes_writes: None,
-            grace: serving::FIRST_GRACE,
+            start_time: Duration::ZERO,
+
             slowest_step: Duration::ZERO,
         }
     }

@@ -37,6 +37,15 @@ impl Focus {
         self.points_left_out = left_out.collect();
     }
 
+    /// A focus on the end of `timeline` alone. If this one leaves that out, nothing is lost there.
+    #[must_use]
+    pub fn at_end(&self, timeline: &Timeline) -> Self {
+        let end = timeline.end();
+        let ops_spared =
+            if self.has_point(end) { self.ops_spared.clone() } else { vec![true; end.index()] };
+        Self { points_left_out: vec![true; end.index()], ops_spared }
+    }
+
     /// Narrows it to `first` and the points after it.
     pub fn keep_from(&mut self, first: Point) {
         self.points_left_out.resize(self.points_left_out.len().max(first.index()), false);

@@ -206,7 +206,8 @@ impl Timeline {
         &self.last_paths[inode.index()]
     }
 
-    pub(crate) fn origin(&self, op: OpId) -> &Origin {
+    /// Who did `op`.
+    pub fn origin(&self, op: OpId) -> &Origin {
         &self.trace.origins[self.trace.ops[op.index()].origin.0 as usize]
     }
 

@@ -113,7 +113,11 @@ pub(crate) enum Call {
     },
     SyncAll,
     SyncFilesystem(i32),
-    Hint(i32),
+    Hint {
+        fd: i32,
+        /// The bytes whose errors it waits for, and so takes from the next sync.
+        awaited: Option<Span>,
+    },
     Map {
         fd: i32,
         writable: bool,
@@ -138,8 +142,10 @@ pub(crate) struct Entry {
 
 impl Entry {
     fn number(&self) -> i64 {
-        let (Trap::Always(number) | Trap::AnyBit { number, .. } | Trap::Equal { number, .. }) =
-            self.trap;
+        let (Trap::Always(number)
+        | Trap::Feigned(number)
+        | Trap::AnyBit { number, .. }
+        | Trap::Equal { number, .. }) = self.trap;
         number
     }
 }
@@ -310,7 +316,11 @@ const CHANGES: &[Entry] = &[
     always(SYS_fdatasync, "fdatasync", |a| Call::Sync { fd: a[0] as i32, scope: SyncScope::Data }),
     always(SYS_sync, "sync", |_| Call::SyncAll),
     always(SYS_syncfs, "syncfs", |a| Call::SyncFilesystem(a[0] as i32)),
-    always(SYS_sync_file_range, "sync_file_range", |a| Call::Hint(a[0] as i32)),
+    always(SYS_sync_file_range, "sync_file_range", |a| Call::Hint {
+        fd: a[0] as i32,
+        awaited: (a[3] as u32 & (SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WAIT_AFTER) != 0)
+            .then(|| if a[2] == 0 { Span { start: a[1].min(Span::ALL.end), ..Span::ALL } } else { Span::at(a[1], a[2]) }),
+    }),
 
     any_bit(SYS_mmap, 3, MAP_SHARED, "store", |a| match a[3] as i32 & MAP_ANONYMOUS {
         0 => Call::Map { fd: a[4] as i32, writable: a[2] as i32 & PROT_WRITE != 0 },

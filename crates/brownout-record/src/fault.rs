@@ -177,6 +177,11 @@ pub struct Fault {
 }
 
 impl Fault {
+    /// Whether it fills the disk or the quota, so that if it lasts it strikes every write.
+    pub(crate) fn spreads(&self) -> bool {
+        matches!(self.kind, FaultKind::Enospc | FaultKind::Edquot)
+    }
+
     /// Whether `seen` is like the call that it strikes, whichever occurrence it is.
     pub fn fits(&self, seen: &Sighting) -> bool {
         let Address { process, call, path, .. } = &self.address;

@@ -174,7 +174,7 @@ impl Observer {
             Call::Sync { .. }
             | Call::SyncAll
             | Call::SyncFilesystem(_)
-            | Call::Hint(_)
+            | Call::Hint { .. }
             | Call::SyncMapping(_) => self.enter_sync(tracee, call)?.map(Intent::Sync),
             Call::Map { fd, writable } => self.enter_map(tracee, fd, writable)?.map(Intent::Map),
             Call::MakeWritable(addresses) => {
@@ -287,6 +287,19 @@ impl Watcher for Observer {
             }
             Some(Strike::Tampered(tamper)) => Some(tamper),
             None if intent.is_none() => return Ok(None),
+            None if self.is_needless_sync(tracee, call)? => {
+                let Some((intent, registers)) = intent
+                    .zip(found(tid.registers().and_then(|now| tid.skip_call(0).map(|()| now)))?)
+                else {
+                    return Ok(None);
+                };
+                let done = Return {
+                    tracee,
+                    call: entry.name,
+                    registers: Registers { result: 0, ..registers },
+                };
+                return self.fulfil(done, intent).map(|()| None);
+            }
             None => None,
         };
         found(self.proceed(tid, entry.name, intent.as_mut()))?;

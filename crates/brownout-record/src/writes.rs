@@ -9,7 +9,7 @@ use std::{fs, io};
 
 use brownout_disk::Written;
 use brownout_model::Span;
-use brownout_sys::ptrace::{Registers, Syscall, Tid};
+use brownout_sys::ptrace::{Registers, Syscall, Tid, Trap};
 
 use crate::calls::{self, Call};
 use crate::session::Watcher;
@@ -30,7 +30,14 @@ impl Supervisor {
         programs: Vec<Program>,
         noted: bool,
     ) -> Result<Self, RecordError> {
-        let traps = if noted { calls::traps(&Mode::Plain) } else { Vec::new() };
+        // No power cut follows, and a server can spend most of its start in syncs.
+        let syncs =
+            [libc::SYS_fsync, libc::SYS_fdatasync, libc::SYS_sync_file_range, libc::SYS_syncfs];
+        let traps = [
+            syncs.map(Trap::Feigned).into(),
+            if noted { calls::traps(&Mode::Plain) } else { Vec::new() },
+        ]
+        .concat();
         let (session, written) = Session::start(surroundings, programs, traps, move |_| {
             Writes(noted.then(Written::new))
         })?;

@@ -18,6 +18,12 @@ const LOOKAHEAD: usize = 4;
 /// The fewest and the most new states for the crashes of one run.
 const STATES_PER_RUN: [u64; 2] = [3, 500];
 
+/// How many runs to make at once, if the longest is known to have `operations`. That bounds their
+/// memory. It does not depend on the number of cores, so no result does.
+pub(super) fn batch_size(operations: Option<usize>) -> usize {
+    operations.map_or(2, |operations| (100_000 / operations.max(1)).clamp(1, 32))
+}
+
 pub(super) struct Attempt {
     pub(super) fault: Fault,
     pub(super) site: u64,

@@ -8,7 +8,7 @@ use brownout_model::Timeline;
 use brownout_record::Mode;
 
 use super::Examination;
-use super::recovery_faults::BATCH;
+use super::campaign::batch_size;
 use crate::episode::{Episode, Witness, Wreck};
 use crate::voice::counted;
 use crate::{Error, findings};
@@ -31,7 +31,9 @@ impl Examination<'_> {
         while recorded < wrecks.len() && self.can_go_on() {
             let batch = &wrecks[recorded
                 ..wrecks.len().min(
-                    recorded + BATCH.min(self.purse.left().div_ceil(STATES_PER_RUN[0]) as usize),
+                    recorded
+                        + batch_size(self.longest_recovery)
+                            .min(self.purse.left().div_ceil(STATES_PER_RUN[0]) as usize),
                 )];
             let recordings = self.checker.in_time(batch, |worker, wreck| {
                 worker.record_recovery(&wreck.exhibit, Mode::Plain, limit)
@@ -41,6 +43,7 @@ impl Examination<'_> {
                     break;
                 }
                 recorded += 1;
+                self.note_recovery(&recording);
                 let (timeline, judged) =
                     (Timeline::new(recording.trace)?, self.checker.tally.judged);
                 if timeline.ops().any(|op| timeline.changes_tree(op)) {

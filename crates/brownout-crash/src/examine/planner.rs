@@ -10,6 +10,7 @@ use xxhash_rust::xxh3::xxh3_64;
 /// Each fault costs a whole run. A site is repeated until those runs have made about this many calls.
 const CALLS_PER_SITE: usize = 20_000;
 const REPEATS: [usize; 2] = [2, 64];
+const MOST_BOUNTY: usize = 100_000;
 
 pub(super) struct Planned {
     pub(super) fault: Fault,
@@ -69,19 +70,28 @@ fn urgency(call: &str) -> u8 {
     }
 }
 
-/// The faults of `kinds` for those `sightings` that are `wanted`, in the order to try them.
+/// The faults of `kinds` for those `sightings` that are `wanted`, in the order to try them. A
+/// `bounty` of runs pays for more repeats than are usual.
 pub(super) fn plan(
     sightings: &[Sighting],
     stability: &Stability<'_>,
     kinds: &[FaultKind],
     wanted: impl Fn(&Sighting) -> bool,
+    bounty: usize,
 ) -> Vec<Planned> {
     let repeats = (CALLS_PER_SITE / sightings.len().max(1)).clamp(REPEATS[0], REPEATS[1]);
     // Each fault goes with its rank, its call's urgency, how many kinds that call has had, and its position.
     let mut planned: Vec<((usize, usize, u8, usize), Planned)> = Vec::new();
     let mut kinds_tried: HashMap<usize, usize> = HashMap::new();
-    for kind in FaultKind::ALL.into_iter().filter(|kind| kinds.contains(kind)) {
-        for (site, calls) in sites(sightings, stability, kind, &wanted) {
+    let (sequels, kinds) =
+        (sequels(sightings), FaultKind::ALL.into_iter().filter(|kind| kinds.contains(kind)));
+    let sites: Vec<(FaultKind, HashMap<u64, Calls>)> =
+        kinds.map(|kind| (kind, sites(sightings, &sequels, stability, kind, &wanted))).collect();
+    let repeats = repeats
+        + bounty.min(MOST_BOUNTY)
+            / sites.iter().map(|(_, sites)| sites.len()).sum::<usize>().max(1);
+    for (kind, sites) in sites {
+        for (site, calls) in sites {
             for (rank, (index, occurrence)) in
                 spread(calls.len()).take(repeats).map(|nth| calls[nth]).enumerate()
             {
@@ -112,16 +122,32 @@ type Likeness<'a> = (&'a str, &'a str, Option<&'a str>);
 /// The positions of some calls, and the occurrence that each has in its address.
 type Calls = Vec<(usize, u32)>;
 
+/// For each sync, the next call that its process makes to change anything. An interpreter makes all its
+/// syncs from one place, and this tells that of a commit from that of a compaction.
+fn sequels(sightings: &[Sighting]) -> Vec<&'static str> {
+    let mut next: HashMap<&str, &'static str> = HashMap::new();
+    let mut sequels = vec![""; sightings.len()];
+    for (seen, sequel) in sightings.iter().zip(&mut sequels).rev() {
+        match urgency(seen.call) {
+            0 => *sequel = next.get(&*seen.process).copied().unwrap_or("write"),
+            1 => drop(next.insert(&seen.process, seen.call)),
+            _ => {}
+        }
+    }
+    sequels
+}
+
 /// The calls of each site of `kind`.
 fn sites(
     sightings: &[Sighting],
+    sequels: &[&str],
     stability: &Stability<'_>,
     kind: FaultKind,
     wanted: impl Fn(&Sighting) -> bool,
 ) -> HashMap<u64, Calls> {
     let mut by_path: HashMap<(&str, &str, Option<&TreePath>), u32> = HashMap::new();
     let mut by_shape: HashMap<Likeness<'_>, u32> = HashMap::new();
-    let mut calls: HashMap<(Likeness<'_>, u64), Calls> = HashMap::new();
+    let mut calls: HashMap<(Likeness<'_>, u64, &str), Calls> = HashMap::new();
     let next = |count: &mut u32| {
         *count += 1;
         *count
@@ -135,7 +161,7 @@ fn sites(
             let occurrence =
                 if matches!(stability.describe(seen), PathMatch::Exact(_)) { exact } else { loose };
             calls
-                .entry(((&seen.process, seen.call, shape), seen.callers))
+                .entry(((&seen.process, seen.call, shape), seen.callers, sequels[index]))
                 .or_default()
                 .push((index, occurrence));
         }
@@ -171,8 +197,13 @@ mod tests {
     /// Which call of a third run each planned fault strikes.
     fn struck(runs: [Vec<Sighting>; 3]) -> Vec<usize> {
         let tree = Tree::new(Attrs::default());
-        let planned =
-            plan(&runs[0], &Stability::new(&tree, &runs[0], &runs[1]), &[FaultKind::Eio], |_| true);
+        let planned = plan(
+            &runs[0],
+            &Stability::new(&tree, &runs[0], &runs[1]),
+            &[FaultKind::Eio],
+            |_| true,
+            0,
+        );
         let strike = |planned: &Planned| {
             let mut fitting =
                 (0..runs[2].len()).filter(|&index| planned.fault.fits(&runs[2][index]));
@@ -199,9 +230,9 @@ mod tests {
     }
 
     #[test]
-    fn a_long_loop_is_struck_at_its_ends_and_a_rare_call_comes_before_the_repeats() {
+    fn a_long_loop_is_struck_at_its_ends_and_a_rare_call_and_its_sync_come_before_the_repeats() {
         let mut calls = [("write", "log"), ("fsync", "log")].repeat(10_000);
         calls.insert(10_000, ("rename", "db"));
-        assert_eq!(struck([(); 3].map(|()| run(&calls))), [1, 0, 10_000, 20_000, 19_999]);
+        assert_eq!(struck([(); 3].map(|()| run(&calls))), [1, 9_999, 0, 10_000, 20_000, 19_999]);
     }
 }

@@ -37,6 +37,11 @@ impl Purse {
         self.left
     }
 
+    /// How many states the user has given this stage beyond the usual.
+    pub(super) fn bounty(&self) -> usize {
+        self.left.saturating_sub(USUAL_STATES) as usize
+    }
+
     pub(super) fn spend(&mut self, states: u64) {
         let spent = states.min(self.left);
         self.left -= spent;

@@ -10,21 +10,21 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::Examination;
 use super::aim::Aim;
-use super::campaign::{Attempt, Campaign, unless_runaway};
+use super::campaign::{Attempt, Campaign, batch_size, unless_runaway};
 use super::planner::{Planned, Stability, plan};
 use crate::episode::{Episode, Witness, Wreck};
 use crate::outcome::{Judgement, Rejection};
 use crate::worker::{Trial, Worker};
 use crate::{Error, findings};
 
-/// Recoveries are run this many at a time.
-pub(super) const BATCH: usize = 32;
+/// States are surveyed this many at a time.
+const BATCH: usize = 32;
 /// One state is surveyed for this many of the budget, and surveys take at most this fraction of the time.
 const SURVEY_DIVISOR: u32 = 4;
 const MOST_ATTEMPTS: u64 = 100_000;
 /// A fault strikes a threaded program a little differently each time, so a failure has this many
 /// chances to happen again.
-const CONFIRMATIONS: u32 = 3;
+pub(crate) const CONFIRMATIONS: u32 = 3;
 
 /// Recovers from `wreck` with `fault`. What does not end is all that is said of it.
 pub(crate) fn try_fault(
@@ -60,7 +60,7 @@ fn survey(
         second.as_ref().map_or(&first.sightings, |second| &second.sightings),
     );
     let timeline = Timeline::new(first.trace)?;
-    let planned = plan(&first.sightings, &stability, kinds, aim.calls(&timeline, false));
+    let planned = plan(&first.sightings, &stability, kinds, aim.calls(&timeline, false), 0);
     let sites: BTreeSet<u64> =
         planned.iter().map(|planned| planned.site).chain([timeline.behaviour()]).collect();
     Ok((planned, xxh3_64(&sites.into_iter().flat_map(u64::to_le_bytes).collect::<Vec<u8>>())))
@@ -90,7 +90,10 @@ impl Examination<'_> {
         self.checker.announce("injecting faults into recovery");
         let (mut campaign, limit) = (self.plan_recoveries(wrecks, crashed)?, self.checker.limit);
         while self.can_go_on() {
-            let batch = campaign.next_batch(BATCH.min(self.purse.left() as usize), &self.found);
+            let batch = campaign.next_batch(
+                batch_size(self.longest_recovery).min(self.purse.left() as usize),
+                &self.found,
+            );
             let cases: Vec<(&Attempt, &Arc<Wreck>)> = batch
                 .iter()
                 .filter_map(|attempt| Some((attempt, attempt.wreck.as_ref()?)))
@@ -106,6 +109,7 @@ impl Examination<'_> {
                     break;
                 }
                 self.purse.spend(1);
+                trial.iter().for_each(|trial| self.note_recovery(&trial.recording));
                 let passed = self.assess_trial(&mut campaign, attempt, wreck, trial)?;
                 if let Some(episode) = passed.filter(|episode| {
                     crashed && episode.timeline.ops().any(|op| episode.timeline.changes_tree(op))

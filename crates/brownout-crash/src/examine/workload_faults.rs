@@ -1,28 +1,28 @@
 //! Runs the workload again with one fault at a time, and crashes each run.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use brownout_model::{Focus, Timeline, Tree};
-use brownout_record::{Fault, Mode};
+use brownout_core::Check;
+use brownout_model::{Cause, Change, Finding, Focus, OpId, Timeline, Tree};
+use brownout_record::{Fault, Firing, Mode};
 
 use super::Examination;
-use super::campaign::{Attempt, Campaign, unless_runaway};
+use super::campaign::{Attempt, Campaign, batch_size, unless_runaway};
 use super::planner::{Stability, plan};
 use crate::checking::hang_limit;
 use crate::episode::{Episode, Witness};
 use crate::outcome::Rejection;
-use crate::standard::files_of;
+use crate::scenario::DEFAULT_WORKLOAD_LIMIT;
+use crate::standard::{changed, files_of};
 use crate::worker::{Performance, Worker};
 use crate::{Error, findings};
 
-/// Runs are made in batches of up to this many, or of this many operations. Neither depends on the
-/// number of cores, so no result does.
-const BATCH: [usize; 2] = [32, 100_000];
 /// How many states each faulted run hands on to have their recoveries disturbed.
 pub(super) const WRECKS_PER_RUN: usize = 3;
 
-/// Runs the workload with `fault`. If it hangs, and does so again when given longer, that is all that is said.
+/// Runs the workload with `fault`, and again with longer if it hangs. One that runs away leaves no recording.
 pub(crate) fn perform(
     worker: &mut Worker<'_>,
     start: &Tree,
@@ -30,49 +30,47 @@ pub(crate) fn perform(
     limit: Duration,
 ) -> Result<Result<Performance, Rejection>, Error> {
     let mut once = |limit: Duration| {
-        let performance =
-            unless_runaway("workload", worker.rerun(start, Mode::Inject(fault.clone()), limit))?;
-        Ok::<_, Error>(
-            performance.and_then(|done| {
-                done.failure.clone().filter(Rejection::is_hang).map_or(Ok(done), Err)
-            }),
-        )
+        unless_runaway("workload", worker.rerun(start, Mode::Inject(fault.clone()), limit))
     };
-    once(limit)?.map_or_else(|_| once(limit.saturating_mul(2)), |done| Ok(Ok(done)))
+    match once(limit)? {
+        Ok(done) if done.failure.as_ref().is_some_and(Rejection::is_hang) => {
+            once(limit.saturating_mul(2))
+        }
+        done => Ok(done),
+    }
 }
 
-/// What two runs with no fault have shown.
-struct Survey {
-    campaign: Campaign,
+/// What the workload does with no fault.
+struct Habits {
     /// When a run has hung.
     limit: Duration,
-    /// Whether the files that brownout itself judges come out differently each time.
-    varies: bool,
+    /// The shapes of those files that brownout itself judges and that come out differently each time.
+    varying: BTreeSet<String>,
+    /// Whether it leaves processes that have to be killed.
+    lingers: bool,
 }
 
 impl Examination<'_> {
     pub(super) fn workload_faults(&mut self, base: &Arc<Episode>) -> Result<(), Error> {
         self.begin_stage();
         self.checker.announce("injecting faults");
-        let Survey { mut campaign, limit, varies } = self.survey(base)?;
-        let (start, size) = (
-            &base.timeline.trace().start,
-            (BATCH[1] / base.timeline.end().index().max(1)).clamp(1, BATCH[0]),
-        );
+        let (mut campaign, habits) = self.survey(base)?;
+        let (start, size) =
+            (&base.timeline.trace().start, batch_size(Some(base.timeline.end().index())));
         while self.can_go_on() {
             let batch = campaign.next_batch(size.min(self.purse.left() as usize), &self.found);
             if batch.is_empty() {
                 break;
             }
-            let runs = self
-                .checker
-                .in_time(&batch, |worker, attempt| perform(worker, start, &attempt.fault, limit))?;
+            let runs = self.checker.in_time(&batch, |worker, attempt| {
+                perform(worker, start, &attempt.fault, habits.limit)
+            })?;
             for (attempt, run) in batch.iter().zip(runs) {
                 if self.purse.left() == 0 {
                     break;
                 }
                 let judged = self.checker.tally.judged;
-                self.assess(base, &mut campaign, attempt, run, varies)?;
+                self.assess(base, &mut campaign, attempt, run, &habits)?;
                 self.purse.spend((self.checker.tally.judged - judged).max(1));
             }
         }
@@ -80,10 +78,13 @@ impl Examination<'_> {
         Ok(())
     }
 
-    fn survey(&mut self, base: &Episode) -> Result<Survey, Error> {
-        let (start, most) = (&base.timeline.trace().start, self.plan.workload_limit);
-        let mut runs = Vec::new();
-        for Performance { recording, failure, elapsed, .. } in self.checker.share_out(
+    fn survey(&mut self, base: &Episode) -> Result<(Campaign, Habits), Error> {
+        let (start, most) = (
+            &base.timeline.trace().start,
+            self.plan.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_LIMIT),
+        );
+        let (mut runs, mut lingers) = (Vec::new(), false);
+        for Performance { recording, failure, elapsed, lingered } in self.checker.share_out(
             &[(); 2],
             || false,
             |worker, ()| worker.rerun(start, Mode::Survey, most),
@@ -92,6 +93,7 @@ impl Examination<'_> {
                 let remedy = "This was when it ran again with no fault, from the same data. Make it depend on nothing that its first run changes or uses up.";
                 return Err(Error::Step { step, ending, remedy: remedy.to_owned(), output: said });
             }
+            lingers |= lingered;
             runs.push((Timeline::new(recording.trace)?, recording.sightings, elapsed));
         }
         let ((timeline, sightings, _), (_, again, _)) = (&runs[0], &runs[runs.len() - 1]);
@@ -104,9 +106,11 @@ impl Examination<'_> {
                 standard.concerns(path) && !standard.casting.is_expendable(path)
             })
         };
-        let varies = !standard.is_empty()
-            && runs.iter().any(|(timeline, ..)| result(timeline) != result(&base.timeline));
-        if varies && self.checker.scenario.steps.check.is_none() {
+        let judged = runs.iter().filter(|_| !standard.is_empty());
+        let varying: BTreeSet<String> = judged
+            .flat_map(|(timeline, ..)| changed(&result(timeline), &result(&base.timeline)))
+            .collect();
+        if !varying.is_empty() && self.checker.scenario.steps.check.is_none() {
             let cause = "the workload writes other bytes each time, so the built-in rule cannot tell damage from them. Give a --check";
             return Err(Error::Unrepeatable(cause.to_owned()));
         }
@@ -115,6 +119,7 @@ impl Examination<'_> {
             &Stability::new(start, sightings, again),
             &self.plan.exploring.inject,
             self.aim.calls(timeline, true),
+            self.purse.bounty(),
         );
         let sites = planned.iter().map(|planned| planned.site).collect();
         let attempts = planned.into_iter().map(|planned| Attempt {
@@ -124,11 +129,11 @@ impl Examination<'_> {
             wreck: None,
         });
         let slowest = runs.iter().map(|(.., elapsed)| *elapsed).max().unwrap_or_default();
-        Ok(Survey {
-            campaign: Campaign::new(attempts.collect(), sites, &self.checker.tally),
-            limit: hang_limit(slowest).min(most),
-            varies,
-        })
+        let limit = self.plan.workload_timeout.unwrap_or(hang_limit(slowest).min(most));
+        Ok((
+            Campaign::new(attempts.collect(), sites, &self.checker.tally),
+            Habits { limit, varying, lingers },
+        ))
     }
 
     fn assess(
@@ -137,35 +142,34 @@ impl Examination<'_> {
         campaign: &mut Campaign,
         attempt: &Attempt,
         run: Result<Performance, Rejection>,
-        varies: bool,
+        habits: &Habits,
     ) -> Result<(), Error> {
         let fault = &attempt.fault;
-        let Performance { recording, failure, .. } = match run {
-            Ok(performance) => performance,
-            Err(hang) => {
-                self.take_in(
-                    campaign,
-                    attempt,
-                    Some(brownout_record::Firing { recurs: false }),
-                    false,
-                );
-                self.report_fault(
-                    campaign,
-                    findings::of_hang(attempt.id(), fault, &hang),
-                    &Witness::Hang(fault.clone()),
-                );
-                return Ok(());
-            }
+        let (firing, failure) = match &run {
+            Ok(done) => (done.recording.firing, done.failure.clone()),
+            Err(runaway) => (Some(Firing { recurs: false }), Some(runaway.clone())),
         };
-        if !self.take_in(campaign, attempt, recording.firing, failure.is_some()) {
+        let hang = failure.clone().filter(|failure| run.is_err() || failure.is_hang());
+        if !self.take_in(campaign, attempt, firing, failure.is_some() && hang.is_none()) {
             return Ok(());
         }
-        let timeline = Arc::new(Timeline::new(recording.trace)?);
-        let standard = if varies {
-            Arc::new(base.standard.for_rerun(&timeline))
-        } else {
-            Arc::clone(&base.standard)
+        let (Ok(Performance { recording, lingered, .. }), None) = (run, &hang) else {
+            hang.inspect(|hang| {
+                self.report_fault(
+                    campaign,
+                    findings::of_hang(attempt.id(), fault, hang),
+                    &Witness::Hang(fault.clone()),
+                )
+            });
+            return Ok(());
         };
+        // A server may refuse to stop until its data is safe, so this is only a warning.
+        let id = format!("{}/left-running", attempt.id());
+        if lingered && !habits.lingers && self.found.insert(id.clone()) {
+            self.checker.aside(|| self.voice.check(findings::of_lingering(id, fault)));
+        }
+        let timeline = Arc::new(Timeline::new(recording.trace)?);
+        let standard = Arc::new(base.standard.for_rerun(&timeline, &habits.varying));
         let (focus, allowance) =
             (self.aim.workload(&timeline), campaign.allowance(attempt, self.purse.left()));
         self.crash_faulted(
@@ -182,7 +186,7 @@ impl Examination<'_> {
         &mut self,
         campaign: &mut Campaign,
         attempt: &Attempt,
-        firing: Option<brownout_record::Firing>,
+        firing: Option<Firing>,
         reported: bool,
     ) -> bool {
         self.fired.extend(firing.map(|_| attempt.fault.kind));
@@ -193,13 +197,30 @@ impl Examination<'_> {
     pub(super) fn report_fault(
         &mut self,
         campaign: &mut Campaign,
-        check: brownout_core::Check,
+        check: Check,
         witness: &Witness,
     ) {
         if !self.found.contains(&check.id) {
             campaign.note_finding();
             self.report(check, witness);
         }
+    }
+
+    /// What fails with no fault is not the fault's doing. But if the user has excused that, it must
+    /// not excuse the loss of what a failed sync dropped.
+    fn is_the_faults(&self, timeline: &Timeline, finding: &Finding<Rejection>) -> bool {
+        let is_known = self.found.contains(&finding.id)
+            || self.found.contains(&findings::later_id(&finding.id, false));
+        let was_dropped = |lost: OpId| {
+            let mut later = (lost.0..finding.crash.point.0).map(OpId);
+            later.any(|op| {
+                matches!(timeline.change(op), Change::FailedSync { .. })
+                    && timeline.path(op) == timeline.path(lost)
+            })
+        };
+        !is_known
+            || (!self.voice.run.has_failed()
+                && matches!(finding.cause, Cause::NotDurable { loss, .. } if was_dropped(loss.op)))
     }
 
     /// Crashes `episode`, which is the run of `attempt`: at its end, whatever the focus, and then from the fault on.
@@ -212,8 +233,7 @@ impl Examination<'_> {
         attempt: &Attempt,
     ) -> Result<(), Error> {
         let (timeline, explored) = (&episode.timeline, self.checker.tally.explored);
-        let mut at_end = Focus::default();
-        at_end.keep_from(timeline.end());
+        let at_end = focus.at_end(timeline);
         timeline.fault().inspect(|fault| focus.keep_from(fault.after()));
         for (focus, share) in [(at_end, allowance.div_ceil(3).max(2)), (focus, allowance)] {
             let states =
@@ -222,11 +242,8 @@ impl Examination<'_> {
                 break;
             }
             let mut diagnosis = self.probe(episode, focus, states, false)?;
-            // What fails with no fault is not the fault's doing.
-            let is_new = |id: &str| {
-                !self.found.contains(id) && !self.found.contains(&findings::later_id(id, false))
-            };
-            if let Some(finding) = diagnosis.findings.iter().find(|finding| is_new(&finding.id))
+            if let Some(finding) =
+                diagnosis.findings.iter().find(|finding| self.is_the_faults(timeline, finding))
                 && let Some(wreck) =
                     self.confirmed(episode, finding, diagnosis.stopped.is_some())?
             {

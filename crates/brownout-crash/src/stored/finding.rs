@@ -40,8 +40,8 @@ struct StoredCrash {
     rerun: Option<u32>,
     /// The fault that that run had.
     fault: Option<StoredFault>,
-    /// Whether the versions of files that it wrote are as good as those of the first recording.
-    own_versions: bool,
+    /// The shapes of the files that come out differently each time that the workload runs.
+    varying: BTreeSet<String>,
     /// How many operations had happened.
     point: u32,
     /// Each operation's index from 0, and what of it was lost.
@@ -127,7 +127,7 @@ impl StoredCrash {
         Self {
             rerun,
             fault: wreck.episode.fault.as_ref().map(StoredFault::new),
-            own_versions: wreck.episode.after.is_none() && wreck.episode.standard.is_widened,
+            varying: wreck.episode.standard.varying.clone(),
             point: wreck.crash.point.0,
             lost: wreck.crash.lost.iter().map(|loss| (loss.op.0, part(loss.part))).collect(),
         }
@@ -216,8 +216,8 @@ impl StoredWitness {
                 }
                 (None, timeline) => {
                     let timeline = timeline.map_or_else(|| Arc::clone(first), Arc::new);
-                    let standard = if crash.own_versions {
-                        Arc::new(standard.for_rerun(&timeline))
+                    let standard = if fault.is_some() {
+                        Arc::new(standard.for_rerun(&timeline, &crash.varying))
                     } else {
                         Arc::clone(standard)
                     };

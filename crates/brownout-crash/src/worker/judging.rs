@@ -224,6 +224,15 @@ impl Worker<'_> {
                 .map(|ending| self.failure("server", ending, session.output(server)))
                 .transpose()?
                 .or(failure);
+            // One that runs as a daemon has no status to be seen.
+            if died.is_none() && session.falls_idle(Duration::ZERO)? {
+                failure = failure.map(|failure| {
+                    Rejection::by(
+                        "server",
+                        format!("[it had stopped, and the check failed] {}", failure.said),
+                    )
+                });
+            }
         }
         session.map(|session| self.dismiss(session)).transpose()?;
         if let Some(failure) = failure {

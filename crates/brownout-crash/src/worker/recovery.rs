@@ -90,7 +90,9 @@ impl Worker<'_> {
         }
         let setback =
             if reported.is_some() { self.recover_again(session, second, limit)? } else { None };
-        if session.falls_idle(Duration::ZERO)? {
+        if session.falls_idle(Duration::ZERO)?
+            && (self.scenario.steps.server.is_none() || setback.is_some())
+        {
             let recording = recorder.finish()?;
             let judgement = setback.map_or_else(
                 || self.check(exhibit, None, Cast::default(), Procedure::Full, limit),

@@ -9,7 +9,7 @@ use brownout_record::{Mode, Program, Recording, Session};
 use brownout_sys::Ending;
 
 use super::Worker;
-use super::serving::{FIRST_GRACE, death};
+use super::serving::{self, death};
 use crate::outcome::Rejection;
 use crate::{Error, stdin};
 
@@ -75,7 +75,7 @@ impl Worker<'_> {
                 false
             }
             // What it does on its way out can be crashed too, and may be what saves its data.
-            _ if scenario.steps.server.is_some() => !session.stop(FIRST_GRACE)?,
+            _ if scenario.steps.server.is_some() => !session.stop(serving::GRACE)?,
             _ => !session.falls_idle(GRACE)?,
         };
         let elapsed = started.elapsed();

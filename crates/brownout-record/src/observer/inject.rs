@@ -52,7 +52,7 @@ impl Observer {
         call: Call,
         arguments: [u64; 6],
     ) -> Result<Option<Strike>, RecordError> {
-        let elsewhere = matches!(&self.mode, Mode::Inject(fault) if fault.address.call != name && !matches!(call, Call::Grow { .. }));
+        let elsewhere = matches!(&self.mode, Mode::Inject(fault) if fault.address.call != name && !matches!(call, Call::Grow { .. }) && !(fault.spreads() && self.injector.firing.is_some()));
         if elsewhere || self.switches.disarmed.load(Ordering::SeqCst) {
             return Ok(None);
         }
@@ -74,12 +74,14 @@ impl Observer {
             self.injector.sightings.push(Sighting { callers, ..seen });
             return Ok(None);
         };
-        self.injector.fitting = self.injector.fitting.saturating_add(u32::from(fault.fits(&seen)));
-        let Some(repeat) = self
-            .injector
-            .fitting
-            .checked_sub(fault.address.occurrence)
-            .filter(|_| fault.fits(&seen))
+        let fits = fault.fits(&seen)
+            || (fault.spreads()
+                && self.injector.firing.is_some()
+                && seen.kinds.has(fault.kind)
+                && matches!(call, Call::Write { .. } | Call::Copy { .. } | Call::Allocate { .. }));
+        self.injector.fitting = self.injector.fitting.saturating_add(u32::from(fits));
+        let Some(repeat) =
+            self.injector.fitting.checked_sub(fault.address.occurrence).filter(|_| fits)
         else {
             return Ok(None);
         };

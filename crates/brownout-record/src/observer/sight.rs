@@ -91,7 +91,7 @@ impl Observer {
             Call::Look(target) | Call::Resize { target, .. } | Call::Attr { target, .. } => {
                 self.locate(tracee, target.at)?
             }
-            Call::Allocate { fd, .. } | Call::Hint(fd) | Call::SyncFilesystem(fd) => {
+            Call::Allocate { fd, .. } | Call::Hint { fd, .. } | Call::SyncFilesystem(fd) => {
                 self.locate(tracee, descriptor(fd))?
             }
             Call::Sync { fd, .. } => {

@@ -1,15 +1,16 @@
 //! Calls that make changes durable, or seem to.
 
 use std::fs::Metadata;
+use std::io;
 use std::os::unix::fs::MetadataExt;
 
 use brownout_model::{Change, Point, Span, SyncScope};
 
 use super::{Observer, Return};
-use crate::RecordError;
 use crate::calls::Call;
 use crate::log::Caller;
 use crate::tracee::Tracee;
+use crate::{Mode, RecordError};
 
 pub(crate) struct Intent {
     /// One `msync` can cover several files.
@@ -17,6 +18,8 @@ pub(crate) struct Intent {
     began: Point,
     /// The file that it syncs, if that is outside the data directory.
     outside: Option<Metadata>,
+    /// For a hint, the bytes that are dropped if it fails.
+    awaited: Option<Span>,
 }
 
 impl Observer {
@@ -26,7 +29,7 @@ impl Observer {
         call: Call,
     ) -> Result<Option<Intent>, RecordError> {
         let metadata = match call {
-            Call::Sync { fd, .. } | Call::SyncFilesystem(fd) | Call::Hint(fd) => {
+            Call::Sync { fd, .. } | Call::SyncFilesystem(fd) | Call::Hint { fd, .. } => {
                 tracee.stat_descriptor(fd)?
             }
             _ => None,
@@ -40,10 +43,11 @@ impl Observer {
                         changes: Vec::new(),
                         began: self.log.now(),
                         outside: metadata,
+                        awaited: None,
                     }));
                 }
             },
-            Call::Hint(_) => inode.map(|inode| Change::Hint { inode }).into_iter().collect(),
+            Call::Hint { .. } => inode.map(|inode| Change::Hint { inode }).into_iter().collect(),
             Call::SyncMapping(addresses) => (self.mapped.files_at(tracee, addresses)?.into_iter())
                 .map(|(inode, span)| Change::Sync { inode, scope: SyncScope::Range(span) })
                 .collect(),
@@ -62,13 +66,26 @@ impl Observer {
             return Ok(None);
         }
         self.note_stores(None)?;
-        Ok(Some(Intent { changes, began: self.log.now(), outside: None }))
+        let awaited = if let Call::Hint { awaited, .. } = call { awaited } else { None };
+        Ok(Some(Intent { changes, began: self.log.now(), outside: None, awaited }))
+    }
+
+    /// Whether `call` is a sync of scratch space that is sure to succeed, in a run after the first.
+    /// There are thousands of those runs, and only the trace needs to know of it.
+    pub(super) fn is_needless_sync(&mut self, tracee: Tracee, call: Call) -> io::Result<bool> {
+        let (Call::Sync { fd, .. }, false) = (call, matches!(self.mode, Mode::First)) else {
+            return Ok(false);
+        };
+        let is_ours =
+            |file: Metadata| (file.is_file() || file.is_dir()) && self.log.inode(&file).is_some();
+        Ok(tracee.stat_descriptor(fd)?.is_some_and(is_ours)
+            && self.description(tracee, fd)?.is_some_and(|open| open.flags & libc::O_PATH == 0))
     }
 
     pub(super) fn leave_sync(
         &mut self,
         done: Return,
-        Intent { changes, began, outside }: Intent,
+        Intent { changes, began, outside, awaited }: Intent,
     ) -> Result<(), RecordError> {
         if let Some(metadata) = outside.filter(|_| done.registers.result == 0) {
             self.outside.synced(&metadata);
@@ -76,8 +93,15 @@ impl Observer {
             return Ok(());
         }
         let caller = self.process(done.tracee, done.call)?;
+        let as_sync = |change: Change| match (change, awaited) {
+            (Change::Hint { inode }, Some(span)) if done.registers.result < 0 => {
+                Change::Sync { inode, scope: SyncScope::Range(span) }
+            }
+            (change, _) => change,
+        };
         changes
             .into_iter()
+            .map(as_sync)
             .try_for_each(|change| self.synced(change, began, done.registers.result, caller))
     }
 

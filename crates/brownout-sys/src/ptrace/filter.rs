@@ -26,6 +26,8 @@ pub enum Trap {
     AnyBit { number: i64, argument: u32, bits: u32 },
     /// Those in which `argument` is `value`.
     Equal { number: i64, argument: u32, value: u32 },
+    /// None: each call with this number returns 0 and does nothing. It overrides the traps after it.
+    Feigned(i64),
 }
 
 fn program(traps: &[Trap]) -> Vec<sock_filter> {
@@ -45,6 +47,13 @@ fn program(traps: &[Trap]) -> Vec<sock_filter> {
         let (number, argument, test, value) = match *trap {
             Trap::Always(number) => {
                 program.extend([unless(BPF_JEQ, number as u32, 1), stop(0)]);
+                continue;
+            }
+            Trap::Feigned(number) => {
+                program.extend([
+                    unless(BPF_JEQ, number as u32, 1),
+                    op(BPF_RET, libc::SECCOMP_RET_ERRNO, 0, 0),
+                ]);
                 continue;
             }
             Trap::AnyBit { number, argument, bits } => (number, argument, BPF_JSET, bits),

@@ -1,6 +1,6 @@
 //! Measures `brownout crash` against its peers, in one run: `cargo bench --bench crash [NAME]`.
 //!
-//! It needs sqlite3, strace and GNU time. `docs/performance.md` has the method and the figures.
+//! It needs sqlite3, PostgreSQL, strace and GNU time. `docs/performance.md` has the method and the figures.
 #![allow(
     clippy::unwrap_used,
     clippy::print_stdout,
@@ -8,6 +8,8 @@
 )]
 
 mod enumeration;
+mod large;
+mod postgresql;
 mod recording;
 mod states;
 mod support;
@@ -27,8 +29,13 @@ fn main() {
         return;
     }
     let only = std::env::args().skip(1).find(|word| !word.starts_with('-'));
-    let benchmarks: [(&str, fn()); 3] =
-        [("states", states::run), ("recording", recording::run), ("enumeration", enumeration::run)];
+    let benchmarks: [(&str, fn()); 5] = [
+        ("states", states::run),
+        ("recording", recording::run),
+        ("enumeration", enumeration::run),
+        ("large", large::run),
+        ("postgresql", postgresql::run),
+    ];
     for (name, run) in
         benchmarks.into_iter().filter(|(name, _)| only.as_deref().is_none_or(|only| only == *name))
     {

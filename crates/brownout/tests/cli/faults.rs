@@ -29,6 +29,7 @@ fn each_kind_of_fault_finds_the_flaw_that_was_planted_for_it() {
     for (kind, flaw, id) in [
         ("eio", "sync", "failed-fsync/temporary"),
         ("eio", "sync-again", "failed-fsync/temporary"),
+        ("eio", "range", "failed-sync_file_range/temporary"),
         ("eio", "directory", "failed-fsync/."),
         ("enospc", "write", "failed-write/temporary"),
         ("edquot", "write", "failed-write/temporary"),
@@ -207,4 +208,44 @@ fn one_budget_bounds_all_stages_and_the_cores_change_nothing() {
         )
     };
     assert_eq!(test("1"), test("3"));
+}
+
+#[test]
+fn a_full_disk_stays_full_for_the_fallback() {
+    let workload = "set -e; if echo new > t; then sync t; mv t f; else echo new > u || true; sync u; mv u f; fi; sync .; echo saved";
+    Lab::new()
+        .save(&["--inject", "enospc"], workload)
+        .is("FAIL")
+        .says("the write of t fails with ENOSPC from then on");
+}
+
+#[test]
+fn an_expected_loss_does_not_excuse_an_ignored_sync_of_the_same_file() {
+    let lab = Lab::new();
+    fs::write(
+        lab.path("known.toml"),
+        "version = 1\n[[expect]]\nid = 'crash/lost-write/*'\nreason = 'the last one is lazy'\n",
+    )
+    .unwrap();
+    let check = r#"grep -q start log && while read -r line; do grep -q "$line" log || exit; done < "$BROWNOUT_ACKS""#;
+    let options = [
+        "--setup",
+        "echo start > log",
+        "--check",
+        check,
+        "--expect",
+        "known.toml",
+        "--inject",
+        "enospc",
+    ];
+    let test = |guard: &str| {
+        lab.crash(
+            &options,
+            &format!(
+                "set -e; echo one >> log; sync log {guard}; echo one; echo two >> log; echo two"
+            ),
+        )
+    };
+    test("").is("PASS");
+    test("|| true").finds(&["crash/inject/failed-fsync/log"]);
 }

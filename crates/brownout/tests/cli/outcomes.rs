@@ -125,3 +125,40 @@ fn the_built_in_rule_leaves_a_diagnostic_alone_and_a_glob_must_match() {
         .is("COULD-NOT-RUN")
         .says("Give it one");
 }
+
+#[test]
+fn what_a_fault_leaves_half_done_is_no_generation_though_the_bytes_vary() {
+    let options = [
+        "--setup",
+        "echo 1 > a; echo 1 > b",
+        "--check",
+        "grep -q '^[0-9]*$' a",
+        "--generation",
+        "a,b",
+        "--inject",
+        "eio",
+    ];
+    let recover = [
+        "--recover",
+        "set -e; ls | grep -qx go || exit 0; for n in $(ls | grep new); do mv $n ${n%.new}; done",
+    ];
+    let test = |on_error: &str| {
+        let workload = format!(
+            "set -e; for n in a b; do date +%N > $n.new; sync $n.new; done; sync .; touch go; sync .; mv a.new a; mv b.new b || {on_error}; sync .; rm go"
+        );
+        Lab::new()
+            .crash(&[&options[..], &recover[..], &["--max-states", "400"]].concat(), &workload)
+    };
+    let in_workload = |ran: Ran| {
+        ran.ids("fail")
+            .iter()
+            .filter(|id| id.starts_with("crash/inject/"))
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(in_workload(test("exit")), [""; 0]);
+    assert!(
+        in_workload(test("{ rm go; exit 1; }"))
+            .contains(&"crash/inject/failed-rename/b".to_owned())
+    );
+}

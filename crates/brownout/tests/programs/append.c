@@ -1,6 +1,7 @@
 // Adds a line to the file `f`, through a draft with a random name, and says so.
 //
 //   append [FLAW]   with no flaw it is correct
+#define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -55,6 +56,7 @@ int main(int argc, char **argv) {
     need(put >= 0);
     done = has("one-write") ? len : done + put;
   }
+  if (has("range")) sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
   need(fsync(file) == 0 || has("sync") || (has("sync-again") && fsync(file) == 0));
   need(rename(draft, "f") == 0);
   int dir = open(".", O_RDONLY);
