@@ -25,7 +25,7 @@ pub(super) struct History {
     pub(super) defaults: HashSet<(TreePath, u128)>,
     /// How many of the moments are those of the first run.
     first_moments: usize,
-    /// For a later run, the shapes of the files that differ from run to run, and the contents that
+    /// For a later run, the shapes of the files that differ from run to run, and the new contents that
     /// it left under any name. Recovery may finish putting one of those in place.
     varying: BTreeSet<String>,
     drafts: HashSet<u128>,
@@ -132,8 +132,12 @@ impl History {
             self.moments.windows(2).map(|pair| changed(&pair[0].1, &pair[1].1)).collect();
         let left =
             files_of(&timeline.tree_at(timeline.end()), |_| !varying.is_empty()).into_values();
-        wider.drafts =
-            left.filter(|digest| *digest != empty_digest() && !cut_off.contains(digest)).collect();
+        let known: HashSet<u128> = self.versions.iter().map(|(_, digest)| *digest).collect();
+        wider.drafts = left
+            .filter(|digest| {
+                *digest != empty_digest() && !cut_off.contains(digest) && !known.contains(digest)
+            })
+            .collect();
         wider.varying = varying.clone();
         let mut last = start.clone();
         for (acked, files) in moments(timeline, casting) {
