@@ -10,18 +10,18 @@ use std::time::Duration;
 
 use brownout_core::Status;
 use brownout_disk::{Mirror, Ownership, snapshot};
-use brownout_model::{Body, Change, Kind, Node, Timeline, printable};
-use brownout_record::{Mode, Outside, Reading};
-use brownout_sys::Ending;
+use brownout_model::{Body, Change, Kind, Mode, Node, Reading, Timeline, printable};
+use brownout_record::Outside;
+
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::command::Command;
-use crate::outcome::Rejection;
 use crate::scenario::Scenario;
 use crate::site::Site;
-use crate::voice::{Voice, some_of};
-use crate::worker::{GRACE, Performance, Worker};
+use crate::voice::Voice;
+use crate::worker::{GRACE, Worker, rejection};
+use brownout_examine::{Performance, Rejection, some_of};
 
 /// How long the ready command may take to say that no server is there yet.
 const PROBE_LIMIT: Duration = Duration::from_secs(2);
@@ -99,22 +99,21 @@ pub(crate) fn set_up(
         return Ok(());
     }
     site.require_room()?;
-    Err(failed(Rejection { step: "set-up", ending: Some(ending), said }, setup))
+    Err(failed(rejection("set-up", ending, said), setup))
 }
 
-fn failed(Rejection { step, ending, said }: Rejection, command: &Command) -> Error {
-    let ending = ending.unwrap_or(Ending::Exited(0));
-    let remedy = match (ending, step) {
-        (Ending::TimedOut(_), "server") => {
+fn failed(failure: Rejection, command: &Command) -> Error {
+    let remedy = match (failure.is_hang(), failure.step) {
+        (true, "server") => {
             "Check that --ready succeeds once it is up, or raise --workload-timeout.".to_owned()
         }
-        (Ending::TimedOut(_), _) => "If it needs longer, raise --workload-timeout.".to_owned(),
+        (true, _) => "If it needs longer, raise --workload-timeout.".to_owned(),
         (_, "server") => {
             format!("It must run until it is stopped: mend it.{}", command.path_hint())
         }
         _ => format!("It must succeed when nothing goes wrong: mend it.{}", command.path_hint()),
     };
-    Error::Step { step, ending, remedy, output: said }
+    failure.into_error(remedy).into()
 }
 
 /// What the first run of a workload gave.

@@ -10,14 +10,13 @@ use brownout_model::Timeline;
 
 use crate::capture::{Captured, capture, copy_in, set_up};
 use crate::command::{Command, Finder, Server};
-use crate::episode::Witness;
-use crate::examine::{Plan, examine};
-use crate::scenario::{DEFAULT_WORKLOAD_LIMIT, Scenario};
+use crate::scenario::Scenario;
 use crate::site::Site;
 use crate::stdin::Tee;
 use crate::stored::{self, Archive};
-use crate::voice::{Voice, prefix};
-use crate::{CrashOptions, Error, Role, Roles, Subject};
+use crate::voice::{Voice, check_of, prefix};
+use crate::{CrashOptions, Error, Role, Roles, Subject, crew};
+use brownout_examine::{DEFAULT_WORKLOAD_LIMIT, Plan, Remark, Witness, examine};
 
 /// Records the workload, or opens an earlier recording, and reports what a power loss does to it.
 pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
@@ -53,22 +52,23 @@ pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
     }
     let mut trouble = None;
     // A failure is still a failure if there is nowhere to keep it.
-    let mut sink = |check: Check, witness: &Witness| {
+    let mut sink = |finding: Remark, witness: &Witness| {
         let replay = archive.keep(witness).map_err(|error| trouble.get_or_insert(error)).ok();
         voice.check(Check {
             finding: replay.as_ref().map(|_| run.next_finding()),
             replay,
-            ..check
+            ..check_of(finding)
         });
     };
     let plan = Plan {
         exploring: &options.exploring,
         seed: options.seed,
-        jobs: options.jobs,
-        timeout: options.checking.timeout,
         workload_timeout: options.workload_timeout,
     };
-    examine(&site, &scenario, &timeline, plan, voice, &mut sink)?;
+    let terms = crew::terms(&scenario, options.checking.timeout);
+    let hire =
+        |records: bool| Ok(crew::hire(&site, &scenario, &timeline, options.jobs, records, run)?);
+    examine(&timeline, terms, plan, hire, brownout_examine::Voice(&voice), &mut sink)?;
     if archive.is_open()
         && scenario.roles.roles.iter().any(|(role, _)| *role == Role::SecretAuthority)
     {

@@ -16,11 +16,11 @@ use brownout_model::Seed;
 pub use self::ledger::{DemoRole, play_demo_role};
 use crate::capture::{Captured, capture, set_up};
 use crate::command::{Command, Steps};
-use crate::examine::{Plan, examine};
 use crate::scenario::Scenario;
 use crate::site::Site;
-use crate::voice::Voice;
-use crate::{Error, Exploring};
+use crate::voice::{Voice, check_of};
+use crate::{Error, Exploring, crew};
+use brownout_examine::{Plan, examine};
 
 const LIMIT: Duration = Duration::from_secs(60);
 
@@ -31,13 +31,7 @@ pub fn demo(role_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
     let command = |role: DemoRole| {
         Command(vec![program.clone().into(), role_command.into(), role.name().into()])
     };
-    let plan = Plan {
-        exploring: &Exploring::default(),
-        seed,
-        jobs,
-        timeout: None,
-        workload_timeout: None,
-    };
+    let plan = Plan { exploring: &Exploring::default(), seed, workload_timeout: None };
     // Reports findings with `status`. Says how many there were, unless the controls did not hold.
     let test = |role: DemoRole, voice: Voice<'_>, status: Status| -> Result<Option<u32>, Error> {
         let (site, steps) =
@@ -52,15 +46,16 @@ pub fn demo(role_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
         let Captured { timeline, reading, .. } =
             capture(&site, &scenario, Stdio::null(), LIMIT, voice)?;
         let mut findings = 0;
+        let (scenario, timeline) = (Scenario { reading, ..scenario }, Arc::new(timeline));
         let held = examine(
-            &site,
-            &Scenario { reading, ..scenario },
-            &Arc::new(timeline),
+            &timeline,
+            crew::terms(&scenario, None),
             plan,
-            voice,
-            &mut |check, _| {
+            |records| Ok(crew::hire(&site, &scenario, &timeline, jobs, records, run)?),
+            brownout_examine::Voice(&voice),
+            &mut |finding, _| {
                 findings += 1;
-                voice.check(Check { status, ..check });
+                voice.check(Check { status, ..check_of(finding) });
             },
         )?;
         Ok(held.then_some(findings))

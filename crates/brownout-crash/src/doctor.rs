@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use brownout_core::{Check, Run, Status};
 use brownout_disk::{Ownership, snapshot};
-use brownout_record::Mode;
+use brownout_model::Mode;
 use brownout_sys::KeeperError;
 
 use crate::Error;
@@ -14,7 +14,8 @@ use crate::capture::set_up;
 use crate::command::{Command, Finder};
 use crate::scenario::Scenario;
 use crate::site::Site;
-use crate::worker::{Performance, Worker};
+use crate::worker::Worker;
+use brownout_examine::Performance;
 
 const LIMIT: Duration = Duration::from_secs(30);
 

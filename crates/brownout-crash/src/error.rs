@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use brownout_disk::SnapshotError;
 use brownout_record::RecordError;
-use brownout_sys::{Ending, KeeperError};
+use brownout_sys::KeeperError;
 
 /// Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -13,6 +13,8 @@ use brownout_sys::{Ending, KeeperError};
 pub enum Error {
     #[error(transparent)]
     Core(#[from] brownout_core::Error),
+    #[error(transparent)]
+    Examine(#[from] brownout_examine::Error),
     #[error(transparent)]
     Record(#[from] RecordError),
     #[error(transparent)]
@@ -27,8 +29,6 @@ pub enum Error {
         "the disk that holds the scratch space {0:?} is full, so a failure there proves nothing. Free some space, or give --scratch another directory"
     )]
     ScratchFull(PathBuf),
-    #[error("the {step} {ending}. {remedy}{}", said(.output))]
-    Step { step: &'static str, ending: Ending, remedy: String, output: String },
     #[error(
         "the workload changed nothing in the data directory, so there is nothing to crash. That directory is its working \
          directory: have it keep its files there{0}"
@@ -51,18 +51,6 @@ pub enum Error {
     #[error("cannot find brownout's own binary: {0}. Check that /proc is mounted")]
     OwnProgram(io::Error),
     #[error(
-        "{0}. In a glob, put a bracket or a brace that stands for itself in brackets, as in [[]"
-    )]
-    Glob(#[from] globset::Error),
-    #[error("{what} {glob:?} matches {matches}, so nothing would be tested by it. {remedy}")]
-    NoMatch { what: &'static str, glob: String, matches: &'static str, remedy: String },
-    #[error(
-        "the phase and the paths that were chosen have no crash point in common. Widen one of them"
-    )]
-    EmptyFocus,
-    #[error("{path} has the roles {} and {}. Give it one", .roles[0], .roles[1])]
-    TwoRoles { path: String, roles: [&'static str; 2] },
-    #[error(
         "$BROWNOUT_OUTCOME holds {0:?}. Write `committed`, `rolled-back`, or `refused` and the type of the error"
     )]
     Outcome(String),
@@ -72,12 +60,18 @@ pub enum Error {
         "cannot keep the workload's stdin for running it again: {0}. Have the workload read a file that --setup makes"
     )]
     Stdin(io::Error),
-    #[error("faults cannot be injected: {0}")]
-    Unrepeatable(String),
     #[error("the project file {path:?} cannot be used: {cause}")]
     Project { path: PathBuf, cause: String },
 }
 
-fn said(output: &str) -> String {
-    if output.is_empty() { String::new() } else { format!("\nIt said: {output}") }
+impl From<Error> for brownout_examine::Error {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Examine(error) => error,
+            Error::Record(RecordError::Limit(limit)) => {
+                Self::Runaway { limit, cause: error.into() }
+            }
+            error => Self::Worker(error.into()),
+        }
+    }
 }

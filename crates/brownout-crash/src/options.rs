@@ -5,12 +5,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_model::{Model, Seed};
-use brownout_record::FaultKind;
-use serde::{Deserialize, Serialize};
-
-/// The most crashes in a row.
-pub const MOST_DEPTH: u32 = 8;
+use brownout_examine::{Exploring, Role, Roles};
+use brownout_model::{FaultKind, Model, Seed};
 
 /// Where the trace comes from.
 #[derive(Clone, Debug)]
@@ -38,78 +34,6 @@ pub struct CheckOptions {
     pub timeout: Option<Duration>,
     /// Where to make scratch space, if not with the temporary files.
     pub scratch: Option<PathBuf>,
-}
-
-/// What a file is to its program.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Role {
-    /// The data itself. It may not vanish.
-    SourceOfTruth,
-    /// State that nothing else can rebuild. It may not vanish or become a default.
-    MutableAuthority,
-    /// A key. It may only ever be one that the workload left.
-    SecretAuthority,
-    /// It may vanish, and must be rebuilt.
-    DerivedCache,
-    /// It is never judged.
-    Diagnostic,
-}
-
-impl Role {
-    /// Every role.
-    pub const ALL: [Self; 5] = [
-        Self::SourceOfTruth,
-        Self::MutableAuthority,
-        Self::SecretAuthority,
-        Self::DerivedCache,
-        Self::Diagnostic,
-    ];
-
-    /// The name that users give it.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::SourceOfTruth => "source-of-truth",
-            Self::MutableAuthority => "mutable-authority",
-            Self::SecretAuthority => "secret-authority",
-            Self::DerivedCache => "derived-cache",
-            Self::Diagnostic => "diagnostic",
-        }
-    }
-}
-
-/// What the user has said of their files, in globs. Evidence stores it as it is.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Roles {
-    /// Each role and a glob for it.
-    pub roles: Vec<(Role, String)>,
-    /// Groups of files that change together.
-    pub generations: Vec<Vec<String>>,
-}
-
-impl Roles {
-    pub(crate) fn globs(&self) -> impl Iterator<Item = &String> {
-        self.roles.iter().map(|(_, glob)| glob).chain(self.generations.iter().flatten())
-    }
-}
-
-/// What is tried, and how much of it.
-#[derive(Clone, Debug, Default)]
-pub struct Exploring {
-    /// The most distinct states, over all stages.
-    pub max_states: Option<u64>,
-    /// The most time for all stages.
-    pub max_time: Option<Duration>,
-    /// A glob for the printed line at which crashes begin.
-    pub phase_start: Option<String>,
-    /// One for the line at which they end.
-    pub phase_end: Option<String>,
-    /// Globs for the only paths at which they are tried.
-    pub paths: Vec<String>,
-    /// The faults to inject.
-    pub inject: Vec<FaultKind>,
-    /// How many crashes in a row. None is as 1.
-    pub depth: Option<u32>,
 }
 
 /// The options of `brownout crash`.

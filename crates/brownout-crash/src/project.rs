@@ -11,8 +11,9 @@ use brownout_core::{Run, Status};
 use brownout_model::Seed;
 
 use self::file::Project;
-use crate::voice::{Voice, prefix, some_of};
+use crate::voice::{Voice, prefix};
 use crate::{CrashOptions, Error, crash};
+use brownout_examine::some_of;
 
 /// How hard scenarios are tried.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

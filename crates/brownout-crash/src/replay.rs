@@ -5,21 +5,17 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use brownout_core::{Check, Detail, Evidence, Run, Status, command_line};
+use brownout_core::{Check, Evidence, Run, Status, command_line};
 use brownout_disk::Mirror;
-use brownout_model::{Timeline, Tree};
-use brownout_record::Mode;
+use brownout_model::{Mode, Timeline, Tree};
 
-use crate::checking::{Checker, Staffing, hang_limit};
-use crate::episode::{Exhibit, Witness, Wreck};
-use crate::examine::{CONFIRMATIONS, perform, try_fault};
-use crate::outcome::{Class, Rejection};
-use crate::scenario::DEFAULT_WORKLOAD_LIMIT;
-use crate::standard::{Casting, Standard};
 use crate::stored::{self, StoredWitness};
-use crate::voice::{Voice, prefix};
-use crate::worker::Procedure;
-use crate::{Error, ReplayOptions, controls};
+use crate::voice::{Voice, check_of, prefix};
+use crate::{Error, ReplayOptions, crew};
+use brownout_examine::{
+    CONFIRMATIONS, Checker, Class, DEFAULT_WORKLOAD_LIMIT, Exhibit, Procedure, Rejection, Remark,
+    Standard, Witness, Wreck, hang_limit, hold_controls, perform, try_fault,
+};
 
 /// The notes that say how a finding came about, which a replay does not change.
 const KEPT_NOTES: [&str; 2] = ["first fault", "recovery fault"];
@@ -60,8 +56,7 @@ fn replay_scenario(
         stored.rebuild(evidence, &timeline, standard, rules)
     };
     if let Some(dir) = keep {
-        let standard =
-            Arc::new(Standard::new(&timeline, Casting::new(&scenario.roles, &timeline)?, true));
+        let standard = Arc::new(Standard::new(&timeline, &scenario.roles, true)?);
         let exhibit = shown(&rebuild(&first.1, &standard, scenario.rules)?);
         let (tree, acks) = exhibit
             .as_ref()
@@ -84,16 +79,13 @@ fn replay_scenario(
     if scenario.steps.server.is_some() {
         scenario.need_port()?;
     }
-    let staffing = Staffing {
-        jobs: NonZeroUsize::MIN,
-        timeout: options.checking.timeout,
-        records: chosen.iter().any(|(_, stored)| stored.injects()),
-    };
-    let mut checker = Checker::new(&site, &scenario, &timeline, staffing, run)?;
+    let records = chosen.iter().any(|(_, stored)| stored.injects());
+    let workers = crew::hire(&site, &scenario, &timeline, NonZeroUsize::MIN, records, run)?;
+    let voice = brownout_examine::Voice(&Voice { run, prefix: &prefix(name) });
+    let mut checker =
+        Checker::new(workers, crew::terms(&scenario, options.checking.timeout), voice);
     // A check that has since been moved would fail on any state, and seem to reproduce every finding.
-    let Some(standard) =
-        controls::hold(&timeline, &mut checker, Voice { run, prefix: &prefix(name) })?
-    else {
+    let Some(standard) = hold_controls(&timeline, &mut checker, voice)? else {
         return Ok(());
     };
     for (check, stored) in chosen {
@@ -102,8 +94,9 @@ fn replay_scenario(
         run.check(match repeat(&witness, &timeline, &mut checker)? {
             Repeat::Fails(rejection) => {
                 let notes = check.detail.notes.iter().filter(|(label, _)| KEPT_NOTES.contains(&label.as_str())).cloned().collect();
-                let again = Check::new(&check.id, if lied_to { Status::Warn } else { Status::Fail }, &check.message);
-                rejection.annotate(Check { detail: Detail { excerpt: check.detail.excerpt.clone(), notes }, ..again })
+                let status = if lied_to { brownout_examine::Status::Warn } else { brownout_examine::Status::Fail };
+                let again = Remark::new(&check.id, status, &check.message);
+                check_of(rejection.annotate(Remark { excerpt: check.detail.excerpt.clone(), notes, ..again }))
             }
             Repeat::Passes => Check::new(&check.id, Status::Pass, format!("this state now passes. It was: {}", check.message)),
             Repeat::Unfired => {

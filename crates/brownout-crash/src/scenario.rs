@@ -2,18 +2,14 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use brownout_model::{Body, Change, Kind, Rules, Span, Timeline};
-use brownout_record::Reading;
+use brownout_model::{Body, Change, Kind, Reading, Rules, Span, Timeline};
 use bytes::Bytes;
 
 use crate::capture::Caveat;
 use crate::command::{Command, Steps};
 use crate::site::Site;
 use crate::{Error, Roles};
-
-pub(crate) const DEFAULT_WORKLOAD_LIMIT: Duration = Duration::from_secs(300);
 
 /// What was recorded, where, and how its states are judged.
 #[derive(Default)]

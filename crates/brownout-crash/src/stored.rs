@@ -21,8 +21,8 @@ use brownout_model::Timeline;
 pub(crate) use self::finding::StoredWitness;
 pub(crate) use self::read::load;
 use crate::Error;
-use crate::episode::{Episode, Witness};
 use crate::scenario::Scenario;
+use brownout_examine::{Episode, Witness};
 
 /// What the files of the first recording are named after.
 const TRACE: &str = "trace";

@@ -2,7 +2,8 @@
 
 use std::fmt::Display;
 
-use brownout_core::{Check, Run, Status};
+use brownout_core::{Check, Detail, Run, Status};
+use brownout_examine::{Listener, Progress, Remark};
 
 /// Reports to a run, with a prefix on every id.
 #[derive(Clone, Copy)]
@@ -31,22 +32,55 @@ pub(crate) fn prefix(name: Option<&str>) -> String {
     name.map_or("crash".to_owned(), |name| format!("crash/{name}"))
 }
 
-/// `count` and `noun`, in the plural if need be.
-pub(crate) fn counted(count: u64, noun: &str) -> String {
-    match (count, noun.strip_suffix('y')) {
-        (1, _) => format!("1 {noun}"),
-        (_, Some(stem)) if !stem.ends_with('a') => format!("{count} {stem}ies"),
-        _ => format!("{count} {noun}s"),
+impl Listener for Voice<'_> {
+    fn remark(&self, remark: Remark) {
+        self.check(check_of(remark));
+    }
+
+    fn note(&self, label: &str, text: String) {
+        self.run.note(label, text);
+    }
+
+    fn count(&self, name: &str, value: u64) {
+        self.run.count(name, value);
+    }
+
+    fn has_failed(&self) -> bool {
+        self.run.has_failed()
+    }
+
+    fn leave_out(&self, prefix: &str) {
+        self.run.leave_out(&format!("{}/{prefix}", self.prefix));
+    }
+
+    fn progress(&self, what: &str, total: Option<u64>) -> Option<Box<dyn Progress>> {
+        Some(Box::new(Bar(self.run.progress(what, total))))
     }
 }
 
-/// The first few of `items`, and how many more there are.
-pub(crate) fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    const MOST_SHOWN: usize = 5;
-    let mut items = items.into_iter();
-    let shown: Vec<String> = items.by_ref().take(MOST_SHOWN).map(|item| item.to_string()).collect();
-    match items.count() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
+struct Bar(brownout_core::Progress);
+
+impl Progress for Bar {
+    fn advance(&self) {
+        self.0.advance();
     }
+
+    fn set_left(&self, left: u64) {
+        self.0.set_left(left);
+    }
+
+    fn aside(&self, print: Box<dyn FnOnce() + '_>) {
+        self.0.aside(print);
+    }
+}
+
+pub(crate) fn check_of(Remark { id, status, message, excerpt, notes, .. }: Remark) -> Check {
+    let status = match status {
+        brownout_examine::Status::Pass => Status::Pass,
+        brownout_examine::Status::Warn => Status::Warn,
+        brownout_examine::Status::Fail => Status::Fail,
+        brownout_examine::Status::CouldNotRun => Status::CouldNotRun,
+        brownout_examine::Status::Skipped => Status::Skipped,
+    };
+    Check { detail: Detail { excerpt, notes }, ..Check::new(id, status, message) }
 }

@@ -1,6 +1,7 @@
 //! One place to run the user's commands: a tree, and a keeper with namespaces around it.
 
 mod judging;
+mod outcome;
 mod recovery;
 mod serving;
 mod workload;
@@ -13,19 +14,17 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use brownout_disk::{Mirror, Snapshot, identify, remove};
-use brownout_model::Tree;
-use brownout_record::{Mode, Program, Recorder, Session, Surroundings};
+use brownout_model::{Mode, Tree};
+use brownout_record::{Program, Recorder, Session, Surroundings};
 use brownout_sys::{Bind, Ending, Isolation, Job, Keeper, KeeperError, interrupt};
 
-pub(crate) use self::judging::Procedure;
-pub(crate) use self::recovery::Trial;
-pub(crate) use self::workload::{GRACE, Performance};
+pub(crate) use self::outcome::rejection;
+pub(crate) use self::workload::GRACE;
 use crate::Error;
 use crate::command::Command;
-use crate::episode::Exhibit;
-use crate::outcome::{Class, Rejection};
 use crate::scenario::Scenario;
 use crate::site::Site;
+use brownout_examine::{Class, Exhibit, Rejection};
 
 const MOST_OUTCOME_BYTES: u64 = 4096;
 
@@ -131,7 +130,7 @@ impl<'a> Worker<'a> {
             Err(error) if error.kind() == io::ErrorKind::NotFound => self.outcome_is_blank = false,
             read => self.outcome_is_blank = read.map_err(|cause| self.site.unusable(cause))? == 0,
         }
-        Class::parse(&String::from_utf8_lossy(&bytes))
+        outcome::class_in(&String::from_utf8_lossy(&bytes))
     }
 
     /// What a recovery or a check has added to its environment.
@@ -220,6 +219,6 @@ impl<'a> Worker<'a> {
         ending: Ending,
         said: String,
     ) -> Result<Rejection, Error> {
-        self.site.require_room().map(|()| Rejection { step, ending: Some(ending), said })
+        self.site.require_room().map(|()| rejection(step, ending, said))
     }
 }

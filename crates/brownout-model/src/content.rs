@@ -177,10 +177,24 @@ impl Content {
     pub fn read(&self, span: Span) -> Vec<u8> {
         let span = Span { start: span.start, end: span.end.min(self.size) };
         let mut bytes = vec![0; span.len() as usize];
-        for (offset, piece) in self.pieces(span) {
-            bytes[(offset - span.start) as usize..][..piece.len()].copy_from_slice(&piece);
-        }
+        self.copy_stored(span.start, &mut bytes);
         bytes
+    }
+
+    /// Puts what is stored from `offset` on into `zeros`.
+    pub fn copy_stored(&self, offset: u64, zeros: &mut [u8]) {
+        let span = Span::at(offset, zeros.len() as u64);
+        visit(&self.root, self.height, 0, span, &mut |start, page| {
+            for (within, piece) in page.pieces() {
+                let start = start + within as u64;
+                if let Some(part) = Span::at(start, piece.len() as u64).overlap(span) {
+                    zeros[(part.start - offset) as usize..(part.end - offset) as usize]
+                        .copy_from_slice(
+                            &piece[(part.start - start) as usize..(part.end - start) as usize],
+                        );
+                }
+            }
+        });
     }
 
     /// Whether every page that `span` touches has been written, if only with zeros.

@@ -123,6 +123,17 @@ pub fn explore(
     coverage
 }
 
+/// A crash at `point` that loses nothing, everything, or more often some part, as `random` has it.
+pub fn random_crash(durability: &Durability<'_>, point: Point, random: &mut Random) -> Crash {
+    let pending = durability.pending(point);
+    let lost = match random.below(8) {
+        0 => Vec::new(),
+        1 => pending,
+        _ => sample::losses(durability.timeline(), &pending, random),
+    };
+    durability.crash(point, &lost)
+}
+
 impl Explorer<'_, '_> {
     fn run(&mut self, coverage: &mut Coverage) -> Flow {
         patterns::offer_all(self)?;

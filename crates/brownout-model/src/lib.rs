@@ -14,6 +14,7 @@ mod diagnose;
 mod durability;
 mod explain;
 mod explore;
+mod fault;
 mod focus;
 mod name;
 mod random;
@@ -30,12 +31,15 @@ pub use diagnose::{
     Cause, Diagnosis, Finding, Inquiry, Oracle, Proof, Stage, diagnose, last_intact,
 };
 pub use durability::{Durability, Model, Rules};
-pub use explain::{Explanation, aftermath, callers, explain, listing, mention, who};
-pub use explore::{Budget, Coverage, Visited, explore, spread};
+pub use explain::{
+    Explanation, aftermath, callers, explain, indented, layout, listing, mention, who,
+};
+pub use explore::{Budget, Coverage, Visited, explore, random_crash, spread};
+pub use fault::{Address, Fault, FaultKind, FaultKinds, Firing, Mode, PathMatch, Sighting};
 pub use focus::Focus;
 pub use name::{Name, TreePath, printable};
 pub use random::{Random, Seed};
-pub use receipt::Receipt;
+pub use receipt::{Reading, Receipt};
 pub use signature::shape;
 pub use timeline::{Timeline, TraceError};
 pub use trace::{AttrChange, Change, Frame, Op, Origin, OriginId, Place, SyncScope, Trace};

@@ -8,6 +8,15 @@ use crate::timeline::Timeline;
 use crate::trace::{Change, SyncScope};
 use crate::units::{Inode, OpId};
 
+/// What was looked at in the data directory, through calls.
+#[derive(Clone, Copy, Debug, Default)]
+#[allow(missing_docs, reason = "the names say it")]
+pub struct Reading {
+    pub opens: u64,
+    pub reads: u64,
+    pub read_bytes: u64,
+}
+
 /// How often a trace did each thing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the names say it")]

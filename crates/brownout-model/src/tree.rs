@@ -135,6 +135,11 @@ impl Tree {
 
     /// The inode that `name` leads to in `dir`.
     pub fn child(&self, dir: Inode, name: &Name) -> Option<Inode> {
+        self.child_named(dir, name.as_bytes())
+    }
+
+    /// As [`Self::child`], for bytes that may be no name.
+    pub fn child_named(&self, dir: Inode, name: &[u8]) -> Option<Inode> {
         self.entries(dir)?.get(name).copied()
     }
 
@@ -148,10 +153,7 @@ impl Tree {
     /// The inode at `path`. Symbolic links are not followed.
     pub fn lookup(&self, path: &[u8]) -> Option<Inode> {
         let mut names = path.split(|&byte| byte == b'/').filter(|name| !name.is_empty());
-        names.try_fold(Inode::ROOT, |dir, name| match &self.node(dir)?.body {
-            Body::Dir(entries) => entries.get(name).copied(),
-            _ => None,
-        })
+        names.try_fold(Inode::ROOT, |dir, name| self.child_named(dir, name))
     }
 
     /// Every path below the data directory, each directory before its entries.
@@ -254,7 +256,8 @@ impl Tree {
         }
     }
 
-    pub(crate) fn set_entry(&mut self, place: &Place, inode: Option<Inode>) {
+    /// Makes `place` lead to `inode`, or to nothing, whatever it led to before.
+    pub fn set_entry(&mut self, place: &Place, inode: Option<Inode>) {
         self.changes.note_entry(place, inode);
         if let Some(Node { body: Body::Dir(entries), .. }) = self.node_mut(place.dir) {
             match inode {

@@ -3,11 +3,9 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use brownout_model::{Span, SyncScope};
+use brownout_model::{Mode, Span, SyncScope};
 use brownout_sys::ptrace::Trap;
 use libc::*;
-
-use crate::Mode;
 
 /// A path as a call gives it: a pointer, and the descriptor that a relative one starts from.
 #[derive(Clone, Copy, Debug)]

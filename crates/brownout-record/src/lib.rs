@@ -9,7 +9,7 @@
 
 mod calls;
 mod error;
-mod fault;
+
 mod log;
 mod observer;
 mod outside;
@@ -20,8 +20,7 @@ mod tracee;
 mod writes;
 
 pub use error::RecordError;
-pub use fault::{Address, Fault, FaultKind, FaultKinds, Firing, PathMatch, Sighting};
 pub use outside::Outside;
-pub use recording::{Mode, Reading, Recorder, Recording};
+pub use recording::{Recorder, Recording};
 pub use session::{Program, Session, Surroundings};
 pub use writes::Supervisor;

@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use brownout_disk::Identity;
-use brownout_model::Tree;
+use brownout_model::{Mode, Reading, Tree};
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use self::inject::{Injector, Strike, Tamper};
@@ -32,7 +32,7 @@ use crate::outside::OutsideWatch;
 use crate::session::Watcher;
 use crate::stacks::{Origins, Stack};
 use crate::tracee::{Description, Tracee, found};
-use crate::{Mode, Reading, RecordError, Recording};
+use crate::{RecordError, Recording};
 
 /// The most `fdinfo` files that are kept open.
 const MOST_DESCRIPTIONS: usize = 128;

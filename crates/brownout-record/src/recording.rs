@@ -8,34 +8,12 @@ use std::sync::mpsc::Receiver;
 use std::{fs, io};
 
 use brownout_disk::{Difference, Snapshot, difference};
-use brownout_model::Trace;
+use brownout_model::{Firing, Mode, Reading, Sighting, Trace};
 use brownout_sys::Spool;
 
 use crate::log::Log;
 use crate::observer::{Observed, Observer, Switches};
-use crate::{Fault, Firing, Outside, Program, RecordError, Session, Sighting, Surroundings, calls};
-
-/// What is done besides recording.
-#[derive(Clone, Debug)]
-pub enum Mode {
-    /// Nothing.
-    Plain,
-    /// Opens and reads are counted. This is a tree's first recording, so its proof reads every byte.
-    First,
-    /// Every call that a fault could be injected into is listed.
-    Survey,
-    /// A fault is injected.
-    Inject(Fault),
-}
-
-/// What was looked at in the data directory, through calls.
-#[derive(Clone, Copy, Debug, Default)]
-#[allow(missing_docs, reason = "the names say it")]
-pub struct Reading {
-    pub opens: u64,
-    pub reads: u64,
-    pub read_bytes: u64,
-}
+use crate::{Outside, Program, RecordError, Session, Surroundings, calls};
 
 /// What programs did.
 #[derive(Debug)]

@@ -8,13 +8,13 @@ use std::sync::mpsc::Receiver;
 use std::{fs, io};
 
 use brownout_disk::Written;
-use brownout_model::Span;
+use brownout_model::{Mode, Span};
 use brownout_sys::ptrace::{Registers, Syscall, Tid, Trap};
 
 use crate::calls::{self, Call};
 use crate::session::Watcher;
 use crate::tracee::{Description, Tracee, found};
-use crate::{Mode, Program, RecordError, Session, Surroundings};
+use crate::{Program, RecordError, Session, Surroundings};
 
 /// A session that leaves no trace.
 pub struct Supervisor {

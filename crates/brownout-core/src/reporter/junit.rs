@@ -5,9 +5,10 @@ use std::io;
 
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
-use super::terminal::{body, lines};
+use super::terminal::body;
 use crate::Status;
 use crate::report::Report;
+use brownout_model::indented;
 
 pub(super) fn render(report: &Report<'_>) -> io::Result<String> {
     let name = format!("brownout {}", report.start.command);
@@ -24,10 +25,10 @@ pub(super) fn render(report: &Report<'_>) -> io::Result<String> {
             Status::CouldNotRun => TestCaseStatus::non_success(NonSuccessKind::Error),
             Status::Expected | Status::Skipped => TestCaseStatus::skipped(),
         };
-        let (message, body) = (lines(&check.message, 0), body(check, report.evidence));
+        let (message, body) = (indented(&check.message, 0), body(check, report.evidence));
         status.set_message(&message).set_description(&body);
         let passed = matches!(status, TestCaseStatus::Success { .. });
-        let mut case = TestCase::new(lines(&check.id, 0), status);
+        let mut case = TestCase::new(indented(&check.id, 0), status);
         case.set_classname(format!("brownout.{}", report.start.command));
         if passed {
             case.set_system_out(format!("{}  {message}\n{body}", check.status.label()));

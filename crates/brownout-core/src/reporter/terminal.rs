@@ -1,11 +1,10 @@
 //! The report on stdout. Whatever a program under test said is shown, and never obeyed.
 
-use std::fmt::Write as _;
 use std::io::Write as _;
 use std::path::Path;
 
 use anstyle::{AnsiColor, Style};
-use brownout_model::printable;
+use brownout_model::{indented, layout};
 
 use crate::event::{Check, Event};
 use crate::{Status, Verdict};
@@ -16,16 +15,16 @@ pub(crate) fn print(event: &Event, evidence: Option<&Path>) {
     let text = match event {
         Event::Started(start) => {
             let seed = start.seed.map_or(String::new(), |seed| format!(", seed {seed}"));
-            format!("{dim}brownout {}{seed}{dim:#}\n", lines(&start.command, 0))
+            format!("{dim}brownout {}{seed}{dim:#}\n", indented(&start.command, 0))
         }
         Event::Note { label, text } => {
-            let label = lines(label, 0) + ":";
-            format!("      {dim}{label}{dim:#} {}\n", lines(text, 7 + label.len()))
+            let label = indented(label, 0) + ":";
+            format!("      {dim}{label}{dim:#} {}\n", indented(text, 7 + label.len()))
         }
         Event::Check(check) => {
             let (style, label) = (style(check.status), check.status.label());
             let head =
-                format!("{style}{label}{style:#}  {}\n", lines(&check.message, label.len() + 2));
+                format!("{style}{label}{style:#}  {}\n", indented(&check.message, label.len() + 2));
             let body = body(check, evidence);
             if check.detail.is_empty() || check.status == Status::Pass {
                 head + &body
@@ -67,13 +66,6 @@ fn style(status: Status) -> Style {
 
 /// What goes under a check's first line, without colour.
 pub(super) fn body(check: &Check, evidence: Option<&Path>) -> String {
-    let mut text = String::new();
-    for line in &check.detail.excerpt {
-        text = text + "\n" + &printable(line.as_bytes());
-    }
-    if !text.is_empty() {
-        text += "\n\n";
-    }
     let mut notes: Vec<(&str, &str)> =
         check.detail.notes.iter().map(|(label, note)| (label.as_str(), note.as_str())).collect();
     // These are the ones that a user may want to name in their expectations.
@@ -83,29 +75,7 @@ pub(super) fn body(check: &Check, evidence: Option<&Path>) -> String {
     );
     let reproduce = super::reproduce(check, evidence);
     notes.extend(reproduce.as_deref().map(|command| ("reproduce", command)));
-    let width = notes.iter().map(|(label, _)| label.len()).max().unwrap_or(0);
-    let margin = if check.detail.excerpt.is_empty() { 6 } else { 2 };
-    for (label, note) in notes {
-        // Writing to a `String` cannot fail.
-        let _ = writeln!(
-            text,
-            "{:margin$}{:width$}  {}",
-            "",
-            lines(label, 0),
-            lines(note, margin + width + 2)
-        );
-    }
-    text
-}
-
-/// `text` made safe, with its later lines indented so that none can pass for a line of ours.
-pub(super) fn lines(text: &str, indent: usize) -> String {
-    let lines: Vec<String> = text
-        .trim_end()
-        .lines()
-        .map(|line| printable(line.replace('\t', "    ").as_bytes()))
-        .collect();
-    lines.join(&format!("\n{:indent$}", ""))
+    layout(&check.detail.excerpt, &notes)
 }
 
 #[cfg(test)]

@@ -4,8 +4,7 @@ use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use brownout_model::Model;
-use brownout_record::FaultKind;
+use brownout_model::{FaultKind, Model};
 use toml::de::DeValue;
 
 use super::file::{Flaw, Key, Value, entries, table};

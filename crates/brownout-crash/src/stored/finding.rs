@@ -4,16 +4,17 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use brownout_core::{Check, Evidence};
-use brownout_model::{Durability, Loss, OpId, Part, Point, Rules, Span, Timeline, TreePath};
-use brownout_record::{Address, Fault, FaultKind, PathMatch};
+use brownout_model::{
+    Address, Durability, Fault, FaultKind, Loss, OpId, Part, PathMatch, Point, Rules, Span,
+    Timeline, TreePath,
+};
 use serde::{Deserialize, Serialize};
 
 use super::format::Text;
 use super::read::load_rerun;
-use crate::episode::{Episode, Witness, Wreck};
 use crate::options::{is_scenario_name, one_of};
-use crate::standard::Standard;
 use crate::{Error, MOST_DEPTH};
+use brownout_examine::{Episode, Standard, Witness, Wreck};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StoredWitness {

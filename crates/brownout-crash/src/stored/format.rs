@@ -59,7 +59,7 @@ pub(super) struct Scenario {
     pub(super) check: Option<Words>,
     pub(super) allow_refusals: bool,
     #[serde(flatten)]
-    pub(super) roles: crate::Roles,
+    pub(super) roles: Roles,
     pub(super) model: String,
     pub(super) stale_garbage: bool,
     pub(super) caveats: Vec<crate::capture::Caveat>,
@@ -144,4 +144,11 @@ pub(super) enum Change {
     Hint { inode: u32 },
     Fault { path: Option<Text>, effect: String },
     Ack { upto: usize },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct Roles {
+    /// Each role's name, and a glob for it.
+    pub(super) roles: Vec<(String, String)>,
+    pub(super) generations: Vec<Vec<String>>,
 }

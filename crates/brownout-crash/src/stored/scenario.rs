@@ -3,14 +3,14 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 
-use brownout_model::{Model, Rules};
-use brownout_record::Reading;
+use brownout_model::{Model, Reading, Rules};
 use bytes::Bytes;
 
 use super::format::{self, Range, Text, Words};
 use crate::command::{Command, Server, Steps};
 use crate::options::one_of;
 use crate::scenario::Scenario;
+use crate::{Role, Roles};
 
 /// `stdin` is where its stdin has been stored.
 pub(super) fn stored(scenario: &Scenario, stdin: Range) -> format::Scenario {
@@ -28,7 +28,12 @@ pub(super) fn stored(scenario: &Scenario, stdin: Range) -> format::Scenario {
         server: steps.server.as_ref().map(|server| (words(&server.serve), words(&server.ready))),
         check: steps.check.as_ref().map(words),
         allow_refusals: steps.allow_refusals,
-        roles: scenario.roles.clone(),
+        roles: format::Roles {
+            roles: (scenario.roles.roles.iter())
+                .map(|(role, glob)| (role.name().to_owned(), glob.clone()))
+                .collect(),
+            generations: scenario.roles.generations.clone(),
+        },
         model: scenario.rules.model.name().to_owned(),
         stale_garbage: scenario.rules.stale_garbage,
         caveats: scenario.caveats.clone(),
@@ -62,7 +67,12 @@ pub(super) fn restored(stored: format::Scenario, stdin: Bytes) -> Result<Scenari
             check: stored.check.map(command),
             allow_refusals: stored.allow_refusals,
         },
-        roles: stored.roles,
+        roles: Roles {
+            roles: (stored.roles.roles.into_iter())
+                .map(|(role, glob)| Ok((one_of(&Role::ALL, Role::name, &role)?, glob)))
+                .collect::<Result<_, String>>()?,
+            generations: stored.roles.generations,
+        },
         rules: Rules {
             model: one_of(&Model::ALL, Model::name, &stored.model)?,
             stale_garbage: stored.stale_garbage,

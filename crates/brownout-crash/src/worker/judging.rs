@@ -2,33 +2,19 @@
 
 use std::time::Duration;
 
+use brownout_examine::{Class, Exhibit, Files, Judgement, Manner, Procedure, Rejection, files_of};
 use brownout_record::{Program, Session, Supervisor};
-use brownout_sys::Ending;
 
 use super::Worker;
 use super::serving::death;
 use crate::Error;
 use crate::command::{Command, Steps};
-use crate::episode::Exhibit;
-use crate::outcome::{Class, Judgement, Rejection};
-use crate::standard::{Files, files_of};
 
 /// Writes are noted once finding them takes this long, and longer than the commands do.
 const SLOW_SEARCH: Duration = Duration::from_millis(4);
 
 /// How long a server may take to exit after it has dropped the check's connection.
 const LAST_BREATH: Duration = Duration::from_millis(20);
-
-/// Which steps have a say.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Procedure {
-    /// Recovery must succeed, and then the check and the roles.
-    Full,
-    /// Recovery runs, and only the check decides.
-    CheckDecides,
-    /// Only the check runs.
-    CheckAlone,
-}
 
 /// The commands that are programs of a session, by their positions in it.
 #[derive(Clone, Copy, Default)]
@@ -56,7 +42,7 @@ impl Cast {
 }
 
 impl Worker<'_> {
-    pub(crate) fn examine(
+    pub(crate) fn try_state(
         &mut self,
         exhibit: &Exhibit,
         procedure: Procedure,
@@ -90,29 +76,7 @@ impl Worker<'_> {
         Ok(judgement)
     }
 
-    /// As [`Self::examine`], with no tracer that is not needed: a sanitizer, for one, fails under it.
-    pub(crate) fn examine_plainly(
-        &mut self,
-        exhibit: &Exhibit,
-        limit: Duration,
-    ) -> Result<Judgement, Error> {
-        let noted = self.notes_writes.take();
-        let judgement = self.examine(exhibit, Procedure::Full, limit);
-        self.notes_writes = noted;
-        judgement
-    }
-
-    /// The files with roles that recovering from `exhibit` leaves.
-    pub(crate) fn recovered_files(
-        &mut self,
-        exhibit: &Exhibit,
-        limit: Duration,
-    ) -> Result<Files, Error> {
-        self.examine(exhibit, Procedure::CheckDecides, limit)?;
-        self.files(exhibit)
-    }
-
-    fn files(&self, exhibit: &Exhibit) -> Result<Files, Error> {
+    pub(crate) fn files(&self, exhibit: &Exhibit) -> Result<Files, Error> {
         Ok(brownout_disk::digests(self.mirror.root(), |path| exhibit.standard.concerns(path))?)
     }
 
@@ -166,9 +130,9 @@ impl Worker<'_> {
             failure = self.serve(part, &server.ready, &self.judging_env(), limit)?;
         }
         // A refusal is an orderly exit, with any status, that names its error.
-        let orderly = failure
-            .as_ref()
-            .is_none_or(|failure| matches!(failure.ending, Some(Ending::Exited(..128))));
+        let orderly = failure.as_ref().is_none_or(|failure| {
+            matches!(failure.manner(), Some(Manner::Objected | Manner::Exited))
+        });
         let class = if refused || failure.is_some() { self.outcome()? } else { None };
         Ok(match class.filter(|class| class.is_refusal() && orderly) {
             Some(refusal) => Some(self.classified(Some(refusal))),
@@ -177,15 +141,10 @@ impl Worker<'_> {
     }
 
     fn classified(&self, class: Option<Class>) -> Judgement {
-        let forbidden = class
-            .as_ref()
-            .filter(|class| class.is_refusal() && !self.scenario.steps.allow_refusals);
-        let objection =
-            |class: &Class| format!("{class}, and refusals are not allowed: see --allow-refusals");
-        Judgement {
-            rejection: forbidden.map(|class| Rejection::by("outcome", objection(class))),
+        Judgement::classified(
             class,
-        }
+            (!self.scenario.steps.allow_refusals).then_some("--allow-refusals"),
+        )
     }
 
     /// Judges a state that has been recovered, and stops its server.

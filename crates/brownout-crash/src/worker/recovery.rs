@@ -2,28 +2,18 @@
 
 use std::time::Duration;
 
-use brownout_record::{Fault, Mode, Recording, Session};
-use brownout_sys::Ending;
+use brownout_examine::{Exhibit, Judgement, Procedure, Rejection, Trial};
+use brownout_model::{Fault, Mode};
+use brownout_record::{Recording, Session};
 
 use super::Worker;
-use super::judging::{Cast, Procedure};
-
+use super::judging::Cast;
 use crate::Error;
-use crate::episode::Exhibit;
-use crate::outcome::{Judgement, Rejection};
-
-/// A recovery into which a fault was injected.
-pub(crate) struct Trial {
-    /// That of the recovery, and of the one that followed if it failed.
-    pub(crate) recording: Recording,
-    /// How it reported the fault, if it did.
-    pub(crate) reported: Option<Judgement>,
-    pub(crate) judgement: Judgement,
-}
+use crate::crew::essence;
 
 impl Worker<'_> {
     /// Records a recovery from `exhibit`, which is known to succeed, up to when its server is ready.
-    pub(crate) fn record_recovery(
+    pub(crate) fn recorded_recovery(
         &mut self,
         exhibit: &Exhibit,
         mode: Mode,
@@ -34,15 +24,10 @@ impl Worker<'_> {
             Some(_) => self.try_recording(exhibit, mode, limit.saturating_mul(2))?,
             None => (recording, None),
         };
-        let Some(Rejection { step, ending, said }) = failure else { return Ok(recording) };
+        let Some(failure) = failure else { return Ok(recording) };
         let remedy = "This was under the recorder, on a state from which it had recovered without. If it needs longer, raise --timeout; \
                       if it has a leak sanitizer, turn that off.";
-        Err(Error::Step {
-            step,
-            ending: ending.unwrap_or(Ending::Exited(0)),
-            remedy: remedy.to_owned(),
-            output: said,
-        })
+        Err(failure.into_error(remedy).into())
     }
 
     fn try_recording(
@@ -67,7 +52,7 @@ impl Worker<'_> {
 
     /// Recovers from `exhibit` with `fault`. If that reports success the state is checked at once,
     /// and if not, after another recovery with no fault.
-    pub(crate) fn recover_with_fault(
+    pub(crate) fn faulted_recovery(
         &mut self,
         exhibit: &Exhibit,
         fault: &Fault,
@@ -86,7 +71,11 @@ impl Worker<'_> {
             .take_if(|judgement| judgement.rejection.as_ref().is_some_and(Rejection::is_hang))
         {
             recorder.close();
-            return Ok(Trial { recording: recorder.finish()?, reported, judgement: hung });
+            return Ok(Trial {
+                recording: essence(recorder.finish()?),
+                reported: reported.is_some(),
+                judgement: hung,
+            });
         }
         let setback =
             if reported.is_some() { self.recover_again(session, second, limit)? } else { None };
@@ -98,7 +87,11 @@ impl Worker<'_> {
                 || self.check(exhibit, None, Cast::default(), Procedure::Full, limit),
                 Ok,
             )?;
-            return Ok(Trial { recording, reported, judgement });
+            return Ok(Trial {
+                recording: essence(recording),
+                reported: reported.is_some(),
+                judgement,
+            });
         }
         // What is still running is what the check must talk to, and the check is not recorded.
         recorder.close();
@@ -118,7 +111,11 @@ impl Worker<'_> {
             )?;
         }
         self.dismiss(session)?;
-        Ok(Trial { recording: recorder.finish()?, reported, judgement })
+        Ok(Trial {
+            recording: essence(recorder.finish()?),
+            reported: reported.is_some(),
+            judgement,
+        })
     }
 
     fn recover_again(

@@ -10,7 +10,7 @@ use super::Worker;
 use crate::Error;
 use crate::capture::Caveat;
 use crate::command::Command;
-use crate::outcome::Rejection;
+use brownout_examine::Rejection;
 
 /// A server that is killed can leave shared memory behind, so it is asked to stop first.
 pub(super) const GRACE: Duration = Duration::from_secs(10);
@@ -63,12 +63,10 @@ impl Worker<'_> {
                 }
                 // The shell could not run it, and waiting will not change that.
                 _ if matches!(answer, Ending::Exited(126 | 127)) => {
-                    return Err(Error::Step {
-                        step: "ready command",
-                        ending: answer,
-                        remedy: format!("Mend it.{}", ready.path_hint()),
-                        output: said,
-                    });
+                    let remedy = format!("Mend it.{}", ready.path_hint());
+                    return Err(super::rejection("ready command", answer, said)
+                        .into_error(remedy)
+                        .into());
                 }
                 _ if started.elapsed() >= limit => {
                     break (Ending::TimedOut(limit), format!("\n[it never became ready] {said}"));

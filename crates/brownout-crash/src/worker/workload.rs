@@ -4,13 +4,13 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use brownout_disk::Snapshot;
-use brownout_model::Tree;
-use brownout_record::{Mode, Program, Recording, Session};
+use brownout_examine::{Performance, Rejection};
+use brownout_model::{Mode, Tree};
+use brownout_record::{Program, Recording, Session};
 use brownout_sys::Ending;
 
 use super::Worker;
 use super::serving::{self, death};
-use crate::outcome::Rejection;
 use crate::{Error, stdin};
 
 /// How long background processes may outlast the workload, and a client its server.
@@ -19,24 +19,14 @@ const TICK: Duration = Duration::from_millis(100);
 const WORKLOAD: usize = 0;
 const SERVER: usize = 1;
 
-pub(crate) struct Performance {
-    /// It is proved, unless something hung.
-    pub(crate) recording: Recording,
-    /// How the workload or its server failed, if one did.
-    pub(crate) failure: Option<Rejection>,
-    /// Whether processes had to be killed afterwards.
-    pub(crate) lingered: bool,
-    pub(crate) elapsed: Duration,
-}
-
 impl Worker<'_> {
     /// Records the workload again, from `start`.
-    pub(crate) fn rerun(
+    pub(crate) fn perform_again(
         &mut self,
         start: &Tree,
         mode: Mode,
         limit: Duration,
-    ) -> Result<Performance, Error> {
+    ) -> Result<Performance<Recording>, Error> {
         self.lay_out(start)?;
         self.perform(
             self.identify(start)?,
@@ -46,14 +36,14 @@ impl Worker<'_> {
         )
     }
 
-    /// Records the workload in its tree, which holds `start`.
+    /// Records the workload in its tree, which holds `start`. The recording is proved, unless something hung.
     pub(crate) fn perform(
         &mut self,
         start: Snapshot,
         stdin: Stdio,
         mode: Mode,
         limit: Duration,
-    ) -> Result<Performance, Error> {
+    ) -> Result<Performance<Recording>, Error> {
         let (scenario, env) = (self.scenario, self.scenario.environment());
         let mut programs =
             vec![Program { argv: scenario.workload.0.clone(), stdin, acknowledges: true }];

@@ -5,14 +5,14 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use brownout_model::{Change, TreePath, shape};
+use brownout_model::{Change, FaultKind, Firing, Mode, Sighting, TreePath, shape};
 use brownout_sys::ptrace::Registers;
 
 use super::sight::Sight;
 use super::{Observer, Return};
+use crate::RecordError;
 use crate::calls::{Call, Source};
 use crate::tracee::{Tracee, found};
-use crate::{FaultKind, Firing, Mode, RecordError, Sighting};
 
 const MOST_SIGHTINGS: usize = 2_000_000;
 /// A lasting fault is logged only this often. A loop that retries could strike it for ever.
@@ -114,6 +114,19 @@ impl Observer {
     }
 }
 
+/// The error that `kind` makes a call return, or 0.
+fn errno(kind: FaultKind) -> i32 {
+    match kind {
+        FaultKind::Eio => libc::EIO,
+        FaultKind::Enospc => libc::ENOSPC,
+        FaultKind::Edquot => libc::EDQUOT,
+        FaultKind::Eacces => libc::EACCES,
+        FaultKind::Eintr => libc::EINTR,
+        FaultKind::Enomem => libc::ENOMEM,
+        _ => 0,
+    }
+}
+
 fn strike(
     entering: Return,
     kind: FaultKind,
@@ -121,7 +134,7 @@ fn strike(
     arguments: [u64; 6],
     shorter: u64,
 ) -> io::Result<Strike> {
-    let (tracee, result) = (entering.tracee, -i64::from(kind.errno().unwrap_or(0)));
+    let (tracee, result) = (entering.tracee, -i64::from(errno(kind)));
     let (mut changed, mut word) = (arguments, None);
     match (kind, call) {
         // Linux closes the descriptor whatever it reports.

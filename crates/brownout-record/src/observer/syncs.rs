@@ -4,13 +4,13 @@ use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
-use brownout_model::{Change, Point, Span, SyncScope};
+use brownout_model::{Change, Mode, Point, Span, SyncScope};
 
 use super::{Observer, Return};
+use crate::RecordError;
 use crate::calls::Call;
 use crate::log::Caller;
 use crate::tracee::Tracee;
-use crate::{Mode, RecordError};
 
 pub(crate) struct Intent {
     /// One `msync` can cover several files.

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{Measured, compare, crash, timed};
+use crate::support::{Measured, compare_over, crash, timed};
 
 const STATES: &str = "1000";
 /// Each makes five operations: three writes, a sync and an acknowledgement.
@@ -71,8 +71,13 @@ pub(crate) fn run() {
             let more = |name: &str| many.count(name) - few.count(name);
             (more("checking_ns") + more("enumeration_ns")) / more("states_checked_count") / 1e3
         };
-        compare(&format!("a state, in {shape}"), "µs", ["1 GiB", "10 MiB"], "at most 2", || {
-            [each(&large), each(&small)]
-        });
+        compare_over(
+            3,
+            &format!("a state, in {shape}"),
+            "µs",
+            ["1 GiB", "10 MiB"],
+            "at most 2",
+            || [each(&large), each(&small)],
+        );
     }
 }

@@ -1,10 +1,11 @@
 //! PostgreSQL's states checked each second, against a bare loop on all cores that starts it and checks.
 
 use std::fs;
+use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use crate::support::{compare, crash, example, places, timed};
+use crate::support::{compare_over, crash, example, places, timed};
 
 const STATES: usize = 200;
 
@@ -23,6 +24,11 @@ pub(crate) fn run() {
         (example("postgresql/pg"), std::thread::available_parallelism().unwrap().get());
     let [init, serve, ready, unlock, check] =
         ["init", "serve", "ready", "unlock", "check"].map(|step| format!("{pg} {step}"));
+    // Each is held while the next is chosen, so that they differ.
+    let held = (0..cores)
+        .map(|_| TcpListener::bind(("127.0.0.1", brownout_sys::free_port().unwrap())).unwrap());
+    let held: Vec<TcpListener> = held.collect();
+    let ports: Vec<u16> = held.into_iter().map(|port| port.local_addr().unwrap().port()).collect();
     for (place, dir) in places() {
         fs::set_permissions(&dir, fs::Permissions::from_mode(0o711)).unwrap();
         let shell = |core: usize, script: &str| {
@@ -30,16 +36,15 @@ pub(crate) fn run() {
             command
                 .args(["-c", script, &pg, &(STATES / cores).to_string()])
                 .current_dir(dir.path().join(core.to_string()));
-            command
-                .env("BROWNOUT_ACKS", "/dev/null")
-                .env("BROWNOUT_PORT", brownout_sys::free_port().unwrap().to_string());
+            command.env("BROWNOUT_ACKS", "/dev/null").env("BROWNOUT_PORT", ports[core].to_string());
             command
         };
         for core in 0..cores {
             fs::create_dir(dir.path().join(core.to_string())).unwrap();
             timed(&mut shell(core, "\"$0\" init 2>log"));
         }
-        compare(
+        compare_over(
+            3,
             &format!("in {place}"),
             "in 10 s",
             ["brownout", "bare loop"],

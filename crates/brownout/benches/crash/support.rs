@@ -57,9 +57,21 @@ pub(crate) fn compare(
     unit: &str,
     names: [&str; 2],
     target: &str,
+    round: impl FnMut() -> [f64; 2],
+) {
+    compare_over(ROUNDS, what, unit, names, target, round);
+}
+
+/// As [`compare`], over `count` rounds.
+pub(crate) fn compare_over(
+    count: usize,
+    what: &str,
+    unit: &str,
+    names: [&str; 2],
+    target: &str,
     mut round: impl FnMut() -> [f64; 2],
 ) {
-    let rounds: Vec<[f64; 2]> = (0..ROUNDS).map(|_| round()).collect();
+    let rounds: Vec<[f64; 2]> = (0..count).map(|_| round()).collect();
     let sorted = |of: fn(&[f64; 2]) -> f64| {
         let mut values: Vec<f64> = rounds.iter().map(of).collect();
         values.sort_by(f64::total_cmp);
@@ -67,13 +79,13 @@ pub(crate) fn compare(
     };
     let (ours, theirs, ratios) =
         (sorted(|round| round[0]), sorted(|round| round[1]), sorted(|round| round[0] / round[1]));
-    let [ours, theirs, ratio] = [&ours, &theirs, &ratios].map(|values| values[ROUNDS / 2]);
+    let [ours, theirs, ratio] = [&ours, &theirs, &ratios].map(|values| values[count / 2]);
     println!(
         "  {what}: {} {ours:.0} {unit}, {} {theirs:.0} {unit}; ratio {ratio:.2} ({:.2} to {:.2}), target {target}",
         names[0],
         names[1],
         ratios[0],
-        ratios[ROUNDS - 1]
+        ratios[count - 1]
     );
 }
 

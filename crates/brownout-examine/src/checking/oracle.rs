@@ -1,0 +1,138 @@
+//! Answers the model's questions about the states of one episode.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use brownout_model::{Oracle, Stage, State, StateKey};
+
+use super::Checker;
+use crate::Error;
+use crate::episode::{Episode, Exhibit, ExhibitKey, key_of};
+use crate::outcome::{Judgement, Rejection};
+use crate::worker::{Procedure, Worker};
+
+/// Each hang costs its whole time limit, so an exploration ends at this many.
+const MOST_HANGS: usize = 2;
+
+pub(crate) struct Case<'a, 'b> {
+    pub(crate) checker: &'a mut Checker<'b>,
+    pub(crate) episode: &'a Episode,
+}
+
+/// A judgement, and what the check said first if it changed its mind.
+struct Verdict(Judgement, Option<Rejection>);
+
+impl Verdict {
+    fn is_hang(&self) -> bool {
+        self.0.rejection.as_ref().is_some_and(Rejection::is_hang)
+    }
+}
+
+impl Oracle for Case<'_, '_> {
+    type Rejection = Rejection;
+    type Error = Error;
+
+    fn judge(&mut self, states: &[State], stage: Stage) -> Result<Vec<Option<Rejection>>, Error> {
+        let exhibits = states.iter().map(|state| self.episode.exhibit(state));
+        let keyed: Vec<(ExhibitKey, Exhibit)> =
+            exhibits.map(|exhibit| (exhibit.key(), exhibit)).collect();
+        // States that differ only in acknowledgements are one, if a lie has made those void.
+        let mut asked = std::collections::HashSet::new();
+        let open: Vec<&(ExhibitKey, Exhibit)> = keyed
+            .iter()
+            .filter(|(key, _)| !self.checker.known.contains_key(key) && asked.insert(*key))
+            .collect();
+        if !open.is_empty() {
+            self.checker.learn(&open, stage)?;
+        }
+        let verdict = |(key, _): &(ExhibitKey, Exhibit)| {
+            Some(self.checker.known.get(key)?.against(self.episode.class()))
+        };
+        Ok(keyed.iter().map_while(verdict).collect())
+    }
+
+    fn expect_more(&mut self, states: u64) {
+        self.checker.to_come = states;
+    }
+
+    fn knows(&self, state: StateKey) -> bool {
+        self.checker.known.contains_key(&key_of(state.tree, &self.episode.acks(state.acked)))
+    }
+
+    fn is_out_of_time(&self) -> bool {
+        self.checker.is_out_of_time()
+    }
+}
+
+impl Checker<'_> {
+    /// Judges the first one or more of `exhibits`.
+    fn learn(&mut self, exhibits: &[&(ExhibitKey, Exhibit)], stage: Stage) -> Result<(), Error> {
+        self.show_progress(stage, exhibits.len());
+        // Once a hang is known to be real, the states that shrink it are not given a second wait.
+        let (patient, limit) = (stage != Stage::Explaining || self.hangs == 0, self.limit);
+        let (hangs, deadline) =
+            (AtomicUsize::new(0), self.deadline.filter(|_| stage == Stage::Exploring));
+        let halt = || {
+            hangs.load(Ordering::Relaxed) >= MOST_HANGS
+                || deadline.is_some_and(|deadline| Instant::now() >= deadline)
+        };
+        let verdicts = self.share_out(exhibits, halt, |worker, (_, exhibit)| {
+            let verdict = verdict(worker, exhibit, limit, patient)?;
+            hangs.fetch_add(usize::from(verdict.is_hang()), Ordering::Relaxed);
+            Ok(verdict)
+        })?;
+        // States are taken in order, so cutting at the same hang gives the same answer on any number of cores.
+        let before = self.hangs;
+        for ((key, _), verdict) in exhibits.iter().zip(verdicts) {
+            if self.hangs - before == MOST_HANGS {
+                break;
+            }
+            self.hangs += usize::from(verdict.is_hang());
+            self.tally.judged += 1;
+            self.tally.flakes.extend(verdict.1);
+            if stage == Stage::Exploring {
+                self.tally.add_explored(&verdict.0);
+            }
+            self.known.insert(*key, verdict.0);
+        }
+        Ok(())
+    }
+
+    fn show_progress(&mut self, stage: Stage, batch: usize) {
+        if matches!(self.progress, Some((None, _))) {
+            return;
+        }
+        let left = Some(batch as u64 + self.to_come).filter(|_| self.deadline.is_none());
+        let (what, left) = match stage {
+            Stage::Exploring => ("checking states", left),
+            Stage::Explaining => ("shrinking failures", None),
+            Stage::Proving => ("trying the fix", left),
+        };
+        self.progress.take_if(|(current, _)| *current != Some(stage));
+        if self.progress.is_none() {
+            self.progress =
+                self.voice.0.progress(what, left).map(|progress| (Some(stage), progress));
+        }
+        self.progress.as_ref().zip(left).inspect(|((_, progress), left)| progress.set_left(*left));
+    }
+}
+
+/// A state is rejected only if it is rejected twice.
+fn verdict(
+    worker: &mut dyn Worker,
+    exhibit: &Exhibit,
+    limit: Duration,
+    patient: bool,
+) -> Result<Verdict, Error> {
+    let first = worker.examine(exhibit, Procedure::Full, limit)?;
+
+    let Some(rejection) =
+        first.rejection.clone().filter(|rejection| patient || !rejection.is_hang())
+    else {
+        return Ok(Verdict(first, None));
+    };
+    let second = worker.examine_plainly(exhibit, limit.saturating_mul(2))?;
+    // It may be the watching that it objects to. And a hang that ends when given longer was only slow.
+    let flaky = second.rejection.is_none() && !worker.stop_watching() && !rejection.is_hang();
+    Ok(Verdict(second, flaky.then_some(rejection)))
+}

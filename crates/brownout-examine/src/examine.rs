@@ -1,0 +1,324 @@
+//! Takes a recording through its stages: the controls, crashes, faults, and more of both in recovery.
+
+mod aim;
+mod caches;
+mod campaign;
+mod first_crash;
+mod later_crashes;
+mod planner;
+mod purse;
+mod recovery_faults;
+mod workload_faults;
+
+use std::collections::{BTreeSet, HashSet};
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::{Crew, Error, Exploring, Recording, Remark, Role, Status, Terms, controls, receipt};
+use brownout_model::{
+    Budget, Diagnosis, Durability, FaultKind, Finding, Focus, Inquiry, Seed, Timeline, diagnose,
+};
+
+use self::aim::Aim;
+use self::purse::Purse;
+pub use self::recovery_faults::{CONFIRMATIONS, try_fault};
+pub use self::workload_faults::perform;
+use crate::checking::{Case, Checker};
+use crate::episode::{Episode, Witness, Wreck, Wreckage};
+use crate::outcome::{Class, Rejection};
+use crate::voice::{Voice, some_of};
+
+/// The most states that one stage hands on to have their recoveries disturbed.
+const MOST_WRECKS: u64 = 4000;
+
+/// What an examination is to try.
+#[derive(Clone, Copy)]
+pub struct Plan<'a> {
+    /// Its stages and its budget.
+    pub exploring: &'a Exploring,
+    /// What chooses among states.
+    pub seed: Seed,
+    /// How long the workload may take when it runs again, if not by its usual time.
+    pub workload_timeout: Option<Duration>,
+}
+
+/// Takes each finding, with what shows it.
+pub(crate) type Sink<'a> = &'a mut dyn FnMut(Remark, &Witness);
+
+struct Examination<'a> {
+    checker: Checker<'a>,
+    plan: Plan<'a>,
+    voice: Voice<'a>,
+    sink: Sink<'a>,
+    aim: Aim,
+    purse: Purse,
+    /// The ids of the findings so far.
+    found: HashSet<String>,
+    /// The states for the next round of recoveries, and how many one run may add to them.
+    wreckage: Wreckage,
+    wrecks_wanted: usize,
+    fired: BTreeSet<FaultKind>,
+    /// Whether an exploration was given up.
+    cut_short: bool,
+    enumerating: Duration,
+    /// In operations.
+    longest_recovery: Option<usize>,
+}
+
+/// Runs the controls and, if they hold, every stage that `plan` asks for. Says whether they held.
+/// `hire` is told whether its workers will have to record.
+pub fn examine<'a>(
+    timeline: &Arc<Timeline>,
+    terms: Terms<'a>,
+    plan: Plan<'a>,
+    hire: impl FnOnce(bool) -> Result<Crew<'a>, Error>,
+    voice: Voice<'a>,
+    sink: Sink<'a>,
+) -> Result<bool, Error> {
+    receipt::report(timeline, terms.reading, voice);
+    if !terms.has_check {
+        let caveat = "there is no --check, so a built-in rule requires each file to be one whole version. It knows nothing of journals \
+                      or of what was promised: write a check before you rely on the verdict";
+        voice.note("heuristic", caveat);
+    }
+    let aim = Aim::new(plan.exploring, timeline, terms.rules)?;
+    let (injects, asked_depth) =
+        (!plan.exploring.inject.is_empty(), plan.exploring.depth.unwrap_or(1));
+    // With no recovery there is nothing to disturb after the first crash.
+    let depth = if terms.recovers { asked_depth } else { 0 };
+    let recovery_stages = depth.saturating_sub(1) + u32::from(injects) * depth;
+    let mut checker = Checker::new(hire(injects || recovery_stages > 0)?, terms, voice);
+    let Some(standard) = controls::hold_controls(timeline, &mut checker, voice)? else {
+        return Ok(false);
+    };
+    if !standard.casting.is_empty() {
+        voice.note("roles", standard.casting.describe(&timeline.tree_at(timeline.end())));
+    }
+    let purse = Purse::new(plan.exploring, 1 + u32::from(injects) + recovery_stages);
+    let has_caches = standard.casting.gives(Role::DerivedCache);
+    let wrecks_wanted = if recovery_stages > 0 {
+        MOST_WRECKS as usize
+    } else {
+        usize::from(has_caches) * caches::MOST_TRIED
+    };
+    let mut this = Examination {
+        checker,
+        plan,
+        voice,
+        sink,
+        aim,
+        purse,
+        found: HashSet::new(),
+        wreckage: Wreckage::default(),
+        wrecks_wanted,
+        fired: BTreeSet::new(),
+        cut_short: false,
+        enumerating: Duration::ZERO,
+        longest_recovery: None,
+    };
+    let base = Arc::new(Episode::workload(Arc::clone(timeline), None, standard));
+    let finished = this.run_stages(&base, depth);
+    this.checker.rest();
+    this.sum_up();
+    finished?;
+    if depth == 0 && asked_depth > 1 {
+        let message = "--depth has nothing to crash: only --recover and --serve are recorded. Move what opens the data into one of them";
+        voice.say("recovery/depth", Status::Warn, message);
+    }
+    for (part, ran) in [("inject/", injects), ("recovery/", recovery_stages > 0)] {
+        if !ran {
+            voice.0.leave_out(part);
+        }
+    }
+    if injects {
+        this.report_kinds();
+    }
+    Ok(true)
+}
+
+impl Examination<'_> {
+    fn run_stages(&mut self, base: &Arc<Episode>, depth: u32) -> Result<(), Error> {
+        let injects = !self.plan.exploring.inject.is_empty();
+        self.first_crash(base)?;
+        if injects {
+            self.workload_faults(base)?;
+        }
+        let mut wrecks = std::mem::take(&mut self.wreckage).into_order();
+        if base.standard.casting.gives(Role::DerivedCache) {
+            self.without_caches(&wrecks)?;
+        }
+        for level in 1..=depth {
+            let is_last = level == depth;
+            if level + 1 == depth && !injects {
+                self.wrecks_wanted = 0;
+            }
+            if !is_last {
+                self.later_crashes(&wrecks, level)?;
+            }
+            if injects {
+                self.recovery_faults(&wrecks, level, !is_last)?;
+            }
+            wrecks = std::mem::take(&mut self.wreckage).into_order();
+        }
+        Ok(())
+    }
+
+    /// Gives the next stage its share of the budget.
+    fn begin_stage(&mut self) {
+        self.checker.deadline = self.purse.open();
+    }
+
+    fn note_recovery(&mut self, recording: &Recording) {
+        self.longest_recovery = self.longest_recovery.max(Some(recording.trace.ops.len()));
+    }
+
+    fn setting(&self, name: &str) -> String {
+        self.checker.terms.wording.setting(name)
+    }
+
+    /// Whether the stage has states and time left.
+    fn can_go_on(&self) -> bool {
+        self.purse.left() > 0 && !self.checker.is_out_of_time()
+    }
+
+    /// Crashes `episode` within `focus`, in up to `states` ways that are new, and explains what is rejected.
+    fn probe(
+        &mut self,
+        episode: &Episode,
+        focus: Focus,
+        states: u64,
+        prove: bool,
+    ) -> Result<Diagnosis<Rejection, Error>, Error> {
+        let (started, busy) = (Instant::now(), self.checker.tally.busy);
+        let inquiry = Inquiry {
+            rules: self.checker.terms.rules,
+            focus,
+            budget: Budget { states, seed: self.plan.seed },
+            prove,
+        };
+        let diagnosis = diagnose(
+            &episode.timeline,
+            &inquiry,
+            &mut Case { checker: &mut self.checker, episode },
+        )?;
+        self.enumerating += started.elapsed().saturating_sub(self.checker.tally.busy - busy);
+        self.cut_short |= diagnosis.stopped.is_none()
+            && (diagnosis.cut_short || (diagnosis.rejected > 0 && diagnosis.findings.is_empty()));
+        Ok(diagnosis)
+    }
+
+    /// The crash of `finding`, unless its state passes when it is checked alone. After `trouble` nothing more is run.
+    fn confirmed(
+        &mut self,
+        episode: &Arc<Episode>,
+        finding: &Finding<Rejection>,
+        trouble: bool,
+    ) -> Result<Option<Arc<Wreck>>, Error> {
+        let durability = Durability::new(&episode.timeline, self.checker.terms.rules);
+        let wreck = Wreck::new(episode, &durability, finding.crash.clone());
+        let holds = trouble
+            || self.checker.confirms(&wreck.exhibit, episode.class(), &finding.rejection)?;
+        Ok(holds.then(|| Arc::new(wreck)))
+    }
+
+    /// Keeps up to `most` of the states that `diagnosis` accepted, for the next round.
+    fn salvage(
+        &mut self,
+        episode: &Arc<Episode>,
+        diagnosis: &mut Diagnosis<Rejection, Error>,
+        most: usize,
+    ) {
+        let (checker, accepted) = (&self.checker, std::mem::take(&mut diagnosis.accepted));
+        self.wreckage.add(
+            episode,
+            checker.terms.rules,
+            accepted,
+            most.min(self.wrecks_wanted),
+            |key| checker.class_of(key),
+        );
+    }
+
+    fn report(&mut self, check: Remark, witness: &Witness) {
+        self.found.insert(check.id.clone());
+        self.checker.aside(|| (self.sink)(check, witness));
+    }
+
+    /// Says what holds for all stages together.
+    fn sum_up(&self) {
+        let (voice, tally) = (self.voice, &self.checker.tally);
+        let of_class = |wanted: fn(&Class) -> bool| {
+            tally
+                .classes
+                .iter()
+                .filter(|(class, _)| wanted(class))
+                .map(|(_, count)| count)
+                .sum::<u64>()
+        };
+        for (name, value) in [
+            ("states_checked_count", tally.explored),
+            ("states_rejected_count", tally.rejected),
+            ("states_judged_count", tally.judged),
+            ("states_committed_count", of_class(|class| *class == Class::Committed)),
+            ("states_rolled_back_count", of_class(|class| *class == Class::RolledBack)),
+            ("states_refused_count", of_class(Class::is_refusal)),
+            ("enumeration_ns", self.enumerating.as_nanos() as u64),
+            ("checking_ns", tally.busy.as_nanos() as u64),
+        ] {
+            voice.count(name, value);
+        }
+        let allowed = self.checker.terms.allow_refusals;
+        if allowed || !tally.classes.is_empty() {
+            let unclassified = Some(tally.explored - of_class(|_| true)).filter(|&count| count > 0);
+            let counts = tally.classes.iter().map(|(class, count)| format!("{count} {class}"));
+            let counts: Vec<String> =
+                counts.chain(unclassified.map(|count| format!("{count} not classified"))).collect();
+            voice.note(
+                "outcomes",
+                format!(
+                    "{}. Refusals are {}allowed",
+                    some_of(counts),
+                    if allowed { "" } else { "not " }
+                ),
+            );
+        }
+        if self.plan.exploring.max_time.is_some() {
+            let setting = self.setting("max-time");
+            voice.note("time", format!("{setting} decided how far this went, so it does not repeat exactly, even with its seed"));
+        }
+        if let Some(example) = tally.flakes.first() {
+            let message = format!(
+                "the {} is flaky: it failed and then passed on the same state, for {} of them. {}",
+                example.step,
+                tally.flakes.len(),
+                self.checker.terms.wording.for_flaky()
+            );
+            voice.remark(example.annotate(Remark::new("flaky", Status::CouldNotRun, message)));
+        } else if self.cut_short {
+            let message = "the exploration stopped early, because the failures found were slow or large. Mend them and run again";
+            voice.say("states", Status::CouldNotRun, message);
+        }
+    }
+
+    /// Says which of the kinds of fault that were asked for struck nothing.
+    fn report_kinds(&self) {
+        let asked: BTreeSet<FaultKind> = self.plan.exploring.inject.iter().copied().collect();
+        let idle: Vec<&str> = asked.difference(&self.fired).map(|kind| kind.name()).collect();
+        if !self.checker.terms.recovers {
+            self.voice.note(
+                "scope",
+                "there is no --recover or --serve, so no fault was injected into a recovery",
+            );
+        }
+        if self.fired.is_empty() {
+            let message = "no fault fired, so none was tested. Choose kinds that its calls can return, widen the phase or the paths, or raise the budget";
+            self.voice.say("inject/kinds", Status::CouldNotRun, message);
+        } else if !idle.is_empty() {
+            self.voice.say(
+                "inject/kinds",
+                Status::Skipped,
+                format!("no call was struck by {}", idle.join(", ")),
+            );
+        }
+    }
+}

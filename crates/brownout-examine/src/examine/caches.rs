@@ -1,0 +1,69 @@
+//! Shows that what the user calls a cache can vanish.
+
+use std::sync::Arc;
+
+use crate::{Error, Remark, Status, findings};
+
+use super::Examination;
+use crate::episode::{Witness, Wreck};
+use crate::voice::{counted, some_of};
+use crate::worker::Procedure;
+
+pub(super) const MOST_TRIED: usize = 16;
+
+impl Examination<'_> {
+    /// Takes the caches out of some states that pass, and requires them to end as they did.
+    pub(super) fn without_caches(&mut self, wrecks: &[Arc<Wreck>]) -> Result<(), Error> {
+        let honest = wrecks.iter().filter(|wreck| {
+            !wreck.episode.was_lied_to()
+                && !wreck.class.as_ref().is_some_and(|class| class.is_refusal())
+        });
+        let bereft = honest
+            .map(|wreck| (wreck, wreck.without_caches()))
+            .filter(|(_, (_, gone))| !gone.is_empty());
+        let mut tried = 0;
+        for (wreck, (exhibit, gone)) in bereft.take(MOST_TRIED) {
+            tried += 1;
+            let Some(rejection) =
+                self.checker.once(&exhibit, Procedure::Full)?.without_refusal(wreck.class.as_ref())
+            else {
+                continue;
+            };
+            if self
+                .checker
+                .once(&exhibit, Procedure::Full)?
+                .without_refusal(wreck.class.as_ref())
+                .is_none()
+            {
+                self.checker.tally.flakes.push(rejection);
+                continue;
+            }
+            let message = format!(
+                "a derived cache is needed: a state that passes fails without {}",
+                some_of(gone)
+            );
+            let check = Remark::new("roles/cache-needed", Status::Fail, message)
+                .note("state", findings::history(wreck).join("\n"));
+            let fix =
+                "rebuild it from the source of truth when it is missing, or give it another role";
+            self.report(
+                rejection.abridged().annotate(check).note("fix", fix),
+                &Witness::Bereft(Arc::clone(wreck)),
+            );
+            return Ok(());
+        }
+        match tried {
+            0 => self.voice.say(
+                "roles/caches",
+                Status::Skipped,
+                "no state that passes holds a derived cache, so none was taken away",
+            ),
+            _ => self.voice.say(
+                "roles/caches",
+                Status::Pass,
+                format!("the derived caches can vanish: tried on {}", counted(tried, "state")),
+            ),
+        }
+        Ok(())
+    }
+}

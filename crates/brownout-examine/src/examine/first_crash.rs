@@ -1,0 +1,139 @@
+//! Crashes the workload as it ran with no fault.
+
+use std::sync::Arc;
+
+use crate::{Error, Remark, Status, findings};
+use brownout_model::{Coverage, Diagnosis, Durability};
+
+use super::Examination;
+use super::purse::USUAL_STATES;
+use crate::episode::{Episode, Witness};
+use crate::outcome::Rejection;
+use crate::standard::not_durable_at_exit;
+
+impl Examination<'_> {
+    pub(super) fn first_crash(&mut self, base: &Arc<Episode>) -> Result<(), Error> {
+        self.begin_stage();
+        let mut diagnosis = self.in_rounds(base)?;
+        self.checker.rest();
+        let mut confirmed = Vec::new();
+        for finding in &diagnosis.findings {
+            confirmed.extend(
+                self.confirmed(base, finding, diagnosis.stopped.is_some())?
+                    .map(|wreck| (finding, wreck)),
+            );
+        }
+        self.report_coverage(&diagnosis);
+        if diagnosis.rejected == 0 && self.checker.tally.flakes.is_empty() {
+            self.voice.say(
+                "states",
+                Status::Pass,
+                format!("all {} states pass", diagnosis.coverage.states),
+            );
+        }
+        if !self.checker.terms.has_check {
+            self.report_exit(base);
+        }
+        for (finding, wreck) in confirmed {
+            self.report(
+                findings::of_crash(&base.timeline, finding, &diagnosis),
+                &Witness::Crash(wreck),
+            );
+        }
+        self.salvage(base, &mut diagnosis, usize::MAX);
+        diagnosis.stopped.map_or(Ok(()), Err)
+    }
+
+    /// The explorer needs to know its budget. So a budget of time is spent in rounds, each twice the last.
+    fn in_rounds(&mut self, base: &Episode) -> Result<Diagnosis<Rejection, Error>, Error> {
+        let focus = self.aim.workload(&base.timeline);
+        let mut round = if self.checker.deadline.is_some() { USUAL_STATES } else { u64::MAX };
+        let mut earlier = Coverage::default();
+        loop {
+            let before = self.checker.tally.explored;
+            let mut diagnosis =
+                self.probe(base, focus.clone(), round.min(self.purse.left()), true)?;
+            let fresh = self.checker.tally.explored - before;
+            self.purse.spend(fresh);
+            if earlier.states > 0 && !diagnosis.coverage.patterns_complete {
+                let points_visited = earlier.points_visited.max(diagnosis.coverage.points_visited);
+                diagnosis.coverage = Coverage { points_visited, ..earlier };
+            }
+            diagnosis.coverage.states = self.checker.tally.explored;
+            if fresh < round
+                || diagnosis.rejected > 0
+                || diagnosis.coverage.is_exhaustive()
+                || !self.can_go_on()
+            {
+                return Ok(diagnosis);
+            }
+            (earlier, round) = (diagnosis.coverage, round.saturating_mul(2));
+        }
+    }
+
+    fn report_coverage(&self, diagnosis: &Diagnosis<Rejection, Error>) {
+        let Coverage {
+            states,
+            sampled,
+            points,
+            points_visited,
+            points_exhausted,
+            patterns_complete,
+        } = diagnosis.coverage;
+        let how = if diagnosis.cut_short {
+            "before it stopped".to_owned()
+        } else if diagnosis.coverage.is_exhaustive() {
+            format!("exhaustive: every state that the model allows, at all {points} crash points")
+        } else if patterns_complete {
+            format!(
+                "sampled: every simple loss at all {points} crash points, then {sampled} random states. \
+                 The states of {points_exhausted} points were exhausted"
+            )
+        } else {
+            format!(
+                "sampled: some simple losses at {points_visited} of {points} crash points, distinct call sites before repeats. \
+                 Raise {} for more",
+                self.tightest_limit()
+            )
+        };
+        if !self.aim.description.is_empty() {
+            self.voice.note(
+                "only",
+                format!("crashes and faults are tried {}, and nowhere else", self.aim.description),
+            );
+        }
+        self.voice.note(
+            "explored",
+            format!("{states} distinct states under {}, {how}", self.checker.terms.rules.model),
+        );
+        for (name, value) in [
+            ("states_random_count", sampled),
+            ("crash_points_count", points),
+            ("crash_points_visited_count", points_visited),
+            ("crash_points_exhausted_count", points_exhausted),
+        ] {
+            self.voice.count(name, value);
+        }
+    }
+
+    /// The option that has ended a stage.
+    pub(super) fn tightest_limit(&self) -> String {
+        self.setting(if self.checker.is_out_of_time() { "max-time" } else { "max-states" })
+    }
+
+    fn report_exit(&self, base: &Episode) {
+        let durability = Durability::new(&base.timeline, self.checker.terms.rules);
+        let lines =
+            not_durable_at_exit(&durability, |path| !base.standard.casting.is_expendable(path));
+        let (status, message) = match lines.is_empty() {
+            true => (Status::Pass, "every change is durable when the workload exits"),
+            false => (
+                Status::Warn,
+                "a crash after the workload has exited can still undo some of its changes",
+            ),
+        };
+        self.voice.remark(
+            Remark::new("durable-at-exit", status, message).note("not durable", lines.join("\n")),
+        );
+    }
+}

@@ -1,0 +1,71 @@
+//! How the cases ended.
+
+use std::fmt;
+
+/// How a case ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Status {
+    /// The backend was seen to keep the rule.
+    Pass,
+    /// It broke the rule, or made a claim that it cannot prove.
+    Fail,
+    /// The case could not be tried, so nothing is known.
+    Unsupported,
+}
+
+/// One case that was run.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Case {
+    /// Its name, such as `dir-sync/keeps-rename`.
+    pub id: &'static str,
+    /// How it ended.
+    pub status: Status,
+    /// Why, unless it passed.
+    pub message: String,
+}
+
+/// What came of a [`Suite`](super::Suite). It displays as a line for each case.
+#[derive(Clone, Debug)]
+#[must_use = "a failed case is only reported here: call `assert_all_pass` or `assert_no_failure`"]
+pub struct Results(pub(super) Vec<Case>);
+
+impl Results {
+    /// Every case that was run.
+    pub fn cases(&self) -> &[Case] {
+        &self.0
+    }
+
+    /// How the case `id` ended, if it was run.
+    pub fn status(&self, id: &str) -> Option<Status> {
+        self.0.iter().find(|case| case.id == id).map(|case| case.status)
+    }
+
+    /// Panics unless every case passed.
+    #[track_caller]
+    pub fn assert_all_pass(&self) {
+        assert!(
+            self.0.iter().all(|case| case.status == Status::Pass),
+            "not every case passed:\n{self}"
+        );
+    }
+
+    /// Panics if a case failed, or if none passed. The rest may be unsupported.
+    #[track_caller]
+    pub fn assert_no_failure(&self) {
+        let has = |status: Status| self.0.iter().any(|case| case.status == status);
+        assert!(!has(Status::Fail), "a case failed:\n{self}");
+        assert!(has(Status::Pass), "no case could be tried:\n{self}");
+    }
+}
+
+impl fmt::Display for Results {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.iter().try_for_each(|Case { id, status, message }| match status {
+            Status::Pass => writeln!(out, "PASS         {id}"),
+            Status::Fail => writeln!(out, "FAIL         {id}: {message}"),
+            Status::Unsupported => writeln!(out, "UNSUPPORTED  {id}: {message}"),
+        })
+    }
+}

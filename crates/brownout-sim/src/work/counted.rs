@@ -1,0 +1,195 @@
+//! A filesystem that counts what passes through it.
+
+use std::fs::TryLockError;
+use std::io::{self, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::allocator::{self, Pause};
+use super::receipt::ON_FILES;
+use super::{Receipt, Work};
+use crate::{Contract, DirEntry, File, Fs, Metadata, OpenOptions};
+
+#[derive(Debug, Default)]
+struct Counters([AtomicU64; ON_FILES]);
+
+impl Counters {
+    /// Counts a call that is about to be made. What the backend allocates for it is not the caller's work.
+    fn call(&self, work: Work) -> Pause {
+        self.0[work as usize].fetch_add(1, Ordering::Relaxed);
+        Pause::new()
+    }
+
+    fn bytes(&self, work: Work, moved: io::Result<usize>) -> io::Result<usize> {
+        self.0[work as usize].fetch_add(*moved.as_ref().unwrap_or(&0) as u64, Ordering::Relaxed);
+        moved
+    }
+}
+
+/// Any filesystem, with its [`Work`] counted. Clones and open files share the counts.
+#[derive(Clone, Debug)]
+pub struct Counted<F> {
+    fs: F,
+    counters: Arc<Counters>,
+}
+
+/// An open file of a [`Counted`] filesystem.
+#[derive(Debug)]
+pub struct CountedFile<T> {
+    file: T,
+    counters: Arc<Counters>,
+}
+
+impl<F> Counted<F> {
+    /// Wraps `fs`.
+    pub fn new(fs: F) -> Self {
+        Self { fs, counters: Arc::default() }
+    }
+
+    /// All the work on files so far.
+    pub fn receipt(&self) -> Receipt {
+        Receipt {
+            on_files: self.counters.0.each_ref().map(|count| count.load(Ordering::Relaxed)),
+            allocated: None,
+        }
+    }
+
+    /// Runs `work`, and returns what it gives with a receipt for that time.
+    ///
+    /// Work on files counts on any thread. Allocations count on this one, outside the backend.
+    pub fn measure<T>(&self, work: impl FnOnce() -> T) -> (T, Receipt) {
+        let before = self.receipt().on_files;
+        let ((output, allocated), after) = (allocator::measure(work), self.receipt().on_files);
+        (
+            output,
+            Receipt {
+                on_files: std::array::from_fn(|index| after[index] - before[index]),
+                allocated,
+            },
+        )
+    }
+}
+
+macro_rules! count {
+    ($($work:ident: $method:ident($($path:ident),+) -> $output:ty),+) => {$(
+        fn $method(&self, $($path: impl AsRef<Path>),+) -> io::Result<$output> {
+            let _pause = self.counters.call(Work::$work);
+            self.fs.$method($($path),+)
+        }
+    )+};
+}
+
+impl<F: Fs> Fs for Counted<F> {
+    type File = CountedFile<F::File>;
+
+    fn open_with(&self, path: impl AsRef<Path>, options: OpenOptions) -> io::Result<Self::File> {
+        let _pause = self.counters.call(Work::Opens);
+        Ok(CountedFile {
+            file: self.fs.open_with(path, options)?,
+            counters: Arc::clone(&self.counters),
+        })
+    }
+
+    fn contract(&self) -> Contract {
+        self.fs.contract()
+    }
+
+    count!(
+        Probes: metadata(path) -> Metadata,
+        Probes: symlink_metadata(path) -> Metadata,
+        Probes: read_link(path) -> PathBuf,
+        Listings: read_dir(path) -> Vec<DirEntry>,
+        Links: create_dir(path) -> (),
+        Links: hard_link(original, link) -> (),
+        Links: symlink(target, link) -> (),
+        Renames: rename(from, to) -> (),
+        Removes: remove_file(path) -> (),
+        Removes: remove_dir(path) -> (),
+        DirectorySyncs: sync_dir(path) -> ()
+    );
+}
+
+impl<T: File> File for CountedFile<T> {
+    fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
+        let _pause = self.counters.call(Work::Reads);
+        self.counters.bytes(Work::ReadBytes, self.file.read_at(buffer, offset))
+    }
+
+    fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
+        let _pause = self.counters.call(Work::Writes);
+        self.counters.bytes(Work::WrittenBytes, self.file.write_at(bytes, offset))
+    }
+
+    fn size(&self) -> io::Result<u64> {
+        let _pause = self.counters.call(Work::Probes);
+        self.file.size()
+    }
+
+    fn set_len(&self, size: u64) -> io::Result<()> {
+        let _pause = self.counters.call(Work::Writes);
+        self.file.set_len(size)
+    }
+
+    fn sync_all(&self) -> io::Result<()> {
+        let _pause = self.counters.call(Work::FileSyncs);
+        self.file.sync_all()
+    }
+
+    fn sync_data(&self) -> io::Result<()> {
+        let _pause = self.counters.call(Work::FileSyncs);
+        self.file.sync_data()
+    }
+
+    fn lock(&self) -> io::Result<()> {
+        self.file.lock()
+    }
+
+    fn lock_shared(&self) -> io::Result<()> {
+        self.file.lock_shared()
+    }
+
+    fn try_lock(&self) -> Result<(), TryLockError> {
+        self.file.try_lock()
+    }
+
+    fn try_lock_shared(&self) -> Result<(), TryLockError> {
+        self.file.try_lock_shared()
+    }
+
+    fn unlock(&self) -> io::Result<()> {
+        self.file.unlock()
+    }
+}
+
+impl<T: Read> Read for CountedFile<T> {
+    #[track_caller]
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let _pause = self.counters.call(Work::Reads);
+        self.counters.bytes(Work::ReadBytes, self.file.read(buffer))
+    }
+
+    #[track_caller]
+    fn read_to_end(&mut self, bytes: &mut Vec<u8>) -> io::Result<usize> {
+        let _pause = self.counters.call(Work::Reads);
+        self.counters.bytes(Work::ReadBytes, self.file.read_to_end(bytes))
+    }
+}
+
+impl<T: Write> Write for CountedFile<T> {
+    #[track_caller]
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let _pause = self.counters.call(Work::Writes);
+        self.counters.bytes(Work::WrittenBytes, self.file.write(bytes))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        self.file.flush()
+    }
+}
+
+impl<T: Seek> Seek for CountedFile<T> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.file.seek(to)
+    }
+}

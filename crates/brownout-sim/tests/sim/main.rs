@@ -1,0 +1,40 @@
+//! The library, through its public interface alone.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "a test stops at any surprise")]
+
+mod conformance;
+mod crashing;
+mod differential;
+mod faults;
+mod misuse;
+mod oracle;
+mod planted;
+mod program;
+mod segments;
+mod work;
+
+use brownout_sim::{Finding, Report, Verdict};
+
+#[track_caller]
+fn finding<'a>(report: &'a Report, id: &str) -> &'a Finding {
+    assert_eq!(report.verdict(), Verdict::Fail, "{report}");
+    report
+        .findings()
+        .iter()
+        .find(|finding| finding.id() == id)
+        .unwrap_or_else(|| panic!("no {id} in\n{report}"))
+}
+
+#[track_caller]
+fn assert_says(text: impl ToString, words: &str) {
+    let text = text.to_string();
+    assert!(text.contains(words), "no {words:?} in\n{text}");
+}
+
+fn panic_of<T>(body: impl FnOnce() -> T) -> String {
+    let panic = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).map(drop).unwrap_err();
+    panic
+        .downcast_ref::<String>()
+        .cloned()
+        .or(panic.downcast_ref::<&str>().map(ToString::to_string))
+        .unwrap()
+}

@@ -1,0 +1,166 @@
+//! Each planted bug is caught, and its mended form passes.
+
+use std::io::{Read, Write};
+
+use brownout_sim::{
+    CrashTest, FaultKind, File, Fs, Model, OpenOptions, Outcome, SimFs, StepResult, Verdict,
+};
+
+use crate::{assert_says, finding};
+
+fn replacing<'a>(
+    save: impl Fn(&SimFs) -> std::io::Result<()> + Sync + 'a,
+) -> CrashTest<'a, String> {
+    let check = |text: String, fs: &SimFs| {
+        assert!(text == "new" || (text == "old" && fs.acknowledged().is_empty()), "found {text:?}");
+        Ok(())
+    };
+    CrashTest::new(
+        move |fs| Ok(save(fs).map(|()| fs.acknowledge("saved"))?),
+        |fs| Ok(fs.read_to_string("f")?),
+        check,
+    )
+    .setup(|fs| Ok(fs.write("f", "old")?))
+}
+
+fn by_steps(steps: &str) -> CrashTest<'_, String> {
+    replacing(move |fs| {
+        let mut file = fs.create("f.new")?;
+        file.write_all(b"new")?;
+        steps.split(' ').try_for_each(|step| match step {
+            "sync" => file.sync_all(),
+            "retried-sync" => file.sync_all().or_else(|_| file.sync_all()),
+            "rename" => fs.rename("f.new", "f"),
+            _ => fs.sync_dir("."),
+        })
+    })
+}
+
+#[test]
+fn the_mended_replacement_passes_every_stage() {
+    for test in [by_steps("sync rename sync-dir"), replacing(|fs| fs.publish("f", "new"))] {
+        let report = test.deny_warnings().run();
+        assert!(report.is_exhaustive() && report.faults() > 20, "{report}");
+    }
+}
+
+#[test]
+fn a_missing_directory_sync_is_explained_at_its_line_with_its_fix_and_its_state() {
+    let report = by_steps("sync rename").seed(7).explore();
+    let lost = finding(&report, "crash/lost-rename/f");
+    assert_eq!((report.findings().len(), lost.operation()), (1, Some(4)), "{report}");
+    for words in [
+        "acknowledged data lost: the rename of f.new to f is not durable",
+        "planted.rs:",
+        "found \"old\"",
+        "fsync the directory \".\" after operation 4 (with it, all",
+    ] {
+        assert_says(lost, words);
+    }
+    assert_says(lost, &format!("BROWNOUT_SEED={}", lost.seed()));
+    let state = lost.state().unwrap();
+    assert_eq!(
+        (state.read("f").unwrap(), state.acknowledged()),
+        (b"old".into(), vec!["saved".to_owned()])
+    );
+    assert_says(
+        crate::panic_of(|| by_steps("sync rename").seed(7).run()),
+        &lost.to_string()[..200],
+    );
+}
+
+#[test]
+fn a_rename_before_the_sync_is_out_of_order() {
+    assert_says(
+        finding(&by_steps("rename sync sync-dir").explore(), "crash/lost-write/f"),
+        "can reach the disk before the write to f.new",
+    );
+}
+
+#[test]
+fn a_failed_sync_that_is_retried_loses_its_pages() {
+    let test = || by_steps("retried-sync rename sync-dir");
+    test().inject([]).run();
+    assert_says(
+        finding(&test().explore(), "crash/inject/failed-fsync/f.new"),
+        "Another sync cannot make up for it",
+    );
+}
+
+#[test]
+fn windows_has_no_directory_sync_and_publish_knows_it() {
+    let report = by_steps("sync rename sync-dir").model(Model::Windows).explore();
+    assert_says(finding(&report, "crash/lost-rename/f"), "there is no directory sync on Windows");
+    assert!(!report.to_string().contains("btrfs"), "{report}");
+    replacing(|fs| fs.publish("f", "new")).model(Model::Windows).run();
+}
+
+#[test]
+fn a_lying_sync_is_a_warning_unless_warnings_are_denied() {
+    let test = || {
+        by_steps("sync rename sync-dir").inject([FaultKind::LyingFileSync, FaultKind::LyingDirSync])
+    };
+    let report = test().explore();
+    assert_eq!(report.verdict(), Verdict::Warn, "{report}");
+    assert!(
+        matches!(report.findings(), [only] if only.is_warning() && only.id() == "crash/inject/lying-fsync/f.new"),
+        "{report}"
+    );
+    assert_eq!(test().deny_warnings().explore().verdict(), Verdict::Fail);
+}
+
+#[test]
+fn a_retry_without_end_is_a_hang_and_the_test_goes_on() {
+    let report = replacing(|fs| {
+        while fs.publish("f", "new").is_err() {}
+        Ok(())
+    })
+    .inject([FaultKind::Enomem])
+    .max_states(40)
+    .explore();
+    assert_says(finding(&report, "crash/inject/failed-open/f.#.tmp"), "the workload hangs");
+}
+
+/// A log of one-byte records. `whole` says whether it heeds short transfers.
+fn log<'a>(whole: [bool; 2]) -> CrashTest<'a, Vec<u8>> {
+    let workload = move |fs: &SimFs| -> StepResult {
+        let mut file = fs.open_with("log", OpenOptions::new().append(true))?;
+        for pair in [b"ab", b"cd"] {
+            if whole[0] {
+                file.write_all(pair)?
+            } else {
+                file.write(pair).map(drop)?
+            }
+            file.sync_data()?;
+            pair.iter().for_each(|record| fs.acknowledge(record));
+        }
+        Ok(())
+    };
+    let recover = move |fs: &SimFs| -> StepResult<Vec<u8>> {
+        let mut bytes = vec![0; 9];
+        if whole[1] {
+            bytes = fs.read("log")?
+        } else {
+            fs.open("log")?.read(&mut bytes).map(drop)?
+        }
+        Ok(bytes.into_iter().take_while(|&record| record != 0).collect())
+    };
+    CrashTest::new(workload, recover, |found, fs| {
+        Outcome::of_prefix(b"abcd", &found, fs.acknowledged().len())
+    })
+    .setup(|fs| Ok(fs.write("log", "")?))
+}
+
+#[test]
+fn short_transfers_must_be_heeded() {
+    let report = log([true, true]).run();
+    assert!(report.committed() > 0 && report.rolled_back() > 0, "{report}");
+    finding(&log([false, true]).explore(), "crash/inject/short-write/log");
+    finding(&log([true, false]).explore(), "crash/recovery/short-read/log");
+}
+
+#[test]
+fn one_seed_gives_one_report_on_any_number_of_threads() {
+    let report = |jobs| log([false, false]).seed(3).jobs(jobs).explore().to_string();
+    assert_eq!(report(1), report(3));
+}

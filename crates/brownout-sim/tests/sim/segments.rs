@@ -1,0 +1,180 @@
+//! A store that compacts two segments into one under a marker, with a flaw for each compound failure.
+
+use std::io;
+
+use brownout_sim::{
+    Call, CrashTest, Fault, Fs, IllegalNamespace, Outcome, Refusal, SimFs, StepResult,
+};
+
+use crate::{assert_says, finding};
+
+const SOURCES: [&str; 2] = ["seg-1", "seg-2"];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Flaw {
+    None,
+    UnknownIsAbsent,
+    AssumesItsSecondStep,
+    ClearsTheMarkerFirst,
+    NoMarker,
+}
+
+/// Removes the sources, and then the marker that calls for that.
+fn retire(fs: &SimFs, flaw: Flaw) -> io::Result<()> {
+    for source in SOURCES {
+        let is_present = if flaw == Flaw::UnknownIsAbsent {
+            fs.metadata(source).is_ok()
+        } else {
+            fs.exists(source)?
+        };
+        match is_present.then(|| fs.remove_file(source)) {
+            Some(Err(_)) if flaw == Flaw::AssumesItsSecondStep && source == SOURCES[1] => {}
+            removed => removed.unwrap_or(Ok(())).map(drop)?,
+        }
+    }
+    if flaw != Flaw::ClearsTheMarkerFirst {
+        fs.sync_dir(".")?;
+    }
+    fs.remove_file("marker")?;
+    fs.sync_dir(".")
+}
+
+fn compact(fs: &SimFs, flaw: Flaw) -> StepResult {
+    let merged = [fs.read(SOURCES[0])?, fs.read(SOURCES[1])?].concat();
+    if flaw == Flaw::NoMarker {
+        fs.publish("merged", &merged)?;
+    }
+    fs.publish("marker", "")?;
+    fs.publish("merged", merged)?;
+    retire(fs, Flaw::None)?;
+    fs.acknowledge("compacted");
+    Ok(())
+}
+
+fn recover(fs: &SimFs, flaw: Flaw) -> StepResult {
+    match (fs.exists("marker")?, fs.exists("merged")?) {
+        // The name of the merged segment may have been seen and still not be durable.
+        (true, true) => fs.sync_dir(".").and_then(|()| retire(fs, flaw))?,
+        (true, false) => fs.remove_file("marker")?,
+        _ => {}
+    }
+    Ok(())
+}
+
+fn check((): (), fs: &SimFs) -> StepResult<Outcome> {
+    let stale = SOURCES.into_iter().find(|source| fs.exists(source).unwrap());
+    match (fs.exists("merged")?, stale) {
+        (true, Some(source)) => {
+            Err(IllegalNamespace::new(source, "a retired source: it is beside its replacement")
+                .into())
+        }
+        (true, None) if fs.read("merged")? == b"onetwo" => Ok(Outcome::Committed),
+        (false, _)
+            if fs.acknowledged().is_empty()
+                && fs.read(SOURCES[0])? == b"one"
+                && fs.read(SOURCES[1])? == b"two" =>
+        {
+            Ok(Outcome::RolledBack)
+        }
+        _ => Err("the data is wrong".into()),
+    }
+}
+
+fn setup(fs: &SimFs) -> StepResult {
+    Ok(fs.write(SOURCES[0], "one").and(fs.write(SOURCES[1], "two"))?)
+}
+
+fn store<'a>(flaw: Flaw) -> CrashTest<'a, ()> {
+    CrashTest::new(move |fs| compact(fs, flaw), move |fs| recover(fs, flaw), check).setup(setup)
+}
+
+#[test]
+fn the_mended_store_outlives_three_crashes_and_every_fault() {
+    let report = store(Flaw::None).depth(3).generation(["seg-*", "merged"]).deny_warnings().run();
+    assert_says(&report, "the recovery loses nothing to a second crash");
+    assert!(report.is_exhaustive() && report.faults() > 100, "{report}");
+}
+
+#[test]
+fn unknown_taken_for_absent_leaves_a_stale_segment() {
+    let report = store(Flaw::UnknownIsAbsent).explore();
+    let stale = finding(&report, "crash/recovery/failed-stat/seg-#");
+    for words in [
+        "first fault",
+        "recovery fault",
+        "it reports success",
+        "last intact",
+        "take only ENOENT to mean absent",
+    ] {
+        assert_says(stale, words);
+    }
+    assert_eq!(
+        stale.illegal_namespace().unwrap().explanation(),
+        "a retired source: it is beside its replacement"
+    );
+}
+
+#[test]
+fn a_recovery_may_not_assume_that_its_second_step_succeeds() {
+    let report = store(Flaw::AssumesItsSecondStep).explore();
+    assert_eq!(
+        finding(&report, "crash/recovery/failed-unlink/seg-#").illegal_namespace().unwrap().path(),
+        "seg-2"
+    );
+}
+
+#[test]
+fn a_second_crash_finds_a_marker_that_goes_too_soon() {
+    store(Flaw::ClearsTheMarkerFirst).inject([]).depth(1).run();
+    finding(
+        &store(Flaw::ClearsTheMarkerFirst).inject([]).explore(),
+        "crash/recovery/lost-unlink/seg-#",
+    );
+}
+
+#[test]
+fn a_generation_finds_an_impossible_namespace_that_the_check_cannot_see() {
+    let test = |flaw| {
+        let has_data = |(), fs: &SimFs| {
+            assert_eq!(fs.read("merged").or_else(|_| fs.read(SOURCES[0]))?[..3], *b"one");
+            Ok(())
+        };
+        CrashTest::new(move |fs| compact(fs, flaw), move |fs| recover(fs, flaw), has_data)
+            .setup(setup)
+            .seed(5)
+    };
+    test(Flaw::NoMarker).run();
+    test(Flaw::None).generation(["seg-*", "merged"]).run();
+    let report = test(Flaw::NoMarker).generation(["seg-*", "merged"]).explore();
+    let mixed = finding(&report, "crash/gap-after-rename/merged");
+    let illegal = mixed.illegal_namespace().unwrap();
+    assert_eq!(
+        (illegal.path().to_str(), mixed.operation(), mixed.seed()),
+        (Some("merged"), Some(4), report.seed())
+    );
+    assert_says(illegal.explanation(), "neither all old nor all new");
+}
+
+#[test]
+fn a_refusal_is_counted_and_is_a_finding_unless_it_is_allowed() {
+    let cautious = |fs: &SimFs| match fs.exists("marker")? {
+        true => Err(io::Error::other(Refusal::new("Pending")).into()),
+        false => Ok(()),
+    };
+    let test = || CrashTest::new(|fs| compact(fs, Flaw::None), cautious, check).setup(setup);
+    assert_says(
+        finding(&test().explore(), "crash/gap-after-rename/marker"),
+        "refused Pending, and refusals are not allowed: see `allow_refusals`",
+    );
+    assert!(test().allow_refusals().run().refused() > 0);
+}
+
+#[test]
+fn by_hand_a_failed_look_keeps_the_marker_and_the_next_recovery_finishes() {
+    let fs = SimFs::new();
+    setup(&fs).unwrap();
+    fs.write("marker", "").and(fs.write("merged", "onetwo")).unwrap();
+    fs.inject(Fault::error(io::ErrorKind::TimedOut).on(Call::Metadata).path("seg-2"));
+    assert!(recover(&fs, Flaw::None).is_err() && fs.exists("marker").unwrap());
+    assert_eq!(recover(&fs, Flaw::None).and_then(|()| check((), &fs)).unwrap(), Outcome::Committed);
+}
