@@ -2,11 +2,13 @@
 
 mod oracle;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use brownout_model::Stage;
+
+use rustc_hash::FxHashMap;
 
 pub(crate) use self::oracle::Case;
 use crate::episode::{Exhibit, ExhibitKey};
@@ -41,7 +43,7 @@ pub struct Checker<'a> {
     progress: Option<(Option<Stage>, Box<dyn Progress>)>,
     /// How many states may follow the next batch.
     to_come: u64,
-    known: HashMap<ExhibitKey, Judgement>,
+    known: FxHashMap<ExhibitKey, Judgement>,
     hangs: usize,
     pub(crate) tally: Tally,
 }
@@ -82,7 +84,7 @@ impl<'a> Checker<'a> {
             voice,
             progress: None,
             to_come: 0,
-            known: HashMap::new(),
+            known: FxHashMap::default(),
             hangs: 0,
             tally: Tally::default(),
         }

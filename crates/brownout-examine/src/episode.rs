@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use brownout_model::{Crash, Durability, Fault, Rules, State, Timeline, Tree, TreePath};
+use brownout_model::{Crash, Durability, Fault, Rules, State, StateKey, Timeline, Tree, TreePath};
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_128;
 
@@ -70,7 +70,7 @@ impl Exhibit {
     }
 }
 
-pub(crate) fn key_of(tree: u128, acks: &[u8]) -> ExhibitKey {
+fn key_of(tree: u128, acks: &[u8]) -> ExhibitKey {
     (tree, xxh3_128(acks))
 }
 
@@ -108,6 +108,11 @@ impl Episode {
             Some(wreck) => wreck.exhibit.acks.clone(),
             None => self.timeline.trace().acks.slice(..acked),
         }
+    }
+
+    /// That of the exhibit of a state.
+    pub(crate) fn key_of(&self, state: StateKey) -> ExhibitKey {
+        key_of(state.tree, &self.acks(state.acked))
     }
 
     pub(crate) fn exhibit(&self, state: &State) -> Exhibit {
@@ -182,10 +187,13 @@ impl Wreckage {
             return;
         }
         let durability = Durability::new(&episode.timeline, rules);
+        let before = episode.after.as_ref().map(|wreck| wreck.exhibit.key());
         let wrecks = accepted.into_iter().take(most.saturating_mul(8)).filter_map(|crash| {
             let wreck = Wreck::new(episode, &durability, crash);
             let key = wreck.exhibit.key();
-            self.seen.insert(key).then(|| Arc::new(Wreck { class: class(key), ..wreck }))
+            // A crash that undoes a whole recovery leads back to where the last round began.
+            (Some(key) != before && self.seen.insert(key))
+                .then(|| Arc::new(Wreck { class: class(key), ..wreck }))
         });
         let pile: Vec<Arc<Wreck>> = wrecks.take(most).collect();
         if !pile.is_empty() {

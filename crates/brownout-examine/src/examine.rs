@@ -61,6 +61,8 @@ struct Examination<'a> {
     fired: BTreeSet<FaultKind>,
     /// Whether an exploration was given up.
     cut_short: bool,
+    /// Whether the budget ended before some site had a fault.
+    is_starved: bool,
     enumerating: Duration,
     /// In operations.
     longest_recovery: Option<usize>,
@@ -114,6 +116,7 @@ pub fn examine<'a>(
         wrecks_wanted,
         fired: BTreeSet::new(),
         cut_short: false,
+        is_starved: false,
         enumerating: Duration::ZERO,
         longest_recovery: None,
     };
@@ -317,7 +320,11 @@ impl Examination<'_> {
             self.voice.say(
                 "inject/kinds",
                 Status::Skipped,
-                format!("no call was struck by {}", idle.join(", ")),
+                format!(
+                    "no call was struck by {}{}",
+                    idle.join(", "),
+                    if self.is_starved { " before the budget ended" } else { "" }
+                ),
             );
         }
     }

@@ -121,13 +121,20 @@ impl Rejection {
     /// A stack trace should not push the explanation off the screen. `replay` shows more of it.
     pub(crate) fn abridged(&self) -> Self {
         const END_LINES: usize = 6;
+        const MOST_REASONS: usize = 2;
         let lines: Vec<&str> = self.said.lines().collect();
         let Some(left_out @ 2..) = lines.len().checked_sub(2 * END_LINES) else {
             return self.clone();
         };
-        let (head, tail) =
-            (lines[..END_LINES].join("\n"), lines[END_LINES + left_out..].join("\n"));
-        Self { said: format!("{head}\n[{left_out} lines left out]\n{tail}"), ..self.clone() }
+        let (head, (middle, tail)) = (&lines[..END_LINES], lines[END_LINES..].split_at(left_out));
+        // A server's banner comes first and its stack last, and the reason is in between.
+        let is_reason = |line: &&str| {
+            ["panic", "fatal", "error"].iter().any(|word| line.to_lowercase().contains(word))
+        };
+        let reasons: Vec<&str> =
+            middle.iter().copied().filter(is_reason).take(MOST_REASONS).collect();
+        let gap = format!("[{} lines left out]", left_out - reasons.len());
+        Self { said: [head, &reasons, &[&gap], tail].concat().join("\n"), ..self.clone() }
     }
 }
 

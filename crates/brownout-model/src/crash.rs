@@ -247,7 +247,7 @@ impl Durability<'_> {
             .rev()
             .find_map(|loss| if let Part::Size(kept) = loss.part { Some(kept) } else { None });
         let size = size.unwrap_or(content.size());
-        content.set_size(size);
+        content.set_size(size.max(content.size()));
         let mut settled: RangeSet<u64> = RangeSet::new();
         // Lost appends come in long runs, and each run is zeroed at once.
         let mut hole = Span::at(0, 0);
@@ -261,7 +261,10 @@ impl Durability<'_> {
             .iter()
             .filter_map(undone)
             .reduce(|a, b| Span { start: a.start.min(b.start), end: a.end.max(b.end) });
-        let Some(hull) = hull else { return content };
+        let Some(hull) = hull else {
+            content.set_size(size);
+            return content;
+        };
         for &op in ops[..ops.partition_point(|op| op.after() <= point)].iter().rev() {
             let Some(data) = timeline.data(op).filter(|_| !losses.is_empty()) else { break };
             let (own, older) =
@@ -302,7 +305,12 @@ impl Durability<'_> {
                 settled.insert(data.new_size..MAX_FILE_BYTES);
             }
         }
-        content.zero(hole);
+        // A hole at the end is cut off with the rest, so that its page is hashed once.
+        if hole.end == size {
+            content.set_size(hole.start)
+        } else {
+            content.zero(hole)
+        }
         content.set_size(size);
         content
     }

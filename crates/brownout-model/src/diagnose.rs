@@ -52,7 +52,7 @@ pub trait Oracle {
     /// only, and that ends an exploration.
     fn judge(
         &mut self,
-        states: &[State],
+        states: &[&(StateKey, State)],
         stage: Stage,
     ) -> Result<Vec<Option<Self::Rejection>>, Self::Error>;
 

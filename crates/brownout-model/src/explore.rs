@@ -4,13 +4,16 @@
 //! goes through simple losses at every point. [`every`] then lists all that is left at the points
 //! where there is little. Random losses use what remains of the budget.
 
+mod arrivals;
 mod every;
 mod patterns;
 mod sample;
 
-use std::collections::HashSet;
 use std::ops::ControlFlow;
 
+use rustc_hash::FxHashSet;
+
+use self::arrivals::Arrivals;
 pub use self::patterns::spread;
 use crate::crash::{Crash, Loss, State, StateKey};
 use crate::durability::Durability;
@@ -75,7 +78,7 @@ const PICKS_PER_STATE: u64 = 4;
 /// Known states take time to build too, so only this many are free for each state of the budget.
 const FREE_PER_STATE: u64 = 8;
 /// Sampling ends after this many draws in a row that bring nothing new.
-const BARREN_DRAWS: u32 = 2000;
+const BARREN_DRAWS: u64 = 2000;
 
 type Flow = ControlFlow<()>;
 
@@ -86,8 +89,9 @@ struct Explorer<'a, 'b> {
     limit: u64,
     free_left: u64,
     work_left: u64,
-    seen: HashSet<StateKey>,
-    visited: HashSet<Point>,
+    seen: FxHashSet<StateKey>,
+    arrivals: Arrivals<'a>,
+    visited: FxHashSet<Point>,
     /// The tree that the program saw at the point last used.
     live: (Point, Tree),
     random: Random,
@@ -109,8 +113,9 @@ pub fn explore(
         limit: budget.states,
         free_left: budget.states.saturating_mul(FREE_PER_STATE),
         work_left: budget.states.saturating_mul(WORK_PER_STATE).max(LEAST_WORK),
-        seen: HashSet::new(),
-        visited: HashSet::new(),
+        seen: FxHashSet::default(),
+        arrivals: Arrivals::new(timeline),
+        visited: FxHashSet::default(),
         live: (Point(0), timeline.tree_at(Point(0))),
         random: Random::new(budget.seed, "crash states"),
     };
@@ -143,9 +148,11 @@ impl Explorer<'_, '_> {
             this.states_left().saturating_add(1).saturating_mul(PICKS_PER_STATE)
         };
         let open = every::exhaust(self, peaks, within_budget, &mut coverage.points_exhausted)?;
-        let mut barren = 0;
+        // Listing a small space in order is soon cheaper than drawing from it.
+        let picks = open.iter().fold(0, |sum: u64, peak| sum.saturating_add(peak.picks));
+        let (mut barren, most_barren) = (0, (picks / PICKS_PER_STATE / 2).min(BARREN_DRAWS));
         while let Some(&every::Peak { point, .. }) =
-            self.random.pick(&open).filter(|_| barren < BARREN_DRAWS)
+            self.random.pick(&open).filter(|_| barren < most_barren)
         {
             let pending = self.pending(point)?;
             let losses = sample::losses(self.durability.timeline(), &pending, &mut self.random);
@@ -186,6 +193,10 @@ impl Explorer<'_, '_> {
     fn offer(&mut self, point: Point, losses: &[Loss]) -> Flow {
         let crash = self.durability.crash(point, losses);
         self.spend(WORK_PER_CANDIDATE + crash.lost.len() as u64)?;
+        if self.arrivals.repeats(&crash) {
+            self.visited.insert(point);
+            return Flow::Continue(());
+        }
         if self.live.0 != point {
             self.live = (point, self.durability.timeline().tree_at(point));
         }

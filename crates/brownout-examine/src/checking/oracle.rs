@@ -4,10 +4,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use brownout_model::{Oracle, Stage, State, StateKey};
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::Checker;
 use crate::Error;
-use crate::episode::{Episode, Exhibit, ExhibitKey, key_of};
+use crate::episode::{Episode, Exhibit, ExhibitKey};
 use crate::outcome::{Judgement, Rejection};
 use crate::worker::{Procedure, Worker};
 
@@ -32,23 +33,25 @@ impl Oracle for Case<'_, '_> {
     type Rejection = Rejection;
     type Error = Error;
 
-    fn judge(&mut self, states: &[State], stage: Stage) -> Result<Vec<Option<Rejection>>, Error> {
-        let exhibits = states.iter().map(|state| self.episode.exhibit(state));
-        let keyed: Vec<(ExhibitKey, Exhibit)> =
-            exhibits.map(|exhibit| (exhibit.key(), exhibit)).collect();
+    fn judge(
+        &mut self,
+        states: &[&(StateKey, State)],
+        stage: Stage,
+    ) -> Result<Vec<Option<Rejection>>, Error> {
+        let keys: Vec<ExhibitKey> =
+            states.iter().map(|(key, _)| self.episode.key_of(*key)).collect();
         // States that differ only in acknowledgements are one, if a lie has made those void.
-        let mut asked = std::collections::HashSet::new();
-        let open: Vec<&(ExhibitKey, Exhibit)> = keyed
-            .iter()
-            .filter(|(key, _)| !self.checker.known.contains_key(key) && asked.insert(*key))
+        let mut asked = FxHashSet::with_capacity_and_hasher(states.len(), FxBuildHasher);
+        let open: Vec<(ExhibitKey, &State)> = (keys.iter().zip(states))
+            .filter(|(key, _)| !self.checker.known.contains_key(key) && asked.insert(**key))
+            .map(|(key, (_, state))| (*key, state))
             .collect();
         if !open.is_empty() {
-            self.checker.learn(&open, stage)?;
+            self.checker.learn(self.episode, &open, stage)?;
         }
-        let verdict = |(key, _): &(ExhibitKey, Exhibit)| {
-            Some(self.checker.known.get(key)?.against(self.episode.class()))
-        };
-        Ok(keyed.iter().map_while(verdict).collect())
+        let verdict =
+            |key: &ExhibitKey| Some(self.checker.known.get(key)?.against(self.episode.class()));
+        Ok(keys.iter().map_while(verdict).collect())
     }
 
     fn expect_more(&mut self, states: u64) {
@@ -56,7 +59,7 @@ impl Oracle for Case<'_, '_> {
     }
 
     fn knows(&self, state: StateKey) -> bool {
-        self.checker.known.contains_key(&key_of(state.tree, &self.episode.acks(state.acked)))
+        self.checker.known.contains_key(&self.episode.key_of(state))
     }
 
     fn is_out_of_time(&self) -> bool {
@@ -65,9 +68,14 @@ impl Oracle for Case<'_, '_> {
 }
 
 impl Checker<'_> {
-    /// Judges the first one or more of `exhibits`.
-    fn learn(&mut self, exhibits: &[&(ExhibitKey, Exhibit)], stage: Stage) -> Result<(), Error> {
-        self.show_progress(stage, exhibits.len());
+    /// Judges the first one or more of `states`, which are of `episode`.
+    fn learn(
+        &mut self,
+        episode: &Episode,
+        states: &[(ExhibitKey, &State)],
+        stage: Stage,
+    ) -> Result<(), Error> {
+        self.show_progress(stage, states.len());
         // Once a hang is known to be real, the states that shrink it are not given a second wait.
         let (patient, limit) = (stage != Stage::Explaining || self.hangs == 0, self.limit);
         let (hangs, deadline) =
@@ -76,14 +84,14 @@ impl Checker<'_> {
             hangs.load(Ordering::Relaxed) >= MOST_HANGS
                 || deadline.is_some_and(|deadline| Instant::now() >= deadline)
         };
-        let verdicts = self.share_out(exhibits, halt, |worker, (_, exhibit)| {
-            let verdict = verdict(worker, exhibit, limit, patient)?;
+        let verdicts = self.share_out(states, halt, |worker, (_, state)| {
+            let verdict = verdict(worker, &episode.exhibit(state), limit, patient)?;
             hangs.fetch_add(usize::from(verdict.is_hang()), Ordering::Relaxed);
             Ok(verdict)
         })?;
         // States are taken in order, so cutting at the same hang gives the same answer on any number of cores.
         let before = self.hangs;
-        for ((key, _), verdict) in exhibits.iter().zip(verdicts) {
+        for ((key, _), verdict) in states.iter().zip(verdicts) {
             if self.hangs - before == MOST_HANGS {
                 break;
             }

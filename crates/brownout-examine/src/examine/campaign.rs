@@ -130,6 +130,11 @@ impl Campaign {
         self.findings += 1;
     }
 
+    /// Whether, with `left` states, each site can have a turn even if every run is crashed.
+    pub(super) fn is_affluent(&self, left: u64) -> bool {
+        left > self.leaders * (1 + STATES_PER_RUN[0])
+    }
+
     /// How many of the states that are `left` the crashes of `attempt` may have. Leaders share two thirds.
     pub(super) fn allowance(&self, attempt: &Attempt, left: u64) -> u64 {
         let fair = if attempt.leads {
@@ -182,7 +187,10 @@ impl Examination<'_> {
                 format!("{subject} makes no call that these faults can strike"),
             );
         }
-        let more = if reached < sites && !self.can_go_on() {
+        let is_starved = reached < sites && !self.can_go_on();
+        self.is_starved |= is_starved;
+        let (voice, tally) = (self.voice, &self.checker.tally);
+        let more = if is_starved {
             format!(". Raise {} for more", self.tightest_limit())
         } else {
             String::new()
@@ -208,6 +216,11 @@ impl Examination<'_> {
             voice.say(id, Status::CouldNotRun, format!("no fault fired in {subject}. {remedy}"));
         } else if campaign.findings == 0 && tally.flakes.is_empty() {
             let besides = if campaign.passed_over { " unlike those reported above" } else { "" };
+            let besides = if is_starved {
+                format!("{besides}, with {} sites left untried", sites - reached)
+            } else {
+                besides.to_owned()
+            };
             let how = match (states, rejected) {
                 (0, _) => "every state that they left had been checked already".to_owned(),
                 (_, 0) => format!("{} checked", counted(states, "new state")),

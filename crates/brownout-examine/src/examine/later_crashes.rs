@@ -103,7 +103,7 @@ impl Examination<'_> {
             );
         } else {
             let text = format!(
-                "{subject}, in {} of the {} that could be recorded. {crashed} changed the data, in {}, and {exhausted} of those were exhausted{more}",
+                "{subject}, in {} of the {} that could be recorded. {crashed} changed the data, in {}, with every state tried for {exhausted} of them{more}",
                 counted(recorded as u64, "recovery"),
                 wrecks.len(),
                 counted(ways.len() as u64, "distinct way"),

@@ -110,8 +110,13 @@ impl Examination<'_> {
                 self.purse.spend(1);
                 trial.iter().for_each(|trial| self.note_recovery(&trial.recording));
                 let passed = self.assess_trial(&mut campaign, attempt, wreck, trial)?;
+                // Each site has its turn before states are spent on crashing. But a lie shows in no other way.
+                let is_worth_it =
+                    attempt.fault.kind.lies() || campaign.is_affluent(self.purse.left());
                 if let Some(episode) = passed.filter(|episode| {
-                    crashed && episode.timeline.ops().any(|op| episode.timeline.changes_tree(op))
+                    crashed
+                        && is_worth_it
+                        && episode.timeline.ops().any(|op| episode.timeline.changes_tree(op))
                 }) {
                     let (judged, allowance) =
                         (self.checker.tally.judged, campaign.allowance(attempt, self.purse.left()));

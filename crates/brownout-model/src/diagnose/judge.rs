@@ -1,7 +1,8 @@
 //! Puts crashes to the oracle in batches, and remembers every verdict.
 
-use std::collections::{HashMap, HashSet};
 use std::mem::take;
+
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::{Oracle, Stage};
 use crate::crash::{Crash, State, StateKey};
@@ -22,7 +23,7 @@ const MOST_ACCEPTED_HELD: usize = 200_000;
 pub(super) struct Judge<'a, O: Oracle> {
     durability: &'a Durability<'a>,
     oracle: &'a mut O,
-    verdicts: HashMap<StateKey, Option<O::Rejection>>,
+    verdicts: FxHashMap<StateKey, Option<O::Rejection>>,
 }
 
 #[derive(Default)]
@@ -35,7 +36,7 @@ pub(super) struct Exploration {
 
 impl<'a, O: Oracle> Judge<'a, O> {
     pub(super) fn new(durability: &'a Durability<'a>, oracle: &'a mut O) -> Self {
-        Self { durability, oracle, verdicts: HashMap::new() }
+        Self { durability, oracle, verdicts: FxHashMap::default() }
     }
 
     pub(super) fn durability(&self) -> &'a Durability<'a> {
@@ -48,14 +49,15 @@ impl<'a, O: Oracle> Judge<'a, O> {
 
     /// Asks about those of `states` that have no verdict. Says whether all now have one.
     fn ask(&mut self, states: &[(StateKey, State)], stage: Stage) -> Result<bool, O::Error> {
-        let mut asked = HashSet::new();
-        let open =
-            states.iter().filter(|(key, _)| !self.verdicts.contains_key(key) && asked.insert(*key));
-        let (keys, states): (Vec<StateKey>, Vec<State>) = open.cloned().unzip();
+        let mut asked = FxHashSet::with_capacity_and_hasher(states.len(), FxBuildHasher);
+        let open: Vec<&(StateKey, State)> = states
+            .iter()
+            .filter(|(key, _)| !self.verdicts.contains_key(key) && asked.insert(*key))
+            .collect();
         let verdicts =
-            if states.is_empty() { Vec::new() } else { self.oracle.judge(&states, stage)? };
-        let complete = verdicts.len() >= keys.len();
-        self.verdicts.extend(keys.into_iter().zip(verdicts));
+            if open.is_empty() { Vec::new() } else { self.oracle.judge(&open, stage)? };
+        let complete = verdicts.len() >= open.len();
+        self.verdicts.extend(open.iter().map(|(key, _)| *key).zip(verdicts));
         Ok(complete)
     }
 
@@ -164,7 +166,7 @@ struct Tally {
     found: Exploration,
     charged: u64,
     judged: u64,
-    points: HashSet<Point>,
+    points: FxHashSet<Point>,
     failures_hold: usize,
     accepted_hold: usize,
 }

@@ -40,10 +40,18 @@ pub fn mention(timeline: &Timeline, op: OpId) -> String {
     format!("operation {op} ({what})")
 }
 
-/// The injected fault and the operations that came next, as the lines of a table.
+/// The injected fault, the operations that came next, and the first that then destroyed something, as the lines of a table.
 pub fn aftermath(timeline: &Timeline) -> Vec<String> {
     let Some(fault) = timeline.fault() else { return Vec::new() };
-    let shown = (fault.0.saturating_sub(1)..timeline.end().0).take(MOST_LOST_ROWS + 2).map(OpId);
+    let later = || (fault.0.saturating_sub(1)..timeline.end().0).map(OpId);
+    let destroys = |op: &OpId| {
+        *op > fault
+            && matches!(
+                timeline.change(*op),
+                Change::Unlink { .. } | Change::Rename { .. } | Change::Resize { .. }
+            )
+    };
+    let shown = later().take(MOST_LOST_ROWS).chain(later().filter(destroys).take(MOST_LOST_ROWS));
     table(timeline, shown.collect(), &[], None)
 }
 

@@ -80,7 +80,7 @@ impl Space {
 /// A point whose states include all those of the points just before it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Peak {
-    picks: u64,
+    pub(super) picks: u64,
     pub(super) point: Point,
     /// How many points it stands for.
     covers: u64,

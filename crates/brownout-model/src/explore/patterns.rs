@@ -5,8 +5,10 @@
 //! in their classes multiply to at most `2^n`, so the first round sees everything once and later
 //! rounds double the attention paid to repeats.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::ops::Range;
+
+use rustc_hash::FxHashMap;
 
 use super::{Explorer, Flow, sample};
 use crate::crash::{Loss, Part};
@@ -188,8 +190,8 @@ fn point_classes(durability: &Durability<'_>, focus: &Focus) -> Vec<Vec<Point>> 
         op.filter(|op| op.before() < timeline.end())
             .map_or(Signature(0), |op| timeline.step(op).site)
     };
-    let mut expiring: HashMap<Point, Vec<Signature>> = HashMap::new();
-    let mut at_risk: HashMap<Signature, u32> = HashMap::new();
+    let mut expiring: FxHashMap<Point, Vec<Signature>> = FxHashMap::default();
+    let mut at_risk: FxHashMap<Signature, u32> = FxHashMap::default();
     // The XOR of the sites that have a change at risk.
     let mut mix = 0;
     let points = (0..=timeline.end().0).map(Point).map(|point| {

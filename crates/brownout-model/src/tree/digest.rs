@@ -1,13 +1,17 @@
 //! A hash of a tree. A directory's is made from the sum of its entries', so the entries that are as
 //! they were in the tree's base need not be visited.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 
-use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128};
+use rustc_hash::FxHashSet;
+use xxhash_rust::xxh3::{xxh3_64_with_seed, xxh3_128, xxh3_128_with_seed};
 
 use super::{Attrs, Body, Node, Tree};
 use crate::name::{Name, TreePath};
 use crate::units::Inode;
+
+/// A walk is no longer than this as a rule, since it leaves out what has not changed.
+const SMALL_WALK: usize = 12;
 
 /// One name that a walk met.
 pub(super) struct Visit<'a> {
@@ -53,10 +57,12 @@ impl Tree {
     fn walk(&self) -> Vec<Visit<'_>> {
         let root =
             Visit { inode: Inode::ROOT, place: None, parent: 0, path: 0, entries: 0, digest: 0 };
-        let (mut walk, mut entered) = (vec![root], HashSet::new());
+        let (mut walk, mut entered) = (Vec::with_capacity(SMALL_WALK), FxHashSet::default());
+        walk.push(root);
         for parent in 0.. {
             let Some(&Visit { inode: dir, path, .. }) = walk.get(parent) else { break };
-            let Some(entries) = self.entries(dir).filter(|_| entered.insert(dir)) else { continue };
+            let is_new = |_: &&_| parent == 0 || (dir != Inode::ROOT && entered.insert(dir));
+            let Some(entries) = self.entries(dir).filter(is_new) else { continue };
             let visit = |(name, &inode)| {
                 let path = xxh3_64_with_seed(Name::as_bytes(name), path);
                 Visit { inode, place: Some((dir, name)), parent, path, entries: 0, digest: 0 }
@@ -73,25 +79,25 @@ impl Tree {
     }
 
     pub(super) fn hashed_walk(&self) -> Vec<Visit<'_>> {
-        let (mut walk, mut text) = (self.walk(), Vec::with_capacity(128));
+        let mut walk = self.walk();
         for position in (0..walk.len()).rev() {
             let Visit { inode, place, parent, entries, .. } = walk[position];
-            let entries = entries.wrapping_add(self.unchanged_entries(inode, &mut text));
-            let digest = self.node(inode).map_or(0, |node| hash_node(node, entries, &mut text));
+            let entries = entries.wrapping_add(self.unchanged_entries(inode));
+            let digest = self.node(inode).map_or(0, |node| hash_node(node, entries));
             (walk[position].entries, walk[position].digest) = (entries, digest);
             if let Some((_, name)) = place {
                 let sum = &mut walk[parent].entries;
-                *sum = sum.wrapping_add(hash_entry(name, digest, &mut text));
+                *sum = sum.wrapping_add(hash_entry(name, digest));
             }
         }
         walk
     }
 
     /// The sum of the hashes of those entries of `dir` that a walk leaves out.
-    fn unchanged_entries(&self, dir: Inode, text: &mut Vec<u8>) -> u128 {
+    fn unchanged_entries(&self, dir: Inode) -> u128 {
         let Some(base) = self.changes.base_of(dir) else { return 0 };
         let stirred = self.changes.stirred(dir).filter_map(|name| {
-            Some(hash_entry(name, base.inodes[base.tree.child(dir, name)?.index()].digest, text))
+            Some(hash_entry(name, base.inodes[base.tree.child(dir, name)?.index()].digest))
         });
         stirred.fold(base.inodes[dir.index()].entries.unwrap_or(0), u128::wrapping_sub)
     }
@@ -99,38 +105,42 @@ impl Tree {
 
 /// For each inode that `walk` met more than once, where it did.
 fn linked(walk: &[Visit<'_>]) -> Vec<Vec<usize>> {
+    let is_repeat = |(position, visit): (usize, &Visit<'_>)| {
+        walk[..position].iter().any(|other| other.inode == visit.inode)
+    };
+    if walk.len() <= SMALL_WALK && !walk.iter().enumerate().any(is_repeat) {
+        return Vec::new();
+    }
     let mut met: Vec<(Inode, usize)> = walk.iter().map(|visit| visit.inode).zip(0..).collect();
     met.sort_unstable();
     let groups = met.chunk_by(|a, b| a.0 == b.0).filter(|group| group.len() > 1);
     groups.map(|group| group.iter().map(|&(_, position)| position).collect()).collect()
 }
 
-fn hash_entry(name: &Name, digest: u128, text: &mut Vec<u8>) -> u128 {
-    text.clear();
-    text.extend_from_slice(&digest.to_le_bytes());
-    text.extend_from_slice(name.as_bytes());
-    xxh3_128(text)
+/// A hash of `digest` in the context of `seed`. Equal digests in other contexts are unrelated.
+fn seeded(digest: u128, seed: u64) -> u128 {
+    xxh3_128_with_seed(&digest.to_le_bytes(), seed)
 }
 
-fn hash_node(node: &Node, entries: u128, text: &mut Vec<u8>) -> u128 {
-    text.clear();
+fn hash_entry(name: &Name, digest: u128) -> u128 {
+    seeded(digest.wrapping_add(xxh3_128(name.as_bytes())), 0)
+}
+
+fn hash_node(node: &Node, entries: u128) -> u128 {
     let Attrs { mode, uid, gid, modified, extended } = &*node.attrs;
-    for number in [*mode, *uid, *gid, extended.len() as u32] {
-        text.extend_from_slice(&number.to_le_bytes());
-    }
-    text.extend_from_slice(&modified.unwrap_or(i64::MIN).to_le_bytes());
-    for field in extended.iter().flat_map(|(name, value)| [name, value]) {
-        text.extend_from_slice(&(field.len() as u32).to_le_bytes());
-        text.extend_from_slice(field);
-    }
-    let (kind, body): (u8, &[u8]) = match &node.body {
-        Body::File(content) => (b'f', &content.digest().to_le_bytes()),
-        Body::Dir(_) => (b'd', &entries.to_le_bytes()),
-        Body::Symlink(target) => (b'l', target),
-        Body::Fifo => (b'p', &[]),
-        Body::Socket => (b's', &[]),
+    let (kind, body): (u64, u128) = match &node.body {
+        Body::File(content) => (1, content.digest()),
+        Body::Dir(_) => (2, entries),
+        Body::Symlink(target) => (3, xxh3_128(target)),
+        Body::Fifo => (4, 0),
+        Body::Socket => (5, 0),
     };
-    text.push(kind);
-    text.extend_from_slice(body);
-    xxh3_128(text)
+    let owner = u128::from(*uid) << 96
+        | u128::from(*gid) << 64
+        | u128::from(modified.unwrap_or(i64::MIN).cast_unsigned());
+    let fields = extended.iter().flat_map(|(name, value)| [name, value]);
+    let attrs = fields.fold(seeded(owner, u64::from(*mode) << 8), |hash, field| {
+        seeded(hash.wrapping_add(xxh3_128(field)), 6)
+    });
+    seeded(body.wrapping_add(attrs), kind)
 }

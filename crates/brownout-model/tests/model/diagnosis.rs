@@ -15,14 +15,18 @@ impl<F: Fn(&str, usize) -> bool> Oracle for Rule<F> {
     type Rejection = String;
     type Error = std::convert::Infallible;
 
-    fn judge(&mut self, states: &[State], _: Stage) -> Result<Vec<Option<String>>, Self::Error> {
+    fn judge(
+        &mut self,
+        states: &[&(StateKey, State)],
+        _: Stage,
+    ) -> Result<Vec<Option<String>>, Self::Error> {
         assert!(
-            states.iter().all(|state| self.asked.insert(state.key())),
+            states.iter().all(|(key, state)| *key == state.key() && self.asked.insert(*key)),
             "a state was judged twice"
         );
         Ok(states
             .iter()
-            .map(|state| {
+            .map(|(_, state)| {
                 Some(show(&state.tree)).filter(|tree| !(self.accepts)(tree, state.acked / 5))
             })
             .collect())
@@ -215,12 +219,12 @@ fn findings_outlive_an_interruption_while_their_fix_is_tried() {
 
         fn judge(
             &mut self,
-            states: &[State],
+            states: &[&(StateKey, State)],
             stage: Stage,
         ) -> Result<Vec<Option<()>>, Self::Error> {
             let verdicts = states
                 .iter()
-                .map(|state| (!saved(&show(&state.tree), state.acked / 5)).then_some(()));
+                .map(|(_, state)| (!saved(&show(&state.tree), state.acked / 5)).then_some(()));
             if stage == Stage::Proving { Err("interrupted") } else { Ok(verdicts.collect()) }
         }
     }

@@ -10,7 +10,9 @@ use batpak::store::{
     CopyPreference, CowStrategyUsed, DirEntryInfo, FileKind, FileStat, ParentDirSyncAdmission,
     StagedFile, StoreDirLockGuard, StoreError, StoreFile, StoreFs,
 };
-use brownout_sim::{Fault, FaultKind, File, FileType, Fs, Injection, Metadata, OpenOptions, SimFile, SimFs};
+use brownout_sim::{
+    Fault, FaultKind, File, FileType, Fs, Injection, Metadata, OpenOptions, SimFile, SimFs,
+};
 
 /// A change to a name, after which BatPak relies on a directory sync.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,7 +41,10 @@ impl Disk {
     }
 
     fn changed(&self, change: Change) {
-        if let Ok(mut lies) = self.lies.lock() && self.lies_after == Some(change) && lies.iter().all(|lie| lie.fired() > 0) {
+        if let Ok(mut lies) = self.lies.lock()
+            && self.lies_after == Some(change)
+            && lies.iter().all(|lie| lie.fired() > 0)
+        {
             lies.push(self.fs.inject(Fault::new(FaultKind::LyingDirSync)));
         }
     }

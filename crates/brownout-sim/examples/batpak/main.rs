@@ -31,7 +31,9 @@ fn open(disk: Disk) -> StepResult<Store> {
 }
 
 fn append(store: &Store, number: u64) -> StepResult {
-    store.append(&Coordinate::new("account", "bank")?, EventKind::custom(1, 1), &number).map(drop)?;
+    store
+        .append(&Coordinate::new("account", "bank")?, EventKind::custom(1, 1), &number)
+        .map(drop)?;
     Ok(store.sync()?)
 }
 
@@ -44,7 +46,7 @@ fn setup(fs: &SimFs) -> StepResult {
 /// After a sync that lies, no promise can be kept, so none is made.
 fn workload(fs: &SimFs, compacts: bool, lies_after: Option<Change>) -> StepResult {
     let disk = Disk::new(fs, lies_after);
- let store = open(disk.clone())?;
+    let store = open(disk.clone())?;
     for &number in &PLANNED[BEFORE..] {
         append(&store, number)?;
         if lies_after.is_none() {
@@ -73,8 +75,11 @@ fn check(store: Store, fs: &SimFs) -> StepResult<Outcome> {
 
 /// Crashes alone. BatPak's contract allows it to answer one with a typed refusal.
 fn crashes<'a>(compacts: bool, lies_after: Option<Change>) -> CrashTest<'a, Store> {
-    let test =
-        CrashTest::new(move |fs| workload(fs, compacts, lies_after), |fs| open(Disk::new(fs, None)), check);
+    let test = CrashTest::new(
+        move |fs| workload(fs, compacts, lies_after),
+        |fs| open(Disk::new(fs, None)),
+        check,
+    );
     test.setup(setup).allow_refusals().inject([]).depth(1).seed(1)
 }
 

@@ -1,6 +1,7 @@
 //! The library, through its public interface alone.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test stops at any surprise")]
 
+mod api;
 mod conformance;
 mod crashing;
 mod differential;

@@ -9,12 +9,17 @@
 
 mod enumeration;
 mod large;
+mod library;
 mod postgresql;
 mod recording;
 mod states;
+mod store;
 mod support;
 
 fn main() {
+    if library::play_part() {
+        return;
+    }
     // Cargo's library path would slow the start of every process, on both sides.
     if std::env::var_os("LD_LIBRARY_PATH").is_some() {
         let mut again = std::process::Command::new(std::env::current_exe().unwrap());
@@ -29,10 +34,11 @@ fn main() {
         return;
     }
     let only = std::env::args().skip(1).find(|word| !word.starts_with('-'));
-    let benchmarks: [(&str, fn()); 5] = [
+    let benchmarks: [(&str, fn()); 6] = [
         ("states", states::run),
         ("recording", recording::run),
         ("enumeration", enumeration::run),
+        ("library", library::run),
         ("large", large::run),
         ("postgresql", postgresql::run),
     ];
