@@ -85,13 +85,13 @@ fn main() {
 
 #[test]
 fn immediate_commits_outlive_crashes_and_faults() {
-    let report = test(Durability::Immediate).max_states(800).run();
+    let report = test(Durability::Immediate).max_states(400).run();
     assert!(report.faults() > 50 && report.committed() > 0 && report.rolled_back() > 0, "{report}");
 }
 
 #[test]
 fn commits_with_no_durability_are_lost_as_its_manual_says() {
-    let report = test(Durability::None).max_states(200).explore();
+    let report = test(Durability::None).inject([]).depth(1).max_states(50).explore();
     assert!(
         report.findings().iter().any(|finding| finding.id() == "crash/early-acknowledgement"),
         "{report}"

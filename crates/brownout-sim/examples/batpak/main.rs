@@ -2,6 +2,8 @@
 #![allow(clippy::print_stdout, reason = "it shows its reports")]
 
 mod adapter;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 
@@ -108,7 +110,7 @@ fn cases<'a>() -> [(&'static str, CrashTest<'a, Store>); 9] {
         ("lie-after-compaction-rename", crashes(true, Some(Change::CompactionRename))),
         ("lie-after-remove", crashes(true, Some(Change::Remove))),
         ("stale-temporary", crashes(false, None).setup(setup_with_stale_files)),
-        ("failed-observation", crashes(true, None).inject([FaultKind::Eacces])),
+        ("denied-lookups", crashes(true, None).inject([FaultKind::Eacces])),
         ("io-errors", crashes(false, None).inject([FaultKind::Eio])),
     ]
 }
