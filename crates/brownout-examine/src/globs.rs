@@ -30,7 +30,7 @@ impl Globs {
     }
 
     /// Whether they match `path` or a directory above it.
-    pub(crate) fn cover(&self, path: &TreePath) -> bool {
+    pub fn cover(&self, path: &TreePath) -> bool {
         let path = path.as_bytes();
         let ends = (1..=path.len()).filter(|&end| path.get(end).is_none_or(|&byte| byte == b'/'));
         !self.0.is_empty() && ends.map(|end| &path[..end]).any(|path| self.match_text(path))

@@ -46,8 +46,12 @@ const HONEST_FAULTS: [FaultKind; 8] = [
 /// then lost, damage what was there, or go on for ever.
 ///
 /// Each closure runs many times, so it should depend on nothing but the filesystem that it is given.
-/// Threads that it starts should end with it, or with the value that it returns. Their order is not
+/// Threads that it starts should end with it, or with the value that it returns: a workload whose
+/// filesystem is still held a second after it has returned gets a warning. Their order is not
 /// controlled, so a test with threads may not repeat exactly.
+///
+/// The check may write. Have it commit once more, reopen and read, to catch a recovery that leaves
+/// the store unfit for the next write, as by keeping the torn end of a log.
 ///
 /// ```
 /// use brownout_sim::{CrashTest, Fs, Outcome, Refusal, Role};
@@ -82,7 +86,8 @@ const HONEST_FAULTS: [FaultKind; 8] = [
 /// blocks with no further call cannot be stopped: after a minute, stderr says which it is.
 ///
 /// Panics must unwind. The first test wraps the process's panic hook, to keep it quiet about the
-/// panics of these closures.
+/// panics of these closures, though not of threads that they start. A finding names the line that
+/// called the filesystem, which for a buffered write is in the standard library.
 #[must_use = "nothing is tested until `run` is called"]
 pub struct CrashTest<'a, T> {
     steps: Steps<'a, T>,
@@ -92,7 +97,9 @@ pub struct CrashTest<'a, T> {
     /// Whether the user chose the faults.
     chose_faults: bool,
     roles: Roles,
-    allow_refusals: bool,
+    /// Globs for the types of refusal that are accepted.
+    refusals: Vec<String>,
+    integrity_only: bool,
     deny_warnings: bool,
     timeout: Option<Duration>,
     jobs: usize,
@@ -129,7 +136,8 @@ impl<'a, T> CrashTest<'a, T> {
             },
             chose_faults: false,
             roles: Roles::default(),
-            allow_refusals: false,
+            refusals: Vec::new(),
+            integrity_only: false,
             deny_warnings: false,
             timeout: None,
             jobs: 1,
@@ -203,9 +211,21 @@ impl<'a, T> CrashTest<'a, T> {
         self
     }
 
-    /// Accepts a state that is answered with a [`Refusal`].
-    pub fn allow_refusals(self) -> Self {
-        Self { allow_refusals: true, ..self }
+    /// Accepts a state that is answered with a [`Refusal`] of one of these types. Each is a glob, so `"*"` is any.
+    ///
+    /// No check sees such a state, so whatever was acknowledged may be lost in it. Allow only what your
+    /// program's contract does: a type such as "corrupt" would excuse a missing sync.
+    pub fn allow_refusals(mut self, kinds: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.refusals.extend(kinds.into_iter().map(Into::into));
+        self
+    }
+
+    /// Says that durability is not being tested.
+    ///
+    /// Without this, a test cannot run if its workload acknowledges and nothing looks at that, or if
+    /// its check looks and the workload never acknowledges. Either is most likely a slip.
+    pub fn integrity_only(self) -> Self {
+        Self { integrity_only: true, ..self }
     }
 
     /// Makes a warning fail the test.

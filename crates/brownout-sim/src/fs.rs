@@ -25,7 +25,8 @@ pub use self::staged::Staged;
 /// A change is not durable until it is synced. Syncing a file saves its bytes and its size, and
 /// [`sync_dir`](Self::sync_dir) saves the names in a directory. Neither does the other's job.
 ///
-/// Take `&impl Fs` or `F: Fs` in your code, or [`AnyFs`] to do without a type parameter.
+/// Take `&impl Fs` or `F: Fs` in your code, or [`AnyFs`] to do without a type parameter. There is no
+/// `copy`, `remove_dir_all` or `try_clone`, and nothing about permissions or times.
 ///
 /// # Implementing it
 ///
@@ -213,4 +214,6 @@ macro_rules! through_pointer {
 }
 
 through_pointer!(&F);
+through_pointer!(&mut F);
+through_pointer!(Box<F>);
 through_pointer!(Arc<F>);

@@ -41,7 +41,8 @@ pub(crate) use self::walk::os_string;
 pub enum Crash {
     /// All of it.
     LoseAll,
-    /// None of it, as when only the process dies.
+    /// None of it: all happened to reach the disk. When only the process dies nothing becomes durable,
+    /// and that is [`SimFs::fork`].
     LoseNothing,
     /// Some of it, as this seed decides. Writes may be torn and reordered.
     Seeded(u64),
@@ -90,23 +91,30 @@ impl SimFs {
     }
 
     /// Sets which states its crashes may leave. Call it before any change is made.
+    ///
+    /// # Panics
+    ///
+    /// As the other `with_` methods do, if it has a clone or an open file, whose settings would change too.
     #[must_use]
+    #[track_caller]
     pub fn with_model(self, model: Model) -> Self {
-        self.disk().settings.model = model;
+        self.own_disk().settings.model = model;
         self
     }
 
     /// Makes appended sectors that never arrived hold garbage after a crash, and not zeros.
     #[must_use]
+    #[track_caller]
     pub fn with_stale_garbage(self) -> Self {
-        self.disk().settings.stale_garbage = true;
+        self.own_disk().settings.stale_garbage = true;
         self
     }
 
     /// Sets the seed for the faults that are injected from now on.
     #[must_use]
+    #[track_caller]
     pub fn with_seed(self, seed: u64) -> Self {
-        self.disk().settings.seed = seed;
+        self.own_disk().settings.seed = seed;
         self
     }
 
@@ -119,7 +127,7 @@ impl SimFs {
     ///
     /// # Panics
     ///
-    /// If `line` is more than one line, or in the recovery or the check of a [`CrashTest`](crate::CrashTest).
+    /// If `line` is more than one line, or in any step but the workload of a [`CrashTest`](crate::CrashTest).
     #[track_caller]
     pub fn acknowledge(&self, line: impl fmt::Display) {
         let line = line.to_string();
@@ -127,7 +135,7 @@ impl SimFs {
             !line.contains('\n'),
             "an acknowledgement must be one line, and this is not: {line:?}"
         );
-        let is_allowed = self.disk().purpose != Some(Purpose::Recovery);
+        let is_allowed = self.disk().purpose.is_none_or(|purpose| purpose == Purpose::Workload);
         assert!(
             is_allowed,
             "only the workload can acknowledge. Use `acknowledged` to see what it did"
@@ -140,7 +148,9 @@ impl SimFs {
 
     /// All that has been [acknowledged](Self::acknowledge), oldest first. After a crash, all that was before it.
     pub fn acknowledged(&self) -> Vec<String> {
-        self.disk().acks.lines()
+        let mut disk = self.disk();
+        disk.acks.were_read = true;
+        disk.acks.lines()
     }
 
     /// Makes everything durable, as `sync` does. No fault strikes it.
@@ -153,13 +163,23 @@ impl SimFs {
 
     /// Arms `fault`. Any number can be armed: each counts its own calls and draws its own chances,
     /// and where two would strike one call, the older does.
+    ///
+    /// # Panics
+    ///
+    /// In the set-up of a [`CrashTest`](crate::CrashTest), which hands on its files and nothing else.
+    #[track_caller]
     pub fn inject(&self, fault: Fault) -> Injection {
+        let is_lost = self.disk().purpose == Some(Purpose::Setup);
+        assert!(
+            !is_lost,
+            "a fault would end with the set-up. Inject it in the workload or the recovery"
+        );
         let mut disk = self.disk();
         let seed = Seed(disk.settings.seed);
         disk.injector.arm(fault, seed)
     }
 
-    /// An independent copy, in constant time. What is at risk here is at risk there.
+    /// An independent copy, in constant time. What is at risk here is at risk there, as when a process is killed.
     ///
     /// Like the result of a crash, it has no open files, no locks and no faults.
     #[must_use = "the original is not changed"]
@@ -192,8 +212,14 @@ impl SimFs {
     /// The distinct states that a power loss now could leave, the likeliest to show a bug first.
     ///
     /// It stops at `most`, or where a vast space yields no more. Use a [`CrashTest`](crate::CrashTest) to be told whether that was all.
+    ///
+    /// # Panics
+    ///
+    /// If `most` is 0.
     #[must_use = "the original is not changed"]
+    #[track_caller]
     pub fn crash_states(&self, most: usize) -> Vec<Self> {
+        assert!(most > 0, "with no states there would be nothing to check: ask for at least 1");
         let mut disk = self.disk();
         let (projection, mut states) = (disk.project(), Vec::new());
         let budget = Budget { states: most as u64, seed: Seed(disk.settings.seed) };
@@ -212,6 +238,15 @@ impl SimFs {
 
     fn of(disk: Disk) -> Self {
         Self(Arc::new(Shared { disk: Mutex::new(disk), unlocked: Condvar::new() }))
+    }
+
+    #[track_caller]
+    fn own_disk(&self) -> MutexGuard<'_, Disk> {
+        assert!(
+            !self.is_shared(),
+            "this filesystem is shared, so its settings cannot change. Set them on a new one, a fork, or the `CrashTest`"
+        );
+        self.disk()
     }
 
     fn disk(&self) -> MutexGuard<'_, Disk> {

@@ -82,7 +82,8 @@ fn crashes<'a>(compacts: bool, lies_after: Option<Change>) -> CrashTest<'a, Stor
         |fs| open(Disk::new(fs, None)),
         check,
     );
-    test.setup(setup).allow_refusals().inject([]).depth(1).seed(1)
+    let test = if lies_after.is_some() { test.integrity_only() } else { test };
+    test.setup(setup).allow_refusals(["*"]).inject([]).depth(1).seed(1)
 }
 
 /// Leaves a whole temporary file, and half of one, beside each file that is published.

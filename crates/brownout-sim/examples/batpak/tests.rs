@@ -46,7 +46,7 @@ fn lies_in_a_compaction_show_the_losses_that_plain_crashes_do() {
 
 #[test]
 fn a_read_that_fails_in_recovery_drops_an_acknowledged_event() {
-    assert_finds("io-errors", 1200, &["crash/recovery/failed-read/store/#.fbat"]);
+    assert_finds("io-errors", 4200, &["crash/recovery/failed-read/store/#.fbat"]);
 }
 
 #[test]

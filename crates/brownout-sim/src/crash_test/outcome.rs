@@ -4,8 +4,9 @@ use std::error::Error;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-/// What a step of a [`CrashTest`](crate::CrashTest) returns. `?` converts any error, and so does `"text".into()`.
-pub type StepResult<T = ()> = Result<T, Box<dyn Error>>;
+/// What a step of a [`CrashTest`](crate::CrashTest) returns. `?` converts any error that is `Send`
+/// and `Sync`, and `"text".into()` makes one.
+pub type StepResult<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
 
 /// How a check accepts a state.
 ///
@@ -59,7 +60,7 @@ impl Outcome {
 
 /// The error by which a recovery or a check says that the program will not open the data, and knows why.
 ///
-/// It is a finding unless refusals are [allowed](crate::CrashTest::allow_refusals). It may be the source of another error.
+/// It is a finding unless its type is [allowed](crate::CrashTest::allow_refusals). It may be the source of another error.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal(String);
 

@@ -9,7 +9,7 @@ use super::IllegalNamespace;
 use crate::SimFs;
 use crate::sim::Settings;
 
-/// How a test ended. A later variant outranks an earlier one.
+/// How a test ended. A failure outranks could-not-run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Verdict {
@@ -35,7 +35,7 @@ pub struct Report {
 }
 
 impl Report {
-    fn count(&self, wanted: &str) -> u64 {
+    pub(super) fn count(&self, wanted: &str) -> u64 {
         self.counts.iter().filter(|(name, _)| name == wanted).map(|(_, value)| value).sum()
     }
 

@@ -1,10 +1,11 @@
 //! Puts the user's closures at the service of an examination.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use brownout_examine::{
-    Class, Error, Exhibit, Files, Judgement, Performance, Procedure, Recording, Trial, Worker,
-    fault_clause, files_of,
+    Class, Error, Exhibit, Files, Globs, Judgement, Performance, Procedure, Recording, Trial,
+    Worker, fault_clause, files_of,
 };
 use brownout_model::{Fault, Mode, Reading, Tree};
 use bytes::Bytes;
@@ -14,6 +15,9 @@ use super::watchdog::Pulse;
 use super::{Outcome, StepResult};
 use crate::SimFs;
 use crate::sim::{Purpose, Settings};
+
+/// How long threads may outlast the workload.
+const GRACE: Duration = Duration::from_secs(1);
 
 type Step<'a, R> = Box<dyn Fn(&SimFs) -> StepResult<R> + Sync + 'a>;
 type Check<'a, T> = Box<dyn Fn(T, &SimFs) -> StepResult<Outcome> + Sync + 'a>;
@@ -25,10 +29,20 @@ pub(super) struct Steps<'a, T> {
     pub(super) check: Check<'a, T>,
 }
 
+/// What the steps have been seen to do.
+#[derive(Default)]
+pub(super) struct Habits {
+    pub(super) reads_acks: AtomicBool,
+    /// Whether the workload's filesystem is held for good, so that there is no use in waiting.
+    pub(super) lingers: AtomicBool,
+}
+
 pub(super) struct Rig<'a, T> {
     pub(super) steps: &'a Steps<'a, T>,
     pub(super) settings: Settings,
-    pub(super) allow_refusals: bool,
+    /// The types of refusal that are accepted.
+    pub(super) refusals: &'a Globs,
+    pub(super) habits: &'a Habits,
     pub(super) pulse: &'a Pulse,
     /// When its last run began.
     pub(super) started: Instant,
@@ -63,7 +77,7 @@ impl<T> Rig<'_, T> {
     /// What the set-up makes of `empty`.
     pub(super) fn set_up(&mut self, empty: Tree, limit: Duration) -> Result<Tree, Box<Setback>> {
         let Some(setup) = &self.steps.setup else { return Ok(empty) };
-        let fs = self.begin((&empty, &Bytes::new()), Purpose::Recovery, Mode::Plain, limit);
+        let fs = self.begin((&empty, &Bytes::new()), Purpose::Setup, Mode::Plain, limit);
         self.pulse.during(None, || attempt("set-up", &fs, || setup(&fs))).map(|()| fs.tree())
     }
 
@@ -79,9 +93,19 @@ impl<T> Rig<'_, T> {
         );
         let result =
             self.pulse.during(faulted, || attempt("workload", &fs, || (self.steps.workload)(&fs)));
+        let ended = Instant::now();
+        while fs.is_shared()
+            && !self.habits.lingers.load(Ordering::Relaxed)
+            && ended.elapsed() < GRACE
+        {
+            std::thread::sleep(Duration::from_micros(200));
+        }
         let (failure, elapsed) =
             (result.err().map(|setback| setback.rejection), self.started.elapsed());
-        (Performance { recording: fs.recording(), failure, lingered: false, elapsed }, fs.reading())
+        (
+            Performance { recording: fs.recording(), failure, lingered: fs.is_shared(), elapsed },
+            fs.reading(),
+        )
     }
 
     fn recovering(&mut self, exhibit: &Exhibit, mode: Mode, limit: Duration) -> SimFs {
@@ -94,10 +118,11 @@ impl<T> Rig<'_, T> {
 
     fn judgement_of(&self, setback: Setback) -> Judgement {
         match setback.refusal {
-            Some(kind) => Judgement::classified(
-                Some(Class::Refused(kind)),
-                (!self.allow_refusals).then_some("`allow_refusals`"),
-            ),
+            Some(kind) => {
+                let forbidden =
+                    (!self.refusals.match_text(kind.as_bytes())).then_some("`allow_refusals`");
+                Judgement::classified(Some(Class::Refused(kind)), forbidden)
+            }
             None => setback.rejection.into(),
         }
     }
@@ -122,7 +147,11 @@ impl<T> Rig<'_, T> {
                 .map(|tree| files_of(tree, |path| standard.concerns(path)));
             standard.objection(&crashed, &now, &exhibit.acks)
         });
-        let class = match attempt("check", fs, || (self.steps.check)(recovered, fs)) {
+        let outcome = attempt("check", fs, || (self.steps.check)(recovered, fs));
+        if !self.habits.reads_acks.load(Ordering::Relaxed) && fs.acks_were_read() {
+            self.habits.reads_acks.store(true, Ordering::Relaxed);
+        }
+        let class = match outcome {
             Ok(Outcome::Committed) => Some(Class::Committed),
             Ok(Outcome::RolledBack) => Some(Class::RolledBack),
             Ok(Outcome::Accepted) => None,

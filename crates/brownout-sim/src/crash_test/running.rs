@@ -1,17 +1,18 @@
 //! One run of a test, from its seed to its report.
 
 use std::hash::{BuildHasher, RandomState};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
 use brownout_examine::{
-    Crew, DEFAULT_WORKLOAD_LIMIT, Exploring, MOST_DEPTH, Performance, Plan, Rejection, Terms,
-    Voice, Wording, Worker, examine,
+    Crew, DEFAULT_WORKLOAD_LIMIT, Exploring, Globs, Listener, MOST_DEPTH, Performance, Plan,
+    Rejection, Remark, Roles, Status, Terms, Voice, Wording, Worker, examine,
 };
 use brownout_model::{Attrs, Mode, Seed, Timeline, Tree};
 
-use super::rig::Rig;
+use super::rig::{Habits, Rig};
 use super::step::{Setback, hush_panics};
 use super::transcript::Transcript;
 use super::watchdog::{Pulse, watch};
@@ -95,10 +96,12 @@ fn run<T>(
     pulses: &[Pulse],
     transcript: &Transcript,
 ) -> Result<(), Obstacle> {
+    let (refusals, habits) = (&Globs::new(&test.refusals)?, &Habits::default());
     let rig = |pulse| Rig {
         steps: &test.steps,
         settings,
-        allow_refusals: test.allow_refusals,
+        refusals,
+        habits,
         pulse,
         started: Instant::now(),
     };
@@ -110,9 +113,15 @@ fn run<T>(
     if start.next_inode().0 > LEAST_SEALED {
         start.seal();
     }
-    let (Performance { recording, failure, .. }, reading) =
+    let (Performance { recording, failure, lingered, .. }, reading) =
         first.perform(&start, Mode::First, limit);
     failure.map_or(Ok(()), |failure| Err(must_succeed(failure)))?;
+    if lingered {
+        habits.lingers.store(true, Ordering::Relaxed);
+        let message = "the filesystem is still held a second after the workload has returned, and whatever is done to it later is not tested. \
+                       Join its threads and drop its files: every point is crashed, so there is no need to skip a clean shutdown";
+        transcript.remark(Remark::new("recording/left-running", Status::Warn, message));
+    }
     let timeline = Arc::new(Timeline::new(recording.trace)?);
     if !timeline.ops().any(|op| timeline.changes_tree(op)) {
         return Err("the workload changed nothing, so there is nothing to crash. Have it use the filesystem that it is given".into());
@@ -125,7 +134,7 @@ fn run<T>(
         recovers: true,
         check_runs_alone: false,
         check_needs_recovery: true,
-        allow_refusals: test.allow_refusals,
+        allow_refusals: !test.refusals.is_empty(),
         timeout: test.timeout,
         wording: &Methods,
     };
@@ -136,10 +145,31 @@ fn run<T>(
     };
     let crew: Crew<'_> =
         pulses.iter().map(|pulse| Box::new(rig(pulse)) as Box<dyn Worker>).collect();
-    examine(&timeline, terms, plan, |_| Ok(crew), Voice(transcript), &mut |finding, witness| {
-        transcript.add_finding(finding, witness)
-    })?;
-    Ok(())
+    let held = examine(
+        &timeline,
+        terms,
+        plan,
+        |_| Ok(crew),
+        Voice(transcript),
+        &mut |finding, witness| transcript.add_finding(finding, witness),
+    )?;
+    if !held || transcript.has_failed() {
+        return Ok(());
+    }
+    transcript.warn_of_unvisited_points();
+    let has_roles = test.roles != Roles::default();
+    let slip = match (!timeline.trace().acks.is_empty(), habits.reads_acks.load(Ordering::Relaxed))
+    {
+        _ if test.integrity_only => return Ok(()),
+        (true, false) if !has_roles => {
+            "the workload acknowledges, and the check never calls `fs.acknowledged()`"
+        }
+        (false, true) => {
+            "the check looks at the acknowledgements, and the workload never calls `fs.acknowledge(..)`"
+        }
+        _ => return Ok(()),
+    };
+    Err(format!("{slip}, so no loss could be seen. Mend that, or call `integrity_only`").into())
 }
 
 /// Advice in terms of this library.

@@ -94,6 +94,17 @@ impl Transcript {
         });
     }
 
+    pub(super) fn warn_of_unvisited_points(&self) {
+        let [visited, all] = ["crash_points_visited_count", "crash_points_count"]
+            .map(|name| self.report.borrow().count(name));
+        if visited < all {
+            let message = format!(
+                "the power failed at only {visited} of {all} points. Raise `max_states` or `max_time`, or shorten the workload"
+            );
+            self.remark(Remark::new("states/unvisited", Status::Warn, message));
+        }
+    }
+
     /// The report of a run that ended early because of `obstacle`, if there was one.
     pub(super) fn finish(self, obstacle: Option<String>, deny_warnings: bool) -> Report {
         obstacle.inspect(|obstacle| self.remark(Remark::new("run", Status::CouldNotRun, obstacle)));

@@ -7,7 +7,10 @@ use std::io::{self, ErrorKind, Read, Seek, Write};
 /// An open file. Each method is like that of its name on [`std::fs::File`], which implements this.
 ///
 /// Streamed I/O is through [`Read`], [`Write`] and [`Seek`]. Neither `flush` nor dropping the file
-/// makes anything durable. Any method that is added later will have a default.
+/// makes anything durable. A shared reference has only positioned I/O. Any method that is added later
+/// will have a default.
+///
+/// The positioned methods have the names of Unix's `FileExt`, so do not import both traits.
 pub trait File: Read + Write + Seek + Debug + Send + Sync {
     /// Reads at `offset`, and says how many bytes: perhaps fewer than there are, and 0 at the end.
     ///

@@ -1,6 +1,8 @@
 //! How to open a file.
 
 /// How to open a file, as [`std::fs::OpenOptions`]. The fields are for a backend to read.
+///
+/// Any option that is added later will be one that a backend can safely ignore.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 #[must_use = "each method returns new options, for `Fs::open_with`"]

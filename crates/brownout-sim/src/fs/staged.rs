@@ -35,6 +35,8 @@ pub struct Staged<'a, F: Fs + ?Sized> {
     path: PathBuf,
     temporary: PathBuf,
     is_renamed: bool,
+    /// Whether a write has failed, so that it may not be whole.
+    is_spoilt: bool,
 }
 
 impl<'a, F: Fs + ?Sized> Staged<'a, F> {
@@ -59,6 +61,7 @@ impl<'a, F: Fs + ?Sized> Staged<'a, F> {
                         path: path.to_owned(),
                         temporary,
                         is_renamed: false,
+                        is_spoilt: false,
                     });
                 }
             }
@@ -69,7 +72,7 @@ impl<'a, F: Fs + ?Sized> Staged<'a, F> {
         Err(io::Error::new(ErrorKind::AlreadyExists, message))
     }
 
-    /// The file, for more than streamed writes.
+    /// The file, for more than streamed writes. Errors that it gives are yours to heed.
     pub fn file(&mut self) -> &mut F::File {
         &mut self.file
     }
@@ -77,9 +80,15 @@ impl<'a, F: Fs + ?Sized> Staged<'a, F> {
     /// Syncs the file, renames it into place, and makes that durable.
     ///
     /// Whenever the power fails, the path holds all of the old file or all of the new. After an
-    /// error it may hold either, and the new one may yet be lost.
+    /// error it may hold either, and the new one may yet be lost. It refuses if a write has failed.
     #[track_caller]
     pub fn publish(mut self) -> io::Result<()> {
+        if self.is_spoilt {
+            return Err(io::Error::other(format!(
+                "a write to the new {:?} has failed, so it is not published. Stage it again",
+                self.path
+            )));
+        }
         self.file.sync_all()?;
         self.fs.rename(&self.temporary, &self.path)?;
         self.is_renamed = true;
@@ -94,16 +103,18 @@ impl<'a, F: Fs + ?Sized> Staged<'a, F> {
 impl<F: Fs + ?Sized> Write for Staged<'_, F> {
     #[track_caller]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.file.write(bytes)
+        self.file
+            .write(bytes)
+            .inspect_err(|error| self.is_spoilt |= error.kind() != ErrorKind::Interrupted)
     }
 
     #[track_caller]
     fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all(bytes)
+        self.file.write_all(bytes).inspect_err(|_| self.is_spoilt = true)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.file.flush()
+        self.file.flush().inspect_err(|_| self.is_spoilt = true)
     }
 }
 

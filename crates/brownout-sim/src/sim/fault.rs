@@ -137,6 +137,8 @@ impl Fault {
     }
 
     /// One that makes any call fail with this kind of error, as a remote or virtual store might.
+    ///
+    /// Under [`Model::Windows`](crate::Model::Windows) there is no directory sync for it to strike.
     pub fn error(kind: ErrorKind) -> Self {
         Self::with(Effect::Error(kind), None)
     }
@@ -166,8 +168,8 @@ impl Fault {
 
     /// Strikes only paths that `glob` matches, from the root. Repeat it for any of several.
     ///
-    /// A `*` also matches `/`, and the root itself is `.`. An open file goes by its present name, and
-    /// a rename or a link by both of its names.
+    /// A `*` also matches `/`, and a directory covers all that is in it, but `.` is the root alone. An
+    /// open file goes by its present name, and a rename or a link by both of its names.
     ///
     /// # Panics
     ///

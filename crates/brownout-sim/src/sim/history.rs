@@ -85,6 +85,7 @@ pub(super) struct Acks {
     /// Newest first.
     said: ListSync<String>,
     said_bytes: usize,
+    pub(super) were_read: bool,
 }
 
 impl Acks {

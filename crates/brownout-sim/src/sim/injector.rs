@@ -65,8 +65,9 @@ struct Rule {
 impl Rule {
     fn wants(&mut self, attempt: &Attempt, kinds: FaultKinds) -> bool {
         let Fault { like, calls, paths, first, chance, .. } = &self.fault;
-        let is_named =
-            |path: &TreePath| paths.iter().any(|globs| globs.match_text(path.as_bytes()));
+        let is_named = |path: &TreePath| {
+            paths.iter().any(|globs| globs.cover(path) || globs.match_text(path.as_bytes()))
+        };
         let fits = like.is_none_or(|kind| kinds.has(kind))
             && (calls.is_empty() || calls.contains(&attempt.call))
             && (paths.is_empty()

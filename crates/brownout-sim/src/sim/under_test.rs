@@ -1,5 +1,6 @@
 //! What a crash test does to a filesystem that its user cannot.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use brownout_examine::Recording;
@@ -16,14 +17,16 @@ use super::{Settings, SimFs};
 /// Which run of a test a filesystem is for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Purpose {
+    Setup,
     Workload,
-    /// A recovery, and the check that follows it. Or the set-up, which may not acknowledge either.
+    /// A recovery, and the check that follows it.
     Recovery,
 }
 
 impl Purpose {
     fn name(self) -> &'static str {
         match self {
+            Self::Setup => "set-up",
             Self::Workload => "workload",
             Self::Recovery => "recovery",
         }
@@ -64,6 +67,15 @@ impl SimFs {
         let mut next = disk.successor(disk.tree.clone(), disk.history.clone());
         (next.purpose, next.leash) = (disk.purpose, Some(Leash::new(Instant::now(), limit)));
         Self::of(next)
+    }
+
+    /// Whether there is a clone of it, or an open file.
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    pub(crate) fn acks_were_read(&self) -> bool {
+        self.disk().acks.were_read
     }
 
     pub(crate) fn tree(&self) -> Tree {

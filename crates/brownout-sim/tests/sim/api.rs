@@ -187,7 +187,7 @@ const _: fn() = || {
         conformance::Results,
         Staged<'_, SimFs>,
     )>();
-    filesystem::<&Arc<AnyFs>>();
+    filesystem::<&Arc<Box<&mut AnyFs>>>();
     text::<Report>();
     text::<Finding>();
 };

@@ -135,3 +135,13 @@ fn a_rule_that_could_never_fire_is_refused() {
     assert_says(panic_of(|| eio().chance(f64::NAN)), "from 0 to 1");
     assert_says(panic_of(|| eio().path("[")), "unclosed character class");
 }
+
+#[test]
+fn a_staged_file_whose_write_has_failed_is_not_published() {
+    let fs = SimFs::new();
+    fs.create_dir("d").and(fs.publish("d/f", "old")).unwrap();
+    fs.inject(Fault::torn_write().path("d"));
+    let mut staged = fs.stage("d/f").unwrap();
+    assert!(staged.write_all(b"newnew").is_err() && staged.publish().is_err());
+    assert_eq!((fs.read("d/f").unwrap(), fs.read_dir("d").unwrap().len()), (b"old".into(), 1));
+}

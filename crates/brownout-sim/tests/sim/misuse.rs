@@ -135,3 +135,55 @@ fn a_recovery_that_spins_or_waits_for_its_own_lock_is_stopped() {
         "hung",
     );
 }
+
+#[test]
+fn acknowledgements_that_only_one_side_knows_of_are_a_slip() {
+    let acknowledges = |fs: &SimFs| save(fs).map(|()| fs.acknowledge("saved"));
+    let looks = |found, fs: &SimFs| check(found, fs).map(|()| drop(fs.acknowledged()));
+    assert_cannot_run(
+        CrashTest::new(acknowledges, load, check),
+        "the check never calls `fs.acknowledged()`",
+    );
+    assert_cannot_run(
+        CrashTest::new(save, load, looks),
+        "the workload never calls `fs.acknowledge(..)`",
+    );
+    CrashTest::new(save, load, looks).setup(save).integrity_only().deny_warnings().run();
+}
+
+#[test]
+fn a_thread_that_outlasts_the_workload_is_waited_for_or_warned_of() {
+    let late = |fs: &SimFs| {
+        let fs = fs.clone();
+        std::thread::spawn(move || fs.write("f", "new"));
+        Ok(())
+    };
+    crate::finding(
+        &CrashTest::new(late, load, check).setup(|fs| Ok(fs.write("f", "old")?)).explore(),
+        "crash/gap-after-resize/f",
+    );
+    let report = CrashTest::new(|fs| save(fs).map(|()| std::mem::forget(fs.clone())), load, check)
+        .setup(save)
+        .explore();
+    assert_eq!(report.verdict(), Verdict::Warn, "{report}");
+    assert_says(report, "is still held");
+}
+
+#[test]
+fn what_would_quietly_test_less_is_refused_or_warned_of() {
+    let injects = |fs: &SimFs| {
+        Ok(fs.write("f", "").map(|()| drop(fs.inject(brownout_sim::Fault::torn_write())))?)
+    };
+    assert_says(
+        CrashTest::new(save, load, check).setup(injects).explore(),
+        "a fault would end with the set-up",
+    );
+    assert_cannot_run(
+        CrashTest::new(|fs| save(&fs.clone().with_seed(1)), load, check),
+        "its settings cannot change",
+    );
+    assert_says(panic_of(|| SimFs::new().crash_states(0)), "ask for at least 1");
+    let thin =
+        CrashTest::new(save, load, check).setup(save).inject([]).depth(1).max_states(1).explore();
+    assert_eq!(thin.verdict(), Verdict::Warn, "{thin}");
+}

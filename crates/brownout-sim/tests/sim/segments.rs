@@ -141,6 +141,7 @@ fn a_generation_finds_an_impossible_namespace_that_the_check_cannot_see() {
         };
         CrashTest::new(move |fs| compact(fs, flaw), move |fs| recover(fs, flaw), has_data)
             .setup(setup)
+            .integrity_only()
             .seed(5)
     };
     test(Flaw::NoMarker).run();
@@ -166,7 +167,8 @@ fn a_refusal_is_counted_and_is_a_finding_unless_it_is_allowed() {
         finding(&test().explore(), "crash/gap-after-rename/marker"),
         "refused Pending, and refusals are not allowed: see `allow_refusals`",
     );
-    assert!(test().allow_refusals().run().refused() > 0);
+    assert!(test().allow_refusals(["Pend*"]).run().refused() > 0);
+    finding(&test().allow_refusals(["Corrupt"]).explore(), "crash/gap-after-rename/marker");
 }
 
 #[test]

@@ -46,7 +46,7 @@ fn states() {
         |_| Ok(()),
         check,
     );
-    let test = test.setup(|fs| Ok(store::setup(fs)?)).inject([]).depth(1).seed(1);
+    let test = test.setup(|fs| Ok(store::setup(fs)?)).integrity_only().inject([]).depth(1).seed(1);
     let [setup, check] = ["setup", "check"].map(|step| format!("exec {exe} store-{step}"));
     let states = test.run().states() as f64;
     compare(
