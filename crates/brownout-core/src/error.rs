@@ -35,6 +35,20 @@ pub enum Error {
         "the evidence in {0:?} has no manifest, so its run did not finish. `brownout report` shows how far it got"
     )]
     Unsealed(PathBuf),
+    #[error(
+        "{path:?} is no report: {cause}. Name a file that --json wrote, or an evidence directory"
+    )]
+    NotAReport { path: PathBuf, cause: String },
+    #[error(
+        "the run in {0:?} did not finish, or judged nothing. Run it again, and name that report"
+    )]
+    Unfinished(PathBuf),
+    #[error(
+        "one run is of `brownout {0}` and the other of `brownout {1}`. Name two runs of one command"
+    )]
+    OtherCommand(String, String),
+    #[error("{0:?} already exists, and its reasons would be lost. Name a new file")]
+    ExpectationsExist(PathBuf),
     #[error("the system gave no random seed: {0}. Give one with --seed")]
     NoSeed(getrandom::Error),
 }

@@ -73,6 +73,9 @@ pub struct Check {
     /// What the instrument needs in order to replay it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replay: Option<serde_json::Value>,
+    /// Whether the terminal leaves it out, because a summary or a check like it speaks for it.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub quiet: bool,
 }
 
 /// The body of a check's report.
@@ -82,15 +85,20 @@ pub struct Detail {
     pub excerpt: Vec<String>,
     /// Labels and their texts.
     pub notes: Vec<(String, String)>,
+    /// A C program that shows the same without brownout.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub program: Option<String>,
 }
 
 impl Detail {
     pub(crate) fn is_empty(&self) -> bool {
-        self.excerpt.is_empty() && self.notes.is_empty()
+        self.excerpt.is_empty() && self.notes.is_empty() && self.program.is_none()
     }
 }
 
 impl Check {
+    /// The label of the note that is the same for failures with one cause.
+    pub const CAUSE: &str = "cause";
     /// A check with no detail.
     pub fn new(id: impl Into<String>, status: Status, message: impl Display) -> Self {
         Self {
@@ -100,7 +108,14 @@ impl Check {
             detail: Detail::default(),
             finding: None,
             replay: None,
+            quiet: false,
         }
+    }
+
+    /// Keeps it off the terminal.
+    #[must_use]
+    pub fn quietly(self) -> Self {
+        Self { quiet: true, ..self }
     }
 
     /// Adds a labelled text, unless it is empty.

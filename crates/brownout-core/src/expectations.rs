@@ -10,7 +10,7 @@ use serde::Deserialize;
 use crate::event::Check;
 use crate::{Error, Status};
 
-const VERSION: u32 = 1;
+pub(crate) const VERSION: u32 = 1;
 const MOST_BYTES: u64 = 16 << 20;
 
 #[derive(Deserialize)]
@@ -30,15 +30,42 @@ struct Stored {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct StoredEntry {
-    id: String,
+    id: Ids,
     reason: String,
     observed: Option<String>,
 }
 
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "an id or a glob in quotes, or a list of them")]
+enum Ids {
+    One(String),
+    Many(Vec<String>),
+}
+
 struct Entry {
-    stored: StoredEntry,
+    id: String,
     glob: Option<GlobMatcher>,
+    reason: String,
+    observed: Option<String>,
     used: bool,
+}
+
+impl Entry {
+    fn names(&self, id: &str) -> bool {
+        self.id == id || self.glob.as_ref().is_some_and(|glob| glob.is_match(id))
+    }
+
+    /// Could-not-run is never excused: nothing was observed.
+    fn excuses(&self, check: &Check) -> bool {
+        let mut texts =
+            [&check.message].into_iter().chain(check.detail.notes.iter().map(|(_, text)| text));
+        matches!(check.status, Status::Fail | Status::Warn)
+            && self.names(&check.id)
+            && self
+                .observed
+                .as_ref()
+                .is_none_or(|observed| texts.any(|text| text.contains(observed)))
+    }
 }
 
 #[derive(Default)]
@@ -70,44 +97,46 @@ impl Expectations {
                 ));
             }
         }
-        let entry = |stored: StoredEntry| {
-            if stored.reason.trim().is_empty() {
-                return Err(format!(
-                    "the entry for {:?} has an empty reason. Say why the failure is acceptable",
-                    stored.id
-                ));
+        let (stored, mut entries) =
+            (toml::from_str::<Stored>(text).map_err(|error| error.to_string())?, Vec::new());
+        for StoredEntry { id, reason, observed } in stored.expect {
+            let ids = match id {
+                Ids::One(id) => vec![id],
+                Ids::Many(ids) => ids,
+            };
+            for id in ids {
+                if reason.trim().is_empty() {
+                    return Err(format!(
+                        "the entry for {id:?} has an empty reason. Say why the failure is acceptable"
+                    ));
+                }
+                // An id holds the user's file names, so one that is no glob may still be an id.
+                let glob = Some(&id)
+                    .filter(|id| id.contains(['*', '?', '[', '{', '\\']))
+                    .and_then(|id| Glob::new(id).ok());
+                let glob = glob.map(|glob| glob.compile_matcher());
+                entries.push(Entry {
+                    id,
+                    glob,
+                    reason: reason.clone(),
+                    observed: observed.clone(),
+                    used: false,
+                });
             }
-            // An id holds the user's file names, so one that is no glob may still be an id.
-            Ok(Entry {
-                glob: Glob::new(&stored.id).ok().map(|glob| glob.compile_matcher()),
-                stored,
-                used: false,
-            })
-        };
-        let stored: Stored = toml::from_str(text).map_err(|error| error.to_string())?;
-        stored.expect.into_iter().map(entry).collect::<Result<_, _>>().map(Self)
+        }
+        Ok(Self(entries))
     }
 
-    /// Marks `check` as expected if it is. Could-not-run is never excused: nothing was observed.
+    pub(crate) fn excuses(&self, check: &Check) -> bool {
+        self.0.iter().any(|entry| entry.excuses(check))
+    }
+
+    /// Marks `check` as expected if it is.
     pub(crate) fn apply(&mut self, mut check: Check) -> Check {
         let mut reason = None;
-        for entry in
-            self.0.iter_mut().filter(|_| matches!(check.status, Status::Fail | Status::Warn))
-        {
-            let named = entry.stored.id == check.id
-                || entry.glob.as_ref().is_some_and(|glob| glob.is_match(&check.id));
-            let mut texts =
-                [&check.message].into_iter().chain(check.detail.notes.iter().map(|(_, text)| text));
-            if named
-                && entry
-                    .stored
-                    .observed
-                    .as_ref()
-                    .is_none_or(|observed| texts.any(|text| text.contains(observed)))
-            {
-                entry.used = true;
-                reason.get_or_insert(entry.stored.reason.clone());
-            }
+        for entry in self.0.iter_mut().filter(|entry| entry.excuses(&check)) {
+            entry.used = true;
+            reason.get_or_insert(entry.reason.clone());
         }
         let Some(reason) = reason else { return check };
         check.status = Status::Expected;
@@ -115,22 +144,23 @@ impl Expectations {
     }
 
     pub(crate) fn leave_out(&mut self, prefix: &str) {
-        self.0.iter_mut().for_each(|entry| entry.used |= entry.stored.id.starts_with(prefix));
+        self.0.iter_mut().for_each(|entry| entry.used |= entry.id.starts_with(prefix));
+    }
+
+    pub(crate) fn leave_out_id(&mut self, id: &str) {
+        self.0.iter_mut().for_each(|entry| entry.used = entry.used || entry.names(id));
     }
 
     /// A warning for each entry that has excused nothing.
     pub(crate) fn stale(&self) -> Vec<Check> {
-        let warning = |Entry { stored, .. }: &Entry| {
-            let how = stored
-                .observed
-                .as_ref()
-                .map_or(String::new(), |observed| format!(" with {observed:?}"));
+        let warning = |Entry { id, reason, observed, .. }: &Entry| {
+            let how =
+                observed.as_ref().map_or(String::new(), |observed| format!(" with {observed:?}"));
             let message = format!(
-                "stale expectation: nothing named {:?} failed{how}. Remove the entry, or correct it",
-                stored.id
+                "stale expectation: nothing named {id:?} failed{how}. Remove the entry, or correct it"
             );
-            Check::new(format!("expectations/stale/{}", stored.id), Status::Warn, message)
-                .note("its reason", &stored.reason)
+            Check::new(format!("expectations/stale/{id}"), Status::Warn, message)
+                .note("its reason", reason)
         };
         self.0.iter().filter(|entry| !entry.used).map(warning).collect()
     }

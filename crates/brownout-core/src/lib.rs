@@ -4,6 +4,7 @@
 //! The run applies the user's expectations and passes the resulting events to the terminal, the
 //! JSON and JUnit files and the evidence directory.
 
+mod adoption;
 mod error;
 mod event;
 mod evidence;
@@ -15,6 +16,7 @@ mod seed;
 mod stored;
 mod verdict;
 
+pub use adoption::{compare, write_expectations};
 pub use brownout_model::Seed;
 pub use error::Error;
 pub use event::{Check, Detail, Start};

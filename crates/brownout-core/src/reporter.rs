@@ -1,6 +1,6 @@
 //! The forms in which a run is shown.
 
-mod json;
+pub(crate) mod json;
 mod junit;
 mod progress;
 pub(crate) mod terminal;

@@ -120,6 +120,16 @@ impl Run {
         self.stream().expectations.leave_out(prefix);
     }
 
+    /// Says the same of the check `id` alone.
+    pub fn leave_out_id(&self, id: &str) {
+        self.stream().expectations.leave_out_id(id);
+    }
+
+    /// Whether the user's expectations would excuse `check`.
+    pub fn excuses(&self, check: &Check) -> bool {
+        self.stream().expectations.excuses(check)
+    }
+
     /// Whether a check has failed, and was not expected to.
     pub fn has_failed(&self) -> bool {
         self.stream()

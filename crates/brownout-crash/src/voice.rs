@@ -82,5 +82,5 @@ pub(crate) fn check_of(Remark { id, status, message, excerpt, notes, .. }: Remar
         brownout_examine::Status::CouldNotRun => Status::CouldNotRun,
         brownout_examine::Status::Skipped => Status::Skipped,
     };
-    Check { detail: Detail { excerpt, notes }, ..Check::new(id, status, message) }
+    Check { detail: Detail { excerpt, notes, program: None }, ..Check::new(id, status, message) }
 }

@@ -58,18 +58,25 @@ impl<'a> Worker<'a> {
     ) -> Result<Self, Error> {
         let (room, tree) = site.room(number)?;
         let bind = Some(Bind { source: tree.clone().into(), target: site.data().into() });
-        let keeper = Keeper::start(&Isolation { bind, network: scenario.port.is_some() })?;
+        let keeper = Keeper::start(&Isolation {
+            bind,
+            network: scenario.port.is_some(),
+            ..Isolation::default()
+        })?;
         Ok(Self::new(site, scenario, keeper, room, &tree))
     }
 
     /// The one worker that can use the data directory itself. Says too whether a server would
     /// have to share the machine's network.
     pub(crate) fn in_place(site: &'a Site, scenario: &'a Scenario) -> Result<(Self, bool), Error> {
-        let (keeper, shares) =
-            match Keeper::start(&Isolation { bind: None, network: scenario.port.is_some() }) {
-                Err(KeeperError::Refused(_)) => (Keeper::start(&Isolation::default())?, true),
-                keeper => (keeper?, false),
-            };
+        let (keeper, shares) = match Keeper::start(&Isolation {
+            bind: None,
+            network: scenario.port.is_some(),
+            ..Isolation::default()
+        }) {
+            Err(KeeperError::Refused(_)) => (Keeper::start(&Isolation::default())?, true),
+            keeper => (keeper?, false),
+        };
         Ok((Self::new(site, scenario, keeper, site.room(0)?.0, site.data()), shares))
     }
 

@@ -11,7 +11,7 @@ pub(crate) const KEEPER: &str = "__keeper";
 pub(crate) const LAUNCH: &str = "__launch";
 
 /// The command that starts the helper `job`. It works even if the binary has since been replaced.
-pub(crate) fn command(job: &str) -> Command {
+pub fn helper_command(job: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("brownout").arg(job);
     command

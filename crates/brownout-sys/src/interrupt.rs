@@ -41,6 +41,6 @@ pub fn requested() -> bool {
 }
 
 /// A descriptor that is readable for good once the user has asked to stop.
-pub(crate) fn descriptor() -> Option<BorrowedFd<'static>> {
+pub fn descriptor() -> Option<BorrowedFd<'static>> {
     WATCH.get().map(|(_, readable)| readable.as_fd())
 }

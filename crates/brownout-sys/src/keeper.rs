@@ -14,12 +14,15 @@ use std::io::{self, BufRead, BufReader, PipeReader, Write};
 use std::process::{Child, Stdio};
 use std::time::Duration;
 
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::server::serve;
 use crate::{Ending, Isolation, Namespaces, helper, interrupt};
+
+/// How long a keeper may take to end a job that has run out of time.
+const LAST_RITES: Duration = Duration::from_secs(30);
 
 /// A command to run. Its stdin is empty, and its stdout and stderr are captured together.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -61,6 +64,9 @@ pub enum KeeperError {
         "brownout's helper process failed: {0}. Check that /proc is mounted, and that no command kills its parent"
     )]
     Lost(#[from] io::Error),
+    /// A command is past its time and cannot be killed, as when its filesystem has hung.
+    #[error("a command has hung and cannot be killed. Check the filesystem that it was using")]
+    Stuck,
 }
 
 /// Our end of a keeper. Dropping it ends the keeper and all that it started.
@@ -68,19 +74,26 @@ pub enum KeeperError {
 pub struct Keeper {
     child: Child,
     replies: BufReader<PipeReader>,
+    is_stuck: bool,
+    heeds_interrupts: bool,
 }
 
 impl Keeper {
     /// Starts one. Any `isolation` is refused where namespaces or mounts are.
     pub fn start(isolation: &Isolation) -> Result<Self, KeeperError> {
-        let mut command = helper::command(helper::KEEPER);
+        let mut command = helper::helper_command(helper::KEEPER);
         command.arg(serde_json::to_string(isolation).map_err(io::Error::from)?);
         let (replies, their_end) = io::pipe()?;
         let child =
             command.stdin(Stdio::piped()).stdout(their_end).stderr(Stdio::null()).spawn()?;
         drop(command);
-        let mut keeper = Self { child, replies: BufReader::new(replies) };
-        keeper.reply::<()>()?;
+        let mut keeper = Self {
+            child,
+            replies: BufReader::new(replies),
+            is_stuck: false,
+            heeds_interrupts: true,
+        };
+        keeper.reply::<()>(None)?;
         Ok(keeper)
     }
 
@@ -89,9 +102,19 @@ impl Keeper {
         Namespaces(self.child.id())
     }
 
+    /// Has it go on working after Ctrl-C, as one that clears up must.
+    pub fn ignore_interrupts(&mut self) {
+        self.heeds_interrupts = false;
+    }
+
     /// Runs `job` to its end.
     pub fn run(&mut self, job: &Job) -> Result<Outcome, KeeperError> {
         self.ask(Some(job))
+    }
+
+    /// Whether any process that was spared is still running.
+    pub fn has_spared(&self) -> io::Result<bool> {
+        Ok(family::children(self.child.id())?.iter().any(|(_, is_alive)| *is_alive))
     }
 
     /// Ends the processes that were spared.
@@ -104,14 +127,24 @@ impl Keeper {
         if let Some(requests) = &mut self.child.stdin {
             requests.write_all(request.as_bytes())?;
         }
-        self.reply()
+        self.reply(Some(job.map_or(LAST_RITES, |job| job.limit.saturating_add(LAST_RITES))))
     }
 
-    fn reply<T: DeserializeOwned>(&mut self) -> Result<T, KeeperError> {
+    fn reply<T: DeserializeOwned>(&mut self, limit: Option<Duration>) -> Result<T, KeeperError> {
         let mut waits = vec![PollFd::new(self.replies.get_ref(), PollFlags::IN)];
-        waits.extend(interrupt::descriptor().map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)));
-        rustix::io::retry_on_intr(|| poll(&mut waits, None)).map_err(io::Error::from)?;
-        if interrupt::requested() {
+        waits.extend(
+            interrupt::descriptor()
+                .filter(|_| self.heeds_interrupts)
+                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)),
+        );
+        let limit = limit.and_then(|limit| Timespec::try_from(limit).ok());
+        self.is_stuck |= rustix::io::retry_on_intr(|| poll(&mut waits, limit.as_ref()))
+            .map_err(io::Error::from)?
+            == 0;
+        if self.is_stuck {
+            return Err(KeeperError::Stuck);
+        }
+        if self.heeds_interrupts && interrupt::requested() {
             return Err(KeeperError::Interrupted);
         }
         let mut line = String::new();
@@ -124,7 +157,13 @@ impl Keeper {
 
 impl Drop for Keeper {
     fn drop(&mut self) {
-        // `wait` closes the keeper's stdin, which tells it to clear up and exit.
-        let _ = self.child.wait();
+        // Closing its stdin tells it to clear up and exit, which closes the pipe from it.
+        drop(self.child.stdin.take());
+        let mut hangup = [PollFd::new(self.replies.get_ref(), PollFlags::empty())];
+        let limit =
+            Timespec::try_from(if self.is_stuck { Duration::ZERO } else { LAST_RITES }).ok();
+        if rustix::io::retry_on_intr(|| poll(&mut hangup, limit.as_ref())) == Ok(1) {
+            let _ = self.child.wait();
+        }
     }
 }

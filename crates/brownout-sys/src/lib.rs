@@ -8,11 +8,13 @@
 compile_error!("brownout runs on x86-64 Linux only");
 
 mod ending;
+mod files;
 mod helper;
 mod host;
 pub mod interrupt;
 mod keeper;
 mod mapped;
+mod mapping;
 mod namespace;
 mod output;
 pub mod ptrace;
@@ -20,11 +22,15 @@ mod scratch;
 mod terminal;
 
 pub use ending::Ending;
-pub use helper::run_if_helper;
+pub use files::{
+    Extent, FileHandle, RecordLock, UNASSIGNED_IOCTL, close, extents, truncate, unassigned_ioctl,
+};
+pub use helper::{helper_command, run_if_helper};
 pub use host::{find_program, is_root, kernel_release, own_program};
 pub use keeper::{Job, Keeper, KeeperError, Outcome};
 pub use mapped::{Spool, map_file};
+pub use mapping::Mapping;
 pub use namespace::{Bind, Isolation, Namespaces, free_port};
 pub use output::Output;
-pub use scratch::{Scratch, open_own_dir, remove_tree};
+pub use scratch::{Scratch, open_own_dir, remove_tree, remove_tree_while};
 pub use terminal::raw_terminal;

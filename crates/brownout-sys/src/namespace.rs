@@ -20,6 +20,10 @@ pub struct Isolation {
     pub bind: Option<Bind>,
     /// Whether they have a network with nothing but a loopback, and their own System V objects.
     pub network: bool,
+    /// Whether they can mount things that nobody else sees. For that an ordinary user seems to them to be root.
+    pub mounts: bool,
+    /// Another keeper, whose namespaces they share.
+    pub joins: Option<Namespaces>,
 }
 
 /// A directory to show in the place of another.
@@ -38,9 +42,10 @@ pub struct Namespaces(pub(crate) u32);
 impl Isolation {
     /// Gives this process, which must have one thread, the namespaces.
     pub(crate) fn enter(&self) -> io::Result<()> {
+        self.joins.map_or(Ok(()), Namespaces::join)?;
         let (uid, gid) = (geteuid(), getegid());
         let mut flags = UnshareFlags::empty();
-        flags.set(UnshareFlags::NEWNS, self.bind.is_some());
+        flags.set(UnshareFlags::NEWNS, self.bind.is_some() || self.mounts);
         flags.set(UnshareFlags::NEWNET | UnshareFlags::NEWIPC, self.network);
         if flags.is_empty() {
             return Ok(());
@@ -50,11 +55,14 @@ impl Isolation {
         unsafe { rustix::thread::unshare_unsafe(flags) }?;
         if !uid.is_root() {
             fs::write("/proc/self/setgroups", "deny")?;
-            fs::write("/proc/self/uid_map", format!("{0} {0} 1", uid.as_raw()))?;
-            fs::write("/proc/self/gid_map", format!("{0} {0} 1", gid.as_raw()))?;
+            let map = |id: u32| format!("{} {id} 1", if self.mounts { 0 } else { id });
+            fs::write("/proc/self/uid_map", map(uid.as_raw()))?;
+            fs::write("/proc/self/gid_map", map(gid.as_raw()))?;
+        }
+        if flags.contains(UnshareFlags::NEWNS) {
+            mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
         }
         if let Some(Bind { source, target }) = &self.bind {
-            mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
             mount_bind(source, target)?;
         }
         if self.network { raise_loopback() } else { Ok(()) }
@@ -74,8 +82,13 @@ fn raise_loopback() -> io::Result<()> {
 }
 
 impl Namespaces {
+    /// The table of their mounts, as `/proc/PID/mountinfo`.
+    pub fn mount_table(self) -> io::Result<Vec<u8>> {
+        fs::read(format!("/proc/{}/mountinfo", self.0))
+    }
+
     /// Moves this process, which must have one thread, into them.
-    pub(crate) fn join(self) -> io::Result<()> {
+    pub fn join(self) -> io::Result<()> {
         let mut foreign = Vec::new();
         // The user namespace comes first, as it gives the right to join the rest.
         for kind in ["user", "mnt", "net", "ipc"] {

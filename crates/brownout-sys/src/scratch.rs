@@ -126,6 +126,15 @@ pub fn open_own_dir(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<(OwnedFd,
 /// Removes `name` and all under it. It follows no link, enters no mount, and needs no more
 /// descriptors or stack however deep the tree is.
 pub fn remove_tree(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
+    remove_tree_while(parent, name, &mut || Ok(()))
+}
+
+/// As [`remove_tree`], asking `go_on` before each entry.
+pub fn remove_tree_while(
+    parent: BorrowedFd<'_>,
+    name: &CStr,
+    go_on: &mut dyn FnMut() -> io::Result<()>,
+) -> io::Result<()> {
     match rustix::fs::unlinkat(parent, name, AtFlags::empty()) {
         Err(Errno::ISDIR) => {}
         Err(Errno::NOENT) => return Ok(()),
@@ -133,11 +142,11 @@ pub fn remove_tree(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
     }
     let mut dir = open_own_dir(parent, name)?.0;
     // For each open level, its name and the subdirectories that are left in it.
-    let mut levels = vec![(name.to_owned(), remove_files(&dir)?)];
+    let mut levels = vec![(name.to_owned(), remove_files(&dir, go_on)?)];
     while let Some((_, left)) = levels.last_mut() {
         if let Some(child) = left.pop() {
             dir = open_own_dir(dir.as_fd(), &child)?.0;
-            levels.push((child, remove_files(&dir)?));
+            levels.push((child, remove_files(&dir, go_on)?));
         } else if let Some((emptied, _)) = levels.pop().filter(|_| !levels.is_empty()) {
             dir = rustix::fs::openat(&dir, c"..", DIRECTORY, Mode::empty())?;
             rustix::fs::unlinkat(&dir, &emptied, AtFlags::REMOVEDIR)?;
@@ -147,10 +156,13 @@ pub fn remove_tree(parent: BorrowedFd<'_>, name: &CStr) -> io::Result<()> {
 }
 
 /// Unlinks all in `dir` but its subdirectories, and returns their names.
-fn remove_files(dir: &OwnedFd) -> io::Result<Vec<CString>> {
+fn remove_files(
+    dir: &OwnedFd,
+    go_on: &mut dyn FnMut() -> io::Result<()>,
+) -> io::Result<Vec<CString>> {
     let mut subdirectories = Vec::new();
     for entry in Dir::read_from(dir)? {
-        let entry = entry?;
+        let entry = go_on().and(Ok(entry?))?;
         if ![c".", c".."].contains(&entry.file_name()) {
             match rustix::fs::unlinkat(dir, entry.file_name(), AtFlags::empty()) {
                 Err(Errno::ISDIR) => subdirectories.push(entry.file_name().to_owned()),

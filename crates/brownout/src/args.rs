@@ -2,6 +2,7 @@
 
 mod common;
 mod crash;
+mod posix;
 
 use std::path::PathBuf;
 
@@ -11,6 +12,7 @@ use clap::{Parser, Subcommand};
 
 use self::common::{Effort, Reports};
 use self::crash::{CrashArgs, ReplayArgs, RunArgs};
+use self::posix::{PjdfstestArgs, PosixArgs};
 
 pub(crate) const DEMO_ROLE: &str = "__demo";
 
@@ -32,6 +34,30 @@ pub(crate) enum Command {
     Crash(Box<CrashArgs>),
     /// Run the crash scenarios of a project file
     Run(RunArgs),
+    /// Test whether a mounted filesystem behaves as POSIX and Linux say
+    Posix(Box<PosixArgs>),
+    /// Run pjdfstest on a filesystem, and sort its failures by manifests
+    Pjdfstest(Box<PjdfstestArgs>),
+    /// Write a file for --expect from an earlier run, with the reasons left to fill in
+    Expectations {
+        /// The run's JSON report or evidence directory
+        #[arg(value_name = "RUN")]
+        from: PathBuf,
+        /// The new file
+        #[arg(value_name = "FILE", default_value = "expectations.toml")]
+        to: PathBuf,
+        #[command(flatten)]
+        reports: Reports,
+    },
+    /// Say what differs between two runs: 1 if something has begun to fail
+    Compare {
+        /// The earlier run's JSON report or evidence directory
+        before: PathBuf,
+        /// The later run's
+        after: PathBuf,
+        #[command(flatten)]
+        reports: Reports,
+    },
     /// Build a finding's state again, and check it
     Replay(ReplayArgs),
     /// Show an earlier run again from its evidence, and exit as it did
@@ -65,6 +91,8 @@ pub(crate) enum Command {
         #[command(flatten)]
         reports: Reports,
     },
+    #[command(name = brownout_posix::WORKER, hide = true)]
+    PosixWorker,
     #[command(name = DEMO_ROLE, hide = true)]
     DemoRole {
         #[arg(value_parser = one_of(&DemoRole::ALL, DemoRole::name))]

@@ -20,9 +20,23 @@ fn main() -> ExitCode {
         Err(error) if !error.use_stderr() => error.exit(),
         Err(error) => return refuse(|| error.print()),
     };
-    if let Command::DemoRole { role } = command {
-        return brownout_crash::play_demo_role(role)
-            .map_or_else(|error| complain(&error), |()| ExitCode::SUCCESS);
+    let finish = |done: std::io::Result<()>| {
+        done.map_or_else(|error| complain(&error), |()| ExitCode::SUCCESS)
+    };
+    match &command {
+        Command::DemoRole { role } => return finish(brownout_crash::play_demo_role(*role)),
+        Command::PosixWorker => return finish(brownout_posix::serve()),
+        Command::Posix(args) => {
+            match args.listed().map(|selection| brownout_posix::list_cases(&selection)) {
+                // A reader that has seen enough closes the pipe.
+                Some(Ok(list)) => {
+                    return finish(std::io::stdout().write_all(list.as_bytes()).or(Ok(())));
+                }
+                Some(Err(error)) => return refuse(|| writeln!(std::io::stderr(), "{error}")),
+                None => {}
+            }
+        }
+        _ => {}
     }
     match brownout_sys::interrupt::watch().map_err(Into::into).and_then(|()| dispatch(command)) {
         Ok(verdict) => verdict.exit_code().into(),
@@ -39,6 +53,24 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         Command::Run(args) => {
             let (run, options) = args.into_options()?;
             Run::execute(run, |run| brownout_crash::run_project(&options, run))
+        }
+        Command::Posix(args) => {
+            let (run, options) = args.into_options()?;
+            Run::execute(run, |run| brownout_posix::posix(&options, run))
+        }
+        Command::Pjdfstest(args) => {
+            let (run, options) = args.into_options();
+            Run::execute(run, |run| brownout_posix::pjdfstest(&options, run))
+        }
+        Command::Expectations { from, to, reports } => {
+            Run::execute(reports.into_options("expectations"), |run| {
+                brownout_core::write_expectations(&from, &to, run)
+            })
+        }
+        Command::Compare { before, after, reports } => {
+            Run::execute(reports.into_options("compare"), |run| {
+                brownout_core::compare(&before, &after, run)
+            })
         }
         Command::Replay(args) => {
             let (run, dir, options) = args.into_options();
@@ -65,7 +97,7 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                 brownout_core::RunOptions { seed: Some(seed), ..reports.into_options("demo") };
             Run::execute(options, |run| brownout_crash::demo(DEMO_ROLE, seed, jobs, run))
         }
-        Command::DemoRole { .. } => Verdict::CouldNotRun,
+        Command::DemoRole { .. } | Command::PosixWorker => Verdict::CouldNotRun,
     })
 }
 

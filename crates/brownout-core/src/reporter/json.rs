@@ -9,6 +9,8 @@ use serde::Serialize;
 use crate::report::Report;
 use crate::{Status, Verdict};
 
+pub(crate) const SCHEMA: &str = "brownout.report/1";
+
 #[derive(Serialize)]
 struct Document<'a> {
     schema: &'static str,
@@ -31,6 +33,8 @@ struct Entry<'a> {
     notes: Vec<Note<'a>>,
     finding: Option<u32>,
     reproduce: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    program: Option<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -39,7 +43,7 @@ struct Note<'a> {
     text: &'a str,
 }
 
-pub(super) fn render(report: &Report<'_>) -> io::Result<String> {
+pub(crate) fn render(report: &Report<'_>) -> io::Result<String> {
     let checks = report.checks.iter().map(|check| Entry {
         id: &check.id,
         status: check.status,
@@ -48,9 +52,10 @@ pub(super) fn render(report: &Report<'_>) -> io::Result<String> {
         notes: check.detail.notes.iter().map(|(label, text)| Note { label, text }).collect(),
         finding: check.finding,
         reproduce: super::reproduce(check, report.evidence),
+        program: check.detail.program.as_deref(),
     });
     let document = Document {
-        schema: "brownout.report/1",
+        schema: SCHEMA,
         command: &report.start.command,
         verdict: report.verdict,
         seed: report.start.seed,

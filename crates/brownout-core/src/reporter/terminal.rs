@@ -21,6 +21,7 @@ pub(crate) fn print(event: &Event, evidence: Option<&Path>) {
             let label = indented(label, 0) + ":";
             format!("      {dim}{label}{dim:#} {}\n", indented(text, 7 + label.len()))
         }
+        Event::Check(check) if check.quiet => return,
         Event::Check(check) => {
             let (style, label) = (style(check.status), check.status.label());
             let head =

@@ -3,7 +3,7 @@
 use std::{fs, io};
 
 use rustix::io::Errno;
-use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process, wait};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
 /// Kills this process's children, then those that it inherits from them, until there are none.
 pub(super) fn end_all() -> io::Result<()> {
@@ -15,22 +15,24 @@ pub(super) fn end_all() -> io::Result<()> {
             Err(error) => return Err(error.into()),
         }
         // A child keeps its id until we reap it, so these signals cannot reach a stranger.
-        for child in children()? {
+        for (child, _) in children(std::process::id())? {
             kill_process(child, Signal::KILL)?;
         }
         std::thread::sleep(std::time::Duration::from_millis(1));
     }
 }
 
-fn children() -> io::Result<Vec<Pid>> {
-    let me = getpid().as_raw_nonzero().to_string();
+/// Those of the process `parent`, each with whether it has yet to exit.
+pub(super) fn children(parent: u32) -> io::Result<Vec<(Pid, bool)>> {
+    let me = parent.to_string();
     let child = |entry: fs::DirEntry| {
         let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
         // A process that cannot be read has gone. Its name may hold anything, and ends at the last `)`.
         let stat = fs::read(entry.path().join("stat")).ok()?;
-        let parent =
-            stat.rsplit(|&byte| byte == b')').next()?.split(|&byte| byte == b' ').nth(2)?;
-        (parent == me.as_bytes()).then_some(pid)
+        let mut fields =
+            stat.rsplit(|&byte| byte == b')').next()?.split(|&byte| byte == b' ').skip(1);
+        let (state, parent) = (fields.next()?, fields.next()?);
+        (parent == me.as_bytes()).then_some((pid, state != b"Z"))
     };
     fs::read_dir("/proc")?.filter_map(|entry| entry.map(child).transpose()).collect()
 }

@@ -51,7 +51,7 @@ pub fn launch(launch: Launch<'_>) -> Result<Tid, LaunchError> {
     let [stdin, stdout, stderr] = launch.stdio;
     let traps = serde_json::to_string(&(launch.traps, launch.namespaces))
         .map_err(|error| LaunchError::Spawn(error.into()))?;
-    let mut command = helper::command(helper::LAUNCH);
+    let mut command = helper::helper_command(helper::LAUNCH);
     command.arg(getpid().as_raw_nonzero().to_string()).arg(traps).arg(launch.cwd).args(launch.argv);
     command.envs(launch.env.iter().cloned()).stdin(stdin).stdout(stdout).stderr(stderr);
     let mut child = command.spawn().map_err(LaunchError::Spawn)?;

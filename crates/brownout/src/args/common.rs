@@ -55,8 +55,48 @@ pub(crate) struct Effort {
 
 impl Effort {
     pub(crate) fn resolve(self) -> Result<(Seed, NonZeroUsize), Error> {
-        let cores = || std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
         let jobs = self.jobs.and_then(|jobs| NonZeroUsize::new(jobs.into())).unwrap_or_else(cores);
         Ok((self.seed.map_or_else(brownout_core::fresh_seed, |seed| Ok(Seed(seed)))?, jobs))
     }
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Keeping {
+    #[command(flatten)]
+    reports: Reports,
+    /// Keep sealed evidence in this new directory [default: only for findings, in ~/.cache/brownout]
+    #[arg(long, value_name = "DIR")]
+    evidence: Option<PathBuf>,
+    /// A TOML file of known failures, each with its reason
+    #[arg(long, value_name = "FILE")]
+    expect: Option<PathBuf>,
+}
+
+impl Keeping {
+    pub(crate) fn into_options(self, command: &str, seed: Option<Seed>) -> RunOptions {
+        RunOptions {
+            seed,
+            evidence: self.evidence,
+            expect: self.expect,
+            ..self.reports.into_options(command)
+        }
+    }
+}
+
+/// The value of one argument. Spelt out, clap would take it for a list of arguments.
+pub(crate) type Globs = Vec<String>;
+
+/// Splits `text` at the commas that are not in a glob's braces.
+pub(crate) fn globs(text: &str) -> Result<Globs, String> {
+    let mut depth = 0;
+    let splits = |letter: char| {
+        depth += i32::from(letter == '{') - i32::from(letter == '}');
+        letter == ',' && depth == 0
+    };
+    let globs: Globs = text.split(splits).map(|glob| glob.trim().to_owned()).collect();
+    if globs.iter().any(String::is_empty) { Err("a glob is empty".to_owned()) } else { Ok(globs) }
+}
+
+pub(crate) fn cores() -> NonZeroUsize {
+    std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
 }

@@ -4,14 +4,14 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::{Error, RunOptions, Seed};
+use brownout_core::{Error, RunOptions};
 use brownout_crash::{
     CheckOptions, CrashOptions, Exploring, FaultKind, MOST_DEPTH, Model, Profile, ProjectOptions,
     ReplayOptions, Role, Roles, Subject, parse_duration, parse_faults, parse_role,
 };
 use clap::Args;
 
-use super::common::{Effort, Reports};
+use super::common::{Effort, Globs, Keeping, Reports, globs};
 
 const ABOUT_CRASH: &str = "\
 Every command runs in a scratch data directory, and a CMD is given to `sh -c`. What the workload prints is \
@@ -81,20 +81,8 @@ pub(crate) struct CrashArgs {
     keeping: Keeping,
 }
 
-/// These name the value of one argument. Spelt out, clap would take each for a list of arguments.
+/// The value of one argument. Spelt out, clap would take it for a list of arguments.
 type Kinds = Vec<FaultKind>;
-type Globs = Vec<String>;
-
-/// Splits `text` at the commas that are not in a glob's braces.
-fn globs(text: &str) -> Result<Globs, String> {
-    let mut depth = 0;
-    let splits = |letter: char| {
-        depth += i32::from(letter == '{') - i32::from(letter == '}');
-        letter == ',' && depth == 0
-    };
-    let globs: Globs = text.split(splits).map(|glob| glob.trim().to_owned()).collect();
-    if globs.iter().any(String::is_empty) { Err("a glob is empty".to_owned()) } else { Ok(globs) }
-}
 
 #[derive(Debug, Args)]
 struct BudgetArgs {
@@ -104,29 +92,6 @@ struct BudgetArgs {
     /// Explore for this long. Such a run does not repeat exactly
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     max_time: Option<Duration>,
-}
-
-#[derive(Debug, Args)]
-struct Keeping {
-    #[command(flatten)]
-    reports: Reports,
-    /// Keep sealed evidence in this new directory [default: only for findings, in ~/.cache/brownout]
-    #[arg(long, value_name = "DIR")]
-    evidence: Option<PathBuf>,
-    /// A TOML file of known failures, each with its reason
-    #[arg(long, value_name = "FILE")]
-    expect: Option<PathBuf>,
-}
-
-impl Keeping {
-    fn into_options(self, command: &str, seed: Seed) -> RunOptions {
-        RunOptions {
-            seed: Some(seed),
-            evidence: self.evidence,
-            expect: self.expect,
-            ..self.reports.into_options(command)
-        }
-    }
 }
 
 #[derive(Debug, Args)]
@@ -190,7 +155,7 @@ impl CrashArgs {
             jobs,
             seed,
         };
-        Ok((self.keeping.into_options("crash", seed), options))
+        Ok((self.keeping.into_options("crash", Some(seed)), options))
     }
 }
 
@@ -230,7 +195,7 @@ impl RunArgs {
             jobs,
             seed,
         };
-        Ok((self.keeping.into_options("run", seed), options))
+        Ok((self.keeping.into_options("run", Some(seed)), options))
     }
 }
 

@@ -1,0 +1,125 @@
+//! One case for each feature, which finds out whether it is there.
+
+use libc::{
+    FALLOC_FL_COLLAPSE_RANGE, FALLOC_FL_INSERT_RANGE, FALLOC_FL_KEEP_SIZE, FALLOC_FL_PUNCH_HOLE,
+    FALLOC_FL_UNSHARE_RANGE, FALLOC_FL_ZERO_RANGE, O_DIRECT, O_RDWR, O_TMPFILE, RENAME_EXCHANGE,
+    RENAME_NOREPLACE, RENAME_WHITEOUT,
+};
+
+use super::kit::*;
+use super::{Catalogue, Phase, special};
+use crate::call::{ACCESS_ACL, Call, Hold, Kind, Locker, Target, Value};
+use crate::feature::Feature;
+use crate::identity::Who;
+use crate::session::{Flow, Session};
+
+const SPARSE_BYTES: u64 = 16 << 20;
+
+pub(super) fn add(cases: &mut Catalogue) {
+    cases.rule = "a feature works as its manual page says, or is refused";
+    for (feature, name) in
+        Feature::ALL.into_iter().filter(|(feature, _)| *feature != Feature::Persistence)
+    {
+        cases.phase = Phase::Probe(feature);
+        cases.add(format!("feature/{name}"), move |s| probe(s, feature));
+    }
+}
+
+fn probe(s: &mut Session<'_>, feature: Feature) -> Flow {
+    let block = s.block();
+    let needs: &[Feature] = match feature {
+        Feature::OtherUsers
+        | Feature::Owners
+        | Feature::Devices
+        | Feature::TrustedXattrs
+        | Feature::Handles => &[Feature::Root],
+        Feature::RenameWhiteout => &[Feature::Devices],
+        Feature::LargeFiles | Feature::SeekHoles | Feature::Fiemap => &[Feature::Sparse],
+        _ => &[],
+    };
+    needs.iter().try_for_each(|&feature| s.need(feature))?;
+    s.open_file(F0, "f", 3 * block)?;
+    s.open_file(F1, "g", 0)?;
+    s.probes = Some(feature);
+    let lock = |by: Locker| Call::Lock { fd: F0, by, hold: Hold::Exclusive, at: 0, len: 0 };
+    let rename =
+        |to: &str, flags: u32| Call::Rename { from: "f".to_owned(), to: to.to_owned(), flags };
+    let calls = match feature {
+        Feature::Root => {
+            return s.premise(
+                s.terms.me.is_privileged,
+                feature,
+                "to be run by root",
+                "another user",
+            );
+        }
+        Feature::OtherUsers => {
+            vec![Call::As(Who::Stranger), Call::Stat(path(".")), Call::Names(".".to_owned())]
+        }
+        Feature::Modes => vec![chmod("f", 0o600)],
+        Feature::Owners => vec![chown("f", Who::USER, Who::TEAM)],
+        Feature::Times => vec![Call::Utimes { target: path("f"), times: LONG_AGO }],
+        Feature::Symlinks => vec![symlink("f", "new")],
+        Feature::HardLinks => vec![link("f", "new")],
+        Feature::Fifos => vec![creation("new", Kind::Fifo, 0o644)],
+        Feature::Sockets => vec![Call::Bind("new".to_owned())],
+        Feature::Devices => vec![creation("new", Kind::Char, 0o644)],
+        Feature::Sparse => {
+            s.tests([truncate(F1, SPARSE_BYTES), Call::Evict(F1)])?;
+            let stored = s.stat(Target::Fd(F1))?.stored_bytes;
+            return s.premise(
+                stored < SPARSE_BYTES / 2,
+                feature,
+                "a hole of 16 MiB to take no space",
+                format_args!("{stored} bytes"),
+            );
+        }
+        Feature::LargeFiles => vec![truncate(F1, 5 << 30)],
+        Feature::Mmap => vec![map(F0, block), s.store(0, 100), Call::Msync],
+        Feature::Direct => vec![open(F2, "f", O_RDWR | O_DIRECT), s.pwrite(F2, 0, block)],
+        Feature::Tmpfile => vec![open(F2, ".", O_RDWR | O_TMPFILE)],
+        Feature::CopyRange => {
+            vec![Call::Copy { from: F0, from_at: 0, to: F1, to_at: 0, len: block }]
+        }
+        Feature::Reflink => vec![Call::Reflink { from: F0, to: F1 }],
+        Feature::RenameNoreplace => vec![rename("new", RENAME_NOREPLACE)],
+        Feature::RenameExchange => vec![rename("g", RENAME_EXCHANGE)],
+        Feature::RenameWhiteout => vec![rename("new", RENAME_WHITEOUT)],
+        Feature::Fallocate => vec![allocate(F1, 0, 0, block)],
+        Feature::KeepSize => vec![allocate(F1, FALLOC_FL_KEEP_SIZE, 0, block)],
+        Feature::PunchHole => {
+            vec![allocate(F0, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, block, block)]
+        }
+        Feature::ZeroRange => vec![allocate(F0, FALLOC_FL_ZERO_RANGE, block, block)],
+        Feature::CollapseRange => vec![allocate(F0, FALLOC_FL_COLLAPSE_RANGE, block, block)],
+        Feature::InsertRange => vec![allocate(F0, FALLOC_FL_INSERT_RANGE, block, block)],
+        Feature::UnshareRange => vec![allocate(F0, FALLOC_FL_UNSHARE_RANGE, block, block)],
+        Feature::SeekHoles => return special::holes(s, F1, false),
+        Feature::Fiemap => vec![Call::Fiemap(F0)],
+        Feature::Xattrs => vec![s.set_xattr(path("f"), "user.a", 10, 0)],
+        Feature::TrustedXattrs => vec![s.set_xattr(path("f"), "trusted.a", 10, 0)],
+        Feature::Acls => vec![Call::SetXattr {
+            target: path("f"),
+            name: ACCESS_ACL.to_owned(),
+            value: Value::Acl([6, 4, 4, 0, 4, 4]),
+            flags: 0,
+        }],
+        Feature::Flock => vec![lock(Locker::Flock)],
+        Feature::OfdLocks => vec![lock(Locker::Ofd)],
+        Feature::PosixLocks => vec![lock(Locker::Process)],
+        Feature::Handles => {
+            s.test(Call::Handle("f".to_owned()))?;
+            let opened = s.call(Call::OpenHandle { forged: 0 })?;
+            return s.premise(
+                opened.is_ok(),
+                feature,
+                "a handle to open",
+                crate::answer::describe(&opened),
+            );
+        }
+        Feature::Exec => return special::run_a_program(s),
+        Feature::Dedup => return special::dedup(s),
+        Feature::Persistence => Vec::new(),
+    };
+    s.tests(calls)
+}

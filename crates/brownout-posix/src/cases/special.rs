@@ -1,0 +1,290 @@
+//! What the model cannot know: where the holes are, handles, running a program, space, and races.
+
+use libc::{EACCES, EPERM, O_RDONLY, SEEK_DATA, SEEK_HOLE};
+
+use super::kit::*;
+use super::space::PUNCH;
+use super::{Catalogue, Phase};
+use crate::answer::{Answer, Reply, Space, describe};
+use crate::call::{Call, Fd, Kind, Race, Target};
+use crate::feature::Feature;
+use crate::identity::Who;
+use crate::session::{Flow, Session, Stop, Watch};
+
+/// Makes `fd` a unit of data, a hole of two, a unit of data and a hole of one, and proves that the first hole is real.
+/// Gives the unit, which is large enough for a filesystem that allocates in clusters.
+fn sparse_file(s: &mut Session<'_>, fd: Fd, is_punched: bool, feature: Feature) -> Flow<u64> {
+    let unit = s.block().max(1 << 16);
+    let calls = match is_punched {
+        true => [s.pwrite(fd, 0, 4 * unit), allocate(fd, PUNCH, unit, 2 * unit)],
+        false => [s.pwrite(fd, 3 * unit, unit), s.pwrite(fd, 0, unit)],
+    };
+    s.all([truncate(fd, 5 * unit)].into_iter().chain(calls).chain([Call::Evict(fd)]))?;
+    s.begin();
+    let stored = s.stat(Target::Fd(fd))?.stored_bytes;
+    // Some filesystems give back a punched block only later, so that hole is not judged by its count.
+    s.premise(
+        is_punched || stored < 4 * unit,
+        feature,
+        "the hole to take no space",
+        format_args!("{stored} bytes stored"),
+    )
+    .map(|()| unit)
+}
+
+pub(super) fn holes(s: &mut Session<'_>, fd: Fd, is_punched: bool) -> Flow {
+    s.need(Feature::SeekHoles)?;
+    let unit = sparse_file(s, fd, is_punched, Feature::SeekHoles)?;
+    let first = s.number(seek(fd, 0, SEEK_HOLE))?.unwrap_or_default();
+    s.premise(
+        first < 3 * unit,
+        Feature::SeekHoles,
+        "SEEK_HOLE to find the hole",
+        format_args!("the offset {first}"),
+    )?;
+    // Once it has called a place a hole, it must say so from there too.
+    let again = s.number(seek(fd, first, SEEK_HOLE))?;
+    s.require(again == Some(first), "offset", first, format_args!("{again:?}"))?;
+    let inside = s.number(seek(fd, first + 1, SEEK_HOLE))?;
+    s.require(inside == Some(first + 1), "offset", first + 1, format_args!("{inside:?}"))?;
+    let data = s.number(seek(fd, first, SEEK_DATA))?;
+    s.require(
+        data > Some(first),
+        "offset",
+        format_args!("one past {first}"),
+        format_args!("{data:?}"),
+    )
+}
+
+fn extents(s: &mut Session<'_>, is_punched: bool) -> Flow {
+    /// The extent has no place on the disk, or none yet.
+    const PLACELESS: u32 = 0x2 | 0x4 | 0x200;
+    const LAST: u32 = 0x1;
+    s.need(Feature::Fiemap).and_then(|()| s.open_file(F0, "f", 0))?;
+    let unit = sparse_file(s, F0, is_punched, Feature::Fiemap)?;
+    let Reply::Extents(extents) = s.ok(Call::Fiemap(F0))? else { return Ok(()) };
+    let shown: Vec<(u64, u64)> = extents.iter().map(|extent| (extent.at, extent.len)).collect();
+    let is_mapped = |at: u64| {
+        extents
+            .iter()
+            .any(|extent| at.checked_sub(extent.at).is_some_and(|inside| inside < extent.len))
+    };
+    let rules = [
+        (
+            (0..unit).chain(3 * unit..4 * unit).step_by(512).all(is_mapped),
+            "extents over all of the data",
+        ),
+        (!is_mapped(2 * unit), "no extent in the hole"),
+        (extents.is_sorted_by(|a, b| a.at.saturating_add(a.len) <= b.at), "extents in order"),
+        (
+            extents.iter().any(|extent| extent.physical != 0 || extent.flags & PLACELESS != 0),
+            "an extent with a place on the disk",
+        ),
+        (
+            extents.iter().rev().skip(1).all(|extent| extent.flags & LAST == 0),
+            "only the last extent to be flagged so",
+        ),
+    ];
+    rules
+        .into_iter()
+        .try_for_each(|(holds, rule)| s.require(holds, "extents", rule, format_args!("{shown:?}")))
+}
+
+fn ino(answer: &Answer) -> Option<u64> {
+    if let Ok(Reply::Stat(stat)) = answer { Some(stat.ino) } else { None }
+}
+
+fn handle(s: &mut Session<'_>, kind: Kind, fate: &str) -> Flow {
+    s.need(Feature::Handles)
+        .and_then(|()| s.make_one("other", kind))
+        .and_then(|()| s.make_one("x", kind))?;
+    let number = s.stat(itself("x"))?.ino;
+    s.begin();
+    let (Reply::Bytes(other), Reply::Bytes(own)) =
+        (s.ok(Call::Handle("other".to_owned()))?, s.ok(Call::Handle("x".to_owned()))?)
+    else {
+        return Ok(());
+    };
+    s.require(own != other, "handle", "two files to have two handles", "one")?;
+    // The words in which two files' handles differ are those that say which file is meant.
+    let forged = own
+        .chunks(4)
+        .zip(other.chunks(4))
+        .enumerate()
+        .filter(|(_, (a, b))| a != b && fate == "forged")
+        .map(|(word, _)| 1 << word)
+        .sum();
+    match fate {
+        "renamed" => s.all([rename("x", "y")]),
+        "removed" => s.all([Call::Unlink("x".to_owned())]).and_then(|()| s.file("x", 10)),
+        _ => Ok(()),
+    }?;
+    let opened = s.call(Call::OpenHandle { forged })?;
+    match (fate, &opened) {
+        // The kernel may still hold the old file, which then has no link.
+        ("removed", Ok(Reply::Stat(stat))) => {
+            s.require(stat.links == 0, "result", "ESTALE", describe(&opened))
+        }
+        ("removed" | "forged", _) => {
+            s.require(opened.is_err(), "result", "the handle to be refused", describe(&opened))
+        }
+        _ => s.require(
+            ino(&opened) == Some(number),
+            "result",
+            "the file that it was taken from",
+            describe(&opened),
+        ),
+    }
+}
+
+pub(super) fn run_a_program(s: &mut Session<'_>) -> Flow {
+    s.watch = Watch::Never;
+    s.need(Feature::Exec).and_then(|()| s.all([Call::Install("./program".to_owned())]))?;
+    s.begin();
+    let ran = s.call(Call::Run("./program".to_owned()))?;
+    s.premise(
+        !matches!(ran, Err(EACCES | EPERM)),
+        Feature::Exec,
+        "leave to run a program",
+        describe(&ran),
+    )?;
+    s.require(matches!(ran, Ok(Reply::Number(0))), "result", "it to exit with 0", describe(&ran))
+}
+
+fn space(s: &mut Session<'_>) -> Flow<Space> {
+    match s.ok(Call::Statfs)? {
+        Reply::Space(space) => Ok(space),
+        other => Err(Stop::Invalid(format!("statfs gave {other:?}"))),
+    }
+}
+
+/// How much space a new file with the same megabyte as ever takes, by `statfs`.
+fn cost(s: &mut Session<'_>, fd: Fd, name: &str) -> Flow<u64> {
+    let before = space(s)?;
+    let write = Call::Write {
+        fd,
+        at: Some(0),
+        data: crate::call::Data { start: 0, len: 1 << 20 },
+        pieces: 1,
+    };
+    s.open_file(fd, name, 0).and_then(|()| s.all([write, Call::Evict(fd)]))?;
+    Ok(before.blocks[1].saturating_sub(space(s)?.blocks[1]).saturating_mul(before.unit_bytes))
+}
+
+pub(super) fn dedup(s: &mut Session<'_>) -> Flow {
+    if !s.terms.features.promised.contains(&Feature::Dedup) {
+        return Err(Stop::Unsupported(
+            Feature::Dedup,
+            "it is tested only where it is promised".to_owned(),
+        ));
+    }
+    s.begin();
+    let first = cost(s, F2, "first")?;
+    s.require(
+        first >= 1 << 19,
+        "space",
+        "the first megabyte to take space",
+        format_args!("{first} bytes"),
+    )?;
+    let second = cost(s, Fd(3), "second")?;
+    s.require(
+        second < first / 2,
+        "space",
+        format_args!("its copy to take far less than {first} bytes"),
+        second,
+    )
+}
+
+pub(super) fn add(cases: &mut Catalogue) {
+    cases.rule = "where holes are reported at all, each answer agrees with the others: lseek(2)";
+    cases.add("lseek/finds-a-punched-hole", |s| {
+        s.open_file(F0, "f", 0).and_then(|()| holes(s, F0, true))
+    });
+    cases.rule = "FIEMAP maps all of the data, in order, and none of a real hole";
+    cases.add("fiemap/sparse-file", |s| extents(s, false));
+    cases.add("fiemap/punched-file", |s| extents(s, true));
+    cases.rule =
+        "a handle opens the file that it was taken from, and no other: open_by_handle_at(2)";
+    for (kind, fate) in [
+        (Kind::File, "plain"),
+        (Kind::Dir, "plain"),
+        (Kind::File, "renamed"),
+        (Kind::Dir, "renamed"),
+        (Kind::File, "removed"),
+    ] {
+        cases.add(format!("handle/{fate}-{}", kind.name()), move |s| handle(s, kind, fate));
+    }
+    cases.rule = "an ioctl that nothing implements gives ENOTTY: ioctl(2)";
+    for kind in [Kind::File, Kind::Dir] {
+        cases.add(format!("ioctl/unassigned-on-{}", kind.name()), move |s| {
+            s.make_one("x", kind).and_then(|()| s.tests([open(F0, "x", O_RDONLY), Call::Ioctl(F0)]))
+        });
+    }
+    cases.rule = "a program runs from the filesystem, for whoever may execute it: execve(2)";
+    cases.add("exec/by-a-stranger", |s| {
+        run_a_program(s).and_then(|()| s.be(Who::Stranger))?;
+        let ran = s.call(Call::Run("./program".to_owned()))?;
+        s.require(
+            matches!(ran, Ok(Reply::Number(0))),
+            "result",
+            "it to exit with 0",
+            describe(&ran),
+        )
+    });
+    cases.add("exec/without-permission", |s| {
+        s.need(Feature::Exec).and_then(|()| s.file("f", 100)).map(|()| s.begin())?;
+        let ran = s.call(Call::Run("./f".to_owned()))?;
+        s.require(matches!(ran, Err(EACCES)), "result", "EACCES", describe(&ran))
+    });
+    cases.rule = "the counts of statfs(2) are consistent";
+    cases.add("statfs/counts", |s| {
+        s.begin();
+        let Space {
+            unit_bytes,
+            blocks: [all, free, available],
+            files: [files, free_files],
+            name_max,
+        } = space(s)?;
+        s.require(
+            unit_bytes > 0 && available <= free && free <= all,
+            "blocks",
+            "available <= free <= all",
+            format_args!("{available}, {free} and {all} of {unit_bytes} bytes"),
+        )?;
+        s.require(
+            free_files <= files || files == 0,
+            "files",
+            "free <= all",
+            format_args!("{free_files} and {files}"),
+        )?;
+        s.require(name_max >= 14, "longest name", "at least 14", name_max)
+    });
+    cases.phase = Phase::Alone;
+    cases.rule = "appending, creating, linking, removing and renaming are each one step, however many do them at once";
+    let races = [
+        ("append", Race::Append),
+        ("exclusive-create", Race::Create),
+        ("mkdir", Race::Mkdir),
+        ("link", Race::Link),
+        ("symlink", Race::Symlink),
+        ("unlink", Race::Unlink),
+        ("rename", Race::Rename),
+        ("rename-noreplace", Race::NoReplace),
+        ("rename-over", Race::Replace),
+    ];
+    for (id, race) in races {
+        cases.add(format!("race/{id}"), move |s| {
+            s.watch = Watch::Never;
+            s.begin();
+            let broken = s.number(Call::Race(race))?.unwrap_or_default();
+            s.require(
+                broken == 0,
+                "atomicity",
+                "no lost record, second winner or missing file",
+                broken,
+            )
+        });
+    }
+    cases.rule = "a handle that the filesystem never gave is refused: open_by_handle_at(2)";
+    cases.add("handle/forged", |s| handle(s, Kind::File, "forged"));
+}

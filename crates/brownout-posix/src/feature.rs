@@ -1,0 +1,96 @@
+//! What a filesystem, or a run, may lack.
+
+use serde::{Deserialize, Serialize};
+
+/// Each may need those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub(crate) enum Feature {
+    Root,
+    OtherUsers,
+    Modes,
+    Owners,
+    Times,
+    Symlinks,
+    HardLinks,
+    Fifos,
+    Sockets,
+    Devices,
+    Sparse,
+    LargeFiles,
+    Mmap,
+    Direct,
+    Tmpfile,
+    CopyRange,
+    Reflink,
+    RenameNoreplace,
+    RenameExchange,
+    RenameWhiteout,
+    Fallocate,
+    KeepSize,
+    PunchHole,
+    ZeroRange,
+    CollapseRange,
+    InsertRange,
+    UnshareRange,
+    SeekHoles,
+    Fiemap,
+    Xattrs,
+    TrustedXattrs,
+    Acls,
+    Flock,
+    OfdLocks,
+    PosixLocks,
+    Handles,
+    Exec,
+    Dedup,
+    Persistence,
+}
+
+impl Feature {
+    /// Each with the name that users give it.
+    pub(crate) const ALL: [(Self, &str); 39] = [
+        (Self::Root, "root"),
+        (Self::OtherUsers, "other-users"),
+        (Self::Modes, "modes"),
+        (Self::Owners, "owners"),
+        (Self::Times, "times"),
+        (Self::Symlinks, "symlinks"),
+        (Self::HardLinks, "hard-links"),
+        (Self::Fifos, "fifos"),
+        (Self::Sockets, "sockets"),
+        (Self::Devices, "devices"),
+        (Self::Sparse, "sparse"),
+        (Self::LargeFiles, "large-files"),
+        (Self::Mmap, "mmap"),
+        (Self::Direct, "direct"),
+        (Self::Tmpfile, "tmpfile"),
+        (Self::CopyRange, "copy-range"),
+        (Self::Reflink, "reflink"),
+        (Self::RenameNoreplace, "rename-noreplace"),
+        (Self::RenameExchange, "rename-exchange"),
+        (Self::RenameWhiteout, "rename-whiteout"),
+        (Self::Fallocate, "fallocate"),
+        (Self::KeepSize, "keep-size"),
+        (Self::PunchHole, "punch-hole"),
+        (Self::ZeroRange, "zero-range"),
+        (Self::CollapseRange, "collapse-range"),
+        (Self::InsertRange, "insert-range"),
+        (Self::UnshareRange, "unshare-range"),
+        (Self::SeekHoles, "seek-holes"),
+        (Self::Fiemap, "fiemap"),
+        (Self::Xattrs, "xattrs"),
+        (Self::TrustedXattrs, "trusted-xattrs"),
+        (Self::Acls, "acls"),
+        (Self::Flock, "flock"),
+        (Self::OfdLocks, "ofd-locks"),
+        (Self::PosixLocks, "posix-locks"),
+        (Self::Handles, "handles"),
+        (Self::Exec, "exec"),
+        (Self::Dedup, "dedup"),
+        (Self::Persistence, "persistence"),
+    ];
+
+    pub(crate) fn name(self) -> &'static str {
+        Self::ALL[self as usize].1
+    }
+}

@@ -1,0 +1,114 @@
+//! The three manifests of known failures. Each is a glob a line, under a comment that cites its reason.
+
+use std::path::PathBuf;
+
+use globset::GlobMatcher;
+
+use crate::selection::glob;
+use crate::{Error, input};
+
+/// What each manifest is called in the summary, in the order in which they claim a file.
+pub(super) const BUCKETS: [&str; 3] = [
+    "expected fails (unsupported surface)",
+    "blocked fails (depends on unsupported helper)",
+    "caller-identity fails (uid/gid/sticky/lchmod semantics gap)",
+];
+
+pub(super) struct Entry {
+    pub(super) bucket: usize,
+    pub(super) text: String,
+    pub(super) glob: GlobMatcher,
+    pub(super) citation: String,
+    /// Such as `expected_fail.txt:21`.
+    pub(super) place: String,
+}
+
+pub(super) struct Manifests(pub(super) Vec<Entry>);
+
+impl Manifests {
+    pub(super) fn load(paths: &[Option<PathBuf>; 3]) -> Result<Self, Error> {
+        let mut entries = Vec::new();
+        for (bucket, path) in
+            paths.iter().enumerate().filter_map(|(bucket, path)| Some((bucket, path.as_ref()?)))
+        {
+            let parsed = parse(&input::text(path)?, bucket, &path.to_string_lossy());
+            entries.extend(parsed.map_err(|(line, cause)| Error::Manifest {
+                path: path.clone(),
+                line,
+                cause,
+            })?);
+        }
+        Ok(Self(entries))
+    }
+
+    /// The entry that claims `id`.
+    pub(super) fn claim(&self, id: &str) -> Option<&Entry> {
+        self.0.iter().find(|entry| entry.glob.is_match(id))
+    }
+}
+
+/// An error has the number of its line.
+pub(super) fn parse(text: &str, bucket: usize, name: &str) -> Result<Vec<Entry>, (usize, String)> {
+    let (mut entries, mut citation, mut is_after_glob) = (Vec::new(), Vec::new(), false);
+    for (number, line) in (1..).zip(text.lines().map(str::trim)) {
+        let (pattern, comment) = line
+            .split_once('#')
+            .map_or((line, ""), |(pattern, comment)| (pattern.trim(), comment.trim()));
+        // A rule of dashes says nothing.
+        let is_citation = pattern.is_empty() && comment.contains(char::is_alphanumeric);
+        if line.is_empty() || (is_citation && is_after_glob) {
+            (citation, is_after_glob) = (Vec::new(), false);
+        }
+        citation.extend(is_citation.then_some(comment));
+        if pattern.is_empty() {
+            continue;
+        }
+        if citation.is_empty() {
+            return Err((
+                number,
+                format!(
+                    "{pattern:?} has no citation. Put a # comment above it, with no blank line between, that names the pjdfstest file and the reason"
+                ),
+            ));
+        }
+        let glob = glob(pattern)
+            .map_err(|error| (number, format!("{error}. Correct the glob")))?
+            .compile_matcher();
+        entries.push(Entry {
+            bucket,
+            text: pattern.to_owned(),
+            glob,
+            citation: citation.join(" "),
+            place: format!("{name}:{number}"),
+        });
+        is_after_glob = true;
+    }
+    Ok(entries)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_comment_cites_every_glob_up_to_the_next_blank_line() {
+        let entries = parse("# ---\r\n# no links\r\n# at all\r\n# ---\r\nlink/*\r\n  Symlink/00.t # too\r\n# no pipes\r\nmkfifo/*\r\n", 0, "m").ok().unwrap();
+        let cited: Vec<(&str, &str)> =
+            entries.iter().map(|entry| (entry.citation.as_str(), entry.place.as_str())).collect();
+        assert_eq!(
+            cited,
+            [("no links at all", "m:5"), ("no links at all", "m:6"), ("no pipes", "m:8")]
+        );
+        assert!(entries[1].glob.is_match("symlink/00.t"));
+        for (text, line) in [
+            ("link/*", 1),
+            ("# why\n\nlink/*", 3),
+            ("# why\na\n \nb", 4),
+            ("# ----\nlink/*", 2),
+            ("a # why", 1),
+            ("# why\n[", 2),
+        ] {
+            assert_eq!(parse(text, 0, "m").err().unwrap().0, line, "{text}");
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! Runs pjdfstest's files, each in a directory of its own.
+
+use std::collections::VecDeque;
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use brownout_core::{Check, Progress, Run, Status};
+use brownout_sys::{Ending, Isolation, Job, Keeper, KeeperError};
+
+use super::checkout::TestFile;
+use super::summary::Summary;
+use super::tap::{Outcome, Tap};
+use crate::protocol::{Ground, Request, Sickness};
+use crate::remote::Remote;
+use crate::site::{Premises, Recovery, Site, unguessable};
+use crate::{Error, PjdfstestOptions};
+
+/// For brownout's own calls on the filesystem.
+pub(super) const CALL_LIMIT: Duration = Duration::from_secs(20);
+const MOST_WRECKS: u32 = 8;
+/// In the directory `$1` runs the rest, with its TAP in the file `$2` and its status in `$3`.
+const LAUNCH: &str = r#"cd "$1" || exit; tap=$2 status=$3; shift 3; umask 022; { "$@"; echo $? >"$status"; } | head -c 16777216 >"$tap""#;
+
+/// How one file went.
+struct Ran<'a> {
+    file: &'a TestFile,
+    outcome: Outcome,
+    /// All that it printed.
+    output: String,
+    /// What was wrong with the filesystem afterwards.
+    sickness: Option<String>,
+}
+
+/// Runs one file at a time.
+struct Runner<'a> {
+    ground: &'a Ground,
+    premises: &'a Premises,
+    options: &'a PjdfstestOptions,
+    remote: Remote,
+}
+
+impl Runner<'_> {
+    fn run<'a>(&mut self, file: &'a TestFile) -> Result<Ran<'a>, Error> {
+        let name = unguessable().map_err(Error::Worker)?;
+        let dir =
+            Path::new(&self.ground.yard).join(format!("{}-{name}", file.id.replace('/', "-")));
+        let made = self.remote.ask::<Result<(), String>>(&Request::MakeDir(dir.clone().into()))?;
+        if let Err(cause) = made.unwrap_or_else(|lapse| Err(lapse.to_string())) {
+            let sickness = format!("making a directory failed: {cause}");
+            return Ok(Ran {
+                file,
+                outcome: Outcome::Unjudged(sickness.clone()),
+                output: String::new(),
+                sickness: Some(sickness),
+            });
+        }
+        let [tap, status] = ["tap", "status"]
+            .map(|kind| self.premises.scratch.path().join(format!("{name}.{kind}")));
+        [&tap, &status]
+            .into_iter()
+            .try_for_each(|path| fs::write(path, ""))
+            .map_err(Error::Scratch)?;
+        let head = ["sh", "-c", LAUNCH, "sh"]
+            .map(OsString::from)
+            .into_iter()
+            .chain([&dir, &tap, &status].map(OsString::from));
+        let argv = head
+            .chain(file.interpreter.iter().map(OsString::from))
+            .chain([file.path.clone().into()])
+            .collect();
+        let job = Job {
+            argv,
+            cwd: "/".into(),
+            env: Vec::new(),
+            limit: self.options.timeout,
+            spare_descendants: false,
+        };
+        let (ending, stderr) = match Keeper::start(&Isolation {
+            joins: self.premises.namespaces(),
+            ..Isolation::default()
+        })?
+        .run(&job)
+        {
+            Ok(outcome) => (outcome.ending, outcome.output),
+            Err(KeeperError::Stuck) => (Ending::TimedOut(job.limit), String::new()),
+            Err(error) => return Err(error.into()),
+        };
+        let read = |path: &PathBuf| {
+            fs::read(path)
+                .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+                .map_err(Error::Scratch)
+        };
+        let (text, ending) = (
+            read(&tap)?,
+            read(&status)?
+                .trim()
+                .parse()
+                .ok()
+                .filter(|_| ending.is_success())
+                .map_or(ending, Ending::Exited),
+        );
+        let outcome = Tap::read(&text).outcome((!ending.is_success()).then(|| ending.to_string()));
+        let examined = self.remote.ask::<Option<Sickness>>(&Request::Examine(self.ground))?;
+        let sickness = examined.map_or_else(
+            |lapse| Some(lapse.to_string()),
+            |sickness| sickness.map(|sickness| sickness.what),
+        );
+        if sickness.is_none() && !self.premises.place.keep {
+            // What cannot be removed now is reported when the sandbox cannot.
+            drop(self.remote.ask::<Result<(), String>>(&Request::Remove(dir.into()))?);
+        }
+        Ok(Ran { file, outcome, output: format!("{} ..\n{text}{stderr}\n", file.id), sickness })
+    }
+}
+
+/// Runs files from `queue`, `width` at once, until there are none or one finds the filesystem not working.
+fn run_some<'a>(
+    site: &Site,
+    queue: &mut VecDeque<&'a TestFile>,
+    width: usize,
+    options: &PjdfstestOptions,
+    progress: &Progress,
+) -> Result<Vec<Ran<'a>>, Error> {
+    let shared = Mutex::new((queue, Vec::<Ran<'a>>::new()));
+    let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
+    let next = || {
+        Some(lock())
+            .filter(|shared| shared.1.iter().all(|ran| ran.sickness.is_none()))
+            .and_then(|mut shared| shared.0.pop_front())
+    };
+    let work = || {
+        let mut runner = Runner {
+            ground: &site.ground,
+            premises: &site.premises,
+            options,
+            remote: site.premises.hire(),
+        };
+        while let Some(file) = next() {
+            let ran = runner.run(file)?;
+            lock().1.push(ran);
+            progress.advance();
+        }
+        Ok::<(), Error>(())
+    };
+    std::thread::scope(|scope| {
+        let threads: Vec<_> = (0..width).map(|_| scope.spawn(work)).collect();
+        threads.into_iter().try_for_each(|thread| {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        })
+    })?;
+    Ok(std::mem::take(&mut lock().1))
+}
+
+/// Runs all of `files`, and gives those that could not be, with the reason.
+fn run_through<'a>(
+    site: &mut Site,
+    files: Vec<&'a TestFile>,
+    options: &PjdfstestOptions,
+    done: &mut Vec<Ran<'a>>,
+    progress: &Progress,
+) -> Result<Option<(String, Vec<&'a TestFile>)>, Error> {
+    let (mut alone, mut together): (VecDeque<&TestFile>, VecDeque<&TestFile>) =
+        files.into_iter().partition(|file| file.must_run_alone || options.jobs.get() == 1);
+    together.make_contiguous().sort_by_key(|file| std::cmp::Reverse(file.sleeps));
+    alone.make_contiguous().sort_by_key(|file| file.must_run_alone);
+    let mut wrecks = 0;
+    while !(alone.is_empty() && together.is_empty()) {
+        let (queue, width) =
+            if together.is_empty() { (&mut alone, 1) } else { (&mut together, options.jobs.get()) };
+        let (mut suspects, well): (Vec<Ran<'a>>, Vec<Ran<'a>>) =
+            run_some(site, queue, width, options, progress)?
+                .into_iter()
+                .partition(|ran| ran.sickness.is_some());
+        done.extend(well);
+        let names =
+            suspects.iter().map(|ran| ran.file.id.as_str()).collect::<Vec<&str>>().join(" or ");
+        let Some(sickness) = suspects.first().and_then(|ran| ran.sickness.clone()) else {
+            continue;
+        };
+        let last_words = site.last_words();
+        wrecks += 1;
+        let can_go_on = site.recover()? != Recovery::Wrecked && wrecks < MOST_WRECKS;
+        // The first to end is blamed, since the cause may need company. The rest are tried again, alone.
+        let mut first = suspects.remove(0);
+        let (why, lines, tests) = if let Outcome::Failed { why, lines, tests } = first.outcome {
+            (format!("{why}; "), lines, tests)
+        } else {
+            Default::default()
+        };
+        let lines = lines
+            .into_iter()
+            .chain(last_words.lines().map(|line| format!("daemon: {line}")))
+            .collect();
+        let during = if suspects.is_empty() { String::new() } else { format!(" during {names}") };
+        first.outcome = Outcome::Failed {
+            why: format!("{why}the filesystem stopped working{during}: {sickness}"),
+            lines,
+            tests,
+        };
+        done.push(first);
+        suspects.into_iter().for_each(|ran| alone.push_front(ran.file));
+        if !can_go_on {
+            let reason = format!(
+                "the filesystem stopped working during {names}. Mount it again, and --exclude that"
+            );
+            return Ok(Some((reason, alone.into_iter().chain(together).collect())));
+        }
+    }
+    Ok(None)
+}
+
+pub(super) fn run_all(
+    site: &mut Site,
+    files: Vec<&TestFile>,
+    options: &PjdfstestOptions,
+    summary: &mut Summary<'_>,
+    run: &Run,
+) -> Result<(), Error> {
+    let (mut done, progress) = (Vec::new(), run.progress("files", Some(files.len() as u64)));
+    let halt = run_through(site, files, options, &mut done, &progress);
+    drop(progress);
+    done.sort_by_key(|ran| &ran.file.id);
+    let unexpected: Vec<&TestFile> = done
+        .iter()
+        .filter(|ran| {
+            matches!(ran.outcome, Outcome::Failed { .. }) && !summary.is_in_a_manifest(&ran.file.id)
+        })
+        .map(|ran| ran.file)
+        .collect();
+    let log: String = done.iter().map(|ran| ran.output.as_str()).collect();
+    done.into_iter().for_each(|ran| summary.take(&ran.file.id, ran.outcome));
+    if site.premises.place.keep || run.has_evidence() || !unexpected.is_empty() {
+        summary.head("test log", save(run, "tap.log", &log)?.display());
+    }
+    if let Some((reason, rest)) = halt?.filter(|(_, rest)| !rest.is_empty()) {
+        rest.iter().for_each(|file| summary.block(&file.id, &reason));
+        summary.cut_short(Check::new(
+            "run/cut-short",
+            Status::CouldNotRun,
+            format!("{} files were not run: {reason}", rest.len()),
+        ));
+    }
+    if options.reruns && !unexpected.is_empty() && !site.premises.is_wrecked {
+        let progress = run.progress("files again", Some(unexpected.len() as u64));
+        let again = run_some(site, &mut unexpected.into(), 1, options, &progress)?;
+        drop(progress);
+        site.premises.is_wrecked |= again.iter().any(|ran| ran.sickness.is_some());
+        summary.head(
+            "rerun log",
+            save(
+                run,
+                "rerun-verbose.log",
+                &again.iter().map(|ran| ran.output.as_str()).collect::<String>(),
+            )?
+            .display(),
+        );
+        let passed: Vec<&str> = again
+            .iter()
+            .filter(|ran| matches!(ran.outcome, Outcome::Passed(_)))
+            .map(|ran| ran.file.id.as_str())
+            .collect();
+        if !passed.is_empty() {
+            summary.head("passed alone", passed.join(", "));
+        }
+    }
+    Ok(())
+}
+
+fn save(run: &Run, name: &str, text: &str) -> Result<PathBuf, Error> {
+    let path = run.evidence_dir()?.join(name);
+    fs::write(&path, text).map_err(|cause| Error::Write { path: path.clone(), cause })?;
+    Ok(path)
+}

@@ -1,0 +1,210 @@
+//! `brownout posix`: the order in which things are tried.
+
+mod causes;
+mod crew;
+mod judging;
+mod plan;
+mod reference;
+mod remounting;
+mod summary;
+mod trouble;
+mod wording;
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use brownout_core::{Check, Progress, Run, Status};
+
+use self::causes::Causes;
+use self::crew::{Attempt, Crew};
+
+use self::plan::Entry;
+pub use self::plan::list_cases;
+use self::reference::References;
+use self::summary::Tally;
+use crate::cases::{Phase, control};
+use crate::feature::Feature;
+use crate::protocol::{Item, Leave, Request, Trial};
+use crate::session::Stop;
+use crate::site::Site;
+use crate::{Error, PosixOptions, capabilities};
+
+/// How many cases are run between one report and the next, and between remounts.
+const BATCH: usize = 400;
+/// A sequence leaves far more behind than a case does.
+const SEQUENCES_IN_A_BATCH: usize = 32;
+/// How many cases wait at once for a clock that ticks in seconds.
+const SLEEPERS: usize = 48;
+
+struct Suite<'a> {
+    options: &'a PosixOptions,
+    run: &'a Run,
+    site: &'a mut Site,
+    crew: Crew,
+    references: References,
+    causes: Causes,
+    tally: Tally,
+    progress: Progress,
+    /// How many more wrecks are worth recovering from.
+    patience: u32,
+    /// Whether cases have been seen to disturb each other, so that they now run one at a time.
+    is_serial: bool,
+    /// Why no more can be run.
+    halt: Option<String>,
+}
+
+/// Runs the cases, or the random sequences, on the filesystem that `options` name.
+pub fn posix(options: &PosixOptions, run: &Run) -> Result<(), Error> {
+    let features =
+        options.capabilities.as_deref().map(capabilities::load).transpose()?.unwrap_or_default();
+    let plan = plan::Plan::new(options, run)?;
+    Site::with(&options.place, options.timeout, run, |site| {
+        site.ground.features = features;
+        run.note("filesystem", summary::introduction(&site.ground));
+        let (references, progress) =
+            (References::new(options, &site.ground.kind)?, run.progress("cases", Some(plan.len)));
+        let (crew, causes, tally) = Default::default();
+        let mut suite = Suite {
+            options,
+            run,
+            site,
+            crew,
+            references,
+            causes,
+            tally,
+            progress,
+            patience: trouble::PATIENCE,
+            is_serial: false,
+            halt: None,
+        };
+        let started = Instant::now();
+        let ran = suite.run_all(plan);
+        suite.progress.aside(|| suite.summarise(started.elapsed()));
+        ran
+    })
+}
+
+impl Suite<'_> {
+    fn say(&self, check: Check) {
+        if check.quiet {
+            self.run.check(check)
+        } else {
+            self.progress.aside(|| self.run.check(check))
+        }
+    }
+
+    fn run_all(&mut self, plan: plan::Plan) -> Result<(), Error> {
+        let (mut rest, mut queue) = (plan.entries.peekable(), VecDeque::<Entry>::new());
+        self.hold_control()?;
+        self.probe_persistence()?;
+        while self.halt.is_none() {
+            if queue.is_empty() {
+                let Some(first) = rest.next() else { return Ok(()) };
+                let most = if matches!(first.item, Item::Sequence(_)) {
+                    SEQUENCES_IN_A_BATCH
+                } else {
+                    BATCH
+                };
+                queue.extend(
+                    std::iter::from_fn(|| rest.next_if(|next| next.phase == first.phase))
+                        .take(most - 1),
+                );
+                queue.push_front(first);
+            }
+            queue = self.run_batch(queue.into())?;
+        }
+        self.give_up(queue.into_iter().chain(rest));
+        Ok(())
+    }
+
+    /// Has files damaged behind the model's back. If that goes unseen, a pass would mean nothing.
+    fn hold_control(&mut self) -> Result<(), Error> {
+        let mut unseen = Vec::new();
+        for (index, damage) in control::DAMAGE.into_iter().enumerate() {
+            let trial = self.site.premises.caretaker.ask::<Trial>(&Request::Try(
+                &self.site.ground,
+                Item::Control(index),
+                Leave::default(),
+            ))?;
+            let entry = || Entry {
+                id: "control/damage-is-seen".to_owned(),
+                rule: control::RULE,
+                phase: Phase::Alone,
+                item: Item::Control(index),
+                is_selected: true,
+            };
+            match trial {
+                Ok(Trial { stop: Some(Stop::Invalid(_)), sickness: None, .. }) if index > 0 => {}
+                Ok(Trial { defects, sickness: None, .. }) => {
+                    unseen.extend(defects.is_empty().then_some(damage))
+                }
+                trial => return self.settle(vec![(entry(), Attempt::new(trial, 0))]),
+            }
+        }
+        // A control that holds has judged nothing about the filesystem, so it is no check and cannot make a run pass.
+        if unseen.is_empty() {
+            self.progress
+                .aside(|| self.run.note("control", "damage that was done on purpose was seen"));
+        } else {
+            let message = format!(
+                "the control failed: {} could not be made and seen. Check that a file there can be written and read back",
+                unseen.join(" or ")
+            );
+            self.say(Check::new("control/damage-is-seen", Status::CouldNotRun, message));
+        }
+        Ok(())
+    }
+
+    /// Runs and reports `batch`, and gives back what was not reached because of trouble.
+    fn run_batch(&mut self, batch: Vec<Entry>) -> Result<VecDeque<Entry>, Error> {
+        let phase = batch[0].phase;
+        if let Phase::Probe(feature) = phase
+            && self.site.ground.features.declared_absent.contains(&feature)
+        {
+            let blocked = |entry: Entry| {
+                (
+                    entry,
+                    Attempt::new(
+                        Ok(Trial { stop: Some(Stop::Blocked(feature)), ..Trial::default() }),
+                        0,
+                    ),
+                )
+            };
+            self.progress.advance();
+            return self.settle(batch.into_iter().map(blocked).collect()).map(|()| VecDeque::new());
+        }
+        let width = match phase {
+            _ if self.is_serial => 1,
+            Phase::Usual => self.options.jobs.get(),
+            Phase::Timed if self.site.ground.facts.tick_ns > 10_000_000 => SLEEPERS,
+            Phase::Timed => self.options.jobs.get(),
+            Phase::Probe(_) | Phase::Alone => 1,
+        };
+        let remounts = matches!(phase, Phase::Usual | Phase::Timed | Phase::Alone)
+            && !self.site.ground.features.absent.contains_key(&Feature::Persistence);
+        let attempts = self.crew.attempt(
+            self.site,
+            &batch,
+            width,
+            Leave { failed: self.options.place.keep, passed: remounts },
+            &self.progress,
+        )?;
+        let (mut done, mut unreached) = (Vec::new(), VecDeque::new());
+        for (entry, attempt) in batch.into_iter().zip(attempts) {
+            match attempt {
+                Some(attempt) => done.push((entry, attempt)),
+                None => unreached.push_back(entry),
+            }
+        }
+        if remounts && !done.iter().any(|(_, attempt)| attempt.trouble().is_some()) {
+            self.recheck(&mut done)?;
+        }
+        self.settle(done).map(|()| unreached)
+    }
+
+    /// Deals with any trouble among `done`, and reports each.
+    fn settle(&mut self, mut done: Vec<(Entry, Attempt)>) -> Result<(), Error> {
+        self.find_culprits(&mut done)?;
+        done.into_iter().try_for_each(|(entry, attempt)| self.report(&entry, attempt))
+    }
+}

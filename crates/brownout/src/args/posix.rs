@@ -1,0 +1,211 @@
+//! The options of `posix` and `pjdfstest`.
+
+use std::ffi::OsString;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use brownout_core::{Error, RunOptions};
+use brownout_crash::parse_duration;
+use brownout_posix::{
+    Mix, Mounting, PjdfstestOptions, Place, PosixOptions, Profile, Selection, Subject,
+};
+use clap::Args;
+
+use super::common::{Effort, Globs, Keeping, cores, globs};
+
+const ABOUT_POSIX: &str = "\
+It works in a new directory under DIR, and changes nothing else. Without root it runs what it can.
+
+Examples:
+  brownout posix /mnt/myfs
+  brownout posix /mnt/myfs --random 100000
+  brownout posix mnt --mount './myfs --foreground disk.img \"$BROWNOUT_DIR\"'";
+
+/// pjdfstest's files sleep for much of their time.
+const FILES_FOR_A_CORE: NonZeroUsize = NonZeroUsize::MIN.saturating_add(3);
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Mounting")]
+struct PlaceArgs {
+    /// Mount the filesystem at DIR, which it finds in $BROWNOUT_DIR. It may stay in the foreground. Nobody else sees the mount
+    #[arg(long, value_name = "CMD")]
+    mount: Option<OsString>,
+    /// Unmount it [default: umount]
+    #[arg(long, value_name = "CMD", requires = "mount")]
+    unmount: Option<OsString>,
+    /// How long mounting and unmounting may each take
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    mount_timeout: Duration,
+    /// Work under this subdirectory of DIR, which is made if it is missing
+    #[arg(long, value_name = "SUBDIR")]
+    sandbox: Option<PathBuf>,
+    /// Leave the files of what failed, and keep the logs
+    #[arg(long)]
+    keep: bool,
+}
+
+impl PlaceArgs {
+    fn at(self, dir: PathBuf) -> Place {
+        let mounting = self.mount.map(|mount| Mounting {
+            mount,
+            unmount: self.unmount,
+            limit: self.mount_timeout,
+        });
+        Place { dir, sandbox: self.sandbox, mounting, keep: self.keep }
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Selecting")]
+struct SelectionArgs {
+    /// Run only what one of these matches, such as 'rename/*'
+    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
+    include: Vec<Globs>,
+    /// Leave out what one of these matches, even if it is included
+    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
+    exclude: Vec<Globs>,
+}
+
+impl From<SelectionArgs> for Selection {
+    fn from(SelectionArgs { include, exclude }: SelectionArgs) -> Self {
+        Self { include: include.concat(), exclude: exclude.concat() }
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(after_help = ABOUT_POSIX)]
+pub(crate) struct PosixArgs {
+    /// A directory of the filesystem to test, or where --mount mounts it
+    #[arg(required_unless_present = "list")]
+    dir: Option<PathBuf>,
+    /// Make N random operations instead of the cases, and shrink each failure
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
+    random: Option<u64>,
+    /// Which random operations
+    #[arg(long, default_value = "all", requires = "random", ignore_case = true, value_parser = super::one_of(&Mix::ALL, Mix::name))]
+    mix: Mix,
+    /// A TOML file that declares features as promised or absent
+    #[arg(long, value_name = "FILE")]
+    capabilities: Option<PathBuf>,
+    /// A directory on a good filesystem, where each failure is tried too [default: /dev/shm, or $TMPDIR]
+    #[arg(long, value_name = "DIR")]
+    reference: Option<PathBuf>,
+    /// When one call has hung
+    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = parse_duration)]
+    timeout: Duration,
+    /// Print each case's id and rule, and run none
+    #[arg(long, conflicts_with = "random")]
+    list: bool,
+    #[command(flatten)]
+    selection: SelectionArgs,
+    #[command(flatten)]
+    place: PlaceArgs,
+    #[command(flatten)]
+    effort: Effort,
+    #[command(flatten)]
+    keeping: Keeping,
+}
+
+impl PosixArgs {
+    /// What to list, if that is all that is wanted.
+    pub(crate) fn listed(&self) -> Option<Selection> {
+        self.list.then(|| Selection {
+            include: self.selection.include.concat(),
+            exclude: self.selection.exclude.concat(),
+        })
+    }
+
+    pub(crate) fn into_options(self) -> Result<(RunOptions, PosixOptions), Error> {
+        let (seed, jobs) = self.effort.resolve()?;
+        let options = PosixOptions {
+            place: self.place.at(self.dir.unwrap_or_default()),
+            selection: self.selection.into(),
+            random: self.random.map(|operations| (operations, self.mix)),
+            capabilities: self.capabilities,
+            reference: self.reference,
+            timeout: self.timeout,
+            jobs,
+            seed,
+        };
+        Ok((self.keeping.into_options("posix", Some(seed)), options))
+    }
+}
+
+#[derive(Debug, Args)]
+#[command(
+    after_help = "Example:\n  sudo brownout pjdfstest /mnt/myfs --pjdfstest ~/pjdfstest --expected-fail expected_fail.txt"
+)]
+pub(crate) struct PjdfstestArgs {
+    /// A directory of the filesystem to test, or where --mount mounts it
+    #[arg(required_unless_present_any = ["self_test", "prove_log"])]
+    dir: Option<PathBuf>,
+    /// A built checkout of pjdfstest [default: $SKILLFS_PJDFSTEST_DIR]
+    #[arg(long, value_name = "CHECKOUT")]
+    pjdfstest: Option<PathBuf>,
+    /// Sort the results in this saved log of prove, and run nothing
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["dir", "self_test", "mount", "rerun_failures_verbose"])]
+    prove_log: Option<PathBuf>,
+    /// Whether the files that a manifest names are left out, or run too
+    #[arg(long, default_value = "smoke", ignore_case = true, value_parser = super::one_of(&Profile::ALL, Profile::name))]
+    profile: Profile,
+    /// A manifest of files that test what the filesystem does not support
+    #[arg(long, value_name = "FILE")]
+    expected_fail: Option<PathBuf>,
+    /// A manifest of files whose set-up needs what it does not support
+    #[arg(long, value_name = "FILE")]
+    blocked_manifest: Option<PathBuf>,
+    /// A manifest of files that need it to know who is calling
+    #[arg(long, value_name = "FILE")]
+    caller_identity_manifest: Option<PathBuf>,
+    /// Run the unexpected failures again, alone, into rerun-verbose.log in the evidence
+    #[arg(long)]
+    rerun_failures_verbose: bool,
+    /// Write the summary there too
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Try the readers and the manifests on built-in input. It needs no root and no checkout
+    #[arg(long)]
+    self_test: bool,
+    /// When one file has hung
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
+    timeout: Duration,
+    /// How many files to run at once [default: four for each core]
+    #[arg(long, short, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    jobs: Option<u16>,
+    #[command(flatten)]
+    selection: SelectionArgs,
+    #[command(flatten)]
+    place: PlaceArgs,
+    #[command(flatten)]
+    keeping: Keeping,
+}
+
+impl PjdfstestArgs {
+    pub(crate) fn into_options(mut self) -> (RunOptions, PjdfstestOptions) {
+        let setting = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
+        self.place.keep |= setting("SKILLFS_POSIX_KEEP").is_some_and(|value| value == "1");
+        let subject = match (self.dir, self.prove_log) {
+            (_, Some(log)) => Subject::Log(log),
+            (Some(dir), None) if !self.self_test => Subject::Run(
+                self.place.at(dir),
+                self.pjdfstest.or(setting("SKILLFS_PJDFSTEST_DIR").map(PathBuf::from)),
+            ),
+            _ => Subject::SelfTest,
+        };
+        let options = PjdfstestOptions {
+            subject,
+            selection: self.selection.into(),
+            profile: self.profile,
+            manifests: [self.expected_fail, self.blocked_manifest, self.caller_identity_manifest],
+            reruns: self.rerun_failures_verbose,
+            report: self.report,
+            timeout: self.timeout,
+            jobs: self
+                .jobs
+                .and_then(|jobs| NonZeroUsize::new(jobs.into()))
+                .unwrap_or_else(|| cores().saturating_mul(FILES_FOR_A_CORE)),
+        };
+        (self.keeping.into_options("pjdfstest", None), options)
+    }
+}
