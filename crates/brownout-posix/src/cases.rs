@@ -41,14 +41,17 @@ pub(crate) struct Case {
     pub(crate) id: String,
     pub(crate) rule: &'static str,
     pub(crate) phase: Phase,
+    /// Whether it is run a second time, looking at the state only at the end.
+    pub(crate) is_run_twice: bool,
     pub(crate) body: Body,
 }
 
-/// Gathers cases. Each has the rule and the phase that were last set.
+/// Gathers cases. Each has the rule, the phase and the cost that were last set.
 struct Catalogue {
     cases: Vec<Case>,
     rule: &'static str,
     phase: Phase,
+    is_costly: bool,
 }
 
 impl Catalogue {
@@ -61,6 +64,7 @@ impl Catalogue {
             id: id.into(),
             rule: self.rule,
             phase: self.phase,
+            is_run_twice: self.phase == Phase::Usual && !self.is_costly,
             body: Box::new(body),
         });
     }
@@ -68,7 +72,8 @@ impl Catalogue {
 
 /// Every case, in the order to run them.
 pub(crate) fn all() -> Vec<Case> {
-    let mut catalogue = Catalogue { cases: Vec::new(), rule: "", phase: Phase::Usual };
+    let mut catalogue =
+        Catalogue { cases: Vec::new(), rule: "", phase: Phase::Usual, is_costly: false };
     let families = [
         probes::add,
         create::add,
@@ -86,6 +91,7 @@ pub(crate) fn all() -> Vec<Case> {
         times::add,
         special::add,
         limits::add,
+        special::add_forgery,
     ];
     for add in families {
         catalogue.phase = Phase::Usual;

@@ -13,7 +13,7 @@ use crate::session::Step;
 use crate::source::{expression, verb};
 
 /// Calls that differ only in how they name the file or pass the bytes.
-const FAMILIES: [(&str, &[&str]); 13] = [
+const FAMILIES: [(&str, &[&str]); 18] = [
     ("write", &["pwrite", "writev", "pwritev"]),
     ("read", &["pread", "readv", "preadv", "read_file"]),
     ("truncate", &["ftruncate"]),
@@ -27,6 +27,11 @@ const FAMILIES: [(&str, &[&str]); 13] = [
     ("removexattr", &["lremovexattr", "fremovexattr"]),
     ("listing", &["list", "list_dir"]),
     ("lock", &["lock_in_child"]),
+    ("link", &["linkat", "link_open_file"]),
+    ("bind", &["bind_socket"]),
+    ("fsync", &["sync_and_evict"]),
+    ("statfs", &["show_statvfs"]),
+    ("a race", &["race_to_append", "race_to_replace", "race_to_win"]),
 ];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -111,12 +116,7 @@ impl Defect {
         };
         let (asked, blamed) = (family(&last.call, me), family(culprit, me));
         let circumstance = if self.is_after_remount() { " and a remount" } else { "" };
-        let (expected, got) = if self.is_by_model {
-            (expected.as_str(), got.as_str())
-        } else {
-            ("the right answer", "another")
-        };
-        match (field == "result", std::ptr::eq(culprit, &last.call)) {
+        match (field == "result" && self.is_by_model, std::ptr::eq(culprit, &last.call)) {
             (true, true) => format!("{asked} gives {got} for {expected}"),
             (true, false) => {
                 format!("{asked} gives {got} for {expected} after {blamed}{circumstance}")

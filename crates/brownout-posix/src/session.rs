@@ -269,9 +269,15 @@ impl<'a> Session<'a> {
 
     fn note(&mut self, mismatch: Mismatch, is_by_model: bool) -> Flow {
         let is_fatal = mismatch.is_fatal;
+        // What a case requires is of its own last call, and not of a look that followed.
+        let own = self
+            .steps
+            .iter()
+            .rposition(|step| is_by_model || !step.is_observation)
+            .map_or(0, |last| last + 1);
         self.findings.push(Finding {
             mismatch,
-            steps: self.steps.len(),
+            steps: own,
             is_in_setup: !self.has_begun,
             began: self.began,
             is_by_model,

@@ -323,3 +323,82 @@ pub(crate) fn program(
         if me.is_privileged { ", as root" } else { "" }
     )
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+    use crate::call::Kind;
+
+    /// One call for each helper, and for each header that is not always there.
+    #[test]
+    fn a_program_of_any_one_call_compiles() {
+        let (file, name, data) = (Fd(0), || "x".to_owned(), Data { start: 1, len: 9 });
+        let map = Call::Map { fd: file, at: 0, len: 9, shared: true, writable: true };
+        let calls = [
+            Call::As(Who::Friend),
+            Call::Remount,
+            Call::Bind(name()),
+            Call::Mknod { path: "n".repeat(300), kind: Kind::Char, mode: 0 },
+            Call::Link { from: Target::Fd(file), to: name() },
+            Call::Rename { from: name(), to: name(), flags: 2 },
+            Call::Many { prefix: name(), count: 1, width: 1, stride: 1, removes: false },
+            Call::Utimes { target: Target::Fd(file), times: [Time::Now; 2] },
+            Call::Stat(Target::Fd(file)),
+            Call::Statx(name()),
+            Call::Statfs,
+            Call::ReadLink(name()),
+            Call::Write { fd: file, at: Some(1), data, pieces: 2 },
+            Call::Contents { path: name(), at: 0, len: 9 },
+            Call::Evict(file),
+            Call::Allocate { fd: file, mode: 3, at: 0, len: 1 },
+            Call::Copy { from: file, from_at: 0, to: file, to_at: 1, len: 1 },
+            Call::Reflink { from: file, to: file },
+            Call::Store { at: 0, data },
+            Call::Load { at: 0, len: 1 },
+            Call::Touch { at: 0 },
+            Call::Msync,
+            Call::SetXattr {
+                target: Target::Fd(file),
+                name: name(),
+                value: Value::Acl([6; 6]),
+                flags: 1,
+            },
+            Call::Lock { fd: file, by: Locker::Child, hold: Hold::Shared, at: 0, len: 0 },
+            Call::Lock { fd: file, by: Locker::Flock, hold: Hold::Shared, at: 0, len: 0 },
+            Call::Names(name()),
+            Call::Fiemap(file),
+            Call::Ioctl(file),
+            Call::Handle(name()),
+            Call::OpenHandle { forged: 1 },
+            Call::Install(name()),
+            Call::Run(name()),
+            Call::Race(Race::Append),
+            Call::Race(Race::Replace),
+            Call::Race(Race::Link),
+        ];
+        let me = Credentials { uid: 0, gid: 0, groups: Vec::new(), is_privileged: true };
+        for call in calls {
+            let map = matches!(
+                call,
+                Call::Store { .. } | Call::Load { .. } | Call::Touch { .. } | Call::Msync
+            )
+            .then(|| map.clone());
+            let calls: Vec<Call> = [Call::Open { fd: file, path: name(), flags: 0, mode: 0 }]
+                .into_iter()
+                .chain(map)
+                .chain([call])
+                .collect();
+            let text = program(&calls, &me, "\"said\"", Some(0));
+            let mut compiler = Command::new("cc")
+                .args(["-fsyntax-only", "-Werror", "-xc", "-"])
+                .stdin(Stdio::piped())
+                .spawn()
+                .unwrap();
+            compiler.stdin.take().unwrap().write_all(text.as_bytes()).unwrap();
+            assert!(compiler.wait().unwrap().success(), "{text}");
+        }
+    }
+}

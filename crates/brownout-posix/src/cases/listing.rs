@@ -15,6 +15,7 @@ pub(super) fn add(cases: &mut Catalogue) {
     let sizes =
         [(0, 1, 64), (5, 1, 64), (100, 3, 64), (600, 4, 1024), (600, 4, 32_768), (60, 200, 512)];
     for (count, width, room) in sizes {
+        cases.is_costly = count > 5;
         for way in
             ["plain", "seeking", "removing", "rewound", "while-adding", "while-removing-others"]
                 .into_iter()
@@ -52,6 +53,7 @@ pub(super) fn add(cases: &mut Catalogue) {
             });
         }
     }
+    cases.is_costly = false;
     cases.rule = "an entry's number is the one that stat gives, and its type is right or unknown: readdir(3)";
     for kind in Kind::ALL {
         for (id, moves) in [("new", false), ("renamed", true)] {

@@ -285,6 +285,11 @@ pub(super) fn add(cases: &mut Catalogue) {
             )
         });
     }
+}
+
+/// This has crashed daemons, so it comes last of all.
+pub(super) fn add_forgery(cases: &mut Catalogue) {
+    cases.phase = Phase::Alone;
     cases.rule = "a handle that the filesystem never gave is refused: open_by_handle_at(2)";
     cases.add("handle/forged", |s| handle(s, Kind::File, "forged"));
 }

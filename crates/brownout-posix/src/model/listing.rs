@@ -40,7 +40,7 @@ impl Model {
                     .get(name)
                     .is_some_and(|id| self[dir].entries.get(name) == Some(id));
             if !reading.seen.insert(name.clone()) && is_stable {
-                return judge.fatal("listing", "each entry once", format_args!("{name:?} twice"));
+                return judge.fatal("entries", "each entry once", format_args!("{name:?} twice"));
             }
             let is_known = is_dots(name)
                 || reading.before.contains_key(name)
@@ -56,7 +56,7 @@ impl Model {
         let Some((first, _)) = missing.next() else { return Some(()) };
         let (all, lacking) = (stable().count(), 1 + missing.count());
         judge.fatal(
-            "listing",
+            "entries",
             format_args!("{all} entries"),
             format_args!("{}, without {first:.40?}", all - lacking),
         )

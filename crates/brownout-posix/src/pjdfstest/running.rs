@@ -32,7 +32,12 @@ struct Ran<'a> {
     output: String,
     /// What was wrong with the filesystem afterwards.
     sickness: Option<String>,
+    /// Whether other files ran at the same time.
+    had_company: bool,
 }
+
+/// Why no more could be run, and what was left.
+type Halt<'a> = (String, Vec<&'a TestFile>);
 
 /// Runs one file at a time.
 struct Runner<'a> {
@@ -40,6 +45,12 @@ struct Runner<'a> {
     premises: &'a Premises,
     options: &'a PjdfstestOptions,
     remote: Remote,
+}
+
+impl Ran<'_> {
+    fn has_failed(&self) -> bool {
+        matches!(self.outcome, Outcome::Failed { .. })
+    }
 }
 
 impl Runner<'_> {
@@ -55,6 +66,7 @@ impl Runner<'_> {
                 outcome: Outcome::Unjudged(sickness.clone()),
                 output: String::new(),
                 sickness: Some(sickness),
+                had_company: false,
             });
         }
         let [tap, status] = ["tap", "status"]
@@ -112,7 +124,13 @@ impl Runner<'_> {
             // What cannot be removed now is reported when the sandbox cannot.
             drop(self.remote.ask::<Result<(), String>>(&Request::Remove(dir.into()))?);
         }
-        Ok(Ran { file, outcome, output: format!("{} ..\n{text}{stderr}\n", file.id), sickness })
+        Ok(Ran {
+            file,
+            outcome,
+            output: format!("{} ..\n{text}{stderr}\n", file.id),
+            sickness,
+            had_company: false,
+        })
     }
 }
 
@@ -140,7 +158,7 @@ fn run_some<'a>(
         };
         while let Some(file) = next() {
             let ran = runner.run(file)?;
-            lock().1.push(ran);
+            lock().1.push(Ran { had_company: width > 1, ..ran });
             progress.advance();
         }
         Ok::<(), Error>(())
@@ -154,22 +172,23 @@ fn run_some<'a>(
     Ok(std::mem::take(&mut lock().1))
 }
 
-/// Runs all of `files`, and gives those that could not be, with the reason.
+/// Runs `files`, `jobs` at once where that is safe, and goes on after a wreck if it can.
 fn run_through<'a>(
     site: &mut Site,
     files: Vec<&'a TestFile>,
+    jobs: usize,
     options: &PjdfstestOptions,
     done: &mut Vec<Ran<'a>>,
     progress: &Progress,
-) -> Result<Option<(String, Vec<&'a TestFile>)>, Error> {
+) -> Result<Option<Halt<'a>>, Error> {
     let (mut alone, mut together): (VecDeque<&TestFile>, VecDeque<&TestFile>) =
-        files.into_iter().partition(|file| file.must_run_alone || options.jobs.get() == 1);
+        files.into_iter().partition(|file| file.must_run_alone || jobs == 1);
     together.make_contiguous().sort_by_key(|file| std::cmp::Reverse(file.sleeps));
     alone.make_contiguous().sort_by_key(|file| file.must_run_alone);
     let mut wrecks = 0;
     while !(alone.is_empty() && together.is_empty()) {
         let (queue, width) =
-            if together.is_empty() { (&mut alone, 1) } else { (&mut together, options.jobs.get()) };
+            if together.is_empty() { (&mut alone, 1) } else { (&mut together, jobs) };
         let (mut suspects, well): (Vec<Ran<'a>>, Vec<Ran<'a>>) =
             run_some(site, queue, width, options, progress)?
                 .into_iter()
@@ -212,6 +231,44 @@ fn run_through<'a>(
     Ok(None)
 }
 
+/// pjdfstest was written to run alone, so an unexpected failure in company counts only if it happens alone too.
+fn confirm<'a>(
+    site: &mut Site,
+    options: &PjdfstestOptions,
+    done: &mut Vec<Ran<'a>>,
+    summary: &mut Summary<'_>,
+    progress: &Progress,
+) -> Result<Option<Halt<'a>>, Error> {
+    let is_in_doubt = |ran: &&Ran<'_>| {
+        ran.had_company
+            && ran.sickness.is_none()
+            && ran.has_failed()
+            && !summary.is_in_a_manifest(&ran.file.id)
+    };
+    let (files, mut again): (Vec<&TestFile>, _) =
+        (done.iter().filter(is_in_doubt).map(|ran| ran.file).collect(), Vec::new());
+    progress.set_left(files.len() as u64);
+    let halt = run_through(site, files, 1, options, &mut again, progress)?;
+    for second in again {
+        let Some(first) = done.iter_mut().find(|ran| ran.file.id == second.file.id) else {
+            continue;
+        };
+        if !second.has_failed() {
+            summary.disturbed.push(second.file.id.clone());
+        }
+        *first = Ran {
+            output: if second.has_failed() {
+                second.output
+            } else {
+                format!("{}alone: {}", first.output, second.output)
+            },
+            ..second
+        };
+    }
+    // What was not run again keeps its first result.
+    Ok(halt.map(|(reason, _)| (reason, Vec::new())))
+}
+
 pub(super) fn run_all(
     site: &mut Site,
     files: Vec<&TestFile>,
@@ -220,19 +277,24 @@ pub(super) fn run_all(
     run: &Run,
 ) -> Result<(), Error> {
     let (mut done, progress) = (Vec::new(), run.progress("files", Some(files.len() as u64)));
-    let halt = run_through(site, files, options, &mut done, &progress);
+    let mut halt = run_through(site, files, options.jobs.get(), options, &mut done, &progress);
+    if matches!(halt, Ok(None)) {
+        halt = confirm(site, options, &mut done, summary, &progress);
+    }
     drop(progress);
     done.sort_by_key(|ran| &ran.file.id);
     let unexpected: Vec<&TestFile> = done
         .iter()
-        .filter(|ran| {
-            matches!(ran.outcome, Outcome::Failed { .. }) && !summary.is_in_a_manifest(&ran.file.id)
-        })
+        .filter(|ran| ran.has_failed() && !summary.is_in_a_manifest(&ran.file.id))
         .map(|ran| ran.file)
         .collect();
     let log: String = done.iter().map(|ran| ran.output.as_str()).collect();
     done.into_iter().for_each(|ran| summary.take(&ran.file.id, ran.outcome));
-    if site.premises.place.keep || run.has_evidence() || !unexpected.is_empty() {
+    if site.premises.place.keep
+        || run.has_evidence()
+        || !summary.disturbed.is_empty()
+        || !unexpected.is_empty()
+    {
         summary.head("test log", save(run, "tap.log", &log)?.display());
     }
     if let Some((reason, rest)) = halt?.filter(|(_, rest)| !rest.is_empty()) {

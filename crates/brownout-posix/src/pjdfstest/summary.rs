@@ -8,6 +8,7 @@ use brownout_model::printable;
 use super::manifest::{BUCKETS, Entry, Manifests};
 use super::tap::Outcome;
 
+const DISTURBED: &str = "run/disturbed";
 const MOST_LINES: usize = 6;
 const WIDEST_LINE: usize = 240;
 
@@ -24,6 +25,8 @@ pub(super) struct Summary<'a> {
     run: &'a Run,
     /// Whether every file of the suite is known, so that a glob is known to name no others.
     pub(super) is_whole_suite: bool,
+    /// The files that failed in company, and not alone.
+    pub(super) disturbed: Vec<String>,
     heading: Vec<String>,
     fates: Vec<Fate>,
     /// The files that failed: those of each manifest, and then the unexpected.
@@ -44,6 +47,7 @@ impl<'a> Summary<'a> {
             manifests,
             run,
             is_whole_suite: true,
+            disturbed: Vec::new(),
             heading,
             fates,
             buckets,
@@ -164,6 +168,19 @@ impl<'a> Summary<'a> {
                 Status::Warn,
                 format!("stale entry at {place}: what {text:?} names ran and passed. Remove it"),
             ));
+        }
+        if self.disturbed.is_empty() {
+            self.run.leave_out_id(DISTURBED);
+        } else {
+            let message = format!(
+                "{} files failed beside others and passed alone, so callers may disturb each other",
+                self.disturbed.len()
+            );
+            self.run.check(
+                Check::new(DISTURBED, Status::Warn, message)
+                    .note("files", self.disturbed.join(" "))
+                    .note("to run one at a time", "--jobs 1"),
+            );
         }
         let failed = self.buckets.iter().map(Vec::len).sum::<usize>() as u64 + self.excused;
         let mut lines = self.heading;

@@ -149,9 +149,9 @@ impl Suite<'_> {
         if let Some(index) = diagnoses.iter().rposition(is_new).or(diagnoses.len().checked_sub(1)) {
             let diagnosis = diagnoses.swap_remove(index);
             let others: BTreeSet<String> = diagnoses
-                .into_iter()
-                .map(|other| other.symptom)
-                .filter(|symptom| *symptom != diagnosis.symptom)
+                .iter()
+                .filter(|other| other.symptom != diagnosis.symptom)
+                .map(|other| wording::message(&other.defect, &self.site.ground.me))
                 .collect();
             return Ok(self
                 .failure(entry, &diagnosis)?

@@ -69,7 +69,7 @@ fn detail(defect: &Defect, me: &Credentials) -> Detail {
     }
 }
 
-pub(super) fn failure(entry: &Entry, defect: &Defect, me: &Credentials) -> Check {
+pub(super) fn message(defect: &Defect, me: &Credentials) -> String {
     let Mismatch { field, expected, got, .. } = &defect.mismatch;
     let name = |call: Option<&Call>| call.map(|call| family(call, me)).unwrap_or_default();
     let (asked, blamed) = (name(defect.last().map(|step| &step.call)), name(defect.culprit()));
@@ -80,10 +80,11 @@ pub(super) fn failure(entry: &Entry, defect: &Defect, me: &Credentials) -> Check
         (false, true) => format!("{field} from {asked}"),
         (false, false) => format!("{field} after {blamed}{remount}"),
     };
-    Check {
-        detail: detail(defect, me),
-        ..Check::new(&entry.id, Status::Fail, format!("{subject}: expected {expected}, got {got}"))
-    }
+    format!("{subject}: expected {expected}, got {got}")
+}
+
+pub(super) fn failure(entry: &Entry, defect: &Defect, me: &Credentials) -> Check {
+    Check { detail: detail(defect, me), ..Check::new(&entry.id, Status::Fail, message(defect, me)) }
 }
 
 /// The check for a case that hung, was killed, or left the filesystem not working, and its cause.

@@ -8,7 +8,7 @@ use std::path::Path;
 use super::yard::is_for_want_of_room;
 use super::{CASES, Worker};
 use crate::call::Call;
-use crate::cases::{Phase, control};
+use crate::cases::control;
 use crate::defect::Defect;
 use crate::identity::Who;
 use crate::model::Model;
@@ -53,7 +53,7 @@ fn play(session: &mut Session<'_>, item: &Item) -> Flow {
 /// Looking after every call finds what is wrong at once, and not looking finds what a look would have put right.
 fn watches(item: &Item) -> &'static [Watch] {
     match item {
-        Item::Case(index) if CASES[*index].phase == Phase::Usual => &[Watch::Always, Watch::AtEnd],
+        Item::Case(index) if CASES[*index].is_run_twice => &[Watch::Always, Watch::AtEnd],
         Item::Sequence(sequence) if sequence.mix == Mix::Names => &[Watch::Always, Watch::AtEnd],
         Item::Case(_) | Item::Sequence(_) => &[Watch::Always],
         Item::Control(_) | Item::Steps(_) => &[Watch::Never],
@@ -69,7 +69,11 @@ impl Trial {
         for Finding { mismatch, steps, is_in_setup, is_by_model, began } in
             std::mem::take(&mut session.findings)
         {
-            if !mismatch.is_fatal && self.defects.len() >= MOST_SLIGHT {
+            // A read that is short because the size is wrong is no second defect.
+            let is_short_read = mismatch.field == "data" && mismatch.position.is_none();
+            let is_echo =
+                is_short_read && self.defects.iter().any(|defect| defect.mismatch.field == "size");
+            if is_echo || (!mismatch.is_fatal && self.defects.len() >= MOST_SLIGHT) {
                 continue;
             }
             let defect = Defect {

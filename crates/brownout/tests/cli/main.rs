@@ -1,6 +1,7 @@
 //! The binary, tested as a user runs it: on real programs and real files.
 #![allow(clippy::unwrap_used, clippy::panic, clippy::print_stderr, reason = "helpers of tests")]
 
+mod adoption;
 mod bad_input;
 mod checking;
 mod compound;
@@ -10,6 +11,8 @@ mod findings;
 mod heuristic;
 mod large;
 mod outcomes;
+mod pjdfstest;
+mod posix;
 mod project;
 mod recorder;
 mod reports;

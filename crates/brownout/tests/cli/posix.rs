@@ -1,0 +1,219 @@
+//! `brownout posix`, on real mounts.
+
+mod faults;
+mod mounting;
+mod trouble;
+
+use std::fs;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+
+use crate::support::{BROWNOUT, Lab, Ran, available, has, is_root};
+
+pub(crate) const TMPFS: &str = r#"mount -t tmpfs none "$BROWNOUT_DIR""#;
+
+/// A lab with `faultfs` built, over the directory `source`.
+pub(crate) struct FaultFs(pub(crate) Lab);
+
+impl FaultFs {
+    pub(crate) fn new() -> Option<Self> {
+        let has_fuse = std::path::Path::new("/usr/include/fuse3").exists()
+            && std::path::Path::new("/dev/fuse").exists();
+        if !(is_root() && available(has_fuse, "FUSE and libfuse3-dev")) {
+            return None;
+        }
+        let lab = lab();
+        let source = format!("{}/tests/programs/faultfs.c", env!("CARGO_MANIFEST_DIR"));
+        assert!(
+            lab.command("cc")
+                .args(["-o", "faultfs", &source, "-lfuse3"])
+                .status()
+                .unwrap()
+                .success()
+        );
+        fs::create_dir(lab.path("source")).unwrap();
+        Some(Self(lab))
+    }
+
+    pub(crate) fn mount(fault: &str) -> String {
+        format!(r#"./faultfs source "$BROWNOUT_DIR" {fault}"#)
+    }
+
+    #[track_caller]
+    pub(crate) fn posix(&self, fault: &str, options: &[&str]) -> Ran {
+        self.0.run(&[&["posix", "mnt", "--mount", &Self::mount(fault)], options].concat())
+    }
+
+    /// Runs `script` where the filesystem is already mounted at `mnt`. `$0` is brownout.
+    pub(crate) fn within(&self, fault: &str, script: &str) -> std::process::Command {
+        let script = format!(
+            "./faultfs source mnt {fault} >/dev/null & daemon=$!; until grep -q \" $PWD/mnt \" /proc/self/mountinfo; do :; done
+             {script}; status=$?; kill -9 $daemon 2>/dev/null; exit $status"
+        );
+        let mut command = self.0.command("unshare");
+        command.args(["--mount", "sh", "-c", &script, BROWNOUT]);
+        command
+    }
+}
+
+/// One that others can pass through, with an empty `mnt`.
+pub(crate) fn lab() -> Lab {
+    let lab = Lab::new();
+    fs::set_permissions(lab.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::create_dir(lab.path("mnt")).unwrap();
+    lab
+}
+
+pub(crate) fn is_empty(lab: &Lab, dir: &str) -> bool {
+    fs::read_dir(lab.path(dir)).unwrap().next().is_none()
+}
+
+fn passes_on(kind: &str) {
+    if !(is_root() && has(&format!("mkfs.{kind}"))) {
+        return;
+    }
+    let lab = lab();
+    fs::File::create(lab.path("image")).unwrap().set_len(400 << 20).unwrap();
+    assert!(
+        lab.command(format!("mkfs.{kind}"))
+            .args(["-q", "image"])
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
+    let mount = format!(r#"mount -t {kind} -o loop image "$BROWNOUT_DIR""#);
+    let ran = lab
+        .run(&["posix", "mnt", "--mount", &mount])
+        .is("PASS")
+        .says(&format!("filesystem: {kind}"));
+    assert!(ran.count("cases_passed_count") > 3500 && ran.count("cases_rechecked_count") > 3500);
+    let ran =
+        lab.run(&["posix", "mnt", "--mount", &mount, "--random", "4400", "--seed", "1"]).is("PASS");
+    assert_eq!(ran.count("operations_count"), 4400);
+}
+
+#[test]
+fn ext4_passes() {
+    passes_on("ext4");
+}
+
+#[test]
+fn xfs_passes() {
+    passes_on("xfs");
+}
+
+#[test]
+fn btrfs_passes() {
+    passes_on("btrfs");
+}
+
+#[test]
+fn an_ordinary_user_runs_what_they_can_on_tmpfs() {
+    if !(is_root() && has("setpriv")) {
+        return;
+    }
+    let lab = lab();
+    fs::copy(BROWNOUT, lab.path("brownout")).unwrap();
+    ["", "tmp"]
+        .into_iter()
+        .for_each(|dir| std::os::unix::fs::chown(lab.path(dir), Some(65534), None).unwrap());
+    let script = "mount -t tmpfs none mnt && exec setpriv --reuid 65534 --regid 65534 --clear-groups ./brownout posix mnt --json report.json";
+    let ran = lab
+        .finish(lab.command("unshare").args(["--mount", "sh", "-c", script]))
+        .is("PASS")
+        .says("as an ordinary user");
+    assert!(
+        ran.ids("pass").len() > 2000
+            && ran.ids("pass").contains(&"permission/write-file-as-owner-with-4")
+    );
+    assert!(ran.ids("skipped").contains(&"chown/file-both-by-root"));
+}
+
+#[test]
+fn nothing_outside_the_sandbox_changes_and_nothing_is_inherited() {
+    let lab = lab();
+    fs::write(lab.path("mnt/f"), "precious").unwrap();
+    fs::set_permissions(lab.path("mnt"), fs::Permissions::from_mode(0o3775)).unwrap();
+    let looks = || {
+        ["mnt/f", "mnt"]
+            .map(|name| fs::metadata(lab.path(name)).unwrap())
+            .map(|found| (found.mode(), found.uid(), found.nlink()))
+    };
+    let (before, changed) = (looks(), fs::metadata(lab.path("mnt/f")).unwrap().ctime_nsec());
+    lab.run(&["posix", "mnt", "--include", "*dot*,mkdir/*,chmod/on-*,rename/dir-*"]).is("PASS");
+    assert_eq!((looks(), fs::metadata(lab.path("mnt/f")).unwrap().ctime_nsec()), (before, changed));
+    assert_eq!(fs::read_dir(lab.path("mnt")).unwrap().count(), 1);
+}
+
+#[test]
+fn a_missing_read_only_or_full_directory_could_not_run() {
+    let lab = lab();
+    lab.run(&["posix", "absent"]).is("COULD-NOT-RUN").says("No such file");
+    assert!(!lab.path("absent").exists());
+    lab.run(&["posix", "mnt", "--sandbox", "../tmp"]).is("COULD-NOT-RUN").says("leads out");
+    if !is_root() {
+        return;
+    }
+    for (options, words) in
+        [("ro", "Read-only"), ("size=1m", "No space"), ("nr_inodes=12", "out of room")]
+    {
+        let ran = lab.run(&[
+            "posix",
+            "mnt",
+            "--include",
+            "listing/plain*",
+            "--mount",
+            &format!("{TMPFS} -o {options}"),
+        ]);
+        assert!(ran.is("COULD-NOT-RUN").says(words).ids("fail").is_empty());
+    }
+}
+
+#[test]
+fn cases_are_listed_and_selected_by_glob() {
+    let lab = lab();
+    let list = String::from_utf8(
+        lab.command(BROWNOUT)
+            .args(["posix", "--list", "--include", "IOCTL/*"])
+            .output()
+            .unwrap()
+            .stdout,
+    )
+    .unwrap();
+    assert!(
+        list.lines().count() == 2 && list.starts_with("ioctl/unassigned-on-file\tan ioctl"),
+        "{list}"
+    );
+    assert_eq!(
+        lab.run(&["posix", "mnt", "--include", "ioctl/*", "--exclude", "*dir"])
+            .is("PASS")
+            .ids("pass"),
+        ["ioctl/unassigned-on-file"]
+    );
+    lab.run(&["posix", "mnt", "--include", "ioctl/*,ioclt/*"]).is("WARN").says("matches nothing");
+    lab.run(&["posix", "mnt", "--include", "nothing"])
+        .is("COULD-NOT-RUN")
+        .says("nothing is selected");
+    // The control holds, and is still no reason to pass.
+    lab.run(&["posix", "mnt", "--include", "feature/dedup"]).is("COULD-NOT-RUN");
+}
+
+#[test]
+fn a_feature_is_skipped_unless_it_is_promised() {
+    let Some(fs) = FaultFs::new() else { return };
+    let include =
+        ["--include", "feature/symlinks,feature/dedup,readlink/on-*file,mmap/file-grows*"];
+    let ran = fs
+        .posix("no-symlinks", &include)
+        .is("PASS")
+        .says("symlinks: symlink(\"f\", \"new\") gives EPERM");
+    assert_eq!(
+        ran.ids("skipped"),
+        ["feature/symlinks", "feature/dedup", "readlink/on-link-to-file"]
+    );
+    let declared = "\u{feff}version = 1\r\npromised = [\"Symlinks\", \"dedup\"]\r\n\r\n[absent]\r\nmmap = \"no cache\"\r\n";
+    fs::write(fs.0.path("able.toml"), declared).unwrap();
+    let ran = fs.posix("no-symlinks", &[&include[..], &["--capabilities", "able.toml"]].concat());
+    let ran = ran.finds(&["feature/symlinks", "feature/dedup"]).says("declared absent: no cache");
+    assert_eq!(ran.ids("skipped"), ["readlink/on-link-to-file", "mmap/file-grows-into-it"]);
+}

@@ -1,0 +1,116 @@
+//! Each family of cases, seen to fail on a planted fault and to pass without it.
+
+use super::FaultFs;
+
+/// A fault of `faultfs`, a case that finds it, and words of its finding.
+const FAULTS: [(&str, &str, &str); 22] = [
+    ("no-umask", "mkfifo/mode-0777-umask-022", "mode after mknod: expected 0755, got 0777"),
+    ("one-link", "link/counts-of-file", "link count after link: expected 2, got 1"),
+    (
+        "failed-rename-damages",
+        "rename/dir-onto-nonempty-dir",
+        "stat after rename: expected success, got ENOENT",
+    ),
+    ("rmdir-errno", "rmdir/on-nonempty-dir", "expected EEXIST or ENOTEMPTY, got EBUSY"),
+    ("short-ids", "chown/file-ids-past-16-bits", "group after chown"),
+    (
+        "no-permissions",
+        "permission/write-file-as-other-with-4",
+        "open: expected EACCES, got success",
+    ),
+    ("short-offsets", "large/pwrite-at-4-gib", "after write"),
+    (
+        "whole-block-punch",
+        "fallocate/punch-start-of-a-block-synced",
+        "data after punch-hole: expected 00 00 00 00 at offset 4096",
+    ),
+    ("early-hole", "lseek/hole-between-synced", "where there is data"),
+    ("drops-writeback", "mmap/store-msync-one-block", "data after a store to a mapping"),
+    ("no-xattr-flags", "xattr/create-existing-on-file", "expected EEXIST, got success"),
+    ("no-acls", "acl/denying-a-named-user", "expected EACCES, got success"),
+    (
+        "grants-locks",
+        "lock/flock-exclusive-then-shared-by-hard-link",
+        "flock: expected EACCES or EAGAIN, got success",
+    ),
+    ("skips-on-resume", "listing/plain-100-entries-in-64-bytes", "expected 100 entries"),
+    ("all-files", "listing/entry-of-new-dir", "d_type from listing: expected dir, got file"),
+    ("punch-then-truncate", "pair/punch-part-then-shrink", "data after truncate"),
+    ("one-time", "utimensat/atime-alone", "mtime after utimensat"),
+    ("ioctl-errno", "ioctl/unassigned-on-file", "expected ENOTTY, got EOPNOTSUPP"),
+    ("more-free-than-all", "statfs/counts", "available <= free <= all"),
+    ("rename-gap", "race/rename-over", "atomicity"),
+    ("cuts-names", "mkdir/name-too-long", "expected ENAMETOOLONG, got success"),
+    (
+        "forgets-modes",
+        "chmod/file-to-0246",
+        "mode after chmod and a remount: expected 0246, got 0644",
+    ),
+];
+
+#[test]
+fn each_planted_fault_is_found_and_the_sound_filesystem_passes() {
+    let Some(fs) = FaultFs::new() else { return };
+    let all = FAULTS.map(|(_, id, _)| id).join(",") + ",handle/*,exec/*";
+    assert_eq!(fs.posix("", &["--include", &all]).is("PASS").ids("skipped"), [""; 0]);
+    for (fault, id, words) in FAULTS {
+        let ran = fs.posix(fault, &["--include", id]).finds(&[id]).says(words);
+        assert!(ran.note(id, "reference").contains(" gives "), "{}", ran.text);
+    }
+}
+
+#[test]
+fn one_cause_is_shown_once_and_its_reproducer_shows_it_without_brownout() {
+    let Some(fs) = FaultFs::new() else { return };
+    let ran = fs
+        .posix("rmdir-errno", &["--include", "rmdir/dir-that*", "--evidence", "evidence"])
+        .is("FAIL");
+    assert_eq!(
+        (ran.ids("fail").len(), ran.count("causes_count"), ran.text.matches("\nFAIL ").count()),
+        (7, 1, 1),
+        "{}",
+        ran.text
+    );
+    assert!(ran.note("rmdir/dir-that-holds-a-file", "reference").ends_with("gives ENOTEMPTY"));
+    assert_eq!(fs.0.run(&["report", "evidence"]).is("FAIL").text.matches("\nFAIL ").count(), 1);
+    fs.0.run(&["verify", "evidence"]).is("PASS");
+    let script = "cc -o repro evidence/rmdir-dir-that-holds-a-file.c && mkdir mnt/empty && cd mnt/empty && ../../repro";
+    let said =
+        String::from_utf8(fs.within("rmdir-errno", script).output().unwrap().stdout).unwrap();
+    assert!(said.contains("rmdir(\"d\") = -1 Device or resource busy"), "{said}");
+}
+
+#[test]
+fn a_failure_that_the_reference_shares_is_not_the_filesystems() {
+    let Some(fs) = FaultFs::new() else { return };
+    let script = "\"$0\" posix mnt --reference mnt --include rmdir/on-nonempty-dir";
+    fs.0.finish(&mut fs.within("rmdir-errno", script))
+        .is("COULD-NOT-RUN")
+        .says("fails the same way");
+}
+
+#[test]
+fn random_sequences_find_faults_and_shrink_them_to_a_few_steps() {
+    let Some(fs) = FaultFs::new() else { return };
+    fs.posix("", &["--random", "2200", "--seed", "1"]).is("PASS");
+    for (fault, mix, operations, words) in [
+        ("drops-writeback", "fsx", "300", "map_store("),
+        ("punch-then-truncate", "data", "1000", "PUNCH_HOLE"),
+        ("one-link", "names", "400", "link("),
+    ] {
+        let ran = fs
+            .posix(fault, &["--random", operations, "--mix", mix, "--seed", "1"])
+            .is("FAIL")
+            .says(words);
+        let steps = ran.json["checks"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .find(|check| check["status"] == "fail")
+            .unwrap()["excerpt"]
+            .as_array()
+            .unwrap()
+            .len();
+        assert!(steps <= 9, "{}", ran.text);
+    }
+}

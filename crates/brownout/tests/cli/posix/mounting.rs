@@ -1,0 +1,93 @@
+//! `--mount`, and that nothing of it outlives the run.
+
+use std::fs;
+use std::process::Stdio;
+
+use super::{FaultFs, TMPFS, is_empty, lab};
+use crate::support::{BROWNOUT, eventually, is_root};
+
+const FEW: [&str; 2] = ["--include", "rmdir/on-*dir"];
+
+#[test]
+fn a_mount_command_that_goes_wrong_could_not_run_and_says_how() {
+    if !is_root() {
+        return;
+    }
+    let lab = lab();
+    let commands = [
+        ("echo no such image; exit 3", "no such image"),
+        ("true", "nothing is mounted at"),
+        ("sleep 600", "within 1s"),
+        ("no-such-program", "Install its program"),
+    ];
+    for (mount, words) in commands {
+        lab.run(&["posix", "mnt", "--mount", mount, "--mount-timeout", "1s"])
+            .is("COULD-NOT-RUN")
+            .says(words);
+    }
+    assert!(is_empty(&lab, "mnt"));
+}
+
+#[test]
+fn a_filesystem_that_will_not_unmount_or_forgets_everything_fails() {
+    let Some(fs) = FaultFs::new() else { return };
+    fs.0.run(&[&["posix", "mnt", "--mount", TMPFS, "--unmount", "false"], &FEW[..]].concat())
+        .finds(&["mount/unmount"]);
+    let forgetful = format!("rm -rf source/*; {}", FaultFs::mount(""));
+    fs.0.run(&[&["posix", "mnt", "--mount", &forgetful], &FEW[..]].concat())
+        .finds(&["feature/persistence"]);
+}
+
+#[test]
+fn keep_leaves_what_failed_under_the_sandbox_with_the_log() {
+    let Some(fs) = FaultFs::new() else { return };
+    let mount = format!("echo starting; {}", FaultFs::mount("rmdir-errno"));
+    let options = [&["posix", "mnt", "--mount", &mount, "--sandbox", "a b/c"], &FEW[..]].concat();
+    fs.0.run(&options).is("FAIL");
+    assert!(is_empty(&fs.0, "source/a b/c"));
+    let ran = fs.0.run(&[&options[..], &["--keep", "--evidence", "evidence"]].concat()).is("FAIL");
+    let kept = ran.note("rmdir/on-nonempty-dir", "kept").replace("/mnt/", "/source/");
+    assert!(
+        fs::exists(kept + "/x/inside").unwrap()
+            && fs.0.read("evidence/mount.log").starts_with("starting\n")
+    );
+}
+
+#[test]
+fn no_daemon_mount_or_worker_outlives_an_interrupt_or_a_kill() {
+    let Some(fs) = FaultFs::new() else { return };
+    let marker = format!("XDG_CACHE_HOME={}", fs.0.text("cache"));
+    let survivors = || {
+        let is_ours = |entry: &fs::DirEntry| {
+            fs::read(entry.path().join("environ"))
+                .is_ok_and(|all| String::from_utf8_lossy(&all).contains(&marker))
+        };
+        fs::read_dir("/proc").unwrap().flatten().filter(is_ours).count()
+    };
+    for signal in ["-INT", "-KILL"] {
+        let mut command = fs.0.command(BROWNOUT);
+        let child = command
+            .args(["posix", "mnt", "--mount", &FaultFs::mount("")])
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        eventually("a sandbox", || !is_empty(&fs.0, "source"));
+        assert!(
+            survivors() >= 4
+                && !fs::read_to_string("/proc/self/mountinfo").unwrap().contains(&fs.0.text("mnt"))
+        );
+        assert!(
+            fs.0.command("kill")
+                .args([signal, &child.id().to_string()])
+                .status()
+                .unwrap()
+                .success()
+        );
+        let output = child.wait_with_output().unwrap();
+        if signal == "-INT" {
+            fs.0.judge(output).is("COULD-NOT-RUN").says("interrupted");
+            assert!(is_empty(&fs.0, "source"));
+        }
+        eventually("the end of every process", || survivors() == 0);
+    }
+}
