@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use crate::support::{compare, crash, example, places, transactions};
+use crate::rounds::compare;
+use crate::support::{crash, example, places, transactions};
 
 pub(crate) fn run() {
     let [_, (_, dir)] = places();

@@ -4,7 +4,8 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
-use crate::support::{Measured, compare_over, crash, timed};
+use crate::rounds::{compare_over, timed};
+use crate::support::{Measured, crash};
 
 const STATES: &str = "1000";
 /// Each makes five operations: three writes, a sync and an acknowledgement.

@@ -8,8 +8,9 @@ use std::{env, fs, io};
 
 use brownout_sim::{Crash, CrashTest, Fs, RealFs, SimFs};
 
+use crate::rounds::{compare, compare_over};
 use crate::store;
-use crate::support::{compare, compare_over, crash};
+use crate::support::crash;
 
 /// Plays a step of the store for the command line, if this process was started for that.
 pub(crate) fn play_part() -> bool {

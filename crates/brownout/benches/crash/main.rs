@@ -12,6 +12,8 @@ mod large;
 mod library;
 mod postgresql;
 mod recording;
+#[path = "../rounds/mod.rs"]
+mod rounds;
 mod states;
 mod store;
 mod support;

@@ -5,7 +5,8 @@ use std::net::TcpListener;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use crate::support::{compare_over, crash, example, places, timed};
+use crate::rounds::{compare_over, timed};
+use crate::support::{crash, example, places};
 
 const STATES: usize = 200;
 

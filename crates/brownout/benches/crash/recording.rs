@@ -3,7 +3,8 @@
 use std::fs;
 use std::process::Command;
 
-use crate::support::{compare, crash, example, places, timed, transactions};
+use crate::rounds::{compare, timed};
+use crate::support::{crash, example, places, transactions};
 
 /// The calls of the workload that brownout must see. strace stops at these alone and takes no stacks.
 const CALLS: &str =

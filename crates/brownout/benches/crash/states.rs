@@ -5,7 +5,8 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Instant;
 
-use crate::support::{compare, crash, example, places, timed};
+use crate::rounds::{compare, timed};
+use crate::support::{crash, example, places};
 
 const STATES: usize = 600;
 
