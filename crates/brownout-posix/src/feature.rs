@@ -10,7 +10,9 @@ pub(crate) enum Feature {
     Modes,
     Owners,
     Times,
+    SubsecondTimes,
     Symlinks,
+    LongSymlinks,
     HardLinks,
     Fifos,
     Sockets,
@@ -48,13 +50,15 @@ pub(crate) enum Feature {
 
 impl Feature {
     /// Each with the name that users give it.
-    pub(crate) const ALL: [(Self, &str); 39] = [
+    pub(crate) const ALL: [(Self, &str); 41] = [
         (Self::Root, "root"),
         (Self::OtherUsers, "other-users"),
         (Self::Modes, "modes"),
         (Self::Owners, "owners"),
         (Self::Times, "times"),
+        (Self::SubsecondTimes, "subsecond-times"),
         (Self::Symlinks, "symlinks"),
+        (Self::LongSymlinks, "long-symlinks"),
         (Self::HardLinks, "hard-links"),
         (Self::Fifos, "fifos"),
         (Self::Sockets, "sockets"),

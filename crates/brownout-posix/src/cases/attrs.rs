@@ -57,7 +57,7 @@ pub(super) fn add(cases: &mut Catalogue) {
         });
     }
     cases.rule = "a program loses its set-id bits when it changes hands or someone else writes it, and keeps its other bits: chown(2), chmod(2)";
-    let acts: [(&str, Who, fn(&mut crate::session::Session<'_>) -> Vec<Call>); 7] = [
+    let acts: [(&str, Who, Script); 7] = [
         ("chown-by-root", Who::Me, |_| vec![chown("x", Who::FRIEND, Who::TEAM)]),
         ("chgrp-by-owner", Who::User, |_| {
             vec![Call::Chown { target: path("x"), uid: None, gid: Some(Who::TEAM) }]

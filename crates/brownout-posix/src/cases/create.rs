@@ -10,9 +10,11 @@ use super::kit::*;
 use crate::call::{Call, Kind, Target};
 use crate::identity::Who;
 
+type Creator = fn(&str, u32) -> Call;
+
 /// The calls that make something with a mode, by their names in ids.
-pub(super) fn creators() -> impl Iterator<Item = (&'static str, fn(&str, u32) -> Call)> {
-    let table: [(&str, fn(&str, u32) -> Call); 9] = [
+pub(super) fn creators() -> impl Iterator<Item = (&'static str, Creator)> {
+    let table: [(&str, Creator); 9] = [
         ("open", |name, mode| creation(name, Kind::File, mode)),
         ("mkdir", |name, mode| creation(name, Kind::Dir, mode)),
         ("mkfifo", |name, mode| creation(name, Kind::Fifo, mode)),
@@ -31,6 +33,7 @@ pub(super) fn add(cases: &mut Catalogue) {
         cases.rule = "a new file has the mode that was asked for, less the umask: open(2), mkdir(2), mknod(2)";
         let modes = [
             (0o755, 0),
+            (0o777, 0),
             (0o151, 0),
             (0, 0),
             (0o777, 0o022),

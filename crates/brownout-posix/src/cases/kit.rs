@@ -77,6 +77,11 @@ pub(super) fn creation(name: &str, kind: Kind, mode: u32) -> Call {
     }
 }
 
+/// Gives a call on a path.
+pub(super) type OnPath = fn(&str) -> Call;
+/// Gives calls, with data that is new to the session.
+pub(super) type Script<T = Vec<Call>> = fn(&mut Session<'_>) -> T;
+
 /// What may be found at a name.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Shape {
@@ -117,7 +122,7 @@ impl Shape {
 pub(super) struct Verb {
     pub(super) name: &'static str,
     /// It may use the file `source`, and the free name `free`.
-    pub(super) call: fn(&str) -> Call,
+    pub(super) call: OnPath,
 }
 
 impl Verb {
@@ -141,7 +146,7 @@ pub(super) fn verbs() -> impl Iterator<Item = Verb> {
     fn value() -> Value {
         Value::Data(crate::call::Data { start: 7, len: 20 })
     }
-    let table: [(&str, fn(&str) -> Call); 27] = [
+    let table: [(&str, OnPath); 27] = [
         ("stat", |name| Call::Stat(path(name))),
         ("lstat", |name| Call::Stat(itself(name))),
         ("access", |name| Call::Access { path: name.to_owned(), mode: 6 }),

@@ -53,7 +53,7 @@ pub(super) fn add(cases: &mut Catalogue) {
         ])
     });
     cases.rule = "a file that is open outlives its name, and is not confused with the next file of that name: unlink(2)";
-    let uses: [(&str, fn(&mut crate::session::Session<'_>) -> Call); 9] = [
+    let uses: [(&str, Script<Call>); 9] = [
         ("fstat", |_| Call::Stat(Target::Fd(F0))),
         ("write", |s| s.pwrite(F0, 3, 5000)),
         ("ftruncate", |_| truncate(F0, 3)),

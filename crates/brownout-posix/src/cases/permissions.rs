@@ -107,6 +107,27 @@ pub(super) fn add(cases: &mut Catalogue) {
             });
         }
     }
+    cases.rule = "whoever may write a directory may take any name in it away, whatever that file's own permissions: unlink(2), rename(2)";
+    for kind in Kind::ALL {
+        let remove = if kind == Kind::Dir {
+            Call::Rmdir("d/x".to_owned())
+        } else {
+            Call::Unlink("d/x".to_owned())
+        };
+        for (id, call) in [
+            ("remove", remove),
+            ("rename", rename("d/x", "d/y")),
+            ("move", rename("d/x", "y")),
+            ("replace", rename("d/other", "d/x")),
+        ] {
+            cases.add(format!("permission/{id}-anothers-{}", kind.name()), move |s| {
+                s.dir("d", 0o777)
+                    .and_then(|()| s.make_one("d/x", kind))
+                    .and_then(|()| s.make_one("d/other", kind))?;
+                s.be(Who::Stranger).and_then(|()| s.test(call.clone()))
+            });
+        }
+    }
     cases.rule = "root may read, write and search anything";
     for (id, call) in [
         ("write", open(F0, "d/f", O_RDWR)),

@@ -34,6 +34,7 @@ fn probe(s: &mut Session<'_>, feature: Feature) -> Flow {
         | Feature::TrustedXattrs
         | Feature::Handles => &[Feature::Root],
         Feature::RenameWhiteout => &[Feature::Devices],
+        Feature::SubsecondTimes => &[Feature::Times],
         Feature::LargeFiles | Feature::SeekHoles | Feature::Fiemap => &[Feature::Sparse],
         _ => &[],
     };
@@ -60,6 +61,26 @@ fn probe(s: &mut Session<'_>, feature: Feature) -> Flow {
         Feature::Owners => vec![chown("f", Who::USER, Who::TEAM)],
         Feature::Times => vec![Call::Utimes { target: path("f"), times: LONG_AGO }],
         Feature::Symlinks => vec![symlink("f", "new")],
+        Feature::SubsecondTimes => {
+            s.test(Call::Utimes { target: path("f"), times: LONG_AGO })?;
+            let kept = s.stat(path("f"))?.times[1] % 1_000_000_000;
+            return s.premise(
+                kept != 0,
+                feature,
+                "a fraction of a second to be kept",
+                "whole seconds",
+            );
+        }
+        Feature::LongSymlinks => {
+            s.begin();
+            let made = s.call(symlink(&"t/".repeat(2048)[..4095], "new"))?;
+            return s.premise(
+                made.is_ok(),
+                feature,
+                "a target of 4,095 bytes to be kept",
+                crate::answer::describe(&made),
+            );
+        }
         Feature::HardLinks => vec![link("f", "new")],
         Feature::Fifos => vec![creation("new", Kind::Fifo, 0o644)],
         Feature::Sockets => vec![Call::Bind("new".to_owned())],

@@ -86,7 +86,7 @@ pub(super) fn add(cases: &mut Catalogue) {
         });
     }
     cases.rule = "a change of bytes moves the mtime and the ctime, and a look or a sync moves neither: inode(7)";
-    let acts: [(&str, fn(&mut Session<'_>) -> Vec<Call>); 13] = [
+    let acts: [(&str, Script); 13] = [
         ("overwrite", |s| vec![s.pwrite(F0, 0, 10)]),
         ("append", |s| vec![open(F1, "f", O_WRONLY | O_APPEND), s.write(F1, 10)]),
         ("write-nothing", |s| vec![s.pwrite(F0, 0, 0)]),

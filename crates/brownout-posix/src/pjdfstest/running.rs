@@ -200,8 +200,19 @@ fn run_through<'a>(
             continue;
         };
         let last_words = site.last_words();
+        let recovery = site.recover()?;
+        if recovery == Recovery::Well && width > 1 {
+            // It has passed off, so these are judged like any other failure in company.
+            let failed = |ran: Ran<'a>| Ran {
+                outcome: Outcome::Failed { why: sickness.clone(), lines: Vec::new(), tests: 0 },
+                sickness: None,
+                ..ran
+            };
+            done.extend(suspects.into_iter().map(failed));
+            continue;
+        }
         wrecks += 1;
-        let can_go_on = site.recover()? != Recovery::Wrecked && wrecks < MOST_WRECKS;
+        let can_go_on = recovery != Recovery::Wrecked && wrecks < MOST_WRECKS;
         // The first to end is blamed, since the cause may need company. The rest are tried again, alone.
         let mut first = suspects.remove(0);
         let (why, lines, tests) = if let Outcome::Failed { why, lines, tests } = first.outcome {
