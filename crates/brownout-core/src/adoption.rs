@@ -7,7 +7,7 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
-use brownout_model::printable;
+use brownout_model::{counted, printable};
 
 use self::past::{Outcome, Past};
 use crate::expectations::VERSION;
@@ -55,10 +55,10 @@ pub fn write_expectations(from: &Path, to: &Path, run: &Run) -> Result<(), Error
         groups.values().map(Vec::len).sum::<usize>(),
         groups.keys().filter(|(_, reason)| reason.is_empty()).count(),
     );
-    let message = format!(
-        "wrote {} entries for {checks} checks, with {blank} reasons to fill in",
-        groups.len()
-    );
+    let [entries, checks, reasons] =
+        [(groups.len(), "entry"), (checks, "check"), (blank, "reason")]
+            .map(|(count, noun)| counted(count as u64, noun));
+    let message = format!("wrote {entries} for {checks}, with {reasons} to fill in");
     let usage = command_line(["brownout", &past.command, "--expect", &to.to_string_lossy()]);
     run.check(
         Check::new("expectations/written", Status::Pass, message).note("then", usage + " ..."),
@@ -89,7 +89,7 @@ pub fn compare(before: &Path, after: &Path, run: &Run) -> Result<(), Error> {
     let mut causes = HashSet::new();
     let mut tell = |kind: &'static str, status: Status, check: &Outcome, what: &str| {
         let is_repeat =
-            check.note(Check::CAUSE).is_some_and(|cause| !causes.insert((kind, cause.to_owned())));
+            !causes.insert((kind, check.note(Check::CAUSE).unwrap_or(&check.message).to_owned()));
         let count = counts.entry(kind).or_default();
         *count += 1;
         let quiet = is_repeat || (*count > MOST_SHOWN && check.note(Check::CAUSE).is_none());
@@ -138,10 +138,10 @@ pub fn compare(before: &Path, after: &Path, run: &Run) -> Result<(), Error> {
     counts.iter().for_each(|(kind, count)| run.count(&format!("{kind}_count"), *count));
     let summary: Vec<String> =
         counts.iter().map(|(kind, count)| format!("{count} {}", kind.replace('_', " "))).collect();
-    run.check(Check::new(
-        "compare/summary",
-        Status::Pass,
-        format!("{} checks compared: {}", new.checks.len(), summary.join(", ")),
-    ));
+    let summary = format!("{} checks compared: {}", new.checks.len(), summary.join(", "));
+    match counts["newly_failing"] {
+        0 => run.check(Check::new("compare/summary", Status::Pass, summary)),
+        _ => run.note("summary", summary),
+    }
     Ok(())
 }

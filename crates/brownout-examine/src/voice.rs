@@ -1,5 +1,7 @@
 //! What an examination says, and to whom.
 
+pub use brownout_model::counted;
+
 use std::fmt::Display;
 
 /// How one thing that was judged ended.
@@ -101,15 +103,6 @@ impl Voice<'_> {
 
     pub(crate) fn count(self, name: &str, value: u64) {
         self.0.count(name, value);
-    }
-}
-
-/// `count` and `noun`, in the plural if need be.
-pub fn counted(count: u64, noun: &str) -> String {
-    match (count, noun.strip_suffix('y')) {
-        (1, _) => format!("1 {noun}"),
-        (_, Some(stem)) if !stem.ends_with('a') => format!("{count} {stem}ies"),
-        _ => format!("{count} {noun}s"),
     }
 }
 

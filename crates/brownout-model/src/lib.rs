@@ -24,6 +24,7 @@ mod timeline;
 mod trace;
 mod tree;
 mod units;
+mod words;
 
 pub use content::{Content, ContentDigest};
 pub use crash::{Crash, Loss, Part, State, StateKey};
@@ -45,3 +46,4 @@ pub use timeline::{Timeline, TraceError};
 pub use trace::{AttrChange, Change, Frame, Op, Origin, OriginId, Place, SyncScope, Trace};
 pub use tree::{Attrs, Body, InvalidChange, Kind, Node, Tree};
 pub use units::{Inode, MAX_FILE_BYTES, OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};
+pub use words::counted;

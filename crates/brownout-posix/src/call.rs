@@ -271,6 +271,7 @@ pub(crate) enum Call {
     },
     /// Syncs, and has the kernel forget the file's cached pages.
     Evict(Fd),
+    SyncData(Fd),
     Allocate {
         fd: Fd,
         mode: i32,
@@ -351,6 +352,8 @@ pub(crate) enum Call {
     },
     /// Opens, lists and closes.
     Names(String),
+    /// Makes a file of this name in a new directory, gives the name that is listed there, and removes both.
+    Spell(Vec<u8>),
     Fiemap(Fd),
     Ioctl(Fd),
     /// Gives the file's handle.
@@ -412,6 +415,7 @@ impl Call {
             Self::Lock { by: Locker::Flock, .. } => Feature::Flock,
             Self::Lock { by: Locker::Ofd, .. } | Self::TestLock { .. } => Feature::OfdLocks,
             Self::Lock { .. } => Feature::PosixLocks,
+            Self::Spell(_) => Feature::ByteNames,
             Self::Fiemap(_) => Feature::Fiemap,
             Self::Handle(_) | Self::OpenHandle { .. } => Feature::Handles,
             Self::Run(_) => Feature::Exec,

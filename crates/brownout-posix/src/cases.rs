@@ -14,6 +14,7 @@ mod pairs;
 mod paths;
 mod permissions;
 mod probes;
+mod room;
 mod space;
 mod special;
 mod times;
@@ -89,6 +90,7 @@ pub(crate) fn all() -> Vec<Case> {
         listing::add,
         pairs::add,
         times::add,
+        room::add,
         special::add,
         limits::add,
         special::add_forgery,

@@ -68,6 +68,7 @@ fn could_be_at_fault(call: &Call) -> bool {
         && !matches!(
             call,
             Call::Evict(_)
+                | Call::SyncData(_)
                 | Call::Close(_)
                 | Call::Msync
                 | Call::Unmap

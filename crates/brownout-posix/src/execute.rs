@@ -9,7 +9,6 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::time::Duration;
 
 use brownout_sys::{FileHandle, Mapping, RecordLock};
 use rustix::fs::{
@@ -18,15 +17,14 @@ use rustix::fs::{
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 
-use rustix::time::{ClockId, Timespec, clock_gettime};
+use rustix::time::Timespec;
 
 use crate::answer::{Answer, Reply, Space, Stat};
 use crate::call::{Call, DEVICE, Fd, Hold, Listing, Locker, SLOTS, Target, Time, many};
+use crate::clock::{nanoseconds, wait_until_after};
 use crate::identity::{Credentials, Who};
 use crate::pulse::Pulse;
 
-/// A filesystem's clock may be another machine's, so it is not waited for any longer than this.
-const LONGEST_TICK: Duration = Duration::from_secs(4);
 const DONE: Reply = Reply::Number(0);
 
 /// An error's number, from either way of giving one.
@@ -59,10 +57,6 @@ pub(crate) struct Executor<'a> {
 
 fn mode(bits: u32) -> Mode {
     Mode::from_raw_mode(bits)
-}
-
-fn nanoseconds(seconds: i64, rest: u64) -> i128 {
-    i128::from(seconds) * 1_000_000_000 + i128::from(rest)
 }
 
 fn stat(found: fs::Stat) -> Reply {
@@ -105,17 +99,6 @@ fn statx(path: &str) -> Outcome {
     }))
 }
 
-fn tick(after: i128) {
-    let started = std::time::Instant::now();
-    let now = || {
-        let Timespec { tv_sec, tv_nsec } = clock_gettime(ClockId::RealtimeCoarse);
-        nanoseconds(tv_sec, tv_nsec.cast_unsigned())
-    };
-    while now() <= after && started.elapsed() < LONGEST_TICK {
-        std::thread::sleep(Duration::from_nanos((after - now()).clamp(100_000, 10_000_000) as u64));
-    }
-}
-
 impl<'a> Executor<'a> {
     pub(crate) fn new(me: &'a Credentials, pulse: &'a Pulse) -> Self {
         rustix::process::umask(Mode::empty());
@@ -152,7 +135,7 @@ impl<'a> Executor<'a> {
             Call::Umask(mask) => {
                 rustix::process::umask(mode(*mask));
             }
-            Call::Tick { after } => tick(*after),
+            Call::Tick { after } => wait_until_after(*after),
             Call::Remount => (self.files, self.mapping) = Default::default(),
             Call::Open { fd, path, flags, mode: bits } => {
                 self.files[fd.0] = Some(fs::open(
@@ -269,6 +252,7 @@ impl<'a> Executor<'a> {
                     self.pulse,
                 );
             }
+            Call::Spell(name) => return listing::spell(name),
             Call::Fiemap(fd) => return Ok(Reply::Extents(brownout_sys::extents(self.fd(*fd)?)?)),
             Call::Ioctl(fd) => brownout_sys::unassigned_ioctl(self.fd(*fd)?)?,
             Call::Handle(path) => {

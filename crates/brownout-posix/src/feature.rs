@@ -11,6 +11,7 @@ pub(crate) enum Feature {
     Owners,
     Times,
     SubsecondTimes,
+    ByteNames,
     Symlinks,
     LongSymlinks,
     HardLinks,
@@ -50,13 +51,14 @@ pub(crate) enum Feature {
 
 impl Feature {
     /// Each with the name that users give it.
-    pub(crate) const ALL: [(Self, &str); 41] = [
+    pub(crate) const ALL: [(Self, &str); 42] = [
         (Self::Root, "root"),
         (Self::OtherUsers, "other-users"),
         (Self::Modes, "modes"),
         (Self::Owners, "owners"),
         (Self::Times, "times"),
         (Self::SubsecondTimes, "subsecond-times"),
+        (Self::ByteNames, "byte-names"),
         (Self::Symlinks, "symlinks"),
         (Self::LongSymlinks, "long-symlinks"),
         (Self::HardLinks, "hard-links"),

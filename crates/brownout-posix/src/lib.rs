@@ -8,6 +8,7 @@ mod answer;
 mod call;
 mod capabilities;
 mod cases;
+mod clock;
 mod defect;
 mod error;
 mod execute;

@@ -39,6 +39,12 @@ pub(crate) struct Facts {
     pub(crate) name_max: usize,
     /// The step of its timestamps.
     pub(crate) tick_ns: i64,
+    /// That of the time of access, which can be coarser.
+    pub(crate) access_tick_ns: i64,
+    /// How far its clock is ahead of this machine's, at least. It is 0 if the two are close.
+    pub(crate) lead_ns: i64,
+    /// Whether every directory hands down its group, as under the mount option `grpid`.
+    pub(crate) has_bsd_groups: bool,
 }
 
 /// An open file.
@@ -130,6 +136,7 @@ impl Model {
             Call::Write { fd, .. }
             | Call::Read { fd, .. }
             | Call::Evict(fd)
+            | Call::SyncData(fd)
             | Call::Lock { fd, .. }
             | Call::TestLock { fd, .. } => is_plain(fd),
             Call::Fiemap(fd) | Call::Ioctl(fd) => is_plain(fd),
@@ -161,6 +168,23 @@ impl Model {
                 !matches!(target, Target::Fd(fd) if !self.is_open(*fd))
             }
             _ => true,
+        }
+    }
+
+    /// Whether a filesystem that has the feature of `call` may still lack this use of it.
+    pub(crate) fn is_optional(&self, call: &Call) -> bool {
+        let kind = |target: &Target| self.find(target).map(|id| self[id].kind);
+        match call {
+            Call::Allocate { mode, .. } => {
+                *mode == libc::FALLOC_FL_ZERO_RANGE | libc::FALLOC_FL_KEEP_SIZE
+            }
+            Call::Chown { target, .. } => kind(target) == Ok(Kind::Symlink),
+            Call::SetXattr { target, .. }
+            | Call::GetXattr { target, .. }
+            | Call::RemoveXattr { target, .. } => {
+                kind(target).is_ok_and(|kind| !matches!(kind, Kind::File | Kind::Dir))
+            }
+            _ => false,
         }
     }
 
@@ -240,7 +264,13 @@ impl Model {
             Call::List { fd, how, .. } => self.list(judge, *fd, *how),
             Call::Names(path) => self.names(judge, path),
             Call::Ioctl(_) => judge.fail(libc::ENOTTY),
+            Call::Spell(name) => {
+                let crate::answer::Reply::Bytes(listed) = judge.settle()? else { return None };
+                self[ROOT].modified();
+                judge.bytes("name", listed, name, 0)
+            }
             Call::Evict(_)
+            | Call::SyncData(_)
             | Call::Statfs
             | Call::Fiemap(_)
             | Call::Handle(_)

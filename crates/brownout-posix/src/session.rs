@@ -17,7 +17,8 @@ use crate::source::expression;
 /// How a filesystem says that it lacks something.
 const UNSUPPORTED: [i32; 2] = [libc::EOPNOTSUPP, libc::ENOSYS];
 /// And how else it may, when it is first asked.
-const REFUSALS: [i32; 8] = [
+const REFUSALS: [i32; 9] = [
+    libc::EILSEQ,
     libc::EPERM,
     libc::EACCES,
     libc::EINVAL,
@@ -227,10 +228,9 @@ impl<'a> Session<'a> {
             let is_refusal = |_: &Feature| {
                 self.has_begun && (REFUSALS.contains(&errno) || UNSUPPORTED.contains(&errno))
             };
-            let lacking = self
-                .probes
-                .filter(is_refusal)
-                .or(call.needs().filter(|_| UNSUPPORTED.contains(&errno)));
+            let lacking = self.probes.filter(is_refusal).or(call
+                .needs()
+                .filter(|_| UNSUPPORTED.contains(&errno) && self.model.is_optional(&call)));
             if let Some(feature) =
                 lacking.filter(|feature| !self.terms.features.promised.contains(feature))
             {

@@ -199,6 +199,8 @@ pub(crate) fn expression(call: &Call, me: &Credentials) -> String {
                 ["SET", "CUR", "END", "DATA", "HOLE"][*whence as usize]
             )
         }
+        Call::SyncData(file) => format!("fdatasync({})", fd(*file)),
+        Call::Spell(name) => format!("spell({})", literals::plain(name)),
         Call::Evict(file) => format!("sync_and_evict({})", fd(*file)),
         Call::Allocate { fd: file, mode, at, len } => {
             let modes = [
@@ -284,10 +286,15 @@ pub(crate) fn program(
     verdict: &str,
     offset: Option<u64>,
 ) -> String {
-    let mut body: String =
-        calls.iter().map(|call| format!("  TRY({});\n", expression(call, me))).collect();
+    // Each look at the file that was found wrong is shown, so that a change can be seen.
+    let line = |call: &Call| match (expression(call, me), call) {
+        (text, Call::Stat(_)) if Some(call) == calls.last() => {
+            format!("  if (TRY({text}) == 0) show_stat();\n")
+        }
+        (text, _) => format!("  TRY({text});\n"),
+    };
+    let mut body: String = calls.iter().map(line).collect();
     body += &match (calls.last(), offset) {
-        (Some(Call::Stat(_)), _) => "  show_stat();\n".to_owned(),
         (Some(Call::ListXattr { .. } | Call::ReadLink(_)), _) => "  show_text();\n".to_owned(),
         (_, Some(offset)) => format!("  show_bytes({offset});\n"),
         _ => String::new(),
@@ -353,6 +360,7 @@ mod tests {
             Call::Write { fd: file, at: Some(1), data, pieces: 2 },
             Call::Contents { path: name(), at: 0, len: 9 },
             Call::Evict(file),
+            Call::Spell(vec![0xff]),
             Call::Allocate { fd: file, mode: 3, at: 0, len: 1 },
             Call::Copy { from: file, from_at: 0, to: file, to_at: 1, len: 1 },
             Call::Reflink { from: file, to: file },
@@ -393,7 +401,7 @@ mod tests {
                 .collect();
             let text = program(&calls, &me, "\"said\"", Some(0));
             let mut compiler = Command::new("cc")
-                .args(["-fsyntax-only", "-Werror", "-xc", "-"])
+                .args(["-S", "-o/dev/null", "-Wall", "-Werror", "-xc", "-"])
                 .stdin(Stdio::piped())
                 .spawn()
                 .unwrap();

@@ -1,5 +1,6 @@
 //! The process that touches the filesystem. It has a working directory, a umask and an identity of its own, and may hang for good.
 
+mod measure;
 mod shrink;
 mod trial;
 mod yard;

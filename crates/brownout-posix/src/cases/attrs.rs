@@ -57,7 +57,7 @@ pub(super) fn add(cases: &mut Catalogue) {
         });
     }
     cases.rule = "a program loses its set-id bits when it changes hands or someone else writes it, and keeps its other bits: chown(2), chmod(2)";
-    let acts: [(&str, Who, Script); 7] = [
+    let acts: [(&str, Who, Script); 10] = [
         ("chown-by-root", Who::Me, |_| vec![chown("x", Who::FRIEND, Who::TEAM)]),
         ("chgrp-by-owner", Who::User, |_| {
             vec![Call::Chown { target: path("x"), uid: None, gid: Some(Who::TEAM) }]
@@ -69,6 +69,16 @@ pub(super) fn add(cases: &mut Catalogue) {
         ("write-by-owner", Who::User, |s| vec![open(F0, "x", O_WRONLY), s.write(F0, 1)]),
         ("truncate-by-other", Who::Stranger, |_| {
             vec![Call::Truncate { target: path("x"), size: 1 }]
+        }),
+        ("open-trunc-by-other", Who::Stranger, |_| vec![open(F0, "x", O_WRONLY | libc::O_TRUNC)]),
+        ("punch-by-other", Who::Stranger, |_| {
+            vec![open(F0, "x", O_WRONLY), allocate(F0, super::space::PUNCH, 0, 5)]
+        }),
+        ("copy-by-other", Who::Stranger, |_| {
+            vec![
+                open(F0, "x", O_RDWR),
+                Call::Copy { from: F0, from_at: 0, to: F0, to_at: 5, len: 5 },
+            ]
         }),
         ("rename-by-owner", Who::User, |_| vec![rename("x", "y")]),
     ];

@@ -66,7 +66,7 @@ pub(super) fn add(cases: &mut Catalogue) {
                 s.need(crate::feature::Feature::Owners)?;
                 s.dir("d", 0o777)?;
                 s.all([chown("d", Who::USER, Who::TEAM), chmod("d", 0o2777), Call::As(who)])?;
-                s.test(create("d/new", 0o755))
+                s.test(create("d/new", if name == "open" { 0o2755 } else { 0o755 }))
             });
         }
         cases.rule =

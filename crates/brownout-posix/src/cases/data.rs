@@ -203,6 +203,8 @@ pub(super) fn add(cases: &mut Catalogue) {
         ("copy/within-a-file", Call::Copy { from: F0, from_at: 0, to: F0, to_at: 4900, len: 200 }),
         ("read/directory", Call::Read { fd: F1, at: None, len: 10, pieces: 1 }),
         ("fsync/directory", Call::Evict(F1)),
+        ("fdatasync/file", Call::SyncData(F0)),
+        ("fdatasync/directory", Call::SyncData(F1)),
     ];
     for (id, call) in odd {
         cases.add(id, move |s| {

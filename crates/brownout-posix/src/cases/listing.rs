@@ -22,6 +22,7 @@ pub(super) fn add(cases: &mut Catalogue) {
                 .take(if count == 0 { 1 } else { 6 })
         {
             cases.add(format!("listing/{way}-{count}-entries-in-{room}-bytes"), move |s| {
+                let width = width.min(s.terms.facts.name_max - "new".len());
                 let many = |prefix: &str, stride: usize, removes: bool| Call::Many {
                     prefix: prefix.to_owned(),
                     count,

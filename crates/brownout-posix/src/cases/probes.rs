@@ -7,13 +7,11 @@ use libc::{
 };
 
 use super::kit::*;
-use super::{Catalogue, Phase, special};
-use crate::call::{ACCESS_ACL, Call, Hold, Kind, Locker, Target, Value};
+use super::{Catalogue, Phase, room, special};
+use crate::call::{ACCESS_ACL, Call, Hold, Kind, Locker, Value};
 use crate::feature::Feature;
 use crate::identity::Who;
 use crate::session::{Flow, Session};
-
-const SPARSE_BYTES: u64 = 16 << 20;
 
 pub(super) fn add(cases: &mut Catalogue) {
     cases.rule = "a feature works as its manual page says, or is refused";
@@ -33,14 +31,19 @@ fn probe(s: &mut Session<'_>, feature: Feature) -> Flow {
         | Feature::Devices
         | Feature::TrustedXattrs
         | Feature::Handles => &[Feature::Root],
+        // Root of a user namespace has no ids to name in a list.
+        Feature::Acls if s.terms.me.uid == 0 => &[Feature::Root],
         Feature::RenameWhiteout => &[Feature::Devices],
         Feature::SubsecondTimes => &[Feature::Times],
         Feature::LargeFiles | Feature::SeekHoles | Feature::Fiemap => &[Feature::Sparse],
         _ => &[],
     };
     needs.iter().try_for_each(|&feature| s.need(feature))?;
-    s.open_file(F0, "f", 3 * block)?;
-    s.open_file(F1, "g", 0)?;
+    // Until it is known whether modes are kept, a new file's could be blamed on any feature.
+    if feature >= Feature::Modes {
+        s.open_file(F0, "f", 3 * block)?;
+        s.open_file(F1, "g", 0)?;
+    }
     s.probes = Some(feature);
     let lock = |by: Locker| Call::Lock { fd: F0, by, hold: Hold::Exclusive, at: 0, len: 0 };
     let rename =
@@ -57,7 +60,17 @@ fn probe(s: &mut Session<'_>, feature: Feature) -> Flow {
         Feature::OtherUsers => {
             vec![Call::As(Who::Stranger), Call::Stat(path(".")), Call::Names(".".to_owned())]
         }
-        Feature::Modes => vec![chmod("f", 0o600)],
+        Feature::Modes => {
+            s.test(chmod("f", 0o600))?;
+            let mode = s.stat(path("f"))?.mode & 0o7777;
+            return s.require(
+                mode == 0o600,
+                "premise",
+                "the mode 0600 to be kept, or modes to be declared absent",
+                format_args!("{mode:04o}"),
+            );
+        }
+        Feature::ByteNames => vec![Call::Spell(b"caf\xe9\xff\x80".to_vec())],
         Feature::Owners => vec![chown("f", Who::USER, Who::TEAM)],
         Feature::Times => vec![Call::Utimes { target: path("f"), times: LONG_AGO }],
         Feature::Symlinks => vec![symlink("f", "new")],
@@ -85,16 +98,7 @@ fn probe(s: &mut Session<'_>, feature: Feature) -> Flow {
         Feature::Fifos => vec![creation("new", Kind::Fifo, 0o644)],
         Feature::Sockets => vec![Call::Bind("new".to_owned())],
         Feature::Devices => vec![creation("new", Kind::Char, 0o644)],
-        Feature::Sparse => {
-            s.tests([truncate(F1, SPARSE_BYTES), Call::Evict(F1)])?;
-            let stored = s.stat(Target::Fd(F1))?.stored_bytes;
-            return s.premise(
-                stored < SPARSE_BYTES / 2,
-                feature,
-                "a hole of 16 MiB to take no space",
-                format_args!("{stored} bytes"),
-            );
-        }
+        Feature::Sparse => return room::sparse(s),
         Feature::LargeFiles => vec![truncate(F1, 5 << 30)],
         Feature::Mmap => vec![map(F0, block), s.store(0, 100), Call::Msync],
         Feature::Direct => vec![open(F2, "f", O_RDWR | O_DIRECT), s.pwrite(F2, 0, block)],
@@ -139,7 +143,7 @@ fn probe(s: &mut Session<'_>, feature: Feature) -> Flow {
             );
         }
         Feature::Exec => return special::run_a_program(s),
-        Feature::Dedup => return special::dedup(s),
+        Feature::Dedup => return room::dedup(s),
         Feature::Persistence => Vec::new(),
     };
     s.tests(calls)

@@ -1,15 +1,15 @@
-//! What the model cannot know: where the holes are, handles, running a program, space, and races.
+//! What the model cannot know: where the holes are, handles, running a program, and races.
 
 use libc::{EACCES, EPERM, O_RDONLY, SEEK_DATA, SEEK_HOLE};
 
 use super::kit::*;
 use super::space::PUNCH;
 use super::{Catalogue, Phase};
-use crate::answer::{Answer, Reply, Space, describe};
+use crate::answer::{Answer, Reply, describe};
 use crate::call::{Call, Fd, Kind, Race, Target};
 use crate::feature::Feature;
 use crate::identity::Who;
-use crate::session::{Flow, Session, Stop, Watch};
+use crate::session::{Flow, Session, Watch};
 
 /// Makes `fd` a unit of data, a hole of two, a unit of data and a hole of one, and proves that the first hole is real.
 /// Gives the unit, which is large enough for a filesystem that allocates in clusters.
@@ -24,9 +24,9 @@ fn sparse_file(s: &mut Session<'_>, fd: Fd, is_punched: bool, feature: Feature) 
     let stored = s.stat(Target::Fd(fd))?.stored_bytes;
     // Some filesystems give back a punched block only later, so that hole is not judged by its count.
     s.premise(
-        is_punched || stored < 4 * unit,
+        is_punched || (1..4 * unit).contains(&stored),
         feature,
-        "the hole to take no space",
+        "the data to take space, and the hole none",
         format_args!("{stored} bytes stored"),
     )
     .map(|()| unit)
@@ -151,50 +151,6 @@ pub(super) fn run_a_program(s: &mut Session<'_>) -> Flow {
     s.require(matches!(ran, Ok(Reply::Number(0))), "result", "it to exit with 0", describe(&ran))
 }
 
-fn space(s: &mut Session<'_>) -> Flow<Space> {
-    match s.ok(Call::Statfs)? {
-        Reply::Space(space) => Ok(space),
-        other => Err(Stop::Invalid(format!("statfs gave {other:?}"))),
-    }
-}
-
-/// How much space a new file with the same megabyte as ever takes, by `statfs`.
-fn cost(s: &mut Session<'_>, fd: Fd, name: &str) -> Flow<u64> {
-    let before = space(s)?;
-    let write = Call::Write {
-        fd,
-        at: Some(0),
-        data: crate::call::Data { start: 0, len: 1 << 20 },
-        pieces: 1,
-    };
-    s.open_file(fd, name, 0).and_then(|()| s.all([write, Call::Evict(fd)]))?;
-    Ok(before.blocks[1].saturating_sub(space(s)?.blocks[1]).saturating_mul(before.unit_bytes))
-}
-
-pub(super) fn dedup(s: &mut Session<'_>) -> Flow {
-    if !s.terms.features.promised.contains(&Feature::Dedup) {
-        return Err(Stop::Unsupported(
-            Feature::Dedup,
-            "it is tested only where it is promised".to_owned(),
-        ));
-    }
-    s.begin();
-    let first = cost(s, F2, "first")?;
-    s.require(
-        first >= 1 << 19,
-        "space",
-        "the first megabyte to take space",
-        format_args!("{first} bytes"),
-    )?;
-    let second = cost(s, Fd(3), "second")?;
-    s.require(
-        second < first / 2,
-        "space",
-        format_args!("its copy to take far less than {first} bytes"),
-        second,
-    )
-}
-
 pub(super) fn add(cases: &mut Catalogue) {
     cases.rule = "where holes are reported at all, each answer agrees with the others: lseek(2)";
     cases.add("lseek/finds-a-punched-hole", |s| {
@@ -232,32 +188,12 @@ pub(super) fn add(cases: &mut Catalogue) {
         )
     });
     cases.add("exec/without-permission", |s| {
-        s.need(Feature::Exec).and_then(|()| s.file("f", 100)).map(|()| s.begin())?;
+        s.need(Feature::Exec)
+            .and(s.need(Feature::Modes))
+            .and_then(|()| s.file("f", 100))
+            .map(|()| s.begin())?;
         let ran = s.call(Call::Run("./f".to_owned()))?;
         s.require(matches!(ran, Err(EACCES)), "result", "EACCES", describe(&ran))
-    });
-    cases.rule = "the counts of statfs(2) are consistent";
-    cases.add("statfs/counts", |s| {
-        s.begin();
-        let Space {
-            unit_bytes,
-            blocks: [all, free, available],
-            files: [files, free_files],
-            name_max,
-        } = space(s)?;
-        s.require(
-            unit_bytes > 0 && available <= free && free <= all,
-            "blocks",
-            "available <= free <= all",
-            format_args!("{available}, {free} and {all} of {unit_bytes} bytes"),
-        )?;
-        s.require(
-            free_files <= files || files == 0,
-            "files",
-            "free <= all",
-            format_args!("{free_files} and {files}"),
-        )?;
-        s.require(name_max >= 14, "longest name", "at least 14", name_max)
     });
     cases.phase = Phase::Alone;
     cases.rule = "appending, creating, linking, removing and renaming are each one step, however many do them at once";

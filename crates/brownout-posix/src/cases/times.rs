@@ -6,6 +6,7 @@ use super::create::creators;
 use super::kit::*;
 use super::{Catalogue, Phase};
 use crate::call::{Call, Kind, Target, Time};
+use crate::clock::{CLOCK_SLACK_NS, clock_ns};
 use crate::feature::Feature;
 use crate::identity::Who;
 use crate::session::{Flow, Session};
@@ -114,6 +115,39 @@ pub(super) fn add(cases: &mut Catalogue) {
             later(s, calls)
         });
     }
+    cases.add("times/open-trunc-of-an-empty-file", |s| {
+        s.file("f", 0).and_then(|()| later(s, [open(F0, "f", O_WRONLY | O_TRUNC)]))
+    });
+    cases.add("times/removexattr", |s| {
+        let set = s.file("f", 10).map(|()| s.set_xattr(path("f"), "user.a", 5, 0))?;
+        s.all([set]).and_then(|()| {
+            later(s, [Call::RemoveXattr { target: path("f"), name: "user.a".to_owned() }])
+        })
+    });
+    cases.rule =
+        "a store to a shared mapping has moved the mtime by the time that msync returns: mmap(2)";
+    cases.add("times/store-and-msync", |s| {
+        s.open_file(F0, "f", 9000).and_then(|()| s.all([Call::Evict(F0), map(F0, 9000)]))?;
+        let (before, store) = (s.stat(path("f"))?.times[1], s.store(0, 10));
+        later(s, [store, Call::Msync, Call::Statx("f".to_owned())])?;
+        let has_moved = s.stat(path("f"))?.times[1] > before;
+        s.require(has_moved, "mtime", "a later one", "the one from before the store")
+    });
+    cases.rule = "a new file has the present time: inode(7)";
+    cases.add("times/clock", |s| {
+        let start = clock_ns();
+        s.begin();
+        let [_, modified, changed] = s.file("f", 10).and_then(|()| s.stat(path("f")))?.times;
+        let present = start - CLOCK_SLACK_NS..clock_ns() + CLOCK_SLACK_NS;
+        [modified, changed].into_iter().try_for_each(|time| {
+            s.require(
+                present.contains(&time),
+                "clock",
+                "this machine's time",
+                format_args!("one that is {:+} s from it", (time - start) / 1_000_000_000),
+            )
+        })
+    });
     cases.rule = "a call that fails moves no time";
     for verb in verbs().filter(|verb| !(verb.call)("x").only_looks()) {
         cases.add(format!("times/refused-{}", verb.name), move |s| {

@@ -106,6 +106,16 @@ pub(super) fn add(cases: &mut Catalogue) {
             s.test(call)
         });
     }
+    cases.add("xattr/none-on-a-new-file", |s| {
+        s.dir("d", 0o755).and_then(|()| s.file("d/x", 10))?;
+        let sets = ["d", "d/x"].map(|name| s.set_xattr(path(name), "user.a", 9, 0));
+        s.all(sets.into_iter().chain([Call::Unlink("d/x".to_owned())]))
+            .and_then(|()| s.file("d/x", 10))?;
+        s.tests([
+            Call::ListXattr { target: path("d/x"), room: 1000 },
+            get(&path("d/x"), "user.a", 100),
+        ])
+    });
     cases.add("xattr/many", |s| {
         s.file("f", 10)?;
         let sets: Vec<Call> = (0..16)
@@ -173,6 +183,11 @@ fn acls(cases: &mut Catalogue) {
             ])
         });
     }
+    cases.add("acl/set-on-a-setgid-program-by-a-non-member", |s| {
+        s.file("f", 10)?;
+        s.all([chown("f", Who::USER, Who::STRANGER), chmod("f", 0o2755), Call::As(Who::User)])?;
+        s.test(set_acl("f", ACCESS_ACL, [7, 7, 5, 5, 7, 5]))
+    });
     cases.add("acl/set-by-non-owner", |s| {
         s.file("f", 10)
             .and_then(|()| s.tests([Call::As(Who::Friend), set_acl("f", ACCESS_ACL, [6; 6])]))

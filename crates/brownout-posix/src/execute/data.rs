@@ -105,6 +105,7 @@ impl Executor<'_> {
                 };
                 return Ok(Reply::Number(fs::seek(self.fd(fd)?, to)?));
             }
+            Call::SyncData(fd) => fs::fdatasync(self.fd(fd)?)?,
             Call::Evict(fd) => self.fd(fd).and_then(|fd| {
                 Ok(fs::fsync(fd).and_then(|()| fs::fadvise(fd, 0, None, Advice::DontNeed))?)
             })?,

@@ -1,7 +1,10 @@
 //! Reads a directory with `getdents64` itself, so that the buffer is as small as a case wants.
 
+use std::ffi::OsStr;
 use std::mem::MaybeUninit;
 use std::os::fd::BorrowedFd;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use rustix::fs::{self, FileType, RawDir, SeekFrom};
 
@@ -59,4 +62,18 @@ pub(super) fn list(
         }
     }
     Ok(Reply::Entries(entries, true))
+}
+
+/// Gives what is listed in a new directory once the file `name` has been made there.
+pub(super) fn spell(name: &[u8]) -> Outcome {
+    let path = Path::new("spelt").join(OsStr::from_bytes(name));
+    std::fs::create_dir("spelt")?;
+    std::fs::File::create_new(&path)?;
+    let mut listed = Vec::new();
+    for entry in std::fs::read_dir("spelt")?.take(MOST_ENTRIES) {
+        listed.extend(entry?.file_name().as_bytes());
+    }
+    std::fs::remove_file(path)?;
+    std::fs::remove_dir("spelt")?;
+    Ok(Reply::Bytes(listed))
 }

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
 use std::sync::Barrier;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
@@ -39,17 +40,20 @@ fn one_winner(
     lost: ErrorKind,
     attempt: impl Fn(&str, &str) -> io::Result<()> + Sync,
 ) -> io::Result<usize> {
-    let wins = together(|caller| {
-        let won = |round: usize| match attempt(
-            &format!("race/{round}"),
-            &format!("race/{round}-{caller}"),
-        ) {
-            Err(error) if error.kind() == lost => Ok(0),
-            attempt => attempt.map(|()| 1),
-        };
-        rounds(pulse).map(won).sum()
-    });
-    Ok(wins?.abs_diff(ROUNDS))
+    let wins: Vec<AtomicUsize> = (0..ROUNDS).map(|_| AtomicUsize::new(0)).collect();
+    together(|caller| {
+        for round in rounds(pulse) {
+            match attempt(&format!("race/{round}"), &format!("race/{round}-{caller}")) {
+                Err(error) if error.kind() == lost => {}
+                Err(error) => return Err(error),
+                Ok(()) => {
+                    wins[round].fetch_add(1, Ordering::Relaxed);
+                }
+            }
+        }
+        Ok(0)
+    })?;
+    Ok(wins.into_iter().map(AtomicUsize::into_inner).filter(|wins| *wins != 1).count())
 }
 
 fn append(pulse: &Pulse) -> io::Result<usize> {

@@ -31,12 +31,12 @@ impl Model {
         }
         judge.may(size.cast_unsigned() > HUGE, &[EFBIG, EINVAL]);
         judge.settle()?;
-        let node = &mut self[id];
-        if node.content.size == size.cast_unsigned() {
-            node.perhaps_modified()
+        if self[id].content.size == size.cast_unsigned() {
+            self[id].perhaps_modified()
         } else {
-            node.modified()
+            self.wrote(id)
         }
+        let node = &mut self[id];
         node.content.resize(size.cast_unsigned());
         node.open_bits |= node.mode & SET_ID;
         Some(())

@@ -50,6 +50,11 @@ impl Model {
                 judge.slight("entry", "only what was made", format_args!("{name:?}"));
             }
         }
+        let dots = [".", ".."].map(|name| reading.seen.contains(name));
+        if is_over && dots[0] != dots[1] && !self[dir].muted.contains(&"dots") {
+            self[dir].muted.push("dots");
+            judge.slight("dots", "both \".\" and \"..\", or neither", "one");
+        }
         let stable =
             || reading.before.iter().filter(|(name, id)| self[dir].entries.get(*name) == Some(id));
         let mut missing = stable().filter(|(name, _)| is_over && !reading.seen.contains(*name));
@@ -75,11 +80,12 @@ impl Model {
         let (dir, mut reading) = (file.node, std::mem::take(&mut file.reading));
         judge.may(self[dir].links == 0, &[ENOENT]);
         let Reply::Entries(entries, is_over) = judge.settle()? else { return None };
-        let known = || {
-            entries
-                .iter()
-                .filter_map(|entry| Some((entry, &self[*self[dir].entries.get(&entry.name)?])))
+        let named = |name: &str| match name {
+            "." => Some(dir),
+            ".." => Some(self[dir].parent).filter(|_| dir != super::ROOT),
+            _ => self[dir].entries.get(name).copied(),
         };
+        let known = || entries.iter().filter_map(|entry| Some((entry, &self[named(&entry.name)?])));
         // A type may be left unknown.
         if let Some((entry, node)) =
             known().find(|(entry, node)| entry.kind.is_some_and(|kind| kind != node.kind))

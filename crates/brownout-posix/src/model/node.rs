@@ -182,14 +182,26 @@ impl Model {
             if inherits_group { parent.gid } else { caller.gid },
         );
         // POSIX lets any directory hand down its group, and leaves the bits above 0777 open.
-        (node.other_gid, node.open_bits) = (Some(parent.gid), mode & 0o7000);
+        (node.other_gid, node.open_bits) =
+            (Some(parent.other_gid.unwrap_or(parent.gid)), mode & 0o7000);
         (node.acl, node.seen, node.due) = (acl, parent.seen, [Due::Later; 3]);
         match kind {
             Kind::Symlink => node.open_bits = 0o7777,
             Kind::Dir => {
                 node.mode = node.mode & !SET_ID | if inherits_group { S_ISGID } else { 0 };
                 node.open_bits &= if inherits_group { !(S_ISGID | S_ISVTX) } else { !S_ISVTX };
+                node.open_bits |= if self.facts.has_bsd_groups { node.mode & S_ISGID } else { 0 };
                 node.default_acl = acl;
+            }
+            // Linux honours the set-id bits, by `open(2)`, but nobody may make a program that runs as a group that they are not in.
+            Kind::File => {
+                let is_in = |gid: u32| caller.is_privileged || caller.is_in(gid);
+                node.open_bits &= if is_in(node.gid) && node.other_gid.is_none_or(is_in) {
+                    !SET_ID
+                } else {
+                    !S_ISUID
+                };
+                node.clear_bits(if is_in(node.gid) { 0 } else { node.potent_bits() & S_ISGID });
             }
             _ => {}
         }

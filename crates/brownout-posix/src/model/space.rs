@@ -45,12 +45,12 @@ impl Model {
                     if mode & FALLOC_FL_KEEP_SIZE == 0 { size.max(end) } else { size };
             }
         }
+        node.open_bits |= node.mode & SET_ID;
         if moves || (zeroes && at < size) {
-            node.modified()
+            self.wrote(id)
         } else {
             node.perhaps_modified()
         }
-        node.open_bits |= node.mode & SET_ID;
         Some(())
     }
 

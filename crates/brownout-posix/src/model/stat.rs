@@ -5,8 +5,11 @@ use super::judge::Judge;
 use super::node::{Due, Id};
 use crate::answer::{Reply, Stat, kind_name};
 use crate::call::{Kind, Target};
+use crate::clock::{CLOCK_SLACK_NS, clock_ns};
 
 const SECOND: i128 = 1_000_000_000;
+/// The start of 1980, in any time zone. FAT has no earlier time.
+const FAT_EPOCH: std::ops::Range<i128> = 315_446_400 * SECOND..315_619_200 * SECOND;
 const TIMES: [&str; 3] = ["atime", "mtime", "ctime"];
 
 fn shown(time: i128) -> String {
@@ -36,10 +39,10 @@ impl Model {
         let subdirectories =
             node.entries.values().filter(|&&child| self[child].is_dir()).count() as u64;
         // A directory's count of 1 says that it is not kept.
-        let links = if node.is_dir() {
-            if found.links == 1 || node.links == 0 { found.links } else { 2 + subdirectories }
-        } else {
-            node.links
+        let links = match node.is_dir() {
+            true if found.links == 1 => 1,
+            true if node.links > 0 => 2 + subdirectories,
+            _ => node.links,
         };
         // A file that is gone may have given its number to another.
         let is_twin = |other: &super::node::Node| {
@@ -86,7 +89,8 @@ impl Model {
     }
 
     fn wrong_times(&self, id: Id, found: &Stat) -> [Wrong; 3] {
-        let (node, tick) = (&self[id], i128::from(self.facts.tick_ns));
+        let (node, facts) = (&self[id], self.facts);
+        let ticks = [facts.access_tick_ns, facts.tick_ns, facts.tick_ns].map(i128::from);
         std::array::from_fn(|which| {
             let (field, got) = (TIMES[which], found.times[which]);
             let (seen, epoch) = node.seen.filter(|_| self.checks_times)?;
@@ -95,15 +99,27 @@ impl Model {
                 Due::Same if which > 0 => unless(got == seen[which], field, || {
                     (format!("it to stay {}", shown(seen[which])), shown(got))
                 }),
-                Due::Later if epoch < self.epoch => unless(got > seen[2], field, || {
-                    (format!("a time after {}", shown(seen[2])), shown(got))
-                }),
+                Due::Later if got > clock_ns() + i128::from(facts.lead_ns) + CLOCK_SLACK_NS => {
+                    Some((
+                        field,
+                        "the time of the call".to_owned(),
+                        format!("{}, which is yet to come", shown(got)),
+                    ))
+                }
+                // The suite waits only for the step of the other two.
+                Due::Later if epoch < self.epoch => {
+                    unless(got + ticks[which] - ticks[2] > seen[2], field, || {
+                        (format!("a time after {}", shown(seen[2])), shown(got))
+                    })
+                }
                 Due::Set(set) => {
                     let is_clamped = (i128::from(i32::MAX) * SECOND..=set).contains(&got)
-                        || (set < 0 && (set..=400_000_000 * SECOND).contains(&got));
+                        || (set < 0 && (set..=0).contains(&got));
                     let is_beyond = !(0..=i128::from(i32::MAX) * SECOND).contains(&set);
                     unless(
-                        (0..tick).contains(&(set - got)) || (is_beyond && is_clamped),
+                        (0..ticks[which]).contains(&(set - got))
+                            || (is_beyond && is_clamped)
+                            || (set < got && FAT_EPOCH.contains(&got)),
                         field,
                         || (shown(set), shown(got)),
                     )
@@ -113,7 +129,7 @@ impl Model {
         })
     }
 
-    /// The time that the clock must pass, for any time that is then set to be later than all that have been seen.
+    /// The time that this machine's clock must pass, for any time that is then set to be later than all that have been seen.
     pub(crate) fn next_tick(&self) -> i128 {
         let latest = self.nodes.iter().filter_map(|node| Some(node.seen?.0[2])).max().unwrap_or(0);
         // Its own clock may be coarser than the times that it can be given.
@@ -121,6 +137,6 @@ impl Model {
             .into_iter()
             .find(|step| latest % step == 0)
             .unwrap_or(1);
-        latest + step.max(self.facts.tick_ns.into()) - 1
+        latest + step.max(self.facts.tick_ns.into()) - 1 - i128::from(self.facts.lead_ns)
     }
 }

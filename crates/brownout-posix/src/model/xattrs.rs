@@ -71,6 +71,7 @@ impl Model {
         judge
             .may(value.is_some() && used + name.len() + len > LEAST_ROOM, &[ENOSPC, E2BIG, ERANGE]);
         judge.settle()?;
+        let is_outsider = !self.caller.is_privileged && !self.caller.is_in(self[id].gid);
         let node = &mut self[id];
         let (acl, xattrs) = (
             if let Some(Value::Acl(acl)) = value { Some(acl) } else { None },
@@ -83,6 +84,12 @@ impl Model {
                     node.mode & 0o7000 | acl[0] << 6 | acl[4] << 3 | acl[5]
                 });
                 node.open_bits |= node.mode & S_ISGID;
+                // It is a change of mode, and so has the rule of `chmod(2)`.
+                node.clear_bits(if is_outsider && acl.is_some() {
+                    node.potent_bits() & S_ISGID
+                } else {
+                    0
+                });
             }
             (DEFAULT_ACL, _) => node.default_acl = acl,
             (_, Some(value)) => xattrs.extend([(name.to_owned(), value)]),

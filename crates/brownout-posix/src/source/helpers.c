@@ -1,6 +1,6 @@
 // TRY
 #define TRY(call) show(#call, (long)(call))
-static void show(const char *call, long result) { printf("%s = %ld %s\n", call, result, result < 0 ? strerror(errno) : ""); }
+static long show(const char *call, long result) { return printf("%s = %ld %s\n", call, result, result < 0 ? strerror(errno) : ""), result; }
 
 // buffer
 static unsigned char buffer[2 << 20] __attribute__((aligned(4096)));
@@ -168,8 +168,9 @@ static int list(int fd, int room, int how) {
   for (long len; seen < 20000 && (len = getdents64(fd, buffer, room));) {
     if (len < 0) return -1;
     for (struct dirent64 *entry = (void *)buffer; (unsigned char *)entry < buffer + len; entry = (void *)entry + entry->d_reclen) {
+      if (seen < 10) printf("%s: inode %lu, type %d\n", entry->d_name, entry->d_ino, entry->d_type);
       if (strcmp(entry->d_name, ".") && strcmp(entry->d_name, "..")) {
-        if (seen++ < 10) printf("%s: inode %lu, type %d\n", entry->d_name, entry->d_ino, entry->d_type);
+        seen++;
         if (how == REMOVING) unlinkat(fd, entry->d_name, 0);
       }
       if (how == SEEKING && lseek(fd, entry->d_off, SEEK_SET) != -1) break;
@@ -185,6 +186,12 @@ static int list_dir(const char *path) {
   return fd < 0 ? -1 : list(fd, 32768, TO_END);
 }
 
+// spell
+static int spell(const char *name) {
+  if (mkdir("spelt", 0777) || chdir("spelt") || touch(name) || list_dir(".") < 0 || unlink(name)) return -1;
+  return chdir("..") ? -1 : rmdir("spelt");
+}
+
 // show_extents
 #include <linux/fiemap.h>
 static int show_extents(int fd) {
@@ -195,12 +202,16 @@ static int show_extents(int fd) {
   return 0;
 }
 
-// take_handle open_handle
+// handle
 static struct { struct file_handle head; unsigned words[32]; } handle;
+
+// take_handle
 static int take_handle(const char *path) {
   int mount;
   return handle.head.handle_bytes = sizeof handle.words, name_to_handle_at(AT_FDCWD, path, &handle.head, &mount, 0);
 }
+
+// open_handle
 // Opens the last handle, with the words changed whose bits are in `forged`.
 static int open_handle(unsigned forged) {
   __typeof__(handle) copy = handle;

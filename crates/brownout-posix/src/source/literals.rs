@@ -4,13 +4,13 @@
 const MOST_PLAIN_BYTES: usize = 60;
 
 /// `text` in quotes. A question mark is escaped, since two can begin a trigraph.
-pub(super) fn plain(text: &str) -> String {
+pub(super) fn plain(text: impl AsRef<[u8]>) -> String {
     let escape = |byte: u8| match byte {
         b'"' | b'\\' | b'?' => format!("\\{}", char::from(byte)),
         b' '..=b'~' => char::from(byte).to_string(),
         _ => format!("\\{byte:03o}"),
     };
-    format!("\"{}\"", text.bytes().map(escape).collect::<String>())
+    format!("\"{}\"", text.as_ref().iter().copied().map(escape).collect::<String>())
 }
 
 pub(super) fn string(text: &str) -> String {

@@ -88,6 +88,10 @@ impl Causes {
             || matches!(entry.phase, Phase::Probe(_));
         let theme = match wrong.field.as_str() {
             field if is_linked && field != "result" => format!("{field} of a hard link"),
+            field @ ("entry" | "dots") => field.to_owned(),
+            field if defect.is_after_remount() && !matches!(field, "data" | "result") => {
+                format!("{field} after a remount")
+            }
             field if is_particular || field == "data" || defect.is_after_remount() => {
                 symptom.clone()
             }

@@ -16,6 +16,19 @@ use crate::feature::Feature;
 use crate::protocol::Item;
 use crate::session::Stop;
 
+/// The fields that the few words on an answer show.
+const DESCRIBED: [&str; 10] = [
+    "result",
+    "type",
+    "mode",
+    "owner",
+    "group",
+    "link count",
+    "size",
+    "count",
+    "offset",
+    "entries",
+];
 const UNREPEATED: &str = "a failure that does not happen again when the case runs alone";
 
 /// A check that the terminal shows once for each message.
@@ -216,7 +229,9 @@ impl Suite<'_> {
             if defect.is_by_model { Item::Steps(defect.steps.clone()) } else { entry.item.clone() };
         let check = match self.references.ask(&item, defect, ground)? {
             Some(Opinion { name, trial }) if trial.defects.is_empty() => {
-                let answer = trial.last_answer.filter(|_| defect.mismatch.position.is_none());
+                let answer = trial.last_answer.filter(|_| {
+                    defect.is_by_model && DESCRIBED.contains(&defect.mismatch.field.as_str())
+                });
                 check.note(
                     "reference",
                     format!("{name} gives {}", answer.as_deref().unwrap_or("what is expected")),

@@ -108,8 +108,8 @@ impl Suite<'_> {
             run.note(
                 "failed",
                 format!(
-                    "for {} causes, each shown once above\n{}",
-                    causes.len(),
+                    "for {}, each shown once above\n{}",
+                    brownout_model::counted(causes.len() as u64, "cause"),
                     causes.join("\n")
                 ),
             );

@@ -1,4 +1,4 @@
-//! The directories that cases run in, what is measured there first, and the filesystem's health.
+//! The directories that cases run in, and the filesystem's health.
 
 use std::ffi::CString;
 use std::fs::{self, File};
@@ -6,17 +6,15 @@ use std::io::{self, ErrorKind, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{CWD, Timespec, Timestamps};
+use rustix::fs::CWD;
 
 use super::Worker;
 use crate::answer::errno_name;
-use crate::call::{ACCESS_ACL, DEFAULT_ACL, Data, PAGE};
-use crate::model::Facts;
+use crate::call::{ACCESS_ACL, DEFAULT_ACL, Data};
+
 use crate::protocol::{Ground, Sickness};
 use crate::session::Features;
 
-/// The largest that the cases' sizes are reckoned in.
-const LARGEST_BLOCK: u64 = 128 << 10;
 /// This much must fit before a run starts.
 const LEAST_ROOM_MIB: usize = 4;
 /// With less than this free, a refusal for want of space is believed.
@@ -25,16 +23,6 @@ const AMPLE: (u64, u64) = (64 << 20, 2000);
 const MOST_ENTRIES: u32 = 1_000_000;
 /// A listing that skips entries needs more than one pass.
 const REMOVAL_PASSES: usize = 12;
-const TYPES: [(u32, &str); 8] = [
-    (0x0102_1994, "tmpfs"),
-    (0x8584_58f6, "ramfs"),
-    (0xef53, "ext4"),
-    (0x5846_5342, "xfs"),
-    (0x9123_683e, "btrfs"),
-    (0x6573_5546, "fuse"),
-    (0x794c_7630, "overlay"),
-    (0x6969, "nfs"),
-];
 
 /// Whether `errno`, in `dir`, is honestly for want of room.
 pub(super) fn is_for_want_of_room(errno: Option<i32>, dir: &Path) -> bool {
@@ -44,24 +32,6 @@ pub(super) fn is_for_want_of_room(errno: Option<i32>, dir: &Path) -> bool {
     };
     errno == Some(libc::EDQUOT)
         || (errno == Some(libc::ENOSPC) && !rustix::fs::statvfs(dir).is_ok_and(is_ample))
-}
-
-/// The step of the times that `file` can be given.
-fn tick_ns(file: &File) -> i64 {
-    let set = Timespec { tv_sec: 1_000_000_001, tv_nsec: 999_999_999 };
-    let kept = rustix::fs::futimens(file, &Timestamps { last_access: set, last_modification: set })
-        .ok()
-        .and_then(|()| file.metadata().ok());
-    let lost = kept.map(|kept| {
-        i128::from(set.tv_sec - kept.mtime().clamp(0, set.tv_sec)) * 1_000_000_000
-            + i128::from(set.tv_nsec - kept.mtime_nsec())
-    });
-    // Any other loss is no rounding, and the cases on times will say so.
-    (0..=9)
-        .map(|power| 10_i64.pow(power))
-        .chain([2_000_000_000])
-        .find(|&step| lost == Some((step - 1).into()))
-        .unwrap_or(1)
 }
 
 impl Worker {
@@ -96,23 +66,9 @@ impl Worker {
                 .map(|()| file)
         };
         let file = File::create(&path).and_then(fill).map_err(failed)?;
-        self.pulse.announce("futimens");
-        let tick_ns = tick_ns(&file);
+        let kind = self.kind_of(&yard).map_err(step("finding its type"))?;
+        let facts = self.measure(&yard, &file, &kind);
         drop((file, self.pulse.announce("unlink"), fs::remove_file(path)));
-        self.pulse.announce("statfs");
-        // If that fails, a case will say so.
-        let (magic, block, name_max) = rustix::fs::statfs(&yard).map_or((0, 0, 0), |found| {
-            (found.f_type as u32, found.f_bsize.cast_unsigned(), found.f_namelen as usize)
-        });
-        let facts = Facts {
-            block_bytes: block.clamp(PAGE, LARGEST_BLOCK).next_power_of_two(),
-            name_max: if name_max < 14 { 255 } else { name_max.min(1024) },
-            tick_ns,
-        };
-        let kind = TYPES
-            .iter()
-            .find(|(known, _)| *known == magic)
-            .map_or_else(|| format!("type {magic:#x}"), |(_, name)| (*name).to_owned());
         Ok(Ground {
             yard: yard.into(),
             kind,

@@ -11,7 +11,7 @@ const CASES: [&str; 2] = ["--include", "rmdir/dir-that*,xattr/create-*"];
 fn a_run_is_adopted_once_its_reasons_are_given_and_a_fix_makes_them_stale() {
     let Some(fs) = FaultFs::new() else { return };
     fs.posix("rmdir-errno", &[&CASES[..], &["--evidence", "first"]].concat()).is("FAIL");
-    fs.0.run(&["expectations", "first"]).is("PASS").says("1 entries for 7 checks");
+    fs.0.run(&["expectations", "first"]).is("PASS").says("1 entry for 7 checks");
     fs.0.run(&["expectations", "first"]).is("COULD-NOT-RUN").says("already exists");
     let expect = ["--expect", "expectations.toml"];
     let again = |fault: &str| fs.posix(fault, &[CASES, expect].concat());
@@ -29,7 +29,7 @@ fn a_run_is_adopted_once_its_reasons_are_given_and_a_fix_makes_them_stale() {
 }
 
 fn report(lab: &Lab, name: &str, command: &str, checks: &[(&str, &str)]) {
-    let checks: Vec<_> = checks.iter().map(|(id, status)| serde_json::json!({"id": id, "status": status, "message": "m\n[[expect]]"})).collect();
+    let checks: Vec<_> = checks.iter().map(|(id, status)| serde_json::json!({"id": id, "status": status, "message": format!("{status} {id}\n[[expect]]")})).collect();
     let text =
         serde_json::json!({"schema": "brownout.report/1", "command": command, "checks": checks});
     fs::write(lab.path(name), format!("\u{feff}{text}\r\n")).unwrap();

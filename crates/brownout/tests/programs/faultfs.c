@@ -64,6 +64,9 @@ static int attributes(struct node *it, struct stat *st) {
   if (fstatat(it->fd, "", st, AT_EMPTY_PATH)) return -1;
   if (it->unsaved_mode) st->st_mode = it->unsaved_mode;
   if (has("one-link") && S_ISREG(st->st_mode) && st->st_nlink > 1) st->st_nlink = 1;
+  if (has("clock-ahead")) st->st_ctime += 3600, st->st_mtime += labs(st->st_mtime - time(0)) < 1000 ? 3600 : 0;
+  if (has("no-blocks")) st->st_blocks = 0;
+  if (has("short-offsets")) st->st_blocks = (st->st_size + 511) / 512;
   return 0;
 }
 
@@ -124,6 +127,7 @@ static void on_setattr(fuse_req_t req, fuse_ino_t id, struct stat *to, int chang
   struct node *it = node(id);
   uid_t uid = changes & FUSE_SET_ATTR_UID ? to->st_uid : -1;
   gid_t gid = changes & FUSE_SET_ATTR_GID ? to->st_gid : -1;
+  if (has("truncate-keeps-setid") && changes & FUSE_SET_ATTR_SIZE) changes &= ~FUSE_SET_ATTR_MODE;
   if (has("short-ids") && gid != -1) gid &= 0xffff;
   if (has("forgets-modes") && changes & FUSE_SET_ATTR_MODE && S_ISREG(to->st_mode)) it->unsaved_mode = to->st_mode, changes &= ~FUSE_SET_ATTR_MODE;
   if (has("punch-then-truncate") && changes & FUSE_SET_ATTR_SIZE && it->was_punched && to->st_size) truncate(path(id), to->st_size - 1);
@@ -193,6 +197,7 @@ static void on_open(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *file) 
 static void on_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, struct fuse_file_info *file) {
   struct fuse_entry_param entry;
   if (is_read_only) return (void)fuse_reply_err(req, EROFS);
+  if (has("text-names") && strchr(name, 0xff)) return (void)fuse_reply_err(req, EIO);
   int fd = (create_as(req), openat(node(dir)->fd, stored_name(name), backing_flags(file->flags), mode));
   if (fd < 0 || find(dir, name, &entry)) done(req, -1);
   else file->fh = fd, fuse_reply_create(req, &entry, file);
@@ -213,6 +218,7 @@ static void on_write(fuse_req_t req, fuse_ino_t id, const char *bytes, size_t le
 static void on_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *file) { done(req, close(file->fh)); }
 
 static void on_fallocate(fuse_req_t req, fuse_ino_t id, int mode, off_t at, off_t len, struct fuse_file_info *file) {
+  if (has("reserves-nothing") && mode == FALLOC_FL_KEEP_SIZE) return done(req, 0);
   node(id)->was_punched |= mode & FALLOC_FL_PUNCH_HOLE;
   done(req, has("whole-block-punch") && mode & FALLOC_FL_PUNCH_HOLE && len < 4096 ? 0 : fallocate(file->fh, mode, at, len));
 }
@@ -228,7 +234,7 @@ static void on_readdir(fuse_req_t req, fuse_ino_t id, size_t room, off_t at, str
   long len = lseek(file->fh, at, SEEK_SET) < 0 ? -1 : getdents64(file->fh, entries, sizeof entries), used = 0;
   for (long next = 0; next < len;) {
     struct dirent64 *entry = (void *)entries + next;
-    int is_skipped = has("skips-on-resume") && at && !next && entry->d_reclen < len;
+    int is_skipped = (has("skips-on-resume") && at && !next && entry->d_reclen < len) || (has("one-dot") && !strcmp(entry->d_name, ".."));
     struct stat st = {.st_ino = entry->d_ino, .st_mode = has("all-files") ? S_IFREG : entry->d_type << 12};
     size_t size = is_skipped ? 0 : fuse_add_direntry(req, buffer + used, room - used, entry->d_name, &st, entry->d_off);
     if (size > room - used) break;
@@ -255,7 +261,9 @@ static void on_setxattr(fuse_req_t req, fuse_ino_t id, const char *name, const c
 }
 static void on_getxattr(fuse_req_t req, fuse_ino_t id, const char *name, size_t room) { reply_xattr(req, room, getxattr(path(id), name, buffer, room)); }
 static void on_listxattr(fuse_req_t req, fuse_ino_t id, size_t room) { reply_xattr(req, room, listxattr(path(id), buffer, room)); }
-static void on_removexattr(fuse_req_t req, fuse_ino_t id, const char *name) { done(req, removexattr(path(id), name)); }
+static void on_removexattr(fuse_req_t req, fuse_ino_t id, const char *name) {
+  done(req, has("keeps-xattrs") ? (errno = ENOSYS, -1) : removexattr(path(id), name));
+}
 
 static void grant_lock(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *file, int how) { done(req, 0); }
 

@@ -3,7 +3,14 @@
 use super::FaultFs;
 
 /// A fault of `faultfs`, a case that finds it, and words of its finding.
-const FAULTS: [(&str, &str, &str); 22] = [
+const FAULTS: [(&str, &str, &str); 29] = [
+    ("keeps-xattrs", "xattr/many", "removexattr: expected success, got EOPNOTSUPP"),
+    ("truncate-keeps-setid", "setid/4777-truncate-by-other", "expected 0777, got 4777"),
+    ("clock-ahead", "times/clock", "s from it"),
+    ("no-blocks", "stat/blocks-of-a-written-file", "got none"),
+    ("reserves-nothing", "fallocate/keep-size-takes-space", "a megabyte to be taken"),
+    ("text-names", "feature/byte-names", "got EIO"),
+    ("one-dot", "listing/plain-5-entries-in-64-bytes", "or neither"),
     ("no-umask", "mkfifo/mode-0777-umask-022", "mode after mknod: expected 0755, got 0777"),
     ("one-link", "link/counts-of-file", "link count after link: expected 2, got 1"),
     (
