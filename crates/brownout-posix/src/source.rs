@@ -163,7 +163,7 @@ pub(crate) fn expression(call: &Call, me: &Credentials) -> String {
         Call::Stat(target) => on(target, "stat", "&st"),
         Call::Statx(path) => format!("show_statx({})", string(path)),
         Call::Statfs => "show_statvfs()".to_owned(),
-        Call::ReadLink(path) => format!("readlink({}, buffer, 4096)", string(path)),
+        Call::ReadLink(path) => format!("readlink({}, (char *)buffer, 4096)", string(path)),
         Call::Truncate { target, size } => on(target, "truncate", &size.to_string()),
         Call::Write { fd: file, at: None, data: bytes, pieces: 1 } => {
             format!("write({}, {})", fd(*file), data(*bytes))
@@ -246,7 +246,7 @@ pub(crate) fn expression(call: &Call, me: &Credentials) -> String {
         Call::GetXattr { target, name, room } => {
             on(target, "getxattr", &format!("{}, buffer, {room}", string(name)))
         }
-        Call::ListXattr { target, room } => on(target, "listxattr", &format!("buffer, {room}")),
+        Call::ListXattr { target, room } => on(target, "listxattr", &format!("(char *)buffer, {room}")),
         Call::RemoveXattr { target, name } => on(target, "removexattr", &string(name)),
         Call::Lock { fd: file, by, hold, at, len } => lock(*file, *by, *hold, *at, *len),
         Call::TestLock { fd: file, at, len } => {

@@ -101,6 +101,10 @@ impl References {
         let Reference { ground, premises } = &mut self.open[index];
         // The same calls are made only if the same features are left out.
         ground.features.absent.clone_from(&tested.features.absent);
+        // A feature whose probe is the defect is absent only because of it.
+        for feature in defect.steps.iter().filter_map(|step| step.call.needs()) {
+            ground.features.absent.remove(&feature);
+        }
         let trial = premises
             .caretaker
             .ask::<Trial>(&Request::Try(ground, item.clone(), Leave::default()))?

@@ -20,7 +20,7 @@ use serde_json::Value;
 
 use self::rounds::{compare, timed};
 
-const OPERATIONS: &str = "200000";
+const OPERATIONS: &str = "50000";
 /// The shortest nap that outlasts a tick of the kernel's clock, and users that Debian has.
 const PJDFSTEST: &str = r#"
 [features]
