@@ -13,6 +13,10 @@ pub enum Error {
     Write { path: PathBuf, cause: io::Error },
     #[error("cannot read {path:?}: {cause}. Check the path and its permissions")]
     Read { path: PathBuf, cause: io::Error },
+    #[error("cannot read {0:?}: it is larger than {1} MiB. Check that it is the right file")]
+    TooLarge(PathBuf, u64),
+    #[error("cannot read {0:?}: it is not text in UTF-8. Save it as that")]
+    NotText(PathBuf),
     #[error("the expectations in {path:?} are not valid: {cause}")]
     Expectations { path: PathBuf, cause: String },
     #[error(

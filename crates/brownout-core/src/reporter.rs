@@ -3,12 +3,14 @@
 pub(crate) mod json;
 mod junit;
 mod progress;
+mod sink;
 pub(crate) mod terminal;
 
 use std::io;
 use std::path::{Path, PathBuf};
 
 pub use self::progress::Progress;
+pub use self::sink::Sink;
 pub use self::terminal::print_usage_error;
 use crate::Error;
 use crate::event::Check;

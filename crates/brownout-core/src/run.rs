@@ -11,7 +11,7 @@ use crate::event::{Check, Event, SCHEMA, Start};
 use crate::evidence::Writer;
 use crate::expectations::Expectations;
 use crate::report::{Report, verdict_of};
-use crate::reporter::{Outputs, Progress, terminal};
+use crate::reporter::{Outputs, Progress, Sink, terminal};
 use crate::{Error, Status, Verdict};
 
 /// What is common to every command.
@@ -33,6 +33,8 @@ pub struct RunOptions {
     pub evidence: Option<PathBuf>,
     /// A file of known failures.
     pub expect: Option<PathBuf>,
+    /// A second place for all that is printed.
+    pub sink: Option<Sink>,
 }
 
 /// What an instrument reports to. Any of its threads may.
@@ -65,7 +67,9 @@ impl Run {
             outputs,
             evidence,
             expect,
+            sink,
         } = options;
+        let opened = sink.as_ref().map_or(Ok(()), Sink::open);
         let start = Start {
             schema: SCHEMA.to_owned(),
             command,
@@ -84,7 +88,7 @@ impl Run {
             evidence: None,
             trouble: None,
         }));
-        let prepared = run.stream().prepare(expect.as_deref(), evidence.as_deref());
+        let prepared = run.stream().prepare(expect.as_deref(), evidence.as_deref()).and(opened);
         if let Err(cause) = prepared
             .map_err(|error| error.to_string())
             .and_then(|()| instrument(&run).map_err(|error| error.to_string()))
@@ -108,6 +112,16 @@ impl Run {
     /// Reports something that is neither good nor bad.
     pub fn note(&self, label: &str, text: impl Display) {
         self.stream().emit(Event::Note { label: label.to_owned(), text: text.to_string() });
+    }
+
+    /// Shows a line on stderr and in the sink. No report keeps it.
+    pub fn status(&self, line: &str) {
+        terminal::print_status(line, true);
+    }
+
+    /// Has the sink take a line before this returns. stderr gets it too if `is_shown`.
+    pub fn announce(&self, line: &str, is_shown: bool) {
+        terminal::print_status(line, is_shown);
     }
 
     /// Adds to a number of the report. `name` ends in `_count`, `_bytes` or `_ns`.

@@ -5,9 +5,9 @@ use std::path::Path;
 
 use serde::Deserialize;
 
+use crate::Error;
 use crate::feature::Feature;
 use crate::session::Features;
-use crate::{Error, input};
 
 const VERSION: u32 = 1;
 
@@ -29,7 +29,8 @@ struct Stored {
 }
 
 pub(crate) fn load(path: &Path) -> Result<Features, Error> {
-    parse(&input::text(path)?).map_err(|cause| Error::Capabilities { path: path.to_owned(), cause })
+    parse(&brownout_core::read_text(path)?)
+        .map_err(|cause| Error::Capabilities { path: path.to_owned(), cause })
 }
 
 fn feature(given: &str) -> Result<Feature, String> {

@@ -33,7 +33,7 @@ pub enum Error {
     NoNamespace(String),
     #[error("{0}")]
     Mount(crate::mount::MountError),
-    #[error("cannot read {path:?}: {cause}. Check the path, and that it is a text file in UTF-8")]
+    #[error("cannot read {path:?}: {cause}. Check the path and its permissions")]
     Read { path: PathBuf, cause: io::Error },
     #[error(
         "cannot write {path:?}: {cause}. Choose a place that you can write to and that has room"

@@ -14,7 +14,6 @@ mod error;
 mod execute;
 mod feature;
 mod identity;
-mod input;
 mod model;
 mod mount;
 mod options;

@@ -17,7 +17,7 @@ use self::manifest::Manifests;
 use self::summary::Summary;
 use crate::selection::Omission;
 use crate::site::Site;
-use crate::{Error, PjdfstestOptions, Place, Profile, Subject, input};
+use crate::{Error, PjdfstestOptions, Place, Profile, Subject};
 
 const MOST_LOG_MIB: u64 = 256;
 
@@ -90,8 +90,9 @@ fn read_log(
     summary: &mut Summary<'_>,
     run: &Run,
 ) -> Result<(), Error> {
-    let log = prove::read(&String::from_utf8_lossy(&input::bytes(path, MOST_LOG_MIB)?))
-        .map_err(|cause| Error::ProveLog { path: path.to_owned(), cause })?;
+    let log =
+        prove::read(&String::from_utf8_lossy(&brownout_core::read_bytes(path, MOST_LOG_MIB)?))
+            .map_err(|cause| Error::ProveLog { path: path.to_owned(), cause })?;
     summary.head("prove log", path.display());
     summary.is_whole_suite = false;
     // They have run already, so the profile has nothing to spare.

@@ -246,7 +246,9 @@ pub(crate) fn expression(call: &Call, me: &Credentials) -> String {
         Call::GetXattr { target, name, room } => {
             on(target, "getxattr", &format!("{}, buffer, {room}", string(name)))
         }
-        Call::ListXattr { target, room } => on(target, "listxattr", &format!("(char *)buffer, {room}")),
+        Call::ListXattr { target, room } => {
+            on(target, "listxattr", &format!("(char *)buffer, {room}"))
+        }
         Call::RemoveXattr { target, name } => on(target, "removexattr", &string(name)),
         Call::Lock { fd: file, by, hold, at, len } => lock(*file, *by, *hold, *at, *len),
         Call::TestLock { fd: file, at, len } => {

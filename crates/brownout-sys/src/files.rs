@@ -10,7 +10,7 @@ const FS_IOC_FIEMAP: u32 = 0xc020_660b;
 const MOST_EXTENTS: usize = 256;
 const MOST_HANDLE_BYTES: usize = 128;
 
-fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
+pub(crate) fn checked(result: libc::c_int) -> io::Result<libc::c_int> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 

@@ -44,3 +44,8 @@ pub fn requested() -> bool {
 pub fn descriptor() -> Option<BorrowedFd<'static>> {
     WATCH.get().map(|(_, readable)| readable.as_fd())
 }
+
+/// Whether the user has asked to stop more than once. Each signal leaves a byte that is never read.
+pub fn is_repeated() -> bool {
+    descriptor().is_some_and(|fd| rustix::io::ioctl_fionread(fd).is_ok_and(|bytes| bytes > 1))
+}

@@ -7,6 +7,7 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("brownout runs on x86-64 Linux only");
 
+pub mod block;
 mod ending;
 mod files;
 mod helper;
@@ -18,6 +19,7 @@ mod mapping;
 mod namespace;
 mod output;
 pub mod ptrace;
+mod ring;
 mod scratch;
 mod terminal;
 
@@ -32,5 +34,6 @@ pub use mapped::{Spool, map_file};
 pub use mapping::Mapping;
 pub use namespace::{Bind, Isolation, Namespaces, free_port};
 pub use output::Output;
+pub use ring::{Reaped, Ring, RingOp};
 pub use scratch::{Scratch, open_own_dir, remove_tree, remove_tree_while};
 pub use terminal::raw_terminal;

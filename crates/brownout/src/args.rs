@@ -3,6 +3,7 @@
 mod common;
 mod crash;
 mod posix;
+mod soak;
 
 use std::path::PathBuf;
 
@@ -13,6 +14,7 @@ use clap::{Parser, Subcommand};
 use self::common::{Effort, Reports};
 use self::crash::{CrashArgs, ReplayArgs, RunArgs};
 use self::posix::{PjdfstestArgs, PosixArgs};
+use self::soak::SoakArgs;
 
 pub(crate) const DEMO_ROLE: &str = "__demo";
 
@@ -38,6 +40,8 @@ pub(crate) enum Command {
     Posix(Box<PosixArgs>),
     /// Run pjdfstest on a filesystem, and sort its failures by manifests
     Pjdfstest(Box<PjdfstestArgs>),
+    /// Prove a block device, an NBD server or an iSCSI target right under load. It destroys data
+    Soak(Box<SoakArgs>),
     /// Write a file for --expect from an earlier run, with the reasons left to fill in
     Expectations {
         /// The run's JSON report or evidence directory
@@ -93,6 +97,8 @@ pub(crate) enum Command {
     },
     #[command(name = brownout_posix::WORKER, hide = true)]
     PosixWorker,
+    #[command(name = brownout_soak::ENGINE, hide = true)]
+    SoakEngine,
     #[command(name = DEMO_ROLE, hide = true)]
     DemoRole {
         #[arg(value_parser = one_of(&DemoRole::ALL, DemoRole::name))]

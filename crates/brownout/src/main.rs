@@ -26,6 +26,7 @@ fn main() -> ExitCode {
     match &command {
         Command::DemoRole { role } => return finish(brownout_crash::play_demo_role(*role)),
         Command::PosixWorker => return finish(brownout_posix::serve()),
+        Command::SoakEngine => return finish(brownout_soak::serve()),
         Command::Posix(args) => {
             match args.listed().map(|selection| brownout_posix::list_cases(&selection)) {
                 // A reader that has seen enough closes the pipe.
@@ -62,6 +63,10 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             let (run, options) = args.into_options();
             Run::execute(run, |run| brownout_posix::pjdfstest(&options, run))
         }
+        Command::Soak(args) => {
+            let (run, options) = args.into_options()?;
+            Run::execute(run, |run| brownout_soak::soak(&options, run))
+        }
         Command::Expectations { from, to, reports } => {
             Run::execute(reports.into_options("expectations"), |run| {
                 brownout_core::write_expectations(&from, &to, run)
@@ -97,7 +102,9 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                 brownout_core::RunOptions { seed: Some(seed), ..reports.into_options("demo") };
             Run::execute(options, |run| brownout_crash::demo(DEMO_ROLE, seed, jobs, run))
         }
-        Command::DemoRole { .. } | Command::PosixWorker => Verdict::CouldNotRun,
+        Command::DemoRole { .. } | Command::PosixWorker | Command::SoakEngine => {
+            Verdict::CouldNotRun
+        }
     })
 }
 

@@ -6,6 +6,7 @@ use std::path::Path;
 use anstyle::{AnsiColor, Style};
 use brownout_model::{indented, layout};
 
+use super::sink;
 use crate::event::{Check, Event};
 use crate::{Status, Verdict};
 
@@ -36,7 +37,19 @@ pub(crate) fn print(event: &Event, evidence: Option<&Path>) {
         Event::Count { .. } => return,
         Event::Finished { verdict } => result_line(*verdict),
     };
-    write(&text);
+    if sink::copy(&text) || matches!(event, Event::Finished { .. }) {
+        write(&text);
+    }
+}
+
+/// Prints a line that is no part of the report. The sink has it for good when this returns.
+pub(crate) fn print_status(line: &str, is_for_console: bool) {
+    let text = indented(line, 2) + "\n";
+    if sink::copy(&text) && is_for_console {
+        // Progress that nobody can read is no reason to stop.
+        let _ = std::io::stderr().write_all(text.as_bytes());
+    }
+    sink::settle();
 }
 
 /// Ends a run that never began because its command line was wrong.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use brownout_core::{Check, Run, Status};
 use brownout_sys::find_program;
 
-use crate::{Error, input};
+use crate::Error;
 
 /// A file that names one of these may fill or wreck the filesystem, or mount another.
 const RISKS: [&str; 6] = ["ENAMETOOLONG", "ENOSPC", "EFBIG", "EMLINK", "EROFS", "mount "];
@@ -96,7 +96,7 @@ fn gather(dir: &Path, prefix: &str, files: &mut Vec<TestFile>) -> Result<(), Err
         if path.is_dir() {
             gather(&path, &format!("{id}/"), files)?;
         } else if id.ends_with(".t") {
-            let text = String::from_utf8_lossy(&input::bytes(&path, 16)?).into_owned();
+            let text = String::from_utf8_lossy(&brownout_core::read_bytes(&path, 16)?).into_owned();
             let interpreter = text
                 .lines()
                 .next()

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use globset::GlobMatcher;
 
+use crate::Error;
 use crate::selection::glob;
-use crate::{Error, input};
 
 /// What each manifest is called in the summary, in the order in which they claim a file.
 pub(super) const BUCKETS: [&str; 3] = [
@@ -31,7 +31,7 @@ impl Manifests {
         for (bucket, path) in
             paths.iter().enumerate().filter_map(|(bucket, path)| Some((bucket, path.as_ref()?)))
         {
-            let parsed = parse(&input::text(path)?, bucket, &path.to_string_lossy());
+            let parsed = parse(&brownout_core::read_text(path)?, bucket, &path.to_string_lossy());
             entries.extend(parsed.map_err(|(line, cause)| Error::Manifest {
                 path: path.clone(),
                 line,

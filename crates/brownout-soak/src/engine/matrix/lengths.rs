@@ -1,0 +1,134 @@
+//! Lengths and offsets that are large, zero, or no multiple of a sector.
+
+use super::Outcome;
+use super::probe::Probe;
+use crate::Sectors;
+use crate::engine::Step;
+use crate::engine::lane::Order;
+use crate::engine::table::Content;
+use crate::target::{Answer, MOST_TRANSFER_BYTES, Op, Request};
+
+/// Writes `count` sectors at once and reads them in pieces, then reads them at once.
+fn transfer(probe: &mut Probe<'_, '_>, count: u64) -> Step {
+    let sectors = probe.hold(Sectors::new(probe.world.range.first, count));
+    let dialect = probe.lane.dialect(probe.pass + count.ilog2() as u64, sectors);
+    probe.lane.perform(Order::new(Op::Write, sectors, dialect))?;
+    probe.lane.cover(Op::Read, sectors)?;
+    probe.lane.perform(Order::new(Op::Read, sectors, dialect)).map(drop)
+}
+
+/// Each power of two from the traffic's largest up to the target's: all in the first pass, and then one a pass.
+pub(super) fn ladder(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
+    let (shape, range) = (&probe.world.shape, probe.world.range);
+    let (least, most) = (shape.usual.min(range.count), shape.largest.min(range.count));
+    let rungs: Vec<u64> = (0..32)
+        .map(|power| 1 << power)
+        .filter(|count| (least..most).contains(count))
+        .chain([most])
+        .collect();
+    let due =
+        if probe.pass == 0 { &rungs[..] } else { &rungs[probe.pass as usize % rungs.len()..][..1] };
+    let climbed = due.iter().try_for_each(|&count| transfer(probe, count));
+    probe.lane.shed_buffers();
+    climbed.map(|()| Outcome::Held)
+}
+
+/// A target may refuse more than its limit, or do it right.
+pub(super) fn over_the_limit(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
+    let (world, count) = (probe.world, probe.world.shape.largest + 1);
+    if !world.shape.is_limit_stated || world.offset(count) > MOST_TRANSFER_BYTES.into() {
+        return Ok(Outcome::Skipped(
+            "needs a limit below 32 MiB, from the target or -M, and no quirk on it",
+        ));
+    }
+    if count > world.range.count {
+        return Ok(Outcome::Skipped("the range is too small"));
+    }
+    let sectors = probe.fresh(count)?;
+    for (op, name) in [(Op::Read, "maxxfer-over"), (Op::Write, "maxxfer-over-write")] {
+        match probe.attempt(Order::new(op, sectors, probe.lane.dialect(0, sectors)))? {
+            Answer::Done(bytes) => {
+                world.desk.pin(name, if bytes < world.offset(count) { "clamped" } else { "served" })
+            }
+            answer => probe.pin(name, answer),
+        }
+        probe.lane.cover(Op::Read, sectors)?;
+    }
+    probe.lane.shed_buffers();
+    probe.lane.cover(Op::Write, sectors).map(|()| Outcome::Held)
+}
+
+/// Either answer will do, if nothing is moved. The guard bytes catch a read that does.
+pub(super) fn zero_length(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
+    let window = probe.fresh(2)?;
+    for (op, name) in [(Op::Read, "zero-length"), (Op::Write, "zero-length-write")] {
+        for (dialect, suffix) in probe.dialects(window) {
+            let request = probe.world.request(op, Sectors::new(window.first, 0), dialect);
+            match probe.send(request)?.1 {
+                Answer::Done(bytes @ 1..) => {
+                    return Ok(Outcome::Failed(format!("the {request} claims {bytes} bytes")));
+                }
+                answer => probe.pin(&format!("{name}{suffix}"), answer),
+            }
+        }
+    }
+    probe.lane.cover(Op::Read, window).map(|()| Outcome::Held)
+}
+
+/// A request for `len` bytes at `at` of three sectors may be refused. If it is not, it moves exactly those bytes.
+fn unaligned(probe: &mut Probe<'_, '_>, name: &str, at: usize, len: usize) -> Step<Outcome> {
+    let world = probe.world;
+    if !world.facts.counts_bytes {
+        return Ok(Outcome::Skipped("SCSI counts whole sectors"));
+    }
+    if world.range.count < 3 || world.shape.largest < 2 {
+        return Ok(Outcome::Skipped("the range is too small"));
+    }
+    // Half of a sector would be neither what a ledger was promised nor anything later.
+    let ops: &[Op] =
+        if world.desk.plan.keeps_ledger { &[Op::Read] } else { &[Op::Read, Op::Write] };
+    for (dialect, suffix) in probe.dialects(world.range) {
+        for &op in ops {
+            let window = probe.fresh(3)?;
+            probe.lane.cover(Op::Read, window)?;
+            let Some(mut due) = probe.contents(window)? else { continue };
+            let request =
+                Request::new(op, world.offset(window.first) + at as u64, len as u32, dialect);
+            let inverse: Vec<u8> = due[at..at + len].iter().map(|byte| !byte).collect();
+            let (buffer, answer) =
+                probe.send_with(request, |bytes| bytes.copy_from_slice(&inverse))?;
+            probe.pin(
+                &format!("{name}{}{suffix}", if op == Op::Write { "-write" } else { "" }),
+                answer,
+            );
+            let moved =
+                if let Answer::Done(bytes) = answer { (bytes as usize).min(len) } else { 0 };
+            let is_right = if op == Op::Read {
+                buffer.bytes()[..moved] == due[at..at + moved]
+            } else {
+                due[at..at + moved].copy_from_slice(&inverse[..moved]);
+                world.table.mark(window, Content::Unknown);
+                let after = probe.contents(window)?;
+                probe.lane.cover(Op::Write, window)?;
+                answer == Answer::Broken || after.is_none_or(|after| after == due)
+            };
+            if !is_right {
+                let what = if op == Op::Read {
+                    "returned other bytes than those"
+                } else {
+                    "did not change exactly the bytes that it claims"
+                };
+                return Ok(Outcome::Failed(format!("the {request} gave {answer}, and {what}")));
+            }
+        }
+    }
+    Ok(Outcome::Held)
+}
+
+pub(super) fn unaligned_length(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
+    unaligned(probe, "unaligned-length", 0, probe.world.sector_bytes() + 101)
+}
+
+pub(super) fn unaligned_offset(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
+    unaligned(probe, "unaligned-offset", 101, probe.world.sector_bytes())
+}
