@@ -29,7 +29,7 @@ fn search(lane: &mut Lane<'_>, sectors: Sectors) -> Step {
                     );
                     if !matches!(answer, Answer::Refused(refusal) if world.desk.effects().expects(Op::Read, refusal).is_some())
                     {
-                        lane.report(Check::new("request/error", Status::Fail, message), part);
+                        lane.report(Check::new("request/read-error", Status::Fail, message), part);
                     }
                     break buffer;
                 }

@@ -80,7 +80,16 @@ impl Desk {
 
     /// Reports a finding about the bytes at `place`, unless its id has been. Says whether it is a
     /// failure, which it is not if a quirk or an expectation excuses it.
-    pub(super) fn find(&self, mut check: Check, place: Option<Range<u64>>) -> bool {
+    pub(super) fn find(&self, check: Check, place: Option<Range<u64>>) -> bool {
+        self.find_with(check, || listing(&self.journals.last(), place))
+    }
+
+    /// The same, with the `operations` that led to it.
+    pub(super) fn find_with(
+        &self,
+        mut check: Check,
+        operations: impl FnOnce() -> Vec<String>,
+    ) -> bool {
         self.errors.fetch_add(1, Ordering::Relaxed);
         let mut findings = locked(&self.findings);
         if let Some(&is_failure) = findings.get(&check.id) {
@@ -93,8 +102,7 @@ impl Desk {
         if let Some(quirk) = names.find_map(|name| self.effects().warns(name)) {
             check = Check { status: Status::Warn, ..check }.note("quirk", quirk);
         }
-        let operations = listing(&self.journals.last(), place);
-        let is_failure = self.outlet.ask(Question::Finding(check, operations));
+        let is_failure = self.outlet.ask(Question::Finding(check, operations()));
         self.has_failed.fetch_or(is_failure, Ordering::Relaxed);
         findings.insert(id.clone(), is_failure);
         is_failure

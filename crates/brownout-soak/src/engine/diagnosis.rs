@@ -4,6 +4,7 @@ use brownout_core::{Check, Status};
 
 use super::Step;
 use super::classify::{Case, Diagnosis};
+use super::journal::listing;
 use super::lane::{Lane, Order};
 use super::port::PREFILLS;
 use super::table::{Content, Expected};
@@ -159,6 +160,8 @@ pub(super) fn investigate(lane: &mut Lane<'_>, suspect: &Suspect) -> Step {
             "guard bytes",
             if suspect.bytes.trespass().is_some() { "changed" } else { "untouched" },
         );
-    lane.report(check, alone);
+    // The list ends where the looking began.
+    let check = check.note("seen in", lane.activity);
+    lane.failures += u32::from(world.desk.find_with(check, || listing(&records, Some(place))));
     Ok(())
 }

@@ -247,7 +247,10 @@ impl<'w> Lane<'w> {
             Answer::Refused(refusal) => {
                 match self.world.desk.effects().expects(order.op, refusal) {
                     Some(_) => return Ok(()),
-                    None => ("request/error", format!("the {request} failed with {refusal}")),
+                    None => (
+                        format!("request/{}-error", order.op.name()),
+                        format!("the {request} failed with {refusal}"),
+                    ),
                 }
             }
             // A full filesystem cuts a write short before it refuses one.
@@ -259,7 +262,7 @@ impl<'w> Lane<'w> {
                 return Err(Error::Full.into());
             }
             Answer::Done(bytes) => {
-                ("request/short-transfer", format!("the {request} moved {bytes} bytes"))
+                ("request/short-transfer".to_owned(), format!("the {request} moved {bytes} bytes"))
             }
         };
         self.report(Check::new(id, Status::Fail, message), order.sectors);

@@ -18,4 +18,5 @@ mod recorder;
 mod reports;
 mod safety;
 mod servers;
+mod soak;
 mod support;

@@ -1,0 +1,153 @@
+//! Files and loop devices, and the guards around them.
+
+use std::fs::{self, File};
+use std::process::Stdio;
+
+use super::{EVERYTHING, arguments};
+use crate::support::{BROWNOUT, Lab, eventually, has, is_root};
+
+/// A loop device over `disk.img`.
+struct Loop(String);
+
+impl Loop {
+    fn new(lab: &Lab, options: &str) -> Option<Self> {
+        (is_root() && has("losetup")).then(|| Self(lab.sh(&format!("losetup --find --show {options} disk.img"))))
+    }
+}
+
+impl Drop for Loop {
+    fn drop(&mut self) {
+        let _ = std::process::Command::new("losetup").args(["-d", &self.0]).status();
+    }
+}
+
+#[test]
+fn a_file_passes_with_every_option_on_and_only_the_range_changes() {
+    for cache in ["", " --cache buffered"] {
+        let lab = Lab::new();
+        lab.disk();
+        let ran = lab.soak("disk.img", &format!("{EVERYTHING}{cache} -m 0x8000")).is("PASS");
+        assert_eq!(ran.count("skipped_count") + 1, ran.ids("skipped").len() as u64);
+        assert!(ran.count("periodic_audits_count") > 0);
+        lab.changed_only_the_range();
+    }
+}
+
+#[test]
+fn a_file_never_grows_though_the_range_is_all_of_it() {
+    let lab = Lab::new();
+    lab.sh("truncate -s 1000000 disk.img");
+    lab.soak("disk.img", "-r 0,1953 -Z --cache buffered").is("PASS");
+    assert_eq!(fs::read(lab.path("disk.img")).unwrap()[1953 * 512..], [0; 64]);
+}
+
+#[test]
+fn a_loop_device_passes_and_its_medium_can_be_changed() {
+    let lab = Lab::new();
+    lab.disk();
+    let Some(device) = Loop::new(&lab, "") else { return };
+    lab.script("change", &format!("if [ $1 = eject ]; then cp disk.img out.img; : >disk.img; else cat out.img >disk.img; fi; losetup -c {}", device.0));
+    let ran = lab.run(&[arguments(&device.0, EVERYTHING), vec!["-H", "./change $1"]].concat());
+    assert!(ran.ids("fail").is_empty() && ran.ids("pass").contains(&"audit/final"), "{}", ran.text);
+    lab.changed_only_the_range();
+    lab.soak(&device.0, "-r 1001,8 --cache buffered").is("COULD-NOT-RUN").says("Align it to 4096 bytes");
+    lab.soak(&device.0, "-r 0,8K -Z --cache buffered").is("PASS").says("past-end-write");
+    lab.soak("disk.img", "-r 0,8").is("COULD-NOT-RUN").says("backs the loop device");
+}
+
+#[test]
+fn a_mounted_device_is_refused_and_a_request_that_cannot_be_killed_does_not_hold_up_the_verdict() {
+    let lab = Lab::new();
+    lab.sh("truncate -s 32M disk.img");
+    let Some(device) = Loop::new(&lab, "--sector-size 4096").filter(|_| has("mkfs.ext4") && has("fsfreeze")) else { return };
+    lab.sh(&format!("mkfs.ext4 -q {}; mkdir mnt", device.0));
+    let mounted = |script: &str| {
+        let script = format!("mount {} mnt; {script}", device.0);
+        lab.finish(lab.command("unshare").args(["-m", "sh", "-c", &script, BROWNOUT]))
+    };
+    mounted(&format!("$0 soak {} -d -y -r 0,8", device.0)).is("COULD-NOT-RUN").says("it is mounted");
+    let frozen = "truncate -s 1M mnt/f; fsfreeze -f mnt; trap 'fsfreeze -u mnt' EXIT
+        said=$($0 soak mnt/f -d -y -r 0,8 -W 1); status=$?; echo \"$said\"; exit $status";
+    mounted(frozen).is("FAIL").says("hang: the write of").says("cannot end until");
+}
+
+#[test]
+fn nothing_is_written_without_consent_and_the_question_says_what_is_there() {
+    let lab = Lab::new();
+    lab.disk();
+    lab.sh("printf XFSB | dd of=disk.img conv=notrunc; cp disk.img before");
+    let answered = |answer: &str, options: &str| {
+        lab.finish(lab.command("sh").args(["-c", &format!("printf '{answer}' | $0 soak disk.img --operations 99 -W 60 {options}"), BROWNOUT]))
+    };
+    answered("yes", "-r 0,8").is("COULD-NOT-RUN").says("--destructive");
+    answered("yes", "-d").is("COULD-NOT-RUN").says("--range");
+    answered("", "-d -r 0,8").is("COULD-NOT-RUN").says("add -y");
+    answered("no\\n", "-d -r 0,8").is("COULD-NOT-RUN").says("starts with XFS").says("may misplace a write").says("8192 sectors of 512");
+    for (options, words) in [
+        ("-r 8K,1", "-r counts sectors"),
+        ("-r 0,0", "holds no sector"),
+        ("-r 0,8 --dialect simple", "none of the target's dialects"),
+        ("-r 0,8 --include nothing", "matches none of"),
+        ("-r 0,8 -P disk.img", "is the target"),
+        ("-r 0,8 -o ser", "--sink"),
+        ("-r 0,8 -w 64 -q 256", "the limit is 4096"),
+    ] {
+        answered("yes", &format!("-d {options}")).is("COULD-NOT-RUN").says(words);
+    }
+    let holder = File::open(lab.path("disk.img")).unwrap();
+    holder.lock().unwrap();
+    answered("yes", "-d -r 0,8").is("COULD-NOT-RUN").says("locked it");
+    assert!(fs::read(lab.path("disk.img")).unwrap() == fs::read(lab.path("before")).unwrap());
+    answered("YES\\r\\n", "-d -r 0,8 --allow-busy").is("PASS");
+    for target in ["absent", "tmp", "nbd+unix:///?socket=absent"] {
+        lab.soak(target, "-r 0,8").is("COULD-NOT-RUN").says("cannot open");
+    }
+}
+
+#[test]
+fn a_file_that_is_cut_short_fails_and_a_full_filesystem_is_not_the_targets_fault() {
+    let lab = Lab::new();
+    lab.disk();
+    let soak = lab.soak_for_ever("disk.img", "-r 0,4K");
+    lab.sh("truncate -s 3M disk.img");
+    lab.judge(soak.wait_with_output().unwrap()).is("FAIL").says("size was 4194304 bytes, and is 3145728");
+    if is_root() {
+        let script = "mkdir small; mount -t tmpfs -o size=1M none small; truncate -s 4M small/f; exec $0 soak small/f -d -y -r 0,8K -W 60";
+        lab.finish(lab.command("unshare").args(["-m", "sh", "-ec", script, BROWNOUT])).is("COULD-NOT-RUN").says("is full");
+    }
+}
+
+#[test]
+fn when_brownout_is_killed_the_writing_stops_and_the_crumbs_name_the_last_risk() {
+    let lab = Lab::new();
+    lab.disk();
+    let mut soak = lab.soak_for_ever("disk.img", "-r 0,4K");
+    soak.kill().unwrap();
+    soak.wait().unwrap();
+    eventually("the engine's end", || File::open(lab.path("disk.img")).unwrap().try_lock().is_ok());
+    let ran = lab.run(&["soak", "disk.img", "-P", "begun", "--resume"]).is("WARN").says("status  suspected");
+    let entry: Vec<&str> = ran.text.lines().skip_while(|line| !line.contains("quirk ")).take(5).collect();
+    fs::write(lab.path("pasted"), entry.join("\n")).unwrap();
+    lab.soak("disk.img", "-r 0,64 -Q pasted -k crash-in-past-end -P begun").is("PASS").says("past-end: quirk crash-in-past-end");
+    lab.run(&["soak", "disk.img", "-P", "begun", "--resume"]).is("PASS").says("no suspect");
+}
+
+#[test]
+fn a_serial_port_gets_each_risk_and_the_report_with_carriage_returns() {
+    use std::io::Read;
+    let lab = Lab::new();
+    lab.disk();
+    let (mut master, slave) = brownout_sys::raw_terminal().unwrap();
+    let mut command = lab.command(BROWNOUT);
+    command.args(arguments("disk.img", "-r 0,64 -o ser --sink /proc/self/fd/0")).stdin(Stdio::from(slave));
+    let reader = std::thread::spawn(move || {
+        let mut bytes = Vec::new();
+        // A terminal ends in an error when its other side has been closed.
+        let _ = master.read_to_end(&mut bytes);
+        String::from_utf8(bytes).unwrap()
+    });
+    assert_eq!(lab.finish(&mut command).text, "brownout: RESULT PASS\n");
+    drop(command);
+    let heard = reader.join().unwrap();
+    assert!(heard.contains("tier 2, past-end: about to send the read") && heard.ends_with("\r\nbrownout: RESULT PASS\r\n"), "{heard}");
+}
