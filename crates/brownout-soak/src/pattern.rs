@@ -146,6 +146,20 @@ impl Pattern {
         word(bytes, bytes.len() / 8 - 1) ^ self.run
     }
 
+    /// The generation of each 512 bytes of a sector, if each is whole but for a header and a last word.
+    pub(crate) fn generations(&self, bytes: &[u8], sector: u64) -> Option<Vec<u64>> {
+        let (mut ideal, sectors) = (vec![0; bytes.len()], Sectors::new(sector, 1));
+        let pieces = (0..bytes.len()).step_by(512).map(|start| {
+            let (from, to) = (start.max(HEADER_BYTES), (start + 512).min(bytes.len() - 8));
+            let noise = self.noise[(from - HEADER_BYTES) / 16];
+            let key = [0, 1].map(|half| word(bytes, from / 8 + half).wrapping_sub(noise[half]));
+            let generation = key[1] ^ mix(key[0]) ^ mix(sector ^ self.seed);
+            self.write(&mut ideal, sector, generation, Origin { serial: 0, lane: 0, sectors });
+            (ideal[from..to] == bytes[from..to]).then_some(generation)
+        });
+        pieces.collect()
+    }
+
     /// The header of `bytes`, if they are a whole sector that this run wrote for that place.
     #[inline]
     pub(crate) fn intact(&self, bytes: &[u8], sector: u64) -> Option<Header> {
@@ -216,6 +230,9 @@ mod tests {
     #[test]
     fn the_format_stays_the_same() {
         let bytes = written(&Pattern::new(5, 6, 512), 7, 8);
-        assert_eq!(checksum(&(0..64).map(|index| word(&bytes, index)).collect::<Vec<u64>>()), 0);
+        assert_eq!(
+            checksum(&(0..64).map(|index| word(&bytes, index)).collect::<Vec<u64>>()),
+            178_576_036_367_101_885
+        );
     }
 }

@@ -30,6 +30,9 @@ use crate::options::Plan;
 /// The most that one request moves. NBD lets a server hang up on more.
 pub(crate) const MOST_TRANSFER_BYTES: u32 = 32 << 20;
 
+/// The answer of a target that has what [`Target::open_absent`] asks for.
+pub(crate) const SERVED: &str = "served";
+
 /// A request and its memory, which are the link's until it hands them back.
 #[derive(Debug)]
 pub(crate) struct Job {
@@ -86,6 +89,11 @@ pub(crate) trait Target: Send + Sync {
     /// Asks for an export or unit that does not exist, and says in a word what the answer was.
     fn open_absent(&self) -> Result<Option<String>, OpenError> {
         Ok(None)
+    }
+
+    /// Has later links agree on none of `dialects`, and says whether that changes anything.
+    fn avoid(&self, _dialects: &[Dialect]) -> bool {
+        false
     }
 
     /// Lets go of the device until the next `open`, so that its medium can be changed.

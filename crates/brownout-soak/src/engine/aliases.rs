@@ -6,10 +6,9 @@ use super::Step;
 use super::classify::{Class, misplacement};
 use super::diagnosis::claim;
 use super::lane::Lane;
-use super::port::PREFILLS;
+use super::world::World;
 use crate::Sectors;
 use crate::pattern::Header;
-use crate::target::{Answer, Op};
 
 /// Where offsets in bytes, and numbers of 512-byte sectors, outgrow 32 bits.
 pub(super) const BOUNDARIES: [u64; 2] = [4 << 30, 2 << 40];
@@ -18,24 +17,8 @@ pub(super) const BOUNDARIES: [u64; 2] = [4 << 30, 2 << 40];
 fn search(lane: &mut Lane<'_>, sectors: Sectors) -> Step {
     let world = lane.world;
     for part in sectors.chunks(world.shape.usual) {
-        let request = world.request(Op::Read, part, lane.dialect(0, part));
-        let buffer = loop {
-            match lane.port.call_with(request, |bytes| bytes.fill(PREFILLS[0]))? {
-                (_, Answer::Broken) => lane.reconnect(Some(request))?,
-                (buffer, Answer::Done(_)) => break buffer,
-                (buffer, answer) => {
-                    let message = format!(
-                        "the {request}, which looks for misplaced data outside the range, failed with {answer}"
-                    );
-                    if !matches!(answer, Answer::Refused(refusal) if world.desk.effects().expects(Op::Read, refusal).is_some())
-                    {
-                        lane.report(Check::new("request/read-error", Status::Fail, message), part);
-                    }
-                    break buffer;
-                }
-            }
-        };
-        for (bytes, sector) in buffer.bytes().chunks(world.sector_bytes()).zip(part.numbers()) {
+        let bytes = lane.contents(part)?.unwrap_or_default();
+        for (bytes, sector) in bytes.chunks(world.sector_bytes()).zip(part.numbers()) {
             if let Some(header) = Header::read(bytes)
                 .filter(|header| header.run == world.pattern.run && header.sector != sector)
             {
@@ -59,7 +42,6 @@ fn search(lane: &mut Lane<'_>, sectors: Sectors) -> Step {
                 return lane.drain();
             }
         }
-        lane.drain()?;
     }
     Ok(())
 }
@@ -88,15 +70,19 @@ fn below(range: Sectors, boundary: u64) -> impl Iterator<Item = Sectors> {
     parts.into_iter().map(move |part| part.within(0..range.first)).filter(|part| part.count > 0)
 }
 
-/// Reads all aliases below the boundaries, and returns how many sectors they are.
-pub(super) fn sweep(lane: &mut Lane<'_>) -> Step<u64> {
-    let world = lane.world;
+/// The sectors before the range that `sectors` would be if the target wrapped at a boundary.
+pub(super) fn of(world: &World<'_>, sectors: Sectors) -> Vec<Sectors> {
     // Sectors of another size outgrow 32 bits elsewhere.
     let mut boundaries: Vec<u64> =
         BOUNDARIES.iter().map(|bytes| bytes / world.offset(1)).chain([1 << 32]).collect();
     boundaries.dedup();
-    let parts: Vec<Sectors> =
-        boundaries.into_iter().flat_map(|boundary| below(world.range, boundary)).collect();
+    let parts = boundaries.into_iter().flat_map(|boundary| below(sectors, boundary));
+    parts.map(|part| part.within(0..world.range.first)).filter(|part| part.count > 0).collect()
+}
+
+/// Reads all aliases below the boundaries, and returns how many sectors they are.
+pub(super) fn sweep(lane: &mut Lane<'_>) -> Step<u64> {
+    let parts = of(lane.world, lane.world.range);
     parts.iter().try_for_each(|&part| search(lane, part))?;
     Ok(parts.iter().map(|part| part.count).sum())
 }

@@ -21,6 +21,8 @@ pub(super) struct Record {
     pub(super) request: Request,
     /// Since the run's start.
     pub(super) began: Duration,
+    /// Whether the target was asked to give it up.
+    pub(super) is_aborted: bool,
     /// With how long it took.
     pub(super) answer: Option<(Answer, Duration)>,
 }
@@ -99,6 +101,11 @@ pub(super) struct Journal {
 impl Journal {
     pub(super) fn begin(&mut self, tag: usize, record: Record) {
         self.in_flight[tag] = Some(record);
+    }
+
+    pub(super) fn abort(&mut self, tag: usize) {
+        self.in_flight[tag].iter_mut().for_each(|record| record.is_aborted = true);
+        self.tally.aborts_asked += 1;
     }
 
     pub(super) fn end(&mut self, tag: usize, answer: Answer, now: Duration) {
@@ -214,8 +221,9 @@ pub(super) fn listing(records: &[Record], place: Option<Range<u64>>) -> Vec<Stri
             .answer
             .map_or("in flight".to_owned(), |(answer, took)| format!("{answer} in {took:.1?}"));
         let (mark, at) = (if touches(record) { '*' } else { ' ' }, record.began.as_secs_f64());
+        let abort = if record.is_aborted { ", and its abort" } else { "" };
         format!(
-            "{mark} {:>9} {at:>12.6} {:>4}  {}: {end}",
+            "{mark} {:>9} {at:>12.6} {:>4}  {}{abort}: {end}",
             record.serial, record.lane, record.request
         )
     };

@@ -20,6 +20,11 @@ use crate::{Error, Sectors};
 /// How long a server gets to finish the writes of a lost connection, before their sectors are written again.
 const LINGER: Duration = Duration::from_secs(1);
 
+/// How many connections in a row one request may be lost with. A target that always dies of it would hold the run for ever.
+const MOST_LOSSES: u32 = 4;
+/// A SCSI target pings a session that has been idle, and drops it if nobody answers.
+const IDLE: Duration = Duration::from_secs(2);
+
 /// A valid request, for sectors of the range.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Order {
@@ -311,6 +316,7 @@ impl<'w> Lane<'w> {
     }
 
     fn settle_all(&mut self) -> Step {
+        let mut losses = 0;
         loop {
             while self.step()? {}
             while !self.suspects.is_empty() {
@@ -326,7 +332,8 @@ impl<'w> Lane<'w> {
                 .dropped
                 .first()
                 .map(|order| self.world.request(order.op, order.sectors, order.dialect));
-            self.reconnect(during)?;
+            losses += u32::from(during.is_some());
+            self.reconnect(during, losses)?;
             std::mem::take(&mut self.dropped)
                 .into_iter()
                 .try_for_each(|order| self.launch(order))?;
@@ -334,13 +341,12 @@ impl<'w> Lane<'w> {
     }
 
     /// Replaces a link that is lost, or older than the loss of another, if the user allows that.
-    pub(super) fn reconnect(&mut self, during: Option<Request>) -> Step {
+    /// `during` has been lost `losses` times.
+    pub(super) fn reconnect(&mut self, during: Option<Request>, losses: u32) -> Step {
         let (world, desk) = (self.world, self.world.desk);
-        let patience = desk
-            .plan
-            .reach
-            .reconnect
-            .filter(|_| !matches!(self.port.breach(), Some(Breach::Violation(_))));
+        let patience = desk.plan.reach.reconnect.filter(|_| {
+            losses < MOST_LOSSES && !matches!(self.port.breach(), Some(Breach::Violation(_)))
+        });
         let Some(patience) = patience else { return Err(self.port.report_breach(during)) };
         if world.unflushed.disconnected(self.epoch) {
             desk.note(
@@ -352,6 +358,16 @@ impl<'w> Lane<'w> {
         std::thread::sleep(LINGER);
         self.epoch = world.unflushed.epoch();
         self.reopen(patience, during)
+    }
+
+    /// Replaces a SCSI link that has been idle, since nobody was there to answer for it.
+    pub(super) fn wake(&mut self) -> Step {
+        let is_idle = self.world.desk.journals.now() - self.port.last_used > IDLE;
+        if is_idle && self.world.facts.is_scsi() {
+            self.reopen(Duration::ZERO, None)
+        } else {
+            Ok(())
+        }
     }
 
     /// Makes a new link to what must be the same target.
@@ -391,6 +407,41 @@ impl<'w> Lane<'w> {
         self.step()?;
         self.dropped.clear();
         Ok(self.last_answer)
+    }
+
+    /// Sends a valid request of which the table knows nothing, and again if the link is lost and may be replaced.
+    pub(super) fn insist(
+        &mut self,
+        request: Request,
+        prepare: impl Fn(&mut [u8]),
+    ) -> Step<(Buffer, Answer)> {
+        let mut losses = 0;
+        loop {
+            let ended = self.port.call_with(request, &prepare)?;
+            if self.port.breach().is_none() {
+                return Ok(ended);
+            }
+            losses += 1;
+            self.reconnect(Some(request), losses)?;
+        }
+    }
+
+    /// The bytes of `sectors`, in the range or not, whatever they are. A read that fails is reported.
+    pub(super) fn contents(&mut self, sectors: Sectors) -> Step<Option<Vec<u8>>> {
+        let mut bytes = Vec::new();
+        for part in sectors.chunks(self.world.shape.usual) {
+            let order = Order::new(Op::Read, part, self.dialect(0, part));
+            let request = self.world.request(Op::Read, part, order.dialect);
+            let (buffer, answer) = self.insist(request, |bytes| bytes.fill(PREFILLS[0]))?;
+            if answer != Answer::Done(request.len.into()) {
+                return self
+                    .failed(order, request, answer)
+                    .and_then(|()| self.drain())
+                    .map(|()| None);
+            }
+            bytes.extend_from_slice(buffer.bytes());
+        }
+        self.drain().map(|()| Some(bytes))
     }
 
     /// Writes or verifies `sectors`, which the caller holds, a request at a time.

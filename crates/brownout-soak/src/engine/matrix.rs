@@ -158,12 +158,8 @@ impl Matrix {
     /// Tries each test once. The lane is idle, and has issued `issued` random requests. Other lanes go on.
     pub(super) fn pass(&mut self, lane: &mut Lane<'_>, issued: u64) -> Step {
         let (desk, activity) = (lane.world.desk, lane.activity);
-        let (began, mut is_flushed) = (desk.journals.now(), false);
+        let began = desk.journals.now();
         for entry in self.entries.iter_mut().filter(|entry| !entry.is_over) {
-            // A target may hang up on an invalid request, and then drop what it has not flushed.
-            if entry.tier > 1 && !std::mem::replace(&mut is_flushed, true) {
-                lane.flush()?;
-            }
             lane.activity = entry.name;
             let mut probe = Probe::new(lane, entry.name, entry.tier, self.passes);
             let (outcome, has_hung_up) = ((entry.body)(&mut probe), probe.finish());

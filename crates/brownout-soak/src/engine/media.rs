@@ -11,7 +11,7 @@ use super::{Halt, Step, opening, phases};
 use crate::message::{Change, Question};
 use crate::pattern::Header;
 use crate::target::scsi::Cdb;
-use crate::target::{Answer, Feature, Op, Purpose, Refusal, Request, Support};
+use crate::target::{Answer, Op, Purpose, Refusal, Request};
 use crate::{Error, Sectors};
 
 const ID: &str = "media/change";
@@ -92,8 +92,7 @@ pub(super) fn change<'w>(world: &'w World<'w>, mut lanes: Vec<Lane<'w>>) -> Step
     }
     lanes[0].cover(Op::Write, ends[0])?;
     lanes[0].flush()?;
-    let kept =
-        if world.facts.support(Feature::Scsi) == Support::Advertised { LISTENERS } else { 0 };
+    let kept = if world.facts.is_scsi() { LISTENERS } else { 0 };
     let mut listeners: Vec<Listener> = lanes
         .into_iter()
         .take(kept)

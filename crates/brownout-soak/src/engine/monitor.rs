@@ -66,17 +66,19 @@ fn hang(desk: &Desk, forgiven: Duration) -> Option<(Check, Option<std::ops::Rang
     let waiting: Vec<String> =
         in_flight.iter().skip(1).take(8).map(|record| record.request.to_string()).collect();
     let bytes: u64 = in_flight.iter().map(|record| record.request.buffer_len() as u64).sum();
-    let check = check(format!("hang: the {} has had no answer for {limit:?}", oldest.request))
-        .note("request", format!("number {}, on lane {}", oldest.serial, oldest.lane))
-        .note(
-            "in flight",
-            format!("{}, with {}", counted(in_flight.len() as u64, "request"), size(bytes)),
-        )
-        .note("behind it", waiting.join("\n"))
-        .note(
-            "likely cause",
-            "a lost completion or a deadlock. If the device is only slow, raise -W",
-        );
+    let abort = if oldest.is_aborted { ", or the request to abort it," } else { "" };
+    let check =
+        check(format!("hang: the {}{abort} has had no answer for {limit:?}", oldest.request))
+            .note("request", format!("number {}, on lane {}", oldest.serial, oldest.lane))
+            .note(
+                "in flight",
+                format!("{}, with {}", counted(in_flight.len() as u64, "request"), size(bytes)),
+            )
+            .note("behind it", waiting.join("\n"))
+            .note(
+                "likely cause",
+                "a lost completion or a deadlock. If the device is only slow, raise -W",
+            );
     Some((
         check,
         Some(

@@ -147,15 +147,12 @@ pub(super) fn first_port(desk: &'static Desk, target: &dyn Target) -> Result<Por
     if depth > MOST_IN_FLIGHT {
         return Err(Error::TooDeep(depth));
     }
-    let link =
-        open(desk, target, Purpose::Lane(0), depth, plan.reach.reconnect.unwrap_or_default());
-    let port = Port::new(
-        desk,
-        0,
-        link.map_err(|cause| Error::Open { name: plan.reach.name.clone(), cause })?,
-        depth,
-    );
-    let (facts, identity) = (port.facts(), &port.facts().identity);
+    let connect = || {
+        open(desk, target, Purpose::Lane(0), depth, plan.reach.reconnect.unwrap_or_default())
+            .map_err(|cause| Error::Open { name: plan.reach.name.clone(), cause })
+    };
+    let mut link = connect()?;
+    let (facts, identity) = (link.facts(), &link.facts().identity);
     let geometry = format!(
         "{} sectors of {} bytes ({})",
         facts.sectors(),
@@ -174,7 +171,13 @@ pub(super) fn first_port(desk: &'static Desk, target: &dyn Target) -> Result<Por
     desk.effects.get_or_init(|| {
         Effects::of(&plan.quirks, &plan.forced, identity, &known, |line| desk.note("quirk", line))
     });
-    Ok(port)
+    let skipped =
+        Dialect::ALL.into_iter().filter(|dialect| desk.effects().skips(dialect.name()).is_some());
+    if target.avoid(&skipped.collect::<Vec<Dialect>>()) && dialects(desk, facts).is_empty() {
+        drop(link);
+        link = connect()?;
+    }
+    Ok(Port::new(desk, 0, link, depth))
 }
 
 /// What is found where a volume would begin if it began at `first`.

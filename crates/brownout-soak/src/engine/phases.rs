@@ -1,7 +1,7 @@
 //! The run from start to end: fill, audit, soak, final audit.
 
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use brownout_core::{Check, Status};
 use brownout_model::counted;
@@ -18,15 +18,13 @@ use crate::fingerprint::{Fingerprint, SECTOR_PIN};
 use crate::ledger::Heading;
 use crate::message::{Message, Question};
 use crate::sectors::size;
-use crate::target::{Feature, Hint, Op, Purpose, Sharing, Support, Target};
-use crate::{Error, Sectors, locked};
+use crate::target::{Breach, Feature, Hint, Op, OpenError, Purpose, Sharing, Support, Target};
+use crate::{Dialect, Error, Sectors, locked};
 
 /// The fill flushes this often, so that no one flush has enough to do to look like a hang.
 const FLUSH_EVERY_BYTES: u64 = 32 << 20;
 /// How many failures an audit goes on after, in each lane. Later ones may be of another class.
 const AUDIT_PATIENCE: u32 = 16;
-/// After a wait this long for the user, a target may have dropped an idle link.
-const IDLE: Duration = Duration::from_secs(2);
 
 /// Has each lane do `work` on a thread of its own. An error outranks a failure, which has been reported.
 fn together<'w>(
@@ -38,14 +36,16 @@ fn together<'w>(
     let ends = std::thread::scope(|scope| {
         let threads = lanes.iter_mut().filter(|lane| lane.port.breach().is_none()).map(|lane| {
             (lane.activity, lane.patience, lane.failures) = (activity, patience, 0);
-            std::thread::Builder::new().spawn_scoped(scope, || match work(lane) {
-                Ok(()) if lane.failures > 0 => Err(Halt::Failed),
-                // The other lanes might wait for ever for the stripes that this one holds.
-                Err(Halt::Error(error)) => {
-                    lane.world.desk.outlet.tell(&Message::Finished(Err(error.to_string())));
-                    Err(Halt::Failed)
+            std::thread::Builder::new().spawn_scoped(scope, || {
+                match lane.wake().and_then(|()| work(lane)) {
+                    Ok(()) if lane.failures > 0 => Err(Halt::Failed),
+                    // The other lanes might wait for ever for the stripes that this one holds.
+                    Err(Halt::Error(error)) => {
+                        lane.world.desk.outlet.tell(&Message::Finished(Err(error.to_string())));
+                        Err(Halt::Failed)
+                    }
+                    end => end,
                 }
-                end => end,
             })
         });
         let threads: Vec<_> = threads.collect();
@@ -92,7 +92,7 @@ fn first_sound<'l, 'w>(
 ) -> Step<&'l mut Lane<'w>> {
     let lane = lanes.iter_mut().find(|lane| lane.port.breach().is_none()).ok_or(Halt::Failed)?;
     lane.activity = activity;
-    Ok(lane)
+    lane.wake().map(|()| lane)
 }
 
 pub(super) fn fill(lanes: &mut [Lane<'_>]) -> Step {
@@ -142,6 +142,12 @@ pub(super) fn open_lanes<'w>(world: &'w World<'w>, first: Port) -> Vec<Lane<'w>>
             Ok(link) if link.facts().has_geometry_of(&world.facts) => {
                 lanes.push(Lane::new(world, Port::new(desk, number, link, depth), depth))
             }
+            Err(OpenError::Breach(Breach::Violation(what))) => {
+                let message =
+                    format!("the target broke its protocol on connection {}: {what}", number + 1);
+                desk.find(Check::new("target/protocol", Status::Fail, message), None);
+                break;
+            }
             refused => {
                 let why = refused
                     .err()
@@ -168,7 +174,7 @@ fn soak(lanes: &mut [Lane<'_>], duties: &mut Duties) -> Step {
     let end = together(lanes, "the soak", 0, |lane| {
         let quota = load
             .operations
-            .map_or(u64::MAX, |all| (all + count - 1 - u64::from(lane.port.lane)) / count);
+            .map_or(u64::MAX, |all| all.saturating_sub(lane.port.lane.into()).div_ceil(count));
         let mut duties = (lane.port.lane == 0).then(|| locked(&duties));
         let is_over = |issued: u64| issued >= quota || desk.journals.now() - began >= load.time;
         Traffic::new(lane).run(lane, duties.as_deref_mut().map(|duties| &mut **duties), is_over)
@@ -226,10 +232,9 @@ fn last_writes(lane: &mut Lane<'_>) -> Step {
 
 fn fingerprint(lanes: &[Lane<'_>]) -> Fingerprint {
     let world = lanes[0].world;
-    let is_used =
-        |dialect: &crate::Dialect| lanes.iter().any(|lane| lane.dialects.contains(dialect));
+    let is_used = |dialect: &Dialect| lanes.iter().any(|lane| lane.dialects.contains(dialect));
     let dialects =
-        crate::Dialect::ALL.into_iter().filter(is_used).map(|dialect| dialect.name().to_owned());
+        Dialect::ALL.into_iter().filter(is_used).map(|dialect| dialect.name().to_owned());
     Fingerprint {
         identity: world.facts.identity.clone(),
         dialects: dialects.collect(),
@@ -244,7 +249,7 @@ fn exercise<'w>(
     duties: &mut Duties,
 ) -> Step<Vec<Lane<'w>>> {
     let desk = world.desk;
-    matrix::try_flush(&mut lanes[0])?;
+    matrix::try_flush(first_sound(&mut lanes, "the first flush")?)?;
     if desk.plan.keeps_ledger {
         if !world.works(Feature::Flush) && world.facts.support(Feature::Fua) != Support::Advertised
         {
@@ -284,14 +289,7 @@ pub(super) fn run(desk: &'static Desk, target: &dyn Target) -> Step {
     let facts = port.facts().clone();
     let shape = Shape::new(desk, &facts)?;
     shape.require_memory(desk, &facts)?;
-    let asked = Instant::now();
     opening::confirm(desk, &mut port, &shape)?;
-    if asked.elapsed() > IDLE && facts.support(Feature::Scsi) == Support::Advertised {
-        let link = opening::open(desk, target, Purpose::Lane(0), shape.lanes[0], Duration::ZERO);
-        port.relink(
-            link.map_err(|cause| Error::Open { name: desk.plan.reach.name.clone(), cause })?,
-        );
-    }
     let id =
         getrandom::u64().map_err(|error| Error::from(std::io::Error::other(error.to_string())))?;
     let world = World::new(desk, target, facts, shape, id);
@@ -313,6 +311,13 @@ pub(super) fn run(desk: &'static Desk, target: &dyn Target) -> Step {
         ),
     );
     desk.pin(SECTOR_PIN, world.facts.sector_bytes);
+    let uses = |dialect: Dialect| lanes.iter().any(|lane| lane.dialects.contains(&dialect));
+    if uses(Dialect::Structured) && !uses(Dialect::Simple) && desk.plan.allows(Dialect::Simple) {
+        let quirk =
+            desk.effects().skips(Dialect::Simple.name()).map(|quirk| format!("quirk {quirk}"));
+        let reason = quirk.unwrap_or("needs a second connection, or --dialect simple".to_owned());
+        desk.skip("command/simple".to_owned(), reason);
+    }
     let mut duties = Duties::new(Matrix::new(&lanes[0])?, desk.journals.now());
     let end = exercise(&world, lanes, &mut duties);
     duties.matrix.report(desk);

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use brownout_core::{Check, Status};
 
@@ -21,16 +22,19 @@ pub(super) struct Port {
     journal: Arc<Mutex<Journal>>,
     /// The bytes that may be changed. At first there are none.
     pub(super) writable: Range<u64>,
+    /// When the link last answered.
+    pub(super) last_used: Duration,
 }
 
 impl Port {
     pub(super) fn new(desk: &'static Desk, lane: usize, link: Box<dyn Link>, depth: usize) -> Self {
-        Self { desk, lane: lane as u16, link, journal: desk.journals.add(depth), writable: 0..0 }
+        let (journal, last_used) = (desk.journals.add(depth), desk.journals.now());
+        Self { desk, lane: lane as u16, link, journal, writable: 0..0, last_used }
     }
 
     /// Swaps the link, which has nothing in flight.
     pub(super) fn relink(&mut self, link: Box<dyn Link>) {
-        self.link = link;
+        (self.link, self.last_used) = (link, self.desk.journals.now());
     }
 
     pub(super) fn facts(&self) -> &Facts {
@@ -55,6 +59,7 @@ impl Port {
             lane: self.lane,
             request,
             began: self.desk.journals.now(),
+            is_aborted: false,
             answer: None,
         };
         locked(&self.journal).begin(job.tag, record);
@@ -64,13 +69,14 @@ impl Port {
 
     pub(super) fn abort(&mut self, tag: usize) {
         if self.link.abort(tag) {
-            locked(&self.journal).tally.aborts_asked += 1;
+            locked(&self.journal).abort(tag);
         }
     }
 
     pub(super) fn reap(&mut self) -> Option<(Job, Answer)> {
         let (job, answer) = self.link.reap()?;
-        locked(&self.journal).end(job.tag, answer, self.desk.journals.now());
+        self.last_used = self.desk.journals.now();
+        locked(&self.journal).end(job.tag, answer, self.last_used);
         if let Some([before, after]) = job.buffer.trespass() {
             let message = format!(
                 "the {} changed {before} bytes before its buffer and {after} after it",
@@ -130,7 +136,9 @@ impl Port {
                         "if you cut its power, restore it and run with --verify-only and the same --ledger"
                     }
                     (false, None) => "if it is meant to restart during a run, add --reconnect",
-                    (false, Some(_)) => "",
+                    (false, Some(_)) => {
+                        "look into the request below: each connection that it is sent on is lost"
+                    }
                 };
                 Check::new("target/lost", Status::Fail, format!("the target has gone: {cause}"))
                     .note("next", remedy)

@@ -26,7 +26,7 @@ enum Loss {
     Misplaced,
     Damaged,
     Unreadable,
-    /// A later write was under way. No protocol here says that one sector is written whole.
+    /// A later write was under way. No protocol here says that more than 512 bytes are written whole.
     Torn,
 }
 
@@ -36,12 +36,17 @@ fn judge(pattern: &Pattern, bytes: &[u8], sector: u64, promised: u64) -> Option<
     }
     let (header, at_end) = (Header::read(bytes), pattern.serial_at_end(bytes));
     let is_due = |serial: u64| (promised..promised.saturating_add(MOST_LATER)).contains(&serial);
+    // No piece may be older than both ends, whose serials say that they are new enough.
+    let is_torn = || {
+        pattern.generations(bytes, sector).is_some_and(|all| {
+            let oldest = all[0].min(all[all.len() - 1]);
+            all.iter().all(|&one| one >= oldest) && all.iter().any(|&one| one != oldest)
+        })
+    };
     Some(match header {
         Some(header) if header.sector != sector => Loss::Misplaced,
         Some(header) if header.run != pattern.run => Loss::Older,
-        Some(Header { origin, .. })
-            if origin.serial != at_end && is_due(origin.serial) && is_due(at_end) =>
-        {
+        Some(Header { origin, .. }) if is_due(origin.serial) && is_due(at_end) && is_torn() => {
             Loss::Torn
         }
         None if crate::pattern::is_all(bytes, 0) => Loss::Older,
@@ -244,5 +249,7 @@ mod tests {
                 loss
             );
         }
+        let inside = [&made(5)[..300], &made(6)[300..]].concat();
+        assert_eq!(judge(&pattern, &inside, 4, 5), Some(Loss::Damaged));
     }
 }

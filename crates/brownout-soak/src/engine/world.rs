@@ -10,7 +10,7 @@ use super::table::{Content, Expected, Table};
 use crate::Sectors;
 use crate::ledger::Promise;
 use crate::message::{Message, Question};
-use crate::pattern::{Pattern, is_all};
+use crate::pattern::{Header, Pattern, is_all};
 use crate::target::{Dialect, Facts, Feature, Hint, Op, Request, Target};
 
 pub(super) struct World<'t> {
@@ -104,7 +104,10 @@ impl<'t> World<'t> {
             let expected = self.table.expected(sector);
             if self.is_right(bytes, sector, expected) {
                 known += u64::from(expected.content != Content::Unknown);
-            } else if self.unflushed.doubted(sector).is_none() {
+            } else if self.unflushed.doubted(sector).is_none()
+                // A lost connection may undo a write, and never moves one.
+                || Header::read(bytes).is_some_and(|header| header.run == self.pattern.run && header.sector != sector)
+            {
                 return Err((sector, expected));
             }
         }

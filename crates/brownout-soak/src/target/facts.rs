@@ -129,8 +129,6 @@ pub(crate) struct Facts {
     pub(crate) support: [Support; Feature::ALL.len()],
     pub(crate) sharing: Sharing,
     pub(crate) is_read_only: bool,
-    /// Whether a request can name part of a sector.
-    pub(crate) counts_bytes: bool,
     /// Whether it is a regular file: writing past its end makes it grow, and what is discarded reads as zeros.
     pub(crate) is_file: bool,
     /// Whether this machine's page cache is in the way.
@@ -144,6 +142,16 @@ pub(crate) struct Facts {
 impl Facts {
     pub(crate) fn support(&self, feature: Feature) -> Support {
         self.support[feature as usize]
+    }
+
+    /// Whether all its requests are SCSI commands, to which SCSI's rules apply.
+    pub(crate) fn is_scsi(&self) -> bool {
+        self.support(Feature::Scsi) == Support::Advertised
+    }
+
+    /// Whether it is at the other end of a connection.
+    pub(crate) fn is_remote(&self) -> bool {
+        self.alignment.is_none()
     }
 
     pub(crate) fn has_geometry_of(&self, other: &Self) -> bool {

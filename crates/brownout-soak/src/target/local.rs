@@ -8,7 +8,9 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
-use rustix::fs::{FlockOperation, Mode, OFlags, fcntl_lock, flock};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -63,6 +65,16 @@ fn looped(ours: (u64, u64)) -> Option<String> {
         let theirs = identity(&Path::new(backing.trim_end_matches('\n')).metadata().ok()?);
         (theirs == ours).then(|| entry.file_name().to_string_lossy().into_owned())
     })
+}
+
+/// Takes the kind of lock that QEMU and databases take. It is the descriptor's, so closing another leaves it.
+fn lock_records(file: &File, is_shared: bool) -> Result<(), Errno> {
+    let l_type = if is_shared { libc::F_RDLCK } else { libc::F_WRLCK } as i16;
+    let whole =
+        libc::flock { l_type, l_whence: libc::SEEK_SET as i16, l_start: 0, l_len: 0, l_pid: 0 };
+    fcntl(file, FcntlArg::F_OFD_SETLK(&whole))
+        .map(drop)
+        .map_err(|errno| Errno::from_raw_os_error(errno as i32))
 }
 
 impl Local {
@@ -127,7 +139,7 @@ impl Local {
             let is_locked =
                 |taken: Result<(), Errno>| matches!(taken, Err(Errno::AGAIN | Errno::ACCESS));
             if (kind.is_file() && is_locked(flock(&file, lock)))
-                || is_locked(fcntl_lock(&file, lock))
+                || is_locked(lock_records(&file, self.is_read_only))
             {
                 return Err(OpenError::Busy("another program has locked it".into()));
             }

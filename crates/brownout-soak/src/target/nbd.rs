@@ -3,6 +3,7 @@
 mod handshake;
 mod transmission;
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
@@ -15,6 +16,7 @@ use super::wire::Wire;
 use super::{
     Dialect, Facts, Feature, Identity, Link, OpenError, Purpose, Sharing, Support, Target, tls,
 };
+use crate::locked;
 use crate::options::Plan;
 
 const PATIENCE: Duration = Duration::from_secs(20);
@@ -35,7 +37,7 @@ const SEND_FAST_ZERO: u16 = 1 << 11;
 pub(super) struct Nbd {
     address: NbdAddress,
     /// Lanes take these in turn.
-    dialects: Vec<Dialect>,
+    dialects: Mutex<Vec<Dialect>>,
     /// Whether it has taken a connection beside those of the lanes.
     takes_more: AtomicBool,
 }
@@ -44,7 +46,7 @@ impl Nbd {
     pub(super) fn new(address: NbdAddress, plan: &Plan) -> Self {
         let dialects = [Dialect::Structured, Dialect::Simple].into_iter();
         let dialects = dialects.filter(|&dialect| plan.allows(dialect)).collect();
-        Self { address, dialects, takes_more: AtomicBool::new(false) }
+        Self { address, dialects: Mutex::new(dialects), takes_more: AtomicBool::new(false) }
     }
 
     fn greet(&self, purpose: Purpose) -> Result<Haggle<Channel>, OpenError> {
@@ -101,7 +103,6 @@ impl Nbd {
             support,
             sharing: if has(CAN_MULTI_CONN) { Sharing::Links } else { Sharing::OneLink },
             is_read_only: has(READ_ONLY),
-            counts_bytes: true,
             is_file: false,
             is_cached: false,
             may_be_removable: false,
@@ -113,12 +114,17 @@ impl Nbd {
 impl Target for Nbd {
     fn open(&self, purpose: Purpose, depth: usize) -> Result<Box<dyn Link>, OpenError> {
         let lane = if let Purpose::Lane(lane) = purpose { lane } else { 0 };
-        let is_structured = self.dialects.iter().cycle().nth(lane) == Some(&Dialect::Structured);
+        let is_structured =
+            locked(&self.dialects).iter().cycle().nth(lane) == Some(&Dialect::Structured);
         let mut haggle = self.greet(purpose)?;
         let export = haggle.choose(&self.address.export, is_structured)?;
         let facts = self.facts(&export)?;
         let protocol = Transmission::new(depth, export.is_structured, export.allocation);
         Ok(Wire::new(haggle.talk, protocol, facts).without_deadline())
+    }
+
+    fn avoid(&self, dialects: &[Dialect]) -> bool {
+        locked(&self.dialects).extract_if(.., |dialect| dialects.contains(dialect)).count() > 0
     }
 
     fn open_absent(&self) -> Result<Option<String>, OpenError> {

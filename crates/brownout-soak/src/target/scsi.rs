@@ -68,6 +68,14 @@ impl Sense {
         self.key == 6
     }
 
+    pub(crate) fn is_reset(self) -> bool {
+        self.is_attention() && self.code == 0x29
+    }
+
+    pub(crate) fn is_aborted(self) -> bool {
+        self.key == 11
+    }
+
     pub(crate) fn is_medium_change(self) -> bool {
         self.is_attention() && self.code == 0x28
     }

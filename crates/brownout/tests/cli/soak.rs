@@ -34,7 +34,11 @@ impl Server {
 
     fn nbdkit(lab: &Lab, arguments: &str) -> Self {
         let _ = fs::remove_file(lab.path("nbd.sock"));
-        Self::start(lab, &format!("nbdkit --exit-with-parent -U nbd.sock -P nbd.pid {arguments}"), "nbd.pid")
+        Self::start(
+            lab,
+            &format!("nbdkit --exit-with-parent -U nbd.sock -P nbd.pid {arguments}"),
+            "nbd.pid",
+        )
     }
 }
 
@@ -48,8 +52,13 @@ impl Drop for Server {
 /// The arguments of a confirmed soak. A busy test machine must not look like a hang, or end the traffic early.
 fn arguments<'a>(target: &'a str, options: &'a str) -> Vec<&'a str> {
     let has = |option: &str| options.split(' ').any(|word| word == option);
-    let defaults = [["-W", "60"], ["--operations", "1500"]].into_iter().filter(|pair| !has(pair[0]));
-    ["soak", target, "-d", "-y"].into_iter().chain(defaults.flatten()).chain(options.split(' ')).collect()
+    let defaults =
+        [["-W", "60"], ["--operations", "1500"]].into_iter().filter(|pair| !has(pair[0]));
+    ["soak", target, "-d", "-y"]
+        .into_iter()
+        .chain(defaults.flatten())
+        .chain(options.split(' '))
+        .collect()
 }
 
 impl Lab {
@@ -60,11 +69,15 @@ impl Lab {
 
     /// Starts a soak that goes on until something ends it, and returns once its first matrix pass is over.
     fn soak_for_ever(&self, target: &str, options: &str) -> Child {
-        let options = format!("{options} --operations 1G -t 10m -P begun --include past-end --json report.json");
+        let options = format!(
+            "{options} --operations 1G -t 10m -P begun --include past-end --json report.json"
+        );
         let mut command = self.command(crate::support::BROWNOUT);
         command.args(arguments(target, &options)).stdout(Stdio::piped()).stderr(Stdio::piped());
         let child = command.spawn().unwrap();
-        eventually("the soak", || fs::read_to_string(self.path("begun")).is_ok_and(|text| text.contains("survived")));
+        eventually("the soak", || {
+            fs::read_to_string(self.path("begun")).is_ok_and(|text| text.contains("survived"))
+        });
         child
     }
 
@@ -91,4 +104,5 @@ impl Lab {
 }
 
 /// With every option that can be on at once, for the range that `changed_only_the_range` knows.
-const EVERYTHING: &str = "-r 1001,3001 -B -X -Z -R -e -v -A 1ms -S 7 -M 0x1FE00 -w 3 -q 5 -P crumbs --sink sink";
+const EVERYTHING: &str =
+    "-r 1001,3001 -B -X -Z -R -e -v -A 1ms -S 7 -M 0x1FE00 -w 3 -q 5 -P crumbs --sink sink";

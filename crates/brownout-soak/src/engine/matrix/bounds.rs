@@ -64,6 +64,20 @@ pub(super) fn aliases(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     aliases::sample(probe.lane, sector, false).map(|()| Outcome::Held)
 }
 
+/// SCSI leaves a unit no choice: a command for sectors that it lacks ends in CHECK CONDITION.
+fn unrefused(probe: &Probe<'_, '_>, request: Request, answer: Answer) -> Option<Outcome> {
+    let is_wrong = match answer {
+        Answer::Done(_) => true,
+        Answer::Broken => probe.world.desk.plan.reach.reconnect.is_none(),
+        _ => false,
+    };
+    (is_wrong && probe.world.facts.is_scsi()).then(|| {
+        Outcome::Failed(format!(
+            "the {request} reaches past the end and gave {answer}, where SCSI requires sense data"
+        ))
+    })
+}
+
 /// Sends `op` for sectors that the device does not all have. It may refuse, or do the part that it has and say so.
 fn overreach(probe: &mut Probe<'_, '_>, pin: &str, op: Op, sectors: Sectors) -> Step<Outcome> {
     let (world, ours) = (probe.world, probe.hold(sectors));
@@ -101,6 +115,9 @@ fn overreach(probe: &mut Probe<'_, '_>, pin: &str, op: Op, sectors: Sectors) -> 
             // How much there is before the end depends on the size, which a fingerprint must not.
             Answer::Done(1..) => world.desk.pin(&format!("{pin}{suffix}"), "clamped"),
             _ => probe.pin(&format!("{pin}{suffix}"), answer),
+        }
+        if let Some(failed) = unrefused(probe, request, answer) {
+            return Ok(failed);
         }
     }
     Ok(Outcome::Held)
@@ -168,7 +185,10 @@ fn read_beyond(probe: &mut Probe<'_, '_>, pin: &str, offset: u64, count: u64) ->
                     "the {request}, at {offset:#x}, is far past the end and gave {bytes} bytes: {why}"
                 )));
             }
-            answer => probe.pin(&format!("{pin}{suffix}"), answer),
+            answer => match unrefused(probe, request, answer) {
+                Some(failed) => return Ok(failed),
+                None => probe.pin(&format!("{pin}{suffix}"), answer),
+            },
         }
     }
     Ok(Outcome::Held)

@@ -1,13 +1,16 @@
 //! What a target advertises against what it does: flush, FUA, discard, zeroing and the rest.
 
+use std::collections::BTreeSet;
+
 use brownout_core::{Check, Status};
 
 use super::Outcome;
 use super::probe::Probe;
 use crate::Sectors;
-use crate::engine::Step;
 use crate::engine::lane::{Lane, Order};
 use crate::engine::world::World;
+use crate::engine::{Step, aliases};
+use crate::pattern::is_all;
 use crate::target::{Answer, Feature, Hint, Op, Refusal, Request, Support};
 
 /// Large enough to hold a whole cluster of most image formats, with parts of two more.
@@ -129,6 +132,17 @@ pub(super) fn advertised(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     Ok(if broken.is_empty() { Outcome::Held } else { Outcome::Failed(broken.join("\n")) })
 }
 
+/// Those of `parts` that are not zeros.
+fn filled(probe: &mut Probe<'_, '_>, parts: &[Sectors]) -> Step<BTreeSet<u64>> {
+    let mut found = BTreeSet::new();
+    for &part in parts {
+        let bytes = probe.lane.contents(part)?.unwrap_or_default();
+        let sectors = bytes.chunks(probe.world.sector_bytes()).zip(part.numbers());
+        found.extend(sectors.filter(|(bytes, _)| !is_all(bytes, 0)).map(|(_, sector)| sector));
+    }
+    Ok(found)
+}
+
 /// Blanks all but the ends of a window. The ends must stay, and the middle must be what the table then says.
 fn blank(probe: &mut Probe<'_, '_>, features: &[Feature]) -> Step<Outcome> {
     let world = probe.world;
@@ -139,12 +153,24 @@ fn blank(probe: &mut Probe<'_, '_>, features: &[Feature]) -> Step<Outcome> {
         return Ok(Outcome::Skipped("the command is absent, or left out"));
     }
     for &feature in features.iter().filter(|&&feature| world.works(feature)) {
-        let window = probe.fresh(BLANKED_BYTES / world.offset(1))?;
+        // At the range's end, which is above a boundary if any of it is.
+        let count = BLANKED_BYTES / world.offset(1);
+        let window = probe.renew(Sectors::new(world.range.end().saturating_sub(count), count))?;
+        let aliases = aliases::of(world, window);
+        let before = filled(probe, &aliases)?;
         let edge = (1 + probe.pass % 9).min((window.count - 1) / 2);
         let count = (window.count - 2 * edge)
             .min((u64::from(world.facts.most_blanked_bytes) / world.offset(1)).max(1));
         if let Some(order) = order(probe.lane, feature, Sectors::new(window.first + edge, count)) {
             probe.lane.perform(Order { may_fail: feature == Feature::ZeroFast, ..order })?;
+        }
+        let after = filled(probe, &aliases)?;
+        if let Some(sector) = before.difference(&after).next() {
+            probe.lane.cover(Op::Write, window)?;
+            return Ok(Outcome::Failed(format!(
+                "a {} within {window} emptied sector {sector}, outside the range: its offset wraps at 32 bits",
+                feature.name()
+            )));
         }
         probe.lane.cover(Op::Read, window)?;
         probe.lane.cover(Op::Write, window)?;

@@ -78,7 +78,7 @@ pub(super) fn zero_length(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
 /// A request for `len` bytes at `at` of three sectors may be refused. If it is not, it moves exactly those bytes.
 fn unaligned(probe: &mut Probe<'_, '_>, name: &str, at: usize, len: usize) -> Step<Outcome> {
     let world = probe.world;
-    if !world.facts.counts_bytes {
+    if world.facts.is_scsi() {
         return Ok(Outcome::Skipped("SCSI counts whole sectors"));
     }
     if world.range.count < 3 || world.shape.largest < 2 {
@@ -91,7 +91,7 @@ fn unaligned(probe: &mut Probe<'_, '_>, name: &str, at: usize, len: usize) -> St
         for &op in ops {
             let window = probe.fresh(3)?;
             probe.lane.cover(Op::Read, window)?;
-            let Some(mut due) = probe.contents(window)? else { continue };
+            let Some(mut due) = probe.lane.contents(window)? else { continue };
             let request =
                 Request::new(op, world.offset(window.first) + at as u64, len as u32, dialect);
             let inverse: Vec<u8> = due[at..at + len].iter().map(|byte| !byte).collect();
@@ -108,7 +108,7 @@ fn unaligned(probe: &mut Probe<'_, '_>, name: &str, at: usize, len: usize) -> St
             } else {
                 due[at..at + moved].copy_from_slice(&inverse[..moved]);
                 world.table.mark(window, Content::Unknown);
-                let after = probe.contents(window)?;
+                let after = probe.lane.contents(window)?;
                 probe.lane.cover(Op::Write, window)?;
                 answer == Answer::Broken || after.is_none_or(|after| after == due)
             };

@@ -7,7 +7,7 @@ use super::Outcome;
 use super::probe::Probe;
 use crate::engine::{Step, opening};
 use crate::target::{
-    Answer, Breach, Buffer, Feature, Job, Op, OpenError, Purpose, Request, Sharing,
+    Answer, Breach, Buffer, Feature, Job, Op, OpenError, Purpose, Request, SERVED, Sharing,
 };
 
 const ONE_CLIENT: &str = "the target takes no further connection";
@@ -86,16 +86,19 @@ pub(super) fn reopen(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     })
 }
 
-/// Many NBD servers answer to any name, so that is only pinned.
+/// Many NBD servers answer to any name, so for them that is only pinned.
 pub(super) fn bad_unit(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     let world = probe.world;
-    if world.facts.alignment.is_some() {
+    if !world.facts.is_remote() {
         return Ok(Outcome::Skipped("a path has no export or unit"));
     }
     probe.announce_other("request for an export or unit that does not exist");
     Ok(
         match world.desk.journals.errand("asking for an absent unit", || world.target.open_absent())
         {
+            Ok(Some(answer)) if answer == SERVED && world.facts.is_scsi() => Outcome::Failed(
+                "the last LUN that can be named says that it is ready. Unless there is such a unit, the LUN is ignored".to_owned(),
+            ),
             Ok(Some(answer)) => {
                 world.desk.pin("bad-unit", answer);
                 Outcome::Held

@@ -48,7 +48,12 @@ impl<'l, 'w> Probe<'l, 'w> {
 
     /// Holds up to `count` sectors at the start of the range, and writes them anew.
     pub(super) fn fresh(&mut self, count: u64) -> Step<Sectors> {
-        let window = self.hold(Sectors::new(self.world.range.first, count));
+        self.renew(Sectors::new(self.world.range.first, count))
+    }
+
+    /// The same for the part of `sectors` that is in the range.
+    pub(super) fn renew(&mut self, sectors: Sectors) -> Step<Sectors> {
+        let window = self.hold(sectors);
         self.lane.cover(Op::Write, window).map(|()| window)
     }
 
@@ -69,14 +74,35 @@ impl<'l, 'w> Probe<'l, 'w> {
         }
     }
 
-    fn announce(&self, request: Request) {
-        if self.pass == 0 && self.tier > 1 {
-            let (test, command) = (self.name.to_owned(), request.to_string());
-            self.world.desk.outlet.ask(Question::Risk { tier: self.tier, test, command });
+    /// Readies the target, and the user, for an invalid request that is sent for the first time.
+    fn announce(&mut self, request: Request) -> Step {
+        // A server may hang up on it, and then drop what it has not flushed.
+        if self.pass == 0 && self.world.facts.is_remote() {
+            self.lane.flush()?;
         }
+        self.announce_other(&request.to_string());
+        Ok(())
     }
 
-    /// Says that something other than a request is about to be tried.
+    /// Opens the target again if it has hung up on the invalid `request`, which it gave `answer`.
+    fn recover(&mut self, request: Request, answer: Answer) -> Step {
+        let world = self.world;
+        // One that answers first and hangs up then would seem to do so on the next valid request.
+        if matches!(answer, Answer::Refused(_)) && world.facts.is_remote() {
+            let first = Sectors::new(world.range.first, 1);
+            self.lane.port.call(world.request(Op::Read, first, self.lane.dialect(0, first)))?;
+        }
+        match (self.lane.port.breach(), world.desk.plan.reach.reconnect) {
+            (None, _) => return Ok(()),
+            (Some(Breach::Lost(_)), None) => self.lane.reopen(COMEBACK, Some(request))?,
+            _ => self.lane.reconnect(Some(request), 1)?,
+        }
+        world.table.mark(self.held, Content::Unknown);
+        self.is_last = true;
+        Ok(())
+    }
+
+    /// Says what is about to be tried, if that is for the first time.
     pub(super) fn announce_other(&self, command: &str) {
         if self.pass == 0 {
             let (test, command) = (self.name.to_owned(), command.to_owned());
@@ -90,24 +116,12 @@ impl<'l, 'w> Probe<'l, 'w> {
         request: Request,
         prepare: impl Fn(&mut [u8]),
     ) -> Step<(Buffer, Answer)> {
-        self.announce(request);
-        loop {
-            let (buffer, answer) = self.lane.port.call_with(request, &prepare)?;
-            match self.lane.port.breach() {
-                None => return Ok((buffer, answer)),
-                Some(Breach::Lost(_))
-                    if self.tier > 1 && self.world.desk.plan.reach.reconnect.is_none() =>
-                {
-                    self.lane.reopen(COMEBACK, Some(request))?;
-                }
-                Some(_) => self.lane.reconnect(Some(request))?,
-            }
-            if self.tier > 1 {
-                self.world.table.mark(self.held, Content::Unknown);
-                self.is_last = true;
-                return Ok((buffer, answer));
-            }
+        if self.tier == 1 {
+            return self.lane.insist(request, prepare);
         }
+        self.announce(request)?;
+        let (buffer, answer) = self.lane.port.call_with(request, prepare)?;
+        self.recover(request, answer).map(|()| (buffer, answer))
     }
 
     pub(super) fn send(&mut self, request: Request) -> Step<(Buffer, Answer)> {
@@ -122,32 +136,12 @@ impl<'l, 'w> Probe<'l, 'w> {
             hint: order.hint,
             ..self.world.request(order.op, order.sectors, order.dialect)
         };
-        self.announce(request);
         if self.tier == 1 {
             return self.lane.perform(Order { may_fail: true, ..order });
         }
+        self.announce(request)?;
         let answer = self.lane.try_once(Order { may_fail: true, ..order })?;
-        if answer == Answer::Broken {
-            match (self.lane.port.breach(), self.world.desk.plan.reach.reconnect) {
-                (Some(Breach::Lost(_)), None) => self.lane.reopen(COMEBACK, Some(request))?,
-                _ => self.lane.reconnect(Some(request))?,
-            }
-            self.world.table.mark(self.held, Content::Unknown);
-            self.is_last = true;
-        }
+        self.recover(request, answer)?;
         self.lane.drain().map(|()| answer)
-    }
-
-    /// The bytes of `sectors` as they are now, if they can be read.
-    pub(super) fn contents(&mut self, sectors: Sectors) -> Step<Option<Vec<u8>>> {
-        let mut bytes = Vec::new();
-        for part in sectors.chunks(self.world.shape.usual) {
-            let request = self.world.request(Op::Read, part, self.lane.dialect(0, part));
-            let read = self.lane.port.fetch(request, PREFILLS[0])?;
-            self.lane.drain()?;
-            let Some(buffer) = read else { return Ok(None) };
-            bytes.extend_from_slice(buffer.bytes());
-        }
-        Ok(Some(bytes))
     }
 }

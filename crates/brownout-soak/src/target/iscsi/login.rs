@@ -132,8 +132,22 @@ impl<T: Talk> Login<'_, T> {
                 .heard
                 .keys()
                 .filter(is_open)
-                .map(|key| format!("{key}=NotUnderstood"))
+                .map(|key| format!("{key}={}", self.answer(key)))
                 .collect();
+        }
+    }
+
+    /// The answer to a key that the target offers. One that an RFC defines may not be `NotUnderstood`.
+    fn answer(&self, key: &str) -> &'static str {
+        let offers = |value: &str| {
+            self.heard.get(key).is_some_and(|all| all.split(',').any(|one| one == value))
+        };
+        match key {
+            "IFMarker" | "OFMarker" => "No",
+            "TaskReporting" if offers("RFC3720") => "RFC3720",
+            "IFMarkInt" | "OFMarkInt" | "TaskReporting" => "Reject",
+            "iSCSIProtocolLevel" => "0",
+            _ => "NotUnderstood",
         }
     }
 

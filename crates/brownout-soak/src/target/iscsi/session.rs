@@ -44,7 +44,6 @@ struct Slot {
     parameters: Vec<u8>,
     arrived: Coverage,
     data_sn: u32,
-    is_aborting: bool,
 }
 
 impl Slot {
@@ -71,7 +70,11 @@ pub(super) struct Session {
     /// Slots that wait for the target's command window to open.
     waiting: VecDeque<usize>,
     tasks: u32,
-    aborts_in_flight: u32,
+    /// The last task that was to be aborted, and whether the target has yet to answer that.
+    aborted: Option<u32>,
+    is_aborting: bool,
+    /// Its job, if that ended first. It is kept, so that the watchdog sees an abort that is never answered.
+    held: Option<(Job, Answer)>,
 }
 
 impl Session {
@@ -86,7 +89,9 @@ impl Session {
             slots: (0..depth).map(|_| Slot::default()).collect(),
             waiting: VecDeque::new(),
             tasks: 0,
-            aborts_in_flight: 0,
+            aborted: None,
+            is_aborting: false,
+            held: None,
         }
     }
 
@@ -114,8 +119,9 @@ impl Session {
             header.0[32..].copy_from_slice(&slot.cdb.unwrap_or(Cdb::RESERVED).0);
             header.put(&data[..data.len().min(self.terms.immediate_bytes)], out);
             let slot = &mut self.slots[index];
-            (slot.sent, slot.data_sn, slot.is_aborting) =
-                (Some((task, self.terms.cmd_sn)), 0, false);
+            (slot.sent, slot.data_sn) = (Some((task, self.terms.cmd_sn)), 0);
+            // Tags come round again.
+            self.aborted.take_if(|aborted| *aborted == task && !self.is_aborting);
             slot.arrived.clear();
             self.terms.cmd_sn = self.terms.cmd_sn.wrapping_add(1);
         }
@@ -140,8 +146,13 @@ impl Session {
     }
 
     fn end(&mut self, index: usize, answer: Answer, ended: &mut Ended) {
-        self.slots[index].sent = None;
-        ended.extend(self.slots[index].job.take().map(|job| (job, answer)));
+        let task = self.slots[index].sent.take().map(|(task, _)| task);
+        let over = self.slots[index].job.take().map(|job| (job, answer));
+        if self.is_aborting && task == self.aborted && self.held.is_none() {
+            self.held = over;
+        } else {
+            ended.extend(over);
+        }
     }
 
     fn count_status(&mut self, header: &Header) {
@@ -200,11 +211,19 @@ impl Session {
         let sense = Sense::parse(data.get(2..).unwrap_or_default());
         let is_news =
             sense.is_attention() && !sense.is_medium_change() && !matches!(request.op, Op::Scsi(_));
+        let is_aborted = self.aborted == Some(header.word(at::TASK));
         let answer = match (header.0[2], header.0[3]) {
             (code @ 1.., _) => Answer::Refused(Refusal::Transport(code.into())),
             (_, scsi::GOOD) => self.success(header, slot)?,
             (_, scsi::CHECK_CONDITION) if sense.is_recovered() => self.success(header, slot)?,
-            (_, scsi::TASK_ABORTED) if slot.is_aborting => Answer::Aborted,
+            (_, scsi::TASK_ABORTED) if is_aborted => Answer::Aborted,
+            (_, scsi::CHECK_CONDITION) if is_aborted && sense.is_aborted() => Answer::Aborted,
+            (_, scsi::CHECK_CONDITION) if is_news && sense.is_reset() => {
+                return Err(io::Error::other(format!(
+                    "the unit says that it has been reset ({sense})"
+                ))
+                .into());
+            }
             (_, status) if is_news || status == scsi::BUSY || status == scsi::TASK_SET_FULL => {
                 // The command was not run. If it never is, the watchdog says so.
                 self.slots[index].sent = None;
@@ -246,13 +265,22 @@ impl Session {
         }
     }
 
+    /// Whether the message that starts `bytes` brought data for a task that the target had given up.
+    fn is_data_of_aborted(&self, bytes: &[u8]) -> bool {
+        let header = bytes.first_chunk().copied().map(Header);
+        header.is_some_and(|header| {
+            header.opcode() == DATA_OUT && self.aborted == Some(header.word(at::TASK))
+        })
+    }
+
     fn abort_answered(&mut self, header: &Header, ended: &mut Ended) -> Result<(), Breach> {
         self.count_status(header);
         let task = header.word(at::TASK);
-        if task & ABORT_BIT == 0 || self.aborts_in_flight == 0 {
+        if !self.is_aborting || self.aborted != Some(task ^ ABORT_BIT) {
             return violation("a task management response answers no request");
         }
-        self.aborts_in_flight -= 1;
+        self.is_aborting = false;
+        ended.extend(self.held.take());
         // After any answer but "function complete", the task ends in its own way.
         if let Some(index) = self.find(task & !ABORT_BIT).filter(|_| header.0[2] == 0) {
             self.end(index, Answer::Aborted, ended);
@@ -332,6 +360,7 @@ impl Protocol for Session {
                 return Err(io::Error::other("the target ends the session").into());
             }
             ASYNC => self.count_status(&header),
+            REJECT if self.is_data_of_aborted(data) => self.count_status(&header),
             REJECT => {
                 return violation(format!(
                     "the target rejects a message, for reason {:#04x}",
@@ -346,8 +375,7 @@ impl Protocol for Session {
 
     fn abort(&mut self, tag: usize, out: &mut Vec<u8>) -> bool {
         // A target need take only one task management request at a time.
-        let Some((task, cmd_sn)) = self.slots[tag].sent.filter(|_| self.aborts_in_flight == 0)
-        else {
+        let Some((task, cmd_sn)) = self.slots[tag].sent.filter(|_| !self.is_aborting) else {
             return false;
         };
         let mut header = self.header(
@@ -359,12 +387,13 @@ impl Protocol for Session {
         );
         header.0[at::REF_CMD_SN..][..4].copy_from_slice(&cmd_sn.to_be_bytes());
         header.put(&[], out);
-        (self.slots[tag].is_aborting, self.aborts_in_flight) = (true, 1);
+        (self.aborted, self.is_aborting) = (Some(task), true);
         true
     }
 
     fn surrender(&mut self) -> Vec<Job> {
-        self.slots.iter_mut().filter_map(|slot| slot.job.take()).collect()
+        let held = self.held.take().map(|(job, _)| job);
+        self.slots.iter_mut().filter_map(|slot| slot.job.take()).chain(held).collect()
     }
 
     fn leave(&mut self, out: &mut Vec<u8>) {

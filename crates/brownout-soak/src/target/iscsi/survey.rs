@@ -30,7 +30,6 @@ pub(super) fn unknown() -> Facts {
         support: [Support::Inexpressible; Feature::ALL.len()],
         sharing: Sharing::Links,
         is_read_only: false,
-        counts_bytes: false,
         is_file: false,
         is_cached: false,
         may_be_removable: false,

@@ -87,6 +87,7 @@ pub(super) fn survey(file: &File) -> Result<Facts, OpenError> {
         format!("/sys/dev/block/{}:{}", major(metadata.rdev()), minor(metadata.rdev())).into(),
     );
     let is_partition = sysfs.0.join("partition").exists();
+    let is_mapped = sysfs.text("dm/uuid").is_some_and(|uuid| !uuid.starts_with("mpath-"));
     let identity = if is_file {
         Identity::new("file", &kernel, &filesystem(extra.stx_mnt_id).unwrap_or_default())
     } else {
@@ -103,8 +104,8 @@ pub(super) fn survey(file: &File) -> Result<Facts, OpenError> {
         // The kernel writes zeros itself for a driver that cannot.
         Feature::Zero => Support::Advertised,
         Feature::Cache if !is_direct => Support::Unstated,
-        // Through a partition, SCSI commands would address the whole disk.
-        Feature::Scsi if !is_file && !is_partition => Support::Unstated,
+        // Through a partition or a mapping, SCSI commands would address the disk beneath.
+        Feature::Scsi if !is_file && !is_partition && !is_mapped => Support::Unstated,
         _ => Support::Inexpressible,
     });
     let (what, how) = (
@@ -124,7 +125,6 @@ pub(super) fn survey(file: &File) -> Result<Facts, OpenError> {
         support,
         sharing: Sharing::Links,
         is_read_only: !is_file && sysfs.number("ro") == Some(1),
-        counts_bytes: true,
         is_file,
         is_cached: !is_direct,
         may_be_removable: !is_file,

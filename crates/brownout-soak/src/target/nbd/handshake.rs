@@ -202,7 +202,7 @@ impl<T: Talk> Haggle<T> {
         let answer = self.ask_about(OPT_INFO, name)?;
         // The server may hang up without a reply, so any end will do.
         let _ = self.option(OPT_ABORT, &[], None);
-        Ok(Some(answer.map_or_else(|denial| denial.name(), |_| "served".to_owned())))
+        Ok(Some(answer.map_or_else(|denial| denial.name(), |_| crate::target::SERVED.to_owned())))
     }
 
     fn allocation(&mut self, name: &str) -> Result<Option<u32>, Breach> {

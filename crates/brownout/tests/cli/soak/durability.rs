@@ -9,17 +9,27 @@ const VERIFY: [&str; 5] = ["soak", NBD, "--verify-only", "--ledger", "ledger"];
 
 #[test]
 fn a_flush_or_fua_that_lies_is_caught_by_a_power_cycle_and_an_honest_cache_is_not() {
-    for (fault, failures) in [("none", &[][..]), ("flush-lies", &["durability/lost-write"]), ("fua-lies", &["durability/lost-write"])] {
+    for (fault, failures) in [
+        ("none", &[][..]),
+        ("flush-lies", &["durability/lost-write"]),
+        ("fua-lies", &["durability/lost-write"]),
+    ] {
         let lab = Lab::new();
         planted::serve(&lab, fault, 2 << 20);
         let ran = lab.soak(NBD, "-r 0,4K --ledger ledger --power-cycle >cut");
-        assert_eq!((ran.ids("fail"), ran.count("promised_bytes")), (failures.to_vec(), 2 << 20), "{}", ran.text);
+        assert_eq!(
+            (ran.ids("fail"), ran.count("promised_bytes")),
+            (failures.to_vec(), 2 << 20),
+            "{}",
+            ran.text
+        );
         assert_eq!(lab.run(&VERIFY).ids("fail"), failures);
     }
 }
 
 #[test]
-fn a_server_that_is_killed_under_load_keeps_its_promises_and_the_report_says_how_little_that_proves() {
+fn a_server_that_is_killed_under_load_keeps_its_promises_and_the_report_says_how_little_that_proves()
+ {
     if !has("nbdkit") {
         return;
     }
@@ -43,7 +53,9 @@ fn a_ledger_that_proves_nothing_is_no_pass_and_no_other_file_is_taken_for_one() 
     lab.run(&VERIFY).is("COULD-NOT-RUN").says("holds no promise");
     lab.soak(NBD, "-r 0,8 --ledger notes").is("COULD-NOT-RUN").says("is no ledger");
     assert_eq!(lab.read("notes"), "precious\n");
-    lab.soak(NBD, "-r 0,8 --ledger ledger --power-cycle false").is("COULD-NOT-RUN").says("--power-cycle exited with status 1");
+    lab.soak(NBD, "-r 0,8 --ledger ledger --power-cycle false")
+        .is("COULD-NOT-RUN")
+        .says("--power-cycle exited with status 1");
 }
 
 #[test]
@@ -52,10 +64,19 @@ fn the_example_finds_under_crash_a_lie_that_killing_the_server_would_not() {
         return;
     }
     let (lab, example) = (Lab::new(), concat!(env!("CARGO_MANIFEST_DIR"), "/../../examples/nbd"));
-    let path = format!("{}:{}", Path::new(BROWNOUT).parent().unwrap().display(), std::env::var("PATH").unwrap());
+    let path = format!(
+        "{}:{}",
+        Path::new(BROWNOUT).parent().unwrap().display(),
+        std::env::var("PATH").unwrap()
+    );
     let run = |scenario: &str| {
         let mut command = lab.command(BROWNOUT);
-        lab.finish(command.current_dir(example).env("PATH", &path).args(["run", scenario, "--max-states", "40"]))
+        lab.finish(command.current_dir(example).env("PATH", &path).args([
+            "run",
+            scenario,
+            "--max-states",
+            "40",
+        ]))
     };
     run("safe").is("PASS");
     run("unsafe").is("FAIL").says("lost a write that a flush or FUA had promised");

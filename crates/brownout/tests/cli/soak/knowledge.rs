@@ -7,7 +7,11 @@ use crate::support::Lab;
 
 fn quirk(lab: &Lab, status: &str, actions: &[&str]) {
     let actions: String = actions.iter().map(|action| format!("action {action}\n")).collect();
-    fs::write(lab.path("brownout.quirks"), format!("quirk q\nmatch name=nbd version=2\nbecause It is so.\n{actions}status {status}\n")).unwrap();
+    fs::write(
+        lab.path("brownout.quirks"),
+        format!("quirk q\nmatch name=nbd version=2\nbecause It is so.\n{actions}status {status}\n"),
+    )
+    .unwrap();
 }
 
 #[test]
@@ -32,14 +36,23 @@ fn a_quirk_excuses_only_when_it_is_confirmed_or_forced() {
 fn what_a_quirk_forbids_is_never_sent_and_is_counted() {
     let lab = Lab::new();
     let disk = planted::serve(&lab, "none", 2 << 20);
-    quirk(&lab, "confirmed", &["skip disc* CMD_UPDATE", "maxxfer 0x2000", "maxinflight 2", "tier 1", "skiptest zero"]);
+    quirk(
+        &lab,
+        "confirmed",
+        &["skip disc* CMD_UPDATE", "maxxfer 0x2000", "maxinflight 2", "tier 1", "skiptest zero"],
+    );
     let ran = lab.soak(NBD, "-r 0,4K -Z").is("PASS").says("2 requests in flight");
-    for id in ["command/discard", "command/flush", "matrix/zero", "matrix/past-end", "matrix/random-cmd"] {
+    for id in
+        ["command/discard", "command/flush", "matrix/zero", "matrix/past-end", "matrix/random-cmd"]
+    {
         assert!(ran.ids("skipped").contains(&id), "{id}");
     }
     assert_eq!(ran.count("skipped_count"), ran.ids("skipped").len() as u64);
     for &(command, _, offset, len) in &disk.lock().unwrap().requests {
-        assert!(matches!(command, 0 | 1 | 6) && len <= 0x2000 && offset < 2 << 20, "{command} {offset} {len}");
+        assert!(
+            matches!(command, 0 | 1 | 6) && len <= 0x2000 && offset < 2 << 20,
+            "{command} {offset} {len}"
+        );
     }
 }
 
@@ -49,11 +62,19 @@ fn a_fingerprint_holds_a_later_run_to_its_answers() {
     planted::serve(&lab, "none", 2 << 20);
     planted::serve(&other, "hangs-up", 2 << 20);
     lab.soak(NBD, "-r 0,4K -Z --save-fingerprint saved").is("PASS");
-    let text = format!("\u{feff}{}", lab.read("saved").replace('\n', "\r\r\n\r\n").replace("pin ", "PIN "));
+    let text = format!(
+        "\u{feff}{}",
+        lab.read("saved").replace('\n', "\r\r\n\r\n").replace("pin ", "PIN ")
+    );
     [&lab, &other].into_iter().for_each(|lab| fs::write(lab.path("mailed"), &text).unwrap());
-    lab.soak(NBD, "-r 0,4K -Z --fingerprint mailed").is("PASS").says("answers as in the fingerprint of nbd 2.0");
+    lab.soak(NBD, "-r 0,4K -Z --fingerprint mailed")
+        .is("PASS")
+        .says("answers as in the fingerprint of nbd 2.0");
     lab.soak(NBD, "-r 0,4K --fingerprint mailed").is("WARN").says("random-cmd");
-    other.soak(NBD, "-r 0,4K -Z --fingerprint mailed").is("FAIL").says("past-end.simple is disconnect, and was EINVAL");
+    other
+        .soak(NBD, "-r 0,4K -Z --fingerprint mailed")
+        .is("FAIL")
+        .says("past-end.simple is disconnect, and was EINVAL");
     fs::write(lab.path("empty"), "").unwrap();
     lab.soak(NBD, "-r 0,4K --fingerprint empty").is("COULD-NOT-RUN").says("is no fingerprint");
 }

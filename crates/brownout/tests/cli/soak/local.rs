@@ -11,7 +11,8 @@ struct Loop(String);
 
 impl Loop {
     fn new(lab: &Lab, options: &str) -> Option<Self> {
-        (is_root() && has("losetup")).then(|| Self(lab.sh(&format!("losetup --find --show {options} disk.img"))))
+        (is_root() && has("losetup"))
+            .then(|| Self(lab.sh(&format!("losetup --find --show {options} disk.img"))))
     }
 }
 
@@ -50,7 +51,9 @@ fn a_loop_device_passes_and_its_medium_can_be_changed() {
     let ran = lab.run(&[arguments(&device.0, EVERYTHING), vec!["-H", "./change $1"]].concat());
     assert!(ran.ids("fail").is_empty() && ran.ids("pass").contains(&"audit/final"), "{}", ran.text);
     lab.changed_only_the_range();
-    lab.soak(&device.0, "-r 1001,8 --cache buffered").is("COULD-NOT-RUN").says("Align it to 4096 bytes");
+    lab.soak(&device.0, "-r 1001,8 --cache buffered")
+        .is("COULD-NOT-RUN")
+        .says("Align it to 4096 bytes");
     lab.soak(&device.0, "-r 0,8K -Z --cache buffered").is("PASS").says("past-end-write");
     lab.soak("disk.img", "-r 0,8").is("COULD-NOT-RUN").says("backs the loop device");
 }
@@ -59,13 +62,19 @@ fn a_loop_device_passes_and_its_medium_can_be_changed() {
 fn a_mounted_device_is_refused_and_a_request_that_cannot_be_killed_does_not_hold_up_the_verdict() {
     let lab = Lab::new();
     lab.sh("truncate -s 32M disk.img");
-    let Some(device) = Loop::new(&lab, "--sector-size 4096").filter(|_| has("mkfs.ext4") && has("fsfreeze")) else { return };
+    let Some(device) =
+        Loop::new(&lab, "--sector-size 4096").filter(|_| has("mkfs.ext4") && has("fsfreeze"))
+    else {
+        return;
+    };
     lab.sh(&format!("mkfs.ext4 -q {}; mkdir mnt", device.0));
     let mounted = |script: &str| {
         let script = format!("mount {} mnt; {script}", device.0);
         lab.finish(lab.command("unshare").args(["-m", "sh", "-c", &script, BROWNOUT]))
     };
-    mounted(&format!("$0 soak {} -d -y -r 0,8", device.0)).is("COULD-NOT-RUN").says("it is mounted");
+    mounted(&format!("$0 soak {} -d -y -r 0,8", device.0))
+        .is("COULD-NOT-RUN")
+        .says("it is mounted");
     let frozen = "truncate -s 1M mnt/f; fsfreeze -f mnt; trap 'fsfreeze -u mnt' EXIT
         said=$($0 soak mnt/f -d -y -r 0,8 -W 1); status=$?; echo \"$said\"; exit $status";
     mounted(frozen).is("FAIL").says("hang: the write of").says("cannot end until");
@@ -77,12 +86,20 @@ fn nothing_is_written_without_consent_and_the_question_says_what_is_there() {
     lab.disk();
     lab.sh("printf XFSB | dd of=disk.img conv=notrunc; cp disk.img before");
     let answered = |answer: &str, options: &str| {
-        lab.finish(lab.command("sh").args(["-c", &format!("printf '{answer}' | $0 soak disk.img --operations 99 -W 60 {options}"), BROWNOUT]))
+        lab.finish(lab.command("sh").args([
+            "-c",
+            &format!("printf '{answer}' | $0 soak disk.img --operations 99 -W 60 {options}"),
+            BROWNOUT,
+        ]))
     };
     answered("yes", "-r 0,8").is("COULD-NOT-RUN").says("--destructive");
     answered("yes", "-d").is("COULD-NOT-RUN").says("--range");
     answered("", "-d -r 0,8").is("COULD-NOT-RUN").says("add -y");
-    answered("no\\n", "-d -r 0,8").is("COULD-NOT-RUN").says("starts with XFS").says("may misplace a write").says("8192 sectors of 512");
+    answered("no\\n", "-d -r 0,8")
+        .is("COULD-NOT-RUN")
+        .says("starts with XFS")
+        .says("may misplace a write")
+        .says("8192 sectors of 512");
     for (options, words) in [
         ("-r 8K,1", "-r counts sectors"),
         ("-r 0,0", "holds no sector"),
@@ -110,10 +127,14 @@ fn a_file_that_is_cut_short_fails_and_a_full_filesystem_is_not_the_targets_fault
     lab.disk();
     let soak = lab.soak_for_ever("disk.img", "-r 0,4K");
     lab.sh("truncate -s 3M disk.img");
-    lab.judge(soak.wait_with_output().unwrap()).is("FAIL").says("size was 4194304 bytes, and is 3145728");
+    lab.judge(soak.wait_with_output().unwrap())
+        .is("FAIL")
+        .says("size was 4194304 bytes, and is 3145728");
     if is_root() {
         let script = "mkdir small; mount -t tmpfs -o size=1M none small; truncate -s 4M small/f; exec $0 soak small/f -d -y -r 0,8K -W 60";
-        lab.finish(lab.command("unshare").args(["-m", "sh", "-ec", script, BROWNOUT])).is("COULD-NOT-RUN").says("is full");
+        lab.finish(lab.command("unshare").args(["-m", "sh", "-ec", script, BROWNOUT]))
+            .is("COULD-NOT-RUN")
+            .says("is full");
     }
 }
 
@@ -125,10 +146,16 @@ fn when_brownout_is_killed_the_writing_stops_and_the_crumbs_name_the_last_risk()
     soak.kill().unwrap();
     soak.wait().unwrap();
     eventually("the engine's end", || File::open(lab.path("disk.img")).unwrap().try_lock().is_ok());
-    let ran = lab.run(&["soak", "disk.img", "-P", "begun", "--resume"]).is("WARN").says("status  suspected");
-    let entry: Vec<&str> = ran.text.lines().skip_while(|line| !line.contains("quirk ")).take(5).collect();
+    let ran = lab
+        .run(&["soak", "disk.img", "-P", "begun", "--resume"])
+        .is("WARN")
+        .says("status  suspected");
+    let entry: Vec<&str> =
+        ran.text.lines().skip_while(|line| !line.contains("quirk ")).take(5).collect();
     fs::write(lab.path("pasted"), entry.join("\n")).unwrap();
-    lab.soak("disk.img", "-r 0,64 -Q pasted -k crash-in-past-end -P begun").is("PASS").says("past-end: quirk crash-in-past-end");
+    lab.soak("disk.img", "-r 0,64 -Q pasted -k crash-in-past-end -P begun")
+        .is("PASS")
+        .says("past-end: quirk crash-in-past-end");
     lab.run(&["soak", "disk.img", "-P", "begun", "--resume"]).is("PASS").says("no suspect");
 }
 
@@ -139,7 +166,9 @@ fn a_serial_port_gets_each_risk_and_the_report_with_carriage_returns() {
     lab.disk();
     let (mut master, slave) = brownout_sys::raw_terminal().unwrap();
     let mut command = lab.command(BROWNOUT);
-    command.args(arguments("disk.img", "-r 0,64 -o ser --sink /proc/self/fd/0")).stdin(Stdio::from(slave));
+    command
+        .args(arguments("disk.img", "-r 0,64 -o ser --sink /proc/self/fd/0"))
+        .stdin(Stdio::from(slave));
     let reader = std::thread::spawn(move || {
         let mut bytes = Vec::new();
         // A terminal ends in an error when its other side has been closed.
@@ -149,5 +178,9 @@ fn a_serial_port_gets_each_risk_and_the_report_with_carriage_returns() {
     assert_eq!(lab.finish(&mut command).text, "brownout: RESULT PASS\n");
     drop(command);
     let heard = reader.join().unwrap();
-    assert!(heard.contains("tier 2, past-end: about to send the read") && heard.ends_with("\r\nbrownout: RESULT PASS\r\n"), "{heard}");
+    assert!(
+        heard.contains("tier 2, past-end: about to send the read")
+            && heard.ends_with("\r\nbrownout: RESULT PASS\r\n"),
+        "{heard}"
+    );
 }

@@ -24,7 +24,10 @@ fn so_do_its_older_handshakes_and_its_larger_blocks() {
         ("--oldstyle memory 4M", "version=0"),
         ("--mask-handshake=0 memory 4M", "version=1"),
         ("--no-sr memory 4M", "each; simple"),
-        ("--filter=blocksize-policy memory 4M blocksize-minimum=4096 blocksize-maximum=64K blocksize-error-policy=error", "of 4096 bytes"),
+        (
+            "--filter=blocksize-policy memory 4M blocksize-minimum=4096 blocksize-maximum=64K blocksize-error-policy=error",
+            "of 4096 bytes",
+        ),
     ] {
         let lab = Lab::new();
         let _server = Server::nbdkit(&lab, server);
@@ -39,10 +42,19 @@ fn qemu_nbd_passes_though_it_takes_one_client_and_exits_after_it() {
     }
     let lab = Lab::new();
     lab.sh("qemu-img create -f qcow2 disk.qcow2 4M");
-    let command = format!("qemu-nbd -k {} --pid-file pid --discard unmap -x 'a b' disk.qcow2", lab.text("nbd.sock"));
+    let command = format!(
+        "qemu-nbd -k {} --pid-file pid --discard unmap -x 'a b' disk.qcow2",
+        lab.text("nbd.sock")
+    );
     let _server = Server::start(&lab, &command, "pid");
-    let ran = lab.soak("nbd+unix:///a%20b?socket=nbd.sock", "-r 0,8K -Z").is("PASS").says("on one connection");
-    assert!(ran.ids("pass").contains(&"matrix/past-end-write") && ran.ids("skipped").contains(&"matrix/reopen"));
+    let ran = lab
+        .soak("nbd+unix:///a%20b?socket=nbd.sock", "-r 0,8K -Z")
+        .is("PASS")
+        .says("on one connection");
+    assert!(
+        ran.ids("pass").contains(&"matrix/past-end-write")
+            && ran.ids("skipped").contains(&"matrix/reopen")
+    );
 }
 
 #[test]
@@ -61,7 +73,10 @@ fn connections_that_share_no_cache_though_they_say_so_are_caught() {
         return;
     }
     let lab = Lab::new();
-    let _server = Server::nbdkit(&lab, "--filter=multi-conn tmpdisk 4M command='truncate -s $size $disk' multi-conn-mode=unsafe");
+    let _server = Server::nbdkit(
+        &lab,
+        "--filter=multi-conn tmpdisk 4M command='truncate -s $size $disk' multi-conn-mode=unsafe",
+    );
     lab.soak(NBD, "-r 0,1K -w 1").finds(&["matrix/reopen"]).says("a new link does not see");
 }
 
@@ -77,8 +92,11 @@ fn tls_checks_the_server_and_shows_our_certificate() {
           openssl req -x509 $key -subj /CN=$who -CA ca-cert.pem -CAkey ca-key.pem -keyout $who-key.pem -out $who-cert.pem \
             -addext subjectAltName=DNS:localhost -addext basicConstraints=CA:false
         done");
-    let _server = Server::nbdkit(&lab, "--tls=require --tls-certificates=. --tls-verify-peer memory 4M");
-    let with = |parameters: &str| lab.soak(&format!("nbds+unix:///?socket=nbd.sock{parameters}"), "-r 0,8K --operations 300");
+    let _server =
+        Server::nbdkit(&lab, "--tls=require --tls-certificates=. --tls-verify-peer memory 4M");
+    let with = |parameters: &str| {
+        lab.soak(&format!("nbds+unix:///?socket=nbd.sock{parameters}"), "-r 0,8K --operations 300")
+    };
     with("&tls-certificates=.").is("PASS").says("over TLS");
     with("&tls-certificates=.&tls-hostname=other").is("COULD-NOT-RUN").says("not valid for name");
     with("&tls-certificates=.&tls-hostname=other&tls-verify-peer=0").is("PASS");
@@ -99,6 +117,10 @@ fn a_server_that_restarts_is_reconnected_to() {
     let _server = Server::nbdkit(&lab, "file disk.img");
     crate::support::eventually("the loss", || lab.read("sink").contains("reconnecting"));
     lab.sh(&format!("kill -INT {}", soak.id()));
-    let ran = lab.judge(soak.wait_with_output().unwrap()).is("WARN").says("cut short").says("the final audit found");
+    let ran = lab
+        .judge(soak.wait_with_output().unwrap())
+        .is("WARN")
+        .says("cut short")
+        .says("the final audit found");
     assert_eq!(ran.count("reconnections_count"), 1);
 }

@@ -49,9 +49,13 @@ impl Disk {
         self.reads += 1;
         let is_due = self.reads == 300;
         let offset = offset + if self.fault == "reads-next" && is_due { 512 } else { 0 };
-        let mut bytes: Vec<u8> = (0..len.div_ceil(512) as u64).flat_map(|index| self.sector(offset + index * 512)).collect();
+        let mut bytes: Vec<u8> = (0..len.div_ceil(512) as u64)
+            .flat_map(|index| self.sector(offset + index * 512))
+            .collect();
         match self.fault {
-            "flips-once" if is_due => bytes.iter_mut().skip(300).step_by(512).for_each(|byte| *byte ^= 8),
+            "flips-once" if is_due => {
+                bytes.iter_mut().skip(300).step_by(512).for_each(|byte| *byte ^= 8)
+            }
             "noise-once" if is_due => bytes.fill(0x33),
             "short-reads" if len == LARGEST => bytes[len - 512..].fill(0),
             _ => {}
@@ -70,7 +74,9 @@ impl Disk {
         };
         for (index, sector) in bytes[..kept].as_chunks::<512>().0.iter().enumerate() {
             let place = self.place(offset + index as u64 * 512);
-            if self.fault != "lost-rewrite" || !(self.cache.contains_key(&place) || self.durable.contains_key(&place)) {
+            if self.fault != "lost-rewrite"
+                || !(self.cache.contains_key(&place) || self.durable.contains_key(&place))
+            {
                 self.cache.insert(place, *sector);
                 if is_fua && self.fault != "fua-lies" {
                     self.durable.insert(place, *sector);
@@ -80,7 +86,14 @@ impl Disk {
     }
 
     /// The error, and the data.
-    fn serve(&mut self, command: u16, flags: u16, offset: u64, len: usize, data: &[u8]) -> (u32, Vec<u8>) {
+    fn serve(
+        &mut self,
+        command: u16,
+        flags: u16,
+        offset: u64,
+        len: usize,
+        data: &[u8],
+    ) -> (u32, Vec<u8>) {
         self.requests.push((command, flags, offset, len));
         let is_beyond = offset.checked_add(len as u64).is_none_or(|end| end > self.size);
         let is_unaligned = !offset.is_multiple_of(512) || !len.is_multiple_of(512);
@@ -94,14 +107,23 @@ impl Disk {
                 return (if self.refusals > 1 { ENOSPC } else { EINVAL }, Vec::new());
             }
             (1, "cuts-large") if len > LARGEST => self.write(offset, &data[..LARGEST], false),
-            _ if is_beyond || is_unaligned || (len > LARGEST && command < 2) => return (EINVAL, Vec::new()),
+            _ if is_beyond || is_unaligned || (len > LARGEST && command < 2) => {
+                return (EINVAL, Vec::new());
+            }
             (0, "read-error") if self.reads == 300 => return (5, Vec::new()),
             (0, _) => return (0, self.read(offset, len)),
             (1, _) => self.write(offset, data, flags & FUA != 0),
             (3, "flush-lies") | (6, "ignores-zero") | (7.., "accepts-anything") => {}
             (3, _) => self.durable.extend(self.cache.drain()),
+            (4, "trim-wraps") if offset >= 1 << 32 => {
+                self.write(offset % (1 << 32), &vec![0; len], false)
+            }
             (4, "no-trim") => return (EINVAL, Vec::new()),
-            (4, "trims-pages") => self.write(offset / 4096 * 4096, &vec![0; (offset as usize % 4096 + len).next_multiple_of(4096)], false),
+            (4, "trims-pages") => self.write(
+                offset / 4096 * 4096,
+                &vec![0; (offset as usize % 4096 + len).next_multiple_of(4096)],
+                false,
+            ),
             (4 | 6, _) => self.write(offset, &vec![0; len], false),
             _ => return (EINVAL, Vec::new()),
         }
@@ -118,11 +140,21 @@ fn greet(stream: &mut UnixStream, size: u64) -> io::Result<()> {
     stream.write_all(b"NBDMAGICIHAVEOPT\0\x03")?;
     take::<4>(stream)?;
     loop {
-        let (_, option, len) = (take::<8>(stream)?, take::<4>(stream)?, u32::from_be_bytes(take(stream)?));
+        let (_, option, len) =
+            (take::<8>(stream)?, take::<4>(stream)?, u32::from_be_bytes(take(stream)?));
         stream.read_exact(&mut vec![0; len as usize])?;
         let mut reply = |kind: u32, data: &[u8]| {
             let magic = 0x0003_e889_0455_65a9_u64.to_be_bytes();
-            stream.write_all(&[&magic[..], &option, &kind.to_be_bytes(), &(data.len() as u32).to_be_bytes(), data].concat())
+            stream.write_all(
+                &[
+                    &magic[..],
+                    &option,
+                    &kind.to_be_bytes(),
+                    &(data.len() as u32).to_be_bytes(),
+                    data,
+                ]
+                .concat(),
+            )
         };
         if option == [0, 0, 0, 7] {
             // It has flush, FUA, trim and zeroing.
@@ -145,8 +177,10 @@ fn converse(mut stream: UnixStream, disk: &Mutex<Disk>) -> io::Result<()> {
     };
     greet(&mut stream, size)?;
     for count in 1.. {
-        let (_, flags, command) = (take::<4>(&mut stream)?, take(&mut stream)?, u16::from_be_bytes(take(&mut stream)?));
-        let (mut cookie, offset) = (take::<8>(&mut stream)?, u64::from_be_bytes(take(&mut stream)?));
+        let (_, flags, command) =
+            (take::<4>(&mut stream)?, take(&mut stream)?, u16::from_be_bytes(take(&mut stream)?));
+        let (mut cookie, offset) =
+            (take::<8>(&mut stream)?, u64::from_be_bytes(take(&mut stream)?));
         let len = u32::from_be_bytes(take(&mut stream)?) as usize;
         let mut data = vec![0; if command == 1 { len } else { 0 }];
         stream.read_exact(&mut data)?;
@@ -154,6 +188,7 @@ fn converse(mut stream: UnixStream, disk: &Mutex<Disk>) -> io::Result<()> {
             _ if command == 2 => break,
             ("hangs-up", _) if offset >= size => break,
             ("dies", 400) => break,
+            ("poisoned", _) if command == 6 => break,
             ("restarts", 400) => {
                 disk.lock().unwrap().cache.clear();
                 break;
@@ -162,8 +197,15 @@ fn converse(mut stream: UnixStream, disk: &Mutex<Disk>) -> io::Result<()> {
             ("wrong-cookie", 400) => cookie[0] ^= 1,
             _ => {}
         }
-        let (error, data) = disk.lock().unwrap().serve(command, u16::from_be_bytes(flags), offset, len, &data);
-        stream.write_all(&[&0x6744_6698_u32.to_be_bytes()[..], &error.to_be_bytes(), &cookie, &data].concat())?;
+        let (error, data) =
+            disk.lock().unwrap().serve(command, u16::from_be_bytes(flags), offset, len, &data);
+        stream.write_all(
+            &[&0x6744_6698_u32.to_be_bytes()[..], &error.to_be_bytes(), &cookie, &data].concat(),
+        )?;
+        if fault == "refuses-and-hangs-up" && error != 0 {
+            disk.lock().unwrap().cache.clear();
+            break;
+        }
     }
     Ok(())
 }
