@@ -117,6 +117,7 @@ pub(super) fn watch(desk: &Desk) {
                 || in_flight > 0
             {
                 let (at, errors) = (now.as_secs(), counted(errors, "error"));
+                let latencies = if latencies.is_empty() { "no answers" } else { &latencies };
                 desk.outlet.tell(&Message::Status(format!(
                     "{at:>5}s  {rates}, {in_flight} in flight; {latencies}; {errors}"
                 )));

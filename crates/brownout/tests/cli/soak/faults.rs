@@ -130,7 +130,8 @@ fn one_request_at_a_time_repeats_from_the_seed_with_the_promised_mix() {
         let disk = planted::serve(&lab, "none", 2 * MIB);
         lab.soak(NBD, &format!("-r 0,4K -M 8K -w 1 -q 1 -s {seed} --operations 21000"))
             .is("PASS")
-            .says("over 2 rounds");
+            .says("over 2 rounds")
+            .says("1 periodic audit;");
         disk.lock()
             .unwrap()
             .requests
