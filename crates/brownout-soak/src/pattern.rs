@@ -41,6 +41,7 @@ fn mix(word: u64) -> u64 {
 }
 
 /// Changing any one word changes it.
+#[inline(always)]
 fn checksum(words: &[u64]) -> u64 {
     let factors = (1..).map(|index: u64| index.wrapping_mul(0x9e37_79b9_7f4a_7c16) | 1);
     mix(words
@@ -53,12 +54,31 @@ fn word(bytes: &[u8], index: usize) -> u64 {
     u64::from_le_bytes(bytes.as_chunks().0[index])
 }
 
+/// As many words as a header has.
+type Line = [u64; 8];
+
+#[inline(always)]
+fn load(bytes: &[u8; 64]) -> Line {
+    std::array::from_fn(|index| word(bytes, index))
+}
+
+#[inline(always)]
+fn store(line: Line, bytes: &mut [u8; 64]) {
+    for (place, word) in bytes.as_chunks_mut().0.iter_mut().zip(line) {
+        *place = word.to_le_bytes();
+    }
+}
+
+#[inline(always)]
+fn keyed(noise: &Line, key: [u64; 2]) -> Line {
+    std::array::from_fn(|index| noise[index].wrapping_add(key[index % 2]))
+}
+
 impl Header {
     /// None if `sector` does not start with a whole header, of any run.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read(sector: &[u8]) -> Option<Self> {
-        let bytes: &[u8; HEADER_BYTES] = sector.first_chunk()?;
-        let words: [u64; 8] = std::array::from_fn(|index| word(bytes, index));
+        let words = load(sector.first_chunk()?);
         let [magic, run, seed, sector, generation, serial, place, sum] = words;
         let [count, index] = [place, place >> FIELD_BITS].map(|field| field % (1 << FIELD_BITS));
         let sectors = Sectors::new(
@@ -75,7 +95,8 @@ impl Header {
         })
     }
 
-    fn words(&self) -> [u64; 8] {
+    #[inline(always)]
+    fn words(&self) -> Line {
         let Origin { serial, lane, sectors } = self.origin;
         let place = (u64::from(lane) << FIELD_BITS | (self.sector - sectors.first)) << FIELD_BITS
             | sectors.count;
@@ -98,19 +119,15 @@ impl Header {
 pub(crate) struct Pattern {
     pub(crate) run: u64,
     seed: u64,
-    /// Random words. A payload is these plus a key, two at a time, which compiles to vector instructions.
-    noise: Vec<[u64; 2]>,
+    /// Random words. A payload is these plus a key, a line at a time, which compiles to vector instructions.
+    noise: Vec<Line>,
 }
 
 impl Pattern {
     pub(crate) fn new(run: u64, seed: u64, sector_bytes: u32) -> Self {
         let bytes =
             Random::new(Seed(seed), "soak payload").bytes(sector_bytes as usize - HEADER_BYTES);
-        Self {
-            run,
-            seed,
-            noise: bytes.chunks(16).map(|pair| [word(pair, 0), word(pair, 1)]).collect(),
-        }
+        Self { run, seed, noise: bytes.as_chunks().0.iter().map(load).collect() }
     }
 
     /// A Feistel network, so no two pairs of a sector and a generation have one key, or one payload.
@@ -120,23 +137,16 @@ impl Pattern {
     }
 
     /// Makes `bytes` that generation of that sector.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn write(&self, bytes: &mut [u8], sector: u64, generation: u64, origin: Origin) {
         let header = Header { run: self.run, seed: self.seed, sector, generation, origin };
-        let (key, (head, payload)) =
-            (self.key(sector, generation), bytes.split_at_mut(HEADER_BYTES));
-        for (place, word) in head.as_chunks_mut().0.iter_mut().zip(header.words()) {
-            *place = word.to_le_bytes();
+        let key = self.key(sector, generation);
+        let Some((head, payload)) = bytes.as_chunks_mut().0.split_first_mut() else { return };
+        store(header.words(), head);
+        for (place, noise) in payload.iter_mut().zip(&self.noise) {
+            store(keyed(noise, key), place);
         }
-        for (place, noise) in
-            payload.as_chunks_mut::<8>().0.as_chunks_mut::<2>().0.iter_mut().zip(&self.noise)
-        {
-            *place = [
-                noise[0].wrapping_add(key[0]).to_le_bytes(),
-                noise[1].wrapping_add(key[1]).to_le_bytes(),
-            ];
-        }
-        if let Some(last) = payload.last_chunk_mut() {
+        if let Some(last) = bytes.last_chunk_mut() {
             *last = (self.run ^ origin.serial).to_le_bytes();
         }
     }
@@ -151,7 +161,7 @@ impl Pattern {
         let (mut ideal, sectors) = (vec![0; bytes.len()], Sectors::new(sector, 1));
         let pieces = (0..bytes.len()).step_by(512).map(|start| {
             let (from, to) = (start.max(HEADER_BYTES), (start + 512).min(bytes.len() - 8));
-            let noise = self.noise[(from - HEADER_BYTES) / 16];
+            let noise = self.noise[(from - HEADER_BYTES) / 64];
             let key = [0, 1].map(|half| word(bytes, from / 8 + half).wrapping_sub(noise[half]));
             let generation = key[1] ^ mix(key[0]) ^ mix(sector ^ self.seed);
             self.write(&mut ideal, sector, generation, Origin { serial: 0, lane: 0, sectors });
@@ -161,30 +171,28 @@ impl Pattern {
     }
 
     /// The header of `bytes`, if they are a whole sector that this run wrote for that place.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn intact(&self, bytes: &[u8], sector: u64) -> Option<Header> {
         let header = Header::read(bytes)
             .filter(|header| (header.run, header.sector) == (self.run, sector))?;
         let key = self.key(sector, header.generation);
-        let (last, pairs) =
-            bytes[HEADER_BYTES..].as_chunks::<8>().0.as_chunks::<2>().0.split_last()?;
-        let differs = |found: [u8; 8], noise: u64, key: u64| {
-            u64::from_le_bytes(found) ^ noise.wrapping_add(key)
+        let ([_, lines @ .., last], [noise @ .., last_noise]) =
+            (bytes.as_chunks().0, &self.noise[..])
+        else {
+            return None;
         };
-        let mut wrong = [
-            differs(last[0], self.noise.last()?[0], key[0]),
-            self.serial_at_end(bytes) ^ header.origin.serial,
-        ];
-        for (found, noise) in pairs.iter().zip(&self.noise) {
-            wrong = [
-                wrong[0] | differs(found[0], noise[0], key[0]),
-                wrong[1] | differs(found[1], noise[1], key[1]),
-            ];
+        let (mut due, found) = (keyed(last_noise, key), load(last));
+        due[7] = self.run ^ header.origin.serial;
+        let mut wrong: Line = std::array::from_fn(|index| due[index] ^ found[index]);
+        for (line, noise) in lines.iter().zip(noise) {
+            let (due, found) = (keyed(noise, key), load(line));
+            wrong = std::array::from_fn(|index| wrong[index] | (due[index] ^ found[index]));
         }
-        (wrong == [0; 2]).then_some(header)
+        (wrong.into_iter().fold(0, |all, one| all | one) == 0).then_some(header)
     }
 }
 
+#[inline]
 pub(crate) fn is_all(bytes: &[u8], value: u8) -> bool {
     bytes.iter().fold(0, |wrong, &byte| wrong | (byte ^ value)) == 0
 }

@@ -22,6 +22,7 @@ pub mod ptrace;
 mod ring;
 mod scratch;
 mod terminal;
+mod vectors;
 
 pub use ending::Ending;
 pub use files::{
@@ -37,3 +38,4 @@ pub use output::Output;
 pub use ring::{Reaped, Ring, RingOp};
 pub use scratch::{Scratch, open_own_dir, remove_tree, remove_tree_while};
 pub use terminal::raw_terminal;
+pub use vectors::vectorised;

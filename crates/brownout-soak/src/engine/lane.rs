@@ -136,13 +136,7 @@ impl<'w> Lane<'w> {
         match order.op {
             Op::Write => {
                 let origin = Origin { serial, lane: self.port.lane, sectors: order.sectors };
-                for (bytes, sector) in buffer
-                    .bytes_mut()
-                    .chunks_exact_mut(world.sector_bytes())
-                    .zip(order.sectors.numbers())
-                {
-                    world.pattern.write(bytes, sector, world.table.advance(sector), origin);
-                }
+                world.stamp(buffer.bytes_mut(), origin);
             }
             Op::Read => buffer.bytes_mut().fill(PREFILLS[0]),
             _ => buffer.bytes_mut().fill(0),

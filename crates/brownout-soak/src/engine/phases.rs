@@ -176,7 +176,8 @@ fn soak(lanes: &mut [Lane<'_>], duties: &mut Duties) -> Step {
             .operations
             .map_or(u64::MAX, |all| all.saturating_sub(lane.port.lane.into()).div_ceil(count));
         let mut duties = (lane.port.lane == 0).then(|| locked(&duties));
-        let is_over = |issued: u64| issued >= quota || desk.journals.now() - began >= load.time;
+        let is_over =
+            |issued: u64, now: Duration| issued >= quota || now.saturating_sub(began) >= load.time;
         Traffic::new(lane).run(lane, duties.as_deref_mut().map(|duties| &mut **duties), is_over)
     });
     let Some((tally, time)) = monitor::close_soak(desk) else { return end };

@@ -54,7 +54,7 @@ impl Table {
         locked(&self.laps).get(&sector).copied().unwrap_or(0)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn expected(&self, sector: u64) -> Expected {
         let cell = self.cell(sector).load(Relaxed);
         let lap = if self.has_laps.load(Relaxed) { self.lap(sector) } else { 0 };
@@ -64,7 +64,7 @@ impl Table {
     }
 
     /// Notes a write of `sector`, and returns its generation.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(&self, sector: u64) -> u64 {
         let before = self.expected(sector);
         let generation = before.generation + 1;

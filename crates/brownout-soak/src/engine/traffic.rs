@@ -173,14 +173,16 @@ impl Traffic {
         Ok(false)
     }
 
-    /// Keeps the lane's queue full until `is_over`.
+    /// Keeps the lane's queue full until `is_over`, which is told the requests so far and the time.
     pub(super) fn run(
         &mut self,
         lane: &mut Lane<'_>,
         mut duties: Option<&mut Duties>,
-        is_over: impl Fn(u64) -> bool,
+        is_over: impl Fn(u64, Duration) -> bool,
     ) -> Step {
-        while !is_over(self.issued) && !lane.world.desk.is_interrupted.load(Ordering::Relaxed) {
+        let mut now = lane.port.last_used;
+        while !is_over(self.issued, now) && !lane.world.desk.is_interrupted.load(Ordering::Relaxed)
+        {
             lane.tend()?;
             let is_launched = lane.has_room()
                 && (duties
@@ -189,7 +191,10 @@ impl Traffic {
                     || self.launch(lane)?);
             if !is_launched && !lane.step()? {
                 std::thread::sleep(NAP);
+                now = lane.world.desk.journals.now();
             }
+            // Reading the clock is a noticeable part of a small request.
+            now = now.max(lane.port.last_used);
         }
         lane.drain()
     }
@@ -221,7 +226,7 @@ impl Duties {
             return Ok(false);
         }
         self.last_turn = issued;
-        let now = world.desk.journals.now();
+        let now = lane.port.last_used;
         if self.matrix.is_due(plan, issued, now) {
             lane.drain()?;
             self.matrix.pass(lane, issued)?;

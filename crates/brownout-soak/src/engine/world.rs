@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use brownout_sys::vectorised;
+
 use super::desk::Desk;
 use super::opening::Shape;
 use super::promises::Unflushed;
@@ -10,7 +12,7 @@ use super::table::{Content, Expected, Table};
 use crate::Sectors;
 use crate::ledger::Promise;
 use crate::message::{Message, Question};
-use crate::pattern::{Header, Pattern, is_all};
+use crate::pattern::{Header, Origin, Pattern, is_all};
 use crate::target::{Dialect, Facts, Feature, Hint, Op, Request, Target};
 
 pub(super) struct World<'t> {
@@ -85,7 +87,7 @@ impl<'t> World<'t> {
     }
 
     /// Whether `bytes` are what `sector` should hold.
-    #[inline]
+    #[inline(always)]
     pub(super) fn is_right(&self, bytes: &[u8], sector: u64, expected: Expected) -> bool {
         match expected.content {
             Content::Unknown => true,
@@ -99,19 +101,43 @@ impl<'t> World<'t> {
 
     /// How many of `bytes`, which were read from `first` on, are known to be right; or the first sector that is wrong.
     pub(super) fn verify(&self, bytes: &[u8], first: u64) -> Result<u64, (u64, Expected)> {
-        let mut known = 0;
-        for (bytes, sector) in bytes.chunks_exact(self.sector_bytes()).zip(first..) {
-            let expected = self.table.expected(sector);
-            if self.is_right(bytes, sector, expected) {
-                known += u64::from(expected.content != Content::Unknown);
-            } else if self.unflushed.doubted(sector).is_none()
-                // A lost connection may undo a write, and never moves one.
-                || Header::read(bytes).is_some_and(|header| header.run == self.pattern.run && header.sector != sector)
-            {
-                return Err((sector, expected));
-            }
-        }
-        Ok(self.offset(known))
+        vectorised(
+            #[inline(always)]
+            || {
+                let mut known = 0;
+                for (bytes, sector) in bytes.chunks_exact(self.sector_bytes()).zip(first..) {
+                    let expected = self.table.expected(sector);
+                    if self.is_right(bytes, sector, expected) {
+                        known += u64::from(expected.content != Content::Unknown);
+                    } else if !self.is_excused(bytes, sector) {
+                        return Err((sector, expected));
+                    }
+                }
+                Ok(self.offset(known))
+            },
+        )
+    }
+
+    /// A lost connection may undo a write, and never moves one.
+    #[cold]
+    fn is_excused(&self, bytes: &[u8], sector: u64) -> bool {
+        let is_misplaced =
+            |header: Header| header.run == self.pattern.run && header.sector != sector;
+        self.unflushed.doubted(sector).is_some() && !Header::read(bytes).is_some_and(is_misplaced)
+    }
+
+    /// Makes `bytes` the next generation of each sector of the write `origin`.
+    pub(super) fn stamp(&self, bytes: &mut [u8], origin: Origin) {
+        vectorised(
+            #[inline(always)]
+            || {
+                for (bytes, sector) in
+                    bytes.chunks_exact_mut(self.sector_bytes()).zip(origin.sectors.numbers())
+                {
+                    self.pattern.write(bytes, sector, self.table.advance(sector), origin);
+                }
+            },
+        );
     }
 
     /// Whether anything depends on which writes have been flushed.

@@ -27,6 +27,9 @@ const SIZES: [(&str, &str, &str); 2] = [
     ("up to 4 KiB", "4K", "512/22:1k/22:2k/22:4k/34"),
 ];
 
+/// With its map of blocks that are done, fio cuts requests to the gaps, and halves their mean size.
+const UNMAPPED: &str = "--norandommap";
+
 /// What was done each second.
 struct Rates {
     operations: f64,
@@ -67,7 +70,7 @@ fn brownout(dir: &Path, target: &str, options: &[&str]) -> Rates {
     }
 }
 
-/// All that fio reads is counted as verified.
+/// In a mixed job fio verifies only what it reads back after writing it.
 fn fio(dir: &Path, sizes: &str, options: &[&str]) -> Rates {
     let mut command = Command::new("fio");
     command.args([
@@ -85,7 +88,7 @@ fn fio(dir: &Path, sizes: &str, options: &[&str]) -> Rates {
     let rate = |direction: &str, name: &str| job[direction][name].as_f64().unwrap();
     Rates {
         operations: rate("read", "iops") + rate("write", "iops"),
-        verified_mb: rate("read", "bw_bytes") / 1e6,
+        verified_mb: rate("write", "bw_bytes") / 1e6,
         moved_mb: (rate("read", "bw_bytes") + rate("write", "bw_bytes")) / 1e6,
     }
 }
@@ -94,6 +97,7 @@ fn file(dir: &Path) {
     const PLAIN: [&str; 2] = ["--ioengine=psync", "--filename=peer.img"];
     File::create(dir.join("disk.img")).unwrap().set_len(BYTES).unwrap();
     let verifying = [&PLAIN[..], &["--verify=crc32c", "--verify_backlog=1024"]].concat();
+    let plain = [&PLAIN[..], &[UNMAPPED]].concat();
     for (name, most, sizes) in SIZES {
         for (dialects, which) in [("pread", "pread"), ("pread,vectored,uring", "all dialects")] {
             let ours =
@@ -112,7 +116,7 @@ fn file(dir: &Path) {
                     "MB/s",
                     ["brownout", "plain fio"],
                     "toward 1",
-                    || [ours().moved_mb, fio(dir, sizes, &PLAIN).moved_mb],
+                    || [ours().moved_mb, fio(dir, sizes, &plain).moved_mb],
                 );
             }
         }
@@ -124,6 +128,7 @@ fn nbd(dir: &Path) {
     let mut command = Command::new("nbdkit");
     command.args([
         "--exit-with-parent",
+        "--log=null",
         "-U",
         "nbd.sock",
         "-P",
@@ -146,7 +151,8 @@ fn nbd(dir: &Path) {
                 let ours = brownout(dir, URI, &["-q", "16", "-M", most]);
                 [
                     ours.operations,
-                    fio(dir, sizes, &["--ioengine=nbd", "--uri", URI, "--iodepth=16"]).operations,
+                    fio(dir, sizes, &["--ioengine=nbd", "--uri", URI, "--iodepth=16", UNMAPPED])
+                        .operations,
                 ]
             },
         );

@@ -86,9 +86,14 @@ impl LocalLink {
     }
 }
 
-/// Marks the first hole that starts in the part that `units` stands for.
+/// Marks a hole that starts where the part that `units` stands for does, or now and then the first in it.
 fn mark_hole(file: &File, offset: u64, units: &mut [u8]) -> io::Result<()> {
-    let hole = seek(file, SeekFrom::Hole(offset))?;
+    // The search for a hole may go through the whole file.
+    let hole = if (offset >> 12).is_multiple_of(16) {
+        seek(file, SeekFrom::Hole(offset))?
+    } else {
+        offset
+    };
     let data = match seek(file, SeekFrom::Data(hole)) {
         Err(Errno::NXIO) => u64::MAX,
         other => other?,
