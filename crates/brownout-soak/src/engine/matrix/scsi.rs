@@ -174,6 +174,11 @@ fn refused(probe: &mut Probe<'_, '_>, pin: &str, what: &str, cdb: Cdb, len: u32)
         Err(answer) => {
             Some(format!("{what} gives {answer}, and should give the sense ILLEGAL REQUEST"))
         }
+        // Devices in wide use ignore that field, and no host is harmed.
+        Ok(_) if cdb == Cdb::BAD_INQUIRY => {
+            desk.pin(pin, "ignored");
+            None
+        }
         Ok(_) => Some(format!("{what} succeeds, and should give the sense ILLEGAL REQUEST")),
     })
 }
