@@ -56,15 +56,13 @@ pub enum Error {
     MediumUnchanged(&'static str),
     #[error("the new medium has another size. Insert the same one, or one like it")]
     OtherMedium,
-    #[error("{option} {ending}. Try that command by hand. It said: {output}")]
+    #[error("{option} {ending}. Try that command by hand.\n{output}")]
     Command { option: &'static str, ending: brownout_sys::Ending, output: String },
     #[error(transparent)]
     Keeper(#[from] brownout_sys::KeeperError),
     #[error("{path:?}, line {line}: {cause}")]
     Syntax { path: PathBuf, line: usize, cause: String },
-    #[error(
-        "{path:?} is no {kind}. Name one that brownout wrote, or for writing a file that does not exist"
-    )]
+    #[error("{path:?} is no {kind}. Name one that brownout wrote. It writes over no other file")]
     OtherFile { path: PathBuf, kind: &'static str },
     #[error("{0:?} is the target, or a block device. Keep that file elsewhere")]
     OnTarget(PathBuf),

@@ -1,15 +1,13 @@
 //! Starts the engine, reports what it says, and does for it all that is not the target's business.
 
 pub(crate) mod files;
-mod process;
 mod user;
 
 use std::time::Duration;
 
 use brownout_core::{Check, Run, Status};
-use brownout_sys::interrupt;
+use brownout_sys::{Delegate, interrupt};
 
-use self::process::Engine;
 use self::user::Commands;
 use crate::crumbs::{self, Crumbs};
 use crate::fingerprint::Fingerprint;
@@ -121,7 +119,7 @@ impl Supervisor<'_> {
     }
 
     fn attend(&mut self, plan: &Plan) -> Result<End, Error> {
-        let mut engine = Engine::start(plan)?;
+        let mut engine = Delegate::start(crate::ENGINE, plan)?;
         let end = self.listen(&mut engine);
         if engine.end().is_none() {
             self.run.note(
@@ -132,7 +130,7 @@ impl Supervisor<'_> {
         self.sync_ledger(true).and(end)
     }
 
-    fn listen(&mut self, engine: &mut Engine) -> Result<End, Error> {
+    fn listen(&mut self, engine: &mut Delegate<Message>) -> Result<End, Error> {
         let (run, mut is_soaking, mut is_stopping) = (self.run, false, false);
         loop {
             if interrupt::requested() && (!is_soaking || interrupt::is_repeated()) {
@@ -230,6 +228,9 @@ impl Supervisor<'_> {
                 kept.map_or_else(|error| error.to_string(), |path| path.display().to_string());
             check = check.note("operations", format!("the last {}: {place}", operations.len() - 1));
             check = check.note("run again", user::sequential_command(self.options, self.range));
+        }
+        if is_failure && let Err(error) = self.run.evidence_dir() {
+            check = check.note("evidence", error);
         }
         self.run.check(check);
         is_failure

@@ -27,6 +27,20 @@ pub fn truncate(path: &str, size: i64) -> io::Result<()> {
     checked(unsafe { libc::truncate(path.as_ptr(), size) }).map(drop)
 }
 
+/// Freezes the filesystem that `fd` is on.
+pub fn freeze(fd: BorrowedFd<'_>) -> io::Result<()> {
+    const FIFREEZE: u32 = 0xc004_5877;
+    // SAFETY: the request does not use its argument.
+    checked(unsafe { libc::ioctl(fd.as_raw_fd(), FIFREEZE as _, 0) }).map(drop)
+}
+
+/// Undoes [`freeze`].
+pub fn thaw(fd: BorrowedFd<'_>) -> io::Result<()> {
+    const FITHAW: u32 = 0xc004_5878;
+    // SAFETY: the request does not use its argument.
+    checked(unsafe { libc::ioctl(fd.as_raw_fd(), FITHAW as _, 0) }).map(drop)
+}
+
 /// Makes the request [`UNASSIGNED_IOCTL`].
 pub fn unassigned_ioctl(fd: BorrowedFd<'_>) -> io::Result<()> {
     // SAFETY: the argument is null, so whatever answers can reach none of our memory.

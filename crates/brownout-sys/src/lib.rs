@@ -8,12 +8,14 @@
 compile_error!("brownout runs on x86-64 Linux only");
 
 pub mod block;
+mod delegate;
 mod ending;
 mod files;
 mod helper;
 mod host;
 pub mod interrupt;
 mod keeper;
+mod loops;
 mod mapped;
 mod mapping;
 mod namespace;
@@ -24,16 +26,19 @@ mod scratch;
 mod terminal;
 mod vectors;
 
+pub use delegate::Delegate;
 pub use ending::Ending;
 pub use files::{
-    Extent, FileHandle, RecordLock, UNASSIGNED_IOCTL, close, extents, truncate, unassigned_ioctl,
+    Extent, FileHandle, RecordLock, UNASSIGNED_IOCTL, close, extents, freeze, thaw, truncate,
+    unassigned_ioctl,
 };
 pub use helper::{helper_command, run_if_helper};
 pub use host::{find_program, is_root, kernel_release, own_program};
 pub use keeper::{Job, Keeper, KeeperError, Outcome};
+pub use loops::{Loop, LoopId};
 pub use mapped::{Spool, map_file};
 pub use mapping::Mapping;
-pub use namespace::{Bind, Isolation, Namespaces, free_port};
+pub use namespace::{Bind, Isolation, Namespaces, free_port, hide_mounts};
 pub use output::Output;
 pub use ring::{Reaped, Ring, RingOp};
 pub use scratch::{Scratch, open_own_dir, remove_tree, remove_tree_while};

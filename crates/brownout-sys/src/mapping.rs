@@ -83,6 +83,18 @@ impl Mapping {
         }
     }
 
+    /// Has the kernel put `page`, of at most 4096 bytes, at `at`, so that what would be `SIGBUS` is `EFAULT`.
+    pub fn store_gently(&mut self, at: usize, page: &[u8]) -> io::Result<()> {
+        let (to, (reader, mut writer)) = (self.address(at, page.len())?, io::pipe()?);
+        io::Write::write_all(&mut writer, &page[..page.len().min(4096)])?;
+        drop(writer);
+        // SAFETY: the target is inside the mapping, to which no reference exists, and the call checks it itself.
+        match unsafe { libc::read(reader.as_raw_fd(), to.cast(), page.len()) } {
+            ..0 => Err(io::Error::last_os_error()),
+            _ => Ok(()),
+        }
+    }
+
     /// `msync` with `MS_SYNC`.
     pub fn sync(&self) -> io::Result<()> {
         // SAFETY: it is the whole of a live mapping.

@@ -69,6 +69,16 @@ impl Isolation {
     }
 }
 
+/// Moves this thread, and the threads and processes that it goes on to start, into a mount namespace
+/// that ends with the last of them. Returns the one that it has left. Needs root.
+pub fn hide_mounts() -> io::Result<File> {
+    let outside = File::open("/proc/thread-self/ns/mnt")?;
+    // SAFETY: only unsharing the descriptor table can make descriptors invalid, and it is not asked for.
+    unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
+    mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
+    Ok(outside)
+}
+
 fn raise_loopback() -> io::Result<()> {
     let socket = UnixDatagram::unbound()?;
     // SAFETY: all zeros is a valid `ifreq`, and the request reads exactly one.

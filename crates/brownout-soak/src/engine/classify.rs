@@ -95,9 +95,10 @@ impl Case<'_> {
 
     /// A write that should have replaced what is here, and did reach other sectors.
     fn witness(&self, older: Option<u64>) -> Option<Origin> {
-        let is_due = |write: &&Origin| match older {
-            Some(serial) => write.serial > serial,
-            None => self.expected.generation == 1 || Some(write.serial) == self.last_change,
+        let is_due = |write: &&Origin| match (self.last_change, older) {
+            (Some(last), _) => write.serial == last,
+            (None, Some(serial)) => write.serial > serial,
+            (None, None) => self.expected.generation == 1,
         };
         self.witnesses.iter().filter(is_due).max_by_key(|write| write.serial).copied()
     }
@@ -112,16 +113,16 @@ impl Case<'_> {
                 "a stale cache, or a request that is answered before it is done".to_owned(),
             ),
             Some(Origin { sectors, .. }) => {
-                let part = if self.sector + 1 == sectors.end() {
-                    "the last sector".to_owned()
-                } else {
-                    format!("sector {}", self.sector - sectors.first + 1)
+                let part = match self.sector {
+                    sector if sector + 1 == sectors.end() => "the last sector",
+                    sector if sector == sectors.first => "the first sector",
+                    _ => "an inner sector",
                 };
                 let bytes = sectors.count * self.found.len() as u64;
                 (
                     Class::PayloadMismatch,
                     format!("holds {before}: {part} of a write of {} ({bytes} bytes) was dropped, and others arrived", sectors.count),
-                    "a transfer that is cut short at a size limit, or a piece lost when a request is split".to_owned(),
+                    "a transfer that is cut short at a size limit, a piece lost when a request is split, or a later request that undid it".to_owned(),
                 )
             }
             None => (

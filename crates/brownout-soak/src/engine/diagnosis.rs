@@ -67,8 +67,8 @@ fn differences(ideal: &[u8], first: &[u8], second: Option<&[u8]>) -> Vec<String>
     ]
 }
 
-/// The writes that the sectors around `sector` came from, and that covered it too.
-fn witnesses(lane: &mut Lane<'_>, sector: u64) -> Step<Vec<Origin>> {
+/// The writes that the sectors around `sector` came from, and that covered it too. One that was `wrong` itself is no witness.
+fn witnesses(lane: &mut Lane<'_>, sector: u64, wrong: &[u64]) -> Step<Vec<Origin>> {
     let (world, mut found) = (lane.world, Vec::new());
     let reach = world.shape.usual.min(256);
     let around =
@@ -84,7 +84,7 @@ fn witnesses(lane: &mut Lane<'_>, sector: u64) -> Step<Vec<Origin>> {
             .bytes()
             .chunks(world.sector_bytes())
             .zip(part.numbers())
-            .filter(|&(_, other)| other != sector);
+            .filter(|&(_, other)| wrong.binary_search(&other).is_err());
         let origins = neighbours
             .filter_map(|(bytes, other)| Some(world.pattern.intact(bytes, other)?.origin));
         found.extend(origins.filter(|origin| origin.sectors.contains(sector)));
@@ -108,24 +108,21 @@ pub(super) fn investigate(lane: &mut Lane<'_>, suspect: &Suspect) -> Step {
     let (found, second) =
         (&suspect.bytes.bytes()[part.clone()], second.as_ref().map(|buffer| &buffer.bytes()[part]));
     let is_right = |bytes: &[u8]| world.is_right(bytes, sector, expected);
+    let read = suspect.bytes.bytes().chunks(world.sector_bytes()).zip(order.sectors.numbers());
+    let is_wrong = |&(bytes, other): &(&[u8], u64)| {
+        other == sector || !world.is_right(bytes, other, world.table.expected(other))
+    };
+    let wrong: Vec<u64> = read.filter(is_wrong).map(|(_, other)| other).collect();
     let case = Case {
         pattern: &world.pattern,
         sector,
         expected,
         found,
         is_right_alone: single.is_some_and(|buffer| is_right(buffer.bytes())),
-        witnesses: &witnesses(lane, sector)?,
+        witnesses: &witnesses(lane, sector, &wrong)?,
         last_change: last_change.map(|record| record.serial),
     };
-    let mut wrong = 0;
-    for (bytes, other) in
-        suspect.bytes.bytes().chunks(world.sector_bytes()).zip(order.sectors.numbers())
-    {
-        if other == sector || !world.is_right(bytes, other, world.table.expected(other)) {
-            world.table.mark(Sectors::new(other, 1), Content::Unknown);
-            wrong += 1;
-        }
-    }
+    wrong.iter().for_each(|&other| world.table.mark(Sectors::new(other, 1), Content::Unknown));
     let Diagnosis { class, what, cause } = case.diagnose();
     let message = format!("{}: sector {sector} {what}", class.title());
     let mut check = Check::new(format!("data/{}", class.name()), Status::Fail, message);
@@ -151,7 +148,8 @@ pub(super) fn investigate(lane: &mut Lane<'_>, suspect: &Suspect) -> Step {
         .note(
             "read by",
             format!(
-                "request {serial}, the {request}: {wrong} of its {} sectors are wrong",
+                "request {serial}, the {request}: {} of its {} sectors are wrong",
+                wrong.len(),
                 order.sectors.count
             ),
         )

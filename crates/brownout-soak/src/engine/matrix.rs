@@ -50,13 +50,15 @@ enum Gate {
 type Body = fn(&mut Probe<'_, '_>) -> Step<Outcome>;
 
 /// Their names, tiers, gates and bodies, in the order in which they run.
-const TESTS: [(&str, u8, Gate, Body); 30] = [
+const TESTS: [(&str, u8, Gate, Body); 32] = [
     ("advertised", 1, Gate::Open, features::advertised),
     ("last-sector", 1, Gate::Open, bounds::last_sector),
     ("geometry-stable", 1, Gate::Open, lifecycle::geometry),
     ("transfer-sizes", 1, Gate::Open, lengths::ladder),
     ("discard", 1, Gate::Open, features::discard),
     ("zero", 1, Gate::Open, features::zero),
+    ("zero-data", 1, Gate::Open, features::zero_data),
+    ("read-ahead", 1, Gate::Open, lengths::read_ahead),
     ("aliases", 1, Gate::Open, bounds::aliases),
     ("reopen", 1, Gate::Open, lifecycle::reopen),
     ("boundary-4g", 1, Gate::Boundaries, bounds::boundary::<0>),

@@ -149,11 +149,13 @@ pub(super) fn open_lanes<'w>(world: &'w World<'w>, first: Port) -> Vec<Lane<'w>>
                 break;
             }
             refused => {
-                let why = refused
-                    .err()
-                    .map_or("it has another size".to_owned(), |error| error.to_string());
+                let why = match refused {
+                    Ok(_) => "it has another size".to_owned(),
+                    Err(OpenError::Breach(breach)) => breach.to_string(),
+                    Err(error) => error.to_string(),
+                };
                 let message = format!(
-                    "only {number} of {} links were made, so the load is lighter. Lower -w. For the next, {why}",
+                    "the load is lighter than was asked: the target took {number} of {} connections, and then {why}. Lower -w, or let it take more",
                     depths.len()
                 );
                 desk.check(Check::new("soak/links", Status::Warn, message));

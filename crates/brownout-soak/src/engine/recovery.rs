@@ -60,7 +60,7 @@ fn report(desk: &Desk, loss: Loss, (count, first): (u64, Check)) {
             "lost-write",
             Status::Fail,
             "lost a write that a flush or FUA had promised",
-            "a flush that lies: it is answered before the cache is written back",
+            "a flush or a FUA that lies: it is answered before the data is durable. Or another run has written to the range since",
         ),
         Loss::Misplaced => (
             "wrong-sector",

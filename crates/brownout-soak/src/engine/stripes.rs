@@ -21,6 +21,9 @@ pub(super) enum Hold {
 
 pub(super) struct Stripes {
     first: u64,
+    /// How many sectors the first stripe lacks. Edges are at odd sectors, so that two writes can be in
+    /// flight in one of the target's larger blocks, where a read-modify-write may race.
+    skew: u64,
     sectors_each: u64,
     locks: Vec<AtomicU32>,
 }
@@ -33,15 +36,17 @@ fn release(locks: &[AtomicU32], hold: Hold) {
 
 impl Stripes {
     pub(super) fn new(range: Sectors, sectors_each: u64) -> Self {
-        let locks = (0..range.count.div_ceil(sectors_each)).map(|_| AtomicU32::new(0)).collect();
-        Self { first: range.first, sectors_each, locks }
+        let skew = u64::from(range.first.is_multiple_of(2));
+        let locks =
+            (0..(range.count + skew).div_ceil(sectors_each)).map(|_| AtomicU32::new(0)).collect();
+        Self { first: range.first, skew, sectors_each, locks }
     }
 
     fn over(&self, sectors: Sectors, hold: Hold) -> &[AtomicU32] {
         if hold == Hold::None || sectors.count == 0 {
             return &[];
         }
-        let index = |sector: u64| ((sector - self.first) / self.sectors_each) as usize;
+        let index = |sector: u64| ((sector - self.first + self.skew) / self.sectors_each) as usize;
         &self.locks[index(sectors.first)..=index(sectors.end() - 1)]
     }
 

@@ -27,6 +27,8 @@ pub(super) struct Traffic {
     /// What a housekeeping request may be, each as often as it should come.
     chores: Vec<(Op, Hint)>,
     has_fua: bool,
+    /// Only NBD has FUA for discard and zeroing.
+    blanks_with_fua: bool,
     has_whole_reads: bool,
     aborts: bool,
     /// The last few that were written, to come back to.
@@ -70,6 +72,7 @@ impl Traffic {
                 .flat_map(|(_, op, hint, weight)| std::iter::repeat_n((op, hint), weight))
                 .collect(),
             has_fua: has(Feature::Fua),
+            blanks_with_fua: has(Feature::Fua) && world.facts.is_remote() && !world.facts.is_scsi(),
             has_whole_reads: has(Feature::WholeRead),
             aborts: desk.effects().skips("abort").is_none(),
             recent: [Sectors::new(world.range.first, 0); 8],
@@ -123,7 +126,14 @@ impl Traffic {
                     Hint::None
                 },
             ),
-            _ => self.random.pick(&self.chores).copied().unwrap_or((Op::Flush, Hint::None)),
+            _ => match self.random.pick(&self.chores).copied().unwrap_or((Op::Flush, Hint::None)) {
+                (op, Hint::None)
+                    if op.alters() && self.blanks_with_fua && self.random.chance(10) =>
+                {
+                    (op, Hint::Fua)
+                }
+                chore => chore,
+            },
         };
         let most_bytes = match (op, hint) {
             // A server may refuse to send more in one piece.

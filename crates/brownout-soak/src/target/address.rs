@@ -65,6 +65,10 @@ impl Address {
         };
         let uri = text.to_str().and_then(|text| Some((text, text.split_once("://")?)));
         let Some((text, (scheme, rest))) = uri.filter(|(_, (scheme, _))| is_scheme(scheme)) else {
+            if text.as_encoded_bytes().starts_with(b"nbd:") {
+                return Err("write it as nbd://HOST:PORT/EXPORT or nbd+unix:///EXPORT?socket=PATH"
+                    .to_owned());
+            }
             return Ok(Self::Local(text.to_owned()));
         };
         match scheme.to_ascii_lowercase().as_str() {

@@ -8,6 +8,7 @@ use super::Outcome;
 use super::probe::Probe;
 use crate::Sectors;
 use crate::engine::lane::{Lane, Order};
+use crate::engine::table::Content;
 use crate::engine::world::World;
 use crate::engine::{Step, aliases};
 use crate::pattern::is_all;
@@ -15,6 +16,8 @@ use crate::target::{Answer, Feature, Hint, Op, Refusal, Request, Support};
 
 /// Large enough to hold a whole cluster of most image formats, with parts of two more.
 const BLANKED_BYTES: u64 = 256 << 10;
+/// The same for the first pass. Real clients blank far more at once than they write.
+const MOST_BLANKED_BYTES: u64 = 9 << 20;
 
 /// The request that shows whether `feature` works. SCSI commands are for `-X` alone.
 fn trial(feature: Feature) -> Option<(Op, Hint)> {
@@ -154,10 +157,17 @@ fn blank(probe: &mut Probe<'_, '_>, features: &[Feature]) -> Step<Outcome> {
     }
     for &feature in features.iter().filter(|&&feature| world.works(feature)) {
         // At the range's end, which is above a boundary if any of it is.
-        let count = BLANKED_BYTES / world.offset(1);
+        let count =
+            if probe.pass == 0 { MOST_BLANKED_BYTES } else { BLANKED_BYTES } / world.offset(1);
         let window = probe.renew(Sectors::new(world.range.end().saturating_sub(count), count))?;
         let aliases = aliases::of(world, window);
         let before = filled(probe, &aliases)?;
+        if before.is_empty() && !aliases.is_empty() && feature == Feature::Discard {
+            world.desk.skip(
+                "matrix/discard-aliases".to_owned(),
+                "they hold only zeros, so a discard that wraps would not show",
+            );
+        }
         let edge = (1 + probe.pass % 9).min((window.count - 1) / 2);
         let count = (window.count - 2 * edge)
             .min((u64::from(world.facts.most_blanked_bytes) / world.offset(1)).max(1));
@@ -184,6 +194,28 @@ pub(super) fn discard(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
 
 pub(super) fn zero(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     blank(probe, &[Feature::Zero, Feature::ZeroAllocated, Feature::ZeroFast])
+}
+
+/// A target may treat a plain write of zeros as a hole, and must still replace what was there.
+pub(super) fn zero_data(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
+    let world = probe.world;
+    if world.tracks_flushes() {
+        return Ok(Outcome::Skipped("zeros could not be told from a write that may be lost"));
+    }
+    let window = probe.fresh(world.shape.usual + 1)?;
+    let zeroed = window.within(window.first + probe.pass % 2..window.first + world.shape.usual);
+    let request = world.request(Op::Write, zeroed, probe.lane.dialect(probe.pass, zeroed));
+    if zeroed.count > 0 {
+        let (_, answer) = probe.send_with(request, |bytes| bytes.fill(0))?;
+        let is_done = answer == Answer::Done(request.len.into());
+        world.table.mark(zeroed, if is_done { Content::Zero } else { Content::Unknown });
+        probe.lane.cover(Op::Read, window)?;
+        probe.lane.cover(Op::Write, window)?;
+        if !is_done {
+            return Ok(Outcome::Failed(format!("the {request}, which were zeros, gave {answer}")));
+        }
+    }
+    Ok(Outcome::Held)
 }
 
 /// What was not offered may be refused, or done right.

@@ -6,7 +6,7 @@ use crate::Sectors;
 use crate::engine::Step;
 use crate::engine::lane::Order;
 use crate::engine::table::Content;
-use crate::target::{Answer, MOST_TRANSFER_BYTES, Op, Request};
+use crate::target::{Answer, Feature, MOST_TRANSFER_BYTES, Op, Request};
 
 /// Writes `count` sectors at once and reads them in pieces, then reads them at once.
 fn transfer(probe: &mut Probe<'_, '_>, count: u64) -> Step {
@@ -31,6 +31,19 @@ pub(super) fn ladder(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     let climbed = due.iter().try_for_each(|&count| transfer(probe, count));
     probe.lane.shed_buffers();
     climbed.map(|()| Outcome::Held)
+}
+
+/// Reads in order, and rewrites each next piece just before it is read, when a target may have read it ahead.
+pub(super) fn read_ahead(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
+    for each in [1, 8, probe.world.shape.usual].map(|each| each.min(probe.world.shape.usual)) {
+        for (index, piece) in probe.fresh(6 * each)?.chunks(each).enumerate() {
+            if index == 1 || index > 3 {
+                probe.lane.cover(Op::Write, piece)?;
+            }
+            probe.lane.cover(Op::Read, piece)?;
+        }
+    }
+    Ok(Outcome::Held)
 }
 
 /// A target may refuse more than its limit, or do it right.
@@ -85,8 +98,11 @@ fn unaligned(probe: &mut Probe<'_, '_>, name: &str, at: usize, len: usize) -> St
         return Ok(Outcome::Skipped("the range is too small"));
     }
     // Half of a sector would be neither what a ledger was promised nor anything later.
-    let ops: &[Op] =
-        if world.desk.plan.keeps_ledger { &[Op::Read] } else { &[Op::Read, Op::Write] };
+    let ops: &[Op] = match (world.desk.plan.keeps_ledger, world.works(Feature::Zero)) {
+        (true, _) => &[Op::Read],
+        (false, false) => &[Op::Read, Op::Write],
+        (false, true) => &[Op::Read, Op::Write, Op::Zero],
+    };
     for (dialect, suffix) in probe.dialects(world.range) {
         for &op in ops {
             let window = probe.fresh(3)?;
@@ -94,31 +110,38 @@ fn unaligned(probe: &mut Probe<'_, '_>, name: &str, at: usize, len: usize) -> St
             let Some(mut due) = probe.lane.contents(window)? else { continue };
             let request =
                 Request::new(op, world.offset(window.first) + at as u64, len as u32, dialect);
-            let inverse: Vec<u8> = due[at..at + len].iter().map(|byte| !byte).collect();
+            let inverse: Vec<u8> = due[at..at + len]
+                .iter()
+                .map(|byte| if op == Op::Zero { 0 } else { !byte })
+                .collect();
             let (buffer, answer) =
-                probe.send_with(request, |bytes| bytes.copy_from_slice(&inverse))?;
-            probe.pin(
-                &format!("{name}{}{suffix}", if op == Op::Write { "-write" } else { "" }),
-                answer,
-            );
+                probe.send_with(request, |bytes| bytes.copy_from_slice(&inverse[..bytes.len()]))?;
+            let kind = if op == Op::Read { String::new() } else { format!("-{}", op.name()) };
+            probe.pin(&format!("{name}{kind}{suffix}"), answer);
             let moved =
                 if let Answer::Done(bytes) = answer { (bytes as usize).min(len) } else { 0 };
-            let is_right = if op == Op::Read {
-                buffer.bytes()[..moved] == due[at..at + moved]
+            let mut found = due.clone();
+            if op == Op::Read {
+                found[at..at + moved].copy_from_slice(&buffer.bytes()[..moved]);
             } else {
                 due[at..at + moved].copy_from_slice(&inverse[..moved]);
                 world.table.mark(window, Content::Unknown);
-                let after = probe.lane.contents(window)?;
+                let after = probe.lane.contents(window)?.filter(|_| answer != Answer::Broken);
+                found = after.unwrap_or_else(|| due.clone());
                 probe.lane.cover(Op::Write, window)?;
-                answer == Answer::Broken || after.is_none_or(|after| after == due)
-            };
-            if !is_right {
+            }
+            if let Some(wrong) = (0..due.len()).find(|&index| due[index] != found[index]) {
                 let what = if op == Op::Read {
                     "returned other bytes than those"
                 } else {
                     "did not change exactly the bytes that it claims"
                 };
-                return Ok(Outcome::Failed(format!("the {request} gave {answer}, and {what}")));
+                return Ok(Outcome::Failed(format!(
+                    "the {request} gave {answer}, and {what}: byte {} is {:02x}, and should be {:02x}. A target may refuse what is not whole sectors",
+                    world.offset(window.first) + wrong as u64,
+                    found[wrong],
+                    due[wrong]
+                )));
             }
         }
     }

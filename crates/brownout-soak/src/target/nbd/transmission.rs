@@ -137,12 +137,11 @@ impl Transmission {
                 let size =
                     if is_hole { payload.try_get_u32()?.into() } else { payload.len() as u64 };
                 slot.chunks += 1;
-                if (is_hole && size == 0 && request.len > 0)
-                    || (request.hint == Hint::Whole && slot.chunks > 1)
-                {
-                    return violation(format!(
-                        "the reply to the {request} has an empty hole, or a piece too many"
-                    ));
+                if is_hole && size == 0 && request.len > 0 {
+                    return violation(format!("the reply to the {request} has an empty hole"));
+                }
+                if request.hint == Hint::Whole && slot.chunks > 1 {
+                    return violation(format!("the reply to the {request} comes in several"));
                 }
                 let part = &mut job.buffer.bytes_mut()[slot.coverage.add(at, size, request.len)?];
                 if is_hole { part.fill(0) } else { part.copy_from_slice(payload) }
@@ -184,10 +183,8 @@ fn mark_zeros(job: &mut Job, mut extents: &[u8]) -> Result<(), Breach> {
     while !extents.is_empty() {
         let (len, state) = (u64::from(extents.try_get_u32()?), extents.try_get_u32()?);
         if len == 0 || at >= whole || (wants_one && (at > 0 || len > whole)) {
-            return violation(format!(
-                "the reply to the {} has an empty extent, or too much",
-                job.request
-            ));
+            let what = if len == 0 { "an empty extent" } else { "more than was asked for" };
+            return violation(format!("the reply to the {} has {what}", job.request));
         }
         if state & STATE_ZERO != 0 {
             job.buffer.bytes_mut()[(at / 512) as usize..whole.min(at + len).div_ceil(512) as usize]

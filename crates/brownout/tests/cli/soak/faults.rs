@@ -7,7 +7,7 @@ const MIB: u64 = 1 << 20;
 const WHOLE: &str = "-r 0,4K -Z";
 
 /// A fault, the disk's size, options, and the id and the words of the first finding.
-const FAULTS: [(&str, u64, &str, &str, &str); 28] = [
+const FAULTS: [(&str, u64, &str, &str, &str); 30] = [
     ("high-word", 8192 * MIB, "-r 8388096,1K", "data/wrong-sector", "high word is ignored"),
     ("high-word", 8192 * MIB, "-r 10M,1K", "data/wrong-sector", "high word is ignored"),
     ("high-word", 8192 * MIB, "-r 512,1K", "data/wrong-sector", "high word is ignored"),
@@ -28,6 +28,14 @@ const FAULTS: [(&str, u64, &str, &str, &str); 28] = [
     ("lost-write", 64 * MIB, "-r 0,16K", "data/stale-generation", "acknowledged and lost"),
     ("lost-rewrite", 2 * MIB, WHOLE, "data/stale-generation", "still holds generation 1"),
     ("ignores-zero", 2 * MIB, WHOLE, "data/stale-generation", "its zeroing was acknowledged"),
+    (
+        "cuts-zeroing",
+        2 * MIB,
+        "-r 0,4K -M 128K",
+        "data/stale-generation",
+        "its zeroing was acknowledged",
+    ),
+    ("drops-zeros", 2 * MIB, WHOLE, "data/stale-generation", "zero-data"),
     ("noise-once", 2 * MIB, WHOLE, "data/header-corrupt", "never wrote"),
     ("trims-pages", 2 * MIB, WHOLE, "data/header-corrupt", "a discard or zeroing that overreaches"),
     ("read-error", 2 * MIB, WHOLE, "request/read-error", "failed with EIO"),

@@ -69,6 +69,7 @@ impl Disk {
         let kept = match self.fault {
             "drop-last" if bytes.len() == LARGEST => LARGEST - 512,
             "drop-last-rewrite" if bytes.len() == LARGEST && self.writes > 100 => LARGEST - 512,
+            "drops-zeros" if bytes.len() >= LARGEST && bytes.iter().all(|&byte| byte == 0) => 0,
             "lost-write" if self.writes.is_multiple_of(50) => 0,
             _ => bytes.len(),
         };
@@ -118,6 +119,11 @@ impl Disk {
             (4, "trim-wraps") if offset >= 1 << 32 => {
                 self.write(offset % (1 << 32), &vec![0; len], false)
             }
+            (6, "cuts-zeroing") => self.write(offset, &vec![0; len.min(1 << 20)], false),
+            (4 | 6, "drops-zeros") => vec![0; len]
+                .chunks(512)
+                .zip(0..)
+                .for_each(|(zeros, index)| self.write(offset + index * 512, zeros, false)),
             (4, "no-trim") => return (EINVAL, Vec::new()),
             (4, "trims-pages") => self.write(
                 offset / 4096 * 4096,
@@ -136,7 +142,7 @@ fn take<const N: usize>(stream: &mut UnixStream) -> io::Result<[u8; N]> {
     stream.read_exact(&mut bytes).map(|()| bytes)
 }
 
-fn greet(stream: &mut UnixStream, size: u64) -> io::Result<()> {
+fn greet(stream: &mut UnixStream, size: u64, states_sizes: bool) -> io::Result<()> {
     stream.write_all(b"NBDMAGICIHAVEOPT\0\x03")?;
     take::<4>(stream)?;
     loop {
@@ -159,7 +165,9 @@ fn greet(stream: &mut UnixStream, size: u64) -> io::Result<()> {
         if option == [0, 0, 0, 7] {
             // It has flush, FUA, trim and zeroing.
             reply(3, &[&[0, 0][..], &size.to_be_bytes(), &[0, 0x6d]].concat())?;
-            reply(3, b"\0\x03\0\0\x02\0\0\0\x10\0\0\x02\0\0")?;
+            if states_sizes {
+                reply(3, b"\0\x03\0\0\x02\0\0\0\x10\0\0\x02\0\0")?;
+            }
             return reply(1, &[]);
         }
         reply(1 << 31 | 1, &[])?;
@@ -175,7 +183,7 @@ fn converse(mut stream: UnixStream, disk: &Mutex<Disk>) -> io::Result<()> {
         let is_later = !disk.requests.is_empty();
         (disk.size - if disk.fault == "shrinks" && is_later { 512 } else { 0 }, disk.fault)
     };
-    greet(&mut stream, size)?;
+    greet(&mut stream, size, fault != "cuts-zeroing")?;
     for count in 1.. {
         let (_, flags, command) =
             (take::<4>(&mut stream)?, take(&mut stream)?, u16::from_be_bytes(take(&mut stream)?));

@@ -1,4 +1,6 @@
-//! The engine's process, which is ended without being waited for.
+//! A process that does work which may hang in a driver, and that is ended without being waited for.
+//!
+//! It reads its plan as one line of JSON on stdin, and writes a line of JSON for each message.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
@@ -6,25 +8,28 @@ use std::process::{Child, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
 use std::time::{Duration, Instant};
 
-use crate::message::Message;
-use crate::options::Plan;
-use crate::{ENGINE, Error};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Ending, helper_command};
 
 const TICK: Duration = Duration::from_millis(50);
 /// A thread that is stuck in a driver keeps its process from ending.
 const LAST_RITES: Duration = Duration::from_secs(2);
 
-pub(super) struct Engine {
+/// Our end of one whose messages are `M`.
+pub struct Delegate<M> {
     child: Child,
-    messages: Receiver<io::Result<Message>>,
+    messages: Receiver<io::Result<M>>,
 }
 
-impl Engine {
-    pub(super) fn start(plan: &Plan) -> Result<Self, Error> {
+impl<M: DeserializeOwned + Send + 'static> Delegate<M> {
+    /// Starts the hidden command `job`.
+    pub fn start(job: &str, plan: &impl Serialize) -> io::Result<Self> {
         // It shares no descriptor with us, so that whoever reads our output sees its end. In a group
         // of its own it does not hear Ctrl-C. It exits when its stdin closes.
         let (reader, writer) = io::pipe()?;
-        let mut command = brownout_sys::helper_command(ENGINE);
+        let mut command = helper_command(job);
         command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).process_group(0);
         let (child, (sender, messages)) = (command.spawn()?, sync_channel(256));
         drop(command);
@@ -41,12 +46,13 @@ impl Engine {
                 }
             }
         })?;
-        let mut engine = Self { child, messages };
-        engine.say(&serde_json::to_string(plan).map_err(io::Error::from)?);
-        Ok(engine)
+        let mut delegate = Self { child, messages };
+        delegate.say(&serde_json::to_string(plan)?);
+        Ok(delegate)
     }
 
-    pub(super) fn say(&mut self, line: &str) {
+    /// Sends it a line.
+    pub fn say(&mut self, line: &str) {
         if let Some(stdin) = &mut self.child.stdin {
             // If it has gone, `hear` says so.
             let _ = stdin.write_all(format!("{line}\n").as_bytes());
@@ -54,20 +60,20 @@ impl Engine {
     }
 
     /// The next message, if one comes soon.
-    pub(super) fn hear(&mut self) -> Result<Option<Message>, Error> {
+    pub fn hear(&mut self) -> io::Result<Option<M>> {
         match self.messages.recv_timeout(TICK) {
             Ok(message) => Ok(Some(message?)),
             Err(RecvTimeoutError::Timeout) => Ok(None),
             Err(RecvTimeoutError::Disconnected) => {
                 let ending =
                     self.end().map_or("has stopped".to_owned(), |ending| ending.to_string());
-                Err(io::Error::other(format!("it {ending}")).into())
+                Err(io::Error::other(format!("it {ending}")))
             }
         }
     }
 
     /// Kills it, and says how it ended if it has.
-    pub(super) fn end(&mut self) -> Option<brownout_sys::Ending> {
+    pub fn end(&mut self) -> Option<Ending> {
         // That fails only if it has been waited for already.
         let (_, started) = (self.child.kill(), Instant::now());
         while started.elapsed() < LAST_RITES {
@@ -79,12 +85,13 @@ impl Engine {
         None
     }
 
-    pub(super) fn id(&self) -> u32 {
+    /// Its process id.
+    pub fn id(&self) -> u32 {
         self.child.id()
     }
 }
 
-impl Drop for Engine {
+impl<M> Drop for Delegate<M> {
     fn drop(&mut self) {
         let _ = self.child.kill();
     }
