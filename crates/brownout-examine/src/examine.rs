@@ -199,6 +199,7 @@ impl Examination<'_> {
             focus,
             budget: Budget { states, seed: self.plan.seed },
             prove,
+            given: None,
         };
         let diagnosis = diagnose(
             &episode.timeline,

@@ -164,7 +164,7 @@ impl Durability<'_> {
     }
 
     /// Whether `asked` cuts an append short of its end, and not as short as `most` does.
-    fn is_partial(&self, asked: Loss, most: Loss) -> bool {
+    pub(crate) fn is_partial(&self, asked: Loss, most: Loss) -> bool {
         let appends_to = self
             .timeline()
             .data(asked.op)
@@ -233,7 +233,7 @@ impl Durability<'_> {
     ///
     /// A sector reaches the disk whole, with every earlier write to it. So going back in time, a
     /// write that arrived settles its sectors, and no older loss may touch them.
-    fn undo_data(
+    pub(crate) fn undo_data(
         &self,
         mut content: Content,
         inode: Inode,

@@ -81,12 +81,14 @@ pub struct Inquiry {
     pub budget: Budget,
     /// Whether the syncs that findings call for are tried.
     pub prove: bool,
+    /// The crashes to judge, in place of an exploration.
+    pub given: Option<Vec<Crash>>,
 }
 
 impl Inquiry {
     /// One into the whole of a timeline.
     pub fn new(rules: Rules, budget: Budget) -> Self {
-        Self { rules, focus: Focus::default(), budget, prove: true }
+        Self { rules, focus: Focus::default(), budget, prove: true, given: None }
     }
 }
 
@@ -183,7 +185,10 @@ pub fn diagnose<O: Oracle>(
 ) -> Result<Diagnosis<O::Rejection, O::Error>, O::Error> {
     let base = Durability::new(timeline, inquiry.rules);
     let mut judge = Judge::new(&base, oracle);
-    let first = judge.explore(&base, &inquiry.focus, inquiry.budget, Stage::Exploring)?;
+    let first = match &inquiry.given {
+        Some(crashes) => judge.consider(crashes)?,
+        None => judge.explore(&base, &inquiry.focus, inquiry.budget, Stage::Exploring)?,
+    };
     let mut diagnosis = Diagnosis {
         coverage: first.coverage,
         rejected: first.failures.len() as u64,

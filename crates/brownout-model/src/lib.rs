@@ -8,6 +8,7 @@
 //!
 //! Nothing here does I/O, reads a clock or depends on the platform.
 
+mod account;
 mod content;
 mod crash;
 mod diagnose;
@@ -26,6 +27,7 @@ mod tree;
 mod units;
 mod words;
 
+pub use account::Account;
 pub use content::{Content, ContentDigest};
 pub use crash::{Crash, Loss, Part, State, StateKey};
 pub use diagnose::{

@@ -134,6 +134,22 @@ impl<'a, O: Oracle> Judge<'a, O> {
         })
     }
 
+    /// Judges the states that `crashes` leave.
+    pub(super) fn consider(&mut self, crashes: &[Crash]) -> Result<Exploration, O::Error> {
+        let (mut tally, mut complete) = (Tally::default(), true);
+        for crashes in crashes.chunks(BATCH) {
+            let states = crashes.iter().map(|crash| self.keyed(crash)).collect();
+            let batch = Batch { crashes: crashes.to_vec(), states, losses: 0 };
+            complete = complete && self.settle(batch, Stage::Exploring, &mut tally)?;
+        }
+        let coverage = Coverage {
+            states: tally.judged,
+            points_visited: tally.points.len() as u64,
+            ..Coverage::default()
+        };
+        Ok(Exploration { coverage, cut_short: !(complete || self.is_out_of_time()), ..tally.found })
+    }
+
     /// Judges `batch`, and says whether the exploration can go on.
     fn settle(&mut self, batch: Batch, stage: Stage, tally: &mut Tally) -> Result<bool, O::Error> {
         let complete = self.ask(&batch.states, stage)?;

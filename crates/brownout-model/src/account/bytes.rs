@@ -1,0 +1,98 @@
+//! Finds the losses that turn a file into what a real filesystem left of it.
+
+use rangemap::RangeSet;
+
+use crate::content::Content;
+use crate::crash::{Loss, Part};
+use crate::durability::Durability;
+use crate::units::{Inode, Point, SECTOR_BYTES, Span};
+
+/// The sectors of `spans` in which the two differ.
+fn wrong_sectors(
+    ours: &Content,
+    theirs: &Content,
+    spans: impl IntoIterator<Item = Span>,
+) -> RangeSet<u64> {
+    let sectors =
+        spans.into_iter().flat_map(|span| span.widened(SECTOR_BYTES).chunks(SECTOR_BYTES));
+    sectors.filter(|&sector| ours.read(sector) != theirs.read(sector)).map(Span::range).collect()
+}
+
+impl Durability<'_> {
+    /// Those of `pending`, or parts of them, that make `found` of `live`; or the rest of a sentence about the file.
+    pub(super) fn lost_bytes(
+        &self,
+        inode: Inode,
+        point: Point,
+        pending: &[Loss],
+        live: &Content,
+        found: &Content,
+    ) -> Result<Vec<Loss>, String> {
+        if live.digest() == found.digest() {
+            return Ok(Vec::new());
+        }
+        let resizes = pending.iter().rev().filter_map(|&most| {
+            let asked = Loss { part: Part::Size(found.size()), ..most };
+            (asked == most || self.is_partial(asked, most)).then(|| vec![asked])
+        });
+        let writes: Vec<(Loss, Span)> = pending
+            .iter()
+            .filter_map(|&loss| {
+                if let Part::Bytes(span) = loss.part {
+                    Some((loss, span.widened(SECTOR_BYTES)))
+                } else {
+                    None
+                }
+            })
+            .collect();
+        let undone = |wanted: &[Loss]| {
+            let mut lost = self.crash(point, wanted).lost;
+            lost.retain(|loss| {
+                self.timeline().data(loss.op).is_some_and(|data| data.inode == inode)
+            });
+            lost.reverse();
+            self.undo_data(live.clone(), inode, &lost, point)
+        };
+        let mut trouble = format!(
+            "has {} bytes, which is no size that it may have. It had {}",
+            found.size(),
+            live.size()
+        );
+        for mut wanted in (live.size() == found.size()).then(Vec::new).into_iter().chain(resizes) {
+            let whole = undone(&wanted);
+            let mut wrong = wrong_sectors(&whole, found, whole.differences(found));
+            // Each wrong sector loses its newest write, until it is right.
+            for (index, &(loss, span)) in writes.iter().enumerate().rev() {
+                let parts: Vec<Span> = wrong
+                    .overlapping(span.range())
+                    .filter_map(|run| Span::from(run.clone()).overlap(span))
+                    .collect();
+                wanted.extend(parts.iter().map(|&part| Loss { part: Part::Bytes(part), ..loss }));
+                if !parts.is_empty()
+                    && writes[..index].iter().any(|(_, older)| older.overlap(span).is_some())
+                {
+                    wrong.remove(span.range());
+                    wrong.extend(wrong_sectors(&undone(&wanted), found, parts));
+                }
+            }
+            let left = undone(&wanted);
+            let Some(first) = wrong_sectors(&left, found, left.differences(found)).first().cloned()
+            else {
+                return Ok(wanted);
+            };
+            let is_zero = found
+                .read(Span::at(first.start, SECTOR_BYTES))
+                .iter()
+                .rev()
+                .take(8)
+                .all(|&byte| byte == 0);
+            let what = if is_zero { "zeros" } else { "other bytes" };
+            trouble = format!(
+                "has {what} in {} to {}, where it may not",
+                first.start,
+                first.end.min(found.size()) - 1
+            );
+        }
+        Err(trouble)
+    }
+}

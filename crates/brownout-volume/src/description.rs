@@ -1,0 +1,324 @@
+//! What brownout needs to know of a filesystem. The format is `docs/descriptions.md`.
+
+use std::path::Path;
+use std::time::Duration;
+
+use brownout_model::{MAX_FILE_BYTES, Model};
+use serde::de::{Error as _, IntoDeserializer};
+use serde::{Deserialize, Deserializer, Serialize};
+
+use crate::Error;
+
+const VERSION: i64 = 1;
+const BUILT_IN: [(&str, &str); 10] = [
+    ("ext4", include_str!("../descriptions/ext4.toml")),
+    ("xfs", include_str!("../descriptions/xfs.toml")),
+    ("btrfs", include_str!("../descriptions/btrfs.toml")),
+    ("fuse2fs", include_str!("../descriptions/fuse2fs.toml")),
+    ("f2fs", include_str!("../descriptions/f2fs.toml")),
+    ("vfat", include_str!("../descriptions/vfat.toml")),
+    ("exfat", include_str!("../descriptions/exfat.toml")),
+    ("squashfs", include_str!("../descriptions/squashfs.toml")),
+    ("erofs", include_str!("../descriptions/erofs.toml")),
+    ("hammer2", include_str!("../descriptions/hammer2.toml")),
+];
+
+/// What a filesystem may lack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[allow(missing_docs, reason = "their names say it")]
+pub enum Capability {
+    HardLinks,
+    Symlinks,
+    /// Modes and owners.
+    Modes,
+    Xattrs,
+    Fallocate,
+    PunchHole,
+    Mmap,
+    DirectIo,
+    Freeze,
+}
+
+/// A copy of what identifies a volume, such as a superblock.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Header {
+    #[serde(deserialize_with = "size")]
+    pub(crate) offset: u64,
+    #[serde(deserialize_with = "size")]
+    pub(crate) length: u64,
+}
+
+/// Commands for parts of a volume that are mounted by name.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Subvolumes {
+    /// Makes an empty one.
+    pub create: String,
+    /// Makes one that starts as a copy of what is mounted.
+    pub snapshot: Option<String>,
+    pub(crate) mount: String,
+}
+
+/// Commands for a volume on several devices.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Devices {
+    /// How many.
+    pub count: usize,
+    pub(crate) mkfs: String,
+    pub(crate) mount: String,
+}
+
+/// A filesystem, as its file has it.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
+#[allow(missing_docs, reason = "the format's page says it")]
+pub struct Description {
+    version: i64,
+    pub name: String,
+    #[serde(rename = "type")]
+    pub(crate) kind: Option<String>,
+    pub(crate) options: String,
+    pub(crate) mkfs: Option<String>,
+    pub(crate) pack: Option<String>,
+    pub(crate) mount: Option<String>,
+    pub(crate) unmount: Option<String>,
+    pub(crate) check: Option<String>,
+    pub reclaim: Option<String>,
+    pub(crate) package: Option<String>,
+    #[serde(deserialize_with = "size")]
+    pub minimum_size: u64,
+    #[serde(deserialize_with = "size")]
+    pub atomic_unit: u64,
+    pub(crate) headers: Vec<Header>,
+    #[serde(deserialize_with = "model")]
+    pub model: Model,
+    #[serde(deserialize_with = "capabilities")]
+    lacks: Vec<Capability>,
+    pub root_reserve: bool,
+    pub userspace: bool,
+    pub mounts_clones: bool,
+    pub peer: Option<String>,
+    pub untried: bool,
+    pub subvolumes: Option<Subvolumes>,
+    pub devices: Option<Devices>,
+}
+
+impl Default for Description {
+    fn default() -> Self {
+        Self {
+            version: 0,
+            name: String::new(),
+            kind: None,
+            options: String::new(),
+            mkfs: None,
+            pack: None,
+            mount: None,
+            unmount: None,
+            check: None,
+            reclaim: None,
+            package: None,
+            minimum_size: 64 << 20,
+            atomic_unit: 4096,
+            headers: Vec::new(),
+            model: Model::Posix,
+            lacks: Vec::new(),
+            root_reserve: false,
+            userspace: false,
+            mounts_clones: true,
+            peer: None,
+            untried: false,
+            subvolumes: None,
+            devices: None,
+        }
+    }
+}
+
+/// A number of bytes, with K, M, G or T for powers of 1024.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let lower = text.trim().to_ascii_lowercase();
+    let (digits, unit) =
+        lower.split_at(lower.find(|letter: char| !letter.is_ascii_digit()).unwrap_or(lower.len()));
+    let unit = unit.trim_start();
+    let power = ["", "k", "m", "g", "t"]
+        .iter()
+        .position(|letter| unit.strip_suffix("ib").unwrap_or(unit) == *letter);
+    let bytes = digits
+        .parse::<u64>()
+        .ok()
+        .zip(power)
+        .and_then(|(number, power)| number.checked_mul(1 << (10 * power)));
+    bytes.filter(|&bytes| bytes < MAX_FILE_BYTES).ok_or_else(|| {
+        format!("{text:?} is no size below 1024T. Write one as 4096, 64K, 300M or 2G")
+    })
+}
+
+fn size<'d, D: Deserializer<'d>>(input: D) -> Result<u64, D::Error> {
+    match toml::Value::deserialize(input)? {
+        toml::Value::String(text) => parse_size(&text),
+        other => parse_size(&other.to_string()),
+    }
+    .map_err(D::Error::custom)
+}
+
+fn model<'d, D: Deserializer<'d>>(input: D) -> Result<Model, D::Error> {
+    let name = String::deserialize(input)?;
+    let model = Model::ALL.into_iter().find(|model| model.name().eq_ignore_ascii_case(&name));
+    model.ok_or_else(|| {
+        D::Error::custom(format!("the model is one of {}", Model::ALL.map(Model::name).join(", ")))
+    })
+}
+
+fn capabilities<'d, D: Deserializer<'d>>(input: D) -> Result<Vec<Capability>, D::Error> {
+    let names = Vec::<String>::deserialize(input)?.into_iter();
+    names
+        .map(|name| Capability::deserialize(name.to_ascii_lowercase().into_deserializer()))
+        .collect()
+}
+
+impl Description {
+    fn parse(text: &str) -> Result<Self, String> {
+        let table: toml::Table = toml::from_str(text).map_err(|error| error.to_string())?;
+        match table.get("version").and_then(toml::Value::as_integer) {
+            Some(VERSION) => {}
+            Some(other) if other > VERSION => {
+                return Err(format!("its version is {other}. Use a newer brownout"));
+            }
+            _ => return Err(format!("it needs the line `version = {VERSION}`")),
+        }
+        let this: Self = toml::from_str(text).map_err(|error| error.to_string())?;
+        let is_inside = |header: &Header| (1..=1 << 20).contains(&header.length);
+        let broken = [
+            (this.name.is_empty(), "it needs a `name`"),
+            (this.kind.is_none() && this.mount.is_none(), "it needs a `type` or a `mount` command"),
+            (
+                this.mkfs.is_some() == this.pack.is_some(),
+                "it needs either `mkfs` or, if it is read-only, `pack`",
+            ),
+            (
+                this.check.is_some() && this.headers.is_empty(),
+                "a `check` needs `headers`, to be tried on a damaged one",
+            ),
+            (!this.headers.iter().all(is_inside), "a header's length is from 1 to 1M"),
+            (
+                !this.atomic_unit.is_power_of_two() || this.atomic_unit < 512,
+                "`atomic-unit` is a power of two from 512",
+            ),
+            (this.minimum_size < 1 << 20, "`minimum-size` is at least 1M"),
+            (
+                this.userspace && this.mount.is_none(),
+                "a `userspace` driver needs a `mount` command",
+            ),
+            (
+                this.devices.as_ref().is_some_and(|devices| !(2..=16).contains(&devices.count)),
+                "`devices.count` is from 2 to 16",
+            ),
+        ];
+        broken
+            .into_iter()
+            .find(|(is_broken, _)| *is_broken)
+            .map_or(Ok(this), |(_, cause)| Err(cause.to_owned()))
+    }
+
+    /// Whether it does not say that it lacks `capability`.
+    pub fn has(&self, capability: Capability) -> bool {
+        !self.lacks.contains(&capability)
+    }
+
+    /// Whether it can be written to.
+    pub fn is_writable(&self) -> bool {
+        self.mkfs.is_some()
+    }
+}
+
+/// A filesystem as the user chose it. It holds all of the description, so it means the same anywhere.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Filesystem {
+    /// What the user called it.
+    pub given: String,
+    /// The description's text.
+    pub text: String,
+    /// Mount options beside the description's.
+    pub options: String,
+    /// The size of a volume, if the user set it.
+    pub size: Option<u64>,
+    /// How long each of its commands may take.
+    pub limit: Duration,
+}
+
+impl Filesystem {
+    /// The built-in one called `name`, or else the one in that file.
+    pub fn find(name: &str) -> Result<Self, Error> {
+        let text = match BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
+            Some((_, text)) => (*text).to_owned(),
+            None if Path::new(name).try_exists().unwrap_or(true) => {
+                brownout_core::read_text(name.as_ref())?
+            }
+            None => {
+                return Err(Error::Unknown(
+                    name.to_owned(),
+                    BUILT_IN.map(|(known, _)| known).join(", "),
+                ));
+            }
+        };
+        let this = Self {
+            given: name.to_owned(),
+            text,
+            options: String::new(),
+            size: None,
+            limit: Duration::from_secs(300),
+        };
+        this.describe().map(|_| this)
+    }
+
+    /// Its description, with the user's mount options in it.
+    pub fn describe(&self) -> Result<Description, Error> {
+        let mut description = Description::parse(&self.text).map_err(|cause| {
+            Error::Description { name: self.given.clone(), cause: cause.trim_end().to_owned() }
+        })?;
+        // It comes last, so that it holds whatever an image or an earlier option asks for.
+        let guard = description
+            .kind
+            .as_deref()
+            .filter(|kind| ["ext2", "ext3", "ext4"].contains(kind))
+            .map(|_| "errors=remount-ro");
+        let options =
+            [description.options.as_str(), &self.options, guard.unwrap_or_default()].join(",");
+        description.options = options
+            .split(',')
+            .map(str::trim)
+            .filter(|option| !option.is_empty())
+            .collect::<Vec<&str>>()
+            .join(",");
+        if description.options.split(',').any(|option| option.ends_with("=panic")) {
+            return Err(Error::Panics(description.options));
+        }
+        Ok(description)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_built_in_description_is_sound_and_has_its_name() {
+        for (name, _) in BUILT_IN {
+            assert_eq!(
+                Filesystem::find(&name.to_uppercase()).unwrap().describe().unwrap().name,
+                name
+            );
+        }
+    }
+
+    #[test]
+    fn a_size_counts_in_powers_of_1024() {
+        assert_eq!(
+            ["512", "64k", "3 MiB", "2G"].map(|text| parse_size(text).unwrap()),
+            [512, 64 << 10, 3 << 20, 2 << 30]
+        );
+        assert!(["", "1.5G", "-1", "1MB", "9999T"].iter().all(|text| parse_size(text).is_err()));
+    }
+}

@@ -1,0 +1,183 @@
+//! Makes, mounts and checks a filesystem, as its description says.
+
+mod mounting;
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use brownout_model::Span;
+use brownout_sys::{Ending, Isolation, Job, Keeper, Outcome};
+
+pub use self::mounting::Access;
+use crate::{Description, Disk, Dock, Error, Filesystem};
+
+/// A filesystem's disks and its mount point. Dropping it unmounts it.
+pub struct Volume {
+    /// What it is.
+    pub description: Description,
+    /// One, or as many as the description's `devices` has.
+    pub disks: Vec<Disk>,
+    /// Where it is mounted.
+    pub dir: PathBuf,
+    /// What the mount command, and its daemon, have printed.
+    said: PathBuf,
+    limit: Duration,
+    is_mounted: bool,
+    keeper: Keeper,
+    /// It has what a mount command leaves running.
+    daemon: Option<Keeper>,
+}
+
+impl Volume {
+    /// Nothing is made or mounted yet.
+    pub fn new(dock: &Dock, filesystem: &Filesystem, disks: Vec<Disk>) -> Result<Self, Error> {
+        let description = filesystem.describe()?;
+        let has_commands = description.mount.is_some()
+            || description.subvolumes.is_some()
+            || description.devices.is_some();
+        Ok(Self {
+            keeper: Keeper::start(&Isolation::default())?,
+            daemon: has_commands.then(|| Keeper::start(&Isolation::default())).transpose()?,
+            description,
+            disks,
+            dir: dock.make_dir("mount")?,
+            said: dock.path("said"),
+            limit: filesystem.limit,
+            is_mounted: false,
+        })
+    }
+
+    /// A read-only filesystem that holds a copy of `tree`, in the new file `image`.
+    pub fn pack(
+        dock: &Dock,
+        filesystem: &Filesystem,
+        tree: &Path,
+        image: &Path,
+    ) -> Result<Self, Error> {
+        let mut this = Self::new(dock, filesystem, Vec::new())?;
+        let script = this.description.pack.clone().unwrap_or_default();
+        this.run(
+            "pack",
+            &script,
+            &[("BROWNOUT_DIR", tree.into()), ("BROWNOUT_DEVICE", image.into())],
+        )?;
+        this.disks.push(Disk::over(
+            dock,
+            File::options().read(true).write(true).open(image)?,
+            false,
+        )?);
+        Ok(this)
+    }
+
+    fn job(&self, script: &str, env: &[(&str, OsString)]) -> Job {
+        let devices: Vec<String> =
+            self.disks.iter().map(|disk| disk.device.path.display().to_string()).collect();
+        let usual = [
+            ("BROWNOUT_DEVICE", devices.first().cloned().unwrap_or_default().into()),
+            ("BROWNOUT_DEVICES", devices.join(" ").into()),
+            ("BROWNOUT_DIR", self.dir.clone().into()),
+        ];
+        Job {
+            argv: ["sh", "-c", script].map(OsString::from).into(),
+            cwd: ".".into(),
+            env: usual
+                .iter()
+                .chain(env)
+                .map(|(name, value)| (name.into(), value.clone()))
+                .collect(),
+            limit: self.limit,
+            spare_descendants: false,
+        }
+    }
+
+    fn judge(
+        &self,
+        step: &'static str,
+        Outcome { ending, output, .. }: Outcome,
+    ) -> Result<String, Error> {
+        let said = output.trim().to_owned();
+        match ending {
+            Ending::Exited(0) => Ok(output),
+            Ending::Exited(126 | 127) => Err(Error::Missing {
+                step,
+                package: self
+                    .description
+                    .package
+                    .clone()
+                    .unwrap_or("it, or correct the command".to_owned()),
+                said,
+            }),
+            _ => Err(Error::Step {
+                step,
+                said: format!("its command {ending}\n{said}").trim_end().to_owned(),
+            }),
+        }
+    }
+
+    /// Runs `script`, with the volume and `env` in its environment, and returns what it printed.
+    pub fn run(
+        &mut self,
+        step: &'static str,
+        script: &str,
+        env: &[(&str, OsString)],
+    ) -> Result<String, Error> {
+        let outcome = self.keeper.run(&self.job(script, env))?;
+        self.judge(step, outcome)
+    }
+
+    /// Makes an empty filesystem.
+    pub fn format(&mut self) -> Result<(), Error> {
+        let several = self
+            .description
+            .devices
+            .as_ref()
+            .filter(|_| self.disks.len() > 1)
+            .map(|devices| devices.mkfs.clone());
+        let script = several
+            .or(self.description.mkfs.clone())
+            .ok_or_else(|| Error::ReadOnly(self.description.name.clone()))?;
+        self.run("mkfs", &script, &[])?;
+        self.disks.iter().try_for_each(Disk::settle)
+    }
+
+    /// Whether the description has a checker.
+    pub fn has_checker(&self) -> bool {
+        self.description.check.is_some()
+    }
+
+    /// Requires the checker, if there is one, to accept the volume, which is not mounted.
+    pub fn check(&mut self) -> Result<(), Error> {
+        self.description
+            .check
+            .clone()
+            .map_or(Ok(()), |script| self.run("check", &script, &[]).map(drop))
+    }
+
+    /// Requires the checker to reject a copy of the volume, which it accepts, once its headers are destroyed.
+    pub fn try_checker(&mut self, dock: &Dock) -> Result<(), Error> {
+        if !self.has_checker() {
+            return Ok(());
+        }
+        let mut copies = Vec::new();
+        for disk in &self.disks {
+            let copy = Disk::in_memory(dock, disk.size)?;
+            disk.settle()?;
+            copy.load(&disk.content()?)?;
+            self.description
+                .headers
+                .iter()
+                .try_for_each(|header| copy.invert(Span::at(header.offset, header.length)))?;
+            copies.push(copy);
+        }
+        let originals = std::mem::replace(&mut self.disks, copies);
+        let checked = self.check();
+        self.disks = originals;
+        match checked {
+            Ok(()) => Err(Error::BlindChecker),
+            Err(Error::Step { .. }) => Ok(()),
+            Err(error) => Err(error),
+        }
+    }
+}
