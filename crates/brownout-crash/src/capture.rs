@@ -11,7 +11,7 @@ use std::time::Duration;
 use brownout_core::Status;
 use brownout_disk::{Mirror, Ownership, snapshot};
 use brownout_model::{Body, Change, Kind, Mode, Node, Reading, Timeline, printable};
-use brownout_record::Outside;
+use brownout_record::{Clock, Outside};
 
 use serde::{Deserialize, Serialize};
 
@@ -122,6 +122,8 @@ pub(crate) struct Captured {
     /// They have been reported.
     pub(crate) caveats: Vec<Caveat>,
     pub(crate) reading: Reading,
+    /// By operation, what the clock said.
+    pub(crate) stamps: Vec<u64>,
 }
 
 /// Records the workload of `scenario` in the data directory.
@@ -130,10 +132,12 @@ pub(crate) fn capture(
     scenario: &Scenario,
     stdin: Stdio,
     limit: Duration,
+    clock: Option<Clock>,
     voice: Voice<'_>,
 ) -> Result<Captured, Error> {
     let progress = voice.run.progress("recording", None);
     let (mut worker, shares_network) = Worker::in_place(site, scenario)?;
+    worker.clock = clock;
     let server = scenario.steps.server.as_ref();
     let probe = server
         .filter(|_| shares_network)
@@ -206,7 +210,7 @@ pub(crate) fn capture(
                 If the workload buffers its output or sends it through a pipe, have it print directly and flush after each commit";
     add(acks_come_late(&timeline, recording.relayed), true, "late-acknowledgements", text);
     caveats.iter().for_each(|caveat| caveat.report(voice));
-    Ok(Captured { timeline, caveats, reading: recording.reading })
+    Ok(Captured { timeline, caveats, reading: recording.reading, stamps: recording.stamps })
 }
 
 fn paths(paths: &[PathBuf]) -> String {

@@ -10,19 +10,27 @@ use brownout_model::Timeline;
 
 use crate::capture::{Captured, capture, copy_in, set_up};
 use crate::command::{Command, Finder, Server};
+use crate::real::{Footage, Stage};
 use crate::scenario::Scenario;
 use crate::site::Site;
 use crate::stdin::Tee;
 use crate::stored::{self, Archive};
 use crate::voice::{Voice, check_of, prefix};
 use crate::{CrashOptions, Error, Role, Roles, Subject, crew};
-use brownout_examine::{DEFAULT_WORKLOAD_LIMIT, Plan, Remark, Witness, examine};
+use brownout_examine::{DEFAULT_WORKLOAD_LIMIT, Plan, Real, Remark, Witness, examine};
+
+struct Recorded {
+    site: Site,
+    timeline: Timeline,
+    scenario: Scenario,
+    footage: Option<Footage>,
+}
 
 /// Records the workload, or opens an earlier recording, and reports what a power loss does to it.
 pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
     let voice = Voice { run, prefix: &prefix(options.name.as_deref()) };
     voice.count("states_checked_count", 0);
-    let (site, timeline, mut scenario) = match &options.subject {
+    let Recorded { site, timeline, mut scenario, mut footage } = match &options.subject {
         Subject::Workload(argv) => record(|finder| Command::program(argv, finder), options, voice)?,
         Subject::Script(script) => record(|finder| Command::shell(script, finder), options, voice)?,
         Subject::Trace(dir) => reopen(dir, options, voice)?,
@@ -42,8 +50,19 @@ pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
     if options.roles != Roles::default() {
         scenario.roles = options.roles.clone();
     }
-    scenario.rules.model = options.model.unwrap_or(scenario.rules.model);
+    scenario.rules.model = options
+        .model
+        .or(footage.as_ref().map(|footage| footage.model))
+        .unwrap_or(scenario.rules.model);
     scenario.rules.stale_garbage |= options.stale_garbage;
+
+    let effort = (&options.exploring, options.seed, options.jobs);
+    let states = footage
+        .as_mut()
+        .map(|footage| footage.states(&site, &timeline, scenario.rules, effort, voice))
+        .transpose()?;
+    let keep =
+        |state: usize| footage.as_ref().map(|footage| footage.keep(state, run)).unwrap_or_default();
 
     let timeline = Arc::new(timeline);
     let mut archive = Archive::new(run, options.name.as_deref(), &scenario, &timeline);
@@ -64,6 +83,11 @@ pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
         exploring: &options.exploring,
         seed: options.seed,
         workload_timeout: options.workload_timeout,
+        real: footage.as_ref().zip(states.as_deref()).map(|(footage, states)| Real {
+            name: &footage.name,
+            states,
+            keep: &keep,
+        }),
     };
     let terms = crew::terms(&scenario, options.checking.timeout);
     let hire =
@@ -84,7 +108,7 @@ fn record(
     workload: impl FnOnce(Finder<'_>) -> Command,
     options: &CrashOptions,
     voice: Voice<'_>,
-) -> Result<(Site, Timeline, Scenario), Error> {
+) -> Result<Recorded, Error> {
     let site = Site::new(options.checking.scratch.as_deref())?;
     let limit = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_LIMIT);
     let in_data = |path: &Path| site.data().join(path).exists();
@@ -94,6 +118,7 @@ fn record(
     if options.checking.server.is_some() {
         scenario.need_port()?;
     }
+    let mut stage = options.on.as_ref().map(|on| Stage::new(&site, on)).transpose()?;
     if let Some(from) = &options.from {
         copy_in(&site, from)?;
     }
@@ -117,15 +142,19 @@ fn record(
     } else {
         tee.open(!options.exploring.inject.is_empty())?
     };
-    let Captured { timeline, caveats, reading } = capture(&site, &scenario, stdin, limit, voice)?;
-    Ok((site, timeline, Scenario { stdin: tee.into_bytes()?, caveats, reading, ..scenario }))
+    let clock = stage.as_mut().map(Stage::begin).transpose()?;
+    let Captured { timeline, caveats, reading, stamps } =
+        capture(&site, &scenario, stdin, limit, clock, voice)?;
+    let footage = stage.map(|stage| stage.finish(&timeline, &stamps)).transpose()?;
+    Ok(Recorded {
+        site,
+        timeline,
+        scenario: Scenario { stdin: tee.into_bytes()?, caveats, reading, ..scenario },
+        footage,
+    })
 }
 
-fn reopen(
-    dir: &Path,
-    options: &CrashOptions,
-    voice: Voice<'_>,
-) -> Result<(Site, Timeline, Scenario), Error> {
+fn reopen(dir: &Path, options: &CrashOptions, voice: Voice<'_>) -> Result<Recorded, Error> {
     let run = voice.run;
     let (timeline, mut scenario) = stored::open(dir)?;
     let site = scenario.resettle(&timeline, options.checking.scratch.as_deref())?;
@@ -147,5 +176,5 @@ fn reopen(
             run.note(step, format!("as in that run: {}", command.display()));
         }
     }
-    Ok((site, timeline, scenario))
+    Ok(Recorded { site, timeline, scenario, footage: None })
 }

@@ -31,7 +31,7 @@ pub fn demo(role_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
     let command = |role: DemoRole| {
         Command(vec![program.clone().into(), role_command.into(), role.name().into()])
     };
-    let plan = Plan { exploring: &Exploring::default(), seed, workload_timeout: None };
+    let plan = Plan { exploring: &Exploring::default(), seed, workload_timeout: None, real: None };
     // Reports findings with `status`. Says how many there were, unless the controls did not hold.
     let test = |role: DemoRole, voice: Voice<'_>, status: Status| -> Result<Option<u32>, Error> {
         let (site, steps) =
@@ -44,7 +44,7 @@ pub fn demo(role_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
         };
         set_up(&site, &scenario, &command(DemoRole::Open), LIMIT)?;
         let Captured { timeline, reading, .. } =
-            capture(&site, &scenario, Stdio::null(), LIMIT, voice)?;
+            capture(&site, &scenario, Stdio::null(), LIMIT, None, voice)?;
         let mut findings = 0;
         let (scenario, timeline) = (Scenario { reading, ..scenario }, Arc::new(timeline));
         let held = examine(

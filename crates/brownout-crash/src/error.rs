@@ -21,6 +21,16 @@ pub enum Error {
     Snapshot(#[from] SnapshotError),
     #[error(transparent)]
     Keeper(#[from] KeeperError),
+    #[error(transparent)]
+    Volume(#[from] brownout_volume::Error),
+    #[error(
+        "the filesystem did not recover from a power cut: {0}\nThat is not the workload's doing. Test the filesystem with `brownout fs crash`"
+    )]
+    Unrecovered(String),
+    #[error(
+        "the volume's writes were not all recorded. Check that the description's `mount` uses \"$BROWNOUT_DEVICE\""
+    )]
+    Unrecorded,
     #[error(
         "cannot use {path:?} as scratch space: {cause}. Give --scratch a directory that you can write to and that has room"
     )]

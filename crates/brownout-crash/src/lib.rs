@@ -9,6 +9,7 @@ mod doctor;
 mod error;
 mod options;
 mod project;
+mod real;
 mod replay;
 mod scenario;
 mod site;
@@ -24,7 +25,8 @@ pub use demo::{DemoRole, demo, play_demo_role};
 pub use doctor::doctor;
 pub use error::Error;
 pub use options::{
-    CheckOptions, CrashOptions, ReplayOptions, Subject, parse_duration, parse_faults, parse_role,
+    CheckOptions, CrashOptions, RealOptions, ReplayOptions, Subject, parse_duration, parse_faults,
+    parse_role,
 };
 pub use project::{Profile, ProjectOptions, run_project};
 pub use replay::replay;

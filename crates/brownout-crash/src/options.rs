@@ -36,6 +36,17 @@ pub struct CheckOptions {
     pub scratch: Option<PathBuf>,
 }
 
+/// The filesystem of `--on`.
+#[derive(Clone, Debug)]
+pub struct RealOptions {
+    /// A built-in name, or a description's file.
+    pub filesystem: String,
+    /// Beside the description's.
+    pub mount_options: String,
+    /// Of its volume, if not the usual.
+    pub size: Option<u64>,
+}
+
 /// The options of `brownout crash`.
 #[derive(Clone, Debug)]
 pub struct CrashOptions {
@@ -59,6 +70,8 @@ pub struct CrashOptions {
     pub roles: Roles,
     /// The persistence model, if not the default.
     pub model: Option<Model>,
+    /// The real filesystem whose crash images are checked, in the place of a model's states.
+    pub on: Option<RealOptions>,
     /// Whether appended sectors that never arrived hold garbage.
     pub stale_garbage: bool,
     /// What is tried.

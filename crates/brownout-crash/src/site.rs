@@ -39,6 +39,11 @@ impl Site {
         Ok(Self { scratch, data })
     }
 
+    /// The scratch directory itself.
+    pub(crate) fn root(&self) -> &Path {
+        self.scratch.path()
+    }
+
     /// Where the workload runs, and where every check finds its state.
     pub(crate) fn data(&self) -> &Path {
         &self.data

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 use brownout_disk::{Mirror, Snapshot, identify, remove};
 use brownout_model::{Mode, Tree};
-use brownout_record::{Program, Recorder, Session, Surroundings};
+use brownout_record::{Clock, Program, Recorder, Session, Surroundings};
 use brownout_sys::{Bind, Ending, Isolation, Job, Keeper, KeeperError, interrupt};
 
 pub(crate) use self::outcome::rejection;
@@ -39,6 +39,8 @@ pub(crate) struct Worker<'a> {
     outcome_is_blank: bool,
     /// Whether commands run under a tracer that notes where they write. None if they must not.
     pub(crate) notes_writes: Option<bool>,
+    /// What stamps the operations that it records.
+    pub(crate) clock: Option<Clock>,
     /// About how long the server takes to be ready.
     start_time: Duration,
     /// Of the last state.
@@ -95,8 +97,8 @@ impl<'a> Worker<'a> {
             room,
             outcome_is_blank: false,
             notes_writes: None,
+            clock: None,
             start_time: Duration::ZERO,
-
             slowest_step: Duration::ZERO,
         }
     }
@@ -169,6 +171,7 @@ impl<'a> Worker<'a> {
             (self.mirror.root(), start),
             self.site.spool(),
             mode,
+            self.clock.clone(),
         )?)
     }
 

@@ -71,7 +71,7 @@ pub fn modified(metadata: &Metadata) -> i64 {
 pub fn read_extended(path: &Path) -> io::Result<BTreeMap<Bytes, Bytes>> {
     /// The kernel's limit on a list of names, and on a value.
     const MOST: usize = 1 << 16;
-    match rustix::fs::listxattr(path, &mut [0_u8; 0]) {
+    match rustix::fs::listxattr_query(path) {
         Ok(0) | Err(Errno::NOTSUP) => return Ok(BTreeMap::new()),
         listed => listed?,
     };

@@ -129,6 +129,10 @@ impl<'a> Checker<'a> {
         Ok(true)
     }
 
+    pub(crate) fn rejects(&self, key: ExhibitKey) -> bool {
+        self.known.get(&key).is_some_and(|judgement| judgement.rejection.is_some())
+    }
+
     pub(crate) fn class_of(&self, key: ExhibitKey) -> Option<Class> {
         self.known.get(&key)?.class.clone()
     }

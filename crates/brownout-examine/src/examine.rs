@@ -7,6 +7,7 @@ mod first_crash;
 mod later_crashes;
 mod planner;
 mod purse;
+mod real_crashes;
 mod recovery_faults;
 mod workload_faults;
 
@@ -22,6 +23,7 @@ use brownout_model::{
 
 use self::aim::Aim;
 use self::purse::Purse;
+pub use self::real_crashes::{Real, RealState};
 pub use self::recovery_faults::{CONFIRMATIONS, try_fault};
 pub use self::workload_faults::perform;
 use crate::checking::{Case, Checker};
@@ -41,6 +43,8 @@ pub struct Plan<'a> {
     pub seed: Seed,
     /// How long the workload may take when it runs again, if not by its usual time.
     pub workload_timeout: Option<Duration>,
+    /// What a real filesystem left, in the place of the model's first crashes.
+    pub real: Option<Real<'a>>,
 }
 
 /// Takes each finding, with what shows it.
@@ -143,7 +147,10 @@ pub fn examine<'a>(
 impl Examination<'_> {
     fn run_stages(&mut self, base: &Arc<Episode>, depth: u32) -> Result<(), Error> {
         let injects = !self.plan.exploring.inject.is_empty();
-        self.first_crash(base)?;
+        match self.plan.real {
+            Some(real) => self.real_crashes(base, real)?,
+            None => self.first_crash(base)?,
+        }
         if injects {
             self.workload_faults(base)?;
         }
@@ -193,7 +200,6 @@ impl Examination<'_> {
         states: u64,
         prove: bool,
     ) -> Result<Diagnosis<Rejection, Error>, Error> {
-        let (started, busy) = (Instant::now(), self.checker.tally.busy);
         let inquiry = Inquiry {
             rules: self.checker.terms.rules,
             focus,
@@ -201,9 +207,18 @@ impl Examination<'_> {
             prove,
             given: None,
         };
+        self.inquire(episode, &inquiry)
+    }
+
+    fn inquire(
+        &mut self,
+        episode: &Episode,
+        inquiry: &Inquiry,
+    ) -> Result<Diagnosis<Rejection, Error>, Error> {
+        let (started, busy) = (Instant::now(), self.checker.tally.busy);
         let diagnosis = diagnose(
             &episode.timeline,
-            &inquiry,
+            inquiry,
             &mut Case { checker: &mut self.checker, episode },
         )?;
         self.enumerating += started.elapsed().saturating_sub(self.checker.tally.busy - busy);

@@ -22,7 +22,7 @@ pub use checking::{Checker, hang_limit};
 pub use controls::hold_controls;
 pub use episode::{Episode, Exhibit, Witness, Wreck};
 pub use error::Error;
-pub use examine::{CONFIRMATIONS, Plan, examine, perform, try_fault};
+pub use examine::{CONFIRMATIONS, Plan, Real, RealState, examine, perform, try_fault};
 pub use findings::fault_clause;
 pub use globs::Globs;
 pub use outcome::{Class, Ending, Judgement, Manner, Rejection};

@@ -19,6 +19,8 @@ pub enum Part {
     Bytes(Span),
     /// The new size. The file has this one instead.
     Size(u64),
+    /// A truncation's new size, though it has cleared the rest of its last block.
+    SizeAlone,
     /// A change to a name or an attribute.
     Whole,
     /// The removal of the old name, when a file moved to another directory.
@@ -38,7 +40,7 @@ impl Loss {
     pub(crate) fn atom(self) -> Option<Atom> {
         match self.part {
             Part::Bytes(_) => None,
-            Part::Size(_) | Part::Whole => Some(Atom::main(self.op)),
+            Part::Size(_) | Part::SizeAlone | Part::Whole => Some(Atom::main(self.op)),
             Part::OldName => Some(Atom::old_name(self.op)),
         }
     }
@@ -149,9 +151,11 @@ impl Durability<'_> {
                 else {
                     continue;
                 };
-                lost.push(
-                    asked.filter(|asked| !forced && self.is_partial(*asked, most)).unwrap_or(most),
-                );
+                let stands = |asked: &Loss| match asked.part {
+                    Part::SizeAlone => timeline.data(op).is_some_and(|data| data.cleared().is_some()),
+                    _ => !forced && self.is_partial(*asked, most),
+                };
+                lost.push(asked.filter(stands).unwrap_or(most));
                 while let Some(&(earlier, later)) = order.next_if(|(earlier, _)| *earlier <= atom) {
                     if let Some(slot) =
                         implied.get_mut(later.index() - first.index()).filter(|_| earlier == atom)
@@ -245,7 +249,7 @@ impl Durability<'_> {
         let size = losses
             .iter()
             .rev()
-            .find_map(|loss| if let Part::Size(kept) = loss.part { Some(kept) } else { None });
+            .find_map(|loss| timeline.size_without(*loss));
         let size = size.unwrap_or(content.size());
         content.set_size(size.max(content.size()));
         let mut settled: RangeSet<u64> = RangeSet::new();
@@ -255,6 +259,7 @@ impl Durability<'_> {
         let shown = |span: Span| span.overlap(Span::at(0, size));
         let undone = |loss: &Loss| match (loss.part, timeline.data(loss.op)?) {
             (Part::Bytes(span), _) => shown(span),
+            (Part::SizeAlone, data) => shown(Span { start: data.cleared()?.end, end: data.old_size }),
             (_, data) => shown(Span { start: data.new_size, end: data.old_size }),
         };
         let hull = losses
@@ -304,6 +309,8 @@ impl Durability<'_> {
             if own.is_empty() && data.new_size < data.old_size {
                 settled.insert(data.new_size..MAX_FILE_BYTES);
             }
+            let is_cleared = own.iter().any(|loss| loss.part == Part::SizeAlone);
+            settled.extend(data.cleared().filter(|_| is_cleared).map(Span::range));
         }
         // A hole at the end is cut off with the rest, so that its page is hashed once.
         if hole.end == size {

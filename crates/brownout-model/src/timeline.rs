@@ -10,11 +10,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::crash::{Loss, Part};
 use crate::name::TreePath;
 use crate::signature::Signature;
 use crate::trace::{Change, Origin, Place, Trace};
 use crate::tree::{Attrs, InvalidChange, Tree};
-use crate::units::{Inode, OpId, Point, Span};
+use crate::units::{PAGE_BYTES, Inode, OpId, Point, Span};
 
 /// Why a trace cannot have happened.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -78,6 +79,12 @@ pub(crate) struct DataEffect {
 impl DataEffect {
     pub(crate) fn resizes(&self) -> bool {
         self.old_size != self.new_size
+    }
+
+    /// What a truncation zeroes in the block in which the file now ends. That is written like data, and can arrive first.
+    pub(crate) fn cleared(&self) -> Option<Span> {
+        let end = self.new_size.next_multiple_of(PAGE_BYTES).min(self.old_size);
+        (self.new_size < end).then_some(Span { start: self.new_size, end })
     }
 }
 
@@ -218,6 +225,15 @@ impl Timeline {
     pub(crate) fn data(&self, op: OpId) -> Option<&DataEffect> {
         match &self.step(op).effect {
             Effect::Data(data) => Some(data),
+            _ => None,
+        }
+    }
+
+    /// The size that `loss` leaves its file, if it is the loss of one.
+    pub(crate) fn size_without(&self, loss: Loss) -> Option<u64> {
+        match loss.part {
+            Part::Size(size) => Some(size),
+            Part::SizeAlone => self.data(loss.op).map(|data| data.old_size),
             _ => None,
         }
     }

@@ -21,6 +21,6 @@ mod writes;
 
 pub use error::RecordError;
 pub use outside::Outside;
-pub use recording::{Recorder, Recording};
+pub use recording::{Clock, Recorder, Recording};
 pub use session::{Program, Session, Surroundings};
 pub use writes::Supervisor;

@@ -9,7 +9,7 @@ use brownout_model::{Body, Change, Inode, Op, OriginId, Point, SyncScope, Trace,
 use brownout_sys::Spool;
 use bytes::Bytes;
 
-use crate::RecordError;
+use crate::{Clock, RecordError};
 
 const MOST_OPS: usize = 1_000_000;
 const MOST_WRITTEN_BYTES: u64 = 16 << 30;
@@ -30,11 +30,17 @@ pub(crate) struct Log {
     /// The inodes that have changed since they were last synced, in case one leaves and comes back.
     unsynced: HashSet<Inode>,
     written: u64,
+    clock: Option<Clock>,
+    pub(crate) stamps: Vec<u64>,
     pub(crate) spool: Spool,
 }
 
 impl Log {
-    pub(crate) fn new(Snapshot { tree: start, inodes: known }: Snapshot, spool: Spool) -> Self {
+    pub(crate) fn new(
+        Snapshot { tree: start, inodes: known }: Snapshot,
+        spool: Spool,
+        clock: Option<Clock>,
+    ) -> Self {
         let mut names = vec![0; start.next_inode().0 as usize];
         names[0] = 1;
         start.paths().iter().for_each(|(_, _, inode)| names[inode.0 as usize] += 1);
@@ -45,6 +51,8 @@ impl Log {
             names,
             unsynced: HashSet::new(),
             written: 0,
+            clock,
+            stamps: Vec::new(),
             spool,
         }
     }
@@ -161,6 +169,7 @@ impl Log {
         }
         let index = self.trace.ops.len();
         self.trace.push(change, caller.origin);
+        self.stamps.extend(self.clock.as_ref().map(|clock| clock()));
         Ok(&mut self.trace.ops[index])
     }
 

@@ -321,10 +321,12 @@ impl Watcher for Observer {
         if !self.is_closed() {
             self.note_stores(None)?;
         }
+        let stamps = std::mem::take(&mut self.log.stamps);
         let (mut trace, tree) = self.log.into_parts();
         trace.origins = self.origins.resolve();
         let recording = Recording {
             trace,
+            stamps,
             outside: self.outside.finish(),
             refused_ring: self.refused_ring,
             relayed: self.relayed,

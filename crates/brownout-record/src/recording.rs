@@ -15,11 +15,16 @@ use crate::log::Log;
 use crate::observer::{Observed, Observer, Switches};
 use crate::{Outside, Program, RecordError, Session, Surroundings, calls};
 
+/// Something that only grows, and that is read as each operation is recorded.
+pub type Clock = Arc<dyn Fn() -> u64 + Send + Sync>;
+
 /// What programs did.
 #[derive(Debug)]
 pub struct Recording {
     /// Their operations on the data directory, and their acknowledgements.
     pub trace: Trace,
+    /// By operation, what the clock said, if there was one.
+    pub stamps: Vec<u64>,
     /// What they changed elsewhere.
     pub outside: Outside,
     /// Whether one asked for io_uring, and was told that there is none.
@@ -54,14 +59,16 @@ impl Recorder {
         (real, start): (&Path, Snapshot),
         spool: Spool,
         mode: Mode,
+        clock: Option<Clock>,
     ) -> Result<Self, RecordError> {
         let since = if matches!(mode, Mode::First) { 0 } else { brownout_disk::now() };
         let (device, dir, traps) =
             (fs::metadata(real)?.dev(), surroundings.dir.to_owned(), calls::traps(&mode));
         let switches = Arc::new(Switches::default());
         let theirs = Arc::clone(&switches);
-        let observer =
-            move |stdout| Observer::new(Log::new(start, spool), dir, device, stdout, mode, theirs);
+        let observer = move |stdout| {
+            Observer::new(Log::new(start, spool, clock), dir, device, stdout, mode, theirs)
+        };
         let (session, observed) = Session::start(surroundings, programs, traps, observer)?;
         Ok(Self { session, observed, switches, real: real.to_owned(), since })
     }

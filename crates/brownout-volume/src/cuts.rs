@@ -12,6 +12,7 @@ use crate::{Entry, WriteLog};
 
 /// Drawing ends when this many in a row have been seen before.
 const MOST_REPEATS: u32 = 60;
+const MOST_LISTED: usize = 8;
 
 /// One power loss.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -38,8 +39,10 @@ impl Cut {
 pub struct Tape {
     /// The log.
     pub log: WriteLog,
-    /// Whether writes may arrive out of order, and in pieces of this size.
-    unit: Option<u64>,
+    /// Whether writes may arrive out of order, and in pieces.
+    pub reorders: bool,
+    /// The size of a piece.
+    unit: u64,
     /// By the first entry that it lacks, the image at the start and at each flush.
     flushed: Vec<(usize, Content)>,
 }
@@ -55,14 +58,14 @@ fn apply(image: &mut Content, entry: &Entry, part: Span) {
 }
 
 impl Tape {
-    /// Without a `unit`, writes arrive whole and in order.
-    pub fn new(start: Content, log: WriteLog, unit: Option<u64>) -> Self {
+    /// No write is torn inside a `unit`. Unless it `reorders`, writes arrive whole and in order.
+    pub fn new(start: Content, log: WriteLog, unit: u64, reorders: bool) -> Self {
         let (mut image, mut flushed) = (start.clone(), vec![(0, start)]);
         for (index, entry) in log.entries.iter().enumerate() {
             entry.span().into_iter().for_each(|span| apply(&mut image, entry, span));
             flushed.extend((*entry == Entry::Flush).then(|| (index + 1, image.clone())));
         }
-        Self { log, unit, flushed }
+        Self { log, reorders, unit, flushed }
     }
 
     fn writes(&self, from: usize, to: usize) -> Vec<(usize, Span)> {
@@ -78,9 +81,10 @@ impl Tape {
         let flushed = self.flushed[self.flushed.partition_point(|(first, _)| *first <= end) - 1].0;
         let mut kept = self.writes(flushed, end);
         let last = kept.iter().rposition(|&(index, _)| self.is_fua(index));
-        match self.unit {
-            Some(_) => kept.retain(|&(index, _)| self.is_fua(index)),
-            None => kept.truncate(last.map_or(0, |last| last + 1)),
+        if self.reorders {
+            kept.retain(|&(index, _)| self.is_fua(index));
+        } else {
+            kept.truncate(last.map_or(0, |last| last + 1));
         }
         Cut { flushed, end, kept }
     }
@@ -113,11 +117,64 @@ impl Tape {
             .collect()
     }
 
+    /// Whether no unit is torn. The loop driver may hand over one request as several writes in a row.
+    fn is_possible(&self, cut: &Cut) -> bool {
+        let has = |index: usize, byte: u64| {
+            let parts = cut.kept[cut.kept.partition_point(|(kept, _)| *kept < index)..].iter();
+            parts
+                .take_while(|(kept, _)| *kept == index)
+                .any(|(_, part)| (part.start..part.end).contains(&byte))
+        };
+        self.writes(cut.flushed, cut.end).windows(2).all(|pair| {
+            let ((first, left), (second, right)) = (pair[0], pair[1]);
+            left.end != right.start
+                || left.end.is_multiple_of(self.unit)
+                || has(first, left.end - 1) == has(second, right.start)
+        })
+    }
+
+    /// `cut` with all of the write `index` as well, if a power loss could leave that.
+    pub fn with(&self, cut: &Cut, index: usize) -> Option<Cut> {
+        let mut fuller = cut.clone();
+        fuller.kept.retain(|(kept, _)| *kept != index);
+        fuller.kept.push((index, self.log.entries[index].span()?));
+        fuller.kept.sort_unstable();
+        Some(fuller).filter(|fuller| self.reorders && self.is_possible(fuller))
+    }
+
+    /// The writes that `cut` loses, under a heading.
+    pub fn losses(&self, cut: &Cut) -> Vec<String> {
+        let line = |(index, arrived): (usize, u64)| {
+            let entry = &self.log.entries[index];
+            match entry.span().map_or(0, Span::len) {
+                len if len == arrived => None,
+                _ if arrived == 0 => Some(format!("entry {}: the {entry}", index + 1)),
+                len => Some(format!("entry {}: {} bytes of the {entry}", index + 1, len - arrived)),
+            }
+        };
+        let flying = self.in_flight(cut);
+        let mut lost: Vec<String> = flying.iter().copied().filter_map(line).collect();
+        let heading = format!(
+            "{} of the {} in flight after entry {} of {}",
+            lost.len(),
+            flying.len(),
+            cut.flushed,
+            self.log.entries.len()
+        );
+        let more = lost.len().saturating_sub(MOST_LISTED);
+        lost.truncate(MOST_LISTED);
+        [heading]
+            .into_iter()
+            .chain(lost)
+            .chain((more > 0).then(|| format!("and {more} more")))
+            .collect()
+    }
+
     /// `bare` with some of its writes in flight.
     fn draw(&self, bare: &Cut, random: &mut Random) -> Cut {
         let writes = self.writes(bare.flushed, bare.end);
         let (chosen, mut kept) = (random.below(writes.len() as u64) as usize, Vec::new());
-        let pattern = if self.unit.is_some() { random.below(7) } else { 0 };
+        let pattern = if self.reorders { random.below(7) } else { 0 };
         for (position, &(index, span)) in writes.iter().enumerate() {
             let is_due = bare.kept.binary_search(&(index, span)).is_ok();
             let is_kept = match pattern {
@@ -127,15 +184,14 @@ impl Tape {
                 4 => true,
                 _ => random.chance(50),
             };
-            match self.unit.filter(|_| !is_due && position == chosen && matches!(pattern, 4 | 6)) {
+            if !is_due && position == chosen && matches!(pattern, 4 | 6) {
                 // The pieces of a huge discard are large too, so that they are few.
-                Some(unit) => {
-                    let unit = unit.max((span.len() / 256).next_power_of_two());
-                    let pieces =
-                        span.widened(unit).chunks(unit).filter_map(|piece| piece.overlap(span));
-                    kept.extend(pieces.filter(|_| random.chance(50)).map(|piece| (index, piece)));
-                }
-                None => kept.extend((is_kept || is_due).then_some((index, span))),
+                let unit = self.unit.max((span.len() / 256).next_power_of_two());
+                let pieces =
+                    span.widened(unit).chunks(unit).filter_map(|piece| piece.overlap(span));
+                kept.extend(pieces.filter(|_| random.chance(50)).map(|piece| (index, piece)));
+            } else {
+                kept.extend((is_kept || is_due).then_some((index, span)));
             }
         }
         Cut { kept, ..*bare }
@@ -167,7 +223,7 @@ impl Tape {
             // With all there, it is the next flush's image at an earlier time.
             let is_next = entries.get(drawn.end) == Some(&Entry::Flush)
                 && drawn.kept == self.writes(drawn.flushed, drawn.end);
-            if !is_next && seen.insert(drawn.clone()) {
+            if !is_next && self.is_possible(&drawn) && seen.insert(drawn.clone()) {
                 cuts.push(drawn);
                 repeats = 0;
             } else {
@@ -189,7 +245,7 @@ mod tests {
     use super::*;
 
     /// For each image, the first byte of each of its four blocks.
-    fn images(unit: Option<u64>) -> BTreeSet<[u8; 4]> {
+    fn images(unit: u64, reorders: bool) -> BTreeSet<[u8; 4]> {
         let write = |block: u64, blocks: usize, byte: u8, is_fua| Entry::Write {
             offset: block * 4096,
             data: vec![byte; blocks * 4096].into(),
@@ -200,7 +256,7 @@ mod tests {
             vec![write(0, 1, 1, false), Entry::Flush, write(1, 2, 2, false), write(3, 1, 3, true)];
         let mut start = Content::default();
         start.set_size(4 * 4096);
-        let tape = Tape::new(start, log, unit);
+        let tape = Tape::new(start, log, unit, reorders);
         let cuts = tape.cuts(0, 100, &mut Random::new(Seed(1), "cuts"));
         cuts.iter()
             .map(|cut| [0, 1, 2, 3].map(|block| tape.image(cut).read(Span::at(block * 4096, 1))[0]))
@@ -208,15 +264,12 @@ mod tests {
     }
 
     #[test]
-    fn nothing_is_lost_across_a_flush_and_without_a_unit_nothing_is_reordered() {
+    fn nothing_is_lost_across_a_flush_and_no_unit_is_torn() {
         let ordered = BTreeSet::from([[0; 4], [1, 0, 0, 0], [1, 2, 2, 0], [1, 2, 2, 3]]);
-        assert_eq!(images(None), ordered);
-        let whole = &ordered | &BTreeSet::from([[1, 0, 0, 3]]);
-        assert_eq!(images(Some(1 << 20)), whole);
-        assert_eq!(
-            images(Some(4096)),
-            &whole | &BTreeSet::from([[1, 2, 0, 0], [1, 0, 2, 0], [1, 2, 0, 3], [1, 0, 2, 3]])
-        );
+        assert_eq!(images(4096, false), ordered);
+        let torn = [[1, 0, 0, 3], [1, 2, 0, 0], [1, 0, 2, 0], [1, 2, 0, 3], [1, 0, 2, 3]];
+        assert_eq!(images(4096, true), &ordered | &BTreeSet::from(torn));
+        assert!(images(1 << 20, true).iter().all(|image| image[1] == image[2]));
     }
 
     #[test]

@@ -227,6 +227,12 @@ impl Description {
         !self.lacks.contains(&capability)
     }
 
+    /// It, with only the capabilities that `other` has too.
+    #[must_use]
+    pub fn shared_with(&self, other: &Self) -> Self {
+        Self { lacks: [&self.lacks[..], &other.lacks].concat(), ..self.clone() }
+    }
+
     /// Whether it can be written to.
     pub fn is_writable(&self) -> bool {
         self.mkfs.is_some()

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use brownout_model::{Content, PAGE_BYTES, Span};
 use brownout_sys::Loop;
@@ -20,13 +21,17 @@ const MOST_STORED_BYTES: u64 = 8 << 30;
 #[derive(Debug)]
 pub struct Disk {
     pub(crate) device: Loop,
-    pub(crate) image: File,
+    /// What holds its bytes.
+    pub image: File,
     /// In bytes.
     pub size: u64,
 }
 
 pub(crate) fn memory_file(size: u64) -> io::Result<File> {
-    let file = File::from(memfd_create("brownout", MemfdFlags::CLOEXEC)?);
+    static MADE: AtomicU32 = AtomicU32::new(0);
+    // Btrfs's tools take loop devices whose files have one name for one device.
+    let name = format!("brownout-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
+    let file = File::from(memfd_create(name, MemfdFlags::CLOEXEC)?);
     file.set_len(size).map(|()| file)
 }
 
@@ -71,6 +76,20 @@ pub fn write_image(content: &Content, file: &File) -> io::Result<()> {
     file.set_len(content.size())?;
     let mut chunks = content.stored().into_iter().flat_map(|run| run.chunks(CHUNK_BYTES));
     chunks.try_for_each(|chunk| file.write_all_at(&content.read(chunk), chunk.start))
+}
+
+/// Copies `from` into the empty file `to`, with holes where it has holes.
+pub fn copy_image(from: &File, to: &File) -> io::Result<()> {
+    let (size, mut bytes) = (from.metadata()?.len(), Vec::new());
+    to.set_len(size)?;
+    brownout_disk::data_extents(from, size)?
+        .into_iter()
+        .flat_map(|extent| extent.chunks(CHUNK_BYTES))
+        .try_for_each(|chunk| {
+            bytes.resize(chunk.len() as usize, 0);
+            from.read_exact_at(&mut bytes, chunk.start)?;
+            to.write_all_at(&bytes, chunk.start)
+        })
 }
 
 impl Disk {

@@ -3,7 +3,7 @@
 //! A [`Description`] says how a filesystem is made, mounted and checked. A [`Volume`] does that on
 //! [`Disk`]s, which are loop devices, inside a [`Dock`]'s private mount namespace. A [`Recorder`] is
 //! beneath a disk whose writes are kept, as a [`WriteLog`]. Each [`Cut`] of a log gives an image
-//! that a power loss could leave.
+//! that a power loss could leave. A [`Studio`] puts those together.
 
 mod cuts;
 mod description;
@@ -13,14 +13,16 @@ mod error;
 mod kernel;
 mod log;
 mod recorder;
+mod studio;
 mod volume;
 
 pub use cuts::{Cut, Tape};
-pub use description::{Capability, Description, Filesystem, parse_size};
-pub use disk::{Disk, read_image, write_image};
+pub use description::{Capability, Description, Filesystem, Subvolumes, parse_size};
+pub use disk::{Disk, copy_image, read_image, write_image};
 pub use dock::Dock;
 pub use error::Error;
 pub use kernel::KernelLog;
 pub use log::{Entry, WriteLog};
 pub use recorder::{RECORDER, Recorder, serve_recorder};
+pub use studio::{Studio, USUAL_LATENCY};
 pub use volume::{Access, Volume};

@@ -7,7 +7,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_model::Span;
+use brownout_model::{Content, Span};
 use brownout_sys::{Ending, Isolation, Job, Keeper, Outcome};
 
 pub use self::mounting::Access;
@@ -21,6 +21,8 @@ pub struct Volume {
     pub disks: Vec<Disk>,
     /// Where it is mounted.
     pub dir: PathBuf,
+    /// How its last command ended.
+    pub last_ending: Option<Ending>,
     /// What the mount command, and its daemon, have printed.
     said: PathBuf,
     limit: Duration,
@@ -45,6 +47,7 @@ impl Volume {
             dir: dock.make_dir("mount")?,
             said: dock.path("said"),
             limit: filesystem.limit,
+            last_ending: None,
             is_mounted: false,
         })
     }
@@ -71,9 +74,13 @@ impl Volume {
         Ok(this)
     }
 
+    /// The device nodes of its disks.
+    fn devices(&self) -> Vec<String> {
+        self.disks.iter().map(|disk| disk.device.path.display().to_string()).collect()
+    }
+
     fn job(&self, script: &str, env: &[(&str, OsString)]) -> Job {
-        let devices: Vec<String> =
-            self.disks.iter().map(|disk| disk.device.path.display().to_string()).collect();
+        let devices = self.devices();
         let usual = [
             ("BROWNOUT_DEVICE", devices.first().cloned().unwrap_or_default().into()),
             ("BROWNOUT_DEVICES", devices.join(" ").into()),
@@ -93,11 +100,12 @@ impl Volume {
     }
 
     fn judge(
-        &self,
+        &mut self,
         step: &'static str,
         Outcome { ending, output, .. }: Outcome,
     ) -> Result<String, Error> {
         let said = output.trim().to_owned();
+        self.last_ending = Some(ending);
         match ending {
             Ending::Exited(0) => Ok(output),
             Ending::Exited(126 | 127) => Err(Error::Missing {
@@ -140,6 +148,12 @@ impl Volume {
             .ok_or_else(|| Error::ReadOnly(self.description.name.clone()))?;
         self.run("mkfs", &script, &[])?;
         self.disks.iter().try_for_each(Disk::settle)
+    }
+
+    /// Mounts `image`, in the place of what its first disk held.
+    pub fn show(&mut self, image: &Content) -> Result<(), Error> {
+        self.disks[0].load(image)?;
+        self.mount()
     }
 
     /// Whether the description has a checker.

@@ -2,6 +2,7 @@
 
 mod common;
 mod crash;
+mod fs;
 mod posix;
 mod soak;
 
@@ -13,6 +14,7 @@ use clap::{Parser, Subcommand};
 
 use self::common::{Effort, Reports};
 use self::crash::{CrashArgs, ReplayArgs, RunArgs};
+use self::fs::FsCommand;
 use self::posix::{PjdfstestArgs, PosixArgs};
 use self::soak::SoakArgs;
 
@@ -42,6 +44,11 @@ pub(crate) enum Command {
     Pjdfstest(Box<PjdfstestArgs>),
     /// Prove a block device, an NBD server or an iSCSI target right under load. It destroys data
     Soak(Box<SoakArgs>),
+    /// Test a filesystem against power cuts, disk errors, a full volume and fixtures. It needs root
+    Fs {
+        #[command(subcommand)]
+        command: Box<FsCommand>,
+    },
     /// Write a file for --expect from an earlier run, with the reasons left to fill in
     Expectations {
         /// The run's JSON report or evidence directory
@@ -99,6 +106,12 @@ pub(crate) enum Command {
     PosixWorker,
     #[command(name = brownout_soak::ENGINE, hide = true)]
     SoakEngine,
+    #[command(name = brownout_fs::ENGINE, hide = true)]
+    FsEngine,
+    #[command(name = brownout_fs::GUARDIAN, hide = true)]
+    Guardian { dir: PathBuf },
+    #[command(name = brownout_volume::RECORDER, hide = true)]
+    Recorder { arguments: Vec<String> },
     #[command(name = DEMO_ROLE, hide = true)]
     DemoRole {
         #[arg(value_parser = one_of(&DemoRole::ALL, DemoRole::name))]

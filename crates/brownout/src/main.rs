@@ -6,7 +6,6 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use brownout_core::{Evidence, Run, Verdict};
-use brownout_crash::Error;
 use clap::Parser;
 
 use crate::args::{Cli, Command, DEMO_ROLE};
@@ -27,14 +26,19 @@ fn main() -> ExitCode {
         Command::DemoRole { role } => return finish(brownout_crash::play_demo_role(*role)),
         Command::PosixWorker => return finish(brownout_posix::serve()),
         Command::SoakEngine => return finish(brownout_soak::serve()),
+        Command::FsEngine => return finish(brownout_fs::serve()),
+        Command::Guardian { dir } => return finish(brownout_fs::guard(dir)),
+        Command::Recorder { arguments } => {
+            return finish(brownout_volume::serve_recorder(arguments));
+        }
         Command::Posix(args) => {
-            match args.listed().map(|selection| brownout_posix::list_cases(&selection)) {
-                // A reader that has seen enough closes the pipe.
-                Some(Ok(list)) => {
-                    return finish(std::io::stdout().write_all(list.as_bytes()).or(Ok(())));
-                }
-                Some(Err(error)) => return refuse(|| writeln!(std::io::stderr(), "{error}")),
-                None => {}
+            if let Some(selection) = args.listed() {
+                return print(brownout_posix::list_cases(&selection));
+            }
+        }
+        Command::Fs { command } => {
+            if let Some(text) = command.described() {
+                return print(text);
             }
         }
         _ => {}
@@ -67,6 +71,10 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             let (run, options) = args.into_options()?;
             Run::execute(run, |run| brownout_soak::soak(&options, run))
         }
+        Command::Fs { command } => {
+            let (run, options) = command.into_options()?;
+            Run::execute(run, |run| brownout_fs::fs(&options?, run))
+        }
         Command::Expectations { from, to, reports } => {
             Run::execute(reports.into_options("expectations"), |run| {
                 brownout_core::write_expectations(&from, &to, run)
@@ -79,8 +87,17 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         }
         Command::Replay(args) => {
             let (run, dir, options) = args.into_options();
-            Run::execute(run, |run| {
-                brownout_crash::replay(&Evidence::open(&dir).map_err(Error::from)?, &options, run)
+            Run::execute(run, |run| -> Result<(), Box<dyn std::error::Error>> {
+                let evidence = Evidence::open(&dir)?;
+                if evidence.start().command.starts_with("fs ") {
+                    return Ok(brownout_fs::replay(
+                        &evidence,
+                        options.finding,
+                        options.checking.scratch,
+                        run,
+                    )?);
+                }
+                Ok(brownout_crash::replay(&evidence, &options, run)?)
             })
         }
         Command::Report { evidence, reports } => {
@@ -102,10 +119,25 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                 brownout_core::RunOptions { seed: Some(seed), ..reports.into_options("demo") };
             Run::execute(options, |run| brownout_crash::demo(DEMO_ROLE, seed, jobs, run))
         }
-        Command::DemoRole { .. } | Command::PosixWorker | Command::SoakEngine => {
-            Verdict::CouldNotRun
-        }
+        Command::DemoRole { .. }
+        | Command::PosixWorker
+        | Command::SoakEngine
+        | Command::FsEngine
+        | Command::Guardian { .. }
+        | Command::Recorder { .. } => Verdict::CouldNotRun,
     })
+}
+
+/// Ends a command that only prints `text`.
+fn print(text: Result<String, impl std::fmt::Display>) -> ExitCode {
+    match text {
+        Ok(text) => {
+            // A reader that has seen enough closes the pipe.
+            let _ = std::io::stdout().write_all(text.as_bytes());
+            ExitCode::SUCCESS
+        }
+        Err(error) => refuse(|| writeln!(std::io::stderr(), "{error}")),
+    }
 }
 
 /// Ends a run that never began.

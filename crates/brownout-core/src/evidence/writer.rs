@@ -31,6 +31,7 @@ impl Writer {
     /// Starts evidence for a run that named no place for it: in the user's cache, or with the
     /// temporary files if they have none that they can write to.
     pub(crate) fn create_unnamed(command: &str) -> Result<Self, Error> {
+        let command = command.replace(' ', "-");
         let new_in = |parent: &Path, prefix: String| {
             fs::create_dir_all(parent)?;
             tempfile::Builder::new().prefix(&prefix).tempdir_in(parent).map(tempfile::TempDir::keep)

@@ -85,6 +85,7 @@ impl Draft {
             profile == Profile::Thorough && !kind.lies() && *kind != FaultKind::CorruptRead
         });
         let options = CrashOptions {
+            on: None,
             name: Some(name.to_owned()),
             home: Some(home.to_owned()),
             env: vec![("BROWNOUT_PROJECT".into(), home.into())],

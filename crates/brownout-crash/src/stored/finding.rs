@@ -56,6 +56,7 @@ enum StoredPart {
     OldName,
     Bytes(u64, u64),
     Size(u64),
+    SizeAlone,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -124,6 +125,7 @@ impl StoredCrash {
             Part::OldName => StoredPart::OldName,
             Part::Bytes(span) => StoredPart::Bytes(span.start, span.end),
             Part::Size(size) => StoredPart::Size(size),
+            Part::SizeAlone => StoredPart::SizeAlone,
         };
         Self {
             rerun,
@@ -140,6 +142,7 @@ impl StoredCrash {
             StoredPart::OldName => Part::OldName,
             StoredPart::Bytes(start, end) => Part::Bytes(Span { start, end }),
             StoredPart::Size(size) => Part::Size(size),
+            StoredPart::SizeAlone => Part::SizeAlone,
         };
         let lost: Vec<Loss> =
             self.lost.iter().map(|&(op, lost)| Loss { op: OpId(op), part: part(lost) }).collect();

@@ -121,7 +121,7 @@ impl Examination<'_> {
         self.setting(if self.checker.is_out_of_time() { "max-time" } else { "max-states" })
     }
 
-    fn report_exit(&self, base: &Episode) {
+    pub(super) fn report_exit(&self, base: &Episode) {
         let durability = Durability::new(&base.timeline, self.checker.terms.rules);
         let lines =
             not_durable_at_exit(&durability, |path| !base.standard.casting.is_expendable(path));

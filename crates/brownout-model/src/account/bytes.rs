@@ -7,6 +7,9 @@ use crate::crash::{Loss, Part};
 use crate::durability::Durability;
 use crate::units::{Inode, Point, SECTOR_BYTES, Span};
 
+/// How many of a file's last truncations may each have cleared its block or not.
+const MOST_CLEARINGS: usize = 8;
+
 /// The sectors of `spans` in which the two differ.
 fn wrong_sectors(
     ours: &Content,
@@ -33,7 +36,7 @@ impl Durability<'_> {
         }
         let resizes = pending.iter().rev().filter_map(|&most| {
             let asked = Loss { part: Part::Size(found.size()), ..most };
-            (asked == most || self.is_partial(asked, most)).then(|| vec![asked])
+            (asked == most || self.is_partial(asked, most)).then_some(asked)
         });
         let writes: Vec<(Loss, Span)> = pending
             .iter()
@@ -58,6 +61,17 @@ impl Durability<'_> {
             found.size(),
             live.size()
         );
+        let clears = |loss: &&Loss| self.timeline().data(loss.op).is_some_and(|data| data.cleared().is_some());
+        let truncations: Vec<Loss> = pending.iter().rev().filter(clears).take(MOST_CLEARINGS).copied().collect();
+        let resizes = resizes.flat_map(|first: Loss| {
+            let later: Vec<Loss> = truncations.iter().copied().filter(|loss| loss.op >= first.op).collect();
+            (0..1_u32 << later.len()).map(move |bits| {
+                let chosen = later.iter().zip(0..).filter(|(_, bit)| bits >> bit & 1 == 1);
+                let mut wanted: Vec<Loss> = chosen.map(|(&loss, _)| Loss { part: Part::SizeAlone, ..loss }).collect();
+                wanted.extend(wanted.iter().all(|loss| loss.op != first.op).then_some(first));
+                wanted
+            })
+        });
         for mut wanted in (live.size() == found.size()).then(Vec::new).into_iter().chain(resizes) {
             let whole = undone(&wanted);
             let mut wrong = wrong_sectors(&whole, found, whole.differences(found));

@@ -77,8 +77,10 @@ impl<'a> Arrivals<'a> {
             let mut end =
                 self.ends.iter().find(|(inode, _)| *inode == data.inode).map(|(_, end)| *end);
             // A loss of size sorts last, and a file's first decides how long it is.
-            if let Part::Size(size) = parts[parts.len() - 1].part {
-                let kept = if size == data.old_size { 0 } else { of_atom(Atom::main(op), size) };
+            let last = parts[parts.len() - 1];
+            if let Some(size) = timeline.size_without(last) {
+                let is_whole = last.part == Part::Size(data.old_size);
+                let kept = if is_whole { 0 } else { of_atom(Atom::main(op), size) };
                 add(of_atom(Atom::main(op), data.new_size).wrapping_sub(kept));
                 if end.is_none() && self.ends.len() < MOST_ENDS {
                     end = Some(size.next_multiple_of(SECTOR_BYTES));

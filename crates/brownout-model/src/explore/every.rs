@@ -23,6 +23,7 @@ type Choice = Vec<Vec<Loss>>;
 
 /// All that can be lost at one point.
 struct Space {
+    /// And whether each truncation has cleared its block without arriving.
     names: Vec<Choice>,
     files: Vec<File>,
 }
@@ -161,7 +162,7 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Space> {
     let mut sectors: BTreeMap<(Inode, Sector), Vec<OpId>> = BTreeMap::new();
     let mut files: BTreeMap<Inode, File> = BTreeMap::new();
     let mut shrunk: HashSet<Inode> = HashSet::new();
-    let mut names: Choice = Vec::new();
+    let (mut names, mut clearings): (Choice, Vec<Choice>) = (Vec::new(), Vec::new());
     for &loss in pending {
         match (loss.part, timeline.data(loss.op)) {
             (Part::Bytes(span), Some(data)) => {
@@ -173,6 +174,7 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Space> {
                 let sizes = &mut files.entry(data.inode).or_default().sizes;
                 sizes.push(loss);
                 shrunk.extend((data.new_size < data.old_size).then_some(data.inode));
+                clearings.extend(data.cleared().map(|_| vec![vec![Loss { part: Part::SizeAlone, ..loss }]]));
                 if data.written.is_some() {
                     let appended = Span { start: least, end: data.new_size };
                     // An append far past the end has a boundary for each sector of its hole.
@@ -187,11 +189,12 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Space> {
             _ => names.push(vec![loss]),
         }
     }
-    let names = if durability.rules().model.has_log() {
+    let mut names = if durability.rules().model.has_log() {
         vec![names]
     } else {
         names.into_iter().map(|loss| vec![loss]).collect()
     };
+    names.extend(clearings);
     for ((inode, sector), writes) in sectors {
         // What a write replaced is not what its loss shows if an earlier truncation is lost too.
         let always = shrunk.contains(&inode) || durability.rules().stale_garbage;

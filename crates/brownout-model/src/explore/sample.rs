@@ -33,6 +33,9 @@ pub(super) fn losses(timeline: &Timeline, pending: &[Loss], random: &mut Random)
                             .map(|span| Loss { op, part: Part::Bytes(span) }),
                     );
                 }
+                Part::Size(_) if timeline.data(op).is_some_and(|data| data.cleared().is_some()) => {
+                    lost.push(Loss { op, part: Part::SizeAlone });
+                }
                 Part::Size(least) if random.chance(30) => {
                     let appended = Span {
                         start: least,

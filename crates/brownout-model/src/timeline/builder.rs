@@ -8,7 +8,7 @@ use crate::name::TreePath;
 use crate::signature::{self, Signature};
 use crate::trace::{Change, Place, Trace};
 use crate::tree::{InvalidChange, Tree};
-use crate::units::{Inode, OpId, Span};
+use crate::units::{PAGE_BYTES, Inode, OpId, Span};
 
 /// More checkpoints make states quicker to build, and each keeps the pages of its moment alive.
 const MOST_CHECKPOINTS: usize = 2048;
@@ -187,7 +187,9 @@ impl Pass {
                 (Some(span), old_size.max(span.end), !content.is_allocated(span))
             }
             Change::Zero { span, .. } => {
-                (Some(span.overlap(Span::at(0, old_size))?), old_size, true)
+                // It frees only whole blocks. Parts of one are written like data.
+                let whole = Span { start: span.start.next_multiple_of(PAGE_BYTES), end: span.end / PAGE_BYTES * PAGE_BYTES };
+                (Some(span.overlap(Span::at(0, old_size))?), old_size, !whole.is_empty() && !content.pieces(whole).is_empty())
             }
             Change::Resize { size, .. } if *size != old_size => (None, *size, true),
             _ => return None,

@@ -139,6 +139,7 @@ fn run<T>(
         wording: &Methods,
     };
     let plan = Plan {
+        real: None,
         exploring: &test.exploring,
         seed: Seed(settings.seed),
         workload_timeout: test.timeout,

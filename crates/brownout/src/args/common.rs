@@ -48,14 +48,19 @@ pub(crate) struct Effort {
     /// What decides every random choice [default: a new one, which is printed]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// How many checks to run at once [default: the number of cores]
+    /// How many checks to run at once [default: by the number of cores]
     #[arg(long, short, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     jobs: Option<u16>,
 }
 
 impl Effort {
     pub(crate) fn resolve(self) -> Result<(Seed, NonZeroUsize), Error> {
-        let jobs = self.jobs.and_then(|jobs| NonZeroUsize::new(jobs.into())).unwrap_or_else(cores);
+        self.resolve_with(cores())
+    }
+
+    /// For a command that runs `usual` jobs.
+    pub(crate) fn resolve_with(self, usual: NonZeroUsize) -> Result<(Seed, NonZeroUsize), Error> {
+        let jobs = self.jobs.and_then(|jobs| NonZeroUsize::new(jobs.into())).unwrap_or(usual);
         Ok((self.seed.map_or_else(brownout_core::fresh_seed, |seed| Ok(Seed(seed)))?, jobs))
     }
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use brownout_core::{Error, RunOptions};
 use brownout_crash::{
     CheckOptions, CrashOptions, Exploring, FaultKind, MOST_DEPTH, Model, Profile, ProjectOptions,
-    ReplayOptions, Role, Roles, Subject, parse_duration, parse_faults, parse_role,
+    RealOptions, ReplayOptions, Role, Roles, Subject, parse_duration, parse_faults, parse_role,
 };
 use clap::Args;
 
@@ -57,6 +57,15 @@ pub(crate) struct CrashArgs {
     /// Which states a power loss may leave [default: posix]
     #[arg(long, ignore_case = true, value_parser = super::one_of(&Model::ALL, Model::name))]
     model: Option<Model>,
+    /// Run on this real filesystem, and check its crash images: ext4, xfs, btrfs or a description. It needs root
+    #[arg(long, value_name = "FILESYSTEM", conflicts_with_all = ["trace", "stale_garbage"])]
+    on: Option<String>,
+    /// Its mount options
+    #[arg(long, value_name = "OPTION,..", requires = "on")]
+    mount_options: Option<String>,
+    /// Its size [default: 1G]
+    #[arg(long, value_name = "SIZE", requires = "on", value_parser = brownout_volume::parse_size)]
+    size: Option<u64>,
     /// Fill appended sectors that never arrived with garbage instead of zeros
     #[arg(long)]
     stale_garbage: bool,
@@ -150,6 +159,11 @@ impl CrashArgs {
             checking: self.checking.into(),
             roles: Roles { roles: self.role, generations: self.generation },
             model: self.model,
+            on: self.on.map(|filesystem| RealOptions {
+                filesystem,
+                mount_options: self.mount_options.unwrap_or_default(),
+                size: self.size,
+            }),
             stale_garbage: self.stale_garbage,
             exploring,
             jobs,

@@ -1,0 +1,287 @@
+//! `crash --on`: the workload runs on a real filesystem, whose crash images give the states.
+//!
+//! Each image is mounted, so that it recovers, and its files are read. They are then matched to the
+//! crash of the trace that leaves the same files, which is what lets them be explained.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use brownout_core::{Run, Status};
+use brownout_disk::{Ownership, snapshot};
+use brownout_examine::{Exploring, RealState};
+use brownout_model::{
+    Account, Change, Content, Durability, Model, OpId, Point, Random, Rules, Seed, Timeline, Tree,
+};
+use brownout_record::Clock;
+use brownout_sys::{KeeperError, interrupt};
+use brownout_volume::{
+    Cut, Disk, Dock, Filesystem, Studio, Tape, USUAL_LATENCY, Volume, write_image,
+};
+use rustix::mount::{UnmountFlags, mount_bind, unmount};
+
+use crate::site::Site;
+use crate::voice::Voice;
+use crate::{Error, RealOptions};
+
+const USUAL_SIZE: u64 = 1 << 30;
+/// Most images differ only in what no file shows, so fewer are tried than states of a model.
+const USUAL_IMAGES: u64 = 500;
+/// A store to a mapping, or another thread's call, can reach the disk this many operations before it is in the trace.
+const LOOK_AHEAD: u32 = 16;
+const DATA: &str = "data";
+
+/// The volume that holds the data directory while the workload is recorded.
+pub(crate) struct Stage {
+    dock: Dock,
+    filesystem: Filesystem,
+    studio: Studio,
+    binding: Binding,
+    start: Content,
+}
+
+/// The data directory's path. Dropping it takes away what is mounted there.
+struct Binding(PathBuf);
+
+impl Drop for Binding {
+    fn drop(&mut self) {
+        // Nothing need be mounted there.
+        let _ = unmount(&self.0, UnmountFlags::DETACH);
+    }
+}
+
+/// What was written to it.
+pub(crate) struct Footage {
+    dock: Dock,
+    filesystem: Filesystem,
+    pub(crate) name: String,
+    pub(crate) model: Model,
+    mounts_clones: bool,
+    size: u64,
+    tape: Tape,
+    /// By operation, how many entries the log had.
+    stamps: Vec<usize>,
+    /// By state, an image that leaves it.
+    cuts: Vec<Cut>,
+}
+
+impl Stage {
+    /// Puts a new volume under the data directory.
+    pub(crate) fn new(site: &Site, options: &RealOptions) -> Result<Self, Error> {
+        let filesystem = Filesystem {
+            options: options.mount_options.clone(),
+            ..Filesystem::find(&options.filesystem)?
+        };
+        let size = options
+            .size
+            .unwrap_or(filesystem.describe()?.minimum_size.max(USUAL_SIZE))
+            .next_multiple_of(4096);
+        let dock = Dock::enter(site.root(), |_| {})?;
+        let studio = Studio::open(&dock, &filesystem, size, USUAL_LATENCY)?;
+        fs::create_dir(studio.volume.dir.join(DATA)).map_err(|cause| site.unusable(cause))?;
+        let this = Self {
+            dock,
+            filesystem,
+            studio,
+            binding: Binding(site.data().to_owned()),
+            start: Content::default(),
+        };
+        this.bind().map(|()| this)
+    }
+
+    fn bind(&self) -> Result<(), Error> {
+        Ok(mount_bind(self.studio.volume.dir.join(DATA), &self.binding.0)
+            .map_err(|cause| self.dock.unusable(cause.into()))?)
+    }
+
+    fn close(&mut self) -> Result<Content, Error> {
+        drop(Binding(self.binding.0.clone()));
+        Ok(self.studio.close()?)
+    }
+
+    /// Makes what is there durable, and returns the clock for what follows.
+    pub(crate) fn begin(&mut self) -> Result<Clock, Error> {
+        self.start = self.close()?;
+        self.studio.begin(&self.start)?;
+        self.bind()?;
+        let recorder = self.studio.recorder.clone();
+        Ok(Arc::new(move || recorder.position()))
+    }
+
+    /// Takes the volume away. `stamps` are the clock's.
+    pub(crate) fn finish(mut self, timeline: &Timeline, stamps: &[u64]) -> Result<Footage, Error> {
+        let stamp = |point: Point| point.last_op().map_or(0, |op| stamps[op.index()]);
+        let is_sync =
+            |&op: &OpId| matches!(timeline.change(op), Change::Sync { .. } | Change::SyncAll);
+        // A sync that is part of a write is stamped with it.
+        let syncs = timeline
+            .ops()
+            .filter(is_sync)
+            .map(|op| (stamp(timeline.trace().ops[op.index()].began), stamp(op.after())));
+        let tape = self.studio.tape(&self.start, syncs)?;
+        let last = self.close()?;
+        let whole = self.studio.tape(&self.start, [])?;
+        if whole.image(&whole.whole()).digest() != last.digest()
+            || last.digest() == self.start.digest()
+        {
+            return Err(Error::Unrecorded);
+        }
+        let (stamps, description) = (
+            stamps.iter().map(|&stamp| tape.log.count_at(stamp)).collect(),
+            &self.studio.volume.description,
+        );
+        Ok(Footage {
+            name: description.name.clone(),
+            model: description.model,
+            mounts_clones: description.mounts_clones,
+            size: last.size(),
+            dock: self.dock,
+            filesystem: self.filesystem,
+            tape,
+            stamps,
+            cuts: Vec::new(),
+        })
+    }
+}
+
+/// `tree` as a state at `point`.
+fn identify(durability: &Durability<'_>, point: Point, tree: &Tree) -> RealState {
+    let timeline = durability.timeline();
+    let later = (point.0..=timeline.end().0.min(point.0 + LOOK_AHEAD))
+        .map(Point)
+        .take_while(|&later| timeline.acked_at(later) == timeline.acked_at(point));
+    let crash = later.into_iter().find_map(|point| {
+        if let Account::Allowed(crash) = durability.account_for(point, tree) {
+            Some(crash)
+        } else {
+            None
+        }
+    });
+    RealState { point, account: crash.ok_or_else(|| tree.clone()) }
+}
+
+impl Footage {
+    fn recovered(&self, site: &Site, viewer: &mut Volume, cut: &Cut) -> Result<Tree, Error> {
+        let blame = |error: brownout_volume::Error| match error {
+            brownout_volume::Error::Step { .. } => Error::Unrecovered(error.to_string()),
+            other => other.into(),
+        };
+        viewer.show(&self.tape.image(cut)).map_err(blame)?;
+        let read = snapshot(&viewer.dir.join(DATA), Ownership::Ours, &mut site.spool());
+        viewer.unmount().map_err(blame)?;
+        Ok(read.map_err(|error| Error::Unrecovered(error.to_string()))?.tree)
+    }
+
+    /// The distinct states that its images leave.
+    pub(crate) fn states(
+        &mut self,
+        site: &Site,
+        timeline: &Timeline,
+        rules: Rules,
+        (exploring, seed, jobs): (&Exploring, Seed, NonZeroUsize),
+        voice: Voice<'_>,
+    ) -> Result<Vec<RealState>, Error> {
+        let cuts = self.tape.cuts(
+            0,
+            exploring.max_states.unwrap_or(USUAL_IMAGES) as usize,
+            &mut Random::new(seed, "images"),
+        );
+        // The checks need their share of the time too.
+        let (started, time) =
+            (Instant::now(), exploring.max_time.map_or(Duration::MAX, |time| time / 2));
+        let (durability, next, seen) = (
+            Durability::new(timeline, rules),
+            AtomicUsize::new(0),
+            std::sync::Mutex::new(HashSet::new()),
+        );
+        let progress = voice.run.progress("mounting crash images", Some(cuts.len() as u64));
+        let work = || -> Result<Vec<(usize, RealState)>, Error> {
+            let (mut viewer, mut states) = (
+                Volume::new(
+                    &self.dock,
+                    &self.filesystem,
+                    vec![Disk::in_memory(&self.dock, self.size)?],
+                )?,
+                Vec::new(),
+            );
+            while let index = next.fetch_add(1, Ordering::Relaxed)
+                && let Some(cut) = cuts.get(index)
+            {
+                if interrupt::requested() {
+                    return Err(KeeperError::Interrupted.into());
+                }
+                let (tree, points) =
+                    (self.recovered(site, &mut viewer, cut)?, cut.points(&self.stamps));
+                let is_new = |point: &Point| {
+                    seen.lock().is_ok_and(|mut seen| {
+                        seen.insert((tree.digest(), timeline.acked_at(*point)))
+                    })
+                };
+                states.extend(
+                    [*points.end(), *points.start()]
+                        .into_iter()
+                        .filter(is_new)
+                        .map(|point| (index, identify(&durability, point, &tree))),
+                );
+                progress.advance();
+                if started.elapsed() > time {
+                    break;
+                }
+            }
+            Ok(states)
+        };
+        let viewers = if self.mounts_clones { (jobs.get() * 4).min(cuts.len()).min(64) } else { 1 };
+        let shares: Result<Vec<_>, Error> = std::thread::scope(|scope| {
+            let work = || work().inspect_err(|_| next.store(cuts.len(), Ordering::Relaxed));
+            let threads: Vec<_> = (0..viewers).map(|_| scope.spawn(work)).collect();
+            threads
+                .into_iter()
+                .map(|thread| {
+                    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+                })
+                .collect()
+        });
+        drop(progress);
+        let mut found: Vec<(usize, RealState)> = shares?.into_iter().flatten().collect();
+        found.sort_by_key(|(index, state)| (state.point, *index));
+        let images = next.into_inner().min(cuts.len());
+        voice.count("images_mounted_count", images as u64);
+        let order = if self.tape.reorders {
+            ""
+        } else {
+            ". A sync did not flush the disk, so only writes in order are tried"
+        };
+        let message = format!(
+            "{}'s {} writes and flushes give the disk's image, and {images} crash images of them mount{order}",
+            self.name,
+            self.tape.log.entries.len()
+        );
+        voice.say("recording/blocks", Status::Pass, message);
+        self.cuts = found.iter().map(|(index, _)| cuts[*index].clone()).collect();
+        Ok(found.into_iter().map(|(_, state)| state).collect())
+    }
+
+    /// Puts the image of a `state` in the evidence, and says where, and what it has lost.
+    pub(crate) fn keep(&self, state: usize, run: &Run) -> String {
+        let cut = &self.cuts[state];
+        let write = |dir: &Path| {
+            let path = dir.join(format!("{}-state-{}.img", self.name.replace('/', "-"), state + 1));
+            let written =
+                File::create(&path).and_then(|file| write_image(&self.tape.image(cut), &file));
+            written.map_or_else(
+                |cause| format!("it cannot be kept: {cause}"),
+                |()| {
+                    format!("{}, whose directory \"{DATA}\" shows it once mounted", path.display())
+                },
+            )
+        };
+        let kept = run
+            .evidence_dir()
+            .map_or_else(|error| format!("it cannot be kept: {error}"), |dir| write(&dir));
+        format!("{kept}\nlost writes: {}", self.tape.losses(cut).join("\n"))
+    }
+}

@@ -1,0 +1,162 @@
+//! Judges the states that a real filesystem left, and explains them by the model.
+
+use std::sync::Arc;
+
+use brownout_model::{
+    Budget, Crash, Durability, Inquiry, Oracle, Point, Stage, State, StateKey, Tree, counted,
+    mention,
+};
+
+use super::Examination;
+use crate::checking::Case;
+use crate::episode::{Episode, Witness};
+use crate::{Error, Remark, Status, findings};
+
+/// What one power cut left.
+pub struct RealState {
+    /// When it struck.
+    pub point: Point,
+    /// The crash that leaves the same files or, if the model has none, the files.
+    pub account: Result<Crash, Tree>,
+}
+
+/// The states of a real filesystem's crash images.
+#[derive(Clone, Copy)]
+pub struct Real<'a> {
+    /// The filesystem.
+    pub name: &'a str,
+    /// They are distinct.
+    pub states: &'a [RealState],
+    /// Keeps the image of the state at an index, and says where.
+    pub keep: &'a dyn Fn(usize) -> String,
+}
+
+impl Examination<'_> {
+    pub(super) fn real_crashes(
+        &mut self,
+        base: &Arc<Episode>,
+        real: Real<'_>,
+    ) -> Result<(), Error> {
+        self.begin_stage();
+        let (focus, rules) = (self.aim.workload(&base.timeline), self.checker.terms.rules);
+        let chosen =
+            || real.states.iter().enumerate().filter(|(_, state)| focus.has_point(state.point));
+        let crashes: Vec<(usize, &Crash)> = chosen()
+            .filter_map(|(index, state)| Some((index, state.account.as_ref().ok()?)))
+            .collect();
+        let strays: Vec<(usize, &Tree)> = chosen()
+            .filter_map(|(index, state)| Some((index, state.account.as_ref().err()?)))
+            .collect();
+        // The fix is not tried: that would take states which no image has shown.
+        let inquiry = Inquiry {
+            prove: false,
+            given: Some(crashes.iter().map(|(_, crash)| (*crash).clone()).collect()),
+            ..Inquiry::new(rules, Budget { states: crashes.len() as u64, seed: self.plan.seed })
+        };
+        let mut diagnosis = self.inquire(base, &inquiry)?;
+        let stray = self.judge_strays(base, real, &strays)?;
+        self.checker.rest();
+        let states = self.checker.tally.explored;
+        self.purse.spend(states);
+        self.voice.count("states_outside_model_count", strays.len() as u64);
+        self.voice.note(
+            "explored",
+            format!(
+                "{} that {} really left. The {} model explains all but {}",
+                counted(states, "distinct state"),
+                real.name,
+                rules.model,
+                strays.len()
+            ),
+        );
+        if !self.plan.exploring.inject.is_empty()
+            || self.plan.exploring.depth.is_some_and(|depth| depth > 1)
+        {
+            self.voice.note("scope", "only the first power cut is real. The states after a fault or a second cut are the model's");
+        }
+        match states {
+            0 => self.voice.say(
+                "states",
+                Status::CouldNotRun,
+                "no crash image falls in the phase or on the paths that were asked for. Widen them",
+            ),
+            _ if diagnosis.rejected > 0
+                || stray.is_some()
+                || !self.checker.tally.flakes.is_empty() => {}
+            _ => self.voice.say("states", Status::Pass, format!("all {states} states pass")),
+        }
+        if !self.checker.terms.has_check {
+            self.report_exit(base);
+        }
+        let durability = Durability::new(&base.timeline, rules);
+        let rejected: Vec<(usize, &Crash)> = crashes
+            .into_iter()
+            .filter(|(_, crash)| self.checker.rejects(base.key_of(durability.state(crash).key())))
+            .collect();
+        for finding in &diagnosis.findings {
+            let Some(wreck) = self.confirmed(base, finding, diagnosis.stopped.is_some())? else {
+                continue;
+            };
+            let unshared = |crash: &Crash| {
+                finding
+                    .crash
+                    .lost
+                    .iter()
+                    .filter(|loss| !crash.lost.iter().any(|lost| lost.op == loss.op))
+                    .count()
+            };
+            let nearest = rejected.iter().min_by_key(|(_, crash)| {
+                (unshared(crash), crash.point.0.abs_diff(finding.crash.point.0))
+            });
+            let image = nearest.map(|(index, _)| (real.keep)(*index)).unwrap_or_default();
+            self.report(
+                findings::of_crash(&base.timeline, finding, &diagnosis).note("real image", image),
+                &Witness::Crash(wreck),
+            );
+        }
+        stray.into_iter().for_each(|remark| self.voice.remark(remark));
+        self.salvage(base, &mut diagnosis, usize::MAX);
+        diagnosis.stopped.map_or(Ok(()), Err)
+    }
+
+    /// Judges the states that the model cannot explain. One finding stands for all that are rejected.
+    fn judge_strays(
+        &mut self,
+        base: &Episode,
+        real: Real<'_>,
+        strays: &[(usize, &Tree)],
+    ) -> Result<Option<Remark>, Error> {
+        let state = |&(index, tree): &(usize, &Tree)| State {
+            tree: tree.clone(),
+            acked: base.timeline.acked_at(real.states[index].point),
+        };
+        let states: Vec<(StateKey, State)> =
+            strays.iter().map(state).map(|state| (state.key(), state)).collect();
+        let verdicts = Case { checker: &mut self.checker, episode: base }
+            .judge(&states.iter().collect::<Vec<_>>(), Stage::Exploring)?;
+        let failed = verdicts.iter().flatten().count();
+        let Some((&(index, _), rejection)) =
+            strays.iter().zip(verdicts).find_map(|(stray, verdict)| Some((stray, verdict?)))
+        else {
+            return Ok(None);
+        };
+        let when = real.states[index].point.last_op().map_or("at the start".to_owned(), |op| {
+            format!("after {}", mention(&base.timeline, op))
+        });
+        let message = format!(
+            "a power cut {when} leaves files on {} that are rejected, and that no loss in the {} model explains",
+            real.name, self.checker.terms.rules.model
+        );
+        let remark =
+            rejection.abridged().annotate(Remark::new("outside-the-model", Status::Fail, message));
+        Ok(Some(
+            remark
+                .note(
+                    "suspect",
+                    "the filesystem, or its mount options: try them with `brownout fs crash`",
+                )
+                .note("seen in", counted(failed as u64, "state"))
+                .note("real image", (real.keep)(index)),
+        ))
+    }
+}

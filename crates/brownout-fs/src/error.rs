@@ -1,0 +1,84 @@
+//! Why a test of a filesystem came to no verdict.
+
+use std::fmt::Display;
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// Each message gives the cause and the remedy.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs, reason = "the messages say it")]
+pub enum Error {
+    #[error(transparent)]
+    Core(#[from] brownout_core::Error),
+    #[error(transparent)]
+    Volume(#[from] brownout_volume::Error),
+    #[error("{0}")]
+    Relayed(String),
+    #[error("the run was interrupted")]
+    Interrupted,
+    #[error("brownout's engine failed: {0}. Check that /proc is mounted, and that memory is free")]
+    Engine(#[from] io::Error),
+    #[error(
+        "{0}\nNothing had been done to the volume yet, so correct the description, --mount-options or --size"
+    )]
+    Untrusted(String),
+    #[error(
+        "nothing moved for {0:?} before the controls had held. Check the description's commands, or raise --timeout"
+    )]
+    Stalled(std::time::Duration),
+    #[error("a control did not hold, so no verdict can be trusted: {0}")]
+    Blind(String),
+    #[error("there is nothing to test: {0}")]
+    Empty(String),
+    #[error("line {line} of the workload cannot be used: {cause}. docs/fs.md lists the operations")]
+    Workload { line: usize, cause: String },
+    #[error("line {line} of {path:?} cannot be used: {cause}. docs/fixtures.md has the format")]
+    Manifest { path: PathBuf, line: usize, cause: String },
+    #[error("cannot use {path:?}: {cause}. Check the path, its permissions and the free space")]
+    File { path: PathBuf, cause: io::Error },
+    #[error("{0:?} exists, and is never overwritten. Choose another name")]
+    Exists(PathBuf),
+    #[error(
+        "a volume needs {needed} MiB of scratch space, and there are {free}. Give --scratch a directory with more, or ask for less"
+    )]
+    NoRoom { needed: u64, free: u64 },
+    #[error("the peer gave no listing: {0}. Its command must exit 0 and print what md5sum does")]
+    Peer(String),
+    #[error("the volume became full: {0}. Raise --size")]
+    TooSmall(String),
+    #[error(
+        "{0}. Run it again, or give `brownout replay` the number of a finding of `fs crash` or `fs errors`"
+    )]
+    Replay(String),
+}
+
+impl Error {
+    /// What the filesystem did in `step`. Once the controls have held, that is a finding.
+    pub(crate) fn step(step: &'static str, said: impl Display) -> Self {
+        brownout_volume::Error::Step { step, said: said.to_string() }.into()
+    }
+
+    pub(crate) fn file(path: &Path) -> impl FnOnce(io::Error) -> Self {
+        move |cause| Self::File { path: path.to_owned(), cause }
+    }
+
+    /// The step and what it said, if this is the filesystem's doing.
+    pub(crate) fn into_step(self) -> Result<(&'static str, String), Self> {
+        match self {
+            Self::Volume(brownout_volume::Error::Step { step, said }) => Ok((step, said)),
+            other => Err(other),
+        }
+    }
+}
+
+/// For calls to the filesystem under test.
+pub(crate) trait During<T> {
+    /// Has a failure be that of `step`.
+    fn during(self, step: &'static str) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+    fn during(self, step: &'static str) -> Result<T, Error> {
+        self.map_err(|cause| Error::step(step, cause.into()))
+    }
+}

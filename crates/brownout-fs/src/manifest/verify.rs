@@ -1,0 +1,237 @@
+//! Takes a manifest from a mounted tree, and holds a tree to one.
+
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{FileExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use md5::{Digest as _, Md5};
+use rustix::fs::{Mode, OFlags, ResolveFlags};
+
+use super::{Claim, Manifest, stat_text};
+use crate::Error;
+use crate::engine::advance;
+
+pub(crate) type Digest = [u8; 16];
+
+/// Reads straddle the multiples of these, where filesystems change how they store bytes.
+const BOUNDARIES: [u64; 6] = [1 << 20, 128 << 10, 64 << 10, 16 << 10, 4096, 512];
+const PIECE_BYTES: usize = 1021;
+const MOST_DEPTH: usize = 1000;
+
+pub(crate) fn digest_of(bytes: &[u8]) -> Digest {
+    Md5::digest(bytes).into()
+}
+
+/// The MD5 of `file`. Pieces are read at odd offsets first, while nothing is cached, and must agree with the whole.
+fn digest(mut file: File) -> io::Result<Digest> {
+    let size = file.metadata()?.len();
+    let starts = BOUNDARIES.map(|boundary| boundary - 333).into_iter().chain([
+        size.saturating_sub(77),
+        size / 2 + 1,
+        1,
+    ]);
+    let mut pieces = Vec::new();
+    for start in starts.filter(|&start| start < size) {
+        let mut piece = vec![0; PIECE_BYTES.min((size - start) as usize)];
+        file.read_exact_at(&mut piece, start)?;
+        pieces.push((start, piece));
+    }
+    let (mut hasher, mut chunk, mut offset) = (Md5::new(), Vec::new(), 0);
+    while file.by_ref().take(1 << 20).read_to_end(&mut chunk)? > 0 && offset <= size {
+        for (start, piece) in &pieces {
+            let (from, to) =
+                (offset.max(*start), (offset + chunk.len() as u64).min(start + piece.len() as u64));
+            if from < to
+                && chunk[(from - offset) as usize..(to - offset) as usize]
+                    != piece[(from - start) as usize..(to - start) as usize]
+            {
+                return Err(io::Error::other(format!(
+                    "a read at offset {start} gives other bytes than a read of the whole"
+                )));
+            }
+        }
+        hasher.update(&chunk);
+        offset += chunk.len() as u64;
+        chunk.clear();
+        advance(0);
+    }
+    if offset == size {
+        Ok(hasher.finalize().into())
+    } else {
+        Err(io::Error::other(format!("its size is {size}, and reading it gives {offset} bytes")))
+    }
+}
+
+fn stat_of(metadata: &Metadata) -> [u64; 5] {
+    [
+        metadata.mode().into(),
+        metadata.nlink(),
+        metadata.uid().into(),
+        metadata.gid().into(),
+        metadata.ino(),
+    ]
+}
+
+fn statfs(dir: &Path) -> io::Result<[u64; 4]> {
+    let found = rustix::fs::statvfs(dir)?;
+    let kib = |blocks: u64| blocks.saturating_mul(found.f_frsize) / 1024;
+    Ok([
+        kib(found.f_blocks),
+        kib(found.f_blocks.saturating_sub(found.f_bfree)),
+        kib(found.f_bavail),
+        found.f_files.saturating_sub(found.f_ffree),
+    ])
+}
+
+/// Gives `take` each name under `root`, in order.
+fn walk(
+    root: &Path,
+    below: &Path,
+    take: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut names: Vec<PathBuf> = fs::read_dir(root.join(below))?
+        .map(|entry| Ok(below.join(entry?.file_name())))
+        .collect::<io::Result<_>>()?;
+    names.sort();
+    for path in names {
+        let at =
+            |cause: io::Error| io::Error::new(cause.kind(), format!("{}: {cause}", path.display()));
+        let metadata = fs::symlink_metadata(root.join(&path)).map_err(at)?;
+        take(&path, &metadata).map_err(at)?;
+        advance(0);
+        if metadata.is_dir() && path.iter().count() == MOST_DEPTH {
+            return Err(at(io::Error::other("it is nested more than 1,000 deep")));
+        }
+        if metadata.is_dir() {
+            walk(root, &path, take)?;
+        }
+    }
+    Ok(())
+}
+
+/// How `path` departs from `claim`, if it does. No link leads out of `root`, and no device is opened.
+fn departure(root: &File, path: &Path, claim: &Claim) -> io::Result<Option<String>> {
+    let reads = matches!(claim, Claim::Md5(_) | Claim::Corrupt);
+    let flags =
+        OFlags::PATH | OFlags::CLOEXEC | if reads { OFlags::empty() } else { OFlags::NOFOLLOW };
+    let handle =
+        File::from(rustix::fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?);
+    let metadata = handle.metadata()?;
+    if reads && !metadata.is_file() {
+        return Ok(Some("it is no regular file".to_owned()));
+    }
+    let read = || File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())).and_then(digest);
+    let (what, found, claimed) = match claim {
+        Claim::Corrupt => {
+            return Ok(read().ok().map(|_| "it is corrupt, and was read with no error".to_owned()));
+        }
+        Claim::Md5(digest) => ("MD5", hex::encode(read()?), hex::encode(digest)),
+        Claim::Blocks(blocks) => ("block count", metadata.blocks().to_string(), blocks.to_string()),
+        Claim::Link(target) => {
+            let found = rustix::fs::readlinkat(&handle, "", Vec::new())?;
+            (
+                "target",
+                format!("\"{}\"", found.as_bytes().escape_ascii()),
+                format!("\"{}\"", target.as_os_str().as_encoded_bytes().escape_ascii()),
+            )
+        }
+        Claim::Stat(fields) => {
+            let found =
+                std::array::from_fn(|index| fields[index].map(|_| stat_of(&metadata)[index]));
+            ("stat (mode, links, owner, group, inode)", stat_text(found), stat_text(*fields))
+        }
+    };
+    Ok((found != claimed).then(|| format!("its {what} is {found}, not {claimed}")))
+}
+
+impl Manifest {
+    /// That of the tree at `dir`. Unless it `is_exact`, it leaves out what another implementation may count otherwise.
+    pub(crate) fn take(dir: &Path, is_exact: bool) -> io::Result<Self> {
+        let (mut rows, mut entries) = (Vec::new(), 0);
+        walk(dir, Path::new(""), &mut |path, metadata| {
+            let mut fields = stat_of(metadata).map(Some);
+            fields[1] = fields[1].filter(|_| is_exact || !metadata.is_dir());
+            fields[4] = fields[4].filter(|_| is_exact);
+            let mut claims = vec![Claim::Stat(fields)];
+            if metadata.is_file() {
+                claims.extend(is_exact.then(|| Claim::Blocks(metadata.blocks())));
+                claims.push(Claim::Md5(digest(File::open(dir.join(path))?)?));
+            } else if metadata.is_symlink() {
+                claims.push(Claim::Link(fs::read_link(dir.join(path))?));
+            }
+            rows.extend(claims.into_iter().map(|claim| (path.to_owned(), claim)));
+            entries += 1;
+            Ok(())
+        })?;
+        Ok(Self {
+            rows,
+            entries: Some(entries),
+            statfs: is_exact.then(|| statfs(dir)).transpose()?,
+            ..Self::default()
+        })
+    }
+
+    /// Each way in which the tree at `dir` is not as claimed.
+    pub(crate) fn departures(&self, dir: &Path) -> Vec<String> {
+        let root = match File::open(dir) {
+            Ok(root) => root,
+            Err(cause) => return vec![format!("the root: {cause}")],
+        };
+        let rows = self.rows.iter().inspect(|_| advance(0)).filter_map(|(path, claim)| {
+            let what =
+                departure(&root, path, claim).unwrap_or_else(|cause| Some(cause.to_string()))?;
+            Some(format!("{}: {what}", path.display()))
+        });
+        let mut found: Vec<String> = rows.collect();
+        found.dedup();
+        let mut compare = |what: &str, real: io::Result<String>, claimed: String| match real {
+            Ok(real) if real == claimed => {}
+            Ok(real) => found.push(format!("{what} gives {real}, not {claimed}")),
+            Err(cause) => found.push(format!("{what}: {cause}")),
+        };
+        if let Some(claimed) = self.statfs {
+            compare(
+                "statfs (KiB, used, available, inodes)",
+                statfs(dir).map(|real| format!("{real:?}")),
+                format!("{claimed:?}"),
+            );
+        }
+        if let Some(claimed) = self.entries {
+            let mut names = 0_u64;
+            let walked = walk(dir, Path::new(""), &mut |_, _| {
+                names += 1;
+                Ok(())
+            });
+            compare(
+                "a count of the names",
+                walked.map(|()| names.to_string()),
+                claimed.to_string(),
+            );
+        }
+        found
+    }
+
+    /// Holds the tree at `dir` to it, as the `step`. Then the same must fail with one hash altered.
+    pub(crate) fn verify(&self, dir: &Path, step: &'static str) -> Result<(), Error> {
+        let departures = self.departures(dir);
+        if !departures.is_empty() {
+            return Err(Error::step(step, departures.join("\n")));
+        }
+        let (path, mut digest) = self
+            .hashes()
+            .last()
+            .ok_or_else(|| Error::Empty("the manifest has no hash. List a file".to_owned()))?;
+        digest[0] = !digest[0];
+        if (Self { rows: vec![(path.to_owned(), Claim::Md5(digest))], ..Self::default() })
+            .departures(dir)
+            .is_empty()
+        {
+            return Err(Error::Blind(format!(
+                "{path:?} matches an altered hash too. Check that it reads the same each time"
+            )));
+        }
+        Ok(())
+    }
+}

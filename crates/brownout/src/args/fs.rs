@@ -1,0 +1,252 @@
+//! The options of `fs`.
+
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use brownout_core::RunOptions;
+use brownout_crash::{Model, parse_duration};
+use brownout_fs::{
+    CrashTask, Error, FixturesTask, FsOptions, LogTask, Peer, Plan, Steps, Task, TreeTask,
+};
+use brownout_volume::{Filesystem, USUAL_LATENCY, parse_size};
+use clap::{Args, Subcommand, value_parser};
+
+use super::common::{Effort, Keeping, cores};
+
+/// Mounting and unmounting mostly wait, so this many volumes share a core.
+const VOLUMES_PER_CORE: NonZeroUsize = NonZeroUsize::new(4).unwrap();
+const MOST_VOLUMES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+
+#[derive(Debug, Subcommand)]
+pub(crate) enum FsCommand {
+    /// Cut the power under generated workloads, or in a log of dm-log-writes
+    Crash {
+        #[command(flatten)]
+        workloads: Workloads,
+        /// How many power cuts in a row: with 2, some recoveries are cut too
+        #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u32).range(1..=4))]
+        depth: u32,
+        #[command(flatten)]
+        log: LogArgs,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Fail the disk's writes from some point on
+    Errors {
+        #[command(flatten)]
+        workloads: Workloads,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Fill a volume as root and as a user, then freeze one
+    Full {
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Verify images against their manifests. With none, make one and verify it
+    Fixtures {
+        #[command(flatten)]
+        common: Common,
+        /// The manifests to verify
+        #[arg(value_name = "MANIFEST", conflicts_with_all = ["write", "from"], help_heading = "Fixtures")]
+        manifests: Vec<PathBuf>,
+        /// Where their images are [default: beside them]
+        #[arg(long, value_name = "DIR", requires = "manifests", help_heading = "Fixtures")]
+        image_dir: Option<PathBuf>,
+        /// Keep the new fixture as STEM.img and STEM.manifest
+        #[arg(long, value_name = "STEM", conflicts_with = "repeat", help_heading = "Fixtures")]
+        write: Option<PathBuf>,
+        /// Make it of this tree, and not of generated files
+        #[arg(long, value_name = "DIR", help_heading = "Fixtures")]
+        from: Option<PathBuf>,
+    },
+    /// Have two implementations read each other's files, and test subvolumes, snapshots and devices
+    Roundtrip {
+        /// The other implementation [default: the description's]
+        #[arg(long, value_name = "FILESYSTEM", conflicts_with = "peer_read")]
+        peer: Option<String>,
+        /// Print, as md5sum does, each file in the image $BROWNOUT_IMAGE
+        #[arg(long, value_name = "CMD")]
+        peer_read: Option<String>,
+        /// Add files to that image, and print them likewise
+        #[arg(long, value_name = "CMD", requires = "peer_read")]
+        peer_write: Option<String>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Make, churn, count and delete very many files, or copy in a real tree
+    Tree {
+        /// How many files
+        #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u64).range(1..=100_000_000))]
+        files: u64,
+        /// Copy this tree instead, and read it cold beside squashfs and erofs
+        #[arg(long, value_name = "DIR", conflicts_with = "files")]
+        from: Option<PathBuf>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Print a filesystem's description, to start your own from
+    Describe {
+        /// A built-in name, or a file to check
+        filesystem: String,
+    },
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Workloads {
+    /// The most states to check [default: 2000 for crash, 200 for errors, and all with --length]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=u64::from(u32::MAX)))]
+    max_states: Option<u64>,
+    /// Run every sequence of up to N operations, and no other workload
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=3))]
+    length: Option<u32>,
+    /// Run only the operations in this file
+    #[arg(long, value_name = "FILE", conflicts_with = "length")]
+    workload: Option<PathBuf>,
+    /// What syncs promise [default: as the description says]
+    #[arg(long, ignore_case = true, value_parser = super::one_of(&Model::ALL, Model::name))]
+    model: Option<Model>,
+    /// How many microseconds each write takes
+    #[arg(long, value_name = "N", default_value_t = USUAL_LATENCY.as_micros() as u64, value_parser = value_parser!(u64).range(..=1_000_000))]
+    latency: u64,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "A recorded log")]
+pub(crate) struct LogArgs {
+    /// Crash this log of dm-log-writes, or of QEMU's blklogwrites
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["length", "workload", "model", "latency", "depth"])]
+    log: Option<PathBuf>,
+    /// What the device held when the log began. It is only read
+    #[arg(long, value_name = "FILE", requires = "log")]
+    image: Option<PathBuf>,
+    /// Crash only after this mark, such as the one that follows mkfs
+    #[arg(long, value_name = "MARK", requires = "log")]
+    after: Option<String>,
+    /// Exit 0 if the mounted state is right, after $BROWNOUT_ENTRIES entries and the mark $BROWNOUT_MARK
+    #[arg(long, value_name = "CMD", requires = "log")]
+    check: Option<String>,
+}
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "The volume")]
+pub(crate) struct Common {
+    /// ext4, xfs, btrfs, fuse2fs, f2fs, vfat, exfat, squashfs, erofs, hammer2, or a TOML description
+    #[arg(help_heading = "Arguments")]
+    filesystem: String,
+    /// Mount options, beside the description's
+    #[arg(long, value_name = "OPTION,..", default_value = "", hide_default_value = true)]
+    mount_options: String,
+    /// The size of a volume, such as 2G [default: what the test needs]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    size: Option<u64>,
+    /// When a command or a call to the filesystem has hung
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = parse_duration)]
+    timeout: Duration,
+    /// Where to keep images [default: $TMPDIR or /tmp]
+    #[arg(long, value_name = "DIR")]
+    scratch: Option<PathBuf>,
+    /// Run N times, each with the next seed, and report the rate of failure
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=100_000))]
+    repeat: u32,
+    #[command(flatten)]
+    effort: Effort,
+    #[command(flatten)]
+    keeping: Keeping,
+}
+
+impl Workloads {
+    fn into_task(self, depth: u32) -> Result<CrashTask, Error> {
+        let workload = self
+            .workload
+            .map(|path| Steps::try_from(brownout_core::read_text(&path)?))
+            .transpose()?;
+        let (model, latency) =
+            (self.model.map(|model| model.name().to_owned()), Duration::from_micros(self.latency));
+        Ok(CrashTask {
+            max_states: self.max_states,
+            length: self.length,
+            workload,
+            model,
+            depth,
+            latency,
+        })
+    }
+}
+
+impl FsCommand {
+    /// What `describe` prints, if this is that.
+    pub(crate) fn described(&self) -> Option<Result<String, brownout_volume::Error>> {
+        let Self::Describe { filesystem } = self else { return None };
+        Some(Filesystem::find(filesystem).map(|found| found.text))
+    }
+
+    /// The inner error is for the run to report, so that it is in the JSON too.
+    pub(crate) fn into_options(self) -> Result<(RunOptions, Result<FsOptions, Error>), Error> {
+        let (name, task, common) = match self {
+            Self::Crash {
+                workloads,
+                log: LogArgs { log: Some(log), image, after, check },
+                common,
+                ..
+            } => (
+                "crash",
+                Ok(Task::Log(LogTask {
+                    log,
+                    image,
+                    after,
+                    check,
+                    max_states: workloads.max_states,
+                })),
+                common,
+            ),
+            Self::Crash { workloads, depth, common, .. } => {
+                ("crash", workloads.into_task(depth).map(Task::Crash), common)
+            }
+            Self::Errors { workloads, common } => {
+                ("errors", workloads.into_task(1).map(Task::Errors), common)
+            }
+            Self::Full { common } => ("full", Ok(Task::Full), common),
+            Self::Fixtures { common, manifests, image_dir, write, from } => (
+                "fixtures",
+                Ok(Task::Fixtures(FixturesTask { manifests, image_dir, write, from })),
+                common,
+            ),
+            Self::Roundtrip { peer, peer_read, peer_write, common } => {
+                let described = peer.map(|name| {
+                    Filesystem::find(&name)
+                        .map(|found| Peer::Described(Filesystem { limit: common.timeout, ..found }))
+                });
+                let peer = described
+                    .or(peer_read.map(|read| Ok(Peer::Commands { read, write: peer_write })));
+                ("roundtrip", peer.transpose().map(Task::Roundtrip).map_err(Error::from), common)
+            }
+            Self::Tree { files, from, common } => (
+                "tree",
+                Ok(Task::Tree(from.map_or(TreeTask::Generate(files), TreeTask::Copy))),
+                common,
+            ),
+            Self::Describe { .. } => return Err(Error::Empty("describe runs nothing".to_owned())),
+        };
+        let usual = match name {
+            "crash" | "errors" => cores().saturating_mul(VOLUMES_PER_CORE).min(MOST_VOLUMES),
+            _ => cores(),
+        };
+        let (seed, jobs) = common.effort.resolve_with(usual)?;
+        let options = task.and_then(|task| {
+            let filesystem = Filesystem {
+                options: common.mount_options,
+                size: common.size,
+                limit: common.timeout,
+                ..Filesystem::find(&common.filesystem)?
+            };
+            Ok(FsOptions {
+                plan: Plan { filesystem, task, seed: seed.0, jobs: jobs.get() },
+                repeat: common.repeat,
+                scratch: common.scratch,
+            })
+        });
+        Ok((common.keeping.into_options(&format!("fs {name}"), Some(seed)), options))
+    }
+}
