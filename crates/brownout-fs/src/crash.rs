@@ -76,7 +76,8 @@ fn workloads<'a>(
     if task.length.is_some() {
         return Box::new(short.into_iter().flatten().map(|steps| (steps, THOROUGH_CUTS)));
     }
-    let small = (small_files(&mut random), (states / 20).clamp(2, 200) as usize);
+    let small =
+        (small_files(vocabulary.sync_all, &mut random), (states / 20).clamp(2, 200) as usize);
     let mixture =
         [1, 2, 3, 2, 1, 2, 3, 0].into_iter().cycle().filter_map(move |length: usize| match length
             .checked_sub(1)
@@ -141,15 +142,16 @@ impl<'a> Campaign<'a> {
                 engine.plan.jobs.min((states / 8).max(1) as usize)
             },
         );
+        let another =
+            || Rig::new(engine, task.latency).map_err(|error| Error::Crowded(error.to_string()));
         let undecided = in_parallel(jobs, |_| {
             let spare = lock(&first).take();
-            let worked =
-                spare.map_or_else(|| Rig::new(engine, task.latency), Ok).and_then(|mut rig| {
-                    while let Some((steps, cuts, mut random)) = this.deal() {
-                        attend(&this, &mut rig, steps, cuts, &mut random)?;
-                    }
-                    Ok(rig.undecided)
-                });
+            let worked = spare.map_or_else(another, Ok).and_then(|mut rig| {
+                while let Some((steps, cuts, mut random)) = this.deal() {
+                    attend(&this, &mut rig, steps, cuts, &mut random)?;
+                }
+                Ok(rig.undecided)
+            });
             worked.inspect_err(|_| this.is_abandoned.store(true, Ordering::Relaxed))
         });
         count("states_checked_count", this.budget.spent.load(Ordering::Relaxed));

@@ -111,6 +111,7 @@ pub fn serve() -> io::Result<()> {
             .lines()
             .map_while(Result::ok)
             .for_each(|line| IS_STOPPING.store(line == STOP, Ordering::Relaxed));
+        brownout_sys::Keeper::dismiss_all();
         std::process::exit(0);
     })?;
     std::thread::Builder::new().spawn(|| {
@@ -214,6 +215,20 @@ impl Engine {
         Ok(volume)
     }
 
+    /// A read-only filesystem that holds `tree`.
+    pub(crate) fn pack(&self, tree: &Path) -> Result<Volume, Error> {
+        Ok(Volume::pack(&self.dock, &self.plan.filesystem, tree, &self.dock.path("image"))?)
+    }
+
+    /// Requires a read-only filesystem to take one file, satisfy a checker that is not blind, and mount.
+    pub(crate) fn try_packing(&self) -> Result<(), Error> {
+        let tree = self.dock.make_dir("tree")?;
+        std::fs::write(tree.join("probe"), "probe").map_err(|cause| self.dock.unusable(cause))?;
+        let mut volume = self.pack(&tree)?;
+        self.try_checker(&mut volume, "control/checker")?;
+        Ok(volume.mount().and_then(|()| volume.unmount())?)
+    }
+
     /// Requires an empty `volume` to mount, take a file, unmount and satisfy a checker that is not blind.
     pub(crate) fn try_out(&self, volume: &mut Volume) -> Result<(), Error> {
         volume.mount()?;
@@ -230,10 +245,14 @@ impl Engine {
         volume.check()?;
         volume.try_checker(&self.dock)?;
         if volume.has_checker() {
+            let several = if volume.disks.len() > 1 { " on several devices" } else { "" };
             say(
                 id,
                 Status::Pass,
-                "the checker accepts a sound volume, and rejects a copy with a damaged header",
+                format!(
+                    "the checker of {} accepts a sound volume{several}, and rejects a copy with a damaged header",
+                    volume.description.name
+                ),
             );
         } else {
             say(

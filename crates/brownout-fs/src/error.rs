@@ -26,6 +26,8 @@ pub enum Error {
         "nothing moved for {0:?} before the controls had held. Check the description's commands, or raise --timeout"
     )]
     Stalled(std::time::Duration),
+    #[error("one volume works, and another beside it does not: {0}\nTry --jobs 1")]
+    Crowded(String),
     #[error("a control did not hold, so no verdict can be trusted: {0}")]
     Blind(String),
     #[error("there is nothing to test: {0}")]

@@ -69,29 +69,28 @@ pub(crate) fn fixtures(engine: &Engine, task: &FixturesTask) -> Result<(), Error
 /// A driver that mounts nothing would pass every image that must be refused, and fail all the rest.
 fn try_driver(engine: &Engine) -> Result<(), Error> {
     doing("trying the controls", None);
-    let mut volume = if engine.description.is_writable() {
-        engine.volume(engine.size(0), 1)?
+    if engine.description.is_writable() {
+        let mut volume = engine.volume(engine.size(0), 1)?;
+        volume.mount_as(READ_ONLY).and_then(|()| volume.unmount())?;
     } else {
-        let tree = engine.dock.make_dir("tree")?;
-        Scribe::new(&tree, 0).noise("file", 5000).map_err(|cause| engine.dock.unusable(cause))?;
-        Volume::pack(&engine.dock, &engine.plan.filesystem, &tree, &engine.dock.path("image"))?
-    };
-    volume.mount_as(READ_ONLY)?;
-    volume.unmount()?;
+        engine.try_packing()?;
+    }
     say("control/mount", Status::Pass, "a new image mounts");
     engine.trust();
     Ok(())
+}
+
+/// A volume on a device that refuses writes, so that no driver can change `image`.
+fn read_only(engine: &Engine, image: File) -> Result<Volume, Error> {
+    let disk = Disk::over(&engine.dock, image, true)?;
+    Ok(Volume::new(&engine.dock, &engine.plan.filesystem, vec![disk])?)
 }
 
 fn hold_to(engine: &Engine, image: File, manifest: &Manifest, id: &str) -> Result<(), Error> {
     if !manifest.is_refused && manifest.hashes().next().is_none() {
         return Err(Error::Empty("the manifest has no hash. List a file".to_owned()));
     }
-    let mut volume = Volume::new(
-        &engine.dock,
-        &engine.plan.filesystem,
-        vec![Disk::over(&engine.dock, image, true)?],
-    )?;
+    let mut volume = read_only(engine, image)?;
     let mounted =
         volume.mount_as(Access { name: &manifest.label, ..READ_ONLY }).map_err(Error::from);
     if manifest.is_refused {
@@ -137,10 +136,10 @@ fn fill(engine: &Engine, from: Option<&Path>) -> Result<(Volume, Manifest), Erro
         let tree = from.map_or_else(|| dock.make_dir("tree"), |dir| Ok(dir.to_owned()))?;
         let manifest = given
             .map_or_else(|| sample(&tree).map_err(|cause| dock.unusable(cause))?.manifest(), Ok)?;
-        let mut volume = Volume::pack(dock, &engine.plan.filesystem, &tree, &dock.path("image"))?;
-        engine.try_checker(&mut volume, "control/checker")?;
-        volume.mount().and_then(|()| volume.unmount())?;
+        engine.try_packing()?;
         engine.trust();
+        let mut volume = engine.pack(&tree)?;
+        volume.check()?;
         return Ok((volume, manifest));
     }
     let mut volume = engine.volume(engine.size(from.map_or(Ok(2 * SAMPLE_BYTES), weigh)?), 1)?;
@@ -166,9 +165,13 @@ fn make(engine: &Engine, task: &FixturesTask) -> Result<(), Error> {
         return Err(Error::Exists(taken.clone()));
     }
     doing("writing a fixture", None);
-    let (mut volume, meant) = fill(engine, task.from.as_deref())?;
+    let (volume, meant) = fill(engine, task.from.as_deref())?;
     doing("verifying it", None);
     volume.disks[0].settle()?;
+    let image = volume.disks[0].image.try_clone()?;
+    drop(volume);
+    // As it will be verified: what statfs calls available can depend on whether the device is writable.
+    let mut volume = read_only(engine, image.try_clone()?)?;
     volume.mount_as(READ_ONLY)?;
     meant.verify(&volume.dir, "comparison")?;
     let exact = Manifest {
@@ -180,7 +183,7 @@ fn make(engine: &Engine, task: &FixturesTask) -> Result<(), Error> {
         ..Manifest::take(&volume.dir, true).during("read")?
     };
     volume.unmount()?;
-    let (text, image) = (exact.to_string(), volume.disks[0].image.try_clone()?);
+    let text = exact.to_string();
     drop(volume);
     hold_to(
         engine,

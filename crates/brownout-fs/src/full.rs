@@ -38,7 +38,7 @@ pub(crate) fn full(engine: &Engine) -> Result<(), Error> {
     if engine.description.has(Capability::Freeze) {
         engine.attempt("full/freeze", || freeze::freeze(engine, size))
     } else {
-        say("full/freeze", Status::Skipped, "the description says that it cannot be frozen");
+        say("full/freeze", Status::Skipped, "freezing is not tested, as the description lacks it");
         Ok(())
     }
 }
@@ -106,7 +106,7 @@ fn to_the_brim(engine: &Engine, who: Who, size: u64) -> Result<(), Error> {
             empty >> 20
         )));
     }
-    crate::engine::check(fill.report(id("refusal"), empty - taken));
+    crate::engine::check(fill.report(id("refusal"), who, empty - taken));
     probes::mapping(engine, &work, who, &mut fill, &id("mapping"))?;
     if who == Who::User {
         probes::reserve(engine, &work, &mut fill, &id("reserve"))?;

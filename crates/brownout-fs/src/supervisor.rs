@@ -88,7 +88,7 @@ impl Round<'_, '_> {
         let mut engine = Delegate::start(ENGINE, &(self.plan, scratch))?;
         let ended = self.listen(&mut engine);
         self.progress = None;
-        let has_gone = engine.end().is_some();
+        let has_gone = engine.dismiss().is_some();
         let started = Instant::now();
         while has_gone
             && started.elapsed() < DETACHING

@@ -152,7 +152,9 @@ impl Durability<'_> {
                     continue;
                 };
                 let stands = |asked: &Loss| match asked.part {
-                    Part::SizeAlone => timeline.data(op).is_some_and(|data| data.cleared().is_some()),
+                    Part::SizeAlone => {
+                        timeline.data(op).is_some_and(|data| data.cleared().is_some())
+                    }
                     _ => !forced && self.is_partial(*asked, most),
                 };
                 lost.push(asked.filter(stands).unwrap_or(most));
@@ -246,10 +248,7 @@ impl Durability<'_> {
     ) -> Content {
         let timeline = self.timeline();
         let ops = timeline.data_ops(inode);
-        let size = losses
-            .iter()
-            .rev()
-            .find_map(|loss| timeline.size_without(*loss));
+        let size = losses.iter().rev().find_map(|loss| timeline.size_without(*loss));
         let size = size.unwrap_or(content.size());
         content.set_size(size.max(content.size()));
         let mut settled: RangeSet<u64> = RangeSet::new();
@@ -259,7 +258,9 @@ impl Durability<'_> {
         let shown = |span: Span| span.overlap(Span::at(0, size));
         let undone = |loss: &Loss| match (loss.part, timeline.data(loss.op)?) {
             (Part::Bytes(span), _) => shown(span),
-            (Part::SizeAlone, data) => shown(Span { start: data.cleared()?.end, end: data.old_size }),
+            (Part::SizeAlone, data) => {
+                shown(Span { start: data.cleared()?.end, end: data.old_size })
+            }
             (_, data) => shown(Span { start: data.new_size, end: data.old_size }),
         };
         let hull = losses
@@ -292,22 +293,22 @@ impl Durability<'_> {
                 }
             }
             // What arrived is what lies before, between and after the lost runs, which are newest first.
-            let mut rest = data.written.unwrap_or(Span::at(0, 0));
-            let lost_runs = own.iter().filter_map(|loss| {
-                if let Part::Bytes(span) = loss.part { Some(span) } else { None }
-            });
-            for run in lost_runs.chain([Span::at(rest.start, 0)]) {
-                let arrived = Span { start: run.end, end: rest.end };
-                settled.extend(
-                    (!arrived.is_empty())
-                        .then(|| arrived.widened(SECTOR_BYTES).overlap(hull))
-                        .flatten()
-                        .map(Span::range),
-                );
-                rest.end = run.start;
-            }
-            if own.is_empty() && data.new_size < data.old_size {
-                settled.insert(data.new_size..MAX_FILE_BYTES);
+            let has_cut =
+                data.new_size < data.old_size && own.iter().all(|loss| loss.atom().is_none());
+            let cut = has_cut.then_some(Span { start: data.new_size, end: MAX_FILE_BYTES });
+            if let Some(mut rest) = data.written.or(cut) {
+                let lost_runs = own.iter().filter_map(|loss| {
+                    if let Part::Bytes(span) = loss.part { Some(span) } else { None }
+                });
+                for run in lost_runs.chain([Span::at(rest.start, 0)]) {
+                    let arrived = Some(Span { start: run.end, end: rest.end })
+                        .filter(|span| !span.is_empty());
+                    let unit = if has_cut { 1 } else { SECTOR_BYTES };
+                    settled.extend(
+                        arrived.and_then(|span| span.widened(unit).overlap(hull)).map(Span::range),
+                    );
+                    rest.end = run.start;
+                }
             }
             let is_cleared = own.iter().any(|loss| loss.part == Part::SizeAlone);
             settled.extend(data.cleared().filter(|_| is_cleared).map(Span::range));

@@ -15,7 +15,7 @@ use crate::name::TreePath;
 use crate::signature::Signature;
 use crate::trace::{Change, Origin, Place, Trace};
 use crate::tree::{Attrs, InvalidChange, Tree};
-use crate::units::{PAGE_BYTES, Inode, OpId, Point, Span};
+use crate::units::{Inode, OpId, PAGE_BYTES, Point, Span};
 
 /// Why a trace cannot have happened.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -74,11 +74,18 @@ pub(crate) struct DataEffect {
     pub(crate) new_size: u64,
     /// Whether the filesystem had to change where the file's blocks are.
     pub(crate) allocates: bool,
+    /// As much of what a truncation [clears](Self::cleared) as the file later grows over. The old bytes can show there.
+    pub(crate) regrown: Option<Span>,
 }
 
 impl DataEffect {
     pub(crate) fn resizes(&self) -> bool {
         self.old_size != self.new_size
+    }
+
+    /// The bytes that can be lost apart from the size.
+    pub(crate) fn at_risk(&self) -> Option<Span> {
+        self.written.or(self.regrown)
     }
 
     /// What a truncation zeroes in the block in which the file now ends. That is written like data, and can arrive first.

@@ -72,10 +72,21 @@ impl<M: DeserializeOwned + Send + 'static> Delegate<M> {
         }
     }
 
+    /// As [`Self::end`], once it has had a moment to go by itself.
+    pub fn dismiss(&mut self) -> Option<Ending> {
+        drop(self.child.stdin.take());
+        self.wait().or_else(|| self.end())
+    }
+
     /// Kills it, and says how it ended if it has.
     pub fn end(&mut self) -> Option<Ending> {
         // That fails only if it has been waited for already.
-        let (_, started) = (self.child.kill(), Instant::now());
+        let _ = self.child.kill();
+        self.wait()
+    }
+
+    fn wait(&mut self) -> Option<Ending> {
+        let started = Instant::now();
         while started.elapsed() < LAST_RITES {
             match self.child.try_wait() {
                 Ok(None) => std::thread::sleep(Duration::from_millis(2)),

@@ -1,7 +1,7 @@
 //! A process that runs commands for us and outlives none of them.
 //!
 //! A keeper adopts every orphan of its commands, so it can end a whole family however that forks or
-//! detaches. It does so when a command is over, and when its pipe from us closes, which happens
+//! detaches. It does so when a command is over, and when its line from us closes, which happens
 //! even if we are killed. It may have namespaces of its own, so that many states can be checked at
 //! one path and one port at once.
 
@@ -11,7 +11,11 @@ mod server;
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, PipeReader, Write};
 
+use std::net::Shutdown;
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::{Child, Stdio};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -23,6 +27,9 @@ use crate::{Ending, Isolation, Namespaces, helper, interrupt};
 
 /// How long a keeper may take to end a job that has run out of time.
 const LAST_RITES: Duration = Duration::from_secs(30);
+
+/// The line to each keeper that this process has.
+static LINES: Mutex<Vec<Weak<UnixStream>>> = Mutex::new(Vec::new());
 
 /// A command to run. Its stdin is empty, and its stdout and stderr are captured together.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -73,6 +80,7 @@ pub enum KeeperError {
 #[derive(Debug)]
 pub struct Keeper {
     child: Child,
+    requests: Arc<UnixStream>,
     replies: BufReader<PipeReader>,
     is_stuck: bool,
     heeds_interrupts: bool,
@@ -84,17 +92,34 @@ impl Keeper {
         let mut command = helper::helper_command(helper::KEEPER);
         command.arg(serde_json::to_string(isolation).map_err(io::Error::from)?);
         let (replies, their_end) = io::pipe()?;
-        let child =
-            command.stdin(Stdio::piped()).stdout(their_end).stderr(Stdio::null()).spawn()?;
+        let (requests, their_line) = UnixStream::pair()?;
+        let child = command
+            .stdin(OwnedFd::from(their_line))
+            .stdout(their_end)
+            .stderr(Stdio::null())
+            .spawn()?;
         drop(command);
         let mut keeper = Self {
             child,
+            requests: requests.into(),
             replies: BufReader::new(replies),
             is_stuck: false,
             heeds_interrupts: true,
         };
+        let mut lines = LINES.lock().unwrap_or_else(PoisonError::into_inner);
+        lines.retain(|line| line.strong_count() > 0);
+        lines.push(Arc::downgrade(&keeper.requests));
+        drop(lines);
         keeper.reply::<()>(None)?;
         Ok(keeper)
+    }
+
+    /// Has every keeper of this process clear up and exit.
+    ///
+    /// Exiting does that too, unless a thread waits for a FUSE daemon that one of them keeps.
+    pub fn dismiss_all() {
+        let lines = LINES.lock().unwrap_or_else(PoisonError::into_inner);
+        lines.iter().filter_map(Weak::upgrade).for_each(|line| hang_up(&line));
     }
 
     /// Where its commands run.
@@ -124,9 +149,7 @@ impl Keeper {
 
     fn ask<T: DeserializeOwned>(&mut self, job: Option<&Job>) -> Result<T, KeeperError> {
         let request = serde_json::to_string(&job).map_err(io::Error::from)? + "\n";
-        if let Some(requests) = &mut self.child.stdin {
-            requests.write_all(request.as_bytes())?;
-        }
+        (&*self.requests).write_all(request.as_bytes())?;
         self.reply(Some(job.map_or(LAST_RITES, |job| job.limit.saturating_add(LAST_RITES))))
     }
 
@@ -155,10 +178,15 @@ impl Keeper {
     }
 }
 
+fn hang_up(line: &UnixStream) {
+    // That fails only if the keeper has gone.
+    let _ = line.shutdown(Shutdown::Write);
+}
+
 impl Drop for Keeper {
     fn drop(&mut self) {
         // Closing its stdin tells it to clear up and exit, which closes the pipe from it.
-        drop(self.child.stdin.take());
+        hang_up(&self.requests);
         let mut hangup = [PollFd::new(self.replies.get_ref(), PollFlags::empty())];
         let limit =
             Timespec::try_from(if self.is_stuck { Duration::ZERO } else { LAST_RITES }).ok();

@@ -77,7 +77,7 @@ impl Tape {
     }
 
     /// The cut before entry `end` that keeps only what it must.
-    fn barest(&self, end: usize) -> Cut {
+    pub fn barest(&self, end: usize) -> Cut {
         let flushed = self.flushed[self.flushed.partition_point(|(first, _)| *first <= end) - 1].0;
         let mut kept = self.writes(flushed, end);
         let last = kept.iter().rposition(|&(index, _)| self.is_fua(index));
@@ -154,13 +154,11 @@ impl Tape {
         };
         let flying = self.in_flight(cut);
         let mut lost: Vec<String> = flying.iter().copied().filter_map(line).collect();
-        let heading = format!(
-            "{} of the {} in flight after entry {} of {}",
-            lost.len(),
-            flying.len(),
-            cut.flushed,
-            self.log.entries.len()
-        );
+        let when = format!("in flight after entry {} of {}", cut.flushed, self.log.entries.len());
+        let heading = match flying.len() {
+            0 => format!("none: no write was {when}"),
+            all => format!("{} of the {all} {when}", lost.len()),
+        };
         let more = lost.len().saturating_sub(MOST_LISTED);
         lost.truncate(MOST_LISTED);
         [heading]

@@ -38,6 +38,10 @@ pub enum Capability {
     Mmap,
     DirectIo,
     Freeze,
+    /// Linux does not pass `syncfs` on to most FUSE drivers.
+    Syncfs,
+    /// Whether `syncfs` always flushes the disk's cache.
+    SyncfsFlush,
 }
 
 /// A copy of what identifies a volume, such as a superblock.

@@ -27,11 +27,14 @@ pub struct Disk {
     pub size: u64,
 }
 
-pub(crate) fn memory_file(size: u64) -> io::Result<File> {
+/// A name for the file under a loop device. Btrfs's tools take two whose files have one name for one device.
+pub(crate) fn unique_name() -> String {
     static MADE: AtomicU32 = AtomicU32::new(0);
-    // Btrfs's tools take loop devices whose files have one name for one device.
-    let name = format!("brownout-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed));
-    let file = File::from(memfd_create(name, MemfdFlags::CLOEXEC)?);
+    format!("brownout-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed))
+}
+
+pub(crate) fn memory_file(size: u64) -> io::Result<File> {
+    let file = File::from(memfd_create(unique_name(), MemfdFlags::CLOEXEC)?);
     file.set_len(size).map(|()| file)
 }
 

@@ -33,7 +33,7 @@ pub enum Entry {
     Flush,
     /// A note of whoever made the log.
     Mark(Bytes),
-    /// A write or a discard failed, and changed nothing.
+    /// A request failed, and changed nothing. That of a flush is empty.
     Refused(Span),
 }
 
@@ -82,9 +82,7 @@ impl fmt::Display for Entry {
                 if *is_fua { ", FUA" } else { "" }
             ),
             Self::Discard(span) => write!(out, "discard of {} bytes at {}", span.len(), span.start),
-            Self::Refused(span) => {
-                write!(out, "refused write of {} bytes at {}", span.len(), span.start)
-            }
+            Self::Refused(span) => write!(out, "refusal of {} bytes at {}", span.len(), span.start),
             Self::Flush => out.write_str("flush"),
             Self::Mark(text) => write!(out, "mark {}", printable(text)),
         }
@@ -154,8 +152,8 @@ impl WriteLog {
                 _ if flags & MARK != 0 => {
                     Some(Entry::Mark(head.slice(..head.len().min(mark_len as usize))))
                 }
-                _ if span.is_empty() => None,
                 _ if flags & REFUSED != 0 => Some(Entry::Refused(span)),
+                _ if span.is_empty() => None,
                 _ if flags & DISCARD != 0 => Some(Entry::Discard(span)),
                 _ if span.len() > rest.len() as u64 => break,
                 _ => Some(Entry::Write {

@@ -17,7 +17,7 @@ use std::time::Duration;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 pub use self::server::serve_recorder;
-use crate::disk::memory_file;
+use crate::disk::{memory_file, unique_name};
 use crate::dock::shared_path;
 use crate::{Disk, Dock, Error, WriteLog};
 
@@ -50,9 +50,9 @@ impl Recorder {
     fn serve(&self, dock: &Dock, image: &File, latency: Duration) -> io::Result<File> {
         let (path, fuse) =
             (dock.path("recorded"), File::options().read(true).write(true).open("/dev/fuse")?);
-        File::create_new(&path)?;
+        std::fs::create_dir(&path)?;
         let options = std::ffi::CString::new(format!(
-            "fd={},rootmode=100000,user_id=0,group_id=0",
+            "fd={},rootmode=40000,user_id=0,group_id=0",
             fuse.as_raw_fd()
         ))?;
         mount(
@@ -76,7 +76,7 @@ impl Recorder {
         drop(command);
         let served = spawned.and_then(|mut child| {
             std::thread::Builder::new().spawn(move || child.wait())?;
-            File::options().read(true).write(true).open(&path)
+            File::options().read(true).write(true).open(path.join(unique_name()))
         });
         unmount(&path, UnmountFlags::DETACH)?;
         served

@@ -5,8 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use brownout_core::Status;
 use brownout_model::{Content, Random, Span};
-use brownout_volume::Entry;
-use rustix::fs::StatVfsMountFlags;
+use brownout_volume::{Capability, Entry};
 
 use super::finding::{self, report};
 use super::judge::{Flaw, Judge};
@@ -27,7 +26,8 @@ const MOST_LISTED: usize = 8;
 #[derive(Default)]
 struct Aftermath {
     fired: AtomicU64,
-    read_only: AtomicU64,
+    /// Those after which the volume refused a change.
+    stopped: AtomicU64,
     healed: AtomicU64,
     /// Of those, the ones in which the disk was then written to.
     changed: AtomicU64,
@@ -74,8 +74,7 @@ impl Trial<'_, '_> {
         let has_lied = write_and_sync(&dir, "after-the-fault").is_ok();
         // Once an error has been reported, Linux need not report it again.
         let _ = sync_volume(&dir);
-        let is_read_only = rustix::fs::statvfs(&dir)
-            .is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY));
+        let has_stopped = std::fs::create_dir(dir.join("after-the-report")).is_err();
         let at_fault = studio.volume.disks[0].content()?;
         studio.recorder.fail_from((!heals).then_some(0))?;
         let left = studio.volume.unmount();
@@ -86,7 +85,7 @@ impl Trial<'_, '_> {
         let changed = changed_blocks(&at_fault, &image, studio.volume.description.atomic_unit);
         for (tally, counts) in [
             (&aftermath.fired, refused.is_some()),
-            (&aftermath.read_only, is_read_only),
+            (&aftermath.stopped, has_stopped),
             (&aftermath.healed, heals),
             (&aftermath.changed, !changed.is_empty()),
         ] {
@@ -95,7 +94,10 @@ impl Trial<'_, '_> {
         if !changed.is_empty() {
             lock(&aftermath.example).clone_from(&changed);
         }
-        let ended = take.stamps.len();
+        // A disk that never works again loses its cache too.
+        let is_bare = !heals && tape.reorders;
+        let cut = if is_bare { tape.barest(tape.log.entries.len()) } else { tape.whole() };
+        let (ended, image) = (take.stamps.len(), tape.image(&cut));
         let flaw = match left {
             _ if has_lied => Some(Flaw {
                 kind: "unreported",
@@ -108,8 +110,7 @@ impl Trial<'_, '_> {
         };
         let struck =
             refused.map_or(ended, |refused| take.stamps.partition_point(|&stamp| stamp <= refused));
-        let whole = tape.whole();
-        Ok(flaw.map(|flaw| (Failure { flaw, cuts: vec![(tape, whole)], ended: struck }, changed)))
+        Ok(flaw.map(|flaw| (Failure { flaw, cuts: vec![(tape, cut)], ended: struck }, changed)))
     }
 }
 
@@ -157,6 +158,9 @@ pub(crate) fn errors(engine: &Engine, task: &CrashTask) -> Result<(), Error> {
                   cuts: usize,
                   random: &mut Random| {
         // An unmount has no way to report an error, so it promises nothing.
+        steps.0.retain(|step| {
+            step.verb != Verb::Remount || engine.description.has(Capability::Syncfs)
+        });
         steps
             .0
             .iter_mut()
@@ -190,8 +194,8 @@ pub(crate) fn errors(engine: &Engine, task: &CrashTask) -> Result<(), Error> {
         }
     };
     let found = Campaign::wage(engine, task, USUAL_STATES, attend)?;
-    let [fired, read_only, healed, changed] =
-        [aftermath.fired, aftermath.read_only, aftermath.healed, aftermath.changed]
+    let [fired, stopped, healed, changed] =
+        [aftermath.fired, aftermath.stopped, aftermath.healed, aftermath.changed]
             .map(AtomicU64::into_inner);
     count("faults_fired_count", fired);
     count("faults_then_written_count", changed);
@@ -202,7 +206,7 @@ pub(crate) fn errors(engine: &Engine, task: &CrashTask) -> Result<(), Error> {
     note(
         "afterwards",
         format!(
-            "the volume was read-only after {read_only} faults. Of the {healed} disks that then worked again, {changed} were written to{example}"
+            "the volume refused changes after {stopped} faults. Of the {healed} disks that then worked again, {changed} were written to{example}"
         ),
     );
     match (found, fired) {

@@ -1,7 +1,7 @@
 //! Workloads: every short sequence of operations with its sync points, seeded long ones, and many small files.
 
 use brownout_model::{Random, Tree, TreePath};
-use brownout_volume::Description;
+use brownout_volume::{Capability, Description};
 
 use super::step::{Defaults, Step, Verb};
 use super::workload::{Ground, Steps, apply};
@@ -24,6 +24,8 @@ pub(super) struct Vocabulary {
     operations: Vec<Step>,
     /// What may follow an operation. The first is nothing.
     syncs: Vec<Option<Step>>,
+    /// What makes all durable: `sync` or, for want of that, `remount`.
+    pub(super) sync_all: Verb,
     start: Tree,
 }
 
@@ -46,7 +48,8 @@ impl Vocabulary {
         let mut operations: Vec<Step> = OPERATIONS.split(';').flat_map(Step::parse).collect();
         operations
             .retain(|step| step.verb.needs().is_none_or(|capability| description.has(capability)));
-        let mut syncs = vec![None, Some(Step::new(Verb::Sync, &[], &[]))];
+        let sync_all = if description.has(Capability::Syncfs) { Verb::Sync } else { Verb::Remount };
+        let mut syncs = vec![None, Some(Step::new(sync_all, &[], &[]))];
         syncs.extend(
             FILES[..5]
                 .iter()
@@ -54,7 +57,7 @@ impl Vocabulary {
                 .map(|path| Some(Step::new(Verb::Fsync, &[path], &[]))),
         );
         syncs.extend(FILES[..5].iter().map(|path| Some(Step::new(Verb::Fdatasync, &[path], &[]))));
-        Self { operations, syncs, start: Ground::imagined().start }
+        Self { operations, syncs, sync_all, start: Ground::imagined().start }
     }
 
     pub(super) fn sequences(&self, length: u32, random: &mut Random) -> Sequences<'_> {
@@ -111,7 +114,7 @@ impl Vocabulary {
                 steps.push(step);
             }
         }
-        Steps(steps.into_iter().chain([Step::new(Verb::Sync, &[], &[])]).collect())
+        Steps(steps.into_iter().chain([Step::new(self.sync_all, &[], &[])]).collect())
     }
 
     fn draw(&self, random: &mut Random) -> Step {
@@ -120,10 +123,10 @@ impl Vocabulary {
         let (any, is_dir) = (pick(&[&FILES[..], &DIRS].concat()), random.chance(25));
         let verb = match random.below(100) {
             0 => Verb::Remount,
-            1..3 => Verb::Sync,
+            1..3 => self.sync_all,
             3..9 => Verb::Fdatasync,
             9..30 => Verb::Fsync,
-            _ => random.pick(&self.operations).map_or(Verb::Sync, |step| step.verb),
+            _ => random.pick(&self.operations).map_or(self.sync_all, |step| step.verb),
         };
         let unit = if verb == Verb::Direct || random.chance(40) { 4096 } else { 1 };
         let most = if random.chance(10) { 300_000 } else { 20_000 };
@@ -159,8 +162,8 @@ impl Iterator for Sequences<'_> {
     }
 }
 
-/// Small files one after another, with a sync of the volume now and then.
-pub(super) fn small_files(random: &mut Random) -> Steps {
+/// Small files one after another, with `sync_all` now and then.
+pub(super) fn small_files(sync_all: Verb, random: &mut Random) -> Steps {
     let mut steps = Vec::new();
     for number in 1..=SMALL_FILES {
         let path = format!("b/{number}");
@@ -170,7 +173,7 @@ pub(super) fn small_files(random: &mut Random) -> Steps {
         ]);
         steps.extend(
             (number % SYNC_EVERY == 0 || number == SMALL_FILES)
-                .then(|| Step::new(Verb::Sync, &[], &[])),
+                .then(|| Step::new(sync_all, &[], &[])),
         );
     }
     Steps(steps)

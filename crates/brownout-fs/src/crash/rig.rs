@@ -9,13 +9,13 @@ use std::time::Duration;
 use brownout_disk::{Ownership, SnapshotError, snapshot};
 use brownout_model::{Attrs, Content, Tree};
 use brownout_sys::Spool;
-use brownout_volume::{Cut, Disk, Studio, Tape, Volume};
+use brownout_volume::{Capability, Cut, Disk, Studio, Tape, Volume};
 
 use super::judge::{Flaw, Judge, Ruling};
 use super::step::{Defaults, Step, Verb};
 use super::workload::{Ground, START_KEY, Script, Steps};
 use crate::Error;
-use crate::engine::{Engine, advance};
+use crate::engine::{Engine, advance, count};
 use crate::error::During;
 use crate::stuff::stuff;
 
@@ -138,6 +138,11 @@ impl<'a> Rig<'a> {
         for (step, key) in steps.iter().zip(0..) {
             let done = step.perform(&work, key).during("workload").and_then(|()| match step.verb {
                 Verb::Remount => Ok(self.studio.volume.remount()?),
+                Verb::Sync if !self.engine.description.has(Capability::SyncfsFlush) => {
+                    let is_made_up = self.studio.make_up_flush(positions[positions.len() - 1])?;
+                    count("flushes_made_up_count", is_made_up.into());
+                    Ok(())
+                }
                 _ => Ok(()),
             });
             if let Err(error) = done {

@@ -68,7 +68,7 @@ const VERBS: [(Verb, &str, usize, usize, Option<Capability>); 21] = [
     (Verb::Removexattr, "removexattr", 1, 0, Some(Capability::Xattrs)),
     (Verb::Fsync, "fsync", 1, 0, None),
     (Verb::Fdatasync, "fdatasync", 1, 0, None),
-    (Verb::Sync, "sync", 0, 0, None),
+    (Verb::Sync, "sync", 0, 0, Some(Capability::Syncfs)),
     (Verb::Remount, "remount", 0, 0, None),
 ];
 

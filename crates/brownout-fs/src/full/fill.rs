@@ -225,8 +225,12 @@ impl Fill {
     }
 
     /// What the writers were told. `free` bytes are left.
-    pub(super) fn report(&self, id: String, free: u64) -> Check {
-        let took = format!("it took {} MiB in {} files", self.accepted() >> 20, self.files.len());
+    pub(super) fn report(&self, id: String, who: Who, free: u64) -> Check {
+        let took = format!(
+            "from {who} it took {} MiB in {} files",
+            self.accepted() >> 20,
+            self.files.len()
+        );
         let wrong =
             self.refusals.keys().chain(&self.sync_errors).find(|refusal| !is_about_space(refusal));
         let (status, message) = match (wrong, self.sync_errors.first()) {

@@ -60,7 +60,7 @@ pub(super) fn mapping(
     id: &str,
 ) -> Result<(), Error> {
     if !engine.description.has(Capability::Mmap) {
-        say(id, Status::Skipped, "the description says that it cannot be mapped");
+        say(id, Status::Skipped, "no mapping is tested, as the description lacks mmap");
         return Ok(());
     }
     // Space may come free at any time, so `write` is tried on both sides.
@@ -110,7 +110,11 @@ pub(super) fn reserve(
     id: &str,
 ) -> Result<(), Error> {
     if !engine.description.root_reserve {
-        say(id, Status::Skipped, "the description has no `root-reserve`");
+        say(
+            id,
+            Status::Skipped,
+            "no reserve for root is tested, as the description has no `root-reserve`",
+        );
         return Ok(());
     }
     let user = Who::User.does(work, |dir| write(dir, "reserve-user", RESERVE_BYTES))?;

@@ -346,10 +346,9 @@ pub(super) fn copy(engine: &Engine, source: &Path) -> Result<(), Error> {
         volume.unmount()?;
         engine.attempt("tree/copy", || compare(&mut volume, "work", "tree/copy"))?;
     } else {
-        let mut volume = pack(&engine.plan.filesystem)?;
-        engine.try_checker(&mut volume, "control/checker")?;
-        volume.mount().and_then(|()| volume.unmount())?;
+        engine.try_packing()?;
         engine.trust();
+        let mut volume = pack(&engine.plan.filesystem)?;
         engine.attempt("tree/copy", || compare(&mut volume, "", "tree/copy"))?;
     }
     for name in REFERENCES.into_iter().filter(|name| *name != engine.description.name) {

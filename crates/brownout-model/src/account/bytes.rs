@@ -61,13 +61,18 @@ impl Durability<'_> {
             found.size(),
             live.size()
         );
-        let clears = |loss: &&Loss| self.timeline().data(loss.op).is_some_and(|data| data.cleared().is_some());
-        let truncations: Vec<Loss> = pending.iter().rev().filter(clears).take(MOST_CLEARINGS).copied().collect();
+        let clears = |loss: &&Loss| {
+            self.timeline().data(loss.op).is_some_and(|data| data.cleared().is_some())
+        };
+        let truncations: Vec<Loss> =
+            pending.iter().rev().filter(clears).take(MOST_CLEARINGS).copied().collect();
         let resizes = resizes.flat_map(|first: Loss| {
-            let later: Vec<Loss> = truncations.iter().copied().filter(|loss| loss.op >= first.op).collect();
+            let later: Vec<Loss> =
+                truncations.iter().copied().filter(|loss| loss.op >= first.op).collect();
             (0..1_u32 << later.len()).map(move |bits| {
                 let chosen = later.iter().zip(0..).filter(|(_, bit)| bits >> bit & 1 == 1);
-                let mut wanted: Vec<Loss> = chosen.map(|(&loss, _)| Loss { part: Part::SizeAlone, ..loss }).collect();
+                let mut wanted: Vec<Loss> =
+                    chosen.map(|(&loss, _)| Loss { part: Part::SizeAlone, ..loss }).collect();
                 wanted.extend(wanted.iter().all(|loss| loss.op != first.op).then_some(first));
                 wanted
             })

@@ -125,9 +125,11 @@ impl Pass<'_, '_> {
                 self.changed(*inode, op, false).attrs.push(Atom::main(op))
             }
             Effect::Data(data) => {
+                // ext4 and Btrfs write a truncation's last block before its size.
+                let is_ordered = matches!(self.out.rules.model, Model::Ext4 | Model::Btrfs);
                 let dirty = self.changed(data.inode, op, data.allocates || data.resizes());
                 dirty.sizes.extend(data.resizes().then_some(Atom::main(op)));
-                if let Some(span) = data.written {
+                if let Some(span) = if is_ordered { data.written } else { data.at_risk() } {
                     let (again, dropped) =
                         split(take(&mut dirty.dropped), span.widened(PAGE_BYTES), |_| true);
                     dirty.dropped = dropped;
@@ -215,7 +217,7 @@ impl Pass<'_, '_> {
 
     fn settle_bytes(&mut self, op: OpId, span: Span, done: Point) {
         self.useful = true;
-        let whole = self.timeline.data(op).and_then(|data| data.written).map_or(0, Span::len);
+        let whole = self.timeline.data(op).and_then(|data| data.at_risk()).map_or(0, Span::len);
         let left = self.left.remove(&op).unwrap_or(whole) - span.len();
         if left == 0 {
             self.out.bytes[op.index()] = done;

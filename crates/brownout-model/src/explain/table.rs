@@ -137,6 +137,12 @@ fn fate(timeline: &Timeline, parts: &[Loss]) -> String {
             {
                 "new size lost".to_owned()
             }
+            (Part::Bytes(span), Some(data)) if data.written.is_none() => {
+                if parts.last().is_some_and(|last| last.atom().is_some()) {
+                    continue;
+                }
+                format!("bytes {} are not cleared", range(span))
+            }
             (Part::Bytes(span), Some(data)) if data.written != Some(span) => {
                 format!("bytes {} lost", range(span))
             }

@@ -174,7 +174,9 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Space> {
                 let sizes = &mut files.entry(data.inode).or_default().sizes;
                 sizes.push(loss);
                 shrunk.extend((data.new_size < data.old_size).then_some(data.inode));
-                clearings.extend(data.cleared().map(|_| vec![vec![Loss { part: Part::SizeAlone, ..loss }]]));
+                clearings.extend(
+                    data.cleared().map(|_| vec![vec![Loss { part: Part::SizeAlone, ..loss }]]),
+                );
                 if data.written.is_some() {
                     let appended = Span { start: least, end: data.new_size };
                     // An append far past the end has a boundary for each sector of its hole.

@@ -154,7 +154,12 @@ fn torn(timeline: &Timeline, parts: &[Loss]) -> Vec<Vec<Loss>> {
     let op = parts[0].op;
     let mut forms: Vec<Vec<Loss>> =
         parts.iter().filter(|_| parts.len() > 1).map(|&part| vec![part]).collect();
-    forms.extend(timeline.data(op).and_then(|data| data.cleared()).map(|_| vec![Loss { op, part: Part::SizeAlone }]));
+    forms.extend(
+        timeline
+            .data(op)
+            .and_then(|data| data.cleared())
+            .map(|_| vec![Loss { op, part: Part::SizeAlone }]),
+    );
     let Some((data, written)) = timeline.data(op).and_then(|data| Some((data, data.written?)))
     else {
         return forms;

@@ -8,7 +8,7 @@ use crate::name::TreePath;
 use crate::signature::{self, Signature};
 use crate::trace::{Change, Place, Trace};
 use crate::tree::{InvalidChange, Tree};
-use crate::units::{PAGE_BYTES, Inode, OpId, Span};
+use crate::units::{Inode, OpId, PAGE_BYTES, Span};
 
 /// More checkpoints make states quicker to build, and each keeps the pages of its moment alive.
 const MOST_CHECKPOINTS: usize = 2048;
@@ -46,6 +46,7 @@ pub(super) fn build(trace: Trace) -> Result<Timeline, TraceError> {
         let op = OpId(index as u32);
         steps.push(pass.take(&trace, op).map_err(|cause| TraceError { op, cause })?);
     }
+    pass.data_ops.iter().for_each(|ops| mark_regrowth(ops, &mut steps));
     let inodes = || (0..pass.tree.next_inode().0).map(Inode);
     let last_paths: Vec<TreePath> = inodes().map(|inode| pass.names.path(inode)).collect();
     let unlinked = inodes().map(|inode| pass.names.is_unlinked(inode)).collect();
@@ -68,6 +69,17 @@ pub(super) fn build(trace: Trace) -> Result<Timeline, TraceError> {
         last_paths,
         unlinked,
     })
+}
+
+/// `ops` are those on one file's bytes and size.
+fn mark_regrowth(ops: &[OpId], steps: &mut [Step]) {
+    let mut longest = 0;
+    for op in ops.iter().rev() {
+        if let Effect::Data(data) = &mut steps[op.index()].effect {
+            data.regrown = data.cleared().and_then(|span| span.overlap(Span::at(0, longest)));
+            longest = data.new_size.max(longest);
+        }
+    }
 }
 
 impl Pass {
@@ -188,14 +200,21 @@ impl Pass {
             }
             Change::Zero { span, .. } => {
                 // It frees only whole blocks. Parts of one are written like data.
-                let whole = Span { start: span.start.next_multiple_of(PAGE_BYTES), end: span.end / PAGE_BYTES * PAGE_BYTES };
-                (Some(span.overlap(Span::at(0, old_size))?), old_size, !whole.is_empty() && !content.pieces(whole).is_empty())
+                let whole = Span {
+                    start: span.start.next_multiple_of(PAGE_BYTES),
+                    end: span.end / PAGE_BYTES * PAGE_BYTES,
+                };
+                (
+                    Some(span.overlap(Span::at(0, old_size))?),
+                    old_size,
+                    !whole.is_empty() && !content.pieces(whole).is_empty(),
+                )
             }
             Change::Resize { size, .. } if *size != old_size => (None, *size, true),
             _ => return None,
         };
         let replaced = written.unwrap_or(Span { start: new_size, end: old_size });
         let before = content.pieces(replaced).into();
-        Some(DataEffect { inode, written, before, old_size, new_size, allocates })
+        Some(DataEffect { inode, written, before, old_size, new_size, allocates, regrown: None })
     }
 }

@@ -62,8 +62,28 @@ fn a_truncation_is_undone_with_the_bytes_that_it_cut() {
     );
     leaves(
         "create f | write f 0 a 9; fsync f; write f 0 b 9; truncate f 4",
-        &["f=a9", "f=b9", "f=a4", "f=b4"],
+        &["f=a9", "f=b9", "f=a4", "f=b4", "f=a4.0x5", "f=b4.0x5"],
     );
+}
+
+#[test]
+fn a_truncation_may_clear_the_rest_of_its_block_and_not_arrive() {
+    leaves(
+        "create f; write f 0 o 5000 | truncate f 96",
+        &["f=o5000", "f=o96", "f=o96.0x4000.o904"],
+    );
+    leaves("create f; write f 0 o 5000 | truncate f 4096", &["f=o5000", "f=o4096"]);
+}
+
+#[test]
+fn what_a_truncation_cut_from_its_last_block_may_show_once_the_file_has_grown() {
+    let script = "create f; write f 0 o 600 | truncate f 500; write f 4096 a 9; msync f 4096 9";
+    let seen =
+        ["f=o500.0x3596.a9", "f=o512.0x3584.a9", "f=o500.0x12.o88.0x3496.a9", "f=o600.0x3496.a9"];
+    leaves(script, &seen);
+    assert_outcomes(script, Model::Xfs, &seen);
+    assert_outcomes(script, Model::Ext4, &seen[..1]);
+    leaves(&format!("{script}; fdatasync f"), &seen[..1]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
-//! The process that serves a recorded disk's one file.
+//! The process that serves a recorded disk's one file, under any name.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::AsFd;
@@ -9,15 +10,18 @@ use std::time::{Duration, UNIX_EPOCH};
 use brownout_model::Span;
 use bytes::Bytes;
 use fuser::{
-    Config, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, INodeNo, LockOwner,
-    OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyOpen, ReplyWrite, Request, Session,
-    SessionACL, WriteFlags,
+    Config, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
+    LockOwner, OpenFlags, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyOpen, ReplyWrite,
+    Request, Session, SessionACL, WriteFlags,
 };
 use rustix::fs::FallocateFlags;
 
 use super::MOST_LOG_BYTES;
 use crate::Entry;
 use crate::disk::punch;
+
+const FILE: INodeNo = INodeNo(2);
+const CACHED: Duration = Duration::from_secs(86_400);
 
 struct Server {
     image: File,
@@ -39,7 +43,7 @@ impl Server {
         let is_failing = self.log.metadata()?.len() >= u64::from_le_bytes(from).min(MOST_LOG_BYTES);
         match (&entry, entry.span()) {
             (_, span) if is_failing => {
-                span.into_iter().for_each(|span| Entry::Refused(span).encode(&mut bytes))
+                Entry::Refused(span.unwrap_or(Span::at(0, 0))).encode(&mut bytes)
             }
             (Entry::Write { offset, data, .. }, _) => self.image.write_all_at(data, *offset)?,
             (_, span) => span.map_or(Ok(()), |span| punch(&self.image, span))?,
@@ -57,12 +61,10 @@ impl Server {
             Err(_) => reply.error(Errno::EIO),
         }
     }
-}
 
-impl Filesystem for Server {
-    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+    fn attributes(&self, ino: INodeNo) -> FileAttr {
         let time = UNIX_EPOCH;
-        let attr = FileAttr {
+        FileAttr {
             ino,
             size: self.size,
             blocks: self.size / 512,
@@ -70,7 +72,7 @@ impl Filesystem for Server {
             mtime: time,
             ctime: time,
             crtime: time,
-            kind: FileType::RegularFile,
+            kind: if ino == FILE { FileType::RegularFile } else { FileType::Directory },
             perm: 0o600,
             nlink: 1,
             uid: 0,
@@ -78,8 +80,17 @@ impl Filesystem for Server {
             rdev: 0,
             blksize: 4096,
             flags: 0,
-        };
-        reply.attr(&Duration::from_secs(86_400), &attr);
+        }
+    }
+}
+
+impl Filesystem for Server {
+    fn lookup(&self, _: &Request, _: INodeNo, _: &OsStr, reply: ReplyEntry) {
+        reply.entry(&CACHED, &self.attributes(FILE), Generation(0));
+    }
+
+    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
+        reply.attr(&CACHED, &self.attributes(ino));
     }
 
     fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {

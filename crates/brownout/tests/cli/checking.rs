@@ -232,3 +232,13 @@ fn a_run_that_stopped_at_expected_hangs_is_no_pass() {
         ["--recover", "[ ! -e t ] || sleep 1000", "--timeout", "500ms", "--expect", "known.toml"];
     lab.save(&options, SAFE).is("COULD-NOT-RUN").says("stopped early");
 }
+
+#[test]
+fn a_state_has_the_extended_attributes_that_the_set_up_left() {
+    if !has("setfattr") {
+        return;
+    }
+    let setup = format!("{SETUP}; mkdir d; setfattr -n user.a -v kept d");
+    let check = format!("getfattr -n user.a d && {{ {CHECK}; }}");
+    Lab::new().crash(&["--setup", &setup, "--check", &check], SAFE).is("PASS");
+}

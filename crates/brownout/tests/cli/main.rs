@@ -8,6 +8,7 @@ mod compound;
 mod evidence;
 mod faults;
 mod findings;
+mod fs;
 mod heuristic;
 mod large;
 mod outcomes;

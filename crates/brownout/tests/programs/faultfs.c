@@ -211,8 +211,14 @@ static void on_read(fuse_req_t req, fuse_ino_t id, size_t len, off_t at, struct 
 
 static void on_write(fuse_req_t req, fuse_ino_t id, const char *bytes, size_t len, off_t at, struct fuse_file_info *file) {
   long put = has("drops-writeback") && file->writepage ? len : pwrite(file->fh, bytes, len, has("short-offsets") ? (uint32_t)at : at);
+  if (has("hides-no-space") && (put >= 0 || errno == ENOSPC)) put = len;
   if (put < 0) done(req, -1);
   else fuse_reply_write(req, put);
+}
+
+static void on_fsync(fuse_req_t req, fuse_ino_t id, int is_data, struct fuse_file_info *file) {
+  int result = has("loses-fdatasync") && is_data ? 0 : fsync(file->fh);
+  done(req, has("hides-errors") ? 0 : result);
 }
 
 static void on_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *file) { done(req, close(file->fh)); }
@@ -280,6 +286,7 @@ int main(int count, char **words) {
       .init = on_init, .lookup = on_lookup, .forget = on_forget, .getattr = on_getattr, .setattr = on_setattr, .readlink = on_readlink,
       .mknod = on_mknod, .mkdir = on_mkdir, .symlink = on_symlink, .link = on_link, .unlink = on_unlink, .rmdir = on_rmdir, .rename = on_rename,
       .open = on_open, .create = on_create, .read = on_read, .write = on_write, .release = on_release, .fallocate = on_fallocate,
+      .fsync = on_fsync, .fsyncdir = on_fsync,
       .lseek = on_lseek, .opendir = on_open, .readdir = on_readdir, .releasedir = on_release, .statfs = on_statfs, .setxattr = on_setxattr,
       .getxattr = on_getxattr, .listxattr = on_listxattr, .removexattr = on_removexattr, .flock = has("grants-locks") ? grant_lock : 0,
       .ioctl = has("ioctl-errno") ? refuse_ioctl : 0};

@@ -1,0 +1,58 @@
+//! Manifests, written and verified.
+
+use std::fs::{self, File};
+use std::os::unix::fs::FileExt;
+
+use super::lab;
+
+#[test]
+fn a_new_fixture_verifies_on_each_kind_of_filesystem() {
+    let Some(lab) = lab(&["mkfs.btrfs", "mksquashfs"]) else { return };
+    for name in ["btrfs", "squashfs"] {
+        assert!(
+            lab.fs(&format!("fixtures {name}"), &[]).passes().count("files_verified_count") > 400
+        );
+    }
+}
+
+#[test]
+fn each_kind_of_claim_fails_when_it_is_false() {
+    let Some(lab) = lab(&["fuse2fs"]) else { return };
+    let made = "mkdir t && seq 9999 > 't/a b' && ln -s target t/link";
+    assert!(lab.command("sh").args(["-c", made]).status().unwrap().success());
+    lab.fs("fixtures ext4 --from t --write f", &[]).passes();
+    lab.fs("fixtures ext4 --write f", &[]).is("COULD-NOT-RUN").says("never overwritten");
+    let manifest = lab.read("f.manifest");
+    let verify = |name: &str, text: &str| {
+        fs::write(lab.path("m.manifest"), text).unwrap();
+        lab.fs(&format!("fixtures {name} m.manifest"), &[])
+    };
+    verify("ext4", &format!("\u{feff}{}", manifest.replace('\n', "\r\n\r\n"))).passes();
+    let hash = format!("{}  a b", "0".repeat(32));
+    let lies = [
+        (hash.as_str(), "its MD5"),
+        ("# blocks 1 a b", "its block count"),
+        ("# link other link", "its target"),
+        ("# stat 100600 - - - - a b", "its stat"),
+        ("# statfs 1 2 3 4", "statfs"),
+        ("# entries 9", "a count of the names"),
+    ];
+    let all: String = lies.iter().map(|(line, _)| format!("{line}\n")).collect();
+    let ran = verify("ext4", &(manifest.clone() + &all)).finds(&["fixtures/m/comparison"]);
+    lies.iter().fold(ran, |ran, (_, words)| ran.says(words));
+    verify("ext4", "# image f\n# blocks 96 a b").is("COULD-NOT-RUN").says("no hash");
+
+    let hashes: Vec<&str> = manifest.lines().filter(|line| !line.starts_with('#')).collect();
+    let (corrupt, refuse) =
+        (format!("# image f\n# corrupt a b\n{}", hashes.join("\n")), "# image f\n# refuse");
+    verify("fuse2fs", &corrupt).is("FAIL").says("was read with no error");
+    verify("fuse2fs", refuse).finds(&["fixtures/m/refusal"]);
+    File::options()
+        .write(true)
+        .open(lab.path("f.img"))
+        .unwrap()
+        .write_all_at(&[0; 1024], 1024)
+        .unwrap();
+    verify("fuse2fs", refuse).passes().says("it is refused");
+    verify("ext4", refuse).is("COULD-NOT-RUN").says("kernel may not mount");
+}

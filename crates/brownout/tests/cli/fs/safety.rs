@@ -1,0 +1,121 @@
+//! What cannot run says why, and nothing outlives a run.
+
+use std::fs;
+use std::process::{Child, Stdio};
+
+use super::lab;
+use crate::posix::FaultFs;
+use crate::support::{BROWNOUT, Lab, eventually, has};
+
+#[test]
+fn a_wrong_description_or_no_root_could_not_run_and_names_the_remedy() {
+    let Some(lab) = lab(&[]).filter(|_| has("setpriv")) else { return };
+    let mistakes = [
+        ("mkfs = 'no-such-mkfs'", "Install e2fsprogs"),
+        ("mkfs = 'true'", "correct the description"),
+        ("mount = 'true'", "mounted nothing"),
+        (r#"mount = 'mount -t tmpfs none "$BROWNOUT_DIR"'"#, "correct the description"),
+        ("check = 'true'", "accepts a volume whose header was destroyed"),
+        ("check = 'false'", "correct the description"),
+        ("type = 'nosuchfs'", "modprobe nosuchfs"),
+        ("mkfss = 'x'", "unknown field `mkfss`"),
+        ("version = 2", "newer brownout"),
+        ("options = 'errors=panic'\ntype = 'xfs'", "stop this machine"),
+    ];
+    for (keys, words) in mistakes {
+        lab.describe("ext4", keys);
+        lab.fs("crash own.toml --max-states 2", &[]).is("COULD-NOT-RUN").says(words);
+    }
+    let mut command = lab.command("setpriv");
+    lab.finish(command.args([
+        "--euid=65534",
+        "--inh-caps=+dac_override",
+        "--ambient-caps=+dac_override",
+        BROWNOUT,
+        "fs",
+        "full",
+        "ext4",
+    ]))
+    .is("COULD-NOT-RUN")
+    .says("sudo");
+}
+
+#[test]
+fn a_driver_that_hangs_fails_within_the_limit() {
+    let Some(faultfs) = FaultFs::new() else { return };
+    faultfs.describe("hangs");
+    faultfs.0.fs("fixtures own.toml --timeout 4s", &[]).finds(&["fixtures/hang"]);
+    eventually("the end of every process", || processes(&faultfs.0).is_empty());
+}
+
+/// The command lines of the processes that were started in `lab`.
+fn processes(lab: &Lab) -> Vec<String> {
+    let read = |entry: &fs::DirEntry, name| {
+        String::from_utf8_lossy(&fs::read(entry.path().join(name)).unwrap_or_default()).into_owned()
+    };
+    let all = fs::read_dir("/proc").unwrap().flatten();
+    all.filter(|entry| read(entry, "environ").contains(&lab.text("cache")))
+        .map(|entry| read(&entry, "cmdline"))
+        .collect()
+}
+
+/// How many loop devices have a file of `lab`'s, or one in the memory of the process `engine`.
+fn loops(lab: &Lab, engines: &[String]) -> usize {
+    let files = fs::read_dir("/sys/block")
+        .unwrap()
+        .flatten()
+        .flat_map(|entry| fs::read_to_string(entry.path().join("loop/backing_file")));
+    files
+        .filter(|file| {
+            file.contains(&lab.text("tmp"))
+                || engines.iter().any(|id| file.contains(&format!("brownout-{id}-")))
+        })
+        .count()
+}
+
+fn start(lab: &Lab, line: &str) -> Child {
+    lab.command(BROWNOUT)
+        .args(line.split(' '))
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap()
+}
+
+#[test]
+fn nothing_outlives_an_interrupt_or_a_kill_even_of_a_frozen_volume() {
+    let Some(lab) = lab(&[]) else { return };
+    let runs = [
+        ("fs crash ext4 --max-states 1000000 --jobs 2", "e2fsck"),
+        ("fs full ext4 --size 32M", "echo ready"),
+        ("crash --on ext4 -- sleep 600", "sleep\x00600"),
+    ];
+    for ((line, awaited), signal) in
+        runs.into_iter().flat_map(|run| [(run, "-KILL"), (run, "-INT")])
+    {
+        let child = start(&lab, line);
+        let is_there = |text: &String| {
+            text.starts_with(awaited) || text.starts_with(&format!("sh\0-c\0{awaited}"))
+        };
+        eventually(awaited, || processes(&lab).iter().any(is_there));
+        let children =
+            fs::read_to_string(format!("/proc/{0}/task/{0}/children", child.id())).unwrap();
+        let engines: Vec<String> = children
+            .split_whitespace()
+            .map(str::to_owned)
+            .chain([child.id().to_string()])
+            .collect();
+        assert!(loops(&lab, &engines) > 0, "{line}");
+        assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains(&lab.text("tmp")));
+        assert!(
+            lab.command("kill").args([signal, &child.id().to_string()]).status().unwrap().success()
+        );
+        let output = child.wait_with_output().unwrap();
+        if signal == "-INT" {
+            lab.judge(output).is("COULD-NOT-RUN").says("interrupted");
+        }
+        eventually("the end of every process and loop device", || {
+            processes(&lab).is_empty() && loops(&lab, &engines) == 0
+        });
+    }
+}
