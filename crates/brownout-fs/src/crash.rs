@@ -52,8 +52,8 @@ struct Campaign<'a> {
     is_exhausted: AtomicBool,
     is_abandoned: AtomicBool,
     tried: AtomicU64,
-    /// The ids of the findings so far.
-    found: Mutex<HashSet<String>>,
+    /// The ids of the findings so far, each with whether the description owns to it.
+    found: Mutex<HashSet<(String, bool)>>,
 }
 
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -177,7 +177,10 @@ impl<'a> Campaign<'a> {
 
     /// Whether no finding has had this one's id.
     fn is_new(&self, steps: &Steps, found: &Failure) -> bool {
-        lock(&self.found).insert(finding::id(self.engine, steps, found))
+        lock(&self.found).insert((
+            finding::id(self.engine, steps, found),
+            finding::is_known(self.engine, steps, found),
+        ))
     }
 
     /// Says what was covered, and returns the number of findings.
@@ -185,7 +188,10 @@ impl<'a> Campaign<'a> {
         let [states, in_recovery, tried] =
             [&self.budget.spent, &self.budget.in_recovery, &self.tried]
                 .map(|number| number.load(Ordering::Relaxed));
-        let (found, name) = (lock(&self.found).len() as u64, self.engine.plan.task.name());
+        let known = lock(&self.found).iter().filter(|(_, is_known)| *is_known).count();
+        let (found, name) =
+            ((lock(&self.found).len() - known) as u64, self.engine.plan.task.name());
+        let but = if known > 0 { "but for what is expected above, " } else { "" };
         [
             ("states_in_recovery_count", in_recovery),
             ("states_undecided_count", undecided),
@@ -230,7 +236,7 @@ impl<'a> Campaign<'a> {
                 format!("{name}/states"),
                 Status::Pass,
                 format!(
-                    "all {states} states mount, keep the promises of the {} model, take a write and unmount clean",
+                    "{but}all {states} states mount, keep the promises of the {} model, take a write and unmount clean",
                     self.model
                 ),
             ),

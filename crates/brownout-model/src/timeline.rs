@@ -76,6 +76,8 @@ pub(crate) struct DataEffect {
     pub(crate) allocates: bool,
     /// As much of what a truncation [clears](Self::cleared) as the file later grows over. The old bytes can show there.
     pub(crate) regrown: Option<Span>,
+    /// Whether the file later grows by a hole.
+    pub(crate) precedes_hole: bool,
 }
 
 impl DataEffect {

@@ -42,6 +42,8 @@ pub enum Capability {
     Syncfs,
     /// Whether `syncfs` always flushes the disk's cache.
     SyncfsFlush,
+    /// Whether it keeps to its model when a name is replaced or used again.
+    NameReuse,
 }
 
 /// A copy of what identifies a volume, such as a superblock.

@@ -3,9 +3,9 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use brownout_core::{Check, Evidence, Run};
+use brownout_core::{Check, Evidence, Run, Status};
 use brownout_model::Content;
-use brownout_volume::{Cut, Filesystem, Tape, write_image};
+use brownout_volume::{Capability, Cut, Filesystem, Tape, write_image};
 use serde::{Deserialize, Serialize};
 
 use super::trial::Failure;
@@ -109,6 +109,13 @@ pub(super) fn id(engine: &Engine, steps: &Steps, found: &Failure) -> String {
     )
 }
 
+/// Whether the description owns to `found`, which has been shrunk to `steps`.
+pub(super) fn is_known(engine: &Engine, steps: &Steps, found: &Failure) -> bool {
+    !engine.description.has(Capability::NameReuse)
+        && found.flaw.after.is_some()
+        && steps.reuses_a_name()
+}
+
 /// Reports `found`, with `notes`.
 pub(super) fn report(
     engine: &Engine,
@@ -138,6 +145,12 @@ pub(super) fn report(
         );
     }
     check = notes.iter().fold(check, |check, (label, text)| check.note(label, text));
+    if is_known(engine, steps, found) {
+        let reason =
+            "a name is replaced or used again, and the description has `name-reuse` in `lacks`";
+        send(&Message::Check(Check { status: Status::Expected, ..check }.note("because", reason)));
+        return Ok(());
+    }
     let stored = Stored {
         schema: SCHEMA.to_owned(),
         fails_writes,

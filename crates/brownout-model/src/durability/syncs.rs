@@ -15,6 +15,8 @@ struct Dirty {
     /// Bytes that a failed sync marked clean. No later sync writes them unless their page is
     /// written again.
     dropped: Vec<(OpId, Span)>,
+    /// What truncations have left to be cleared when the file grows over it.
+    uncleared: Vec<(OpId, Span)>,
     sizes: Vec<Atom>,
     attrs: Vec<Atom>,
     entries: Vec<Atom>,
@@ -125,11 +127,21 @@ impl Pass<'_, '_> {
                 self.changed(*inode, op, false).attrs.push(Atom::main(op))
             }
             Effect::Data(data) => {
-                // ext4 and Btrfs write a truncation's last block before its size.
-                let is_ordered = matches!(self.out.rules.model, Model::Ext4 | Model::Btrfs);
+                // ext4 clears a truncation's last block before its size arrives, and XFS in its own
+                // time. Btrfs waits until the file grows, which shows only if it grows by a hole.
+                let model = self.out.rules.model;
+                let is_late = data.precedes_hole && matches!(model, Model::Posix | Model::Btrfs);
+                let is_loose = !is_late && matches!(model, Model::Posix | Model::Xfs);
+                if data.regrown.is_some() && is_late {
+                    self.out.bytes[op.index()] = Point::NEVER;
+                }
                 let dirty = self.changed(data.inode, op, data.allocates || data.resizes());
                 dirty.sizes.extend(data.resizes().then_some(Atom::main(op)));
-                if let Some(span) = if is_ordered { data.written } else { data.at_risk() } {
+                dirty
+                    .bytes
+                    .extend(dirty.uncleared.extract_if(.., |(_, span)| span.start < data.new_size));
+                dirty.uncleared.extend(data.regrown.filter(|_| is_late).map(|span| (op, span)));
+                if let Some(span) = if is_loose { data.at_risk() } else { data.written } {
                     let (again, dropped) =
                         split(take(&mut dirty.dropped), span.widened(PAGE_BYTES), |_| true);
                     dirty.dropped = dropped;

@@ -73,11 +73,13 @@ pub(super) fn build(trace: Trace) -> Result<Timeline, TraceError> {
 
 /// `ops` are those on one file's bytes and size.
 fn mark_regrowth(ops: &[OpId], steps: &mut [Step]) {
-    let mut longest = 0;
+    let (mut longest, mut has_hole) = (0, false);
     for op in ops.iter().rev() {
         if let Effect::Data(data) = &mut steps[op.index()].effect {
             data.regrown = data.cleared().and_then(|span| span.overlap(Span::at(0, longest)));
+            data.precedes_hole = has_hole;
             longest = data.new_size.max(longest);
+            has_hole |= data.written.map_or(data.new_size, |span| span.start) > data.old_size;
         }
     }
 }
@@ -215,6 +217,15 @@ impl Pass {
         };
         let replaced = written.unwrap_or(Span { start: new_size, end: old_size });
         let before = content.pieces(replaced).into();
-        Some(DataEffect { inode, written, before, old_size, new_size, allocates, regrown: None })
+        Some(DataEffect {
+            inode,
+            written,
+            before,
+            old_size,
+            new_size,
+            allocates,
+            regrown: None,
+            precedes_hole: false,
+        })
     }
 }

@@ -66,13 +66,14 @@ impl Names {
         self.path(place.dir).join(&place.name)
     }
 
-    /// The atoms that made the names of `inode` and of the directories above them.
+    /// The atoms that made the names of `inode` and those of the directories above them that have not moved.
     pub(super) fn leading_to(&self, inode: Inode) -> Box<[Atom]> {
         let mut atoms = Vec::new();
         for (place, atom) in &self.inodes[inode.index()].places {
             atoms.extend(atom);
-            let above = self.lineage(place.dir).flat_map(|dir| &self.inodes[dir.index()].places);
-            atoms.extend(above.filter_map(|(_, atom)| *atom));
+            let above = self.lineage(place.dir).map(|dir| &self.inodes[dir.index()]);
+            let made = above.filter(|dir| dir.moved.is_none()).flat_map(|dir| &dir.places);
+            atoms.extend(made.filter_map(|(_, atom)| *atom));
         }
         atoms.into()
     }

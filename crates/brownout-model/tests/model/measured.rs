@@ -121,3 +121,11 @@ fn append_inside_the_last_block_then_create_and_fsync_another_file() {
 fn overwrite_sync_file_range() {
     row("create f; write f 0 o 5 | write f 0 a 5; sync_file_range f", ["f=o5"; 3]);
 }
+
+#[test]
+fn move_a_directory_then_write_and_fsync_a_file_in_it() {
+    row(
+        "mkdir a; create a/f | rename a c; write c/f 0 a 9; fsync c/f",
+        ["!c/ c/f=a9", "!c/ c/f=a9", "a/ a/f=a9"],
+    );
+}

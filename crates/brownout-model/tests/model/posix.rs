@@ -84,6 +84,13 @@ fn what_a_truncation_cut_from_its_last_block_may_show_once_the_file_has_grown() 
     assert_outcomes(script, Model::Xfs, &seen);
     assert_outcomes(script, Model::Ext4, &seen[..1]);
     leaves(&format!("{script}; fdatasync f"), &seen[..1]);
+    let synced = script.replace("500;", "500; fsync f;");
+    assert_outcomes(&synced, Model::Btrfs, &seen);
+    assert_outcomes(&synced, Model::Xfs, &seen[..1]);
+    leaves(
+        "create f; write f 0 o 9 | truncate f 4; fsync f; write f 4 a 2",
+        &["f=o4", "f=o4.a2", "f=o4.0x2"],
+    );
 }
 
 #[test]

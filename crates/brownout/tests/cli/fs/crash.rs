@@ -85,3 +85,15 @@ fn what_xfs_was_seen_to_leave_is_allowed() {
         .passes()
         .says("brownout flushes for it");
 }
+
+#[test]
+fn a_description_excuses_only_a_loss_that_needs_a_name_to_be_used_again() {
+    let Some(lab) = lab(&[]) else { return };
+    lab.describe("ext4", "options = 'nobarrier'\nlacks = ['name-reuse']");
+    let run = |steps: &str| {
+        fs::write(lab.path("steps"), steps).unwrap();
+        lab.fs("crash own.toml --workload steps --depth 1", &[])
+    };
+    assert_eq!(run("rename a/f f\nfsync .").passes().ids("expected"), ["crash/lost/rename-fsync"]);
+    run("rename a/f g\nfsync .").finds(&["crash/lost/rename-fsync"]);
+}
