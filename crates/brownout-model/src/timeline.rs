@@ -74,7 +74,7 @@ pub(crate) struct DataEffect {
     pub(crate) new_size: u64,
     /// Whether the filesystem had to change where the file's blocks are.
     pub(crate) allocates: bool,
-    /// As much of what a truncation [clears](Self::cleared) as the file later grows over. The old bytes can show there.
+    /// As much of what a truncation cuts off as the file later grows over. The old bytes can show there.
     pub(crate) regrown: Option<Span>,
     /// Whether the file later grows by a hole.
     pub(crate) precedes_hole: bool,

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::mem::take;
 
 use super::{Durability, Model};
-use crate::timeline::{Atom, Effect, Timeline};
+use crate::timeline::{Atom, DataEffect, Effect, Timeline};
 use crate::trace::{Change, SyncScope};
 use crate::units::{Inode, OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};
 
@@ -127,21 +127,14 @@ impl Pass<'_, '_> {
                 self.changed(*inode, op, false).attrs.push(Atom::main(op))
             }
             Effect::Data(data) => {
-                // ext4 clears a truncation's last block before its size arrives, and XFS in its own
-                // time. Btrfs waits until the file grows, which shows only if it grows by a hole.
-                let model = self.out.rules.model;
-                let is_late = data.precedes_hole && matches!(model, Model::Posix | Model::Btrfs);
-                let is_loose = !is_late && matches!(model, Model::Posix | Model::Xfs);
-                if data.regrown.is_some() && is_late {
-                    self.out.bytes[op.index()] = Point::NEVER;
-                }
                 let dirty = self.changed(data.inode, op, data.allocates || data.resizes());
                 dirty.sizes.extend(data.resizes().then_some(Atom::main(op)));
                 dirty
                     .bytes
                     .extend(dirty.uncleared.extract_if(.., |(_, span)| span.start < data.new_size));
-                dirty.uncleared.extend(data.regrown.filter(|_| is_late).map(|span| (op, span)));
-                if let Some(span) = if is_loose { data.at_risk() } else { data.written } {
+                if let Some(span) = data.regrown {
+                    self.note_regrowth(op, data, span);
+                } else if let Some(span) = data.written {
                     let (again, dropped) =
                         split(take(&mut dirty.dropped), span.widened(PAGE_BYTES), |_| true);
                     dirty.dropped = dropped;
@@ -151,6 +144,27 @@ impl Pass<'_, '_> {
                 }
             }
             Effect::None | Effect::LedToBy(_) => {}
+        }
+    }
+
+    /// The file later grows over `span`, which the truncation `op` has cut off.
+    fn note_regrowth(&mut self, op: OpId, data: &DataEffect, span: Span) {
+        let model = self.out.rules.model;
+        let in_block = data.cleared().and_then(|cleared| cleared.overlap(span));
+        let beyond = Some(Span { start: in_block.map_or(span.start, |part| part.end), ..span })
+            .filter(|part| !part.is_empty());
+        if model == Model::Ext4 || (model == Model::Xfs && in_block.is_none()) {
+            return;
+        }
+        self.out.bytes[op.index()] = Point::NEVER;
+        let dirty = &mut self.dirty[data.inode.index()];
+        // Btrfs clears the last block when the file grows. That shows only if it grows by a hole.
+        let is_late = model != Model::Xfs && data.precedes_hole;
+        if is_late { &mut dirty.uncleared } else { &mut dirty.bytes }
+            .extend(in_block.map(|part| (op, part)));
+        match beyond {
+            Some(part) if model == Model::Xfs => self.settle_bytes(op, part, Point(0)),
+            part => dirty.bytes.extend(part.map(|part| (op, part))),
         }
     }
 

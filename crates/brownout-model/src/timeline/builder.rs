@@ -76,7 +76,8 @@ fn mark_regrowth(ops: &[OpId], steps: &mut [Step]) {
     let (mut longest, mut has_hole) = (0, false);
     for op in ops.iter().rev() {
         if let Effect::Data(data) = &mut steps[op.index()].effect {
-            data.regrown = data.cleared().and_then(|span| span.overlap(Span::at(0, longest)));
+            data.regrown = Some(Span { start: data.new_size, end: data.old_size.min(longest) })
+                .filter(|span| !span.is_empty());
             data.precedes_hole = has_hole;
             longest = data.new_size.max(longest);
             has_hole |= data.written.map_or(data.new_size, |span| span.start) > data.old_size;

@@ -58,7 +58,7 @@ fn an_append_can_end_at_a_sector_boundary_or_arrive_as_zeros() {
 fn a_truncation_is_undone_with_the_bytes_that_it_cut() {
     leaves(
         "create f; write f 0 o 600 | truncate f 0; write f 0 a 9",
-        &["f=o600", "f=a9.0x503.o88", "f=", "f=0x9", "f=a9"],
+        &["f=o600", "f=a9.0x503.o88", "f=", "f=0x9", "f=a9", "f=o9"],
     );
     leaves(
         "create f | write f 0 a 9; fsync f; write f 0 b 9; truncate f 4",

@@ -50,7 +50,7 @@ enum Gate {
 type Body = fn(&mut Probe<'_, '_>) -> Step<Outcome>;
 
 /// Their names, tiers, gates and bodies, in the order in which they run.
-const TESTS: [(&str, u8, Gate, Body); 32] = [
+const TESTS: [(&str, u8, Gate, Body); 33] = [
     ("advertised", 1, Gate::Open, features::advertised),
     ("last-sector", 1, Gate::Open, bounds::last_sector),
     ("geometry-stable", 1, Gate::Open, lifecycle::geometry),
@@ -59,6 +59,7 @@ const TESTS: [(&str, u8, Gate, Body); 32] = [
     ("zero", 1, Gate::Open, features::zero),
     ("zero-data", 1, Gate::Open, features::zero_data),
     ("read-ahead", 1, Gate::Open, lengths::read_ahead),
+    ("neighbours", 1, Gate::Open, lengths::neighbours),
     ("aliases", 1, Gate::Open, bounds::aliases),
     ("reopen", 1, Gate::Open, lifecycle::reopen),
     ("boundary-4g", 1, Gate::Boundaries, bounds::boundary::<0>),

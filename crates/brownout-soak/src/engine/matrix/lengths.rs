@@ -46,6 +46,27 @@ pub(super) fn read_ahead(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     Ok(Outcome::Held)
 }
 
+/// A target that reads, changes and writes a block of its own loses one of two writes that share it.
+pub(super) fn neighbours(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
+    let depth = probe.lane.depth();
+    if depth == 1 {
+        return Ok(Outcome::Skipped("needs -q 2 or more"));
+    }
+    for each in [1, 8, 32].map(|each| each.min(probe.world.shape.usual)) {
+        let window = probe.fresh(32 * each)?;
+        for (dialect, _) in probe.dialects(window) {
+            for burst in window.chunks(depth as u64 * each) {
+                burst.chunks(each).try_for_each(|piece| {
+                    probe.lane.launch(Order::new(Op::Write, piece, dialect))
+                })?;
+                probe.lane.drain()?;
+            }
+            probe.lane.cover(Op::Read, window)?;
+        }
+    }
+    Ok(Outcome::Held)
+}
+
 /// A target may refuse more than its limit, or do it right.
 pub(super) fn over_the_limit(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     let (world, count) = (probe.world, probe.world.shape.largest + 1);

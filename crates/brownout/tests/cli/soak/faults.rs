@@ -128,7 +128,7 @@ fn the_watchdog_names_a_request_that_never_returns() {
     let disk = planted::serve(&lab, "hang", 2 * MIB);
     let ran = lab.soak(NBD, "-r 0,4K -W 3 --operations 1G").finds(&["request/hang"]);
     assert!(ran.note("request/hang", "request").starts_with("number "));
-    assert!(disk.lock().unwrap().requests.len() > 400, "the others went on");
+    assert!(disk.lock().unwrap().requests.len() > 1000, "the others went on");
 }
 
 #[test]

@@ -84,6 +84,36 @@ fn connections_that_share_no_cache_though_they_say_so_are_caught() {
 }
 
 #[test]
+fn writes_that_race_inside_a_block_of_the_servers_are_caught() {
+    if !has("nbdkit") {
+        return;
+    }
+    let lab = Lab::new();
+    lab.disk();
+    // It copies a block of 4 KiB out and back to change one sector, and takes no lock.
+    lab.script(
+        "plugin",
+        r#"at="status=none iflag=skip_bytes,count_bytes,fullblock oflag=seek_bytes conv=notrunc bs=64K"
+        case $1 in
+          thread_model) echo parallel ;;
+          get_size) stat -c %s disk.img ;;
+          can_write) ;;
+          pread) dd $at if=disk.img skip=$4 count=$3 ;;
+          pwrite) [ $3 = 512 ] || exec dd $at of=disk.img seek=$4
+            dd $at if=disk.img skip=$(($4 / 4096 * 4096)) count=4096 of=block.$$; sleep 0.05
+            dd $at of=block.$$ seek=$(($4 % 4096)); dd $at if=block.$$ of=disk.img seek=$(($4 / 4096 * 4096)) ;;
+          *) exit 2 ;;
+        esac"#,
+    );
+    let _server = Server::nbdkit(&lab, "sh ./plugin");
+    let run = |depth: u32| {
+        lab.soak(NBD, &format!("-r 0,8 -w 1 -q {depth} --operations 1 --include neighbours"))
+    };
+    run(1).is("PASS");
+    run(4).finds(&["data/stale-generation"]).says("neighbours");
+}
+
+#[test]
 fn tls_checks_the_server_and_shows_our_certificate() {
     if !has("nbdkit") || !has("openssl") {
         return;

@@ -201,7 +201,7 @@ fn converse(mut stream: UnixStream, disk: &Mutex<Disk>) -> io::Result<()> {
                 disk.lock().unwrap().cache.clear();
                 break;
             }
-            ("hang", 400) => continue,
+            ("hang", 1000) => continue,
             ("wrong-cookie", 400) => cookie[0] ^= 1,
             _ => {}
         }
