@@ -54,7 +54,7 @@ impl Caveat {
 ///
 /// A link that leads into `from` by an absolute path leads into the copy instead, or the workload
 /// would write to the original through it.
-pub(crate) fn copy_in(site: &Site, from: &Path) -> Result<(), Error> {
+pub(crate) fn copy_in(site: &Site, from: &Path, to: &Path) -> Result<(), Error> {
     let tree = snapshot(from, Ownership::Theirs, &mut site.spool())?.tree;
     let copy = || -> io::Result<()> {
         let (mut tree, original) = (tree.clone(), from.canonicalize()?);
@@ -81,7 +81,7 @@ pub(crate) fn copy_in(site: &Site, from: &Path) -> Result<(), Error> {
                 .and_then(|()| tree.apply(&link))
                 .map_err(io::Error::other)?;
         }
-        Mirror::new(site.data()).lay_out(&tree)
+        Mirror::new(to).lay_out(&tree)
     };
     copy().map_err(|cause| site.unusable(cause))
 }

@@ -7,17 +7,18 @@ use std::sync::Arc;
 
 use brownout_core::{Check, Run};
 use brownout_model::Timeline;
+use brownout_sys::KeeperError;
 
 use crate::capture::{Captured, capture, copy_in, set_up};
 use crate::command::{Command, Finder, Server};
-use crate::real::{Footage, Stage};
+use crate::real::{Footage, Stage, Watchdog};
 use crate::scenario::Scenario;
 use crate::site::Site;
 use crate::stdin::Tee;
 use crate::stored::{self, Archive};
 use crate::voice::{Voice, check_of, prefix};
 use crate::{CrashOptions, Error, Role, Roles, Subject, crew};
-use brownout_examine::{DEFAULT_WORKLOAD_LIMIT, Plan, Real, Remark, Witness, examine};
+use brownout_examine::{DEFAULT_WORKLOAD_LIMIT, Plan, Real, RealState, Remark, Witness, examine};
 
 struct Recorded {
     site: Site,
@@ -30,9 +31,32 @@ struct Recorded {
 pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
     let voice = Voice { run, prefix: &prefix(options.name.as_deref()) };
     voice.count("states_checked_count", 0);
+    let limit = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_LIMIT);
+    let watchdog = options
+        .on
+        .as_ref()
+        .map(|_| Watchdog::start(limit))
+        .transpose()
+        .map_err(KeeperError::from)?;
+    let prepared = prepare(options, voice, &|| watchdog.iter().for_each(Watchdog::beat));
+    watchdog.map_or(Ok(()), Watchdog::stop)?;
+    let (recorded, states) = prepared?;
+    judge(options, voice, recorded, states.as_deref())
+}
+
+/// The recording with all options applied and, with `--on`, its real states. It gives a `beat` at each step.
+fn prepare(
+    options: &CrashOptions,
+    voice: Voice<'_>,
+    beat: &(dyn Fn() + Sync),
+) -> Result<(Recorded, Option<Vec<RealState>>), Error> {
     let Recorded { site, timeline, mut scenario, mut footage } = match &options.subject {
-        Subject::Workload(argv) => record(|finder| Command::program(argv, finder), options, voice)?,
-        Subject::Script(script) => record(|finder| Command::shell(script, finder), options, voice)?,
+        Subject::Workload(argv) => {
+            record(|finder| Command::program(argv, finder), options, voice, beat)?
+        }
+        Subject::Script(script) => {
+            record(|finder| Command::shell(script, finder), options, voice, beat)?
+        }
         Subject::Trace(dir) => reopen(dir, options, voice)?,
     };
     // The server that was recorded is the one to start again.
@@ -59,8 +83,18 @@ pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
     let effort = (&options.exploring, options.seed, options.jobs);
     let states = footage
         .as_mut()
-        .map(|footage| footage.states(&site, &timeline, scenario.rules, effort, voice))
+        .map(|footage| footage.states(&site, &timeline, scenario.rules, effort, (voice, beat)))
         .transpose()?;
+    Ok((Recorded { site, timeline, scenario, footage }, states))
+}
+
+fn judge(
+    options: &CrashOptions,
+    voice: Voice<'_>,
+    recorded: Recorded,
+    states: Option<&[RealState]>,
+) -> Result<(), Error> {
+    let (run, Recorded { site, timeline, scenario, footage }) = (voice.run, recorded);
     let keep =
         |state: usize| footage.as_ref().map(|footage| footage.keep(state, run)).unwrap_or_default();
 
@@ -83,7 +117,7 @@ pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
         exploring: &options.exploring,
         seed: options.seed,
         workload_timeout: options.workload_timeout,
-        real: footage.as_ref().zip(states.as_deref()).map(|(footage, states)| Real {
+        real: footage.as_ref().zip(states).map(|(footage, states)| Real {
             name: &footage.name,
             states,
             keep: &keep,
@@ -108,6 +142,7 @@ fn record(
     workload: impl FnOnce(Finder<'_>) -> Command,
     options: &CrashOptions,
     voice: Voice<'_>,
+    beat: &dyn Fn(),
 ) -> Result<Recorded, Error> {
     let site = Site::new(options.checking.scratch.as_deref())?;
     let limit = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_LIMIT);
@@ -120,8 +155,10 @@ fn record(
     }
     let mut stage = options.on.as_ref().map(|on| Stage::new(&site, on)).transpose()?;
     if let Some(from) = &options.from {
-        copy_in(&site, from)?;
+        copy_in(&site, from, &stage.as_ref().map_or(site.data().to_owned(), Stage::data))?;
     }
+    stage.iter().try_for_each(Stage::bind)?;
+    beat();
     if let Some(setup) = &options.setup {
         set_up(&site, &scenario, &Command::shell(setup, finder), limit)?;
     }
@@ -142,9 +179,12 @@ fn record(
     } else {
         tee.open(!options.exploring.inject.is_empty())?
     };
+    beat();
     let clock = stage.as_mut().map(Stage::begin).transpose()?;
+    beat();
     let Captured { timeline, caveats, reading, stamps } =
         capture(&site, &scenario, stdin, limit, clock, voice)?;
+    beat();
     let footage = stage.map(|stage| stage.finish(&timeline, &stamps)).transpose()?;
     Ok(Recorded {
         site,

@@ -28,6 +28,10 @@ pub enum Error {
     )]
     Unrecovered(String),
     #[error(
+        "the filesystem has not answered for {0:?}. Test it with `brownout fs crash`, or raise --workload-timeout"
+    )]
+    Hung(std::time::Duration),
+    #[error(
         "the volume's writes were not all recorded. Check that the description's `mount` uses \"$BROWNOUT_DEVICE\""
     )]
     Unrecorded,

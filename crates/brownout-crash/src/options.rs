@@ -93,6 +93,14 @@ pub struct ReplayOptions {
     pub checking: CheckOptions,
 }
 
+impl ReplayOptions {
+    /// Whether the user has said what to do with the state.
+    pub fn has_own_steps(&self) -> bool {
+        let CheckOptions { recover, server, check, .. } = &self.checking;
+        self.keep.is_some() || recover.is_some() || server.is_some() || check.is_some()
+    }
+}
+
 /// A time such as `90s` or `2m`. A bare number is seconds.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     const MOST: Duration = Duration::from_secs(366 * 86_400);

@@ -3,6 +3,8 @@
 //! Each image is mounted, so that it recovers, and its files are read. They are then matched to the
 //! crash of the trace that leaves the same files, which is what lets them be explained.
 
+mod watchdog;
+
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::num::NonZeroUsize;
@@ -24,6 +26,7 @@ use brownout_volume::{
 };
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
+pub(crate) use self::watchdog::Watchdog;
 use crate::site::Site;
 use crate::voice::Voice;
 use crate::{Error, RealOptions};
@@ -70,12 +73,14 @@ pub(crate) struct Footage {
 }
 
 impl Stage {
-    /// Puts a new volume under the data directory.
+    /// A new volume, which is not under the data directory yet.
     pub(crate) fn new(site: &Site, options: &RealOptions) -> Result<Self, Error> {
         let filesystem = Filesystem {
             options: options.mount_options.clone(),
+            size: options.size,
             ..Filesystem::find(&options.filesystem)?
         };
+        filesystem.require_size()?;
         let size = options
             .size
             .unwrap_or(filesystem.describe()?.minimum_size.max(USUAL_SIZE))
@@ -83,18 +88,23 @@ impl Stage {
         let dock = Dock::enter(site.root(), |_| {})?;
         let studio = Studio::open(&dock, &filesystem, size, USUAL_LATENCY)?;
         fs::create_dir(studio.volume.dir.join(DATA)).map_err(|cause| site.unusable(cause))?;
-        let this = Self {
+        Ok(Self {
             dock,
             filesystem,
             studio,
             binding: Binding(site.data().to_owned()),
             start: Content::default(),
-        };
-        this.bind().map(|()| this)
+        })
     }
 
-    fn bind(&self) -> Result<(), Error> {
-        Ok(mount_bind(self.studio.volume.dir.join(DATA), &self.binding.0)
+    /// Where the data is on the volume.
+    pub(crate) fn data(&self) -> PathBuf {
+        self.studio.volume.dir.join(DATA)
+    }
+
+    /// Puts it under the data directory.
+    pub(crate) fn bind(&self) -> Result<(), Error> {
+        Ok(mount_bind(self.data(), &self.binding.0)
             .map_err(|cause| self.dock.unusable(cause.into()))?)
     }
 
@@ -122,10 +132,14 @@ impl Stage {
             .ops()
             .filter(is_sync)
             .map(|op| (stamp(timeline.trace().ops[op.index()].began), stamp(op.after())));
-        let tape = self.studio.tape(&self.start, syncs)?;
+        // The power can fail after the workload too: once another program's sync has committed the
+        // journal, and while the rest is written back.
+        File::create_new(self.studio.volume.dir.join("bystander"))
+            .and_then(|file| file.sync_all())
+            .map_err(|cause| self.dock.unusable(cause))?;
         let last = self.close()?;
-        let whole = self.studio.tape(&self.start, [])?;
-        if whole.image(&whole.whole()).digest() != last.digest()
+        let tape = self.studio.tape(&self.start, syncs)?;
+        if tape.image(&tape.whole()).digest() != last.digest()
             || last.digest() == self.start.digest()
         {
             return Err(Error::Unrecorded);
@@ -183,7 +197,7 @@ impl Footage {
         timeline: &Timeline,
         rules: Rules,
         (exploring, seed, jobs): (&Exploring, Seed, NonZeroUsize),
-        voice: Voice<'_>,
+        (voice, beat): (Voice<'_>, &(dyn Fn() + Sync)),
     ) -> Result<Vec<RealState>, Error> {
         let cuts = self.tape.cuts(
             0,
@@ -228,6 +242,7 @@ impl Footage {
                         .map(|point| (index, identify(&durability, point, &tree))),
                 );
                 progress.advance();
+                beat();
                 if started.elapsed() > time {
                     break;
                 }

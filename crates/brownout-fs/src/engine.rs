@@ -242,7 +242,6 @@ impl Engine {
 
     /// Requires the checker to accept `volume`, and to reject a copy with damaged headers.
     pub(crate) fn try_checker(&self, volume: &mut Volume, id: &str) -> Result<(), Error> {
-        volume.check()?;
         volume.try_checker(&self.dock)?;
         if volume.has_checker() {
             let several = if volume.disks.len() > 1 { " on several devices" } else { "" };

@@ -38,6 +38,14 @@ pub enum Error {
     Manifest { path: PathBuf, line: usize, cause: String },
     #[error("cannot use {path:?}: {cause}. Check the path, its permissions and the free space")]
     File { path: PathBuf, cause: io::Error },
+    #[error(
+        "{0:?} is a link or a special file, which the description says that it lacks. Give a tree without one"
+    )]
+    Unfit(PathBuf),
+    #[error(
+        "a finding of `fs` is replayed with its own commands, and its image is in the evidence. Leave out --keep, --recover, --serve and --check"
+    )]
+    ReplayOptions,
     #[error("{0:?} exists, and is never overwritten. Choose another name")]
     Exists(PathBuf),
     #[error(

@@ -6,11 +6,11 @@ use std::path::{Path, PathBuf};
 
 use brownout_core::Status;
 use brownout_sys::Ending;
-use brownout_volume::{Access, Disk, Volume, copy_image};
+use brownout_volume::{Access, Capability, Disk, Volume, copy_image};
 
 use crate::engine::{Engine, count, doing, note, say};
 use crate::error::During;
-use crate::manifest::Manifest;
+use crate::manifest::{Claim, Manifest};
 use crate::sample::{SAMPLE_BYTES, Scribe};
 use crate::tree::{copy_tree, weigh};
 use crate::{Error, FixturesTask};
@@ -38,13 +38,17 @@ pub(crate) fn fixtures(engine: &Engine, task: &FixturesTask) -> Result<(), Error
             Ok(_) if manifest.is_damaged() && !engine.description.userspace => {
                 "its image is damaged on purpose, and this machine's kernel may not mount that. Use a userspace driver".to_owned()
             }
+            Ok(_) if !manifest.label.is_empty() && !engine.description.mounts_by_name() => {
+                "it has a label, and the description cannot mount by name. Give it `[subvolumes]`".to_owned()
+            }
             Ok(file) => {
                 if !std::mem::replace(&mut has_tried, true) {
                     try_driver(engine)?;
                 }
                 doing(format!("verifying {stem}"), None);
                 match engine.attempt(&id, || hold_to(engine, file, manifest, &id)) {
-                    Err(error @ (Error::Empty(_) | Error::Blind(_))) => error.to_string(),
+                    Err(Error::Empty(cause)) => cause,
+                    Err(error @ Error::Blind(_)) => error.to_string(),
                     done => {
                         done?;
                         continue;
@@ -131,7 +135,12 @@ fn fill(engine: &Engine, from: Option<&Path>) -> Result<(Volume, Manifest), Erro
     let given = from
         .map(|dir| Manifest::take(dir, false).map_err(Error::file(dir)))
         .transpose()?
-        .map(|manifest| Manifest { entries: None, ..manifest });
+        .map(|mut manifest| {
+            let keeps_stat =
+                description.has(Capability::Modes) && description.has(Capability::HardLinks);
+            manifest.rows.retain(|(_, claim)| keeps_stat || !matches!(claim, Claim::Stat(_)));
+            Manifest { entries: None, ..manifest }
+        });
     if !description.is_writable() {
         let tree = from.map_or_else(|| dock.make_dir("tree"), |dir| Ok(dir.to_owned()))?;
         let manifest = given

@@ -42,6 +42,9 @@ pub fn fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
         run.count("states_checked_count", 0);
     }
     let description = options.plan.filesystem.describe()?;
+    if !matches!(options.plan.task, Task::Log(_)) {
+        options.plan.filesystem.require_size()?;
+    }
     if !brownout_sys::is_root() {
         return Err(brownout_volume::Error::NotRoot.into());
     }

@@ -19,8 +19,8 @@ pub enum Part {
     Bytes(Span),
     /// The new size. The file has this one instead.
     Size(u64),
-    /// A truncation's new size, though it has cleared the rest of its last block.
-    SizeAlone,
+    /// A truncation's new size, though it has cleared the rest of its last block, which ends here.
+    SizeAlone(u64),
     /// A change to a name or an attribute.
     Whole,
     /// The removal of the old name, when a file moved to another directory.
@@ -40,7 +40,7 @@ impl Loss {
     pub(crate) fn atom(self) -> Option<Atom> {
         match self.part {
             Part::Bytes(_) => None,
-            Part::Size(_) | Part::SizeAlone | Part::Whole => Some(Atom::main(self.op)),
+            Part::Size(_) | Part::SizeAlone(_) | Part::Whole => Some(Atom::main(self.op)),
             Part::OldName => Some(Atom::old_name(self.op)),
         }
     }
@@ -152,9 +152,10 @@ impl Durability<'_> {
                     continue;
                 };
                 let stands = |asked: &Loss| match asked.part {
-                    Part::SizeAlone => {
-                        timeline.data(op).is_some_and(|data| data.cleared().is_some())
-                    }
+                    Part::SizeAlone(end) => timeline
+                        .data(op)
+                        .and_then(DataEffect::cleared)
+                        .is_some_and(|span| span.start < end && end <= span.end),
                     _ => !forced && self.is_partial(*asked, most),
                 };
                 lost.push(asked.filter(stands).unwrap_or(most));
@@ -258,9 +259,7 @@ impl Durability<'_> {
         let shown = |span: Span| span.overlap(Span::at(0, size));
         let undone = |loss: &Loss| match (loss.part, timeline.data(loss.op)?) {
             (Part::Bytes(span), _) => shown(span),
-            (Part::SizeAlone, data) => {
-                shown(Span { start: data.cleared()?.end, end: data.old_size })
-            }
+            (Part::SizeAlone(start), data) => shown(Span { start, end: data.old_size }),
             (_, data) => shown(Span { start: data.new_size, end: data.old_size }),
         };
         let hull = losses
@@ -310,8 +309,9 @@ impl Durability<'_> {
                     rest.end = run.start;
                 }
             }
-            let is_cleared = own.iter().any(|loss| loss.part == Part::SizeAlone);
-            settled.extend(data.cleared().filter(|_| is_cleared).map(Span::range));
+            if let Some(&Loss { part: Part::SizeAlone(end), .. }) = own.first() {
+                settled.insert(data.new_size..end);
+            }
         }
         // A hole at the end is cut off with the rest, so that its page is hashed once.
         if hole.end == size {

@@ -242,7 +242,7 @@ impl Timeline {
     pub(crate) fn size_without(&self, loss: Loss) -> Option<u64> {
         match loss.part {
             Part::Size(size) => Some(size),
-            Part::SizeAlone => self.data(loss.op).map(|data| data.old_size),
+            Part::SizeAlone(_) => self.data(loss.op).map(|data| data.old_size),
             _ => None,
         }
     }

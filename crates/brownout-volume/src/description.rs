@@ -239,6 +239,11 @@ impl Description {
         Self { lacks: [&self.lacks[..], &other.lacks].concat(), ..self.clone() }
     }
 
+    /// Whether a command mounts it, which is told the name of a subvolume.
+    pub fn mounts_by_name(&self) -> bool {
+        self.subvolumes.is_some() || self.mount.is_some()
+    }
+
     /// Whether it can be written to.
     pub fn is_writable(&self) -> bool {
         self.mkfs.is_some()
@@ -283,6 +288,16 @@ impl Filesystem {
             limit: Duration::from_secs(300),
         };
         this.describe().map(|_| this)
+    }
+
+    /// Fails if the user's size is below the description's least. A mkfs may leave the journal out of such a volume.
+    pub fn require_size(&self) -> Result<(), Error> {
+        let least = self.describe()?.minimum_size;
+        if self.size.is_some_and(|size| size < least) {
+            Err(Error::BelowMinimum(least))
+        } else {
+            Ok(())
+        }
     }
 
     /// Its description, with the user's mount options in it.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use brownout_sys::{Loop, LoopId};
+use rustix::mount::{UnmountFlags, unmount};
 
 use crate::Error;
 
@@ -69,5 +70,14 @@ impl Dock {
         Loop::attach(file.as_fd(), is_read_only)
             .map_err(Error::Loop)
             .inspect(|device| (self.on_attach)(&device.id))
+    }
+}
+
+impl Drop for Dock {
+    /// A mount command that was killed can leave a mount of its own, which would keep the scratch space from being removed.
+    fn drop(&mut self) {
+        for entry in fs::read_dir(&self.dir).into_iter().flatten().flatten() {
+            while unmount(entry.path(), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
+        }
     }
 }

@@ -50,6 +50,12 @@ pub enum Error {
         "the check command accepts a volume whose header was destroyed, so its word is worth nothing. Correct `check` or `headers` in the description"
     )]
     BlindChecker,
+    #[error(
+        "the check command changes the volume, so it could hide damage. Give it the option that only reads, such as -n"
+    )]
+    CheckerWrites,
+    #[error("--size is below the description's `minimum-size` of {0} bytes. Raise it")]
+    BelowMinimum(u64),
     #[error("cannot use an image: {0}. Check that there is free memory and scratch space")]
     Image(#[from] io::Error),
     #[error(

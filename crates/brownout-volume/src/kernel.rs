@@ -94,6 +94,10 @@ impl KernelLog {
     }
 
     fn take(&mut self, level: u32, text: &str) {
+        // It limits the rate of its routine messages, and says so as a warning.
+        if text.ends_with(" callbacks suppressed") {
+            return;
+        }
         self.warnings += u64::from(level <= WARNING);
         self.bugs += u64::from(BUGS.iter().any(|start| text.starts_with(start)));
         if self.bugs == 1 && self.quoted.len() < MOST_QUOTED && level <= WARNING {

@@ -169,16 +169,21 @@ impl Volume {
             .map_or(Ok(()), |script| self.run("check", &script, &[]).map(drop))
     }
 
-    /// Requires the checker to reject a copy of the volume, which it accepts, once its headers are destroyed.
+    /// Requires the checker to accept the volume without changing it, and to reject a copy whose headers are destroyed.
     pub fn try_checker(&mut self, dock: &Dock) -> Result<(), Error> {
         if !self.has_checker() {
             return Ok(());
         }
+        let read = |disk: &Disk| disk.settle().and_then(|()| disk.content());
+        let before: Vec<Content> = self.disks.iter().map(read).collect::<Result<_, _>>()?;
+        self.check()?;
         let mut copies = Vec::new();
-        for disk in &self.disks {
+        for (disk, before) in self.disks.iter().zip(before) {
+            if read(disk)?.digest() != before.digest() {
+                return Err(Error::CheckerWrites);
+            }
             let copy = Disk::in_memory(dock, disk.size)?;
-            disk.settle()?;
-            copy.load(&disk.content()?)?;
+            copy.load(&before)?;
             self.description
                 .headers
                 .iter()

@@ -90,6 +90,9 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             Run::execute(run, |run| -> Result<(), Box<dyn std::error::Error>> {
                 let evidence = Evidence::open(&dir)?;
                 if evidence.start().command.starts_with("fs ") {
+                    if options.has_own_steps() {
+                        return Err(brownout_fs::Error::ReplayOptions.into());
+                    }
                     return Ok(brownout_fs::replay(
                         &evidence,
                         options.finding,

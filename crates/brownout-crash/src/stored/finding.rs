@@ -56,7 +56,7 @@ enum StoredPart {
     OldName,
     Bytes(u64, u64),
     Size(u64),
-    SizeAlone,
+    SizeAlone(u64),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -125,7 +125,7 @@ impl StoredCrash {
             Part::OldName => StoredPart::OldName,
             Part::Bytes(span) => StoredPart::Bytes(span.start, span.end),
             Part::Size(size) => StoredPart::Size(size),
-            Part::SizeAlone => StoredPart::SizeAlone,
+            Part::SizeAlone(end) => StoredPart::SizeAlone(end),
         };
         Self {
             rerun,
@@ -142,7 +142,7 @@ impl StoredCrash {
             StoredPart::OldName => Part::OldName,
             StoredPart::Bytes(start, end) => Part::Bytes(Span { start, end }),
             StoredPart::Size(size) => Part::Size(size),
-            StoredPart::SizeAlone => Part::SizeAlone,
+            StoredPart::SizeAlone(end) => Part::SizeAlone(end),
         };
         let lost: Vec<Loss> =
             self.lost.iter().map(|&(op, lost)| Loss { op: OpId(op), part: part(lost) }).collect();

@@ -62,11 +62,15 @@ impl Examination<'_> {
         self.voice.note(
             "explored",
             format!(
-                "{} that {} really left. The {} model explains all but {}",
+                "{} that {} really left, of which {} outside the {} model. Without --on, all that it allows are tried",
                 counted(states, "distinct state"),
                 real.name,
-                rules.model,
-                strays.len()
+                match strays.len() {
+                    0 => "none is".to_owned(),
+                    1 => "1 is".to_owned(),
+                    more => format!("{more} are"),
+                },
+                rules.model
             ),
         );
         if !self.plan.exploring.inject.is_empty()

@@ -33,11 +33,13 @@ pub(super) fn hold(rig: &mut Rig<'_>, model: Model) -> Result<(), Error> {
             counted(writes, "write")
         ));
     }
-    let flushes = tape.log.entries.len() as u64 - writes;
     say(
         "control/recording",
         Status::Pass,
-        format!("the {writes} writes and {flushes} flushes of a workload give the disk's image"),
+        format!(
+            "the {} writes and flushes of a workload give the disk's image",
+            tape.log.entries.len()
+        ),
     );
 
     let (judge, done) = (Judge::new(&ground, &steps, &script, model), steps.len()..=steps.len());

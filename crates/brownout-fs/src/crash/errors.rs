@@ -95,8 +95,7 @@ impl Trial<'_, '_> {
             lock(&aftermath.example).clone_from(&changed);
         }
         // A disk that never works again loses its cache too.
-        let is_bare = !heals && tape.reorders;
-        let cut = if is_bare { tape.barest(tape.log.entries.len()) } else { tape.whole() };
+        let cut = if heals { tape.whole() } else { tape.barest(tape.log.entries.len()) };
         let (ended, image) = (take.stamps.len(), tape.image(&cut));
         let flaw = match left {
             _ if has_lied => Some(Flaw {

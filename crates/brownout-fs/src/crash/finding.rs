@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::trial::Failure;
 use super::workload::Steps;
-use crate::engine::{Engine, failure, is_stopping, send};
+use crate::engine::{Engine, failure, is_stopping, note, send};
 use crate::message::Message;
 use crate::{CrashTask, Error, FsOptions, Plan, Task};
 
@@ -36,6 +36,9 @@ pub(super) fn shrink(
     mut fails: impl FnMut(&Steps) -> Result<Option<Failure>, Error>,
 ) -> Result<(Steps, Failure), Error> {
     let (len, mut tries) = (steps.0.len(), 0);
+    if len > MOST_SHOWN {
+        note("shrinking", format!("in a workload of {len} operations, {}", found.flaw.headline()));
+    }
     let mut attempt = |steps: &mut Steps, gone: std::ops::Range<usize>| -> Result<bool, Error> {
         if gone.is_empty() || gone.len() == steps.0.len() || tries == MOST_TRIES || is_stopping() {
             return Ok(false);

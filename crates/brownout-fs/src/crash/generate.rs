@@ -137,7 +137,7 @@ impl Vocabulary {
             Verb::Fsync | Verb::Fdatasync | Verb::Chmod | Verb::Removexattr => {
                 Step::new(verb, &[any], &[])
             }
-            Verb::Setxattr => Step::new(verb, &[any], &[1 + len % 1500]),
+            Verb::Setxattr => Step::new(verb, &[any], &[1 + len % 900]),
             Verb::Mkdir | Verb::Rmdir => Step::new(verb, &dirs[..1], &[]),
             Verb::Rename if is_dir => Step::new(verb, &dirs, &[]),
             Verb::Rename | Verb::Link => Step::new(verb, &files, &[]),

@@ -1,7 +1,7 @@
 //! One worker's volumes: one that records workloads, and one that crash images are mounted on.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
@@ -136,7 +136,13 @@ impl<'a> Rig<'a> {
         let (mut positions, mut failure) = (vec![recorder.position()], None);
         recorder.fail_from(fault)?;
         for (step, key) in steps.iter().zip(0..) {
-            let done = step.perform(&work, key).during("workload").and_then(|()| match step.verb {
+            let done = step.perform(&work, key);
+            if fault.is_none()
+                && done.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::StorageFull)
+            {
+                return Err(Error::TooSmall(format!("`{step}` found no space")));
+            }
+            let done = done.during("workload").and_then(|()| match step.verb {
                 Verb::Remount => Ok(self.studio.volume.remount()?),
                 Verb::Sync if !self.engine.description.has(Capability::SyncfsFlush) => {
                     let is_made_up = self.studio.make_up_flush(positions[positions.len() - 1])?;

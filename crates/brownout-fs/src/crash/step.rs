@@ -146,7 +146,7 @@ impl Step {
         };
         if !rest[..paths].iter().all(is_plain) {
             return Err(
-                "a path is relative, and has only letters, digits, `-`, `_` and single dots"
+                "a path is relative and under 200 bytes, with only letters, digits, `-`, `_` and single dots"
                     .to_owned(),
             );
         }

@@ -129,6 +129,9 @@ fn departure(root: &File, path: &Path, claim: &Claim) -> io::Result<Option<Strin
         }
         Claim::Md5(digest) => ("MD5", hex::encode(read()?), hex::encode(digest)),
         Claim::Blocks(blocks) => ("block count", metadata.blocks().to_string(), blocks.to_string()),
+        Claim::Link(_) if !metadata.is_symlink() => {
+            return Ok(Some("it is no symbolic link".to_owned()));
+        }
         Claim::Link(target) => {
             let found = rustix::fs::readlinkat(&handle, "", Vec::new())?;
             (

@@ -86,6 +86,10 @@ pub(crate) fn copy_tree(
     let mut linked: HashMap<Identity, PathBuf> = HashMap::new();
     walk(source, Path::new(""), &mut |path, metadata| {
         let (from, to) = (source.join(path), target.join(path));
+        let needed = if metadata.is_symlink() { Capability::Symlinks } else { Capability::Modes };
+        if !(metadata.is_file() || metadata.is_dir() || description.has(needed)) {
+            return Err(Error::Unfit(from));
+        }
         let file = metadata
             .is_file()
             .then(|| File::open(&from))

@@ -155,7 +155,11 @@ impl Forest<'_> {
         } else {
             Err(Error::step(
                 "count",
-                format!("{found} of {} files are listed\n{}", self.files, wrong.join("\n")),
+                format!(
+                    "{found} names are listed for {} files, and not each once\n{}",
+                    self.files,
+                    wrong.join("\n")
+                ),
             ))
         }
     }

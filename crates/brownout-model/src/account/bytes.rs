@@ -5,10 +5,12 @@ use rangemap::RangeSet;
 use crate::content::Content;
 use crate::crash::{Loss, Part};
 use crate::durability::Durability;
-use crate::units::{Inode, Point, SECTOR_BYTES, Span};
+use crate::units::{Inode, OpId, Point, SECTOR_BYTES, Span};
 
 /// How many of a file's last truncations may each have cleared its block or not.
 const MOST_CLEARINGS: usize = 8;
+/// The sizes that such a block may have.
+const BLOCKS: [u64; 4] = [4096, 2048, 1024, 512];
 
 /// The sectors of `spans` in which the two differ.
 fn wrong_sectors(
@@ -61,18 +63,27 @@ impl Durability<'_> {
             found.size(),
             live.size()
         );
-        let clears = |loss: &&Loss| {
-            self.timeline().data(loss.op).is_some_and(|data| data.cleared().is_some())
+        let cleared = |loss: &Loss| {
+            Some((
+                loss.op,
+                self.timeline().data(loss.op).filter(|_| loss.atom().is_some())?.cleared()?,
+            ))
         };
-        let truncations: Vec<Loss> =
-            pending.iter().rev().filter(clears).take(MOST_CLEARINGS).copied().collect();
-        let resizes = resizes.flat_map(|first: Loss| {
+        let truncations: Vec<(OpId, Span)> =
+            pending.iter().rev().filter_map(cleared).take(MOST_CLEARINGS).collect();
+        let blocks = if truncations.is_empty() { &BLOCKS[..1] } else { &BLOCKS };
+        let resizes =
+            blocks.iter().flat_map(|&block| resizes.clone().map(move |first| (block, first)));
+        let resizes = resizes.flat_map(|(block, first): (u64, Loss)| {
+            let alone = |&(op, span): &(OpId, Span)| Loss {
+                op,
+                part: Part::SizeAlone(span.start.next_multiple_of(block).min(span.end)),
+            };
             let later: Vec<Loss> =
-                truncations.iter().copied().filter(|loss| loss.op >= first.op).collect();
+                truncations.iter().filter(|(op, _)| *op >= first.op).map(alone).collect();
             (0..1_u32 << later.len()).map(move |bits| {
                 let chosen = later.iter().zip(0..).filter(|(_, bit)| bits >> bit & 1 == 1);
-                let mut wanted: Vec<Loss> =
-                    chosen.map(|(&loss, _)| Loss { part: Part::SizeAlone, ..loss }).collect();
+                let mut wanted: Vec<Loss> = chosen.map(|(&loss, _)| loss).collect();
                 wanted.extend(wanted.iter().all(|loss| loss.op != first.op).then_some(first));
                 wanted
             })

@@ -149,7 +149,7 @@ fn fate(timeline: &Timeline, parts: &[Loss]) -> String {
             (Part::Bytes(span), Some(data)) if parts.len() == 1 && span.start >= data.old_size => {
                 "size arrives, bytes do not".to_owned()
             }
-            (Part::SizeAlone, _) => "block cleared, new size lost".to_owned(),
+            (Part::SizeAlone(_), _) => "block cleared, new size lost".to_owned(),
             (Part::OldName, _) if parts.len() == 1 => "old name stays too".to_owned(),
             _ => return "lost in the crash".to_owned(),
         });

@@ -175,7 +175,8 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Space> {
                 sizes.push(loss);
                 shrunk.extend((data.new_size < data.old_size).then_some(data.inode));
                 clearings.extend(
-                    data.cleared().map(|_| vec![vec![Loss { part: Part::SizeAlone, ..loss }]]),
+                    data.cleared()
+                        .map(|span| vec![vec![Loss { part: Part::SizeAlone(span.end), ..loss }]]),
                 );
                 if data.written.is_some() {
                     let appended = Span { start: least, end: data.new_size };

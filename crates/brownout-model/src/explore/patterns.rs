@@ -158,7 +158,7 @@ fn torn(timeline: &Timeline, parts: &[Loss]) -> Vec<Vec<Loss>> {
         timeline
             .data(op)
             .and_then(|data| data.cleared())
-            .map(|_| vec![Loss { op, part: Part::SizeAlone }]),
+            .map(|span| vec![Loss { op, part: Part::SizeAlone(span.end) }]),
     );
     let Some((data, written)) = timeline.data(op).and_then(|data| Some((data, data.written?)))
     else {

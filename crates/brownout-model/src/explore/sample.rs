@@ -34,7 +34,8 @@ pub(super) fn losses(timeline: &Timeline, pending: &[Loss], random: &mut Random)
                     );
                 }
                 Part::Size(_) if timeline.data(op).is_some_and(|data| data.cleared().is_some()) => {
-                    lost.push(Loss { op, part: Part::SizeAlone });
+                    let cleared = timeline.data(op).and_then(|data| data.cleared());
+                    lost.extend(cleared.map(|span| Loss { op, part: Part::SizeAlone(span.end) }));
                 }
                 Part::Size(least) if random.chance(30) => {
                     let appended = Span {

@@ -22,6 +22,17 @@ pub(super) fn end_all() -> io::Result<()> {
     }
 }
 
+/// Whether SIGKILL is pending for this process's parent.
+pub(super) fn is_parent_killed() -> bool {
+    let status = fs::read(format!("/proc/{}/status", std::os::unix::process::parent_id()))
+        .unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let pending = status
+        .lines()
+        .find_map(|line| u64::from_str_radix(line.strip_prefix("ShdPnd:")?.trim(), 16).ok());
+    pending.is_some_and(|signals| signals >> (libc::SIGKILL - 1) & 1 == 1)
+}
+
 /// Those of the process `parent`, each with whether it has yet to exit.
 pub(super) fn children(parent: u32) -> io::Result<Vec<(Pid, bool)>> {
     let me = parent.to_string();

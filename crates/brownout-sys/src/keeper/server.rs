@@ -26,7 +26,9 @@ fn answer_all(arguments: &[OsString]) -> io::Result<()> {
     reply(prepare(arguments))?;
     // The pipes of spared processes, which would get SIGPIPE if these were closed.
     let mut spared: Vec<PipeReader> = Vec::new();
-    for request in io::stdin().lines() {
+    while await_request()?
+        && let Some(request) = io::stdin().lines().next()
+    {
         let job: Option<Job> = serde_json::from_str(&request?)?;
         let outcome = job.as_ref().map(|job| run(job, &mut spared)).transpose();
         let succeeded = matches!(&outcome, Ok(Some(outcome)) if outcome.ending.is_success());
@@ -37,6 +39,20 @@ fn answer_all(arguments: &[OsString]) -> io::Result<()> {
         reply(outcome)?;
     }
     Ok(())
+}
+
+/// False if brownout has been killed, and cannot close our stdin as a thread of it waits for a FUSE daemon of ours.
+fn await_request() -> io::Result<bool> {
+    let (stdin, second) = (io::stdin(), Timespec { tv_sec: 1, tv_nsec: 0 });
+    while rustix::io::retry_on_intr(|| {
+        poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&second))
+    })? == 0
+    {
+        if family::is_parent_killed() {
+            return Ok(false);
+        }
+    }
+    Ok(true)
 }
 
 fn reply<T: Serialize>(result: io::Result<T>) -> io::Result<()> {

@@ -83,7 +83,7 @@ fn a_tree_that_loses_names_or_modes_fails() {
     let Some(faultfs) = FaultFs::new() else { return };
     let lab = &faultfs.0;
     // The volume's second check finds a file, which it takes away.
-    lab.describe("ext4", r#"check = 'debugfs -w -R "rm work/0/7" "$BROWNOUT_DEVICE"; e2fsck -fn "$BROWNOUT_DEVICE"'"#);
+    lab.describe("ext4", r#"check = 'debugfs -R "ls work/0" "$BROWNOUT_DEVICE" | grep -q 49 && debugfs -w -R "rm work/0/7" "$BROWNOUT_DEVICE"; e2fsck -fn "$BROWNOUT_DEVICE"'"#);
     lab.fs("tree own.toml --files 50", &[]).finds(&["tree/count"]).says("0/7 is missing");
     faultfs.describe("forgets-modes");
     fs::create_dir(lab.path("t")).unwrap();

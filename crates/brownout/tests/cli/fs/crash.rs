@@ -25,7 +25,10 @@ fn without_barriers_a_synced_file_is_lost_in_a_shortest_workload_that_replays() 
     let ran = ran.is("FAIL").says("only writes in order").says("what a sync promised is lost");
     assert_eq!(lab.read("e/finding-1/workload.txt").lines().count(), 2, "{}", ran.text);
     lab.run(&["replay", "e", "1"]).is("FAIL").says("what a sync promised is lost");
+    lab.run(&["replay", "e", "--check", "true"]).is("COULD-NOT-RUN").says("Leave out");
     lab.fs("crash ext4 --workload steps --max-states 30", &[]).passes();
+    fs::write(lab.path("twice"), "create g\nfsync g\ncreate h\nfsync h").unwrap();
+    lab.fs("errors ext4 --mount-options nobarrier --workload twice", &[]).is("FAIL");
 
     // The kept log and image are what `--log` takes.
     let log = "crash ext4 --log e/finding-1/writes.log --image e/finding-1/start.img --check";
@@ -96,4 +99,12 @@ fn a_description_excuses_only_a_loss_that_needs_a_name_to_be_used_again() {
     };
     assert_eq!(run("rename a/f f\nfsync .").passes().ids("expected"), ["crash/lost/rename-fsync"]);
     run("rename a/f g\nfsync .").finds(&["crash/lost/rename-fsync"]);
+}
+
+#[test]
+fn a_truncation_may_clear_a_block_of_any_size() {
+    let Some(lab) = lab(&[]) else { return };
+    lab.describe("ext4", "mkfs = 'mkfs.ext4 -q -b 1024 \"$BROWNOUT_DEVICE\"'\natomic-unit = 1024");
+    fs::write(lab.path("steps"), "truncate f 2500\nfdatasync f").unwrap();
+    lab.fs("crash own.toml --workload steps --depth 1 --max-states 30 --seed 1", &[]).passes();
 }

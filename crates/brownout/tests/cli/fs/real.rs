@@ -1,7 +1,7 @@
 //! `crash --on`.
 
 use super::lab;
-use crate::support::{NO_DIRECTORY_SYNC, SAFE};
+use crate::support::{CHECK, NO_DIRECTORY_SYNC, SAFE};
 
 #[test]
 fn a_real_filesystem_confirms_a_finding_with_an_image_and_passes_its_fix() {
@@ -33,4 +33,13 @@ fn a_loss_that_no_model_allows_is_blamed_on_the_filesystem() {
     let Some(lab) = lab(&[]) else { return };
     lab.save(&["--on", "ext4", "--size", "32M", "--mount-options", "nobarrier"], SAFE)
         .finds(&["crash/outside-the-model"]);
+}
+
+#[test]
+fn the_power_can_fail_after_a_workload_that_syncs_nothing() {
+    let Some(lab) = lab(&[]) else { return };
+    std::fs::create_dir(lab.path("from")).unwrap();
+    std::fs::write(lab.path("from/f"), "old").unwrap();
+    let options = ["--on", "ext4", "--size", "32M", "--from", "from", "--check", CHECK];
+    lab.crash(&options, "rm f; echo new > f").is("FAIL").says("f holds ''");
 }

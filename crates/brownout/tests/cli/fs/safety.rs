@@ -17,6 +17,7 @@ fn a_wrong_description_or_no_root_could_not_run_and_names_the_remedy() {
         (r#"mount = 'mount -t tmpfs none "$BROWNOUT_DIR"'"#, "correct the description"),
         ("check = 'true'", "accepts a volume whose header was destroyed"),
         ("check = 'false'", "correct the description"),
+        (r#"check = 'e2fsck -fy "$BROWNOUT_DEVICE"'"#, "changes the volume"),
         ("type = 'nosuchfs'", "modprobe nosuchfs"),
         ("mkfss = 'x'", "unknown field `mkfss`"),
         ("version = 2", "newer brownout"),
@@ -26,6 +27,10 @@ fn a_wrong_description_or_no_root_could_not_run_and_names_the_remedy() {
         lab.describe("ext4", keys);
         lab.fs("crash own.toml --max-states 2", &[]).is("COULD-NOT-RUN").says(words);
     }
+    lab.fs("crash ext4 --size 1M", &[]).is("COULD-NOT-RUN").says("minimum-size");
+    lab.crash(&["--on", "ext4", "--size", "1M"], "true").is("COULD-NOT-RUN").says("minimum-size");
+    fs::write(lab.path("steps"), "write f 0 16M\nwrite a/f 0 16M\nsync").unwrap();
+    lab.fs("crash ext4 --workload steps", &[]).is("COULD-NOT-RUN").says("Raise --size");
     let mut command = lab.command("setpriv");
     lab.finish(command.args([
         "--euid=65534",
@@ -46,6 +51,25 @@ fn a_driver_that_hangs_fails_within_the_limit() {
     faultfs.describe("hangs");
     faultfs.0.fs("fixtures own.toml --timeout 4s", &[]).finds(&["fixtures/hang"]);
     eventually("the end of every process", || processes(&faultfs.0).is_empty());
+}
+
+#[test]
+fn a_driver_that_hangs_under_a_users_program_is_ended_at_the_limit_or_after_a_kill() {
+    let Some(faultfs) = FaultFs::new() else { return };
+    let lab = &faultfs.0;
+    faultfs.describe("hangs");
+    fs::create_dir(lab.path("from")).unwrap();
+    std::os::unix::fs::symlink("x".repeat(60), lab.path("from/link")).unwrap();
+    let options =
+        ["--on", "own.toml", "--size", "32M", "--from", "from", "--workload-timeout", "2s"];
+    lab.crash(&options, "true").is("COULD-NOT-RUN").says("has not answered");
+    let mut child = start(lab, "crash --on own.toml --size 32M --from from -- true");
+    let call = format!("/proc/{}/syscall", child.id());
+    let is_linking = |call: String| ["88 ", "266 "].iter().any(|number| call.starts_with(number));
+    eventually("the hang", || fs::read_to_string(&call).is_ok_and(is_linking));
+    child.kill().unwrap();
+    eventually("the end of every process", || processes(lab).is_empty());
+    child.wait().unwrap();
 }
 
 /// The command lines of the processes that were started in `lab`.
