@@ -106,11 +106,11 @@ fn writes_that_race_inside_a_block_of_the_servers_are_caught() {
         esac"#,
     );
     let _server = Server::nbdkit(&lab, "sh ./plugin");
-    let run = |depth: u32| {
-        lab.soak(NBD, &format!("-r 0,8 -w 1 -q {depth} --operations 1 --include neighbours"))
+    let run = |load: &str| {
+        lab.soak(NBD, &format!("-r 0,8 -w 1 {load} --include neighbours"))
     };
-    run(1).is("PASS");
-    run(4).finds(&["data/stale-generation"]).says("neighbours");
+    run("-q 1 --operations 40").is("PASS");
+    run("-q 4 --operations 1").finds(&["data/stale-generation"]).says("neighbours");
 }
 
 #[test]
