@@ -15,6 +15,7 @@ use serde::Deserialize;
 pub use self::manifest::sha256_of;
 pub(crate) use self::manifest::{Seal, inspect};
 pub(crate) use self::writer::Writer;
+pub use self::writer::cache_dir;
 use crate::Error;
 use crate::event::{Check, Event, SCHEMA, Start};
 
@@ -41,6 +42,8 @@ pub fn require_version(json: &[u8], known: &'static str, path: &Path) -> Result<
 #[derive(Debug)]
 pub struct Evidence {
     dir: PathBuf,
+    /// The hash of its manifest.
+    seal: Option<String>,
     start: Start,
     /// All but the first.
     events: Vec<Event>,
@@ -82,7 +85,8 @@ impl Evidence {
         let Some(Event::Started(start)) = events.next() else {
             return Err(damaged(format!("{EVENTS} has no start")));
         };
-        Ok(Self { dir: dir.to_owned(), start, events: events.collect() })
+        let seal = if let Seal::Present { sha256, .. } = seal { Some(sha256) } else { None };
+        Ok(Self { dir: dir.to_owned(), seal, start, events: events.collect() })
     }
 
     /// The directory.
@@ -95,12 +99,22 @@ impl Evidence {
         &self.start
     }
 
-    /// The checks that can be replayed.
-    pub fn findings(&self) -> impl Iterator<Item = &Check> {
+    /// The SHA-256 of its manifest, if its run finished.
+    pub fn seal(&self) -> Option<&str> {
+        self.seal.as_deref()
+    }
+
+    /// All that the run judged.
+    pub fn checks(&self) -> impl Iterator<Item = &Check> {
         self.events.iter().filter_map(|event| match event {
-            Event::Check(check) if check.finding.is_some() => Some(check),
+            Event::Check(check) => Some(check),
             _ => None,
         })
+    }
+
+    /// The checks that can be replayed.
+    pub fn findings(&self) -> impl Iterator<Item = &Check> {
+        self.checks().filter(|check| check.finding.is_some())
     }
 
     pub(crate) fn events(&self) -> &[Event] {

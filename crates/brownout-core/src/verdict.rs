@@ -21,7 +21,8 @@ pub enum Status {
 }
 
 impl Status {
-    pub(crate) fn label(self) -> &'static str {
+    /// As the terminal shows it.
+    pub fn label(self) -> &'static str {
         match self {
             Self::Pass => "PASS",
             Self::Warn => "WARN",

@@ -17,10 +17,12 @@ mod recording;
 mod session;
 mod stacks;
 mod tracee;
+mod work;
 mod writes;
 
 pub use error::RecordError;
 pub use outside::Outside;
 pub use recording::{Clock, Recorder, Recording};
 pub use session::{Program, Session, Surroundings};
+pub use work::{Work, count_work};
 pub use writes::Supervisor;

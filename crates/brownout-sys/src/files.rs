@@ -65,6 +65,11 @@ pub struct Extent {
 
 /// The first extents of a file, once it has been synced.
 pub fn extents(fd: BorrowedFd<'_>) -> io::Result<Vec<Extent>> {
+    extents_from(fd, 0)
+}
+
+/// The first of those that end after `offset`.
+pub fn extents_from(fd: BorrowedFd<'_>, offset: u64) -> io::Result<Vec<Extent>> {
     #[repr(C)]
     struct Request {
         range: [u64; 2],
@@ -74,7 +79,7 @@ pub fn extents(fd: BorrowedFd<'_>) -> io::Result<Vec<Extent>> {
         extents: [Extent; MOST_EXTENTS],
     }
     let mut request = Request {
-        range: [0, u64::MAX],
+        range: [offset, u64::MAX - offset],
         flags: 1,
         mapped: 0,
         room: [MOST_EXTENTS as u32, 0],

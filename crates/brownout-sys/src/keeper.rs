@@ -22,6 +22,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+pub use self::family::parent_of;
 pub(crate) use self::server::serve;
 use crate::{Ending, Isolation, Namespaces, helper, interrupt};
 
@@ -55,6 +56,21 @@ pub struct Outcome {
     pub output: String,
     /// How long it ran.
     pub elapsed: Duration,
+    /// What it and the descendants that it waited for used, unless it ran out of time.
+    pub usage: Option<Usage>,
+    /// Whether it left a process running, or an earlier job did.
+    pub left_running: bool,
+}
+
+/// What a process used in its whole life.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Usage {
+    /// Time on a CPU, outside the kernel.
+    pub user: Duration,
+    /// Time on a CPU, in the kernel.
+    pub system: Duration,
+    /// The resident set of the largest process. Until its `exec` that is the keeper's.
+    pub peak_rss_bytes: u64,
 }
 
 /// Why a keeper gave no outcome.
@@ -120,6 +136,11 @@ impl Keeper {
     pub fn dismiss_all() {
         let lines = LINES.lock().unwrap_or_else(PoisonError::into_inner);
         lines.iter().filter_map(Weak::upgrade).for_each(|line| hang_up(&line));
+    }
+
+    /// Its process's id.
+    pub fn id(&self) -> u32 {
+        self.child.id()
     }
 
     /// Where its commands run.

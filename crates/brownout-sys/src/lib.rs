@@ -29,12 +29,12 @@ mod vectors;
 pub use delegate::Delegate;
 pub use ending::Ending;
 pub use files::{
-    Extent, FileHandle, RecordLock, UNASSIGNED_IOCTL, close, extents, freeze, thaw, truncate,
-    unassigned_ioctl,
+    Extent, FileHandle, RecordLock, UNASSIGNED_IOCTL, close, extents, extents_from, freeze, thaw,
+    truncate, unassigned_ioctl,
 };
 pub use helper::{helper_command, run_if_helper};
 pub use host::{find_program, is_root, kernel_release, own_program};
-pub use keeper::{Job, Keeper, KeeperError, Outcome};
+pub use keeper::{Job, Keeper, KeeperError, Outcome, Usage, parent_of};
 pub use loops::{Loop, LoopId};
 pub use mapped::{Spool, map_file};
 pub use mapping::Mapping;

@@ -95,6 +95,16 @@ impl Mapping {
         }
     }
 
+    /// How many of its pages are in the page cache.
+    pub fn resident_pages(&self) -> io::Result<u64> {
+        let mut pages = vec![0_u8; self.len / 4096];
+        // SAFETY: the range is this mapping, and the call writes one byte for each of its pages.
+        if unsafe { libc::mincore(self.start.as_ptr().cast(), self.len, pages.as_mut_ptr()) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        Ok(pages.into_iter().map(|page| u64::from(page & 1)).sum())
+    }
+
     /// `msync` with `MS_SYNC`.
     pub fn sync(&self) -> io::Result<()> {
         // SAFETY: it is the whole of a live mapping.

@@ -1,5 +1,6 @@
 //! The command line. These spellings are a promise to scripts.
 
+mod bench;
 mod common;
 mod crash;
 mod fs;
@@ -12,6 +13,8 @@ use brownout_crash::DemoRole;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Parser, Subcommand};
 
+pub(crate) use self::bench::BenchTask;
+use self::bench::{BenchArgs, Tables};
 use self::common::{Effort, Reports};
 use self::crash::{CrashArgs, ReplayArgs, RunArgs};
 use self::fs::FsCommand;
@@ -49,6 +52,8 @@ pub(crate) enum Command {
         #[command(subcommand)]
         command: Box<FsCommand>,
     },
+    /// Say whether a candidate is really faster or slower, with evidence that a stranger can check
+    Bench(Box<BenchArgs>),
     /// Write a file for --expect from an earlier run, with the reasons left to fill in
     Expectations {
         /// The run's JSON report or evidence directory
@@ -74,16 +79,24 @@ pub(crate) enum Command {
     /// Show an earlier run again from its evidence, and exit as it did
     Report {
         /// The run's evidence directory
-        #[arg(value_name = "EVIDENCE_DIR")]
-        evidence: PathBuf,
+        #[arg(value_name = "EVIDENCE_DIR", required_unless_present = "claims")]
+        evidence: Option<PathBuf>,
+        /// Instead, hold each sentence of this file against the benchmark evidence that it names
+        #[arg(long, value_name = "FILE", conflicts_with = "evidence")]
+        claims: Option<PathBuf>,
         #[command(flatten)]
         reports: Reports,
+        #[command(flatten)]
+        tables: Tables,
     },
     /// Say whether evidence is as its run left it: 0 if it is, 1 if it was changed
     Verify {
         /// The run's evidence directory
         #[arg(value_name = "EVIDENCE_DIR")]
         evidence: PathBuf,
+        /// Where a benchmark's family is now, to warn if its sources have changed [default: where it was]
+        #[arg(long, value_name = "DIR")]
+        sources: Option<PathBuf>,
         #[command(flatten)]
         reports: Reports,
     },
@@ -112,6 +125,8 @@ pub(crate) enum Command {
     Guardian { dir: PathBuf },
     #[command(name = brownout_volume::RECORDER, hide = true)]
     Recorder { arguments: Vec<String> },
+    #[command(name = brownout_bench::STORAGE, hide = true)]
+    Storage { part: String },
     #[command(name = DEMO_ROLE, hide = true)]
     DemoRole {
         #[arg(value_parser = one_of(&DemoRole::ALL, DemoRole::name))]

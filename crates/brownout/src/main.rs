@@ -5,10 +5,11 @@ mod args;
 use std::io::Write;
 use std::process::ExitCode;
 
+use brownout_bench::Exports;
 use brownout_core::{Evidence, Run, Verdict};
 use clap::Parser;
 
-use crate::args::{Cli, Command, DEMO_ROLE};
+use crate::args::{BenchTask, Cli, Command, DEMO_ROLE};
 
 fn main() -> ExitCode {
     if let Some(status) = brownout_sys::run_if_helper() {
@@ -27,6 +28,7 @@ fn main() -> ExitCode {
         Command::PosixWorker => return finish(brownout_posix::serve()),
         Command::SoakEngine => return finish(brownout_soak::serve()),
         Command::FsEngine => return finish(brownout_fs::serve()),
+        Command::Storage { part } => return finish(brownout_bench::run_harness(part)),
         Command::Guardian { dir } => return finish(brownout_fs::guard(dir)),
         Command::Recorder { arguments } => {
             return finish(brownout_volume::serve_recorder(arguments));
@@ -75,6 +77,15 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             let (run, options) = command.into_options()?;
             Run::execute(run, |run| brownout_fs::fs(&options?, run))
         }
+        Command::Bench(args) => {
+            let (run, task) = args.into_options()?;
+            Run::execute(run, |run| match task {
+                BenchTask::Measure(options) => brownout_bench::bench(&options, run),
+                BenchTask::Prune { cache, keep, apply } => {
+                    brownout_bench::prune(cache.as_deref(), keep, apply, run)
+                }
+            })
+        }
         Command::Expectations { from, to, reports } => {
             Run::execute(reports.into_options("expectations"), |run| {
                 brownout_core::write_expectations(&from, &to, run)
@@ -103,12 +114,23 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                 Ok(brownout_crash::replay(&evidence, &options, run)?)
             })
         }
-        Command::Report { evidence, reports } => {
-            brownout_core::report(&evidence, reports.into_options("report"))
+        Command::Report { evidence, claims, reports, tables } => {
+            let (options, exports) = (reports.into_options("report"), Exports::from(tables));
+            let dir = evidence.unwrap_or_default();
+            match claims {
+                Some(claims) => Run::execute(options, |run| {
+                    brownout_bench::check_claims(&claims, &exports, run)
+                }),
+                None => match brownout_bench::export(&dir, &exports) {
+                    Ok(()) => brownout_core::report(&dir, options),
+                    Err(error) => Run::execute(options, |_| Err(error)),
+                },
+            }
         }
-        Command::Verify { evidence, reports } => {
+        Command::Verify { evidence, sources, reports } => {
             Run::execute(reports.into_options("verify"), |run| {
-                brownout_core::verify(&evidence, run)
+                brownout_core::verify(&evidence, run)?;
+                brownout_bench::verify_sources(&evidence, sources.as_deref(), run)
             })
         }
         Command::Doctor { scratch, reports } => {
@@ -126,6 +148,7 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         | Command::PosixWorker
         | Command::SoakEngine
         | Command::FsEngine
+        | Command::Storage { .. }
         | Command::Guardian { .. }
         | Command::Recorder { .. } => Verdict::CouldNotRun,
     })

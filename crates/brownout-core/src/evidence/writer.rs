@@ -8,6 +8,13 @@ use super::{EVENTS, manifest};
 use crate::Error;
 use crate::event::Event;
 
+/// brownout's part of the user's cache, if they have one. It may not exist yet.
+pub fn cache_dir() -> Option<PathBuf> {
+    let named =
+        std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    Some(named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("brownout"))
+}
+
 pub(crate) struct Writer {
     dir: PathBuf,
     events: File,
@@ -36,16 +43,12 @@ impl Writer {
             fs::create_dir_all(parent)?;
             tempfile::Builder::new().prefix(&prefix).tempdir_in(parent).map(tempfile::TempDir::keep)
         };
-        let cache =
-            std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-        let cache = cache.or_else(|| Some(std::env::home_dir()?.join(".cache")));
-        let dir = match cache
-            .map(|cache| new_in(&cache.join("brownout/evidence"), format!("{command}-")))
-        {
-            Some(Ok(dir)) => dir,
-            _ => new_in(&std::env::temp_dir(), format!("brownout-evidence-{command}-"))
-                .map_err(|cause| Error::Write { path: std::env::temp_dir(), cause })?,
-        };
+        let dir =
+            match cache_dir().map(|cache| new_in(&cache.join("evidence"), format!("{command}-"))) {
+                Some(Ok(dir)) => dir,
+                _ => new_in(&std::env::temp_dir(), format!("brownout-evidence-{command}-"))
+                    .map_err(|cause| Error::Write { path: std::env::temp_dir(), cause })?,
+            };
         Self::create(&dir)
     }
 

@@ -1,25 +1,26 @@
 //! Ends every descendant of a process that adopts orphans.
 
+use std::os::unix::process::ExitStatusExt;
+use std::process::{Child, ExitStatus};
+use std::time::Duration;
 use std::{fs, io};
 
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
+use super::Usage;
+use crate::Ending;
+
 /// Kills this process's children, then those that it inherits from them, until there are none.
 pub(super) fn end_all() -> io::Result<()> {
-    loop {
-        match wait(WaitOptions::NOHANG) {
-            Err(Errno::CHILD) => return Ok(()),
-            Ok(Some(_)) | Err(Errno::INTR) => continue,
-            Ok(None) => {}
-            Err(error) => return Err(error.into()),
-        }
+    while has_any()? {
         // A child keeps its id until we reap it, so these signals cannot reach a stranger.
         for (child, _) in children(std::process::id())? {
             kill_process(child, Signal::KILL)?;
         }
-        std::thread::sleep(std::time::Duration::from_millis(1));
+        std::thread::sleep(Duration::from_millis(1));
     }
+    Ok(())
 }
 
 /// Whether SIGKILL is pending for this process's parent.
@@ -33,17 +34,56 @@ pub(super) fn is_parent_killed() -> bool {
     pending.is_some_and(|signals| signals >> (libc::SIGKILL - 1) & 1 == 1)
 }
 
+/// The parent of the process `pid`, and whether it has yet to exit. One that cannot be read has gone.
+pub fn parent_of(pid: u32) -> Option<(u32, bool)> {
+    // Its name may hold anything, and ends at the last `)`.
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    let rest = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let mut fields = rest.split_whitespace();
+    let state = fields.next()?;
+    Some((fields.next()?.parse().ok()?, state != "Z"))
+}
+
 /// Those of the process `parent`, each with whether it has yet to exit.
 pub(super) fn children(parent: u32) -> io::Result<Vec<(Pid, bool)>> {
-    let me = parent.to_string();
     let child = |entry: fs::DirEntry| {
-        let pid = Pid::from_raw(entry.file_name().to_str()?.parse().ok()?)?;
-        // A process that cannot be read has gone. Its name may hold anything, and ends at the last `)`.
-        let stat = fs::read(entry.path().join("stat")).ok()?;
-        let mut fields =
-            stat.rsplit(|&byte| byte == b')').next()?.split(|&byte| byte == b' ').skip(1);
-        let (state, parent) = (fields.next()?, fields.next()?);
-        (parent == me.as_bytes()).then_some((pid, state != b"Z"))
+        let pid: u32 = entry.file_name().to_str()?.parse().ok()?;
+        let (_, is_alive) = parent_of(pid).filter(|&(found, _)| found == parent)?;
+        Some((Pid::from_raw(pid.cast_signed())?, is_alive))
     };
     fs::read_dir("/proc")?.filter_map(|entry| entry.map(child).transpose()).collect()
+}
+
+/// Waits for `child`, which has exited.
+pub(super) fn reap(child: Child) -> io::Result<(Ending, Usage)> {
+    let mut status = 0;
+    // SAFETY: `rusage` is all integers, and the call writes only it and `status`.
+    let used = unsafe {
+        let mut used: libc::rusage = std::mem::zeroed();
+        if libc::wait4(child.id().cast_signed(), &raw mut status, 0, &raw mut used) < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        used
+    };
+    let time = |time: libc::timeval| {
+        Duration::from_secs(time.tv_sec as u64) + Duration::from_micros(time.tv_usec as u64)
+    };
+    let usage = Usage {
+        user: time(used.ru_utime),
+        system: time(used.ru_stime),
+        peak_rss_bytes: used.ru_maxrss as u64 * 1024,
+    };
+    Ok((ExitStatus::from_raw(status).into(), usage))
+}
+
+/// Whether a child of this process is still running. Those that have exited are reaped.
+pub(super) fn has_any() -> io::Result<bool> {
+    loop {
+        match wait(WaitOptions::NOHANG) {
+            Err(Errno::CHILD) => return Ok(false),
+            Ok(Some(_)) | Err(Errno::INTR) => {}
+            Ok(None) => return Ok(true),
+            Err(error) => return Err(error.into()),
+        }
+    }
 }

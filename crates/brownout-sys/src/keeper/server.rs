@@ -69,27 +69,22 @@ fn prepare(arguments: &[OsString]) -> io::Result<()> {
 }
 
 fn run(job: &Job, spared: &mut Vec<PipeReader>) -> io::Result<Outcome> {
-    let started = Instant::now();
     let (program, arguments) = job.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let (pipe, their_end) = io::pipe()?;
-    let mut child = (Command::new(program)
-        .args(arguments)
-        .current_dir(&job.cwd)
-        .envs(job.env.iter().cloned()))
-    .stdin(Stdio::null())
-    .stdout(their_end.try_clone()?)
-    .stderr(their_end)
-    .process_group(0)
-    .spawn()
-    .map_err(|error| {
+    let mut command = Command::new(program);
+    command.args(arguments).current_dir(&job.cwd).envs(job.env.iter().cloned()).process_group(0);
+    command.stdin(Stdio::null()).stdout(their_end.try_clone()?).stderr(their_end);
+    let started = Instant::now();
+    let child = command.spawn().map_err(|error| {
         io::Error::new(error.kind(), format!("cannot start {program:?} in {:?}: {error}", job.cwd))
     })?;
+    drop(command);
     let exit = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
     let (stdin, mut output) = (io::stdin(), Output::default());
     let (mut pipe, mut buffer) = (Some(pipe), [0; 1 << 16]);
-    let ending = loop {
+    let (ending, usage, elapsed) = loop {
         let Some(left) = job.limit.checked_sub(started.elapsed()) else {
-            break Ending::TimedOut(job.limit);
+            break (Ending::TimedOut(job.limit), None, started.elapsed());
         };
         let watched = [stdin.as_fd(), exit.as_fd()]
             .into_iter()
@@ -97,6 +92,7 @@ fn run(job: &Job, spared: &mut Vec<PipeReader>) -> io::Result<Outcome> {
         let mut waits: Vec<PollFd<'_>> =
             watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         rustix::io::retry_on_intr(|| poll(&mut waits, Timespec::try_from(left).ok().as_ref()))?;
+        let elapsed = started.elapsed();
         let ready: Vec<bool> = waits.iter().map(|wait| !wait.revents().is_empty()).collect();
         let mut ready = ready.into_iter();
         let (orphaned, exited) = (ready.next() == Some(true), ready.next() == Some(true));
@@ -115,9 +111,10 @@ fn run(job: &Job, spared: &mut Vec<PipeReader>) -> io::Result<Outcome> {
         pipe.take_if(|pipe| !stays_open(pipe));
         spared.retain_mut(stays_open);
         if exited {
-            break child.wait()?.into();
+            let (ending, usage) = family::reap(child)?;
+            break (ending, Some(usage), elapsed);
         }
     };
     spared.extend(pipe);
-    Ok(Outcome { ending, output: output.text(), elapsed: started.elapsed() })
+    Ok(Outcome { ending, output: output.text(), elapsed, usage, left_running: family::has_any()? })
 }

@@ -1,0 +1,133 @@
+//! Where a campaign runs: its scratch space, each arm's place, and the processes that run its commands.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use brownout_core::{Check, Status};
+use brownout_sys::{Isolation, Keeper, Scratch};
+use brownout_volume::{Disk, Dock, Filesystem, KernelLog, Volume};
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+
+use super::plan::Plan;
+use crate::family::{Family, Side};
+use crate::meter::Marks;
+use crate::{BenchOptions, Error};
+
+/// What a volume has beside room for three times the largest size. Its image is sparse.
+const SPARE_BYTES: u64 = 1 << 30;
+
+/// Its parts go in this order.
+pub(super) struct Site {
+    /// It runs what is measured, and nothing else.
+    pub(super) timer: Keeper,
+    /// It runs all else, and keeps what a preparation leaves running.
+    pub(super) steps: Keeper,
+    pub(super) marks: Marks,
+    /// Where a harness reports. The marks are beside it.
+    pub(super) metrics: PathBuf,
+    /// For the baseline and the candidate, if they are not in `root`.
+    places: [Option<PathBuf>; 2],
+    _scratches: Vec<Scratch>,
+    volumes: Vec<Volume>,
+    log: Option<KernelLog>,
+    _dock: Option<Dock>,
+    root: Scratch,
+}
+
+impl Site {
+    pub(super) fn open(options: &BenchOptions, plan: &Plan) -> Result<Self, Error> {
+        let (family, parent) =
+            (&plan.family, options.scratch.clone().unwrap_or_else(std::env::temp_dir));
+        let root = Scratch::new(&parent).map_err(Error::at(&parent))?;
+        let (mut dock, mut log, mut volumes, mut scratches, mut places) =
+            (None, None, Vec::new(), Vec::new(), [None, None]);
+        for (side, on) in
+            family.sides().iter().filter_map(|&side| Some((side, family.arm(side).on.as_ref()?)))
+        {
+            let path = plan.home.join(on);
+            if path.is_dir() {
+                let scratch = Scratch::new(&path).map_err(Error::at(&path))?;
+                places[side as usize] = Some(scratch.path().to_owned());
+                scratches.push(scratch);
+                continue;
+            }
+            let filesystem =
+                Filesystem::find(&if path.exists() { path.to_string_lossy() } else { on.into() })?;
+            let dock = match &mut dock {
+                Some(dock) => dock,
+                empty => empty.insert(Dock::enter(root.path(), |_| {})?),
+            };
+            log.get_or_insert_with(KernelLog::follow);
+            let largest = family.cases().iter().filter_map(|case| case.size).max().unwrap_or(0);
+            let size = (3 * largest + SPARE_BYTES)
+                .max(filesystem.describe()?.minimum_size)
+                .next_multiple_of(1 << 20);
+            let mut volume = Volume::new(
+                dock,
+                &filesystem,
+                vec![Disk::create(dock, &dock.path("image"), size)?],
+            )?;
+            volume.format().and_then(|()| volume.mount())?;
+            places[side as usize] = Some(volume.dir.clone());
+            volumes.push(volume);
+        }
+        let line = root.path().join("line");
+        fs::create_dir(&line).map_err(Error::at(&line))?;
+        Ok(Self {
+            timer: Keeper::start(&Isolation::default())?,
+            steps: Keeper::start(&Isolation::default())?,
+            marks: Marks::make(&line)?,
+            metrics: line.join("metrics"),
+            places,
+            _scratches: scratches,
+            volumes,
+            log,
+            _dock: dock,
+            root,
+        })
+    }
+
+    /// Where the directories of an arm's samples are made.
+    pub(super) fn place(&self, side: Side) -> &Path {
+        self.places[side as usize].as_deref().unwrap_or(self.root.path())
+    }
+
+    /// The kind and the options of each arm's filesystem.
+    pub(super) fn facts(&self, family: &Family) -> Vec<(String, String)> {
+        let mounts = fs::read_to_string("/proc/thread-self/mountinfo").unwrap_or_default();
+        let fact = |&side: &Side| {
+            let id =
+                statx(CWD, self.place(side), AtFlags::empty(), StatxFlags::MNT_ID).ok()?.stx_mnt_id;
+            let (_, about) = crate::host::field(&mounts, &format!("{id} "))?.split_once(" - ")?;
+            let (kind, options) = about.split(' ').next().zip(about.rsplit(' ').next())?;
+            Some((format!("{} filesystem", side.word()), format!("{kind} {options}")))
+        };
+        family.sides().iter().filter_map(fact).collect()
+    }
+
+    /// Unmounts and checks the volumes that it made.
+    pub(super) fn close(&mut self) -> Result<Vec<Check>, Error> {
+        let mut checks = Vec::new();
+        for volume in &mut self.volumes {
+            let (name, checked) =
+                (volume.description.name.clone(), volume.unmount().and_then(|()| volume.check()));
+            let id = format!("verification/volume/{name}");
+            checks.push(match checked {
+                Ok(()) if volume.has_checker() => Check::new(
+                    id,
+                    Status::Pass,
+                    format!("{name} unmounts, and its checker accepts it"),
+                ),
+                Ok(()) => {
+                    Check::new(id, Status::Pass, format!("{name} unmounts. It has no checker"))
+                }
+                Err(error @ brownout_volume::Error::Step { .. }) => {
+                    Check::new(id, Status::Fail, format!("{name}: {error}"))
+                }
+                Err(error) => return Err(error.into()),
+            });
+        }
+        checks.extend(self.log.take().map(|log| log.sum_up().0));
+        Ok(checks)
+    }
+}

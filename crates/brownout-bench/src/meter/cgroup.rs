@@ -1,0 +1,190 @@
+//! A memory cgroup, of version 1 or 2: one that is made for a sample, or one that the user names.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use crate::Error;
+use crate::host::field;
+
+const PREFIX: &str = "brownout-";
+/// The kernel charges in batches, so a peak that has just been reset may be this far above the usage.
+const SLACK_BYTES: u64 = 1 << 20;
+
+/// A file, and the key of a line in it unless it holds one number. Each has one for each version.
+type Place = [(&'static str, &'static str); 2];
+
+const STAT: &str = "memory.stat";
+pub(super) const DOMAINS: [(&str, Place); 8] = [
+    ("anon", [(STAT, "total_rss "), (STAT, "anon ")]),
+    ("file", [(STAT, "total_cache "), (STAT, "file ")]),
+    ("dirty", [(STAT, "total_dirty "), (STAT, "file_dirty ")]),
+    ("writeback", [(STAT, "total_writeback "), (STAT, "file_writeback ")]),
+    ("shmem", [(STAT, "total_shmem "), (STAT, "shmem ")]),
+    ("kernel", [("memory.kmem.usage_in_bytes", ""), (STAT, "kernel ")]),
+    ("slab", [(STAT, "slab "), (STAT, "slab ")]),
+    ("socket", [("memory.kmem.tcp.usage_in_bytes", ""), (STAT, "sock ")]),
+];
+pub(super) const USAGE: Place = [("memory.usage_in_bytes", ""), ("memory.current", "")];
+pub(super) const PEAK: Place = [("memory.max_usage_in_bytes", ""), ("memory.peak", "")];
+pub(super) const SWAP: Place = [(STAT, "total_swap "), ("memory.swap.current", "")];
+pub(super) const OOM_KILLS: Place =
+    [("memory.oom_control", "oom_kill "), ("memory.events", "oom_kill ")];
+
+pub(super) const TOTALS: [&str; 6] = [
+    "cgroup_baseline_bytes",
+    "cgroup_phase_peak_bytes",
+    "cgroup_incremental_peak_bytes",
+    "cgroup_lifetime_peak_bytes",
+    "cgroup_swap_bytes",
+    "cgroup_oom_kills_count",
+];
+
+pub(super) fn domain_metric(domain: &str) -> String {
+    format!("cgroup_{domain}_sampled_peak_bytes")
+}
+
+pub(super) fn metrics() -> impl Iterator<Item = String> {
+    TOTALS.into_iter().map(str::to_owned).chain(DOMAINS.map(|(domain, _)| domain_metric(domain)))
+}
+
+pub(crate) struct Cgroup {
+    dir: PathBuf,
+    /// 0 for version 1, and 1 for version 2.
+    version: usize,
+    is_ours: bool,
+}
+
+/// The directory of this process's memory cgroup, by `/proc/self/cgroup` and `/proc/self/mountinfo`.
+fn own(memberships: &str, mounts: &str) -> Option<PathBuf> {
+    let has_memory = |list: &str| list.split(',').any(|name| name == "memory");
+    let entries = || memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
+    let first = entries().find(|(controllers, _)| has_memory(controllers));
+    let (_, path) = first.or_else(|| entries().find(|(controllers, _)| controllers.is_empty()))?;
+    mounts.lines().find_map(|line| {
+        let (mount, filesystem) = line.split_once(" - ")?;
+        let (mount, filesystem): (Vec<&str>, Vec<&str>) =
+            (mount.split(' ').collect(), filesystem.split(' ').collect());
+        let fits = match filesystem[..] {
+            ["cgroup", _, options] => first.is_some() && has_memory(options),
+            ["cgroup2", ..] => first.is_none(),
+            _ => false,
+        };
+        Some(
+            Path::new(mount.get(4).filter(|_| fits)?)
+                .join(Path::new(path).strip_prefix(mount.get(3)?).ok()?),
+        )
+    })
+}
+
+impl Cgroup {
+    pub(crate) fn named(dir: &Path) -> Result<Self, Error> {
+        let mut this = Self { dir: dir.to_owned(), version: 0, is_ours: false };
+        this.find_version().map(|()| this)
+    }
+
+    fn failed(&self, cause: io::Error) -> Error {
+        Error::Cgroup { path: self.dir.clone(), cause }
+    }
+
+    fn find_version(&mut self) -> Result<(), Error> {
+        let version = USAGE.iter().position(|(file, _)| self.dir.join(file).exists());
+        self.version =
+            version.ok_or_else(|| self.failed(io::Error::other("it has no memory controller")))?;
+        Ok(())
+    }
+
+    /// A new one for the process `pid`, in `parent` or in our own. It goes when it is dropped, once that has exited.
+    pub(crate) fn make(parent: Option<&Path>, pid: u32, limit: Option<u64>) -> Result<Self, Error> {
+        let read = |path: &str| fs::read_to_string(path).map_err(Error::at(path.as_ref()));
+        let parent = match parent {
+            Some(parent) => parent.to_owned(),
+            None => own(&read("/proc/self/cgroup")?, &read("/proc/self/mountinfo")?).ok_or_else(
+                || Error::Cgroup {
+                    path: "/sys/fs/cgroup".into(),
+                    cause: io::Error::other("ours is not mounted"),
+                },
+            )?,
+        };
+        for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
+            let owner =
+                entry.file_name().to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse().ok());
+            if owner.is_some_and(|owner| brownout_sys::parent_of(owner).is_none()) {
+                // A killed run left it. The kernel refuses if it is in use.
+                let _ = fs::remove_dir(entry.path());
+            }
+        }
+        let dir = parent.join(format!("{PREFIX}{pid}"));
+        fs::create_dir(&dir).map_err(|cause| Error::Cgroup { path: parent, cause })?;
+        let mut this = Self { dir, version: 0, is_ours: true };
+        this.find_version()?;
+        let limit =
+            limit.map(|limit| (["memory.limit_in_bytes", "memory.max"][this.version], limit));
+        for (file, value) in limit.into_iter().chain([("cgroup.procs", pid.into())]) {
+            fs::write(this.dir.join(file), value.to_string())
+                .map_err(|cause| this.failed(cause))?;
+        }
+        Ok(this)
+    }
+
+    pub(super) fn read(&self, place: Place) -> Result<u64, String> {
+        let (file, key) = place[self.version];
+        let text = fs::read_to_string(self.dir.join(file))
+            .map_err(|cause| format!("{file} cannot be read: {cause}"))?;
+        field(&text, key)
+            .and_then(|value| value.parse().ok())
+            .ok_or_else(|| format!("this kernel's {file} lacks it"))
+    }
+
+    /// Starts its peak anew. In version 2 that holds only for the file that was written to.
+    pub(super) fn reset_peak(&self) -> Result<Peak, String> {
+        let before = self.read(USAGE)?;
+        let open = File::options().read(true).write(true).open(self.dir.join(PEAK[self.version].0));
+        let file = open.and_then(|file| file.write_all_at(b"0", 0).map(|()| file));
+        let peak =
+            Peak(file.map_err(|cause| format!("the cgroup's peak cannot be reset: {cause}"))?);
+        if peak.read()? > before.max(self.read(USAGE)?) + SLACK_BYTES {
+            return Err("the cgroup's peak did not fall when it was reset".to_owned());
+        }
+        Ok(peak)
+    }
+}
+
+pub(super) struct Peak(File);
+
+impl Peak {
+    pub(super) fn read(&self) -> Result<u64, String> {
+        let mut text = [0; 32];
+        let len = self.0.read_at(&mut text, 0).map_err(|cause| cause.to_string())?;
+        String::from_utf8_lossy(&text[..len])
+            .trim()
+            .parse()
+            .map_err(|_| "the cgroup's peak is no number".to_owned())
+    }
+}
+
+impl Drop for Cgroup {
+    fn drop(&mut self) {
+        if self.is_ours {
+            // The next run removes one that is still busy.
+            let _ = fs::remove_dir(&self.dir);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn our_own_is_found_in_either_version_and_in_a_container() {
+        let mounts = "1 0 0:1 /docker/a /c/memory rw - cgroup cgroup rw,memory\n2 0 0:2 / /c/unified rw - cgroup2 cgroup2 rw\n";
+        assert_eq!(own("4:memory:/docker/a/b\n0::/x\n", mounts).unwrap(), Path::new("/c/memory/b"));
+        assert_eq!(
+            own("1:cpu:/\n0::/user.slice/x\n", mounts).unwrap(),
+            Path::new("/c/unified/user.slice/x")
+        );
+        assert_eq!(own("4:memory:/elsewhere\n", mounts), None);
+    }
+}

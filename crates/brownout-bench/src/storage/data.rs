@@ -1,0 +1,87 @@
+//! The bytes of the built-in families' files. No block compresses, and no two are alike.
+
+use std::collections::HashSet;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::path::Path;
+
+use brownout_model::{Random, Seed};
+use xxhash_rust::xxh3::Xxh3;
+
+pub(super) const BLOCK: usize = 4096;
+pub(super) const CHUNK: usize = 1 << 20;
+
+/// One random chunk. Each block of a file is a block of it, with the offset and a key at its start.
+pub(super) struct Data(Vec<u8>);
+
+/// The offsets of `count` different blocks of `size` bytes, or of all. They are the same for the same `purpose`.
+pub(super) fn scattered(purpose: &str, size: u64, count: usize) -> Vec<u64> {
+    let (mut random, blocks, mut seen) =
+        (Random::new(Seed(1), purpose), size / BLOCK as u64, HashSet::new());
+    let offsets = std::iter::repeat_with(|| random.below(blocks) * BLOCK as u64)
+        .filter(|&offset| seen.insert(offset));
+    offsets.take(count.min(blocks as usize)).collect()
+}
+
+fn stamp(bytes: &mut [u8], offset: u64, key: impl Fn(u64) -> u64) {
+    for (block, at) in bytes.chunks_exact_mut(BLOCK).zip((offset..).step_by(BLOCK)) {
+        block[..8].copy_from_slice(&at.to_le_bytes());
+        block[8..16].copy_from_slice(&key(at).to_le_bytes());
+    }
+}
+
+impl Data {
+    pub(super) fn new() -> Self {
+        Self(Random::new(Seed(1), "data").bytes(CHUNK))
+    }
+
+    pub(super) fn block(&self, offset: u64, key: u64) -> Vec<u8> {
+        let mut block = self.0[offset as usize % CHUNK..][..BLOCK].to_vec();
+        stamp(&mut block, offset, |_| key);
+        block
+    }
+
+    fn stream(
+        &self,
+        size: u64,
+        key: impl Fn(u64) -> u64,
+        mut take: impl FnMut(&[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let mut chunk = self.0.clone();
+        (0..size).step_by(CHUNK).try_for_each(|offset| {
+            stamp(&mut chunk, offset, &key);
+            take(&chunk[..CHUNK.min((size - offset) as usize)])
+        })
+    }
+
+    pub(super) fn write(&self, mut file: &File, key: u64, size: u64) -> io::Result<()> {
+        self.stream(size, |_| key, |chunk| file.write_all(chunk))
+    }
+
+    /// Reads `path` from its disk. It must have the hash of `size` bytes whose blocks have the keys that `key` gives.
+    pub(super) fn verify(
+        &self,
+        path: &Path,
+        size: u64,
+        key: impl Fn(u64) -> u64,
+    ) -> io::Result<()> {
+        let (mut file, mut expected, mut found, mut chunk) =
+            (File::open(path)?, Xxh3::new(), Xxh3::new(), vec![0; CHUNK]);
+        crate::tree::evict(&file)?;
+        self.stream(size, key, |chunk| {
+            expected.update(chunk);
+            Ok(())
+        })?;
+        while let len @ 1.. = file.read(&mut chunk)? {
+            found.update(&chunk[..len]);
+        }
+        let [expected, found] = [expected, found].map(|hash| hash.digest128());
+        if found == expected {
+            Ok(())
+        } else {
+            Err(io::Error::other(format!(
+                "{path:?} has the hash {found:032x}, and {expected:032x} was written"
+            )))
+        }
+    }
+}
