@@ -38,8 +38,8 @@ pub fn bench(options: &BenchOptions, run: &Run) -> Result<(), Error> {
     let mut extra =
         Vec::from_iter((plan.form == Form::BuiltIn).then(storage::control).transpose()?);
     let mut runner = Runner::new(options, &plan, &header, &mut site, journal);
-    let cases = plan.family.cases().into_iter().filter(|case| header.cases.contains(&case.id));
-    let finished = { cases }
+    let finished = plan
+        .cases()
         .try_for_each(|case| measure(&mut runner, &case, run))
         .and_then(|()| runner.close());
     let rows = runner.journal.rows;

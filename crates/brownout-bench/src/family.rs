@@ -214,6 +214,8 @@ pub(crate) struct Scenario {
     sizes: Vec<Size>,
     pub(crate) fixture: Option<Name>,
     cache: Option<Cache>,
+    /// As an arm's.
+    pub(crate) on: Option<String>,
     #[serde(default)]
     pub(crate) env: Env,
 }
@@ -396,6 +398,11 @@ impl Family {
 
     pub(crate) fn arm_name(&self, side: Side) -> &str {
         self.arm(side).name.as_ref().map_or(side.word(), |name| &name.0)
+    }
+
+    /// Where the samples of an arm are, unless that is the scratch space.
+    pub(crate) fn place<'a>(&'a self, case: &Case<'a>, side: Side) -> Option<&'a String> {
+        self.arm(side).on.as_ref().or(case.scenario.on.as_ref())
     }
 
     pub(crate) fn gates_of(&self, scenario: &Scenario) -> impl Iterator<Item = &Gate> {

@@ -164,7 +164,7 @@ fn sampled(campaign: &Campaign, samples: &Samples<'_>) -> Check {
         Check::new(id, Status::Pass, format!("{}: {}, {cache}", case.id, counted(count, noun)))
     } else {
         let message = format!(
-            "{}: only {count} of its {} are valid",
+            "{}: it needs {}, and has {count} valid",
             case.id,
             counted(campaign.header.pairs_count.into(), noun)
         );

@@ -15,8 +15,9 @@ use crate::family::{Family, Name};
 use crate::records::Row;
 
 pub(crate) const WALL: &str = "external_wall_ns";
+const LIFETIME_RSS: &str = "rss_lifetime_peak_bytes";
 const USAGE: [&str; 4] =
-    ["external_cpu_ns", "external_user_ns", "external_system_ns", "rss_lifetime_peak_bytes"];
+    ["external_cpu_ns", "external_user_ns", "external_system_ns", LIFETIME_RSS];
 pub(crate) const DISK_BEFORE: &str = "disk_prepared_bytes";
 pub(crate) const DISK_AFTER: &str = "disk_final_bytes";
 pub(crate) const INSTRUCTIONS: &str = "work_instructions_count";

@@ -92,6 +92,9 @@ pub(crate) fn number(value: f64) -> String {
 }
 
 pub(crate) fn ratio(value: f64) -> String {
+    if value.is_infinite() {
+        return "∞".to_owned();
+    }
     if (0.1..10.0).contains(&value) { format!("{value:.2}") } else { number(value) }
 }
 

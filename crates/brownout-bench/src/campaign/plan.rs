@@ -115,6 +115,11 @@ impl Plan {
         })
     }
 
+    /// Those that are selected.
+    pub(super) fn cases(&self) -> impl Iterator<Item = family::Case<'_>> {
+        self.family.cases().into_iter().filter(|case| self.cases.contains(&case.id))
+    }
+
     pub(super) fn job(&self, command: &str, limit: Duration) -> Job {
         let argv = ["/bin/sh", "-c", command].map(Into::into).into();
         Job {
@@ -202,7 +207,7 @@ impl Plan {
             .exploratory
             .extend((self.form == Form::Quick).then(|| "it is the quick form".to_owned()));
         let Some(evidence) = evidence else { return Ok(header) };
-        header.host.facts.extend(site.facts(&self.family));
+        header.host.facts.extend(site.facts());
         let own = Path::new("/proc/self/exe");
         header.host.facts.insert(
             "brownout sha256".to_owned(),

@@ -24,7 +24,7 @@ pub(super) struct Runner<'a> {
     header: &'a Header,
     site: &'a mut Site,
     pub(super) journal: Journal,
-    /// For each arm, until one is refused.
+    /// For each arm of the present case, until one is refused.
     reflinks: [bool; 2],
 }
 
@@ -103,6 +103,7 @@ impl<'a> Runner<'a> {
             row.fault = fault_of(outcome.ending, "its command", Class::Unready);
             Ok(row.fault.is_none())
         })?;
+        self.reflinks = [true; 2];
         row.put("acquire_ns", ns_since(started));
         if let Some(master) = &master {
             (row.ending, row.fixture) =
@@ -144,7 +145,8 @@ impl<'a> Runner<'a> {
 
     fn stage<'b>(&self, case: &'b Case<'b>, blank: Row) -> Stage<'b> {
         let side = blank.arm.unwrap_or(Side::Candidate);
-        let dir = (self.plan.form != Form::Quick).then(|| self.site.place(side).join("sample"));
+        let dir = (self.plan.form != Form::Quick)
+            .then(|| self.site.place(self.plan.family.place(case, side)).join("sample"));
         let given = case.scenario.env.iter().chain(&self.plan.family.arm(side).env);
         let mut env: Vec<(OsString, OsString)> =
             given.map(|(name, value)| (name.into(), value.into())).collect();
@@ -263,7 +265,11 @@ impl<'a> Runner<'a> {
     fn measure(&mut self, stage: &Stage<'_>, row: &mut Row) -> Result<(), Error> {
         let (family, mut job, mut seen_wrong) = (&self.plan.family, self.own_job(stage), None);
         let outcome = match family.memory() {
-            None => self.site.timer.run(&job)?,
+            None => {
+                let outcome = self.site.timer.run(&job)?;
+                self.take(&outcome, row);
+                outcome
+            }
             Some(memory) => {
                 let marks = &self.site.marks;
                 job.env.extend([
@@ -271,6 +277,7 @@ impl<'a> Runner<'a> {
                     ("BROWNOUT_END".into(), marks.end.clone().into()),
                 ]);
                 // The keeper is in the cgroup before the timer starts, and has left before the cgroup goes.
+                #[allow(clippy::needless_late_init, reason = "it must be dropped after the keeper")]
                 let cgroup;
                 let mut keeper = Keeper::start(&Isolation::default())?;
                 let limit = memory.limit.map(|limit| limit.0);
@@ -285,11 +292,12 @@ impl<'a> Runner<'a> {
                 };
                 let (outcome, seen) =
                     marks.watch(memory, keeper.id(), cgroup.as_ref(), || keeper.run(&job))?;
+                let outcome = outcome?;
+                self.take(&outcome, row);
                 seen_wrong = seen.take(row);
-                outcome?
+                outcome
             }
         };
-        self.take(&outcome, row);
         let mut reported = Ok(());
         if let Some(dir) = &stage.dir {
             let report = brownout_core::read_text(&self.site.metrics)

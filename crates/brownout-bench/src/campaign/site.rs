@@ -1,5 +1,6 @@
 //! Where a campaign runs: its scratch space, each arm's place, and the processes that run its commands.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -9,7 +10,7 @@ use brownout_volume::{Disk, Dock, Filesystem, KernelLog, Volume};
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use super::plan::Plan;
-use crate::family::{Family, Side};
+use crate::family::Case;
 use crate::meter::Marks;
 use crate::{BenchOptions, Error};
 
@@ -25,8 +26,8 @@ pub(super) struct Site {
     pub(super) marks: Marks,
     /// Where a harness reports. The marks are beside it.
     pub(super) metrics: PathBuf,
-    /// For the baseline and the candidate, if they are not in `root`.
-    places: [Option<PathBuf>; 2],
+    /// For each `on` of the family.
+    places: BTreeMap<String, PathBuf>,
     _scratches: Vec<Scratch>,
     volumes: Vec<Volume>,
     log: Option<KernelLog>,
@@ -40,14 +41,16 @@ impl Site {
             (&plan.family, options.scratch.clone().unwrap_or_else(std::env::temp_dir));
         let root = Scratch::new(&parent).map_err(Error::at(&parent))?;
         let (mut dock, mut log, mut volumes, mut scratches, mut places) =
-            (None, None, Vec::new(), Vec::new(), [None, None]);
-        for (side, on) in
-            family.sides().iter().filter_map(|&side| Some((side, family.arm(side).on.as_ref()?)))
-        {
+            (None, None, Vec::new(), Vec::new(), BTreeMap::new());
+        let cases: Vec<Case<'_>> = plan.cases().collect();
+        let named = cases
+            .iter()
+            .flat_map(|case| family.sides().iter().filter_map(|&side| family.place(case, side)));
+        for on in named.collect::<BTreeSet<&String>>() {
             let path = plan.home.join(on);
             if path.is_dir() {
                 let scratch = Scratch::new(&path).map_err(Error::at(&path))?;
-                places[side as usize] = Some(scratch.path().to_owned());
+                places.insert(on.clone(), scratch.path().to_owned());
                 scratches.push(scratch);
                 continue;
             }
@@ -58,7 +61,7 @@ impl Site {
                 empty => empty.insert(Dock::enter(root.path(), |_| {})?),
             };
             log.get_or_insert_with(KernelLog::follow);
-            let largest = family.cases().iter().filter_map(|case| case.size).max().unwrap_or(0);
+            let largest = cases.iter().filter_map(|case| case.size).max().unwrap_or(0);
             let size = (3 * largest + SPARE_BYTES)
                 .max(filesystem.describe()?.minimum_size)
                 .next_multiple_of(1 << 20);
@@ -68,7 +71,7 @@ impl Site {
                 vec![Disk::create(dock, &dock.path("image"), size)?],
             )?;
             volume.format().and_then(|()| volume.mount())?;
-            places[side as usize] = Some(volume.dir.clone());
+            places.insert(on.clone(), volume.dir.clone());
             volumes.push(volume);
         }
         let line = root.path().join("line");
@@ -87,22 +90,25 @@ impl Site {
         })
     }
 
-    /// Where the directories of an arm's samples are made.
-    pub(super) fn place(&self, side: Side) -> &Path {
-        self.places[side as usize].as_deref().unwrap_or(self.root.path())
+    /// Where the directories of samples that are `on` something are made.
+    pub(super) fn place(&self, on: Option<&String>) -> &Path {
+        on.and_then(|on| self.places.get(on)).map_or(self.root.path(), PathBuf::as_path)
     }
 
-    /// The kind and the options of each arm's filesystem.
-    pub(super) fn facts(&self, family: &Family) -> Vec<(String, String)> {
+    /// The kind and the options of each place's filesystem.
+    pub(super) fn facts(&self) -> Vec<(String, String)> {
         let mounts = fs::read_to_string("/proc/thread-self/mountinfo").unwrap_or_default();
-        let fact = |&side: &Side| {
+        let fact = |on: Option<&String>| {
             let id =
-                statx(CWD, self.place(side), AtFlags::empty(), StatxFlags::MNT_ID).ok()?.stx_mnt_id;
+                statx(CWD, self.place(on), AtFlags::empty(), StatxFlags::MNT_ID).ok()?.stx_mnt_id;
             let (_, about) = crate::host::field(&mounts, &format!("{id} "))?.split_once(" - ")?;
             let (kind, options) = about.split(' ').next().zip(about.rsplit(' ').next())?;
-            Some((format!("{} filesystem", side.word()), format!("{kind} {options}")))
+            Some((
+                format!("filesystem of {}", on.map_or("the scratch space", String::as_str)),
+                format!("{kind} {options}"),
+            ))
         };
-        family.sides().iter().filter_map(fact).collect()
+        self.places.keys().map(Some).chain([None]).filter_map(fact).collect()
     }
 
     /// Unmounts and checks the volumes that it made.

@@ -78,6 +78,7 @@ pub(super) fn check_words(
 /// `text`, with each `{NAME}` or `{NAME:UNIT}` replaced.
 pub(super) fn fill(text: &str, case: &Case<'_>, figure: &Figure) -> Result<String, String> {
     let paired = figure.paired.as_ref().ok_or("its run is unpaired")?;
+    let span = |[low, high]: [f64; 2]| format!("{}–{}", ratio(low), ratio(high));
     let value = |name: &str, unit: Option<&str>| {
         let median = |values: &Sorted| match unit {
             None => Some(figure.unit.show(values.median())),
@@ -88,9 +89,8 @@ pub(super) fn fill(text: &str, case: &Case<'_>, figure: &Figure) -> Result<Strin
             ("candidate", _) => median(&figure.candidate),
             ("ratio", None) => Some(ratio(paired.ratios.median())),
             ("inverse", None) => Some(ratio(paired.ratios.median().recip())),
-            ("interval", None) => {
-                figure.interval().map(|[low, high]| format!("{}–{}", ratio(low), ratio(high)))
-            }
+            ("interval", None) => figure.interval().map(span),
+            ("range", None) => Some(span(paired.ratios.range())),
             ("pairs", None) => Some(figure.candidate.len().to_string()),
             ("size", None) => case.size.map(exact_size),
             _ => None,
@@ -101,7 +101,7 @@ pub(super) fn fill(text: &str, case: &Case<'_>, figure: &Figure) -> Result<Strin
         SLOT.captures_iter(text).filter_map(|slot| slot.get(0).map(|whole| (slot, whole)))
     {
         let value = value(&slot[1], slot.get(2).map(|unit| unit.as_str())).ok_or_else(|| {
-            let slots = "{baseline} and {candidate}, which may name a unit, {ratio}, {inverse}, {interval}, {pairs} and {size}";
+            let slots = "{baseline} and {candidate}, which may name a unit, {ratio}, {inverse}, {interval}, {range}, {pairs} and {size}";
             format!("the evidence has no {}. There can be {slots}", whole.as_str())
         })?;
         filled += &text[done..whole.start()];

@@ -142,6 +142,12 @@ impl Family {
                 at,
                 "only a sample's directory can be proved cold, and this one's is empty. Give it a fixture, or a prepare step",
             )?;
+            let has_place = self.sides().iter().any(|&side| self.arm(side).on.is_some());
+            require(
+                scenario.on.is_none() || !has_place,
+                at,
+                "an arm has `on` too. Give it in one or the other",
+            )?;
             check_env(&scenario.env, at)?;
         }
         let cases = self.cases().len();

@@ -104,13 +104,7 @@ impl TryFrom<Written> for Gate {
                 "a rate cannot fall by 100%, so this gate could not fail. Lower it".to_owned()
             );
         }
-        Ok(Self {
-            metric,
-            unit,
-            scenarios,
-            bound: bound(value),
-            key: key.replace("-percent", ""),
-        })
+        Ok(Self { metric, unit, scenarios, bound: bound(value), key: key.replace("-percent", "") })
     }
 }
 

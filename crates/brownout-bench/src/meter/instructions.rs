@@ -23,7 +23,8 @@ impl Instructions {
                 "counting is not allowed: `sysctl kernel.perf_event_paranoid=2` allows it"
                     .to_owned()
             }
-            _ => format!("this machine does not count instructions ({})", cause.kind()),
+            std::io::ErrorKind::NotFound => "this machine does not count instructions".to_owned(),
+            _ => format!("instructions cannot be counted: {cause}"),
         })
     }
 

@@ -12,6 +12,7 @@ use std::{io, thread};
 
 use rustix::fs::{CWD, FileType, Mode, OFlags, mknodat};
 
+use super::LIFETIME_RSS;
 use super::cgroup::{self, Cgroup, DOMAINS, OOM_KILLS, PEAK, Peak, SWAP, TOTALS, USAGE};
 use super::rss::{Descendants, Resident};
 use crate::Error;
@@ -66,6 +67,8 @@ struct Watch<'a> {
     processes: Descendants,
     cgroup: Option<&'a Cgroup>,
     phase: Option<Phase>,
+    /// The largest process's peak before the phase. Resetting that takes it from the kernel's own account too.
+    forgotten: u64,
     swapped: u64,
     cgroup_swapped: Read,
 }
@@ -115,6 +118,7 @@ impl Marks {
             processes,
             cgroup,
             phase: None,
+            forgotten: 0,
             swapped: 0,
             cgroup_swapped: swap_before.clone(),
         };
@@ -145,9 +149,10 @@ impl Watch<'_> {
         let (at_begin, at_end) = (arrival(&marks.begin)?, arrival(&marks.end)?);
         let begins = at_begin.is_some() && self.phase.is_none();
         if begins {
+            self.forgotten = self.processes.read()?.largest;
             self.processes.reset_peaks()?;
         }
-        let (Resident { now, peak, swapped }, time) =
+        let (Resident { now, peak, swapped, .. }, time) =
             (self.processes.read()?, self.started.elapsed());
         self.swapped = self.swapped.max(swapped);
         if begins {
@@ -215,8 +220,11 @@ impl Seen<'_> {
         }
     }
 
-    /// Adds it to `row`, and says what it shows to be wrong with the sample.
+    /// Adds it to `row`, which has the outcome, and says what it shows to be wrong with the sample.
     pub(crate) fn take(self, row: &mut Row) -> Option<Fault> {
+        if let Ok(peak) = row.get(LIFETIME_RSS) {
+            row.put(LIFETIME_RSS, peak.max(self.watch.forgotten));
+        }
         let marked =
             self.watch.phase.as_ref().ok_or("the command did not read $BROWNOUT_BEGIN".to_owned());
         let gap = self.watch.phase.as_ref().and_then(|phase| self.gap_in_coverage(phase));

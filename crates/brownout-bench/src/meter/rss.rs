@@ -13,6 +13,8 @@ pub(super) struct Resident {
     pub(super) now: u64,
     /// The sum of each one's own peak, which is never below the peak of their sum.
     pub(super) peak: u64,
+    /// The peak of the largest.
+    pub(super) largest: u64,
     pub(super) swapped: u64,
 }
 
@@ -74,6 +76,7 @@ impl Descendants {
             };
             sum.now += bytes("VmRSS");
             sum.peak += bytes("VmHWM");
+            sum.largest = sum.largest.max(bytes("VmHWM"));
             sum.swapped += bytes("VmSwap");
         }
         Ok(sum)

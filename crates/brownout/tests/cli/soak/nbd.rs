@@ -106,9 +106,7 @@ fn writes_that_race_inside_a_block_of_the_servers_are_caught() {
         esac"#,
     );
     let _server = Server::nbdkit(&lab, "sh ./plugin");
-    let run = |load: &str| {
-        lab.soak(NBD, &format!("-r 0,8 -w 1 {load} --include neighbours"))
-    };
+    let run = |load: &str| lab.soak(NBD, &format!("-r 0,8 -w 1 {load} --include neighbours"));
     run("-q 1 --operations 40").is("PASS");
     run("-q 4 --operations 1").finds(&["data/stale-generation"]).says("neighbours");
 }

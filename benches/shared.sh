@@ -1,0 +1,37 @@
+#!/bin/sh
+# What the families' commands share. They source it, and go on in the sample's directory.
+# shellcheck disable=SC2034
+set -eu
+top=$(cd .. && pwd)
+brownout=$top/target/release/brownout harness=$top/target/release/examples/harness examples=$top/examples
+cd "$BROWNOUT_DIR"
+
+report() { echo "$1 $2" >>"$BROWNOUT_METRICS"; }
+
+# Runs a command, shows its output only if it fails, and reports its time.
+timed() {
+  started=$(date +%s%N)
+  "$@" >log 2>&1 || { cat log; exit 1; }
+  report run_ns $(($(date +%s%N) - started))
+}
+
+# Reports a metric from report.json: its name, and a jq expression over the counts.
+count() { report "$1" "$(jq -e ".counts | $2 | floor" report.json)"; }
+
+crash() { timed "$brownout" crash --seed 1 --json report.json --scratch . "$@"; }
+
+# Runs a function once for each core, all at once, with the core's number.
+on_all_cores() {
+  jobs=
+  for core in $(seq "$(nproc)"); do
+    "$1" "$core" &
+    jobs="$jobs $!"
+  done
+  for job in $jobs; do wait "$job" || return; done
+}
+
+# SQL that commits this many transactions, and acknowledges each.
+transactions() {
+  echo "PRAGMA synchronous = EXTRA;"
+  seq "$1" | sed "s/.*/INSERT INTO orders VALUES (&, 'tea'); SELECT 'committed &';/"
+}

@@ -1,0 +1,188 @@
+//! Each way in which a run is classified. The last, a documentation failure, is with the claims.
+
+use std::fs;
+
+use super::{CANDIDATE, GATE, Project, one};
+
+#[test]
+fn a_selected_or_uncommitted_run_is_a_valid_diagnostic() {
+    let Some(project) = Project::new() else { return };
+    let ran = project.freeze(&[]).bench("--case save/1MB").is("PASS");
+    assert_eq!(
+        (ran.ids("skipped"), ran.note("admission", "class"), ran.count("pairs_count")),
+        (vec!["admission"], "valid diagnostic", 6)
+    );
+    project.write(&one(&[]));
+    project.bench("--all").is("WARN").says("family.toml is not committed");
+    project.freeze(&one(&[])).sh("echo : >> harness");
+    project.bench("--all").is("WARN").says("harness has changes that are not committed");
+}
+
+#[test]
+fn a_missed_target_is_a_valid_no_go_which_alone_can_be_waived() {
+    let Some(project) = Project::new() else { return };
+    let id = "performance/save/1MB/op_ns/regression";
+    let ran = project
+        .all(&one(&[("\"500\"", "\"1200\"")]))
+        .finds(&[id, "admission"])
+        .says("performance: FAIL")
+        .says("verification: PASS");
+    assert_eq!(ran.note(id, "class"), "valid no-go");
+    let waive = |id: &str| {
+        fs::write(
+            project.path("waivers.toml"),
+            format!("version = 1\n[[expect]]\nid = '{id}'\nreason = 'It now checksums'"),
+        )
+        .unwrap()
+    };
+    waive(id);
+    project
+        .bench("--all --expect waivers.toml")
+        .is("PASS")
+        .says("performance: WAIVED")
+        .says("It now checksums")
+        .says("PASS  admitted");
+    waive("verification/*");
+    project
+        .freeze(&one(&[("test -s", "test -d")]))
+        .bench("--all --expect waivers.toml")
+        .finds(&["admission"])
+        .says("only a missed performance target");
+}
+
+#[test]
+fn a_result_inside_the_tolerance_is_tolerated() {
+    let Some(project) = Project::new() else { return };
+    let ran = project
+        .all(&one(&[("\"500\"", "\"1100\"")]))
+        .is("WARN")
+        .says("slower within tolerance")
+        .says("PASS  admitted");
+    assert_eq!(ran.note("performance/save/1MB/op_ns/regression", "class"), "tolerated");
+}
+
+#[test]
+fn a_wrong_result_a_resource_or_a_clean_up_is_a_valid_failure_that_keeps_the_samples() {
+    let Some(project) = Project::new() else { return };
+    for (edit, id) in [
+        ((CANDIDATE, "./harness; : > $BROWNOUT_DIR/out\""), "verification/save/1MB/result"),
+        (("verify = ", "cleanup = 'false'\nverify = "), "cleanup/save/1MB/clean"),
+        ((CANDIDATE, "./harness; sleep 60 &\""), "cleanup/save/1MB/clean"),
+        (
+            (GATE, "metric = 'disk_final_bytes'\nat-most = 1"),
+            "resource/save/1MB/disk_final_bytes/at-most",
+        ),
+    ] {
+        let ran = project.all(&one(&[edit])).finds(&[id, "admission"]);
+        assert_eq!((ran.note(id, "class"), ran.count("pairs_count")), ("valid failure", 6));
+    }
+    project
+        .all(&one(&[("test -s", "echo")]))
+        .is("COULD-NOT-RUN")
+        .says("the verifier passes where the command has not run");
+}
+
+#[test]
+fn a_sample_that_breaks_the_contract_is_invalid_evidence() {
+    let Some(project) = Project::new() else { return };
+    let id = "samples/save/1MB/authentic";
+    let phases =
+        ("[sampling]", "phases = { op_ns = ['save_count_ns'] }\nallowance = '10ns'\n[sampling]");
+    for (command, cause) in [
+        ("SAVES=0 ./harness", "save_count is 0, and the contract has 1"),
+        ("FALLBACK=1 ./harness", "a forbidden route was taken"),
+        ("TRIPS=3 ./harness", "trips_count is 2 in the baseline and 3 in the candidate"),
+        ("OP=99000000000000 ./harness", "the timer is wrong"),
+        (
+            "FALLBACK='null no such counter' ./harness",
+            "fallback_count is mandatory, and is null: no such counter",
+        ),
+        ("OP=1.5 ./harness", "neither `NAME INTEGER`"),
+        ("./harness; ./harness", "had reported that name before"),
+        ("./harness; echo other_count 1 >> $BROWNOUT_METRICS", "which [harness] does not declare"),
+    ] {
+        let ran = project
+            .all(&one(&[(CANDIDATE, &format!("{command}\""))]))
+            .finds(&[id, "admission"])
+            .says(cause);
+        assert_eq!(
+            (ran.note(id, "class"), ran.count("invalid_pairs_count")),
+            ("invalid evidence", 3)
+        );
+    }
+    let part = ("\"spare_ns\"", "\"save_count_ns\"");
+    project.script(
+        "harness",
+        &format!("{}\necho save_count_ns 990 >> $BROWNOUT_METRICS", super::HARNESS),
+    );
+    project.all(&one(&[phases, part])).is("FAIL").says("the candidate: the phases do not balance");
+    project.script("harness", super::HARNESS);
+    let id = "performance/save/1MB/spare_ns/regression";
+    let ran = project
+        .all(&one(&[("metric = \"op_ns\"", "metric = \"spare_ns\"")]))
+        .finds(&[id, "admission"])
+        .says("is null, and a gate needs it");
+    assert_eq!(ran.note(id, "class"), "invalid evidence");
+    let ran = project
+        .all(&one(&[(CANDIDATE, "./harness; echo >> harness\"")]))
+        .finds(&["custody/unchanged", "admission"]);
+    assert_eq!(ran.note("custody/unchanged", "class"), "invalid evidence");
+}
+
+#[test]
+fn an_invalid_pair_is_kept_and_run_again_whole() {
+    let Some(project) = Project::new() else { return };
+    let once = |what: &str| {
+        project.sh("rm -f once");
+        project.all(&one(&[(
+            CANDIDATE,
+            &format!("[ -e once ] || {{ : > once; {what}; }}; ./harness\""),
+        )]))
+    };
+    let ran = once("echo invalid the disk was busy > $BROWNOUT_METRICS")
+        .is("PASS")
+        .says("the disk was busy");
+    assert_eq!(
+        [
+            ran.count("pairs_count"),
+            ran.count("invalid_pairs_count"),
+            project.rows("measure").len() as u64
+        ],
+        [6, 1, 14]
+    );
+    // A rerun does not make a forbidden route go away.
+    assert_eq!(once("export FALLBACK=1").is("FAIL").count("pairs_count"), 6);
+}
+
+#[test]
+fn a_timeout_or_an_abnormal_exit_is_a_hard_failure() {
+    let Some(project) = Project::new() else { return };
+    let id = "samples/save/1MB/ran";
+    for (command, cause) in [("sleep 60", "hung"), ("./harness; kill -SEGV $$", "SIGSEGV")] {
+        let ran = project
+            .all(&one(&[(CANDIDATE, &format!("{command}\"")), ("\"60s\"", "\"2s\"")]))
+            .finds(&[id, "admission"])
+            .says(cause);
+        assert_eq!((ran.note(id, "class"), ran.count("pairs_count")), ("hard failure", 0));
+    }
+    project
+        .all(&one(&[(CANDIDATE, "./absent\"")]))
+        .is("COULD-NOT-RUN")
+        .says("could not be started");
+}
+
+#[test]
+fn a_change_after_the_run_makes_its_custody_stale() {
+    let Some(project) = Project::new() else { return };
+    project.all(&one(&[])).is("PASS");
+    project.run(&["verify", "evidence"]).is("PASS").says("are as they were");
+    project.sh("mkdir clone; cp -a family.toml harness evidence clone; echo >> harness");
+    project.run(&["verify", "evidence"]).is("WARN").says("stale: harness has changed");
+    project.run(&["verify", "clone/evidence"]).is("PASS");
+    project
+        .run(&["verify", "evidence", "--sources", "tmp"])
+        .is("WARN")
+        .says("family.toml is missing");
+    project.sh("sed -i s/500/400/ evidence/samples.jsonl");
+    project.run(&["verify", "evidence"]).is("FAIL").says("samples.jsonl has changed");
+}

@@ -1,0 +1,106 @@
+//! The cache of prepared inputs, and the state of the page cache.
+
+use std::process::Stdio;
+
+use super::{CANDIDATE, GATE, Project, one};
+use crate::support::{BROWNOUT, available, eventually};
+
+const FIXTURE: (&str, &str) =
+    ("[[scenario]]", "[fixtures.base]\ncommand = './make'\n[[scenario]]\nfixture = 'base'");
+const BRIEF: [(&str, &str); 2] =
+    [("pairs = 6", "pairs = 2"), (GATE, "metric = 'op_ns'\nat-most = 600")];
+const MAKE: &str =
+    "echo $BROWNOUT_SIZE >> built; head -c $BROWNOUT_SIZE /dev/urandom > $BROWNOUT_DIR/data";
+const ENTRIES: &str = "cache/brownout/fixtures";
+
+fn project() -> Option<Project> {
+    let project = Project::new()?;
+    project.script("make", MAKE);
+    // It fails if an earlier sample's change is there.
+    project.freeze(&[FIXTURE, BRIEF[0], BRIEF[1], (CANDIDATE, "cd $BROWNOUT_DIR; [ $(wc -c < data) = $BROWNOUT_SIZE ] && echo >> data && $OLDPWD/harness\"")]);
+    Some(project)
+}
+
+#[test]
+fn a_fixture_is_built_lazily_shared_and_built_again_when_it_or_its_maker_changes() {
+    let Some(project) = project() else { return };
+    let builds = || project.read("built").lines().count();
+    project.bench("--case save/1MB").is("PASS").says("it was built");
+    assert_eq!(project.read("built"), "1000000\n");
+    project.sh("sed -i 's/\\bbase\\b/other/; s/^id = \"save\"/id = \"copy\"/' family.toml");
+    let again = || project.bench("--case copy/1MB").is("PASS");
+    again().says("it was in the cache");
+    for damage in ["printf x >> data/data", "echo > entry.json", "touch sidecar"] {
+        project.sh(&format!("cd {ENTRIES}/*/; {damage}"));
+        again().says("was damaged, and was built again");
+    }
+    assert_eq!(builds(), 4);
+    project.sh("echo >> make");
+    again().says("it was built");
+    project.script("make", "ln -s $PWD/built $BROWNOUT_DIR/link");
+    project.bench("--case copy/1MB").is("COULD-NOT-RUN").says("links to something outside itself");
+}
+
+#[test]
+fn two_runs_build_one_entry_and_half_of_one_is_never_used() {
+    let Some(project) = project() else { return };
+    project.script("make", &format!("{MAKE}; until [ -e go ]; do sleep 0.01; done"));
+    let start = || {
+        project
+            .command(BROWNOUT)
+            .args(["bench", "family.toml", "--case", "save/1MB"])
+            .stdout(Stdio::null())
+            .spawn()
+            .unwrap()
+    };
+    let builds =
+        || std::fs::read_to_string(project.path("built")).unwrap_or_default().lines().count();
+    let mut killed = start();
+    eventually("a build", || builds() == 1);
+    killed.kill().and_then(|()| killed.wait()).unwrap();
+    let runs = [start(), start()];
+    eventually("another", || builds() == 2);
+    project.sh("touch go");
+    assert!(runs.map(|mut run| run.wait().unwrap().success()) == [true; 2] && builds() == 2);
+}
+
+#[test]
+fn pruning_shows_first_and_removes_only_fixtures() {
+    let Some(project) = project() else { return };
+    project.bench("--all").is("PASS");
+    project.sh(&format!("mkdir {ENTRIES}/mine"));
+    project.run(&["bench", "--prune", "--keep", "1"]).is("PASS").says("would remove 1 fixture");
+    project
+        .run(&["bench", "--prune", "--keep", "1", "--apply"])
+        .is("PASS")
+        .says("removed 1 fixture");
+    project.bench("--case save/2MiB").says("it was in the cache");
+    project.bench("--case save/1MB").says("it was built");
+    assert!(project.path(ENTRIES).join("mine").exists());
+    project
+        .run(&["bench", "--prune", "--apply", "--cache", "."])
+        .is("COULD-NOT-RUN")
+        .says("holds other things");
+}
+
+#[test]
+fn cold_means_proved_cold() {
+    let Some(project) = project() else { return };
+    if !available(super::storage::is_on_disk(&project), "a temporary directory on a disk")
+        || !crate::support::has("fincore")
+    {
+        return;
+    }
+    let cached = (CANDIDATE, "OP=$(fincore -n -o PAGES $BROWNOUT_DIR/data) ./harness\"");
+    let edits = one(&[FIXTURE, BRIEF[0], BRIEF[1], cached]);
+    project.all(&edits).is("PASS").says("median of 245 ns");
+    project
+        .all(&[&edits[..], &[("\"warm\"", "\"cold\"")]].concat())
+        .is("PASS")
+        .says("proved cold")
+        .says("median of 0 ns");
+    project
+        .bench("--all --scratch /dev/shm")
+        .is("COULD-NOT-RUN")
+        .says("not cold: 245 of 245 pages stay in memory");
+}
