@@ -43,10 +43,10 @@ pub fn bench(options: &BenchOptions, run: &Run) -> Result<(), Error> {
         .try_for_each(|case| measure(&mut runner, &case, run))
         .and_then(|()| runner.close());
     let rows = runner.journal.rows;
-    let finished = finished.and_then(|()| site.close().map(|checks| extra.extend(checks)));
+    extra.extend(finished.is_ok().then(|| site.close()).into_iter().flatten());
     let campaign = Campaign { header, family: plan.family, rows };
-    crate::judge::judge(&campaign, extra, run);
-    finished.and(options.exports.write(&campaign))
+    let admission = crate::judge::judge(&campaign, extra, run);
+    finished.and(options.exports.write(&campaign, admission.as_ref()))
 }
 
 /// What goes first changes from pair to pair, and for each seed too.
@@ -146,7 +146,9 @@ fn measure(runner: &mut Runner<'_>, case: &Case<'_>, run: &Run) -> Result<(), Er
         let has_time = plan.form != Form::Quick || started.elapsed() < PATIENCE;
         if valid == wanted
             && has_time
-            && any_gate(runner, case, |figure, tolerance| !figure.is_decided(tolerance))
+            && any_gate(runner, case, |figure, tolerance| {
+                !figure.is_decided(tolerance) || figure.is_blind(tolerance)
+            })
         {
             wanted = plan.most_pairs.min(2 * wanted);
         }
@@ -156,7 +158,9 @@ fn measure(runner: &mut Runner<'_>, case: &Case<'_>, run: &Run) -> Result<(), Er
         matches!(figure.change(tolerance), Some(Change::Regression | Change::Tolerated))
     };
     if plan.counts_work || any_gate(runner, case, is_slower) {
-        run_pair(runner, subject, Scope::Work, [0, 0])?;
+        for pair in 0..family.sampling().seeds.len() as u32 {
+            run_pair(runner, subject, Scope::Work, [pair, pair])?;
+        }
     }
     Ok(())
 }

@@ -12,7 +12,7 @@ use toml::Spanned;
 
 use crate::export::{markdown_table, write_csv};
 use crate::family::{Flaw, Name, Words, parse_toml};
-use crate::figures::{Change, Samples};
+use crate::figures::{Change, Method, Samples};
 use crate::judge::ADMISSION;
 use crate::records::Campaign;
 use crate::units::Unit;
@@ -162,7 +162,12 @@ impl Claim {
             .fixture
             .as_ref()
             .is_some_and(|name| samples.family.fixtures[name].synthetic);
+        let is_sparse = |row: &&crate::records::Row| {
+            let space = row.get(meter::DISK_BEFORE).ok().zip(row.get(meter::LOGICAL_BEFORE).ok());
+            space.is_some_and(|(allocated, logical)| logical / 2 > allocated + (64 << 10))
+        };
         is_declared
+            || samples.rows.iter().any(is_sparse)
             || samples
                 .rows
                 .iter()
@@ -183,11 +188,16 @@ impl Claim {
         let figure = samples
             .figure(&self.metric)
             .map_err(|reason| format!("{} is null: {reason}", self.metric))?;
+        if figure.method == Method::ThreePair && figure.leans_worse() {
+            return Err("it rests on a loss that the three-pair rule tolerated".to_owned());
+        }
+        // The id of a gate is its domain, its case or its scenario, its metric and its bound.
         let is_of_case = |check: &&Check| {
-            check
-                .id
-                .split_once('/')
-                .is_some_and(|(_, rest)| rest.starts_with(&format!("{}/", self.case)))
+            let subject =
+                check.id.split_once('/').and_then(|(_, rest)| rest.rsplitn(3, '/').nth(2));
+            subject.is_some_and(|subject| {
+                subject == self.case || subject == samples.case.scenario.id.0
+            })
         };
         for check in opened.evidence.checks().filter(is_of_case) {
             if crate::judge::is_tolerated(check) {

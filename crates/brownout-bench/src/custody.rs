@@ -1,6 +1,6 @@
 //! What was measured, exactly, and whether that is still what is there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -61,11 +61,11 @@ impl Git<'_> {
         self.ask(&["log", "-1", "--no-show-signature", "--format=%H", "--", name])
     }
 
-    /// Whether something at `path` is not ignored, and not as HEAD has it.
+    /// Whether something at `path` is outside the repository, or is not ignored and not as HEAD has it.
     pub(crate) fn is_changed(&mut self, path: &str) -> Result<bool, Error> {
         Ok(self
             .ask(&["status", "--porcelain", "--untracked-files=normal", "--", path])?
-            .is_some_and(|changes| !changes.is_empty()))
+            .is_none_or(|changes| !changes.is_empty()))
     }
 
     /// The way to its directory from `evidence`: a relative one if both are in the repository, so that it holds in a clone.
@@ -104,6 +104,13 @@ fn program_words(command: &str) -> impl Iterator<Item = &str> {
     })
 }
 
+/// All the words of `command`, without their quotes.
+pub(crate) fn words(command: &str) -> impl Iterator<Item = &str> {
+    command
+        .split(|letter: char| letter.is_whitespace() || "\"';|&()<>=".contains(letter))
+        .filter(|word| !word.is_empty())
+}
+
 fn locate(word: &str, home: &Path) -> Option<PathBuf> {
     find_program(word.as_ref(), home)
         .or_else(|| Some(home.join(word)).filter(|path| path.is_file()))
@@ -111,7 +118,12 @@ fn locate(word: &str, home: &Path) -> Option<PathBuf> {
 
 /// Those of the programs that `commands` name. One that cannot be read has none.
 pub(crate) fn program_digests<'a>(commands: impl Iterator<Item = &'a str>, home: &Path) -> Digests {
-    let words: std::collections::BTreeSet<&str> = commands.flat_map(program_words).collect();
+    // A program may also be the argument of another, as of `taskset`.
+    let is_program =
+        |word: &&str| word.contains('/') && find_program(word.as_ref(), home).is_some();
+    let words: BTreeSet<&str> = commands
+        .flat_map(|command| program_words(command).chain(words(command).filter(is_program)))
+        .collect();
     words
         .into_iter()
         .filter_map(|word| Some((word.to_owned(), source_digest(&locate(word, home)?).ok()?)))
@@ -192,7 +204,11 @@ pub fn verify_sources(dir: &Path, sources: Option<&Path>, run: &Run) -> Result<(
             ),
         }
     };
-    run.check(Check::new("evidence/current", status, message));
+    let identities: Vec<String> =
+        header.identities.iter().map(|(name, identity)| format!("{name} was {identity}")).collect();
+    run.check(
+        Check::new("evidence/current", status, message).note("not checked", identities.join("\n")),
+    );
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use std::fmt::Write as _;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use brownout_core::Evidence;
+use brownout_core::{Check, Evidence};
 
 use crate::Error;
 use crate::family::Side;
@@ -63,7 +63,7 @@ pub(crate) fn write_csv(
     file.flush().map_err(Error::at(path))
 }
 
-fn markdown(campaign: &Campaign) -> String {
+fn markdown(campaign: &Campaign, admission: Option<&Check>) -> String {
     let (Campaign { header, family, .. }, mut text) = (campaign, String::new());
     let (contract, timing) = (&family.contract, family.timing.get_ref());
     let source = header.source.as_ref().map(|source| {
@@ -71,7 +71,16 @@ fn markdown(campaign: &Campaign) -> String {
     });
     let said = [
         ("question", Some(family.claim.0.clone())),
-        ("exploratory", Some(header.exploratory.join("; ")).filter(|why| !why.is_empty())),
+        (
+            "admission",
+            Some(
+                admission
+                    .map_or("none: the run is of the quick form, or was killed", |check| {
+                        &check.message
+                    })
+                    .to_owned(),
+            ),
+        ),
         (
             "treatment",
             Some(if header.is_same_twice {
@@ -183,10 +192,14 @@ impl Exports {
             .map_or(Ok(()), |path| Err(brownout_core::Error::ReportInEvidence(path.clone()).into()))
     }
 
-    pub(crate) fn write(&self, campaign: &Campaign) -> Result<(), Error> {
-        self.markdown
-            .iter()
-            .try_for_each(|path| fs::write(path, markdown(campaign)).map_err(Error::at(path)))?;
+    pub(crate) fn write(
+        &self,
+        campaign: &Campaign,
+        admission: Option<&Check>,
+    ) -> Result<(), Error> {
+        self.markdown.iter().try_for_each(|path| {
+            fs::write(path, markdown(campaign, admission)).map_err(Error::at(path))
+        })?;
         self.csv.iter().try_for_each(|path| write_csv(path, raw_values(campaign)))
     }
 }
@@ -197,5 +210,9 @@ pub fn export(dir: &Path, exports: &Exports) -> Result<(), Error> {
         return Ok(());
     }
     exports.require_outside(Some(dir))?;
-    exports.write(&Campaign::read(&Evidence::open(dir)?)?)
+    let evidence = Evidence::open(dir)?;
+    exports.write(
+        &Campaign::read(&evidence)?,
+        evidence.checks().find(|check| check.id == crate::judge::ADMISSION),
+    )
 }

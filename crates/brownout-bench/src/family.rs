@@ -424,6 +424,12 @@ impl Family {
             .chain(self.fixtures.values().flat_map(|fixture| &fixture.inputs))
     }
 
+    /// All that it adds to any command's environment.
+    pub(crate) fn env(&self) -> impl Iterator<Item = (&String, &String)> {
+        let arms = self.sides().iter().flat_map(|&side| &self.arm(side).env);
+        arms.chain(self.scenarios.iter().flat_map(|scenario| &scenario.get_ref().env))
+    }
+
     /// All that it runs.
     pub(crate) fn commands(&self) -> impl Iterator<Item = &str> {
         let Steps { prepare, verify, cleanup, .. } = self.steps();
@@ -434,6 +440,12 @@ impl Family {
             .chain(fixtures)
             .chain(self.identities.values())
             .map(|command| command.0.as_str())
+    }
+}
+
+impl Scenario {
+    pub(crate) fn has_size(&self, size: u64) -> bool {
+        self.sizes.contains(&Size(size))
     }
 }
 

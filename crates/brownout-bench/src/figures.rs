@@ -8,6 +8,9 @@ use crate::stats::Sorted;
 use crate::units::{Unit, ratio};
 use crate::{meter, protocol};
 
+/// Two runs of one program differ by less than this part of their instructions.
+const INSTRUCTION_NOISE: f64 = 0.01;
+
 /// The rows of one case, sorted out. A pair has a row for each arm, the baseline's first.
 pub(crate) struct Samples<'a> {
     pub(crate) family: &'a Family,
@@ -103,7 +106,8 @@ impl<'a> Samples<'a> {
             self.family.sides().iter().enumerate().map(column).collect::<Result<Vec<_>, _>>()?;
         let sampling = self.family.sampling();
         let method = match sampling.rule {
-            _ if is_exact => Method::Exact,
+            _ if metric == meter::INSTRUCTIONS => Method::Exact(INSTRUCTION_NOISE),
+            _ if is_exact => Method::Exact(0.0),
             Rule::Interval => Method::Interval(sampling.confidence),
             Rule::ThreePair => Method::ThreePair,
         };
@@ -148,8 +152,8 @@ pub(crate) enum Method {
     /// With its confidence, in percent.
     Interval(f64),
     ThreePair,
-    /// One count for each arm, which has no noise.
-    Exact,
+    /// One count for each arm and seed, whose noise is at most this part of it.
+    Exact(f64),
 }
 
 /// One metric of one case.
@@ -207,7 +211,7 @@ impl Figure {
     fn interval_of(&self, values: &Sorted) -> Option<[f64; 2]> {
         match self.method {
             Method::Interval(percent) => values.interval(percent),
-            Method::ThreePair | Method::Exact => None,
+            Method::ThreePair | Method::Exact(_) => None,
         }
     }
 
@@ -218,11 +222,10 @@ impl Figure {
 
     /// Where the loss is, if that can be said.
     fn loss_bounds(&self, paired: &Paired) -> Option<[f64; 2]> {
-        if self.method == Method::Exact {
-            Some(paired.losses.range())
-        } else {
-            self.interval_of(&paired.losses)
-        }
+        let Method::Exact(part) = self.method else { return self.interval_of(&paired.losses) };
+        // The worst seed speaks for all.
+        let ([_, worst], noise) = (paired.losses.range(), part * paired.baseline.median());
+        Some([if worst.abs() > noise { worst } else { 0.0 }; 2])
     }
 
     /// Whether the candidate is shown to be better, or to be worse.
@@ -240,7 +243,12 @@ impl Figure {
 
     pub(crate) fn change(&self, tolerance: Tolerance) -> Option<Change> {
         let (paired, threshold) = (self.paired.as_ref()?, self.threshold(tolerance)?);
-        let is_material = paired.losses.median() > threshold;
+        let loss = if let Method::Exact(_) = self.method {
+            paired.losses.range()[1]
+        } else {
+            paired.losses.median()
+        };
+        let is_material = loss > threshold;
         Some(match self.direction() {
             // The median of three is above the threshold only if two of them are slower.
             _ if self.method == Method::ThreePair && is_material => Change::Regression,
@@ -260,8 +268,24 @@ impl Figure {
             .is_some_and(|([low, high], threshold)| low > threshold || high <= threshold)
     }
 
+    /// Whether it shows no change, and would show none if there were a far worse one.
+    pub(crate) fn is_blind(&self, tolerance: Tolerance) -> bool {
+        let shows = |figure: &Self, change: Change| figure.change(tolerance) == Some(change);
+        matches!(self.method, Method::Interval(_))
+            && !shows(self, Change::Better)
+            && !shows(self, Change::Regression)
+            && !self
+                .with_planted_regression(tolerance)
+                .is_some_and(|planted| shows(&planted, Change::Regression))
+    }
+
+    /// Whether the candidate's median pair is a loss, shown or not.
+    pub(crate) fn leans_worse(&self) -> bool {
+        self.paired.as_ref().is_some_and(|paired| paired.losses.median() > 0.0)
+    }
+
     /// The same noise, with a candidate that is far past `tolerance`.
-    pub(crate) fn with_planted_regression(&self, tolerance: Tolerance) -> Option<Self> {
+    fn with_planted_regression(&self, tolerance: Tolerance) -> Option<Self> {
         let (baseline, threshold) =
             (self.paired.as_ref()?.baseline.median(), self.threshold(tolerance)?);
         let loss = 2.0 * (baseline + threshold);
@@ -327,7 +351,8 @@ mod tests {
 
     #[test]
     fn a_rate_is_worse_when_it_falls() {
-        let figure = Figure::new(Unit::Rate, Method::Exact, vec![vec![100.0], vec![80.0]]).unwrap();
+        let figure =
+            Figure::new(Unit::Rate, Method::Exact(0.0), vec![vec![100.0], vec![80.0]]).unwrap();
         assert_eq!(
             figure.change(Tolerance { percent: 15.0, allowance: 0.0 }),
             Some(Change::Regression)

@@ -11,7 +11,7 @@ use brownout_sys::{KeeperError, interrupt};
 use sha2::{Digest, Sha256};
 
 use crate::Error;
-use crate::custody::{file_digests, program_digests};
+use crate::custody::{file_digests, program_digests, words};
 use crate::family::Fixture;
 use crate::records::Provenance;
 use crate::tree::{ALL_BITS, Survey, allocated, walk};
@@ -48,10 +48,25 @@ pub(crate) fn remove(path: &Path) -> io::Result<()> {
 
 /// It covers all that the fixture's command is given, and no name, so that families can share an entry.
 pub(crate) fn key(fixture: &Fixture, size: Option<u64>, home: &Path) -> Result<String, Error> {
-    let inputs = file_digests(fixture.inputs.iter().map(|input| input.get_ref().as_str()), home)?;
+    let named = words(&fixture.command.0).filter(|word| {
+        word.contains(['/', '.']) && !word.starts_with("/proc/") && home.join(word).is_file()
+    });
+    let inputs = file_digests(
+        fixture.inputs.iter().map(|input| input.get_ref().as_str()).chain(named),
+        home,
+    )?;
+    // With no inputs declared, the same words may mean something else in another project.
+    let project = fixture.inputs.is_empty().then(|| home.to_string_lossy());
     let programs = program_digests([fixture.command.0.as_str()].into_iter(), home);
-    let facts =
-        serde_json::json!([FORMAT, fixture.command.0, size, fixture.seed, inputs, programs]);
+    let facts = serde_json::json!([
+        FORMAT,
+        fixture.command.0,
+        size,
+        fixture.seed,
+        inputs,
+        programs,
+        project
+    ]);
     Ok(hex::encode(Sha256::digest(facts.to_string())))
 }
 

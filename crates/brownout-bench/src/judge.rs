@@ -26,8 +26,8 @@ const FAILURE: &str = "valid failure";
 const INVALID: &str = "invalid evidence";
 const HARD: &str = "hard failure";
 
-/// Reports all that `campaign` shows. `extra` are checks that were made beside it.
-pub(crate) fn judge(campaign: &Campaign, extra: Vec<Check>, run: &Run) {
+/// Reports all that `campaign` shows. `extra` are checks that were made beside it. Returns the admission, if it has one.
+pub(crate) fn judge(campaign: &Campaign, extra: Vec<Check>, run: &Run) -> Option<Check> {
     let (cases, mut checks) = (campaign.samples(), Vec::new());
     for samples in &cases {
         checks.extend(faults(campaign, samples));
@@ -55,7 +55,7 @@ pub(crate) fn judge(campaign: &Campaign, extra: Vec<Check>, run: &Run) {
             run.count("baseline_median_ns", paired.baseline.median() as u64);
             run.count("candidate_median_ns", candidate.median() as u64);
         }
-        return;
+        return None;
     }
     for case in
         campaign.family.cases().iter().filter(|case| !campaign.header.cases.contains(&case.id))
@@ -68,7 +68,7 @@ pub(crate) fn judge(campaign: &Campaign, extra: Vec<Check>, run: &Run) {
         }
     }
     DOMAINS.into_iter().for_each(|domain| run.note(domain, status_of(domain, &judged)));
-    run.check(admission(campaign, &judged));
+    Some(admission(campaign, &judged)).inspect(|admission| run.check(admission.clone()))
 }
 
 impl Campaign {
@@ -274,12 +274,17 @@ fn steps(campaign: &Campaign, samples: &Samples<'_>) -> Vec<Check> {
     ];
     let mut checks: Vec<Check> =
         steps.into_iter().filter_map(|(scope, name, passed)| step(scope, name, passed)).collect();
-    if samples.family.memory.is_some() && campaign.is_complete(samples) {
+    if let Some(memory) = samples.family.memory().filter(|_| campaign.is_complete(samples)) {
+        let kills = if memory.cgroup {
+            ", and no OOM kill"
+        } else {
+            ". With no cgroup, OOM kills are not counted"
+        };
         checks.push(
             Check::new(
                 format!("resource/{id}/memory"),
                 Status::Pass,
-                format!("{id}: no swap and no OOM kill was seen"),
+                format!("{id}: no swap was seen{kills}"),
             )
             .quietly(),
         );

@@ -19,6 +19,7 @@ const LIFETIME_RSS: &str = "rss_lifetime_peak_bytes";
 const USAGE: [&str; 4] =
     ["external_cpu_ns", "external_user_ns", "external_system_ns", LIFETIME_RSS];
 pub(crate) const DISK_BEFORE: &str = "disk_prepared_bytes";
+pub(crate) const LOGICAL_BEFORE: &str = "logical_prepared_bytes";
 pub(crate) const DISK_AFTER: &str = "disk_final_bytes";
 pub(crate) const INSTRUCTIONS: &str = "work_instructions_count";
 

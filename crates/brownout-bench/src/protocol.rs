@@ -65,7 +65,8 @@ fn check_routes(family: &Family, row: &Row) -> Result<(), String> {
 }
 
 fn check_timers(family: &Family, row: &Row) -> Result<(), String> {
-    let (timing, wall) = (family.timing.get_ref(), required(row, WALL)?);
+    // A run that counts work is not timed.
+    let (timing, Ok(wall)) = (family.timing.get_ref(), row.get(WALL)) else { return Ok(()) };
     // Time on several CPUs can add up to more than the time that passed.
     let timers = family
         .harness

@@ -12,25 +12,33 @@ const SHORTEST: usize = 6;
 const ENDING: &str = r"(?:password|passwd|passphrase|secret|token|credentials?|(?:api|access|secret|private)[_-]?key)";
 
 pub(crate) fn compile(pattern: &str) -> Regex {
-    #[allow(clippy::expect_used, reason = "the patterns are constants, and tested")]
+    #[allow(
+        clippy::expect_used,
+        reason = "the patterns are constants, or hold a few escaped names"
+    )]
     Regex::new(pattern).expect("a valid pattern")
 }
 
 static NAME: LazyLock<Regex> = LazyLock::new(|| compile(&format!("(?i){ENDING}$")));
-/// What leads up to a secret, and then the secret, unless that is a variable.
-static IN_COMMANDS: LazyLock<[Regex; 2]> = LazyLock::new(|| {
-    let lead =
-        format!(r"{ENDING}=|--[a-z-]*{ENDING} +|bearer +|authorization: *basic +|-{ENDING}: *");
-    [
+
+/// Each has what leads up to a secret, and then the secret, unless that is a variable.
+fn patterns(names: &[String]) -> Vec<Regex> {
+    let named: String =
+        names.iter().map(|name| format!(r"|\b{}=", regex_lite::escape(name))).collect();
+    let lead = format!(
+        r"{ENDING}=|--[a-z-]*{ENDING} +|bearer +|authorization: *basic +|-{ENDING}: *{named}"
+    );
+    vec![
         compile(&format!(r#"(?i)({lead})('[^']+'|"[^"$][^"]*"|[^\s'"$;&|][^\s'";&|]*)"#)),
         compile(r"(://[^/:@\s]*:)([^/@\s$][^/@\s]*)(@)"),
     ]
-});
+}
 
 pub(crate) struct Redactor {
     /// The names that the family calls secret.
     names: Vec<String>,
     values: BTreeSet<String>,
+    patterns: Vec<Regex>,
 }
 
 impl Redactor {
@@ -40,7 +48,8 @@ impl Redactor {
         env: impl Iterator<Item = (&'a String, &'a String)>,
         commands: impl Iterator<Item = &'a str>,
     ) -> Self {
-        let mut this = Self { names: names.to_vec(), values: BTreeSet::new() };
+        let mut this =
+            Self { names: names.to_vec(), values: BTreeSet::new(), patterns: patterns(names) };
         let ours = std::env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
@@ -55,7 +64,7 @@ impl Redactor {
         for (text, pattern) in texts
             .iter()
             .filter(|text| may_hold_one(text))
-            .flat_map(|text| IN_COMMANDS.iter().map(move |pattern| (text, pattern)))
+            .flat_map(|text| this.patterns.iter().map(move |pattern| (text, pattern)))
         {
             let found = pattern
                 .captures_iter(text)
@@ -82,7 +91,7 @@ impl Redactor {
             format!("{}{MASK}{}", &found[1], found.get(3).map_or("", |end| end.as_str()))
         };
         self.output(
-            &IN_COMMANDS.iter().fold(text.to_owned(), |text, pattern| {
+            &self.patterns.iter().fold(text.to_owned(), |text, pattern| {
                 pattern.replace_all(&text, mask).into_owned()
             }),
         )

@@ -37,7 +37,10 @@ impl Survey {
             this.sha256 = this.read(path).map_err(Error::at(path))?;
             return Ok(this);
         }
-        let is_source = |entry: &DirEntry| mode_mask == ALL_BITS || entry.file_name() != ".git";
+        let is_source = |entry: &DirEntry| {
+            mode_mask == ALL_BITS
+                || [".git", "__pycache__"].iter().all(|made| entry.file_name() != *made)
+        };
         for entry in
             WalkDir::new(path).min_depth(1).sort_by_file_name().into_iter().filter_entry(is_source)
         {
@@ -87,18 +90,22 @@ pub(crate) fn source_digest(path: &Path) -> Result<String, Error> {
     Survey::of(path, 0o100).map(|survey| survey.sha256)
 }
 
-/// The space that `path` and all under it take.
-pub(crate) fn allocated(path: &Path) -> io::Result<u64> {
+/// The space that `path` and all under it take, and the sum of their sizes.
+pub(crate) fn space(path: &Path) -> io::Result<[u64; 2]> {
     let mut seen = HashSet::new();
-    let space = |entry: io::Result<DirEntry>| {
+    walk(path).try_fold([0, 0], |[allocated, logical], entry| {
         let found = entry?.metadata()?;
-        Ok(if found.nlink() == 1 || seen.insert((found.dev(), found.ino())) {
-            found.blocks() * 512
+        let is_new = found.nlink() == 1 || seen.insert((found.dev(), found.ino()));
+        Ok(if is_new {
+            [allocated + found.blocks() * 512, found.len().saturating_add(logical)]
         } else {
-            0
+            [allocated, logical]
         })
-    };
-    walk(path).map(space).sum()
+    })
+}
+
+pub(crate) fn allocated(path: &Path) -> io::Result<u64> {
+    space(path).map(|[allocated, _]| allocated)
 }
 
 /// Has the kernel forget the bytes of `file`. Returns how many of its pages are still cached.

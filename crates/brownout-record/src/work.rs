@@ -72,6 +72,7 @@ const CALLS: [(Kind, &[i64]); 13] = {
 
 struct Counter {
     work: Work,
+    own: Vec<PathBuf>,
     ignored: PathBuf,
 }
 
@@ -80,7 +81,8 @@ impl Counter {
     fn file(&self, tid: Tid, fd: u64, is_changed: bool) -> Result<Option<Metadata>, RecordError> {
         let (tracee, fd) = (Tracee(tid), fd as i32);
         let Some(path) = found(fs::read_link(tracee.descriptor(fd)))? else { return Ok(None) };
-        let system = if is_changed { &SYSTEM[4..] } else { &SYSTEM };
+        let is_own = self.own.iter().any(|dir| path.starts_with(dir));
+        let system = if is_changed || is_own { &SYSTEM[4..] } else { &SYSTEM };
         if path.starts_with(&self.ignored) || system.iter().any(|dir| path.starts_with(dir)) {
             return Ok(None);
         }
@@ -162,16 +164,18 @@ impl Watcher for Counter {
     }
 }
 
-/// Runs `program` for at most `limit`. Returns how it ended, what it printed and its work, without that on files under `ignored`.
+/// Runs `program` for at most `limit`. Returns how it ended, what it printed and its work.
+/// All work under the directories `own` counts, wherever they are, and none on the file `ignored`.
 pub fn count_work(
     surroundings: Surroundings<'_>,
     program: Program,
-    ignored: &Path,
+    (own, ignored): (&[&Path], &Path),
     limit: Duration,
 ) -> Result<(Ending, String, Work), RecordError> {
     let traps =
         CALLS.iter().flat_map(|(_, numbers)| numbers.iter().copied().map(Trap::Always)).collect();
-    let counter = Counter { work: Work::default(), ignored: ignored.to_owned() };
+    let own = own.iter().filter(|dir| dir.parent().is_some()).map(|&dir| dir.to_owned()).collect();
+    let counter = Counter { work: Work::default(), own, ignored: ignored.to_owned() };
     let (session, work) = Session::start(surroundings, vec![program], traps, |_| counter)?;
     session.begin(0);
     let ending = session.wait(0, limit)?.unwrap_or(Ending::TimedOut(limit));

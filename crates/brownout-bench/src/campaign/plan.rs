@@ -92,13 +92,10 @@ impl Plan {
             (options.warmup.is_some(), "--warmup"),
             (matches!(options.subject, Subject::Storage(_, _, Some(_))), "--size"),
         ];
-        let (cases, arms) =
-            (family.cases(), family.sides().iter().map(|&side| &family.arm(side).env));
-        let env = arms.chain(cases.iter().map(|case| &case.scenario.env)).flatten();
         Ok(Self {
             form,
             name: file.and_then(Path::file_name).map(|name| name.to_string_lossy().into_owned()),
-            redactor: Redactor::new(&family.secrets, env, family.commands()),
+            redactor: Redactor::new(&family.secrets, family.env(), family.commands()),
             cases: select(&family, &options.selection, form)?,
             pairs,
             most_pairs: options.pairs.or(sampling.most_pairs).unwrap_or(pairs),
@@ -215,7 +212,13 @@ impl Plan {
         );
         let declared = || self.family.files().map(|file| file.get_ref().as_str());
         header.files = custody::file_digests(declared().chain(self.name.as_deref()), &self.home)?;
-        header.programs = custody::program_digests(self.family.commands(), &self.home);
+        let values = self.family.env().map(|(_, value)| value.as_str());
+        header.programs = custody::program_digests(
+            self.family
+                .commands()
+                .chain(values.filter(|value| value.contains('/') && !value.contains(' '))),
+            &self.home,
+        );
         header.is_same_twice =
             custody::is_same_twice(&self.family, &header.files, &header.programs);
         let mut git = Git(&mut site.steps, &self.home);
@@ -228,11 +231,16 @@ impl Plan {
                     .is_none()
                     .then(|| format!("{name} is not committed as it is")),
             );
+            let is_bound = declared().next().is_some() || !self.family.identities.is_empty();
+            header.exploratory.extend(
+                (!is_bound)
+                    .then(|| "no sources, binaries or identities say what is measured".to_owned()),
+            );
             for source in &self.family.sources {
                 let is_changed = git.is_changed(source.get_ref())?;
-                header.exploratory.extend(
-                    is_changed.then(|| format!("{source} has changes that are not committed")),
-                );
+                header.exploratory.extend(is_changed.then(|| {
+                    format!("{source} has changes that are not committed to this repository")
+                }));
             }
         }
         Ok(header)

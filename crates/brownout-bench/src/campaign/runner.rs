@@ -14,7 +14,7 @@ use super::site::Site;
 use crate::family::{Cache, Case, Fixture, Side, Words};
 use crate::fixtures::{self, Master};
 use crate::meter::{self, Cgroup, Instructions};
-use crate::records::{Class, Fault, Form, Header, Journal, Row, Scope};
+use crate::records::{Class, Fault, Form, Header, Journal, Reading, Row, Scope};
 use crate::tree::{self, Survey};
 use crate::{BenchOptions, Error, custody, protocol};
 
@@ -209,7 +209,8 @@ impl<'a> Runner<'a> {
         }
         let is_ready = row.fault.is_none();
         if let Some(dir) = stage.dir.as_ref().filter(|_| is_ready) {
-            unproved = set_cache(dir, stage.case.cache, &mut row).map_err(Error::at(dir))?;
+            let image = self.site.image(family.place(stage.case, stage.side));
+            unproved = set_cache(dir, image, stage.case.cache, &mut row).map_err(Error::at(dir))?;
             fs::write(&self.site.metrics, "").map_err(Error::at(&self.site.metrics))?;
         }
         if stage.dir.is_some() || family.steps().prepare.is_some() {
@@ -300,11 +301,7 @@ impl<'a> Runner<'a> {
         };
         let mut reported = Ok(());
         if let Some(dir) = &stage.dir {
-            let report = brownout_core::read_text(&self.site.metrics)
-                .map_err(|error| Class::Inauthentic.because(error.to_string()));
-            reported = report.and_then(|report| {
-                protocol::take_report(family, &self.plan.redactor.output(&report), row)
-            });
+            reported = self.read_report(row);
             let parts = family
                 .disk
                 .iter()
@@ -340,6 +337,19 @@ impl<'a> Runner<'a> {
         Ok(())
     }
 
+    fn read_report(&self, row: &mut Row) -> Result<(), Fault> {
+        let report = brownout_core::read_text(&self.site.metrics)
+            .map_err(|error| Class::Inauthentic.because(error.to_string()))?;
+        let (taken, redactor) =
+            (protocol::take_report(&self.plan.family, &report, row), &self.plan.redactor);
+        for reading in row.metrics.values_mut() {
+            if let Reading::Missing { reason, .. } = reading {
+                *reason = redactor.output(reason);
+            }
+        }
+        taken.map_err(|fault| fault.class.because(redactor.output(&fault.reason)))
+    }
+
     fn count_instructions(&mut self, stage: &Stage<'_>) -> Result<Result<u64, String>, Error> {
         let counter = match Instructions::under(self.site.timer.id()) {
             Ok(counter) => counter,
@@ -352,11 +362,12 @@ impl<'a> Runner<'a> {
     fn count_work(&mut self, stage: &Stage<'_>, row: &mut Row) -> Result<(), Error> {
         let job = self.own_job(stage);
         let surroundings = Surroundings { dir: &self.plan.home, env: &job.env, namespaces: None };
+        let own: Vec<&Path> = stage.dir.as_deref().into_iter().chain([&*self.plan.home]).collect();
         // Tracing slows it, and this run is not timed.
         let work = match count_work(
             surroundings,
             Program::new(&job.argv),
-            &self.site.metrics,
+            (&own, &self.site.metrics),
             job.limit * 10,
         ) {
             Err(RecordError::Interrupted) => return Err(KeeperError::Interrupted.into()),
@@ -370,6 +381,9 @@ impl<'a> Runner<'a> {
                 }
             }
         };
+        if work.is_ok() && stage.dir.is_some() {
+            row.fault = self.read_report(row).err();
+        }
         meter::take_work(work, row);
         Ok(())
     }
@@ -377,8 +391,9 @@ impl<'a> Runner<'a> {
     fn run_verifier(&mut self, stage: &Stage<'_>, row: &mut Row) -> Result<Option<Ending>, Error> {
         let family = &self.plan.family;
         let Some(command) = &family.steps().verify else { return Ok(None) };
-        self.step(self.job(stage, command, family.limits.verify()), row)
-            .map(|outcome| Some(outcome.ending))
+        let outcome = self.site.timer.run(&self.job(stage, command, family.limits.verify()))?;
+        self.take(&outcome, row);
+        Ok(Some(outcome.ending))
     }
 
     fn verify(&mut self, stage: &Stage<'_>) -> Result<(), Error> {
@@ -408,7 +423,7 @@ impl<'a> Runner<'a> {
                 self.step(self.job(stage, command, family.limits.cleanup()), &mut row)?.ending;
             row.fault = fault_of(ending, "the clean-up", Class::Failure);
         }
-        if [&steps.prepare, &steps.verify, &steps.cleanup].into_iter().any(Option::is_some) {
+        if steps.prepare.is_some() || steps.cleanup.is_some() {
             self.site.steps.clear()?;
         }
         let Some(dir) = &stage.dir else { return Ok(()) };
@@ -438,12 +453,21 @@ impl<'a> Runner<'a> {
 }
 
 /// Puts the files in `dir` into the page cache, or takes them out. The fault says that they are not proved cold.
-fn set_cache(dir: &Path, cache: Cache, row: &mut Row) -> std::io::Result<Option<Fault>> {
+fn set_cache(
+    dir: &Path,
+    image: Option<&Path>,
+    cache: Cache,
+    row: &mut Row,
+) -> std::io::Result<Option<Fault>> {
     let started = Instant::now();
     let reason = match cache {
         Cache::Warm => tree::warm(dir).map(|()| None)?,
         Cache::Cold => {
-            let [pages, cached] = tree::chill(dir)?;
+            let [pages, mut cached] = tree::chill(dir)?;
+            // A loop device reads through its image's cache, to which the filesystem may add a few blocks of its own at any time.
+            let beneath = image.map(|image| tree::evict(&fs::File::open(image)?)).transpose()?;
+            cached = cached
+                .max(beneath.filter(|&beneath| beneath > pages / 20 + 16).unwrap_or(0).min(pages));
             row.put("evicted_pages_count", pages.saturating_sub(cached));
             match [pages, cached] {
                 [0, _] => Some("its directory holds no data that could be cold".to_owned()),
@@ -455,6 +479,8 @@ fn set_cache(dir: &Path, cache: Cache, row: &mut Row) -> std::io::Result<Option<
         }
     };
     row.put("cache_ns", ns_since(started));
-    row.put(meter::DISK_BEFORE, tree::allocated(dir)?);
+    let [allocated, logical] = tree::space(dir)?;
+    row.put(meter::DISK_BEFORE, allocated);
+    row.put(meter::LOGICAL_BEFORE, logical);
     Ok(reason.map(|reason| Class::Unproved.because(format!("not cold: {reason}"))))
 }

@@ -19,7 +19,7 @@ const SPARE_BYTES: u64 = 1 << 30;
 
 /// Its parts go in this order.
 pub(super) struct Site {
-    /// It runs what is measured, and nothing else.
+    /// It runs what is measured and the verifier, and ends all that either leaves running.
     pub(super) timer: Keeper,
     /// It runs all else, and keeps what a preparation leaves running.
     pub(super) steps: Keeper,
@@ -30,6 +30,8 @@ pub(super) struct Site {
     places: BTreeMap<String, PathBuf>,
     _scratches: Vec<Scratch>,
     volumes: Vec<Volume>,
+    /// Those of the volumes, by their places.
+    images: BTreeMap<String, PathBuf>,
     log: Option<KernelLog>,
     _dock: Option<Dock>,
     root: Scratch,
@@ -42,6 +44,7 @@ impl Site {
         let root = Scratch::new(&parent).map_err(Error::at(&parent))?;
         let (mut dock, mut log, mut volumes, mut scratches, mut places) =
             (None, None, Vec::new(), Vec::new(), BTreeMap::new());
+        let mut images = BTreeMap::new();
         let cases: Vec<Case<'_>> = plan.cases().collect();
         let named = cases
             .iter()
@@ -65,11 +68,9 @@ impl Site {
             let size = (3 * largest + SPARE_BYTES)
                 .max(filesystem.describe()?.minimum_size)
                 .next_multiple_of(1 << 20);
-            let mut volume = Volume::new(
-                dock,
-                &filesystem,
-                vec![Disk::create(dock, &dock.path("image"), size)?],
-            )?;
+            let image = images.entry(on.clone()).or_insert_with(|| dock.path("image"));
+            let mut volume =
+                Volume::new(dock, &filesystem, vec![Disk::create(dock, image, size)?])?;
             volume.format().and_then(|()| volume.mount())?;
             places.insert(on.clone(), volume.dir.clone());
             volumes.push(volume);
@@ -84,6 +85,7 @@ impl Site {
             places,
             _scratches: scratches,
             volumes,
+            images,
             log,
             _dock: dock,
             root,
@@ -93,6 +95,11 @@ impl Site {
     /// Where the directories of samples that are `on` something are made.
     pub(super) fn place(&self, on: Option<&String>) -> &Path {
         on.and_then(|on| self.places.get(on)).map_or(self.root.path(), PathBuf::as_path)
+    }
+
+    /// The file that holds the volume that samples are `on`, if that is one of ours.
+    pub(super) fn image(&self, on: Option<&String>) -> Option<&Path> {
+        self.images.get(on?).map(PathBuf::as_path)
     }
 
     /// The kind and the options of each place's filesystem.
@@ -112,7 +119,7 @@ impl Site {
     }
 
     /// Unmounts and checks the volumes that it made.
-    pub(super) fn close(&mut self) -> Result<Vec<Check>, Error> {
+    pub(super) fn close(&mut self) -> Vec<Check> {
         let mut checks = Vec::new();
         for volume in &mut self.volumes {
             let (name, checked) =
@@ -130,10 +137,10 @@ impl Site {
                 Err(error @ brownout_volume::Error::Step { .. }) => {
                     Check::new(id, Status::Fail, format!("{name}: {error}"))
                 }
-                Err(error) => return Err(error.into()),
+                Err(error) => Check::new(id, Status::CouldNotRun, format!("{name}: {error}")),
             });
         }
         checks.extend(self.log.take().map(|log| log.sum_up().0));
-        Ok(checks)
+        checks
     }
 }

@@ -15,7 +15,7 @@ static SIZE: LazyLock<Regex> =
     LazyLock::new(|| compile(r"\b\d[\d,.]*[ -]?(?:[kKMGTP](?:i?B)?|B|(?:[a-z]{4})?bytes?)\b"));
 static FIGURE: LazyLock<Regex> = LazyLock::new(|| {
     compile(
-        r"(?i)\d[\d,.]* ?(?:%|×|µs|/s|(?:x|-?fold|times|percent|[num]?s|(?:nano|micro|milli)?seconds?|(?:a|per) second|ops|iops)\b)|\b(?:twice|half|double[ds]?|(?:two|three|ten) times)\b",
+        r"(?i)\b\d(?:[\d,.]*\d)?(?:%|×|x\b)?|\b(?:twice|half|double[ds]?|(?:two|three|ten) times)\b",
     )
 });
 static EVERY_SIZE: LazyLock<Regex> = LazyLock::new(|| {
@@ -38,30 +38,36 @@ pub(super) fn check_words(
 ) -> Result<(), String> {
     let (own, title) =
         (SLOT.replace_all(text, "_"), case.scenario.title.as_ref().map_or("", |title| &title.0));
-    let unfrozen = |pattern: &Regex| -> Vec<String> {
+    let unfrozen_in = |own: &str, pattern: &Regex| -> Vec<String> {
         let is_frozen =
             |words: &str| pattern.find_iter(title).any(|frozen| frozen.as_str() == words);
         pattern
-            .find_iter(&own)
+            .find_iter(own)
             .map(|found| found.as_str())
             .filter(|words| !is_frozen(words))
             .map(str::to_owned)
             .collect()
     };
+    let unfrozen = |pattern: &Regex| unfrozen_in(&own, pattern);
     let is_measured = |size: &String| {
         case.size.is_some() && parse_bytes(&size.replace([',', '-'], "")).ok() == case.size
     };
+    let is_sibling = |size: &String| {
+        parse_bytes(&size.replace([',', '-'], "")).is_ok_and(|size| case.scenario.has_size(size))
+    };
+    let siblings = SIZE.find_iter(&own).map(|size| size.as_str().to_owned()).filter(is_sibling);
+    let sizes: Vec<String> = siblings.chain(unfrozen(&SIZE)).collect();
     if let Some(size) =
-        unfrozen(&SIZE).iter().find(|size| !is_measured(size)).or(unfrozen(&EVERY_SIZE).first())
+        sizes.iter().find(|size| !is_measured(size)).or(unfrozen(&EVERY_SIZE).first())
     {
         let measured = case
             .size
             .map_or("has no size".to_owned(), |size| format!("is of {}", exact_size(size)));
         return Err(format!("{size:?} is an unmeasured size: the case {measured}"));
     }
-    if let Some(words) = unfrozen(&FIGURE).first() {
+    if let Some(words) = unfrozen_in(&SIZE.replace_all(&own, "_"), &FIGURE).first() {
         return Err(format!(
-            "{words:?} is a figure that the evidence did not give. Write {{ratio}}, {{candidate}} or {{baseline}}"
+            "{words:?} is a figure that the evidence did not give. Write {{ratio}}, {{candidate}} or {{baseline}}, or freeze it in the scenario's title"
         ));
     }
     if let Some(word) = unfrozen(&PRAISE).first().filter(|_| !says_better) {

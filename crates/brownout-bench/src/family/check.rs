@@ -26,6 +26,9 @@ fn check_env<T>(env: &Env, at: &Spanned<T>) -> Result<(), Flaw> {
 
 impl Family {
     pub(super) fn check(&self) -> Result<(), Flaw> {
+        let is_few = self.secrets.len() <= 100
+            && self.secrets.iter().all(|name| (1..=100).contains(&name.len()));
+        require(is_few, &self.id, "secrets has at most 100 names, each of 1 to 100 letters")?;
         self.check_sampling()?;
         self.check_scenarios()?;
         let known = self.check_metrics()?;

@@ -98,12 +98,10 @@ fn regression(
         );
         Some(check(gate, &samples.case.id, status, &format!("{verdict}: {figures}")))
     };
-    let is_blind = matches!(figure.method, Method::Interval(_))
-        && figure.with_planted_regression(tolerance)?.change(tolerance) != Some(Change::Regression);
     let check = match figure.change(tolerance)? {
         Change::Regression => report(Status::Fail, &format!("is {worse}, a material regression"))?,
         Change::Better => report(Status::Pass, &format!("is {better}"))?,
-        _ if is_blind => report(
+        _ if figure.is_blind(tolerance) => report(
             Status::CouldNotRun,
             "is too noisy to judge, as a planted threefold regression went unseen",
         )?,

@@ -278,6 +278,9 @@ impl Seen<'_> {
                 Class::Exhausted
                     .because(format!("{} went to swap", Unit::Bytes.show(swapped as f64))),
             ),
+            (Err(reason), _) if self.watch.cgroup.is_some() => {
+                Some(Class::Unproved.because(format!("OOM kills cannot be counted: {reason}")))
+            }
             _ => gap.map(|gap| Class::Unproved.because(gap)),
         }
     }

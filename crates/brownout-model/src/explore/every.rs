@@ -3,8 +3,9 @@
 //! A state is one pick from each of several independent choices: how old each sector is, how old
 //! each size is, and which names arrived.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::ops::ControlFlow;
+use std::rc::Rc;
 
 use super::{Explorer, Flow};
 use crate::content::Content;
@@ -25,7 +26,7 @@ type Choice = Vec<Vec<Loss>>;
 struct Space {
     /// And whether each truncation has cleared its block without arriving.
     names: Vec<Choice>,
-    files: Vec<File>,
+    files: Vec<Versions>,
 }
 
 /// All that can be lost of one file's contents.
@@ -33,36 +34,58 @@ struct Space {
 struct File {
     sizes: Vec<Loss>,
     /// In order of offset.
-    sectors: Vec<(Sector, Choice)>,
+    sectors: Vec<(Sector, Rc<Choice>)>,
+    /// Its truncations.
+    cuts: Vec<OpId>,
+    /// Whether one of them can be lost in part, which is not among `sizes`.
+    has_clearing: bool,
 }
 
-impl File {
-    /// Each size that it can have, as the loss that gives it, and the sectors that then show.
-    fn versions(
-        &self,
-    ) -> impl Iterator<Item = (Option<Loss>, impl Iterator<Item = &Choice> + Clone)> {
-        self.sizes.iter().copied().map(Some).chain([None]).map(|loss| {
-            let end =
-                if let Some(Loss { part: Part::Size(size), .. }) = loss { size } else { u64::MAX };
-            (
-                loss,
-                self.sectors
-                    .iter()
-                    .take_while(move |(sector, _)| sector.span().start < end)
-                    .map(|(_, choice)| choice),
-            )
-        })
-    }
+/// Each size that a file can have, as the loss that gives it, and the choices for the sectors that then show.
+struct Versions(Vec<(Option<Loss>, Vec<Rc<Choice>>)>);
 
+impl File {
+    /// `live` is the size that the program saw.
+    fn into_versions(self, live: u64) -> Versions {
+        let version = |loss: Option<Loss>| {
+            let end = match loss {
+                Some(Loss { part: Part::Size(size), .. }) => size,
+                _ if self.has_clearing => u64::MAX,
+                _ => live,
+            };
+            // A truncation that is lost whole has put all its bytes back already.
+            let is_implied = |losses: &Vec<Loss>| {
+                let first = losses.first().map(|first| first.op);
+                !self.has_clearing
+                    && first
+                        .zip(loss)
+                        .is_some_and(|(first, loss)| loss.op <= first && self.cuts.contains(&first))
+            };
+            let shown = self.sectors.iter().take_while(|(sector, _)| sector.span().start < end);
+            let open = |(_, choice): &(Sector, Rc<Choice>)| match choice.iter().any(is_implied) {
+                true => {
+                    Rc::new(choice.iter().filter(|losses| !is_implied(losses)).cloned().collect())
+                }
+                false => Rc::clone(choice),
+            };
+            (loss, shown.map(open).collect())
+        };
+        Versions(self.sizes.iter().copied().map(Some).chain([None]).map(version).collect())
+    }
+}
+
+impl Versions {
     fn picks(&self) -> u64 {
-        self.versions().fold(0, |sum, (_, sectors)| sum.saturating_add(count(sectors)))
+        self.0
+            .iter()
+            .fold(0, |sum, (_, sectors)| sum.saturating_add(count(sectors.iter().map(Rc::as_ref))))
     }
 
     fn pick(&self, mut pick: u64, losses: &mut Vec<Loss>) {
-        for (size, sectors) in self.versions() {
-            let Some(rest) = pick.checked_sub(count(sectors.clone())) else {
-                losses.extend(size);
-                take(sectors, pick, losses);
+        for (size, sectors) in &self.0 {
+            let Some(rest) = pick.checked_sub(count(sectors.iter().map(Rc::as_ref))) else {
+                losses.extend(*size);
+                take(sectors.iter().map(Rc::as_ref), pick, losses);
                 return;
             };
             pick = rest;
@@ -95,7 +118,7 @@ pub(super) fn peaks(explorer: &mut Explorer<'_, '_>) -> ControlFlow<(), Vec<Peak
         covers += 1;
         let next = OpId(point.0);
         if durability.is_peak(point) || !focus.has_point(next.after()) || !focus.may_lose(next) {
-            let picks = choices(durability, &explorer.pending(point)?)
+            let picks = choices(durability, point, &explorer.pending(point)?)
                 .map_or(u64::MAX, |space| space.picks());
             peaks.push(Peak { picks, point, covers: std::mem::take(&mut covers) });
         }
@@ -114,7 +137,9 @@ pub(super) fn exhaust(
     let durability = explorer.durability;
     let mut done = 0;
     while let Some(peak) = peaks.get(done).filter(|peak| peak.picks < affordable(explorer)) {
-        let Some(space) = choices(durability, &explorer.pending(peak.point)?) else { break };
+        let Some(space) = choices(durability, peak.point, &explorer.pending(peak.point)?) else {
+            break;
+        };
         offer_each(explorer, peak.point, &space)?;
         *exhausted += peak.covers;
         done += 1;
@@ -136,7 +161,7 @@ fn take<'a>(choices: impl Iterator<Item = &'a Choice>, pick: u64, losses: &mut V
 }
 
 fn offer_each(explorer: &mut Explorer<'_, '_>, point: Point, space: &Space) -> Flow {
-    let radices: Vec<u64> = space.files.iter().map(File::picks).collect();
+    let radices: Vec<u64> = space.files.iter().map(Versions::picks).collect();
     let mut losses = Vec::new();
     for pick in 0..space.picks() {
         losses.clear();
@@ -150,7 +175,7 @@ fn offer_each(explorer: &mut Explorer<'_, '_>, point: Point, space: &Space) -> F
     Flow::Continue(())
 }
 
-fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Space> {
+fn choices(durability: &Durability<'_>, point: Point, pending: &[Loss]) -> Option<Space> {
     let timeline = durability.timeline();
     let at_risk: u64 = pending
         .iter()
@@ -161,7 +186,6 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Space> {
     }
     let mut sectors: BTreeMap<(Inode, Sector), Vec<OpId>> = BTreeMap::new();
     let mut files: BTreeMap<Inode, File> = BTreeMap::new();
-    let mut shrunk: HashSet<Inode> = HashSet::new();
     let (mut names, mut clearings): (Choice, Vec<Choice>) = (Vec::new(), Vec::new());
     for &loss in pending {
         match (loss.part, timeline.data(loss.op)) {
@@ -171,9 +195,10 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Space> {
                 });
             }
             (Part::Size(least), Some(data)) => {
-                let sizes = &mut files.entry(data.inode).or_default().sizes;
+                let File { sizes, cuts, has_clearing, .. } = files.entry(data.inode).or_default();
                 sizes.push(loss);
-                shrunk.extend((data.new_size < data.old_size).then_some(data.inode));
+                cuts.extend((data.new_size < data.old_size).then_some(loss.op));
+                *has_clearing |= data.cleared().is_some();
                 clearings.extend(
                     data.cleared()
                         .map(|span| vec![vec![Loss { part: Part::SizeAlone(span.end), ..loss }]]),
@@ -200,7 +225,8 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Space> {
     names.extend(clearings);
     for ((inode, sector), writes) in sectors {
         // What a write replaced is not what its loss shows if an earlier truncation is lost too.
-        let always = shrunk.contains(&inode) || durability.rules().stale_garbage;
+        let always = files.get(&inode).is_some_and(|file| !file.cuts.is_empty())
+            || durability.rules().stale_garbage;
         let from = |first: usize| {
             writes[first..]
                 .iter()
@@ -214,9 +240,17 @@ fn choices(durability: &Durability<'_>, pending: &[Loss]) -> Option<Space> {
             .entry(inode)
             .or_default()
             .sectors
-            .extend((!choice.is_empty()).then_some((sector, choice)));
+            .extend((!choice.is_empty()).then(|| (sector, Rc::new(choice))));
     }
-    Some(Space { names, files: files.into_values().collect() })
+    let live = |inode: Inode| {
+        let ops = timeline.data_ops(inode);
+        let last = ops[..ops.partition_point(|op| op.after() <= point)].last();
+        last.and_then(|&op| timeline.data(op)).map_or(u64::MAX, |data| data.new_size)
+    };
+    Some(Space {
+        names,
+        files: files.into_iter().map(|(inode, file)| file.into_versions(live(inode))).collect(),
+    })
 }
 
 /// Whether `op` left `sector` different. Databases rewrite whole pages to change a few bytes.

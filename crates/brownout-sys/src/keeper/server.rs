@@ -26,7 +26,7 @@ fn answer_all(arguments: &[OsString]) -> io::Result<()> {
     reply(prepare(arguments))?;
     // The pipes of spared processes, which would get SIGPIPE if these were closed.
     let mut spared: Vec<PipeReader> = Vec::new();
-    while await_request()?
+    while await_request(&mut spared)?
         && let Some(request) = io::stdin().lines().next()
     {
         let job: Option<Job> = serde_json::from_str(&request?)?;
@@ -42,17 +42,26 @@ fn answer_all(arguments: &[OsString]) -> io::Result<()> {
 }
 
 /// False if brownout has been killed, and cannot close our stdin as a thread of it waits for a FUSE daemon of ours.
-fn await_request() -> io::Result<bool> {
+/// What the `spared` print meanwhile is dropped, or they would block.
+fn await_request(spared: &mut Vec<PipeReader>) -> io::Result<bool> {
     let (stdin, second) = (io::stdin(), Timespec { tv_sec: 1, tv_nsec: 0 });
-    while rustix::io::retry_on_intr(|| {
-        poll(&mut [PollFd::new(&stdin, PollFlags::IN)], Some(&second))
-    })? == 0
-    {
+    loop {
+        let watched = [stdin.as_fd()].into_iter().chain(spared.iter().map(AsFd::as_fd));
+        let mut waits: Vec<PollFd<'_>> =
+            watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        rustix::io::retry_on_intr(|| poll(&mut waits, Some(&second)))?;
+        let ready: Vec<bool> = waits.iter().map(|wait| !wait.revents().is_empty()).collect();
+        let mut ready = ready.into_iter();
+        if ready.next() == Some(true) {
+            return Ok(true);
+        }
         if family::is_parent_killed() {
             return Ok(false);
         }
+        spared.retain_mut(|pipe| {
+            ready.next() != Some(true) || pipe.read(&mut [0; 1 << 16]).is_ok_and(|len| len > 0)
+        });
     }
-    Ok(true)
 }
 
 fn reply<T: Serialize>(result: io::Result<T>) -> io::Result<()> {
@@ -78,7 +87,7 @@ fn run(job: &Job, spared: &mut Vec<PipeReader>) -> io::Result<Outcome> {
     let child = command.spawn().map_err(|error| {
         io::Error::new(error.kind(), format!("cannot start {program:?} in {:?}: {error}", job.cwd))
     })?;
-    drop(command);
+    // `command` keeps the pipe open, so that the job's exit wakes us once.
     let exit = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
     let (stdin, mut output) = (io::stdin(), Output::default());
     let (mut pipe, mut buffer) = (Some(pipe), [0; 1 << 16]);

@@ -48,6 +48,7 @@ fn a_sentence_takes_its_figures_from_the_evidence_and_says_no_more() {
     project.sh("sed -i s/500/400/ README");
     project.refuses(&published, "README does not say");
     project.refuses("text = 'Faster at 1 MiB'", "\"1 MiB\" is an unmeasured size");
+    project.refuses("text = 'Faster at 100 gb'", "\"100\" is a figure");
     project.refuses("text = 'Faster at any size'", "unmeasured size");
     project.refuses("text = 'Faster'\ncase = 'save/1GiB'", "was not measured");
     project
@@ -78,7 +79,15 @@ fn a_claim_cannot_rest_on_a_run_that_does_not_bear_it() {
     project.sh("cp harness copy");
     let sparse =
         "[fixtures.f]\ncommand = 'truncate -s 1MB $BROWNOUT_DIR/f'\n[[scenario]]\nfixture = 'f'";
-    let runs: [(&[(&str, &str)], &str); 5] = [
+    let runs: [(&[(&str, &str)], &str); 6] = [
+        (
+            &[
+                bound[0],
+                bound[1],
+                ("verify = ", "prepare = 'truncate -s 1MB $BROWNOUT_DIR/f'\nverify = "),
+            ],
+            "synthetic",
+        ),
         (&[("\"500\"", "\"1000\""), ("./harness \"", "./copy\"")], "A against A"),
         (
             &[

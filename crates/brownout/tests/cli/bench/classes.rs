@@ -186,3 +186,20 @@ fn a_change_after_the_run_makes_its_custody_stale() {
     project.sh("sed -i s/500/400/ evidence/samples.jsonl");
     project.run(&["verify", "evidence"]).is("FAIL").says("samples.jsonl has changed");
 }
+
+#[test]
+fn a_server_that_was_prepared_may_print_freely_and_lasts_until_the_clean_up() {
+    let Some(project) = Project::new() else { return };
+    let steps = r#"prepare = 'cd $BROWNOUT_DIR; { until [ -e out ]; do sleep 0.01; done; seq 100000; touch said; exec sleep 60; } & echo $! > pid'
+cleanup = 'kill $(cat $BROWNOUT_DIR/pid)'
+verify = "#;
+    let waits = (CANDIDATE, "./harness; until [ -e $BROWNOUT_DIR/said ]; do sleep 0.01; done\"");
+    project
+        .all(&one(&[
+            ("verify = ", steps),
+            waits,
+            ("pairs = 6", "pairs = 1"),
+            (GATE, "metric = 'op_ns'\nat-most = 600"),
+        ]))
+        .is("PASS");
+}

@@ -9,11 +9,10 @@ use crate::support::{BROWNOUT, eventually};
 #[test]
 fn no_secret_is_stored_or_shown() {
     let Some(project) = Project::new() else { return };
-    let command =
-        "echo $MY_TOKEN $PIN $DB_PASSWORD --password hunter22 redis://me:opensesame@host; exit 1\"";
+    let command = "CODE=inline; echo $MY_TOKEN $PIN $DB_PASSWORD --password hunter22 redis://me:opensesame@host; exit 1\"";
     project.freeze(&one(&[
         (CANDIDATE, command),
-        ("cases = ", "secrets = ['PIN']\ncases = "),
+        ("cases = ", "secrets = ['PIN', 'CODE']\ncases = "),
         ("OP = \"500\"", "PIN = 'q7zq', DB_PASSWORD = 'in-the-file'"),
     ]));
     let run = |words: &[&str]| {
@@ -38,7 +37,7 @@ fn no_secret_is_stored_or_shown() {
     {
         kept += &fs::read_to_string(file.unwrap().path()).unwrap();
     }
-    for secret in ["from-outside", "q7zq", "in-the-file", "hunter22", "opensesame"] {
+    for secret in ["inline", "from-outside", "q7zq", "in-the-file", "hunter22", "opensesame"] {
         assert!(!kept.contains(secret), "{secret}\n{kept}");
     }
     project.run(&["verify", "evidence"]).is("PASS");

@@ -145,7 +145,7 @@ fn budgets_of_work_and_disk_fail_on_one_more_sync_or_a_larger_store() {
     );
     let run = |more: &str| {
         project.all(&one(&[
-            ONE_PAIR,
+            ("pairs = 6", "pairs = 2\nseeds = [1, 2]"),
             gates,
             ("[[scenario]]", "[disk]\nstore = 'out'\n[[scenario]]"),
             (CANDIDATE, &format!("./harness; {more}\"")),
@@ -153,7 +153,7 @@ fn budgets_of_work_and_disk_fail_on_one_more_sync_or_a_larger_store() {
     };
     run("head -c 1M /dev/urandom > $BROWNOUT_DIR/spool").is("PASS");
     assert_eq!(project.rows("work")[0]["metrics"]["work_written_bytes"], 6);
-    run("sync $BROWNOUT_DIR/out")
+    run("[ $BROWNOUT_SEED = 1 ] || sync $BROWNOUT_DIR/out")
         .finds(&["resource/save/1MB/work_file_syncs_count/regression", "admission"]);
     run("head -c 1M /dev/urandom >> $BROWNOUT_DIR/out")
         .finds(&["resource/save/1MB/disk_of_store_bytes/at-most", "admission"]);
