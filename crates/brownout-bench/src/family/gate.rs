@@ -79,7 +79,8 @@ impl TryFrom<Written> for Gate {
         }
         let allowance = amount(written.allowance)?.unwrap_or(0.0);
         let regression = |percent: f64| Bound::Regression(Tolerance { percent, allowance });
-        let choices: [(&str, Option<f64>, &dyn Fn(f64) -> Bound); 7] = [
+        type Make<'a> = &'a dyn Fn(f64) -> Bound;
+        let choices: [(&str, Option<f64>, Make<'_>); 7] = [
             ("regression-percent", written.regression_percent, &regression),
             ("at-most", amount(written.at_most)?, &Bound::AtMost),
             ("at-least", amount(written.at_least)?, &Bound::AtLeast),

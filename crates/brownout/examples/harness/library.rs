@@ -17,9 +17,7 @@ pub(crate) fn states() {
         check,
     );
     let test = test.setup(|fs| Ok(store::setup(fs)?)).integrity_only().inject([]).depth(1).seed(1);
-    timed(RUNS * test.run().states() as u64, || {
-        (0..RUNS).for_each(|_| drop(black_box(test.run())))
-    });
+    timed(RUNS * test.run().states(), || (0..RUNS).for_each(|_| drop(black_box(test.run()))));
 }
 
 pub(crate) fn copies(is_fork: bool, files: u32) {

@@ -74,8 +74,11 @@ fn pages(commits: u64) {
     }
 }
 
+/// Each turn waits for the last and touches no memory, so the time is in proportion to `turns`.
 fn spin(turns: u64) {
-    black_box((0..turns).fold(1_u64, |word, turn| black_box(word.wrapping_mul(31) ^ turn)));
+    black_box(
+        (0..turns).fold(1_u64, |word, turn| (word ^ (word >> 7)).wrapping_mul(word | turn | 1)),
+    );
 }
 
 /// On each core it is busy and idle by turns, each for up to two seconds, until it is killed or an hour has passed.
