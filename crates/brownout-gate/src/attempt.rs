@@ -1,0 +1,237 @@
+//! One run of one gate: its tools, its command and its control.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use brownout_core::{Check, Status, sha256_of};
+use brownout_sys::Scratch;
+
+use crate::baseline::{Findings, Record};
+use crate::config::Gate;
+use crate::control::Control;
+use crate::judge::{Judgement, alarm, judge};
+use crate::shell::{Place, Said, Shell};
+use crate::tools::Tool;
+use crate::tree::Tree;
+use crate::{Error, builtin, counted};
+
+/// What all the gates of a run share.
+pub(crate) struct Site<'a> {
+    pub(crate) root: &'a Path,
+    pub(crate) unpinned: &'a [String],
+    /// Listed when a gate first needs it.
+    pub(crate) tree: Mutex<Option<Tree>>,
+}
+
+impl Site<'_> {
+    fn tree(&self, shell: &mut Shell) -> Result<Tree, Error> {
+        let mut listed = self.tree.lock().unwrap_or_else(PoisonError::into_inner);
+        let tree = listed.take().map_or_else(|| Tree::list(self.root, shell), Ok)?;
+        Ok(listed.insert(tree).clone())
+    }
+}
+
+/// A gate's verdict, and the ways in which its run was not the configured one.
+pub(crate) struct Outcome {
+    pub(crate) check: Check,
+    pub(crate) overrides: Vec<String>,
+}
+
+pub(crate) struct Attempt<'a> {
+    gate: &'a Gate,
+    site: &'a Site<'a>,
+    shell: &'a mut Shell,
+    place: Place,
+    /// Holds links to the tools that `PATH` would not find.
+    bin: Option<Scratch>,
+    recorded: Option<Findings>,
+    notes: Vec<(&'static str, String)>,
+    overrides: Vec<String>,
+    is_loosened: bool,
+}
+
+pub(crate) fn id_of(gate: &Gate) -> String {
+    format!("gate/{}", gate.name)
+}
+
+impl<'a> Attempt<'a> {
+    pub(crate) fn new(gate: &'a Gate, site: &'a Site<'a>, shell: &'a mut Shell) -> Self {
+        shell.timeout = gate.timeout.map(|time| time.0);
+        let env = gate.env.iter().map(|(name, value)| (name.into(), value.into()));
+        let own = brownout_sys::own_program().map(|path| ("BROWNOUT".into(), path.into()));
+        let place = Place { env: own.into_iter().chain(env).collect(), ..Place::new(site.root) };
+        Self { gate, site, shell, place, bin: None, recorded: None, notes: Vec::new(), overrides: Vec::new(), is_loosened: false }
+    }
+
+    /// Runs the gate, or if `is_recording` writes its baseline.
+    pub(crate) fn finish(mut self, is_recording: bool) -> Outcome {
+        let judged = self.shell.budget.left("before it started, so it was not run").and_then(|_| {
+            if is_recording { self.record() } else { self.run() }
+        });
+        let (status, words) = match judged {
+            Ok(Judgement::Fails(why)) => (Status::Fail, format!("it {why}")),
+            Ok(Judgement::Holds(facts)) => {
+                let is_sound = is_recording || self.gate.is_qualified() && !self.is_loosened;
+                (if is_sound { Status::Pass } else { Status::Warn }, facts.join(", "))
+            }
+            Err(error) => {
+                self.notes.push(("it said", error.output().to_owned()));
+                (Status::CouldNotRun, error.to_string())
+            }
+        };
+        let check = Check::new(id_of(self.gate), status, format!("{}: {words}", self.gate.name));
+        let check = self.notes.iter().fold(check, |check, (label, text)| check.note(label, text));
+        Outcome { check, overrides: self.overrides }
+    }
+
+    fn run(&mut self) -> Result<Judgement, Error> {
+        if let Some(builtin) = self.gate.builtins().next() {
+            let judgement = builtin::run(builtin, &self.site.tree(self.shell)?, self.shell)?;
+            return self.shell.budget.left("while it ran").map(|_| judgement);
+        }
+        let record = self.gate.baseline.as_ref().map(|baseline| baseline.read(self.site.root)).transpose()?;
+        self.find_tools(record.as_ref())?;
+        self.recorded = record.map(|record| record.findings);
+        self.place.arguments = self.population(None)?;
+        let said = self.shell.run(&self.gate.run, &self.place, self.gate.reads_output())?;
+        let mut judgement = judge(self.gate, &said, self.recorded.as_ref());
+        if !matches!(judgement, Ok(Judgement::Holds(_))) {
+            self.notes.push(("it said", said.excerpt.clone()));
+        }
+        let failed = match &judgement {
+            Ok(Judgement::Fails(why)) => Some(why.clone()),
+            Ok(Judgement::Holds(_)) => None,
+            Err(_) => return judgement,
+        };
+        let proof = match self.gate.control.as_ref().map(|control| self.control(control, &said, failed.is_some())) {
+            None => "unqualified: it has no control, so nothing shows that it can fail".to_owned(),
+            Some(Ok(how)) => format!("its control {}", how.lines().next().unwrap_or_default()),
+            Some(Err(error)) => {
+                self.notes.extend(failed.map(|why| ("its own run", why)));
+                return Err(error);
+            }
+        };
+        if let Ok(Judgement::Holds(facts)) = &mut judgement {
+            facts.splice(..0, self.gate.files.as_ref().map(|_| counted(self.place.arguments.len(), "file")));
+            facts.push(proof);
+            facts.extend(self.is_loosened.then(|| "but a tool is not the pinned one".to_owned()));
+        }
+        judgement
+    }
+
+    fn record(&mut self) -> Result<Judgement, Error> {
+        let (Some(baseline), Some(hash)) = (&self.gate.baseline, self.find_tools(None)?) else {
+            return Err(Error::Empty("it has no baseline to record".to_owned()));
+        };
+        self.place.arguments = self.population(None)?;
+        let said = self.shell.run(&self.gate.run, &self.place, true)?;
+        let findings = baseline.findings(&said)?;
+        if let Judgement::Fails(why) = judge(self.gate, &said, Some(&findings))? {
+            return Ok(Judgement::Fails(why));
+        }
+        let words = format!("recorded {} in {}", counted(findings.total(), "finding"), baseline.file.display());
+        baseline.write(self.site.root, hash, findings).map(|()| Judgement::Holds(vec![words]))
+    }
+
+    /// Returns the hash of the baseline's checker, which must be that of `record`.
+    fn find_tools(&mut self, record: Option<&Record>) -> Result<Option<String>, Error> {
+        let checker = self.gate.baseline.as_ref().map(|baseline| baseline.checker.as_str());
+        let is_listed = |name: &&str| self.gate.needs.iter().any(|need| need.tool == *name);
+        let unlisted = checker.filter(|name| !is_listed(name)).map(Tool::named);
+        let mut checker_hash = None;
+        for tool in self.gate.needs.iter().map(|need| &need.0).chain(&unlisted) {
+            let is_checker = checker == Some(&tool.tool);
+            let recorded = record.filter(|_| is_checker).map(|record| record.checker_sha256.as_str());
+            let found = tool.find(self.site.root, recorded, self.site.unpinned.contains(&tool.tool), self.shell)?;
+            self.notes.push(("tool", found.account.clone()));
+            if found.is_overridden || found.mismatch.is_some() {
+                let how = if found.mismatch.is_some() { "--unpin let " } else { "a variable had " };
+                self.overrides.push(format!("{how}{} use {}", self.gate.name, found.account));
+            }
+            self.is_loosened |= found.mismatch.is_some();
+            if is_checker {
+                let hash = sha256_of(&found.path).map_err(Error::at(&found.path))?;
+                if let Some(recorded) = recorded.filter(|&recorded| recorded != hash) {
+                    return Err(Error::OtherChecker { path: found.path, recorded: recorded.to_owned(), found: hash });
+                }
+                checker_hash = Some(hash);
+            }
+            let bin = || {
+                let bin = self.bin.take().map_or_else(|| self.shell.room(), Ok)?;
+                Ok(self.bin.insert(bin).path().to_owned())
+            };
+            tool.install(&found, bin, &mut self.place)?;
+        }
+        Ok(checker_hash)
+    }
+
+    /// The gate's files as its arguments: those of the tree, or of its `copy`.
+    fn population(&mut self, copy: Option<&Path>) -> Result<Vec<OsString>, Error> {
+        let Some(globs) = &self.gate.files else { return Ok(Vec::new()) };
+        let tree = match copy {
+            Some(root) => Tree::list(root, self.shell)?,
+            None => self.site.tree(self.shell)?,
+        };
+        let is_like_option = |path: &Path| path.as_os_str().as_encoded_bytes().starts_with(b"-");
+        let argument = |path: &Path| PathBuf::from(if is_like_option(path) { "." } else { "" }).join(path).into();
+        Ok(tree.select(globs)?.into_iter().map(argument).collect())
+    }
+
+    /// A scratch copy of the tree, and the place of commands in it.
+    fn copy(&mut self) -> Result<(Scratch, Place), Error> {
+        let room = self.shell.room()?;
+        let dir = self.site.tree(self.shell)?.copy(room.path(), self.shell)?;
+        Ok((room, Place { dir, ..self.place.clone() }))
+    }
+
+    /// Runs the control's command, and says why it failed if it did.
+    fn try_control(&mut self, control: &Control, place: &Place) -> Result<(Said, Option<String>), Error> {
+        let mut run = || {
+            let command = control.run.as_ref().unwrap_or(&self.gate.run);
+            let said = self.shell.run(command, place, self.gate.reads_output())?;
+            let why = match control.run {
+                Some(_) => alarm(self.gate, &said, self.recorded.as_ref())?,
+                None => match judge(self.gate, &said, self.recorded.as_ref())? {
+                    Judgement::Fails(why) => Some(why),
+                    Judgement::Holds(_) => None,
+                },
+            };
+            Ok((said, why))
+        };
+        run().map_err(|error: Error| Error::Control(error.into()))
+    }
+
+    /// Says how the control failed. `own` is the gate's own run.
+    fn control(&mut self, control: &Control, own: &Said, has_failed: bool) -> Result<String, Error> {
+        let (said, why) = if control.plants() {
+            // What fails in any copy would fail whatever was planted. That has a copy of its own, as it may leave files.
+            if control.says.is_none() && !has_failed {
+                let (_room, place) = self.copy()?;
+                if let (said, Some(why)) = self.try_control(control, &place)? {
+                    self.notes.push(("the copy said", said.excerpt));
+                    return Err(Error::BrokenCopy(why));
+                }
+            }
+            let (room, mut place) = self.copy()?;
+            control.plant(room.path(), &place, self.shell)?;
+            place.arguments = self.population(Some(&place.dir))?;
+            self.try_control(control, &place)?
+        } else {
+            self.try_control(control, &self.place.clone())?
+        };
+        let blind = match (why, &control.says) {
+            (None, _) if control.plants() => "planted a change, and it still passed".to_owned(),
+            (None, _) => "passed".to_owned(),
+            // A fault of the tree's own may have stopped it short of the planted one.
+            (Some(why), _) if has_failed => return Ok(why),
+            (Some(_), Some(words)) if !said.text().contains(words) => format!("failed without saying {words:?}"),
+            (Some(_), Some(words)) if control.plants() && own.text().contains(words) => {
+                format!("says {words:?}, as the gate does with nothing planted")
+            }
+            (Some(why), _) => return Ok(why),
+        };
+        self.notes.push(("control said", said.excerpt));
+        Err(Error::Blind(blind))
+    }
+}

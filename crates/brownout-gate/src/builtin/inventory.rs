@@ -1,0 +1,135 @@
+//! Every file is in the lists that claim to cover it, and every test has a runner.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Component, Path, PathBuf};
+
+use serde::Deserialize;
+
+use super::prose::without_comments;
+use super::{Builtin, Plant, Survey, with_newcomer};
+use crate::Error;
+use crate::matchers::{Globs, Short};
+use crate::shell::Shell;
+use crate::tree::Tree;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+pub(crate) struct Inventory {
+    files: Option<Short<Globs>>,
+    /// Each must name every one of `files`.
+    lists: Option<Short<Globs>>,
+    tests: Option<Short<Globs>>,
+    /// One must name each of `tests`, outside a comment.
+    runners: Option<Short<Globs>>,
+    /// Whether a name counts with another extension or none, as in a Makefile's objects.
+    #[serde(default)]
+    by_stem: bool,
+}
+
+fn is_of_path(letter: char) -> bool {
+    letter.is_alphanumeric() || "_-./+@".contains(letter)
+}
+
+/// `path` and its tails, longest first.
+fn tails(path: &Path) -> impl Iterator<Item = PathBuf> {
+    let parts: Vec<Component<'_>> = path.components().filter(|part| matches!(part, Component::Normal(_))).collect();
+    (0..parts.len()).map(move |start| parts[start..].iter().collect())
+}
+
+/// A set of files, each known by any tail of its path that no other has.
+struct Population<'a> {
+    by_tail: HashMap<PathBuf, Vec<&'a Path>>,
+    /// Those whose names are not one word.
+    odd: Vec<&'a Path>,
+    by_stem: bool,
+}
+
+impl<'a> Population<'a> {
+    fn new(files: &[&'a Path], by_stem: bool) -> Self {
+        let odd = files.iter().copied().filter(|path| !path.to_string_lossy().chars().all(is_of_path)).collect();
+        let mut population = Self { by_tail: HashMap::new(), odd, by_stem };
+        for &file in files {
+            tails(&population.key(file)).for_each(|tail| population.by_tail.entry(tail).or_default().push(file));
+        }
+        population
+    }
+
+    fn key(&self, path: &Path) -> PathBuf {
+        if self.by_stem { path.with_extension("") } else { path.to_owned() }
+    }
+
+    /// The files that `text`, in the directory `dir`, names.
+    fn named_in(&self, text: &str, dir: &Path) -> HashSet<&'a Path> {
+        let mut named: HashSet<&Path> = self.odd.iter().copied().filter(|path| text.contains(&*path.to_string_lossy())).collect();
+        let words: HashSet<&str> = text.split(|letter| !is_of_path(letter) && letter != '$').collect();
+        for word in words {
+            // What a variable stands for is not known.
+            let word = word.rsplit_once('$').map_or(word, |(_, rest)| rest.split_once('/').map_or("", |(_, rest)| rest));
+            let word = self.key(word.trim_end_matches('.').as_ref());
+            let whole = |path: &Path| -> Vec<&'a Path> {
+                self.by_tail.get(path).into_iter().flatten().copied().filter(|file| self.key(file) == path).collect()
+            };
+            let Some(plain) = tails(&word).next() else { continue };
+            let sharing = self.by_tail.get(&plain).map_or(&[][..], Vec::as_slice);
+            let is_unique = sharing.windows(2).all(|pair| self.key(pair[0]) == self.key(pair[1]));
+            let beside = whole(&dir.join(&plain));
+            named.extend(match () {
+                () if !beside.is_empty() => beside,
+                () if is_unique && !sharing.is_empty() => sharing.to_vec(),
+                // A longer path, such as a URL's, must end in the whole of one that has a directory.
+                () => tails(&word).filter(|tail| *tail == plain || tail.iter().count() > 1).flat_map(|tail| whole(&tail)).collect(),
+            });
+        }
+        named
+    }
+}
+
+impl Inventory {
+    fn named_by<'a>(population: &Population<'a>, tree: &Tree, file: &Path, is_code: bool) -> Result<HashSet<&'a Path>, Error> {
+        let text = tree.text(file)?;
+        let text = if is_code { without_comments(file, &text) } else { text };
+        Ok(population.named_in(&text, file.parent().unwrap_or(file)))
+    }
+}
+
+impl Builtin for Inventory {
+    fn check(&self) -> Result<(), String> {
+        let [files, lists, tests, runners] = [&self.files, &self.lists, &self.tests, &self.runners].map(Option::is_some);
+        if files == lists && tests == runners && (files || tests) {
+            return Ok(());
+        }
+        Err("give an inventory files and lists, tests and runners, or all four".to_owned())
+    }
+
+    fn survey(&self, tree: &Tree, _: &mut Shell) -> Result<Survey, Error> {
+        let mut survey = Survey::default();
+        if let Some((files, lists)) = self.files.as_ref().zip(self.lists.as_ref()) {
+            let (files, lists) = (tree.select(files)?, tree.select(lists)?);
+            survey.population(files.len(), "file")?;
+            survey.population(lists.len(), "list")?;
+            let population = Population::new(&files, self.by_stem);
+            for list in lists {
+                let named = Self::named_by(&population, tree, list, false)?;
+                let missing = files.iter().filter(|&&file| file != list && !named.contains(file));
+                survey.problems.extend(missing.map(|file| format!("{} does not list {}", list.display(), file.display())));
+            }
+        }
+        if let Some((tests, runners)) = self.tests.as_ref().zip(self.runners.as_ref()) {
+            let (tests, runners) = (tree.select(tests)?, tree.select(runners)?);
+            survey.population(tests.len(), "test")?;
+            survey.population(runners.len(), "runner")?;
+            let (population, mut named) = (Population::new(&tests, self.by_stem), HashSet::new());
+            for runner in runners {
+                named.extend(Self::named_by(&population, tree, runner, true)?.into_iter().filter(|&test| test != runner));
+            }
+            let idle = tests.iter().filter(|test| !named.contains(*test));
+            survey.problems.extend(idle.map(|test| format!("no runner names {} outside a comment", test.display())));
+        }
+        Ok(survey)
+    }
+
+    fn plants(&self, tree: &Tree) -> Result<Vec<Plant>, Error> {
+        let faults = [("a file that no list has", &self.files), ("a test that nothing runs", &self.tests)];
+        faults.into_iter().filter_map(|(fault, globs)| Some(with_newcomer(tree, globs.as_ref()?).map(|tree| (fault, tree)))).collect()
+    }
+}

@@ -1,0 +1,115 @@
+//! A gate's control: what must fail before its pass is believed.
+
+use std::fs;
+use std::path::{Component, Path, PathBuf};
+
+use serde::Deserialize;
+
+use crate::Error;
+use crate::error::if_present;
+use crate::matchers::FromText;
+use crate::shell::{Place, Shell};
+use crate::tree::digests;
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Control {
+    /// The command that must fail, if it is not the gate's.
+    pub(crate) run: Option<String>,
+    /// Words that it must print, to show that it failed for the planted reason.
+    pub(crate) says: Option<String>,
+    /// A command that changes the copy.
+    plant: Option<String>,
+    /// The file that one of the next three changes.
+    file: Option<PathBuf>,
+    append: Option<String>,
+    write: Option<String>,
+    replace: Option<String>,
+    with: Option<String>,
+}
+
+impl FromText for Control {
+    fn from_text(text: &str) -> Result<Self, String> {
+        Ok(Self { run: Some(text.to_owned()), ..Self::default() })
+    }
+}
+
+impl Control {
+    pub(crate) fn check(&self) -> Result<(), String> {
+        let edits = [&self.append, &self.write, &self.replace].into_iter().flatten().count();
+        let is_inside = |path: &PathBuf| path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        let texts = [&self.run, &self.says, &self.plant, &self.replace];
+        let flaw = if edits != usize::from(self.file.is_some()) || self.replace.is_some() != self.with.is_some() {
+            "a control's file goes with one of append, write, and replace with `with`"
+        } else if self.file.is_some() && self.plant.is_some() {
+            "give a control a file or a plant command, and not both"
+        } else if !self.plants() && self.run.is_none() {
+            "give the control a command to run, a file to change, or a plant command"
+        } else if !self.file.iter().all(is_inside) {
+            "a control's file is a path from the root, with no `..`"
+        } else if texts.into_iter().flatten().any(|text| text.trim().is_empty()) {
+            "a part of its control is empty. Fill it in"
+        } else {
+            return Ok(());
+        };
+        Err(flaw.to_owned())
+    }
+
+    pub(crate) fn plants(&self) -> bool {
+        self.file.is_some() || self.plant.is_some()
+    }
+
+    pub(crate) fn commands(&self) -> impl Iterator<Item = &String> {
+        self.run.iter().chain(&self.plant)
+    }
+
+    /// Makes the change in the copy that `place` is in, which is beneath `room`.
+    pub(crate) fn plant(&self, room: &Path, place: &Place, shell: &mut Shell) -> Result<(), Error> {
+        if let Some(command) = &self.plant {
+            let state = |shell: &mut Shell| -> Result<_, Error> {
+                // A commit is a change too.
+                let head = shell.run_to_any_end("git rev-parse HEAD; git for-each-ref; git ls-files -s | cksum", place, false)?;
+                Ok((digests(room)?, head.excerpt))
+            };
+            let before = state(shell)?;
+            shell.require(command, place).map_err(|error| Error::Control(error.into()))?;
+            if state(shell)? == before {
+                return Err(Error::Unaltered(format!("`{}` left every file as it was", command.trim())));
+            }
+        }
+        self.file.iter().try_for_each(|file| self.edit(file, room, &place.dir.join(file)))
+    }
+
+    fn edit(&self, file: &Path, room: &Path, path: &Path) -> Result<(), Error> {
+        for part in path.ancestors() {
+            if if_present(part, part.symlink_metadata())?.is_some() {
+                if !if_present(part, part.canonicalize())?.is_some_and(|real| real.starts_with(room)) {
+                    return Err(Error::Escape(file.to_owned()));
+                }
+                break;
+            }
+        }
+        let unaltered = |why: &str| Error::Unaltered(format!("{file:?} {why}"));
+        let old = if_present(path, fs::read(path))?;
+        let new = match (&self.write, &old) {
+            (Some(text), _) => text.clone().into_bytes(),
+            (None, None) => return Err(unaltered("is not in the tree")),
+            (None, Some(old)) => match self.replace.as_ref().zip(self.with.as_ref()) {
+                None => [old, self.append.as_deref().unwrap_or_default().as_bytes()].concat(),
+                Some((from, to)) => {
+                    let at = old.windows(from.len()).position(|window| window == from.as_bytes());
+                    let at = at.ok_or_else(|| unaltered(&format!("does not hold {from:?}")))?;
+                    [&old[..at], to.as_bytes(), &old[at + from.len()..]].concat()
+                }
+            },
+        };
+        if old.as_ref() == Some(&new) {
+            return Err(unaltered("is the same afterwards"));
+        }
+        let write = || {
+            fs::create_dir_all(path.with_file_name(""))?;
+            fs::write(path, new)
+        };
+        write().map_err(Error::at(path))
+    }
+}
