@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
+pub(crate) use brownout_core::Flaw;
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize};
 use toml::Spanned;
@@ -305,37 +306,13 @@ impl<'de> Deserialize<'de> for Size {
     }
 }
 
-/// What is wrong, and at which byte of the file.
-pub(crate) struct Flaw(pub(crate) usize, pub(crate) String);
-
-/// Reads a TOML file of format 1, which `check` must then accept.
+/// Reads a TOML file of format 1, which must say that it is.
 pub(crate) fn parse_toml<T: DeserializeOwned>(
     text: &str,
     path: &Path,
     check: impl FnOnce(&T) -> Result<(), Flaw>,
 ) -> Result<T, Error> {
-    #[derive(Deserialize)]
-    struct Versioned {
-        version: Option<Spanned<u32>>,
-    }
-    let flaw = |error: toml::de::Error| {
-        Flaw(error.span().map_or(0, |span| span.start), error.message().to_owned())
-    };
-    let read = || match toml::from_str::<Versioned>(text).map_err(flaw)?.version {
-        None => Err(Flaw(
-            0,
-            "there is no version. Start the file with `version = 1`, in lower case".to_owned(),
-        )),
-        Some(version) if *version.get_ref() != 1 => Err(Flaw(
-            version.span().start,
-            "this brownout reads version 1. Use a newer one".to_owned(),
-        )),
-        Some(_) => toml::from_str(text).map_err(flaw).and_then(|read| check(&read).map(|()| read)),
-    };
-    read().map_err(|Flaw(at, cause)| {
-        let line = 1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count();
-        Error::Malformed { path: path.to_owned(), cause: format!("line {line}: {cause}") }
-    })
+    Ok(brownout_core::parse_toml(text, path, true, check)?)
 }
 
 impl Family {

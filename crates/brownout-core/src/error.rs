@@ -17,6 +17,8 @@ pub enum Error {
     TooLarge(PathBuf, u64),
     #[error("cannot read {0:?}: it is not text in UTF-8. Save it as that")]
     NotText(PathBuf),
+    #[error("{path:?} is not valid: line {line}: {cause}")]
+    Malformed { path: PathBuf, line: usize, cause: String },
     #[error("the expectations in {path:?} are not valid: {cause}")]
     Expectations { path: PathBuf, cause: String },
     #[error(

@@ -4,6 +4,10 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use toml::Spanned;
+
 use crate::Error;
 
 /// The bytes of `path`, without a byte-order mark, if it has at most `most_mib`.
@@ -21,4 +25,39 @@ pub fn read_bytes(path: &Path, most_mib: u64) -> Result<Vec<u8>, Error> {
 /// A small file of settings.
 pub fn read_text(path: &Path) -> Result<String, Error> {
     String::from_utf8(read_bytes(path, 1)?).map_err(|_| Error::NotText(path.to_owned()))
+}
+
+/// What is wrong with a file, and at which byte.
+#[derive(Debug)]
+pub struct Flaw(pub usize, pub String);
+
+/// Reads a TOML file of format 1, which `check` must then accept. Unless it `needs_version`, one that states none is of that format.
+pub fn parse_toml<T: DeserializeOwned>(
+    text: &str,
+    path: &Path,
+    needs_version: bool,
+    check: impl FnOnce(&T) -> Result<(), Flaw>,
+) -> Result<T, Error> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: Option<Spanned<u32>>,
+    }
+    let flaw = |error: toml::de::Error| {
+        Flaw(error.span().map_or(0, |span| span.start), error.message().to_owned())
+    };
+    let read = || match toml::from_str::<Versioned>(text).map_err(flaw)?.version {
+        None if needs_version => Err(Flaw(
+            0,
+            "there is no version. Start the file with `version = 1`, in lower case".to_owned(),
+        )),
+        Some(version) if *version.get_ref() != 1 => Err(Flaw(
+            version.span().start,
+            "this brownout reads version 1. Use a newer one".to_owned(),
+        )),
+        _ => toml::from_str(text).map_err(flaw).and_then(|read| check(&read).map(|()| read)),
+    };
+    read().map_err(|Flaw(at, cause)| {
+        let line = 1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count();
+        Error::Malformed { path: path.to_owned(), line, cause }
+    })
 }

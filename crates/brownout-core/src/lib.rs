@@ -22,7 +22,7 @@ pub use brownout_model::Seed;
 pub use error::Error;
 pub use event::{Check, Detail, Start};
 pub use evidence::{Evidence, cache_dir, require_version, sha256_of};
-pub use input::{read_bytes, read_text};
+pub use input::{Flaw, parse_toml, read_bytes, read_text};
 pub use reporter::{Outputs, Progress, Sink, command_line, print_usage_error};
 pub use run::{Run, RunOptions};
 pub use seed::fresh_seed;

@@ -74,7 +74,7 @@ impl Baseline {
     pub(crate) fn read(&self, root: &Path) -> Result<Record, Error> {
         let path = root.join(&self.file);
         if_present(&path, path.metadata())?.ok_or_else(|| Error::NoBaseline(self.file.clone()))?;
-        let mut record: Record = parse_toml(&String::from_utf8_lossy(&read_bytes(&path, MOST_MIB)?), &path, |_| Ok(()))?;
+        let mut record: Record = parse_toml(&String::from_utf8_lossy(&read_bytes(&path, MOST_MIB)?), &path, true, |_| Ok(()))?;
         record.checker_sha256.make_ascii_lowercase();
         Ok(record)
     }

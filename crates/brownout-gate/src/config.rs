@@ -174,7 +174,7 @@ impl Gate {
 
 impl Config {
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {
-        let mut config: Self = parse_toml(&read_text(path)?, path, Self::check)?;
+        let mut config: Self = parse_toml(&read_text(path)?, path, false, Self::check)?;
         let file = std::path::absolute(path).map_err(Error::at(path))?;
         let root = file.with_file_name("").join(&config.root);
         config.root = root.canonicalize().map_err(Error::at(&root))?;

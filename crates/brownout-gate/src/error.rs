@@ -69,6 +69,8 @@ pub enum Error {
     Table { path: PathBuf, cause: String },
     #[error("{path:?} is another hook, and was left as it is. Add this line to it: {line}")]
     OtherHook { path: PathBuf, line: String },
+    #[error("cannot start a thread: {0}. Lower --jobs, or raise the limit on virtual memory")]
+    Thread(io::Error),
     #[error("there is no Rust file to lint in {0}. Check the paths, and any include and exclude")]
     NothingToLint(String),
 }

@@ -14,6 +14,7 @@ use std::io::{self, BufRead, BufReader, PipeReader, Write};
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::{Child, Stdio};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
@@ -31,6 +32,9 @@ const LAST_RITES: Duration = Duration::from_secs(30);
 
 /// The line to each keeper that this process has.
 static LINES: Mutex<Vec<Weak<UnixStream>>> = Mutex::new(Vec::new());
+
+/// A file for what a job prints, and how many bytes it takes.
+type Log = (OsString, u64);
 
 /// A command to run. Its stdin is empty, and its stdout and stderr are captured together.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -155,7 +159,12 @@ impl Keeper {
 
     /// Runs `job` to its end.
     pub fn run(&mut self, job: &Job) -> Result<Outcome, KeeperError> {
-        self.ask(Some(job))
+        self.ask(Some(job), None)
+    }
+
+    /// Does that, and writes the first `most` bytes that it prints to the file `log`.
+    pub fn run_logged(&mut self, job: &Job, log: &Path, most: u64) -> Result<Outcome, KeeperError> {
+        self.ask(Some(job), Some((log.into(), most)))
     }
 
     /// Whether any process that was spared is still running.
@@ -165,11 +174,11 @@ impl Keeper {
 
     /// Ends the processes that were spared.
     pub fn clear(&mut self) -> Result<(), KeeperError> {
-        self.ask(None)
+        self.ask(None, None)
     }
 
-    fn ask<T: DeserializeOwned>(&mut self, job: Option<&Job>) -> Result<T, KeeperError> {
-        let request = serde_json::to_string(&job).map_err(io::Error::from)? + "\n";
+    fn ask<T: DeserializeOwned>(&mut self, job: Option<&Job>, log: Option<Log>) -> Result<T, KeeperError> {
+        let request = serde_json::to_string(&(job, log)).map_err(io::Error::from)? + "\n";
         (&*self.requests).write_all(request.as_bytes())?;
         self.reply(Some(job.map_or(LAST_RITES, |job| job.limit.saturating_add(LAST_RITES))))
     }

@@ -4,6 +4,7 @@ mod bench;
 mod common;
 mod crash;
 mod fs;
+mod gate;
 mod posix;
 mod soak;
 
@@ -18,6 +19,7 @@ use self::bench::{BenchArgs, Tables};
 use self::common::{Effort, Reports};
 use self::crash::{CrashArgs, ReplayArgs, RunArgs};
 use self::fs::FsCommand;
+use self::gate::{GateArgs, LintArgs};
 use self::posix::{PjdfstestArgs, PosixArgs};
 use self::soak::SoakArgs;
 
@@ -54,6 +56,10 @@ pub(crate) enum Command {
     },
     /// Say whether a candidate is really faster or slower, with evidence that a stranger can check
     Bench(Box<BenchArgs>),
+    /// Run a repository's checks, each with a control that proves it able to fail
+    Gate(GateArgs),
+    /// Find Rust code that takes a failed observation of a file for a fact
+    Lint(LintArgs),
     /// Write a file for --expect from an earlier run, with the reasons left to fill in
     Expectations {
         /// The run's JSON report or evidence directory

@@ -86,6 +86,14 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                 }
             })
         }
+        Command::Gate(args) => {
+            let (run, options) = args.into_options();
+            Run::execute(run, |run| brownout_gate::gate(&options, run))
+        }
+        Command::Lint(args) => {
+            let (run, options) = args.into_options();
+            Run::execute(run, |run| brownout_gate::lint(&options, run))
+        }
         Command::Expectations { from, to, reports } => {
             Run::execute(reports.into_options("expectations"), |run| {
                 brownout_core::write_expectations(&from, &to, run)

@@ -95,7 +95,8 @@ impl Project {
                 ),
             ));
         }
-        entries(&top, Some(&["version", "profile", "scenario"]))?;
+        // The last four are for `brownout gate` and `brownout lint`.
+        entries(&top, Some(&["version", "profile", "scenario", "gate", "lint", "root", "budget"]))?;
         if !top.contains_key("version") {
             return Err(Flaw(
                 0..0,

@@ -1,7 +1,7 @@
 //! The keeper process itself. It has one thread.
 
 use std::ffi::OsString;
-
+use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
@@ -14,7 +14,7 @@ use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
 
 use serde::Serialize;
 
-use super::{Job, Outcome, family};
+use super::{Job, Log, Outcome, family};
 use crate::{Ending, Isolation, Output};
 
 pub(crate) fn serve(arguments: &[OsString]) -> io::Result<()> {
@@ -29,8 +29,8 @@ fn answer_all(arguments: &[OsString]) -> io::Result<()> {
     while await_request(&mut spared)?
         && let Some(request) = io::stdin().lines().next()
     {
-        let job: Option<Job> = serde_json::from_str(&request?)?;
-        let outcome = job.as_ref().map(|job| run(job, &mut spared)).transpose();
+        let (job, log): (Option<Job>, Option<Log>) = serde_json::from_str(&request?)?;
+        let outcome = job.as_ref().map(|job| run(job, log, &mut spared)).transpose();
         let succeeded = matches!(&outcome, Ok(Some(outcome)) if outcome.ending.is_success());
         if !(succeeded && job.is_some_and(|job| job.spare_descendants)) {
             family::end_all()?;
@@ -77,7 +77,9 @@ fn prepare(arguments: &[OsString]) -> io::Result<()> {
     serde_json::from_slice::<Isolation>(isolation.as_encoded_bytes())?.enter()
 }
 
-fn run(job: &Job, spared: &mut Vec<PipeReader>) -> io::Result<Outcome> {
+fn run(job: &Job, log: Option<Log>, spared: &mut Vec<PipeReader>) -> io::Result<Outcome> {
+    let mut log = log.map(|(path, most)| File::create(path).map(|file| (file, most))).transpose()?;
+    let mut logged = Ok(());
     let (program, arguments) = job.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let (pipe, their_end) = io::pipe()?;
     let mut command = Command::new(program);
@@ -114,6 +116,13 @@ fn run(job: &Job, spared: &mut Vec<PipeReader>) -> io::Result<Outcome> {
             ready.next() != Some(true)
                 || pipe
                     .read(&mut buffer)
+                    .inspect(|&len| {
+                        if let Some((file, room)) = log.as_mut().filter(|_| logged.is_ok()) {
+                            let len = (len as u64).min(*room);
+                            *room -= len;
+                            logged = file.write_all(&buffer[..len as usize]);
+                        }
+                    })
                     .and_then(|len| output.write(&buffer[..len]))
                     .is_ok_and(|len| len > 0)
         };
@@ -125,5 +134,6 @@ fn run(job: &Job, spared: &mut Vec<PipeReader>) -> io::Result<Outcome> {
         }
     };
     spared.extend(pipe);
+    logged?;
     Ok(Outcome { ending, output: output.text(), elapsed, usage, left_running: family::has_any()? })
 }
