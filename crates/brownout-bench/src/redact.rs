@@ -23,8 +23,7 @@ static NAME: LazyLock<Regex> = LazyLock::new(|| compile(&format!("(?i){ENDING}$"
 
 /// Each has what leads up to a secret, and then the secret, unless that is a variable.
 fn patterns(names: &[String]) -> Vec<Regex> {
-    let named: String =
-        names.iter().map(|name| format!(r"|\b{}=", regex::escape(name))).collect();
+    let named: String = names.iter().map(|name| format!(r"|\b{}=", regex::escape(name))).collect();
     let lead = format!(
         r"{ENDING}=|--[a-z-]*{ENDING} +|bearer +|authorization: *basic +|-{ENDING}: *{named}"
     );

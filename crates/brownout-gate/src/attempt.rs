@@ -61,14 +61,26 @@ impl<'a> Attempt<'a> {
         let env = gate.env.iter().map(|(name, value)| (name.into(), value.into()));
         let own = brownout_sys::own_program().map(|path| ("BROWNOUT".into(), path.into()));
         let place = Place { env: own.into_iter().chain(env).collect(), ..Place::new(site.root) };
-        Self { gate, site, shell, place, bin: None, recorded: None, notes: Vec::new(), overrides: Vec::new(), is_loosened: false }
+        Self {
+            gate,
+            site,
+            shell,
+            place,
+            bin: None,
+            recorded: None,
+            notes: Vec::new(),
+            overrides: Vec::new(),
+            is_loosened: false,
+        }
     }
 
     /// Runs the gate, or if `is_recording` writes its baseline.
     pub(crate) fn finish(mut self, is_recording: bool) -> Outcome {
-        let judged = self.shell.budget.left("before it started, so it was not run").and_then(|_| {
-            if is_recording { self.record() } else { self.run() }
-        });
+        let judged = self
+            .shell
+            .budget
+            .left("before it started, so it was not run")
+            .and_then(|_| if is_recording { self.record() } else { self.run() });
         let (status, words) = match judged {
             Ok(Judgement::Fails(why)) => (Status::Fail, format!("it {why}")),
             Ok(Judgement::Holds(facts)) => {
@@ -90,7 +102,12 @@ impl<'a> Attempt<'a> {
             let judgement = builtin::run(builtin, &self.site.tree(self.shell)?, self.shell)?;
             return self.shell.budget.left("while it ran").map(|_| judgement);
         }
-        let record = self.gate.baseline.as_ref().map(|baseline| baseline.read(self.site.root)).transpose()?;
+        let record = self
+            .gate
+            .baseline
+            .as_ref()
+            .map(|baseline| baseline.read(self.site.root))
+            .transpose()?;
         self.find_tools(record.as_ref())?;
         self.recorded = record.map(|record| record.findings);
         self.place.arguments = self.population(None)?;
@@ -104,7 +121,12 @@ impl<'a> Attempt<'a> {
             Ok(Judgement::Holds(_)) => None,
             Err(_) => return judgement,
         };
-        let proof = match self.gate.control.as_ref().map(|control| self.control(control, &said, failed.is_some())) {
+        let proof = match self
+            .gate
+            .control
+            .as_ref()
+            .map(|control| self.control(control, &said, failed.is_some()))
+        {
             None => "unqualified: it has no control, so nothing shows that it can fail".to_owned(),
             Some(Ok(how)) => format!("its control {}", how.lines().next().unwrap_or_default()),
             Some(Err(error)) => {
@@ -113,7 +135,10 @@ impl<'a> Attempt<'a> {
             }
         };
         if let Ok(Judgement::Holds(facts)) = &mut judgement {
-            facts.splice(..0, self.gate.files.as_ref().map(|_| counted(self.place.arguments.len(), "file")));
+            facts.splice(
+                ..0,
+                self.gate.files.as_ref().map(|_| counted(self.place.arguments.len(), "file")),
+            );
             facts.push(proof);
             facts.extend(self.is_loosened.then(|| "but a tool is not the pinned one".to_owned()));
         }
@@ -130,7 +155,11 @@ impl<'a> Attempt<'a> {
         if let Judgement::Fails(why) = judge(self.gate, &said, Some(&findings))? {
             return Ok(Judgement::Fails(why));
         }
-        let words = format!("recorded {} in {}", counted(findings.total(), "finding"), baseline.file.display());
+        let words = format!(
+            "recorded {} in {}",
+            counted(findings.total(), "finding"),
+            baseline.file.display()
+        );
         baseline.write(self.site.root, hash, findings).map(|()| Judgement::Holds(vec![words]))
     }
 
@@ -142,8 +171,14 @@ impl<'a> Attempt<'a> {
         let mut checker_hash = None;
         for tool in self.gate.needs.iter().map(|need| &need.0).chain(&unlisted) {
             let is_checker = checker == Some(&tool.tool);
-            let recorded = record.filter(|_| is_checker).map(|record| record.checker_sha256.as_str());
-            let found = tool.find(self.site.root, recorded, self.site.unpinned.contains(&tool.tool), self.shell)?;
+            let recorded =
+                record.filter(|_| is_checker).map(|record| record.checker_sha256.as_str());
+            let found = tool.find(
+                self.site.root,
+                recorded,
+                self.site.unpinned.contains(&tool.tool),
+                self.shell,
+            )?;
             self.notes.push(("tool", found.account.clone()));
             if found.is_overridden || found.mismatch.is_some() {
                 let how = if found.mismatch.is_some() { "--unpin let " } else { "a variable had " };
@@ -153,7 +188,11 @@ impl<'a> Attempt<'a> {
             if is_checker {
                 let hash = sha256_of(&found.path).map_err(Error::at(&found.path))?;
                 if let Some(recorded) = recorded.filter(|&recorded| recorded != hash) {
-                    return Err(Error::OtherChecker { path: found.path, recorded: recorded.to_owned(), found: hash });
+                    return Err(Error::OtherChecker {
+                        path: found.path,
+                        recorded: recorded.to_owned(),
+                        found: hash,
+                    });
                 }
                 checker_hash = Some(hash);
             }
@@ -174,7 +213,9 @@ impl<'a> Attempt<'a> {
             None => self.site.tree(self.shell)?,
         };
         let is_like_option = |path: &Path| path.as_os_str().as_encoded_bytes().starts_with(b"-");
-        let argument = |path: &Path| PathBuf::from(if is_like_option(path) { "." } else { "" }).join(path).into();
+        let argument = |path: &Path| {
+            PathBuf::from(if is_like_option(path) { "." } else { "" }).join(path).into()
+        };
         Ok(tree.select(globs)?.into_iter().map(argument).collect())
     }
 
@@ -186,7 +227,11 @@ impl<'a> Attempt<'a> {
     }
 
     /// Runs the control's command, and says why it failed if it did.
-    fn try_control(&mut self, control: &Control, place: &Place) -> Result<(Said, Option<String>), Error> {
+    fn try_control(
+        &mut self,
+        control: &Control,
+        place: &Place,
+    ) -> Result<(Said, Option<String>), Error> {
         let mut run = || {
             let command = control.run.as_ref().unwrap_or(&self.gate.run);
             let said = self.shell.run(command, place, self.gate.reads_output())?;
@@ -203,7 +248,12 @@ impl<'a> Attempt<'a> {
     }
 
     /// Says how the control failed. `own` is the gate's own run.
-    fn control(&mut self, control: &Control, own: &Said, has_failed: bool) -> Result<String, Error> {
+    fn control(
+        &mut self,
+        control: &Control,
+        own: &Said,
+        has_failed: bool,
+    ) -> Result<String, Error> {
         let (said, why) = if control.plants() {
             // What fails in any copy would fail whatever was planted. That has a copy of its own, as it may leave files.
             if control.says.is_none() && !has_failed {
@@ -225,7 +275,9 @@ impl<'a> Attempt<'a> {
             (None, _) => "passed".to_owned(),
             // A fault of the tree's own may have stopped it short of the planted one.
             (Some(why), _) if has_failed => return Ok(why),
-            (Some(_), Some(words)) if !said.text().contains(words) => format!("failed without saying {words:?}"),
+            (Some(_), Some(words)) if !said.text().contains(words) => {
+                format!("failed without saying {words:?}")
+            }
             (Some(_), Some(words)) if control.plants() && own.text().contains(words) => {
                 format!("says {words:?}, as the gate does with nothing planted")
             }

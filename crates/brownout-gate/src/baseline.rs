@@ -74,17 +74,30 @@ impl Baseline {
     pub(crate) fn read(&self, root: &Path) -> Result<Record, Error> {
         let path = root.join(&self.file);
         if_present(&path, path.metadata())?.ok_or_else(|| Error::NoBaseline(self.file.clone()))?;
-        let mut record: Record = parse_toml(&String::from_utf8_lossy(&read_bytes(&path, MOST_MIB)?), &path, true, |_| Ok(()))?;
+        let mut record: Record = parse_toml(
+            &String::from_utf8_lossy(&read_bytes(&path, MOST_MIB)?),
+            &path,
+            true,
+            |_| Ok(()),
+        )?;
         record.checker_sha256.make_ascii_lowercase();
         Ok(record)
     }
 
-    pub(crate) fn write(&self, root: &Path, checker_sha256: String, findings: Findings) -> Result<(), Error> {
-        let (path, record) = (root.join(&self.file), Record { version: 1, checker_sha256, findings });
+    pub(crate) fn write(
+        &self,
+        root: &Path,
+        checker_sha256: String,
+        findings: Findings,
+    ) -> Result<(), Error> {
+        let (path, record) =
+            (root.join(&self.file), Record { version: 1, checker_sha256, findings });
         let write = || {
             let dir = path.with_file_name("");
             std::fs::create_dir_all(&dir)?;
-            let mut file = tempfile::Builder::new().permissions(PermissionsExt::from_mode(0o666)).tempfile_in(&dir)?;
+            let mut file = tempfile::Builder::new()
+                .permissions(PermissionsExt::from_mode(0o666))
+                .tempfile_in(&dir)?;
             file.write_all(toml::to_string(&record).map_err(std::io::Error::other)?.as_bytes())?;
             file.as_file().sync_all()?;
             file.persist(&path)?;
@@ -102,10 +115,19 @@ impl Findings {
     /// The findings that occur more often than `recorded` allows, in words.
     pub(crate) fn growth_from(&self, recorded: &Self) -> Option<String> {
         let allowed = |finding: &String| recorded.0.get(finding).copied().unwrap_or(0);
-        let grown: Vec<(&String, &u64)> = self.0.iter().filter(|&(finding, &count)| count > allowed(finding)).collect();
+        let grown: Vec<(&String, &u64)> =
+            self.0.iter().filter(|&(finding, &count)| count > allowed(finding)).collect();
         let more: u64 = grown.iter().map(|&(finding, count)| count - allowed(finding)).sum();
-        let lines = grown.iter().take(MOST_SHOWN).map(|(finding, count)| format!("\n{finding}: {count}, from {}", allowed(finding)));
-        (more > 0).then(|| lines.fold(format!("has {} beyond its baseline", counted(more, "finding")), |all, line| all + &line))
+        let lines = grown
+            .iter()
+            .take(MOST_SHOWN)
+            .map(|(finding, count)| format!("\n{finding}: {count}, from {}", allowed(finding)));
+        (more > 0).then(|| {
+            lines.fold(
+                format!("has {} beyond its baseline", counted(more, "finding")),
+                |all, line| all + &line,
+            )
+        })
     }
 
     /// Of findings that have not grown.
@@ -113,7 +135,9 @@ impl Findings {
         let all = counted(self.total(), "known finding");
         match recorded.total().saturating_sub(self.total()) {
             0 => all,
-            gone => format!("{all} ({gone} fewer than its baseline, which --record-baseline would tighten)"),
+            gone => format!(
+                "{all} ({gone} fewer than its baseline, which --record-baseline would tighten)"
+            ),
         }
     }
 }

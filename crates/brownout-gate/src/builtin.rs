@@ -61,19 +61,32 @@ pub(crate) trait Builtin {
     fn plants(&self, tree: &Tree) -> Result<Vec<Plant>, Error>;
 }
 
-pub(crate) fn run(builtin: &dyn Builtin, tree: &Tree, shell: &mut Shell) -> Result<Judgement, Error> {
+pub(crate) fn run(
+    builtin: &dyn Builtin,
+    tree: &Tree,
+    shell: &mut Shell,
+) -> Result<Judgement, Error> {
     let Survey { mut facts, problems } = builtin.survey(tree, shell)?;
     if !problems.is_empty() {
-        let head = format!("found {} among {}", counted(problems.len(), "problem"), facts.join(", "));
-        return Ok(Judgement::Fails(problems.iter().take(MOST_SHOWN).fold(head, |all, problem| all + "\n" + problem)));
+        let head =
+            format!("found {} among {}", counted(problems.len(), "problem"), facts.join(", "));
+        return Ok(Judgement::Fails(
+            problems.iter().take(MOST_SHOWN).fold(head, |all, problem| all + "\n" + problem),
+        ));
     }
     let plants = builtin.plants(tree)?;
     for (fault, tree) in &plants {
-        if builtin.survey(tree, shell).map_err(|error| Error::Control(error.into()))?.problems.is_empty() {
+        if builtin
+            .survey(tree, shell)
+            .map_err(|error| Error::Control(error.into()))?
+            .problems
+            .is_empty()
+        {
             return Err(Error::Blind(format!("planted {fault}, which was not found")));
         }
     }
-    facts.push(format!("its control planted {} and each was found", counted(plants.len(), "fault")));
+    facts
+        .push(format!("its control planted {} and each was found", counted(plants.len(), "fault")));
     Ok(Judgement::Holds(facts))
 }
 
@@ -85,14 +98,24 @@ fn first<'a>(tree: &'a Tree, globs: &Globs) -> Result<&'a Path, Error> {
 /// `tree`, with a new file that `globs` have.
 fn with_newcomer(tree: &Tree, globs: &Globs) -> Result<Tree, Error> {
     let names = |path: &Path| -> [PathBuf; 3] {
-        let (name, stem) = (path.file_name().unwrap_or_default().display(), path.file_stem().unwrap_or_default().display());
+        let (name, stem) = (
+            path.file_name().unwrap_or_default().display(),
+            path.file_stem().unwrap_or_default().display(),
+        );
         let end = path.extension().map_or(String::new(), |end| format!(".{}", end.display()));
-        [format!("{PLANTED}{name}"), format!("{stem}{PLANTED}{end}"), format!("../{PLANTED}/{name}")].map(|name| match name.strip_prefix("../") {
+        [
+            format!("{PLANTED}{name}"),
+            format!("{stem}{PLANTED}{end}"),
+            format!("../{PLANTED}/{name}"),
+        ]
+        .map(|name| match name.strip_prefix("../") {
             Some(name) => path.parent().and_then(Path::parent).unwrap_or("".as_ref()).join(name),
             None => path.with_file_name(name),
         })
     };
     let path = tree.select(globs)?.into_iter().flat_map(names).find(|path| globs.has(path));
-    let path = path.ok_or_else(|| Error::Blind("cannot add a file that the globs match, as they have no wildcard".to_owned()))?;
+    let path = path.ok_or_else(|| {
+        Error::Blind("cannot add a file that the globs match, as they have no wildcard".to_owned())
+    })?;
     Ok(tree.with(&path, String::new()))
 }

@@ -90,7 +90,8 @@ impl TryFrom<String> for Time {
     type Error = String;
     fn try_from(text: String) -> Result<Self, String> {
         let time = humantime::parse_duration(&text).ok().filter(|time| !time.is_zero());
-        time.map(Self).ok_or_else(|| format!("{text:?} is no time. Write it as \"90s\" or \"10min\""))
+        time.map(Self)
+            .ok_or_else(|| format!("{text:?} is no time. Write it as \"90s\" or \"10min\""))
     }
 }
 
@@ -153,13 +154,22 @@ impl Gate {
     fn check(&self) -> Result<(), String> {
         let is_plain = |letter: char| letter.is_alphanumeric() || " -_.:/+".contains(letter);
         if !self.name.starts_with(char::is_alphanumeric) || !self.name.chars().all(is_plain) {
-            return Err("a name starts with a letter or a digit, and has only those, spaces and -_.:/+".to_owned());
+            return Err(
+                "a name starts with a letter or a digit, and has only those, spaces and -_.:/+"
+                    .to_owned(),
+            );
         }
         let is_command = !self.run.trim().is_empty();
         if usize::from(is_command) + self.builtins().count() != 1 {
-            return Err("give it exactly one of run, inventory, citations, history, provenance and absence".to_owned());
+            return Err(
+                "give it exactly one of run, inventory, citations, history, provenance and absence"
+                    .to_owned(),
+            );
         }
-        let has_more = self.control.is_some() || self.files.is_some() || !self.needs.is_empty() || !self.env.is_empty();
+        let has_more = self.control.is_some()
+            || self.files.is_some()
+            || !self.needs.is_empty()
+            || !self.env.is_empty();
         if !is_command && (has_more || self.reads_output()) {
             return Err("a built-in gate has its own control and count. Beside it give only name, lane, alone and timeout".to_owned());
         }
@@ -187,10 +197,14 @@ impl Config {
             let gate = at.get_ref();
             let checked = match names.insert(gate.name.to_lowercase()) {
                 false => Err("another gate has that name. Rename one".to_owned()),
-                true if names.len() > MOST_GATES => Err(format!("a file has at most {MOST_GATES} gates")),
+                true if names.len() > MOST_GATES => {
+                    Err(format!("a file has at most {MOST_GATES} gates"))
+                }
                 true => gate.check(),
             };
-            checked.map_err(|cause| Flaw(at.span().start, format!("the gate {:?}: {cause}", gate.name)))?;
+            checked.map_err(|cause| {
+                Flaw(at.span().start, format!("the gate {:?}: {cause}", gate.name))
+            })?;
         }
         Ok(())
     }

@@ -37,9 +37,13 @@ impl FromText for Control {
 impl Control {
     pub(crate) fn check(&self) -> Result<(), String> {
         let edits = [&self.append, &self.write, &self.replace].into_iter().flatten().count();
-        let is_inside = |path: &PathBuf| path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir));
+        let is_inside = |path: &PathBuf| {
+            path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
+        };
         let texts = [&self.run, &self.says, &self.plant, &self.replace];
-        let flaw = if edits != usize::from(self.file.is_some()) || self.replace.is_some() != self.with.is_some() {
+        let flaw = if edits != usize::from(self.file.is_some())
+            || self.replace.is_some() != self.with.is_some()
+        {
             "a control's file goes with one of append, write, and replace with `with`"
         } else if self.file.is_some() && self.plant.is_some() {
             "give a control a file or a plant command, and not both"
@@ -68,13 +72,20 @@ impl Control {
         if let Some(command) = &self.plant {
             let state = |shell: &mut Shell| -> Result<_, Error> {
                 // A commit is a change too.
-                let head = shell.run_to_any_end("git rev-parse HEAD; git for-each-ref; git ls-files -s | cksum", place, false)?;
+                let head = shell.run_to_any_end(
+                    "git rev-parse HEAD; git for-each-ref; git ls-files -s | cksum",
+                    place,
+                    false,
+                )?;
                 Ok((digests(room)?, head.excerpt))
             };
             let before = state(shell)?;
             shell.require(command, place).map_err(|error| Error::Control(error.into()))?;
             if state(shell)? == before {
-                return Err(Error::Unaltered(format!("`{}` left every file as it was", command.trim())));
+                return Err(Error::Unaltered(format!(
+                    "`{}` left every file as it was",
+                    command.trim()
+                )));
             }
         }
         self.file.iter().try_for_each(|file| self.edit(file, room, &place.dir.join(file)))
@@ -83,7 +94,9 @@ impl Control {
     fn edit(&self, file: &Path, room: &Path, path: &Path) -> Result<(), Error> {
         for part in path.ancestors() {
             if if_present(part, part.symlink_metadata())?.is_some() {
-                if !if_present(part, part.canonicalize())?.is_some_and(|real| real.starts_with(room)) {
+                if !if_present(part, part.canonicalize())?
+                    .is_some_and(|real| real.starts_with(room))
+                {
                     return Err(Error::Escape(file.to_owned()));
                 }
                 break;

@@ -25,7 +25,9 @@ pub enum Error {
     EmptySelection,
     #[error("no gate needs the tool {0:?}. Check --unpin")]
     NoSuchTool(String),
-    #[error("the budget of {0} was used up {1}. Raise --budget, or move the gate to the heavy lane")]
+    #[error(
+        "the budget of {0} was used up {1}. Raise --budget, or move the gate to the heavy lane"
+    )]
     Budget(humantime::Duration, &'static str),
     #[error("`{command}` {ending}, which means that it could not run. {remedy}")]
     Declined { command: String, ending: Ending, remedy: &'static str, output: String },
@@ -33,11 +35,15 @@ pub enum Error {
     Flood(u64),
     #[error("the tool {tool} is missing: it is not {places}. Install it, or say where it is")]
     MissingTool { tool: String, places: String },
-    #[error("the tool {tool} is not the pinned one: {found}. Install that one, or run with --unpin {tool}")]
+    #[error(
+        "the tool {tool} is not the pinned one: {found}. Install that one, or run with --unpin {tool}"
+    )]
     OtherTool { tool: String, found: String },
     #[error("its population is empty: {0}. Correct the gate, or remove it")]
     Empty(String),
-    #[error("its control {0}, so the gate is not shown able to fail. Mend the control or the check")]
+    #[error(
+        "its control {0}, so the gate is not shown able to fail. Mend the control or the check"
+    )]
     Blind(String),
     #[error("its control's change altered nothing: {0}. Bring the control up to date")]
     Unaltered(String),
@@ -55,13 +61,17 @@ pub enum Error {
         "its baseline is of a checker with the SHA-256 {recorded}, and {path:?} has {found}. Use that checker, or run with --record-baseline"
     )]
     OtherChecker { path: PathBuf, recorded: String, found: String },
-    #[error("its checker {0}, and printed no finding that the baseline's pattern matches. Check the pattern and the checker")]
+    #[error(
+        "its checker {0}, and printed no finding that the baseline's pattern matches. Check the pattern and the checker"
+    )]
     Unrecognised(Ending),
     #[error("{0:?} changed during the run, so no more repeats were made. Run them again")]
     Redefined(PathBuf),
     #[error("{0:?} is in no git repository. Run this in one")]
     NoRepository(PathBuf),
-    #[error("this clone is shallow, so a commit that it lacks may exist. Run `git fetch --unshallow`")]
+    #[error(
+        "this clone is shallow, so a commit that it lacks may exist. Run `git fetch --unshallow`"
+    )]
     Shallow,
     #[error("the originals are not in {0:?}, so no carried copy can be compared. Put them there")]
     NoOriginals(PathBuf),
@@ -93,7 +103,10 @@ impl Error {
 impl From<walkdir::Error> for Error {
     fn from(error: walkdir::Error) -> Self {
         let path = error.path().map(Path::to_owned).unwrap_or_default();
-        Self::Io { path, cause: error.into_io_error().unwrap_or(io::ErrorKind::InvalidInput.into()) }
+        Self::Io {
+            path,
+            cause: error.into_io_error().unwrap_or(io::ErrorKind::InvalidInput.into()),
+        }
     }
 }
 
@@ -101,7 +114,11 @@ impl From<walkdir::Error> for Error {
 pub(crate) fn if_present<T>(path: &Path, result: io::Result<T>) -> Result<Option<T>, Error> {
     match result {
         Ok(found) => Ok(Some(found)),
-        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
+        {
+            Ok(None)
+        }
         Err(error) => Err(Error::at(path)(error)),
     }
 }

@@ -58,7 +58,10 @@ fn matching<'a>(gates: &[&'a Gate], globs: &[String]) -> Result<BTreeSet<&'a str
     for name in globs {
         let glob = GlobBuilder::new(name).case_insensitive(true).build()?.compile_matcher();
         if !names().any(|name| glob.is_match(name)) {
-            return Err(Error::NoSuchGate { name: name.clone(), known: names().collect::<Vec<&str>>().join(", ") });
+            return Err(Error::NoSuchGate {
+                name: name.clone(),
+                known: names().collect::<Vec<&str>>().join(", "),
+            });
         }
         matched.extend(names().filter(|name| glob.is_match(name)));
     }
@@ -74,7 +77,8 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
     if all.is_empty() {
         return Err(Error::NoGates(options.config.clone()));
     }
-    let is_needed = |name: &&String| all.iter().flat_map(|gate| &gate.needs).any(|need| need.tool == **name);
+    let is_needed =
+        |name: &&String| all.iter().flat_map(|gate| &gate.needs).any(|need| need.tool == **name);
     if let Some(name) = options.unpin.iter().find(|name| !is_needed(name)) {
         return Err(Error::NoSuchTool(name.clone()));
     }
@@ -82,33 +86,55 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
     let is_chosen = |gate: &&Gate| {
         (named.is_empty() || named.contains(gate.name.as_str()))
             && options.lane.is_none_or(|lane| lane == gate.lane)
-            && (options.task != GateTask::RecordBaselines || !named.is_empty() || gate.baseline.is_some())
+            && (options.task != GateTask::RecordBaselines
+                || !named.is_empty()
+                || gate.baseline.is_some())
     };
-    let (skipped, chosen): (Vec<&Gate>, Vec<&Gate>) =
-        all.iter().copied().filter(is_chosen).partition(|gate| excluded.contains(gate.name.as_str()));
+    let (skipped, chosen): (Vec<&Gate>, Vec<&Gate>) = all
+        .iter()
+        .copied()
+        .filter(is_chosen)
+        .partition(|gate| excluded.contains(gate.name.as_str()));
     if chosen.is_empty() {
         return Err(Error::EmptySelection);
     }
     let budget = Budget { started, whole: options.budget.or(config.budget.map(|time| time.0)) };
     let repeats = match options.task {
-        GateTask::InstallHook => return hook::install(options, &config.root, &mut Shell::new(budget)?, run),
-        GateTask::List => return Ok(list(&chosen, run)),
+        GateTask::InstallHook => {
+            return hook::install(options, &config.root, &mut Shell::new(budget)?, run);
+        }
+        GateTask::List => {
+            list(&chosen, run);
+            return Ok(());
+        }
         GateTask::RecordBaselines => 1,
         GateTask::Run(repeats) => repeats.get(),
     };
     let ran: BTreeSet<&str> = chosen.iter().map(|gate| gate.name.as_str()).collect();
-    all.iter().filter(|gate| !ran.contains(gate.name.as_str())).for_each(|gate| run.leave_out_id(&id_of(gate)));
+    all.iter()
+        .filter(|gate| !ran.contains(gate.name.as_str()))
+        .for_each(|gate| run.leave_out_id(&id_of(gate)));
     let mut summary = Summary::default();
     summary.overrides.extend(options.budget.zip(config.budget).map(|(given, written)| {
-        format!("--budget is {}, in place of {}", humantime::format_duration(given), humantime::format_duration(written.0))
+        format!(
+            "--budget is {}, in place of {}",
+            humantime::format_duration(given),
+            humantime::format_duration(written.0)
+        )
     }));
     for gate in skipped {
-        run.check(Check::new(id_of(gate), Status::Warn, format!("{}: skipped by --exclude", gate.name)));
+        run.check(Check::new(
+            id_of(gate),
+            Status::Warn,
+            format!("{}: skipped by --exclude", gate.name),
+        ));
         summary.overrides.insert(format!("--exclude skipped {}", gate.name));
     }
     let site = Site { root: &config.root, unpinned: &options.unpin, tree: Mutex::default() };
     let runner = Runner { site, options, config_hash, repeats, run };
-    let mut shells: Vec<Shell> = (0..options.jobs.get().min(chosen.len())).map(|_| Shell::new(budget)).collect::<Result<_, _>>()?;
+    let mut shells: Vec<Shell> = (0..options.jobs.get().min(chosen.len()))
+        .map(|_| Shell::new(budget))
+        .collect::<Result<_, _>>()?;
     for batch in chosen.chunk_by(|one, next| !one.alone && !next.alone) {
         runner.run_batch(batch, &mut shells, &mut summary);
     }
@@ -120,7 +146,11 @@ fn list(gates: &[&Gate], run: &Run) {
     for gate in gates {
         let control = if gate.is_qualified() { "has a control" } else { "unqualified" };
         let status = if gate.is_qualified() { Status::Pass } else { Status::Warn };
-        run.check(Check::new(format!("list/{}", gate.name), status, format!("{}: {} lane, {control}, not run", gate.name, gate.lane.name())));
+        run.check(Check::new(
+            format!("list/{}", gate.name),
+            status,
+            format!("{}: {} lane, {control}, not run", gate.name, gate.lane.name()),
+        ));
     }
 }
 
@@ -148,7 +178,9 @@ impl Runner<'_> {
                 let (next, sender) = (&next, sender.clone());
                 scope.spawn(move || {
                     let taken = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
-                    taken.take_while(|&at| at < gates.len()).try_for_each(|at| sender.send((at, self.repeat(gates[at], shell))))
+                    taken
+                        .take_while(|&at| at < gates.len())
+                        .try_for_each(|at| sender.send((at, self.repeat(gates[at], shell))).ok())
                 });
             }
             drop(sender);
@@ -166,26 +198,39 @@ impl Runner<'_> {
     }
 
     fn repeat(&self, gate: &Gate, shell: &mut Shell) -> Outcome {
-        let (started, is_recording) = (Instant::now(), self.options.task == GateTask::RecordBaselines);
+        let (started, is_recording) =
+            (Instant::now(), self.options.task == GateTask::RecordBaselines);
         let mut outcome = match self.repeats {
             1 => Attempt::new(gate, &self.site, shell).finish(is_recording),
             _ => self.rate(gate, shell),
         };
         if started.elapsed() > Duration::from_secs(1) {
-            outcome.check = outcome.check.note("took", humantime::format_duration(Duration::from_secs(started.elapsed().as_secs())));
+            outcome.check = outcome.check.note(
+                "took",
+                humantime::format_duration(Duration::from_secs(started.elapsed().as_secs())),
+            );
         }
         outcome
     }
 
     /// The configuration, the baseline, and the programs and scripts that the commands name, each with its hash.
     fn definition(&self, gate: &Gate) -> Result<Vec<(PathBuf, Option<String>)>, Error> {
-        let commands = [&gate.run].into_iter().chain(gate.control.iter().flat_map(|control| control.commands()));
+        let commands = [&gate.run]
+            .into_iter()
+            .chain(gate.control.iter().flat_map(|control| control.commands()));
         let is_break = |letter: char| letter.is_whitespace() || "\"';&|()<>=`".contains(letter);
-        let mut paths: Vec<PathBuf> = gate.baseline.iter().map(|baseline| self.site.root.join(&baseline.file)).collect();
-        for path in commands.flat_map(|command| command.split(is_break)).map(|word| self.site.root.join(word)) {
-            let is_script = path.extension().is_some_and(|end| ["sh", "bash", "py", "pl", "rb", "js"].iter().any(|known| end == *known));
+        let mut paths: Vec<PathBuf> =
+            gate.baseline.iter().map(|baseline| self.site.root.join(&baseline.file)).collect();
+        for path in commands
+            .flat_map(|command| command.split(is_break))
+            .map(|word| self.site.root.join(word))
+        {
+            let is_script = path.extension().is_some_and(|end| {
+                ["sh", "bash", "py", "pl", "rb", "js"].iter().any(|known| end == *known)
+            });
             // A word that is no path may be too long for one.
-            let is_program = path.metadata().is_ok_and(|found| found.permissions().mode() & 0o111 != 0); // brownout: allow(error-as-fact) the word is only a guess at a path
+            let is_program =
+                path.metadata().is_ok_and(|found| found.permissions().mode() & 0o111 != 0); // brownout: allow(error-as-fact) the word is only a guess at a path
             paths.extend((is_script || is_program).then_some(path));
         }
         paths.into_iter().map(|path| hash_of(&path).map(|hash| (path, hash))).collect()
@@ -193,7 +238,11 @@ impl Runner<'_> {
 
     /// Runs `gate` again and again. Its worst outcome stands for all.
     fn rate(&self, gate: &Gate, shell: &mut Shell) -> Outcome {
-        let rank = |outcome: &Outcome| [Status::Pass, Status::Warn, Status::CouldNotRun, Status::Fail].iter().position(|&status| status == outcome.check.status);
+        let rank = |outcome: &Outcome| {
+            [Status::Pass, Status::Warn, Status::CouldNotRun, Status::Fail]
+                .iter()
+                .position(|&status| status == outcome.check.status)
+        };
         let (mut worst, mut statuses): (Option<Outcome>, Vec<Status>) = (None, Vec::new());
         let mut rounds = || -> Result<(), Error> {
             let mut definition = self.definition(gate)?;
@@ -206,23 +255,41 @@ impl Runner<'_> {
                         return Err(Error::Redefined(path.clone()));
                     }
                 }
-                self.run.status(&format!("{}, run {round} of {}: {}", gate.name, self.repeats, outcome.check.status.label()));
+                self.run.status(&format!(
+                    "{}, run {round} of {}: {}",
+                    gate.name,
+                    self.repeats,
+                    outcome.check.status.label()
+                ));
                 statuses.push(outcome.check.status);
-                worst = worst.take().filter(|worst| rank(worst) >= rank(&outcome)).or(Some(outcome));
+                worst =
+                    worst.take().filter(|worst| rank(worst) >= rank(&outcome)).or(Some(outcome));
             }
             Ok(())
         };
         let stopped = rounds().err().map(|error| format!("{}: {error}", gate.name));
-        let unjudged = |why: &str| Outcome { check: Check::new(id_of(gate), Status::CouldNotRun, why), overrides: Vec::new() };
+        let unjudged = |why: &str| Outcome {
+            check: Check::new(id_of(gate), Status::CouldNotRun, why),
+            overrides: Vec::new(),
+        };
         let mut outcome = match (worst, &stopped) {
             (Some(worst), None) => worst,
-            (Some(worst), Some(why)) if worst.check.status == Status::Fail => Outcome { check: worst.check.note("stopped", why), ..worst },
+            (Some(worst), Some(why)) if worst.check.status == Status::Fail => {
+                Outcome { check: worst.check.note("stopped", why), ..worst }
+            }
             (_, why) => unjudged(why.as_deref().unwrap_or_default()),
         };
-        let [failed, unjudged] = [Status::Fail, Status::CouldNotRun].map(|status| tally(&statuses, status));
+        let [failed, unjudged] =
+            [Status::Fail, Status::CouldNotRun].map(|status| tally(&statuses, status));
         let judged = statuses.len() - unjudged;
-        let share = (judged > 0).then(|| format!(" ({:.0}% of those judged)", 100.0 * failed as f64 / judged as f64));
-        let rate = format!("of {}, {} passed, {failed} failed{} and {unjudged} could not run", counted(statuses.len(), "run"), judged - failed, share.unwrap_or_default());
+        let share = (judged > 0)
+            .then(|| format!(" ({:.0}% of those judged)", 100.0 * failed as f64 / judged as f64));
+        let rate = format!(
+            "of {}, {} passed, {failed} failed{} and {unjudged} could not run",
+            counted(statuses.len(), "run"),
+            judged - failed,
+            share.unwrap_or_default()
+        );
         outcome.check = outcome.check.note("rate", rate);
         self.run.count("runs_count", statuses.len() as u64);
         self.run.count("runs_failed_count", failed as u64);
@@ -242,14 +309,28 @@ struct Summary {
 
 impl Summary {
     fn report(&self, gates: &[&Gate], run: &Run) {
-        let unqualified: Vec<&str> = gates.iter().filter(|gate| !gate.is_qualified()).map(|gate| gate.name.as_str()).collect();
-        let [passed, warned, failed, unjudged] = [Status::Pass, Status::Warn, Status::Fail, Status::CouldNotRun].map(|status| tally(&self.statuses, status));
+        let unqualified: Vec<&str> = gates
+            .iter()
+            .filter(|gate| !gate.is_qualified())
+            .map(|gate| gate.name.as_str())
+            .collect();
+        let [passed, warned, failed, unjudged] =
+            [Status::Pass, Status::Warn, Status::Fail, Status::CouldNotRun]
+                .map(|status| tally(&self.statuses, status));
         run.note("summary", format!("of {}, {passed} passed, {warned} warned, {failed} failed and {unjudged} could not run", counted(gates.len(), "gate")));
         if !unqualified.is_empty() {
             run.note("unqualified", unqualified.join(", "));
         }
         self.overrides.iter().for_each(|words| run.note("override", words));
-        let counts = [("gates", gates.len()), ("gates_failed", failed), ("gates_unjudged", unjudged), ("gates_unqualified", unqualified.len()), ("overrides", self.overrides.len())];
-        counts.into_iter().for_each(|(name, count)| run.count(&format!("{name}_count"), count as u64));
+        let counts = [
+            ("gates", gates.len()),
+            ("gates_failed", failed),
+            ("gates_unjudged", unjudged),
+            ("gates_unqualified", unqualified.len()),
+            ("overrides", self.overrides.len()),
+        ];
+        counts
+            .into_iter()
+            .for_each(|(name, count)| run.count(&format!("{name}_count"), count as u64));
     }
 }

@@ -30,7 +30,9 @@ impl TryFrom<WrittenCount> for Count {
     type Error = String;
     fn try_from(written: WrittenCount) -> Result<Self, String> {
         let least = match (written.at_least, written.exactly) {
-            (Some(_), Some(_)) => return Err("give a count at-least or exactly, and not both".to_owned()),
+            (Some(_), Some(_)) => {
+                return Err("give a count at-least or exactly, and not both".to_owned());
+            }
             (least, exact) => least.or(exact).unwrap_or(1),
         };
         let pattern = Pattern::new(&written.pattern, written.sample)?;
@@ -50,7 +52,9 @@ impl Count {
         if regex.captures_len() == 1 {
             return regex.find_iter(text).count() as u64;
         }
-        let numbers = regex.captures_iter(text).filter_map(|found| found.get(1)?.as_str().replace([',', '_'], "").parse().ok());
+        let numbers = regex
+            .captures_iter(text)
+            .filter_map(|found| found.get(1)?.as_str().replace([',', '_'], "").parse().ok());
         numbers.fold(0, u64::saturating_add)
     }
 }
@@ -64,7 +68,11 @@ pub(crate) enum Judgement {
 /// Why `said` is a failure, by what it did print or its status. `recorded` is the gate's baseline.
 ///
 /// This is all that a control with a command of its own is held to: `true` must not count as failing for what it leaves unsaid.
-pub(crate) fn alarm(gate: &Gate, said: &Said, recorded: Option<&Findings>) -> Result<Option<String>, Error> {
+pub(crate) fn alarm(
+    gate: &Gate,
+    said: &Said,
+    recorded: Option<&Findings>,
+) -> Result<Option<String>, Error> {
     let text = said.text();
     if let Some(line) = gate.must_not_say.iter().find_map(|pattern| pattern.line_in(&text)) {
         return Ok(Some(format!("said what it must not: {line}")));
@@ -75,7 +83,11 @@ pub(crate) fn alarm(gate: &Gate, said: &Said, recorded: Option<&Findings>) -> Re
     }
 }
 
-pub(crate) fn judge(gate: &Gate, said: &Said, recorded: Option<&Findings>) -> Result<Judgement, Error> {
+pub(crate) fn judge(
+    gate: &Gate,
+    said: &Said,
+    recorded: Option<&Findings>,
+) -> Result<Judgement, Error> {
     if let Some(why) = alarm(gate, said, recorded)? {
         return Ok(Judgement::Fails(why));
     }
@@ -87,7 +99,11 @@ pub(crate) fn judge(gate: &Gate, said: &Said, recorded: Option<&Findings>) -> Re
         }
         if made < count.least || count.is_exact && made > count.least {
             let bound = if count.is_exact { "exactly" } else { "at least" };
-            return Ok(Judgement::Fails(format!("made {}, and must make {bound} {}", counted(made, "check"), count.least)));
+            return Ok(Judgement::Fails(format!(
+                "made {}, and must make {bound} {}",
+                counted(made, "check"),
+                count.least
+            )));
         }
         facts.push(counted(made, "check"));
     }

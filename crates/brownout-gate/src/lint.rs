@@ -60,10 +60,19 @@ pub struct LintOptions {
 pub fn lint(options: &LintOptions, run: &Run) -> Result<(), Error> {
     let started = Instant::now();
     // First, so that what an earlier run left is never taken for this one's.
-    options.sarif.iter().try_for_each(|path| sarif::write(path, &[], &["the run did not finish".to_owned()]))?;
-    let control = source::lint(CONTROL, "control".as_ref()).map_or(Vec::new(), |linted| linted.findings);
-    if let Some(rule) = Rule::OF_CODE.iter().find(|&&rule| !control.iter().any(|finding| finding.rule == rule)) {
-        return Err(Error::Blind(format!("planted a fault for {}, which was not found", rule.name())));
+    options
+        .sarif
+        .iter()
+        .try_for_each(|path| sarif::write(path, &[], &["the run did not finish".to_owned()]))?;
+    let control =
+        source::lint(CONTROL, "control".as_ref()).map_or(Vec::new(), |linted| linted.findings);
+    if let Some(rule) =
+        Rule::OF_CODE.iter().find(|&&rule| !control.iter().any(|finding| finding.rule == rule))
+    {
+        return Err(Error::Blind(format!(
+            "planted a fault for {}, which was not found",
+            rule.name()
+        )));
     }
     let listing = files::list(options)?;
     let results = lint_all(&listing.sources, options.jobs)?;
@@ -75,7 +84,8 @@ pub fn lint(options: &LintOptions, run: &Run) -> Result<(), Error> {
             _ if test_files.contains(real) => {}
             Err(why) => unjudged.push((path.clone(), why)),
             Ok(linted) => {
-                (linted_files, lines, excused) = (linted_files + 1, lines + linted.lines, excused + linted.excused);
+                (linted_files, lines, excused) =
+                    (linted_files + 1, lines + linted.lines, excused + linted.excused);
                 linted.findings.iter().for_each(|finding| run.check(check_of(finding, &mut seen)));
                 findings.extend(linted.findings);
             }
@@ -89,17 +99,35 @@ pub fn lint(options: &LintOptions, run: &Run) -> Result<(), Error> {
         return Err(Error::NothingToLint(paths.join(", ")));
     }
     let failures = findings.iter().filter(|finding| finding.rule.status() == Status::Fail).count();
-    let summary = format!("{} in {} of {}", counted(failures, "finding"), counted(lines, "line"), counted(linted_files, "file"));
+    let summary = format!(
+        "{} in {} of {}",
+        counted(failures, "finding"),
+        counted(lines, "line"),
+        counted(linted_files, "file")
+    );
     match failures + unjudged.len() {
         0 => run.check(Check::new("lint/files", Status::Pass, summary)),
         _ => run.note("summary", summary),
     }
-    let spared = [(excused, "finding", "with an exception"), (test_files.len() + listing.tests, "file", "of tests"), (listing.out_of_scope, "file", "out of scope")];
-    let spared: Vec<String> = spared.iter().filter(|(count, ..)| *count > 0).map(|&(count, noun, why)| format!("{} {why}", counted(count, noun))).collect();
+    let spared = [
+        (excused, "finding", "with an exception"),
+        (test_files.len() + listing.tests, "file", "of tests"),
+        (listing.out_of_scope, "file", "out of scope"),
+    ];
+    let spared: Vec<String> = spared
+        .iter()
+        .filter(|(count, ..)| *count > 0)
+        .map(|&(count, noun, why)| format!("{} {why}", counted(count, noun)))
+        .collect();
     if !spared.is_empty() {
         run.note("spared", spared.join(", "));
     }
-    let counts = [("files_count", linted_files), ("lines_count", lines), ("findings_count", failures), ("exceptions_count", excused)];
+    let counts = [
+        ("files_count", linted_files),
+        ("lines_count", lines),
+        ("findings_count", failures),
+        ("exceptions_count", excused),
+    ];
     counts.into_iter().for_each(|(name, count)| run.count(name, count as u64));
     run.count("lint_ns", started.elapsed().as_nanos() as u64);
     let reasons: Vec<String> = unjudged.into_iter().map(|(_, why)| why).collect();
@@ -108,11 +136,16 @@ pub fn lint(options: &LintOptions, run: &Run) -> Result<(), Error> {
 
 /// An id names no line, so that it outlasts edits elsewhere in the file.
 fn check_of(finding: &Finding, seen: &mut HashMap<String, usize>) -> Check {
-    let mut id = format!("lint/{}/{}/{}", finding.rule.name(), finding.path.display(), finding.function);
+    let mut id =
+        format!("lint/{}/{}/{}", finding.rule.name(), finding.path.display(), finding.function);
     let times = seen.entry(id.clone()).or_default();
     *times += 1;
     id.extend((*times > 1).then(|| format!("/{times}")));
-    let mut check = Check::new(id, finding.rule.status(), format!("{}:{}: {}", finding.path.display(), finding.start.line, finding.message));
+    let mut check = Check::new(
+        id,
+        finding.rule.status(),
+        format!("{}:{}: {}", finding.path.display(), finding.start.line, finding.message),
+    );
     check.detail.excerpt = finding.rendered.lines().map(str::to_owned).collect();
     check
 }
@@ -121,11 +154,26 @@ fn check_of(finding: &Finding, seen: &mut HashMap<String, usize>) -> Check {
 fn lint_all(sources: &[Source], jobs: NonZeroUsize) -> Result<Vec<Result<Linted, String>>, Error> {
     let queue = Mutex::new(sources.iter().enumerate());
     let next = || queue.lock().ok()?.next().filter(|_| !interrupt::requested());
-    let work = || -> Vec<_> { std::iter::from_fn(next).map(|(at, source)| (at, source::read_and_lint(&source.path))).collect() };
+    let work = || -> Vec<_> {
+        std::iter::from_fn(next)
+            .map(|(at, source)| (at, source::read_and_lint(&source.path)))
+            .collect()
+    };
     let mut results = std::thread::scope(|scope| -> Result<Vec<_>, Error> {
-        let start = |_| std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work).map_err(Error::Thread);
-        let workers: Vec<_> = (0..jobs.get().min(sources.len())).map(start).collect::<Result<_, _>>()?;
-        Ok(workers.into_iter().flat_map(|worker| worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))).collect())
+        let start = |_| {
+            std::thread::Builder::new()
+                .stack_size(STACK_BYTES)
+                .spawn_scoped(scope, work)
+                .map_err(Error::Thread)
+        };
+        let workers: Vec<_> =
+            (0..jobs.get().min(sources.len())).map(start).collect::<Result<_, _>>()?;
+        Ok(workers
+            .into_iter()
+            .flat_map(|worker| {
+                worker.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+            })
+            .collect())
     })?;
     if results.len() < sources.len() {
         return Err(KeeperError::Interrupted.into());

@@ -122,7 +122,9 @@ impl Pattern {
             ));
         }
         if regex.is_match("") {
-            return Err(format!("the pattern `{pattern}` matches empty output too. Make it narrower"));
+            return Err(format!(
+                "the pattern `{pattern}` matches empty output too. Make it narrower"
+            ));
         }
         Ok(Self { regex, sample })
     }

@@ -59,7 +59,8 @@ pub(crate) struct Said {
 impl Said {
     /// Without colours.
     pub(crate) fn text(&self) -> String {
-        String::from_utf8_lossy(&anstream::adapter::strip_bytes(&self.bytes).into_vec()).into_owned()
+        String::from_utf8_lossy(&anstream::adapter::strip_bytes(&self.bytes).into_vec())
+            .into_owned()
     }
 }
 
@@ -85,7 +86,12 @@ impl Shell {
     }
 
     /// Runs `command`. An ending that is neither a pass nor a failure is an error.
-    pub(crate) fn run(&mut self, command: &str, place: &Place, is_read: bool) -> Result<Said, Error> {
+    pub(crate) fn run(
+        &mut self,
+        command: &str,
+        place: &Place,
+        is_read: bool,
+    ) -> Result<Said, Error> {
         let said = self.run_to_any_end(command, place, is_read)?;
         let remedy = match said.ending {
             Ending::Exited(2) => "See what it said. A command that fails must exit with 1",
@@ -109,7 +115,8 @@ impl Shell {
     /// What `git ARGUMENTS` prints on stdout.
     pub(crate) fn git(&mut self, dir: &Path, arguments: &[&OsStr]) -> Result<Vec<u8>, Error> {
         let words: Vec<_> = arguments.iter().map(|word| word.to_string_lossy()).collect();
-        let place = Place { arguments: arguments.iter().map(Into::into).collect(), ..Place::new(dir) };
+        let place =
+            Place { arguments: arguments.iter().map(Into::into).collect(), ..Place::new(dir) };
         // Its warnings would mix with its answer. Only if it fails is it run again to hear them.
         let said = self.run_to_any_end(r#"git "$@" 2>/dev/null || git "$@""#, &place, true)?;
         match said.ending.is_success() {
@@ -126,7 +133,12 @@ impl Shell {
         Ok(dir.join(OsString::from_vec(answer)))
     }
 
-    pub(crate) fn run_to_any_end(&mut self, command: &str, place: &Place, is_read: bool) -> Result<Said, Error> {
+    pub(crate) fn run_to_any_end(
+        &mut self,
+        command: &str,
+        place: &Place,
+        is_read: bool,
+    ) -> Result<Said, Error> {
         let left = self.budget.left("before it was done")?;
         let script = format!("{FORGET_GIT}{command}");
         let words = ["/bin/sh", "-c", &script, "sh"].map(OsString::from);
@@ -137,14 +149,17 @@ impl Shell {
             limit: self.timeout.unwrap_or(USUAL_TIMEOUT).min(left),
             spare_descendants: false,
         };
-        let mut keeper = self.keeper.take().map_or_else(|| Keeper::start(&Default::default()), Ok)?;
+        let mut keeper =
+            self.keeper.take().map_or_else(|| Keeper::start(&Default::default()), Ok)?;
         let (log, most) = (self.scratch.path().join("output"), MOST_OUTPUT_MIB << 20);
-        let outcome = if is_read { keeper.run_logged(&job, &log, most + 1) } else { keeper.run(&job) }?;
+        let outcome =
+            if is_read { keeper.run_logged(&job, &log, most + 1) } else { keeper.run(&job) }?;
         self.keeper = Some(keeper);
         if matches!(outcome.ending, Ending::TimedOut(_)) {
             self.budget.left("while it ran, and it was ended")?;
         }
-        let bytes = if is_read { std::fs::read(&log).map_err(Error::at(&log))? } else { Vec::new() };
+        let bytes =
+            if is_read { std::fs::read(&log).map_err(Error::at(&log))? } else { Vec::new() };
         if bytes.len() as u64 > most {
             return Err(Error::Flood(MOST_OUTPUT_MIB));
         }
@@ -155,6 +170,7 @@ impl Shell {
 
 fn declined(command: &str, said: Said, remedy: &'static str) -> Error {
     let mut lines = command.trim().lines();
-    let command = lines.next().unwrap_or_default().to_owned() + if lines.next().is_some() { " ..." } else { "" };
+    let command = lines.next().unwrap_or_default().to_owned()
+        + if lines.next().is_some() { " ..." } else { "" };
     Error::Declined { command, ending: said.ending, remedy, output: said.excerpt }
 }

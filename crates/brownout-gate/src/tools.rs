@@ -57,12 +57,20 @@ impl Tool {
     }
 
     pub(crate) fn check(&self) -> Result<(), String> {
-        let is_hash = |hash: &String| hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+        let is_hash =
+            |hash: &String| hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
         if self.tool.is_empty() || self.version.as_deref() == Some("") {
             Err("a tool's name or version is empty. Fill it in".to_owned())
         } else if !self.sha256.iter().all(is_hash) {
-            Err(format!("the sha256 of {} is not 64 hexadecimal digits. Take it from sha256sum", self.tool))
-        } else if self.env.as_ref().is_some_and(|name| name.is_empty() || name.contains(['=', '\0'])) {
+            Err(format!(
+                "the sha256 of {} is not 64 hexadecimal digits. Take it from sha256sum",
+                self.tool
+            ))
+        } else if self
+            .env
+            .as_ref()
+            .is_some_and(|name| name.is_empty() || name.contains(['=', '\0']))
+        {
             Err(format!("the env of {} cannot name a variable", self.tool))
         } else {
             Ok(())
@@ -74,7 +82,8 @@ impl Tool {
         let missing = |places: String| Error::MissingTool { tool: self.tool.clone(), places };
         let set = |name: &String| std::env::var_os(name).filter(|value| !value.is_empty());
         if let Some((name, value)) = self.env.as_ref().and_then(|name| Some((name, set(name)?))) {
-            let path = find_program(&value, root).ok_or_else(|| missing(format!("at {value:?}, which ${name} names")))?;
+            let path = find_program(&value, root)
+                .ok_or_else(|| missing(format!("at {value:?}, which ${name} names")))?;
             return Ok((vec![(path, format!("from ${name}"))], true));
         }
         let from_home = |dir: &PathBuf| match (dir.strip_prefix("~"), std::env::home_dir()) {
@@ -97,7 +106,12 @@ impl Tool {
     }
 
     /// What was seen of `path`, and whether that is as pinned.
-    fn inspect(&self, path: &Path, root: &Path, shell: &mut Shell) -> Result<(String, bool), Error> {
+    fn inspect(
+        &self,
+        path: &Path,
+        root: &Path,
+        shell: &mut Shell,
+    ) -> Result<(String, bool), Error> {
         let (mut seen, mut holds) = (String::new(), true);
         if let Some(pin) = &self.sha256 {
             let hash = sha256_of(path).map_err(Error::at(path))?;
@@ -107,11 +121,16 @@ impl Tool {
         }
         if let Some(pin) = self.version.as_ref().filter(|_| holds) {
             let asked = self.version_arguments.clone().unwrap_or(vec!["--version".to_owned()]);
-            let arguments = [path.into()].into_iter().chain(asked.into_iter().map(OsString::from)).collect();
-            let said = shell.run_to_any_end(r#""$@""#, &Place { arguments, ..Place::new(root) }, false)?.excerpt;
+            let arguments =
+                [path.into()].into_iter().chain(asked.into_iter().map(OsString::from)).collect();
+            let said = shell
+                .run_to_any_end(r#""$@""#, &Place { arguments, ..Place::new(root) }, false)?
+                .excerpt;
             // Its path, which it may print, and its later lines, such as a licence's, have other numbers.
             let said = said.replace(&*path.to_string_lossy(), &self.tool);
-            let has_number = |line: &&str| line.as_bytes().windows(2).any(|pair| pair[0].is_ascii_digit() && pair[1] == b'.');
+            let has_number = |line: &&str| {
+                line.as_bytes().windows(2).any(|pair| pair[0].is_ascii_digit() && pair[1] == b'.')
+            };
             let line = said.lines().find(has_number).or(said.lines().next()).unwrap_or_default();
             holds = is_version(line, pin);
             seen += &format!(", which says {line:?}");
@@ -121,10 +140,17 @@ impl Tool {
     }
 
     /// The first candidate that is as pinned. One whose hash is `preferred` comes before the rest.
-    pub(crate) fn find(&self, root: &Path, preferred: Option<&str>, is_unpinned: bool, shell: &mut Shell) -> Result<Found, Error> {
+    pub(crate) fn find(
+        &self,
+        root: &Path,
+        preferred: Option<&str>,
+        is_unpinned: bool,
+        shell: &mut Shell,
+    ) -> Result<Found, Error> {
         let (mut candidates, is_overridden) = self.candidates(root)?;
         if let Some(hash) = preferred {
-            let hashes = candidates.iter().map(|(path, _)| sha256_of(path).map_err(Error::at(path)));
+            let hashes =
+                candidates.iter().map(|(path, _)| sha256_of(path).map_err(Error::at(path)));
             let hashes: Vec<String> = hashes.collect::<Result<_, _>>()?;
             let at = hashes.iter().position(|found| found == hash).unwrap_or(0);
             candidates[..=at].rotate_right(1);
@@ -133,7 +159,8 @@ impl Tool {
         for (path, how) in candidates {
             let (seen, holds) = self.inspect(&path, root, shell)?;
             let account = format!("{}, found {how}{seen}", path.display());
-            let found = Found { mismatch: (!holds).then(|| account.clone()), path, account, is_overridden };
+            let found =
+                Found { mismatch: (!holds).then(|| account.clone()), path, account, is_overridden };
             if holds {
                 return Ok(found);
             }
@@ -147,9 +174,16 @@ impl Tool {
     }
 
     /// Makes the commands of `place` get `found` when they ask for this tool, with a link in the directory `bin`.
-    pub(crate) fn install(&self, found: &Found, bin: impl FnOnce() -> Result<PathBuf, Error>, place: &mut Place) -> Result<(), Error> {
+    pub(crate) fn install(
+        &self,
+        found: &Found,
+        bin: impl FnOnce() -> Result<PathBuf, Error>,
+        place: &mut Place,
+    ) -> Result<(), Error> {
         place.env.extend(self.env.iter().map(|name| (name.into(), found.path.clone().into())));
-        if self.tool.contains('/') || find_program(self.tool.as_ref(), &place.dir).as_ref() == Some(&found.path) {
+        if self.tool.contains('/')
+            || find_program(self.tool.as_ref(), &place.dir).as_ref() == Some(&found.path)
+        {
             return Ok(());
         }
         let bin = bin()?;
@@ -171,6 +205,10 @@ mod tests {
     #[test]
     fn a_pin_names_whole_parts_of_a_version() {
         assert!(is_version("vale version 3.18.0", "3.18.0") && is_version("v3.18.2", "3.18"));
-        assert!(!is_version("13.18.0", "3.18.0") && !is_version("3.180", "3.18") && !is_version("1.3.18", "3.18"));
+        assert!(
+            !is_version("13.18.0", "3.18.0")
+                && !is_version("3.180", "3.18")
+                && !is_version("1.3.18", "3.18")
+        );
     }
 }

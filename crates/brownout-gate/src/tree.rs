@@ -54,8 +54,11 @@ impl Tree {
     pub(crate) fn list(root: &Path, shell: &mut Shell) -> Result<Self, Error> {
         let mut files = BTreeSet::new();
         if repository(root)?.is_some() {
-            let ask = ["ls-files", "-z", "--cached", "--others", "--exclude-standard"].map(OsStr::new);
-            for name in shell.git(root, &ask)?.split(|&byte| byte == 0).filter(|name| !name.is_empty()) {
+            let ask =
+                ["ls-files", "-z", "--cached", "--others", "--exclude-standard"].map(OsStr::new);
+            for name in
+                shell.git(root, &ask)?.split(|&byte| byte == 0).filter(|name| !name.is_empty())
+            {
                 let path = root.join(OsStr::from_bytes(name));
                 // git also lists a file that was deleted, and a submodule as one name.
                 if if_present(&path, path.symlink_metadata())?.is_some() {
@@ -137,7 +140,8 @@ impl Tree {
         }
         let root = copy.join(self.root.strip_prefix(&whole.root).unwrap_or("".as_ref()));
         let own = self.files().map(|path| self.root.join(path));
-        let all: BTreeSet<PathBuf> = whole.files().map(|path| whole.root.join(path)).chain(own).collect();
+        let all: BTreeSet<PathBuf> =
+            whole.files().map(|path| whole.root.join(path)).chain(own).collect();
         let mut links = Vec::new();
         for from in &all {
             shell.budget.left("while the tree was copied")?;
@@ -152,7 +156,8 @@ impl Tree {
         // Last, so that nothing is written through one.
         for (target, link) in links {
             let inside = target.strip_prefix(&whole.root).map(|rest| copy.join(rest)).ok();
-            std::os::unix::fs::symlink(inside.unwrap_or(target), &link).map_err(Error::at(&link))?;
+            std::os::unix::fs::symlink(inside.unwrap_or(target), &link)
+                .map_err(Error::at(&link))?;
         }
         fs::create_dir_all(&root).map_err(Error::at(&root))?;
         Ok(root)

@@ -177,7 +177,11 @@ impl Keeper {
         self.ask(None, None)
     }
 
-    fn ask<T: DeserializeOwned>(&mut self, job: Option<&Job>, log: Option<Log>) -> Result<T, KeeperError> {
+    fn ask<T: DeserializeOwned>(
+        &mut self,
+        job: Option<&Job>,
+        log: Option<Log>,
+    ) -> Result<T, KeeperError> {
         let request = serde_json::to_string(&(job, log)).map_err(io::Error::from)? + "\n";
         (&*self.requests).write_all(request.as_bytes())?;
         self.reply(Some(job.map_or(LAST_RITES, |job| job.limit.saturating_add(LAST_RITES))))

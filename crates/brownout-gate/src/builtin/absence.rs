@@ -20,8 +20,11 @@ const NAME: &str = r"`[^`\n]+`|(?:->)?\w+\(\)|->\w+";
 
 static UNNAMED: LazyLock<Regex> = LazyLock::new(|| compile(DENIAL));
 static NAMES: LazyLock<Regex> = LazyLock::new(|| compile(NAME));
-static CLAIM: LazyLock<Regex> = LazyLock::new(|| compile(&format!(r"((?:(?:{NAME})(?:,\s+|,?\s+and\s+))*(?:{NAME}))\s+{DENIAL}")));
-static SYMBOL: LazyLock<Regex> = LazyLock::new(|| compile(r"\A`?(->)?(?:(\w+)(?:::|\.))*([A-Za-z_]\w*)(?:\(.*\))?`?\z"));
+static CLAIM: LazyLock<Regex> = LazyLock::new(|| {
+    compile(&format!(r"((?:(?:{NAME})(?:,\s+|,?\s+and\s+))*(?:{NAME}))\s+{DENIAL}"))
+});
+static SYMBOL: LazyLock<Regex> =
+    LazyLock::new(|| compile(r"\A`?(->)?(?:(\w+)(?:::|\.))*([A-Za-z_]\w*)(?:\(.*\))?`?\z"));
 static DEFINITION: LazyLock<Regex> = LazyLock::new(|| {
     compile(concat!(
         r"\b(?:fn|def|function|fun|func(?: \([^)]*\))?|class|trait|interface|macro_rules!)[ \t]+(?<name>\w+)",
@@ -50,19 +53,30 @@ struct Claim {
 }
 
 impl Absence {
-    fn claims(&self, tree: &Tree, survey: &mut Survey) -> Result<HashMap<String, Vec<Claim>>, Error> {
+    fn claims(
+        &self,
+        tree: &Tree,
+        survey: &mut Survey,
+    ) -> Result<HashMap<String, Vec<Claim>>, Error> {
         let (mut claims, mut unnamed): (HashMap<String, Vec<Claim>>, usize) = Default::default();
         for doc in tree.select(&self.docs)? {
             let (prose, _) = without_fences(&tree.text(doc)?);
             for sentence in sentences(&prose) {
                 unnamed += UNNAMED.find_iter(sentence.text).count();
                 for names in CLAIM.captures_iter(sentence.text).filter_map(|found| found.get(1)) {
-                    let symbols: Vec<_> = NAMES.find_iter(names.as_str()).filter_map(|name| SYMBOL.captures(name.as_str())).collect();
+                    let symbols: Vec<_> = NAMES
+                        .find_iter(names.as_str())
+                        .filter_map(|name| SYMBOL.captures(name.as_str()))
+                        .collect();
                     unnamed = unnamed.saturating_sub(usize::from(!symbols.is_empty()));
                     for symbol in symbols {
                         let place = format!("{}:{}", doc.display(), sentence.line(names.start()));
                         let owner = symbol.get(2).map(|owner| owner.as_str().to_owned());
-                        claims.entry(symbol[3].to_owned()).or_default().push(Claim { place, owner, is_member: symbol.get(1).is_some() });
+                        claims.entry(symbol[3].to_owned()).or_default().push(Claim {
+                            place,
+                            owner,
+                            is_member: symbol.get(1).is_some(),
+                        });
                     }
                 }
             }
@@ -85,15 +99,32 @@ impl Builtin for Absence {
             }
             let code = without_comments(source, &text);
             for found in DEFINITION.captures_iter(&code) {
-                let is_statement = |word: &str| ["if", "while", "match", "for", "switch", "return", "else"].contains(&word);
+                let is_statement = |word: &str| {
+                    ["if", "while", "match", "for", "switch", "return", "else"].contains(&word)
+                };
                 let before = found.name("before").map_or("", |before| before.as_str());
-                let name = ["name", "type", "macro", "member", "call"].iter().find_map(|group| found.name(group));
-                let Some(name) = name.filter(|_| !before.split_whitespace().any(is_statement)) else { continue };
-                let is_owned = |owner: &String| code.contains(owner) || source.to_string_lossy().contains(owner);
-                let is_about = |claim: &&Claim| claim.is_member == found.name("member").is_some() && claim.owner.iter().all(is_owned);
+                let name = ["name", "type", "macro", "member", "call"]
+                    .iter()
+                    .find_map(|group| found.name(group));
+                let Some(name) = name.filter(|_| !before.split_whitespace().any(is_statement))
+                else {
+                    continue;
+                };
+                let is_owned = |owner: &String| {
+                    code.contains(owner) || source.to_string_lossy().contains(owner)
+                };
+                let is_about = |claim: &&Claim| {
+                    claim.is_member == found.name("member").is_some()
+                        && claim.owner.iter().all(is_owned)
+                };
                 for claim in claims.get(name.as_str()).into_iter().flatten().filter(is_about) {
                     let line = 1 + lines_in(&code[..name.start()]);
-                    survey.problems.insert(format!("{} says that {} is not there, and {}:{line} defines it", claim.place, name.as_str(), source.display()));
+                    survey.problems.insert(format!(
+                        "{} says that {} is not there, and {}:{line} defines it",
+                        claim.place,
+                        name.as_str(),
+                        source.display()
+                    ));
                 }
             }
         }
@@ -103,9 +134,22 @@ impl Builtin for Absence {
     fn plants(&self, tree: &Tree) -> Result<Vec<Plant>, Error> {
         let (doc, source) = (first(tree, &self.docs)?, first(tree, &self.sources)?);
         let faults = [
-            ("a denial of a function that is defined", format!("`{PLANTED}()` is not\nimplemented."), format!("int\n{PLANTED}(void)\n{{}}")),
-            ("a denial of a member that is set", format!("->{PLANTED} is not written."), format!(".{PLANTED} = 0,")),
+            (
+                "a denial of a function that is defined",
+                format!("`{PLANTED}()` is not\nimplemented."),
+                format!("int\n{PLANTED}(void)\n{{}}"),
+            ),
+            (
+                "a denial of a member that is set",
+                format!("->{PLANTED} is not written."),
+                format!(".{PLANTED} = 0,"),
+            ),
         ];
-        faults.into_iter().map(|(fault, claim, code)| Ok((fault, tree.with_line(doc, &claim)?.with_line(source, &code)?))).collect()
+        faults
+            .into_iter()
+            .map(|(fault, claim, code)| {
+                Ok((fault, tree.with_line(doc, &claim)?.with_line(source, &code)?))
+            })
+            .collect()
     }
 }

@@ -17,10 +17,15 @@ use crate::tree::Tree;
 use crate::{Error, counted};
 
 /// A URL comes first, so that its port is not taken for a line.
-static CITATION: LazyLock<Regex> = LazyLock::new(|| compile(r"\w+://\S+|([\w./+-]*\w):([0-9]+)(?:[-–]([0-9]+))?\b"));
+static CITATION: LazyLock<Regex> =
+    LazyLock::new(|| compile(r"\w+://\S+|([\w./+-]*\w):([0-9]+)(?:[-–]([0-9]+))?\b"));
 /// A span of code, or a bare word that is a call or has an underscore.
-static MENTION: LazyLock<Regex> = LazyLock::new(|| compile(r"`([^`]+)`|(?:^|[\s|(])(\w+\(\)|[[:alnum:]]\w*_\w*[[:alnum:]])(?:[\s|),;:]|\.\s|\.?$)"));
-static SYMBOL: LazyLock<Regex> = LazyLock::new(|| compile(r"\A(?:\w+ |#define )?(?:\w*(?:::|->|\.))*([A-Za-z_]\w*)!?(?:\(.*\))?\z"));
+static MENTION: LazyLock<Regex> = LazyLock::new(|| {
+    compile(r"`([^`]+)`|(?:^|[\s|(])(\w+\(\)|[[:alnum:]]\w*_\w*[[:alnum:]])(?:[\s|),;:]|\.\s|\.?$)")
+});
+static SYMBOL: LazyLock<Regex> = LazyLock::new(|| {
+    compile(r"\A(?:\w+ |#define )?(?:\w*(?:::|->|\.))*([A-Za-z_]\w*)!?(?:\(.*\))?\z")
+});
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -42,59 +47,94 @@ struct Index<'a> {
 impl<'a> Index<'a> {
     fn new(tree: &'a Tree) -> Self {
         let mut by_name: HashMap<&OsStr, Vec<&Path>> = HashMap::new();
-        tree.files().for_each(|path| by_name.entry(path.file_name().unwrap_or_default()).or_default().push(path));
-        Self { tree, by_name, extensions: tree.files().filter_map(Path::extension).collect(), lines: HashMap::new() }
+        tree.files().for_each(|path| {
+            by_name.entry(path.file_name().unwrap_or_default()).or_default().push(path)
+        });
+        Self {
+            tree,
+            by_name,
+            extensions: tree.files().filter_map(Path::extension).collect(),
+            lines: HashMap::new(),
+        }
     }
 
     /// Whether it looks like one of the tree's files, as a time or a host does not.
     fn is_like_file(&self, cited: &Path) -> bool {
         let is_word = |end: &OsStr| end.to_string_lossy().starts_with(char::is_alphabetic);
-        cited.extension().is_some_and(|end| is_word(end) && (self.extensions.contains(end) || cited.iter().count() > 1))
-            || cited.file_name().is_some_and(|name| self.by_name.contains_key(name))
+        cited.extension().is_some_and(|end| {
+            is_word(end) && (self.extensions.contains(end) || cited.iter().count() > 1)
+        }) || cited.file_name().is_some_and(|name| self.by_name.contains_key(name))
     }
 
     fn resolve(&self, cited: &Path, doc: &Path) -> Result<&'a Path, String> {
         let mut beside = PathBuf::new();
-        for part in doc.with_file_name("").join(cited).components().filter(|part| *part != Component::CurDir) {
+        for part in doc
+            .with_file_name("")
+            .join(cited)
+            .components()
+            .filter(|part| *part != Component::CurDir)
+        {
             if part != Component::ParentDir || !beside.pop() {
                 beside.push(part);
             }
         }
         let cited = cited.strip_prefix(".").unwrap_or(cited);
-        let named = self.by_name.get(cited.file_name().unwrap_or_default()).map_or(&[][..], Vec::as_slice);
-        let exact = [cited, &beside].into_iter().find_map(|path| named.iter().find(|file| **file == path));
+        let named =
+            self.by_name.get(cited.file_name().unwrap_or_default()).map_or(&[][..], Vec::as_slice);
+        let exact =
+            [cited, &beside].into_iter().find_map(|path| named.iter().find(|file| **file == path));
         let mut ending = named.iter().filter(|file| file.ends_with(cited));
         match (exact, ending.next(), ending.next()) {
             (Some(file), ..) | (None, Some(file), None) => Ok(file),
-            (None, Some(one), Some(other)) => Err(format!("could be {} or {}", one.display(), other.display())),
+            (None, Some(one), Some(other)) => {
+                Err(format!("could be {} or {}", one.display(), other.display()))
+            }
             (None, None, _) => Err("is not in the tree".to_owned()),
         }
     }
 
     /// What is wrong with a citation of the lines `first..=last` for any of `symbols`.
-    fn flaw(&mut self, file: &'a Path, [first, last]: [usize; 2], symbols: &[&str]) -> Result<Option<String>, Error> {
+    fn flaw(
+        &mut self,
+        file: &'a Path,
+        [first, last]: [usize; 2],
+        symbols: &[&str],
+    ) -> Result<Option<String>, Error> {
         let lines = match self.lines.entry(file) {
             Entry::Occupied(lines) => lines.into_mut(),
-            Entry::Vacant(place) => place.insert(self.tree.text(file)?.lines().map(str::to_owned).collect()),
+            Entry::Vacant(place) => {
+                place.insert(self.tree.text(file)?.lines().map(str::to_owned).collect())
+            }
         };
-        let Some(cited) = first.checked_sub(1).filter(|_| first <= last).and_then(|start| lines.get(start..last)) else {
+        let Some(cited) =
+            first.checked_sub(1).filter(|_| first <= last).and_then(|start| lines.get(start..last))
+        else {
             return Ok(Some(format!("is not among the file's {}", counted(lines.len(), "line"))));
         };
-        let holds = |line: &String| line.split(|letter: char| !letter.is_alphanumeric() && letter != '_').any(|word| symbols.contains(&word));
+        let holds = |line: &String| {
+            line.split(|letter: char| !letter.is_alphanumeric() && letter != '_')
+                .any(|word| symbols.contains(&word))
+        };
         if symbols.is_empty() || cited.iter().any(holds) {
             return Ok(None);
         }
-        let nearest = (1_usize..).zip(&*lines).filter(|(_, line)| holds(line)).min_by_key(|(number, _)| number.abs_diff(first));
+        let nearest = (1_usize..)
+            .zip(&*lines)
+            .filter(|(_, line)| holds(line))
+            .min_by_key(|(number, _)| number.abs_diff(first));
         let hint = nearest.map_or(String::new(), |(number, _)| format!(", as line {number} does"));
         Ok(Some(format!("does not hold {}{hint}", symbols.join(" or "))))
     }
 
     /// The symbols that `sentence` names, with where they are.
     fn symbols<'s>(&self, sentence: &'s str) -> Vec<(usize, &'s str)> {
-        let mentions = MENTION.captures_iter(sentence).filter_map(|found| found.get(1).or(found.get(2)));
+        let mentions =
+            MENTION.captures_iter(sentence).filter_map(|found| found.get(1).or(found.get(2)));
         mentions
             .filter(|mention| !self.is_like_file(mention.as_str().as_ref()))
-            .filter_map(|mention| Some((mention.start(), SYMBOL.captures(mention.as_str())?.get(1)?.as_str())))
+            .filter_map(|mention| {
+                Some((mention.start(), SYMBOL.captures(mention.as_str())?.get(1)?.as_str()))
+            })
             .collect()
     }
 }
@@ -105,11 +145,18 @@ impl Builtin for Citations {
         let (mut checked, mut weak, mut ignored) = (0, 0, 0);
         for doc in tree.select(&self.docs)? {
             let (prose, code) = without_fences(&tree.text(doc)?);
-            let is_citation = |found: &regex::Captures<'_>, index: &Index<'_>| found.get(1).is_some_and(|path| index.is_like_file(path.as_str().as_ref()));
-            ignored += CITATION.captures_iter(&code).filter(|found| is_citation(found, &index)).count();
+            let is_citation = |found: &regex::Captures<'_>, index: &Index<'_>| {
+                found.get(1).is_some_and(|path| index.is_like_file(path.as_str().as_ref()))
+            };
+            ignored +=
+                CITATION.captures_iter(&code).filter(|found| is_citation(found, &index)).count();
             for sentence in sentences(&prose) {
-                let citations: Vec<_> = CITATION.captures_iter(sentence.text).filter(|found| is_citation(found, &index)).collect();
-                let named = if citations.is_empty() { Vec::new() } else { index.symbols(sentence.text) };
+                let citations: Vec<_> = CITATION
+                    .captures_iter(sentence.text)
+                    .filter(|found| is_citation(found, &index))
+                    .collect();
+                let named =
+                    if citations.is_empty() { Vec::new() } else { index.symbols(sentence.text) };
                 for (place, found) in citations.iter().enumerate() {
                     let cited: &Path = found[1].as_ref();
                     if self.foreign.has(cited) {
@@ -117,15 +164,23 @@ impl Builtin for Citations {
                         continue;
                     }
                     // With one symbol for each citation, they go together in order.
-                    let own = if named.len() == citations.len() { &named[place..=place] } else { &named[..] };
+                    let own = if named.len() == citations.len() {
+                        &named[place..=place]
+                    } else {
+                        &named[..]
+                    };
                     let symbols: Vec<&str> = own.iter().map(|&(_, symbol)| symbol).collect();
-                    let lines = [found.get(2), found.get(3).or(found.get(2))].map(|digits| digits.and_then(|digits| digits.as_str().parse().ok()).unwrap_or(usize::MAX));
+                    let lines = [found.get(2), found.get(3).or(found.get(2))].map(|digits| {
+                        digits.and_then(|digits| digits.as_str().parse().ok()).unwrap_or(usize::MAX)
+                    });
                     let flaw = match index.resolve(cited, doc) {
                         Ok(file) => index.flaw(file, lines, &symbols)?,
                         Err(flaw) => Some(flaw),
                     };
                     let line = sentence.line(found.get(0).map_or(0, |whole| whole.start()));
-                    survey.problems.extend(flaw.map(|flaw| format!("{}:{line}: {} {flaw}", doc.display(), &found[0])));
+                    survey.problems.extend(
+                        flaw.map(|flaw| format!("{}:{line}: {} {flaw}", doc.display(), &found[0])),
+                    );
                     (checked, weak) = (checked + 1, weak + usize::from(symbols.is_empty()));
                 }
             }

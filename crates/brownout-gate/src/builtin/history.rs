@@ -16,8 +16,13 @@ use crate::shell::Shell;
 use crate::tree::{Tree, repository};
 
 /// A version that opens a heading or a table's row.
-static ENTRY: LazyLock<Regex> = LazyLock::new(|| compile(r"(?i)\A(?:#+|\|)?[ \t]*[*`\[]*(?:version |release |v)?([0-9]+(?:\.[0-9]+)+(?:-[a-z][\w.]*)?)\b"));
-static COMMIT: LazyLock<Regex> = LazyLock::new(|| compile(r"\w+://[^\s)]+|(`?)\b([0-9a-fA-F]{7,40})\b"));
+static ENTRY: LazyLock<Regex> = LazyLock::new(|| {
+    compile(
+        r"(?i)\A(?:#+|\|)?[ \t]*[*`\[]*(?:version |release |v)?([0-9]+(?:\.[0-9]+)+(?:-[a-z][\w.]*)?)\b",
+    )
+});
+static COMMIT: LazyLock<Regex> =
+    LazyLock::new(|| compile(r"\w+://[^\s)]+|(`?)\b([0-9a-fA-F]{7,40})\b"));
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -49,8 +54,14 @@ struct Written {
 impl TryFrom<Written> for Stated {
     type Error = String;
     fn try_from(written: Written) -> Result<Self, String> {
-        let stated = Self { files: written.files.0, pattern: Pattern::new(&written.pattern, written.sample)? };
-        stated.wrong().map(|_| stated).ok_or("put the version in the pattern's first group, as ([0-9.]+)".to_owned())
+        let stated = Self {
+            files: written.files.0,
+            pattern: Pattern::new(&written.pattern, written.sample)?,
+        };
+        stated
+            .wrong()
+            .map(|_| stated)
+            .ok_or("put the version in the pattern's first group, as ([0-9.]+)".to_owned())
     }
 }
 
@@ -59,7 +70,10 @@ impl Stated {
     fn wrong(&self) -> Option<String> {
         let mut sample = self.pattern.sample.clone();
         let version = self.pattern.regex.captures(&sample)?.get(1)?;
-        let (range, nines) = (version.range(), version.as_str().replace(|letter: char| letter.is_ascii_digit(), "9"));
+        let (range, nines) = (
+            version.range(),
+            version.as_str().replace(|letter: char| letter.is_ascii_digit(), "9"),
+        );
         sample.replace_range(range, &nines);
         Some(sample)
     }
@@ -68,18 +82,32 @@ impl Stated {
 /// Sorts as versions do: by number, and a pre-release before its release.
 fn order(version: &str) -> (Vec<u64>, bool, &str) {
     let (numbers, rest) = version.split_once('-').unwrap_or((version, ""));
-    (numbers.split('.').map(|part| part.parse().unwrap_or(u64::MAX)).collect(), rest.is_empty(), rest)
+    (
+        numbers.split('.').map(|part| part.parse().unwrap_or(u64::MAX)).collect(),
+        rest.is_empty(),
+        rest,
+    )
 }
 
 /// Each commit that leads to `HEAD`, with its subject. Another may be missing from a fresh clone.
 fn commits(tree: &Tree, shell: &mut Shell) -> Result<BTreeMap<String, String>, Error> {
     repository(&tree.root)?.ok_or_else(|| Error::NoRepository(tree.root.clone()))?;
-    if shell.git(&tree.root, &["rev-parse", "--is-shallow-repository"].map(OsStr::new))?.starts_with(b"true") {
+    if shell
+        .git(&tree.root, &["rev-parse", "--is-shallow-repository"].map(OsStr::new))?
+        .starts_with(b"true")
+    {
         return Err(Error::Shallow);
     }
-    let log = shell.git(&tree.root, &["log", "--no-show-signature", "--format=%H %s", "HEAD", "--"].map(OsStr::new))?;
+    let log = shell.git(
+        &tree.root,
+        &["log", "--no-show-signature", "--format=%H %s", "HEAD", "--"].map(OsStr::new),
+    )?;
     let log = String::from_utf8_lossy(&log);
-    Ok(log.lines().filter_map(|line| line.split_once(' ')).map(|(hash, subject)| (hash.to_owned(), subject.to_owned())).collect())
+    Ok(log
+        .lines()
+        .filter_map(|line| line.split_once(' '))
+        .map(|(hash, subject)| (hash.to_owned(), subject.to_owned()))
+        .collect())
 }
 
 /// The abbreviated hashes in `line`. A word of digits alone, or of letters alone, must be in backticks.
@@ -87,39 +115,54 @@ fn hashes(line: &str) -> impl Iterator<Item = String> {
     COMMIT.captures_iter(line).filter_map(|found| {
         let word = found.get(2)?.as_str();
         let is_mixed = word.contains(char::is_alphabetic) && word.contains(char::is_numeric);
-        (!found[1].is_empty() || is_mixed && word != "ed25519" && word != "Ed25519").then(|| word.to_lowercase())
+        (!found[1].is_empty() || is_mixed && word != "ed25519" && word != "Ed25519")
+            .then(|| word.to_lowercase())
     })
 }
 
 impl Builtin for History {
     fn survey(&self, tree: &Tree, shell: &mut Shell) -> Result<Survey, Error> {
-        let (mut survey, text, name) = (Survey::default(), tree.text(&self.changelog)?, self.changelog.display());
-        let cited: Vec<(usize, &str, String)> = (1..).zip(text.lines()).flat_map(|(number, line)| hashes(line).map(move |hash| (number, line, hash))).collect();
+        let (mut survey, text, name) =
+            (Survey::default(), tree.text(&self.changelog)?, self.changelog.display());
+        let cited: Vec<(usize, &str, String)> = (1..)
+            .zip(text.lines())
+            .flat_map(|(number, line)| hashes(line).map(move |hash| (number, line, hash)))
+            .collect();
         if !cited.is_empty() || self.versions.is_empty() || self.subjects {
             let commits = commits(tree, shell)?;
             survey.population(cited.len(), "commit")?;
             for (number, line, hash) in cited {
-                let mut found = commits.range(hash.clone()..).take_while(|(whole, _)| whole.starts_with(&hash));
+                let mut found =
+                    commits.range(hash.clone()..).take_while(|(whole, _)| whole.starts_with(&hash));
                 let flaw = match (found.next(), found.next()) {
                     (None, _) => "is no commit that leads to HEAD".to_owned(),
                     (Some(_), Some(_)) => "could be either of two commits".to_owned(),
-                    (Some((_, subject)), None) if self.subjects && !line.contains(subject) => format!("has the subject {subject:?}"),
+                    (Some((_, subject)), None) if self.subjects && !line.contains(subject) => {
+                        format!("has the subject {subject:?}")
+                    }
                     _ => continue,
                 };
                 survey.problems.insert(format!("{name}:{number}: {hash} {flaw}"));
             }
         }
         let mut entries: BTreeMap<&str, usize> = BTreeMap::new();
-        for (number, line) in (1..).zip(text.lines()).filter(|(_, line)| line.starts_with(['#', '|'])) {
-            let Some(version) = ENTRY.captures(line).and_then(|found| found.get(1)) else { continue };
+        for (number, line) in
+            (1..).zip(text.lines()).filter(|(_, line)| line.starts_with(['#', '|']))
+        {
+            let Some(version) = ENTRY.captures(line).and_then(|found| found.get(1)) else {
+                continue;
+            };
             let twin = entries.insert(version.as_str(), number);
-            survey.problems.extend(twin.map(|twin| format!("{name}:{number}: line {twin} has the version {} too", version.as_str())));
+            survey.problems.extend(twin.map(|twin| {
+                format!("{name}:{number}: line {twin} has the version {} too", version.as_str())
+            }));
         }
         if self.versions.is_empty() {
             return Ok(survey);
         }
         survey.population(entries.len(), "release")?;
-        let (newest, mut statements) = (entries.into_keys().max_by_key(|&version| order(version)).unwrap_or_default(), 0);
+        let (newest, mut statements) =
+            (entries.into_keys().max_by_key(|&version| order(version)).unwrap_or_default(), 0);
         for Stated { files, pattern } in &self.versions {
             let before = statements;
             for file in tree.select(files)?.into_iter().filter(|&file| file != self.changelog) {
@@ -129,12 +172,18 @@ impl Builtin for History {
                     let version = stated.as_str().trim_end_matches('.');
                     if version != newest {
                         let line = 1 + lines_in(&text[..stated.start()]);
-                        survey.problems.insert(format!("{}:{line}: it says {version}, and the newest release is {newest}", file.display()));
+                        survey.problems.insert(format!(
+                            "{}:{line}: it says {version}, and the newest release is {newest}",
+                            file.display()
+                        ));
                     }
                 }
             }
             if statements == before {
-                return Err(Error::Empty(format!("no file states a version as `{}` does", pattern.regex)));
+                return Err(Error::Empty(format!(
+                    "no file states a version as `{}` does",
+                    pattern.regex
+                )));
             }
         }
         survey.population(statements, "stated version")?;
@@ -142,14 +191,26 @@ impl Builtin for History {
     }
 
     fn plants(&self, tree: &Tree) -> Result<Vec<Plant>, Error> {
-        let mut plants = vec![("a version that is released twice", tree.with_line(&self.changelog, "# 0.0.0\n# 0.0.0")?)];
+        let mut plants = vec![(
+            "a version that is released twice",
+            tree.with_line(&self.changelog, "# 0.0.0\n# 0.0.0")?,
+        )];
         if tree.text(&self.changelog)?.lines().flat_map(hashes).next().is_some() {
-            plants.push(("a commit that does not exist", tree.with_line(&self.changelog, &"0f".repeat(20))?));
+            plants.push((
+                "a commit that does not exist",
+                tree.with_line(&self.changelog, &"0f".repeat(20))?,
+            ));
         }
         for stated in &self.versions {
             let files = tree.select(&stated.files)?;
-            let file = files.into_iter().find(|&file| file != self.changelog).unwrap_or(first(tree, &stated.files)?);
-            plants.push(("a version that is out of date", tree.with_line(file, &stated.wrong().unwrap_or_default())?));
+            let file = files
+                .into_iter()
+                .find(|&file| file != self.changelog)
+                .unwrap_or(first(tree, &stated.files)?);
+            plants.push((
+                "a version that is out of date",
+                tree.with_line(file, &stated.wrong().unwrap_or_default())?,
+            ));
         }
         Ok(plants)
     }

@@ -32,7 +32,8 @@ fn is_of_path(letter: char) -> bool {
 
 /// `path` and its tails, longest first.
 fn tails(path: &Path) -> impl Iterator<Item = PathBuf> {
-    let parts: Vec<Component<'_>> = path.components().filter(|part| matches!(part, Component::Normal(_))).collect();
+    let parts: Vec<Component<'_>> =
+        path.components().filter(|part| matches!(part, Component::Normal(_))).collect();
     (0..parts.len()).map(move |start| parts[start..].iter().collect())
 }
 
@@ -46,10 +47,15 @@ struct Population<'a> {
 
 impl<'a> Population<'a> {
     fn new(files: &[&'a Path], by_stem: bool) -> Self {
-        let odd = files.iter().copied().filter(|path| !path.to_string_lossy().chars().all(is_of_path)).collect();
+        let odd = files
+            .iter()
+            .copied()
+            .filter(|path| !path.to_string_lossy().chars().all(is_of_path))
+            .collect();
         let mut population = Self { by_tail: HashMap::new(), odd, by_stem };
         for &file in files {
-            tails(&population.key(file)).for_each(|tail| population.by_tail.entry(tail).or_default().push(file));
+            tails(&population.key(file))
+                .for_each(|tail| population.by_tail.entry(tail).or_default().push(file));
         }
         population
     }
@@ -60,14 +66,28 @@ impl<'a> Population<'a> {
 
     /// The files that `text`, in the directory `dir`, names.
     fn named_in(&self, text: &str, dir: &Path) -> HashSet<&'a Path> {
-        let mut named: HashSet<&Path> = self.odd.iter().copied().filter(|path| text.contains(&*path.to_string_lossy())).collect();
-        let words: HashSet<&str> = text.split(|letter| !is_of_path(letter) && letter != '$').collect();
+        let mut named: HashSet<&Path> = self
+            .odd
+            .iter()
+            .copied()
+            .filter(|path| text.contains(&*path.to_string_lossy()))
+            .collect();
+        let words: HashSet<&str> =
+            text.split(|letter| !is_of_path(letter) && letter != '$').collect();
         for word in words {
             // What a variable stands for is not known.
-            let word = word.rsplit_once('$').map_or(word, |(_, rest)| rest.split_once('/').map_or("", |(_, rest)| rest));
+            let word = word
+                .rsplit_once('$')
+                .map_or(word, |(_, rest)| rest.split_once('/').map_or("", |(_, rest)| rest));
             let word = self.key(word.trim_end_matches('.').as_ref());
             let whole = |path: &Path| -> Vec<&'a Path> {
-                self.by_tail.get(path).into_iter().flatten().copied().filter(|file| self.key(file) == path).collect()
+                self.by_tail
+                    .get(path)
+                    .into_iter()
+                    .flatten()
+                    .copied()
+                    .filter(|file| self.key(file) == path)
+                    .collect()
             };
             let Some(plain) = tails(&word).next() else { continue };
             let sharing = self.by_tail.get(&plain).map_or(&[][..], Vec::as_slice);
@@ -77,7 +97,10 @@ impl<'a> Population<'a> {
                 () if !beside.is_empty() => beside,
                 () if is_unique && !sharing.is_empty() => sharing.to_vec(),
                 // A longer path, such as a URL's, must end in the whole of one that has a directory.
-                () => tails(&word).filter(|tail| *tail == plain || tail.iter().count() > 1).flat_map(|tail| whole(&tail)).collect(),
+                () => tails(&word)
+                    .filter(|tail| *tail == plain || tail.iter().count() > 1)
+                    .flat_map(|tail| whole(&tail))
+                    .collect(),
             });
         }
         named
@@ -85,7 +108,12 @@ impl<'a> Population<'a> {
 }
 
 impl Inventory {
-    fn named_by<'a>(population: &Population<'a>, tree: &Tree, file: &Path, is_code: bool) -> Result<HashSet<&'a Path>, Error> {
+    fn named_by<'a>(
+        population: &Population<'a>,
+        tree: &Tree,
+        file: &Path,
+        is_code: bool,
+    ) -> Result<HashSet<&'a Path>, Error> {
         let text = tree.text(file)?;
         let text = if is_code { without_comments(file, &text) } else { text };
         Ok(population.named_in(&text, file.parent().unwrap_or(file)))
@@ -94,7 +122,8 @@ impl Inventory {
 
 impl Builtin for Inventory {
     fn check(&self) -> Result<(), String> {
-        let [files, lists, tests, runners] = [&self.files, &self.lists, &self.tests, &self.runners].map(Option::is_some);
+        let [files, lists, tests, runners] =
+            [&self.files, &self.lists, &self.tests, &self.runners].map(Option::is_some);
         if files == lists && tests == runners && (files || tests) {
             return Ok(());
         }
@@ -111,7 +140,11 @@ impl Builtin for Inventory {
             for list in lists {
                 let named = Self::named_by(&population, tree, list, false)?;
                 let missing = files.iter().filter(|&&file| file != list && !named.contains(file));
-                survey.problems.extend(missing.map(|file| format!("{} does not list {}", list.display(), file.display())));
+                survey
+                    .problems
+                    .extend(missing.map(|file| {
+                        format!("{} does not list {}", list.display(), file.display())
+                    }));
             }
         }
         if let Some((tests, runners)) = self.tests.as_ref().zip(self.runners.as_ref()) {
@@ -120,16 +153,28 @@ impl Builtin for Inventory {
             survey.population(runners.len(), "runner")?;
             let (population, mut named) = (Population::new(&tests, self.by_stem), HashSet::new());
             for runner in runners {
-                named.extend(Self::named_by(&population, tree, runner, true)?.into_iter().filter(|&test| test != runner));
+                named.extend(
+                    Self::named_by(&population, tree, runner, true)?
+                        .into_iter()
+                        .filter(|&test| test != runner),
+                );
             }
             let idle = tests.iter().filter(|test| !named.contains(*test));
-            survey.problems.extend(idle.map(|test| format!("no runner names {} outside a comment", test.display())));
+            survey.problems.extend(
+                idle.map(|test| format!("no runner names {} outside a comment", test.display())),
+            );
         }
         Ok(survey)
     }
 
     fn plants(&self, tree: &Tree) -> Result<Vec<Plant>, Error> {
-        let faults = [("a file that no list has", &self.files), ("a test that nothing runs", &self.tests)];
-        faults.into_iter().filter_map(|(fault, globs)| Some(with_newcomer(tree, globs.as_ref()?).map(|tree| (fault, tree)))).collect()
+        let faults =
+            [("a file that no list has", &self.files), ("a test that nothing runs", &self.tests)];
+        faults
+            .into_iter()
+            .filter_map(|(fault, globs)| {
+                Some(with_newcomer(tree, globs.as_ref()?).map(|tree| (fault, tree)))
+            })
+            .collect()
     }
 }

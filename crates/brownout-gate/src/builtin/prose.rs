@@ -8,9 +8,12 @@ use regex::Regex;
 use crate::matchers::compile;
 
 /// A blank line, the end of a sentence, or the start of a row, an item or a heading.
-static BREAK: LazyLock<Regex> = LazyLock::new(|| compile(r"\n[ \t\r]*\n|[.!?]\s|\|[ \t]*$|^[ \t]*(?:[|#]|[-*+] |\d+\. )"));
-static C_COMMENT: LazyLock<Regex> = LazyLock::new(|| compile(r#""(?:[^"\\\n]|\\.)*"|'\\?.'|(//.*|/\*(?s:.*?)\*/)"#));
-static HASH_COMMENT: LazyLock<Regex> = LazyLock::new(|| compile(r#""(?:[^"\\\n]|\\.)*"|'[^'\n]*'|((?:^|[ \t])#.*)"#));
+static BREAK: LazyLock<Regex> =
+    LazyLock::new(|| compile(r"\n[ \t\r]*\n|[.!?]\s|\|[ \t]*$|^[ \t]*(?:[|#]|[-*+] |\d+\. )"));
+static C_COMMENT: LazyLock<Regex> =
+    LazyLock::new(|| compile(r#""(?:[^"\\\n]|\\.)*"|'\\?.'|(//.*|/\*(?s:.*?)\*/)"#));
+static HASH_COMMENT: LazyLock<Regex> =
+    LazyLock::new(|| compile(r#""(?:[^"\\\n]|\\.)*"|'[^'\n]*'|((?:^|[ \t])#.*)"#));
 
 /// A sentence, which may be wrapped, or a row of a table.
 pub(super) struct Sentence<'a> {
@@ -63,8 +66,13 @@ pub(super) fn without_fences(text: &str) -> (String, String) {
 
 /// The file `path`, which holds `text`, without its comments. Its lines keep their numbers.
 pub(super) fn without_comments(path: &Path, text: &str) -> String {
-    const LIKE_C: [&str; 16] = ["c", "h", "cc", "cpp", "cxx", "hpp", "rs", "go", "java", "js", "ts", "kt", "swift", "zig", "cs", "scala"];
-    let is_like_c = path.extension().is_some_and(|end| LIKE_C.iter().any(|known| end.eq_ignore_ascii_case(known)));
+    const LIKE_C: [&str; 16] = [
+        "c", "h", "cc", "cpp", "cxx", "hpp", "rs", "go", "java", "js", "ts", "kt", "swift", "zig",
+        "cs", "scala",
+    ];
+    let is_like_c = path
+        .extension()
+        .is_some_and(|end| LIKE_C.iter().any(|known| end.eq_ignore_ascii_case(known)));
     let keep = |found: &regex::Captures<'_>| match found.get(1) {
         Some(comment) => "\n".repeat(lines_in(comment.as_str())),
         None => found[0].to_owned(),

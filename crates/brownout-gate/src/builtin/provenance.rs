@@ -41,20 +41,34 @@ impl Row {
 
 impl Provenance {
     fn rows(&self, tree: &Tree) -> Result<Vec<Row>, Error> {
-        let (bytes, flaw) = (tree.bytes(&self.table)?, |cause: String| Error::Table { path: self.table.clone(), cause });
-        let mut reader = csv::ReaderBuilder::new().trim(csv::Trim::All).flexible(true).from_reader(&*bytes);
+        let (bytes, flaw) = (tree.bytes(&self.table)?, |cause: String| Error::Table {
+            path: self.table.clone(),
+            cause,
+        });
+        let mut reader =
+            csv::ReaderBuilder::new().trim(csv::Trim::All).flexible(true).from_reader(&*bytes);
         let heading = reader.headers().map_err(|error| flaw(error.to_string()))?;
         let heading: csv::StringRecord = heading.iter().map(str::to_lowercase).collect();
-        if !["file", "kind", "origin"].iter().all(|column| heading.iter().any(|name| name == *column)) {
-            return Err(flaw(format!("its first line has the columns {:?}. Start it with file,kind,origin, with commas between them", heading.iter().collect::<Vec<&str>>())));
+        if !["file", "kind", "origin"]
+            .iter()
+            .all(|column| heading.iter().any(|name| name == *column))
+        {
+            return Err(flaw(format!(
+                "its first line has the columns {:?}. Start it with file,kind,origin, with commas between them",
+                heading.iter().collect::<Vec<&str>>()
+            )));
         }
         let mut rows = Vec::new();
         for record in reader.records() {
             let mut record = record.map_err(|error| flaw(format!("{error}. Save it as UTF-8")))?;
             (record.len()..heading.len()).for_each(|_| record.push_field(""));
             if record.iter().any(|cell| !cell.is_empty()) {
-                let row: Row = record.deserialize(Some(&heading)).map_err(|error| flaw(error.to_string()))?;
-                rows.push(Row { file: row.file.strip_prefix(".").unwrap_or(&row.file).to_owned(), ..row });
+                let row: Row =
+                    record.deserialize(Some(&heading)).map_err(|error| flaw(error.to_string()))?;
+                rows.push(Row {
+                    file: row.file.strip_prefix(".").unwrap_or(&row.file).to_owned(),
+                    ..row
+                });
             }
         }
         Ok(rows)
@@ -66,32 +80,47 @@ impl Provenance {
             Some(dir) => {
                 let dir = tree.root.join(dir);
                 let listing = if_present(&dir, dir.read_dir())?;
-                listing.and_then(|mut entries| entries.next()).ok_or_else(|| Error::NoOriginals(dir.clone()))?.map_err(Error::at(&dir))?;
+                listing
+                    .and_then(|mut entries| entries.next())
+                    .ok_or_else(|| Error::NoOriginals(dir.clone()))?
+                    .map_err(Error::at(&dir))?;
                 let path = dir.join(&row.origin);
                 match if_present(&path, sha256_of(&path))? {
                     Some(hash) => hash,
-                    None => return Ok(Some(format!("is carried from {}, which the originals lack", row.origin))),
+                    None => {
+                        return Ok(Some(format!(
+                            "is carried from {}, which the originals lack",
+                            row.origin
+                        )));
+                    }
                 }
             }
             None if row.sha256.is_empty() => {
-                let cause = format!("{} is carried, and there is nothing to compare it with. Give the gate `originals`, or the row a sha256", row.file.display());
+                let cause = format!(
+                    "{} is carried, and there is nothing to compare it with. Give the gate `originals`, or the row a sha256",
+                    row.file.display()
+                );
                 return Err(Error::Table { path: self.table.clone(), cause });
             }
             None => row.sha256.to_lowercase(),
         };
-        Ok((tree.sha256(&row.file)? != original).then(|| format!("is carried, and differs from {}", row.origin)))
+        Ok((tree.sha256(&row.file)? != original)
+            .then(|| format!("is carried, and differs from {}", row.origin)))
     }
 }
 
 impl Builtin for Provenance {
     fn survey(&self, tree: &Tree, _: &mut Shell) -> Result<Survey, Error> {
-        let (mut survey, files, rows) = (Survey::default(), tree.select(&self.files)?, self.rows(tree)?);
+        let (mut survey, files, rows) =
+            (Survey::default(), tree.select(&self.files)?, self.rows(tree)?);
         let mut listed: BTreeSet<&Path> = BTreeSet::new();
         for row in &rows {
             let flaw = match row.kind.to_lowercase().as_str() {
                 _ if !listed.insert(&row.file) => Some("has two rows".to_owned()),
                 _ if !tree.has(&row.file) => Some("has a row, and is not in the tree".to_owned()),
-                "carried" | "derived" if row.origin.is_empty() => Some("has no origin in its row".to_owned()),
+                "carried" | "derived" if row.origin.is_empty() => {
+                    Some("has no origin in its row".to_owned())
+                }
                 "carried" => self.difference(tree, row)?,
                 "derived" | "ours" => None,
                 kind => Some(format!("is of the kind {kind:?}, and not carried, derived or ours")),
@@ -99,7 +128,10 @@ impl Builtin for Provenance {
             survey.problems.extend(flaw.map(|flaw| format!("{} {flaw}", row.file.display())));
         }
         let unlisted = files.iter().filter(|file| !listed.contains(*file));
-        survey.problems.extend(unlisted.map(|file| format!("{} has no row in {}", file.display(), self.table.display())));
+        survey.problems.extend(
+            unlisted
+                .map(|file| format!("{} has no row in {}", file.display(), self.table.display())),
+        );
         survey.population(files.len(), "file")?;
         let carried = rows.iter().filter(|row| row.is_carried()).count();
         survey.aside(carried, "carried and compared");

@@ -20,7 +20,13 @@ pub(super) enum Rule {
 
 impl Rule {
     /// Those that an exception can name.
-    pub(super) const OF_CODE: [Self; 5] = [Self::Exists, Self::ErrorAsFact, Self::WildcardError, Self::DroppedEntries, Self::DiscardedSync];
+    pub(super) const OF_CODE: [Self; 5] = [
+        Self::Exists,
+        Self::ErrorAsFact,
+        Self::WildcardError,
+        Self::DroppedEntries,
+        Self::DiscardedSync,
+    ];
 
     pub(super) fn name(self) -> &'static str {
         match self {
@@ -86,7 +92,10 @@ pub(super) struct Lines<'a> {
 
 impl<'a> Lines<'a> {
     pub(super) fn new(text: &'a str) -> Self {
-        Self { text, starts: [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect() }
+        Self {
+            text,
+            starts: [0].into_iter().chain(text.match_indices('\n').map(|(at, _)| at + 1)).collect(),
+        }
     }
 
     /// From 1.
@@ -95,7 +104,10 @@ impl<'a> Lines<'a> {
     }
 
     pub(super) fn range(&self, number: usize) -> Option<Range<usize>> {
-        Some(*self.starts.get(number.checked_sub(1)?)?..self.starts.get(number).copied().unwrap_or(self.text.len()))
+        Some(
+            *self.starts.get(number.checked_sub(1)?)?
+                ..self.starts.get(number).copied().unwrap_or(self.text.len()),
+        )
     }
 
     fn position(&self, at: usize) -> LineColumn {
@@ -104,16 +116,27 @@ impl<'a> Lines<'a> {
     }
 
     /// The whole lines that hold `span`, and `span` within them.
-    fn snippet<T: Clone>(&self, span: &Range<usize>, name: &'a str) -> (Snippet<'a, T>, Range<usize>) {
+    fn snippet<T: Clone>(
+        &self,
+        span: &Range<usize>,
+        name: &'a str,
+    ) -> (Snippet<'a, T>, Range<usize>) {
         let (first, last) = (self.number(span.start), self.number(span.end));
-        let (start, end) = (self.starts[first - 1], self.range(last).map_or(self.text.len(), |line| line.end));
-        (Snippet::source(&self.text[start..end]).line_start(first).path(name), span.start - start..span.end - start)
+        let (start, end) =
+            (self.starts[first - 1], self.range(last).map_or(self.text.len(), |line| line.end));
+        (
+            Snippet::source(&self.text[start..end]).line_start(first).path(name),
+            span.start - start..span.end - start,
+        )
     }
 }
 
 impl Fault {
     pub(super) fn into_finding(self, path: &Path, lines: &Lines<'_>) -> Finding {
-        let (name, level) = (path.to_string_lossy(), if self.rule.status() == Status::Fail { Level::ERROR } else { Level::WARNING });
+        let (name, level) = (
+            path.to_string_lossy(),
+            if self.rule.status() == Status::Fail { Level::ERROR } else { Level::WARNING },
+        );
         let (snippet, span) = lines.snippet(&self.at, &name);
         let marked = snippet.annotation(AnnotationKind::Primary.span(span).label(self.rule.harm()));
         let head = level.primary_title(&self.message).id(self.rule.name()).element(marked);
@@ -121,13 +144,24 @@ impl Fault {
             None => (vec![head.element(Level::HELP.message(&self.help))], self.help.clone()),
             Some((at, honest)) => {
                 let (snippet, span) = lines.snippet(at, &name);
-                let fix = Level::HELP.secondary_title(&self.help).element(snippet.patch(Patch::new(span, honest)));
+                let fix = Level::HELP
+                    .secondary_title(&self.help)
+                    .element(snippet.patch(Patch::new(span, honest)));
                 (vec![head, fix], format!("{}: {}", self.help, honest.trim()))
             }
         };
         let rendered = Renderer::plain().render(&groups);
         drop(groups);
         let (start, end) = (lines.position(self.at.start), lines.position(self.at.end));
-        Finding { rule: self.rule, path: path.to_owned(), function: self.function, start, end, message: self.message, help, rendered }
+        Finding {
+            rule: self.rule,
+            path: path.to_owned(),
+            function: self.function,
+            start,
+            end,
+            message: self.message,
+            help,
+            rendered,
+        }
     }
 }

@@ -26,7 +26,13 @@ pub(super) fn excess(text: &str, tokens: &TokenStream) -> Option<usize> {
     if opened < MOST && text.matches('!').count() < MOST_DELIMITERS && text.len() < 4 * MOST {
         return None;
     }
-    let level = |tokens: TokenStream, base: usize| Level { tokens: tokens.into_iter(), base, run: 0, is_open: false, last: ' ' };
+    let level = |tokens: TokenStream, base: usize| Level {
+        tokens: tokens.into_iter(),
+        base,
+        run: 0,
+        is_open: false,
+        last: ' ',
+    };
     let mut levels = vec![level(tokens.clone(), 0)];
     while let Some(this) = levels.last_mut() {
         let Some(token) = this.tokens.next() else {
@@ -39,8 +45,10 @@ pub(super) fn excess(text: &str, tokens: &TokenStream) -> Option<usize> {
             TokenTree::Ident(word) if word != "else" && word != "as" => 'a',
             _ => ' ',
         };
-        let is_end = matches!((this.last, sign), (_, ';') | ('=', '>') | ('}', 'a' | '#')) || sign == ',' && !this.is_open;
-        (this.run, this.is_open) = if is_end { (0, false) } else { (this.run + 1, this.is_open || "<|".contains(sign)) };
+        let is_end = matches!((this.last, sign), (_, ';') | ('=', '>') | ('}', 'a' | '#'))
+            || sign == ',' && !this.is_open;
+        (this.run, this.is_open) =
+            if is_end { (0, false) } else { (this.run + 1, this.is_open || "<|".contains(sign)) };
         this.last = sign;
         let depth = this.base + this.run;
         if depth > MOST || levels.len() > MOST_DELIMITERS {

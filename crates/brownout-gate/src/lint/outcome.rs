@@ -5,7 +5,8 @@ use syn::{Block, Expr, Ident, Lit, Macro, Pat, Stmt};
 
 use super::meaning::{bare, is_among, names};
 
-const PANICS: [&str; 7] = ["panic", "bail", "unreachable", "todo", "unimplemented", "assert", "ensure"];
+const PANICS: [&str; 7] =
+    ["panic", "bail", "unreachable", "todo", "unimplemented", "assert", "ensure"];
 const EMPTY_MAKERS: [&str; 3] = ["new", "default", "empty"];
 
 /// How a pattern treats errors.
@@ -19,11 +20,23 @@ pub(super) enum Catch<'a> {
 pub(super) fn catch(pattern: &Pat) -> Catch<'_> {
     match pattern {
         Pat::Wild(_) | Pat::Rest(_) => Catch::All(None),
-        Pat::Ident(name) if name.subpat.is_none() && name.ident.to_string().starts_with(|letter: char| !letter.is_uppercase()) => Catch::All(Some(&name.ident)),
+        Pat::Ident(name)
+            if name.subpat.is_none()
+                && name.ident.to_string().starts_with(|letter: char| !letter.is_uppercase()) =>
+        {
+            Catch::All(Some(&name.ident))
+        }
         Pat::Paren(inner) => catch(&inner.pat),
         Pat::Reference(inner) => catch(&inner.pat),
-        Pat::Or(all) => all.cases.iter().map(catch).find(|case| matches!(case, Catch::All(_))).unwrap_or(Catch::Narrow),
-        Pat::TupleStruct(variant) if variant.path.is_ident("Err") => variant.elems.first().map_or(Catch::Narrow, catch),
+        Pat::Or(all) => all
+            .cases
+            .iter()
+            .map(catch)
+            .find(|case| matches!(case, Catch::All(_)))
+            .unwrap_or(Catch::Narrow),
+        Pat::TupleStruct(variant) if variant.path.is_ident("Err") => {
+            variant.elems.first().map_or(Catch::Narrow, catch)
+        }
         _ => Catch::Narrow,
     }
 }
@@ -31,7 +44,10 @@ pub(super) fn catch(pattern: &Pat) -> Catch<'_> {
 /// Whether `pattern` is `Ok(..)`, or `Some(Ok(..))` as the next of some entries.
 pub(super) fn is_ok(pattern: &Pat) -> bool {
     match pattern {
-        Pat::TupleStruct(variant) => variant.path.is_ident("Ok") || variant.path.is_ident("Some") && variant.elems.iter().any(is_ok),
+        Pat::TupleStruct(variant) => {
+            variant.path.is_ident("Ok")
+                || variant.path.is_ident("Some") && variant.elems.iter().any(is_ok)
+        }
         Pat::Guard(inner) => is_ok(&inner.pat),
         Pat::Type(inner) => is_ok(&inner.pat),
         _ => false,
@@ -43,7 +59,9 @@ fn is_claim(expr: &Expr) -> bool {
     let is_absence = |name: &Ident| {
         let name = name.to_string();
         ["None", "Ok", "Success", "Empty", "New", "Fresh"].contains(&name.as_str())
-            || ["Absent", "Missing", "NotFound", "NotExist", "NonExist", "NotPresent", "Gone"].iter().any(|word| name.contains(word))
+            || ["Absent", "Missing", "NotFound", "NotExist", "NonExist", "NotPresent", "Gone"]
+                .iter()
+                .any(|word| name.contains(word))
     };
     match bare(expr) {
         Expr::Lit(literal) => match &literal.lit {
@@ -55,12 +73,16 @@ fn is_claim(expr: &Expr) -> bool {
         Expr::Path(_) => names(expr).is_some_and(|(_, name)| is_absence(name)),
         Expr::Call(call) => names(&call.func).is_some_and(|(_, name)| match call.args.first() {
             // What has been gathered so far, as `Ok(names)`, is a success too.
-            Some(inner) if name == "Ok" => is_claim(inner) || names(inner).is_some_and(|(owner, _)| owner.is_none()),
+            Some(inner) if name == "Ok" => {
+                is_claim(inner) || names(inner).is_some_and(|(owner, _)| owner.is_none())
+            }
             Some(_) => is_absence(name),
             None => is_among(name, &EMPTY_MAKERS),
         }),
         Expr::Macro(call) => call.mac.path.is_ident("vec") && call.mac.tokens.is_empty(),
-        Expr::Return(exit) => exit.expr.as_deref().is_none_or(|value| is_claim(value) || names(value).is_some_and(|(owner, _)| owner.is_none())),
+        Expr::Return(exit) => exit.expr.as_deref().is_none_or(|value| {
+            is_claim(value) || names(value).is_some_and(|(owner, _)| owner.is_none())
+        }),
         Expr::Continue(_) | Expr::Break(_) => true,
         Expr::Block(inner) => ends_in_claim(&inner.block),
         _ => false,
@@ -70,7 +92,10 @@ fn is_claim(expr: &Expr) -> bool {
 fn ends_in_claim(block: &Block) -> bool {
     match block.stmts.last() {
         None => true,
-        Some(Stmt::Expr(last @ (Expr::Return(_) | Expr::Continue(_) | Expr::Break(_)), _) | Stmt::Expr(last, None)) => is_claim(last),
+        Some(
+            Stmt::Expr(last @ (Expr::Return(_) | Expr::Continue(_) | Expr::Break(_)), _)
+            | Stmt::Expr(last, None),
+        ) => is_claim(last),
         Some(_) => false,
     }
 }
@@ -84,7 +109,9 @@ struct Care<'a> {
 impl<'ast> Visit<'ast> for Care<'_> {
     fn visit_expr(&mut self, expr: &'ast Expr) {
         if let Some((owner, name)) = names(expr) {
-            self.is_shown |= name == "Err" || is_among(name, &["exit", "abort"]) || owner.is_none() && self.error == Some(name);
+            self.is_shown |= name == "Err"
+                || is_among(name, &["exit", "abort"])
+                || owner.is_none() && self.error == Some(name);
         }
         if !self.is_shown {
             visit::visit_expr(self, expr);
@@ -94,7 +121,9 @@ impl<'ast> Visit<'ast> for Care<'_> {
     /// One that only prints the error still goes on as if there were none.
     fn visit_macro(&mut self, call: &'ast Macro) {
         let has_kind = |token: proc_macro2::TokenTree| matches!(token, proc_macro2::TokenTree::Ident(word) if word == "NotFound");
-        self.is_shown |= call.path.segments.last().is_some_and(|last| is_among(&last.ident, &PANICS)) || call.tokens.clone().into_iter().any(has_kind);
+        self.is_shown |=
+            call.path.segments.last().is_some_and(|last| is_among(&last.ident, &PANICS))
+                || call.tokens.clone().into_iter().any(has_kind);
     }
 }
 
@@ -115,9 +144,10 @@ pub(super) fn refuses(block: &Block) -> bool {
     match block.stmts.last() {
         Some(Stmt::Expr(Expr::Return(exit), _)) => exit.expr.as_deref().is_some_and(is_error),
         Some(Stmt::Expr(last, None)) if is_error(last) => true,
-        Some(Stmt::Macro(syn::StmtMacro { mac, .. }) | Stmt::Expr(Expr::Macro(syn::ExprMacro { mac, .. }), _)) => {
-            mac.path.segments.last().is_some_and(|last| is_among(&last.ident, &PANICS))
-        }
+        Some(
+            Stmt::Macro(syn::StmtMacro { mac, .. })
+            | Stmt::Expr(Expr::Macro(syn::ExprMacro { mac, .. }), _),
+        ) => mac.path.segments.last().is_some_and(|last| is_among(&last.ident, &PANICS)),
         _ => false,
     }
 }

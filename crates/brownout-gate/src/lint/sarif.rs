@@ -18,7 +18,8 @@ fn message(text: &str) -> Value {
 
 fn result(finding: &Finding) -> Value {
     let scheme = if finding.path.is_absolute() { "file://" } else { "" };
-    let uri = format!("{scheme}{}", percent_encode(finding.path.as_os_str().as_encoded_bytes(), ESCAPED));
+    let uri =
+        format!("{scheme}{}", percent_encode(finding.path.as_os_str().as_encoded_bytes(), ESCAPED));
     let Finding { start, end, .. } = finding;
     let region = json!({ "startLine": start.line, "startColumn": start.column + 1, "endLine": end.line, "endColumn": end.column + 1 });
     json!({
@@ -32,8 +33,11 @@ fn result(finding: &Finding) -> Value {
 /// `troubles` say why some files, or all, were not judged.
 pub(super) fn write(path: &Path, findings: &[Finding], troubles: &[String]) -> Result<(), Error> {
     let rules = Rule::OF_CODE.into_iter().chain([Rule::BadException, Rule::UnusedException]);
-    let rules: Vec<Value> = rules.map(|rule| json!({ "id": rule.name(), "shortDescription": message(rule.harm()) })).collect();
-    let notifications: Vec<Value> = troubles.iter().map(|why| json!({ "level": "error", "message": message(why) })).collect();
+    let rules: Vec<Value> = rules
+        .map(|rule| json!({ "id": rule.name(), "shortDescription": message(rule.harm()) }))
+        .collect();
+    let notifications: Vec<Value> =
+        troubles.iter().map(|why| json!({ "level": "error", "message": message(why) })).collect();
     let log = json!({
         "$schema": "https://json.schemastore.org/sarif-2.1.0.json",
         "version": "2.1.0",

@@ -21,7 +21,8 @@ pub(super) struct Linted {
 
 pub(super) fn read_and_lint(path: &Path) -> Result<Linted, String> {
     let bytes = brownout_core::read_bytes(path, MOST_MIB).map_err(|error| error.to_string())?;
-    let text = String::from_utf8(bytes).map_err(|_| brownout_core::Error::NotText(path.to_owned()).to_string())?;
+    let text = String::from_utf8(bytes)
+        .map_err(|_| brownout_core::Error::NotText(path.to_owned()).to_string())?;
     let linted = lint(&text, path);
     // The parser keeps each file's text for the thread, until it is told that no span is left.
     proc_macro2::extra::invalidate_current_thread_spans();
@@ -32,29 +33,48 @@ pub(super) fn read_and_lint(path: &Path) -> Result<Linted, String> {
 pub(super) fn lint(text: &str, path: &Path) -> Result<Linted, String> {
     let unparsed = |error: syn::Error| {
         let at = error.span().start();
-        format!("{}:{}:{} does not parse as Rust: {error}. Mend it, or exclude it", path.display(), at.line, at.column + 1)
+        format!(
+            "{}:{}:{} does not parse as Rust: {error}. Mend it, or exclude it",
+            path.display(),
+            at.line,
+            at.column + 1
+        )
     };
-    let has_shebang = text.strip_prefix("#!").is_some_and(|rest| !rest.trim_start().starts_with('['));
-    let tokens: Result<TokenStream, _> = if has_shebang { text.replacen("#!", "//", 1).parse() } else { text.parse() };
-    let tokens = tokens.map_err(|error| unparsed(syn::Error::new(error.span(), "a delimiter is unmatched, or a token is malformed")))?;
+    let has_shebang =
+        text.strip_prefix("#!").is_some_and(|rest| !rest.trim_start().starts_with('['));
+    let tokens: Result<TokenStream, _> =
+        if has_shebang { text.replacen("#!", "//", 1).parse() } else { text.parse() };
+    let tokens = tokens.map_err(|error| {
+        unparsed(syn::Error::new(error.span(), "a delimiter is unmatched, or a token is malformed"))
+    })?;
     let literals = exceptions::are_in(text).then(|| exceptions::literals(&tokens));
     if let Some(line) = nesting::excess(text, &tokens) {
-        return Err(format!("{}:{line} nests too deeply to be parsed. Split it, or exclude the file", path.display()));
+        return Err(format!(
+            "{}:{line} nests too deeply to be parsed. Split it, or exclude the file",
+            path.display()
+        ));
     }
     let file: syn::File = syn::parse2(tokens).map_err(unparsed)?;
     let visitor::Seen { mut faults, modules, tests } = visitor::visit(&file, text);
-    let mut linted = Linted { findings: Vec::new(), modules, lines: text.lines().count(), excused: 0 };
+    let mut linted =
+        Linted { findings: Vec::new(), modules, lines: text.lines().count(), excused: 0 };
     if faults.len() > MOST_FINDINGS {
-        return Err(format!("{} has over {MOST_FINDINGS} findings. If it is generated, exclude it", path.display()));
+        return Err(format!(
+            "{} has over {MOST_FINDINGS} findings. If it is generated, exclude it",
+            path.display()
+        ));
     }
     if !faults.is_empty() || literals.is_some() {
         let lines = Lines::new(text);
         if let Some(mut unread) = literals {
-            unread.extend(tests.iter().map(|[first, last]| first.byte_range().start..last.byte_range().end));
+            unread.extend(
+                tests.iter().map(|[first, last]| first.byte_range().start..last.byte_range().end),
+            );
             linted.excused = exceptions::apply(&lines, unread, &mut faults);
         }
         faults.sort_by_key(|fault| fault.at.start);
-        linted.findings = faults.into_iter().map(|fault| fault.into_finding(path, &lines)).collect();
+        linted.findings =
+            faults.into_iter().map(|fault| fault.into_finding(path, &lines)).collect();
     }
     Ok(linted)
 }

@@ -23,7 +23,16 @@ pub(super) struct Seen {
 }
 
 pub(super) fn visit(file: &syn::File, text: &str) -> Seen {
-    let mut visitor = Visitor { text, seen: Seen::default(), names: Names::default(), function: None, statement: None, inline: PathBuf::new(), is_test: false, handled: Vec::new() };
+    let mut visitor = Visitor {
+        text,
+        seen: Seen::default(),
+        names: Names::default(),
+        function: None,
+        statement: None,
+        inline: PathBuf::new(),
+        is_test: false,
+        handled: Vec::new(),
+    };
     visitor.names.declare(&file.items);
     visitor.unless_test(&file.attrs, file, |visitor| visit::visit_file(visitor, file));
     visitor.seen
@@ -40,23 +49,30 @@ struct Visitor<'a> {
     inline: PathBuf,
     /// Test code is walked only for the modules that it declares.
     is_test: bool,
-    /// The dots of calls whose result is dealt with around them.
+    /// Calls such as `exists()` whose value is used as a result, so that they are not the standard ones.
     handled: Vec<*const syn::ExprMethodCall>,
 }
 
 /// Whether `condition` can hold only in a test build.
 fn needs_test(condition: &Meta) -> bool {
     let Meta::List(list) = condition else { return condition.path().is_ident("test") };
-    let Ok(parts) = list.parse_args_with(Punctuated::<Meta, Token![,]>::parse_terminated) else { return false };
+    let Ok(parts) = list.parse_args_with(Punctuated::<Meta, Token![,]>::parse_terminated) else {
+        return false;
+    };
     match () {
-        () if list.path.is_ident("cfg") || list.path.is_ident("all") => parts.iter().any(needs_test),
+        () if list.path.is_ident("cfg") || list.path.is_ident("all") => {
+            parts.iter().any(needs_test)
+        }
         () => list.path.is_ident("any") && !parts.is_empty() && parts.iter().all(needs_test),
     }
 }
 
 fn is_test(attributes: &[Attribute]) -> bool {
     attributes.iter().any(|attribute| {
-        let is_marked = attribute.path().segments.last().is_some_and(|last| is_among(&last.ident, &["test", "rstest", "test_case", "bench"]));
+        let is_marked =
+            attribute.path().segments.last().is_some_and(|last| {
+                is_among(&last.ident, &["test", "rstest", "test_case", "bench"])
+            });
         is_marked || attribute.path().is_ident("cfg") && needs_test(&attribute.meta)
     })
 }
@@ -90,7 +106,12 @@ impl Visitor<'_> {
         self.names.leave(depth);
     }
 
-    fn unless_test(&mut self, attributes: &[Attribute], whole: &impl Spanned, walk: impl FnOnce(&mut Self)) {
+    fn unless_test(
+        &mut self,
+        attributes: &[Attribute],
+        whole: &impl Spanned,
+        walk: impl FnOnce(&mut Self),
+    ) {
         let was_test = self.is_test;
         if !was_test && is_test(attributes) {
             self.is_test = true;
@@ -122,7 +143,11 @@ impl Visitor<'_> {
         let Expr::Closure(closure) = expr else { return self.visit_expr(expr) };
         self.scoped(|this| {
             let meanings = [meaning].into_iter().chain(std::iter::repeat(Meaning::Unknown));
-            closure.inputs.iter().zip(meanings).for_each(|(input, meaning)| this.names.bind(input, meaning));
+            closure
+                .inputs
+                .iter()
+                .zip(meanings)
+                .for_each(|(input, meaning)| this.names.bind(input, meaning));
             this.visit_expr(&closure.body);
         });
     }
@@ -148,11 +173,17 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
 
     fn visit_item_mod(&mut self, module: &'ast syn::ItemMod) {
         let named = module.attrs.iter().find_map(|attribute| match &attribute.meta {
-            Meta::NameValue(syn::MetaNameValue { path, value: Expr::Lit(syn::ExprLit { lit: syn::Lit::Str(text), .. }), .. }) if path.is_ident("path") => Some(text.value()),
+            Meta::NameValue(syn::MetaNameValue {
+                path,
+                value: Expr::Lit(syn::ExprLit { lit: syn::Lit::Str(text), .. }),
+                ..
+            }) if path.is_ident("path") => Some(text.value()),
             _ => None,
         });
         let has_path = named.is_some();
-        let path = self.inline.join(named.unwrap_or_else(|| syn::ext::IdentExt::unraw(&module.ident).to_string()));
+        let path = self
+            .inline
+            .join(named.unwrap_or_else(|| syn::ext::IdentExt::unraw(&module.ident).to_string()));
         let Some((_, items)) = &module.content else {
             return self.seen.modules.push(Module { path, has_path, is_test: self.is_test });
         };
@@ -218,9 +249,17 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
     fn visit_expr_method_call(&mut self, call: &'ast syn::ExprMethodCall) {
         self.visit_expr(&call.receiver);
         let has_closure = call.args.iter().any(|argument| matches!(argument, Expr::Closure(_)));
-        let given = match has_closure.then(|| self.names.of(&call.receiver)).unwrap_or_default() {
+        let given = match if has_closure { self.names.of(&call.receiver) } else { Meaning::Unknown }
+        {
             Meaning::Entries if call.method != "filter_entry" => Meaning::Entry,
-            result if is_among(&call.method, &["map", "and_then", "is_ok_and", "map_or", "is_some_and", "filter"]) => result.unwrapped(),
+            result
+                if is_among(
+                    &call.method,
+                    &["map", "and_then", "is_ok_and", "map_or", "is_some_and", "filter"],
+                ) =>
+            {
+                result.unwrapped()
+            }
             _ => Meaning::Unknown,
         };
         call.args.iter().for_each(|argument| self.argument(argument, given));
@@ -252,7 +291,11 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
 
     fn visit_expr_for_loop(&mut self, each: &'ast syn::ExprForLoop) {
         self.visit_expr(&each.expr);
-        let item = if self.names.of(&each.expr) == Meaning::Entries { Meaning::Entry } else { Meaning::Unknown };
+        let item = if self.names.of(&each.expr) == Meaning::Entries {
+            Meaning::Entry
+        } else {
+            Meaning::Unknown
+        };
         self.scoped(|this| {
             this.names.bind(&each.pat, item);
             this.visit_block(&each.body);
@@ -275,13 +318,16 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
 
     /// A macro's tokens are read if they parse as arguments or as statements.
     fn visit_macro(&mut self, call: &'ast syn::Macro) {
-        if self.is_test || call.path.is_ident("macro_rules") || !rules::may_concern(call, self.text) {
+        if self.is_test || call.path.is_ident("macro_rules") || !rules::may_concern(call, self.text)
+        {
             return;
         }
         if call.path.is_ident("matches") {
             let both = |input: syn::parse::ParseStream<'_>| {
-                let (subject, _, pattern): (Expr, Token![,], Pat) = (input.parse()?, input.parse()?, Pat::parse_multi_with_leading_vert(input)?);
-                let guard: Option<Expr> = input.parse::<Option<Token![if]>>()?.map(|_| input.parse()).transpose()?;
+                let (subject, _, pattern): (Expr, Token![,], Pat) =
+                    (input.parse()?, input.parse()?, Pat::parse_multi_with_leading_vert(input)?);
+                let guard: Option<Expr> =
+                    input.parse::<Option<Token![if]>>()?.map(|_| input.parse()).transpose()?;
                 input.parse::<Option<Token![,]>>().map(|_| (subject, pattern, guard))
             };
             if let Ok((subject, pattern, guard)) = call.parse_body_with(both) {
@@ -292,7 +338,9 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
                     guard.iter().for_each(|guard| this.visit_expr(guard));
                 });
             }
-        } else if let Ok(arguments) = call.parse_body_with(Punctuated::<Expr, Token![,]>::parse_terminated) {
+        } else if let Ok(arguments) =
+            call.parse_body_with(Punctuated::<Expr, Token![,]>::parse_terminated)
+        {
             arguments.iter().for_each(|argument| self.visit_expr(argument));
         } else if let Ok(statements) = call.parse_body_with(Block::parse_within) {
             self.scoped(|this| statements.iter().for_each(|statement| this.visit_stmt(statement)));

@@ -78,7 +78,8 @@ fn prepare(arguments: &[OsString]) -> io::Result<()> {
 }
 
 fn run(job: &Job, log: Option<Log>, spared: &mut Vec<PipeReader>) -> io::Result<Outcome> {
-    let mut log = log.map(|(path, most)| File::create(path).map(|file| (file, most))).transpose()?;
+    let mut log =
+        log.map(|(path, most)| File::create(path).map(|file| (file, most))).transpose()?;
     let mut logged = Ok(());
     let (program, arguments) = job.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let (pipe, their_end) = io::pipe()?;
