@@ -1,0 +1,241 @@
+//! `brownout gate`: verdicts, controls and what makes a gate could-not-run.
+
+mod builtins;
+mod pins;
+mod running;
+
+use std::fs;
+
+use crate::support::{Lab, Ran, has};
+
+/// A tree in the directory `repo`, with its configuration.
+pub(crate) struct Repo(pub(crate) Lab);
+
+impl Repo {
+    pub(crate) fn new(files: &[(&str, &str)]) -> Self {
+        let repo = Self(Lab::new());
+        fs::create_dir(repo.0.path("repo")).unwrap();
+        files.iter().for_each(|(name, text)| repo.write(name, text));
+        repo
+    }
+
+    pub(crate) fn write(&self, name: &str, text: &str) {
+        let path = self.0.path("repo").join(name);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    }
+
+    fn shell(&self, script: &str) -> std::process::Output {
+        let mut command = self.0.command("sh");
+        command.args(["-ec", script]).current_dir(self.0.path("repo"));
+        command.env("GIT_CONFIG_GLOBAL", "/dev/null").env("GIT_CONFIG_SYSTEM", "/dev/null");
+        for role in ["AUTHOR", "COMMITTER"] {
+            command
+                .env(format!("GIT_{role}_NAME"), "test")
+                .env(format!("GIT_{role}_EMAIL"), "test@example.invalid");
+        }
+        command.output().unwrap()
+    }
+
+    #[track_caller]
+    fn sh(&self, script: &str) -> String {
+        let output = self.shell(script);
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap().trim().to_owned()
+    }
+
+    #[track_caller]
+    fn run(&self, config: &str, options: &[&str]) -> Ran {
+        self.write("brownout.toml", config);
+        self.0.run(&[&["gate", "--config", "repo/brownout.toml"], options].concat())
+    }
+
+    /// Runs one gate, named `g`, that has these `keys`.
+    #[track_caller]
+    fn gate(&self, keys: &str) -> Ran {
+        self.run(&one(keys), &[])
+    }
+
+    #[track_caller]
+    fn declines(&self, keys: &str, why: &str) {
+        let ran = self.gate(keys).is("COULD-NOT-RUN").says(why);
+        assert_eq!(ran.ids("could-not-run"), ["gate/g"], "{}", ran.text);
+    }
+}
+
+fn one(keys: &str) -> String {
+    format!("[[gate]]\nname = 'g'\n{}\n", keys.replace(" ; ", "\n"))
+}
+
+const CLEAN: &str = "run = '! grep -r BAD src'";
+
+#[test]
+fn a_gate_passes_only_with_a_control_that_fails() {
+    let repo = Repo::new(&[]);
+    repo.gate("run = 'true' ; control = 'false'")
+        .is("PASS")
+        .says("its control exited with status 1");
+    repo.gate("run = 'echo broken; exit 3' ; control = 'false'").finds(&["gate/g"]).says("broken");
+    repo.gate("run = 'kill -SEGV $$' ; control = 'false'").finds(&["gate/g"]);
+    repo.declines("run = 'true' ; control = 'true'", "its control passed");
+    repo.declines("run = 'false' ; control = 'true'", "its own run");
+    repo.declines(
+        "run = 'true' ; control = { run = 'echo typo; false', says = 'planted' }",
+        "without saying",
+    );
+    repo.gate("run = 'true'").is("WARN").says("unqualified: g");
+    repo.run(&one("run = 'true'"), &["--deny-warnings"]).is("FAIL");
+    repo.gate("run = 'false'").finds(&["gate/g"]);
+}
+
+#[test]
+fn either_command_can_say_that_it_could_not_run() {
+    let repo = Repo::new(&[("plain", "true")]);
+    let endings = [
+        ("exit 2", "status 2"),
+        ("./plain", "status 126"),
+        ("no-such-tool", "status 127"),
+        ("kill -KILL $$", "SIGKILL"),
+        ("sleep 60", "hung"),
+    ];
+    for (command, why) in endings {
+        let timeout = if why == "hung" { "500ms" } else { "1min" };
+        repo.declines(
+            &format!("run = '{command}' ; control = 'false' ; timeout = '{timeout}'"),
+            why,
+        );
+        repo.declines(
+            &format!("run = 'true' ; control = '{command}' ; timeout = '{timeout}'"),
+            why,
+        );
+    }
+    repo.declines("run = 'yes | head -c 65M' ; control = 'false' ; must-say = [{ pattern = 'y', sample = 'y' }]", "over 64 MiB");
+}
+
+#[test]
+fn a_change_is_planted_in_a_copy_and_never_in_the_tree() {
+    let repo = Repo::new(&[("src/a", "good\n")]);
+    for control in [
+        "file = 'src/a', append = 'BAD'",
+        "file = 'src/a', replace = 'good', with = 'BAD'",
+        "file = 'src/new/b', write = 'BAD', says = 'new/b'",
+        "plant = 'echo BAD >> src/a'",
+        "file = 'src/a', append = 'WORSE', run = '! grep WORSE src/a'",
+    ] {
+        repo.gate(&format!("{CLEAN} ; control = {{ {control} }}")).is("PASS");
+    }
+    assert_eq!(repo.sh("find src -type f; cat src/a"), "src/a\ngood");
+    for (control, why) in [
+        ("file = 'src/a', append = 'harmless'", "it still passed"),
+        ("file = 'src/a', replace = 'gone', with = 'BAD'", "does not hold \"gone\""),
+        ("file = 'src/a', replace = 'good', with = 'good'", "altered nothing"),
+        ("file = 'src/moved', append = 'BAD'", "is not in the tree"),
+        ("plant = 'sed -i s/gone/BAD/ src/a'", "altered nothing"),
+        ("plant = 'echo BAD >> src/a; false'", "its control could not run"),
+    ] {
+        repo.declines(&format!("{CLEAN} ; control = {{ {control} }}"), why);
+    }
+    repo.declines("run = 'echo a; ! grep -r BAD src' ; control = { file = 'src/a', append = 'BAD', says = 'a' }", "with nothing planted");
+}
+
+#[test]
+fn a_change_follows_no_link_out_of_the_copy() {
+    let repo = Repo::new(&[("src/a", "good\n"), ("../outside/f", "mine")]);
+    repo.sh("ln -s \"$PWD/../outside\" out; ln -s \"$PWD/../outside/new\" dangling; ln -s \"$PWD/src/a\" own");
+    for file in ["out/f", "out/deep/new", "dangling"] {
+        repo.declines(
+            &format!("{CLEAN} ; control = {{ file = '{file}', write = 'BAD' }}"),
+            "would leave the scratch copy",
+        );
+    }
+    repo.gate(&format!("{CLEAN} ; control = {{ plant = 'echo BAD > own' }}")).is("PASS");
+    assert_eq!(repo.sh("cat src/a ../outside/*"), "good\nmine");
+}
+
+#[test]
+fn a_copy_has_its_own_git_and_a_gate_that_fails_in_any_copy_is_not_qualified() {
+    if !has("git") {
+        return;
+    }
+    let repo = Repo::new(&[("src/a", "good\n"), (".gitignore", "built\n"), ("built", "")]);
+    let head = repo.sh("git init -q; git add .; git commit -qm first; git rev-parse HEAD");
+    repo.gate("run = '! git log | grep BAD' ; control = { plant = 'git -c user.name=t -c user.email=t@example.invalid commit -qm BAD --allow-empty' }").is("PASS");
+    repo.gate("run = '! git grep BAD' ; control = { file = 'src/a', append = 'BAD' }").is("PASS");
+    assert_eq!(repo.sh("git rev-parse HEAD"), head);
+    repo.declines(
+        "run = 'test -e built' ; control = { file = 'src/a', append = 'x' }",
+        "before anything is planted",
+    );
+}
+
+#[test]
+fn a_population_is_passed_as_arguments_and_must_not_be_empty() {
+    let repo = Repo::new(&[("-n.sh", ""), ("a b.sh", ""), ("vendor/c.sh", "BAD")]);
+    let gate = |files: &str| {
+        format!(
+            "run = '! grep BAD \"$@\"' ; files = {files} ; control = {{ file = 'new.sh', write = 'BAD' }}"
+        )
+    };
+    repo.gate(&gate("['**/*.sh', '!vendor']")).is("PASS").says("2 files");
+    repo.gate(&gate("'**/*.sh'")).is("FAIL");
+    repo.declines(&gate("['*.sh', 'moved/*.sh']"), "no file matches \"moved/*.sh\"");
+    repo.declines(&gate("[]"), "names no files");
+}
+
+#[test]
+fn counts_and_patterns_judge_all_that_a_gate_prints() {
+    let repo = Repo::new(&[]);
+    let count = |said: &str, bound: &str| {
+        format!(
+            "run = 'echo {said}' ; control = 'false' ; count = {{ pattern = '(\\d+) passed', sample = '1 passed', {bound} }}"
+        )
+    };
+    repo.gate(&count("4 passed, 7 passed", "exactly = 11")).is("PASS").says("11 checks");
+    repo.gate(&count("12 passed", "exactly = 11")).is("FAIL").says("must make exactly 11");
+    repo.gate(&count("10 passed", "at-least = 11")).is("FAIL");
+    repo.declines(&count("0 passed", "at-least = 11"), "made no checks");
+    let quiet =
+        "must-not-say = [{ pattern = '^\\S+:\\d+: warning:', sample = 'a.c:1: warning: x' }]";
+    let buried = "seq 9999; printf \"\\033[1ma.c:7: \\033[35mwarning: unused\\r\\n\"; seq 9999";
+    repo.gate(&format!("run = '{buried}' ; control = 'false' ; {quiet}"))
+        .is("FAIL")
+        .says("a.c:7: warning: unused");
+    repo.gate(&format!("run = 'echo warning: banner' ; control = '{buried}' ; {quiet}")).is("PASS");
+    let loud = "must-say = [{ pattern = '^ok$', sample = 'ok' }]";
+    repo.gate(&format!("run = 'echo not ok' ; control = 'false' ; {loud}")).is("FAIL");
+    repo.declines(&format!("run = 'echo ok' ; control = 'true' ; {loud}"), "its control passed");
+}
+
+#[test]
+fn a_configuration_is_read_as_users_save_it_and_a_flaw_is_named_before_anything_runs() {
+    let repo = Repo::new(&[]);
+    let clean = "version = 1\n\n[[gate]]\nname = 'g'\nlane = 'Quick'\nrun = '''\ntest a = \\\n a\n'''\ncontrol = 'false'\n";
+    repo.run(&format!("\u{feff}{}", clean.replace('\n', "\r\n")), &["G"]).is("PASS");
+    for (keys, words) in [
+        ("run = 'true' ; contrl = 'false'", "line 7: unknown field `contrl`"),
+        ("run = 'true' ; control = { fle = 'a' }", "line 7: unknown field `fle`"),
+        ("Run = 'true'", "unknown field `Run`"),
+        ("run = ' '", "exactly one of run"),
+        ("run = 'true' ; control = ''", "is empty"),
+        ("run = 'true' ; control = { file = '../a', write = 'x' }", "no `..`"),
+        ("run = 'true' ; lane = 'slow'", "is no lane"),
+        (
+            "run = 'true' ; must-not-say = [{ pattern = 'warning', sample = 'WARNING' }]",
+            "does not match its sample",
+        ),
+        ("run = 'true' ; must-say = [{ pattern = 'x*', sample = 'x' }]", "matches empty output"),
+        ("run = 'true' ; must-say = [{ pattern = 'x' }]", "missing field `sample`"),
+        ("run = 'true' ; count = { pattern = '(ok)', sample = 'ok' }", "counts no checks"),
+        ("run = 'true' ; [[gate]] ; name = 'G' ; run = 'true'", "another gate has that name"),
+        ("control = 'false' ; citations = { docs = '*.md' }", "its own control"),
+    ] {
+        let config = format!("[[gate]]\nname = 'first'\nrun = 'touch ran'\n{}", one(keys));
+        repo.run(&config, &[]).is("COULD-NOT-RUN").says(words);
+    }
+    repo.run("version = 2\n[[gate]]\nname = 'first'\nrun = 'touch ran'", &[])
+        .is("COULD-NOT-RUN")
+        .says("newer");
+    repo.run("", &[]).is("COULD-NOT-RUN").says("has no [[gate]]");
+    repo.0.run(&["gate"]).is("COULD-NOT-RUN").says("brownout.toml");
+    repo.sh("test ! -e ran");
+}

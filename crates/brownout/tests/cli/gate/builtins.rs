@@ -1,0 +1,190 @@
+//! The built-in gates, each on a sound tree and on planted faults.
+
+use super::Repo;
+use crate::support::has;
+
+impl Repo {
+    /// The gate fails with `words` while the file `name` holds `text`.
+    #[track_caller]
+    fn catches(&self, keys: &str, name: &str, text: &str, words: &str) {
+        let path = self.0.path("repo").join(name);
+        let old = path.try_exists().unwrap().then(|| std::fs::read(&path).unwrap());
+        self.write(name, text);
+        self.gate(keys).finds(&["gate/g"]).says(words);
+        old.map_or_else(|| std::fs::remove_file(&path), |old| std::fs::write(&path, old)).unwrap();
+    }
+}
+
+#[test]
+fn inventory_needs_each_file_listed_and_each_test_run() {
+    let list = "| `io.c` | [x](../src/x/util.c) |\r\nAlso y/util.c.\n";
+    let repo = Repo::new(&[
+        ("src/io.c", ""),
+        ("src/x/util.c", ""),
+        ("src/y/util.c", ""),
+        ("doc/list.md", list),
+        ("test/seek.c", ""),
+        ("run.sh", "cc \"$here/seek.c\" # not map.c\n"),
+        ("Makefile", "o = io.o x/util.o y/util.o"),
+    ]);
+    let keys = "inventory = { files = 'src/**/*.c', lists = 'doc/list.md', tests = 'test/*.c', runners = '*.sh' }";
+    repo.gate(keys).is("PASS").says("3 files, 1 list, 1 test, 1 runner").says("planted 2 faults");
+    repo.catches(keys, "src/o.c", "", "doc/list.md does not list src/o.c");
+    repo.catches(keys, "doc/list.md", "io.c util.c x/util.c", "does not list src/y/util.c");
+    repo.catches(keys, "test/map.c", "", "no runner names test/map.c");
+    repo.gate("inventory = { files = 'src/**/*.c', lists = 'Makefile', by-stem = true }")
+        .is("PASS");
+    repo.declines("inventory = { files = 'lib/*.c', lists = 'Makefile' }", "no file matches");
+    repo.declines("inventory = { files = 'src/io.c', lists = 'doc/list.md' }", "no wildcard");
+    repo.write("doc/list.md", &format!("{list} planted_by_the_controlio.c"));
+    repo.declines(keys, "which was not found");
+}
+
+#[test]
+fn citations_resolve_and_hold_their_symbols() {
+    let doc = "\u{feff}| `open_file()` | io.c:2 | Opens it. Once. |\r\n| `close_file` | `src/io.c:3-4` |\r\n\r\n\
+        `other` is elsewhere. The call `Io::close_file`\nis at ../src/io.c:4, at 12:30, on http://a.c:80 and example.org:443.\n\n\
+        See io.c:1 and up/theirs.c:9.\n```\ngone.c:1: error\n```\n";
+    let repo = Repo::new(&[("src/io.c", "\nopen_file(\n\nclose_file(\n"), ("doc/a.md", doc)]);
+    let keys = "citations = { docs = 'doc/*.md', foreign = 'up' }";
+    repo.gate(keys).is("PASS").says("4 citations, 1 of them naming no symbol, 2 more left alone");
+    repo.catches(
+        keys,
+        "src/io.c",
+        "\n\nopen_file(\nclose_file(\n",
+        "doc/a.md:1: io.c:2 does not hold open_file, as line 3 does",
+    );
+    repo.catches(keys, "src/io.c", "\nreopen_file(\n\nclose_file(\n", "does not hold open_file");
+    repo.catches(
+        keys,
+        "doc/b.md",
+        "\nio.c:5",
+        "doc/b.md:2: io.c:5 is not among the file's 4 lines",
+    );
+    repo.catches(keys, "doc/b.md", "io.c:0 io.c:99999999999999999999999", "2 problems");
+    repo.catches(keys, "doc/b.md", "gone.c:1", "is not in the tree");
+    repo.catches(
+        keys,
+        "doc/b.md",
+        "`close_file` is io.c:2 and `open_file` is io.c:4",
+        "2 problems",
+    );
+    repo.catches(keys, "lib/io.c", "", "could be lib/io.c or src/io.c");
+    repo.write("doc/a.md", "Nothing.");
+    repo.declines(keys, "found no citation");
+}
+
+#[test]
+fn history_needs_real_commits_and_one_present_version() {
+    let repo = Repo::new(&[("README.md", "The tree is at 0.10.0.\n"), ("CHANGELOG.md", "abc1234")]);
+    let keys = "history = { changelog = 'CHANGELOG.md', subjects = true, versions = [{ files = '*.md', pattern = 'is at ([0-9.]+)', sample = 'is at 1.2' }] }";
+    repo.declines(keys, "in no git repository");
+    if !has("git") {
+        return;
+    }
+    let hash = repo.sh("git init -q; git commit -q --allow-empty -m 'Open files'; git rev-parse --short HEAD; git commit -q --allow-empty -m Next");
+    let stray = repo.sh("git commit-tree -m 'Open files' HEAD^{tree} -p HEAD");
+    let log = format!("## 0.9.0 (20261227)\n| 0.10.0 | `{hash}` | Open files, defaced |\n");
+    repo.write("CHANGELOG.md", &log);
+    repo.gate(keys).is("PASS").says("1 commit, 2 releases, 1 stated version");
+    repo.catches(
+        keys,
+        "CHANGELOG.md",
+        &log.replace(&hash, &stray),
+        "is no commit that leads to HEAD",
+    );
+    repo.catches(
+        keys,
+        "CHANGELOG.md",
+        &log.replace("Open", "Shut"),
+        "has the subject \"Open files\"",
+    );
+    repo.catches(
+        keys,
+        "CHANGELOG.md",
+        &log.replace("0.9.0", "0.10.0"),
+        "has the version 0.10.0 too",
+    );
+    repo.catches(
+        keys,
+        "status.md",
+        "It is at 0.9.0",
+        "status.md:1: it says 0.9.0, and the newest release is 0.10.0",
+    );
+    repo.write("README.md", "Reworded.");
+    repo.declines(keys, "no file states a version");
+    repo.sh("git clone -q --depth 1 \"file://$PWD\" ../shallow; rm -rf .git; mv ../shallow/.git .");
+    repo.declines(keys, "shallow");
+    repo.write("CHANGELOG.md", "## 1.0");
+    repo.sh("rm -rf .git; git init -q");
+    repo.declines(keys, "`git log");
+    repo.sh("git commit -q --allow-empty -m First");
+    repo.declines(keys, "found no commit");
+}
+
+#[test]
+fn provenance_needs_a_row_for_each_file_and_identical_copies() {
+    let table = "\u{feff}File,Kind,Origin,Licence\r\n\r\nsrc/a.c, Carried ,sys/a.c,BSD\r\n,,,\r\n./src/b.c,ours\r\n";
+    let repo = Repo::new(&[
+        ("src/a.c", "same"),
+        ("src/b.c", ""),
+        ("origins.csv", table),
+        ("../up/sys/a.c", "same"),
+    ]);
+    let keys = "provenance = { files = 'src', table = 'origins.csv', originals = '../up' }";
+    repo.gate(keys).is("PASS").says("2 files, 1 carried and compared");
+    repo.catches(keys, "src/c.c", "", "src/c.c has no row");
+    repo.catches(keys, "src/a.c", "\u{feff}same", "differs from sys/a.c");
+    repo.catches(keys, "origins.csv", &format!("{table}src/gone.c,ours\n"), "is not in the tree");
+    repo.catches(keys, "origins.csv", &format!("{table}src/b.c,ours\n"), "has two rows");
+    repo.catches(
+        keys,
+        "origins.csv",
+        &table.replace("Carried", "caried"),
+        "of the kind \"caried\"",
+    );
+    repo.catches(keys, "origins.csv", &table.replace("sys/", "gone/"), "which the originals lack");
+    repo.declines(&keys.replace("../up", "../gone"), "no carried copy can be compared");
+    let by_hash = "provenance = { files = 'src/a*', table = 'origins.csv' }";
+    repo.declines(by_hash, "nothing to compare it with");
+    repo.sh("printf 'file,kind,origin,sha256\\nsrc/a.c,carried,x,%.64s' \"$(sha256sum src/a.c)\" > origins.csv");
+    repo.gate(by_hash).is("PASS");
+    repo.write("origins.csv", &table.replace(',', ";"));
+    repo.declines(keys, "with commas between them");
+    repo.sh("rm origins.csv");
+    repo.declines(keys, "cannot read");
+}
+
+#[test]
+fn absence_fails_a_denial_of_what_is_defined() {
+    let doc = "`igetv()` and `Store::compact` are not\ncarried. ->iterate is not written. `old()` was not implemented at abc1234.\nQuotas are not implemented.\n";
+    let code = "/* int igetv(void) {} */\nint igetv(void);\nint old(void) {\n\tif (igetv()) {\n\t\tops->iterate = 0;\n\t}\n}\n";
+    let repo = Repo::new(&[
+        ("a.md", doc),
+        ("src/a.c", code),
+        ("src/log.rs", "impl Log { fn compact() { if igetv() {} } }"),
+    ]);
+    let keys = "absence = { docs = '*.md', sources = 'src' }";
+    repo.gate(keys).is("PASS").says("3 claims, 1 more left alone");
+    repo.catches(
+        keys,
+        "src/b.c",
+        "static int\nigetv(struct a *b,\n void (*c)(int))\n{\n}",
+        "a.md:1 says that igetv is not there, and src/b.c:2 defines it",
+    );
+    repo.catches(
+        keys,
+        "src/b.c",
+        "struct ops o = {\n\t.iterate\t= go,\n};",
+        "iterate is not there",
+    );
+    repo.catches(
+        keys,
+        "src/b.rs",
+        "impl Store {\n    pub fn compact(&self) {}\n}",
+        "compact is not there",
+    );
+    repo.catches(keys, "src/b.py", "def igetv():\n    pass", "src/b.py:1");
+    repo.write("a.md", "All is done.");
+    repo.declines(keys, "found no claim");
+}

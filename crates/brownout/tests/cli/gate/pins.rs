@@ -1,0 +1,63 @@
+//! Tools with their pins, and baselines.
+
+use super::{Repo, one};
+use crate::support::BROWNOUT;
+
+#[test]
+fn a_tool_is_held_to_its_pin_and_the_one_that_was_checked_is_run() {
+    let repo = Repo::new(&[]);
+    repo.sh("mkdir old new");
+    repo.0.script("repo/old/checker", "echo checker 1.9; echo licence 2.0");
+    repo.0.script("repo/new/checker", "echo checker 2.0.1");
+    let gate = |pin: &str| {
+        format!(
+            "run = 'checker | grep -q 2.0.1' ; control = 'false' ; needs = ['sh', {{ tool = 'checker', {pin} }}]"
+        )
+    };
+    let hash = repo.sh("sha256sum new/checker | cut -c -64 | tr a-f A-F");
+    for pin in ["version = '2.0'".to_owned(), format!("sha256 = '{hash}'")] {
+        repo.gate(&gate(&format!("search = ['none', 'old', 'new'], {pin}")))
+            .is("PASS")
+            .says("found by searching new")
+            .says("found on PATH");
+        repo.declines(&gate(&format!("search = ['old'], {pin}")), "is not the pinned one");
+    }
+    repo.declines(&gate("search = ['none']"), "the tool checker is missing");
+    let config = one(&gate("search = ['new'], version = '3', env = 'CHECKER'"));
+    repo.run(&config, &["--unpin", "checker"]).is("WARN").says("override: --unpin let g use");
+    repo.write("brownout.toml", &one(&gate("search = ['old'], version = '2', env = 'CHECKER'")));
+    let with = |path: &str| {
+        repo.0.finish(
+            repo.0
+                .command(BROWNOUT)
+                .args(["gate", "--config", "repo/brownout.toml"])
+                .env("CHECKER", path),
+        )
+    };
+    with("new/checker").is("PASS").says("override: a variable had g use").says("from $CHECKER");
+    with("gone/checker").is("COULD-NOT-RUN").says("which $CHECKER names");
+}
+
+#[test]
+fn a_baseline_may_shrink_and_not_grow_and_is_bound_to_its_checker() {
+    let repo = Repo::new(&[("a.c", "TAB\nTAB\nLONG\n")]);
+    repo.0.script("repo/style", "test ! -e crash || exit 1; ! grep -Hn '[A-Z]' a.c");
+    let keys = "run = './style' ; control = { file = 'a.c', append = 'NEW' } ; \
+        baseline = { file = 'style.toml', checker = './style', pattern = '^(\\S+):\\d+:(.*)$', sample = 'a.c:1:TAB' }";
+    repo.declines(keys, "there is no baseline");
+    repo.run(&one("run = 'true'"), &["g", "--record-baseline"])
+        .is("COULD-NOT-RUN")
+        .says("no baseline to record");
+    repo.run(&one(keys), &["--record-baseline"]).is("PASS").says("recorded 3 findings");
+    repo.sh(r"sed -i '1s/^/\xef\xbb\xbf/; s/$/\r/' style.toml");
+    repo.write("a.c", "\n\nLONG\nTAB\nTAB\n");
+    repo.gate(keys).is("PASS").says("3 known findings");
+    repo.write("a.c", "TAB\n");
+    repo.gate(keys).is("PASS").says("2 fewer");
+    repo.write("a.c", "LONG\nLONG\n");
+    repo.gate(keys).is("FAIL").says("a.c LONG: 2, from 1");
+    repo.write("crash", "");
+    repo.declines(keys, "printed no finding");
+    repo.0.script("repo/style", "true");
+    repo.declines(keys, "its baseline is of a checker with the SHA-256");
+}
