@@ -42,6 +42,8 @@ pub fn parse_toml<T: DeserializeOwned>(
     struct Versioned {
         version: Option<Spanned<u32>>,
     }
+    // TOML would keep a carriage return within a command of several lines.
+    let text = &text.replace("\r\n", "\n");
     let flaw = |error: toml::de::Error| {
         Flaw(error.span().map_or(0, |span| span.start), error.message().to_owned())
     };
