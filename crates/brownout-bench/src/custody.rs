@@ -113,6 +113,7 @@ pub(crate) fn words(command: &str) -> impl Iterator<Item = &str> {
 
 fn locate(word: &str, home: &Path) -> Option<PathBuf> {
     find_program(word.as_ref(), home)
+        // brownout: allow(exists) a word of a command is only a guess at a path
         .or_else(|| Some(home.join(word)).filter(|path| path.is_file()))
 }
 

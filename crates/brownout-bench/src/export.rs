@@ -179,17 +179,16 @@ fn raw_values(campaign: &Campaign) -> Vec<Vec<String>> {
 
 impl Exports {
     pub(crate) fn require_outside(&self, evidence: Option<&Path>) -> Result<(), Error> {
-        let Some(evidence) = evidence.and_then(|dir| dir.canonicalize().ok()) else {
-            return Ok(());
-        };
-        let is_inside = |path: &&PathBuf| {
-            let parent =
-                std::path::absolute(path).ok().and_then(|path| path.parent()?.canonicalize().ok());
-            parent.is_some_and(|parent| parent.starts_with(&evidence))
-        };
-        let inside = self.markdown.iter().chain(&self.csv).find(is_inside);
-        inside
-            .map_or(Ok(()), |path| Err(brownout_core::Error::ReportInEvidence(path.clone()).into()))
+        let real =
+            |path: &Path| brownout_sys::if_present(path.canonicalize()).map_err(Error::at(path));
+        let Some(evidence) = evidence.map(real).transpose()?.flatten() else { return Ok(()) };
+        for path in self.markdown.iter().chain(&self.csv) {
+            let parent = std::path::absolute(path).map_err(Error::at(path))?.with_file_name("");
+            if real(&parent)?.is_some_and(|parent| parent.starts_with(&evidence)) {
+                return Err(brownout_core::Error::ReportInEvidence(path.clone()).into());
+            }
+        }
+        Ok(())
     }
 
     pub(crate) fn write(

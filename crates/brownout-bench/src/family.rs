@@ -273,11 +273,7 @@ impl TryFrom<String> for Words {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, &'static str> {
-        if text.trim().is_empty() {
-            Err("this may not be empty")
-        } else {
-            Ok(Self(text.replace("\r\n", "\n")))
-        }
+        if text.trim().is_empty() { Err("this may not be empty") } else { Ok(Self(text)) }
     }
 }
 

@@ -49,6 +49,7 @@ pub(crate) fn remove(path: &Path) -> io::Result<()> {
 /// It covers all that the fixture's command is given, and no name, so that families can share an entry.
 pub(crate) fn key(fixture: &Fixture, size: Option<u64>, home: &Path) -> Result<String, Error> {
     let named = words(&fixture.command.0).filter(|word| {
+        // brownout: allow(exists) a word of a command is only a guess at a path
         word.contains(['/', '.']) && !word.starts_with("/proc/") && home.join(word).is_file()
     });
     let inputs = file_digests(
@@ -93,7 +94,9 @@ impl Cache {
         let is_empty = fs::read_dir(&dir).map_err(Error::at(&dir))?.next().is_none();
         if is_empty {
             fs::write(dir.join(MARK), MARK_TEXT).map_err(Error::at(&dir))?;
-        } else if !fs::read_to_string(dir.join(MARK)).is_ok_and(|mark| MARK_TEXT.starts_with(&mark))
+        } else if !brownout_sys::if_present(fs::read(dir.join(MARK)))
+            .map_err(Error::at(&dir))?
+            .is_some_and(|mark| MARK_TEXT.as_bytes().starts_with(&mark))
         {
             return Err(Error::ForeignCache(dir));
         }
@@ -115,7 +118,9 @@ impl Cache {
     /// What the entry says of itself, if it is all there, is as it says, and has nothing beside it.
     fn validate(entry: &Path) -> Option<Provenance> {
         let provenance: Provenance =
+            // brownout: allow(error-as-fact) an entry that cannot be read is built again
             serde_json::from_slice(&fs::read(entry.join(ENTRY)).ok()?).ok()?;
+        // brownout: allow(error-as-fact) an entry that cannot be read is built again
         let is_alone = fs::read_dir(entry).ok()?.count() == 2;
         (is_alone && Survey::of(&entry.join(DATA), ALL_BITS).ok()?.sha256 == provenance.sha256)
             .then_some(provenance)
@@ -151,6 +156,7 @@ impl Cache {
                 if got(lock.try_lock(), &entry)? {
                     // Another run may have built it between the two locks.
                     if Self::validate(&entry).is_none() && !interrupt::requested() {
+                        // brownout: allow(exists) it only chooses the wording
                         history = if entry.exists() {
                             "its entry in the cache was damaged, and was built again"
                         } else {
@@ -185,10 +191,12 @@ fn publish(
     for found in walk(&data) {
         let found = found.map_err(Error::at(&data))?;
         // An absolute link would lead each copy back to the master.
-        let leaves = |to: PathBuf| {
-            to.is_absolute() || found.path().canonicalize().is_ok_and(|end| !end.starts_with(&data))
+        let leaves = || -> io::Result<bool> {
+            Ok(fs::read_link(found.path())?.is_absolute()
+                || brownout_sys::if_present(found.path().canonicalize())?
+                    .is_some_and(|end| !end.starts_with(&data)))
         };
-        if found.path_is_symlink() && fs::read_link(found.path()).is_ok_and(leaves) {
+        if found.path_is_symlink() && leaves().map_err(Error::at(found.path()))? {
             return Err(Error::FixtureLink(found.into_path()));
         }
     }

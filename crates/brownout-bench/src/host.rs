@@ -47,6 +47,7 @@ impl Host {
             ("governor", "/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor", ""),
         ];
         let read = |(name, path, key): (&str, &str, &str)| {
+            // brownout: allow(error-as-fact) a fact that is not known is left out
             Some((name.to_owned(), field(&fs::read_to_string(path).ok()?, key)?.to_owned()))
         };
         let mut facts: BTreeMap<String, String> = sources.into_iter().filter_map(read).collect();

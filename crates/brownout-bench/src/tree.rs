@@ -33,6 +33,7 @@ impl Survey {
     /// The digest of a tree covers names, kinds, contents and the permission bits in `mode_mask`. That of a file is its SHA-256.
     pub(crate) fn of(path: &Path, mode_mask: u32) -> Result<Self, Error> {
         let (mut this, mut hash) = (Self::default(), Sha256::new());
+        // brownout: allow(exists) the walk below says why it cannot be looked at
         if path.is_file() {
             this.sha256 = this.read(path).map_err(Error::at(path))?;
             return Ok(this);

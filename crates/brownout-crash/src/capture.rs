@@ -67,6 +67,7 @@ pub(crate) fn copy_in(site: &Site, from: &Path, to: &Path) -> Result<(), Error> 
             let top = target
                 .ancestors()
                 .filter(|dir| dir.is_absolute())
+                // brownout: allow(error-as-fact) a directory that cannot be resolved is not the one that was
                 .find(|dir| dir.canonicalize().is_ok_and(|dir| dir == original));
             let Some(rest) = top.and_then(|top| target.strip_prefix(top).ok()) else { continue };
             let kind =

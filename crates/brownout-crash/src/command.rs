@@ -57,6 +57,7 @@ impl Command {
             word.to_str().unwrap_or("").split(|c: char| c.is_whitespace() || "'\"<;".contains(c))
         });
         let mut local =
+            // brownout: allow(exists) it only adds a hint
             words.filter(|word| Path::new(word).is_relative() && Path::new(word).is_file());
         local.next().map_or(String::new(), |word| {
             format!(" It runs in the scratch data directory: if {word} means the file where you are, write \"$PWD\"/{word}.")

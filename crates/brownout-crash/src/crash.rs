@@ -146,6 +146,7 @@ fn record(
 ) -> Result<Recorded, Error> {
     let site = Site::new(options.checking.scratch.as_deref())?;
     let limit = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_LIMIT);
+    // brownout: allow(exists) a word of a command is only a guess at a path
     let in_data = |path: &Path| site.data().join(path).exists();
     let finder = Finder { home: options.home.as_deref(), in_data: &in_data };
     let mut scenario =

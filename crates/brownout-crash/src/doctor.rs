@@ -99,6 +99,7 @@ fn namespace_remedy() -> String {
     ];
     let is_set = |name: &str, to: &str| {
         std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")))
+            // brownout: allow(error-as-fact) it only chooses a hint
             .is_ok_and(|value| value.trim() == to)
     };
     match switches.iter().find(|(name, off, _)| !brownout_sys::is_root() && is_set(name, off)) {

@@ -35,6 +35,7 @@ fn rerun_name(number: u32) -> String {
 pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario), Error> {
     match Evidence::open(dir) {
         Err(brownout_core::Error::NotEvidence(_))
+            // brownout: allow(exists) otherwise the first error is passed on
             if dir.join(TRACE).with_extension("jsonl").is_file() =>
         {
             let real = dir

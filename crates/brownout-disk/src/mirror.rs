@@ -121,7 +121,7 @@ impl Mirror {
                             && found.mtime() == self.time_of(node) / 1_000_000_000))
             };
             let names = links.get(inode).map_or(std::slice::from_ref(path), Vec::as_slice);
-            // An ordinary user may be unable to look, which says nothing either way.
+            // brownout: allow(error-as-fact) an ordinary user may be unable to look, which says nothing either way
             names.iter().any(|name| is_under(touches, name))
                 || fs::symlink_metadata(self.real(path)).ok().is_none_or(as_left)
         });

@@ -170,8 +170,10 @@ fn make(engine: &Engine, task: &FixturesTask) -> Result<(), Error> {
             .map(|ending| PathBuf::from([stem.as_os_str(), ending.as_ref()].join("".as_ref())))
     };
     let outputs = task.write.as_ref().map(named);
-    if let Some(taken) = outputs.iter().flatten().find(|path| path.symlink_metadata().is_ok()) {
-        return Err(Error::Exists(taken.clone()));
+    for path in outputs.iter().flatten() {
+        if brownout_sys::if_present(path.symlink_metadata()).map_err(Error::file(path))?.is_some() {
+            return Err(Error::Exists(path.clone()));
+        }
     }
     doing("writing a fixture", None);
     let (volume, meant) = fill(engine, task.from.as_deref())?;

@@ -25,6 +25,7 @@ pub(crate) fn tree(engine: &Engine, task: &TreeTask) -> Result<(), Error> {
 /// A figure from a file of `/proc`, if this kernel has it.
 fn kib_in(path: &str, key: &str) -> Option<u64> {
     fs::read_to_string(path)
+        // brownout: allow(error-as-fact) a figure that is not known is left out
         .ok()?
         .lines()
         .find_map(|line| line.strip_prefix(key))?

@@ -112,13 +112,5 @@ impl From<walkdir::Error> for Error {
 
 /// `None` if the file that `result` is about does not exist.
 pub(crate) fn if_present<T>(path: &Path, result: io::Result<T>) -> Result<Option<T>, Error> {
-    match result {
-        Ok(found) => Ok(Some(found)),
-        Err(error)
-            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
-        {
-            Ok(None)
-        }
-        Err(error) => Err(Error::at(path)(error)),
-    }
+    brownout_sys::if_present(result).map_err(Error::at(path))
 }

@@ -48,6 +48,7 @@ fn said(log: &str) -> String {
 fn hint(status: &str) -> &'static str {
     match status {
         "126" | "127" => "Install its program, or correct its path",
+        // brownout: allow(error-as-fact) it only chooses a hint
         _ if rustix::fs::access("/dev/fuse", rustix::fs::Access::WRITE_OK).is_err() => {
             "If it uses FUSE, make /dev/fuse writable: `modprobe fuse`, or `docker run --device /dev/fuse`"
         }

@@ -54,7 +54,7 @@ impl Pulse {
 
 /// The last beat at `path`, and the last call.
 pub(crate) fn read(path: &Path) -> (Moment, String) {
-    // A worker that has not made it yet has not moved either.
+    // brownout: allow(error-as-fact) a worker that has not made it yet has not moved either
     let page = fs::read(path).unwrap_or_default();
     let (time, text) = page.split_first_chunk::<TIME_BYTES>().unwrap_or((&[0; TIME_BYTES], &[]));
     let text = text.split(|&byte| byte == 0).next().unwrap_or_default();

@@ -32,6 +32,7 @@ impl OutsideWatch {
             && (synced || self.dirty.insert(metadata.into()))
             && metadata.nlink() > 0
         {
+            // brownout: allow(error-as-fact) these paths only go into a note
             self.note(fs::canonicalize(descriptor).ok());
         }
     }
@@ -41,6 +42,7 @@ impl OutsideWatch {
         let Some(dir) = path.parent() else { return };
         self.dirty.extend(fs::metadata(dir).map(|dir| Identity::from(&dir)));
         self.note(
+            // brownout: allow(error-as-fact) these paths only go into a note
             fs::canonicalize(dir).ok().zip(path.file_name()).map(|(dir, name)| dir.join(name)),
         );
     }
@@ -69,6 +71,7 @@ impl OutsideWatch {
         let (lasting, passing) = self
             .paths
             .into_iter()
+            // brownout: allow(error-as-fact) these paths only go into a note
             .partition(|path| fs::symlink_metadata(path).is_ok_and(|found| found.is_file()));
         Outside { lasting, passing }
     }

@@ -159,6 +159,7 @@ pub trait Fs: Send + Sync {
                     missing.push(parent);
                     continue;
                 }
+                // brownout: allow(error-as-fact) the first error is passed on
                 (Err(error), _) if !self.metadata(dir).is_ok_and(|found| found.is_dir()) => {
                     return Err(error);
                 }

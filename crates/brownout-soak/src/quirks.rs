@@ -76,7 +76,7 @@ pub(crate) fn load(
         QuirkSource::Usual => {
             let program = std::env::current_exe()?;
             let dirs = [Some(Path::new("")), program.parent()].into_iter().flatten();
-            // One that cannot be looked at is chosen, so that reading it says why.
+            // brownout: allow(error-as-fact) one that cannot be looked at is chosen, so that reading it says why
             dirs.flat_map(|dir| USUAL_NAMES.map(|name| dir.join(name)))
                 .find(|path| path.try_exists().unwrap_or(true))
         }

@@ -21,8 +21,22 @@ pub fn own_program() -> io::Result<PathBuf> {
     std::env::current_exe()
 }
 
+/// `None` if the file that `result` is about does not exist.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Ok(found) => Ok(Some(found)),
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
+        {
+            Ok(None)
+        }
+        Err(error) => Err(error),
+    }
+}
+
 /// The file that running `program` from the directory `cwd` would execute.
 pub fn find_program(program: &OsStr, cwd: &Path) -> Option<PathBuf> {
+    // brownout: allow(error-as-fact, exists) a shell passes over what it cannot look at too
     let runnable = |path: &PathBuf| path.is_file() && access(path, Access::EXEC_OK).is_ok();
     if program.as_encoded_bytes().contains(&b'/') {
         return Some(cwd.join(program)).filter(runnable);

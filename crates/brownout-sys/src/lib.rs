@@ -33,7 +33,7 @@ pub use files::{
     truncate, unassigned_ioctl,
 };
 pub use helper::{helper_command, run_if_helper};
-pub use host::{find_program, is_root, kernel_release, own_program};
+pub use host::{find_program, if_present, is_root, kernel_release, own_program};
 pub use keeper::{Job, Keeper, KeeperError, Outcome, Usage, parent_of};
 pub use loops::{Loop, LoopId};
 pub use mapped::{Spool, map_file};

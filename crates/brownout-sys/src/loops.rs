@@ -41,13 +41,15 @@ impl LoopId {
     fn of(number: i32) -> Self {
         Self {
             number,
+            // brownout: allow(error-as-fact) without it, uses of one device are not told apart
             sequence: fs::read_to_string(format!("/sys/block/loop{number}/diskseq")).ok(),
         }
     }
 
     /// Whether that use goes on.
     pub fn is_attached(&self) -> bool {
-        Path::new(&format!("/sys/block/loop{}/loop", self.number)).exists()
+        // brownout: allow(error-as-fact) one that is not shown to be free counts as attached
+        Path::new(&format!("/sys/block/loop{}/loop", self.number)).try_exists().unwrap_or(true)
             && Self::of(self.number) == *self
     }
 }

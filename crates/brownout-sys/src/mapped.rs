@@ -43,6 +43,7 @@ fn map(file: &File, len: usize) -> io::Result<Arc<MmapRaw>> {
 fn shed_for_ever() {
     // The third number is the resident pages that are backed by files.
     let resident =
+        // brownout: allow(error-as-fact) it is asked again soon
         || fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(2)?.parse::<u64>().ok();
     loop {
         std::thread::sleep(SHED_EVERY);

@@ -28,10 +28,11 @@ impl Scratch {
     /// Makes a new one in `parent`, and removes any that killed runs left there.
     pub fn new(parent: &Path) -> io::Result<Self> {
         let parent = parent.canonicalize()?;
-        // A directory that cannot be listed may still be written to.
+        // brownout: allow(dropped-entries) a directory that cannot be listed may still be written to
         fs::read_dir(&parent)
             .into_iter()
             .flatten()
+            // brownout: allow(dropped-entries) what is not cleared up now is left to a later run
             .flatten()
             .for_each(|entry| remove_if_abandoned(&entry.path()));
         let dir = tempfile::Builder::new()
@@ -88,6 +89,7 @@ fn has_our_name(path: &Path) -> bool {
 fn remove_if_abandoned(path: &Path) {
     let is_mine = |path: &Path| {
         rustix::fs::lstat(path)
+            // brownout: allow(error-as-fact) one that is not shown to be ours is left alone
             .is_ok_and(|found| found.st_uid == rustix::process::geteuid().as_raw())
     };
     if has_our_name(path) && is_mine(path) && is_mine(&path.join(MARK)) {

@@ -186,6 +186,8 @@ fn capabilities<'d, D: Deserializer<'d>>(input: D) -> Result<Vec<Capability>, D:
 
 impl Description {
     fn parse(text: &str) -> Result<Self, String> {
+        // TOML would keep a carriage return within a command of several lines.
+        let text = &text.replace("\r\n", "\n");
         let table: toml::Table = toml::from_str(text).map_err(|error| error.to_string())?;
         match table.get("version").and_then(toml::Value::as_integer) {
             Some(VERSION) => {}
@@ -270,6 +272,7 @@ impl Filesystem {
     pub fn find(name: &str) -> Result<Self, Error> {
         let text = match BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
             Some((_, text)) => (*text).to_owned(),
+            // brownout: allow(error-as-fact) reading it says why it cannot be looked at
             None if Path::new(name).try_exists().unwrap_or(true) => {
                 brownout_core::read_text(name.as_ref())?
             }

@@ -76,6 +76,7 @@ impl Dock {
 impl Drop for Dock {
     /// A mount command that was killed can leave a mount of its own, which would keep the scratch space from being removed.
     fn drop(&mut self) {
+        // brownout: allow(dropped-entries) a destructor has nobody to tell, and the mounts go with the namespace
         for entry in fs::read_dir(&self.dir).into_iter().flatten().flatten() {
             while unmount(entry.path(), UnmountFlags::DETACH | UnmountFlags::NOFOLLOW).is_ok() {}
         }

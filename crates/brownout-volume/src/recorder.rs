@@ -84,7 +84,7 @@ impl Recorder {
 
     /// A number that grows with the log. Whatever has been answered is before it.
     pub fn position(&self) -> u64 {
-        // A file in memory that we hold cannot fail to say its size.
+        // brownout: allow(error-as-fact) a file in memory that we hold cannot fail to say its size
         self.log.metadata().map_or(0, |metadata| metadata.len())
     }
 

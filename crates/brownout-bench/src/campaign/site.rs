@@ -51,14 +51,18 @@ impl Site {
             .flat_map(|case| family.sides().iter().filter_map(|&side| family.place(case, side)));
         for on in named.collect::<BTreeSet<&String>>() {
             let path = plan.home.join(on);
-            if path.is_dir() {
+            let found = brownout_sys::if_present(path.metadata()).map_err(Error::at(&path))?;
+            if found.as_ref().is_some_and(fs::Metadata::is_dir) {
                 let scratch = Scratch::new(&path).map_err(Error::at(&path))?;
                 places.insert(on.clone(), scratch.path().to_owned());
                 scratches.push(scratch);
                 continue;
             }
-            let filesystem =
-                Filesystem::find(&if path.exists() { path.to_string_lossy() } else { on.into() })?;
+            let filesystem = Filesystem::find(&if found.is_some() {
+                path.to_string_lossy()
+            } else {
+                on.into()
+            })?;
             let dock = match &mut dock {
                 Some(dock) => dock,
                 empty => empty.insert(Dock::enter(root.path(), |_| {})?),
@@ -104,9 +108,11 @@ impl Site {
 
     /// The kind and the options of each place's filesystem.
     pub(super) fn facts(&self) -> Vec<(String, String)> {
+        // brownout: allow(error-as-fact) a fact that is not known is left out
         let mounts = fs::read_to_string("/proc/thread-self/mountinfo").unwrap_or_default();
         let fact = |on: Option<&String>| {
             let id =
+                // brownout: allow(error-as-fact) a fact that is not known is left out
                 statx(CWD, self.place(on), AtFlags::empty(), StatxFlags::MNT_ID).ok()?.stx_mnt_id;
             let (_, about) = crate::host::field(&mounts, &format!("{id} "))?.split_once(" - ")?;
             let (kind, options) = about.split(' ').next().zip(about.rsplit(' ').next())?;

@@ -89,7 +89,9 @@ impl Cgroup {
     }
 
     fn find_version(&mut self) -> Result<(), Error> {
-        let version = USAGE.iter().position(|(file, _)| self.dir.join(file).exists());
+        let present: io::Result<Vec<bool>> =
+            USAGE.iter().map(|(file, _)| self.dir.join(file).try_exists()).collect();
+        let version = present.map_err(|cause| self.failed(cause))?.into_iter().position(|is| is);
         self.version =
             version.ok_or_else(|| self.failed(io::Error::other("it has no memory controller")))?;
         Ok(())
@@ -107,6 +109,7 @@ impl Cgroup {
                 },
             )?,
         };
+        // brownout: allow(dropped-entries) what is not cleared up now is left to a later run
         for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
             let owner =
                 entry.file_name().to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse().ok());

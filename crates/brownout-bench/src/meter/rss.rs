@@ -42,9 +42,10 @@ impl Descendants {
     }
 
     fn list(&mut self) -> io::Result<Vec<u32>> {
-        let mut all: Vec<u32> = fs::read_dir("/proc")?
-            .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-            .collect();
+        let mut all: Vec<u32> = Vec::new();
+        for entry in fs::read_dir("/proc")? {
+            all.extend(entry?.file_name().to_str().and_then(|name| name.parse::<u32>().ok()));
+        }
         all.sort_unstable();
         self.known.retain(|pid, _| all.binary_search(pid).is_ok());
         all.retain(|&pid| self.is_one(pid));
@@ -64,9 +65,15 @@ impl Descendants {
     pub(super) fn read(&mut self) -> io::Result<Resident> {
         let mut sum = Resident::default();
         // A process that has gone has no file, and one that has exited has no memory in it.
-        for status in
-            self.list()?.into_iter().filter_map(|pid| fs::read(format!("/proc/{pid}/status")).ok())
-        {
+        for pid in self.list()? {
+            let status = match fs::read(format!("/proc/{pid}/status")) {
+                Err(error)
+                    if error.raw_os_error() == Some(rustix::io::Errno::SRCH.raw_os_error()) =>
+                {
+                    continue;
+                }
+                read => brownout_sys::if_present(read)?.unwrap_or_default(),
+            };
             let status = String::from_utf8_lossy(&status);
             let bytes = |key: &str| {
                 field(&status, key)

@@ -38,6 +38,7 @@ struct Note {
 impl Past {
     pub(super) fn read(path: &Path) -> Result<Self, Error> {
         let refused = |cause: String| Error::NotAReport { path: path.to_owned(), cause };
+        // brownout: allow(exists) opening it says why it cannot be looked at
         let text = if path.is_dir() {
             let evidence = Evidence::open(path)?;
             render(&Report::new(evidence.start(), evidence.events(), None))

@@ -73,6 +73,8 @@ impl Project {
                 "it is larger than 1 MiB. Move long commands into scripts".to_owned(),
             ));
         }
+        // TOML would keep a carriage return within a command of several lines.
+        let text = text.replace("\r\n", "\n");
         let file =
             std::path::absolute(&options.file).map_err(|cause| unusable(cause.to_string()))?;
         Self::parse(&text, file.parent().unwrap_or(&file), options).map_err(|Flaw(span, cause)| {

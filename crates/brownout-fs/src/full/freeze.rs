@@ -89,6 +89,7 @@ pub(super) fn freeze(engine: &Engine, size: u64) -> Result<(), Error> {
 
     doing("a write goes on after the thaw", None);
     let has_written =
+        // brownout: allow(error-as-fact) a read that fails is a failure of the filesystem too
         writer.wait()?.success() && fs::read(&late).is_ok_and(|bytes| bytes == b"written\n");
     match changed.first() {
         _ if !is_in_time => return Err(Error::Empty("the guardian may have thawed the volume early. Use a smaller --size, or a quieter machine".to_owned())),

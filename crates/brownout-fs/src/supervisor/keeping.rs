@@ -28,6 +28,7 @@ fn copy_all(from: &Path, to: &Path) -> io::Result<Vec<String>> {
 pub(super) fn keep(check: Check, files: &Path, run: &Run) -> Check {
     let kept = run.evidence_dir().map_err(Error::from).and_then(|evidence| {
         let mut dirs = (1..).map(|number: u32| evidence.join(format!("finding-{number}")));
+        // brownout: allow(exists) copying into it says why it cannot be looked at
         let dir: PathBuf = dirs.find(|dir| !dir.exists()).unwrap_or_default();
         let names = copy_all(files, &dir).map_err(Error::file(&dir))?;
         Ok(format!("{} in {}", names.join(", "), dir.display()))
@@ -41,8 +42,10 @@ pub(super) fn keep(check: Check, files: &Path, run: &Run) -> Check {
 
 /// The kernel's stacks of those threads of `process` that are not idle, as far as it shows them.
 pub(super) fn stuck_threads(process: u32) -> Vec<String> {
+    // brownout: allow(dropped-entries) stacks only illustrate a hang
     let threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
     let mut stacks: Vec<String> = threads
+        // brownout: allow(error-as-fact) stacks only illustrate a hang
         .filter_map(|thread| fs::read_to_string(thread.path().join("stack")).ok())
         .filter(|stack| {
             !["futex", "nanosleep", "pipe_read"].iter().any(|idle| stack.contains(idle))

@@ -103,6 +103,8 @@ pub(super) enum Meaning {
     Operation,
     /// That of opening a directory to list it.
     Listing,
+    /// That result as an option, whose lost error has been reported.
+    MaybeListing,
     /// An iterator over results, one for each entry.
     Entries,
     /// One of those results.
@@ -119,7 +121,7 @@ impl Meaning {
     /// That of what its `Ok` holds.
     pub(super) fn unwrapped(self) -> Self {
         match self {
-            Self::Listing => Self::Entries,
+            Self::Listing | Self::MaybeListing => Self::Entries,
             Self::Entry => Self::Listed,
             Self::Probe => Self::Facts,
             Self::Resolution | Self::Path => Self::Path,
@@ -344,6 +346,7 @@ impl Names {
                 let inner = match meaning {
                     _ if variant.path.is_ident("Ok") => meaning.unwrapped(),
                     Meaning::Entry | Meaning::Path if variant.path.is_ident("Some") => meaning,
+                    Meaning::MaybeListing => Meaning::Entries,
                     _ => Meaning::Unknown,
                 };
                 variant.elems.iter().for_each(|part| self.bind(part, inner));
@@ -459,11 +462,11 @@ impl Names {
             Meaning::Listing if is_among(name, &["map", "and_then"]) => Meaning::Probe,
             _ if is_result && is_among(name, &["map", "and_then", "and"]) => receiver,
             // `read_dir(..).into_iter().flatten()` is the entries, or none. Each step that drops an error is found by itself.
-            Meaning::Listing if is_among(name, &["into_iter", "ok"]) => receiver,
-            Meaning::Listing if name == "flatten" => Meaning::Entries,
+            Meaning::Listing if name == "ok" => Meaning::MaybeListing,
+            Meaning::Listing | Meaning::MaybeListing if name == "into_iter" => receiver,
+            Meaning::Listing | Meaning::MaybeListing if name == "flatten" => Meaning::Entries,
             Meaning::Entries if is_among(name, &WALK_OPTIONS) => receiver,
-            Meaning::Entries if name == "next" => Meaning::Entry,
-            Meaning::Entries if name == "next_entry" => Meaning::Entry,
+            Meaning::Entries if is_among(name, &["next", "next_entry"]) => Meaning::Entry,
             Meaning::Listed if name == "file_type" => Meaning::Probe,
             _ if name == "file_type" => Meaning::Facts,
             _ if name == "join" && (receiver == Meaning::Path || call.args.len() == 1)

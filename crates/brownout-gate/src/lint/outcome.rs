@@ -7,6 +7,8 @@ use super::meaning::{bare, is_among, names};
 
 const PANICS: [&str; 7] =
     ["panic", "bail", "unreachable", "todo", "unimplemented", "assert", "ensure"];
+const PRINTERS: [&str; 10] =
+    ["trace", "debug", "info", "warn", "error", "log", "event", "println", "eprintln", "dbg"];
 const EMPTY_MAKERS: [&str; 3] = ["new", "default", "empty"];
 
 /// How a pattern treats errors.
@@ -120,10 +122,14 @@ impl<'ast> Visit<'ast> for Care<'_> {
 
     /// One that only prints the error still goes on as if there were none.
     fn visit_macro(&mut self, call: &'ast Macro) {
-        let has_kind = |token: proc_macro2::TokenTree| matches!(token, proc_macro2::TokenTree::Ident(word) if word == "NotFound");
-        self.is_shown |=
-            call.path.segments.last().is_some_and(|last| is_among(&last.ident, &PANICS))
-                || call.tokens.clone().into_iter().any(has_kind);
+        let is_of = |names: &[&str]| {
+            call.path.segments.last().is_some_and(|last| is_among(&last.ident, names))
+        };
+        let words = call.tokens.to_string();
+        let mut words = words.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
+        let is_kept =
+            |word: &str| !is_of(&PRINTERS) && self.error.is_some_and(|error| error == word);
+        self.is_shown |= is_of(&PANICS) || words.any(|word| word == "NotFound" || is_kept(word));
     }
 }
 

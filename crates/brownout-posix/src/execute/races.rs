@@ -83,6 +83,7 @@ fn replace(pulse: &Pulse) -> io::Result<usize> {
     together(|caller| match caller {
         0 => rounds(pulse).try_for_each(|_| publish()).map(|()| 0),
         _ => Ok(rounds(pulse)
+            // brownout: allow(error-as-fact) a read that fails is counted as a wrong one
             .filter(|_| !fs::read("race/file").is_ok_and(|found| found == [b'a'; RECORD_BYTES]))
             .count()),
     })

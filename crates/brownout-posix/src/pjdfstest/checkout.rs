@@ -63,6 +63,7 @@ impl Checkout {
                 ),
             );
             // Without it every name that a test makes up is the same.
+            // brownout: allow(error-as-fact) no test runs without this file, and each says so
             let uses_openssl = fs::read_to_string(dir.join("tests/misc.sh"))
                 .is_ok_and(|text| text.contains("openssl"));
             require(
@@ -93,7 +94,10 @@ fn gather(dir: &Path, prefix: &str, files: &mut Vec<TestFile>) -> Result<(), Err
     for entry in entries {
         let entry = entry.map_err(unreadable)?;
         let (path, id) = (entry.path(), format!("{prefix}{}", entry.file_name().display()));
-        if path.is_dir() {
+        if brownout_sys::if_present(path.metadata())
+            .map_err(unreadable)?
+            .is_some_and(|found| found.is_dir())
+        {
             gather(&path, &format!("{id}/"), files)?;
         } else if id.ends_with(".t") {
             let text = String::from_utf8_lossy(&brownout_core::read_bytes(&path, 16)?).into_owned();

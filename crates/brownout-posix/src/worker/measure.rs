@@ -22,6 +22,7 @@ fn ticks_ns(file: &File) -> [i64; 2] {
     let set = Timespec { tv_sec: 1_000_079_999, tv_nsec: 999_999_999 };
     let kept = rustix::fs::futimens(file, &Timestamps { last_access: set, last_modification: set })
         .ok()
+        // brownout: allow(error-as-fact) the cases report a stat that fails
         .and_then(|()| file.metadata().ok());
     let times =
         kept.map(|kept| [(kept.atime(), kept.atime_nsec()), (kept.mtime(), kept.mtime_nsec())]);
@@ -37,6 +38,7 @@ fn ticks_ns(file: &File) -> [i64; 2] {
 
 /// How far the time of `file`, which has just been written, is ahead of the clock.
 fn lead_ns(file: &File) -> i64 {
+    // brownout: allow(error-as-fact) the cases report a stat that fails
     let lead = file.metadata().map_or(0, |found| {
         nanoseconds(found.ctime(), found.ctime_nsec().cast_unsigned()) - clock_ns()
     });
@@ -78,6 +80,7 @@ impl Worker {
     pub(super) fn measure(&self, yard: &Path, file: &File, kind: &str) -> Facts {
         self.pulse.announce("futimens");
         // The write may have been slow, and its times may be those of its start.
+        // brownout: allow(error-as-fact) the cases report a stat that fails
         let _ = file.set_len(file.metadata().map_or(0, |found| found.len() + 1));
         let (lead_ns, [access_tick_ns, tick_ns]) = (lead_ns(file), ticks_ns(file));
         self.pulse.announce("statfs");

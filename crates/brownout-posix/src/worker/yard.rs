@@ -88,6 +88,7 @@ impl Worker {
         let dir = self.new_name(ground);
         let entered = self.make_dir(&dir, 0o777).and_then(|()| std::env::set_current_dir(&dir));
         // A daemon may have applied a umask of its own, and that is for the cases on modes to find.
+        // brownout: allow(error-as-fact) the cases report a stat that fails
         if fs::metadata(".").is_ok_and(|found| entered.is_ok() && found.mode() & 0o777 != 0o777) {
             let _ = fs::set_permissions(".", fs::Permissions::from_mode(0o777));
         }

@@ -36,6 +36,7 @@ impl Observer {
         Ok(tracee.target(target)?.and_then(|(metadata, path, follow)| {
             // A path that goes through the directory may not lead to it once its mode has changed.
             let open =
+                // brownout: allow(error-as-fact) the path is used in its place
                 || rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok();
             let held = metadata.is_dir().then(open).flatten();
             let (path, follow) = held.as_ref().map_or((path, follow), |held| {

@@ -153,6 +153,7 @@ impl Observer {
         match intent {
             Intent::Create(mut named) => {
                 // Through a dangling link, the new name is the one that the link holds.
+                // brownout: allow(exists) the trace is proved against the tree afterwards
                 if named.path.is_symlink() {
                     let target = fs::read_link(descriptor())?.into_os_string().into_encoded_bytes();
                     named = self.named(done.tracee, done.tracee.resolve(libc::AT_FDCWD, target))?;

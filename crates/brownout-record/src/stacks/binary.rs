@@ -36,7 +36,9 @@ impl Binaries {
 
     pub(super) fn load(&mut self, mapping: &Mapping) -> Option<BinaryId> {
         *self.ids.entry((mapping.file.clone(), mapping.path.clone())).or_insert_with(|| {
+            // brownout: allow(exists) its frames go without names
             let path = Some(&mapping.path).filter(|path| path.is_absolute() && path.is_file())?;
+            // brownout: allow(error-as-fact) its frames go without names
             let image = brownout_sys::map_file(&File::open(path).ok()?).ok()?;
             self.all.push(Binary { path: path.clone(), image });
             Some(BinaryId(self.all.len() - 1))

@@ -58,9 +58,10 @@ impl Address {
     /// # Errors
     /// If `output` is such.
     pub fn require_apart(&self, output: &Path) -> Result<(), Error> {
-        // One that cannot be looked at is not the target, and says so when it is written.
+        // brownout: allow(wildcard-error) one that cannot be looked at is not the target, and says so when it is written
         let Ok(theirs) = output.metadata() else { return Ok(()) };
         let is_target = matches!(self, Self::Local(path) if Path::new(path).metadata()
+            // brownout: allow(error-as-fact) a target that cannot be looked at is refused when it is opened
             .is_ok_and(|ours| (ours.dev(), ours.ino()) == (theirs.dev(), theirs.ino())));
         if is_target || theirs.file_type().is_block_device() {
             Err(Error::OnTarget(output.to_owned()))

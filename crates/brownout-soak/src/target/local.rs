@@ -3,7 +3,9 @@
 mod link;
 mod survey;
 
+use std::ffi::OsStr;
 use std::fs::{File, Metadata};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -59,12 +61,21 @@ fn identity(metadata: &Metadata) -> (u64, u64) {
 }
 
 /// The loop device that `ours` backs, if one does.
-fn looped(ours: (u64, u64)) -> Option<String> {
-    std::fs::read_dir("/sys/block").ok()?.flatten().find_map(|entry| {
-        let backing = std::fs::read_to_string(entry.path().join("loop/backing_file")).ok()?;
-        let theirs = identity(&Path::new(backing.trim_end_matches('\n')).metadata().ok()?);
-        (theirs == ours).then(|| entry.file_name().to_string_lossy().into_owned())
-    })
+fn looped(ours: (u64, u64)) -> std::io::Result<Option<String>> {
+    for entry in brownout_sys::if_present(std::fs::read_dir("/sys/block"))?.into_iter().flatten() {
+        let entry = entry?;
+        let backing = match std::fs::read(entry.path().join("loop/backing_file")) {
+            // It was detached between the open and the read.
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => continue,
+            read => brownout_sys::if_present(read)?.unwrap_or_default(),
+        };
+        let path = Path::new(OsStr::from_bytes(backing.strip_suffix(b"\n").unwrap_or(&backing)));
+        // brownout: allow(error-as-fact) another user's image, or one on a dead mount, must not stop a run
+        if path.metadata().is_ok_and(|theirs| identity(&theirs) == ours) {
+            return Ok(Some(entry.file_name().to_string_lossy().into_owned()));
+        }
+    }
+    Ok(None)
 }
 
 /// Takes the kind of lock that QEMU and databases take. It is the descriptor's, so closing another leaves it.
@@ -128,7 +139,7 @@ impl Local {
             ));
         }
         if claims {
-            if let Some(device) = looped(ours) {
+            if let Some(device) = looped(ours)? {
                 return Err(OpenError::Busy(format!("it backs the loop device {device}")));
             }
             let lock = match self.is_read_only {

@@ -26,6 +26,7 @@ pub(super) fn end_all() -> io::Result<()> {
 /// Whether SIGKILL is pending for this process's parent.
 pub(super) fn is_parent_killed() -> bool {
     let status = fs::read(format!("/proc/{}/status", std::os::unix::process::parent_id()))
+        // brownout: allow(error-as-fact) it is asked again in a second
         .unwrap_or_default();
     let status = String::from_utf8_lossy(&status);
     let pending = status
@@ -37,6 +38,7 @@ pub(super) fn is_parent_killed() -> bool {
 /// The parent of the process `pid`, and whether it has yet to exit. One that cannot be read has gone.
 pub fn parent_of(pid: u32) -> Option<(u32, bool)> {
     // Its name may hold anything, and ends at the last `)`.
+    // brownout: allow(error-as-fact) /proc may hide the processes of others, and never ours
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let rest = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
     let mut fields = rest.split_whitespace();

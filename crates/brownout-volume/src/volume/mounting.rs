@@ -114,6 +114,7 @@ impl Volume {
     fn shows_mount(&self) -> bool {
         let found =
             rustix::fs::statx(CWD, &self.dir, AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
+        // brownout: allow(error-as-fact) an error counts as mounted, which is the careful answer
         found.map_or(true, |found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
     }
 
@@ -142,7 +143,7 @@ impl Volume {
         }
         let mut output = Output::default();
         // A script with a mistake in it never gets as far as making the file.
-        if let Ok(mut said) = fs::File::open(&self.said) {
+        if let Some(mut said) = brownout_sys::if_present(fs::File::open(&self.said))? {
             std::io::copy(&mut said, &mut output)?;
         }
         outcome.output += &output.text();

@@ -43,6 +43,10 @@ fn range(node: &impl Spanned) -> Range<usize> {
     node.span().byte_range()
 }
 
+fn is_true(expr: &Expr) -> bool {
+    matches!(expr, Expr::Lit(syn::ExprLit { lit: syn::Lit::Bool(word), .. }) if word.value)
+}
+
 /// The `let`s of a condition.
 fn tests(condition: &Expr) -> Vec<&syn::ExprLet> {
     match condition {
@@ -205,7 +209,11 @@ impl Visitor<'_> {
         let is_test = is_among(name, &["is_ok", "is_err", "is_ok_and"]);
         let message = format!("`{name}()` takes a failed observation for a fact");
         match meaning {
-            Meaning::Entry if name != "is_err" => {
+            // A filter that is true for an error keeps it.
+            Meaning::Entry
+                if name == "is_err"
+                    || name == "map_or" && call.args.first().is_some_and(is_true) => {}
+            Meaning::Entry => {
                 let fix = (name == "ok").then(|| (tail(call), "?".to_owned()));
                 self.report(
                     Rule::DroppedEntries,
@@ -269,8 +277,7 @@ impl Visitor<'_> {
                 "drops the entries that could not be read",
                 ".collect::<Result<Vec<_>, _>>()?.into_iter()",
             ),
-            // After `ok()` it has been reported.
-            Some(Meaning::Listing) if !self.quoted(range(&call.receiver)).contains(".ok()") => {
+            Some(Meaning::Listing) => {
                 let message = format!(
                     "`{}()` takes a directory that could not be read for an empty one",
                     call.method

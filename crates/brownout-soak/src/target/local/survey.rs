@@ -20,6 +20,7 @@ impl Sysfs {
         // A partition has these only through its disk.
         let mut places = [self.0.join(name), self.0.join("..").join(name)].into_iter();
         places
+            // brownout: allow(error-as-fact) drivers refuse attributes that they lack with all kinds of error
             .find_map(|path| std::fs::read_to_string(path).ok())
             .map(|text| text.trim().to_owned())
     }
@@ -30,7 +31,9 @@ impl Sysfs {
 
     /// The letters that the disk's name starts with, such as `loop`, `nvme` or `dm`, or its driver if it has one.
     fn driver(&self, is_partition: bool) -> Option<String> {
+        // brownout: allow(error-as-fact) a name that is not known is left out
         let disk = self.0.join(if is_partition { ".." } else { "." }).canonicalize().ok()?;
+        // brownout: allow(wildcard-error) a name that is not known is left out
         if let Ok(driver) = disk.join("device/driver").canonicalize() {
             return Some(driver.file_name()?.to_string_lossy().into_owned());
         }
@@ -49,6 +52,7 @@ pub(super) fn size(file: &File) -> io::Result<u64> {
 
 /// The type of the filesystem that is mounted as `mount_id`.
 fn filesystem(mount_id: u64) -> Option<String> {
+    // brownout: allow(error-as-fact) a name that is not known is left out
     let mounts = std::fs::read_to_string("/proc/self/mountinfo").ok()?;
     let line = mounts.lines().find(|line| line.starts_with(&format!("{mount_id} ")))?;
     Some(line.split_once(" - ")?.1.split(' ').next()?.to_owned())
@@ -86,7 +90,7 @@ pub(super) fn survey(file: &File) -> Result<Facts, OpenError> {
     let sysfs = Sysfs(
         format!("/sys/dev/block/{}:{}", major(metadata.rdev()), minor(metadata.rdev())).into(),
     );
-    let is_partition = sysfs.0.join("partition").exists();
+    let is_partition = sysfs.0.join("partition").try_exists()?;
     let is_mapped = sysfs.text("dm/uuid").is_some_and(|uuid| !uuid.starts_with("mpath-"));
     let identity = if is_file {
         Identity::new("file", &kernel, &filesystem(extra.stx_mnt_id).unwrap_or_default())
