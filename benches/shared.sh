@@ -12,7 +12,8 @@ report() { echo "$1 $2" >>"$BROWNOUT_METRICS"; }
 timed() {
   started=$(date +%s%N)
   "$@" >log 2>&1 || { cat log; exit 1; }
-  report run_ns $(($(date +%s%N) - started))
+  elapsed=$(($(date +%s%N) - started))
+  report run_ns $elapsed
 }
 
 # Reports a metric from report.json: its name, and a jq expression over the counts.

@@ -48,7 +48,8 @@ pub(crate) struct Attempt<'a> {
     recorded: Option<Findings>,
     notes: Vec<(&'static str, String)>,
     overrides: Vec<String>,
-    is_loosened: bool,
+    /// Why a pass is only a warning.
+    doubt: Option<&'static str>,
 }
 
 pub(crate) fn id_of(gate: &Gate) -> String {
@@ -70,7 +71,7 @@ impl<'a> Attempt<'a> {
             recorded: None,
             notes: Vec::new(),
             overrides: Vec::new(),
-            is_loosened: false,
+            doubt: None,
         }
     }
 
@@ -84,7 +85,7 @@ impl<'a> Attempt<'a> {
         let (status, words) = match judged {
             Ok(Judgement::Fails(why)) => (Status::Fail, format!("it {why}")),
             Ok(Judgement::Holds(facts)) => {
-                let is_sound = is_recording || self.gate.is_qualified() && !self.is_loosened;
+                let is_sound = is_recording || self.gate.is_qualified() && self.doubt.is_none();
                 (if is_sound { Status::Pass } else { Status::Warn }, facts.join(", "))
             }
             Err(error) => {
@@ -116,6 +117,14 @@ impl<'a> Attempt<'a> {
         if !matches!(judgement, Ok(Judgement::Holds(_))) {
             self.notes.push(("it said", said.excerpt.clone()));
         }
+        if let (Ok(Judgement::Holds(_)), Some(baseline), Some(recorded)) =
+            (&judgement, &self.gate.baseline, &self.recorded)
+            && !said.ending.is_success()
+            && baseline.findings(&said)?.total() < recorded.total()
+        {
+            self.doubt = Some("but it exited with a failure, so it may have stopped early");
+            self.notes.push(("it said", said.excerpt.clone()));
+        }
         let failed = match &judgement {
             Ok(Judgement::Fails(why)) => Some(why.clone()),
             Ok(Judgement::Holds(_)) => None,
@@ -140,7 +149,7 @@ impl<'a> Attempt<'a> {
                 self.gate.files.as_ref().map(|_| counted(self.place.arguments.len(), "file")),
             );
             facts.push(proof);
-            facts.extend(self.is_loosened.then(|| "but a tool is not the pinned one".to_owned()));
+            facts.extend(self.doubt.map(str::to_owned));
         }
         judgement
     }
@@ -174,7 +183,7 @@ impl<'a> Attempt<'a> {
             let recorded =
                 record.filter(|_| is_checker).map(|record| record.checker_sha256.as_str());
             let found = tool.find(
-                self.site.root,
+                &self.place,
                 recorded,
                 self.site.unpinned.contains(&tool.tool),
                 self.shell,
@@ -184,7 +193,8 @@ impl<'a> Attempt<'a> {
                 let how = if found.mismatch.is_some() { "--unpin let " } else { "a variable had " };
                 self.overrides.push(format!("{how}{} use {}", self.gate.name, found.account));
             }
-            self.is_loosened |= found.mismatch.is_some();
+            self.doubt =
+                self.doubt.or(found.mismatch.as_ref().map(|_| "but a tool is not the pinned one"));
             if is_checker {
                 let hash = sha256_of(&found.path).map_err(Error::at(&found.path))?;
                 if let Some(recorded) = recorded.filter(|&recorded| recorded != hash) {
@@ -265,7 +275,8 @@ impl<'a> Attempt<'a> {
             }
             let (room, mut place) = self.copy()?;
             control.plant(room.path(), &place, self.shell)?;
-            place.arguments = self.population(Some(&place.dir))?;
+            place.arguments =
+                self.population(Some(&place.dir)).map_err(|error| Error::Control(error.into()))?;
             self.try_control(control, &place)?
         } else {
             self.try_control(control, &self.place.clone())?
@@ -280,6 +291,9 @@ impl<'a> Attempt<'a> {
             }
             (Some(_), Some(words)) if control.plants() && own.text().contains(words) => {
                 format!("says {words:?}, as the gate does with nothing planted")
+            }
+            (Some(_), None) if said.has_crashed() => {
+                format!("{}, and has no `says` to show why", said.ending)
             }
             (Some(why), _) => return Ok(why),
         };

@@ -85,8 +85,7 @@ pub(crate) fn run(
             return Err(Error::Blind(format!("planted {fault}, which was not found")));
         }
     }
-    facts
-        .push(format!("its control planted {} and each was found", counted(plants.len(), "fault")));
+    facts.push(format!("it found the {} that its control planted", counted(plants.len(), "fault")));
     Ok(Judgement::Holds(facts))
 }
 

@@ -88,7 +88,18 @@ impl Control {
                 )));
             }
         }
-        self.file.iter().try_for_each(|file| self.edit(file, room, &place.dir.join(file)))
+        let Some(file) = &self.file else { return Ok(()) };
+        self.edit(file, room, &place.dir.join(file))?;
+        // So that a gate which asks git for the files sees a new one. Outside git, and for an ignored name, this fails harmlessly.
+        let add =
+            r#"GIT_CEILING_DIRECTORIES=$2 git --literal-pathspecs add --intent-to-add -- "$1""#;
+        shell
+            .run_to_any_end(
+                add,
+                &Place { arguments: vec![file.into(), room.into()], ..Place::new(&place.dir) },
+                false,
+            )
+            .map(drop)
     }
 
     fn edit(&self, file: &Path, room: &Path, path: &Path) -> Result<(), Error> {

@@ -77,7 +77,9 @@ pub enum Error {
     NoOriginals(PathBuf),
     #[error("{path:?} is not a table of origins: {cause}")]
     Table { path: PathBuf, cause: String },
-    #[error("{path:?} is another hook, and was left as it is. Add this line to it: {line}")]
+    #[error(
+        "{path:?} is another hook, and was left as it is. Add this line near its start: {line}"
+    )]
     OtherHook { path: PathBuf, line: String },
     #[error("cannot start a thread: {0}. Lower --jobs, or raise the limit on virtual memory")]
     Thread(io::Error),

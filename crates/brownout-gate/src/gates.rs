@@ -48,6 +48,8 @@ pub struct GateOptions {
     pub budget: Option<Duration>,
     /// How many gates run at once.
     pub jobs: NonZeroUsize,
+    /// Whether a warning fails the run, which the hook must ask for too.
+    pub deny_warnings: bool,
     /// What to do.
     pub task: GateTask,
 }

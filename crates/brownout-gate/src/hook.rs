@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::io::Write;
-use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use brownout_core::{Check, Run, Status};
@@ -14,6 +14,12 @@ use crate::{Error, GateOptions, Lane};
 
 /// A remote drops a push that idles for long, so a hook has a budget even if the configuration has none.
 const BUDGET: &str = "400s";
+
+/// All of the hook but its command.
+const HEAD: &str = r#"#!/bin/sh
+# Written by brownout gate --install-hook. BROWNOUT_SKIP=NAME,.. skips gates, and says so.
+git diff --quiet HEAD -- || echo "The gates judge the working tree, which has changes that are not pushed." >&2
+exec "#;
 
 fn quoted(word: &str) -> String {
     shlex::try_quote(word).unwrap_or_default().into_owned()
@@ -38,6 +44,7 @@ fn command(options: &GateOptions, top: &Path) -> Result<String, Error> {
     words.push(format!("--budget={budget}"));
     words.extend(options.exclude.iter().map(|glob| format!("--exclude={glob}")));
     words.extend(options.unpin.iter().map(|tool| format!("--unpin={tool}")));
+    words.extend(options.deny_warnings.then(|| "--deny-warnings".to_owned()));
     words.extend(options.names.iter().cloned());
     let words: Vec<String> = words.iter().map(|word| quoted(word)).collect();
     Ok(words.join(" ") + r#" ${BROWNOUT_SKIP:+--exclude "$BROWNOUT_SKIP"}"#)
@@ -52,28 +59,26 @@ pub(crate) fn install(
     let top = repository(root)?.ok_or_else(|| Error::NoRepository(root.to_owned()))?;
     let (hooks, line) = (shell.git_path(top, &["--git-path", "hooks"])?, command(options, top)?);
     let path = hooks.join("pre-push");
-    let text = format!(
-        "#!/bin/sh\n# Written by brownout gate --install-hook. BROWNOUT_SKIP=NAME,.. skips gates, and says so.\nexec {line}\n"
-    );
+    let old = if_present(&path, path.symlink_metadata())?;
+    if let Some(found) = &old {
+        let text =
+            if found.is_file() { fs::read(&path).map_err(Error::at(&path))? } else { Vec::new() };
+        let is_ours = text
+            .strip_prefix(HEAD.as_bytes())
+            .is_some_and(|rest| !rest.trim_ascii_end().contains(&b'\n'));
+        if !is_ours {
+            return Err(Error::OtherHook { path, line: line + " || exit" });
+        }
+    }
     let write = || {
         fs::create_dir_all(&hooks)?;
-        fs::File::options()
-            .write(true)
-            .create_new(true)
-            .mode(0o755)
-            .open(&path)?
-            .write_all(text.as_bytes())
+        let mut file =
+            fs::File::options().write(true).truncate(true).create_new(old.is_none()).open(&path)?;
+        file.write_all(format!("{HEAD}{line}\n").as_bytes())?;
+        file.set_permissions(fs::Permissions::from_mode(0o755))
     };
-    let done = match write() {
-        Ok(()) => "installed",
-        Err(error) if error.kind() != std::io::ErrorKind::AlreadyExists => {
-            return Err(Error::at(&path)(error));
-        }
-        Err(_) if if_present(&path, fs::read(&path))?.is_some_and(|old| old == text.as_bytes()) => {
-            "already installed"
-        }
-        Err(_) => return Err(Error::OtherHook { path, line: line + " || exit" }),
-    };
+    write().map_err(Error::at(&path))?;
+    let done = if old.is_some() { "brought up to date" } else { "installed" };
     run.check(
         Check::new("hook", Status::Pass, format!("{} is {done}", path.display()))
             .note("it runs", line),

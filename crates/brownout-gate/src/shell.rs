@@ -11,6 +11,8 @@ use crate::Error;
 
 const MOST_OUTPUT_MIB: u64 = 64;
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+/// Of the end of what a command printed. Test runners put their failures there.
+const SHOWN_BYTES: usize = 16 << 10;
 const SIGKILL: i32 = 9;
 /// git sets these for a hook. In a scratch copy they would lead it to the real repository.
 const FORGET_GIT: &str = "unset GIT_DIR GIT_WORK_TREE GIT_INDEX_FILE GIT_COMMON_DIR GIT_PREFIX; ";
@@ -50,17 +52,20 @@ impl Place {
 /// A command that ran to a verdict of its own.
 pub(crate) struct Said {
     pub(crate) ending: Ending,
-    /// The start and the end of what it printed.
+    /// What it printed, or the end of that.
     pub(crate) excerpt: String,
-    /// All of it, if that was asked for.
+    /// All of it, if that was asked for or it failed.
     pub(crate) bytes: Vec<u8>,
 }
 
 impl Said {
-    /// Without colours.
     pub(crate) fn text(&self) -> String {
-        String::from_utf8_lossy(&anstream::adapter::strip_bytes(&self.bytes).into_vec())
-            .into_owned()
+        plain(&self.bytes)
+    }
+
+    /// Whether a signal ended it, or what its shell ran.
+    pub(crate) fn has_crashed(&self) -> bool {
+        matches!(self.ending, Ending::Signalled(_) | Ending::Exited(129..160))
     }
 }
 
@@ -152,20 +157,30 @@ impl Shell {
         let mut keeper =
             self.keeper.take().map_or_else(|| Keeper::start(&Default::default()), Ok)?;
         let (log, most) = (self.scratch.path().join("output"), MOST_OUTPUT_MIB << 20);
-        let outcome =
-            if is_read { keeper.run_logged(&job, &log, most + 1) } else { keeper.run(&job) }?;
+        let outcome = keeper.run_logged(&job, &log, most + 1)?;
         self.keeper = Some(keeper);
         if matches!(outcome.ending, Ending::TimedOut(_)) {
             self.budget.left("while it ran, and it was ended")?;
         }
+        let is_wanted = is_read || !outcome.ending.is_success();
         let bytes =
-            if is_read { std::fs::read(&log).map_err(Error::at(&log))? } else { Vec::new() };
-        if bytes.len() as u64 > most {
+            if is_wanted { std::fs::read(&log).map_err(Error::at(&log))? } else { Vec::new() };
+        let is_whole = bytes.len() as u64 <= most;
+        if is_read && !is_whole {
             return Err(Error::Flood(MOST_OUTPUT_MIB));
         }
-        let excerpt = anstream::adapter::strip_str(&outcome.output).to_string();
+        let excerpt = match bytes.len().checked_sub(SHOWN_BYTES) {
+            _ if !is_wanted || !is_whole => plain(outcome.output.as_bytes()),
+            None | Some(0) => plain(&bytes),
+            Some(start) => format!("[{start} bytes left out]\n{}", plain(&bytes[start..])),
+        };
         Ok(Said { ending: outcome.ending, excerpt, bytes })
     }
+}
+
+/// Without colours.
+fn plain(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(&anstream::adapter::strip_bytes(bytes).into_vec()).into_owned()
 }
 
 fn declined(command: &str, said: Said, remedy: &'static str) -> Error {

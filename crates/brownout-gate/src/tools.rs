@@ -2,13 +2,15 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use brownout_core::sha256_of;
 use brownout_sys::find_program;
+use regex::Regex;
 use serde::Deserialize;
 
 use crate::Error;
-use crate::matchers::FromText;
+use crate::matchers::{FromText, compile};
 use crate::shell::{Place, Shell};
 
 #[derive(Default, Deserialize)]
@@ -43,12 +45,25 @@ pub(crate) struct Found {
     pub(crate) mismatch: Option<String>,
 }
 
-/// Whether `said` names `pin`, or a version that only adds parts to it.
-fn is_version(said: &str, pin: &str) -> bool {
-    said.match_indices(pin).any(|(at, _)| {
-        !said[..at].ends_with(|letter: char| letter.is_ascii_digit() || letter == '.')
-            && !said[at + pin.len()..].starts_with(|letter: char| letter.is_ascii_digit())
-    })
+/// Whether the first version in `line` is `pin`, or a release that only adds parts to it.
+fn is_version(line: &str, pin: &str) -> bool {
+    static DOTTED: LazyLock<Regex> = LazyLock::new(|| {
+        compile(r"(?-u)\d+(?:\.\d+)+(?:-?(?i:alpha|beta|rc|pre|dev|nightly)[\w.]*)?")
+    });
+    let pin = pin.strip_prefix('v').unwrap_or(pin);
+    match DOTTED.find(line).map(|found| found.as_str()) {
+        Some(found) => {
+            found == pin
+                || !found.contains(char::is_alphabetic)
+                    && found.strip_prefix(pin).is_some_and(|rest| rest.starts_with('.'))
+        }
+        None => line.split_whitespace().any(|word| word == pin),
+    }
+}
+
+/// The `PATH` that the commands of `place` are given, if it is not ours.
+fn own_path(place: &Place) -> Option<&OsString> {
+    place.env.iter().rfind(|(name, _)| name == "PATH").map(|(_, path)| path)
 }
 
 impl Tool {
@@ -72,13 +87,29 @@ impl Tool {
             .is_some_and(|name| name.is_empty() || name.contains(['=', '\0']))
         {
             Err(format!("the env of {} cannot name a variable", self.tool))
+        } else if self.tool.contains('/') && (self.env.is_some() || !self.search.is_empty()) {
+            Err(format!(
+                "{} is a path, so its commands would not get another. Give a bare name with env or search",
+                self.tool
+            ))
         } else {
             Ok(())
         }
     }
 
+    /// The file that the commands of `place` would run by its name.
+    fn usual(&self, place: &Place) -> Option<PathBuf> {
+        match own_path(place).filter(|_| !self.tool.contains('/')) {
+            Some(path) => std::env::split_paths(path).find_map(|dir| {
+                find_program(place.dir.join(dir).join(&self.tool).as_os_str(), &place.dir)
+            }),
+            None => find_program(self.tool.as_ref(), &place.dir),
+        }
+    }
+
     /// Each file that could be it, and how that was found.
-    fn candidates(&self, root: &Path) -> Result<(Vec<(PathBuf, String)>, bool), Error> {
+    fn candidates(&self, place: &Place) -> Result<(Vec<(PathBuf, String)>, bool), Error> {
+        let root = &place.dir;
         let missing = |places: String| Error::MissingTool { tool: self.tool.clone(), places };
         let set = |name: &String| std::env::var_os(name).filter(|value| !value.is_empty());
         if let Some((name, value)) = self.env.as_ref().and_then(|name| Some((name, set(name)?))) {
@@ -95,7 +126,7 @@ impl Tool {
             Some((path, format!("by searching {}", dir.display())))
         });
         let how = if self.tool.contains('/') { "by its path" } else { "on PATH" };
-        let usual = find_program(self.tool.as_ref(), root).map(|path| (path, how.to_owned()));
+        let usual = self.usual(place).map(|path| (path, how.to_owned()));
         let all: Vec<(PathBuf, String)> = searched.chain(usual).collect();
         if all.is_empty() {
             let dirs = self.search.iter().map(|dir| format!(", nor in {dir:?}"));
@@ -142,12 +173,12 @@ impl Tool {
     /// The first candidate that is as pinned. One whose hash is `preferred` comes before the rest.
     pub(crate) fn find(
         &self,
-        root: &Path,
+        place: &Place,
         preferred: Option<&str>,
         is_unpinned: bool,
         shell: &mut Shell,
     ) -> Result<Found, Error> {
-        let (mut candidates, is_overridden) = self.candidates(root)?;
+        let (mut candidates, is_overridden) = self.candidates(place)?;
         if let Some(hash) = preferred {
             let hashes =
                 candidates.iter().map(|(path, _)| sha256_of(path).map_err(Error::at(path)));
@@ -157,7 +188,7 @@ impl Tool {
         }
         let mut others = Vec::new();
         for (path, how) in candidates {
-            let (seen, holds) = self.inspect(&path, root, shell)?;
+            let (seen, holds) = self.inspect(&path, &place.dir, shell)?;
             let account = format!("{}, found {how}{seen}", path.display());
             let found =
                 Found { mismatch: (!holds).then(|| account.clone()), path, account, is_overridden };
@@ -181,15 +212,13 @@ impl Tool {
         place: &mut Place,
     ) -> Result<(), Error> {
         place.env.extend(self.env.iter().map(|name| (name.into(), found.path.clone().into())));
-        if self.tool.contains('/')
-            || find_program(self.tool.as_ref(), &place.dir).as_ref() == Some(&found.path)
-        {
+        if self.tool.contains('/') || self.usual(place).as_ref() == Some(&found.path) {
             return Ok(());
         }
         let bin = bin()?;
         let link = bin.join(&self.tool);
         std::os::unix::fs::symlink(&found.path, &link).map_err(Error::at(&link))?;
-        let own = place.env.iter().rfind(|(name, _)| name == "PATH").map(|(_, path)| path.clone());
+        let own = own_path(place).cloned();
         let mut path = bin.into_os_string();
         path.push(":");
         path.push(own.or_else(|| std::env::var_os("PATH")).unwrap_or_default());
@@ -204,6 +233,11 @@ mod tests {
 
     #[test]
     fn a_pin_names_whole_parts_of_a_version() {
+        assert!(!is_version("1.0.0-rc1", "1.0.0") && !is_version("pip 20.0 (python 3.11)", "3.11"));
+        assert!(
+            is_version("gcc (Debian 12.2.0-14) 12.2.0", "12.2.0")
+                && is_version("1.0-rc1", "1.0-rc1")
+        );
         assert!(is_version("vale version 3.18.0", "3.18.0") && is_version("v3.18.2", "3.18"));
         assert!(
             !is_version("13.18.0", "3.18.0")

@@ -14,14 +14,21 @@ use crate::shell::Shell;
 use crate::tree::Tree;
 
 /// Only the present tense: what was true at some commit cannot go stale.
-const DENIAL: &str = r"\b(?:(?:is|are)(?:\s+still)?(?:\s+not|n't)(?:\s+yet)?\s+(?:implemented|carried|written|defined)|(?:is|are|remains?)(?:\s+still)?\s+un(?:implemented|written))\b";
+const DENIAL: &str = concat!(
+    r"\b(?:(?:is|are)(?:\s+(?:still|currently))?(?:\s+[*_]*not[*_]*|n't)(?:\s+(?:yet|currently))?\s+[*_]*(?:implemented|carried|written|defined)",
+    r"|(?:is|are|remains?)(?:\s+(?:still|currently))?\s+[*_]*un(?:implemented|written))\b",
+    // With one of these it is about data or a place, as in "is not written to disk".
+    r"(?<elsewhere>\s+(?:to|until|unless|when|before|after|back|out|over|for|on|by|as|with)\b)?",
+);
 /// A span of code, a call or a member.
 const NAME: &str = r"`[^`\n]+`|(?:->)?\w+\(\)|->\w+";
 
 static UNNAMED: LazyLock<Regex> = LazyLock::new(|| compile(DENIAL));
 static NAMES: LazyLock<Regex> = LazyLock::new(|| compile(NAME));
 static CLAIM: LazyLock<Regex> = LazyLock::new(|| {
-    compile(&format!(r"((?:(?:{NAME})(?:,\s+|,?\s+and\s+))*(?:{NAME}))\s+{DENIAL}"))
+    compile(&format!(
+        r"((?:(?:{NAME})(?:,\s+|,?\s+and\s+))*(?:{NAME}))\s+(?:(?:function|method|type|macro|call)s?\s+)?{DENIAL}"
+    ))
 });
 static SYMBOL: LazyLock<Regex> =
     LazyLock::new(|| compile(r"\A`?(->)?(?:(\w+)(?:::|\.))*([A-Za-z_]\w*)(?:\(.*\))?`?\z"));
@@ -29,7 +36,7 @@ static DEFINITION: LazyLock<Regex> = LazyLock::new(|| {
     compile(concat!(
         r"\b(?:fn|def|function|fun|func(?: \([^)]*\))?|class|trait|interface|macro_rules!)[ \t]+(?<name>\w+)",
         r"|\b(?:struct|enum|union|type)[ \t]+(?<type>\w+)(?:\s*[{<(=]|[ \t]+(?:struct|interface)\b)",
-        r"|^[ \t]*#[ \t]*define[ \t]+(?<macro>\w+)",
+        r"|^[ \t]*pub(?:\([^)]*\))? struct (?<unit>\w+);|^[ \t]*#[ \t]*define[ \t]+(?<macro>\w+)",
         r"|^[ \t]*\.(?<member>\w+)\s*=",
         // C and its kin, and the shell: a name, its parameters, and a body.
         r"|^[ \t]*(?<before>(?:[\w:<>\[\],]+[ \t*&]+)*)(?:\w+::)*(?<call>\w+)[ \t]*\((?:[^(){};]|\([^(){};]*\))*\)[\w\s,]*\{",
@@ -63,7 +70,10 @@ impl Absence {
             let (prose, _) = without_fences(&tree.text(doc)?);
             for sentence in sentences(&prose) {
                 unnamed += UNNAMED.find_iter(sentence.text).count();
-                for names in CLAIM.captures_iter(sentence.text).filter_map(|found| found.get(1)) {
+                for names in CLAIM
+                    .captures_iter(sentence.text)
+                    .filter_map(|found| found.get(1).filter(|_| found.name("elsewhere").is_none()))
+                {
                     let symbols: Vec<_> = NAMES
                         .find_iter(names.as_str())
                         .filter_map(|name| SYMBOL.captures(name.as_str()))
@@ -82,7 +92,7 @@ impl Absence {
             }
         }
         survey.population(claims.values().map(Vec::len).sum(), "claim")?;
-        survey.aside(unnamed, "more left alone for naming no symbol");
+        survey.aside(unnamed, "more left alone as they name no symbol or have a condition");
         Ok(claims)
     }
 }
@@ -103,7 +113,7 @@ impl Builtin for Absence {
                     ["if", "while", "match", "for", "switch", "return", "else"].contains(&word)
                 };
                 let before = found.name("before").map_or("", |before| before.as_str());
-                let name = ["name", "type", "macro", "member", "call"]
+                let name = ["name", "type", "unit", "macro", "member", "call"]
                     .iter()
                     .find_map(|group| found.name(group));
                 let Some(name) = name.filter(|_| !before.split_whitespace().any(is_statement))

@@ -17,14 +17,19 @@ use crate::tree::Tree;
 use crate::{Error, counted};
 
 /// A URL comes first, so that its port is not taken for a line.
-static CITATION: LazyLock<Regex> =
-    LazyLock::new(|| compile(r"\w+://\S+|([\w./+-]*\w):([0-9]+)(?:[-–]([0-9]+))?\b"));
+static CITATION: LazyLock<Regex> = LazyLock::new(|| {
+    compile(
+        r"\w+://\S+|([\w./+-]*\w)(?::|#L)((?:[0-9]+(?:[-–]L?[0-9]+)?,)*[0-9]+(?:[-–]L?[0-9]+)?)\b",
+    )
+});
 /// A span of code, or a bare word that is a call or has an underscore.
 static MENTION: LazyLock<Regex> = LazyLock::new(|| {
-    compile(r"`([^`]+)`|(?:^|[\s|(])(\w+\(\)|[[:alnum:]]\w*_\w*[[:alnum:]])(?:[\s|),;:]|\.\s|\.?$)")
+    compile(r"`([^`]+)`|(?:^|[\s|(])(\w+\(\)|[[:alpha:]]\w*_[[:alpha:]]\w*)(?:[\s|),;:]|\.\s|\.?$)")
 });
 static SYMBOL: LazyLock<Regex> = LazyLock::new(|| {
-    compile(r"\A(?:\w+ |#define )?(?:\w*(?:::|->|\.))*([A-Za-z_]\w*)!?(?:\(.*\))?\z")
+    compile(
+        r"\A(?:(?:pub|async|unsafe|const|static|fn|def|func|struct|enum|trait|class|type|int|void|#define) )*(?:\w*(?:::|->|\.))*([A-Za-z_]\w*)!?(?:(?:::)?<.*>)?(?:\(.*\))?\z",
+    )
 });
 
 #[derive(Deserialize)]
@@ -139,6 +144,14 @@ impl<'a> Index<'a> {
     }
 }
 
+/// The first and last line of each part of a list such as `3,7-9`.
+fn ranges(list: &str) -> impl Iterator<Item = [usize; 2]> {
+    list.split(',').map(|part| {
+        let (first, last) = part.split_once(['-', '–']).unwrap_or((part, part));
+        [first, last].map(|digits| digits.trim_start_matches('L').parse().unwrap_or(usize::MAX))
+    })
+}
+
 impl Builtin for Citations {
     fn survey(&self, tree: &Tree, _: &mut Shell) -> Result<Survey, Error> {
         let (mut survey, mut index) = (Survey::default(), Index::new(tree));
@@ -170,11 +183,10 @@ impl Builtin for Citations {
                         &named[..]
                     };
                     let symbols: Vec<&str> = own.iter().map(|&(_, symbol)| symbol).collect();
-                    let lines = [found.get(2), found.get(3).or(found.get(2))].map(|digits| {
-                        digits.and_then(|digits| digits.as_str().parse().ok()).unwrap_or(usize::MAX)
-                    });
                     let flaw = match index.resolve(cited, doc) {
-                        Ok(file) => index.flaw(file, lines, &symbols)?,
+                        Ok(file) => ranges(&found[2])
+                            .find_map(|lines| index.flaw(file, lines, &symbols).transpose())
+                            .transpose()?,
                         Err(flaw) => Some(flaw),
                     };
                     let line = sentence.line(found.get(0).map_or(0, |whole| whole.start()));

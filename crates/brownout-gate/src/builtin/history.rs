@@ -18,11 +18,11 @@ use crate::tree::{Tree, repository};
 /// A version that opens a heading or a table's row.
 static ENTRY: LazyLock<Regex> = LazyLock::new(|| {
     compile(
-        r"(?i)\A(?:#+|\|)?[ \t]*[*`\[]*(?:version |release |v)?([0-9]+(?:\.[0-9]+)+(?:-[a-z][\w.]*)?)\b",
+        r"(?i)\A(?:#+|\|)?[ \t]*[*`\[]*(?:[a-z][\w-]* )?v?([0-9]+(?:\.[0-9]+)+(?:-[a-z][\w.]*)?)\b",
     )
 });
 static COMMIT: LazyLock<Regex> =
-    LazyLock::new(|| compile(r"\w+://[^\s)]+|(`?)\b([0-9a-fA-F]{7,40})\b"));
+    LazyLock::new(|| compile(r"\w+://[^\s)]+?/commit/|\w+://[^\s)]+|(`?)\b([0-9a-fA-F]{7,40})\b"));
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -80,12 +80,13 @@ impl Stated {
 }
 
 /// Sorts as versions do: by number, and a pre-release before its release.
-fn order(version: &str) -> (Vec<u64>, bool, &str) {
+fn order(version: &str) -> (Vec<u64>, bool, Vec<(u64, &str)>) {
     let (numbers, rest) = version.split_once('-').unwrap_or((version, ""));
+    let number = |part: &str| part.parse().unwrap_or(u64::MAX);
     (
-        numbers.split('.').map(|part| part.parse().unwrap_or(u64::MAX)).collect(),
+        numbers.split('.').map(number).collect(),
         rest.is_empty(),
-        rest,
+        rest.split('.').map(|part| (number(part), part)).collect(),
     )
 }
 

@@ -21,13 +21,21 @@ pub(crate) struct Inventory {
     tests: Option<Short<Globs>>,
     /// One must name each of `tests`, outside a comment.
     runners: Option<Short<Globs>>,
-    /// Whether a name counts with another extension or none, as in a Makefile's objects.
+    /// Whether a name counts with another extension, as in a Makefile's objects.
     #[serde(default)]
     by_stem: bool,
 }
 
 fn is_of_path(letter: char) -> bool {
     letter.is_alphanumeric() || "_-./+@".contains(letter)
+}
+
+fn is_prose(path: &Path) -> bool {
+    path.extension().is_some_and(|end| {
+        ["md", "txt", "rst", "adoc", "csv", "html"]
+            .iter()
+            .any(|known| end.eq_ignore_ascii_case(known))
+    })
 }
 
 /// `path` and its tails, longest first.
@@ -79,7 +87,12 @@ impl<'a> Population<'a> {
             let word = word
                 .rsplit_once('$')
                 .map_or(word, |(_, rest)| rest.split_once('/').map_or("", |(_, rest)| rest));
-            let word = self.key(word.trim_end_matches('.').as_ref());
+            let word: &Path = word.trim_end_matches('.').as_ref();
+            // Any word might be a stem.
+            if self.by_stem && word.extension().is_none() {
+                continue;
+            }
+            let word = self.key(word);
             let whole = |path: &Path| -> Vec<&'a Path> {
                 self.by_tail
                     .get(path)
@@ -138,7 +151,7 @@ impl Builtin for Inventory {
             survey.population(lists.len(), "list")?;
             let population = Population::new(&files, self.by_stem);
             for list in lists {
-                let named = Self::named_by(&population, tree, list, false)?;
+                let named = Self::named_by(&population, tree, list, !is_prose(list))?;
                 let missing = files.iter().filter(|&&file| file != list && !named.contains(file));
                 survey
                     .problems

@@ -36,6 +36,11 @@ pub(super) fn sentences(text: &str) -> Vec<Sentence<'_>> {
     let (mut sentences, mut start, mut first_line, mut is_row) = (Vec::new(), 0, 1, false);
     let ends = BREAK.find_iter(text).filter_map(|found| {
         let is_stop = found.as_str().starts_with(['.', '!', '?']);
+        if is_stop
+            && ["e.g", "i.e", " cf", " vs"].iter().any(|word| text[..found.start()].ends_with(word))
+        {
+            return None;
+        }
         if !is_stop {
             is_row = found.as_str().ends_with('|') && text[..found.start()].ends_with('\n');
         }

@@ -91,6 +91,8 @@ pub(super) enum Meaning {
     #[default]
     Unknown,
     Path,
+    /// A collection of paths, or an iterator over one.
+    Paths,
     /// Metadata or a file type, whose `is_dir` cannot fail.
     Facts,
     /// An object with a filesystem's methods.
@@ -180,6 +182,7 @@ pub(super) fn of_type(ty: &Type) -> Meaning {
         match (name.as_str(), inner.unwrap_or_default()) {
             ("Path" | "PathBuf" | "Utf8Path" | "Utf8PathBuf", _) => Meaning::Path,
             ("Metadata" | "FileType", _) => Meaning::Facts,
+            ("Vec" | "VecDeque" | "BTreeSet" | "HashSet", Meaning::Path) => Meaning::Paths,
             ("ReadDir", _) => Meaning::Entries,
             ("DirEntry", _) => Meaning::Listed,
             ("Result", Meaning::Listed) => Meaning::Entry,
@@ -200,6 +203,7 @@ pub(super) fn of_type(ty: &Type) -> Meaning {
     match ty {
         Type::Reference(inner) => of_type(&inner.elem),
         Type::Paren(inner) => of_type(&inner.elem),
+        Type::Slice(inner) if of_type(&inner.elem) == Meaning::Path => Meaning::Paths,
         Type::Path(ty) => of_path(&ty.path),
         Type::TraitObject(syn::TypeTraitObject { bounds, .. })
         | Type::ImplTrait(syn::TypeImplTrait { bounds, .. }) => match bounds.first() {
@@ -215,6 +219,7 @@ fn of_name(name: &Ident) -> Meaning {
     let name = name.to_string();
     match name.rsplit('_').next() {
         Some("path" | "dir" | "directory") => Meaning::Path,
+        Some("paths" | "dirs") => Meaning::Paths,
         Some("fs" | "vfs" | "filesystem") => Meaning::Filesystem,
         _ => Meaning::Unknown,
     }
@@ -420,6 +425,13 @@ impl Names {
         {
             return Meaning::Path;
         }
+        if let (true, Some(Expr::Closure(work))) =
+            (is_among(name, &["spawn_blocking", "block_in_place", "unblock"]), call.args.first())
+        {
+            return Some(self.of_within(&work.body, reach.min(4)))
+                .filter(|&inner| inner == Meaning::Sync)
+                .map_or(Meaning::Unknown, |_| Meaning::MaybeSync);
+        }
         if is_of(&["WalkDir"]) {
             return Meaning::Entries;
         }
@@ -450,6 +462,7 @@ impl Names {
             receiver,
             Meaning::Unknown
                 | Meaning::Path
+                | Meaning::Paths
                 | Meaning::Facts
                 | Meaning::Filesystem
                 | Meaning::Entries
@@ -467,6 +480,9 @@ impl Names {
             Meaning::Listing | Meaning::MaybeListing if name == "flatten" => Meaning::Entries,
             Meaning::Entries if is_among(name, &WALK_OPTIONS) => receiver,
             Meaning::Entries if is_among(name, &["next", "next_entry"]) => Meaning::Entry,
+            Meaning::Paths if is_among(name, &["iter", "into_iter", "filter", "rev", "cloned"]) => {
+                receiver
+            }
             Meaning::Listed if name == "file_type" => Meaning::Probe,
             _ if name == "file_type" => Meaning::Facts,
             _ if name == "join" && (receiver == Meaning::Path || call.args.len() == 1)

@@ -78,7 +78,8 @@ fn is_claim(expr: &Expr) -> bool {
             Some(inner) if name == "Ok" => {
                 is_claim(inner) || names(inner).is_some_and(|(owner, _)| owner.is_none())
             }
-            Some(_) => is_absence(name),
+            // It would truncate the file that could not be opened.
+            Some(_) => is_absence(name) || name == "create",
             None => is_among(name, &EMPTY_MAKERS),
         }),
         Expr::Macro(call) => call.mac.path.is_ident("vec") && call.mac.tokens.is_empty(),
@@ -86,6 +87,9 @@ fn is_claim(expr: &Expr) -> bool {
             is_claim(value) || names(value).is_some_and(|(owner, _)| owner.is_none())
         }),
         Expr::Continue(_) | Expr::Break(_) => true,
+        Expr::Assign(both) => {
+            matches!(&*both.right, Expr::Lit(syn::ExprLit { lit: Lit::Bool(word), .. }) if !word.value)
+        }
         Expr::Block(inner) => ends_in_claim(&inner.block),
         _ => false,
     }
@@ -122,20 +126,64 @@ impl<'ast> Visit<'ast> for Care<'_> {
 
     /// One that only prints the error still goes on as if there were none.
     fn visit_macro(&mut self, call: &'ast Macro) {
-        let is_of = |names: &[&str]| {
-            call.path.segments.last().is_some_and(|last| is_among(&last.ident, names))
-        };
         let words = call.tokens.to_string();
         let mut words = words.split(|letter: char| !letter.is_alphanumeric() && letter != '_');
         let is_kept =
-            |word: &str| !is_of(&PRINTERS) && self.error.is_some_and(|error| error == word);
-        self.is_shown |= is_of(&PANICS) || words.any(|word| word == "NotFound" || is_kept(word));
+            |word: &str| !is_of(call, &PRINTERS) && self.error.is_some_and(|error| error == word);
+        self.is_shown |=
+            is_of(call, &PANICS) || words.any(|word| word == "NotFound" || is_kept(word));
     }
 }
 
 /// Whether `body`, which has an error under the name `error`, only claims that there is nothing, or that all is well.
 pub(super) fn swallows(body: &Expr, error: Option<&Ident>) -> bool {
-    is_claim(body) && !heeds(body, error)
+    is_claim(body) && !heeds(body, error) || only_claims(body, error)
+}
+
+/// Whether every way through `body` ends in a claim, and at most prints before that. It may look at the error's kind.
+fn only_claims(body: &Expr, error: Option<&Ident>) -> bool {
+    let of_block = |block: &Block| {
+        block.stmts.iter().all(|statement| match statement {
+            Stmt::Macro(call) => is_of(&call.mac, &PRINTERS),
+            Stmt::Expr(Expr::Macro(call), _) if is_of(&call.mac, &PRINTERS) => true,
+            Stmt::Expr(inner, _) => only_claims(inner, error),
+            _ => false,
+        })
+    };
+    match bare(body) {
+        Expr::Block(inner) => of_block(&inner.block),
+        Expr::If(choice) => {
+            of_block(&choice.then_branch)
+                && choice.else_branch.iter().all(|(_, other)| only_claims(other, error))
+        }
+        Expr::Match(choice) => choice.arms.iter().all(|arm| only_claims(&arm.body, error)),
+        other => is_claim(other) && !heeds(other, error),
+    }
+}
+
+fn is_of(call: &Macro, names: &[&str]) -> bool {
+    call.path.segments.last().is_some_and(|last| is_among(&last.ident, names))
+}
+
+/// Whether `statement` hands the result `name` to the caller.
+pub(super) fn passes_on(statement: &Stmt, name: &Ident) -> bool {
+    let (mut value, mut is_handed) = match statement {
+        Stmt::Expr(value, end) => (value, end.is_none()),
+        Stmt::Local(syn::Local { init: Some(init), .. }) => (&*init.expr, false),
+        _ => return false,
+    };
+    loop {
+        (value, is_handed) = match bare(value) {
+            Expr::Try(syn::ExprTry { expr, .. })
+            | Expr::Return(syn::ExprReturn { expr: Some(expr), .. }) => (expr, true),
+            Expr::MethodCall(call)
+                if is_among(&call.method, &["map", "map_err", "and_then", "context"]) =>
+            {
+                (&call.receiver, is_handed)
+            }
+            other => return is_handed && names(other) == Some((None, name)),
+        };
+    }
 }
 
 pub(super) fn heeds(body: &Expr, error: Option<&Ident>) -> bool {

@@ -4,7 +4,8 @@ mod rules;
 
 use std::path::PathBuf;
 
-use proc_macro2::Span;
+use proc_macro2::{Delimiter, Span, TokenStream, TokenTree};
+use syn::parse::Parser;
 use syn::punctuated::Punctuated;
 use syn::spanned::Spanned;
 use syn::visit::{self, Visit};
@@ -13,6 +14,7 @@ use syn::{Attribute, Block, Expr, FnArg, Ident, Meta, Pat, Stmt, Token};
 use super::files::Module;
 use super::finding::Fault;
 use super::meaning::{Meaning, Names, is_among};
+use super::outcome::passes_on;
 
 #[derive(Default)]
 pub(super) struct Seen {
@@ -138,6 +140,44 @@ impl Visitor<'_> {
         });
     }
 
+    fn statements(&mut self, all: &[Stmt]) {
+        self.scoped(|this| {
+            for (at, statement) in all.iter().enumerate() {
+                this.visit_stmt(statement);
+                // A result that is passed on in the end may be looked at freely before that.
+                if let Stmt::Local(syn::Local {
+                    pat: pattern @ Pat::Ident(name),
+                    init: Some(init),
+                    ..
+                }) = statement
+                    && this.names.of(&init.expr).is_observation()
+                    && all[at + 1..].iter().take(50).any(|later| passes_on(later, &name.ident))
+                {
+                    this.names.bind(pattern, Meaning::Unknown);
+                }
+            }
+        });
+    }
+
+    /// Reads what it can of a macro's `tokens`: all as arguments or statements, or else each block in them.
+    fn tokens(&mut self, tokens: TokenStream) {
+        if let Ok(arguments) =
+            Punctuated::<Expr, Token![,]>::parse_terminated.parse2(tokens.clone())
+        {
+            arguments.iter().for_each(|argument| self.visit_expr(argument));
+        } else if let Ok(statements) = Block::parse_within.parse2(tokens.clone()) {
+            self.statements(&statements);
+        } else {
+            for token in tokens {
+                if let TokenTree::Group(group) = token
+                    && group.delimiter() == Delimiter::Brace
+                {
+                    self.tokens(group.stream());
+                }
+            }
+        }
+    }
+
     /// Walks `expr`, and if it is a closure, with a first parameter that has `meaning`.
     fn argument(&mut self, expr: &Expr, meaning: Meaning) {
         let Expr::Closure(closure) = expr else { return self.visit_expr(expr) };
@@ -207,7 +247,7 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
     fn visit_block(&mut self, block: &'ast Block) {
         if !self.is_test {
             let outer = self.statement;
-            self.scoped(|this| block.stmts.iter().for_each(|statement| this.visit_stmt(statement)));
+            self.statements(&block.stmts);
             self.statement = outer;
         }
     }
@@ -252,6 +292,7 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
         let given = match if has_closure { self.names.of(&call.receiver) } else { Meaning::Unknown }
         {
             Meaning::Entries if call.method != "filter_entry" => Meaning::Entry,
+            Meaning::Paths if call.method != "fold" => Meaning::Path,
             result
                 if is_among(
                     &call.method,
@@ -291,10 +332,10 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
 
     fn visit_expr_for_loop(&mut self, each: &'ast syn::ExprForLoop) {
         self.visit_expr(&each.expr);
-        let item = if self.names.of(&each.expr) == Meaning::Entries {
-            Meaning::Entry
-        } else {
-            Meaning::Unknown
+        let item = match self.names.of(&each.expr) {
+            Meaning::Entries => Meaning::Entry,
+            Meaning::Paths => Meaning::Path,
+            _ => Meaning::Unknown,
         };
         self.scoped(|this| {
             this.names.bind(&each.pat, item);
@@ -316,9 +357,13 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
         }
     }
 
-    /// A macro's tokens are read if they parse as arguments or as statements.
     fn visit_macro(&mut self, call: &'ast syn::Macro) {
-        if self.is_test || call.path.is_ident("macro_rules") || !rules::may_concern(call, self.text)
+        if self.is_test
+            || is_among(
+                &call.path.segments[call.path.segments.len() - 1].ident,
+                &["macro_rules", "quote", "stringify"],
+            )
+            || !rules::may_concern(call, self.text)
         {
             return;
         }
@@ -338,12 +383,8 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
                     guard.iter().for_each(|guard| this.visit_expr(guard));
                 });
             }
-        } else if let Ok(arguments) =
-            call.parse_body_with(Punctuated::<Expr, Token![,]>::parse_terminated)
-        {
-            arguments.iter().for_each(|argument| self.visit_expr(argument));
-        } else if let Ok(statements) = call.parse_body_with(Block::parse_within) {
-            self.scoped(|this| statements.iter().for_each(|statement| this.visit_stmt(statement)));
+        } else {
+            self.tokens(call.tokens.clone());
         }
     }
 }

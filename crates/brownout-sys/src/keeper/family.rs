@@ -78,6 +78,30 @@ pub(super) fn reap(child: Child) -> io::Result<(Ending, Usage)> {
     Ok((ExitStatus::from_raw(status).into(), usage))
 }
 
+/// Reaps the orphans that have exited, as `init` would, and leaves `job` for [`reap`].
+pub(super) fn reap_orphans(job: &Child) -> io::Result<()> {
+    loop {
+        // SAFETY: `siginfo_t` is all integers, and the call writes only it. Its pid stays 0 if no child has exited.
+        let pid = unsafe {
+            let mut found: libc::siginfo_t = std::mem::zeroed();
+            if libc::waitid(
+                libc::P_ALL,
+                0,
+                &raw mut found,
+                libc::WEXITED | libc::WNOHANG | libc::WNOWAIT,
+            ) < 0
+            {
+                return Err(io::Error::last_os_error());
+            }
+            found.si_pid()
+        };
+        let Some(orphan) = Pid::from_raw(pid).filter(|&pid| pid != Pid::from_child(job)) else {
+            return Ok(());
+        };
+        rustix::process::waitpid(Some(orphan), WaitOptions::NOHANG)?;
+    }
+}
+
 /// Whether a child of this process is still running. Those that have exited are reaped.
 pub(super) fn has_any() -> io::Result<bool> {
     loop {

@@ -6,7 +6,7 @@ use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
@@ -16,6 +16,9 @@ use serde::Serialize;
 
 use super::{Job, Log, Outcome, family};
 use crate::{Ending, Isolation, Output};
+
+/// A job that waits for a daemon of its own to go would see a zombie until then.
+const REAP_EVERY: Duration = Duration::from_millis(50);
 
 pub(crate) fn serve(arguments: &[OsString]) -> io::Result<()> {
     let served = answer_all(arguments);
@@ -103,7 +106,8 @@ fn run(job: &Job, log: Option<Log>, spared: &mut Vec<PipeReader>) -> io::Result<
             .chain(pipe.iter().chain(&*spared).map(AsFd::as_fd));
         let mut waits: Vec<PollFd<'_>> =
             watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        rustix::io::retry_on_intr(|| poll(&mut waits, Timespec::try_from(left).ok().as_ref()))?;
+        let nap = Timespec::try_from(left.min(REAP_EVERY)).ok();
+        rustix::io::retry_on_intr(|| poll(&mut waits, nap.as_ref()))?;
         let elapsed = started.elapsed();
         let ready: Vec<bool> = waits.iter().map(|wait| !wait.revents().is_empty()).collect();
         let mut ready = ready.into_iter();
@@ -133,6 +137,7 @@ fn run(job: &Job, log: Option<Log>, spared: &mut Vec<PipeReader>) -> io::Result<
             let (ending, usage) = family::reap(child)?;
             break (ending, Some(usage), elapsed);
         }
+        family::reap_orphans(&child)?;
     };
     spared.extend(pipe);
     logged?;

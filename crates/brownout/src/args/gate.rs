@@ -68,7 +68,9 @@ impl GateArgs {
             Self { install_hook: true, .. } => GateTask::InstallHook,
             _ => GateTask::Run(repeats.unwrap_or(NonZeroUsize::MIN)),
         };
+        let run = self.keeping.into_options("gate", None);
         let options = GateOptions {
+            deny_warnings: run.deny_warnings,
             config: self.config,
             names: [self.names, self.include.concat()].concat(),
             exclude: self.exclude.concat(),
@@ -78,7 +80,7 @@ impl GateArgs {
             jobs: jobs(self.jobs),
             task,
         };
-        (self.keeping.into_options("gate", None), options)
+        (run, options)
     }
 }
 

@@ -83,6 +83,7 @@ fn a_gate_passes_only_with_a_control_that_fails() {
         "run = 'true' ; control = { run = 'echo typo; false', says = 'planted' }",
         "without saying",
     );
+    repo.declines("run = 'true' ; control = 'kill -SEGV $$'", "SIGSEGV");
     repo.gate("run = 'true'").is("WARN").says("unqualified: g");
     repo.run(&one("run = 'true'"), &["--deny-warnings"]).is("FAIL");
     repo.gate("run = 'false'").finds(&["gate/g"]);
@@ -161,7 +162,9 @@ fn a_copy_has_its_own_git_and_a_gate_that_fails_in_any_copy_is_not_qualified() {
     let head = repo.sh("git init -q; git add .; git commit -qm first; git rev-parse HEAD");
     repo.gate("run = '! git log | grep BAD' ; control = { plant = 'git -c user.name=t -c user.email=t@example.invalid commit -qm BAD --allow-empty' }").is("PASS");
     repo.gate("run = '! git grep BAD' ; control = { file = 'src/a', append = 'BAD' }").is("PASS");
-    assert_eq!(repo.sh("git rev-parse HEAD"), head);
+    repo.gate("run = '! git grep BAD -- src' ; control = { file = 'src/new', write = 'BAD' }")
+        .is("PASS");
+    assert_eq!(repo.sh("git rev-parse HEAD; git ls-files src/new"), head);
     repo.declines(
         "run = 'test -e built' ; control = { file = 'src/a', append = 'x' }",
         "before anything is planted",

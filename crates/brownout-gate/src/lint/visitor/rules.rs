@@ -12,7 +12,8 @@ use crate::lint::outcome::{Catch, catch, heeds, is_ok, refuses, swallows};
 
 const PREDICATES: [&str; 4] = ["exists", "is_file", "is_dir", "is_symlink"];
 /// Methods of a result that make a value of its error without looking at it.
-const COLLAPSERS: [&str; 9] = [
+const COLLAPSERS: [&str; 10] = [
+    "or_else",
     "is_ok",
     "is_err",
     "is_ok_and",
@@ -196,13 +197,14 @@ impl Visitor<'_> {
     /// `result.is_ok()` and its kin.
     fn collapse(&mut self, call: &ExprMethodCall) {
         let (name, meaning) = (&call.method, self.names.of(&call.receiver));
-        if is_among(name, &["unwrap_or_else", "map_or_else"]) {
+        if is_among(name, &["unwrap_or_else", "map_or_else", "or_else"]) {
             let Some(Expr::Closure(fallback)) = call.args.first() else { return };
             let error = fallback
                 .inputs
                 .first()
                 .and_then(|input| if let Catch::All(name) = catch(input) { name } else { None });
-            if heeds(&fallback.body, error) {
+            if heeds(&fallback.body, error) || name == "or_else" && !swallows(&fallback.body, error)
+            {
                 return;
             }
         }
@@ -224,7 +226,7 @@ impl Visitor<'_> {
                 );
             }
             Meaning::Sync | Meaning::MaybeSync if name.to_string().starts_with("unwrap_or") => {
-                self.discarded(tail(call), Some((tail(call), "?".to_owned())))
+                self.discarded(tail(call), "pass the error on", Some((tail(call), "?".to_owned())))
             }
             Meaning::Resolution if !is_test && name != "ok" => {}
             meaning if meaning.is_observation() => {
@@ -295,12 +297,12 @@ impl Visitor<'_> {
         );
     }
 
-    fn discarded(&mut self, at: Range<usize>, fix: Option<(Range<usize>, String)>) {
+    fn discarded(&mut self, at: Range<usize>, help: &str, fix: Option<(Range<usize>, String)>) {
         self.report(
             Rule::DiscardedSync,
             at,
             "the result of a sync is discarded".to_owned(),
-            "pass the error on",
+            help,
             fix,
         );
     }
@@ -315,16 +317,18 @@ impl Visitor<'_> {
             Expr::Path(_) if is_meant => (value, true),
             _ => return,
         };
-        let meaning = self.names.of(result);
+        let meaning = match bare(result) {
+            Expr::MethodCall(call)
+                if call.method == "map"
+                    && matches!(call.args.first(), Some(Expr::Closure(each)) if self.names.of(&each.body) == Meaning::Sync) =>
+            {
+                Meaning::Sync
+            }
+            _ => self.names.of(result),
+        };
         if meaning == Meaning::Sync || meaning == Meaning::MaybeSync && is_meant {
             let (at, call) = (range(value), self.quoted(range(result)));
-            self.report(
-                Rule::DiscardedSync,
-                at,
-                "the result of a sync is discarded".to_owned(),
-                &format!("pass the error on: `{call}?;`"),
-                None,
-            );
+            self.discarded(at, &format!("pass the error on: `{call}?;`"), None);
         }
     }
 
@@ -364,7 +368,9 @@ impl Visitor<'_> {
                 "pass the error on with `?`",
                 None,
             ),
-            Meaning::Sync | Meaning::MaybeSync => self.discarded(at, None),
+            Meaning::Sync | Meaning::MaybeSync => {
+                self.discarded(at, "pass the error on with `?`", None)
+            }
             meaning if meaning.is_observation() || meaning == Meaning::Operation => {
                 let help = if fix.is_some() { PASS_ON } else { &honest };
                 self.report(

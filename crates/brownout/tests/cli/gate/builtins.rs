@@ -28,7 +28,10 @@ fn inventory_needs_each_file_listed_and_each_test_run() {
         ("Makefile", "o = io.o x/util.o y/util.o"),
     ]);
     let keys = "inventory = { files = 'src/**/*.c', lists = 'doc/list.md', tests = 'test/*.c', runners = '*.sh' }";
-    repo.gate(keys).is("PASS").says("3 files, 1 list, 1 test, 1 runner").says("planted 2 faults");
+    repo.gate(keys)
+        .is("PASS")
+        .says("3 files, 1 list, 1 test, 1 runner")
+        .says("the 2 faults that its control planted");
     repo.catches(keys, "src/o.c", "", "doc/list.md does not list src/o.c");
     repo.catches(keys, "doc/list.md", "io.c util.c x/util.c", "does not list src/y/util.c");
     repo.catches(keys, "test/map.c", "", "no runner names test/map.c");
@@ -69,6 +72,12 @@ fn citations_resolve_and_hold_their_symbols() {
         "`close_file` is io.c:2 and `open_file` is io.c:4",
         "2 problems",
     );
+    repo.catches(
+        keys,
+        "doc/b.md",
+        "io.c:2,9 and [x](io.c#L9). `pub fn open_file<T>()` is, e.g. at io.c:1",
+        "3 problems",
+    );
     repo.catches(keys, "lib/io.c", "", "could be lib/io.c or src/io.c");
     repo.write("doc/a.md", "Nothing.");
     repo.declines(keys, "found no citation");
@@ -104,6 +113,18 @@ fn history_needs_real_commits_and_one_present_version() {
         "CHANGELOG.md",
         &log.replace("0.9.0", "0.10.0"),
         "has the version 0.10.0 too",
+    );
+    repo.catches(
+        keys,
+        "CHANGELOG.md",
+        &format!("{log}# store 1.0.0-rc.10\n# 1.0.0-rc.9"),
+        "is 1.0.0-rc.10",
+    );
+    repo.catches(
+        keys,
+        "CHANGELOG.md",
+        &format!("{log}[x](https://example.org/a/commit/abc1234)"),
+        "abc1234 is no commit",
     );
     repo.catches(
         keys,
@@ -183,6 +204,12 @@ fn absence_fails_a_denial_of_what_is_defined() {
         "src/b.rs",
         "impl Store {\n    pub fn compact(&self) {}\n}",
         "compact is not there",
+    );
+    repo.catches(
+        keys,
+        "b.md",
+        "The `old()` function is **not** currently implemented. `compact` is not written to disk.",
+        "found 1 problem",
     );
     repo.catches(keys, "src/b.py", "def igetv():\n    pass", "src/b.py:1");
     repo.write("a.md", "All is done.");

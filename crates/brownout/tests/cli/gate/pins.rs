@@ -23,6 +23,10 @@ fn a_tool_is_held_to_its_pin_and_the_one_that_was_checked_is_run() {
         repo.declines(&gate(&format!("search = ['old'], {pin}")), "is not the pinned one");
     }
     repo.declines(&gate("search = ['none']"), "the tool checker is missing");
+    repo.declines(
+        &(gate("version = '2'") + " ; env = { PATH = 'old:/usr/bin:/bin' }"),
+        "is not the pinned one",
+    );
     let config = one(&gate("search = ['new'], version = '3', env = 'CHECKER'"));
     repo.run(&config, &["--unpin", "checker"]).is("WARN").says("override: --unpin let g use");
     repo.write("brownout.toml", &one(&gate("search = ['old'], version = '2', env = 'CHECKER'")));
@@ -53,7 +57,9 @@ fn a_baseline_may_shrink_and_not_grow_and_is_bound_to_its_checker() {
     repo.write("a.c", "\n\nLONG\nTAB\nTAB\n");
     repo.gate(keys).is("PASS").says("3 known findings");
     repo.write("a.c", "TAB\n");
-    repo.gate(keys).is("PASS").says("2 fewer");
+    repo.gate(keys).is("WARN").says("2 fewer").says("may have stopped early");
+    repo.write("a.c", "clean\n");
+    repo.gate(keys).is("PASS").says("3 fewer");
     repo.write("a.c", "LONG\nLONG\n");
     repo.gate(keys).is("FAIL").says("a.c LONG: 2, from 1");
     repo.write("crash", "");

@@ -52,6 +52,15 @@ fn a_gate_past_the_budget_is_ended_or_not_started() {
 }
 
 #[test]
+fn a_daemon_that_has_exited_is_seen_to_have_gone() {
+    let run =
+        "sh -c \"true & echo \\$! > pid\"; while test -e /proc/$(cat pid); do sleep 0.01; done";
+    Repo::new(&[])
+        .gate(&format!("run = '{run}' ; control = 'false' ; timeout = '1min'"))
+        .is("PASS");
+}
+
+#[test]
 fn repeats_give_a_rate_and_stop_if_the_definition_changes() {
     let repo = Repo::new(&[(
         "check.sh",
@@ -89,7 +98,8 @@ fn the_hook_stops_a_push_and_overwrites_no_other() {
     }
     repo.sh("git init -q; git add .; git commit -qm first; git init -q --bare ../remote");
     repo.run(&config, &["--install-hook"]).is("PASS").says("is installed");
-    repo.run(&config, &["--install-hook"]).is("PASS").says("already installed");
+    repo.sh("chmod -x .git/hooks/pre-push");
+    repo.run(&config, &["--install-hook", "--budget", "1h"]).is("PASS").says("up to date");
     assert!(repo.sh("git push -q ../remote HEAD:refs/heads/one").contains("RESULT PASS"));
     assert!(
         !repo.shell("echo bad > state; git push -q ../remote HEAD:refs/heads/two").status.success()
