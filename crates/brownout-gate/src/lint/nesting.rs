@@ -22,8 +22,7 @@ struct Level {
 /// The line at which `tokens` nest too deeply.
 pub(super) fn excess(text: &str, tokens: &TokenStream) -> Option<usize> {
     // The walk costs a copy of each token, which a file that is too small to nest deeply is spared.
-    let opened = text.bytes().filter(|byte| b"([{!&*-|<=.?+/%^>@".contains(byte)).count();
-    if opened < MOST && text.matches('!').count() < MOST_DELIMITERS && text.len() < 4 * MOST {
+    if text.len() < MOST && text.matches('!').count() < MOST_DELIMITERS {
         return None;
     }
     let level = |tokens: TokenStream, base: usize| Level {
