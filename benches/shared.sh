@@ -36,3 +36,10 @@ transactions() {
   echo "PRAGMA synchronous = EXTRA;"
   seq "$1" | sed "s/.*/INSERT INTO orders VALUES (&, 'tea'); SELECT 'committed &';/"
 }
+
+# Has one guest try images of $FS.
+fuzz() {
+  XDG_CACHE_HOME=$top/target/cache "$brownout" fs fuzz "$FS" --kernel "$BROWNOUT_TEST_KERNEL" --accel tcg --images 100 --seed 1 --json report.json "$@"
+  count run_ns .fuzz_ns
+  count done_count .images_count
+}

@@ -26,7 +26,9 @@ pub fn bench(options: &BenchOptions, run: &Run) -> Result<(), Error> {
     if options.selection == Selection::SelfCheck {
         return plan.self_check(run);
     }
+    run.begin_case("volume/before");
     let mut site = Site::open(options, &plan)?;
+    run.begin_case("");
     let evidence =
         (plan.form != Form::Quick || run.has_evidence()).then(|| run.evidence_dir()).transpose()?;
     options.exports.require_outside(evidence.as_deref())?;
@@ -43,6 +45,7 @@ pub fn bench(options: &BenchOptions, run: &Run) -> Result<(), Error> {
         .try_for_each(|case| measure(&mut runner, &case, run))
         .and_then(|()| runner.close());
     let rows = runner.journal.rows;
+    run.begin_case("volume/afterwards");
     extra.extend(finished.is_ok().then(|| site.close()).into_iter().flatten());
     let campaign = Campaign { header, family: plan.family, rows };
     let admission = crate::judge::judge(&campaign, extra, run);

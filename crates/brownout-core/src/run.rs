@@ -12,7 +12,7 @@ use crate::evidence::Writer;
 use crate::expectations::Expectations;
 use crate::report::{Report, verdict_of};
 use crate::reporter::{Outputs, Progress, Sink, terminal};
-use crate::{Error, Status, Verdict};
+use crate::{Error, Relayed, Status, Verdict};
 
 /// What is common to every command.
 #[derive(Clone, Debug, Default)]
@@ -35,6 +35,8 @@ pub struct RunOptions {
     pub expect: Option<PathBuf>,
     /// A second place for all that is printed.
     pub sink: Option<Sink>,
+    /// Whether another run reports for this one, which is in its guest.
+    pub is_relayed: bool,
 }
 
 /// What an instrument reports to. Any of its threads may.
@@ -49,6 +51,7 @@ struct Stream {
     evidence: Option<Writer>,
     /// The first failure to store an event.
     trouble: Option<Error>,
+    is_relayed: bool,
 }
 
 impl Run {
@@ -68,6 +71,7 @@ impl Run {
             evidence,
             expect,
             sink,
+            is_relayed,
         } = options;
         let opened = sink.as_ref().map_or(Ok(()), Sink::open);
         let start = Start {
@@ -78,7 +82,9 @@ impl Run {
             deny_warnings,
             identities,
         };
-        terminal::print(&Event::Started(start.clone()), None);
+        if !is_relayed {
+            terminal::print(&Event::Started(start.clone()), None);
+        }
         let expectations = Expectations::default();
         let run = Self(Mutex::new(Stream {
             start,
@@ -87,6 +93,7 @@ impl Run {
             outputs,
             evidence: None,
             trouble: None,
+            is_relayed,
         }));
         let prepared = run.stream().prepare(expect.as_deref(), evidence.as_deref()).and(opened);
         if let Err(cause) = prepared
@@ -95,6 +102,7 @@ impl Run {
         {
             run.check(Check::new("run/error", Status::CouldNotRun, cause));
         }
+        run.stream().relay(|| Relayed::Finished);
         run.stream().finish()
     }
 
@@ -105,12 +113,14 @@ impl Run {
     /// Reports `check`, as expected if the user's expectations say so.
     pub fn check(&self, check: Check) {
         let mut stream = self.stream();
+        stream.relay(|| Relayed::Check(check.clone()));
         let check = stream.expectations.apply(check);
         stream.emit(Event::Check(check));
     }
 
     /// Reports something that is neither good nor bad.
     pub fn note(&self, label: &str, text: impl Display) {
+        self.stream().relay(|| Relayed::Note(label.to_owned(), text.to_string()));
         self.stream().emit(Event::Note { label: label.to_owned(), text: text.to_string() });
     }
 
@@ -124,18 +134,27 @@ impl Run {
         terminal::print_status(line, is_shown);
     }
 
+    /// In a guest, says that the case `id` begins, or with "" that none is running. False if it brought an earlier boot down.
+    pub fn begin_case(&self, id: &str) -> bool {
+        let is_relayed = self.stream().is_relayed;
+        !is_relayed || crate::relay::begin_case(id)
+    }
+
     /// Adds to a number of the report. `name` ends in `_count`, `_bytes` or `_ns`.
     pub fn count(&self, name: &str, value: u64) {
+        self.stream().relay(|| Relayed::Count(name.to_owned(), value));
         self.stream().emit(Event::Count { name: name.to_owned(), value });
     }
 
     /// Says that no check whose id starts with `prefix` was tried, so that an expectation of one is not stale.
     pub fn leave_out(&self, prefix: &str) {
+        self.stream().relay(|| Relayed::LeaveOut(prefix.to_owned()));
         self.stream().expectations.leave_out(prefix);
     }
 
     /// Says the same of the check `id` alone.
     pub fn leave_out_id(&self, id: &str) {
+        self.stream().relay(|| Relayed::LeaveOutId(id.to_owned()));
         self.stream().expectations.leave_out_id(id);
     }
 
@@ -182,6 +201,12 @@ impl Run {
 }
 
 impl Stream {
+    fn relay(&self, what: impl FnOnce() -> Relayed) {
+        if self.is_relayed {
+            what().send();
+        }
+    }
+
     fn prepare(&mut self, expect: Option<&Path>, evidence: Option<&Path>) -> Result<(), Error> {
         let outputs = self.outputs.json.iter().chain(&self.outputs.junit);
         let absolute = |path: &Path| std::path::absolute(path).ok();
@@ -208,6 +233,7 @@ impl Stream {
             .into_iter()
             .chain(&self.events)
             .try_for_each(|event| writer.append(event))?;
+        self.relay(|| Relayed::Evidence(writer.dir().to_owned()));
         Ok(self.evidence.insert(writer).dir().to_owned())
     }
 
@@ -215,11 +241,16 @@ impl Stream {
         if let Some(writer) = self.evidence.as_mut().filter(|_| self.trouble.is_none()) {
             self.trouble = writer.append(&event).err();
         }
-        terminal::print(&event, self.evidence.as_ref().map(Writer::dir));
+        if !self.is_relayed {
+            terminal::print(&event, self.evidence.as_ref().map(Writer::dir));
+        }
         self.events.push(event);
     }
 
     fn finish(&mut self) -> Verdict {
+        if self.is_relayed {
+            return verdict_of(&self.start, &self.events);
+        }
         // A run that broke off cannot say that a failure has gone.
         if !self.events.iter().any(
             |event| matches!(event, Event::Check(check) if check.status == Status::CouldNotRun),

@@ -81,10 +81,7 @@ impl Stage {
             ..Filesystem::find(&options.filesystem)?
         };
         filesystem.require_size()?;
-        let size = options
-            .size
-            .unwrap_or(filesystem.describe()?.minimum_size.max(USUAL_SIZE))
-            .next_multiple_of(4096);
+        let size = filesystem.size_for(&filesystem.describe()?, USUAL_SIZE);
         let dock = Dock::enter(site.root(), |_| {})?;
         let studio = Studio::open(&dock, &filesystem, size, USUAL_LATENCY)?;
         fs::create_dir(studio.volume.dir.join(DATA)).map_err(|cause| site.unusable(cause))?;

@@ -20,7 +20,7 @@ use brownout_core::Status;
 use brownout_model::{Model, Random, counted};
 
 pub(crate) use self::errors::errors;
-pub use self::finding::replay;
+pub(crate) use self::finding::{SCHEMA, stored_plan};
 use self::generate::{Vocabulary, small_files};
 pub(crate) use self::logged::logged;
 use self::rig::Rig;

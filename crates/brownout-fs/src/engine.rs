@@ -14,10 +14,12 @@ use rustix::fs::Mode;
 
 use crate::error::During;
 use crate::message::{Message, STOP};
-use crate::{Error, Plan, Task, crash, fixtures, full, roundtrip, tree};
+use crate::{Error, Plan, Task, crash, exercise, fixtures, full, roundtrip, tree};
 
 /// The hidden command that is the engine.
 pub const ENGINE: &str = "__fs";
+pub(crate) const NO_CHECKER: &str =
+    "the description has no checker, so no volume is checked by one";
 const PULSE_EVERY: Duration = Duration::from_millis(200);
 
 static IS_STOPPING: AtomicBool = AtomicBool::new(false);
@@ -151,6 +153,10 @@ impl Engine {
             Task::Fixtures(task) => fixtures::fixtures(self, task),
             Task::Roundtrip(peer) => roundtrip::roundtrip(self, peer.as_ref()),
             Task::Tree(task) => tree::tree(self, task),
+            Task::Run(words) => exercise::exercise(self, words),
+            Task::Fuzz(_) | Task::Matrix(_) | Task::Boot => {
+                Err(Error::Empty("an agent does that".to_owned()))
+            }
         })
     }
 
@@ -186,11 +192,7 @@ impl Engine {
 
     /// The size of a volume for a test that wants `least` bytes.
     pub(crate) fn size(&self, least: u64) -> u64 {
-        self.plan
-            .filesystem
-            .size
-            .unwrap_or(self.description.minimum_size.max(least))
-            .next_multiple_of(4096)
+        self.plan.filesystem.size_for(&self.description, least)
     }
 
     /// Fails unless the scratch space can take `bytes` more.
@@ -243,25 +245,23 @@ impl Engine {
     /// Requires the checker to accept `volume`, and to reject a copy with damaged headers.
     pub(crate) fn try_checker(&self, volume: &mut Volume, id: &str) -> Result<(), Error> {
         volume.try_checker(&self.dock)?;
-        if volume.has_checker() {
+        if volume.description.has_checker() {
             let several = if volume.disks.len() > 1 { " on several devices" } else { "" };
-            say(
-                id,
-                Status::Pass,
-                format!(
-                    "the checker of {} accepts a sound volume{several}, and rejects a copy with a damaged header",
-                    volume.description.name
-                ),
-            );
+            check(checker_holds(id, &volume.description, several));
         } else {
-            say(
-                id,
-                Status::Skipped,
-                "the description has no checker, so no volume is checked by one",
-            );
+            say(id, Status::Skipped, NO_CHECKER);
         }
         Ok(())
     }
+}
+
+/// The pass of a checker's control, on a volume that is as `manner` says.
+pub(crate) fn checker_holds(id: &str, description: &Description, manner: &str) -> Check {
+    let name = &description.name;
+    let message = format!(
+        "the checker of {name} accepts a sound volume{manner}, and rejects a copy with a damaged header"
+    );
+    Check::new(id, Status::Pass, message)
 }
 
 /// A failure whose message ends with the first line of what was `said`. The rest is its excerpt.

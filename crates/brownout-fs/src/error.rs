@@ -12,6 +12,24 @@ pub enum Error {
     Core(#[from] brownout_core::Error),
     #[error(transparent)]
     Volume(#[from] brownout_volume::Error),
+    #[error(transparent)]
+    Guest(brownout_guest::Error),
+    #[error("{0} would endanger this machine, so it runs only in a guest. Give --kernel")]
+    NeedsKernel(&'static str),
+    #[error("--repeat is not for `fs {0}`. Leave it out")]
+    NoRepeat(&'static str),
+    #[error("cannot run {0}. Check the program's path. In a guest, name what it needs with --with")]
+    NoProgram(String),
+    #[error(
+        "{0} cannot be a root. That takes a kernel's driver, and a `mkfs` that gives the volume the label \"$BROWNOUT_LABEL\""
+    )]
+    NoRoot(String),
+    #[error(
+        "the description's `repair` failed: {0}\nHave it exit 0 even for an image that it cannot repair"
+    )]
+    Repair(String),
+    #[error("the writer could not be cut off: in {0} syncs {1}")]
+    Uncut(u64, &'static str),
     #[error("{0}")]
     Relayed(String),
     #[error("the run was interrupted")]
@@ -57,9 +75,18 @@ pub enum Error {
     #[error("the volume became full: {0}. Raise --size")]
     TooSmall(String),
     #[error(
-        "{0}. Run it again, or give `brownout replay` the number of a finding of `fs crash` or `fs errors`"
+        "{0}. Run it again, or give `brownout replay` the number of a finding of `fs crash`, `fs errors` or `fs fuzz`"
     )]
     Replay(String),
+}
+
+impl From<brownout_guest::Error> for Error {
+    fn from(error: brownout_guest::Error) -> Self {
+        match error {
+            brownout_guest::Error::Interrupted => Self::Interrupted,
+            other => Self::Guest(other),
+        }
+    }
 }
 
 impl Error {

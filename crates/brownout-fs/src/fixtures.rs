@@ -2,7 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use brownout_core::Status;
 use brownout_sys::Ending;
@@ -15,7 +15,7 @@ use crate::sample::{SAMPLE_BYTES, Scribe};
 use crate::tree::{copy_tree, weigh};
 use crate::{Error, FixturesTask};
 
-const READ_ONLY: Access<'_> = Access { is_read_only: true, name: "", origin: "" };
+const READ_ONLY: Access<'_> = Access { is_read_only: true, name: "", origin: "", label: None };
 
 pub(crate) fn fixtures(engine: &Engine, task: &FixturesTask) -> Result<(), Error> {
     if task.manifests.is_empty() {
@@ -26,17 +26,11 @@ pub(crate) fn fixtures(engine: &Engine, task: &FixturesTask) -> Result<(), Error
     let mut has_tried = false;
     for (path, manifest) in task.manifests.iter().zip(&manifests) {
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
-        let (id, name) = (format!("fixtures/{stem}"), manifest.image.as_deref().unwrap_or(&stem));
-        let image = task
-            .image_dir
-            .as_deref()
-            .or(path.parent())
-            .unwrap_or(Path::new(""))
-            .join(format!("{name}.img"));
+        let (id, image) = (format!("fixtures/{stem}"), task.image_of(path, manifest));
         let obstacle = match File::open(&image) {
             Err(cause) => format!("its image {image:?} cannot be opened: {cause}. Say where it is with --image-dir"),
-            Ok(_) if manifest.is_damaged() && !engine.description.userspace => {
-                "its image is damaged on purpose, and this machine's kernel may not mount that. Use a userspace driver".to_owned()
+            Ok(_) if manifest.is_damaged() && !engine.description.takes_damage() => {
+                "its image is damaged on purpose, and this machine's kernel may not mount that. Give --kernel, or use a userspace driver".to_owned()
             }
             Ok(_) if !manifest.label.is_empty() && !engine.description.mounts_by_name() => {
                 "it has a label, and the description cannot mount by name. Give it `[subvolumes]`".to_owned()
@@ -103,7 +97,7 @@ fn hold_to(engine: &Engine, image: File, manifest: &Manifest, id: &str) -> Resul
         };
         let said = error.into_step()?.1;
         // A driver that crashes or hangs has refused nothing.
-        if !volume.last_ending.is_none_or(|ending| matches!(ending, Ending::Exited(..128))) {
+        if volume.last_ending.is_some_and(Ending::is_abnormal) {
             return Err(Error::step("refusal", said));
         }
         say(
@@ -165,11 +159,7 @@ fn fill(engine: &Engine, from: Option<&Path>) -> Result<(Volume, Manifest), Erro
 }
 
 fn make(engine: &Engine, task: &FixturesTask) -> Result<(), Error> {
-    let named = |stem: &PathBuf| {
-        [".img", ".manifest"]
-            .map(|ending| PathBuf::from([stem.as_os_str(), ending.as_ref()].join("".as_ref())))
-    };
-    let outputs = task.write.as_ref().map(named);
+    let outputs = task.outputs();
     for path in outputs.iter().flatten() {
         if brownout_sys::if_present(path.symlink_metadata()).map_err(Error::file(path))?.is_some() {
             return Err(Error::Exists(path.clone()));

@@ -146,7 +146,7 @@ fn to_the_brim(engine: &Engine, who: Who, size: u64) -> Result<(), Error> {
         Status::Pass,
         format!(
             "full and emptied, the volume unmounts{}",
-            if volume.has_checker() { " and checks clean" } else { "" }
+            if volume.description.has_checker() { " and checks clean" } else { "" }
         ),
     );
     Ok(())

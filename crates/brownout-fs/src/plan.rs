@@ -1,12 +1,14 @@
 //! What the user asked for.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use brownout_guest::GuestOptions;
 use brownout_volume::Filesystem;
 use serde::{Deserialize, Serialize};
 
-use crate::Steps;
+use crate::manifest::Manifest;
+use crate::{Cell, Change, Steps};
 
 /// The options of `brownout fs`.
 #[derive(Clone, Debug)]
@@ -30,6 +32,8 @@ pub struct Plan {
     pub seed: u64,
     /// How many volumes or writers work at once.
     pub jobs: usize,
+    /// Where it runs, if not on this machine.
+    pub guest: Option<GuestOptions>,
 }
 
 /// A subcommand, and its own options.
@@ -43,6 +47,10 @@ pub enum Task {
     Fixtures(FixturesTask),
     Roundtrip(Option<Peer>),
     Tree(TreeTask),
+    Run(Vec<String>),
+    Fuzz(FuzzTask),
+    Matrix(MatrixTask),
+    Boot,
 }
 
 impl Task {
@@ -55,6 +63,10 @@ impl Task {
             Self::Fixtures(_) => "fixtures",
             Self::Roundtrip(_) => "roundtrip",
             Self::Tree(_) => "tree",
+            Self::Run(_) => "run",
+            Self::Fuzz(_) => "fuzz",
+            Self::Matrix(_) => "matrix",
+            Self::Boot => "boot",
         }
     }
 }
@@ -95,6 +107,42 @@ pub struct FixturesTask {
     pub image_dir: Option<PathBuf>,
     pub write: Option<PathBuf>,
     pub from: Option<PathBuf>,
+}
+
+impl FixturesTask {
+    /// Where the image is of the `manifest` at `path`.
+    pub(crate) fn image_of(&self, path: &Path, manifest: &Manifest) -> PathBuf {
+        let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+        let dir = self.image_dir.as_deref().or(path.parent()).unwrap_or(Path::new(""));
+        dir.join(format!("{}.img", manifest.image.as_deref().unwrap_or(&stem)))
+    }
+
+    /// The image and the manifest that it writes.
+    pub(crate) fn outputs(&self) -> Option<[PathBuf; 2]> {
+        let stem = self.write.as_ref()?.as_os_str();
+        Some([".img", ".manifest"].map(|ending| [stem, ending.as_ref()].join("".as_ref()).into()))
+    }
+}
+
+/// Damaged images.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the options' help says it")]
+pub struct FuzzTask {
+    pub images: u64,
+    pub index: Option<u64>,
+    pub writes: bool,
+    pub checker: bool,
+    pub from: Option<PathBuf>,
+    /// Those of the one image to try.
+    pub changes: Option<Vec<Change>>,
+}
+
+/// The crash matrix.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the options' help says it")]
+pub struct MatrixTask {
+    pub cells: Vec<Cell>,
+    pub peer: Option<Filesystem>,
 }
 
 /// The other implementation of a round trip.

@@ -17,7 +17,7 @@ pub(crate) fn stuff(key: u64, offset: u64, len: usize) -> Vec<u8> {
 }
 
 /// SplitMix64's output for `counter`.
-fn mix(counter: u64) -> u64 {
+pub(crate) fn mix(counter: u64) -> u64 {
     let word = counter.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
     let word = (word ^ word >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
     let word = (word ^ word >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);

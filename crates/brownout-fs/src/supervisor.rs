@@ -7,17 +7,20 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use brownout_core::{Check, Progress, Run, Status};
-use brownout_sys::{Delegate, LoopId, Scratch, interrupt};
+use brownout_guest::{Guest, Machine, Report, SCRATCH};
+use brownout_sys::{Delegate, LoopId, Scratch};
 use brownout_volume::KernelLog;
 
+pub(crate) use self::keeping::stuck_threads;
 use self::tally::Tally;
 use crate::message::{Message, STOP};
-use crate::{ENGINE, Error, FsOptions, Plan, Task};
+use crate::needs::needs;
+use crate::remote::{Remote, Word};
+use crate::site::Stage;
+use crate::{ENGINE, Error, FsOptions, Plan, Task, boot, fuzz, matrix};
 
 /// A broken filesystem fails most workloads, and each finding keeps an image.
 const MOST_FINDINGS: u32 = 3;
-/// A command that is out of time is reported by the engine, which needs a moment for that.
-const GRACE: Duration = Duration::from_secs(2);
 const DETACHING: Duration = Duration::from_secs(30);
 
 /// One run of the engine.
@@ -25,7 +28,12 @@ struct Round<'a, 'b> {
     run: &'a Run,
     plan: &'a Plan,
     tally: &'a mut Tally<'b>,
-    kernel: &'a mut KernelLog,
+    guest: Option<&'a Guest>,
+    scratch: &'a Path,
+    /// This machine's, unless there is a guest.
+    kernel: &'a mut Option<KernelLog>,
+    /// The signatures of what the guest's kernel has reported.
+    told: Vec<(String, bool)>,
     loops: Vec<LoopId>,
     doing: String,
     progress: Option<Progress>,
@@ -45,52 +53,108 @@ pub fn fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
     if !matches!(options.plan.task, Task::Log(_)) {
         options.plan.filesystem.require_size()?;
     }
-    if !brownout_sys::is_root() {
-        return Err(brownout_volume::Error::NotRoot.into());
-    }
     if description.untried {
         run.note(
             "untried",
             format!("the description of {} has never been run. Suspect it first", description.name),
         );
     }
-    let parent = options.scratch.clone().unwrap_or_else(std::env::temp_dir);
-    let (mut tally, mut kernel) = (Tally::new(run, options.repeat), KernelLog::follow());
-    let mut ended = Ok(());
-    for round in 0..options.repeat {
-        let scratch = Scratch::new(&parent)
-            .map_err(|cause| brownout_volume::Error::Scratch { path: parent.clone(), cause })?;
-        let plan =
-            Plan { seed: options.plan.seed.wrapping_add(round.into()), ..options.plan.clone() };
+    let (plan, parent) =
+        (&options.plan, options.scratch.clone().unwrap_or_else(std::env::temp_dir));
+    match plan.task {
+        Task::Fuzz(_) | Task::Boot if options.repeat > 1 => {
+            return Err(Error::NoRepeat(plan.task.name()));
+        }
+        Task::Matrix(_) | Task::Boot if plan.guest.is_none() => {
+            return Err(Error::NeedsKernel("this"));
+        }
+        _ if plan.guest.is_none() && !brownout_sys::is_root() => {
+            return Err(brownout_volume::Error::NotRoot.into());
+        }
+        _ => {}
+    }
+    let guest = plan
+        .guest
+        .as_ref()
+        .map(|wanted| Ok::<Guest, Error>(Guest::prepare(wanted, needs(plan)?)?))
+        .transpose()?;
+    let stage = Stage { plan, description, guest: guest.as_ref(), parent: &parent, run };
+    let ended = match &plan.task {
+        Task::Fuzz(task) => fuzz::fuzz(&stage, task),
+        Task::Matrix(task) => matrix::matrix(&stage, task, options.repeat),
+        Task::Boot => boot::boot(&stage),
+        _ => rounds(&stage, options.repeat),
+    };
+    let summed = guest.as_ref().map_or(Ok(()), |guest| guest.sum_up(run));
+    ended.and(summed.map_err(Error::from))
+}
+
+pub(crate) fn scratch(parent: &Path) -> Result<Scratch, Error> {
+    Ok(Scratch::new(parent)
+        .map_err(|cause| brownout_volume::Error::Scratch { path: parent.to_owned(), cause })?)
+}
+
+/// Runs the engine so many times. In a guest, each has a boot of its own.
+fn rounds(stage: &Stage<'_>, repeat: u32) -> Result<(), Error> {
+    let (run, mut ended) = (stage.run, Ok(()));
+    let (mut tally, mut kernel) =
+        (Tally::new(run, repeat), stage.guest.is_none().then(KernelLog::follow));
+    for round in 0..repeat {
+        let scratch = scratch(stage.parent)?;
+        let plan = Plan { seed: stage.plan.seed.wrapping_add(round.into()), ..stage.plan.clone() };
         ended = Round {
             run,
             plan: &plan,
+            guest: stage.guest,
+            scratch: scratch.path(),
             tally: &mut tally,
             kernel: &mut kernel,
+            told: Vec::new(),
             loops: Vec::new(),
             doing: "starting".to_owned(),
             progress: None,
             is_trusted: false,
             findings: 0,
         }
-        .attend(scratch.path());
+        .attend();
         if matches!(ended, Err(Error::Interrupted)) {
             break;
         }
         ended = tally.end_round(plan.seed, ended);
     }
     tally.sum_up();
-    let (check, counts) = kernel.sum_up();
-    counts.into_iter().for_each(|(name, value)| run.count(name, value));
-    run.check(check);
+    if let Some((check, counts)) = kernel.map(KernelLog::sum_up) {
+        counts.into_iter().for_each(|(name, value)| run.count(name, value));
+        run.check(check);
+    }
     ended
 }
 
 impl Round<'_, '_> {
-    fn attend(mut self, scratch: &Path) -> Result<(), Error> {
-        let mut engine = Delegate::start(ENGINE, &(self.plan, scratch))?;
+    fn attend(mut self) -> Result<(), Error> {
+        let mut machine = self.guest.map(|guest| guest.boot(None)).transpose()?;
+        self.tell(
+            &machine.as_mut().map_or(Ok(Vec::new()), Machine::reports)?,
+            "loading the modules",
+        );
+        let scratch = if machine.is_some() { SCRATCH.as_ref() } else { self.scratch };
+        let mut engine =
+            Remote::start(machine, ENGINE, &(self.plan, scratch), self.plan.filesystem.limit)?;
         let ended = self.listen(&mut engine);
         self.progress = None;
+        match engine {
+            Remote::Host { process, .. } => {
+                self.dismiss(process);
+                ended
+            }
+            Remote::Guest { .. } if matches!(ended, Err(Error::Interrupted | Error::Guest(_))) => {
+                ended
+            }
+            Remote::Guest { machine, .. } => ended.and(self.shut_down(*machine)),
+        }
+    }
+
+    fn dismiss(&mut self, mut engine: Delegate<Message>) {
         let has_gone = engine.dismiss().is_some();
         let started = Instant::now();
         while has_gone
@@ -106,24 +170,69 @@ impl Round<'_, '_> {
             );
             self.tally.check(Check::new("run/leftovers", Status::Warn, message));
         }
-        ended
     }
 
-    fn listen(&mut self, engine: &mut Delegate<Message>) -> Result<(), Error> {
-        let (mut heard, limit) = (Instant::now(), self.plan.filesystem.limit);
-        loop {
-            if interrupt::requested() {
-                return Err(Error::Interrupted);
+    fn shut_down(&mut self, mut machine: Machine<'_>) -> Result<(), Error> {
+        self.tell(&machine.reports()?, &self.doing.clone());
+        if let Task::Fixtures(task) = &self.plan.task {
+            for path in task.outputs().into_iter().flatten() {
+                if !machine.fetch(&path, &path, |below| below == Path::new(""))? {
+                    return Err(brownout_guest::Error::Fell.into());
+                }
             }
-            self.kernel.catch_up();
-            match engine.hear()? {
-                Some(Message::Finished(cause)) => {
+        }
+        self.tell(&machine.shut_down()?, "removing the modules");
+        Ok(())
+    }
+
+    /// Reports what a guest's kernel has, while the engine was `doing` that.
+    fn tell(&mut self, reports: &[Report], doing: &str) {
+        for (guest, report) in self
+            .guest
+            .into_iter()
+            .flat_map(|guest| reports.iter().map(move |report| (guest, report)))
+        {
+            // The tally counts the runs in which one recurs.
+            let key = (report.signature(), self.run.excuses(&report.failure("kernel")));
+            if !self.told.contains(&key) {
+                self.told.push(key);
+                self.print(|tally| {
+                    tally.check(guest.failure("kernel", report).note("while", doing))
+                });
+            }
+        }
+    }
+
+    fn listen(&mut self, engine: &mut Remote<'_, Message>) -> Result<(), Error> {
+        let limit = self.plan.filesystem.limit;
+        loop {
+            self.kernel.iter_mut().for_each(KernelLog::catch_up);
+            let word = engine.hear()?;
+            let reports = engine.machine().map(Machine::take_reports).unwrap_or_default();
+            self.tell(&reports, &self.doing.clone());
+            match word {
+                Word::Message(Message::Finished(cause)) => {
                     return cause.map_or(Ok(()), |cause| Err(Error::Relayed(cause)));
                 }
-                Some(message) => self.take(message, engine),
-                None if heard.elapsed() < limit + GRACE => continue,
-                None if !self.is_trusted => return Err(Error::Stalled(limit)),
-                None => {
+                Word::Message(message) => self.take(message, engine)?,
+                Word::Nothing => {}
+                Word::Ended(ending, said) => {
+                    self.tell(
+                        &engine.machine().map_or(Ok(Vec::new()), Machine::reports)?,
+                        &self.doing.clone(),
+                    );
+                    return Err(brownout_guest::Error::Unfinished(ending, said).into());
+                }
+                Word::Down => {
+                    self.run.leave_out("");
+                    return if self.run.has_failed() {
+                        Ok(())
+                    } else {
+                        Err(brownout_guest::Error::Fell.into())
+                    };
+                }
+                Word::Hung(_) if !self.is_trusted => return Err(Error::Stalled(limit)),
+                Word::Hung(process) => {
                     self.progress = None;
                     let message = format!("nothing moved for {limit:?} while {}", self.doing);
                     let mut check = Check::new(
@@ -131,13 +240,12 @@ impl Round<'_, '_> {
                         Status::Fail,
                         message,
                     );
-                    check.detail.excerpt = keeping::stuck_threads(engine.id());
+                    check.detail.excerpt = stuck_threads(process);
                     self.run.leave_out("");
                     self.tally.check(check.note("if it is only slow", "raise --timeout"));
                     return Ok(());
                 }
             }
-            heard = Instant::now();
         }
     }
 
@@ -148,12 +256,16 @@ impl Round<'_, '_> {
         }
     }
 
-    fn take(&mut self, message: Message, engine: &mut Delegate<Message>) {
+    fn take(&mut self, message: Message, engine: &mut Remote<'_, Message>) -> Result<(), Error> {
         let run = self.run;
         match message {
             Message::Check(check) => self.print(|tally| tally.check(check)),
             Message::Finding(..) if self.findings == MOST_FINDINGS => {}
-            Message::Finding(check, files) => {
+            Message::Finding(check, mut files) => {
+                if let Some(machine) = engine.machine() {
+                    let theirs = std::mem::replace(&mut files, self.scratch.join("finding"));
+                    machine.fetch(&theirs, &files, |_| true)?;
+                }
                 let is_new = !run.excuses(&check);
                 self.print(|tally| {
                     let keeps = is_new && !tally.has_shown(&check.id);
@@ -186,5 +298,6 @@ impl Round<'_, '_> {
                 .for_each(|progress| (0..units).for_each(|_| progress.advance())),
             Message::Finished(_) => {}
         }
+        Ok(())
     }
 }

@@ -6,7 +6,7 @@ mod many;
 use std::fs;
 use std::time::Instant;
 
-pub(crate) use self::copy::{copy_tree, weigh};
+pub(crate) use self::copy::{REFERENCES, copy_tree, weigh};
 use crate::engine::{Engine, count, doing, note};
 use crate::{Error, TreeTask};
 

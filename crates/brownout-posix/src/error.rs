@@ -10,6 +10,8 @@ use brownout_sys::KeeperError;
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum Error {
     #[error(transparent)]
+    Volume(#[from] brownout_volume::Error),
+    #[error(transparent)]
     Core(#[from] brownout_core::Error),
     #[error("interrupted")]
     Interrupted,

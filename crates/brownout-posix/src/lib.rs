@@ -27,6 +27,7 @@ mod session;
 mod site;
 mod source;
 mod suite;
+mod volume;
 mod worker;
 
 pub use error::Error;
@@ -35,4 +36,5 @@ pub use pjdfstest::pjdfstest;
 pub use random::Mix;
 pub use selection::Selection;
 pub use suite::{list_cases, posix};
+pub use volume::posix_on;
 pub use worker::{WORKER, serve};

@@ -38,6 +38,8 @@ pub struct Mounting {
 pub struct PosixOptions {
     /// Where the filesystem is.
     pub place: Place,
+    /// What the user called the filesystem, if a volume of it is made for the run.
+    pub on: Option<String>,
     /// Which cases to run.
     pub selection: Selection,
     /// How many random operations to make instead of the cases, and which.

@@ -47,6 +47,8 @@ pub(crate) enum Stop {
     Blocked(Feature),
     /// It has just been refused this, in these words.
     Unsupported(Feature, String),
+    /// It was not begun, as an earlier boot of this guest went down in it.
+    Felled,
     /// The filesystem has run out of room.
     Full,
     /// It asks for what makes no sense. That is brownout's mistake.

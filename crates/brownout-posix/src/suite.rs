@@ -187,6 +187,7 @@ impl Suite<'_> {
             &batch,
             width,
             Leave { failed: self.options.place.keep, passed: remounts },
+            self.run,
             &self.progress,
         )?;
         let (mut done, mut unreached) = (Vec::new(), VecDeque::new());

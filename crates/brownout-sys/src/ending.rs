@@ -23,6 +23,21 @@ impl Ending {
     pub fn is_success(self) -> bool {
         self == Self::Exited(0)
     }
+
+    /// Whether it hung or was killed, or is a shell whose command was.
+    pub fn is_abnormal(self) -> bool {
+        !matches!(self, Self::Exited(..=128 | 160..))
+    }
+
+    /// One word for it, such as `sigsegv`.
+    pub fn name(self) -> String {
+        let signal = match self {
+            Self::Exited(status) => status - 128,
+            Self::Signalled(signal) => signal,
+            Self::TimedOut(_) => return "hang".to_owned(),
+        };
+        signal_hook::low_level::signal_name(signal).unwrap_or("exit").to_lowercase()
+    }
 }
 
 impl From<ExitStatus> for Ending {

@@ -6,6 +6,16 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 
+/// On the command line of each kernel that brownout boots.
+pub const GUEST_MARK: &str = "brownout.guest=1";
+
+/// Whether this machine is a disposable one that brownout booted.
+pub fn is_guest() -> bool {
+    std::fs::read_to_string("/proc/cmdline")
+        // brownout: allow(error-as-fact) a machine that is not shown to be disposable is treated with care
+        .is_ok_and(|line| line.split_whitespace().any(|word| word == GUEST_MARK))
+}
+
 /// Whether this process acts as root.
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()

@@ -172,6 +172,12 @@ impl Keeper {
         Ok(family::children(self.child.id())?.iter().any(|(_, is_alive)| *is_alive))
     }
 
+    /// How a process that was spared has been killed since the last job, if one has.
+    pub fn spared_killed(&self) -> io::Result<Option<Ending>> {
+        let dead = family::children(self.child.id())?.into_iter().filter(|(_, is_alive)| !is_alive);
+        Ok(dead.filter_map(|(pid, _)| family::ending_of(pid)).find(|ending| ending.is_abnormal()))
+    }
+
     /// Ends the processes that were spared.
     pub fn clear(&mut self) -> Result<(), KeeperError> {
         self.ask(None, None)

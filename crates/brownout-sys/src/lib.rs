@@ -8,6 +8,7 @@
 compile_error!("brownout runs on x86-64 Linux only");
 
 pub mod block;
+mod bound;
 mod delegate;
 mod ending;
 mod files;
@@ -26,6 +27,7 @@ mod scratch;
 mod terminal;
 mod vectors;
 
+pub use bound::spawn_bound;
 pub use delegate::Delegate;
 pub use ending::Ending;
 pub use files::{
@@ -33,9 +35,11 @@ pub use files::{
     truncate, unassigned_ioctl,
 };
 pub use helper::{helper_command, run_if_helper};
-pub use host::{find_program, if_present, is_root, kernel_release, own_program};
+pub use host::{
+    GUEST_MARK, find_program, if_present, is_guest, is_root, kernel_release, own_program,
+};
 pub use keeper::{Job, Keeper, KeeperError, Outcome, Usage, parent_of};
-pub use loops::{Loop, LoopId};
+pub use loops::{Device, LoopId};
 pub use mapped::{Spool, map_file};
 pub use mapping::Mapping;
 pub use namespace::{Bind, Isolation, Namespaces, free_port, hide_mounts};

@@ -97,12 +97,17 @@ impl Mapping {
 
     /// How many of its pages are in the page cache.
     pub fn resident_pages(&self) -> io::Result<u64> {
+        Ok(self.residency()?.map(u64::from).sum())
+    }
+
+    /// Whether each is.
+    pub(crate) fn residency(&self) -> io::Result<impl Iterator<Item = bool> + use<>> {
         let mut pages = vec![0_u8; self.len / 4096];
         // SAFETY: the range is this mapping, and the call writes one byte for each of its pages.
         if unsafe { libc::mincore(self.start.as_ptr().cast(), self.len, pages.as_mut_ptr()) } < 0 {
             return Err(io::Error::last_os_error());
         }
-        Ok(pages.into_iter().map(|page| u64::from(page & 1)).sum())
+        Ok(pages.into_iter().map(|page| page & 1 == 1))
     }
 
     /// `msync` with `MS_SYNC`.

@@ -3,13 +3,15 @@
 use std::path::Path;
 use std::time::Duration;
 
-use brownout_model::{MAX_FILE_BYTES, Model};
+use brownout_model::{MAX_FILE_BYTES, Model, Span};
 use serde::de::{Error as _, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Error;
 
 const VERSION: i64 = 1;
+/// What a new volume is called.
+pub const LABEL: &str = "BROWNOUT";
 const BUILT_IN: [(&str, &str); 10] = [
     ("ext4", include_str!("../descriptions/ext4.toml")),
     ("xfs", include_str!("../descriptions/xfs.toml")),
@@ -49,11 +51,18 @@ pub enum Capability {
 /// A copy of what identifies a volume, such as a superblock.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Header {
+pub struct Header {
     #[serde(deserialize_with = "size")]
     pub(crate) offset: u64,
     #[serde(deserialize_with = "size")]
     pub(crate) length: u64,
+}
+
+impl Header {
+    /// Its bytes.
+    pub fn span(&self) -> Span {
+        Span::at(self.offset, self.length)
+    }
 }
 
 /// Commands for parts of a volume that are mounted by name.
@@ -93,12 +102,17 @@ pub struct Description {
     pub(crate) unmount: Option<String>,
     pub(crate) check: Option<String>,
     pub reclaim: Option<String>,
+    pub repair: Option<String>,
+    modules: Vec<String>,
     pub(crate) package: Option<String>,
     #[serde(deserialize_with = "size")]
     pub minimum_size: u64,
     #[serde(deserialize_with = "size")]
     pub atomic_unit: u64,
-    pub(crate) headers: Vec<Header>,
+    pub headers: Vec<Header>,
+    pub redundant_headers: Vec<Header>,
+    #[serde(skip)]
+    pub(crate) drops_flushes: bool,
     #[serde(deserialize_with = "model")]
     pub model: Model,
     #[serde(deserialize_with = "capabilities")]
@@ -125,10 +139,14 @@ impl Default for Description {
             unmount: None,
             check: None,
             reclaim: None,
+            repair: None,
+            modules: Vec::new(),
             package: None,
             minimum_size: 64 << 20,
             atomic_unit: 4096,
             headers: Vec::new(),
+            redundant_headers: Vec::new(),
+            drops_flushes: false,
             model: Model::Posix,
             lacks: Vec::new(),
             root_reserve: false,
@@ -209,7 +227,11 @@ impl Description {
                 this.check.is_some() && this.headers.is_empty(),
                 "a `check` needs `headers`, to be tried on a damaged one",
             ),
-            (!this.headers.iter().all(is_inside), "a header's length is from 1 to 1M"),
+            (this.redundant_headers.len() == 1, "`redundant-headers` are two or more"),
+            (
+                !this.headers.iter().chain(&this.redundant_headers).all(is_inside),
+                "a header's length is from 1 to 1M",
+            ),
             (
                 !this.atomic_unit.is_power_of_two() || this.atomic_unit < 512,
                 "`atomic-unit` is a power of two from 512",
@@ -246,10 +268,56 @@ impl Description {
         self.subvolumes.is_some() || self.mount.is_some()
     }
 
+    /// Whether images that no honest disk could leave may be mounted here.
+    pub fn takes_damage(&self) -> bool {
+        self.userspace || brownout_sys::is_guest()
+    }
+
+    /// Whether it has a checker.
+    pub fn has_checker(&self) -> bool {
+        self.check.is_some()
+    }
+
+    /// Whether its mkfs names the volume.
+    pub fn is_labelled(&self) -> bool {
+        self.mkfs.as_ref().is_some_and(|mkfs| mkfs.contains("BROWNOUT_LABEL"))
+    }
+
+    /// The commands that run where a volume is.
+    pub fn commands(&self) -> impl Iterator<Item = &String> {
+        let named = self.subvolumes.iter().flat_map(|commands| {
+            [&commands.create, &commands.mount].into_iter().chain(&commands.snapshot)
+        });
+        let several = self.devices.iter().flat_map(|devices| [&devices.mkfs, &devices.mount]);
+        let usual =
+            [&self.mkfs, &self.pack, &self.mount, &self.unmount, &self.check, &self.reclaim];
+        usual.into_iter().flatten().chain(named).chain(several)
+    }
+
+    /// The names of the modules that it needs, if a kernel has them as modules.
+    pub fn modules(&self) -> Vec<String> {
+        let fuse = self.userspace.then(|| "fuse".to_owned());
+        self.modules.iter().chain(&self.kind).cloned().chain(fuse).collect()
+    }
+
+    /// Whether `errors=` says what it does on finding damage.
+    pub fn is_ext(&self) -> bool {
+        self.kind.as_deref().is_some_and(|kind| ["ext2", "ext3", "ext4"].contains(&kind))
+    }
+
     /// Whether it can be written to.
     pub fn is_writable(&self) -> bool {
         self.mkfs.is_some()
     }
+}
+
+/// How a disk falls short of what a filesystem assumes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Hardware {
+    /// It tears writes inside the description's unit, and not inside this one.
+    pub atomic_unit: Option<u64>,
+    /// It answers a flush, and does nothing.
+    pub drops_flushes: bool,
 }
 
 /// A filesystem as the user chose it. It holds all of the description, so it means the same anywhere.
@@ -265,6 +333,9 @@ pub struct Filesystem {
     pub size: Option<u64>,
     /// How long each of its commands may take.
     pub limit: Duration,
+    /// What is beneath it.
+    #[serde(default)]
+    pub hardware: Hardware,
 }
 
 impl Filesystem {
@@ -289,8 +360,19 @@ impl Filesystem {
             options: String::new(),
             size: None,
             limit: Duration::from_secs(300),
+            hardware: Hardware::default(),
         };
         this.describe().map(|_| this)
+    }
+
+    /// Whether it was given as a file, and not by a built-in name.
+    pub fn is_a_file(&self) -> bool {
+        !BUILT_IN.iter().any(|(known, _)| known.eq_ignore_ascii_case(&self.given))
+    }
+
+    /// The size of a volume of its `description`, for a test that wants `least` bytes.
+    pub fn size_for(&self, description: &Description, least: u64) -> u64 {
+        self.size.unwrap_or(description.minimum_size.max(least)).next_multiple_of(4096)
     }
 
     /// Fails if the user's size is below the description's least. A mkfs may leave the journal out of such a volume.
@@ -309,11 +391,10 @@ impl Filesystem {
             Error::Description { name: self.given.clone(), cause: cause.trim_end().to_owned() }
         })?;
         // It comes last, so that it holds whatever an image or an earlier option asks for.
-        let guard = description
-            .kind
-            .as_deref()
-            .filter(|kind| ["ext2", "ext3", "ext4"].contains(kind))
-            .map(|_| "errors=remount-ro");
+        let is_chosen = self.options.contains("errors=") && brownout_sys::is_guest();
+        let guard = (description.is_ext() && !is_chosen).then_some("errors=remount-ro");
+        description.atomic_unit = self.hardware.atomic_unit.unwrap_or(description.atomic_unit);
+        description.drops_flushes = self.hardware.drops_flushes;
         let options =
             [description.options.as_str(), &self.options, guard.unwrap_or_default()].join(",");
         description.options = options

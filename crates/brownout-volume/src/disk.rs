@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 
 use brownout_model::{Content, PAGE_BYTES, Span};
-use brownout_sys::Loop;
+use brownout_sys::Device;
 use bytes::Bytes;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
@@ -20,7 +20,8 @@ const MOST_STORED_BYTES: u64 = 8 << 30;
 /// A block device that brownout made.
 #[derive(Debug)]
 pub struct Disk {
-    pub(crate) device: Loop,
+    /// What a driver is given.
+    pub device: Device,
     /// What holds its bytes.
     pub image: File,
     /// In bytes.
@@ -33,7 +34,8 @@ pub(crate) fn unique_name() -> String {
     format!("brownout-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed))
 }
 
-pub(crate) fn memory_file(size: u64) -> io::Result<File> {
+/// A file of `size` zeros, in memory.
+pub fn memory_file(size: u64) -> io::Result<File> {
     let file = File::from(memfd_create(unique_name(), MemfdFlags::CLOEXEC)?);
     file.set_len(size).map(|()| file)
 }
@@ -81,6 +83,12 @@ pub fn write_image(content: &Content, file: &File) -> io::Result<()> {
     chunks.try_for_each(|chunk| file.write_all_at(&content.read(chunk), chunk.start))
 }
 
+/// Has `file`, which is of the same size, hold `content` instead.
+pub fn replace_image(content: &Content, file: &File) -> io::Result<()> {
+    punch(file, Span::at(0, file.metadata()?.len()))?;
+    write_image(content, file)
+}
+
 /// Copies `from` into the empty file `to`, with holes where it has holes.
 pub fn copy_image(from: &File, to: &File) -> io::Result<()> {
     let (size, mut bytes) = (from.metadata()?.len(), Vec::new());
@@ -116,6 +124,11 @@ impl Disk {
         })
     }
 
+    /// The disk of `size` bytes at `path`, which brownout gave to the guest that this runs in.
+    pub fn of_guest(path: &Path, size: u64) -> Result<Self, Error> {
+        Ok(Self { device: Device::open(path)?, image: File::open(path)?, size })
+    }
+
     /// Brings the image up to date, and has the next read come from it. Nothing may have it mounted.
     pub fn settle(&self) -> Result<(), Error> {
         Ok(self.device.empty_cache()?)
@@ -129,8 +142,7 @@ impl Disk {
     /// Replaces all that it holds. That costs what is not zeros, whatever its size.
     pub fn load(&self, content: &Content) -> Result<(), Error> {
         self.settle()?;
-        punch(&self.image, Span::at(0, self.size))?;
-        write_image(content, &self.image)?;
+        replace_image(content, &self.image)?;
         self.settle()
     }
 

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use brownout_sys::{Loop, LoopId};
+use brownout_sys::{Device, LoopId};
 use rustix::mount::{UnmountFlags, unmount};
 
 use crate::Error;
@@ -19,7 +19,7 @@ pub struct Dock {
 }
 
 /// A path by which another process opens what `file` has open.
-pub(crate) fn shared_path(file: &File) -> String {
+pub fn shared_path(file: &File) -> String {
     format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())
 }
 
@@ -66,10 +66,10 @@ impl Dock {
         shared_path(&self.outside)
     }
 
-    pub(crate) fn attach(&self, file: &File, is_read_only: bool) -> Result<Loop, Error> {
-        Loop::attach(file.as_fd(), is_read_only)
-            .map_err(Error::Loop)
-            .inspect(|device| (self.on_attach)(&device.id))
+    pub(crate) fn attach(&self, file: &File, is_read_only: bool) -> Result<Device, Error> {
+        let (device, id) = Device::attach(file.as_fd(), is_read_only).map_err(Error::Loop)?;
+        (self.on_attach)(&id);
+        Ok(device)
     }
 }
 

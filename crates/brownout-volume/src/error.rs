@@ -23,7 +23,13 @@ pub enum Error {
         "the mount options {0:?} let a test stop this machine. Leave out the one that asks for a panic"
     )]
     Panics(String),
-    #[error("this mounts filesystems on loop devices, which only root may. Run it with sudo")]
+    #[error(
+        "a disk that drops flushes or tears blocks damages a volume, and this machine's kernel may not mount that. Give --kernel"
+    )]
+    NeedsGuest,
+    #[error(
+        "this mounts filesystems on loop devices, which only root may. Run it with sudo, or in a guest with --kernel"
+    )]
     NotRoot,
     #[error("cannot make a private mount namespace: {0}. In a container, run it with --privileged")]
     Namespace(io::Error),
@@ -35,7 +41,7 @@ pub enum Error {
         "cannot record block writes: {0}. That needs FUSE: run `modprobe fuse`, or in a container add --device /dev/fuse"
     )]
     Recorder(io::Error),
-    #[error("this kernel has no {0}. Load it with `modprobe {0}`, or use another kernel")]
+    #[error("this kernel has no {0}. Load it with `modprobe {0}`, or in a guest with --module")]
     NoDriver(String),
     #[error("the {step} command's program is missing: {said}. Install {package}")]
     Missing { step: &'static str, package: String, said: String },

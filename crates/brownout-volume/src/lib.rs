@@ -17,9 +17,11 @@ mod studio;
 mod volume;
 
 pub use cuts::{Cut, Tape};
-pub use description::{Capability, Description, Filesystem, Subvolumes, parse_size};
-pub use disk::{Disk, copy_image, read_image, write_image};
-pub use dock::Dock;
+pub use description::{
+    Capability, Description, Filesystem, Hardware, Header, LABEL, Subvolumes, parse_size,
+};
+pub use disk::{Disk, copy_image, memory_file, read_image, replace_image, write_image};
+pub use dock::{Dock, shared_path};
 pub use error::Error;
 pub use kernel::KernelLog;
 pub use log::{Entry, WriteLog};

@@ -79,13 +79,18 @@ impl Studio {
         start: &Content,
         syncs: impl IntoIterator<Item = (u64, u64)>,
     ) -> Result<Tape, Error> {
-        let log = self.recorder.log()?;
+        let mut log = self.recorder.log()?;
         let is_honest = |(before, after): (u64, u64)| {
             let entries = &log.entries[log.count_at(before)..log.count_at(after)];
             entries.is_empty() || entries.contains(&Entry::Flush)
         };
         let description = &self.volume.description;
-        let reorders = description.userspace || (self.flushes && syncs.into_iter().all(is_honest));
+        let reorders =
+            description.takes_damage() || (self.flushes && syncs.into_iter().all(is_honest));
+        if description.drops_flushes {
+            let flushes = log.entries.iter_mut().filter(|entry| **entry == Entry::Flush);
+            flushes.for_each(|flush| *flush = Entry::Mark("a flush that was dropped".into()));
+        }
         Ok(Tape::new(start.clone(), log, description.atomic_unit, reorders))
     }
 }

@@ -7,11 +7,11 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_model::{Content, Span};
+use brownout_model::Content;
 use brownout_sys::{Ending, Isolation, Job, Keeper, Outcome};
 
 pub use self::mounting::Access;
-use crate::{Description, Disk, Dock, Error, Filesystem};
+use crate::{Description, Disk, Dock, Error, Filesystem, Hardware, LABEL};
 
 /// A filesystem's disks and its mount point. Dropping it unmounts it.
 pub struct Volume {
@@ -21,8 +21,10 @@ pub struct Volume {
     pub disks: Vec<Disk>,
     /// Where it is mounted.
     pub dir: PathBuf,
-    /// How its last command ended.
+    /// How its last command ended, or its daemon if that was killed.
     pub last_ending: Option<Ending>,
+    /// Whether a failure quotes the kernel's log, which takes long to read.
+    pub quotes_kernel: bool,
     /// What the mount command, and its daemon, have printed.
     said: PathBuf,
     limit: Duration,
@@ -36,6 +38,9 @@ impl Volume {
     /// Nothing is made or mounted yet.
     pub fn new(dock: &Dock, filesystem: &Filesystem, disks: Vec<Disk>) -> Result<Self, Error> {
         let description = filesystem.describe()?;
+        if filesystem.hardware != Hardware::default() && !description.takes_damage() {
+            return Err(Error::NeedsGuest);
+        }
         let has_commands = description.mount.is_some()
             || description.subvolumes.is_some()
             || description.devices.is_some();
@@ -48,6 +53,7 @@ impl Volume {
             said: dock.path("said"),
             limit: filesystem.limit,
             last_ending: None,
+            quotes_kernel: true,
             is_mounted: false,
         })
     }
@@ -60,18 +66,27 @@ impl Volume {
         image: &Path,
     ) -> Result<Self, Error> {
         let mut this = Self::new(dock, filesystem, Vec::new())?;
-        let script = this.description.pack.clone().unwrap_or_default();
-        this.run(
-            "pack",
-            &script,
-            &[("BROWNOUT_DIR", tree.into()), ("BROWNOUT_DEVICE", image.into())],
-        )?;
+        this.pack_into(tree, image)?;
         this.disks.push(Disk::over(
             dock,
             File::options().read(true).write(true).open(image)?,
             false,
         )?);
         Ok(this)
+    }
+
+    /// Has its first disk, which is read-only to its driver, hold a copy of `tree`.
+    pub fn pack_in_place(&mut self, dock: &Dock, tree: &Path) -> Result<(), Error> {
+        let image = dock.path("image");
+        self.pack_into(tree, &image)?;
+        let mut device = File::options().write(true).open(&self.disks[0].device.path)?;
+        Ok(std::io::copy(&mut File::open(image)?, &mut device).map(drop)?)
+    }
+
+    fn pack_into(&mut self, tree: &Path, image: &Path) -> Result<(), Error> {
+        let script = self.description.pack.clone().unwrap_or_default();
+        let env = [("BROWNOUT_DIR", tree.into()), ("BROWNOUT_DEVICE", image.into())];
+        self.run("pack", &script, &env).map(drop)
     }
 
     /// The device nodes of its disks.
@@ -85,6 +100,7 @@ impl Volume {
             ("BROWNOUT_DEVICE", devices.first().cloned().unwrap_or_default().into()),
             ("BROWNOUT_DEVICES", devices.join(" ").into()),
             ("BROWNOUT_DIR", self.dir.clone().into()),
+            ("BROWNOUT_LABEL", LABEL.into()),
         ];
         Job {
             argv: ["sh", "-c", script].map(OsString::from).into(),
@@ -156,11 +172,6 @@ impl Volume {
         self.mount()
     }
 
-    /// Whether the description has a checker.
-    pub fn has_checker(&self) -> bool {
-        self.description.check.is_some()
-    }
-
     /// Requires the checker, if there is one, to accept the volume, which is not mounted.
     pub fn check(&mut self) -> Result<(), Error> {
         self.description
@@ -171,7 +182,7 @@ impl Volume {
 
     /// Requires the checker to accept the volume without changing it, and to reject a copy whose headers are destroyed.
     pub fn try_checker(&mut self, dock: &Dock) -> Result<(), Error> {
-        if !self.has_checker() {
+        if !self.description.has_checker() {
             return Ok(());
         }
         let read = |disk: &Disk| disk.settle().and_then(|()| disk.content());
@@ -184,10 +195,7 @@ impl Volume {
             }
             let copy = Disk::in_memory(dock, disk.size)?;
             copy.load(&before)?;
-            self.description
-                .headers
-                .iter()
-                .try_for_each(|header| copy.invert(Span::at(header.offset, header.length)))?;
+            self.description.headers.iter().try_for_each(|header| copy.invert(header.span()))?;
             copies.push(copy);
         }
         let originals = std::mem::replace(&mut self.disks, copies);

@@ -5,6 +5,7 @@ mod common;
 mod crash;
 mod fs;
 mod gate;
+mod guest;
 mod posix;
 mod soak;
 
@@ -20,6 +21,7 @@ use self::common::{Effort, Reports};
 use self::crash::{CrashArgs, ReplayArgs, RunArgs};
 use self::fs::FsCommand;
 use self::gate::{GateArgs, LintArgs};
+pub(crate) use self::guest::GuestArgs;
 use self::posix::{PjdfstestArgs, PosixArgs};
 use self::soak::SoakArgs;
 
@@ -49,7 +51,7 @@ pub(crate) enum Command {
     Pjdfstest(Box<PjdfstestArgs>),
     /// Prove a block device, an NBD server or an iSCSI target right under load. It destroys data
     Soak(Box<SoakArgs>),
-    /// Test a filesystem against power cuts, disk errors, a full volume and fixtures. It needs root
+    /// Test a filesystem against power cuts, disk errors, a full volume and damage. It needs root, or --kernel
     Fs {
         #[command(subcommand)]
         command: Box<FsCommand>,
@@ -81,7 +83,12 @@ pub(crate) enum Command {
         reports: Reports,
     },
     /// Build a finding's state again, and check it
-    Replay(ReplayArgs),
+    Replay {
+        #[command(flatten)]
+        args: Box<ReplayArgs>,
+        #[command(flatten)]
+        guest: GuestArgs,
+    },
     /// Show an earlier run again from its evidence, and exit as it did
     Report {
         /// The run's evidence directory
@@ -127,6 +134,14 @@ pub(crate) enum Command {
     SoakEngine,
     #[command(name = brownout_fs::ENGINE, hide = true)]
     FsEngine,
+    #[command(name = brownout_fs::AGENT, hide = true)]
+    Agent,
+    #[command(name = brownout_fs::WRITER, hide = true)]
+    Writer { dir: PathBuf, key: u64 },
+    #[command(name = brownout_fs::ROOT, hide = true)]
+    Root { brief: String },
+    #[command(name = brownout_guest::INIT, hide = true)]
+    Init { words: Vec<String> },
     #[command(name = brownout_fs::GUARDIAN, hide = true)]
     Guardian { dir: PathBuf },
     #[command(name = brownout_volume::RECORDER, hide = true)]

@@ -28,6 +28,10 @@ fn main() -> ExitCode {
         Command::PosixWorker => return finish(brownout_posix::serve()),
         Command::SoakEngine => return finish(brownout_soak::serve()),
         Command::FsEngine => return finish(brownout_fs::serve()),
+        Command::Agent => return finish(brownout_fs::serve_agent()),
+        Command::Writer { dir, key } => return finish(brownout_fs::write_for_ever(dir, *key)),
+        Command::Root { brief } => return finish(brownout_fs::play_root(brief)),
+        Command::Init { .. } => return finish(brownout_guest::init()),
         Command::Storage { part } => return finish(brownout_bench::run_harness(part)),
         Command::Guardian { dir } => return finish(brownout_fs::guard(dir)),
         Command::Recorder { arguments } => {
@@ -62,24 +66,27 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             Run::execute(run, |run| brownout_crash::run_project(&options, run))
         }
         Command::Posix(args) => {
-            let (run, options) = args.into_options()?;
-            Run::execute(run, |run| brownout_posix::posix(&options, run))
+            let (run, errand, (options, on)) = args.into_options()?;
+            brownout_guest::execute(run, errand, |run| match on {
+                Some(filesystem) => brownout_posix::posix_on(&filesystem, &options, run),
+                None => brownout_posix::posix(&options, run),
+            })
         }
         Command::Pjdfstest(args) => {
             let (run, options) = args.into_options();
             Run::execute(run, |run| brownout_posix::pjdfstest(&options, run))
         }
         Command::Soak(args) => {
-            let (run, options) = args.into_options()?;
-            Run::execute(run, |run| brownout_soak::soak(&options, run))
+            let (run, errand, options) = args.into_options()?;
+            brownout_guest::execute(run, errand, |run| brownout_soak::soak(&options, run))
         }
         Command::Fs { command } => {
             let (run, options) = command.into_options()?;
             Run::execute(run, |run| brownout_fs::fs(&options?, run))
         }
         Command::Bench(args) => {
-            let (run, task) = args.into_options()?;
-            Run::execute(run, |run| match task {
+            let (run, errand, task) = args.into_options()?;
+            brownout_guest::execute(run, errand, |run| match task {
                 BenchTask::Measure(options) => brownout_bench::bench(&options, run),
                 BenchTask::Prune { cache, keep, apply } => {
                     brownout_bench::prune(cache.as_deref(), keep, apply, run)
@@ -104,8 +111,8 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                 brownout_core::compare(&before, &after, run)
             })
         }
-        Command::Replay(args) => {
-            let (run, dir, options) = args.into_options();
+        Command::Replay { args, guest } => {
+            let ((run, dir, options), guest) = (args.into_options(), guest.into_options());
             Run::execute(run, |run| -> Result<(), Box<dyn std::error::Error>> {
                 let evidence = Evidence::open(&dir)?;
                 if evidence.start().command.starts_with("fs ") {
@@ -116,8 +123,12 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                         &evidence,
                         options.finding,
                         options.checking.scratch,
+                        guest,
                         run,
                     )?);
+                }
+                if guest.is_some() {
+                    return Err("--kernel is for findings of `fs`. Leave it out".into());
                 }
                 Ok(brownout_crash::replay(&evidence, &options, run)?)
             })
@@ -156,6 +167,10 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         | Command::PosixWorker
         | Command::SoakEngine
         | Command::FsEngine
+        | Command::Agent
+        | Command::Writer { .. }
+        | Command::Root { .. }
+        | Command::Init { .. }
         | Command::Storage { .. }
         | Command::Guardian { .. }
         | Command::Recorder { .. } => Verdict::CouldNotRun,

@@ -203,6 +203,7 @@ impl Plan {
         header
             .exploratory
             .extend((self.form == Form::Quick).then(|| "it is the quick form".to_owned()));
+        header.exploratory.extend(brownout_sys::is_guest().then(|| "it is in a guest".to_owned()));
         let Some(evidence) = evidence else { return Ok(header) };
         header.host.facts.extend(site.facts());
         let own = Path::new("/proc/self/exe");

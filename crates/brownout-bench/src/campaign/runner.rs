@@ -210,6 +210,8 @@ impl<'a> Runner<'a> {
         let is_ready = row.fault.is_none();
         if let Some(dir) = stage.dir.as_ref().filter(|_| is_ready) {
             let image = self.site.image(family.place(stage.case, stage.side));
+            // A guest's images are its memory, and cannot be evicted.
+            let image = image.filter(|_| !brownout_sys::is_guest());
             unproved = set_cache(dir, image, stage.case.cache, &mut row).map_err(Error::at(dir))?;
             fs::write(&self.site.metrics, "").map_err(Error::at(&self.site.metrics))?;
         }

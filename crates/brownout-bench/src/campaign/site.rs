@@ -132,7 +132,7 @@ impl Site {
                 (volume.description.name.clone(), volume.unmount().and_then(|()| volume.check()));
             let id = format!("verification/volume/{name}");
             checks.push(match checked {
-                Ok(()) if volume.has_checker() => Check::new(
+                Ok(()) if volume.description.has_checker() => Check::new(
                     id,
                     Status::Pass,
                     format!("{name} unmounts, and its checker accepts it"),

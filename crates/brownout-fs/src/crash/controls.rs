@@ -66,10 +66,10 @@ pub(super) fn hold(rig: &mut Rig<'_>, model: Model) -> Result<(), Error> {
         let message = "the description says that syncfs can leave writes in the disk's cache, so brownout flushes for it. Take `syncfs-flush` out of `lacks` to see the loss";
         say("crash/syncfs-flush", Status::Skipped, message);
     }
-    if !rig.studio.flushes && !rig.engine.description.userspace {
+    if !rig.studio.flushes && !rig.engine.description.takes_damage() {
         note(
             "no flush",
-            "fsync does not flush the disk. So only writes in order are tried: other images could harm this kernel",
+            "fsync does not flush the disk. So only writes in order are tried: other images could harm this kernel. --kernel tries them in a guest",
         );
     }
     Ok(())

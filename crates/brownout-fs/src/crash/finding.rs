@@ -1,9 +1,10 @@
-//! Shrinks a failure to its shortest workload, reports it with its files, and replays it.
+//! Shrinks a failure to its shortest workload, and reports it with its files.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use brownout_core::{Check, Evidence, Run, Status};
+use brownout_core::{Check, Status};
+use brownout_guest::GuestOptions;
 use brownout_model::Content;
 use brownout_volume::{Capability, Cut, Filesystem, Tape, write_image};
 use serde::{Deserialize, Serialize};
@@ -12,9 +13,9 @@ use super::trial::Failure;
 use super::workload::Steps;
 use crate::engine::{Engine, failure, is_stopping, note, send};
 use crate::message::Message;
-use crate::{CrashTask, Error, FsOptions, Plan, Task};
+use crate::{CrashTask, Error, Plan, Task};
 
-const SCHEMA: &str = "brownout.fs-finding/1";
+pub(crate) const SCHEMA: &str = "brownout.fs-finding/1";
 const MOST_TRIES: u32 = 60;
 const MOST_SHOWN: usize = 30;
 const REPLAYED_STATES: u64 = 500;
@@ -27,6 +28,7 @@ struct Stored {
     filesystem: Filesystem,
     task: CrashTask,
     seed: u64,
+    guest: Option<GuestOptions>,
 }
 
 /// Takes steps out for as long as `fails` finds the same kind of flaw.
@@ -165,6 +167,7 @@ pub(super) fn report(
             ..task.clone()
         },
         seed: engine.plan.seed,
+        guest: engine.plan.guest.clone(),
     };
     let files = exhibits(
         engine,
@@ -177,37 +180,9 @@ pub(super) fn report(
     Ok(())
 }
 
-/// Runs the workloads of stored findings again, on the filesystem as it is now. With no `number`, all are.
-///
-/// # Errors
-/// Why a replay came to no verdict.
-pub fn replay(
-    evidence: &Evidence,
-    number: Option<u32>,
-    scratch: Option<PathBuf>,
-    run: &Run,
-) -> Result<(), Error> {
-    let chosen: Vec<&Check> = evidence
-        .findings()
-        .filter(|check| number.is_none_or(|number| check.finding == Some(number)))
-        .collect();
-    if chosen.is_empty() {
-        return Err(Error::Replay("the evidence has no such finding".to_owned()));
-    }
-    chosen.into_iter().try_for_each(|check| {
-        let json = check.replay.clone().unwrap_or_default();
-        brownout_core::require_version(json.to_string().as_bytes(), SCHEMA, evidence.dir())?;
-        let Stored { fails_writes, filesystem, task, seed, .. } = serde_json::from_value(json)
-            .map_err(|cause| Error::Replay(format!("the finding is damaged: {cause}")))?;
-        run.note("replaying", format!("{} on {}", check.id, filesystem.given));
-        let task = if fails_writes { Task::Errors(task) } else { Task::Crash(task) };
-        crate::fs(
-            &FsOptions {
-                plan: Plan { filesystem, task, seed, jobs: 1 },
-                repeat: 1,
-                scratch: scratch.clone(),
-            },
-            run,
-        )
-    })
+/// The plan that replays the finding `json`.
+pub(crate) fn stored_plan(json: serde_json::Value) -> serde_json::Result<Plan> {
+    let Stored { fails_writes, filesystem, task, seed, guest, .. } = serde_json::from_value(json)?;
+    let task = if fails_writes { Task::Errors(task) } else { Task::Crash(task) };
+    Ok(Plan { filesystem, task, seed, jobs: 1, guest })
 }

@@ -149,7 +149,12 @@ pub(crate) fn logged(engine: &Engine, task: &LogTask) -> Result<(), Error> {
         engine,
         task,
         size,
-        tape: Tape::new(start, log, description.atomic_unit, flushes > 0 || description.userspace),
+        tape: Tape::new(
+            start,
+            log,
+            description.atomic_unit,
+            flushes > 0 || description.takes_damage(),
+        ),
     };
     doing("trying the controls", None);
     reel.hold_controls(&Cut {

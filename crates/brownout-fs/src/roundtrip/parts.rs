@@ -14,7 +14,8 @@ use crate::manifest::Manifest;
 use crate::sample::{SAMPLE_BYTES, Scribe};
 
 const NAMES: [&str; 3] = ["ALPHA", "BETA", "GAMMA"];
-const SNAPSHOT: Access<'_> = Access { is_read_only: false, name: "SNAPSHOT", origin: NAMES[0] };
+const SNAPSHOT: Access<'_> =
+    Access { is_read_only: false, name: "SNAPSHOT", origin: NAMES[0], label: None };
 /// A snapshot may appear inside its origin, so files go in a directory beside it.
 const WORK: &str = "work";
 const FILE_BYTES: usize = 4 << 20;

@@ -41,7 +41,7 @@ pub(super) fn keep(check: Check, files: &Path, run: &Run) -> Check {
 }
 
 /// The kernel's stacks of those threads of `process` that are not idle, as far as it shows them.
-pub(super) fn stuck_threads(process: u32) -> Vec<String> {
+pub(crate) fn stuck_threads(process: u32) -> Vec<String> {
     // brownout: allow(dropped-entries) stacks only illustrate a hang
     let threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
     let mut stacks: Vec<String> = threads

@@ -17,7 +17,7 @@ use crate::Error;
 use crate::engine::{Engine, advance, count, doing, note, say, sync_volume};
 use crate::error::During;
 
-const REFERENCES: [&str; 2] = ["squashfs", "erofs"];
+pub(crate) const REFERENCES: [&str; 2] = ["squashfs", "erofs"];
 const MOST_DEPTH: usize = 1000;
 const MOST_LISTED: usize = 100;
 const CHUNK_BYTES: u64 = 1 << 20;

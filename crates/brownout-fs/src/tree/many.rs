@@ -293,7 +293,7 @@ pub(super) fn many(engine: &Engine, files: u64) -> Result<(), Error> {
         return Ok(());
     }
     engine.attempt("tree/snapshot", || {
-        volume.mount_as(Access { is_read_only: true, name: SNAPSHOT, origin: "" })?;
+        volume.mount_as(Access { is_read_only: true, name: SNAPSHOT, origin: "", label: None })?;
         let found = phase("snapshot", files, || forest.census(&work, true))?;
         forest.spot_check(&work, true)?;
         volume.unmount()?;

@@ -2,13 +2,14 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use brownout_core::Progress;
+use brownout_core::{Progress, Run};
 
 use super::plan::Entry;
 use crate::Error;
 use crate::protocol::{Leave, Request, Trial};
 use crate::pulse::Moment;
 use crate::remote::{Lapse, Remote};
+use crate::session::Stop;
 use crate::site::Site;
 
 #[derive(Default)]
@@ -66,6 +67,7 @@ impl Crew {
         batch: &[Entry],
         width: usize,
         leave: Leave,
+        run: &Run,
         progress: &Progress,
     ) -> Result<Vec<Option<Attempt>>, Error> {
         let (width, next, ground) = (width.min(batch.len()), &AtomicUsize::new(0), &site.ground);
@@ -75,10 +77,12 @@ impl Crew {
             loop {
                 let index = next.fetch_add(1, Ordering::Relaxed);
                 let Some(entry) = batch.get(index) else { return Ok::<_, Error>(done) };
-                let attempt = Attempt::new(
-                    remote.ask(&Request::Try(ground, entry.item.clone(), leave))?,
-                    worker,
-                );
+                let reply = if run.begin_case(&entry.id) {
+                    remote.ask(&Request::Try(ground, entry.item.clone(), leave))?
+                } else {
+                    Ok(Trial { stop: Some(Stop::Felled), ..Trial::default() })
+                };
+                let attempt = Attempt::new(reply, worker);
                 if attempt.trouble().is_some() || attempt.lapse.is_some() {
                     next.fetch_max(batch.len(), Ordering::Relaxed);
                 }
@@ -102,6 +106,7 @@ impl Crew {
             }
             Ok::<(), Error>(())
         })?;
+        run.begin_case("");
         Ok(attempts)
     }
 }

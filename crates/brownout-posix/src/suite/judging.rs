@@ -79,6 +79,7 @@ impl Suite<'_> {
         let reason = match &attempt.trial.stop {
             Some(Stop::Unsupported(_, reason)) => reason.clone(),
             Some(Stop::Blocked(other)) if *other != feature => format!("it needs {}", other.name()),
+            Some(Stop::Felled) => format!("the kernel went down in {}", probe.id),
             _ if attempt.trouble().is_some() || attempt.trial.defects.iter().any(is_refused) => {
                 format!("{} failed", probe.id)
             }
@@ -202,6 +203,7 @@ impl Suite<'_> {
                 self.tally.refusals.entry(feature).or_insert(reason.clone());
                 skipped(format!("unsupported: {} ({reason})", feature.name()))
             }
+            (Some(Stop::Felled), _) => skipped("blocked: the kernel went down in it".to_owned()),
             (Some(_), Some(blocker)) => {
                 skipped(format!("blocked: its set-up fails as {blocker} does"))
             }

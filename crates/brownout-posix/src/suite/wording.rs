@@ -157,9 +157,11 @@ pub(super) fn rerun(options: &PosixOptions, entry: &Entry) -> String {
         );
     }
     let dir = place.dir.to_string_lossy();
+    let subject = options.on.as_deref().map_or_else(|| vec![&*dir], |name| vec!["--on", name]);
     command_line(
-        ["brownout", "posix", &dir]
+        ["brownout", "posix"]
             .into_iter()
+            .chain(subject)
             .chain(words.iter().map(String::as_str))
             .chain(["--include", &entry.id]),
     )

@@ -46,6 +46,15 @@ pub fn parent_of(pid: u32) -> Option<(u32, bool)> {
     Some((fields.next()?.parse().ok()?, state != "Z"))
 }
 
+/// How the zombie `pid` ended. One that cannot be read has been reaped.
+pub(super) fn ending_of(pid: Pid) -> Option<Ending> {
+    // brownout: allow(error-as-fact) /proc may hide the processes of others, and never ours
+    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?;
+    let rest = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    // `exit_code` is field 52, and the name is field 2.
+    Some(ExitStatus::from_raw(rest.split_whitespace().nth(49)?.parse().ok()?).into())
+}
+
 /// Those of the process `parent`, each with whether it has yet to exit.
 pub(super) fn children(parent: u32) -> io::Result<Vec<(Pid, bool)>> {
     let child = |entry: fs::DirEntry| {

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use super::Volume;
-use crate::{Error, kernel};
+use crate::{Error, LABEL, kernel};
 
 const LOOK_EVERY: Duration = Duration::from_millis(2);
 /// A child that is being started holds a copy of each of our descriptors for a moment.
@@ -37,6 +37,8 @@ pub struct Access<'a> {
     pub name: &'a str,
     /// The subvolume that it is a snapshot of, or none.
     pub origin: &'a str,
+    /// The label to find it by, or none for its device.
+    pub label: Option<&'a str>,
 }
 
 /// Whether `holds` comes true within `limit`.
@@ -72,7 +74,11 @@ impl Volume {
             .as_ref()
             .filter(|_| self.disks.len() > 1)
             .map(|devices| &devices.mount);
-        let mounted = match named.or(several).or(description.mount.as_ref()).cloned() {
+        let by_label = access.label.and(description.kind.as_deref()).map(|kind| {
+            let mount = brownout_core::command_line(["mount", "-t", kind]);
+            format!(r#"{mount} -o "$BROWNOUT_OPTIONS" "LABEL=$BROWNOUT_LABEL" "$BROWNOUT_DIR""#)
+        });
+        let mounted = match named.or(several).or(description.mount.as_ref()).cloned().or(by_label) {
             Some(script) => self.mount_by(&script, &options, access),
             None => self.mount_directly(&options),
         };
@@ -86,10 +92,8 @@ impl Volume {
     /// `trouble`, and what the kernel has just said of the first disk.
     fn failure(&self, step: &'static str, trouble: impl ToString) -> Error {
         let name = self.disks[0].device.path.file_name().unwrap_or_default().to_string_lossy();
-        Error::Step {
-            step,
-            said: [vec![trouble.to_string()], kernel::complaints(&name)].concat().join("\n"),
-        }
+        let quoted = if self.quotes_kernel { kernel::complaints(&name) } else { Vec::new() };
+        Error::Step { step, said: [vec![trouble.to_string()], quoted].concat().join("\n") }
     }
 
     fn mount_directly(&self, options: &str) -> Result<(), Error> {
@@ -122,11 +126,18 @@ impl Volume {
         Ok(self.daemon.as_ref().map_or(Ok(false), |daemon| daemon.has_spared())?)
     }
 
+    fn note_killed_daemon(&mut self) -> Result<(), Error> {
+        let killed = self.daemon.as_ref().map_or(Ok(None), |daemon| daemon.spared_killed())?;
+        self.last_ending = killed.or(self.last_ending);
+        Ok(())
+    }
+
     fn mount_by(&mut self, script: &str, options: &str, access: Access<'_>) -> Result<(), Error> {
         let env = [
             ("BROWNOUT_OPTIONS", options.into()),
             ("BROWNOUT_NAME", access.name.into()),
             ("BROWNOUT_ORIGIN", access.origin.into()),
+            ("BROWNOUT_LABEL", access.label.unwrap_or(LABEL).into()),
             ("BROWNOUT_SAID", self.said.clone().into()),
         ];
         // Nobody reads a pipe while the volume is in use, and a daemon would fill it.
@@ -148,6 +159,7 @@ impl Volume {
         }
         outcome.output += &output.text();
         let said = self.judge("mount", outcome)?;
+        self.note_killed_daemon()?;
         Err(self.failure(
             "mount",
             format!("its command mounted nothing at \"$BROWNOUT_DIR\"\n{said}").trim_end(),
@@ -157,6 +169,7 @@ impl Volume {
     /// Unmounts it, and waits until its driver has left the disks. If that fails it is removed by force.
     pub fn unmount(&mut self) -> Result<(), Error> {
         let left = self.leave();
+        let left = left.and(self.note_killed_daemon());
         if left.is_err() {
             self.abandon();
         }

@@ -8,8 +8,10 @@ use brownout_bench::{
 };
 use brownout_core::RunOptions;
 use brownout_crash::parse_duration;
+use brownout_guest::Errand;
 use clap::{ArgGroup, Args, value_parser};
 
+use super::GuestArgs;
 use super::common::Keeping;
 
 #[derive(Debug, Args)]
@@ -85,7 +87,7 @@ pub(crate) struct BenchArgs {
     #[arg(long, value_name = "DIR", help_heading = "Fixtures")]
     cache: Option<PathBuf>,
     /// List the fixtures that could be removed
-    #[arg(long, help_heading = "Fixtures")]
+    #[arg(long, conflicts_with = "kernel", help_heading = "Fixtures")]
     prune: bool,
     /// But not this many, which were used last [default: 2]
     #[arg(long, value_name = "N", conflicts_with_all = ["family", "baseline"], help_heading = "Fixtures")]
@@ -93,6 +95,8 @@ pub(crate) struct BenchArgs {
     /// Remove them
     #[arg(long, conflicts_with_all = ["family", "baseline"], help_heading = "Fixtures")]
     apply: bool,
+    #[command(flatten)]
+    guest: GuestArgs,
     #[command(flatten)]
     keeping: Keeping,
     #[command(flatten)]
@@ -127,9 +131,13 @@ pub(crate) enum BenchTask {
 }
 
 impl BenchArgs {
-    pub(crate) fn into_options(self) -> Result<(RunOptions, BenchTask), &'static str> {
+    pub(crate) fn into_options(
+        self,
+    ) -> Result<(RunOptions, Option<Errand>, BenchTask), Box<dyn std::error::Error>> {
+        let outputs = self.tables.markdown.iter().chain(&self.tables.csv).cloned().collect();
         let mut run = self.keeping.into_options("bench", None);
         redact_arguments(&mut run.arguments);
+        let timeout = self.timeout.unwrap_or(Duration::from_secs(600));
         let built_in = self.family.as_ref().and_then(|name| {
             Storage::ALL.into_iter().find(|storage| name.as_os_str() == storage.name())
         });
@@ -138,21 +146,24 @@ impl BenchArgs {
                 Subject::Storage(storage, self.on, self.size)
             }
             (Some(_), ..) => {
-                return Err("give --on once or twice, each time with a directory or a filesystem");
+                return Err(
+                    "give --on once or twice, each time with a directory or a filesystem".into()
+                );
             }
             _ if !self.on.is_empty() => {
                 return Err(
-                    "--on is for `throughput` and `latency`. A family file has `on` in each arm",
+                    "--on is for `throughput` and `latency`. A family file has `on` in each arm"
+                        .into(),
                 );
             }
             (None, Some(path), _) => Subject::File(path),
             (None, None, Some((baseline, candidate))) => {
-                let timeout = self.timeout.unwrap_or(Duration::from_secs(600));
                 Subject::Quick(Quick { baseline, candidate, prepare: self.prepare, timeout })
             }
             (None, None, None) => {
                 return Ok((
                     run,
+                    None,
                     BenchTask::Prune {
                         cache: self.cache,
                         keep: self.keep.unwrap_or(2),
@@ -180,6 +191,8 @@ impl BenchArgs {
             cgroup_parent,
             exports: self.tables.into(),
         };
-        Ok((run, BenchTask::Measure(Box::new(options))))
+        let needs = self.guest.is_wanted().then(|| brownout_bench::needs(&options)).transpose()?;
+        let errand = self.guest.into_errand(needs.unwrap_or_default(), outputs, timeout);
+        Ok((run, errand, BenchTask::Measure(Box::new(options))))
     }
 }

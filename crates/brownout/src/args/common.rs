@@ -61,7 +61,7 @@ impl Effort {
     /// For a command that runs `usual` jobs.
     pub(crate) fn resolve_with(self, usual: NonZeroUsize) -> Result<(Seed, NonZeroUsize), Error> {
         let jobs = self.jobs.and_then(|jobs| NonZeroUsize::new(jobs.into())).unwrap_or(usual);
-        Ok((self.seed.map_or_else(brownout_core::fresh_seed, |seed| Ok(Seed(seed)))?, jobs))
+        Ok((seed(self.seed)?, jobs))
     }
 }
 
@@ -100,6 +100,11 @@ pub(crate) fn globs(text: &str) -> Result<Globs, String> {
     };
     let globs: Globs = text.split(splits).map(|glob| glob.trim().to_owned()).collect();
     if globs.iter().any(String::is_empty) { Err("a glob is empty".to_owned()) } else { Ok(globs) }
+}
+
+/// The one that was `given`, or else a new one. In a guest, the host has chosen it.
+pub(crate) fn seed(given: Option<u64>) -> Result<Seed, Error> {
+    given.map(Seed).or_else(brownout_guest::relayed_seed).map_or_else(brownout_core::fresh_seed, Ok)
 }
 
 pub(crate) fn cores() -> NonZeroUsize {

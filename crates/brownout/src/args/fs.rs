@@ -7,11 +7,13 @@ use std::time::Duration;
 use brownout_core::RunOptions;
 use brownout_crash::{Model, parse_duration};
 use brownout_fs::{
-    CrashTask, Error, FixturesTask, FsOptions, LogTask, Peer, Plan, Steps, Task, TreeTask,
+    Cell, CrashTask, Error, FixturesTask, FsOptions, FuzzTask, LogTask, MatrixTask, Peer, Plan,
+    Steps, Task, TreeTask,
 };
-use brownout_volume::{Filesystem, USUAL_LATENCY, parse_size};
+use brownout_volume::{Filesystem, Hardware, USUAL_LATENCY, parse_size};
 use clap::{Args, Subcommand, value_parser};
 
+use super::GuestArgs;
 use super::common::{Effort, Keeping, cores};
 
 /// Mounting and unmounting mostly wait, so this many volumes share a core.
@@ -27,6 +29,12 @@ pub(crate) enum FsCommand {
         /// How many power cuts in a row: with 2, some recoveries are cut too
         #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u32).range(1..=4))]
         depth: u32,
+        /// Tear writes inside the description's unit, as far as this. It needs --kernel
+        #[arg(long, value_name = "SIZE", value_parser = unit)]
+        atomic_unit: Option<u64>,
+        /// Have the disk ignore flushes, to see what such hardware does. It needs --kernel
+        #[arg(long, conflicts_with = "log")]
+        drop_flushes: bool,
         #[command(flatten)]
         log: LogArgs,
         #[command(flatten)]
@@ -86,6 +94,50 @@ pub(crate) enum FsCommand {
         #[command(flatten)]
         common: Common,
     },
+    /// Run your own exerciser on a fresh volume, which must then unmount and satisfy its checker
+    Run {
+        #[command(flatten)]
+        common: Common,
+        /// The program and its arguments. It starts in the volume, which is $BROWNOUT_DIR
+        #[arg(last = true, required = true, value_name = "PROGRAM", help_heading = "Arguments")]
+        words: Vec<String>,
+    },
+    /// Mount and read damaged images. A crash, a hang or a kernel's report of a bug is a finding
+    Fuzz {
+        /// How many
+        #[arg(long, value_name = "N", default_value_t = 500, value_parser = value_parser!(u64).range(1..=10_000_000))]
+        images: u64,
+        /// Try only the image of this number
+        #[arg(long, value_name = "N", conflicts_with = "images", value_parser = value_parser!(u64).range(..10_000_000))]
+        index: Option<u64>,
+        /// Write to each as well
+        #[arg(long)]
+        write: bool,
+        /// Give them to the description's checker, and mount none
+        #[arg(long, conflicts_with = "write")]
+        checker: bool,
+        /// Damage copies of this image, and not of a generated one. It is only read
+        #[arg(long, value_name = "IMAGE", conflicts_with = "size")]
+        from: Option<PathBuf>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Cut a writer off by a kill, a panic, a power cut and a torn header, and recover. It needs --kernel
+    Matrix {
+        /// Only these cells
+        #[arg(long, value_name = "CELL,..", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&Cell::ALL, Cell::name))]
+        cells: Vec<Cell>,
+        /// A second implementation that must recover each image too, or `none` [default: the description's]
+        #[arg(long, value_name = "FILESYSTEM")]
+        peer: Option<String>,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// Boot with a volume as the root filesystem. It needs --kernel
+    Boot {
+        #[command(flatten)]
+        common: Common,
+    },
     /// Print a filesystem's description, to start your own from
     Describe {
         /// A built-in name, or a file to check
@@ -141,19 +193,37 @@ pub(crate) struct Common {
     /// The size of a volume, such as 2G [default: what the test needs]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     size: Option<u64>,
-    /// When a command or a call to the filesystem has hung
-    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = parse_duration)]
-    timeout: Duration,
+    /// When a command or a call to the filesystem has hung [default: 10s for fuzz, 30s for matrix and boot, and 5m]
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    timeout: Option<Duration>,
     /// Where to keep images [default: $TMPDIR or /tmp]
     #[arg(long, value_name = "DIR")]
     scratch: Option<PathBuf>,
-    /// Run N times, each with the next seed, and report the rate of failure
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u32).range(1..=100_000))]
-    repeat: u32,
+    /// Run N times, each with the next seed, and report the rate of failure [default: 1, and 2 for matrix]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
+    repeat: Option<u32>,
+    #[command(flatten)]
+    guest: GuestArgs,
     #[command(flatten)]
     effort: Effort,
     #[command(flatten)]
     keeping: Keeping,
+}
+
+fn unit(text: &str) -> Result<u64, String> {
+    let is_unit = |bytes: &u64| bytes.is_power_of_two() && *bytes >= 512;
+    Some(parse_size(text)?)
+        .filter(is_unit)
+        .ok_or_else(|| "it is a power of two from 512".to_owned())
+}
+
+/// The second implementation of the matrix: the one that was `named`, or else that of the description of `filesystem`.
+fn second(named: Option<String>, filesystem: &str) -> Result<Option<Filesystem>, Error> {
+    let name = named.or(Filesystem::find(filesystem)?.describe()?.peer);
+    Ok(name
+        .filter(|name| !name.eq_ignore_ascii_case("none"))
+        .map(|name| Filesystem::find(&name))
+        .transpose()?)
 }
 
 impl Workloads {
@@ -184,6 +254,12 @@ impl FsCommand {
 
     /// The inner error is for the run to report, so that it is in the JSON too.
     pub(crate) fn into_options(self) -> Result<(RunOptions, Result<FsOptions, Error>), Error> {
+        let hardware = match self {
+            Self::Crash { atomic_unit, drop_flushes, .. } => {
+                Hardware { atomic_unit, drops_flushes: drop_flushes }
+            }
+            _ => Hardware::default(),
+        };
         let (name, task, common) = match self {
             Self::Crash {
                 workloads,
@@ -215,8 +291,12 @@ impl FsCommand {
             ),
             Self::Roundtrip { peer, peer_read, peer_write, common } => {
                 let described = peer.map(|name| {
-                    Filesystem::find(&name)
-                        .map(|found| Peer::Described(Filesystem { limit: common.timeout, ..found }))
+                    Filesystem::find(&name).map(|found| {
+                        Peer::Described(Filesystem {
+                            limit: common.timeout.unwrap_or(found.limit),
+                            ..found
+                        })
+                    })
                 });
                 let peer = described
                     .or(peer_read.map(|read| Ok(Peer::Commands { read, write: peer_write })));
@@ -227,23 +307,58 @@ impl FsCommand {
                 Ok(Task::Tree(from.map_or(TreeTask::Generate(files), TreeTask::Copy))),
                 common,
             ),
+            Self::Run { common, words } => ("run", Ok(Task::Run(words)), common),
+            Self::Fuzz { images, index, write, checker, from, common } => (
+                "fuzz",
+                Ok(Task::Fuzz(FuzzTask {
+                    images,
+                    index,
+                    writes: write,
+                    checker,
+                    from,
+                    changes: None,
+                })),
+                common,
+            ),
+            Self::Matrix { cells, peer, common } => {
+                let cells = if cells.is_empty() { Cell::ALL.into() } else { cells };
+                (
+                    "matrix",
+                    second(peer, &common.filesystem)
+                        .map(|peer| Task::Matrix(MatrixTask { cells, peer })),
+                    common,
+                )
+            }
+            Self::Boot { common } => ("boot", Ok(Task::Boot), common),
             Self::Describe { .. } => return Err(Error::Empty("describe runs nothing".to_owned())),
         };
-        let usual = match name {
-            "crash" | "errors" => cores().saturating_mul(VOLUMES_PER_CORE).min(MOST_VOLUMES),
+        let guest = common.guest.into_options();
+        let cpus = guest.as_ref().and_then(|guest| NonZeroUsize::new(guest.cpus.into()));
+        let usual = match (name, cpus) {
+            ("fuzz", _) => NonZeroUsize::new(cores().get() / cpus.map_or(1, NonZeroUsize::get))
+                .unwrap_or(NonZeroUsize::MIN),
+            (_, Some(cpus)) => cpus,
+            ("crash" | "errors", _) => cores().saturating_mul(VOLUMES_PER_CORE).min(MOST_VOLUMES),
             _ => cores(),
+        };
+        let (seconds, repeat) = match name {
+            "fuzz" => (10, 1),
+            "matrix" => (30, 2),
+            "boot" => (30, 1),
+            _ => (300, 1),
         };
         let (seed, jobs) = common.effort.resolve_with(usual)?;
         let options = task.and_then(|task| {
             let filesystem = Filesystem {
                 options: common.mount_options,
                 size: common.size,
-                limit: common.timeout,
+                limit: common.timeout.unwrap_or(Duration::from_secs(seconds)),
+                hardware,
                 ..Filesystem::find(&common.filesystem)?
             };
             Ok(FsOptions {
-                plan: Plan { filesystem, task, seed: seed.0, jobs: jobs.get() },
-                repeat: common.repeat,
+                plan: Plan { filesystem, task, seed: seed.0, jobs: jobs.get(), guest },
+                repeat: common.repeat.unwrap_or(repeat),
                 scratch: common.scratch,
             })
         });

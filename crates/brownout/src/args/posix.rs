@@ -5,13 +5,16 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::{Error, RunOptions};
+use brownout_core::RunOptions;
 use brownout_crash::parse_duration;
+use brownout_guest::{Errand, Needs};
 use brownout_posix::{
     Mix, Mounting, PjdfstestOptions, Place, PosixOptions, Profile, Selection, Subject,
 };
+use brownout_volume::Filesystem;
 use clap::Args;
 
+use super::GuestArgs;
 use super::common::{Effort, Globs, Keeping, cores, globs};
 
 const ABOUT_POSIX: &str = "\
@@ -20,6 +23,7 @@ It works in a new directory under DIR, and changes nothing else. Without root it
 Examples:
   brownout posix /mnt/myfs
   brownout posix /mnt/myfs --random 100000
+  brownout posix --on xfs --kernel linux-image.deb
   brownout posix mnt --mount './myfs --foreground disk.img \"$BROWNOUT_DIR\"'";
 
 /// pjdfstest's files sleep for much of their time.
@@ -77,8 +81,11 @@ impl From<SelectionArgs> for Selection {
 #[command(after_help = ABOUT_POSIX)]
 pub(crate) struct PosixArgs {
     /// A directory of the filesystem to test, or where --mount mounts it
-    #[arg(required_unless_present = "list")]
+    #[arg(required_unless_present_any = ["list", "on"])]
     dir: Option<PathBuf>,
+    /// Test a new volume of this filesystem instead: a built-in name or a description. It needs root, or --kernel
+    #[arg(long, value_name = "FILESYSTEM", conflicts_with_all = ["dir", "mount", "keep"])]
+    on: Option<String>,
     /// Make N random operations instead of the cases, and shrink each failure
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
     random: Option<u64>,
@@ -104,8 +111,13 @@ pub(crate) struct PosixArgs {
     #[command(flatten)]
     effort: Effort,
     #[command(flatten)]
+    guest: GuestArgs,
+    #[command(flatten)]
     keeping: Keeping,
 }
+
+/// The options, and the filesystem of which a volume is made for them.
+pub(crate) type PosixTask = (PosixOptions, Option<Filesystem>);
 
 impl PosixArgs {
     /// What to list, if that is all that is wanted.
@@ -116,10 +128,41 @@ impl PosixArgs {
         })
     }
 
-    pub(crate) fn into_options(self) -> Result<(RunOptions, PosixOptions), Error> {
+    pub(crate) fn into_options(
+        self,
+    ) -> Result<(RunOptions, Option<Errand>, PosixTask), Box<dyn std::error::Error>> {
         let (seed, jobs) = self.effort.resolve()?;
+        let on = self.on.as_deref().map(Filesystem::find).transpose()?;
+        let commands = self.place.mount.iter().chain(&self.place.unmount);
+        let mut needs = Needs {
+            commands: commands.map(|command| command.to_string_lossy().into_owned()).collect(),
+            files: self.capabilities.iter().cloned().collect(),
+            helpers: vec!["loop", "fuse"],
+            ..Needs::default()
+        };
+        // The cases that run a program from the volume copy this one.
+        needs.commands.push("/bin/true".to_owned());
+        if let Some(filesystem) = &on {
+            needs.described(filesystem)?;
+        }
+        // Without these it would test the guest's own scratch space.
+        let is_idle = on.is_none() && self.place.mount.is_none();
+        needs.commands.extend(
+            self.dir
+                .iter()
+                .map(|dir| brownout_core::command_line([&*dir.to_string_lossy(), "umount"])),
+        );
+        let errand =
+            self.guest.into_errand(needs, Vec::new(), self.timeout.max(self.place.mount_timeout));
+        if is_idle && errand.is_some() {
+            return Err(
+                "a guest has none of this machine's mounts. With --kernel, give --on or --mount"
+                    .into(),
+            );
+        }
         let options = PosixOptions {
             place: self.place.at(self.dir.unwrap_or_default()),
+            on: self.on,
             selection: self.selection.into(),
             random: self.random.map(|operations| (operations, self.mix)),
             capabilities: self.capabilities,
@@ -128,7 +171,7 @@ impl PosixArgs {
             jobs,
             seed,
         };
-        Ok((self.keeping.into_options("posix", Some(seed)), options))
+        Ok((self.keeping.into_options("posix", Some(seed)), errand, (options, on)))
     }
 }
 

@@ -4,15 +4,17 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::{RunOptions, Seed, Sink};
+use brownout_core::{RunOptions, Sink};
 use brownout_crash::parse_duration;
+use brownout_guest::{Errand, Needs};
 use brownout_soak::{
     Address, Cache, Dialect, Load, Mode, Probes, QuirkSource, Reach, Sectors, SoakOptions,
     parse_count, without_secret,
 };
 use clap::{Args, ValueEnum, value_parser};
 
-use super::common::{Globs, Keeping, globs};
+use super::GuestArgs;
+use super::common::{Globs, Keeping, globs, seed};
 
 const ABOUT: &str = "\
 Examples:
@@ -151,7 +153,7 @@ struct KnowledgeArgs {
 #[command(next_help_heading = "Crashes and power cuts")]
 struct SurvivalArgs {
     /// Note each risky command there, durably, before it is first sent
-    #[arg(short = 'P', long, value_name = "FILE")]
+    #[arg(short = 'P', long, value_name = "FILE", conflicts_with = "kernel")]
     crumbs: Option<PathBuf>,
     /// After a crash, name the suspect in the -P file, and touch nothing
     #[arg(long, requires = "crumbs", conflicts_with = "verify_only")]
@@ -163,7 +165,7 @@ struct SurvivalArgs {
     #[arg(long, value_name = "PATH")]
     sink: Option<PathBuf>,
     /// Keep there what flush and FUA promise. - is stdout
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", conflicts_with = "kernel")]
     ledger: Option<PathBuf>,
     /// Require what the ledger was promised, and write nothing
     #[arg(long, requires = "ledger", conflicts_with_all = ["fingerprint", "save_fingerprint"])]
@@ -202,6 +204,8 @@ pub(crate) struct SoakArgs {
     knowledge: KnowledgeArgs,
     #[command(flatten)]
     survival: SurvivalArgs,
+    #[command(flatten)]
+    guest: GuestArgs,
     #[command(flatten, next_help_heading = "Reports")]
     keeping: Keeping,
 }
@@ -209,12 +213,28 @@ pub(crate) struct SoakArgs {
 impl SoakArgs {
     pub(crate) fn into_options(
         self,
-    ) -> Result<(RunOptions, SoakOptions), Box<dyn std::error::Error>> {
+    ) -> Result<(RunOptions, Option<Errand>, SoakOptions), Box<dyn std::error::Error>> {
         let Self { load, reach, probes, knowledge, survival, .. } = self;
         let name = without_secret(&self.target.to_string_lossy());
         let address = Address::parse(&self.target)
             .map_err(|cause| format!("cannot use the target {name:?}: {cause}"))?;
-        let seed = load.seed.map_or_else(brownout_core::fresh_seed, |seed| Ok(Seed(seed)))?;
+        let seed = seed(load.seed)?;
+        let commands = probes.hook.iter().map(|hook| hook.to_string_lossy().into_owned()).collect();
+        let usual = ["brownout.quirks", "devsoak.quirks"].map(PathBuf::from);
+        let files =
+            knowledge.quirks.iter().chain(&knowledge.fingerprint).chain(&usual).cloned().collect();
+        let needs = Needs { commands, files, ..Needs::default() };
+        let errand = self.guest.into_errand(
+            needs,
+            knowledge.save_fingerprint.iter().cloned().collect(),
+            reach.watchdog,
+        );
+        if errand.is_some() && !(name.starts_with("/dev/") && matches!(address, Address::Local(_)))
+        {
+            return Err(
+                "with --kernel the target is a device of the guest's, such as /dev/sda".into()
+            );
+        }
         let mut run = self.keeping.into_options("soak", Some(seed));
         let outputs = [
             &survival.crumbs,
@@ -269,7 +289,8 @@ impl SoakArgs {
                 path => path.map_or(QuirkSource::Usual, QuirkSource::File),
             },
             forced: knowledge.force_quirks,
-            is_confirmed: self.yes,
+            // No device of this machine's is in a guest.
+            is_confirmed: self.yes || errand.is_some(),
             is_verbose: self.verbose,
             names_memory: !self.memory.is_empty(),
             hook: probes.hook,
@@ -279,6 +300,6 @@ impl SoakArgs {
             fingerprint: knowledge.fingerprint,
             save_fingerprint: knowledge.save_fingerprint,
         };
-        Ok((run, options))
+        Ok((run, errand, options))
     }
 }

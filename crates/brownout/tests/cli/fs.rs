@@ -3,6 +3,7 @@
 mod crash;
 mod fixtures;
 mod full;
+mod fuzz;
 mod real;
 mod safety;
 
@@ -19,7 +20,7 @@ fn lab(programs: &[&str]) -> Option<Lab> {
 impl Lab {
     /// `brownout fs`, with the words of `line` and then `more`.
     #[track_caller]
-    fn fs(&self, line: &str, more: &[&str]) -> Ran {
+    pub(crate) fn fs(&self, line: &str, more: &[&str]) -> Ran {
         let mut command = self.command(BROWNOUT);
         self.finish(
             command.arg("fs").args(line.split(' ')).args(more).args(["--json", "report.json"]),
@@ -27,7 +28,7 @@ impl Lab {
     }
 
     /// Writes `own.toml`: the description of `name`, with `keys` in the place of its own.
-    fn describe(&self, name: &str, keys: &str) {
+    pub(crate) fn describe(&self, name: &str, keys: &str) {
         let text = self.command(BROWNOUT).args(["fs", "describe", name]).output().unwrap().stdout;
         let is_replaced =
             |line: &str| keys.lines().any(|key| key.split(' ').next() == line.split(' ').next());

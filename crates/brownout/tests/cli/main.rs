@@ -11,6 +11,7 @@ mod faults;
 mod findings;
 mod fs;
 mod gate;
+mod guest;
 mod heuristic;
 mod large;
 mod lint;

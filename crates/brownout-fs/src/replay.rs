@@ -1,0 +1,44 @@
+//! Runs stored findings again.
+
+use std::path::PathBuf;
+
+use brownout_core::{Check, Evidence, Run};
+use brownout_guest::GuestOptions;
+
+use crate::{Error, FsOptions, Plan, crash, fuzz};
+
+/// Tries stored findings on the filesystem as it is now: in `guest`, or else where they were found. With no `number`, all are.
+///
+/// # Errors
+/// Why a replay came to no verdict.
+pub fn replay(
+    evidence: &Evidence,
+    number: Option<u32>,
+    scratch: Option<PathBuf>,
+    guest: Option<GuestOptions>,
+    run: &Run,
+) -> Result<(), Error> {
+    let chosen: Vec<&Check> = evidence
+        .findings()
+        .filter(|check| number.is_none_or(|number| check.finding == Some(number)))
+        .collect();
+    if chosen.is_empty() {
+        return Err(Error::Replay("the evidence has no such finding".to_owned()));
+    }
+    chosen.into_iter().try_for_each(|check| {
+        let json = check.replay.clone().unwrap_or_default();
+        for schema in [crash::SCHEMA, fuzz::SCHEMA] {
+            brownout_core::require_version(json.to_string().as_bytes(), schema, evidence.dir())?;
+        }
+        let plan = if json["schema"] == fuzz::SCHEMA {
+            fuzz::stored_plan(json, evidence.dir())
+        } else {
+            crash::stored_plan(json)
+        };
+        let plan =
+            plan.map_err(|cause| Error::Replay(format!("the finding is damaged: {cause}")))?;
+        run.note("replaying", format!("{} on {}", check.id, plan.filesystem.given));
+        let plan = Plan { guest: guest.clone().or(plan.guest), ..plan };
+        crate::fs(&FsOptions { plan, repeat: 1, scratch: scratch.clone() }, run)
+    })
+}

@@ -1,0 +1,120 @@
+//! Each command that has `--kernel`, on ext4.
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::{FileExt, PermissionsExt};
+
+use super::{GUEST, lab};
+use crate::support::{BROWNOUT, is_root};
+
+#[test]
+fn an_ordinary_user_fuzzes_ext4() {
+    let Some(lab) = lab().filter(|_| is_root()) else { return };
+    // They get their own copies, and an empty cache.
+    fs::remove_dir_all(lab.path("cache")).unwrap();
+    for (from, to) in [(lab.path("kernel.deb"), "own.deb"), (BROWNOUT.into(), "brownout")] {
+        assert!(lab.command("cp").arg(from).arg(to).status().unwrap().success());
+    }
+    ["", "tmp"]
+        .iter()
+        .for_each(|dir| fs::set_permissions(lab.path(dir), Permissions::from_mode(0o777)).unwrap());
+    let mut command = lab.command("setpriv");
+    command.args([
+        "--reuid=65534",
+        "--regid=65534",
+        "--clear-groups",
+        "./brownout",
+        "fs",
+        "fuzz",
+        "ext4",
+    ]);
+    command.args([
+        "--kernel",
+        "own.deb",
+        "--images",
+        "12",
+        "--write",
+        "--seed",
+        "1",
+        "--json",
+        "report.json",
+    ]);
+    let ran = lab.finish(command.args(&GUEST[2..]).env("PATH", "/usr/bin:/bin")).is("PASS");
+    assert!(ran.count("images_count") == 12 && ran.count("guest_boots_count") == 1);
+    assert!(ran.count("images_refused_count") + ran.count("images_with_errors_count") > 0);
+}
+
+#[test]
+fn without_barriers_only_the_power_cell_of_the_matrix_fails() {
+    let Some(lab) = lab() else { return };
+    let ran = lab
+        .guest("fs matrix ext4 --peer none --repeat 1 --mount-options nobarrier", &[])
+        .is("FAIL");
+    assert!(
+        matches!(ran.ids("fail")[..], [id] if id.starts_with("matrix/power/ext4/")),
+        "{}",
+        ran.text
+    );
+    assert!(["matrix/kill", "matrix/panic"].iter().all(|id| ran.ids("pass").contains(id)));
+    assert!(ran.count("cells_skipped_count") == 1 && ran.count("writes_dropped_count") > 0);
+}
+
+#[test]
+fn ext4_is_booted_from() {
+    let Some(lab) = lab() else { return };
+    let ran = lab.guest("fs boot ext4", &[]).is("PASS");
+    assert!(
+        ["control/label", "boot/read-only", "boot/afterwards"]
+            .iter()
+            .all(|id| ran.ids("pass").contains(id))
+    );
+}
+
+#[test]
+fn a_damaged_fixture_is_given_to_a_guests_kernel() {
+    let Some(lab) = lab() else { return };
+    let image = fs::File::create(lab.path("f.img")).unwrap();
+    image.set_len(1 << 30).unwrap();
+    assert!(lab.command("mkfs.ext4").args(["-q", "f.img"]).status().unwrap().success());
+    assert!(lab.command("cp").args(["f.img", "sound.img"]).status().unwrap().success());
+    image.write_all_at(&[0; 2], 1080).unwrap();
+    ["f", "sound"]
+        .iter()
+        .for_each(|stem| fs::write(lab.path(format!("{stem}.manifest")), "# refuse").unwrap());
+    let ran = lab.guest("fs fixtures ext4 f.manifest sound.manifest", &[]);
+    assert!(ran.finds(&["fixtures/sound/refusal"]).ids("pass").contains(&"fixtures/f"));
+}
+
+#[test]
+fn a_run_that_panics_is_followed_by_one_on_a_new_boot() {
+    let Some(lab) = lab() else { return };
+    lab.script(
+        "exerciser",
+        r#"seq 9 > f; [ "$BROWNOUT_SEED" = 2 ] || echo c > /proc/sysrq-trigger; wc -l f"#,
+    );
+    let ran = lab.guest("fs run ext4 --seed 1 --repeat 2", &["--", "./exerciser"]);
+    let ran =
+        ran.finds(&["kernel/panic/sysrq_handle_crash"]).says("running ./exerciser").says("9 f");
+    assert_eq!((ran.count("runs_failed_count"), ran.count("runs_passed_count")), (1, 1));
+}
+
+#[test]
+fn scsi_debug_is_soaked_with_scsi_commands_and_a_change_of_medium() {
+    let Some(lab) = lab() else { return };
+    let hook = r#"if [ "$1" = eject ]; then echo offline; else echo running; fi > /sys/block/sda/device/state"#;
+    let more = ["--module", "scsi_debug removable=1", "-H", hook];
+    let ran = lab
+        .guest(
+            "soak /dev/sda -d -r 0,1K --operations 50 -w 1 -W 60 -X -R --save-fingerprint pins",
+            &more,
+        )
+        .is("WARN");
+    assert_eq!(ran.ids("warn"), ["media/announcement"]);
+    assert!(ran.ids("pass").contains(&"audit/medium") && lab.read("pins").contains("media-change"));
+}
+
+#[test]
+fn a_benchmark_runs_there_and_is_reported_once() {
+    let Some(lab) = lab() else { return };
+    let ran = lab.guest("bench --baseline true --candidate false", &[]).is("COULD-NOT-RUN");
+    assert_eq!(ran.says("exited with status 1").text.matches("RESULT").count(), 1);
+}

@@ -1,0 +1,87 @@
+//! A module that is built out of the kernel's tree, with bugs in it.
+
+use std::fs;
+use std::path::Path;
+
+use super::lab;
+use crate::support::{Lab, available, has};
+
+const DESCRIPTION: &str = "version = 1\nname = 'plantedfs'\ntype = 'plantedfs'\npack = 'false'\nheaders = [{ offset = 0, length = 8 }]";
+
+/// A lab with `plantedfs.ko`, and the release that it was built for.
+fn built() -> Option<(Lab, String)> {
+    let lab = lab().filter(|_| has("make") && has("addr2line"))?;
+    let package =
+        lab.command("dpkg-deb").args(["-f", "kernel.deb", "Package"]).output().unwrap().stdout;
+    let release = String::from_utf8(package).unwrap().trim().replace("linux-image-", "");
+    let headers = format!("/usr/src/linux-headers-{release}");
+    available(Path::new(&headers).exists(), &headers).then_some(())?;
+    fs::write(lab.path("plantedfs.c"), include_str!("../../programs/plantedfs/plantedfs.c"))
+        .unwrap();
+    fs::write(lab.path("Kbuild"), "obj-m := plantedfs.o\nccflags-y := -g\n").unwrap();
+    let made = lab
+        .command("make")
+        .args(["-C", &headers, &format!("M={}", lab.text("")), "modules"])
+        .output()
+        .unwrap();
+    assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
+    Some((lab, release))
+}
+
+#[test]
+fn a_warning_a_panic_and_a_hang_are_each_traced_to_their_byte_and_the_run_goes_on() {
+    let Some((lab, _)) = built() else { return };
+    fs::write(lab.path("own.toml"), DESCRIPTION).unwrap();
+    fs::write(lab.path("seed.img"), format!("PLANTED!wph{}", "-".repeat(30))).unwrap();
+    let line = "fs fuzz own.toml --module plantedfs.ko --from seed.img --images 8 --seed 694 --timeout 1s --evidence e";
+    let ran = lab.guest(line, &[]).is("FAIL").says("plantedfs.c:17").says("byte 9 is wrong");
+    let bugs = [
+        ("warning/planted_warning", "8:77>"),
+        ("panic/planted_panic", "9:70>"),
+        ("hang/planted_hang", "10:68>"),
+    ];
+    for (id, change) in bugs {
+        let needed = ran.note(&format!("fuzz/{id}"), "it needs");
+        assert!(needed.starts_with(change) && !needed.contains(' '), "{}", ran.text);
+    }
+    assert_eq!((ran.ids("fail").len(), ran.count("images_count")), (3, 8));
+    assert!(
+        ran.ids("skipped").contains(&"kernel/kasan")
+            && lab.read("e/console.log").contains("byte 8 is wrong")
+    );
+    assert_eq!(lab.read("e/images.txt").lines().count(), 8);
+    lab.run(&["replay", "e", "1"]).finds(&ran.ids("fail")[..1]);
+}
+
+#[test]
+fn loading_each_case_and_removal_are_watched_and_another_kernels_module_is_refused() {
+    let Some((lab, release)) = built() else { return };
+    fs::write(
+        lab.path("known.toml"),
+        "version = 1\n[[expect]]\nid = 'kernel/warning/*'\nreason = 'planted'",
+    )
+    .unwrap();
+    let more = [
+        "--module",
+        "plantedfs.ko warns_at_load=1 is_sticky=1 panics_in=vfs_symlink",
+        "--before-load",
+        "test ! -e /sys/module/plantedfs",
+    ];
+    let ran = lab.guest(
+        "posix --on ext4 --include rmdir/* --exclude */*/* --expect known.toml --seed 7",
+        &more,
+    );
+    let ran = ran.finds(&["kernel/panic/planted_trap", "kernel/rmmod/plantedfs"]);
+    let ran = ran.says("loading the modules").says("the case feature/symlinks ran");
+    assert!(
+        ran.ids("expected").len() == 1 && ran.ids("pass").iter().any(|id| id.starts_with("rmdir/"))
+    );
+
+    let (mut module, magic) =
+        (fs::read(lab.path("plantedfs.ko")).unwrap(), format!("vermagic={release}"));
+    let at = module.windows(magic.len()).position(|bytes| bytes == magic.as_bytes()).unwrap();
+    module[at + "vermagic=".len()] = b'1';
+    fs::write(lab.path("other.ko"), module).unwrap();
+    let both = format!("built for Linux 1{}, and the kernel is {release}", &release[1..]);
+    lab.guest("fs fuzz ext4 --module other.ko", &[]).is("COULD-NOT-RUN").says(&both);
+}
