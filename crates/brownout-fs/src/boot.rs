@@ -12,6 +12,7 @@ pub use self::root::{ROOT, play_root};
 use crate::Error;
 use crate::agent::{Job, Outcome};
 use crate::engine::failure;
+use crate::rerun::{self, Rerun};
 use crate::site::{Site, Stage};
 
 const USUAL_BYTES: u64 = 256 << 20;
@@ -28,6 +29,7 @@ struct Transcript<'a> {
 
 pub(crate) fn boot(stage: &Stage<'_>) -> Result<(), Error> {
     let (description, run) = (&stage.description, stage.run);
+    let fail = |check: Check| rerun::report(stage, check, Rerun::Boot);
     if description.userspace || !description.is_labelled() {
         return Err(Error::NoRoot(description.name.clone()));
     }
@@ -66,7 +68,7 @@ pub(crate) fn boot(stage: &Stage<'_>) -> Result<(), Error> {
     if let Some(missed) = Milestone::ALL.get(reached.len()) {
         run.leave_out("boot/");
         let said = trouble.unwrap_or("the guest went down".to_owned());
-        run.check(failure(
+        fail(failure(
             missed.id().to_owned(),
             &format!("it is not so that {}", missed.claim()),
             &said,
@@ -79,14 +81,14 @@ pub(crate) fn boot(stage: &Stage<'_>) -> Result<(), Error> {
     for job in [Job::Inspect, Job::Check] {
         match site.ask(job)? {
             Outcome::Done(_) => continue,
-            Outcome::Refused(step, said) => run.check(failure(
+            Outcome::Refused(step, said) => fail(failure(
                 "boot/afterwards".to_owned(),
                 &format!("after the power went, the {step} failed"),
                 &said,
             )),
-            Outcome::Broke(reports) => reports
-                .iter()
-                .for_each(|report| run.check(stage.failure("boot/afterwards", report))),
+            Outcome::Broke(reports) => {
+                reports.iter().for_each(|report| fail(stage.failure("boot/afterwards", report)))
+            }
         }
         return site.close();
     }

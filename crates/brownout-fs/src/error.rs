@@ -75,7 +75,7 @@ pub enum Error {
     #[error("the volume became full: {0}. Raise --size")]
     TooSmall(String),
     #[error(
-        "{0}. Run it again, or give `brownout replay` the number of a finding of `fs crash`, `fs errors` or `fs fuzz`"
+        "{0}. Run it again, or give `brownout replay` the number that a finding's `reproduce` line has"
     )]
     Replay(String),
 }

@@ -21,6 +21,7 @@ mod needs;
 mod plan;
 mod remote;
 mod replay;
+mod rerun;
 mod roundtrip;
 mod sample;
 mod site;

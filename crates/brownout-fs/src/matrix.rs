@@ -9,6 +9,7 @@ use brownout_volume::{Cut, Entry, write_image};
 
 use crate::agent::{Job, Outcome, Reply};
 use crate::engine::failure;
+use crate::rerun::{self, Rerun};
 use crate::site::{Site, Stage};
 use crate::{Error, MatrixTask};
 
@@ -20,6 +21,7 @@ const MOST_LATE: u64 = 1000;
 
 /// A way of cutting the writer off.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "kebab-case")]
 #[allow(missing_docs, reason = "their names say it")]
 pub enum Cell {
     Kill,
@@ -100,7 +102,7 @@ pub(crate) fn matrix(stage: &Stage<'_>, task: &MatrixTask, repeat: u32) -> Resul
                 "no header is torn, as the description has no `redundant-headers`",
             ));
         } else {
-            matrix.fill(cell, id, repeat)?;
+            matrix.fill(cell, id, task, repeat)?;
         }
     }
     matrix.site.close()
@@ -126,7 +128,13 @@ impl Matrix<'_> {
     }
 
     /// Tries `cell` so many times. It passes only if each does.
-    fn fill(&mut self, cell: Cell, id: String, repeat: u32) -> Result<(), Error> {
+    fn fill(
+        &mut self,
+        cell: Cell,
+        id: String,
+        task: &MatrixTask,
+        repeat: u32,
+    ) -> Result<(), Error> {
         let (run, mut stories, mut failures) = (self.stage.run, Vec::new(), Vec::<Check>::new());
         let mut is_kernel_sound = true;
         let progress = run.progress(cell.name(), Some(repeat.into()));
@@ -180,15 +188,10 @@ impl Matrix<'_> {
             let alike =
                 |other: &&Check| other.id == check.id && run.excuses(other) == run.excuses(check);
             if !failures[..index].iter().any(|other| alike(&other)) {
-                let again = format!(
-                    "--cells {} --repeat {repeat} --seed {}",
-                    cell.name(),
-                    self.stage.plan.seed
-                );
-                run.check(check.clone().note("run again with", again).note(
-                    "repeats",
-                    format!("{} of {repeat} ended so", failures.iter().filter(alike).count()),
-                ));
+                let ended =
+                    format!("{} of {repeat} ended so", failures.iter().filter(alike).count());
+                let again = Rerun::Matrix { cell, peer: task.peer.clone().map(Box::new), repeat };
+                rerun::report(self.stage, check.clone().note("repeats", ended), again);
             }
         }
         Ok(())

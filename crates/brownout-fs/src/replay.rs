@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use brownout_core::{Check, Evidence, Run};
 use brownout_guest::GuestOptions;
 
-use crate::{Error, FsOptions, Plan, crash, fuzz};
+use crate::{Error, FsOptions, Plan, crash, fuzz, rerun};
 
 /// Tries stored findings on the filesystem as it is now: in `guest`, or else where they were found. With no `number`, all are.
 ///
@@ -27,18 +27,18 @@ pub fn replay(
     }
     chosen.into_iter().try_for_each(|check| {
         let json = check.replay.clone().unwrap_or_default();
-        for schema in [crash::SCHEMA, fuzz::SCHEMA] {
+        for schema in [crash::SCHEMA, fuzz::SCHEMA, rerun::SCHEMA] {
             brownout_core::require_version(json.to_string().as_bytes(), schema, evidence.dir())?;
         }
-        let plan = if json["schema"] == fuzz::SCHEMA {
-            fuzz::stored_plan(json, evidence.dir())
-        } else {
-            crash::stored_plan(json)
+        let stored = match json["schema"].as_str() {
+            Some(rerun::SCHEMA) => rerun::stored_plan(json),
+            Some(fuzz::SCHEMA) => fuzz::stored_plan(json, evidence.dir()).map(|plan| (plan, 1)),
+            _ => crash::stored_plan(json).map(|plan| (plan, 1)),
         };
-        let plan =
-            plan.map_err(|cause| Error::Replay(format!("the finding is damaged: {cause}")))?;
+        let (plan, repeat) =
+            stored.map_err(|cause| Error::Replay(format!("the finding is damaged: {cause}")))?;
         run.note("replaying", format!("{} on {}", check.id, plan.filesystem.given));
         let plan = Plan { guest: guest.clone().or(plan.guest), ..plan };
-        crate::fs(&FsOptions { plan, repeat: 1, scratch: scratch.clone() }, run)
+        crate::fs(&FsOptions { plan, repeat, scratch: scratch.clone() }, run)
     })
 }

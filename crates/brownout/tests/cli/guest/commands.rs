@@ -47,7 +47,7 @@ fn an_ordinary_user_fuzzes_ext4() {
 fn without_barriers_only_the_power_cell_of_the_matrix_fails() {
     let Some(lab) = lab() else { return };
     let ran = lab
-        .guest("fs matrix ext4 --peer none --repeat 1 --mount-options nobarrier", &[])
+        .guest("fs matrix ext4 --peer none --repeat 1 --mount-options nobarrier --evidence e", &[])
         .is("FAIL");
     assert!(
         matches!(ran.ids("fail")[..], [id] if id.starts_with("matrix/power/ext4/")),
@@ -56,6 +56,10 @@ fn without_barriers_only_the_power_cell_of_the_matrix_fails() {
     );
     assert!(["matrix/kill", "matrix/panic"].iter().all(|id| ran.ids("pass").contains(id)));
     assert!(ran.count("cells_skipped_count") == 1 && ran.count("writes_dropped_count") > 0);
+    let again = lab.run(&["replay", "e", "1"]).is("FAIL");
+    assert!(
+        again.ids("fail")[0].starts_with("matrix/power/ext4/") && again.count("cuts_count") == 1
+    );
 }
 
 #[test]
@@ -67,6 +71,14 @@ fn ext4_is_booted_from() {
             .iter()
             .all(|id| ran.ids("pass").contains(id))
     );
+}
+
+#[test]
+fn a_root_that_runs_no_program_is_a_finding_that_replays() {
+    let Some(lab) = lab() else { return };
+    let ran = lab.guest("fs boot ext4 --mount-options noexec --evidence e", &[]).is("FAIL");
+    assert!(matches!(ran.ids("fail")[..], [id] if id.starts_with("boot/")), "{}", ran.text);
+    lab.run(&["replay", "e", "1"]).finds(&ran.ids("fail"));
 }
 
 #[test]
