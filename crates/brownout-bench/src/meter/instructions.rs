@@ -1,10 +1,15 @@
 //! Instructions outside the kernel, where the machine counts them.
 
-use perf_event::events::{Event, Hardware};
+use perf_event::events::{Event, Hardware, Software};
 use perf_event::{Builder, Counter, ReadFormat};
 
 /// A count for all that a process starts from now on, each from its `exec`. The process itself is not counted.
-pub(crate) struct Instructions(Counter);
+pub(crate) struct Instructions {
+    counter: Counter,
+    /// A child that inherits every counter may swap them with its parent, and take the original along when it exits.
+    /// Its later siblings then go uncounted. One that is not inherited rules the swap out.
+    _anchor: Counter,
+}
 
 impl Instructions {
     pub(crate) fn under(parent: u32) -> Result<Self, String> {
@@ -18,7 +23,11 @@ impl Instructions {
             .exclude_kernel(true)
             .exclude_hv(true)
             .read_format(ReadFormat::TOTAL_TIME_ENABLED | ReadFormat::TOTAL_TIME_RUNNING);
-        builder.build().map(Self).map_err(|cause| match cause.kind() {
+        let both = builder.build().and_then(|counter| {
+            let anchor = builder.event(Software::DUMMY).inherit(false).build()?;
+            Ok(Self { counter, _anchor: anchor })
+        });
+        both.map_err(|cause| match cause.kind() {
             std::io::ErrorKind::PermissionDenied => {
                 "counting is not allowed: `sysctl kernel.perf_event_paranoid=2` allows it"
                     .to_owned()
@@ -29,7 +38,7 @@ impl Instructions {
     }
 
     pub(crate) fn read(mut self) -> Result<u64, String> {
-        let read = self.0.read_full().map_err(|cause| cause.to_string())?;
+        let read = self.counter.read_full().map_err(|cause| cause.to_string())?;
         if read.time_running() < read.time_enabled() {
             return Err("the counter was shared, or a core has none, so it missed some".to_owned());
         }
@@ -41,8 +50,6 @@ impl Instructions {
 mod tests {
     use std::io::Write;
     use std::process::{Command, Stdio};
-
-    use perf_event::events::Software;
 
     use super::*;
 
@@ -64,7 +71,10 @@ mod tests {
         };
         match faults("env true") {
             Ok(once) => {
-                assert!(once > 0 && faults("env true; env true; env true").unwrap() > 2 * once);
+                for _ in 0..10 {
+                    let thrice = faults("env true; env true; env true").unwrap();
+                    assert!(once > 0 && 2 * thrice > 5 * once, "{thrice} against {once}");
+                }
                 assert_eq!(faults(":"), Ok(0));
             }
             Err(reason) => {
