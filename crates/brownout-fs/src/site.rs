@@ -122,8 +122,9 @@ impl<'a> Site<'a> {
         Ok(Some(machine))
     }
 
-    /// Starts the agent, in `machine` if the run has a guest.
-    pub(crate) fn staff(&mut self, machine: Option<Machine<'a>>) -> Result<(), Error> {
+    /// Starts an agent: in a new machine, if the run has a guest.
+    fn staff(&mut self) -> Result<(), Error> {
+        let machine = self.boot()?;
         let (plan, mut filesystems) = (self.stage.plan, self.filesystems.clone());
         let (disk, scratch) = match &mut self.medium {
             Medium::Drive(_) => {
@@ -132,17 +133,12 @@ impl<'a> Site<'a> {
             }
             Medium::File(file, scratch) => (
                 shared_path(file).into(),
-                scratch.insert(crate::supervisor::scratch(self.stage.parent)?).path().to_owned(),
+                scratch.insert(brownout_volume::scratch(self.stage.parent)?).path().to_owned(),
             ),
         };
         let brief = Brief { filesystems, disk, size: self.size, scratch, seed: plan.seed };
         self.agent = Some(Remote::start(machine, AGENT, &brief, plan.filesystem.limit)?);
         Ok(())
-    }
-
-    /// Starts an agent, if there is none.
-    pub(crate) fn prepare(&mut self) -> Result<(), Error> {
-        if self.agent.is_some() { Ok(()) } else { self.staff(self.boot()?) }
     }
 
     pub(crate) fn machine(&mut self) -> Option<&mut Machine<'a>> {
@@ -151,7 +147,9 @@ impl<'a> Site<'a> {
 
     /// Has the agent begin `job`.
     pub(crate) fn begin(&mut self, job: Job) -> Result<(), Error> {
-        self.prepare()?;
+        if self.agent.is_none() {
+            self.staff()?;
+        }
         self.process = match job {
             Job::Check => Some("checker"),
             _ => self.filesystems[job.by()].describe()?.userspace.then_some("driver"),

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use brownout_core::{Check, Progress, Run, Status};
 use brownout_guest::{Guest, Machine, Report, SCRATCH};
-use brownout_sys::{Delegate, LoopId, Scratch};
+use brownout_sys::{Delegate, LoopId};
 use brownout_volume::KernelLog;
 
 pub(crate) use self::keeping::stuck_threads;
@@ -89,18 +89,13 @@ pub fn fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
     ended.and(summed.map_err(Error::from))
 }
 
-pub(crate) fn scratch(parent: &Path) -> Result<Scratch, Error> {
-    Ok(Scratch::new(parent)
-        .map_err(|cause| brownout_volume::Error::Scratch { path: parent.to_owned(), cause })?)
-}
-
 /// Runs the engine so many times. In a guest, each has a boot of its own.
 fn rounds(stage: &Stage<'_>, repeat: u32) -> Result<(), Error> {
     let (run, mut ended) = (stage.run, Ok(()));
     let (mut tally, mut kernel) =
         (Tally::new(run, repeat), stage.guest.is_none().then(KernelLog::follow));
     for round in 0..repeat {
-        let scratch = scratch(stage.parent)?;
+        let scratch = brownout_volume::scratch(stage.parent)?;
         let plan = Plan { seed: stage.plan.seed.wrapping_add(round.into()), ..stage.plan.clone() };
         ended = Round {
             run,

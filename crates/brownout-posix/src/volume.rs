@@ -1,7 +1,6 @@
 //! `posix --on`: the suite, on a new volume of a described filesystem.
 
 use brownout_core::{Check, Run, Status};
-use brownout_sys::Scratch;
 use brownout_volume::{Disk, Dock, Filesystem, Volume};
 
 use crate::{Error, Place, PosixOptions, posix};
@@ -13,10 +12,8 @@ const USUAL_BYTES: u64 = 1 << 30;
 /// # Errors
 /// Why the run came to no verdict.
 pub fn posix_on(filesystem: &Filesystem, options: &PosixOptions, run: &Run) -> Result<(), Error> {
-    let (parent, size) =
-        (std::env::temp_dir(), filesystem.size_for(&filesystem.describe()?, USUAL_BYTES));
-    let scratch = Scratch::new(&parent)
-        .map_err(|cause| brownout_volume::Error::Scratch { path: parent, cause })?;
+    let size = filesystem.size_for(&filesystem.describe()?, USUAL_BYTES);
+    let scratch = brownout_volume::scratch(&std::env::temp_dir())?;
     let dock = Dock::enter(scratch.path(), |_| {})?;
     let mut volume =
         Volume::new(&dock, filesystem, vec![Disk::create(&dock, &dock.path("image"), size)?])?;

@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use brownout_sys::{Device, LoopId};
+use brownout_sys::{Device, LoopId, Scratch};
 use rustix::mount::{UnmountFlags, unmount};
 
 use crate::Error;
@@ -21,6 +21,11 @@ pub struct Dock {
 /// A path by which another process opens what `file` has open.
 pub fn shared_path(file: &File) -> String {
     format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd())
+}
+
+/// New scratch space for a dock, under `parent`.
+pub fn scratch(parent: &Path) -> Result<Scratch, Error> {
+    Scratch::new(parent).map_err(|cause| Error::Scratch { path: parent.to_owned(), cause })
 }
 
 impl Dock {

@@ -21,7 +21,7 @@ pub use description::{
     Capability, Description, Filesystem, Hardware, Header, LABEL, Subvolumes, parse_size,
 };
 pub use disk::{Disk, copy_image, memory_file, read_image, replace_image, write_image};
-pub use dock::{Dock, shared_path};
+pub use dock::{Dock, scratch, shared_path};
 pub use error::Error;
 pub use kernel::KernelLog;
 pub use log::{Entry, WriteLog};

@@ -35,12 +35,17 @@ pub(super) fn is_parent_killed() -> bool {
     pending.is_some_and(|signals| signals >> (libc::SIGKILL - 1) & 1 == 1)
 }
 
-/// The parent of the process `pid`, and whether it has yet to exit. One that cannot be read has gone.
-pub fn parent_of(pid: u32) -> Option<(u32, bool)> {
+/// The fields of `/proc/PID/stat` that follow the process's name.
+fn stat_fields(pid: u32) -> Option<String> {
     // Its name may hold anything, and ends at the last `)`.
     // brownout: allow(error-as-fact) /proc may hide the processes of others, and never ours
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    let rest = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok().map(str::to_owned)
+}
+
+/// The parent of the process `pid`, and whether it has yet to exit. One that cannot be read has gone.
+pub fn parent_of(pid: u32) -> Option<(u32, bool)> {
+    let rest = stat_fields(pid)?;
     let mut fields = rest.split_whitespace();
     let state = fields.next()?;
     Some((fields.next()?.parse().ok()?, state != "Z"))
@@ -48,9 +53,7 @@ pub fn parent_of(pid: u32) -> Option<(u32, bool)> {
 
 /// How the zombie `pid` ended. One that cannot be read has been reaped.
 pub(super) fn ending_of(pid: Pid) -> Option<Ending> {
-    // brownout: allow(error-as-fact) /proc may hide the processes of others, and never ours
-    let stat = fs::read(format!("/proc/{}/stat", pid.as_raw_pid())).ok()?;
-    let rest = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?;
+    let rest = stat_fields(pid.as_raw_pid().cast_unsigned())?;
     // `exit_code` is field 52, and the name is field 2.
     Some(ExitStatus::from_raw(rest.split_whitespace().nth(49)?.parse().ok()?).into())
 }
