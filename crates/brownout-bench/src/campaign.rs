@@ -49,6 +49,7 @@ pub fn bench(options: &BenchOptions, run: &Run) -> Result<(), Error> {
     extra.extend(finished.is_ok().then(|| site.close()).into_iter().flatten());
     let campaign = Campaign { header, family: plan.family, rows };
     let admission = crate::judge::judge(&campaign, extra, run);
+    crate::drawings::draw(&campaign, run);
     finished.and(options.exports.write(&campaign, admission.as_ref()))
 }
 

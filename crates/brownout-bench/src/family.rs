@@ -9,6 +9,7 @@ use std::path::Path;
 use std::time::Duration;
 
 pub(crate) use brownout_core::Flaw;
+use brownout_core::{parse_size, parse_time};
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize};
 use toml::Spanned;
@@ -16,7 +17,7 @@ use toml::Spanned;
 pub(crate) use self::gate::{Bound, Gate, Tolerance};
 pub(crate) use self::written::{quick, storage};
 use crate::Error;
-use crate::units::{exact_size, parse_bytes, parse_time};
+use crate::units::exact_size;
 
 pub(crate) type Env = BTreeMap<String, String>;
 
@@ -298,7 +299,7 @@ impl<'de> Deserialize<'de> for Size {
             toml::Value::String(text) => text,
             other => other.to_string(),
         };
-        parse_bytes(&text).map(Self).map_err(D::Error::custom)
+        parse_size(&text).map(Self).map_err(D::Error::custom)
     }
 }
 

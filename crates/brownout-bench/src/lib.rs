@@ -7,6 +7,7 @@
 mod campaign;
 mod claims;
 mod custody;
+mod drawings;
 mod error;
 mod export;
 mod family;
@@ -35,4 +36,3 @@ pub use needs::needs;
 pub use options::{BenchOptions, Quick, Selection, Subject};
 pub use redact::redact_arguments;
 pub use storage::{STORAGE, Storage, run_harness};
-pub use units::parse_bytes;

@@ -1,6 +1,6 @@
 //! What a metric's name says of its unit, and numbers as people write and read them.
 
-use std::time::Duration;
+use brownout_core::{parse_size, parse_time};
 
 const TIMES: [(&str, f64); 4] = [("ns", 1.0), ("µs", 1e3), ("ms", 1e6), ("s", 1e9)];
 const BINARY: [(&str, u64); 4] =
@@ -37,8 +37,11 @@ impl Unit {
     /// The raw number that `text` means, as "3ms", "64MiB" or "200MB/s".
     pub(crate) fn parse(self, text: &str) -> Result<f64, String> {
         match self {
+            Self::Time if text.trim().parse::<u64>().is_ok_and(|number| number > 0) => Err(
+                format!("{text:?} could be seconds or nanoseconds. Give its unit, as in \"3ms\""),
+            ),
             Self::Time => parse_time(text).map(|time| time.as_nanos() as f64),
-            Self::Bytes => parse_bytes(text).map(|bytes| bytes as f64),
+            Self::Bytes => parse_size(text).map(|bytes| bytes as f64),
             Self::ByteRate => Self::Bytes.parse(text.trim_end_matches("/s")),
             Self::Count | Self::Rate => {
                 Err(format!("{text:?} is text. Write a number, with no quotes"))
@@ -98,22 +101,6 @@ pub(crate) fn ratio(value: f64) -> String {
     if (0.1..10.0).contains(&value) { format!("{value:.2}") } else { number(value) }
 }
 
-pub(crate) fn parse_time(text: &str) -> Result<Duration, String> {
-    let time = humantime::parse_duration(text).ok().filter(|time| time.as_secs() <= 366 * 86_400);
-    time.ok_or_else(|| {
-        format!("{text:?} is no time of up to a year. Write one as \"3ms\", \"10s\" or \"2min\"")
-    })
-}
-
-/// A size. kB, MB, GB and TB are powers of 1000. K, M, KiB, MiB and so on are powers of 1024.
-pub fn parse_bytes(text: &str) -> Result<u64, String> {
-    let lower = text.trim().to_lowercase();
-    let decimal = DECIMAL.iter().chain(&[("B", 1)]).find_map(|(name, scale)| {
-        lower.strip_suffix(&name.to_lowercase())?.trim().parse::<u64>().ok()?.checked_mul(*scale)
-    });
-    brownout_volume::parse_size(&decimal.map_or(text.to_owned(), |bytes| bytes.to_string()))
-}
-
 /// Exactly `bytes`, in the unit that gives the smallest whole number.
 pub(crate) fn exact_size(bytes: u64) -> String {
     let whole = BINARY
@@ -130,7 +117,7 @@ mod tests {
 
     #[test]
     fn decimal_and_binary_units_stay_apart() {
-        let sizes = ["1MB", "1 MiB", "1m", "512B"].map(|text| parse_bytes(text).unwrap());
+        let sizes = ["1MB", "1 MiB", "1m", "512B"].map(|text| parse_size(text).unwrap());
         assert_eq!(sizes, [1_000_000, 1 << 20, 1 << 20, 512]);
         assert_eq!(sizes.map(exact_size), ["1MB", "1MiB", "1MiB", "512B"]);
         assert_eq!(Unit::ByteRate.show(2e9), "1.86 GiB/s");

@@ -3,6 +3,8 @@
 use std::io;
 use std::path::PathBuf;
 
+use crate::Shard;
+
 /// Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
@@ -55,6 +57,38 @@ pub enum Error {
     OtherCommand(String, String),
     #[error("{0:?} already exists, and its reasons would be lost. Name a new file")]
     ExpectationsExist(PathBuf),
+    #[error("the run in {0:?} is still going. Wait for it, or stop it")]
+    StillGoing(PathBuf),
+    #[error(
+        "the run in {0:?} has finished, so there is nothing to resume. `brownout report` shows it again"
+    )]
+    Finished(PathBuf),
+    #[error(
+        "the run in {0:?} is of another job: {1}. Give the options that it had, or a new --evidence"
+    )]
+    OtherJob(PathBuf, String),
+    #[error("the results in {0:?} are from brownout {1}. Use that release, or run again")]
+    OtherRelease(PathBuf, String),
+    #[error("the job's terms cannot be stored or read: {0}. Give paths that are UTF-8")]
+    Terms(serde_json::Error),
+    #[error(
+        "{0:?} is not the evidence of a shard. Name the directories that runs with --shard wrote"
+    )]
+    NotAShard(PathBuf),
+    #[error("the shard in {0:?} did not finish: {1}\nRun it again with --resume")]
+    UnfinishedShard(PathBuf, String),
+    #[error(
+        "{dir:?} is a shard of another job than {of:?}: {how}. Give every shard the same options and inputs"
+    )]
+    ForeignShard { dir: PathBuf, of: PathBuf, how: String },
+    #[error("shard {0} is repeated, in {1:?} and {2:?}. Name it once")]
+    RepeatedShard(Shard, PathBuf, PathBuf),
+    #[error("shards are missing: {0}. Run them, and name their evidence too")]
+    MissingShards(String),
+    #[error("there is no finding {0}: they are numbered from 1 to {1}")]
+    NoSuchFinding(u32, usize),
+    #[error("the evidence in {0:?} holds no finding to replay")]
+    NoFindings(PathBuf),
     #[error("the system gave no random seed: {0}. Give one with --seed")]
     NoSeed(getrandom::Error),
 }

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Figure;
 use crate::verdict::{Status, Verdict};
 
 /// The format of the stream.
@@ -32,11 +33,46 @@ pub(crate) enum Event {
         /// The number.
         value: u64,
     },
+    /// Something to draw.
+    Figure(Figure),
+    /// A shard's word to `merge`, near its end.
+    Shard(Part),
     /// The last, unless the run was killed.
     Finished {
         /// How the run ended.
         verdict: Verdict,
     },
+}
+
+impl Event {
+    /// Its line in the stream.
+    pub(crate) fn line(&self) -> Vec<u8> {
+        // It holds no map whose keys are not text, and nothing else can fail.
+        let mut line = serde_json::to_vec(self).unwrap_or_default();
+        line.push(b'\n');
+        line
+    }
+
+    pub(crate) fn parse(line: &str) -> serde_json::Result<Self> {
+        // Nearly all lines are checks, and serde reads a tagged enum at half the speed.
+        match line.starts_with(r#"{"event":"check","#) {
+            true => serde_json::from_str(line).map(Self::Check),
+            false => serde_json::from_str(line),
+        }
+    }
+}
+
+/// What `merge` needs of a shard, besides its checks and its results.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Part {
+    /// Where its evidence was while it ran.
+    pub(crate) dir: String,
+    /// The text of its `--expect` file.
+    pub(crate) expectations: Option<String>,
+    /// No check whose id starts with one of these was tried, so no expectation of one is stale.
+    pub(crate) prefixes_left_out: Vec<String>,
+    /// Nor were these.
+    pub(crate) ids_left_out: Vec<String>,
 }
 
 /// What was asked for, and of whom.
@@ -73,6 +109,12 @@ pub struct Check {
     /// What the instrument needs in order to replay it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replay: Option<serde_json::Value>,
+    /// For a merged finding, the directory in the evidence that holds its shard, and its number there.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<(String, u32)>,
+    /// How it had ended, if the user's expectations have excused it. Its last note is then the reason.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub excused: Option<Status>,
     /// Whether the terminal leaves it out, because a summary or a check like it speaks for it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub quiet: bool,
@@ -88,11 +130,17 @@ pub struct Detail {
     /// A C program that shows the same without brownout.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub program: Option<String>,
+    /// What was expected, and what was observed, where the message says both.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub comparison: Option<(String, String)>,
+    /// What the HTML page draws of it.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub figures: Vec<Figure>,
 }
 
 impl Detail {
     pub(crate) fn is_empty(&self) -> bool {
-        self.excerpt.is_empty() && self.notes.is_empty() && self.program.is_none()
+        *self == Self::default()
     }
 }
 
@@ -108,8 +156,19 @@ impl Check {
             detail: Detail::default(),
             finding: None,
             replay: None,
+            origin: None,
+            excused: None,
             quiet: false,
         }
+    }
+
+    /// As its instrument reported it.
+    pub(crate) fn unexcused(mut self) -> Self {
+        if let Some(status) = self.excused.take() {
+            self.status = status;
+            self.detail.notes.pop();
+        }
+        self
     }
 
     /// Keeps it off the terminal.

@@ -6,16 +6,18 @@
 mod manifest;
 mod writer;
 
-use std::fs::File;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
+use brownout_model::Seed;
 use serde::Deserialize;
 
 pub use self::manifest::sha256_of;
 pub(crate) use self::manifest::{Seal, inspect};
-pub(crate) use self::writer::Writer;
 pub use self::writer::cache_dir;
+pub(crate) use self::writer::{Writer, require_unfinished};
 use crate::Error;
 use crate::event::{Check, Event, SCHEMA, Start};
 
@@ -52,6 +54,11 @@ pub struct Evidence {
 impl Evidence {
     /// Reads the evidence in `dir`. That of a killed run is read as far as it goes.
     pub fn open(dir: &Path) -> Result<Self, Error> {
+        Self::sift(dir, |_| true)
+    }
+
+    /// As [`Self::open`], with only the checks that it `keeps`.
+    pub(crate) fn sift(dir: &Path, mut keeps: impl FnMut(&Check) -> bool) -> Result<Self, Error> {
         let damaged = |cause: String| Error::Damaged { dir: dir.to_owned(), cause };
         let path = dir.join(EVENTS);
         let unreadable = |cause: io::Error| Error::Read { path: path.clone(), cause };
@@ -68,15 +75,13 @@ impl Evidence {
             return Err(damaged(changed.join("; ")));
         }
         let mut events = Vec::new();
-        while let Some(line) = lines.next() {
-            match serde_json::from_slice(&line.map_err(unreadable)?) {
+        for (line, number) in lines.zip(1..) {
+            match Event::parse(&String::from_utf8_lossy(&line.map_err(unreadable)?)) {
+                Ok(Event::Check(check)) if !keeps(&check) => {}
                 Ok(event) => events.push(event),
-                Err(error)
-                    if error.is_eof() && lines.peek().is_none() && matches!(seal, Seal::Absent) => {
-                }
-                Err(error) => {
-                    return Err(damaged(format!("line {} of {EVENTS}: {error}", events.len() + 1)));
-                }
+                // A kill leaves the last line torn, and a power cut any that were not yet synced.
+                Err(_) if matches!(seal, Seal::Absent) => break,
+                Err(error) => return Err(damaged(format!("line {number} of {EVENTS}: {error}"))),
             }
         }
         // With no manifest nothing vouches for the events, whatever the last of them says.
@@ -87,6 +92,13 @@ impl Evidence {
         };
         let seal = if let Seal::Present { sha256, .. } = seal { Some(sha256) } else { None };
         Ok(Self { dir: dir.to_owned(), seal, start, events: events.collect() })
+    }
+
+    /// The seed of the run in `dir`, if that can be read. Nothing else is, so nothing is checked.
+    pub fn seed_of(dir: &Path) -> Option<Seed> {
+        // brownout: allow(error-as-fact) it is only a default, and opening the evidence says what is wrong
+        let first = BufReader::new(File::open(dir.join(EVENTS)).ok()?).lines().next()?.ok()?;
+        serde_json::from_str::<Start>(&first).ok()?.seed.map(Seed)
     }
 
     /// The directory.
@@ -112,9 +124,77 @@ impl Evidence {
         })
     }
 
-    /// The checks that can be replayed.
-    pub fn findings(&self) -> impl Iterator<Item = &Check> {
-        self.checks().filter(|check| check.finding.is_some())
+    /// Its counts, by name.
+    pub fn counts(&self) -> BTreeMap<&str, u64> {
+        let mut counts = BTreeMap::<&str, u64>::new();
+        for event in &self.events {
+            if let Event::Count { name, value } = event {
+                let sum = counts.entry(name).or_default();
+                *sum = sum.saturating_add(*value);
+            }
+        }
+        counts
+    }
+
+    /// The labels of its notes.
+    pub fn labels(&self) -> impl Iterator<Item = &str> {
+        self.events.iter().filter_map(|event| match event {
+            Event::Note { label, .. } => Some(label.as_str()),
+            _ => None,
+        })
+    }
+
+    /// Gives `replay` finding `number`, or all findings, with the evidence that holds their files.
+    pub fn with_findings<E: From<Error>>(
+        &self,
+        number: Option<u32>,
+        mut replay: impl FnMut(&Self, &[&Check]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let chosen = self.findings(number)?;
+        let (merged, own): (Vec<&Check>, Vec<&Check>) =
+            chosen.into_iter().partition(|check| check.origin.is_some());
+        if !own.is_empty() {
+            replay(self, &own)?;
+        }
+        for (name, number) in merged.into_iter().filter_map(|check| check.origin.as_ref()) {
+            let inside = Path::new(name).file_name().unwrap_or_default();
+            let shard = Self::open(&self.dir.join(inside))?;
+            replay(&shard, &shard.findings(Some(*number))?)?;
+        }
+        Ok(())
+    }
+
+    fn findings(&self, number: Option<u32>) -> Result<Vec<&Check>, Error> {
+        let mut all: Vec<&Check> = self.checks().filter(|check| check.finding.is_some()).collect();
+        let count = all.len();
+        all.retain(|check| number.is_none() || check.finding == number);
+        match number {
+            _ if count == 0 => Err(Error::NoFindings(self.dir.clone())),
+            Some(number) if all.is_empty() => Err(Error::NoSuchFinding(number, count)),
+            _ => Ok(all),
+        }
+    }
+
+    /// Makes it again at `to`, unless that has been done. Files are shared where they can be.
+    pub(crate) fn copy_to(&self, to: &Path) -> Result<(), Error> {
+        fn copy(from: &Path, to: &Path) -> io::Result<()> {
+            fs::create_dir(to)?;
+            fs::read_dir(from)?.try_for_each(|entry| {
+                let entry = entry?;
+                let (from, to) = (entry.path(), to.join(entry.file_name()));
+                match entry.file_type()? {
+                    kind if kind.is_dir() => copy(&from, &to),
+                    kind if !kind.is_file() => Ok(()),
+                    _ => fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)),
+                }
+            })
+        }
+        match copy(&self.dir, to) {
+            Err(cause) if cause.kind() != io::ErrorKind::AlreadyExists => {
+                Err(Error::Write { path: to.to_owned(), cause })
+            }
+            _ => Ok(()),
+        }
     }
 
     pub(crate) fn events(&self) -> &[Event] {

@@ -1,17 +1,16 @@
 //! Known failures, each with its reason.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use globset::{Glob, GlobMatcher};
 use serde::Deserialize;
 
-use crate::event::Check;
+use crate::event::{Check, Part};
+use crate::input::read_text_within;
 use crate::{Error, Status};
 
 pub(crate) const VERSION: u32 = 1;
-const MOST_BYTES: u64 = 16 << 20;
+const MOST_MIB: u64 = 16;
 
 #[derive(Deserialize)]
 struct Versioned {
@@ -69,21 +68,23 @@ impl Entry {
 }
 
 #[derive(Default)]
-pub(crate) struct Expectations(Vec<Entry>);
+pub(crate) struct Expectations {
+    entries: Vec<Entry>,
+    /// Their text, and what has been left out.
+    part: Part,
+}
 
 impl Expectations {
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {
-        let mut text = String::new();
-        let read =
-            File::open(path).and_then(|file| file.take(MOST_BYTES + 1).read_to_string(&mut text));
-        read.map_err(|cause| Error::Read { path: path.to_owned(), cause })?;
-        Self::parse(&text).map_err(|cause| Error::Expectations { path: path.to_owned(), cause })
+        Self::read(&read_text_within(path, MOST_MIB)?, path)
+    }
+
+    /// Those in `text`, which came from `path`.
+    pub(crate) fn read(text: &str, path: &Path) -> Result<Self, Error> {
+        Self::parse(text).map_err(|cause| Error::Expectations { path: path.to_owned(), cause })
     }
 
     fn parse(text: &str) -> Result<Self, String> {
-        if text.len() as u64 > MOST_BYTES {
-            return Err("the file is larger than 16 MiB. Cover many ids with one glob".to_owned());
-        }
         match toml::from_str::<Versioned>(text).map_err(|error| error.to_string())?.version {
             Some(VERSION) => {}
             Some(other) => {
@@ -124,31 +125,42 @@ impl Expectations {
                 });
             }
         }
-        Ok(Self(entries))
+        Ok(Self { entries, part: Part { expectations: Some(text.to_owned()), ..Part::default() } })
+    }
+
+    pub(crate) fn were_given(&self) -> bool {
+        self.part.expectations.is_some()
     }
 
     pub(crate) fn excuses(&self, check: &Check) -> bool {
-        self.0.iter().any(|entry| entry.excuses(check))
+        self.entries.iter().any(|entry| entry.excuses(check))
     }
 
     /// Marks `check` as expected if it is.
     pub(crate) fn apply(&mut self, mut check: Check) -> Check {
         let mut reason = None;
-        for entry in self.0.iter_mut().filter(|entry| entry.excuses(&check)) {
+        for entry in self.entries.iter_mut().filter(|entry| entry.excuses(&check)) {
             entry.used = true;
             reason.get_or_insert(entry.reason.clone());
         }
         let Some(reason) = reason else { return check };
-        check.status = Status::Expected;
+        check.excused = Some(std::mem::replace(&mut check.status, Status::Expected));
         check.note("because", reason)
     }
 
     pub(crate) fn leave_out(&mut self, prefix: &str) {
-        self.0.iter_mut().for_each(|entry| entry.used |= entry.id.starts_with(prefix));
+        self.part.prefixes_left_out.push(prefix.to_owned());
+        self.entries.iter_mut().for_each(|entry| entry.used |= entry.id.starts_with(prefix));
     }
 
     pub(crate) fn leave_out_id(&mut self, id: &str) {
-        self.0.iter_mut().for_each(|entry| entry.used = entry.used || entry.names(id));
+        self.part.ids_left_out.push(id.to_owned());
+        self.entries.iter_mut().for_each(|entry| entry.used = entry.used || entry.names(id));
+    }
+
+    /// What lets `merge` apply them, for a shard whose evidence is in `dir`.
+    pub(crate) fn part(&mut self, dir: String) -> Part {
+        Part { dir, ..std::mem::take(&mut self.part) }
     }
 
     /// A warning for each entry that has excused nothing.
@@ -162,7 +174,7 @@ impl Expectations {
             Check::new(format!("expectations/stale/{id}"), Status::Warn, message)
                 .note("its reason", reason)
         };
-        self.0.iter().filter(|entry| !entry.used).map(warning).collect()
+        self.entries.iter().filter(|entry| !entry.used).map(warning).collect()
     }
 }
 

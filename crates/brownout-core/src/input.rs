@@ -24,7 +24,11 @@ pub fn read_bytes(path: &Path, most_mib: u64) -> Result<Vec<u8>, Error> {
 
 /// A small file of settings.
 pub fn read_text(path: &Path) -> Result<String, Error> {
-    String::from_utf8(read_bytes(path, 1)?).map_err(|_| Error::NotText(path.to_owned()))
+    read_text_within(path, 1)
+}
+
+pub(crate) fn read_text_within(path: &Path, most_mib: u64) -> Result<String, Error> {
+    String::from_utf8(read_bytes(path, most_mib)?).map_err(|_| Error::NotText(path.to_owned()))
 }
 
 /// What is wrong with a file, and at which byte.

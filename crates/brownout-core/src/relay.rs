@@ -7,7 +7,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::Check;
+use crate::{Check, Figure};
 
 /// Starts each line. The terminal's report, on the same stream, never holds it.
 const SEPARATOR: char = '\x1e';
@@ -19,8 +19,11 @@ pub enum Relayed {
     Check(Check),
     Note(String, String),
     Count(String, u64),
+    Figure(Figure),
     LeaveOut(String),
     LeaveOutId(String),
+    Terms(serde_json::Value),
+    Result(serde_json::Value),
     /// It keeps evidence there from now on.
     Evidence(PathBuf),
     /// The instrument has returned.

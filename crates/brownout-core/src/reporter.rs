@@ -1,12 +1,14 @@
 //! The forms in which a run is shown.
 
+mod html;
 pub(crate) mod json;
 mod junit;
 mod progress;
 mod sink;
 pub(crate) mod terminal;
 
-use std::io;
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
 pub use self::progress::Progress;
@@ -23,20 +25,32 @@ pub struct Outputs {
     pub json: Option<PathBuf>,
     /// Where to write JUnit XML.
     pub junit: Option<PathBuf>,
+    /// Where to write HTML.
+    pub html: Option<PathBuf>,
 }
 
+type Render = fn(&Report<'_>, &mut dyn Write) -> io::Result<()>;
+
 impl Outputs {
+    /// All that are wanted.
+    pub fn paths(&self) -> impl Iterator<Item = &Path> {
+        [&self.json, &self.junit, &self.html].into_iter().filter_map(Option::as_deref)
+    }
+
     /// Writes every file, even if one fails. A file that failed is not tried again.
     pub(crate) fn write(&mut self, report: &Report<'_>) -> Result<(), Error> {
-        let write = |slot: &mut Option<PathBuf>, render: fn(&Report<'_>) -> io::Result<String>| {
+        let write = |slot: &mut Option<PathBuf>, render: Render| {
             let Some(path) = slot.take() else { return Ok(()) };
-            match render(report).and_then(|text| std::fs::write(&path, text)) {
+            let file = File::create(&path).map(|file| BufWriter::with_capacity(1 << 16, file));
+            match file.and_then(|mut file| render(report, &mut file).and_then(|()| file.flush())) {
                 Ok(()) => *slot = Some(path),
                 Err(cause) => return Err(Error::Write { path, cause }),
             }
             Ok(())
         };
-        write(&mut self.json, json::render).and(write(&mut self.junit, junit::render))
+        write(&mut self.json, json::render)
+            .and(write(&mut self.junit, junit::render))
+            .and(write(&mut self.html, html::render))
     }
 }
 

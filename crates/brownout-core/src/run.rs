@@ -1,5 +1,7 @@
 //! One run of one command: where its events go, and how it ends.
 
+mod sharing;
+
 use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::path::{Path, PathBuf};
@@ -7,12 +9,18 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use brownout_model::Seed;
 
+pub(crate) use self::sharing::IDLE;
+use self::sharing::Sharing;
 use crate::event::{Check, Event, SCHEMA, Start};
-use crate::evidence::Writer;
+use crate::evidence::{Writer, require_unfinished};
 use crate::expectations::Expectations;
-use crate::report::{Report, verdict_of};
+use crate::report::{Log, Report, unfinished};
 use crate::reporter::{Outputs, Progress, Sink, terminal};
-use crate::{Error, Relayed, Status, Verdict};
+use crate::results::Job;
+use crate::{Error, Figure, Relayed, Shard, Status, Verdict};
+
+/// The check that holds the error with which an instrument broke off.
+pub(crate) const ERROR: &str = "run/error";
 
 /// What is common to every command.
 #[derive(Clone, Debug, Default)]
@@ -31,6 +39,10 @@ pub struct RunOptions {
     pub outputs: Outputs,
     /// Where to keep evidence.
     pub evidence: Option<PathBuf>,
+    /// Its share of the job, if not all.
+    pub shard: Option<Shard>,
+    /// The evidence to go on from, if it holds an interrupted run.
+    pub resume: Option<PathBuf>,
     /// A file of known failures.
     pub expect: Option<PathBuf>,
     /// A second place for all that is printed.
@@ -44,12 +56,12 @@ pub struct Run(Mutex<Stream>);
 
 struct Stream {
     start: Start,
-    /// All but the first.
-    events: Vec<Event>,
+    log: Log,
     expectations: Expectations,
     outputs: Outputs,
     evidence: Option<Writer>,
-    /// The first failure to store an event.
+    sharing: Sharing,
+    /// The first failure to store an event or a result.
     trouble: Option<Error>,
     is_relayed: bool,
 }
@@ -69,6 +81,8 @@ impl Run {
             deny_warnings,
             outputs,
             evidence,
+            shard,
+            resume,
             expect,
             sink,
             is_relayed,
@@ -88,19 +102,23 @@ impl Run {
         let expectations = Expectations::default();
         let run = Self(Mutex::new(Stream {
             start,
-            events: Vec::new(),
+            log: Log::default(),
+            sharing: Sharing::new(shard, shard.is_some() || evidence.is_some() || resume.is_some()),
             expectations,
             outputs,
             evidence: None,
             trouble: None,
             is_relayed,
         }));
-        let prepared = run.stream().prepare(expect.as_deref(), evidence.as_deref()).and(opened);
+        let prepared = run
+            .stream()
+            .prepare(expect.as_deref(), evidence.as_deref(), resume.as_deref())
+            .and(opened);
         if let Err(cause) = prepared
             .map_err(|error| error.to_string())
             .and_then(|()| instrument(&run).map_err(|error| error.to_string()))
         {
-            run.check(Check::new("run/error", Status::CouldNotRun, cause));
+            run.check(Check::new(ERROR, Status::CouldNotRun, cause));
         }
         run.stream().relay(|| Relayed::Finished);
         run.stream().finish()
@@ -122,6 +140,13 @@ impl Run {
     pub fn note(&self, label: &str, text: impl Display) {
         self.stream().relay(|| Relayed::Note(label.to_owned(), text.to_string()));
         self.stream().emit(Event::Note { label: label.to_owned(), text: text.to_string() });
+    }
+
+    /// Has the HTML page draw `figure`.
+    pub fn figure(&self, figure: Figure) {
+        let mut stream = self.stream();
+        stream.relay(|| Relayed::Figure(figure.clone()));
+        stream.emit(Event::Figure(figure));
     }
 
     /// Shows a line on stderr and in the sink. No report keeps it.
@@ -163,19 +188,32 @@ impl Run {
         self.stream().expectations.excuses(check)
     }
 
+    /// Takes the expectations in `text`, which came from `path`, unless the user has given others.
+    pub(crate) fn expect_unless_given(&self, text: &str, path: &Path) -> Result<(), Error> {
+        let mut stream = self.stream();
+        if !stream.expectations.were_given() {
+            stream.expectations = Expectations::read(text, path)?;
+        }
+        Ok(())
+    }
+
     /// Whether a check has failed, and was not expected to.
     pub fn has_failed(&self) -> bool {
-        self.stream()
-            .events
-            .iter()
-            .any(|event| matches!(event, Event::Check(check) if check.status == Status::Fail))
+        self.stream().log.has(Status::Fail)
+    }
+
+    pub(crate) fn has_figures(&self) -> bool {
+        !self.stream().log.figures.is_empty()
+    }
+
+    /// Whether a check could not run.
+    pub fn has_unjudged(&self) -> bool {
+        self.stream().log.has(Status::CouldNotRun)
     }
 
     /// The number for the next check that can be replayed.
     pub fn next_finding(&self) -> u32 {
-        let replayable =
-            |event: &&Event| matches!(event, Event::Check(check) if check.finding.is_some());
-        self.stream().events.iter().filter(replayable).count() as u32 + 1
+        self.stream().log.findings + 1
     }
 
     /// Starts a stage of `total` units. Drop it before reporting anything.
@@ -191,12 +229,7 @@ impl Run {
     /// The evidence directory, for the instrument to add files to. If the user named none, one is
     /// made, because a finding must be replayable.
     pub fn evidence_dir(&self) -> Result<PathBuf, Error> {
-        let mut stream = self.stream();
-        if let Some(writer) = &stream.evidence {
-            return Ok(writer.dir().to_owned());
-        }
-        let writer = Writer::create_unnamed(&stream.start.command)?;
-        stream.keep(writer)
+        self.stream().evidence_dir()
     }
 }
 
@@ -207,64 +240,90 @@ impl Stream {
         }
     }
 
-    fn prepare(&mut self, expect: Option<&Path>, evidence: Option<&Path>) -> Result<(), Error> {
-        let outputs = self.outputs.json.iter().chain(&self.outputs.junit);
+    fn prepare(
+        &mut self,
+        expect: Option<&Path>,
+        evidence: Option<&Path>,
+        resume: Option<&Path>,
+    ) -> Result<(), Error> {
         let absolute = |path: &Path| std::path::absolute(path).ok();
-        if let Some(inside) = outputs
-            .filter_map(|path| absolute(path))
-            .find(|path| evidence.and_then(absolute).is_some_and(|dir| path.starts_with(dir)))
-        {
+        let inside = (self.outputs.paths().filter_map(absolute))
+            .find(|path| evidence.and_then(absolute).is_some_and(|dir| path.starts_with(dir)));
+        if let Some(inside) = inside {
             self.outputs = Outputs::default();
             return Err(Error::ReportInEvidence(inside));
         }
         // First, so that a report that an earlier run left is never taken for this one's.
-        self.outputs.write(&Report::new(&self.start, &[], None))?;
+        let mut log = Log::default();
+        log.push(&Event::Check(unfinished()));
+        self.outputs.write(&Report { start: &self.start, log: &log, evidence: None })?;
         if let Some(path) = expect {
             self.expectations = Expectations::load(path)?;
         }
-        if let Some(dir) = evidence {
-            self.keep(Writer::create(dir)?)?;
+        let is_resumed = match resume {
+            Some(dir) => self.is_relayed || require_unfinished(dir, &self.start.command)?,
+            None => false,
+        };
+        if let Some(dir) = resume.filter(|_| is_resumed) {
+            self.sharing.earlier = Job::read(dir)?.map(|job| (dir.to_owned(), job));
         }
-        Ok(())
+        match evidence {
+            Some(dir) if self.is_relayed || !is_resumed => {
+                self.keep(Writer::create(dir)?).map(drop)
+            }
+            Some(dir) if self.sharing.earlier.is_none() => {
+                self.keep(Writer::reopen(dir)?).map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn evidence_dir(&mut self) -> Result<PathBuf, Error> {
+        match &self.evidence {
+            Some(writer) => Ok(writer.dir().to_owned()),
+            None => self.keep(Writer::create_unnamed(&self.start.command)?),
+        }
     }
 
     fn keep(&mut self, mut writer: Writer) -> Result<PathBuf, Error> {
-        [&Event::Started(self.start.clone())]
-            .into_iter()
-            .chain(&self.events)
-            .try_for_each(|event| writer.append(event))?;
+        writer.append(&Event::Started(self.start.clone()).line())?;
+        writer.append_all(self.log.text())?;
         self.relay(|| Relayed::Evidence(writer.dir().to_owned()));
         Ok(self.evidence.insert(writer).dir().to_owned())
     }
 
     fn emit(&mut self, event: Event) {
+        let line = self.log.push(&event);
         if let Some(writer) = self.evidence.as_mut().filter(|_| self.trouble.is_none()) {
-            self.trouble = writer.append(&event).err();
+            self.trouble = writer.append(line).err();
         }
         if !self.is_relayed {
             terminal::print(&event, self.evidence.as_ref().map(Writer::dir));
         }
-        self.events.push(event);
     }
 
     fn finish(&mut self) -> Verdict {
         if self.is_relayed {
-            return verdict_of(&self.start, &self.events);
+            return self.log.verdict(&self.start);
         }
-        // A run that broke off cannot say that a failure has gone.
-        if !self.events.iter().any(
-            |event| matches!(event, Event::Check(check) if check.status == Status::CouldNotRun),
-        ) {
-            self.expectations.stale().into_iter().for_each(|check| self.emit(Event::Check(check)));
+        match self.sharing.shard {
+            Some(shard) => self.finish_shard(shard),
+            // A run that broke off cannot say that a failure has gone.
+            None if self.log.has(Status::CouldNotRun) => {}
+            None => self
+                .expectations
+                .stale()
+                .into_iter()
+                .for_each(|check| self.emit(Event::Check(check))),
         }
         let dir = self.evidence.as_ref().map(|writer| writer.dir().to_owned());
         if let Some(mut writer) = self.evidence.take() {
-            let last = Event::Finished { verdict: verdict_of(&self.start, &self.events) };
+            let last = Event::Finished { verdict: self.log.verdict(&self.start) };
             match self
                 .trouble
                 .take()
                 .map_or(Ok(()), Err)
-                .and_then(|()| writer.append(&last))
+                .and_then(|()| writer.append(&last.line()))
                 .and_then(|()| writer.seal())
             {
                 Ok(()) => terminal::print(
@@ -279,28 +338,24 @@ impl Stream {
                 }
             }
         }
-        conclude(&self.start, &mut self.events, &mut self.outputs, dir.as_deref())
+        conclude(&self.start, &mut self.log, &mut self.outputs, dir.as_deref())
     }
 }
 
-/// Writes the reports of a run whose `events` have all been printed, and prints its verdict.
+/// Writes the reports of a run whose events have all been printed, and prints its verdict.
 pub(crate) fn conclude(
     start: &Start,
-    events: &mut Vec<Event>,
+    log: &mut Log,
     outputs: &mut Outputs,
     evidence: Option<&Path>,
 ) -> Verdict {
     // Each failure takes one output off the list, so this ends.
-    loop {
-        let verdict = verdict_of(start, events);
-        events.push(Event::Finished { verdict });
-        let Err(error) = outputs.write(&Report::new(start, events, evidence)) else {
-            terminal::print(&Event::Finished { verdict }, None);
-            return verdict;
-        };
+    while let Err(error) = outputs.write(&Report { start, log, evidence }) {
         let check = Event::Check(Check::new("run/report", Status::CouldNotRun, error));
         terminal::print(&check, None);
-        events.pop();
-        events.push(check);
+        log.push(&check);
     }
+    let verdict = log.verdict(start);
+    terminal::print(&Event::Finished { verdict }, None);
+    verdict
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::event::{Check, Event};
 use crate::evidence::{Evidence, Seal, inspect};
-use crate::report::unfinished;
+use crate::report::{Log, unfinished};
 use crate::reporter::terminal;
 use crate::run::{Run, RunOptions, conclude};
 use crate::{Error, Status, Verdict};
@@ -17,15 +17,23 @@ pub fn report(dir: &Path, mut options: RunOptions) -> Verdict {
     };
     let mut start = evidence.start().clone();
     start.deny_warnings |= options.deny_warnings;
-    let mut events = evidence.events().to_vec();
-    if events.pop_if(|last| matches!(last, Event::Finished { .. })).is_none() {
-        events.push(Event::Check(unfinished()));
+    terminal::print(&Event::Started(start.clone()), None);
+    let mut log = log_of(&evidence, |event| terminal::print(event, Some(dir)));
+    conclude(&start, &mut log, &mut options.outputs, Some(dir))
+}
+
+/// The events of a stored run, each of which is `shown`. One that did not finish could not run.
+pub(crate) fn log_of(evidence: &Evidence, mut shown: impl FnMut(&Event)) -> Log {
+    let (mut log, unfinished) = (Log::default(), Event::Check(unfinished()));
+    let (events, end) = match evidence.events() {
+        [events @ .., Event::Finished { .. }] => (events, None),
+        events => (events, Some(&unfinished)),
+    };
+    for event in events.iter().chain(end) {
+        shown(event);
+        log.push(event);
     }
-    [&Event::Started(start.clone())]
-        .into_iter()
-        .chain(&events)
-        .for_each(|event| terminal::print(event, Some(dir)));
-    conclude(&start, &mut events, &mut options.outputs, Some(dir))
+    log
 }
 
 /// Judges whether the evidence in `dir` is as its run left it, whatever that run found.

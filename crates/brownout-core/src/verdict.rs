@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 /// How one check ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Status {
     /// It held.
@@ -30,6 +30,18 @@ impl Status {
             Self::CouldNotRun => "COULD-NOT-RUN",
             Self::Expected => "EXPECTED",
             Self::Skipped => "SKIPPED",
+        }
+    }
+
+    /// The higher this is, the more a reader must hear of it.
+    pub(crate) fn gravity(self) -> u8 {
+        match self {
+            Self::Pass => 0,
+            Self::Skipped => 1,
+            Self::Expected => 2,
+            Self::Warn => 3,
+            Self::CouldNotRun => 4,
+            Self::Fail => 5,
         }
     }
 }

@@ -1,7 +1,7 @@
 //! `brownout crash`, from its options to its findings.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
 
@@ -13,12 +13,15 @@ use crate::capture::{Captured, capture, copy_in, set_up};
 use crate::command::{Command, Finder, Server};
 use crate::real::{Footage, Stage, Watchdog};
 use crate::scenario::Scenario;
+use crate::sharing::{self, Results};
 use crate::site::Site;
 use crate::stdin::Tee;
 use crate::stored::{self, Archive};
-use crate::voice::{Voice, check_of, prefix};
-use crate::{CrashOptions, Error, Role, Roles, Subject, crew};
-use brownout_examine::{DEFAULT_WORKLOAD_LIMIT, Plan, Real, RealState, Remark, Witness, examine};
+use crate::voice::{Voice, finding_of, prefix};
+use crate::{CrashOptions, Error, Role, Roles, Subject, crew, figures};
+use brownout_examine::{
+    DEFAULT_WORKLOAD_LIMIT, Memory, Plan, Real, RealState, Remark, Witness, examine,
+};
 
 struct Recorded {
     site: Site,
@@ -29,6 +32,15 @@ struct Recorded {
 
 /// Records the workload, or opens an earlier recording, and reports what a power loss does to it.
 pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
+    crash_with(options, None, run)
+}
+
+/// As [`crash`]. No state that is among the `merged` results is checked.
+pub(crate) fn crash_with(
+    options: &CrashOptions,
+    merged: Option<Results<'_>>,
+    run: &Run,
+) -> Result<(), Error> {
     let voice = Voice { run, prefix: &prefix(options.name.as_deref()) };
     voice.count("states_checked_count", 0);
     let limit = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_LIMIT);
@@ -41,7 +53,12 @@ pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
     let prepared = prepare(options, voice, &|| watchdog.iter().for_each(Watchdog::beat));
     watchdog.map_or(Ok(()), Watchdog::stop)?;
     let (recorded, states) = prepared?;
-    judge(options, voice, recorded, states.as_deref())
+    judge(options, voice, recorded, states.as_deref(), merged)
+}
+
+/// Where an interrupted run left its recording, if it made one. Another would have other states.
+fn resumed_recording(options: &CrashOptions, run: &Run) -> Option<PathBuf> {
+    run.resumes().filter(|_| !matches!(options.subject, Subject::Trace(_)))
 }
 
 /// The recording with all options applied and, with `--on`, its real states. It gives a `beat` at each step.
@@ -50,7 +67,9 @@ fn prepare(
     voice: Voice<'_>,
     beat: &(dyn Fn() + Sync),
 ) -> Result<(Recorded, Option<Vec<RealState>>), Error> {
-    let Recorded { site, timeline, mut scenario, mut footage } = match &options.subject {
+    let resumed = resumed_recording(options, voice.run).map(Subject::Trace);
+    let subject = resumed.as_ref().unwrap_or(&options.subject);
+    let Recorded { site, timeline, mut scenario, mut footage } = match subject {
         Subject::Workload(argv) => {
             record(|finder| Command::program(argv, finder), options, voice, beat)?
         }
@@ -60,8 +79,7 @@ fn prepare(
         Subject::Trace(dir) => reopen(dir, options, voice)?,
     };
     // The server that was recorded is the one to start again.
-    let server =
-        scenario.steps.server.clone().filter(|_| !matches!(options.subject, Subject::Trace(_)));
+    let server = scenario.steps.server.clone().filter(|_| !matches!(subject, Subject::Trace(_)));
     scenario.steps = scenario.steps.overridden(
         &options.checking,
         options.home.as_deref(),
@@ -93,6 +111,7 @@ fn judge(
     voice: Voice<'_>,
     recorded: Recorded,
     states: Option<&[RealState]>,
+    merged: Option<Results<'_>>,
 ) -> Result<(), Error> {
     let (run, Recorded { site, timeline, scenario, footage }) = (voice.run, recorded);
     let keep =
@@ -100,9 +119,18 @@ fn judge(
 
     let timeline = Arc::new(timeline);
     let mut archive = Archive::new(run, options.name.as_deref(), &scenario, &timeline);
-    if run.has_evidence() {
+    // One copy is enough for a job, and it is stored before any result that depends on it.
+    let is_keeper = run.keeps_results() && run.shard().is_none_or(|shard| shard.index() == 1);
+    if (is_keeper || (run.has_evidence() && run.shard().is_none())) && run.resumes().is_none() {
         archive.open()?;
     }
+    let mut results = if merged.is_some() { merged } else { sharing::begin(options, run)? };
+    results.iter_mut().for_each(|results| results.allows_refusals = scenario.steps.allow_refusals);
+    if is_keeper && !archive.is_open() {
+        archive.resume(run.evidence_dir()?);
+    }
+    let title = options.name.as_ref().map_or(String::new(), |name| format!("{name}: "));
+    figures::of_trace(&timeline, &title).into_iter().for_each(|figure| run.figure(figure));
     let mut trouble = None;
     // A failure is still a failure if there is nowhere to keep it.
     let mut sink = |finding: Remark, witness: &Witness| {
@@ -110,7 +138,7 @@ fn judge(
         voice.check(Check {
             finding: replay.as_ref().map(|_| run.next_finding()),
             replay,
-            ..check_of(finding)
+            ..finding_of(finding, witness)
         });
     };
     let plan = Plan {
@@ -122,6 +150,7 @@ fn judge(
             states,
             keep: &keep,
         }),
+        memory: results.as_ref().map(|results| results as &dyn Memory),
     };
     let terms = crew::terms(&scenario, options.checking.timeout);
     let hire =
@@ -204,7 +233,7 @@ fn reopen(dir: &Path, options: &CrashOptions, voice: Voice<'_>) -> Result<Record
         format!("{} operations recorded from {}", timeline.end().0, scenario.workload.display()),
     );
     scenario.caveats.iter().for_each(|caveat| caveat.report(voice));
-    if options.setup.is_some() || options.from.is_some() {
+    if (options.setup.is_some() || options.from.is_some()) && run.resumes().is_none() {
         run.note("trace", "it holds its own starting tree, so --setup and --from are not used");
     }
     let (checking, steps) = (&options.checking, &scenario.steps);

@@ -18,7 +18,7 @@ use crate::capture::{Captured, capture, set_up};
 use crate::command::{Command, Steps};
 use crate::scenario::Scenario;
 use crate::site::Site;
-use crate::voice::{Voice, check_of};
+use crate::voice::{Voice, finding_of};
 use crate::{Error, Exploring, crew};
 use brownout_examine::{Plan, examine};
 
@@ -31,7 +31,13 @@ pub fn demo(role_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
     let command = |role: DemoRole| {
         Command(vec![program.clone().into(), role_command.into(), role.name().into()])
     };
-    let plan = Plan { exploring: &Exploring::default(), seed, workload_timeout: None, real: None };
+    let plan = Plan {
+        exploring: &Exploring::default(),
+        seed,
+        workload_timeout: None,
+        real: None,
+        memory: None,
+    };
     // Reports findings with `status`. Says how many there were, unless the controls did not hold.
     let test = |role: DemoRole, voice: Voice<'_>, status: Status| -> Result<Option<u32>, Error> {
         let (site, steps) =
@@ -53,9 +59,9 @@ pub fn demo(role_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
             plan,
             |records| Ok(crew::hire(&site, &scenario, &timeline, jobs, records, run)?),
             brownout_examine::Voice(&voice),
-            &mut |finding, _| {
+            &mut |finding, witness| {
                 findings += 1;
-                voice.check(Check { status, ..check_of(finding) });
+                voice.check(Check { status, ..finding_of(finding, witness) });
             },
         )?;
         Ok(held.then_some(findings))

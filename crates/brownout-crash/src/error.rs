@@ -58,8 +58,8 @@ pub enum Error {
     NoTrace(PathBuf),
     #[error("the recording is inconsistent: {0}. Please report this")]
     Inconsistent(#[from] brownout_model::TraceError),
-    #[error("{0}. `brownout report` lists what the run found")]
-    NoSuchFinding(String),
+    #[error("the shards do not add up: {0}. Run them again, on one kind of machine")]
+    Disagreement(String),
     #[error("cannot leave the crashed tree in {path:?}: {cause}. Give --keep a new directory")]
     Keep { path: PathBuf, cause: io::Error },
     #[error("cannot find brownout's own binary: {0}. Check that /proc is mounted")]

@@ -7,11 +7,13 @@ mod crew;
 mod demo;
 mod doctor;
 mod error;
+mod figures;
 mod options;
 mod project;
 mod real;
 mod replay;
 mod scenario;
+mod sharing;
 mod site;
 mod stdin;
 mod stored;
@@ -25,8 +27,8 @@ pub use demo::{DemoRole, demo, play_demo_role};
 pub use doctor::doctor;
 pub use error::Error;
 pub use options::{
-    CheckOptions, CrashOptions, RealOptions, ReplayOptions, Subject, parse_duration, parse_faults,
-    parse_role,
+    CheckOptions, CrashOptions, RealOptions, ReplayOptions, Subject, parse_faults, parse_role,
 };
 pub use project::{Profile, ProjectOptions, run_project};
 pub use replay::replay;
+pub use sharing::merge;

@@ -5,6 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use brownout_core::one_of;
 use brownout_examine::{Exploring, Role, Roles};
 use brownout_model::{FaultKind, Model, Seed};
 
@@ -101,35 +102,10 @@ impl ReplayOptions {
     }
 }
 
-/// A time such as `90s` or `2m`. A bare number is seconds.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
-    const MOST: Duration = Duration::from_secs(366 * 86_400);
-    let time = text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text));
-    match time.map_err(|error| error.to_string())? {
-        Duration::ZERO => Err("it must be more than zero".to_owned()),
-        time if time > MOST => Err("it must be no more than a year".to_owned()),
-        time => Ok(time),
-    }
-}
-
 /// Whether `name` can be part of an id, and the name of a directory.
 pub(crate) fn is_scenario_name(name: &str) -> bool {
     (1..=100).contains(&name.len())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
-}
-
-/// The one of `all` that `given` names, in any letter case.
-pub(crate) fn one_of<T: Copy>(
-    all: &[T],
-    name: fn(T) -> &'static str,
-    given: &str,
-) -> Result<T, String> {
-    all.iter().copied().find(|&value| name(value).eq_ignore_ascii_case(given.trim())).ok_or_else(
-        || {
-            let names: Vec<&str> = all.iter().map(|&value| name(value)).collect();
-            format!("{given:?} is not one of {}", names.join(", "))
-        },
-    )
 }
 
 /// The kinds of fault that a word names: one of them, or `all`.

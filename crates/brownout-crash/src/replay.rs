@@ -22,24 +22,15 @@ const KEPT_NOTES: [&str; 2] = ["first fault", "recovery fault"];
 
 /// Builds the states of stored findings again, and runs the recovery and the check on them.
 pub fn replay(evidence: &Evidence, options: &ReplayOptions, run: &Run) -> Result<(), Error> {
-    let chosen = evidence
-        .findings()
-        .filter(|check| options.finding.is_none_or(|number| check.finding == Some(number)));
-    let chosen: Vec<(&Check, StoredWitness)> = chosen
-        .map(|check| Ok((check, StoredWitness::read(check, evidence)?)))
-        .collect::<Result<_, Error>>()?;
-    if chosen.is_empty() {
-        return Err(Error::NoSuchFinding(match (evidence.findings().count(), options.finding) {
-            (count @ 1.., Some(number)) => {
-                format!("there is no finding {number}: they are numbered from 1 to {count}")
-            }
-            _ => "the evidence holds no finding to replay".to_owned(),
-        }));
-    }
     let mut keep = options.keep.as_deref();
-    chosen
-        .chunk_by(|a, b| a.1.scenario == b.1.scenario)
-        .try_for_each(|chosen| replay_scenario(evidence, chosen, options, keep.take(), run))
+    evidence.with_findings(options.finding, |evidence, chosen| {
+        let chosen: Vec<(&Check, StoredWitness)> = (chosen.iter())
+            .map(|&check| Ok((check, StoredWitness::read(check, evidence)?)))
+            .collect::<Result<_, Error>>()?;
+        chosen
+            .chunk_by(|a, b| a.1.scenario == b.1.scenario)
+            .try_for_each(|chosen| replay_scenario(evidence, chosen, options, keep.take(), run))
+    })
 }
 
 fn replay_scenario(

@@ -50,6 +50,15 @@ pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario), Error> {
     }
 }
 
+/// What tells the recording in `dir` from every other.
+pub(crate) fn digest(dir: &Path) -> Result<String, Error> {
+    let hashes = ["jsonl", "bin"].map(|extension| {
+        let path = dir.join(TRACE).with_extension(extension);
+        brownout_core::sha256_of(&path).map_err(|cause| brownout_core::Error::Read { path, cause })
+    });
+    Ok(hashes.into_iter().collect::<Result<_, _>>()?)
+}
+
 /// Stores a scenario's recordings, once there is a reason to.
 pub(crate) struct Archive<'a> {
     run: &'a Run,
@@ -68,6 +77,11 @@ impl<'a> Archive<'a> {
         first: &'a Arc<Timeline>,
     ) -> Self {
         Self { run, name, scenario, first, dir: None, reruns: Vec::new() }
+    }
+
+    /// Takes it that the first recording is in `dir`, where an interrupted run left it.
+    pub(crate) fn resume(&mut self, dir: PathBuf) {
+        self.dir = Some(dir);
     }
 
     pub(crate) fn is_open(&self) -> bool {

@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use brownout_core::{Check, Detail, Run, Status};
-use brownout_examine::{Listener, Progress, Remark};
+use brownout_examine::{Listener, Progress, Remark, Witness};
 
 /// Reports to a run, with a prefix on every id.
 #[derive(Clone, Copy)]
@@ -74,6 +74,13 @@ impl Progress for Bar {
     }
 }
 
+/// The check for a finding that `witness` shows.
+pub(crate) fn finding_of(remark: Remark, witness: &Witness) -> Check {
+    let mut check = check_of(remark);
+    check.detail.figures = crate::figures::of_finding(witness);
+    check
+}
+
 pub(crate) fn check_of(Remark { id, status, message, excerpt, notes, .. }: Remark) -> Check {
     let status = match status {
         brownout_examine::Status::Pass => Status::Pass,
@@ -82,5 +89,8 @@ pub(crate) fn check_of(Remark { id, status, message, excerpt, notes, .. }: Remar
         brownout_examine::Status::CouldNotRun => Status::CouldNotRun,
         brownout_examine::Status::Skipped => Status::Skipped,
     };
-    Check { detail: Detail { excerpt, notes, program: None }, ..Check::new(id, status, message) }
+    Check {
+        detail: Detail { excerpt, notes, ..Detail::default() },
+        ..Check::new(id, status, message)
+    }
 }

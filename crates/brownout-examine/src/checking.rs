@@ -14,7 +14,7 @@ pub(crate) use self::oracle::Case;
 use crate::episode::{Exhibit, ExhibitKey};
 use crate::outcome::{Class, Judgement, Rejection};
 use crate::worker::{Procedure, Worker};
-use crate::{Crew, Error, Progress, Terms, Voice};
+use crate::{Crew, Error, Memory, Progress, Terms, Voice};
 
 /// How long a step may take on the uncrashed state, unless the user says.
 const FIRST_LIMIT: Duration = Duration::from_secs(120);
@@ -38,6 +38,7 @@ pub struct Checker<'a> {
     pub limit: Duration,
     /// When to stop looking for failures.
     pub(crate) deadline: Option<Instant>,
+    pub(crate) memory: Option<&'a dyn Memory>,
     voice: Voice<'a>,
     /// A bar with no stage stays until it is taken down.
     progress: Option<(Option<Stage>, Box<dyn Progress>)>,
@@ -60,6 +61,8 @@ pub(crate) struct Tally {
     /// How many of the latter were rejected, and were of each class.
     pub(crate) rejected: u64,
     pub(crate) classes: BTreeMap<Class, u64>,
+    /// How many states were for other shards.
+    pub(crate) left_to_others: u64,
 }
 
 impl Tally {
@@ -81,6 +84,7 @@ impl<'a> Checker<'a> {
             workers,
             limit: terms.timeout.unwrap_or(FIRST_LIMIT),
             deadline: None,
+            memory: None,
             voice,
             progress: None,
             to_come: 0,

@@ -62,7 +62,7 @@ pub struct Exhibit {
 }
 
 /// Equal for exhibits that no check can tell apart.
-pub(crate) type ExhibitKey = (u128, u128);
+pub type ExhibitKey = (u128, u128);
 
 impl Exhibit {
     pub(crate) fn key(&self) -> ExhibitKey {

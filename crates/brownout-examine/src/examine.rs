@@ -16,20 +16,23 @@ use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{Crew, Error, Exploring, Recording, Remark, Role, Status, Terms, controls, receipt};
+use crate::{
+    Crew, Error, Exploring, Memory, Recording, Remark, Role, Status, Terms, controls, receipt,
+};
 use brownout_model::{
     Budget, Diagnosis, Durability, FaultKind, Finding, Focus, Inquiry, Seed, Timeline, diagnose,
 };
 
 use self::aim::Aim;
+pub use self::first_crash::all_pass;
 use self::purse::Purse;
 pub use self::real_crashes::{Real, RealState};
 pub use self::recovery_faults::{CONFIRMATIONS, try_fault};
 pub use self::workload_faults::perform;
 use crate::checking::{Case, Checker};
 use crate::episode::{Episode, Witness, Wreck, Wreckage};
-use crate::outcome::{Class, Rejection};
-use crate::voice::{Voice, some_of};
+use crate::outcome::{Class, Rejection, outcomes};
+use crate::voice::Voice;
 
 /// The most states that one stage hands on to have their recoveries disturbed.
 const MOST_WRECKS: u64 = 4000;
@@ -45,6 +48,8 @@ pub struct Plan<'a> {
     pub workload_timeout: Option<Duration>,
     /// What a real filesystem left, in the place of the model's first crashes.
     pub real: Option<Real<'a>>,
+    /// What it shares with other runs.
+    pub memory: Option<&'a dyn Memory>,
 }
 
 /// Takes each finding, with what shows it.
@@ -94,7 +99,10 @@ pub fn examine<'a>(
     // With no recovery there is nothing to disturb after the first crash.
     let depth = if terms.recovers { asked_depth } else { 0 };
     let recovery_stages = depth.saturating_sub(1) + u32::from(injects) * depth;
-    let mut checker = Checker::new(hire(injects || recovery_stages > 0)?, terms, voice);
+    let is_shard = plan.memory.and_then(Memory::shards).is_some();
+    let mut checker =
+        Checker::new(hire(!is_shard && (injects || recovery_stages > 0))?, terms, voice);
+    checker.memory = plan.memory;
     let Some(standard) = controls::hold_controls(timeline, &mut checker, voice)? else {
         return Ok(false);
     };
@@ -103,7 +111,9 @@ pub fn examine<'a>(
     }
     let purse = Purse::new(plan.exploring, 1 + u32::from(injects) + recovery_stages);
     let has_caches = standard.casting.gives(Role::DerivedCache);
-    let wrecks_wanted = if recovery_stages > 0 {
+    let wrecks_wanted = if is_shard {
+        0
+    } else if recovery_stages > 0 {
         MOST_WRECKS as usize
     } else {
         usize::from(has_caches) * caches::MOST_TRIED
@@ -125,7 +135,10 @@ pub fn examine<'a>(
         longest_recovery: None,
     };
     let base = Arc::new(Episode::workload(Arc::clone(timeline), None, standard));
-    let finished = this.run_stages(&base, depth);
+    let finished = match plan.memory.filter(|_| is_shard) {
+        Some(memory) => this.do_share(&base, memory, injects || recovery_stages > 0 || has_caches),
+        None => this.run_stages(&base, depth),
+    };
     this.checker.rest();
     this.sum_up();
     finished?;
@@ -138,7 +151,7 @@ pub fn examine<'a>(
             voice.0.leave_out(part);
         }
     }
-    if injects {
+    if injects && !is_shard {
         this.report_kinds();
     }
     Ok(true)
@@ -171,6 +184,25 @@ impl Examination<'_> {
             }
             wrecks = std::mem::take(&mut self.wreckage).into_order();
         }
+        Ok(())
+    }
+
+    /// The later stages record new runs, each chosen by all that came before, so they cannot be split.
+    fn do_share(
+        &mut self,
+        base: &Arc<Episode>,
+        memory: &dyn Memory,
+        has_later_stages: bool,
+    ) -> Result<(), Error> {
+        self.first_crash(base)?;
+        let tally = &self.checker.tally;
+        memory.note_whole(tally.explored + tally.left_to_others, has_later_stages);
+        let rest = if has_later_stages {
+            ". The stages after the first crash are left to the merge"
+        } else {
+            ""
+        };
+        self.voice.note("share", format!("{} of those states{rest}", tally.explored));
         Ok(())
     }
 
@@ -286,21 +318,8 @@ impl Examination<'_> {
         ] {
             voice.count(name, value);
         }
-        let allowed = self.checker.terms.allow_refusals;
-        if allowed || !tally.classes.is_empty() {
-            let unclassified = Some(tally.explored - of_class(|_| true)).filter(|&count| count > 0);
-            let counts = tally.classes.iter().map(|(class, count)| format!("{count} {class}"));
-            let counts: Vec<String> =
-                counts.chain(unclassified.map(|count| format!("{count} not classified"))).collect();
-            voice.note(
-                "outcomes",
-                format!(
-                    "{}. Refusals are {}allowed",
-                    some_of(counts),
-                    if allowed { "" } else { "not " }
-                ),
-            );
-        }
+        outcomes(&tally.classes, tally.explored, self.checker.terms.allow_refusals)
+            .inspect(|text| voice.note("outcomes", text));
         if self.plan.exploring.max_time.is_some() {
             let setting = self.setting("max-time");
             voice.note("time", format!("{setting} decided how far this went, so it does not repeat exactly, even with its seed"));

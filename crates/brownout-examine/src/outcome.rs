@@ -1,10 +1,11 @@
 //! What came of judging a state.
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use brownout_model::TreePath;
 
-use crate::{Error, Remark};
+use crate::{Error, Remark, some_of};
 
 /// What a check or a recovery says became of the work in progress.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -32,6 +33,19 @@ impl fmt::Display for Class {
             Self::Refused(kind) => write!(out, "refused {kind}"),
         }
     }
+}
+
+/// The note on the `classes` of so many states, if they call for one.
+pub fn outcomes(
+    classes: &BTreeMap<Class, u64>,
+    states: u64,
+    allows_refusals: bool,
+) -> Option<String> {
+    let unclassified = states.checked_sub(classes.values().sum()).filter(|&count| count > 0);
+    let counts = classes.iter().map(|(class, count)| format!("{count} {class}"));
+    let counts = some_of(counts.chain(unclassified.map(|count| format!("{count} not classified"))));
+    let not = if allows_refusals { "" } else { "not " };
+    (allows_refusals || !classes.is_empty()).then(|| format!("{counts}. Refusals are {not}allowed"))
 }
 
 /// The way in which a step failed.

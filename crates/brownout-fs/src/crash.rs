@@ -8,25 +8,31 @@ mod judge;
 mod logged;
 mod rig;
 mod step;
+mod totals;
 mod trial;
 mod workload;
 
 use std::collections::HashSet;
+use std::iter::Zip;
+use std::ops::RangeFrom;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
-use brownout_core::Status;
-use brownout_model::{Model, Random, counted};
+use brownout_model::{Model, Random};
 
 pub(crate) use self::errors::errors;
 pub(crate) use self::finding::{SCHEMA, stored_plan};
 use self::generate::{Vocabulary, small_files};
-pub(crate) use self::logged::logged;
+pub(crate) use self::logged::{log_passes, logged};
 use self::rig::Rig;
+use self::totals::End;
+pub(crate) use self::totals::{Cost, Totals};
 use self::trial::{Budget, Effort, Failure, try_workload};
 pub use self::workload::Steps;
-use crate::engine::{Engine, count, doing, in_parallel, is_stopping, note, say};
+use crate::engine::{Engine, check, count, doing, in_parallel, is_stopping, note, send};
+use crate::message::Message;
+use crate::sharing::Line;
 use crate::{CrashTask, Error};
 
 const USUAL_STATES: u64 = 2000;
@@ -48,7 +54,7 @@ struct Campaign<'a> {
     task: &'a CrashTask,
     model: Model,
     budget: Budget,
-    workloads: Mutex<Workloads<'a>>,
+    workloads: Mutex<Zip<RangeFrom<u64>, Workloads<'a>>>,
     is_exhausted: AtomicBool,
     is_abandoned: AtomicBool,
     tried: AtomicU64,
@@ -90,11 +96,12 @@ fn workloads<'a>(
 
 impl<'a> Campaign<'a> {
     /// Holds the controls, and then has each worker `attend` to one workload after another, until there have been `usual` states.
+    /// That says whether it passed.
     fn wage(
         engine: &Engine,
         task: &CrashTask,
         usual: u64,
-        attend: impl Fn(&Campaign<'_>, &mut Rig<'_>, Steps, usize, &mut Random) -> Result<(), Error>
+        attend: impl Fn(&Campaign<'_>, &mut Rig<'_>, Steps, usize, &mut Random) -> Result<bool, Error>
         + Sync,
     ) -> Result<u64, Error> {
         let description = &engine.description;
@@ -122,24 +129,27 @@ impl<'a> Campaign<'a> {
         let limit = task.max_states.or(task.length.is_none().then_some(usual));
         let (states, vocabulary, started) =
             (limit.unwrap_or(u64::MAX), Vocabulary::of(description), Instant::now());
+        let share = &engine.plan.share;
+        let earlier = share.passed.iter().fold(Cost::default(), |sum, (_, cost)| sum.and(*cost));
+        let left = share.shard().part_of(states).saturating_sub(earlier.states);
         let this = Campaign {
             engine,
             task,
             model,
-            budget: Budget::new(states, true),
-            workloads: workloads(engine, task, &vocabulary, states).into(),
+            budget: Budget::new(left, true),
+            workloads: (0..).zip(workloads(engine, task, &vocabulary, states)).into(),
             is_exhausted: false.into(),
             is_abandoned: false.into(),
             tried: 0.into(),
             found: Mutex::default(),
         };
-        doing("checking states", limit);
+        doing("checking states", limit.map(|_| left));
         let (first, jobs) = (
             Mutex::new(Some(first)),
             if task.workload.is_some() {
                 1
             } else {
-                engine.plan.jobs.min((states / 8).max(1) as usize)
+                engine.plan.jobs.min((left / 8).max(1) as usize)
             },
         );
         let another =
@@ -147,32 +157,34 @@ impl<'a> Campaign<'a> {
         let undecided = in_parallel(jobs, |_| {
             let spare = lock(&first).take();
             let worked = spare.map_or_else(another, Ok).and_then(|mut rig| {
-                while let Some((steps, cuts, mut random)) = this.deal() {
-                    attend(&this, &mut rig, steps, cuts, &mut random)?;
+                let mut undecided = std::mem::take(&mut rig.cost).undecided;
+                while let Some((number, (steps, cuts))) = this.deal() {
+                    let mut random = engine.random(&format!("cuts {number}"));
+                    let has_passed = attend(&this, &mut rig, steps, cuts, &mut random)?;
+                    let cost = std::mem::take(&mut rig.cost);
+                    undecided += cost.undecided;
+                    if has_passed && !is_stopping() {
+                        send(&Message::Result(Line::Passed(number, cost)));
+                    }
                 }
-                Ok(rig.undecided)
+                Ok(undecided)
             });
             worked.inspect_err(|_| this.is_abandoned.store(true, Ordering::Relaxed))
         });
-        count("states_checked_count", this.budget.spent.load(Ordering::Relaxed));
+        count("states_checked_count", earlier.states + this.budget.spent.load(Ordering::Relaxed));
         count("checking_ns", started.elapsed().as_nanos() as u64);
-        this.sum_up(undecided?.into_iter().sum())
+        this.sum_up(earlier, undecided?.into_iter().sum())
     }
 
-    fn deal(&self) -> Option<(Steps, usize, Random)> {
+    /// The next workload that is this run's to try, with its number and how many cuts it gets.
+    fn deal(&self) -> Option<(u64, (Steps, usize))> {
         if self.budget.is_spent() || self.is_abandoned.load(Ordering::Relaxed) {
             return None;
         }
-        let mut workloads = lock(&self.workloads);
-        let next = workloads.next();
+        let next = lock(&self.workloads).find(|(number, _)| self.engine.plan.share.wants(*number));
         self.is_exhausted.fetch_or(next.is_none(), Ordering::Relaxed);
-        next.map(|(steps, cuts)| {
-            (
-                steps,
-                cuts,
-                self.engine.random(&format!("cuts {}", self.tried.fetch_add(1, Ordering::Relaxed))),
-            )
-        })
+        self.tried.fetch_add(next.is_some().into(), Ordering::Relaxed);
+        next
     }
 
     /// Whether no finding has had this one's id.
@@ -183,66 +195,35 @@ impl<'a> Campaign<'a> {
         ))
     }
 
-    /// Says what was covered, and returns the number of findings.
-    fn sum_up(&self, undecided: u64) -> Result<u64, Error> {
+    /// Says what was covered, and returns the number of findings. `earlier` is what an interrupted run did.
+    fn sum_up(&self, earlier: Cost, undecided: u64) -> Result<u64, Error> {
         let [states, in_recovery, tried] =
             [&self.budget.spent, &self.budget.in_recovery, &self.tried]
                 .map(|number| number.load(Ordering::Relaxed));
-        let known = lock(&self.found).iter().filter(|(_, is_known)| *is_known).count();
-        let (found, name) =
-            ((lock(&self.found).len() - known) as u64, self.engine.plan.task.name());
-        let but = if known > 0 { "but for what is expected above, " } else { "" };
-        [
-            ("states_in_recovery_count", in_recovery),
-            ("states_undecided_count", undecided),
-            ("workloads_count", tried),
-        ]
-        .into_iter()
-        .for_each(|(name, value)| count(name, value));
-        let which = match (
-            self.task.length,
-            self.is_exhausted.load(Ordering::Relaxed) && !self.budget.is_spent(),
-        ) {
-            _ if is_stopping() => ", until enough had been found".to_owned(),
-            (Some(length), true) => {
-                format!(": every sequence of up to {}", counted(length.into(), "operation"))
-            }
-            (_, true) => String::new(),
-            _ => ". Raise --max-states for more".to_owned(),
+        let (found, share) = (lock(&self.found), &self.engine.plan.share);
+        let totals = Totals {
+            cost: earlier.and(Cost { states, in_recovery, undecided }),
+            workloads: tried + share.passed.len() as u64,
+            findings: found.iter().filter(|(_, is_known)| !is_known).count() as u64,
+            has_known: found.iter().any(|(_, is_known)| *is_known),
+            end: match self.is_exhausted.load(Ordering::Relaxed) && !self.budget.is_spent() {
+                _ if is_stopping() => End::EnoughFound,
+                true => End::Exhausted,
+                false => End::OutOfStates,
+            },
+            model: self.model.to_string(),
         };
-        let later = if in_recovery > 0 {
-            format!(", {in_recovery} of them with the recovery cut too,")
-        } else {
-            String::new()
-        };
-        note(
-            "explored",
-            format!("{}{later} of {}{which}", counted(states, "state"), counted(tried, "workload")),
-        );
-        if undecided > 0 {
-            let message = format!(
-                "in {} too much was unsynced to say whether the files are right. All else was checked",
-                counted(undecided, "state")
-            );
-            say(format!("{name}/undecided"), Status::Warn, message);
+        count("states_in_recovery_count", totals.cost.in_recovery);
+        count("states_undecided_count", totals.cost.undecided);
+        count("workloads_count", totals.workloads);
+        note("explored", totals.explored(self.task));
+        totals.checks(self.engine.plan.task.name()).into_iter().for_each(check);
+        send(&Message::Result(Line::Totals(share.shard().index(), totals.clone())));
+        match share.shard {
+            Some(_) if totals.is_empty() => send(&Message::Idle),
+            _ => totals.require_states()?,
         }
-        match (found, states) {
-            (0, 0) => {
-                return Err(Error::Empty(
-                    "the workload wrote nothing to the disk. End it with a sync".to_owned(),
-                ));
-            }
-            (0, _) => say(
-                format!("{name}/states"),
-                Status::Pass,
-                format!(
-                    "{but}all {states} states mount, keep the promises of the {} model, take a write and unmount clean",
-                    self.model
-                ),
-            ),
-            _ => {}
-        }
-        Ok(found)
+        Ok(totals.findings)
     }
 }
 
@@ -261,7 +242,7 @@ pub(crate) fn crash(engine: &Engine, task: &CrashTask) -> Result<(), Error> {
             removals: share(REMOVALS),
             budget: &campaign.budget,
         };
-        let Some(found) = try_workload(rig, &steps, effort, random)? else { return Ok(()) };
+        let Some(found) = try_workload(rig, &steps, effort, random)? else { return Ok(true) };
         let (depth, removals) =
             (found.cuts.len() as u32, if found.flaw.kind == "removal" { 100 } else { 0 });
         let (steps, found) = finding::shrink(steps, found, |fewer| {
@@ -281,10 +262,9 @@ pub(crate) fn crash(engine: &Engine, task: &CrashTask) -> Result<(), Error> {
             )
         })?;
         if campaign.is_new(&steps, &found) {
-            finding::report(engine, task, &steps, &found, &[])
-        } else {
-            Ok(())
+            finding::report(engine, task, &steps, &found, &[])?;
         }
+        Ok(false)
     };
     Campaign::wage(engine, task, USUAL_STATES, attend).map(drop)
 }

@@ -8,6 +8,8 @@ use std::path::{Path, PathBuf};
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages say it")]
 pub enum Error {
+    #[error("--workload and --repeat cannot be split or resumed. Leave out --shard and --resume")]
+    Indivisible,
     #[error(transparent)]
     Core(#[from] brownout_core::Error),
     #[error(transparent)]

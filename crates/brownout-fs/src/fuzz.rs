@@ -1,29 +1,34 @@
 //! `fs fuzz`: damaged copies of a small image. A driver may refuse one or give errors, and may not crash or hang.
 
+mod fates;
 mod finding;
 mod mutation;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use brownout_core::{Check, Progress, Status};
+use brownout_guest::Report;
 use brownout_model::{Content, counted};
 use brownout_sys::{Isolation, Keeper};
 use brownout_volume::{Filesystem, memory_file, read_image, shared_path, write_image};
 
+pub(crate) use self::fates::{Fate, Fates};
+use self::finding::SEED_IMAGE;
 pub(crate) use self::finding::{SCHEMA, stored_plan};
 pub use self::mutation::Change;
 use self::mutation::{Mutator, listed};
 use crate::agent::{Job, Outcome};
+use crate::sharing::Line;
 use crate::site::{Site, Stage};
 use crate::{Error, FuzzTask};
 
 /// Another guest is worth its boot for this many images.
 const IMAGES_FOR_A_SITE: u64 = 100;
-/// After so many refusals in a row the seed is tried, in case that everything is being refused.
+/// After so many refusals and errors in a row the seed is tried, in case that the driver is stuck so.
 const MOST_REFUSALS: u32 = 8;
 
 struct Fuzzer<'a> {
@@ -39,10 +44,7 @@ struct Fuzzer<'a> {
 
 #[derive(Default)]
 struct Tally {
-    /// By index, a word for how each image fared.
-    fates: BTreeMap<u64, &'static str>,
-    /// By signature, how many images showed it.
-    signatures: BTreeMap<String, u64>,
+    fates: Fates,
     /// The signatures that have been reported, and whether they were expected.
     told: BTreeSet<(String, bool)>,
     has_kept_seed: bool,
@@ -85,6 +87,11 @@ pub(crate) fn fuzz(stage: &Stage<'_>, task: &FuzzTask) -> Result<(), Error> {
         .into_iter()
         .find(|(is_there, _)| *is_there)
         .map_or(Ok(()), |(_, error)| Err(error))?;
+    let share = &stage.plan.share;
+    // A seed that is made again is not quite the one whose images have been tried.
+    let kept = (!share.images.is_empty()).then(|| run.evidence_dir()).transpose()?;
+    let from = kept.as_ref().map(|dir| dir.join(SEED_IMAGE)).or(task.from.clone());
+    let task = &FuzzTask { from, ..task.clone() };
     let given = task
         .from
         .as_ref()
@@ -106,21 +113,27 @@ pub(crate) fn fuzz(stage: &Stage<'_>, task: &FuzzTask) -> Result<(), Error> {
     run.leave_out("fuzz/");
     let count = if task.index.is_some() || task.changes.is_some() { 1 } else { task.images };
     let first = task.index.unwrap_or(0);
+    let own = (first..first + count).filter(|&index| share.wants(index)).count() as u64;
+    let mut tally = Tally { has_kept_seed: kept.is_some(), ..Tally::default() };
+    share.images.iter().for_each(|&(index, fate)| tally.fates.add(index, fate, &[]));
     let fuzzer = Fuzzer {
         stage,
         task,
         job: if task.checker { Job::Check } else { Job::Visit { writes: task.writes } },
         mutator,
-        progress: run.progress("images", Some(count)),
+        progress: run.progress("images", Some(own)),
         next: first.into(),
         end: first + count,
-        tally: Mutex::default(),
+        tally: tally.into(),
     };
+    if run.has_evidence() {
+        fuzzer.keep_seed()?;
+    }
     if description.repair.is_some() && !fuzzer.accepts(&mut site, &fuzzer.image(&[])?)? {
         return Err(Error::Repair("it left an undamaged image unreadable".to_owned()));
     }
     let (sites, started) =
-        (count.div_ceil(IMAGES_FOR_A_SITE).min(stage.plan.jobs as u64), Instant::now());
+        (own.div_ceil(IMAGES_FOR_A_SITE).min(stage.plan.jobs as u64), Instant::now());
     let ended = std::thread::scope(|scope| {
         let other =
             || fuzzer.work(Site::new(stage, vec![filesystem(stage)], &fuzzer.mutator.seed)?);
@@ -219,10 +232,13 @@ impl Fuzzer<'_> {
     /// Tries images until there are no more. If it cannot, the other sites stop too.
     fn work(&self, mut site: Site<'_>) -> Result<(), Error> {
         let mut indices = std::iter::repeat_with(|| self.next.fetch_add(1, Ordering::Relaxed))
-            .take_while(|&index| index < self.end);
+            .take_while(|&index| index < self.end)
+            .filter(|&index| self.stage.plan.share.wants(index));
         let mut refusals = 0;
         let ended = indices.try_for_each(|index| {
-            refusals = if self.try_image(&mut site, index)? { refusals + 1 } else { 0 };
+            let is_refused =
+                matches!(self.try_image(&mut site, index)?, Fate::Refused | Fate::Errors);
+            refusals = if is_refused { refusals + 1 } else { 0 };
             if refusals == MOST_REFUSALS {
                 refusals = 0;
                 self.doubt(&mut site)?;
@@ -246,76 +262,37 @@ impl Fuzzer<'_> {
             return Ok(());
         }
         if self.tally().told.insert(("wedged".to_owned(), false)) {
-            let message =
-                "after a damaged image the seed was refused too, so some images went untested";
+            let message = "after a damaged image the seed was refused or gave errors too, so some images went untested";
             self.progress
                 .aside(|| self.stage.run.check(Check::new("fuzz/wedged", Status::Warn, message)));
         }
         site.close()
     }
 
-    /// Says whether it was refused.
-    fn try_image(&self, site: &mut Site<'_>, index: u64) -> Result<bool, Error> {
+    fn try_image(&self, site: &mut Site<'_>, index: u64) -> Result<Fate, Error> {
         let changes = self.changes(index);
         let (fate, reports) = match site.try_on(&self.image(&changes)?, self.job)? {
-            Outcome::Done(seen) => {
-                (if seen.error.is_some() { "errors" } else { "accepted" }, Vec::new())
-            }
-            Outcome::Refused(..) => ("refused", Vec::new()),
-            Outcome::Broke(reports) => ("finding", reports),
+            Outcome::Done(seen) if seen.error.is_some() => (Fate::Errors, Vec::new()),
+            Outcome::Done(_) => (Fate::Accepted, Vec::new()),
+            Outcome::Refused(..) => (Fate::Refused, Vec::new()),
+            Outcome::Broke(reports) => (Fate::Finding, reports),
         };
-        self.tally().fates.insert(index, fate);
+        let signatures: Vec<String> = reports.iter().map(Report::signature).collect();
+        self.tally().fates.add(index, fate, &signatures);
+        self.stage.run.keep_result(&Line::Image(index, fate, signatures));
         self.progress.advance();
         for report in reports {
-            *self.tally().signatures.entry(report.signature()).or_default() += 1;
             let key = (report.signature(), self.stage.run.excuses(&report.failure("fuzz")));
             if self.tally().told.insert(key) {
                 self.explain(site, index, &changes, report)?;
             }
         }
-        Ok(fate == "refused")
+        Ok(fate)
     }
 
     fn sum_up(self, took: Duration, is_complete: bool) -> Result<(), Error> {
-        self.progress.aside(|| {
-            let (run, tally) = (self.stage.run, self.tally());
-            let count =
-                |fate: &str| tally.fates.values().filter(|found| **found == fate).count() as u64;
-            let (images, [accepted, errors, refused, findings]) =
-                (tally.fates.len() as u64, ["accepted", "errors", "refused", "finding"].map(count));
-            for (name, value) in [
-                ("images_count", images),
-                ("images_accepted_count", accepted),
-                ("images_with_errors_count", errors),
-                ("images_refused_count", refused),
-                ("images_with_findings_count", findings),
-                ("fuzz_ns", took.as_nanos() as u64),
-            ] {
-                run.count(name, value);
-            }
-            let fates = if self.task.checker {
-                format!("{accepted} accepted, {refused} rejected")
-            } else {
-                format!("{accepted} read with no error, {errors} gave errors, {refused} refused")
-            };
-            let summary = format!("{} in {took:.1?}: {fates}", counted(images, "image"));
-            if findings == 0 && is_complete {
-                run.check(Check::new(
-                    "fuzz/images",
-                    Status::Pass,
-                    format!("{summary}, and nothing crashed or hung"),
-                ));
-            } else {
-                let groups = tally
-                    .signatures
-                    .iter()
-                    .map(|(signature, count)| format!("\n{count:>5}  {signature}"));
-                run.note(
-                    "images",
-                    format!("{summary}, {findings} had a finding{}", groups.collect::<String>()),
-                );
-            }
-        });
+        let (task, run) = (self.task, self.stage.run);
+        self.progress.aside(|| self.tally().fates.sum_up(task, took, is_complete, run));
         self.keep_log()
     }
 }

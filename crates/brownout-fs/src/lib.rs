@@ -24,6 +24,7 @@ mod replay;
 mod rerun;
 mod roundtrip;
 mod sample;
+mod sharing;
 mod site;
 mod stuff;
 mod supervisor;
@@ -41,4 +42,5 @@ pub use plan::{
     CrashTask, FixturesTask, FsOptions, FuzzTask, LogTask, MatrixTask, Peer, Plan, Task, TreeTask,
 };
 pub use replay::replay;
+pub use sharing::{Share, merge};
 pub use supervisor::fs;

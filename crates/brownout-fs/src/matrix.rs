@@ -1,5 +1,7 @@
 //! `fs matrix`: a writer is cut off in four ways, and what it leaves is recovered.
 
+mod grid;
+
 use std::fs::File;
 
 use brownout_core::{Check, Status};
@@ -7,6 +9,7 @@ use brownout_guest::{Drive, Trigger};
 use brownout_model::{Content, Random, Seed, Span, counted};
 use brownout_volume::{Cut, Entry, write_image};
 
+use self::grid::{Grid, Square};
 use crate::agent::{Job, Outcome, Reply};
 use crate::engine::failure;
 use crate::rerun::{self, Rerun};
@@ -89,6 +92,7 @@ pub(crate) fn matrix(stage: &Stage<'_>, task: &MatrixTask, repeat: u32) -> Resul
     site.require(Job::Format)?;
     let mut matrix = Matrix { stage, empty: site.content()?, site, drive, readers };
     matrix.hold_controls()?;
+    let mut grid = Grid::new(repeat);
     for cell in Cell::ALL {
         let id = format!("matrix/{}", cell.name());
         if !task.cells.contains(&cell) {
@@ -96,15 +100,17 @@ pub(crate) fn matrix(stage: &Stage<'_>, task: &MatrixTask, repeat: u32) -> Resul
         } else if cell == Cell::Torn && stage.description.redundant_headers.is_empty() {
             stage.run.leave_out(&id);
             stage.run.count("cells_skipped_count", 1);
+            grid.add(cell, Vec::new());
             stage.run.check(Check::new(
                 id,
                 Status::Skipped,
                 "no header is torn, as the description has no `redundant-headers`",
             ));
         } else {
-            matrix.fill(cell, id, task, repeat)?;
+            grid.add(cell, matrix.fill(cell, id, task, repeat)?);
         }
     }
+    stage.run.figure(grid.into_figure(&matrix.readers));
     matrix.site.close()
 }
 
@@ -127,16 +133,16 @@ impl Matrix<'_> {
         Ok(())
     }
 
-    /// Tries `cell` so many times. It passes only if each does.
+    /// Tries `cell` so many times. It passes only if each does. Returns how each went.
     fn fill(
         &mut self,
         cell: Cell,
         id: String,
         task: &MatrixTask,
         repeat: u32,
-    ) -> Result<(), Error> {
+    ) -> Result<Vec<Square>, Error> {
         let (run, mut stories, mut failures) = (self.stage.run, Vec::new(), Vec::<Check>::new());
-        let mut is_kernel_sound = true;
+        let (mut is_kernel_sound, mut squares) = (true, Vec::new());
         let progress = run.progress(cell.name(), Some(repeat.into()));
         for round in 0..repeat {
             let mut random = Random::new(Seed(self.stage.plan.seed), &format!("{id} {round}"));
@@ -149,7 +155,13 @@ impl Matrix<'_> {
                 }
                 Err(check) => Some((check, None)),
             };
-            is_kernel_sound &= self.site.tell(&format!("the {} cell ran", cell.name()));
+            let is_quiet = self.site.tell(&format!("the {} cell ran", cell.name()));
+            is_kernel_sound &= is_quiet;
+            squares.push(match &flaw {
+                Some((check, _)) => (check.status, check.message.clone()),
+                None if is_quiet => (Status::Pass, stories.last().cloned().unwrap_or_default()),
+                None => (Status::Fail, "the kernel reported a bug".to_owned()),
+            });
             if let Some((check, image)) = flaw {
                 let when = if image.is_some() {
                     format!("after {}", cell.event())
@@ -194,7 +206,7 @@ impl Matrix<'_> {
                 rerun::report(self.stage, check.clone().note("repeats", ended), again);
             }
         }
-        Ok(())
+        Ok(squares)
     }
 
     /// Says where in the evidence `image` now is, or why it is not.

@@ -6,6 +6,8 @@ use brownout_core::Check;
 use brownout_sys::LoopId;
 use serde::{Deserialize, Serialize};
 
+use crate::sharing::Line;
+
 /// The one line that goes the other way: enough has been found.
 pub(crate) const STOP: &str = "stop";
 
@@ -16,6 +18,9 @@ pub(crate) enum Message {
     Finding(Check, PathBuf),
     Note(String, String),
     Count(String, u64),
+    Result(Line),
+    /// This shard has had no unit.
+    Idle,
     Attached(LoopId),
     /// The controls have held, so what goes wrong from now on is the filesystem's doing.
     Trusted,

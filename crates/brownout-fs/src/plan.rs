@@ -8,7 +8,7 @@ use brownout_volume::Filesystem;
 use serde::{Deserialize, Serialize};
 
 use crate::manifest::Manifest;
-use crate::{Cell, Change, Steps};
+use crate::{Cell, Change, Share, Steps};
 
 /// The options of `brownout fs`.
 #[derive(Clone, Debug)]
@@ -34,6 +34,8 @@ pub struct Plan {
     pub jobs: usize,
     /// Where it runs, if not on this machine.
     pub guest: Option<GuestOptions>,
+    /// Which units of the task it does.
+    pub share: Share,
 }
 
 /// A subcommand, and its own options.

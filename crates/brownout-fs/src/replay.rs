@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use brownout_core::{Check, Evidence, Run};
+use brownout_core::{Evidence, Run};
 use brownout_guest::GuestOptions;
 
 use crate::{Error, FsOptions, Plan, crash, fuzz, rerun};
@@ -18,27 +18,26 @@ pub fn replay(
     guest: Option<GuestOptions>,
     run: &Run,
 ) -> Result<(), Error> {
-    let chosen: Vec<&Check> = evidence
-        .findings()
-        .filter(|check| number.is_none_or(|number| check.finding == Some(number)))
-        .collect();
-    if chosen.is_empty() {
-        return Err(Error::Replay("the evidence has no such finding".to_owned()));
-    }
-    chosen.into_iter().try_for_each(|check| {
-        let json = check.replay.clone().unwrap_or_default();
-        for schema in [crash::SCHEMA, fuzz::SCHEMA, rerun::SCHEMA] {
-            brownout_core::require_version(json.to_string().as_bytes(), schema, evidence.dir())?;
-        }
-        let stored = match json["schema"].as_str() {
-            Some(rerun::SCHEMA) => rerun::stored_plan(json),
-            Some(fuzz::SCHEMA) => fuzz::stored_plan(json, evidence.dir()).map(|plan| (plan, 1)),
-            _ => crash::stored_plan(json).map(|plan| (plan, 1)),
-        };
-        let (plan, repeat) =
-            stored.map_err(|cause| Error::Replay(format!("the finding is damaged: {cause}")))?;
-        run.note("replaying", format!("{} on {}", check.id, plan.filesystem.given));
-        let plan = Plan { guest: guest.clone().or(plan.guest), ..plan };
-        crate::fs(&FsOptions { plan, repeat, scratch: scratch.clone() }, run)
+    evidence.with_findings(number, |evidence, chosen| {
+        chosen.iter().try_for_each(|check| {
+            let json = check.replay.clone().unwrap_or_default();
+            for schema in [crash::SCHEMA, fuzz::SCHEMA, rerun::SCHEMA] {
+                brownout_core::require_version(
+                    json.to_string().as_bytes(),
+                    schema,
+                    evidence.dir(),
+                )?;
+            }
+            let stored = match json["schema"].as_str() {
+                Some(rerun::SCHEMA) => rerun::stored_plan(json),
+                Some(fuzz::SCHEMA) => fuzz::stored_plan(json, evidence.dir()).map(|plan| (plan, 1)),
+                _ => crash::stored_plan(json).map(|plan| (plan, 1)),
+            };
+            let (plan, repeat) = stored
+                .map_err(|cause| Error::Replay(format!("the finding is damaged: {cause}")))?;
+            run.note("replaying", format!("{} on {}", check.id, plan.filesystem.given));
+            let plan = Plan { guest: guest.clone().or(plan.guest), ..plan };
+            crate::fs(&FsOptions { plan, repeat, scratch: scratch.clone() }, run)
+        })
     })
 }

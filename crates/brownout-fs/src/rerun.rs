@@ -6,7 +6,7 @@ use brownout_volume::Filesystem;
 use serde::{Deserialize, Serialize};
 
 use crate::site::Stage;
-use crate::{Cell, MatrixTask, Plan, Task};
+use crate::{Cell, MatrixTask, Plan, Share, Task};
 
 pub(crate) const SCHEMA: &str = "brownout.fs-rerun/1";
 
@@ -60,5 +60,5 @@ pub(crate) fn stored_plan(json: serde_json::Value) -> serde_json::Result<(Plan, 
             (Task::Matrix(MatrixTask { cells: vec![cell], peer: peer.map(|peer| *peer) }), repeat)
         }
     };
-    Ok((Plan { filesystem, task, seed, jobs: 1, guest }, repeat))
+    Ok((Plan { filesystem, task, seed, jobs: 1, guest, share: Share::default() }, repeat))
 }

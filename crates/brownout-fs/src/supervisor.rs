@@ -17,7 +17,7 @@ use crate::message::{Message, STOP};
 use crate::needs::needs;
 use crate::remote::{Remote, Word};
 use crate::site::Stage;
-use crate::{ENGINE, Error, FsOptions, Plan, Task, boot, fuzz, matrix};
+use crate::{ENGINE, Error, FsOptions, Plan, Share, Task, boot, fuzz, matrix};
 
 /// A broken filesystem fails most workloads, and each finding keeps an image.
 const MOST_FINDINGS: u32 = 3;
@@ -59,8 +59,8 @@ pub fn fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
             format!("the description of {} has never been run. Suspect it first", description.name),
         );
     }
-    let (plan, parent) =
-        (&options.plan, options.scratch.clone().unwrap_or_else(std::env::temp_dir));
+    let plan = &options.plan;
+    let parent = options.scratch.clone().unwrap_or_else(std::env::temp_dir);
     match plan.task {
         Task::Fuzz(_) | Task::Boot if options.repeat > 1 => {
             return Err(Error::NoRepeat(plan.task.name()));
@@ -73,6 +73,7 @@ pub fn fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
         }
         _ => {}
     }
+    let plan = &Plan { share: Share::begin(options, run)?, ..plan.clone() };
     let guest = plan
         .guest
         .as_ref()
@@ -280,6 +281,8 @@ impl Round<'_, '_> {
             }
             Message::Note(label, text) => self.print(|tally| tally.note(&label, &text)),
             Message::Count(name, value) => run.count(&name, value),
+            Message::Result(line) => run.keep_result(&line),
+            Message::Idle => self.print(|_| run.report_idle_shard()),
             Message::Attached(id) => self.loops.push(id),
             Message::Trusted => self.is_trusted = true,
             Message::Doing(what, total) => {

@@ -89,9 +89,7 @@ pub(crate) struct Time(pub(crate) Duration);
 impl TryFrom<String> for Time {
     type Error = String;
     fn try_from(text: String) -> Result<Self, String> {
-        let time = humantime::parse_duration(&text).ok().filter(|time| !time.is_zero());
-        time.map(Self)
-            .ok_or_else(|| format!("{text:?} is no time. Write it as \"90s\" or \"10min\""))
+        brownout_core::parse_duration(&text).map(Self)
     }
 }
 

@@ -6,8 +6,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_core::{Check, FELLED, Outputs, Relayed, Run, RunOptions, Seed, Verdict};
+use brownout_core::{Check, FELLED, Outputs, RESULTS, Relayed, Run, RunOptions, Seed, Verdict};
 use brownout_sys::Output;
+use serde::de::IgnoredAny;
 
 use crate::{Error, Guest, GuestOptions, Heard, Machine, Needs};
 
@@ -44,7 +45,9 @@ pub fn execute<E: Display>(
 ) -> Verdict {
     let Some(mut errand) = errand else { return Run::execute(options, instrument) };
     if brownout_sys::is_guest() {
-        let evidence = options.evidence.as_ref().map(|_| EVIDENCE.into());
+        // The host takes up interrupted evidence only once it has heard the terms.
+        let evidence =
+            options.evidence.as_ref().filter(|_| options.resume.is_none()).map(|_| EVIDENCE.into());
         let inner = RunOptions {
             evidence,
             outputs: Outputs::default(),
@@ -55,6 +58,7 @@ pub fn execute<E: Display>(
         return Run::execute(inner, instrument);
     }
     errand.needs.files.extend(options.expect.iter().chain(&errand.outputs).cloned());
+    errand.needs.files.extend(options.resume.iter().map(|dir| dir.join(RESULTS)));
     let seed = options.seed;
     Run::execute(options, |run| {
         let guest = Guest::prepare(&errand.options, errand.needs)?;
@@ -192,8 +196,11 @@ impl Relay<'_> {
                 self.heard.insert(label);
             }
             Relayed::Count(name, value) => run.count(&name, value),
+            Relayed::Figure(figure) => run.figure(figure),
             Relayed::LeaveOut(prefix) => run.leave_out(&prefix),
             Relayed::LeaveOutId(id) => run.leave_out_id(&id),
+            Relayed::Terms(terms) => run.begin_results(&terms, |_: IgnoredAny| {})?,
+            Relayed::Result(result) => run.keep_result(&result),
             Relayed::Evidence(theirs) => self.evidence = Some((theirs, run.evidence_dir()?)),
             Relayed::Finished => {}
         }

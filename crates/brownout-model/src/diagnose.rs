@@ -59,6 +59,11 @@ pub trait Oracle {
     /// Says that at most `states` will follow the next batch in its stage, for an estimate of time.
     fn expect_more(&mut self, _states: u64) {}
 
+    /// Whether the `nth` state of an exploration is for it to judge, and not for another like it.
+    fn takes(&mut self, _nth: u64) -> bool {
+        true
+    }
+
     /// Whether it can answer for a state at no cost, so that the budget need not be spent on it.
     fn knows(&self, _state: StateKey) -> bool {
         false

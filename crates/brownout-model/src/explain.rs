@@ -4,7 +4,7 @@ mod layout;
 mod table;
 
 pub use self::layout::{indented, layout};
-pub use self::table::{aftermath, listing, mention, who};
+pub use self::table::{aftermath, listing, mention, row, who};
 use crate::crash::{Loss, Part};
 use crate::diagnose::{Cause, Finding, Proof};
 use crate::durability::Model;

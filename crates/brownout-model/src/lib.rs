@@ -35,7 +35,7 @@ pub use diagnose::{
 };
 pub use durability::{Durability, Model, Rules};
 pub use explain::{
-    Explanation, aftermath, callers, explain, indented, layout, listing, mention, who,
+    Explanation, aftermath, callers, explain, indented, layout, listing, mention, row, who,
 };
 pub use explore::{Budget, Coverage, Visited, explore, random_crash, spread};
 pub use fault::{Address, Fault, FaultKind, FaultKinds, Firing, Mode, PathMatch, Sighting};

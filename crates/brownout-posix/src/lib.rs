@@ -32,9 +32,9 @@ mod worker;
 
 pub use error::Error;
 pub use options::{Mounting, PjdfstestOptions, Place, PosixOptions, Profile, Subject};
-pub use pjdfstest::pjdfstest;
+pub use pjdfstest::{merge_pjdfstest, pjdfstest};
 pub use random::Mix;
 pub use selection::Selection;
-pub use suite::{list_cases, posix};
+pub use suite::{list_cases, merge_posix, posix};
 pub use volume::posix_on;
 pub use worker::{WORKER, serve};

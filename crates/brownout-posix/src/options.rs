@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_core::Seed;
+use serde::{Deserialize, Serialize};
 
 use crate::{Mix, Selection};
 
@@ -57,7 +58,7 @@ pub struct PosixOptions {
 }
 
 /// Which of pjdfstest's files run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Profile {
     /// Those that no manifest names.
     Smoke,

@@ -5,6 +5,7 @@ mod manifest;
 mod prove;
 mod running;
 mod self_test;
+mod sharing;
 mod summary;
 mod tap;
 
@@ -14,10 +15,11 @@ use brownout_core::{Check, Run, Status};
 
 use self::checkout::Checkout;
 use self::manifest::Manifests;
+pub use self::sharing::merge_pjdfstest;
 use self::summary::Summary;
 use crate::selection::Omission;
 use crate::site::Site;
-use crate::{Error, PjdfstestOptions, Place, Profile, Subject};
+use crate::{Error, PjdfstestOptions, Place, Profile, Selection, Subject};
 
 const MOST_LOG_MIB: u64 = 256;
 
@@ -55,11 +57,11 @@ fn write_report(options: &PjdfstestOptions, text: &str) -> Result<(), Error> {
 fn select(
     ids: &[&str],
     profile: Profile,
-    options: &PjdfstestOptions,
+    selection: &Selection,
     summary: &mut Summary<'_>,
     run: &Run,
 ) -> Result<Vec<bool>, Error> {
-    let (filter, mut dropped) = (options.selection.filter()?, [0; 3]);
+    let (filter, mut dropped) = (selection.filter()?, [0; 3]);
     let mut selects = |id: &&str| {
         let stage = match filter.omits(id) {
             Some(Omission::NotIncluded) => 0,
@@ -77,7 +79,7 @@ fn select(
     if count == 0 {
         return Err(Error::NothingSelected(format!("{} files (skipped by {reasons})", ids.len())));
     }
-    options.selection.warn_of_idle(ids, run);
+    selection.warn_of_idle(ids, run);
     summary.head("profile", profile.name());
     summary.head("selected", format!("{count} / {} test files", ids.len()));
     summary.head("skipped by", reasons);
@@ -99,7 +101,7 @@ fn read_log(
     let selected = select(
         &log.files.iter().map(|(id, _)| id.as_str()).collect::<Vec<&str>>(),
         Profile::Full,
-        options,
+        &options.selection,
         summary,
         run,
     )?;
@@ -136,7 +138,7 @@ fn run_checkout(
     let selected = select(
         &checkout.files.iter().map(|file| file.id.as_str()).collect::<Vec<&str>>(),
         options.profile,
-        options,
+        &options.selection,
         summary,
         run,
     )?;
@@ -149,6 +151,7 @@ fn run_checkout(
         .collect();
     Site::with(place, options.timeout.min(running::CALL_LIMIT), run, |site| {
         summary.head("sandbox", format!("{} ({})", site.ground.yard.display(), site.ground.kind));
+        let files = sharing::begin(files, checkout, &site.ground, options, summary, run)?;
         running::run_all(site, files, options, summary, run)
     })
 }

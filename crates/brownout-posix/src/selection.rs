@@ -1,9 +1,10 @@
 //! `--include` and `--exclude`.
 
 use globset::{Glob, GlobBuilder, GlobSet, GlobSetBuilder};
+use serde::{Deserialize, Serialize};
 
 /// Globs of ids. A `*` also matches a slash, and letter case does not matter.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Selection {
     /// If there are any, only what one matches is selected.
     pub include: Vec<String>,

@@ -1,11 +1,14 @@
 //! `brownout posix`: the order in which things are tried.
 
+mod book;
 mod causes;
 mod crew;
 mod judging;
+mod outcome;
 mod plan;
 mod reference;
 mod remounting;
+mod sharing;
 mod summary;
 mod trouble;
 mod wording;
@@ -13,15 +16,16 @@ mod wording;
 use std::collections::VecDeque;
 use std::time::Instant;
 
-use brownout_core::{Check, Progress, Run, Status};
+use brownout_core::{Check, Run, Shard, Status};
 
-use self::causes::Causes;
+use self::book::Book;
 use self::crew::{Attempt, Crew};
-
+use self::outcome::Line;
 use self::plan::Entry;
 pub use self::plan::list_cases;
 use self::reference::References;
-use self::summary::Tally;
+use self::sharing::Outcomes;
+pub use self::sharing::merge_posix;
 use crate::cases::{Phase, control};
 use crate::feature::Feature;
 use crate::protocol::{Item, Leave, Request, Trial};
@@ -35,6 +39,8 @@ const BATCH: usize = 400;
 const SEQUENCES_IN_A_BATCH: usize = 32;
 /// How many cases wait at once for a clock that ticks in seconds.
 const SLEEPERS: usize = 48;
+/// The control is no part of the plan.
+const CONTROL_PLACE: u64 = u64::MAX;
 
 struct Suite<'a> {
     options: &'a PosixOptions,
@@ -42,9 +48,10 @@ struct Suite<'a> {
     site: &'a mut Site,
     crew: Crew,
     references: References,
-    causes: Causes,
-    tally: Tally,
-    progress: Progress,
+    book: Book<'a>,
+    shard: Shard,
+    /// What an interrupted run has done.
+    earlier: Outcomes,
     /// How many more wrecks are worth recovering from.
     patience: u32,
     /// Whether cases have been seen to disturb each other, so that they now run one at a time.
@@ -57,44 +64,43 @@ struct Suite<'a> {
 pub fn posix(options: &PosixOptions, run: &Run) -> Result<(), Error> {
     let features =
         options.capabilities.as_deref().map(capabilities::load).transpose()?.unwrap_or_default();
-    let plan = plan::Plan::new(options, run)?;
+    let plan = plan::Plan::new(&options.selection, options.random, options.seed, run)?;
     Site::with(&options.place, options.timeout, run, |site| {
         site.ground.features = features;
         run.note("filesystem", summary::introduction(&site.ground));
-        let (references, progress) =
-            (References::new(options, &site.ground.kind)?, run.progress("cases", Some(plan.len)));
-        let (crew, causes, tally) = Default::default();
+        let earlier = Outcomes::begin(options, &site.ground, run)?;
+        let shard = run.shard().unwrap_or(Shard::WHOLE);
         let mut suite = Suite {
             options,
             run,
+            references: References::new(options, &site.ground.kind)?,
             site,
-            crew,
-            references,
-            causes,
-            tally,
-            progress,
+            crew: Crew::default(),
+            book: Book::new(run, Some(shard.part_of(plan.len))),
+            shard,
+            earlier,
             patience: trouble::PATIENCE,
             is_serial: false,
             halt: None,
         };
         let started = Instant::now();
         let ran = suite.run_all(plan);
-        suite.progress.aside(|| suite.summarise(started.elapsed()));
+        let absent = &suite.site.ground.features.absent;
+        run.keep_result(&<Line>::End(absent.clone(), suite.halt));
+        if run.shard().is_some() && ran.is_ok() && suite.book.tally.cases() == 0 {
+            run.report_idle_shard();
+        }
+        suite.book.summarise(absent, options.random.is_some(), started.elapsed());
         ran
     })
 }
 
 impl Suite<'_> {
-    fn say(&self, check: Check) {
-        if check.quiet {
-            self.run.check(check)
-        } else {
-            self.progress.aside(|| self.run.check(check))
-        }
-    }
-
     fn run_all(&mut self, plan: plan::Plan) -> Result<(), Error> {
-        let (mut rest, mut queue) = (plan.entries.peekable(), VecDeque::<Entry>::new());
+        let shard = self.shard;
+        let is_needed = move |entry: &Entry| shard.owns(entry.place) || entry.is_probe();
+        let (mut rest, mut queue) =
+            (plan.entries.filter(is_needed).peekable(), VecDeque::<Entry>::new());
         self.hold_control()?;
         self.probe_persistence()?;
         while self.halt.is_none() {
@@ -110,11 +116,33 @@ impl Suite<'_> {
                         .take(most - 1),
                 );
                 queue.push_front(first);
+                queue = self.without_earlier(queue)?;
             }
-            queue = self.run_batch(queue.into())?;
+            if !queue.is_empty() {
+                queue = self.run_batch(queue.into())?;
+            }
         }
-        self.give_up(queue.into_iter().chain(rest));
+        let rest = self.without_earlier(queue.into_iter().chain(rest))?;
+        let rest = rest.into_iter().filter(|entry| shard.owns(entry.place));
+        self.book.give_up(rest, self.halt.as_deref().unwrap_or_default());
         Ok(())
+    }
+
+    /// Reports those of `entries` that an interrupted run has done, and returns the others.
+    fn without_earlier(
+        &mut self,
+        entries: impl IntoIterator<Item = Entry>,
+    ) -> Result<VecDeque<Entry>, Error> {
+        let mut others = VecDeque::new();
+        for entry in entries {
+            match self.earlier.take(entry.place).filter(|_| !entry.is_probe()) {
+                Some(outcome) => {
+                    self.book.enter(&entry, outcome).map(|()| self.book.progress.advance())?
+                }
+                None => others.push_back(entry),
+            }
+        }
+        Ok(others)
     }
 
     /// Has files damaged behind the model's back. If that goes unseen, a pass would mean nothing.
@@ -128,6 +156,7 @@ impl Suite<'_> {
             ))?;
             let entry = || Entry {
                 id: "control/damage-is-seen".to_owned(),
+                place: CONTROL_PLACE,
                 rule: control::RULE,
                 phase: Phase::Alone,
                 item: Item::Control(index),
@@ -143,14 +172,15 @@ impl Suite<'_> {
         }
         // A control that holds has judged nothing about the filesystem, so it is no check and cannot make a run pass.
         if unseen.is_empty() {
-            self.progress
+            self.book
+                .progress
                 .aside(|| self.run.note("control", "damage that was done on purpose was seen"));
         } else {
             let message = format!(
                 "the control failed: {} could not be made and seen. Check that a file there can be written and read back",
                 unseen.join(" or ")
             );
-            self.say(Check::new("control/damage-is-seen", Status::CouldNotRun, message));
+            self.book.say(Check::new("control/damage-is-seen", Status::CouldNotRun, message));
         }
         Ok(())
     }
@@ -170,7 +200,7 @@ impl Suite<'_> {
                     ),
                 )
             };
-            self.progress.advance();
+            self.book.progress.advance();
             return self.settle(batch.into_iter().map(blocked).collect()).map(|()| VecDeque::new());
         }
         let width = match phase {
@@ -188,7 +218,7 @@ impl Suite<'_> {
             width,
             Leave { failed: self.options.place.keep, passed: remounts },
             self.run,
-            &self.progress,
+            &self.book.progress,
         )?;
         let (mut done, mut unreached) = (Vec::new(), VecDeque::new());
         for (entry, attempt) in batch.into_iter().zip(attempts) {

@@ -17,6 +17,7 @@ mod monitor;
 mod opening;
 mod outlet;
 mod phases;
+mod plots;
 mod port;
 mod promises;
 mod recovery;
@@ -30,7 +31,7 @@ use std::sync::atomic::Ordering;
 
 use self::desk::Desk;
 use crate::Error;
-use crate::message::{Message, STOP, YES};
+use crate::message::{STOP, YES};
 use crate::options::Plan;
 
 /// Why work ends before it is done.
@@ -79,11 +80,11 @@ pub fn serve() -> io::Result<()> {
             Some(promised) => recovery::verify(desk, &*target, promised),
             None => phases::run(desk, &*target),
         };
-        desk.outlet.tell(&Message::Finished(match ended {
+        desk.finish(match ended {
             Ok(()) => Ok(true),
             Err(Halt::Failed) => Ok(false),
             Err(Halt::Error(error)) => Err(error.to_string()),
-        }));
+        });
     })?;
     monitor::watch(desk);
     Ok(())

@@ -1,6 +1,6 @@
 //! What the engine tells its supervisor: a line of JSON each. A question gets a line back.
 
-use brownout_core::Check;
+use brownout_core::{Check, Figure};
 use serde::{Deserialize, Serialize};
 
 use crate::fingerprint::Fingerprint;
@@ -23,6 +23,7 @@ pub(crate) enum Message {
     Check(Check),
     Note(String, String),
     Count(String, u64),
+    Figure(Figure),
     Status(String),
     Identity(Identity),
     /// The traffic has begun, so that a stop still leads to a verdict.

@@ -151,6 +151,7 @@ impl Supervisor<'_> {
                 }
                 Message::Note(label, text) => run.note(&label, text),
                 Message::Count(name, value) => run.count(&name, value),
+                Message::Figure(figure) => run.figure(figure),
                 Message::Status(line) => run.status(&line),
                 Message::Soaking => is_soaking = true,
                 Message::Identity(identity) => {

@@ -3,7 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use brownout_model::{MAX_FILE_BYTES, Model, Span};
+use brownout_core::parse_size;
+use brownout_model::{Model, Span};
 use serde::de::{Error as _, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -158,25 +159,6 @@ impl Default for Description {
             devices: None,
         }
     }
-}
-
-/// A number of bytes, with K, M, G or T for powers of 1024.
-pub fn parse_size(text: &str) -> Result<u64, String> {
-    let lower = text.trim().to_ascii_lowercase();
-    let (digits, unit) =
-        lower.split_at(lower.find(|letter: char| !letter.is_ascii_digit()).unwrap_or(lower.len()));
-    let unit = unit.trim_start();
-    let power = ["", "k", "m", "g", "t"]
-        .iter()
-        .position(|letter| unit.strip_suffix("ib").unwrap_or(unit) == *letter);
-    let bytes = digits
-        .parse::<u64>()
-        .ok()
-        .zip(power)
-        .and_then(|(number, power)| number.checked_mul(1 << (10 * power)));
-    bytes.filter(|&bytes| bytes < MAX_FILE_BYTES).ok_or_else(|| {
-        format!("{text:?} is no size below 1024T. Write one as 4096, 64K, 300M or 2G")
-    })
 }
 
 fn size<'d, D: Deserializer<'d>>(input: D) -> Result<u64, D::Error> {
@@ -422,14 +404,5 @@ mod tests {
                 name
             );
         }
-    }
-
-    #[test]
-    fn a_size_counts_in_powers_of_1024() {
-        assert_eq!(
-            ["512", "64k", "3 MiB", "2G"].map(|text| parse_size(text).unwrap()),
-            [512, 64 << 10, 3 << 20, 2 << 30]
-        );
-        assert!(["", "1.5G", "-1", "1MB", "9999T"].iter().all(|text| parse_size(text).is_err()));
     }
 }

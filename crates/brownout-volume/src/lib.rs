@@ -17,9 +17,7 @@ mod studio;
 mod volume;
 
 pub use cuts::{Cut, Tape};
-pub use description::{
-    Capability, Description, Filesystem, Hardware, Header, LABEL, Subvolumes, parse_size,
-};
+pub use description::{Capability, Description, Filesystem, Hardware, Header, LABEL, Subvolumes};
 pub use disk::{Disk, copy_image, memory_file, read_image, replace_image, write_image};
 pub use dock::{Dock, scratch, shared_path};
 pub use error::Error;

@@ -7,6 +7,7 @@ mod fs;
 mod gate;
 mod guest;
 mod posix;
+mod sharing;
 mod soak;
 
 use std::path::PathBuf;
@@ -17,12 +18,14 @@ use clap::{Parser, Subcommand};
 
 pub(crate) use self::bench::BenchTask;
 use self::bench::{BenchArgs, Tables};
-use self::common::{Effort, Reports};
+use self::common::{Effort, Reports, Scratch};
 use self::crash::{CrashArgs, ReplayArgs, RunArgs};
 use self::fs::FsCommand;
 use self::gate::{GateArgs, LintArgs};
 pub(crate) use self::guest::GuestArgs;
 use self::posix::{PjdfstestArgs, PosixArgs};
+pub(crate) use self::sharing::Merging;
+use self::sharing::{ClusterArgs, MergeArgs};
 use self::soak::SoakArgs;
 
 pub(crate) const DEMO_ROLE: &str = "__demo";
@@ -62,6 +65,10 @@ pub(crate) enum Command {
     Gate(GateArgs),
     /// Find Rust code that takes a failed observation of a file for a fact
     Lint(LintArgs),
+    /// Make one report of the shards of a job, as if it had been one run
+    Merge(MergeArgs),
+    /// Run a job's shards on a Slurm cluster, submit again any that is lost, and merge them
+    Cluster(Box<ClusterArgs>),
     /// Write a file for --expect from an earlier run, with the reasons left to fill in
     Expectations {
         /// The run's JSON report or evidence directory
@@ -115,9 +122,8 @@ pub(crate) enum Command {
     },
     /// Say what this machine can run, and how to supply what it lacks
     Doctor {
-        /// Where scratch space would be made [default: $TMPDIR or /tmp]
-        #[arg(long, value_name = "DIR")]
-        scratch: Option<PathBuf>,
+        #[command(flatten)]
+        scratch: Scratch,
         #[command(flatten)]
         reports: Reports,
     },
@@ -160,10 +166,6 @@ fn one_of<T: Copy + Send + Sync>(
     all: &'static [T],
     name: fn(T) -> &'static str,
 ) -> impl TypedValueParser<Value = T> {
-    PossibleValuesParser::new(all.iter().map(|&value| name(value))).try_map(move |given| {
-        all.iter()
-            .copied()
-            .find(|&value| name(value).eq_ignore_ascii_case(&given))
-            .ok_or("not one of the choices")
-    })
+    PossibleValuesParser::new(all.iter().map(|&value| name(value)))
+        .try_map(move |given| brownout_core::one_of(all, name, &given))
 }

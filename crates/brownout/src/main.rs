@@ -6,10 +6,10 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use brownout_bench::Exports;
-use brownout_core::{Evidence, Run, Verdict};
+use brownout_core::{Evidence, Run, Shards, Verdict};
 use clap::Parser;
 
-use crate::args::{BenchTask, Cli, Command, DEMO_ROLE};
+use crate::args::{BenchTask, Cli, Command, DEMO_ROLE, Merging};
 
 fn main() -> ExitCode {
     if let Some(status) = brownout_sys::run_if_helper() {
@@ -101,6 +101,19 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             let (run, options) = args.into_options();
             Run::execute(run, |run| brownout_gate::lint(&options, run))
         }
+        Command::Merge(args) => {
+            let options = args.keeping.into_options("merge", None);
+            brownout_core::merge(&args.shards, options, |shards, run| {
+                merge(shards, args.merging, run)
+            })
+        }
+        Command::Cluster(args) => {
+            let (run, (job, merging)) = args.into_options()?;
+            Run::execute(run, |run| {
+                let dirs = brownout_cluster::run_shards(&job?, run)?;
+                merge(&Shards::join(&dirs, run)?, merging, run)
+            })
+        }
         Command::Expectations { from, to, reports } => {
             Run::execute(reports.into_options("expectations"), |run| {
                 brownout_core::write_expectations(&from, &to, run)
@@ -154,7 +167,7 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         }
         Command::Doctor { scratch, reports } => {
             Run::execute(reports.into_options("doctor"), |run| {
-                brownout_crash::doctor(scratch.as_deref(), run)
+                brownout_crash::doctor(scratch.scratch.as_deref(), run)
             })
         }
         Command::Demo { effort, reports } => {
@@ -175,6 +188,17 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         | Command::Guardian { .. }
         | Command::Recorder { .. } => Verdict::CouldNotRun,
     })
+}
+
+fn merge(shards: &Shards, merging: Merging, run: &Run) -> Result<(), Box<dyn std::error::Error>> {
+    let (jobs, scratch) = merging.resolve();
+    match shards.command() {
+        "crash" => brownout_crash::merge(shards, jobs, scratch, run)?,
+        "posix" => brownout_posix::merge_posix(shards, run)?,
+        "pjdfstest" => brownout_posix::merge_pjdfstest(shards, run)?,
+        _ => brownout_fs::merge(shards, run)?,
+    }
+    Ok(())
 }
 
 /// Ends a command that only prints `text`.

@@ -8,7 +8,8 @@ use crate::family::Case;
 use crate::figures::Figure;
 use crate::redact::compile;
 use crate::stats::Sorted;
-use crate::units::{exact_size, parse_bytes, ratio};
+use crate::units::{exact_size, ratio};
+use brownout_core::parse_size;
 
 static SLOT: LazyLock<Regex> = LazyLock::new(|| compile(r"\{([^{}:]*)(?::([^{}]*))?\}"));
 static SIZE: LazyLock<Regex> =
@@ -50,10 +51,10 @@ pub(super) fn check_words(
     };
     let unfrozen = |pattern: &Regex| unfrozen_in(&own, pattern);
     let is_measured = |size: &String| {
-        case.size.is_some() && parse_bytes(&size.replace([',', '-'], "")).ok() == case.size
+        case.size.is_some() && parse_size(&size.replace([',', '-'], "")).ok() == case.size
     };
     let is_sibling = |size: &String| {
-        parse_bytes(&size.replace([',', '-'], "")).is_ok_and(|size| case.scenario.has_size(size))
+        parse_size(&size.replace([',', '-'], "")).is_ok_and(|size| case.scenario.has_size(size))
     };
     let siblings = SIZE.find_iter(&own).map(|size| size.as_str().to_owned()).filter(is_sibling);
     let sizes: Vec<String> = siblings.chain(unfrozen(&SIZE)).collect();

@@ -9,6 +9,7 @@ use serde::Deserialize;
 use crate::evidence::{Evidence, require_version};
 use crate::report::{Report, unfinished};
 use crate::reporter::json::{SCHEMA, render};
+use crate::stored::log_of;
 use crate::{Error, Status};
 
 const MOST_BYTES: u64 = 512 << 20;
@@ -41,7 +42,9 @@ impl Past {
         // brownout: allow(exists) opening it says why it cannot be looked at
         let text = if path.is_dir() {
             let evidence = Evidence::open(path)?;
-            render(&Report::new(evidence.start(), evidence.events(), None))
+            let (log, mut text) = (log_of(&evidence, |_| {}), Vec::new());
+            render(&Report { start: evidence.start(), log: &log, evidence: None }, &mut text)
+                .and_then(|()| std::io::read_to_string(&text[..]))
         } else {
             File::open(path).and_then(|file| std::io::read_to_string(file.take(MOST_BYTES + 1)))
         };

@@ -11,7 +11,8 @@ use sha2::{Digest, Sha256};
 use super::{EVENTS, require_version};
 use crate::Error;
 
-const NAME: &str = "manifest.json";
+pub(super) const NAME: &str = "manifest.json";
+pub(super) const DRAFT: &str = "manifest.draft";
 const SCHEMA: &str = "brownout.manifest/1";
 
 #[derive(Serialize, Deserialize)]
@@ -91,7 +92,7 @@ pub(super) fn seal(dir: &Path) -> io::Result<()> {
     let with_parents: BTreeSet<&Path> =
         files.keys().flat_map(|name| Path::new(name).ancestors()).collect();
     with_parents.into_iter().try_for_each(|name| File::open(dir.join(name))?.sync_all())?;
-    let draft = dir.join("manifest.draft");
+    let draft = dir.join(DRAFT);
     let mut file = File::create_new(&draft)?;
     file.write_all(&Manifest { schema: SCHEMA.to_owned(), files }.text()?)?;
     file.sync_all()?;

@@ -1,18 +1,46 @@
 //! Makes an evidence directory.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufRead, Write};
 use std::path::{Path, PathBuf};
 
-use super::{EVENTS, manifest};
-use crate::Error;
-use crate::event::Event;
+use super::{EVENTS, Evidence, Seal, inspect, manifest};
+use crate::{Error, Status};
 
 /// brownout's part of the user's cache, if they have one. It may not exist yet.
 pub fn cache_dir() -> Option<PathBuf> {
     let named =
         std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     Some(named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("brownout"))
+}
+
+/// Whether `dir` holds a run of `command` that did not come to its end. Any other run is refused.
+pub(crate) fn require_unfinished(dir: &Path, command: &str) -> Result<bool, Error> {
+    let is_sealed = match inspect(dir) {
+        Err(Error::NotEvidence(_)) => return Ok(false),
+        seal => matches!(seal?, Seal::Present { .. }),
+    };
+    match Evidence::sift(dir, |check| check.status == Status::CouldNotRun) {
+        // It was killed before its first line.
+        Err(Error::Damaged { .. }) if !is_sealed => Ok(true),
+        Err(error) => Err(error),
+        Ok(run) if run.start().command != command => {
+            let how = format!("its command is {:?}", run.start().command);
+            Err(Error::OtherJob(dir.to_owned(), how))
+        }
+        Ok(run) if is_sealed && run.checks().next().is_none() => {
+            Err(Error::Finished(dir.to_owned()))
+        }
+        Ok(_) => Ok(true),
+    }
+}
+
+/// Keeps a run from being resumed while it goes on, where the filesystem has locks.
+fn lock(events: File, dir: &Path) -> Result<File, Error> {
+    match events.try_lock() {
+        Err(TryLockError::WouldBlock) => Err(Error::StillGoing(dir.to_owned())),
+        _ => Ok(events),
+    }
 }
 
 pub(crate) struct Writer {
@@ -31,7 +59,34 @@ impl Writer {
         if fs::read_dir(dir).map_err(failed)?.next().is_some() {
             return Err(Error::EvidenceExists(dir.to_owned()));
         }
-        let events = File::create_new(dir.join(EVENTS)).map_err(failed)?;
+        let events = lock(File::create_new(dir.join(EVENTS)).map_err(failed)?, dir)?;
+        Ok(Self { dir: std::path::absolute(dir).map_err(failed)?, events })
+    }
+
+    /// Starts again in the evidence of an interrupted run, whose events go to `events-N.jsonl`.
+    pub(crate) fn reopen(dir: &Path) -> Result<Self, Error> {
+        let failed = |cause: io::Error| Error::Write { path: dir.to_owned(), cause };
+        let opened = File::options().read(true).append(true).open(dir.join(EVENTS));
+        let events = lock(opened.map_err(failed)?, dir)?;
+        let set_aside = || {
+            for name in [manifest::NAME, manifest::DRAFT] {
+                match fs::remove_file(dir.join(name)) {
+                    Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                    removed => removed?,
+                }
+            }
+            File::open(dir)?.sync_all()?;
+            let mut number = 1;
+            let mut old = loop {
+                match File::create_new(dir.join(format!("events-{number}.jsonl"))) {
+                    Err(error) if error.kind() == io::ErrorKind::AlreadyExists => number += 1,
+                    made => break made?,
+                }
+            };
+            io::copy(&mut &events, &mut old)?;
+            events.set_len(0)
+        };
+        set_aside().map_err(failed)?;
         Ok(Self { dir: std::path::absolute(dir).map_err(failed)?, events })
     }
 
@@ -56,10 +111,17 @@ impl Writer {
         &self.dir
     }
 
-    pub(crate) fn append(&mut self, event: &Event) -> Result<(), Error> {
-        let line = serde_json::to_string(event).map_err(io::Error::from);
-        line.and_then(|line| self.events.write_all((line + "\n").as_bytes()))
-            .map_err(|cause| Error::Write { path: self.dir.join(EVENTS), cause })
+    pub(crate) fn append(&mut self, line: &[u8]) -> Result<(), Error> {
+        self.events.write_all(line).map_err(|cause| self.unwritable(cause))
+    }
+
+    pub(crate) fn append_all(&mut self, lines: io::Result<impl BufRead>) -> Result<(), Error> {
+        let copied = lines.and_then(|mut lines| io::copy(&mut lines, &mut self.events));
+        copied.map(drop).map_err(|cause| self.unwritable(cause))
+    }
+
+    fn unwritable(&self, cause: io::Error) -> Error {
+        Error::Write { path: self.dir.join(EVENTS), cause }
     }
 
     pub(crate) fn seal(&self) -> Result<(), Error> {

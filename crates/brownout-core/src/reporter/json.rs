@@ -2,9 +2,10 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::io;
+use std::io::{self, BufWriter, Write};
 
-use serde::Serialize;
+use serde::ser::{Error as _, SerializeSeq};
+use serde::{Serialize, Serializer};
 
 use crate::report::Report;
 use crate::{Status, Verdict};
@@ -17,8 +18,8 @@ struct Document<'a> {
     command: &'a str,
     verdict: Verdict,
     seed: Option<u64>,
-    checks: Vec<Entry<'a>>,
-    counts: &'a BTreeMap<&'a str, u64>,
+    checks: Entries<'a>,
+    counts: &'a BTreeMap<String, u64>,
     notes: Vec<Note<'a>>,
     identities: &'a BTreeMap<String, String>,
     evidence: Option<Cow<'a, str>>,
@@ -43,27 +44,47 @@ struct Note<'a> {
     text: &'a str,
 }
 
-pub(crate) fn render(report: &Report<'_>) -> io::Result<String> {
-    let checks = report.checks.iter().map(|check| Entry {
-        id: &check.id,
-        status: check.status,
-        message: &check.message,
-        excerpt: &check.detail.excerpt,
-        notes: check.detail.notes.iter().map(|(label, text)| Note { label, text }).collect(),
-        finding: check.finding,
-        reproduce: super::reproduce(check, report.evidence),
-        program: check.detail.program.as_deref(),
-    });
+/// The checks of a report, which are written as they are read.
+struct Entries<'a>(&'a Report<'a>);
+
+impl Serialize for Entries<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut list = serializer.serialize_seq(None)?;
+        let written = self.0.each_check(|check| {
+            let entry = Entry {
+                id: &check.id,
+                status: check.status,
+                message: &check.message,
+                excerpt: &check.detail.excerpt,
+                notes: notes(&check.detail.notes),
+                finding: check.finding,
+                reproduce: super::reproduce(&check, self.0.evidence),
+                program: check.detail.program.as_deref(),
+            };
+            list.serialize_element(&entry).map_err(|error| io::Error::other(error.to_string()))
+        });
+        written.map_err(S::Error::custom).and_then(|()| list.end())
+    }
+}
+
+fn notes(notes: &[(String, String)]) -> Vec<Note<'_>> {
+    notes.iter().map(|(label, text)| Note { label, text }).collect()
+}
+
+pub(crate) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()> {
     let document = Document {
         schema: SCHEMA,
         command: &report.start.command,
-        verdict: report.verdict,
+        verdict: report.verdict(),
         seed: report.start.seed,
-        checks: checks.collect(),
-        counts: &report.counts,
-        notes: report.notes.iter().map(|&(label, text)| Note { label, text }).collect(),
+        checks: Entries(report),
+        counts: &report.log.counts,
+        notes: notes(&report.log.notes),
         identities: &report.start.identities,
         evidence: report.evidence.map(|dir| dir.to_string_lossy()),
     };
-    Ok(serde_json::to_string_pretty(&document)? + "\n")
+    // It is written a few bytes at a time, which is too slow through a trait object.
+    let mut out = BufWriter::new(out);
+    serde_json::to_writer_pretty(&mut out, &document)?;
+    out.write_all(b"\n").and_then(|()| out.flush())
 }

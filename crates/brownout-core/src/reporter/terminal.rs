@@ -34,7 +34,7 @@ pub(crate) fn print(event: &Event, evidence: Option<&Path>) {
                 format!("\n{head}{body}\n")
             }
         }
-        Event::Count { .. } => return,
+        Event::Count { .. } | Event::Figure(_) | Event::Shard(_) => return,
         Event::Finished { verdict } => result_line(*verdict),
     };
     if sink::copy(&text) || matches!(event, Event::Finished { .. }) {

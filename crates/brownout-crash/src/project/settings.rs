@@ -4,15 +4,14 @@ use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
+use brownout_core::{one_of, parse_duration};
 use brownout_model::{FaultKind, Model};
 use toml::de::DeValue;
 
 use super::file::{Flaw, Key, Value, entries, table};
 use super::{Profile, ProjectOptions};
-use crate::options::one_of;
 use crate::{
-    CheckOptions, CrashOptions, Exploring, MOST_DEPTH, Role, Roles, Subject, parse_duration,
-    parse_faults,
+    CheckOptions, CrashOptions, Exploring, MOST_DEPTH, Role, Roles, Subject, parse_faults,
 };
 
 pub(super) const KEYS: [&str; 22] = [

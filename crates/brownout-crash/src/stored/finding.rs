@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use brownout_core::one_of;
 use brownout_core::{Check, Evidence};
 use brownout_model::{
     Address, Durability, Fault, FaultKind, Loss, OpId, Part, PathMatch, Point, Rules, Span,
@@ -12,7 +13,7 @@ use serde::{Deserialize, Serialize};
 
 use super::format::Text;
 use super::read::load_rerun;
-use crate::options::{is_scenario_name, one_of};
+use crate::options::is_scenario_name;
 use crate::{Error, MOST_DEPTH};
 use brownout_examine::{Episode, Standard, Witness, Wreck};
 

@@ -3,12 +3,12 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 
+use brownout_core::one_of;
 use brownout_model::{Model, Reading, Rules};
 use bytes::Bytes;
 
 use super::format::{self, Range, Text, Words};
 use crate::command::{Command, Server, Steps};
-use crate::options::one_of;
 use crate::scenario::Scenario;
 use crate::{Role, Roles};
 

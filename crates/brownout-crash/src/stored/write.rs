@@ -23,7 +23,7 @@ pub(super) fn save(
 ) -> Result<(), Error> {
     let write = || -> io::Result<()> {
         let [index, bytes, text] = ["jsonl", "bin", "txt"]
-            .map(|extension| File::create_new(stem.with_extension(extension)).map(BufWriter::new));
+            .map(|extension| File::create(stem.with_extension(extension)).map(BufWriter::new));
         let mut text = text?;
         listing(timeline).try_for_each(|line| writeln!(text, "{line}"))?;
         text.flush()?;

@@ -7,10 +7,10 @@ use brownout_model::{Oracle, Stage, State, StateKey};
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::Checker;
-use crate::Error;
 use crate::episode::{Episode, Exhibit, ExhibitKey};
-use crate::outcome::{Judgement, Rejection};
+use crate::outcome::Rejection;
 use crate::worker::{Procedure, Worker};
+use crate::{Error, Memory, Ruling};
 
 /// Each hang costs its whole time limit, so an exploration ends at this many.
 const MOST_HANGS: usize = 2;
@@ -18,15 +18,6 @@ const MOST_HANGS: usize = 2;
 pub(crate) struct Case<'a, 'b> {
     pub(crate) checker: &'a mut Checker<'b>,
     pub(crate) episode: &'a Episode,
-}
-
-/// A judgement, and what the check said first if it changed its mind.
-struct Verdict(Judgement, Option<Rejection>);
-
-impl Verdict {
-    fn is_hang(&self) -> bool {
-        self.0.rejection.as_ref().is_some_and(Rejection::is_hang)
-    }
 }
 
 impl Oracle for Case<'_, '_> {
@@ -55,7 +46,14 @@ impl Oracle for Case<'_, '_> {
     }
 
     fn expect_more(&mut self, states: u64) {
-        self.checker.to_come = states;
+        let shards = self.checker.memory.and_then(Memory::shards).unwrap_or(1);
+        self.checker.to_come = states / u64::from(shards);
+    }
+
+    fn takes(&mut self, nth: u64) -> bool {
+        let is_ours = self.checker.memory.is_none_or(|memory| memory.owns(nth));
+        self.checker.tally.left_to_others += u64::from(!is_ours);
+        is_ours
     }
 
     fn knows(&self, state: StateKey) -> bool {
@@ -84,8 +82,13 @@ impl Checker<'_> {
             hangs.load(Ordering::Relaxed) >= MOST_HANGS
                 || deadline.is_some_and(|deadline| Instant::now() >= deadline)
         };
-        let verdicts = self.share_out(states, halt, |worker, (_, state)| {
-            let verdict = verdict(worker, &episode.exhibit(state), limit, patient)?;
+        let memory = self.memory;
+        let verdicts = self.share_out(states, halt, |worker, (key, state)| {
+            let verdict = match memory.and_then(|memory| memory.recall(*key)) {
+                Some(ruling) => ruling,
+                None => rule(worker, &episode.exhibit(state), limit, patient)
+                    .inspect(|ruling| memory.iter().for_each(|memory| memory.keep(*key, ruling)))?,
+            };
             hangs.fetch_add(usize::from(verdict.is_hang()), Ordering::Relaxed);
             Ok(verdict)
         })?;
@@ -97,11 +100,11 @@ impl Checker<'_> {
             }
             self.hangs += usize::from(verdict.is_hang());
             self.tally.judged += 1;
-            self.tally.flakes.extend(verdict.1);
+            self.tally.flakes.extend(verdict.retracted);
             if stage == Stage::Exploring {
-                self.tally.add_explored(&verdict.0);
+                self.tally.add_explored(&verdict.judgement);
             }
-            self.known.insert(*key, verdict.0);
+            self.known.insert(*key, verdict.judgement);
         }
         Ok(())
     }
@@ -126,21 +129,21 @@ impl Checker<'_> {
 }
 
 /// A state is rejected only if it is rejected twice.
-fn verdict(
+fn rule(
     worker: &mut dyn Worker,
     exhibit: &Exhibit,
     limit: Duration,
     patient: bool,
-) -> Result<Verdict, Error> {
+) -> Result<Ruling, Error> {
     let first = worker.examine(exhibit, Procedure::Full, limit)?;
 
     let Some(rejection) =
         first.rejection.clone().filter(|rejection| patient || !rejection.is_hang())
     else {
-        return Ok(Verdict(first, None));
+        return Ok(Ruling { judgement: first, retracted: None });
     };
     let second = worker.examine_plainly(exhibit, limit.saturating_mul(2))?;
     // It may be the watching that it objects to. And a hang that ends when given longer was only slow.
     let flaky = second.rejection.is_none() && !worker.stop_watching() && !rejection.is_hang();
-    Ok(Verdict(second, flaky.then_some(rejection)))
+    Ok(Ruling { judgement: second, retracted: flaky.then_some(rejection) })
 }

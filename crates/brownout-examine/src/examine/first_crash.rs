@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Error, Remark, Status, findings};
+use crate::{Error, Memory, Remark, Status, findings};
 use brownout_model::{Coverage, Diagnosis, Durability};
 
 use super::Examination;
@@ -10,6 +10,11 @@ use super::purse::USUAL_STATES;
 use crate::episode::{Episode, Witness};
 use crate::outcome::Rejection;
 use crate::standard::not_durable_at_exit;
+
+/// The message when none of so many states fails.
+pub fn all_pass(states: u64) -> String {
+    format!("all {states} states pass")
+}
 
 impl Examination<'_> {
     pub(super) fn first_crash(&mut self, base: &Arc<Episode>) -> Result<(), Error> {
@@ -24,12 +29,9 @@ impl Examination<'_> {
             );
         }
         self.report_coverage(&diagnosis);
-        if diagnosis.rejected == 0 && self.checker.tally.flakes.is_empty() {
-            self.voice.say(
-                "states",
-                Status::Pass,
-                format!("all {} states pass", diagnosis.coverage.states),
-            );
+        let tally = &self.checker.tally;
+        if diagnosis.rejected == 0 && tally.flakes.is_empty() && tally.explored > 0 {
+            self.voice.say("states", Status::Pass, all_pass(tally.explored));
         }
         if !self.checker.terms.has_check {
             self.report_exit(base);
@@ -49,17 +51,20 @@ impl Examination<'_> {
         let focus = self.aim.workload(&base.timeline);
         let mut round = if self.checker.deadline.is_some() { USUAL_STATES } else { u64::MAX };
         let mut earlier = Coverage::default();
+        // A fix is tried on all states, and so by the merge.
+        let proves = self.plan.memory.and_then(Memory::shards).is_none();
         loop {
             let before = self.checker.tally.explored;
             let mut diagnosis =
-                self.probe(base, focus.clone(), round.min(self.purse.left()), true)?;
+                self.probe(base, focus.clone(), round.min(self.purse.left()), proves)?;
             let fresh = self.checker.tally.explored - before;
             self.purse.spend(fresh);
             if earlier.states > 0 && !diagnosis.coverage.patterns_complete {
                 let points_visited = earlier.points_visited.max(diagnosis.coverage.points_visited);
                 diagnosis.coverage = Coverage { points_visited, ..earlier };
             }
-            diagnosis.coverage.states = self.checker.tally.explored;
+            diagnosis.coverage.states =
+                self.checker.tally.explored + self.checker.tally.left_to_others;
             if fresh < round
                 || diagnosis.rejected > 0
                 || diagnosis.coverage.is_exhaustive()

@@ -169,7 +169,7 @@ pub(crate) fn errors(engine: &Engine, task: &CrashTask) -> Result<(), Error> {
         let Some((found, mut changed)) =
             try_workload(campaign, rig, &steps, (most, &campaign.budget), &aftermath, random)?
         else {
-            return Ok(());
+            return Ok(true);
         };
         let kind = found.flaw.kind;
         let (steps, found) = finding::shrink(steps, found, |fewer| {
@@ -187,10 +187,9 @@ pub(crate) fn errors(engine: &Engine, task: &CrashTask) -> Result<(), Error> {
             }))
         })?;
         if campaign.is_new(&steps, &found) {
-            report(engine, task, &steps, &found, &[("blocks changed afterwards", changed)])
-        } else {
-            Ok(())
+            report(engine, task, &steps, &found, &[("blocks changed afterwards", changed)])?;
         }
+        Ok(false)
     };
     let found = Campaign::wage(engine, task, USUAL_STATES, attend)?;
     let [fired, stopped, healed, changed] =

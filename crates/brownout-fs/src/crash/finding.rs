@@ -13,7 +13,7 @@ use super::trial::Failure;
 use super::workload::Steps;
 use crate::engine::{Engine, failure, is_stopping, note, send};
 use crate::message::Message;
-use crate::{CrashTask, Error, Plan, Task};
+use crate::{CrashTask, Error, Plan, Share, Task};
 
 pub(crate) const SCHEMA: &str = "brownout.fs-finding/1";
 const MOST_TRIES: u32 = 60;
@@ -184,5 +184,5 @@ pub(super) fn report(
 pub(crate) fn stored_plan(json: serde_json::Value) -> serde_json::Result<Plan> {
     let Stored { fails_writes, filesystem, task, seed, guest, .. } = serde_json::from_value(json)?;
     let task = if fails_writes { Task::Errors(task) } else { Task::Crash(task) };
-    Ok(Plan { filesystem, task, seed, jobs: 1, guest })
+    Ok(Plan { filesystem, task, seed, jobs: 1, guest, share: Share::default() })
 }

@@ -5,18 +5,20 @@ use std::fs::File;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 
-use brownout_core::Status;
+use brownout_core::{Check, Status};
 use brownout_model::{Content, counted, printable};
 use brownout_volume::{Cut, Disk, Entry, Tape, Volume, WriteLog, read_image};
 
 use super::judge::Flaw;
 use super::rig::{flaw_of, read_tree, visit};
+use super::totals::Cost;
 use super::trial::fewest_losses;
 use super::{USUAL_STATES, finding, lock};
 use crate::engine::{
-    Engine, advance, count, doing, failure, in_parallel, is_stopping, note, say, send,
+    Engine, advance, check, count, doing, failure, in_parallel, is_stopping, note, say, send,
 };
 use crate::message::Message;
+use crate::sharing::Line;
 use crate::{Error, LogTask};
 
 struct Reel<'a> {
@@ -119,6 +121,14 @@ impl Reel<'_> {
     }
 }
 
+/// The check for so many `states`, of which none has failed.
+pub(crate) fn log_passes(task: &LogTask, states: u64) -> Check {
+    let asked = if task.check.is_some() { ", pass the check" } else { "" };
+    let states = counted(states, "state");
+    let message = format!("all {states} mount, can be read{asked}, take a write and unmount clean");
+    Check::new("crash/states", Status::Pass, message)
+}
+
 pub(crate) fn logged(engine: &Engine, task: &LogTask) -> Result<(), Error> {
     let (start, log) = load(engine, task)?;
     let is_mark = |entry: &Entry| matches!(entry, Entry::Mark(text) if Some(&text[..]) == task.after.as_ref().map(String::as_bytes));
@@ -165,20 +175,28 @@ pub(crate) fn logged(engine: &Engine, task: &LogTask) -> Result<(), Error> {
     engine.trust();
 
     let most = task.max_states.unwrap_or(USUAL_STATES) as usize;
-    let cuts = reel.tape.cuts(first, most, &mut engine.random("cuts"));
+    let share = &engine.plan.share;
+    let cuts = (0..).zip(reel.tape.cuts(first, most, &mut engine.random("cuts")));
+    let cuts: Vec<(u64, Cut)> = cuts.filter(|(number, _)| share.wants(*number)).collect();
     doing("checking states", Some(cuts.len() as u64));
-    let (next, checked, found) =
-        (AtomicUsize::new(0), AtomicU64::new(0), Mutex::new(HashSet::new()));
+    let (next, checked, found) = (
+        AtomicUsize::new(0),
+        AtomicU64::new(share.passed.len() as u64),
+        Mutex::new(HashSet::new()),
+    );
     let worked = in_parallel(
         if description.mounts_clones { engine.plan.jobs.min(cuts.len()) } else { 1 },
         |_| {
             let mut viewer = reel.viewer()?;
-            while let Some(cut) =
+            while let Some((number, cut)) =
                 cuts.get(next.fetch_add(1, Ordering::Relaxed)).filter(|_| !is_stopping())
             {
                 let flaw = reel.examine(&mut viewer, cut, cut.end)?;
                 checked.fetch_add(1, Ordering::Relaxed);
                 advance(1);
+                if flaw.is_none() {
+                    send(&Message::Result(Line::Passed(*number, Cost::default())));
+                }
                 let Some(flaw) = flaw.filter(|flaw| lock(&found).insert(flaw.kind)) else {
                     continue;
                 };
@@ -202,16 +220,12 @@ pub(crate) fn logged(engine: &Engine, task: &LogTask) -> Result<(), Error> {
     let checked = checked.into_inner();
     count("states_checked_count", checked);
     worked?;
-    if lock(&found).is_empty() {
-        let asked = if task.check.is_some() { ", pass the check" } else { "" };
-        say(
-            "crash/states",
-            Status::Pass,
-            format!(
-                "all {} mount, can be read{asked}, take a write and unmount clean",
-                counted(checked, "state")
-            ),
-        );
+    let findings = lock(&found).len() as u64;
+    send(&Message::Result(Line::Cuts(share.shard().index(), findings)));
+    match (findings, checked) {
+        (0, 0) if share.shard.is_some() => send(&Message::Idle),
+        (0, _) => check(log_passes(task, checked)),
+        _ => {}
     }
     if task.check.is_none() {
         note("scope", "a log does not say what was promised. Give --check to test that");

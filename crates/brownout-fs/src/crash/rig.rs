@@ -13,6 +13,7 @@ use brownout_volume::{Capability, Cut, Disk, Studio, Tape, Volume};
 
 use super::judge::{Flaw, Judge, Ruling};
 use super::step::{Defaults, Step, Verb};
+use super::totals::Cost;
 use super::workload::{Ground, START_KEY, Script, Steps};
 use crate::Error;
 use crate::engine::{Engine, advance, count};
@@ -29,8 +30,8 @@ pub(super) struct Rig<'a> {
     /// The image that workloads start from, and what that holds.
     pub(super) base: Content,
     pub(super) ground: Ground,
-    /// How many states could not be judged.
-    pub(super) undecided: u64,
+    /// The states since this was last taken.
+    pub(super) cost: Cost,
 }
 
 /// A workload's run.
@@ -121,7 +122,7 @@ impl<'a> Rig<'a> {
         let base = studio.close()?;
         let viewer = Volume::new(dock, filesystem, vec![Disk::in_memory(dock, size)?])?;
         advance(0);
-        Ok(Self { engine, studio, viewer, base, ground, undecided: 0 })
+        Ok(Self { engine, studio, viewer, base, ground, cost: Cost::default() })
     }
 
     /// Runs `steps` on the base until one fails, and leaves the volume mounted. The disk fails from position `fault` on.
@@ -193,7 +194,7 @@ impl<'a> Rig<'a> {
         ended: RangeInclusive<usize>,
         empties: bool,
     ) -> Result<Option<Flaw>, Error> {
-        let (engine, undecided) = (self.engine, &mut self.undecided);
+        let (engine, undecided) = (self.engine, &mut self.cost.undecided);
         let flaw = visit(&mut self.viewer, image, |viewer| {
             Ok(match judge.rule(ended, &read_tree(engine, &viewer.dir.join(WORK))?) {
                 Ruling::Flawed(flaw) => Some(flaw),

@@ -152,7 +152,7 @@ impl Step {
         }
         let numbers: Vec<u64> = rest[paths..]
             .iter()
-            .map(|word| brownout_volume::parse_size(word))
+            .map(|word| brownout_core::parse_size(word))
             .collect::<Result<_, _>>()?;
         match numbers[..] {
             [size] if verb == Verb::Setxattr && !(1..=2048).contains(&size) => {

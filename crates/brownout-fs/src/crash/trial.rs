@@ -9,6 +9,7 @@ use brownout_volume::{Cut, Tape};
 
 use super::judge::{Flaw, Judge};
 use super::rig::{Rig, flaw_of};
+use super::totals::Cost;
 use super::workload::Steps;
 use crate::Error;
 use crate::engine::{advance, is_stopping};
@@ -140,6 +141,8 @@ impl Trial<'_, '_> {
             return Ok(None);
         }
         budget.in_recovery.fetch_add((level > 1).into(), Ordering::Relaxed);
+        self.rig.cost =
+            self.rig.cost.and(Cost { states: 1, in_recovery: (level > 1).into(), undecided: 0 });
         if let Some(flaw) =
             self.rig.examine(image, &self.judge, ended.clone(), self.random.chance(removals))?
         {

@@ -8,13 +8,13 @@ use brownout_volume::{Filesystem, write_image};
 use serde::{Deserialize, Serialize};
 
 use super::mutation::listed;
-use super::{Change, Fuzzer};
+use super::{Change, Fate, Fuzzer};
 use crate::agent::Outcome;
 use crate::site::Site;
-use crate::{Error, FuzzTask, Plan, Task};
+use crate::{Error, FuzzTask, Plan, Share, Task};
 
 pub(crate) const SCHEMA: &str = "brownout.fs-fuzz/1";
-const SEED_IMAGE: &str = "seed.img";
+pub(super) const SEED_IMAGE: &str = "seed.img";
 /// Each try that fails costs a boot, and each finding keeps an image.
 const MOST_EXPLAINED: usize = 20;
 
@@ -43,7 +43,7 @@ pub(crate) fn stored_plan(json: serde_json::Value, dir: &Path) -> serde_json::Re
         from: Some(dir.join(SEED_IMAGE)),
         changes: Some(changes),
     };
-    Ok(Plan { filesystem, task: Task::Fuzz(task), seed, jobs: 1, guest })
+    Ok(Plan { filesystem, task: Task::Fuzz(task), seed, jobs: 1, guest, share: Share::default() })
 }
 
 impl Fuzzer<'_> {
@@ -99,7 +99,7 @@ impl Fuzzer<'_> {
         let mut check = stage
             .failure("fuzz", &report)
             .note("image", format!("{index}, with {}", listed(changes)));
-        if stage.run.excuses(&check) || self.tally().signatures.len() > MOST_EXPLAINED {
+        if stage.run.excuses(&check) || self.tally().fates.signatures.len() > MOST_EXPLAINED {
             self.progress.aside(|| stage.run.check(check));
             return Ok(());
         }
@@ -147,7 +147,7 @@ impl Fuzzer<'_> {
         shrunk.map(drop)
     }
 
-    fn keep_seed(&self) -> Result<PathBuf, Error> {
+    pub(super) fn keep_seed(&self) -> Result<PathBuf, Error> {
         let dir = self.stage.run.evidence_dir()?;
         if !std::mem::replace(&mut self.tally().has_kept_seed, true) {
             let path = dir.join(SEED_IMAGE);
@@ -173,10 +173,10 @@ impl Fuzzer<'_> {
             return Ok(());
         }
         let path = self.keep_seed()?.join("images.txt");
-        let line = |(&index, fate): (&u64, &&str)| {
-            format!("{index} {fate} {}\n", listed(&self.changes(index)))
+        let line = |(&index, fate): (&u64, &Fate)| {
+            format!("{index} {} {}\n", fate.name(), listed(&self.changes(index)))
         };
-        let text: String = self.tally().fates.iter().map(line).collect();
+        let text: String = self.tally().fates.by_index.iter().map(line).collect();
         fs::write(&path, text).map_err(Error::file(&path))
     }
 }

@@ -101,10 +101,15 @@ impl<'a, O: Oracle> Judge<'a, O> {
         stage: Stage,
     ) -> Result<Exploration, O::Error> {
         let (mut tally, mut batch) = (Tally::default(), Batch::default());
-        let mut go_on = Ok(true);
+        let (mut go_on, mut listed, mut left_to_others) = (Ok(true), 0, 0);
         let coverage = explore(durability, focus, budget, |crash, state, key| {
             let known = stage == Stage::Exploring && self.oracle.knows(key);
             tally.charged += u64::from(!known);
+            listed += 1;
+            if !self.oracle.takes(listed - 1) {
+                left_to_others += 1;
+                return Visited::New;
+            }
             batch.losses += crash.lost.len();
             batch.crashes.push(crash);
             batch.states.push((key, state));
@@ -128,7 +133,7 @@ impl<'a, O: Oracle> Judge<'a, O> {
             ..Coverage::default()
         };
         Ok(Exploration {
-            coverage: if judged < coverage.states { in_part } else { coverage },
+            coverage: if judged + left_to_others < coverage.states { in_part } else { coverage },
             cut_short: !(complete || (stage == Stage::Exploring && self.is_out_of_time())),
             ..found
         })

@@ -28,6 +28,12 @@ pub fn listing(timeline: &Timeline) -> impl Iterator<Item = String> {
     })
 }
 
+/// The call of `op`, its object, and its fate in a crash that takes the parts `lost` of it.
+pub fn row(timeline: &Timeline, op: OpId, lost: &[Loss]) -> [String; 3] {
+    let fate = if lost.is_empty() { String::new() } else { fate(timeline, lost) };
+    [call(timeline, op), object(timeline, op), fate]
+}
+
 /// `op` in a few words, for a sentence.
 pub fn mention(timeline: &Timeline, op: OpId) -> String {
     let what = match timeline.change(op) {
@@ -89,7 +95,7 @@ fn table(
     let rows: Vec<(OpId, [String; 4])> = (shown.into_iter())
         .map(|op| {
             let parts = lost.iter().find(|parts| parts[0].op == op);
-            let fate = parts.map(|parts| fate(timeline, parts)).unwrap_or_default();
+            let [call, object, fate] = row(timeline, op, parts.copied().unwrap_or_default());
             let who = if parts.is_some()
                 || Some(op.after()) >= crash
                 || matches!(timeline.change(op), Change::Fault { .. })
@@ -98,7 +104,7 @@ fn table(
             } else {
                 String::new()
             };
-            (op, [call(timeline, op), object(timeline, op), fate, who])
+            (op, [call, object, fate, who])
         })
         .collect();
     let [calls, objects, fates] = [0, 1, 2]

@@ -23,6 +23,7 @@ pub(super) struct TestFile {
     /// Its path under `tests`.
     pub(super) id: String,
     pub(super) path: PathBuf,
+    pub(super) sha256: String,
     /// The words of its `#!` line.
     pub(super) interpreter: Vec<String>,
     pub(super) must_run_alone: bool,
@@ -111,6 +112,7 @@ fn gather(dir: &Path, prefix: &str, files: &mut Vec<TestFile>) -> Result<(), Err
                 .collect();
             files.push(TestFile {
                 id,
+                sha256: brownout_core::sha256_of(&path).map_err(unreadable)?,
                 path,
                 interpreter,
                 must_run_alone: RISKS.iter().any(|risk| text.contains(risk)),

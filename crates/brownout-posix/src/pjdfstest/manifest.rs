@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use globset::GlobMatcher;
+use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::selection::glob;
@@ -23,27 +24,42 @@ pub(super) struct Entry {
     pub(super) place: String,
 }
 
-pub(super) struct Manifests(pub(super) Vec<Entry>);
+/// The text of one manifest.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Source {
+    pub(super) bucket: usize,
+    pub(super) name: String,
+    pub(super) text: String,
+}
+
+pub(super) struct Manifests {
+    pub(super) sources: Vec<Source>,
+    pub(super) entries: Vec<Entry>,
+}
 
 impl Manifests {
     pub(super) fn load(paths: &[Option<PathBuf>; 3]) -> Result<Self, Error> {
+        let given =
+            paths.iter().enumerate().filter_map(|(bucket, path)| Some((bucket, path.as_ref()?)));
+        let sources = given.map(|(bucket, path)| {
+            let name = path.to_string_lossy().into_owned();
+            Ok(Source { bucket, name, text: brownout_core::read_text(path)? })
+        });
+        Self::parse(sources.collect::<Result<_, Error>>()?)
+    }
+
+    pub(super) fn parse(sources: Vec<Source>) -> Result<Self, Error> {
         let mut entries = Vec::new();
-        for (bucket, path) in
-            paths.iter().enumerate().filter_map(|(bucket, path)| Some((bucket, path.as_ref()?)))
-        {
-            let parsed = parse(&brownout_core::read_text(path)?, bucket, &path.to_string_lossy());
-            entries.extend(parsed.map_err(|(line, cause)| Error::Manifest {
-                path: path.clone(),
-                line,
-                cause,
-            })?);
+        for Source { bucket, name, text } in &sources {
+            let flawed = |(line, cause)| Error::Manifest { path: name.into(), line, cause };
+            entries.extend(parse(text, bucket % BUCKETS.len(), name).map_err(flawed)?);
         }
-        Ok(Self(entries))
+        Ok(Self { sources, entries })
     }
 
     /// The entry that claims `id`.
     pub(super) fn claim(&self, id: &str) -> Option<&Entry> {
-        self.0.iter().find(|entry| entry.glob.is_match(id))
+        self.entries.iter().find(|entry| entry.glob.is_match(id))
     }
 }
 

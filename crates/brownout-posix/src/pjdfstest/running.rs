@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::ffi::OsString;
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
@@ -11,6 +12,7 @@ use brownout_core::{Check, Progress, Run, Status};
 use brownout_sys::{Ending, Isolation, Job, Keeper, KeeperError};
 
 use super::checkout::TestFile;
+use super::sharing::Line;
 use super::summary::Summary;
 use super::tap::{Outcome, Tap};
 use crate::protocol::{Ground, Request, Sickness};
@@ -34,6 +36,9 @@ struct Ran<'a> {
     sickness: Option<String>,
     /// Whether other files ran at the same time.
     had_company: bool,
+    /// Whether it failed then, and not alone.
+    is_disturbed: bool,
+    has_hung: bool,
 }
 
 /// Why no more could be run, and what was left.
@@ -47,7 +52,19 @@ struct Runner<'a> {
     remote: Remote,
 }
 
+/// Hears of each file as it ends.
+type Heard<'a> = &'a (dyn Fn(&Ran<'_>) + Sync);
+
 impl Ran<'_> {
+    fn line(&self) -> Line {
+        Line {
+            id: self.file.id.clone(),
+            outcome: self.outcome.clone(),
+            is_disturbed: self.is_disturbed,
+            is_grave: self.has_hung || self.sickness.is_some(),
+        }
+    }
+
     fn has_failed(&self) -> bool {
         matches!(self.outcome, Outcome::Failed { .. })
     }
@@ -67,6 +84,8 @@ impl Runner<'_> {
                 output: String::new(),
                 sickness: Some(sickness),
                 had_company: false,
+                is_disturbed: false,
+                has_hung: false,
             });
         }
         let [tap, status] = ["tap", "status"]
@@ -130,6 +149,8 @@ impl Runner<'_> {
             output: format!("{} ..\n{text}{stderr}\n", file.id),
             sickness,
             had_company: false,
+            is_disturbed: false,
+            has_hung: matches!(ending, Ending::TimedOut(_)),
         })
     }
 }
@@ -140,7 +161,7 @@ fn run_some<'a>(
     queue: &mut VecDeque<&'a TestFile>,
     width: usize,
     options: &PjdfstestOptions,
-    progress: &Progress,
+    heard: Heard<'_>,
 ) -> Result<Vec<Ran<'a>>, Error> {
     let shared = Mutex::new((queue, Vec::<Ran<'a>>::new()));
     let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
@@ -158,8 +179,8 @@ fn run_some<'a>(
         };
         while let Some(file) = next() {
             let ran = runner.run(file)?;
+            heard(&ran);
             lock().1.push(Ran { had_company: width > 1, ..ran });
-            progress.advance();
         }
         Ok::<(), Error>(())
     };
@@ -179,7 +200,7 @@ fn run_through<'a>(
     jobs: usize,
     options: &PjdfstestOptions,
     done: &mut Vec<Ran<'a>>,
-    progress: &Progress,
+    heard: Heard<'_>,
 ) -> Result<Option<Halt<'a>>, Error> {
     let (mut alone, mut together): (VecDeque<&TestFile>, VecDeque<&TestFile>) =
         files.into_iter().partition(|file| file.must_run_alone || jobs == 1);
@@ -190,7 +211,7 @@ fn run_through<'a>(
         let (queue, width) =
             if together.is_empty() { (&mut alone, 1) } else { (&mut together, jobs) };
         let (mut suspects, well): (Vec<Ran<'a>>, Vec<Ran<'a>>) =
-            run_some(site, queue, width, options, progress)?
+            run_some(site, queue, width, options, heard)?
                 .into_iter()
                 .partition(|ran| ran.sickness.is_some());
         done.extend(well);
@@ -247,7 +268,7 @@ fn confirm<'a>(
     site: &mut Site,
     options: &PjdfstestOptions,
     done: &mut Vec<Ran<'a>>,
-    summary: &mut Summary<'_>,
+    summary: &Summary<'_>,
     progress: &Progress,
 ) -> Result<Option<Halt<'a>>, Error> {
     let is_in_doubt = |ran: &&Ran<'_>| {
@@ -259,15 +280,13 @@ fn confirm<'a>(
     let (files, mut again): (Vec<&TestFile>, _) =
         (done.iter().filter(is_in_doubt).map(|ran| ran.file).collect(), Vec::new());
     progress.set_left(files.len() as u64);
-    let halt = run_through(site, files, 1, options, &mut again, progress)?;
+    let halt = run_through(site, files, 1, options, &mut again, &|_| progress.advance())?;
     for second in again {
         let Some(first) = done.iter_mut().find(|ran| ran.file.id == second.file.id) else {
             continue;
         };
-        if !second.has_failed() {
-            summary.disturbed.push(second.file.id.clone());
-        }
         *first = Ran {
+            is_disturbed: !second.has_failed(),
             output: if second.has_failed() {
                 second.output
             } else {
@@ -288,7 +307,15 @@ pub(super) fn run_all(
     run: &Run,
 ) -> Result<(), Error> {
     let (mut done, progress) = (Vec::new(), run.progress("files", Some(files.len() as u64)));
-    let mut halt = run_through(site, files, options.jobs.get(), options, &mut done, &progress);
+    // A pass is final. What a failure comes to is known at the end.
+    let heard = |ran: &Ran<'_>| {
+        if ran.sickness.is_none() && matches!(ran.outcome, Outcome::Passed(_) | Outcome::Skipped(_))
+        {
+            run.keep_result(&ran.line());
+        }
+        progress.advance();
+    };
+    let mut halt = run_through(site, files, options.jobs.get(), options, &mut done, &heard);
     if matches!(halt, Ok(None)) {
         halt = confirm(site, options, &mut done, summary, &progress);
     }
@@ -300,7 +327,10 @@ pub(super) fn run_all(
         .map(|ran| ran.file)
         .collect();
     let log: String = done.iter().map(|ran| ran.output.as_str()).collect();
-    done.into_iter().for_each(|ran| summary.take(&ran.file.id, ran.outcome));
+    for line in done.iter().map(Ran::line) {
+        run.keep_result(&line);
+        summary.take_line(line);
+    }
     if site.premises.place.keep
         || run.has_evidence()
         || !summary.disturbed.is_empty()
@@ -318,7 +348,7 @@ pub(super) fn run_all(
     }
     if options.reruns && !unexpected.is_empty() && !site.premises.is_wrecked {
         let progress = run.progress("files again", Some(unexpected.len() as u64));
-        let again = run_some(site, &mut unexpected.into(), 1, options, &progress)?;
+        let again = run_some(site, &mut unexpected.into(), 1, options, &|_| progress.advance())?;
         drop(progress);
         site.premises.is_wrecked |= again.iter().any(|ran| ran.sickness.is_some());
         summary.head(
@@ -344,6 +374,9 @@ pub(super) fn run_all(
 
 fn save(run: &Run, name: &str, text: &str) -> Result<PathBuf, Error> {
     let path = run.evidence_dir()?.join(name);
-    fs::write(&path, text).map_err(|cause| Error::Write { path: path.clone(), cause })?;
+    // An interrupted run may have left its own.
+    let file = fs::File::options().create(true).append(true).open(&path);
+    file.and_then(|mut file| file.write_all(text.as_bytes()))
+        .map_err(|cause| Error::Write { path: path.clone(), cause })?;
     Ok(path)
 }

@@ -39,11 +39,9 @@ const WANTED: [(&str, &str); 6] = [
 ];
 
 pub(super) fn run(run: &Run) {
-    let manifests = Manifests(
-        (0..3)
-            .flat_map(|bucket| parse(MANIFESTS[bucket], bucket, "built-in").unwrap_or_default())
-            .collect(),
-    );
+    let entries =
+        (0..3).flat_map(|bucket| parse(MANIFESTS[bucket], bucket, "built-in").unwrap_or_default());
+    let manifests = Manifests { sources: Vec::new(), entries: entries.collect() };
     let files = prove::read(LOG).map(|log| log.files).unwrap_or_default();
     for (id, wanted) in WANTED {
         let got = match files.iter().find(|(file, _)| file == id).map(|(_, outcome)| outcome) {

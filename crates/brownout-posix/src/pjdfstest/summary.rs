@@ -6,9 +6,10 @@ use brownout_core::{Check, Detail, Run, Status};
 use brownout_model::printable;
 
 use super::manifest::{BUCKETS, Entry, Manifests};
+use super::sharing::Line;
 use super::tap::Outcome;
 
-const DISTURBED: &str = "run/disturbed";
+pub(super) const DISTURBED: &str = "run/disturbed";
 const MOST_LINES: usize = 6;
 const WIDEST_LINE: usize = 240;
 
@@ -21,7 +22,7 @@ struct Fate {
 }
 
 pub(super) struct Summary<'a> {
-    manifests: &'a Manifests,
+    pub(super) manifests: &'a Manifests,
     run: &'a Run,
     /// Whether every file of the suite is known, so that a glob is known to name no others.
     pub(super) is_whole_suite: bool,
@@ -42,7 +43,7 @@ pub(super) struct Summary<'a> {
 impl<'a> Summary<'a> {
     pub(super) fn new(manifests: &'a Manifests, run: &'a Run) -> Self {
         let (fates, (heading, buckets)) =
-            (vec![Fate::default(); manifests.0.len()], Default::default());
+            (vec![Fate::default(); manifests.entries.len()], Default::default());
         Self {
             manifests,
             run,
@@ -72,7 +73,7 @@ impl<'a> Summary<'a> {
     fn fates_of(&mut self, id: &str) -> impl Iterator<Item = &mut Fate> {
         self.fates
             .iter_mut()
-            .zip(&self.manifests.0)
+            .zip(&self.manifests.entries)
             .filter(move |(_, entry)| entry.glob.is_match(id))
             .map(|(fate, _)| fate)
     }
@@ -80,7 +81,25 @@ impl<'a> Summary<'a> {
     /// Takes in that `id` did not run.
     pub(super) fn leave_out(&mut self, id: &str) {
         self.run.leave_out_id(id);
+        self.leave_to_others(id);
+    }
+
+    /// Takes in that nothing is known here of how `id` fares.
+    pub(super) fn leave_to_others(&mut self, id: &str) {
         self.fates_of(id).for_each(|fate| fate.others += 1);
+    }
+
+    pub(super) fn take_line(&mut self, Line { id, outcome, is_disturbed, is_grave }: Line) {
+        if let Outcome::Failed { why, .. } = &outcome
+            && is_grave
+            && self.is_in_a_manifest(&id)
+        {
+            let message =
+                format!("a manifest excuses {id}, but no missing feature explains this: {why}");
+            self.run.check(Check::new(format!("manifest/grave/{id}"), Status::Warn, message));
+        }
+        self.take(&id, outcome);
+        self.disturbed.extend(is_disturbed.then_some(id));
     }
 
     pub(super) fn block(&mut self, id: &str, reason: &str) {
@@ -156,7 +175,7 @@ impl<'a> Summary<'a> {
             |entry: &Entry| self.is_whole_suite || globset::escape(&entry.text) == entry.text;
         let stale: Vec<&Entry> = self
             .manifests
-            .0
+            .entries
             .iter()
             .zip(&self.fates)
             .filter(|(entry, fate)| fate.passed > 0 && fate.others == 0 && is_known(entry))
@@ -188,6 +207,7 @@ impl<'a> Summary<'a> {
             "{:15} {} passed, {failed} failed, {} tested nothing, {} not judged",
             "files:", self.passed, self.skipped, self.unjudged
         ));
+        lines.extend(self.is_whole_suite.then(|| format!("{:15} {}", "tests:", self.tests)));
         for (name, (files, mark)) in BUCKETS
             .iter()
             .chain(&["unexpected fails"])

@@ -1,10 +1,12 @@
 //! The Test Anything Protocol, as `prove` reads it.
 
+use serde::{Deserialize, Serialize};
+
 /// pjdfstest's words for a checkout that is not ready.
 const UNBUILT: [&str; 2] = ["could not find pjdfstest app", "could not source configuration file"];
 
 /// How one file went.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) enum Outcome {
     /// With how many tests it had, if that is known.
     Passed(Option<u64>),

@@ -3,6 +3,8 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use super::Suite;
 use super::crew::Attempt;
 use super::plan::Entry;
@@ -36,11 +38,17 @@ pub(super) struct Causes {
     shrinking: Duration,
 }
 
-pub(super) struct Diagnosis {
+/// What a defect has in common with others.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Lead {
+    /// Its looks, if all that look so have one symptom.
+    looks: Option<Looks>,
     pub(super) symptom: String,
-    pub(super) is_in_setup: bool,
-    /// In its fewest steps, if it was shrunk just now.
-    pub(super) defect: Defect,
+    /// What it shares with other symptoms of its cause.
+    theme: String,
+    /// The family of the call that is to blame.
+    call: Option<String>,
+    is_in_setup: bool,
 }
 
 fn looks(defect: &Defect, me: &Credentials) -> Looks {
@@ -61,63 +69,83 @@ fn symptom(shrunk: &Defect, me: &Credentials) -> String {
     }
 }
 
+fn theme(entry: &Entry, symptom: &str, defect: &Defect) -> String {
+    let (wrong, is_linked) = (&defect.mismatch, symptom.contains(Feature::HardLinks.name()));
+    // What random sequences and pairs have in common is too little to go by.
+    let is_particular = matches!(entry.item, Item::Sequence(_))
+        || entry.id.starts_with("pair/")
+        || matches!(entry.phase, Phase::Probe(_));
+    match wrong.field.as_str() {
+        field if is_linked && field != "result" => format!("{field} of a hard link"),
+        field @ ("entry" | "dots") => field.to_owned(),
+        field if defect.is_after_remount() && !matches!(field, "data" | "result") => {
+            format!("{field} after a remount")
+        }
+        field if is_particular || field == "data" || defect.is_after_remount() => {
+            symptom.to_owned()
+        }
+        "result" => format!("{}: {} for {}", entry.rule, wrong.got, wrong.expected),
+        field => format!("{}: {field}", entry.rule),
+    }
+}
+
 impl Causes {
     pub(super) fn knows(&self, defect: &Defect, me: &Credentials) -> bool {
         self.symptoms.contains_key(&looks(defect, me))
     }
 
     /// The case that has already shown `symptom`.
-    pub(super) fn lead(&self, symptom: &str) -> Option<&str> {
+    fn lead(&self, symptom: &str) -> Option<&str> {
         self.leads.get(symptom).map(|(id, _)| id.as_str())
     }
 
-    /// Takes in that `entry` fails so, and gives the cause.
-    pub(super) fn enter(
-        &mut self,
-        entry: &Entry,
-        Diagnosis { symptom, defect, .. }: &Diagnosis,
-        me: &Credentials,
-    ) -> String {
+    /// Gives `lead` the symptom of the first defect with its looks, which another shard may have had.
+    pub(super) fn reconcile(&mut self, lead: &mut Lead) {
+        let Some(looks) = &lead.looks else { return };
+        match self.symptoms.get(looks).filter(|symptom| self.lead(symptom).is_some()) {
+            Some(symptom) => lead.symptom.clone_from(symptom),
+            None => drop(self.symptoms.insert(looks.clone(), lead.symptom.clone())),
+        }
+    }
+
+    /// The case that has been reported for `lead`, if that is in a set-up and so no failure of its own case.
+    pub(super) fn blocker(&self, lead: &Lead) -> Option<&str> {
+        self.lead(&lead.symptom).filter(|_| lead.is_in_setup)
+    }
+
+    /// Which of one case's `leads` it is reported for. If for none, any case that fails as its set-up does.
+    pub(super) fn choose(&self, leads: &[Lead]) -> Result<usize, Option<String>> {
+        (leads.iter().rposition(|lead| self.lead(&lead.symptom).is_none()))
+            .or_else(|| leads.iter().rposition(|lead| self.blocker(lead).is_none()))
+            .ok_or_else(|| self.blocker(leads.last()?).map(str::to_owned))
+    }
+
+    /// Takes in that the case `id` fails so, and gives the cause.
+    pub(super) fn enter(&mut self, id: &str, Lead { symptom, theme, call, .. }: &Lead) -> String {
         if let Some((_, cause)) = self.leads.get(symptom) {
             return cause.clone();
         }
-        let (wrong, is_linked) = (&defect.mismatch, symptom.contains(Feature::HardLinks.name()));
-        // What random sequences and pairs have in common is too little to go by.
-        let is_particular = matches!(entry.item, Item::Sequence(_))
-            || entry.id.starts_with("pair/")
-            || matches!(entry.phase, Phase::Probe(_));
-        let theme = match wrong.field.as_str() {
-            field if is_linked && field != "result" => format!("{field} of a hard link"),
-            field @ ("entry" | "dots") => field.to_owned(),
-            field if defect.is_after_remount() && !matches!(field, "data" | "result") => {
-                format!("{field} after a remount")
-            }
-            field if is_particular || field == "data" || defect.is_after_remount() => {
-                symptom.clone()
-            }
-            "result" => format!("{}: {} for {}", entry.rule, wrong.got, wrong.expected),
-            field => format!("{}: {field}", entry.rule),
-        };
-        let cause = self.themes.entry(theme).or_insert_with(|| symptom.clone()).clone();
-        self.calls
-            .entry(cause.clone())
-            .or_default()
-            .extend(defect.culprit().map(|call| family(call, me)));
-        self.leads.insert(symptom.clone(), (entry.id.clone(), cause.clone()));
+        let cause = self.themes.entry(theme.clone()).or_insert_with(|| symptom.clone()).clone();
+        self.calls.entry(cause.clone()).or_default().extend(call.clone());
+        self.leads.insert(symptom.clone(), (id.to_owned(), cause.clone()));
         cause
     }
 }
 
 impl Suite<'_> {
     /// Shrinks `found`, unless one with its looks has been. The symptom is read off what is left.
-    pub(super) fn diagnose(&mut self, entry: &Entry, found: Defect) -> Result<Diagnosis, Error> {
+    pub(super) fn diagnose(
+        &mut self,
+        entry: &Entry,
+        found: Defect,
+    ) -> Result<(Lead, Defect), Error> {
         let (me, is_in_setup) = (self.site.ground.me.clone(), found.is_in_setup);
         let looks = looks(&found, &me);
-        let known = self.causes.symptoms.get(&looks).cloned();
+        let known = self.book.causes.symptoms.get(&looks).cloned();
         // The last call of a long sequence says little about what went wrong in it.
         let is_telling = matches!(entry.item, Item::Case(_)) || !found.mismatch.is_fatal;
-        let is_old_news =
-            is_telling && known.as_ref().is_some_and(|symptom| self.causes.lead(symptom).is_some());
+        let is_old_news = is_telling
+            && known.as_ref().is_some_and(|symptom| self.book.causes.lead(symptom).is_some());
         // What has wrecked filesystems is not done again, waiting for a clock is slow, and a worker cannot remount.
         let can_repeat = found.is_by_model
             && !matches!(entry.phase, Phase::Alone | Phase::Timed)
@@ -125,13 +153,13 @@ impl Suite<'_> {
         let mut shrunk = None;
         if can_repeat
             && !is_old_news
-            && self.causes.shrinking < SHRINKING_BUDGET
+            && self.book.causes.shrinking < SHRINKING_BUDGET
             && self.halt.is_none()
         {
             let (started, request) =
                 (Instant::now(), Request::Shrink(&self.site.ground, Box::new(found.clone())));
             let mut attempt = Attempt::new(self.site.premises.caretaker.ask::<Trial>(&request)?, 0);
-            self.causes.shrinking += started.elapsed();
+            self.book.causes.shrinking += started.elapsed();
             if attempt.trouble().is_some() {
                 self.recover(&entry.id, &mut attempt)?;
             }
@@ -142,7 +170,15 @@ impl Suite<'_> {
             .map(|shrunk| symptom(shrunk, &me))
             .or(known)
             .unwrap_or_else(|| looks.0.clone());
-        self.causes.symptoms.insert(looks, symptom.clone());
-        Ok(Diagnosis { symptom, is_in_setup, defect: shrunk.unwrap_or(found) })
+        self.book.causes.symptoms.insert(looks.clone(), symptom.clone());
+        let defect = shrunk.unwrap_or(found);
+        let lead = Lead {
+            looks: is_telling.then_some(looks),
+            theme: theme(entry, &symptom, &defect),
+            symptom,
+            call: defect.culprit().map(|call| family(call, &me)),
+            is_in_setup,
+        };
+        Ok((lead, defect))
     }
 }

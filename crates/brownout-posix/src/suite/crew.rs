@@ -21,6 +21,8 @@ pub(super) struct Attempt {
     pub(super) lapse: Option<Lapse>,
     /// Which worker knows its files.
     pub(super) worker: usize,
+    /// Whether its files were looked at again after a remount.
+    pub(super) is_rechecked: bool,
     /// Whether other cases ran at the same time.
     pub(super) had_company: bool,
     /// Whether what went wrong did not when it was run again alone.
@@ -39,6 +41,7 @@ impl Attempt {
             trial,
             lapse,
             worker,
+            is_rechecked: false,
             had_company: false,
             is_unrepeated: false,
             victim_of: None,

@@ -1,14 +1,15 @@
-//! Turns each attempt into a check.
+//! Turns each attempt into an outcome.
 
 use std::collections::BTreeSet;
 
-use brownout_core::{Check, Status, command_line};
+use brownout_core::{Check, Status};
 
-use super::causes::Diagnosis;
+use super::causes::Lead;
 use super::crew::Attempt;
+use super::outcome::{Line, Outcome, Story};
 use super::plan::Entry;
 use super::reference::Opinion;
-use super::{Suite, wording};
+use super::{CONTROL_PLACE, Suite, wording};
 use crate::Error;
 use crate::cases::Phase;
 use crate::defect::Defect;
@@ -38,36 +39,35 @@ fn remark(entry: &Entry, status: Status, message: &str) -> Check {
 
 impl Suite<'_> {
     pub(super) fn report(&mut self, entry: &Entry, mut attempt: Attempt) -> Result<(), Error> {
-        self.tally.calls += attempt.trial.calls;
+        let (calls, is_rechecked) = (attempt.trial.calls, attempt.is_rechecked);
         if let Phase::Probe(feature) = entry.phase {
             self.learn(feature, entry, &attempt);
         }
-        if !entry.is_selected && attempt.trouble().is_none() {
+        let has_trouble = attempt.trouble().is_some();
+        let is_ours = entry.place == CONTROL_PLACE || self.shard.owns(entry.place);
+        let story = if has_trouble || (entry.is_selected && is_ours) {
+            self.confirm(entry, &mut attempt)?;
+            self.judge(entry, &mut attempt)?
+        } else {
+            Story { is_silent: true, ..Story::default() }
+        };
+        let mut outcome = Outcome::new(calls, is_rechecked, &attempt.trial.needs);
+        if story.is_silent || story.stop.is_some() || !story.leads.is_empty() {
+            let kept = attempt.trial.left.as_ref().filter(|_| self.options.place.keep);
+            let if_shown = vec![
+                ("kept".to_owned(), kept.map(|dir| dir.display().to_string()).unwrap_or_default()),
+                ("run again".to_owned(), wording::rerun(self.options, entry)),
+            ];
+            outcome.story = Some(Box::new(Story { if_shown, ..story }));
+        }
+        if !is_ours && !has_trouble {
             return Ok(());
         }
-        self.confirm(entry, &mut attempt)?;
-        let needs: Vec<&str> = attempt.trial.needs.iter().map(|feature| feature.name()).collect();
-        let mut check = self
-            .judge(entry, &mut attempt)?
-            .note("rule", entry.rule)
-            .note("needs", needs.join(", "));
-        let is_expected = self.run.excuses(&check);
-        check.quiet = !self.tally.count(entry, &check, is_expected);
-        if !check.quiet {
-            let kept = attempt
-                .trial
-                .left
-                .as_ref()
-                .filter(|_| self.options.place.keep)
-                .map(|dir| dir.display().to_string());
-            check = self.add_reproducer(check)?.note("kept", kept.unwrap_or_default());
-            check = check.note("run again", wording::rerun(self.options, entry));
+        if entry.place != CONTROL_PLACE {
+            let line = if is_ours { Line::Case } else { Line::Trouble };
+            self.run.keep_result(&line(entry.place, &outcome));
         }
-        if check.status == Status::Skipped {
-            self.run.leave_out_id(&entry.id);
-        }
-        self.say(check);
-        Ok(())
+        self.book.enter(entry, outcome)
     }
 
     /// A feature that is refused, or whose probe cannot even be made, blocks what needs it.
@@ -92,7 +92,7 @@ impl Suite<'_> {
     fn confirm(&mut self, entry: &Entry, attempt: &mut Attempt) -> Result<(), Error> {
         let me = self.site.ground.me.clone();
         let is_new =
-            |defect: &&Defect| !defect.is_after_remount() && !self.causes.knows(defect, &me);
+            |defect: &&Defect| !defect.is_after_remount() && !self.book.causes.knows(defect, &me);
         let new: Vec<&Defect> = attempt.trial.defects.iter().filter(is_new).collect();
         if new.is_empty()
             || !attempt.had_company
@@ -117,19 +117,42 @@ impl Suite<'_> {
         Ok(())
     }
 
-    fn judge(&mut self, entry: &Entry, attempt: &mut Attempt) -> Result<Check, Error> {
+    fn judge(&mut self, entry: &Entry, attempt: &mut Attempt) -> Result<Story, Error> {
+        if let Some(check) = self.judge_trouble(entry, attempt) {
+            return Ok(Story { stop: Some(check), ..Story::default() });
+        }
+        let defects = std::mem::take(&mut attempt.trial.defects).into_iter();
+        let diagnoses = defects.map(|defect| self.diagnose(entry, defect));
+        let (leads, defects): (Vec<Lead>, Vec<Defect>) = diagnoses.collect::<Result<_, _>>()?;
+        let mut story = self.judge_stop(entry, attempt.trial.stop.take());
+        if let Ok(index) = self.book.causes.choose(&leads) {
+            let is_other = |lead: &Lead| {
+                lead.symptom != leads[index].symptom && self.book.causes.blocker(lead).is_none()
+            };
+            let others: BTreeSet<String> = (leads.iter().zip(&defects))
+                .filter(|(lead, _)| is_other(lead))
+                .map(|(_, defect)| wording::message(defect, &self.site.ground.me))
+                .collect();
+            let failure = self.failure(entry, &defects[index])?;
+            story.failure = Some(failure.note("also", Vec::from_iter(others).join("\n")));
+        }
+        Ok(Story { leads, ..story })
+    }
+
+    /// The check for a case that had no room, hung, was caught up in a wreck, or failed only in company.
+    fn judge_trouble(&mut self, entry: &Entry, attempt: &Attempt) -> Option<Check> {
         let (trial, me) = (&attempt.trial, &self.site.ground.me);
         if matches!(trial.stop, Some(Stop::Full))
             || trial.sickness.as_ref().is_some_and(|sickness| sickness.is_full)
         {
-            return Ok(remark(
+            return Some(remark(
                 entry,
                 Status::CouldNotRun,
                 "the filesystem ran out of room. Give it 100 MiB and 5,000 inodes",
             ));
         }
         if let Some(culprit) = &attempt.victim_of {
-            return Ok(Check::new(
+            return Some(Check::new(
                 &entry.id,
                 Status::Skipped,
                 format!("blocked: it was running when {culprit} stopped the filesystem"),
@@ -140,92 +163,65 @@ impl Suite<'_> {
             .last()
             .filter(|_| attempt.is_unrepeated)
             .map(|defect| (wording::failure(entry, defect, me), String::new()));
-        if let Some((check, cause)) = wording::trouble(entry, attempt, me).or(unrepeated) {
-            if !attempt.is_unrepeated {
-                return Ok(check.note(Check::CAUSE, cause));
-            }
-            self.is_serial = true;
-            return Ok(check.note(Check::CAUSE, UNREPEATED).note(
-                "so",
-                "callers disturb each other, or it comes and goes. The rest run one at a time",
-            ));
+        let (check, cause) = wording::trouble(entry, attempt, me).or(unrepeated)?;
+        if !attempt.is_unrepeated {
+            return Some(check.note(Check::CAUSE, cause));
         }
-        let (mut diagnoses, mut blocker) = (Vec::new(), None);
-        for defect in std::mem::take(&mut attempt.trial.defects) {
-            let diagnosis = self.diagnose(entry, defect)?;
-            // What went wrong in the set-up, and has been reported, is not this case's failure.
-            match self.causes.lead(&diagnosis.symptom).filter(|_| diagnosis.is_in_setup) {
-                Some(lead) => blocker = Some(lead.to_owned()),
-                None => diagnoses.push(diagnosis),
-            }
-        }
-        let is_new = |diagnosis: &Diagnosis| self.causes.lead(&diagnosis.symptom).is_none();
-        if let Some(index) = diagnoses.iter().rposition(is_new).or(diagnoses.len().checked_sub(1)) {
-            let diagnosis = diagnoses.swap_remove(index);
-            let others: BTreeSet<String> = diagnoses
-                .iter()
-                .filter(|other| other.symptom != diagnosis.symptom)
-                .map(|other| wording::message(&other.defect, &self.site.ground.me))
-                .collect();
-            return Ok(self
-                .failure(entry, &diagnosis)?
-                .note("also", Vec::from_iter(others).join("\n")));
-        }
-        Ok(self.judge_stop(entry, attempt.trial.stop.take(), blocker))
+        self.is_serial = true;
+        Some(check.note(Check::CAUSE, UNREPEATED).note(
+            "so",
+            "callers disturb each other, or it comes and goes. The rest run one at a time",
+        ))
     }
 
-    /// The check for a case with no defect of its own. `blocker` is a case that fails as its set-up did.
-    fn judge_stop(&mut self, entry: &Entry, stop: Option<Stop>, blocker: Option<String>) -> Check {
-        let (features, skipped) = (&self.site.ground.features, |message: String| {
-            Check::new(&entry.id, Status::Skipped, message)
-        });
+    /// What a case comes to if it has no defect of its own.
+    fn judge_stop(&self, entry: &Entry, stop: Option<Stop>) -> Story {
+        let features = &self.site.ground.features;
+        let skipped = |message: String, lacks: Option<(Feature, Option<String>)>| Story {
+            stop: Some(Check::new(&entry.id, Status::Skipped, message)),
+            lacks,
+            ..Story::default()
+        };
+        let unexplained = |message: &str| Story {
+            stop: Some(remark(entry, Status::CouldNotRun, message)),
+            is_unexplained: true,
+            ..Story::default()
+        };
         let own = if let Phase::Probe(own) = entry.phase { Some(own) } else { None };
-        match (stop, blocker) {
-            (None, _) => Check::new(&entry.id, Status::Pass, "it behaves"),
-            (Some(Stop::Blocked(feature)), _) => {
+        match stop {
+            None => Story::default(),
+            Some(Stop::Blocked(feature)) => {
                 let need = format!(
                     "it needs {} ({})",
                     feature.name(),
                     features.absent.get(&feature).map_or("", String::as_str)
                 );
-                if let Some(own) = own.filter(|own| features.promised.contains(own)) {
-                    return remark(
-                        entry,
-                        Status::Warn,
-                        &format!("{} is promised and was not tested: {need}", own.name()),
+                let Some(own) = own.filter(|own| features.promised.contains(own)) else {
+                    return skipped(
+                        format!("blocked: {need}"),
+                        Some((own.unwrap_or(feature), None)),
                     );
-                }
-                *self.tally.blocked_by.entry(own.unwrap_or(feature)).or_default() += 1;
-                skipped(format!("blocked: {need}"))
+                };
+                let message = format!("{} is promised and was not tested: {need}", own.name());
+                Story { stop: Some(remark(entry, Status::Warn, &message)), ..Story::default() }
             }
-            (Some(Stop::Unsupported(feature, reason)), _) => {
-                *self.tally.blocked_by.entry(feature).or_default() += 1;
-                self.tally.refusals.entry(feature).or_insert(reason.clone());
-                skipped(format!("unsupported: {} ({reason})", feature.name()))
-            }
-            (Some(Stop::Felled), _) => skipped("blocked: the kernel went down in it".to_owned()),
-            (Some(_), Some(blocker)) => {
-                skipped(format!("blocked: its set-up fails as {blocker} does"))
-            }
-            (Some(Stop::Invalid(what)), None) => remark(
-                entry,
-                Status::CouldNotRun,
-                &format!(
-                    "the case cannot go on: {what}. That is allowed, so leave the case out with --exclude"
-                ),
+            Some(Stop::Unsupported(feature, reason)) => skipped(
+                format!("unsupported: {} ({reason})", feature.name()),
+                Some((feature, Some(reason))),
             ),
-            (Some(Stop::Lost | Stop::Full), None) => remark(
-                entry,
-                Status::CouldNotRun,
-                "the case ended early for no known reason. Report this",
-            ),
+            Some(Stop::Felled) => skipped("blocked: the kernel went down in it".to_owned(), None),
+            Some(Stop::Invalid(what)) => unexplained(&format!(
+                "the case cannot go on: {what}. That is allowed, so leave the case out with --exclude"
+            )),
+            Some(Stop::Lost | Stop::Full) => {
+                unexplained("the case ended early for no known reason. Report this")
+            }
         }
     }
 
-    fn failure(&mut self, entry: &Entry, diagnosis: &Diagnosis) -> Result<Check, Error> {
-        let (ground, me, defect) = (&self.site.ground, &self.site.ground.me, &diagnosis.defect);
-        let (check, cause) =
-            (wording::failure(entry, defect, me), self.causes.enter(entry, diagnosis, me));
+    fn failure(&mut self, entry: &Entry, defect: &Defect) -> Result<Check, Error> {
+        let ground = &self.site.ground;
+        let check = wording::failure(entry, defect, &ground.me);
         // A case may know rules that its steps alone do not.
         let item =
             if defect.is_by_model { Item::Steps(defect.steps.clone()) } else { entry.item.clone() };
@@ -251,16 +247,6 @@ impl Suite<'_> {
                 "no other filesystem here could try it. Name a good one with --reference",
             ),
         };
-        Ok(check.note(Check::CAUSE, cause))
-    }
-
-    /// Writes the program of `check` into the evidence, and says how to run it.
-    fn add_reproducer(&self, check: Check) -> Result<Check, Error> {
-        let Some(program) = &check.detail.program else { return Ok(check) };
-        let path = self.run.evidence_dir()?.join(check.id.replace('/', "-") + ".c");
-        std::fs::write(&path, program)
-            .map_err(|cause| Error::Write { path: path.clone(), cause })?;
-        let build = command_line(["cc", "-o", "repro", &path.to_string_lossy()]);
-        Ok(check.note("reproducer", build + "   # then run it in an empty directory"))
+        Ok(check)
     }
 }

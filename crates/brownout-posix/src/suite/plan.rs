@@ -1,12 +1,12 @@
 //! What a run is to try, in order.
 
-use brownout_core::Run;
+use brownout_core::{Run, Seed};
 
 use crate::cases::{Case, Phase};
 use crate::protocol::Item;
 use crate::random::sequences;
 use crate::worker::CASES;
-use crate::{Error, PosixOptions, Selection};
+use crate::{Error, Mix, Selection};
 
 const RANDOM_RULE: &str =
     "every call of a random sequence gives what POSIX and the Linux manual pages allow";
@@ -14,11 +14,19 @@ const RANDOM_RULE: &str =
 #[derive(Clone)]
 pub(super) struct Entry {
     pub(super) id: String,
+    /// In the plan of the whole job.
+    pub(super) place: u64,
     pub(super) rule: &'static str,
     pub(super) phase: Phase,
     pub(super) item: Item,
     /// Every probe runs, since others need what it finds. One that was not asked for is reported only if it wrecks the filesystem.
     pub(super) is_selected: bool,
+}
+
+impl Entry {
+    pub(super) fn is_probe(&self) -> bool {
+        matches!(self.phase, Phase::Probe(_))
+    }
 }
 
 pub(super) struct Plan {
@@ -28,17 +36,23 @@ pub(super) struct Plan {
 }
 
 impl Plan {
-    pub(super) fn new(options: &PosixOptions, run: &Run) -> Result<Self, Error> {
-        let (filter, seed) = (options.selection.filter()?, options.seed);
+    pub(super) fn new(
+        selection: &Selection,
+        random: Option<(u64, Mix)>,
+        seed: Seed,
+        run: &Run,
+    ) -> Result<Self, Error> {
+        let filter = selection.filter()?;
         let mut cases = Vec::new();
         for (index, Case { id, rule, phase, .. }) in CASES.iter().enumerate() {
-            let is_selected = options.random.is_none() && filter.omits(id).is_none();
+            let is_selected = random.is_none() && filter.omits(id).is_none();
             if !is_selected {
                 run.leave_out_id(id);
             }
             if is_selected || matches!(phase, Phase::Probe(_)) {
                 cases.push(Entry {
                     id: id.clone(),
+                    place: cases.len() as u64,
                     rule,
                     phase: *phase,
                     item: Item::Case(index),
@@ -48,12 +62,12 @@ impl Plan {
         }
         // Which sequences fail depends on the seed.
         run.leave_out("random/");
-        let (operations, mix) = options.random.unwrap_or((0, crate::Mix::All));
+        let (operations, mix) = random.unwrap_or((0, Mix::All));
         let random = move |filter: crate::selection::Filter| {
             sequences(seed, mix, operations)
                 .filter(move |sequence| filter.omits(&sequence.id()).is_none())
         };
-        let count = random(options.selection.filter()?).count();
+        let count = random(selection.filter()?).count();
         if count == 0 && !cases.iter().any(|case| case.is_selected) {
             let all = if operations > 0 {
                 "the sequences, which have ids such as random/data-2".to_owned()
@@ -63,13 +77,14 @@ impl Plan {
             return Err(Error::NothingSelected(all));
         }
         if operations == 0 {
-            options.selection.warn_of_idle(
+            selection.warn_of_idle(
                 &CASES.iter().map(|case| case.id.as_str()).collect::<Vec<&str>>(),
                 run,
             );
         }
-        let random = random(filter).map(|sequence| Entry {
+        let random = random(filter).zip(cases.len() as u64..).map(|(sequence, place)| Entry {
             id: sequence.id(),
+            place,
             rule: RANDOM_RULE,
             phase: Phase::Usual,
             item: Item::Sequence(sequence),

@@ -21,7 +21,7 @@ impl Suite<'_> {
             Err(Error::Mount(error)) => error,
             Err(error) => return Err(error),
         };
-        self.say(Check::new(
+        self.book.say(Check::new(
             "mount/remount",
             Status::Fail,
             format!("the filesystem cannot be mounted again: {error}"),
@@ -69,7 +69,8 @@ impl Suite<'_> {
             Err(cause) => format!("cannot be seen ({cause})"),
         };
         let check = Check::new(ID, Status::Fail, format!("a directory {wrong} after a remount"));
-        self.say(check.note("if that is meant", "declare persistence absent in --capabilities"));
+        self.book
+            .say(check.note("if that is meant", "declare persistence absent in --capabilities"));
         self.forget_persistence(&format!("{ID} failed"))
     }
 
@@ -87,7 +88,7 @@ impl Suite<'_> {
                 Request::Recheck(&self.site.ground, trial.left.take().unwrap_or_default(), leave);
             let Attempt { trial: mut again, lapse, .. } =
                 Attempt::new(self.crew.0[attempt.worker].ask(&request)?, 0);
-            self.tally.rechecked += u64::from(again.calls > 0);
+            attempt.is_rechecked = again.calls > 0;
             trial.defects.append(&mut again.defects);
             (trial.calls, trial.sickness, trial.left, attempt.lapse) =
                 (trial.calls + again.calls, again.sickness, again.left, lapse);

@@ -5,10 +5,16 @@ use std::time::Duration;
 
 use brownout_core::{Check, Status};
 
-use super::Suite;
+use super::book::Book;
 use super::plan::Entry;
 use crate::feature::Feature;
 use crate::protocol::{Ground, Item};
+
+/// Those of the summary's notes.
+pub(super) const LABELS: [&str; 6] =
+    ["skipped", "left out", "failed", "remounts", "sequences", "cases"];
+/// The count of the time that the cases took.
+pub(super) const ELAPSED: &str = "testing_ns";
 
 #[derive(Default)]
 pub(super) struct Tally {
@@ -32,6 +38,10 @@ pub(super) struct Tally {
 }
 
 impl Tally {
+    pub(super) fn cases(&self) -> u64 {
+        self.passed + self.failed + self.expected + self.skipped + self.unreached + self.unjudged
+    }
+
     /// Says whether `check` is the first of its kind, which the terminal shows.
     pub(super) fn count(&mut self, entry: &Entry, check: &Check, is_expected: bool) -> bool {
         *match check.status {
@@ -68,9 +78,15 @@ pub(super) fn introduction(Ground { kind, facts, me, .. }: &Ground) -> String {
     )
 }
 
-impl Suite<'_> {
-    pub(super) fn summarise(&self, elapsed: Duration) {
-        let (tally, run, absent) = (&self.tally, self.run, &self.site.ground.features.absent);
+impl Book<'_> {
+    pub(super) fn summarise(
+        self,
+        absent: &BTreeMap<Feature, String>,
+        is_random: bool,
+        elapsed: Duration,
+    ) {
+        drop(self.progress);
+        let (tally, run) = (&self.tally, self.run);
         let reason = |feature: &Feature| {
             absent.get(feature).or(tally.refusals.get(feature)).cloned().unwrap_or_default()
         };
@@ -82,7 +98,7 @@ impl Suite<'_> {
         if !lacking.is_empty() {
             run.note("skipped", format!("for want of a feature\n{}", lacking.join("\n")));
         }
-        if self.options.random.is_some() {
+        if is_random {
             let left_out: Vec<&str> = absent
                 .keys()
                 .filter(|feature| **feature < Feature::Dedup)
@@ -128,13 +144,13 @@ impl Suite<'_> {
             ("skipped", tally.skipped + tally.unreached),
             ("unjudged", tally.unjudged),
         ];
-        let all: u64 = counts.iter().map(|(_, count)| count).sum();
+        let all = tally.cases();
         let parts: Vec<String> = counts
             .iter()
             .filter(|(name, count)| *count > 0 || *name == "failed")
             .map(|(name, count)| format!("{count} {name}"))
             .collect();
-        let label = if self.options.random.is_some() { "sequences" } else { "cases" };
+        let label = if is_random { "sequences" } else { "cases" };
         run.note(
             label,
             format!("{all} in {elapsed:.1?}, with {} calls: {}", tally.calls, parts.join(", ")),
@@ -148,7 +164,7 @@ impl Suite<'_> {
             ("causes_count", tally.causes.len() as u64),
             ("calls_count", tally.calls),
             ("operations_count", tally.operations),
-            ("testing_ns", elapsed.as_nanos() as u64),
+            (ELAPSED, elapsed.as_nanos() as u64),
         ];
         more.into_iter().for_each(|(name, count)| run.count(name, count));
     }

@@ -1,7 +1,5 @@
 //! When the filesystem hangs or stops working: which case did it, and whether the run can go on.
 
-use brownout_core::{Check, Status};
-
 use super::Suite;
 use super::crew::Attempt;
 use super::plan::Entry;
@@ -99,22 +97,5 @@ impl Suite<'_> {
             self.halt.get_or_insert(format!("the filesystem keeps hanging or dying, last in {culprit}. --exclude such cases, or declare their feature absent"));
         }
         Ok(())
-    }
-
-    /// Reports `rest` as not run, for one reason.
-    pub(super) fn give_up(&mut self, rest: impl Iterator<Item = Entry>) {
-        let reason = self.halt.clone().unwrap_or_default();
-        for entry in rest.filter(|entry| entry.is_selected) {
-            self.tally.unreached += 1;
-            self.run.leave_out_id(&entry.id);
-            self.say(Check::new(entry.id, Status::Skipped, format!("blocked: {reason}")).quietly());
-        }
-        if self.tally.unreached > 0 {
-            self.say(Check::new(
-                "run/cut-short",
-                Status::CouldNotRun,
-                format!("{} cases were not run: {reason}", self.tally.unreached),
-            ));
-        }
     }
 }

@@ -59,13 +59,14 @@ fn detail(defect: &Defect, me: &Credentials) -> Detail {
     };
     Detail {
         excerpt,
-        notes: Vec::new(),
+        comparison: Some((defect.mismatch.expected.clone(), defect.mismatch.got.clone())),
         program: Some(program(
             &calls,
             me,
             &format!("brownout found, of the last call, {verdict}"),
             defect.mismatch.position,
         )),
+        ..Detail::default()
     }
 }
 

@@ -140,6 +140,7 @@ fn run<T>(
     };
     let plan = Plan {
         real: None,
+        memory: None,
         exploring: &test.exploring,
         seed: Seed(settings.seed),
         workload_timeout: test.timeout,

@@ -11,6 +11,7 @@ use brownout_core::{Check, Status};
 
 use super::journal::{Journals, listing};
 use super::outlet::Outlet;
+use super::plots::Plots;
 use crate::locked;
 use crate::message::{Message, Question};
 use crate::options::Plan;
@@ -20,6 +21,7 @@ pub(super) struct Desk {
     pub(super) plan: Plan,
     pub(super) outlet: Outlet,
     pub(super) journals: Journals,
+    pub(super) plots: Mutex<Plots>,
     /// Known once the target has said who it is.
     pub(super) effects: OnceLock<Effects>,
     pub(super) is_interrupted: AtomicBool,
@@ -39,6 +41,7 @@ impl Desk {
             plan,
             outlet: Outlet::new(answers),
             journals: Journals::new(),
+            plots: Mutex::default(),
             effects: OnceLock::new(),
             is_interrupted: AtomicBool::new(false),
             errors: AtomicU64::new(0),
@@ -69,6 +72,19 @@ impl Desk {
         self.check(Check::new(id, Status::Pass, message));
     }
 
+    /// Puts the bytes at `place` on the map, for the finding `id`.
+    pub(super) fn mark(&self, place: Range<u64>, id: &str) {
+        locked(&self.plots).mark(place, id);
+    }
+
+    /// Says the last: whether the run did all that was asked, or why it could not run.
+    pub(super) fn finish(&self, end: Result<bool, String>) {
+        let map = if self.plan.promised.is_some() { "Broken promises" } else { "Bad sectors" };
+        let figures = locked(&self.plots).figures(self.plan.range, map);
+        figures.into_iter().for_each(|figure| self.outlet.tell(&Message::Figure(figure)));
+        self.outlet.tell(&Message::Finished(end));
+    }
+
     /// Whether `-e` has ended the run.
     pub(super) fn must_stop(&self) -> bool {
         self.plan.load.stops_at_first && self.has_failed.load(Ordering::Relaxed)
@@ -81,6 +97,7 @@ impl Desk {
     /// Reports a finding about the bytes at `place`, unless its id has been. Says whether it is a
     /// failure, which it is not if a quirk or an expectation excuses it.
     pub(super) fn find(&self, check: Check, place: Option<Range<u64>>) -> bool {
+        place.iter().for_each(|place| self.mark(place.clone(), &check.id));
         self.find_with(check, || listing(&self.journals.last(), place))
     }
 

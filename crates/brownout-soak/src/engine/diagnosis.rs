@@ -126,6 +126,7 @@ pub(super) fn investigate(lane: &mut Lane<'_>, suspect: &Suspect) -> Step {
     let Diagnosis { class, what, cause } = case.diagnose();
     let message = format!("{}: sector {sector} {what}", class.title());
     let mut check = Check::new(format!("data/{}", class.name()), Status::Fail, message);
+    wrong.iter().for_each(|&other| world.desk.mark(world.place(Sectors::new(other, 1)), &check.id));
     check.detail.excerpt = differences(&case.ideal(), found, second);
     let again = match second {
         Some(second) if is_right(second) => {

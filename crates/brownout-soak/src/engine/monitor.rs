@@ -42,7 +42,9 @@ pub(super) fn rates(tally: &Tally, time: Duration) -> [String; 2] {
 /// Reports the counts of the soak phase, if it has begun and they have not been. Returns them, with its length.
 pub(super) fn close_soak(desk: &Desk) -> Option<(Tally, Duration)> {
     let (began, before) = locked(&desk.journals.soak).take()?;
-    let (tally, time) = (desk.journals.tally().since(&before), desk.journals.now() - began);
+    let (all, time) = (desk.journals.tally(), desk.journals.now() - began);
+    let tally = all.since(&before);
+    locked(&desk.plots).close(time, all);
     desk.count("operations_count", tally.operations);
     desk.count("verified_bytes", tally.verified_bytes);
     desk.count("transferred_bytes", tally.moved_bytes);
@@ -105,7 +107,13 @@ pub(super) fn watch(desk: &Desk) {
         if let Some((check, place)) = hang(desk, forgiven) {
             desk.find(check, place);
             close_soak(desk);
-            return desk.outlet.tell(&Message::Finished(Ok(false)));
+            return desk.finish(Ok(false));
+        }
+        let soaking =
+            locked(&desk.journals.soak).as_ref().map(|(began, _)| now.saturating_sub(*began));
+        if let Some(at) = soaking.filter(|at| locked(&desk.plots).is_due(*at)) {
+            let tally = desk.journals.tally();
+            locked(&desk.plots).read(at, tally);
         }
         if now - shown.0 >= STATUS_EVERY {
             let (tally, in_flight) = (desk.journals.tally(), desk.journals.in_flight().len());

@@ -171,7 +171,9 @@ fn soak(lanes: &mut [Lane<'_>], duties: &mut Duties) -> Step {
     let (load, began, errors) =
         (&desk.plan.load, desk.journals.now(), desk.errors.load(Ordering::Relaxed));
     desk.outlet.tell(&Message::Soaking);
-    *locked(&desk.journals.soak) = Some((began, desk.journals.tally()));
+    let before = desk.journals.tally();
+    locked(&desk.plots).read(Duration::ZERO, before.clone());
+    *locked(&desk.journals.soak) = Some((began, before));
     let duties = std::sync::Mutex::new(duties);
     let end = together(lanes, "the soak", 0, |lane| {
         let quota = load
@@ -293,6 +295,7 @@ pub(super) fn run(desk: &'static Desk, target: &dyn Target) -> Step {
     let shape = Shape::new(desk, &facts)?;
     shape.require_memory(desk, &facts)?;
     opening::confirm(desk, &mut port, &shape)?;
+    locked(&desk.plots).sector_bytes = Some(facts.sector_bytes.into());
     let id =
         getrandom::u64().map_err(|error| Error::from(std::io::Error::other(error.to_string())))?;
     let world = World::new(desk, target, facts, shape, id);

@@ -30,6 +30,18 @@ enum Loss {
     Torn,
 }
 
+impl Loss {
+    fn id(self) -> &'static str {
+        match self {
+            Self::Older => "durability/lost-write",
+            Self::Misplaced => "durability/wrong-sector",
+            Self::Damaged => "durability/damaged",
+            Self::Unreadable => "durability/unreadable",
+            Self::Torn => "durability/torn-sector",
+        }
+    }
+}
+
 fn judge(pattern: &Pattern, bytes: &[u8], sector: u64, promised: u64) -> Option<Loss> {
     if let Some(header) = pattern.intact(bytes, sector) {
         return (header.origin.serial < promised).then_some(Loss::Older);
@@ -55,40 +67,35 @@ fn judge(pattern: &Pattern, bytes: &[u8], sector: u64, promised: u64) -> Option<
 }
 
 fn report(desk: &Desk, loss: Loss, (count, first): (u64, Check)) {
-    let (id, status, what, cause) = match loss {
+    let (status, what, cause) = match loss {
         Loss::Older => (
-            "lost-write",
             Status::Fail,
             "lost a write that a flush or FUA had promised",
             "a flush or a FUA that lies: it is answered before the data is durable. Or another run has written to the range since",
         ),
         Loss::Misplaced => (
-            "wrong-sector",
             Status::Fail,
             "came back with another sector's data",
             "a mapping that was not durable with its data",
         ),
         Loss::Damaged => (
-            "damaged",
             Status::Fail,
             "came back damaged, though promised",
             "data that is moved or rewritten in place without a log",
         ),
         Loss::Unreadable => (
-            "unreadable",
             Status::Fail,
             "cannot be read, though promised",
             "a mapping or a checksum that was not durable with its data",
         ),
         Loss::Torn => (
-            "torn-sector",
             Status::Warn,
             "came back as parts of two writes",
             "the power failed during a write, and a sector is not atomic here",
         ),
     };
     let check = Check {
-        id: format!("durability/{id}"),
+        id: loss.id().to_owned(),
         status,
         message: format!("{} {what}", counted(count, "sector")),
         ..first
@@ -171,6 +178,7 @@ fn check_all(
                         .note("it claims", found),
                 )
             };
+            desk.mark(sector * sector_bytes..(sector + 1) * sector_bytes, loss.id());
             losses.entry(loss).or_insert_with(first).0 += 1;
         }
     }
@@ -206,6 +214,7 @@ pub(super) fn verify(desk: &'static Desk, target: &dyn Target, promised: &Promis
         return Err(Error::OtherTarget(format!("sectors of {sector_bytes} bytes")).into());
     }
     let shape = Shape::new(desk, &facts)?;
+    crate::locked(&desk.plots).sector_bytes = Some(sector_bytes.into());
     if facts.is_cached {
         port.call(Request::new(Op::Cache, 0, 0, facts.dialects[0]))?;
     }

@@ -3,16 +3,13 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_bench::{
-    BenchOptions, Exports, Quick, Selection, Storage, Subject, parse_bytes, redact_arguments,
-};
-use brownout_core::RunOptions;
-use brownout_crash::parse_duration;
+use brownout_bench::{BenchOptions, Exports, Quick, Selection, Storage, Subject, redact_arguments};
+use brownout_core::{RunOptions, parse_duration, parse_size};
 use brownout_guest::Errand;
 use clap::{ArgGroup, Args, value_parser};
 
 use super::GuestArgs;
-use super::common::Keeping;
+use super::common::{Keeping, Scratch};
 
 #[derive(Debug, Args)]
 #[command(
@@ -21,7 +18,7 @@ use super::common::Keeping;
     override_usage = "brownout bench --baseline CMD --candidate CMD\n       \
                       brownout bench FAMILY.toml (--case ID | --all | --self-check)\n       \
                       brownout bench throughput|latency --on PLACE [--on PLACE]\n       \
-                      brownout bench --prune [--keep N] [--apply]"
+                      brownout bench --prune [--keep-last N] [--apply]"
 )]
 pub(crate) struct BenchArgs {
     /// A family file, or the built-in `throughput` or `latency`
@@ -47,7 +44,7 @@ pub(crate) struct BenchArgs {
         help_heading = "The quick form"
     )]
     prepare: Option<String>,
-    /// How long one run may take [default: 10min]
+    /// How long one run may take [default: 10m]
     #[arg(long, value_name = "TIME", value_parser = parse_duration, conflicts_with = "family", help_heading = "The quick form")]
     timeout: Option<Duration>,
     /// Run this case, or each size of this scenario. The run is exploratory
@@ -80,9 +77,8 @@ pub(crate) struct BenchArgs {
     /// Count each arm's opens, bytes and syncs [default: after a slowdown, or for a gate]
     #[arg(long, help_heading = "Sampling")]
     work: bool,
-    /// Where each sample's directory is made [default: $TMPDIR or /tmp]
-    #[arg(long, value_name = "DIR", help_heading = "Sampling")]
-    scratch: Option<PathBuf>,
+    #[command(flatten)]
+    scratch: Scratch,
     /// Where fixtures are kept [default: ~/.cache/brownout/fixtures]
     #[arg(long, value_name = "DIR", help_heading = "Fixtures")]
     cache: Option<PathBuf>,
@@ -91,7 +87,7 @@ pub(crate) struct BenchArgs {
     prune: bool,
     /// But not this many, which were used last [default: 2]
     #[arg(long, value_name = "N", conflicts_with_all = ["family", "baseline"], help_heading = "Fixtures")]
-    keep: Option<usize>,
+    keep_last: Option<usize>,
     /// Remove them
     #[arg(long, conflicts_with_all = ["family", "baseline"], help_heading = "Fixtures")]
     apply: bool,
@@ -121,7 +117,7 @@ impl From<Tables> for Exports {
 }
 
 fn storage_size(text: &str) -> Result<u64, String> {
-    let size = parse_bytes(text)?;
+    let size = parse_size(text)?;
     if size >= Storage::LEAST_BYTES { Ok(size) } else { Err("it must be at least 8MiB".to_owned()) }
 }
 
@@ -166,7 +162,7 @@ impl BenchArgs {
                     None,
                     BenchTask::Prune {
                         cache: self.cache,
-                        keep: self.keep.unwrap_or(2),
+                        keep: self.keep_last.unwrap_or(2),
                         apply: self.apply,
                     },
                 ));
@@ -185,7 +181,7 @@ impl BenchArgs {
             pairs,
             warmup,
             work,
-            scratch,
+            scratch: scratch.scratch,
             cache,
             cgroup,
             cgroup_parent,

@@ -1,7 +1,7 @@
 //! Options that mean the same to every command that has them.
 
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use brownout_core::{Error, Outputs, RunOptions, Seed};
 use clap::Args;
@@ -15,6 +15,9 @@ pub(crate) struct Reports {
     /// Write the report as JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
+    /// Write the report as one page of HTML
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
     /// Fail if there is a warning
     #[arg(long)]
     deny_warnings: bool,
@@ -36,9 +39,53 @@ impl Reports {
                 .map(|(name, version)| (name.to_owned(), version))
                 .collect(),
             deny_warnings: self.deny_warnings,
-            outputs: Outputs { json: self.json, junit: self.junit },
+            outputs: Outputs { json: self.json, junit: self.junit, html: self.html },
             ..RunOptions::default()
         }
+    }
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Jobs {
+    /// How much to run at once [default: by the number of cores]
+    #[arg(long, short, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    jobs: Option<u16>,
+}
+
+impl Jobs {
+    pub(crate) fn or(self, usual: NonZeroUsize) -> NonZeroUsize {
+        self.jobs.and_then(|jobs| NonZeroUsize::new(jobs.into())).unwrap_or(usual)
+    }
+
+    pub(crate) fn or_cores(self) -> NonZeroUsize {
+        self.or(cores())
+    }
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Scratch {
+    /// Where to make scratch space [default: $TMPDIR or /tmp]
+    #[arg(long, value_name = "DIR")]
+    pub(crate) scratch: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub(crate) struct Selecting {
+    /// Take only what one of these matches
+    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
+    include: Vec<Globs>,
+    /// Leave out what one of these matches, even if it is included
+    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
+    exclude: Vec<Globs>,
+}
+
+impl Selecting {
+    pub(crate) fn include(&self) -> Globs {
+        self.include.concat()
+    }
+
+    pub(crate) fn exclude(&self) -> Globs {
+        self.exclude.concat()
     }
 }
 
@@ -48,20 +95,23 @@ pub(crate) struct Effort {
     /// What decides every random choice [default: a new one, which is printed]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
-    /// How many checks to run at once [default: by the number of cores]
-    #[arg(long, short, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-    jobs: Option<u16>,
+    #[command(flatten)]
+    jobs: Jobs,
 }
 
 impl Effort {
+    /// Takes `seed`, if there is one, unless the user has given another.
+    pub(crate) fn or_seed(self, seed: Option<Seed>) -> Self {
+        Self { seed: self.seed.or(seed.map(|seed| seed.0)), ..self }
+    }
+
     pub(crate) fn resolve(self) -> Result<(Seed, NonZeroUsize), Error> {
         self.resolve_with(cores())
     }
 
     /// For a command that runs `usual` jobs.
     pub(crate) fn resolve_with(self, usual: NonZeroUsize) -> Result<(Seed, NonZeroUsize), Error> {
-        let jobs = self.jobs.and_then(|jobs| NonZeroUsize::new(jobs.into())).unwrap_or(usual);
-        Ok((seed(self.seed)?, jobs))
+        Ok((seed(self.seed)?, self.jobs.or(usual)))
     }
 }
 
@@ -70,14 +120,18 @@ pub(crate) struct Keeping {
     #[command(flatten)]
     reports: Reports,
     /// Keep sealed evidence in this new directory [default: only for findings, in ~/.cache/brownout]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, value_name = "DIR", help_heading = "Reports")]
     evidence: Option<PathBuf>,
     /// A TOML file of known failures, each with its reason
-    #[arg(long, value_name = "FILE")]
+    #[arg(long, value_name = "FILE", help_heading = "Reports")]
     expect: Option<PathBuf>,
 }
 
 impl Keeping {
+    pub(crate) fn evidence(&self) -> Option<&Path> {
+        self.evidence.as_deref()
+    }
+
     pub(crate) fn into_options(self, command: &str, seed: Option<Seed>) -> RunOptions {
         RunOptions {
             seed,

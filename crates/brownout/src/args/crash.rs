@@ -4,14 +4,15 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::{Error, RunOptions};
+use brownout_core::{Error, Evidence, RunOptions, parse_duration, parse_size};
 use brownout_crash::{
     CheckOptions, CrashOptions, Exploring, FaultKind, MOST_DEPTH, Model, Profile, ProjectOptions,
-    RealOptions, ReplayOptions, Role, Roles, Subject, parse_duration, parse_faults, parse_role,
+    RealOptions, ReplayOptions, Role, Roles, Subject, parse_faults, parse_role,
 };
 use clap::Args;
 
-use super::common::{Effort, Globs, Keeping, Reports, globs};
+use super::common::{Effort, Globs, Keeping, Reports, Scratch, globs};
+use super::sharing::Sharing;
 
 const ABOUT_CRASH: &str = "\
 Every command runs in a scratch data directory, and a CMD is given to `sh -c`. What the workload prints is \
@@ -58,13 +59,13 @@ pub(crate) struct CrashArgs {
     #[arg(long, ignore_case = true, value_parser = super::one_of(&Model::ALL, Model::name))]
     model: Option<Model>,
     /// Run on this real filesystem, and check its crash images: ext4, xfs, btrfs or a description. It needs root
-    #[arg(long, value_name = "FILESYSTEM", conflicts_with_all = ["trace", "stale_garbage"])]
+    #[arg(long, value_name = "FILESYSTEM", conflicts_with_all = ["trace", "stale_garbage", "shard", "resume"])]
     on: Option<String>,
     /// Its mount options
     #[arg(long, value_name = "OPTION,..", requires = "on")]
     mount_options: Option<String>,
     /// Its size [default: 1G]
-    #[arg(long, value_name = "SIZE", requires = "on", value_parser = brownout_volume::parse_size)]
+    #[arg(long, value_name = "SIZE", requires = "on", value_parser = parse_size)]
     size: Option<u64>,
     /// Fill appended sectors that never arrived with garbage instead of zeros
     #[arg(long)]
@@ -84,8 +85,10 @@ pub(crate) struct CrashArgs {
     #[arg(long, value_name = "GLOB", allow_hyphen_values = true)]
     phase_end: Option<String>,
     /// Crash and fail only what concerns paths like this
-    #[arg(long, value_name = "GLOB")]
-    only_path: Vec<String>,
+    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
+    only_path: Vec<Globs>,
+    #[command(flatten)]
+    sharing: Sharing,
     #[command(flatten)]
     keeping: Keeping,
 }
@@ -123,28 +126,45 @@ struct CheckArgs {
     /// When a recovery or a check has hung [default: 20 times what it takes uncrashed, and at least 5s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     timeout: Option<Duration>,
-    /// Where to make scratch space. A tmpfs such as /dev/shm is fastest [default: $TMPDIR or /tmp]
-    #[arg(long, value_name = "DIR")]
-    scratch: Option<PathBuf>,
+    #[command(flatten)]
+    scratch: Scratch,
 }
 
 impl From<CheckArgs> for CheckOptions {
     fn from(
         CheckArgs { recover, serve, ready, check, allow_refusals, timeout, scratch }: CheckArgs,
     ) -> Self {
-        Self { recover, server: serve.zip(ready), check, allow_refusals, timeout, scratch }
+        Self {
+            recover,
+            server: serve.zip(ready),
+            check,
+            allow_refusals,
+            timeout,
+            scratch: scratch.scratch,
+        }
     }
 }
 
 impl CrashArgs {
-    pub(crate) fn into_options(self) -> Result<(RunOptions, CrashOptions), Error> {
-        let (seed, jobs) = self.effort.resolve()?;
+    pub(crate) fn into_options(
+        self,
+    ) -> Result<(RunOptions, CrashOptions), Box<dyn std::error::Error>> {
+        let is_shard = self.sharing.is_shard();
+        if is_shard && self.trace.is_none() {
+            return Err("two recordings of a program differ, so shards need --trace. Record once, with --max-states 2 --evidence DIR".into());
+        }
+        if is_shard && self.budget.max_time.is_some() {
+            return Err("shards must list the same states, and --max-time does not repeat. Give --max-states".into());
+        }
+        let recorded = self.trace.as_deref().filter(|_| is_shard).and_then(Evidence::seed_of);
+        let (seed, jobs) =
+            self.effort.or_seed(self.sharing.seed(&self.keeping, recorded)?).resolve()?;
         let exploring = Exploring {
             max_states: self.budget.max_states,
             max_time: self.budget.max_time,
             phase_start: self.phase_start,
             phase_end: self.phase_end,
-            paths: self.only_path,
+            paths: self.only_path.concat(),
             inject: self.inject.concat(),
             depth: self.depth,
         };
@@ -169,7 +189,7 @@ impl CrashArgs {
             jobs,
             seed,
         };
-        Ok((self.keeping.into_options("crash", Some(seed)), options))
+        Ok((self.sharing.apply(self.keeping.into_options("crash", Some(seed))), options))
     }
 }
 
@@ -184,9 +204,8 @@ pub(crate) struct RunArgs {
     /// How hard to try
     #[arg(long, default_value = "quick", ignore_case = true, value_parser = super::one_of(&Profile::ALL, Profile::name))]
     profile: Profile,
-    /// Where to make scratch space [default: $TMPDIR or /tmp]
-    #[arg(long, value_name = "DIR")]
-    scratch: Option<PathBuf>,
+    #[command(flatten)]
+    scratch: Scratch,
     #[command(flatten)]
     effort: Effort,
     #[command(flatten)]
@@ -205,7 +224,7 @@ impl RunArgs {
             profile: self.profile,
             max_states,
             max_time,
-            scratch: self.scratch,
+            scratch: self.scratch.scratch,
             jobs,
             seed,
         };

@@ -4,17 +4,18 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::RunOptions;
-use brownout_crash::{Model, parse_duration};
+use brownout_core::{RunOptions, parse_duration, parse_size, parse_time};
+use brownout_crash::Model;
 use brownout_fs::{
     Cell, CrashTask, Error, FixturesTask, FsOptions, FuzzTask, LogTask, MatrixTask, Peer, Plan,
-    Steps, Task, TreeTask,
+    Share, Steps, Task, TreeTask,
 };
-use brownout_volume::{Filesystem, Hardware, USUAL_LATENCY, parse_size};
+use brownout_volume::{Filesystem, Hardware, USUAL_LATENCY};
 use clap::{Args, Subcommand, value_parser};
 
 use super::GuestArgs;
-use super::common::{Effort, Keeping, cores};
+use super::common::{Effort, Keeping, Scratch, cores};
+use super::sharing::Sharing;
 
 /// Mounting and unmounting mostly wait, so this many volumes share a core.
 const VOLUMES_PER_CORE: NonZeroUsize = NonZeroUsize::new(4).unwrap();
@@ -37,6 +38,8 @@ pub(crate) enum FsCommand {
         drop_flushes: bool,
         #[command(flatten)]
         log: LogArgs,
+        #[command(flatten)]
+        sharing: Sharing,
         #[command(flatten)]
         common: Common,
     },
@@ -108,7 +111,7 @@ pub(crate) enum FsCommand {
         #[arg(long, value_name = "N", default_value_t = 500, value_parser = value_parser!(u64).range(1..=10_000_000))]
         images: u64,
         /// Try only the image of this number
-        #[arg(long, value_name = "N", conflicts_with = "images", value_parser = value_parser!(u64).range(..10_000_000))]
+        #[arg(long, value_name = "N", conflicts_with_all = ["images", "shard", "resume"], value_parser = value_parser!(u64).range(..10_000_000))]
         index: Option<u64>,
         /// Write to each as well
         #[arg(long)]
@@ -119,6 +122,8 @@ pub(crate) enum FsCommand {
         /// Damage copies of this image, and not of a generated one. It is only read
         #[arg(long, value_name = "IMAGE", conflicts_with = "size")]
         from: Option<PathBuf>,
+        #[command(flatten)]
+        sharing: Sharing,
         #[command(flatten)]
         common: Common,
     },
@@ -159,9 +164,9 @@ pub(crate) struct Workloads {
     /// What syncs promise [default: as the description says]
     #[arg(long, ignore_case = true, value_parser = super::one_of(&Model::ALL, Model::name))]
     model: Option<Model>,
-    /// How many microseconds each write takes
-    #[arg(long, value_name = "N", default_value_t = USUAL_LATENCY.as_micros() as u64, value_parser = value_parser!(u64).range(..=1_000_000))]
-    latency: u64,
+    /// How long each write takes [default: 500us]
+    #[arg(long, value_name = "TIME", value_parser = latency)]
+    latency: Option<Duration>,
 }
 
 #[derive(Debug, Args)]
@@ -196,9 +201,8 @@ pub(crate) struct Common {
     /// When a command or a call to the filesystem has hung [default: 10s for fuzz, 30s for matrix and boot, and 5m]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     timeout: Option<Duration>,
-    /// Where to keep images [default: $TMPDIR or /tmp]
-    #[arg(long, value_name = "DIR")]
-    scratch: Option<PathBuf>,
+    #[command(flatten)]
+    scratch: Scratch,
     /// Run N times, each with the next seed, and report the rate of failure [default: 1, and 2 for matrix]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
     repeat: Option<u32>,
@@ -208,6 +212,11 @@ pub(crate) struct Common {
     effort: Effort,
     #[command(flatten)]
     keeping: Keeping,
+}
+
+fn latency(text: &str) -> Result<Duration, String> {
+    let latency = Some(parse_time(text)?).filter(|time| *time <= Duration::from_secs(1));
+    latency.ok_or_else(|| "it must be no more than 1s. Write it as 500us or 2ms".to_owned())
 }
 
 fn unit(text: &str) -> Result<u64, String> {
@@ -232,8 +241,10 @@ impl Workloads {
             .workload
             .map(|path| Steps::try_from(brownout_core::read_text(&path)?))
             .transpose()?;
-        let (model, latency) =
-            (self.model.map(|model| model.name().to_owned()), Duration::from_micros(self.latency));
+        let (model, latency) = (
+            self.model.map(|model| model.name().to_owned()),
+            self.latency.unwrap_or(USUAL_LATENCY),
+        );
         Ok(CrashTask {
             max_states: self.max_states,
             length: self.length,
@@ -253,7 +264,11 @@ impl FsCommand {
     }
 
     /// The inner error is for the run to report, so that it is in the JSON too.
-    pub(crate) fn into_options(self) -> Result<(RunOptions, Result<FsOptions, Error>), Error> {
+    pub(crate) fn into_options(mut self) -> Result<(RunOptions, Result<FsOptions, Error>), Error> {
+        let sharing = match &mut self {
+            Self::Crash { sharing, .. } | Self::Fuzz { sharing, .. } => std::mem::take(sharing),
+            _ => Sharing::default(),
+        };
         let hardware = match self {
             Self::Crash { atomic_unit, drop_flushes, .. } => {
                 Hardware { atomic_unit, drops_flushes: drop_flushes }
@@ -308,7 +323,7 @@ impl FsCommand {
                 common,
             ),
             Self::Run { common, words } => ("run", Ok(Task::Run(words)), common),
-            Self::Fuzz { images, index, write, checker, from, common } => (
+            Self::Fuzz { images, index, write, checker, from, common, .. } => (
                 "fuzz",
                 Ok(Task::Fuzz(FuzzTask {
                     images,
@@ -332,6 +347,10 @@ impl FsCommand {
             Self::Boot { common } => ("boot", Ok(Task::Boot), common),
             Self::Describe { .. } => return Err(Error::Empty("describe runs nothing".to_owned())),
         };
+        let is_one_workload = matches!(&task, Ok(Task::Crash(task)) if task.workload.is_some());
+        if sharing.is_wanted() && (is_one_workload || common.repeat.is_some()) {
+            return Err(Error::Indivisible);
+        }
         let guest = common.guest.into_options();
         let cpus = guest.as_ref().and_then(|guest| NonZeroUsize::new(guest.cpus.into()));
         let usual = match (name, cpus) {
@@ -347,7 +366,8 @@ impl FsCommand {
             "boot" => (30, 1),
             _ => (300, 1),
         };
-        let (seed, jobs) = common.effort.resolve_with(usual)?;
+        let (seed, jobs) =
+            common.effort.or_seed(sharing.seed(&common.keeping, None)?).resolve_with(usual)?;
         let options = task.and_then(|task| {
             let filesystem = Filesystem {
                 options: common.mount_options,
@@ -357,11 +377,18 @@ impl FsCommand {
                 ..Filesystem::find(&common.filesystem)?
             };
             Ok(FsOptions {
-                plan: Plan { filesystem, task, seed: seed.0, jobs: jobs.get(), guest },
+                plan: Plan {
+                    filesystem,
+                    task,
+                    seed: seed.0,
+                    jobs: jobs.get(),
+                    guest,
+                    share: Share::default(),
+                },
                 repeat: common.repeat.unwrap_or(repeat),
-                scratch: common.scratch,
+                scratch: common.scratch.scratch,
             })
         });
-        Ok((common.keeping.into_options(&format!("fs {name}"), Some(seed)), options))
+        Ok((sharing.apply(common.keeping.into_options(&format!("fs {name}"), Some(seed))), options))
     }
 }

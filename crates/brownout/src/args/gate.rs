@@ -4,12 +4,11 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::RunOptions;
-use brownout_crash::parse_duration;
+use brownout_core::{RunOptions, parse_duration};
 use brownout_gate::{DEFAULT_CONFIG, GateOptions, GateTask, Lane, LintOptions};
 use clap::{ArgGroup, Args, value_parser};
 
-use super::common::{Globs, Keeping, cores, globs};
+use super::common::{Jobs, Keeping, Selecting};
 use super::one_of;
 
 #[derive(Debug, Args)]
@@ -24,21 +23,16 @@ pub(crate) struct GateArgs {
     /// Run only the gates of this lane
     #[arg(long, value_parser = one_of(&Lane::ALL, Lane::name), ignore_case = true)]
     lane: Option<Lane>,
-    /// The same as a NAME
-    #[arg(long, value_name = "GLOB", value_parser = globs)]
-    include: Vec<Globs>,
-    /// Skip these gates, with a warning for each
-    #[arg(long, value_name = "GLOB", value_parser = globs)]
-    exclude: Vec<Globs>,
+    #[command(flatten)]
+    selection: Selecting,
     /// Let this tool differ from its pin. A gate that passes with it warns
     #[arg(long, value_name = "TOOL")]
     unpin: Vec<String>,
     /// How long the whole run may take. A gate past it could not run
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     budget: Option<Duration>,
-    /// How many gates run at once [default: the number of cores]
-    #[arg(long, short, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
-    jobs: Option<u16>,
+    #[command(flatten)]
+    jobs: Jobs,
     /// Run each gate this many times, and give its rate of failure
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
     repeat: Option<u32>,
@@ -55,10 +49,6 @@ pub(crate) struct GateArgs {
     keeping: Keeping,
 }
 
-fn jobs(given: Option<u16>) -> NonZeroUsize {
-    given.and_then(|jobs| NonZeroUsize::new(jobs.into())).unwrap_or_else(cores)
-}
-
 impl GateArgs {
     pub(crate) fn into_options(self) -> (RunOptions, GateOptions) {
         let repeats = self.repeat.and_then(|times| NonZeroUsize::new(times as usize));
@@ -72,12 +62,12 @@ impl GateArgs {
         let options = GateOptions {
             deny_warnings: run.deny_warnings,
             config: self.config,
-            names: [self.names, self.include.concat()].concat(),
-            exclude: self.exclude.concat(),
+            names: [self.names, self.selection.include()].concat(),
+            exclude: self.selection.exclude(),
             lane: self.lane,
             unpin: self.unpin,
             budget: self.budget,
-            jobs: jobs(self.jobs),
+            jobs: self.jobs.or_cores(),
             task,
         };
         (run, options)
@@ -92,15 +82,10 @@ pub(crate) struct LintArgs {
     /// The file whose [lint] table scopes the paths [default: brownout.toml, if there is one]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
-    /// Read only the files that match
-    #[arg(long, value_name = "GLOB", value_parser = globs)]
-    include: Vec<Globs>,
-    /// Leave the files that match
-    #[arg(long, value_name = "GLOB", value_parser = globs)]
-    exclude: Vec<Globs>,
-    /// How many files are read at once [default: the number of cores]
-    #[arg(long, short, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
-    jobs: Option<u16>,
+    #[command(flatten)]
+    selection: Selecting,
+    #[command(flatten)]
+    jobs: Jobs,
     /// Write the findings as SARIF 2.1.0
     #[arg(long, value_name = "FILE", help_heading = "Reports")]
     sarif: Option<PathBuf>,
@@ -113,10 +98,10 @@ impl LintArgs {
         let options = LintOptions {
             paths: self.paths,
             config: self.config,
-            include: self.include.concat(),
-            exclude: self.exclude.concat(),
+            include: self.selection.include(),
+            exclude: self.selection.exclude(),
             sarif: self.sarif,
-            jobs: jobs(self.jobs),
+            jobs: self.jobs.or_cores(),
         };
         (self.keeping.into_options("lint", None), options)
     }

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use brownout_core::parse_size;
 use brownout_guest::{Accel, Errand, GuestOptions, Needs};
-use brownout_volume::parse_size;
 use clap::{Args, value_parser};
 
 fn memory(text: &str) -> Result<u64, String> {

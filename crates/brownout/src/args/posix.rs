@@ -5,8 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::RunOptions;
-use brownout_crash::parse_duration;
+use brownout_core::{RunOptions, parse_duration};
 use brownout_guest::{Errand, Needs};
 use brownout_posix::{
     Mix, Mounting, PjdfstestOptions, Place, PosixOptions, Profile, Selection, Subject,
@@ -15,7 +14,8 @@ use brownout_volume::Filesystem;
 use clap::Args;
 
 use super::GuestArgs;
-use super::common::{Effort, Globs, Keeping, cores, globs};
+use super::common::{Effort, Jobs, Keeping, Selecting, cores};
+use super::sharing::Sharing;
 
 const ABOUT_POSIX: &str = "\
 It works in a new directory under DIR, and changes nothing else. Without root it runs what it can.
@@ -60,21 +60,8 @@ impl PlaceArgs {
     }
 }
 
-#[derive(Debug, Args)]
-#[command(next_help_heading = "Selecting")]
-struct SelectionArgs {
-    /// Run only what one of these matches, such as 'rename/*'
-    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
-    include: Vec<Globs>,
-    /// Leave out what one of these matches, even if it is included
-    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
-    exclude: Vec<Globs>,
-}
-
-impl From<SelectionArgs> for Selection {
-    fn from(SelectionArgs { include, exclude }: SelectionArgs) -> Self {
-        Self { include: include.concat(), exclude: exclude.concat() }
-    }
+fn selection(selecting: &Selecting) -> Selection {
+    Selection { include: selecting.include(), exclude: selecting.exclude() }
 }
 
 #[derive(Debug, Args)]
@@ -102,16 +89,18 @@ pub(crate) struct PosixArgs {
     #[arg(long, value_name = "TIME", default_value = "20s", value_parser = parse_duration)]
     timeout: Duration,
     /// Print each case's id and rule, and run none
-    #[arg(long, conflicts_with = "random")]
+    #[arg(long, conflicts_with_all = ["random", "shard", "resume"])]
     list: bool,
-    #[command(flatten)]
-    selection: SelectionArgs,
+    #[command(flatten, next_help_heading = "Selecting")]
+    selection: Selecting,
     #[command(flatten)]
     place: PlaceArgs,
     #[command(flatten)]
     effort: Effort,
     #[command(flatten)]
     guest: GuestArgs,
+    #[command(flatten)]
+    sharing: Sharing,
     #[command(flatten)]
     keeping: Keeping,
 }
@@ -122,16 +111,14 @@ pub(crate) type PosixTask = (PosixOptions, Option<Filesystem>);
 impl PosixArgs {
     /// What to list, if that is all that is wanted.
     pub(crate) fn listed(&self) -> Option<Selection> {
-        self.list.then(|| Selection {
-            include: self.selection.include.concat(),
-            exclude: self.selection.exclude.concat(),
-        })
+        self.list.then(|| selection(&self.selection))
     }
 
     pub(crate) fn into_options(
         self,
     ) -> Result<(RunOptions, Option<Errand>, PosixTask), Box<dyn std::error::Error>> {
-        let (seed, jobs) = self.effort.resolve()?;
+        let (seed, jobs) =
+            self.effort.or_seed(self.sharing.seed(&self.keeping, None)?).resolve()?;
         let on = self.on.as_deref().map(Filesystem::find).transpose()?;
         let commands = self.place.mount.iter().chain(&self.place.unmount);
         let mut needs = Needs {
@@ -163,7 +150,7 @@ impl PosixArgs {
         let options = PosixOptions {
             place: self.place.at(self.dir.unwrap_or_default()),
             on: self.on,
-            selection: self.selection.into(),
+            selection: selection(&self.selection),
             random: self.random.map(|operations| (operations, self.mix)),
             capabilities: self.capabilities,
             reference: self.reference,
@@ -171,7 +158,11 @@ impl PosixArgs {
             jobs,
             seed,
         };
-        Ok((self.keeping.into_options("posix", Some(seed)), errand, (options, on)))
+        Ok((
+            self.sharing.apply(self.keeping.into_options("posix", Some(seed))),
+            errand,
+            (options, on),
+        ))
     }
 }
 
@@ -187,7 +178,7 @@ pub(crate) struct PjdfstestArgs {
     #[arg(long, value_name = "CHECKOUT")]
     pjdfstest: Option<PathBuf>,
     /// Sort the results in this saved log of prove, and run nothing
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["dir", "self_test", "mount", "rerun_failures_verbose"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = ["dir", "self_test", "mount", "rerun_failures_verbose", "shard", "resume"])]
     prove_log: Option<PathBuf>,
     /// Whether the files that a manifest names are left out, or run too
     #[arg(long, default_value = "smoke", ignore_case = true, value_parser = super::one_of(&Profile::ALL, Profile::name))]
@@ -208,18 +199,19 @@ pub(crate) struct PjdfstestArgs {
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     /// Try the readers and the manifests on built-in input. It needs no root and no checkout
-    #[arg(long)]
+    #[arg(long, conflicts_with_all = ["shard", "resume"])]
     self_test: bool,
     /// When one file has hung
     #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
     timeout: Duration,
-    /// How many files to run at once [default: four for each core]
-    #[arg(long, short, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
-    jobs: Option<u16>,
     #[command(flatten)]
-    selection: SelectionArgs,
+    jobs: Jobs,
+    #[command(flatten, next_help_heading = "Selecting")]
+    selection: Selecting,
     #[command(flatten)]
     place: PlaceArgs,
+    #[command(flatten)]
+    sharing: Sharing,
     #[command(flatten)]
     keeping: Keeping,
 }
@@ -238,17 +230,14 @@ impl PjdfstestArgs {
         };
         let options = PjdfstestOptions {
             subject,
-            selection: self.selection.into(),
+            selection: selection(&self.selection),
             profile: self.profile,
             manifests: [self.expected_fail, self.blocked_manifest, self.caller_identity_manifest],
             reruns: self.rerun_failures_verbose,
             report: self.report,
             timeout: self.timeout,
-            jobs: self
-                .jobs
-                .and_then(|jobs| NonZeroUsize::new(jobs.into()))
-                .unwrap_or_else(|| cores().saturating_mul(FILES_FOR_A_CORE)),
+            jobs: self.jobs.or(cores().saturating_mul(FILES_FOR_A_CORE)),
         };
-        (self.keeping.into_options("pjdfstest", None), options)
+        (self.sharing.apply(self.keeping.into_options("pjdfstest", None)), options)
     }
 }

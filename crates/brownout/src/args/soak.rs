@@ -4,8 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::{RunOptions, Sink};
-use brownout_crash::parse_duration;
+use brownout_core::{RunOptions, Sink, parse_duration};
 use brownout_guest::{Errand, Needs};
 use brownout_soak::{
     Address, Cache, Dialect, Load, Mode, Probes, QuirkSource, Reach, Sectors, SoakOptions,
@@ -14,7 +13,7 @@ use brownout_soak::{
 use clap::{Args, ValueEnum, value_parser};
 
 use super::GuestArgs;
-use super::common::{Globs, Keeping, globs, seed};
+use super::common::{Keeping, Selecting, seed};
 
 const ABOUT: &str = "\
 Examples:
@@ -41,7 +40,9 @@ fn interval(text: &str) -> Result<Duration, String> {
 }
 
 fn transfer(text: &str) -> Result<u32, String> {
-    let bytes = u32::try_from(parse_count(text)?).ok().filter(|&bytes| bytes >= 512);
+    let bytes = u32::try_from(parse_count(text).or_else(|_| brownout_core::parse_size(text))?)
+        .ok()
+        .filter(|&bytes| bytes >= 512);
     bytes.ok_or_else(|| "it must be at least 512, and less than 4G".to_owned())
 }
 
@@ -61,7 +62,7 @@ struct LoadArgs {
     #[arg(long, value_name = "N", value_parser = positive)]
     operations: Option<u64>,
     /// How many workers there are
-    #[arg(short, long, alias = "jobs", value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..=64))]
+    #[arg(short, long, visible_alias = "jobs", visible_short_alias = 'j', value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..=64))]
     workers: u16,
     /// How many requests each keeps in flight. -w 1 -q 1 repeats exactly from the seed
     #[arg(short, long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..=256))]
@@ -69,11 +70,11 @@ struct LoadArgs {
     /// How many sectors share a lock
     #[arg(short = 'S', long, value_name = "N", default_value = "256", value_parser = positive)]
     stripe: u64,
-    /// Minutes between audits of the whole range, or a time such as 30s. 0 for the start and the end only
-    #[arg(short = 'A', long, value_name = "MIN", default_value = "10", value_parser = interval)]
+    /// The time between audits of the whole range. A bare number is minutes, and 0 is for the start and the end only
+    #[arg(short = 'A', long, value_name = "TIME", default_value = "10", value_parser = interval)]
     audit: Duration,
     /// The target's largest transfer [default: what it states; the traffic stays within 128K]
-    #[arg(short = 'M', long, value_name = "BYTES", value_parser = transfer)]
+    #[arg(short = 'M', long, value_name = "SIZE", value_parser = transfer)]
     max_transfer: Option<u32>,
     /// What decides every random choice [default: a new one, which is printed]
     #[arg(short, long, value_name = "N", value_parser = parse_count)]
@@ -86,8 +87,8 @@ struct LoadArgs {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Reaching the target")]
 struct ReachArgs {
-    /// When a request has hung, in seconds or as a time
-    #[arg(short = 'W', long, value_name = "SEC", default_value = "5", value_parser = parse_duration)]
+    /// When a request has hung
+    #[arg(short = 'W', long, value_name = "TIME", default_value = "5", value_parser = parse_duration)]
     watchdog: Duration,
     /// For a file or a device [default: direct, where that is possible]
     #[arg(long, ignore_case = true, value_parser = super::one_of(&Cache::ALL, Cache::name))]
@@ -121,12 +122,8 @@ struct ProbeArgs {
     /// What does that, in place of a prompt. $1 is eject or insert
     #[arg(short = 'H', long, value_name = "CMD", requires = "removable")]
     hook: Option<OsString>,
-    /// Run only the matrix tests that one of these matches
-    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
-    include: Vec<Globs>,
-    /// Leave out those that one of these matches
-    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
-    exclude: Vec<Globs>,
+    #[command(flatten)]
+    selection: Selecting,
 }
 
 #[derive(Debug, Args)]
@@ -206,7 +203,7 @@ pub(crate) struct SoakArgs {
     survival: SurvivalArgs,
     #[command(flatten)]
     guest: GuestArgs,
-    #[command(flatten, next_help_heading = "Reports")]
+    #[command(flatten)]
     keeping: Keeping,
 }
 
@@ -236,15 +233,10 @@ impl SoakArgs {
             );
         }
         let mut run = self.keeping.into_options("soak", Some(seed));
-        let outputs = [
-            &survival.crumbs,
-            &survival.sink,
-            &survival.ledger,
-            &knowledge.save_fingerprint,
-            &run.outputs.json,
-            &run.outputs.junit,
-        ];
-        outputs.into_iter().flatten().try_for_each(|output| address.require_apart(output))?;
+        let outputs =
+            [&survival.crumbs, &survival.sink, &survival.ledger, &knowledge.save_fingerprint];
+        (outputs.into_iter().filter_map(Option::as_deref).chain(run.outputs.paths()))
+            .try_for_each(|output| address.require_apart(output))?;
         run.arguments.iter_mut().for_each(|word| *word = without_secret(word));
         let sink = survival.sink.filter(|_| survival.output != Some(Output::Con));
         run.sink = sink.map(|path| Sink { path, is_alone: survival.output == Some(Output::Ser) });
@@ -281,8 +273,8 @@ impl SoakArgs {
                 removable: probes.removable,
                 scsi: probes.scsi,
                 risky: probes.risky,
-                include: probes.include.concat(),
-                exclude: probes.exclude.concat(),
+                include: probes.selection.include(),
+                exclude: probes.selection.exclude(),
             },
             quirks: match knowledge.quirks {
                 _ if knowledge.no_quirks => QuirkSource::Ignored,

@@ -3,7 +3,7 @@
 mod crash;
 mod fixtures;
 mod full;
-mod fuzz;
+pub(crate) mod fuzz;
 mod real;
 mod safety;
 
@@ -13,7 +13,7 @@ use crate::posix::FaultFs;
 use crate::support::{BROWNOUT, Lab, Ran, has, is_root};
 
 /// A lab, if this is root and has `programs` beside those of ext4.
-fn lab(programs: &[&str]) -> Option<Lab> {
+pub(crate) fn lab(programs: &[&str]) -> Option<Lab> {
     (is_root() && ["mkfs.ext4"].iter().chain(programs).all(|program| has(program))).then(Lab::new)
 }
 
@@ -56,7 +56,7 @@ impl FaultFs {
 impl Ran {
     /// The tests share one kernel log, which some of them flood.
     #[track_caller]
-    fn passes(self) -> Self {
+    pub(crate) fn passes(self) -> Self {
         assert!(self.ids("warn").iter().all(|id| *id == "kernel/log"), "{}", self.text);
         assert!(["PASS", "WARN"].contains(&self.verdict.as_str()), "{}", self.text);
         self

@@ -15,7 +15,7 @@ const FILES: [(&str, &str); 8] = [
     ("chown/00.t", "echo 1..2; echo ok 1; echo ok 2; exit 1"),
     ("open/00.t", "echo 1..2; echo ok 1; echo \"not ok 2 - tried 'open', expected 0, got EIO\""),
 ];
-const MANIFESTS: [&str; 6] = [
+pub(crate) const MANIFESTS: [&str; 6] = [
     "--expected-fail",
     "expected",
     "--blocked-manifest",
@@ -24,13 +24,13 @@ const MANIFESTS: [&str; 6] = [
     "identity",
 ];
 
-fn add_file(lab: &Lab, id: &str, body: &str) {
+pub(crate) fn add_file(lab: &Lab, id: &str, body: &str) {
     let path = lab.path("suite/tests").join(id);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, format!("#!/bin/sh\n{body}\n")).unwrap();
 }
 
-fn furnish(lab: &Lab) {
+pub(crate) fn furnish(lab: &Lab) {
     FILES.into_iter().for_each(|(id, body)| add_file(lab, id, body));
     lab.script("suite/pjdfstest", "");
     fs::write(

@@ -69,9 +69,12 @@ fn pruning_shows_first_and_removes_only_fixtures() {
     let Some(project) = project() else { return };
     project.bench("--all").is("PASS");
     project.sh(&format!("mkdir {ENTRIES}/mine"));
-    project.run(&["bench", "--prune", "--keep", "1"]).is("PASS").says("would remove 1 fixture");
     project
-        .run(&["bench", "--prune", "--keep", "1", "--apply"])
+        .run(&["bench", "--prune", "--keep-last", "1"])
+        .is("PASS")
+        .says("would remove 1 fixture");
+    project
+        .run(&["bench", "--prune", "--keep-last", "1", "--apply"])
         .is("PASS")
         .says("removed 1 fixture");
     project.bench("--case save/2MiB").says("it was in the cache");

@@ -3,8 +3,8 @@
 use super::lab;
 
 /// Makes the first byte of the label an X, if a change is to an offset that ends in 3.
-const REPAIR: &str = r#"repair = 'case $BROWNOUT_CHANGES in *3:*) printf X | dd of="$BROWNOUT_DEVICE" bs=1 seek=1144 conv=notrunc;; esac'"#;
-const IS_MARKED: &str = r#"od -An -j 1144 -N 1 -c "$BROWNOUT_DEVICE" | grep -q X"#;
+pub(crate) const REPAIR: &str = r#"repair = 'case $BROWNOUT_CHANGES in *3:*) printf X | dd of="$BROWNOUT_DEVICE" bs=1 seek=1144 conv=notrunc;; esac'"#;
+pub(crate) const IS_MARKED: &str = r#"od -An -j 1144 -N 1 -c "$BROWNOUT_DEVICE" | grep -q X"#;
 
 #[test]
 fn a_kernels_driver_is_never_given_a_damaged_image_here() {

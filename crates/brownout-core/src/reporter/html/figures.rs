@@ -1,0 +1,78 @@
+//! Figures as HTML and SVG. Their data may come from a stranger's evidence, so none is trusted to be in range.
+
+use std::collections::BTreeSet;
+
+use maud::{Markup, html};
+
+use super::{chart, class, text, timeline};
+use crate::{Cell, Drawing, Figure};
+
+const MAP_COLUMNS: u64 = 64;
+const MAP_ROWS: u64 = 16;
+const MAP_CELL: u64 = 14;
+const MOST_MARKS_LISTED: usize = 200;
+
+pub(super) fn draw(Figure { title, caption, drawing }: &Figure) -> Markup {
+    let title = text(title);
+    html! {
+        figure {
+            h3 { (title) }
+            @match drawing {
+                Drawing::Table(rows) => (table(&title, rows)),
+                Drawing::Timeline { steps, crash } => (timeline::draw(&title, steps, *crash)),
+                Drawing::Chart(data) => (chart::draw(&title, data)),
+                Drawing::Map { range, marks } => (map(&title, *range, marks)),
+            }
+            @if !caption.is_empty() { figcaption { (text(caption)) } }
+        }
+    }
+}
+
+pub(super) fn table(title: &str, rows: &[Vec<Cell>]) -> Markup {
+    html! {
+        div.scroll tabindex="0" role="region" aria-label=(title) { table {
+            thead { tr { @for cell in rows.first().into_iter().flatten() { th { (text(&cell.text)) } } } }
+            tbody { @for row in rows.iter().skip(1) { tr {
+                @for cell in row { td class=[cell.tone.map(class)] { (text(&cell.text)) } }
+            } } }
+        } }
+    }
+}
+
+fn map(title: &str, [first, end]: [u64; 2], marks: &[([u64; 2], String)]) -> Markup {
+    let count = end.saturating_sub(first).max(1);
+    let each = count.div_ceil(MAP_COLUMNS * MAP_ROWS);
+    let cells = count.div_ceil(each);
+    let mut found = vec![BTreeSet::<&str>::new(); cells as usize];
+    for ([from, to], id) in marks.iter().filter(|([from, to], _)| *to > first && *from < end) {
+        let cell = |sector: u64| (sector.saturating_sub(first) / each).min(cells - 1) as usize;
+        for ids in found.iter_mut().take(cell(to - 1) + 1).skip(cell(*from)) {
+            ids.insert(id);
+        }
+    }
+    let start = |cell: u64| first.saturating_add(cell.saturating_mul(each));
+    let mut rows = vec![["First sector", "Sectors", "Finding"].map(Cell::from).to_vec()];
+    rows.extend(marks.iter().take(MOST_MARKS_LISTED).map(|([from, to], id)| {
+        [from.to_string(), to.saturating_sub(*from).to_string(), id.clone()]
+            .map(Cell::from)
+            .to_vec()
+    }));
+    let (margin, height) = (110, cells.div_ceil(MAP_COLUMNS) * MAP_CELL);
+    let bad = found.iter().filter(|ids| !ids.is_empty()).count();
+    html! {
+        svg role="img" aria-label=(format!("{title}: {bad} of {cells} squares have a finding"))
+            viewBox=(format!("0 0 {} {height}", margin + MAP_COLUMNS * MAP_CELL)) {
+            @for (ids, cell) in found.iter().zip(0..) {
+                @let (x, y) = (margin + cell % MAP_COLUMNS * MAP_CELL, cell / MAP_COLUMNS * MAP_CELL);
+                @if x == margin && cell / MAP_COLUMNS % 2 == 0 { text.end x=(margin - 8) y=(y + 11) { (start(cell)) } }
+                rect.sector.bad[!ids.is_empty()] x=(x) y=(y) width=(MAP_CELL - 2) height=(MAP_CELL - 2) {
+                    @if !ids.is_empty() {
+                        title { "from sector " (start(cell)) ": " (text(&Vec::from_iter(ids.iter().copied()).join(", "))) }
+                    }
+                }
+            }
+        }
+        p.legend { "A square is " (brownout_model::counted(each, "sector")) ". " (bad) " of " (cells) " have a finding." }
+        @if !marks.is_empty() { (table(title, &rows)) }
+    }
+}

@@ -1,0 +1,122 @@
+//! A run as part of a job that others share: shards beside it, or an interrupted run before it.
+
+use std::path::PathBuf;
+
+use brownout_model::counted;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Run, Stream};
+use crate::event::{Check, Event};
+use crate::evidence::Writer;
+use crate::results::{self, Job, Journal};
+use crate::{Error, Relayed, Shard, Status};
+
+/// The check of a shard that had no unit.
+pub(crate) const IDLE: &str = "shard/idle";
+
+pub(super) struct Sharing {
+    pub(super) shard: Option<Shard>,
+    /// The evidence that the run goes on from. It is left alone until the job is known to be the same.
+    pub(super) earlier: Option<(PathBuf, Job)>,
+    /// Whether results are kept.
+    is_wanted: bool,
+    journal: Option<Journal>,
+}
+
+impl Sharing {
+    pub(super) fn new(shard: Option<Shard>, is_wanted: bool) -> Self {
+        Self { shard, earlier: None, is_wanted, journal: None }
+    }
+}
+
+impl Run {
+    /// Its share of the job.
+    pub fn shard(&self) -> Option<Shard> {
+        self.stream().sharing.shard
+    }
+
+    /// Whether its results are to be kept.
+    pub fn keeps_results(&self) -> bool {
+        self.stream().sharing.is_wanted
+    }
+
+    /// The evidence that it is about to resume.
+    pub fn resumes(&self) -> Option<PathBuf> {
+        self.stream().sharing.earlier.as_ref().map(|(dir, _)| dir.clone())
+    }
+
+    /// Says what the job is, and gives `take` each result that an interrupted run of it left.
+    ///
+    /// `terms` is a struct of all that decides the units and their results, but for the seed.
+    pub fn begin_results<R: DeserializeOwned>(
+        &self,
+        terms: &impl Serialize,
+        mut take: impl FnMut(R),
+    ) -> Result<(), Error> {
+        let mut stream = self.stream();
+        if !stream.sharing.is_wanted || stream.sharing.journal.is_some() {
+            return Ok(());
+        }
+        let terms = serde_json::to_value(terms).map_err(Error::Terms)?;
+        stream.relay(|| Relayed::Terms(terms.clone()));
+        let job = Job::new(&stream.start.command, stream.start.seed, stream.sharing.shard, terms);
+        let Some((dir, earlier)) = stream.sharing.earlier.clone() else {
+            if !stream.is_relayed {
+                let journal = Journal::open(&stream.evidence_dir()?, 0)?;
+                stream.sharing.journal.insert(journal).append(&job)?;
+            }
+            return Ok(());
+        };
+        earlier.require_own(&dir)?;
+        let other_shard = earlier.shard.filter(|_| earlier.shard != job.shard);
+        if let Some(how) =
+            job.difference(&earlier).or(other_shard.map(|shard| format!("it is shard {shard}")))
+        {
+            return Err(Error::OtherJob(dir, how));
+        }
+        let writer = (!stream.is_relayed).then(|| Writer::reopen(&dir)).transpose()?;
+        let mut count = 0;
+        let (len, _) = results::read(&dir, |result| {
+            count += 1;
+            take(result);
+        })?;
+        if let Some(writer) = writer {
+            stream.keep(writer)?;
+            stream.sharing.journal = Some(Journal::open(&dir, len)?);
+            let text =
+                format!("after {}. What had failed is tried again", counted(count, "result"));
+            stream.emit(Event::Note { label: "resumed".to_owned(), text });
+        }
+        Ok(())
+    }
+
+    /// Keeps the result of one unit, if there is evidence. Of two for one unit, the later counts.
+    pub fn keep_result(&self, result: &impl Serialize) {
+        let stream = &mut *self.stream();
+        if stream.sharing.is_wanted {
+            stream.relay(|| Relayed::Result(serde_json::json!(result)));
+        }
+        if let Some(journal) = stream.sharing.journal.as_mut().filter(|_| stream.trouble.is_none())
+        {
+            stream.trouble = journal.append(result).err();
+        }
+    }
+
+    /// Says that this shard has no unit. That is no pass, and no reason why its job should not have one.
+    pub fn report_idle_shard(&self) {
+        let message = "this shard has nothing to do. Fewer shards would do the same";
+        self.check(Check::new(IDLE, Status::Warn, message));
+    }
+}
+
+impl Stream {
+    /// Leaves to `merge` what a shard cannot say: which expectations are stale.
+    pub(super) fn finish_shard(&mut self, shard: Shard) {
+        let dir = self.evidence.as_ref().map(|writer| writer.dir().to_string_lossy().into_owned());
+        let part = self.expectations.part(dir.unwrap_or_default());
+        self.emit(Event::Shard(part));
+        let text = format!("{shard}. `brownout merge` gives the verdict of them all");
+        self.emit(Event::Note { label: "shard".to_owned(), text });
+    }
+}

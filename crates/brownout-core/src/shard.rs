@@ -1,0 +1,125 @@
+//! One of several runs that share a job between them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// Shard `index` of `count`, from 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Shard {
+    index: u32,
+    count: u32,
+}
+
+impl Shard {
+    /// The most that a job is split into.
+    pub const MOST: u32 = 100_000;
+    /// All of a job.
+    pub const WHOLE: Self = Self { index: 1, count: 1 };
+
+    /// Each of `count`, in order.
+    pub fn all(count: u32) -> impl Iterator<Item = Self> {
+        (1..=count).map(move |index| Self { index, count })
+    }
+
+    /// Its number, from 1.
+    pub fn index(self) -> u32 {
+        self.index
+    }
+
+    /// How many there are.
+    pub fn count(self) -> u32 {
+        self.count
+    }
+
+    /// Whether the unit of work numbered `unit` is its own.
+    pub fn owns(self, unit: u64) -> bool {
+        let count = u64::from(self.count);
+        // Each shard has one unit of each round. Rounds start at scattered shards, since plans
+        // repeat themselves, and every eighth unit could be the dear one.
+        let start = (unit / count).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let start = (start ^ start >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32;
+        (unit % count + start) % count + 1 == u64::from(self.index)
+    }
+
+    /// Its part of a budget. The parts add up to `total`.
+    pub fn part_of(self, total: u64) -> u64 {
+        let count = u64::from(self.count);
+        total / count + u64::from(u64::from(self.index) <= total % count)
+    }
+}
+
+impl fmt::Display for Shard {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}/{}", self.index, self.count)
+    }
+}
+
+impl FromStr for Shard {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let numbers = text.split_once('/').map(|(index, count)| (index.parse(), count.parse()));
+        match numbers {
+            Some((Ok(_), Ok(count))) if count > Self::MOST => {
+                Err(format!("there may be {} shards at most", Self::MOST))
+            }
+            Some((Ok(index), Ok(count))) if (1..=count).contains(&index) => {
+                Ok(Self { index, count })
+            }
+            _ => Err("write I/N with I from 1 to N, as in 3/8".to_owned()),
+        }
+    }
+}
+
+impl TryFrom<String> for Shard {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+impl From<Shard> for String {
+    fn from(shard: Shard) -> Self {
+        shard.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_unit_has_one_owner_and_the_shares_differ_by_one_at_most() {
+        for (count, units) in [(1, 5), (3, 1000), (8, 1003), (50, 7)] {
+            let owners = |unit| Shard::all(count).filter(|shard| shard.owns(unit)).count();
+            assert!((0..units).chain([u64::MAX]).all(|unit| owners(unit) == 1));
+            for shard in Shard::all(count) {
+                let share = (0..units).filter(|&unit| shard.owns(unit)).count() as u64;
+                assert!(share.abs_diff(units / u64::from(count)) <= 1);
+                assert!(shard.part_of(units).abs_diff(units / u64::from(count)) <= 1);
+            }
+            assert_eq!(Shard::all(count).map(|shard| shard.part_of(units)).sum::<u64>(), units);
+        }
+    }
+
+    #[test]
+    fn a_plan_that_repeats_with_the_number_of_shards_is_still_spread() {
+        for shard in Shard::all(8) {
+            let dear = (0..8000).step_by(8).filter(|&unit| shard.owns(unit)).count();
+            assert!((95..155).contains(&dear), "{shard} has {dear}");
+        }
+    }
+
+    #[test]
+    fn only_a_number_from_one_to_the_count_is_a_shard() {
+        assert_eq!("3/8".parse::<Shard>().unwrap().to_string(), "3/8");
+        assert!("100000/100000".parse::<Shard>().is_ok());
+        for text in ["0/8", "9/8", "0/0", "3", "3/", "a/b", "-1/2", "1/2/3", "1/100001"] {
+            assert!(text.parse::<Shard>().is_err(), "{text}");
+        }
+    }
+}

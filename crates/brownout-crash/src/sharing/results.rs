@@ -1,0 +1,170 @@
+//! Rulings, to and from the lines of `results.jsonl`.
+
+use std::collections::{BTreeMap, HashMap};
+
+use brownout_core::{Run, Shard};
+use brownout_examine::{Class, Ending, ExhibitKey, Judgement, Manner, Memory, Rejection, Ruling};
+use brownout_model::TreePath;
+use serde::{Deserialize, Serialize};
+
+const STEPS: [&str; 7] = ["check", "recovery", "server", "workload", "rule", "roles", "outcome"];
+const MANNERS: [Manner; 4] = [Manner::Objected, Manner::Exited, Manner::Aborted, Manner::Hung];
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Line {
+    /// The key of a state in hex, and its ruling unless that is a plain pass.
+    State(String, Option<Box<Stored>>),
+    Whole(Whole),
+}
+
+/// What a shard knows of the job as a whole.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Whole {
+    pub(super) states: u64,
+    pub(super) has_later_stages: bool,
+    pub(super) allows_refusals: bool,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Stored {
+    class: Option<StoredClass>,
+    rejection: Option<Box<StoredRejection>>,
+    retracted: Option<Box<StoredRejection>>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum StoredClass {
+    Committed,
+    RolledBack,
+    Refused(String),
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct StoredRejection {
+    step: String,
+    /// The place of its manner in [`MANNERS`], and its words.
+    ending: Option<(usize, String)>,
+    said: String,
+    path: Option<Vec<u8>>,
+}
+
+impl Stored {
+    fn new(Ruling { judgement, retracted }: &Ruling) -> Self {
+        let place = |manner: Manner| MANNERS.iter().position(|known| *known == manner).unwrap_or(0);
+        let stored = |Rejection { step, ending, said, path }: &Rejection| {
+            Box::new(StoredRejection {
+                step: (*step).to_owned(),
+                ending: ending.as_ref().map(|ending| (place(ending.manner), ending.words.clone())),
+                said: said.clone(),
+                path: path.as_ref().map(|path| path.as_bytes().to_vec()),
+            })
+        };
+        Self {
+            class: judgement.class.clone().map(|class| match class {
+                Class::Committed => StoredClass::Committed,
+                Class::RolledBack => StoredClass::RolledBack,
+                Class::Refused(kind) => StoredClass::Refused(kind),
+            }),
+            rejection: judgement.rejection.as_ref().map(stored),
+            retracted: retracted.as_ref().map(stored),
+        }
+    }
+
+    fn restored(self) -> Ruling {
+        let restored = |stored: Box<StoredRejection>| Rejection {
+            step: STEPS.into_iter().find(|step| *step == stored.step).unwrap_or(STEPS[0]),
+            ending: (stored.ending)
+                .map(|(place, words)| Ending { manner: MANNERS[place % MANNERS.len()], words }),
+            said: stored.said,
+            path: stored.path.map(|path| TreePath::new(&path)),
+        };
+        let class = self.class.map(|class| match class {
+            StoredClass::Committed => Class::Committed,
+            StoredClass::RolledBack => Class::RolledBack,
+            StoredClass::Refused(kind) => Class::Refused(kind),
+        });
+        Ruling {
+            judgement: Judgement { class, rejection: self.rejection.map(restored) },
+            retracted: self.retracted.map(restored),
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        self.rejection.is_some() || self.retracted.is_some()
+    }
+}
+
+/// The rulings of other runs, and the way to keep those of this one.
+pub(crate) struct Results<'a> {
+    run: &'a Run,
+    shard: Option<Shard>,
+    known: HashMap<ExhibitKey, Option<Box<Stored>>>,
+    pub(super) wholes: Vec<Whole>,
+    pub(crate) allows_refusals: bool,
+}
+
+impl<'a> Results<'a> {
+    pub(super) fn new(run: &'a Run) -> Self {
+        let (known, wholes) = Default::default();
+        Self { run, shard: run.shard(), known, wholes, allows_refusals: false }
+    }
+
+    pub(super) fn take(&mut self, line: Line) {
+        match line {
+            Line::Whole(whole) => self.wholes.push(whole),
+            Line::State(key, stored) => {
+                let half = |text: &str| u128::from_str_radix(text, 16).ok();
+                let key = key.split_once('-').and_then(|(tree, acks)| half(tree).zip(half(acks)));
+                let Some(known) = key.map(|key| self.known.entry(key).or_default()) else { return };
+                // Two shards may have judged one state. A pass does not undo a failure.
+                if !known.as_ref().is_some_and(|known| known.has_failed()) {
+                    *known = stored;
+                }
+            }
+        }
+    }
+
+    /// Has them judged again, since what interrupted a run may have made its last checks fail.
+    pub(super) fn forget_failures(&mut self) {
+        self.known.retain(|_, stored| !stored.as_ref().is_some_and(|stored| stored.has_failed()));
+    }
+
+    /// How many states have each class.
+    pub(super) fn classes(&self) -> BTreeMap<Class, u64> {
+        let mut classes = BTreeMap::new();
+        for stored in self.known.values().flatten() {
+            let class = stored.clone().restored().judgement.class;
+            class.into_iter().for_each(|class| *classes.entry(class).or_default() += 1);
+        }
+        classes
+    }
+}
+
+impl Memory for Results<'_> {
+    fn shards(&self) -> Option<u32> {
+        self.shard.map(Shard::count)
+    }
+
+    fn owns(&self, nth: u64) -> bool {
+        self.shard.is_none_or(|shard| shard.owns(nth))
+    }
+
+    fn note_whole(&self, states: u64, has_later_stages: bool) {
+        let allows_refusals = self.allows_refusals;
+        self.run.keep_result(&Line::Whole(Whole { states, has_later_stages, allows_refusals }));
+        if self.shard.is_some_and(|shard| !(0..states).any(|nth| shard.owns(nth))) {
+            self.run.report_idle_shard();
+        }
+    }
+
+    fn recall(&self, key: ExhibitKey) -> Option<Ruling> {
+        Some(self.known.get(&key)?.clone().map(|stored| stored.restored()).unwrap_or_default())
+    }
+
+    fn keep(&self, (tree, acks): ExhibitKey, ruling: &Ruling) {
+        let stored = Some(Stored::new(ruling)).filter(|stored| *stored != Stored::default());
+        self.run.keep_result(&Line::State(format!("{tree:x}-{acks:x}"), stored.map(Box::new)));
+    }
+}

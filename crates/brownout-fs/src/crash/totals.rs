@@ -1,0 +1,108 @@
+//! What the workloads of a run, or of several shards, add up to.
+
+use brownout_core::{Check, Status};
+use brownout_model::counted;
+use serde::{Deserialize, Serialize};
+
+use crate::{CrashTask, Error};
+
+/// How many states something took.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(crate) struct Cost {
+    pub(super) states: u64,
+    /// Those of them whose recovery was cut too, and that could not be judged.
+    pub(super) in_recovery: u64,
+    pub(super) undecided: u64,
+}
+
+impl Cost {
+    pub(super) fn and(self, other: Self) -> Self {
+        Self {
+            states: self.states.saturating_add(other.states),
+            in_recovery: self.in_recovery.saturating_add(other.in_recovery),
+            undecided: self.undecided.saturating_add(other.undecided),
+        }
+    }
+}
+
+/// Why no more workloads were tried. Of two shards, the later variant speaks for both.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum End {
+    Exhausted,
+    OutOfStates,
+    EnoughFound,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Totals {
+    pub(super) cost: Cost,
+    pub(super) workloads: u64,
+    pub(super) findings: u64,
+    /// Whether there were others, which the description owns to.
+    pub(super) has_known: bool,
+    pub(super) end: End,
+    pub(super) model: String,
+}
+
+impl Totals {
+    pub(crate) fn and(self, other: Self) -> Self {
+        Self {
+            cost: self.cost.and(other.cost),
+            workloads: self.workloads.saturating_add(other.workloads),
+            findings: self.findings.saturating_add(other.findings),
+            has_known: self.has_known || other.has_known,
+            end: self.end.max(other.end),
+            model: self.model,
+        }
+    }
+
+    /// Whether it found nothing, in no state.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.findings == 0 && self.cost.states == 0
+    }
+
+    pub(crate) fn require_states(&self) -> Result<(), Error> {
+        let cause = "the workload wrote nothing to the disk. End it with a sync";
+        if self.is_empty() { Err(Error::Empty(cause.to_owned())) } else { Ok(()) }
+    }
+
+    /// What was covered of `task`.
+    pub(crate) fn explored(&self, task: &CrashTask) -> String {
+        let which = match (self.end, task.length) {
+            (End::EnoughFound, _) => ", until enough had been found".to_owned(),
+            (End::Exhausted, Some(length)) => {
+                format!(": every sequence of up to {}", counted(length.into(), "operation"))
+            }
+            (End::Exhausted, None) => String::new(),
+            (End::OutOfStates, _) => ". Raise --max-states for more".to_owned(),
+        };
+        let later = match self.cost.in_recovery {
+            0 => String::new(),
+            count => format!(", {count} of them with the recovery cut too,"),
+        };
+        let [states, workloads] =
+            [counted(self.cost.states, "state"), counted(self.workloads, "workload")];
+        format!("{states}{later} of {workloads}{which}")
+    }
+
+    /// What is said of all states together, under ids that start with `name`.
+    pub(crate) fn checks(&self, name: &str) -> Vec<Check> {
+        let (Cost { states, undecided, .. }, mut checks) = (self.cost, Vec::new());
+        if undecided > 0 {
+            let message = format!(
+                "in {} too much was unsynced to say whether the files are right. All else was checked",
+                counted(undecided, "state")
+            );
+            checks.push(Check::new(format!("{name}/undecided"), Status::Warn, message));
+        }
+        if self.findings == 0 && states > 0 {
+            let but = if self.has_known { "but for what is expected above, " } else { "" };
+            let message = format!(
+                "{but}all {states} states mount, keep the promises of the {} model, take a write and unmount clean",
+                self.model
+            );
+            checks.push(Check::new(format!("{name}/states"), Status::Pass, message));
+        }
+        checks
+    }
+}

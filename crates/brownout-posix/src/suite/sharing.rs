@@ -1,0 +1,110 @@
+//! `--shard`, `--resume` and `merge`. The unit of work is a case or a random sequence.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use brownout_core::{Check, Derived, Run, Seed, Shards};
+use serde::{Deserialize, Serialize};
+
+use super::book::{Book, CUT_SHORT};
+use super::outcome::{Line, Outcome};
+use super::plan::Plan;
+use super::summary::{ELAPSED, LABELS};
+use crate::feature::Feature;
+use crate::protocol::Ground;
+use crate::{Error, Mix, PosixOptions, Selection};
+
+/// All that decides the cases and their outcomes. Each machine may have the filesystem in another place.
+#[derive(Serialize, Deserialize)]
+struct Terms {
+    filesystem: String,
+    on: Option<String>,
+    is_mounted_by_us: bool,
+    is_privileged: bool,
+    selection: Selection,
+    random: Option<(u64, Mix)>,
+    promised: Vec<Feature>,
+    declared_absent: Vec<Feature>,
+}
+
+/// Outcomes by their place in the plan.
+#[derive(Default)]
+pub(super) struct Outcomes {
+    cases: BTreeMap<u64, Outcome>,
+    troubles: BTreeMap<u64, Outcome>,
+    absent: BTreeMap<Feature, String>,
+    halt: Option<String>,
+}
+
+impl Outcomes {
+    /// Begins the results of a run on `ground`, and returns those that it need not get again.
+    pub(super) fn begin(options: &PosixOptions, ground: &Ground, run: &Run) -> Result<Self, Error> {
+        let terms = Terms {
+            filesystem: ground.kind.clone(),
+            on: options.on.clone(),
+            is_mounted_by_us: options.place.mounting.is_some(),
+            is_privileged: ground.me.is_privileged,
+            selection: options.selection.clone(),
+            random: options.random,
+            promised: ground.features.promised.iter().copied().collect(),
+            declared_absent: ground.features.declared_absent.iter().copied().collect(),
+        };
+        let mut this = Self::default();
+        run.begin_results(&terms, |line| this.add(line))?;
+        this.cases.retain(|_, outcome| outcome.is_settled());
+        Ok(this)
+    }
+
+    fn add(&mut self, line: Line) {
+        match line {
+            Line::Case(place, outcome) => drop(self.cases.insert(place, outcome)),
+            Line::Trouble(place, outcome) => drop(self.troubles.insert(place, outcome)),
+            Line::End(absent, halt) => {
+                self.absent.extend(absent);
+                self.halt = halt.or(self.halt.take());
+            }
+        }
+    }
+
+    pub(super) fn take(&mut self, place: u64) -> Option<Outcome> {
+        self.cases.remove(&place)
+    }
+}
+
+/// Reports what the run that `shards` stand for would have.
+pub fn merge_posix(shards: &Shards, run: &Run) -> Result<(), Error> {
+    let (terms, mut outcomes) = (shards.terms::<Terms>()?, Outcomes::default());
+    shards.results(|line| outcomes.add(line))?;
+    outcomes.cases.extend(std::mem::take(&mut outcomes.troubles));
+    shards.require_one_kernel(run);
+    // Each case's check has its rule. That of the control stands on its own.
+    let is_of_a_case = |check: &Check| {
+        check.detail.notes.iter().any(|(label, _)| label == "rule")
+            && !check.id.starts_with("control/")
+    };
+    let is_tallied = |name: &str| {
+        ["cases_", "causes_", "calls_", "operations_", ELAPSED]
+            .iter()
+            .any(|start| name.starts_with(start))
+            && name != "cases_felled_count"
+    };
+    let check = &|check: &Check| {
+        check.id == CUT_SHORT || check.id.starts_with("selection/") || is_of_a_case(check)
+    };
+    shards.pass_on(Derived { check, notes: &LABELS, count: &is_tallied }, run)?;
+    let plan = Plan::new(&terms.selection, terms.random, shards.seed().unwrap_or(Seed(0)), run)?;
+    let (mut book, mut unreached) = (Book::new(run, None), Vec::new());
+    for entry in plan.entries {
+        match outcomes.take(entry.place) {
+            Some(outcome) => book.enter(&entry, outcome)?,
+            None => unreached.push(entry),
+        }
+    }
+    book.give_up(
+        unreached.into_iter(),
+        outcomes.halt.as_deref().unwrap_or("no shard reached them"),
+    );
+    let elapsed = Duration::from_nanos(shards.count(ELAPSED));
+    book.summarise(&outcomes.absent, terms.random.is_some(), elapsed);
+    Ok(())
+}
