@@ -132,7 +132,10 @@ fn files(dir: &Path) -> impl Iterator<Item = io::Result<File>> {
 pub(crate) fn chill(dir: &Path) -> io::Result<[u64; 2]> {
     files(dir).try_fold([0, 0], |[pages, cached], file| {
         let file = file?;
-        Ok([pages + file.metadata()?.len().div_ceil(PAGE as u64), cached + evict(&file)?])
+        Ok([
+            pages + file.metadata()?.len().div_ceil(brownout_sys::page_bytes()),
+            cached + evict(&file)?,
+        ])
     })
 }
 

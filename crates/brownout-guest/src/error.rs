@@ -13,6 +13,10 @@ pub enum Error {
     Volume(#[from] brownout_volume::Error),
     #[error("the run was interrupted")]
     Interrupted,
+    #[error(
+        "--kernel needs an x86-64 machine, as a guest runs this machine's own programs. Use one, or leave out --kernel and run as root"
+    )]
+    Processor,
     #[error("{program} is not on PATH. Install {package}")]
     NoTool { program: &'static str, package: &'static str },
     #[error("{program} cannot unpack {path:?}: {said}. Check that the file is whole")]

@@ -65,6 +65,9 @@ fn kvm_failure() -> Result<PathBuf, Error> {
 impl Guest {
     /// Finds all that it takes, and boots nothing.
     pub fn prepare(options: &GuestOptions, mut needs: Needs) -> Result<Self, Error> {
+        if cfg!(not(target_arch = "x86_64")) {
+            return Err(Error::Processor);
+        }
         let started = Instant::now();
         tool::command("qemu-system-x86_64", "qemu-system-x86")?;
         let kernel = Kernel::find(&options.kernel)?;

@@ -9,6 +9,7 @@ use crate::identity::Who;
 
 /// How many files a case can have open.
 pub(crate) const SLOTS: usize = 6;
+/// The smallest page of any processor. Mappings go by this machine's.
 pub(crate) const PAGE: u64 = 4096;
 pub(crate) const PATTERN_BYTES: usize = (1 << 20) + (1 << 16);
 /// A major number that is set aside for local use. No node that a case makes is ever opened.

@@ -69,7 +69,7 @@ fn stat(found: fs::Stat) -> Reply {
         mode: found.st_mode,
         uid: found.st_uid,
         gid: found.st_gid,
-        links: found.st_nlink,
+        links: found.st_nlink as _,
         size: found.st_size.cast_unsigned(),
         stored_bytes: found.st_blocks.cast_unsigned().saturating_mul(512),
         ino: found.st_ino,

@@ -4,7 +4,7 @@ use brownout_model::{Random, Seed};
 use libc::*;
 use serde::{Deserialize, Serialize};
 
-use crate::call::{Call, Fd, Kind, Listing, PAGE, Target, Value};
+use crate::call::{Call, Fd, Kind, Listing, Target, Value};
 use crate::session::{Flow, Session, Stop, Watch};
 
 /// The largest file and the largest transfer of a sequence on data.
@@ -126,10 +126,11 @@ impl Player<'_, '_> {
             (self.random.below(most_size), self.random.below(size), self.random.below(kinds));
         let len = (1 + self.random.below(most_len)).min(most_size - at);
         let (within, data) = (len.min(size - inside), self.session.data(len));
+        let page = brownout_sys::page_bytes();
         let map = |at: u64, len: u64, writable: bool| Call::Map {
             fd,
-            at: at - at % PAGE,
-            len: at % PAGE + len,
+            at: at - at % page,
+            len: at % page + len,
             shared: true,
             writable,
         };

@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 
 use brownout_model::{Mode, Span, SyncScope};
 use brownout_sys::ptrace::Trap;
-use libc::*;
+
+use crate::numbers::*;
 
 /// A path as a call gives it: a pointer, and the descriptor that a relative one starts from.
 #[derive(Clone, Copy, Debug)]
@@ -138,18 +139,6 @@ pub(crate) struct Entry {
     pub(crate) decode: fn(&[u64; 6]) -> Call,
 }
 
-impl Entry {
-    fn number(&self) -> i64 {
-        let (Trap::Always(number)
-        | Trap::Feigned(number)
-        | Trap::AnyBit { number, .. }
-        | Trap::Equal { number, .. }) = self.trap;
-        number
-    }
-}
-
-const SYS_SETXATTRAT: i64 = 463;
-const SYS_REMOVEXATTRAT: i64 = 466;
 /// `O_TMPFILE` includes `O_DIRECTORY`, which alone changes nothing.
 pub(crate) const UNNAMED: i32 = O_TMPFILE & !O_DIRECTORY;
 pub(crate) const OPEN_CHANGES: i32 = O_CREAT | O_TRUNC | UNNAMED;
@@ -213,6 +202,7 @@ pub(crate) fn traps(mode: &Mode) -> Vec<Trap> {
             bits: MAP_ANONYMOUS as u32,
         }]));
     }
+    traps.retain(|trap| trap.number() != ABSENT);
     traps
 }
 
@@ -222,7 +212,8 @@ pub(crate) fn entry(number: i64) -> Option<&'static Entry> {
         [CHANGES, READS, OTHERS]
             .into_iter()
             .flatten()
-            .map(|entry| (entry.number(), entry))
+            .map(|entry| (entry.trap.number(), entry))
+            .filter(|(number, _)| *number != ABSENT)
             .collect()
     });
     BY_NUMBER.get(&number).copied()

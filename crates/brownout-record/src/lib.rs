@@ -11,6 +11,7 @@ mod calls;
 mod error;
 
 mod log;
+mod numbers;
 mod observer;
 mod outside;
 mod recording;

@@ -2,6 +2,7 @@
 //! once for each distinct address.
 
 mod binary;
+mod processor;
 mod symbols;
 
 use std::collections::HashMap;
@@ -11,10 +12,10 @@ use std::{fs, io};
 
 use brownout_model::{Frame, Origin, OriginId, Span, printable};
 use brownout_sys::ptrace::{Registers, Tid};
-use framehop::x86_64::{CacheX86_64, UnwindRegsX86_64, UnwinderX86_64};
 use framehop::{FrameAddress, Unwinder};
 
 use self::binary::{Binaries, BinaryId};
+use self::processor::{Cache, Walker};
 use self::symbols::Symbols;
 use crate::tracee::{Tracee, found};
 
@@ -63,7 +64,7 @@ struct Process {
     number: u32,
     threads: HashMap<Tid, u32>,
     code: Vec<Code>,
-    unwinder: UnwinderX86_64<bytes::Bytes>,
+    unwinder: Walker,
 }
 
 #[derive(Default)]
@@ -72,7 +73,7 @@ pub(crate) struct Origins {
     processes: HashMap<Tid, Process>,
     started: u32,
     binaries: Binaries,
-    cache: CacheX86_64,
+    cache: Cache,
     ids: HashMap<RawOrigin, OriginId>,
 }
 
@@ -83,10 +84,7 @@ impl Origins {
     }
 
     /// The process that `tracee` belongs to, and what unwinding its stack needs.
-    fn process(
-        &mut self,
-        tracee: Tracee,
-    ) -> io::Result<(&mut Process, &mut Binaries, &mut CacheX86_64)> {
+    fn process(&mut self, tracee: Tracee) -> io::Result<(&mut Process, &mut Binaries, &mut Cache)> {
         let leader = match self.leaders.entry(tracee.0) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(slot) => *slot.insert(tracee.leader()?),
@@ -108,7 +106,7 @@ impl Origins {
                     number: self.started - 1,
                     threads: HashMap::new(),
                     code: Vec::new(),
-                    unwinder: UnwinderX86_64::new(),
+                    unwinder: Walker::new(),
                 })
             }
         };
@@ -193,7 +191,7 @@ impl Process {
         tracee: Tracee,
         registers: Registers,
         binaries: &mut Binaries,
-        cache: &mut CacheX86_64,
+        cache: &mut Cache,
     ) -> io::Result<Vec<Address>> {
         let (mut window, mut held) = ([0; WINDOW_BYTES], Span::at(0, 0));
         let mut read = |address: u64| -> Result<u64, ()> {
@@ -208,8 +206,7 @@ impl Process {
                 .and_then(<[u8]>::first_chunk);
             word.copied().map(u64::from_ne_bytes).ok_or(())
         };
-        let mut state =
-            UnwindRegsX86_64::new(registers.instruction, registers.stack, registers.frame);
+        let mut state = processor::start(registers);
         let mut next = Some(FrameAddress::from_instruction_pointer(registers.instruction));
         let mut stack = Vec::with_capacity(MOST_UNWOUND);
         while let Some(frame) = next.filter(|_| stack.len() < MOST_UNWOUND) {
@@ -219,7 +216,8 @@ impl Process {
             };
             stack.push((binary, address.wrapping_sub(bias)));
             let caller = self.unwinder.unwind_frame(frame, &mut state, cache, &mut read);
-            next = caller.ok().flatten().and_then(FrameAddress::from_return_address);
+            let unsigned = caller.ok().flatten().map(|address| address & !registers.signature_bits);
+            next = unsigned.and_then(FrameAddress::from_return_address);
         }
         Ok(stack)
     }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use brownout_sys::Ending;
 use brownout_sys::ptrace::{Registers, Syscall, Tid, Trap};
 
+use crate::numbers::ABSENT;
 use crate::session::Watcher;
 use crate::tracee::{Tracee, found};
 use crate::{Program, RecordError, Session, Surroundings};
@@ -49,7 +50,7 @@ enum Kind {
 }
 
 const CALLS: [(Kind, &[i64]); 13] = {
-    use libc::*;
+    use crate::numbers::*;
     [
         (Kind::Open, &[SYS_open, SYS_creat, SYS_openat, SYS_openat2, SYS_open_by_handle_at]),
         (Kind::Move(Some(0), None), &[SYS_read, SYS_pread64, SYS_readv, SYS_preadv, SYS_preadv2]),
@@ -172,8 +173,8 @@ pub fn count_work(
     (own, ignored): (&[&Path], &Path),
     limit: Duration,
 ) -> Result<(Ending, String, Work), RecordError> {
-    let traps =
-        CALLS.iter().flat_map(|(_, numbers)| numbers.iter().copied().map(Trap::Always)).collect();
+    let numbers = CALLS.iter().flat_map(|(_, numbers)| numbers.iter().copied());
+    let traps = numbers.filter(|&number| number != ABSENT).map(Trap::Always).collect();
     let own = own.iter().filter(|dir| dir.parent().is_some()).map(|&dir| dir.to_owned()).collect();
     let counter = Counter { work: Work::default(), own, ignored: ignored.to_owned() };
     let (session, work) = Session::start(surroundings, vec![program], traps, |_| counter)?;

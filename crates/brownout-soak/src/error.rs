@@ -21,9 +21,9 @@ pub enum Error {
     )]
     Range { range: Sectors, sectors: u64, sector_bytes: u32 },
     #[error(
-        "the page cache writes whole pages, and the range starts or ends inside one. Align it to 4096 bytes, or use --cache direct"
+        "the page cache writes whole pages, and the range starts or ends inside one. Align it to {0} bytes, or use --cache direct"
     )]
-    RangeInPage,
+    RangeInPage(u64),
     #[error(
         "a transfer of at most {most} bytes holds no sector of {sector_bytes}. Raise -M, or the quirk maxxfer"
     )]

@@ -4,8 +4,13 @@
 //! namespace. The binary runs itself for that, so its `main` starts with [`run_if_helper`].
 #![allow(unsafe_code)]
 
-#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
-compile_error!("brownout runs on x86-64 Linux only");
+#[cfg(not(all(
+    target_os = "linux",
+    any(target_arch = "x86_64", target_arch = "aarch64"),
+    target_endian = "little",
+    target_pointer_width = "64"
+)))]
+compile_error!("brownout runs only on Linux, on x86-64 and aarch64");
 
 pub mod block;
 mod bound;
@@ -37,6 +42,7 @@ pub use files::{
 pub use helper::{helper_command, run_if_helper};
 pub use host::{
     GUEST_MARK, find_program, if_present, is_guest, is_root, kernel_release, own_program,
+    page_bytes,
 };
 pub use keeper::{Job, Keeper, KeeperError, Outcome, Usage, parent_of};
 pub use loops::{Device, LoopId};

@@ -102,7 +102,8 @@ impl Device {
     pub fn cached_pages(&self, len: u64) -> io::Result<Vec<u64>> {
         let pages =
             Mapping::new(self.device.as_fd(), 0, len as usize, false, false)?.residency()?;
-        Ok((0..).step_by(4096).zip(pages).filter(|(_, is_in)| *is_in).map(|(at, _)| at).collect())
+        let offsets = (0..).step_by(rustix::param::page_size());
+        Ok(offsets.zip(pages).filter(|(_, is_in)| *is_in).map(|(at, _)| at).collect())
     }
 
     /// Writes back what the kernel has cached of it, and forgets that.

@@ -18,7 +18,7 @@ use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
 /// A spool keeps this much in memory before it needs a file.
 const HEAP_BYTES: usize = 8 << 20;
 const SEGMENT_BYTES: usize = 256 << 20;
-const MOST_RESIDENT_PAGES: u64 = (64 << 20) / 4096;
+const MOST_RESIDENT_BYTES: u64 = 64 << 20;
 const SHED_EVERY: Duration = Duration::from_millis(10);
 
 static MAPPINGS: Mutex<Vec<Weak<MmapRaw>>> = Mutex::new(Vec::new());
@@ -47,7 +47,7 @@ fn shed_for_ever() {
         || fs::read_to_string("/proc/self/statm").ok()?.split(' ').nth(2)?.parse::<u64>().ok();
     loop {
         std::thread::sleep(SHED_EVERY);
-        if resident() > Some(MOST_RESIDENT_PAGES) {
+        if resident() > Some(MOST_RESIDENT_BYTES / crate::page_bytes()) {
             MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner).retain(|mapping| {
                 // SAFETY: the mapping is shared and read-only, so each page reads the same when it comes back.
                 let advise = |mapping: Arc<MmapRaw>| unsafe {

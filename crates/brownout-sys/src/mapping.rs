@@ -5,6 +5,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 
 use rustix::mm::{MapFlags, MsyncFlags, ProtFlags, mmap, msync, munmap};
+use rustix::param::page_size;
 
 /// Touching a page that is past the end of the file ends the process with `SIGBUS`.
 #[derive(Debug)]
@@ -41,7 +42,7 @@ impl Mapping {
         }?;
         Ok(Self {
             start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?,
-            len: len.next_multiple_of(4096),
+            len: len.next_multiple_of(page_size()),
             is_writable,
         })
     }
@@ -102,7 +103,7 @@ impl Mapping {
 
     /// Whether each is.
     pub(crate) fn residency(&self) -> io::Result<impl Iterator<Item = bool> + use<>> {
-        let mut pages = vec![0_u8; self.len / 4096];
+        let mut pages = vec![0_u8; self.len / page_size()];
         // SAFETY: the range is this mapping, and the call writes one byte for each of its pages.
         if unsafe { libc::mincore(self.start.as_ptr().cast(), self.len, pages.as_mut_ptr()) } < 0 {
             return Err(io::Error::last_os_error());

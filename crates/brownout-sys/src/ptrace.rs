@@ -16,7 +16,7 @@ use std::time::{Duration, Instant};
 pub use self::filter::Trap;
 pub(crate) use self::launch::become_tracee;
 pub use self::launch::{Launch, LaunchError, launch};
-pub use self::thread::{Registers, Syscall, Tid};
+pub use self::thread::{Registers, Syscall, Tid, Unmade};
 use crate::Ending;
 
 /// Why a thread has stopped, or that it has gone.

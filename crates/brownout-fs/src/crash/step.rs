@@ -294,7 +294,8 @@ impl Step {
                 open(OFlags::DIRECT)?.write_all_at(aligned, span.start)
             }
             Verb::Mwrite => {
-                let (first, data) = (span.widened(BLOCK).start, self.data(key));
+                let (first, data) =
+                    (span.widened(brownout_sys::page_bytes()).start, self.data(key));
                 let mut mapping = Mapping::new(
                     open(OFlags::empty())?.as_fd(),
                     first,

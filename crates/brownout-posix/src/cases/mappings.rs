@@ -5,9 +5,10 @@ use libc::{O_APPEND, O_RDWR};
 use super::Catalogue;
 use super::data::{RANGES, SIZE};
 use super::kit::*;
-use crate::call::{Call, PAGE};
+use crate::call::Call;
 
 pub(super) fn add(cases: &mut Catalogue) {
+    let page = brownout_sys::page_bytes();
     cases.rule = "a shared mapping and the file are the same bytes, in both directions and once written back: mmap(2), msync(2)";
     for (id, at, len) in RANGES.into_iter().take(9) {
         for way in [
@@ -47,23 +48,23 @@ pub(super) fn add(cases: &mut Catalogue) {
         }
     }
     cases.rule = "past the end of its file a mapping reads as zeros to the end of the page, and then raises SIGBUS: mmap(2)";
-    for (id, size) in [("inside-a-page", PAGE + 100), ("at-a-page", 2 * PAGE), ("to-nothing", 0)] {
+    for (id, size) in [("inside-a-page", page + 100), ("at-a-page", 2 * page), ("to-nothing", 0)] {
         for (how, by_path) in [("ftruncate", false), ("truncate", true)] {
             cases.add(format!("mmap/{how}-{id}"), move |s| {
-                s.open_file(F0, "f", 4 * PAGE)?;
-                let (dirty, whole) = (s.store(0, 4 * PAGE), Call::Load { at: 0, len: 4 * PAGE });
-                s.all([map(F0, 4 * PAGE), dirty])?;
+                s.open_file(F0, "f", 4 * page)?;
+                let (dirty, whole) = (s.store(0, 4 * page), Call::Load { at: 0, len: 4 * page });
+                s.all([map(F0, 4 * page), dirty])?;
                 let cut = if by_path {
                     Call::Truncate { target: path("f"), size: size.cast_signed() }
                 } else {
                     truncate(F0, size)
                 };
-                let tail = Call::Load { at: 0, len: size.next_multiple_of(PAGE) };
+                let tail = Call::Load { at: 0, len: size.next_multiple_of(page) };
                 s.tests([
                     cut,
                     tail,
-                    Call::Touch { at: 3 * PAGE },
-                    truncate(F0, 4 * PAGE),
+                    Call::Touch { at: 3 * page },
+                    truncate(F0, 4 * page),
                     whole,
                     Call::Unmap,
                     Call::Evict(F0),
@@ -71,13 +72,13 @@ pub(super) fn add(cases: &mut Catalogue) {
             });
         }
     }
-    cases.add("mmap/file-grows-into-it", |s| {
-        s.open_file(F0, "f", 100).and_then(|()| s.all([map(F0, 3 * PAGE)]))?;
+    cases.add("mmap/file-grows-into-it", move |s| {
+        s.open_file(F0, "f", 100).and_then(|()| s.all([map(F0, 3 * page)]))?;
         let calls = [
-            Call::Load { at: 0, len: PAGE },
-            s.pwrite(F0, 2 * PAGE, 50),
-            Call::Load { at: 0, len: 3 * PAGE },
-            s.store(PAGE, 50),
+            Call::Load { at: 0, len: page },
+            s.pwrite(F0, 2 * page, 50),
+            Call::Load { at: 0, len: 3 * page },
+            s.store(page, 50),
             Call::Msync,
         ];
         s.tests(calls)
@@ -97,14 +98,14 @@ pub(super) fn add(cases: &mut Catalogue) {
         s.tests(calls)
     });
     cases.rule = "a mapping outlives its file's name: mmap(2)";
-    cases.add("mmap/of-an-unlinked-file", |s| {
-        s.open_file(F0, "f", 2 * PAGE)
-            .and_then(|()| s.all([Call::Evict(F0), map(F0, 2 * PAGE), Call::Close(F0)]))?;
+    cases.add("mmap/of-an-unlinked-file", move |s| {
+        s.open_file(F0, "f", 2 * page)
+            .and_then(|()| s.all([Call::Evict(F0), map(F0, 2 * page), Call::Close(F0)]))?;
         let calls = [
             Call::Unlink("f".to_owned()),
             s.store(10, 10),
             Call::Msync,
-            Call::Load { at: 0, len: 2 * PAGE },
+            Call::Load { at: 0, len: 2 * page },
         ];
         s.tests(calls)
     });

@@ -1,12 +1,13 @@
 //! The calls on a mapping, by `mmap(2)`.
 
+use brownout_sys::page_bytes;
 use libc::{EACCES, EFAULT};
 
 use super::Model;
 use super::judge::Judge;
 use super::node::{Id, SET_ID};
 use crate::answer::Reply;
-use crate::call::{Call, Data, PAGE};
+use crate::call::{Call, Data};
 
 #[derive(Clone)]
 pub(super) struct Mapping {
@@ -28,7 +29,7 @@ impl Model {
         };
         match *call {
             Call::Store { at, data } => mapping.is_writable && is_inside(at, data.len, size),
-            Call::Load { at, len } => is_inside(at, len, size.next_multiple_of(PAGE)),
+            Call::Load { at, len } => is_inside(at, len, size.next_multiple_of(page_bytes())),
             Call::Touch { at } => is_inside(at, 1, u64::MAX),
             _ => true,
         }
@@ -39,7 +40,7 @@ impl Model {
             let file = self.file(fd)?;
             judge.must(!file.reads() || (shared && writable && !file.writes()), &[EACCES]);
             judge.settle()?;
-            let range = at..(at + len).next_multiple_of(PAGE);
+            let range = at..(at + len).next_multiple_of(page_bytes());
             self.mapping = Some(Mapping {
                 node: file.node,
                 range,
@@ -52,7 +53,7 @@ impl Model {
         let mapping = self.mapping.as_mut()?;
         let node = &mut self.nodes[mapping.node.0];
         judge.must(
-            matches!(*call, Call::Touch { at } if at >= node.content.size.next_multiple_of(PAGE)),
+            matches!(*call, Call::Touch { at } if at >= node.content.size.next_multiple_of(page_bytes())),
             &[EFAULT],
         );
         match (call, judge.settle()?) {

@@ -36,8 +36,8 @@ pub(super) enum Strike {
 
 /// What is left to do when a call returns.
 pub(super) enum Tamper {
-    /// Put back its arguments, and perhaps a word at an address.
-    Restore([u64; 6], Option<(u64, u64)>),
+    /// Put back the argument at an index, and perhaps a word at an address.
+    Restore((usize, u64), Option<(u64, u64)>),
     Corrupt(Source),
     /// Have it return this.
     Answer(i64),
@@ -135,27 +135,29 @@ fn strike(
     shorter: u64,
 ) -> io::Result<Strike> {
     let (tracee, result) = (entering.tracee, -i64::from(errno(kind)));
-    let (mut changed, mut word) = (arguments, None);
-    match (kind, call) {
+    let mut word = None;
+    let (index, changed) = match (kind, call) {
         // Linux closes the descriptor whatever it reports.
         (_, Call::Close(_)) => return Ok(Strike::Tampered(Tamper::Answer(result))),
         (FaultKind::CorruptRead, Call::Read { into, .. }) => {
             return Ok(Strike::Tampered(Tamper::Corrupt(into)));
         }
-        (_, Call::Grow { is_brk: true }) => changed[0] = 0,
+        (_, Call::Grow { is_brk: true }) => (0, 0),
         (FaultKind::ShortRead | FaultKind::ShortWrite, Call::Copy { from, .. }) => {
-            changed[from.len_at] = shorter
+            (from.len_at, shorter)
         }
         (
             FaultKind::ShortRead | FaultKind::ShortWrite,
             Call::Read { into: source, .. } | Call::Write { source, .. },
         ) => {
-            changed[2] = shorter;
             if let Source::Vector { pointer, .. } = source {
                 let (index, [_, len], before) = piece_at(tracee, source, shorter - 1)?;
                 let length_field = pointer + 16 * index + 8;
                 tracee.0.write_word(length_field, shorter - before)?;
-                (changed[2], word) = (index + 1, Some((length_field, len)));
+                word = Some((length_field, len));
+                (2, index + 1)
+            } else {
+                (2, shorter)
             }
         }
         _ => {
@@ -165,9 +167,9 @@ fn strike(
                 ..entering
             }));
         }
-    }
-    tracee.0.set_arguments(changed)?;
-    Ok(Strike::Tampered(Tamper::Restore(arguments, word)))
+    };
+    tracee.0.set_argument(index, changed)?;
+    Ok(Strike::Tampered(Tamper::Restore((index, arguments[index]), word)))
 }
 
 /// The piece of `source` that holds its byte `at`: its index, itself, and how many bytes precede it.
@@ -186,9 +188,9 @@ impl Tamper {
     pub(super) fn finish(self, done: Return) -> io::Result<()> {
         let tid = done.tracee.0;
         match self {
-            Self::Restore(arguments, word) => {
+            Self::Restore((index, argument), word) => {
                 word.map_or(Ok(()), |(address, word)| tid.write_word(address, word))?;
-                tid.set_arguments(arguments)
+                tid.restore_argument(index, argument)
             }
             Self::Answer(result) => tid.set_result(result),
             Self::Corrupt(_) if done.registers.result <= 0 => Ok(()),

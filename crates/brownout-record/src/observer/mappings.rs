@@ -12,6 +12,7 @@ use std::os::unix::fs::FileExt;
 
 use brownout_disk::data_extents;
 use brownout_model::{Inode, SECTOR_BYTES, Span};
+use brownout_sys::page_bytes;
 use rangemap::RangeSet;
 
 use super::{Observer, Return};
@@ -20,7 +21,6 @@ use crate::log::{Caller, Log};
 
 use crate::tracee::{Tracee, found};
 
-const PAGE_BYTES: u64 = 4096;
 const CHUNK_BYTES: u64 = 1 << 18;
 /// Unmapping is not trapped. After comparing this much, it is worth looking for files that no
 /// process maps any more.
@@ -57,7 +57,7 @@ impl Mapped {
         addresses: Span,
     ) -> io::Result<Vec<(Inode, Span)>> {
         let addresses =
-            Span::at(addresses.start, addresses.len().min(1 << 60).next_multiple_of(PAGE_BYTES));
+            Span::at(addresses.start, addresses.len().min(1 << 60).next_multiple_of(page_bytes()));
         let mappings = if self.files.is_empty() { Vec::new() } else { tracee.mappings()? };
         let parts = mappings.into_iter().filter(|mapping| mapping.shared).filter_map(|mapping| {
             let part = mapping.addresses.overlap(addresses)?;

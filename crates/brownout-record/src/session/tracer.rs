@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
-use brownout_sys::ptrace::{self, Registers, Stop, Syscall, Tid};
+use brownout_sys::ptrace::{self, Registers, Stop, Syscall, Tid, Unmade};
 
 use super::family::Family;
 use crate::RecordError;
@@ -64,7 +64,7 @@ struct Tracer<'a, W: Watcher> {
     seen: HashSet<Tid>,
     /// Threads that have stopped before the one that made them has said so.
     unannounced: HashSet<Tid>,
-    under_way: HashMap<Tid, W::Pending>,
+    under_way: HashMap<Tid, (W::Pending, Unmade)>,
     /// The thread whose call all others wait for, and those that do.
     exclusive: Option<Tid>,
     waiting: VecDeque<Tid>,
@@ -167,11 +167,12 @@ impl<W: Watcher> Tracer<'_, W> {
 
     fn enter(&mut self, tid: Tid) -> Result<(), RecordError> {
         let Some(syscall) = found(tid.syscall())? else { return Ok(()) };
+        let Some(unmade) = found(tid.mark_unmade(&syscall))? else { return Ok(()) };
         let Some(pending) = self.watcher.enter(tid, syscall)? else {
             return Ok(found(tid.resume(0)).map(drop)?);
         };
         self.exclusive = W::is_exclusive(&pending).then_some(tid);
-        self.under_way.insert(tid, pending);
+        self.under_way.insert(tid, (pending, unmade));
         Ok(())
     }
 
@@ -181,11 +182,12 @@ impl<W: Watcher> Tracer<'_, W> {
         let Some(registers) = found(tid.registers())? else { return Ok(()) };
         self.exclusive.take_if(|holder| *holder == tid);
         let call = self.under_way.remove(&tid);
-        let at_once = resume && call.as_ref().is_none_or(W::is_complete);
+        let at_once = resume && call.as_ref().is_none_or(|(call, _)| W::is_complete(call));
         if at_once {
             found(tid.resume(0))?;
         }
-        if let Some(call) = call {
+        if let Some((call, unmade)) = call {
+            let registers = if resume { registers } else { unmade.settle(registers) };
             self.watcher.leave(tid, call, registers)?;
         }
         if resume && !at_once {

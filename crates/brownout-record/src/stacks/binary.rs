@@ -7,13 +7,12 @@ use std::collections::HashMap;
 use std::fs::File;
 use std::path::PathBuf;
 
+use brownout_sys::page_bytes;
 use bytes::Bytes;
 use framehop::{ExplicitModuleSectionInfo, Module};
 use object::{Object, ObjectSection, ObjectSegment};
 
 use crate::tracee::Mapping;
-
-const PAGE_MASK: u64 = 4095;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct BinaryId(usize);
@@ -51,7 +50,7 @@ impl Binary {
     pub(super) fn module(&self, mapping: &Mapping) -> Option<(Module<Bytes>, u64)> {
         let elf = object::File::parse(&*self.image).ok()?;
         // Segments may share a page of the file, and the executable one is the last to start in it.
-        let starts_by_here = |offset: u64| offset & !PAGE_MASK <= mapping.offset;
+        let starts_by_here = |offset: u64| offset - offset % page_bytes() <= mapping.offset;
         let is_code = |segment: &object::Segment<'_, '_>| segment.permissions().executable();
         let segment = elf
             .segments()

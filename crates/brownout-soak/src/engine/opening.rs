@@ -213,8 +213,9 @@ pub(super) fn confirm(desk: &Desk, port: &mut Port, shape: &Shape) -> Step {
         return Err(Error::ReadOnly.into());
     }
     let edges = [range.first, range.end()].into_iter().filter(|&edge| edge != facts.sectors());
-    if facts.is_cached && !facts.is_file && edges.into_iter().any(|edge| bytes(edge) % 4096 != 0) {
-        return Err(Error::RangeInPage.into());
+    let page = brownout_sys::page_bytes();
+    if facts.is_cached && !facts.is_file && edges.into_iter().any(|edge| bytes(edge) % page != 0) {
+        return Err(Error::RangeInPage(page).into());
     }
     let mut found = format!("The target starts with {}.", signatures(port, shape, 0)?);
     if range.first > 0 {

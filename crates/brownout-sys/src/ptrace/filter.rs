@@ -7,13 +7,16 @@ use libc::{
 };
 use serde::{Deserialize, Serialize};
 
-const AUDIT_ARCH_X86_64: u32 = 0xc000_003e;
+#[cfg(target_arch = "x86_64")]
+const AUDIT_ARCH: u32 = 0xc000_003e;
+#[cfg(target_arch = "aarch64")]
+const AUDIT_ARCH: u32 = 0xc000_00b7;
 const X32_CALL_BIT: u32 = 0x4000_0000;
 const NUMBER_AT: u32 = 0;
 const ARCH_AT: u32 = 4;
 const ARGUMENTS_AT: u32 = 16;
 
-/// The filter's message to the tracer that a call uses another ABI than x86-64's.
+/// The filter's message to the tracer that a call uses another ABI than ours.
 pub(super) const FOREIGN: u32 = 1;
 
 /// A call at which to stop. Arguments are tested by their low 32 bits.
@@ -30,6 +33,17 @@ pub enum Trap {
     Feigned(i64),
 }
 
+impl Trap {
+    /// The number of its call.
+    pub fn number(self) -> i64 {
+        let (Self::Always(number)
+        | Self::Feigned(number)
+        | Self::AnyBit { number, .. }
+        | Self::Equal { number, .. }) = self;
+        number
+    }
+}
+
 fn program(traps: &[Trap]) -> Vec<sock_filter> {
     let op = |code: u32, k: u32, jt: u8, jf: u8| sock_filter { code: code as u16, jt, jf, k };
     let load = |offset: u32| op(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
@@ -37,12 +51,13 @@ fn program(traps: &[Trap]) -> Vec<sock_filter> {
     let stop = |message: u32| op(BPF_RET, libc::SECCOMP_RET_TRACE | message, 0, 0);
     let mut program = vec![
         load(ARCH_AT),
-        op(BPF_JMP | BPF_JEQ, AUDIT_ARCH_X86_64, 1, 0),
+        op(BPF_JMP | BPF_JEQ, AUDIT_ARCH, 1, 0),
         stop(FOREIGN),
         load(NUMBER_AT),
-        unless(BPF_JSET, X32_CALL_BIT, 1),
-        stop(FOREIGN),
     ];
+    if cfg!(target_arch = "x86_64") {
+        program.extend([unless(BPF_JSET, X32_CALL_BIT, 1), stop(FOREIGN)]);
+    }
     for trap in traps {
         let (number, argument, test, value) = match *trap {
             Trap::Always(number) => {

@@ -3,12 +3,21 @@
 //! A thread can be killed at any moment, even while it is stopped. Every request about it then
 //! fails with `ESRCH`, and [`wait`](super::wait) goes on to report its end.
 
-use std::{fmt, io, mem};
+#[cfg(target_arch = "aarch64")]
+mod aarch64;
+#[cfg(target_arch = "x86_64")]
+mod x86_64;
+
+use std::{fmt, io, mem, ptr};
 
 use libc::{c_long, c_uint, user_regs_struct};
 
 use rustix::process::{Pid, Signal, kill_process};
 
+#[cfg(target_arch = "aarch64")]
+pub use self::aarch64::Unmade;
+#[cfg(target_arch = "x86_64")]
+pub use self::x86_64::Unmade;
 use super::filter::FOREIGN;
 
 /// A traced thread.
@@ -28,6 +37,8 @@ pub struct Syscall {
     pub number: Option<i64>,
     /// Its arguments.
     pub arguments: [u64; 6],
+    /// The instruction that it returns to.
+    pub instruction: u64,
 }
 
 /// What a stack is unwound from, and what a call returned.
@@ -39,7 +50,11 @@ pub struct Registers {
     pub stack: u64,
     /// The frame pointer.
     pub frame: u64,
-    /// A call's result, which is a negated `errno` on failure. It is `-ENOSYS` until the call runs.
+    /// The return address, if the processor has a register for it.
+    pub link: u64,
+    /// The bits of a return address that hold its signature, if the processor signs them.
+    pub signature_bits: u64,
+    /// The result of a call that has returned, which is a negated `errno` on failure. See [`Unmade`].
     pub result: i64,
 }
 
@@ -54,6 +69,7 @@ struct SyscallInfo {
 }
 
 const PTRACE_GET_SYSCALL_INFO: c_uint = 0x420e;
+const NT_PRSTATUS: usize = 1;
 
 impl Tid {
     /// Makes a ptrace request.
@@ -122,6 +138,7 @@ impl Tid {
         Ok(Syscall {
             number: (info.filter_message != FOREIGN).then_some(info.number as i64),
             arguments: info.arguments,
+            instruction: info.header[1],
         })
     }
 
@@ -133,47 +150,35 @@ impl Tid {
             .map(|()| Self(id as i32))
     }
 
-    fn all_registers(self) -> io::Result<user_regs_struct> {
-        // SAFETY: the struct is all integers, and is exactly what the request fills in.
+    /// The set of its registers that ELF calls `kind`.
+    ///
+    /// # Safety
+    /// Any bits must be valid for `T`.
+    unsafe fn register_set<T>(self, kind: usize) -> io::Result<T> {
+        // SAFETY: the caller vouches for the bits, and the kernel writes no more than `room` describes.
         unsafe {
-            let mut registers: user_regs_struct = mem::zeroed();
-            self.request(libc::PTRACE_GETREGS, 0, &raw mut registers as usize).map(|()| registers)
+            let mut set: T = mem::zeroed();
+            let mut room = libc::iovec { iov_base: (&raw mut set).cast(), iov_len: size_of::<T>() };
+            self.request(libc::PTRACE_GETREGSET, kind, &raw mut room as usize).map(|()| set)
         }
     }
 
-    /// Its registers.
-    pub fn registers(self) -> io::Result<Registers> {
-        let all = self.all_registers()?;
-        Ok(Registers {
-            instruction: all.rip,
-            stack: all.rsp,
-            frame: all.rbp,
-            result: all.rax as i64,
-        })
+    fn set_register_set<T>(self, kind: usize, set: &T) -> io::Result<()> {
+        let iov_base = ptr::from_ref(set).cast_mut().cast();
+        let mut given = libc::iovec { iov_base, iov_len: size_of::<T>() };
+        // SAFETY: the kernel only reads `set`, and no more of it than `given` describes.
+        unsafe { self.request(libc::PTRACE_SETREGSET, kind, &raw mut given as usize) }
+    }
+
+    fn all_registers(self) -> io::Result<user_regs_struct> {
+        // SAFETY: the struct is all integers.
+        unsafe { self.register_set(NT_PRSTATUS) }
     }
 
     fn change_registers(self, change: impl FnOnce(&mut user_regs_struct)) -> io::Result<()> {
         let mut registers = self.all_registers()?;
         change(&mut registers);
-        // SAFETY: the struct is exactly what the request reads.
-        unsafe { self.request(libc::PTRACE_SETREGS, 0, &raw const registers as usize) }
-    }
-
-    /// Makes the call that it is entering return `result`, without being made.
-    pub fn skip_call(self, result: i64) -> io::Result<()> {
-        self.change_registers(|all| (all.orig_rax, all.rax) = (u64::MAX, result as u64))
-    }
-
-    /// Replaces the result of the call that it is returning from.
-    pub fn set_result(self, result: i64) -> io::Result<()> {
-        self.change_registers(|all| all.rax = result as u64)
-    }
-
-    /// Replaces the arguments of its call. A program relies on finding its own there afterwards.
-    pub fn set_arguments(self, arguments: [u64; 6]) -> io::Result<()> {
-        self.change_registers(|all| {
-            [all.rdi, all.rsi, all.rdx, all.r10, all.r8, all.r9] = arguments
-        })
+        self.set_register_set(NT_PRSTATUS, &registers)
     }
 
     /// Replaces the word of its memory at `address`, even if that is read-only.

@@ -11,6 +11,7 @@ use crate::support::{BROWNOUT, Lab, Ran, available, eventually, has, is_root};
 
 /// A lab in which `kernel.deb` is the package. The labs share what is unpacked of it.
 fn lab() -> Option<Lab> {
+    cfg!(target_arch = "x86_64").then_some(())?;
     let kernel = std::env::var_os("BROWNOUT_TEST_KERNEL");
     let wanted = "a Debian kernel package in BROWNOUT_TEST_KERNEL";
     (available(kernel.is_some(), wanted) && has("qemu-system-x86_64")).then_some(())?;
@@ -53,6 +54,14 @@ impl Lab {
             qemu.is_some()
         });
         (child, qemu.unwrap())
+    }
+}
+
+#[test]
+#[cfg(not(target_arch = "x86_64"))]
+fn other_processors_refuse_a_guest() {
+    for line in ["fs boot ext4", "fs crash ext4", "fs fuzz ext4", "posix --on ext4"] {
+        Lab::new().guest(line, &[]).is("COULD-NOT-RUN").says("needs an x86-64 machine");
     }
 }
 

@@ -100,10 +100,14 @@ fn only_syncs_that_succeed_on_this_filesystem_count() {
 
 #[test]
 fn stores_through_a_shared_mapping_are_ordered_with_syncs_and_acknowledgements() {
+    let [third, fourth, end] = [2, 3, 4].map(|pages| pages * brownout_sys::page_bytes());
+    let store = |at: u64| format!("store f [{at}..{}]", at + 512);
+    let [first, second, last] = [fourth, third, third + 512].map(store);
     gives(
         "mappings",
-        "create f; truncate f to 16384 bytes; store f [12288..12800]; msync f [12288..16384]; store f [8192..8704]; stdout \"stored\"; \
-         store f [8704..9216]",
+        &format!(
+            "create f; truncate f to {end} bytes; {first}; msync f [{fourth}..{end}]; {second}; stdout \"stored\"; {last}"
+        ),
     );
 }
 
@@ -149,6 +153,11 @@ fn calls_cut_short_by_an_exit_or_an_exec_are_not_missed() {
             "write g [0..6]"
         );
     }
+}
+
+#[test]
+fn a_call_that_an_exit_interrupts_has_done_nothing() {
+    gives("abandons_a_copy", "create f; write f [0..10]");
 }
 
 #[test]

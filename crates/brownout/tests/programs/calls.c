@@ -1,5 +1,6 @@
 /* Makes the system calls that the recorder must understand. The argument chooses a scenario. */
 #define _GNU_SOURCE
+#include <elf.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <linux/aio_abi.h>
@@ -148,19 +149,20 @@ static void syncs(void) {
 }
 
 static void mappings(void) {
+    long page = getpagesize();
     int fd = make("f", 0);
-    OK(ftruncate(fd, 16384));
-    char *map = mmap(NULL, 8192, PROT_READ, MAP_SHARED, fd, 8192);
-    char *private = mmap(NULL, 4096, PROT_READ | PROT_WRITE, MAP_PRIVATE, fd, 0);
+    OK(ftruncate(fd, 4 * page));
+    char *map = mmap(NULL, 2 * page, PROT_READ, MAP_SHARED, fd, 2 * page);
+    char *private = mmap(NULL, page, PROT_READ | PROT_WRITE, MAP_PRIVATE, fd, 0);
     OK(close(fd));
-    OK(mprotect(map, 8192, PROT_READ | PROT_WRITE));
-    private[0] = map[4100] = 'a';
-    OK(msync(map + 4096, 10, MS_SYNC));
+    OK(mprotect(map, 2 * page, PROT_READ | PROT_WRITE));
+    private[0] = map[page + 4] = 'a';
+    OK(msync(map + page, 10, MS_SYNC));
     map[0] = 'b';
-    OK(msync(map, 4096, MS_ASYNC));
+    OK(msync(map, page, MS_ASYNC));
     say("stored\n");
     map[600] = 'c';
-    OK(munmap(map, 8192));
+    OK(munmap(map, 2 * page));
 }
 
 /* Overwrites "old" asynchronously and syncs it, having collected the completion first or not. */
@@ -216,6 +218,21 @@ static void abandons(void) {
     usleep(20000);
 }
 
+static void *splice_for_ever(void *ends) {
+    OK(splice(*(int *)ends, NULL, make("f", 0), NULL, 100, 0));
+    return NULL;
+}
+
+/* Exits while a thread waits in a call, whose first argument could pass for its result. */
+static void abandons_a_copy(void) {
+    static int ends[2];
+    pthread_t one;
+    OK(write(make("f", 0), "0123456789", 10));
+    OK(pipe(ends));
+    pthread_create(&one, NULL, splice_for_ever, ends);
+    usleep(200000);
+}
+
 static void *become_shell(void *unused) {
     execlp("sh", "sh", "-c", "echo after > g", NULL);
     return unused;
@@ -267,9 +284,23 @@ static void replace_each(void) {
 }
 
 static void foreign(void) {
-    long result = 20; /* getpid, in the i386 table */
     make("f", 0);
+#ifdef __x86_64__
+    long result = 20; /* getpid, in the i386 table */
     __asm__ volatile("int $0x80" : "+a"(result));
+#else
+    /* Only a 32-bit program can make such a call. This one is `mov r7, #1; svc 0`, which exits. */
+    enum { BASE = 0x100000, CODE = sizeof(Elf32_Ehdr) + sizeof(Elf32_Phdr), SIZE = CODE + 8 };
+    struct { Elf32_Ehdr file; Elf32_Phdr segment; uint32_t code[2]; } program = {
+        {ELFMAG "\1\1\1", ET_EXEC, EM_ARM, EV_CURRENT, BASE + CODE, sizeof(Elf32_Ehdr), 0, EF_ARM_EABI_VER5, sizeof(Elf32_Ehdr), sizeof(Elf32_Phdr), 1},
+        {PT_LOAD, 0, BASE, BASE, SIZE, SIZE, PF_R | PF_X, 0x10000},
+        {0xe3a07001, 0xef000000},
+    };
+    int fd = OK(memfd_create("program", 0));
+    OK(write(fd, &program, SIZE));
+    fexecve(fd, (char *[]){"program", NULL}, environ);
+    raise(SIGSEGV);
+#endif
 }
 
 static void publish_without_sync(void) {
@@ -287,7 +318,7 @@ static const struct {
     SCENARIO(names), SCENARIO(unnamed), SCENARIO(attributes), SCENARIO(syncs), SCENARIO(mappings),
     SCENARIO(aio_waits), SCENARIO(aio_races), SCENARIO(ring), SCENARIO(threads), SCENARIO(abandons),
     SCENARIO(thread_executes), SCENARIO(stops), SCENARIO(foreign), SCENARIO(publish_without_sync),
-    SCENARIO(store_then_synced_write), SCENARIO(contended_lock), SCENARIO(replace_each),
+    SCENARIO(store_then_synced_write), SCENARIO(contended_lock), SCENARIO(replace_each), SCENARIO(abandons_a_copy),
 };
 
 int main(int count, char **arguments) {

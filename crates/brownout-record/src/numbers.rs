@@ -1,0 +1,25 @@
+//! The numbers of system calls, which differ between processors.
+
+#[allow(non_upper_case_globals, reason = "they are named as the C library names them")]
+#[cfg(target_arch = "aarch64")]
+mod absent {
+    macro_rules! absent {
+        ($($name:ident)*) => { $(pub(crate) const $name: i64 = super::ABSENT;)* };
+    }
+    // The C library makes each of these with a newer call, most often the one that ends in `at`.
+    absent! {
+        SYS_access SYS_chmod SYS_chown SYS_creat SYS_futimesat SYS_getdents SYS_lchown SYS_link
+        SYS_lstat SYS_mkdir SYS_mknod SYS_open SYS_readlink SYS_rename SYS_rmdir SYS_stat
+        SYS_symlink SYS_unlink SYS_utime SYS_utimes
+    }
+}
+
+pub(crate) use libc::*;
+
+#[cfg(target_arch = "aarch64")]
+pub(crate) use self::absent::*;
+
+/// Stands for the number of a call that this processor does not have.
+pub(crate) const ABSENT: i64 = -1;
+pub(crate) const SYS_SETXATTRAT: i64 = 463;
+pub(crate) const SYS_REMOVEXATTRAT: i64 = 466;
