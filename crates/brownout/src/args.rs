@@ -128,6 +128,13 @@ pub(crate) enum Command {
         #[command(flatten)]
         reports: Reports,
     },
+    /// Print the script that has a shell complete brownout's arguments
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    #[command(name = "__manual", hide = true)]
+    Manual { dir: PathBuf },
     #[command(name = brownout_posix::WORKER, hide = true)]
     PosixWorker,
     #[command(name = brownout_soak::ENGINE, hide = true)]

@@ -1,6 +1,7 @@
 //! The `brownout` binary: arguments in, one call, a verdict out.
 
 mod args;
+mod manual;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -37,6 +38,8 @@ fn main() -> ExitCode {
         Command::Recorder { arguments } => {
             return finish(brownout_volume::serve_recorder(arguments));
         }
+        Command::Completions { shell } => return print(Ok::<_, &str>(manual::completions(*shell))),
+        Command::Manual { dir } => return print(manual::write_pages(dir).map(|()| String::new())),
         Command::Posix(args) => {
             if let Some(selection) = args.listed() {
                 return print(brownout_posix::list_cases(&selection));
@@ -164,6 +167,8 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             Run::execute(options, |run| brownout_crash::demo(DEMO_ROLE, seed, jobs, run))
         }
         Command::DemoRole { .. }
+        | Command::Completions { .. }
+        | Command::Manual { .. }
         | Command::PosixWorker
         | Command::SoakEngine
         | Command::FsEngine
