@@ -15,6 +15,7 @@ mod guest;
 mod heuristic;
 mod large;
 mod lint;
+mod manual;
 mod outcomes;
 mod pjdfstest;
 mod posix;
