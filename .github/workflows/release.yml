@@ -1,0 +1,101 @@
+name: Release
+
+on:
+  push:
+    tags: ["v*"]
+
+permissions:
+  contents: read
+
+defaults:
+  run:
+    shell: bash
+
+jobs:
+  checks:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - name: The tag is the version
+        run: |
+          version=$(sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
+          [[ $GITHUB_REF_NAME == "v$version" ]] || { echo "the tag is $GITHUB_REF_NAME, and Cargo.toml says $version"; exit 1; }
+      - name: The minimum Rust version builds it
+        run: |
+          minimum=$(sed -n 's/^rust-version = "\(.*\)"/\1/p' Cargo.toml)
+          rustup toolchain install --profile minimal "$minimum"
+          cargo "+$minimum" check --locked --workspace --all-features
+      - name: Licences, bans and sources
+        run: |
+          cargo install --locked cargo-deny@0.19.0
+          cargo deny --locked check --deny warnings licenses bans sources
+      - name: The crates build as they are packaged
+        run: cargo package --locked --workspace
+
+  packages:
+    strategy:
+      matrix:
+        runner: [ubuntu-24.04, ubuntu-24.04-arm]
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
+    # The binary needs a C library as new as the one that it was linked with, so that is Debian 12's.
+    container:
+      image: rust:1.95-bookworm
+      options: --init
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: git config --system --add safe.directory "$PWD"
+      - run: packaging/deb dist
+        env:
+          DEBFULLNAME: ${{ vars.DEBFULLNAME }}
+          DEBEMAIL: ${{ vars.DEBEMAIL }}
+      - name: Try both packages as an ordinary user
+        run: |
+          useradd --create-home user
+          dpkg -i dist/*.deb
+          runuser -u user -- packaging/try /usr/bin/brownout
+          dpkg -r brownout
+          tar -xzf dist/*.tar.gz -C /usr/local --strip-components 1
+          runuser -u user -- packaging/try /usr/local/bin/brownout
+      - uses: actions/upload-artifact@v5
+        with:
+          name: ${{ matrix.runner }}
+          path: dist
+          if-no-files-found: error
+
+  publish:
+    needs: [checks, packages]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      # They were built in `checks`, so no build script need run beside the token.
+      - run: cargo publish --locked --workspace --no-verify
+        env:
+          CARGO_REGISTRY_TOKEN: ${{ secrets.CARGO_REGISTRY_TOKEN }}
+
+  attach:
+    needs: [checks, packages]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    permissions:
+      contents: write
+    steps:
+      - uses: actions/download-artifact@v6
+        with:
+          merge-multiple: true
+      - run: |
+          sha256sum -- *.deb *.tar.gz >SHA256SUMS
+          prerelease=false
+          [[ $GITHUB_REF_NAME != *-* ]] || prerelease=true
+          gh release create "$GITHUB_REF_NAME" --verify-tag --generate-notes --prerelease="$prerelease" ./*
+        env:
+          GH_REPO: ${{ github.repository }}
+          GH_TOKEN: ${{ github.token }}
