@@ -17,6 +17,7 @@ mod heuristic;
 mod html;
 mod large;
 mod lint;
+mod manual;
 mod outcomes;
 mod pjdfstest;
 mod posix;
