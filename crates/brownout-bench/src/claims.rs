@@ -154,6 +154,17 @@ impl Binding {
     }
 }
 
+/// The most that a case is seen to have held or moved. A size is otherwise only a label.
+fn most_bytes(samples: &Samples<'_>) -> u64 {
+    let of_row = |row: &&crate::records::Row| {
+        let names =
+            row.metrics.keys().filter(|name| name.ends_with("_bytes") && !name.starts_with("rss_"));
+        let fixture = row.fixture.as_ref().map(|fixture| fixture.logical_bytes);
+        names.filter_map(|name| row.get(name).ok()).chain(fixture).max()
+    };
+    samples.rows.iter().filter_map(of_row).max().unwrap_or(0)
+}
+
 impl Claim {
     fn rests_on_synthetic(&self, samples: &Samples<'_>) -> bool {
         let is_declared = samples
@@ -226,6 +237,18 @@ impl Claim {
                 );
             }
             _ => {}
+        }
+        if let Some(size) = samples.case.size.filter(|size| most_bytes(samples) < size / 2) {
+            let size = Unit::Bytes.show(size as f64);
+            return Err(format!(
+                "its case is of {size}, and no file or count of bytes in it is half as large"
+            ));
+        }
+        if figure.unit == Unit::Time
+            && figure.candidate.median() == 0.0
+            && self.says == Says::Better
+        {
+            return Err("its timer reads 0, so it has timed nothing".to_owned());
         }
         if self.says == Says::Better && figure.direction() != Some(Change::Better) {
             return Err(format!(
@@ -305,4 +328,30 @@ pub fn check_claims(path: &Path, exports: &Exports, run: &Run) -> Result<(), Err
         std::fs::write(path, markdown_table(&table)).map_err(Error::at(path))
     })?;
     exports.csv.iter().try_for_each(|path| write_csv(path, table.clone()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_claim_panics() {
+        let home = brownout_mangle::sample_path("");
+        let binding = |text: &str| parse_toml(text, &home, Claims::check);
+        let good = brownout_mangle::sample("claims.toml");
+        let opened = binding(&good)
+            .unwrap()
+            .evidence
+            .values()
+            .next()
+            .unwrap()
+            .get_ref()
+            .open(&home)
+            .unwrap();
+        brownout_mangle::fuzz(&good, |text| {
+            binding(text).is_ok_and(|file| {
+                file.claims.iter().all(|claim| claim.get_ref().judge(&opened).is_ok())
+            })
+        });
+    }
 }

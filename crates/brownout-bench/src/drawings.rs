@@ -25,14 +25,17 @@ fn measure(metric: &str) -> Measure {
     }
 }
 
-/// Those that are judged come first. One that is counted once has no samples to show.
+/// Those that are judged come first. One that is counted once, or never varies, has nothing to show.
 fn chief_metrics(samples: &Samples<'_>) -> Vec<String> {
     let gated = samples.family.gates_of(samples.case.scenario).map(|gate| gate.metric.clone());
+    let varies = |metric: &String| {
+        samples
+            .figure(metric)
+            .is_ok_and(|figure| figure.raw.concat().windows(2).any(|pair| pair[0] != pair[1]))
+    };
     let mut seen = BTreeSet::new();
     (gated.chain(samples.metrics()))
-        .filter(|metric| {
-            !meter::is_work(metric) && samples.figure(metric).is_ok() && seen.insert(metric.clone())
-        })
+        .filter(|metric| !meter::is_work(metric) && varies(metric) && seen.insert(metric.clone()))
         .take(MOST_METRICS)
         .collect()
 }

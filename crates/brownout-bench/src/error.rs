@@ -33,9 +33,9 @@ pub enum Error {
         "the command of the identity {name:?} {said}. Correct it, so that it prints what identifies the thing"
     )]
     Identity { name: String, said: String },
-    #[error("there is no cache directory for fixtures. Name one with --cache")]
+    #[error("there is no cache directory for fixtures. Name one with --cache-dir")]
     NoCache,
-    #[error("{0:?} holds other things than brownout's fixtures. Give --cache a new directory")]
+    #[error("{0:?} holds other things than brownout's fixtures. Give --cache-dir a new directory")]
     ForeignCache(PathBuf),
     #[error(
         "the fixture {0:?} links to something outside itself, which samples would share. Copy that into it"

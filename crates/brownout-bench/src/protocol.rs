@@ -105,3 +105,19 @@ pub(crate) fn mismatch(family: &Family, baseline: &Row, candidate: &Row) -> Opti
         (one != other).then(|| Class::Inauthentic.because(reason()))
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_report_panics() {
+        let family =
+            Family::parse(&brownout_mangle::sample("bench/family.toml"), "f".as_ref(), None)
+                .unwrap();
+        brownout_mangle::fuzz("save_ns 183000\nlines_count 1\n", |text| {
+            take_report(&family, text, &mut Row::new("case", crate::records::Scope::Measure))
+                .is_ok()
+        });
+    }
+}

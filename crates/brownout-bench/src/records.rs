@@ -18,6 +18,7 @@ const ROWS: &str = "samples.jsonl";
 
 /// What is known before anything is measured.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Header {
     pub(crate) schema: String,
     pub(crate) form: Form,
@@ -44,6 +45,7 @@ pub(crate) struct Header {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Form {
     Quick,
@@ -52,6 +54,7 @@ pub(crate) enum Form {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Source {
     pub(crate) commit: String,
     pub(crate) tree: String,
@@ -59,6 +62,7 @@ pub(crate) struct Source {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Host {
     pub(crate) kernel: String,
     /// Null if the kernel's configuration cannot be read.
@@ -68,6 +72,7 @@ pub(crate) struct Host {
 
 /// One command that was run, or one step of brownout's own.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Row {
     pub(crate) case: String,
     pub(crate) scope: Scope,
@@ -86,6 +91,7 @@ pub(crate) struct Row {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Scope {
     Fixture,
@@ -101,6 +107,7 @@ pub(crate) enum Scope {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Provenance {
     pub(crate) sha256: String,
     /// That of the sources, when it was built.
@@ -113,6 +120,7 @@ pub(crate) struct Provenance {
 pub(crate) type Metrics = BTreeMap<String, Reading>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(untagged)]
 pub(crate) enum Reading {
     Known(u64),
@@ -126,12 +134,14 @@ impl From<Result<u64, String>> for Reading {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Fault {
     pub(crate) class: Class,
     pub(crate) reason: String,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Class {
     /// The command did something other than the contract says.
@@ -257,5 +267,35 @@ impl Campaign {
     /// Whether the evidence in `dir` is of one that got far enough to keep anything.
     pub(crate) fn is_in(dir: &Path) -> Result<bool, Error> {
         dir.join(HEADER).try_exists().map_err(Error::at(dir))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_campaign_panics_when_its_figures_are_worked_out() {
+        for name in [HEADER, FAMILY, ROWS] {
+            brownout_mangle::fuzz_file(&format!("bench/{name}"), |path| {
+                let Ok(campaign) =
+                    Campaign::read(&Evidence::open(&path.with_file_name("")).unwrap())
+                else {
+                    return false;
+                };
+                let cases = campaign.samples();
+                cases.iter().for_each(|samples| drop(samples.table(&samples.metrics())));
+                !cases.is_empty()
+            });
+        }
+    }
+
+    #[test]
+    fn the_published_schema_is_up_to_date() {
+        brownout_mangle::require_published::<Header>("campaign", "brownout.bench/1: campaign.json");
+        brownout_mangle::require_published::<Row>(
+            "sample",
+            "brownout.bench/1: a line of samples.jsonl",
+        );
     }
 }

@@ -133,7 +133,7 @@ pub(crate) fn control() -> Result<Check, Error> {
     match probe().map_err(Error::at(&path))?.join(", and ") {
         doubts if doubts.is_empty() => Err(Error::BlindToCache),
         doubts => Ok(Check::new(
-            "samples/tmpfs-control",
+            "control/tmpfs",
             Status::Pass,
             format!("tmpfs was caught as cache speed: {doubts}"),
         )),

@@ -34,6 +34,7 @@ pub struct ClusterOptions {
 }
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 struct Record {
     schema: String,
     /// Slurm knows all its arrays by this.
@@ -142,4 +143,14 @@ fn copy_program(dir: &Path) -> io::Result<String> {
         fs::rename(draft, &path)?;
     }
     Ok(path.to_string_lossy().into_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_published_schema_is_up_to_date() {
+        brownout_mangle::require_published::<Record>("cluster", "brownout.cluster/1: cluster.json");
+    }
 }

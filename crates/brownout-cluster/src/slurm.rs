@@ -149,4 +149,11 @@ mod tests {
             [(1, true, "(Nodes are down, drained)"), (2, false, "n1"), (4, true, "n2")]
         );
     }
+
+    #[test]
+    fn no_damaged_queue_panics() {
+        brownout_mangle::fuzz("9 1 PENDING (None)\n12 2 FAILED n1", |text| {
+            parse_tasks(text).len() == 2
+        });
+    }
 }

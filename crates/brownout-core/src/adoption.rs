@@ -59,9 +59,14 @@ pub fn write_expectations(from: &Path, to: &Path, run: &Run) -> Result<(), Error
         [(groups.len(), "entry"), (checks, "check"), (blank, "reason")]
             .map(|(count, noun)| counted(count as u64, noun));
     let message = format!("wrote {entries} for {checks}, with {reasons} to fill in");
-    let usage = command_line(["brownout", &past.command, "--expect", &to.to_string_lossy()]);
+    let usage = command_line(
+        ["brownout"]
+            .into_iter()
+            .chain(past.command.split(' '))
+            .chain(["--expect", &to.to_string_lossy()]),
+    );
     run.check(
-        Check::new("expectations/written", Status::Pass, message).note("then", usage + " ..."),
+        Check::new("expectations/written", Status::Pass, message).note("next", usage + " ..."),
     );
     let unjudged = past.checks.iter().filter(|check| check.status == Status::CouldNotRun).count();
     if unjudged > 0 {

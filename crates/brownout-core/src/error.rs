@@ -21,8 +21,6 @@ pub enum Error {
     NotText(PathBuf),
     #[error("{path:?} is not valid: line {line}: {cause}")]
     Malformed { path: PathBuf, line: usize, cause: String },
-    #[error("the expectations in {path:?} are not valid: {cause}")]
-    Expectations { path: PathBuf, cause: String },
     #[error(
         "{0:?} already exists, and evidence is never overwritten. Give --evidence a new directory"
     )]

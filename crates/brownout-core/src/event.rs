@@ -13,6 +13,7 @@ pub(crate) const SCHEMA: &str = "brownout.events/1";
 
 /// One thing that happened in a run.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "event", rename_all = "kebab-case")]
 pub(crate) enum Event {
     /// Always the first.
@@ -64,6 +65,7 @@ impl Event {
 
 /// What `merge` needs of a shard, besides its checks and its results.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Part {
     /// Where its evidence was while it ran.
     pub(crate) dir: String,
@@ -77,6 +79,7 @@ pub(crate) struct Part {
 
 /// What was asked for, and of whom.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Start {
     pub(crate) schema: String,
     /// The subcommand.
@@ -93,6 +96,7 @@ pub struct Start {
 
 /// One thing that was judged.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Check {
     /// Its name, which stays the same across runs and releases.
     pub id: String,
@@ -103,7 +107,7 @@ pub struct Check {
     /// What backs the message up.
     #[serde(default, skip_serializing_if = "Detail::is_empty")]
     pub detail: Detail,
-    /// The number that `brownout replay` knows it by, if it can be replayed.
+    /// The number that `brownout replay` knows it by, if it can be replayed. The run gives it one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub finding: Option<u32>,
     /// What the instrument needs in order to replay it.
@@ -122,6 +126,7 @@ pub struct Check {
 
 /// The body of a check's report.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Detail {
     /// Lines to show as they are, in a fixed-width font.
     pub excerpt: Vec<String>,
@@ -147,6 +152,9 @@ impl Detail {
 impl Check {
     /// The label of the note that is the same for failures with one cause.
     pub const CAUSE: &str = "cause";
+    /// That of the note on one that an interrupted run found.
+    pub(crate) const EARLIER: &str = "earlier";
+
     /// A check with no detail.
     pub fn new(id: impl Into<String>, status: Status, message: impl Display) -> Self {
         Self {
@@ -160,6 +168,10 @@ impl Check {
             excused: None,
             quiet: false,
         }
+    }
+
+    pub(crate) fn is_earlier(&self) -> bool {
+        self.detail.notes.iter().any(|(label, _)| label == Self::EARLIER)
     }
 
     /// As its instrument reported it.
@@ -185,5 +197,18 @@ impl Check {
             self.detail.notes.push((label.to_owned(), text));
         }
         self
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_published_schema_is_up_to_date() {
+        brownout_mangle::require_published::<Event>(
+            "event",
+            "brownout.events/1: a line of events.jsonl",
+        );
     }
 }

@@ -175,7 +175,7 @@ impl Evidence {
         }
     }
 
-    /// Makes it again at `to`, unless that has been done. Files are shared where they can be.
+    /// Makes it again at `to`, unless that has been done. Images are shared where they can be.
     pub(crate) fn copy_to(&self, to: &Path) -> Result<(), Error> {
         fn copy(from: &Path, to: &Path) -> io::Result<()> {
             fs::create_dir(to)?;
@@ -185,6 +185,10 @@ impl Evidence {
                 match entry.file_type()? {
                     kind if kind.is_dir() => copy(&from, &to),
                     kind if !kind.is_file() => Ok(()),
+                    // A shard that is resumed writes these again.
+                    _ if from.extension().is_none_or(|ending| ending != "img") => {
+                        fs::copy(&from, &to).map(drop)
+                    }
                     _ => fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)),
                 }
             })

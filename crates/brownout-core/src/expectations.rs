@@ -4,18 +4,15 @@ use std::path::Path;
 
 use globset::{Glob, GlobMatcher};
 use serde::Deserialize;
+use toml::Spanned;
 
 use crate::event::{Check, Part};
-use crate::input::read_text_within;
-use crate::{Error, Status};
+use crate::input::{Flaw, parse_toml, read_text_within};
+use crate::stems::WILDCARDS;
+use crate::{Error, Status, Stems};
 
 pub(crate) const VERSION: u32 = 1;
 const MOST_MIB: u64 = 16;
-
-#[derive(Deserialize)]
-struct Versioned {
-    version: Option<u32>,
-}
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -30,7 +27,7 @@ struct Stored {
 #[serde(deny_unknown_fields)]
 struct StoredEntry {
     id: Ids,
-    reason: String,
+    reason: Spanned<String>,
     observed: Option<String>,
 }
 
@@ -70,6 +67,7 @@ impl Entry {
 #[derive(Default)]
 pub(crate) struct Expectations {
     entries: Vec<Entry>,
+    stems: Stems,
     /// Their text, and what has been left out.
     part: Part,
 }
@@ -81,51 +79,34 @@ impl Expectations {
 
     /// Those in `text`, which came from `path`.
     pub(crate) fn read(text: &str, path: &Path) -> Result<Self, Error> {
-        Self::parse(text).map_err(|cause| Error::Expectations { path: path.to_owned(), cause })
-    }
-
-    fn parse(text: &str) -> Result<Self, String> {
-        match toml::from_str::<Versioned>(text).map_err(|error| error.to_string())?.version {
-            Some(VERSION) => {}
-            Some(other) => {
-                return Err(format!(
-                    "this brownout reads version {VERSION}, not {other}. Use a newer one"
-                ));
-            }
-            None => {
-                return Err(format!(
-                    "there is no version. Start the file with `version = {VERSION}`, in lower case"
-                ));
-            }
-        }
-        let (stored, mut entries) =
-            (toml::from_str::<Stored>(text).map_err(|error| error.to_string())?, Vec::new());
+        let has_reasons = |stored: &Stored| {
+            let blank = stored.expect.iter().find(|entry| entry.reason.get_ref().trim().is_empty());
+            let cause = "this entry has an empty reason. Say why the failure is acceptable";
+            blank.map_or(Ok(()), |entry| Err(Flaw(entry.reason.span().start, cause.to_owned())))
+        };
+        let (stored, mut entries) = (parse_toml(text, path, true, has_reasons)?, Vec::new());
         for StoredEntry { id, reason, observed } in stored.expect {
             let ids = match id {
                 Ids::One(id) => vec![id],
                 Ids::Many(ids) => ids,
             };
             for id in ids {
-                if reason.trim().is_empty() {
-                    return Err(format!(
-                        "the entry for {id:?} has an empty reason. Say why the failure is acceptable"
-                    ));
-                }
                 // An id holds the user's file names, so one that is no glob may still be an id.
-                let glob = Some(&id)
-                    .filter(|id| id.contains(['*', '?', '[', '{', '\\']))
-                    .and_then(|id| Glob::new(id).ok());
+                let glob =
+                    Some(&id).filter(|id| id.contains(WILDCARDS)).and_then(|id| Glob::new(id).ok());
                 let glob = glob.map(|glob| glob.compile_matcher());
                 entries.push(Entry {
                     id,
                     glob,
-                    reason: reason.clone(),
+                    reason: reason.get_ref().clone(),
                     observed: observed.clone(),
                     used: false,
                 });
             }
         }
-        Ok(Self { entries, part: Part { expectations: Some(text.to_owned()), ..Part::default() } })
+        let stems = Stems::new(entries.iter().map(|entry| entry.id.as_str()));
+        let part = Part { expectations: Some(text.to_owned()), ..Part::default() };
+        Ok(Self { entries, stems, part })
     }
 
     pub(crate) fn were_given(&self) -> bool {
@@ -133,15 +114,18 @@ impl Expectations {
     }
 
     pub(crate) fn excuses(&self, check: &Check) -> bool {
-        self.entries.iter().any(|entry| entry.excuses(check))
+        self.stems.candidates(&check.id).into_iter().any(|at| self.entries[at].excuses(check))
     }
 
     /// Marks `check` as expected if it is.
     pub(crate) fn apply(&mut self, mut check: Check) -> Check {
         let mut reason = None;
-        for entry in self.entries.iter_mut().filter(|entry| entry.excuses(&check)) {
-            entry.used = true;
-            reason.get_or_insert(entry.reason.clone());
+        for at in self.stems.candidates(&check.id) {
+            let entry = &mut self.entries[at];
+            if entry.excuses(&check) {
+                entry.used = true;
+                reason.get_or_insert_with(|| entry.reason.clone());
+            }
         }
         let Some(reason) = reason else { return check };
         check.excused = Some(std::mem::replace(&mut check.status, Status::Expected));
@@ -155,7 +139,10 @@ impl Expectations {
 
     pub(crate) fn leave_out_id(&mut self, id: &str) {
         self.part.ids_left_out.push(id.to_owned());
-        self.entries.iter_mut().for_each(|entry| entry.used = entry.used || entry.names(id));
+        for at in self.stems.candidates(id) {
+            let entry = &mut self.entries[at];
+            entry.used = entry.used || entry.names(id);
+        }
     }
 
     /// What lets `merge` apply them, for a shard whose evidence is in `dir`.
@@ -185,7 +172,7 @@ mod tests {
     const FILE: &str = "version = 1\n\n[[expect]]\nid = \"crash/lost-*\"\nreason = \"documented\"\nobserved = \"0 present\"\n";
 
     fn status(text: &str, id: &str, status: Status, said: &str) -> (Status, usize) {
-        let mut expectations = Expectations::parse(text).unwrap();
+        let mut expectations = Expectations::read(text, "f".as_ref()).unwrap();
         (
             expectations.apply(Check::new(id, status, "m").note("check said", said)).status,
             expectations.stale().len(),
@@ -224,11 +211,21 @@ mod tests {
 
     #[test]
     fn a_reason_and_a_known_version_are_required() {
-        let error = |text: &str| Expectations::parse(text).err().unwrap();
+        let error = |text: &str| Expectations::read(text, "f".as_ref()).err().unwrap().to_string();
         assert!(error("version = 1\n[[expect]]\nid = \"a\"\n").contains("missing field `reason`"));
         assert!(error(&FILE.replace("documented", " ")).contains("empty reason"));
         assert!(error(&FILE.replace("observed", "Observed")).contains("unknown field `Observed`"));
         assert!(error("version = 2\nfuture = true").contains("newer"));
         assert!(error("").contains("version = 1"));
+    }
+
+    #[test]
+    fn no_damaged_file_panics() {
+        brownout_mangle::fuzz_file("expectations.toml", |path| {
+            Expectations::load(path).is_ok_and(|mut read| {
+                read.apply(Check::new("a/b", Status::Fail, "m"));
+                !read.stale().is_empty()
+            })
+        });
     }
 }

@@ -6,6 +6,7 @@ use crate::Status;
 
 /// One picture or table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Figure {
     /// What it shows.
     pub title: String,
@@ -17,6 +18,7 @@ pub struct Figure {
 
 /// The data of a figure.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum Drawing {
     /// Its first row is the heading.
@@ -41,6 +43,7 @@ pub enum Drawing {
 
 /// One cell of a table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Cell {
     /// What it says.
     pub text: String,
@@ -51,6 +54,7 @@ pub struct Cell {
 
 /// One operation.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Step {
     /// Its place in the trace, from 1.
     pub number: u32,
@@ -71,6 +75,7 @@ pub struct Step {
 
 /// The sorts of operation that are drawn differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub enum StepKind {
     /// It changes bytes, a size or attributes.
@@ -87,6 +92,7 @@ pub enum StepKind {
 
 /// Series of points.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Chart {
     /// Across, and then up.
     pub axes: [Axis; 2],
@@ -98,6 +104,7 @@ pub struct Chart {
 
 /// One axis of a chart.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub struct Axis {
     /// What it measures.
     pub label: String,
@@ -109,6 +116,7 @@ pub struct Axis {
 
 /// What a metric counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 #[allow(missing_docs, reason = "their names say it")]
 pub enum Unit {

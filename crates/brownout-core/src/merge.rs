@@ -140,14 +140,19 @@ impl Shards {
         serde_json::from_value(self.job.terms.clone().into()).map_err(Error::Terms)
     }
 
-    /// Gives `take` each result of each.
-    pub fn results<R: DeserializeOwned>(&self, mut take: impl FnMut(R)) -> Result<(), Error> {
-        self.all().try_for_each(|shard| match results::read(shard.dir(), &mut take)? {
-            (_, true) => Ok(()),
-            (len, false) => Err(Error::Damaged {
-                dir: shard.dir().to_owned(),
-                cause: format!("{RESULTS} cannot be read after byte {len}"),
-            }),
+    /// Gives `take` each result of each, with the place of its shard.
+    pub fn results<R: DeserializeOwned>(
+        &self,
+        mut take: impl FnMut(usize, R),
+    ) -> Result<(), Error> {
+        self.all().enumerate().try_for_each(|(place, shard)| {
+            match results::read(shard.dir(), |result| take(place, result))? {
+                (_, true) => Ok(()),
+                (len, false) => Err(Error::Damaged {
+                    dir: shard.dir().to_owned(),
+                    cause: format!("{RESULTS} cannot be read after byte {len}"),
+                }),
+            }
         })
     }
 
@@ -167,7 +172,10 @@ impl Shards {
         }
         let seals: Vec<&str> = self.all().filter_map(Evidence::seal).collect();
         let shards = counted(seals.len() as u64, "shard");
-        run.note("merged", format!("{shards}, which ran on Linux {}", self.kernels().join(", ")));
+        run.note(
+            "merged",
+            format!("{shards}, from machines with Linux {}", self.kernels().join(", ")),
+        );
         if run.has_evidence() {
             let path = run.evidence_dir()?.join("shards.txt");
             let line = |(seal, shard): (&&str, Shard)| format!("{seal}  {shard}\n");
@@ -177,8 +185,11 @@ impl Shards {
         Ok(())
     }
 
-    /// Warns if they ran on several kernels, for a test of which the kernel is part.
+    /// Warns if they ran on several kernels, for a test of which the kernel is part. That of a guest is among the terms.
     pub fn require_one_kernel(&self, run: &Run) {
+        if self.job.terms.get("guest").is_some_and(|guest| !guest.is_null()) {
+            return;
+        }
         if let kernels @ [_, _, ..] = &self.kernels()[..] {
             let message = format!(
                 "the shards ran on different kernels, so none has had all of the test: {}",
@@ -219,7 +230,8 @@ impl Shards {
                         let check = check.clone().unexcused();
                         // A pass speaks for the job only if no shard has withheld it.
                         let is_partial = || witnesses[check.id.as_str()].len() < self.members.len();
-                        if (derived.check)(&check) || (check.status == Status::Pass && is_partial())
+                        if ((derived.check)(&check) && !check.is_earlier())
+                            || (check.status == Status::Pass && is_partial())
                         {
                             continue;
                         }
@@ -253,7 +265,6 @@ impl Shards {
                     home = run.evidence_dir()?.join(&name);
                     evidence.copy_to(&home)?;
                     (check.origin, check.replay) = (Some((name, finding)), None);
-                    check.finding = Some(run.next_finding());
                 }
                 check.detail.notes.iter_mut().for_each(|(_, text)| *text = moved(text, &home));
                 run.check(check);

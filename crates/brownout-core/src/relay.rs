@@ -22,7 +22,7 @@ pub enum Relayed {
     Figure(Figure),
     LeaveOut(String),
     LeaveOutId(String),
-    Terms(serde_json::Value),
+    Terms(serde_json::Map<String, serde_json::Value>),
     Result(serde_json::Value),
     /// It keeps evidence there from now on.
     Evidence(PathBuf),

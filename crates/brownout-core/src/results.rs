@@ -22,11 +22,13 @@ const SCHEMA: &str = "brownout.results/1";
 
 /// The first line.
 #[derive(Clone, Debug, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Job {
     schema: String,
     pub(crate) command: String,
     version: String,
     pub(crate) seed: Option<u64>,
+    #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) shard: Option<Shard>,
     /// All else that decides the units and their results, by name.
     pub(crate) terms: Map<String, Value>,
@@ -37,7 +39,7 @@ impl Job {
         command: &str,
         seed: Option<u64>,
         shard: Option<Shard>,
-        terms: Value,
+        terms: Map<String, Value>,
     ) -> Self {
         Self {
             schema: SCHEMA.to_owned(),
@@ -45,7 +47,7 @@ impl Job {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             seed,
             shard,
-            terms: if let Value::Object(terms) = terms { terms } else { Map::new() },
+            terms,
         }
     }
 
@@ -143,5 +145,18 @@ impl Journal {
         let line = serde_json::to_string(value).map_err(io::Error::from);
         line.and_then(|line| self.file.write_all((line + "\n").as_bytes()))
             .map_err(|cause| Error::Write { path: self.path.clone(), cause })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_published_schema_is_up_to_date() {
+        brownout_mangle::require_published::<Job>(
+            "results-header",
+            "brownout.results/1: the first line of results.jsonl",
+        );
     }
 }

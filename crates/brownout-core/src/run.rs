@@ -16,7 +16,6 @@ use crate::evidence::{Writer, require_unfinished};
 use crate::expectations::Expectations;
 use crate::report::{Log, Report, unfinished};
 use crate::reporter::{Outputs, Progress, Sink, terminal};
-use crate::results::Job;
 use crate::{Error, Figure, Relayed, Shard, Status, Verdict};
 
 /// The check that holds the error with which an instrument broke off.
@@ -128,10 +127,13 @@ impl Run {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Reports `check`, as expected if the user's expectations say so.
-    pub fn check(&self, check: Check) {
+    /// Reports `check`, as expected if the user's expectations say so. One that can be replayed gets the next number.
+    pub fn check(&self, mut check: Check) {
         let mut stream = self.stream();
+        let can_replay = check.replay.is_some() || check.origin.is_some();
+        check.finding = can_replay.then_some(stream.log.findings + 1);
         stream.relay(|| Relayed::Check(check.clone()));
+        stream.sharing.hear(&check);
         let check = stream.expectations.apply(check);
         stream.emit(Event::Check(check));
     }
@@ -211,11 +213,6 @@ impl Run {
         self.stream().log.has(Status::CouldNotRun)
     }
 
-    /// The number for the next check that can be replayed.
-    pub fn next_finding(&self) -> u32 {
-        self.stream().log.findings + 1
-    }
-
     /// Starts a stage of `total` units. Drop it before reporting anything.
     pub fn progress(&self, what: &str, total: Option<u64>) -> Progress {
         Progress::new(what, total)
@@ -260,12 +257,14 @@ impl Stream {
         if let Some(path) = expect {
             self.expectations = Expectations::load(path)?;
         }
-        let is_resumed = match resume {
-            Some(dir) => self.is_relayed || require_unfinished(dir, &self.start.command)?,
-            None => false,
+        let shown = match resume {
+            Some(_) if self.is_relayed => Some(Vec::new()),
+            Some(dir) => require_unfinished(dir, &self.start.command)?,
+            None => None,
         };
-        if let Some(dir) = resume.filter(|_| is_resumed) {
-            self.sharing.earlier = Job::read(dir)?.map(|job| (dir.to_owned(), job));
+        let is_resumed = shown.is_some();
+        if let Some((dir, shown)) = resume.zip(shown) {
+            self.sharing.resume(dir, shown)?;
         }
         match evidence {
             Some(dir) if self.is_relayed || !is_resumed => {
@@ -306,6 +305,7 @@ impl Stream {
         if self.is_relayed {
             return self.log.verdict(&self.start);
         }
+        self.report_earlier();
         match self.sharing.shard {
             Some(shard) => self.finish_shard(shard),
             // A run that broke off cannot say that a failure has gone.

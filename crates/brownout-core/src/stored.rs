@@ -54,3 +54,31 @@ pub fn verify(dir: &Path, run: &Run) -> Result<(), Error> {
     });
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_evidence_panics_on_its_way_to_a_report() {
+        let out = tempfile::tempdir().unwrap();
+        for run in ["crash", "soak", "bench"] {
+            brownout_mangle::fuzz_file(&format!("{run}/events.jsonl"), |path| {
+                let Ok(evidence) = Evidence::open(&path.with_file_name("")) else { return false };
+                let [json, junit, html] =
+                    ["json", "xml", "html"].map(|name| Some(out.path().join(name)));
+                [&json, &junit, &html]
+                    .into_iter()
+                    .flatten()
+                    .for_each(|path| drop(std::fs::remove_file(path)));
+                let log = &log_of(&evidence, |_| {});
+                let report = crate::report::Report { start: evidence.start(), log, evidence: None };
+                crate::Outputs { json, junit, html }.write(&report).is_ok()
+            });
+        }
+        brownout_mangle::fuzz_file(
+            "crash/manifest.json",
+            |path| matches!(inspect(&path.with_file_name("")), Ok(Seal::Present { changed, .. }) if changed.is_empty()),
+        );
+    }
+}

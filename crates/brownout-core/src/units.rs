@@ -71,4 +71,10 @@ mod tests {
         assert!(["0", "367days", "soon"].iter().all(|text| parse_duration(text).is_err()));
         assert!(parse_duration("366days").is_ok());
     }
+
+    #[test]
+    fn no_damaged_number_panics() {
+        brownout_mangle::fuzz("12 KiB", |text| parse_size(text).is_ok());
+        brownout_mangle::fuzz("1h 30min 5ms", |text| parse_time(text).is_ok());
+    }
 }

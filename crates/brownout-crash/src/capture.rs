@@ -28,6 +28,7 @@ const PROBE_LIMIT: Duration = Duration::from_secs(2);
 
 /// A limit on what a recording shows. It is stored with the trace, and said whenever that is explored.
 #[derive(Clone, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Caveat {
     name: String,
     /// Whether it is a warning, or only a note.

@@ -4,10 +4,11 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
+use std::time::Duration;
 
 use brownout_core::{Check, Run};
 use brownout_model::Timeline;
-use brownout_sys::KeeperError;
+use brownout_sys::{KeeperError, Scratch, interrupt};
 
 use crate::capture::{Captured, capture, copy_in, set_up};
 use crate::command::{Command, Finder, Server};
@@ -135,11 +136,7 @@ fn judge(
     // A failure is still a failure if there is nowhere to keep it.
     let mut sink = |finding: Remark, witness: &Witness| {
         let replay = archive.keep(witness).map_err(|error| trouble.get_or_insert(error)).ok();
-        voice.check(Check {
-            finding: replay.as_ref().map(|_| run.next_finding()),
-            replay,
-            ..finding_of(finding, witness)
-        });
+        voice.check(Check { replay, ..finding_of(finding, witness) });
     };
     let plan = Plan {
         exploring: &options.exploring,
@@ -224,10 +221,37 @@ fn record(
     })
 }
 
+/// If the recording holds its own path, the shards on one machine take turns there.
+fn settle(
+    scenario: &mut Scenario,
+    timeline: &Timeline,
+    scratch: Option<&Path>,
+    run: &Run,
+) -> Result<Site, Error> {
+    /// A run that is making or removing its scratch space is not seen to have it.
+    const GRACE: u32 = 10;
+    let (mut grace, mut has_said) = (GRACE, false);
+    loop {
+        match scenario.resettle(timeline, scratch) {
+            Err(Error::RecordedPath { path, .. })
+                if run.shard().is_some() && grace > 0 && !interrupt::requested() =>
+            {
+                let is_taken = path.parent().is_some_and(Scratch::is_taken);
+                grace = if is_taken { GRACE } else { grace - 1 };
+                if is_taken && !std::mem::replace(&mut has_said, true) {
+                    run.status(&format!("the recording holds the path {path:?}: waiting for the run that is using it"));
+                }
+                std::thread::sleep(Duration::from_millis(200));
+            }
+            settled => return settled,
+        }
+    }
+}
+
 fn reopen(dir: &Path, options: &CrashOptions, voice: Voice<'_>) -> Result<Recorded, Error> {
     let run = voice.run;
     let (timeline, mut scenario) = stored::open(dir)?;
-    let site = scenario.resettle(&timeline, options.checking.scratch.as_deref())?;
+    let site = settle(&mut scenario, &timeline, options.checking.scratch.as_deref(), run)?;
     run.note(
         "trace",
         format!("{} operations recorded from {}", timeline.end().0, scenario.workload.display()),

@@ -60,7 +60,7 @@ pub enum Error {
     Inconsistent(#[from] brownout_model::TraceError),
     #[error("the shards do not add up: {0}. Run them again, on one kind of machine")]
     Disagreement(String),
-    #[error("cannot leave the crashed tree in {path:?}: {cause}. Give --keep a new directory")]
+    #[error("cannot leave the crashed tree in {path:?}: {cause}. Give --keep-in a new directory")]
     Keep { path: PathBuf, cause: io::Error },
     #[error("cannot find brownout's own binary: {0}. Check that /proc is mounted")]
     OwnProgram(io::Error),

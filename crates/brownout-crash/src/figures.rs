@@ -39,7 +39,10 @@ fn step(timeline: &Timeline, op: OpId, lost: &[Loss]) -> Step {
     let ([call, object, fate], kind) = (row(timeline, op, lost), kind(timeline.change(op)));
     let lane = match kind {
         StepKind::Acknowledgement => "(stdout)".to_owned(),
-        _ => timeline.new_path(op).unwrap_or(timeline.path(op)).to_string(),
+        _ => match timeline.new_path(op).unwrap_or(timeline.path(op)) {
+            path if path.name().is_none() => "(data directory)".to_owned(),
+            path => path.to_string(),
+        },
     };
     let fate = Some(fate).filter(|fate| !fate.is_empty());
     Step { number: op.after().0, kind, lane, call, object, who: who(timeline, op), fate }
@@ -141,8 +144,12 @@ fn difference(before: Option<&Node>, after: Option<&Node>) -> String {
             match &old.differences(new)[..] {
                 [] => "another size".to_owned(),
                 spans => format!(
-                    "other bytes at {}",
-                    some_of(spans.iter().map(|span| format!("{}..{}", span.start, span.end)))
+                    "other bytes within {}",
+                    some_of(spans.iter().map(|span| format!(
+                        "{}..{}",
+                        span.start,
+                        span.end.min(old.size().max(new.size()))
+                    )))
                 ),
             }
         }

@@ -91,7 +91,7 @@ pub(crate) fn begin<'a>(
         return Ok(None);
     }
     let mut results = Results::new(run);
-    run.begin_results(&Terms::of(options)?, |line| results.take(line))?;
+    run.begin_results(&Terms::of(options)?, |line| results.take(0, line))?;
     results.forget_failures();
     Ok(Some(results))
 }
@@ -105,7 +105,7 @@ pub fn merge(
     run: &Run,
 ) -> Result<(), Error> {
     let mut results = Results::new(run);
-    shards.results(|line| results.take(line))?;
+    shards.results(|shard, line| results.take(shard, line))?;
     let checks = || shards.all().flat_map(brownout_core::Evidence::checks);
     let is_blind = checks()
         .any(|check| check.status == Status::CouldNotRun && check.id.starts_with("crash/control/"));

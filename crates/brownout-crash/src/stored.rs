@@ -122,3 +122,44 @@ impl<'a> Archive<'a> {
         Ok(Some(number))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_trace_or_finding_panics_when_it_is_crashed() {
+        use brownout_examine::Standard;
+        use brownout_model::{Budget, Durability, Focus, Seed, Visited, explore};
+        for name in ["crash/trace.jsonl", "crash/events.jsonl", "crash/rerun-1.jsonl"] {
+            brownout_mangle::fuzz_file(name, |path| {
+                let Ok(evidence) = Evidence::open(&path.with_file_name("")) else { return false };
+                let Ok((timeline, scenario)) = load(&evidence, None) else { return false };
+                let (durability, budget) = (
+                    Durability::new(&timeline, scenario.rules),
+                    Budget { states: 20, seed: Seed(1) },
+                );
+                explore(&durability, &Focus::default(), budget, |_, _, _| Visited::New);
+                crate::figures::of_trace(&timeline, "");
+                let Ok(standard) = Standard::new(&timeline, &scenario.roles, true).map(Arc::new)
+                else {
+                    return false;
+                };
+                let timeline = Arc::new(timeline);
+                let rebuilt = evidence.with_findings(None, |evidence, findings| {
+                    findings.iter().try_for_each(|check| {
+                        let witness = StoredWitness::read(check, evidence)?.rebuild(
+                            evidence,
+                            &timeline,
+                            &standard,
+                            scenario.rules,
+                        )?;
+                        crate::figures::of_finding(&witness);
+                        Ok::<(), Error>(())
+                    })
+                });
+                rebuilt.is_ok()
+            });
+        }
+    }
+}

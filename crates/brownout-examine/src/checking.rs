@@ -44,7 +44,8 @@ pub struct Checker<'a> {
     progress: Option<(Option<Stage>, Box<dyn Progress>)>,
     /// How many states may follow the next batch.
     to_come: u64,
-    known: FxHashMap<ExhibitKey, Judgement>,
+    /// None stands for a plain pass, of which there may be millions.
+    known: FxHashMap<ExhibitKey, Option<Box<Judgement>>>,
     hangs: usize,
     pub(crate) tally: Tally,
 }
@@ -134,11 +135,14 @@ impl<'a> Checker<'a> {
     }
 
     pub(crate) fn rejects(&self, key: ExhibitKey) -> bool {
-        self.known.get(&key).is_some_and(|judgement| judgement.rejection.is_some())
+        self.known
+            .get(&key)
+            .and_then(Option::as_ref)
+            .is_some_and(|judgement| judgement.rejection.is_some())
     }
 
     pub(crate) fn class_of(&self, key: ExhibitKey) -> Option<Class> {
-        self.known.get(&key)?.class.clone()
+        self.known.get(&key)?.as_ref()?.class.clone()
     }
 
     pub(crate) fn is_out_of_time(&self) -> bool {

@@ -36,11 +36,14 @@ pub(crate) fn of_crash(
         explanation.headline,
     ));
     check.excerpt = explanation.excerpt;
+    // An interrupted search may not have counted them.
+    let seen =
+        (finding.states > 0).then(|| format!("{} of {states} states", finding.states.min(states)));
     check
         .note("called from", explanation.callers.join("\n"))
         .note("fix", explanation.fix)
         .note("possible on", explanation.possible_on)
-        .note("seen in", format!("{} of {states} states", finding.states.min(states)))
+        .note("seen in", seen.unwrap_or_default())
 }
 
 /// Adds what keeps a compound finding apart: what befell each run, the verdict, and when all was last well.

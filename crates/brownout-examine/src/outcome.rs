@@ -204,3 +204,6 @@ impl Judgement {
         self.rejection.is_some() || self.class.as_ref().is_some_and(Class::is_refusal)
     }
 }
+
+#[cfg(test)]
+mod tests;

@@ -34,7 +34,7 @@ pub enum Error {
     Uncut(u64, &'static str),
     #[error("{0}")]
     Relayed(String),
-    #[error("the run was interrupted")]
+    #[error("interrupted")]
     Interrupted,
     #[error("brownout's engine failed: {0}. Check that /proc is mounted, and that memory is free")]
     Engine(#[from] io::Error),
@@ -63,7 +63,7 @@ pub enum Error {
     )]
     Unfit(PathBuf),
     #[error(
-        "a finding of `fs` is replayed with its own commands, and its image is in the evidence. Leave out --keep, --recover, --serve and --check"
+        "a finding of `fs` is replayed with its own commands, and its image is in the evidence. Leave out --keep-in, --recover, --serve and --check"
     )]
     ReplayOptions,
     #[error("{0:?} exists, and is never overwritten. Choose another name")]

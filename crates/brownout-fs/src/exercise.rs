@@ -42,11 +42,11 @@ pub(crate) fn exercise(engine: &Engine, words: &[String]) -> Result<(), Error> {
             return Err(Error::NoProgram(format!("{name}: {}", lines.last().unwrap_or(&""))));
         }
         ending if ending.is_success() => {
-            Check::new("run/program", Status::Pass, format!("{name} {ending}"))
+            Check::new("program/ending", Status::Pass, format!("{name} {ending}"))
                 .note("it ended with", lines[lines.len().saturating_sub(3)..].join("\n"))
         }
         ending => failure(
-            "run/program".to_owned(),
+            "program/ending".to_owned(),
             &name,
             &format!("it {ending}\n{}", lines[lines.len().saturating_sub(20)..].join("\n")),
         ),
@@ -55,6 +55,6 @@ pub(crate) fn exercise(engine: &Engine, words: &[String]) -> Result<(), Error> {
     volume.unmount()?;
     volume.check()?;
     let checked = if volume.description.has_checker() { ", and checks clean" } else { "" };
-    say("run/volume", Status::Pass, format!("the volume unmounts{checked}"));
+    say("program/volume", Status::Pass, format!("the volume unmounts{checked}"));
     Ok(())
 }

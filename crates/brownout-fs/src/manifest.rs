@@ -326,4 +326,11 @@ mod tests {
             assert!(parse(&line).is_err(), "{line}");
         }
     }
+
+    #[test]
+    fn no_damaged_manifest_panics() {
+        brownout_mangle::fuzz(&brownout_mangle::sample("fixture.manifest"), |text| {
+            parse(text).map(|read| read.to_string()).is_ok()
+        });
+    }
 }

@@ -42,11 +42,7 @@ pub(crate) fn report(stage: &Stage<'_>, check: Check, task: Rerun) {
         task,
     };
     run.check(match run.evidence_dir() {
-        Ok(_) => Check {
-            finding: Some(run.next_finding()),
-            replay: serde_json::to_value(stored).ok(),
-            ..check
-        },
+        Ok(_) => Check { replay: serde_json::to_value(stored).ok(), ..check },
         Err(error) => check.note("not kept", error),
     });
 }

@@ -17,7 +17,7 @@ use crate::{Error, FsOptions, Task};
 #[derive(Serialize, Deserialize)]
 struct Terms {
     filesystem: Filesystem,
-    guest: Option<GuestOptions>,
+    guest: Option<serde_json::Value>,
     /// The hashes of the images and the log that the task reads.
     inputs: Vec<String>,
     task: Task,
@@ -31,8 +31,8 @@ pub(crate) enum Line {
     Passed(u64, Cost),
     /// The shard of this number has no more workloads to try.
     Totals(u32, Totals),
-    /// Or no more cuts, and so many findings.
-    Cuts(u32, u64),
+    /// Or no more cuts: with so many findings, and whether those stopped it early.
+    Cuts(u32, u64, bool),
     /// An image by its number, and the signatures of its findings.
     Image(u64, Fate, Vec<String>),
 }
@@ -71,7 +71,7 @@ impl Share {
         let hash = |path: &Path| brownout_core::sha256_of(path).map_err(Error::file(path));
         let terms = Terms {
             filesystem: plan.filesystem.clone(),
-            guest: plan.guest.clone(),
+            guest: plan.guest.as_ref().map(GuestOptions::identity).transpose()?,
             inputs: inputs.into_iter().map(hash).collect::<Result<_, _>>()?,
             task: plan.task.clone(),
         };
@@ -97,15 +97,15 @@ impl Share {
 pub fn merge(shards: &Shards, run: &Run) -> Result<(), Error> {
     let (terms, count) = (shards.terms::<Terms>()?, shards.all().count());
     let (mut totals, mut cuts, mut images) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
-    shards.results(|line| match line {
+    shards.results(|_, line| match line {
         Line::Totals(shard, own) => drop(totals.insert(shard, own)),
-        Line::Cuts(shard, findings) => drop(cuts.insert(shard, findings)),
+        Line::Cuts(shard, findings, has_stopped) => {
+            cuts.insert(shard, (findings, has_stopped));
+        }
         Line::Image(index, fate, signatures) => drop(images.insert(index, (fate, signatures))),
         Line::Passed(..) => {}
     })?;
-    if terms.guest.is_none() {
-        shards.require_one_kernel(run);
-    }
+    shards.require_one_kernel(run);
     let derived = Derived {
         check: &|check| {
             ["crash/states", "crash/undecided", "fuzz/images"].contains(&check.id.as_str())
@@ -114,6 +114,9 @@ pub fn merge(shards: &Shards, run: &Run) -> Result<(), Error> {
         count: &|name| name.starts_with("images_") || name == "fuzz_ns",
     };
     shards.pass_on(derived, run)?;
+    // The failures that stopped a shard may be excused here.
+    let has_stopped = totals.values().any(Totals::has_stopped)
+        || cuts.values().any(|(_, has_stopped)| *has_stopped);
     let is_whole = match &terms.task {
         Task::Crash(task) => {
             let is_whole = totals.len() == count;
@@ -126,7 +129,7 @@ pub fn merge(shards: &Shards, run: &Run) -> Result<(), Error> {
         }
         Task::Log(task) => {
             let is_whole = cuts.len() == count;
-            if is_whole && cuts.values().all(|findings| *findings == 0) {
+            if is_whole && cuts.values().all(|(findings, _)| *findings == 0) {
                 run.check(log_passes(task, shards.count("states_checked_count")));
             }
             is_whole
@@ -139,8 +142,8 @@ pub fn merge(shards: &Shards, run: &Run) -> Result<(), Error> {
         }
         _ => false,
     };
-    if !is_whole && !run.has_unjudged() {
-        let message = "a shard stopped before its end, so part of the job was not tried";
+    if (!is_whole || (has_stopped && !run.has_failed())) && !run.has_unjudged() {
+        let message = "a shard stopped before its end, so part of the job was not tried. Run it again, with --expect for what is known";
         run.check(Check::new("run/cut-short", Status::CouldNotRun, message));
     }
     Ok(())

@@ -207,3 +207,13 @@ impl Config {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_file_of_gates_panics() {
+        brownout_mangle::fuzz_file("brownout.toml", |path| Config::load(path).is_ok());
+    }
+}

@@ -199,7 +199,10 @@ impl Relay<'_> {
             Relayed::Figure(figure) => run.figure(figure),
             Relayed::LeaveOut(prefix) => run.leave_out(&prefix),
             Relayed::LeaveOutId(id) => run.leave_out_id(&id),
-            Relayed::Terms(terms) => run.begin_results(&terms, |_: IgnoredAny| {})?,
+            Relayed::Terms(mut terms) => {
+                terms.insert("guest".to_owned(), self.guest.options.identity()?);
+                run.begin_results(&terms, |_: IgnoredAny| {})?;
+            }
             Relayed::Result(result) => run.keep_result(&result),
             Relayed::Evidence(theirs) => self.evidence = Some((theirs, run.evidence_dir()?)),
             Relayed::Finished => {}

@@ -11,7 +11,7 @@ pub enum Error {
     Core(#[from] brownout_core::Error),
     #[error(transparent)]
     Volume(#[from] brownout_volume::Error),
-    #[error("the run was interrupted")]
+    #[error("interrupted")]
     Interrupted,
     #[error(
         "--kernel needs an x86-64 machine, as a guest runs this machine's own programs. Use one, or leave out --kernel and run as root"

@@ -5,6 +5,7 @@
 //! kernel complains of comes back as [`Report`]s. An [`Errand`] runs a whole command there.
 
 mod console;
+mod doctor;
 mod drive;
 mod errand;
 mod error;
@@ -20,6 +21,7 @@ mod protocol;
 mod tool;
 
 pub use console::Report;
+pub use doctor::doctor;
 pub use drive::{DISK, Drive, Trigger};
 pub use errand::{Errand, execute, relayed_seed};
 pub use error::Error;

@@ -1,9 +1,12 @@
 //! What the user asked of a guest, and what a test needs in it.
 
-use std::path::PathBuf;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
 
 use brownout_volume::{Description, Filesystem};
 use serde::{Deserialize, Serialize};
+
+use crate::Error;
 
 /// How QEMU runs the guest's code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +50,21 @@ pub struct GuestOptions {
 }
 
 impl GuestOptions {
+    /// What tells it from another guest: these options, and the hashes of those of its kernel and modules that are files.
+    pub fn identity(&self) -> Result<serde_json::Value, Error> {
+        let modules = self.modules.iter().filter_map(|module| module.split_whitespace().next());
+        let hash = |path: &Path| match brownout_core::sha256_of(path) {
+            Err(error)
+                if [ErrorKind::NotFound, ErrorKind::IsADirectory].contains(&error.kind()) =>
+            {
+                Ok(None)
+            }
+            hashed => hashed.map(Some).map_err(Error::file(path)),
+        };
+        let hashes = [self.kernel.as_path()].into_iter().chain(modules.map(Path::new)).map(hash);
+        Ok(serde_json::json!([self, hashes.collect::<Result<Vec<_>, _>>()?]))
+    }
+
     /// The options that ask for it, as a shell takes them.
     pub(crate) fn command_line(&self) -> String {
         let text = |path: &PathBuf| path.to_string_lossy().into_owned();

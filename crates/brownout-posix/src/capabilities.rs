@@ -9,13 +9,6 @@ use crate::Error;
 use crate::feature::Feature;
 use crate::session::Features;
 
-const VERSION: u32 = 1;
-
-#[derive(Deserialize)]
-struct Versioned {
-    version: Option<u32>,
-}
-
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Stored {
@@ -29,7 +22,11 @@ struct Stored {
 }
 
 pub(crate) fn load(path: &Path) -> Result<Features, Error> {
-    parse(&brownout_core::read_text(path)?)
+    parse(&brownout_core::read_text(path)?, path)
+}
+
+fn parse(text: &str, path: &Path) -> Result<Features, Error> {
+    features(brownout_core::parse_toml(text, path, true, |_| Ok(()))?)
         .map_err(|cause| Error::Capabilities { path: path.to_owned(), cause })
 }
 
@@ -43,21 +40,7 @@ fn feature(given: &str) -> Result<Feature, String> {
     })
 }
 
-fn parse(text: &str) -> Result<Features, String> {
-    match toml::from_str::<Versioned>(text).map_err(|error| error.to_string())?.version {
-        Some(VERSION) => {}
-        Some(other) => {
-            return Err(format!(
-                "this brownout reads version {VERSION}, not {other}. Use a newer one"
-            ));
-        }
-        None => {
-            return Err(format!(
-                "there is no version. Start the file with `version = {VERSION}`, in lower case"
-            ));
-        }
-    }
-    let stored: Stored = toml::from_str(text).map_err(|error| error.to_string())?;
+fn features(stored: Stored) -> Result<Features, String> {
     let promised = stored.promised.iter().map(|name| feature(name)).collect::<Result<_, _>>()?;
     let mut features = Features { promised, ..Features::default() };
     for (name, reason) in stored.absent {
@@ -80,6 +63,7 @@ mod tests {
 
     #[test]
     fn names_are_read_in_any_case_and_slips_are_named() {
+        let parse = |text: &str| parse(text, "f".as_ref()).map_err(|error| error.to_string());
         let features =
             parse("version = 1\r\npromised = [\"Mmap\"]\r\n[absent]\r\nHard-Links = \"none\"\r\n")
                 .unwrap();
@@ -92,5 +76,10 @@ mod tests {
         assert!(error("absent.mmap = \"\"").contains("empty reason"));
         assert!(error("promised = [\"mmap\"]\nabsent.mmap = \"x\"").contains("both"));
         assert!(parse("version = 2").unwrap_err().contains("newer"));
+    }
+
+    #[test]
+    fn no_damaged_file_panics() {
+        brownout_mangle::fuzz_file("capabilities.toml", |path| load(path).is_ok());
     }
 }

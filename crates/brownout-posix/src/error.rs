@@ -41,7 +41,7 @@ pub enum Error {
         "cannot write {path:?}: {cause}. Choose a place that you can write to and that has room"
     )]
     Write { path: PathBuf, cause: io::Error },
-    #[error("the capabilities in {path:?} are not valid: {cause}")]
+    #[error("{path:?} is not valid: {cause}")]
     Capabilities { path: PathBuf, cause: String },
     #[error("{path}:{line}: {cause}", path = .path.display())]
     Manifest { path: PathBuf, line: usize, cause: String },

@@ -24,6 +24,11 @@ pub fn posix_on(filesystem: &Filesystem, options: &PosixOptions, run: &Run) -> R
     run.begin_case("");
     let place = Place { dir: volume.dir.clone(), ..options.place.clone() };
     posix(&PosixOptions { place, ..options.clone() }, run)?;
+    if run.resumes().is_some() {
+        let message =
+            "the cases before the interruption ran on another volume, which no checker saw";
+        run.check(Check::new("volume/earlier", Status::Warn, message));
+    }
     run.begin_case("volume/afterwards");
     let checked = if volume.description.has_checker() { ", and checks clean" } else { "" };
     run.check(match volume.unmount().and_then(|()| volume.check()) {

@@ -138,3 +138,13 @@ impl Fingerprint {
         });
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_fingerprint_panics() {
+        brownout_mangle::fuzz_file("soak/fingerprint.txt", |path| Fingerprint::load(path).is_ok());
+    }
+}

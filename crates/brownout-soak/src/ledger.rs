@@ -255,4 +255,11 @@ mod tests {
             writer.ledger.promised().promises
         );
     }
+
+    #[test]
+    fn no_damaged_ledger_panics() {
+        brownout_mangle::fuzz_file("ledger.txt", |path| {
+            Ledger::load(path).map(|ledger| ledger.promised()).is_ok()
+        });
+    }
 }

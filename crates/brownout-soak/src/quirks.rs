@@ -281,4 +281,11 @@ mod tests {
         );
         assert!(said.ends_with("mean nothing here: nochip td_seek64"), "{said}");
     }
+
+    #[test]
+    fn no_damaged_file_of_quirks_panics() {
+        brownout_mangle::fuzz(&brownout_mangle::sample("brownout.quirks"), |text| {
+            parse::parse(text).map(|_| effects(text, &[])).is_ok()
+        });
+    }
 }

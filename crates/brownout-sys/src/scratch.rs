@@ -56,6 +56,11 @@ impl Scratch {
         Self::lock(path.to_owned())
     }
 
+    /// Whether a run of this user's has one at `path`. After [`Self::again`] has failed, that is a live one.
+    pub fn is_taken(path: &Path) -> bool {
+        has_our_name(path) && is_mine(path) && is_mine(&path.join(MARK))
+    }
+
     fn lock(path: PathBuf) -> io::Result<Self> {
         let dir = rustix::fs::open(&path, DIRECTORY, Mode::empty())?;
         rustix::fs::flock(&dir, FlockOperation::NonBlockingLockExclusive)?;
@@ -85,14 +90,15 @@ fn has_our_name(path: &Path) -> bool {
     path.is_absolute() && random.is_some_and(|random| random.len() == 6)
 }
 
+fn is_mine(path: &Path) -> bool {
+    rustix::fs::lstat(path)
+        // brownout: allow(error-as-fact) one that is not shown to be ours is left alone
+        .is_ok_and(|found| found.st_uid == rustix::process::geteuid().as_raw())
+}
+
 /// Removes `path` if it has our name, bears our mark, belongs to this user and is not locked.
 fn remove_if_abandoned(path: &Path) {
-    let is_mine = |path: &Path| {
-        rustix::fs::lstat(path)
-            // brownout: allow(error-as-fact) one that is not shown to be ours is left alone
-            .is_ok_and(|found| found.st_uid == rustix::process::geteuid().as_raw())
-    };
-    if has_our_name(path) && is_mine(path) && is_mine(&path.join(MARK)) {
+    if Scratch::is_taken(path) {
         drop(Scratch::lock(path.to_owned()));
     }
 }

@@ -405,4 +405,11 @@ mod tests {
             );
         }
     }
+
+    #[test]
+    fn no_damaged_description_panics() {
+        brownout_mangle::fuzz(&brownout_mangle::sample("description.toml"), |text| {
+            Description::parse(text).is_ok()
+        });
+    }
 }

@@ -182,4 +182,12 @@ mod tests {
         ]);
         assert_eq!((check.status, counts[1].1, check.detail.excerpt.len()), (Status::Warn, 1, 2));
     }
+
+    #[test]
+    fn no_damaged_record_panics() {
+        brownout_mangle::fuzz(
+            "4,12,103,-;WARNING: CPU: 1 PID: 7 at fs/buffer.c:1 f+0x1/0x2\n",
+            |text| heard(&[text]).0.status == Status::Warn,
+        );
+    }
 }

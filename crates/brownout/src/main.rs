@@ -168,11 +168,19 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                 brownout_bench::verify_sources(&evidence, sources.as_deref(), run)
             })
         }
-        Command::Doctor { scratch, reports } => {
-            Run::execute(reports.into_options("doctor"), |run| {
-                brownout_crash::doctor(scratch.scratch.as_deref(), run)
-            })
-        }
+        Command::Doctor { scratch, reports } => Run::execute(
+            reports.into_options("doctor"),
+            |run| -> Result<(), Box<dyn std::error::Error>> {
+                let scratch = scratch.scratch.as_deref();
+                brownout_crash::doctor(scratch, run)?;
+                brownout_guest::doctor(run);
+                brownout_volume::doctor(scratch, run);
+                match brownout_sys::interrupt::requested() {
+                    true => Err("interrupted".into()),
+                    false => Ok(()),
+                }
+            },
+        ),
         Command::Demo { effort, reports } => {
             let (seed, jobs) = effort.resolve()?;
             let options =
@@ -209,11 +217,13 @@ fn merge(shards: &Shards, merging: Merging, run: &Run) -> Result<(), Box<dyn std
 /// Ends a command that only prints `text`.
 fn print(text: Result<String, impl std::fmt::Display>) -> ExitCode {
     match text {
-        Ok(text) => {
+        Ok(text) => match std::io::stdout().write_all(text.as_bytes()) {
             // A reader that has seen enough closes the pipe.
-            let _ = std::io::stdout().write_all(text.as_bytes());
-            ExitCode::SUCCESS
-        }
+            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
+                refuse(|| writeln!(std::io::stderr(), "cannot write the output: {error}"))
+            }
+            _ => ExitCode::SUCCESS,
+        },
         Err(error) => refuse(|| writeln!(std::io::stderr(), "{error}")),
     }
 }

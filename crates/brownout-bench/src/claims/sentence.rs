@@ -12,11 +12,14 @@ use crate::units::{exact_size, ratio};
 use brownout_core::parse_size;
 
 static SLOT: LazyLock<Regex> = LazyLock::new(|| compile(r"\{([^{}:]*)(?::([^{}]*))?\}"));
-static SIZE: LazyLock<Regex> =
-    LazyLock::new(|| compile(r"\b\d[\d,.]*[ -]?(?:[kKMGTP](?:i?B)?|B|(?:[a-z]{4})?bytes?)\b"));
+static SIZE: LazyLock<Regex> = LazyLock::new(|| {
+    compile(
+        r"\b\d[\d,.]*[ -]?(?:[kKMGTP](?:i?B)?|B|(?:[a-z]{4})?bytes?)\b|\b(?:kilo|mega|giga|tera|peta)bytes?\b",
+    )
+});
 static FIGURE: LazyLock<Regex> = LazyLock::new(|| {
     compile(
-        r"(?i)\b\d(?:[\d,.]*\d)?(?:%|×|x\b)?|\b(?:twice|half|double[ds]?|(?:two|three|ten) times)\b",
+        r"(?i)\b\d(?:[\d,.]*\d)?(?:%|×|x\b)?|\b(?:twice|half|double[ds]?|(?:two|three|four|five|six|seven|eight|nine|ten|\w+teen|\w+ty|hundred|thousand)(?: times|-?fold))\b",
     )
 });
 static EVERY_SIZE: LazyLock<Regex> = LazyLock::new(|| {

@@ -77,3 +77,13 @@ impl Outcome {
         self.notes.iter().find(|note| note.label == label).map(|note| note.text.as_str())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_report_panics() {
+        brownout_mangle::fuzz_file("report.json", |path| Past::read(path).is_ok());
+    }
+}

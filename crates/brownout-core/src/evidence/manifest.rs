@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -16,12 +17,14 @@ pub(super) const DRAFT: &str = "manifest.draft";
 const SCHEMA: &str = "brownout.manifest/1";
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 struct Manifest {
     schema: String,
     files: BTreeMap<String, Entry>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 struct Entry {
     size_bytes: u64,
     sha256: String,
@@ -97,7 +100,22 @@ pub(super) fn seal(dir: &Path) -> io::Result<()> {
     file.write_all(&Manifest { schema: SCHEMA.to_owned(), files }.text()?)?;
     file.sync_all()?;
     fs::rename(draft, dir.join(NAME))?;
-    File::open(dir)?.sync_all()
+    sync_with_name(dir)
+}
+
+/// Syncs `dir`, and the directories above it on its filesystem, any of which may be as new as it is.
+fn sync_with_name(dir: &Path) -> io::Result<()> {
+    let dir = dir.canonicalize()?;
+    let device = dir.metadata()?.dev();
+    for path in dir.ancestors() {
+        match File::open(path) {
+            // One that we cannot read is not one that we made.
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied && path != dir => break,
+            Ok(opened) if opened.metadata()?.dev() != device => break,
+            opened => opened?.sync_all()?,
+        }
+    }
+    Ok(())
 }
 
 pub(crate) fn inspect(dir: &Path) -> Result<Seal, Error> {
@@ -143,4 +161,17 @@ pub(crate) fn inspect(dir: &Path) -> Result<Seal, Error> {
     let changed = changed.collect();
     let added = found.into_keys().map(|name| format!("{name} was added")).collect();
     Ok(Seal::Present { sha256, file_count: manifest.files.len(), changed, added })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_published_schema_is_up_to_date() {
+        brownout_mangle::require_published::<Manifest>(
+            "manifest",
+            "brownout.manifest/1: manifest.json",
+        );
+    }
 }

@@ -5,7 +5,7 @@ use std::io::{self, BufRead, Write};
 use std::path::{Path, PathBuf};
 
 use super::{EVENTS, Evidence, Seal, inspect, manifest};
-use crate::{Error, Status};
+use crate::{Check, Error, Status};
 
 /// brownout's part of the user's cache, if they have one. It may not exist yet.
 pub fn cache_dir() -> Option<PathBuf> {
@@ -14,24 +14,25 @@ pub fn cache_dir() -> Option<PathBuf> {
     Some(named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("brownout"))
 }
 
-/// Whether `dir` holds a run of `command` that did not come to its end. Any other run is refused.
-pub(crate) fn require_unfinished(dir: &Path, command: &str) -> Result<bool, Error> {
+/// If `dir` holds a run of `command` that did not come to its end, the checks that it showed. Any other run is refused.
+pub(crate) fn require_unfinished(dir: &Path, command: &str) -> Result<Option<Vec<Check>>, Error> {
     let is_sealed = match inspect(dir) {
-        Err(Error::NotEvidence(_)) => return Ok(false),
+        Err(Error::NotEvidence(_)) => return Ok(None),
         seal => matches!(seal?, Seal::Present { .. }),
     };
-    match Evidence::sift(dir, |check| check.status == Status::CouldNotRun) {
+    let is_unjudged = |check: &Check| check.status == Status::CouldNotRun;
+    match Evidence::sift(dir, |check| !check.quiet || is_unjudged(check)) {
         // It was killed before its first line.
-        Err(Error::Damaged { .. }) if !is_sealed => Ok(true),
+        Err(Error::Damaged { .. }) if !is_sealed => Ok(Some(Vec::new())),
         Err(error) => Err(error),
         Ok(run) if run.start().command != command => {
             let how = format!("its command is {:?}", run.start().command);
             Err(Error::OtherJob(dir.to_owned(), how))
         }
-        Ok(run) if is_sealed && run.checks().next().is_none() => {
+        Ok(run) if is_sealed && !run.checks().any(is_unjudged) => {
             Err(Error::Finished(dir.to_owned()))
         }
-        Ok(_) => Ok(true),
+        Ok(run) => Ok(Some(run.checks().cloned().collect())),
     }
 }
 

@@ -8,6 +8,7 @@ mod figures;
 mod index;
 mod timeline;
 
+use std::collections::VecDeque;
 use std::io::{self, Write};
 
 use base64::Engine;
@@ -25,6 +26,8 @@ const SCRIPT: &str = include_str!("html/page.js");
 /// The most checks that are set out in full, and how many of them are open at first.
 const MOST_CARDS: usize = 200;
 const OPEN_CARDS: usize = 3;
+/// With no finding, the page starts with the last few checks that held.
+const MOST_HELD: usize = 12;
 /// The notes that say what to do about a check, and how the page introduces each.
 const ADVICE: [(&str, &str); 7] = [
     ("fix", "Fix"),
@@ -50,10 +53,13 @@ fn badge(status: Status) -> Markup {
 }
 
 pub(super) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()> {
-    let (mut index, mut cards) = (Index::default(), Vec::new());
+    let (mut index, mut cards, mut held) = (Index::default(), Vec::new(), VecDeque::new());
     report.each_check(|check| {
         index.add(&check);
-        if !check.quiet && !matches!(check.status, Status::Pass | Status::Skipped) {
+        if !check.quiet && check.status == Status::Pass {
+            held.drain(..held.len().saturating_sub(MOST_HELD - 1));
+            held.push_back(check.message);
+        } else if !check.quiet && check.status != Status::Skipped {
             cards.push(check);
             if cards.len() > 2 * MOST_CARDS {
                 keep_gravest(&mut cards);
@@ -88,6 +94,9 @@ pub(super) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()>
                 }
                 main {
                     section #next { h2 { "What to do next" } (advice(report, cards.first())) }
+                    @if cards.is_empty() {
+                        ul.held { @for message in &held { li { (badge(Status::Pass)) " " (text(message)) } } }
+                    }
                     nav aria-label="Sections" {
                         @if !cards.is_empty() { a href="#findings" { "Findings" } }
                         @if !figures.is_empty() { a href="#figures" { "Figures" } }

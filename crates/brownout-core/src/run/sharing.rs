@@ -1,10 +1,11 @@
 //! A run as part of a job that others share: shards beside it, or an interrupted run before it.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use brownout_model::counted;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::Map;
 
 use super::{Run, Stream};
 use crate::event::{Check, Event};
@@ -22,11 +23,30 @@ pub(super) struct Sharing {
     /// Whether results are kept.
     is_wanted: bool,
     journal: Option<Journal>,
+    /// What the interrupted run found, and this one has not yet.
+    unrepeated: Vec<Check>,
 }
 
 impl Sharing {
     pub(super) fn new(shard: Option<Shard>, is_wanted: bool) -> Self {
-        Self { shard, earlier: None, is_wanted, journal: None }
+        Self { shard, earlier: None, is_wanted, journal: None, unrepeated: Vec::new() }
+    }
+
+    /// Prepares to go on from the run in `dir`, which had `shown` those checks.
+    pub(super) fn resume(&mut self, dir: &Path, shown: Vec<Check>) -> Result<(), Error> {
+        self.earlier = Job::read(dir)?.map(|job| (dir.to_owned(), job));
+        // Other warnings come again if they still hold. These are about units that will not be tried again.
+        let stands = |check: &Check| {
+            check.status == Status::Fail
+                || (check.status == Status::Warn
+                    && ["kernel/", "fuzz/"].iter().any(|start| check.id.starts_with(start)))
+        };
+        self.unrepeated = shown.into_iter().map(Check::unexcused).filter(stands).collect();
+        Ok(())
+    }
+
+    pub(super) fn hear(&mut self, check: &Check) {
+        self.unrepeated.retain(|known| known.id != check.id || known.status != check.status);
     }
 }
 
@@ -41,7 +61,7 @@ impl Run {
         self.stream().sharing.is_wanted
     }
 
-    /// The evidence that it is about to resume.
+    /// The evidence that it resumes.
     pub fn resumes(&self) -> Option<PathBuf> {
         self.stream().sharing.earlier.as_ref().map(|(dir, _)| dir.clone())
     }
@@ -58,7 +78,9 @@ impl Run {
         if !stream.sharing.is_wanted || stream.sharing.journal.is_some() {
             return Ok(());
         }
-        let terms = serde_json::to_value(terms).map_err(Error::Terms)?;
+        let terms = serde_json::to_value(terms)
+            .and_then(serde_json::from_value::<Map<_, _>>)
+            .map_err(Error::Terms)?;
         stream.relay(|| Relayed::Terms(terms.clone()));
         let job = Job::new(&stream.start.command, stream.start.seed, stream.sharing.shard, terms);
         let Some((dir, earlier)) = stream.sharing.earlier.clone() else {
@@ -69,6 +91,8 @@ impl Run {
             return Ok(());
         };
         earlier.require_own(&dir)?;
+        // A guest's host knows more of the terms, and compares them.
+        let job = if stream.is_relayed { earlier.clone() } else { job };
         let other_shard = earlier.shard.filter(|_| earlier.shard != job.shard);
         if let Some(how) =
             job.difference(&earlier).or(other_shard.map(|shard| format!("it is shard {shard}")))
@@ -111,6 +135,23 @@ impl Run {
 }
 
 impl Stream {
+    /// A failure that comes and goes is still one, and a kernel's report may be of a unit that passed.
+    pub(super) fn report_earlier(&mut self) {
+        if self.sharing.journal.is_none() {
+            return;
+        }
+        for mut check in std::mem::take(&mut self.sharing.unrepeated) {
+            // The files that it would replay from may have been written again.
+            (check.finding, check.replay) = (None, None);
+            if !check.is_earlier() {
+                check = check
+                    .note(Check::EARLIER, "it was found before the run was resumed, and not since");
+            }
+            let check = self.expectations.apply(check);
+            self.emit(Event::Check(check));
+        }
+    }
+
     /// Leaves to `merge` what a shard cannot say: which expectations are stale.
     pub(super) fn finish_shard(&mut self, shard: Shard) {
         let dir = self.evidence.as_ref().map(|writer| writer.dir().to_string_lossy().into_owned());

@@ -144,3 +144,25 @@ impl Project {
         Ok(Self { scenarios })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_project_panics() {
+        brownout_mangle::fuzz_file("brownout.toml", |path| {
+            let options = ProjectOptions {
+                file: path.to_owned(),
+                names: Vec::new(),
+                profile: Profile::ALL[0],
+                max_states: None,
+                max_time: None,
+                scratch: None,
+                jobs: std::num::NonZeroUsize::MIN,
+                seed: brownout_core::Seed(1),
+            };
+            Project::read(&options).is_ok()
+        });
+    }
+}

@@ -28,6 +28,9 @@ pub(crate) struct Whole {
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Stored {
+    /// The one that it was read from.
+    #[serde(skip)]
+    shard: usize,
     class: Option<StoredClass>,
     rejection: Option<Box<StoredRejection>>,
     retracted: Option<Box<StoredRejection>>,
@@ -62,6 +65,7 @@ impl Stored {
             })
         };
         Self {
+            shard: 0,
             class: judgement.class.clone().map(|class| match class {
                 Class::Committed => StoredClass::Committed,
                 Class::RolledBack => StoredClass::RolledBack,
@@ -111,16 +115,16 @@ impl<'a> Results<'a> {
         Self { run, shard: run.shard(), known, wholes, allows_refusals: false }
     }
 
-    pub(super) fn take(&mut self, line: Line) {
+    pub(super) fn take(&mut self, shard: usize, line: Line) {
         match line {
             Line::Whole(whole) => self.wholes.push(whole),
             Line::State(key, stored) => {
                 let half = |text: &str| u128::from_str_radix(text, 16).ok();
                 let key = key.split_once('-').and_then(|(tree, acks)| half(tree).zip(half(acks)));
                 let Some(known) = key.map(|key| self.known.entry(key).or_default()) else { return };
-                // Two shards may have judged one state. A pass does not undo a failure.
-                if !known.as_ref().is_some_and(|known| known.has_failed()) {
-                    *known = stored;
+                // A shard that resumes judges its failures again. Another's pass does not undo one.
+                if !known.as_ref().is_some_and(|known| known.has_failed() && known.shard != shard) {
+                    *known = stored.map(|stored| Box::new(Stored { shard, ..*stored }));
                 }
             }
         }

@@ -7,6 +7,7 @@ pub(super) const SCHEMA: &str = "brownout.trace/1";
 
 /// Bytes: a string if they are UTF-8, and otherwise an array of numbers.
 #[derive(Clone, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(untagged)]
 pub(super) enum Text {
     Unicode(String),
@@ -35,6 +36,7 @@ pub(super) type Place = (u32, Text);
 
 /// The first line.
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(super) struct Header {
     pub(super) schema: String,
     /// A rerun has none, and no starting tree either.
@@ -46,6 +48,7 @@ pub(super) struct Header {
 pub(super) type Words = Vec<Text>;
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(super) struct Scenario {
     pub(super) workload: Words,
     pub(super) program_sha256: Option<String>,
@@ -70,6 +73,7 @@ pub(super) struct Scenario {
 
 /// Every later line. Inodes and origins are numbered from 0, in the order that they appear.
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum Line {
     /// An inode of the starting tree. Each of its `runs` is an offset and the bytes there. `zeros`
@@ -96,6 +100,7 @@ pub(super) enum Line {
 }
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum Kind {
     File,
@@ -106,6 +111,7 @@ pub(super) enum Kind {
 }
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(super) struct Attrs {
     pub(super) mode: u32,
     pub(super) uid: u32,
@@ -115,6 +121,7 @@ pub(super) struct Attrs {
 }
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(super) struct Frame {
     pub(super) function: Option<String>,
     pub(super) source: Option<String>,
@@ -122,6 +129,7 @@ pub(super) struct Frame {
 }
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
 pub(super) enum Change {
     Create { inode: u32, place: Option<Place>, kind: Kind, attrs: Attrs },
@@ -147,8 +155,26 @@ pub(super) enum Change {
 }
 
 #[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(super) struct Roles {
     /// Each role's name, and a glob for it.
     pub(super) roles: Vec<(String, String)>,
     pub(super) generations: Vec<Vec<String>>,
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_published_schema_is_up_to_date() {
+        brownout_mangle::require_published::<Header>(
+            "trace-header",
+            "brownout.trace/1: the first line of trace.jsonl",
+        );
+        brownout_mangle::require_published::<Line>(
+            "trace-line",
+            "brownout.trace/1: a later line of trace.jsonl",
+        );
+    }
 }

@@ -48,4 +48,9 @@ mod tests {
         assert_eq!(parse("REFUSED: Bad Marker\n"), Some(Some(Class::Refused("Bad Marker".into()))));
         assert_eq!((parse("refused"), parse("done")), (None, None));
     }
+
+    #[test]
+    fn no_damaged_outcome_panics() {
+        brownout_mangle::fuzz("rolled back\nrefused: Bad 1\n", |text| class_in(text).is_ok());
+    }
 }

@@ -40,8 +40,15 @@ impl Oracle for Case<'_, '_> {
         if !open.is_empty() {
             self.checker.learn(self.episode, &open, stage)?;
         }
-        let verdict =
-            |key: &ExhibitKey| Some(self.checker.known.get(key)?.against(self.episode.class()));
+        let verdict = |key: &ExhibitKey| {
+            Some(
+                self.checker
+                    .known
+                    .get(key)?
+                    .as_ref()
+                    .and_then(|known| known.against(self.episode.class())),
+            )
+        };
         Ok(keys.iter().map_while(verdict).collect())
     }
 
@@ -104,7 +111,9 @@ impl Checker<'_> {
             if stage == Stage::Exploring {
                 self.tally.add_explored(&verdict.judgement);
             }
-            self.known.insert(*key, verdict.judgement);
+            let is_plain =
+                verdict.judgement.class.is_none() && verdict.judgement.rejection.is_none();
+            self.known.insert(*key, (!is_plain).then(|| Box::new(verdict.judgement)));
         }
         Ok(())
     }

@@ -221,7 +221,7 @@ pub(crate) fn logged(engine: &Engine, task: &LogTask) -> Result<(), Error> {
     count("states_checked_count", checked);
     worked?;
     let findings = lock(&found).len() as u64;
-    send(&Message::Result(Line::Cuts(share.shard().index(), findings)));
+    send(&Message::Result(Line::Cuts(share.shard().index(), findings, is_stopping())));
     match (findings, checked) {
         (0, 0) if share.shard.is_some() => send(&Message::Idle),
         (0, _) => check(log_passes(task, checked)),

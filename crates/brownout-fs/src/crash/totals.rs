@@ -56,6 +56,11 @@ impl Totals {
         }
     }
 
+    /// Whether findings ended it early.
+    pub(crate) fn has_stopped(&self) -> bool {
+        self.end == End::EnoughFound
+    }
+
     /// Whether it found nothing, in no state.
     pub(crate) fn is_empty(&self) -> bool {
         self.findings == 0 && self.cost.states == 0

@@ -164,3 +164,17 @@ impl Script {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_workload_panics() {
+        brownout_mangle::fuzz(&brownout_mangle::sample("workload.txt"), |text| {
+            Steps::try_from(text.to_owned()).is_ok_and(|steps| {
+                !steps.signature().is_empty() && Ground::imagined().script(&steps.0, true).is_some()
+            })
+        });
+    }
+}

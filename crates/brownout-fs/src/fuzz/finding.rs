@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
+use brownout_core::Check;
 use brownout_guest::{GuestOptions, Report};
 use brownout_volume::{Filesystem, write_image};
 use serde::{Deserialize, Serialize};
@@ -133,14 +134,9 @@ impl Fuzzer<'_> {
         };
         let name = report.signature().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
         let kept = self.keep(&format!("image-{index}-{name}.img"), needed);
-        // Two sites must not take one number.
-        let _turn = self.tally();
         check = match kept {
-            Ok(path) => {
-                (check.finding, check.replay) =
-                    (Some(stage.run.next_finding()), serde_json::to_value(stored).ok());
-                check.note("kept", path.display())
-            }
+            Ok(path) => Check { replay: serde_json::to_value(stored).ok(), ..check }
+                .note("kept", path.display()),
             Err(error) => check.note("not kept", error),
         };
         self.progress.aside(|| stage.run.check(check));

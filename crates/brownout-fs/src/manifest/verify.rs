@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use md5::{Digest as _, Md5};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
+use rustix::io::Errno;
 
 use super::{Claim, Manifest, stat_text};
 use crate::Error;
@@ -125,7 +126,13 @@ fn departure(root: &File, path: &Path, claim: &Claim) -> io::Result<Option<Strin
     let read = || File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())).and_then(digest);
     let (what, found, claimed) = match claim {
         Claim::Corrupt => {
-            return Ok(read().ok().map(|_| "it is corrupt, and was read with no error".to_owned()));
+            // The last two are how Linux's filesystems spell a bad checksum and a bad structure.
+            let says_so = [Errno::IO, Errno::BADMSG, Errno::UCLEAN].map(Some);
+            return Ok(match read() {
+                Ok(_) => Some("it is corrupt, and was read with no error".to_owned()),
+                Err(error) if says_so.contains(&Errno::from_io_error(&error)) => None,
+                Err(error) => Some(format!("it is corrupt, and must give EIO, not: {error}")),
+            });
         }
         Claim::Md5(digest) => ("MD5", hex::encode(read()?), hex::encode(digest)),
         Claim::Blocks(blocks) => ("block count", metadata.blocks().to_string(), blocks.to_string()),

@@ -34,8 +34,7 @@ pub(super) fn keep(check: Check, files: &Path, run: &Run) -> Check {
         Ok(format!("{} in {}", names.join(", "), dir.display()))
     });
     match kept {
-        Ok(text) => Check { finding: check.replay.as_ref().map(|_| run.next_finding()), ..check }
-            .note("kept", text),
+        Ok(text) => check.note("kept", text),
         Err(error) => Check { replay: None, ..check }.note("not kept", error),
     }
 }

@@ -130,7 +130,7 @@ impl<'a> Tally<'a> {
             ("runs_count", runs),
             ("runs_passed_count", self.passed),
             ("runs_failed_count", failed),
-            ("runs_could_not_run_count", self.unjudged),
+            ("runs_unjudged_count", self.unjudged),
         ] {
             self.run.count(name, value);
         }

@@ -84,3 +84,23 @@ pub(super) fn without_comments(path: &Path, text: &str) -> String {
     };
     (if is_like_c { &C_COMMENT } else { &HASH_COMMENT }).replace_all(text, keep).into_owned()
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_prose_panics() {
+        let good = "One é. Two `a.b`!\n\n```c\nint f(void); /* x */ // y\n```\n| 1 | \"z\" |\n- Three. # w\n";
+        brownout_mangle::fuzz(good, |text| {
+            let parts = [
+                without_fences(text).0,
+                without_comments("a.c".as_ref(), text),
+                without_comments("a.sh".as_ref(), text),
+            ];
+            parts
+                .iter()
+                .all(|part| sentences(part).iter().map(|sentence| sentence.line(0)).count() > 0)
+        });
+    }
+}

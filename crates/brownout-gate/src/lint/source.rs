@@ -78,3 +78,30 @@ pub(super) fn lint(text: &str, path: &Path) -> Result<Linted, String> {
     }
     Ok(linted)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_source_panics() {
+        let good = r#"#!/bin/x
+fn f(p: &Path) -> bool {
+    // brownout: allow(exists) it is é
+    let a = p.exists();
+    let _ = file.sync_all();
+    for e in fs::read_dir(p).unwrap().flatten() { assert!(e.path().is_file(), "1"); }
+    match fs::metadata(p) {
+        Ok(_) => true,
+        Err(e) if e.kind() == ErrorKind::NotFound || e.kind() == ErrorKind::PermissionDenied => false,
+        Err(e) => panic!("{e}"),
+    }
+}"#;
+        let lines = |text: &str| lint(text, "a.rs".as_ref()).map(|linted| linted.findings.len());
+        assert_eq!(
+            lines(&good.replace(" || e.kind() == ErrorKind::PermissionDenied", "")).unwrap() + 1,
+            lines(good).unwrap()
+        );
+        brownout_mangle::fuzz(good, |text| lines(text).is_ok());
+    }
+}

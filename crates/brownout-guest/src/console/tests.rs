@@ -108,3 +108,15 @@ fn a_report_is_heard_after_a_flood_and_with_a_callers_id() {
     console.take("** 12 printk messages dropped **");
     assert!(console.gap.is_some());
 }
+
+#[test]
+fn no_damaged_console_panics() {
+    brownout_mangle::fuzz(include_str!("planted.txt"), |text| {
+        let mut console = Console::default();
+        for line in text.lines() {
+            console.take(line);
+        }
+        console.close();
+        console.reports().iter().map(|report| report.failure("kernel")).count() > 0
+    });
+}

@@ -23,7 +23,8 @@ const MOST_ACCEPTED_HELD: usize = 200_000;
 pub(super) struct Judge<'a, O: Oracle> {
     durability: &'a Durability<'a>,
     oracle: &'a mut O,
-    verdicts: FxHashMap<StateKey, Option<O::Rejection>>,
+    /// There may be millions, and most accept.
+    verdicts: FxHashMap<StateKey, Option<Box<O::Rejection>>>,
 }
 
 #[derive(Default)]
@@ -57,7 +58,11 @@ impl<'a, O: Oracle> Judge<'a, O> {
         let verdicts =
             if open.is_empty() { Vec::new() } else { self.oracle.judge(&open, stage)? };
         let complete = verdicts.len() >= open.len();
-        self.verdicts.extend(open.iter().map(|(key, _)| *key).zip(verdicts));
+        self.verdicts.extend(
+            open.iter()
+                .map(|(key, _)| *key)
+                .zip(verdicts.into_iter().map(|verdict| verdict.map(Box::new))),
+        );
         Ok(complete)
     }
 
@@ -70,7 +75,7 @@ impl<'a, O: Oracle> Judge<'a, O> {
     pub(super) fn verdict(&mut self, crash: &Crash) -> Result<Option<O::Rejection>, O::Error> {
         let keyed = [self.keyed(crash)];
         self.ask(&keyed, Stage::Explaining)?;
-        Ok(self.verdicts.get(&keyed[0].0).cloned().flatten())
+        Ok(self.verdicts.get(&keyed[0].0).and_then(Option::as_deref).cloned())
     }
 
     /// Whether each of `crashes` is rejected.

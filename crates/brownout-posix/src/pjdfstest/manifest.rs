@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 
+use brownout_core::Stems;
 use globset::GlobMatcher;
 use serde::{Deserialize, Serialize};
 
@@ -35,6 +36,7 @@ pub(super) struct Source {
 pub(super) struct Manifests {
     pub(super) sources: Vec<Source>,
     pub(super) entries: Vec<Entry>,
+    stems: Stems,
 }
 
 impl Manifests {
@@ -54,12 +56,22 @@ impl Manifests {
             let flawed = |(line, cause)| Error::Manifest { path: name.into(), line, cause };
             entries.extend(parse(text, bucket % BUCKETS.len(), name).map_err(flawed)?);
         }
-        Ok(Self { sources, entries })
+        Ok(Self::new(sources, entries))
+    }
+
+    pub(super) fn new(sources: Vec<Source>, entries: Vec<Entry>) -> Self {
+        let stems = Stems::new(entries.iter().map(|entry| entry.text.as_str()));
+        Self { sources, entries, stems }
+    }
+
+    /// The positions of the entries that name `id`.
+    pub(super) fn naming(&self, id: &str) -> impl Iterator<Item = usize> {
+        self.stems.candidates(id).into_iter().filter(move |&at| self.entries[at].glob.is_match(id))
     }
 
     /// The entry that claims `id`.
     pub(super) fn claim(&self, id: &str) -> Option<&Entry> {
-        self.entries.iter().find(|entry| entry.glob.is_match(id))
+        self.naming(id).next().map(|at| &self.entries[at])
     }
 }
 

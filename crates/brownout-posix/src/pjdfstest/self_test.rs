@@ -41,7 +41,7 @@ const WANTED: [(&str, &str); 6] = [
 pub(super) fn run(run: &Run) {
     let entries =
         (0..3).flat_map(|bucket| parse(MANIFESTS[bucket], bucket, "built-in").unwrap_or_default());
-    let manifests = Manifests { sources: Vec::new(), entries: entries.collect() };
+    let manifests = Manifests::new(Vec::new(), entries.collect());
     let files = prove::read(LOG).map(|log| log.files).unwrap_or_default();
     for (id, wanted) in WANTED {
         let got = match files.iter().find(|(file, _)| file == id).map(|(_, outcome)| outcome) {
@@ -58,5 +58,20 @@ pub(super) fn run(run: &Run) {
             (Status::Fail, format!("{id}: expected {wanted}, got {got}"))
         };
         run.check(Check::new(format!("self-test/{id}"), status, message));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_log_or_manifest_panics() {
+        brownout_mangle::fuzz(LOG, |text| prove::read(text).is_ok());
+        brownout_mangle::fuzz(&MANIFESTS.concat(), |text| parse(text, 0, "m").is_ok());
+        let tap = "1..3 # why\nok 1 - a\nnot ok 2 # TODO b\nok 3 # skip\n";
+        brownout_mangle::fuzz(tap, |text| {
+            matches!(super::super::tap::Tap::read(text).outcome(None), Outcome::Passed(_))
+        });
     }
 }

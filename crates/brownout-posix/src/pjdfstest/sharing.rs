@@ -80,7 +80,7 @@ pub(super) fn begin<'a>(
 /// Reports what the run that `shards` stand for would have.
 pub fn merge_pjdfstest(shards: &Shards, run: &Run) -> Result<(), Error> {
     let (terms, mut lines) = (shards.terms::<Terms>()?, BTreeMap::new());
-    shards.results(|line: Line| drop(lines.insert(line.id.clone(), line)))?;
+    shards.results(|_, line: Line| drop(lines.insert(line.id.clone(), line)))?;
     shards.require_one_kernel(run);
     let ids: Vec<&str> = terms.test_files.iter().map(|(id, _)| id.as_str()).collect();
     let check = &|check: &Check| {

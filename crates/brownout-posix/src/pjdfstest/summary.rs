@@ -70,14 +70,6 @@ impl<'a> Summary<'a> {
         self.manifests.claim(id).is_some()
     }
 
-    fn fates_of(&mut self, id: &str) -> impl Iterator<Item = &mut Fate> {
-        self.fates
-            .iter_mut()
-            .zip(&self.manifests.entries)
-            .filter(move |(_, entry)| entry.glob.is_match(id))
-            .map(|(fate, _)| fate)
-    }
-
     /// Takes in that `id` did not run.
     pub(super) fn leave_out(&mut self, id: &str) {
         self.run.leave_out_id(id);
@@ -86,7 +78,7 @@ impl<'a> Summary<'a> {
 
     /// Takes in that nothing is known here of how `id` fares.
     pub(super) fn leave_to_others(&mut self, id: &str) {
-        self.fates_of(id).for_each(|fate| fate.others += 1);
+        self.manifests.naming(id).for_each(|at| self.fates[at].others += 1);
     }
 
     pub(super) fn take_line(&mut self, Line { id, outcome, is_disturbed, is_grave }: Line) {
@@ -117,7 +109,7 @@ impl<'a> Summary<'a> {
         let check = match outcome {
             Outcome::Passed(tests) => {
                 (self.passed, self.tests) = (self.passed + 1, self.tests + tests.unwrap_or(0));
-                self.fates_of(id).for_each(|fate| fate.passed += 1);
+                self.manifests.naming(id).for_each(|at| self.fates[at].passed += 1);
                 Check::new(
                     id,
                     Status::Pass,
@@ -140,7 +132,7 @@ impl<'a> Summary<'a> {
             }
             Outcome::Failed { why, lines, tests } => {
                 self.tests += tests;
-                self.fates_of(id).for_each(|fate| fate.others += 1);
+                self.manifests.naming(id).for_each(|at| self.fates[at].others += 1);
                 self.failure(Check {
                     detail: Detail { excerpt: excerpt(&lines), ..Detail::default() },
                     ..Check::new(id, Status::Fail, format!("{id}: {why}"))
@@ -234,7 +226,7 @@ impl<'a> Summary<'a> {
             ("files_expected", unsupported + self.excused),
             ("files_blocked", blocked),
             ("files_caller_identity", identity),
-            ("files_unexpected", unexpected),
+            ("files_failed", unexpected),
             ("stale_entries", stale.len() as u64),
         ];
         counts

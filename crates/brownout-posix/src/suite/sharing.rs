@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use brownout_core::{Check, Derived, Run, Seed, Shards};
+use brownout_core::{Check, Derived, Run, Seed, Shards, Status};
+use brownout_volume::Filesystem;
 use serde::{Deserialize, Serialize};
 
 use super::book::{Book, CUT_SHORT};
@@ -18,7 +19,8 @@ use crate::{Error, Mix, PosixOptions, Selection};
 #[derive(Serialize, Deserialize)]
 struct Terms {
     filesystem: String,
-    on: Option<String>,
+    /// That of `--on`.
+    description: Option<String>,
     is_mounted_by_us: bool,
     is_privileged: bool,
     selection: Selection,
@@ -32,7 +34,8 @@ struct Terms {
 pub(super) struct Outcomes {
     cases: BTreeMap<u64, Outcome>,
     troubles: BTreeMap<u64, Outcome>,
-    absent: BTreeMap<Feature, String>,
+    /// By shard.
+    absent: BTreeMap<usize, BTreeMap<Feature, String>>,
     halt: Option<String>,
 }
 
@@ -41,7 +44,12 @@ impl Outcomes {
     pub(super) fn begin(options: &PosixOptions, ground: &Ground, run: &Run) -> Result<Self, Error> {
         let terms = Terms {
             filesystem: ground.kind.clone(),
-            on: options.on.clone(),
+            description: options
+                .on
+                .as_deref()
+                .map(Filesystem::find)
+                .transpose()?
+                .map(|found| found.text),
             is_mounted_by_us: options.place.mounting.is_some(),
             is_privileged: ground.me.is_privileged,
             selection: options.selection.clone(),
@@ -50,17 +58,17 @@ impl Outcomes {
             declared_absent: ground.features.declared_absent.iter().copied().collect(),
         };
         let mut this = Self::default();
-        run.begin_results(&terms, |line| this.add(line))?;
+        run.begin_results(&terms, |line| this.add(0, line))?;
         this.cases.retain(|_, outcome| outcome.is_settled());
         Ok(this)
     }
 
-    fn add(&mut self, line: Line) {
+    fn add(&mut self, shard: usize, line: Line) {
         match line {
             Line::Case(place, outcome) => drop(self.cases.insert(place, outcome)),
             Line::Trouble(place, outcome) => drop(self.troubles.insert(place, outcome)),
             Line::End(absent, halt) => {
-                self.absent.extend(absent);
+                self.absent.insert(shard, absent);
                 self.halt = halt.or(self.halt.take());
             }
         }
@@ -74,7 +82,7 @@ impl Outcomes {
 /// Reports what the run that `shards` stand for would have.
 pub fn merge_posix(shards: &Shards, run: &Run) -> Result<(), Error> {
     let (terms, mut outcomes) = (shards.terms::<Terms>()?, Outcomes::default());
-    shards.results(|line| outcomes.add(line))?;
+    shards.results(|shard, line| outcomes.add(shard, line))?;
     outcomes.cases.extend(std::mem::take(&mut outcomes.troubles));
     shards.require_one_kernel(run);
     // Each case's check has its rule. That of the control stands on its own.
@@ -104,7 +112,20 @@ pub fn merge_posix(shards: &Shards, run: &Run) -> Result<(), Error> {
         unreached.into_iter(),
         outcomes.halt.as_deref().unwrap_or("no shard reached them"),
     );
+    let absent: BTreeMap<Feature, String> =
+        outcomes.absent.values().flatten().map(|(feature, why)| (*feature, why.clone())).collect();
+    let is_disputed =
+        |feature: &&Feature| outcomes.absent.values().any(|own| !own.contains_key(feature));
+    let disputed: Vec<&str> =
+        absent.keys().filter(is_disputed).map(|feature| feature.name()).collect();
+    if !disputed.is_empty() {
+        let message = format!(
+            "only some shards found the filesystem to have {}, so they did not test the same. Give each one that is made alike",
+            disputed.join(", ")
+        );
+        book.say(Check::new("shard/features", Status::CouldNotRun, message));
+    }
     let elapsed = Duration::from_nanos(shards.count(ELAPSED));
-    book.summarise(&outcomes.absent, terms.random.is_some(), elapsed);
+    book.summarise(&absent, terms.random.is_some(), elapsed);
     Ok(())
 }

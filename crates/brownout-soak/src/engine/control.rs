@@ -56,12 +56,12 @@ pub(super) fn run(lane: &mut Lane<'_>) -> Step {
     });
     if was_sound && Class::ALL.into_iter().all(is_noticed) {
         world.desk.pass(
-            "control",
+            "control/damage-is-seen",
             "four kinds of damage that were done on purpose were each seen and named",
         );
         return Ok(());
     }
     let message = "the control failed: a sector could not be read back, or damage to it went unseen. Look for an excused failure above";
-    world.desk.check(Check::new("control", Status::CouldNotRun, message));
+    world.desk.check(Check::new("control/damage-is-seen", Status::CouldNotRun, message));
     Err(Halt::Failed)
 }

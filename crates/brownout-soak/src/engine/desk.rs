@@ -77,11 +77,16 @@ impl Desk {
         locked(&self.plots).mark(place, id);
     }
 
-    /// Says the last: whether the run did all that was asked, or why it could not run.
-    pub(super) fn finish(&self, end: Result<bool, String>) {
+    /// Sends the figures, before the last word.
+    pub(super) fn draw(&self) {
         let map = if self.plan.promised.is_some() { "Broken promises" } else { "Bad sectors" };
         let figures = locked(&self.plots).figures(self.plan.range, map);
         figures.into_iter().for_each(|figure| self.outlet.tell(&Message::Figure(figure)));
+    }
+
+    /// Says whether the run did all that was asked, or why it could not run.
+    pub(super) fn finish(&self, end: Result<bool, String>) {
+        self.draw();
         self.outlet.tell(&Message::Finished(end));
     }
 
@@ -163,7 +168,7 @@ impl Desk {
             self.check(Check::new(id, Status::Skipped, reason).quietly());
             by_reason.entry(reason).or_default().push(id.strip_prefix("matrix/").unwrap_or(id));
         }
-        self.count("skipped_count", skips.len() as u64);
+        self.count("tests_skipped_count", skips.len() as u64);
         let lines = by_reason.iter().map(|(reason, ids)| format!("\n{}: {reason}", ids.join(", ")));
         self.note("skipped", skips.len().to_string() + &lines.collect::<String>());
     }

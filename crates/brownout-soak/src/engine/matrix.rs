@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use brownout_core::{Check, Status};
 use brownout_model::counted;
-use globset::{Glob, GlobMatcher};
+use globset::{GlobBuilder, GlobMatcher};
 
 pub(super) use self::features::try_flush;
 use self::probe::Probe;
@@ -108,7 +108,9 @@ pub(super) struct Matrix {
 
 fn matchers(globs: &[String]) -> Result<Vec<GlobMatcher>, Error> {
     let matcher = |text: &String| {
-        let glob = Glob::new(text.strip_prefix("matrix/").unwrap_or(text))
+        let glob = GlobBuilder::new(text.strip_prefix("matrix/").unwrap_or(text))
+            .case_insensitive(true)
+            .build()
             .map_err(|error| Error::Glob(error.to_string()))?;
         let matcher = Some(glob.compile_matcher())
             .filter(|matcher| names().any(|name| matcher.is_match(name)));

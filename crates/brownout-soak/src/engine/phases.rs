@@ -333,6 +333,7 @@ pub(super) fn run(desk: &'static Desk, target: &dyn Target) -> Step {
     desk.outlet.tell(&Message::Fingerprint(fingerprint(&lanes)));
     if desk.plan.cycles_power && !desk.is_interrupted.load(Ordering::Relaxed) {
         last_writes(first_sound(&mut lanes, "the last writes")?)?;
+        desk.draw();
         desk.outlet.ask(Question::CutPower);
     }
     Ok(())

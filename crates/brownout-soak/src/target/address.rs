@@ -244,4 +244,21 @@ mod tests {
             assert_eq!(without_secret(text), "iscsi://me@h/iqn.a:b/1");
         }
     }
+
+    #[test]
+    fn no_damaged_address_or_range_panics() {
+        for good in [
+            "iscsi://me%25word@[::1]:3260/iqn.2026-01.test:disk/1",
+            "nbds+unix:///disk?socket=/a%20b&tls-certificates=c",
+            "nbd://127.0.0.1:10809/disk",
+        ] {
+            brownout_mangle::fuzz(good, |text| {
+                without_secret(text);
+                parse(text).is_ok()
+            });
+        }
+        brownout_mangle::fuzz("0x10,4K", |text| {
+            text.parse::<crate::Sectors>().map(|range| range.to_string()).is_ok()
+        });
+    }
 }

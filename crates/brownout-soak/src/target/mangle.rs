@@ -1,8 +1,8 @@
-//! Damages good replies, for the parsers' tests.
+//! Plays a server whose replies are damaged, for the parsers' tests.
 
 use std::io;
 
-use brownout_model::{Random, Seed};
+pub(super) use brownout_mangle::mangled;
 
 use super::channel::Talk;
 use super::wire::{Ended, Protocol};
@@ -18,29 +18,6 @@ impl Talk for Script<'_> {
         assert!(len <= 1 << 20, "it waits for {len} bytes");
         Ok(self.0.split_off(..len).ok_or(io::ErrorKind::UnexpectedEof)?.to_vec())
     }
-}
-
-/// Copies of `good` with a few changes each: 20,000, or as many as `BROWNOUT_FUZZ_CASES` says.
-pub(super) fn mangled(good: &[u8]) -> impl Iterator<Item = Vec<u8>> {
-    let cases = std::env::var("BROWNOUT_FUZZ_CASES").map_or(20_000, |text| text.parse().unwrap());
-    let mut random = Random::new(Seed(1), "mangle");
-    (0..cases).map(move |_| {
-        let mut bytes = good.to_vec();
-        for _ in 0..=random.below(3) {
-            let [at, other] = [(); 2].map(|()| random.below(bytes.len() as u64) as usize);
-            let end = bytes.len().min(at + 1 + random.below(8) as usize);
-            match random.below(7) {
-                0 => bytes[at] ^= 1 << random.below(8),
-                1 => bytes[at] = random.below(256) as u8,
-                2 => bytes[at..end].fill(0xff),
-                3 => bytes[at..end].fill(0),
-                4 => bytes[at] = bytes[at].wrapping_add(*random.pick(&[1, 0xff]).unwrap()),
-                5 => bytes.extend_from_within(at.min(other)..at.max(other)),
-                _ => drop(bytes.drain(at.min(other)..at.max(other))),
-            }
-        }
-        bytes
-    })
 }
 
 /// Submits `requests`, and gives `protocol` the `replies` a few bytes at a time. Every job must

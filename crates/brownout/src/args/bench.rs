@@ -80,7 +80,7 @@ pub(crate) struct BenchArgs {
     #[command(flatten)]
     scratch: Scratch,
     /// Where fixtures are kept [default: ~/.cache/brownout/fixtures]
-    #[arg(long, value_name = "DIR", help_heading = "Fixtures")]
+    #[arg(long = "cache-dir", value_name = "DIR", help_heading = "Fixtures")]
     cache: Option<PathBuf>,
     /// List the fixtures that could be removed
     #[arg(long, conflicts_with = "kernel", help_heading = "Fixtures")]

@@ -243,7 +243,7 @@ pub(crate) struct ReplayArgs {
     /// The finding's number [default: all of them]
     finding: Option<u32>,
     /// Leave the crashed tree in DIR/data and its acknowledgements in DIR/acks, for a debugger
-    #[arg(long, value_name = "DIR")]
+    #[arg(long = "keep-in", value_name = "DIR")]
     keep: Option<PathBuf>,
     #[command(flatten)]
     checking: CheckArgs,

@@ -66,7 +66,12 @@ pub(crate) enum FsCommand {
         #[arg(long, value_name = "DIR", requires = "manifests", help_heading = "Fixtures")]
         image_dir: Option<PathBuf>,
         /// Keep the new fixture as STEM.img and STEM.manifest
-        #[arg(long, value_name = "STEM", conflicts_with = "repeat", help_heading = "Fixtures")]
+        #[arg(
+            long = "save",
+            value_name = "STEM",
+            conflicts_with = "repeat",
+            help_heading = "Fixtures"
+        )]
         write: Option<PathBuf>,
         /// Make it of this tree, and not of generated files
         #[arg(long, value_name = "DIR", help_heading = "Fixtures")]

@@ -89,7 +89,7 @@ pub(crate) struct PosixArgs {
     #[arg(long, value_name = "TIME", default_value = "20s", value_parser = parse_duration)]
     timeout: Duration,
     /// Print each case's id and rule, and run none
-    #[arg(long, conflicts_with_all = ["random", "shard", "resume"])]
+    #[arg(long, conflicts_with_all = ["random", "shard", "resume", "evidence", "json", "junit", "html"])]
     list: bool,
     #[command(flatten, next_help_heading = "Selecting")]
     selection: Selecting,
@@ -196,7 +196,7 @@ pub(crate) struct PjdfstestArgs {
     #[arg(long)]
     rerun_failures_verbose: bool,
     /// Write the summary there too
-    #[arg(long, value_name = "FILE")]
+    #[arg(long = "summary", visible_alias = "report", value_name = "FILE")]
     report: Option<PathBuf>,
     /// Try the readers and the manifests on built-in input. It needs no root and no checkout
     #[arg(long, conflicts_with_all = ["shard", "resume"])]

@@ -71,7 +71,7 @@ struct LoadArgs {
     #[arg(short = 'S', long, value_name = "N", default_value = "256", value_parser = positive)]
     stripe: u64,
     /// The time between audits of the whole range. A bare number is minutes, and 0 is for the start and the end only
-    #[arg(short = 'A', long, value_name = "TIME", default_value = "10", value_parser = interval)]
+    #[arg(short = 'A', long, value_name = "TIME", default_value = "10m", value_parser = interval)]
     audit: Duration,
     /// The target's largest transfer [default: what it states; the traffic stays within 128K]
     #[arg(short = 'M', long, value_name = "SIZE", value_parser = transfer)]
@@ -88,7 +88,7 @@ struct LoadArgs {
 #[command(next_help_heading = "Reaching the target")]
 struct ReachArgs {
     /// When a request has hung
-    #[arg(short = 'W', long, value_name = "TIME", default_value = "5", value_parser = parse_duration)]
+    #[arg(short = 'W', long, visible_alias = "timeout", value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
     watchdog: Duration,
     /// For a file or a device [default: direct, where that is possible]
     #[arg(long, ignore_case = true, value_parser = super::one_of(&Cache::ALL, Cache::name))]
@@ -153,7 +153,12 @@ struct SurvivalArgs {
     #[arg(short = 'P', long, value_name = "FILE", conflicts_with = "kernel")]
     crumbs: Option<PathBuf>,
     /// After a crash, name the suspect in the -P file, and touch nothing
-    #[arg(long, requires = "crumbs", conflicts_with = "verify_only")]
+    #[arg(
+        long = "name-suspect",
+        visible_alias = "resume",
+        requires = "crumbs",
+        conflicts_with = "verify_only"
+    )]
     resume: bool,
     /// Where the output goes [default: both, if there is a sink]
     #[arg(short, long, ignore_case = true, requires_ifs = [("ser", "sink"), ("both", "sink")])]

@@ -1,6 +1,7 @@
 //! `brownout cluster`, on a Slurm of two nodes that each test starts on loopback.
 
 use std::fs;
+use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 
 use crate::shards::MANY;
@@ -33,7 +34,8 @@ impl Slurm {
         let lab = crate::posix::lab();
         let home = lab.text("slurm");
         fs::create_dir(&home).unwrap();
-        let [control, one, two] = [(); 3].map(|()| brownout_sys::free_port().unwrap());
+        let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
+        let [control, one, two] = listeners.map(|listener| listener.local_addr().unwrap().port());
         let settings = format!(
             "ClusterName=test\nSlurmctldHost=localhost(127.0.0.1)\nSlurmctldPort={control}\nSlurmUser=root\n\
              AuthType=auth/munge\nAuthInfo=socket={home}/munge.sock\nStateSaveLocation={home}/state\n\
@@ -77,10 +79,7 @@ impl Slurm {
     fn cluster(&self, options: &str, words: &[&str]) -> Child {
         let mut command = self.command(BROWNOUT);
         command.args(["cluster", "--json", "report.json"]).args(options.split(' '));
-        command
-            .arg(format!("--sbatch=--export=ALL,TMPDIR={}", self.lab.text("slurm")))
-            .arg("--")
-            .args(words);
+        command.env("TMPDIR", self.lab.path("slurm")).arg("--").args(words);
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }
 }
@@ -103,8 +102,8 @@ fn a_job_is_cancelled_taken_up_again_loses_a_shard_and_merges() {
           echo $SLURM_JOB_ID > {home}/new; mv {home}/new {home}/held; sleep 1000
         fi; {CHECK}"#
     );
-    let whole =
-        lab.crash(&["--setup", SETUP, "--check", &check, "--evidence", "e"], MANY).is("PASS");
+    let options = ["--setup", SETUP, "--check", &check, "--evidence", "e", "--scratch", "slurm"];
+    let whole = lab.crash(&options, MANY).is("PASS");
     let words = ["brownout", "crash", "--trace", "e", "-j1", "--timeout", "1h"];
     let held = || {
         eventually("shard 2 is held", || lab.path("held").exists());
@@ -128,7 +127,7 @@ fn a_job_is_cancelled_taken_up_again_loses_a_shard_and_merges() {
     slurm.ask(&format!("scancel --signal=KILL --full {job}"));
     let ran = lab
         .judge(again.wait_with_output().unwrap())
-        .equals(&whole, &["shards_"])
+        .equals(&whole, &["shards_", "crash/recording"])
         .says("shard 2 is lost");
     assert_eq!(ran.count("shards_resubmitted_count"), 1);
     assert!(lab.read("shared/shard-2.log").contains("resumed: after"));

@@ -155,7 +155,7 @@ fn a_bug_that_takes_three_crashes_needs_a_depth_of_three() {
         .is("FAIL");
     let ids = found.ids("fail");
     assert_eq!(found.note(ids[0], "recovery fault").lines().count(), 2);
-    lab.run(&["replay", "evidence", "--keep", "kept"]).finds(&ids);
+    lab.run(&["replay", "evidence", "--keep-in", "kept"]).finds(&ids);
     assert!(!["old\n", "new\n"].contains(&&*lab.read("kept/data/f")));
 }
 

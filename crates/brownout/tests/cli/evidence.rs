@@ -45,12 +45,14 @@ fn a_passing_run_leaves_nothing_unless_it_is_asked_to() {
 fn replay_can_keep_the_tree_and_try_a_new_recovery() {
     let (lab, _) = failed();
     lab.run(&["replay", "ev"]).finds(&["crash/lost-write/f", "crash/lost-rename/f"]);
-    lab.run(&["replay", "ev", "2", "--keep", "kept"]).finds(&["crash/lost-rename/f"]);
+    lab.run(&["replay", "ev", "2", "--keep-in", "kept"]).finds(&["crash/lost-rename/f"]);
     assert_eq!(
         ["kept/data/f", "kept/data/t", "kept/acks"].map(|name| lab.read(name)),
         ["old\n", "new\n", "saved\n"]
     );
-    lab.run(&["replay", "ev", "2", "--keep", "kept"]).is("COULD-NOT-RUN").says("a new directory");
+    lab.run(&["replay", "ev", "2", "--keep-in", "kept"])
+        .is("COULD-NOT-RUN")
+        .says("a new directory");
     lab.run(&["replay", "ev", "2", "--recover", "[ ! -s t ] || mv t f"]).is("PASS");
     lab.run(&["replay", "ev", "2", "--check", "/no/such/check"]).is("COULD-NOT-RUN");
     lab.run(&["replay", "ev", "3"]).is("COULD-NOT-RUN").says("from 1 to 2");

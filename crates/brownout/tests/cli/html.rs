@@ -8,7 +8,7 @@ use serde_json::json;
 
 use self::browser::Browser;
 use crate::posix::FaultFs;
-use crate::support::{CHECK, Lab, NO_DIRECTORY_SYNC, SETUP};
+use crate::support::{BROWNOUT, CHECK, Lab, NO_DIRECTORY_SYNC, SETUP, eventually};
 
 /// The lowest contrast of any text with what is behind it, as WCAG defines that.
 const CONTRAST: &str = r"(() => {
@@ -41,7 +41,7 @@ fn a_crash_page_leads_with_the_fix_draws_the_loss_and_keeps_hostile_names_as_tex
     assert!(next.contains("fsync the directory") && next.contains("brownout replay"), "{next}");
     assert!(browser.texts("#findings tr.lost").concat().contains("t -> f"));
     assert_eq!(browser.texts("#findings line.crash").len(), 1);
-    assert!(browser.texts("#findings td.fail").concat().contains("other bytes at 0..3"));
+    assert!(browser.texts("#findings td.fail").concat().contains("other bytes within 0..4"));
     assert!(browser.texts("#figures td").contains(&hostile.to_owned()));
     let shown = said.replace('\u{202e}', "\\u{202e}");
     assert!(
@@ -79,11 +79,7 @@ fn a_crash_page_leads_with_the_fix_draws_the_loss_and_keeps_hostile_names_as_tex
     )
     .unwrap();
     browser.open(&lab, "planted.html");
-    eventually_blocked(&mut browser);
-}
-
-fn eventually_blocked(browser: &mut Browser) {
-    crate::support::eventually("a breach of the policy", || {
+    eventually("a breach of the policy", || {
         browser.ask("true") == true && !browser.misdeeds.is_empty()
     });
 }
@@ -104,8 +100,7 @@ fn a_hundred_thousand_checks_are_searched_and_paged_by_keyboard() {
     }
     fs::create_dir(lab.path("e")).unwrap();
     fs::write(lab.path("e/events.jsonl"), events).unwrap();
-    lab.finish(lab.command(crate::support::BROWNOUT).args(["report", "e", "--html", "page.html"]))
-        .is("FAIL");
+    lab.finish(lab.command(BROWNOUT).args(["report", "e", "--html", "page.html"])).is("FAIL");
 
     browser.open(&lab, "page.html");
     assert!(browser.ask("document.querySelectorAll('*').length").as_u64().unwrap() < 1000);

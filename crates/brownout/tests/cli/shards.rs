@@ -11,8 +11,9 @@ use crate::pjdfstest::{MANIFESTS, add_file, furnish};
 use crate::posix::{FaultFs, TMPFS};
 use crate::support::{BROWNOUT, CHECK, Lab, NO_SYNC, Ran, SAFE, eventually, is_root};
 
-/// Three files that must each be absent or whole, with no sync among them.
-pub(crate) const MANY: &str = "for n in a b c; do echo $n > $n.new; mv $n.new $n; done; echo new > t; sync t; mv t f; sync .; echo saved";
+/// A safe save of `f`, after two files that no check reads and that add states.
+pub(crate) const MANY: &str =
+    "echo a > a; mv a b; touch c; echo new > t; sync t; mv t f; sync .; echo saved";
 
 impl Lab {
     /// The options go last, as `fs` has two words before them.
@@ -93,7 +94,7 @@ fn passing_shards_of_crash_share_the_states_and_merge_with_no_command_run() {
     let (states, ran) = (whole.count("states_checked_count") as usize, lab.read("log").len());
     assert!(states > 30);
     lab.split("s", 4, &["crash", "--trace", "e"], &[])
-        .equals(&whole, &[])
+        .equals(&whole, &["crash/recording"])
         .says(&format!("{states} committed"));
     // Each shard has its own controls.
     assert_eq!(lab.read("log").len(), ran + states + 4 * (ran - states));
@@ -341,6 +342,62 @@ fn shards_of_fs_crash_share_the_budget_and_their_findings_replay() {
     let merged = lab.split("bad", 2, &words, &["--evidence", "m"]).is("FAIL");
     assert!(merged.note(merged.ids("fail")[0], "kept").contains("/m/shard-"));
     lab.run(&["replay", "m", "1"]).is("FAIL");
+}
+
+#[test]
+fn a_shard_that_its_findings_stopped_is_not_made_whole_by_excusing_them() {
+    let Some(lab) = crate::fs::lab(&[]) else { return };
+    let words = "fs crash ext4 --mount-options nobarrier --length 1 --shard 1/1 --evidence s";
+    lab.run_with(&words.split(' ').collect::<Vec<_>>(), &[]).says("until enough had been found");
+    fs::write(lab.path("known"), "version = 1\n[[expect]]\nid = '*'\nreason = 'known'").unwrap();
+    assert_eq!(
+        lab.run(&["merge", "s", "--expect", "known"]).ids("could-not-run"),
+        ["run/cut-short"]
+    );
+}
+
+#[test]
+fn shards_on_unlike_filesystems_are_refused_and_a_failure_outlasts_a_resume() {
+    let Some(faulty) = FaultFs::new() else { return };
+    let lab = &faulty.0;
+    let shard = |fault: &str, shard: &str, dir: &str| {
+        faulty.posix(
+            fault,
+            &["--include", "rmdir/on-*", "--shard", shard, "--evidence", dir, "--resume"],
+        )
+    };
+    shard("text-names", "1/2", "a");
+    shard("", "2/2", "b");
+    lab.run(&["merge", "a", "b"]).is("COULD-NOT-RUN").says("to have byte-names");
+
+    shard("rmdir-errno", "1/1", "c").is("FAIL");
+    for _ in 0..2 {
+        fs::remove_file(lab.path("c/manifest.json")).unwrap();
+        shard("", "1/1", "c").finds(&["rmdir/on-nonempty-dir"]).says("and not since");
+    }
+    lab.run(&["merge", "c"]).finds(&["rmdir/on-nonempty-dir"]);
+}
+
+#[test]
+fn shards_of_a_recording_that_holds_its_own_path_take_turns() {
+    let lab = Lab::new();
+    let check = format!(r#"[ "$(cat home)" = "$PWD" ] && {{ {CHECK}; }}"#);
+    lab.crash(&["--setup", "echo old > f; pwd > home", "--check", &check, "--evidence", "e"], MANY);
+    let shards = ["1", "2", "3"].map(|index| {
+        let mut command = lab.command(BROWNOUT);
+        command.args([
+            "crash",
+            "--trace",
+            "e",
+            "--evidence",
+            index,
+            "--shard",
+            &format!("{index}/3"),
+        ]);
+        command.stdout(Stdio::null()).spawn().unwrap()
+    });
+    assert!(shards.into_iter().all(|mut shard| shard.wait().unwrap().success()));
+    lab.run(&["merge", "1", "2", "3"]).is("PASS");
 }
 
 #[test]

@@ -134,6 +134,9 @@ impl Lab {
         let json: Value = fs::read(self.path("report.json"))
             .map_or(Value::Null, |text| serde_json::from_slice(&text).unwrap());
         assert!(json.is_null() || json["verdict"] == verdict.to_lowercase());
+        for name in json["counts"].as_object().into_iter().flat_map(|counts| counts.keys()) {
+            assert!(["_count", "_bytes", "_ns"].iter().any(|unit| name.ends_with(unit)), "{name}");
+        }
         Ran { verdict: verdict.to_owned(), text: all, json }
     }
 

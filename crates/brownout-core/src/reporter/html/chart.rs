@@ -23,11 +23,10 @@ fn multiples(unit: Unit) -> Vec<(String, f64)> {
         Unit::Count => (&["", "k", "M", "G"], 1000.0, ""),
         Unit::PerSecond => (&["", "k", "M", "G"], 1000.0, "/s"),
     };
-    names
-        .iter()
-        .zip(0..)
-        .map(|(name, power)| (format!("{name}{ending}"), base.powi(power)))
-        .collect()
+    let powers =
+        names.iter().zip(0..).map(|(name, power)| (format!("{name}{ending}"), base.powi(power)));
+    let longer = [(" min".to_owned(), 60e9), (" h".to_owned(), 3600e9)];
+    powers.chain(longer.into_iter().filter(|_| unit == Unit::Nanoseconds)).collect()
 }
 
 fn multiple_for(unit: Unit, value: f64) -> (String, f64) {
@@ -36,6 +35,9 @@ fn multiple_for(unit: Unit, value: f64) -> (String, f64) {
 }
 
 fn shown(unit: Unit, value: f64) -> String {
+    if value == 0.0 {
+        return "0".to_owned();
+    }
     let (name, size) = multiple_for(unit, value);
     let number = format!("{:.2}", value / size);
     format!("{}{name}", number.trim_end_matches('0').trim_end_matches('.'))
@@ -132,7 +134,7 @@ mod tests {
         };
         assert_eq!(
             labels(Axis::linear("", Unit::Nanoseconds), 1e6, 7.2e6),
-            "0 ns, 2 ms, 4 ms, 6 ms, 8 ms"
+            "0, 2 ms, 4 ms, 6 ms, 8 ms"
         );
         assert_eq!(
             labels(Axis::logarithmic("", Unit::Bytes), 4096.0, 16384.0),

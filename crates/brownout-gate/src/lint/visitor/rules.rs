@@ -386,6 +386,16 @@ impl Visitor<'_> {
     }
 
     fn arms(&mut self, choice: &syn::ExprMatch) {
+        // Such an arm takes what could not be looked at for what is not there.
+        let is_too_wide = |arm: &&syn::Arm| {
+            let pattern = self.quoted(range(&arm.pat));
+            ["NotFound", "PermissionDenied"].iter().all(|kind| pattern.contains(kind))
+                && !pattern.replace("matches!", "").contains('!')
+                && swallows(&arm.body, None)
+        };
+        if let Some(arm) = choice.arms.iter().find(is_too_wide) {
+            self.branch(self.names.of(&choice.expr), range(&arm.pat), "this arm", None);
+        }
         let first = choice.arms.iter().find_map(|arm| {
             if let Catch::All(error) = catch(&arm.pat) { Some((arm, error)) } else { None }
         });

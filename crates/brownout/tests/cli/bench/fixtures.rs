@@ -81,7 +81,7 @@ fn pruning_shows_first_and_removes_only_fixtures() {
     project.bench("--case save/1MB").says("it was built");
     assert!(project.path(ENTRIES).join("mine").exists());
     project
-        .run(&["bench", "--prune", "--apply", "--cache", "."])
+        .run(&["bench", "--prune", "--apply", "--cache-dir", "."])
         .is("COULD-NOT-RUN")
         .says("holds other things");
 }

@@ -20,8 +20,8 @@ fn each_kind_of_claim_fails_when_it_is_false() {
     let Some(lab) = lab(&["fuse2fs"]) else { return };
     let made = "mkdir t && seq 9999 > 't/a b' && ln -s target t/link";
     assert!(lab.command("sh").args(["-c", made]).status().unwrap().success());
-    lab.fs("fixtures ext4 --from t --write f", &[]).passes();
-    lab.fs("fixtures ext4 --write f", &[]).is("COULD-NOT-RUN").says("never overwritten");
+    lab.fs("fixtures ext4 --from t --save f", &[]).passes();
+    lab.fs("fixtures ext4 --save f", &[]).is("COULD-NOT-RUN").says("never overwritten");
     let manifest = lab.read("f.manifest");
     let verify = |name: &str, text: &str| {
         fs::write(lab.path("m.manifest"), text).unwrap();

@@ -102,7 +102,7 @@ fn an_exerciser_is_judged_by_its_status_and_then_its_volume_by_the_checker() {
         ]))
     };
     run("mountpoint .").passes().says("is a mountpoint");
-    run("echo torn; exit 3").finds(&["run/program"]).says("torn");
+    run("echo torn; exit 3").finds(&["program/ending"]).says("torn");
     run("./absent").is("COULD-NOT-RUN");
     run("touch stray").finds(&["run/check"]);
     let ran = lab.run(&["posix", "--on", "ext4", "--include", "rmdir/*"]).is("PASS");

@@ -47,7 +47,7 @@ fn what_a_quirk_forbids_is_never_sent_and_is_counted() {
     {
         assert!(ran.ids("skipped").contains(&id), "{id}");
     }
-    assert_eq!(ran.count("skipped_count"), ran.ids("skipped").len() as u64);
+    assert_eq!(ran.count("tests_skipped_count"), ran.ids("skipped").len() as u64);
     for &(command, _, offset, len) in &disk.lock().unwrap().requests {
         assert!(
             matches!(command, 0 | 1 | 6) && len <= 0x2000 && offset < 2 << 20,

@@ -28,7 +28,7 @@ fn a_file_passes_with_every_option_on_and_only_the_range_changes() {
         let lab = Lab::new();
         lab.disk();
         let ran = lab.soak("disk.img", &format!("{EVERYTHING}{cache} -m 0x8000")).is("PASS");
-        assert_eq!(ran.count("skipped_count") + 1, ran.ids("skipped").len() as u64);
+        assert_eq!(ran.count("tests_skipped_count") + 1, ran.ids("skipped").len() as u64);
         lab.changed_only_the_range();
     }
 }

@@ -1,0 +1,160 @@
+//! What later releases must keep: the options of each release, and all that users stored with it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::Path;
+
+use brownout_mangle::{sample, sample_path};
+
+use crate::support::{BROWNOUT, Lab, Ran};
+
+/// A line such as `crash --seed N` for each option of `command` and of those beneath it.
+fn options(lab: &Lab, command: &str, lines: &mut BTreeSet<String>) {
+    let help = lab.command(BROWNOUT).args(command.split_whitespace()).arg("-h").output().unwrap();
+    let (help, mut section) = (String::from_utf8(help.stdout).unwrap(), "");
+    for line in help.lines() {
+        let head = line.trim().split("  ").next().unwrap();
+        if !line.starts_with(' ') {
+            section = line;
+        } else if section == "Commands:" && !line.starts_with("   ") && head != "help" {
+            options(lab, format!("{command} {head}").trim(), lines);
+        } else if head.starts_with('-')
+            && !line.starts_with("       ")
+            && !section.starts_with("Example")
+        {
+            let (names, value) = head.split_once(['<', '[']).unwrap_or((head, ""));
+            let value = value.trim_matches(['<', '>', ']']);
+            let aliases =
+                line.split_once("[alias").and_then(|(_, rest)| rest.split([':', ']']).nth(1));
+            lines.extend(
+                names
+                    .split(',')
+                    .chain(aliases.into_iter().flat_map(|aliases| aliases.split(',')))
+                    .map(|name| format!("{command} {} {value}", name.trim()).trim().to_owned()),
+            );
+        }
+    }
+}
+
+#[test]
+fn every_released_option_is_still_offered_and_one_name_takes_one_kind_of_value() {
+    let mut offered = BTreeSet::new();
+    options(&Lab::new(), "", &mut offered);
+    if std::env::var_os("BROWNOUT_PUBLISH").is_some() {
+        fs::write(
+            sample_path("options.txt"),
+            offered.iter().map(|line| format!("{line}\n")).collect::<String>(),
+        )
+        .unwrap();
+    }
+    let released = sample("options.txt");
+    let gone: Vec<&str> = released.lines().filter(|line| !offered.contains(*line)).collect();
+    assert!(gone.is_empty() && released.lines().count() > 500, "{gone:?}");
+
+    let mut values = BTreeMap::<&str, BTreeSet<&str>>::new();
+    for (_, option) in offered.iter().filter_map(|line| line.split_once(" --")) {
+        let (name, value) = option.split_once(' ').unwrap_or((option, ""));
+        values.entry(name).or_default().insert(value);
+    }
+    values.retain(|_, values| values.len() > 1);
+    // It is a tree or an image that a run starts from, and `bench` may be on a directory too.
+    assert_eq!(Vec::from_iter(values.into_keys()), ["from", "on"]);
+}
+
+/// A lab with a copy of the samples.
+fn stored() -> Lab {
+    let lab = Lab::new();
+    assert!(lab.command("cp").arg("-R").arg(sample_path(".")).arg(".").status().unwrap().success());
+    fs::rename(lab.path("report.json"), lab.path("stored.json")).unwrap();
+    lab
+}
+
+#[track_caller]
+fn run(lab: &Lab, line: &str) -> Ran {
+    lab.run_with(&line.split(' ').collect::<Vec<_>>(), &[])
+}
+
+#[test]
+fn released_evidence_opens_whole() {
+    let lab = stored();
+    for (dir, verdict) in
+        [("crash", "FAIL"), ("soak", "PASS"), ("bench", "PASS"), ("shard", "PASS")]
+    {
+        run(&lab, &format!("verify {dir}")).says("the evidence is intact");
+        run(&lab, &format!("report {dir} --html page.html --junit junit.xml")).is(verdict);
+    }
+    let (shown, stored) = (run(&lab, "report crash"), lab.read("stored.json"));
+    let stored: serde_json::Value = serde_json::from_str(&stored).unwrap();
+    for (key, value) in stored
+        .as_object()
+        .unwrap()
+        .iter()
+        .filter(|(key, _)| !["checks", "evidence"].contains(&key.as_str()))
+    {
+        assert_eq!(&shown.json[key], value, "{key}");
+    }
+    run(&lab, "compare stored.json crash").is("PASS");
+    assert_eq!(run(&lab, "replay crash").ids("fail"), shown.ids("fail"));
+    run(&lab, "crash --trace crash --expect expectations.toml").is("PASS").says("EXPECTED");
+    run(&lab, "report bench --csv values.csv --markdown figures.md").is("PASS");
+    run(&lab, "report --claims claims.toml").is("PASS");
+    // Their images are left out. Each is read, and goes on until it needs what is not there.
+    for kind in ["crash", "fuzz", "matrix"] {
+        run(&lab, &format!("replay fs-{kind} --scratch nowhere --kernel nothing"))
+            .says(&format!("replaying: {kind}/"));
+    }
+}
+
+#[test]
+fn released_settings_mean_the_same() {
+    let lab = stored();
+    run(&lab, "run --expect expectations.toml").says("crash/save/lost-rename/f");
+    run(&lab, "gate").is("PASS");
+    run(&lab, "lint --config brownout.toml src").is("PASS");
+    fs::write(lab.path("bench/save"), "").unwrap();
+    run(&lab, "bench bench/family.toml --self-check").says("add/8KiB");
+    fs::create_dir(lab.path("mnt")).unwrap();
+    run(&lab, "posix mnt --capabilities capabilities.toml --include feature/m*")
+        .is("PASS")
+        .says("declared absent");
+    let described =
+        lab.command(BROWNOUT).args(["fs", "describe", "description.toml"]).output().unwrap();
+    assert!(described.status.success());
+
+    fs::write(lab.path("disk"), vec![0; 1 << 20]).unwrap();
+    run(&lab, "soak disk --verify-only --ledger ledger.txt").finds(&["durability/lost-write"]);
+    run(&lab, "soak disk --resume -P crumbs.txt").is("PASS");
+    run(&lab, "soak disk -d -y -r 0,64 --operations 50 --fingerprint soak/fingerprint.txt")
+        .says("quirks: 2 in")
+        .says("fingerprint");
+}
+
+#[test]
+fn each_crate_uses_only_those_below_it_and_no_instrument_uses_another() {
+    const INSTRUMENTS: [&str; 7] = ["crash", "posix", "soak", "fs", "bench", "gate", "cluster"];
+    let crates = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("");
+    let map = fs::read_to_string(crates.join("../ARCHITECTURE.md")).unwrap();
+    let order: Vec<&str> =
+        map.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next()).collect();
+    assert_eq!(
+        order.len(),
+        fs::read_dir(&crates)
+            .unwrap()
+            .filter(|entry| entry.as_ref().unwrap().path().is_dir())
+            .count()
+    );
+    let is_instrument = |name: &str| INSTRUMENTS.contains(&name.trim_start_matches("brownout-"));
+    for (place, name) in order.iter().enumerate() {
+        let manifest = fs::read_to_string(crates.join(name).join("Cargo.toml")).unwrap();
+        let lines = manifest.lines().take_while(|line| *line != "[dev-dependencies]");
+        for used in lines
+            .filter(|line| line.starts_with("brownout"))
+            .filter_map(|line| line.split(['.', ' ']).next())
+        {
+            assert!(
+                order[place + 1..].contains(&used) && !(is_instrument(name) && is_instrument(used)),
+                "{name} uses {used}"
+            );
+        }
+    }
+}

@@ -1,0 +1,1 @@
+grep -nH "^// NOTE" src/a.rs
