@@ -43,3 +43,26 @@ fuzz() {
   count run_ns .fuzz_ns
   count done_count .images_count
 }
+
+# Prints how long brownout takes with these arguments. It may find a failure.
+time_of() {
+  started=$(date +%s%N)
+  "$brownout" "$@" >log 2>&1 || [ $? = 1 ] || { cat log >&2; exit 1; }
+  echo $(($(date +%s%N) - started))
+}
+
+# Records 20 transactions of SQLite, with this setting of `synchronous`.
+record_sqlite() {
+  transactions 20 | sed "1s/EXTRA/$1/" >input.sql
+  time_of crash --setup "$examples/sqlite/setup" --check "$examples/sqlite/check" --max-states 2 --evidence recording \
+    -- sh -c "sqlite3 db < $PWD/input.sql" >/dev/null
+}
+
+# Leaves eight shards of a million states, of a workload that starts with this command.
+million_states() {
+  time_of crash --setup 'echo a >kept' --max-states 2 --evidence recording -- sh -c "$1; mkdir \$(seq 24); sync ." >/dev/null
+  for shard in $(seq 8); do
+    time_of crash --trace recording --max-states 1000000 --shard "$shard/8" --evidence "shard-$shard" >/dev/null
+  done
+  rm -r recording
+}
