@@ -13,6 +13,7 @@ mod findings;
 mod fs;
 mod gate;
 mod guest;
+mod guides;
 mod hardening;
 mod heuristic;
 mod html;
