@@ -26,7 +26,7 @@ pub enum Error {
     #[error("the family has no case {0:?}. Its cases are {1}")]
     NoSuchCase(String, String),
     #[error(
-        "--pairs {0} is too few for the family's interval, and its rule may fix the number. Give at least {1}, or leave it out"
+        "--pairs {0} is too few for a verdict with the confidence that is asked. Give at least {1}, or leave it out"
     )]
     TooFewPairs(u32, u32),
     #[error(

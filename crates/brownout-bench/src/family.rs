@@ -56,7 +56,7 @@ pub(crate) struct Family {
     #[serde(rename = "scenario")]
     scenarios: Vec<Spanned<Scenario>>,
     #[serde(rename = "gate")]
-    pub(crate) gates: Vec<Spanned<Gate>>,
+    gates: Option<Vec<Spanned<Gate>>>,
 }
 
 #[derive(Debug, Deserialize)]
@@ -380,14 +380,18 @@ impl Family {
         self.arm(side).on.as_ref().or(case.scenario.on.as_ref())
     }
 
+    pub(crate) fn gates(&self) -> &[Spanned<Gate>] {
+        self.gates.as_deref().unwrap_or_default()
+    }
+
     pub(crate) fn gates_of(&self, scenario: &Scenario) -> impl Iterator<Item = &Gate> {
-        self.gates.iter().map(Spanned::get_ref).filter(|gate| gate.applies_to(scenario))
+        self.gates().iter().map(Spanned::get_ref).filter(|gate| gate.applies_to(scenario))
     }
 
     /// Whether each arm has an untimed run that counts its work.
     pub(crate) fn counts_work(&self) -> bool {
         self.sampling().work
-            || self.gates.iter().any(|gate| crate::meter::is_work(&gate.get_ref().metric))
+            || self.gates().iter().any(|gate| crate::meter::is_work(&gate.get_ref().metric))
     }
 
     /// The files that it declares, which must not change while it runs.

@@ -138,6 +138,11 @@ impl<'a> Attempt<'a> {
         {
             None => "unqualified: it has no control, so nothing shows that it can fail".to_owned(),
             Some(Ok(how)) => format!("its control {}", how.lines().next().unwrap_or_default()),
+            // The fault that it was to plant may be the very one that is there.
+            Some(Err(error @ Error::Unaltered(_))) if failed.is_some() => {
+                self.notes.push(("also", error.to_string()));
+                return judgement;
+            }
             Some(Err(error)) => {
                 self.notes.extend(failed.map(|why| ("its own run", why)));
                 return Err(error);
@@ -267,7 +272,8 @@ impl<'a> Attempt<'a> {
         let (said, why) = if control.plants() {
             // What fails in any copy would fail whatever was planted. That has a copy of its own, as it may leave files.
             if control.says.is_none() && !has_failed {
-                let (_room, place) = self.copy()?;
+                let (_room, mut place) = self.copy()?;
+                place.arguments = control.arrange(place.arguments);
                 if let (said, Some(why)) = self.try_control(control, &place)? {
                     self.notes.push(("the copy said", said.excerpt));
                     return Err(Error::BrokenCopy(why));
@@ -275,8 +281,9 @@ impl<'a> Attempt<'a> {
             }
             let (room, mut place) = self.copy()?;
             control.plant(room.path(), &place, self.shell)?;
-            place.arguments =
+            let files =
                 self.population(Some(&place.dir)).map_err(|error| Error::Control(error.into()))?;
+            place.arguments = control.arrange(files);
             self.try_control(control, &place)?
         } else {
             self.try_control(control, &self.place.clone())?

@@ -1,5 +1,6 @@
 //! A gate's control: what must fail before its pass is believed.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
@@ -61,6 +62,19 @@ impl Control {
 
     pub(crate) fn plants(&self) -> bool {
         self.file.is_some() || self.plant.is_some()
+    }
+
+    /// `files`, with the one that it changes moved inward. Otherwise a loop that gives only its last
+    /// status, or a command that reads only `$1`, could be qualified by the luck of a name.
+    pub(crate) fn arrange(&self, mut files: Vec<OsString>) -> Vec<OsString> {
+        let changed = self.file.as_deref().map(|file| file.strip_prefix(".").unwrap_or(file));
+        let is_changed = |file: Option<&OsString>| file.map(Path::new) == changed;
+        match files.len() {
+            count @ 2.. if is_changed(files.last()) => files.swap(count - 1, count - 2),
+            3.. if is_changed(files.first()) => files.swap(0, 1),
+            _ => {}
+        }
+        files
     }
 
     pub(crate) fn commands(&self) -> impl Iterator<Item = &String> {

@@ -40,7 +40,7 @@ pub(crate) enum Message {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Question {
     /// Is this a failure, or was it expected? It comes with the last operations.
-    Finding(Check, Vec<String>),
+    Finding(Box<Check>, Vec<String>),
     /// May the range be destroyed?
     Confirm(String),
     /// Has this risky command been noted for good?

@@ -188,7 +188,7 @@ impl Supervisor<'_> {
     fn answer(&mut self, question: Question) -> Result<bool, Error> {
         let (options, run) = (self.options, self.run);
         match question {
-            Question::Finding(check, operations) => return Ok(self.report(check, &operations)),
+            Question::Finding(check, operations) => return Ok(self.report(*check, &operations)),
             Question::Confirm(warning) if options.is_confirmed => run.note("destroying", warning),
             Question::Confirm(warning) => user::confirm(run, &format!("This destroys {warning}"))?,
             Question::Risk { tier, test, command } => {

@@ -53,7 +53,7 @@ pub enum Error {
     #[error("the {step} failed: {said}")]
     Step { step: &'static str, said: String },
     #[error(
-        "the check command accepts a volume whose header was destroyed, so its word is worth nothing. Correct `check` or `headers` in the description"
+        "the check command accepts a volume whose header was destroyed, so its word is worth nothing. Correct `check` in the description, or add to `headers` the backups that it falls back on, which a larger --size may have"
     )]
     BlindChecker,
     #[error(

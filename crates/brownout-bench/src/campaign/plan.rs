@@ -149,7 +149,7 @@ impl Plan {
         }
         let sizes = [
             (self.cases.len(), "case"),
-            (self.family.gates.len(), "gate"),
+            (self.family.gates().len(), "gate"),
             (self.pairs as usize, "pair"),
         ];
         let [cases, gates, pairs] = sizes.map(|(count, noun)| counted(count as u64, noun));

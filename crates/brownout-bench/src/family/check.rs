@@ -29,6 +29,11 @@ impl Family {
         let is_few = self.secrets.len() <= 100
             && self.secrets.iter().all(|name| (1..=100).contains(&name.len()));
         require(is_few, &self.id, "secrets has at most 100 names, each of 1 to 100 letters")?;
+        require(
+            self.gates.is_some(),
+            &self.id,
+            "there is no gate. Add a [[gate]], or write `gate = []` to judge nothing",
+        )?;
         self.check_sampling()?;
         self.check_scenarios()?;
         let known = self.check_metrics()?;
@@ -75,7 +80,7 @@ impl Family {
 
     /// The fewest pairs that its rule can judge.
     pub(crate) fn fewest_pairs(&self) -> u32 {
-        let compares = self.gates.iter().any(|gate| {
+        let compares = self.gates().iter().any(|gate| {
             let gate = gate.get_ref();
             matches!(gate.bound, super::Bound::Regression(_)) && !meter::is_work(&gate.metric)
         });
@@ -226,7 +231,7 @@ impl Family {
 
     fn check_gates(&self, known: &BTreeSet<String>) -> Result<(), Flaw> {
         let mut seen = BTreeSet::new();
-        for at in &self.gates {
+        for at in self.gates() {
             let gate = at.get_ref();
             let names: Vec<&str> = known.iter().map(String::as_str).collect();
             require(

@@ -100,7 +100,7 @@ mod tests {
             ];
             parts
                 .iter()
-                .all(|part| sentences(part).iter().map(|sentence| sentence.line(0)).count() > 0)
+                .all(|part| sentences(part).iter().map(|sentence| sentence.line(0)).max().is_some())
         });
     }
 }

@@ -117,6 +117,6 @@ fn no_damaged_console_panics() {
             console.take(line);
         }
         console.close();
-        console.reports().iter().map(|report| report.failure("kernel")).count() > 0
+        !Vec::from_iter(console.reports().iter().map(|report| report.failure("kernel"))).is_empty()
     });
 }

@@ -124,7 +124,7 @@ impl Desk {
         if let Some(quirk) = names.find_map(|name| self.effects().warns(name)) {
             check = Check { status: Status::Warn, ..check }.note("quirk", quirk);
         }
-        let is_failure = self.outlet.ask(Question::Finding(check, operations()));
+        let is_failure = self.outlet.ask(Question::Finding(check.into(), operations()));
         self.has_failed.fetch_or(is_failure, Ordering::Relaxed);
         findings.insert(id.clone(), is_failure);
         is_failure

@@ -100,8 +100,10 @@ fn report(desk: &Desk, loss: Loss, (count, first): (u64, Check)) {
         message: format!("{} {what}", counted(count, "sector")),
         ..first
     };
-    desk.outlet
-        .ask(crate::message::Question::Finding(check.note("likely cause", cause), Vec::new()));
+    desk.outlet.ask(crate::message::Question::Finding(
+        check.note("likely cause", cause).into(),
+        Vec::new(),
+    ));
 }
 
 /// Runs of promises that one read covers.

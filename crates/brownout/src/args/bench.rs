@@ -69,7 +69,7 @@ pub(crate) struct BenchArgs {
     #[arg(long, value_name = "DIR", conflicts_with_all = ["baseline", "cgroup"], help_heading = "Families")]
     cgroup_parent: Option<PathBuf>,
     /// Exactly this many pairs [default: the family's, or 20 and more while the answer is unclear]
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000), help_heading = "Sampling")]
+    #[arg(long, visible_alias = "runs", value_name = "N", value_parser = value_parser!(u32).range(1..=100_000), help_heading = "Sampling")]
     pairs: Option<u32>,
     /// How many pairs come first and are not counted [default: the family's, or 2]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(0..=100_000), help_heading = "Sampling")]

@@ -140,6 +140,26 @@ fn a_change_is_planted_in_a_copy_and_never_in_the_tree() {
 }
 
 #[test]
+fn a_command_that_judges_one_end_of_its_files_is_not_qualified_by_a_change_there() {
+    let repo = Repo::new(&[("src/a", "good\n"), ("src/b", "good\n"), ("src/c", "good\n")]);
+    let gate = |run: &str, file: &str| {
+        format!(
+            "files = ['src/*'] ; run = '{run}' ; control = {{ file = '{file}', append = 'BAD' }}"
+        )
+    };
+    repo.declines(&gate("for f;do ! grep BAD $f;done", "src/c"), "it still passed");
+    repo.declines(&gate("! grep BAD $1", "./src/a"), "it still passed");
+    repo.gate(&gate("! grep BAD $@", "src/c")).is("PASS");
+}
+
+#[test]
+fn a_tree_that_has_the_fault_of_its_control_already_fails() {
+    let control = "control = { file = 'src/a', replace = 'good', with = 'BAD' }";
+    let repo = Repo::new(&[("src/a", "BAD\n")]);
+    repo.gate(&format!("{CLEAN} ; {control}")).is("FAIL").says("altered nothing");
+}
+
+#[test]
 fn a_change_follows_no_link_out_of_the_copy() {
     let repo = Repo::new(&[("src/a", "good\n"), ("../outside/f", "mine")]);
     repo.sh("ln -s \"$PWD/../outside\" out; ln -s \"$PWD/../outside/new\" dangling; ln -s \"$PWD/src/a\" own");

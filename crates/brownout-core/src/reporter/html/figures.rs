@@ -64,7 +64,7 @@ fn map(title: &str, [first, end]: [u64; 2], marks: &[([u64; 2], String)]) -> Mar
             viewBox=(format!("0 0 {} {height}", margin + MAP_COLUMNS * MAP_CELL)) {
             @for (ids, cell) in found.iter().zip(0..) {
                 @let (x, y) = (margin + cell % MAP_COLUMNS * MAP_CELL, cell / MAP_COLUMNS * MAP_CELL);
-                @if x == margin && cell / MAP_COLUMNS % 2 == 0 { text.end x=(margin - 8) y=(y + 11) { (start(cell)) } }
+                @if x == margin && (cell / MAP_COLUMNS).is_multiple_of(2) { text.end x=(margin - 8) y=(y + 11) { (start(cell)) } }
                 rect.sector.bad[!ids.is_empty()] x=(x) y=(y) width=(MAP_CELL - 2) height=(MAP_CELL - 2) {
                     @if !ids.is_empty() {
                         title { "from sector " (start(cell)) ": " (text(&Vec::from_iter(ids.iter().copied()).join(", "))) }

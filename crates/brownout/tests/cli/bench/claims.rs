@@ -38,6 +38,9 @@ impl Project {
 fn a_sentence_takes_its_figures_from_the_evidence_and_says_no_more() {
     let Some(project) = Project::new() else { return };
     project.all(&one(&[])).is("PASS");
+    project.refuses(GOOD, "no file or count of bytes in it is half as large");
+    let fixture = "[fixtures.f]\ncommand = 'head -c 1MB /dev/urandom >$BROWNOUT_DIR/f'\n[[scenario]]\nfixture = 'f'";
+    project.all(&one(&[("[[scenario]]", fixture)])).is("PASS");
     let sentence = "At 1 MB it takes 500 ns, 2.00 times less than 1 µs (6 pairs).";
     project.claim("", GOOD).is("PASS").says(sentence);
     assert!(project.read("claims.md").contains(sentence));
