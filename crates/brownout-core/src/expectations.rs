@@ -200,6 +200,35 @@ mod tests {
         );
     }
 
+    const THREE: &str = "version = 1\n[[expect]]\nid = ['a/b', 'c/*.t', 'd/e']\nreason = 'known'";
+
+    #[test]
+    fn an_id_excuses_only_itself_and_a_glob_only_what_it_matches() {
+        let expectations = Expectations::read(THREE, "f".as_ref()).unwrap();
+        let excuses = |id| expectations.excuses(&Check::new(id, Status::Fail, "m"));
+        assert_eq!(
+            ["a/b", "a/bc", "A/b", "c/1/2.t", "c/1.u"].map(excuses),
+            [true, false, false, true, false]
+        );
+        assert!(expectations.were_given() && !Expectations::default().were_given());
+    }
+
+    #[test]
+    fn what_was_left_out_is_not_stale_and_a_shard_passes_that_on() {
+        let mut expectations = Expectations::read(THREE, "f".as_ref()).unwrap();
+        expectations.leave_out("a/");
+        expectations.leave_out_id("c/1.t");
+        let stale: Vec<String> = expectations.stale().into_iter().map(|check| check.id).collect();
+        assert_eq!(stale, ["expectations/stale/d/e"]);
+        let expected = Part {
+            dir: "dir".to_owned(),
+            expectations: Some(THREE.to_owned()),
+            prefixes_left_out: vec!["a/".to_owned()],
+            ids_left_out: vec!["c/1.t".to_owned()],
+        };
+        assert_eq!(expectations.part("dir".to_owned()), expected);
+    }
+
     #[test]
     fn a_file_saved_on_windows_means_the_same() {
         let text = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));

@@ -116,7 +116,8 @@ mod tests {
 
     #[test]
     fn only_a_number_from_one_to_the_count_is_a_shard() {
-        assert_eq!("3/8".parse::<Shard>().unwrap().to_string(), "3/8");
+        let shard: Shard = "3/8".parse().unwrap();
+        assert_eq!((shard.index(), shard.count(), String::from(shard).as_str()), (3, 8, "3/8"));
         assert!("100000/100000".parse::<Shard>().is_ok());
         for text in ["0/8", "9/8", "0/0", "3", "3/", "a/b", "-1/2", "1/2/3", "1/100001"] {
             assert!(text.parse::<Shard>().is_err(), "{text}");

@@ -121,4 +121,15 @@ mod tests {
     fn denied_warnings_fail() {
         assert_eq!(Verdict::of([Pass, Warn].into_iter(), true), Verdict::Fail);
     }
+
+    #[test]
+    fn each_verdict_has_its_word_and_its_exit_status() {
+        let verdicts = [Verdict::Pass, Verdict::Warn, Verdict::CouldNotRun, Verdict::Fail];
+        assert_eq!(
+            verdicts.map(|verdict| (verdict.status().label(), verdict.exit_code())),
+            [("PASS", 0), ("WARN", 0), ("COULD-NOT-RUN", 2), ("FAIL", 1)]
+        );
+        let gravities = [Pass, Skipped, Expected, Warn, CouldNotRun, Fail].map(Status::gravity);
+        assert!(gravities.is_sorted_by(|lighter, graver| lighter < graver));
+    }
 }

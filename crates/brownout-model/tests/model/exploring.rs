@@ -66,3 +66,37 @@ fn one_odd_step_among_thousands_of_repeats_is_reached_early() {
     };
     assert!(list(&timeline, 20, 1).0.iter().any(|(crash, _)| shows_it(crash)));
 }
+
+#[test]
+fn a_sample_has_each_change_arriving_alone_but_for_what_must_precede_it() {
+    let each = |step: &str| (0..24).map(|n| step.replace('#', &n.to_string())).collect::<String>();
+    let script = format!(
+        "create f; create z; write z 0 o 1; {} | {} chmod f 7; unlink f; create f; create g; create h; write z 0 a 1; ack",
+        each("create n#; write n# 0 o 1;"),
+        each("write n# 0 a 1;")
+    );
+    let timeline = Timeline::new(trace(&script)).unwrap();
+    let is_sampled = |model: Model, kept: &[u32]| {
+        let durability = Durability::new(&timeline, model.into());
+        let mut lost = durability.pending(timeline.end());
+        lost.retain(|loss| !kept.contains(&loss.op.0));
+        let wanted = durability.state(&durability.crash(timeline.end(), &lost)).key();
+        let mut is_found = false;
+        explore(
+            &durability,
+            &Focus::default(),
+            Budget { states: 2000, seed: Seed(1) },
+            |_, _, key| {
+                is_found |= key == wanted;
+                Visited::New
+            },
+        );
+        is_found
+    };
+    for kept in [&[3][..], &[25, 26], &[27], &[29]] {
+        assert!(is_sampled(Model::Posix, kept), "{kept:?}");
+    }
+    for kept in [&[3][..], &[24, 25, 26, 27], &[29]] {
+        assert!(is_sampled(Model::Ext4, kept), "{kept:?}");
+    }
+}

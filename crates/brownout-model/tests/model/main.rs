@@ -4,6 +4,7 @@
 mod diagnosis;
 mod exploring;
 mod focusing;
+mod losses;
 mod measured;
 mod posix;
 mod properties;

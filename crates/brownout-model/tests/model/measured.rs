@@ -24,6 +24,11 @@ fn row(script: &str, columns: [&str; 3]) {
 }
 
 #[test]
+fn each_model_is_shown_by_its_name() {
+    assert_eq!(Model::ALL.map(|model| model.to_string()), ["posix", "ext4", "xfs", "btrfs"]);
+}
+
+#[test]
 fn create_under_new_directories_write_fsync_the_file() {
     row(
         "mkdir d; mkdir d/e; create d/e/f; write d/e/f 0 a 9; fsync d/e/f",

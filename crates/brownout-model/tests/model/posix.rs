@@ -87,6 +87,11 @@ fn what_a_truncation_cut_from_its_last_block_may_show_once_the_file_has_grown() 
     let synced = script.replace("500;", "500; fsync f;");
     assert_outcomes(&synced, Model::Btrfs, &seen);
     assert_outcomes(&synced, Model::Xfs, &seen[..1]);
+    assert_outcomes(
+        &synced.replace("fsync", "write f 0 o 9; fsync"),
+        Model::Btrfs,
+        &[seen[0], seen[2]],
+    );
     leaves(
         "create f; write f 0 o 9 | truncate f 4; fsync f; write f 4 a 2",
         &["f=o4", "f=o4.a2", "f=o4.0x2"],
@@ -105,6 +110,7 @@ fn a_synced_range_takes_the_size_needed_to_read_it_and_no_more() {
         "create f | write f 0 a 512; write f 512 b 9; msync f 512 9",
         &["f=a512.b9", "f=0x512.b9"],
     );
+    leaves("create f | write f 0 a 512; msync f 512 9", &["f=", "f=a512", "f=0x512"]);
     leaves("create f | truncate f 1024; write f 0 a 9; msync f 0 512", &["f=a9.0x1015"]);
 }
 
@@ -156,6 +162,18 @@ fn a_sync_covers_only_what_ended_before_it_began() {
     let mut unreaped = trace("create f; write f 0 o 9 | write f 0 a 9; fsync f; ack");
     unreaped.ops[0].ended = Point(2);
     assert_eq!(outcomes_of(unreaped, Model::Ext4).len(), 2);
+}
+
+#[test]
+fn what_one_sync_of_everything_began_too_early_for_the_next_one_covers() {
+    for change in ["write f 0 a 9", "truncate f 0", "chmod f 7", "create g"] {
+        let count = |syncs: &str| {
+            let mut trace = trace(&format!("create f; write f 0 o 9 | {change}; {syncs}; ack"));
+            trace.ops[1].began = Point(0);
+            outcomes_of(trace, Model::Posix).len()
+        };
+        assert_eq!((count("sync"), count("sync; sync")), (2, 1), "{change}");
+    }
 }
 
 #[test]

@@ -1,0 +1,77 @@
+//! What a crash can be asked to lose, and what it then does lose.
+
+use brownout_model::*;
+
+use crate::script::*;
+
+fn loss(op: u32, part: Part) -> Loss {
+    Loss { op: OpId(op), part }
+}
+
+fn bytes(op: u32, start: u64, end: u64) -> Loss {
+    loss(op, Part::Bytes(Span { start, end }))
+}
+
+fn lost(script: &str, point: u32, wanted: &[Loss]) -> Vec<Loss> {
+    let timeline = Timeline::new(trace(script)).unwrap();
+    Durability::new(&timeline, Rules::default()).crash(Point(point), wanted).lost
+}
+
+#[test]
+fn bytes_are_lost_in_whole_sectors_that_have_been_written_and_neighbours_are_joined() {
+    let script = "create f; write f 0 o 2048 | write f 0 a 2048";
+    assert_eq!(lost(script, 0, &[bytes(0, 0, 512)]), []);
+    assert_eq!(
+        lost(script, 1, &[bytes(0, 1600, 1601), bytes(0, 512, 513), bytes(0, 0, 1)]),
+        [bytes(0, 0, 1024), bytes(0, 1536, 2048)]
+    );
+}
+
+#[test]
+fn a_truncation_can_have_cleared_only_the_rest_of_its_last_block() {
+    let asked = |end| {
+        let script = "create f; write f 0 o 5000 | truncate f 96";
+        lost(script, 1, &[loss(0, Part::SizeAlone(end))])[0].part
+    };
+    assert_eq!(
+        [96, 512, 4096, 4097].map(asked),
+        [Part::Size(5000), Part::SizeAlone(512), Part::SizeAlone(4096), Part::Size(5000)]
+    );
+}
+
+fn pending(script: &str, model: Model) -> Vec<Loss> {
+    let timeline = Timeline::new(trace(script)).unwrap();
+    Durability::new(&timeline, model.into()).pending(timeline.end())
+}
+
+#[test]
+fn nothing_is_at_risk_once_it_is_synced_or_can_never_be_reached() {
+    assert_eq!(lost("create f | write f 0 a 9; fsync f", 2, &[bytes(0, 0, 9)]), []);
+    assert_eq!(pending("create f | write f 0 a 512; msync f 0 512", Model::Posix), []);
+    assert_eq!(pending("create j; write j 0 a 9; unlink j; fsync .", Model::Posix), []);
+}
+
+#[test]
+fn what_a_file_regrows_over_may_show_as_far_as_its_model_leaves_it() {
+    let script = "create f; write f 0 o 9000 | truncate f 500; truncate f 9000";
+    let shown = |model| {
+        let losses = pending(script, model).into_iter();
+        losses.filter(|loss| matches!(loss.part, Part::Bytes(_))).collect::<Vec<_>>()
+    };
+    assert_eq!(shown(Model::Posix), [bytes(0, 500, 9000)]);
+    assert_eq!(shown(Model::Xfs), [bytes(0, 500, 4096)]);
+    assert_eq!(shown(Model::Ext4), []);
+}
+
+#[test]
+fn fdatasync_commits_the_log_only_if_the_data_cannot_be_read_without_it() {
+    for model in [Model::Ext4, Model::Xfs] {
+        let is_committed = |write: &str| {
+            let start = "create f; write f 8192 o 9";
+            pending(&format!("{start} | create g; {write}; fdatasync f"), model).is_empty()
+        };
+        assert!(is_committed("write f 8201 a 1"), "{model}: an append");
+        assert!(is_committed("write f 0 a 1"), "{model}: a hole");
+        assert!(!is_committed("write f 8192 a 1"), "{model}: an overwrite");
+    }
+}
