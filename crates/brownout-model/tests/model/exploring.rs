@@ -71,7 +71,7 @@ fn one_odd_step_among_thousands_of_repeats_is_reached_early() {
 fn a_sample_has_each_change_arriving_alone_but_for_what_must_precede_it() {
     let each = |step: &str| (0..24).map(|n| step.replace('#', &n.to_string())).collect::<String>();
     let script = format!(
-        "create f; create z; write z 0 o 1; {} | {} chmod f 7; unlink f; create f; create g; create h; write z 0 a 1; ack",
+        "create f; create z; write z 0 o 1; {} | sync; {} chmod f 7; unlink f; create f; unlink f; mkdir f; create g; create h; write z 0 a 1; ack",
         each("create n#; write n# 0 o 1;"),
         each("write n# 0 a 1;")
     );
@@ -93,10 +93,10 @@ fn a_sample_has_each_change_arriving_alone_but_for_what_must_precede_it() {
         );
         is_found
     };
-    for kept in [&[3][..], &[25, 26], &[27], &[29]] {
+    for kept in [&[3][..], &[26, 27, 28, 29], &[30], &[32]] {
         assert!(is_sampled(Model::Posix, kept), "{kept:?}");
     }
-    for kept in [&[3][..], &[24, 25, 26, 27], &[29]] {
+    for kept in [&[3][..], &[25, 26, 27, 28, 29, 30], &[32]] {
         assert!(is_sampled(Model::Ext4, kept), "{kept:?}");
     }
 }

@@ -75,3 +75,10 @@ fn fdatasync_commits_the_log_only_if_the_data_cannot_be_read_without_it() {
         assert!(!is_committed("write f 8192 a 1"), "{model}: an overwrite");
     }
 }
+
+#[test]
+fn each_change_of_a_long_trace_is_at_risk_once() {
+    let script: String = (0..150).map(|n| format!("create f{n};")).collect();
+    let each: Vec<Loss> = (0..150).map(|op| loss(op, Part::Whole)).collect();
+    assert_eq!(pending(&script, Model::Posix), each);
+}
