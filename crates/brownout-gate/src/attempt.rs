@@ -241,6 +241,17 @@ impl<'a> Attempt<'a> {
         Ok((room, Place { dir, ..self.place.clone() }))
     }
 
+    /// A copy with the change of `control`.
+    fn planted(&mut self, control: &Control) -> Result<(Scratch, Place), Error> {
+        let (room, place) = self.copy()?;
+        control.plant(room.path(), &place, self.shell)?;
+        let files = self.population(Some(&place.dir));
+        Ok((
+            room,
+            Place { arguments: files.map_err(|error| Error::Control(error.into()))?, ..place },
+        ))
+    }
+
     /// Runs the control's command, and says why it failed if it did.
     fn try_control(
         &mut self,
@@ -272,19 +283,23 @@ impl<'a> Attempt<'a> {
         let (said, why) = if control.plants() {
             // What fails in any copy would fail whatever was planted. That has a copy of its own, as it may leave files.
             if control.says.is_none() && !has_failed {
-                let (_room, mut place) = self.copy()?;
-                place.arguments = control.arrange(place.arguments);
+                let (_room, place) = self.copy()?;
                 if let (said, Some(why)) = self.try_control(control, &place)? {
                     self.notes.push(("the copy said", said.excerpt));
                     return Err(Error::BrokenCopy(why));
                 }
             }
-            let (room, mut place) = self.copy()?;
-            control.plant(room.path(), &place, self.shell)?;
-            let files =
-                self.population(Some(&place.dir)).map_err(|error| Error::Control(error.into()))?;
-            place.arguments = control.arrange(files);
-            self.try_control(control, &place)?
+            let (_room, place) = self.planted(control)?;
+            let tried = self.try_control(control, &place)?;
+            match control.rearranged(place.arguments).filter(|_| tried.1.is_some()) {
+                // A failure in another order may be for that reason, so only a pass counts.
+                Some(arguments) => {
+                    let (_room, place) = self.planted(control)?;
+                    let again = self.try_control(control, &Place { arguments, ..place })?;
+                    if again.1.is_none() { again } else { tried }
+                }
+                None => tried,
+            }
         } else {
             self.try_control(control, &self.place.clone())?
         };

@@ -64,17 +64,17 @@ impl Control {
         self.file.is_some() || self.plant.is_some()
     }
 
-    /// `files`, with the one that it changes moved inward. Otherwise a loop that gives only its last
-    /// status, or a command that reads only `$1`, could be qualified by the luck of a name.
-    pub(crate) fn arrange(&self, mut files: Vec<OsString>) -> Vec<OsString> {
+    /// `files`, with the one that it changes moved inward, if that is first or last. A loop that gives only
+    /// its last status, or a command that reads only `$1`, could be qualified by the luck of a name.
+    pub(crate) fn rearranged(&self, mut files: Vec<OsString>) -> Option<Vec<OsString>> {
         let changed = self.file.as_deref().map(|file| file.strip_prefix(".").unwrap_or(file));
         let is_changed = |file: Option<&OsString>| file.map(Path::new) == changed;
         match files.len() {
             count @ 2.. if is_changed(files.last()) => files.swap(count - 1, count - 2),
-            3.. if is_changed(files.first()) => files.swap(0, 1),
-            _ => {}
+            2.. if is_changed(files.first()) => files.swap(0, 1),
+            _ => return None,
         }
-        files
+        Some(files)
     }
 
     pub(crate) fn commands(&self) -> impl Iterator<Item = &String> {

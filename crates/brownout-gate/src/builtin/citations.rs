@@ -32,6 +32,10 @@ static SYMBOL: LazyLock<Regex> = LazyLock::new(|| {
     )
 });
 
+/// Words that are on so many lines of any source that to find one shows nothing.
+const KEYWORDS: &str = "bool char const def else enum false fn for if int let long mut None NULL null pub return \
+                        self Self static struct true unsigned void while";
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Citations {
@@ -140,6 +144,7 @@ impl<'a> Index<'a> {
             .filter_map(|mention| {
                 Some((mention.start(), SYMBOL.captures(mention.as_str())?.get(1)?.as_str()))
             })
+            .filter(|(_, symbol)| !KEYWORDS.split(' ').any(|keyword| keyword == *symbol))
             .collect()
     }
 }

@@ -120,6 +120,17 @@ impl<'a> Population<'a> {
     }
 }
 
+/// The paths in `text`, from the top of the tree, that `globs` would have if the tree did.
+fn departed<'a>(text: &'a str, globs: &Globs, tree: &Tree) -> Vec<&'a Path> {
+    // A pattern or a variable stays one word, and is no path.
+    let words = text.split(|letter| !is_of_path(letter) && !"*?%${}<>".contains(letter));
+    let words = words
+        .map(|word| word.trim_start_matches("**").trim_end_matches("**").trim_end_matches('.'));
+    let paths = words.filter(|word| word.chars().all(is_of_path)).map(Path::new);
+    let is_there = |path: &Path| tree.has(path) || tree.files().any(|file| file.starts_with(path));
+    paths.filter(|path| path.iter().count() > 1 && globs.has(path) && !is_there(path)).collect()
+}
+
 impl Inventory {
     fn named_by<'a>(
         population: &Population<'a>,
@@ -145,8 +156,8 @@ impl Builtin for Inventory {
 
     fn survey(&self, tree: &Tree, _: &mut Shell) -> Result<Survey, Error> {
         let mut survey = Survey::default();
-        if let Some((files, lists)) = self.files.as_ref().zip(self.lists.as_ref()) {
-            let (files, lists) = (tree.select(files)?, tree.select(lists)?);
+        if let Some((globs, lists)) = self.files.as_ref().zip(self.lists.as_ref()) {
+            let (files, lists) = (tree.select(globs)?, tree.select(lists)?);
             survey.population(files.len(), "file")?;
             survey.population(lists.len(), "list")?;
             let population = Population::new(&files, self.by_stem);
@@ -158,6 +169,18 @@ impl Builtin for Inventory {
                     .extend(missing.map(|file| {
                         format!("{} does not list {}", list.display(), file.display())
                     }));
+                // Code may name a file that it generates.
+                if is_prose(list) {
+                    survey.problems.extend(departed(&tree.text(list)?, globs, tree).iter().map(
+                        |file| {
+                            format!(
+                                "{} lists {}, which is not in the tree",
+                                list.display(),
+                                file.display()
+                            )
+                        },
+                    ));
+                }
             }
         }
         if let Some((tests, runners)) = self.tests.as_ref().zip(self.runners.as_ref()) {

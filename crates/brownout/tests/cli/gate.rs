@@ -262,3 +262,16 @@ fn a_configuration_is_read_as_users_save_it_and_a_flaw_is_named_before_anything_
     repo.0.run(&["gate"]).is("COULD-NOT-RUN").says("brownout.toml");
     repo.sh("test ! -e ran");
 }
+
+#[test]
+fn a_command_that_heeds_only_its_first_or_last_file_is_not_qualified_by_their_order() {
+    let repo = Repo::new(&[("src/a", "one\n"), ("src/b", "two\n")]);
+    let keys = |run: &str, file: &str| {
+        format!("files = 'src/*' ; run = '{run}' ; control = {{ file = '{file}', append = 'BAD' }}")
+    };
+    for file in ["src/a", "src/b"] {
+        repo.declines(&keys("! grep BAD $1", file), "it still passed");
+        repo.declines(&keys("for f; do ! grep BAD $f; done", file), "it still passed");
+        repo.gate(&keys(r#"[ "$(cat "$@" | xargs)" = "one two" ]"#, file)).is("PASS");
+    }
+}

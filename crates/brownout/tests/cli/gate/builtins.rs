@@ -34,6 +34,9 @@ fn inventory_needs_each_file_listed_and_each_test_run() {
         .says("the 2 faults that its control planted");
     repo.catches(keys, "src/o.c", "", "doc/list.md does not list src/o.c");
     repo.catches(keys, "doc/list.md", "io.c util.c x/util.c", "does not list src/y/util.c");
+    let stale = format!("{list}| **src/gone.c** | as src/*.c and src/<name>.c |");
+    repo.catches(keys, "doc/list.md", &stale, "1 problem");
+    repo.catches(keys, "doc/list.md", &stale, "lists src/gone.c, which is not in the tree");
     repo.catches(keys, "test/map.c", "", "no runner names test/map.c");
     repo.gate("inventory = { files = 'src/**/*.c', lists = 'Makefile', by-stem = true }")
         .is("PASS");
@@ -57,6 +60,10 @@ fn citations_resolve_and_hold_their_symbols() {
         "\n\nopen_file(\nclose_file(\n",
         "doc/a.md:1: io.c:2 does not hold open_file, as line 3 does",
     );
+    repo.write("doc/b.md", "`open_file` returns `int` at io.c:4");
+    let source = "\nopen_file(\n\nint close_file(\n";
+    repo.catches(keys, "src/io.c", source, "io.c:4 does not hold open_file");
+    repo.write("doc/b.md", "");
     repo.catches(keys, "src/io.c", "\nreopen_file(\n\nclose_file(\n", "does not hold open_file");
     repo.catches(
         keys,
