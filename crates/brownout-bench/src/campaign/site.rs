@@ -75,7 +75,9 @@ impl Site {
             let image = images.entry(on.clone()).or_insert_with(|| dock.path("image"));
             let mut volume =
                 Volume::new(dock, &filesystem, vec![Disk::create(dock, image, size)?])?;
-            volume.format().and_then(|()| volume.mount())?;
+            volume.format()?;
+            volume.try_checker(dock)?;
+            volume.mount()?;
             places.insert(on.clone(), volume.dir.clone());
             volumes.push(volume);
         }

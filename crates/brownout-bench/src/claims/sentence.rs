@@ -19,7 +19,7 @@ static SIZE: LazyLock<Regex> = LazyLock::new(|| {
 });
 static FIGURE: LazyLock<Regex> = LazyLock::new(|| {
     compile(
-        r"(?i)\b\d(?:[\d,.]*\d)?(?:%|×|x\b)?|\b(?:twice|half|double[ds]?|(?:two|three|four|five|six|seven|eight|nine|ten|\w+teen|\w+ty|hundred|thousand)(?: times|-?fold))\b",
+        r"(?i)\b\d(?:[\d,.]*\d)?(?:%|×|x\b)?|\b(?:twice|half|double[ds]?|(?:two|three|four|five|six|seven|eight|nine|ten|eleven|twelve|\w+teen|(?:twen|thir|for|fif|six|seven|eigh|nine)ty|hundred|thousand|[mb]illion)(?: times|-?fold))\b",
     )
 });
 static EVERY_SIZE: LazyLock<Regex> = LazyLock::new(|| {

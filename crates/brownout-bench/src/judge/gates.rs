@@ -9,13 +9,16 @@ use crate::records::{Campaign, Form};
 use crate::units::{Unit, number, ratio};
 use crate::{meter, stats};
 
+/// A floor on a harness's bytes is one on work done, and any other bound on them is one on space.
+fn is_on_a_resource(gate: &Gate) -> bool {
+    let is_floor = matches!(gate.bound, Bound::AtLeast(_) | Bound::RatioAtLeast(_));
+    meter::is_resource(&gate.metric) || (gate.unit == Unit::Bytes && !is_floor)
+}
+
 /// `subject` is a case, or a scenario.
 fn check(gate: &Gate, subject: &str, status: Status, message: &str) -> Check {
-    let (domain, miss) = if meter::is_resource(&gate.metric) {
-        ("resource", FAILURE)
-    } else {
-        ("performance", NO_GO)
-    };
+    let (domain, miss) =
+        if is_on_a_resource(gate) { ("resource", FAILURE) } else { ("performance", NO_GO) };
     let id = format!("{domain}/{subject}/{}/{}", gate.metric, gate.key);
     Check::new(id, status, format!("{subject}: {} {message}", gate.metric))
         .note(CLASS, if status == Status::Fail { miss } else { "" })

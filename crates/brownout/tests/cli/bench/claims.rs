@@ -56,6 +56,8 @@ fn a_sentence_takes_its_figures_from_the_evidence_and_says_no_more() {
     project.refuses("text = 'Faster'\ncase = 'save/1GiB'", "was not measured");
     project
         .refuses("text = 'It is 3x faster'", "\"3x\" is a figure that the evidence did not give");
+    project.refuses("text = 'Twelve times faster'", "\"Twelve times\" is a figure");
+    project.claim("", "text = 'It cuts durability times to {candidate}'").is("PASS");
     project.refuses("text = 'Fewer calls'\nmetric = 'save_count'", "not shown to be better");
     project.refuses(
         "text = 'Fewer calls'\nmetric = 'save_count'\nsays = 'figures'",

@@ -51,6 +51,25 @@ fn a_missed_target_is_a_valid_no_go_which_alone_can_be_waived() {
 }
 
 #[test]
+fn a_missed_ceiling_on_a_harnesss_bytes_cannot_be_waived() {
+    let Some(project) = Project::new() else { return };
+    let edits = [
+        ("\"spare_ns\"", "'spool_bytes'"),
+        (super::GATE, "metric = 'spool_bytes'\nat-most = '1KiB'"),
+        (super::CANDIDATE, "./harness; echo spool_bytes 2000 >> $BROWNOUT_METRICS\""),
+    ];
+    let waivers = "version = 1\n[[expect]]\nid = '*/at-most'\nreason = 'It is only space'";
+    fs::write(project.path("waivers.toml"), waivers).unwrap();
+    let marks = ("\"./harness\"", "'./harness; echo spool_bytes 9 >> $BROWNOUT_METRICS'");
+    let ran =
+        project.freeze(&one(&[&edits[..], &[marks]].concat())).bench("--all --expect waivers.toml");
+    assert_eq!(
+        ran.finds(&["admission"]).ids("expected"),
+        ["resource/save/1MB/spool_bytes/at-most"]
+    );
+}
+
+#[test]
 fn a_result_inside_the_tolerance_is_tolerated() {
     let Some(project) = Project::new() else { return };
     let ran = project
