@@ -41,6 +41,8 @@ const KINDS: [(&str, &str, &str); 22] = [
     ("hung-task", "INFO: task ", "blocked for more than"),
     ("panic", "Kernel panic - not syncing", ""),
 ];
+/// The kinds of report after which lockdep goes on.
+const SPARING_LOCKDEP: [&str; 5] = ["warning", "ubsan", "kmemleak", "lockup", "hung-task"];
 /// Words with which a kernel says that a bug may go unreported.
 const GAPS: [&str; 2] = [" printk messages dropped", "Kernel memory leak detector disabled"];
 /// How the names start of functions that report a bug, wait, or allocate for whoever has one.
@@ -166,8 +168,8 @@ pub(crate) struct Console {
     pub(crate) gap: Option<String>,
     /// Whether it has shown a panic.
     pub(crate) has_died: bool,
-    /// Whether it has shown any report since this was cleared.
-    pub(crate) has_reported: bool,
+    /// Whether it has shown a report that turns lockdep off, since this was cleared.
+    pub(crate) explains_lockdep: bool,
 }
 
 /// `line` without the time and the caller that the kernel may put before it.
@@ -249,7 +251,7 @@ impl Console {
 
     pub(crate) fn add(&mut self, mut report: Report) {
         report.case.clone_from(&self.case);
-        self.has_reported = true;
+        self.explains_lockdep |= !SPARING_LOCKDEP.contains(&&*report.kind);
         let is_new = self.reports.iter().all(|known| known.signature() != report.signature());
         if is_new && self.reports.len() < MOST_REPORTS {
             self.reports.push(report);

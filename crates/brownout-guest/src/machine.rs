@@ -109,7 +109,7 @@ impl<'g> Machine<'g> {
         if this.is_down || !early.iter().any(|report| report.headline == PLANTED) {
             return Err(Error::Deaf);
         }
-        this.qemu.console().has_reported = false;
+        this.qemu.console().explains_lockdep = false;
         this.qemu.console().gap = None;
         this.is_watched = true;
         for path in &guest.initramfs.sparse {
@@ -358,8 +358,8 @@ impl<'g> Machine<'g> {
         }
         console.close();
         reports.extend(console.reports());
-        // Any report turns lockdep off, and then that is the finding.
-        if unloaded.has_lockdep_stopped && self.guest.has("lockdep") && !console.has_reported {
+        // If a report has turned lockdep off, that is the finding.
+        if unloaded.has_lockdep_stopped && self.guest.has("lockdep") && !console.explains_lockdep {
             let headline =
                 "lockdep turned itself off, so locks went unchecked from then on".to_owned();
             reports.push(Report::new("lockdep", headline, Vec::new(), "debug_locks"));

@@ -120,3 +120,15 @@ fn no_damaged_console_panics() {
         !Vec::from_iter(console.reports().iter().map(|report| report.failure("kernel"))).is_empty()
     });
 }
+
+#[test]
+fn a_plain_warning_does_not_explain_why_lockdep_has_stopped() {
+    let explains = |line: &str| {
+        let mut console = Console::default();
+        console.take(&format!("[   12.345678] {line}"));
+        console.close();
+        console.explains_lockdep
+    };
+    assert!(!explains("WARNING: CPU: 0 PID: 94 at fs/myfs/lock.c:12 my_read+0x1/0x2 [myfs]"));
+    assert!(explains("WARNING: inconsistent lock state"));
+}
