@@ -92,6 +92,10 @@ jobs:
         with:
           merge-multiple: true
       - run: |
+          # An asset's name may not keep the tilde of a prerelease's package.
+          for deb in *.deb; do
+            [[ $deb != *'~'* ]] || mv "$deb" "${deb/'~'/.}"
+          done
           sha256sum -- *.deb *.tar.gz >SHA256SUMS
           prerelease=false
           [[ $GITHUB_REF_NAME != *-* ]] || prerelease=true

@@ -15,6 +15,10 @@ pub enum Error {
         "{0:?} holds other files, or another job. Give --dir a new directory, or the same command again"
     )]
     OtherJob(PathBuf),
+    #[error(
+        "the job in {0:?} is over, and what it tested may have changed since. Give --dir a new directory, or its shards to `brownout merge`"
+    )]
+    Over(PathBuf),
     #[error("another `brownout cluster` is watching {0:?}. Wait for it, or stop it")]
     Watched(PathBuf),
     #[error(

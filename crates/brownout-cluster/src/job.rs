@@ -11,6 +11,8 @@ use crate::Error;
 
 const SCHEMA: &str = "brownout.cluster/1";
 const RECORD: &str = "cluster.json";
+/// An empty file, which is there once the shards have been merged.
+const MERGED: &str = "merged";
 
 /// The options of `brownout cluster`.
 #[derive(Clone, Debug)]
@@ -92,7 +94,16 @@ impl Job {
         };
         let record = serde_json::from_str(&text).ok().filter(is_same);
         let record = record.ok_or_else(|| Error::OtherJob(dir.clone()))?;
+        if dir.join(MERGED).try_exists().map_err(unusable)? {
+            return Err(Error::Over(dir));
+        }
         Ok(Self { options: ClusterOptions { dir, ..options }, record, _file: file })
+    }
+
+    /// Notes that its verdict has been given, so that the same command does not give it again with nothing run.
+    pub fn close(self) -> Result<(), Error> {
+        fs::write(self.options.dir.join(MERGED), "")
+            .map_err(|cause| Error::Dir { path: self.options.dir, cause })
     }
 
     /// The seed that was chosen for it.

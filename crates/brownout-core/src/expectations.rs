@@ -51,12 +51,10 @@ impl Entry {
         self.id == id || self.glob.as_ref().is_some_and(|glob| glob.is_match(id))
     }
 
-    /// Could-not-run is never excused: nothing was observed.
     fn excuses(&self, check: &Check) -> bool {
         let mut texts =
             [&check.message].into_iter().chain(check.detail.notes.iter().map(|(_, text)| text));
-        matches!(check.status, Status::Fail | Status::Warn)
-            && self.names(&check.id)
+        self.names(&check.id)
             && self
                 .observed
                 .as_ref()
@@ -113,14 +111,22 @@ impl Expectations {
         self.part.expectations.is_some()
     }
 
+    /// The entries that might excuse `check`. Could-not-run is never excused: nothing was observed.
+    fn candidates(&self, check: &Check) -> Vec<usize> {
+        match check.status {
+            Status::Fail | Status::Warn => self.stems.candidates(&check.id),
+            _ => Vec::new(),
+        }
+    }
+
     pub(crate) fn excuses(&self, check: &Check) -> bool {
-        self.stems.candidates(&check.id).into_iter().any(|at| self.entries[at].excuses(check))
+        self.candidates(check).into_iter().any(|at| self.entries[at].excuses(check))
     }
 
     /// Marks `check` as expected if it is.
     pub(crate) fn apply(&mut self, mut check: Check) -> Check {
         let mut reason = None;
-        for at in self.stems.candidates(&check.id) {
+        for at in self.candidates(&check) {
             let entry = &mut self.entries[at];
             if entry.excuses(&check) {
                 entry.used = true;

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-use brownout_model::{Seed, counted};
+use brownout_model::{Seed, counted, some_of};
 use serde::de::DeserializeOwned;
 
 use crate::event::{Check, Event, Part};
@@ -85,7 +85,6 @@ impl Shards {
     }
 
     fn open(dirs: &[PathBuf]) -> Result<Self, Error> {
-        const MOST_NAMED: usize = 20;
         let (mut first, mut members) = (None, BTreeMap::<u32, (Evidence, Part)>::new());
         for dir in dirs {
             let (job, shard, evidence, part) = open_member(dir)?;
@@ -105,13 +104,11 @@ impl Shards {
             }
         }
         let (job, shard, ..) = first.ok_or(Error::MissingShards("all".to_owned()))?;
-        let mut missing =
+        let missing =
             Shard::all(shard.count()).filter(|shard| !members.contains_key(&shard.index()));
-        let named: Vec<String> = missing.by_ref().take(MOST_NAMED).map(String::from).collect();
-        match missing.count() {
-            0 if named.is_empty() => Ok(Self { job, members: members.into_values().collect() }),
-            0 => Err(Error::MissingShards(named.join(", "))),
-            more => Err(Error::MissingShards(format!("{} and {more} more", named.join(", ")))),
+        match some_of(missing) {
+            named if named.is_empty() => Ok(Self { job, members: members.into_values().collect() }),
+            named => Err(Error::MissingShards(named)),
         }
     }
 

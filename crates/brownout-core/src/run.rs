@@ -129,11 +129,11 @@ impl Run {
 
     /// Reports `check`, as expected if the user's expectations say so. One that can be replayed gets the next number.
     pub fn check(&self, mut check: Check) {
-        let mut stream = self.stream();
+        let stream = &mut *self.stream();
         let can_replay = check.replay.is_some() || check.origin.is_some();
         check.finding = can_replay.then_some(stream.log.findings + 1);
         stream.relay(|| Relayed::Check(check.clone()));
-        stream.sharing.hear(&check);
+        stream.sharing.hear(&check, &stream.expectations);
         let check = stream.expectations.apply(check);
         stream.emit(Event::Check(check));
     }

@@ -8,11 +8,10 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_core::{Check, Derived, Run, Shards, Status, one_of};
-use brownout_examine::{Class, all_pass, outcomes};
+use brownout_examine::{Class, REFUSED_LATE, Survey, all_pass, outcomes};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::results::Results;
-use self::results::Whole;
 use crate::{CheckOptions, CrashOptions, Error, Exploring, FaultKind, Roles, Subject, stored};
 
 const STATES: &str = "crash/states";
@@ -110,9 +109,12 @@ pub fn merge(
     let is_blind = checks()
         .any(|check| check.status == Status::CouldNotRun && check.id.starts_with("crash/control/"));
     let has_more = shards.count("states_rejected_count") > 0
-        || results.wholes.iter().any(|whole| whole.has_later_stages);
+        || results.wholes.values().any(|whole| whole.has_later_stages);
     if is_blind || !has_more {
         return add_up(shards, &results, run);
+    }
+    if !checks().any(|check| check.status == Status::CouldNotRun) {
+        results.survey = survey(shards, &mut results);
     }
     let ended = go_on(shards, jobs, scratch, results, run);
     // What a shard saw stands, even if this machine cannot show it again.
@@ -127,6 +129,24 @@ pub fn merge(
         run,
     )?;
     ended
+}
+
+/// What `shards` have found, if they have judged every state, kept every failure, and left no later stage.
+fn survey(shards: &Shards, results: &mut Results<'_>) -> Option<Survey> {
+    let coverage = results.wholes.get(&0)?.coverage;
+    let is_whole = results.wholes.len() == shards.all().count()
+        && results
+            .wholes
+            .values()
+            .all(|whole| whole.coverage == coverage && !whole.has_later_stages)
+        && coverage.states == shards.count("states_checked_count")
+        && results.failures.len() as u64 == shards.count("states_rejected_count");
+    is_whole.then(|| Survey {
+        coverage,
+        failures: std::mem::take(&mut results.failures).into_values().collect(),
+        classes: results.classes(),
+        refused_late: shards.count(REFUSED_LATE),
+    })
 }
 
 /// Does the whole run, in which no state that a shard has judged is checked again.
@@ -192,13 +212,13 @@ fn add_up(shards: &Shards, results: &Results<'_>, run: &Run) -> Result<(), Error
         return Ok(());
     }
     let checked = shards.count("states_checked_count");
-    if let Some(Whole { states, .. }) = results.wholes.iter().find(|whole| whole.states != checked)
-    {
+    let mut listed = results.wholes.values().map(|whole| whole.coverage.states);
+    if let Some(states) = listed.find(|&states| states != checked) {
         return Err(Error::Disagreement(format!("they checked {checked} states of {states}")));
     }
     run.check(Check::new(STATES, Status::Pass, all_pass(checked)));
     let classes: BTreeMap<Class, u64> = results.classes();
-    let allowed = results.wholes.iter().any(|whole| whole.allows_refusals);
+    let allowed = results.wholes.values().any(|whole| whole.allows_refusals);
     outcomes(&classes, checked, allowed).inspect(|text| run.note("outcomes", text));
     Ok(())
 }

@@ -18,7 +18,7 @@ use std::sync::Arc;
 use brownout_core::{Evidence, Run};
 use brownout_model::Timeline;
 
-pub(crate) use self::finding::StoredWitness;
+pub(crate) use self::finding::{StoredLosses, StoredWitness};
 pub(crate) use self::read::load;
 use crate::Error;
 use crate::scenario::Scenario;

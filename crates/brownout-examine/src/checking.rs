@@ -59,9 +59,13 @@ pub(crate) struct Tally {
     /// How many states have been judged, and how many of them in looking for failures.
     pub(crate) judged: u64,
     pub(crate) explored: u64,
+    /// How many of the former had been judged by another run.
+    pub(crate) recalled: u64,
     /// How many of the latter were rejected, and were of each class.
     pub(crate) rejected: u64,
     pub(crate) classes: BTreeMap<Class, u64>,
+    /// How many were refused, as is allowed, though something had been acknowledged.
+    pub(crate) refused_late: u64,
     /// How many states were for other shards.
     pub(crate) left_to_others: u64,
 }

@@ -24,7 +24,7 @@ use brownout_model::{
 };
 
 use self::aim::Aim;
-pub use self::first_crash::all_pass;
+pub use self::first_crash::{REFUSED_LATE, all_pass};
 use self::purse::Purse;
 pub use self::real_crashes::{Real, RealState};
 pub use self::recovery_faults::{CONFIRMATIONS, try_fault};
@@ -162,7 +162,7 @@ impl Examination<'_> {
         let injects = !self.plan.exploring.inject.is_empty();
         match self.plan.real {
             Some(real) => self.real_crashes(base, real)?,
-            None => self.first_crash(base)?,
+            None => self.first_crash(base).map(drop)?,
         }
         if injects {
             self.workload_faults(base)?;
@@ -194,15 +194,13 @@ impl Examination<'_> {
         memory: &dyn Memory,
         has_later_stages: bool,
     ) -> Result<(), Error> {
-        self.first_crash(base)?;
-        let tally = &self.checker.tally;
-        memory.note_whole(tally.explored + tally.left_to_others, has_later_stages);
+        memory.note_whole(self.first_crash(base)?, has_later_stages);
         let rest = if has_later_stages {
             ". The stages after the first crash are left to the merge"
         } else {
             ""
         };
-        self.voice.note("share", format!("{} of those states{rest}", tally.explored));
+        self.voice.note("share", format!("{} of those states{rest}", self.checker.tally.explored));
         Ok(())
     }
 

@@ -23,10 +23,12 @@ pub use checking::{Checker, hang_limit};
 pub use controls::hold_controls;
 pub use episode::{Episode, Exhibit, ExhibitKey, Witness, Wreck};
 pub use error::Error;
-pub use examine::{CONFIRMATIONS, Plan, Real, RealState, all_pass, examine, perform, try_fault};
+pub use examine::{
+    CONFIRMATIONS, Plan, REFUSED_LATE, Real, RealState, all_pass, examine, perform, try_fault,
+};
 pub use findings::fault_clause;
 pub use globs::Globs;
-pub use memory::{Memory, Ruling};
+pub use memory::{Memory, Ruling, Survey};
 pub use outcome::{Class, Ending, Judgement, Manner, Rejection, outcomes};
 pub use standard::{Files, Standard, files_of};
 pub use terms::{DEFAULT_WORKLOAD_LIMIT, Exploring, MOST_DEPTH, Role, Roles, Terms, Wording};

@@ -1,6 +1,6 @@
 //! What an examination says, and to whom.
 
-pub use brownout_model::counted;
+pub use brownout_model::{counted, some_of};
 
 use std::fmt::Display;
 
@@ -103,16 +103,5 @@ impl Voice<'_> {
 
     pub(crate) fn count(self, name: &str, value: u64) {
         self.0.count(name, value);
-    }
-}
-
-/// The first few of `items`, and how many more there are.
-pub fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    const MOST_SHOWN: usize = 5;
-    let mut items = items.into_iter();
-    let shown: Vec<String> = items.by_ref().take(MOST_SHOWN).map(|item| item.to_string()).collect();
-    match items.count() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
     }
 }

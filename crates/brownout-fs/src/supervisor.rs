@@ -202,8 +202,11 @@ impl Round<'_, '_> {
     fn listen(&mut self, engine: &mut Remote<'_, Message>) -> Result<(), Error> {
         let limit = self.plan.filesystem.limit;
         loop {
-            self.kernel.iter_mut().for_each(KernelLog::catch_up);
             let word = engine.hear()?;
+            // Before the workload that caused it is kept as passed.
+            if let Some(check) = self.kernel.as_mut().and_then(KernelLog::alarm) {
+                self.run.keep_ahead(check);
+            }
             let reports = engine.machine().map(Machine::take_reports).unwrap_or_default();
             self.tell(&reports, &self.doing.clone());
             match word {

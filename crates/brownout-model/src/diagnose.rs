@@ -28,6 +28,8 @@ use crate::units::{Inode, OpId};
 const MOST_SHRINKS: u32 = 40;
 /// How often the trace is explored again with more syncs.
 const MOST_PROOFS: u32 = 3;
+/// And in how many states. The failures may have been sought by many machines, and one tries the fix.
+const MOST_PROVED: u64 = 20_000;
 
 /// Why states are being judged.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,6 +65,9 @@ pub trait Oracle {
     fn takes(&mut self, _nth: u64) -> bool {
         true
     }
+
+    /// Hears that the `nth` state of the first exploration, which `crash` leaves, is rejected.
+    fn note_failure(&mut self, _nth: u64, _crash: &Crash) {}
 
     /// Whether it can answer for a state at no cost, so that the budget need not be spent on it.
     fn knows(&self, _state: StateKey) -> bool {
@@ -216,7 +221,8 @@ pub fn diagnose<O: Oracle>(
     // With a budget of time, the proof gets as many states as there was time for.
     let states =
         if search.judge.is_out_of_time() { first.coverage.states } else { inquiry.budget.states };
-    let budget = Budget { states: states.max(first.coverage.states), ..inquiry.budget };
+    let budget =
+        Budget { states: states.max(first.coverage.states).min(MOST_PROVED), ..inquiry.budget };
     let finished = search.explain(first.failures, true).and_then(|_| {
         if inquiry.prove { search.prove(&inquiry.focus, budget) } else { Ok(Proof::None) }
     });

@@ -48,4 +48,4 @@ pub use timeline::{Timeline, TraceError};
 pub use trace::{AttrChange, Change, Frame, Op, Origin, OriginId, Place, SyncScope, Trace};
 pub use tree::{Attrs, Body, InvalidChange, Kind, Node, Tree};
 pub use units::{Inode, MAX_FILE_BYTES, OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};
-pub use words::counted;
+pub use words::{counted, some_of};

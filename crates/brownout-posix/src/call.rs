@@ -80,10 +80,20 @@ pub(crate) struct Data {
 impl Data {
     pub(crate) fn bytes(self) -> &'static [u8] {
         static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
-            let states = std::iter::successors(Some(1_u32), |state| {
-                Some(state.wrapping_mul(1_103_515_245).wrapping_add(12_345))
-            });
-            states.map(|state| 1 + ((state >> 16) % 255) as u8).take(PATTERN_BYTES).collect()
+            // One generator, as a reproducer has it. Every worker makes this, so it is run in lanes.
+            const LANES: usize = 32;
+            let step = |state: &u32| Some(state.wrapping_mul(1_103_515_245).wrapping_add(12_345));
+            let after = |state: u32, steps: usize| {
+                std::iter::successors(Some(state), step).nth(steps).unwrap_or_default()
+            };
+            let (plus, mut states) = (after(0, LANES), std::array::from_fn(|lane| after(1, lane)));
+            let times = after(1, LANES).wrapping_sub(plus);
+            let mut bytes = vec![0; PATTERN_BYTES];
+            for run in bytes.as_chunks_mut::<LANES>().0 {
+                *run = states.map(|state: u32| 1 + ((state >> 16) as u16 % 255) as u8);
+                states = states.map(|state| state.wrapping_mul(times).wrapping_add(plus));
+            }
+            bytes
         });
         &PATTERN[self.start.into()..][..self.len as usize]
     }

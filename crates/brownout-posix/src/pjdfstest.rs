@@ -149,7 +149,7 @@ fn run_checkout(
         .filter(|(_, is_selected)| *is_selected)
         .map(|(file, _)| file)
         .collect();
-    Site::with(place, options.timeout.min(running::CALL_LIMIT), run, |site| {
+    Site::with(place, options.timeout.min(running::CALL_LIMIT), 0, run, |site| {
         summary.head("sandbox", format!("{} ({})", site.ground.yard.display(), site.ground.kind));
         let files = sharing::begin(files, checkout, &site.ground, options, summary, run)?;
         running::run_all(site, files, options, summary, run)

@@ -74,6 +74,11 @@ impl Remote {
         }
     }
 
+    /// Starts its worker now, so that it is ready by the first request. If that fails, the request will.
+    pub(crate) fn ahead(self) -> Self {
+        Self { process: Process::start(&self.scratch, self.namespaces).ok(), ..self }
+    }
+
     pub(crate) fn ask<T: DeserializeOwned>(
         &mut self,
         request: &Request<&Ground>,

@@ -28,6 +28,8 @@ pub(crate) struct Premises {
     /// Whether the filesystem has stopped working for good.
     pub(crate) is_wrecked: bool,
     pub(crate) caretaker: Remote,
+    /// Workers that were started ahead of need.
+    pub(crate) spares: Vec<Remote>,
     pub(crate) mount: Option<Mount>,
     pub(crate) scratch: Scratch,
 }
@@ -49,13 +51,16 @@ pub(crate) fn unguessable() -> Result<String, String> {
 
 impl Site {
     /// Gives `work` the filesystem at `place`, on which a call may take `limit`, and clears up whatever comes of that.
+    /// So many `workers` start while the filesystem is mounted and measured.
     pub(crate) fn with(
         place: &Place,
         limit: Duration,
+        workers: usize,
         run: &Run,
         work: impl FnOnce(&mut Self) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut premises = Premises::new(place, limit)?;
+        premises.spares = (0..workers).map(|_| premises.hire().ahead()).collect();
         let ground = match premises
             .mount
             .as_mut()
@@ -141,6 +146,7 @@ impl Premises {
             sandboxes: Vec::new(),
             is_wrecked: false,
             caretaker,
+            spares: Vec::new(),
             mount,
             scratch,
         })

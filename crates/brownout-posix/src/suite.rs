@@ -39,6 +39,8 @@ const BATCH: usize = 400;
 const SEQUENCES_IN_A_BATCH: usize = 32;
 /// How many cases wait at once for a clock that ticks in seconds.
 const SLEEPERS: usize = 48;
+/// A run of a few cases has no use for more workers.
+const MOST_STARTED_AHEAD: usize = 4;
 /// The control is no part of the plan.
 const CONTROL_PLACE: u64 = u64::MAX;
 
@@ -65,7 +67,8 @@ pub fn posix(options: &PosixOptions, run: &Run) -> Result<(), Error> {
     let features =
         options.capabilities.as_deref().map(capabilities::load).transpose()?.unwrap_or_default();
     let plan = plan::Plan::new(&options.selection, options.random, options.seed, run)?;
-    Site::with(&options.place, options.timeout, run, |site| {
+    let workers = options.jobs.get().min(MOST_STARTED_AHEAD);
+    Site::with(&options.place, options.timeout, workers, run, |site| {
         site.ground.features = features;
         run.note("filesystem", summary::introduction(&site.ground));
         let earlier = Outcomes::begin(options, &site.ground, run)?;

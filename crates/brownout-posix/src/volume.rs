@@ -1,7 +1,7 @@
 //! `posix --on`: the suite, on a new volume of a described filesystem.
 
 use brownout_core::{Check, Run, Status};
-use brownout_volume::{Disk, Dock, Filesystem, Volume};
+use brownout_volume::{Disk, Dock, Filesystem, KernelLog, Volume};
 
 use crate::{Error, Place, PosixOptions, posix};
 
@@ -12,6 +12,13 @@ const USUAL_BYTES: u64 = 1 << 30;
 /// # Errors
 /// Why the run came to no verdict.
 pub fn posix_on(filesystem: &Filesystem, options: &PosixOptions, run: &Run) -> Result<(), Error> {
+    let log = KernelLog::follow();
+    let tested = test_volume(filesystem, options, run);
+    run.check(log.sum_up().0);
+    tested
+}
+
+fn test_volume(filesystem: &Filesystem, options: &PosixOptions, run: &Run) -> Result<(), Error> {
     let size = filesystem.size_for(&filesystem.describe()?, USUAL_BYTES);
     let scratch = brownout_volume::scratch(&std::env::temp_dir())?;
     let dock = Dock::enter(scratch.path(), |_| {})?;

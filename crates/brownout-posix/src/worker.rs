@@ -15,6 +15,7 @@ use rustix::event::{PollFd, PollFlags, poll};
 use serde::Serialize;
 
 use self::trial::Kept;
+use crate::call::Data;
 use crate::cases::{self, Case};
 use crate::identity::Credentials;
 use crate::protocol::{Greeting, Ground, Request};
@@ -41,7 +42,11 @@ pub fn serve() -> io::Result<()> {
         serde_json::from_str(&lines.next().ok_or(io::ErrorKind::UnexpectedEof)??)?;
     let pulse = Pulse::create(pulse.as_ref())?;
     namespaces.map_or(Ok(()), brownout_sys::Namespaces::join)?;
-    std::thread::spawn(exit_when_orphaned);
+    std::thread::spawn(|| {
+        // They are made while the first request is awaited.
+        let _ = (Data { start: 0, len: 0 }.bytes(), CASES.len());
+        exit_when_orphaned();
+    });
     rustix::process::umask(rustix::fs::Mode::empty());
     let mut worker = Worker { me: Credentials::own()?, pulse, made: 0, kept: HashMap::new() };
     for line in lines {

@@ -106,7 +106,7 @@ impl KernelLog {
     }
 
     /// Reads what is new. The kernel keeps only so much.
-    pub fn catch_up(&mut self) {
+    fn catch_up(&mut self) {
         let mut new = Vec::new();
         if let Ok(file) = &self.file {
             self.has_gaps |= drain(file, |level, _, text| new.push((level, text.to_owned())));
@@ -114,9 +114,21 @@ impl KernelLog {
         new.iter().for_each(|(level, text)| self.take(*level, text));
     }
 
+    /// Reads what is new, and gives the check `kernel/log` if that has just become a warning.
+    pub fn alarm(&mut self) -> Option<Check> {
+        let is_calm = |log: &Self| log.bugs == 0 && !log.has_gaps;
+        let was_calm = is_calm(self);
+        self.catch_up();
+        (was_calm && !is_calm(self)).then(|| self.so_far().0)
+    }
+
     /// The check `kernel/log`, and the counts if there are any.
     pub fn sum_up(mut self) -> (Check, Vec<(&'static str, u64)>) {
         self.catch_up();
+        self.so_far()
+    }
+
+    fn so_far(&self) -> (Check, Vec<(&'static str, u64)>) {
         let check = |status: Status, message: String| Check::new("kernel/log", status, message);
         if let Err(cause) = &self.file {
             return (
@@ -142,7 +154,7 @@ impl KernelLog {
             )
             .note("beware", "the log is the whole machine's, so something else may be the cause"),
         };
-        check.detail.excerpt = self.quoted;
+        check.detail.excerpt.clone_from(&self.quoted);
         (check, vec![("kernel_warnings_count", self.warnings), ("kernel_bugs_count", self.bugs)])
     }
 }
@@ -181,6 +193,19 @@ mod tests {
             "4,13,104,-;Call Trace:\n",
         ]);
         assert_eq!((check.status, counts[1].1, check.detail.excerpt.len()), (Status::Warn, 1, 2));
+    }
+
+    #[test]
+    fn the_first_report_of_a_bug_is_an_alarm_and_no_other_is() {
+        let (records, mut kernel) = io::pipe().unwrap();
+        rustix::fs::fcntl_setfl(&records, OFlags::NONBLOCK).unwrap();
+        let file = Ok(std::os::fd::OwnedFd::from(records).into());
+        let mut log = KernelLog { file, warnings: 0, bugs: 0, quoted: Vec::new(), has_gaps: false };
+        let alarms = ["6,1,1,-;mounted\n", "4,2,2,-;BUG: a\n", "4,3,3,-;BUG: b\n"].map(|record| {
+            io::Write::write_all(&mut kernel, record.as_bytes()).unwrap();
+            log.alarm().map(|check| check.status)
+        });
+        assert_eq!(alarms, [None, Some(Status::Warn), None]);
     }
 
     #[test]

@@ -112,9 +112,11 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         }
         Command::Cluster(args) => {
             let (run, (job, merging)) = args.into_options()?;
-            Run::execute(run, |run| {
-                let dirs = brownout_cluster::run_shards(&job?, run)?;
-                merge(&Shards::join(&dirs, run)?, merging, run)
+            Run::execute(run, |run| -> Result<(), Box<dyn std::error::Error>> {
+                let job = job?;
+                let dirs = brownout_cluster::run_shards(&job, run)?;
+                merge(&Shards::join(&dirs, run)?, merging, run)?;
+                Ok(job.close()?)
             })
         }
         Command::Expectations { from, to, reports } => {
@@ -174,11 +176,7 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                 let scratch = scratch.scratch.as_deref();
                 brownout_crash::doctor(scratch, run)?;
                 brownout_guest::doctor(run);
-                brownout_volume::doctor(scratch, run);
-                match brownout_sys::interrupt::requested() {
-                    true => Err("interrupted".into()),
-                    false => Ok(()),
-                }
+                Ok(brownout_volume::doctor(scratch, run)?)
             },
         ),
         Command::Demo { effort, reports } => {

@@ -5,7 +5,45 @@ use std::io::{self, BufRead, Write};
 use std::path::{Path, PathBuf};
 
 use super::{EVENTS, Evidence, Seal, inspect, manifest};
+use crate::event::Event;
 use crate::{Check, Error, Status};
+
+/// Checks that a run is going to report, in case it is killed first.
+const AHEAD: &str = "ahead.jsonl";
+
+/// Where the events of the attempt with this `number` are set aside.
+fn earlier_events(dir: &Path, number: u32) -> PathBuf {
+    dir.join(format!("events-{number}.jsonl"))
+}
+
+/// Adds the checks in the file at `path`, as far as it can be read, to `checks`. Says whether it exists.
+fn gather(path: &Path, checks: &mut Vec<Check>) -> Result<bool, Error> {
+    let unreadable = |cause: io::Error| Error::Read { path: path.to_owned(), cause };
+    let file = match File::open(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
+        opened => opened.map_err(unreadable)?,
+    };
+    for line in io::BufReader::new(file).split(b'\n') {
+        // A kill leaves a line torn.
+        if let Ok(Event::Check(check)) =
+            Event::parse(&String::from_utf8_lossy(&line.map_err(unreadable)?))
+            && !check.quiet
+        {
+            checks.push(check);
+        }
+    }
+    Ok(true)
+}
+
+/// Adds to `checks` those of the attempts before the last in `dir`, and those that any had yet to report.
+fn with_earlier(dir: &Path, mut checks: Vec<Check>) -> Result<Option<Vec<Check>>, Error> {
+    let mut number = 1;
+    while gather(&earlier_events(dir, number), &mut checks)? {
+        number += 1;
+    }
+    gather(&dir.join(AHEAD), &mut checks)?;
+    Ok(Some(checks))
+}
 
 /// brownout's part of the user's cache, if they have one. It may not exist yet.
 pub fn cache_dir() -> Option<PathBuf> {
@@ -14,7 +52,7 @@ pub fn cache_dir() -> Option<PathBuf> {
     Some(named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("brownout"))
 }
 
-/// If `dir` holds a run of `command` that did not come to its end, the checks that it showed. Any other run is refused.
+/// If `dir` holds a run of `command` that did not come to its end, the checks that it showed in any attempt. Any other run is refused.
 pub(crate) fn require_unfinished(dir: &Path, command: &str) -> Result<Option<Vec<Check>>, Error> {
     let is_sealed = match inspect(dir) {
         Err(Error::NotEvidence(_)) => return Ok(None),
@@ -23,7 +61,7 @@ pub(crate) fn require_unfinished(dir: &Path, command: &str) -> Result<Option<Vec
     let is_unjudged = |check: &Check| check.status == Status::CouldNotRun;
     match Evidence::sift(dir, |check| !check.quiet || is_unjudged(check)) {
         // It was killed before its first line.
-        Err(Error::Damaged { .. }) if !is_sealed => Ok(Some(Vec::new())),
+        Err(Error::Damaged { .. }) if !is_sealed => with_earlier(dir, Vec::new()),
         Err(error) => Err(error),
         Ok(run) if run.start().command != command => {
             let how = format!("its command is {:?}", run.start().command);
@@ -32,7 +70,7 @@ pub(crate) fn require_unfinished(dir: &Path, command: &str) -> Result<Option<Vec
         Ok(run) if is_sealed && !run.checks().any(is_unjudged) => {
             Err(Error::Finished(dir.to_owned()))
         }
-        Ok(run) => Ok(Some(run.checks().cloned().collect())),
+        Ok(run) => with_earlier(dir, run.checks().cloned().collect()),
     }
 }
 
@@ -79,12 +117,14 @@ impl Writer {
             File::open(dir)?.sync_all()?;
             let mut number = 1;
             let mut old = loop {
-                match File::create_new(dir.join(format!("events-{number}.jsonl"))) {
+                match File::create_new(earlier_events(dir, number)) {
                     Err(error) if error.kind() == io::ErrorKind::AlreadyExists => number += 1,
                     made => break made?,
                 }
             };
             io::copy(&mut &events, &mut old)?;
+            old.sync_all()?;
+            File::open(dir)?.sync_all()?;
             events.set_len(0)
         };
         set_aside().map_err(failed)?;
@@ -119,6 +159,13 @@ impl Writer {
     pub(crate) fn append_all(&mut self, lines: io::Result<impl BufRead>) -> Result<(), Error> {
         let copied = lines.and_then(|mut lines| io::copy(&mut lines, &mut self.events));
         copied.map(drop).map_err(|cause| self.unwritable(cause))
+    }
+
+    pub(crate) fn keep_ahead(&self, check: Check) -> Result<(), Error> {
+        let path = self.dir.join(AHEAD);
+        let file = File::options().append(true).create(true).open(&path);
+        file.and_then(|mut file| file.write_all(&Event::Check(check).line()))
+            .map_err(|cause| Error::Write { path, cause })
     }
 
     fn unwritable(&self, cause: io::Error) -> Error {

@@ -1,5 +1,6 @@
 //! A run as part of a job that others share: shards beside it, or an interrupted run before it.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use brownout_model::counted;
@@ -10,6 +11,7 @@ use serde_json::Map;
 use super::{Run, Stream};
 use crate::event::{Check, Event};
 use crate::evidence::Writer;
+use crate::expectations::Expectations;
 use crate::results::{self, Job, Journal};
 use crate::{Error, Relayed, Shard, Status};
 
@@ -45,8 +47,12 @@ impl Sharing {
         Ok(())
     }
 
-    pub(super) fn hear(&mut self, check: &Check) {
-        self.unrepeated.retain(|known| known.id != check.id || known.status != check.status);
+    pub(super) fn hear(&mut self, check: &Check, expectations: &Expectations) {
+        // An expectation may excuse one failure with an id, and not another.
+        self.unrepeated.retain(|known| {
+            (&known.id, known.status) != (&check.id, check.status)
+                || (expectations.excuses(check) && !expectations.excuses(known))
+        });
     }
 }
 
@@ -127,6 +133,23 @@ impl Run {
         }
     }
 
+    /// Keeps `check`, which it will report once more is known, for a run that resumes this one before then.
+    pub fn keep_ahead(&self, check: Check) {
+        let stream = &mut *self.stream();
+        if let (Some(writer), Some(_), None) =
+            (&stream.evidence, &stream.sharing.journal, &stream.trouble)
+        {
+            stream.trouble = writer.keep_ahead(check).err();
+        }
+    }
+
+    /// Whether the run that it resumes had a failure which has not come again, and so will stand.
+    pub fn has_earlier_failure(&self) -> bool {
+        let stream = self.stream();
+        let mut earlier = stream.sharing.unrepeated.iter();
+        earlier.any(|check| check.status == Status::Fail && !stream.expectations.excuses(check))
+    }
+
     /// Says that this shard has no unit. That is no pass, and no reason why its job should not have one.
     pub fn report_idle_shard(&self) {
         let message = "this shard has nothing to do. Fewer shards would do the same";
@@ -140,7 +163,16 @@ impl Stream {
         if self.sharing.journal.is_none() {
             return;
         }
+        let mut told = HashSet::new();
         for mut check in std::mem::take(&mut self.sharing.unrepeated) {
+            // Each attempt may have had it.
+            if !told.insert((
+                check.id.clone(),
+                check.status.gravity(),
+                self.expectations.excuses(&check),
+            )) {
+                continue;
+            }
             // The files that it would replay from may have been written again.
             (check.finding, check.replay) = (None, None);
             if !check.is_earlier() {

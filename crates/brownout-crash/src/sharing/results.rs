@@ -1,12 +1,19 @@
 //! Rulings, to and from the lines of `results.jsonl`.
 
 use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use brownout_core::{Run, Shard};
-use brownout_examine::{Class, Ending, ExhibitKey, Judgement, Manner, Memory, Rejection, Ruling};
-use brownout_model::TreePath;
+use brownout_examine::{
+    Class, Ending, ExhibitKey, Judgement, Manner, Memory, Rejection, Ruling, Survey,
+};
+use brownout_model::{Coverage, Crash, Point, TreePath};
 use serde::{Deserialize, Serialize};
 
+use crate::stored::StoredLosses;
+
+/// Shards keep the crashes that fail until they hold this many losses in all. Past that the merge lists the states.
+const MOST_LOSSES_KEPT: usize = 500_000;
 const STEPS: [&str; 7] = ["check", "recovery", "server", "workload", "rule", "roles", "outcome"];
 const MANNERS: [Manner; 4] = [Manner::Objected, Manner::Exited, Manner::Aborted, Manner::Hung];
 
@@ -15,15 +22,29 @@ const MANNERS: [Manner; 4] = [Manner::Objected, Manner::Exited, Manner::Aborted,
 pub(crate) enum Line {
     /// The key of a state in hex, and its ruling unless that is a plain pass.
     State(String, Option<Box<Stored>>),
+    /// The place of a state that is rejected, and the point and the losses of a crash that leaves it.
+    Failure(u64, u32, StoredLosses),
     Whole(Whole),
 }
 
 /// What a shard knows of the job as a whole.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Whole {
-    pub(super) states: u64,
+    #[serde(with = "StoredCoverage")]
+    pub(super) coverage: Coverage,
     pub(super) has_later_stages: bool,
     pub(super) allows_refusals: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Coverage")]
+struct StoredCoverage {
+    states: u64,
+    sampled: u64,
+    points: u64,
+    points_visited: u64,
+    points_exhausted: u64,
+    patterns_complete: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -105,19 +126,35 @@ pub(crate) struct Results<'a> {
     run: &'a Run,
     shard: Option<Shard>,
     known: HashMap<ExhibitKey, Option<Box<Stored>>>,
-    pub(super) wholes: Vec<Whole>,
+    /// By shard. One that was resumed has several, and the last counts.
+    pub(super) wholes: BTreeMap<usize, Whole>,
+    pub(super) failures: BTreeMap<u64, Crash>,
+    losses_kept: AtomicUsize,
+    pub(super) survey: Option<Survey>,
     pub(crate) allows_refusals: bool,
 }
 
 impl<'a> Results<'a> {
     pub(super) fn new(run: &'a Run) -> Self {
-        let (known, wholes) = Default::default();
-        Self { run, shard: run.shard(), known, wholes, allows_refusals: false }
+        let (known, wholes, failures, losses_kept, survey) = Default::default();
+        Self {
+            run,
+            shard: run.shard(),
+            known,
+            wholes,
+            failures,
+            losses_kept,
+            survey,
+            allows_refusals: false,
+        }
     }
 
     pub(super) fn take(&mut self, shard: usize, line: Line) {
         match line {
-            Line::Whole(whole) => self.wholes.push(whole),
+            Line::Whole(whole) => drop(self.wholes.insert(shard, whole)),
+            Line::Failure(nth, point, lost) => {
+                self.failures.insert(nth, Crash { point: Point(point), lost: lost.read() });
+            }
             Line::State(key, stored) => {
                 let half = |text: &str| u128::from_str_radix(text, 16).ok();
                 let key = key.split_once('-').and_then(|(tree, acks)| half(tree).zip(half(acks)));
@@ -155,12 +192,25 @@ impl Memory for Results<'_> {
         self.shard.is_none_or(|shard| shard.owns(nth))
     }
 
-    fn note_whole(&self, states: u64, has_later_stages: bool) {
+    fn note_whole(&self, coverage: Coverage, has_later_stages: bool) {
         let allows_refusals = self.allows_refusals;
-        self.run.keep_result(&Line::Whole(Whole { states, has_later_stages, allows_refusals }));
-        if self.shard.is_some_and(|shard| !(0..states).any(|nth| shard.owns(nth))) {
+        self.run.keep_result(&Line::Whole(Whole { coverage, has_later_stages, allows_refusals }));
+        if self.shard.is_some_and(|shard| !(0..coverage.states).any(|nth| shard.owns(nth))) {
             self.run.report_idle_shard();
         }
+    }
+
+    fn note_failure(&self, nth: u64, Crash { point, lost }: &Crash) {
+        let Some(shards) = self.shards() else { return };
+        let held = 1 + lost.len();
+        let kept = self.losses_kept.fetch_add(held, Ordering::Relaxed) + held;
+        if kept <= MOST_LOSSES_KEPT / shards as usize {
+            self.run.keep_result(&Line::Failure(nth, point.0, StoredLosses::new(lost)));
+        }
+    }
+
+    fn survey(&self) -> Option<&Survey> {
+        self.survey.as_ref()
     }
 
     fn recall(&self, key: ExhibitKey) -> Option<Ruling> {

@@ -46,9 +46,12 @@ struct StoredCrash {
     varying: BTreeSet<String>,
     /// How many operations had happened.
     point: u32,
-    /// Each operation's index from 0, and what of it was lost.
-    lost: Vec<(u32, StoredPart)>,
+    lost: StoredLosses,
 }
+
+/// Each operation's index from 0, and what of it was lost.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct StoredLosses(Vec<(u32, StoredPart)>);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -119,8 +122,8 @@ impl StoredFault {
     }
 }
 
-impl StoredCrash {
-    fn new(wreck: &Wreck, rerun: Option<u32>) -> Self {
+impl StoredLosses {
+    pub(crate) fn new(lost: &[Loss]) -> Self {
         let part = |part: Part| match part {
             Part::Whole => StoredPart::Whole,
             Part::OldName => StoredPart::OldName,
@@ -128,16 +131,10 @@ impl StoredCrash {
             Part::Size(size) => StoredPart::Size(size),
             Part::SizeAlone(end) => StoredPart::SizeAlone(end),
         };
-        Self {
-            rerun,
-            fault: wreck.episode.fault.as_ref().map(StoredFault::new),
-            varying: wreck.episode.standard.varying.clone(),
-            point: wreck.crash.point.0,
-            lost: wreck.crash.lost.iter().map(|loss| (loss.op.0, part(loss.part))).collect(),
-        }
+        Self(lost.iter().map(|loss| (loss.op.0, part(loss.part))).collect())
     }
 
-    fn of(&self, episode: &Arc<Episode>, rules: Rules) -> Wreck {
+    pub(crate) fn read(&self) -> Vec<Loss> {
         let part = |part: StoredPart| match part {
             StoredPart::Whole => Part::Whole,
             StoredPart::OldName => Part::OldName,
@@ -145,10 +142,24 @@ impl StoredCrash {
             StoredPart::Size(size) => Part::Size(size),
             StoredPart::SizeAlone(end) => Part::SizeAlone(end),
         };
-        let lost: Vec<Loss> =
-            self.lost.iter().map(|&(op, lost)| Loss { op: OpId(op), part: part(lost) }).collect();
+        self.0.iter().map(|&(op, lost)| Loss { op: OpId(op), part: part(lost) }).collect()
+    }
+}
+
+impl StoredCrash {
+    fn new(wreck: &Wreck, rerun: Option<u32>) -> Self {
+        Self {
+            rerun,
+            fault: wreck.episode.fault.as_ref().map(StoredFault::new),
+            varying: wreck.episode.standard.varying.clone(),
+            point: wreck.crash.point.0,
+            lost: StoredLosses::new(&wreck.crash.lost),
+        }
+    }
+
+    fn of(&self, episode: &Arc<Episode>, rules: Rules) -> Wreck {
         let durability = Durability::new(&episode.timeline, rules);
-        Wreck::new(episode, &durability, durability.crash(Point(self.point), &lost))
+        Wreck::new(episode, &durability, durability.crash(Point(self.point), &self.lost.read()))
     }
 }
 

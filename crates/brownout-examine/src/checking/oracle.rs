@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use brownout_model::{Oracle, Stage, State, StateKey};
+use brownout_model::{Crash, Oracle, Stage, State, StateKey};
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::Checker;
@@ -63,6 +63,10 @@ impl Oracle for Case<'_, '_> {
         is_ours
     }
 
+    fn note_failure(&mut self, nth: u64, crash: &Crash) {
+        self.checker.memory.inspect(|memory| memory.note_failure(nth, crash));
+    }
+
     fn knows(&self, state: StateKey) -> bool {
         self.checker.known.contains_key(&self.episode.key_of(state))
     }
@@ -90,26 +94,35 @@ impl Checker<'_> {
                 || deadline.is_some_and(|deadline| Instant::now() >= deadline)
         };
         let memory = self.memory;
+        // A merge takes each ruling of a shard's for that of an explored state.
+        let keeper = memory.filter(|memory| stage == Stage::Exploring || memory.shards().is_none());
         let verdicts = self.share_out(states, halt, |worker, (key, state)| {
-            let verdict = match memory.and_then(|memory| memory.recall(*key)) {
+            let recalled = memory.and_then(|memory| memory.recall(*key));
+            let is_recalled = recalled.is_some();
+            let verdict = match recalled {
                 Some(ruling) => ruling,
                 None => rule(worker, &episode.exhibit(state), limit, patient)
-                    .inspect(|ruling| memory.iter().for_each(|memory| memory.keep(*key, ruling)))?,
+                    .inspect(|ruling| keeper.iter().for_each(|keeper| keeper.keep(*key, ruling)))?,
             };
             hangs.fetch_add(usize::from(verdict.is_hang()), Ordering::Relaxed);
-            Ok(verdict)
+            Ok((verdict, is_recalled))
         })?;
         // States are taken in order, so cutting at the same hang gives the same answer on any number of cores.
         let before = self.hangs;
-        for ((key, _), verdict) in states.iter().zip(verdicts) {
+        for ((key, state), (verdict, is_recalled)) in states.iter().zip(verdicts) {
             if self.hangs - before == MOST_HANGS {
                 break;
             }
             self.hangs += usize::from(verdict.is_hang());
             self.tally.judged += 1;
+            self.tally.recalled += u64::from(is_recalled);
             self.tally.flakes.extend(verdict.retracted);
             if stage == Stage::Exploring {
                 self.tally.add_explored(&verdict.judgement);
+                let is_refused =
+                    verdict.judgement.objects() && verdict.judgement.rejection.is_none();
+                self.tally.refused_late +=
+                    u64::from(is_refused && !episode.acks(state.acked).is_empty());
             }
             let is_plain =
                 verdict.judgement.class.is_none() && verdict.judgement.rejection.is_none();

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use crate::{Error, Memory, Remark, Status, findings};
-use brownout_model::{Coverage, Diagnosis, Durability};
+use crate::{Error, Memory, Remark, Status, Survey, findings};
+use brownout_model::{Budget, Coverage, Diagnosis, Durability, Inquiry};
 
 use super::Examination;
 use super::purse::USUAL_STATES;
@@ -11,15 +11,21 @@ use crate::episode::{Episode, Witness};
 use crate::outcome::Rejection;
 use crate::standard::not_durable_at_exit;
 
+/// The count of states that are refused, as is allowed, after an acknowledgement.
+pub const REFUSED_LATE: &str = "states_refused_after_acknowledgement_count";
+
 /// The message when none of so many states fails.
 pub fn all_pass(states: u64) -> String {
     format!("all {states} states pass")
 }
 
 impl Examination<'_> {
-    pub(super) fn first_crash(&mut self, base: &Arc<Episode>) -> Result<(), Error> {
+    pub(super) fn first_crash(&mut self, base: &Arc<Episode>) -> Result<Coverage, Error> {
         self.begin_stage();
-        let mut diagnosis = self.in_rounds(base)?;
+        let mut diagnosis = match self.plan.memory.and_then(Memory::survey) {
+            Some(survey) => self.take_over(base, survey)?,
+            None => self.in_rounds(base)?,
+        };
         self.checker.rest();
         let mut confirmed = Vec::new();
         for finding in &diagnosis.findings {
@@ -33,6 +39,12 @@ impl Examination<'_> {
         if diagnosis.rejected == 0 && tally.flakes.is_empty() && tally.explored > 0 {
             self.voice.say("states", Status::Pass, all_pass(tally.explored));
         }
+        if tally.refused_late > 0 {
+            self.voice.count(REFUSED_LATE, tally.refused_late);
+            let message = "a crash after an acknowledgement can leave data that is refused, so nothing shows that what was \
+                           acknowledged is still there. Have the check fail for a refusal that would lose it";
+            self.voice.say("refused-after-acknowledgement", Status::Warn, message);
+        }
         if !self.checker.terms.has_check {
             self.report_exit(base);
         }
@@ -43,7 +55,30 @@ impl Examination<'_> {
             );
         }
         self.salvage(base, &mut diagnosis, usize::MAX);
-        diagnosis.stopped.map_or(Ok(()), Err)
+        diagnosis.stopped.map_or(Ok(diagnosis.coverage), Err)
+    }
+
+    /// Explains the failures in `survey`, and counts its states as explored.
+    fn take_over(
+        &mut self,
+        base: &Episode,
+        survey: &Survey,
+    ) -> Result<Diagnosis<Rejection, Error>, Error> {
+        let rules = self.checker.terms.rules;
+        let durability = Durability::new(&base.timeline, rules);
+        let failures =
+            survey.failures.iter().map(|crash| durability.crash(crash.point, &crash.lost));
+        let inquiry = Inquiry {
+            focus: self.aim.workload(&base.timeline),
+            given: Some(failures.collect()),
+            ..Inquiry::new(rules, Budget { states: self.purse.left(), seed: self.plan.seed })
+        };
+        let diagnosis = self.inquire(base, &inquiry)?;
+        let tally = &mut self.checker.tally;
+        tally.explored = survey.coverage.states;
+        tally.judged = tally.explored + tally.judged - tally.recalled;
+        (tally.classes, tally.refused_late) = (survey.classes.clone(), survey.refused_late);
+        Ok(Diagnosis { coverage: survey.coverage, ..diagnosis })
     }
 
     /// The explorer needs to know its budget. So a budget of time is spent in rounds, each twice the last.

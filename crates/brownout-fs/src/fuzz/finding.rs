@@ -105,6 +105,7 @@ impl Fuzzer<'_> {
             return Ok(());
         }
         // A run that cannot go on has still found this.
+        stage.run.keep_ahead(check.clone());
         let shrunk = if self.task.changes.is_some() {
             Ok(Some(changes.to_vec()))
         } else {

@@ -116,7 +116,7 @@ impl<'a, O: Oracle> Judge<'a, O> {
                 return Visited::New;
             }
             batch.losses += crash.lost.len();
-            batch.crashes.push(crash);
+            batch.crashes.push((listed - 1, crash));
             batch.states.push((key, state));
             if batch.states.len() == BATCH || batch.losses >= MOST_LOSSES_BATCHED {
                 self.oracle.expect_more(budget.states.saturating_sub(tally.charged));
@@ -149,7 +149,11 @@ impl<'a, O: Oracle> Judge<'a, O> {
         let (mut tally, mut complete) = (Tally::default(), true);
         for crashes in crashes.chunks(BATCH) {
             let states = crashes.iter().map(|crash| self.keyed(crash)).collect();
-            let batch = Batch { crashes: crashes.to_vec(), states, losses: 0 };
+            let batch = Batch {
+                crashes: (tally.judged..).zip(crashes.to_vec()).collect(),
+                states,
+                losses: 0,
+            };
             complete = complete && self.settle(batch, Stage::Exploring, &mut tally)?;
         }
         let coverage = Coverage {
@@ -163,11 +167,14 @@ impl<'a, O: Oracle> Judge<'a, O> {
     /// Judges `batch`, and says whether the exploration can go on.
     fn settle(&mut self, batch: Batch, stage: Stage, tally: &mut Tally) -> Result<bool, O::Error> {
         let complete = self.ask(&batch.states, stage)?;
-        for (crash, (key, _)) in batch.crashes.into_iter().zip(&batch.states) {
+        for ((nth, crash), (key, _)) in batch.crashes.into_iter().zip(&batch.states) {
             let Some(verdict) = self.verdicts.get(key) else { continue };
             tally.judged += 1;
             tally.points.insert(crash.point);
             if verdict.is_some() {
+                if stage == Stage::Exploring {
+                    self.oracle.note_failure(nth, &crash);
+                }
                 tally.failures_hold += crash.lost.len();
                 tally.found.failures.push(crash);
             } else if tally.accepted_hold + crash.lost.len() < MOST_ACCEPTED_HELD {
@@ -181,7 +188,8 @@ impl<'a, O: Oracle> Judge<'a, O> {
 
 #[derive(Default)]
 struct Batch {
-    crashes: Vec<Crash>,
+    /// Each with its place in the exploration.
+    crashes: Vec<(u64, Crash)>,
     states: Vec<(StateKey, State)>,
     losses: usize,
 }

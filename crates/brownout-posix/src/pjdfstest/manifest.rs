@@ -79,6 +79,10 @@ impl Manifests {
 pub(super) fn parse(text: &str, bucket: usize, name: &str) -> Result<Vec<Entry>, (usize, String)> {
     let (mut entries, mut citation, mut is_after_glob) = (Vec::new(), Vec::new(), false);
     for (number, line) in (1..).zip(text.lines().map(str::trim)) {
+        if line.contains('\r') {
+            let cause = "its lines end in CR alone. Save it with LF or CRLF";
+            return Err((number, cause.to_owned()));
+        }
         let (pattern, comment) = line
             .split_once('#')
             .map_or((line, ""), |(pattern, comment)| (pattern.trim(), comment.trim()));
@@ -134,6 +138,7 @@ mod tests {
             ("# why\na\n \nb", 4),
             ("# ----\nlink/*", 2),
             ("a # why", 1),
+            ("# why\rlink/*\r", 1),
             ("# why\n[", 2),
         ] {
             assert_eq!(parse(text, 0, "m").err().unwrap().0, line, "{text}");

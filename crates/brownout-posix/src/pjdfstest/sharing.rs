@@ -85,11 +85,13 @@ pub fn merge_pjdfstest(shards: &Shards, run: &Run) -> Result<(), Error> {
     let ids: Vec<&str> = terms.test_files.iter().map(|(id, _)| id.as_str()).collect();
     let check = &|check: &Check| {
         ids.contains(&check.id.as_str())
-            || [DISTURBED, "manifest/", "selection/"]
+            || [DISTURBED, "manifest/", "expectations/stale/", "selection/"]
                 .iter()
                 .any(|start| check.id.starts_with(start))
     };
-    shards.pass_on(Derived { check, notes: &["summary"], count: &|_| true }, run)?;
+    let count =
+        &|name: &str| ["files_", "stale_", "tests_"].iter().any(|start| name.starts_with(start));
+    shards.pass_on(Derived { check, notes: &["summary"], count }, run)?;
     let manifests = Manifests::parse(terms.manifests)?;
     let mut summary = Summary::new(&manifests, run);
     let selected = select(&ids, terms.profile, &terms.selection, &mut summary, run)?;

@@ -175,7 +175,7 @@ impl<'a> Summary<'a> {
             .collect();
         for Entry { text, place, .. } in &stale {
             self.run.check(Check::new(
-                format!("manifest/stale/{text}"),
+                format!("expectations/stale/{text}"),
                 Status::Warn,
                 format!("stale entry at {place}: what {text:?} names ran and passed. Remove it"),
             ));
@@ -211,6 +211,9 @@ impl<'a> Summary<'a> {
         lines.push(format!("stale entries: {}", stale.len()));
         lines.extend(stale.iter().map(|entry| format!("  ? {} ({})", entry.text, entry.place)));
         lines.push(match self.buckets[3].len() {
+            0 if self.run.has_failed() || self.run.has_earlier_failure() => {
+                "verdict: UNEXPECTED_FAILURES (in other checks of the report)".to_owned()
+            }
             0 if self.unjudged > 0 || self.is_cut_short || self.passed + failed == 0 => {
                 "verdict: INCOMPLETE".to_owned()
             }

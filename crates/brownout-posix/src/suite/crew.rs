@@ -66,7 +66,7 @@ impl Crew {
     /// Tries `batch` on `width` workers. None starts another entry once one has met trouble.
     pub(super) fn attempt(
         &mut self,
-        site: &Site,
+        site: &mut Site,
         batch: &[Entry],
         width: usize,
         leave: Leave,
@@ -74,7 +74,9 @@ impl Crew {
         progress: &Progress,
     ) -> Result<Vec<Option<Attempt>>, Error> {
         let (width, next, ground) = (width.min(batch.len()), &AtomicUsize::new(0), &site.ground);
-        self.0.resize_with(width.max(self.0.len()), || site.premises.hire());
+        let premises = &mut site.premises;
+        let hire = || premises.spares.pop().unwrap_or_else(|| premises.hire());
+        self.0.resize_with(width.max(self.0.len()), hire);
         let work = |worker: usize, remote: &mut Remote| {
             let mut done = Vec::new();
             loop {

@@ -16,6 +16,8 @@ pub(super) enum Line<O = Outcome> {
     Case(u64, O),
     /// Every shard runs the probes. This is one of another shard's, with which this one had trouble.
     Trouble(u64, O),
+    /// The run was resumed, and its probes are tried again.
+    Again,
     /// The features that turned out to be absent, and why no more could be run.
     End(BTreeMap<Feature, String>, Option<String>),
 }
@@ -63,6 +65,10 @@ impl Outcome {
     /// Whether a run that resumes may take its word for it.
     pub(super) fn is_settled(&self) -> bool {
         self.story.as_ref().is_none_or(|story| story.lacks.is_some() && story.leads.is_empty())
+    }
+
+    pub(super) fn has_defect(&self) -> bool {
+        self.story.as_ref().is_some_and(|story| story.failure.is_some())
     }
 
     pub(super) fn is_silent(&self) -> bool {

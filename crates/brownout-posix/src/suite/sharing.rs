@@ -33,8 +33,8 @@ struct Terms {
 #[derive(Default)]
 pub(super) struct Outcomes {
     cases: BTreeMap<u64, Outcome>,
-    troubles: BTreeMap<u64, Outcome>,
-    /// By shard.
+    /// By shard, as is the next.
+    troubles: BTreeMap<usize, Vec<(u64, Outcome)>>,
     absent: BTreeMap<usize, BTreeMap<Feature, String>>,
     halt: Option<String>,
 }
@@ -59,6 +59,9 @@ impl Outcomes {
         };
         let mut this = Self::default();
         run.begin_results(&terms, |line| this.add(0, line))?;
+        if run.resumes().is_some() {
+            run.keep_result(&<Line>::Again);
+        }
         this.cases.retain(|_, outcome| outcome.is_settled());
         Ok(this)
     }
@@ -66,7 +69,10 @@ impl Outcomes {
     fn add(&mut self, shard: usize, line: Line) {
         match line {
             Line::Case(place, outcome) => drop(self.cases.insert(place, outcome)),
-            Line::Trouble(place, outcome) => drop(self.troubles.insert(place, outcome)),
+            Line::Trouble(place, outcome) => {
+                self.troubles.entry(shard).or_default().push((place, outcome))
+            }
+            Line::Again => drop(self.troubles.remove(&shard)),
             Line::End(absent, halt) => {
                 self.absent.insert(shard, absent);
                 self.halt = halt.or(self.halt.take());
@@ -83,7 +89,12 @@ impl Outcomes {
 pub fn merge_posix(shards: &Shards, run: &Run) -> Result<(), Error> {
     let (terms, mut outcomes) = (shards.terms::<Terms>()?, Outcomes::default());
     shards.results(|shard, line| outcomes.add(shard, line))?;
-    outcomes.cases.extend(std::mem::take(&mut outcomes.troubles));
+    for (place, trouble) in std::mem::take(&mut outcomes.troubles).into_values().flatten() {
+        // What its owner found wrong with it comes first.
+        if outcomes.cases.get(&place).is_none_or(|own| !own.has_defect()) {
+            outcomes.cases.insert(place, trouble);
+        }
+    }
     shards.require_one_kernel(run);
     // Each case's check has its rule. That of the control stands on its own.
     let is_of_a_case = |check: &Check| {

@@ -14,7 +14,7 @@ use crate::protocol::{Ground, Item};
 pub(super) const LABELS: [&str; 6] =
     ["skipped", "left out", "failed", "remounts", "sequences", "cases"];
 /// The count of the time that the cases took.
-pub(super) const ELAPSED: &str = "testing_ns";
+pub(super) const ELAPSED: &str = "checking_ns";
 
 #[derive(Default)]
 pub(super) struct Tally {

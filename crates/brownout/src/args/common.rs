@@ -145,12 +145,20 @@ impl Keeping {
 /// The value of one argument. Spelt out, clap would take it for a list of arguments.
 pub(crate) type Globs = Vec<String>;
 
-/// Splits `text` at the commas that are not in a glob's braces.
+/// Splits `text` at the commas that are not escaped, nor in a glob's braces or brackets.
 pub(crate) fn globs(text: &str) -> Result<Globs, String> {
-    let mut depth = 0;
+    let (mut depth, mut is_in_class, mut is_escaped) = (0, false, false);
     let splits = |letter: char| {
-        depth += i32::from(letter == '{') - i32::from(letter == '}');
-        letter == ',' && depth == 0
+        match letter {
+            _ if std::mem::take(&mut is_escaped) => {}
+            _ if is_in_class => is_in_class = letter != ']',
+            '\\' => is_escaped = true,
+            '[' => is_in_class = true,
+            '{' => depth += 1,
+            '}' => depth -= 1,
+            _ => return letter == ',' && depth == 0,
+        }
+        false
     };
     let globs: Globs = text.split(splits).map(|glob| glob.trim().to_owned()).collect();
     if globs.iter().any(String::is_empty) { Err("a glob is empty".to_owned()) } else { Ok(globs) }
@@ -163,4 +171,14 @@ pub(crate) fn seed(given: Option<u64>) -> Result<Seed, Error> {
 
 pub(crate) fn cores() -> NonZeroUsize {
     std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_comma_that_belongs_to_a_glob_does_not_end_it() {
+        assert_eq!(globs(r"a\,b, c[,{]d,{e,f}").unwrap(), [r"a\,b", "c[,{]d", "{e,f}"]);
+    }
 }

@@ -14,6 +14,7 @@ use clap::Args;
 use super::common::{Effort, Globs, Keeping, Reports, Scratch, globs};
 use super::sharing::Sharing;
 
+const REAL: &str = "On a real filesystem";
 const ABOUT_CRASH: &str = "\
 Every command runs in a scratch data directory, and a CMD is given to `sh -c`. What the workload prints is \
 its acknowledgements: the check finds all that was printed before the crash in the file $BROWNOUT_ACKS.
@@ -59,13 +60,13 @@ pub(crate) struct CrashArgs {
     #[arg(long, ignore_case = true, value_parser = super::one_of(&Model::ALL, Model::name))]
     model: Option<Model>,
     /// Run on this real filesystem, and check its crash images: ext4, xfs, btrfs or a description. It needs root
-    #[arg(long, value_name = "FILESYSTEM", conflicts_with_all = ["trace", "stale_garbage", "shard", "resume"])]
+    #[arg(long, value_name = "FILESYSTEM", conflicts_with_all = ["trace", "stale_garbage", "shard", "resume"], help_heading = REAL)]
     on: Option<String>,
     /// Its mount options
-    #[arg(long, value_name = "OPTION,..", requires = "on")]
+    #[arg(long, value_name = "OPTION,..", requires = "on", help_heading = REAL)]
     mount_options: Option<String>,
     /// Its size [default: 1G]
-    #[arg(long, value_name = "SIZE", requires = "on", value_parser = parse_size)]
+    #[arg(long, value_name = "SIZE", requires = "on", value_parser = parse_size, help_heading = REAL)]
     size: Option<u64>,
     /// Fill appended sectors that never arrived with garbage instead of zeros
     #[arg(long)]

@@ -203,6 +203,10 @@ pub(crate) struct Common {
     /// The size of a volume, such as 2G [default: what the test needs]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     size: Option<u64>,
+    #[command(flatten)]
+    guest: GuestArgs,
+    #[command(flatten)]
+    effort: Effort,
     /// When a command or a call to the filesystem has hung [default: 10s for fuzz, 30s for matrix and boot, and 5m]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     timeout: Option<Duration>,
@@ -211,10 +215,6 @@ pub(crate) struct Common {
     /// Run N times, each with the next seed, and report the rate of failure [default: 1, and 2 for matrix]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
     repeat: Option<u32>,
-    #[command(flatten)]
-    guest: GuestArgs,
-    #[command(flatten)]
-    effort: Effort,
     #[command(flatten)]
     keeping: Keeping,
 }

@@ -13,6 +13,7 @@ use super::one_of;
 
 #[derive(Debug, Args)]
 #[command(group(ArgGroup::new("task").args(["repeat", "list", "record_baseline", "install_hook"])))]
+#[command(mut_arg("exclude", |arg| arg.help("Skip the gates that one of these matches. Each is a warning")))]
 pub(crate) struct GateArgs {
     /// The gates to run, by name or glob [default: all]
     #[arg(value_name = "NAME")]

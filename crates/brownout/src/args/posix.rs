@@ -30,7 +30,7 @@ Examples:
 const FILES_FOR_A_CORE: NonZeroUsize = NonZeroUsize::MIN.saturating_add(3);
 
 #[derive(Debug, Args)]
-#[command(next_help_heading = "Mounting")]
+#[command(next_help_heading = "The filesystem")]
 struct PlaceArgs {
     /// Mount the filesystem at DIR, which it finds in $BROWNOUT_DIR. It may stay in the foreground. Nobody else sees the mount
     #[arg(long, value_name = "CMD")]

@@ -178,7 +178,11 @@ struct SurvivalArgs {
 }
 
 #[derive(Debug, Args)]
-#[command(after_help = ABOUT)]
+#[command(
+    after_help = ABOUT,
+    mut_arg("include", |arg| arg.help("Of the matrix's tests, run only these. The rest of the run is as usual")),
+    mut_arg("exclude", |arg| arg.help("Leave these tests out of the matrix"))
+)]
 pub(crate) struct SoakArgs {
     /// A file, a block device, an NBD URI, or iscsi://[USER@]HOST[:PORT]/TARGET-NAME/LUN
     target: OsString,

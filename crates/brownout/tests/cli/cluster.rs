@@ -137,6 +137,7 @@ fn a_job_is_cancelled_taken_up_again_loses_a_shard_and_merges() {
     let ended = |options: &str, words: &[&str]| {
         lab.judge(slurm.cluster(options, words).wait_with_output().unwrap())
     };
+    ended("--shards 3 --dir shared", &words).is("COULD-NOT-RUN").says("is over");
     ended("--shards 2 --dir shared", &words).is("COULD-NOT-RUN").says("another job");
     ended("--shards 1 --dir a --sbatch=--partition=none", &words)
         .is("COULD-NOT-RUN")

@@ -4,7 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 
-use crate::support::{BROWNOUT, Lab, SAFE, has, is_root};
+use crate::support::{BROWNOUT, Lab, SAFE, eventually, has, is_root};
 
 /// Each passes, in a lab that [`furnished`] has made.
 const COMMANDS: [&str; 14] = [
@@ -154,4 +154,25 @@ fn a_command_whose_output_is_its_result_says_that_it_cannot_write_it() {
         assert_eq!(output.status.code(), Some(2), "{line}");
         assert!(String::from_utf8_lossy(&output.stderr).contains("No space left"), "{line}");
     }
+}
+
+#[test]
+fn a_doctor_that_is_interrupted_blames_nothing_on_the_machine() {
+    if !is_root() {
+        return;
+    }
+    let lab = Lab::new();
+    lab.script("mkfs.ext4", r#": > "$(dirname "$0")/started"; exec sleep 60"#);
+    let path = format!("{}:{}", lab.text(""), std::env::var("PATH").unwrap());
+    let doctor = command(&lab, "doctor --json report.json")
+        .env("PATH", path)
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    eventually("mkfs starts", || lab.path("started").exists());
+    assert!(
+        lab.command("kill").args(["-INT", &doctor.id().to_string()]).status().unwrap().success()
+    );
+    let ran = lab.judge(doctor.wait_with_output().unwrap()).is("COULD-NOT-RUN").says("interrupted");
+    assert!(!ran.ids("skipped").contains(&"doctor/ext4"), "{}", ran.text);
 }

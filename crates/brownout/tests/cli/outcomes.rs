@@ -23,6 +23,16 @@ fn outcomes_are_counted_and_a_refusal_passes_only_if_it_is_allowed() {
 }
 
 #[test]
+fn a_refusal_that_is_allowed_does_not_quietly_cover_what_was_acknowledged() {
+    let options = ["--setup", SETUP, "--allow-refusals", "--check", CLASSIFY];
+    let test = |workload: &str| Lab::new().crash(&options, workload);
+    test("echo new > f; sync f; echo saved").is("PASS");
+    let ran = test("echo new > f; echo saved").is("WARN");
+    assert_eq!(ran.ids("warn"), ["crash/refused-after-acknowledgement"]);
+    assert!(ran.count("states_refused_after_acknowledgement_count") > 0);
+}
+
+#[test]
 fn a_check_that_refuses_everything_or_writes_no_known_outcome_cannot_run() {
     let test = |check: &str| {
         Lab::new()

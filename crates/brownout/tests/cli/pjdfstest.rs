@@ -70,7 +70,7 @@ fn the_full_profile_sorts_each_failure_and_audits_the_manifests() {
     assert_eq!(ran.ids("expected"), ["chown/00.t", "link/00.t", "rename/00.t"]);
     assert_eq!(
         (ran.ids("skipped"), ran.ids("warn")),
-        (vec!["chflags/00.t"], vec!["manifest/stale/Link/01.t"])
+        (vec!["chflags/00.t"], vec!["expectations/stale/Link/01.t"])
     );
     assert!(
         ran.note("rename/00.t", "bucket").starts_with("blocked")
@@ -201,7 +201,7 @@ fn a_saved_log_is_sorted_unless_it_is_cut_off() {
         let ran = read(&log).finds(&["open/00.t"]);
         assert_eq!(
             (ran.ids("expected"), ran.ids("warn")),
-            (vec!["link/00.t"], vec!["manifest/stale/Link/01.t"])
+            (vec!["link/00.t"], vec!["expectations/stale/Link/01.t"])
         );
     }
     read(&log[..log.find("Files=").unwrap()]).is("COULD-NOT-RUN").says("not a whole log");

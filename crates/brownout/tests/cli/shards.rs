@@ -125,6 +125,35 @@ fn failing_shards_of_crash_merge_into_the_same_findings_which_replay() {
 }
 
 #[test]
+fn a_merge_that_explains_a_failure_keeps_the_classes_and_the_warnings_of_the_other_states() {
+    let lab = Lab::new();
+    let check = r#"[ -s g ] || [ ! -e g ] || exit 1
+        case $(cat f) in new) echo committed ;; old) echo rolled-back ;; *) echo refused Torn ;; esac > "$BROWNOUT_OUTCOME""#;
+    let options =
+        ["--setup", "echo old > f", "--check", check, "--allow-refusals", "--evidence", "e"];
+    lab.crash(&options, "echo new > f; echo saved; mkdir a b; echo 1 > t; mv t g");
+    let words = ["crash", "--trace", "e", "--seed", "5"];
+    let whole = lab.run(&words).is("FAIL");
+    assert_eq!(whole.ids("warn"), ["crash/refused-after-acknowledgement"]);
+    lab.split("s", 3, &words, &[]).equals(&whole, &[]);
+}
+
+#[test]
+fn an_excused_failure_does_not_cancel_another_with_its_id_from_before_a_resume() {
+    let lab = Lab::new();
+    let options = ["--setup", "echo old > f", "--check", "./check", "--evidence", "e", "--resume"];
+    let known = "version = 1\n[[expect]]\nid = 'crash/*'\nreason = 'known'\nobserved = 'mild'";
+    fs::write(lab.path("known"), known).unwrap();
+    let test = |word: &str| {
+        lab.script("check", &format!("grep -qE 'old|new' f || {{ echo {word}; exit 1; }}"));
+        lab.crash(&[&options[..], &["--expect", "known"]].concat(), NO_SYNC)
+    };
+    test("grave").is("FAIL");
+    fs::remove_file(lab.path("e/manifest.json")).unwrap();
+    test("mild").is("FAIL").says("and not since");
+}
+
+#[test]
 fn the_later_stages_of_crash_are_left_to_the_merge() {
     let lab = Lab::new();
     lab.save(&["--evidence", "e"], SAFE);
@@ -284,8 +313,8 @@ fn random_sequences_are_split_and_resumed() {
     fs::write(lab.path("e/results.jsonl"), kept[..kept.len() - 4].concat()).unwrap();
     fs::remove_file(lab.path("e/manifest.json")).unwrap();
     lab.run(&words).equals(&whole, &[]);
-    // The probes run again, and so do the three sequences that were lost.
-    assert_eq!(lab.read("e/results.jsonl").lines().count(), 2 * kept.len() - 2 - 15);
+    // One line says that it was resumed. The probes run again, and so do the three sequences that were lost.
+    assert_eq!(lab.read("e/results.jsonl").lines().count(), 2 * kept.len() - 1 - 15);
 }
 
 #[test]
@@ -375,6 +404,11 @@ fn shards_on_unlike_filesystems_are_refused_and_a_failure_outlasts_a_resume() {
         fs::remove_file(lab.path("c/manifest.json")).unwrap();
         shard("", "1/1", "c").finds(&["rmdir/on-nonempty-dir"]).says("and not since");
     }
+    // An attempt that is killed has not yet said what stands from the one before.
+    fs::remove_file(lab.path("c/manifest.json")).unwrap();
+    fs::write(lab.path("c/events.jsonl"), lab.read("c/events.jsonl").lines().next().unwrap())
+        .unwrap();
+    shard("", "1/1", "c").finds(&["rmdir/on-nonempty-dir"]);
     lab.run(&["merge", "c"]).finds(&["rmdir/on-nonempty-dir"]);
 }
 
@@ -426,4 +460,23 @@ fn shards_of_fs_fuzz_merge_into_the_same_fates_and_findings() {
     let words = [&words[..], &["--evidence", "e", "--resume"]].concat();
     lab.kill_after(5, &words);
     lab.run_with(&words, &[]).equals(&whole, &[]).says("resumed: after");
+}
+
+#[test]
+fn a_finding_of_fs_fuzz_outlasts_a_kill_while_it_is_shrunk() {
+    let Some(lab) = crate::fs::lab(&[]) else { return };
+    let [once, held] = ["once", "held"].map(|name| lab.text(name));
+    // It crashes once, and holds up the next try.
+    let check = format!(
+        r#"if {IS_MARKED} && [ ! -e {held} ]; then mkdir {once} && kill -ABRT $$; : > {held}; sleep 60; fi; e2fsck -fn "$BROWNOUT_DEVICE""#
+    );
+    lab.describe("ext4", &format!("check = '{check}'\n{REPAIR}"));
+    let words = "fs fuzz own.toml --checker --images 24 --seed 3 -j1 --evidence e --resume";
+    let words: Vec<&str> = words.split(' ').collect();
+    let mut command = lab.command(BROWNOUT);
+    let mut child =
+        command.args(&words).env("TMPDIR", lab.path("")).stdout(Stdio::null()).spawn().unwrap();
+    eventually("the second try", || lab.path("held").exists());
+    child.kill().and_then(|()| child.wait()).unwrap();
+    lab.run_with(&words, &[]).finds(&["fuzz/checker/sigabrt"]).says("and not since");
 }
