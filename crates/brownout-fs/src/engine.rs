@@ -244,7 +244,7 @@ impl Engine {
 
     /// Requires the checker to accept `volume`, and to reject a copy with damaged headers.
     pub(crate) fn try_checker(&self, volume: &mut Volume, id: &str) -> Result<(), Error> {
-        volume.try_checker(&self.dock)?;
+        volume.try_checker(&self.dock)?.into_iter().for_each(check);
         if volume.description.has_checker() {
             let several = if volume.disks.len() > 1 { " on several devices" } else { "" };
             check(checker_holds(id, &volume.description, several));

@@ -176,7 +176,7 @@ fn hold_controls(
         Status::Pass,
         format!("the seed image reads whole, with {found}{written}"),
     ));
-    site.load(&stage.beheaded(&seed))?;
+    site.load(&stage.description.beheaded(&seed))?;
     // Some drivers look at some headers only in order to write.
     if site.control(Job::Visit { writes: stage.description.is_writable() })?.is_ok() {
         return Err(Error::Blind("an image whose headers are destroyed was mounted. Correct `headers` or `mount` in the description".to_owned()));

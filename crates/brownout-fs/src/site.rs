@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use brownout_core::{Check, Run};
 use brownout_guest::{DISK, Drive, Guest, Machine, Report, SCRATCH};
-use brownout_model::{Content, Span};
+use brownout_model::Content;
 use brownout_sys::Scratch;
 use brownout_volume::{
     Description, Filesystem, memory_file, read_image, replace_image, shared_path,
@@ -35,18 +35,6 @@ impl Stage<'_> {
     pub(crate) fn blank(&self, least: u64) -> Content {
         let mut image = Content::default();
         image.set_size(self.plan.filesystem.size_for(&self.description, least));
-        image
-    }
-
-    /// `image`, with each bit of its headers turned over.
-    pub(crate) fn beheaded(&self, image: &Content) -> Content {
-        let (whole, mut image) = (Span::at(0, image.size()), image.clone());
-        for span in
-            self.description.headers.iter().filter_map(|header| header.span().overlap(whole))
-        {
-            let bytes: Vec<u8> = image.read(span).into_iter().map(|byte| !byte).collect();
-            image.write(span.start, &bytes.into());
-        }
         image
     }
 
@@ -285,11 +273,19 @@ impl<'a> Site<'a> {
         if self.content()?.digest() != sound.digest() {
             return Err(brownout_volume::Error::CheckerWrites.into());
         }
-        self.load(&stage.beheaded(sound))?;
+        self.load(&stage.description.beheaded(sound))?;
         if self.control(Job::Check)?.is_ok() {
             return Err(brownout_volume::Error::BlindChecker.into());
         }
         stage.run.check(crate::engine::checker_holds(id, &stage.description, ""));
+        if let Some(gutted) = stage.description.gutted(sound) {
+            self.load(&gutted)?;
+            // A checker that crashes on it has not accepted it.
+            if matches!(self.ask(Job::Check)?, Outcome::Done(_)) {
+                stage.run.check(stage.description.shallow_checker());
+            }
+            self.tell("trying the controls");
+        }
         Ok(Some(seen))
     }
 

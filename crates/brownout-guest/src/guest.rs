@@ -225,6 +225,15 @@ impl Guest {
                 self.prepared + first
             ),
         );
+        // A release does not tell two builds apart.
+        let modules = self.module_files.iter().filter(|(name, _)| self.removable.contains(name));
+        let files = modules.map(|(name, path)| (name.as_str(), path));
+        let line = |(name, path): (&str, &PathBuf)| {
+            let hash = brownout_core::sha256_of(path).map_err(Error::file(path))?;
+            Ok(format!("{hash}  {name}"))
+        };
+        let lines = [("kernel", &self.kernel.image)].into_iter().chain(files).map(line);
+        run.note("sha256", lines.collect::<Result<Vec<String>, Error>>()?.join("\n"));
         if !lacking.is_empty() {
             run.note(
                 "unavailable",

@@ -26,7 +26,7 @@ fn test_volume(filesystem: &Filesystem, options: &PosixOptions, run: &Run) -> Re
         Volume::new(&dock, filesystem, vec![Disk::create(&dock, &dock.path("image"), size)?])?;
     run.begin_case("volume/before");
     volume.format()?;
-    volume.try_checker(&dock)?;
+    volume.try_checker(&dock)?.into_iter().for_each(|warning| run.check(warning));
     volume.mount()?;
     run.begin_case("");
     let place = Place { dir: volume.dir.clone(), ..options.place.clone() };

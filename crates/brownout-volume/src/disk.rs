@@ -145,15 +145,4 @@ impl Disk {
         replace_image(content, &self.image)?;
         self.settle()
     }
-
-    /// Turns over each bit of `span`, as far as the disk goes.
-    pub(crate) fn invert(&self, span: Span) -> Result<(), Error> {
-        let Some(span) = span.overlap(Span::at(0, self.size)) else { return Ok(()) };
-        let mut bytes = vec![0; span.len() as usize];
-        self.settle()?;
-        self.image.read_exact_at(&mut bytes, span.start)?;
-        bytes.iter_mut().for_each(|byte| *byte = !*byte);
-        self.image.write_all_at(&bytes, span.start)?;
-        self.settle()
-    }
 }

@@ -6,6 +6,7 @@
 //! that a power loss could leave. A [`Studio`] puts those together.
 
 mod cuts;
+mod damage;
 mod description;
 mod disk;
 mod dock;

@@ -7,6 +7,7 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use brownout_core::Check;
 use brownout_model::Content;
 use brownout_sys::{Ending, Isolation, Job, Keeper, Outcome};
 
@@ -181,29 +182,41 @@ impl Volume {
     }
 
     /// Requires the checker to accept the volume without changing it, and to reject a copy whose headers are destroyed.
-    pub fn try_checker(&mut self, dock: &Dock) -> Result<(), Error> {
+    /// Gives a warning if it accepts one of which all else is.
+    pub fn try_checker(&mut self, dock: &Dock) -> Result<Option<Check>, Error> {
         if !self.description.has_checker() {
-            return Ok(());
+            return Ok(None);
         }
         let read = |disk: &Disk| disk.settle().and_then(|()| disk.content());
         let before: Vec<Content> = self.disks.iter().map(read).collect::<Result<_, _>>()?;
         self.check()?;
-        let mut copies = Vec::new();
-        for (disk, before) in self.disks.iter().zip(before) {
+        for (disk, before) in self.disks.iter().zip(&before) {
             if read(disk)?.digest() != before.digest() {
                 return Err(Error::CheckerWrites);
             }
-            let copy = Disk::in_memory(dock, disk.size)?;
-            copy.load(&before)?;
-            self.description.headers.iter().try_for_each(|header| copy.invert(header.span()))?;
-            copies.push(copy);
         }
+        let beheaded = before.iter().map(|image| self.description.beheaded(image)).collect();
+        if self.accepts(dock, beheaded)? {
+            return Err(Error::BlindChecker);
+        }
+        let gutted = before.iter().map(|image| self.description.gutted(image)).collect();
+        let Some(gutted) = gutted else { return Ok(None) };
+        Ok(self.accepts(dock, gutted)?.then(|| self.description.shallow_checker()))
+    }
+
+    /// Whether the checker accepts other disks, which hold `images`.
+    fn accepts(&mut self, dock: &Dock, images: Vec<Content>) -> Result<bool, Error> {
+        let copy = |image: &Content| {
+            let copy = Disk::in_memory(dock, image.size())?;
+            copy.load(image).map(|()| copy)
+        };
+        let copies = images.iter().map(copy).collect::<Result<_, Error>>()?;
         let originals = std::mem::replace(&mut self.disks, copies);
         let checked = self.check();
         self.disks = originals;
         match checked {
-            Ok(()) => Err(Error::BlindChecker),
-            Err(Error::Step { .. }) => Ok(()),
+            Ok(()) => Ok(true),
+            Err(Error::Step { .. }) => Ok(false),
             Err(error) => Err(error),
         }
     }

@@ -33,6 +33,8 @@ pub(super) struct Site {
     /// Those of the volumes, by their places.
     images: BTreeMap<String, PathBuf>,
     log: Option<KernelLog>,
+    /// About the volumes' checkers.
+    warnings: Vec<Check>,
     _dock: Option<Dock>,
     root: Scratch,
 }
@@ -44,7 +46,7 @@ impl Site {
         let root = Scratch::new(&parent).map_err(Error::at(&parent))?;
         let (mut dock, mut log, mut volumes, mut scratches, mut places) =
             (None, None, Vec::new(), Vec::new(), BTreeMap::new());
-        let mut images = BTreeMap::new();
+        let (mut images, mut warnings) = (BTreeMap::new(), Vec::new());
         let cases: Vec<Case<'_>> = plan.cases().collect();
         let named = cases
             .iter()
@@ -76,7 +78,7 @@ impl Site {
             let mut volume =
                 Volume::new(dock, &filesystem, vec![Disk::create(dock, image, size)?])?;
             volume.format()?;
-            volume.try_checker(dock)?;
+            warnings.extend(volume.try_checker(dock)?);
             volume.mount()?;
             places.insert(on.clone(), volume.dir.clone());
             volumes.push(volume);
@@ -93,6 +95,7 @@ impl Site {
             volumes,
             images,
             log,
+            warnings,
             _dock: dock,
             root,
         })
@@ -128,7 +131,7 @@ impl Site {
 
     /// Unmounts and checks the volumes that it made.
     pub(super) fn close(&mut self) -> Vec<Check> {
-        let mut checks = Vec::new();
+        let mut checks = std::mem::take(&mut self.warnings);
         for volume in &mut self.volumes {
             let (name, checked) =
                 (volume.description.name.clone(), volume.unmount().and_then(|()| volume.check()));

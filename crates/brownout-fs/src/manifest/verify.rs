@@ -1,8 +1,11 @@
 //! Takes a manifest from a mounted tree, and holds a tree to one.
 
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsStr;
 use std::fs::{self, File, Metadata};
 use std::io::{self, Read};
 use std::os::fd::AsRawFd;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
@@ -156,6 +159,21 @@ fn departure(root: &File, path: &Path, claim: &Claim) -> io::Result<Option<Strin
     Ok((found != claimed).then(|| format!("its {what} is {found}, not {claimed}")))
 }
 
+/// Those of `names` that a listing of `dir`, under `root`, leaves out.
+fn unlisted<'a>(
+    root: &File,
+    dir: &Path,
+    mut names: BTreeSet<&'a OsStr>,
+) -> io::Result<BTreeSet<&'a OsStr>> {
+    let (path, flags) = (Path::new(".").join(dir), OFlags::DIRECTORY | OFlags::CLOEXEC);
+    let opened = rustix::fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?;
+    for entry in rustix::fs::Dir::new(opened)? {
+        names.remove(OsStr::from_bytes(entry?.file_name().to_bytes()));
+    }
+    advance(0);
+    Ok(names)
+}
+
 impl Manifest {
     /// That of the tree at `dir`. Unless it `is_exact`, it leaves out what another implementation may count otherwise.
     pub(crate) fn take(dir: &Path, is_exact: bool) -> io::Result<Self> {
@@ -189,13 +207,26 @@ impl Manifest {
             Ok(root) => root,
             Err(cause) => return vec![format!("the root: {cause}")],
         };
-        let rows = self.rows.iter().inspect(|_| advance(0)).filter_map(|(path, claim)| {
+        let (mut found, mut by_dir) = (Vec::new(), BTreeMap::<&Path, BTreeSet<&OsStr>>::new());
+        for (path, claim) in &self.rows {
+            advance(0);
             let what =
-                departure(&root, path, claim).unwrap_or_else(|cause| Some(cause.to_string()))?;
-            Some(format!("{}: {what}", path.display()))
-        });
-        let mut found: Vec<String> = rows.collect();
+                departure(&root, path, claim).unwrap_or_else(|cause| Some(cause.to_string()));
+            match (what, path.parent().zip(path.file_name())) {
+                (Some(what), _) => found.push(format!("{}: {what}", path.display())),
+                (None, Some((dir, name))) => drop(by_dir.entry(dir).or_default().insert(name)),
+                (None, None) => {}
+            }
+        }
         found.dedup();
+        for (dir, names) in by_dir {
+            let line =
+                |name| format!("{}: its directory does not list it", dir.join(name).display());
+            match unlisted(&root, dir, names) {
+                Ok(names) => found.extend(names.into_iter().map(line)),
+                Err(cause) => found.push(format!("a listing of {dir:?}: {cause}")),
+            }
+        }
         let mut compare = |what: &str, real: io::Result<String>, claimed: String| match real {
             Ok(real) if real == claimed => {}
             Ok(real) => found.push(format!("{what} gives {real}, not {claimed}")),
@@ -243,5 +274,22 @@ impl Manifest {
             )));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_that_opens_and_is_not_listed_is_a_departure() {
+        // procfs finds a thread by its number, and lists only processes.
+        let departures = std::thread::spawn(|| {
+            let thread = fs::read_link("/proc/thread-self").unwrap().file_name().unwrap().into();
+            let rows = [thread, "version".into()].map(|path| (path, Claim::Stat([None; 5])));
+            Manifest { rows: rows.into(), ..Manifest::default() }.departures("/proc".as_ref())
+        });
+        let departures = departures.join().unwrap();
+        assert!(matches!(&departures[..], [only] if only.ends_with("does not list it")));
     }
 }
