@@ -22,7 +22,7 @@ pub enum Error {
     #[error("{path:?} is not valid: line {line}: {cause}")]
     Malformed { path: PathBuf, line: usize, cause: String },
     #[error(
-        "{0:?} already exists, and evidence is never overwritten. Give --evidence a new directory"
+        "{0:?} already exists, and evidence is never overwritten. Give --evidence a new directory, or --resume if the command has that and was interrupted"
     )]
     EvidenceExists(PathBuf),
     #[error(

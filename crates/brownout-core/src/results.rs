@@ -88,7 +88,7 @@ impl Job {
             return (ours.len() != theirs.len()).then(|| "its terms differ".to_owned());
         };
         let [ours, theirs] = [ours, theirs]
-            .map(|value| if value.is_null() { "not given".to_owned() } else { value.to_string() });
+            .map(|value| if value.is_null() { "left out".to_owned() } else { value.to_string() });
         let name = name.replace('_', " ");
         Some(match ours.len().max(theirs.len()) > WIDEST_SHOWN {
             true => format!("it differs in its {name}"),

@@ -139,6 +139,8 @@ fn survey(shards: &Shards, results: &mut Results<'_>) -> Option<Survey> {
             .wholes
             .values()
             .all(|whole| whole.coverage == coverage && !whole.has_later_stages)
+        // Hangs that were far apart would come together, and end the exploration.
+        && results.hangs() < 2
         && coverage.states == shards.count("states_checked_count")
         && results.failures.len() as u64 == shards.count("states_rejected_count");
     is_whole.then(|| Survey {
@@ -149,7 +151,7 @@ fn survey(shards: &Shards, results: &mut Results<'_>) -> Option<Survey> {
     })
 }
 
-/// Does the whole run, in which no state that a shard has judged is checked again.
+/// Does the whole run, in which no state that a shard has explored is checked again.
 fn go_on(
     shards: &Shards,
     jobs: NonZeroUsize,

@@ -22,14 +22,14 @@ fn gravity(lied_to: bool) -> Status {
     if lied_to { Status::Warn } else { Status::Fail }
 }
 
-/// One for a single crash of the workload.
+/// One for a single crash of the workload, of which so many `states` were checked here.
 pub(crate) fn of_crash(
     timeline: &Timeline,
     finding: &Finding<Rejection>,
     diagnosis: &Diagnosis<Rejection, Error>,
+    states: u64,
 ) -> Remark {
-    let (explanation, states) =
-        (explain(timeline, finding, &diagnosis.findings), diagnosis.coverage.states);
+    let explanation = explain(timeline, finding, &diagnosis.findings);
     let mut check = finding.rejection.abridged().annotate(Remark::new(
         &finding.id,
         Status::Fail,

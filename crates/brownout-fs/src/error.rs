@@ -74,6 +74,10 @@ pub enum Error {
     NoRoom { needed: u64, free: u64 },
     #[error("the peer gave no listing: {0}. Its command must exit 0 and print what md5sum does")]
     Peer(String),
+    #[error(
+        "the volume must hold two redundant headers, and the second ends at byte {0}. Raise --size"
+    )]
+    OneHeader(u64),
     #[error("the volume became full: {0}. Raise --size")]
     TooSmall(String),
     #[error(

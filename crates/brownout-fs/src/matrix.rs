@@ -87,7 +87,15 @@ pub(crate) fn matrix(stage: &Stage<'_>, task: &MatrixTask, repeat: u32) -> Resul
     {
         return Err(Error::Empty("the description has no `redundant-headers` to tear".to_owned()));
     }
-    let mut site = Site::new(stage, filesystems, &stage.blank(USUAL_BYTES))?;
+    // A volume with only one header has none to fall back on. A mkfs may round its size down.
+    let second = (stage.description.redundant_headers.get(1))
+        .filter(|_| task.cells.contains(&Cell::Torn))
+        .map_or(0, |header| header.span().end);
+    let blank = stage.blank(USUAL_BYTES.max(second.saturating_add(second / 2)));
+    if blank.size() < second {
+        return Err(Error::OneHeader(second));
+    }
+    let mut site = Site::new(stage, filesystems, &blank)?;
     let drive = site.drive().ok_or(Error::NeedsKernel("fs matrix"))?.clone();
     site.require(Job::Format)?;
     let mut matrix = Matrix { stage, empty: site.content()?, site, drive, readers };

@@ -280,9 +280,11 @@ impl<'a> Site<'a> {
         stage.run.check(crate::engine::checker_holds(id, &stage.description, ""));
         if let Some(gutted) = stage.description.gutted(sound) {
             self.load(&gutted)?;
-            // A checker that crashes on it has not accepted it.
-            if matches!(self.ask(Job::Check)?, Outcome::Done(_)) {
-                stage.run.check(stage.description.shallow_checker());
+            match self.ask(Job::Check)? {
+                Outcome::Done(_) => stage.run.check(stage.description.shallow_checker()),
+                Outcome::Refused(..) => {}
+                // A checker that crashes has not accepted it. The kernel must not crash at all.
+                Outcome::Broke(reports) => self.survived.extend(reports),
             }
             self.tell("trying the controls");
         }

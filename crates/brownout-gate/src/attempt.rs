@@ -1,5 +1,6 @@
 //! One run of one gate: its tools, its command and its control.
 
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -273,6 +274,22 @@ impl<'a> Attempt<'a> {
         run().map_err(|error: Error| Error::Control(error.into()))
     }
 
+    /// Requires the change of `control`, and nothing else, to be found with the files in this other `order`.
+    fn try_order(&mut self, control: &Control, order: Vec<OsString>) -> Result<(), Error> {
+        let (_room, place) = self.copy()?;
+        let known: HashSet<&OsString> = place.arguments.iter().collect();
+        let arguments = order.iter().filter(|file| known.contains(file)).cloned().collect();
+        if let (said, Some(why)) = self.try_control(control, &Place { arguments, ..place })? {
+            self.notes.push(("the copy said", said.excerpt));
+            return Err(Error::Order(why));
+        }
+        let (_room, place) = self.planted(control)?;
+        let (_, why) = self.try_control(control, &Place { arguments: order, ..place })?;
+        let blind =
+            "planted a change, and it still passed with that file one place inward in \"$@\"";
+        why.map(drop).ok_or_else(|| Error::Blind(blind.to_owned()))
+    }
+
     /// Says how the control failed. `own` is the gate's own run.
     fn control(
         &mut self,
@@ -291,15 +308,13 @@ impl<'a> Attempt<'a> {
             }
             let (_room, place) = self.planted(control)?;
             let tried = self.try_control(control, &place)?;
-            match control.rearranged(place.arguments).filter(|_| tried.1.is_some()) {
-                // A failure in another order may be for that reason, so only a pass counts.
-                Some(arguments) => {
-                    let (_room, place) = self.planted(control)?;
-                    let again = self.try_control(control, &Place { arguments, ..place })?;
-                    if again.1.is_none() { again } else { tried }
-                }
-                None => tried,
+            if let Some(arguments) = control.rearranged(place.arguments)
+                && tried.1.is_some()
+                && !has_failed
+            {
+                self.try_order(control, arguments)?;
             }
+            tried
         } else {
             self.try_control(control, &self.place.clone())?
         };

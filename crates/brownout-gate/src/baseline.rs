@@ -117,7 +117,8 @@ impl Findings {
         let allowed = |finding: &String| recorded.0.get(finding).copied().unwrap_or(0);
         let grown: Vec<(&String, &u64)> =
             self.0.iter().filter(|&(finding, &count)| count > allowed(finding)).collect();
-        let more: u64 = grown.iter().map(|&(finding, count)| count - allowed(finding)).sum();
+        let excesses = grown.iter().map(|&(finding, count)| count - allowed(finding));
+        let more = excesses.fold(0, u64::saturating_add);
         let lines = grown
             .iter()
             .take(MOST_SHOWN)
@@ -139,5 +140,22 @@ impl Findings {
                 "{all} ({gone} fewer than its baseline, which --record-baseline would tighten)"
             ),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_baseline_panics() {
+        brownout_mangle::fuzz_file("baseline.toml", |path| {
+            let pattern = Pattern::new("a", "a".to_owned()).unwrap();
+            let baseline = Baseline { file: path.to_owned(), checker: String::new(), pattern };
+            baseline.read("".as_ref()).is_ok_and(|Record { findings, .. }| {
+                let none = Findings::default();
+                findings.growth_from(&none).is_some() && none.summary(&findings).contains("fewer")
+            })
+        });
     }
 }

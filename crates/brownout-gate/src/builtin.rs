@@ -118,3 +118,39 @@ fn with_newcomer(tree: &Tree, globs: &Globs) -> Result<Tree, Error> {
     })?;
     Ok(tree.with(&path, String::new()))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn fuzz<T: Builtin + serde::de::DeserializeOwned>(keys: &str, doc: &str) {
+        let (builtin, dir) = (toml::from_str::<T>(keys).unwrap(), tempfile::tempdir().unwrap());
+        let budget = crate::shell::Budget { started: std::time::Instant::now(), whole: None };
+        let mut shell = Shell::new(budget).unwrap();
+        let tree = Tree::list(dir.path(), &mut shell).unwrap();
+        let tree = tree.with("src/io.c".as_ref(), "int open_file(void) {\n}\n".to_owned());
+        let tree = tree.with("README".as_ref(), "It is at 1.2.".to_owned());
+        brownout_mangle::fuzz(doc, |text| {
+            let survey = builtin.survey(&tree.with("doc.md".as_ref(), text.to_owned()), &mut shell);
+            survey.is_ok_and(|survey| survey.problems.is_empty())
+        });
+    }
+
+    #[test]
+    fn no_damaged_document_panics() {
+        fuzz::<Inventory>("files = 'src/*.c'\nlists = 'doc.md'", "| `src/io.c` | é $x/io.c |\n");
+        fuzz::<Citations>("docs = 'doc.md'", "`open_file()` é is at io.c:1-2,1 and src/io.c#L1.\n");
+        fuzz::<Absence>(
+            "docs = 'doc.md'\nsources = 'src/*.c'",
+            "É. `Io::shut` is not implemented.\n",
+        );
+        fuzz::<Provenance>(
+            "files = 'src/*.c'\ntable = 'doc.md'",
+            "file,kind,origin\nsrc/io.c,derived,\"é, up\"\n",
+        );
+        fuzz::<History>(
+            "changelog = 'doc.md'\nversions = [{ files = 'README', pattern = 'at ([0-9.]+)', sample = 'at 1' }]",
+            "## v1.2 é\n| 1.2-rc.1 | First |\n",
+        );
+    }
+}

@@ -53,6 +53,10 @@ pub enum Error {
         "it fails in the scratch copy before anything is planted: it {0}. The copy has no ignored files. Have the gate make them, or give the control `says`"
     )]
     BrokenCopy(String),
+    #[error(
+        "with nothing planted and two of its files swapped it {0}, so it may overlook a file that is wrong. If their order matters, have the control change one that is neither first nor last, or give it `plant`"
+    )]
+    Order(String),
     #[error("its control could not run: {0}")]
     Control(Box<Error>),
     #[error("there is no baseline {0:?}. Make it with --record-baseline")]

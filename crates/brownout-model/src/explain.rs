@@ -61,6 +61,11 @@ pub fn explain<R>(
                 };
             (format!("out of order: {later} can reach the disk before {what}"), Some(loss.op))
         }
+        Cause::NotAtomic { first, last: Some(last) }
+            if timeline.is_ack(first) && timeline.is_ack(last) =>
+        {
+            ("the check rejects half an acknowledgement".to_owned(), Some(first))
+        }
         Cause::NotAtomic { first, last } if timeline.is_ack(first) => {
             let work = last.map_or("the work".to_owned(), noun);
             (
@@ -203,6 +208,11 @@ fn advice(timeline: &Timeline, cause: Cause) -> &'static str {
     match cause {
         Cause::Start => {
             "if nothing was promised yet, let the check accept the starting state when there are no acknowledgements"
+        }
+        Cause::NotAtomic { first, last: Some(last) }
+            if timeline.is_ack(first) && timeline.is_ack(last) =>
+        {
+            "print each acknowledgement in one write, or have the check ignore a line with no end"
         }
         Cause::NotAtomic { first, .. } if timeline.is_ack(first) => {
             "acknowledge only once the work is done and synced"

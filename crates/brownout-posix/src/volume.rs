@@ -14,7 +14,9 @@ const USUAL_BYTES: u64 = 1 << 30;
 pub fn posix_on(filesystem: &Filesystem, options: &PosixOptions, run: &Run) -> Result<(), Error> {
     let log = KernelLog::follow();
     let tested = test_volume(filesystem, options, run);
-    run.check(log.sum_up().0);
+    let (check, counts) = log.sum_up();
+    counts.into_iter().for_each(|(name, value)| run.count(name, value));
+    run.check(check);
     tested
 }
 
@@ -32,8 +34,7 @@ fn test_volume(filesystem: &Filesystem, options: &PosixOptions, run: &Run) -> Re
     let place = Place { dir: volume.dir.clone(), ..options.place.clone() };
     posix(&PosixOptions { place, ..options.clone() }, run)?;
     if run.resumes().is_some() {
-        let message =
-            "the cases before the interruption ran on another volume, which no checker saw";
+        let message = "the cases before the interruption ran on another volume, which no checker saw. The kernel's log of that time is not read";
         run.check(Check::new("volume/earlier", Status::Warn, message));
     }
     run.begin_case("volume/afterwards");

@@ -60,7 +60,14 @@ impl Crumbs {
 /// Reports what the last run in `path` was doing when it ended.
 pub(crate) fn resume(path: &Path, run: &Run) -> Result<(), Error> {
     let bytes = brownout_core::read_bytes(path, 64)?;
-    let text = String::from_utf8_lossy(&bytes);
+    let check = suspect(&String::from_utf8_lossy(&bytes))
+        .ok_or_else(|| Error::OtherFile { path: path.to_owned(), kind: "file of breadcrumbs" })?;
+    run.check(check);
+    Ok(())
+}
+
+/// The same for the `text` of a file, if that is of breadcrumbs.
+fn suspect(text: &str) -> Option<Check> {
     let (mut conditions, mut risk, mut last) = (None, None, String::new());
     for line in text.lines().map(|line| line.trim_matches(['\0', ' ', '\t'])) {
         let (word, rest) = line.split_once(' ').unwrap_or((line, ""));
@@ -74,18 +81,29 @@ pub(crate) fn resume(path: &Path, run: &Run) -> Result<(), Error> {
         }
         last = word;
     }
-    let conditions = conditions
-        .ok_or_else(|| Error::OtherFile { path: path.to_owned(), kind: "file of breadcrumbs" })?;
+    let conditions = conditions?;
     let check = |status: Status, message: &str| Check::new("resume/suspect", status, message);
-    run.check(match (risk, last.as_str()) {
-        (_, "finished") => check(Status::Pass, "the last run came to its end, so there is no suspect"),
-        (None, _) => check(Status::Warn, "the last run ended before its first risky command, so suspect plain requests"),
+    Some(match (risk, last.as_str()) {
+        (_, "finished") => {
+            check(Status::Pass, "the last run came to its end, so there is no suspect")
+        }
+        (None, _) => check(
+            Status::Warn,
+            "the last run ended before its first risky command, so suspect plain requests",
+        ),
         (Some((test, command)), last) => {
-            let mut check = check(Status::Warn, &if last == "risk" {
-                format!("the suspect is the {command}, of the test {test}: the run ended while that was under way")
-            } else {
-                format!("each risky command was survived once. The last was the {command}, of the test {test}")
-            });
+            let mut check = check(
+                Status::Warn,
+                &if last == "risk" {
+                    format!(
+                        "the suspect is the {command}, of the test {test}: the run ended while that was under way"
+                    )
+                } else {
+                    format!(
+                        "each risky command was survived once. The last was the {command}, of the test {test}"
+                    )
+                },
+            );
             check.detail.excerpt = vec![
                 format!("quirk   crash-in-{test}"),
                 format!("match   {conditions}"),
@@ -93,8 +111,22 @@ pub(crate) fn resume(path: &Path, run: &Run) -> Result<(), Error> {
                 format!("action  skiptest {test}"),
                 "status  suspected".to_owned(),
             ];
-            check.note("next", format!("put that in a quirks file, and run with -Q FILE -k crash-in-{test}"))
+            check.note(
+                "next",
+                format!("put that in a quirks file, and run with -Q FILE -k crash-in-{test}"),
+            )
         }
-    });
-    Ok(())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_damaged_breadcrumb_panics() {
+        brownout_mangle::fuzz(&brownout_mangle::sample("crumbs.txt"), |text| {
+            suspect(text).is_some()
+        });
+    }
 }

@@ -172,6 +172,15 @@ impl<'a> Results<'a> {
         self.known.retain(|_, stored| !stored.as_ref().is_some_and(|stored| stored.has_failed()));
     }
 
+    pub(super) fn hangs(&self) -> usize {
+        let endings = self
+            .known
+            .values()
+            .flatten()
+            .filter_map(|stored| stored.rejection.as_ref()?.ending.as_ref());
+        endings.filter(|(place, _)| MANNERS.get(*place) == Some(&Manner::Hung)).count()
+    }
+
     /// How many states have each class.
     pub(super) fn classes(&self) -> BTreeMap<Class, u64> {
         let mut classes = BTreeMap::new();

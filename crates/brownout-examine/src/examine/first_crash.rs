@@ -39,18 +39,18 @@ impl Examination<'_> {
         if diagnosis.rejected == 0 && tally.flakes.is_empty() && tally.explored > 0 {
             self.voice.say("states", Status::Pass, all_pass(tally.explored));
         }
-        if tally.refused_late > 0 {
-            self.voice.count(REFUSED_LATE, tally.refused_late);
-            let message = "a crash after an acknowledgement can leave data that is refused, so nothing shows that what was \
-                           acknowledged is still there. Have the check fail for a refusal that would lose it";
-            self.voice.say("refused-after-acknowledgement", Status::Warn, message);
-        }
+        self.report_refusals();
         if !self.checker.terms.has_check {
             self.report_exit(base);
         }
         for (finding, wreck) in confirmed {
             self.report(
-                findings::of_crash(&base.timeline, finding, &diagnosis),
+                findings::of_crash(
+                    &base.timeline,
+                    finding,
+                    &diagnosis,
+                    self.checker.tally.explored,
+                ),
                 &Witness::Crash(wreck),
             );
         }
@@ -159,6 +159,17 @@ impl Examination<'_> {
     /// The option that has ended a stage.
     pub(super) fn tightest_limit(&self) -> String {
         self.setting(if self.checker.is_out_of_time() { "max-time" } else { "max-states" })
+    }
+
+    /// Warns if a refusal that is allowed may hide the loss of what was acknowledged.
+    pub(super) fn report_refusals(&self) {
+        let tally = &self.checker.tally;
+        if tally.refused_late > 0 {
+            self.voice.count(REFUSED_LATE, tally.refused_late);
+            let message = "a crash after an acknowledgement can leave data that is refused, so nothing shows that what was \
+                           acknowledged is still there. Have the check fail for a refusal that would lose it";
+            self.voice.say("refused-after-acknowledgement", Status::Warn, message);
+        }
     }
 
     pub(super) fn report_exit(&self, base: &Episode) {

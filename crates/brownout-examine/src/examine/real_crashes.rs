@@ -89,6 +89,7 @@ impl Examination<'_> {
                 || !self.checker.tally.flakes.is_empty() => {}
             _ => self.voice.say("states", Status::Pass, format!("all {states} states pass")),
         }
+        self.report_refusals();
         if !self.checker.terms.has_check {
             self.report_exit(base);
         }
@@ -114,7 +115,8 @@ impl Examination<'_> {
             });
             let image = nearest.map(|(index, _)| (real.keep)(*index)).unwrap_or_default();
             self.report(
-                findings::of_crash(&base.timeline, finding, &diagnosis).note("real image", image),
+                findings::of_crash(&base.timeline, finding, &diagnosis, diagnosis.coverage.states)
+                    .note("real image", image),
                 &Witness::Crash(wreck),
             );
         }

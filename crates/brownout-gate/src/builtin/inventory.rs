@@ -120,14 +120,20 @@ impl<'a> Population<'a> {
     }
 }
 
-/// The paths in `text`, from the top of the tree, that `globs` would have if the tree did.
-fn departed<'a>(text: &'a str, globs: &Globs, tree: &Tree) -> Vec<&'a Path> {
+/// The paths in `text` that `globs` have, and that are no name of a file of `population` or of a directory.
+fn departed(text: &str, globs: &Globs, population: &Population<'_>, tree: &Tree) -> Vec<PathBuf> {
     // A pattern or a variable stays one word, and is no path.
     let words = text.split(|letter| !is_of_path(letter) && !"*?%${}<>".contains(letter));
     let words = words
-        .map(|word| word.trim_start_matches("**").trim_end_matches("**").trim_end_matches('.'));
-    let paths = words.filter(|word| word.chars().all(is_of_path)).map(Path::new);
-    let is_there = |path: &Path| tree.has(path) || tree.files().any(|file| file.starts_with(path));
+        .map(|word| word.trim_start_matches("**").trim_end_matches("**").trim_end_matches('.'))
+        .filter(|word| {
+            word.chars().all(is_of_path) && !word.starts_with('/') && !word.contains("..")
+        });
+    let is_there = |path: &Path| {
+        population.by_tail.contains_key(&population.key(path))
+            || tree.files().any(|file| file.starts_with(path))
+    };
+    let paths = words.filter_map(|word| tails(word.as_ref()).next());
     paths.filter(|path| path.iter().count() > 1 && globs.has(path) && !is_there(path)).collect()
 }
 
@@ -171,15 +177,15 @@ impl Builtin for Inventory {
                     }));
                 // Code may name a file that it generates.
                 if is_prose(list) {
-                    survey.problems.extend(departed(&tree.text(list)?, globs, tree).iter().map(
-                        |file| {
+                    survey.problems.extend(
+                        departed(&tree.text(list)?, globs, &population, tree).iter().map(|file| {
                             format!(
                                 "{} lists {}, which is not in the tree",
                                 list.display(),
                                 file.display()
                             )
-                        },
-                    ));
+                        }),
+                    );
                 }
             }
         }

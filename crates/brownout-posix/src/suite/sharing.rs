@@ -89,12 +89,11 @@ impl Outcomes {
 pub fn merge_posix(shards: &Shards, run: &Run) -> Result<(), Error> {
     let (terms, mut outcomes) = (shards.terms::<Terms>()?, Outcomes::default());
     shards.results(|shard, line| outcomes.add(shard, line))?;
-    for (place, trouble) in std::mem::take(&mut outcomes.troubles).into_values().flatten() {
-        // What its owner found wrong with it comes first.
-        if outcomes.cases.get(&place).is_none_or(|own| !own.has_defect()) {
-            outcomes.cases.insert(place, trouble);
-        }
-    }
+    let mut troubles: Vec<(u64, Outcome)> =
+        std::mem::take(&mut outcomes.troubles).into_values().flatten().collect();
+    // The last for each place stands.
+    troubles.sort_by_key(|(_, trouble)| trouble.has_defect());
+    let mut troubles = BTreeMap::from_iter(troubles);
     shards.require_one_kernel(run);
     // Each case's check has its rule. That of the control stands on its own.
     let is_of_a_case = |check: &Check| {
@@ -114,9 +113,15 @@ pub fn merge_posix(shards: &Shards, run: &Run) -> Result<(), Error> {
     let plan = Plan::new(&terms.selection, terms.random, shards.seed().unwrap_or(Seed(0)), run)?;
     let (mut book, mut unreached) = (Book::new(run, None), Vec::new());
     for entry in plan.entries {
-        match outcomes.take(entry.place) {
-            Some(outcome) => book.enter(&entry, outcome)?,
-            None => unreached.push(entry),
+        let trouble = troubles.remove(&entry.place);
+        // Another shard's trouble with it replaces a pass, and stands beside a failure.
+        let own = outcomes.take(entry.place).filter(|own| trouble.is_none() || own.has_defect());
+        match (own, trouble) {
+            (None, None) => unreached.push(entry),
+            (own, trouble) => own
+                .into_iter()
+                .chain(trouble)
+                .try_for_each(|outcome| book.enter(&entry, outcome))?,
         }
     }
     book.give_up(

@@ -57,8 +57,9 @@ fn lanes(desk: &Desk, facts: &Facts, dialects: &[Dialect]) -> Vec<usize> {
         all if all == dialects.len() => depth,
         _ => (depth / 2).min(MOST_BLOCKING_LANES),
     };
-    let worker =
-        std::iter::repeat_n(1, blocking).chain(Some(depth - blocking).filter(|&rest| rest > 0));
+    // The first lane has the matrix, which needs requests in flight together.
+    let deep = Some(depth - blocking).filter(|&rest| rest > 0);
+    let worker = deep.into_iter().chain(std::iter::repeat_n(1, blocking));
     match facts.sharing {
         Sharing::OneLink => vec![workers * depth],
         Sharing::Links => worker.collect::<Vec<usize>>().repeat(workers),

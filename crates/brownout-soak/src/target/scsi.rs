@@ -239,4 +239,15 @@ mod tests {
         assert_eq!(fixed, Sense::parse(&[0x72, 5, 0x21, 0]));
         assert_eq!(fixed.to_string(), "ILLEGAL-REQUEST-21-00");
     }
+
+    #[test]
+    fn no_damaged_reply_panics() {
+        let good = [&[0x70, 0, 5][..], &[b'a'; 33]].concat();
+        let read = |data: &Vec<u8>| {
+            let is_illegal = Sense::parse(data).is_illegal();
+            capacity(data, 8).zip(Inquiry::parse(data)).is_some() && is_illegal
+        };
+        assert!(read(&good));
+        assert!(brownout_mangle::mangled(&good).filter(|data| !read(data)).count() > 0);
+    }
 }

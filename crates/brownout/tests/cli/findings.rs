@@ -153,3 +153,15 @@ fn copying_over_a_file_is_blamed_on_the_truncation() {
         .crash(&["--setup", "echo old > a; echo new > b"], "cp b a")
         .finds(&["crash/gap-after-resize/a"]);
 }
+
+#[test]
+fn a_check_that_trips_on_half_a_line_is_told_so() {
+    let check = r#"grep -qE 'old|new' f && [ "$(cat "$BROWNOUT_ACKS")" != sa ]"#;
+    Lab::new()
+        .crash(
+            &["--setup", SETUP, "--check", check],
+            "echo new > t; sync t; mv t f; printf sa; echo ved",
+        )
+        .is("FAIL")
+        .says("half an acknowledgement");
+}

@@ -272,6 +272,9 @@ fn a_command_that_heeds_only_its_first_or_last_file_is_not_qualified_by_their_or
     for file in ["src/a", "src/b"] {
         repo.declines(&keys("! grep BAD $1", file), "it still passed");
         repo.declines(&keys("for f; do ! grep BAD $f; done", file), "it still passed");
-        repo.gate(&keys(r#"[ "$(cat "$@" | xargs)" = "one two" ]"#, file)).is("PASS");
+        repo.gate(&keys(r#"! grep BAD "$@""#, file)).is("PASS");
     }
+    // A fault that it overlooks must not be taken for the planted one.
+    repo.write("src/b", "BAD\n");
+    repo.declines(&keys("! grep BAD $1", "src/a"), "two of its files swapped");
 }

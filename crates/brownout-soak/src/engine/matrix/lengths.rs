@@ -50,7 +50,7 @@ pub(super) fn read_ahead(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
 pub(super) fn neighbours(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     let depth = probe.lane.depth();
     if depth == 1 {
-        return Ok(Outcome::Skipped("needs -q 2 or more"));
+        return Ok(Outcome::Skipped("needs a larger -q, and a dialect that does not block"));
     }
     for each in [1, 8, 32].map(|each| each.min(probe.world.shape.usual)) {
         let window = probe.fresh(32 * each)?;

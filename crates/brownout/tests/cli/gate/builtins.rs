@@ -37,6 +37,9 @@ fn inventory_needs_each_file_listed_and_each_test_run() {
     let stale = format!("{list}| **src/gone.c** | as src/*.c and src/<name>.c |");
     repo.catches(keys, "doc/list.md", &stale, "1 problem");
     repo.catches(keys, "doc/list.md", &stale, "lists src/gone.c, which is not in the tree");
+    let spelt = format!("{list} ./src/io.c, https://example.org/r/src/io.c, test/seek.c");
+    repo.write("doc/all.md", &spelt);
+    repo.gate("inventory = { files = '**/*.c', lists = 'doc/all.md' }").is("PASS");
     repo.catches(keys, "test/map.c", "", "no runner names test/map.c");
     repo.gate("inventory = { files = 'src/**/*.c', lists = 'Makefile', by-stem = true }")
         .is("PASS");

@@ -29,6 +29,10 @@ fn a_file_passes_with_every_option_on_and_only_the_range_changes() {
         lab.disk();
         let ran = lab.soak("disk.img", &format!("{EVERYTHING}{cache} -m 0x8000")).is("PASS");
         assert_eq!(ran.count("tests_skipped_count") + 1, ran.ids("skipped").len() as u64);
+        assert_eq!(
+            ran.ids("pass").contains(&"matrix/neighbours"),
+            ran.text.contains("vectored, uring")
+        );
         lab.changed_only_the_range();
     }
 }
