@@ -144,4 +144,11 @@ mod tests {
             assert_eq!(parse(text, 0, "m").err().unwrap().0, line, "{text}");
         }
     }
+
+    #[test]
+    fn the_released_sample_means_the_same() {
+        let entries = parse(&brownout_mangle::sample("expected-fail.txt"), 0, "m").ok().unwrap();
+        let names = |file: &str| entries.iter().any(|entry| entry.glob.is_match(file));
+        assert_eq!(["chflags/00.t", "link/02.t", "link/03.t"].map(names), [true, true, false]);
+    }
 }
