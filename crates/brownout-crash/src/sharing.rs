@@ -8,7 +8,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_core::{Check, Derived, Run, Shards, Status, one_of};
-use brownout_examine::{Class, REFUSED_LATE, Survey, all_pass, outcomes};
+use brownout_examine::{Class, MOST_HANGS, REFUSED_LATE, Survey, all_pass, outcomes};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::results::Results;
@@ -140,7 +140,7 @@ fn survey(shards: &Shards, results: &mut Results<'_>) -> Option<Survey> {
             .values()
             .all(|whole| whole.coverage == coverage && !whole.has_later_stages)
         // Hangs that were far apart would come together, and end the exploration.
-        && results.hangs() < 2
+        && results.hangs() < MOST_HANGS
         && coverage.states == shards.count("states_checked_count")
         && results.failures.len() as u64 == shards.count("states_rejected_count");
     is_whole.then(|| Survey {

@@ -11,6 +11,7 @@ use brownout_model::Stage;
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::oracle::Case;
+pub use self::oracle::MOST_HANGS;
 use crate::episode::{Exhibit, ExhibitKey};
 use crate::outcome::{Class, Judgement, Rejection};
 use crate::worker::{Procedure, Worker};
@@ -59,13 +60,13 @@ pub(crate) struct Tally {
     /// How many states have been judged, and how many of them in looking for failures.
     pub(crate) judged: u64,
     pub(crate) explored: u64,
-    /// How many of the former had been judged by another run.
-    pub(crate) recalled: u64,
     /// How many of the latter were rejected, and were of each class.
     pub(crate) rejected: u64,
     pub(crate) classes: BTreeMap<Class, u64>,
     /// How many were refused, as is allowed, though something had been acknowledged.
     pub(crate) refused_late: u64,
+    /// How many of all that were judged had their ruling from another run.
+    pub(crate) recalled: u64,
     /// How many states were for other shards.
     pub(crate) left_to_others: u64,
 }

@@ -19,7 +19,7 @@ mod terms;
 mod voice;
 mod worker;
 
-pub use checking::{Checker, hang_limit};
+pub use checking::{Checker, MOST_HANGS, hang_limit};
 pub use controls::hold_controls;
 pub use episode::{Episode, Exhibit, ExhibitKey, Witness, Wreck};
 pub use error::Error;

@@ -119,10 +119,7 @@ fn rounds(stage: &Stage<'_>, repeat: u32) -> Result<(), Error> {
         ended = tally.end_round(plan.seed, ended);
     }
     tally.sum_up();
-    if let Some((check, counts)) = kernel.map(KernelLog::sum_up) {
-        counts.into_iter().for_each(|(name, value)| run.count(name, value));
-        run.check(check);
-    }
+    kernel.into_iter().for_each(|log| log.report(run));
     ended
 }
 

@@ -37,6 +37,8 @@ pub struct Guest {
     /// Those of them that are under test, in the order of their removal.
     pub(crate) removable: Vec<String>,
     module_files: Vec<(String, PathBuf)>,
+    /// A line for the kernel and for each module under test. A release does not tell two builds apart.
+    hashes: String,
     prepared: Duration,
     history: Mutex<History>,
 }
@@ -65,11 +67,8 @@ fn kvm_failure() -> Result<PathBuf, Error> {
 impl Guest {
     /// Finds all that it takes, and boots nothing.
     pub fn prepare(options: &GuestOptions, mut needs: Needs) -> Result<Self, Error> {
-        if cfg!(not(target_arch = "x86_64")) {
-            return Err(Error::Processor);
-        }
         let started = Instant::now();
-        tool::command("qemu-system-x86_64", "qemu-system-x86")?;
+        tool::qemu()?;
         let kernel = Kernel::find(&options.kernel)?;
         let mut modules = Modules::of(&kernel)?;
         let offered: Vec<String> =
@@ -98,10 +97,19 @@ impl Guest {
             cwd: std::env::current_dir()?,
             path: tool::search_path(),
         };
+        let removable: Vec<String> = names.filter(|name| tested.contains(name)).collect();
+        let under_test = chosen.iter().filter(|module| removable.contains(&module.load.name));
+        let files = under_test.map(|module| (module.load.name.as_str(), &module.path));
+        let line = |(name, path): (&str, &PathBuf)| {
+            let hash = brownout_core::sha256_of(path).map_err(Error::file(path))?;
+            Ok(format!("{hash}  {name}"))
+        };
+        let lines = [("kernel", &kernel.image)].into_iter().chain(files).map(line);
         Ok(Self {
+            hashes: lines.collect::<Result<Vec<String>, Error>>()?.join("\n"),
             initramfs: Initramfs::build(&boot, &needs, &chosen, options.memory_bytes / 3)?,
             options: options.clone(),
-            removable: names.filter(|name| tested.contains(name)).collect(),
+            removable,
             module_files: chosen
                 .into_iter()
                 .map(|module| (module.load.name, module.path))
@@ -225,15 +233,7 @@ impl Guest {
                 self.prepared + first
             ),
         );
-        // A release does not tell two builds apart.
-        let modules = self.module_files.iter().filter(|(name, _)| self.removable.contains(name));
-        let files = modules.map(|(name, path)| (name.as_str(), path));
-        let line = |(name, path): (&str, &PathBuf)| {
-            let hash = brownout_core::sha256_of(path).map_err(Error::file(path))?;
-            Ok(format!("{hash}  {name}"))
-        };
-        let lines = [("kernel", &self.kernel.image)].into_iter().chain(files).map(line);
-        run.note("sha256", lines.collect::<Result<Vec<String>, Error>>()?.join("\n"));
+        run.note("sha256", &self.hashes);
         if !lacking.is_empty() {
             run.note(
                 "unavailable",

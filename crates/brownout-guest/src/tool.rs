@@ -22,6 +22,14 @@ const PACKERS: [(&[u8], &str, &str); 3] = [
     (b"\x1f\x8b", "gzip", "gzip"),
 ];
 
+/// QEMU, if this machine can run a guest.
+pub(crate) fn qemu() -> Result<Command, Error> {
+    if cfg!(not(target_arch = "x86_64")) {
+        return Err(Error::Processor);
+    }
+    command("qemu-system-x86_64", "qemu-system-x86")
+}
+
 /// The directories in which programs are looked for, here and in the guest.
 pub(crate) fn search_path() -> Vec<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();

@@ -14,9 +14,7 @@ const USUAL_BYTES: u64 = 1 << 30;
 pub fn posix_on(filesystem: &Filesystem, options: &PosixOptions, run: &Run) -> Result<(), Error> {
     let log = KernelLog::follow();
     let tested = test_volume(filesystem, options, run);
-    let (check, counts) = log.sum_up();
-    counts.into_iter().for_each(|(name, value)| run.count(name, value));
-    run.check(check);
+    log.report(run);
     tested
 }
 

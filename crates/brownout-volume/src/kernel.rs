@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 
-use brownout_core::{Check, Status};
+use brownout_core::{Check, Run, Status};
 use brownout_model::counted;
 use rustix::fs::{Mode, OFlags};
 
@@ -126,6 +126,13 @@ impl KernelLog {
     pub fn sum_up(mut self) -> (Check, Vec<(&'static str, u64)>) {
         self.catch_up();
         self.so_far()
+    }
+
+    /// Reports that check and those counts.
+    pub fn report(self, run: &Run) {
+        let (check, counts) = self.sum_up();
+        counts.into_iter().for_each(|(name, value)| run.count(name, value));
+        run.check(check);
     }
 
     fn so_far(&self) -> (Check, Vec<(&'static str, u64)>) {

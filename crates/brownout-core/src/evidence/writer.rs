@@ -36,13 +36,13 @@ fn gather(path: &Path, checks: &mut Vec<Check>) -> Result<bool, Error> {
 }
 
 /// Adds to `checks` those of the attempts before the last in `dir`, and those that any had yet to report.
-fn with_earlier(dir: &Path, mut checks: Vec<Check>) -> Result<Option<Vec<Check>>, Error> {
+fn with_earlier(dir: &Path, mut checks: Vec<Check>) -> Result<Vec<Check>, Error> {
     let mut number = 1;
     while gather(&earlier_events(dir, number), &mut checks)? {
         number += 1;
     }
     gather(&dir.join(AHEAD), &mut checks)?;
-    Ok(Some(checks))
+    Ok(checks)
 }
 
 /// brownout's part of the user's cache, if they have one. It may not exist yet.
@@ -61,7 +61,7 @@ pub(crate) fn require_unfinished(dir: &Path, command: &str) -> Result<Option<Vec
     let is_unjudged = |check: &Check| check.status == Status::CouldNotRun;
     match Evidence::sift(dir, |check| !check.quiet || is_unjudged(check)) {
         // It was killed before its first line.
-        Err(Error::Damaged { .. }) if !is_sealed => with_earlier(dir, Vec::new()),
+        Err(Error::Damaged { .. }) if !is_sealed => with_earlier(dir, Vec::new()).map(Some),
         Err(error) => Err(error),
         Ok(run) if run.start().command != command => {
             let how = format!("its command is {:?}", run.start().command);
@@ -70,7 +70,7 @@ pub(crate) fn require_unfinished(dir: &Path, command: &str) -> Result<Option<Vec
         Ok(run) if is_sealed && !run.checks().any(is_unjudged) => {
             Err(Error::Finished(dir.to_owned()))
         }
-        Ok(run) => with_earlier(dir, run.checks().cloned().collect()),
+        Ok(run) => with_earlier(dir, run.checks().cloned().collect()).map(Some),
     }
 }
 

@@ -13,7 +13,7 @@ use crate::worker::{Procedure, Worker};
 use crate::{Error, Memory, Ruling};
 
 /// Each hang costs its whole time limit, so an exploration ends at this many.
-const MOST_HANGS: usize = 2;
+pub const MOST_HANGS: usize = 2;
 
 pub(crate) struct Case<'a, 'b> {
     pub(crate) checker: &'a mut Checker<'b>,

@@ -7,7 +7,7 @@ use brownout_model::{
     mention,
 };
 
-use super::Examination;
+use super::{Examination, all_pass};
 use crate::checking::Case;
 use crate::episode::{Episode, Witness};
 use crate::{Error, Remark, Status, findings};
@@ -87,7 +87,7 @@ impl Examination<'_> {
             _ if diagnosis.rejected > 0
                 || stray.is_some()
                 || !self.checker.tally.flakes.is_empty() => {}
-            _ => self.voice.say("states", Status::Pass, format!("all {states} states pass")),
+            _ => self.voice.say("states", Status::Pass, all_pass(states)),
         }
         self.report_refusals();
         if !self.checker.terms.has_check {

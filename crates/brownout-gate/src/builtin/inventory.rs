@@ -137,19 +137,6 @@ fn departed(text: &str, globs: &Globs, population: &Population<'_>, tree: &Tree)
     paths.filter(|path| path.iter().count() > 1 && globs.has(path) && !is_there(path)).collect()
 }
 
-impl Inventory {
-    fn named_by<'a>(
-        population: &Population<'a>,
-        tree: &Tree,
-        file: &Path,
-        is_code: bool,
-    ) -> Result<HashSet<&'a Path>, Error> {
-        let text = tree.text(file)?;
-        let text = if is_code { without_comments(file, &text) } else { text };
-        Ok(population.named_in(&text, file.parent().unwrap_or(file)))
-    }
-}
-
 impl Builtin for Inventory {
     fn check(&self) -> Result<(), String> {
         let [files, lists, tests, runners] =
@@ -168,7 +155,9 @@ impl Builtin for Inventory {
             survey.population(lists.len(), "list")?;
             let population = Population::new(&files, self.by_stem);
             for list in lists {
-                let named = Self::named_by(&population, tree, list, !is_prose(list))?;
+                let text = tree.text(list)?;
+                let text = if is_prose(list) { text } else { without_comments(list, &text) };
+                let named = population.named_in(&text, list.parent().unwrap_or(list));
                 let missing = files.iter().filter(|&&file| file != list && !named.contains(file));
                 survey
                     .problems
@@ -177,15 +166,15 @@ impl Builtin for Inventory {
                     }));
                 // Code may name a file that it generates.
                 if is_prose(list) {
-                    survey.problems.extend(
-                        departed(&tree.text(list)?, globs, &population, tree).iter().map(|file| {
+                    survey.problems.extend(departed(&text, globs, &population, tree).iter().map(
+                        |file| {
                             format!(
                                 "{} lists {}, which is not in the tree",
                                 list.display(),
                                 file.display()
                             )
-                        }),
-                    );
+                        },
+                    ));
                 }
             }
         }
@@ -195,11 +184,9 @@ impl Builtin for Inventory {
             survey.population(runners.len(), "runner")?;
             let (population, mut named) = (Population::new(&tests, self.by_stem), HashSet::new());
             for runner in runners {
-                named.extend(
-                    Self::named_by(&population, tree, runner, true)?
-                        .into_iter()
-                        .filter(|&test| test != runner),
-                );
+                let text = without_comments(runner, &tree.text(runner)?);
+                let own = population.named_in(&text, runner.parent().unwrap_or(runner));
+                named.extend(own.into_iter().filter(|&test| test != runner));
             }
             let idle = tests.iter().filter(|test| !named.contains(*test));
             survey.problems.extend(

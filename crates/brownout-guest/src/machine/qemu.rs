@@ -80,7 +80,7 @@ fn listen(
 impl Qemu {
     pub(super) fn start(guest: &Guest, accel: Accel, drive: Option<&Drive>) -> Result<Self, Error> {
         let options = &guest.options;
-        let mut command = tool::command("qemu-system-x86_64", "qemu-system-x86")?;
+        let mut command = tool::qemu()?;
         let [(serial, their_serial), (port, their_port), (disk, their_disk)] =
             [UnixStream::pair()?, UnixStream::pair()?, UnixStream::pair()?];
         command.args([
