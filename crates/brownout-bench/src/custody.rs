@@ -207,9 +207,8 @@ pub fn verify_sources(dir: &Path, sources: Option<&Path>, run: &Run) -> Result<(
     };
     let identities: Vec<String> =
         header.identities.iter().map(|(name, identity)| format!("{name} was {identity}")).collect();
-    run.check(
-        Check::new("evidence/current", status, message).note("not checked", identities.join("\n")),
-    );
+    let check = Check::new("evidence/current", status, message);
+    crate::judge::report(check.note("not checked", identities.join("\n")), run);
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 mod gates;
 
-use brownout_core::{Check, Run, Status};
+use brownout_core::{Check, Run, Status, WarningKind};
 use brownout_model::counted;
 
 use crate::family::{Cache, Side};
@@ -41,7 +41,9 @@ pub(crate) fn judge(campaign: &Campaign, extra: Vec<Check>, run: &Run) -> Option
     checks.extend(custody(campaign).into_iter().chain(extra));
     let judged: Vec<(Check, bool)> =
         checks.into_iter().map(|check| (check.clone(), run.excuses(&check))).collect();
-    judged.iter().for_each(|(check, _)| run.check(check.clone()));
+    for (check, _) in &judged {
+        report(check.clone(), run);
+    }
     run.count("pairs_count", cases.iter().map(|samples| samples.valid.len() as u64).sum());
     run.count(
         "invalid_pairs_count",
@@ -68,7 +70,18 @@ pub(crate) fn judge(campaign: &Campaign, extra: Vec<Check>, run: &Run) -> Option
         }
     }
     DOMAINS.into_iter().for_each(|domain| run.note(domain, status_of(domain, &judged)));
-    Some(admission(campaign, &judged)).inspect(|admission| run.check(admission.clone()))
+    let admission = admission(campaign, &judged);
+    report(admission.clone(), run);
+    Some(admission)
+}
+
+/// Reports `check`. A warning of `bench` describes a measurement, and its admission says whether
+/// that measurement may support a claim.
+pub(crate) fn report(check: Check, run: &Run) {
+    match check.status {
+        Status::Warn => run.check(check.into_warning(WarningKind::Information)),
+        _ => run.check(check),
+    }
 }
 
 impl Campaign {

@@ -11,7 +11,7 @@ use brownout_model::{counted, printable};
 
 use self::past::{Outcome, Past};
 use crate::expectations::VERSION;
-use crate::{Check, Error, Run, Status, command_line};
+use crate::{Check, Error, Run, Status, WarningKind, command_line};
 
 /// The terminal shows this many changes of each kind. The report files have all.
 const MOST_SHOWN: u64 = 20;
@@ -70,9 +70,9 @@ pub fn write_expectations(from: &Path, to: &Path, run: &Run) -> Result<(), Error
     );
     let unjudged = past.checks.iter().filter(|check| check.status == Status::CouldNotRun).count();
     if unjudged > 0 {
-        run.check(Check::new(
+        run.check(Check::warning(
             "expectations/incomplete",
-            Status::Warn,
+            WarningKind::Information,
             format!("{unjudged} checks of that run could not run, and nothing excuses those"),
         ));
     }
@@ -100,6 +100,7 @@ pub fn compare(before: &Path, after: &Path, run: &Run) -> Result<(), Error> {
         let quiet = is_repeat || (*count > MOST_SHOWN && check.note(Check::CAUSE).is_none());
         run.check(Check {
             quiet,
+            warning_kind: (status == Status::Warn).then_some(WarningKind::Information),
             ..Check::new(&check.id, status, format!("{} {what}: {}", check.id, check.message))
         });
     };

@@ -6,7 +6,7 @@ use std::fmt::Display;
 use serde::{Deserialize, Serialize};
 
 use crate::Figure;
-use crate::verdict::{Status, Verdict};
+use crate::verdict::{Status, Verdict, WarningKind};
 
 /// The format of the stream.
 pub(crate) const SCHEMA: &str = "brownout.events/1";
@@ -102,6 +102,9 @@ pub struct Check {
     pub id: String,
     /// How it ended.
     pub status: Status,
+    /// For a warning, why it does not bear on the result.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning_kind: Option<WarningKind>,
     /// One line that says what was seen.
     pub message: String,
     /// What backs the message up.
@@ -160,6 +163,7 @@ impl Check {
         Self {
             id: id.into(),
             status,
+            warning_kind: None,
             message: message.to_string(),
             detail: Detail::default(),
             finding: None,
@@ -168,6 +172,17 @@ impl Check {
             excused: None,
             quiet: false,
         }
+    }
+
+    /// A warning, which leaves the exit status at 0. `kind` says why that is right.
+    pub fn warning(id: impl Into<String>, kind: WarningKind, message: impl Display) -> Self {
+        Self::new(id, Status::Warn, message).into_warning(kind)
+    }
+
+    /// Turns this check into a warning, keeping its message and detail.
+    #[must_use]
+    pub fn into_warning(self, kind: WarningKind) -> Self {
+        Self { status: Status::Warn, warning_kind: Some(kind), ..self }
     }
 
     pub(crate) fn is_earlier(&self) -> bool {

@@ -9,7 +9,7 @@ use toml::Spanned;
 use crate::event::{Check, Part};
 use crate::input::{Flaw, parse_toml, read_text_within};
 use crate::stems::WILDCARDS;
-use crate::{Error, Status, Stems};
+use crate::{Error, Status, Stems, WarningKind};
 
 pub(crate) const VERSION: u32 = 1;
 const MOST_MIB: u64 = 16;
@@ -164,7 +164,7 @@ impl Expectations {
             let message = format!(
                 "stale expectation: nothing named {id:?} failed{how}. Remove the entry, or correct it"
             );
-            Check::new(format!("expectations/stale/{id}"), Status::Warn, message)
+            Check::warning(format!("expectations/stale/{id}"), WarningKind::StaleEntry, message)
                 .note("its reason", reason)
         };
         self.entries.iter().filter(|entry| !entry.used).map(warning).collect()

@@ -41,4 +41,4 @@ pub use shard::Shard;
 pub use stems::Stems;
 pub use stored::{report, verify};
 pub use units::{one_of, parse_duration, parse_size, parse_time};
-pub use verdict::{Status, Verdict};
+pub use verdict::{Status, Verdict, WarningKind};

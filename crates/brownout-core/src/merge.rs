@@ -182,17 +182,19 @@ impl Shards {
         Ok(())
     }
 
-    /// Warns if they ran on several kernels, for a test of which the kernel is part. That of a guest is among the terms.
+    /// Reports could-not-run if the shards ran on different kernels, for a test of the kernel's
+    /// behaviour. A guest's kernel is among the job's terms, which are already known to agree.
     pub fn require_one_kernel(&self, run: &Run) {
         if self.job.terms.get("guest").is_some_and(|guest| !guest.is_null()) {
             return;
         }
         if let kernels @ [_, _, ..] = &self.kernels()[..] {
             let message = format!(
-                "the shards ran on different kernels, so none has had all of the test: {}",
+                "the shards ran on different kernels, so none has had all of the test: {}. \
+                 Run every shard on the same kernel",
                 kernels.join(", ")
             );
-            run.check(Check::new("shard/kernels", Status::Warn, message));
+            run.check(Check::new("shard/kernels", Status::CouldNotRun, message));
         }
     }
 

@@ -130,6 +130,7 @@ impl Run {
     /// Reports `check`, as expected if the user's expectations say so. One that can be replayed gets the next number.
     pub fn check(&self, mut check: Check) {
         let stream = &mut *self.stream();
+        check.status = check.status.enforced(check.warning_kind);
         let can_replay = check.replay.is_some() || check.origin.is_some();
         check.finding = can_replay.then_some(stream.log.findings + 1);
         stream.relay(|| Relayed::Check(check.clone()));

@@ -1,6 +1,38 @@
-//! How a check ends, how a run ends, and how the one follows from the other.
+//! The verdict rule, which every command follows.
+//!
+//! CI reads only the exit status, so the status must be true by itself:
+//!
+//! | Verdict | Exit | Meaning |
+//! |---|---|---|
+//! | PASS | 0 | Everything that was requested was tried, and it held |
+//! | WARN | 0 | The same, with a remark that does not bear on the result |
+//! | FAIL | 1 | Harm was observed, even once. This outranks could-not-run |
+//! | COULD-NOT-RUN | 2 | Something requested was not tried, or its result cannot be trusted |
+//!
+//! Three functions apply it. [`Status::untried`] decides whether a test that did not run is
+//! skipped or could-not-run. [`Status::enforced`] lets a warning stand only if it names its
+//! [`WarningKind`]. [`Verdict::of`] combines the statuses of all checks. Only the user's
+//! expectations excuse a failure, and nothing excuses could-not-run.
 
 use serde::{Deserialize, Serialize};
+
+/// Why a warning does not bear on the result. Anything else that is worth a warning is a failure
+/// or could-not-run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "kebab-case")]
+pub enum WarningKind {
+    /// An expectation, exception or selection of the user's no longer matches anything.
+    StaleEntry,
+    /// The user explicitly accepted this outcome or this limit, with an option or in a file.
+    AcceptedByUser,
+    /// The subject did something unusual that its contract allows.
+    AllowedBehaviour,
+    /// It concerns brownout's own clean-up or set-up, and every requested test still ran.
+    Housekeeping,
+    /// It describes or compares results, in a command that gives no verdict on the subject.
+    Information,
+}
 
 /// How one check ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -22,6 +54,21 @@ pub enum Status {
 }
 
 impl Status {
+    /// The status of a test that did not run. `is_requested` says whether the user asked for the
+    /// test, or the verdict depends on it. Any other test does not apply to this subject.
+    pub fn untried(is_requested: bool) -> Self {
+        if is_requested { Self::CouldNotRun } else { Self::Skipped }
+    }
+
+    /// The status that a run records. A warning with no [`WarningKind`] limits what a pass would
+    /// show, so it becomes could-not-run.
+    pub(crate) fn enforced(self, kind: Option<WarningKind>) -> Self {
+        match (self, kind) {
+            (Self::Warn, None) => Self::CouldNotRun,
+            _ => self,
+        }
+    }
+
     /// As the terminal shows it.
     pub fn label(self) -> &'static str {
         match self {
@@ -115,6 +162,19 @@ mod tests {
     fn a_run_that_judged_nothing_is_no_pass() {
         assert_eq!(of(&[]), Verdict::CouldNotRun);
         assert_eq!(of(&[Skipped]), Verdict::CouldNotRun);
+    }
+
+    #[test]
+    fn a_requested_test_that_did_not_run_is_no_pass() {
+        assert_eq!(of(&[Pass, Status::untried(true)]), Verdict::CouldNotRun);
+        assert_eq!(of(&[Pass, Status::untried(false)]), Verdict::Pass);
+    }
+
+    #[test]
+    fn only_a_remark_may_warn() {
+        assert_eq!(of(&[Pass, Warn.enforced(None)]), Verdict::CouldNotRun);
+        assert_eq!(of(&[Pass, Warn.enforced(Some(WarningKind::StaleEntry))]), Verdict::Warn);
+        assert_eq!(of(&[Pass.enforced(None), Fail.enforced(None)]), Verdict::Fail);
     }
 
     #[test]

@@ -90,6 +90,7 @@ pub(crate) fn check_of(Remark { id, status, message, excerpt, notes, .. }: Remar
         brownout_examine::Status::Skipped => Status::Skipped,
     };
     Check {
+        warning_kind: (status == Status::Warn).then_some(brownout_core::WarningKind::Information),
         detail: Detail { excerpt, notes, ..Detail::default() },
         ..Check::new(id, status, message)
     }

@@ -13,7 +13,7 @@ use crate::event::{Check, Event};
 use crate::evidence::Writer;
 use crate::expectations::Expectations;
 use crate::results::{self, Job, Journal};
-use crate::{Error, Relayed, Shard, Status};
+use crate::{Error, Relayed, Shard, Status, WarningKind};
 
 /// The check of a shard that had no unit.
 pub(crate) const IDLE: &str = "shard/idle";
@@ -153,7 +153,7 @@ impl Run {
     /// Says that this shard has no unit. That is no pass, and no reason why its job should not have one.
     pub fn report_idle_shard(&self) {
         let message = "this shard has nothing to do. Fewer shards would do the same";
-        self.check(Check::new(IDLE, Status::Warn, message));
+        self.check(Check::warning(IDLE, WarningKind::Housekeeping, message));
     }
 }
 
