@@ -54,13 +54,13 @@ time_of() {
 # Records 20 transactions of SQLite, with this setting of `synchronous`.
 record_sqlite() {
   transactions 20 | sed "1s/EXTRA/$1/" >input.sql
-  time_of crash --setup "$examples/sqlite/setup" --check "$examples/sqlite/check" --max-states 2 --evidence recording \
+  time_of crash --setup "$examples/sqlite/setup" --check "$examples/sqlite/check" --max-states 2 --min-coverage 0 --evidence recording \
     -- sh -c "sqlite3 db < $PWD/input.sql" >/dev/null
 }
 
 # Leaves eight shards of a million states, of a workload that starts with this command.
 million_states() {
-  time_of crash --setup 'echo a >kept' --max-states 2 --evidence recording -- sh -c "$1; mkdir \$(seq 24); sync ." >/dev/null
+  time_of crash --setup 'echo a >kept' --max-states 2 --min-coverage 0 --evidence recording -- sh -c "$1; mkdir \$(seq 24); sync ." >/dev/null
   for shard in $(seq 8); do
     time_of crash --trace recording --max-states 1000000 --shard "$shard/8" --evidence "shard-$shard" >/dev/null
   done

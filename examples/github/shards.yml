@@ -17,7 +17,7 @@ jobs:
           BROWNOUT_GIT: ${{ vars.BROWNOUT_GIT }}
       # Status 1 is a finding, which the shards will make again. Only 2 means that there is no recording to go on with.
       - run: |
-          bin/brownout crash --setup ./tests/setup --check ./tests/check --max-states 2 --evidence recording \
+          bin/brownout crash --setup ./tests/setup --check ./tests/check --max-states 2 --min-coverage 0 --evidence recording \
             -- ./tests/workload || [ $? = 1 ]
           tar -cf job.tar bin/brownout recording
       - uses: actions/upload-artifact@v5

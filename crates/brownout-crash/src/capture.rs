@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::time::Duration;
+use std::{fs, io};
 
-use brownout_core::Status;
+use brownout_core::{Check, Status, WarningKind};
 use brownout_disk::{Mirror, Ownership, snapshot};
-use brownout_model::{Body, Change, Kind, Mode, Node, Reading, Timeline, printable};
+use brownout_model::{Body, Change, Kind, Mode, Node, OpId, Reading, Timeline, printable};
 use brownout_record::{Clock, Outside};
 
 use serde::{Deserialize, Serialize};
@@ -25,13 +25,17 @@ use brownout_examine::{Performance, Rejection, some_of};
 
 /// How long the ready command may take to say that no server is there yet.
 const PROBE_LIMIT: Duration = Duration::from_secs(2);
+/// The names of the caveats that a later step acts on.
+const OUTSIDE_WRITES: &str = "outside-writes";
+const LATE_ACKS: &str = "late-acknowledgements";
+const BUFFERED_ACKS: &str = "buffered";
 
 /// A limit on what a recording shows. It is stored with the trace, and said whenever that is explored.
 #[derive(Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 pub(crate) struct Caveat {
     name: String,
-    /// Whether it is a warning, or only a note.
+    /// Whether it is a check of the report, or only a note.
     warns: bool,
     text: String,
 }
@@ -42,11 +46,25 @@ impl Caveat {
         self.name == "server"
     }
 
+    /// Whether it says that the acknowledgements of several commits were held in a buffer.
+    pub(crate) fn is_buffering(&self) -> bool {
+        self.name == BUFFERED_ACKS
+    }
+
+    /// Whether it says that the workload left files outside the data directory.
+    pub(crate) fn is_outside_write(&self) -> bool {
+        self.name == OUTSIDE_WRITES
+    }
+
     pub(crate) fn report(&self, voice: Voice<'_>) {
-        if self.warns {
-            voice.say(&format!("recording/{}", self.name), Status::Warn, &self.text);
-        } else {
-            voice.run.note(&self.name, &self.text);
+        let id = format!("recording/{}", self.name);
+        match self.name.as_str() {
+            _ if !self.warns => voice.run.note(&self.name, &self.text),
+            // The controls find out whether the check depends on these.
+            OUTSIDE_WRITES | LATE_ACKS => {
+                voice.check(Check::warning(id, WarningKind::AllowedBehaviour, &self.text));
+            }
+            _ => voice.say(&id, Status::CouldNotRun, &self.text),
         }
     }
 }
@@ -123,6 +141,8 @@ pub(crate) struct Captured {
     pub(crate) timeline: Timeline,
     /// They have been reported.
     pub(crate) caveats: Vec<Caveat>,
+    /// The files that the workload left outside the data directory.
+    pub(crate) outside_files: Vec<PathBuf>,
     pub(crate) reading: Reading,
     /// By operation, what the clock said.
     pub(crate) stamps: Vec<u64>,
@@ -145,6 +165,7 @@ pub(crate) fn capture(
         .filter(|_| shares_network)
         .map(|server| worker.run(&server.ready, scenario.environment(), PROBE_LIMIT, false));
     let ready_too_soon = probe.transpose()?.is_some_and(|(ending, _)| ending.is_success());
+    let mounts = mount_points(site)?;
     let start = snapshot(site.data(), Ownership::Ours, &mut site.spool())?;
     let Performance { recording, failure, lingered, elapsed } =
         worker.perform(start, stdin, Mode::First, limit)?;
@@ -155,8 +176,11 @@ pub(crate) fn capture(
             .map_or(&scenario.workload, |server| &server.serve);
         return Err(failed(failure, command));
     }
-    let (timeline, Outside { lasting, passing }) =
+    let (timeline, Outside { mut lasting, passing }) =
         (Timeline::new(recording.trace)?, recording.outside);
+    // What is under a mount that the server made is the server's data, as its clients see it.
+    let new_mounts: Vec<PathBuf> = mount_points(site)?.difference(&mounts).cloned().collect();
+    lasting.retain(|path| server.is_none() || !new_mounts.iter().any(|dir| path.starts_with(dir)));
     if !timeline.ops().any(|op| timeline.changes_tree(op)) {
         let elsewhere = Some(paths(&[lasting, passing].concat())).filter(|paths| !paths.is_empty());
         return Err(Error::Untouched(
@@ -185,7 +209,7 @@ pub(crate) fn capture(
         "the workload asked for it and was told that there is none, so this tests its fallback";
     add(recording.refused_ring, false, "io_uring", text);
     let text = format!(
-        "processes were still running {GRACE:?} after the workload ended, and were killed. Have it wait for them"
+        "processes were still running {GRACE:?} after the workload ended, and were killed, so what they had yet to do is not tested. Have it wait for them, or stop them"
     );
     add(lingered && server.is_none(), true, "left-running", &text);
     add(
@@ -201,7 +225,7 @@ pub(crate) fn capture(
         "the workload wrote outside the data directory, where no crash is simulated: {}. If that is part of its data, move it inside",
         paths(&lasting)
     );
-    add(!lasting.is_empty(), true, "outside-writes", &text);
+    add(!lasting.is_empty(), true, OUTSIDE_WRITES, &text);
     add(
         !passing.is_empty(),
         false,
@@ -210,9 +234,28 @@ pub(crate) fn capture(
     );
     let text = "every acknowledgement came after the last change, so none is tested against a later crash. \
                 If the workload buffers its output or sends it through a pipe, have it print directly and flush after each commit";
-    add(acks_come_late(&timeline, recording.relayed), true, "late-acknowledgements", text);
+    let are_late = acks_come_late(&timeline, recording.relayed);
+    add(are_late, true, LATE_ACKS, text);
+    let text = "several similar lines were printed at once, as a buffer or a pipe prints them";
+    add(are_late && acks_are_batched(&timeline, recording.relayed), false, BUFFERED_ACKS, text);
     caveats.iter().for_each(|caveat| caveat.report(voice));
-    Ok(Captured { timeline, caveats, reading: recording.reading, stamps: recording.stamps })
+    Ok(Captured {
+        timeline,
+        caveats,
+        outside_files: lasting,
+        reading: recording.reading,
+        stamps: recording.stamps,
+    })
+}
+
+/// The directories at which something is mounted.
+fn mount_points(site: &Site) -> Result<BTreeSet<PathBuf>, Error> {
+    let table = fs::read("/proc/self/mountinfo").map_err(|cause| site.unusable(cause))?;
+    let fields = table
+        .split(|&byte| byte == b'\n')
+        .filter_map(|line| line.split(|&byte| byte == b' ').nth(4));
+    // A space is written in octal, by `proc_pid_mountinfo(5)`.
+    Ok(fields.map(|dir| String::from_utf8_lossy(dir).replace("\\040", " ").into()).collect())
 }
 
 fn paths(paths: &[PathBuf]) -> String {
@@ -225,4 +268,20 @@ fn acks_come_late(timeline: &Timeline, relayed: bool) -> bool {
     let last_change = timeline.ops().rev().find(|&op| timeline.changes_tree(op));
     let lines = timeline.trace().acks.trim_ascii().split(|&byte| byte == b'\n').count();
     (lines > 1 || relayed) && last_change.is_some_and(|op| timeline.acked_at(op.after()) == 0)
+}
+
+/// Whether lines that differ only in their numbers, as those of several commits do, came in one
+/// write or through a pipe.
+fn acks_are_batched(timeline: &Timeline, relayed: bool) -> bool {
+    let acks = &timeline.trace().acks;
+    let has_repeats = |text: &[u8]| {
+        let mut forms = BTreeSet::new();
+        let mut lines =
+            text.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty());
+        lines.any(|line| {
+            !forms.insert(line.iter().filter(|byte| !byte.is_ascii_digit()).collect::<Vec<_>>())
+        })
+    };
+    let written = |op: OpId| &acks[timeline.acked_at(op.before())..timeline.acked_at(op.after())];
+    (relayed && has_repeats(acks)) || timeline.ops().any(|op| has_repeats(written(op)))
 }

@@ -103,7 +103,8 @@ pub(crate) struct Steps {
     pub(crate) recover: Option<Command>,
     pub(crate) server: Option<Server>,
     pub(crate) check: Option<Command>,
-    pub(crate) allow_refusals: bool,
+    /// Globs for the types of refusal that are acceptable.
+    pub(crate) refusals: Vec<String>,
 }
 
 impl Steps {
@@ -135,7 +136,11 @@ impl Steps {
                 .map(|server| Server::new(server, finder))
                 .or(self.server),
             check: given(&options.check).or(self.check),
-            allow_refusals: options.allow_refusals || self.allow_refusals,
+            refusals: if options.refusals.is_empty() {
+                self.refusals
+            } else {
+                options.refusals.clone()
+            },
         }
     }
 }

@@ -4,13 +4,13 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use brownout_core::{Check, Run};
+use brownout_core::{Check, Run, Status};
 use brownout_model::Timeline;
 use brownout_sys::{KeeperError, Scratch, interrupt};
 
-use crate::capture::{Captured, capture, copy_in, set_up};
+use crate::capture::{Captured, Caveat, capture, copy_in, set_up};
 use crate::command::{Command, Finder, Server};
 use crate::real::{Footage, Stage, Watchdog};
 use crate::scenario::Scenario;
@@ -29,6 +29,8 @@ struct Recorded {
     timeline: Timeline,
     scenario: Scenario,
     footage: Option<Footage>,
+    /// When the recording ended or was opened. The limit on time counts from here.
+    ready: Instant,
 }
 
 /// Records the workload, or opens an earlier recording, and reports what a power loss does to it.
@@ -70,7 +72,7 @@ fn prepare(
 ) -> Result<(Recorded, Option<Vec<RealState>>), Error> {
     let resumed = resumed_recording(options, voice.run).map(Subject::Trace);
     let subject = resumed.as_ref().unwrap_or(&options.subject);
-    let Recorded { site, timeline, mut scenario, mut footage } = match subject {
+    let Recorded { site, mut timeline, mut scenario, mut footage, ready } = match subject {
         Subject::Workload(argv) => {
             record(|finder| Command::program(argv, finder), options, voice, beat)?
         }
@@ -99,12 +101,15 @@ fn prepare(
         .unwrap_or(scenario.rules.model);
     scenario.rules.stale_garbage |= options.stale_garbage;
 
-    let effort = (&options.exploring, options.seed, options.jobs);
+    if scenario.steps.check.is_none() {
+        timeline = timeline.with_epochs();
+    }
+    let effort = (options, ready);
     let states = footage
         .as_mut()
         .map(|footage| footage.states(&site, &timeline, scenario.rules, effort, (voice, beat)))
         .transpose()?;
-    Ok((Recorded { site, timeline, scenario, footage }, states))
+    Ok((Recorded { site, timeline, scenario, footage, ready }, states))
 }
 
 fn judge(
@@ -114,7 +119,7 @@ fn judge(
     states: Option<&[RealState]>,
     merged: Option<Results<'_>>,
 ) -> Result<(), Error> {
-    let (run, Recorded { site, timeline, scenario, footage }) = (voice.run, recorded);
+    let (run, Recorded { site, timeline, scenario, footage, ready }) = (voice.run, recorded);
     let keep =
         |state: usize| footage.as_ref().map(|footage| footage.keep(state, run)).unwrap_or_default();
 
@@ -126,7 +131,9 @@ fn judge(
         archive.open()?;
     }
     let mut results = if merged.is_some() { merged } else { sharing::begin(options, run)? };
-    results.iter_mut().for_each(|results| results.allows_refusals = scenario.steps.allow_refusals);
+    if let Some(results) = &mut results {
+        results.allows_refusals = !scenario.steps.refusals.is_empty();
+    }
     if is_keeper && !archive.is_open() {
         archive.resume(run.evidence_dir()?);
     }
@@ -140,11 +147,13 @@ fn judge(
     };
     let plan = Plan {
         exploring: &options.exploring,
+        started: ready,
         seed: options.seed,
         workload_timeout: options.workload_timeout,
         real: footage.as_ref().zip(states).map(|(footage, states)| Real {
             name: &footage.name,
             states,
+            floor_images: footage.floor_images,
             keep: &keep,
         }),
         memory: results.as_ref().map(|results| results as &dyn Memory),
@@ -209,15 +218,22 @@ fn record(
     beat();
     let clock = stage.as_mut().map(Stage::begin).transpose()?;
     beat();
-    let Captured { timeline, caveats, reading, stamps } =
+    let Captured { timeline, caveats, outside_files, reading, stamps } =
         capture(&site, &scenario, stdin, limit, clock, voice)?;
     beat();
     let footage = stage.map(|stage| stage.finish(&timeline, &stamps)).transpose()?;
     Ok(Recorded {
         site,
         timeline,
-        scenario: Scenario { stdin: tee.into_bytes()?, caveats, reading, ..scenario },
+        scenario: Scenario {
+            stdin: tee.into_bytes()?,
+            caveats,
+            outside_files,
+            reading,
+            ..scenario
+        },
         footage,
+        ready: Instant::now(),
     })
 }
 
@@ -257,6 +273,11 @@ fn reopen(dir: &Path, options: &CrashOptions, voice: Voice<'_>) -> Result<Record
         format!("{} operations recorded from {}", timeline.end().0, scenario.workload.display()),
     );
     scenario.caveats.iter().for_each(|caveat| caveat.report(voice));
+    if scenario.outside_files.is_empty() && scenario.caveats.iter().any(Caveat::is_outside_write) {
+        let message = "this recording does not list the files that the workload wrote outside the \
+                       data directory, so it cannot show that the check does not read them. Record it again";
+        voice.say("control/outside-data", Status::CouldNotRun, message);
+    }
     if (options.setup.is_some() || options.from.is_some()) && run.resumes().is_none() {
         run.note("trace", "it holds its own starting tree, so --setup and --from are not used");
     }
@@ -270,5 +291,5 @@ fn reopen(dir: &Path, options: &CrashOptions, voice: Voice<'_>) -> Result<Record
             run.note(step, format!("as in that run: {}", command.display()));
         }
     }
-    Ok(Recorded { site, timeline, scenario, footage: None })
+    Ok(Recorded { site, timeline, scenario, footage: None, ready: Instant::now() })
 }

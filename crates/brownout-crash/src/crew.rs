@@ -5,14 +5,15 @@ use std::time::Duration;
 
 use brownout_core::Run;
 use brownout_examine::{
-    self as examine, Crew, Exhibit, Files, Judgement, Performance, Procedure, Rejection, Terms,
-    Trial, Wording,
+    self as examine, Crew, Exhibit, Files, Inputs, Judgement, Performance, Procedure, Rejection,
+    Terms, Trial, Wording,
 };
 use brownout_model::{Fault, Mode, Timeline, Tree};
 use brownout_record::Recording;
 use brownout_sys::KeeperError;
 
 use crate::Error;
+use crate::capture::Caveat;
 use crate::command::Steps;
 use crate::scenario::Scenario;
 use crate::site::Site;
@@ -62,7 +63,10 @@ pub(crate) fn terms(scenario: &Scenario, timeout: Option<Duration>) -> Terms<'_>
         // A check with no server to talk to would fail whatever the state.
         check_runs_alone: steps.recover.is_some() && steps.server.is_none(),
         check_needs_recovery: false,
-        allow_refusals: steps.allow_refusals,
+        refusals: &steps.refusals,
+        integrity_only: false,
+        acks_are_buffered: scenario.caveats.iter().any(Caveat::is_buffering),
+        writes_outside: !scenario.outside_files.is_empty(),
         timeout,
         wording: steps,
     }
@@ -97,6 +101,14 @@ impl examine::Worker for Worker<'_> {
 
     fn stop_watching(&mut self) -> bool {
         self.notes_writes.take_if(|noted| *noted).is_some()
+    }
+
+    fn watch_inputs(
+        &mut self,
+        exhibit: &Exhibit,
+        limit: Duration,
+    ) -> Result<Inputs, examine::Error> {
+        Ok(self.watched_inputs(exhibit, limit)?)
     }
 
     fn slowest_step(&self) -> Duration {
@@ -169,6 +181,12 @@ impl Wording for Steps {
 
     fn for_blind(&self) -> &'static str {
         "Make it read the data, compare that with $BROWNOUT_ACKS, and exit non-zero when it is wrong"
+    }
+
+    fn for_missing_acks(&self) -> &'static str {
+        "the check reads $BROWNOUT_ACKS, and the workload printed nothing, so no loss could be seen. \
+         Have it print a line to stdout, and not to stderr, after each commit. If it promises \
+         nothing, take $BROWNOUT_ACKS out of the check"
     }
 
     fn for_flaky(&self) -> &'static str {

@@ -8,7 +8,7 @@ mod ledger;
 use std::num::NonZeroUsize;
 use std::process::Stdio;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use brownout_core::{Check, Run, Status};
 use brownout_model::Seed;
@@ -33,6 +33,7 @@ pub fn demo(role_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
     };
     let plan = Plan {
         exploring: &Exploring::default(),
+        started: Instant::now(),
         seed,
         workload_timeout: None,
         real: None,

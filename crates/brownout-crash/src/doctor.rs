@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use brownout_core::{Check, Run, Status};
+use brownout_core::{Check, Run, Status, WarningKind};
 use brownout_disk::{Ownership, snapshot};
 use brownout_model::Mode;
 use brownout_sys::KeeperError;
@@ -24,7 +24,11 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
     let report = |id: &str, result: Result<String, String>, otherwise: Status| {
         let (status, message) =
             result.map_or_else(|remedy| (otherwise, remedy), |message| (Status::Pass, message));
-        run.check(Check::new(format!("doctor/{id}"), status, message));
+        let check = Check::new(format!("doctor/{id}"), status, message);
+        run.check(match status {
+            Status::Warn => check.into_warning(WarningKind::Information),
+            _ => check,
+        });
         status == Status::Pass
     };
     let site = Site::new(scratch)?;

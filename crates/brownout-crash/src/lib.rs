@@ -27,7 +27,8 @@ pub use demo::{DemoRole, demo, play_demo_role};
 pub use doctor::doctor;
 pub use error::Error;
 pub use options::{
-    CheckOptions, CrashOptions, RealOptions, ReplayOptions, Subject, parse_faults, parse_role,
+    ANY_REFUSAL, CheckOptions, CrashOptions, FaultChoice, RealOptions, ReplayOptions, Subject,
+    parse_role,
 };
 pub use project::{Profile, ProjectOptions, run_project};
 pub use replay::replay;

@@ -9,6 +9,9 @@ use brownout_core::one_of;
 use brownout_examine::{Exploring, Role, Roles};
 use brownout_model::{FaultKind, Model, Seed};
 
+/// The glob that allows every type of refusal.
+pub const ANY_REFUSAL: &str = "*";
+
 /// Where the trace comes from.
 #[derive(Clone, Debug)]
 pub enum Subject {
@@ -29,8 +32,8 @@ pub struct CheckOptions {
     pub server: Option<(OsString, OsString)>,
     /// A shell command that accepts or rejects the result.
     pub check: Option<OsString>,
-    /// Whether a typed refusal is acceptable.
-    pub allow_refusals: bool,
+    /// Globs for the types of refusal that are acceptable.
+    pub refusals: Vec<String>,
     /// How long each may take. With none it is worked out from the uncrashed state.
     pub timeout: Option<Duration>,
     /// Where to make scratch space, if not with the temporary files.
@@ -108,14 +111,34 @@ pub(crate) fn is_scenario_name(name: &str) -> bool {
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
-/// The kinds of fault that a word names: one of them, or `all`.
-pub fn parse_faults(text: &str) -> Result<Vec<FaultKind>, String> {
-    if text.trim().eq_ignore_ascii_case("all") {
-        return Ok(FaultKind::ALL.into());
+/// One word of `--inject`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FaultChoice {
+    /// Every kind of fault.
+    All,
+    /// One kind, by its name.
+    Named(FaultKind),
+}
+
+impl FaultChoice {
+    /// The choice that `text` makes.
+    pub fn parse(text: &str) -> Result<Self, String> {
+        if text.trim().eq_ignore_ascii_case("all") {
+            return Ok(Self::All);
+        }
+        let kind = one_of(&FaultKind::ALL, FaultKind::name, text);
+        kind.map(Self::Named).map_err(|choices| choices + ", all")
     }
-    one_of(&FaultKind::ALL, FaultKind::name, text)
-        .map(|kind| vec![kind])
-        .map_err(|choices| choices + ", all")
+
+    /// Has `exploring` inject `choices`. What follows a lying sync fails only if that kind is named.
+    pub fn apply(choices: &[Self], exploring: &mut Exploring) {
+        let is_named = |kind: &FaultKind| choices.contains(&Self::Named(*kind));
+        let kinds = FaultKind::ALL.into_iter();
+        exploring.inject =
+            kinds.filter(|kind| is_named(kind) || choices.contains(&Self::All)).collect();
+        let lies = exploring.inject.iter().copied().filter(|kind| kind.lies());
+        exploring.tolerated_lies = lies.filter(|kind| !is_named(kind)).collect();
+    }
 }
 
 /// A role and its glob, as in `derived-cache=*.idx`.

@@ -51,6 +51,8 @@ pub struct ProjectOptions {
     pub max_states: Option<u64>,
     /// The most time, likewise.
     pub max_time: Option<Duration>,
+    /// The percentage of the coverage floor that a pass needs, likewise.
+    pub min_coverage: Option<u8>,
     /// Where to make scratch space.
     pub scratch: Option<PathBuf>,
     /// How many states to check at once.

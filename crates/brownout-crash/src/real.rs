@@ -3,11 +3,11 @@
 //! Each image is mounted, so that it recovers, and its files are read. They are then matched to the
 //! crash of the trace that leaves the same files, which is what lets them be explained.
 
+mod floor;
 mod watchdog;
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
@@ -15,9 +15,9 @@ use std::time::{Duration, Instant};
 
 use brownout_core::{Run, Status};
 use brownout_disk::{Ownership, snapshot};
-use brownout_examine::{Exploring, RealState};
+use brownout_examine::{RealState, floor_points};
 use brownout_model::{
-    Account, Change, Content, Durability, Model, OpId, Point, Random, Rules, Seed, Timeline, Tree,
+    Account, Change, Content, Durability, Model, OpId, Point, Random, Rules, Timeline, Tree,
 };
 use brownout_record::Clock;
 use brownout_sys::{KeeperError, interrupt};
@@ -29,11 +29,11 @@ use rustix::mount::{UnmountFlags, mount_bind, unmount};
 pub(crate) use self::watchdog::Watchdog;
 use crate::site::Site;
 use crate::voice::Voice;
-use crate::{Error, RealOptions};
+use crate::{CrashOptions, Error, RealOptions};
 
 const USUAL_SIZE: u64 = 1 << 30;
 /// Most images differ only in what no file shows, so fewer are tried than states of a model.
-const USUAL_IMAGES: u64 = 500;
+const USUAL_IMAGES: usize = 500;
 /// A store to a mapping, or another thread's call, can reach the disk this many operations before it is in the trace.
 const LOOK_AHEAD: u32 = 16;
 const DATA: &str = "data";
@@ -70,6 +70,8 @@ pub(crate) struct Footage {
     stamps: Vec<usize>,
     /// By state, an image that leaves it.
     cuts: Vec<Cut>,
+    /// How many images the coverage floor has, and how many of them were mounted.
+    pub(crate) floor_images: (u64, u64),
 }
 
 impl Stage {
@@ -155,12 +157,18 @@ impl Stage {
             tape,
             stamps,
             cuts: Vec::new(),
+            floor_images: (0, 0),
         })
     }
 }
 
 /// `tree` as a state at `point`.
-fn identify(durability: &Durability<'_>, point: Point, tree: &Tree) -> RealState {
+fn identify(
+    durability: &Durability<'_>,
+    point: Point,
+    tree: &Tree,
+    is_in_floor: bool,
+) -> RealState {
     let timeline = durability.timeline();
     let later = (point.0..=timeline.end().0.min(point.0 + LOOK_AHEAD))
         .map(Point)
@@ -172,7 +180,7 @@ fn identify(durability: &Durability<'_>, point: Point, tree: &Tree) -> RealState
             None
         }
     });
-    RealState { point, account: crash.ok_or_else(|| tree.clone()) }
+    RealState { point, account: crash.ok_or_else(|| tree.clone()), is_in_floor }
 }
 
 impl Footage {
@@ -187,65 +195,87 @@ impl Footage {
         Ok(read.map_err(|error| Error::Unrecovered(error.to_string()))?.tree)
     }
 
-    /// The distinct states that its images leave.
+    /// The images to mount, with those of the floor first, and the size of the whole floor.
+    fn choose_cuts(
+        &self,
+        timeline: &Timeline,
+        rules: Rules,
+        options: &CrashOptions,
+    ) -> Result<(Vec<Cut>, usize), Error> {
+        let exploring = &options.exploring;
+        let points = floor_points(timeline, rules, exploring)?;
+        let mut cuts = floor::cuts(&self.tape, &self.stamps, &points);
+        let floor_size = cuts.len();
+        let required =
+            (floor_size * usize::from(exploring.min_coverage.unwrap_or(100))).div_ceil(100);
+        let most = exploring.max_states.map_or(USUAL_IMAGES.max(required), |most| most as usize);
+        let in_floor: HashSet<Cut> = cuts.iter().cloned().collect();
+        let sample = self.tape.cuts(0, most, &mut Random::new(options.seed, "images"));
+        cuts.extend(sample.into_iter().filter(|cut| !in_floor.contains(cut)));
+        cuts.truncate(most);
+        Ok((cuts, floor_size))
+    }
+
+    /// The distinct states that its images leave. The limit on time counts from `started`.
     pub(crate) fn states(
         &mut self,
         site: &Site,
         timeline: &Timeline,
         rules: Rules,
-        (exploring, seed, jobs): (&Exploring, Seed, NonZeroUsize),
+        (options, started): (&CrashOptions, Instant),
         (voice, beat): (Voice<'_>, &(dyn Fn() + Sync)),
     ) -> Result<Vec<RealState>, Error> {
-        let cuts = self.tape.cuts(
-            0,
-            exploring.max_states.unwrap_or(USUAL_IMAGES) as usize,
-            &mut Random::new(seed, "images"),
-        );
-        // The checks need their share of the time too.
-        let (started, time) =
-            (Instant::now(), exploring.max_time.map_or(Duration::MAX, |time| time / 2));
+        let (exploring, jobs) = (&options.exploring, options.jobs);
+        let (cuts, floor_size) = self.choose_cuts(timeline, rules, options)?;
+        // The checks need their share of the time too, and the images of the floor come before that.
+        let has_time = |index: usize| {
+            let limit = |time: Duration| if index < floor_size { time } else { time / 2 };
+            exploring.max_time.is_none_or(|time| started.elapsed() < limit(time))
+        };
+        let mounted = AtomicUsize::new(0);
         let (durability, next, seen) = (
             Durability::new(timeline, rules),
             AtomicUsize::new(0),
             std::sync::Mutex::new(HashSet::new()),
         );
         let progress = voice.run.progress("mounting crash images", Some(cuts.len() as u64));
-        let work = || -> Result<Vec<(usize, RealState)>, Error> {
-            let (mut viewer, mut states) = (
-                Volume::new(
-                    &self.dock,
-                    &self.filesystem,
-                    vec![Disk::in_memory(&self.dock, self.size)?],
-                )?,
-                Vec::new(),
-            );
-            while let index = next.fetch_add(1, Ordering::Relaxed)
-                && let Some(cut) = cuts.get(index)
-            {
-                if interrupt::requested() {
-                    return Err(KeeperError::Interrupted.into());
-                }
-                let (tree, points) =
-                    (self.recovered(site, &mut viewer, cut)?, cut.points(&self.stamps));
-                let is_new = |point: &Point| {
-                    seen.lock().is_ok_and(|mut seen| {
-                        seen.insert((tree.digest(), timeline.acked_at(*point)))
-                    })
-                };
-                states.extend(
-                    [*points.end(), *points.start()]
-                        .into_iter()
-                        .filter(is_new)
-                        .map(|point| (index, identify(&durability, point, &tree))),
+        let work =
+            || -> Result<Vec<(usize, RealState)>, Error> {
+                let (mut viewer, mut states) = (
+                    Volume::new(
+                        &self.dock,
+                        &self.filesystem,
+                        vec![Disk::in_memory(&self.dock, self.size)?],
+                    )?,
+                    Vec::new(),
                 );
-                progress.advance();
-                beat();
-                if started.elapsed() > time {
-                    break;
+                while has_time(next.load(Ordering::Relaxed))
+                    && let index = next.fetch_add(1, Ordering::Relaxed)
+                    && let Some(cut) = cuts.get(index)
+                {
+                    if interrupt::requested() {
+                        return Err(KeeperError::Interrupted.into());
+                    }
+                    let (tree, points) =
+                        (self.recovered(site, &mut viewer, cut)?, cut.points(&self.stamps));
+                    let is_new = |point: &Point| {
+                        seen.lock().is_ok_and(|mut seen| {
+                            seen.insert((
+                                tree.digest(),
+                                timeline.acked_at(*point),
+                                timeline.epoch_at(*point),
+                            ))
+                        })
+                    };
+                    states.extend([*points.end(), *points.start()].into_iter().filter(is_new).map(
+                        |point| (index, identify(&durability, point, &tree, index < floor_size)),
+                    ));
+                    mounted.fetch_add(1, Ordering::Relaxed);
+                    progress.advance();
+                    beat();
                 }
-            }
-            Ok(states)
-        };
+                Ok(states)
+            };
         let viewers = if self.mounts_clones { (jobs.get() * 4).min(cuts.len()).min(64) } else { 1 };
         let shares: Result<Vec<_>, Error> = std::thread::scope(|scope| {
             let work = || work().inspect_err(|_| next.store(cuts.len(), Ordering::Relaxed));
@@ -259,8 +289,9 @@ impl Footage {
         });
         drop(progress);
         let mut found: Vec<(usize, RealState)> = shares?.into_iter().flatten().collect();
-        found.sort_by_key(|(index, state)| (state.point, *index));
-        let images = next.into_inner().min(cuts.len());
+        found.sort_by_key(|(index, state)| (!state.is_in_floor, state.point, *index));
+        let images = mounted.into_inner();
+        self.floor_images = (floor_size as u64, images.min(floor_size) as u64);
         voice.count("images_mounted_count", images as u64);
         let order = if self.tape.reorders {
             ""

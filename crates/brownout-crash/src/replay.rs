@@ -14,7 +14,7 @@ use crate::voice::{Voice, check_of, prefix};
 use crate::{Error, ReplayOptions, crew};
 use brownout_examine::{
     CONFIRMATIONS, Checker, Class, DEFAULT_WORKLOAD_LIMIT, Exhibit, Procedure, Rejection, Remark,
-    Standard, Witness, Wreck, hang_limit, hold_controls, perform, try_fault,
+    Standard, WarningKind, Witness, Wreck, hang_limit, hold_controls, perform, try_fault,
 };
 
 /// The notes that say how a finding came about, which a replay does not change.
@@ -42,12 +42,13 @@ fn replay_scenario(
 ) -> Result<(), Error> {
     let (first, name) = (&chosen[0], chosen[0].1.scenario.as_deref());
     let (timeline, mut scenario) = stored::load(evidence, name)?;
-    let timeline = Arc::new(timeline);
+    let has_check = options.checking.check.is_some() || scenario.steps.check.is_some();
+    let timeline = Arc::new(if has_check { timeline } else { timeline.with_epochs() });
     let rebuild = |stored: &StoredWitness, standard: &Arc<Standard>, rules| {
         stored.rebuild(evidence, &timeline, standard, rules)
     };
     if let Some(dir) = keep {
-        let standard = Arc::new(Standard::new(&timeline, &scenario.roles, true)?);
+        let standard = Arc::new(Standard::new(&timeline, &scenario.roles)?);
         let exhibit = shown(&rebuild(&first.1, &standard, scenario.rules)?);
         let (tree, acks) = exhibit
             .as_ref()
@@ -81,12 +82,10 @@ fn replay_scenario(
     };
     for (check, stored) in chosen {
         let witness = rebuild(stored, &standard, scenario.rules)?;
-        let lied_to = matches!(&witness, Witness::Crash(wreck) | Witness::Recovery(wreck, _) if wreck.episode.was_lied_to());
         run.check(match repeat(&witness, &timeline, &mut checker)? {
             Repeat::Fails(rejection) => {
                 let notes = check.detail.notes.iter().filter(|(label, _)| KEPT_NOTES.contains(&label.as_str())).cloned().collect();
-                let status = if lied_to { brownout_examine::Status::Warn } else { brownout_examine::Status::Fail };
-                let again = Remark::new(&check.id, status, &check.message);
+                let again = Remark::new(&check.id, status_of(check), &check.message);
                 check_of(rejection.annotate(Remark { excerpt: check.detail.excerpt.clone(), notes, ..again }))
             }
             Repeat::Passes => Check::new(&check.id, Status::Pass, format!("this state now passes. It was: {}", check.message)),
@@ -98,6 +97,16 @@ fn replay_scenario(
         run.count("states_checked_count", 1);
     }
     Ok(())
+}
+
+/// The status of the finding `check` when it fails again. One that was only a warning, as after a
+/// lying sync that the user did not name, or that could not be judged, stays so.
+fn status_of(check: &Check) -> brownout_examine::Status {
+    match check.excused.unwrap_or(check.status) {
+        Status::Warn => brownout_examine::Status::Warn(WarningKind::AllowedBehaviour),
+        Status::CouldNotRun => brownout_examine::Status::CouldNotRun,
+        _ => brownout_examine::Status::Fail,
+    }
 }
 
 /// The state that `witness` starts from, if a crash left one.
@@ -145,7 +154,7 @@ fn repeat(
             let (mut rejection, mut fired) = (None, false);
             for _ in 0..CONFIRMATIONS {
                 if rejection.is_none() {
-                    let trial = try_fault(checker.worker(), wreck, fault, limit)?;
+                    let trial = try_fault(checker.worker()?, wreck, fault, limit)?;
                     fired |= trial.as_ref().is_ok_and(|trial| trial.recording.firing.is_some());
                     rejection =
                         trial.map_or_else(Some, |trial| trial.judgement.against(class.as_ref()));
@@ -155,9 +164,10 @@ fn repeat(
         }
         Witness::Hang(fault) => {
             let start = &timeline.trace().start;
-            let usual = checker.worker().rerun(start, Mode::Plain, DEFAULT_WORKLOAD_LIMIT)?.elapsed;
+            let usual =
+                checker.worker()?.rerun(start, Mode::Plain, DEFAULT_WORKLOAD_LIMIT)?.elapsed;
             let limit = hang_limit(usual).max(checker.limit);
-            match perform(checker.worker(), start, fault, limit)? {
+            match perform(checker.worker()?, start, fault, limit, None)? {
                 Ok(done) => {
                     (done.failure.filter(Rejection::is_hang), done.recording.firing.is_some())
                 }

@@ -25,6 +25,8 @@ pub(crate) struct Scenario {
     /// The port for the server. Data may hold it, so it is the same for every state.
     pub(crate) port: Option<u16>,
     pub(crate) caveats: Vec<Caveat>,
+    /// The files that the workload left outside the data directory.
+    pub(crate) outside_files: Vec<PathBuf>,
     pub(crate) reading: Reading,
     pub(crate) steps: Steps,
     pub(crate) roles: Roles,

@@ -8,10 +8,12 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_core::{Check, Derived, Run, Shards, Status, one_of};
-use brownout_examine::{Class, MOST_HANGS, REFUSED_LATE, Survey, all_pass, outcomes};
+use brownout_examine::{Class, REFUSED_LATE, Survey, all_pass, outcomes};
+use brownout_model::MAX_HANGS;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::results::Results;
+use crate::voice::{Voice, prefix};
 use crate::{CheckOptions, CrashOptions, Error, Exploring, FaultKind, Roles, Subject, stored};
 
 const STATES: &str = "crash/states";
@@ -28,6 +30,8 @@ struct Terms {
     server: Option<(String, String)>,
     check: Option<String>,
     allow_refusals: bool,
+    #[serde(default)]
+    refusal_types: Vec<String>,
     timeout: Option<Duration>,
     workload_timeout: Option<Duration>,
     roles: Vec<String>,
@@ -35,10 +39,13 @@ struct Terms {
     model: Option<String>,
     stale_garbage: bool,
     max_states: Option<u64>,
+    min_coverage: Option<u8>,
     phase_start: Option<String>,
     phase_end: Option<String>,
     only_path: Vec<String>,
     inject: Vec<String>,
+    #[serde(default)]
+    tolerated_lies: Vec<String>,
     depth: Option<u32>,
 }
 
@@ -46,6 +53,7 @@ impl Terms {
     fn of(options: &CrashOptions) -> Result<Self, Error> {
         let CrashOptions { checking, exploring, roles, .. } = options;
         let text = |word: &std::ffi::OsString| word.to_string_lossy().into_owned();
+        let names = |kinds: &[FaultKind]| kinds.iter().map(|kind| kind.name().to_owned()).collect();
         let (recording, workload) = match &options.subject {
             Subject::Trace(dir) => (Some(stored::digest(dir)?), Vec::new()),
             Subject::Workload(words) => (None, words.iter().map(text).collect()),
@@ -59,7 +67,8 @@ impl Terms {
             recovery: checking.recover.as_ref().map(text),
             server: checking.server.as_ref().map(|(serve, ready)| (text(serve), text(ready))),
             check: checking.check.as_ref().map(text),
-            allow_refusals: checking.allow_refusals,
+            allow_refusals: !checking.refusals.is_empty(),
+            refusal_types: checking.refusals.clone(),
             timeout: checking.timeout,
             workload_timeout: options.workload_timeout,
             roles: roles
@@ -71,10 +80,12 @@ impl Terms {
             model: options.model.map(|model| model.name().to_owned()),
             stale_garbage: options.stale_garbage,
             max_states: exploring.max_states,
+            min_coverage: exploring.min_coverage,
             phase_start: exploring.phase_start.clone(),
             phase_end: exploring.phase_end.clone(),
             only_path: exploring.paths.clone(),
-            inject: exploring.inject.iter().map(|kind| kind.name().to_owned()).collect(),
+            inject: names(&exploring.inject),
+            tolerated_lies: names(&exploring.tolerated_lies),
             depth: exploring.depth,
         })
     }
@@ -106,10 +117,10 @@ pub fn merge(
     let mut results = Results::new(run);
     shards.results(|shard, line| results.take(shard, line))?;
     let checks = || shards.all().flat_map(brownout_core::Evidence::checks);
-    let is_blind = checks()
-        .any(|check| check.status == Status::CouldNotRun && check.id.starts_with("crash/control/"));
+    // A shard whose controls did not hold has explored nothing, and has no word on the whole.
+    let is_blind = results.wholes.len() < shards.all().count();
     let has_more = shards.count("states_rejected_count") > 0
-        || results.wholes.values().any(|whole| whole.has_later_stages);
+        || results.wholes.values().any(|whole| whole.has_later_stages || whole.floor.is_none());
     if is_blind || !has_more {
         return add_up(shards, &results, run);
     }
@@ -119,9 +130,10 @@ pub fn merge(
     let ended = go_on(shards, jobs, scratch, results, run);
     // What a shard saw stands, even if this machine cannot show it again.
     let (is_explained, is_unjudged) = (ended.is_ok() && !run.has_unjudged(), run.has_unjudged());
+    let is_missed = |check: &Check| check.status == Status::Fail && !run.excuses(check);
     let stands = |check: &Check| match check.status {
         Status::CouldNotRun => !is_unjudged,
-        _ => check.finding.is_some() && !is_explained && !run.has_failed(),
+        _ => check.finding.is_some() && (!is_explained || is_missed(check)) && !run.has_failed(),
     };
     let labels: Vec<&str> = shards.all().flat_map(brownout_core::Evidence::labels).collect();
     shards.pass_on(
@@ -138,9 +150,9 @@ fn survey(shards: &Shards, results: &mut Results<'_>) -> Option<Survey> {
         && results
             .wholes
             .values()
-            .all(|whole| whole.coverage == coverage && !whole.has_later_stages)
+            .all(|whole| whole.coverage == coverage && !whole.has_later_stages && whole.floor.is_some())
         // Hangs that were far apart would come together, and end the exploration.
-        && results.hangs() < MOST_HANGS
+        && results.hangs() < MAX_HANGS
         && coverage.states == shards.count("states_checked_count")
         && results.failures.len() as u64 == shards.count("states_rejected_count");
     is_whole.then(|| Survey {
@@ -160,7 +172,10 @@ fn go_on(
     run: &Run,
 ) -> Result<(), Error> {
     let terms: Terms = shards.terms()?;
-    let kinds = terms.inject.iter().map(|name| one_of(&FaultKind::ALL, FaultKind::name, name));
+    let kinds = |names: &[String]| {
+        let kinds = names.iter().map(|name| one_of(&FaultKind::ALL, FaultKind::name, name));
+        kinds.collect::<Result<Vec<FaultKind>, String>>().map_err(Error::Disagreement)
+    };
     // The first shard has stored the recording, with the commands, roles and model that it was given.
     let first = shards.all().next().map(|shard| shard.dir().to_owned()).unwrap_or_default();
     let options = CrashOptions {
@@ -179,10 +194,13 @@ fn go_on(
         exploring: Exploring {
             max_states: terms.max_states,
             max_time: None,
+            default_states: None,
+            min_coverage: terms.min_coverage,
             phase_start: terms.phase_start,
             phase_end: terms.phase_end,
             paths: terms.only_path,
-            inject: kinds.collect::<Result<_, _>>().map_err(Error::Disagreement)?,
+            inject: kinds(&terms.inject)?,
+            tolerated_lies: kinds(&terms.tolerated_lies)?,
             depth: terms.depth,
         },
         jobs,
@@ -221,6 +239,11 @@ fn add_up(shards: &Shards, results: &Results<'_>, run: &Run) -> Result<(), Error
     run.check(Check::new(STATES, Status::Pass, all_pass(checked)));
     let classes: BTreeMap<Class, u64> = results.classes();
     let allowed = results.wholes.values().any(|whole| whole.allows_refusals);
-    outcomes(&classes, checked, allowed).inspect(|text| run.note("outcomes", text));
+    if let Some(text) = outcomes(&classes, checked, allowed) {
+        run.note("outcomes", text);
+    }
+    if let Some(floor) = results.wholes.values().find_map(|whole| whole.floor.clone()) {
+        Voice { run, prefix: &prefix(None) }.check(floor);
+    }
     Ok(())
 }

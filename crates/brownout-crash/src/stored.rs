@@ -141,8 +141,7 @@ mod tests {
                 );
                 explore(&durability, &Focus::default(), budget, |_, _, _| Visited::New);
                 crate::figures::of_trace(&timeline, "");
-                let Ok(standard) = Standard::new(&timeline, &scenario.roles, true).map(Arc::new)
-                else {
+                let Ok(standard) = Standard::new(&timeline, &scenario.roles).map(Arc::new) else {
                     return false;
                 };
                 let timeline = Arc::new(timeline);

@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use brownout_core::{Check, Detail, Run, Status};
-use brownout_examine::{Listener, Progress, Remark, Witness};
+use brownout_core::{Check, Detail, Run, Status, WarningKind};
+use brownout_examine::{Listener, Progress, Remark, WarningKind as Kind, Witness};
 
 /// Reports to a run, with a prefix on every id.
 #[derive(Clone, Copy)]
@@ -82,15 +82,22 @@ pub(crate) fn finding_of(remark: Remark, witness: &Witness) -> Check {
 }
 
 pub(crate) fn check_of(Remark { id, status, message, excerpt, notes, .. }: Remark) -> Check {
+    let warning_kind = match status {
+        brownout_examine::Status::Warn(Kind::AcceptedByUser) => Some(WarningKind::AcceptedByUser),
+        brownout_examine::Status::Warn(Kind::AllowedBehaviour) => {
+            Some(WarningKind::AllowedBehaviour)
+        }
+        _ => None,
+    };
     let status = match status {
         brownout_examine::Status::Pass => Status::Pass,
-        brownout_examine::Status::Warn => Status::Warn,
+        brownout_examine::Status::Warn(_) => Status::Warn,
         brownout_examine::Status::Fail => Status::Fail,
         brownout_examine::Status::CouldNotRun => Status::CouldNotRun,
         brownout_examine::Status::Skipped => Status::Skipped,
     };
     Check {
-        warning_kind: (status == Status::Warn).then_some(brownout_core::WarningKind::Information),
+        warning_kind,
         detail: Detail { excerpt, notes, ..Detail::default() },
         ..Check::new(id, status, message)
     }

@@ -11,7 +11,6 @@ use brownout_model::Stage;
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::oracle::Case;
-pub use self::oracle::MOST_HANGS;
 use crate::episode::{Exhibit, ExhibitKey};
 use crate::outcome::{Class, Judgement, Rejection};
 use crate::worker::{Procedure, Worker};
@@ -31,6 +30,32 @@ pub fn hang_limit(usual: Duration) -> Duration {
     usual.saturating_mul(LIMIT_FACTOR).max(LEAST_LIMIT)
 }
 
+/// Whether there is a `deadline`, and it has passed.
+pub(crate) fn has_passed(deadline: Option<Instant>) -> bool {
+    deadline.is_some_and(|deadline| Instant::now() >= deadline)
+}
+
+/// What came of work that was shared out.
+pub(crate) struct Finished<R> {
+    /// The results, each with the index of its item, in order.
+    pub(crate) results: Vec<(usize, R)>,
+    /// The error that ended the work early.
+    pub(crate) error: Option<Error>,
+}
+
+impl<R> Finished<R> {
+    /// The results of the first items, up to the first that has none. Running out of time is no error.
+    pub(crate) fn into_prefix(self) -> Result<Vec<R>, Error> {
+        match self.error {
+            None | Some(Error::OutOfTime) => Ok((0..)
+                .zip(self.results)
+                .map_while(|(wanted, (index, result))| (index == wanted).then_some(result))
+                .collect()),
+            Some(error) => Err(error),
+        }
+    }
+}
+
 /// Judges states with a crew, and remembers every verdict.
 pub struct Checker<'a> {
     pub(crate) terms: Terms<'a>,
@@ -39,6 +64,10 @@ pub struct Checker<'a> {
     pub limit: Duration,
     /// When to stop looking for failures.
     pub(crate) deadline: Option<Instant>,
+    /// When to pause the current exploration, so that there is time to explain its failures.
+    pub(crate) pause: Option<Instant>,
+    /// When the user's time ends. No step starts after it.
+    pub(crate) end: Option<Instant>,
     pub(crate) memory: Option<&'a dyn Memory>,
     voice: Voice<'a>,
     /// A bar with no stage stays until it is taken down.
@@ -65,6 +94,8 @@ pub(crate) struct Tally {
     pub(crate) classes: BTreeMap<Class, u64>,
     /// How many were refused, as is allowed, though something had been acknowledged.
     pub(crate) refused_late: u64,
+    /// The first doubt of the built-in rule.
+    pub(crate) doubt: Option<String>,
     /// How many of all that were judged had their ruling from another run.
     pub(crate) recalled: u64,
     /// How many states were for other shards.
@@ -74,6 +105,7 @@ pub(crate) struct Tally {
 impl Tally {
     pub(crate) fn add_explored(&mut self, judgement: &Judgement) {
         self.explored += 1;
+        self.doubt = self.doubt.take().or_else(|| judgement.doubt.clone());
         self.rejected += u64::from(judgement.rejection.is_some());
         judgement
             .class
@@ -90,6 +122,8 @@ impl<'a> Checker<'a> {
             workers,
             limit: terms.timeout.unwrap_or(FIRST_LIMIT),
             deadline: None,
+            pause: None,
+            end: None,
             memory: None,
             voice,
             progress: None,
@@ -101,15 +135,16 @@ impl<'a> Checker<'a> {
     }
 
     /// A worker, for something to be done with nothing else running.
-    pub fn worker(&mut self) -> &mut dyn Worker {
-        &mut *self.workers[0]
+    pub fn worker(&mut self) -> Result<&mut dyn Worker, Error> {
+        if self.has_ended() { Err(Error::OutOfTime) } else { Ok(&mut *self.workers[0]) }
     }
 
     /// Judges `exhibit` once, with nothing else running.
     pub fn once(&mut self, exhibit: &Exhibit, procedure: Procedure) -> Result<Judgement, Error> {
+        let limit = self.limit;
         match procedure {
-            Procedure::Full => self.workers[0].examine_plainly(exhibit, self.limit),
-            _ => self.workers[0].examine(exhibit, procedure, self.limit),
+            Procedure::Full => self.worker()?.examine_plainly(exhibit, limit),
+            _ => self.worker()?.examine(exhibit, procedure, limit),
         }
     }
 
@@ -150,8 +185,18 @@ impl<'a> Checker<'a> {
         self.known.get(&key)?.as_ref()?.class.clone()
     }
 
+    pub(crate) fn has_judged(&self, key: ExhibitKey) -> bool {
+        self.known.contains_key(&key)
+    }
+
+    /// Whether the current stage has used its time.
     pub(crate) fn is_out_of_time(&self) -> bool {
-        self.deadline.is_some_and(|deadline| Instant::now() >= deadline)
+        has_passed(self.deadline)
+    }
+
+    /// Whether the whole run has used its time.
+    pub(crate) fn has_ended(&self) -> bool {
+        has_passed(self.end)
     }
 
     /// Shows a bar that counts what [`Self::share_out`] does, until [`Self::rest`].
@@ -173,32 +218,37 @@ impl<'a> Checker<'a> {
         self.progress = None;
     }
 
-    /// Does `work` for `items` on all cores, until it is time to `halt`. Returns what came of
-    /// the first one or more, in order.
+    /// Does `work` for `items` in order on all cores. It stops at an error, at the end of the
+    /// user's time, or after the first item once it is time to `halt`.
     pub(crate) fn share_out<T: Sync, R: Send>(
         &mut self,
         items: &[T],
         halt: impl Fn() -> bool + Sync,
         work: impl Fn(&mut dyn Worker, &T) -> Result<R, Error> + Sync,
-    ) -> Result<Vec<R>, Error> {
-        let (started, next, progress) =
-            (Instant::now(), AtomicUsize::new(0), self.progress.as_ref());
-        let shift = |worker: &mut dyn Worker| -> Result<Vec<(usize, R)>, Error> {
-            let mut done = Vec::new();
+    ) -> Finished<R> {
+        let (started, next) = (Instant::now(), AtomicUsize::new(0));
+        let (progress, end) = (self.progress.as_ref(), self.end);
+        let shift = |worker: &mut dyn Worker| -> Finished<R> {
+            let mut done = Finished { results: Vec::new(), error: None };
             while next.load(Ordering::Relaxed) == 0 || !halt() {
                 let index = next.fetch_add(1, Ordering::Relaxed);
                 let Some(item) = items.get(index) else { break };
-                done.push((
-                    index,
-                    work(worker, item)
-                        .inspect_err(|_| next.store(items.len(), Ordering::Relaxed))?,
-                ));
-                progress.inspect(|(_, progress)| progress.advance());
+                match if has_passed(end) { Err(Error::OutOfTime) } else { work(worker, item) } {
+                    Ok(result) => done.results.push((index, result)),
+                    Err(error) => {
+                        next.store(items.len(), Ordering::Relaxed);
+                        done.error = Some(error);
+                        break;
+                    }
+                }
+                if let Some((_, progress)) = progress {
+                    progress.advance();
+                }
             }
-            Ok(done)
+            done
         };
-        let shares: Result<Vec<Vec<(usize, R)>>, Error> = match &mut self.workers[..] {
-            [only] => shift(&mut **only).map(|done| vec![done]),
+        let shares: Vec<Finished<R>> = match &mut self.workers[..] {
+            [only] => vec![shift(&mut **only)],
             workers => std::thread::scope(|scope| {
                 let threads: Vec<_> = workers
                     .iter_mut()
@@ -213,19 +263,26 @@ impl<'a> Checker<'a> {
                     .collect()
             }),
         };
-        let mut done: Vec<(usize, R)> = shares?.into_iter().flatten().collect();
-        done.sort_unstable_by_key(|(index, _)| *index);
+        let mut all = Finished { results: Vec::new(), error: None };
+        for share in shares {
+            all.results.extend(share.results);
+            // Running out of time must not hide a real error.
+            if matches!(all.error, None | Some(Error::OutOfTime)) {
+                all.error = share.error.or(all.error);
+            }
+        }
+        all.results.sort_unstable_by_key(|(index, _)| *index);
         self.tally.busy += started.elapsed();
-        Ok(done.into_iter().map(|(_, result)| result).collect())
+        all
     }
 
-    /// As [`Self::share_out`], until the deadline.
+    /// As [`Self::share_out`], until the stage's deadline. Returns the results of the first items.
     pub(crate) fn in_time<T: Sync, R: Send>(
         &mut self,
         items: &[T],
         work: impl Fn(&mut dyn Worker, &T) -> Result<R, Error> + Sync,
     ) -> Result<Vec<R>, Error> {
         let deadline = self.deadline;
-        self.share_out(items, || deadline.is_some_and(|deadline| Instant::now() >= deadline), work)
+        self.share_out(items, || has_passed(deadline), work).into_prefix()
     }
 }

@@ -1,16 +1,17 @@
 //! Shows that the check can pass and can fail, before anything that it says is believed.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::{Error, Remark, Role, Status, Wording};
-use brownout_model::{Change, Content, Inode, Random, Seed, Span, Timeline, Tree};
+use brownout_model::{Change, Content, Inode, Random, Seed, Span, Timeline, Tree, TreePath};
 
 use crate::checking::Checker;
 
 use crate::episode::Exhibit;
 use crate::outcome::Rejection;
 use crate::standard::{Files, Standard, files_of};
-use crate::voice::Voice;
+use crate::voice::{Voice, some_of};
 use crate::worker::Procedure;
 
 /// Garbage is written in pieces of this size, which all share one buffer.
@@ -27,11 +28,27 @@ pub fn hold_controls(
     let (terms, last) = (checker.terms, timeline.tree_at(timeline.end()));
     let has_check = terms.has_check;
     let judge = if has_check { "check" } else { "built-in rule" };
-    let standard = Arc::new(Standard::new(timeline, terms.roles, has_check)?);
+    let mut standard = Standard::new(timeline, terms.roles)?;
+    if !has_check {
+        standard.add_rule(timeline, &terms);
+    }
+    let standard = Arc::new(standard);
+    let demand = standard.rule.as_ref().and_then(|rule| rule.first_demand());
+    if let Some(rule) = &standard.rule {
+        let nothing_durable = "the workload makes no file durable and starts with none";
+        let obstacle = rule.obstacle.as_deref().or(demand.is_none().then_some(nothing_durable));
+        if let Some(obstacle) = obstacle {
+            voice.remark(undecidable(obstacle));
+        }
+        if demand.is_none() {
+            return Ok(None);
+        }
+    }
     // Damage comes with every acknowledgement: with fewer, an honest check may accept an empty directory.
     let exhibit = |tree: Tree| Exhibit {
         tree,
         acks: timeline.trace().acks.clone(),
+        epoch: timeline.epoch_at(timeline.end()),
         standard: Arc::clone(&standard),
     };
     let uncrashed = checker.once(&exhibit(last.clone()), Procedure::Full)?;
@@ -66,7 +83,9 @@ pub fn hold_controls(
     ];
     let mut rejected = None;
     for (index, (damage, tree)) in damages.into_iter().enumerate() {
-        if rejects(checker, &exhibit(tree()))? {
+        // The workload may end by deleting all that the built-in rule guards.
+        let epoch = demand.unwrap_or(timeline.epoch_at(timeline.end()));
+        if rejects(checker, &Exhibit { epoch, ..exhibit(tree()) })? {
             rejected = Some((index, format!("the {judge} rejects a damaged result ({damage})")));
             break;
         }
@@ -85,10 +104,11 @@ pub fn hold_controls(
     let roles_suffice = || {
         by_roles().map(|_| (1, "the roles reject a damaged result (an empty directory)".to_owned()))
     };
+    let is_blind = rejected.is_none();
     let Some((index, message)) = rejected.or_else(roles_suffice) else {
         let advice = match has_check {
             true => terms.wording.for_blind(),
-            false => "It judges regular files only: give a --check",
+            false => "The recovery rebuilds every file: give a --check",
         };
         let message = format!(
             "the {judge} cannot fail: it {} garbage in every file, an empty directory and the starting tree. {advice}",
@@ -102,14 +122,27 @@ pub fn hold_controls(
         return Ok(None);
     };
     voice.say("control/damaged", Status::Pass, message);
-    if has_check
-        && index > 0
-        && timeline.ops().any(|op| matches!(timeline.change(op), Change::Write { .. }))
-        && !(terms.check_needs_recovery
-            && checker.once(&exhibit(garbled(&last)), Procedure::Full)?.objects())
-    {
-        let message = "the check accepts garbage in every file, so it cannot see a lost or torn write. Make it compare contents";
-        voice.say("control/contents", Status::Warn, message);
+    // The roles judge the contents of the files that have one.
+    let mut unguarded = written_files(timeline, &last, &standard);
+    unguarded.retain(|path| !standard.concerns(path));
+    if has_check && index > 0 && !unguarded.is_empty() {
+        let mut notices = |tree: Tree| -> Result<bool, Error> {
+            let exhibit = exhibit(tree);
+            match terms.check_needs_recovery {
+                true => Ok(checker.once(&exhibit, Procedure::Full)?.objects()),
+                false => rejects(checker, &exhibit),
+            }
+        };
+        let is_noticed =
+            notices(zeroed(&last))? || (terms.check_needs_recovery && notices(garbled(&last))?);
+        if is_blind || !is_noticed {
+            let message = format!(
+                "the check accepts garbage and zeros in every file, so it cannot see a lost or torn \
+                 write to {}. Make it compare contents, or give those files the role diagnostic",
+                some_of(&unguarded)
+            );
+            voice.say("control/contents", Status::CouldNotRun, message);
+        }
     }
     if has_check
         && index < 2
@@ -123,14 +156,41 @@ pub fn hold_controls(
     let is_authority = |role: Role| matches!(role, Role::MutableAuthority | Role::SecretAuthority);
     if Role::ALL.into_iter().any(|role| is_authority(role) && casting.gives(role)) {
         // What is made from nothing is a default. So is what replaces a lost file, unless it is the file.
-        learned.learn_defaults(checker.worker().recovered_files(&exhibit(empty()), limit)?);
+        learned.learn_defaults(checker.worker()?.recovered_files(&exhibit(empty()), limit)?);
         let (real, bereft) =
             (files_of(&last, |_| true), exhibit(casting.without(&last, is_authority).0));
-        let made = checker.worker().recovered_files(&bereft, limit)?.into_iter();
+        let made = checker.worker()?.recovered_files(&bereft, limit)?.into_iter();
         learned
             .learn_defaults(made.filter(|(path, digest)| real.get(path) != Some(digest)).collect());
     }
     Ok(Some(Arc::new(learned)))
+}
+
+/// The check for a run with no `--check` that the built-in rule cannot judge, because of `obstacle`.
+pub(crate) fn undecidable(obstacle: &str) -> Remark {
+    let message = format!(
+        "the trace alone cannot tell whether a crash loses data: {obstacle}. Only the program \
+         knows what it can recover, so give a --check"
+    );
+    let example =
+        "--check './app dump > found && [ $(wc -l < found) -ge $(wc -l < \"$BROWNOUT_ACKS\") ]'";
+    let recipe = "have the workload print one line after each commit. The check opens the data as \
+                  the program does after a restart, and exits 0 if every printed commit is there";
+    Remark::new("undecidable", Status::CouldNotRun, message)
+        .note("how", recipe)
+        .note("example", example)
+}
+
+/// The files of `last` that the workload wrote to, and that no role says are expendable.
+fn written_files(timeline: &Timeline, last: &Tree, standard: &Standard) -> Vec<TreePath> {
+    let written: HashSet<Inode> = (timeline.ops())
+        .filter_map(|op| match timeline.change(op) {
+            Change::Write { inode, .. } => Some(*inode),
+            _ => None,
+        })
+        .collect();
+    let files = last.paths().into_iter().filter(|(_, _, inode)| written.contains(inode));
+    files.map(|(path, ..)| path).filter(|path| !standard.casting.is_expendable(path)).collect()
 }
 
 /// Whether the check itself objects to `exhibit`. A recovery may refuse damage, or start afresh from
@@ -169,6 +229,19 @@ fn garbled(tree: &Tree) -> Tree {
         }
         wrecked.set_size(content.size().max(1));
         damaged.set_content(inode, wrecked);
+    }
+    damaged
+}
+
+/// `tree` with zeros in every file, as a crash leaves one whose size arrived without its bytes.
+fn zeroed(tree: &Tree) -> Tree {
+    let mut damaged = tree.clone();
+    for (_, _, inode) in tree.paths() {
+        if let Some(content) = tree.content(inode) {
+            let mut zeros = Content::default();
+            zeros.set_size(content.size());
+            damaged.set_content(inode, zeros);
+        }
     }
     damaged
 }

@@ -3,9 +3,11 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use brownout_model::{Crash, Durability, Fault, Rules, State, StateKey, Timeline, Tree, TreePath};
+use brownout_model::{
+    Crash, Durability, Fault, FaultKind, Point, Rules, State, StateKey, Timeline, Tree, TreePath,
+};
 use bytes::Bytes;
-use xxhash_rust::xxh3::xxh3_128;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use crate::Role;
 use crate::outcome::Class;
@@ -50,6 +52,16 @@ pub enum Witness {
     Hang(Fault),
 }
 
+impl Witness {
+    /// The kind of the last lying sync that led to it.
+    pub(crate) fn lie(&self) -> Option<FaultKind> {
+        match self {
+            Self::Crash(wreck) | Self::Recovery(wreck, _) => wreck.episode.lie(),
+            Self::Bereft(_) | Self::Hang(_) => None,
+        }
+    }
+}
+
 /// What a check is shown, and what brownout requires of it.
 #[derive(Clone)]
 pub struct Exhibit {
@@ -57,6 +69,8 @@ pub struct Exhibit {
     pub tree: Tree,
     /// All that had been acknowledged.
     pub acks: Bytes,
+    /// The [epoch](Timeline::with_epochs) in which the workload was crashed.
+    pub epoch: Point,
     /// What brownout requires of them.
     pub standard: Arc<Standard>,
 }
@@ -66,12 +80,12 @@ pub type ExhibitKey = (u128, u128);
 
 impl Exhibit {
     pub(crate) fn key(&self) -> ExhibitKey {
-        key_of(self.tree.digest(), &self.acks)
+        key_of(self.tree.digest(), &self.acks, self.epoch)
     }
 }
 
-fn key_of(tree: u128, acks: &[u8]) -> ExhibitKey {
-    (tree, xxh3_128(acks))
+fn key_of(tree: u128, acks: &[u8], epoch: Point) -> ExhibitKey {
+    (tree, xxh3_128_with_seed(acks, epoch.0.into()))
 }
 
 impl Episode {
@@ -97,8 +111,13 @@ impl Episode {
 
     /// Whether a sync has lied, in it or before it.
     pub fn was_lied_to(&self) -> bool {
-        self.fault.as_ref().is_some_and(|fault| fault.kind.lies())
-            || self.after.as_ref().is_some_and(|wreck| wreck.episode.was_lied_to())
+        self.lie().is_some()
+    }
+
+    /// The kind of the last lying sync, in it or before it.
+    pub(crate) fn lie(&self) -> Option<FaultKind> {
+        let own = self.fault.as_ref().map(|fault| fault.kind).filter(|kind| kind.lies());
+        own.or_else(|| self.after.as_ref()?.episode.lie())
     }
 
     /// What a check is told once it has acknowledged `acked` bytes. After a lie no promise can be kept.
@@ -110,15 +129,21 @@ impl Episode {
         }
     }
 
-    /// That of the exhibit of a state.
+    /// The epoch of the workload's crash, for a state of this run in its own `epoch`.
+    fn epoch(&self, epoch: Point) -> Point {
+        self.after.as_ref().map_or(epoch, |wreck| wreck.exhibit.epoch)
+    }
+
+    /// The key of what a check is shown for `state`.
     pub(crate) fn key_of(&self, state: StateKey) -> ExhibitKey {
-        key_of(state.tree, &self.acks(state.acked))
+        key_of(state.tree, &self.acks(state.acked), self.epoch(state.epoch))
     }
 
     pub(crate) fn exhibit(&self, state: &State) -> Exhibit {
         Exhibit {
             tree: state.tree.clone(),
             acks: self.acks(state.acked),
+            epoch: self.epoch(state.epoch),
             standard: Arc::clone(&self.standard),
         }
     }

@@ -27,6 +27,9 @@ pub enum Error {
     EmptyFocus,
     #[error("{path} has the roles {} and {}. Give it one", .roles[0], .roles[1])]
     TwoRoles { path: String, roles: [&'static str; 2] },
+    /// The user's limit on time has passed. The stages end, and the floor decides the verdict.
+    #[error("the time limit has passed")]
+    OutOfTime,
     #[error("faults cannot be injected: {0}")]
     Unrepeatable(String),
 }

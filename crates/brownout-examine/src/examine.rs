@@ -1,38 +1,51 @@
 //! Takes a recording through its stages: the controls, crashes, faults, and more of both in recovery.
 
 mod aim;
+mod budget;
 mod caches;
 mod campaign;
+mod coverage;
+mod faulted_run;
 mod first_crash;
 mod later_crashes;
 mod planner;
-mod purse;
 mod real_crashes;
 mod recovery_faults;
+mod stray_acks;
+mod summary;
 mod workload_faults;
 
-use std::collections::{BTreeSet, HashSet};
-
+use std::cmp::Reverse;
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{
-    Crew, Error, Exploring, Memory, Recording, Remark, Role, Status, Terms, controls, receipt,
-};
 use brownout_model::{
-    Budget, Diagnosis, Durability, FaultKind, Finding, Focus, Inquiry, Seed, Timeline, diagnose,
+    Cause, Covered, Crash, Diagnosis, Durability, FaultKind, Finding, Floor, FloorStates, Focus,
+    Inquiry, Seed, Timeline, diagnose,
 };
 
 use self::aim::Aim;
-pub use self::first_crash::{REFUSED_LATE, all_pass};
-use self::purse::Purse;
-pub use self::real_crashes::{Real, RealState};
+use self::budget::Budget;
+use self::campaign::Campaign;
+use self::coverage::Floors;
+pub use self::first_crash::all_pass;
+use self::later_crashes::LaterCrashes;
+pub use self::real_crashes::{Real, RealState, floor_points};
 pub use self::recovery_faults::{CONFIRMATIONS, try_fault};
+pub use self::summary::REFUSED_LATE;
+use self::workload_faults::Habits;
 pub use self::workload_faults::perform;
 use crate::checking::{Case, Checker};
-use crate::episode::{Episode, Witness, Wreck, Wreckage};
-use crate::outcome::{Class, Rejection, outcomes};
+use crate::episode::{Episode, ExhibitKey, Witness, Wreck, Wreckage};
+use crate::inputs::check_inputs;
+use crate::outcome::Rejection;
 use crate::voice::Voice;
+use crate::{
+    Crew, Error, Exploring, Memory, Recording, Remark, Role, Standard, Status, Terms, WarningKind,
+    controls, receipt,
+};
 
 /// The most states that one stage hands on to have their recoveries disturbed.
 const MOST_WRECKS: u64 = 4000;
@@ -42,6 +55,8 @@ const MOST_WRECKS: u64 = 4000;
 pub struct Plan<'a> {
     /// Its stages and its budget.
     pub exploring: &'a Exploring,
+    /// When the first recording ended, from which the limit on time counts.
+    pub started: Instant,
     /// What chooses among states.
     pub seed: Seed,
     /// How long the workload may take when it runs again, if not by its usual time.
@@ -61,13 +76,31 @@ struct Examination<'a> {
     voice: Voice<'a>,
     sink: Sink<'a>,
     aim: Aim,
-    purse: Purse,
+    budget: Budget,
+    floors: Floors,
+    /// The states of the floors so far. The floor of a later stage starts from these.
+    floor_keys: HashSet<ExhibitKey>,
+    /// The kinds of crash, and the sites of faults, that the floor has in recoveries so far.
+    covered_in_recovery: Covered,
+    required_recovery_sites: HashSet<u64>,
+    /// The progress of the later stages, by id and by level.
+    campaigns: HashMap<String, Campaign>,
+    later_crashes: HashMap<u32, LaterCrashes>,
+    habits: Option<Rc<Habits>>,
+    /// The lines that the workload has printed only under a fault.
+    stray_lines: BTreeSet<String>,
+    /// Whether a finding has been reported that the user has not excused.
+    has_failure: bool,
+    /// An error that came while a finding was confirmed. It waits until the finding is reported.
+    deferred_error: Option<Error>,
     /// The ids of the findings so far.
     found: HashSet<String>,
     /// The states for the next round of recoveries, and how many one run may add to them.
     wreckage: Wreckage,
     wrecks_wanted: usize,
+    /// The kinds of fault that have fired, and those that were injected and did not.
     fired: BTreeSet<FaultKind>,
+    unfired: BTreeSet<FaultKind>,
     /// Whether an exploration was given up.
     cut_short: bool,
     /// Whether the budget ended before some site had a fault.
@@ -89,8 +122,8 @@ pub fn examine<'a>(
 ) -> Result<bool, Error> {
     receipt::report(timeline, terms.reading, voice);
     if !terms.has_check {
-        let caveat = "there is no --check, so a built-in rule requires each file to be one whole version. It knows nothing of journals \
-                      or of what was promised: write a check before you rely on the verdict";
+        let caveat = "there is no --check, so a built-in rule looks for durable data that a crash \
+                      destroys before its replacement is durable. It knows nothing of what was promised";
         voice.note("heuristic", caveat);
     }
     let aim = Aim::new(plan.exploring, timeline, terms.rules)?;
@@ -103,13 +136,13 @@ pub fn examine<'a>(
     let mut checker =
         Checker::new(hire(!is_shard && (injects || recovery_stages > 0))?, terms, voice);
     checker.memory = plan.memory;
-    let Some(standard) = controls::hold_controls(timeline, &mut checker, voice)? else {
-        return Ok(false);
-    };
+    let budget =
+        Budget::new(plan.exploring, 1 + u32::from(injects) + recovery_stages, plan.started);
+    checker.end = budget.end();
+    let Some(standard) = prepare(timeline, &mut checker, voice)? else { return Ok(false) };
     if !standard.casting.is_empty() {
         voice.note("roles", standard.casting.describe(&timeline.tree_at(timeline.end())));
     }
-    let purse = Purse::new(plan.exploring, 1 + u32::from(injects) + recovery_stages);
     let has_caches = standard.casting.gives(Role::DerivedCache);
     let wrecks_wanted = if is_shard {
         0
@@ -124,11 +157,22 @@ pub fn examine<'a>(
         voice,
         sink,
         aim,
-        purse,
+        budget,
+        floors: Floors::new(plan.exploring.min_coverage),
+        floor_keys: HashSet::new(),
+        covered_in_recovery: Covered::default(),
+        required_recovery_sites: HashSet::new(),
+        campaigns: HashMap::new(),
+        later_crashes: HashMap::new(),
+        habits: None,
+        stray_lines: BTreeSet::new(),
+        has_failure: false,
+        deferred_error: None,
         found: HashSet::new(),
         wreckage: Wreckage::default(),
         wrecks_wanted,
         fired: BTreeSet::new(),
+        unfired: BTreeSet::new(),
         cut_short: false,
         is_starved: false,
         enumerating: Duration::ZERO,
@@ -144,7 +188,7 @@ pub fn examine<'a>(
     finished?;
     if depth == 0 && asked_depth > 1 {
         let message = "--depth has nothing to crash: only --recover and --serve are recorded. Move what opens the data into one of them";
-        voice.say("recovery/depth", Status::Warn, message);
+        voice.say("recovery/depth", Status::CouldNotRun, message);
     }
     for (part, ran) in [("inject/", injects), ("recovery/", recovery_stages > 0)] {
         if !ran {
@@ -154,35 +198,74 @@ pub fn examine<'a>(
     if injects && !is_shard {
         this.report_kinds();
     }
+    if !is_shard {
+        voice.remark(this.floor_check());
+    }
     Ok(true)
 }
 
+/// Runs the controls, and watches what the check reads. If a verdict can be trusted, returns what
+/// brownout requires of a state besides the check.
+fn prepare(
+    timeline: &Timeline,
+    checker: &mut Checker<'_>,
+    voice: Voice<'_>,
+) -> Result<Option<Arc<Standard>>, Error> {
+    let mut run = || match controls::hold_controls(timeline, checker, voice)? {
+        Some(standard) if check_inputs(timeline, &standard, checker, voice)? => Ok(Some(standard)),
+        _ => Ok(None),
+    };
+    match run() {
+        Err(Error::OutOfTime) => {
+            let setting = checker.terms.wording.setting("max-time");
+            let message = format!(
+                "{setting} ended the run during the controls, below the coverage floor: no crash \
+                 state was tried. Raise it, or leave it out"
+            );
+            voice.say(coverage::ID, Status::CouldNotRun, message);
+            Ok(None)
+        }
+        prepared => prepared,
+    }
+}
+
 impl Examination<'_> {
+    /// Runs every stage. Under a limit it runs them twice: for their floors, then for their shares.
     fn run_stages(&mut self, base: &Arc<Episode>, depth: u32) -> Result<(), Error> {
         let injects = !self.plan.exploring.inject.is_empty();
-        match self.plan.real {
-            Some(real) => self.real_crashes(base, real)?,
-            None => self.first_crash(base).map(drop)?,
-        }
-        if injects {
-            self.workload_faults(base)?;
-        }
-        let mut wrecks = std::mem::take(&mut self.wreckage).into_order();
-        if base.standard.casting.gives(Role::DerivedCache) {
-            self.without_caches(&wrecks)?;
-        }
-        for level in 1..=depth {
-            let is_last = level == depth;
-            if level + 1 == depth && !injects {
-                self.wrecks_wanted = 0;
-            }
-            if !is_last {
-                self.later_crashes(&wrecks, level)?;
+        let passes: &[bool] =
+            if self.budget.must_try_floors_first() { &[true, false] } else { &[false] };
+        let (mut first, real_crashes) = match self.plan.real {
+            Some(real) => (None, self.real_crashes(base, real)?),
+            None => (Some(self.plan_first_crash(base)), Vec::new()),
+        };
+        let wrecks_wanted = self.wrecks_wanted;
+        for (pass, &is_floor_only) in passes.iter().enumerate() {
+            (self.budget.is_floor_only, self.wrecks_wanted) = (is_floor_only, wrecks_wanted);
+            match &mut first {
+                Some(stage) => self.first_crash(base, stage)?,
+                None => self.keep_accepted(base, real_crashes.clone(), usize::MAX),
             }
             if injects {
-                self.recovery_faults(&wrecks, level, !is_last)?;
+                self.workload_faults(base)?;
             }
-            wrecks = std::mem::take(&mut self.wreckage).into_order();
+            let mut wrecks = self.take_wrecks();
+            if pass == 0 && base.standard.casting.gives(Role::DerivedCache) {
+                self.without_caches(&wrecks)?;
+            }
+            for level in 1..=depth {
+                let is_last = level == depth;
+                if level + 1 == depth && !injects {
+                    self.wrecks_wanted = 0;
+                }
+                if !is_last {
+                    self.later_crashes(&wrecks, level)?;
+                }
+                if injects {
+                    self.recovery_faults(&wrecks, level, !is_last)?;
+                }
+                wrecks = self.take_wrecks();
+            }
         }
         Ok(())
     }
@@ -194,7 +277,11 @@ impl Examination<'_> {
         memory: &dyn Memory,
         has_later_stages: bool,
     ) -> Result<(), Error> {
-        memory.note_whole(self.first_crash(base)?, has_later_stages);
+        let mut stage = self.plan_first_crash(base);
+        self.first_crash(base, &mut stage)?;
+        // The budget is that of the whole job, and the other shards spend the rest of it.
+        self.budget.spend(self.checker.tally.left_to_others);
+        memory.note_whole(stage.coverage, self.floor_check(), has_later_stages);
         let rest = if has_later_stages {
             ". The stages after the first crash are left to the merge"
         } else {
@@ -206,7 +293,52 @@ impl Examination<'_> {
 
     /// Gives the next stage its share of the budget.
     fn begin_stage(&mut self) {
-        self.checker.deadline = self.purse.open();
+        self.checker.deadline = self.budget.begin_stage();
+    }
+
+    /// The accepted states for the next stage. Those of the floor come first, and among them those
+    /// with the most acknowledgements, which have the most to lose.
+    fn take_wrecks(&mut self) -> Vec<Arc<Wreck>> {
+        let mut wrecks = std::mem::take(&mut self.wreckage).into_order();
+        wrecks.sort_by_cached_key(|wreck| {
+            Reverse(self.is_in_floor(wreck).then(|| wreck.exhibit.acks.len()))
+        });
+        wrecks
+    }
+
+    fn is_in_floor(&self, wreck: &Wreck) -> bool {
+        self.floor_keys.contains(&wreck.exhibit.key())
+    }
+
+    /// Builds the states of `floor`, a floor of `episode`, for as long as there is time.
+    fn list_floor(
+        &mut self,
+        episode: &Episode,
+        durability: &Durability<'_>,
+        focus: &Focus,
+        floor: &Floor,
+    ) -> FloorStates {
+        let started = Instant::now();
+        let states = floor.states(durability, focus, || self.checker.has_ended());
+        self.enumerating += started.elapsed();
+        self.floor_keys.extend(states.keys.iter().map(|&key| episode.key_of(key)));
+        states
+    }
+
+    /// How many of the `states` of `episode` have a verdict.
+    fn count_judged(&self, episode: &Episode, states: &FloorStates) -> u64 {
+        let judged =
+            states.keys.iter().filter(|&&key| self.checker.has_judged(episode.key_of(key)));
+        judged.count() as u64
+    }
+
+    /// Whether the stage must go past its share, and can, for the parts of the floor that count
+    /// `units`. A run that has failed needs no floor.
+    fn must_stretch(&self, units: &[&str]) -> bool {
+        !self.has_failure
+            && self.budget.limit() > 0
+            && !self.checker.has_ended()
+            && units.iter().any(|unit| self.floors.shortfall(unit) > 0)
     }
 
     fn note_recovery(&mut self, recording: &Recording) {
@@ -217,148 +349,93 @@ impl Examination<'_> {
         self.checker.terms.wording.setting(name)
     }
 
-    /// Whether the stage has states and time left.
+    /// Whether the stage's share has states and time left.
     fn can_go_on(&self) -> bool {
-        self.purse.left() > 0 && !self.checker.is_out_of_time()
+        self.budget.share() > 0 && !self.checker.is_out_of_time()
     }
 
-    /// Crashes `episode` within `focus`, in up to `states` ways that are new, and explains what is rejected.
+    /// Crashes `episode` within `focus` in up to `states` ways that are new, beginning with `floor`.
+    /// It explains what is rejected.
     fn probe(
         &mut self,
         episode: &Episode,
-        focus: Focus,
+        focus: &Focus,
+        floor: &Floor,
         states: u64,
         prove: bool,
-    ) -> Result<Diagnosis<Rejection, Error>, Error> {
+    ) -> Diagnosis<Rejection, Error> {
         let inquiry = Inquiry {
             rules: self.checker.terms.rules,
-            focus,
-            budget: Budget { states, seed: self.plan.seed },
+            focus: focus.clone(),
+            budget: brownout_model::Budget { states, seed: self.plan.seed },
+            floor: Some(floor.clone()),
             prove,
             given: None,
         };
         self.inquire(episode, &inquiry)
     }
 
-    fn inquire(
-        &mut self,
-        episode: &Episode,
-        inquiry: &Inquiry,
-    ) -> Result<Diagnosis<Rejection, Error>, Error> {
+    fn inquire(&mut self, episode: &Episode, inquiry: &Inquiry) -> Diagnosis<Rejection, Error> {
         let (started, busy) = (Instant::now(), self.checker.tally.busy);
-        let diagnosis = diagnose(
-            &episode.timeline,
-            inquiry,
-            &mut Case { checker: &mut self.checker, episode },
-        )?;
+        self.checker.pause = None;
+        let diagnosis =
+            diagnose(&episode.timeline, inquiry, &mut Case { checker: &mut self.checker, episode });
+        self.checker.pause = None;
         self.enumerating += started.elapsed().saturating_sub(self.checker.tally.busy - busy);
-        self.cut_short |= diagnosis.stopped.is_none()
+        self.cut_short |= matches!(diagnosis.stopped, None | Some(Error::OutOfTime))
             && (diagnosis.cut_short || (diagnosis.rejected > 0 && diagnosis.findings.is_empty()));
-        Ok(diagnosis)
+        diagnosis
     }
 
-    /// The crash of `finding`, unless its state passes when it is checked alone. After `trouble` nothing more is run.
+    /// Passes on the error that `stopped` a diagnosis, or that came while a finding was confirmed.
+    /// Running out of time is none: the stages end by themselves.
+    fn resume_after(&mut self, stopped: Option<Error>) -> Result<(), Error> {
+        match stopped.or(self.deferred_error.take()) {
+            None | Some(Error::OutOfTime) => Ok(()),
+            Some(error) => Err(error),
+        }
+    }
+
+    /// Whether `finding` could not be explained in time, and may have a cause that is reported already.
+    fn may_be_known(&self, finding: &Finding<Rejection>) -> bool {
+        finding.cause == Cause::Unshrunk && !self.found.is_empty()
+    }
+
+    /// The crash of `finding`, unless its state passes when it is checked alone. Once the run has
+    /// `stopped` nothing more is checked, and the finding stands.
     fn confirmed(
         &mut self,
         episode: &Arc<Episode>,
         finding: &Finding<Rejection>,
-        trouble: bool,
-    ) -> Result<Option<Arc<Wreck>>, Error> {
+        stopped: bool,
+    ) -> Option<Arc<Wreck>> {
         let durability = Durability::new(&episode.timeline, self.checker.terms.rules);
         let wreck = Wreck::new(episode, &durability, finding.crash.clone());
-        let holds = trouble
-            || self.checker.confirms(&wreck.exhibit, episode.class(), &finding.rejection)?;
-        Ok(holds.then(|| Arc::new(wreck)))
+        if !stopped && self.deferred_error.is_none() {
+            match self.checker.confirms(&wreck.exhibit, episode.class(), &finding.rejection) {
+                Ok(true) => {}
+                Ok(false) => return None,
+                Err(error) => self.deferred_error = Some(error),
+            }
+        }
+        Some(Arc::new(wreck))
     }
 
-    /// Keeps up to `most` of the states that `diagnosis` accepted, for the next round.
-    fn salvage(
-        &mut self,
-        episode: &Arc<Episode>,
-        diagnosis: &mut Diagnosis<Rejection, Error>,
-        most: usize,
-    ) {
-        let (checker, accepted) = (&self.checker, std::mem::take(&mut diagnosis.accepted));
-        self.wreckage.add(
-            episode,
-            checker.terms.rules,
-            accepted,
-            most.min(self.wrecks_wanted),
-            |key| checker.class_of(key),
-        );
+    /// Keeps up to `most` of the states that the `accepted` crashes of `episode` leave, for the next stage.
+    fn keep_accepted(&mut self, episode: &Arc<Episode>, accepted: Vec<Crash>, most: usize) {
+        let (checker, most) = (&self.checker, most.min(self.wrecks_wanted));
+        self.wreckage
+            .add(episode, checker.terms.rules, accepted, most, |key| checker.class_of(key));
     }
 
-    fn report(&mut self, check: Remark, witness: &Witness) {
+    fn report(&mut self, mut check: Remark, witness: &Witness) {
+        let is_tolerated = |lie: FaultKind| self.plan.exploring.tolerated_lies.contains(&lie);
+        if witness.lie().is_some_and(is_tolerated) {
+            check.status = Status::Warn(WarningKind::AllowedBehaviour);
+        }
         self.found.insert(check.id.clone());
+        let is_failure = check.status == Status::Fail;
         self.checker.aside(|| (self.sink)(check, witness));
-    }
-
-    /// Says what holds for all stages together.
-    fn sum_up(&self) {
-        let (voice, tally) = (self.voice, &self.checker.tally);
-        let of_class = |wanted: fn(&Class) -> bool| {
-            tally
-                .classes
-                .iter()
-                .filter(|(class, _)| wanted(class))
-                .map(|(_, count)| count)
-                .sum::<u64>()
-        };
-        for (name, value) in [
-            ("states_checked_count", tally.explored),
-            ("states_rejected_count", tally.rejected),
-            ("states_judged_count", tally.judged),
-            ("states_committed_count", of_class(|class| *class == Class::Committed)),
-            ("states_rolled_back_count", of_class(|class| *class == Class::RolledBack)),
-            ("states_refused_count", of_class(Class::is_refusal)),
-            ("enumeration_ns", self.enumerating.as_nanos() as u64),
-            ("checking_ns", tally.busy.as_nanos() as u64),
-        ] {
-            voice.count(name, value);
-        }
-        outcomes(&tally.classes, tally.explored, self.checker.terms.allow_refusals)
-            .inspect(|text| voice.note("outcomes", text));
-        if self.plan.exploring.max_time.is_some() {
-            let setting = self.setting("max-time");
-            voice.note("time", format!("{setting} decided how far this went, so it does not repeat exactly, even with its seed"));
-        }
-        if let Some(example) = tally.flakes.first() {
-            let message = format!(
-                "the {} is flaky: it failed and then passed on the same state, for {} of them. {}",
-                example.step,
-                tally.flakes.len(),
-                self.checker.terms.wording.for_flaky()
-            );
-            voice.remark(example.annotate(Remark::new("flaky", Status::CouldNotRun, message)));
-        } else if self.cut_short {
-            let message = "the exploration stopped early, because the failures found were slow or large. Mend them and run again";
-            voice.say("states", Status::CouldNotRun, message);
-        }
-    }
-
-    /// Says which of the kinds of fault that were asked for struck nothing.
-    fn report_kinds(&self) {
-        let asked: BTreeSet<FaultKind> = self.plan.exploring.inject.iter().copied().collect();
-        let idle: Vec<&str> = asked.difference(&self.fired).map(|kind| kind.name()).collect();
-        if !self.checker.terms.recovers {
-            self.voice.note(
-                "scope",
-                "there is no --recover or --serve, so no fault was injected into a recovery",
-            );
-        }
-        if self.fired.is_empty() {
-            let message = "no fault fired, so none was tested. Choose kinds that its calls can return, widen the phase or the paths, or raise the budget";
-            self.voice.say("inject/kinds", Status::CouldNotRun, message);
-        } else if !idle.is_empty() {
-            self.voice.say(
-                "inject/kinds",
-                Status::Skipped,
-                format!(
-                    "no call was struck by {}{}",
-                    idle.join(", "),
-                    if self.is_starved { " before the budget ended" } else { "" }
-                ),
-            );
-        }
+        self.has_failure |= is_failure && self.voice.0.has_failed();
     }
 }

@@ -3,7 +3,7 @@
 mod faults;
 mod story;
 
-use crate::{Error, Remark, Status};
+use crate::{Error, Remark, Status, WarningKind};
 use brownout_model::{Diagnosis, Fault, Finding, Timeline, aftermath, callers, explain};
 
 pub use self::faults::clause as fault_clause;
@@ -15,11 +15,6 @@ use crate::outcome::Rejection;
 /// The id of a finding in a crashed recovery, from the one that it would have in the workload.
 pub(crate) fn later_id(id: &str, lied_to: bool) -> String {
     format!("recovery/{}{id}", if lied_to { "after-a-lie/" } else { "" })
-}
-
-/// A correct program may rely on a sync that succeeded, so what follows a lie is only a warning.
-fn gravity(lied_to: bool) -> Status {
-    if lied_to { Status::Warn } else { Status::Fail }
 }
 
 /// One for a single crash of the workload, of which so many `states` were checked here.
@@ -72,11 +67,7 @@ pub(crate) fn of_later_crash(
     intact: &str,
 ) -> Remark {
     let explanation = explain(&wreck.episode.timeline, finding, &diagnosis.findings);
-    let mut check = Remark::new(
-        id,
-        gravity(wreck.episode.was_lied_to()),
-        format!("in recovery, {}", explanation.headline),
-    );
+    let mut check = Remark::new(id, Status::Fail, format!("in recovery, {}", explanation.headline));
     check.excerpt = explanation.excerpt;
     compound(
         check,
@@ -105,7 +96,7 @@ pub(crate) fn of_fault(
     );
     let message =
         format!("when {}{run}, {}", faults::clause(fault, Some(timeline)), explanation.headline);
-    let mut check = Remark::new(id, gravity(episode.was_lied_to()), message);
+    let mut check = Remark::new(id, Status::Fail, message);
     check.excerpt = explanation.excerpt;
     let check = compound(
         check,
@@ -141,7 +132,7 @@ pub(crate) fn of_hang(id: String, fault: &Fault, hang: &Rejection, setting: &str
 pub(crate) fn of_lingering(id: String, fault: &Fault) -> Remark {
     Remark::new(
         id,
-        Status::Warn,
+        Status::Warn(WarningKind::AllowedBehaviour),
         format!(
             "when {}, its server or a process in the background does not stop",
             faults::clause(fault, None)
@@ -187,7 +178,7 @@ pub(crate) fn of_recovery(
         ),
     };
     let message = format!("when {}, the recovery {outcome}", faults::clause(fault, timeline));
-    let mut check = Remark::new(id, gravity(wreck.episode.was_lied_to()), message);
+    let mut check = Remark::new(id, Status::Fail, message);
     check.excerpt = timeline.map(aftermath).unwrap_or_default();
     let history = [history(wreck), vec![faults::sentence(fault, timeline)]].concat();
     advised(

@@ -11,6 +11,7 @@ mod error;
 mod examine;
 mod findings;
 mod globs;
+mod inputs;
 mod memory;
 mod outcome;
 mod receipt;
@@ -19,12 +20,13 @@ mod terms;
 mod voice;
 mod worker;
 
-pub use checking::{Checker, MOST_HANGS, hang_limit};
+pub use checking::{Checker, hang_limit};
 pub use controls::hold_controls;
 pub use episode::{Episode, Exhibit, ExhibitKey, Witness, Wreck};
 pub use error::Error;
 pub use examine::{
-    CONFIRMATIONS, Plan, REFUSED_LATE, Real, RealState, all_pass, examine, perform, try_fault,
+    CONFIRMATIONS, Plan, REFUSED_LATE, Real, RealState, all_pass, examine, floor_points, perform,
+    try_fault,
 };
 pub use findings::fault_clause;
 pub use globs::Globs;
@@ -32,5 +34,5 @@ pub use memory::{Memory, Ruling, Survey};
 pub use outcome::{Class, Ending, Judgement, Manner, Rejection, outcomes};
 pub use standard::{Files, Standard, files_of};
 pub use terms::{DEFAULT_WORKLOAD_LIMIT, Exploring, MOST_DEPTH, Role, Roles, Terms, Wording};
-pub use voice::{Listener, Progress, Remark, Status, Voice, counted, some_of};
-pub use worker::{Crew, Performance, Procedure, Recording, Trial, Worker};
+pub use voice::{Listener, Progress, Remark, Status, Voice, WarningKind, counted, some_of};
+pub use worker::{Crew, Inputs, Performance, Procedure, Recording, Trial, Worker};

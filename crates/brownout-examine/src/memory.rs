@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use brownout_model::{Coverage, Crash};
 
+use crate::Remark;
 use crate::episode::ExhibitKey;
 use crate::outcome::{Class, Judgement, Rejection};
 
@@ -43,8 +44,9 @@ pub trait Memory: Sync {
     /// Whether the `nth` state of those is this run's to judge.
     fn owns(&self, nth: u64) -> bool;
 
-    /// Hears, for a shard, what all cover between them, and whether later stages were asked for.
-    fn note_whole(&self, coverage: Coverage, has_later_stages: bool);
+    /// Hears, for a shard, what all cover between them, the check on their floor, and whether
+    /// later stages were asked for.
+    fn note_whole(&self, coverage: Coverage, floor: Remark, has_later_stages: bool);
 
     /// Hears, for a shard, that the `nth` state is rejected, and which crash leaves it.
     fn note_failure(&self, nth: u64, crash: &Crash);

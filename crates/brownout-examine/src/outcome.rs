@@ -159,11 +159,13 @@ pub struct Judgement {
     pub class: Option<Class>,
     /// Why it is not acceptable, if it is not.
     pub rejection: Option<Rejection>,
+    /// Why the built-in rule can neither accept nor reject it, if it cannot.
+    pub doubt: Option<String>,
 }
 
 impl From<Rejection> for Judgement {
     fn from(rejection: Rejection) -> Self {
-        Self { class: None, rejection: Some(rejection) }
+        Self { rejection: Some(rejection), ..Self::default() }
     }
 }
 
@@ -176,6 +178,7 @@ impl Judgement {
         Self {
             rejection: refusal.map(|refusal| Rejection::by("outcome", objection(refusal))),
             class,
+            doubt: None,
         }
     }
 

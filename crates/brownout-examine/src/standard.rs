@@ -1,20 +1,23 @@
 //! What brownout itself requires of a state: the built-in rule, and what the files' roles imply.
 
+mod at_exit;
 mod history;
 mod roles;
 mod rule;
+mod versions;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use brownout_model::{Content, Timeline, Tree, TreePath};
+use brownout_model::{Content, Durability, Point, Timeline, Tree, TreePath};
 
+pub(crate) use self::at_exit::not_durable_at_exit;
 use self::history::History;
 pub(crate) use self::history::changed;
 pub(crate) use self::roles::Casting;
-use self::rule::Rule;
-pub(crate) use self::rule::not_durable_at_exit;
-use crate::{Error, Rejection, Roles};
+use self::rule::{Rule, Verdict};
+use self::versions::Versions;
+use crate::{Error, Judgement, Rejection, Roles, Terms};
 
 /// Regular files, each with the digest of its contents.
 pub type Files = BTreeMap<TreePath, u128>;
@@ -33,36 +36,44 @@ fn empty_digest() -> u128 {
 #[derive(Clone)]
 pub struct Standard {
     pub(crate) casting: Arc<Casting>,
-    /// The whole versions of files. There are none if nothing needs them.
-    rule: Option<Arc<Rule>>,
-    /// Whether the built-in rule stands in for a check.
-    applies_rule: bool,
+    /// The whole versions of files, if any file has a role.
+    versions: Option<Arc<Versions>>,
+    /// The built-in rule, if it stands in for a check.
+    pub(crate) rule: Option<Arc<Rule>>,
     history: History,
     /// The shapes of the files that come out differently each time that the workload runs.
     pub varying: BTreeSet<String>,
 }
 
 impl Standard {
-    /// That for the states of `timeline`. It refuses a glob that matches nothing, and a file with two roles.
-    pub fn new(timeline: &Timeline, roles: &Roles, has_check: bool) -> Result<Self, Error> {
+    /// What `roles` require of the states of `timeline`. It refuses a glob that matches nothing,
+    /// and a file with two roles.
+    pub fn new(timeline: &Timeline, roles: &Roles) -> Result<Self, Error> {
         let casting = Casting::new(roles, timeline)?;
         Ok(Self {
-            rule: (!has_check || !casting.is_empty()).then(|| Arc::new(Rule::new(timeline))),
-            applies_rule: !has_check,
+            versions: (!casting.is_empty()).then(|| Arc::new(Versions::new(timeline))),
+            rule: None,
             history: History::new(timeline, &casting),
             casting: Arc::new(casting),
             varying: BTreeSet::new(),
         })
     }
 
-    /// Whether it asks anything at all.
-    pub fn is_empty(&self) -> bool {
-        self.rule.is_none()
+    /// Adds the built-in rule. `timeline` must have [epochs](Timeline::with_epochs).
+    pub(crate) fn add_rule(&mut self, timeline: &Timeline, terms: &Terms<'_>) {
+        let durability = Durability::new(timeline, terms.rules);
+        let rule = Rule::new(&durability, terms, |path| self.casting.is_expendable(path));
+        self.rule = Some(Arc::new(rule));
     }
 
-    /// Whether it needs to see `path`.
+    /// Whether any file has a role or belongs to a generation.
+    pub fn has_roles(&self) -> bool {
+        self.versions.is_some()
+    }
+
+    /// Whether the roles need to see `path`.
     pub fn concerns(&self, path: &TreePath) -> bool {
-        self.applies_rule || self.casting.is_guarded(path)
+        self.casting.is_guarded(path)
     }
 
     /// Says what a recovery makes of authorities when it has nothing to go on.
@@ -74,22 +85,26 @@ impl Standard {
     pub fn for_rerun(&self, timeline: &Timeline, varying: &BTreeSet<String>) -> Self {
         Self {
             history: self.history.with_rerun(timeline, &self.casting, varying),
+            rule: self.rule.as_ref().map(|rule| Arc::new(rule.for_rerun())),
             varying: varying.clone(),
             ..self.clone()
         }
     }
 
-    /// What is wrong with the files, which were `crashed` and are now `recovered`.
+    /// How the files break their roles, if they do. They were `crashed` and are now `recovered`.
     pub fn objection(&self, crashed: &Files, recovered: &Files, acks: &[u8]) -> Option<Rejection> {
-        let rule = self.rule.as_ref()?;
-        let by_rule = || {
-            rule.objection(recovered, |path| !self.casting.is_expendable(path))
-                .filter(|_| self.applies_rule)
-        };
-        (self
-            .history
-            .objection(&self.casting, rule, crashed, recovered, acks)
-            .map(|(path, said)| Rejection { path: Some(path), ..Rejection::by("roles", said) }))
-        .or_else(|| by_rule().map(|said| Rejection::by("rule", said)))
+        let versions = self.versions.as_ref()?;
+        let (path, said) =
+            self.history.objection(&self.casting, versions, crashed, recovered, acks)?;
+        Some(Rejection { path: Some(path), ..Rejection::by("roles", said) })
+    }
+
+    /// What the built-in rule says of `recovered`, after a crash in `epoch`. With a check, nothing.
+    pub fn apply_rule(&self, recovered: &Tree, epoch: Point) -> Judgement {
+        match self.rule.as_ref().map(|rule| rule.judge(recovered, epoch)) {
+            None | Some(Verdict::Intact) => Judgement::default(),
+            Some(Verdict::Doubt(doubt)) => Judgement { doubt: Some(doubt), ..Judgement::default() },
+            Some(Verdict::Loss(said)) => Rejection::by("rule", said).into(),
+        }
     }
 }

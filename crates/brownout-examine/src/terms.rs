@@ -28,8 +28,14 @@ pub struct Terms<'a> {
     pub check_runs_alone: bool,
     /// Whether the check cannot run at all unless that has succeeded.
     pub check_needs_recovery: bool,
-    /// Whether a typed refusal is acceptable.
-    pub allow_refusals: bool,
+    /// Globs for the types of refusal that are acceptable.
+    pub refusals: &'a [String],
+    /// Whether the user has said that durability is not being tested.
+    pub integrity_only: bool,
+    /// Whether the acknowledgements of several commits arrived together, after the last change.
+    pub acks_are_buffered: bool,
+    /// Whether the workload left files outside the data directory, other than a runtime's caches.
+    pub writes_outside: bool,
     /// How long a recovery or a check may take. With none it is worked out from the uncrashed state.
     pub timeout: Option<Duration>,
     /// How to tell the user what to change.
@@ -46,6 +52,9 @@ pub trait Wording: Sync {
 
     /// What to do about a check that cannot fail.
     fn for_blind(&self) -> &'static str;
+
+    /// The message for a check that reads the acknowledgements of a workload that makes none.
+    fn for_missing_acks(&self) -> &'static str;
 
     /// What to do about a step that changes its mind.
     fn for_flaky(&self) -> &'static str;
@@ -109,10 +118,14 @@ impl Roles {
 /// What is tried, and how much of it.
 #[derive(Clone, Debug, Default)]
 pub struct Exploring {
-    /// The most distinct states, over all stages.
+    /// The user's limit on distinct states, over all stages.
     pub max_states: Option<u64>,
-    /// The most time for all stages.
+    /// The user's limit on the time after the first recording.
     pub max_time: Option<Duration>,
+    /// The states for all stages if the user sets no limit. It stretches to reach the floor.
+    pub default_states: Option<u64>,
+    /// The percentage of the coverage floor that a pass needs. None is as 100.
+    pub min_coverage: Option<u8>,
     /// A glob for the printed line at which crashes begin.
     pub phase_start: Option<String>,
     /// One for the line at which they end.
@@ -121,6 +134,9 @@ pub struct Exploring {
     pub paths: Vec<String>,
     /// The faults to inject.
     pub inject: Vec<FaultKind>,
+    /// The lying syncs among them that the user did not name. A correct program may rely on a sync
+    /// that succeeded, so what follows one of these is a warning and not a failure.
+    pub tolerated_lies: Vec<FaultKind>,
     /// How many crashes in a row. None is as 1.
     pub depth: Option<u32>,
 }

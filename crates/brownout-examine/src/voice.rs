@@ -9,10 +9,20 @@ use std::fmt::Display;
 #[allow(missing_docs, reason = "the names are those of the report")]
 pub enum Status {
     Pass,
-    Warn,
+    Warn(WarningKind),
     Fail,
     CouldNotRun,
     Skipped,
+}
+
+/// Why a warning does not bear on the result. These are kinds of the core's verdict rule, which the
+/// library cannot depend on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WarningKind {
+    /// The user explicitly accepted this outcome or this limit.
+    AcceptedByUser,
+    /// The program did something unusual that its contract allows.
+    AllowedBehaviour,
 }
 
 /// One thing that was judged.

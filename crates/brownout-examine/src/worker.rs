@@ -1,5 +1,6 @@
 //! What an examination needs from whatever runs the user's steps.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use brownout_model::{Fault, Firing, Mode, Sighting, Trace, Tree};
@@ -52,6 +53,15 @@ pub struct Trial {
     pub judgement: Judgement,
 }
 
+/// What a recovery and a check read, besides the state's files.
+#[derive(Default)]
+pub struct Inputs {
+    /// Whether they looked at the acknowledgements.
+    pub reads_acks: bool,
+    /// The files that they read which the workload wrote outside the data directory.
+    pub outside_files: BTreeSet<String>,
+}
+
 /// Runs the workload, the recovery and the check. Each step may take as long as `limit`.
 pub trait Worker: Send {
     /// Judges one state.
@@ -71,6 +81,9 @@ pub trait Worker: Send {
     fn stop_watching(&mut self) -> bool {
         false
     }
+
+    /// Runs the recovery and the check on `exhibit`, to see what they read. Their verdict is ignored.
+    fn watch_inputs(&mut self, exhibit: &Exhibit, limit: Duration) -> Result<Inputs, Error>;
 
     /// How long the slowest step of the last state took.
     fn slowest_step(&self) -> Duration;

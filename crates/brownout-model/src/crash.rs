@@ -62,6 +62,8 @@ pub struct State {
     pub tree: Tree,
     /// A length of [`Trace::acks`](crate::Trace::acks).
     pub acked: usize,
+    /// The [epoch](crate::Timeline::with_epochs) in which the power failed.
+    pub epoch: Point,
 }
 
 /// Equal for states that no check can tell apart.
@@ -71,12 +73,14 @@ pub struct StateKey {
     pub tree: u128,
     /// As [`State::acked`].
     pub acked: usize,
+    /// As [`State::epoch`].
+    pub epoch: Point,
 }
 
 impl State {
     /// This state's identity.
     pub fn key(&self) -> StateKey {
-        StateKey { tree: self.tree.digest(), acked: self.acked }
+        StateKey { tree: self.tree.digest(), acked: self.acked, epoch: self.epoch }
     }
 }
 
@@ -233,7 +237,7 @@ impl Durability<'_> {
                 tree.set_content(inode, content);
             }
         }
-        State { tree, acked: timeline.acked_at(crash.point) }
+        State { tree, acked: timeline.acked_at(crash.point), epoch: timeline.epoch_at(crash.point) }
     }
 
     /// Takes `losses`, newest first, out of a file.

@@ -15,10 +15,11 @@ use std::collections::HashMap;
 
 pub use self::intact::last_intact;
 use self::judge::Judge;
+pub use self::judge::MAX_HANGS;
 use self::mend::Mends;
 use crate::crash::{Crash, Loss, State, StateKey};
 use crate::durability::{AddedSync, Durability, Model, Rules};
-use crate::explore::{Budget, Coverage};
+use crate::explore::{Budget, Coverage, Floor};
 use crate::focus::Focus;
 use crate::signature::Signature;
 use crate::timeline::Timeline;
@@ -50,8 +51,8 @@ pub trait Oracle {
     type Error;
 
     /// A verdict for each of `states`, in order: `None` accepts. No state is ever offered twice
-    /// once it has a verdict. An oracle that has seen enough may answer for the first one or more
-    /// only, and that ends an exploration.
+    /// once it has a verdict. An oracle may answer for only the first states: for those up to a
+    /// hang, or in an exploration for those that it had time for.
     fn judge(
         &mut self,
         states: &[&(StateKey, State)],
@@ -74,6 +75,17 @@ pub trait Oracle {
         false
     }
 
+    /// Why it has rejected `state`, if it has. This recovers the failures in a batch that
+    /// [`Self::judge`] could not finish.
+    fn known_rejection(&self, _state: StateKey) -> Option<Self::Rejection> {
+        None
+    }
+
+    /// Whether `rejection` is a hang, which costs a whole timeout to observe.
+    fn is_hang(&self, _rejection: &Self::Rejection) -> bool {
+        false
+    }
+
     /// Whether its time is up. An exploration that it ends for that reason is as complete as was asked.
     fn is_out_of_time(&self) -> bool {
         false
@@ -89,6 +101,8 @@ pub struct Inquiry {
     pub focus: Focus,
     /// How many states are.
     pub budget: Budget,
+    /// The crashes to try first, if not the floor of the whole focus.
+    pub floor: Option<Floor>,
     /// Whether the syncs that findings call for are tried.
     pub prove: bool,
     /// The crashes to judge, in place of an exploration.
@@ -98,7 +112,7 @@ pub struct Inquiry {
 impl Inquiry {
     /// One into the whole of a timeline.
     pub fn new(rules: Rules, budget: Budget) -> Self {
-        Self { rules, focus: Focus::default(), budget, prove: true, given: None }
+        Self { rules, focus: Focus::default(), budget, floor: None, prove: true, given: None }
     }
 }
 
@@ -125,6 +139,8 @@ pub enum Cause {
     Torn(OpId),
     /// These failures were not traced to a cause, because there were too many causes.
     Unexplained,
+    /// These failures were not traced to a cause, because the run stopped first.
+    Unshrunk,
 }
 
 /// What came of exploring again with every proposed sync.
@@ -171,11 +187,11 @@ pub struct Diagnosis<R, E> {
     pub rejected: u64,
     /// The crashes that leave the first of those that were accepted, in order.
     pub accepted: Vec<Crash>,
-    /// Whether it ended early because of what it had found.
+    /// Whether it left out states because of what it had found.
     pub cut_short: bool,
     /// The causes, in the order of the trace.
     pub findings: Vec<Finding<R>>,
-    /// What the oracle failed with after that exploration, if it did. The findings so far stand.
+    /// What the oracle failed with, if it did. The failures that were seen until then stand.
     pub stopped: Option<E>,
 }
 
@@ -185,6 +201,8 @@ struct Search<'a, O: Oracle> {
     findings: Vec<Finding<O::Rejection>>,
     groups: HashMap<Signature, usize>,
     shrinks_left: u32,
+    /// The failures that belong to no finding yet.
+    unexplained: Vec<Crash>,
 }
 
 /// Explores `timeline`, puts each state to `oracle`, and explains those that it rejects.
@@ -192,23 +210,26 @@ pub fn diagnose<O: Oracle>(
     timeline: &Timeline,
     inquiry: &Inquiry,
     oracle: &mut O,
-) -> Result<Diagnosis<O::Rejection, O::Error>, O::Error> {
+) -> Diagnosis<O::Rejection, O::Error> {
     let base = Durability::new(timeline, inquiry.rules);
     let mut judge = Judge::new(&base, oracle);
     let first = match &inquiry.given {
-        Some(crashes) => judge.consider(crashes)?,
-        None => judge.explore(&base, &inquiry.focus, inquiry.budget, Stage::Exploring)?,
+        Some(crashes) => judge.consider(crashes),
+        None => {
+            let floor = inquiry.floor.as_ref();
+            judge.explore(&base, &inquiry.focus, floor, inquiry.budget, Stage::Exploring)
+        }
     };
     let mut diagnosis = Diagnosis {
         coverage: first.coverage,
         rejected: first.failures.len() as u64,
         accepted: first.accepted,
         cut_short: first.cut_short,
-        stopped: None,
+        stopped: first.stopped,
         findings: Vec::new(),
     };
     if first.failures.is_empty() {
-        return Ok(diagnosis);
+        return diagnosis;
     }
     let mends = Mends::new(&base);
     let mut search = Search {
@@ -217,20 +238,30 @@ pub fn diagnose<O: Oracle>(
         findings: Vec::new(),
         groups: HashMap::new(),
         shrinks_left: MOST_SHRINKS,
+        unexplained: first.failures,
     };
     // With a budget of time, the proof gets as many states as there was time for.
     let states =
         if search.judge.is_out_of_time() { first.coverage.states } else { inquiry.budget.states };
     let budget =
         Budget { states: states.max(first.coverage.states).min(MOST_PROVED), ..inquiry.budget };
-    let finished = search.explain(first.failures, true).and_then(|_| {
-        if inquiry.prove { search.prove(&inquiry.focus, budget) } else { Ok(Proof::None) }
-    });
-    let proof = finished.map_err(|error| diagnosis.stopped = Some(error)).unwrap_or(Proof::None);
+    let mut proof = Proof::None;
+    if diagnosis.stopped.is_none() {
+        match search.explain(true) {
+            Ok(_) if inquiry.prove => match search.prove(&inquiry.focus, budget) {
+                Ok(result) => proof = result,
+                Err(error) => diagnosis.stopped = Some(error),
+            },
+            Ok(_) => {}
+            Err(error) => diagnosis.stopped = Some(error),
+        }
+    }
+    diagnosis.cut_short |= !search.unexplained.is_empty();
+    search.file_unshrunk();
     diagnosis.findings = search.findings;
-    diagnosis
-        .findings
-        .sort_by_key(|finding| (finding.cause == Cause::Unexplained, finding.crash.point));
+    diagnosis.findings.sort_by_key(|finding| {
+        (matches!(finding.cause, Cause::Unexplained | Cause::Unshrunk), finding.crash.point)
+    });
     let mut repeats: HashMap<String, u32> = HashMap::new();
     for finding in &mut diagnosis.findings {
         finding.proof = if finding.syncs.is_empty() { Proof::None } else { proof };
@@ -240,7 +271,7 @@ pub fn diagnose<O: Oracle>(
             finding.id = format!("{}/{nth}", finding.id);
         }
     }
-    Ok(diagnosis)
+    diagnosis
 }
 
 fn possible_on<O: Oracle>(crash: &Crash, judge: &mut Judge<'_, O>) -> Result<Vec<Model>, O::Error> {
@@ -256,34 +287,63 @@ fn possible_on<O: Oracle>(crash: &Crash, judge: &mut Judge<'_, O>) -> Result<Vec
 }
 
 impl<O: Oracle> Search<'_, O> {
-    /// Gives each of `failures` to a finding. Says whether that took any that were not known.
-    fn explain(&mut self, mut failures: Vec<Crash>, counted: bool) -> Result<bool, O::Error> {
-        self.drop_mended(&mut failures)?;
-        let any = !failures.is_empty();
-        while let Some(simplest) = (0..failures.len())
-            .min_by_key(|&index| (failures[index].lost.len(), failures[index].point))
-        {
-            let failure = failures.remove(simplest);
-            let before = failures.len();
+    /// The position of the unexplained failure that loses least.
+    fn simplest(&self) -> Option<usize> {
+        let failures = &self.unexplained;
+        (0..failures.len()).min_by_key(|&index| (failures[index].lost.len(), failures[index].point))
+    }
+
+    /// Gives each unexplained failure to a finding. Says whether any had a cause that was not known.
+    fn explain(&mut self, counted: bool) -> Result<bool, O::Error> {
+        self.drop_mended()?;
+        let any = !self.unexplained.is_empty();
+        while let Some(simplest) = self.simplest() {
+            let (failure, before) = (self.unexplained[simplest].clone(), self.unexplained.len());
             let index = if self.shrinks_left == 0 {
-                failures.clear();
-                self.file(failure, Cause::Unexplained)?
+                let index = self.file(failure, Cause::Unexplained)?;
+                self.unexplained.clear();
+                index
             } else {
                 self.shrinks_left -= 1;
                 let crash = shrink::shrink(failure, &self.mends, &mut self.judge)?;
                 let cause = cause::of(&crash, &mut self.judge)?;
                 let index = self.file(crash, cause)?;
-                self.drop_mended(&mut failures)?;
+                self.unexplained.remove(simplest);
+                self.drop_mended()?;
                 index
             };
             if let Some(finding) = index
                 .map(|index| &mut self.findings[index])
                 .filter(|finding| counted || finding.states == 0)
             {
-                finding.states += (1 + before - failures.len()) as u64;
+                finding.states += (before - self.unexplained.len()) as u64;
             }
         }
         Ok(any)
+    }
+
+    /// Makes one finding of the failures that there was no time to explain. It asks the oracle
+    /// nothing, and leaves out a failure that a known cause would have changed.
+    fn file_unshrunk(&mut self) {
+        let mends = &self.mends;
+        self.unexplained.retain(|failure| mends.apply(failure) == *failure);
+        while let Some(simplest) = self.simplest() {
+            let states = self.unexplained.len() as u64;
+            let crash = self.unexplained.swap_remove(simplest);
+            let Some(rejection) = self.judge.known_verdict(&crash) else { continue };
+            let durability = self.judge.durability();
+            self.findings.push(Finding {
+                id: cause::id(durability.timeline(), Cause::Unshrunk),
+                cause: Cause::Unshrunk,
+                crash,
+                rejection,
+                states,
+                possible_on: vec![durability.rules().model],
+                syncs: Vec::new(),
+                proof: Proof::None,
+            });
+            return;
+        }
     }
 
     /// Adds `crash` to the finding for its cause, and that cause's mend to the others.
@@ -295,9 +355,11 @@ impl<O: Oracle> Search<'_, O> {
             .groups
             .entry(cause::group(timeline, cause, syncs.first()))
             .or_insert(self.findings.len());
-        if index == self.findings.len() {
+        let is_new = index == self.findings.len();
+        if is_new {
             let id = cause::id(timeline, cause);
-            let (possible_on, syncs) = (possible_on(&crash, &mut self.judge)?, Vec::new());
+            // The finding must stand even if the oracle stops while the other models are tried.
+            let (possible_on, syncs) = (vec![self.judge.durability().rules().model], Vec::new());
             self.findings.push(Finding {
                 id,
                 cause,
@@ -309,29 +371,37 @@ impl<O: Oracle> Search<'_, O> {
                 proof: Proof::None,
             });
         }
-        self.findings[index]
-            .syncs
-            .extend(syncs.iter().map(|&AddedSync { after, inode }| (after, inode)));
+        let finding = &mut self.findings[index];
+        finding.syncs.extend(syncs.iter().map(|&AddedSync { after, inode }| (after, inode)));
+        if is_new {
+            finding.possible_on = possible_on(&finding.crash, &mut self.judge)?;
+        }
         Ok(Some(index))
     }
 
-    /// Mends each of `failures`, and keeps those that still fail.
-    fn drop_mended(&mut self, failures: &mut Vec<Crash>) -> Result<(), O::Error> {
-        failures.iter_mut().for_each(|failure| *failure = self.mends.apply(failure));
-        let mut still_fails = self.judge.rejected(failures)?.into_iter();
-        failures.retain(|_| still_fails.next().unwrap_or(true));
+    /// Mends each unexplained failure, and keeps those that still fail.
+    fn drop_mended(&mut self) -> Result<(), O::Error> {
+        let mut mended: Vec<Crash> =
+            self.unexplained.iter().map(|failure| self.mends.apply(failure)).collect();
+        let mut still_fails = self.judge.rejected(&mended)?.into_iter();
+        mended.retain(|_| still_fails.next().unwrap_or(true));
+        self.unexplained = mended;
         Ok(())
     }
 
     fn prove(&mut self, focus: &Focus, budget: Budget) -> Result<Proof, O::Error> {
         for _ in 0..MOST_PROOFS {
             let Some(mended) = self.mends.with_syncs() else { break };
-            let again = self.judge.explore(mended, focus, budget, Stage::Proving)?;
+            let again = self.judge.explore(mended, focus, None, budget, Stage::Proving);
+            self.unexplained = again.failures;
+            if let Some(error) = again.stopped {
+                return Err(error);
+            }
             let states = again.coverage.states;
-            if again.failures.is_empty() {
+            if self.unexplained.is_empty() {
                 return Ok(Proof::AllPass(again.coverage));
             }
-            if !self.explain(again.failures, false)? {
+            if !self.explain(false)? {
                 return Ok(if again.cut_short {
                     Proof::Unproven
                 } else {

@@ -202,7 +202,7 @@ impl<'a> Durability<'a> {
     }
 
     /// The first point at which none of `op` can be lost.
-    pub(crate) fn durable_from(&self, op: OpId) -> Point {
+    pub fn durable_from(&self, op: OpId) -> Point {
         self.bytes[op.index()]
             .max(self.atoms[Atom::main(op).index()])
             .max(self.atoms[Atom::old_name(op).index()])

@@ -44,6 +44,17 @@ pub fn explain<R>(
         Cause::Unexplained => {
             ("more states fail, for causes that were not told apart".to_owned(), None)
         }
+        Cause::Unshrunk => {
+            let when = finding
+                .crash
+                .point
+                .last_op()
+                .map_or("at the start".to_owned(), |op| format!("after {}", noun(op)));
+            let headline = format!(
+                "a crash {when} leaves a bad state. The run stopped before it found the cause"
+            );
+            (headline, None)
+        }
         Cause::NotDurable { loss, trigger } if timeline.is_ack(trigger) => {
             let what = lost_noun(timeline, loss) + &alias(timeline, loss.op);
             (format!("acknowledged data lost: {what} is not durable"), Some(loss.op))
@@ -229,6 +240,7 @@ fn advice(timeline: &Timeline, cause: Cause) -> &'static str {
         Cause::Torn(_) => {
             "no sync can help: only one 512-byte sector is atomic. Detect the damage with a checksum, or write a new file and rename it"
         }
+        Cause::Unshrunk => "run again with more time, to get the cause and a tested fix",
         Cause::NotDurable { .. } | Cause::Unexplained => "mend the other findings, then run again",
     }
 }

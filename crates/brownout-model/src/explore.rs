@@ -1,20 +1,26 @@
 //! Lists crash states, the likeliest to fail first, each once.
 //!
-//! The space is exponential and random states rarely fail, so there are three stages. [`patterns`]
-//! goes through simple losses at every point. [`every`] then lists all that is left at the points
-//! where there is little. Random losses use what remains of the budget.
+//! The space is exponential and random states rarely fail, so there are four stages. The [`floor`]
+//! comes first. [`patterns`] goes through the simple losses at every other point. [`every`] then
+//! lists all that is left at the points where there is little. Random losses use what remains of
+//! the budget.
 
 mod arrivals;
 mod every;
+mod floor;
+mod kinds;
 mod patterns;
 mod sample;
+mod simple;
 
 use std::ops::ControlFlow;
 
 use rustc_hash::FxHashSet;
 
 use self::arrivals::Arrivals;
-pub use self::patterns::spread;
+pub use self::floor::{Covered, Floor, FloorStates};
+pub(crate) use self::kinds::point_kinds;
+pub use self::kinds::spread;
 use crate::crash::{Crash, Loss, State, StateKey};
 use crate::durability::Durability;
 use crate::focus::Focus;
@@ -85,7 +91,8 @@ type Flow = ControlFlow<()>;
 struct Explorer<'a, 'b> {
     durability: &'b Durability<'a>,
     focus: &'b Focus,
-    visit: &'b mut dyn FnMut(Crash, State, StateKey) -> Visited,
+    visit: &'b mut dyn FnMut(Crash, State, StateKey, bool) -> Visited,
+    is_in_floor: bool,
     limit: u64,
     free_left: u64,
     work_left: u64,
@@ -105,10 +112,29 @@ pub fn explore(
     budget: Budget,
     mut visit: impl FnMut(Crash, State, StateKey) -> Visited,
 ) -> Coverage {
+    let floor = Floor::new(durability, focus, &mut Covered::default());
+    explore_from(&floor, durability, focus, budget, |crash, state, key, has_room| match has_room {
+        true => visit(crash, state, key),
+        false => Visited::Enough,
+    })
+}
+
+/// As [`explore`], beginning with the crashes of `floor`.
+///
+/// `visit` is also told whether the budget has room for the state. If it has none, a state of the
+/// floor is still offered, and counts only if it is [`Visited::Known`].
+pub(crate) fn explore_from(
+    floor: &Floor,
+    durability: &Durability<'_>,
+    focus: &Focus,
+    budget: Budget,
+    mut visit: impl FnMut(Crash, State, StateKey, bool) -> Visited,
+) -> Coverage {
     let timeline = durability.timeline();
     let mut explorer = Explorer {
         durability,
         visit: &mut visit,
+        is_in_floor: true,
         focus,
         limit: budget.states,
         free_left: budget.states.saturating_mul(FREE_PER_STATE),
@@ -122,7 +148,7 @@ pub fn explore(
     let mut coverage =
         Coverage { points: focus.points(timeline).count() as u64, ..Coverage::default() };
     // Stopping early is no error: the coverage says how far it got.
-    let _ = explorer.run(&mut coverage);
+    let _ = explorer.run(floor, &mut coverage);
     coverage.states = explorer.seen.len() as u64;
     coverage.points_visited = explorer.visited.len() as u64;
     coverage
@@ -140,7 +166,21 @@ pub fn random_crash(durability: &Durability<'_>, point: Point, random: &mut Rand
 }
 
 impl Explorer<'_, '_> {
-    fn run(&mut self, coverage: &mut Coverage) -> Flow {
+    /// Only the budget of states limits the floor: not the work, and not the number of free states.
+    fn offer_floor(&mut self, floor: &Floor) -> Flow {
+        let limits = (self.work_left, self.free_left);
+        (self.work_left, self.free_left) = (u64::MAX, u64::MAX);
+        for &(point, loss) in &floor.crashes {
+            let pending = self.focus.pending(self.durability, point);
+            self.offer(point, &loss.losses(self.durability, point, &pending))?;
+        }
+        (self.work_left, self.free_left) = limits;
+        self.is_in_floor = false;
+        Flow::Continue(())
+    }
+
+    fn run(&mut self, floor: &Floor, coverage: &mut Coverage) -> Flow {
+        self.offer_floor(floor)?;
         patterns::offer_all(self)?;
         coverage.patterns_complete = true;
         let peaks = every::peaks(self)?;
@@ -202,21 +242,26 @@ impl Explorer<'_, '_> {
         }
         let state = self.durability.state_from(self.live.1.clone(), &crash);
         let key = state.key();
-        let fresh = !self.seen.contains(&key);
-        if fresh && self.states_left() == 0 {
+        if self.seen.contains(&key) {
+            self.visited.insert(point);
+            return Flow::Continue(());
+        }
+        let has_room = self.states_left() > 0;
+        if !has_room && !self.is_in_floor {
+            return Flow::Break(());
+        }
+        let visited = (self.visit)(crash, state, key, has_room);
+        if !has_room && visited != Visited::Known {
             return Flow::Break(());
         }
         self.visited.insert(point);
-        if fresh {
-            self.seen.insert(key);
-            match (self.visit)(crash, state, key) {
-                Visited::Enough => return Flow::Break(()),
-                Visited::Known if self.free_left > 0 => {
-                    (self.limit, self.free_left) =
-                        (self.limit.saturating_add(1), self.free_left - 1);
-                }
-                Visited::Known | Visited::New => {}
+        self.seen.insert(key);
+        match visited {
+            Visited::Enough => return Flow::Break(()),
+            Visited::Known if self.free_left > 0 => {
+                (self.limit, self.free_left) = (self.limit.saturating_add(1), self.free_left - 1);
             }
+            Visited::Known | Visited::New => {}
         }
         Flow::Continue(())
     }

@@ -1,5 +1,6 @@
 //! The part of a trace in which crashes are tried.
 
+use crate::crash::Loss;
 use crate::durability::Durability;
 use crate::name::TreePath;
 use crate::timeline::Timeline;
@@ -23,6 +24,13 @@ impl Focus {
 
     pub(crate) fn may_lose(&self, op: OpId) -> bool {
         self.ops_spared.get(op.index()) != Some(&true)
+    }
+
+    /// What a crash at `point` may lose within the focus. At a point outside it, that is nothing.
+    pub(crate) fn pending(&self, durability: &Durability<'_>, point: Point) -> Vec<Loss> {
+        let mut pending = durability.pending(point);
+        pending.retain(|loss| self.has_point(point) && self.may_lose(loss.op));
+        pending
     }
 
     /// Its points in `timeline`, in order.

@@ -31,13 +31,15 @@ pub use account::Account;
 pub use content::{Content, ContentDigest};
 pub use crash::{Crash, Loss, Part, State, StateKey};
 pub use diagnose::{
-    Cause, Diagnosis, Finding, Inquiry, Oracle, Proof, Stage, diagnose, last_intact,
+    Cause, Diagnosis, Finding, Inquiry, MAX_HANGS, Oracle, Proof, Stage, diagnose, last_intact,
 };
 pub use durability::{Durability, Model, Rules};
 pub use explain::{
     Explanation, aftermath, callers, explain, indented, layout, listing, mention, row, who,
 };
-pub use explore::{Budget, Coverage, Visited, explore, random_crash, spread};
+pub use explore::{
+    Budget, Coverage, Covered, Floor, FloorStates, Visited, explore, random_crash, spread,
+};
 pub use fault::{Address, Fault, FaultKind, FaultKinds, Firing, Mode, PathMatch, Sighting};
 pub use focus::Focus;
 pub use name::{Name, TreePath, printable};

@@ -147,12 +147,36 @@ pub struct Timeline {
     last_paths: Vec<TreePath>,
     /// By inode, whether it ends with no name.
     unlinked: Vec<bool>,
+    /// The first point of each epoch but the first, in order. See [`Self::with_epochs`].
+    epochs: Vec<Point>,
 }
 
 impl Timeline {
     /// Checks and indexes `trace`.
     pub fn new(trace: Trace) -> Result<Self, TraceError> {
         builder::build(trace)
+    }
+
+    /// Divides the trace into epochs, each of which ends with a sync or a removal. Equal trees in
+    /// different epochs are then different states.
+    ///
+    /// A user's check sees only the tree and the acknowledgements, and needs no epochs. The built-in
+    /// rule also depends on which data was durable and not yet deleted when the power failed.
+    #[must_use]
+    pub fn with_epochs(mut self) -> Self {
+        let ends_epoch = |&op: &OpId| match self.change(op) {
+            Change::Sync { .. } | Change::SyncAll | Change::Unlink { .. } => true,
+            Change::Rename { .. } => self.cells(op).first().is_some_and(|to| to.before.is_some()),
+            _ => self.data(op).is_some_and(|data| data.new_size < data.old_size),
+        };
+        self.epochs = self.ops().filter(ends_epoch).map(OpId::after).collect();
+        self
+    }
+
+    /// The first point of the epoch that holds `point`.
+    pub fn epoch_at(&self, point: Point) -> Point {
+        let earlier = &self.epochs[..self.epochs.partition_point(|&first| first <= point)];
+        earlier.last().copied().unwrap_or(Point(0))
     }
 
     /// The trace.

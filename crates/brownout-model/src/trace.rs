@@ -17,12 +17,14 @@ pub struct Trace {
     pub origins: Vec<Origin>,
     /// Everything that the program acknowledged. Each [`Change::Ack`] says how much so far.
     pub acks: Bytes,
+    /// When the program first read each file that it read. None if reads were not recorded.
+    pub first_reads: Option<Vec<(Inode, Point)>>,
 }
 
 impl Trace {
     /// A trace in which nothing has happened to `start` yet.
     pub fn new(start: Tree) -> Self {
-        Self { start, ops: Vec::new(), origins: Vec::new(), acks: Bytes::new() }
+        Self { start, ops: Vec::new(), origins: Vec::new(), acks: Bytes::new(), first_reads: None }
     }
 
     /// The point after the last operation.

@@ -121,6 +121,8 @@ pub(crate) enum Call {
         fd: i32,
         writable: bool,
     },
+    /// Maps a file privately, which reads it and cannot change it.
+    MapPrivately(i32),
     MakeWritable(Span),
     SyncMapping(Span),
     Submit {
@@ -194,6 +196,9 @@ pub(crate) fn traps(mode: &Mode) -> Vec<Trap> {
     let mut traps: Vec<Trap> = of(CHANGES).collect();
     if !matches!(mode, Mode::Plain) {
         traps.extend(of(READS).chain([SYS_open, SYS_openat].map(Trap::Always)));
+    }
+    if matches!(mode, Mode::First) {
+        traps.push(Trap::AnyBit { number: SYS_mmap, argument: 3, bits: MAP_PRIVATE as u32 });
     }
     if matches!(mode, Mode::Survey | Mode::Inject(_)) {
         traps.extend(of(OTHERS).chain([Trap::AnyBit {
@@ -312,6 +317,7 @@ const CHANGES: &[Entry] = &[
     }),
 
     any_bit(SYS_mmap, 3, MAP_SHARED, "store", |a| match a[3] as i32 & MAP_ANONYMOUS {
+        0 if a[3] as i32 & MAP_SHARED == 0 => Call::MapPrivately(a[4] as i32),
         0 => Call::Map { fd: a[4] as i32, writable: a[2] as i32 & PROT_WRITE != 0 },
         _ => Call::Grow { is_brk: false },
     }),

@@ -9,7 +9,7 @@
 
 mod calls;
 mod error;
-
+mod inputs;
 mod log;
 mod numbers;
 mod observer;
@@ -22,6 +22,7 @@ mod work;
 mod writes;
 
 pub use error::RecordError;
+pub use inputs::InputWatch;
 pub use outside::Outside;
 pub use recording::{Clock, Recorder, Recording};
 pub use session::{Program, Session, Surroundings};

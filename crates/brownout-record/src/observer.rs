@@ -14,7 +14,7 @@ mod reads;
 mod sight;
 mod syncs;
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::path::PathBuf;
@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use brownout_disk::Identity;
-use brownout_model::{Mode, Reading, Tree};
+use brownout_model::{Inode, Mode, Point, Reading, Tree};
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use self::inject::{Injector, Strike, Tamper};
@@ -100,6 +100,8 @@ pub(crate) struct Observer {
     switches: Arc<Switches>,
     injector: Injector,
     reading: Reading,
+    /// When each file of the data directory was first read.
+    first_reads: BTreeMap<Inode, Point>,
     /// The data directory, as the programs see it.
     dir: PathBuf,
     /// The device that the data directory is on.
@@ -134,6 +136,7 @@ impl Observer {
             switches,
             injector: Injector::default(),
             reading: Reading::default(),
+            first_reads: BTreeMap::new(),
             dir,
             device,
             stdout,
@@ -186,6 +189,7 @@ impl Observer {
             }
             Call::DestroyContext
             | Call::Read { .. }
+            | Call::MapPrivately(_)
             | Call::Look(_)
             | Call::Close(_)
             | Call::Grow { .. } => None,
@@ -324,6 +328,9 @@ impl Watcher for Observer {
         let stamps = std::mem::take(&mut self.log.stamps);
         let (mut trace, tree) = self.log.into_parts();
         trace.origins = self.origins.resolve();
+        if matches!(self.mode, Mode::First) {
+            trace.first_reads = Some(self.first_reads.into_iter().collect());
+        }
         let recording = Recording {
             trace,
             stamps,

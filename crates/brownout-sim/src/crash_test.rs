@@ -164,8 +164,9 @@ impl<'a, T> CrashTest<'a, T> {
 
     /// Sets the faults to inject. `[]` is none, and the default is every error and both short transfers.
     ///
-    /// A correct program may rely on a sync that succeeded. So after one that lies the check is given
-    /// no acknowledgements, and a state that it rejects is only a warning.
+    /// After a sync that lies, the check is given no acknowledgements, and a state that it rejects is
+    /// a failure. A correct program may rely on a sync that succeeded, so name those kinds only for
+    /// a program that promises to stay consistent on such a disk.
     pub fn inject(mut self, kinds: impl IntoIterator<Item = FaultKind>) -> Self {
         self.exploring.inject = kinds.into_iter().map(FaultKind::inner).collect();
         Self { chose_faults: true, ..self }
@@ -177,7 +178,8 @@ impl<'a, T> CrashTest<'a, T> {
         self
     }
 
-    /// Sets the most distinct states, which the stages share. By default each has 2,000.
+    /// Sets the most distinct states, which the stages share. By default each has 2,000, and more
+    /// if the [coverage floor](Self::min_coverage) needs it.
     ///
     /// The likeliest to fail come first. Shrinking a failure and trying its fix check more.
     pub fn max_states(mut self, states: u64) -> Self {
@@ -185,9 +187,19 @@ impl<'a, T> CrashTest<'a, T> {
         self
     }
 
-    /// Explores for about this long. How far that gets does not repeat exactly.
+    /// Stops this long after the workload's first run. How far that gets does not repeat exactly.
     pub fn max_time(mut self, time: Duration) -> Self {
         self.exploring.max_time = Some(time);
+        self
+    }
+
+    /// Accepts a pass once `percent` of the coverage floor has been tried. The default is 100.
+    ///
+    /// The floor is the least that a pass needs: the simple losses and torn writes at each kind of
+    /// crash point, and each kind of fault at the calls that it can strike. If [`Self::max_states`]
+    /// or [`Self::max_time`] ends a test below it, the test could not run, and says what it needs.
+    pub fn min_coverage(mut self, percent: u8) -> Self {
+        self.exploring.min_coverage = Some(percent);
         self
     }
 
@@ -214,7 +226,8 @@ impl<'a, T> CrashTest<'a, T> {
     /// Accepts a state that is answered with a [`Refusal`] of one of these types. Each is a glob, so `"*"` is any.
     ///
     /// No check sees such a state, so whatever was acknowledged may be lost in it. Allow only what your
-    /// program's contract does: a type such as "corrupt" would excuse a missing sync.
+    /// program's contract does: a type such as "corrupt" would excuse a missing sync. With `"*"`, a
+    /// refusal after an acknowledgement is could-not-run.
     pub fn allow_refusals(mut self, kinds: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.refusals.extend(kinds.into_iter().map(Into::into));
         self

@@ -11,10 +11,11 @@ use toml::de::DeValue;
 use super::file::{Flaw, Key, Value, entries, table};
 use super::{Profile, ProjectOptions};
 use crate::{
-    CheckOptions, CrashOptions, Exploring, MOST_DEPTH, Role, Roles, Subject, parse_faults,
+    ANY_REFUSAL, CheckOptions, CrashOptions, Exploring, FaultChoice, MOST_DEPTH, Role, Roles,
+    Subject,
 };
 
-pub(super) const KEYS: [&str; 22] = [
+pub(super) const KEYS: [&str; 23] = [
     "workload",
     "from",
     "setup",
@@ -32,6 +33,7 @@ pub(super) const KEYS: [&str; 22] = [
     "depth",
     "max-states",
     "max-time",
+    "min-coverage",
     "phase-start",
     "phase-end",
     "only-paths",
@@ -39,7 +41,8 @@ pub(super) const KEYS: [&str; 22] = [
     "workload-timeout",
 ];
 
-/// The states that a scenario gets in the quick profile and in the thorough one, unless the file sets a budget.
+/// The states that a scenario gets in the quick profile and in the thorough one, unless the file sets
+/// a limit. They stretch to reach the coverage floor.
 const STATES: [u64; 2] = [500, 20_000];
 
 /// A scenario to which tables are being applied. Each overrides those before it.
@@ -151,7 +154,11 @@ impl Draft {
                     options.env.push((variable.to_string().into(), given.into()));
                 }
             }
-            ("allow-refusals", _) => options.checking.allow_refusals = flag()?,
+            ("allow-refusals", DeValue::Array(_)) => options.checking.refusals = texts(value)?,
+            ("allow-refusals", _) => {
+                options.checking.refusals =
+                    flag()?.then(|| ANY_REFUSAL.to_owned()).into_iter().collect()
+            }
             ("roles", _) => {
                 options.roles.roles.clear();
                 for (name, globs) in entries(table(value)?, Some(&Role::ALL.map(Role::name)))? {
@@ -182,9 +189,9 @@ impl Draft {
                 let kinds = texts(value)?
                     .iter()
                     .flat_map(|kinds| kinds.split(','))
-                    .map(parse_faults)
+                    .map(FaultChoice::parse)
                     .collect::<Result<Vec<_>, String>>();
-                options.exploring.inject = kinds.map_err(here)?.concat();
+                FaultChoice::apply(&kinds.map_err(here)?, &mut options.exploring);
             }
             ("depth", _) => {
                 options.exploring.depth = Some(number(value, 1..=MOST_DEPTH.into())? as u32)
@@ -193,6 +200,9 @@ impl Draft {
                 options.exploring.max_states = Some(number(value, 2..=u32::MAX.into())?)
             }
             ("max-time", _) => options.exploring.max_time = time()?,
+            ("min-coverage", _) => {
+                options.exploring.min_coverage = Some(number(value, 0..=100)? as u8)
+            }
             ("phase-start", _) => options.exploring.phase_start = Some(text(value)?.to_owned()),
             ("phase-end", _) => options.exploring.phase_end = Some(text(value)?.to_owned()),
             ("only-paths", _) => options.exploring.paths = texts(value)?,
@@ -217,9 +227,8 @@ impl Draft {
         if given.max_states.is_some() || given.max_time.is_some() {
             (exploring.max_states, exploring.max_time) = (given.max_states, given.max_time);
         }
-        if exploring.max_time.is_none() {
-            exploring.max_states.get_or_insert(STATES[usize::from(thorough)]);
-        }
+        exploring.default_states = Some(STATES[usize::from(thorough)]);
+        exploring.min_coverage = given.min_coverage.or(exploring.min_coverage);
         if thorough && (options.checking.recover.is_some() || options.checking.server.is_some()) {
             exploring.depth.get_or_insert(2);
         }

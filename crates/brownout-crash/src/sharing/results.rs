@@ -3,14 +3,15 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use brownout_core::{Run, Shard};
+use brownout_core::{Check, Run, Shard};
 use brownout_examine::{
-    Class, Ending, ExhibitKey, Judgement, Manner, Memory, Rejection, Ruling, Survey,
+    Class, Ending, ExhibitKey, Judgement, Manner, Memory, Rejection, Remark, Ruling, Survey,
 };
 use brownout_model::{Coverage, Crash, Point, TreePath};
 use serde::{Deserialize, Serialize};
 
 use crate::stored::StoredLosses;
+use crate::voice::check_of;
 
 /// Shards keep the crashes that fail until they hold this many losses in all. Past that the merge lists the states.
 const MOST_LOSSES_KEPT: usize = 500_000;
@@ -32,6 +33,9 @@ pub(crate) enum Line {
 pub(crate) struct Whole {
     #[serde(with = "StoredCoverage")]
     pub(super) coverage: Coverage,
+    /// The check on the coverage floor, which holds once every shard has checked its states. If it
+    /// is absent, the merge lists the floor and checks what the shards have not.
+    pub(super) floor: Option<Check>,
     pub(super) has_later_stages: bool,
     pub(super) allows_refusals: bool,
 }
@@ -55,6 +59,8 @@ pub(crate) struct Stored {
     class: Option<StoredClass>,
     rejection: Option<Box<StoredRejection>>,
     retracted: Option<Box<StoredRejection>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    doubt: Option<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -94,6 +100,7 @@ impl Stored {
             }),
             rejection: judgement.rejection.as_ref().map(stored),
             retracted: retracted.as_ref().map(stored),
+            doubt: judgement.doubt.clone(),
         }
     }
 
@@ -111,7 +118,11 @@ impl Stored {
             StoredClass::Refused(kind) => Class::Refused(kind),
         });
         Ruling {
-            judgement: Judgement { class, rejection: self.rejection.map(restored) },
+            judgement: Judgement {
+                class,
+                rejection: self.rejection.map(restored),
+                doubt: self.doubt,
+            },
             retracted: self.retracted.map(restored),
         }
     }
@@ -201,9 +212,15 @@ impl Memory for Results<'_> {
         self.shard.is_none_or(|shard| shard.owns(nth))
     }
 
-    fn note_whole(&self, coverage: Coverage, has_later_stages: bool) {
+    fn note_whole(&self, coverage: Coverage, floor: Remark, has_later_stages: bool) {
         let allows_refusals = self.allows_refusals;
-        self.run.keep_result(&Line::Whole(Whole { coverage, has_later_stages, allows_refusals }));
+        let floor = Some(check_of(floor));
+        self.run.keep_result(&Line::Whole(Whole {
+            coverage,
+            floor,
+            has_later_stages,
+            allows_refusals,
+        }));
         if self.shard.is_some_and(|shard| !(0..coverage.states).any(|nth| shard.owns(nth))) {
             self.run.report_idle_shard();
         }

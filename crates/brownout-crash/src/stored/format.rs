@@ -42,6 +42,9 @@ pub(super) struct Header {
     /// A rerun has none, and no starting tree either.
     pub(super) scenario: Option<Scenario>,
     pub(super) acks: Range,
+    /// Each inode that was read, with the point of its first read. Absent if reads were not recorded.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) first_reads: Option<Vec<(u32, u32)>>,
 }
 
 /// A program and its arguments.
@@ -61,11 +64,17 @@ pub(super) struct Scenario {
     pub(super) server: Option<(Words, Words)>,
     pub(super) check: Option<Words>,
     pub(super) allow_refusals: bool,
+    /// Globs for the types of refusal that are allowed. If it is absent, every type is.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) refusal_types: Vec<String>,
     #[serde(flatten)]
     pub(super) roles: Roles,
     pub(super) model: String,
     pub(super) stale_garbage: bool,
     pub(super) caveats: Vec<crate::capture::Caveat>,
+    /// The files that the workload left outside the data directory.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) outside_files: Vec<Text>,
     pub(super) opens_count: u64,
     pub(super) reads_count: u64,
     pub(super) read_bytes: u64,

@@ -37,6 +37,8 @@ pub(crate) fn load(evidence: &Evidence, name: Option<&str>) -> Result<(Timeline,
             reader.fetch(stored.stdin)?,
         );
         trace.start.seal();
+        trace.first_reads = (header.first_reads)
+            .map(|reads| reads.into_iter().map(|(inode, at)| (Inode(inode), Point(at))).collect());
         Ok((Timeline::new(trace)?, super::scenario::restored(stored, stdin)?))
     })
 }

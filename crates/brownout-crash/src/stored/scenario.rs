@@ -10,7 +10,7 @@ use bytes::Bytes;
 use super::format::{self, Range, Text, Words};
 use crate::command::{Command, Server, Steps};
 use crate::scenario::Scenario;
-use crate::{Role, Roles};
+use crate::{ANY_REFUSAL, Role, Roles};
 
 /// `stdin` is where its stdin has been stored.
 pub(super) fn stored(scenario: &Scenario, stdin: Range) -> format::Scenario {
@@ -27,7 +27,8 @@ pub(super) fn stored(scenario: &Scenario, stdin: Range) -> format::Scenario {
         recover: steps.recover.as_ref().map(words),
         server: steps.server.as_ref().map(|server| (words(&server.serve), words(&server.ready))),
         check: steps.check.as_ref().map(words),
-        allow_refusals: steps.allow_refusals,
+        allow_refusals: !steps.refusals.is_empty(),
+        refusal_types: steps.refusals.clone(),
         roles: format::Roles {
             roles: (scenario.roles.roles.iter())
                 .map(|(role, glob)| (role.name().to_owned(), glob.clone()))
@@ -37,6 +38,7 @@ pub(super) fn stored(scenario: &Scenario, stdin: Range) -> format::Scenario {
         model: scenario.rules.model.name().to_owned(),
         stale_garbage: scenario.rules.stale_garbage,
         caveats: scenario.caveats.clone(),
+        outside_files: scenario.outside_files.iter().map(|path| text(path.as_os_str())).collect(),
         opens_count: reading.opens,
         reads_count: reading.reads,
         read_bytes: reading.read_bytes,
@@ -54,6 +56,7 @@ pub(super) fn restored(stored: format::Scenario, stdin: Bytes) -> Result<Scenari
         data: word(stored.data_dir).into(),
         port: stored.port,
         caveats: stored.caveats,
+        outside_files: stored.outside_files.into_iter().map(|path| word(path).into()).collect(),
         reading: Reading {
             opens: stored.opens_count,
             reads: stored.reads_count,
@@ -65,7 +68,10 @@ pub(super) fn restored(stored: format::Scenario, stdin: Bytes) -> Result<Scenari
                 .server
                 .map(|(serve, ready)| Server { serve: command(serve), ready: command(ready) }),
             check: stored.check.map(command),
-            allow_refusals: stored.allow_refusals,
+            refusals: match stored.allow_refusals && stored.refusal_types.is_empty() {
+                true => vec![ANY_REFUSAL.to_owned()],
+                false => stored.refusal_types,
+            },
         },
         roles: Roles {
             roles: (stored.roles.roles.into_iter())

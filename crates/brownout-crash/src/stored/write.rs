@@ -59,6 +59,8 @@ impl Writer {
             schema: SCHEMA.to_owned(),
             scenario: stored.transpose()?,
             acks: self.store(&trace.acks)?,
+            first_reads: (trace.first_reads.as_ref())
+                .map(|reads| reads.iter().map(|(inode, point)| (inode.0, point.0)).collect()),
         };
         self.line(&header)?;
         if scenario.is_some() {

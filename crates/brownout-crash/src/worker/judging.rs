@@ -2,8 +2,12 @@
 
 use std::time::Duration;
 
-use brownout_examine::{Class, Exhibit, Files, Judgement, Manner, Procedure, Rejection, files_of};
-use brownout_record::{Program, Session, Supervisor};
+use brownout_disk::{Ownership, snapshot};
+use brownout_examine::{
+    Class, Exhibit, Files, Globs, Inputs, Judgement, Manner, Procedure, Rejection, files_of,
+};
+use brownout_model::printable;
+use brownout_record::{InputWatch, Program, Session, Supervisor};
 
 use super::Worker;
 use super::serving::death;
@@ -50,12 +54,13 @@ impl Worker<'_> {
     ) -> Result<Judgement, Error> {
         let steps = &self.scenario.steps;
         if steps.check.is_none() && (!steps.recovers() || procedure == Procedure::CheckAlone) {
-            let files = files_of(&exhibit.tree, |_| true);
-            return Ok(exhibit
-                .standard
-                .objection(&files, &files, &exhibit.acks)
-                .map(Into::into)
-                .unwrap_or_default());
+            let standard = &exhibit.standard;
+            let files = || files_of(&exhibit.tree, |path| standard.concerns(path));
+            let files = if standard.has_roles() { files() } else { Files::new() };
+            return Ok(match standard.objection(&files, &files, &exhibit.acks) {
+                Some(rejection) => rejection.into(),
+                None => standard.apply_rule(&exhibit.tree, exhibit.epoch),
+            });
         }
         let last_step = self.slowest_step;
         self.stage(exhibit)?;
@@ -74,6 +79,31 @@ impl Worker<'_> {
             self.mirror.note_written(written);
         }
         Ok(judgement)
+    }
+
+    /// Runs the recovery and the check on `exhibit` under a tracer, to see what they read.
+    pub(crate) fn watched_inputs(
+        &mut self,
+        exhibit: &Exhibit,
+        limit: Duration,
+    ) -> Result<Inputs, Error> {
+        self.stage(exhibit)?;
+        let (steps, env, mut programs) = (&self.scenario.steps, self.judging_env(), Vec::new());
+        let mut cast = Cast::recovery(steps, &mut programs);
+        cast.check = enlist(&mut programs, steps.check.as_ref());
+        let acks =
+            self.room.join("acks").canonicalize().map_err(|cause| self.site.unusable(cause))?;
+        let watched = self.scenario.outside_files.iter().cloned().chain([acks.clone()]);
+        let watch = InputWatch::start(self.surroundings(&env), programs, watched)?;
+        self.judge(exhibit, Some(&watch.session), cast, Procedure::CheckDecides, limit)?;
+        let mut read = watch.finish()?;
+        Ok(Inputs {
+            reads_acks: read.remove(&acks),
+            outside_files: read
+                .iter()
+                .map(|path| printable(path.as_os_str().as_encoded_bytes()))
+                .collect(),
+        })
     }
 
     pub(crate) fn files(&self, exhibit: &Exhibit) -> Result<Files, Error> {
@@ -135,16 +165,19 @@ impl Worker<'_> {
         });
         let class = if refused || failure.is_some() { self.outcome()? } else { None };
         Ok(match class.filter(|class| class.is_refusal() && orderly) {
-            Some(refusal) => Some(self.classified(Some(refusal))),
+            Some(refusal) => Some(self.classified(Some(refusal))?),
             None => failure.map(Into::into),
         })
     }
 
-    fn classified(&self, class: Option<Class>) -> Judgement {
-        Judgement::classified(
-            class,
-            (!self.scenario.steps.allow_refusals).then_some("--allow-refusals"),
-        )
+    fn classified(&self, class: Option<Class>) -> Result<Judgement, Error> {
+        let is_allowed = match &class {
+            Some(Class::Refused(kind)) => {
+                Globs::new(&self.scenario.steps.refusals)?.match_text(kind.as_bytes())
+            }
+            _ => true,
+        };
+        Ok(Judgement::classified(class, (!is_allowed).then_some("--allow-refusals")))
     }
 
     /// Judges a state that has been recovered, and stops its server.
@@ -158,7 +191,7 @@ impl Worker<'_> {
     ) -> Result<Judgement, Error> {
         let (steps, standard) = (&self.scenario.steps, &exhibit.standard);
         let applies =
-            !standard.is_empty() && (procedure == Procedure::Full || steps.check.is_none());
+            standard.has_roles() && (procedure == Procedure::Full || steps.check.is_none());
         let crashed = if applies {
             files_of(&exhibit.tree, |path| standard.concerns(path))
         } else {
@@ -198,7 +231,7 @@ impl Worker<'_> {
             return Ok(failure.into());
         }
         let class = self.outcome()?;
-        let mut judgement = self.classified(class);
+        let mut judgement = self.classified(class)?;
         if applies && !judgement.objects() {
             judgement.rejection = match (at_rest, steps.server.is_some()) {
                 (true, _) => before,
@@ -207,6 +240,11 @@ impl Worker<'_> {
                 _ if objection(&crashed).is_some() => objection(&self.files(exhibit)?),
                 _ => None,
             };
+        }
+        if steps.check.is_none() && !judgement.objects() {
+            let recovered = snapshot(self.mirror.root(), Ownership::Ours, &mut self.site.spool())?;
+            let by_rule = standard.apply_rule(&recovered.tree, exhibit.epoch);
+            judgement = Judgement { class: judgement.class, ..by_rule };
         }
         Ok(judgement)
     }

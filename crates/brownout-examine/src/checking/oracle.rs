@@ -1,19 +1,17 @@
 //! Answers the model's questions about the states of one episode.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use brownout_model::{Crash, Oracle, Stage, State, StateKey};
+use brownout_model::{Crash, MAX_HANGS, Oracle, Stage, State, StateKey};
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
-use super::Checker;
+use super::{Checker, Finished, has_passed};
 use crate::episode::{Episode, Exhibit, ExhibitKey};
 use crate::outcome::Rejection;
 use crate::worker::{Procedure, Worker};
 use crate::{Error, Memory, Ruling};
-
-/// Each hang costs its whole time limit, so an exploration ends at this many.
-pub const MOST_HANGS: usize = 2;
 
 pub(crate) struct Case<'a, 'b> {
     pub(crate) checker: &'a mut Checker<'b>,
@@ -68,16 +66,25 @@ impl Oracle for Case<'_, '_> {
     }
 
     fn knows(&self, state: StateKey) -> bool {
-        self.checker.known.contains_key(&self.episode.key_of(state))
+        self.checker.has_judged(self.episode.key_of(state))
+    }
+
+    fn known_rejection(&self, state: StateKey) -> Option<Rejection> {
+        let known = self.checker.known.get(&self.episode.key_of(state))?;
+        known.as_ref()?.against(self.episode.class())
+    }
+
+    fn is_hang(&self, rejection: &Rejection) -> bool {
+        rejection.is_hang()
     }
 
     fn is_out_of_time(&self) -> bool {
-        self.checker.is_out_of_time()
+        self.checker.is_out_of_time() || has_passed(self.checker.pause)
     }
 }
 
 impl Checker<'_> {
-    /// Judges the first one or more of `states`, which are of `episode`.
+    /// Judges `states`, which are of `episode`, until the time is up or too many have hung.
     fn learn(
         &mut self,
         episode: &Episode,
@@ -85,32 +92,43 @@ impl Checker<'_> {
         stage: Stage,
     ) -> Result<(), Error> {
         self.show_progress(stage, states.len());
-        // Once a hang is known to be real, the states that shrink it are not given a second wait.
-        let (patient, limit) = (stage != Stage::Explaining || self.hangs == 0, self.limit);
-        let (hangs, deadline) =
-            (AtomicUsize::new(0), self.deadline.filter(|_| stage == Stage::Exploring));
+        // Once hangs are known to be real, a state that hangs is not given a second wait.
+        let patient = self.hangs < if stage == Stage::Explaining { 1 } else { MAX_HANGS };
+        let (limit, end, hangs) = (self.limit, self.end, AtomicUsize::new(0));
+        let pause: OnceLock<Instant> = self.pause.map_or_else(OnceLock::new, OnceLock::from);
+        let deadline = self.deadline;
+        let is_late = || has_passed(deadline) || has_passed(pause.get().copied());
+        if stage == Stage::Exploring && is_late() {
+            return Ok(());
+        }
         let halt = || {
-            hangs.load(Ordering::Relaxed) >= MOST_HANGS
-                || deadline.is_some_and(|deadline| Instant::now() >= deadline)
+            hangs.load(Ordering::Relaxed) >= MAX_HANGS || (stage == Stage::Exploring && is_late())
         };
         let memory = self.memory;
         // A merge takes each ruling of a shard's for that of an explored state.
         let keeper = memory.filter(|memory| stage == Stage::Exploring || memory.shards().is_none());
-        let verdicts = self.share_out(states, halt, |worker, (key, state)| {
+        let Finished { results, error } = self.share_out(states, halt, |worker, (key, state)| {
             let recalled = memory.and_then(|memory| memory.recall(*key));
             let is_recalled = recalled.is_some();
             let verdict = match recalled {
                 Some(ruling) => ruling,
-                None => rule(worker, &episode.exhibit(state), limit, patient)
+                None => rule(worker, &episode.exhibit(state), limit, patient, end)
                     .inspect(|ruling| keeper.iter().for_each(|keeper| keeper.keep(*key, ruling)))?,
             };
             hangs.fetch_add(usize::from(verdict.is_hang()), Ordering::Relaxed);
+            // The first failure leaves the exploration half of the remaining time.
+            if let Some(end) = end.filter(|_| verdict.judgement.rejection.is_some()) {
+                let now = Instant::now();
+                pause.get_or_init(|| now + end.saturating_duration_since(now) / 2);
+            }
             Ok((verdict, is_recalled))
-        })?;
+        });
+        self.pause = pause.into_inner();
         // States are taken in order, so cutting at the same hang gives the same answer on any number of cores.
         let before = self.hangs;
-        for ((key, state), (verdict, is_recalled)) in states.iter().zip(verdicts) {
-            if self.hangs - before == MOST_HANGS {
+        for (index, (verdict, is_recalled)) in results {
+            let (key, state) = &states[index];
+            if self.hangs - before == MAX_HANGS {
                 break;
             }
             self.hangs += usize::from(verdict.is_hang());
@@ -128,7 +146,10 @@ impl Checker<'_> {
                 verdict.judgement.class.is_none() && verdict.judgement.rejection.is_none();
             self.known.insert(*key, (!is_plain).then(|| Box::new(verdict.judgement)));
         }
-        Ok(())
+        match error {
+            Some(Error::OutOfTime) if stage == Stage::Exploring => Ok(()),
+            error => error.map_or(Ok(()), Err),
+        }
     }
 
     fn show_progress(&mut self, stage: Stage, batch: usize) {
@@ -150,12 +171,13 @@ impl Checker<'_> {
     }
 }
 
-/// A state is rejected only if it is rejected twice.
+/// A state is rejected only if it is rejected twice, unless the time ends after the first try.
 fn rule(
     worker: &mut dyn Worker,
     exhibit: &Exhibit,
     limit: Duration,
     patient: bool,
+    end: Option<Instant>,
 ) -> Result<Ruling, Error> {
     let first = worker.examine(exhibit, Procedure::Full, limit)?;
 
@@ -164,6 +186,13 @@ fn rule(
     else {
         return Ok(Ruling { judgement: first, retracted: None });
     };
+    if has_passed(end) {
+        // A hang may be slowness, and a check may object to being watched. Those need the second try.
+        return match rejection.is_hang() || worker.stop_watching() {
+            true => Err(Error::OutOfTime),
+            false => Ok(Ruling { judgement: first, retracted: None }),
+        };
+    }
     let second = worker.examine_plainly(exhibit, limit.saturating_mul(2))?;
     // It may be the watching that it objects to. And a hang that ends when given longer was only slow.
     let flaky = second.rejection.is_none() && !worker.stop_watching() && !rejection.is_hang();

@@ -10,6 +10,8 @@ use crate::voice::{counted, some_of};
 use crate::worker::Procedure;
 
 pub(super) const MOST_TRIED: usize = 16;
+/// What this part of the floor counts.
+const UNIT: &str = "states without their caches";
 
 impl Examination<'_> {
     /// Takes the caches out of some states that pass, and requires them to end as they did.
@@ -21,20 +23,19 @@ impl Examination<'_> {
         let bereft = honest
             .map(|wreck| (wreck, wreck.without_caches()))
             .filter(|(_, (_, gone))| !gone.is_empty());
+        let bereft: Vec<_> = bereft.take(MOST_TRIED).collect();
+        self.floors.part(UNIT, Some(0)).required = bereft.len() as u64;
         let mut tried = 0;
-        for (wreck, (exhibit, gone)) in bereft.take(MOST_TRIED) {
-            tried += 1;
-            let Some(rejection) =
-                self.checker.once(&exhibit, Procedure::Full)?.without_refusal(wreck.class.as_ref())
-            else {
-                continue;
+        for (wreck, (exhibit, gone)) in bereft {
+            let judgement = match self.checker.once(&exhibit, Procedure::Full) {
+                Err(Error::OutOfTime) => return Ok(()),
+                judgement => judgement?,
             };
-            if self
-                .checker
-                .once(&exhibit, Procedure::Full)?
-                .without_refusal(wreck.class.as_ref())
-                .is_none()
-            {
+            tried += 1;
+            self.floors.part(UNIT, None).tried = tried;
+            let Some(rejection) = judgement.without_refusal(wreck.class.as_ref()) else { continue };
+            let again = self.checker.once(&exhibit, Procedure::Full);
+            if again.is_ok_and(|again| again.without_refusal(wreck.class.as_ref()).is_none()) {
                 self.checker.tally.flakes.push(rejection);
                 continue;
             }
@@ -50,6 +51,8 @@ impl Examination<'_> {
                 rejection.abridged().annotate(check).note("fix", fix),
                 &Witness::Bereft(Arc::clone(wreck)),
             );
+            // The other states would show the same.
+            self.floors.part(UNIT, None).required = tried;
             return Ok(());
         }
         match tried {

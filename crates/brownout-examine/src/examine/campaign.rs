@@ -7,8 +7,7 @@ use crate::{Error, Remark, Status, findings};
 use brownout_model::{Fault, FaultKind, Firing};
 
 use super::Examination;
-use crate::checking::Tally;
-use crate::episode::Wreck;
+use crate::episode::{ExhibitKey, Wreck};
 use crate::outcome::Rejection;
 use crate::voice::{counted, some_of};
 
@@ -23,16 +22,23 @@ pub(super) fn batch_size(operations: Option<usize>) -> usize {
     operations.map_or(2, |operations| (100_000 / operations.max(1)).clamp(1, 32))
 }
 
+#[derive(Clone)]
 pub(super) struct Attempt {
     pub(super) fault: Fault,
     pub(super) site: u64,
     /// Whether it is the first of its site.
     pub(super) leads: bool,
+    /// Whether it belongs to the coverage floor.
+    pub(super) is_required: bool,
     /// For a fault in a recovery, what that recovers from.
     pub(super) wreck: Option<Arc<Wreck>>,
 }
 
 impl Attempt {
+    fn key(&self) -> (Fault, Option<ExhibitKey>) {
+        (self.fault.clone(), self.wreck.as_ref().map(|wreck| wreck.exhibit.key()))
+    }
+
     /// The id of a finding that it leads to.
     pub(super) fn id(&self) -> String {
         let lied_to = self.wreck.as_ref().is_some_and(|wreck| wreck.episode.was_lied_to());
@@ -40,51 +46,66 @@ impl Attempt {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Campaign {
+    /// What its part of the floor counts.
+    pub(super) unit: String,
     queue: VecDeque<Attempt>,
     /// How many of the queue and of the batch in hand lead.
     leaders: u64,
     sites: HashSet<u64>,
     /// Those that have been tried, or are like one that failed.
     reached: HashSet<u64>,
-    fired: u64,
+    /// The faults that have fired, each with the state that its recovery started from.
+    fired: HashSet<(Fault, Option<ExhibitKey>)>,
     /// How many of the faults the program answered with a failure.
     reported: u64,
     unfired: Vec<String>,
     findings: u64,
     /// Whether any fault was passed over because one like it had failed.
     passed_over: bool,
-    /// How many states had been explored and rejected before it.
-    before: (u64, u64),
+    /// How many required faults were passed over, and are not yet counted in the floor.
+    required_passed_over: u64,
+    /// How many states it has explored and rejected.
+    states: (u64, u64),
 }
 
 impl Campaign {
-    /// `sites` has those of `attempts`, and any that there is no room for.
-    pub(super) fn new(attempts: Vec<Attempt>, sites: HashSet<u64>, tally: &Tally) -> Self {
-        Self {
-            leaders: attempts.iter().filter(|attempt| attempt.leads).count() as u64,
-            queue: attempts.into(),
-            sites,
-            reached: HashSet::new(),
-            fired: 0,
-            reported: 0,
-            unfired: Vec::new(),
-            findings: 0,
-            passed_over: false,
-            before: (tally.explored, tally.rejected),
-        }
+    pub(super) fn new(unit: String) -> Self {
+        Self { unit, ..Self::default() }
     }
 
-    /// Up to `size` attempts. None is like one that has been `found` to fail, and no two leaders are alike.
-    pub(super) fn next_batch(&mut self, size: usize, found: &HashSet<String>) -> Vec<Attempt> {
+    /// Replaces the faults that are still to be tried. Those that are required come first.
+    pub(super) fn refill(&mut self, attempts: Vec<Attempt>, sites: impl IntoIterator<Item = u64>) {
+        self.leaders = attempts.iter().filter(|attempt| attempt.leads).count() as u64;
+        self.queue = attempts.into();
+        self.sites.extend(sites);
+    }
+
+    pub(super) fn has_fired(&self, attempt: &Attempt) -> bool {
+        self.fired.contains(&attempt.key())
+    }
+
+    /// Up to `size` attempts, which may have to be `only_required` ones. None is like one that has
+    /// been `found` to fail, and no two leaders are alike.
+    fn next_batch(
+        &mut self,
+        size: usize,
+        only_required: bool,
+        found: &HashSet<String>,
+    ) -> Vec<Attempt> {
         let (mut batch, mut waiting, mut ids) = (Vec::new(), Vec::new(), HashSet::new());
         while batch.len() < size && waiting.len() < LOOKAHEAD * size {
+            if only_required && !self.queue.front().is_some_and(|next| next.is_required) {
+                break;
+            }
             let Some(attempt) = self.queue.pop_front() else { break };
             let id = attempt.id();
             if found.contains(&id) {
                 self.leaders -= u64::from(attempt.leads);
                 self.reached.insert(attempt.site);
                 self.passed_over = true;
+                self.required_passed_over += u64::from(attempt.is_required);
             } else if ids.insert(id) || !attempt.leads {
                 batch.push(attempt);
             } else {
@@ -108,20 +129,24 @@ impl Campaign {
             return false;
         };
         self.reached.insert(attempt.site);
-        self.fired += 1;
-        self.reported += u64::from(reported);
+        self.reported += u64::from(self.fired.insert(attempt.key()) & reported);
         // A program is right to try an interrupted call for ever.
         if recurs && !attempt.fault.lasting && attempt.fault.kind != FaultKind::Eintr {
             let lasting = Attempt {
                 fault: Fault { lasting: true, ..attempt.fault.clone() },
                 wreck: attempt.wreck.clone(),
+                is_required: false,
                 ..*attempt
             };
             self.leaders += u64::from(attempt.leads);
             // A leader's waits only until each site has had a turn.
             let ahead =
                 self.queue.iter().take(self.sites.len()).take_while(|other| other.leads).count();
-            self.queue.insert(if attempt.leads { ahead } else { self.queue.len() }, lasting);
+            let required = self.queue.partition_point(|other| other.is_required);
+            self.queue.insert(
+                if attempt.leads { ahead.max(required) } else { self.queue.len() },
+                lasting,
+            );
         }
         true
     }
@@ -160,25 +185,68 @@ pub(super) fn unless_runaway<T>(
 }
 
 impl Examination<'_> {
+    /// Tries the faults of `campaign` in batches of up to `size()`, for as long as the floor needs
+    /// them or the stage's share lasts. `try_batch` tries one batch.
+    pub(super) fn run_campaign(
+        &mut self,
+        campaign: &mut Campaign,
+        size: impl Fn(&Self) -> usize,
+        mut try_batch: impl FnMut(&mut Self, &mut Campaign, &[Attempt]) -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        let before = (self.checker.tally.explored, self.checker.tally.rejected);
+        loop {
+            let stretches = campaign.queue.front().is_some_and(|next| next.is_required)
+                && self.must_stretch(&[&campaign.unit]);
+            let room = match stretches {
+                true => self.floors.shortfall(&campaign.unit).min(self.budget.limit()),
+                false if self.can_go_on() => self.budget.share(),
+                false => break,
+            };
+            let size = size(self).min(usize::try_from(room).unwrap_or(usize::MAX));
+            let batch = campaign.next_batch(size, stretches, &self.found);
+            self.floors.part(&campaign.unit, None).tried +=
+                std::mem::take(&mut campaign.required_passed_over);
+            if batch.is_empty() && !stretches {
+                break;
+            }
+            try_batch(self, campaign, &batch)?;
+        }
+        campaign.states.0 += self.checker.tally.explored - before.0;
+        campaign.states.1 += self.checker.tally.rejected - before.1;
+        Ok(())
+    }
+
+    /// Whether the budget still has a state for `attempt`.
+    pub(super) fn has_room_for(&self, attempt: &Attempt) -> bool {
+        (if attempt.is_required { self.budget.limit() } else { self.budget.share() }) > 0
+    }
+
     /// Says what came of the faults in `subject`, as the check `id`.
     pub(super) fn report_campaign(&mut self, campaign: &Campaign, id: &str, subject: &str) {
         self.checker.rest();
-        let (voice, tally) = (self.voice, &self.checker.tally);
-        let (states, rejected) =
-            (tally.explored - campaign.before.0, tally.rejected - campaign.before.1);
+        let (voice, (states, rejected), fired) =
+            (self.voice, campaign.states, campaign.fired.len() as u64);
         let (sites, reached, unfired) = (
             campaign.sites.len() as u64,
             campaign.reached.len() as u64,
             campaign.unfired.len() as u64,
         );
         for (name, value) in [
-            ("faults_fired_count", campaign.fired),
+            ("faults_fired_count", fired),
             ("faults_reported_count", campaign.reported),
             ("faults_unfired_count", unfired),
             ("fault_sites_count", sites),
             ("fault_sites_reached_count", reached),
         ] {
             voice.count(name, value);
+        }
+        if sites == 0 && self.checker.has_ended() {
+            self.is_starved = true;
+            return voice.say(
+                id,
+                Status::Skipped,
+                format!("no time was left for faults in {subject}"),
+            );
         }
         if sites == 0 {
             return voice.say(
@@ -195,7 +263,7 @@ impl Examination<'_> {
         } else {
             String::new()
         };
-        let faults = counted(campaign.fired, "fault");
+        let faults = counted(fired, "fault");
         voice.note("injected", format!("{faults} into {subject}, at {reached} of {sites} sites. It failed loudly at {}{more}", campaign.reported));
         if unfired > 0 {
             let message = format!(
@@ -207,13 +275,13 @@ impl Examination<'_> {
                     .note("calls", some_of(&campaign.unfired)),
             );
         }
-        if campaign.fired == 0 && !campaign.passed_over {
-            let remedy = if unfired > 0 {
-                "Make it do the same each time that it runs".to_owned()
-            } else {
-                format!("Raise {}", self.tightest_limit())
+        if fired == 0 && !campaign.passed_over {
+            // The floor decides whether a budget that ended first stands in the way of a pass.
+            let (status, remedy) = match unfired {
+                0 => (Status::Skipped, format!("Raise {}", self.tightest_limit())),
+                _ => (Status::CouldNotRun, "Make it do the same each time that it runs".to_owned()),
             };
-            voice.say(id, Status::CouldNotRun, format!("no fault fired in {subject}. {remedy}"));
+            voice.say(id, status, format!("no fault fired in {subject}. {remedy}"));
         } else if campaign.findings == 0 && tally.flakes.is_empty() {
             let besides = if campaign.passed_over { " unlike those reported above" } else { "" };
             let besides = if is_starved {

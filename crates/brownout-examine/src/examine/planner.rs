@@ -1,4 +1,7 @@
 //! Turns the calls that a run made into faults, for each call site before any is repeated.
+//!
+//! The coverage floor requires one fault of each requested [`family`] at each call site, and each
+//! requested kind once in each system call that it can strike.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
@@ -9,7 +12,7 @@ use xxhash_rust::xxh3::xxh3_64;
 /// Each fault costs a whole run. A site is repeated until those runs have made about this many calls.
 const CALLS_PER_SITE: usize = 20_000;
 const REPEATS: [usize; 2] = [2, 64];
-const MOST_BOUNTY: usize = 100_000;
+const MAX_SURPLUS: usize = 100_000;
 
 pub(super) struct Planned {
     pub(super) fault: Fault,
@@ -17,6 +20,8 @@ pub(super) struct Planned {
     pub(super) site: u64,
     /// How many of its site's faults come before it.
     pub(super) rank: usize,
+    /// Whether it belongs to the coverage floor.
+    pub(super) is_required: bool,
 }
 
 /// Which paths are the same from one run to the next.
@@ -69,14 +74,23 @@ fn urgency(call: &str) -> u8 {
     }
 }
 
+/// The kind that stands for all those which programs handle as they do `kind`.
+fn family(kind: FaultKind) -> FaultKind {
+    match kind {
+        FaultKind::Eacces | FaultKind::Enomem => FaultKind::Eio,
+        FaultKind::Edquot => FaultKind::Enospc,
+        other => other,
+    }
+}
+
 /// The faults of `kinds` for those `sightings` that are `wanted`, in the order to try them. A
-/// `bounty` of runs pays for more repeats than are usual.
+/// `surplus` of runs pays for more repeats than are usual.
 pub(super) fn plan(
     sightings: &[Sighting],
     stability: &Stability<'_>,
     kinds: &[FaultKind],
     wanted: impl Fn(&Sighting) -> bool,
-    bounty: usize,
+    surplus: usize,
 ) -> Vec<Planned> {
     let repeats = (CALLS_PER_SITE / sightings.len().max(1)).clamp(REPEATS[0], REPEATS[1]);
     // Each fault goes with its rank, its call's urgency, how many kinds that call has had, and its position.
@@ -87,7 +101,7 @@ pub(super) fn plan(
     let sites: Vec<(FaultKind, HashMap<u64, Calls>)> =
         kinds.map(|kind| (kind, sites(sightings, &sequels, stability, kind, &wanted))).collect();
     let repeats = repeats
-        + bounty.min(MOST_BOUNTY)
+        + surplus.min(MAX_SURPLUS)
             / sites.iter().map(|(_, sites)| sites.len()).sum::<usize>().max(1);
     for (kind, sites) in sites {
         for (site, calls) in sites {
@@ -106,14 +120,22 @@ pub(super) fn plan(
                     true => *kinds_tried.entry(index).and_modify(|count| *count += 1).or_insert(0),
                     false => 0,
                 };
+                let fault = Fault { kind, address, lasting: false };
                 planned.push((
                     (rank, earlier, urgency(seen.call), index),
-                    Planned { fault: Fault { kind, address, lasting: false }, site, rank },
+                    Planned { fault, site, rank, is_required: false },
                 ));
             }
         }
     }
     planned.sort_by_key(|(turn, planned)| (*turn, planned.fault.kind));
+    let (mut families, mut calls) = (HashSet::new(), HashSet::new());
+    for ((.., index), planned) in planned.iter_mut().filter(|(_, planned)| planned.rank == 0) {
+        let kind = planned.fault.kind;
+        planned.is_required =
+            families.insert((*index, family(kind))) | calls.insert((sightings[*index].call, kind));
+    }
+    planned.sort_by_key(|(_, planned)| !planned.is_required);
     planned.into_iter().map(|(_, planned)| planned).collect()
 }
 

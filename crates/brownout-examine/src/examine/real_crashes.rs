@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use brownout_model::{
-    Budget, Crash, Durability, Inquiry, Oracle, Point, Stage, State, StateKey, Tree, counted,
-    mention,
+    Budget, Crash, Durability, Floor, Inquiry, Oracle, Point, Rules, Stage, State, StateKey,
+    Timeline, Tree, counted, mention,
 };
 
+use super::aim::Aim;
 use super::{Examination, all_pass};
 use crate::checking::Case;
-use crate::episode::{Episode, Witness};
-use crate::{Error, Remark, Status, findings};
+use crate::episode::{Episode, ExhibitKey, Witness};
+use crate::{Error, Exploring, Remark, Status, findings};
 
 /// What one power cut left.
 pub struct RealState {
@@ -18,6 +19,8 @@ pub struct RealState {
     pub point: Point,
     /// The crash that leaves the same files or, if the model has none, the files.
     pub account: Result<Crash, Tree>,
+    /// Whether an image of the coverage floor leaves it.
+    pub is_in_floor: bool,
 }
 
 /// The states of a real filesystem's crash images.
@@ -25,19 +28,41 @@ pub struct RealState {
 pub struct Real<'a> {
     /// The filesystem.
     pub name: &'a str,
-    /// They are distinct.
+    /// They are distinct, and those of the floor come first.
     pub states: &'a [RealState],
+    /// How many images of the floor there are, and how many of them were mounted.
+    pub floor_images: (u64, u64),
     /// Keeps the image of the state at an index, and says where.
     pub keep: &'a dyn Fn(usize) -> String,
 }
 
+/// The crash points at which a real filesystem's images must be tried: those that stand for each
+/// kind of crash point in the phase and on the paths of `exploring`.
+pub fn floor_points(
+    timeline: &Timeline,
+    rules: Rules,
+    exploring: &Exploring,
+) -> Result<Vec<Point>, Error> {
+    let focus = Aim::new(exploring, timeline, rules)?.workload(timeline);
+    Ok(Floor::crash_points(&Durability::new(timeline, rules), &focus))
+}
+
+/// The state in which a crash of `base` at `point` has left `tree`, which the model cannot explain.
+fn stray_state(base: &Episode, point: Point, tree: &Tree) -> State {
+    let timeline = &base.timeline;
+    State { tree: tree.clone(), acked: timeline.acked_at(point), epoch: timeline.epoch_at(point) }
+}
+
 impl Examination<'_> {
+    /// Judges and reports the states of `real`. Returns the crashes that leave those that pass.
     pub(super) fn real_crashes(
         &mut self,
         base: &Arc<Episode>,
         real: Real<'_>,
-    ) -> Result<(), Error> {
-        self.begin_stage();
+    ) -> Result<Vec<Crash>, Error> {
+        // The images have been chosen within the budget, so all of their states are checked.
+        self.budget.take_share();
+        self.checker.deadline = self.budget.end();
         let (focus, rules) = (self.aim.workload(&base.timeline), self.checker.terms.rules);
         let chosen =
             || real.states.iter().enumerate().filter(|(_, state)| focus.has_point(state.point));
@@ -53,11 +78,15 @@ impl Examination<'_> {
             given: Some(crashes.iter().map(|(_, crash)| (*crash).clone()).collect()),
             ..Inquiry::new(rules, Budget { states: crashes.len() as u64, seed: self.plan.seed })
         };
-        let mut diagnosis = self.inquire(base, &inquiry)?;
-        let stray = self.judge_strays(base, real, &strays)?;
+        let mut diagnosis = self.inquire(base, &inquiry);
+        let stray = self.judge_strays(base, real, &strays).unwrap_or_else(|error| {
+            diagnosis.stopped.get_or_insert(error);
+            None
+        });
+        self.count_real_floor(base, real, &mut chosen().map(|(_, state)| state));
         self.checker.rest();
         let states = self.checker.tally.explored;
-        self.purse.spend(states);
+        self.budget.spend(states);
         self.voice.count("states_outside_model_count", strays.len() as u64);
         self.voice.note(
             "explored",
@@ -79,6 +108,7 @@ impl Examination<'_> {
             self.voice.note("scope", "only the first power cut is real. The states after a fault or a second cut are the model's");
         }
         match states {
+            0 if chosen().next().is_some() => {}
             0 => self.voice.say(
                 "states",
                 Status::CouldNotRun,
@@ -89,17 +119,14 @@ impl Examination<'_> {
                 || !self.checker.tally.flakes.is_empty() => {}
             _ => self.voice.say("states", Status::Pass, all_pass(states)),
         }
-        self.report_refusals();
-        if !self.checker.terms.has_check {
-            self.report_exit(base);
-        }
+        self.report_exit(base);
         let durability = Durability::new(&base.timeline, rules);
         let rejected: Vec<(usize, &Crash)> = crashes
             .into_iter()
             .filter(|(_, crash)| self.checker.rejects(base.key_of(durability.state(crash).key())))
             .collect();
         for finding in &diagnosis.findings {
-            let Some(wreck) = self.confirmed(base, finding, diagnosis.stopped.is_some())? else {
+            let Some(wreck) = self.confirmed(base, finding, diagnosis.stopped.is_some()) else {
                 continue;
             };
             let unshared = |crash: &Crash| {
@@ -121,8 +148,28 @@ impl Examination<'_> {
             );
         }
         stray.into_iter().for_each(|remark| self.voice.remark(remark));
-        self.salvage(base, &mut diagnosis, usize::MAX);
-        diagnosis.stopped.map_or(Ok(()), Err)
+        self.resume_after(diagnosis.stopped).map(|()| diagnosis.accepted)
+    }
+
+    /// Counts the images of the floor, and which of their states among those `chosen` were checked.
+    fn count_real_floor(
+        &mut self,
+        base: &Episode,
+        real: Real<'_>,
+        chosen: &mut dyn Iterator<Item = &RealState>,
+    ) {
+        let images = self.floors.part("crash images", Some(1));
+        (images.required, images.tried) = real.floor_images;
+        let durability = Durability::new(&base.timeline, self.checker.terms.rules);
+        let key = |state: &RealState| match &state.account {
+            Ok(crash) => base.key_of(durability.state(crash).key()),
+            Err(tree) => base.key_of(stray_state(base, state.point, tree).key()),
+        };
+        let keys: Vec<ExhibitKey> = chosen.filter(|state| state.is_in_floor).map(key).collect();
+        let tried = keys.iter().filter(|&&key| self.checker.has_judged(key)).count();
+        let states = self.floors.part("states of those images", Some(1));
+        (states.required, states.tried) = (keys.len() as u64, tried as u64);
+        self.floor_keys.extend(keys);
     }
 
     /// Judges the states that the model cannot explain. One finding stands for all that are rejected.
@@ -132,10 +179,8 @@ impl Examination<'_> {
         real: Real<'_>,
         strays: &[(usize, &Tree)],
     ) -> Result<Option<Remark>, Error> {
-        let state = |&(index, tree): &(usize, &Tree)| State {
-            tree: tree.clone(),
-            acked: base.timeline.acked_at(real.states[index].point),
-        };
+        let state =
+            |&(index, tree): &(usize, &Tree)| stray_state(base, real.states[index].point, tree);
         let states: Vec<(StateKey, State)> =
             strays.iter().map(state).map(|state| (state.key(), state)).collect();
         let verdicts = Case { checker: &mut self.checker, episode: base }

@@ -11,11 +11,15 @@ use super::Examination;
 use super::aim::Aim;
 use super::campaign::{Attempt, Campaign, batch_size, unless_runaway};
 use super::planner::{Planned, Stability, plan};
+use crate::checking::has_passed;
 use crate::episode::{Episode, Witness, Wreck};
 use crate::outcome::{Judgement, Rejection};
 use crate::worker::{Trial, Worker};
 use crate::{Error, findings};
 
+/// What the two parts of this stage's floor count.
+const UNIT: &str = "faults in recovery";
+const SURVEYS: &str = "recoveries searched for faults";
 /// States are surveyed this many at a time.
 const BATCH: usize = 32;
 /// One state is surveyed for this many of the budget, and surveys take at most this fraction of the time.
@@ -78,65 +82,79 @@ impl Examination<'_> {
             1 => ("recovery/faults".to_owned(), "the recovery".to_owned()),
             _ => (format!("recovery/faults/{level}"), format!("the recovery from {level} crashes")),
         };
-        if wrecks.is_empty() {
-            self.voice.say(
-                &id,
-                crate::Status::Skipped,
-                format!("there is no new state that passes, to try faults in {subject}"),
-            );
+        let known = self.campaigns.remove(&id);
+        if wrecks.is_empty() && known.is_none() {
+            if !self.budget.is_floor_only {
+                let message =
+                    format!("there is no new state that passes, to try faults in {subject}");
+                self.voice.say(&id, crate::Status::Skipped, message);
+            }
             return Ok(());
         }
         self.checker.announce("injecting faults into recovery");
-        let (mut campaign, limit) = (self.plan_recoveries(wrecks, crashed)?, self.checker.limit);
-        while self.can_go_on() {
-            let batch = campaign.next_batch(
-                batch_size(self.longest_recovery).min(self.purse.left() as usize),
-                &self.found,
-            );
+        let is_first_pass = known.is_none();
+        let mut campaign = known.unwrap_or_else(|| Campaign::new(UNIT.to_owned()));
+        self.plan_recoveries(&mut campaign, wrecks, crashed, is_first_pass)?;
+        let (limit, size) = (self.checker.limit, |this: &Self| batch_size(this.longest_recovery));
+        self.run_campaign(&mut campaign, size, |this, campaign, batch| {
             let cases: Vec<(&Attempt, &Arc<Wreck>)> = batch
                 .iter()
                 .filter_map(|attempt| Some((attempt, attempt.wreck.as_ref()?)))
                 .collect();
-            if cases.is_empty() {
-                break;
-            }
-            let trials = self.checker.in_time(&cases, |worker, (attempt, wreck)| {
+            let trials = this.checker.in_time(&cases, |worker, (attempt, wreck)| {
                 try_fault(worker, wreck, &attempt.fault, limit)
             })?;
             for ((attempt, wreck), trial) in cases.into_iter().zip(trials) {
-                if self.purse.left() == 0 {
+                if !this.has_room_for(attempt) {
                     break;
                 }
-                self.purse.spend(1);
-                trial.iter().for_each(|trial| self.note_recovery(&trial.recording));
-                let passed = self.assess_trial(&mut campaign, attempt, wreck, trial)?;
-                // Each site has its turn before states are spent on crashing. But a lie shows in no other way.
-                let is_worth_it =
-                    attempt.fault.kind.lies() || campaign.is_affluent(self.purse.left());
-                if let Some(episode) = passed.filter(|episode| {
-                    crashed
-                        && is_worth_it
-                        && episode.timeline.ops().any(|op| episode.timeline.changes_tree(op))
-                }) {
-                    let (judged, allowance) =
-                        (self.checker.tally.judged, campaign.allowance(attempt, self.purse.left()));
-                    self.crash_faulted(
-                        &episode,
-                        self.aim.recovery(&episode.timeline),
-                        allowance,
-                        &mut campaign,
-                        attempt,
-                    )?;
-                    self.purse.spend(self.checker.tally.judged - judged);
+                this.budget.spend(1);
+                if let Ok(trial) = &trial {
+                    this.note_recovery(&trial.recording);
                 }
+                let passed = this.assess_trial(campaign, attempt, wreck, trial)?;
+                let is_tried = match passed.filter(|_| crashed) {
+                    Some(episode) => this.crash_faulted_recovery(&episode, campaign, attempt)?,
+                    None => true,
+                };
+                this.floors.part(UNIT, None).tried += u64::from(attempt.is_required && is_tried);
             }
+            Ok(())
+        })?;
+        if !self.budget.is_floor_only {
+            self.report_campaign(&campaign, &id, &subject);
         }
-        self.report_campaign(&campaign, &id, &subject);
+        self.campaigns.insert(id, campaign);
         Ok(())
     }
 
+    /// Crashes a recovery that a fault has struck, if that is worth its states. Says whether its
+    /// floor was covered.
+    fn crash_faulted_recovery(
+        &mut self,
+        episode: &Arc<Episode>,
+        campaign: &mut Campaign,
+        attempt: &Attempt,
+    ) -> Result<bool, Error> {
+        // Each site has its turn before states are spent on crashing. But a lie shows in no other way.
+        let (lies, timeline) = (attempt.fault.kind.lies(), &episode.timeline);
+        let is_worth_it = lies || campaign.is_affluent(self.budget.share());
+        if !is_worth_it || !timeline.ops().any(|op| timeline.changes_tree(op)) {
+            return Ok(true);
+        }
+        let allowance = campaign.allowance(attempt, self.budget.share());
+        let attempt = Attempt { is_required: attempt.is_required && lies, ..attempt.clone() };
+        self.crash_faulted(episode, self.aim.recovery(timeline), allowance, campaign, &attempt)
+    }
+
     /// Each site comes first, then each site in each way that a recovery can go, and then the repeats.
-    fn plan_recoveries(&mut self, wrecks: &[Arc<Wreck>], crashed: bool) -> Result<Campaign, Error> {
+    fn plan_recoveries(
+        &mut self,
+        campaign: &mut Campaign,
+        wrecks: &[Arc<Wreck>],
+        crashed: bool,
+        is_first_pass: bool,
+    ) -> Result<(), Error> {
         // A lie shows only if the power fails after it.
         let kinds: Vec<FaultKind> = self
             .plan
@@ -146,24 +164,41 @@ impl Examination<'_> {
             .copied()
             .filter(|kind| crashed || !kind.lies())
             .collect();
-        let (aim, limit, room) =
-            (&self.aim, self.checker.limit, self.purse.left().min(MOST_ATTEMPTS) as usize);
+        let floor_size = match is_first_pass {
+            true => wrecks.iter().take_while(|wreck| self.is_in_floor(wreck)).count(),
+            false => 0,
+        };
+        self.floors.part(SURVEYS, None).required += floor_size as u64;
+        let (aim, limit) = (self.aim.clone(), self.checker.limit);
+        let room = self.budget.share().min(MOST_ATTEMPTS) as usize;
         let until = self.checker.deadline.map(|deadline| {
             Instant::now() + deadline.saturating_duration_since(Instant::now()) / SURVEY_DIVISOR
         });
-        let is_late = || until.is_some_and(|until| Instant::now() >= until);
-        let mut attempts: Vec<((usize, usize), Attempt)> = Vec::new();
+        let mut attempts: Vec<((bool, usize, usize), Attempt)> = Vec::new();
         let mut by_way: HashMap<(u64, u64, usize), usize> = HashMap::new();
         let mut by_site: HashMap<(u64, usize), usize> = HashMap::new();
-        let mut sites = HashSet::new();
-        for batch in
-            wrecks[..wrecks.len().min(room.div_ceil(SURVEY_DIVISOR as usize).max(1))].chunks(BATCH)
-        {
-            let surveys = self.checker.share_out(batch, is_late, |worker, wreck| {
-                survey(worker, wreck, &kinds, aim, limit)
-            })?;
-            for (wreck, (planned, way)) in batch.iter().zip(surveys) {
-                for Planned { fault, site, rank } in planned {
+        let (mut sites, mut required, mut next) = (HashSet::new(), 0, 0);
+        loop {
+            let stretches = next < floor_size && self.must_stretch(&[SURVEYS]);
+            let last = match stretches {
+                true => floor_size,
+                false if has_passed(until) => break,
+                false => wrecks.len().min(room.div_ceil(SURVEY_DIVISOR as usize)),
+            };
+            let Some(batch) = wrecks.get(next..last.min(next + BATCH)).filter(|_| next < last)
+            else {
+                break;
+            };
+            let surveys = self.checker.share_out(
+                batch,
+                || !stretches && has_passed(until),
+                |worker, wreck| survey(worker, wreck, &kinds, &aim, limit),
+            );
+            for (wreck, (planned, way)) in batch.iter().zip(surveys.into_prefix()?) {
+                let is_in_floor = next < floor_size;
+                self.floors.part(SURVEYS, None).tried += u64::from(is_in_floor);
+                next += 1;
+                for Planned { fault, site, rank, is_required } in planned {
                     let round = rank
                         + *by_way
                             .entry((site, way, rank))
@@ -172,23 +207,23 @@ impl Examination<'_> {
                     let turn =
                         *by_site.entry((site, round)).and_modify(|count| *count += 1).or_insert(0);
                     sites.insert(site);
-                    attempts.push((
-                        (round, turn),
-                        Attempt { fault, site, leads: round == 0, wreck: Some(Arc::clone(wreck)) },
-                    ));
+                    let is_required =
+                        is_required && is_in_floor && self.required_recovery_sites.insert(site);
+                    required += usize::from(is_required);
+                    let wreck = Some(Arc::clone(wreck));
+                    let attempt = Attempt { fault, site, leads: round == 0, is_required, wreck };
+                    // A fault of the floor is repeated only to crash its recovery.
+                    if crashed || !campaign.has_fired(&attempt) {
+                        attempts.push(((!is_required, round, turn), attempt));
+                    }
                 }
             }
             attempts.sort_by_key(|(turn, _)| *turn);
-            attempts.truncate(2 * room);
-            if is_late() {
-                break;
-            }
+            attempts.truncate(required + 2 * room);
         }
-        Ok(Campaign::new(
-            attempts.into_iter().map(|(_, attempt)| attempt).collect(),
-            sites,
-            &self.checker.tally,
-        ))
+        self.floors.part(UNIT, Some(1)).required += required as u64;
+        campaign.refill(attempts.into_iter().map(|(_, attempt)| attempt).collect(), sites);
+        Ok(())
     }
 
     /// Reports what `trial` did wrong. Returns its recovery if the fault fired and all was well.
@@ -231,7 +266,7 @@ impl Examination<'_> {
                 &Crash { point: episode.timeline.end(), lost: Vec::new() },
             )
         };
-        let intact = episode.as_ref().filter(|_| !rejection.is_hang()).map(at_end).transpose()?;
+        let intact = episode.as_ref().filter(|_| !rejection.is_hang()).map(at_end);
         let story = findings::Trouble {
             wreck,
             fault: &attempt.fault,
@@ -256,7 +291,9 @@ impl Examination<'_> {
     ) -> Result<bool, Error> {
         let limit = self.checker.limit.saturating_mul(2);
         for _ in 0..if rejection.is_hang() { 1 } else { CONFIRMATIONS } {
-            let trial = try_fault(self.checker.worker(), wreck, fault, limit)?;
+            // With no time left for another try, harm that was seen once stands.
+            let Ok(worker) = self.checker.worker() else { return Ok(!rejection.is_hang()) };
+            let trial = try_fault(worker, wreck, fault, limit)?;
             if trial.map_or(true, |trial| trial.judgement.against(wreck.class.as_ref()).is_some()) {
                 return Ok(true);
             }

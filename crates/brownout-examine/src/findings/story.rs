@@ -54,7 +54,14 @@ pub(super) fn verdict(rejection: &Rejection) -> String {
 }
 
 /// The last point of `episode`, up to `crash`, at which a power cut is seen to do no harm.
-pub(crate) fn last_intact(
+///
+/// It is empty if the run stops during the search, so that the finding is still reported. The next
+/// step meets the same error.
+pub(crate) fn last_intact(checker: &mut Checker<'_>, episode: &Episode, crash: &Crash) -> String {
+    search_last_intact(checker, episode, crash).unwrap_or_default()
+}
+
+fn search_last_intact(
     checker: &mut Checker<'_>,
     episode: &Episode,
     crash: &Crash,

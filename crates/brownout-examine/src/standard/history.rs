@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use brownout_model::{Change, Point, Timeline, Tree, TreePath, shape};
 use bytes::Bytes;
 
-use super::rule::Rule;
+use super::versions::Versions;
 use super::{Casting, Files, empty_digest, files_of};
 use crate::Role;
 use crate::globs::Globs;
@@ -164,7 +164,7 @@ impl History {
     pub(super) fn objection(
         &self,
         casting: &Casting,
-        rule: &Rule,
+        versions: &Versions,
         crashed: &Files,
         recovered: &Files,
         acks: &[u8],
@@ -173,7 +173,7 @@ impl History {
         let acked = acked(&self.acks, acks);
         let is_version = |path: &TreePath, digest: u128| {
             self.versions.contains(&(path.clone(), digest))
-                || rule.knows(path, digest)
+                || versions.knows(path, digest)
                 || self.is_draft(path, digest)
         };
         let by_role =

@@ -1,197 +1,208 @@
-//! The built-in rule, for a run with no `--check`: each file is one whole version.
+//! The built-in rule, which judges the states of a run that has no `--check`.
 //!
-//! It is a heuristic. It knows nothing of journals or checksums, so it objects to a database that
-//! could repair itself, and it cannot know what an acknowledgement promised.
+//! It fails only a loss that the trace proves: a crash destroys durable data while the data's
+//! replacement is not yet on the disk.
+//!
+//! - A file's contents are *durable* once no crash can lose its bytes or every path to it.
+//! - A file is *destroyed* when its last name is removed or renamed over, or it is truncated to zero.
+//! - Its *replacement* is the file that takes its name. If none does and the file was read, it is a
+//!   file that was written after that read. With no replacement it was deleted, which is no loss.
+//! - A state must hold all durable contents, or their replacement, or the replacement of that.
+//!
+//! Where only the program knows whether a state is recoverable, the rule has a *doubt* and the run
+//! is could-not-run. [`lifetimes`] follows the files, and [`replacements`] pairs them up.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
+mod lifetimes;
+mod plan;
+mod replacements;
 
-use brownout_model::{Change, Durability, Inode, Loss, Part, SyncScope, Timeline, Tree, TreePath};
+use std::collections::HashMap;
 
-use super::{Files, empty_digest};
+use brownout_model::{Content, OpId, Point, Tree, TreePath};
 
-/// The most paths that are tried for the list of what is not durable.
-const MOST_LISTED: usize = 50;
-
+/// The built-in rule for the states of one trace.
+#[derive(Clone)]
 pub(crate) struct Rule {
-    /// The files that exist at the start or the end. Any other is taken to be temporary.
-    files: BTreeMap<TreePath, File>,
+    versions: Vec<Version>,
+    /// The versions that a state must hold, each with the point from which it is durable.
+    durable: Vec<(usize, Point)>,
+    /// The versions that may be a journal, each with the operations that sync it and end it.
+    journals: Vec<(usize, OpId, Option<OpId>)>,
+    /// The digests of the files at the start.
+    start: HashMap<TreePath, u128>,
+    /// Why the rule cannot give this trace a pass, if it cannot.
+    pub(crate) obstacle: Option<String>,
 }
 
-#[derive(Default)]
-struct File {
-    /// The digests of its whole versions.
-    versions: HashSet<u128>,
-    may_be_absent: bool,
+/// The contents that a file had at one moment.
+#[derive(Clone)]
+struct Version {
+    size: u64,
+    digest: u128,
+    /// Whether the file was appended to later, so that it may be longer in a state.
+    may_grow: bool,
+    /// The path that messages use for it.
+    path: TreePath,
+    /// The paths at which it counts as present.
+    paths: Vec<TreePath>,
+    fate: Fate,
 }
 
-fn files_of(tree: &Tree) -> impl Iterator<Item = (TreePath, Inode)> {
-    tree.paths()
-        .into_iter()
-        .filter(|(_, _, inode)| tree.content(*inode).is_some())
-        .map(|(path, _, inode)| (path, inode))
+/// What becomes of a version. The numbers are indexes into [`Rule::versions`].
+#[derive(Clone)]
+enum Fate {
+    Kept,
+    Deleted(OpId),
+    Replaced { at: OpId, by: Vec<usize>, takes_name: bool, doubt: Option<&'static str> },
+}
+
+/// Whether a state holds a version or its replacement.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Presence {
+    Lost,
+    /// It holds some of the files that may be the replacement, and not all.
+    Partial,
+    Held,
+}
+
+/// What the rule says of one state.
+pub(crate) enum Verdict {
+    Intact,
+    /// The trace cannot tell whether the program recovers from the state, for this reason.
+    Doubt(String),
+    /// The state has lost durable data, as this describes.
+    Loss(String),
+}
+
+impl Version {
+    fn is_in(&self, content: &Content) -> bool {
+        if !self.may_grow || content.size() <= self.size {
+            return content.digest() == self.digest;
+        }
+        let mut prefix = content.clone();
+        prefix.set_size(self.size);
+        prefix.digest() == self.digest
+    }
+
+    fn is_present(&self, tree: &Tree) -> bool {
+        self.paths.iter().any(|path| content_at(tree, path).is_some_and(|found| self.is_in(found)))
+    }
+
+    /// How `tree` differs from it, as a clause that begins with its path.
+    fn damage(&self, tree: &Tree, otherwise: &str) -> String {
+        match content_at(tree, &self.path).map(Content::size) {
+            None => format!("{} is missing", self.path),
+            Some(0) => format!("{} is empty", self.path),
+            Some(_) => format!("{} {otherwise}", self.path),
+        }
+    }
+}
+
+fn content_at<'a>(tree: &'a Tree, path: &TreePath) -> Option<&'a Content> {
+    tree.content(tree.lookup(path.as_bytes())?)
 }
 
 impl Rule {
-    /// A version is whole if the file had it at the start, at the end, at an acknowledgement, or
-    /// when it was synced, renamed, linked, removed or emptied.
-    pub(crate) fn new(timeline: &Timeline) -> Self {
-        let (mut tree, last) = (timeline.trace().start.clone(), timeline.tree_at(timeline.end()));
-        let mut holders: HashSet<(TreePath, Inode)> =
-            files_of(&tree).chain(files_of(&last)).collect();
-        let lacks = |tree: &Tree, path: &TreePath| {
-            tree.lookup(path.as_bytes()).and_then(|inode| tree.content(inode)).is_none()
-        };
-        let mut files: BTreeMap<TreePath, File> = (holders.iter())
-            .map(|(path, _)| {
-                (
-                    path.clone(),
-                    File {
-                        may_be_absent: lacks(&tree, path) || lacks(&last, path),
-                        ..File::default()
-                    },
-                )
-            })
-            .collect();
-        let mut versions: HashMap<Inode, HashSet<u128>> = HashMap::new();
-        let mut keep = |tree: &Tree, inodes: &mut dyn Iterator<Item = Inode>| {
-            inodes.for_each(|inode| {
-                versions
-                    .entry(inode)
-                    .or_default()
-                    .extend(tree.content(inode).map(|content| content.digest()))
-            });
-        };
-        keep(&tree, &mut files_of(&tree).map(|(_, inode)| inode));
-        let (mut written, mut vacated): (HashSet<Inode>, Vec<&TreePath>) = Default::default();
-        for op in timeline.ops() {
-            let change = timeline.change(op);
-            match change {
-                Change::Ack { .. } | Change::SyncAll => keep(&tree, &mut written.drain()),
-                Change::Sync { inode, scope: SyncScope::Full | SyncScope::Data }
-                | Change::Resize { inode, size: 0 }
-                | Change::Link { inode, .. } => {
-                    keep(&tree, &mut [*inode].into_iter());
+    /// A point at which the rule requires something, if there is one.
+    pub(crate) fn first_demand(&self) -> Option<Point> {
+        self.durable.iter().map(|&(_, from)| from).min()
+    }
+
+    /// The rule for a run with a fault. That run has other crash points, so the rule requires only
+    /// what is durable at the start and never deleted.
+    pub(crate) fn for_rerun(&self) -> Self {
+        let excused = self.presence(|version| matches!(version.fate, Fate::Deleted(_)));
+        let mut rule = self.clone();
+        rule.durable.retain(|&(index, from)| from == Point(0) && excused[index] == Presence::Lost);
+        rule
+    }
+
+    /// Judges `tree`, which a crash in the epoch that begins at `epoch` has left.
+    pub(crate) fn judge(&self, tree: &Tree, epoch: Point) -> Verdict {
+        let presence = self.presence(|version| {
+            matches!(version.fate, Fate::Deleted(op) if op.after() <= epoch)
+                || version.is_present(tree)
+        });
+        let mut verdict = Verdict::Intact;
+        for &(index, _) in self.durable.iter().filter(|(_, from)| *from <= epoch) {
+            let doubt = match presence[index] {
+                Presence::Held => continue,
+                Presence::Partial => {
+                    Some("only some of the files that may replace it are whole".to_owned())
                 }
-                Change::Unlink { place } => keep(&tree, &mut tree.entry(place).into_iter()),
-                Change::Rename { from, to } | Change::Exchange { from, to } => {
-                    keep(&tree, &mut tree.entry(from).into_iter().chain(tree.entry(to)))
-                }
-                _ => {}
+                Presence::Lost => self.doubt(index, tree),
+            };
+            let loss = self.describe(index, tree);
+            match doubt {
+                Some(doubt) => verdict = Verdict::Doubt(format!("{loss}, but {doubt}")),
+                None => return Verdict::Loss(loss),
             }
-            if tree.apply(change).is_err() {
-                break;
-            }
-            match change {
-                Change::Create { inode, .. }
-                | Change::Write { inode, .. }
-                | Change::Zero { inode, .. }
-                | Change::Resize { inode, .. } => {
-                    written.insert(*inode);
-                }
-                Change::Unlink { .. } | Change::Rename { .. } => vacated.push(timeline.path(op)),
-                Change::Ack { .. } => {
-                    for path in vacated.drain(..).filter(|path| lacks(&tree, path)) {
-                        files.entry(path.clone()).and_modify(|file| file.may_be_absent = true);
-                    }
-                }
-                _ => {}
-            }
-            if matches!(
-                change,
-                Change::Create { .. }
-                    | Change::Link { .. }
-                    | Change::Rename { .. }
-                    | Change::Exchange { .. }
-            ) {
-                for path in [timeline.path(op)].into_iter().chain(timeline.new_path(op)) {
-                    match tree.lookup(path.as_bytes()) {
-                        Some(dir)
-                            if tree.is_dir(dir) && !matches!(change, Change::Create { .. }) =>
-                        {
-                            holders.extend(files_of(&tree))
-                        }
-                        inode => holders.extend(inode.map(|inode| (path.clone(), inode))),
-                    }
+        }
+        verdict
+    }
+
+    /// For each version, whether it or its replacement `is_held`.
+    fn presence(&self, is_held: impl Fn(&Version) -> bool) -> Vec<Presence> {
+        let own =
+            |version: &Version| if is_held(version) { Presence::Held } else { Presence::Lost };
+        let mut presence: Vec<Presence> = self.versions.iter().map(own).collect();
+        // A replacement nearly always has the higher index, so this ends after two passes.
+        let mut has_changed = true;
+        while std::mem::take(&mut has_changed) {
+            for (index, version) in self.versions.iter().enumerate().rev() {
+                let Fate::Replaced { by, .. } = &version.fate else { continue };
+                let all_are = |wanted: Presence| by.iter().all(|&other| presence[other] == wanted);
+                let inherited = [Presence::Held, Presence::Lost].into_iter().find(|&p| all_are(p));
+                let inherited = inherited.unwrap_or(Presence::Partial);
+                if inherited > presence[index] {
+                    (presence[index], has_changed) = (inherited, true);
                 }
             }
         }
-        keep(&tree, &mut written.drain());
-        for (path, inode) in holders {
-            files.entry(path).and_modify(|file| {
-                file.versions.extend(versions.get(&inode).into_iter().flatten())
-            });
+        presence
+    }
+
+    /// Why the program may recover a version that `tree` has lost, if there is a reason.
+    fn doubt(&self, index: usize, tree: &Tree) -> Option<String> {
+        let version = &self.versions[index];
+        let Fate::Replaced { at, by, doubt, .. } = &version.fate else { return None };
+        if let Some(doubt) = doubt {
+            return Some((*doubt).to_owned());
         }
-        Self { files }
-    }
-
-    /// Whether `digest` is that of a whole version of `path`.
-    pub(super) fn knows(&self, path: &TreePath, digest: u128) -> bool {
-        self.files.get(path).is_some_and(|file| file.versions.contains(&digest))
-    }
-
-    /// What is wrong with those files that are `judged`, if anything.
-    pub(super) fn objection(
-        &self,
-        found: &Files,
-        judged: impl Fn(&TreePath) -> bool,
-    ) -> Option<String> {
-        self.files.iter().filter(|(path, _)| judged(path)).find_map(|(path, file)| {
-            match found.get(path) {
-                None => (!file.may_be_absent).then(|| format!("{path} is missing")),
-                Some(digest) if file.versions.contains(digest) => None,
-                Some(&digest) if digest == empty_digest() => {
-                    Some(format!("{path} is empty, which is no whole version of it"))
-                }
-                Some(_) => Some(format!("{path} has bytes that are no whole version of it")),
+        let wanted = || by.iter().map(|&other| &self.versions[other]).chain([version]);
+        for (path, _, inode) in tree.paths() {
+            let Some(content) = tree.content(inode) else { continue };
+            // A file that always had the same contents, or has its own version, is no copy.
+            let is_own = |other: &Version| other.path == path && other.digest == content.digest();
+            if wanted().any(|version| version.digest == content.digest())
+                && self.start.get(&path) != Some(&content.digest())
+                && !self.versions.iter().any(is_own)
+            {
+                return Some(format!("{path} has its old or its new contents"));
             }
-        })
+        }
+        let mut journals = self.journals.iter().filter(|&&(journal, synced, end)| {
+            journal != index && synced < *at && end.is_none_or(|end| end > *at)
+        });
+        let (journal, ..) = journals.find(|(other, ..)| self.versions[*other].is_present(tree))?;
+        Some(format!("{} may be a journal that restores it", self.versions[*journal].path))
     }
-}
 
-/// A line for each path whose last change a crash after the workload's end could still undo.
-pub(crate) fn not_durable_at_exit(
-    durability: &Durability<'_>,
-    judged: impl Fn(&TreePath) -> bool,
-) -> Vec<String> {
-    let timeline = durability.timeline();
-    let last = timeline.tree_at(timeline.end());
-    let lasting: HashSet<TreePath> = timeline
-        .trace()
-        .start
-        .paths()
-        .into_iter()
-        .chain(last.paths())
-        .map(|(path, ..)| path)
-        .collect();
-    let mut risks: BTreeMap<&TreePath, (BTreeSet<&str>, Vec<Loss>)> = BTreeMap::new();
-    for loss in durability.pending(timeline.end()) {
-        let (path, what) = match timeline.change(loss.op) {
-            Change::Write { inode, .. }
-            | Change::Zero { inode, .. }
-            | Change::Resize { inode, .. } => (timeline.last_path(*inode), "contents"),
-            Change::Attr { inode, .. } => (timeline.last_path(*inode), "attributes"),
-            Change::Unlink { .. } => (timeline.path(loss.op), "removal"),
-            _ if loss.part == Part::OldName => (timeline.path(loss.op), "removal"),
-            _ => (timeline.new_path(loss.op).unwrap_or(timeline.path(loss.op)), "name"),
-        };
-        if (lasting.contains(path) || what == "removal") && judged(path) {
-            let (kinds, losses) = risks.entry(path).or_default();
-            kinds.insert(what);
-            losses.push(loss);
+    fn describe(&self, index: usize, tree: &Tree) -> String {
+        let version = &self.versions[index];
+        match &version.fate {
+            Fate::Replaced { takes_name: true, .. } => {
+                version.damage(tree, "matches neither its old nor its new contents")
+            }
+            Fate::Replaced { by, .. } => {
+                let lacking = by.iter().map(|&other| &self.versions[other]);
+                let lacking = lacking.filter(|other| !other.is_present(tree));
+                let states: Vec<String> =
+                    lacking.take(1).map(|other| other.damage(tree, "is incomplete")).collect();
+                let own = version.damage(tree, "is damaged");
+                format!("{own}, and its replacement {}", states.concat())
+            }
+            Fate::Kept | Fate::Deleted(_) => version.damage(tree, "has lost durable contents"),
         }
     }
-    let digest = last.digest();
-    let shows = |losses: &[Loss]| {
-        durability.state(&durability.crash(timeline.end(), losses)).tree.digest() != digest
-    };
-    let listed = risks.iter().take(MOST_LISTED).filter(|(_, (_, losses))| shows(losses));
-    let lines = listed.map(|(path, (kinds, _))| {
-        format!("{path}: {}", kinds.iter().copied().collect::<Vec<&str>>().join(", "))
-    });
-    lines
-        .chain(
-            (risks.len() > MOST_LISTED)
-                .then(|| format!("and up to {} more paths", risks.len() - MOST_LISTED)),
-        )
-        .collect()
 }

@@ -49,7 +49,7 @@ fn next_accepted<O: Oracle>(
 pub(super) fn group(timeline: &Timeline, cause: Cause, sync: Option<&AddedSync>) -> Signature {
     let (kind, op) = match cause {
         Cause::Start => (0, None),
-        Cause::Unexplained => (1, None),
+        Cause::Unexplained | Cause::Unshrunk => (1, None),
         Cause::NotAtomic { first, .. } => (2, Some(first)),
         Cause::Torn(op) => (3, Some(op)),
         Cause::NotDurable { loss, .. } => {
@@ -73,7 +73,7 @@ pub(super) fn id(timeline: &Timeline, cause: Cause) -> String {
     };
     match cause {
         Cause::Start => "starting-state".to_owned(),
-        Cause::Unexplained => "unexplained".to_owned(),
+        Cause::Unexplained | Cause::Unshrunk => "unexplained".to_owned(),
         Cause::NotDurable { loss, .. } => about("lost", loss.op),
         Cause::NotAtomic { first, .. } => about("gap-after", first),
         Cause::Torn(op) => about("torn", op),

@@ -7,8 +7,9 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 use super::{Oracle, Stage};
 use crate::crash::{Crash, State, StateKey};
 use crate::durability::Durability;
-use crate::explore::{Budget, Coverage, Visited, explore};
+use crate::explore::{Budget, Coverage, Covered, Floor, Visited, explore_from, point_kinds};
 use crate::focus::Focus;
+use crate::signature::Signature;
 use crate::units::Point;
 
 /// Enough to keep every core busy. It does not depend on their number, so neither does any result.
@@ -20,6 +21,9 @@ const MOST_LOSSES_BATCHED: usize = 250_000;
 /// Accepted crashes are kept until they hold this many, counting one for each crash.
 const MOST_ACCEPTED_HELD: usize = 200_000;
 
+/// After this many hangs, an exploration skips the kinds of crash point at which a state has hung.
+pub const MAX_HANGS: usize = 2;
+
 pub(super) struct Judge<'a, O: Oracle> {
     durability: &'a Durability<'a>,
     oracle: &'a mut O,
@@ -27,12 +31,13 @@ pub(super) struct Judge<'a, O: Oracle> {
     verdicts: FxHashMap<StateKey, Option<Box<O::Rejection>>>,
 }
 
-#[derive(Default)]
-pub(super) struct Exploration {
+pub(super) struct Exploration<E> {
     pub(super) coverage: Coverage,
     pub(super) failures: Vec<Crash>,
     pub(super) accepted: Vec<Crash>,
     pub(super) cut_short: bool,
+    /// The error with which the oracle ended it.
+    pub(super) stopped: Option<E>,
 }
 
 impl<'a, O: Oracle> Judge<'a, O> {
@@ -55,15 +60,16 @@ impl<'a, O: Oracle> Judge<'a, O> {
             .iter()
             .filter(|(key, _)| !self.verdicts.contains_key(key) && asked.insert(*key))
             .collect();
-        let verdicts =
-            if open.is_empty() { Vec::new() } else { self.oracle.judge(&open, stage)? };
-        let complete = verdicts.len() >= open.len();
-        self.verdicts.extend(
-            open.iter()
-                .map(|(key, _)| *key)
-                .zip(verdicts.into_iter().map(|verdict| verdict.map(Box::new))),
-        );
-        Ok(complete)
+        let answer = if open.is_empty() { Ok(Vec::new()) } else { self.oracle.judge(&open, stage) };
+        let answered = answer.as_ref().map_or(0, Vec::len);
+        for (key, _) in open.iter().skip(answered) {
+            if let Some(rejection) = self.oracle.known_rejection(*key) {
+                self.verdicts.insert(*key, Some(Box::new(rejection)));
+            }
+        }
+        let verdicts = answer?.into_iter().map(|verdict| verdict.map(Box::new));
+        self.verdicts.extend(open.iter().map(|(key, _)| *key).zip(verdicts));
+        Ok(answered >= open.len())
     }
 
     fn keyed(&self, crash: &Crash) -> (StateKey, State) {
@@ -76,6 +82,11 @@ impl<'a, O: Oracle> Judge<'a, O> {
         let keyed = [self.keyed(crash)];
         self.ask(&keyed, Stage::Explaining)?;
         Ok(self.verdicts.get(&keyed[0].0).and_then(Option::as_deref).cloned())
+    }
+
+    /// As [`Self::verdict`], from what is already known.
+    pub(super) fn known_verdict(&self, crash: &Crash) -> Option<O::Rejection> {
+        self.verdicts.get(&self.keyed(crash).0)?.as_deref().cloned()
     }
 
     /// Whether each of `crashes` is rejected.
@@ -97,56 +108,58 @@ impl<'a, O: Oracle> Judge<'a, O> {
         Ok(rejected)
     }
 
-    /// Judges the states that `durability` allows, as far as `budget` goes.
+    /// Judges the states that `durability` allows, as far as `budget` goes. It begins with `floor`,
+    /// or with the floor of the whole focus.
     pub(super) fn explore(
         &mut self,
         durability: &Durability<'_>,
         focus: &Focus,
+        floor: Option<&Floor>,
         budget: Budget,
         stage: Stage,
-    ) -> Result<Exploration, O::Error> {
-        let (mut tally, mut batch) = (Tally::default(), Batch::default());
-        let (mut go_on, mut listed, mut left_to_others) = (Ok(true), 0, 0);
-        let coverage = explore(durability, focus, budget, |crash, state, key| {
-            let known = stage == Stage::Exploring && self.oracle.knows(key);
-            tally.charged += u64::from(!known);
-            listed += 1;
-            if !self.oracle.takes(listed - 1) {
-                left_to_others += 1;
-                return Visited::New;
-            }
-            batch.losses += crash.lost.len();
-            batch.crashes.push((listed - 1, crash));
-            batch.states.push((key, state));
-            if batch.states.len() == BATCH || batch.losses >= MOST_LOSSES_BATCHED {
-                self.oracle.expect_more(budget.states.saturating_sub(tally.charged));
-                go_on = self.settle(take(&mut batch), stage, &mut tally);
-            }
-            match go_on {
-                Ok(true) if known => Visited::Known,
-                Ok(true) => Visited::New,
-                _ => Visited::Enough,
-            }
-        });
+    ) -> Exploration<O::Error> {
+        let floor = floor
+            .cloned()
+            .unwrap_or_else(|| Floor::new(durability, focus, &mut Covered::default()));
+        let (mut tally, mut batch) = (Tally::new(), Batch::default());
+        let (mut go_on, mut listed, mut left_to_others) = (true, 0, 0);
+        let coverage =
+            explore_from(&floor, durability, focus, budget, |crash, state, key, has_room| {
+                let known = stage == Stage::Exploring && self.oracle.knows(key);
+                if !has_room && !known {
+                    return Visited::Enough;
+                }
+                tally.charged += u64::from(!known);
+                listed += 1;
+                if !self.oracle.takes(listed - 1) {
+                    left_to_others += 1;
+                    return Visited::New;
+                }
+                batch.losses += crash.lost.len();
+                batch.crashes.push((listed - 1, crash));
+                batch.states.push((key, state));
+                let is_late = stage == Stage::Exploring && self.is_out_of_time();
+                if batch.states.len() == BATCH || batch.losses >= MOST_LOSSES_BATCHED || is_late {
+                    self.oracle.expect_more(budget.states.saturating_sub(tally.charged));
+                    go_on = self.settle(take(&mut batch), stage, &mut tally) && !is_late;
+                }
+                match go_on {
+                    true if known => Visited::Known,
+                    true => Visited::New,
+                    false => Visited::Enough,
+                }
+            });
         self.oracle.expect_more(0);
-        let complete = go_on? && self.settle(batch, stage, &mut tally)?;
-        let Tally { found, judged, points, .. } = tally;
-        let in_part = Coverage {
-            states: judged,
-            points: coverage.points,
-            points_visited: points.len() as u64,
-            ..Coverage::default()
-        };
-        Ok(Exploration {
-            coverage: if judged + left_to_others < coverage.states { in_part } else { coverage },
-            cut_short: !(complete || (stage == Stage::Exploring && self.is_out_of_time())),
-            ..found
-        })
+        let complete = go_on && self.settle(batch, stage, &mut tally);
+        let in_part = Coverage { points: coverage.points, ..tally.coverage() };
+        let is_partial = tally.judged + left_to_others < coverage.states;
+        let is_late = stage == Stage::Exploring && self.is_out_of_time();
+        tally.finish(if is_partial { in_part } else { coverage }, complete || is_late)
     }
 
     /// Judges the states that `crashes` leave.
-    pub(super) fn consider(&mut self, crashes: &[Crash]) -> Result<Exploration, O::Error> {
-        let (mut tally, mut complete) = (Tally::default(), true);
+    pub(super) fn consider(&mut self, crashes: &[Crash]) -> Exploration<O::Error> {
+        let (mut tally, mut complete) = (Tally::new(), true);
         for crashes in crashes.chunks(BATCH) {
             let states = crashes.iter().map(|crash| self.keyed(crash)).collect();
             let batch = Batch {
@@ -154,35 +167,55 @@ impl<'a, O: Oracle> Judge<'a, O> {
                 states,
                 losses: 0,
             };
-            complete = complete && self.settle(batch, Stage::Exploring, &mut tally)?;
+            complete = complete && self.settle(batch, Stage::Exploring, &mut tally);
         }
-        let coverage = Coverage {
-            states: tally.judged,
-            points_visited: tally.points.len() as u64,
-            ..Coverage::default()
-        };
-        Ok(Exploration { coverage, cut_short: !(complete || self.is_out_of_time()), ..tally.found })
+        let coverage = tally.coverage();
+        tally.finish(coverage, complete || self.is_out_of_time())
     }
 
     /// Judges `batch`, and says whether the exploration can go on.
-    fn settle(&mut self, batch: Batch, stage: Stage, tally: &mut Tally) -> Result<bool, O::Error> {
-        let complete = self.ask(&batch.states, stage)?;
-        for ((nth, crash), (key, _)) in batch.crashes.into_iter().zip(&batch.states) {
-            let Some(verdict) = self.verdicts.get(key) else { continue };
-            tally.judged += 1;
-            tally.points.insert(crash.point);
-            if verdict.is_some() {
-                if stage == Stage::Exploring {
-                    self.oracle.note_failure(nth, &crash);
+    ///
+    /// Each hang costs a whole timeout. So once the oracle has paused at hangs, the states that
+    /// remain at those kinds of crash point are skipped, and the other crash points go on.
+    fn settle(&mut self, mut batch: Batch, stage: Stage, tally: &mut Tally<O::Error>) -> bool {
+        loop {
+            tally.skip_hung_points(&mut batch);
+            let (size, answer) = (batch.states.len(), self.ask(&batch.states, stage));
+            let mut unanswered = Batch::default();
+            for ((nth, crash), state) in batch.crashes.into_iter().zip(batch.states) {
+                match self.verdicts.get(&state.0) {
+                    None => {
+                        unanswered.crashes.push((nth, crash));
+                        unanswered.states.push(state);
+                    }
+                    Some(None) => tally.accept(crash),
+                    Some(Some(rejection)) => {
+                        if self.oracle.is_hang(rejection) {
+                            tally.hung_points.push(crash.point);
+                        }
+                        if stage == Stage::Exploring {
+                            self.oracle.note_failure(nth, &crash);
+                        }
+                        tally.reject(crash);
+                    }
                 }
-                tally.failures_hold += crash.lost.len();
-                tally.found.failures.push(crash);
-            } else if tally.accepted_hold + crash.lost.len() < MOST_ACCEPTED_HELD {
-                tally.accepted_hold += 1 + crash.lost.len();
-                tally.found.accepted.push(crash);
             }
+            if let Err(error) = answer {
+                tally.stopped = Some(error);
+                return false;
+            }
+            if tally.hung_points.len() >= MAX_HANGS && tally.point_kinds.is_empty() {
+                tally.point_kinds = point_kinds(self.durability);
+            }
+            let has_room = tally.failures_hold < MOST_LOSSES_HELD;
+            if unanswered.states.is_empty() {
+                return has_room;
+            }
+            if unanswered.states.len() == size || !has_room {
+                return false;
+            }
+            batch = unanswered;
         }
-        Ok(complete && tally.failures_hold < MOST_LOSSES_HELD)
     }
 }
 
@@ -195,12 +228,84 @@ struct Batch {
 }
 
 /// An exploration that is under way.
-#[derive(Default)]
-struct Tally {
-    found: Exploration,
+struct Tally<E> {
+    failures: Vec<Crash>,
+    accepted: Vec<Crash>,
+    stopped: Option<E>,
     charged: u64,
     judged: u64,
     points: FxHashSet<Point>,
     failures_hold: usize,
     accepted_hold: usize,
+    hung_points: Vec<Point>,
+    /// The kind of each crash point. It is filled in once there have been too many hangs.
+    point_kinds: Vec<Signature>,
+    has_skipped: bool,
+}
+
+impl<E> Tally<E> {
+    fn new() -> Self {
+        Self {
+            failures: Vec::new(),
+            accepted: Vec::new(),
+            stopped: None,
+            charged: 0,
+            judged: 0,
+            points: FxHashSet::default(),
+            failures_hold: 0,
+            accepted_hold: 0,
+            hung_points: Vec::new(),
+            point_kinds: Vec::new(),
+            has_skipped: false,
+        }
+    }
+
+    fn accept(&mut self, crash: Crash) {
+        self.judged += 1;
+        self.points.insert(crash.point);
+        if self.accepted_hold + crash.lost.len() < MOST_ACCEPTED_HELD {
+            self.accepted_hold += 1 + crash.lost.len();
+            self.accepted.push(crash);
+        }
+    }
+
+    fn reject(&mut self, crash: Crash) {
+        self.judged += 1;
+        self.points.insert(crash.point);
+        self.failures_hold += crash.lost.len();
+        self.failures.push(crash);
+    }
+
+    /// Takes out of `batch` the crashes at the kinds of point where a state has hung.
+    fn skip_hung_points(&mut self, batch: &mut Batch) {
+        if self.point_kinds.is_empty() {
+            return;
+        }
+        let kind = |point: Point| self.point_kinds[point.index()];
+        let hung: FxHashSet<Signature> = self.hung_points.iter().copied().map(kind).collect();
+        let before = batch.states.len();
+        let entries = take(&mut batch.crashes).into_iter().zip(take(&mut batch.states));
+        (batch.crashes, batch.states) =
+            entries.filter(|((_, crash), _)| !hung.contains(&kind(crash.point))).unzip();
+        self.has_skipped |= batch.states.len() < before;
+    }
+
+    /// What has a verdict so far.
+    fn coverage(&self) -> Coverage {
+        Coverage {
+            states: self.judged,
+            points_visited: self.points.len() as u64,
+            ..Coverage::default()
+        }
+    }
+
+    fn finish(self, coverage: Coverage, is_complete: bool) -> Exploration<E> {
+        Exploration {
+            coverage,
+            failures: self.failures,
+            accepted: self.accepted,
+            cut_short: !is_complete || self.has_skipped,
+            stopped: self.stopped,
+        }
+    }
 }

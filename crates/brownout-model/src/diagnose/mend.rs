@@ -52,7 +52,7 @@ impl<'a> Mends<'a> {
             Cause::NotAtomic { first, last: None } => self.hopeless = Some(first),
             Cause::Torn(op) => self.make_atomic(op, op),
             Cause::Start => self.start_rejected = true,
-            Cause::Unexplained => {}
+            Cause::Unexplained | Cause::Unshrunk => {}
         }
         Vec::new()
     }

@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use crate::crash::{Crash, Part};
 use crate::timeline::{Atom, Timeline};
-use crate::units::{Inode, OpId, SECTOR_BYTES, Span};
+use crate::units::{Inode, OpId, Point, SECTOR_BYTES, Span};
 
 /// Past this many it starts afresh, which only costs time.
 const MOST_KEPT: usize = 1 << 20;
@@ -18,8 +18,8 @@ pub(super) struct Arrivals<'a> {
     timeline: &'a Timeline,
     /// By point, the sum if nothing is lost.
     sums: Vec<u128>,
-    /// Each with how much had been acknowledged.
-    seen: FxHashSet<(u128, usize)>,
+    /// Each with how much had been acknowledged, and its epoch.
+    seen: FxHashSet<(u128, usize, Point)>,
     /// For the crash in hand, each file whose size is lost and where its last sector ends.
     ends: Vec<(Inode, u64)>,
 }
@@ -60,7 +60,11 @@ impl<'a> Arrivals<'a> {
             self.seen.clear();
         }
         let sum = self.sums[crash.point.index()].wrapping_sub(self.lost(crash));
-        !self.seen.insert((sum, self.timeline.acked_at(crash.point)))
+        !self.seen.insert((
+            sum,
+            self.timeline.acked_at(crash.point),
+            self.timeline.epoch_at(crash.point),
+        ))
     }
 
     fn lost(&mut self, crash: &Crash) -> u128 {

@@ -254,7 +254,7 @@ fn choices(durability: &Durability<'_>, point: Point, pending: &[Loss]) -> Optio
 }
 
 /// Whether `op` left `sector` different. Databases rewrite whole pages to change a few bytes.
-fn alters(timeline: &Timeline, op: OpId, sector: Sector) -> bool {
+pub(super) fn alters(timeline: &Timeline, op: OpId, sector: Sector) -> bool {
     let (Change::Write { offset, data: new, .. }, Some(data)) =
         (timeline.change(op), timeline.data(op))
     else {

@@ -67,6 +67,7 @@ pub(super) fn build(trace: Trace) -> Result<Timeline, TraceError> {
         backward,
         data_ops: pass.data_ops,
         last_paths,
+        epochs: Vec::new(),
         unlinked,
     })
 }

@@ -40,7 +40,7 @@ fn findings(
 ) -> Vec<(Finding<String>, Explanation)> {
     let timeline = Timeline::new(trace(script)).unwrap();
     let mut rule = Rule { accepts, asked: HashSet::new() };
-    let Ok(diagnosis) = diagnose(
+    let diagnosis = diagnose(
         &timeline,
         &Inquiry::new(model.into(), Budget { states: 2000, seed: Seed(1) }),
         &mut rule,
@@ -202,7 +202,7 @@ fn a_sync_is_not_moved_past_what_another_thread_happened_to_do() {
         accepts: |tree: &str, acks| acks == 0 || tree.contains("log"),
         asked: HashSet::new(),
     };
-    let Ok(diagnosis) = diagnose(
+    let diagnosis = diagnose(
         &Timeline::new(trace).unwrap(),
         &Inquiry::new(Rules::default(), Budget { states: 99, seed: Seed(1) }),
         &mut rule,
@@ -235,8 +235,7 @@ fn findings_outlive_an_interruption_while_their_fix_is_tried() {
         &timeline,
         &Inquiry::new(Rules::default(), Budget { states: 20, seed: Seed(1) }),
         &mut Impatient,
-    )
-    .unwrap();
+    );
     assert_eq!(
         (diagnosis.stopped, diagnosis.findings[0].proof),
         (Some("interrupted"), Proof::None)

@@ -3,6 +3,7 @@
 
 mod diagnosis;
 mod exploring;
+mod floor;
 mod focusing;
 mod losses;
 mod measured;

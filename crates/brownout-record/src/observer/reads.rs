@@ -15,6 +15,7 @@ impl Observer {
         arguments: [u64; 6],
         intent: Option<&Intent>,
     ) -> io::Result<()> {
+        self.note_first_read(tracee, call, arguments)?;
         if let Call::Open { at, .. } | Call::OpenHow { at, .. } = call {
             let inside = matches!(intent, Some(Intent::Name(intent)) if intent.creates_inside())
                 || tracee
@@ -24,6 +25,28 @@ impl Observer {
         } else if let Some(len) = self.will_read(tracee, call, arguments)? {
             self.reading.reads += 1;
             self.reading.read_bytes += len;
+        }
+        Ok(())
+    }
+
+    /// Notes when a file is first read, in any way. The built-in rule pairs it with what is written next.
+    fn note_first_read(
+        &mut self,
+        tracee: Tracee,
+        call: Call,
+        arguments: [u64; 6],
+    ) -> io::Result<()> {
+        let fd = match call {
+            Call::Read { fd, .. } | Call::Map { fd, .. } | Call::MapPrivately(fd) => fd,
+            Call::Copy { from, .. } => from.fd,
+            Call::Reshape(_) if arguments[1] as u32 == libc::FICLONE as u32 => arguments[2] as i32,
+            // The source is the first field of `struct file_clone_range`.
+            Call::Reshape(_) => found(tracee.words(arguments[2]))?.map_or(-1, |[fd]| fd as i32),
+            _ => return Ok(()),
+        };
+        let file = tracee.stat_descriptor(fd)?.filter(|file| file.is_file() && file.len() > 0);
+        if let Some(inode) = file.and_then(|file| self.log.inode(&file)) {
+            self.first_reads.entry(inode).or_insert(self.log.now());
         }
         Ok(())
     }

@@ -120,7 +120,7 @@ impl Finding {
         &self.id
     }
 
-    /// Whether it is only a warning, as after a sync that lied.
+    /// Whether it is only a warning, as for threads that a fault leaves running.
     pub fn is_warning(&self) -> bool {
         self.is_warning
     }

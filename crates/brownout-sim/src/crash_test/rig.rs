@@ -4,8 +4,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use brownout_examine::{
-    Class, Error, Exhibit, Files, Globs, Judgement, Performance, Procedure, Recording, Trial,
-    Worker, fault_clause, files_of,
+    Class, Error, Exhibit, Files, Globs, Inputs, Judgement, Performance, Procedure, Recording,
+    Trial, Worker, fault_clause, files_of,
 };
 use brownout_model::{Fault, Mode, Reading, Tree};
 use bytes::Bytes;
@@ -142,7 +142,7 @@ impl<T> Rig<'_, T> {
         };
         // A check may change what it likes, so the files are judged before it.
         let standard = &exhibit.standard;
-        let by_roles = (procedure == Procedure::Full && !standard.is_empty()).then(|| {
+        let by_roles = (procedure == Procedure::Full && standard.has_roles()).then(|| {
             let [crashed, now] = [&exhibit.tree, &fs.tree()]
                 .map(|tree| files_of(tree, |path| standard.concerns(path)));
             standard.objection(&crashed, &now, &exhibit.acks)
@@ -157,7 +157,7 @@ impl<T> Rig<'_, T> {
             Ok(Outcome::Accepted) => None,
             Err(setback) => return self.judgement_of(*setback),
         };
-        Judgement { class, rejection: by_roles.flatten() }
+        Judgement { class, rejection: by_roles.flatten(), doubt: None }
     }
 }
 
@@ -170,6 +170,14 @@ impl<T> Worker for Rig<'_, T> {
     ) -> Result<Judgement, Error> {
         let fs = self.recovering(exhibit, Mode::Plain, limit);
         Ok(self.pulse.during(None, || self.judge(self.recover(&fs), &fs, exhibit, procedure)))
+    }
+
+    fn watch_inputs(&mut self, exhibit: &Exhibit, limit: Duration) -> Result<Inputs, Error> {
+        self.examine(exhibit, Procedure::CheckDecides, limit)?;
+        Ok(Inputs {
+            reads_acks: self.habits.reads_acks.load(Ordering::Relaxed),
+            ..Inputs::default()
+        })
     }
 
     fn slowest_step(&self) -> Duration {

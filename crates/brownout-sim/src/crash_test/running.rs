@@ -8,7 +8,7 @@ use std::{env, thread};
 
 use brownout_examine::{
     Crew, DEFAULT_WORKLOAD_LIMIT, Exploring, Globs, Listener, MOST_DEPTH, Performance, Plan,
-    Rejection, Remark, Roles, Status, Terms, Voice, Wording, Worker, examine,
+    Rejection, Remark, Roles, Status, Terms, Voice, WarningKind, Wording, Worker, examine,
 };
 use brownout_model::{Attrs, Mode, Seed, Timeline, Tree};
 
@@ -63,13 +63,14 @@ fn choose_seed(fixed: Option<u64>) -> Result<u64, Obstacle> {
 }
 
 fn require_sense<T>(test: &CrashTest<'_, T>) -> Result<(), Obstacle> {
-    let Exploring { max_states, max_time, depth, .. } = test.exploring;
+    let Exploring { max_states, max_time, min_coverage, depth, .. } = test.exploring;
     let is_time = |time: Duration| !time.is_zero() && time <= MOST_TIME;
     let rules = [
         (
             depth.is_none_or(|depth| (1..=MOST_DEPTH).contains(&depth)),
             "`depth` must be from 1 to 8",
         ),
+        (min_coverage.is_none_or(|percent| percent <= 100), "`min_coverage` must be at most 100"),
         (max_states != Some(0), "`max_states` must be at least 1"),
         (max_time.is_none_or(is_time), "`max_time` must be more than zero, and at most a year"),
         (test.timeout.is_none_or(is_time), "`timeout` must be more than zero, and at most a year"),
@@ -120,7 +121,11 @@ fn run<T>(
         habits.lingers.store(true, Ordering::Relaxed);
         let message = "the filesystem is still held a second after the workload has returned, and whatever is done to it later is not tested. \
                        Join its threads and drop its files: every point is crashed, so there is no need to skip a clean shutdown";
-        transcript.remark(Remark::new("recording/left-running", Status::Warn, message));
+        transcript.remark(Remark::new(
+            "recording/left-running",
+            Status::Warn(WarningKind::AllowedBehaviour),
+            message,
+        ));
     }
     let timeline = Arc::new(Timeline::new(recording.trace)?);
     if !timeline.ops().any(|op| timeline.changes_tree(op)) {
@@ -134,7 +139,10 @@ fn run<T>(
         recovers: true,
         check_runs_alone: false,
         check_needs_recovery: true,
-        allow_refusals: !test.refusals.is_empty(),
+        refusals: &test.refusals,
+        integrity_only: test.integrity_only,
+        acks_are_buffered: false,
+        writes_outside: false,
         timeout: test.timeout,
         wording: &Methods,
     };
@@ -142,6 +150,7 @@ fn run<T>(
         real: None,
         memory: None,
         exploring: &test.exploring,
+        started: Instant::now(),
         seed: Seed(settings.seed),
         workload_timeout: test.timeout,
     };
@@ -158,7 +167,6 @@ fn run<T>(
     if !held || transcript.has_failed() {
         return Ok(());
     }
-    transcript.warn_of_unvisited_points();
     let has_roles = test.roles != Roles::default();
     let slip = match (!timeline.trace().acks.is_empty(), habits.reads_acks.load(Ordering::Relaxed))
     {
@@ -166,9 +174,8 @@ fn run<T>(
         (true, false) if !has_roles => {
             "the workload acknowledges, and the check never calls `fs.acknowledged()`"
         }
-        (false, true) => {
-            "the check looks at the acknowledgements, and the workload never calls `fs.acknowledge(..)`"
-        }
+        // The controls have tried only two states, and a check may look in others.
+        (false, true) => return Err(Methods.for_missing_acks().into()),
         _ => return Ok(()),
     };
     Err(format!("{slip}, so no loss could be seen. Mend that, or call `integrity_only`").into())
@@ -189,6 +196,11 @@ impl Wording for Methods {
 
     fn for_blind(&self) -> &'static str {
         "Make it compare what was recovered with `fs.acknowledged()`, and return an error when that is wrong"
+    }
+
+    fn for_missing_acks(&self) -> &'static str {
+        "the check looks at the acknowledgements, and the workload never calls `fs.acknowledge(..)`, \
+         so no loss could be seen. Mend that, or call `integrity_only`"
     }
 
     fn for_flaky(&self) -> &'static str {

@@ -37,7 +37,7 @@ impl Transcript {
         let (label, verdict) = match remark.status {
             Status::Pass => ("PASS", Verdict::Pass),
             Status::Skipped => ("SKIPPED", Verdict::Pass),
-            Status::Warn => ("WARN", Verdict::Warn),
+            Status::Warn(_) => ("WARN", Verdict::Warn),
             Status::CouldNotRun => ("COULD-NOT-RUN", Verdict::CouldNotRun),
             Status::Fail => ("FAIL", Verdict::Fail),
         };
@@ -85,24 +85,13 @@ impl Transcript {
         });
         self.report.borrow_mut().findings.push(Finding {
             id: format!("crash/{}", remark.id),
-            is_warning: remark.status == Status::Warn,
+            is_warning: matches!(remark.status, Status::Warn(_)),
             text,
             operation: operation.map(|op| u64::from(op.0) + 1),
             illegal,
             settings: self.settings,
             wreck: exhibit.map(|exhibit| Wreck { tree: exhibit.tree, acks: exhibit.acks }),
         });
-    }
-
-    pub(super) fn warn_of_unvisited_points(&self) {
-        let [visited, all] = ["crash_points_visited_count", "crash_points_count"]
-            .map(|name| self.report.borrow().count(name));
-        if visited < all {
-            let message = format!(
-                "the power failed at only {visited} of {all} points. Raise `max_states` or `max_time`, or shorten the workload"
-            );
-            self.remark(Remark::new("states/unvisited", Status::Warn, message));
-        }
     }
 
     /// The report of a run that ended early because of `obstacle`, if there was one.

@@ -183,7 +183,9 @@ fn what_would_quietly_test_less_is_refused_or_warned_of() {
         "its settings cannot change",
     );
     assert_says(panic_of(|| SimFs::new().crash_states(0)), "ask for at least 1");
-    let thin =
-        CrashTest::new(save, load, check).setup(save).inject([]).depth(1).max_states(1).explore();
-    assert_eq!(thin.verdict(), Verdict::Warn, "{thin}");
+    let thin = || CrashTest::new(save, load, check).setup(save).inject([]).depth(1).max_states(1);
+    assert_cannot_run(thin(), "below the coverage floor");
+    assert_eq!(thin().min_coverage(1).explore().verdict(), Verdict::Warn);
+    assert_eq!(thin().min_coverage(1).deny_warnings().explore().verdict(), Verdict::Fail);
+    assert_cannot_run(thin().min_coverage(101), "at most 100");
 }

@@ -96,17 +96,16 @@ fn windows_has_no_directory_sync_and_publish_knows_it() {
 }
 
 #[test]
-fn a_lying_sync_is_a_warning_unless_warnings_are_denied() {
+fn harm_after_a_lying_sync_that_was_asked_for_is_a_failure() {
     let test = || {
         by_steps("sync rename sync-dir").inject([FaultKind::LyingFileSync, FaultKind::LyingDirSync])
     };
     let report = test().explore();
-    assert_eq!(report.verdict(), Verdict::Warn, "{report}");
+    assert_eq!(report.verdict(), Verdict::Fail, "{report}");
     assert!(
-        matches!(report.findings(), [only] if only.is_warning() && only.id() == "crash/inject/lying-fsync/f.new"),
+        matches!(report.findings(), [only] if !only.is_warning() && only.id() == "crash/inject/lying-fsync/f.new"),
         "{report}"
     );
-    assert_eq!(test().deny_warnings().explore().verdict(), Verdict::Fail);
 }
 
 #[test]

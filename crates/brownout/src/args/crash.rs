@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use brownout_core::{Error, Evidence, RunOptions, parse_duration, parse_size};
 use brownout_crash::{
-    CheckOptions, CrashOptions, Exploring, FaultKind, MOST_DEPTH, Model, Profile, ProjectOptions,
-    RealOptions, ReplayOptions, Role, Roles, Subject, parse_faults, parse_role,
+    ANY_REFUSAL, CheckOptions, CrashOptions, Exploring, FaultChoice, MOST_DEPTH, Model, Profile,
+    ProjectOptions, RealOptions, ReplayOptions, Role, Roles, Subject, parse_role,
 };
 use clap::Args;
 
@@ -72,8 +72,8 @@ pub(crate) struct CrashArgs {
     #[arg(long)]
     stale_garbage: bool,
     /// Run again with one call failing at a time: eio, enospc, edquot, eacces, eintr, enomem, short-read, short-write, corrupt-read, lying-file-sync, lying-dir-sync, or all
-    #[arg(long, value_name = "KIND,..", value_delimiter = ',', value_parser = parse_faults)]
-    inject: Vec<Kinds>,
+    #[arg(long, value_name = "KIND,..", value_delimiter = ',', value_parser = FaultChoice::parse)]
+    inject: Vec<FaultChoice>,
     /// How many crashes in a row: with 2, the recovery is crashed too [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MOST_DEPTH)))]
     depth: Option<u32>,
@@ -94,17 +94,22 @@ pub(crate) struct CrashArgs {
     keeping: Keeping,
 }
 
-/// The value of one argument. Spelt out, clap would take it for a list of arguments.
-type Kinds = Vec<FaultKind>;
-
 #[derive(Debug, Args)]
 struct BudgetArgs {
-    /// The most distinct states, over all stages [default: 2000 for each stage, or as the profile has it]
+    /// The most distinct states, over all stages [default: 2000 for each stage or as the profile has it, and more if the coverage floor needs it]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(2..=u64::from(u32::MAX)))]
     max_states: Option<u64>,
-    /// Explore for this long. Such a run does not repeat exactly
+    /// Stop this long after the first recording. Such a run does not repeat exactly
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     max_time: Option<Duration>,
+    /// Accept a pass once this percentage of the coverage floor has been tried [default: 100]
+    #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
+    min_coverage: Option<u8>,
+}
+
+fn parse_percent(text: &str) -> Result<u8, String> {
+    let number = text.trim().trim_end_matches('%').parse().ok().filter(|&percent| percent <= 100);
+    number.ok_or_else(|| "give a whole number from 0 to 100".to_owned())
 }
 
 #[derive(Debug, Args)]
@@ -118,12 +123,12 @@ struct CheckArgs {
     /// Exit 0 once the server is ready
     #[arg(long, value_name = "CMD", requires = "serve")]
     ready: Option<OsString>,
-    /// Exit 0 if the state is acceptable. With none, a heuristic requires each file to be whole
+    /// Exit 0 if the state is acceptable. With none, only a loss that the trace itself proves is found
     #[arg(long, value_name = "CMD")]
     check: Option<OsString>,
-    /// Accept a state that is refused with a typed error, as written to $BROWNOUT_OUTCOME
-    #[arg(long)]
-    allow_refusals: bool,
+    /// Accept a state that is refused with an error of these types, or of any, as written to $BROWNOUT_OUTCOME
+    #[arg(long, value_name = "GLOB,..", value_parser = globs, num_args = 0..=1, require_equals = true, default_missing_value = ANY_REFUSAL)]
+    allow_refusals: Vec<Globs>,
     /// When a recovery or a check has hung [default: 20 times what it takes uncrashed, and at least 5s]
     #[arg(long, value_name = "TIME", value_parser = parse_duration)]
     timeout: Option<Duration>,
@@ -139,7 +144,7 @@ impl From<CheckArgs> for CheckOptions {
             recover,
             server: serve.zip(ready),
             check,
-            allow_refusals,
+            refusals: allow_refusals.concat(),
             timeout,
             scratch: scratch.scratch,
         }
@@ -152,7 +157,7 @@ impl CrashArgs {
     ) -> Result<(RunOptions, CrashOptions), Box<dyn std::error::Error>> {
         let is_shard = self.sharing.is_shard();
         if is_shard && self.trace.is_none() {
-            return Err("two recordings of a program differ, so shards need --trace. Record once, with --max-states 2 --evidence DIR".into());
+            return Err("two recordings of a program differ, so shards need --trace. Record once, with --max-states 2 --min-coverage 0 --evidence DIR".into());
         }
         if is_shard && self.budget.max_time.is_some() {
             return Err("shards must list the same states, and --max-time does not repeat. Give --max-states".into());
@@ -160,15 +165,17 @@ impl CrashArgs {
         let recorded = self.trace.as_deref().filter(|_| is_shard).and_then(Evidence::seed_of);
         let (seed, jobs) =
             self.effort.or_seed(self.sharing.seed(&self.keeping, recorded)?).resolve()?;
-        let exploring = Exploring {
+        let mut exploring = Exploring {
             max_states: self.budget.max_states,
             max_time: self.budget.max_time,
             phase_start: self.phase_start,
             phase_end: self.phase_end,
             paths: self.only_path.concat(),
-            inject: self.inject.concat(),
+            min_coverage: self.budget.min_coverage,
             depth: self.depth,
+            ..Exploring::default()
         };
+        FaultChoice::apply(&self.inject, &mut exploring);
         let options = CrashOptions {
             name: None,
             home: None,
@@ -217,7 +224,7 @@ pub(crate) struct RunArgs {
 
 impl RunArgs {
     pub(crate) fn into_options(self) -> Result<(RunOptions, ProjectOptions), Error> {
-        let ((seed, jobs), BudgetArgs { max_states, max_time }) =
+        let ((seed, jobs), BudgetArgs { max_states, max_time, min_coverage }) =
             (self.effort.resolve()?, self.budget);
         let options = ProjectOptions {
             file: self.config,
@@ -225,6 +232,7 @@ impl RunArgs {
             profile: self.profile,
             max_states,
             max_time,
+            min_coverage,
             scratch: self.scratch.scratch,
             jobs,
             seed,

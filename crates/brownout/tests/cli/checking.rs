@@ -39,9 +39,12 @@ fn a_check_that_cannot_pass_is_not_believed() {
 }
 
 #[test]
-fn a_check_that_ignores_contents_is_a_warning() {
-    let ran = Lab::new().crash(&["--setup", SETUP, "--check", "test -f f"], NO_SYNC).is("WARN");
-    assert_eq!(ran.ids("warn"), ["crash/control/contents"]);
+fn a_check_that_ignores_contents_supports_no_pass() {
+    let options = ["--setup", SETUP, "--check", "test -f f"];
+    let ran = Lab::new().crash(&options, NO_SYNC).is("COULD-NOT-RUN");
+    assert_eq!(ran.ids("could-not-run"), ["crash/control/contents"]);
+    Lab::new().crash(&options, "echo new > t; rm f; mv t f").is("FAIL");
+    Lab::new().crash(&[&options[..], &["--role", "diagnostic=f"]].concat(), NO_SYNC).is("PASS");
 }
 
 #[test]

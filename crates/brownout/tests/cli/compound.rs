@@ -33,6 +33,7 @@ impl Store {
             "1",
             "--max-states",
             "300",
+            "--min-coverage=0",
             "--allow-refusals",
             "--setup",
             SETUP,
@@ -180,6 +181,6 @@ fn a_fault_and_then_a_second_crash_are_found_only_together() {
 fn a_depth_with_no_recovery_to_crash_is_not_a_plain_pass() {
     Lab::new()
         .save(&["--depth", "2"], crate::support::SAFE)
-        .is("WARN")
+        .is("COULD-NOT-RUN")
         .says("--depth has nothing to crash");
 }

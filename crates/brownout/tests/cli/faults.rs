@@ -64,14 +64,16 @@ fn a_program_that_fails_loudly_passes() {
 }
 
 #[test]
-fn a_lying_sync_voids_the_acknowledgements_and_only_warns() {
+fn a_lying_sync_voids_the_acknowledgements_and_fails_only_if_it_is_named() {
     let Some(lab) = lab() else { return };
+    let id = "crash/inject/lying-fsync/temporary";
     // All that a lost rename can do is to break a promise.
     append(&lab, "", &["--inject", "lying-dir-sync"]).is("PASS");
-    let ran =
-        append(&lab, "", &["--inject", "lying-file-sync", "--evidence", "evidence"]).is("WARN");
-    assert_eq!(ran.ids("warn"), ["crash/inject/lying-fsync/temporary"]);
-    lab.run(&["replay", "evidence"]).is("WARN");
+    append(&lab, "", &["--inject", "lying-file-sync", "--evidence", "named"]).finds(&[id]);
+    lab.run(&["replay", "named"]).finds(&[id]);
+    let ran = append(&lab, "", &["--inject", "all", "--evidence", "all"]).is("WARN");
+    assert_eq!(ran.ids("warn"), [id]);
+    lab.run(&["replay", "all"]).is("WARN");
 }
 
 #[test]

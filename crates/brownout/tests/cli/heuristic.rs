@@ -2,8 +2,20 @@
 
 use crate::support::*;
 
+const NOTES: &str = "seq 2000 > notes";
+
 fn unchecked(workload: &str) -> Ran {
     Lab::new().crash(&["--setup", SETUP], workload).says("heuristic")
+}
+
+fn with_notes(workload: &str) -> Ran {
+    Lab::new().crash(&["--setup", NOTES], &format!("set -e; {workload}"))
+}
+
+#[track_caller]
+fn assert_undecidable(ran: Ran, reason: &str) {
+    let ran = ran.is("COULD-NOT-RUN").says(reason).says("--check");
+    assert_eq!(ran.ids("could-not-run"), ["crash/undecidable"]);
 }
 
 #[test]
@@ -11,15 +23,109 @@ fn a_safe_save_passes() {
     unchecked(SAFE).is("PASS");
     unchecked("for v in a b c; do echo $v > t; sync t; mv t f; done; sync .").is("PASS");
     unchecked("mkdir t; echo a > t/x; sync t/x t; mv t d; sync .").is("PASS");
+    unchecked("mkdir d; echo new > d/t; sync d/t; mv d/t f; sync . d").is("PASS");
 }
 
 #[test]
 fn a_file_that_can_be_empty_or_missing_fails() {
-    unchecked("sed -i s/old/new/ f").finds(&["crash/lost-write/f"]).says("no whole version");
+    unchecked("sed -i s/old/new/ f").finds(&["crash/lost-write/f"]).says("f is empty");
     unchecked("echo new > f; sync f").finds(&["crash/gap-after-resize/f"]).says("f is empty");
-    unchecked("echo new > t; sync t; rm f; mv t f; sync .")
-        .finds(&["crash/gap-after-unlink/f"])
-        .says("f is missing");
+    unchecked("echo new > t; sync t; rm f; mv t f; sync .").is("FAIL").says("f is missing");
+    // Another file with the same contents is no copy of this one.
+    let twins = ["--setup", "echo old > f; echo old > g"];
+    Lab::new().crash(&twins, "sed -i s/old/new/ f").finds(&["crash/lost-write/f"]);
+    Lab::new()
+        .crash(&twins, &format!("{SAFE}; sed -i s/old/new/ g"))
+        .finds(&["crash/lost-write/g"]);
+}
+
+#[test]
+fn a_replacement_under_another_name_must_be_durable_before_the_original_goes() {
+    with_notes("tr 1 2 < notes > out; rm notes").is("FAIL").says("notes is missing");
+    with_notes("tr 1 2 < notes > out; sync out; rm notes").is("FAIL").says("out is missing");
+    with_notes("cp notes copy; sync .; rm notes").is("FAIL");
+    with_notes("tr 1 2 < notes > out; : > notes").is("FAIL").says("notes is empty");
+    with_notes("text=$(cat notes); rm notes; echo $text > out; sync out .").is("FAIL");
+    with_notes("tr 1 2 < notes > out; sync out .; rm notes; sync .").is("PASS");
+    let each = "for f in notes more; do tr 1 2 < $f > $f.out; sync $f.out .; rm $f; done; sync .";
+    Lab::new().crash(&["--setup", "seq 9 > notes; seq 99 > more"], each).is("PASS");
+}
+
+#[test]
+fn a_read_through_a_private_mapping_counts_and_the_finding_replays() {
+    if !has("python3") {
+        return;
+    }
+    let workload = "import mmap, os; f = open('notes'); m = mmap.mmap(f.fileno(), 0, mmap.MAP_PRIVATE, mmap.PROT_READ); \
+                    g = open('out', 'wb'); g.write(m[::-1]); g.close(); os.remove('notes')";
+    let lab = Lab::new();
+    lab.run(&["crash", "--setup", NOTES, "--evidence", "ev", "--", "python3", "-c", workload])
+        .is("FAIL");
+    lab.run(&["replay", "ev"]).is("FAIL").says("notes is missing");
+    lab.run(&["crash", "--trace", "ev"]).is("FAIL");
+}
+
+#[test]
+fn a_deletion_and_a_half_written_file_beside_its_original_are_no_loss() {
+    with_notes("rm notes; sync .; date > stamp; sync stamp .").is("PASS");
+    with_notes("cat notes > /dev/null; rm notes; sync .").is("PASS");
+    with_notes("tr 1 2 < notes > out; sync out .").is("PASS");
+    with_notes("mv notes notes.bak; sync .; seq 9 > notes; sync notes .; rm notes.bak; sync .")
+        .is("PASS");
+    with_notes("mv notes notes.bak; seq 9 > notes; rm notes.bak").is("FAIL");
+    with_notes("seq 9 >> notes; sync notes").is("PASS");
+}
+
+#[test]
+fn a_tree_that_the_workload_makes_and_removes_is_judged_while_it_lasts() {
+    let test = |save: &str| {
+        let make = "set -e; mkdir t; seq 9 > t/conf; sync t/conf t .";
+        Lab::new().crash(&[], &format!("{make}; {save}; rm -r t; sync ."))
+    };
+    test("seq 20 > t/draft; mv t/draft t/conf").is("FAIL").says("t/conf");
+    test("seq 20 > t/conf; sync t/conf").is("FAIL").says("t/conf is empty");
+    test("seq 20 > t/draft; sync t/draft; mv t/draft t/conf").is("PASS");
+}
+
+#[test]
+fn a_directory_that_replaces_another_must_be_durable_first() {
+    let test = |sync: &str| {
+        let swap = format!(
+            "mkdir new; echo b > new/x; {sync}; mv d old; mv new d; sync .; rm -r old; sync ."
+        );
+        Lab::new().crash(&["--setup", "mkdir d; echo a > d/x"], &swap)
+    };
+    test("true").is("FAIL").says("d/x");
+    test("sync new/x new").is("PASS");
+}
+
+#[test]
+fn where_only_the_program_knows_it_could_not_run_and_says_how_to_write_a_check() {
+    assert_undecidable(with_notes("echo x 1<> notes; sync notes"), "overwrites notes in place");
+    let log = "for n in 1 2; do echo $n >> notes; sync notes; done";
+    assert_undecidable(with_notes(log), "keeps a journal");
+    let redo = "seq 9 | rev > redo; echo end >> redo; sync redo .; seq 9 > notes; sync notes; rm redo; sync .";
+    assert_undecidable(with_notes(redo), "redo may be a journal");
+    let split = "head -9 notes > a; tail -9 notes > b; sync a .; rm notes";
+    assert_undecidable(with_notes(split), "only some of the files");
+    assert_undecidable(Lab::new().crash(&[], "mkdir d"), "makes no file durable");
+    if has("sqlite3") {
+        for mode in ["DELETE", "TRUNCATE", "PERSIST", "WAL"] {
+            let commits = format!(
+                "sqlite3 db 'PRAGMA journal_mode={mode}; INSERT INTO t VALUES(1); INSERT INTO t VALUES(2)'"
+            );
+            let ran = Lab::new().crash(&["--setup", "sqlite3 db 'CREATE TABLE t(n)'"], &commits);
+            assert_undecidable(ran, "overwrites db in place");
+        }
+    }
+}
+
+#[test]
+fn a_loss_that_is_proved_outranks_what_the_trace_cannot_tell() {
+    let setup = format!("{SETUP}; {NOTES}");
+    Lab::new()
+        .crash(&["--setup", &setup], "echo x 1<> notes; sed -i s/old/new/ f")
+        .finds(&["crash/lost-write/f"]);
 }
 
 #[test]
@@ -31,13 +137,9 @@ fn what_is_not_durable_at_exit_is_listed() {
 #[test]
 fn it_judges_what_recovery_leaves() {
     let workload = "cp f t; sync t .; mv t undo; sync .; echo new > f; sync f; rm undo; sync .";
-    unchecked(workload).is("FAIL");
-    Lab::new()
-        .crash(&["--setup", SETUP, "--recover", "[ ! -f undo ] || mv undo f"], workload)
-        .is("PASS");
-}
-
-#[test]
-fn with_no_file_to_judge_it_could_not_run() {
-    Lab::new().crash(&[], "mkdir d").is("COULD-NOT-RUN").says("give a --check");
+    assert_undecidable(unchecked(workload), "undo has its old or its new contents");
+    let test =
+        |recover: &str| Lab::new().crash(&["--setup", SETUP, "--recover", recover], workload);
+    test("[ ! -f undo ] || mv undo f").is("PASS");
+    test("rm -f undo").is("FAIL");
 }

@@ -27,9 +27,15 @@ fn a_refusal_that_is_allowed_does_not_quietly_cover_what_was_acknowledged() {
     let options = ["--setup", SETUP, "--allow-refusals", "--check", CLASSIFY];
     let test = |workload: &str| Lab::new().crash(&options, workload);
     test("echo new > f; sync f; echo saved").is("PASS");
-    let ran = test("echo new > f; echo saved").is("WARN");
-    assert_eq!(ran.ids("warn"), ["crash/refused-after-acknowledgement"]);
+    let ran = test("echo new > f; echo saved").is("COULD-NOT-RUN");
+    assert_eq!(ran.ids("could-not-run"), ["crash/refused-after-acknowledgement"]);
     assert!(ran.count("states_refused_after_acknowledgement_count") > 0);
+    let typed = |allowed: &str| {
+        Lab::new()
+            .crash(&["--setup", SETUP, allowed, "--check", CLASSIFY], "echo new > f; echo saved")
+    };
+    typed("--allow-refusals=Busy,To*").is("WARN");
+    typed("--allow-refusals=Busy").is("FAIL");
 }
 
 #[test]
@@ -126,8 +132,9 @@ fn a_cache_must_be_able_to_vanish() {
 #[test]
 fn the_built_in_rule_leaves_a_diagnostic_alone_and_a_glob_must_match() {
     let (lab, workload) = (Lab::new(), format!("seq 500 > trace.log; {SAFE}"));
-    lab.crash(&["--setup", SETUP], &workload).is("FAIL");
-    lab.crash(&["--setup", SETUP, "--role", "diagnostic=*.log"], &workload).is("PASS");
+    let setup = format!("{SETUP}; echo start > trace.log");
+    lab.crash(&["--setup", &setup], &workload).is("FAIL");
+    lab.crash(&["--setup", &setup, "--role", "diagnostic=*.log"], &workload).is("PASS");
     lab.crash(&["--setup", SETUP, "--role", "source-of-truth=g"], SAFE)
         .is("COULD-NOT-RUN")
         .says("matches no file");

@@ -23,7 +23,9 @@ fn options(lab: &Lab, command: &str, lines: &mut BTreeSet<String>) {
             && !section.starts_with("Example")
         {
             let (names, value) = head.split_once(['<', '[']).unwrap_or((head, ""));
-            let value = value.trim_matches(['<', '>', ']']);
+            // An optional value is written `--name[=<VALUE>]`, and the option also stands alone.
+            let value =
+                if value.starts_with('=') { "" } else { value.trim_matches(['<', '>', ']']) };
             let aliases =
                 line.split_once("[alias").and_then(|(_, rest)| rest.split([':', ']']).nth(1));
             lines.extend(
@@ -40,13 +42,6 @@ fn options(lab: &Lab, command: &str, lines: &mut BTreeSet<String>) {
 fn every_released_option_is_still_offered_and_one_name_takes_one_kind_of_value() {
     let mut offered = BTreeSet::new();
     options(&Lab::new(), "", &mut offered);
-    if std::env::var_os("BROWNOUT_PUBLISH").is_some() {
-        fs::write(
-            sample_path("options.txt"),
-            offered.iter().map(|line| format!("{line}\n")).collect::<String>(),
-        )
-        .unwrap();
-    }
     let released = sample("options.txt");
     let gone: Vec<&str> = released.lines().filter(|line| !offered.contains(*line)).collect();
     assert!(gone.is_empty() && released.lines().count() > 500, "{gone:?}");

@@ -63,7 +63,7 @@ fn what_a_step_leaves_running_is_ended() {
     lab.crash(&["--setup", &daemon(&lab, SETUP), "--check", &daemon(&lab, CHECK)], SAFE).is("PASS");
     assert_eq!(survivors(&lab), [""; 0]);
     let lab = Lab::new();
-    lab.save(&[], &daemon(&lab, SAFE)).is("WARN").says("still running");
+    lab.save(&[], &daemon(&lab, SAFE)).is("COULD-NOT-RUN").says("still running");
     assert_eq!(survivors(&lab), [""; 0]);
 }
 

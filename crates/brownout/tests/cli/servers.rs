@@ -22,7 +22,9 @@ fn postgresql_keeps_its_commits_unless_fsync_is_off() {
     // The server drops to another user, who must reach the scratch space.
     std::fs::set_permissions(lab.path(""), std::os::unix::fs::PermissionsExt::from_mode(0o711))
         .unwrap();
-    run(&lab, "postgresql", &["safe", "--max-states", "30"]).is("PASS").says("by postgres");
+    run(&lab, "postgresql", &["safe", "--max-states", "30", "--min-coverage", "0"])
+        .is("WARN")
+        .says("by postgres");
     run(&lab, "postgresql", &["unsafe", "--max-states", "10"])
         .is("FAIL")
         .says("the write to cluster/pg_wal/");
@@ -68,10 +70,23 @@ fn servers_on_one_fixed_port_do_not_meet_and_their_recovery_can_be_disturbed() {
     ];
     let ran = Lab::new()
         .crash(
-            &[&steps[..], &["--depth", "2", "--inject", "enospc", "--max-states", "75"]].concat(),
+            &[
+                &steps[..],
+                &[
+                    "--depth",
+                    "2",
+                    "--inject",
+                    "enospc",
+                    "--max-states",
+                    "75",
+                    "--min-coverage",
+                    "0",
+                ],
+            ]
+            .concat(),
             &write,
         )
-        .is("PASS");
+        .is("WARN");
     assert!(
         ran.count("faults_fired_count") > 5
             && ran.count("recoveries_crashed_count") > 0

@@ -130,7 +130,7 @@ fn a_merge_that_explains_a_failure_keeps_the_classes_and_the_warnings_of_the_oth
     let check = r#"[ -s g ] || [ ! -e g ] || exit 1
         case $(cat f) in new) echo committed ;; old) echo rolled-back ;; *) echo refused Torn ;; esac > "$BROWNOUT_OUTCOME""#;
     let options =
-        ["--setup", "echo old > f", "--check", check, "--allow-refusals", "--evidence", "e"];
+        ["--setup", "echo old > f", "--check", check, "--allow-refusals=Torn", "--evidence", "e"];
     lab.crash(&options, "echo new > f; echo saved; mkdir a b; echo 1 > t; mv t g");
     let words = ["crash", "--trace", "e", "--seed", "5"];
     let whole = lab.run(&words).is("FAIL");
@@ -226,7 +226,8 @@ fn a_shard_that_is_missing_repeated_foreign_unfinished_or_changed_is_refused() {
     lab.save(&["--shard", "1/2"], SAFE).is("COULD-NOT-RUN").says("shards need --trace");
     // A shard with nothing to do says so, and does not spoil its job.
     lab.run(&["crash", "--trace", "e", "--shard", "900/1000"]).is("WARN").says("nothing to do");
-    lab.split("few", 3, &["crash", "--trace", "e", "--max-states", "2"], &[]).is("PASS");
+    lab.split("few", 3, &["crash", "--trace", "e", "--max-states", "2", "--min-coverage=0"], &[])
+        .is("WARN");
 }
 
 #[test]

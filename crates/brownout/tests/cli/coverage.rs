@@ -1,0 +1,169 @@
+//! The coverage floor, and the limits on states and time.
+
+use std::fs;
+use std::process::Stdio;
+
+use crate::support::*;
+
+const FLOOR: &str = "crash/coverage/floor";
+/// Many unsynced files make the floor larger than a small default budget.
+const BUSY: &str =
+    "for f in a b c d e g h i j k l m n o p q r s; do printf '%0600d' 1 > $f; sync $f; done";
+
+#[test]
+fn a_limit_below_the_floor_could_not_run_and_says_exactly_what_is_needed() {
+    let lab = Lab::new();
+    let short = lab.save(&["--max-states", "3"], SAFE).is("COULD-NOT-RUN");
+    assert_eq!((short.ids("could-not-run"), short.count("states_checked_count")), (vec![FLOOR], 3));
+    let needed = short.note(FLOOR, "needed");
+    let total: u64 =
+        needed.split(" to ").nth(1).unwrap().split(',').next().unwrap().parse().unwrap();
+    lab.save(&["--max-states", &total.to_string()], SAFE).is("PASS").says("floor is reached");
+    lab.save(&["--max-states", &(total - 1).to_string()], SAFE)
+        .is("COULD-NOT-RUN")
+        .says("1 more state");
+}
+
+#[test]
+fn the_user_may_lower_the_floor_knowingly() {
+    let test =
+        |percent: &str| Lab::new().save(&["--max-states", "3", "--min-coverage", percent], SAFE);
+    assert_eq!(test("10%").is("WARN").ids("warn"), [FLOOR]);
+    test("90").is("COULD-NOT-RUN");
+    test("101").is("COULD-NOT-RUN").says("from 0 to 100");
+}
+
+#[test]
+fn no_limit_passes_a_program_whose_fault_is_in_a_later_stage() {
+    let ignores_sync = "set -e; echo new > t; sync t || true; mv t f; sync .; echo saved";
+    let drops_log = ["--depth", "2", "--recover", "[ ! -e log ] || { cat log > f; rm log; }"];
+    let logs = "echo new > t; sync t; mv t log; sync .; echo saved";
+    for states in ["2", "8", "12", "16", "24", "40"] {
+        for (options, workload) in [(&["--inject", "eio"][..], ignores_sync), (&drops_log, logs)] {
+            let ran = Lab::new().save(&[options, &["--max-states", states]].concat(), workload);
+            assert!(["FAIL", "COULD-NOT-RUN"].contains(&ran.verdict.as_str()), "{}", ran.text);
+        }
+    }
+    let fast = ["--setup", SETUP, "--check", "grep -qE 'old|new' f", "--max-time", "1ms"];
+    Lab::new().crash(&fast, "sed -i s/old/new/ f").is("COULD-NOT-RUN").says("coverage floor");
+}
+
+#[test]
+fn every_floor_is_tried_before_any_stage_goes_further() {
+    // An equal share would give the faults 32 states, which is less than their floor.
+    let options = ["--inject", "eio,enospc", "--max-states", "64"];
+    let workload = format!("set -e; printf '%05000d' 1 > junk; sync junk; {SAFE}");
+    Lab::new().save(&options, &workload).is("PASS").says("floor is reached");
+}
+
+#[test]
+fn a_torn_write_is_tried_together_with_the_loss_of_another_file() {
+    // Recovery repairs a torn `data` from `undo`, which is never synced.
+    let setup = "printf '%04096d' 0 > data; : > undo";
+    let check = r#"for v in 0 1; do [ "$(tr -d $v < data)" ] || [ $(wc -c < data) != 4096 ] || exit 0; done
+                   [ "$(tr -dc 0 < undo | wc -c)" = 4096 ] && [ "$(tr -d 01 < data | wc -c)" = 0 ]"#;
+    let workload = "cat data >> undo; tr 0 1 < undo | dd of=data bs=4096 iflag=fullblock conv=notrunc,fsync status=none";
+    let lab = Lab::new();
+    lab.crash(
+        &["--setup", setup, "--check", check, "--max-states", "2", "--evidence", "ev"],
+        workload,
+    );
+    for states in 2..20 {
+        let ran = lab.run(&["crash", "--trace", "ev", "--max-states", &states.to_string()]);
+        if ran.verdict != "COULD-NOT-RUN" {
+            ran.is("FAIL").says("undo");
+            return;
+        }
+    }
+    panic!("the floor did not end");
+}
+
+#[test]
+fn the_default_budget_of_a_profile_stretches_and_a_limit_in_the_file_does_not() {
+    let lab = Lab::new();
+    let project = |limit: &str| {
+        let workload = format!("set -e; {BUSY}; {SAFE}");
+        let scenario = format!(
+            "version = 1\n[scenario.a]\nsetup = '{SETUP}'\ncheck = '''{CHECK}'''\nworkload = '''{workload}'''\n{limit}"
+        );
+        fs::write(lab.path("brownout.toml"), scenario).unwrap();
+        lab.run(&["run"])
+    };
+    project("").is("PASS").says("floor is reached");
+    project("max-states = 10").is("COULD-NOT-RUN");
+    project("max-states = 10\nmin-coverage = 0").is("WARN");
+}
+
+#[test]
+fn shards_are_held_to_the_floor_when_they_are_merged() {
+    let lab = Lab::new();
+    lab.save(&["--evidence", "e", "--max-states", "2", "--min-coverage", "0"], SAFE).is("WARN");
+    for (states, verdict) in [("4", "COULD-NOT-RUN"), ("100", "PASS")] {
+        let dirs = ["1", "2"].map(|shard| {
+            let (share, dir) = (format!("{shard}/2"), format!("{states}-{shard}"));
+            let options = ["--max-states", states, "--shard", &share, "--evidence", &dir];
+            lab.run(&[&["crash", "--trace", "e"], &options[..]].concat()).is("PASS");
+            dir
+        });
+        lab.run(&["merge", &dirs[0], &dirs[1]]).is(verdict).says("coverage floor");
+    }
+}
+
+#[test]
+fn no_check_starts_after_the_time_has_ended_and_what_failed_is_still_reported() {
+    // The first rejection outlasts the limit, so nothing may confirm it or shrink it.
+    let lab = Lab::new();
+    let late = lab.text("late");
+    let check = format!(
+        "[ ! -e {late} ] || echo again >> {late}; [ ! -e t ] || {{ : > {late}; sleep 4; exit 1; }}; {CHECK}"
+    );
+    let options =
+        ["--setup", SETUP, "--check", &check, "-j1", "--max-time", "4s", "--timeout", "1m"];
+    lab.crash(&options, SAFE)
+        .finds(&["crash/unexplained"])
+        .says("stopped before it found the cause");
+    assert_eq!(lab.read("late"), "");
+}
+
+#[test]
+fn an_interrupted_run_prints_the_failures_that_it_has_seen() {
+    // The check rejects one state twice, and then waits in the next state that it is given.
+    let lab = Lab::new();
+    let [first, second, waiting] = ["first", "second", "waiting"].map(|name| lab.text(name));
+    let check = format!(
+        "[ ! -e {second} ] || {{ : > {waiting}; sleep 1000; }}; \
+         [ ! -e t ] || {{ mkdir {first} || mkdir {second}; echo draft seen; exit 1; }}; {CHECK}"
+    );
+    let options = [
+        "crash",
+        "--json",
+        "report.json",
+        "-j1",
+        "--timeout",
+        "10m",
+        "--setup",
+        SETUP,
+        "--check",
+        &check,
+    ];
+    let mut command = lab.command(BROWNOUT);
+    let child = command
+        .args(options)
+        .args(["--", "sh", "-c", SAFE])
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    eventually("the check waits", || lab.path("waiting").exists());
+    assert!(
+        lab.command("kill").args(["-INT", &child.id().to_string()]).status().unwrap().success()
+    );
+    lab.judge(child.wait_with_output().unwrap()).finds(&["crash/unexplained"]).says("draft seen");
+}
+
+#[test]
+fn hangs_do_not_end_the_exploration_of_other_crash_points() {
+    let options = ["--recover", "[ ! -e junk ] || sleep 1000", "--timeout", "1s"];
+    let workload = "echo 1 > junk; rm junk; sync .; echo new > f; sync f; echo saved";
+    let ran = Lab::new().save(&options, workload).is("FAIL").says("hung");
+    assert!(ran.ids("fail").contains(&"crash/gap-after-resize/f"), "{}", ran.text);
+}
