@@ -94,6 +94,20 @@ pub struct Start {
     pub identities: BTreeMap<String, String>,
 }
 
+impl Start {
+    /// The start of a run about which only the subcommand is known.
+    pub(crate) fn for_command(command: &str) -> Self {
+        Self {
+            schema: SCHEMA.to_owned(),
+            command: command.to_owned(),
+            arguments: Vec::new(),
+            seed: None,
+            deny_warnings: false,
+            identities: BTreeMap::new(),
+        }
+    }
+}
+
 /// One thing that was judged.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]

@@ -1,14 +1,16 @@
 //! Known failures, each with its reason.
 
-use std::path::Path;
+mod globs;
 
-use globset::{Glob, GlobMatcher};
+use std::path::Path;
+use std::sync::Arc;
+
 use serde::Deserialize;
 use toml::Spanned;
 
+use self::globs::GlobCache;
 use crate::event::{Check, Part};
 use crate::input::{Flaw, parse_toml, read_text_within};
-use crate::stems::WILDCARDS;
 use crate::{Error, Status, Stems, WarningKind};
 
 pub(crate) const VERSION: u32 = 1;
@@ -40,24 +42,24 @@ enum Ids {
 
 struct Entry {
     id: String,
-    glob: Option<GlobMatcher>,
-    reason: String,
-    observed: Option<String>,
+    reason: Arc<str>,
+    observed: Option<Arc<str>>,
     used: bool,
 }
 
 impl Entry {
-    fn names(&self, id: &str) -> bool {
-        self.id == id || self.glob.as_ref().is_some_and(|glob| glob.is_match(id))
+    /// An id can contain a user's file name, so an entry also matches its own text literally.
+    fn names(&self, id: &str, globs: &GlobCache) -> bool {
+        self.id == id || globs.is_match(&self.id, id)
     }
 
-    fn excuses(&self, check: &Check) -> bool {
+    fn excuses(&self, check: &Check, globs: &GlobCache) -> bool {
         let mut texts =
             [&check.message].into_iter().chain(check.detail.notes.iter().map(|(_, text)| text));
-        self.names(&check.id)
+        self.names(&check.id, globs)
             && self
                 .observed
-                .as_ref()
+                .as_deref()
                 .is_none_or(|observed| texts.any(|text| text.contains(observed)))
     }
 }
@@ -66,6 +68,7 @@ impl Entry {
 pub(crate) struct Expectations {
     entries: Vec<Entry>,
     stems: Stems,
+    globs: GlobCache,
     /// Their text, and what has been left out.
     part: Part,
 }
@@ -88,23 +91,18 @@ impl Expectations {
                 Ids::One(id) => vec![id],
                 Ids::Many(ids) => ids,
             };
-            for id in ids {
-                // An id holds the user's file names, so one that is no glob may still be an id.
-                let glob =
-                    Some(&id).filter(|id| id.contains(WILDCARDS)).and_then(|id| Glob::new(id).ok());
-                let glob = glob.map(|glob| glob.compile_matcher());
-                entries.push(Entry {
-                    id,
-                    glob,
-                    reason: reason.get_ref().clone(),
-                    observed: observed.clone(),
-                    used: false,
-                });
-            }
+            let reason: Arc<str> = reason.into_inner().into();
+            let observed: Option<Arc<str>> = observed.map(Arc::from);
+            entries.extend(ids.into_iter().map(|id| Entry {
+                id,
+                reason: reason.clone(),
+                observed: observed.clone(),
+                used: false,
+            }));
         }
         let stems = Stems::new(entries.iter().map(|entry| entry.id.as_str()));
         let part = Part { expectations: Some(text.to_owned()), ..Part::default() };
-        Ok(Self { entries, stems, part })
+        Ok(Self { entries, stems, globs: GlobCache::default(), part })
     }
 
     pub(crate) fn were_given(&self) -> bool {
@@ -120,7 +118,7 @@ impl Expectations {
     }
 
     pub(crate) fn excuses(&self, check: &Check) -> bool {
-        self.candidates(check).into_iter().any(|at| self.entries[at].excuses(check))
+        self.candidates(check).into_iter().any(|at| self.entries[at].excuses(check, &self.globs))
     }
 
     /// Marks `check` as expected if it is.
@@ -128,7 +126,7 @@ impl Expectations {
         let mut reason = None;
         for at in self.candidates(&check) {
             let entry = &mut self.entries[at];
-            if entry.excuses(&check) {
+            if entry.excuses(&check, &self.globs) {
                 entry.used = true;
                 reason.get_or_insert_with(|| entry.reason.clone());
             }
@@ -147,7 +145,7 @@ impl Expectations {
         self.part.ids_left_out.push(id.to_owned());
         for at in self.stems.candidates(id) {
             let entry = &mut self.entries[at];
-            entry.used = entry.used || entry.names(id);
+            entry.used = entry.used || entry.names(id, &self.globs);
         }
     }
 

@@ -28,7 +28,25 @@ pub fn read_text(path: &Path) -> Result<String, Error> {
 }
 
 pub(crate) fn read_text_within(path: &Path, most_mib: u64) -> Result<String, Error> {
-    String::from_utf8(read_bytes(path, most_mib)?).map_err(|_| Error::NotText(path.to_owned()))
+    let bytes = with_line_feeds(read_bytes(path, most_mib)?);
+    String::from_utf8(bytes).map_err(|_| Error::NotText(path.to_owned()))
+}
+
+/// Converts a file whose lines end in a bare CR to LF line ends. A file that has at least as many
+/// LFs as bare CRs is returned unchanged, because a CR in it may be data, as in a file name.
+pub fn with_line_feeds(mut bytes: Vec<u8>) -> Vec<u8> {
+    let is_bare_cr = |bytes: &[u8], at: usize| {
+        bytes[at] == b'\r' && !matches!(bytes.get(at + 1), Some(b'\r' | b'\n'))
+    };
+    let bare_crs = (0..bytes.len()).filter(|&at| is_bare_cr(&bytes, at)).count();
+    if bare_crs > bytes.iter().filter(|&&byte| byte == b'\n').count() {
+        for at in 0..bytes.len() {
+            if bytes[at] == b'\r' && bytes.get(at + 1) != Some(&b'\n') {
+                bytes[at] = b'\n';
+            }
+        }
+    }
+    bytes
 }
 
 /// What is wrong with a file, and at which byte.
@@ -66,4 +84,21 @@ pub fn parse_toml<T: DeserializeOwned>(
         let line = 1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count();
         Error::Malformed { path: path.to_owned(), line, cause }
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_bare_cr_ends_a_line_only_in_a_file_that_mostly_uses_it() {
+        for (text, expected) in [
+            ("a\r\rb\r", "a\n\nb\n"),
+            ("a\rb\rc\r\n", "a\nb\nc\r\n"),
+            ("a\r\r\nb\r\r\n", "a\r\r\nb\r\r\n"),
+            ("a\rb\nc\n", "a\rb\nc\n"),
+        ] {
+            assert_eq!(with_line_feeds(text.into()), expected.as_bytes(), "{text:?}");
+        }
+    }
 }

@@ -30,7 +30,7 @@ pub use error::Error;
 pub use event::{Check, Detail, Start};
 pub use evidence::{Evidence, cache_dir, require_version, sha256_of};
 pub use figure::{Axis, Cell, Chart, Drawing, Figure, Step, StepKind, Unit};
-pub use input::{Flaw, parse_toml, read_bytes, read_text};
+pub use input::{Flaw, parse_toml, read_bytes, read_text, with_line_feeds};
 pub use merge::{Derived, Shards, merge, require_whole_shard};
 pub use relay::{CASE_MARK, FELLED, Relayed};
 pub use reporter::{Outputs, Progress, Sink, command_line, print_usage_error};

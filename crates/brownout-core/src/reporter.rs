@@ -15,8 +15,8 @@ pub use self::progress::Progress;
 pub use self::sink::Sink;
 pub use self::terminal::print_usage_error;
 use crate::Error;
-use crate::event::Check;
-use crate::report::Report;
+use crate::event::{Check, Event, Start};
+use crate::report::{Log, Report, unfinished};
 
 /// The files that a report is written to.
 #[derive(Clone, Debug, Default)]
@@ -35,6 +35,15 @@ impl Outputs {
     /// All that are wanted.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         [&self.json, &self.junit, &self.html].into_iter().filter_map(Option::as_deref)
+    }
+
+    /// Writes a could-not-run report to each file, for a run of `command` that has not started.
+    pub fn write_unstarted(mut self, command: &str) -> Result<(), Error> {
+        let message = "the run did not start: its command line was refused, or it was killed. \
+                       See what brownout printed, and run it again";
+        let mut log = Log::default();
+        log.push(&Event::Check(Check { message: message.to_owned(), ..unfinished() }));
+        self.write(&Report { start: &Start::for_command(command), log: &log, evidence: None })
     }
 
     /// Writes every file, even if one fails. A file that failed is not tried again.

@@ -152,7 +152,7 @@ fn tally(report: &Report<'_>) -> String {
 fn advice(report: &Report<'_>, first: Option<&Check>) -> Markup {
     let general = match report.verdict() {
         Verdict::Pass => "Nothing. A pass covers what this run tried, which “The run” sets out.",
-        Verdict::Warn => "Read the warnings: each limits what this run shows.",
+        Verdict::Warn => "Read the warnings. They are remarks, and do not change the result.",
         Verdict::CouldNotRun => {
             "Mend what kept the run from a verdict, and run it again. This is neither a pass nor a failure."
         }

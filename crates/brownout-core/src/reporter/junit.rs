@@ -10,12 +10,25 @@ use crate::Status;
 use crate::report::Report;
 use brownout_model::indented;
 
+/// Escapes each character that XML 1.0 forbids (its `Char` production), such as U+FFFF.
+fn xml(text: &str) -> String {
+    let mut escaped = String::with_capacity(text.len());
+    for character in text.chars() {
+        match character {
+            '\t' | '\n' | '\r' | ' '..='\u{fffd}' | '\u{10000}'.. => escaped.push(character),
+            _ => escaped.extend(character.escape_unicode()),
+        }
+    }
+    escaped
+}
+
 pub(super) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()> {
-    let name = format!("brownout {}", report.start.command);
+    let command = xml(&report.start.command);
+    let name = format!("brownout {command}");
     let mut suite = TestSuite::new(&name);
     suite.add_properties(report.start.seed.map(|seed| ("seed".to_owned(), seed.to_string())));
     suite.add_properties(
-        report.log.counts.iter().map(|(name, value)| (name.to_string(), value.to_string())),
+        report.log.counts.iter().map(|(name, value)| (xml(name), value.to_string())),
     );
     report.each_check(|check| {
         let mut status = match check.status {
@@ -25,11 +38,12 @@ pub(super) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()>
             Status::CouldNotRun => TestCaseStatus::non_success(NonSuccessKind::Error),
             Status::Expected | Status::Skipped => TestCaseStatus::skipped(),
         };
-        let (message, body) = (indented(&check.message, 0), body(&check, report.evidence));
+        let message = xml(&indented(&check.message, 0));
+        let body = xml(&body(&check, report.evidence));
         status.set_message(&message).set_description(&body);
         let passed = matches!(status, TestCaseStatus::Success { .. });
-        let mut case = TestCase::new(indented(&check.id, 0), status);
-        case.set_classname(format!("brownout.{}", report.start.command));
+        let mut case = TestCase::new(xml(&indented(&check.id, 0)), status);
+        case.set_classname(format!("brownout.{command}"));
         if passed {
             case.set_system_out(format!("{}  {message}\n{body}", check.status.label()));
         }
@@ -39,4 +53,32 @@ pub(super) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()>
     let mut document = quick_junit::Report::new(name);
     document.add_test_suite(suite);
     document.serialize(out).map_err(io::Error::other)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::event::{Check, Event};
+    use crate::report::Log;
+
+    #[test]
+    fn no_field_contains_a_character_that_xml_forbids() {
+        let is_forbidden = |character: char| {
+            matches!(character, '\u{fffe}' | '\u{ffff}')
+                || character < ' ' && !"\t\n\r".contains(character)
+        };
+        let text: String = ('\0'..='\u{ffff}').filter(|&one| is_forbidden(one)).collect();
+        let mut log = Log::default();
+        log.push(&Event::Count { name: text.clone(), value: 1 });
+        for status in [Status::Pass, Status::Fail, Status::CouldNotRun, Status::Skipped] {
+            let mut check = Check::new(&text, status, &text).note(&text, &text);
+            check.detail.excerpt.push(text.clone());
+            log.push(&Event::Check(check));
+        }
+        let start = crate::Start::for_command(&text);
+        let mut out = Vec::new();
+        render(&Report { start: &start, log: &log, evidence: None }, &mut out).unwrap();
+        let out = String::from_utf8(out).unwrap();
+        assert!(!out.contains(is_forbidden) && out.contains(r"\u{ffff}"), "{out}");
+    }
 }
