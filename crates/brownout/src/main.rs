@@ -2,6 +2,7 @@
 
 mod args;
 mod manual;
+mod old_reports;
 
 use std::io::Write;
 use std::process::ExitCode;
@@ -16,9 +17,14 @@ fn main() -> ExitCode {
     if let Some(status) = brownout_sys::run_if_helper() {
         return status;
     }
-    let command = match Cli::try_parse() {
+    let parsed = Cli::try_parse();
+    let wants_help = parsed.as_ref().is_err_and(|error| !error.use_stderr());
+    if !wants_help {
+        old_reports::invalidate(&std::env::args_os().skip(1).collect::<Vec<_>>());
+    }
+    let command = match parsed {
         Ok(cli) => cli.command,
-        Err(error) if !error.use_stderr() => error.exit(),
+        Err(error) if wants_help => error.exit(),
         Err(error) => return refuse(|| error.print()),
     };
     let finish = |done: std::io::Result<()>| {

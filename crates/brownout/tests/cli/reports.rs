@@ -103,3 +103,40 @@ fn an_expectation_needs_a_reason() {
     fs::write(lab.path("known.toml"), "version = 1\n[[expect]]\nid = '*'\n").unwrap();
     lab.save(&["--expect", "known.toml"], NO_SYNC).is("COULD-NOT-RUN").says("reason");
 }
+
+#[test]
+fn a_refused_command_line_leaves_no_earlier_report_and_harms_no_other_file() {
+    let lab = Lab::new();
+    let run = |line: &str| lab.finish(lab.command(BROWNOUT).args(line.split(' ')));
+    fs::write(lab.path("a.rs"), "fn main() {}\n").unwrap();
+    fs::write(
+        lab.path("prove.log"),
+        "tests/chmod/00.t .. ok\nAll tests successful.\nFiles=1, Tests=1,\nResult: PASS\n",
+    )
+    .unwrap();
+    let common = "--json j --junit=x --html h";
+    let tables = "--markdown m --csv c";
+    let bench = "bench --baseline true --candidate true --pairs 11 --warmup 0";
+    for (good, bad, emptied) in [
+        ("lint a.rs --sarif s", "lint --jbos 1 a.rs --sarif s", &["s"][..]),
+        ("lint a.rs", "lnit a.rs", &[]),
+        ("lint a.rs", "soak nbd://[ -d -r 0,8", &[]),
+        (&format!("{bench} {tables}"), &format!("{bench} --on . {tables}"), &["m", "c"]),
+        ("pjdfstest --prove-log prove.log --summary t", "pjdfstest --x --report t", &["t"]),
+    ] {
+        run(&format!("{good} {common}"));
+        assert!(emptied.iter().all(|name| !lab.read(name).is_empty()), "{good}");
+        run(&format!("{bad} {common}")).is("COULD-NOT-RUN");
+        assert!(emptied.iter().all(|name| lab.read(name).is_empty()), "{bad}");
+        assert!(
+            ["j", "x", "h"].iter().all(|name| lab.read(name).contains("did not start")),
+            "{bad}"
+        );
+    }
+    run("lint a.rs --json j").is("PASS");
+    let before = ["a.rs", "j"].map(|name| lab.read(name));
+    for line in ["lint --json a.rs", "compare --json j j", "crash --x -- cat --json j"] {
+        run(line).is("COULD-NOT-RUN");
+    }
+    assert_eq!(["a.rs", "j"].map(|name| lab.read(name)), before);
+}
