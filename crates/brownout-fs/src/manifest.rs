@@ -2,8 +2,10 @@
 
 mod verify;
 
+use std::collections::HashSet;
 use std::ffi::OsStr;
 use std::fmt;
+use std::mem::discriminant;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 
@@ -76,6 +78,10 @@ struct Reader {
     manifest: Manifest,
     /// Whether names are percent-encoded.
     has_version: bool,
+    /// Whether the version line ends in blanks, which shows that an editor has added some.
+    is_padded: bool,
+    /// Each row whose path ends in blanks, and that path without them.
+    trimmed: Vec<(usize, PathBuf)>,
 }
 
 impl Reader {
@@ -89,6 +95,40 @@ impl Reader {
     }
 
     fn add(&mut self, path: &[u8], claim: Claim) -> Result<(), String> {
+        let trimmed = path.trim_ascii_end();
+        if trimmed.len() < path.len() {
+            self.trimmed.push((self.manifest.rows.len(), self.path(trimmed)?));
+        }
+        self.manifest.rows.push((self.path(path)?, claim));
+        Ok(())
+    }
+
+    /// Removes the blanks that end a path, unless other rows show that they are part of the name:
+    /// the manifest makes the same claim for the name without them, or it spells the name with them
+    /// throughout, as brownout's own manifests do, including in a `stat` row.
+    fn finish(mut self) -> Manifest {
+        if self.trimmed.is_empty() {
+            return self.manifest;
+        }
+        let rows = &self.manifest.rows;
+        let claims: HashSet<_> =
+            rows.iter().map(|(path, claim)| (path, discriminant(claim))).collect();
+        let paths: HashSet<_> = rows.iter().map(|(path, _)| path).collect();
+        let stat = discriminant(&Claim::Stat([None; 5]));
+        let is_exact = self.has_version && !self.is_padded;
+        self.trimmed.retain(|(row, trimmed)| {
+            let (path, claim) = &rows[*row];
+            let has_twin = claims.contains(&(trimmed, discriminant(claim)));
+            let is_consistent = claims.contains(&(path, stat)) && !paths.contains(trimmed);
+            !(has_twin || is_exact && is_consistent)
+        });
+        for (row, trimmed) in self.trimmed {
+            self.manifest.rows[row].0 = trimmed;
+        }
+        self.manifest
+    }
+
+    fn path(&self, path: &[u8]) -> Result<PathBuf, String> {
         let path = self.bytes(path);
         if path.as_os_str().is_empty()
             || !path
@@ -98,15 +138,8 @@ impl Reader {
             return Err("it needs a path from the volume's root, with no `..` and no `/` in front"
                 .to_owned());
         }
-        self.manifest.rows.push((
-            path.strip_prefix(".")
-                .ok()
-                .filter(|rest| !rest.as_os_str().is_empty())
-                .unwrap_or(&path)
-                .to_owned(),
-            claim,
-        ));
-        Ok(())
+        let rest = path.strip_prefix(".").ok().filter(|rest| !rest.as_os_str().is_empty());
+        Ok(rest.unwrap_or(&path).to_owned())
     }
 
     fn comment(&mut self, line: &[u8]) -> Result<(), String> {
@@ -133,7 +166,10 @@ impl Reader {
             other => {
                 let manifest = &mut self.manifest;
                 match other {
-                    b"manifest-version" if text == VERSION => self.has_version = true,
+                    b"manifest-version" if text == VERSION => {
+                        self.has_version = true;
+                        self.is_padded = line.trim_ascii_end() != line;
+                    }
                     b"manifest-version" => {
                         return Err(format!("its version is {text}. Use a newer brownout"));
                     }
@@ -166,6 +202,7 @@ impl Reader {
         let (is_escaped, line) =
             line.strip_prefix(b"\\").map_or((false, line), |rest| (true, rest));
         let (hash, path) = match line
+            .trim_ascii_end()
             .strip_prefix(b"MD5 (")
             .and_then(|rest| rest.split_at_checked(rest.len().checked_sub(36)?))
         {
@@ -195,11 +232,12 @@ impl Manifest {
             }
             .map_err(|cause| Error::Manifest { path: path.to_owned(), line, cause })?;
         }
-        Ok(reader.manifest)
+        Ok(reader.finish())
     }
 
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {
-        Self::parse(&brownout_core::read_bytes(path, MOST_MIB)?, path)
+        let text = brownout_core::read_bytes(path, MOST_MIB)?;
+        Self::parse(&brownout_core::with_line_feeds(text), path)
     }
 
     pub(crate) fn hashes(&self) -> impl Iterator<Item = (&Path, Digest)> {
@@ -297,6 +335,25 @@ mod tests {
             ..Manifest::default()
         };
         assert_eq!(parse(&manifest.to_string()).unwrap(), manifest);
+    }
+
+    #[test]
+    fn trailing_blanks_are_ignored_unless_other_rows_show_that_the_name_has_them() {
+        let hash = "ab".repeat(16);
+        let own = format!("# manifest-version 1\n{hash}  a\n# stat - - - - - a\n");
+        for (text, expected) in [
+            (format!("{hash}  a \t\r\nMD5 (b) = {hash} \n# blocks 1 a \n"), &["a", "b", "a"][..]),
+            (own.replace('\n', "  \n"), &["a", "a"]),
+            (own.replace("  a\n", "  a \n"), &["a", "a"]),
+            (own.replace("- a\n", "- a \n"), &["a", "a"]),
+            (own.replace(" a\n", " a \n"), &["a ", "a "]),
+            (format!("{hash}  a\n{hash}  a \n"), &["a", "a "]),
+            (format!("# manifest-version 1\n{hash}  a%20 \n"), &["a "]),
+        ] {
+            let rows = parse(&text).unwrap().rows;
+            let paths: Vec<&str> = rows.iter().map(|(path, _)| path.to_str().unwrap()).collect();
+            assert_eq!(paths, expected, "{text:?}");
+        }
     }
 
     #[test]
