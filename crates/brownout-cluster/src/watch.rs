@@ -16,6 +16,9 @@ use crate::{Error, Job};
 const LONGEST_PAUSE: Duration = Duration::from_secs(15);
 /// How long it may fail to answer, as when it restarts.
 const PATIENCE: Duration = Duration::from_secs(600);
+/// How long a shard's evidence may take to become visible here after its task has ended. By
+/// default an NFS client caches a directory's attributes, and so a missing name, for up to 60 s.
+const VISIBILITY_TIMEOUT: Duration = Duration::from_secs(120);
 const MOST_SHOWN: usize = 3;
 
 struct Watch<'a> {
@@ -25,6 +28,8 @@ struct Watch<'a> {
     progress: Progress,
     /// For each shard that is neither done nor given up, how often it has been submitted.
     open: BTreeMap<u32, u32>,
+    /// When each shard's latest task was first seen to have ended without complete evidence.
+    ended: BTreeMap<u32, Instant>,
     lost: usize,
     resubmitted: u64,
     last_said: String,
@@ -41,6 +46,7 @@ pub fn run_shards(job: &Job, run: &Run) -> Result<Vec<PathBuf>, Error> {
         script: job.prepare()?,
         progress: run.progress("shards", Some(shards.into())),
         open: (1..=shards).map(|shard| (shard, 0)).collect(),
+        ended: BTreeMap::new(),
         lost: 0,
         resubmitted: 0,
         last_said: String::new(),
@@ -66,6 +72,12 @@ fn tail(path: &Path) -> io::Result<String> {
     let text = String::from_utf8_lossy(&bytes);
     let lines: Vec<&str> = text.lines().collect();
     Ok(lines[lines.len().saturating_sub(6)..].join("\n"))
+}
+
+/// Whether `cause` is an error that the shard itself printed in `log`.
+fn is_explained_by(cause: &brownout_core::Error, log: &str) -> bool {
+    let brownout_core::Error::UnfinishedShard(_, message) = cause else { return false };
+    message.lines().last().is_some_and(|line| log.contains(line.trim()))
 }
 
 impl Watch<'_> {
@@ -98,6 +110,9 @@ impl Watch<'_> {
 
     fn take_stock(&mut self, tasks: &BTreeMap<u32, Task>) -> Result<(), Error> {
         let (mut due, mut live) = (Vec::new(), BTreeMap::<String, u32>::new());
+        // Opening the directory makes an NFS client revalidate it, and drop cached missing names.
+        File::open(&self.job.options.dir)
+            .map_err(|cause| Error::Dir { path: self.job.options.dir.clone(), cause })?;
         for (shard, submitted) in self.open.clone() {
             let task = tasks.get(&shard);
             if let Some(Task { state, place, .. }) = task.filter(|task| task.is_live) {
@@ -110,6 +125,15 @@ impl Watch<'_> {
                 self.progress.advance();
                 continue;
             };
+            if submitted > 0 && self.may_be_delayed(shard, task, submitted, &cause) {
+                let ended = self.ended.entry(shard).or_insert_with(Instant::now);
+                if ended.elapsed() < VISIBILITY_TIMEOUT {
+                    *live.entry("ended, with evidence not yet visible".to_owned()).or_default() +=
+                        1;
+                    continue;
+                }
+            }
+            self.ended.remove(&shard);
             let how = task
                 .map_or("it has left the queue".to_owned(), |Task { state, place, .. }| {
                     format!("its task ended as {state} {place}")
@@ -135,6 +159,30 @@ impl Watch<'_> {
             self.say(format!("shards: {done} done{live}"));
         }
         Ok(())
+    }
+
+    /// Whether the shard may have finished although its evidence, which has the flaw `cause`,
+    /// looks incomplete from this machine.
+    fn may_be_delayed(
+        &self,
+        shard: u32,
+        task: Option<&Task>,
+        submitted: u32,
+        cause: &brownout_core::Error,
+    ) -> bool {
+        if task.is_some_and(|task| task.state == "COMPLETED") {
+            return true;
+        }
+        // The log can be delayed too. Submitting a finished shard again does no harm, so an
+        // unreadable log matters only when there is no attempt left.
+        let log = tail(&self.job.log(shard)).unwrap_or_default();
+        let verdict = log.lines().last().and_then(|line| line.strip_prefix("brownout: RESULT "));
+        match verdict {
+            Some("PASS" | "WARN" | "FAIL") => true,
+            // The shard explained why it stopped, and its evidence says the same.
+            Some(_) if is_explained_by(cause, &log) => false,
+            _ => submitted == self.job.options.attempts,
+        }
     }
 
     fn give_up(&mut self, shard: u32, how: &str, cause: &brownout_core::Error) {

@@ -5,7 +5,7 @@ use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 
 use crate::shards::MANY;
-use crate::support::{BROWNOUT, CHECK, Lab, SETUP, eventually, has, is_root};
+use crate::support::{BROWNOUT, CHECK, Lab, SAFE, SETUP, eventually, has, is_root};
 
 /// Its daemons and tasks are in a PID namespace, and all end with it. They listen where the host's name leads.
 const DAEMONS: &str = r#"
@@ -174,4 +174,32 @@ fn what_cannot_be_split_is_refused_before_slurm_is_asked() {
         ".",
     ]);
     lab.finish(&mut command).is("COULD-NOT-RUN").says("slurm-client");
+}
+
+#[test]
+fn a_shard_whose_evidence_appears_late_is_neither_lost_nor_run_again() {
+    for state in ["COMPLETED", "FAILED"] {
+        let lab = Lab::new();
+        let whole = lab.crash(&["--setup", SETUP, "--check", CHECK, "--evidence", "e"], SAFE);
+        fs::create_dir(lab.path("bin")).unwrap();
+        // The task runs at once, and its evidence stays hidden until the fourth query.
+        lab.script(
+            "bin/sbatch",
+            "for script; do :; done; SLURM_ARRAY_TASK_ID=1 sh $script > log; mv shared/shard-1 hidden; echo 1",
+        );
+        lab.script(
+            "bin/squeue",
+            &format!(
+                "[ -e log ] || exit 0; echo >> queries; echo 1 1 {state} node
+                if [ $(wc -l < queries) = 4 ]; then mv hidden shared/shard-1; fi"
+            ),
+        );
+        let attempts = if state == "COMPLETED" { "--attempts=3" } else { "--attempts=1" };
+        let mut command = lab.command(BROWNOUT);
+        command.env("PATH", format!("{}:{}", lab.text("bin"), std::env::var("PATH").unwrap()));
+        command.args(["cluster", "--shards=1", "--dir=shared", "--json=report.json", attempts]);
+        command.args(["--program", BROWNOUT, "--", "crash", "--trace", "e"]);
+        let ran = lab.finish(&mut command).is(&whole.verdict).says("not yet visible");
+        assert_eq!(ran.count("shards_resubmitted_count"), 0);
+    }
 }
