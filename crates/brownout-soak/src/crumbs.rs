@@ -4,12 +4,13 @@ use std::fs::{File, OpenOptions};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use brownout_core::{Check, Run, Status};
+use brownout_core::{Check, Run, Status, WarningKind};
 
 use crate::Error;
 use crate::supervisor::files::{require_ours, sync_name};
 use crate::target::Identity;
 
+const ID: &str = "resume/suspect";
 const FAMILY: &str = "brownout.crumbs/";
 const FORMAT: &str = "brownout.crumbs/1";
 
@@ -59,7 +60,7 @@ impl Crumbs {
 
 /// Reports what the last run in `path` was doing when it ended.
 pub(crate) fn resume(path: &Path, run: &Run) -> Result<(), Error> {
-    let bytes = brownout_core::read_bytes(path, 64)?;
+    let bytes = brownout_core::with_line_feeds(brownout_core::read_bytes(path, 64)?);
     let check = suspect(&String::from_utf8_lossy(&bytes))
         .ok_or_else(|| Error::OtherFile { path: path.to_owned(), kind: "file of breadcrumbs" })?;
     run.check(check);
@@ -69,7 +70,7 @@ pub(crate) fn resume(path: &Path, run: &Run) -> Result<(), Error> {
 /// The same for the `text` of a file, if that is of breadcrumbs.
 fn suspect(text: &str) -> Option<Check> {
     let (mut conditions, mut risk, mut last) = (None, None, String::new());
-    for line in text.lines().map(|line| line.trim_matches(['\0', ' ', '\t'])) {
+    for line in text.lines().map(|line| line.trim_matches(['\0', ' ', '\t', '\r'])) {
         let (word, rest) = line.split_once(' ').unwrap_or((line, ""));
         let word = word.to_ascii_lowercase();
         match word.as_str() {
@@ -82,28 +83,24 @@ fn suspect(text: &str) -> Option<Check> {
         last = word;
     }
     let conditions = conditions?;
-    let check = |status: Status, message: &str| Check::new("resume/suspect", status, message);
+    let warning = |message: &str| Check::warning(ID, WarningKind::Information, message);
     Some(match (risk, last.as_str()) {
         (_, "finished") => {
-            check(Status::Pass, "the last run came to its end, so there is no suspect")
+            Check::new(ID, Status::Pass, "the last run came to its end, so there is no suspect")
         }
-        (None, _) => check(
-            Status::Warn,
-            "the last run ended before its first risky command, so suspect plain requests",
-        ),
+        (None, _) => {
+            warning("the last run ended before its first risky command, so suspect plain requests")
+        }
         (Some((test, command)), last) => {
-            let mut check = check(
-                Status::Warn,
-                &if last == "risk" {
-                    format!(
-                        "the suspect is the {command}, of the test {test}: the run ended while that was under way"
-                    )
-                } else {
-                    format!(
-                        "each risky command was survived once. The last was the {command}, of the test {test}"
-                    )
-                },
-            );
+            let mut check = warning(&if last == "risk" {
+                format!(
+                    "the suspect is the {command}, of the test {test}: the run ended while that was under way"
+                )
+            } else {
+                format!(
+                    "each risky command was survived once. The last was the {command}, of the test {test}"
+                )
+            });
             check.detail.excerpt = vec![
                 format!("quirk   crash-in-{test}"),
                 format!("match   {conditions}"),

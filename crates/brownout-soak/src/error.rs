@@ -44,6 +44,10 @@ pub enum Error {
     Interrupted,
     #[error("the filesystem that holds the target is full. Make room, or use a smaller range")]
     Full,
+    #[error(
+        "the target is a sparse file: its range needs {needed} more, and its filesystem has {free} free. Make room, or use a smaller range"
+    )]
+    NoRoom { needed: String, free: String },
     #[error("the target has neither flush nor FUA, so it promises nothing. Leave --ledger out")]
     NoPromises,
     #[error(

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use brownout_core::{Check, Run, Status};
+use brownout_core::{Check, Run, Status, WarningKind};
 use brownout_model::counted;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +20,8 @@ pub(crate) struct Fingerprint {
     pub(crate) identity: Identity,
     pub(crate) dialects: Vec<String>,
     pub(crate) pins: BTreeMap<String, String>,
+    /// A hash of the settings of its run. Files from release 0.1 and from devsoak have none.
+    pub(crate) settings: Option<String>,
 }
 
 impl Fingerprint {
@@ -35,7 +37,12 @@ impl Fingerprint {
         ];
         let pins = self.pins.iter().filter(|(name, _)| *name != SECTOR_PIN);
         let pins = pins.map(|(name, answer)| format!("pin {name} = {answer}"));
-        head.into_iter().chain(pins).map(|line| line.trim_end().to_owned() + "\n").collect()
+        let settings = self.settings.iter().map(|hash| format!("settings: {hash}"));
+        head.into_iter()
+            .chain(settings)
+            .chain(pins)
+            .map(|line| line.trim_end().to_owned() + "\n")
+            .collect()
     }
 
     /// A line for each answer, with the pins that have it. A dialect is named only where dialects differ.
@@ -72,6 +79,7 @@ impl Fingerprint {
                     found.identity = Identity::new(name, release, "")
                 }
                 ("idstring:", _) => found.identity.id = rest.join(" "),
+                ("settings:", [hash]) => found.settings = Some(hash.to_ascii_lowercase()),
                 ("geometry:", [_, _, bytes, ..]) => {
                     drop(found.pins.insert(SECTOR_PIN.to_owned(), (*bytes).to_owned()))
                 }
@@ -99,42 +107,58 @@ impl Fingerprint {
         Ok(found)
     }
 
+    /// The names of its pins and dialects that `other` lacks.
+    fn names_not_in<'a>(&'a self, other: &Self) -> Vec<&'a str> {
+        let pins = self.pins.keys().filter(|name| !other.pins.contains_key(*name));
+        let dialects = self.dialects.iter().filter(|name| !other.dialects.contains(name));
+        pins.chain(dialects).map(String::as_str).collect()
+    }
+
     /// Reports each way in which `now` differs from this one.
     pub(crate) fn compare(&self, now: &Self, run: &Run) {
-        let title = |Identity { name, version, revision, .. }: &Identity| {
-            format!("{name} {version}.{revision}")
+        let Identity { name: driver, version, revision, .. } = &self.identity;
+        let title = format!("the fingerprint of {driver} {version}.{revision}");
+        let fail = |name: &str, message: String| {
+            run.check(Check::new(format!("fingerprint/{name}"), Status::Fail, message));
         };
-        let (mut same, mut untried) = (0, Vec::new());
+        let mut same = 0;
         for (name, before) in &self.pins {
             match now.pins.get(name) {
                 Some(answer) if answer.eq_ignore_ascii_case(before) => same += 1,
-                Some(answer) => run.check(Check::new(
-                    format!("fingerprint/{name}"),
-                    Status::Fail,
-                    format!(
-                        "{name} is {answer}, and was {before} in the fingerprint of {}",
-                        title(&self.identity)
-                    ),
-                )),
-                None => untried.push(name.as_str()),
+                Some(answer) => {
+                    fail(name, format!("{name} is {answer}, and was {before} in {title}"))
+                }
+                None => {}
             }
         }
-        let gone = self.dialects.iter().filter(|&name| !now.dialects.contains(name));
-        untried.extend(gone.map(String::as_str));
-        let summary = format!(
-            "{} as in the fingerprint of {}",
-            counted(same, "answer"),
-            title(&self.identity)
-        );
-        run.check(match untried.as_slice() {
-            [] => Check::new("fingerprint/coverage", Status::Pass, summary),
-            _ => Check::new(
-                "fingerprint/coverage",
-                Status::Warn,
-                format!("{summary}, and {} not tried", untried.len()),
-            )
+        let (mut untried, mut new) = (self.names_not_in(now), now.names_not_in(self));
+        // With the same settings, only a change in the target adds or removes a pin or a dialect.
+        if self.settings.is_some() && self.settings == now.settings {
+            for name in untried.drain(..) {
+                fail(name, format!("{name} is in {title}, and the target no longer has it"));
+            }
+            for name in new.drain(..) {
+                fail(name, format!("the target now has {name}, which is not in {title}"));
+            }
+        }
+        let mut summary = format!("{} as in {title}", counted(same, "answer"));
+        for (names, what) in [(&untried, "not tried"), (&new, "new")] {
+            if !names.is_empty() {
+                summary += &format!(", and {} {what}", names.len());
+            }
+        }
+        let check = Check::new("fingerprint/coverage", Status::Pass, summary)
             .note("not tried", untried.join(" "))
-            .note("remedy", "use the options of the run that saved it"),
+            .note("new", new.join(" "));
+        // An Amiga driver's pins and dialects have no counterpart on any target of this release.
+        let is_amiga = driver.ends_with(".device") && *driver != now.identity.name;
+        run.check(match (untried.is_empty(), new.is_empty()) {
+            (true, true) => check,
+            (false, _) if !is_amiga => Check { status: Status::untried(true), ..check }
+                .note("next", "use the options of the run that saved it"),
+            _ => check
+                .into_warning(WarningKind::StaleEntry)
+                .note("next", "save a new fingerprint with these options"),
         });
     }
 }

@@ -89,7 +89,7 @@ impl Ledger {
 
     /// Reads a ledger, or the stdout of a run that wrote its ledger there.
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {
-        let bytes = brownout_core::read_bytes(path, MOST_MIB)?;
+        let bytes = brownout_core::with_line_feeds(brownout_core::read_bytes(path, MOST_MIB)?);
         let mut ledger: Option<Self> = None;
         // A crash can leave half of a line, or zeros in place of the last ones.
         let whole = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
@@ -103,7 +103,7 @@ impl Ledger {
                 cause: cause.to_owned(),
             };
             let damaged = || wrong("the ledger is damaged. Restore it from a copy");
-            let (word, rest) = line.trim().split_once(' ').unwrap_or_default();
+            let (word, rest) = line.trim().split_once([' ', '\t']).unwrap_or_default();
             match word.to_ascii_lowercase().as_str() {
                 FORMAT => {
                     let [run, seed, sector_bytes, first, count] =

@@ -18,6 +18,15 @@ pub(crate) enum Change {
     Insert,
 }
 
+/// What can show that `--power-cycle` really cut the power.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct PowerCut {
+    /// Whether a link that was open during the command still worked afterwards.
+    pub(crate) link_survived: bool,
+    /// The last writes, which completed and were never flushed. Only a real cut loses one.
+    pub(crate) unflushed: Vec<Promise>,
+}
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
     Check(Check),
@@ -33,6 +42,8 @@ pub(crate) enum Message {
     Promised(Vec<Promise>),
     Fingerprint(Fingerprint),
     Question(Question),
+    /// The last message of an engine whose target was power-cycled.
+    PowerCut(PowerCut),
     /// The last. It holds whether the run did all that was asked, or why it could not run.
     Finished(Result<bool, String>),
 }
@@ -49,6 +60,6 @@ pub(crate) enum Question {
     Heard,
     /// Has the medium been changed by a command? If not, the user has been asked to.
     Medium(Change),
-    /// The traffic is over and the links are open. There is no answer.
+    /// The traffic is over and the links are open. Has `--power-cycle` finished?
     CutPower,
 }

@@ -4,9 +4,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use md5::{Digest, Md5};
 use serde::{Deserialize, Serialize};
 
 use crate::ledger::Promised;
+use crate::message::PowerCut;
 use crate::quirks::Quirk;
 use crate::{Address, Cache, Dialect, Sectors};
 
@@ -51,6 +53,8 @@ pub struct Load {
     pub operations: Option<u64>,
     /// How many workers there are.
     pub workers: usize,
+    /// Whether the user chose `workers`. If not, a target may accept fewer connections.
+    pub is_worker_count_given: bool,
     /// How many requests each keeps in flight.
     pub depth: usize,
     /// How many sectors share a lock.
@@ -74,6 +78,8 @@ pub struct Probes {
     pub scsi: bool,
     /// `-Z`.
     pub risky: bool,
+    /// Whether to write past the device's end even if the range is only part of the device.
+    pub write_past_end: bool,
     /// Globs of the matrix tests to run. Empty for all.
     pub include: Vec<String>,
     /// Globs of those to leave out.
@@ -140,11 +146,33 @@ pub(crate) struct Plan {
     pub(crate) cycles_power: bool,
     /// With these, the run verifies them and writes nothing.
     pub(crate) promised: Option<Promised>,
+    /// When the promises are verified after `--power-cycle`, what is known about that cut.
+    pub(crate) power_cut: Option<PowerCut>,
 }
 
 impl Plan {
     pub(crate) fn allows(&self, dialect: Dialect) -> bool {
         self.reach.dialects.is_empty() || self.reach.dialects.contains(&dialect)
+    }
+
+    /// A hash of every setting that decides which answers a run pins. Two runs with the same
+    /// hash pin the same names, unless the target has changed.
+    pub(crate) fn pin_settings(&self) -> String {
+        let Self { reach, range, load, probes, .. } = self;
+        let settings = serde_json::json!([
+            env!("CARGO_PKG_VERSION"),
+            reach.cache,
+            reach.dialects,
+            reach.reconnect.is_some(),
+            range,
+            [load.workers, load.depth],
+            load.most_transfer_bytes,
+            probes,
+            self.quirks,
+            self.forced,
+            self.keeps_ledger,
+        ]);
+        hex::encode(&Md5::digest(settings.to_string())[..8])
     }
 
     /// Whether one request is in flight at a time, so that no clock may decide what comes next.

@@ -12,7 +12,7 @@ use self::user::Commands;
 use crate::crumbs::{self, Crumbs};
 use crate::fingerprint::Fingerprint;
 use crate::ledger::{Ledger, LedgerWriter, Promised};
-use crate::message::{Change, Message, NO, Question, STOP, YES};
+use crate::message::{Change, Message, NO, PowerCut, Question, STOP, YES};
 use crate::options::Plan;
 use crate::{Error, Mode, Sectors, SoakOptions, quirks};
 
@@ -22,11 +22,10 @@ const BOOT_TIME: Duration = Duration::from_secs(60);
 const SHOWN_OPERATIONS: usize = 8;
 
 /// How one engine's work ended.
-#[derive(PartialEq)]
 enum End {
     Complete,
     Early,
-    PowerCut,
+    PowerCut(PowerCut),
 }
 
 struct Supervisor<'a> {
@@ -91,14 +90,16 @@ pub fn soak(options: &SoakOptions, run: &Run) -> Result<(), Error> {
         keeps_ledger: ledger.is_some(),
         cycles_power: options.power_cycle.is_some(),
         promised,
+        power_cut: None,
     };
     let mut end = supervisor.attend(&plan)?;
-    if end == End::PowerCut {
+    if let End::PowerCut(cut) = end {
+        plan.power_cut = Some(cut);
         plan.reach.reconnect = plan.reach.reconnect.or(Some(BOOT_TIME));
         plan.promised = Some(supervisor.promised()?);
         end = supervisor.attend(&plan)?;
     }
-    if end == End::Early {
+    if matches!(end, End::Early) {
         run.leave_out("");
         if !run.has_failed() {
             let message =
@@ -106,7 +107,11 @@ pub fn soak(options: &SoakOptions, run: &Run) -> Result<(), Error> {
             run.check(Check::new("soak/incomplete", Status::CouldNotRun, message));
         }
     }
-    supervisor.crumbs.as_mut().filter(|_| end == End::Complete).map_or(Ok(()), Crumbs::finish)
+    supervisor
+        .crumbs
+        .as_mut()
+        .filter(|_| matches!(end, End::Complete))
+        .map_or(Ok(()), Crumbs::finish)
 }
 
 impl Supervisor<'_> {
@@ -170,13 +175,10 @@ impl Supervisor<'_> {
                 }
                 Message::Fingerprint(fingerprint) => self.file_fingerprint(&fingerprint)?,
                 Message::Question(question) => {
-                    let cuts_power = matches!(question, Question::CutPower);
                     let answer = self.answer(question)?;
-                    if cuts_power {
-                        return Ok(End::PowerCut);
-                    }
                     engine.say(if answer { YES } else { NO });
                 }
+                Message::PowerCut(cut) => return Ok(End::PowerCut(cut)),
                 Message::Finished(Ok(is_complete)) => {
                     return Ok(if is_complete { End::Complete } else { End::Early });
                 }

@@ -7,13 +7,13 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::Receiver;
 use std::sync::{Mutex, OnceLock};
 
-use brownout_core::{Check, Status};
+use brownout_core::{Check, Status, WarningKind};
 
 use super::journal::{Journals, listing};
 use super::outlet::Outlet;
 use super::plots::Plots;
 use crate::locked;
-use crate::message::{Message, Question};
+use crate::message::{Message, PowerCut, Question};
 use crate::options::Plan;
 use crate::quirks::Effects;
 
@@ -25,6 +25,8 @@ pub(super) struct Desk {
     /// Known once the target has said who it is.
     pub(super) effects: OnceLock<Effects>,
     pub(super) is_interrupted: AtomicBool,
+    /// Set while a link is being tested after `--power-cycle`.
+    pub(super) power_cut: Mutex<Option<PowerCut>>,
     /// Findings of every kind, and their repeats.
     pub(super) errors: AtomicU64,
     has_failed: AtomicBool,
@@ -44,6 +46,7 @@ impl Desk {
             plots: Mutex::default(),
             effects: OnceLock::new(),
             is_interrupted: AtomicBool::new(false),
+            power_cut: Mutex::default(),
             errors: AtomicU64::new(0),
             has_failed: AtomicBool::new(false),
             findings: Mutex::default(),
@@ -122,7 +125,11 @@ impl Desk {
         // devsoak calls the comparison of data `payload`.
         let mut names = [name].into_iter().chain(id.starts_with("data/").then_some("payload"));
         if let Some(quirk) = names.find_map(|name| self.effects().warns(name)) {
-            check = Check { status: Status::Warn, ..check }.note("quirk", quirk);
+            check = if id.starts_with("data/") {
+                check.note("quirk", format!("{quirk} cannot excuse wrong data. Only --expect can"))
+            } else {
+                check.into_warning(WarningKind::AcceptedByUser).note("quirk", quirk)
+            };
         }
         let is_failure = self.outlet.ask(Question::Finding(check.into(), operations()));
         self.has_failed.fetch_or(is_failure, Ordering::Relaxed);
@@ -158,6 +165,13 @@ impl Desk {
 
     pub(super) fn skip(&self, id: String, reason: impl Display) {
         locked(&self.skips).insert(id, reason.to_string());
+    }
+
+    /// Reports that the test `id`, which the user asked for with `option`, could not run.
+    pub(super) fn cannot_run(&self, id: &str, option: &str, reason: &str) {
+        let message = format!("{option} asks for {id}, which could not run: {reason}");
+        let check = Check::new(id, Status::untried(true), message);
+        self.check(check.note("next", format!("remove that cause, or leave {option} out")));
     }
 
     /// Reports each skip, and shows them by reason.

@@ -87,8 +87,8 @@ pub(super) struct Lane<'w> {
 
 impl<'w> Lane<'w> {
     pub(super) fn new(world: &'w World<'w>, mut port: Port, depth: usize) -> Self {
-        let range = world.place(world.range);
-        port.writable = range.start..if world.has_whole_device() { u64::MAX } else { range.end };
+        port.writable = world.place(world.range);
+        port.may_write_past_end = world.may_write_past_end();
         Self {
             dialects: dialects(world.desk, port.facts()),
             patience: 0,

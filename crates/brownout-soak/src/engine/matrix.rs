@@ -8,8 +8,10 @@ mod features;
 mod lengths;
 mod lifecycle;
 mod probe;
+mod requests;
 mod scsi;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use brownout_core::{Check, Status};
@@ -18,6 +20,7 @@ use globset::{GlobBuilder, GlobMatcher};
 
 pub(super) use self::features::try_flush;
 use self::probe::Probe;
+use self::requests::Request;
 use super::desk::Desk;
 use super::lane::Lane;
 use super::{Halt, Step};
@@ -30,6 +33,8 @@ const PASS_EVERY: Duration = Duration::from_secs(3);
 const ONE_PART_IN: u32 = 20;
 /// Where no clock may decide, a pass comes after this many requests.
 const SEQUENTIAL_PASS_EVERY: u64 = 20_000;
+
+const SKIPPED_BY_QUIRK: &str = "a quirk skips the command";
 
 /// How one test ended.
 enum Outcome {
@@ -101,6 +106,9 @@ struct Entry {
 
 pub(super) struct Matrix {
     entries: Vec<Entry>,
+    requests: Vec<Request>,
+    /// The reason for each test that cannot run, other than those that the user left out.
+    untried: BTreeMap<&'static str, &'static str>,
     passes: u64,
     next_time: Duration,
     next_request: u64,
@@ -129,7 +137,7 @@ impl Matrix {
     pub(super) fn new(lane: &Lane<'_>) -> Result<Self, Error> {
         let (desk, probes) = (lane.world.desk, &lane.world.desk.plan.probes);
         let (include, exclude) = (matchers(&probes.include)?, matchers(&probes.exclude)?);
-        let mut entries = Vec::new();
+        let (mut entries, mut untried) = (Vec::new(), BTreeMap::new());
         for (name, tier, gate, body) in TESTS {
             let is_among =
                 |matchers: &[GlobMatcher]| matchers.iter().any(|matcher| matcher.is_match(name));
@@ -137,23 +145,32 @@ impl Matrix {
                 .effects()
                 .skips_test(name, tier)
                 .or(desk.effects().skips("scsi").filter(|_| gate == Gate::Scsi));
-            let reason = match (gate, quirk) {
-                (Gate::Boundaries, _) if !probes.boundaries => "needs -B".to_owned(),
-                (Gate::Scsi, _) if !probes.scsi => "needs -X".to_owned(),
-                _ if tier == 3 && !probes.risky => "needs -Z".to_owned(),
-                _ if is_among(&exclude) || !(include.is_empty() || is_among(&include)) => {
-                    "not selected".to_owned()
-                }
-                (_, Some(quirk)) => format!("quirk {quirk}"),
-                (_, None) => {
-                    entries.push(Entry { name, tier, body, times_held: 0, is_over: false });
-                    continue;
-                }
+            let missing_option = match gate {
+                Gate::Boundaries if !probes.boundaries => Some("needs -B"),
+                Gate::Scsi if !probes.scsi => Some("needs -X"),
+                _ => (tier == 3 && !probes.risky).then_some("needs -Z"),
             };
-            desk.skip(format!("matrix/{name}"), reason);
+            let id = format!("matrix/{name}");
+            if is_among(&exclude) || !(include.is_empty() || is_among(&include)) {
+                desk.skip(id, "not selected");
+            } else if let Some(reason) = missing_option {
+                untried.insert(name, reason);
+            } else if let Some(quirk) = quirk {
+                desk.skip(id, format!("quirk {quirk}"));
+            } else {
+                entries.push(Entry { name, tier, body, times_held: 0, is_over: false });
+            }
         }
         features::take_on_trust(lane);
-        Ok(Self { entries, passes: 0, next_time: Duration::ZERO, next_request: 0 })
+        let requests = requests::of(probes, &include);
+        Ok(Self {
+            entries,
+            requests,
+            untried,
+            passes: 0,
+            next_time: Duration::ZERO,
+            next_request: 0,
+        })
     }
 
     pub(super) fn is_due(&self, plan: &Plan, issued: u64, now: Duration) -> bool {
@@ -176,7 +193,10 @@ impl Matrix {
             match outcome {
                 Outcome::Held => entry.times_held += 1,
                 Outcome::Skipped(_) if entry.times_held > 0 => {}
-                Outcome::Skipped(reason) => desk.skip(id, reason),
+                Outcome::Skipped(SKIPPED_BY_QUIRK) => desk.skip(id, SKIPPED_BY_QUIRK),
+                Outcome::Skipped(reason) => {
+                    self.untried.insert(entry.name, reason);
+                }
                 Outcome::Failed(message) => {
                     desk.find(Check::new(id, Status::Fail, message), None);
                 }
@@ -185,6 +205,7 @@ impl Matrix {
                 return Err(Halt::Failed);
             }
         }
+        self.report_unmet_requests(desk);
         let now = desk.journals.now();
         (lane.activity, self.passes) = (activity, self.passes + 1);
         (self.next_time, self.next_request) =
@@ -192,7 +213,27 @@ impl Matrix {
         Ok(())
     }
 
+    /// Reports the tests of each option that had no effect. It does so after the first pass, so
+    /// that the user need not wait for the end of a long run.
+    fn report_unmet_requests(&mut self, desk: &Desk) {
+        let has_run = |name: &&str| {
+            self.entries.iter().any(|entry| entry.name == *name) && !self.untried.contains_key(name)
+        };
+        let mut requests = std::mem::take(&mut self.requests);
+        requests.retain(|request| !request.tests.iter().any(has_run));
+        for Request { option, tests } in requests {
+            for name in tests {
+                if let Some(reason) = self.untried.remove(name) {
+                    desk.cannot_run(&format!("matrix/{name}"), &option, reason);
+                }
+            }
+        }
+    }
+
     pub(super) fn report(&self, desk: &Desk) {
+        for (name, reason) in &self.untried {
+            desk.skip(format!("matrix/{name}"), reason);
+        }
         let mut held = 0;
         for Entry { name, times_held, .. } in
             self.entries.iter().filter(|entry| entry.times_held > 0)

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use brownout_core::{Check, Status};
+use brownout_core::{Check, Status, WarningKind};
 
 use super::lane::Lane;
 use super::port::{PREFILLS, Port};
@@ -82,12 +82,12 @@ pub(super) fn change<'w>(world: &'w World<'w>, mut lanes: Vec<Lane<'w>>) -> Step
         world.desk,
         [world.range.first, world.range.end() - 1].map(|sector| Sectors::new(sector, 1)),
     );
-    let skip = desk.effects().skips("eject").map(|quirk| format!("quirk {quirk}"));
-    if let Some(reason) = skip
-        .or((!world.facts.may_be_removable)
-            .then(|| "the target has no removable medium".to_owned()))
-    {
-        desk.skip(ID.to_owned(), reason);
+    if let Some(quirk) = desk.effects().skips("eject") {
+        desk.skip(ID.to_owned(), format!("quirk {quirk}"));
+        return Ok(lanes);
+    }
+    if !world.facts.may_be_removable {
+        desk.cannot_run(ID, "-R", "the target has no removable medium");
         return Ok(lanes);
     }
     lanes[0].cover(Op::Write, ends[0])?;
@@ -128,26 +128,20 @@ pub(super) fn change<'w>(world: &'w World<'w>, mut lanes: Vec<Lane<'w>>) -> Step
     let untold = listeners.iter().filter(|listener| !listener.is_told).count();
     let is_counted = world.facts.medium.is_none() || port.facts().medium != world.facts.medium;
     desk.pin("media-change", if untold == 0 && is_counted { "announced" } else { "silent" });
-    match (untold, is_counted) {
-        (0, true) => {
-            desk.pass(ID, "the medium was ejected and inserted, and the target noticed both")
-        }
-        _ => {
-            let how = if is_counted {
-                format!("{untold} of {} sessions had no UNIT ATTENTION for it", listeners.len())
-            } else {
-                "the disk's sequence number is the same".to_owned()
-            };
-            let check = Check::new(
-                "media/announcement",
-                Status::Warn,
-                format!("the change of medium was not announced: {how}"),
-            );
-            desk.find(
-                check.note("so", "a host would go on using what it has cached of the old one"),
-                None,
-            );
-        }
+    let unannounced = |how: &str| {
+        let message = format!("the change of medium was not announced: {how}");
+        Check::new("media/announcement", Status::Fail, message)
+            .note("so", "a host would go on using what it has cached of the old one")
+    };
+    if untold > 0 {
+        let how = format!("{untold} of {} sessions had no UNIT ATTENTION for it", listeners.len());
+        desk.find(unannounced(&how), None);
+    } else if !is_counted {
+        // Linux keeps the number when a sound device is only resized, or set offline and back.
+        let check = unannounced("the disk's sequence number is the same");
+        desk.find(check.into_warning(WarningKind::AllowedBehaviour), None);
+    } else {
+        desk.pass(ID, "the medium was ejected and inserted, and the target noticed both");
     }
     drop(listeners);
     let start = port.fetch(reads[0], PREFILLS[0])?;

@@ -8,6 +8,7 @@ use brownout_model::counted;
 
 use super::desk::Desk;
 use super::journal::{CLASSES, Tally};
+use super::power_cut;
 use crate::locked;
 use crate::message::Message;
 use crate::sectors::size;
@@ -105,6 +106,9 @@ pub(super) fn watch(desk: &Desk) {
         }
         last = now;
         if let Some((check, place)) = hang(desk, forgiven) {
+            if power_cut::report_link(desk, false) {
+                return;
+            }
             desk.find(check, place);
             close_soak(desk);
             return desk.finish(Ok(false));

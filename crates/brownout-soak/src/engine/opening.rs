@@ -165,7 +165,7 @@ pub(super) fn first_port(desk: &'static Desk, target: &dyn Target) -> Result<Por
     desk.note("identity", format!("name={} {numbers} id={:?}", identity.name, identity.id));
     let known: Vec<&str> = (Feature::ALL.map(Feature::name).into_iter())
         .chain(Dialect::ALL.map(Dialect::name))
-        .chain(["read", "write", "unknown", "abort", "eject", "payload"])
+        .chain(["read", "write", "unknown", "abort", "eject", "payload", "announcement"])
         .chain(matrix::names())
         .chain(super::classify::Class::ALL.map(super::classify::Class::name))
         .collect();

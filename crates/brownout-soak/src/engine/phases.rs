@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use brownout_core::{Check, Status};
+use brownout_core::{Check, Status, WarningKind};
 use brownout_model::counted;
 
 use super::desk::Desk;
@@ -13,12 +13,12 @@ use super::opening::{self, Shape};
 use super::port::Port;
 use super::traffic::{Duties, Traffic};
 use super::world::World;
-use super::{Halt, Step, aliases, control, media, monitor};
+use super::{Halt, Step, aliases, control, free_space, media, monitor, power_cut};
 use crate::fingerprint::{Fingerprint, SECTOR_PIN};
 use crate::ledger::Heading;
 use crate::message::{Message, Question};
 use crate::sectors::size;
-use crate::target::{Breach, Feature, Hint, Op, OpenError, Purpose, Sharing, Support, Target};
+use crate::target::{Breach, Feature, Op, OpenError, Purpose, Sharing, Support, Target};
 use crate::{Dialect, Error, Sectors, locked};
 
 /// The fill flushes this often, so that no one flush has enough to do to look like a hang.
@@ -148,17 +148,29 @@ pub(super) fn open_lanes<'w>(world: &'w World<'w>, first: Port) -> Vec<Lane<'w>>
                 desk.find(Check::new("target/protocol", Status::Fail, message), None);
                 break;
             }
-            refused => {
-                let why = match refused {
-                    Ok(_) => "it has another size".to_owned(),
-                    Err(OpenError::Breach(breach)) => breach.to_string(),
-                    Err(error) => error.to_string(),
+            Ok(link) => {
+                let (sectors, bytes) = (link.facts().sectors(), link.facts().sector_bytes);
+                let message = format!(
+                    "the target has another size on connection {}: {sectors} sectors of {bytes} bytes",
+                    number + 1
+                );
+                desk.find(Check::new("target/geometry-stable", Status::Fail, message), None);
+                break;
+            }
+            Err(error) => {
+                let why = match error {
+                    OpenError::Breach(breach) => breach.to_string(),
+                    error => error.to_string(),
                 };
                 let message = format!(
-                    "the load is lighter than was asked: the target took {number} of {} connections, and then {why}. Lower -w, or let it take more",
+                    "the load is lighter than planned: the target took {number} of {} connections, and then {why}. Lower -w, or let it take more",
                     depths.len()
                 );
-                desk.check(Check::new("soak/links", Status::Warn, message));
+                desk.check(if desk.plan.load.is_worker_count_given {
+                    Check::new("soak/links", Status::untried(true), message)
+                } else {
+                    Check::warning("soak/links", WarningKind::AllowedBehaviour, message)
+                });
                 break;
             }
         }
@@ -205,7 +217,11 @@ fn soak(lanes: &mut [Lane<'_>], duties: &mut Duties) -> Step {
         |status: Status, message: String| desk.check(Check::new("soak/traffic", status, message));
     match end {
         Ok(()) if desk.is_interrupted.load(Ordering::Relaxed) => {
-            check(Status::Warn, format!("the soak was cut short after {done}"))
+            let asked = load.time;
+            let message = format!(
+                "the soak was cut short after {done}, and was to last {asked:?}. Run it to its end, or lower -t"
+            );
+            check(Status::untried(true), message)
         }
         Ok(()) if tally.verified_bytes == 0 => check(
             Status::CouldNotRun,
@@ -217,24 +233,6 @@ fn soak(lanes: &mut [Lane<'_>], duties: &mut Duties) -> Step {
     end
 }
 
-/// Leaves fresh promises of both kinds, and writes that have none, for the power cut to find.
-fn last_writes(lane: &mut Lane<'_>) -> Step {
-    let (world, each) =
-        (lane.world, lane.world.shape.usual.min(lane.world.range.count.div_ceil(24)));
-    for (index, part) in world.range.chunks(each).take(24).enumerate() {
-        let hint = if (8..16).contains(&index) && world.works(Feature::Fua) {
-            Hint::Fua
-        } else {
-            Hint::None
-        };
-        lane.perform(Order { hint, ..Order::new(Op::Write, part, lane.dialect(0, part)) })?;
-        if index as u64 == (world.range.count.div_ceil(each) - 1).min(7) {
-            lane.flush()?;
-        }
-    }
-    Ok(())
-}
-
 fn fingerprint(lanes: &[Lane<'_>]) -> Fingerprint {
     let world = lanes[0].world;
     let is_used = |dialect: &Dialect| lanes.iter().any(|lane| lane.dialects.contains(dialect));
@@ -244,6 +242,28 @@ fn fingerprint(lanes: &[Lane<'_>]) -> Fingerprint {
         identity: world.facts.identity.clone(),
         dialects: dialects.collect(),
         pins: world.desk.pins(),
+        settings: Some(world.desk.plan.pin_settings()),
+    }
+}
+
+/// Reports each dialect that the user named, or the target offers, and that no lane uses.
+fn report_unused_dialects(desk: &Desk, lanes: &[Lane<'_>]) {
+    let uses = |dialect: Dialect| lanes.iter().any(|lane| lane.dialects.contains(&dialect));
+    for dialect in Dialect::ALL.into_iter().filter(|&it| desk.plan.allows(it) && !uses(it)) {
+        let id = format!("command/{}", dialect.name());
+        let is_requested = desk.plan.reach.dialects.contains(&dialect);
+        let needs_link = dialect == Dialect::Simple && uses(Dialect::Structured);
+        let reason = if needs_link {
+            "it needs a second connection, or a run with only --dialect simple"
+        } else {
+            "the target or this system does not offer it"
+        };
+        match desk.effects().skips(dialect.name()) {
+            _ if !is_requested && !needs_link => {}
+            Some(quirk) => desk.skip(id, format!("quirk {quirk}")),
+            None if is_requested => desk.cannot_run(&id, "--dialect", reason),
+            None => desk.skip(id, reason),
+        }
     }
 }
 
@@ -294,6 +314,7 @@ pub(super) fn run(desk: &'static Desk, target: &dyn Target) -> Step {
     let facts = port.facts().clone();
     let shape = Shape::new(desk, &facts)?;
     shape.require_memory(desk, &facts)?;
+    free_space::require(&desk.plan, &facts)?;
     opening::confirm(desk, &mut port, &shape)?;
     locked(&desk.plots).sector_bytes = Some(facts.sector_bytes.into());
     let id =
@@ -317,13 +338,7 @@ pub(super) fn run(desk: &'static Desk, target: &dyn Target) -> Step {
         ),
     );
     desk.pin(SECTOR_PIN, world.facts.sector_bytes);
-    let uses = |dialect: Dialect| lanes.iter().any(|lane| lane.dialects.contains(&dialect));
-    if uses(Dialect::Structured) && !uses(Dialect::Simple) && desk.plan.allows(Dialect::Simple) {
-        let quirk =
-            desk.effects().skips(Dialect::Simple.name()).map(|quirk| format!("quirk {quirk}"));
-        let reason = quirk.unwrap_or("needs a second connection, or --dialect simple".to_owned());
-        desk.skip("command/simple".to_owned(), reason);
-    }
+    report_unused_dialects(desk, &lanes);
     let mut duties = Duties::new(Matrix::new(&lanes[0])?, desk.journals.now());
     let end = exercise(&world, lanes, &mut duties);
     duties.matrix.report(desk);
@@ -331,10 +346,13 @@ pub(super) fn run(desk: &'static Desk, target: &dyn Target) -> Step {
     desk.count("errors_count", desk.errors.load(Ordering::Relaxed));
     let mut lanes = end?;
     desk.outlet.tell(&Message::Fingerprint(fingerprint(&lanes)));
-    if desk.plan.cycles_power && !desk.is_interrupted.load(Ordering::Relaxed) {
-        last_writes(first_sound(&mut lanes, "the last writes")?)?;
-        desk.draw();
-        desk.outlet.ask(Question::CutPower);
+    if desk.plan.cycles_power {
+        if desk.is_interrupted.load(Ordering::Relaxed) {
+            let message = "the run was interrupted, so --power-cycle was not run";
+            desk.check(Check::new(power_cut::ID, Status::untried(true), message));
+        } else {
+            power_cut::run(first_sound(&mut lanes, "the last writes")?)?;
+        }
     }
     Ok(())
 }

@@ -22,6 +22,8 @@ pub(super) struct Port {
     journal: Arc<Mutex<Journal>>,
     /// The bytes that may be changed. At first there are none.
     pub(super) writable: Range<u64>,
+    /// Whether a write may also cover bytes that the device does not have.
+    pub(super) may_write_past_end: bool,
     /// When the link last answered.
     pub(super) last_used: Duration,
 }
@@ -29,7 +31,15 @@ pub(super) struct Port {
 impl Port {
     pub(super) fn new(desk: &'static Desk, lane: usize, link: Box<dyn Link>, depth: usize) -> Self {
         let (journal, last_used) = (desk.journals.add(depth), desk.journals.now());
-        Self { desk, lane: lane as u16, link, journal, writable: 0..0, last_used }
+        Self {
+            desk,
+            lane: lane as u16,
+            link,
+            journal,
+            writable: 0..0,
+            may_write_past_end: false,
+            last_used,
+        }
     }
 
     /// Swaps the link, which has nothing in flight.
@@ -45,13 +55,21 @@ impl Port {
         self.link.breach()
     }
 
+    fn may_change(&self, request: Request) -> bool {
+        let Some(mut end) = request.offset.checked_add(request.len.into()) else { return false };
+        if self.may_write_past_end {
+            let size = self.facts().size_bytes;
+            if request.offset >= size {
+                return true;
+            }
+            end = end.min(size);
+        }
+        self.writable.contains(&request.offset) && end <= self.writable.end
+    }
+
     pub(super) fn submit(&mut self, job: Job, serial: u64) -> Step {
         let request = job.request;
-        let end = request.offset.checked_add(request.len.into());
-        if request.op.alters()
-            && !(self.writable.contains(&request.offset)
-                && end.is_some_and(|end| end <= self.writable.end))
-        {
+        if request.op.alters() && !self.may_change(request) {
             return Err(Error::OutOfRange(request.to_string()).into());
         }
         let record = Record {

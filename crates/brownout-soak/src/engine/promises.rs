@@ -47,6 +47,11 @@ impl Unflushed {
         state.gone + state.writes.len() as u64
     }
 
+    /// The writes that no flush has covered.
+    pub(super) fn pending(&self) -> Vec<Promise> {
+        locked(&self.state).writes.iter().copied().collect()
+    }
+
     /// The promises of a flush that was sent at `mark`, and has succeeded.
     pub(super) fn flushed(&self, mark: u64) -> Vec<Promise> {
         let mut state = locked(&self.state);

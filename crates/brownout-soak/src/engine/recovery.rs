@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use brownout_core::{Check, Status};
+use brownout_core::{Check, Status, WarningKind};
 use brownout_model::counted;
 
 use super::Step;
 use super::desk::Desk;
 use super::diagnosis::claim;
 use super::opening::{self, Shape};
-use super::port::Port;
+use super::port::{PREFILLS, Port};
+use super::power_cut;
 use crate::ledger::{Heading, Promise, Promised};
 use crate::pattern::{Header, Pattern};
 use crate::sectors::size;
@@ -67,39 +68,35 @@ fn judge(pattern: &Pattern, bytes: &[u8], sector: u64, promised: u64) -> Option<
 }
 
 fn report(desk: &Desk, loss: Loss, (count, first): (u64, Check)) {
-    let (status, what, cause) = match loss {
+    let (what, cause) = match loss {
         Loss::Older => (
-            Status::Fail,
             "lost a write that a flush or FUA had promised",
             "a flush or a FUA that lies: it is answered before the data is durable. Or another run has written to the range since",
         ),
-        Loss::Misplaced => (
-            Status::Fail,
-            "came back with another sector's data",
-            "a mapping that was not durable with its data",
-        ),
+        Loss::Misplaced => {
+            ("came back with another sector's data", "a mapping that was not durable with its data")
+        }
         Loss::Damaged => (
-            Status::Fail,
             "came back damaged, though promised",
             "data that is moved or rewritten in place without a log",
         ),
         Loss::Unreadable => (
-            Status::Fail,
             "cannot be read, though promised",
             "a mapping or a checksum that was not durable with its data",
         ),
         Loss::Torn => (
-            Status::Warn,
             "came back as parts of two writes",
             "the power failed during a write, and a sector is not atomic here",
         ),
     };
-    let check = Check {
+    let mut check = Check {
         id: loss.id().to_owned(),
-        status,
         message: format!("{} {what}", counted(count, "sector")),
         ..first
     };
+    if loss == Loss::Torn {
+        check = check.into_warning(WarningKind::AllowedBehaviour);
+    }
     desk.outlet.ask(crate::message::Question::Finding(
         check.note("likely cause", cause).into(),
         Vec::new(),
@@ -120,13 +117,32 @@ fn batches(promises: &[Promise], most: u64) -> impl Iterator<Item = Vec<Promise>
     })
 }
 
+/// Whether any of `writes`, which nothing promised to keep, is no longer on the target.
+fn has_lost_any(port: &mut Port, pattern: &Pattern, writes: &[Promise], most: u64) -> Step<bool> {
+    let (sector_bytes, dialect) = (u64::from(port.facts().sector_bytes), port.facts().dialects[0]);
+    for write in writes {
+        for part in write.sectors.chunks(most) {
+            let (offset, len) = (part.first * sector_bytes, (part.count * sector_bytes) as u32);
+            let read = Request::new(Op::Read, offset, len, dialect);
+            let Some(buffer) = port.fetch(read, PREFILLS[0])? else { continue };
+            let mut sectors = buffer.bytes().chunks(sector_bytes as usize).zip(part.numbers());
+            if sectors.any(|(bytes, sector)| judge(pattern, bytes, sector, write.serial).is_some())
+            {
+                return Ok(true);
+            }
+        }
+    }
+    Ok(false)
+}
+
+/// Verifies and reports `promises`. Returns whether any was broken.
 fn check_all(
     desk: &Desk,
     port: &mut Port,
     pattern: &Pattern,
     promises: &[Promise],
     most: u64,
-) -> Step {
+) -> Step<bool> {
     let (sector_bytes, dialect) = (u64::from(port.facts().sector_bytes), port.facts().dialects[0]);
     let (mut losses, mut kept, mut is_control_seen) = (BTreeMap::new(), 0, None);
     for batch in batches(promises, most) {
@@ -201,8 +217,9 @@ fn check_all(
             format!("all {} that flush and FUA promised are there", size(kept)),
         );
     }
+    let is_broken = !losses.is_empty();
     losses.into_iter().for_each(|(loss, found)| report(desk, loss, found));
-    Ok(())
+    Ok(is_broken)
 }
 
 pub(super) fn verify(desk: &'static Desk, target: &dyn Target, promised: &Promised) -> Step {
@@ -221,13 +238,14 @@ pub(super) fn verify(desk: &'static Desk, target: &dyn Target, promised: &Promis
         port.call(Request::new(Op::Cache, 0, 0, facts.dialects[0]))?;
     }
     desk.note("scope", "this proves as much as the cut did. Killing a server leaves its machine's cache, so it tests only a crash of the process");
-    check_all(
-        desk,
-        &mut port,
-        &Pattern::new(run, seed, sector_bytes),
-        &promised.promises,
-        shape.usual,
-    )
+    let pattern = Pattern::new(run, seed, sector_bytes);
+    let is_broken = check_all(desk, &mut port, &pattern, &promised.promises, shape.usual)?;
+    if let Some(cut) = &desk.plan.power_cut {
+        let lost_data =
+            is_broken || has_lost_any(&mut port, &pattern, &cut.unflushed, shape.usual)?;
+        desk.check(power_cut::judge(cut, lost_data));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -70,9 +70,11 @@ impl<'t> World<'t> {
         Request::new(op, self.offset(sectors.first), self.offset(sectors.count) as u32, dialect)
     }
 
-    /// Whether a write past the end would still be in what the user gave up, wherever it landed.
-    pub(super) fn has_whole_device(&self) -> bool {
-        !self.facts.is_file && self.place(self.range) == (0..self.facts.size_bytes)
+    /// Whether a write past the end is allowed. A faulty device may put it anywhere, so the user
+    /// must have given up the whole device, or accepted that risk. A file would simply grow.
+    pub(super) fn may_write_past_end(&self) -> bool {
+        let is_whole = self.place(self.range) == (0..self.facts.size_bytes);
+        !self.facts.is_file && (is_whole || self.desk.plan.probes.write_past_end)
     }
 
     pub(super) fn works(&self, feature: Feature) -> bool {

@@ -110,7 +110,10 @@ fn take(quirks: &mut Vec<Quirk>, keyword: &str, rest: &str) -> Result<(), String
 pub(super) fn parse(text: &str) -> Result<Vec<Quirk>, (usize, String)> {
     // How far the `because` that is still open was indented. An entry may be indented as a whole, as one that is pasted is.
     let (mut quirks, mut reason_indent) = (Vec::new(), None);
-    for (index, whole) in text.lines().enumerate() {
+    // A stray CR also ends a line, so that a comment never hides the line after it.
+    let lines = text.lines().enumerate();
+    let lines = lines.flat_map(|(index, line)| line.split('\r').map(move |part| (index, part)));
+    for (index, whole) in lines {
         let (line, indent) = (whole.trim(), whole.len() - whole.trim_start().len());
         if line.is_empty() || line.starts_with('#') {
             continue;

@@ -76,6 +76,7 @@ pub(super) fn sequential_command(options: &SoakOptions, range: Sectors) -> Strin
         (probes.boundaries, " -B"),
         (probes.scsi, " -X"),
         (probes.risky, " -Z"),
+        (probes.write_past_end, " --write-past-end"),
         (load.audit_every.is_none(), " -A 0"),
         (matches!(options.quirks, QuirkSource::Ignored), " -K"),
     ];

@@ -15,6 +15,7 @@ use clap::{Args, ValueEnum, value_parser};
 use super::GuestArgs;
 use super::common::{Keeping, Selecting, seed};
 
+const DEFAULT_WORKERS: u16 = 4;
 const ABOUT: &str = "\
 Examples:
   truncate -s 64M disk.img; brownout soak disk.img -d -r 0,128K -t 30s
@@ -61,9 +62,9 @@ struct LoadArgs {
     /// End it sooner, after this many random requests
     #[arg(long, value_name = "N", value_parser = positive)]
     operations: Option<u64>,
-    /// How many workers there are
-    #[arg(short, long, visible_alias = "jobs", visible_short_alias = 'j', value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..=64))]
-    workers: u16,
+    /// How many workers there are [default: 4]
+    #[arg(short, long, visible_alias = "jobs", visible_short_alias = 'j', value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
+    workers: Option<u16>,
     /// How many requests each keeps in flight. -w 1 -q 1 repeats exactly from the seed
     #[arg(short, long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..=256))]
     queue: u16,
@@ -116,6 +117,9 @@ struct ProbeArgs {
     /// Add the risky tier: commands that the target never offered
     #[arg(short = 'Z', long)]
     risky: bool,
+    /// Test writes past the end even if the range is part of the device. A faulty device may put them anywhere
+    #[arg(long, conflicts_with = "ledger")]
+    write_past_end: bool,
     /// Have the medium ejected and inserted
     #[arg(short = 'R', long)]
     removable: bool,
@@ -138,7 +142,7 @@ struct KnowledgeArgs {
     /// Ignore all quirks
     #[arg(short = 'K', long)]
     no_quirks: bool,
-    /// Fail if a pinned answer differs from this saved one
+    /// Fail if the pinned answers differ from this saved fingerprint
     #[arg(long, value_name = "FILE")]
     fingerprint: Option<PathBuf>,
     /// Save the pinned answers
@@ -270,7 +274,8 @@ impl SoakArgs {
                 seed: seed.0,
                 time: load.time,
                 operations: load.operations,
-                workers: load.workers.into(),
+                workers: load.workers.unwrap_or(DEFAULT_WORKERS).into(),
+                is_worker_count_given: load.workers.is_some(),
                 depth: load.queue.into(),
                 stripe: load.stripe,
                 audit_every: Some(load.audit).filter(|every| !every.is_zero()),
@@ -282,6 +287,7 @@ impl SoakArgs {
                 removable: probes.removable,
                 scsi: probes.scsi,
                 risky: probes.risky,
+                write_past_end: probes.write_past_end,
                 include: probes.selection.include(),
                 exclude: probes.selection.exclude(),
             },

@@ -103,6 +103,6 @@ impl Lab {
     }
 }
 
-/// With every option that can be on at once, for the range that `changed_only_the_range` knows.
+/// With every option that any target supports, for the range that `changed_only_the_range` knows.
 const EVERYTHING: &str =
-    "-r 1001,3001 -B -X -Z -R -e -v -A 1ms -S 7 -M 0x1FE00 -w 3 -q 5 -P crumbs --sink sink";
+    "-r 1001,3001 -Z -e -v -A 1ms -S 7 -M 0x1FE00 -w 3 -q 5 -P crumbs --sink sink";

@@ -9,7 +9,6 @@ use crate::engine::lane::Order;
 use crate::engine::table::Content;
 use crate::target::{Answer, Feature, Op, Request};
 
-const NOT_WHOLE: &str = "needs a range that is the whole of a device, and no file";
 const UNSURE: &str = "could leave data that no ledger knows of";
 
 /// Reads and writes the part of `sectors` that is in the range, and reads them all, in each dialect.
@@ -39,7 +38,7 @@ pub(super) fn last_sector(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
 pub(super) fn boundary<const WHICH: usize>(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     let (world, boundary) = (probe.world, BOUNDARIES[WHICH] / probe.world.offset(1));
     if world.facts.sectors() <= boundary {
-        return Ok(Outcome::Skipped("the target ends before that"));
+        return Ok(Outcome::Skipped("the target ends before that boundary"));
     }
     let straddling = [(1, 1), (0, 1), (1, 2), (3, 8), (7, 8)]
         .map(|(before, count)| Sectors::new(boundary - before, count));
@@ -138,16 +137,22 @@ pub(super) fn straddle(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     overreach(probe, "straddle", Op::Read, edges(probe)[1])
 }
 
-/// Whatever such a request damages is in the range, where the audits find it.
+/// Sends each of `ops` just past the end and, if the range reaches the end, across it.
 fn alter_beyond(probe: &mut Probe<'_, '_>, ops: &[Op]) -> Step<Outcome> {
-    if !probe.world.has_whole_device() {
-        return Ok(Outcome::Skipped(NOT_WHOLE));
+    let world = probe.world;
+    if world.facts.is_file {
+        return Ok(Outcome::Skipped("a write past its end would make a file grow"));
     }
+    if !world.may_write_past_end() {
+        return Ok(Outcome::Skipped("needs a range that is the whole device, or --write-past-end"));
+    }
+    let reaches_end = world.place(world.range).end == world.facts.size_bytes;
+    let names = if reaches_end { &["past-end", "straddle"][..] } else { &["past-end"] };
     if probe.world.desk.plan.keeps_ledger {
         return Ok(Outcome::Skipped(UNSURE));
     }
     for &op in ops {
-        for (name, sectors) in ["past-end", "straddle"].into_iter().zip(edges(probe)) {
+        for (name, sectors) in names.iter().zip(edges(probe)) {
             if let failed @ Outcome::Failed(_) =
                 overreach(probe, &format!("{name}-{}", op.name()), op, sectors)?
             {

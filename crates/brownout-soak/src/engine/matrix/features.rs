@@ -241,7 +241,7 @@ pub(super) fn unadvertised(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
 
 pub(super) fn unknown_command(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     if probe.world.desk.effects().skips(Op::Unknown.name()).is_some() {
-        return Ok(Outcome::Skipped("a quirk skips the command"));
+        return Ok(Outcome::Skipped(super::SKIPPED_BY_QUIRK));
     }
     let (_, answer) = probe.send(Request::new(Op::Unknown, 0, 0, probe.world.facts.dialects[0]))?;
     probe.pin("random-cmd", answer);

@@ -81,3 +81,25 @@ fn the_example_finds_under_crash_a_lie_that_killing_the_server_would_not() {
     run("safe").is("PASS");
     run("unsafe").is("FAIL").says("lost a write that a flush or FUA had promised");
 }
+
+#[test]
+fn a_power_cycle_must_be_seen_to_reach_the_target() {
+    let lab = Lab::new();
+    planted::serve(&lab, "flush-lies", 2 << 20);
+    let options = "-r 0,4K --operations 50 --ledger ledger --power-cycle";
+    let ran = lab.soak(NBD, &format!("{options} true")).is("COULD-NOT-RUN");
+    assert_eq!(ran.ids("could-not-run"), ["durability/power-cut"]);
+
+    let lab = Lab::new();
+    lab.disk();
+    lab.soak("disk.img", &format!("{options} true")).is("COULD-NOT-RUN").says("nothing shows");
+    planted::serve(&lab, "none", 2 << 20);
+    lab.soak(NBD, &format!("{options} >cut")).is("PASS").says("writes were lost");
+
+    // These servers lose no write, so only the old connection shows the cut.
+    for (fault, watchdog) in [("cut-closes", 60), ("cut-silences", 3)] {
+        let lab = Lab::new();
+        planted::serve(&lab, fault, 2 << 20);
+        lab.soak(NBD, &format!("-W {watchdog} {options} >cut")).is("PASS").says("stopped working");
+    }
+}

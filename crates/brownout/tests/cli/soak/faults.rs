@@ -7,7 +7,7 @@ const MIB: u64 = 1 << 20;
 const WHOLE: &str = "-r 0,4K -Z";
 
 /// A fault, the disk's size, options, and the id and the words of the first finding.
-const FAULTS: [(&str, u64, &str, &str, &str); 30] = [
+const FAULTS: [(&str, u64, &str, &str, &str); 31] = [
     ("high-word", 8192 * MIB, "-r 8388096,1K", "data/wrong-sector", "high word is ignored"),
     ("high-word", 8192 * MIB, "-r 10M,1K", "data/wrong-sector", "high word is ignored"),
     ("high-word", 8192 * MIB, "-r 512,1K", "data/wrong-sector", "high word is ignored"),
@@ -41,6 +41,7 @@ const FAULTS: [(&str, u64, &str, &str, &str); 30] = [
     ("read-error", 2 * MIB, WHOLE, "request/read-error", "failed with EIO"),
     ("no-trim", 2 * MIB, WHOLE, "matrix/advertised", "discard is advertised and not implemented"),
     ("writes-past-end", 2 * MIB, WHOLE, "matrix/past-end-write", "silently accepted past the end"),
+    ("writes-past-end", 2 * MIB, "-r 512,2K --write-past-end", "matrix/past-end-write", "accepted"),
     ("reads-past-end", 2 * MIB, WHOLE, "matrix/past-end", "returned data from past the end"),
     ("checks-low-word", 2 * MIB, WHOLE, "matrix/high-word", "high bits are ignored"),
     ("rounds-down", 2 * MIB, WHOLE, "matrix/unaligned-offset", "returned other bytes"),
@@ -186,4 +187,20 @@ fn a_discard_that_wraps_is_seen_in_the_data_that_it_takes() {
     planted::serve(&lab, "trim-wraps", 8192 * MIB);
     lab.soak(NBD, "-r 0,1K --exclude *").is("PASS");
     lab.soak(NBD, "-r 8M,1K").finds(&["matrix/discard"]).says("wraps at 32 bits");
+}
+
+#[test]
+fn a_partial_range_gets_no_write_outside_it_but_the_one_past_the_end_that_was_allowed() {
+    for (option, expected) in [("", &[][..]), (" --write-past-end", &[2 * MIB])] {
+        let lab = Lab::new();
+        let disk = planted::serve(&lab, "none", 2 * MIB);
+        lab.soak(NBD, &format!("-r 0,2K -Z --operations 50{option}")).is("PASS");
+        let requests = disk.lock().unwrap().requests.clone();
+        let outside = requests.iter().filter(|&&(command, _, offset, len)| {
+            matches!(command, 1 | 4 | 6) && offset + len as u64 > MIB
+        });
+        let mut offsets: Vec<u64> = outside.map(|request| request.2).collect();
+        offsets.dedup();
+        assert_eq!(offsets, expected);
+    }
 }

@@ -84,7 +84,7 @@ fn tgt_passes_with_every_option_on_and_only_the_range_changes() {
     let Some(tgt) = Tgt::new() else { return };
     let ran = tgt
         .lab
-        .soak(&tgt.url("", 1), &format!("{EVERYTHING} --operations 8K -s 1"))
+        .soak(&tgt.url("", 1), &format!("{EVERYTHING} -X --write-past-end --operations 8K -s 1"))
         .is("PASS")
         .says("scsi16, scsi10");
     assert!(
@@ -140,11 +140,9 @@ fn a_medium_is_changed_by_the_hook_and_a_target_that_does_not_notice_fails() {
     tgt.lab
         .script("change", &format!("{ADMIN} -t 1 -o update -m logicalunit -l 1 -P online={state}"));
     let ran = tgt.lab.soak(&tgt.url("", 1), "-r 0,1K -R -H ./change");
-    assert!(
-        ran.ids("fail").is_empty() && ran.ids("pass").contains(&"audit/medium"),
-        "{}",
-        ran.text
-    );
+    // tgt 1.0.85 raises no UNIT ATTENTION for the new medium.
+    assert!(ran.ids("pass").contains(&"audit/medium"), "{}", ran.text);
+    ran.finds(&["media/announcement"]);
     tgt.lab.soak(&tgt.url("", 1), "-r 0,1K -R -H true -W 3").finds(&["media/change"]);
 }
 

@@ -26,6 +26,9 @@ fn a_quirk_excuses_only_when_it_is_confirmed_or_forced() {
     quirk(&lab, "confirmed", &["warn advertised"]);
     soak("").is("WARN");
     soak(" -K").is("FAIL");
+    let with_cr = format!("# A comment\n{}", lab.read("brownout.quirks")).replace('\n', "\r");
+    fs::write(lab.path("brownout.quirks"), with_cr).unwrap();
+    soak("").is("WARN");
     quirk(&lab, "confirmed", &["expect discard EIO"]);
     soak("").is("FAIL");
     quirk(&lab, "confirmed", &["fly"]);
@@ -70,11 +73,29 @@ fn a_fingerprint_holds_a_later_run_to_its_answers() {
     lab.soak(NBD, "-r 0,4K -Z --fingerprint mailed")
         .is("PASS")
         .says("answers as in the fingerprint of nbd 2.0");
-    lab.soak(NBD, "-r 0,4K --fingerprint mailed").is("WARN").says("random-cmd");
+    lab.soak(NBD, "-r 0,4K --fingerprint mailed").is("COULD-NOT-RUN").says("random-cmd");
+    let edited = |from: &str, to: &str| {
+        let text = lab.read("saved").replace(from, to).replace('\n', "\r");
+        fs::write(lab.path("edited"), text).unwrap();
+        lab.soak(NBD, "-r 0,4K -Z --operations 50 --fingerprint edited")
+    };
+    edited("pin flush", "# flush").finds(&["fingerprint/flush"]).says("now has flush");
+    edited("dialects: ", "dialects: structured ").finds(&["fingerprint/structured"]);
+    edited("dialects: simple", "").finds(&["fingerprint/simple"]);
+    lab.soak(NBD, "-r 0,4K --operations 50 --save-fingerprint fewer").is("PASS");
+    lab.soak(NBD, "-r 0,4K -Z --operations 50 --fingerprint fewer").is("WARN").says("random-cmd");
     other
         .soak(NBD, "-r 0,4K -Z --fingerprint mailed")
         .is("FAIL")
         .says("past-end.simple is disconnect, and was EINVAL");
     fs::write(lab.path("empty"), "").unwrap();
     lab.soak(NBD, "-r 0,4K --fingerprint empty").is("COULD-NOT-RUN").says("is no fingerprint");
+}
+
+#[test]
+fn a_quirk_cannot_turn_wrong_data_into_a_warning() {
+    let lab = Lab::new();
+    planted::serve(&lab, "lost-rewrite", 2 << 20);
+    quirk(&lab, "confirmed", &["warn payload"]);
+    lab.soak(NBD, "-r 0,1K").finds(&["data/stale-generation"]).says("Only --expect");
 }

@@ -51,8 +51,13 @@ fn a_loop_device_passes_and_its_medium_can_be_changed() {
     lab.disk();
     let Some(device) = Loop::new(&lab, "") else { return };
     lab.script("change", &format!("if [ $1 = eject ]; then cp disk.img out.img; : >disk.img; else cat out.img >disk.img; fi; losetup -c {}", device.0));
-    let ran = lab.run(&[arguments(&device.0, EVERYTHING), vec!["-H", "./change $1"]].concat());
-    assert!(ran.ids("fail").is_empty() && ran.ids("pass").contains(&"audit/final"), "{}", ran.text);
+    let more = vec!["--write-past-end", "-R", "-H", "./change $1"];
+    let ran = lab.run(&[arguments(&device.0, EVERYTHING), more].concat());
+    for id in ["audit/medium", "audit/final", "matrix/past-end-write"] {
+        assert!(ran.ids("pass").contains(&id), "{}", ran.text);
+    }
+    // Resizing a loop device leaves its disk sequence number as it was.
+    assert_eq!(ran.is("WARN").ids("warn"), ["media/announcement"]);
     lab.changed_only_the_range();
     lab.soak(&device.0, "-r 1001,8 --cache buffered")
         .is("COULD-NOT-RUN")
@@ -134,10 +139,13 @@ fn a_file_that_is_cut_short_fails_and_a_full_filesystem_is_not_the_targets_fault
         .is("FAIL")
         .says("size was 4194304 bytes, and is 3145728");
     if is_root() {
-        let script = "mkdir small; mount -t tmpfs -o size=1M none small; truncate -s 4M small/f; exec $0 soak small/f -d -y -r 0,8K -W 60";
+        let script = "mkdir small; mount -t tmpfs -o size=1M none small; truncate -s 4M small/f
+            $0 soak small/f -d -y -r 0,8K -W 60 || test $? = 2; test $(stat -c %b small/f) = 0
+            $0 soak small/f -d -y -r 0,1536 -W 60 --operations 50
+            exec $0 soak small/f -d -y -r 0,1536 -W 60 --operations 50";
         lab.finish(lab.command("unshare").args(["-m", "sh", "-ec", script, BROWNOUT]))
-            .is("COULD-NOT-RUN")
-            .says("is full");
+            .is("PASS")
+            .says("its range needs 4 MiB more");
     }
 }
 
@@ -186,4 +194,24 @@ fn a_serial_port_gets_each_risk_and_the_report_with_carriage_returns() {
             && heard.ends_with("\r\nbrownout: RESULT PASS\r\n"),
         "{heard}"
     );
+}
+
+#[test]
+fn a_test_that_was_asked_for_and_cannot_run_is_no_pass() {
+    let lab = Lab::new();
+    lab.disk();
+    for (option, id) in [
+        ("-B", "matrix/boundary-4g"),
+        ("-X", "matrix/scsi-inquiry"),
+        ("-R", "media/change"),
+        ("--write-past-end", "matrix/past-end-write"),
+        ("--include bad-unit", "matrix/bad-unit"),
+        ("--include straddle,random-cmd", "matrix/random-cmd"),
+        ("--dialect pread,simple", "command/simple"),
+    ] {
+        let ran = lab.soak("disk.img", &format!("-r 0,64 --operations 50 {option}"));
+        assert!(ran.ids("could-not-run").contains(&id), "{}", ran.text);
+        ran.is("COULD-NOT-RUN").says("the final audit found");
+    }
+    lab.soak("disk.img", "-r 0,64 --operations 50 -X --exclude scsi-*").is("PASS");
 }

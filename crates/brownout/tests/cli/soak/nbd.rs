@@ -107,7 +107,8 @@ fn writes_that_race_inside_a_block_of_the_servers_are_caught() {
     );
     let _server = Server::nbdkit(&lab, "sh ./plugin");
     let run = |load: &str| lab.soak(NBD, &format!("-r 0,8 -w 1 {load} --include neighbours"));
-    run("-q 1 --operations 40").is("PASS");
+    let serial = run("-q 1 --operations 40").is("COULD-NOT-RUN").says("the final audit found");
+    assert_eq!(serial.ids("could-not-run"), ["matrix/neighbours"]);
     run("-q 4 --operations 1").finds(&["data/stale-generation"]).says("neighbours");
 }
 
@@ -151,8 +152,20 @@ fn a_server_that_restarts_is_reconnected_to() {
     lab.sh(&format!("kill -INT {}", soak.id()));
     let ran = lab
         .judge(soak.wait_with_output().unwrap())
-        .is("WARN")
+        .is("COULD-NOT-RUN")
         .says("cut short")
         .says("the final audit found");
     assert_eq!(ran.count("reconnections_count"), 1);
+}
+
+#[test]
+fn a_limit_on_connections_is_could_not_run_only_if_the_user_chose_the_workers() {
+    if !has("nbdkit") {
+        return;
+    }
+    for (options, verdict) in [("", "WARN"), (" -w 4", "COULD-NOT-RUN")] {
+        let lab = Lab::new();
+        let _server = Server::nbdkit(&lab, "--filter=limit memory 4M limit=2");
+        lab.soak(NBD, &format!("-r 0,64 --operations 50{options}")).is(verdict).says("took 2 of 4");
+    }
 }

@@ -177,13 +177,14 @@ fn greet(stream: &mut UnixStream, size: u64, states_sizes: bool) -> io::Result<(
 fn converse(mut stream: UnixStream, disk: &Mutex<Disk>) -> io::Result<()> {
     let (size, fault) = {
         let mut disk = disk.lock().unwrap();
-        if std::fs::remove_file(&disk.cut).is_ok() {
+        if std::fs::remove_file(&disk.cut).is_ok() && !disk.fault.starts_with("cut-") {
             disk.cache.clear();
         }
         let is_later = !disk.requests.is_empty();
         (disk.size - if disk.fault == "shrinks" && is_later { 512 } else { 0 }, disk.fault)
     };
     greet(&mut stream, size, fault != "cuts-zeroing")?;
+    let is_cut = || disk.lock().unwrap().cut.exists();
     for count in 1.. {
         let (_, flags, command) =
             (take::<4>(&mut stream)?, take(&mut stream)?, u16::from_be_bytes(take(&mut stream)?));
@@ -194,6 +195,8 @@ fn converse(mut stream: UnixStream, disk: &Mutex<Disk>) -> io::Result<()> {
         stream.read_exact(&mut data)?;
         match (fault, count) {
             _ if command == 2 => break,
+            ("cut-closes", _) if is_cut() => break,
+            ("cut-silences", _) if is_cut() => continue,
             ("hangs-up", _) if offset >= size => break,
             ("dies", 400) => break,
             ("poisoned", _) if command == 6 => break,

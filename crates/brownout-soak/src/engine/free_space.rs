@@ -1,0 +1,63 @@
+//! Refuses to fill a sparse file whose filesystem has no room for the range.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::fs::{SeekFrom, fstatvfs, seek};
+use rustix::io::Errno;
+
+use crate::options::Plan;
+use crate::sectors::size;
+use crate::target::Facts;
+use crate::{Address, Error};
+
+/// How many bytes of `range` are in holes. A filesystem that cannot report holes shows none.
+fn hole_bytes(file: &File, range: &Range<u64>) -> io::Result<u64> {
+    let (mut at, mut total) = (range.start, 0);
+    while at < range.end {
+        let data = match seek(file, SeekFrom::Data(at)) {
+            Ok(data) => data.clamp(at, range.end),
+            Err(Errno::NXIO) => range.end,
+            Err(Errno::INVAL | Errno::OPNOTSUPP) => return Ok(0),
+            Err(errno) => return Err(errno.into()),
+        };
+        total += data - at;
+        if data == range.end {
+            break;
+        }
+        at = seek(file, SeekFrom::Hole(data))?.max(data + 1);
+    }
+    Ok(total)
+}
+
+/// A lower bound on the space that writing `range` allocates.
+fn needed_bytes(file: &File, range: &Range<u64>) -> io::Result<u64> {
+    let metadata = file.metadata()?;
+    let allocated = metadata.blocks().saturating_mul(512);
+    // Preallocated space can look like a hole, and a hole can look like data.
+    let holes = hole_bytes(file, range)?.min(metadata.len().saturating_sub(allocated));
+    Ok(holes.max((range.end - range.start).saturating_sub(allocated)))
+}
+
+/// Returns an error, before anything is written, if the target is a file and its range cannot fit.
+pub(super) fn require(plan: &Plan, facts: &Facts) -> Result<(), Error> {
+    let Address::Local(path) = &plan.reach.address else { return Ok(()) };
+    if !facts.is_file {
+        return Ok(());
+    }
+    let file = File::open(path)?;
+    // A FUSE filesystem may not implement statfs, or may report no blocks at all.
+    let Some(space) = fstatvfs(&file).ok().filter(|space| space.f_blocks > 0) else {
+        return Ok(());
+    };
+    let sector_bytes = u64::from(facts.sector_bytes);
+    let range = plan.range.first * sector_bytes..plan.range.end() * sector_bytes;
+    let (needed, free) =
+        (needed_bytes(&file, &range)?, space.f_bavail.saturating_mul(space.f_frsize));
+    if needed > free {
+        return Err(Error::NoRoom { needed: size(needed), free: size(free) });
+    }
+    Ok(())
+}
