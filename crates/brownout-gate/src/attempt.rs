@@ -5,13 +5,14 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use brownout_core::{Check, Status, sha256_of};
+use brownout_core::{Check, Status, WarningKind, sha256_of};
 use brownout_sys::Scratch;
 
 use crate::baseline::{Findings, Record};
 use crate::config::Gate;
 use crate::control::Control;
 use crate::judge::{Judgement, alarm, judge};
+use crate::script::Strictness;
 use crate::shell::{Place, Said, Shell};
 use crate::tools::Tool;
 use crate::tree::Tree;
@@ -49,8 +50,10 @@ pub(crate) struct Attempt<'a> {
     recorded: Option<Findings>,
     notes: Vec<(&'static str, String)>,
     overrides: Vec<String>,
-    /// Why a pass is only a warning.
-    doubt: Option<&'static str>,
+    /// Remarks that make a pass a warning.
+    remarks: Vec<(WarningKind, String)>,
+    /// For each of the gate's `must-not-say` patterns, whether a control has made it match.
+    triggered: Vec<bool>,
 }
 
 pub(crate) fn id_of(gate: &Gate) -> String {
@@ -72,7 +75,8 @@ impl<'a> Attempt<'a> {
             recorded: None,
             notes: Vec::new(),
             overrides: Vec::new(),
-            doubt: None,
+            remarks: Vec::new(),
+            triggered: vec![false; gate.must_not_say.len()],
         }
     }
 
@@ -85,23 +89,30 @@ impl<'a> Attempt<'a> {
             .and_then(|_| if is_recording { self.record() } else { self.run() });
         let (status, words) = match judged {
             Ok(Judgement::Fails(why)) => (Status::Fail, format!("it {why}")),
-            Ok(Judgement::Holds(facts)) => {
-                let is_sound = is_recording || self.gate.is_qualified() && self.doubt.is_none();
-                (if is_sound { Status::Pass } else { Status::Warn }, facts.join(", "))
+            Ok(Judgement::Holds(mut facts)) => {
+                facts.extend(self.remarks.iter().map(|(_, remark)| remark.clone()));
+                (Status::Pass, facts.join(", "))
             }
             Err(error) => {
                 self.notes.push(("it said", error.output().to_owned()));
                 (Status::CouldNotRun, error.to_string())
             }
         };
-        let check = Check::new(id_of(self.gate), status, format!("{}: {words}", self.gate.name));
+        let mut check =
+            Check::new(id_of(self.gate), status, format!("{}: {words}", self.gate.name));
+        if let Some(&(kind, _)) =
+            self.remarks.first().filter(|_| status == Status::Pass && !is_recording)
+        {
+            check = check.into_warning(kind);
+        }
         let check = self.notes.iter().fold(check, |check, (label, text)| check.note(label, text));
         Outcome { check, overrides: self.overrides }
     }
 
     fn run(&mut self) -> Result<Judgement, Error> {
+        let least = self.gate.at_least.map_or(1, usize::from);
         if let Some(builtin) = self.gate.builtins().next() {
-            let judgement = builtin::run(builtin, &self.site.tree(self.shell)?, self.shell)?;
+            let judgement = builtin::run(builtin, least, &self.site.tree(self.shell)?, self.shell)?;
             return self.shell.budget.left("while it ran").map(|_| judgement);
         }
         let record = self
@@ -113,51 +124,92 @@ impl<'a> Attempt<'a> {
         self.find_tools(record.as_ref())?;
         self.recorded = record.map(|record| record.findings);
         self.place.arguments = self.population(None)?;
-        let said = self.shell.run(&self.gate.run, &self.place, self.gate.reads_output())?;
-        let mut judgement = judge(self.gate, &said, self.recorded.as_ref());
+        let (gate, files) = (self.gate, self.place.arguments.len());
+        let said =
+            self.shell.run(&gate.run, gate.strictness(), &self.place, gate.reads_output())?;
+        let judgement = judge(gate, &said, self.recorded.as_ref());
         if !matches!(judgement, Ok(Judgement::Holds(_))) {
             self.notes.push(("it said", said.excerpt.clone()));
         }
-        if let (Ok(Judgement::Holds(_)), Some(baseline), Some(recorded)) =
-            (&judgement, &self.gate.baseline, &self.recorded)
-            && !said.ending.is_success()
-            && baseline.findings(&said)?.total() < recorded.total()
-        {
-            self.doubt = Some("but it exited with a failure, so it may have stopped early");
-            self.notes.push(("it said", said.excerpt.clone()));
+        let mut facts = match judgement? {
+            Judgement::Holds(facts) => facts,
+            failure @ Judgement::Fails(_) => {
+                // A failure outranks a control that is broken, which is still worth knowing.
+                if let Err(error) = self.controls(&said, true) {
+                    self.notes.push(("also", error.to_string()));
+                }
+                return Ok(failure);
+            }
+        };
+        if gate.files.is_some() {
+            if files < least {
+                return Err(Error::TooFew { found: counted(files, "file"), least });
+            }
+            facts.insert(0, counted(files, "file"));
         }
-        let failed = match &judgement {
-            Ok(Judgement::Fails(why)) => Some(why.clone()),
-            Ok(Judgement::Holds(_)) => None,
-            Err(_) => return judgement,
+        self.require_finished_checker(&said)?;
+        facts.extend(self.controls(&said, false)?);
+        self.remark_on_unqualified_checks();
+        Ok(Judgement::Holds(facts))
+    }
+
+    /// A checker that fails with fewer findings than its baseline has either found less or stopped
+    /// early. It is taken to have finished only if it printed nothing but findings.
+    fn require_finished_checker(&mut self, said: &Said) -> Result<(), Error> {
+        let Some((baseline, recorded)) = self.gate.baseline.as_ref().zip(self.recorded.as_ref())
+        else {
+            return Ok(());
         };
-        let proof = match self
-            .gate
-            .control
-            .as_ref()
-            .map(|control| self.control(control, &said, failed.is_some()))
-        {
-            None => "unqualified: it has no control, so nothing shows that it can fail".to_owned(),
-            Some(Ok(how)) => format!("its control {}", how.lines().next().unwrap_or_default()),
-            // The fault that it was to plant may be the very one that is there.
-            Some(Err(error @ Error::Unaltered(_))) if failed.is_some() => {
-                self.notes.push(("also", error.to_string()));
-                return judgement;
-            }
-            Some(Err(error)) => {
-                self.notes.extend(failed.map(|why| ("its own run", why)));
-                return Err(error);
-            }
-        };
-        if let Ok(Judgement::Holds(facts)) = &mut judgement {
-            facts.splice(
-                ..0,
-                self.gate.files.as_ref().map(|_| counted(self.place.arguments.len(), "file")),
+        if said.ending.is_success() || baseline.findings(said)?.total() >= recorded.total() {
+            return Ok(());
+        }
+        self.notes.push(("it said", said.excerpt.clone()));
+        if baseline.has_other_output(said) {
+            return Err(Error::MayHaveStopped(said.ending));
+        }
+        let remark =
+            "but its baseline is out of date, so it cannot show if the checker stopped early";
+        self.remarks.push((WarningKind::StaleEntry, remark.to_owned()));
+        Ok(())
+    }
+
+    /// Names each check for which the configuration has no control.
+    fn remark_on_unqualified_checks(&mut self) {
+        let mut remark = |text: String| self.remarks.push((WarningKind::AcceptedByUser, text));
+        if !self.gate.is_qualified() {
+            return remark(
+                "unqualified: it has no control, so nothing shows that it can fail".into(),
             );
-            facts.push(proof);
-            facts.extend(self.doubt.map(str::to_owned));
         }
-        judgement
+        for (pattern, triggered) in self.gate.must_not_say.iter().zip(&self.triggered) {
+            if !triggered {
+                remark(format!(
+                    "but no control makes it say `{}`. Add one that does",
+                    pattern.regex
+                ));
+            }
+        }
+    }
+
+    /// Tries each control separately, and says how each failed. `own` is the gate's own run.
+    fn controls(&mut self, own: &Said, has_failed: bool) -> Result<Vec<String>, Error> {
+        let (controls, mut proofs) = (self.gate.controls(), Vec::new());
+        for (index, control) in controls.iter().enumerate() {
+            let number = if controls.len() > 1 { format!(" {}", index + 1) } else { String::new() };
+            match self.control(control, own, has_failed) {
+                Ok(how) => {
+                    proofs.push(format!(
+                        "its control{number} {}",
+                        how.lines().next().unwrap_or_default()
+                    ));
+                }
+                Err(error) => {
+                    self.notes.push(("control", number.trim().to_owned()));
+                    return Err(error);
+                }
+            }
+        }
+        Ok(proofs)
     }
 
     fn record(&mut self) -> Result<Judgement, Error> {
@@ -165,7 +217,7 @@ impl<'a> Attempt<'a> {
             return Err(Error::Empty("it has no baseline to record".to_owned()));
         };
         self.place.arguments = self.population(None)?;
-        let said = self.shell.run(&self.gate.run, &self.place, true)?;
+        let said = self.shell.run(&self.gate.run, self.gate.strictness(), &self.place, true)?;
         let findings = baseline.findings(&said)?;
         if let Judgement::Fails(why) = judge(self.gate, &said, Some(&findings))? {
             return Ok(Judgement::Fails(why));
@@ -199,8 +251,10 @@ impl<'a> Attempt<'a> {
                 let how = if found.mismatch.is_some() { "--unpin let " } else { "a variable had " };
                 self.overrides.push(format!("{how}{} use {}", self.gate.name, found.account));
             }
-            self.doubt =
-                self.doubt.or(found.mismatch.as_ref().map(|_| "but a tool is not the pinned one"));
+            if found.mismatch.is_some() {
+                let remark = format!("but {} is not the pinned one", tool.tool);
+                self.remarks.push((WarningKind::AcceptedByUser, remark));
+            }
             if is_checker {
                 let hash = sha256_of(&found.path).map_err(Error::at(&found.path))?;
                 if let Some(recorded) = recorded.filter(|&recorded| recorded != hash) {
@@ -261,7 +315,14 @@ impl<'a> Attempt<'a> {
     ) -> Result<(Said, Option<String>), Error> {
         let mut run = || {
             let command = control.run.as_ref().unwrap_or(&self.gate.run);
-            let said = self.shell.run(command, place, self.gate.reads_output())?;
+            // Without `says`, a failure of the control's own set-up could pass for the planted fault.
+            let strictness = match self.gate.strictness() {
+                Strictness::AnyStatement if control.run.is_some() && control.says.is_none() => {
+                    Strictness::LastStatement { checker: None }
+                }
+                strictness => strictness,
+            };
+            let said = self.shell.run(command, strictness, place, self.gate.reads_output())?;
             let why = match control.run {
                 Some(_) => alarm(self.gate, &said, self.recorded.as_ref())?,
                 None => match judge(self.gate, &said, self.recorded.as_ref())? {
@@ -332,7 +393,13 @@ impl<'a> Attempt<'a> {
             (Some(_), None) if said.has_crashed() => {
                 format!("{}, and has no `says` to show why", said.ending)
             }
-            (Some(why), _) => return Ok(why),
+            (Some(why), _) => {
+                let text = said.text();
+                for (pattern, triggered) in self.gate.must_not_say.iter().zip(&mut self.triggered) {
+                    *triggered |= pattern.regex.is_match(&text);
+                }
+                return Ok(why);
+            }
         };
         self.notes.push(("control said", said.excerpt));
         Err(Error::Blind(blind))

@@ -71,6 +71,20 @@ impl Baseline {
         }
     }
 
+    /// Whether `said` has a line that is not part of a finding, such as an error message.
+    pub(crate) fn has_other_output(&self, said: &Said) -> bool {
+        let text = said.text();
+        let mut findings =
+            self.pattern.regex.find_iter(&text).map(|found| found.range()).peekable();
+        let mut end = 0;
+        text.split_inclusive('\n').any(|line| {
+            let start = end;
+            end += line.len();
+            while findings.next_if(|finding| finding.end <= start).is_some() {}
+            !line.trim().is_empty() && findings.peek().is_none_or(|finding| finding.start >= end)
+        })
+    }
+
     pub(crate) fn read(&self, root: &Path) -> Result<Record, Error> {
         let path = root.join(&self.file);
         if_present(&path, path.metadata())?.ok_or_else(|| Error::NoBaseline(self.file.clone()))?;

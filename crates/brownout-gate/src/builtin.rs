@@ -24,6 +24,7 @@ use crate::tree::Tree;
 use crate::{Error, counted};
 
 const MOST_SHOWN: usize = 50;
+const MAX_NAMED: usize = 10;
 /// A word that no real tree has.
 const PLANTED: &str = "planted_by_the_control";
 
@@ -33,18 +34,30 @@ pub(crate) struct Survey {
     /// Its populations, and what it left alone.
     facts: Vec<String>,
     problems: BTreeSet<String>,
+    /// The size of its first population, which a gate's `at-least` applies to, and that in words.
+    first_population: Option<(usize, String)>,
+    /// Why it cannot pass even if it has no problem.
+    unverified: Option<Error>,
 }
 
 impl Survey {
     /// Notes a population, which must not be empty.
     fn population(&mut self, count: usize, noun: &str) -> Result<(), Error> {
         self.facts.push(counted(count, noun));
+        self.first_population.get_or_insert_with(|| (count, counted(count, noun)));
         if count == 0 { Err(Error::Empty(format!("it found no {noun}"))) } else { Ok(()) }
     }
 
     /// Notes what was seen and not checked.
     fn aside(&mut self, count: usize, what: &str) {
         self.facts.extend((count > 0).then(|| format!("{count} {what}")));
+    }
+
+    /// The same, naming the first few of `items`.
+    fn name(&mut self, items: &[String], what: &str) {
+        let (shown, rest) = items.split_at(items.len().min(MAX_NAMED));
+        let more = if rest.is_empty() { "" } else { " ..." };
+        self.aside(items.len(), &format!("{what} ({}{more})", shown.join(" ")));
     }
 }
 
@@ -63,16 +76,24 @@ pub(crate) trait Builtin {
 
 pub(crate) fn run(
     builtin: &dyn Builtin,
+    least: usize,
     tree: &Tree,
     shell: &mut Shell,
 ) -> Result<Judgement, Error> {
-    let Survey { mut facts, problems } = builtin.survey(tree, shell)?;
+    let Survey { mut facts, problems, first_population, unverified } =
+        builtin.survey(tree, shell)?;
     if !problems.is_empty() {
         let head =
             format!("found {} among {}", counted(problems.len(), "problem"), facts.join(", "));
         return Ok(Judgement::Fails(
             problems.iter().take(MOST_SHOWN).fold(head, |all, problem| all + "\n" + problem),
         ));
+    }
+    if let Some((_, found)) = first_population.filter(|&(count, _)| count < least) {
+        return Err(Error::TooFew { found, least });
+    }
+    if let Some(error) = unverified {
+        return Err(error);
     }
     let plants = builtin.plants(tree)?;
     for (fault, tree) in &plants {
@@ -126,7 +147,7 @@ mod tests {
     fn fuzz<T: Builtin + serde::de::DeserializeOwned>(keys: &str, doc: &str) {
         let (builtin, dir) = (toml::from_str::<T>(keys).unwrap(), tempfile::tempdir().unwrap());
         let budget = crate::shell::Budget { started: std::time::Instant::now(), whole: None };
-        let mut shell = Shell::new(budget).unwrap();
+        let mut shell = Shell::new(budget, dir.path()).unwrap();
         let tree = Tree::list(dir.path(), &mut shell).unwrap();
         let tree = tree.with("src/io.c".as_ref(), "int open_file(void) {\n}\n".to_owned());
         let tree = tree.with("README".as_ref(), "It is at 1.2.".to_owned());

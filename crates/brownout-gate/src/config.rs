@@ -1,6 +1,7 @@
 //! The configuration of `gate` and `lint`, format 1.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -12,9 +13,10 @@ use toml::Spanned;
 use crate::Error;
 use crate::baseline::Baseline;
 use crate::builtin::{Absence, Builtin, Citations, History, Inventory, Provenance};
-use crate::control::Control;
+use crate::control::{Control, Controls};
 use crate::judge::Count;
 use crate::matchers::{Globs, Pattern, Short};
+use crate::script::Strictness;
 use crate::tools::Tool;
 
 /// The file that is read if none is named.
@@ -100,7 +102,7 @@ pub(crate) struct Gate {
     /// Empty for a built-in gate.
     #[serde(default)]
     pub(crate) run: String,
-    pub(crate) control: Option<Short<Control>>,
+    control: Option<Controls>,
     #[serde(default)]
     pub(crate) lane: Lane,
     /// Whether no other gate may run beside it.
@@ -112,6 +114,8 @@ pub(crate) struct Gate {
     #[serde(default)]
     pub(crate) needs: Vec<Short<Tool>>,
     pub(crate) files: Option<Short<Globs>>,
+    /// The smallest population that it may have.
+    pub(crate) at_least: Option<NonZeroUsize>,
     pub(crate) count: Option<Count>,
     #[serde(default)]
     pub(crate) must_say: Vec<Pattern>,
@@ -136,8 +140,22 @@ impl Gate {
             .flatten()
     }
 
+    pub(crate) fn controls(&self) -> &[Control] {
+        self.control.as_ref().map_or(&[], |controls| &controls.0)
+    }
+
+    /// How its command's failures are judged. A baseline's checker may fail for its findings.
+    pub(crate) fn strictness(&self) -> Strictness<'_> {
+        match &self.baseline {
+            Some(baseline) => {
+                Strictness::LastStatement { checker: baseline.checker.rsplit('/').next() }
+            }
+            None => Strictness::AnyStatement,
+        }
+    }
+
     pub(crate) fn is_qualified(&self) -> bool {
-        self.control.is_some() || self.builtins().next().is_some()
+        !self.controls().is_empty() || self.builtins().next().is_some()
     }
 
     /// Whether its verdict depends on what it prints.
@@ -146,7 +164,7 @@ impl Gate {
             || self.baseline.is_some()
             || !self.must_say.is_empty()
             || !self.must_not_say.is_empty()
-            || self.control.as_ref().is_some_and(|control| control.says.is_some())
+            || self.controls().iter().any(|control| control.says.is_some())
     }
 
     fn check(&self) -> Result<(), String> {
@@ -169,13 +187,16 @@ impl Gate {
             || !self.needs.is_empty()
             || !self.env.is_empty();
         if !is_command && (has_more || self.reads_output()) {
-            return Err("a built-in gate has its own control and count. Beside it give only name, lane, alone and timeout".to_owned());
+            return Err("a built-in gate has its own control and count. Beside it give only name, lane, alone, timeout and at-least".to_owned());
+        }
+        if is_command && self.at_least.is_some() && self.files.is_none() {
+            return Err("at-least counts the gate's files. Give it files, or use count".to_owned());
         }
         if let Some(name) = self.env.keys().find(|name| name.is_empty() || name.contains('=')) {
             return Err(format!("{name:?} cannot name a variable"));
         }
         self.needs.iter().try_for_each(|tool| tool.check())?;
-        self.control.iter().try_for_each(|control| control.check())?;
+        self.controls().iter().try_for_each(Control::check)?;
         self.builtins().try_for_each(Builtin::check)
     }
 }

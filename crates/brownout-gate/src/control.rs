@@ -1,14 +1,16 @@
 //! A gate's control: what must fail before its pass is believed.
 
 use std::ffi::OsString;
-use std::fs;
 use std::path::{Component, Path, PathBuf};
+use std::{fmt, fs};
 
-use serde::Deserialize;
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 
 use crate::Error;
 use crate::error::if_present;
-use crate::matchers::FromText;
+use crate::matchers::{FromText, Short};
 use crate::shell::{Place, Shell};
 use crate::tree::digests;
 
@@ -32,6 +34,36 @@ pub(crate) struct Control {
 impl FromText for Control {
     fn from_text(text: &str) -> Result<Self, String> {
         Ok(Self { run: Some(text.to_owned()), ..Self::default() })
+    }
+}
+
+/// A gate's controls, written as one or as a list. Each is tried separately.
+pub(crate) struct Controls(pub(crate) Vec<Control>);
+
+impl<'de> Deserialize<'de> for Controls {
+    // An untagged enum would hide which key was mistyped.
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        struct OneOrMany;
+        impl<'de> Visitor<'de> for OneOrMany {
+            type Value = Vec<Control>;
+            fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+                out.write_str("a command in quotes, a table, or a list of them")
+            }
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
+                Ok(vec![Control::from_text(text).map_err(E::custom)?])
+            }
+            fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+                Ok(vec![Control::deserialize(MapAccessDeserializer::new(map))?])
+            }
+            fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
+                let mut controls = Vec::new();
+                while let Some(Short(control)) = list.next_element()? {
+                    controls.push(control);
+                }
+                Ok(controls)
+            }
+        }
+        from.deserialize_any(OneOrMany).map(Self)
     }
 }
 

@@ -31,6 +31,20 @@ pub enum Error {
     Budget(humantime::Duration, &'static str),
     #[error("`{command}` {ending}, which means that it could not run. {remedy}")]
     Declined { command: String, ending: Ending, remedy: &'static str, output: String },
+    #[error(
+        "the shell syntax at line {0} of its command is wrong, or brownout cannot follow it. Correct it, or move the command to a script file"
+    )]
+    ShellSyntax(usize),
+    #[error("it has {found}, and must have at least {least}. Correct the gate, or lower at-least")]
+    TooFew { found: String, least: usize },
+    #[error(
+        "its checker {0} with fewer findings than the baseline, and printed other text, so it may have stopped early. If it did finish, run with --record-baseline"
+    )]
+    MayHaveStopped(Ending),
+    #[error(
+        "{0} cannot be compared with an original, and a table that agrees with itself proves nothing. Give the gate `originals`, a directory that holds the origin's files"
+    )]
+    NoOrigin(String),
     #[error("it printed over {0} MiB, so its output cannot be judged. Make it quieter")]
     Flood(u64),
     #[error("the tool {tool} is missing: it is not {places}. Install it, or say where it is")]

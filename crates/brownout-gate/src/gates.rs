@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use brownout_core::{Check, Run, Status, sha256_of};
+use brownout_core::{Check, Run, Status, WarningKind, sha256_of};
 use globset::GlobBuilder;
 use toml::Spanned;
 
@@ -103,7 +103,12 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
     let budget = Budget { started, whole: options.budget.or(config.budget.map(|time| time.0)) };
     let repeats = match options.task {
         GateTask::InstallHook => {
-            return hook::install(options, &config.root, &mut Shell::new(budget)?, run);
+            return hook::install(
+                options,
+                &config.root,
+                &mut Shell::new(budget, &config.root)?,
+                run,
+            );
         }
         GateTask::List => {
             list(&chosen, run);
@@ -125,9 +130,9 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
         )
     }));
     for gate in skipped {
-        run.check(Check::new(
+        run.check(Check::warning(
             id_of(gate),
-            Status::Warn,
+            WarningKind::AcceptedByUser,
             format!("{}: skipped by --exclude", gate.name),
         ));
         summary.overrides.insert(format!("--exclude skipped {}", gate.name));
@@ -135,7 +140,7 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
     let site = Site { root: &config.root, unpinned: &options.unpin, tree: Mutex::default() };
     let runner = Runner { site, options, config_hash, repeats, run };
     let mut shells: Vec<Shell> = (0..options.jobs.get().min(chosen.len()))
-        .map(|_| Shell::new(budget))
+        .map(|_| Shell::new(budget, &config.root))
         .collect::<Result<_, _>>()?;
     for batch in chosen.chunk_by(|one, next| !one.alone && !next.alone) {
         runner.run_batch(batch, &mut shells, &mut summary);
@@ -147,12 +152,13 @@ pub fn gate(options: &GateOptions, run: &Run) -> Result<(), Error> {
 fn list(gates: &[&Gate], run: &Run) {
     for gate in gates {
         let control = if gate.is_qualified() { "has a control" } else { "unqualified" };
-        let status = if gate.is_qualified() { Status::Pass } else { Status::Warn };
-        run.check(Check::new(
-            format!("list/{}", gate.name),
-            status,
-            format!("{}: {} lane, {control}, not run", gate.name, gate.lane.name()),
-        ));
+        let message = format!("{}: {} lane, {control}, not run", gate.name, gate.lane.name());
+        let check = Check::new(format!("list/{}", gate.name), Status::Pass, message);
+        run.check(if gate.is_qualified() {
+            check
+        } else {
+            check.into_warning(WarningKind::Information)
+        });
     }
 }
 
@@ -219,7 +225,7 @@ impl Runner<'_> {
     fn definition(&self, gate: &Gate) -> Result<Vec<(PathBuf, Option<String>)>, Error> {
         let commands = [&gate.run]
             .into_iter()
-            .chain(gate.control.iter().flat_map(|control| control.commands()));
+            .chain(gate.controls().iter().flat_map(|control| control.commands()));
         let is_break = |letter: char| letter.is_whitespace() || "\"';&|()<>=`".contains(letter);
         let mut paths: Vec<PathBuf> =
             gate.baseline.iter().map(|baseline| self.site.root.join(&baseline.file)).collect();

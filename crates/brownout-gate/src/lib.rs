@@ -14,6 +14,7 @@ mod hook;
 mod judge;
 mod lint;
 mod matchers;
+mod script;
 mod shell;
 mod tools;
 mod tree;

@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Instant;
 
-use brownout_core::{Check, Run, Status};
+use brownout_core::{Check, Run, Status, WarningKind};
 use brownout_sys::{KeeperError, interrupt};
 
 use self::files::Source;
@@ -147,7 +147,7 @@ fn check_of(finding: &Finding, seen: &mut HashMap<String, usize>) -> Check {
         format!("{}:{}: {}", finding.path.display(), finding.start.line, finding.message),
     );
     check.detail.excerpt = finding.rendered.lines().map(str::to_owned).collect();
-    check
+    if check.status == Status::Warn { check.into_warning(WarningKind::StaleEntry) } else { check }
 }
 
 /// The result for each of `sources`, in their order.

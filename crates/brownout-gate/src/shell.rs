@@ -8,6 +8,8 @@ use std::time::{Duration, Instant};
 use brownout_sys::{Ending, Job, Keeper, KeeperError, Scratch, interrupt};
 
 use crate::Error;
+use crate::script::{self, Strictness};
+use crate::tree::repository;
 
 const MOST_OUTPUT_MIB: u64 = 64;
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
@@ -79,9 +81,9 @@ pub(crate) struct Shell {
 }
 
 impl Shell {
-    pub(crate) fn new(budget: Budget) -> Result<Self, Error> {
-        let parent = std::env::temp_dir();
-        let scratch = Scratch::new(&parent).map_err(Error::at(&parent))?;
+    /// Makes a shell for the gates of the tree at `root`.
+    pub(crate) fn new(budget: Budget, root: &Path) -> Result<Self, Error> {
+        let scratch = scratch_outside(repository(root)?.unwrap_or(root))?;
         Ok(Self { keeper: None, scratch, budget, timeout: None })
     }
 
@@ -90,14 +92,16 @@ impl Shell {
         Scratch::new(self.scratch.path()).map_err(Error::at(self.scratch.path()))
     }
 
-    /// Runs `command`. An ending that is neither a pass nor a failure is an error.
+    /// Runs the user's `command`. An ending that is neither a pass nor a failure is an error.
     pub(crate) fn run(
         &mut self,
         command: &str,
+        strictness: Strictness<'_>,
         place: &Place,
         is_read: bool,
     ) -> Result<Said, Error> {
-        let said = self.run_to_any_end(command, place, is_read)?;
+        let script = script::rewrite(command, strictness, self.scratch.path())?;
+        let said = self.run_to_any_end(&script, place, is_read)?;
         let remedy = match said.ending {
             Ending::Exited(2) => "See what it said. A command that fails must exit with 1",
             Ending::Exited(126) => "Make the program executable",
@@ -111,7 +115,7 @@ impl Shell {
 
     /// Runs a command that must succeed, and returns what it printed.
     pub(crate) fn require(&mut self, command: &str, place: &Place) -> Result<Said, Error> {
-        match self.run(command, place, true)? {
+        match self.run(command, Strictness::AnyStatement, place, true)? {
             said if said.ending.is_success() => Ok(said),
             said => Err(declined(command, said, "See what it said")),
         }
@@ -176,6 +180,18 @@ impl Shell {
         };
         Ok(Said { ending: outcome.ending, excerpt, bytes })
     }
+}
+
+/// Makes scratch space in `$TMPDIR`. If that is inside `tree` it prefers a system directory,
+/// because a gate that searches the tree would find the faults planted in other gates' copies.
+fn scratch_outside(tree: &Path) -> Result<Scratch, Error> {
+    let parent = std::env::temp_dir();
+    let scratch = Scratch::new(&parent).map_err(Error::at(&parent))?;
+    if !scratch.path().starts_with(tree) {
+        return Ok(scratch);
+    }
+    let mut others = ["/tmp", "/var/tmp"].into_iter().flat_map(|dir| Scratch::new(dir.as_ref()));
+    Ok(others.find(|other| !other.path().starts_with(tree)).unwrap_or(scratch))
 }
 
 /// Without colours.

@@ -17,6 +17,8 @@ use crate::matchers::{Globs, covers};
 use crate::shell::Shell;
 
 const MOST_FILE_MIB: u64 = 256;
+/// The file that marks a directory as brownout's scratch space.
+const SCRATCH_MARK: &str = ".brownout-scratch";
 
 /// The files beneath a root: in a git repository those that it does not ignore, and elsewhere all.
 #[derive(Clone)]
@@ -42,7 +44,13 @@ pub(crate) fn repository(dir: &Path) -> Result<Option<&Path>, Error> {
 fn walk(root: &Path, start: &Path, files: &mut BTreeSet<PathBuf>) -> Result<(), Error> {
     let entries = WalkDir::new(start).follow_root_links(false).same_file_system(true).into_iter();
     for entry in entries.filter_entry(|entry| entry.file_name() != ".git") {
-        let entry = entry?;
+        let has_gone = |error: &walkdir::Error| {
+            error.io_error().is_some_and(|cause| cause.kind() == std::io::ErrorKind::NotFound)
+        };
+        let entry = match entry {
+            Err(error) if error.depth() > 0 && has_gone(&error) => continue,
+            entry => entry?,
+        };
         if entry.file_type().is_file() || entry.file_type().is_symlink() {
             files.insert(entry.path().strip_prefix(root).unwrap_or(entry.path()).to_owned());
         }
@@ -69,6 +77,11 @@ impl Tree {
         if files.is_empty() {
             walk(root, root, &mut files)?;
         }
+        // Scratch space is inside the tree only if there was nowhere else to put it.
+        let is_mark = |path: &&PathBuf| path.file_name().is_some_and(|name| name == SCRATCH_MARK);
+        let scratch: Vec<PathBuf> =
+            files.iter().filter(is_mark).map(|mark| mark.with_file_name("")).collect();
+        files.retain(|path| !scratch.iter().any(|dir| path.starts_with(dir)));
         Ok(Self { root: root.to_owned(), files: files.into(), planted: BTreeMap::new() })
     }
 
@@ -99,7 +112,8 @@ impl Tree {
     }
 
     pub(crate) fn text(&self, path: &Path) -> Result<String, Error> {
-        Ok(String::from_utf8_lossy(&self.bytes(path)?).into_owned())
+        let bytes = brownout_core::with_line_feeds(self.bytes(path)?.into_owned());
+        Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
     /// Of every byte, a byte-order mark included.
@@ -147,7 +161,9 @@ impl Tree {
             shell.budget.left("while the tree was copied")?;
             let to = copy.join(from.strip_prefix(&whole.root).unwrap_or(from));
             fs::create_dir_all(to.with_file_name("")).map_err(Error::at(&to))?;
-            if from.symlink_metadata().map_err(Error::at(from))?.is_symlink() {
+            // Another gate's temporary file may have gone since the tree was listed.
+            let Some(metadata) = if_present(from, from.symlink_metadata())? else { continue };
+            if metadata.is_symlink() {
                 links.push((fs::read_link(from).map_err(Error::at(from))?, to));
             } else {
                 fs::copy(from, &to).map_err(Error::at(from))?;

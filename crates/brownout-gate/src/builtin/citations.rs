@@ -36,6 +36,9 @@ static SYMBOL: LazyLock<Regex> = LazyLock::new(|| {
 const KEYWORDS: &str = "bool char const def else enum false fn for if int let long mut None NULL null pub return \
                         self Self static struct true unsigned void while";
 
+/// A symbol that is on more lines of a file than this says little about which line is meant.
+const MAX_ANCHOR_LINES: usize = 10;
+
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Citations {
@@ -120,10 +123,7 @@ impl<'a> Index<'a> {
         else {
             return Ok(Some(format!("is not among the file's {}", counted(lines.len(), "line"))));
         };
-        let holds = |line: &String| {
-            line.split(|letter: char| !letter.is_alphanumeric() && letter != '_')
-                .any(|word| symbols.contains(&word))
-        };
+        let holds = |line: &String| has_any(line, symbols);
         if symbols.is_empty() || cited.iter().any(holds) {
             return Ok(None);
         }
@@ -133,6 +133,17 @@ impl<'a> Index<'a> {
             .min_by_key(|(number, _)| number.abs_diff(first));
         let hint = nearest.map_or(String::new(), |(number, _)| format!(", as line {number} does"));
         Ok(Some(format!("does not hold {}{hint}", symbols.join(" or "))))
+    }
+
+    /// Whether a citation that has no flaw rests only on symbols that are common in its file.
+    fn is_weak(&self, file: &Path, [first, last]: [usize; 2], symbols: &[&str]) -> bool {
+        let lines = self.lines.get(file).map_or(&[][..], Vec::as_slice);
+        let cited = lines.get(first.saturating_sub(1)..last).unwrap_or_default();
+        let count =
+            |lines: &[String], symbol| lines.iter().filter(|line| has_any(line, &[symbol])).count();
+        let is_anchor =
+            |&symbol| count(cited, symbol) > 0 && count(lines, symbol) <= MAX_ANCHOR_LINES;
+        !symbols.is_empty() && !symbols.iter().any(is_anchor)
     }
 
     /// The symbols that `sentence` names, with where they are.
@@ -149,6 +160,12 @@ impl<'a> Index<'a> {
     }
 }
 
+/// Whether `line` has one of `symbols` as a whole word.
+fn has_any(line: &str, symbols: &[&str]) -> bool {
+    line.split(|letter: char| !letter.is_alphanumeric() && letter != '_')
+        .any(|word| symbols.contains(&word))
+}
+
 /// The first and last line of each part of a list such as `3,7-9`.
 fn ranges(list: &str) -> impl Iterator<Item = [usize; 2]> {
     list.split(',').map(|part| {
@@ -160,7 +177,7 @@ fn ranges(list: &str) -> impl Iterator<Item = [usize; 2]> {
 impl Builtin for Citations {
     fn survey(&self, tree: &Tree, _: &mut Shell) -> Result<Survey, Error> {
         let (mut survey, mut index) = (Survey::default(), Index::new(tree));
-        let (mut checked, mut weak, mut ignored) = (0, 0, 0);
+        let (mut checked, mut unnamed, mut ignored, mut weak) = (0, 0, 0, Vec::new());
         for doc in tree.select(&self.docs)? {
             let (prose, code) = without_fences(&tree.text(doc)?);
             let is_citation = |found: &regex::Captures<'_>, index: &Index<'_>| {
@@ -188,22 +205,29 @@ impl Builtin for Citations {
                         &named[..]
                     };
                     let symbols: Vec<&str> = own.iter().map(|&(_, symbol)| symbol).collect();
-                    let flaw = match index.resolve(cited, doc) {
+                    let file = index.resolve(cited, doc);
+                    let flaw = match file.clone() {
                         Ok(file) => ranges(&found[2])
                             .find_map(|lines| index.flaw(file, lines, &symbols).transpose())
                             .transpose()?,
                         Err(flaw) => Some(flaw),
                     };
                     let line = sentence.line(found.get(0).map_or(0, |whole| whole.start()));
+                    if let (Ok(file), None) = (file, &flaw)
+                        && ranges(&found[2]).any(|lines| index.is_weak(file, lines, &symbols))
+                    {
+                        weak.push(format!("{}:{line}", doc.display()));
+                    }
                     survey.problems.extend(
                         flaw.map(|flaw| format!("{}:{line}: {} {flaw}", doc.display(), &found[0])),
                     );
-                    (checked, weak) = (checked + 1, weak + usize::from(symbols.is_empty()));
+                    (checked, unnamed) = (checked + 1, unnamed + usize::from(symbols.is_empty()));
                 }
             }
         }
         survey.population(checked, "citation")?;
-        survey.aside(weak, "of them naming no symbol");
+        survey.aside(unnamed, "of them naming no symbol");
+        survey.name(&weak, "of them weak, resting on a symbol that is common in its file");
         survey.aside(ignored, "more left alone as foreign or in blocks of code");
         Ok(survey)
     }

@@ -1,6 +1,6 @@
 //! A changelog's commits resolve, and the versions that are stated agree with it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::path::PathBuf;
 use std::sync::LazyLock;
@@ -9,7 +9,7 @@ use regex::Regex;
 use serde::Deserialize;
 
 use super::prose::lines_in;
-use super::{Builtin, Plant, Survey, first};
+use super::{Builtin, PLANTED, Plant, Survey, first};
 use crate::Error;
 use crate::matchers::{Globs, Pattern, Short, compile};
 use crate::shell::Shell;
@@ -90,8 +90,8 @@ fn order(version: &str) -> (Vec<u64>, bool, Vec<(u64, &str)>) {
     )
 }
 
-/// Each commit that leads to `HEAD`, with its subject. Another may be missing from a fresh clone.
-fn commits(tree: &Tree, shell: &mut Shell) -> Result<BTreeMap<String, String>, Error> {
+/// Each commit that leads to `HEAD`, newest first, with its subject. Another may be missing from a fresh clone.
+fn commits(tree: &Tree, shell: &mut Shell) -> Result<Vec<(String, String)>, Error> {
     repository(&tree.root)?.ok_or_else(|| Error::NoRepository(tree.root.clone()))?;
     if shell
         .git(&tree.root, &["rev-parse", "--is-shallow-repository"].map(OsStr::new))?
@@ -121,46 +121,36 @@ fn hashes(line: &str) -> impl Iterator<Item = String> {
     })
 }
 
-impl Builtin for History {
-    fn survey(&self, tree: &Tree, shell: &mut Shell) -> Result<Survey, Error> {
-        let (mut survey, text, name) =
-            (Survey::default(), tree.text(&self.changelog)?, self.changelog.display());
-        let cited: Vec<(usize, &str, String)> = (1..)
-            .zip(text.lines())
-            .flat_map(|(number, line)| hashes(line).map(move |hash| (number, line, hash)))
-            .collect();
-        if !cited.is_empty() || self.versions.is_empty() || self.subjects {
-            let commits = commits(tree, shell)?;
-            survey.population(cited.len(), "commit")?;
-            for (number, line, hash) in cited {
-                let mut found =
-                    commits.range(hash.clone()..).take_while(|(whole, _)| whole.starts_with(&hash));
-                let flaw = match (found.next(), found.next()) {
-                    (None, _) => "is no commit that leads to HEAD".to_owned(),
-                    (Some(_), Some(_)) => "could be either of two commits".to_owned(),
-                    (Some((_, subject)), None) if self.subjects && !line.contains(subject) => {
-                        format!("has the subject {subject:?}")
-                    }
-                    _ => continue,
-                };
-                survey.problems.insert(format!("{name}:{number}: {hash} {flaw}"));
-            }
+/// The line numbers of table rows that cite no commit although another row of their table does.
+fn rows_without_commit(text: &str) -> Vec<usize> {
+    let lines: Vec<(usize, &str)> = (1..).zip(text.lines().map(str::trim)).collect();
+    let is_rule = |line: &str| line.contains('-') && line.chars().all(|it| "|-: \t".contains(it));
+    let has_commit = |line: &str| hashes(line).next().is_some();
+    // A hash can be all digits or all letters. Without backticks it is not checked, but it counts.
+    let has_bare_hash = |line: &str| {
+        let mut cells = line.split('|').map(str::trim);
+        cells.any(|cell| cell.len() >= 7 && cell.chars().all(|it| it.is_ascii_hexdigit()))
+    };
+    let mut numbers = Vec::new();
+    for table in lines.split(|(_, line)| !line.starts_with('|')) {
+        let rows =
+            &table[table.iter().position(|(_, line)| is_rule(line)).map_or(0, |at| at + 1)..];
+        if rows.iter().any(|(_, line)| has_commit(line)) {
+            let lacking = rows.iter().filter(|(_, line)| !has_commit(line) && !has_bare_hash(line));
+            numbers.extend(lacking.map(|&(number, _)| number));
         }
-        let mut entries: BTreeMap<&str, usize> = BTreeMap::new();
-        for (number, line) in
-            (1..).zip(text.lines()).filter(|(_, line)| line.starts_with(['#', '|']))
-        {
-            let Some(version) = ENTRY.captures(line).and_then(|found| found.get(1)) else {
-                continue;
-            };
-            let twin = entries.insert(version.as_str(), number);
-            survey.problems.extend(twin.map(|twin| {
-                format!("{name}:{number}: line {twin} has the version {} too", version.as_str())
-            }));
-        }
-        if self.versions.is_empty() {
-            return Ok(survey);
-        }
+    }
+    numbers
+}
+
+impl History {
+    /// Requires each stated version to be the highest of the changelog's `entries`.
+    fn survey_versions(
+        &self,
+        tree: &Tree,
+        entries: BTreeMap<&str, usize>,
+        survey: &mut Survey,
+    ) -> Result<(), Error> {
         survey.population(entries.len(), "release")?;
         let (newest, mut statements) =
             (entries.into_keys().max_by_key(|&version| order(version)).unwrap_or_default(), 0);
@@ -187,7 +177,64 @@ impl Builtin for History {
                 )));
             }
         }
-        survey.population(statements, "stated version")?;
+        survey.population(statements, "stated version")
+    }
+}
+
+impl Builtin for History {
+    fn survey(&self, tree: &Tree, shell: &mut Shell) -> Result<Survey, Error> {
+        let (mut survey, text, name) =
+            (Survey::default(), tree.text(&self.changelog)?, self.changelog.display());
+        let cited: Vec<(usize, &str, String)> = (1..)
+            .zip(text.lines())
+            .flat_map(|(number, line)| hashes(line).map(move |hash| (number, line, hash)))
+            .collect();
+        let mut without_row = Vec::new();
+        if !cited.is_empty() || self.versions.is_empty() || self.subjects {
+            let log = commits(tree, shell)?;
+            let commits: BTreeMap<String, String> = log.iter().cloned().collect();
+            let mut named = BTreeSet::new();
+            survey.population(cited.len(), "commit")?;
+            for (number, line, hash) in cited {
+                let mut found =
+                    commits.range(hash.clone()..).take_while(|(whole, _)| whole.starts_with(&hash));
+                let first = found.next();
+                named.extend(first.map(|(whole, _)| whole));
+                let flaw = match (first, found.next()) {
+                    (None, _) => "is no commit that leads to HEAD".to_owned(),
+                    (Some(_), Some(_)) => "could be either of two commits".to_owned(),
+                    (Some((_, subject)), None) if self.subjects && !line.contains(subject) => {
+                        format!("has the subject {subject:?}")
+                    }
+                    _ => continue,
+                };
+                survey.problems.insert(format!("{name}:{number}: {hash} {flaw}"));
+            }
+            let oldest = log.iter().rposition(|(hash, _)| named.contains(hash)).unwrap_or(0);
+            let unnamed = log[..oldest].iter().filter(|(hash, _)| !named.contains(hash));
+            without_row.extend(unnamed.map(|(hash, _)| hash.chars().take(7).collect::<String>()));
+        }
+        for number in rows_without_commit(&text) {
+            survey.problems.insert(format!(
+                "{name}:{number}: this row has no commit, and others in its table do"
+            ));
+        }
+        let mut entries: BTreeMap<&str, usize> = BTreeMap::new();
+        for (number, line) in
+            (1..).zip(text.lines()).filter(|(_, line)| line.starts_with(['#', '|']))
+        {
+            let Some(version) = ENTRY.captures(line).and_then(|found| found.get(1)) else {
+                continue;
+            };
+            let twin = entries.insert(version.as_str(), number);
+            survey.problems.extend(twin.map(|twin| {
+                format!("{name}:{number}: line {twin} has the version {} too", version.as_str())
+            }));
+        }
+        if !self.versions.is_empty() {
+            self.survey_versions(tree, entries, &mut survey)?;
+        }
+        survey.name(&without_row, "with no row among the commits since the oldest that has one");
         Ok(survey)
     }
 
@@ -196,11 +243,14 @@ impl Builtin for History {
             "a version that is released twice",
             tree.with_line(&self.changelog, "# 0.0.0\n# 0.0.0")?,
         )];
-        if tree.text(&self.changelog)?.lines().flat_map(hashes).next().is_some() {
+        let text = tree.text(&self.changelog)?;
+        if let Some(line) = text.lines().find(|line| hashes(line).next().is_some()) {
             plants.push((
                 "a commit that does not exist",
                 tree.with_line(&self.changelog, &"0f".repeat(20))?,
             ));
+            let rows = format!("| {line} |\n| {PLANTED} |");
+            plants.push(("a row with no commit", tree.with_line(&self.changelog, &rows)?));
         }
         for stated in &self.versions {
             let files = tree.select(&stated.files)?;

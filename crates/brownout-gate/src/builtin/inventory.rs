@@ -1,6 +1,7 @@
 //! Every file is in the lists that claim to cover it, and every test has a runner.
 
 use std::collections::{HashMap, HashSet};
+use std::ffi::{OsStr, OsString};
 use std::path::{Component, Path, PathBuf};
 
 use serde::Deserialize;
@@ -8,6 +9,7 @@ use serde::Deserialize;
 use super::prose::without_comments;
 use super::{Builtin, Plant, Survey, with_newcomer};
 use crate::Error;
+use crate::error::if_present;
 use crate::matchers::{Globs, Short};
 use crate::shell::Shell;
 use crate::tree::Tree;
@@ -137,6 +139,64 @@ fn departed(text: &str, globs: &Globs, population: &Population<'_>, tree: &Tree)
     paths.filter(|path| path.iter().count() > 1 && globs.has(path) && !is_there(path)).collect()
 }
 
+/// The entries of the list `text` that look like those of members of `population`, having the same
+/// directory and extension, and that name no file.
+///
+/// In prose an entry is the first word of a row or an item. In code it is any word next to a
+/// member's line, unless its stem appears elsewhere, as that of a generated file would.
+fn stale_entries(
+    list: &Path,
+    text: &str,
+    globs: &Globs,
+    population: &Population<'_>,
+    tree: &Tree,
+) -> Result<Vec<PathBuf>, Error> {
+    let is_prose = is_prose(list);
+    let entries_of = |line: &'_ str| -> Vec<PathBuf> {
+        let words = line.split(|letter| !is_of_path(letter) && !"*?%${}<>".contains(letter));
+        let words = words.map(|word| word.trim_start_matches("**").trim_end_matches("**"));
+        let words = words.filter(|word| word.contains(char::is_alphabetic));
+        let words = words.take(if is_prose { 1 } else { usize::MAX });
+        let words = words.filter(|word| word.chars().all(is_of_path) && !word.contains(".."));
+        words.filter_map(|word| tails(word.trim_end_matches('.').as_ref()).next()).collect()
+    };
+    let is_row = |line: &str| {
+        !is_prose
+            || line.trim_start().starts_with(['|', '-', '*', '+'])
+            || line.split(',').next().is_some_and(|cell| cell.split_whitespace().count() == 1)
+    };
+    let lines: Vec<Vec<PathBuf>> =
+        text.lines().map(|line| if is_row(line) { entries_of(line) } else { Vec::new() }).collect();
+    let name_of = |path: &'_ Path| {
+        if is_prose { path.file_name() } else { path.file_stem() }.map(OsStr::to_owned)
+    };
+    let known: HashSet<OsString> = tree.files().filter_map(name_of).collect();
+    let mut stale = Vec::new();
+    for (index, entries) in lines.iter().enumerate() {
+        for entry in entries.iter().filter(|entry| entry.extension().is_some()) {
+            let Some(name) = name_of(entry).filter(|name| !known.contains(name)) else { continue };
+            let neighbours = lines[index.saturating_sub(1)..].iter().take(3).flatten();
+            let mut members = neighbours
+                .filter(|other| {
+                    (other.parent(), other.extension()) == (entry.parent(), entry.extension())
+                })
+                .filter_map(|other| population.by_tail.get(&population.key(other))?.first());
+            let Some(member) = members.next() else { continue };
+            let mut path = member.with_file_name(entry.file_name().unwrap_or_default());
+            path.set_extension(member.extension().unwrap_or_default());
+            let is_generated = !is_prose && text.matches(&*name.to_string_lossy()).nth(1).is_some();
+            let ignored = tree.root.join(&path);
+            if globs.has(&path)
+                && !is_generated
+                && if_present(&ignored, ignored.symlink_metadata())?.is_none()
+            {
+                stale.push(path);
+            }
+        }
+    }
+    Ok(stale)
+}
+
 impl Builtin for Inventory {
     fn check(&self) -> Result<(), String> {
         let [files, lists, tests, runners] =
@@ -164,18 +224,14 @@ impl Builtin for Inventory {
                     .extend(missing.map(|file| {
                         format!("{} does not list {}", list.display(), file.display())
                     }));
+                let mut gone = stale_entries(list, &text, globs, &population, tree)?;
                 // Code may name a file that it generates.
                 if is_prose(list) {
-                    survey.problems.extend(departed(&text, globs, &population, tree).iter().map(
-                        |file| {
-                            format!(
-                                "{} lists {}, which is not in the tree",
-                                list.display(),
-                                file.display()
-                            )
-                        },
-                    ));
+                    gone.extend(departed(&text, globs, &population, tree));
                 }
+                survey.problems.extend(gone.iter().map(|file| {
+                    format!("{} lists {}, which is not in the tree", list.display(), file.display())
+                }));
             }
         }
         if let Some((tests, runners)) = self.tests.as_ref().zip(self.runners.as_ref()) {

@@ -1,17 +1,19 @@
 //! Each file has a row that gives its origin, and a carried copy is still identical.
 
 use std::collections::BTreeSet;
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
 use brownout_core::sha256_of;
 use serde::Deserialize;
+use sha2::{Digest, Sha256};
 
 use super::{Builtin, PLANTED, Plant, Survey, with_newcomer};
-use crate::Error;
 use crate::error::if_present;
 use crate::matchers::{Globs, Short};
 use crate::shell::Shell;
 use crate::tree::Tree;
+use crate::{Error, counted};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -28,9 +30,12 @@ struct Row {
     file: PathBuf,
     kind: String,
     origin: String,
-    /// Of the original, to compare with if there are no `originals`.
+    /// Of the original. A carried file must match it, which alone does not prove its origin.
     #[serde(default)]
     sha256: String,
+    /// The commit of the originals' repository that a carried file was taken from.
+    #[serde(default)]
+    commit: String,
 }
 
 impl Row {
@@ -74,43 +79,51 @@ impl Provenance {
         Ok(rows)
     }
 
-    /// How the carried file of `row` differs from its original.
-    fn difference(&self, tree: &Tree, row: &Row) -> Result<Option<String>, Error> {
-        let original = match &self.originals {
-            Some(dir) => {
-                let dir = tree.root.join(dir);
-                let listing = if_present(&dir, dir.read_dir())?;
-                listing
-                    .and_then(|mut entries| entries.next())
-                    .ok_or_else(|| Error::NoOriginals(dir.clone()))?
-                    .map_err(Error::at(&dir))?;
-                let path = dir.join(&row.origin);
-                match if_present(&path, sha256_of(&path))? {
-                    Some(hash) => hash,
-                    None => {
-                        return Ok(Some(format!(
-                            "is carried from {}, which the originals lack",
-                            row.origin
-                        )));
-                    }
-                }
-            }
-            None if row.sha256.is_empty() => {
-                let cause = format!(
-                    "{} is carried, and there is nothing to compare it with. Give the gate `originals`, or the row a sha256",
-                    row.file.display()
-                );
-                return Err(Error::Table { path: self.table.clone(), cause });
-            }
-            None => row.sha256.to_lowercase(),
-        };
-        Ok((tree.sha256(&row.file)? != original)
-            .then(|| format!("is carried, and differs from {}", row.origin)))
+    /// How the carried file of `row` differs from its original, or from the row's hash.
+    fn difference(
+        &self,
+        tree: &Tree,
+        row: &Row,
+        shell: &mut Shell,
+    ) -> Result<Option<String>, Error> {
+        let hash = tree.sha256(&row.file)?;
+        if !row.sha256.is_empty() && !row.sha256.eq_ignore_ascii_case(&hash) {
+            return Ok(Some(format!("is carried, and differs from the sha256 of {}", row.origin)));
+        }
+        let Some(dir) = &self.originals else { return Ok(None) };
+        Ok(match original_sha256(&tree.root, dir, row, shell)? {
+            Some(original) if original == hash => None,
+            Some(_) => Some(format!("is carried, and differs from {}", row.origin)),
+            None => Some(format!("is carried from {}, which the originals lack", row.origin)),
+        })
     }
 }
 
+/// The hash of the original of `row`, if it exists. If `originals` is a git clone and the row names
+/// a commit, the original is read from that commit, whatever is checked out.
+fn original_sha256(
+    root: &Path,
+    originals: &Path,
+    row: &Row,
+    shell: &mut Shell,
+) -> Result<Option<String>, Error> {
+    let dir = root.join(originals);
+    let first = if_present(&dir, dir.read_dir())?.and_then(|mut entries| entries.next());
+    first.ok_or_else(|| Error::NoOriginals(dir.clone()))?.map_err(Error::at(&dir))?;
+    let (path, git) = (dir.join(&row.origin), dir.join(".git"));
+    if !row.commit.is_empty() && if_present(&git, git.symlink_metadata())?.is_some() {
+        let object = format!("{}:{}", row.commit, row.origin);
+        let arguments = ["cat-file", "blob", "--end-of-options", &object].map(OsStr::new);
+        return Ok(Some(hex::encode(Sha256::digest(shell.git(&dir, &arguments)?))));
+    }
+    if if_present(&path, path.canonicalize())? == Some(root.join(&row.file)) {
+        return Err(Error::NoOrigin(format!("{}, which is its own origin,", row.file.display())));
+    }
+    if_present(&path, sha256_of(&path))
+}
+
 impl Builtin for Provenance {
-    fn survey(&self, tree: &Tree, _: &mut Shell) -> Result<Survey, Error> {
+    fn survey(&self, tree: &Tree, shell: &mut Shell) -> Result<Survey, Error> {
         let (mut survey, files, rows) =
             (Survey::default(), tree.select(&self.files)?, self.rows(tree)?);
         let mut listed: BTreeSet<&Path> = BTreeSet::new();
@@ -121,7 +134,7 @@ impl Builtin for Provenance {
                 "carried" | "derived" if row.origin.is_empty() => {
                     Some("has no origin in its row".to_owned())
                 }
-                "carried" => self.difference(tree, row)?,
+                "carried" => self.difference(tree, row, shell)?,
                 "derived" | "ours" => None,
                 kind => Some(format!("is of the kind {kind:?}, and not carried, derived or ours")),
             };
@@ -134,7 +147,13 @@ impl Builtin for Provenance {
         );
         survey.population(files.len(), "file")?;
         let carried = rows.iter().filter(|row| row.is_carried()).count();
-        survey.aside(carried, "carried and compared");
+        match self.originals {
+            Some(_) => survey.aside(carried, "carried and compared"),
+            None if carried > 0 => {
+                survey.unverified = Some(Error::NoOrigin(counted(carried, "carried file")));
+            }
+            None => {}
+        }
         survey.aside(rows.len() - carried, "derived or ours, which no test can check");
         Ok(survey)
     }

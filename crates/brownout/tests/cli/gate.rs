@@ -6,7 +6,7 @@ mod running;
 
 use std::fs;
 
-use crate::support::{Lab, Ran, has};
+use crate::support::{BROWNOUT, Lab, Ran, has};
 
 /// A tree in the directory `repo`, with its configuration.
 pub(crate) struct Repo(pub(crate) Lab);
@@ -78,7 +78,7 @@ fn a_gate_passes_only_with_a_control_that_fails() {
     repo.gate("run = 'echo broken; exit 3' ; control = 'false'").finds(&["gate/g"]).says("broken");
     repo.gate("run = 'kill -SEGV $$' ; control = 'false'").finds(&["gate/g"]);
     repo.declines("run = 'true' ; control = 'true'", "its control passed");
-    repo.declines("run = 'false' ; control = 'true'", "its own run");
+    repo.gate("run = 'false' ; control = 'true'").finds(&["gate/g"]).says("its control passed");
     repo.declines(
         "run = 'true' ; control = { run = 'echo typo; false', says = 'planted' }",
         "without saying",
@@ -147,7 +147,8 @@ fn a_command_that_judges_one_end_of_its_files_is_not_qualified_by_a_change_there
             "files = ['src/*'] ; run = '{run}' ; control = {{ file = '{file}', append = 'BAD' }}"
         )
     };
-    repo.declines(&gate("for f;do ! grep BAD $f;done", "src/c"), "it still passed");
+    repo.declines(&gate("set +e;for f;do ! grep BAD $f;done", "src/c"), "it still passed");
+    repo.gate(&gate("for f;do ! grep BAD $f;done", "src/c")).is("PASS");
     repo.declines(&gate("! grep BAD $1", "./src/a"), "it still passed");
     repo.gate(&gate("! grep BAD $@", "src/c")).is("PASS");
 }
@@ -271,10 +272,73 @@ fn a_command_that_heeds_only_its_first_or_last_file_is_not_qualified_by_their_or
     };
     for file in ["src/a", "src/b"] {
         repo.declines(&keys("! grep BAD $1", file), "it still passed");
-        repo.declines(&keys("for f; do ! grep BAD $f; done", file), "it still passed");
+        repo.declines(&keys("set +e; for f; do ! grep BAD $f; done", file), "it still passed");
         repo.gate(&keys(r#"! grep BAD "$@""#, file)).is("PASS");
     }
     // A fault that it overlooks must not be taken for the planted one.
     repo.write("src/b", "BAD\n");
     repo.declines(&keys("! grep BAD $1", "src/a"), "two of its files swapped");
+}
+
+#[test]
+fn a_failure_before_the_last_command_fails_a_gate_and_does_not_qualify_a_control() {
+    let repo = Repo::new(&[("a", "ok\n"), ("b", "bad\n")]);
+    let control = "control = { file = 'a', write = 'bad' }";
+    for first in ["grep -q ok b", "! grep -q bad b", "grep ok b | cat", "grep -q ok b && test -f a"]
+    {
+        let gate =
+            |first: &str| format!("run = \"\"\"\n{first}\ngrep -qx ok a\n\"\"\" ; {control}");
+        repo.gate(&gate(first)).finds(&["gate/g"]);
+        repo.gate(&gate(&first.replace(" b", " a").replace("q aad", "q bad"))).is("PASS");
+    }
+    repo.declines("run = 'true' ; control = 'cp gone c; grep -q ok b'", "line 1 exited with 1");
+    repo.declines(
+        "run = 'grep -q ok a' ; control = { plant = 'false; echo > a' }",
+        "could not run",
+    );
+    repo.declines("run = 'if true' ; control = 'false'", "shell syntax at line 1");
+}
+
+#[test]
+fn each_control_must_fail_alone_and_each_forbidden_pattern_needs_one() {
+    let repo = Repo::new(&[("a", "ok\n")]);
+    let gate = |second: &str| {
+        format!(
+            "run = 'cat a; ! grep -q BAD a' ; must-not-say = [{{ pattern = 'warning', sample = 'warning' }}] ; \
+             control = [{{ file = 'a', append = 'BAD' }}, {second}]"
+        )
+    };
+    repo.gate(&gate("{ file = 'a', append = 'warning' }")).is("PASS").says("its control 2 said");
+    repo.gate(&gate("")).is("WARN").says("no control makes it say `warning`");
+    repo.declines(&gate("{ file = 'a', append = 'WARNING' }"), "it still passed");
+}
+
+#[test]
+fn a_population_has_a_floor() {
+    let repo = Repo::new(&[("a.c", ""), ("b.c", ""), ("list.md", "a.c b.c")]);
+    for keys in [
+        "run = 'true' ; control = 'false' ; files = '*.c'",
+        "inventory = { files = '*.c', lists = 'list.md' }",
+    ] {
+        repo.gate(&format!("{keys} ; at-least = 2")).is("PASS");
+        repo.declines(&format!("{keys} ; at-least = 3"), "2 files, and must have at least 3");
+    }
+}
+
+#[test]
+fn tmpdir_may_be_inside_the_tree() {
+    let repo = Repo::new(&[("a", "ok\n"), ("tmp/keep", "")]);
+    let keys = "run = '! grep -r ^BAD .' ; control = { file = 'a', append = 'BAD' }";
+    repo.write("brownout.toml", &(one(keys) + &one(keys).replace("'g'", "'h'")));
+    let run = || {
+        let mut command = repo.0.command(BROWNOUT);
+        command.arg("gate").current_dir(repo.0.path("repo")).env("TMPDIR", repo.0.path("repo/tmp"));
+        repo.0.finish(&mut command).is("PASS");
+        assert_eq!(repo.sh("ls -A tmp"), "keep");
+    };
+    run();
+    if has("git") {
+        repo.sh("git init -q; git add .; git commit -qm first");
+        run();
+    }
 }

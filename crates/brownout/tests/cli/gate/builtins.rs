@@ -37,6 +37,12 @@ fn inventory_needs_each_file_listed_and_each_test_run() {
     let stale = format!("{list}| **src/gone.c** | as src/*.c and src/<name>.c |");
     repo.catches(keys, "doc/list.md", &stale, "1 problem");
     repo.catches(keys, "doc/list.md", &stale, "lists src/gone.c, which is not in the tree");
+    repo.catches(keys, "doc/list.md", &format!("| gone.c |\n{list}"), "lists src/gone.c, which");
+    let make = "inventory = { files = 'src/**/*.c', lists = 'objects.mk', by-stem = true }";
+    let objects = "o = io.o x/util.o y/util.o \\\n made.o\n";
+    repo.catches(make, "objects.mk", objects, "lists src/made.c, which");
+    repo.write("objects.mk", &format!("{objects}made.c: ; ./generate"));
+    repo.gate(make).is("PASS");
     let spelt = format!("{list} ./src/io.c, https://example.org/r/src/io.c, test/seek.c");
     repo.write("doc/all.md", &spelt);
     repo.gate("inventory = { files = '**/*.c', lists = 'doc/all.md' }").is("PASS");
@@ -89,6 +95,10 @@ fn citations_resolve_and_hold_their_symbols() {
         "3 problems",
     );
     repo.catches(keys, "lib/io.c", "", "could be lib/io.c or src/io.c");
+    repo.write("src/common.c", &"err = 0;\n".repeat(11));
+    repo.write("doc/b.md", "`open_file` sets `err` at common.c:3");
+    repo.gate(keys).is("PASS").says("1 of them weak").says("(doc/b.md:1)");
+    repo.write("doc/b.md", "");
     repo.write("doc/a.md", "Nothing.");
     repo.declines(keys, "found no citation");
 }
@@ -105,7 +115,13 @@ fn history_needs_real_commits_and_one_present_version() {
     let stray = repo.sh("git commit-tree -m 'Open files' HEAD^{tree} -p HEAD");
     let log = format!("## 0.9.0 (20261227)\n| 0.10.0 | `{hash}` | Open files, defaced |\n");
     repo.write("CHANGELOG.md", &log);
-    repo.gate(keys).is("PASS").says("1 commit, 2 releases, 1 stated version");
+    repo.gate(keys).is("PASS").says("1 commit, 2 releases, 1 stated version, 1 with no row");
+    repo.catches(
+        keys,
+        "CHANGELOG.md",
+        &format!("{log}| 0.8.0 | | Lost |"),
+        ":3: this row has no commit",
+    );
     repo.catches(
         keys,
         "CHANGELOG.md",
@@ -177,9 +193,18 @@ fn provenance_needs_a_row_for_each_file_and_identical_copies() {
     repo.catches(keys, "origins.csv", &table.replace("sys/", "gone/"), "which the originals lack");
     repo.declines(&keys.replace("../up", "../gone"), "no carried copy can be compared");
     let by_hash = "provenance = { files = 'src/a*', table = 'origins.csv' }";
-    repo.declines(by_hash, "nothing to compare it with");
+    repo.declines(by_hash, "cannot be compared with an original");
     repo.sh("printf 'file,kind,origin,sha256\\nsrc/a.c,carried,x,%.64s' \"$(sha256sum src/a.c)\" > origins.csv");
-    repo.gate(by_hash).is("PASS");
+    repo.declines(by_hash, "cannot be compared with an original");
+    repo.catches(by_hash, "src/a.c", "other", "differs from the sha256");
+    if has("git") {
+        let commit = repo.sh("cd ../up; git init -q; git add .; git commit -qm one; echo later > sys/a.c; git rev-parse HEAD");
+        let pinned =
+            format!("file,kind,origin,commit\nsrc/a.c,carried,sys/a.c,{commit}\nsrc/b.c,ours");
+        repo.write("origins.csv", &pinned);
+        repo.gate(keys).is("PASS");
+        repo.catches(keys, "src/a.c", "later\n", "differs from sys/a.c");
+    }
     repo.write("origins.csv", &table.replace(',', ";"));
     repo.declines(keys, "with commas between them");
     repo.sh("rm origins.csv");

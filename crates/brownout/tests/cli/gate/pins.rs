@@ -57,7 +57,10 @@ fn a_baseline_may_shrink_and_not_grow_and_is_bound_to_its_checker() {
     repo.write("a.c", "\n\nLONG\nTAB\nTAB\n");
     repo.gate(keys).is("PASS").says("3 known findings");
     repo.write("a.c", "TAB\n");
-    repo.gate(keys).is("WARN").says("2 fewer").says("may have stopped early");
+    repo.gate(keys).is("WARN").says("2 fewer").says("stopped early");
+    let noisy = keys.replace("run = './style'", "run = './style || { echo crashed; exit 1; }'");
+    repo.declines(&noisy, "may have stopped early");
+    repo.declines(&keys.replace("run = '", "run = 'false; "), "line 1 exited with 1");
     repo.write("a.c", "clean\n");
     repo.gate(keys).is("PASS").says("3 fewer");
     repo.write("a.c", "LONG\nLONG\n");

@@ -1,0 +1,341 @@
+//! Finds the statements, pipelines and commands of a POSIX shell script.
+//!
+//! It follows the shell's grammar only far enough to know where each starts and ends, and it
+//! expands nothing. It also skips over the common bash extensions, for systems where `sh` is bash.
+
+use std::ops::Range;
+
+const MAX_DEPTH: usize = 64;
+/// Reserved words that end a list of statements.
+const CLOSERS: [&str; 8] = ["then", "elif", "else", "fi", "do", "done", "esac", "}"];
+/// Longest first, so that the first match is the whole operator.
+const REDIRECTIONS: [&str; 11] = ["<<<", "<<-", "<<", ">>", "<&", ">&", "<>", ">|", "&>", "<", ">"];
+
+/// Pipelines joined by `&&` and `||`.
+pub(super) struct Statement<'a> {
+    pub(super) span: Range<usize>,
+    pub(super) pipelines: Vec<Pipeline<'a>>,
+    pub(super) has_or: bool,
+    pub(super) is_background: bool,
+}
+
+/// Commands joined by `|`.
+pub(super) struct Pipeline<'a> {
+    pub(super) span: Range<usize>,
+    pub(super) is_negated: bool,
+    pub(super) commands: Vec<Command<'a>>,
+}
+
+#[derive(Default)]
+pub(super) struct Command<'a> {
+    pub(super) span: Range<usize>,
+    /// The words of a simple command, without its redirections.
+    pub(super) words: Vec<&'a str>,
+    /// The lists inside a compound command, without the conditions of `if`, `while` and `until`.
+    pub(super) bodies: Vec<Vec<Statement<'a>>>,
+    /// The name of the function that it defines, if it is a definition.
+    pub(super) function: Option<&'a str>,
+}
+
+struct Parser<'a> {
+    text: &'a str,
+    at: usize,
+    depth: usize,
+    /// The delimiter of each here-document that starts after this line, and whether tabs may precede it.
+    here_documents: Vec<(String, bool)>,
+}
+
+/// Returns the script's statements, or the offset at which its syntax is not understood.
+pub(super) fn parse(text: &str) -> Result<Vec<Statement<'_>>, usize> {
+    let mut parser = Parser { text, at: 0, depth: 0, here_documents: Vec::new() };
+    parser.list().filter(|_| parser.rest().is_empty()).ok_or(parser.at)
+}
+
+fn is_separator(character: char) -> bool {
+    " \t\n;&|<>()".contains(character)
+}
+
+impl<'a> Parser<'a> {
+    fn rest(&self) -> &'a str {
+        &self.text[self.at..]
+    }
+
+    fn take(&mut self, token: &str) -> bool {
+        let is_next = self.rest().starts_with(token);
+        if is_next {
+            self.at += token.len();
+        }
+        is_next
+    }
+
+    fn take_char(&mut self) -> Option<char> {
+        let character = self.rest().chars().next()?;
+        self.at += character.len_utf8();
+        Some(character)
+    }
+
+    fn take_line(&mut self) -> &'a str {
+        let line = self.rest().split('\n').next().unwrap_or_default();
+        self.at += line.len();
+        line
+    }
+
+    /// Skips blanks, escaped newlines and a comment.
+    fn skip_blanks(&mut self) {
+        while self.take(" ") || self.take("\t") || self.take("\\\n") {}
+        if self.rest().starts_with('#') {
+            self.take_line();
+        }
+    }
+
+    /// Also skips newlines, and the here-documents that follow them.
+    fn skip_lines(&mut self) {
+        self.skip_blanks();
+        while self.take("\n") {
+            for (delimiter, strips_tabs) in std::mem::take(&mut self.here_documents) {
+                loop {
+                    let line = self.take_line();
+                    let line = if strips_tabs { line.trim_start_matches('\t') } else { line };
+                    if !self.take("\n") || line == delimiter {
+                        break;
+                    }
+                }
+            }
+            self.skip_blanks();
+        }
+    }
+
+    /// The text up to the next separator, which is the whole of a reserved word.
+    fn peek_word(&self) -> &'a str {
+        self.rest().split(is_separator).next().unwrap_or_default()
+    }
+
+    fn keyword(&mut self, word: &str) -> Option<()> {
+        self.skip_lines();
+        (self.peek_word() == word && self.take(word)).then_some(())
+    }
+
+    fn nested<T>(&mut self, parse: impl FnOnce(&mut Self) -> Option<T>) -> Option<T> {
+        self.depth += 1;
+        let parsed = if self.depth > MAX_DEPTH { None } else { parse(self) };
+        self.depth -= 1;
+        parsed
+    }
+
+    /// Parses a list and the `)` after it.
+    fn parenthesised(&mut self) -> Option<Vec<Statement<'a>>> {
+        self.list().filter(|_| self.take(")"))
+    }
+
+    /// Skips to the end of a quotation or an expansion, which `closer` ends.
+    fn skip_to(&mut self, closer: char, is_quoted: bool) -> Option<()> {
+        self.nested(|parser| {
+            loop {
+                match parser.take_char()? {
+                    character if character == closer => return Some(()),
+                    '\\' => drop(parser.take_char()),
+                    _ if closer == '`' => {}
+                    '(' if closer == ')' => parser.skip_to(')', is_quoted)?,
+                    character => parser.skip_quoted(character, is_quoted)?,
+                }
+            }
+        })
+    }
+
+    /// Skips the quotation or expansion that `opener`, the last character taken, begins, if any.
+    fn skip_quoted(&mut self, opener: char, is_quoted: bool) -> Option<()> {
+        match opener {
+            '\\' => drop(self.take_char()),
+            '\'' if !is_quoted => self.at += self.rest().find('\'')? + 1,
+            '"' | '`' => self.skip_to(opener, true)?,
+            '$' if self.take("{") => self.skip_to('}', is_quoted)?,
+            '$' if self.rest().starts_with("((") && self.take("(") => self.skip_to(')', false)?,
+            '$' if self.take("(") => drop(self.parenthesised()?),
+            _ => {}
+        }
+        Some(())
+    }
+
+    fn word(&mut self) -> Option<&'a str> {
+        self.skip_blanks();
+        let start = self.at;
+        loop {
+            let is_array = self.text[start..self.at].ends_with('=') && self.take("(");
+            if is_array || self.at == start && (self.take("<(") || self.take(">(")) {
+                self.skip_to(')', false)?;
+            } else if self.rest().starts_with(|character| !is_separator(character)) {
+                let character = self.take_char()?;
+                self.skip_quoted(character, false)?;
+            } else {
+                return (self.at > start).then(|| &self.text[start..self.at]);
+            }
+        }
+    }
+
+    fn list(&mut self) -> Option<Vec<Statement<'a>>> {
+        self.nested(|parser| {
+            let mut statements = Vec::new();
+            loop {
+                parser.skip_lines();
+                let rest = parser.rest();
+                if rest.is_empty()
+                    || rest.starts_with([')', ';'])
+                    || CLOSERS.contains(&parser.peek_word())
+                {
+                    return Some(statements);
+                }
+                statements.push(parser.statement()?);
+            }
+        })
+    }
+
+    fn statement(&mut self) -> Option<Statement<'a>> {
+        let (start, mut pipelines, mut has_or) = (self.at, Vec::new(), false);
+        loop {
+            pipelines.push(self.pipeline()?);
+            let is_or = self.take("||");
+            if !is_or && !self.take("&&") {
+                break;
+            }
+            has_or |= is_or;
+            self.skip_lines();
+        }
+        let is_background = self.take("&");
+        if !self.rest().starts_with(";;") && !self.rest().starts_with(";&") {
+            self.take(";");
+        }
+        Some(Statement {
+            span: start..pipelines.last()?.span.end,
+            pipelines,
+            has_or,
+            is_background,
+        })
+    }
+
+    fn pipeline(&mut self) -> Option<Pipeline<'a>> {
+        let (start, is_negated) = (self.at, self.keyword("!").is_some());
+        let mut commands = vec![self.command()?];
+        while !self.rest().starts_with("||") && (self.take("|&") || self.take("|")) {
+            self.skip_lines();
+            commands.push(self.command()?);
+        }
+        Some(Pipeline { span: start..commands.last()?.span.end, is_negated, commands })
+    }
+
+    /// Parses a command with its redirections, and skips the blanks after it.
+    fn command(&mut self) -> Option<Command<'a>> {
+        self.skip_blanks();
+        let start = self.at;
+        let mut command = Command { bodies: self.compound()?, ..Command::default() };
+        let is_simple = self.at == start;
+        loop {
+            command.span = start..self.at;
+            self.skip_blanks();
+            let is_substitution = self.rest().starts_with("<(") || self.rest().starts_with(">(");
+            let redirection =
+                REDIRECTIONS.into_iter().find(|operator| !is_substitution && self.take(operator));
+            if let Some(operator) = redirection {
+                let target = self.word()?;
+                if matches!(operator, "<<" | "<<-") {
+                    let delimiter = target.replace(['\'', '"', '\\'], "");
+                    self.here_documents.push((delimiter, operator == "<<-"));
+                }
+            } else if is_simple && self.take("(")
+                || matches!(command.words[..], ["function", _]) && self.peek_word() == "{"
+            {
+                self.skip_blanks();
+                self.take(")");
+                self.skip_lines();
+                let body = self.nested(Self::command)?;
+                let function = Some(*command.words.last()?);
+                return Some(Command { span: start..body.span.end, function, ..body });
+            } else if !is_simple && CLOSERS.contains(&self.peek_word()) {
+                return Some(command);
+            } else if is_substitution || !self.peek_word().is_empty() {
+                command.words.push(self.word()?);
+            } else {
+                return (!command.span.is_empty()).then_some(command);
+            }
+        }
+    }
+
+    /// Parses a compound command, if one starts here, and returns its bodies.
+    fn compound(&mut self) -> Option<Vec<Vec<Statement<'a>>>> {
+        if self.take("(") {
+            return Some(vec![self.parenthesised()?]);
+        }
+        let (keyword, mut bodies) = (self.peek_word(), Vec::new());
+        if keyword == "[[" {
+            while !self.take(" ]]") {
+                let character = self.take_char()?;
+                self.skip_quoted(character, false)?;
+            }
+        }
+        if !["{", "if", "while", "until", "for", "case"].contains(&keyword) {
+            return Some(bodies);
+        }
+        self.take(keyword);
+        let closer = match keyword {
+            "{" => {
+                bodies.push(self.list()?);
+                "}"
+            }
+            "if" => {
+                while bodies.is_empty() || self.keyword("elif").is_some() {
+                    self.list()?;
+                    self.keyword("then")?;
+                    bodies.push(self.list()?);
+                }
+                if self.keyword("else").is_some() {
+                    bodies.push(self.list()?);
+                }
+                "fi"
+            }
+            "case" => {
+                self.word()?;
+                self.keyword("in")?;
+                while self.keyword("esac").is_none() {
+                    bodies.push(self.case_item()?);
+                }
+                return Some(bodies);
+            }
+            _ => {
+                if keyword == "for" { self.for_header() } else { self.list().map(drop) }?;
+                self.keyword("do")?;
+                bodies.push(self.list()?);
+                "done"
+            }
+        };
+        self.keyword(closer).map(|()| bodies)
+    }
+
+    fn for_header(&mut self) -> Option<()> {
+        self.skip_blanks();
+        if self.take("(") {
+            self.skip_to(')', false)?;
+        } else {
+            self.word()?;
+            if self.keyword("in").is_some() {
+                while self.word().is_some() {}
+            }
+        }
+        self.skip_blanks();
+        self.take(";");
+        Some(())
+    }
+
+    fn case_item(&mut self) -> Option<Vec<Statement<'a>>> {
+        self.take("(");
+        loop {
+            self.word()?;
+            self.skip_blanks();
+            if !self.take("|") {
+                break;
+            }
+        }
+        self.take(")").then_some(())?;
+        let body = self.list()?;
+        let _ = self.take(";;&") || self.take(";;") || self.take(";&");
+        Some(body)
+    }
+}
