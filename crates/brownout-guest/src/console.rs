@@ -1,175 +1,26 @@
-//! Reads a kernel's console for its reports of bugs.
+//! A guest's serial console: its log, the marks in it, and the kernel's reports of bugs.
 
 pub(crate) mod lines;
 
 use std::collections::VecDeque;
 
-use brownout_core::{CASE_MARK, Check, Status};
-use serde::{Deserialize, Serialize};
+use brownout_core::CASE_MARK;
+use brownout_volume::kernel::{Classifier, MOST_TRACE_LINES, PLANTED_MARK};
 
-use crate::protocol::MARK;
+use crate::protocol::{LOCKDEP_STOPPED, MARK};
 
-const MOST_TRACE_LINES: usize = 400;
-const MOST_REPORTS: usize = 64;
 const MOST_LOG_LINES: usize = 10_000;
-/// What `WARN` was given to say comes between these words and the report's first line.
-const CUT: &str = "[ cut here ]";
-const MOST_PREFACE_LINES: usize = 8;
-
-/// How the first line of each kind of report starts, and words that it must hold. The first that fits decides.
-const KINDS: [(&str, &str, &str); 22] = [
-    ("kasan", "BUG: KASAN: ", ""),
-    ("ubsan", "UBSAN: ", ""),
-    ("kmemleak", "unreferenced object 0x", ""),
-    ("warning", "WARNING: ", "CPU"),
-    ("lockdep", "WARNING: ", "lock"),
-    ("lockdep", "WARNING: suspicious RCU usage", ""),
-    ("lockdep", "[ BUG: Invalid wait context", ""),
-    ("lockdep", "BUG: MAX_", ""),
-    ("lockdep", "INFO: trying to register non-static key", ""),
-    ("warning", "WARNING: ", ""),
-    ("oops", "BUG: kernel NULL pointer dereference", ""),
-    ("oops", "BUG: unable to handle ", ""),
-    ("oops", "Oops: ", ""),
-    ("oops", "general protection fault", ""),
-    ("oops", "divide error: ", ""),
-    ("oops", "stack segment: ", ""),
-    ("bug", "BUG: ", ""),
-    ("bug", "BUG ", "): "),
-    ("bug", "kernel BUG at ", ""),
-    ("lockup", "watchdog: BUG: soft lockup", ""),
-    ("hung-task", "INFO: task ", "blocked for more than"),
-    ("panic", "Kernel panic - not syncing", ""),
-];
-/// The kinds of report after which lockdep goes on.
-const SPARING_LOCKDEP: [&str; 5] = ["warning", "ubsan", "kmemleak", "lockup", "hung-task"];
-/// Words with which a kernel says that a bug may go unreported.
-const GAPS: [&str; 2] = [" printk messages dropped", "Kernel memory leak detector disabled"];
-/// How the names start of functions that report a bug, wait, or allocate for whoever has one.
-const BYSTANDERS: [&str; 44] = [
-    "dump_stack",
-    "show_stack",
-    "panic",
-    "vpanic",
-    "schedule",
-    "io_schedule",
-    "kasan",
-    "asan",
-    "ubsan",
-    "print_",
-    "check_",
-    "lock_",
-    "validate_chain",
-    "mark_lock",
-    "might_",
-    "mutex_",
-    "rwsem_",
-    "down",
-    "raw_spin",
-    "wait_for_",
-    "wait_on_",
-    "folio_wait",
-    "bit_wait",
-    "out_of_line_",
-    "percpu_",
-    "kmalloc",
-    "kmem",
-    "kzalloc",
-    "kfree",
-    "slab_",
-    "vmalloc",
-    "warn",
-    "report_bug",
-    "handle_bug",
-    "exc_",
-    "asm_",
-    "memcpy",
-    "memset",
-    "memmove",
-    "fortify_",
-    "list_",
-    "refcount_",
-    "assfail",
-    "assertfail",
-];
-
-/// A bug that a kernel, or a process that was being watched, has shown.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Report {
-    /// Such as `warning` or `hang`.
-    pub kind: String,
-    /// Where it struck: a function, if one can be named.
-    pub place: String,
-    /// Its first line.
-    pub headline: String,
-    /// All of it.
-    pub trace: Vec<String>,
-    /// Whether it is the kernel's.
-    pub is_kernels: bool,
-    /// The case that had begun last, if one was running.
-    pub case: Option<String>,
-}
-
-/// The function and the offset in it of a line that names code, and its module if it has one.
-pub(crate) fn frame(line: &str) -> Option<(&str, u64, Option<&str>)> {
-    let (before, after) = line.split_once("+0x")?;
-    let (offset, rest) = after.split_once("/0x")?;
-    let function = before.rsplit([' ', ':', '\t']).next()?;
-    let module = rest.split_once(" [").and_then(|(_, name)| name.split([']', ' ']).next());
-    // The unwinder marks its guesses.
-    (!before.contains("? ")).then_some((function, u64::from_str_radix(offset, 16).ok()?, module))
-}
-
-impl Report {
-    /// One whose place is the first function of `trace` that is no bystander, or else `fallback`.
-    pub fn new(kind: &str, headline: String, trace: Vec<String>, fallback: &str) -> Self {
-        let is_bystander = |name: &&str| {
-            BYSTANDERS.iter().any(|start| name.trim_start_matches('_').starts_with(start))
-        };
-        let mut functions = trace.iter().filter_map(|line| frame(line)?.0.split('.').next());
-        let place = functions.find(|name| !is_bystander(name)).unwrap_or(fallback).to_owned();
-        Self { kind: kind.to_owned(), place, headline, trace, is_kernels: true, case: None }
-    }
-
-    /// One about a process.
-    pub fn of_process(kind: &str, place: &str, headline: String, trace: Vec<String>) -> Self {
-        Self {
-            is_kernels: false,
-            place: place.to_owned(),
-            ..Self::new(kind, headline, trace, place)
-        }
-    }
-
-    /// The failure `PREFIX/KIND/PLACE`.
-    pub fn failure(&self, prefix: &str) -> Check {
-        let mut check =
-            Check::new(format!("{prefix}/{}", self.signature()), Status::Fail, &self.headline);
-        check.detail.excerpt.clone_from(&self.trace);
-        check
-    }
-
-    /// What is the same for reports of one bug.
-    pub fn signature(&self) -> String {
-        format!("{}/{}", self.kind, self.place)
-    }
-}
+const MOST_QUOTED_LINES: usize = 8;
 
 /// A console, as far as it has been read.
 #[derive(Debug, Default)]
 pub(crate) struct Console {
     pub(crate) log: VecDeque<String>,
-    open: Option<(&'static str, String, Vec<String>)>,
-    reports: Vec<Report>,
-    /// The case that has begun last, if one is running.
-    pub(crate) case: Option<String>,
+    pub(crate) classifier: Classifier,
     /// How many lines have come since the last mark, and how many between that and the one before.
     spells: (usize, usize),
-    /// The first line since this was cleared to say that a bug may go unreported.
-    pub(crate) gap: Option<String>,
-    /// Whether it has shown a panic.
-    pub(crate) has_died: bool,
-    /// Whether it has shown a report that turns lockdep off, since this was cleared.
-    pub(crate) explains_lockdep: bool,
+    /// Whether lockdep was running when the test began, so that it must keep running.
+    requires_lockdep: bool,
 }
 
 /// `line` without the time and the caller that the kernel may put before it.
@@ -191,50 +42,25 @@ impl Console {
     pub(crate) fn take(&mut self, line: &str) -> Option<u64> {
         let line = line.trim_end();
         let text = bare(line);
-        if let Some(number) = text.strip_prefix(MARK) {
-            self.close();
+        if let Some(mark) = text.strip_prefix(MARK) {
+            self.classifier.close();
             self.spells = (0, self.spells.0);
-            return number.parse().ok();
+            let number = mark.strip_suffix(LOCKDEP_STOPPED);
+            if number.is_some() && self.requires_lockdep {
+                self.classifier.note_lockdep_stopped();
+            }
+            return number.unwrap_or(mark).parse().ok();
         }
         if let Some(id) = text.strip_prefix(CASE_MARK.trim_end()) {
-            self.close();
-            self.case = Some(id.trim().to_owned()).filter(|id| !id.is_empty());
+            self.classifier.close();
+            self.classifier.case = Some(id.trim().to_owned()).filter(|id| !id.is_empty());
+        }
+        self.classifier.take(text);
+        // A planted line in the evidence would look like a real report.
+        if text.contains(PLANTED_MARK) {
+            return None;
         }
         self.spells.0 += 1;
-        self.has_died |= text.starts_with("Kernel panic - ");
-        let fits = |(_, start, words): &&(&str, &str, &str)| {
-            text.starts_with(start) && text.contains(words)
-        };
-        if GAPS.iter().any(|words| text.contains(words)) {
-            self.gap.get_or_insert_with(|| text.to_owned());
-        }
-        let is_dying = (self.open.as_ref())
-            .is_some_and(|(kind, first, _)| *kind == "oops" || first.starts_with("kernel BUG at"));
-        // One fault prints several lines that could each start a report.
-        let is_sequel = is_dying
-            && (text.starts_with("Oops: ") || text.contains("not syncing: Fatal exception"));
-        if text.contains(CUT) {
-            self.close();
-        } else if let Some((kind, ..)) = KINDS.iter().find(fits).filter(|_| !is_sequel) {
-            self.close();
-            let recent = self.log.iter().rev().take(MOST_PREFACE_LINES).map(|line| bare(line));
-            let count =
-                recent.clone().position(|line| line.contains(CUT) || line.starts_with("---[ end"));
-            let is_cut =
-                |&count: &usize| recent.clone().nth(count).is_some_and(|line| line.contains(CUT));
-            let mut preface: Vec<String> =
-                recent.clone().take(count.filter(is_cut).unwrap_or(0)).map(str::to_owned).collect();
-            preface.reverse();
-            self.open = Some((kind, text.to_owned(), preface));
-        }
-        if let Some((_, _, trace)) =
-            self.open.as_mut().filter(|(.., trace)| trace.len() < MOST_TRACE_LINES)
-        {
-            trace.push(text.to_owned());
-        }
-        if text.starts_with("---[ end ") && !is_dying {
-            self.close();
-        }
         if self.log.len() == MOST_LOG_LINES {
             self.log.pop_front();
         }
@@ -242,25 +68,10 @@ impl Console {
         None
     }
 
-    /// Ends the report that is being read.
-    pub(crate) fn close(&mut self) {
-        if let Some((kind, headline, trace)) = self.open.take() {
-            self.add(Report::new(kind, headline, trace, "unknown"));
-        }
-    }
-
-    pub(crate) fn add(&mut self, mut report: Report) {
-        report.case.clone_from(&self.case);
-        self.explains_lockdep |= !SPARING_LOCKDEP.contains(&&*report.kind);
-        let is_new = self.reports.iter().all(|known| known.signature() != report.signature());
-        if is_new && self.reports.len() < MOST_REPORTS {
-            self.reports.push(report);
-        }
-    }
-
-    /// The reports that have ended since this was last asked.
-    pub(crate) fn reports(&mut self) -> Vec<Report> {
-        std::mem::take(&mut self.reports)
+    /// Forgets what the boot and the planted reports have shown, as they are no part of the test.
+    pub(crate) fn begin_test(&mut self, is_lockdep_running: bool) {
+        self.classifier = Classifier::default();
+        self.requires_lockdep = is_lockdep_running;
     }
 
     /// The lines after the last that holds `words`.
@@ -276,7 +87,7 @@ impl Console {
     /// The last few of the lines between its last two marks.
     pub(crate) fn last_spell(&self) -> Vec<String> {
         let end = self.log.len().saturating_sub(self.spells.0);
-        let lines = self.log.range(end.saturating_sub(self.spells.1.min(MOST_PREFACE_LINES))..end);
+        let lines = self.log.range(end.saturating_sub(self.spells.1.min(MOST_QUOTED_LINES))..end);
         lines.map(|line| bare(line).to_owned()).collect()
     }
 
@@ -292,4 +103,44 @@ impl Console {
 }
 
 #[cfg(test)]
-mod tests;
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_report_is_heard_after_a_flood_and_with_a_callers_id() {
+        let mut console = Console::default();
+        (0..2 * MOST_LOG_LINES).for_each(|_| assert_eq!(console.take("noise"), None));
+        console.take("[    1.000000][  T123] UBSAN: array-index-out-of-bounds in a.c:1:2\r");
+        assert_eq!(console.take("[    1.100000][    T1] brownout: mark 7"), Some(7));
+        assert_eq!((console.classifier.reports().len(), console.log.len()), (1, MOST_LOG_LINES));
+        assert_eq!(console.classifier.gap, None);
+        console.take("** 12 printk messages dropped **");
+        assert!(console.classifier.gap.is_some());
+    }
+
+    #[test]
+    fn a_mark_reports_once_that_lockdep_has_stopped_if_it_was_running() {
+        for (was_running, reports) in [(true, [1, 0]), (false, [0, 0])] {
+            let mut console = Console::default();
+            console.begin_test(was_running);
+            let counts = [1, 2].map(|mark| {
+                assert_eq!(console.take(&format!("{MARK}{mark}{LOCKDEP_STOPPED}")), Some(mark));
+                console.classifier.reports().len()
+            });
+            assert_eq!(counts, reports);
+        }
+    }
+
+    #[test]
+    fn no_damaged_console_panics() {
+        let log =
+            "[ 1.0][ T1] brownout: case a\n[ 1.1] BUG: b\n f+0x1/0x2\n[ 1.2] brownout: mark 1\n";
+        brownout_mangle::fuzz(log, |text| {
+            let mut console = Console::default();
+            for line in text.lines() {
+                console.take(line);
+            }
+            !console.classifier.reports().is_empty()
+        });
+    }
+}

@@ -66,6 +66,10 @@ pub enum Error {
     )]
     Deaf,
     #[error(
+        "--require-detector names {0}, which this kernel does not have or has turned off. Build the kernel with it"
+    )]
+    NoDetector(&'static str),
+    #[error(
         "the guest's kernel went down before the tests had ended, so they were not all judged. Mend or avoid what it reported"
     )]
     Fell,

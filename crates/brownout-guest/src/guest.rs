@@ -10,6 +10,7 @@ use brownout_core::{Check, Run, Status};
 use brownout_model::counted;
 
 use crate::console::Console;
+use crate::detector::{Detector, Detectors};
 use crate::initramfs::{Initramfs, own_libraries};
 use crate::kernel::{self, Kernel};
 use crate::modules::Modules;
@@ -17,14 +18,6 @@ use crate::protocol::{Boot, Load};
 use crate::{Accel, Drive, Error, GuestOptions, Machine, Needs, Report, console, tool};
 
 const TRANSPORT: [&str; 2] = ["virtio_pci", "virtio_console"];
-/// Those that a kernel may be built without, and for two of them words that only a kernel with it can print.
-const DETECTORS: [(&str, Option<&str>); 5] = [
-    ("hung-task", None),
-    ("lockdep", None),
-    ("kasan", Some(kernel::KASAN)),
-    ("ubsan", Some("UBSAN: %s in %s:%d:%d")),
-    ("kmemleak", None),
-];
 const MOST_LOG_LINES: usize = 200_000;
 
 /// What a run boots. Any of its threads may.
@@ -47,7 +40,10 @@ pub struct Guest {
 struct History {
     accel: Option<Accel>,
     boots: Vec<Duration>,
-    detectors: Vec<String>,
+    /// The detectors of the latest boot.
+    running: Vec<Detector>,
+    /// The detectors that turned off during any boot, before the test began.
+    stopped: Vec<Detector>,
     signatures: BTreeSet<String>,
     /// Those that have been reported, and whether they were expected.
     told: BTreeSet<(String, bool)>,
@@ -151,31 +147,49 @@ impl Guest {
         Machine::boot(self, accel, drive, false)?.ok_or(Error::Fell)
     }
 
-    pub(crate) fn note_boot(&self, took: Duration, detectors: Vec<String>) {
+    pub(crate) fn note_boot(&self, took: Duration) {
+        self.history().boots.push(took);
+    }
+
+    pub(crate) fn has_booted(&self) -> bool {
+        !self.history().boots.is_empty()
+    }
+
+    /// Records the detectors of a boot. Fails if one that the user requires is not running.
+    pub(crate) fn note_detectors(&self, detectors: &Detectors) -> Result<(), Error> {
+        let is_turned_off_by_user = |detector: &Detector| {
+            let argument = format!("{}=off", detector.name());
+            self.options.kernel_args.split_whitespace().any(|word| word == argument)
+        };
         let mut history = self.history();
-        history.boots.push(took);
-        history.detectors = detectors;
+        history.running.clone_from(&detectors.running);
+        for detector in &detectors.stopped {
+            if !is_turned_off_by_user(detector) && !history.stopped.contains(detector) {
+                history.stopped.push(*detector);
+            }
+        }
+        drop(history);
+        let missing = self.options.required_detectors.iter().find(|detector| !self.has(**detector));
+        missing.map_or(Ok(()), |detector| Err(Error::NoDetector(detector.name())))
     }
 
     /// Keeps the log of a boot that has ended, and if that `was_watched` all that nobody has taken from it.
     pub(crate) fn keep(&self, console: &mut Console, was_watched: bool) {
         let history = &mut *self.history();
         if was_watched {
-            history.untold.extend(console.reports());
-            history.gap = history.gap.take().or(console.gap.take());
+            history.untold.extend(console.classifier.reports());
+            history.gap = history.gap.take().or(console.classifier.gap.take());
         }
         let log = &mut history.log;
         log.extend(["---- a boot ----".to_owned()].into_iter().chain(console.log.drain(..)));
         log.drain(..log.len().saturating_sub(MOST_LOG_LINES));
     }
 
-    pub(crate) fn has(&self, detector: &str) -> bool {
-        let words =
-            DETECTORS.iter().find(|(name, _)| *name == detector).and_then(|(_, words)| *words);
-        words.map_or_else(
-            || self.history().detectors.iter().any(|name| name == detector),
-            |words| self.kernel.can_say(words),
-        )
+    fn has(&self, detector: Detector) -> bool {
+        match detector.text_in_image() {
+            Some(text) => self.kernel.can_say(text),
+            None => self.history().running.contains(&detector),
+        }
     }
 
     /// The failure `PREFIX/KIND/PLACE` for `report`, with source lines in its trace.
@@ -211,8 +225,10 @@ impl Guest {
     pub fn sum_up(&self, run: &Run) -> Result<(), Error> {
         let untold = std::mem::take(&mut self.history().untold);
         self.tell(run, &untold, "the guest was last heard");
+        let stopped = self.history().stopped.clone();
+        let is_lacking = |detector: &Detector| !self.has(*detector) && !stopped.contains(detector);
         let lacking: Vec<&str> =
-            DETECTORS.iter().map(|(name, _)| *name).filter(|name| !self.has(name)).collect();
+            Detector::ALL.into_iter().filter(is_lacking).map(Detector::name).collect();
         let history = self.history();
         if run.has_evidence() || !history.signatures.is_empty() {
             let path = run.evidence_dir()?.join("console.log");
@@ -247,15 +263,23 @@ impl Guest {
                 Check::new(id, Status::Skipped, "this kernel does not have the detector").quietly(),
             );
         }
+        for name in stopped.into_iter().map(Detector::name) {
+            let message = format!("the kernel has {name}, but it turned off before the test began");
+            let remedy = "see why in console.log, which --evidence keeps. Fix that, or build the \
+                          kernel without the detector";
+            let check = Check::new(format!("kernel/{name}"), Status::CouldNotRun, message);
+            run.check(check.note("next", remedy));
+        }
         run.count("guest_boots_count", history.boots.len() as u64);
         run.count("guest_ready_ns", (self.prepared + first).as_nanos() as u64);
         run.count("kernel_bugs_count", history.signatures.len() as u64);
         if let Some(line) = &history.gap {
             let message = format!("a bug may have gone unreported, as the kernel said: {line}");
             let remedy = "give --kernel-args log_buf_len=16M, or more --memory";
-            run.check(Check::new("kernel/gap", Status::Warn, message).note("next", remedy));
+            run.check(Check::new("kernel/gap", Status::CouldNotRun, message).note("next", remedy));
         } else if history.signatures.is_empty() {
-            let message = "the kernel reported no bug, and a planted report was noticed";
+            let message =
+                "the kernel reported no bug, and a planted report of each kind was noticed";
             run.check(Check::new("kernel/log", Status::Pass, message));
         }
         Ok(())

@@ -11,12 +11,13 @@ use std::process::Command;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, SystemTime};
 
+use brownout_volume::kernel::Lockdep;
 use walkdir::WalkDir;
 
 use self::child::Children;
 use crate::initramfs::PROGRAM;
 use crate::parcel;
-use crate::protocol::{BOOT, Boot, Order, Told};
+use crate::protocol::{BOOT, Boot, LOCKDEP_STOPPED, MARK, Order, Told};
 
 /// The hidden command that is the first process.
 pub const INIT: &str = "__init";
@@ -91,10 +92,18 @@ fn command(program: &str, boot: &Boot) -> io::Result<Command> {
     Ok(command)
 }
 
+/// Writes `text` to the kernel's log, at the level of an error so that the console shows it.
+fn log(text: &str) -> io::Result<()> {
+    fs::write("/dev/kmsg", format!("<3>{text}\n"))
+}
+
 fn obey(order: Order, boot: &Boot, children: &mut Children) -> io::Result<()> {
     match order {
-        // At the level of an error, so that the console shows it.
-        Order::Log(text) => fs::write("/dev/kmsg", format!("<3>{text}\n")),
+        Order::Log(text) => log(&text),
+        Order::Mark(number) => {
+            let state = if Lockdep::read()? == Lockdep::Stopped { LOCKDEP_STOPPED } else { "" };
+            log(&format!("{MARK}{number}{state}"))
+        }
         Order::Load(before, modules) => {
             system::watch()?;
             if let Some(script) = before {

@@ -5,6 +5,7 @@
 //! kernel complains of comes back as [`Report`]s. An [`Errand`] runs a whole command there.
 
 mod console;
+mod detector;
 mod doctor;
 mod drive;
 mod errand;
@@ -20,7 +21,8 @@ mod parcel;
 mod protocol;
 mod tool;
 
-pub use console::Report;
+pub use brownout_volume::kernel::Report;
+pub use detector::Detector;
 pub use doctor::doctor;
 pub use drive::{DISK, Drive, Trigger};
 pub use errand::{Errand, execute, relayed_seed};

@@ -10,11 +10,12 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
 use brownout_sys::{Ending, interrupt};
+use brownout_volume::kernel::PlantedReport;
 
 use self::qemu::{Event, Qemu};
 use self::vitals::{Limits, Stall, Vitals};
-use crate::protocol::{MARK, Order, Told};
-use crate::{Accel, Drive, Error, Guest, Report, parcel};
+use crate::protocol::{Order, Told};
+use crate::{Accel, Detector, Drive, Error, Guest, Report, parcel};
 
 const TICK: Duration = Duration::from_millis(20);
 /// The limit on silence while a guest boots, loads its modules and ends. One that is working has longer.
@@ -24,9 +25,6 @@ const KVM_PROOF: Duration = Duration::from_secs(5);
 /// A sysrq has been answered when the console has been quiet for this long.
 const QUIET: Duration = Duration::from_millis(600);
 const MOST_ANSWER: Duration = Duration::from_secs(20);
-/// The control of the console's detectors.
-const PLANTED: &str =
-    "WARNING: CPU: 0 PID: 1 at nowhere brownout_control+0x0/0x1 (this only tests the console)";
 
 /// What a machine's brownout has done.
 #[derive(Debug)]
@@ -103,14 +101,9 @@ impl<'g> Machine<'g> {
                 _ => {}
             }
         };
-        // What came before is no part of the test.
-        this.qemu.order(Order::Log(PLANTED.to_owned()));
-        let early = this.reports()?;
-        if this.is_down || !early.iter().any(|report| report.headline == PLANTED) {
-            return Err(Error::Deaf);
-        }
-        this.qemu.console().explains_lockdep = false;
-        this.qemu.console().gap = None;
+        this.verify_console()?;
+        guest.note_detectors(&detectors)?;
+        this.qemu.console().begin_test(detectors.running.contains(&Detector::Lockdep));
         this.is_watched = true;
         for path in &guest.initramfs.sparse {
             let (file, below) =
@@ -122,8 +115,25 @@ impl<'g> Machine<'g> {
         }
         this.qemu.order(Order::Load(guest.options.before_load.clone(), guest.drivers.clone()));
         this.until(|event| matches!(event, Event::Told(Told::Done)).then_some(()))?;
-        guest.note_boot(started.elapsed(), detectors);
+        guest.note_boot(started.elapsed());
         Ok(Some(this))
+    }
+
+    /// Writes reports to the kernel's log, and requires them to be recognised on the console. The
+    /// first boot of a run plants one for each pattern, and later boots only one.
+    fn verify_console(&mut self) -> Result<(), Error> {
+        let mut planted = PlantedReport::all();
+        if self.guest.has_booted() {
+            planted.truncate(1);
+        }
+        // What the kernel reported while it booted is no part of the test.
+        self.take_reports();
+        for line in planted.iter().flat_map(PlantedReport::lines) {
+            self.qemu.order(Order::Log(line));
+        }
+        let seen = self.reports()?;
+        let is_verified = !self.is_down && planted.iter().all(|report| report.is_among(&seen));
+        if is_verified { Ok(()) } else { Err(Error::Deaf) }
     }
 
     /// The next event, if one comes soon.
@@ -140,12 +150,12 @@ impl<'g> Machine<'g> {
                 self.qemu.require_clean_exit()?;
                 self.qemu.kill();
                 let mut console = self.qemu.console();
-                console.close();
-                if !console.has_died {
+                console.classifier.close();
+                if !console.classifier.has_panicked {
                     let trace = console.last_words().lines().map(str::to_owned).collect();
                     let headline =
                         "the guest turned off or restarted, and did not say why".to_owned();
-                    console.add(Report::new("reset", headline, trace, "unknown"));
+                    console.classifier.add(Report::new("reset", headline, trace, "unknown"));
                 }
             }
             Ok(Event::Told(Told::Trouble(trouble))) => {
@@ -193,7 +203,7 @@ impl<'g> Machine<'g> {
             report.trace.extend(self.ask_kernel(b'l', "Show backtrace of all active CPUs"));
         }
         self.pull_plug();
-        self.qemu.console().add(report);
+        self.qemu.console().classifier.add(report);
         Ok(())
     }
 
@@ -277,14 +287,14 @@ impl<'g> Machine<'g> {
 
     /// The reports that have been read to their ends, and not yet returned.
     pub fn take_reports(&mut self) -> Vec<Report> {
-        self.qemu.console().reports()
+        self.qemu.console().classifier.reports()
     }
 
     /// As that, once all that the kernel has printed so far has been read.
     pub fn reports(&mut self) -> Result<Vec<Report>, Error> {
         self.marks += 1;
         let mark = self.marks;
-        self.qemu.order(Order::Log(format!("{MARK}{mark}")));
+        self.qemu.order(Order::Mark(mark));
         self.until(|event| matches!(event, Event::Mark(shown) if shown == mark).then_some(()))?;
         Ok(self.take_reports())
     }
@@ -296,7 +306,7 @@ impl<'g> Machine<'g> {
 
     /// The case that its brownout began last, if one is running or was when it went down.
     pub(crate) fn case(&self) -> Option<String> {
-        self.qemu.console().case.clone()
+        self.qemu.console().classifier.case.clone()
     }
 
     /// Copies what has been written at or under `from` to `to`. Says whether the machine lasted.
@@ -329,7 +339,7 @@ impl<'g> Machine<'g> {
     pub fn pull_plug(&mut self) {
         self.is_down = true;
         self.qemu.kill();
-        self.qemu.console().close();
+        self.qemu.console().classifier.close();
     }
 
     /// Ends its brownout, removes the modules under test and looks for leaks. Returns all that is left to report.
@@ -356,14 +366,8 @@ impl<'g> Machine<'g> {
         for line in unloaded.leaks.lines() {
             console.take(line);
         }
-        console.close();
-        reports.extend(console.reports());
-        // If a report has turned lockdep off, that is the finding.
-        if unloaded.has_lockdep_stopped && self.guest.has("lockdep") && !console.explains_lockdep {
-            let headline =
-                "lockdep turned itself off, so locks went unchecked from then on".to_owned();
-            reports.push(Report::new("lockdep", headline, Vec::new(), "debug_locks"));
-        }
+        console.classifier.close();
+        reports.extend(console.classifier.reports());
         drop(console);
         Ok(reports)
     }

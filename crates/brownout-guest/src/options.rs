@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use brownout_volume::{Description, Filesystem};
 use serde::{Deserialize, Serialize};
 
-use crate::Error;
+use crate::{Detector, Error};
 
 /// How QEMU runs the guest's code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +47,8 @@ pub struct GuestOptions {
     pub memory_bytes: u64,
     pub cpus: u16,
     pub accel: Accel,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub required_detectors: Vec<Detector>,
 }
 
 impl GuestOptions {
@@ -75,6 +77,8 @@ impl GuestOptions {
         pairs.extend(self.with.iter().map(|path| ("--with", text(path))));
         pairs.push(("--memory", format!("{}M", self.memory_bytes >> 20)));
         pairs.push(("--cpus", self.cpus.to_string()));
+        let required = self.required_detectors.iter();
+        pairs.extend(required.map(|detector| ("--require-detector", detector.name().to_owned())));
         let given = pairs.iter().filter(|(_, value)| !value.is_empty());
         brownout_core::command_line(given.flat_map(|(flag, value)| [*flag, value]))
     }

@@ -5,12 +5,15 @@ use std::path::PathBuf;
 use brownout_sys::Ending;
 use serde::{Deserialize, Serialize};
 
+use crate::detector::Detectors;
 use crate::parcel::Parcel;
 
 /// The file in the initramfs that holds the [`Boot`].
 pub(crate) const BOOT: &str = "/.brownout/boot.json";
 /// Starts a line of the kernel's log that the host waits for. A number follows.
 pub(crate) const MARK: &str = "brownout: mark ";
+/// Follows the number of a mark if lockdep has turned itself off.
+pub(crate) const LOCKDEP_STOPPED: &str = ", lockdep is off";
 
 /// A module to load. Its file is in the initramfs.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,6 +43,8 @@ pub(crate) struct Boot {
 pub(crate) enum Order {
     /// Write this to the kernel's log.
     Log(String),
+    /// Write the mark with this number to the kernel's log, with the state of lockdep.
+    Mark(u64),
     /// Run the command, then load the modules. It is answered by `Done`.
     Load(Option<String>, Vec<Load>),
     Put(Parcel),
@@ -59,7 +64,7 @@ pub(crate) enum Order {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Told {
     /// It has booted, and its kernel has these detectors.
-    Ready(Vec<String>),
+    Ready(Detectors),
     /// It is alive.
     Beat,
     Done,
@@ -79,6 +84,4 @@ pub(crate) struct Unloaded {
     pub(crate) stuck: Vec<(String, String)>,
     /// kmemleak's report.
     pub(crate) leaks: String,
-    /// Whether lockdep has turned itself off.
-    pub(crate) has_lockdep_stopped: bool,
 }

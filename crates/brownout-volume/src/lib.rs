@@ -12,7 +12,7 @@ mod disk;
 mod dock;
 mod doctor;
 mod error;
-mod kernel;
+pub mod kernel;
 mod log;
 mod recorder;
 mod studio;

@@ -58,6 +58,7 @@ impl Site {
                 let scratch = Scratch::new(&path).map_err(Error::at(&path))?;
                 places.insert(on.clone(), scratch.path().to_owned());
                 scratches.push(scratch);
+                log.get_or_insert_with(KernelLog::follow_if_permitted);
                 continue;
             }
             let filesystem = Filesystem::find(&if found.is_some() {
@@ -69,7 +70,10 @@ impl Site {
                 Some(dock) => dock,
                 empty => empty.insert(Dock::enter(root.path(), |_| {})?),
             };
-            log.get_or_insert_with(KernelLog::follow);
+            // With a volume the watch is required, so it replaces one that a directory started.
+            if volumes.is_empty() {
+                log = Some(KernelLog::follow());
+            }
             let largest = cases.iter().filter_map(|case| case.size).max().unwrap_or(0);
             let size = (3 * largest + SPARE_BYTES)
                 .max(filesystem.describe()?.minimum_size)
@@ -151,7 +155,7 @@ impl Site {
                 Err(error) => Check::new(id, Status::CouldNotRun, format!("{name}: {error}")),
             });
         }
-        checks.extend(self.log.take().map(|log| log.sum_up().0));
+        checks.extend(self.log.take().into_iter().flat_map(|log| log.finish().0));
         checks
     }
 }

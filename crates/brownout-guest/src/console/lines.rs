@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::path::Path;
 
+use brownout_volume::kernel::frame;
 use object::{Object, ObjectSection, ObjectSymbol};
 
-use super::frame;
 use crate::tool;
 
 /// A line of the trace, the function that it names, and the offset in that.

@@ -6,15 +6,16 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use brownout_sys::if_present;
+use brownout_volume::kernel::Lockdep;
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount, mount_remount};
 use rustix::system::{delete_module, finit_module};
 
 use crate::SCRATCH;
+use crate::detector::{Detector, Detectors};
 use crate::protocol::{Boot, Load, Unloaded};
 
 const KMEMLEAK: &str = "/sys/kernel/debug/kmemleak";
-const LOCKDEP: &str = "/proc/lockdep_stats";
 const HUNG_TASKS: &str = "/proc/sys/kernel/hung_task_timeout_secs";
 /// kmemleak reports nothing that is younger than 5 seconds.
 const LEAK_AGE: Duration = Duration::from_secs(6);
@@ -94,21 +95,24 @@ pub(super) fn await_disks() -> io::Result<()> {
     soon(has_all).map(drop)
 }
 
-/// Those that not every kernel has, and that it shows.
-pub(super) fn detectors() -> io::Result<Vec<String>> {
-    let has = |path: &str| if_present(fs::metadata(path)).map(|found| found.is_some());
-    // Two may have turned themselves off while the kernel booted.
-    let found = [
-        ("hung-task", has(HUNG_TASKS)?),
-        ("kmemleak", tell_kmemleak("scan=off")?),
-        ("lockdep", has(LOCKDEP)? && !has_lockdep_stopped()?),
-    ];
-    Ok(found.into_iter().filter(|(_, is_on)| *is_on).map(|(name, _)| name.to_owned()).collect())
-}
-
-fn has_lockdep_stopped() -> io::Result<bool> {
-    let stats = if_present(fs::read_to_string(LOCKDEP))?.unwrap_or_default();
-    Ok(stats.lines().any(|line| line.split_whitespace().eq(["debug_locks:", "0"])))
+/// The detectors that the kernel shows under /proc and /sys.
+pub(super) fn detectors() -> io::Result<Detectors> {
+    let mut detectors = Detectors::default();
+    // A timeout of zero turns the detector off, and only the user sets that.
+    if if_present(fs::read_to_string(HUNG_TASKS))?.is_some_and(|timeout| timeout.trim() != "0") {
+        detectors.running.push(Detector::HungTask);
+    }
+    if tell_kmemleak("scan=off")? {
+        detectors.running.push(Detector::Kmemleak);
+    } else if if_present(fs::metadata(KMEMLEAK))?.is_some() {
+        detectors.stopped.push(Detector::Kmemleak);
+    }
+    match Lockdep::read()? {
+        Lockdep::Running => detectors.running.push(Detector::Lockdep),
+        Lockdep::Stopped => detectors.stopped.push(Detector::Lockdep),
+        Lockdep::Absent => {}
+    }
+    Ok(detectors)
 }
 
 /// Whether kmemleak is there, and did as it was told.
@@ -161,6 +165,5 @@ pub(super) fn unload(names: &[String]) -> io::Result<Unloaded> {
         unloaded.stuck.push((name.clone(), cause));
     }
     unloaded.leaks += &new_leaks()?;
-    unloaded.has_lockdep_stopped = has_lockdep_stopped()?;
     Ok(unloaded)
 }

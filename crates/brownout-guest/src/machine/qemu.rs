@@ -11,6 +11,7 @@ use std::thread::{Builder, JoinHandle};
 use brownout_sys::{Ending, GUEST_MARK, Output};
 
 use crate::console::Console;
+use crate::detector::hung_task_arguments;
 use crate::initramfs::PROGRAM;
 use crate::protocol::{Order, Told};
 use crate::{Accel, Drive, Error, Guest, INIT, tool};
@@ -108,8 +109,9 @@ impl Qemu {
         ]);
         command.arg("-kernel").arg(std::path::absolute(&guest.kernel.image)?);
         command.args(["-initrd", &brownout_volume::shared_path(&guest.initramfs.archive)]);
+        let hung_task = hung_task_arguments(accel, guest.kernel.has_kasan);
         let arguments = format!(
-            "{KERNEL_ARGS} {GUEST_MARK} rdinit={PROGRAM} {} -- {INIT}",
+            "{KERNEL_ARGS} {hung_task} {GUEST_MARK} rdinit={PROGRAM} {} -- {INIT}",
             options.kernel_args
         );
         command.args(["-append", &arguments]);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_core::parse_size;
-use brownout_guest::{Accel, Errand, GuestOptions, Needs};
+use brownout_guest::{Accel, Detector, Errand, GuestOptions, Needs};
 use clap::{Args, value_parser};
 
 fn memory(text: &str) -> Result<u64, String> {
@@ -39,6 +39,9 @@ pub(crate) struct GuestArgs {
     /// How QEMU runs it [default: auto, which is kvm where that works]
     #[arg(long, ignore_case = true, value_parser = super::one_of(&Accel::ALL, Accel::name), requires = "kernel")]
     accel: Option<Accel>,
+    /// Refuse a kernel in which these detectors of bugs are not running
+    #[arg(long, value_name = "NAME", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&Detector::ALL, Detector::name), requires = "kernel")]
+    require_detector: Vec<Detector>,
 }
 
 impl GuestArgs {
@@ -56,6 +59,7 @@ impl GuestArgs {
             memory_bytes: self.memory.unwrap_or(2 << 30),
             cpus: self.cpus.unwrap_or(1),
             accel: self.accel.unwrap_or(Accel::Auto),
+            required_detectors: self.require_detector,
         })
     }
 

@@ -74,6 +74,7 @@ fn what_cannot_boot_could_not_run_and_names_the_cause() {
     refused(&["--module", "nonesuch"], "has no module \"nonesuch\"");
     fs::write(lab.path("text.ko"), "text").unwrap();
     refused(&["--module", "text.ko"], "is no kernel module");
+    refused(&["--require-detector", "hung-task,kasan"], "names kasan");
     refused(&["--with", "absent"], "absent");
     refused(&["--kernel-args", "rdinit=/absent"], "Unable to mount root fs");
     lab.fs("boot ext4 --kernel text.ko", &[]).is("COULD-NOT-RUN").says("is no x86-64 kernel");

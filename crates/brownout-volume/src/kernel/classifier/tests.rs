@@ -3,11 +3,10 @@
 use super::*;
 
 fn read(log: &str) -> Vec<Report> {
-    let mut console = Console::default();
-    log.lines()
-        .for_each(|line| assert_eq!(console.take(&format!("[   12.345678] {line}\r")), None));
-    console.close();
-    console.reports()
+    let mut classifier = Classifier::default();
+    log.lines().for_each(|line| classifier.take(line));
+    classifier.close();
+    classifier.reports()
 }
 
 #[test]
@@ -37,6 +36,13 @@ fn each_kind_of_report_is_known_and_placed() {
         ("oops", "divide error: 0000 [#1] PREEMPT SMP NOPTI"),
         ("panic", "Kernel panic - not syncing: VFS: Unable to mount root fs on unknown-block(0,0)"),
         ("hung-task", "INFO: task umount:412 blocked for more than 120 seconds."),
+        ("hung-task", "INFO: task sync:412 blocked in I/O wait for more than 122 seconds."),
+        ("lockup", "watchdog: CPU1: Watchdog detected hard LOCKUP on cpu 0"),
+        ("lockup", "rcu: INFO: rcu_sched detected stalls on CPUs/tasks:"),
+        (
+            "oops",
+            "Unable to handle kernel NULL pointer dereference at virtual address 8\nInternal error: Oops: 96000004 [#1] SMP",
+        ),
         ("lockup", "watchdog: BUG: soft lockup - CPU#0 stuck for 26s! [mount:94]"),
         ("lockdep", "WARNING: possible circular locking dependency detected"),
         ("lockdep", "WARNING: inconsistent lock state"),
@@ -98,37 +104,21 @@ fn an_oops_is_not_taken_for_a_part_of_a_bug_that_the_kernel_survived() {
 }
 
 #[test]
-fn a_report_is_heard_after_a_flood_and_with_a_callers_id() {
-    let mut console = Console::default();
-    (0..2 * MOST_LOG_LINES).for_each(|_| assert_eq!(console.take("noise"), None));
-    console.take("[    1.000000][  T123] UBSAN: array-index-out-of-bounds in a.c:1:2");
-    assert_eq!(console.take("[    1.100000][    T1] brownout: mark 7"), Some(7));
-    assert_eq!((console.reports().len(), console.log.len()), (1, MOST_LOG_LINES));
-    assert_eq!(console.gap, None);
-    console.take("** 12 printk messages dropped **");
-    assert!(console.gap.is_some());
-}
-
-#[test]
-fn no_damaged_console_panics() {
+fn no_damaged_log_panics() {
     brownout_mangle::fuzz(include_str!("planted.txt"), |text| {
-        let mut console = Console::default();
-        for line in text.lines() {
-            console.take(line);
-        }
-        console.close();
-        !Vec::from_iter(console.reports().iter().map(|report| report.failure("kernel"))).is_empty()
+        !Vec::from_iter(read(text).iter().map(|report| report.failure("kernel"))).is_empty()
     });
 }
 
 #[test]
 fn a_plain_warning_does_not_explain_why_lockdep_has_stopped() {
-    let explains = |line: &str| {
-        let mut console = Console::default();
-        console.take(&format!("[   12.345678] {line}"));
-        console.close();
-        console.explains_lockdep
+    let after = |line: &str| {
+        let mut classifier = Classifier::default();
+        classifier.take(line);
+        classifier.note_lockdep_stopped();
+        classifier.reports().iter().map(Report::signature).collect::<Vec<_>>()
     };
-    assert!(!explains("WARNING: CPU: 0 PID: 94 at fs/myfs/lock.c:12 my_read+0x1/0x2 [myfs]"));
-    assert!(explains("WARNING: inconsistent lock state"));
+    let warning = "WARNING: CPU: 0 PID: 94 at fs/myfs/lock.c:12 my_read+0x1/0x2 [myfs]";
+    assert_eq!(after(warning), ["warning/my_read", "lockdep/debug_locks"]);
+    assert_eq!(after("WARNING: inconsistent lock state"), ["lockdep/unknown"]);
 }

@@ -1,0 +1,91 @@
+//! Reads `/dev/kmsg`, in the format of the kernel's `Documentation/ABI/testing/dev-kmsg`.
+
+use std::fs::File;
+use std::io::{self, ErrorKind, Read};
+
+use rustix::fs::{Mode, OFlags};
+
+/// The log level `KERN_WARNING`. Lower levels are more severe.
+pub(super) const WARNING: u32 = 4;
+/// No record is longer.
+const RECORD_BYTES: usize = 8192;
+
+/// One message of the kernel's own. Those that programs wrote to the log are left out.
+pub(super) struct Record<'a> {
+    pub(super) level: u32,
+    /// Microseconds since boot.
+    pub(super) time_us: u64,
+    text: &'a str,
+}
+
+impl<'a> Record<'a> {
+    pub(super) fn parse(line: &'a str) -> Option<Self> {
+        let (fields, text) = line.split_once(';')?;
+        let mut fields = fields.split(',');
+        // Higher bits hold the facility, which is zero only for the kernel.
+        let level = fields.next()?.parse().ok().filter(|&level: &u32| level < 8)?;
+        Some(Self { level, time_us: fields.nth(1)?.parse().ok()?, text })
+    }
+
+    /// The lines of the message. The kernel escapes the newlines between them.
+    pub(super) fn lines(&self) -> impl Iterator<Item = &'a str> {
+        self.text.split("\\x0a")
+    }
+}
+
+/// Opens the log at its oldest record.
+pub(super) fn open() -> io::Result<File> {
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    Ok(rustix::fs::open("/dev/kmsg", flags, Mode::empty())?.into())
+}
+
+/// The outcome of one read of the log.
+pub(super) enum Reading {
+    Text(String),
+    /// Records were overwritten before they were read.
+    Overrun,
+    /// There is nothing new.
+    End,
+}
+
+pub(super) fn read(mut file: &File) -> io::Result<Reading> {
+    let mut buffer = [0; RECORD_BYTES];
+    loop {
+        return match file.read(&mut buffer) {
+            Ok(0) => Ok(Reading::End),
+            Ok(len) => Ok(Reading::Text(String::from_utf8_lossy(&buffer[..len]).into_owned())),
+            Err(error) => match error.kind() {
+                ErrorKind::Interrupted => continue,
+                ErrorKind::WouldBlock => Ok(Reading::End),
+                ErrorKind::BrokenPipe => Ok(Reading::Overrun),
+                _ => Err(error),
+            },
+        };
+    }
+}
+
+/// The kernel's latest complaints about the device called `name`, if its log can be read.
+pub(crate) fn complaints(name: &str) -> Vec<String> {
+    let Ok(file) = open() else { return Vec::new() };
+    let names_device = |line: &str| {
+        line.split(|letter: char| !letter.is_ascii_alphanumeric()).any(|word| word == name)
+    };
+    let (mut lines, mut latest_us) = (Vec::<(u64, String)>::new(), 0);
+    loop {
+        let text = match read(&file) {
+            Ok(Reading::Text(text)) => text,
+            Ok(Reading::Overrun) => continue,
+            Ok(Reading::End) | Err(_) => break,
+        };
+        for record in text.lines().filter_map(Record::parse) {
+            latest_us = record.time_us;
+            if record.level <= WARNING && names_device(record.text) {
+                lines.push((record.time_us, record.text.to_owned()));
+            }
+        }
+    }
+    let recent = lines
+        .drain(lines.len().saturating_sub(4)..)
+        .filter(|(time_us, _)| latest_us.saturating_sub(*time_us) < 200_000);
+    recent.map(|(_, text)| text).collect()
+}

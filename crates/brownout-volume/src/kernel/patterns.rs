@@ -1,0 +1,74 @@
+//! The lines with which Linux starts a report of a bug.
+
+/// Recognises the first line of one kind of report.
+pub(super) struct Pattern {
+    /// The kind of the report, as it appears in a check's id.
+    pub(super) kind: &'static str,
+    start: &'static str,
+    words: &'static str,
+    /// A line as the kernel prints it. Each run verifies that this line is recognised.
+    pub(super) example: &'static str,
+}
+
+/// A line of `kind` begins with `start` and contains `words`.
+const fn pattern(
+    kind: &'static str,
+    start: &'static str,
+    words: &'static str,
+    example: &'static str,
+) -> Pattern {
+    Pattern { kind, start, words, example }
+}
+
+/// The first pattern that matches a line decides its kind.
+#[rustfmt::skip]
+pub(super) const PATTERNS: &[Pattern] = &[
+    pattern("kasan", "BUG: KASAN: ", "", "BUG: KASAN: slab-out-of-bounds in"),
+    pattern("ubsan", "UBSAN: ", "", "UBSAN: shift-out-of-bounds in a.c:1:2"),
+    pattern("kmemleak", "unreferenced object 0x", "", "unreferenced object 0xffff8880 (size 32):"),
+    pattern("warning", "WARNING: ", "CPU", "WARNING: CPU: 0 PID: 1 at a.c:1"),
+    pattern("lockdep", "WARNING: ", " lock", "WARNING: possible recursive locking detected"),
+    pattern("lockdep", "WARNING: bad unlock balance", "", "WARNING: bad unlock balance detected!"),
+    pattern("lockdep", "WARNING: suspicious RCU usage", "", "WARNING: suspicious RCU usage"),
+    pattern("lockdep", "[ BUG: Invalid wait context", "", "[ BUG: Invalid wait context ]"),
+    pattern("lockdep", "BUG: MAX_", "", "BUG: MAX_LOCKDEP_CHAINS too low!"),
+    pattern("lockdep", "INFO: trying to register non-static key", "", "INFO: trying to register non-static key."),
+    pattern("warning", "WARNING: ", "", "WARNING: stack recursion on stack type 1"),
+    pattern("oops", "BUG: kernel NULL pointer dereference", "", "BUG: kernel NULL pointer dereference, address: 8"),
+    pattern("oops", "BUG: unable to handle ", "", "BUG: unable to handle page fault for address: 8"),
+    pattern("oops", "Oops: ", "", "Oops: 0000 [#1] SMP"),
+    pattern("oops", "general protection fault", "", "general protection fault: 0000 [#1] SMP"),
+    pattern("oops", "divide error: ", "", "divide error: 0000 [#1] SMP"),
+    pattern("oops", "stack segment: ", "", "stack segment: 0000 [#1] SMP"),
+    pattern("oops", "invalid opcode: ", "", "invalid opcode: 0000 [#1] SMP"),
+    // The next two are arm64's.
+    pattern("oops", "Unable to handle kernel ", "", "Unable to handle kernel paging request at virtual address 8"),
+    pattern("oops", "Internal error: ", "[#", "Internal error: Oops: 0000000096000004 [#1] SMP"),
+    pattern("bug", "BUG: ", "", "BUG: scheduling while atomic: mount/94/0x00000002"),
+    pattern("bug", "BUG ", "): ", "BUG kmalloc-32 (Not tainted): Poison overwritten"),
+    pattern("bug", "kernel BUG at ", "", "kernel BUG at a.c:1!"),
+    pattern("bug", "VFS: Busy inodes after unmount", "", "VFS: Busy inodes after unmount of loop0"),
+    pattern("lockup", "watchdog: BUG: soft lockup", "", "watchdog: BUG: soft lockup - CPU#0 stuck for 26s!"),
+    pattern("lockup", "", "Watchdog detected hard LOCKUP on cpu ", "NMI watchdog: Watchdog detected hard LOCKUP on cpu 0"),
+    pattern("lockup", "rcu: INFO: ", " stall", "rcu: INFO: rcu_preempt self-detected stall on CPU"),
+    // Recent kernels may say "blocked in I/O wait for more than".
+    pattern("hung-task", "INFO: task ", " for more than ", "INFO: task umount:412 blocked for more than 120 seconds."),
+    pattern("panic", "Kernel panic - not syncing", "", "Kernel panic - not syncing: Attempted to kill init!"),
+];
+
+/// The pattern that matches `line`, if the line starts a report.
+pub(super) fn find(line: &str) -> Option<&'static Pattern> {
+    PATTERNS.iter().find(|pattern| line.starts_with(pattern.start) && line.contains(pattern.words))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_example_exercises_its_own_pattern() {
+        for pattern in PATTERNS {
+            assert_eq!(find(pattern.example).map(|found| found.example), Some(pattern.example));
+        }
+    }
+}
