@@ -22,6 +22,8 @@ mod protocol;
 mod pulse;
 mod random;
 mod remote;
+mod reproducer;
+mod sandbox;
 mod selection;
 mod session;
 mod site;
@@ -38,3 +40,6 @@ pub use selection::Selection;
 pub use suite::{list_cases, merge_posix, posix};
 pub use volume::posix_on;
 pub use worker::{WORKER, serve};
+
+/// The id of the check that a run reports if it skipped every case or file.
+const NOTHING_TESTED: &str = "run/nothing-tested";

@@ -10,8 +10,10 @@ mod summary;
 mod tap;
 
 use std::path::Path;
+use std::sync::{Mutex, PoisonError};
 
 use brownout_core::{Check, Run, Status};
+use brownout_volume::KernelLog;
 
 use self::checkout::Checkout;
 use self::manifest::Manifests;
@@ -118,7 +120,7 @@ fn read_log(
         .filter(|(_, is_selected)| *is_selected)
         .for_each(|((id, outcome), _)| summary.take(&id, outcome));
     if log.has_bailed_out {
-        summary.cut_short(Check::new(
+        run.check(Check::new(
             "run/cut-short",
             Status::CouldNotRun,
             "prove stopped at a file that bailed out, and ran none after it. Run the rest",
@@ -149,9 +151,12 @@ fn run_checkout(
         .filter(|(_, is_selected)| *is_selected)
         .map(|(file, _)| file)
         .collect();
-    Site::with(place, options.timeout.min(running::CALL_LIMIT), 0, run, |site| {
+    let kernel = Mutex::new(KernelLog::follow_if_permitted());
+    let tested = Site::with(place, options.timeout.min(running::CALL_LIMIT), 0, run, |site| {
         summary.head("sandbox", format!("{} ({})", site.ground.yard.display(), site.ground.kind));
         let files = sharing::begin(files, checkout, &site.ground, options, summary, run)?;
-        running::run_all(site, files, options, summary, run)
-    })
+        running::run_all(site, files, options, &kernel, summary, run)
+    });
+    kernel.into_inner().unwrap_or_else(PoisonError::into_inner).report(run);
+    tested
 }

@@ -12,6 +12,7 @@ use crate::identity::Credentials;
 use crate::model::Facts;
 use crate::pulse::Moment;
 use crate::random::Sequence;
+use crate::reproducer::LastAnswer;
 use crate::session::{Features, Step, Stop};
 
 /// The first line, which has no reply.
@@ -57,6 +58,8 @@ pub(crate) enum Request<G> {
     Open { dir: OsString, sandbox: OsString },
     /// Removes a directory. Gives why not, if not.
     Remove(OsString),
+    /// Removes the sandboxes that killed runs left beside this one. Gives nothing.
+    RemoveAbandoned(OsString),
     /// Gives whether a path is there, or why that is not known.
     Exists(OsString),
     /// Makes a directory that anyone may pass through. Gives why not, if not.
@@ -78,7 +81,7 @@ pub(crate) struct Trial {
     pub(crate) needs: BTreeSet<Feature>,
     pub(crate) calls: u64,
     /// What the last of some steps gave.
-    pub(crate) last_answer: Option<String>,
+    pub(crate) last_answer: Option<LastAnswer>,
     /// How the filesystem was afterwards.
     pub(crate) sickness: Option<Sickness>,
     /// Where its files are, if they were left.

@@ -52,9 +52,9 @@ impl Selection {
         for glob in self.idle(ids) {
             let message =
                 format!("--include {glob:?} matches nothing. Correct it, or leave it out");
-            run.check(brownout_core::Check::new(
+            run.check(brownout_core::Check::warning(
                 format!("selection/idle/{glob}"),
-                brownout_core::Status::Warn,
+                brownout_core::WarningKind::StaleEntry,
                 message,
             ));
         }

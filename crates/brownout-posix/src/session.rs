@@ -5,13 +5,14 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
-use crate::answer::{Answer, Reply, describe, errno_name};
+use crate::answer::{Answer, Reply, errno_name};
 use crate::call::{Call, Data, Target};
 use crate::execute::Executor;
 use crate::feature::Feature;
 use crate::identity::{Credentials, Who};
 use crate::model::{Facts, Mismatch, Model};
 use crate::pulse::{Moment, Pulse};
+use crate::reproducer::LastAnswer;
 use crate::source::expression;
 
 /// How a filesystem says that it lacks something.
@@ -107,8 +108,9 @@ pub(crate) struct Session<'a> {
     pub(crate) needs: BTreeSet<Feature>,
     patterns: u16,
     began: Moment,
-    /// What the last call gave, if that is wanted.
-    pub(crate) last_answer: Option<String>,
+    /// Whether `last_answer` is recorded.
+    pub(crate) keeps_last_answer: bool,
+    pub(crate) last_answer: Option<LastAnswer>,
 }
 
 impl<'a> Session<'a> {
@@ -140,6 +142,7 @@ impl<'a> Session<'a> {
             needs,
             patterns: 0,
             began,
+            keeps_last_answer: false,
             last_answer: None,
         }
     }
@@ -223,8 +226,8 @@ impl<'a> Session<'a> {
         let (mut mismatches, errno) =
             (self.model.take(&call, &answer), answer.as_ref().err().copied());
         mismatches.retain(|mismatch| !self.is_waived(&mismatch.field));
-        if let Some(last) = &mut self.last_answer {
-            *last = describe(&answer);
+        if self.keeps_last_answer {
+            self.last_answer = Some(LastAnswer::new(&call, &answer));
         }
         if let Some(errno) = errno.filter(|_| !mismatches.is_empty() && !is_observation) {
             let is_refusal = |_: &Feature| {

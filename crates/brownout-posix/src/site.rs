@@ -9,7 +9,7 @@ use brownout_sys::{Namespaces, Scratch};
 use crate::mount::Mount;
 use crate::protocol::{Ground, Request, Sickness};
 use crate::remote::{Lapse, Remote};
-use crate::{Error, Place};
+use crate::{Error, Place, sandbox};
 
 /// How long a call may take on a filesystem that has already hung.
 const SHORT_LIMIT: Duration = Duration::from_secs(5);
@@ -165,7 +165,7 @@ impl Premises {
         let dir = self.place.dir.clone();
         let home =
             self.place.sandbox.as_ref().map_or_else(|| dir.clone(), |sandbox| dir.join(sandbox));
-        let sandbox = home.join(format!("brownout-{}", unguessable().map_err(Error::Worker)?));
+        let sandbox = home.join(sandbox::new_name(self.place.keep).map_err(Error::Worker)?);
         self.sandboxes.push(sandbox.clone());
         let opened = self.caretaker.ask::<Result<Ground, String>>(&Request::Open {
             dir: dir.clone().into(),
@@ -177,11 +177,16 @@ impl Premises {
             .map_err(|cause| Error::Unusable { dir, cause })
     }
 
-    /// Removes the sandboxes, and gives each that is left with the reason.
+    /// Removes this run's sandboxes, and those that killed runs left beside them. Returns each of
+    /// its own that is left, with the reason.
     pub(crate) fn remove_sandboxes(&mut self) -> Result<Vec<(PathBuf, String)>, Error> {
         self.caretaker.is_clearing_up = true;
         if self.is_wrecked || brownout_sys::interrupt::requested() {
             self.caretaker.limit = self.limit.min(SHORT_LIMIT);
+        } else if let Some(own) = self.sandboxes.last() {
+            // Whatever stays is left to the next run. It is no finding of this one.
+            let request = Request::RemoveAbandoned(own.clone().into());
+            drop(self.caretaker.ask::<()>(&request)?);
         }
         let mut left = Vec::new();
         for sandbox in std::mem::take(&mut self.sandboxes) {
@@ -206,14 +211,16 @@ impl Premises {
         if self.place.keep {
             self.sandboxes.iter().for_each(|sandbox| run.note("kept", sandbox.display()));
         } else if is_there {
+            let is_interrupted = brownout_sys::interrupt::requested();
             for (sandbox, cause) in
                 self.remove_sandboxes()?.into_iter().filter(|_| !is_quiet || run.has_failed())
             {
                 let message = format!("{} could not be removed: {cause}", sandbox.display());
-                if run.has_failed() {
+                // Files that cannot be removed are a defect, unless the run was cut short.
+                if run.has_failed() || is_interrupted {
                     run.note("left", message)
                 } else {
-                    run.check(Check::new("sandbox/removal", Status::Warn, message))
+                    run.check(Check::new("sandbox/removal", Status::Fail, message))
                 }
             }
         }

@@ -8,15 +8,17 @@ mod outcome;
 mod plan;
 mod reference;
 mod remounting;
+mod second_opinion;
 mod sharing;
 mod summary;
 mod trouble;
 mod wording;
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
 use brownout_core::{Check, Run, Shard, Status};
+use brownout_volume::KernelLog;
 
 use self::book::Book;
 use self::crew::{Attempt, Crew};
@@ -31,6 +33,7 @@ use crate::feature::Feature;
 use crate::protocol::{Item, Leave, Request, Trial};
 use crate::session::Stop;
 use crate::site::Site;
+use crate::volume::TestVolume;
 use crate::{Error, PosixOptions, capabilities};
 
 /// How many cases are run between one report and the next, and between remounts.
@@ -48,12 +51,17 @@ struct Suite<'a> {
     options: &'a PosixOptions,
     run: &'a Run,
     site: &'a mut Site,
+    /// The volume that `--on` made.
+    volume: Option<&'a mut TestVolume>,
+    kernel: &'a mut KernelLog,
     crew: Crew,
     references: References,
     book: Book<'a>,
     shard: Shard,
     /// What an interrupted run has done.
     earlier: Outcomes,
+    /// For each feature that is unusable because an unselected probe failed, that probe's id.
+    unreported_probes: BTreeMap<Feature, String>,
     /// How many more wrecks are worth recovering from.
     patience: u32,
     /// Whether cases have been seen to disturb each other, so that they now run one at a time.
@@ -64,6 +72,20 @@ struct Suite<'a> {
 
 /// Runs the cases, or the random sequences, on the filesystem that `options` name.
 pub fn posix(options: &PosixOptions, run: &Run) -> Result<(), Error> {
+    let mut kernel = KernelLog::follow_if_permitted();
+    let tested = run_suite(options, None, &mut kernel, run);
+    kernel.report(run);
+    tested
+}
+
+/// As [`posix`], under the caller's watch on the `kernel`. The filesystem may be the `volume` of
+/// `--on`, which is then remounted between batches.
+pub(crate) fn run_suite(
+    options: &PosixOptions,
+    volume: Option<&mut TestVolume>,
+    kernel: &mut KernelLog,
+    run: &Run,
+) -> Result<(), Error> {
     let features =
         options.capabilities.as_deref().map(capabilities::load).transpose()?.unwrap_or_default();
     let plan = plan::Plan::new(&options.selection, options.random, options.seed, run)?;
@@ -71,13 +93,20 @@ pub fn posix(options: &PosixOptions, run: &Run) -> Result<(), Error> {
     Site::with(&options.place, options.timeout, workers, run, |site| {
         site.ground.features = features;
         run.note("filesystem", summary::introduction(&site.ground));
-        let earlier = Outcomes::begin(options, &site.ground, run)?;
+        let mut earlier = Outcomes::begin(options, &site.ground, run)?;
+        if volume.is_some() && run.resumes().is_some() {
+            earlier = Outcomes::default();
+            run.note("repeated", "every case, since no checker saw the interrupted run's volume");
+        }
         let shard = run.shard().unwrap_or(Shard::WHOLE);
         let mut suite = Suite {
             options,
             run,
             references: References::new(options, &site.ground.kind)?,
             site,
+            volume,
+            kernel,
+            unreported_probes: BTreeMap::new(),
             crew: Crew::default(),
             book: Book::new(run, Some(shard.part_of(plan.len))),
             shard,
@@ -239,6 +268,10 @@ impl Suite<'_> {
     /// Deals with any trouble among `done`, and reports each.
     fn settle(&mut self, mut done: Vec<(Entry, Attempt)>) -> Result<(), Error> {
         self.find_culprits(&mut done)?;
+        // A resumed run does not repeat the cases that passed, so it must learn of this.
+        if let Some(check) = self.kernel.alarm() {
+            self.run.keep_ahead(check);
+        }
         done.into_iter().try_for_each(|(entry, attempt)| self.report(&entry, attempt))
     }
 }

@@ -75,6 +75,11 @@ impl Worker {
         match request {
             Request::Open { dir, sandbox } => reply(self.open(dir.as_ref(), sandbox.as_ref())),
             Request::Remove(dir) => reply(self.remove(dir.as_ref()).map_err(in_words)),
+            Request::RemoveAbandoned(own) => {
+                // The cases report a filesystem that cannot list or remove files.
+                let _ = self.remove_abandoned(own.as_ref());
+                reply(())
+            }
             Request::Exists(path) => {
                 self.pulse.announce("stat of the sandbox");
                 reply(Path::new(&path).try_exists().map_err(in_words))

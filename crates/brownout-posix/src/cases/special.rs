@@ -1,5 +1,6 @@
 //! What the model cannot know: where the holes are, handles, running a program, and races.
 
+use brownout_sys::Extent;
 use libc::{EACCES, EPERM, O_RDONLY, SEEK_DATA, SEEK_HOLE};
 
 use super::kit::*;
@@ -12,8 +13,13 @@ use crate::identity::Who;
 use crate::session::{Flow, Session, Watch};
 
 /// Makes `fd` a unit of data, a hole of two, a unit of data and a hole of one, and proves that the first hole is real.
-/// Gives the unit, which is large enough for a filesystem that allocates in clusters.
-fn sparse_file(s: &mut Session<'_>, fd: Fd, is_punched: bool, feature: Feature) -> Flow<u64> {
+/// Gives the unit, which is large enough for a filesystem that allocates in clusters, and the bytes stored.
+fn sparse_file(
+    s: &mut Session<'_>,
+    fd: Fd,
+    is_punched: bool,
+    feature: Feature,
+) -> Flow<(u64, u64)> {
     let unit = s.block().max(1 << 16);
     let calls = match is_punched {
         true => [s.pwrite(fd, 0, 4 * unit), allocate(fd, PUNCH, unit, 2 * unit)],
@@ -29,19 +35,21 @@ fn sparse_file(s: &mut Session<'_>, fd: Fd, is_punched: bool, feature: Feature) 
         "the data to take space, and the hole none",
         format_args!("{stored} bytes stored"),
     )
-    .map(|()| unit)
+    .map(|()| (unit, stored))
 }
 
 pub(super) fn holes(s: &mut Session<'_>, fd: Fd, is_punched: bool) -> Flow {
     s.need(Feature::SeekHoles)?;
-    let unit = sparse_file(s, fd, is_punched, Feature::SeekHoles)?;
+    let (unit, stored) = sparse_file(s, fd, is_punched, Feature::SeekHoles)?;
     let first = s.number(seek(fd, 0, SEEK_HOLE))?.unwrap_or_default();
-    s.premise(
-        first < 3 * unit,
-        Feature::SeekHoles,
-        "SEEK_HOLE to find the hole",
-        format_args!("the offset {first}"),
-    )?;
+    let (expected, got) = ("SEEK_HOLE to find the hole", format!("the offset {first}"));
+    // lseek(2) lets a filesystem report no holes at all. One whose probe has found a hole must also
+    // find any other that the count of blocks proves.
+    if s.probes.is_none() && stored <= 3 * unit {
+        s.require(first < 3 * unit, "offset", expected, got)
+    } else {
+        s.premise(first < 3 * unit, Feature::SeekHoles, expected, got)
+    }?;
     // Once it has called a place a hole, it must say so from there too.
     let again = s.number(seek(fd, first, SEEK_HOLE))?;
     s.require(again == Some(first), "offset", first, format_args!("{again:?}"))?;
@@ -57,13 +65,17 @@ pub(super) fn holes(s: &mut Session<'_>, fd: Fd, is_punched: bool) -> Flow {
 }
 
 fn extents(s: &mut Session<'_>, is_punched: bool) -> Flow {
-    /// The extent has no place on the disk, or none yet.
-    const PLACELESS: u32 = 0x2 | 0x4 | 0x200;
-    const LAST: u32 = 0x1;
     s.need(Feature::Fiemap).and_then(|()| s.open_file(F0, "f", 0))?;
-    let unit = sparse_file(s, F0, is_punched, Feature::Fiemap)?;
+    let (unit, _) = sparse_file(s, F0, is_punched, Feature::Fiemap)?;
     let Reply::Extents(extents) = s.ok(Call::Fiemap(F0))? else { return Ok(()) };
     let shown: Vec<(u64, u64)> = extents.iter().map(|extent| (extent.at, extent.len)).collect();
+    let broken = broken_extent_rule(&extents, unit);
+    s.require(broken.is_none(), "extents", broken.unwrap_or_default(), format_args!("{shown:?}"))
+}
+
+/// The first rule that the `extents` of a synced [`sparse_file`] break.
+fn broken_extent_rule(extents: &[Extent], unit: u64) -> Option<&'static str> {
+    const LAST: u32 = 0x1;
     let is_mapped = |at: u64| {
         extents
             .iter()
@@ -76,18 +88,14 @@ fn extents(s: &mut Session<'_>, is_punched: bool) -> Flow {
         ),
         (!is_mapped(2 * unit), "no extent in the hole"),
         (extents.is_sorted_by(|a, b| a.at.saturating_add(a.len) <= b.at), "extents in order"),
-        (
-            extents.iter().any(|extent| extent.physical != 0 || extent.flags & PLACELESS != 0),
-            "an extent with a place on the disk",
-        ),
+        // The data is synced and too large to be inline, so no flag excuses a missing address.
+        (extents.iter().any(|extent| extent.physical != 0), "an extent with a place on the disk"),
         (
             extents.iter().rev().skip(1).all(|extent| extent.flags & LAST == 0),
             "only the last extent to be flagged so",
         ),
     ];
-    rules
-        .into_iter()
-        .try_for_each(|(holds, rule)| s.require(holds, "extents", rule, format_args!("{shown:?}")))
+    rules.into_iter().find(|(holds, _)| !holds).map(|(_, rule)| rule)
 }
 
 fn ino(answer: &Answer) -> Option<u64> {
@@ -228,4 +236,28 @@ pub(super) fn add_forgery(cases: &mut Catalogue) {
     cases.phase = Phase::Alone;
     cases.rule = "a handle that the filesystem never gave is refused: open_by_handle_at(2)";
     cases.add("handle/forged", |s| handle(s, Kind::File, "forged"));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_flag_excuses_synced_extents_without_an_address() {
+        const UNIT: u64 = 1 << 16;
+        let map = |physical: u64, flags: u32| {
+            [0, 3 * UNIT].map(|at| {
+                let mut extent = Extent::default();
+                (extent.at, extent.len, extent.physical, extent.flags) =
+                    (at, UNIT, physical, flags);
+                extent
+            })
+        };
+        assert_eq!(broken_extent_rule(&map(1 << 20, 0), UNIT), None);
+        // None, unknown, delayed and inline.
+        for flags in [0, 0x2, 0x6, 0x300] {
+            let broken = broken_extent_rule(&map(0, flags), UNIT);
+            assert_eq!(broken, Some("an extent with a place on the disk"));
+        }
+    }
 }

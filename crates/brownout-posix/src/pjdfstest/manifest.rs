@@ -16,6 +16,11 @@ pub(super) const BUCKETS: [&str; 3] = [
     "caller-identity fails (uid/gid/sticky/lchmod semantics gap)",
 ];
 
+/// Words that say that a file fails, and not why.
+const UNINFORMATIVE: &str = "a all already also always an and are baseline before ci did do does fail \
+    failed failing fails failure failures file files fixme has have here in is it on our pjdfstest \
+    run still test tests that the these they this todo too was were";
+
 pub(super) struct Entry {
     pub(super) bucket: usize,
     pub(super) text: String,
@@ -75,6 +80,16 @@ impl Manifests {
     }
 }
 
+/// Whether `comment` says more than which file fails.
+fn gives_cause(comment: &str) -> bool {
+    let is_file_name = |token: &&str| token.contains('/') && token.contains(".t");
+    let prose = comment.split_whitespace().filter(|token| !is_file_name(token));
+    let mut words = prose.flat_map(|token| token.split(|letter: char| !letter.is_alphanumeric()));
+    words.any(|word| {
+        !word.is_empty() && !UNINFORMATIVE.split(' ').any(|known| known.eq_ignore_ascii_case(word))
+    })
+}
+
 /// An error has the number of its line.
 pub(super) fn parse(text: &str, bucket: usize, name: &str) -> Result<Vec<Entry>, (usize, String)> {
     let (mut entries, mut citation, mut is_after_glob) = (Vec::new(), Vec::new(), false);
@@ -102,6 +117,13 @@ pub(super) fn parse(text: &str, bucket: usize, name: &str) -> Result<Vec<Entry>,
                     "{pattern:?} has no citation. Put a # comment above it, with no blank line between, that names the pjdfstest file and the reason"
                 ),
             ));
+        }
+        if !citation.iter().any(|comment| gives_cause(comment)) {
+            let cause = format!(
+                "the comment above {pattern:?} says only that it fails. Say what the pjdfstest \
+                 file needs that the filesystem lacks"
+            );
+            return Err((number, cause));
         }
         let glob = glob(pattern)
             .map_err(|error| (number, format!("{error}. Correct the glob")))?
@@ -138,6 +160,8 @@ mod tests {
             ("# why\na\n \nb", 4),
             ("# ----\nlink/*", 2),
             ("a # why", 1),
+            ("# It failed in the baseline.\nlink/*", 2),
+            ("# tests/link/00.t: fails too\nlink/00.t", 2),
             ("# why\rlink/*\r", 1),
             ("# why\n[", 2),
         ] {

@@ -10,6 +10,7 @@ use std::time::Duration;
 
 use brownout_core::{Check, Progress, Run, Status};
 use brownout_sys::{Ending, Isolation, Job, Keeper, KeeperError};
+use brownout_volume::KernelLog;
 
 use super::checkout::TestFile;
 use super::sharing::Line;
@@ -38,7 +39,8 @@ struct Ran<'a> {
     had_company: bool,
     /// Whether it failed then, and not alone.
     is_disturbed: bool,
-    has_hung: bool,
+    /// Whether it hung, or the filesystem stopped working for a while.
+    has_stalled: bool,
 }
 
 /// Why no more could be run, and what was left.
@@ -61,7 +63,7 @@ impl Ran<'_> {
             id: self.file.id.clone(),
             outcome: self.outcome.clone(),
             is_disturbed: self.is_disturbed,
-            is_grave: self.has_hung || self.sickness.is_some(),
+            is_grave: self.has_stalled || self.sickness.is_some(),
         }
     }
 
@@ -85,7 +87,7 @@ impl Runner<'_> {
                 sickness: Some(sickness),
                 had_company: false,
                 is_disturbed: false,
-                has_hung: false,
+                has_stalled: false,
             });
         }
         let [tap, status] = ["tap", "status"]
@@ -150,7 +152,7 @@ impl Runner<'_> {
             sickness,
             had_company: false,
             is_disturbed: false,
-            has_hung: matches!(ending, Ending::TimedOut(_)),
+            has_stalled: matches!(ending, Ending::TimedOut(_)),
         })
     }
 }
@@ -227,6 +229,7 @@ fn run_through<'a>(
             let failed = |ran: Ran<'a>| Ran {
                 outcome: Outcome::Failed { why: sickness.clone(), lines: Vec::new(), tests: 0 },
                 sickness: None,
+                has_stalled: true,
                 ..ran
             };
             done.extend(suspects.into_iter().map(failed));
@@ -263,7 +266,8 @@ fn run_through<'a>(
     Ok(None)
 }
 
-/// pjdfstest was written to run alone, so an unexpected failure in company counts only if it happens alone too.
+/// Runs each unexpected failure again alone, to tell the user whether it needs concurrent callers.
+/// It is a failure either way.
 fn confirm<'a>(
     site: &mut Site,
     options: &PjdfstestOptions,
@@ -285,15 +289,12 @@ fn confirm<'a>(
         let Some(first) = done.iter_mut().find(|ran| ran.file.id == second.file.id) else {
             continue;
         };
-        *first = Ran {
-            is_disturbed: !second.has_failed(),
-            output: if second.has_failed() {
-                second.output
-            } else {
-                format!("{}alone: {}", first.output, second.output)
-            },
-            ..second
-        };
+        if second.has_failed() {
+            *first = second;
+        } else {
+            first.is_disturbed = matches!(second.outcome, Outcome::Passed(_));
+            first.output += &format!("alone: {}", second.output);
+        }
     }
     // What was not run again keeps its first result.
     Ok(halt.map(|(reason, _)| (reason, Vec::new())))
@@ -303,12 +304,24 @@ pub(super) fn run_all(
     site: &mut Site,
     files: Vec<&TestFile>,
     options: &PjdfstestOptions,
+    kernel: &Mutex<KernelLog>,
     summary: &mut Summary<'_>,
     run: &Run,
 ) -> Result<(), Error> {
     let (mut done, progress) = (Vec::new(), run.progress("files", Some(files.len() as u64)));
     // A pass is final. What a failure comes to is known at the end.
+    let manifests = summary.manifests;
     let heard = |ran: &Ran<'_>| {
+        // A resumed run may not see these again, and must still report them.
+        if let Some(check) = kernel.lock().unwrap_or_else(PoisonError::into_inner).alarm() {
+            run.keep_ahead(check);
+        }
+        if let Outcome::Failed { why, .. } = &ran.outcome
+            && manifests.claim(&ran.file.id).is_none()
+        {
+            let id = &ran.file.id;
+            run.keep_ahead(Check::new(id, Status::Fail, format!("{id}: {why}")));
+        }
         if ran.sickness.is_none() && matches!(ran.outcome, Outcome::Passed(_) | Outcome::Skipped(_))
         {
             run.keep_result(&ran.line());
@@ -331,16 +344,12 @@ pub(super) fn run_all(
         run.keep_result(&line);
         summary.take_line(line);
     }
-    if site.premises.place.keep
-        || run.has_evidence()
-        || !summary.disturbed.is_empty()
-        || !unexpected.is_empty()
-    {
+    if site.premises.place.keep || run.has_evidence() || !unexpected.is_empty() {
         summary.head("test log", save(run, "tap.log", &log)?.display());
     }
     if let Some((reason, rest)) = halt?.filter(|(_, rest)| !rest.is_empty()) {
         rest.iter().for_each(|file| summary.block(&file.id, &reason));
-        summary.cut_short(Check::new(
+        run.check(Check::new(
             "run/cut-short",
             Status::CouldNotRun,
             format!("{} files were not run: {reason}", rest.len()),

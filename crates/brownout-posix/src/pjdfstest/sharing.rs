@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::checkout::{Checkout, TestFile};
 use super::manifest::{Manifests, Source};
 use super::select;
-use super::summary::{DISTURBED, Summary};
+use super::summary::Summary;
 use super::tap::Outcome;
 use crate::protocol::Ground;
 use crate::{Error, PjdfstestOptions, Profile, Selection};
@@ -85,7 +85,7 @@ pub fn merge_pjdfstest(shards: &Shards, run: &Run) -> Result<(), Error> {
     let ids: Vec<&str> = terms.test_files.iter().map(|(id, _)| id.as_str()).collect();
     let check = &|check: &Check| {
         ids.contains(&check.id.as_str())
-            || [DISTURBED, "manifest/", "expectations/stale/", "selection/"]
+            || ["run/disturbed", "manifest/", "expectations/stale/", "selection/"]
                 .iter()
                 .any(|start| check.id.starts_with(start))
     };
@@ -107,7 +107,7 @@ pub fn merge_pjdfstest(shards: &Shards, run: &Run) -> Result<(), Error> {
     }
     if unreached > 0 && !run.has_unjudged() {
         let message = format!("{unreached} files were not run, as no shard reached them");
-        summary.cut_short(Check::new("run/cut-short", Status::CouldNotRun, message));
+        run.check(Check::new("run/cut-short", Status::CouldNotRun, message));
     }
     summary.finish();
     Ok(())

@@ -2,14 +2,14 @@
 
 use std::fmt::Display;
 
-use brownout_core::{Check, Detail, Run, Status};
+use brownout_core::{Check, Detail, Run, Status, WarningKind};
 use brownout_model::printable;
 
 use super::manifest::{BUCKETS, Entry, Manifests};
 use super::sharing::Line;
 use super::tap::Outcome;
+use crate::NOTHING_TESTED;
 
-pub(super) const DISTURBED: &str = "run/disturbed";
 const MOST_LINES: usize = 6;
 const WIDEST_LINE: usize = 240;
 
@@ -26,8 +26,6 @@ pub(super) struct Summary<'a> {
     run: &'a Run,
     /// Whether every file of the suite is known, so that a glob is known to name no others.
     pub(super) is_whole_suite: bool,
-    /// The files that failed in company, and not alone.
-    pub(super) disturbed: Vec<String>,
     heading: Vec<String>,
     fates: Vec<Fate>,
     /// The files that failed: those of each manifest, and then the unexpected.
@@ -37,7 +35,6 @@ pub(super) struct Summary<'a> {
     skipped: u64,
     unjudged: u64,
     tests: u64,
-    is_cut_short: bool,
 }
 
 impl<'a> Summary<'a> {
@@ -48,7 +45,6 @@ impl<'a> Summary<'a> {
             manifests,
             run,
             is_whole_suite: true,
-            disturbed: Vec::new(),
             heading,
             fates,
             buckets,
@@ -57,7 +53,6 @@ impl<'a> Summary<'a> {
             skipped: 0,
             unjudged: 0,
             tests: 0,
-            is_cut_short: false,
         }
     }
 
@@ -81,28 +76,33 @@ impl<'a> Summary<'a> {
         self.manifests.naming(id).for_each(|at| self.fates[at].others += 1);
     }
 
-    pub(super) fn take_line(&mut self, Line { id, outcome, is_disturbed, is_grave }: Line) {
+    pub(super) fn take_line(&mut self, Line { id, mut outcome, is_disturbed, is_grave }: Line) {
+        if is_disturbed {
+            let (lines, tests, why) = match outcome {
+                Outcome::Failed { why, lines, tests } => (lines, tests, why),
+                // Release 0.1 stored the outcome of the second run.
+                _ => (Vec::new(), 0, "it failed".to_owned()),
+            };
+            let why = format!(
+                "{why}. It passed alone, so the failure is intermittent or needs concurrent callers"
+            );
+            outcome = Outcome::Failed { why, lines, tests };
+        }
         if let Outcome::Failed { why, .. } = &outcome
             && is_grave
             && self.is_in_a_manifest(&id)
         {
             let message =
-                format!("a manifest excuses {id}, but no missing feature explains this: {why}");
-            self.run.check(Check::new(format!("manifest/grave/{id}"), Status::Warn, message));
+                format!("a manifest names {id}, but no missing feature explains this: {why}");
+            self.run.check(Check::new(format!("manifest/grave/{id}"), Status::Fail, message));
         }
         self.take(&id, outcome);
-        self.disturbed.extend(is_disturbed.then_some(id));
     }
 
     pub(super) fn block(&mut self, id: &str, reason: &str) {
         self.leave_out(id);
         self.unjudged += 1;
         self.run.check(Check::new(id, Status::Skipped, format!("blocked: {reason}")).quietly());
-    }
-
-    pub(super) fn cut_short(&mut self, check: Check) {
-        self.is_cut_short = true;
-        self.run.check(check);
     }
 
     pub(super) fn take(&mut self, id: &str, outcome: Outcome) {
@@ -174,26 +174,18 @@ impl<'a> Summary<'a> {
             .map(|(entry, _)| entry)
             .collect();
         for Entry { text, place, .. } in &stale {
-            self.run.check(Check::new(
+            self.run.check(Check::warning(
                 format!("expectations/stale/{text}"),
-                Status::Warn,
+                WarningKind::StaleEntry,
                 format!("stale entry at {place}: what {text:?} names ran and passed. Remove it"),
             ));
         }
-        if self.disturbed.is_empty() {
-            self.run.leave_out_id(DISTURBED);
-        } else {
-            let message = format!(
-                "{} files failed beside others and passed alone, so callers may disturb each other",
-                self.disturbed.len()
-            );
-            self.run.check(
-                Check::new(DISTURBED, Status::Warn, message)
-                    .note("files", self.disturbed.join(" "))
-                    .note("to run one at a time", "--jobs 1"),
-            );
-        }
         let failed = self.buckets.iter().map(Vec::len).sum::<usize>() as u64 + self.excused;
+        // No other check may make such a run pass. For a shard, the merge decides.
+        if self.passed + failed + self.unjudged == 0 && self.run.shard().is_none() {
+            let message = "no selected file tested anything on this system. Select others";
+            self.run.check(Check::new(NOTHING_TESTED, Status::CouldNotRun, message));
+        }
         let mut lines = self.heading;
         lines.push(format!(
             "{:15} {} passed, {failed} failed, {} tested nothing, {} not judged",
@@ -214,7 +206,7 @@ impl<'a> Summary<'a> {
             0 if self.run.has_failed() || self.run.has_earlier_failure() => {
                 "verdict: UNEXPECTED_FAILURES (in other checks of the report)".to_owned()
             }
-            0 if self.unjudged > 0 || self.is_cut_short || self.passed + failed == 0 => {
+            0 if self.unjudged > 0 || self.run.has_unjudged() || self.passed + failed == 0 => {
                 "verdict: INCOMPLETE".to_owned()
             }
             0 => "verdict: OK".to_owned(),

@@ -8,28 +8,14 @@ use super::causes::Lead;
 use super::crew::Attempt;
 use super::outcome::{Line, Outcome, Story};
 use super::plan::Entry;
-use super::reference::Opinion;
+use super::second_opinion::{failure, is_side_effect};
 use super::{CONTROL_PLACE, Suite, wording};
 use crate::Error;
 use crate::cases::Phase;
 use crate::defect::Defect;
 use crate::feature::Feature;
-use crate::protocol::Item;
 use crate::session::Stop;
 
-/// The fields that the few words on an answer show.
-const DESCRIBED: [&str; 10] = [
-    "result",
-    "type",
-    "mode",
-    "owner",
-    "group",
-    "link count",
-    "size",
-    "count",
-    "offset",
-    "entries",
-];
 const UNREPEATED: &str = "a failure that does not happen again when the case runs alone";
 
 /// A check that the terminal shows once for each message.
@@ -37,15 +23,26 @@ fn remark(entry: &Entry, status: Status, message: &str) -> Check {
     Check::new(&entry.id, status, message).note(Check::CAUSE, message)
 }
 
+/// Whether the `attempt` of a probe has a defect that makes its feature unusable.
+fn has_failed_probe(attempt: &Attempt) -> bool {
+    attempt.trial.defects.iter().any(|defect| {
+        let is_own = defect.last().is_some_and(|step| !step.is_observation);
+        is_own && matches!(defect.mismatch.field.as_str(), "result" | "premise")
+    })
+}
+
 impl Suite<'_> {
     pub(super) fn report(&mut self, entry: &Entry, mut attempt: Attempt) -> Result<(), Error> {
         let (calls, is_rechecked) = (attempt.trial.calls, attempt.is_rechecked);
+        let mut is_wanted = entry.is_selected;
         if let Phase::Probe(feature) = entry.phase {
             self.learn(feature, entry, &attempt);
+            // The random sequences would silently leave out a feature whose probe failed.
+            is_wanted |= self.options.random.is_some() && has_failed_probe(&attempt);
         }
         let has_trouble = attempt.trouble().is_some();
         let is_ours = entry.place == CONTROL_PLACE || self.shard.owns(entry.place);
-        let story = if has_trouble || (entry.is_selected && is_ours) {
+        let story = if has_trouble || (is_wanted && is_ours) {
             self.confirm(entry, &mut attempt)?;
             self.judge(entry, &mut attempt)?
         } else {
@@ -72,15 +69,19 @@ impl Suite<'_> {
 
     /// A feature that is refused, or whose probe cannot even be made, blocks what needs it.
     fn learn(&mut self, feature: Feature, probe: &Entry, attempt: &Attempt) {
-        let is_refused = |defect: &Defect| {
-            let is_own = defect.last().is_some_and(|step| !step.is_observation);
-            is_own && matches!(defect.mismatch.field.as_str(), "result" | "premise")
+        let unreported = match &attempt.trial.stop {
+            Some(Stop::Blocked(other)) => self.unreported_probes.get(other).cloned(),
+            _ if probe.is_selected || self.options.random.is_some() => None,
+            _ => {
+                (has_failed_probe(attempt) && attempt.trouble().is_none()).then(|| probe.id.clone())
+            }
         };
+        self.unreported_probes.extend(unreported.map(|id| (feature, id)));
         let reason = match &attempt.trial.stop {
             Some(Stop::Unsupported(_, reason)) => reason.clone(),
             Some(Stop::Blocked(other)) if *other != feature => format!("it needs {}", other.name()),
             Some(Stop::Felled) => format!("the kernel went down in {}", probe.id),
-            _ if attempt.trouble().is_some() || attempt.trial.defects.iter().any(is_refused) => {
+            _ if attempt.trouble().is_some() || has_failed_probe(attempt) => {
                 format!("{} failed", probe.id)
             }
             _ => return,
@@ -108,9 +109,13 @@ impl Suite<'_> {
         else {
             return Ok(());
         };
-        if again.trouble().is_some() || again.trial.defects.iter().any(|defect| !defect.is_in_setup)
-        {
+        if again.trouble().is_some() {
             *attempt = again;
+        } else if again.trial.defects.iter().any(|defect| !defect.is_in_setup) {
+            // It was seen once, so it stands beside what the second run found.
+            let lost = lost.clone();
+            *attempt = again;
+            attempt.trial.defects.push(lost);
         } else {
             (attempt.trial.defects, attempt.is_unrepeated) = (vec![lost.clone()], true);
         }
@@ -118,14 +123,25 @@ impl Suite<'_> {
     }
 
     fn judge(&mut self, entry: &Entry, attempt: &mut Attempt) -> Result<Story, Error> {
-        if let Some(check) = self.judge_trouble(entry, attempt) {
+        if let Some(mut check) = self.judge_trouble(entry, attempt) {
+            if let Some(defect) = attempt.trial.defects.last() {
+                check = self.verify_reproducer(entry, defect, check)?;
+            }
             return Ok(Story { stop: Some(check), ..Story::default() });
         }
         let defects = std::mem::take(&mut attempt.trial.defects).into_iter();
         let diagnoses = defects.map(|defect| self.diagnose(entry, defect));
-        let (leads, defects): (Vec<Lead>, Vec<Defect>) = diagnoses.collect::<Result<_, _>>()?;
+        let (mut leads, mut defects): (Vec<Lead>, Vec<Defect>) =
+            diagnoses.collect::<Result<_, _>>()?;
         let mut story = self.judge_stop(entry, attempt.trial.stop.take());
-        if let Ok(index) = self.book.causes.choose(&leads) {
+        while let Ok(index) = self.book.causes.choose(&leads) {
+            let opinion = self.ask_reference(entry, &defects[index])?;
+            // The earlier defect is the one to fix, and only it has a reproducer.
+            if opinion.as_ref().is_some_and(|opinion| is_side_effect(&defects, index, opinion)) {
+                leads.remove(index);
+                defects.remove(index);
+                continue;
+            }
             let is_other = |lead: &Lead| {
                 lead.symptom != leads[index].symptom && self.book.causes.blocker(lead).is_none()
             };
@@ -133,8 +149,9 @@ impl Suite<'_> {
                 .filter(|(lead, _)| is_other(lead))
                 .map(|(_, defect)| wording::message(defect, &self.site.ground.me))
                 .collect();
-            let failure = self.failure(entry, &defects[index])?;
+            let failure = failure(entry, &defects[index], &self.site.ground.me, opinion.as_ref());
             story.failure = Some(failure.note("also", Vec::from_iter(others).join("\n")));
+            break;
         }
         Ok(Story { leads, ..story })
     }
@@ -152,11 +169,8 @@ impl Suite<'_> {
             ));
         }
         if let Some(culprit) = &attempt.victim_of {
-            return Some(Check::new(
-                &entry.id,
-                Status::Skipped,
-                format!("blocked: it was running when {culprit} stopped the filesystem"),
-            ));
+            let message = format!("blocked: it was running when {culprit} stopped the filesystem");
+            return Some(remark(entry, Status::CouldNotRun, &message));
         }
         let unrepeated = trial
             .defects
@@ -196,6 +210,14 @@ impl Suite<'_> {
                     feature.name(),
                     features.absent.get(&feature).map_or("", String::as_str)
                 );
+                if let Some(probe) = self.unreported_probes.get(&feature) {
+                    let message = format!(
+                        "blocked: {need}. Add {probe} to the selection to see that failure, \
+                         or declare the feature absent in --capabilities"
+                    );
+                    let stop = Some(remark(entry, Status::CouldNotRun, &message));
+                    return Story { stop, ..Story::default() };
+                }
                 let Some(own) = own.filter(|own| features.promised.contains(own)) else {
                     return skipped(
                         format!("blocked: {need}"),
@@ -203,7 +225,10 @@ impl Suite<'_> {
                     );
                 };
                 let message = format!("{} is promised and was not tested: {need}", own.name());
-                Story { stop: Some(remark(entry, Status::Warn, &message)), ..Story::default() }
+                Story {
+                    stop: Some(remark(entry, Status::CouldNotRun, &message)),
+                    ..Story::default()
+                }
             }
             Some(Stop::Unsupported(feature, reason)) => skipped(
                 format!("unsupported: {} ({reason})", feature.name()),
@@ -217,36 +242,5 @@ impl Suite<'_> {
                 unexplained("the case ended early for no known reason. Report this")
             }
         }
-    }
-
-    fn failure(&mut self, entry: &Entry, defect: &Defect) -> Result<Check, Error> {
-        let ground = &self.site.ground;
-        let check = wording::failure(entry, defect, &ground.me);
-        // A case may know rules that its steps alone do not.
-        let item =
-            if defect.is_by_model { Item::Steps(defect.steps.clone()) } else { entry.item.clone() };
-        let check = match self.references.ask(&item, defect, ground)? {
-            Some(Opinion { name, trial }) if trial.defects.is_empty() => {
-                let answer = trial.last_answer.filter(|_| {
-                    defect.is_by_model && DESCRIBED.contains(&defect.mismatch.field.as_str())
-                });
-                check.note(
-                    "reference",
-                    format!("{name} gives {}", answer.as_deref().unwrap_or("what is expected")),
-                )
-            }
-            Some(Opinion { name, .. }) => {
-                let message = format!(
-                    "{name} fails the same way, so the test or this environment is at fault: {}",
-                    check.message
-                );
-                Check { status: Status::CouldNotRun, message, ..check }
-            }
-            None => check.note(
-                "reference",
-                "no other filesystem here could try it. Name a good one with --reference",
-            ),
-        };
-        Ok(check)
     }
 }

@@ -33,6 +33,13 @@ pub(super) struct Opinion {
     pub(super) trial: Trial,
 }
 
+impl Opinion {
+    /// Whether the reference fails in the same way as the filesystem under test.
+    pub(super) fn shares_defect(&self) -> bool {
+        !self.trial.defects.is_empty()
+    }
+}
+
 impl Reference {
     fn open(dir: &Path) -> Result<Self, Error> {
         let mut premises = Premises::new(

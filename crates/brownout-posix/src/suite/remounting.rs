@@ -15,10 +15,16 @@ const ID: &str = "feature/persistence";
 impl Suite<'_> {
     /// Unmounts and mounts again. If that fails it is reported, and the run goes on without remounts if it can.
     fn remount(&mut self) -> Result<bool, Error> {
-        let Some(mount) = &mut self.site.premises.mount else { return Ok(false) };
-        let error = match mount.unmount().and_then(|()| mount.mount()) {
+        let remounted = match (&mut self.volume, &mut self.site.premises.mount) {
+            (Some(volume), _) => volume.remount(),
+            (None, Some(mount)) => mount.unmount().and_then(|()| mount.mount()),
+            (None, None) => return Ok(false),
+        };
+        let error = match remounted {
             Ok(()) => return Ok(true),
-            Err(Error::Mount(error)) => error,
+            Err(error @ (Error::Mount(_) | Error::Volume(brownout_volume::Error::Step { .. }))) => {
+                error
+            }
             Err(error) => return Err(error),
         };
         self.book.say(Check::new(
@@ -44,6 +50,7 @@ impl Suite<'_> {
         let (ground, is_mounted_by_us) =
             (&mut self.site.ground, self.site.premises.mount.is_some());
         let excuse = match ground.kind.as_str() {
+            _ if self.volume.is_some() => None,
             _ if !is_mounted_by_us => Some("there is no --mount command"),
             "tmpfs" | "ramfs" => Some("it keeps its files in memory"),
             _ => None,

@@ -7,6 +7,7 @@ use brownout_core::{Check, Status};
 
 use super::book::Book;
 use super::plan::Entry;
+use crate::NOTHING_TESTED;
 use crate::feature::Feature;
 use crate::protocol::{Ground, Item};
 
@@ -87,6 +88,12 @@ impl Book<'_> {
     ) {
         drop(self.progress);
         let (tally, run) = (&self.tally, self.run);
+        // Checks of the kernel or the volume must not make such a run pass. For a shard, the merge
+        // decides.
+        if tally.skipped > 0 && tally.skipped == tally.cases() && run.shard().is_none() {
+            let message = "every selected case was skipped, so nothing was tested. Select others";
+            run.check(Check::new(NOTHING_TESTED, Status::CouldNotRun, message));
+        }
         let reason = |feature: &Feature| {
             absent.get(feature).or(tally.refusals.get(feature)).cloned().unwrap_or_default()
         };

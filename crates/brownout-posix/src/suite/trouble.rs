@@ -24,6 +24,7 @@ impl Suite<'_> {
         self.halt = self.halt.take().or((recovery == Recovery::Wrecked).then(|| match (is_full, &self.site.premises.mount) {
             (true, _) => "the filesystem is full. Give it 100 MiB and 5,000 inodes".to_owned(),
             (false, Some(_)) => format!("the filesystem stopped working in {id}, and mounting it again did not help. Repair it, and --exclude that case"),
+            (false, None) if self.volume.is_some() => format!("the filesystem stopped working in {id}. Run the rest with --exclude for that case"),
             (false, None) => format!("the filesystem stopped working in {id}. Mount it again and --exclude that case, or give --mount"),
         }));
         Ok(recovery)

@@ -28,7 +28,7 @@ pub(super) struct Kept {
 /// Makes `steps` as far as they still make sense.
 fn follow(session: &mut Session<'_>, steps: &[Step]) -> Flow {
     session.begin();
-    session.last_answer = Some(String::new());
+    session.keeps_last_answer = true;
     for Step { call, is_observation, .. } in steps {
         match call {
             Call::Tick { .. } => session.tick(),

@@ -119,6 +119,24 @@ impl Worker {
         made.err().map(|error| self.sickness(ground, "making a file", &error))
     }
 
+    /// Removes the sandboxes beside `own` that have the same owner and whose runs were killed.
+    pub(super) fn remove_abandoned(&self, own: &Path) -> io::Result<()> {
+        self.pulse.announce("the search for sandboxes of killed runs");
+        let owner = fs::symlink_metadata(own)?.uid();
+        for entry in fs::read_dir(own.parent().unwrap_or(own))?.take(MOST_ENTRIES as usize) {
+            self.pulse.beat();
+            let entry = entry?;
+            if entry.file_name().to_str().is_some_and(crate::sandbox::is_abandoned) {
+                // Another run may be removing it too.
+                let found = brownout_sys::if_present(entry.metadata())?;
+                if found.is_some_and(|found| found.is_dir() && found.uid() == owner) {
+                    let _ = self.remove(&entry.path());
+                }
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn remove(&self, dir: &Path) -> io::Result<()> {
         let (path, mut entries) = (CString::new(dir.as_os_str().as_encoded_bytes())?, 0);
         self.pulse.announce("the removal of its files");

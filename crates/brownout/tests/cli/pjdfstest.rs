@@ -1,9 +1,10 @@
 //! `brownout pjdfstest`, on a small suite that is laid out as pjdfstest is.
 
 use std::fs;
+use std::process::Stdio;
 
 use crate::posix::{FaultFs, TMPFS, is_empty, lab};
-use crate::support::{BROWNOUT, Lab, Ran, is_root};
+use crate::support::{BROWNOUT, Lab, Ran, eventually, is_root};
 
 const FILES: [(&str, &str); 8] = [
     ("mkdir/00.t", "echo 1..2; [ -z \"$(ls)\" ] && echo ok 1; mkdir d && echo ok 2"),
@@ -69,7 +70,7 @@ fn the_full_profile_sorts_each_failure_and_audits_the_manifests() {
     .finds(&["open/00.t"]);
     assert_eq!(ran.ids("expected"), ["chown/00.t", "link/00.t", "rename/00.t"]);
     assert_eq!(
-        (ran.ids("skipped"), ran.ids("warn")),
+        (ran.cases("skipped"), ran.ids("warn")),
         (vec!["chflags/00.t"], vec!["expectations/stale/Link/01.t"])
     );
     assert!(
@@ -108,7 +109,7 @@ fn selection_goes_by_include_then_exclude_then_profile_and_makes_nothing_stale()
         ],
     )
     .is("PASS");
-    assert_eq!(ran.says("include=3 exclude=3 profile=1").ids("pass"), ["mkdir/00.t"]);
+    assert_eq!(ran.says("include=3 exclude=3 profile=1").cases("pass"), ["mkdir/00.t"]);
     run(&lab, &["--include", "link/*"]).is("COULD-NOT-RUN").says("profile=2");
     run(&lab, &["--include", "chflags/*", "--profile", "full"]).is("COULD-NOT-RUN");
     let mut command = lab.command(BROWNOUT);
@@ -121,7 +122,7 @@ fn selection_goes_by_include_then_exclude_then_profile_and_makes_nothing_stale()
 }
 
 #[test]
-fn a_file_that_fails_only_the_first_time_is_a_warning() {
+fn a_file_that_fails_only_the_first_time_is_a_failure() {
     if !is_root() {
         return;
     }
@@ -132,10 +133,38 @@ fn a_file_that_fails_only_the_first_time_is_a_warning() {
         "mkdir/02.t",
         &format!("echo 1..2; echo ok 1; mkdir {} && printf 'not '; echo ok 2", lab.text("once")),
     );
-    assert_eq!(
-        run(&lab, &["--include", "mkdir/*"]).is("WARN").says("passed alone").ids("pass").len(),
-        3
+    run(&lab, &["--include", "mkdir/*"]).finds(&["mkdir/02.t"]).says("passed alone");
+}
+
+#[test]
+fn a_failure_before_a_kill_stands_when_the_resumed_run_passes() {
+    if !is_root() {
+        return;
+    }
+    let lab = lab();
+    furnish(&lab);
+    let [once, reached] = ["once", "reached"].map(|name| lab.text(name));
+    add_file(
+        &lab,
+        "a/00.t",
+        &format!("echo 1..2; echo ok 1; mkdir {once} && printf 'not '; echo ok 2"),
     );
+    add_file(
+        &lab,
+        "a/01.t",
+        &format!("mkdir {reached} && sleep 600; echo 1..2; echo ok 1; echo ok 2"),
+    );
+    let options = ["--include", "a/*", "-j1", "--evidence", "e", "--resume"];
+    // Files that sleep run first, so both must mention it.
+    let first = lab.read("suite/tests/a/00.t") + "# sleep\n";
+    fs::write(lab.path("suite/tests/a/00.t"), first).unwrap();
+    let mut command = lab.command(BROWNOUT);
+    command.args(["pjdfstest", "mnt", "--pjdfstest", "suite"]).args(MANIFESTS).args(options);
+    command.env("TMPDIR", lab.path(""));
+    let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
+    eventually("the second file", || lab.path("reached").exists());
+    child.kill().and_then(|()| child.wait()).unwrap();
+    run(&lab, &options).finds(&["a/00.t"]);
 }
 
 #[test]
@@ -181,9 +210,13 @@ fn a_file_that_hangs_or_wrecks_the_filesystem_fails_alone() {
         ran.finds(&["mkdir/000.t", "mkdir/02.t"])
             .says("turned read-only")
             .says("it hung")
-            .ids("pass"),
+            .cases("pass"),
         ["mkdir/00.t", "mkdir/01.t"]
     );
+    fs::write(lab.path("expected"), "# no long targets\nmkdir/000.t\n").unwrap();
+    let mount = FaultFs::mount("wrecks");
+    run(&lab, &["--include", "mkdir/00*", "--profile", "full", "-j1", "--mount", &mount])
+        .finds(&["manifest/grave/mkdir/000.t"]);
 }
 
 #[test]

@@ -1,8 +1,10 @@
 //! `brownout posix`, on real mounts.
 
 mod faults;
+mod kernel;
 mod mounting;
 mod trouble;
+mod volume;
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
@@ -61,6 +63,13 @@ pub(crate) fn lab() -> Lab {
     fs::set_permissions(lab.path(""), fs::Permissions::from_mode(0o755)).unwrap();
     fs::create_dir(lab.path("mnt")).unwrap();
     lab
+}
+
+impl Ran {
+    /// As [`Ran::ids`], without the check of the kernel, which only some users may watch.
+    pub(crate) fn cases(&self, status: &str) -> Vec<&str> {
+        self.ids(status).into_iter().filter(|id| *id != "kernel/log").collect()
+    }
 }
 
 pub(crate) fn is_empty(lab: &Lab, dir: &str) -> bool {
@@ -187,7 +196,7 @@ fn cases_are_listed_and_selected_by_glob() {
     assert_eq!(
         lab.run(&["posix", "mnt", "--include", "ioctl/*", "--exclude", "*dir"])
             .is("PASS")
-            .ids("pass"),
+            .cases("pass"),
         ["ioctl/unassigned-on-file"]
     );
     lab.run(&["posix", "mnt", "--include", "ioctl/*,ioclt/*"]).is("WARN").says("matches nothing");
@@ -196,6 +205,9 @@ fn cases_are_listed_and_selected_by_glob() {
         .says("nothing is selected");
     // The control holds, and is still no reason to pass.
     lab.run(&["posix", "mnt", "--include", "feature/dedup"]).is("COULD-NOT-RUN");
+    lab.run(&["posix", "mnt", "--include", "feature/dedup,ioclt/*"])
+        .is("COULD-NOT-RUN")
+        .says("nothing was tested");
 }
 
 #[test]
@@ -216,4 +228,23 @@ fn a_feature_is_skipped_unless_it_is_promised() {
     let ran = fs.posix("no-symlinks", &[&include[..], &["--capabilities", "able.toml"]].concat());
     let ran = ran.finds(&["feature/symlinks", "feature/dedup"]).says("declared absent: no cache");
     assert_eq!(ran.ids("skipped"), ["readlink/on-link-to-file", "mmap/file-grows-into-it"]);
+}
+
+#[test]
+fn a_probe_that_fails_outside_the_selection_does_not_turn_cases_into_skips() {
+    let Some(fs) = FaultFs::new() else { return };
+    let ran = fs.posix("symlink-errno", &["--include", "readlink/on-*file"]).is("COULD-NOT-RUN");
+    assert_eq!(ran.says("Add feature/symlinks").ids("could-not-run"), ["readlink/on-link-to-file"]);
+    let ran = fs.posix("symlink-errno", &["--random", "50", "--mix", "fsx", "--seed", "1"]);
+    assert!(ran.is("FAIL").ids("fail").contains(&"feature/symlinks"));
+}
+
+#[test]
+fn a_promised_feature_that_cannot_be_tested_could_not_run() {
+    let Some(fs) = FaultFs::new() else { return };
+    let declared = "version = 1\npromised = ['seek-holes']\n[absent]\nsparse = 'dense'\n";
+    fs::write(fs.0.path("able.toml"), declared).unwrap();
+    fs.posix("", &["--include", "feature/seek-holes,ioctl/*", "--capabilities", "able.toml"])
+        .is("COULD-NOT-RUN")
+        .says("promised and was not tested");
 }

@@ -35,7 +35,13 @@ static const char *fault = "";
 static int is_read_only;
 static char buffer[2 << 20];
 
-static int has(const char *name) { return !strcmp(fault, name); }
+// FAULT is one name, or several with commas between them.
+static int has(const char *name) {
+  for (const char *at = fault; (at = strstr(at, name)); at++)
+    if ((at == fault || at[-1] == ',') && strchr(",", at[strlen(name)])) return 1;
+  return 0;
+}
+
 static struct node *node(fuse_ino_t id) { return id == FUSE_ROOT_ID ? &root : (struct node *)id; }
 static void done(fuse_req_t req, int result) { fuse_reply_err(req, result < 0 ? errno : 0); }
 
@@ -128,6 +134,7 @@ static void on_setattr(fuse_req_t req, fuse_ino_t id, struct stat *to, int chang
   uid_t uid = changes & FUSE_SET_ATTR_UID ? to->st_uid : -1;
   gid_t gid = changes & FUSE_SET_ATTR_GID ? to->st_gid : -1;
   if (has("truncate-keeps-setid") && changes & FUSE_SET_ATTR_SIZE) changes &= ~FUSE_SET_ATTR_MODE;
+  if (has("private-files") && S_ISREG(to->st_mode)) changes &= ~FUSE_SET_ATTR_MODE;
   if (has("short-ids") && gid != -1) gid &= 0xffff;
   if (has("forgets-modes") && changes & FUSE_SET_ATTR_MODE && S_ISREG(to->st_mode)) it->unsaved_mode = to->st_mode, changes &= ~FUSE_SET_ATTR_MODE;
   if (has("punch-then-truncate") && changes & FUSE_SET_ATTR_SIZE && it->was_punched && to->st_size) truncate(path(id), to->st_size - 1);
@@ -157,6 +164,7 @@ static void on_mkdir(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mo
 }
 
 static void on_symlink(fuse_req_t req, const char *target, fuse_ino_t dir, const char *name) {
+  if (has("symlink-errno")) return (void)fuse_reply_err(req, EIO);
   if (has("no-symlinks")) return (void)fuse_reply_err(req, EPERM);
   if (has("dies") && strlen(target) == 60) puts("faultfs: a target of 60 bytes"), exit(1);
   if (has("hangs") && strlen(target) == 60) for (;;) pause();
@@ -171,6 +179,7 @@ static void on_link(fuse_req_t req, fuse_ino_t id, fuse_ino_t dir, const char *n
 static void on_unlink(fuse_req_t req, fuse_ino_t dir, const char *name) { done(req, unlinkat(node(dir)->fd, stored_name(name), 0)); }
 
 static void on_rmdir(fuse_req_t req, fuse_ino_t dir, const char *name) {
+  if (has("no-rmdir")) return (void)fuse_reply_err(req, EIO);
   int result = unlinkat(node(dir)->fd, stored_name(name), AT_REMOVEDIR);
   if (has("rmdir-errno") && result && errno == ENOTEMPTY) errno = EBUSY;
   done(req, result);
@@ -197,6 +206,7 @@ static void on_open(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *file) 
 static void on_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, struct fuse_file_info *file) {
   struct fuse_entry_param entry;
   if (is_read_only) return (void)fuse_reply_err(req, EROFS);
+  if (has("private-files")) mode = S_IFREG | 0600;
   if (has("text-names") && strchr(name, 0xff)) return (void)fuse_reply_err(req, EIO);
   int fd = (create_as(req), openat(node(dir)->fd, stored_name(name), backing_flags(file->flags), mode));
   if (fd < 0 || find(dir, name, &entry)) done(req, -1);
@@ -231,6 +241,7 @@ static void on_fallocate(fuse_req_t req, fuse_ino_t id, int mode, off_t at, off_
 
 static void on_lseek(fuse_req_t req, fuse_ino_t id, off_t at, int whence, struct fuse_file_info *file) {
   off_t found = lseek(file->fh, at, whence);
+  if (has("misses-punched-holes") && whence == SEEK_HOLE && found >= 0 && node(id)->was_punched) found = lseek(file->fh, 0, SEEK_END);
   if (found < 0) done(req, -1);
   else fuse_reply_lseek(req, found - (has("early-hole") && whence == SEEK_HOLE && found > at));
 }

@@ -3,7 +3,7 @@
 use super::FaultFs;
 
 /// A fault of `faultfs`, a case that finds it, and words of its finding.
-const FAULTS: [(&str, &str, &str); 29] = [
+const FAULTS: [(&str, &str, &str); 30] = [
     ("keeps-xattrs", "xattr/many", "removexattr: expected success, got EOPNOTSUPP"),
     ("truncate-keeps-setid", "setid/4777-truncate-by-other", "expected 0777, got 4777"),
     ("clock-ahead", "times/clock", "s from it"),
@@ -32,6 +32,7 @@ const FAULTS: [(&str, &str, &str); 29] = [
         "data after punch-hole: expected 00 00 00 00 at offset 4096",
     ),
     ("early-hole", "lseek/hole-between-synced", "where there is data"),
+    ("misses-punched-holes", "lseek/finds-a-punched-hole", "SEEK_HOLE to find the hole"),
     ("drops-writeback", "mmap/store-msync-one-block", "data after a store to a mapping"),
     ("no-xattr-flags", "xattr/create-existing-on-file", "expected EEXIST, got success"),
     ("no-acls", "acl/denying-a-named-user", "expected EACCES, got success"),
@@ -59,7 +60,7 @@ const FAULTS: [(&str, &str, &str); 29] = [
 fn each_planted_fault_is_found_and_the_sound_filesystem_passes() {
     let Some(fs) = FaultFs::new() else { return };
     let all = FAULTS.map(|(_, id, _)| id).join(",") + ",handle/*,exec/*";
-    assert_eq!(fs.posix("", &["--include", &all]).is("PASS").ids("skipped"), [""; 0]);
+    assert_eq!(fs.posix("", &["--include", &all]).is("PASS").cases("skipped"), [""; 0]);
     for (fault, id, words) in FAULTS {
         let ran = fs.posix(fault, &["--include", id]).finds(&[id]).says(words);
         assert!(ran.note(id, "reference").contains(" gives "), "{}", ran.text);
@@ -85,6 +86,21 @@ fn one_cause_is_shown_once_and_its_reproducer_shows_it_without_brownout() {
     let said =
         String::from_utf8(fs.within("rmdir-errno", script).output().unwrap().stdout).unwrap();
     assert!(said.contains("rmdir(\"d\") = -1 Device or resource busy"), "{said}");
+}
+
+#[test]
+fn no_reproducer_is_printed_that_also_fails_on_a_sound_filesystem() {
+    let Some(fs) = FaultFs::new() else { return };
+    // Files keep the mode 0600 whatever chmod is told, and yet a stranger may open them. A sound
+    // filesystem lets the stranger in too, since it does change the mode.
+    let (fault, id) = ("private-files,no-permissions", "permission/read-file-as-other-with-4");
+    let ran = fs.posix(fault, &["--include", id]).finds(&[id]).says("FAIL  mode after");
+    let program = ran.json["checks"][0]["program"].as_str().unwrap();
+    std::fs::write(fs.0.path("repro.c"), program).unwrap();
+    let script = "cc -o repro repro.c && cd source && ../repro";
+    let said = fs.0.command("sh").args(["-c", script]).output().unwrap().stdout;
+    let said = String::from_utf8(said).unwrap();
+    assert!(said.contains("got 0600") && !said.contains("mode 0100600"), "{said}");
 }
 
 #[test]

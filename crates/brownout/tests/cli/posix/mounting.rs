@@ -90,4 +90,17 @@ fn no_daemon_mount_or_worker_outlives_an_interrupt_or_a_kill() {
         }
         eventually("the end of every process", || survivors() == 0);
     }
+    // The next run removes the sandbox of the killed one, but not one that was kept on purpose.
+    assert!(!is_empty(&fs.0, "source"));
+    fs.posix("", &FEW).is("PASS");
+    assert!(is_empty(&fs.0, "source"));
+    fs.posix("", &[&FEW[..], &["--keep"]].concat()).is("PASS");
+    fs.posix("", &FEW).is("PASS");
+    assert!(!is_empty(&fs.0, "source"));
+}
+
+#[test]
+fn a_sandbox_that_cannot_be_removed_is_a_failure() {
+    let Some(fs) = FaultFs::new() else { return };
+    fs.posix("no-rmdir", &["--include", "ioctl/*"]).finds(&["sandbox/removal"]);
 }

@@ -18,7 +18,7 @@ fn with_a_mount_command_the_culprit_is_named_and_the_rest_still_run() {
             .posix(fault, &["--include", CASES, "--timeout", "3s", "--jobs", "2"])
             .finds(&[CULPRIT])
             .says(words);
-        assert_eq!(ran.ids("pass").len(), 10, "{}", ran.text);
+        assert_eq!(ran.cases("pass").len(), 10, "{}", ran.text);
     }
 }
 
@@ -33,7 +33,7 @@ fn without_one_the_run_ends_and_the_cascade_is_one_failure() {
         );
         let ran = fs.0.finish(&mut fs.within(fault, &script)).finds(&[CULPRIT]).says(words);
         assert_eq!(
-            (ran.ids("pass").len(), ran.ids("skipped").len(), ran.ids("could-not-run")),
+            (ran.cases("pass").len(), ran.cases("skipped").len(), ran.ids("could-not-run")),
             (2, 8, vec!["run/cut-short"])
         );
     }
