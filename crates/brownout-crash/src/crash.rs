@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use brownout_core::{Check, Run, Status};
 use brownout_model::Timeline;
 use brownout_sys::{KeeperError, Scratch, interrupt};
+use brownout_volume::KernelLog;
 
 use crate::capture::{Captured, Caveat, capture, copy_in, set_up};
 use crate::command::{Command, Finder, Server};
@@ -53,7 +54,12 @@ pub(crate) fn crash_with(
         .map(|_| Watchdog::start(limit))
         .transpose()
         .map_err(KeeperError::from)?;
+    let kernel = options.on.as_ref().map(|_| KernelLog::follow());
     let prepared = prepare(options, voice, &|| watchdog.iter().for_each(Watchdog::beat));
+    // The real filesystem's work ends here: the checks run on copies of its files.
+    if let Some(kernel) = kernel {
+        kernel.report(run);
+    }
     watchdog.map_or(Ok(()), Watchdog::stop)?;
     let (recorded, states) = prepared?;
     judge(options, voice, recorded, states.as_deref(), merged)

@@ -150,13 +150,11 @@ impl Fingerprint {
         let check = Check::new("fingerprint/coverage", Status::Pass, summary)
             .note("not tried", untried.join(" "))
             .note("new", new.join(" "));
-        // An Amiga driver's pins and dialects have no counterpart on any target of this release.
-        let is_amiga = driver.ends_with(".device") && *driver != now.identity.name;
         run.check(match (untried.is_empty(), new.is_empty()) {
             (true, true) => check,
-            (false, _) if !is_amiga => Check { status: Status::untried(true), ..check }
-                .note("next", "use the options of the run that saved it"),
-            _ => check
+            (false, _) => Check { status: Status::untried(true), ..check }
+                .note("next", "use the kind of target and the options of the run that saved it"),
+            (true, false) => check
                 .into_warning(WarningKind::StaleEntry)
                 .note("next", "save a new fingerprint with these options"),
         });

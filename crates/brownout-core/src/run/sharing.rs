@@ -37,10 +37,10 @@ impl Sharing {
     /// Prepares to go on from the run in `dir`, which had `shown` those checks.
     pub(super) fn resume(&mut self, dir: &Path, shown: Vec<Check>) -> Result<(), Error> {
         self.earlier = Job::read(dir)?.map(|job| (dir.to_owned(), job));
-        // Other warnings come again if they still hold. These are about units that will not be tried again.
+        // Other warnings and untried checks come again if they still hold. These are about units that will not be tried again.
         let stands = |check: &Check| {
             check.status == Status::Fail
-                || (check.status == Status::Warn
+                || (matches!(check.status, Status::Warn | Status::CouldNotRun)
                     && ["kernel/", "fuzz/"].iter().any(|start| check.id.starts_with(start)))
         };
         self.unrepeated = shown.into_iter().map(Check::unexcused).filter(stands).collect();

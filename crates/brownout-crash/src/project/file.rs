@@ -158,7 +158,7 @@ mod tests {
                 profile: Profile::ALL[0],
                 max_states: None,
                 max_time: None,
-            min_coverage: None,
+                min_coverage: None,
                 scratch: None,
                 jobs: std::num::NonZeroUsize::MIN,
                 seed: brownout_core::Seed(1),
