@@ -64,8 +64,8 @@ pub(super) struct Campaign {
     findings: u64,
     /// Whether any fault was passed over because one like it had failed.
     passed_over: bool,
-    /// How many required faults were passed over, and are not yet counted in the floor.
-    required_passed_over: u64,
+    /// The sites that the floor requires and that are still to be tried.
+    required: HashSet<u64>,
     /// How many states it has explored and rejected.
     states: (u64, u64),
 }
@@ -75,11 +75,29 @@ impl Campaign {
         Self { unit, ..Self::default() }
     }
 
-    /// Replaces the faults that are still to be tried. Those that are required come first.
-    pub(super) fn refill(&mut self, attempts: Vec<Attempt>, sites: impl IntoIterator<Item = u64>) {
+    /// Replaces the faults that are still to be tried. Those that are required come first, with any
+    /// that an earlier pass required and did not try.
+    pub(super) fn refill(
+        &mut self,
+        mut attempts: Vec<Attempt>,
+        sites: impl IntoIterator<Item = u64>,
+    ) {
+        let mut left_over = self.required.clone();
+        for attempt in &mut attempts {
+            attempt.is_required |= left_over.remove(&attempt.site);
+            self.required.extend(attempt.is_required.then_some(attempt.site));
+        }
+        attempts.sort_by_key(|attempt| !attempt.is_required);
         self.leaders = attempts.iter().filter(|attempt| attempt.leads).count() as u64;
         self.queue = attempts.into();
         self.sites.extend(sites);
+    }
+
+    /// Notes that `attempt` has had all that the floor asks of it.
+    pub(super) fn note_covered(&mut self, attempt: &Attempt) {
+        if attempt.is_required {
+            self.required.remove(&attempt.site);
+        }
     }
 
     pub(super) fn has_fired(&self, attempt: &Attempt) -> bool {
@@ -105,7 +123,7 @@ impl Campaign {
                 self.leaders -= u64::from(attempt.leads);
                 self.reached.insert(attempt.site);
                 self.passed_over = true;
-                self.required_passed_over += u64::from(attempt.is_required);
+                self.note_covered(&attempt);
             } else if ids.insert(id) || !attempt.leads {
                 batch.push(attempt);
             } else {
@@ -203,13 +221,15 @@ impl Examination<'_> {
                 false => break,
             };
             let size = size(self).min(usize::try_from(room).unwrap_or(usize::MAX));
+            let required = campaign.required.len();
             let batch = campaign.next_batch(size, stretches, &self.found);
+            let result = try_batch(self, campaign, &batch);
             self.floors.part(&campaign.unit, None).tried +=
-                std::mem::take(&mut campaign.required_passed_over);
+                (required - campaign.required.len()) as u64;
+            result?;
             if batch.is_empty() && !stretches {
                 break;
             }
-            try_batch(self, campaign, &batch)?;
         }
         campaign.states.0 += self.checker.tally.explored - before.0;
         campaign.states.1 += self.checker.tally.rejected - before.1;

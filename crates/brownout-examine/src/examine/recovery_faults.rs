@@ -117,7 +117,9 @@ impl Examination<'_> {
                     Some(episode) => this.crash_faulted_recovery(&episode, campaign, attempt)?,
                     None => true,
                 };
-                this.floors.part(UNIT, None).tried += u64::from(attempt.is_required && is_tried);
+                if is_tried {
+                    campaign.note_covered(attempt);
+                }
             }
             Ok(())
         })?;

@@ -98,8 +98,9 @@ impl Examination<'_> {
                         let spent = this.budget.spent;
                         let is_tried = this.assess(base, campaign, attempt, run, &habits)?;
                         this.budget.spend(u64::from(this.budget.spent == spent));
-                        this.floors.part(UNIT, None).tried +=
-                            u64::from(attempt.is_required && is_tried);
+                        if is_tried {
+                            campaign.note_covered(attempt);
+                        }
                     }
                     Ok(())
                 },

@@ -64,7 +64,7 @@ pub(super) fn sentence(fault: &Fault, timeline: Option<&Timeline>) -> String {
 pub(super) fn remedy(fault: &Fault) -> &'static str {
     match (fault.kind, fault.address.call.as_str()) {
         (FaultKind::LyingFileSync | FaultKind::LyingDirSync, _) => {
-            "none is owed: a program may rely on a sync. To outlive a disk that lies, keep the old copy longer and verify a checksum"
+            "to survive a disk that lies, keep the old copy longer and verify a checksum. A program that makes no such promise may rely on a sync"
         }
         (FaultKind::ShortWrite, _) => "go on writing until every byte has been taken",
         (FaultKind::ShortRead, _) => {

@@ -82,9 +82,9 @@ fn an_error_while_reopening_after_a_dropped_directory_sync() {
     let Some(store) = Store::new(&["compact"]) else { return };
     let (options, id) =
         (["--inject", "eio,lying-dir-sync"], "crash/recovery/after-a-lie/failed-open/meta");
-    let found = store.shows("open", &options, &["crash/recovery/failed-open/meta"]);
+    let found = store.test("open", &options).is("FAIL");
     assert!(found.note(id, "first fault").contains("the fsync of . succeeds and does nothing"));
-    assert!(found.ids("warn").contains(&id) && !store.test("", &options).ids("warn").contains(&id));
+    assert!(found.ids("fail").contains(&id) && !store.test("", &options).ids("fail").contains(&id));
 }
 
 #[test]

@@ -28,7 +28,9 @@ fn a_safe_save_passes() {
 
 #[test]
 fn a_file_that_can_be_empty_or_missing_fails() {
-    unchecked("sed -i s/old/new/ f").finds(&["crash/lost-write/f"]).says("f is empty");
+    unchecked("sed -i s/old/new/ f")
+        .finds(&["crash/lost-write/f"])
+        .says("neither its old nor its new");
     unchecked("echo new > f; sync f").finds(&["crash/gap-after-resize/f"]).says("f is empty");
     unchecked("echo new > t; sync t; rm f; mv t f; sync .").is("FAIL").says("f is missing");
     // Another file with the same contents is no copy of this one.
@@ -137,7 +139,7 @@ fn what_is_not_durable_at_exit_is_listed() {
 #[test]
 fn it_judges_what_recovery_leaves() {
     let workload = "cp f t; sync t .; mv t undo; sync .; echo new > f; sync f; rm undo; sync .";
-    assert_undecidable(unchecked(workload), "undo has its old or its new contents");
+    assert_undecidable(unchecked(workload), "f is empty, but undo");
     let test =
         |recover: &str| Lab::new().crash(&["--setup", SETUP, "--recover", recover], workload);
     test("[ ! -f undo ] || mv undo f").is("PASS");

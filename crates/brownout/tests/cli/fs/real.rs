@@ -41,5 +41,5 @@ fn the_power_can_fail_after_a_workload_that_syncs_nothing() {
     std::fs::create_dir(lab.path("from")).unwrap();
     std::fs::write(lab.path("from/f"), "old").unwrap();
     let options = ["--on", "ext4", "--size", "32M", "--from", "from", "--check", CHECK];
-    lab.crash(&options, "rm f; echo new > f").is("FAIL").says("f holds ''");
+    lab.crash(&options, "rm f; echo new > f; echo saved").is("FAIL").says("f holds ''");
 }
