@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use brownout_model::Timeline;
+use brownout_model::{Point, Timeline};
 
 use crate::checking::Checker;
 use crate::{Error, Exhibit, Inputs, Standard, Status, Voice, some_of};
@@ -25,9 +25,10 @@ pub(crate) fn check_inputs(
     {
         return Ok(true);
     }
-    // A check often looks at the acknowledgements only if the data is still the old.
+    // A check often looks further only if the data is still the old, or needs recovery.
+    let middle = timeline.tree_at(Point(timeline.end().0 / 2));
     let mut inputs = Inputs::default();
-    for tree in [timeline.tree_at(timeline.end()), trace.start.clone()] {
+    for tree in [timeline.tree_at(timeline.end()), trace.start.clone(), middle] {
         let (acks, epoch) = (trace.acks.clone(), timeline.epoch_at(timeline.end()));
         let exhibit = Exhibit { tree, acks, epoch, standard: Arc::clone(standard) };
         let limit = checker.limit;

@@ -26,6 +26,8 @@ pub(crate) struct Rule {
     versions: Vec<Version>,
     /// The versions that a state must hold, each with the point from which it is durable.
     durable: Vec<(usize, Point)>,
+    /// The versions whose bytes are synced from some point, and whose name is never durable.
+    unnamed: Vec<(usize, Point)>,
     /// The versions that may be a journal, each with the operations that sync it and end it.
     journals: Vec<(usize, OpId, Option<OpId>)>,
     /// The digests of the files at the start.
@@ -114,6 +116,7 @@ impl Rule {
         let excused = self.presence(|version| matches!(version.fate, Fate::Deleted(_)));
         let mut rule = self.clone();
         rule.durable.retain(|&(index, from)| from == Point(0) && excused[index] == Presence::Lost);
+        rule.unnamed.clear();
         rule
     }
 
@@ -136,6 +139,20 @@ impl Rule {
             match doubt {
                 Some(doubt) => verdict = Verdict::Doubt(format!("{loss}, but {doubt}")),
                 None => return Verdict::Loss(loss),
+            }
+        }
+        // A crash may lose such a file whole, so nothing proves a loss. But damage to it is no pass.
+        for &(index, _) in self.unnamed.iter().filter(|(_, from)| *from <= epoch) {
+            let path = &self.versions[index].path;
+            let is_known = |found: &Content| {
+                self.start.get(path) == Some(&found.digest())
+                    || self.versions.iter().any(|other| other.path == *path && other.is_in(found))
+            };
+            if presence[index] == Presence::Lost
+                && content_at(tree, path).is_some_and(|found| !is_known(found))
+            {
+                let damage = self.describe(index, tree);
+                return Verdict::Doubt(format!("{damage}, but its name was never durable"));
             }
         }
         verdict

@@ -174,7 +174,7 @@ fn run<T>(
         (true, false) if !has_roles => {
             "the workload acknowledges, and the check never calls `fs.acknowledged()`"
         }
-        // The controls have tried only two states, and a check may look in others.
+        // The controls have tried only a few states, and a check may look in others.
         (false, true) => return Err(Methods.for_missing_acks().into()),
         _ => return Ok(()),
     };

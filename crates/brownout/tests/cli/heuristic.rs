@@ -76,6 +76,7 @@ fn a_deletion_and_a_half_written_file_beside_its_original_are_no_loss() {
         .is("PASS");
     with_notes("mv notes notes.bak; seq 9 > notes; rm notes.bak").is("FAIL");
     with_notes("seq 9 >> notes; sync notes").is("PASS");
+    with_notes("ln notes notes.bak; seq 9 > t; sync t; mv t notes; sync .").is("PASS");
 }
 
 #[test]
@@ -87,6 +88,16 @@ fn a_tree_that_the_workload_makes_and_removes_is_judged_while_it_lasts() {
     test("seq 20 > t/draft; mv t/draft t/conf").is("FAIL").says("t/conf");
     test("seq 20 > t/conf; sync t/conf").is("FAIL").says("t/conf is empty");
     test("seq 20 > t/draft; sync t/draft; mv t/draft t/conf").is("PASS");
+    test("tr 1 2 < t/conf > t/out; rm t/conf").is("FAIL");
+    assert_undecidable(test("tr 1 2 < t/conf > t/out; rm t/conf t/out"), "removes both");
+    // One test's tree does not replace that of the test before it.
+    let tests = "for n in 1 2; do mkdir t; seq $n 9 > t/a; sync t/a t .; cat t/a >&2; rm -r t; done; sync .";
+    with_notes(tests).is("PASS");
+    let unnamed = |save: &str| {
+        with_notes(&format!("mkdir t; seq 9 > t/c; sync t/c; {save}; rm -r t; sync ."))
+    };
+    assert_undecidable(unnamed("seq 3 > t/d; mv t/d t/c"), "its name was never durable");
+    unnamed("seq 3 > t/d; sync t/d; mv t/d t/c").is("PASS");
 }
 
 #[test]

@@ -32,6 +32,8 @@ pub(super) struct File {
     pub(super) born: Point,
     /// Every path that it has had, oldest first, each with the file that took that path next.
     pub(super) names: Vec<(TreePath, Option<FileId>)>,
+    /// The last operation that gave one of those paths to another file.
+    pub(super) name_taken_at: Option<OpId>,
     /// Oldest first. None is empty.
     pub(super) snapshots: Vec<Snapshot>,
     pub(super) writes: Vec<OpId>,
@@ -52,7 +54,8 @@ pub(super) struct Lifetimes {
     /// The paths that exist at the start or the end, or that something was renamed to. Any other
     /// path is temporary.
     pub(super) permanent_paths: HashSet<TreePath>,
-    pub(super) removed_dirs: HashSet<TreePath>,
+    /// The paths of the directories that are removed, each with the operations that remove it.
+    pub(super) removed_dirs: HashMap<TreePath, Vec<OpId>>,
     /// By inode, the first point at which no crash can leave it without a path.
     pub(super) name_durable_from: Vec<Point>,
 }
@@ -83,7 +86,7 @@ impl Lifetimes {
                 files: Vec::new(),
                 writes: Vec::new(),
                 permanent_paths: HashSet::new(),
-                removed_dirs: HashSet::new(),
+                removed_dirs: HashMap::new(),
                 name_durable_from: Vec::new(),
             },
             current: HashMap::new(),
@@ -190,6 +193,7 @@ impl Pass<'_> {
                 inode,
                 born: self.now,
                 names: Vec::new(),
+                name_taken_at: None,
                 snapshots: Vec::new(),
                 writes: Vec::new(),
                 overwrites: Vec::new(),
@@ -240,6 +244,7 @@ impl Pass<'_> {
                 if let Some((_, taker)) = names.find(|(name, _)| *name == path) {
                     *taker = Some(id);
                 }
+                self.found.files[previous].name_taken_at = self.now.last_op();
             }
             if is_permanent {
                 self.found.permanent_paths.insert(path.clone());
@@ -262,7 +267,7 @@ impl Pass<'_> {
     fn unlink(&mut self, op: OpId, removed: Option<Inode>, place: &Place, end: End) {
         let Some((inode, path)) = removed.zip(self.path_of(place)) else { return };
         if self.tree.is_dir(inode) {
-            self.found.removed_dirs.insert(path.clone());
+            self.found.removed_dirs.entry(path.clone()).or_default().push(op);
         }
         self.detach(op, inode, path, end);
     }

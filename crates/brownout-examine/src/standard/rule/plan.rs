@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use brownout_model::{Durability, Point, TreePath};
 
-use super::lifetimes::{End, File, FileId, Lifetimes};
+use super::lifetimes::{End, File, FileId, Lifetimes, Snapshot};
 use super::replacements::{self, Matcher};
 use super::{Fate, Rule, Version};
 use crate::Terms;
@@ -58,7 +58,7 @@ impl Rule {
             judged.iter().copied().filter(|&id| plan.is_overwritten(id, &replacements)).collect();
         let obstacle = plan.obstacle(&judged, &in_place, &replacements, terms);
 
-        let (mut durable, mut journals) = (Vec::new(), Vec::new());
+        let (mut durable, mut unnamed, mut journals) = (Vec::new(), Vec::new(), Vec::new());
         for &id in judged.iter().filter(|id| !in_place.contains(id)) {
             let file = &lifetimes.files[id];
             let is_required = match &fates[id] {
@@ -74,6 +74,14 @@ impl Rule {
             };
             if let Some((snapshot, from)) = plan.last_durable(file).filter(|_| is_required) {
                 durable.push((plan.index((id, snapshot), Names::Any), from));
+            } else if let replacements::Fate::Replaced { at, takes_name: true, .. } = fates[id]
+                && is_required
+            {
+                let is_synced = |snapshot: &Snapshot| snapshot.durable_from <= at.before();
+                if let Some(snapshot) = file.snapshots.iter().rposition(is_synced) {
+                    let Snapshot { at, durable_from, .. } = file.snapshots[snapshot];
+                    unnamed.push((plan.index((id, snapshot), Names::Any), durable_from.max(at)));
+                }
             }
             if let Some(&synced) =
                 file.syncs.first().filter(|_| plan.may_be_journal(id, &replacements))
@@ -85,7 +93,7 @@ impl Rule {
             }
         }
         let start = files_of(&timeline.trace().start, |_| true).into_iter().collect();
-        Self { versions: plan.into_versions(), durable, journals, start, obstacle }
+        Self { versions: plan.into_versions(), durable, unnamed, journals, start, obstacle }
     }
 }
 
@@ -138,7 +146,7 @@ impl Planner<'_> {
     fn may_be_journal(&self, id: FileId, replacements: &HashMap<FileId, (usize, bool)>) -> bool {
         let file = &self.lifetimes.files[id];
         let goes_with_dir = (file.names.last())
-            .is_some_and(|(path, _)| self.lifetimes.removed_dirs.contains(&path.parent()));
+            .is_some_and(|(path, _)| self.lifetimes.removed_dirs.contains_key(&path.parent()));
         let is_transient = !goes_with_dir
             && file.end.is_some_and(|(_, end)| matches!(end, End::Removed | End::Truncated));
         let takes_name = replacements.get(&id).is_some_and(|&(_, takes_name)| takes_name);

@@ -35,6 +35,7 @@ pub(super) enum Fate {
 /// Finds the fate of each file.
 pub(super) struct Matcher<'a> {
     lifetimes: &'a Lifetimes,
+    timeline: &'a Timeline,
     /// None if reads were not recorded.
     first_reads: Option<HashMap<Inode, Point>>,
     acks: Vec<OpId>,
@@ -44,13 +45,14 @@ pub(super) struct Matcher<'a> {
 impl<'a> Matcher<'a> {
     pub(super) fn new(
         lifetimes: &'a Lifetimes,
-        timeline: &Timeline,
+        timeline: &'a Timeline,
         is_judged: &'a dyn Fn(&File) -> bool,
     ) -> Self {
         let reads = timeline.trace().first_reads.as_ref();
         let is_ack = |op: &OpId| matches!(timeline.change(*op), Change::Ack { .. });
         Self {
             lifetimes,
+            timeline,
             first_reads: reads.map(|reads| reads.iter().copied().collect()),
             acks: timeline.ops().filter(is_ack).collect(),
             is_judged,
@@ -59,11 +61,17 @@ impl<'a> Matcher<'a> {
 
     pub(super) fn fate(&self, id: FileId) -> Fate {
         let file = &self.lifetimes.files[id];
-        let Some((at, _)) = file.end else { return Fate::Kept };
-        let (candidates, takes_name) = match self.name_taker(file) {
-            Some(taker) => (vec![taker], true),
-            None => (self.written_after_read(id, at), false),
+        let taker = self.name_taker(file);
+        // A file that lasts as a backup is replaced when another takes its name.
+        let Some(at) = file.end.map(|(op, _)| op).or(taker.and(file.name_taken_at)) else {
+            return Fate::Kept;
         };
+        let takes_name = taker.is_some();
+        let mut candidates = taker.map_or_else(|| self.written_after_read(id, at), |id| vec![id]);
+        // A test suite makes and removes one temporary tree after another, and none replaces the last.
+        if let Some(removal) = self.removal_of_own_dir(file, at) {
+            candidates.retain(|&other| self.lifetimes.files[other].born <= removal.before());
+        }
         let versions: Vec<Version> =
             candidates.iter().filter_map(|&other| self.handover(other, at, takes_name)).collect();
         let begins_later = |&(other, _): &Version| {
@@ -76,10 +84,13 @@ impl<'a> Matcher<'a> {
             Some("many files were written after it was read")
         } else if versions.iter().all(begins_later) {
             Some("the workload printed a line between removing it and writing its replacement")
+        } else if !takes_name && candidates.iter().all(|&other| self.is_removed_with(at, other)) {
+            Some("the workload removes both from the same place in its code")
         } else {
             None
         };
         match versions.is_empty() {
+            true if file.end.is_none() => Fate::Kept,
             true => Fate::Deleted(at),
             false => Fate::Replaced { at, candidates: versions, takes_name, doubt },
         }
@@ -95,7 +106,21 @@ impl<'a> Matcher<'a> {
     pub(super) fn is_final_name(&self, file: &File, path: &TreePath) -> bool {
         self.lifetimes.permanent_paths.contains(path)
             || (file.names.last().is_some_and(|(last, _)| last == path)
-                && self.lifetimes.removed_dirs.contains(&path.parent()))
+                && self.lifetimes.removed_dirs.contains_key(&path.parent()))
+    }
+
+    /// The removal, after `end`, of the directory in which the workload made `file`.
+    fn removal_of_own_dir(&self, file: &File, end: OpId) -> Option<OpId> {
+        let (path, _) = file.names.last().filter(|_| file.born > Point(0))?;
+        let removals = self.lifetimes.removed_dirs.get(&path.parent())?;
+        removals.get(removals.partition_point(|&removal| removal < end)).copied()
+    }
+
+    /// Whether the file `other` is removed by the same process and call as made `removal`.
+    fn is_removed_with(&self, removal: OpId, other: FileId) -> bool {
+        let origin = |op: OpId| self.timeline.trace().ops[op.index()].origin;
+        let end = self.lifetimes.files[other].end;
+        end.is_some_and(|(op, end)| end == End::Removed && origin(op) == origin(removal))
     }
 
     fn is_acknowledged(&self, after: OpId, before: OpId) -> bool {
