@@ -4,8 +4,9 @@ use std::fmt::Display;
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use brownout_core::{Check, Status};
 use brownout_model::{Random, Seed};
@@ -23,6 +24,7 @@ pub(crate) const NO_CHECKER: &str =
 const PULSE_EVERY: Duration = Duration::from_millis(200);
 
 static IS_STOPPING: AtomicBool = AtomicBool::new(false);
+static DEADLINE: OnceLock<Instant> = OnceLock::new();
 static HAS_MOVED: AtomicBool = AtomicBool::new(false);
 static UNITS: AtomicU64 = AtomicU64::new(0);
 
@@ -71,9 +73,26 @@ pub(crate) fn advance(units: u64) {
     HAS_MOVED.store(true, Ordering::Relaxed);
 }
 
-/// Whether enough has been found.
-pub(crate) fn is_stopping() -> bool {
+/// Makes [`is_stopping`] true once `max_time` has passed.
+pub(crate) fn stop_after(max_time: Option<Duration>) {
+    if let Some(deadline) = max_time.and_then(|time| Instant::now().checked_add(time)) {
+        DEADLINE.get_or_init(|| deadline);
+    }
+}
+
+/// Whether the supervisor has heard as many findings as it reports.
+pub(crate) fn has_found_enough() -> bool {
     IS_STOPPING.load(Ordering::Relaxed)
+}
+
+/// Whether `--max-time` has passed.
+pub(crate) fn is_out_of_time() -> bool {
+    DEADLINE.get().is_some_and(|deadline| Instant::now() >= *deadline)
+}
+
+/// Whether no further state should be checked.
+pub(crate) fn is_stopping() -> bool {
+    has_found_enough() || is_out_of_time()
 }
 
 /// `syncfs`.

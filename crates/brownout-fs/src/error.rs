@@ -10,6 +10,8 @@ use std::path::{Path, PathBuf};
 pub enum Error {
     #[error("--workload and --repeat cannot be split or resumed. Leave out --shard and --resume")]
     Indivisible,
+    #[error("--max-time cannot be split among shards. Give --max-states instead")]
+    TimedShard,
     #[error(transparent)]
     Core(#[from] brownout_core::Error),
     #[error(transparent)]
@@ -30,12 +32,18 @@ pub enum Error {
         "the description's `repair` failed: {0}\nHave it exit 0 even for an image that it cannot repair"
     )]
     Repair(String),
+    #[error(
+        "cannot watch the volume for the program's changes: {0}. That needs inotify: check the kernel's CONFIG_INOTIFY_USER and fs.inotify.max_user_instances"
+    )]
+    Watch(io::Error),
     #[error("the writer could not be cut off: in {0} syncs {1}")]
     Uncut(u64, &'static str),
     #[error("{0}")]
     Relayed(String),
     #[error("interrupted")]
     Interrupted,
+    #[error("the run was stopped while a workload was being recorded")]
+    Stopped,
     #[error("brownout's engine failed: {0}. Check that /proc is mounted, and that memory is free")]
     Engine(#[from] io::Error),
     #[error(

@@ -108,7 +108,7 @@ fn hold_to(engine: &Engine, image: File, manifest: &Manifest, id: &str) -> Resul
         return Ok(());
     }
     mounted?;
-    manifest.verify(&volume.dir, "comparison")?;
+    manifest.verify_allowing(&volume.dir, "comparison", &engine.description.corruption_errors)?;
     volume.unmount()?;
     count("files_verified_count", manifest.hashes().count() as u64);
     say(

@@ -8,7 +8,7 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use brownout_core::Status;
+use brownout_core::{Check, Status};
 use brownout_volume::{Capability, Volume};
 
 use self::fill::{Fill, Who};
@@ -87,7 +87,8 @@ fn to_the_brim(engine: &Engine, who: Who, size: u64) -> Result<(), Error> {
     if let Err(cause) = probes::prepare(&work, who)? {
         say(
             format!("full/{who}"),
-            Status::Skipped,
+            // Without modes, the volume cannot be opened up to another user.
+            Status::untried(engine.description.has(Capability::Modes)),
             format!(
                 "{who} cannot write to the empty volume: {cause}. A FUSE driver needs allow_other"
             ),
@@ -121,20 +122,12 @@ fn to_the_brim(engine: &Engine, who: Who, size: u64) -> Result<(), Error> {
     let counts = format!("{intact} files intact and {} damaged", damaged.len());
     count("files_intact_count", intact);
     count("files_damaged_count", damaged.len() as u64);
-    match (intact, damaged.is_empty()) {
-        (0, true) => {
-            say(id("read-back"), Status::CouldNotRun, "no sync succeeded, so nothing was promised")
-        }
-        (_, true) => say(
-            id("read-back"),
-            Status::Pass,
-            format!("all that was accepted and synced reads back from the media: {counts}"),
-        ),
-        _ => crate::engine::check(failure(
-            id("read-back"),
-            "what was accepted and synced is lost",
-            &format!("{counts}\n{}", damaged.join("\n")),
-        )),
+    if damaged.is_empty() {
+        let message = format!("all that was accepted reads back from the media: {counts}");
+        say(id("read-back"), Status::Pass, message);
+    } else {
+        let said = format!("{counts}\n{}", damaged.join("\n"));
+        crate::engine::check(failure(id("read-back"), "what was accepted is lost", &said));
     }
 
     doing("freeing the space", None);
@@ -174,6 +167,20 @@ pub(crate) fn await_space(
     }
 }
 
+/// Requires removal alone to have `freed` little of the bytes that a fill has `taken`. Otherwise
+/// the check `reclaim_id` would pass even if the description's `reclaim` did nothing.
+fn removal_control(reclaim_id: &str, freed: u64, taken: u64) -> Check {
+    let id = format!("{reclaim_id}-control");
+    let amount = format!("removal alone frees {} of {} MiB", freed >> 20, taken >> 20);
+    if freed <= taken / 100 * (100 - RETURNED) {
+        return Check::new(id, Status::Pass, amount);
+    }
+    let message = format!(
+        "{amount}, so `reclaim` is not what is measured. If that is intended, take `needs-reclaim` out of the description"
+    );
+    Check::new(id, Status::CouldNotRun, message)
+}
+
 /// `empty` bytes were free before a fill, which has `taken` some.
 fn reclaim(
     engine: &Engine,
@@ -183,11 +190,20 @@ fn reclaim(
 ) -> Result<(), Error> {
     let work = volume.dir.join(WORK);
     fs::remove_dir_all(&work).during("removal")?;
-    let wanted = empty - taken + taken / 100 * RETURNED;
+    let (free_when_full, mut unaided) = (empty - taken, String::new());
+    if engine.description.reclaim.is_some() {
+        sync_volume(&volume.dir).during("sync")?;
+        let freed = free_bytes(&volume.dir)?.saturating_sub(free_when_full).min(taken);
+        unaided = format!(" ({} before `reclaim` ran)", freed >> 20);
+        if engine.description.needs_reclaim {
+            crate::engine::check(removal_control(id, freed, taken));
+        }
+    }
+    let wanted = free_when_full + taken / 100 * RETURNED;
     let free = await_space(volume, wanted, FREEING.min(engine.plan.filesystem.limit))?;
     let back = format!(
-        "after removal {} of {} MiB are back",
-        free.saturating_sub(empty - taken).min(taken) >> 20,
+        "after removal {} of {} MiB are back{unaided}",
+        free.saturating_sub(free_when_full).min(taken) >> 20,
         taken >> 20
     );
     if free < wanted {

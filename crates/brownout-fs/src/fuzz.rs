@@ -2,6 +2,7 @@
 
 mod fates;
 mod finding;
+mod isolation;
 mod mutation;
 
 use std::collections::BTreeSet;
@@ -28,8 +29,6 @@ use crate::{Error, FuzzTask};
 
 /// Another guest is worth its boot for this many images.
 const IMAGES_FOR_A_SITE: u64 = 100;
-/// After so many refusals and errors in a row the seed is tried, in case that the driver is stuck so.
-const MOST_REFUSALS: u32 = 8;
 
 struct Fuzzer<'a> {
     stage: &'a Stage<'a>,
@@ -186,7 +185,31 @@ fn hold_controls(
         Status::Pass,
         "with its headers destroyed, it is refused",
     ));
+    stage.run.check(checksum_control(stage, site, &seed)?);
     Ok((seed, seen.pages))
+}
+
+/// Requires the driver to refuse `seed` once one bit of each header's checksum is wrong. A driver
+/// that reads only the magic number refuses destroyed headers too.
+fn checksum_control(
+    stage: &Stage<'_>,
+    site: &mut Site<'_>,
+    seed: &Content,
+) -> Result<Check, Error> {
+    let id = "control/checksum";
+    let Some(damaged) = stage.description.with_wrong_checksums(seed) else {
+        let message = "no wrong checksum is tried: the description has no `checksums`, or the seed was made without them";
+        return Ok(Check::new(id, Status::untried(false), message));
+    };
+    site.load(&damaged)?;
+    if site.control(Job::Visit { writes: stage.description.is_writable() })?.is_ok() {
+        return Err(Error::Blind("an image with a wrong checksum in each header was mounted. Make the driver verify them, or correct `checksums` in the description".to_owned()));
+    }
+    Ok(Check::new(
+        id,
+        Status::Pass,
+        "with one bit of its headers' checksums changed, it is refused",
+    ))
 }
 
 impl Fuzzer<'_> {
@@ -231,22 +254,12 @@ impl Fuzzer<'_> {
 
     /// Tries images until there are no more. If it cannot, the other sites stop too.
     fn work(&self, mut site: Site<'_>) -> Result<(), Error> {
-        let mut indices = std::iter::repeat_with(|| self.next.fetch_add(1, Ordering::Relaxed))
+        let indices = std::iter::repeat_with(|| self.next.fetch_add(1, Ordering::Relaxed))
             .take_while(|&index| index < self.end)
             .filter(|&index| self.stage.plan.share.wants(index));
-        let mut refusals = 0;
-        let ended = indices.try_for_each(|index| {
-            let is_refused =
-                matches!(self.try_image(&mut site, index)?, Fate::Refused | Fate::Errors);
-            refusals = if is_refused { refusals + 1 } else { 0 };
-            if refusals == MOST_REFUSALS {
-                refusals = 0;
-                self.doubt(&mut site)?;
-            }
-            Ok(())
-        });
+        let ended = self.try_images(&mut site, indices);
         self.next.store(self.end, Ordering::Relaxed);
-        ended.and_then(|()| if refusals > 0 { self.doubt(&mut site) } else { Ok(()) })?;
+        ended?;
         site.close()
     }
 
@@ -254,19 +267,6 @@ impl Fuzzer<'_> {
     fn accepts(&self, site: &mut Site<'_>, image: &Content) -> Result<bool, Error> {
         site.load(image)?;
         Ok(site.control(self.job)?.is_ok_and(|seen| seen.error.is_none()))
-    }
-
-    /// If the seed is refused too, warns that the last refusals prove nothing, and starts afresh.
-    fn doubt(&self, site: &mut Site<'_>) -> Result<(), Error> {
-        if self.accepts(site, &self.mutator.seed)? {
-            return Ok(());
-        }
-        if self.tally().told.insert(("wedged".to_owned(), false)) {
-            let message = "after a damaged image the seed was refused or gave errors too, so some images went untested";
-            self.progress
-                .aside(|| self.stage.run.check(Check::new("fuzz/wedged", Status::Warn, message)));
-        }
-        site.close()
     }
 
     fn try_image(&self, site: &mut Site<'_>, index: u64) -> Result<Fate, Error> {
@@ -280,7 +280,6 @@ impl Fuzzer<'_> {
         let signatures: Vec<String> = reports.iter().map(Report::signature).collect();
         self.tally().fates.add(index, fate, &signatures);
         self.stage.run.keep_result(&Line::Image(index, fate, signatures));
-        self.progress.advance();
         for report in reports {
             let key = (report.signature(), self.stage.run.excuses(&report.failure("fuzz")));
             if self.tally().told.insert(key) {

@@ -32,7 +32,7 @@ mod tree;
 
 pub use agent::{AGENT, WRITER, serve_agent, write_for_ever};
 pub use boot::{ROOT, play_root};
-pub use crash::Steps;
+pub use crash::{Limits, Steps};
 pub use engine::{ENGINE, serve};
 pub use error::Error;
 pub use full::{GUARDIAN, guard};

@@ -1,5 +1,6 @@
 //! What an image is claimed to hold, as text. The format is `docs/fixtures.md`.
 
+mod listing;
 mod verify;
 
 use std::collections::HashSet;

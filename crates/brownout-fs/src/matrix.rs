@@ -82,14 +82,15 @@ pub(crate) fn matrix(stage: &Stage<'_>, task: &MatrixTask, repeat: u32) -> Resul
         [&stage.plan.filesystem].into_iter().chain(&task.peer).cloned().collect();
     let readers =
         filesystems.iter().map(|each| Ok(each.describe()?.name)).collect::<Result<_, Error>>()?;
+    let cells = if task.cells.is_empty() { &Cell::ALL[..] } else { &task.cells };
     if stage.description.redundant_headers.is_empty()
-        && task.cells.iter().all(|cell| *cell == Cell::Torn)
+        && cells.iter().all(|cell| *cell == Cell::Torn)
     {
         return Err(Error::Empty("the description has no `redundant-headers` to tear".to_owned()));
     }
     // A volume with only one header has none to fall back on. A mkfs may round its size down.
     let second = (stage.description.redundant_headers.get(1))
-        .filter(|_| task.cells.contains(&Cell::Torn))
+        .filter(|_| cells.contains(&Cell::Torn))
         .map_or(0, |header| header.span().end);
     let blank = stage.blank(USUAL_BYTES.max(second.saturating_add(second / 2)));
     if blank.size() < second {
@@ -103,7 +104,7 @@ pub(crate) fn matrix(stage: &Stage<'_>, task: &MatrixTask, repeat: u32) -> Resul
     let mut grid = Grid::new(repeat);
     for cell in Cell::ALL {
         let id = format!("matrix/{}", cell.name());
-        if !task.cells.contains(&cell) {
+        if !cells.contains(&cell) {
             stage.run.leave_out(&id);
         } else if cell == Cell::Torn && stage.description.redundant_headers.is_empty() {
             stage.run.leave_out(&id);
@@ -111,7 +112,7 @@ pub(crate) fn matrix(stage: &Stage<'_>, task: &MatrixTask, repeat: u32) -> Resul
             grid.add(cell, Vec::new());
             stage.run.check(Check::new(
                 id,
-                Status::Skipped,
+                Status::untried(task.cells.contains(&cell)),
                 "no header is torn, as the description has no `redundant-headers`",
             ));
         } else {
@@ -152,16 +153,24 @@ impl Matrix<'_> {
         let (run, mut stories, mut failures) = (self.stage.run, Vec::new(), Vec::<Check>::new());
         let (mut is_kernel_sound, mut squares) = (true, Vec::new());
         let progress = run.progress(cell.name(), Some(repeat.into()));
+        let mut ended = Ok(());
         for round in 0..repeat {
             let mut random = Random::new(Seed(self.stage.plan.seed), &format!("{id} {round}"));
-            let flaw = match self.cut(cell, round, &mut random)? {
+            let flaw = self.cut(cell, round, &mut random).and_then(|cut| match cut {
                 Ok(wreck) => {
                     stories.push(wreck.story.clone());
-                    self.judge(&wreck)?
-                        .err()
-                        .map(|check| (check.note("the cut", &wreck.story), Some(wreck.image)))
+                    let flaw = self.judge(cell, &wreck)?.err();
+                    Ok(flaw.map(|check| (check.note("the cut", &wreck.story), Some(wreck.image))))
                 }
-                Err(check) => Some((check, None)),
+                Err(check) => Ok(Some((check, None))),
+            });
+            let flaw = match flaw {
+                Ok(flaw) => flaw,
+                // The failures of earlier repeats are still reported.
+                Err(error) => {
+                    ended = Err(error);
+                    break;
+                }
             };
             let is_quiet = self.site.tell(&format!("the {} cell ran", cell.name()));
             is_kernel_sound &= is_quiet;
@@ -192,15 +201,14 @@ impl Matrix<'_> {
             progress.advance();
         }
         drop(progress);
-        if is_kernel_sound && failures.iter().all(|check| check.status == Status::Warn) {
-            let readers = if failures.is_empty() { &self.readers } else { &self.readers[..1] };
+        if is_kernel_sound && failures.is_empty() && ended.is_ok() {
             let checked =
                 if self.stage.description.has_checker() { ", and it checks clean" } else { "" };
             let message = format!(
                 "{}, {}: {} recovered all that was synced{checked}",
                 cell.event(),
                 counted(repeat.into(), "time"),
-                readers.join(" and ")
+                self.readers.join(" and ")
             );
             run.check(Check::new(id, Status::Pass, message).note("the cuts", stories.join("\n")));
         }
@@ -214,7 +222,7 @@ impl Matrix<'_> {
                 rerun::report(self.stage, check.clone().note("repeats", ended), again);
             }
         }
-        Ok(squares)
+        ended.map(|()| squares)
     }
 
     /// Says where in the evidence `image` now is, or why it is not.
@@ -371,7 +379,28 @@ impl Matrix<'_> {
     }
 
     /// Each implementation recovers its own copy, which must then satisfy the checker.
-    fn judge(&mut self, wreck: &Wreck) -> Judged<()> {
+    /// Before that the checker judges the image itself, if that should need no recovery.
+    fn judge(&mut self, cell: Cell, wreck: &Wreck) -> Judged<()> {
+        let is_consistent = match cell {
+            // The volume was unmounted.
+            Cell::Kill => true,
+            // Most checkers reject a journal that has not been replayed.
+            Cell::Panic | Cell::Power => self.stage.description.checks_before_recovery,
+            // One header has been damaged on purpose.
+            Cell::Torn => false,
+        };
+        if is_consistent && self.stage.description.has_checker() {
+            self.site.load(&wreck.image)?;
+            let outcome = match self.site.ask(Job::Check)? {
+                Outcome::Refused(_, said) => {
+                    Outcome::Refused("check before recovery".to_owned(), said)
+                }
+                other => other,
+            };
+            if let Some(check) = self.flaw(&self.readers[0], outcome) {
+                return Ok(Err(check));
+            }
+        }
         for by in 0..self.readers.len() {
             self.site.load(&wreck.image)?;
             for job in [Job::Recover { by, acknowledged: wreck.acknowledged }, Job::Check] {
@@ -381,12 +410,14 @@ impl Matrix<'_> {
                     && matches!(job, Job::Recover { .. })
                     && matches!(&outcome, Outcome::Broke(reports) if reports.iter().all(|report| !report.is_kernels));
                 if let Some(check) = self.flaw(&self.readers[by], outcome) {
-                    let message = format!("the peer gave no opinion: {}", check.message);
-                    return Ok(Err(if is_abstention {
-                        Check { status: Status::Warn, message, ..check }
-                    } else {
-                        check
-                    }));
+                    if !is_abstention {
+                        return Ok(Err(check));
+                    }
+                    let message = format!(
+                        "the peer gave no opinion: {}. Give another --peer, or --peer none",
+                        check.message
+                    );
+                    return Ok(Err(Check { status: Status::CouldNotRun, message, ..check }));
                 }
             }
         }

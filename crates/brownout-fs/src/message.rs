@@ -16,6 +16,11 @@ pub(crate) enum Message {
     Check(Check),
     /// A failure, and a directory of files for the evidence.
     Finding(Check, PathBuf),
+    /// A failure in the unit with this number, as it is before shrinking. The supervisor reports it
+    /// only if the run ends before `Settled` follows.
+    Seen(u64, Check),
+    /// The failure in the unit with this number has been reported, or repeats one that has.
+    Settled(u64),
     Note(String, String),
     Count(String, u64),
     Result(Line),

@@ -8,7 +8,7 @@ use brownout_volume::Filesystem;
 use serde::{Deserialize, Serialize};
 
 use crate::manifest::Manifest;
-use crate::{Cell, Change, Share, Steps};
+use crate::{Cell, Change, Limits, Share, Steps};
 
 /// The options of `brownout fs`.
 #[derive(Clone, Debug)]
@@ -88,6 +88,9 @@ pub struct CrashTask {
     pub depth: u32,
     /// How long each write takes.
     pub latency: Duration,
+    /// How long the run may take, and how much it must cover.
+    #[serde(default)]
+    pub limits: Limits,
 }
 
 /// A log that another tool recorded.
@@ -99,6 +102,8 @@ pub struct LogTask {
     pub after: Option<String>,
     pub check: Option<String>,
     pub max_states: Option<u64>,
+    #[serde(default)]
+    pub limits: Limits,
 }
 
 /// With no manifests, a fixture is made and verified.
@@ -143,6 +148,7 @@ pub struct FuzzTask {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "the options' help says it")]
 pub struct MatrixTask {
+    /// The cells that the user asked for. With none, every cell that applies runs.
     pub cells: Vec<Cell>,
     pub peer: Option<Filesystem>,
 }

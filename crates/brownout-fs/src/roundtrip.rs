@@ -111,7 +111,7 @@ fn with_described(engine: &Engine, mut ours: Volume, other: &Filesystem) -> Resu
         if !writer.description.is_writable() || (way == "back" && !has_sample) {
             say(
                 id,
-                Status::Skipped,
+                Status::untried(writer.description.is_writable()),
                 format!("{story}: that needs a peer that can write, and that has read the volume"),
             );
             continue;

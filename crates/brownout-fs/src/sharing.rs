@@ -9,9 +9,9 @@ use brownout_guest::GuestOptions;
 use brownout_volume::Filesystem;
 use serde::{Deserialize, Serialize};
 
-use crate::crash::{Cost, Totals, log_passes};
+use crate::crash::{Cost, Coverage, FLOOR_CHECK, Totals, log_passes};
 use crate::fuzz::{Fate, Fates};
-use crate::{Error, FsOptions, Task};
+use crate::{CrashTask, Error, FsOptions, LogTask, Task};
 
 /// All that decides the units and their results.
 #[derive(Serialize, Deserialize)]
@@ -33,6 +33,8 @@ pub(crate) enum Line {
     Totals(u32, Totals),
     /// Or no more cuts: with so many findings, and whether those stopped it early.
     Cuts(u32, u64, bool),
+    /// How much of its part of the coverage floor the shard of this number has tried.
+    Floor(u32, Coverage),
     /// An image by its number, and the signatures of its findings.
     Image(u64, Fate, Vec<String>),
 }
@@ -69,17 +71,24 @@ impl Share {
             _ => return Ok(Self::default()),
         };
         let hash = |path: &Path| brownout_core::sha256_of(path).map_err(Error::file(path));
+        let mut task = plan.task.clone();
+        // A run that ran out of time can be resumed with more.
+        match &mut task {
+            Task::Crash(task) => task.limits.max_time = None,
+            Task::Log(task) => task.limits.max_time = None,
+            _ => {}
+        }
         let terms = Terms {
             filesystem: plan.filesystem.clone(),
             guest: plan.guest.as_ref().map(GuestOptions::identity).transpose()?,
             inputs: inputs.into_iter().map(hash).collect::<Result<_, _>>()?,
-            task: plan.task.clone(),
+            task,
         };
         let (mut passed, mut images) = (BTreeMap::new(), BTreeMap::new());
         run.begin_results(&terms, |line| match line {
             Line::Passed(unit, cost) => drop(passed.insert(unit, cost)),
             Line::Image(index, fate, _) => drop(images.insert(index, fate)),
-            Line::Totals(..) | Line::Cuts(..) => {}
+            Line::Totals(..) | Line::Cuts(..) | Line::Floor(..) => {}
         })?;
         images.retain(|_, fate| *fate != Fate::Finding);
         Ok(Self {
@@ -97,7 +106,9 @@ impl Share {
 pub fn merge(shards: &Shards, run: &Run) -> Result<(), Error> {
     let (terms, count) = (shards.terms::<Terms>()?, shards.all().count());
     let (mut totals, mut cuts, mut images) = (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
+    let mut floors = BTreeMap::new();
     shards.results(|_, line| match line {
+        Line::Floor(shard, own) => drop(floors.insert(shard, own)),
         Line::Totals(shard, own) => drop(totals.insert(shard, own)),
         Line::Cuts(shard, findings, has_stopped) => {
             cuts.insert(shard, (findings, has_stopped));
@@ -108,7 +119,8 @@ pub fn merge(shards: &Shards, run: &Run) -> Result<(), Error> {
     shards.require_one_kernel(run);
     let derived = Derived {
         check: &|check| {
-            ["crash/states", "crash/undecided", "fuzz/images"].contains(&check.id.as_str())
+            ["crash/states", "crash/undecided", FLOOR_CHECK, "fuzz/images"]
+                .contains(&check.id.as_str())
         },
         notes: &["explored", "images"],
         count: &|name| name.starts_with("images_") || name == "fuzz_ns",
@@ -142,6 +154,17 @@ pub fn merge(shards: &Shards, run: &Run) -> Result<(), Error> {
         }
         _ => false,
     };
+    if let Task::Crash(CrashTask { limits, .. }) | Task::Log(LogTask { limits, .. }) = &terms.task
+        && is_whole
+        && !has_stopped
+        && let Some(coverage) = floors.into_values().reduce(Coverage::and)
+    {
+        let mut check = coverage.check(*limits, None);
+        if check.status == Status::CouldNotRun && matches!(terms.task, Task::Crash(_)) {
+            check = check.note("shards", "each has an equal part of the budget, and its part of the floor may be larger than another's");
+        }
+        run.check(check);
+    }
     if (!is_whole || (has_stopped && !run.has_failed())) && !run.has_unjudged() {
         let message = "a shard stopped before its end, so part of the job was not tried. Run it again, with --expect for what is known";
         run.check(Check::new("run/cut-short", Status::CouldNotRun, message));

@@ -3,10 +3,11 @@
 mod keeping;
 mod tally;
 
+use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use brownout_core::{Check, Progress, Run, Status};
+use brownout_core::{Check, Progress, Run, Status, WarningKind};
 use brownout_guest::{Guest, Machine, Report, SCRATCH};
 use brownout_sys::{Delegate, LoopId};
 use brownout_volume::KernelLog;
@@ -39,6 +40,10 @@ struct Round<'a, 'b> {
     progress: Option<Progress>,
     is_trusted: bool,
     findings: u32,
+    /// The id of each finding that has been reported, and whether it was expected.
+    reported: HashSet<(String, bool)>,
+    /// The failures that the engine is still shrinking, by the number of their unit.
+    unsettled: BTreeMap<u64, Check>,
 }
 
 /// Does what `options` ask.
@@ -59,7 +64,25 @@ pub fn fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
             format!("the description of {} has never been run. Suspect it first", description.name),
         );
     }
+    for excuse in description.obsolete_excuses() {
+        let message = format!(
+            "`{excuse}` in the description's `lacks` no longer excuses anything. Remove it, and name known failures with --expect"
+        );
+        run.check(Check::warning(
+            format!("description/{excuse}"),
+            WarningKind::StaleEntry,
+            message,
+        ));
+    }
     let plan = &options.plan;
+    if let Task::Crash(task) | Task::Errors(task) = &plan.task
+        && task.workload.is_none()
+        && task.length.is_none()
+    {
+        // A random sample that misses a known failure does not show that it has gone.
+        run.leave_out("crash/");
+        run.leave_out("errors/");
+    }
     let parent = options.scratch.clone().unwrap_or_else(std::env::temp_dir);
     match plan.task {
         Task::Fuzz(_) | Task::Boot if options.repeat > 1 => {
@@ -86,6 +109,15 @@ pub fn fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
         Task::Boot => boot::boot(&stage),
         _ => rounds(&stage, options.repeat),
     };
+    if matches!(plan.task, Task::Crash(_) | Task::Errors(_))
+        && run.has_failed()
+        && stage.description.known_defects().is_some()
+    {
+        let name = &stage.description.name;
+        let text =
+            format!("`brownout fs describe {name} --known-defects` prints a file for --expect");
+        run.note("known defects", text);
+    }
     let summed = guest.as_ref().map_or(Ok(()), |guest| guest.sum_up(run));
     ended.and(summed.map_err(Error::from))
 }
@@ -111,6 +143,8 @@ fn rounds(stage: &Stage<'_>, repeat: u32) -> Result<(), Error> {
             progress: None,
             is_trusted: false,
             findings: 0,
+            reported: HashSet::new(),
+            unsettled: BTreeMap::new(),
         }
         .attend();
         if matches!(ended, Err(Error::Interrupted)) {
@@ -135,6 +169,7 @@ impl Round<'_, '_> {
             Remote::start(machine, ENGINE, &(self.plan, scratch), self.plan.filesystem.limit)?;
         let ended = self.listen(&mut engine);
         self.progress = None;
+        self.report_unsettled();
         match engine {
             Remote::Host { process, .. } => {
                 self.dismiss(process);
@@ -144,6 +179,22 @@ impl Round<'_, '_> {
                 ended
             }
             Remote::Guest { machine, .. } => ended.and(self.shut_down(*machine)),
+        }
+    }
+
+    /// Reports the failures that the engine had seen, and was still shrinking when the run ended.
+    fn report_unsettled(&mut self) {
+        for mut check in std::mem::take(&mut self.unsettled).into_values() {
+            let is_expected = self.run.excuses(&check);
+            if !self.reported.insert((check.id.clone(), is_expected)) {
+                continue;
+            }
+            if is_expected {
+                check.replay = None;
+            } else if let Err(error) = self.run.evidence_dir() {
+                check = Check { replay: None, ..check }.note("not kept", error);
+            }
+            self.tally.check(check.note("not shrunk", "the run ended first"));
         }
     }
 
@@ -161,7 +212,7 @@ impl Round<'_, '_> {
                 "the driver has not let go. Its loop devices, and process {}, go when it does",
                 engine.id()
             );
-            self.tally.check(Check::new("run/leftovers", Status::Warn, message));
+            self.tally.check(Check::new("run/leftovers", Status::CouldNotRun, message));
         }
     }
 
@@ -238,7 +289,14 @@ impl Round<'_, '_> {
                     );
                     check.detail.excerpt = stuck_threads(process);
                     self.run.leave_out("");
-                    self.tally.check(check.note("if it is only slow", "raise --timeout"));
+                    let check = check.note("if it is only slow", "raise --timeout");
+                    let is_expected = self.run.excuses(&check);
+                    self.tally.check(check);
+                    if is_expected {
+                        let message =
+                            "the hang is expected, but it ended the run, so the rest was not tried";
+                        self.tally.check(Check::new("run/cut-short", Status::CouldNotRun, message));
+                    }
                     return Ok(());
                 }
             }
@@ -263,8 +321,13 @@ impl Round<'_, '_> {
                     machine.fetch(&theirs, &files, |_| true)?;
                 }
                 let is_new = !run.excuses(&check);
+                if !self.reported.insert((check.id.clone(), !is_new)) {
+                    // What is left goes with the scratch space.
+                    let _ = std::fs::remove_dir_all(files);
+                    return Ok(());
+                }
                 self.print(|tally| {
-                    let keeps = is_new && !tally.has_shown(&check.id);
+                    let keeps = is_new && !tally.has_shown_unexpected(&check.id);
                     tally.check(if keeps {
                         keeping::keep(check, &files, run)
                     } else {
@@ -279,6 +342,8 @@ impl Round<'_, '_> {
                 // What is left goes with the scratch space.
                 let _ = std::fs::remove_dir_all(files);
             }
+            Message::Seen(unit, check) => drop(self.unsettled.insert(unit, check)),
+            Message::Settled(unit) => drop(self.unsettled.remove(&unit)),
             Message::Note(label, text) => self.print(|tally| tally.note(&label, &text)),
             Message::Count(name, value) => run.count(&name, value),
             Message::Result(line) => run.keep_result(&line),

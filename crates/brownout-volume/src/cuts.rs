@@ -3,6 +3,8 @@
 //! All before the last flush is there. Of the writes after it any may be, whole or in pieces of the
 //! atomic unit, except that one with FUA is there once it has completed.
 
+mod floor;
+
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
@@ -195,16 +197,22 @@ impl Tape {
         Cut { kept, ..*bare }
     }
 
-    /// Up to `most` cuts that end at entry `first` or later: the flushes, then subsets and tears of what
-    /// was in flight after them. Where not all flushes fit, they get two thirds.
-    pub fn cuts(&self, first: usize, most: usize, random: &mut Random) -> Vec<Cut> {
+    /// The cuts that lose all writes in flight: at each flush and each write with FUA from entry
+    /// `first` on, and at the end of the log.
+    fn flush_cuts(&self, first: usize) -> Vec<Cut> {
         let entries = &self.log.entries;
         let is_end =
             |&end: &usize| end == entries.len() || entries[end] == Entry::Flush || self.is_fua(end);
-        let mut bare: Vec<Cut> = (first.min(entries.len())..=entries.len())
+        (first.min(entries.len())..=entries.len())
             .filter(is_end)
             .map(|end| self.barest(end))
-            .collect();
+            .collect()
+    }
+
+    /// Up to `most` cuts that end at entry `first` or later: the flushes, then subsets and tears of what
+    /// was in flight after them. Where not all flushes fit, they get two thirds.
+    pub fn cuts(&self, first: usize, most: usize, random: &mut Random) -> Vec<Cut> {
+        let (entries, mut bare) = (&self.log.entries, self.flush_cuts(first));
         let has_choice = |cut: &&Cut| self.writes(cut.flushed, cut.end).len() > cut.kept.len();
         let open: Vec<Cut> = bare.iter().filter(has_choice).cloned().collect();
         for index in 0..bare.len() {

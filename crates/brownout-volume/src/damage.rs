@@ -21,6 +21,23 @@ impl Description {
         damaged
     }
 
+    /// `image`, with one bit changed in each of the description's `checksums`. None if the image
+    /// has no such checksum: a field of zeros means that it was made without them.
+    pub fn with_wrong_checksums(&self, image: &Content) -> Option<Content> {
+        let mut damaged = None;
+        for &offset in &self.checksums {
+            if offset.saturating_add(4) > image.size() {
+                continue;
+            }
+            let field = image.read(Span::at(offset, 4));
+            if field != [0; 4] {
+                let copy = damaged.get_or_insert_with(|| image.clone());
+                copy.write(offset, &vec![field[0] ^ 1].into());
+            }
+        }
+        damaged
+    }
+
     /// `image`, with zeros for all but its headers and what comes before the first. None if it has nothing else.
     pub fn gutted(&self, image: &Content) -> Option<Content> {
         let mut damaged = Content::default();
@@ -33,13 +50,13 @@ impl Description {
         (damaged.digest() != image.digest()).then_some(damaged)
     }
 
-    /// The warning for a checker that accepts what [`Self::gutted`] gives.
+    /// The result for a checker that accepts what [`Self::gutted`] gives, and so cannot be trusted.
     pub fn shallow_checker(&self) -> Check {
         let name = &self.name;
         let message = format!(
             "the checker of {name} accepts a copy that has only its headers left, so it may read nothing else. \
              Give `check` a command that reads all of a volume"
         );
-        Check::new(format!("control/shallow-checker/{name}"), Status::Warn, message)
+        Check::new(format!("control/shallow-checker/{name}"), Status::CouldNotRun, message)
     }
 }

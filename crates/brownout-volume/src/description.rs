@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use brownout_core::parse_size;
 use brownout_model::{Model, Span};
+use rustix::io::Errno;
 use serde::de::{Error as _, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
 
@@ -13,11 +14,12 @@ use crate::Error;
 const VERSION: i64 = 1;
 /// What a new volume is called.
 pub const LABEL: &str = "BROWNOUT";
-const BUILT_IN: [(&str, &str); 10] = [
+const BUILT_IN: [(&str, &str); 11] = [
     ("ext4", include_str!("../descriptions/ext4.toml")),
     ("xfs", include_str!("../descriptions/xfs.toml")),
     ("btrfs", include_str!("../descriptions/btrfs.toml")),
     ("fuse2fs", include_str!("../descriptions/fuse2fs.toml")),
+    ("e2fsprogs", include_str!("../descriptions/e2fsprogs.toml")),
     ("f2fs", include_str!("../descriptions/f2fs.toml")),
     ("vfat", include_str!("../descriptions/vfat.toml")),
     ("exfat", include_str!("../descriptions/exfat.toml")),
@@ -25,6 +27,15 @@ const BUILT_IN: [(&str, &str); 10] = [
     ("erofs", include_str!("../descriptions/erofs.toml")),
     ("hammer2", include_str!("../descriptions/hammer2.toml")),
 ];
+/// Expectation files for the defects that Linux is known to have, by the name of the filesystem.
+const KNOWN_DEFECTS: [(&str, &str); 3] = [
+    ("ext4", include_str!("../known-defects/ext4.toml")),
+    ("xfs", include_str!("../known-defects/xfs.toml")),
+    ("btrfs", include_str!("../known-defects/btrfs.toml")),
+];
+/// The errors other than EIO with which a driver may report corruption.
+const CORRUPTION_ERRORS: [(&str, Errno); 2] =
+    [("EBADMSG", Errno::BADMSG), ("EUCLEAN", Errno::UCLEAN)];
 
 /// What a filesystem may lack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
@@ -43,10 +54,22 @@ pub enum Capability {
     Freeze,
     /// Linux does not pass `syncfs` on to most FUSE drivers.
     Syncfs,
-    /// Whether `syncfs` always flushes the disk's cache.
+    /// Has no effect. Release 0.1 took it as an excuse for a `syncfs` that sends no flush.
     SyncfsFlush,
-    /// Whether it keeps to its model when a name is replaced or used again.
+    /// Has no effect. Release 0.1 took it as an excuse for losses after a name is used again.
     NameReuse,
+}
+
+/// What a filesystem promises to do once it has reported a write error.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum AfterWriteError {
+    /// Making a directory fails.
+    RefusesChanges,
+    /// `statfs` shows the mount as read-only.
+    ReadOnly,
+    /// Nothing more is written to the disk, even if that works again.
+    StopsWriting,
 }
 
 /// A copy of what identifies a volume, such as a superblock.
@@ -103,6 +126,12 @@ pub struct Description {
     pub(crate) unmount: Option<String>,
     pub(crate) check: Option<String>,
     pub reclaim: Option<String>,
+    pub needs_reclaim: bool,
+    pub checks_before_recovery: bool,
+    #[serde(deserialize_with = "names")]
+    pub after_write_error: Vec<AfterWriteError>,
+    #[serde(deserialize_with = "errors")]
+    pub corruption_errors: Vec<Errno>,
     pub repair: Option<String>,
     modules: Vec<String>,
     pub(crate) package: Option<String>,
@@ -112,16 +141,19 @@ pub struct Description {
     pub atomic_unit: u64,
     pub headers: Vec<Header>,
     pub redundant_headers: Vec<Header>,
+    #[serde(deserialize_with = "sizes")]
+    pub(crate) checksums: Vec<u64>,
     #[serde(skip)]
     pub(crate) drops_flushes: bool,
     #[serde(deserialize_with = "model")]
     pub model: Model,
-    #[serde(deserialize_with = "capabilities")]
+    #[serde(deserialize_with = "names")]
     lacks: Vec<Capability>,
     pub root_reserve: bool,
     pub userspace: bool,
     pub mounts_clones: bool,
     pub peer: Option<String>,
+    pub matrix_peer: Option<String>,
     pub untried: bool,
     pub subvolumes: Option<Subvolumes>,
     pub devices: Option<Devices>,
@@ -140,6 +172,10 @@ impl Default for Description {
             unmount: None,
             check: None,
             reclaim: None,
+            needs_reclaim: false,
+            checks_before_recovery: false,
+            after_write_error: Vec::new(),
+            corruption_errors: Vec::new(),
             repair: None,
             modules: Vec::new(),
             package: None,
@@ -147,6 +183,7 @@ impl Default for Description {
             atomic_unit: 4096,
             headers: Vec::new(),
             redundant_headers: Vec::new(),
+            checksums: Vec::new(),
             drops_flushes: false,
             model: Model::Posix,
             lacks: Vec::new(),
@@ -154,6 +191,7 @@ impl Default for Description {
             userspace: false,
             mounts_clones: true,
             peer: None,
+            matrix_peer: None,
             untried: false,
             subvolumes: None,
             devices: None,
@@ -169,6 +207,21 @@ fn size<'d, D: Deserializer<'d>>(input: D) -> Result<u64, D::Error> {
     .map_err(D::Error::custom)
 }
 
+fn sizes<'d, D: Deserializer<'d>>(input: D) -> Result<Vec<u64>, D::Error> {
+    let values = Vec::<toml::Value>::deserialize(input)?.into_iter();
+    values.map(|value| size(value).map_err(D::Error::custom)).collect()
+}
+
+fn errors<'d, D: Deserializer<'d>>(input: D) -> Result<Vec<Errno>, D::Error> {
+    let errno = |name: String| {
+        let known = CORRUPTION_ERRORS.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name));
+        known.map(|(_, errno)| *errno).ok_or_else(|| {
+            D::Error::custom("the errors are EBADMSG and EUCLEAN. EIO is always accepted")
+        })
+    };
+    Vec::<String>::deserialize(input)?.into_iter().map(errno).collect()
+}
+
 fn model<'d, D: Deserializer<'d>>(input: D) -> Result<Model, D::Error> {
     let name = String::deserialize(input)?;
     let model = Model::ALL.into_iter().find(|model| model.name().eq_ignore_ascii_case(&name));
@@ -177,11 +230,10 @@ fn model<'d, D: Deserializer<'d>>(input: D) -> Result<Model, D::Error> {
     })
 }
 
-fn capabilities<'d, D: Deserializer<'d>>(input: D) -> Result<Vec<Capability>, D::Error> {
+/// A list of an enum's variants, in any letter case.
+fn names<'d, D: Deserializer<'d>, T: Deserialize<'d>>(input: D) -> Result<Vec<T>, D::Error> {
     let names = Vec::<String>::deserialize(input)?.into_iter();
-    names
-        .map(|name| Capability::deserialize(name.to_ascii_lowercase().into_deserializer()))
-        .collect()
+    names.map(|name| T::deserialize(name.to_ascii_lowercase().into_deserializer())).collect()
 }
 
 impl Description {
@@ -209,6 +261,7 @@ impl Description {
                 this.check.is_some() && this.headers.is_empty(),
                 "a `check` needs `headers`, to be tried on a damaged one",
             ),
+            (this.needs_reclaim && this.reclaim.is_none(), "`needs-reclaim` needs `reclaim`"),
             (this.redundant_headers.len() == 1, "`redundant-headers` are two or more"),
             (
                 !this.headers.iter().chain(&this.redundant_headers).all(is_inside),
@@ -237,6 +290,20 @@ impl Description {
     /// Whether it does not say that it lacks `capability`.
     pub fn has(&self, capability: Capability) -> bool {
         !self.lacks.contains(&capability)
+    }
+
+    /// The entries of `lacks` that excused failures in release 0.1, and now have no effect.
+    pub fn obsolete_excuses(&self) -> impl Iterator<Item = &'static str> {
+        [(Capability::NameReuse, "name-reuse"), (Capability::SyncfsFlush, "syncfs-flush")]
+            .into_iter()
+            .filter(|(capability, _)| !self.has(*capability))
+            .map(|(_, name)| name)
+    }
+
+    /// The text of an expectation file for the known defects of the filesystem with this name.
+    pub fn known_defects(&self) -> Option<&'static str> {
+        let known = KNOWN_DEFECTS.iter().find(|(name, _)| name.eq_ignore_ascii_case(&self.name));
+        known.map(|(_, text)| *text)
     }
 
     /// It, with only the capabilities that `other` has too.
@@ -403,6 +470,8 @@ mod tests {
                 Filesystem::find(&name.to_uppercase()).unwrap().describe().unwrap().name,
                 name
             );
+            let description = Filesystem::find(name).unwrap().describe().unwrap();
+            assert_eq!(description.obsolete_excuses().count(), 0);
         }
     }
 

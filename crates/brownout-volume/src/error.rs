@@ -60,6 +60,8 @@ pub enum Error {
         "the check command changes the volume, so it could hide damage. Give it the option that only reads, such as -n"
     )]
     CheckerWrites,
+    #[error("brownout has no list of known defects for {0}. It has lists for ext4, xfs and btrfs")]
+    NoKnownDefects(String),
     #[error("--size is below the description's `minimum-size` of {0} bytes. Raise it")]
     BelowMinimum(u64),
     #[error("cannot use an image: {0}. Check that there is free memory and scratch space")]

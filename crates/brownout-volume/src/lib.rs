@@ -5,6 +5,7 @@
 //! beneath a disk whose writes are kept, as a [`WriteLog`]. Each [`Cut`] of a log gives an image
 //! that a power loss could leave. A [`Studio`] puts those together.
 
+mod checker;
 mod cuts;
 mod damage;
 mod description;
@@ -19,7 +20,9 @@ mod studio;
 mod volume;
 
 pub use cuts::{Cut, Tape};
-pub use description::{Capability, Description, Filesystem, Hardware, Header, LABEL, Subvolumes};
+pub use description::{
+    AfterWriteError, Capability, Description, Filesystem, Hardware, Header, LABEL, Subvolumes,
+};
 pub use disk::{Disk, copy_image, memory_file, read_image, replace_image, write_image};
 pub use dock::{Dock, scratch, shared_path};
 pub use doctor::doctor;

@@ -58,19 +58,6 @@ impl Studio {
         self.volume.mount()
     }
 
-    /// If the last request was a write, and none since `position` was a flush, flushes the disk and says so.
-    pub fn make_up_flush(&self, position: u64) -> Result<bool, Error> {
-        let log = self.recorder.log()?;
-        let is_due = log.entries.last().and_then(Entry::span).is_some()
-            && !log.entries[log.count_at(position)..].contains(&Entry::Flush);
-        if is_due {
-            File::open(&self.volume.disks[0].device.path)?
-                .sync_all()
-                .map_err(|cause| Error::Step { step: "flush", said: cause.to_string() })?;
-        }
-        Ok(is_due)
-    }
-
     /// What has been written since `start` was mounted. `syncs` has the recorder's positions before and after each sync.
     ///
     /// Where a sync wrote and did not flush, writes out of order would damage the image, and a kernel may not mount that.

@@ -12,7 +12,7 @@ use brownout_model::Content;
 use brownout_sys::{Ending, Isolation, Job, Keeper, Outcome};
 
 pub use self::mounting::Access;
-use crate::{Description, Disk, Dock, Error, Filesystem, Hardware, LABEL};
+use crate::{Description, Disk, Dock, Error, Filesystem, Hardware, LABEL, checker};
 
 /// A filesystem's disks and its mount point. Dropping it unmounts it.
 pub struct Volume {
@@ -175,14 +175,24 @@ impl Volume {
 
     /// Requires the checker, if there is one, to accept the volume, which is not mounted.
     pub fn check(&mut self) -> Result<(), Error> {
-        self.description
-            .check
-            .clone()
-            .map_or(Ok(()), |script| self.run("check", &script, &[]).map(drop))
+        let Some(script) = self.description.check.clone() else { return Ok(()) };
+        // Its messages must not be translated.
+        let output = self.run("check", &script, &[("LC_ALL", "C".into())])?;
+        match checker::reported_damage(&script, &output) {
+            Some(line) => Err(Error::Step {
+                step: "check",
+                said: format!(
+                    "its command exited with status 0, but reported damage: {}\n{}",
+                    line.trim(),
+                    output.trim()
+                ),
+            }),
+            None => Ok(()),
+        }
     }
 
     /// Requires the checker to accept the volume without changing it, and to reject a copy whose headers are destroyed.
-    /// Gives a warning if it accepts one of which all else is.
+    /// Returns a could-not-run check if it accepts a copy in which everything else is destroyed.
     pub fn try_checker(&mut self, dock: &Dock) -> Result<Option<Check>, Error> {
         if !self.description.has_checker() {
             return Ok(None);

@@ -2,7 +2,7 @@
 
 use brownout_core::Status;
 use brownout_model::{Model, counted};
-use brownout_volume::{Capability, Entry};
+use brownout_volume::Entry;
 
 use super::judge::Judge;
 use super::rig::Rig;
@@ -62,10 +62,6 @@ pub(super) fn hold(rig: &mut Rig<'_>, model: Model) -> Result<(), Error> {
         Status::Pass,
         "a cleanly unmounted image is accepted, and the starting image is rejected in its place",
     );
-    if !rig.engine.description.has(Capability::SyncfsFlush) {
-        let message = "the description says that syncfs can leave writes in the disk's cache, so brownout flushes for it. Take `syncfs-flush` out of `lacks` to see the loss";
-        say("crash/syncfs-flush", Status::Skipped, message);
-    }
     if !rig.studio.flushes && !rig.engine.description.takes_damage() {
         note(
             "no flush",

@@ -1,20 +1,21 @@
 //! `fs errors`: the disk fails from some write on. No sync may then lie, and what was synced before must survive.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use brownout_core::Status;
 use brownout_model::{Content, Random, Span};
-use brownout_volume::{Capability, Entry};
+use brownout_volume::{AfterWriteError, Capability, Entry};
+use rustix::fs::StatVfsMountFlags;
 
-use super::finding::{self, report};
+use super::finding;
 use super::judge::{Flaw, Judge};
-use super::rig::{Rig, flaw_of, write_and_sync};
+use super::rig::{Rig, Take, flaw_of, write_and_sync};
 use super::step::Verb;
-use super::trial::{Budget, Failure};
+use super::trial::{Budget, Failure, record};
 use super::workload::{Script, Steps};
-use super::{Campaign, lock};
-use crate::engine::{Engine, count, note, say, sync_volume};
+use super::{Campaign, Unit, lock};
+use crate::engine::{Engine, count, is_out_of_time, note, say, sync_volume};
 use crate::{CrashTask, Error};
 
 const USUAL_STATES: u64 = 200;
@@ -75,6 +76,9 @@ impl Trial<'_, '_> {
         // Once an error has been reported, Linux need not report it again.
         let _ = sync_volume(&dir);
         let has_stopped = std::fs::create_dir(dir.join("after-the-report")).is_err();
+        let is_read_only = rustix::fs::statvfs(&dir)
+            // brownout: allow(error-as-fact) a volume that cannot say so is not known to be read-only
+            .is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY));
         let at_fault = studio.volume.disks[0].content()?;
         studio.recorder.fail_from((!heals).then_some(0))?;
         let left = studio.volume.unmount();
@@ -97,6 +101,23 @@ impl Trial<'_, '_> {
         // A disk that never works again loses its cache too.
         let cut = if heals { tape.whole() } else { tape.barest(tape.log.entries.len()) };
         let (ended, image) = (take.stamps.len(), tape.image(&cut));
+        let broken_promise =
+            studio.volume.description.after_write_error.iter().find_map(|promise| {
+                let (kind, said) = match promise {
+                    AfterWriteError::RefusesChanges if !has_stopped => {
+                        ("accepts-changes", "mkdir succeeded".to_owned())
+                    }
+                    AfterWriteError::ReadOnly if !is_read_only => {
+                        ("stays-writable", "statfs does not give ST_RDONLY".to_owned())
+                    }
+                    AfterWriteError::StopsWriting if !changed.is_empty() => {
+                        ("keeps-writing", format!("blocks {changed} changed"))
+                    }
+                    _ => return None,
+                };
+                let said = format!("{said}, against the description's `after-write-error`");
+                Some(Flaw { kind, said, after: None })
+            });
         let flaw = match left {
             _ if has_lied => Some(Flaw {
                 kind: "unreported",
@@ -105,44 +126,70 @@ impl Trial<'_, '_> {
             }),
             Err(error) => Some(flaw_of(error.into())?),
             // Each step that succeeded has made its promise, whether or not the disk took its writes.
-            Ok(()) => self.rig.examine(&image, self.judge, ended..=ended, false)?,
+            Ok(()) => {
+                self.rig.examine(&image, self.judge, ended..=ended, false)?.or(broken_promise)
+            }
         };
-        let struck =
-            refused.map_or(ended, |refused| take.stamps.partition_point(|&stamp| stamp <= refused));
-        Ok(flaw.map(|flaw| (Failure { flaw, cuts: vec![(tape, cut)], ended: struck }, changed)))
+        let ended = refused.map_or(ended, |refused| take.step_at(refused));
+        let (cuts, stamps) = (vec![(tape, cut)], take.stamps);
+        Ok(flaw.map(|flaw| (Failure { flaw, cuts, ended, stamps }, changed)))
     }
+}
+
+/// The log entry from which the disk fails, and whether it works again later.
+type Fault = (usize, bool);
+
+/// The faults of the coverage floor: both kinds, at the first request of each kind of operation.
+fn floor_faults(steps: &Steps, take: &Take) -> Vec<Fault> {
+    let mut verbs = HashSet::new();
+    (take.first..take.tape.log.entries.len())
+        .filter(|&entry| {
+            verbs.insert(steps.0.get(take.step_at(entry)).map(|step| step.verb.name()))
+        })
+        .flat_map(|entry| [(entry, false), (entry, true)])
+        .collect()
+}
+
+/// How hard one workload is tried.
+struct Effort<'a> {
+    /// Whether the faults of the coverage floor are tried first.
+    is_floor: bool,
+    /// How many faults are sampled after those.
+    sampled: usize,
+    budget: &'a Budget,
 }
 
 fn try_workload(
     campaign: &Campaign<'_>,
     rig: &mut Rig<'_>,
     steps: &Steps,
-    (most, budget): (usize, &Budget),
+    effort: &Effort<'_>,
     aftermath: &Aftermath,
     random: &mut Random,
 ) -> Result<Found, Error> {
     let ground = rig.ground.clone();
     let Some(script) = ground.script(&steps.0, true) else { return Ok(None) };
-    let take = match rig.record(&steps.0, &script) {
+    let take = match record(rig, steps, &script, effort.is_floor)? {
         Ok(take) => take,
-        Err(error) => {
-            return Ok(Some((
-                Failure { flaw: flaw_of(error)?, cuts: Vec::new(), ended: steps.0.len() },
-                String::new(),
-            )));
-        }
+        Err(result) => return Ok(result.map(|failure| (failure, String::new()))),
     };
-    let (log, mut faults) = (&take.tape.log, BTreeSet::new());
-    let choices = (log.entries.len() - take.first) as u64 * 2;
-    while (faults.len() as u64) < choices.min(most as u64) {
-        faults.insert(random.below(choices) as usize);
+    let floor = if effort.is_floor { floor_faults(steps, &take) } else { Vec::new() };
+    let (log, mut sampled) = (&take.tape.log, BTreeSet::<Fault>::new());
+    let entries = log.entries.len() - take.first;
+    while sampled.len() < effort.sampled.min(2 * entries) {
+        sampled.insert((take.first + random.below(entries as u64) as usize, random.chance(50)));
     }
+    sampled.retain(|fault| !floor.contains(fault));
     let judge = Judge::new(&ground, &steps.0, &script, campaign.model);
     let mut trial = Trial { rig, steps, script: &script, judge: &judge, aftermath };
-    for fault in faults.into_iter().take_while(|_| budget.spend()) {
-        if let Some(found) =
-            trial.fail_at(log.position_of(take.first + fault / 2), fault % 2 == 1)?
-        {
+    for (index, &(entry, heals)) in floor.iter().chain(&sampled).enumerate() {
+        let is_floor = index < floor.len();
+        if !effort.budget.spend(is_floor) {
+            trial.rig.cost.floor.missed += floor.len().saturating_sub(index) as u64;
+            break;
+        }
+        trial.rig.cost.floor.tried += u64::from(is_floor);
+        if let Some(found) = trial.fail_at(log.position_of(entry), heals)? {
             return Ok(Some(found));
         }
     }
@@ -151,46 +198,48 @@ fn try_workload(
 
 pub(crate) fn errors(engine: &Engine, task: &CrashTask) -> Result<(), Error> {
     let aftermath = Aftermath::default();
-    let attend = |campaign: &Campaign<'_>,
-                  rig: &mut Rig<'_>,
-                  mut steps: Steps,
-                  cuts: usize,
-                  random: &mut Random| {
-        // An unmount has no way to report an error, so it promises nothing.
-        steps.0.retain(|step| {
-            step.verb != Verb::Remount || engine.description.has(Capability::Syncfs)
-        });
-        steps
-            .0
-            .iter_mut()
-            .filter(|step| step.verb == Verb::Remount)
-            .for_each(|step| step.verb = Verb::Sync);
-        let most = if task.workload.is_some() { cuts } else { (cuts / 3).clamp(1, MOST_FAULTS) };
-        let Some((found, mut changed)) =
-            try_workload(campaign, rig, &steps, (most, &campaign.budget), &aftermath, random)?
-        else {
-            return Ok(true);
+    let attend =
+        |campaign: &Campaign<'_>, rig: &mut Rig<'_>, mut unit: Unit, random: &mut Random| {
+            let steps = &mut unit.steps;
+            // An unmount has no way to report an error, so it promises nothing.
+            steps.0.retain(|step| {
+                step.verb != Verb::Remount || engine.description.has(Capability::Syncfs)
+            });
+            steps
+                .0
+                .iter_mut()
+                .filter(|step| step.verb == Verb::Remount)
+                .for_each(|step| step.verb = Verb::Sync);
+            let sampled = match task.workload {
+                Some(_) => unit.cuts,
+                None => unit.cuts.div_ceil(3).min(MOST_FAULTS),
+            };
+            let effort = Effort { is_floor: unit.is_floor, sampled, budget: &campaign.budget };
+            let Some((found, mut changed)) =
+                try_workload(campaign, rig, &unit.steps, &effort, &aftermath, random)?
+            else {
+                return Ok(true);
+            };
+            campaign.announce(&unit, &found);
+            let (kind, budget) = (found.flaw.kind, &Budget::for_shrinking(u64::MAX));
+            let (steps, found) = finding::shrink(unit.steps, found, |fewer| {
+                let again = try_workload(
+                    campaign,
+                    rig,
+                    fewer,
+                    &Effort { is_floor: false, sampled: 2 * MOST_FAULTS, budget },
+                    &Aftermath::default(),
+                    random,
+                )?;
+                Ok(again.filter(|(again, _)| again.flaw.kind == kind).map(|(again, blocks)| {
+                    changed = blocks;
+                    again
+                }))
+            })?;
+            let check = finding::describe(engine, task, &steps, &found);
+            campaign.report(&steps, &found, check.note("blocks changed afterwards", changed))?;
+            Ok(false)
         };
-        let kind = found.flaw.kind;
-        let (steps, found) = finding::shrink(steps, found, |fewer| {
-            let again = try_workload(
-                campaign,
-                rig,
-                fewer,
-                (2 * MOST_FAULTS, &Budget::new(u64::MAX, false)),
-                &Aftermath::default(),
-                random,
-            )?;
-            Ok(again.filter(|(again, _)| again.flaw.kind == kind).map(|(again, blocks)| {
-                changed = blocks;
-                again
-            }))
-        })?;
-        if campaign.is_new(&steps, &found) {
-            report(engine, task, &steps, &found, &[("blocks changed afterwards", changed)])?;
-        }
-        Ok(false)
-    };
     let found = Campaign::wage(engine, task, USUAL_STATES, attend)?;
     let [fired, stopped, healed, changed] =
         [aftermath.fired, aftermath.stopped, aftermath.healed, aftermath.changed]
@@ -209,9 +258,10 @@ pub(crate) fn errors(engine: &Engine, task: &CrashTask) -> Result<(), Error> {
     );
     match (found, fired) {
         (0, 0) => {
-            return Err(Error::Empty(
-                "no write of a workload was refused. Raise --max-states".to_owned(),
-            ));
+            let budget = if is_out_of_time() { "--max-time" } else { "--max-states" };
+            return Err(Error::Empty(format!(
+                "no write of a workload was refused. Raise {budget}"
+            )));
         }
         (0, _) => say(
             "errors/reported",

@@ -3,17 +3,18 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use brownout_core::{Check, Status};
+use brownout_core::Check;
 use brownout_guest::GuestOptions;
 use brownout_model::Content;
-use brownout_volume::{Capability, Cut, Filesystem, Tape, write_image};
+use brownout_volume::{Cut, Filesystem, Tape, write_image};
 use serde::{Deserialize, Serialize};
 
 use super::trial::Failure;
+use super::trigger::triggers;
 use super::workload::Steps;
-use crate::engine::{Engine, failure, is_stopping, note, send};
+use crate::engine::{Engine, failure, is_out_of_time, is_stopping, note, send};
 use crate::message::Message;
-use crate::{CrashTask, Error, Plan, Share, Task};
+use crate::{CrashTask, Error, Limits, Plan, Share, Task};
 
 pub(crate) const SCHEMA: &str = "brownout.fs-finding/1";
 const MOST_TRIES: u32 = 60;
@@ -105,7 +106,7 @@ fn listing(steps: &Steps, ended: usize, event: &str) -> Vec<String> {
     lines.split_off(lines.len().saturating_sub(MOST_SHOWN))
 }
 
-pub(super) fn id(engine: &Engine, steps: &Steps, found: &Failure) -> String {
+fn id(engine: &Engine, steps: &Steps, found: &Failure) -> String {
     format!(
         "{}/{}/{}",
         engine.plan.task.name(),
@@ -114,21 +115,8 @@ pub(super) fn id(engine: &Engine, steps: &Steps, found: &Failure) -> String {
     )
 }
 
-/// Whether the description owns to `found`, which has been shrunk to `steps`.
-pub(super) fn is_known(engine: &Engine, steps: &Steps, found: &Failure) -> bool {
-    !engine.description.has(Capability::NameReuse)
-        && found.flaw.after.is_some()
-        && steps.reuses_a_name()
-}
-
-/// Reports `found`, with `notes`.
-pub(super) fn report(
-    engine: &Engine,
-    task: &CrashTask,
-    steps: &Steps,
-    found: &Failure,
-    notes: &[(&str, String)],
-) -> Result<(), Error> {
+/// The check for `found`, with what `replay` needs.
+pub(super) fn describe(engine: &Engine, task: &CrashTask, steps: &Steps, found: &Failure) -> Check {
     let fails_writes = matches!(engine.plan.task, Task::Errors(_));
     let (when, event) = match (found.cuts.len(), fails_writes) {
         (0, false) => ("with no power cut", ""),
@@ -149,13 +137,7 @@ pub(super) fn report(
             tape.losses(cut).join("\n"),
         );
     }
-    check = notes.iter().fold(check, |check, (label, text)| check.note(label, text));
-    if is_known(engine, steps, found) {
-        let reason =
-            "a name is replaced or used again, and the description has `name-reuse` in `lacks`";
-        send(&Message::Check(Check { status: Status::Expected, ..check }.note("because", reason)));
-        return Ok(());
-    }
+    check = check.note("trigger", triggers(steps, found).join("\n"));
     let stored = Stored {
         schema: SCHEMA.to_owned(),
         fails_writes,
@@ -164,11 +146,28 @@ pub(super) fn report(
             workload: Some(steps.clone()),
             length: None,
             max_states: Some(REPLAYED_STATES),
+            limits: Limits::default(),
             ..task.clone()
         },
         seed: engine.plan.seed,
         guest: engine.plan.guest.clone(),
     };
+    Check { replay: serde_json::to_value(stored).ok(), ..check }
+}
+
+/// Reports `found`, which has been shrunk to `steps`, as `check`.
+pub(super) fn report(
+    engine: &Engine,
+    steps: &Steps,
+    found: &Failure,
+    mut check: Check,
+) -> Result<(), Error> {
+    if is_out_of_time() {
+        check = check.note(
+            "not shrunk",
+            "--max-time ended first, so the id may differ from that of the shortest workload",
+        );
+    }
     let files = exhibits(
         engine,
         found.cuts.first().map(|(tape, _)| tape),
@@ -176,7 +175,7 @@ pub(super) fn report(
     )?;
     fs::write(files.join("workload.txt"), steps.to_string())
         .map_err(|cause| engine.dock.unusable(cause))?;
-    send(&Message::Finding(Check { replay: serde_json::to_value(stored).ok(), ..check }, files));
+    send(&Message::Finding(check, files));
     Ok(())
 }
 

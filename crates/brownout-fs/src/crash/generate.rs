@@ -1,6 +1,6 @@
 //! Workloads: every short sequence of operations with its sync points, seeded long ones, and many small files.
 
-use brownout_model::{Random, Tree, TreePath};
+use brownout_model::{Change, Durability, Loss, Model, Random, Tree, TreePath};
 use brownout_volume::{Capability, Description};
 
 use super::step::{Defaults, Step, Verb};
@@ -18,6 +18,9 @@ const FILES: [&str; 8] = ["f", "g", "a/f", "a/g", "b/g", "b/h", "c/f", "a/d/f"];
 const DIRS: [&str; 6] = [".", "a", "b", "c", "a/d", "b/d"];
 const SMALL_FILES: u64 = 500;
 const SYNC_EVERY: u64 = 200;
+/// With more unsynced changes to names and attributes than this, `Durability::account_for` cannot
+/// try every combination, and may leave a state undecided.
+const MAX_UNSYNCED_CHANGES: usize = 12;
 
 /// What a filesystem can be asked to do.
 pub(super) struct Vocabulary {
@@ -41,6 +44,21 @@ pub(super) struct Sequences<'a> {
 
 fn gcd(first: u128, second: u128) -> u128 {
     if second == 0 { first } else { gcd(second, first % second) }
+}
+
+/// The index of the first step after which too much is unsynced for `model` to judge every state.
+fn first_undecidable(steps: &[Step], model: Model) -> Option<usize> {
+    let script = Ground::imagined().script(steps, true)?;
+    let durability = Durability::new(&script.timeline, model.into());
+    let is_metadata = |loss: &&Loss| {
+        !matches!(
+            script.timeline.change(loss.op),
+            Change::Write { .. } | Change::Resize { .. } | Change::Zero { .. }
+        )
+    };
+    script.ends.iter().position(|&point| {
+        durability.pending(point).iter().filter(is_metadata).count() > MAX_UNSYNCED_CHANGES
+    })
 }
 
 impl Vocabulary {
@@ -104,8 +122,8 @@ impl Vocabulary {
             .then(|| Steps(steps.into_iter().cloned().collect()))
     }
 
-    /// A workload of 10 to 40 operations.
-    pub(super) fn long(&self, random: &mut Random) -> Steps {
+    /// A workload of 10 to 40 operations, and as many more syncs as `model` needs to judge it.
+    pub(super) fn long(&self, model: Model, random: &mut Random) -> Steps {
         let (length, mut tree, mut steps) =
             (10 + random.below(31) as usize, self.start.clone(), Vec::new());
         while steps.len() < length {
@@ -114,7 +132,12 @@ impl Vocabulary {
                 steps.push(step);
             }
         }
-        Steps(steps.into_iter().chain([Step::new(self.sync_all, &[], &[])]).collect())
+        let sync_all = Step::new(self.sync_all, &[], &[]);
+        while let Some(index) = first_undecidable(&steps, model) {
+            steps.insert(index, sync_all.clone());
+        }
+        steps.push(sync_all);
+        Steps(steps)
     }
 
     fn draw(&self, random: &mut Random) -> Step {
@@ -183,9 +206,25 @@ pub(super) fn small_files(sync_all: Verb, random: &mut Random) -> Steps {
 mod tests {
     use std::collections::BTreeSet;
 
-    use brownout_model::Seed;
+    use brownout_model::{Account, Seed};
 
     use super::*;
+
+    #[test]
+    fn a_wrong_tree_is_never_undecided_in_a_generated_workload() {
+        let vocabulary = Vocabulary::of(&Description::default());
+        let ground = Ground::imagined();
+        let mut wrong = ground.start.clone();
+        apply(&Step::new(Verb::Create, &["stray"], &[]), &mut wrong, &ground.defaults, 0).unwrap();
+        for seed in 0..4 {
+            let steps = vocabulary.long(Model::Posix, &mut Random::new(Seed(seed), ""));
+            let script = ground.script(&steps.0, true).unwrap();
+            let durability = Durability::new(&script.timeline, Model::Posix.into());
+            let fullest = script.ends.iter().max_by_key(|&&end| durability.pending(end).len());
+            let account = durability.account_for(*fullest.unwrap(), &wrong);
+            assert!(matches!(account, Account::Forbidden(_)), "{steps}");
+        }
+    }
 
     #[test]
     fn every_seed_gives_the_same_sequences_once_each_and_they_read_back() {
@@ -199,8 +238,9 @@ mod tests {
         assert_eq!(BTreeSet::from_iter(&first), BTreeSet::from_iter(&second));
         assert_eq!(BTreeSet::from_iter(&first).len(), first.len());
         assert!(first.contains(&"rename a/f b/g\nfsync b\n".to_owned()));
-        let long =
-            (0..50).map(|seed| vocabulary.long(&mut Random::new(Seed(seed), "")).to_string());
+        let long = (0..50).map(|seed| {
+            vocabulary.long(Model::Posix, &mut Random::new(Seed(seed), "")).to_string()
+        });
         first
             .into_iter()
             .chain(long)

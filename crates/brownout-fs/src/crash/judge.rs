@@ -24,6 +24,9 @@ impl Flaw {
             "garbled" => "it holds what was never written, or an operation in part".to_owned(),
             "model" => "it keeps POSIX's promises, and breaks the description's model".to_owned(),
             "unreported" => "a sync hides them".to_owned(),
+            "accepts-changes" => "the volume still accepts changes".to_owned(),
+            "stays-writable" => "the volume does not become read-only".to_owned(),
+            "keeps-writing" => "the volume still writes to the disk".to_owned(),
             step => format!("the {step} failed"),
         }
     }

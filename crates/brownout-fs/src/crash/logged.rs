@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::time::Instant;
 
-use brownout_core::{Check, Status};
+use brownout_core::{Check, Status, WarningKind};
 use brownout_model::{Content, counted, printable};
 use brownout_volume::{Cut, Disk, Entry, Tape, Volume, WriteLog, read_image};
 
@@ -13,9 +14,10 @@ use super::judge::Flaw;
 use super::rig::{flaw_of, read_tree, visit};
 use super::totals::Cost;
 use super::trial::fewest_losses;
-use super::{USUAL_STATES, finding, lock};
+use super::{Coverage, USUAL_STATES, finding, lock, report_coverage};
 use crate::engine::{
-    Engine, advance, check, count, doing, failure, in_parallel, is_stopping, note, say, send,
+    Engine, advance, check, count, doing, failure, has_found_enough, in_parallel, is_stopping,
+    note, say, send, stop_after,
 };
 use crate::message::Message;
 use crate::sharing::Line;
@@ -93,6 +95,14 @@ impl Reel<'_> {
         })
     }
 
+    /// The check for the `flaw` that `cut` leaves.
+    fn describe(&self, flaw: &Flaw, cut: &Cut) -> Check {
+        let id = format!("crash/{}/log", flaw.kind.replace("'s ", "-"));
+        let headline =
+            format!("after a power cut before entry {}, {}", cut.end + 1, flaw.headline());
+        failure(id, &headline, &flaw.said).note("lost writes", self.tape.losses(cut).join("\n"))
+    }
+
     /// `start` is the cut at which the filesystem is first whole.
     fn hold_controls(&self, start: &Cut) -> Result<(), Error> {
         let (mut viewer, all) = (self.viewer()?, self.tape.log.entries.len());
@@ -118,6 +128,17 @@ impl Reel<'_> {
             );
         }
         Ok(())
+    }
+}
+
+/// The check for a log with no flush, whose writes this machine's kernel may only see in order.
+fn reordering_untried(task: &LogTask) -> Check {
+    let message = "the log has no flush, so a power cut could keep any subset of its writes. Only prefixes are tried, as other images could harm this kernel. Give --kernel, or accept that with a lower --min-coverage";
+    let check = Check::new("coverage/reordering", Status::CouldNotRun, message);
+    if task.limits.min_coverage < 100 {
+        check.into_warning(WarningKind::AcceptedByUser)
+    } else {
+        check
     }
 }
 
@@ -173,11 +194,21 @@ pub(crate) fn logged(engine: &Engine, task: &LogTask) -> Result<(), Error> {
         kept: Vec::new(),
     })?;
     engine.trust();
+    stop_after(task.limits.max_time);
+    if !reel.tape.reorders {
+        check(reordering_untried(task));
+    }
 
-    let most = task.max_states.unwrap_or(USUAL_STATES) as usize;
-    let share = &engine.plan.share;
-    let cuts = (0..).zip(reel.tape.cuts(first, most, &mut engine.random("cuts")));
+    let (share, started) = (&engine.plan.share, Instant::now());
+    let floor = reel.tape.floor_cuts(first, |_| ());
+    let floor_size = floor.len() as u64;
+    let most = task.max_states.unwrap_or(USUAL_STATES.max(floor_size)) as usize;
+    let mut sampled = reel.tape.cuts(first, most, &mut engine.random("cuts"));
+    sampled.retain(|cut| !floor.contains(cut));
+    let cuts = (0..).zip(floor.into_iter().chain(sampled).take(most));
     let cuts: Vec<(u64, Cut)> = cuts.filter(|(number, _)| share.wants(*number)).collect();
+    let floor_tried = share.passed.iter().filter(|(number, _)| *number < floor_size).count();
+    let floor_tried = AtomicU64::new(floor_tried as u64);
     doing("checking states", Some(cuts.len() as u64));
     let (next, checked, found) = (
         AtomicUsize::new(0),
@@ -193,6 +224,7 @@ pub(crate) fn logged(engine: &Engine, task: &LogTask) -> Result<(), Error> {
             {
                 let flaw = reel.examine(&mut viewer, cut, cut.end)?;
                 checked.fetch_add(1, Ordering::Relaxed);
+                floor_tried.fetch_add((*number < floor_size).into(), Ordering::Relaxed);
                 advance(1);
                 if flaw.is_none() {
                     send(&Message::Result(Line::Passed(*number, Cost::default())));
@@ -200,19 +232,15 @@ pub(crate) fn logged(engine: &Engine, task: &LogTask) -> Result<(), Error> {
                 let Some(flaw) = flaw.filter(|flaw| lock(&found).insert(flaw.kind)) else {
                     continue;
                 };
+                send(&Message::Seen(*number, reel.describe(&flaw, cut)));
                 let (flaw, cut) = fewest_losses(&reel.tape, cut.clone(), flaw, |cut| {
                     reel.examine(&mut viewer, cut, cut.end)
                 })?;
-                let id = format!("crash/{}/log", flaw.kind.replace("'s ", "-"));
-                let check = failure(
-                    id,
-                    &format!("after a power cut before entry {}, {}", cut.end + 1, flaw.headline()),
-                    &flaw.said,
-                );
                 send(&Message::Finding(
-                    check.note("lost writes", reel.tape.losses(&cut).join("\n")),
+                    reel.describe(&flaw, &cut),
                     finding::exhibits(engine, None, Some(reel.tape.image(&cut)))?,
                 ));
+                send(&Message::Settled(*number));
             }
             Ok(())
         },
@@ -221,9 +249,15 @@ pub(crate) fn logged(engine: &Engine, task: &LogTask) -> Result<(), Error> {
     count("states_checked_count", checked);
     worked?;
     let findings = lock(&found).len() as u64;
-    send(&Message::Result(Line::Cuts(share.shard().index(), findings, is_stopping())));
+    send(&Message::Result(Line::Cuts(share.shard().index(), findings, has_found_enough())));
+    let own_floor = (0..floor_size).filter(|&number| share.shard().owns(number)).count() as u64;
+    let tried = floor_tried.into_inner();
+    let coverage =
+        Coverage { tried, missed: own_floor.saturating_sub(tried), ..Coverage::default() };
+    report_coverage(engine, coverage, task.limits, started.elapsed());
     match (findings, checked) {
         (0, 0) if share.shard.is_some() => send(&Message::Idle),
+        (0, 0) => return Err(Error::Empty("no state was checked. Raise --max-time".to_owned())),
         (0, _) => check(log_passes(task, checked)),
         _ => {}
     }

@@ -9,14 +9,14 @@ use std::time::Duration;
 use brownout_disk::{Ownership, SnapshotError, snapshot};
 use brownout_model::{Attrs, Content, Tree};
 use brownout_sys::Spool;
-use brownout_volume::{Capability, Cut, Disk, Studio, Tape, Volume};
+use brownout_volume::{Cut, Disk, Studio, Tape, Volume};
 
 use super::judge::{Flaw, Judge, Ruling};
 use super::step::{Defaults, Step, Verb};
 use super::totals::Cost;
 use super::workload::{Ground, START_KEY, Script, Steps};
 use crate::Error;
-use crate::engine::{Engine, advance, count};
+use crate::engine::{Engine, advance, is_stopping};
 use crate::error::During;
 use crate::stuff::stuff;
 
@@ -45,11 +45,17 @@ pub(super) struct Take {
 }
 
 impl Take {
-    /// How many steps may have ended when the power failed at `cut`.
-    pub(super) fn ended(&self, cut: &Cut) -> RangeInclusive<usize> {
-        let points = cut.points(&self.stamps);
-        points.start().index()..=points.end().index()
+    /// The index of the step that was running when the log's entry `index` was issued. It is the
+    /// number of steps if all had ended.
+    pub(super) fn step_at(&self, index: usize) -> usize {
+        self.stamps.partition_point(|&stamp| stamp <= index)
     }
+}
+
+/// How many steps may have ended when the power failed at `cut`. `stamps` is that of a [`Take`].
+pub(super) fn steps_ended(cut: &Cut, stamps: &[usize]) -> RangeInclusive<usize> {
+    let points = cut.points(stamps);
+    points.start().index()..=points.end().index()
 }
 
 /// A failure of the filesystem as a flaw. Other errors stay errors.
@@ -137,6 +143,10 @@ impl<'a> Rig<'a> {
         let (mut positions, mut failure) = (vec![recorder.position()], None);
         recorder.fail_from(fault)?;
         for (step, key) in steps.iter().zip(0..) {
+            if fault.is_none() && is_stopping() {
+                self.studio.volume.unmount()?;
+                return Err(Error::Stopped);
+            }
             let done = step.perform(&work, key);
             if fault.is_none()
                 && done.as_ref().is_err_and(|cause| cause.kind() == ErrorKind::StorageFull)
@@ -145,11 +155,6 @@ impl<'a> Rig<'a> {
             }
             let done = done.during("workload").and_then(|()| match step.verb {
                 Verb::Remount => Ok(self.studio.volume.remount()?),
-                Verb::Sync if !self.engine.description.has(Capability::SyncfsFlush) => {
-                    let is_made_up = self.studio.make_up_flush(positions[positions.len() - 1])?;
-                    count("flushes_made_up_count", is_made_up.into());
-                    Ok(())
-                }
                 _ => Ok(()),
             });
             if let Err(error) = done {

@@ -77,6 +77,12 @@ impl Verb {
         VERBS[self as usize].1
     }
 
+    /// Whether it promises that something is durable.
+    pub(crate) fn is_sync(self) -> bool {
+        use Verb::{Dwrite, Fdatasync, Fsync, Mwrite, Remount, Sync};
+        matches!(self, Dwrite | Mwrite | Fsync | Fdatasync | Sync | Remount)
+    }
+
     pub(crate) fn needs(self) -> Option<Capability> {
         VERBS[self as usize].4
     }

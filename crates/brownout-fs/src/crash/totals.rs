@@ -4,6 +4,7 @@ use brownout_core::{Check, Status};
 use brownout_model::counted;
 use serde::{Deserialize, Serialize};
 
+use super::floor::Coverage;
 use crate::{CrashTask, Error};
 
 /// How many states something took.
@@ -13,6 +14,8 @@ pub(crate) struct Cost {
     /// Those of them whose recovery was cut too, and that could not be judged.
     pub(super) in_recovery: u64,
     pub(super) undecided: u64,
+    #[serde(default)]
+    pub(super) floor: Coverage,
 }
 
 impl Cost {
@@ -21,6 +24,7 @@ impl Cost {
             states: self.states.saturating_add(other.states),
             in_recovery: self.in_recovery.saturating_add(other.in_recovery),
             undecided: self.undecided.saturating_add(other.undecided),
+            floor: self.floor.and(other.floor),
         }
     }
 }
@@ -30,6 +34,7 @@ impl Cost {
 pub(super) enum End {
     Exhausted,
     OutOfStates,
+    OutOfTime,
     EnoughFound,
 }
 
@@ -38,8 +43,6 @@ pub(crate) struct Totals {
     pub(super) cost: Cost,
     pub(super) workloads: u64,
     pub(super) findings: u64,
-    /// Whether there were others, which the description owns to.
-    pub(super) has_known: bool,
     pub(super) end: End,
     pub(super) model: String,
 }
@@ -50,7 +53,6 @@ impl Totals {
             cost: self.cost.and(other.cost),
             workloads: self.workloads.saturating_add(other.workloads),
             findings: self.findings.saturating_add(other.findings),
-            has_known: self.has_known || other.has_known,
             end: self.end.max(other.end),
             model: self.model,
         }
@@ -67,7 +69,10 @@ impl Totals {
     }
 
     pub(crate) fn require_states(&self) -> Result<(), Error> {
-        let cause = "the workload wrote nothing to the disk. End it with a sync";
+        let cause = match self.end {
+            End::OutOfTime => "no state was checked. Raise --max-time",
+            _ => "the workload wrote nothing to the disk. End it with a sync",
+        };
         if self.is_empty() { Err(Error::Empty(cause.to_owned())) } else { Ok(()) }
     }
 
@@ -80,6 +85,7 @@ impl Totals {
             }
             (End::Exhausted, None) => String::new(),
             (End::OutOfStates, _) => ". Raise --max-states for more".to_owned(),
+            (End::OutOfTime, _) => ". Raise --max-time for more".to_owned(),
         };
         let later = match self.cost.in_recovery {
             0 => String::new(),
@@ -95,15 +101,13 @@ impl Totals {
         let (Cost { states, undecided, .. }, mut checks) = (self.cost, Vec::new());
         if undecided > 0 {
             let message = format!(
-                "in {} too much was unsynced to say whether the files are right. All else was checked",
+                "in {} too much was unsynced to say whether the files are right. Add a sync to the workload",
                 counted(undecided, "state")
             );
-            checks.push(Check::new(format!("{name}/undecided"), Status::Warn, message));
-        }
-        if self.findings == 0 && states > 0 {
-            let but = if self.has_known { "but for what is expected above, " } else { "" };
+            checks.push(Check::new(format!("{name}/undecided"), Status::CouldNotRun, message));
+        } else if self.findings == 0 && states > 0 {
             let message = format!(
-                "{but}all {states} states mount, keep the promises of the {} model, take a write and unmount clean",
+                "all {states} states mount, keep the promises of the {} model, take a write and unmount clean",
                 self.model
             );
             checks.push(Check::new(format!("{name}/states"), Status::Pass, message));

@@ -8,9 +8,8 @@ use brownout_model::{Content, Model, Random};
 use brownout_volume::{Cut, Tape};
 
 use super::judge::{Flaw, Judge};
-use super::rig::{Rig, flaw_of};
-use super::totals::Cost;
-use super::workload::Steps;
+use super::rig::{Rig, Take, flaw_of, steps_ended};
+use super::workload::{Script, Steps};
 use crate::Error;
 use crate::engine::{advance, is_stopping};
 
@@ -26,6 +25,8 @@ pub(super) struct Failure {
     pub(super) cuts: Vec<(Tape, Cut)>,
     /// How many steps had ended.
     pub(super) ended: usize,
+    /// How many entries the workload's log had when each step had ended.
+    pub(super) stamps: Vec<usize>,
 }
 
 /// How many more states may be checked, by all workers together.
@@ -35,31 +36,50 @@ pub(super) struct Budget {
     pub(super) in_recovery: AtomicU64,
     /// Whether its states count towards the run's.
     is_shown: bool,
+    /// Whether the states of the coverage floor are checked even when none is left.
+    stretches: bool,
 }
 
 impl Budget {
-    pub(super) fn new(states: u64, is_shown: bool) -> Self {
-        Self { left: states.into(), spent: 0.into(), in_recovery: 0.into(), is_shown }
+    /// The budget of the whole run. One that the user did not set `stretches` to reach the floor.
+    pub(super) fn for_run(states: u64, stretches: bool) -> Self {
+        Self { is_shown: true, stretches, ..Self::for_shrinking(states) }
     }
 
-    pub(super) fn is_spent(&self) -> bool {
-        self.left.load(Ordering::Relaxed) == 0 || is_stopping()
+    /// The budget of one attempt to shrink a failure.
+    pub(super) fn for_shrinking(states: u64) -> Self {
+        Self {
+            left: states.into(),
+            spent: 0.into(),
+            in_recovery: 0.into(),
+            is_shown: false,
+            stretches: false,
+        }
     }
 
-    /// Takes one state, if there is one.
-    pub(super) fn spend(&self) -> bool {
+    /// Whether another state may be checked. `is_floor` says whether it belongs to the floor.
+    pub(super) fn allows(&self, is_floor: bool) -> bool {
+        !is_stopping() && (self.left.load(Ordering::Relaxed) > 0 || (is_floor && self.stretches))
+    }
+
+    /// Takes one state, if it [`Self::allows`] one.
+    pub(super) fn spend(&self, is_floor: bool) -> bool {
+        if is_stopping() {
+            return false;
+        }
         let mut left = self.left.load(Ordering::Relaxed);
-        while left > 0 && !is_stopping() {
+        while left > 0 {
             match self.left.compare_exchange(left, left - 1, Ordering::Relaxed, Ordering::Relaxed) {
-                Ok(_) => {
-                    self.spent.fetch_add(1, Ordering::Relaxed);
-                    advance(self.is_shown.into());
-                    return true;
-                }
+                Ok(_) => break,
                 Err(now) => left = now,
             }
         }
-        false
+        let is_allowed = left > 0 || (is_floor && self.stretches);
+        if is_allowed {
+            self.spent.fetch_add(1, Ordering::Relaxed);
+            advance(self.is_shown.into());
+        }
+        is_allowed
     }
 }
 
@@ -67,6 +87,9 @@ impl Budget {
 #[derive(Clone, Copy)]
 pub(super) struct Effort<'a> {
     pub(super) model: Model,
+    /// Whether the workload belongs to the coverage floor, whose states are then tried first.
+    pub(super) is_floor: bool,
+    /// How many cuts are sampled after those of the floor.
     pub(super) cuts: usize,
     pub(super) depth: u32,
     /// In how many of a hundred states the recovery is cut, and in how many all is removed.
@@ -84,6 +107,27 @@ struct Trial<'a, 'b> {
     seen: HashSet<(u128, RangeInclusive<usize>)>,
 }
 
+/// Records `steps`. The inner error is the result of the workload, if recording already decides it.
+pub(super) fn record(
+    rig: &mut Rig<'_>,
+    steps: &Steps,
+    script: &Script,
+    is_floor: bool,
+) -> Result<Result<Take, Option<Failure>>, Error> {
+    let recorded = match rig.record(&steps.0, script) {
+        Ok(take) => Ok(take),
+        Err(Error::Stopped) => return Ok(Err(None)),
+        Err(error) => Err(Some(Failure {
+            flaw: flaw_of(error)?,
+            cuts: Vec::new(),
+            ended: steps.0.len(),
+            stamps: Vec::new(),
+        })),
+    };
+    rig.cost.floor.recorded += u64::from(is_floor);
+    Ok(recorded)
+}
+
 /// The first state of `steps` that fails, if one does. They fail nothing if they cannot run.
 pub(super) fn try_workload(
     rig: &mut Rig<'_>,
@@ -93,91 +137,182 @@ pub(super) fn try_workload(
 ) -> Result<Option<Failure>, Error> {
     let ground = rig.ground.clone();
     let Some(script) = ground.script(&steps.0, true) else { return Ok(None) };
-    let take = match rig.record(&steps.0, &script) {
+    let take = match record(rig, steps, &script, effort.is_floor)? {
         Ok(take) => take,
-        Err(error) => {
-            return Ok(Some(Failure {
-                flaw: flaw_of(error)?,
-                cuts: Vec::new(),
-                ended: steps.0.len(),
-            }));
-        }
+        Err(result) => return Ok(result),
     };
-    let mut cuts = take.tape.cuts(take.first, effort.cuts, random);
-    cuts.sort_by_key(|cut| (!cut.kept.is_empty(), cut.end));
+    let running = |cut: &Cut| steps.0.get(take.step_at(cut.end)).map(|step| step.verb.name());
+    let floor =
+        if effort.is_floor { take.tape.floor_cuts(take.first, running) } else { Vec::new() };
     let judge = Judge::new(&ground, &steps.0, &script, effort.model);
     let mut trial = Trial { rig, judge, effort, random, seen: HashSet::new() };
-    for cut in cuts {
-        let Some((flaw, mut later)) =
-            trial.try_image(&take.tape.image(&cut), take.ended(&cut), take.tape.reorders, 1)?
-        else {
-            continue;
-        };
-        let (flaw, cut) = if later.is_empty() {
-            trial.mend(&take.tape, cut, flaw, |cut| take.ended(cut))?
-        } else {
-            (flaw, cut)
-        };
-        let ended = flaw.after.unwrap_or(*take.ended(&cut).start());
-        later.insert(0, (take.tape, cut));
-        return Ok(Some(Failure { flaw, cuts: later, ended }));
-    }
-    Ok(None)
+    let found = match trial.try_floor(&take, &floor)? {
+        None => trial.try_sample(&take, &floor)?,
+        found => found,
+    };
+    Ok(found.map(|(cut, (flaw, mut cuts))| {
+        let ended = flaw.after.unwrap_or(*steps_ended(&cut, &take.stamps).start());
+        cuts.insert(0, (take.tape, cut));
+        Failure { flaw, cuts, ended, stamps: take.stamps }
+    }))
 }
 
-type Found = Option<(Flaw, Vec<(Tape, Cut)>)>;
+/// A flaw, and the log and the cut of each recovery that led to it.
+type Flawed = (Flaw, Vec<(Tape, Cut)>);
+
+/// What became of one image.
+enum Examined {
+    /// It had been examined before.
+    Duplicate,
+    /// The budget had ended.
+    Unreached,
+    Passed,
+    Failed(Flaw),
+}
 
 impl Trial<'_, '_> {
     /// Examines `image`, which is what `level` power cuts have left.
-    fn try_image(
+    fn examine(
         &mut self,
         image: &Content,
-        ended: RangeInclusive<usize>,
-        reorders: bool,
+        ended: &RangeInclusive<usize>,
         level: u32,
-    ) -> Result<Found, Error> {
-        let Effort { depth, recoveries, removals, budget, .. } = self.effort;
-        if !self.seen.insert((image.digest(), ended.clone())) || !budget.spend() {
-            return Ok(None);
+        is_floor: bool,
+    ) -> Result<Examined, Error> {
+        let Effort { removals, budget, .. } = self.effort;
+        // The floor requires a removal, and its first state has one.
+        let empties = (is_floor && self.seen.is_empty()) || self.random.chance(removals);
+        if !self.seen.insert((image.digest(), ended.clone())) {
+            return Ok(Examined::Duplicate);
+        }
+        if !budget.spend(is_floor) {
+            return Ok(Examined::Unreached);
         }
         budget.in_recovery.fetch_add((level > 1).into(), Ordering::Relaxed);
-        self.rig.cost =
-            self.rig.cost.and(Cost { states: 1, in_recovery: (level > 1).into(), undecided: 0 });
-        if let Some(flaw) =
-            self.rig.examine(image, &self.judge, ended.clone(), self.random.chance(removals))?
-        {
-            return Ok(Some((flaw, Vec::new())));
+        self.rig.cost.states += 1;
+        self.rig.cost.in_recovery += u64::from(level > 1);
+        self.rig.cost.floor.tried += u64::from(is_floor);
+        let flaw = self.rig.examine(image, &self.judge, ended.clone(), empties)?;
+        Ok(flaw.map_or(Examined::Passed, Examined::Failed))
+    }
+
+    /// Tries the floor's `cuts` of `take`, then one cut of the first one's recovery at each depth.
+    fn try_floor(&mut self, take: &Take, cuts: &[Cut]) -> Result<Option<(Cut, Flawed)>, Error> {
+        for (index, cut) in cuts.iter().enumerate() {
+            match self.examine(&take.tape.image(cut), &steps_ended(cut, &take.stamps), 1, true)? {
+                Examined::Failed(flaw) => return Ok(Some((cut.clone(), (flaw, Vec::new())))),
+                Examined::Unreached => {
+                    let recoveries = u64::from(self.effort.depth.saturating_sub(1));
+                    self.rig.cost.floor.missed += (cuts.len() - index) as u64 + recoveries;
+                    return Ok(None);
+                }
+                Examined::Duplicate | Examined::Passed => {}
+            }
         }
-        if level >= depth || !self.random.chance(recoveries) || budget.is_spent() {
+        let Some(cut) = cuts.first() else { return Ok(None) };
+        let (image, ended) = (take.tape.image(cut), steps_ended(cut, &take.stamps));
+        let found = self.try_recovery(&image, &ended, take.tape.reorders, 1, true)?;
+        Ok(found.map(|flawed| (cut.clone(), flawed)))
+    }
+
+    /// Tries a random sample of the cuts of `take`. Those in `floor` have been examined already.
+    fn try_sample(&mut self, take: &Take, floor: &[Cut]) -> Result<Option<(Cut, Flawed)>, Error> {
+        let Effort { cuts, budget, recoveries, .. } = self.effort;
+        if !budget.allows(false) {
+            return Ok(None);
+        }
+        let mut cuts = take.tape.cuts(take.first, cuts, self.random);
+        cuts.sort_by_key(|cut| (!cut.kept.is_empty(), cut.end));
+        for cut in cuts {
+            let (image, ended) = (take.tape.image(&cut), steps_ended(&cut, &take.stamps));
+            match self.examine(&image, &ended, 1, false)? {
+                Examined::Failed(flaw) => return Ok(Some((cut, (flaw, Vec::new())))),
+                Examined::Unreached => break,
+                Examined::Duplicate if !floor.contains(&cut) => continue,
+                Examined::Duplicate | Examined::Passed => {}
+            }
+            if self.random.chance(recoveries)
+                && let Some(flawed) =
+                    self.try_recovery(&image, &ended, take.tape.reorders, 1, false)?
+            {
+                return Ok(Some((cut, flawed)));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Cuts the power during the recovery of `image`, which is what `level` power cuts have left.
+    fn try_recovery(
+        &mut self,
+        image: &Content,
+        ended: &RangeInclusive<usize>,
+        reorders: bool,
+        level: u32,
+        is_floor: bool,
+    ) -> Result<Option<Flawed>, Error> {
+        let Effort { depth, recoveries, budget, .. } = self.effort;
+        if level >= depth {
+            return Ok(None);
+        }
+        let missed = if is_floor { u64::from(depth - level) } else { 0 };
+        if !budget.allows(is_floor) {
+            self.rig.cost.floor.missed += missed;
             return Ok(None);
         }
         let tape = match self.rig.recover(image, reorders) {
             Ok(tape) => tape,
             Err(error) => return Ok(Some((flaw_of(error)?, Vec::new()))),
         };
-        for cut in tape.cuts(0, RECOVERY_CUTS, self.random) {
-            if let Some((flaw, mut later)) =
-                self.try_image(&tape.image(&cut), ended.clone(), reorders, level + 1)?
-            {
+        let cuts = if is_floor {
+            // The last of these stop the recovery with only part of its writes on the disk.
+            tape.floor_cuts(0, |_| ()).into_iter().rev().collect()
+        } else {
+            tape.cuts(0, RECOVERY_CUTS, self.random)
+        };
+        for cut in cuts {
+            let image = tape.image(&cut);
+            let found = match self.examine(&image, ended, level + 1, is_floor)? {
+                Examined::Duplicate => continue,
+                Examined::Unreached => {
+                    self.rig.cost.floor.missed += missed;
+                    break;
+                }
+                Examined::Failed(flaw) => Some((flaw, Vec::new())),
+                Examined::Passed if is_floor || self.random.chance(recoveries) => {
+                    self.try_recovery(&image, ended, reorders, level + 1, is_floor)?
+                }
+                Examined::Passed => None,
+            };
+            if let Some((flaw, mut later)) = found {
                 later.insert(0, (tape, cut));
                 return Ok(Some((flaw, later)));
+            }
+            if is_floor {
+                break;
             }
         }
         Ok(None)
     }
+}
 
-    fn mend(
-        &mut self,
-        tape: &Tape,
-        cut: Cut,
-        flaw: Flaw,
-        ended: impl Fn(&Cut) -> RangeInclusive<usize>,
-    ) -> Result<(Flaw, Cut), Error> {
-        let empties = flaw.kind == "removal";
-        fewest_losses(tape, cut, flaw, |cut| {
-            self.rig.examine(&tape.image(cut), &self.judge, ended(cut), empties)
-        })
-    }
+/// `found`, with as few lost writes as will do, if a single power cut under `steps` caused it.
+pub(super) fn with_fewest_losses(
+    rig: &mut Rig<'_>,
+    steps: &Steps,
+    model: Model,
+    mut found: Failure,
+) -> Result<Failure, Error> {
+    let ground = rig.ground.clone();
+    let (Some(script), [(tape, cut)]) = (ground.script(&steps.0, true), &mut found.cuts[..]) else {
+        return Ok(found);
+    };
+    let (judge, empties) =
+        (Judge::new(&ground, &steps.0, &script, model), found.flaw.kind == "removal");
+    (found.flaw, *cut) = fewest_losses(tape, cut.clone(), found.flaw.clone(), |cut| {
+        rig.examine(&tape.image(cut), &judge, steps_ended(cut, &found.stamps), empties)
+    })?;
+    found.ended = found.flaw.after.unwrap_or(*steps_ended(cut, &found.stamps).start());
+    Ok(found)
 }
 
 /// Puts back each lost write without which `examine` still finds that kind of flaw.

@@ -1,9 +1,8 @@
 //! A workload: its steps, and the trace that they make.
 
-use std::collections::HashSet;
 use std::fmt;
 
-use brownout_model::{Change, Origin, OriginId, Place, Point, Timeline, Trace, Tree};
+use brownout_model::{Change, Origin, OriginId, Point, Timeline, Trace, Tree};
 use serde::{Deserialize, Serialize};
 
 use super::step::{Defaults, Step, Verb};
@@ -68,21 +67,6 @@ impl Steps {
         verbs.dedup();
         verbs.truncate(6);
         verbs.join("-")
-    }
-
-    /// Whether a step gives a name that something has had.
-    pub(super) fn reuses_a_name(&self) -> bool {
-        let Ground { start: mut tree, defaults } = Ground::imagined();
-        let mut used: HashSet<Place> =
-            tree.paths().into_iter().map(|(_, place, _)| place).collect();
-        let mut changes =
-            self.0.iter().flat_map(|step| apply(step, &mut tree, &defaults, 0)).flatten();
-        changes.any(|change| match change {
-            Change::Create { place: Some(place), .. }
-            | Change::Link { place, .. }
-            | Change::Rename { to: place, .. } => !used.insert(place),
-            _ => false,
-        })
     }
 
     pub(super) fn verbs(&self) -> impl Iterator<Item = Verb> {

@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brownout_core::{Check, Status};
+use brownout_core::{Check, Status, WarningKind};
 use brownout_volume::Capability;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
@@ -101,8 +101,6 @@ pub(super) struct Written {
     pub(super) name: String,
     pub(super) key: u64,
     pub(super) accepted: u64,
-    /// Whether a sync has succeeded for it, or failed, if there has been one.
-    pub(super) is_promised: Option<bool>,
 }
 
 #[derive(Default)]
@@ -169,16 +167,10 @@ impl Fill {
                                     .map(|error| error.to_string()),
                             ),
                         ];
-                        let before = this.sync_errors.len();
                         this.sync_errors.extend(errors.into_iter().filter_map(|(call, error)| {
                             Some(format!("{call} of {name}: {}", error?))
                         }));
-                        let is_promised = if this.sync_errors.len() > before {
-                            Some(false)
-                        } else {
-                            synced.map(|_| true)
-                        };
-                        this.files.push(Written { name, key, accepted, is_promised });
+                        this.files.push(Written { name, key, accepted });
                         (accepted, refusal.map(|error| format!("write: {error}")))
                     }
                     Err(error) => (0, Some(format!("open: {error}"))),
@@ -208,11 +200,9 @@ impl Fill {
                     *this.refusals.entry(refusal).or_default() += count
                 });
             }
-            let synced =
-                sync_volume(dir).map_err(|error| this.sync_errors.push(format!("syncfs: {error}")));
-            this.files
-                .iter_mut()
-                .for_each(|file| file.is_promised = file.is_promised.or(Some(synced.is_ok())));
+            if let Err(error) = sync_volume(dir) {
+                this.sync_errors.push(format!("syncfs: {error}"));
+            }
             if total.load(Ordering::Relaxed) == before {
                 break;
             }
@@ -233,19 +223,26 @@ impl Fill {
         );
         let wrong =
             self.refusals.keys().chain(&self.sync_errors).find(|refusal| !is_about_space(refusal));
-        let (status, message) = match (wrong, self.sync_errors.first()) {
-            (Some(wrong), _) => (
+        let check = match (wrong, self.sync_errors.first()) {
+            (Some(wrong), _) => Check::new(
+                id,
                 Status::Fail,
                 format!("{took}, and gave an error that is not about space: {wrong}"),
             ),
-            _ if self.refusals.is_empty() && self.sync_errors.is_empty() => (
+            _ if self.refusals.is_empty() && self.sync_errors.is_empty() => Check::new(
+                id,
                 Status::Fail,
                 format!("{took}, which is more than it can hold, and refused nothing"),
             ),
-            (_, Some(_)) => {
-                (Status::Warn, format!("{took}, and found only at a sync that some had no room"))
+            // POSIX allows this. If data was lost as a result, the read-back fails.
+            (_, Some(_)) => Check::warning(
+                id,
+                WarningKind::AllowedBehaviour,
+                format!("{took}, and reported a lack of space at a sync or a close"),
+            ),
+            _ => {
+                Check::new(id, Status::Pass, format!("{took}, and then refused for want of space"))
             }
-            _ => (Status::Pass, format!("{took}, and then refused for want of space")),
         };
         let told: Vec<String> = self
             .refusals
@@ -258,17 +255,14 @@ impl Fill {
                 format!("{} failed\n{}", errors.len(), errors[..errors.len().min(5)].join("\n"))
             }
         };
-        Check::new(id, status, message)
+        check
             .note("writers", told.join("\n"))
             .note("syncs", syncs)
             .note("free", format!("{} KiB", free >> 10))
     }
 
-    fn promised(&self) -> impl Iterator<Item = &Written> {
-        self.files.iter().filter(|file| file.is_promised == Some(true) && file.accepted > 0)
-    }
-
-    /// How many of the promised files are intact, and what is wrong with each of the rest.
+    /// How many files hold all that `write` accepted, and what is wrong with each of the rest.
+    /// A file counts even if a later sync or close reported an error for it.
     pub(super) fn read_back(&self, dir: &Path) -> (u64, Vec<String>) {
         let damage = |file: &Written| {
             let mut bytes = Vec::new();
@@ -291,15 +285,16 @@ impl Fill {
             }
         };
         let damaged: Vec<String> = self
-            .promised()
+            .files
+            .iter()
             .filter_map(|file| Some(format!("{}: {}", file.name, damage(file)?)))
             .collect();
-        ((self.promised().count() - damaged.len()) as u64, damaged)
+        ((self.files.len() - damaged.len()) as u64, damaged)
     }
 
     /// Changes the last byte of one file.
     pub(super) fn spoil(&self, dir: &Path) -> io::Result<()> {
-        self.promised().take(1).try_for_each(|file| {
+        self.files.iter().filter(|file| file.accepted > 0).take(1).try_for_each(|file| {
             File::options()
                 .write(true)
                 .open(dir.join(&file.name))?

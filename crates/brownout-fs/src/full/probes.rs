@@ -34,12 +34,16 @@ pub(super) fn prepare(work: &Path, who: Who) -> Result<io::Result<()>, Error> {
     }
 }
 
-/// Writes and syncs `len` bytes of the file `name`. Says why not all were taken.
-fn write(dir: &File, name: &str, len: u64) -> Result<Written, String> {
-    let mut file = open(dir, name).map_err(|error| error.to_string())?;
+/// Writes and syncs `len` bytes of the file `name`. Returns what the file accepted, if it could be
+/// opened, and why not all of it was stored.
+fn write(dir: &File, name: &str, len: u64) -> (Option<Written>, io::Result<()>) {
+    let mut file = match open(dir, name) {
+        Ok(file) => file,
+        Err(error) => return (None, Err(error)),
+    };
     let (accepted, refusal) = pour(&mut file, len, len, 64 << 10);
-    refusal.map_or_else(|| file.sync_all(), Err).map_err(|error| error.to_string())?;
-    Ok(Written { name: name.to_owned(), key: len, accepted, is_promised: Some(true) })
+    let written = Written { name: name.to_owned(), key: len, accepted };
+    (Some(written), refusal.map_or_else(|| file.sync_all(), Err))
 }
 
 /// How many bytes a mapping takes before one would raise SIGBUS, and what `msync` then says.
@@ -64,7 +68,7 @@ pub(super) fn mapping(
         return Ok(());
     }
     // Space may come free at any time, so `write` is tried on both sides.
-    let (first, stored, last) = who.does(work, |dir| {
+    let ((first_file, first), stored, (last_file, last)) = who.does(work, |dir| {
         (
             write(dir, FILES[0], PROBE_BYTES),
             store(dir, engine.plan.seed),
@@ -72,12 +76,7 @@ pub(super) fn mapping(
         )
     })?;
     let (accepted, synced) = stored.during("mapping")?;
-    fill.files.push(Written {
-        name: FILES[1].to_owned(),
-        key: engine.plan.seed,
-        accepted,
-        is_promised: Some(synced.is_ok()),
-    });
+    fill.files.push(Written { name: FILES[1].to_owned(), key: engine.plan.seed, accepted });
     let msync = synced.map_or_else(|error| error.to_string(), |()| "0".to_owned());
     match (first.is_err() && last.is_err(), accepted < PROBE_BYTES) {
         (true, true) => verdict(
@@ -98,7 +97,7 @@ pub(super) fn mapping(
             "write still finds room in a file that was sized beforehand, so no refusal is due",
         ),
     }
-    fill.files.extend(first.into_iter().chain(last));
+    fill.files.extend(first_file.into_iter().chain(last_file));
     Ok(())
 }
 
@@ -117,13 +116,15 @@ pub(super) fn reserve(
         );
         return Ok(());
     }
-    let user = Who::User.does(work, |dir| write(dir, "reserve-user", RESERVE_BYTES))?;
-    let root = Who::Root.does(work, |dir| write(dir, "reserve-root", RESERVE_BYTES))?;
+    let (user_file, user) =
+        Who::User.does(work, |dir| write(dir, "reserve-user", RESERVE_BYTES))?;
+    let (root_file, root) =
+        Who::Root.does(work, |dir| write(dir, "reserve-root", RESERVE_BYTES))?;
     match (&user, &root) {
-        (Err(_), Ok(_)) => {
+        (Err(_), Ok(())) => {
             verdict(id, true, "after a user's fill the user is refused, and root still writes")
         }
-        (Ok(_), _) => verdict(
+        (Ok(()), _) => verdict(
             id,
             false,
             format!("after being refused 512 bytes, the user can write {RESERVE_BYTES}"),
@@ -132,6 +133,6 @@ pub(super) fn reserve(
             verdict(id, false, format!("a user's fill has taken root's reserve: root gets {cause}"))
         }
     }
-    fill.files.extend(user.into_iter().chain(root));
+    fill.files.extend(user_file.into_iter().chain(root_file));
     Ok(())
 }

@@ -13,6 +13,7 @@ use md5::{Digest as _, Md5};
 use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
+use super::listing::compare_listings;
 use super::{Claim, Manifest, stat_text};
 use crate::Error;
 use crate::engine::advance;
@@ -116,7 +117,13 @@ fn walk(
 }
 
 /// How `path` departs from `claim`, if it does. No link leads out of `root`, and no device is opened.
-fn departure(root: &File, path: &Path, claim: &Claim) -> io::Result<Option<String>> {
+/// A corrupt file may fail with EIO, or with one of `corruption_errors`.
+fn departure(
+    root: &File,
+    path: &Path,
+    claim: &Claim,
+    corruption_errors: &[Errno],
+) -> io::Result<Option<String>> {
     let reads = matches!(claim, Claim::Md5(_) | Claim::Corrupt);
     let flags =
         OFlags::PATH | OFlags::CLOEXEC | if reads { OFlags::empty() } else { OFlags::NOFOLLOW };
@@ -129,11 +136,11 @@ fn departure(root: &File, path: &Path, claim: &Claim) -> io::Result<Option<Strin
     let read = || File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())).and_then(digest);
     let (what, found, claimed) = match claim {
         Claim::Corrupt => {
-            // The last two are how Linux's filesystems spell a bad checksum and a bad structure.
-            let says_so = [Errno::IO, Errno::BADMSG, Errno::UCLEAN].map(Some);
+            let reports_corruption =
+                |errno: Errno| errno == Errno::IO || corruption_errors.contains(&errno);
             return Ok(match read() {
                 Ok(_) => Some("it is corrupt, and was read with no error".to_owned()),
-                Err(error) if says_so.contains(&Errno::from_io_error(&error)) => None,
+                Err(error) if Errno::from_io_error(&error).is_some_and(reports_corruption) => None,
                 Err(error) => Some(format!("it is corrupt, and must give EIO, not: {error}")),
             });
         }
@@ -201,8 +208,8 @@ impl Manifest {
         })
     }
 
-    /// Each way in which the tree at `dir` is not as claimed.
-    pub(crate) fn departures(&self, dir: &Path) -> Vec<String> {
+    /// Each way in which the tree at `dir` is not as its rows claim.
+    fn departures(&self, dir: &Path, corruption_errors: &[Errno]) -> Vec<String> {
         let root = match File::open(dir) {
             Ok(root) => root,
             Err(cause) => return vec![format!("the root: {cause}")],
@@ -210,8 +217,8 @@ impl Manifest {
         let (mut found, mut by_dir) = (Vec::new(), BTreeMap::<&Path, BTreeSet<&OsStr>>::new());
         for (path, claim) in &self.rows {
             advance(0);
-            let what =
-                departure(&root, path, claim).unwrap_or_else(|cause| Some(cause.to_string()));
+            let what = departure(&root, path, claim, corruption_errors)
+                .unwrap_or_else(|cause| Some(cause.to_string()));
             match (what, path.parent().zip(path.file_name())) {
                 (Some(what), _) => found.push(format!("{}: {what}", path.display())),
                 (None, Some((dir, name))) => drop(by_dir.entry(dir).or_default().insert(name)),
@@ -227,36 +234,51 @@ impl Manifest {
                 Err(cause) => found.push(format!("a listing of {dir:?}: {cause}")),
             }
         }
-        let mut compare = |what: &str, real: io::Result<String>, claimed: String| match real {
-            Ok(real) if real == claimed => {}
-            Ok(real) => found.push(format!("{what} gives {real}, not {claimed}")),
-            Err(cause) => found.push(format!("{what}: {cause}")),
-        };
+        found
+    }
+
+    /// Each way in which the tree at `dir` as a whole is wrong. Every directory is listed, and every
+    /// name looked up, whether or not a row mentions it.
+    fn tree_departures(&self, dir: &Path) -> Vec<String> {
+        let (mut found, mut names) = (Vec::new(), 0_u64);
         if let Some(claimed) = self.statfs {
-            compare(
-                "statfs (KiB, used, available, inodes)",
-                statfs(dir).map(|real| format!("{real:?}")),
-                format!("{claimed:?}"),
-            );
+            let what = "statfs (KiB, used, available, inodes)";
+            match statfs(dir) {
+                Ok(real) if real == claimed => {}
+                Ok(real) => found.push(format!("{what} gives {real:?}, not {claimed:?}")),
+                Err(cause) => found.push(format!("{what}: {cause}")),
+            }
         }
-        if let Some(claimed) = self.entries {
-            let mut names = 0_u64;
-            let walked = walk(dir, Path::new(""), &mut |_, _| {
+        let walked = compare_listings(dir).and_then(|()| {
+            walk(dir, Path::new(""), &mut |path, metadata| {
                 names += 1;
-                Ok(())
-            });
-            compare(
-                "a count of the names",
-                walked.map(|()| names.to_string()),
-                claimed.to_string(),
-            );
+                if metadata.is_dir() { compare_listings(&dir.join(path)) } else { Ok(()) }
+            })
+        });
+        match (walked, self.entries) {
+            (Err(cause), _) => found.push(format!("a walk of the tree: {cause}")),
+            (Ok(()), Some(claimed)) if claimed != names => {
+                found.push(format!("a count of the names gives {names}, not {claimed}"));
+            }
+            (Ok(()), _) => {}
         }
         found
     }
 
     /// Holds the tree at `dir` to it, as the `step`. Then the same must fail with one hash altered.
     pub(crate) fn verify(&self, dir: &Path, step: &'static str) -> Result<(), Error> {
-        let departures = self.departures(dir);
+        self.verify_allowing(dir, step, &[])
+    }
+
+    /// As [`Self::verify`]. A corrupt file may fail with one of `corruption_errors` instead of EIO.
+    pub(crate) fn verify_allowing(
+        &self,
+        dir: &Path,
+        step: &'static str,
+        corruption_errors: &[Errno],
+    ) -> Result<(), Error> {
+        let departures =
+            [self.departures(dir, corruption_errors), self.tree_departures(dir)].concat();
         if !departures.is_empty() {
             return Err(Error::step(step, departures.join("\n")));
         }
@@ -266,7 +288,7 @@ impl Manifest {
             .ok_or_else(|| Error::Empty("the manifest has no hash. List a file".to_owned()))?;
         digest[0] = !digest[0];
         if (Self { rows: vec![(path.to_owned(), Claim::Md5(digest))], ..Self::default() })
-            .departures(dir)
+            .departures(dir, &[])
             .is_empty()
         {
             return Err(Error::Blind(format!(
@@ -287,7 +309,7 @@ mod tests {
         let departures = std::thread::spawn(|| {
             let thread = fs::read_link("/proc/thread-self").unwrap().file_name().unwrap().into();
             let rows = [thread, "version".into()].map(|path| (path, Claim::Stat([None; 5])));
-            Manifest { rows: rows.into(), ..Manifest::default() }.departures("/proc".as_ref())
+            Manifest { rows: rows.into(), ..Manifest::default() }.departures("/proc".as_ref(), &[])
         });
         let departures = departures.join().unwrap();
         assert!(matches!(&departures[..], [only] if only.ends_with("does not list it")));

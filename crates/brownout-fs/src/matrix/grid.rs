@@ -27,7 +27,7 @@ impl Grid {
     /// With no `squares`, the cell does not apply.
     pub(super) fn add(&mut self, cell: Cell, squares: Vec<Square>) {
         let count = |wanted: Status| squares.iter().filter(|(status, _)| *status == wanted).count();
-        let worst = [Status::Fail, Status::Warn, Status::Pass]
+        let worst = [Status::Fail, Status::CouldNotRun, Status::Pass]
             .into_iter()
             .find(|status| count(*status) > 0);
         let all = worst.map_or(Entry::toned("skipped", Status::Skipped), |worst| {

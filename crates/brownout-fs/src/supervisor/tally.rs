@@ -1,6 +1,6 @@
 //! Makes one report of repeated runs: each check once, at its worst, and the rate of failure.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use brownout_core::{Check, Run, Status};
 
@@ -13,6 +13,8 @@ pub(super) struct Tally<'a> {
     held: Vec<Check>,
     /// By id, the number of runs in which it failed.
     failures: BTreeMap<String, u32>,
+    /// The id of each failure that has been reported, and whether it was expected.
+    shown: HashSet<(String, bool)>,
     /// The worst of this run so far: whether a check failed, and whether one could not run.
     this: (bool, bool),
     passed: u64,
@@ -28,6 +30,7 @@ impl<'a> Tally<'a> {
             is_repeated: repeat > 1,
             held: Vec::new(),
             failures: BTreeMap::new(),
+            shown: HashSet::new(),
             this: (false, false),
             passed: 0,
             failed: Vec::new(),
@@ -35,8 +38,8 @@ impl<'a> Tally<'a> {
         }
     }
 
-    pub(super) fn has_shown(&self, id: &str) -> bool {
-        self.failures.contains_key(id)
+    pub(super) fn has_shown_unexpected(&self, id: &str) -> bool {
+        self.shown.contains(&(id.to_owned(), false))
     }
 
     pub(super) fn check(&mut self, check: Check) {
@@ -52,13 +55,9 @@ impl<'a> Tally<'a> {
         match (check.status, held) {
             (Status::Fail, _) => {
                 self.held.retain(|held| held.id != check.id || held.status == Status::CouldNotRun);
-                if *self
-                    .failures
-                    .entry(check.id.clone())
-                    .and_modify(|count| *count += 1)
-                    .or_insert(1)
-                    == 1
-                {
+                *self.failures.entry(check.id.clone()).or_default() += 1;
+                // An expected failure must not hide a later one with the same id that is not.
+                if self.shown.insert((check.id.clone(), self.run.excuses(&check))) {
                     self.run.check(check);
                 }
             }
@@ -66,7 +65,9 @@ impl<'a> Tally<'a> {
             (Status::Warn, Some(index)) if self.held[index].status != Status::CouldNotRun => {
                 self.held[index] = check
             }
-            (status, None) if status == Status::CouldNotRun || !self.has_shown(&check.id) => {
+            (status, None)
+                if status == Status::CouldNotRun || !self.failures.contains_key(&check.id) =>
+            {
                 self.held.push(check)
             }
             _ => {}

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io;
 use std::path::Path;
+use std::sync::PoisonError;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
@@ -21,8 +22,9 @@ const ROOM_PER_FILE: u64 = 24 << 10;
 const SCRATCH_PER_FILE: u64 = 6 << 10;
 /// One file in so many is deleted and written again.
 const CHURN_EVERY: u64 = 10;
-const SPOT_CHECKS: u64 = 2000;
 const MOST_LISTED: usize = 100;
+/// The step that reads every file. Its name is in the released id `tree/spot-check`.
+const READ_STEP: &str = "spot check";
 const WORK: &str = "work";
 const SNAPSHOT: &str = "CHURN";
 
@@ -185,29 +187,25 @@ impl Forest<'_> {
         }
     }
 
-    fn spots(&self) -> u64 {
-        self.files.min(SPOT_CHECKS)
-    }
-
-    /// Reads one file from each of so many equal shares.
-    fn spot_check(&self, work: &Path, is_snapshot: bool) -> Result<(), Error> {
-        let (mut random, share) = (self.engine.random("spots"), self.files / self.spots());
-        let numbers =
-            (0..self.spots()).map(|nth| nth * self.files / self.spots() + random.below(share));
-        let flaws: Vec<String> =
-            numbers.filter_map(|number| Self::flaw(work, number, is_snapshot)).collect();
-        if flaws.is_empty() {
+    /// Reads every file, and requires each to hold its own path.
+    fn read_all(&self, work: &Path, is_snapshot: bool) -> Result<(), Error> {
+        let (wrong, listed) = (AtomicU64::new(0), std::sync::Mutex::new(Vec::new()));
+        self.each_dir(READ_STEP, |dir| {
+            for flaw in self.numbers(dir).filter_map(|number| Self::flaw(work, number, is_snapshot))
+            {
+                if wrong.fetch_add(1, Ordering::Relaxed) < MOST_LISTED as u64 {
+                    listed.lock().unwrap_or_else(PoisonError::into_inner).push(flaw);
+                }
+            }
             Ok(())
-        } else {
-            Err(Error::step(
-                "spot check",
-                format!(
-                    "{} of {} files are wrong\n{}",
-                    flaws.len(),
-                    self.spots(),
-                    flaws.join("\n")
-                ),
-            ))
+        })?;
+        let listed = listed.into_inner().unwrap_or_else(PoisonError::into_inner).join("\n");
+        match wrong.into_inner() {
+            0 => Ok(()),
+            wrong => Err(Error::step(
+                READ_STEP,
+                format!("{wrong} of {} files are wrong\n{listed}", self.files),
+            )),
         }
     }
 
@@ -217,9 +215,9 @@ impl Forest<'_> {
         volume.mount()?;
         small.create(&work)?;
         small.churn(volume, None)?;
-        small.census(&work, false).and_then(|_| small.spot_check(&work, false))?;
+        small.census(&work, false).and_then(|_| small.read_all(&work, false))?;
         fs::write(work.join(name(1)), content(2, false)).during("write")?;
-        let sees_change = small.spot_check(&work, false).is_err();
+        let sees_change = small.read_all(&work, false).is_err();
         fs::remove_file(work.join(name(2))).during("write")?;
         if !sees_change || small.census(&work, false).is_ok() {
             return Err(Error::Blind("a changed or a missing file is not noticed".to_owned()));
@@ -251,14 +249,11 @@ pub(super) fn many(engine: &Engine, files: u64) -> Result<(), Error> {
     phase("mount", 0, || Ok(volume.disks[0].settle().and_then(|()| volume.mount())?))?;
     let found = phase("count", files, || forest.census(&work, false))?;
     count("files_count", found);
-    phase("spot-check", forest.spots(), || forest.spot_check(&work, false))?;
+    phase("spot-check", files, || forest.read_all(&work, false))?;
     say(
         "tree/files",
         Status::Pass,
-        format!(
-            "all {found} files are there after a remount, and {} that were read hold their own paths",
-            forest.spots()
-        ),
+        format!("all {found} files are there after a remount, and each holds its own path"),
     );
 
     let used = empty.saturating_sub(free_bytes(&work)?);
@@ -295,9 +290,9 @@ pub(super) fn many(engine: &Engine, files: u64) -> Result<(), Error> {
     engine.attempt("tree/snapshot", || {
         volume.mount_as(Access { is_read_only: true, name: SNAPSHOT, origin: "", label: None })?;
         let found = phase("snapshot", files, || forest.census(&work, true))?;
-        forest.spot_check(&work, true)?;
+        forest.read_all(&work, true)?;
         volume.unmount()?;
-        say("tree/snapshot", Status::Pass, format!("a snapshot from the middle of the churn still has {found} files, and those read hold their own paths"));
+        say("tree/snapshot", Status::Pass, format!("a snapshot from the middle of the churn still has {found} files, and each holds its own path"));
         Ok(())
     })
 }

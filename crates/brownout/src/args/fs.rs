@@ -7,8 +7,8 @@ use std::time::Duration;
 use brownout_core::{RunOptions, parse_duration, parse_size, parse_time};
 use brownout_crash::Model;
 use brownout_fs::{
-    Cell, CrashTask, Error, FixturesTask, FsOptions, FuzzTask, LogTask, MatrixTask, Peer, Plan,
-    Share, Steps, Task, TreeTask,
+    Cell, CrashTask, Error, FixturesTask, FsOptions, FuzzTask, Limits, LogTask, MatrixTask, Peer,
+    Plan, Share, Steps, Task, TreeTask,
 };
 use brownout_volume::{Filesystem, Hardware, USUAL_LATENCY};
 use clap::{Args, Subcommand, value_parser};
@@ -152,15 +152,24 @@ pub(crate) enum FsCommand {
     Describe {
         /// A built-in name, or a file to check
         filesystem: String,
+        /// Print the defects that Linux is known to have in it instead, as a file for --expect
+        #[arg(long)]
+        known_defects: bool,
     },
 }
 
 #[derive(Debug, Args)]
 pub(crate) struct Workloads {
-    /// The most states to check [default: 2000 for crash, 200 for errors, and all with --length]
+    /// The most states to check [default: 2000 for crash and 200 for errors, or as many as --length or --max-time reach]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=u64::from(u32::MAX)))]
     max_states: Option<u64>,
-    /// Run every sequence of up to N operations, and no other workload
+    /// Stop this long after the controls have held, shrinking included
+    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    max_time: Option<Duration>,
+    /// The share of the coverage floor that must be tried for a pass
+    #[arg(long, value_name = "PERCENT", default_value_t = 100, value_parser = percent)]
+    min_coverage: u8,
+    /// After the coverage floor, run every sequence of up to N operations and no other workload
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=3))]
     length: Option<u32>,
     /// Run only the operations in this file
@@ -194,7 +203,7 @@ pub(crate) struct LogArgs {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "The volume")]
 pub(crate) struct Common {
-    /// ext4, xfs, btrfs, fuse2fs, f2fs, vfat, exfat, squashfs, erofs, hammer2, or a TOML description
+    /// ext4, xfs, btrfs, fuse2fs, e2fsprogs, f2fs, vfat, exfat, squashfs, erofs, hammer2, or a TOML description
     #[arg(help_heading = "Arguments")]
     filesystem: String,
     /// Mount options, beside the description's
@@ -224,6 +233,13 @@ fn latency(text: &str) -> Result<Duration, String> {
     latency.ok_or_else(|| "it must be no more than 1s. Write it as 500us or 2ms".to_owned())
 }
 
+fn percent(text: &str) -> Result<u8, String> {
+    let number = text.strip_suffix('%').unwrap_or(text).parse().ok();
+    number
+        .filter(|percent| *percent <= 100)
+        .ok_or_else(|| "it is a whole number from 0 to 100".to_owned())
+}
+
 fn unit(text: &str) -> Result<u64, String> {
     let is_unit = |bytes: &u64| bytes.is_power_of_two() && *bytes >= 512;
     Some(parse_size(text)?)
@@ -233,7 +249,8 @@ fn unit(text: &str) -> Result<u64, String> {
 
 /// The second implementation of the matrix: the one that was `named`, or else that of the description of `filesystem`.
 fn second(named: Option<String>, filesystem: &str) -> Result<Option<Filesystem>, Error> {
-    let name = named.or(Filesystem::find(filesystem)?.describe()?.peer);
+    let description = Filesystem::find(filesystem)?.describe()?;
+    let name = named.or(description.matrix_peer).or(description.peer);
     Ok(name
         .filter(|name| !name.eq_ignore_ascii_case("none"))
         .map(|name| Filesystem::find(&name))
@@ -241,7 +258,12 @@ fn second(named: Option<String>, filesystem: &str) -> Result<Option<Filesystem>,
 }
 
 impl Workloads {
+    fn limits(&self) -> Limits {
+        Limits { max_time: self.max_time, min_coverage: self.min_coverage }
+    }
+
     fn into_task(self, depth: u32) -> Result<CrashTask, Error> {
+        let limits = self.limits();
         let workload = self
             .workload
             .map(|path| Steps::try_from(brownout_core::read_text(&path)?))
@@ -257,6 +279,7 @@ impl Workloads {
             model,
             depth,
             latency,
+            limits,
         })
     }
 }
@@ -264,8 +287,14 @@ impl Workloads {
 impl FsCommand {
     /// What `describe` prints, if this is that.
     pub(crate) fn described(&self) -> Option<Result<String, brownout_volume::Error>> {
-        let Self::Describe { filesystem } = self else { return None };
-        Some(Filesystem::find(filesystem).map(|found| found.text))
+        let Self::Describe { filesystem, known_defects } = self else { return None };
+        Some(Filesystem::find(filesystem).and_then(|found| {
+            if !known_defects {
+                return Ok(found.text);
+            }
+            let text = found.describe()?.known_defects().map(str::to_owned);
+            text.ok_or(brownout_volume::Error::NoKnownDefects(found.given))
+        }))
     }
 
     /// The inner error is for the run to report, so that it is in the JSON too.
@@ -274,6 +303,11 @@ impl FsCommand {
             Self::Crash { sharing, .. } | Self::Fuzz { sharing, .. } => std::mem::take(sharing),
             _ => Sharing::default(),
         };
+        if sharing.is_shard()
+            && matches!(&self, Self::Crash { workloads, .. } if workloads.max_time.is_some())
+        {
+            return Err(Error::TimedShard);
+        }
         let hardware = match self {
             Self::Crash { atomic_unit, drop_flushes, .. } => {
                 Hardware { atomic_unit, drops_flushes: drop_flushes }
@@ -294,6 +328,7 @@ impl FsCommand {
                     after,
                     check,
                     max_states: workloads.max_states,
+                    limits: workloads.limits(),
                 })),
                 common,
             ),
@@ -340,15 +375,12 @@ impl FsCommand {
                 })),
                 common,
             ),
-            Self::Matrix { cells, peer, common } => {
-                let cells = if cells.is_empty() { Cell::ALL.into() } else { cells };
-                (
-                    "matrix",
-                    second(peer, &common.filesystem)
-                        .map(|peer| Task::Matrix(MatrixTask { cells, peer })),
-                    common,
-                )
-            }
+            Self::Matrix { cells, peer, common } => (
+                "matrix",
+                second(peer, &common.filesystem)
+                    .map(|peer| Task::Matrix(MatrixTask { cells, peer })),
+                common,
+            ),
             Self::Boot { common } => ("boot", Ok(Task::Boot), common),
             Self::Describe { .. } => return Err(Error::Empty("describe runs nothing".to_owned())),
         };

@@ -2,6 +2,7 @@
 
 mod crash;
 mod fixtures;
+mod floor;
 mod full;
 pub(crate) mod fuzz;
 mod real;
@@ -36,6 +37,15 @@ impl Lab {
         let kept: Vec<&str> = text.lines().filter(|line| !is_replaced(line)).collect();
         fs::write(self.path("own.toml"), format!("{keys}\n{}", kept.join("\n"))).unwrap();
     }
+
+    /// Writes `own.toml`: ext4, with `script` run in the volume after each mount.
+    fn mount_then(&self, script: &str) {
+        let mount = r#"mount -t ext4 -o "$BROWNOUT_OPTIONS" "$BROWNOUT_DEVICE" "$BROWNOUT_DIR""#;
+        self.describe(
+            "ext4",
+            &format!(r#"mount = '{mount} && cd "$BROWNOUT_DIR" && {{ {script}; }}'"#),
+        );
+    }
 }
 
 impl FaultFs {
@@ -61,6 +71,15 @@ impl Ran {
         assert!(["PASS", "WARN"].contains(&self.verdict.as_str()), "{}", self.text);
         self
     }
+
+    /// As [`Self::passes`], for a run that `--min-coverage` allows to end below the floor.
+    #[track_caller]
+    pub(crate) fn passes_below_the_floor(self) -> Self {
+        let mut warnings = self.ids("warn");
+        warnings.retain(|id| *id != "kernel/log");
+        assert_eq!(warnings, ["coverage/floor"], "{}", self.text);
+        self.is("WARN")
+    }
 }
 
 #[test]
@@ -80,12 +99,15 @@ fn a_tree_is_made_churned_and_counted_and_a_real_one_is_compared_beside_the_refe
 }
 
 #[test]
-fn a_tree_that_loses_names_or_modes_fails() {
+fn a_tree_that_loses_a_name_a_files_contents_or_a_mode_fails() {
     let Some(faultfs) = FaultFs::new() else { return };
     let lab = &faultfs.0;
     // The volume's second check finds a file, which it takes away.
     lab.describe("ext4", r#"check = 'debugfs -R "ls work/0" "$BROWNOUT_DEVICE" | grep -q 49 && debugfs -w -R "rm work/0/7" "$BROWNOUT_DEVICE"; e2fsck -fn "$BROWNOUT_DEVICE"'"#);
     lab.fs("tree own.toml --files 50", &[]).finds(&["tree/count"]).says("0/7 is missing");
+    // One file of many loses its contents when the volume is mounted again.
+    lab.mount_then("[ ! -e work/4/4321 ] || : > work/4/4321");
+    lab.fs("tree own.toml --files 5000", &[]).finds(&["tree/spot-check"]).says("1 of 5000 files");
     faultfs.describe("forgets-modes");
     fs::create_dir(lab.path("t")).unwrap();
     lab.script("t/program", "true");

@@ -351,7 +351,10 @@ fn shards_of_fs_crash_share_the_budget_and_their_findings_replay() {
     // Each workload is recorded anew, and so has other writes each time.
     let varying = ["workloads", "states_in_recovery", "flushes", "kernel", "verdict"];
     let words = ["fs", "crash", "ext4", "--max-states", "41", "--seed", "3", "-j2"];
-    let whole = lab.run_with(&words, &[]).passes();
+    // Each shard passes by itself, and only the merge is held to the floor.
+    assert_eq!(lab.split("low", 2, &words, &[]).ids("could-not-run"), ["coverage/floor"]);
+    let words = [&words[..], &["--min-coverage", "20"]].concat();
+    let whole = lab.run_with(&words, &[]).passes_below_the_floor();
     lab.split("s", 2, &words, &[]).equals(&whole, &varying).says("all 41 states mount");
     let words = [&words[..], &["--evidence", "e", "--resume"]].concat();
     lab.kill_after(1, &words);

@@ -23,7 +23,7 @@
 
 struct node {
   ino_t ino;
-  int fd, was_punched;
+  int fd, was_punched, has_lost_data;
   uint64_t lookups, generation;
   mode_t unsaved_mode;
   double hidden_until;
@@ -214,13 +214,14 @@ static void on_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t m
 }
 
 static void on_read(fuse_req_t req, fuse_ino_t id, size_t len, off_t at, struct fuse_file_info *file) {
-  long got = pread(file->fh, buffer, len, at);
+  long got = has("bad-message") && lseek(file->fh, 0, SEEK_END) == 13 ? (errno = EBADMSG, -1) : pread(file->fh, buffer, len, at);
   if (got < 0) done(req, -1);
   else fuse_reply_buf(req, buffer, got);
 }
 
 static void on_write(fuse_req_t req, fuse_ino_t id, const char *bytes, size_t len, off_t at, struct fuse_file_info *file) {
   long put = has("drops-writeback") && file->writepage ? len : pwrite(file->fh, bytes, len, has("short-offsets") ? (uint32_t)at : at);
+  if (has("defers-no-space") && (put >= 0 ? put < len : errno == ENOSPC)) node(id)->has_lost_data = 1, put = len;
   if (has("hides-no-space") && (put >= 0 || errno == ENOSPC)) put = len;
   if (put < 0) done(req, -1);
   else fuse_reply_write(req, put);
@@ -228,6 +229,7 @@ static void on_write(fuse_req_t req, fuse_ino_t id, const char *bytes, size_t le
 
 static void on_fsync(fuse_req_t req, fuse_ino_t id, int is_data, struct fuse_file_info *file) {
   int result = has("loses-fdatasync") && is_data ? 0 : fsync(file->fh);
+  if (node(id)->has_lost_data) result = -1, errno = ENOSPC;
   done(req, has("hides-errors") ? 0 : result);
 }
 

@@ -4,15 +4,17 @@ use std::fs;
 
 use super::lab;
 use crate::posix::FaultFs;
+use crate::support::{BROWNOUT, Lab};
 
 #[test]
 fn the_kernels_filesystems_keep_their_promises_and_report_their_errors() {
     let Some(lab) = lab(&["mkfs.xfs", "mkfs.btrfs"]) else { return };
     for name in ["ext4", "xfs", "btrfs"] {
-        let ran = lab.fs(&format!("crash {name} --max-states 100 --seed 1 --jobs 3"), &[]).passes();
-        assert_eq!(ran.count("states_checked_count"), 100);
-        let ran = lab.fs(&format!("errors {name} --max-states 12 --seed 1"), &[]).passes();
-        assert!(ran.count("faults_fired_count") > 0);
+        let ran = lab.fs(&format!("crash {name} --max-states 160 --seed 1 --jobs 3"), &[]).passes();
+        assert_eq!(ran.count("states_checked_count"), 160);
+        assert!(ran.ids("pass").contains(&"coverage/floor") && ran.ids("expected").is_empty());
+        let ran = lab.fs(&format!("errors {name} --max-states 12 --min-coverage 10 --seed 1"), &[]);
+        assert!(ran.passes_below_the_floor().count("faults_fired_count") > 0);
     }
 }
 
@@ -32,7 +34,10 @@ fn without_barriers_a_synced_file_is_lost_in_a_shortest_workload_that_replays() 
 
     // The kept log and image are what `--log` takes.
     let log = "crash ext4 --log e/finding-1/writes.log --image e/finding-1/start.img --check";
-    lab.fs(log, &["test -s work/f"]).passes();
+    let ran = lab.fs(log, &["test -s work/f"]);
+    assert_eq!(ran.ids("could-not-run"), ["coverage/reordering"], "{}", ran.text);
+    let ran = lab.fs(log, &["test -s work/f", "--min-coverage", "99"]).is("WARN");
+    assert!(ran.ids("pass").contains(&"crash/states"));
     lab.fs(log, &["test -s work/f && ! ls work/g && ! ls work/c"]).finds(&["crash/user-check/log"]);
     lab.fs(log, &["true"]).is("COULD-NOT-RUN").says("Make it read the files");
     let bytes = fs::read(lab.path("e/finding-1/writes.log")).unwrap();
@@ -44,14 +49,14 @@ fn without_barriers_a_synced_file_is_lost_in_a_shortest_workload_that_replays() 
 fn a_planted_lost_sync_is_found_and_so_is_a_hidden_error() {
     let Some(faultfs) = FaultFs::new() else { return };
     let (crash, errors) = (
-        "crash own.toml --workload steps --max-states 12 --seed 1",
+        "crash own.toml --workload steps --max-states 16 --seed 1",
         "errors own.toml --max-states 6 --seed 1",
     );
     fs::write(faultfs.0.path("steps"), "write f 10000 300\nfsync f\nwrite f 0 100\nfdatasync f")
         .unwrap();
     faultfs.describe("");
     faultfs.0.fs(crash, &[]).passes();
-    faultfs.0.fs(errors, &[]).passes();
+    faultfs.0.fs(errors, &["--min-coverage", "0"]).passes_below_the_floor();
     faultfs.describe("loses-fdatasync");
     faultfs.0.fs(crash, &[]).finds(&["crash/lost/write-fdatasync"]);
     faultfs.describe("hides-errors");
@@ -69,7 +74,7 @@ fn a_driver_with_no_journal_fails_the_checker() {
 fn repeated_runs_give_a_rate() {
     let Some(lab) = lab(&[]) else { return };
     fs::write(lab.path("steps"), "create g\nfsync g").unwrap();
-    let line = "crash ext4 --workload steps --max-states 4 --repeat 3";
+    let line = "crash ext4 --workload steps --max-states 8 --repeat 3";
     assert_eq!(lab.fs(line, &[]).passes().count("runs_passed_count"), 3);
     let ran = lab
         .fs(line, &["--mount-options", "nobarrier"])
@@ -81,24 +86,100 @@ fn repeated_runs_give_a_rate() {
 #[test]
 fn what_xfs_was_seen_to_leave_is_allowed() {
     let Some(lab) = lab(&["mkfs.xfs"]) else { return };
-    let steps =
-        "truncate f 2921\ndwrite f 16384 12288\nrename a/f a/g\nwrite f 0 100\nfdatasync a/g\nsync";
+    let steps = "truncate f 2921\ndwrite f 16384 12288\nrename a/f a/g\nwrite f 0 100\nfdatasync a/g\nfsync f";
     fs::write(lab.path("steps"), steps).unwrap();
-    lab.fs("crash xfs --workload steps --depth 1 --max-states 20", &[])
-        .passes()
-        .says("brownout flushes for it");
+    lab.fs("crash xfs --workload steps --depth 1 --max-states 30", &[]).passes();
 }
 
 #[test]
-fn a_description_excuses_only_a_loss_that_needs_a_name_to_be_used_again() {
+fn a_description_of_release_0_1_opens_and_excuses_nothing() {
     let Some(lab) = lab(&[]) else { return };
-    lab.describe("ext4", "options = 'nobarrier'\nlacks = ['name-reuse']");
-    let run = |steps: &str| {
+    lab.describe("ext4", "options = 'nobarrier'\nlacks = ['name-reuse', 'syncfs-flush']");
+    for (steps, id) in
+        [("rename a/f f\nfsync .", "rename-fsync"), ("create g\nsync", "create-sync")]
+    {
         fs::write(lab.path("steps"), steps).unwrap();
-        lab.fs("crash own.toml --workload steps --depth 1", &[])
+        let ran = lab.fs("crash own.toml --workload steps --depth 1", &[]);
+        ran.finds(&[&format!("crash/lost/{id}")]).says("no longer excuses anything");
+    }
+}
+
+/// Writes `known.toml`: the known defects of the filesystem `name`.
+fn save_known_defects(lab: &Lab, name: &str) {
+    let printed = lab.command(BROWNOUT).args(["fs", "describe", name, "--known-defects"]).output();
+    fs::write(lab.path("known.toml"), printed.unwrap().stdout).unwrap();
+}
+
+#[test]
+fn the_known_defects_excuse_the_kernels_own_failures() {
+    let Some(lab) = lab(&["mkfs.xfs", "mkfs.btrfs"]) else { return };
+    for (name, steps) in [
+        ("ext4", "write f 20000 100\ndwrite f 11000 100"),
+        ("xfs", "write f 0 100\ncreate g\nfsync g\nsync"),
+        ("btrfs", "create b/h\nfsync b\ncreate a/g\nrename a/g b/h\nwrite f 0 10\nfsync f"),
+    ] {
+        save_known_defects(&lab, name);
+        fs::write(lab.path("steps"), steps).unwrap();
+        let line = format!("crash {name} --workload steps --depth 1 --max-states 20");
+        // A kernel that has the fix leaves the entry stale instead.
+        let ran = lab.fs(&line, &["--expect", "known.toml"]);
+        assert!(["PASS", "WARN"].contains(&ran.verdict.as_str()), "{}", ran.text);
+    }
+}
+
+#[test]
+fn the_known_defects_do_not_excuse_another_loss_after_a_name_is_used_again() {
+    let Some(lab) = lab(&[]) else { return };
+    save_known_defects(&lab, "btrfs");
+    lab.mount_then("[ ! -f work/f ] || [ -s work/f ] || rm -f work/g");
+    fs::write(lab.path("steps"), "rename f g\ncreate f\nfsync f").unwrap();
+    let ran = lab.fs("crash own.toml --workload steps --depth 1 --expect known.toml", &[]);
+    ran.finds(&["crash/lost/rename-create-fsync"]);
+}
+
+#[test]
+fn a_volume_is_held_to_what_its_description_promises_after_a_write_error() {
+    let Some(lab) = lab(&["mkfs.xfs"]) else { return };
+    // XFS shuts down, and its mount stays writable.
+    lab.describe("xfs", "after-write-error = ['refuses-changes', 'read-only']");
+    lab.fs("errors own.toml --max-states 1 --jobs 1", &[])
+        .is("FAIL")
+        .says("errors/stays-writable/");
+    // Through FUSE there is no syncfs to abort the journal, so ext4 goes on.
+    let Some(faultfs) = FaultFs::new() else { return };
+    let lab = &faultfs.0;
+    faultfs.describe("");
+    let description = format!("after-write-error = ['refuses-changes']\n{}", lab.read("own.toml"));
+    fs::write(lab.path("own.toml"), description).unwrap();
+    fs::write(lab.path("steps"), "write f 0 100\nfdatasync f").unwrap();
+    lab.fs("errors own.toml --workload steps", &[]).is("FAIL").says("errors/accepts-changes/");
+}
+
+#[test]
+fn damage_that_a_checker_only_prints_fails() {
+    let Some(lab) = lab(&["debugfs", "mkfs.btrfs"]) else { return };
+    let run = |script: &str| {
+        let mut command = lab.command(BROWNOUT);
+        lab.finish(
+            command.args(["fs", "run", "own.toml", "--size", "256M", "--", "sh", "-c", script]),
+        )
     };
-    assert_eq!(run("rename a/f f\nfsync .").passes().ids("expected"), ["crash/lost/rename-fsync"]);
-    run("rename a/f g\nfsync .").finds(&["crash/lost/rename-fsync"]);
+    // Each unmount command damages the volume once the program has run.
+    let unmount = |damage: &str| {
+        format!(
+            r#"unmount = 'test -e "$BROWNOUT_DIR/used"; unused=$?; umount "$BROWNOUT_DIR" && {{ [ $unused = 1 ] || {damage}; }}'"#
+        )
+    };
+    lab.describe("ext4", &unmount(r#"debugfs -w -R "set_bg 0 checksum 7" "$BROWNOUT_DEVICE""#));
+    run("touch used").is("FAIL").says("group descriptor checksums are invalid");
+    lab.script(
+        "damage",
+        r#"root=$(btrfs inspect-internal dump-super "$1" | awk '$1 == "root" { print $2 }')
+copy=$(btrfs-map-logical -l "$root" "$1" | awk '$2 == 1 { print $6; exit }')
+printf damage | dd of="$1" bs=1 seek=$((copy + 200)) conv=notrunc,fsync"#,
+    );
+    lab.describe("btrfs", &unmount(r#"./damage "$BROWNOUT_DEVICE""#));
+    run("touch used").is("FAIL").says("checksum verify failed");
 }
 
 #[test]

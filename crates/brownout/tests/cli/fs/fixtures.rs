@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
 use super::lab;
+use crate::posix::FaultFs;
 
 #[test]
 fn a_new_fixture_verifies_on_each_kind_of_filesystem() {
@@ -13,6 +14,29 @@ fn a_new_fixture_verifies_on_each_kind_of_filesystem() {
             lab.fs(&format!("fixtures {name}"), &[]).passes().count("files_verified_count") > 400
         );
     }
+}
+
+#[test]
+fn every_directory_is_listed_through_a_tiny_buffer_and_corruption_must_give_eio() {
+    let Some(faultfs) = FaultFs::new() else { return };
+    let lab = &faultfs.0;
+    let made = "mkdir -p t/unlisted && seq 99 > t/a && printf 13-bytes-long > t/bad && (cd t/unlisted && touch 1 2 3 4 5 6) \
+        && mkfs.ext4 -q -d t f.img 32M && (cd t && md5sum a) > f.manifest";
+    assert!(lab.command("sh").args(["-c", made]).output().unwrap().status.success());
+    let line = "fixtures own.toml f.manifest";
+    faultfs.describe("");
+    lab.fs(line, &[]).passes();
+    faultfs.describe("skips-on-resume");
+    lab.fs(line, &[]).finds(&["fixtures/f/comparison"]).says("64-byte buffer leaves out");
+
+    // The image is sound, so the kernel may mount it beneath the driver.
+    fs::write(lab.path("f.manifest"), lab.read("f.manifest") + "# corrupt bad\n").unwrap();
+    faultfs.describe("bad-message");
+    let description = format!("userspace = true\n{}", lab.read("own.toml"));
+    fs::write(lab.path("own.toml"), &description).unwrap();
+    lab.fs(line, &[]).passes();
+    fs::write(lab.path("own.toml"), description.replace("corruption-errors", "#")).unwrap();
+    lab.fs(line, &[]).finds(&["fixtures/f/comparison"]).says("must give EIO");
 }
 
 #[test]

@@ -28,6 +28,22 @@ fn a_reserve_that_is_not_there_fails() {
 }
 
 #[test]
+fn a_driver_that_reports_at_a_sync_that_it_has_lost_accepted_data_fails() {
+    let Some(faultfs) = FaultFs::new() else { return };
+    faultfs.describe("defers-no-space");
+    let ran = faultfs.0.fs("full own.toml --size 32M", &[]).is("FAIL");
+    assert!(ran.ids("fail").contains(&"full/root/read-back"), "{}", ran.text);
+}
+
+#[test]
+fn a_reclaim_command_that_is_not_what_frees_the_space_is_no_pass() {
+    let Some(lab) = lab(&[]) else { return };
+    lab.describe("ext4", "reclaim = 'true'\nneeds-reclaim = true\nlacks = ['freeze']");
+    let ran = lab.fs("full own.toml --size 48M", &[]).is("COULD-NOT-RUN");
+    assert!(ran.ids("could-not-run").contains(&"full/root/reclaim-control"), "{}", ran.text);
+}
+
+#[test]
 fn a_driver_that_accepts_what_has_no_room_fails() {
     let Some(faultfs) = FaultFs::new() else { return };
     faultfs.describe("hides-no-space");

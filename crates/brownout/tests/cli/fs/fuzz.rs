@@ -72,11 +72,20 @@ fn a_fuse_driver_that_dies_or_hangs_is_a_finding_and_one_that_takes_anything_is_
     let crash = "(while kill -0 $$; do sleep 0.01; done; kill -SEGV $d; kill -CONT $d) &";
     fated(crash).finds(&["fuzz/driver/sigsegv"]);
     assert_eq!(fated("").ids("expected"), ["fuzz/driver/hang"]);
-    let wedging = format!(
-        r#"! {IS_MARKED} || touch wedged; test ! -e wedged && e2label "$BROWNOUT_DEVICE" || exit 1; {driver}"#
-    );
-    lab.describe("fuse2fs", &format!("mount = '{wedging}'\n{marks}"));
-    assert_eq!(lab.fs(line, &[]).is("WARN").ids("warn"), ["fuzz/wedged"]);
+    // A marked image disables the driver for as long as the file named `flag` exists.
+    let wedging = |flag: &str| {
+        let mount = format!(
+            r#"! {IS_MARKED} || touch {flag}; test ! -e {flag} && e2label "$BROWNOUT_DEVICE" || exit 1; {driver}"#
+        );
+        lab.describe("fuse2fs", &format!("mount = '{mount}'\n{marks}"));
+        lab.fs(line, &[])
+    };
+    wedging("wedged").is("COULD-NOT-RUN").says("even after a restart");
+    // A restart gives the agent new scratch space.
+    wedging(r#""$BROWNOUT_DIR.wedged""#).finds(&["fuzz/wedged"]);
+    let magic_only = r#"od -An -j 1080 -N 2 -t x1 "$BROWNOUT_DEVICE" | grep -q "53 ef" || exit 1"#;
+    lab.describe("fuse2fs", &format!("mount = '{magic_only}; {driver}'"));
+    lab.fs(line, &[]).is("COULD-NOT-RUN").says("a wrong checksum in each header was mounted");
     lab.describe("fuse2fs", &format!("mount = '{driver}'"));
     lab.fs(line, &[]).is("COULD-NOT-RUN").says("whose headers are destroyed was mounted");
 }
@@ -101,7 +110,9 @@ fn an_exerciser_is_judged_by_its_status_and_then_its_volume_by_the_checker() {
             script,
         ]))
     };
-    run("mountpoint .").passes().says("is a mountpoint");
+    run("mountpoint . && seq 9 > f && rm f").passes().says("is a mountpoint");
+    run("ls; sync; echo all passed").is("COULD-NOT-RUN").says("it tested nothing");
+    run("touch f; exit 2").is("COULD-NOT-RUN").says("means that it could not run");
     run("echo torn; exit 3").finds(&["program/ending"]).says("torn");
     run("./absent").is("COULD-NOT-RUN");
     run("touch stray").finds(&["run/check"]);

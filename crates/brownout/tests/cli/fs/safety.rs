@@ -29,7 +29,12 @@ fn a_wrong_description_or_no_root_could_not_run_and_names_the_remedy() {
     }
     lab.describe("ext4", r#"check = 'blkid -p -n ext4 "$BROWNOUT_DEVICE"'"#);
     for line in ["crash own.toml --max-states 2", "fuzz own.toml --checker --images 1"] {
-        assert!(lab.fs(line, &[]).is("WARN").ids("warn").contains(&"control/shallow-checker/ext4"));
+        assert!(
+            lab.fs(line, &[])
+                .is("COULD-NOT-RUN")
+                .ids("could-not-run")
+                .contains(&"control/shallow-checker/ext4")
+        );
     }
     lab.fs("crash ext4 --size 1M", &[]).is("COULD-NOT-RUN").says("minimum-size");
     lab.crash(&["--on", "ext4", "--size", "1M"], "true").is("COULD-NOT-RUN").says("minimum-size");

@@ -1,0 +1,74 @@
+//! Lists a directory through a tiny buffer, so that the driver must resume after almost every name.
+//!
+//! An ordinary listing takes a small directory in one call, and never runs that code.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File};
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rustix::fs::RawDir;
+use rustix::io::Errno;
+
+use crate::engine::advance;
+
+/// Room for one or two short names.
+const TINY_BYTES: usize = 64;
+/// More than the longest name of any filesystem needs.
+const MAX_BYTES: usize = 8192;
+
+/// The names in `dir`, without `.` and `..`. It stops after about `limit` names, in case the
+/// listing never ends.
+fn tiny_listing(dir: &Path, limit: usize) -> io::Result<Vec<OsString>> {
+    let (dir, mut buffer) = (File::open(dir)?, vec![MaybeUninit::uninit(); MAX_BYTES]);
+    let (mut names, mut size) = (Vec::new(), TINY_BYTES);
+    while names.len() < limit {
+        // Each pass makes one call of getdents64.
+        let mut batch = RawDir::new(&dir, &mut buffer[..size]);
+        match batch.next() {
+            None => break,
+            // The next name does not fit.
+            Some(Err(Errno::INVAL)) if size < MAX_BYTES => {
+                size *= 2;
+                continue;
+            }
+            Some(entry) => names.push(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned()),
+        }
+        while !batch.is_buffer_empty()
+            && let Some(entry) = batch.next()
+        {
+            names.push(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned());
+        }
+        size = TINY_BYTES;
+        advance(0);
+    }
+    names.retain(|name| name != "." && name != "..");
+    Ok(names)
+}
+
+/// Fails unless an ordinary listing of `dir` and a tiny-buffer one give the same names, once each.
+pub(super) fn compare_listings(dir: &Path) -> io::Result<()> {
+    let mut usual: Vec<OsString> =
+        fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
+    let mut tiny = tiny_listing(dir, 2 * usual.len() + 16)?;
+    usual.sort_unstable();
+    tiny.sort_unstable();
+    let repeated = |names: &[OsString]| {
+        names.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0].clone())
+    };
+    let absent_from = |names: &[OsString], others: &[OsString]| {
+        others.iter().find(|name| names.binary_search(name).is_err()).cloned()
+    };
+    let problems = [
+        ("a listing repeats", repeated(&usual)),
+        ("a listing through a 64-byte buffer repeats", repeated(&tiny)),
+        ("a listing through a 64-byte buffer leaves out", absent_from(&tiny, &usual)),
+        ("only a listing through a 64-byte buffer has", absent_from(&usual, &tiny)),
+    ];
+    match problems.into_iter().find_map(|(what, name)| Some((what, name?))) {
+        Some((what, name)) => Err(io::Error::other(format!("{what} \"{}\"", name.display()))),
+        None => Ok(()),
+    }
+}
