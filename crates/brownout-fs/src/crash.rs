@@ -10,6 +10,7 @@ mod logged;
 mod rig;
 mod step;
 mod totals;
+mod transient;
 mod trial;
 mod trigger;
 mod workload;

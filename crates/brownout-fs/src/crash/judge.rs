@@ -5,6 +5,7 @@ use std::ops::RangeInclusive;
 use brownout_model::{Account, Durability, Model, Point, Tree};
 
 use super::step::Step;
+use super::transient::with_unique_transient_names;
 use super::workload::{Ground, Script};
 
 /// What is wrong with a state.
@@ -36,6 +37,7 @@ pub(super) struct Judge<'a> {
     ground: &'a Ground,
     steps: &'a [Step],
     script: &'a Script,
+    model: Model,
     durability: Durability<'a>,
 }
 
@@ -66,7 +68,13 @@ impl<'a> Judge<'a> {
         script: &'a Script,
         model: Model,
     ) -> Self {
-        Self { ground, steps, script, durability: Durability::new(&script.timeline, model.into()) }
+        Self {
+            ground,
+            steps,
+            script,
+            model,
+            durability: Durability::new(&script.timeline, model.into()),
+        }
     }
 
     /// Judges `tree`, which a crash leaves once any number of steps in `ended` have ended.
@@ -79,7 +87,8 @@ impl<'a> Judge<'a> {
         for ended in moments {
             let points = self.script.after(ended).0
                 ..=self.script.after(ended + usize::from(ended == first)).0;
-            match account(&self.durability, points.clone(), tree) {
+            let strict = account(&self.durability, points.clone(), tree);
+            match self.reconsider(strict, self.model, true, points.clone(), tree) {
                 Account::Allowed(_) => {}
                 Account::Undecided => ruling = Ruling::Undecided,
                 Account::Forbidden(said) => {
@@ -94,14 +103,39 @@ impl<'a> Judge<'a> {
         ruling
     }
 
-    fn kind(&self, points: RangeInclusive<u32>, tree: &Tree) -> &'static str {
-        let under_posix = |script: &Script| {
-            account(&Durability::new(&script.timeline, Model::Posix.into()), points.clone(), tree)
+    /// A better account of `tree` than `strict`, if it has one once transient names order nothing.
+    /// Without `syncs`, the steps promise nothing.
+    fn reconsider(
+        &self,
+        strict: Account,
+        model: Model,
+        syncs: bool,
+        points: RangeInclusive<u32>,
+        tree: &Tree,
+    ) -> Account {
+        if matches!(strict, Account::Allowed(_)) {
+            return strict;
+        }
+        let steps = with_unique_transient_names(self.steps);
+        let Some(script) = steps.and_then(|steps| self.ground.script(&steps, syncs)) else {
+            return strict;
         };
-        if matches!(under_posix(self.script), Account::Allowed(_)) {
+        match account(&Durability::new(&script.timeline, model.into()), points, tree) {
+            Account::Forbidden(_) => strict,
+            better => better,
+        }
+    }
+
+    fn kind(&self, points: RangeInclusive<u32>, tree: &Tree) -> &'static str {
+        let under_posix = |script: &Script, syncs: bool| {
+            let durability = Durability::new(&script.timeline, Model::Posix.into());
+            let strict = account(&durability, points.clone(), tree);
+            self.reconsider(strict, Model::Posix, syncs, points.clone(), tree)
+        };
+        if matches!(under_posix(self.script, true), Account::Allowed(_)) {
             return "model";
         }
-        match self.ground.script(self.steps, false).as_ref().map(under_posix) {
+        match self.ground.script(self.steps, false).map(|script| under_posix(&script, false)) {
             Some(Account::Forbidden(_)) => "garbled",
             _ => "lost",
         }

@@ -177,6 +177,18 @@ impl Step {
         }
     }
 
+    /// The name that it gives to a file, if it gives one.
+    pub(crate) fn new_name(&self) -> Option<&TreePath> {
+        use Verb::{Create, Link, Mkdir, Rename, Symlink};
+        self.paths.last().filter(|_| matches!(self.verb, Create | Mkdir | Symlink | Link | Rename))
+    }
+
+    /// Whether it syncs `path`, the directory of `path`, or the whole volume.
+    pub(crate) fn syncs_name(&self, path: &TreePath) -> bool {
+        self.verb.is_sync()
+            && self.paths.first().is_none_or(|synced| synced == path || *synced == path.parent())
+    }
+
     fn span(&self) -> Span {
         match self.numbers[..] {
             [offset, len] => Span::at(offset, len),

@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 use super::floor::Coverage;
 use crate::{CrashTask, Error};
 
+pub(super) const NOTHING_WRITTEN: &str =
+    "the workload wrote nothing to the disk. End it with a sync";
+
 /// How many states something took.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Cost {
@@ -71,7 +74,7 @@ impl Totals {
     pub(crate) fn require_states(&self) -> Result<(), Error> {
         let cause = match self.end {
             End::OutOfTime => "no state was checked. Raise --max-time",
-            _ => "the workload wrote nothing to the disk. End it with a sync",
+            _ => NOTHING_WRITTEN,
         };
         if self.is_empty() { Err(Error::Empty(cause.to_owned())) } else { Ok(()) }
     }

@@ -9,6 +9,7 @@ use brownout_volume::{Cut, Tape};
 
 use super::judge::{Flaw, Judge};
 use super::rig::{Rig, Take, flaw_of, steps_ended};
+use super::totals::NOTHING_WRITTEN;
 use super::workload::{Script, Steps};
 use crate::Error;
 use crate::engine::{advance, is_stopping};
@@ -150,6 +151,11 @@ pub(super) fn try_workload(
         None => trial.try_sample(&take, &floor)?,
         found => found,
     };
+    let has_written =
+        take.tape.log.entries[take.first..].iter().any(|entry| entry.span().is_some());
+    if effort.is_floor && found.is_none() && !has_written {
+        return Err(Error::Empty(NOTHING_WRITTEN.to_owned()));
+    }
     Ok(found.map(|(cut, (flaw, mut cuts))| {
         let ended = flaw.after.unwrap_or(*steps_ended(&cut, &take.stamps).start());
         cuts.insert(0, (take.tape, cut));

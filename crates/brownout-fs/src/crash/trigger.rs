@@ -12,8 +12,6 @@ use super::trial::Failure;
 use super::workload::{Ground, Steps, apply};
 
 const REPLACED: &str = "a rename replaced the missing file, and then only other files were synced";
-const RENAMED: &str =
-    "the missing file was renamed without a sync, and its old name was used again";
 const UNDONE: &str =
     "the extra file was renamed without a sync, and its new name was then replaced";
 
@@ -40,18 +38,6 @@ fn sync_without_flush(steps: &Steps, found: &Failure, ended: usize) -> Option<St
     })
 }
 
-/// Whether `step` gives the name `path` to a file.
-fn gives_name(step: &Step, path: &TreePath) -> bool {
-    matches!(step.verb, Verb::Create | Verb::Mkdir | Verb::Symlink | Verb::Link | Verb::Rename)
-        && step.paths.last() == Some(path)
-}
-
-/// Whether `step` syncs `path`, its directory, or the whole volume.
-fn syncs_name(step: &Step, path: &TreePath) -> bool {
-    step.verb.is_sync()
-        && step.paths.first().is_none_or(|synced| synced == path || *synced == path.parent())
-}
-
 /// How an unsynced rename among `steps` bears on the file that the judge `said` is wrong.
 fn rename_pattern(steps: &[Step], said: &str) -> Option<&'static str> {
     let (wrong, symptom) = said.split_once(' ')?;
@@ -61,14 +47,13 @@ fn rename_pattern(steps: &[Step], said: &str) -> Option<&'static str> {
     for (index, step) in steps.iter().enumerate() {
         let later = &steps[index + 1..];
         if let (Verb::Rename, [from, to]) = (step.verb, &step.paths[..])
-            && !later.iter().any(|step| syncs_name(step, &wrong))
+            && !later.iter().any(|step| step.syncs_name(&wrong))
         {
             let replaces = tree.lookup(to.as_bytes()).is_some();
-            let is_given_again = |path| later.iter().any(|step| gives_name(step, path));
+            let is_replaced_later = later.iter().any(|step| step.new_name() == Some(to));
             pattern = pattern.or(match symptom {
                 "is missing" if *to == wrong && replaces => Some(REPLACED),
-                "is missing" if *to == wrong && is_given_again(from) => Some(RENAMED),
-                "should not exist" if *from == wrong && is_given_again(to) => Some(UNDONE),
+                "should not exist" if *from == wrong && is_replaced_later => Some(UNDONE),
                 _ => None,
             });
         }
@@ -94,13 +79,13 @@ mod tests {
         assert_eq!(pattern("rename f a/f;sync", "a/f is missing"), None);
         assert_eq!(pattern("rename f a/f;fsync b", "b is missing"), None);
         assert_eq!(pattern("rename f a/f;fsync b", "a/f has 0 bytes"), None);
-        assert_eq!(pattern("rename f g;create f;fsync f", "g is missing"), Some(RENAMED));
+        assert_eq!(pattern("rename f g;create f;fsync f", "g is missing"), None);
         assert_eq!(pattern("rename f g;rename a/f g;fsync b", "f should not exist"), Some(UNDONE));
     }
 
     #[test]
     fn the_known_defects_of_btrfs_use_this_wording() {
         let known = Filesystem::find("btrfs").unwrap().describe().unwrap().known_defects().unwrap();
-        assert!([REPLACED, RENAMED, UNDONE].iter().all(|pattern| known.contains(pattern)));
+        assert!([REPLACED, UNDONE].iter().all(|pattern| known.contains(pattern)));
     }
 }

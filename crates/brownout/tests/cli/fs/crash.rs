@@ -92,6 +92,15 @@ fn what_xfs_was_seen_to_leave_is_allowed() {
 }
 
 #[test]
+fn btrfs_may_keep_the_old_holder_of_a_name_that_a_synced_file_held_briefly() {
+    let Some(lab) = lab(&["mkfs.btrfs"]) else { return };
+    let steps =
+        "unlink f\ncreate f\nrename f g\nfsync g\nsync\nrename a c\nmkdir a\nrename a d\nfsync d";
+    fs::write(lab.path("steps"), steps).unwrap();
+    lab.fs("crash btrfs --workload steps --depth 1 --max-states 16", &[]).passes();
+}
+
+#[test]
 fn a_description_of_release_0_1_opens_and_excuses_nothing() {
     let Some(lab) = lab(&[]) else { return };
     lab.describe("ext4", "options = 'nobarrier'\nlacks = ['name-reuse', 'syncfs-flush']");
@@ -134,7 +143,7 @@ fn the_known_defects_do_not_excuse_another_loss_after_a_name_is_used_again() {
     lab.mount_then("[ ! -f work/f ] || [ -s work/f ] || rm -f work/g");
     fs::write(lab.path("steps"), "rename f g\ncreate f\nfsync f").unwrap();
     let ran = lab.fs("crash own.toml --workload steps --depth 1 --expect known.toml", &[]);
-    ran.finds(&["crash/lost/rename-create-fsync"]);
+    ran.finds(&["crash/garbled/rename-create-fsync"]);
 }
 
 #[test]

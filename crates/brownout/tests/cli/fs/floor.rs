@@ -23,6 +23,13 @@ fn a_budget_below_the_floor_is_spent_and_is_no_pass() {
 }
 
 #[test]
+fn a_workload_that_never_reaches_the_disk_is_no_pass() {
+    let Some(lab) = lab(&[]) else { return };
+    fs::write(lab.path("steps"), "write f 0 100").unwrap();
+    lab.fs("crash ext4 --workload steps", &[]).is("COULD-NOT-RUN").says("End it with a sync");
+}
+
+#[test]
 fn no_budget_passes_a_loss_that_needs_the_workloads_second_sync() {
     let Some(lab) = lab(&[]) else { return };
     // Recovery loses `g`, but only until `h` exists.

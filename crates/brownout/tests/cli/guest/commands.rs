@@ -65,16 +65,20 @@ fn without_barriers_only_the_power_cell_of_the_matrix_fails() {
 #[test]
 fn the_matrix_checks_an_image_before_recovery_and_a_peer_that_crashes_is_no_pass() {
     let Some(lab) = lab() else { return };
-    // An ext4 image does need recovery, so this description is wrong.
-    let check = r#"check = '! dumpe2fs -h "$BROWNOUT_DEVICE" | grep needs_recovery && e2fsck -fn "$BROWNOUT_DEVICE"'"#;
+    // The checker rejects the first image that has the writer's files, and the peer crashes on any.
+    let is_written = r#"debugfs -R ls "$BROWNOUT_DEVICE" | grep -qw d0"#;
+    let check = format!(
+        r#"check = '{is_written} && mkdir "$BROWNOUT_DIR.once" && exit 1; e2fsck -fn "$BROWNOUT_DEVICE"'"#
+    );
     let mount = r#"mount -t ext4 -o "$BROWNOUT_OPTIONS" "$BROWNOUT_DEVICE" "$BROWNOUT_DIR""#;
-    let crashes = r#"debugfs -R ls "$BROWNOUT_DEVICE" | grep -qw d0 && kill -SEGV $$"#;
-    lab.describe("ext4", &format!("name = 'peer'\nmount = '{crashes}; {mount}'"));
+    lab.describe(
+        "ext4",
+        &format!("name = 'peer'\nmount = '{is_written} && kill -SEGV $$; {mount}'"),
+    );
     fs::rename(lab.path("own.toml"), lab.path("peer.toml")).unwrap();
-    lab.describe("ext4", &format!("{check}\nchecks-before-recovery = true"));
-    let ran =
-        lab.guest("fs matrix own.toml --peer peer.toml --repeat 1 --cells kill,power,torn", &[]);
-    let ran = ran.finds(&["matrix/power/ext4/check-before-recovery"]);
+    lab.describe("ext4", &check);
+    let ran = lab.guest("fs matrix own.toml --peer peer.toml --cells kill,torn", &[]);
+    let ran = ran.finds(&["matrix/kill/ext4/check-before-recovery"]);
     assert_eq!(ran.ids("could-not-run"), ["matrix/kill/peer/driver/sigsegv", "matrix/torn"]);
 }
 
