@@ -77,7 +77,6 @@ impl Trial<'_, '_> {
         let _ = sync_volume(&dir);
         let has_stopped = std::fs::create_dir(dir.join("after-the-report")).is_err();
         let is_read_only = rustix::fs::statvfs(&dir)
-            // brownout: allow(error-as-fact) a volume that cannot say so is not known to be read-only
             .is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY));
         let at_fault = studio.volume.disks[0].content()?;
         studio.recorder.fail_from((!heals).then_some(0))?;
