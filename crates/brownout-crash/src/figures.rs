@@ -29,6 +29,7 @@ fn kind(change: &Change) -> StepKind {
         Change::Write { .. }
         | Change::Zero { .. }
         | Change::Resize { .. }
+        | Change::Shift { .. }
         | Change::Attr { .. }
         | Change::Hint { .. } => StepKind::Data,
     }

@@ -36,6 +36,8 @@ impl Site {
     fn within(scratch: Scratch) -> io::Result<Self> {
         let data = scratch.path().join(DATA);
         fs::create_dir(&data)?;
+        // Inherited from the scratch space, `chattr +S` or `+D` would hide every missing sync.
+        brownout_disk::set_sync_flags(&data, Default::default())?;
         Ok(Self { scratch, data })
     }
 

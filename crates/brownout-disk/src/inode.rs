@@ -12,7 +12,7 @@ use bytes::Bytes;
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
-use crate::SnapshotError;
+use crate::{SnapshotError, read_sync_flags};
 
 /// What the kernel knows a file by. It can be used again once the file has gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -43,7 +43,7 @@ pub fn kind_of(path: &Path, metadata: &Metadata) -> Result<Kind, SnapshotError> 
     })
 }
 
-/// The attributes that `metadata` gives, which leave out the time and the extended ones.
+/// The attributes that `metadata` gives, which leave out the time, the flags and the extended ones.
 pub fn basic_attrs(metadata: &Metadata) -> Attrs {
     Attrs {
         mode: metadata.mode() & 0o7777,
@@ -53,13 +53,15 @@ pub fn basic_attrs(metadata: &Metadata) -> Attrs {
     }
 }
 
-pub(crate) fn attrs_of(path: &Path, metadata: &Metadata) -> io::Result<Attrs> {
-    let extended = if metadata.is_file() || metadata.is_dir() {
-        read_extended(path)?
-    } else {
-        BTreeMap::new()
-    };
-    Ok(Attrs { extended, ..basic_attrs(metadata) })
+pub(crate) fn attrs_of(path: &Path, metadata: &Metadata, reads_flags: bool) -> io::Result<Attrs> {
+    let mut attrs = basic_attrs(metadata);
+    if metadata.is_file() || metadata.is_dir() {
+        attrs.extended = read_extended(path)?;
+        if reads_flags {
+            attrs.sync_flags = read_sync_flags(path)?;
+        }
+    }
+    Ok(attrs)
 }
 
 /// The modification time, in nanoseconds since 1970.

@@ -8,7 +8,7 @@ use brownout_model::{Change, Content, Inode, Kind, Place, Tree};
 use brownout_sys::Spool;
 use rustix::io::Errno;
 
-use crate::walk::{read_pages, walk};
+use crate::walk::{read_pages, walk, walk_with_flags};
 use crate::{Found, Identity, Ownership, SnapshotError};
 
 /// A tree that is on the disk.
@@ -26,7 +26,7 @@ pub fn read_all(
     ownership: Ownership,
     spool: &mut Spool,
 ) -> Result<Vec<Found<Content>>, SnapshotError> {
-    walk(path, ownership, &mut |path, metadata| {
+    walk_with_flags(path, ownership, &mut |path, metadata| {
         let mut content = Content::default();
         read_pages(path, metadata.len(), |offset, bytes| {
             let kept = spool

@@ -66,9 +66,17 @@ pub(crate) fn walk<T: Default>(
     ownership: Ownership,
     read: Reader<'_, T>,
 ) -> Result<Vec<Found<T>>, SnapshotError> {
-    let mut walk = Walk { ownership, read, found: Vec::new(), bytes_left: MOST_BYTES };
-    walk.visit(path, None, 0)?;
-    Ok(walk.found)
+    Walk { ownership, read, reads_flags: false, found: Vec::new(), bytes_left: MOST_BYTES }
+        .run(path)
+}
+
+/// As [`walk`], and also reads each inode's sync flags, which takes opening it.
+pub(crate) fn walk_with_flags<T: Default>(
+    path: &Path,
+    ownership: Ownership,
+    read: Reader<'_, T>,
+) -> Result<Vec<Found<T>>, SnapshotError> {
+    Walk { ownership, read, reads_flags: true, found: Vec::new(), bytes_left: MOST_BYTES }.run(path)
 }
 
 /// Gives `take` the offset and the bytes of all but the holes of a file, in whole pages.
@@ -97,11 +105,17 @@ pub(crate) fn read_pages(
 struct Walk<'a, T> {
     ownership: Ownership,
     read: Reader<'a, T>,
+    reads_flags: bool,
     found: Vec<Found<T>>,
     bytes_left: u64,
 }
 
 impl<T: Default> Walk<'_, T> {
+    fn run(mut self, path: &Path) -> Result<Vec<Found<T>>, SnapshotError> {
+        self.visit(path, None, 0)?;
+        Ok(self.found)
+    }
+
     fn visit(
         &mut self,
         path: &Path,
@@ -129,7 +143,7 @@ impl<T: Default> Walk<'_, T> {
                 .map_err(unreadable)?;
         }
         let kind = kind_of(path, &metadata)?;
-        let mut attrs = attrs_of(path, &metadata).map_err(unreadable)?;
+        let mut attrs = attrs_of(path, &metadata, self.reads_flags).map_err(unreadable)?;
         let (mut content, mut names) = (T::default(), Vec::new());
         if metadata.is_file() {
             attrs.modified = Some(modified(&metadata));

@@ -11,6 +11,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
+use crate::shift::Shift;
 use crate::units::{PAGE_BYTES, Span};
 
 const FAN_BITS: u32 = 4;
@@ -129,6 +130,22 @@ impl Content {
         self.size = size;
     }
 
+    /// Moves the file's blocks and changes its size as `shift` says.
+    pub(crate) fn shift(&mut self, shift: Shift) {
+        let (size, (moving, target)) = (shift.new_size(self.size), shift.movement());
+        // Pages of zeros have no pieces, and must stay allocated all the same.
+        let zero_pages = self.zero_filled().into_iter().filter_map(|run| run.overlap(moving));
+        let zeros = zero_pages
+            .flat_map(|run| run.chunks(PAGE_BYTES))
+            .map(|page| (page.start, Bytes::from_static(&[0])));
+        let pieces: Vec<(u64, Bytes)> = zeros.chain(self.pieces(moving)).collect();
+        self.zero(shift.affected());
+        for (offset, piece) in pieces {
+            self.write(target + (offset - moving.start), &piece);
+        }
+        self.size = size;
+    }
+
     /// The stored runs inside `span`, in order, each with its offset. All else is zeros.
     pub fn pieces(&self, span: Span) -> Vec<(u64, Bytes)> {
         let mut found = Vec::new();
@@ -197,11 +214,15 @@ impl Content {
         });
     }
 
-    /// Whether every page that `span` touches has been written, if only with zeros.
-    pub(crate) fn is_allocated(&self, span: Span) -> bool {
-        let mut pages = 0;
-        visit(&self.root, self.height, 0, span, &mut |_, _| pages += 1);
-        pages == span.widened(PAGE_BYTES).len() / PAGE_BYTES
+    /// The runs of pages that `span` touches and that have never been written, even with zeros.
+    pub(crate) fn holes(&self, span: Span) -> Vec<Span> {
+        let (mut holes, mut rest) = (Vec::new(), span.widened(PAGE_BYTES));
+        visit(&self.root, self.height, 0, span, &mut |start, _| {
+            holes.extend(rest.overlap(Span::at(0, start)));
+            rest.start = start + PAGE_BYTES;
+        });
+        holes.extend(rest.overlap(Span::ALL));
+        holes
     }
 }
 

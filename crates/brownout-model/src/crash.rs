@@ -6,8 +6,9 @@ use bytes::Bytes;
 use rangemap::RangeSet;
 
 use crate::content::Content;
-use crate::durability::Durability;
+use crate::durability::{Durability, Model};
 use crate::random::{Random, Seed};
+use crate::shift::Shift;
 use crate::timeline::{Atom, DataEffect, Effect};
 use crate::tree::Tree;
 use crate::units::{Inode, MAX_FILE_BYTES, OpId, Point, SECTOR_BYTES, Span};
@@ -174,13 +175,15 @@ impl Durability<'_> {
         }
     }
 
-    /// Whether `asked` cuts an append short of its end, and not as short as `most` does.
+    /// Whether `asked` stops a file's growth short of its end, and not as short as `most` does.
     pub(crate) fn is_partial(&self, asked: Loss, most: Loss) -> bool {
-        let appends_to = self
-            .timeline()
-            .data(asked.op)
-            .filter(|data| data.written.is_some())
-            .map_or(0, |data| data.new_size);
+        // XFS sets the size once, when `fallocate` has allocated every block.
+        let is_gradual = |data: &&DataEffect| {
+            data.growth_unit().is_some()
+                && (data.written.is_some() || self.rules().model != Model::Xfs)
+        };
+        let appends_to =
+            self.timeline().data(asked.op).filter(is_gradual).map_or(0, |data| data.new_size);
         matches!((asked.part, most.part), (Part::Size(size), Part::Size(least)) if least < size && size < appends_to)
     }
 
@@ -244,6 +247,9 @@ impl Durability<'_> {
     ///
     /// A sector reaches the disk whole, with every earlier write to it. So going back in time, a
     /// write that arrived settles its sectors, and no older loss may touch them.
+    ///
+    /// Each operation's offsets are those of its own time. So going back also undoes every
+    /// [`Shift`], and those that arrived are applied again at the end.
     pub(crate) fn undo_data(
         &self,
         mut content: Content,
@@ -260,25 +266,34 @@ impl Durability<'_> {
         // Lost appends come in long runs, and each run is zeroed at once.
         let mut hole = Span::at(0, 0);
         // Nothing past the end can show, and nothing outside what was lost needs settling.
-        let shown = |span: Span| span.overlap(Span::at(0, size));
+        let is_shifted = timeline.is_shifted(inode);
+        let visible = if is_shifted { Span::ALL } else { Span::at(0, size) };
+        let shown = |span: Span| span.overlap(visible);
         let undone = |loss: &Loss| match (loss.part, timeline.data(loss.op)?) {
             (Part::Bytes(span), _) => shown(span),
             (Part::SizeAlone(start), data) => shown(Span { start, end: data.old_size }),
-            (_, data) => shown(Span { start: data.new_size, end: data.old_size }),
+            (_, data) => shown(data.truncated()?),
         };
         let hull = losses
             .iter()
             .filter_map(undone)
             .reduce(|a, b| Span { start: a.start.min(b.start), end: a.end.max(b.end) });
-        let Some(hull) = hull else {
+        let Some(hull) = is_shifted.then_some(Span::ALL).or(hull) else {
             content.set_size(size);
             return content;
         };
+        let mut arrived_shifts = Vec::new();
         for &op in ops[..ops.partition_point(|op| op.after() <= point)].iter().rev() {
             let Some(data) = timeline.data(op).filter(|_| !losses.is_empty()) else { break };
             let (own, older) =
                 losses.split_at(losses.iter().take_while(|loss| loss.op == op).count());
             losses = older;
+            if let Some(shift) = data.shift {
+                content.zero(std::mem::replace(&mut hole, Span::at(0, 0)));
+                let inserted = undo_shift(&mut content, &mut settled, shift, &data.before);
+                arrived_shifts.extend(own.is_empty().then_some((shift, inserted)));
+                continue;
+            }
             for gap in own
                 .iter()
                 .filter_map(undone)
@@ -318,10 +333,14 @@ impl Durability<'_> {
             }
         }
         // A hole at the end is cut off with the rest, so that its page is hashed once.
-        if hole.end == size {
+        if hole.end == size && !is_shifted {
             content.set_size(hole.start)
         } else {
             content.zero(hole)
+        }
+        for (shift, inserted) in arrived_shifts.into_iter().rev() {
+            content.shift(shift);
+            inserted.iter().for_each(|(offset, piece)| content.write(*offset, piece));
         }
         content.set_size(size);
         content
@@ -351,4 +370,23 @@ impl Durability<'_> {
             }
         }
     }
+}
+
+/// Moves `content` and its `settled` ranges back to the offsets that they had before `shift`, and
+/// puts back what a collapse `removed`. Returns what had been written in an inserted range.
+fn undo_shift(
+    content: &mut Content,
+    settled: &mut RangeSet<u64>,
+    shift: Shift,
+    removed: &[(u64, Bytes)],
+) -> Vec<(u64, Bytes)> {
+    let inserted = match shift {
+        Shift::Insert(span) => content.pieces(span),
+        Shift::Collapse(_) => Vec::new(),
+    };
+    content.shift(shift.inverse());
+    removed.iter().for_each(|(offset, piece)| content.write(*offset, piece));
+    let relocated = settled.iter().flat_map(|range| shift.inverse().relocate(range.clone().into()));
+    *settled = relocated.map(Span::range).collect();
+    inserted
 }

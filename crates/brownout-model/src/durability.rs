@@ -170,8 +170,12 @@ impl<'a> Durability<'a> {
 
     /// Appends the parts of `span` that `op` wrote and that are not durable at `point`.
     pub(crate) fn pending_bytes(&self, op: OpId, span: Span, point: Point, losses: &mut Vec<Loss>) {
-        let written = self.timeline.data(op).and_then(|data| data.at_risk()?.overlap(span));
-        let Some(written) = written.filter(|_| self.bytes[op.index()] > point) else { return };
+        let Some(data) = self.timeline.data(op) else { return };
+        let Some(at_risk) = data.at_risk().filter(|_| self.bytes[op.index()] > point) else {
+            return;
+        };
+        let Some(asked) = at_risk.overlap(span) else { return };
+        let written = if data.is_untorn() { at_risk } else { asked };
         let loss = |span: Span| Loss { op, part: Part::Bytes(span) };
         let Some(early) = self.early_bytes.get(&op) else { return losses.push(loss(written)) };
         let durable: RangeSet<u64> =

@@ -9,6 +9,7 @@ use crate::crash::{Loss, Part};
 use crate::diagnose::{Cause, Finding, Proof};
 use crate::durability::Model;
 use crate::name::TreePath;
+use crate::shift::Shift;
 use crate::timeline::Timeline;
 use crate::trace::{AttrChange, Change};
 use crate::tree::Kind;
@@ -140,6 +141,11 @@ fn noun(timeline: &Timeline, op: OpId) -> String {
             format!("the truncation of {path}")
         }
         Change::Resize { .. } => format!("the new size of {path}"),
+        Change::Shift { shift: Shift::Collapse(_), .. } => format!("the range removed from {path}"),
+        Change::Shift { shift: Shift::Insert(_), .. } => format!("the range inserted in {path}"),
+        Change::Attr { change: AttrChange::SyncFlags(_), .. } => {
+            format!("the inode flags of {path}")
+        }
         Change::Attr { change: AttrChange::Access { .. }, .. } => {
             format!("the mode or owner of {path}")
         }

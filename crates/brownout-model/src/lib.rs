@@ -20,6 +20,7 @@ mod focus;
 mod name;
 mod random;
 mod receipt;
+mod shift;
 mod signature;
 mod timeline;
 mod trace;
@@ -45,9 +46,12 @@ pub use focus::Focus;
 pub use name::{Name, TreePath, printable};
 pub use random::{Random, Seed};
 pub use receipt::{Reading, Receipt};
+pub use shift::Shift;
 pub use signature::shape;
 pub use timeline::{Timeline, TraceError};
-pub use trace::{AttrChange, Change, Frame, Op, Origin, OriginId, Place, SyncScope, Trace};
-pub use tree::{Attrs, Body, InvalidChange, Kind, Node, Tree};
+pub use trace::{
+    Atomicity, AttrChange, Change, Frame, Op, Origin, OriginId, Place, SyncScope, Trace,
+};
+pub use tree::{Attrs, Body, InvalidChange, Kind, Node, SyncFlags, Tree};
 pub use units::{Inode, MAX_FILE_BYTES, OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};
 pub use words::{counted, some_of};

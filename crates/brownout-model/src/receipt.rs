@@ -51,7 +51,7 @@ impl Receipt {
                 }
                 Change::Rename { .. } | Change::Exchange { .. } => receipt.renames += 1,
                 Change::Unlink { .. } => receipt.removes += 1,
-                Change::Sync { scope: SyncScope::Already, .. } => continue,
+                Change::Sync { scope: SyncScope::Already | SyncScope::Flagged, .. } => continue,
                 Change::Sync { inode, .. } | Change::FailedSync { inode, .. } => {
                     saves_inode = new.remove(inode);
                     receipt.directory_syncs += u64::from(timeline.is_dir(*inode));

@@ -36,6 +36,7 @@ pub(crate) fn verb(change: &Change) -> &'static str {
         Change::Write { .. } => "write",
         Change::Zero { .. } => "zero",
         Change::Resize { .. } => "resize",
+        Change::Shift { .. } => "shift",
         Change::Attr { .. } => "attribute",
         Change::Sync { .. } | Change::SyncAll => "sync",
         Change::FailedSync { .. } => "failed-sync",

@@ -5,17 +5,18 @@
 mod builder;
 mod names;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use bytes::Bytes;
 
 use crate::crash::{Loss, Part};
 use crate::name::TreePath;
+use crate::shift::Shift;
 use crate::signature::Signature;
-use crate::trace::{Change, Origin, Place, Trace};
+use crate::trace::{Atomicity, Change, Origin, Place, Trace};
 use crate::tree::{Attrs, InvalidChange, Tree};
-use crate::units::{Inode, OpId, PAGE_BYTES, Point, Span};
+use crate::units::{Inode, OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};
 
 /// Why a trace cannot have happened.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -68,12 +69,15 @@ pub(crate) struct DataEffect {
     pub(crate) inode: Inode,
     /// The bytes that were written. There are none when only the size was set.
     pub(crate) written: Option<Span>,
-    /// The stored runs that were overwritten or cut off.
+    /// The stored runs that were overwritten, cut off or collapsed.
     pub(crate) before: Box<[(u64, Bytes)]>,
     pub(crate) old_size: u64,
     pub(crate) new_size: u64,
-    /// Whether the filesystem had to change where the file's blocks are.
-    pub(crate) allocates: bool,
+    /// The ranges in which the filesystem had to allocate, free or move blocks.
+    pub(crate) remapped: Box<[Span]>,
+    /// How the blocks moved, if the operation is a collapse or an insertion.
+    pub(crate) shift: Option<Shift>,
+    pub(crate) atomicity: Atomicity,
     /// As much of what a truncation cuts off as the file later grows over. The old bytes can show there.
     pub(crate) regrown: Option<Span>,
     /// Whether the file later grows by a hole.
@@ -85,6 +89,43 @@ impl DataEffect {
         self.old_size != self.new_size
     }
 
+    /// Whether reading `span` back after a crash depends on metadata that this operation changed.
+    pub(crate) fn changes_metadata_in(&self, span: Span) -> bool {
+        let resized =
+            Span { start: self.old_size.min(self.new_size), end: self.old_size.max(self.new_size) };
+        self.remapped.iter().chain([&resized]).any(|changed| changed.overlap(span).is_some())
+    }
+
+    /// Whether the operation is a write that arrives whole or not at all.
+    pub(crate) fn is_untorn(&self) -> bool {
+        self.written.is_some() && self.atomicity == Atomicity::Untorn
+    }
+
+    /// If a crash can stop the file's growth part of the way, the unit in which it grows.
+    pub(crate) fn growth_unit(&self) -> Option<u64> {
+        match (self.written, self.atomicity) {
+            _ if self.new_size <= self.old_size || self.is_untorn() => None,
+            (Some(_), _) => Some(SECTOR_BYTES),
+            (None, Atomicity::Stepwise) if self.shift.is_none() => Some(PAGE_BYTES),
+            (None, _) => None,
+        }
+    }
+
+    /// For a growing `fallocate`, the first and the last size at which a crash can stop it.
+    pub(crate) fn interrupted_sizes(&self) -> impl Iterator<Item = u64> {
+        let unit = self.growth_unit().filter(|_| self.written.is_none());
+        let sizes = unit.map(|unit| {
+            [(self.old_size + 1).next_multiple_of(unit), (self.new_size - 1) / unit * unit]
+        });
+        sizes.into_iter().flatten().filter(|&size| self.old_size < size && size < self.new_size)
+    }
+
+    /// What a truncation cuts off.
+    pub(crate) fn truncated(&self) -> Option<Span> {
+        Some(Span { start: self.new_size, end: self.old_size })
+            .filter(|span| !span.is_empty() && self.shift.is_none())
+    }
+
     /// The bytes that can be lost apart from the size.
     pub(crate) fn at_risk(&self) -> Option<Span> {
         self.written.or(self.regrown)
@@ -92,8 +133,7 @@ impl DataEffect {
 
     /// What a truncation zeroes in the block in which the file now ends. That is written like data, and can arrive first.
     pub(crate) fn cleared(&self) -> Option<Span> {
-        let end = self.new_size.next_multiple_of(PAGE_BYTES).min(self.old_size);
-        (self.new_size < end).then_some(Span { start: self.new_size, end })
+        self.truncated()?.overlap(Span::at(0, self.new_size.next_multiple_of(PAGE_BYTES)))
     }
 }
 
@@ -149,6 +189,8 @@ pub struct Timeline {
     unlinked: Vec<bool>,
     /// The first point of each epoch but the first, in order. See [`Self::with_epochs`].
     epochs: Vec<Point>,
+    /// For each file that has any, the operations that move its blocks.
+    shifts: BTreeMap<Inode, Vec<OpId>>,
 }
 
 impl Timeline {
@@ -311,6 +353,17 @@ impl Timeline {
 
     pub(crate) fn data_ops(&self, inode: Inode) -> &[OpId] {
         &self.data_ops[inode.index()]
+    }
+
+    /// Whether some operation moves the blocks of `inode`. If so, equal offsets in two operations
+    /// need not mean the same block, and a write past the size that a crash leaves can still show.
+    pub(crate) fn is_shifted(&self, inode: Inode) -> bool {
+        self.shifts.contains_key(&inode)
+    }
+
+    /// The operations that move the blocks of `inode`, in order.
+    pub(crate) fn shifts(&self, inode: Inode) -> &[OpId] {
+        self.shifts.get(&inode).map_or(&[], Vec::as_slice)
     }
 
     pub(crate) fn inode_count(&self) -> usize {

@@ -3,7 +3,8 @@
 use bytes::Bytes;
 
 use crate::name::{Name, TreePath};
-use crate::tree::{Attrs, Kind, Tree};
+use crate::shift::Shift;
+use crate::tree::{Attrs, Kind, SyncFlags, Tree};
 use crate::units::{Inode, Point, Span};
 
 /// A durable starting tree, and the operations that followed in the order that they took effect.
@@ -35,7 +36,8 @@ impl Trace {
     /// Appends an operation that overlapped no other.
     pub fn push(&mut self, change: Change, origin: OriginId) {
         let began = self.end();
-        self.ops.push(Op { change, origin, began, ended: Point(began.0 + 1) });
+        let (ended, atomicity) = (Point(began.0 + 1), Atomicity::Default);
+        self.ops.push(Op { change, origin, began, ended, atomicity });
     }
 }
 
@@ -50,6 +52,20 @@ pub struct Op {
     pub began: Point,
     /// When the program could know that it was done.
     pub ended: Point,
+    /// Whether a crash can keep only part of it.
+    pub atomicity: Atomicity,
+}
+
+/// How much of a [`Change::Write`] or a [`Change::Resize`] reaches the disk as one unit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Atomicity {
+    /// A write arrives sector by sector, and a resize arrives whole.
+    #[default]
+    Default,
+    /// The write arrives whole or not at all, as `RWF_ATOMIC` promises.
+    Untorn,
+    /// The resize grows the file block by block, as `fallocate` does.
+    Stepwise,
 }
 
 /// A name in a directory.
@@ -81,6 +97,8 @@ pub enum Change {
     Zero { inode: Inode, span: Span },
     /// The size is set.
     Resize { inode: Inode, size: u64 },
+    /// A range is removed or inserted, and the blocks after it move.
+    Shift { inode: Inode, shift: Shift },
     /// An attribute is set.
     Attr { inode: Inode, change: AttrChange },
     /// A sync of a file or directory succeeds.
@@ -110,6 +128,9 @@ pub enum SyncScope {
     /// No call: the inode came from elsewhere with its contents durable already. Unlike a real sync,
     /// this takes nothing else to the disk with it.
     Already,
+    /// No call: the inode's [`SyncFlags`] ask the kernel to commit a directory's entries or a
+    /// file's size as soon as they change. XFS and Btrfs do not do so.
+    Flagged,
 }
 
 /// A change to [`Attrs`].
@@ -122,6 +143,8 @@ pub enum AttrChange {
     Modified(i64),
     /// An extended attribute is set, or removed if there is no `value`.
     Extended { name: Bytes, value: Option<Bytes> },
+    /// New flags, as `chattr` sets them.
+    SyncFlags(SyncFlags),
 }
 
 /// An index into [`Trace::origins`].

@@ -12,6 +12,7 @@ use rpds::{RedBlackTreeMapSync, VectorSync};
 use self::base::Changes;
 use crate::content::Content;
 use crate::name::{Name, TreePath};
+use crate::shift::Shift;
 use crate::trace::{AttrChange, Change, Place};
 use crate::units::{Inode, MAX_FILE_BYTES};
 
@@ -29,6 +30,24 @@ pub struct Attrs {
     pub modified: Option<i64>,
     /// Extended attributes.
     pub extended: BTreeMap<Bytes, Bytes>,
+    /// The inode flags that bear on durability.
+    pub sync_flags: SyncFlags,
+}
+
+/// The inode flags that make changes synchronous, as ioctl_iflags(2) describes them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SyncFlags {
+    /// `FS_SYNC_FL`, which `chattr +S` sets.
+    pub sync: bool,
+    /// `FS_DIRSYNC_FL`, which `chattr +D` sets.
+    pub dirsync: bool,
+}
+
+impl SyncFlags {
+    /// Whether either flag is set.
+    pub fn any(self) -> bool {
+        self.sync || self.dirsync
+    }
 }
 
 /// The type of an inode, with all that a new one of that type holds.
@@ -215,6 +234,15 @@ impl Tree {
                 require(*size <= MAX_FILE_BYTES, TOO_LARGE)?;
                 self.content_mut(*inode).ok_or(InvalidChange(NOT_A_FILE))?.set_size(*size);
             }
+            Change::Shift { inode, shift } => {
+                let size = self.content(*inode).ok_or(InvalidChange(NOT_A_FILE))?.size();
+                let fits = match shift {
+                    Shift::Collapse(span) => span.end <= size,
+                    Shift::Insert(span) => span.start < size && span.len() <= MAX_FILE_BYTES - size,
+                };
+                require(fits && !shift.span().is_empty(), "the range does not fit the file")?;
+                self.content_mut(*inode).ok_or(InvalidChange(NOT_A_FILE))?.shift(*shift);
+            }
             Change::Attr { inode, change } => {
                 let node = self.node_mut(*inode).ok_or(InvalidChange(UNKNOWN_INODE))?;
                 let attrs = Arc::make_mut(&mut node.attrs);
@@ -231,6 +259,7 @@ impl Tree {
                     AttrChange::Extended { name, value: None } => {
                         attrs.extended.remove(name);
                     }
+                    AttrChange::SyncFlags(flags) => attrs.sync_flags = *flags,
                 }
             }
             Change::Sync { inode, .. }

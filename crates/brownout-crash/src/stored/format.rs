@@ -1,5 +1,5 @@
-//! The lines of `trace.jsonl`. Users keep these files, so this shape is frozen: a change needs a
-//! new version, and a reader for this one.
+//! The lines of `trace.jsonl`. Users keep these files, so this shape may only gain variants and
+//! optional fields. Any other change needs a new version, and a reader for this one.
 
 use serde::{Deserialize, Serialize};
 
@@ -103,9 +103,22 @@ pub(super) enum Line {
         origin: u32,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         overlap: Option<(u32, u32)>,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        atomicity: Option<Atomicity>,
     },
     /// The last. Without it the file was cut short.
     End,
+}
+
+/// Without one, a write arrives sector by sector and a resize arrives whole.
+#[derive(Serialize, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(rename_all = "kebab-case")]
+pub(super) enum Atomicity {
+    /// The write arrives whole or not at all.
+    Untorn,
+    /// The resize grows the file block by block.
+    Stepwise,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -127,6 +140,12 @@ pub(super) struct Attrs {
     pub(super) gid: u32,
     pub(super) modified_ns: Option<i64>,
     pub(super) extended: Vec<(Text, Text)>,
+    /// The flag that `chattr +S` sets.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) sync: bool,
+    /// The flag that `chattr +D` sets.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) dirsync: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -149,13 +168,17 @@ pub(super) enum Change {
     Write { inode: u32, offset: u64, data: Range },
     Zero { inode: u32, span: Range },
     Resize { inode: u32, size: u64 },
+    Collapse { inode: u32, span: Range },
+    Insert { inode: u32, span: Range },
     SetAccess { inode: u32, mode: u32, uid: u32, gid: u32 },
     SetModified { inode: u32, modified_ns: i64 },
     SetExtended { inode: u32, name: Text, value: Option<Text> },
+    SetSyncFlags { inode: u32, sync: bool, dirsync: bool },
     Sync { inode: u32 },
     SyncData { inode: u32 },
     SyncRange { inode: u32, span: Range },
     AlreadyDurable { inode: u32 },
+    SyncByFlag { inode: u32 },
     SyncAll,
     FailedSync { inode: u32, span: Range },
     Hint { inode: u32 },

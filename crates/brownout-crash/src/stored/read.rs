@@ -6,8 +6,9 @@ use std::io::{self, BufRead, BufReader};
 
 use brownout_core::Evidence;
 use brownout_model::{
-    AttrChange, Attrs, Change, Content, Frame, Inode, Kind, MAX_FILE_BYTES, Name, Op, Origin,
-    OriginId, Place, Point, Span, SyncScope, Timeline, Trace, Tree, TreePath,
+    Atomicity, AttrChange, Attrs, Change, Content, Frame, Inode, Kind, MAX_FILE_BYTES, Name, Op,
+    Origin, OriginId, Place, Point, Shift, Span, SyncFlags, SyncScope, Timeline, Trace, Tree,
+    TreePath,
 };
 use bytes::Bytes;
 
@@ -133,13 +134,18 @@ impl Reader {
                         stack: stack.collect(),
                     });
                 }
-                Line::Op { change, origin, overlap } => {
+                Line::Op { change, origin, overlap, atomicity } => {
                     let (began, ended) = overlap.unwrap_or((trace.end().0, trace.end().0 + 1));
                     trace.ops.push(Op {
                         change: self.change(change)?,
                         origin: OriginId(origin),
                         began: Point(began),
                         ended: Point(ended),
+                        atomicity: match atomicity {
+                            None => Atomicity::Default,
+                            Some(format::Atomicity::Untorn) => Atomicity::Untorn,
+                            Some(format::Atomicity::Stepwise) => Atomicity::Stepwise,
+                        },
                     });
                 }
                 Line::End => return Ok(trace),
@@ -208,6 +214,12 @@ impl Reader {
                 Change::Zero { inode: Inode(inode), span: clipped(range) }
             }
             Stored::Resize { inode, size } => Change::Resize { inode: Inode(inode), size },
+            Stored::Collapse { inode, span: range } => {
+                Change::Shift { inode: Inode(inode), shift: Shift::Collapse(span(range)?) }
+            }
+            Stored::Insert { inode, span: range } => {
+                Change::Shift { inode: Inode(inode), shift: Shift::Insert(span(range)?) }
+            }
             Stored::SetAccess { inode, mode, uid, gid } => {
                 attr(inode, AttrChange::Access { mode, uid, gid })
             }
@@ -217,12 +229,16 @@ impl Reader {
             Stored::SetExtended { inode, name, value } => {
                 attr(inode, AttrChange::Extended { name: bytes(name), value: value.map(bytes) })
             }
+            Stored::SetSyncFlags { inode, sync, dirsync } => {
+                attr(inode, AttrChange::SyncFlags(SyncFlags { sync, dirsync }))
+            }
             Stored::Sync { inode } => sync(inode, SyncScope::Full),
             Stored::SyncData { inode } => sync(inode, SyncScope::Data),
             Stored::SyncRange { inode, span: range } => {
                 sync(inode, SyncScope::Range(clipped(range)))
             }
             Stored::AlreadyDurable { inode } => sync(inode, SyncScope::Already),
+            Stored::SyncByFlag { inode } => sync(inode, SyncScope::Flagged),
             Stored::SyncAll => Change::SyncAll,
             Stored::FailedSync { inode, span: range } => {
                 Change::FailedSync { inode: Inode(inode), span: clipped(range) }
@@ -274,5 +290,6 @@ fn attrs(attrs: format::Attrs) -> Attrs {
         gid: attrs.gid,
         modified: attrs.modified_ns,
         extended,
+        sync_flags: SyncFlags { sync: attrs.sync, dirsync: attrs.dirsync },
     }
 }

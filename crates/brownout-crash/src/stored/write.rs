@@ -5,7 +5,8 @@ use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
 use brownout_model::{
-    AttrChange, Attrs, Change, Inode, Kind, Place, Span, SyncScope, Timeline, Tree, listing,
+    Atomicity, AttrChange, Attrs, Change, Inode, Kind, Place, Shift, Span, SyncFlags, SyncScope,
+    Timeline, Tree, listing,
 };
 use serde::Serialize;
 
@@ -84,7 +85,12 @@ impl Writer {
             let overlap = ((op.began, op.ended) != (id.before(), id.after()))
                 .then_some((op.began.0, op.ended.0));
             let change = self.change(&op.change)?;
-            self.line(&Line::Op { change, origin: op.origin.0, overlap })?;
+            let atomicity = match op.atomicity {
+                Atomicity::Default => None,
+                Atomicity::Untorn => Some(format::Atomicity::Untorn),
+                Atomicity::Stepwise => Some(format::Atomicity::Stepwise),
+            };
+            self.line(&Line::Op { change, origin: op.origin.0, overlap, atomicity })?;
         }
         self.bytes.flush()?;
         self.line(&Line::End)?;
@@ -133,11 +139,18 @@ impl Writer {
             }
             Change::Zero { inode, span } => Stored::Zero { inode: inode.0, span: range(span) },
             Change::Resize { inode, size } => Stored::Resize { inode: inode.0, size: *size },
+            &Change::Shift { inode: Inode(inode), shift } => match shift {
+                Shift::Collapse(span) => Stored::Collapse { inode, span: range(&span) },
+                Shift::Insert(span) => Stored::Insert { inode, span: range(&span) },
+            },
             &Change::Attr { inode: Inode(inode), ref change } => match change {
                 &AttrChange::Access { mode, uid, gid } => {
                     Stored::SetAccess { inode, mode, uid, gid }
                 }
                 &AttrChange::Modified(modified_ns) => Stored::SetModified { inode, modified_ns },
+                &AttrChange::SyncFlags(SyncFlags { sync, dirsync }) => {
+                    Stored::SetSyncFlags { inode, sync, dirsync }
+                }
                 AttrChange::Extended { name, value } => Stored::SetExtended {
                     inode,
                     name: Text::new(name),
@@ -149,6 +162,7 @@ impl Writer {
                 SyncScope::Data => Stored::SyncData { inode },
                 SyncScope::Range(span) => Stored::SyncRange { inode, span: range(&span) },
                 SyncScope::Already => Stored::AlreadyDurable { inode },
+                SyncScope::Flagged => Stored::SyncByFlag { inode },
             },
             Change::SyncAll => Stored::SyncAll,
             Change::FailedSync { inode, span } => {
@@ -187,5 +201,7 @@ fn attrs(attrs: &Attrs) -> format::Attrs {
         gid: attrs.gid,
         modified_ns: attrs.modified,
         extended,
+        sync: attrs.sync_flags.sync,
+        dirsync: attrs.sync_flags.dirsync,
     }
 }

@@ -11,7 +11,7 @@ use brownout_model::{Body, Content, Node, Span};
 use rangemap::RangeSet;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, UTIME_OMIT, XattrFlags};
 
-use crate::{data_extents, read_extended};
+use crate::{data_extents, read_extended, set_sync_flags};
 
 const CHUNK_BYTES: u64 = 1 << 16;
 const NANOS: i64 = 1_000_000_000;
@@ -111,6 +111,7 @@ pub(super) fn set_attrs(path: &Path, found: &Metadata, node: &Node) -> io::Resul
                 rustix::fs::lsetxattr(path, &name[..], value, XattrFlags::empty())
             })?;
         }
+        set_sync_flags(path, wanted.sync_flags)?;
     }
     if (found.uid(), found.gid()) != (wanted.uid, wanted.gid) {
         match std::os::unix::fs::lchown(path, Some(wanted.uid), Some(wanted.gid)) {

@@ -27,6 +27,7 @@ pub(crate) fn not_durable_at_exit(
         let (path, what) = match timeline.change(loss.op) {
             Change::Write { inode, .. }
             | Change::Zero { inode, .. }
+            | Change::Shift { inode, .. }
             | Change::Resize { inode, .. } => (timeline.last_path(*inode), "contents"),
             Change::Attr { inode, .. } => (timeline.last_path(*inode), "attributes"),
             Change::Unlink { .. } => (timeline.path(loss.op), "removal"),

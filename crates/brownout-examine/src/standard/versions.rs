@@ -56,6 +56,7 @@ impl Versions {
                 Change::Create { inode, .. }
                 | Change::Write { inode, .. }
                 | Change::Zero { inode, .. }
+                | Change::Shift { inode, .. }
                 | Change::Resize { inode, .. } => {
                     written.insert(*inode);
                 }

@@ -5,6 +5,7 @@ use rangemap::RangeSet;
 use crate::content::Content;
 use crate::crash::{Loss, Part};
 use crate::durability::Durability;
+use crate::shift::Shift;
 use crate::units::{Inode, OpId, Point, SECTOR_BYTES, Span};
 
 /// How many of a file's last truncations may each have cleared its block or not.
@@ -23,7 +24,36 @@ fn wrong_sectors(
     sectors.filter(|&sector| ours.read(sector) != theirs.read(sector)).map(Span::range).collect()
 }
 
+/// A write that can be lost, and where its sectors are in the file that a crash leaves.
+struct Placed {
+    loss: Loss,
+    spans: Vec<Span>,
+    /// The shifts that take offsets in that file back to the write's own.
+    way_back: Vec<Shift>,
+}
+
+/// Where the bytes of `span` are after each of `shifts` in turn.
+fn relocated(span: Span, shifts: &[Shift]) -> Vec<Span> {
+    shifts.iter().fold(vec![span], |spans, shift| {
+        spans.into_iter().flat_map(|span| shift.relocate(span)).collect()
+    })
+}
+
 impl Durability<'_> {
+    /// Places `loss`, which takes `span` of a write to `inode`, in the file that is left if the
+    /// changes of size before `arrived` reach the disk and no others do.
+    fn place(&self, inode: Inode, (loss, span): (Loss, Span), arrived: OpId) -> Placed {
+        let timeline = self.timeline();
+        let between = |first: OpId, end: OpId| {
+            let ops = timeline.shifts(inode).iter().filter(move |&&op| first <= op && op < end);
+            ops.filter_map(|&op| timeline.data(op)?.shift)
+        };
+        let lost_before = between(arrived, loss.op).rev().map(Shift::inverse);
+        let way: Vec<Shift> = lost_before.chain(between(loss.op, arrived)).collect();
+        let way_back = way.iter().rev().map(|shift| shift.inverse()).collect();
+        Placed { loss, spans: relocated(span, &way), way_back }
+    }
+
     /// Those of `pending`, or parts of them, that make `found` of `live`; or the rest of a sentence about the file.
     pub(super) fn lost_bytes(
         &self,
@@ -91,18 +121,23 @@ impl Durability<'_> {
         for mut wanted in (live.size() == found.size()).then(Vec::new).into_iter().chain(resizes) {
             let whole = undone(&wanted);
             let mut wrong = wrong_sectors(&whole, found, whole.differences(found));
+            let arrived = wanted.iter().map(|loss| loss.op).min().unwrap_or(OpId(point.0));
+            let placed: Vec<Placed> =
+                writes.iter().map(|&write| self.place(inode, write, arrived)).collect();
             // Each wrong sector loses its newest write, until it is right.
-            for (index, &(loss, span)) in writes.iter().enumerate().rev() {
-                let parts: Vec<Span> = wrong
-                    .overlapping(span.range())
-                    .filter_map(|run| Span::from(run.clone()).overlap(span))
-                    .collect();
-                wanted.extend(parts.iter().map(|&part| Loss { part: Part::Bytes(part), ..loss }));
-                if !parts.is_empty()
-                    && writes[..index].iter().any(|(_, older)| older.overlap(span).is_some())
-                {
-                    wrong.remove(span.range());
-                    wrong.extend(wrong_sectors(&undone(&wanted), found, parts));
+            for (index, Placed { loss, spans, way_back }) in placed.iter().enumerate().rev() {
+                for &span in spans {
+                    let parts: Vec<Span> = wrong
+                        .overlapping(span.range())
+                        .filter_map(|run| Span::from(run.clone()).overlap(span))
+                        .collect();
+                    let own = parts.iter().flat_map(|&part| relocated(part, way_back));
+                    wanted.extend(own.map(|part| Loss { part: Part::Bytes(part), ..*loss }));
+                    let mut older = placed[..index].iter().flat_map(|older| &older.spans);
+                    if !parts.is_empty() && older.any(|older| older.overlap(span).is_some()) {
+                        wrong.remove(span.range());
+                        wrong.extend(wrong_sectors(&undone(&wanted), found, parts));
+                    }
                 }
             }
             let left = undone(&wanted);

@@ -1,6 +1,6 @@
 //! What each sync makes durable: one pass over the timeline, with the changes still at risk.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::mem::take;
 
 use super::{Durability, Model};
@@ -17,6 +17,9 @@ struct Dirty {
     dropped: Vec<(OpId, Span)>,
     /// What truncations have left to be cleared when the file grows over it.
     uncleared: Vec<(OpId, Span)>,
+    /// Bytes whose blocks have since moved to other offsets. The kernel writes them out before it
+    /// moves them, so any sync of the file covers them.
+    moved: Vec<(OpId, Span)>,
     sizes: Vec<Atom>,
     attrs: Vec<Atom>,
     entries: Vec<Atom>,
@@ -65,6 +68,8 @@ pub(super) fn apply(out: &mut Durability<'_>) {
         pass.useful = false;
         let barrier = Barrier { began: timeline.trace().ops[op.index()].began, done: op.after() };
         match timeline.change(op) {
+            Change::Sync { scope: SyncScope::Flagged, .. }
+                if matches!(pass.out.rules.model, Model::Xfs | Model::Btrfs) => {}
             Change::Sync { inode, scope } => {
                 pass.sync(*inode, *scope, barrier);
                 if let (Model::Btrfs, Effect::LedToBy(atoms)) =
@@ -127,12 +132,19 @@ impl Pass<'_, '_> {
                 self.changed(*inode, op, false).attrs.push(Atom::main(op))
             }
             Effect::Data(data) => {
-                let dirty = self.changed(data.inode, op, data.allocates || data.resizes());
+                let dirty = self.changed(data.inode, op, data.changes_metadata_in(Span::ALL));
                 dirty.sizes.extend(data.resizes().then_some(Atom::main(op)));
                 dirty
                     .bytes
                     .extend(dirty.uncleared.extract_if(.., |(_, span)| span.start < data.new_size));
-                if let Some(span) = data.regrown {
+                if let Some(shift) = data.shift {
+                    let (moved, rest) = split(take(&mut dirty.bytes), shift.affected(), |_| true);
+                    dirty.bytes = rest;
+                    dirty.moved.extend(moved);
+                    dirty.moved.append(&mut dirty.uncleared);
+                    // Their pages leave the cache, so writing there again does not bring them back.
+                    dirty.dropped = split(take(&mut dirty.dropped), shift.affected(), |_| true).1;
+                } else if let Some(span) = data.regrown {
                     self.note_regrowth(op, data, span);
                 } else if let Some(span) = data.written {
                     let (again, dropped) =
@@ -170,18 +182,16 @@ impl Pass<'_, '_> {
 
     fn sync(&mut self, inode: Inode, scope: SyncScope, barrier: Barrier) {
         let mut dirty = take(&mut self.dirty[inode.index()]);
-        let span =
-            if let SyncScope::Range(span) = scope { span.widened(SECTOR_BYTES) } else { Span::ALL };
-        let (flushed, rest) = split(dirty.bytes, span, |op| self.covers(barrier, op));
-        dirty.bytes = rest;
-        for (op, span) in flushed {
-            self.settle_bytes(op, span, barrier.done);
+        let span = if let SyncScope::Range(span) = scope { span } else { Span::ALL };
+        if scope != SyncScope::Flagged {
+            dirty.bytes = self.flush(dirty.bytes, span.widened(SECTOR_BYTES), barrier);
+            dirty.moved = self.flush(dirty.moved, Span::ALL, barrier);
         }
-        dirty.sizes = match scope {
-            SyncScope::Range(span) => self.settle_size_for(span, dirty.sizes, barrier),
-            SyncScope::Full | SyncScope::Data | SyncScope::Already => {
-                self.settle(dirty.sizes, barrier)
-            }
+        dirty.sizes = if let SyncScope::Range(span) = scope {
+            let sizes = self.settle_shifts_for(span, dirty.sizes, barrier);
+            self.settle_size_for(span, sizes, barrier)
+        } else {
+            self.settle(dirty.sizes, barrier)
         };
         dirty.entries = self.settle(dirty.entries, barrier);
         if scope == SyncScope::Full {
@@ -191,17 +201,22 @@ impl Pass<'_, '_> {
         if model == Model::Ext4 && self.timeline.is_dir(inode) {
             self.force_log(barrier.began, barrier.done);
         } else if model.has_log() {
-            let matters = |(op, to_read): &(OpId, bool)| {
-                (*to_read || scope == SyncScope::Full) && self.covers(barrier, *op)
+            // A change outside a synced range may still be a delayed allocation, which is in no
+            // transaction yet and so cannot force the log.
+            let in_range =
+                |op: OpId| self.timeline.data(op).is_none_or(|data| data.changes_metadata_in(span));
+            let matters = |&(op, to_read): &(OpId, bool)| {
+                (scope == SyncScope::Full || (to_read && in_range(op))) && self.covers(barrier, op)
             };
             if let Some(last) = dirty.changes.iter().rposition(matters) {
                 self.force_log(dirty.changes[last].0.after(), barrier.done);
                 dirty.changes.drain(..=last);
             }
-            // Only the newest of the changes that are left can still move the log.
-            let stale =
-                dirty.changes.iter().rposition(|(op, _)| self.covers(barrier, *op)).unwrap_or(0);
-            dirty.changes.drain(..stale);
+            // Of the changes that only `fsync` waits for, the newest stands for the others.
+            let newest = dirty.changes.iter().rfind(|(op, _)| self.covers(barrier, *op)).copied();
+            if let Some((newest, _)) = newest {
+                dirty.changes.retain(|&(op, to_read)| to_read || op >= newest);
+            }
         }
         self.dirty[inode.index()] = dirty;
     }
@@ -212,8 +227,8 @@ impl Pass<'_, '_> {
         touched.dedup();
         for inode in touched {
             self.sync(inode, SyncScope::Full, barrier);
-            let Dirty { bytes, sizes, attrs, entries, .. } = &self.dirty[inode.index()];
-            if !(bytes.is_empty() && sizes.is_empty() && attrs.is_empty() && entries.is_empty()) {
+            let Dirty { bytes, moved, sizes, attrs, entries, .. } = &self.dirty[inode.index()];
+            if bytes.len() + moved.len() + sizes.len() + attrs.len() + entries.len() > 0 {
                 self.touched.push(inode);
             }
         }
@@ -241,6 +256,18 @@ impl Pass<'_, '_> {
         atoms
     }
 
+    /// Makes durable the parts of `writes` in `span` that `barrier` covers, and returns the rest.
+    fn flush(&mut self, writes: Writes, span: Span, barrier: Barrier) -> Writes {
+        let (mut flushed, mut rest) = split(writes, span, |op| self.covers(barrier, op));
+        let is_untorn = |op: &OpId| self.timeline.data(*op).is_some_and(DataEffect::is_untorn);
+        let untorn: HashSet<OpId> = flushed.iter().map(|(op, _)| *op).filter(is_untorn).collect();
+        flushed.extend(rest.extract_if(.., |(op, _)| untorn.contains(op)));
+        for (op, span) in flushed {
+            self.settle_bytes(op, span, barrier.done);
+        }
+        rest
+    }
+
     fn settle_bytes(&mut self, op: OpId, span: Span, done: Point) {
         self.useful = true;
         let whole = self.timeline.data(op).and_then(|data| data.at_risk()).map_or(0, Span::len);
@@ -251,6 +278,24 @@ impl Pass<'_, '_> {
             self.left.insert(op, left);
             self.out.early_bytes.entry(op).or_default().push((done, span));
         }
+    }
+
+    /// Makes durable as many of `sizes` as it takes to find the blocks of `span` at their present
+    /// offsets, and returns the rest.
+    fn settle_shifts_for(
+        &mut self,
+        span: Span,
+        mut sizes: Vec<Atom>,
+        barrier: Barrier,
+    ) -> Vec<Atom> {
+        let moves_span = |atom: &Atom| {
+            let shift = self.timeline.data(atom.op()).and_then(|data| data.shift);
+            shift.is_some_and(|shift| shift.affected().overlap(span).is_some())
+                && self.covers(barrier, atom.op())
+        };
+        let Some(last) = sizes.iter().rposition(moves_span) else { return sizes };
+        let rest = sizes.split_off(last + 1);
+        [self.settle(sizes, barrier), rest].concat()
     }
 
     /// Makes durable as many of `sizes` as it takes to read `span`, and returns the rest.
@@ -270,7 +315,7 @@ impl Pass<'_, '_> {
         else {
             return sizes;
         };
-        let in_part = data.written.is_some() && needed < data.new_size;
+        let in_part = data.written.is_some() && !data.is_untorn() && needed < data.new_size;
         if in_part {
             self.out.early_sizes.entry(op).or_default().push((barrier.done, needed));
         }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use crate::crash::{Loss, Part};
 use crate::diagnose::{Cause, Finding};
 use crate::name::printable;
+use crate::shift::Shift;
 use crate::timeline::Timeline;
 use crate::trace::{AttrChange, Change, Frame, SyncScope};
 use crate::tree::Kind;
@@ -190,6 +191,16 @@ fn object(timeline: &Timeline, op: OpId) -> String {
             format!("{path} [{}]", range(*span))
         }
         Change::Resize { size, .. } => format!("{path} to {size} bytes"),
+        Change::Shift { shift: Shift::Collapse(span), .. } => {
+            format!("{path} collapse [{}]", range(*span))
+        }
+        Change::Shift { shift: Shift::Insert(span), .. } => {
+            format!("{path} insert [{}]", range(*span))
+        }
+        Change::Attr { change: AttrChange::SyncFlags(flags), .. } => {
+            let sign = |is_set: bool| if is_set { '+' } else { '-' };
+            format!("{path} {}S {}D", sign(flags.sync), sign(flags.dirsync))
+        }
         Change::Attr { change: AttrChange::Access { mode, .. }, .. } => {
             format!("{path} {mode:04o}")
         }

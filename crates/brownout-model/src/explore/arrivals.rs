@@ -86,7 +86,8 @@ impl<'a> Arrivals<'a> {
                 let is_whole = last.part == Part::Size(data.old_size);
                 let kept = if is_whole { 0 } else { of_atom(Atom::main(op), size) };
                 add(of_atom(Atom::main(op), data.new_size).wrapping_sub(kept));
-                if end.is_none() && self.ends.len() < MOST_ENDS {
+                if end.is_none() && self.ends.len() < MOST_ENDS && !timeline.is_shifted(data.inode)
+                {
                     end = Some(size.next_multiple_of(SECTOR_BYTES));
                     self.ends.extend(end.map(|end| (data.inode, end)));
                 }

@@ -39,6 +39,8 @@ struct File {
     cuts: Vec<OpId>,
     /// Whether one of them can be lost in part, which is not among `sizes`.
     has_clearing: bool,
+    /// Whether its blocks move, so that a sector past its size may show.
+    is_shifted: bool,
 }
 
 /// Each size that a file can have, as the loss that gives it, and the choices for the sectors that then show.
@@ -49,6 +51,7 @@ impl File {
     fn into_versions(self, live: u64) -> Versions {
         let version = |loss: Option<Loss>| {
             let end = match loss {
+                _ if self.is_shifted => u64::MAX,
                 Some(Loss { part: Part::Size(size), .. }) => size,
                 _ if self.has_clearing => u64::MAX,
                 _ => live,
@@ -184,14 +187,17 @@ fn choices(durability: &Durability<'_>, point: Point, pending: &[Loss]) -> Optio
     if pending.len() > MOST_LOSSES || at_risk > MOST_BYTES {
         return None;
     }
-    let mut sectors: BTreeMap<(Inode, Sector), Vec<OpId>> = BTreeMap::new();
+    let mut sectors: BTreeMap<(Inode, Sector, usize), Vec<OpId>> = BTreeMap::new();
     let mut files: BTreeMap<Inode, File> = BTreeMap::new();
     let (mut names, mut clearings): (Choice, Vec<Choice>) = (Vec::new(), Vec::new());
     for &loss in pending {
         match (loss.part, timeline.data(loss.op)) {
+            (Part::Bytes(_), Some(data)) if data.is_untorn() => clearings.push(vec![vec![loss]]),
             (Part::Bytes(span), Some(data)) => {
+                // Writes to one offset reach different sectors if a shift comes between them.
+                let shifts = timeline.shifts(data.inode).partition_point(|&op| op < loss.op);
                 span.sectors().iter().for_each(|sector| {
-                    sectors.entry((data.inode, sector)).or_default().push(loss.op)
+                    sectors.entry((data.inode, sector, shifts)).or_default().push(loss.op)
                 });
             }
             (Part::Size(least), Some(data)) => {
@@ -203,14 +209,14 @@ fn choices(durability: &Durability<'_>, point: Point, pending: &[Loss]) -> Optio
                     data.cleared()
                         .map(|span| vec![vec![Loss { part: Part::SizeAlone(span.end), ..loss }]]),
                 );
-                if data.written.is_some() {
+                if let Some(unit) = data.growth_unit() {
                     let appended = Span { start: least, end: data.new_size };
                     // An append far past the end has a boundary for each sector of its hole.
-                    if appended.len() > MOST_BYTES {
+                    if appended.len() / unit > MOST_BYTES / SECTOR_BYTES {
                         return None;
                     }
-                    let cuts = ((least + 1).next_multiple_of(SECTOR_BYTES)..appended.end)
-                        .step_by(SECTOR_BYTES as usize);
+                    let cuts =
+                        ((least + 1).next_multiple_of(unit)..appended.end).step_by(unit as usize);
                     sizes.extend(cuts.map(|cut| Loss { op: loss.op, part: Part::Size(cut) }));
                 }
             }
@@ -223,7 +229,8 @@ fn choices(durability: &Durability<'_>, point: Point, pending: &[Loss]) -> Optio
         names.into_iter().map(|loss| vec![loss]).collect()
     };
     names.extend(clearings);
-    for ((inode, sector), writes) in sectors {
+    for ((inode, sector, _), writes) in sectors {
+        files.entry(inode).or_default().is_shifted = timeline.is_shifted(inode);
         // What a write replaced is not what its loss shows if an earlier truncation is lost too.
         let always = files.get(&inode).is_some_and(|file| !file.cuts.is_empty())
             || durability.rules().stale_garbage;

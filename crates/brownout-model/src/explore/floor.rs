@@ -5,7 +5,7 @@
 //! - At the first and the last of each [kind](super::kinds) of crash point: nothing lost, everything
 //!   lost, all data lost, all bytes lost, all names lost, each recent kind of change lost alone, and
 //!   everything lost but the newest change.
-//! - If the newest change is a write: the write torn, alone and together with the unsynced data of other
+//! - If the newest change can be torn: that change torn, alone and together with the unsynced data of other
 //!   files.
 //! - Where the most is at risk (before a sync, after an acknowledgement and at the end): each kind
 //!   of change lost alone, kept alone and torn, and every write torn at once.
@@ -166,11 +166,13 @@ impl Planner<'_> {
             return;
         }
         add(Priority::Newest, SimpleLoss::AllBut(newest));
-        let Some(file) = self.timeline.data(newest).map(|data| data.inode) else { return };
-        add(Priority::Newest, SimpleLoss::AllDataBut(newest));
+        let file = self.timeline.data(newest).map(|data| data.inode);
+        if file.is_some() {
+            add(Priority::Newest, SimpleLoss::AllDataBut(newest));
+        }
         let mut others: Vec<Inode> = Vec::new();
         for data in pending.iter().rev().filter_map(|loss| self.timeline.data(loss.op)) {
-            if data.inode != file && others.len() < RECENT_FILES && !others.contains(&data.inode) {
+            if Some(data.inode) != file && others.len() < RECENT_FILES && !others.contains(&data.inode) {
                 others.push(data.inode);
             }
         }

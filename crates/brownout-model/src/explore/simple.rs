@@ -3,7 +3,7 @@
 use super::every::alters;
 use crate::crash::{Loss, Part};
 use crate::durability::Durability;
-use crate::timeline::Timeline;
+use crate::timeline::{Atom, Timeline};
 use crate::units::{Inode, OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};
 
 /// The search for the sectors that a write changed looks at this many from each end of the write.
@@ -38,6 +38,7 @@ pub(super) enum Tear {
     /// The first sector that it changed.
     Head,
     /// All that follows that sector. Of a one-sector append, the bytes but not the new size.
+    /// Of an operation that is no write, its second step.
     Tail,
     /// All between the first and the last sector that it changed, so that a header and a footer
     /// agree about a body that is not there.
@@ -94,13 +95,18 @@ impl SimpleLoss {
 }
 
 impl Tear {
-    /// What is lost of `op`, if it is a write that can be torn in this way.
+    /// What is lost of `op`, if it can be torn in this way.
     ///
     /// Databases rewrite a whole page to change a few bytes. A tear shows only if it separates two
     /// sectors that changed, so the cut is placed by those.
     pub(super) fn loss(self, timeline: &Timeline, op: OpId) -> Option<Loss> {
-        let data = timeline.data(op)?;
-        let written = data.written?;
+        let Some((data, written)) = timeline.data(op).and_then(|data| Some((data, data.written?)))
+        else {
+            return unfinished(timeline, op).filter(|_| self == Self::Tail);
+        };
+        if data.is_untorn() {
+            return None;
+        }
         let sectors = written.sectors();
         let changed = |index: &u64| alters(timeline, op, sectors.nth(*index));
         let first = (0..sectors.count).take(MAX_SECTORS_SEARCHED).find(changed).unwrap_or(0);
@@ -121,6 +127,18 @@ impl Tear {
     }
 }
 
+/// The loss that leaves `op` half done, if it is no write and has two steps: a `fallocate` that
+/// has grown the file part of the way, a truncation that has only cleared its last block, or a move
+/// to another directory that has left the old name.
+fn unfinished(timeline: &Timeline, op: OpId) -> Option<Loss> {
+    let part = match timeline.data(op) {
+        Some(data) => (data.interrupted_sizes().last().map(Part::Size))
+            .or(data.cleared().map(|span| Part::SizeAlone(span.end)))?,
+        None => timeline.atoms(op).any(Atom::is_old_name).then_some(Part::OldName)?,
+    };
+    Some(Loss { op, part })
+}
+
 /// More ways to lose some of one operation's `parts` and not all, at fixed positions.
 pub(super) fn partial_losses(timeline: &Timeline, parts: &[Loss]) -> Vec<Vec<Loss>> {
     let op = parts[0].op;
@@ -132,6 +150,8 @@ pub(super) fn partial_losses(timeline: &Timeline, parts: &[Loss]) -> Vec<Vec<Los
             .and_then(|data| data.cleared())
             .map(|span| vec![Loss { op, part: Part::SizeAlone(span.end) }]),
     );
+    let sizes = timeline.data(op).into_iter().flat_map(|data| data.interrupted_sizes());
+    forms.extend(sizes.map(|size| vec![Loss { op, part: Part::Size(size) }]));
     let Some((data, written)) = timeline.data(op).and_then(|data| Some((data, data.written?)))
     else {
         return forms;

@@ -1,12 +1,13 @@
 //! The pass that turns a trace into a timeline.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 
 use super::names::Names;
 use super::{Atom, Cell, DataEffect, Effect, Step, Timeline, TraceError};
 use crate::name::TreePath;
+use crate::shift::Shift;
 use crate::signature::{self, Signature};
-use crate::trace::{Change, Place, Trace};
+use crate::trace::{Change, Op, Place, Trace};
 use crate::tree::{InvalidChange, Tree};
 use crate::units::{Inode, OpId, PAGE_BYTES, Span};
 
@@ -18,6 +19,7 @@ struct Pass {
     names: Names,
     order: Vec<(Atom, Atom)>,
     data_ops: Vec<Vec<OpId>>,
+    shifts: BTreeMap<Inode, Vec<OpId>>,
     last_size: HashMap<Inode, Atom>,
     last_attr: HashMap<Inode, Atom>,
     /// So that a million writes to one file share one copy of its path.
@@ -32,6 +34,7 @@ pub(super) fn build(trace: Trace) -> Result<Timeline, TraceError> {
         names: Names::new(&trace.start),
         order: Vec::new(),
         data_ops: vec![Vec::new(); trace.start.next_inode().index()],
+        shifts: BTreeMap::new(),
         last_size: HashMap::new(),
         last_attr: HashMap::new(),
         paths: HashSet::new(),
@@ -69,6 +72,7 @@ pub(super) fn build(trace: Trace) -> Result<Timeline, TraceError> {
         last_paths,
         epochs: Vec::new(),
         unlinked,
+        shifts: pass.shifts,
     })
 }
 
@@ -77,10 +81,13 @@ fn mark_regrowth(ops: &[OpId], steps: &mut [Step]) {
     let (mut longest, mut has_hole) = (0, false);
     for op in ops.iter().rev() {
         if let Effect::Data(data) = &mut steps[op.index()].effect {
-            data.regrown = Some(Span { start: data.new_size, end: data.old_size.min(longest) })
-                .filter(|span| !span.is_empty());
+            data.regrown = data.truncated().and_then(|cut| cut.overlap(Span::at(0, longest)));
             data.precedes_hole = has_hole;
             longest = data.new_size.max(longest);
+            if let Some(shift) = data.shift {
+                longest = shift.inverse().new_size(longest);
+                continue;
+            }
             has_hole |= data.written.map_or(data.new_size, |span| span.start) > data.old_size;
         }
     }
@@ -95,7 +102,7 @@ impl Pass {
         if op.began > id.before() || op.ended < id.after() {
             return Err(InvalidChange("it took effect before it began or after it ended"));
         }
-        let (effect, subject) = self.effect(id, &op.change);
+        let (effect, subject) = self.effect(id, op);
         self.tree.apply(&op.change)?;
         let mut new_path = None;
         let path = match &op.change {
@@ -127,6 +134,9 @@ impl Pass {
             }
             Effect::Data(data) => {
                 self.data_ops[data.inode.index()].push(id);
+                if data.shift.is_some() {
+                    self.shifts.entry(data.inode).or_default().push(id);
+                }
                 if data.resizes() {
                     self.order.extend(
                         self.last_size.insert(data.inode, atom).map(|earlier| (earlier, atom)),
@@ -141,8 +151,8 @@ impl Pass {
         Ok(Step { effect, subject, path, new_path, acked: self.acked, pattern: unset, site: unset })
     }
 
-    /// What `change` is about to do, and to which inode. It has not been validated yet.
-    fn effect(&self, id: OpId, change: &Change) -> (Effect, Option<Inode>) {
+    /// What `op` is about to do, and to which inode. It has not been validated yet.
+    fn effect(&self, id: OpId, op: &Op) -> (Effect, Option<Inode>) {
         let cell = |atom: Atom, place: &Place, after: Option<Inode>| Cell {
             atom,
             place: place.clone(),
@@ -150,7 +160,7 @@ impl Pass {
             after,
         };
         let main = Atom::main(id);
-        match change {
+        match &op.change {
             Change::Create { inode, place: None, .. }
             | Change::FailedSync { inode, .. }
             | Change::Hint { inode } => (Effect::None, Some(*inode)),
@@ -173,8 +183,9 @@ impl Pass {
             }
             Change::Write { inode, .. }
             | Change::Zero { inode, .. }
-            | Change::Resize { inode, .. } => {
-                (self.data_effect(*inode, change).map_or(Effect::None, Effect::Data), Some(*inode))
+            | Change::Resize { inode, .. }
+            | Change::Shift { inode, .. } => {
+                (self.data_effect(*inode, op).map_or(Effect::None, Effect::Data), Some(*inode))
             }
             Change::Attr { inode, .. } => {
                 let before = self.tree.node(*inode).map(|node| node.attrs.clone());
@@ -194,30 +205,33 @@ impl Pass {
         }
     }
 
-    fn data_effect(&self, inode: Inode, change: &Change) -> Option<DataEffect> {
+    fn data_effect(&self, inode: Inode, op: &Op) -> Option<DataEffect> {
         let content = self.tree.content(inode)?;
         let old_size = content.size();
-        let (written, new_size, allocates) = match change {
+        let (written, new_size, remapped) = match &op.change {
             Change::Write { offset, data, .. } if !data.is_empty() => {
                 let span = Span::at(*offset, data.len() as u64);
-                (Some(span), old_size.max(span.end), !content.is_allocated(span))
+                (Some(span), old_size.max(span.end), content.holes(span))
             }
             Change::Zero { span, .. } => {
                 // It frees only whole blocks. Parts of one are written like data.
                 let whole = Span {
-                    start: span.start.next_multiple_of(PAGE_BYTES),
+                    start: span.start.min(old_size).next_multiple_of(PAGE_BYTES),
                     end: span.end / PAGE_BYTES * PAGE_BYTES,
                 };
-                (
-                    Some(span.overlap(Span::at(0, old_size))?),
-                    old_size,
-                    !whole.is_empty() && !content.pieces(whole).is_empty(),
-                )
+                let stored = content.pieces(whole).into_iter();
+                let freed = stored.map(|(offset, _)| Span::at(offset, 1).widened(PAGE_BYTES));
+                (Some(span.overlap(Span::at(0, old_size))?), old_size, freed.collect())
             }
-            Change::Resize { size, .. } if *size != old_size => (None, *size, true),
+            Change::Resize { size, .. } if *size != old_size => (None, *size, Vec::new()),
+            Change::Shift { shift, .. } => (None, shift.new_size(old_size), vec![shift.affected()]),
             _ => return None,
         };
-        let replaced = written.unwrap_or(Span { start: new_size, end: old_size });
+        let shift = if let Change::Shift { shift, .. } = op.change { Some(shift) } else { None };
+        let replaced = match shift {
+            Some(Shift::Collapse(removed)) => removed,
+            _ => written.unwrap_or(Span { start: new_size, end: old_size }),
+        };
         let before = content.pieces(replaced).into();
         Some(DataEffect {
             inode,
@@ -225,7 +239,9 @@ impl Pass {
             before,
             old_size,
             new_size,
-            allocates,
+            remapped: remapped.into(),
+            shift,
+            atomicity: op.atomicity,
             regrown: None,
             precedes_hole: false,
         })

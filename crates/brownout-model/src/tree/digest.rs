@@ -127,7 +127,7 @@ fn hash_entry(name: &Name, digest: u128) -> u128 {
 }
 
 fn hash_node(node: &Node, entries: u128) -> u128 {
-    let Attrs { mode, uid, gid, modified, extended } = &*node.attrs;
+    let Attrs { mode, uid, gid, modified, extended, sync_flags } = &*node.attrs;
     let (kind, body): (u64, u128) = match &node.body {
         Body::File(content) => (1, content.digest()),
         Body::Dir(_) => (2, entries),
@@ -139,7 +139,8 @@ fn hash_node(node: &Node, entries: u128) -> u128 {
         | u128::from(*gid) << 64
         | u128::from(modified.unwrap_or(i64::MIN).cast_unsigned());
     let fields = extended.iter().flat_map(|(name, value)| [name, value]);
-    let attrs = fields.fold(seeded(owner, u64::from(*mode) << 8), |hash, field| {
+    let flags = u64::from(sync_flags.sync) | u64::from(sync_flags.dirsync) << 1;
+    let attrs = fields.fold(seeded(owner, u64::from(*mode) << 8 | flags << 40), |hash, field| {
         seeded(hash.wrapping_add(xxh3_128(field)), 6)
     });
     seeded(body.wrapping_add(attrs), kind)

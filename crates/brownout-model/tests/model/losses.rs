@@ -82,3 +82,12 @@ fn each_change_of_a_long_trace_is_at_risk_once() {
     let each: Vec<Loss> = (0..150).map(|op| loss(op, Part::Whole)).collect();
     assert_eq!(pending(&script, Model::Posix), each);
 }
+
+#[test]
+fn fdatasync_still_commits_the_log_for_what_a_range_sync_left_out() {
+    let script = "create f; write f 0 o 9 | create g; write f 8192 a 1; write f 0 a 1; msync f 0 1";
+    for model in [Model::Ext4, Model::Xfs] {
+        assert!(pending(script, model).contains(&loss(0, Part::Whole)), "{model}");
+        assert_eq!(pending(&format!("{script}; fdatasync f"), model), [], "{model}");
+    }
+}

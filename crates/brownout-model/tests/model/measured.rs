@@ -134,3 +134,29 @@ fn move_a_directory_then_write_and_fsync_a_file_in_it() {
         ["!c/ c/f=a9", "!c/ c/f=a9", "a/ a/f=a9"],
     );
 }
+
+#[test]
+fn rename_append_then_sync_a_range_elsewhere_in_the_file() {
+    let script = "create a; create f; write f 0 o 4096 | rename a b; write f 4096 t 4";
+    row(&format!("{script}; write f 0 n 3; msync f 0 3"), ["a= f=n3.o4093"; 3]);
+    row(
+        &format!("{script}; msync f 4096 4"),
+        ["!b= f=o4096.t4", "!b= f=o4096.t4", "a= f=o4096.t4"],
+    );
+}
+
+#[test]
+fn collapse_then_overwrite() {
+    let script =
+        "create f; write f 0 o 4096; write f 4096 p 4096 | collapse f 0 4096; write f 0 n 3";
+    let seen = "!f=o4096.p4096 or f=o4096.n3.p4093 or f=p4096 or f=n3.p4093";
+    row(script, [seen; 3]);
+    row(&format!("{script}; msync f 0 3"), ["!f=n3.p4093"; 3]);
+}
+
+#[test]
+fn rename_in_a_directory_that_has_the_dirsync_flag() {
+    let script = "create a | rename a b; flagged .";
+    let allowed = Model::ALL.map(|model| Vec::from_iter(outcomes(script, model)).join(" or "));
+    assert_eq!(allowed, ["b=", "b=", "a= or b=", "a= or b="]);
+}

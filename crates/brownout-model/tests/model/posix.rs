@@ -210,3 +210,27 @@ fn an_impossible_trace_is_refused() {
         assert!(Timeline::new(bad).is_err());
     }
 }
+
+#[test]
+fn an_untorn_write_arrives_whole_or_not_at_all() {
+    let script = "create f; write f 0 o 1024 | untorn-write f 0 a 16384";
+    assert_outcomes(script, Model::Posix, &["f=o1024", "f=a1024", "f=o1024.0x15360", "f=a16384"]);
+    assert_outcomes(&format!("{script}; msync f 2048 512"), Model::Posix, &["f=a16384"]);
+}
+
+#[test]
+fn a_growing_fallocate_can_stop_at_any_block_but_on_xfs() {
+    let script = "create f; write f 0 o 96 | fallocate f 9096";
+    let (before, after) = ("f=o96", "f=o96.0x9000");
+    assert_outcomes(script, Model::Posix, &[before, "f=o96.0x4000", "f=o96.0x8096", after]);
+    assert_outcomes(script, Model::Xfs, &[before, after]);
+}
+
+#[test]
+fn a_range_sync_covers_the_earlier_writes_that_a_collapse_moved_into_its_range() {
+    assert_outcomes(
+        "create f; write f 0 o 1024 | write f 512 a 512; collapse f 0 512; msync f 0 512",
+        Model::Posix,
+        &["f=a512"],
+    );
+}

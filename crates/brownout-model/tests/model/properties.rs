@@ -34,6 +34,9 @@ fn step() -> impl Strategy<Value = String> {
         4 => (file(), offset(), prop::sample::select(vec!['a', 'b', 'o']), 1..400u64)
             .prop_map(|(path, at, letter, len)| format!("write {path} {at} {letter} {len}")),
         1 => (file(), offset()).prop_map(|(path, size)| format!("truncate {path} {size}")),
+        1 => (prop::sample::select(vec!["collapse", "insert"]), 0..2u64)
+            .prop_map(|(verb, sector)| format!("{verb} x {} 512", sector * 512)),
+        1 => prop::sample::select(vec!["untorn-write x 0 u 1024", "fallocate y 9000"]).prop_map(str::to_owned),
         1 => Just("ack".to_owned()),
         3 => sync(),
     ]
@@ -129,13 +132,55 @@ proptest! {
                 for loss in &mut losses {
                     loss.part = match loss.part {
                         Part::Bytes(_) if random.chance(50) => Part::Bytes(Span::at(random.below(3) * 512, 512)),
-                        Part::Size(_) if random.chance(50) => Part::Size(random.below(3) * 512),
+                        Part::Size(_) if random.chance(50) => {
+                            let is_stepwise = timeline.trace().ops[loss.op.index()].atomicity == Atomicity::Stepwise;
+                            Part::Size(random.below(3) * if is_stepwise { 4096 } else { 512 })
+                        }
                         part => part,
                     };
                 }
                 let crash = durability.crash(point, &losses);
                 prop_assert!(listed.contains(&durability.state(&crash).key()), "{model} {crash:?}");
             }
+        }
+    }
+
+    /// Collapses and insertions, worked forwards on numbered blocks, against the model's undoing.
+    #[test]
+    fn each_write_stays_with_its_block_whichever_shifts_arrive(
+        steps in prop::collection::vec((0..4u8, 0..8usize), 1..7),
+    ) {
+        let mut script = "create f; write f 0 p 512; write f 512 q 512; write f 1024 r 512 |".to_owned();
+        // The letters that each block has held, and each order that the file's blocks have had.
+        let mut versions = vec![vec![b'p'], vec![b'q'], vec![b'r']];
+        let mut layouts = vec![vec![0, 1, 2]];
+        for ((kind, position), letter) in steps.into_iter().zip(b'a'..) {
+            let mut layout: Vec<usize> = layouts.last().unwrap().clone();
+            let (index, offset) = (position % layout.len(), position % layout.len() * 512);
+            if kind == 0 {
+                script += &format!("insert f {offset} 512;");
+                layout.insert(index, versions.len());
+                versions.push(vec![0]);
+            } else if kind == 1 && index + 1 < layout.len() {
+                script += &format!("collapse f {offset} 512;");
+                layout.remove(index);
+            } else {
+                script += &format!("write f {offset} {} 512;", letter as char);
+                versions[layout[index]].push(letter);
+            }
+            layouts.push(layout);
+        }
+        let files = layouts.iter().flat_map(|layout| layout.iter().fold(vec![Vec::new()], |files, &block| {
+            files.iter().flat_map(|file| versions[block].iter().map(move |&letter| [&file[..], &[letter; 512]].concat())).collect()
+        }));
+        let expected: BTreeSet<String> = files.map(|file| format!("f={}", runs(&bytes::Bytes::from(file).into()))).collect();
+        prop_assert_eq!(outcomes(&script, Model::Posix), expected);
+        // A real filesystem that leaves one of them is recognised.
+        let timeline = Timeline::new(trace(&script)).unwrap();
+        let durability = Durability::new(&timeline, Rules::default());
+        for (_, state) in all_states(&timeline, Model::Posix).0 {
+            let account = durability.account_for(timeline.end(), &state.tree);
+            prop_assert!(matches!(account, Account::Allowed(_)), "{account:?}");
         }
     }
 

@@ -32,6 +32,11 @@ pub(crate) fn push(trace: &mut Trace, change: Change, line: &str) {
         trace.origins.len() - 1
     });
     trace.push(change, OriginId(known as u32));
+    trace.ops.last_mut().unwrap().atomicity = match trace.origins[known].call.as_str() {
+        "untorn-write" => Atomicity::Untorn,
+        "fallocate" => Atomicity::Stepwise,
+        _ => Atomicity::Default,
+    };
 }
 
 pub(crate) fn change(tree: &Tree, line: &str, acks: &mut Vec<u8>) -> Option<Change> {
@@ -57,19 +62,27 @@ pub(crate) fn change(tree: &Tree, line: &str, acks: &mut Vec<u8>) -> Option<Chan
         "unlink" => Change::Unlink { place: place(1)? },
         "rename" => Change::Rename { from: place(1)?, to: place(2)? },
         "exchange" => Change::Exchange { from: place(1)?, to: place(2)? },
-        "write" => Change::Write {
+        "write" | "untorn-write" => Change::Write {
             inode: inode()?,
             offset: number(2),
             data: words[3].repeat(number(4) as usize).into(),
         },
         "punch" => Change::Zero { inode: inode()?, span: Span::at(number(2), number(3)) },
-        "truncate" => Change::Resize { inode: inode()?, size: number(2) },
+        "truncate" | "fallocate" => Change::Resize { inode: inode()?, size: number(2) },
+        "collapse" => Change::Shift {
+            inode: inode()?,
+            shift: Shift::Collapse(Span::at(number(2), number(3))),
+        },
+        "insert" => {
+            Change::Shift { inode: inode()?, shift: Shift::Insert(Span::at(number(2), number(3))) }
+        }
         "chmod" => Change::Attr {
             inode: inode()?,
             change: AttrChange::Access { mode: number(2) as u32, uid: 0, gid: 0 },
         },
         "fsync" => Change::Sync { inode: inode()?, scope: SyncScope::Full },
         "fdatasync" => Change::Sync { inode: inode()?, scope: SyncScope::Data },
+        "flagged" => Change::Sync { inode: inode()?, scope: SyncScope::Flagged },
         "msync" => Change::Sync {
             inode: inode()?,
             scope: SyncScope::Range(Span::at(number(2), number(3))),

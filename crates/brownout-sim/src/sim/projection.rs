@@ -29,6 +29,7 @@ fn parts(change: &mut Change) -> (Option<&mut Inode>, Vec<&mut Place>) {
         Change::Write { inode, .. }
         | Change::Zero { inode, .. }
         | Change::Resize { inode, .. }
+        | Change::Shift { inode, .. }
         | Change::Attr { inode, .. }
         | Change::Sync { inode, .. }
         | Change::FailedSync { inode, .. }

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 
-use brownout_model::{Body, Change, Durability, Inode, OpId, Place, Point, Tree, TreePath};
+use brownout_model::{Body, Change, Durability, Inode, OpId, Place, Point, Shift, Tree, TreePath};
 
 /// An index into [`Lifetimes::files`].
 pub(super) type FileId = usize;
@@ -165,7 +165,8 @@ impl Pass<'_> {
             Change::Resize { inode, size: offset } | Change::Write { inode, offset, .. } => {
                 self.write(op, *inode, *offset);
             }
-            Change::Zero { inode, span } => self.write(op, *inode, span.start),
+            Change::Zero { inode, span }
+            | Change::Shift { inode, shift: Shift::Collapse(span) | Shift::Insert(span) } => self.write(op, *inode, span.start),
             Change::Sync { inode, .. } => {
                 if let Some(&id) = self.current.get(inode) {
                     let file = &mut self.found.files[id];
