@@ -130,7 +130,7 @@ pub(crate) enum Call {
         count: u64,
         list: u64,
     },
-    DestroyContext,
+    DestroyContext(u64),
     SetUpRing,
 }
 
@@ -212,7 +212,7 @@ pub(crate) fn traps(mode: &Mode) -> Vec<Trap> {
 }
 
 /// The call with this number. A filter of the program's own can stop it at others too.
-pub(crate) fn entry(number: i64) -> Option<&'static Entry> {
+pub(crate) fn entry(number: i64, arguments: &[u64; 6]) -> Option<&'static Entry> {
     static BY_NUMBER: LazyLock<HashMap<i64, &Entry>> = LazyLock::new(|| {
         [CHANGES, READS, OTHERS]
             .into_iter()
@@ -221,6 +221,12 @@ pub(crate) fn entry(number: i64) -> Option<&'static Entry> {
             .filter(|(number, _)| *number != ABSENT)
             .collect()
     });
+    if number == SYS_ioctl {
+        let request = arguments[1] as u32;
+        return CHANGES
+            .iter()
+            .find(|entry| matches!(entry.trap, Trap::Equal { value, .. } if value == request));
+    }
     BY_NUMBER.get(&number).copied()
 }
 
@@ -243,6 +249,14 @@ const fn clone_ioctl(request: u32) -> Entry {
         trap: Trap::Equal { number: SYS_ioctl, argument: 1, value: request },
         name: "clone",
         decode: |a| Call::Reshape(a[0] as i32),
+    }
+}
+
+const fn flags_ioctl(request: u32) -> Entry {
+    Entry {
+        trap: Trap::Equal { number: SYS_ioctl, argument: 1, value: request },
+        name: "chattr",
+        decode: |a| attr(fd(a[0])),
     }
 }
 
@@ -305,6 +319,9 @@ const CHANGES: &[Entry] = &[
     always(SYS_lremovexattr, "removexattr", |a| attr(path(a[0], false))),
     always(SYS_fremovexattr, "removexattr", |a| attr(fd(a[0]))),
     always(SYS_REMOVEXATTRAT, "removexattr", |a| attr(path_at(a[0], a[1], a[2]))),
+    flags_ioctl(FS_IOC_SETFLAGS as u32),
+    flags_ioctl(FS_IOC_FSSETXATTR),
+    always(SYS_FILE_SETATTR, "chattr", |a| attr(path_at(a[0], a[1], a[4]))),
 
     always(SYS_fsync, "fsync", |a| Call::Sync { fd: a[0] as i32, scope: SyncScope::Full }),
     always(SYS_fdatasync, "fdatasync", |a| Call::Sync { fd: a[0] as i32, scope: SyncScope::Data }),
@@ -326,7 +343,7 @@ const CHANGES: &[Entry] = &[
     any_bit(SYS_msync, 2, MS_SYNC, "msync", |a| Call::SyncMapping(Span::at(a[0], a[1]))),
 
     always(SYS_io_submit, "io_submit", |a| Call::Submit { context: a[0], count: a[1], list: a[2] }),
-    always(SYS_io_destroy, "io_destroy", |_| Call::DestroyContext),
+    always(SYS_io_destroy, "io_destroy", |a| Call::DestroyContext(a[0])),
     always(SYS_io_uring_setup, "io_uring_setup", |_| Call::SetUpRing),
 ];
 

@@ -5,7 +5,9 @@ use std::fs::Metadata;
 use std::os::unix::fs::MetadataExt;
 
 use brownout_disk::{Identity, Snapshot, SnapshotError};
-use brownout_model::{Body, Change, Inode, Op, OriginId, Point, SyncScope, Trace, Tree};
+use brownout_model::{
+    Body, Change, Inode, Op, OpId, OriginId, Point, SyncFlags, SyncScope, Trace, Tree,
+};
 use brownout_sys::Spool;
 use bytes::Bytes;
 
@@ -24,6 +26,8 @@ pub(crate) struct Caller {
 pub(crate) struct Log {
     trace: Trace,
     tree: Tree,
+    /// The tree at a point before every write that may yet be shortened.
+    checkpoint: (Point, Tree),
     known: HashMap<Identity, Inode>,
     /// By inode, how many names it has in the data directory.
     names: Vec<u32>,
@@ -46,6 +50,7 @@ impl Log {
         start.paths().iter().for_each(|(_, _, inode)| names[inode.0 as usize] += 1);
         Self {
             tree: start.clone(),
+            checkpoint: (Point(0), start.clone()),
             trace: Trace::new(start),
             known,
             names,
@@ -69,6 +74,19 @@ impl Log {
         self.trace.end()
     }
 
+    pub(crate) fn ops_since(&self, point: Point) -> &[Op] {
+        &self.trace.ops[point.index()..]
+    }
+
+    pub(crate) fn sync_flags(&self, inode: Inode) -> SyncFlags {
+        self.tree.node(inode).map(|node| node.attrs.sync_flags).unwrap_or_default()
+    }
+
+    /// Whether `inode` has a name in the data directory.
+    pub(crate) fn has_name(&self, inode: Inode) -> bool {
+        self.names[inode.0 as usize] > 0
+    }
+
     /// The inode that a real file is, if it belongs to the data directory.
     ///
     /// One that has no name here and has one elsewhere was moved out, or is a stranger with a
@@ -77,7 +95,7 @@ impl Log {
         let inode = *self.known.get(&metadata.into())?;
         let alike = metadata.is_file() == self.tree.content(inode).is_some()
             && metadata.is_dir() == self.tree.is_dir(inode);
-        (alike && (self.names[inode.0 as usize] > 0 || metadata.nlink() == 0)).then_some(inode)
+        (alike && (self.has_name(inode) || metadata.nlink() == 0)).then_some(inode)
     }
 
     /// Says that a real file is the next new inode, and returns that.
@@ -100,6 +118,7 @@ impl Log {
         match change {
             Change::Write { inode, .. }
             | Change::Zero { inode, .. }
+            | Change::Shift { inode, .. }
             | Change::Resize { inode, .. } => self.unsynced.extend([inode]),
             Change::Create { place: Some(place), .. }
             | Change::Link { place, .. }
@@ -107,6 +126,7 @@ impl Log {
             Change::Rename { from, to } | Change::Exchange { from, to } => {
                 self.unsynced.extend([from.dir, to.dir])
             }
+            Change::Sync { inode, scope: SyncScope::Flagged } if !self.tree.is_dir(*inode) => {}
             Change::Sync { inode, scope } if !matches!(scope, SyncScope::Range(_)) => {
                 self.unsynced.remove(inode);
             }
@@ -135,9 +155,40 @@ impl Log {
         if self.written > MOST_WRITTEN_BYTES {
             return Err(RecordError::Limit("16 GiB written"));
         }
-        let data: Bytes = (self.spool.keep(data))
-            .map_err(|cause| SnapshotError::Spool { path: self.spool.dir().to_owned(), cause })?;
+        let data = self.keep(data)?;
         self.push(Change::Write { inode, offset, data }, caller)
+    }
+
+    /// Copies `data` to the spool.
+    pub(crate) fn keep(&mut self, data: &[u8]) -> Result<Bytes, SnapshotError> {
+        (self.spool.keep(data))
+            .map_err(|cause| SnapshotError::Spool { path: self.spool.dir().to_owned(), cause })
+    }
+
+    /// Cuts each of some asynchronous writes to the length that it turned out to have, and corrects
+    /// the tree. No write before `oldest` is among them, or will be shortened later.
+    pub(crate) fn shorten_writes(
+        &mut self,
+        lengths: &[(OpId, u64)],
+        oldest: OpId,
+    ) -> Result<(), RecordError> {
+        for &(op, len) in lengths {
+            if let Change::Write { data, .. } = &mut self.trace.ops[op.index()].change {
+                data.truncate(len as usize);
+            }
+        }
+        let replay = |tree: &mut Tree, ops: &[Op]| {
+            let applied = ops.iter().try_for_each(|op| tree.apply(&op.change));
+            applied.map_err(|cause| RecordError::Diverged {
+                call: "io_submit",
+                cause: cause.to_string(),
+            })
+        };
+        let (point, tree) = &mut self.checkpoint;
+        replay(tree, &self.trace.ops[point.index()..oldest.index()])?;
+        *point = oldest.before();
+        self.tree = tree.clone();
+        replay(&mut self.tree, &self.trace.ops[oldest.index()..])
     }
 
     /// Appends `change`, and returns the operation so that its timing can be corrected.
@@ -173,10 +224,9 @@ impl Log {
         Ok(&mut self.trace.ops[index])
     }
 
-    /// Says that the operation which began at `began` has only now ended.
-    pub(crate) fn end(&mut self, began: Point) {
-        let now = self.now();
-        self.trace.ops[began.index()].ended = now;
+    /// Says that the program could know at `point` that `op` was done.
+    pub(crate) fn end(&mut self, op: OpId, point: Point) {
+        self.trace.ops[op.index()].ended = point;
     }
 
     pub(crate) fn into_parts(self) -> (Trace, Tree) {

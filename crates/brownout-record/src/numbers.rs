@@ -23,3 +23,6 @@ pub(crate) use self::absent::*;
 pub(crate) const ABSENT: i64 = -1;
 pub(crate) const SYS_SETXATTRAT: i64 = 463;
 pub(crate) const SYS_REMOVEXATTRAT: i64 = 466;
+pub(crate) const SYS_FILE_SETATTR: i64 = 469;
+/// The `ioctl` that sets a `struct fsxattr`, which has a flag for synchronous writes too.
+pub(crate) const FS_IOC_FSSETXATTR: u32 = 0x401c_5820;

@@ -7,6 +7,7 @@
 mod aio;
 mod attrs;
 mod data;
+mod flags;
 mod inject;
 mod mappings;
 mod names;
@@ -46,7 +47,7 @@ pub(crate) enum Intent {
     Attr(attrs::Intent),
     Sync(syncs::Intent),
     Map(mappings::Intent),
-    Submit(aio::Intent),
+    Aio(aio::Intent),
     /// It will change nothing, provided that no other call gets in ahead of it.
     Nothing,
 }
@@ -80,6 +81,10 @@ impl Return {
     fn value(self) -> u64 {
         self.registers.result as u64
     }
+
+    fn has_failed(self) -> bool {
+        (-4095..0).contains(&self.registers.result)
+    }
 }
 
 /// All that the observer learned.
@@ -107,6 +112,8 @@ pub(crate) struct Observer {
     /// The device that the data directory is on.
     device: u64,
     stdout: Option<Identity>,
+    /// What the programs were given as their stdin.
+    stdins: Vec<Identity>,
     acked: usize,
     refused_ring: bool,
     /// Whether some acknowledgement came from a process that seems only to pass them on.
@@ -140,6 +147,7 @@ impl Observer {
             dir,
             device,
             stdout,
+            stdins: Vec::new(),
             acked: 0,
             refused_ring: false,
             relayed: false,
@@ -185,14 +193,10 @@ impl Observer {
                 None
             }
             Call::Submit { context, count, list } => {
-                self.enter_submit(tracee, context, count, list)?.map(Intent::Submit)
+                self.enter_submit(tracee, context, count, list)?.map(Intent::Aio)
             }
-            Call::DestroyContext
-            | Call::Read { .. }
-            | Call::MapPrivately(_)
-            | Call::Look(_)
-            | Call::Close(_)
-            | Call::Grow { .. } => None,
+            Call::DestroyContext(context) => self.enter_destroy(tracee, context)?.map(Intent::Aio),
+            Call::Read { .. } | Call::MapPrivately(_) | Call::Look(_) | Call::Close(_) | Call::Grow { .. } => None,
             Call::SetUpRing => {
                 // What a ring does cannot be seen. Programs that can do without it take this hint.
                 self.refused_ring = true;
@@ -229,13 +233,14 @@ impl Observer {
     fn fulfil(&mut self, done: Return, intent: Intent) -> Result<(), RecordError> {
         match intent {
             Intent::Sync(intent) => self.leave_sync(done, intent),
-            _ if (-4095..0).contains(&done.registers.result) => Ok(()),
+            Intent::Aio(intent) => self.leave_aio(done, intent),
+            Intent::Data(intent) if done.has_failed() => self.leave_failed_data(done, &intent),
+            _ if done.has_failed() => Ok(()),
             Intent::Nothing => Ok(()),
             Intent::Name(intent) => self.leave_name(done, intent),
             Intent::Data(intent) => self.leave_data(done, intent),
             Intent::Attr(intent) => self.leave_attr(done, intent),
             Intent::Map(intent) => self.leave_map(done, intent),
-            Intent::Submit(intent) => self.leave_submit(done, intent),
         }
     }
 
@@ -270,7 +275,7 @@ impl Watcher for Observer {
     type Learned = Observed;
 
     fn enter(&mut self, tid: Tid, syscall: Syscall) -> Result<Option<Pending>, RecordError> {
-        let entry = calls::entry(syscall.number.ok_or(RecordError::Foreign)?);
+        let entry = calls::entry(syscall.number.ok_or(RecordError::Foreign)?, &syscall.arguments);
         let Some(entry) = entry.filter(|_| !self.is_closed()) else { return Ok(None) };
         let (tracee, call) = (Tracee(tid), (entry.decode)(&syscall.arguments));
         let mut intent = self.intent(tid, call)?;
@@ -349,6 +354,7 @@ impl Watcher for Observer {
         match &call.intent {
             None | Some(Intent::Sync(_)) => false,
             Some(Intent::Data(intent)) => !intent.may_block(),
+            Some(Intent::Aio(intent)) => intent.concerns_data(),
             Some(_) => true,
         }
     }
@@ -356,6 +362,11 @@ impl Watcher for Observer {
     fn is_complete(call: &Pending) -> bool {
         call.tamper.is_none()
             && matches!(call.intent, Some(Intent::Data(data::Intent::Write { early: Some(_), .. })))
+    }
+
+    fn program_held(&mut self, first: Tid) -> io::Result<()> {
+        self.stdins.extend(Tracee(first).stat_descriptor(0)?.as_ref().map(Identity::from));
+        Ok(())
     }
 
     fn thread_started(&mut self, tid: Tid) {
@@ -369,7 +380,7 @@ impl Watcher for Observer {
     fn forget(&mut self, tid: Tid, gone: bool) {
         self.descriptions.retain(|(owner, _), _| *owner != tid);
         self.origins.forget(tid);
-        self.rings.forget(tid);
+        self.end_requests_of(tid);
         if gone {
             self.threads.remove(&tid);
             self.changers.remove(&tid);

@@ -3,18 +3,21 @@
 //! An answer of `None` means that the call under way cannot succeed either, or that the thread has
 //! been killed. Anything else that keeps us from looking is an error.
 
+mod paths;
+
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io;
 use std::os::unix::ffi::OsStringExt;
-use std::os::unix::fs::{FileExt, FileTypeExt};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use brownout_disk::Identity;
 use brownout_model::Span;
+use brownout_sys::page_bytes;
 use brownout_sys::ptrace::Tid;
 
-use crate::calls::{At, Source, Target};
+use crate::calls::{Source, Target};
 
 const PATH_MAX: usize = 4096;
 
@@ -44,6 +47,7 @@ pub(crate) struct Description {
 /// One line of a process's memory map.
 pub(crate) struct Mapping {
     pub(crate) addresses: Span,
+    pub(crate) writable: bool,
     pub(crate) executable: bool,
     pub(crate) shared: bool,
     pub(crate) offset: u64,
@@ -142,39 +146,6 @@ impl Tracee {
         Ok(None)
     }
 
-    /// A path that leads us where `at` leads the thread.
-    pub(crate) fn path(self, at: At) -> io::Result<Option<PathBuf>> {
-        let given = if at.pointer == 0 { Some(Vec::new()) } else { self.string(at.pointer)? };
-        Ok(given.map(|given| self.resolve(at.dir, given)))
-    }
-
-    /// As [`Self::path`], for a path whose root is the directory that it starts from.
-    pub(crate) fn rooted_path(self, at: At) -> io::Result<Option<PathBuf>> {
-        Ok(self
-            .string(at.pointer)?
-            .map(|given| self.resolve(at.dir, [b"./".as_slice(), &given].concat())))
-    }
-
-    pub(crate) fn resolve(self, dir: i32, given: Vec<u8>) -> PathBuf {
-        let given = PathBuf::from(OsString::from_vec(given));
-        // These mean the process that asks, and that would be us.
-        const PERSONAL: [(&str, &str); 7] = [
-            ("/proc/self", "."),
-            ("/proc/thread-self", "."),
-            ("/dev/fd", "fd"),
-            ("/dev/stdin", "fd/0"),
-            ("/dev/stdout", "fd/1"),
-            ("/dev/stderr", "fd/2"),
-            ("/", "root"),
-        ];
-        let personal = PERSONAL
-            .iter()
-            .find_map(|(prefix, entry)| Some((self.proc(entry), given.strip_prefix(prefix).ok()?)));
-        let (base, rest) = personal.unwrap_or_else(|| (self.descriptor(dir), &given));
-        // Collecting drops a final `/`, which would have a link followed.
-        base.join(rest).components().collect()
-    }
-
     /// What `path` leads to, if the thread itself may look.
     pub(crate) fn stat(self, path: &Path, follow: bool) -> io::Result<Option<Metadata>> {
         match found(if follow { fs::metadata(path) } else { fs::symlink_metadata(path) }) {
@@ -188,7 +159,8 @@ impl Tracee {
 
     /// The file that `target` means, a path that leads to it, and whether that must be followed.
     pub(crate) fn target(self, target: Target) -> io::Result<Option<(Metadata, PathBuf, bool)>> {
-        let Some(path) = self.path(target.at)? else { return Ok(None) };
+        let path = if target.follow { self.followed_path(target.at) } else { self.path(target.at) };
+        let Some(path) = path? else { return Ok(None) };
         let follow = target.follow || path == self.descriptor(target.at.dir);
         Ok(self.stat(&path, follow)?.map(|metadata| (metadata, path, follow)))
     }
@@ -203,6 +175,7 @@ impl Tracee {
             let ((start, end), access, offset) = (field()?.split_once('-')?, field()?, field()?);
             Some(Mapping {
                 addresses: Span { start: hex(start)?, end: hex(end)? },
+                writable: access.contains('w'),
                 executable: access.contains('x'),
                 shared: access.contains('s'),
                 offset: hex(offset)?,
@@ -213,11 +186,39 @@ impl Tracee {
         Ok(text.split(|&byte| byte == b'\n').filter_map(parse).collect())
     }
 
+    /// The parts of files that it can store to, or `msync`, at `addresses`. Each file is given as
+    /// [`Mapping::file`].
+    ///
+    /// A `MAP_SHARED` mapping of a read-only descriptor is listed as shared too. The kernel does
+    /// not give it `VM_SHARED`, so `msync` skips it and returns 0.
+    pub(crate) fn shared_ranges(self, addresses: Span) -> io::Result<Vec<(String, Span)>> {
+        let addresses =
+            Span::at(addresses.start, addresses.len().min(1 << 60).next_multiple_of(page_bytes()));
+        let mut ranges = Vec::new();
+        for mapping in self.mappings()?.into_iter().filter(|mapping| mapping.shared) {
+            let Some(part) = mapping.addresses.overlap(addresses) else { continue };
+            if mapping.writable || self.has_writable_descriptor(&mapping)? {
+                let offset = mapping.offset + part.start - mapping.addresses.start;
+                ranges.push((mapping.file, Span::at(offset, part.len())));
+            }
+        }
+        Ok(ranges)
+    }
+
+    /// Whether `mapping` was made through a descriptor that is open for writing. The mode of its
+    /// link in `map_files` says so, and reading that takes no privilege.
+    fn has_writable_descriptor(self, mapping: &Mapping) -> io::Result<bool> {
+        let Span { start, end } = mapping.addresses;
+        let link =
+            found(fs::symlink_metadata(self.proc(format_args!("map_files/{start:x}-{end:x}"))));
+        Ok(link?.is_some_and(|link| link.mode() & libc::S_IWUSR != 0))
+    }
+
     /// Whether its stdin is a pipe that the workload made, as that of `cat` is in `app | cat`.
-    pub(crate) fn reads_inner_pipe(self) -> io::Result<bool> {
-        let ours = found(fs::metadata("/proc/self/fd/0"))?.map(|ours| Identity::from(&ours));
+    /// `given` is what the session's programs were given as their stdin.
+    pub(crate) fn reads_inner_pipe(self, given: &[Identity]) -> io::Result<bool> {
         Ok(self.stat_descriptor(0)?.is_some_and(|stdin| {
-            stdin.file_type().is_fifo() && Some(Identity::from(&stdin)) != ours
+            stdin.file_type().is_fifo() && !given.contains(&Identity::from(&stdin))
         }))
     }
 

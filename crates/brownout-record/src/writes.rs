@@ -93,7 +93,7 @@ impl Writes {
                 self.note(file(fd)?, if shifts { from(span.start) } else { span });
             }
             Call::Open { at: path, flags } if flags & libc::O_TRUNC != 0 => {
-                self.note(at(tracee.path(path)?.as_deref())?, from(0))
+                self.note(at(tracee.followed_path(path)?.as_deref())?, from(0))
             }
             Call::Map { fd, .. }
                 if describe(tracee, fd)?
@@ -121,7 +121,7 @@ impl Watcher for Writes {
 
     fn enter(&mut self, tid: Tid, call: Syscall) -> Result<Option<Moving>, RecordError> {
         let looked = call.number.ok_or(io::ErrorKind::Unsupported.into()).and_then(|number| {
-            let entry = calls::entry(number).filter(|_| self.0.is_some());
+            let entry = calls::entry(number, &call.arguments).filter(|_| self.0.is_some());
             entry.map_or(Ok(None), |entry| self.look(Tracee(tid), (entry.decode)(&call.arguments)))
         });
         // A program that cannot be looked into still runs, and costs only a longer search.

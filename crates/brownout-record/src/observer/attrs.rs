@@ -1,4 +1,4 @@
-//! Calls that set a mode, an owner, a time or an extended attribute.
+//! Calls that set a mode, an owner, a time, an extended attribute or inode flags.
 //!
 //! Their effects depend on who calls and on each other, so the file is read afterwards instead.
 
@@ -6,7 +6,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::PathBuf;
 
-use brownout_disk::{basic_attrs, modified, read_extended};
+use brownout_disk::{basic_attrs, modified, read_extended, read_sync_flags};
 use brownout_model::{AttrChange, Attrs, Change, Inode};
 
 use rustix::fs::{Mode, OFlags};
@@ -76,6 +76,10 @@ impl Observer {
                 name: name.clone(),
                 value: new.get(name).cloned(),
             }));
+        }
+        if done.call == "chattr" && (metadata.is_file() || metadata.is_dir()) {
+            let flags = read_sync_flags(&path)?;
+            changes.extend((flags != old.sync_flags).then_some(AttrChange::SyncFlags(flags)));
         }
         for change in changes {
             let caller = self.caller(done, done.call)?;

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use brownout_disk::Identity;
-use brownout_model::{Change, Inode, Span, SyncScope};
+use brownout_model::{Atomicity, Change, Inode, Shift, Span, SyncScope};
 
 use super::{Observer, Return};
 use crate::RecordError;
@@ -18,8 +18,14 @@ use crate::tracee::{Description, Tracee, found};
 pub(crate) struct Destination {
     pub(super) inode: Inode,
     pub(super) offset: u64,
+    /// Whether `offset` is the end of the file, wherever that is by the time of the write.
+    pub(super) appends: bool,
     pub(super) synced: bool,
+    pub(super) atomicity: Atomicity,
 }
+
+/// The modes of `fallocate` that make a range read as zeros. The last is `FALLOC_FL_WRITE_ZEROES`.
+const ZEROING_MODES: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE | 0x80;
 
 pub(crate) enum Intent {
     Acknowledge {
@@ -46,6 +52,7 @@ pub(crate) enum Intent {
     },
     Allocate {
         inode: Inode,
+        fd: i32,
         mode: i32,
         span: Span,
     },
@@ -116,12 +123,7 @@ impl Observer {
                     may_block,
                 })
             }
-            Call::Allocate { fd, mode, .. }
-                if mode & (libc::FALLOC_FL_COLLAPSE_RANGE | libc::FALLOC_FL_INSERT_RANGE) != 0 =>
-            {
-                Some(Intent::Reshape { inode, fd })
-            }
-            Call::Allocate { mode, span, .. } => Some(Intent::Allocate { inode, mode, span }),
+            Call::Allocate { fd, mode, span } => Some(Intent::Allocate { inode, fd, mode, span }),
             Call::Reshape(fd) => Some(Intent::Reshape { inode, fd }),
             Call::Resize { size, .. } => Some(Intent::Resize { inode, size }),
             _ => None,
@@ -140,7 +142,8 @@ impl Observer {
         let destination = self.description(tracee, fd)?.map(|open| {
             let appends = flags & libc::RWF_APPEND != 0
                 || (open.flags & libc::O_APPEND != 0 && flags & libc::RWF_NOAPPEND == 0);
-            let synced = is_synced(open, flags);
+            let synced = is_synced(open, flags) || self.log.sync_flags(inode).sync;
+            let is_untorn = flags & libc::RWF_ATOMIC != 0;
             Destination {
                 inode,
                 offset: if appends {
@@ -148,7 +151,9 @@ impl Observer {
                 } else {
                     offset.unwrap_or(open.position)
                 },
+                appends,
                 synced,
+                atomicity: if is_untorn { Atomicity::Untorn } else { Atomicity::Default },
             }
         });
         if destination.is_some_and(|to| to.synced) {
@@ -165,8 +170,8 @@ impl Observer {
             }
             Intent::Acknowledge { .. } => {
                 self.acked += len as usize;
-                self.relayed |=
-                    !self.changers.contains(&done.tracee.0) && done.tracee.reads_inner_pipe()?;
+                self.relayed |= !self.changers.contains(&done.tracee.0)
+                    && done.tracee.reads_inner_pipe(&self.stdins)?;
                 let caller = self.process(done.tracee, "stdout")?;
                 self.log.push(Change::Ack { upto: self.acked }, caller).map(drop)
             }
@@ -197,19 +202,74 @@ impl Observer {
                 super::mappings::catch_up(&mut self.log, inode, &file, size, caller)?;
                 self.resize(done, done.call, inode, size)
             }
-            Intent::Resize { inode, size } => self.resize(done, done.call, inode, size),
-            Intent::Allocate { inode, mode, span } => {
-                const WRITE_ZEROES: i32 = 0x80;
-                if mode & (libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE | WRITE_ZEROES)
-                    != 0
-                {
-                    let caller = self.caller(done, done.call)?;
-                    self.log.push(Change::Zero { inode, span }, caller)?;
-                }
-                let size = if mode & libc::FALLOC_FL_KEEP_SIZE == 0 { span.end } else { 0 };
-                self.resize(done, done.call, inode, size.max(self.log.size(inode)))
-            }
+            Intent::Resize { inode, size } => self.truncate(done, inode, size),
+            Intent::Allocate { inode, mode, span, .. } => self.allocated(done, inode, mode, span),
         }
+    }
+
+    /// Logs what a failed call did before it failed. `fallocate` and the clone ioctls work extent
+    /// by extent, and keep what they have done when the disk fills.
+    pub(super) fn leave_failed_data(
+        &mut self,
+        done: Return,
+        intent: &Intent,
+    ) -> Result<(), RecordError> {
+        let (inode, fd, changes_bytes) = match *intent {
+            Intent::Allocate { inode, fd, mode, .. } => {
+                (inode, fd, mode & !libc::FALLOC_FL_KEEP_SIZE != 0)
+            }
+            Intent::Reshape { inode, fd } => (inode, fd, true),
+            _ => return Ok(()),
+        };
+        let Some(metadata) = done.tracee.stat_descriptor(fd)? else { return Ok(()) };
+        // These errors come before any change.
+        let errno = -done.registers.result as i32;
+        let was_refused =
+            [libc::EOPNOTSUPP, libc::EINVAL, libc::EXDEV, libc::EBADF].contains(&errno);
+        if was_refused || self.log.inode(&metadata) != Some(inode) {
+            return Ok(());
+        }
+        self.grow(done, inode, metadata.len())?;
+        if changes_bytes && let Some(file) = found(File::open(done.tracee.descriptor(fd)))? {
+            let caller = self.caller(done, done.call)?;
+            super::mappings::catch_up(&mut self.log, inode, &file, metadata.len(), caller)?;
+        }
+        Ok(())
+    }
+
+    /// Logs a successful `fallocate`.
+    fn allocated(
+        &mut self,
+        done: Return,
+        inode: Inode,
+        mode: i32,
+        span: Span,
+    ) -> Result<(), RecordError> {
+        let change = match mode {
+            libc::FALLOC_FL_COLLAPSE_RANGE => {
+                Some(Change::Shift { inode, shift: Shift::Collapse(span) })
+            }
+            libc::FALLOC_FL_INSERT_RANGE => {
+                Some(Change::Shift { inode, shift: Shift::Insert(span) })
+            }
+            _ => (mode & ZEROING_MODES != 0).then_some(Change::Zero { inode, span }),
+        };
+        let keeps_size =
+            mode & libc::FALLOC_FL_KEEP_SIZE != 0 || matches!(change, Some(Change::Shift { .. }));
+        if let Some(change) = change {
+            let caller = self.caller(done, done.call)?;
+            self.log.push(change, caller)?;
+        }
+        if keeps_size { Ok(()) } else { self.grow(done, inode, span.end) }
+    }
+
+    /// Logs that the file grew to `size` block by block, unless it was that long already.
+    fn grow(&mut self, done: Return, inode: Inode, size: u64) -> Result<(), RecordError> {
+        if size > self.log.size(inode) {
+            let caller = self.caller(done, done.call)?;
+            self.log.push(Change::Resize { inode, size }, caller)?.atomicity = Atomicity::Stepwise;
+        }
+        Ok(())
     }
 
     fn wrote(
@@ -220,13 +280,25 @@ impl Observer {
         data: &[u8],
     ) -> Result<(), RecordError> {
         let span = Span::at(to.offset, data.len() as u64);
-        self.log.write(to.inode, to.offset, data, caller)?;
+        self.log.write(to.inode, to.offset, data, caller)?.atomicity = to.atomicity;
         if to.synced {
             let caller = self.process(done.tracee, "O_SYNC")?;
             self.log
                 .push(Change::Sync { inode: to.inode, scope: SyncScope::Range(span) }, caller)?;
         }
         Ok(())
+    }
+
+    /// Logs a `truncate`, an `ftruncate` or an `O_TRUNC`.
+    pub(super) fn truncate(
+        &mut self,
+        done: Return,
+        inode: Inode,
+        size: u64,
+    ) -> Result<(), RecordError> {
+        let shrinks = size < self.log.size(inode);
+        self.resize(done, "truncate", inode, size)?;
+        if shrinks { self.sync_flagged_truncation(done, inode) } else { Ok(()) }
     }
 
     pub(super) fn resize(

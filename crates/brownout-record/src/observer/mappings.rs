@@ -5,16 +5,19 @@
 //! that file. Sectors that differ are logged as writes. Several stores to one sector between two
 //! such moments are seen as one.
 
+mod outside;
+
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
 
 use brownout_disk::data_extents;
-use brownout_model::{Inode, SECTOR_BYTES, Span};
-use brownout_sys::page_bytes;
+use brownout_model::{Content, Inode, SECTOR_BYTES, Span};
 use rangemap::RangeSet;
 
+use self::outside::OutsideFiles;
+pub(super) use self::outside::SyncedCopies;
 use super::{Observer, Return};
 use crate::RecordError;
 use crate::log::{Caller, Log};
@@ -28,10 +31,17 @@ const SWEEP_AFTER_BYTES: u64 = 16 << 20;
 /// What comparing any file costs, however small, as a number of bytes.
 const OVERHEAD_BYTES: u64 = 64 << 10;
 
-pub(crate) struct Intent {
-    inode: Inode,
-    file: File,
-    writable: bool,
+pub(crate) enum Intent {
+    Inside {
+        inode: Inode,
+        file: File,
+        writable: bool,
+    },
+    /// `is_clean` says that all of the file is durable.
+    Outside {
+        file: File,
+        is_clean: bool,
+    },
 }
 
 struct Watched {
@@ -46,27 +56,21 @@ pub(super) struct Mapped {
     files: BTreeMap<Inode, Watched>,
     /// By what a memory map calls them.
     inodes: HashMap<String, Inode>,
+    outside: OutsideFiles,
     compared: u64,
 }
 
 impl Mapped {
-    /// The parts of watched files that `tracee` maps at `addresses`.
+    /// The parts of watched files that `tracee` maps at `addresses` through writable descriptors.
     pub(super) fn files_at(
         &self,
         tracee: Tracee,
         addresses: Span,
     ) -> io::Result<Vec<(Inode, Span)>> {
-        let addresses =
-            Span::at(addresses.start, addresses.len().min(1 << 60).next_multiple_of(page_bytes()));
-        let mappings = if self.files.is_empty() { Vec::new() } else { tracee.mappings()? };
-        let parts = mappings.into_iter().filter(|mapping| mapping.shared).filter_map(|mapping| {
-            let part = mapping.addresses.overlap(addresses)?;
-            Some((
-                *self.inodes.get(&mapping.file)?,
-                Span::at(mapping.offset + part.start - mapping.addresses.start, part.len()),
-            ))
-        });
-        Ok(parts.collect())
+        let ranges =
+            if self.files.is_empty() { Vec::new() } else { tracee.shared_ranges(addresses)? };
+        let watched = |(name, span): (String, Span)| Some((*self.inodes.get(&name)?, span));
+        Ok(ranges.into_iter().filter_map(watched).collect())
     }
 }
 
@@ -81,12 +85,11 @@ impl Observer {
         else {
             return Ok(None);
         };
-        let Some(inode) = self.log.inode(&metadata) else {
-            if writable {
-                self.outside.written(&metadata, &tracee.descriptor(fd), false);
-            }
-            return Ok(None);
-        };
+        let inode = self.log.inode(&metadata);
+        let is_clean = !self.outside.is_dirty(&metadata) && !self.log.left_unsynced(&metadata);
+        if inode.is_none() && writable {
+            self.outside.written(&metadata, &tracee.descriptor(fd), false);
+        }
         // Through a read-only descriptor a mapping can never store, and `msync` does nothing.
         if self
             .description(tracee, fd)?
@@ -94,21 +97,38 @@ impl Observer {
         {
             return Ok(None);
         }
+        if inode.is_none() && !self.can_move_in(tracee, fd, &metadata)? {
+            return Ok(None);
+        }
         self.mapped.compared += OVERHEAD_BYTES;
         self.sweep()?;
-        Ok(found(File::open(tracee.descriptor(fd)))?.map(|file| Intent { inode, file, writable }))
+        let file = found(File::open(tracee.descriptor(fd)));
+        Ok(match inode {
+            Some(inode) => file?.map(|file| Intent::Inside { inode, file, writable }),
+            // One that we may not read cannot be copied in either, which is reported if it arrives.
+            None if file
+                .as_ref()
+                .is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) =>
+            {
+                None
+            }
+            None => file?.map(|file| Intent::Outside { file, is_clean }),
+        })
     }
 
-    pub(super) fn leave_map(
-        &mut self,
-        done: Return,
-        Intent { inode, file, writable }: Intent,
-    ) -> Result<(), RecordError> {
+    pub(super) fn leave_map(&mut self, done: Return, intent: Intent) -> Result<(), RecordError> {
         let mapping = done
             .tracee
             .mappings()?
             .into_iter()
             .find(|mapping| mapping.addresses.overlap(Span::at(done.value(), 1)).is_some());
+        let (inode, file, writable) = match intent {
+            Intent::Inside { inode, file, writable } => (inode, file, writable),
+            Intent::Outside { file, is_clean } => {
+                return mapping
+                    .map_or(Ok(()), |mapping| self.follow_outside(file, mapping.file, is_clean));
+            }
+        };
         self.mapped.inodes.extend(mapping.map(|mapping| (mapping.file, inode)));
         if writable || !self.mapped.files.contains_key(&inode) {
             self.note_stores(Some(inode))?;
@@ -148,18 +168,17 @@ impl Observer {
         if self.mapped.compared < SWEEP_AFTER_BYTES {
             return Ok(());
         }
-        let (mut leaders, mut still_mapped) = (HashSet::new(), HashSet::new());
+        let (mut leaders, mut names) = (HashSet::new(), HashSet::new());
         for &tid in &self.threads {
             let leader = Tracee(tid).leader()?;
             let mappings =
                 if leaders.contains(&leader) { Vec::new() } else { Tracee(tid).mappings()? };
             leaders.extend((!mappings.is_empty()).then_some(leader));
-            still_mapped.extend(
-                mappings
-                    .iter()
-                    .filter_map(|mapping| self.mapped.inodes.get(&mapping.file).copied()),
-            );
+            names.extend(mappings.into_iter().map(|mapping| mapping.file));
         }
+        self.release_outside(&names)?;
+        let still_mapped: HashSet<Inode> =
+            names.iter().filter_map(|name| self.mapped.inodes.get(name).copied()).collect();
         self.compare(|inode| !still_mapped.contains(&inode))?;
         self.mapped.files.retain(|inode, _| still_mapped.contains(inode));
         self.mapped.inodes.retain(|_, inode| still_mapped.contains(inode));
@@ -178,7 +197,20 @@ pub(super) fn catch_up(
     caller: Caller,
 ) -> Result<u64, RecordError> {
     let Some(logged) = log.tree().content(inode).cloned() else { return Ok(0) };
-    let stored: RangeSet<u64> = data_extents(file, size)?
+    differing_runs(&logged, file, Span::at(0, size), |offset, bytes| {
+        log.write(inode, offset, bytes, caller).map(drop)
+    })
+}
+
+/// Gives `take` the offset and the bytes of each run of sectors in `span` of `file` that differs
+/// from `logged`. Returns how many bytes it compared.
+fn differing_runs(
+    logged: &Content,
+    file: &File,
+    span: Span,
+    mut take: impl FnMut(u64, &[u8]) -> Result<(), RecordError>,
+) -> Result<u64, RecordError> {
+    let stored: RangeSet<u64> = data_extents(file, span.end)?
         .into_iter()
         .chain(logged.stored())
         .map(|span| span.start..span.end)
@@ -186,7 +218,7 @@ pub(super) fn catch_up(
     let (mut real, mut compared) = (Vec::new(), 0);
     for chunk in stored
         .into_iter()
-        .filter_map(|range| Span::from(range).overlap(Span::at(0, size)))
+        .filter_map(|range| Span::from(range).overlap(span))
         .flat_map(|span| span.chunks(CHUNK_BYTES))
     {
         real.resize(chunk.len() as usize, 0);
@@ -207,7 +239,7 @@ pub(super) fn catch_up(
         for run in differs.chunk_by(|a, b| a == b) {
             let end = real.len().min(start + run.len() * sector);
             if run[0] {
-                log.write(inode, chunk.start + start as u64, &real[start..end], caller)?;
+                take(chunk.start + start as u64, &real[start..end])?;
             }
             start = end;
         }

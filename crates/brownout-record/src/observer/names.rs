@@ -4,7 +4,7 @@ use std::fs::{self, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use brownout_disk::{Found, Ownership, basic_attrs, kind_of, read_all};
+use brownout_disk::{Found, Ownership, basic_attrs, kind_of, read_all, read_sync_flags};
 use brownout_model::{Change, Inode, Kind, Name, Place, SyncScope};
 
 use super::{Observer, Return};
@@ -74,11 +74,13 @@ impl Observer {
     ) -> Result<Option<Intent>, RecordError> {
         let intent = match call {
             Call::Open { flags, .. } if flags & OPEN_CHANGES == 0 => None,
-            Call::Open { at, flags } => self.enter_open(tracee, tracee.path(at)?, flags)?,
+            Call::Open { at, flags } => {
+                self.enter_open(tracee, tracee.followed_path(at)?, flags)?
+            }
             Call::OpenHow { at, how } => match found(tracee.words(how))? {
                 Some([flags, _, resolve]) if flags as i32 & OPEN_CHANGES != 0 => {
                     let path = if resolve & libc::RESOLVE_IN_ROOT == 0 {
-                        tracee.path(at)
+                        tracee.followed_path(at)
                     } else {
                         tracee.rooted_path(at)
                     };
@@ -149,29 +151,28 @@ impl Observer {
     }
 
     pub(super) fn leave_name(&mut self, done: Return, intent: Intent) -> Result<(), RecordError> {
+        let first = self.log.now();
+        self.log_name(done, intent)?;
+        self.follow_departures()?;
+        self.sync_flagged_directories(done, first)
+    }
+
+    fn log_name(&mut self, done: Return, intent: Intent) -> Result<(), RecordError> {
         let descriptor = || done.tracee.descriptor(done.value() as i32);
         match intent {
-            Intent::Create(mut named) => {
-                // Through a dangling link, the new name is the one that the link holds.
-                // brownout: allow(exists) the trace is proved against the tree afterwards
-                if named.path.is_symlink() {
-                    let target = fs::read_link(descriptor())?.into_os_string().into_encoded_bytes();
-                    named = self.named(done.tracee, done.tracee.resolve(libc::AT_FDCWD, target))?;
-                }
-                self.made(done, "create", named)
-            }
+            Intent::Create(named) => self.made(done, "create", named),
             Intent::Reopen => Ok(()),
             Intent::Make(named) => self.made(done, done.call, named),
             Intent::CreateUnnamed { inside } => match found(fs::metadata(descriptor()))? {
                 Some(metadata) if inside => {
-                    self.create(done, "create", &metadata, None, Kind::File)
+                    self.create(done, "create", &descriptor(), &metadata, None, Kind::File)
                 }
                 metadata => {
                     metadata.inspect(|metadata| self.log.disown(metadata));
                     Ok(())
                 }
             },
-            Intent::Truncate(inode) => self.resize(done, "truncate", inode, 0),
+            Intent::Truncate(inode) => self.truncate(done, inode, 0),
             Intent::Link { inode: Some(inode), to: Named { place: Some(place), .. } } => {
                 self.record(done, Change::Link { inode, place })
             }
@@ -225,22 +226,27 @@ impl Observer {
             self.outside.named(&path);
             return Ok(());
         }
-        self.create(done, call, &metadata, place, kind_of(&path, &metadata)?)
+        self.create(done, call, &path, &metadata, place, kind_of(&path, &metadata)?)
     }
 
     fn create(
         &mut self,
         done: Return,
         call: &'static str,
+        path: &Path,
         metadata: &Metadata,
         place: Option<Place>,
         kind: Kind,
     ) -> Result<(), RecordError> {
         let caller = self.caller(done, call)?;
         let inode = self.log.adopt(metadata);
-        self.log
-            .push(Change::Create { inode, place, kind, attrs: basic_attrs(metadata) }, caller)
-            .map(drop)
+        let mut attrs = basic_attrs(metadata);
+        // Which flags a new inode inherits from its directory depends on the filesystem.
+        let may_inherit = place.as_ref().is_none_or(|place| self.log.sync_flags(place.dir).any());
+        if may_inherit && matches!(kind, Kind::File | Kind::Dir) {
+            attrs.sync_flags = found(read_sync_flags(path))?.unwrap_or_default();
+        }
+        self.log.push(Change::Create { inode, place, kind, attrs }, caller).map(drop)
     }
 
     fn depart(&mut self, done: Return, named: Named) -> Result<(), RecordError> {
@@ -260,7 +266,7 @@ impl Observer {
             return Ok(());
         };
         let (caller, importer) = (self.caller(done, done.call)?, self.caller(done, "move in")?);
-        let inode = self.import(&named.path, importer)?;
+        let inode = self.import(done, &named.path, importer)?;
         match self.log.tree().entry(&place) {
             None => self.log.push(Change::Link { inode, place }, caller).map(drop),
             Some(old) if old == inode => Ok(()),
@@ -287,8 +293,8 @@ impl Observer {
 
     /// Logs the making of what is at `path`, which came from outside, with no name for it yet. It
     /// is as durable as the workload left it there.
-    fn import(&mut self, path: &Path, caller: Caller) -> Result<Inode, RecordError> {
-        let (mut inodes, mut clean) = (Vec::new(), Vec::new());
+    fn import(&mut self, done: Return, path: &Path, caller: Caller) -> Result<Inode, RecordError> {
+        let (mut inodes, mut clean, mut mapped) = (Vec::new(), Vec::new(), Vec::new());
         for Found { parent, metadata, kind, attrs, content } in
             read_all(path, Ownership::Ours, &mut self.log.spool)?
         {
@@ -300,7 +306,13 @@ impl Observer {
                 inodes.push(inode);
                 continue;
             }
-            let dirty = self.outside.is_dirty(&metadata) || self.log.left_unsynced(&metadata);
+            let followed = self.take_outside(&metadata);
+            let (content, dirty) = match &followed {
+                Some(followed) => (followed.durable.clone(), false),
+                None => {
+                    (content, self.outside.is_dirty(&metadata) || self.log.left_unsynced(&metadata))
+                }
+            };
             let inode = self.log.adopt(&metadata);
             self.log.push(Change::Create { inode, place, kind, attrs }, caller)?;
             for run in content.allocated().into_iter().flat_map(|run| run.chunks(IMPORT_BYTES)) {
@@ -310,10 +322,14 @@ impl Observer {
                 self.log.push(Change::Resize { inode, size: content.size() }, caller)?;
             }
             clean.extend((!dirty).then_some(inode));
+            mapped.extend(followed.map(|followed| (inode, followed)));
             inodes.push(inode);
         }
         for inode in clean {
             self.log.push(Change::Sync { inode, scope: SyncScope::Already }, caller)?;
+        }
+        for (inode, followed) in mapped {
+            self.watch_arrived(done, inode, followed)?;
         }
         Ok(inodes[0])
     }

@@ -2,8 +2,7 @@
 //!
 //! A call may fail only as its Linux or POSIX manual page says, or with `EIO` if it reaches the disk.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
@@ -79,7 +78,7 @@ impl Observer {
                 let creates = flags & libc::O_CREAT != 0
                     && tracee.target(Target { at, follow: true })?.is_none();
                 add(creates || flags & UNNAMED != 0, &[Enospc, Edquot]);
-                self.locate(tracee, at)?
+                self.locate_target(tracee, Target { at, follow: true })?
             }
             Call::Make(at) | Call::Unlink(at) | Call::Link { to: at, .. } => {
                 self.locate(tracee, at)?
@@ -88,7 +87,7 @@ impl Observer {
                 self.locate(tracee, to)?.or(self.locate(tracee, from)?)
             }
             Call::Look(target) | Call::Resize { target, .. } | Call::Attr { target, .. } => {
-                self.locate(tracee, target.at)?
+                self.locate_target(tracee, target)?
             }
             Call::Allocate { fd, .. } | Call::Hint { fd, .. } | Call::SyncFilesystem(fd) => {
                 self.locate(tracee, descriptor(fd))?
@@ -109,6 +108,8 @@ impl Observer {
             Call::Write { fd, .. } | Call::Read { fd, .. } | Call::Close(fd) => {
                 let Some(flags) = self.file_flags(tracee, fd)? else { return Ok(None) };
                 match call {
+                    // An untorn write is never short.
+                    Call::Write { flags, .. } if flags & libc::RWF_ATOMIC != 0 => {}
                     Call::Write { source, .. } => short = shorter(tracee.length(source)?, flags),
                     Call::Read { .. } => {
                         let len = self.will_read(tracee, call, arguments)?.unwrap_or(0);
@@ -158,19 +159,25 @@ impl Observer {
     }
 
     /// Where `at` is in the data directory, if it is, and whether that takes the lookup of a name.
-    /// It goes by the spelling, since there need be nothing there.
+    /// There need be nothing there.
     fn locate(&self, tracee: Tracee, at: At) -> io::Result<Option<(TreePath, bool)>> {
-        let given = if at.pointer == 0 { Some(Vec::new()) } else { tracee.string(at.pointer)? };
-        let Some(given) = given.map(|given| PathBuf::from(OsString::from_vec(given))) else {
-            return Ok(None);
+        self.locate_target(tracee, Target { at, follow: false })
+    }
+
+    /// As [`Self::locate`]. A link that is outside counts as the file that `target` follows it to.
+    fn locate_target(
+        &self,
+        tracee: Tracee,
+        target: Target,
+    ) -> io::Result<Option<(TreePath, bool)>> {
+        let place = |follow: bool| -> io::Result<_> {
+            let path = tracee.absolute_path(target.at, follow)?;
+            Ok(path.and_then(|(path, by_name)| Some((self.inside(&path)?, by_name))))
         };
-        let base = if given.is_absolute() {
-            Some(PathBuf::new())
-        } else {
-            found(fs::read_link(tracee.descriptor(at.dir)))?
-        };
-        let by_name = !given.as_os_str().is_empty();
-        Ok(base.and_then(|base| self.inside(&base.join(given))).map(|path| (path, by_name)))
+        match place(false)? {
+            None if target.follow => place(true),
+            found => Ok(found),
+        }
     }
 
     fn inside(&self, path: &Path) -> Option<TreePath> {

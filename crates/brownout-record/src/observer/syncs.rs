@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 
 use brownout_model::{Change, Mode, Point, Span, SyncScope};
 
+use super::mappings::SyncedCopies;
 use super::{Observer, Return};
 use crate::RecordError;
 use crate::calls::Call;
@@ -20,6 +21,8 @@ pub(crate) struct Intent {
     outside: Option<Metadata>,
     /// For a hint, the bytes that are dropped if it fails.
     awaited: Option<Span>,
+    /// What it syncs of mapped files outside the data directory.
+    copies: SyncedCopies,
 }
 
 impl Observer {
@@ -35,6 +38,7 @@ impl Observer {
             _ => None,
         };
         let inode = metadata.as_ref().and_then(|metadata| self.log.inode(metadata));
+        let copies = self.copy_before_sync(tracee, call, metadata.as_ref())?;
         let changes: Vec<Change> = match call {
             Call::Sync { scope, .. } => match inode {
                 Some(inode) => vec![Change::Sync { inode, scope }],
@@ -44,6 +48,7 @@ impl Observer {
                         began: self.log.now(),
                         outside: metadata,
                         awaited: None,
+                        copies,
                     }));
                 }
             },
@@ -62,12 +67,12 @@ impl Observer {
                 vec![Change::SyncAll]
             }
         };
-        if changes.is_empty() {
+        if changes.is_empty() && copies.is_empty() {
             return Ok(None);
         }
         self.note_stores(None)?;
         let awaited = if let Call::Hint { awaited, .. } = call { awaited } else { None };
-        Ok(Some(Intent { changes, began: self.log.now(), outside: None, awaited }))
+        Ok(Some(Intent { changes, began: self.log.now(), outside: None, awaited, copies }))
     }
 
     /// Whether `call` is a sync of scratch space that is sure to succeed, in a run after the first.
@@ -85,11 +90,17 @@ impl Observer {
     pub(super) fn leave_sync(
         &mut self,
         done: Return,
-        Intent { changes, began, outside, awaited }: Intent,
+        Intent { changes, began, outside, awaited, copies }: Intent,
     ) -> Result<(), RecordError> {
+        if !done.has_failed() {
+            self.keep_copies(copies);
+        }
         if let Some(metadata) = outside.filter(|_| done.registers.result == 0) {
             self.outside.synced(&metadata);
             self.log.disown(&metadata);
+            return Ok(());
+        }
+        if changes.is_empty() {
             return Ok(());
         }
         let caller = self.process(done.tracee, done.call)?;

@@ -1,6 +1,7 @@
 //! The loop that keeps a traced family going, and lets one change through at a time.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::io;
 use std::time::Duration;
 
 use brownout_sys::ptrace::{self, Registers, Stop, Syscall, Tid, Unmade};
@@ -44,6 +45,11 @@ pub(crate) trait Watcher {
         false
     }
 
+    /// A program's first process is about to run the program.
+    fn program_held(&mut self, _first: Tid) -> io::Result<()> {
+        Ok(())
+    }
+
     /// A thread is new.
     fn thread_started(&mut self, _tid: Tid) {}
 
@@ -76,7 +82,10 @@ pub(super) fn follow<W: Watcher>(
     mut watcher: W,
     family: &Family,
 ) -> Result<W::Learned, RecordError> {
-    firsts.iter().for_each(|&first| watcher.thread_started(first));
+    for &first in firsts {
+        watcher.thread_started(first);
+        watcher.program_held(first)?;
+    }
     let mut tracer = Tracer {
         watcher,
         family,

@@ -1,5 +1,7 @@
 //! Every way to write, name, size or sync a file, and the operations that each must give.
 
+mod verdicts;
+
 use std::process::Command;
 
 use crate::support::*;
