@@ -8,6 +8,7 @@ mod checking;
 mod cluster;
 mod compound;
 mod coverage;
+mod differential;
 mod evidence;
 mod faults;
 mod findings;
