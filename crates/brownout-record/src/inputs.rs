@@ -122,7 +122,7 @@ impl Watcher for Uses {
     type Learned = BTreeSet<PathBuf>;
 
     fn enter(&mut self, tid: Tid, call: Syscall) -> Result<Option<()>, RecordError> {
-        if let Some(entry) = call.number.and_then(calls::entry) {
+        if let Some(entry) = call.number.and_then(|number| calls::entry(number, &call.arguments)) {
             self.note(Tracee(tid), (entry.decode)(&call.arguments))?;
         }
         Ok(None)

@@ -196,7 +196,11 @@ impl Observer {
                 self.enter_submit(tracee, context, count, list)?.map(Intent::Aio)
             }
             Call::DestroyContext(context) => self.enter_destroy(tracee, context)?.map(Intent::Aio),
-            Call::Read { .. } | Call::MapPrivately(_) | Call::Look(_) | Call::Close(_) | Call::Grow { .. } => None,
+            Call::Read { .. }
+            | Call::MapPrivately(_)
+            | Call::Look(_)
+            | Call::Close(_)
+            | Call::Grow { .. } => None,
             Call::SetUpRing => {
                 // What a ring does cannot be seen. Programs that can do without it take this hint.
                 self.refused_ring = true;

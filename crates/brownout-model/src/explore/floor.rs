@@ -172,7 +172,10 @@ impl Planner<'_> {
         }
         let mut others: Vec<Inode> = Vec::new();
         for data in pending.iter().rev().filter_map(|loss| self.timeline.data(loss.op)) {
-            if Some(data.inode) != file && others.len() < RECENT_FILES && !others.contains(&data.inode) {
+            if Some(data.inode) != file
+                && others.len() < RECENT_FILES
+                && !others.contains(&data.inode)
+            {
                 others.push(data.inode);
             }
         }

@@ -166,7 +166,9 @@ impl Pass<'_> {
                 self.write(op, *inode, *offset);
             }
             Change::Zero { inode, span }
-            | Change::Shift { inode, shift: Shift::Collapse(span) | Shift::Insert(span) } => self.write(op, *inode, span.start),
+            | Change::Shift { inode, shift: Shift::Collapse(span) | Shift::Insert(span) } => {
+                self.write(op, *inode, span.start)
+            }
             Change::Sync { inode, .. } => {
                 if let Some(&id) = self.current.get(inode) {
                     let file = &mut self.found.files[id];
