@@ -191,6 +191,11 @@ impl Run {
         self.stream().expectations.excuses(check)
     }
 
+    /// Whether the user has given expectations.
+    pub fn has_expectations(&self) -> bool {
+        self.stream().expectations.were_given()
+    }
+
     /// Takes the expectations in `text`, which came from `path`, unless the user has given others.
     pub(crate) fn expect_unless_given(&self, text: &str, path: &Path) -> Result<(), Error> {
         let mut stream = self.stream();

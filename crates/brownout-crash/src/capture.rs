@@ -176,11 +176,13 @@ pub(crate) fn capture(
             .map_or(&scenario.workload, |server| &server.serve);
         return Err(failed(failure, command));
     }
-    let (timeline, Outside { mut lasting, passing }) =
+    let (timeline, Outside { mut lasting, passing, filled_dirs }) =
         (Timeline::new(recording.trace)?, recording.outside);
     // What is under a mount that the server made is the server's data, as its clients see it.
     let new_mounts: Vec<PathBuf> = mount_points(site)?.difference(&mounts).cloned().collect();
-    lasting.retain(|path| server.is_none() || !new_mounts.iter().any(|dir| path.starts_with(dir)));
+    let is_outside =
+        |path: &PathBuf| server.is_none() || !new_mounts.iter().any(|dir| path.starts_with(dir));
+    lasting.retain(is_outside);
     if !timeline.ops().any(|op| timeline.changes_tree(op)) {
         let elsewhere = Some(paths(&[lasting, passing].concat())).filter(|paths| !paths.is_empty());
         return Err(Error::Untouched(
@@ -242,7 +244,11 @@ pub(crate) fn capture(
     Ok(Captured {
         timeline,
         caveats,
-        outside_files: lasting,
+        outside_files: [lasting, passing, filled_dirs]
+            .concat()
+            .into_iter()
+            .filter(is_outside)
+            .collect(),
         reading: recording.reading,
         stamps: recording.stamps,
     })

@@ -66,7 +66,8 @@ pub(crate) fn terms(scenario: &Scenario, timeout: Option<Duration>) -> Terms<'_>
         refusals: &steps.refusals,
         integrity_only: false,
         acks_are_buffered: scenario.caveats.iter().any(Caveat::is_buffering),
-        writes_outside: !scenario.outside_files.is_empty(),
+        writes_outside: scenario.caveats.iter().any(Caveat::is_outside_write),
+        changes_outside: !scenario.outside_files.is_empty(),
         timeout,
         wording: steps,
     }
@@ -184,8 +185,8 @@ impl Wording for Steps {
     }
 
     fn for_missing_acks(&self) -> &'static str {
-        "the check reads $BROWNOUT_ACKS, and the workload printed nothing, so no loss could be seen. \
-         Have it print a line to stdout, and not to stderr, after each commit. If it promises \
+        "the check reads $BROWNOUT_ACKS, and the workload printed nothing after its first change, \
+         so no loss could be seen. Have it print a line to stdout, and not to stderr, after each commit. If it promises \
          nothing, take $BROWNOUT_ACKS out of the check"
     }
 

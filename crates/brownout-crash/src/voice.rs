@@ -49,6 +49,10 @@ impl Listener for Voice<'_> {
         self.run.has_failed()
     }
 
+    fn has_expectations(&self) -> bool {
+        self.run.has_expectations()
+    }
+
     fn leave_out(&self, prefix: &str) {
         self.run.leave_out(&format!("{}/{prefix}", self.prefix));
     }

@@ -4,20 +4,15 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use crate::{Error, Remark, Role, Status, Wording};
-use brownout_model::{Change, Content, Inode, Random, Seed, Span, Timeline, Tree, TreePath};
+use brownout_model::{Change, Inode, Timeline, Tree, TreePath};
 
 use crate::checking::Checker;
-
+use crate::damage::{emptied, garbled, slightly_damaged, zeroed};
 use crate::episode::Exhibit;
 use crate::outcome::Rejection;
-use crate::standard::{Files, Standard, files_of};
+use crate::standard::{Files, Standard, Verdict, files_of};
 use crate::voice::{Voice, some_of};
 use crate::worker::Procedure;
-
-/// Garbage is written in pieces of this size, which all share one buffer.
-const GARBAGE_BYTES: u64 = 1 << 16;
-/// The most files that are damaged one at a time.
-const MOST_SINGLED_OUT: usize = 8;
 
 /// Reports both controls. If they hold, returns what brownout requires of a state besides the check.
 pub fn hold_controls(
@@ -73,8 +68,7 @@ pub fn hold_controls(
     );
 
     let first = &timeline.trace().start;
-    let empty =
-        || Tree::new(last.node(Inode::ROOT).map(|root| (*root.attrs).clone()).unwrap_or_default());
+    let empty = || emptied(&last);
     let damages: [(&str, &dyn Fn() -> Tree); 4] = [
         ("every file overwritten with garbage", &|| garbled(&last)),
         ("an empty directory", &empty),
@@ -104,6 +98,13 @@ pub fn hold_controls(
     let roles_suffice = || {
         by_roles().map(|_| (1, "the roles reject a damaged result (an empty directory)".to_owned()))
     };
+    // The built-in rule may have a doubt about every loss, and then cannot reject one.
+    if let Some((rule, epoch)) = standard.rule.as_ref().zip(demand).filter(|_| rejected.is_none())
+        && let Verdict::Doubt(doubt) = rule.judge(&empty(), epoch)
+    {
+        let message = format!("the built-in rule notices a damaged result: {doubt}");
+        rejected = Some((1, message));
+    }
     let is_blind = rejected.is_none();
     let Some((index, message)) = rejected.or_else(roles_suffice) else {
         let advice = match has_check {
@@ -212,63 +213,4 @@ fn uncrashed_advice(rejection: &Rejection, wording: &dyn Wording) -> String {
         "the {} fails on the uncrashed result, so a failure after a crash would mean nothing. {advice}",
         rejection.step
     )
-}
-
-/// `tree` with garbage for every stored byte, and in every empty file.
-fn garbled(tree: &Tree) -> Tree {
-    let garbage = bytes::Bytes::from(Random::new(Seed(0), "control").bytes(GARBAGE_BYTES as usize));
-    let mut damaged = tree.clone();
-    for (_, _, inode) in tree.paths() {
-        let Some(content) = tree.content(inode) else { continue };
-        let mut wrecked = Content::default();
-        let head = Span::at(0, content.size().clamp(1, GARBAGE_BYTES));
-        for piece in
-            [head].into_iter().chain(content.stored()).flat_map(|run| run.chunks(GARBAGE_BYTES))
-        {
-            wrecked.write(piece.start, &garbage.slice(..piece.len() as usize));
-        }
-        wrecked.set_size(content.size().max(1));
-        damaged.set_content(inode, wrecked);
-    }
-    damaged
-}
-
-/// `tree` with zeros in every file, as a crash leaves one whose size arrived without its bytes.
-fn zeroed(tree: &Tree) -> Tree {
-    let mut damaged = tree.clone();
-    for (_, _, inode) in tree.paths() {
-        if let Some(content) = tree.content(inode) {
-            let mut zeros = Content::default();
-            zeros.set_size(content.size());
-            damaged.set_content(inode, zeros);
-        }
-    }
-    damaged
-}
-
-/// `tree` with one file emptied, or with one wrong bit, each with its description.
-fn slightly_damaged(tree: &Tree) -> Vec<(String, Tree)> {
-    let files = tree
-        .paths()
-        .into_iter()
-        .filter_map(|(path, _, inode)| Some((path, inode, tree.content(inode)?)));
-    let mut damaged = Vec::new();
-    for (path, inode, content) in
-        files.filter(|(.., content)| content.size() > 0).take(MOST_SINGLED_OUT)
-    {
-        let flipped = [0, content.size() / 2, content.size() - 1].map(|at| {
-            let (mut wrong, mut byte) = (content.clone(), content.read(Span::at(at, 1)));
-            byte[0] ^= 4;
-            wrong.write(at, &byte.into());
-            (format!("a wrong bit in {path}"), wrong)
-        });
-        for (damage, content) in
-            flipped.into_iter().chain([(format!("{path} emptied"), Content::default())])
-        {
-            let mut tree = tree.clone();
-            tree.set_content(inode, content);
-            damaged.push((damage, tree));
-        }
-    }
-    damaged
 }

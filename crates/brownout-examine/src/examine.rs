@@ -401,6 +401,16 @@ impl Examination<'_> {
         finding.cause == Cause::Unshrunk && !self.found.is_empty()
     }
 
+    /// The `check` of `finding`. If that was not explained in time, its id cannot be compared with
+    /// the user's expectations, so it may be a known failure.
+    fn allow_for_expectations(&self, check: Remark, finding: &Finding<Rejection>) -> Remark {
+        if finding.cause != Cause::Unshrunk || !self.voice.0.has_expectations() {
+            return check;
+        }
+        Remark { status: Status::CouldNotRun, ..check }
+            .note("expected", "not known: that depends on the cause")
+    }
+
     /// The crash of `finding`, unless its state passes when it is checked alone. Once the run has
     /// `stopped` nothing more is checked, and the finding stands.
     fn confirmed(

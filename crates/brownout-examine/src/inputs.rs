@@ -4,9 +4,10 @@
 
 use std::sync::Arc;
 
-use brownout_model::{Point, Timeline};
+use brownout_model::{Change, Point, Timeline};
 
 use crate::checking::Checker;
+use crate::damage::{emptied, garbled};
 use crate::{Error, Exhibit, Inputs, Standard, Status, Voice, some_of};
 
 /// Watches what the recovery and the check read. Says whether their verdicts can be trusted.
@@ -17,28 +18,36 @@ pub(crate) fn check_inputs(
     voice: Voice<'_>,
 ) -> Result<bool, Error> {
     let (terms, trace) = (checker.terms, timeline.trace());
-    let lacks_acks = trace.acks.is_empty() && terms.has_check && !terms.integrity_only;
+    // A banner that is printed before the first change acknowledges nothing.
+    let mut after_change = timeline.ops().skip_while(|&op| !timeline.changes_tree(op));
+    let has_acks = after_change.any(|op| matches!(timeline.change(op), Change::Ack { .. }));
+    let lacks_acks = !has_acks && terms.has_check && !terms.integrity_only;
     let has_late_acks = terms.acks_are_buffered && terms.has_check;
-    if !(lacks_acks
-        || has_late_acks
-        || (terms.writes_outside && (terms.has_check || terms.recovers)))
-    {
+    let may_read_outside = terms.changes_outside && (terms.has_check || terms.recovers);
+    if !(lacks_acks || has_late_acks || may_read_outside) {
         return Ok(true);
     }
     // A check often looks further only if the data is still the old, or needs recovery.
-    let middle = timeline.tree_at(Point(timeline.end().0 / 2));
+    let (last, middle) = (timeline.tree_at(timeline.end()), Point(timeline.end().0 / 2));
+    let damaged = if may_read_outside { vec![garbled(&last), emptied(&last)] } else { Vec::new() };
+    let sound = [last, trace.start.clone(), timeline.tree_at(middle)].map(|tree| (tree, false));
     let mut inputs = Inputs::default();
-    for tree in [timeline.tree_at(timeline.end()), trace.start.clone(), middle] {
+    for (tree, is_damaged) in sound.into_iter().chain(damaged.into_iter().map(|tree| (tree, true)))
+    {
         let (acks, epoch) = (trace.acks.clone(), timeline.epoch_at(timeline.end()));
         let exhibit = Exhibit { tree, acks, epoch, standard: Arc::clone(standard) };
         let limit = checker.limit;
         let seen = checker.worker()?.watch_inputs(&exhibit, limit.saturating_mul(2))?;
+        // A check that fails may well print the workload's log.
+        if is_damaged && !seen.accepts {
+            continue;
+        }
         inputs.reads_acks |= seen.reads_acks;
         inputs.outside_files.extend(seen.outside_files);
     }
     let (id, message) = if !inputs.outside_files.is_empty() {
         let message = format!(
-            "the workload writes {} outside the data directory, and the recovery or the check reads \
+            "the workload changes {} outside the data directory, and the recovery or the check reads \
              it. No crash is simulated there, so no verdict would be true. Keep it in the data directory",
             some_of(&inputs.outside_files)
         );

@@ -6,6 +6,7 @@
 
 mod checking;
 mod controls;
+mod damage;
 mod episode;
 mod error;
 mod examine;

@@ -15,7 +15,8 @@ pub(crate) use self::at_exit::not_durable_at_exit;
 use self::history::History;
 pub(crate) use self::history::changed;
 pub(crate) use self::roles::Casting;
-use self::rule::{Rule, Verdict};
+use self::rule::Rule;
+pub(crate) use self::rule::Verdict;
 use self::versions::Versions;
 use crate::{Error, Judgement, Rejection, Roles, Terms};
 

@@ -36,6 +36,8 @@ pub struct Terms<'a> {
     pub acks_are_buffered: bool,
     /// Whether the workload left files outside the data directory, other than a runtime's caches.
     pub writes_outside: bool,
+    /// Whether it does that, or makes or removes any name there.
+    pub changes_outside: bool,
     /// How long a recovery or a check may take. With none it is worked out from the uncrashed state.
     pub timeout: Option<Duration>,
     /// How to tell the user what to change.

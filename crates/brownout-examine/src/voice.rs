@@ -72,6 +72,9 @@ pub trait Listener {
     /// Whether a failure has been reported that the user has not excused.
     fn has_failed(&self) -> bool;
 
+    /// Whether the user has listed failures that are expected.
+    fn has_expectations(&self) -> bool;
+
     /// Hears that nothing whose id begins with `prefix` was tried.
     fn leave_out(&self, _prefix: &str) {}
 

@@ -58,8 +58,10 @@ pub struct Trial {
 pub struct Inputs {
     /// Whether they looked at the acknowledgements.
     pub reads_acks: bool,
-    /// The files that they read which the workload wrote outside the data directory.
+    /// The files that they read which the workload changed outside the data directory.
     pub outside_files: BTreeSet<String>,
+    /// Whether the check accepted the state.
+    pub accepts: bool,
 }
 
 /// Runs the workload, the recovery and the check. Each step may take as long as `limit`.

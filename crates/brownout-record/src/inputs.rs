@@ -13,6 +13,7 @@ use brownout_model::Mode;
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use crate::calls::{self, At, Call, Tap};
+use crate::outside::is_file_or_symlink;
 use crate::session::Watcher;
 use crate::tracee::{Tracee, found};
 use crate::{Program, RecordError, Session, Surroundings};
@@ -33,7 +34,13 @@ impl InputWatch {
     ) -> Result<Self, RecordError> {
         let watched: HashSet<PathBuf> = watched.into_iter().collect();
         let names = watched.iter().filter_map(|path| path.file_name()).map(Into::into).collect();
-        let uses = Uses { watched, names, ..Uses::default() };
+        let mut absent = HashSet::new();
+        for path in &watched {
+            if metadata(path)?.is_none() {
+                absent.insert(path.clone());
+            }
+        }
+        let uses = Uses { watched, names, absent, ..Uses::default() };
         let traps = [calls::traps(&Mode::Survey), calls::traps(&Mode::First)].concat();
         let (session, read) = Session::start(surroundings, programs, traps, |_| uses)?;
         Ok(Self { session, read })
@@ -51,7 +58,11 @@ struct Uses {
     watched: HashSet<PathBuf>,
     /// The last components of those paths.
     names: HashSet<OsString>,
+    /// The watched paths that did not exist when the programs started.
+    absent: HashSet<PathBuf>,
     read: BTreeSet<PathBuf>,
+    /// The directories that were listed.
+    listed: BTreeSet<PathBuf>,
     /// The files whose existence or size was looked at.
     inspected: BTreeSet<PathBuf>,
     written: HashSet<PathBuf>,
@@ -74,8 +85,11 @@ impl Uses {
             .filter(|path| self.watched.contains(path)))
     }
 
-    fn note(&mut self, tracee: Tracee, call: Call) -> io::Result<()> {
+    fn note(&mut self, tracee: Tracee, name: &str, call: Call) -> io::Result<()> {
         match call {
+            Call::Look(target) if name == "readdir" => {
+                self.listed.extend(self.named_file(tracee, target.at)?);
+            }
             Call::Read { fd, .. }
             | Call::Copy { from: Tap { fd, .. }, .. }
             | Call::Map { fd, .. }
@@ -89,18 +103,27 @@ impl Uses {
                 }
                 if flags & libc::O_ACCMODE != libc::O_RDONLY {
                     self.written.insert(path);
+                } else if self.absent.contains(&path) {
+                    self.inspected.insert(path);
                 }
             }
-            Call::Unlink(at) | Call::Rename { to: at, .. } => {
-                if let Some(path) = self.named_file(tracee, at)? {
-                    self.watched.remove(&path);
-                    self.written.insert(path);
-                }
-            }
+            Call::Unlink(at) | Call::Rename { to: at, .. } => self.replaced(tracee, at)?,
             _ => {}
         }
         Ok(())
     }
+
+    fn replaced(&mut self, tracee: Tracee, at: At) -> io::Result<()> {
+        if let Some(path) = self.named_file(tracee, at)? {
+            self.watched.remove(&path);
+            self.written.insert(path);
+        }
+        Ok(())
+    }
+}
+
+fn metadata(path: &Path) -> io::Result<Option<fs::Metadata>> {
+    found(fs::symlink_metadata(path))
 }
 
 /// The canonical path of the directory `dir`, as `tracee` sees it.
@@ -123,7 +146,7 @@ impl Watcher for Uses {
 
     fn enter(&mut self, tid: Tid, call: Syscall) -> Result<Option<()>, RecordError> {
         if let Some(entry) = call.number.and_then(|number| calls::entry(number, &call.arguments)) {
-            self.note(Tracee(tid), (entry.decode)(&call.arguments))?;
+            self.note(Tracee(tid), entry.name, (entry.decode)(&call.arguments))?;
         }
         Ok(None)
     }
@@ -133,8 +156,20 @@ impl Watcher for Uses {
     }
 
     fn finish(mut self) -> Result<BTreeSet<PathBuf>, RecordError> {
+        // What the programs read from a file that did not exist, they have written themselves.
+        self.read.retain(|path| !self.absent.contains(path));
         // A logger looks at the size of the file that it appends to, and depends on nothing in it.
-        self.read.extend(self.inspected.into_iter().filter(|path| !self.written.contains(path)));
+        for path in self.inspected.into_iter().filter(|path| !self.written.contains(path)) {
+            // Nor does waiting for a socket or a lock file that a server makes anew.
+            let is_input = |found| is_file_or_symlink(found) && !self.absent.contains(&path);
+            if metadata(&path)?.is_none_or(is_input) {
+                self.read.insert(path);
+            }
+        }
+        let written_dirs: HashSet<&Path> =
+            self.written.iter().filter_map(|path| path.parent()).collect();
+        self.listed.retain(|dir| !self.absent.contains(dir) && !written_dirs.contains(&**dir));
+        self.read.append(&mut self.listed);
         Ok(self.read)
     }
 }

@@ -8,41 +8,68 @@ use std::path::{Path, PathBuf};
 use brownout_disk::Identity;
 
 const MAX_PATHS: usize = 100_000;
-/// Directories in which a language runtime or a system library keeps a cache of its own.
+/// Directories in which a language runtime or a system library keeps a cache of its own. The name
+/// may be followed by a number.
 const CACHE_DIRS: [&str; 8] = [
     "__pycache__",
-    "hsperfdata_",
     "node-compile-cache",
     "v8-compile-cache",
     "go-build",
     "go/telemetry",
     "fontconfig",
     "mesa_shader_cache",
+    "mesa_shader_cache_db",
 ];
+/// The JVM's directory of performance counters, which is followed by the user's name.
+const JVM_COUNTERS: &[u8] = b"hsperfdata_";
 
 /// The paths that were changed, up to 100,000 of them. A runtime's own caches are left out.
 #[derive(Debug, Default)]
 pub struct Outside {
-    /// Files that were written or named and are still there, so that a check could see them.
+    /// Files and symlinks that were written or named and are still there, so that a check could see them.
     pub lasting: Vec<PathBuf>,
     /// Temporary files, and other names that have gone.
     pub passing: Vec<PathBuf>,
+    /// The directories that hold nothing but `lasting` files, so that a listing shows the changes.
+    pub filled_dirs: Vec<PathBuf>,
 }
 
 /// Whether `path` belongs to the kernel or to a runtime's cache, and so is not the program's data.
 fn is_runtime_path(path: &Path) -> bool {
     let text = path.as_os_str().as_encoded_bytes();
-    let is_in = |dir: &&str| {
-        let mut starts = (1..text.len()).filter(|&at| text[at - 1] == b'/');
-        starts.any(|at| text[at..].starts_with(dir.as_bytes()))
+    let is_cache = |rest: &[u8]| {
+        let is_number = |suffix: &[u8]| {
+            let mut suffix = suffix.iter().take_while(|&&byte| byte != b'/');
+            suffix.all(|&byte| byte == b'-' || byte.is_ascii_digit())
+        };
+        rest.starts_with(JVM_COUNTERS)
+            || CACHE_DIRS.iter().filter_map(|dir| rest.strip_prefix(dir.as_bytes())).any(is_number)
     };
     ["/proc", "/sys"].iter().any(|dir| path.starts_with(dir))
         || path.extension().is_some_and(|extension| extension == "pyc" || extension == "gcda")
-        || CACHE_DIRS.iter().any(is_in)
+        || (1..text.len()).any(|at| text[at - 1] == b'/' && is_cache(&text[at..]))
+}
+
+/// The directories that hold some of the sorted `files` and nothing else.
+fn filled_dirs(files: &[PathBuf]) -> Vec<PathBuf> {
+    let is_listed = |entry: fs::DirEntry| files.binary_search(&entry.path()).is_ok();
+    let is_filled = |dir: &&Path| {
+        // brownout: allow(error-as-fact) a check cannot list a directory that we cannot list
+        fs::read_dir(dir).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_listed)))
+    };
+    let dirs: BTreeSet<&Path> = files.iter().filter_map(|path| path.parent()).collect();
+    dirs.into_iter().filter(is_filled).map(Path::to_path_buf).collect()
+}
+
+pub(crate) fn is_file_or_symlink(metadata: Metadata) -> bool {
+    metadata.is_file() || metadata.is_symlink()
 }
 
 /// Whether `path` holds compiled code: a program that the workload built, or a library that it unpacked.
 fn is_compiled_code(path: &Path) -> bool {
+    if path.is_symlink() {
+        return false;
+    }
     let mut magic = [0; 4];
     // brownout: allow(error-as-fact) a file that cannot be read is taken for data, which is the safe side
     let is_read = fs::File::open(path).and_then(|file| file.read_exact_at(&mut magic, 0)).is_ok();
@@ -101,8 +128,8 @@ impl OutsideWatch {
             .paths
             .into_iter()
             // brownout: allow(error-as-fact) these paths only go into a note
-            .partition(|path| fs::symlink_metadata(path).is_ok_and(|found| found.is_file()));
+            .partition(|path| fs::symlink_metadata(path).is_ok_and(is_file_or_symlink));
         lasting.retain(|path| !is_compiled_code(path));
-        Outside { lasting, passing }
+        Outside { filled_dirs: filled_dirs(&lasting), lasting, passing }
     }
 }

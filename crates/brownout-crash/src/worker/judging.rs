@@ -95,10 +95,12 @@ impl Worker<'_> {
             self.room.join("acks").canonicalize().map_err(|cause| self.site.unusable(cause))?;
         let watched = self.scenario.outside_files.iter().cloned().chain([acks.clone()]);
         let watch = InputWatch::start(self.surroundings(&env), programs, watched)?;
-        self.judge(exhibit, Some(&watch.session), cast, Procedure::CheckDecides, limit)?;
+        let judgement =
+            self.judge(exhibit, Some(&watch.session), cast, Procedure::CheckDecides, limit)?;
         let mut read = watch.finish()?;
         Ok(Inputs {
             reads_acks: read.remove(&acks),
+            accepts: !judgement.objects(),
             outside_files: read
                 .iter()
                 .map(|path| printable(path.as_os_str().as_encoded_bytes()))

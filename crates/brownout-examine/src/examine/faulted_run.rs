@@ -71,6 +71,7 @@ impl Examination<'_> {
             let intact = findings::last_intact(&mut self.checker, episode, &wreck.crash);
             let check = findings::of_fault(attempt.id(), &attempt.fault, &wreck, finding, &intact);
             let check = self.account_for_stray_lines(check, &wreck);
+            let check = self.allow_for_expectations(check, finding);
             self.report_fault(campaign, check, &Witness::Crash(wreck));
         }
         self.budget.spend(self.checker.tally.judged - judged);

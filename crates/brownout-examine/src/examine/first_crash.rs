@@ -216,7 +216,7 @@ impl Examination<'_> {
                 && let Some(wreck) = self.confirmed(base, finding, diagnosis.stopped.is_some())
             {
                 let check = findings::of_crash(&base.timeline, finding, &diagnosis, stage.explored);
-                self.report(check, &Witness::Crash(wreck));
+                self.report(self.allow_for_expectations(check, finding), &Witness::Crash(wreck));
             }
         }
         self.resume_after(diagnosis.stopped)

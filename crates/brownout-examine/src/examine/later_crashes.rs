@@ -128,7 +128,7 @@ impl Examination<'_> {
             {
                 let intact = findings::last_intact(&mut self.checker, episode, &wreck.crash);
                 let check = findings::of_later_crash(id, &wreck, finding, &diagnosis, &intact);
-                self.report(check, &Witness::Crash(wreck));
+                self.report(self.allow_for_expectations(check, finding), &Witness::Crash(wreck));
             }
         }
         self.budget.spend((self.checker.tally.judged - judged).max(u64::from(share > 0)));

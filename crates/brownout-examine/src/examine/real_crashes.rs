@@ -141,11 +141,10 @@ impl Examination<'_> {
                 (unshared(crash), crash.point.0.abs_diff(finding.crash.point.0))
             });
             let image = nearest.map(|(index, _)| (real.keep)(*index)).unwrap_or_default();
-            self.report(
+            let check =
                 findings::of_crash(&base.timeline, finding, &diagnosis, diagnosis.coverage.states)
-                    .note("real image", image),
-                &Witness::Crash(wreck),
-            );
+                    .note("real image", image);
+            self.report(self.allow_for_expectations(check, finding), &Witness::Crash(wreck));
         }
         stray.into_iter().for_each(|remark| self.voice.remark(remark));
         self.resume_after(diagnosis.stopped).map(|()| diagnosis.accepted)

@@ -20,6 +20,8 @@ use std::collections::HashMap;
 
 use brownout_model::{Content, OpId, Point, Tree, TreePath};
 
+use self::replacements::Doubt;
+
 /// The built-in rule for the states of one trace.
 #[derive(Clone)]
 pub(crate) struct Rule {
@@ -32,6 +34,8 @@ pub(crate) struct Rule {
     journals: Vec<(usize, OpId, Option<OpId>)>,
     /// The digests of the files at the start.
     start: HashMap<TreePath, u128>,
+    /// Whether a recovery runs before a state is judged.
+    recovers: bool,
     /// Why the rule cannot give this trace a pass, if it cannot.
     pub(crate) obstacle: Option<String>,
 }
@@ -55,7 +59,7 @@ struct Version {
 enum Fate {
     Kept,
     Deleted(OpId),
-    Replaced { at: OpId, by: Vec<usize>, takes_name: bool, doubt: Option<&'static str> },
+    Replaced { at: OpId, by: Vec<usize>, takes_name: bool, doubt: Option<Doubt> },
 }
 
 /// Whether a state holds a version or its replacement.
@@ -130,9 +134,8 @@ impl Rule {
         for &(index, _) in self.durable.iter().filter(|(_, from)| *from <= epoch) {
             let doubt = match presence[index] {
                 Presence::Held => continue,
-                Presence::Partial => {
-                    Some("only some of the files that may replace it are whole".to_owned())
-                }
+                _ if self.is_rolled_back(index, tree) => continue,
+                Presence::Partial => Some(self.partial_reason(index).to_owned()),
                 Presence::Lost => self.doubt(index, tree),
             };
             let loss = self.describe(index, tree);
@@ -144,18 +147,59 @@ impl Rule {
         // A crash may lose such a file whole, so nothing proves a loss. But damage to it is no pass.
         for &(index, _) in self.unnamed.iter().filter(|(_, from)| *from <= epoch) {
             let path = &self.versions[index].path;
-            let is_known = |found: &Content| {
-                self.start.get(path) == Some(&found.digest())
-                    || self.versions.iter().any(|other| other.path == *path && other.is_in(found))
-            };
             if presence[index] == Presence::Lost
-                && content_at(tree, path).is_some_and(|found| !is_known(found))
+                && content_at(tree, path).is_some_and(|found| !self.has_held(path, found))
             {
                 let damage = self.describe(index, tree);
                 return Verdict::Doubt(format!("{damage}, but its name was never durable"));
             }
         }
         verdict
+    }
+
+    /// Whether `found` is what `path` holds at some point of the trace.
+    fn has_held(&self, path: &TreePath, found: &Content) -> bool {
+        self.start.get(path) == Some(&found.digest())
+            || self.versions.iter().any(|other| other.path == *path && other.is_in(found))
+    }
+
+    /// Whether a recovery may have undone the change that made a version. Only a check can tell
+    /// whether that change had been promised.
+    fn is_rolled_back(&self, index: usize, tree: &Tree) -> bool {
+        let Version { path, fate, .. } = &self.versions[index];
+        self.recovers
+            && match content_at(tree, path) {
+                Some(found) => {
+                    self.has_held(path, found) && !self.is_replacement_in(fate, path, found)
+                }
+                None => matches!(fate, Fate::Kept) && !self.start.contains_key(path),
+            }
+    }
+
+    /// Whether `found` at `path` is among the versions that `fate` names as the replacement.
+    fn is_replacement_in(&self, fate: &Fate, path: &TreePath, found: &Content) -> bool {
+        let Fate::Replaced { by, .. } = fate else { return false };
+        let mut replacements = by.iter().map(|&other| &self.versions[other]);
+        replacements.any(|other| other.path == *path && other.is_in(found))
+    }
+
+    /// Whether the versions `by` are all of one file.
+    fn is_one_file(&self, by: &[usize]) -> bool {
+        by.windows(2).all(|pair| self.versions[pair[0]].path == self.versions[pair[1]].path)
+    }
+
+    /// Why a state that holds part of a version's replacement may or may not have lost data.
+    fn partial_reason(&self, index: usize) -> &'static str {
+        match &self.versions[index].fate {
+            Fate::Replaced { doubt: Some(Doubt::TooManyCandidates), .. } => {
+                Doubt::TooManyCandidates.describe()
+            }
+            Fate::Replaced { by, .. } if by.len() > 1 && self.is_one_file(by) => {
+                "what it lacks was written after the old contents had gone, and may be new data \
+                 or the end of a buffer that was not flushed"
+            }
+            _ => "only some of the files that may replace it are whole",
+        }
     }
 
     /// For each version, whether it or its replacement `is_held`.
@@ -167,10 +211,13 @@ impl Rule {
         let mut has_changed = true;
         while std::mem::take(&mut has_changed) {
             for (index, version) in self.versions.iter().enumerate().rev() {
-                let Fate::Replaced { by, .. } = &version.fate else { continue };
+                let Fate::Replaced { by, doubt, .. } = &version.fate else { continue };
                 let all_are = |wanted: Presence| by.iter().all(|&other| presence[other] == wanted);
                 let inherited = [Presence::Held, Presence::Lost].into_iter().find(|&p| all_are(p));
-                let inherited = inherited.unwrap_or(Presence::Partial);
+                let mut inherited = inherited.unwrap_or(Presence::Partial);
+                if *doubt == Some(Doubt::TooManyCandidates) {
+                    inherited = inherited.min(Presence::Partial);
+                }
                 if inherited > presence[index] {
                     (presence[index], has_changed) = (inherited, true);
                 }
@@ -184,7 +231,7 @@ impl Rule {
         let version = &self.versions[index];
         let Fate::Replaced { at, by, doubt, .. } = &version.fate else { return None };
         if let Some(doubt) = doubt {
-            return Some((*doubt).to_owned());
+            return Some(doubt.describe().to_owned());
         }
         let wanted = || by.iter().map(|&other| &self.versions[other]).chain([version]);
         for (path, _, inode) in tree.paths() {
@@ -208,7 +255,7 @@ impl Rule {
     fn describe(&self, index: usize, tree: &Tree) -> String {
         let version = &self.versions[index];
         match &version.fate {
-            Fate::Replaced { takes_name: true, .. } => {
+            Fate::Replaced { takes_name: true, by, .. } if self.is_one_file(by) => {
                 version.damage(tree, "matches neither its old nor its new contents")
             }
             Fate::Replaced { by, .. } => {
@@ -217,7 +264,10 @@ impl Rule {
                 let states: Vec<String> =
                     lacking.take(1).map(|other| other.damage(tree, "is incomplete")).collect();
                 let own = version.damage(tree, "is damaged");
-                format!("{own}, and its replacement {}", states.concat())
+                match states.first() {
+                    Some(state) => format!("{own}, and its replacement {state}"),
+                    None => own,
+                }
             }
             Fate::Kept | Fate::Deleted(_) => version.damage(tree, "has lost durable contents"),
         }

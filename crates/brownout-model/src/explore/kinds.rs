@@ -12,10 +12,12 @@ use crate::durability::Durability;
 use crate::signature::Signature;
 use crate::timeline::Timeline;
 use crate::units::{OpId, Point};
+use crate::{Inode, Span};
 
 /// The kind of the change `op`.
 ///
 /// One call site often both appends and overwrites, or writes both a small header and large blocks.
+/// It may alternate between two slots, and now and then rewrite the slot that it has just written.
 /// Those fail in different ways, so they are different kinds.
 pub(super) fn change_kind(timeline: &Timeline, op: OpId) -> Signature {
     let site = timeline.step(op).site;
@@ -24,8 +26,20 @@ pub(super) fn change_kind(timeline: &Timeline, op: OpId) -> Signature {
         return site;
     };
     let overwrites = !data.before.is_empty();
-    let traits = [overwrites, overwrites && written.start == 0, written.sectors().count > 1];
+    let traits = [
+        overwrites,
+        overwrites && written.start == 0,
+        written.sectors().count > 1,
+        overwrites && previous_write(timeline, data.inode, op) == Some(written),
+    ];
     site.and(Signature(traits.into_iter().fold(0, |bits, has| bits << 1 | u64::from(has))))
+}
+
+/// The bytes that the last change to `inode` before `op` wrote.
+fn previous_write(timeline: &Timeline, inode: Inode, op: OpId) -> Option<Span> {
+    let changes = timeline.data_ops(inode);
+    let previous = changes[..changes.partition_point(|&other| other < op)].last()?;
+    timeline.data(*previous)?.written
 }
 
 /// The kinds of the operations on either side of `point`.

@@ -143,6 +143,7 @@ fn run<T>(
         integrity_only: test.integrity_only,
         acks_are_buffered: false,
         writes_outside: false,
+        changes_outside: false,
         timeout: test.timeout,
         wording: &Methods,
     };
@@ -199,8 +200,8 @@ impl Wording for Methods {
     }
 
     fn for_missing_acks(&self) -> &'static str {
-        "the check looks at the acknowledgements, and the workload never calls `fs.acknowledge(..)`, \
-         so no loss could be seen. Mend that, or call `integrity_only`"
+        "the check looks at the acknowledgements, and the workload never calls `fs.acknowledge(..)` \
+         after a change, so no loss could be seen. Mend that, or call `integrity_only`"
     }
 
     fn for_flaky(&self) -> &'static str {

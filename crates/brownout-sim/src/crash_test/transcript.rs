@@ -136,4 +136,8 @@ impl Listener for Transcript {
     fn has_failed(&self) -> bool {
         self.report.borrow().verdict == Verdict::Fail
     }
+
+    fn has_expectations(&self) -> bool {
+        false
+    }
 }

@@ -93,9 +93,10 @@ fn only_the_workload_acknowledges_and_a_line_at_a_time() {
 
 #[test]
 fn a_check_with_a_memory_is_flaky() {
+    // The controls make the first six calls.
     let calls = AtomicU32::new(0);
     let fickle = |found, fs: &SimFs| {
-        if calls.fetch_add(1, Ordering::Relaxed) == 5 { Err("no".into()) } else { check(found, fs) }
+        if calls.fetch_add(1, Ordering::Relaxed) == 8 { Err("no".into()) } else { check(found, fs) }
     };
     assert_cannot_run(CrashTest::new(save, load, fickle), "the check is flaky");
 }

@@ -123,6 +123,31 @@ fn no_check_starts_after_the_time_has_ended_and_what_failed_is_still_reported() 
         .finds(&["crash/unexplained"])
         .says("stopped before it found the cause");
     assert_eq!(lab.read("late"), "");
+
+    // With no cause, the failure may be the one that the user expects.
+    std::fs::remove_file(&late).unwrap();
+    let expected = "version = 1\n[[expect]]\nid = 'crash/gap-*'\nreason = 'known'\n";
+    std::fs::write(lab.path("known.toml"), expected).unwrap();
+    let options = [&options[..], &["--expect", "known.toml"]].concat();
+    let ran = lab.crash(&options, SAFE).is("COULD-NOT-RUN");
+    assert!(ran.ids("could-not-run").contains(&"crash/unexplained"));
+}
+
+#[test]
+fn the_floor_has_the_one_commit_of_many_that_overwrites_the_live_slot() {
+    // Commits alternate between two slots, and a whole slot holds one digit. Commit 5 does not alternate.
+    let commit = "n=$((n + 1)); printf %1024s | tr ' ' $n | \
+                  dd of=f bs=1024 seek=$slot iflag=fullblock conv=notrunc,fsync status=none; echo $n";
+    let workload = format!("for slot in 1 2 1 2 2 1 2 1; do {commit}; done");
+    let check = "acked=$(wc -l < $BROWNOUT_ACKS); for slot in 1 2; do \
+                 n=$(dd if=f bs=1024 skip=$slot count=1 status=none | tr -s 0-9); \
+                 case $n in [0-9]) [ $n -lt $acked ] || exit 0;; esac; done; exit 1";
+    let setup = "printf %3072s | tr ' ' 0 > f";
+    for states in ["16", "24", "32"] {
+        let options = ["--setup", setup, "--check", check, "--max-states", states];
+        let ran = Lab::new().crash(&options, &workload);
+        assert!(!ran.ids("fail").is_empty() || !ran.ids("could-not-run").is_empty(), "{states}");
+    }
 }
 
 #[test]

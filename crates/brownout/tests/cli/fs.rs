@@ -64,20 +64,10 @@ impl FaultFs {
 }
 
 impl Ran {
-    /// The tests share one kernel log, which some of them flood.
-    #[track_caller]
-    pub(crate) fn passes(self) -> Self {
-        assert!(self.ids("warn").iter().all(|id| *id == "kernel/log"), "{}", self.text);
-        assert!(["PASS", "WARN"].contains(&self.verdict.as_str()), "{}", self.text);
-        self
-    }
-
-    /// As [`Self::passes`], for a run that `--min-coverage` allows to end below the floor.
+    /// Asserts the verdict of a run that `--min-coverage` allows to end below the floor.
     #[track_caller]
     pub(crate) fn passes_below_the_floor(self) -> Self {
-        let mut warnings = self.ids("warn");
-        warnings.retain(|id| *id != "kernel/log");
-        assert_eq!(warnings, ["coverage/floor"], "{}", self.text);
+        assert_eq!(self.ids("warn"), ["coverage/floor"], "{}", self.text);
         self.is("WARN")
     }
 }
@@ -85,12 +75,12 @@ impl Ran {
 #[test]
 fn a_tree_is_made_churned_and_counted_and_a_real_one_is_compared_beside_the_references() {
     let Some(lab) = lab(&["mkfs.btrfs", "mksquashfs", "mkfs.erofs"]) else { return };
-    let ran = lab.fs("tree btrfs --files 2500", &[]).passes();
+    let ran = lab.fs("tree btrfs --files 2500", &[]).is("PASS");
     assert!(ran.count("files_count") == 2500 && ran.ids("pass").contains(&"tree/snapshot"));
     let made =
         "mkdir -p t/d && seq 9999 > t/a && ln t/a t/d/b && ln -s ../a t/d/c && chmod 751 t/a";
     assert!(lab.command("sh").args(["-c", made]).status().unwrap().success());
-    let ran = lab.fs("tree ext4 --from t", &[]).passes();
+    let ran = lab.fs("tree ext4 --from t", &[]).is("PASS");
     assert!(
         ["tree/copy", "tree/squashfs", "tree/erofs"].iter().all(|id| ran.ids("pass").contains(id))
     );
@@ -117,8 +107,8 @@ fn a_tree_that_loses_a_name_a_files_contents_or_a_mode_fails() {
 #[test]
 fn a_round_trip_passes_between_two_drivers_and_through_subvolumes_and_devices() {
     let Some(lab) = lab(&["fuse2fs", "mkfs.btrfs"]) else { return };
-    lab.fs("roundtrip ext4", &[]).passes().says("fuse2fs writes and ext4 reads: all agrees");
-    let ran = lab.fs("roundtrip btrfs", &[]).passes();
+    lab.fs("roundtrip ext4", &[]).is("PASS").says("fuse2fs writes and ext4 reads: all agrees");
+    let ran = lab.fs("roundtrip btrfs", &[]).is("PASS");
     assert!(
         ["subvolumes", "snapshot", "devices"]
             .iter()
@@ -148,7 +138,7 @@ fn a_peer_of_the_users_own_commands_is_held_to_what_was_written() {
         lab.fs("roundtrip ext4", &["--peer-read", &peer(read), "--peer-write", &peer(write)])
     };
     fs::create_dir(lab.path("peer")).unwrap();
-    run(list, add).passes().says("the 1 files that the peer added");
+    run(list, add).is("PASS").says("the 1 files that the peer added");
     run(&format!("{list} | grep -v /mixed"), add)
         .is("FAIL")
         .says("there/mixed: the peer does not list it");

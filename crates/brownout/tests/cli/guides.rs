@@ -35,11 +35,8 @@ fn follow(page: &str) {
         .unwrap();
     let [said, errors] =
         [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-    // The tests share one kernel log, which some of them flood.
-    let is_noise = |verdict: &str| verdict == "WARN" && said.contains("kernel/log");
-    let found = said.lines().filter_map(|line| line.strip_prefix("brownout: RESULT "));
     let found: Vec<&str> =
-        found.map(|verdict| if is_noise(verdict) { "PASS" } else { verdict }).collect();
+        said.lines().filter_map(|line| line.strip_prefix("brownout: RESULT ")).collect();
     assert!(
         output.status.success() && !found.is_empty() && found == promised,
         "{found:?}, not {promised:?}\n{said}{errors}"

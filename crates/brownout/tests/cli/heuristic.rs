@@ -54,6 +54,51 @@ fn a_replacement_under_another_name_must_be_durable_before_the_original_goes() {
 }
 
 #[test]
+fn a_file_that_is_read_after_it_was_removed_is_replaced_and_not_deleted() {
+    with_notes("exec 3< notes; rm notes; gzip <&3 > notes.gz").is("FAIL");
+}
+
+#[test]
+fn a_rotated_log_is_replaced_by_its_archive_and_not_by_the_new_log() {
+    let reopen = "mv notes notes.1; sync .; echo line >> notes; sync notes .";
+    with_notes(&format!("{reopen}; gzip notes.1")).is("FAIL").says("notes.1.gz");
+    with_notes(&format!("{reopen}; gzip --synchronous notes.1; sync .")).is("PASS");
+    let archive = "gzip -c notes > notes.1.gz";
+    let restart = ": > notes; echo line >> notes; sync notes .";
+    with_notes(&format!("{archive}; {restart}")).is("FAIL");
+    with_notes(&format!("{archive}; sync notes.1.gz .; {restart}")).is("PASS");
+    let renamed = format!("{archive}; echo header > t; sync t; mv t notes; sync .");
+    assert_undecidable(with_notes(&renamed), "only some of the files");
+    with_notes("cp notes notes.bak; echo short > t; sync t; mv t notes; sync . notes.bak")
+        .is("PASS");
+}
+
+#[test]
+fn a_small_synced_file_does_not_hide_the_replacement() {
+    let workload =
+        "text=$(cat notes); echo busy > status; sync status .; rm notes; echo $text > out";
+    assert_undecidable(with_notes(workload), "only some of the files");
+}
+
+#[test]
+fn a_replacement_that_is_finished_after_the_rename_is_no_pass() {
+    let save = "exec 3> t; seq 999 >&3; sync t; mv t notes; sync .";
+    assert_undecidable(with_notes(&format!("{save}; seq 9 >&3")), "buffer that was not flushed");
+    with_notes(&format!("{save}; echo saved; seq 9 >&3; sync notes")).is("PASS");
+}
+
+#[test]
+fn a_file_that_is_split_is_replaced_by_all_of_its_parts() {
+    with_notes("split -l 100 notes; sync x* .; rm notes; sync .").is("PASS");
+    with_notes("split -l 100 notes; rm notes").is("FAIL");
+    // The part that is not synced is beyond the search.
+    assert_undecidable(
+        with_notes("split -l 20 notes; sync xa[b-z] x[b-z]? .; rm notes"),
+        "many files",
+    );
+}
+
+#[test]
 fn a_read_through_a_private_mapping_counts_and_the_finding_replays() {
     if !has("python3") {
         return;

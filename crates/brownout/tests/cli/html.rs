@@ -130,7 +130,7 @@ fn posix_soak_and_bench_each_draw_their_own() {
         .is("FAIL");
     browser.open(lab, "posix.html");
     assert_eq!(browser.texts("#rows td")[3..5], ["EEXIST or ENOTEMPTY", "EBUSY"]);
-    assert_eq!(browser.texts("#group option"), ["all", "mkdir", "rmdir"]);
+    assert_eq!(browser.texts("#group option"), ["all", "kernel", "mkdir", "rmdir"]);
 
     fs::write(lab.path("disk"), vec![0; 1 << 20]).unwrap();
     let damage = "dd if=/dev/urandom of=disk bs=512 seek=100 count=8 conv=notrunc";

@@ -19,6 +19,29 @@ fn data_outside_the_directory_that_the_check_reads_is_refused_before_any_finding
 }
 
 #[test]
+fn a_listing_a_symlink_a_marker_and_a_backup_outside_are_data_too() {
+    let test = |workload: &str, recover: &str, check: &str| {
+        let lab = Lab::new();
+        let expand = |text: &str| text.replace("OUTSIDE", &lab.text("outside"));
+        std::fs::create_dir(lab.path("outside")).unwrap();
+        let (recover, check) = (expand(recover), expand(&format!("{check}; {CHECK}")));
+        let options = ["--setup", SETUP, "--recover", &recover, "--check", &check];
+        lab.crash(&options, &expand(&format!("{workload}; {SAFE}"))).ids("could-not-run").concat()
+    };
+    let refused = "crash/control/outside-data";
+    assert_eq!(test("echo row > OUTSIDE/row", "true", "ls OUTSIDE"), refused);
+    assert_eq!(test("ln -s new OUTSIDE/link", "true", "readlink OUTSIDE/link"), refused);
+    let marker = ": > OUTSIDE/marker; rm -f OUTSIDE/marker";
+    assert_eq!(test(marker, "true", "[ ! -e OUTSIDE/marker ] || exit 1"), refused);
+    let restore = "grep -qxE 'old|new' f || cp OUTSIDE/backup f";
+    assert_eq!(test("echo new > OUTSIDE/backup", restore, "true"), refused);
+    // A recovery may make the same marker for itself, and print the log of a state that it gives up on.
+    assert!(test(marker, &format!("[ ! -e OUTSIDE/marker ] && {marker}"), "true").is_empty());
+    let complain = "grep -qxE 'old|new' f || cat OUTSIDE/log";
+    assert!(test("echo started > OUTSIDE/log", complain, "true").is_empty());
+}
+
+#[test]
 fn a_log_or_a_scratch_file_outside_the_directory_is_not_data() {
     for check in ["true", "echo checked >> OUTSIDE", "date > OUTSIDE; cat OUTSIDE"] {
         writes_outside(&Lab::new(), check).is("FAIL");
@@ -36,7 +59,9 @@ fn a_stored_recording_knows_its_outside_data_and_a_runtimes_cache_is_none() {
         lab.run(&["crash", "--trace", &evidence, "--check", &format!("cat {file}; {CHECK}")])
     };
     test("store").is("COULD-NOT-RUN").says("store/code");
+    test("go-builder").is("COULD-NOT-RUN");
     test("__pycache__").is("PASS");
+    test("go-build123").is("PASS");
 }
 
 #[test]
@@ -44,6 +69,11 @@ fn a_check_that_reads_acknowledgements_needs_some() {
     // This check looks at them only while the data is old.
     let ran = Lab::new().save(&[], &format!("{{ {NO_SYNC}; }} >&2")).is("COULD-NOT-RUN");
     assert_eq!(ran.says("not to stderr").ids("could-not-run"), ["crash/control/acknowledgements"]);
+    let banner = format!("echo starting; {{ {NO_SYNC}; }} >&2");
+    assert_eq!(
+        Lab::new().save(&[], &banner).ids("could-not-run"),
+        ["crash/control/acknowledgements"]
+    );
     let atomic = ["--setup", SETUP, "--check", "grep -qxE 'old|new' f"];
     Lab::new().crash(&atomic, "echo new > t; sync t; mv t f").is("PASS");
 }

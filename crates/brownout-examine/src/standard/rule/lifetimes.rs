@@ -46,6 +46,31 @@ pub(super) struct File {
     data_durable_from: Point,
 }
 
+impl File {
+    /// The size of its last contents.
+    pub(super) fn size(&self) -> u64 {
+        self.snapshots.last().map_or(0, |snapshot| snapshot.size)
+    }
+
+    /// The digest of its last contents, unless it is empty.
+    pub(super) fn digest(&self) -> Option<u128> {
+        self.snapshots.last().map(|snapshot| snapshot.digest)
+    }
+
+    /// Whether its last name is a name of `other` with a suffix, as `log.1.gz` is of `log`.
+    pub(super) fn is_named_after(&self, other: &Self) -> bool {
+        let Some((own, _)) = self.names.last() else { return false };
+        other.names.iter().any(|(path, _)| {
+            let suffix = last_component(own).strip_prefix(last_component(path));
+            suffix.and_then(<[u8]>::first).is_some_and(u8::is_ascii_punctuation)
+        })
+    }
+}
+
+fn last_component(path: &TreePath) -> &[u8] {
+    path.as_bytes().rsplit(|&byte| byte == b'/').next().unwrap_or_default()
+}
+
 /// The files of a trace.
 pub(super) struct Lifetimes {
     pub(super) files: Vec<File>,

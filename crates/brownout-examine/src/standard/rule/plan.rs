@@ -93,7 +93,8 @@ impl Rule {
             }
         }
         let start = files_of(&timeline.trace().start, |_| true).into_iter().collect();
-        Self { versions: plan.into_versions(), durable, unnamed, journals, start, obstacle }
+        let (versions, recovers) = (plan.into_versions(), terms.recovers);
+        Self { versions, durable, unnamed, journals, start, recovers, obstacle }
     }
 }
 
@@ -107,7 +108,7 @@ impl Planner<'_> {
             };
             for &(id, snapshot) in candidates.iter().filter(|_| !file.snapshots.is_empty()) {
                 let entry = found.entry(id).or_insert((snapshot, false));
-                *entry = (entry.0.min(snapshot), entry.1 || *takes_name);
+                *entry = (entry.0.min(snapshot), entry.1 || (*takes_name && id == candidates[0].0));
             }
         }
         found

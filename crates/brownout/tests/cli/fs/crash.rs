@@ -10,7 +10,8 @@ use crate::support::{BROWNOUT, Lab};
 fn the_kernels_filesystems_keep_their_promises_and_report_their_errors() {
     let Some(lab) = lab(&["mkfs.xfs", "mkfs.btrfs"]) else { return };
     for name in ["ext4", "xfs", "btrfs"] {
-        let ran = lab.fs(&format!("crash {name} --max-states 160 --seed 1 --jobs 3"), &[]).passes();
+        let ran =
+            lab.fs(&format!("crash {name} --max-states 160 --seed 1 --jobs 3"), &[]).is("PASS");
         assert_eq!(ran.count("states_checked_count"), 160);
         assert!(ran.ids("pass").contains(&"coverage/floor") && ran.ids("expected").is_empty());
         let ran = lab.fs(&format!("errors {name} --max-states 12 --min-coverage 10 --seed 1"), &[]);
@@ -28,7 +29,7 @@ fn without_barriers_a_synced_file_is_lost_in_a_shortest_workload_that_replays() 
     assert_eq!(lab.read("e/finding-1/workload.txt").lines().count(), 2, "{}", ran.text);
     lab.run(&["replay", "e", "1"]).is("FAIL").says("what a sync promised is lost");
     lab.run(&["replay", "e", "--check", "true"]).is("COULD-NOT-RUN").says("Leave out");
-    lab.fs("crash ext4 --workload steps --max-states 30", &[]).passes();
+    lab.fs("crash ext4 --workload steps --max-states 30", &[]).is("PASS");
     fs::write(lab.path("twice"), "create g\nfsync g\ncreate h\nfsync h").unwrap();
     lab.fs("errors ext4 --mount-options nobarrier --workload twice", &[]).is("FAIL");
 
@@ -55,7 +56,7 @@ fn a_planted_lost_sync_is_found_and_so_is_a_hidden_error() {
     fs::write(faultfs.0.path("steps"), "write f 10000 300\nfsync f\nwrite f 0 100\nfdatasync f")
         .unwrap();
     faultfs.describe("");
-    faultfs.0.fs(crash, &[]).passes();
+    faultfs.0.fs(crash, &[]).is("PASS");
     faultfs.0.fs(errors, &["--min-coverage", "0"]).passes_below_the_floor();
     faultfs.describe("loses-fdatasync");
     faultfs.0.fs(crash, &[]).finds(&["crash/lost/write-fdatasync"]);
@@ -75,7 +76,7 @@ fn repeated_runs_give_a_rate() {
     let Some(lab) = lab(&[]) else { return };
     fs::write(lab.path("steps"), "create g\nfsync g").unwrap();
     let line = "crash ext4 --workload steps --max-states 8 --repeat 3";
-    assert_eq!(lab.fs(line, &[]).passes().count("runs_passed_count"), 3);
+    assert_eq!(lab.fs(line, &[]).is("PASS").count("runs_passed_count"), 3);
     let ran = lab
         .fs(line, &["--mount-options", "nobarrier"])
         .is("FAIL")
@@ -88,7 +89,7 @@ fn what_xfs_was_seen_to_leave_is_allowed() {
     let Some(lab) = lab(&["mkfs.xfs"]) else { return };
     let steps = "truncate f 2921\ndwrite f 16384 12288\nrename a/f a/g\nwrite f 0 100\nfdatasync a/g\nfsync f";
     fs::write(lab.path("steps"), steps).unwrap();
-    lab.fs("crash xfs --workload steps --depth 1 --max-states 30", &[]).passes();
+    lab.fs("crash xfs --workload steps --depth 1 --max-states 30", &[]).is("PASS");
 }
 
 #[test]
@@ -97,7 +98,7 @@ fn btrfs_may_keep_the_old_holder_of_a_name_that_a_synced_file_held_briefly() {
     let steps =
         "unlink f\ncreate f\nrename f g\nfsync g\nsync\nrename a c\nmkdir a\nrename a d\nfsync d";
     fs::write(lab.path("steps"), steps).unwrap();
-    lab.fs("crash btrfs --workload steps --depth 1 --max-states 16", &[]).passes();
+    lab.fs("crash btrfs --workload steps --depth 1 --max-states 16", &[]).is("PASS");
 }
 
 #[test]
@@ -196,5 +197,5 @@ fn a_truncation_may_clear_a_block_of_any_size() {
     let Some(lab) = lab(&[]) else { return };
     lab.describe("ext4", "mkfs = 'mkfs.ext4 -q -b 1024 \"$BROWNOUT_DEVICE\"'\natomic-unit = 1024");
     fs::write(lab.path("steps"), "truncate f 2500\nfdatasync f").unwrap();
-    lab.fs("crash own.toml --workload steps --depth 1 --max-states 30 --seed 1", &[]).passes();
+    lab.fs("crash own.toml --workload steps --depth 1 --max-states 30 --seed 1", &[]).is("PASS");
 }

@@ -11,7 +11,7 @@ fn a_new_fixture_verifies_on_each_kind_of_filesystem() {
     let Some(lab) = lab(&["mkfs.btrfs", "mksquashfs"]) else { return };
     for name in ["btrfs", "squashfs"] {
         assert!(
-            lab.fs(&format!("fixtures {name}"), &[]).passes().count("files_verified_count") > 400
+            lab.fs(&format!("fixtures {name}"), &[]).is("PASS").count("files_verified_count") > 400
         );
     }
 }
@@ -25,7 +25,7 @@ fn every_directory_is_listed_through_a_tiny_buffer_and_corruption_must_give_eio(
     assert!(lab.command("sh").args(["-c", made]).output().unwrap().status.success());
     let line = "fixtures own.toml f.manifest";
     faultfs.describe("");
-    lab.fs(line, &[]).passes();
+    lab.fs(line, &[]).is("PASS");
     faultfs.describe("skips-on-resume");
     lab.fs(line, &[]).finds(&["fixtures/f/comparison"]).says("64-byte buffer leaves out");
 
@@ -34,7 +34,7 @@ fn every_directory_is_listed_through_a_tiny_buffer_and_corruption_must_give_eio(
     faultfs.describe("bad-message");
     let description = format!("userspace = true\n{}", lab.read("own.toml"));
     fs::write(lab.path("own.toml"), &description).unwrap();
-    lab.fs(line, &[]).passes();
+    lab.fs(line, &[]).is("PASS");
     fs::write(lab.path("own.toml"), description.replace("corruption-errors", "#")).unwrap();
     lab.fs(line, &[]).finds(&["fixtures/f/comparison"]).says("must give EIO");
 }
@@ -44,14 +44,14 @@ fn each_kind_of_claim_fails_when_it_is_false() {
     let Some(lab) = lab(&["fuse2fs"]) else { return };
     let made = "mkdir t && seq 9999 > 't/a b' && ln -s target t/link";
     assert!(lab.command("sh").args(["-c", made]).status().unwrap().success());
-    lab.fs("fixtures ext4 --from t --save f", &[]).passes();
+    lab.fs("fixtures ext4 --from t --save f", &[]).is("PASS");
     lab.fs("fixtures ext4 --save f", &[]).is("COULD-NOT-RUN").says("never overwritten");
     let manifest = lab.read("f.manifest");
     let verify = |name: &str, text: &str| {
         fs::write(lab.path("m.manifest"), text).unwrap();
         lab.fs(&format!("fixtures {name} m.manifest"), &[])
     };
-    verify("ext4", &format!("\u{feff}{}", manifest.replace('\n', "\r\n\r\n"))).passes();
+    verify("ext4", &format!("\u{feff}{}", manifest.replace('\n', "\r\n\r\n"))).is("PASS");
     let hash = format!("{}  a b", "0".repeat(32));
     let lies = [
         (hash.as_str(), "its MD5"),
@@ -77,6 +77,6 @@ fn each_kind_of_claim_fails_when_it_is_false() {
         .unwrap()
         .write_all_at(&[0; 1024], 1024)
         .unwrap();
-    verify("fuse2fs", refuse).passes().says("it is refused");
+    verify("fuse2fs", refuse).is("PASS").says("it is refused");
     verify("ext4", refuse).is("COULD-NOT-RUN").says("kernel may not mount");
 }

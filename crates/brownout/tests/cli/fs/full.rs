@@ -6,7 +6,7 @@ use crate::posix::FaultFs;
 #[test]
 fn ext4_keeps_all_that_it_accepted_and_its_reserve_and_freezes() {
     let Some(lab) = lab(&[]) else { return };
-    let ran = lab.fs("full ext4 --size 48M", &[]).passes();
+    let ran = lab.fs("full ext4 --size 48M", &[]).is("PASS");
     for id in [
         "root/read-back",
         "root/mapping",

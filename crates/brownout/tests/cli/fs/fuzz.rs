@@ -110,7 +110,7 @@ fn an_exerciser_is_judged_by_its_status_and_then_its_volume_by_the_checker() {
             script,
         ]))
     };
-    run("mountpoint . && seq 9 > f && rm f").passes().says("is a mountpoint");
+    run("mountpoint . && seq 9 > f && rm f").is("PASS").says("is a mountpoint");
     run("ls; sync; echo all passed").is("COULD-NOT-RUN").says("it tested nothing");
     run("touch f; exit 2").is("COULD-NOT-RUN").says("means that it could not run");
     run("echo torn; exit 3").finds(&["program/ending"]).says("torn");

@@ -75,7 +75,7 @@ fn the_example_finds_under_crash_a_lie_that_killing_the_server_would_not() {
             "run",
             scenario,
             "--max-states",
-            "40",
+            "200",
         ]))
     };
     run("safe").is("PASS");
