@@ -243,7 +243,7 @@ fn add_up(shards: &Shards, results: &Results<'_>, run: &Run) -> Result<(), Error
         run.note("outcomes", text);
     }
     if let Some(floor) = results.wholes.values().find_map(|whole| whole.floor.clone()) {
-        Voice { run, prefix: &prefix(None) }.check(floor);
+        Voice { run, prefix: &prefix(None) }.check(*floor);
     }
     Ok(())
 }

@@ -35,7 +35,7 @@ pub(crate) struct Whole {
     pub(super) coverage: Coverage,
     /// The check on the coverage floor, which holds once every shard has checked its states. If it
     /// is absent, the merge lists the floor and checks what the shards have not.
-    pub(super) floor: Option<Check>,
+    pub(super) floor: Option<Box<Check>>,
     pub(super) has_later_stages: bool,
     pub(super) allows_refusals: bool,
 }
@@ -214,7 +214,7 @@ impl Memory for Results<'_> {
 
     fn note_whole(&self, coverage: Coverage, floor: Remark, has_later_stages: bool) {
         let allows_refusals = self.allows_refusals;
-        let floor = Some(check_of(floor));
+        let floor = Some(Box::new(check_of(floor)));
         self.run.keep_result(&Line::Whole(Whole {
             coverage,
             floor,
