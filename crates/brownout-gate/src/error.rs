@@ -35,6 +35,10 @@ pub enum Error {
         "the shell syntax at line {0} of its command is wrong, or brownout cannot follow it. Correct it, or move the command to a script file"
     )]
     ShellSyntax(usize),
+    #[error("{place}, and it is unclear whether that should fail the gate. {advice}")]
+    Ambiguous { place: String, advice: &'static str, output: String },
+    #[error("{place} before the command that is judged. If that is harmless, add `|| true`")]
+    SetUp { place: String, output: String },
     #[error("it has {found}, and must have at least {least}. Correct the gate, or lower at-least")]
     TooFew { found: String, least: usize },
     #[error(
@@ -113,7 +117,9 @@ impl Error {
     /// What the command that could not run printed.
     pub(crate) fn output(&self) -> &str {
         match self {
-            Self::Declined { output, .. } => output,
+            Self::Declined { output, .. }
+            | Self::Ambiguous { output, .. }
+            | Self::SetUp { output, .. } => output,
             Self::Control(error) => error.output(),
             _ => "",
         }

@@ -8,10 +8,12 @@ use std::time::{Duration, Instant};
 use brownout_sys::{Ending, Job, Keeper, KeeperError, Scratch, interrupt};
 
 use crate::Error;
-use crate::script::{self, Strictness};
+use crate::script::{Dropped, Observed, Strictness};
 use crate::tree::repository;
 
 const MOST_OUTPUT_MIB: u64 = 64;
+/// The file in the scratch directory that holds what the last command printed.
+const OUTPUT_FILE: &str = "output";
 const USUAL_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 /// Of the end of what a command printed. Test runners put their failures there.
 const SHOWN_BYTES: usize = 16 << 10;
@@ -100,8 +102,30 @@ impl Shell {
         place: &Place,
         is_read: bool,
     ) -> Result<Said, Error> {
-        let script = script::rewrite(command, strictness, self.scratch.path())?;
-        let said = self.run_to_any_end(&script, place, is_read)?;
+        let observed = Observed::new(command, strictness, self.scratch.path())?;
+        let mut said = self.run_to_any_end(&observed.text, place, is_read)?;
+        let has_set_up = matches!(strictness, Strictness::LastStatement { .. });
+        if said.ending.is_success() || has_set_up {
+            let log = self.scratch.path().join(OUTPUT_FILE);
+            match observed.dropped(&log)? {
+                None => {}
+                Some(Dropped { place, .. }) if has_set_up => {
+                    return Err(Error::SetUp { place, output: said.excerpt });
+                }
+                Some(Dropped { place, advice: Some(advice), .. }) => {
+                    return Err(Error::Ambiguous { place, advice, output: said.excerpt });
+                }
+                Some(Dropped { place, status, advice: None }) => {
+                    said.ending = Ending::Exited(status.into());
+                    said.bytes = std::fs::read(&log).map_err(Error::at(&log))?;
+                    said.excerpt = format!(
+                        "{}brownout: {place}, and the script ignored that. If it is harmless, add \
+                         `|| true`",
+                        said.excerpt.lines().flat_map(|line| [line, "\n"]).collect::<String>()
+                    );
+                }
+            }
+        }
         let remedy = match said.ending {
             Ending::Exited(2) => "See what it said. A command that fails must exit with 1",
             Ending::Exited(126) => "Make the program executable",
@@ -160,7 +184,7 @@ impl Shell {
         };
         let mut keeper =
             self.keeper.take().map_or_else(|| Keeper::start(&Default::default()), Ok)?;
-        let (log, most) = (self.scratch.path().join("output"), MOST_OUTPUT_MIB << 20);
+        let (log, most) = (self.scratch.path().join(OUTPUT_FILE), MOST_OUTPUT_MIB << 20);
         let outcome = keeper.run_logged(&job, &log, most + 1)?;
         self.keeper = Some(keeper);
         if matches!(outcome.ending, Ending::TimedOut(_)) {

@@ -15,7 +15,6 @@ const REDIRECTIONS: [&str; 11] = ["<<<", "<<-", "<<", ">>", "<&", ">&", "<>", ">
 pub(super) struct Statement<'a> {
     pub(super) span: Range<usize>,
     pub(super) pipelines: Vec<Pipeline<'a>>,
-    pub(super) has_or: bool,
     pub(super) is_background: bool,
 }
 
@@ -23,6 +22,8 @@ pub(super) struct Statement<'a> {
 pub(super) struct Pipeline<'a> {
     pub(super) span: Range<usize>,
     pub(super) is_negated: bool,
+    /// Whether `||` precedes it.
+    pub(super) follows_or: bool,
     pub(super) commands: Vec<Command<'a>>,
 }
 
@@ -33,6 +34,10 @@ pub(super) struct Command<'a> {
     pub(super) words: Vec<&'a str>,
     /// The lists inside a compound command, without the conditions of `if`, `while` and `until`.
     pub(super) bodies: Vec<Vec<Statement<'a>>>,
+    /// The conditions of `if`, `while` and `until`.
+    pub(super) conditions: Vec<Vec<Statement<'a>>>,
+    pub(super) is_loop: bool,
+    pub(super) is_redirected: bool,
     /// The name of the function that it defines, if it is a definition.
     pub(super) function: Option<&'a str>,
 }
@@ -190,43 +195,38 @@ impl<'a> Parser<'a> {
     }
 
     fn statement(&mut self) -> Option<Statement<'a>> {
-        let (start, mut pipelines, mut has_or) = (self.at, Vec::new(), false);
+        let (start, mut pipelines, mut follows_or) = (self.at, Vec::new(), false);
         loop {
-            pipelines.push(self.pipeline()?);
-            let is_or = self.take("||");
-            if !is_or && !self.take("&&") {
+            pipelines.push(self.pipeline(follows_or)?);
+            follows_or = self.take("||");
+            if !follows_or && !self.take("&&") {
                 break;
             }
-            has_or |= is_or;
             self.skip_lines();
         }
         let is_background = self.take("&");
         if !self.rest().starts_with(";;") && !self.rest().starts_with(";&") {
             self.take(";");
         }
-        Some(Statement {
-            span: start..pipelines.last()?.span.end,
-            pipelines,
-            has_or,
-            is_background,
-        })
+        Some(Statement { span: start..pipelines.last()?.span.end, pipelines, is_background })
     }
 
-    fn pipeline(&mut self) -> Option<Pipeline<'a>> {
+    fn pipeline(&mut self, follows_or: bool) -> Option<Pipeline<'a>> {
         let (start, is_negated) = (self.at, self.keyword("!").is_some());
         let mut commands = vec![self.command()?];
         while !self.rest().starts_with("||") && (self.take("|&") || self.take("|")) {
             self.skip_lines();
             commands.push(self.command()?);
         }
-        Some(Pipeline { span: start..commands.last()?.span.end, is_negated, commands })
+        Some(Pipeline { span: start..commands.last()?.span.end, is_negated, follows_or, commands })
     }
 
     /// Parses a command with its redirections, and skips the blanks after it.
     fn command(&mut self) -> Option<Command<'a>> {
         self.skip_blanks();
         let start = self.at;
-        let mut command = Command { bodies: self.compound()?, ..Command::default() };
+        let mut command = Command::default();
+        self.compound(&mut command)?;
         let is_simple = self.at == start;
         loop {
             command.span = start..self.at;
@@ -236,6 +236,7 @@ impl<'a> Parser<'a> {
                 REDIRECTIONS.into_iter().find(|operator| !is_substitution && self.take(operator));
             if let Some(operator) = redirection {
                 let target = self.word()?;
+                command.is_redirected = true;
                 if matches!(operator, "<<" | "<<-") {
                     let delimiter = target.replace(['\'', '"', '\\'], "");
                     self.here_documents.push((delimiter, operator == "<<-"));
@@ -259,12 +260,14 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Parses a compound command, if one starts here, and returns its bodies.
-    fn compound(&mut self) -> Option<Vec<Vec<Statement<'a>>>> {
+    /// Parses a compound command, if one starts here, into `command`.
+    fn compound(&mut self, command: &mut Command<'a>) -> Option<()> {
+        let Command { bodies, conditions, is_loop, .. } = command;
         if self.take("(") {
-            return Some(vec![self.parenthesised()?]);
+            bodies.push(self.parenthesised()?);
+            return Some(());
         }
-        let (keyword, mut bodies) = (self.peek_word(), Vec::new());
+        let keyword = self.peek_word();
         if keyword == "[[" {
             while !self.take(" ]]") {
                 let character = self.take_char()?;
@@ -272,7 +275,7 @@ impl<'a> Parser<'a> {
             }
         }
         if !["{", "if", "while", "until", "for", "case"].contains(&keyword) {
-            return Some(bodies);
+            return Some(());
         }
         self.take(keyword);
         let closer = match keyword {
@@ -282,7 +285,7 @@ impl<'a> Parser<'a> {
             }
             "if" => {
                 while bodies.is_empty() || self.keyword("elif").is_some() {
-                    self.list()?;
+                    conditions.push(self.list()?);
                     self.keyword("then")?;
                     bodies.push(self.list()?);
                 }
@@ -297,16 +300,20 @@ impl<'a> Parser<'a> {
                 while self.keyword("esac").is_none() {
                     bodies.push(self.case_item()?);
                 }
-                return Some(bodies);
+                return Some(());
             }
             _ => {
-                if keyword == "for" { self.for_header() } else { self.list().map(drop) }?;
+                *is_loop = true;
+                match keyword {
+                    "for" => self.for_header()?,
+                    _ => conditions.push(self.list()?),
+                }
                 self.keyword("do")?;
                 bodies.push(self.list()?);
                 "done"
             }
         };
-        self.keyword(closer).map(|()| bodies)
+        self.keyword(closer)
     }
 
     fn for_header(&mut self) -> Option<()> {

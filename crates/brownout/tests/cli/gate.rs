@@ -284,13 +284,15 @@ fn a_command_that_heeds_only_its_first_or_last_file_is_not_qualified_by_their_or
 fn a_failure_before_the_last_command_fails_a_gate_and_does_not_qualify_a_control() {
     let repo = Repo::new(&[("a", "ok\n"), ("b", "bad\n")]);
     let control = "control = { file = 'a', write = 'bad' }";
-    for first in ["grep -q ok b", "! grep -q bad b", "grep ok b | cat", "grep -q ok b && test -f a"]
-    {
+    for first in ["grep -q ok b", "! grep -q bad b", "grep ok b | cat", "grep -q ok b & wait"] {
         let gate =
             |first: &str| format!("run = \"\"\"\n{first}\ngrep -qx ok a\n\"\"\" ; {control}");
         repo.gate(&gate(first)).finds(&["gate/g"]);
         repo.gate(&gate(&first.replace(" b", " a").replace("q aad", "q bad"))).is("PASS");
     }
+    repo.gate(&format!("run = 'false; grep -qx ok a' ; {control}")).says("`false` on line 1");
+    repo.declines(&format!("run = 'false && cat a; grep -qx ok a' ; {control}"), "write `if`");
+    repo.declines(&format!("run = './missing; grep -qx ok a' ; {control}"), "Install the program");
     repo.declines("run = 'true' ; control = 'cp gone c; grep -q ok b'", "line 1 exited with 1");
     repo.declines(
         "run = 'grep -q ok a' ; control = { plant = 'false; echo > a' }",

@@ -1,0 +1,416 @@
+//! Chooses the commands whose status a script drops, and inserts a probe for each.
+//!
+//! A probe must not change `$?`, `$!`, or what the script's own `set -e` does. Each one therefore
+//! returns the status that it was given, and is followed by `&& :`, which exempts it from `set -e`.
+
+use std::collections::{HashMap, HashSet};
+use std::ops::Range;
+use std::path::Path;
+
+use super::Strictness;
+use super::syntax::{self, Command, Pipeline, Statement};
+
+/// Through how many levels of calls a function inherits the context of its callers.
+const MAX_CALL_DEPTH: usize = 8;
+/// The status of a background job that was asked to end.
+const SIGTERM_STATUS: u8 = 143;
+const AND_ADVICE: &str =
+    "If the left side of `&&` is a condition, write `if`. If it is a check, add `|| exit 1`";
+const GENERAL_ADVICE: &str = "If it is a check, make it a statement of its own with `|| exit 1`. \
+    If not, write `{ COMMAND || true; }`";
+
+/// A command whose status is recorded.
+pub(super) struct Probe {
+    pub(super) span: Range<usize>,
+    /// False if it only records that the last member of a pipeline has ended.
+    pub(super) is_judged: bool,
+    /// If a failure is ambiguous, how to make the intent explicit.
+    pub(super) advice: Option<&'static str>,
+    /// A status that is no failure of this command.
+    pub(super) harmless_status: u8,
+    /// The pipe to which the command writes.
+    pub(super) pipe: Option<Pipe>,
+}
+
+/// The indices of the probes of two adjacent members of a pipeline.
+#[derive(Clone, Copy)]
+pub(super) struct Pipe {
+    pub(super) writer: usize,
+    pub(super) reader: usize,
+}
+
+/// What a dropped failure means in some part of the script, from the weakest to the strongest.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Context {
+    /// Nothing, as before `|| true`.
+    Ignored,
+    /// In a condition, a pipeline keeps the shell's rule. Any other dropped failure is ambiguous.
+    Condition,
+    Ambiguous,
+    Check,
+}
+
+/// Defines the shell functions that probes call. Each takes `$?` and the probe's index.
+pub(super) fn functions(records: &Path) -> String {
+    let records = records.to_string_lossy();
+    let records = shlex::try_quote(&records).unwrap_or_default();
+    format!(
+        "brownout_record() {{ command echo \"$2 $1\" >>{records} || exit 2; return \"$1\"; }}; \
+         brownout_failure() {{ case $1 in 0) ;; *) brownout_record \"$1\" \"$2\";; esac; }}; \
+         brownout_at_exit() {{ trap \"brownout_record \\$? $2 && :\" EXIT; return \"$1\"; }}; "
+    )
+}
+
+/// Returns `script`, which consists of `statements`, with probes inserted, and those probes.
+pub(super) fn insert<'a>(
+    script: &'a str,
+    statements: &[Statement<'a>],
+    strictness: Strictness<'_>,
+) -> (String, Vec<Probe>) {
+    // A function is defined before it is called, so its context is known only from an earlier pass.
+    let mut pass = Pass { script, ..Pass::default() };
+    for _ in 0..MAX_CALL_DEPTH {
+        pass = Pass { script, known_calls: pass.calls, ..Pass::default() };
+        pass.list(statements, Context::Check, false, strictness);
+        if pass.calls == pass.known_calls {
+            break;
+        }
+    }
+    pass.insertions.sort_by_key(|(at, _)| *at);
+    let (mut text, mut copied) = (String::new(), 0);
+    for (at, insertion) in &pass.insertions {
+        text.extend([&script[copied..*at], insertion]);
+        copied = *at;
+    }
+    (text + &script[copied..], pass.probes)
+}
+
+/// One walk over the script.
+#[derive(Default)]
+struct Pass<'a> {
+    script: &'a str,
+    /// Text to insert at each offset. Insertions at one offset keep their order.
+    insertions: Vec<(usize, String)>,
+    probes: Vec<Probe>,
+    /// The context in which each command name is called. It is ambiguous if the calls differ.
+    calls: HashMap<&'a str, Context>,
+    /// The `calls` of the previous pass.
+    known_calls: HashMap<&'a str, Context>,
+    /// The script's functions that end it, as `die() { exit 1; }` does.
+    exiting_functions: HashSet<&'a str>,
+    /// The script's functions whose status may be that of the left side of an `&&`.
+    functions_ending_with_and: HashSet<&'a str>,
+    /// The pipe to which the commands being walked write.
+    pipe: Option<Pipe>,
+}
+
+impl<'a> Pass<'a> {
+    /// Walks a list of statements. `is_dropped` says whether the status of the last is dropped.
+    fn list(
+        &mut self,
+        statements: &[Statement<'a>],
+        outer: Context,
+        is_dropped: bool,
+        strictness: Strictness<'_>,
+    ) {
+        let mut current = outer;
+        for (index, statement) in statements.iter().enumerate() {
+            let next = statements.get(index + 1);
+            match first_words(statement) {
+                ["set", flags, ..] if flags.starts_with('+') && flags.contains('e') => {
+                    current = Context::Ignored;
+                }
+                ["set", flags, ..] if flags.starts_with('-') && flags.contains('e') => {
+                    current = outer;
+                }
+                _ => {}
+            }
+            let is_exempt = match strictness {
+                Strictness::AnyStatement => false,
+                Strictness::LastStatement { checker } => {
+                    let text = &self.script[statement.span.clone()];
+                    next.is_none() || checker.is_some_and(|name| text.contains(name))
+                }
+            };
+            let context = if is_exempt { Context::Ignored } else { current };
+            let next_start = next.map_or("", |next| self.start_of(next));
+            if statement.is_background {
+                self.job(statement, &statements[index + 1..], context);
+            } else if next_start.contains("PIPESTATUS") {
+                self.statement(statement, None, Context::Ignored, false);
+            } else if next.is_some_and(|next| self.reads_status(next)) {
+                self.statement(statement, next, context.min(Context::Ambiguous), false);
+            } else {
+                self.statement(statement, next, context, is_dropped || next.is_some());
+            }
+        }
+    }
+
+    /// The text of the first simple command in `statement`, roughly.
+    fn start_of(&self, statement: &Statement<'_>) -> &'a str {
+        self.script[statement.span.clone()].split([';', '\n', '&', '|']).next().unwrap_or_default()
+    }
+
+    /// Whether `statement` uses the status of the one before it, as `test $? = 1` does.
+    fn reads_status(&self, statement: &Statement<'_>) -> bool {
+        match first_words(statement) {
+            ["echo" | "printf" | "trap", ..] => false,
+            ["exit" | "return"] => true,
+            _ => ["$?", "${?}"].iter().any(|name| self.start_of(statement).contains(name)),
+        }
+    }
+
+    /// Walks a background job. `rest` are the statements after it.
+    fn job(&mut self, job: &Statement<'a>, rest: &[Statement<'a>], context: Context) {
+        // A script that takes the job's process id manages the job, and must get the real id.
+        let next_job = rest.iter().find(|statement| statement.is_background);
+        let after =
+            &self.script[job.span.end..next_job.map_or(self.script.len(), |it| it.span.end)];
+        let is_managed = after.contains("$!")
+            || after.contains("${!}")
+            || ["jobs -p", "kill %", "wait %"].iter().any(|text| self.script.contains(text));
+        if is_managed || context == Context::Ignored {
+            return self.statement(job, None, Context::Ignored, false);
+        }
+        let is_unclear = ends_with_and(job);
+        let index = self.add_probe(&job.span, context, is_unclear.then_some(AND_ADVICE));
+        self.probes[index].harmless_status = SIGTERM_STATUS;
+        self.in_subshell(&job.span, index, |pass| pass.statement(job, None, context, false));
+    }
+
+    fn statement(
+        &mut self,
+        statement: &Statement<'a>,
+        next: Option<&Statement<'a>>,
+        context: Context,
+        is_dropped: bool,
+    ) {
+        let Some((last, earlier)) = statement.pipelines.split_last() else { return };
+        let is_dropped = is_dropped && context != Context::Ignored;
+        let is_and_dropped = is_dropped && !earlier.is_empty() && !last.follows_or;
+        // The context of each pipeline depends on those to its right.
+        let mut contexts = vec![context; earlier.len()];
+        let mut limit = if is_and_dropped { Context::Ambiguous } else { Context::Check };
+        for (index, right) in statement.pipelines[1..].iter().enumerate().rev() {
+            limit = match right.follows_or {
+                false if self.runs(right, &|it| self.exits(it) || steers(it)) => {
+                    limit.min(Context::Condition)
+                }
+                false => limit,
+                true if self.runs(right, &|it| self.exits(it)) => Context::Check,
+                true if matches!(first_words_of(right), ["true" | ":"]) => Context::Ignored,
+                true => Context::Ambiguous,
+            };
+            contexts[index] = context.min(limit);
+        }
+        for (pipeline, context) in earlier.iter().zip(contexts) {
+            self.pipeline(pipeline, context, false);
+        }
+
+        let probe = if is_dropped { self.probe_for(last, next, context) } else { None };
+        let needs_braces = probe.is_some() && !earlier.is_empty();
+        if needs_braces {
+            self.insertions.push((last.span.start, "{ ".to_owned()));
+        }
+        self.pipeline(last, context, is_dropped);
+        if let Some(index) = probe {
+            self.record_failure(last.span.end, index);
+        }
+        if needs_braces {
+            self.insertions.push((last.span.end, "; }".to_owned()));
+        }
+        if is_and_dropped && !self.runs(last, &|it| self.exits(it) || steers(it)) {
+            let index = self.add_probe(&statement.span, context, Some(AND_ADVICE));
+            self.record_failure(statement.span.end, index);
+        }
+    }
+
+    /// Adds a probe for `pipeline`, whose status is dropped, unless the probes inside it suffice.
+    fn probe_for(
+        &mut self,
+        pipeline: &Pipeline<'a>,
+        next: Option<&Statement<'a>>,
+        context: Context,
+    ) -> Option<usize> {
+        let command = pipeline.commands.last().filter(|command| command.function.is_none())?;
+        let is_subshell =
+            pipeline.commands.len() > 1 || self.script[command.span.clone()].starts_with('(');
+        let is_group = !command.bodies.is_empty() && !is_subshell;
+        let (advice, harmless_status) = match command.words.first() {
+            _ if pipeline.is_negated => (None, 0),
+            // The statements of a group have their own probes. Only its redirections are left.
+            _ if is_group && !command.is_redirected => return None,
+            _ if may_end_with_and(command) => (Some(AND_ADVICE), u8::from(is_group)),
+            Some(name) if self.functions_ending_with_and.contains(name) => (Some(AND_ADVICE), 0),
+            Some(&"wait") => (None, SIGTERM_STATUS),
+            _ if is_assignment(command) => {
+                let keyword = next.and_then(|next| self.start_of(next).split(' ').next());
+                let is_tested = matches!(keyword, Some("test" | "[" | "if" | "case"));
+                (is_tested.then_some(GENERAL_ADVICE), u8::from(assigns_from_grep(command)))
+            }
+            _ => (None, 0),
+        };
+        let index = self.add_probe(&pipeline.span, context, advice);
+        self.probes[index].harmless_status = harmless_status;
+        Some(index)
+    }
+
+    fn pipeline(&mut self, pipeline: &Pipeline<'a>, context: Context, is_dropped: bool) {
+        let context = if pipeline.is_negated { context.min(Context::Condition) } else { context };
+        let Some((last, earlier)) = pipeline.commands.split_last() else { return };
+        let is_dropped = is_dropped && !pipeline.is_negated;
+        if earlier.is_empty() || context <= Context::Condition {
+            for command in earlier {
+                self.command(command, context, false);
+            }
+            return self.command(last, context, is_dropped);
+        }
+        let (first, outer_pipe) = (self.probes.len(), self.pipe);
+        for command in &pipeline.commands {
+            self.add_probe(&command.span, context, may_end_with_and(command).then_some(AND_ADVICE));
+        }
+        for (writer, command) in (first..).zip(earlier) {
+            self.pipe = Some(Pipe { writer, reader: writer + 1 });
+            self.probes[writer].pipe = self.pipe;
+            self.in_subshell(&command.span, writer, |pass| pass.command(command, context, true));
+        }
+        self.pipe = outer_pipe;
+        let index = first + earlier.len();
+        self.probes[index].is_judged = false;
+        self.in_subshell(&last.span, index, |pass| pass.command(last, context, is_dropped));
+    }
+
+    fn command(&mut self, command: &Command<'a>, mut context: Context, mut is_dropped: bool) {
+        if let Some(name) = command.function {
+            if self.contains(command, &|inner| inner.words.first() == Some(&"exit")) {
+                self.exiting_functions.insert(name);
+            }
+            if may_end_with_and(command) {
+                self.functions_ending_with_and.insert(name);
+            }
+            context = self.known_calls.get(name).copied().unwrap_or(context);
+            is_dropped = false;
+        } else {
+            self.note_calls(command, context);
+        }
+        for condition in &command.conditions {
+            self.list(condition, context.min(Context::Condition), false, Strictness::AnyStatement);
+        }
+        for body in &command.bodies {
+            self.list(body, context, is_dropped || command.is_loop, Strictness::AnyStatement);
+        }
+    }
+
+    /// Notes the context of each function that `command` may call.
+    fn note_calls(&mut self, command: &Command<'a>, context: Context) {
+        let Some(&name) =
+            command.words.iter().find(|word| !word.contains('=')).or(command.words.first())
+        else {
+            return;
+        };
+        // The text of a trap or of a command substitution keeps the shell's own rules.
+        let is_code = |word: &&&str| name == "trap" || word.contains("$(") || word.contains('`');
+        let mentioned =
+            command.words.iter().filter(is_code).flat_map(|word| {
+                word.split(|letter: char| !letter.is_alphanumeric() && letter != '_')
+            });
+        for (name, context) in mentioned.map(|it| (it, Context::Ignored)).chain([(name, context)]) {
+            let known = self.calls.entry(name).or_insert(context);
+            if *known != context {
+                *known = context.max(*known).min(Context::Ambiguous);
+            }
+        }
+    }
+
+    /// Whether `command` ends the script or a function, or only serves to fail.
+    fn exits(&self, command: &Command<'_>) -> bool {
+        command.words.first().is_some_and(|name| {
+            ["exit", "return", "false"].contains(name) || self.exiting_functions.contains(name)
+        })
+    }
+
+    /// Whether `pipeline` is, or has as a statement of a group, a command that passes `test`.
+    fn runs(&self, pipeline: &Pipeline<'_>, test: &dyn Fn(&Command<'_>) -> bool) -> bool {
+        matches!(&pipeline.commands[..], [only] if self.contains(only, test))
+    }
+
+    fn contains(&self, command: &Command<'_>, test: &dyn Fn(&Command<'_>) -> bool) -> bool {
+        match &command.bodies[..] {
+            [] => test(command),
+            [body] if command.conditions.is_empty() && !command.is_loop => body.iter().any(
+                |statement| matches!(&statement.pipelines[..], [only] if self.runs(only, test)),
+            ),
+            _ => false,
+        }
+    }
+
+    fn add_probe(
+        &mut self,
+        span: &Range<usize>,
+        context: Context,
+        advice: Option<&'static str>,
+    ) -> usize {
+        self.probes.push(Probe {
+            span: span.clone(),
+            is_judged: true,
+            advice: advice.or((context != Context::Check).then_some(GENERAL_ADVICE)),
+            harmless_status: 0,
+            pipe: self.pipe,
+        });
+        self.probes.len() - 1
+    }
+
+    fn record_failure(&mut self, at: usize, index: usize) {
+        // The braces let a reserved word follow with no `;`, as it may in `{ { a; } }`.
+        self.insertions.push((at, format!("; {{ brownout_failure $? {index} && :; }}")));
+    }
+
+    /// Records the status of `span`, which the shell runs in a subshell, however that exits.
+    fn in_subshell(&mut self, span: &Range<usize>, index: usize, walk: impl FnOnce(&mut Self)) {
+        self.insertions.push((span.start, format!("( brownout_at_exit $? {index} && :; ")));
+        walk(self);
+        self.insertions.push((span.end, " )".to_owned()));
+    }
+}
+
+fn first_words<'s, 'a>(statement: &'s Statement<'a>) -> &'s [&'a str] {
+    statement.pipelines.first().map_or(&[], first_words_of)
+}
+
+fn first_words_of<'s, 'a>(pipeline: &'s Pipeline<'a>) -> &'s [&'a str] {
+    pipeline.commands.first().map_or(&[], |command| &command.words)
+}
+
+fn is_assignment(command: &Command<'_>) -> bool {
+    !command.words.is_empty() && command.words.iter().all(|word| word.contains('='))
+}
+
+/// Whether `command` only changes the shell's state or the course of a loop, and so is no check.
+fn steers(command: &Command<'_>) -> bool {
+    let names = ["break", "continue", "export", "unset", "set", "shift", ".", "source"];
+    is_assignment(command) || command.words.first().is_some_and(|name| names.contains(name))
+}
+
+/// Whether `command` is like `n=$(grep -c TODO a)`, where status 1 only means an empty result.
+fn assigns_from_grep(command: &Command<'_>) -> bool {
+    let last_name = || {
+        let value = command.words.last()?.split_once('=')?.1.trim_matches('"');
+        let in_parentheses = value.strip_prefix("$(").and_then(|rest| rest.strip_suffix(')'));
+        let code = in_parentheses.or_else(|| value.strip_prefix('`')?.strip_suffix('`'))?;
+        let words = syntax::parse(code).ok()?.pop()?.pipelines.pop()?.commands.pop()?.words;
+        Some(matches!(words[..], ["grep" | "egrep" | "fgrep" | "rg", ..] | ["git", "grep", ..]))
+    };
+    last_name().unwrap_or(false)
+}
+
+/// Whether the status of `statement` may be that of the left side of an `&&`.
+fn ends_with_and(statement: &Statement<'_>) -> bool {
+    statement.pipelines.last().is_some_and(|last| {
+        (statement.pipelines.len() > 1 && !last.follows_or)
+            || last.commands.last().is_some_and(may_end_with_and)
+    })
+}
+
+fn may_end_with_and(command: &Command<'_>) -> bool {
+    command.bodies.iter().filter_map(|body| body.last()).any(ends_with_and)
+}
