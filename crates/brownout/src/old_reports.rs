@@ -4,7 +4,7 @@
 //! an earlier PASS must not remain at the path that it was told to write.
 //!
 //! The command line may be wrong: in `lint --json main.rs`, the value is the user's source file.
-//! So a file is replaced only if its contents show that it is a report of the option's kind.
+//! So a file is replaced only if it starts exactly as brownout's reports of the option's kind do.
 
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -13,20 +13,40 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
 use brownout_core::Outputs;
+use regex::bytes::Regex;
 
-/// How much of a file is searched for a signature.
-const HEAD_BYTES: u64 = 4096;
+/// How much of a file is compared with a header.
+const HEAD_BYTES: u64 = 16 << 10;
+/// The largest SARIF file that is parsed to find its tool.
+const MAX_SARIF_BYTES: u64 = 256 << 20;
 
-/// The options that name a report, and text near the start of each kind of report.
-const SIGNATURES: [(&str, &[&str]); 8] = [
-    ("--json", &["\"brownout.report/"]),
-    ("--junit", &["<testsuites name=\"brownout "]),
-    ("--html", &[" · brownout "]),
-    ("--sarif", &["sarif-2.1.0.json"]),
-    ("--markdown", &["\n\n| what | is |\n", "| claim | sentence | case |"]),
-    ("--csv", &["case,scope,arm,name,attempt,", "claim,sentence,case,metric,"]),
-    ("--summary", &[" tested nothing, "]),
-    ("--report", &[" tested nothing, "]),
+const HTML_HEADER: &str = concat!(
+    r#"<!DOCTYPE html><html lang="en"><head>(<meta [^<>]*>)+"#,
+    r"<title>[A-Z-]+ · brownout [^<>]*</title>",
+);
+const MARKDOWN_HEADER: &str = concat!(
+    r"# .*\n\n\| what \| is \|\n\|---\|---\|\n\| question \| .*\n\| admission \| ",
+    r"|\| claim \| sentence \| case \| metric \| samples \| evidence \| manifest \|\n",
+);
+const CSV_HEADER: &str = concat!(
+    r"case,scope,arm,name,attempt,seed,counted,metric,value,reason\n",
+    r"|claim,sentence,case,metric,samples,evidence,manifest\n",
+);
+const SUMMARY_HEADER: &str = concat!(
+    r"(pjdfstest:|prove log:) {6}.*\n([a-z ]+: .*\n)*",
+    r"files: {10}[0-9]+ passed, [0-9]+ failed, [0-9]+ tested nothing, [0-9]+ not judged\n",
+);
+
+/// The options that name a report, and a pattern that such a report matches from its first byte.
+const HEADERS: [(&str, &str); 8] = [
+    ("--json", r#"\{\n  "schema": "brownout\.report/[0-9]+",\n  "command": ""#),
+    ("--junit", r#"<\?xml version="1\.0" encoding="UTF-8"\?>\n<testsuites name="brownout "#),
+    ("--html", HTML_HEADER),
+    ("--sarif", r#"\{\n  "\$schema": "https://json\.schemastore\.org/sarif-2\.1\.0\.json",\n"#),
+    ("--markdown", MARKDOWN_HEADER),
+    ("--csv", CSV_HEADER),
+    ("--summary", SUMMARY_HEADER),
+    ("--report", SUMMARY_HEADER),
 ];
 
 /// Invalidates each earlier report that `arguments` name. They start with the subcommand.
@@ -36,29 +56,31 @@ pub(crate) fn invalidate(arguments: &[OsString]) {
     while let Some(word) = words.next() {
         let mut parts = word.splitn(2, |&byte| byte == b'=');
         let name = parts.next().unwrap_or_default();
-        let Some((option, signatures)) = SIGNATURES.iter().find(|(it, _)| it.as_bytes() == name)
-        else {
+        let Some((option, header)) = HEADERS.iter().find(|(it, _)| it.as_bytes() == name) else {
             continue;
         };
         if let Some(path) = parts.next().or_else(|| words.clone().next()) {
             // A run that starts reports a file that it cannot write. One that does not exits with 2.
-            let _ = replace(&command, option, signatures, OsStr::from_bytes(path).as_ref());
+            let _ = replace(&command, option, header, OsStr::from_bytes(path).as_ref());
         }
     }
 }
 
-fn replace(command: &str, option: &str, signatures: &[&str], path: &Path) -> io::Result<()> {
+fn replace(command: &str, option: &str, header: &str, path: &Path) -> io::Result<()> {
     if !path.metadata()?.is_file() {
         return Ok(());
     }
     let mut head = Vec::new();
     fs::File::open(path)?.take(HEAD_BYTES).read_to_end(&mut head)?;
-    let head = String::from_utf8_lossy(&head);
+    let header = Regex::new(&format!(r"\A(?:{header})")).map_err(io::Error::other)?;
+    if !header.is_match(&head) || (option == "--sarif" && !is_own_sarif(path)?) {
+        return Ok(());
+    }
     // These commands read other runs' JSON reports, and a misplaced `--json` could name an input.
     let may_be_input = option == "--json"
         && matches!(command, "compare" | "expectations")
-        && !head.contains(&format!("\"command\": \"{command}\""));
-    if may_be_input || !signatures.iter().any(|signature| head.contains(signature)) {
+        && !String::from_utf8_lossy(&head).contains(&format!("\"command\": \"{command}\""));
+    if may_be_input {
         return Ok(());
     }
     let outputs = match option {
@@ -68,4 +90,12 @@ fn replace(command: &str, option: &str, signatures: &[&str], path: &Path) -> io:
         _ => return fs::write(path, ""),
     };
     outputs.write_unstarted(command).map_err(io::Error::other)
+}
+
+/// Whether the SARIF file at `path` has one run, and brownout is its tool.
+fn is_own_sarif(path: &Path) -> io::Result<bool> {
+    let file = io::BufReader::new(fs::File::open(path)?.take(MAX_SARIF_BYTES));
+    let log: serde_json::Value = serde_json::from_reader(file)?;
+    let runs = log["runs"].as_array().map(Vec::as_slice);
+    Ok(matches!(runs, Some([run]) if run["tool"]["driver"]["name"] == "brownout"))
 }

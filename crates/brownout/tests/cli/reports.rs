@@ -133,6 +133,29 @@ fn a_refused_command_line_leaves_no_earlier_report_and_harms_no_other_file() {
             "{bad}"
         );
     }
+    for (option, text) in [
+        ("json", "assert report['schema'] == \"brownout.report/1\"\n"),
+        ("json", "{\n  \"wanted\": {\n  \"schema\": \"brownout.report/1\",\n  \"command\": \"\"}}"),
+        ("junit", "grep '<testsuites name=\"brownout lint\"' x\n"),
+        ("html", "<!DOCTYPE html><html lang=\"en\"><head><title>Notes · brownout tips</title>"),
+        ("markdown", "# Terms\n\n| what | is |\n|---|---|\n| a | b |\n"),
+        (
+            "markdown",
+            "Ours:\n| claim | sentence | case | metric | samples | evidence | manifest |\n",
+        ),
+        ("csv", "case,scope,arm,name,attempt,owner\n"),
+        ("summary", "Monday's run tested nothing, so repeat it.\n"),
+    ] {
+        fs::write(lab.path("other"), text).unwrap();
+        run(&format!("lint --typo --{option} other")).is("COULD-NOT-RUN");
+        assert_eq!(lab.read("other"), text);
+    }
+    run("lint a.rs --sarif s").is("PASS");
+    let foreign = lab.read("s").replace("\"name\": \"brownout\"", "\"name\": \"CodeQL\"");
+    fs::write(lab.path("s"), &foreign).unwrap();
+    run("lint --sarif s --typo").is("COULD-NOT-RUN");
+    assert_eq!(lab.read("s"), foreign);
+
     run("lint a.rs --json j").is("PASS");
     let before = ["a.rs", "j"].map(|name| lab.read(name));
     for line in ["lint --json a.rs", "compare --json j j", "crash --x -- cat --json j"] {
