@@ -18,11 +18,21 @@ pub(crate) enum Change {
     Insert,
 }
 
+/// What became of a link that was in use during `--power-cycle`.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) enum LinkState {
+    /// It answered every read, however slowly.
+    Working,
+    /// A read failed, or got no answer although a new link did.
+    Dead,
+    /// Neither it nor a new link answered, so the target may only be slow.
+    Silent,
+}
+
 /// What can show that `--power-cycle` really cut the power.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct PowerCut {
-    /// Whether a link that was open during the command still worked afterwards.
-    pub(crate) link_survived: bool,
+    pub(crate) link: LinkState,
     /// The last writes, which completed and were never flushed. Only a real cut loses one.
     pub(crate) unflushed: Vec<Promise>,
 }

@@ -12,6 +12,9 @@ use crate::message::PowerCut;
 use crate::quirks::Quirk;
 use crate::{Address, Cache, Dialect, Sectors};
 
+/// How long a target may take to come back after the power has, unless `--reconnect` says.
+pub(crate) const BOOT_TIME: Duration = Duration::from_secs(60);
+
 /// What a run is for.
 #[derive(Clone, Debug)]
 pub enum Mode {

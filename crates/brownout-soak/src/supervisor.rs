@@ -3,8 +3,6 @@
 pub(crate) mod files;
 mod user;
 
-use std::time::Duration;
-
 use brownout_core::{Check, Run, Status};
 use brownout_sys::{Delegate, interrupt};
 
@@ -16,8 +14,6 @@ use crate::message::{Change, Message, NO, PowerCut, Question, STOP, YES};
 use crate::options::Plan;
 use crate::{Error, Mode, Sectors, SoakOptions, quirks};
 
-/// How long a target may take to come back after the power has, unless `--reconnect` says.
-const BOOT_TIME: Duration = Duration::from_secs(60);
 /// How many of the last operations a finding shows. The evidence has them all.
 const SHOWN_OPERATIONS: usize = 8;
 
@@ -95,7 +91,7 @@ pub fn soak(options: &SoakOptions, run: &Run) -> Result<(), Error> {
     let mut end = supervisor.attend(&plan)?;
     if let End::PowerCut(cut) = end {
         plan.power_cut = Some(cut);
-        plan.reach.reconnect = plan.reach.reconnect.or(Some(BOOT_TIME));
+        plan.reach.reconnect = plan.reach.reconnect.or(Some(crate::options::BOOT_TIME));
         plan.promised = Some(supervisor.promised()?);
         end = supervisor.attend(&plan)?;
     }

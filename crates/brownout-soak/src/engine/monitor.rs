@@ -106,7 +106,7 @@ pub(super) fn watch(desk: &Desk) {
         }
         last = now;
         if let Some((check, place)) = hang(desk, forgiven) {
-            if power_cut::report_link(desk, false) {
+            if power_cut::report_timeout(desk) {
                 return;
             }
             desk.find(check, place);

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use super::{NBD, Server, planted};
+use super::{NBD, Server, arguments, planted};
 use crate::support::{BROWNOUT, Lab, has};
 
 const VERIFY: [&str; 5] = ["soak", NBD, "--verify-only", "--ledger", "ledger"];
@@ -102,4 +102,27 @@ fn a_power_cycle_must_be_seen_to_reach_the_target() {
         planted::serve(&lab, fault, 2 << 20);
         lab.soak(NBD, &format!("-W {watchdog} {options} >cut")).is("PASS").says("stopped working");
     }
+}
+
+#[test]
+fn a_link_that_is_closed_when_idle_or_only_slow_is_no_sign_of_a_power_cycle() {
+    let soak = |lab: &Lab, watchdog: &str, command: &str| {
+        let options =
+            format!("-W {watchdog} -r 0,4K --operations 50 --ledger ledger --power-cycle");
+        let ran = lab.run(&[arguments(NBD, &options), vec![command]].concat());
+        ran.is("COULD-NOT-RUN").says("the link that was open still works");
+    };
+    let lab = Lab::new();
+    planted::serve(&lab, "closes-idle", 2 << 20);
+    soak(&lab, "60", "sleep 3");
+
+    if !has("nbdkit") {
+        return;
+    }
+    let lab = Lab::new();
+    lab.disk();
+    let server = Server::nbdkit(&lab, "--filter=fua file disk.img fuamode=discard");
+    let pid = server.0.id();
+    let stall = format!("kill -STOP {pid}; (sleep 5; kill -CONT {pid}) >/dev/null 2>&1 &");
+    soak(&lab, "3", &stall);
 }

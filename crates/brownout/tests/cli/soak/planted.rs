@@ -185,6 +185,9 @@ fn converse(mut stream: UnixStream, disk: &Mutex<Disk>) -> io::Result<()> {
     };
     greet(&mut stream, size, fault != "cuts-zeroing")?;
     let is_cut = || disk.lock().unwrap().cut.exists();
+    if fault == "closes-idle" {
+        stream.set_read_timeout(Some(std::time::Duration::from_secs(2)))?;
+    }
     for count in 1.. {
         let (_, flags, command) =
             (take::<4>(&mut stream)?, take(&mut stream)?, u16::from_be_bytes(take(&mut stream)?));
