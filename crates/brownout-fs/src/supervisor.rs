@@ -2,6 +2,7 @@
 
 mod keeping;
 mod tally;
+mod time_limit;
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
@@ -14,6 +15,7 @@ use brownout_volume::KernelLog;
 
 pub(crate) use self::keeping::stuck_threads;
 use self::tally::Tally;
+use self::time_limit::TimeLimit;
 use crate::message::{Message, STOP};
 use crate::needs::needs;
 use crate::remote::{Remote, Word};
@@ -29,6 +31,7 @@ struct Round<'a, 'b> {
     run: &'a Run,
     plan: &'a Plan,
     tally: &'a mut Tally<'b>,
+    time_limit: &'a mut TimeLimit,
     guest: Option<&'a Guest>,
     scratch: &'a Path,
     /// This machine's, unless there is a guest.
@@ -127,15 +130,23 @@ fn rounds(stage: &Stage<'_>, repeat: u32) -> Result<(), Error> {
     let (run, mut ended) = (stage.run, Ok(()));
     let (mut tally, mut kernel) =
         (Tally::new(run, repeat), stage.guest.is_none().then(KernelLog::follow));
+    let mut time_limit = TimeLimit::of(stage.plan);
     for round in 0..repeat {
+        let mut plan =
+            Plan { seed: stage.plan.seed.wrapping_add(round.into()), ..stage.plan.clone() };
+        if round > 0 && time_limit.has_passed() {
+            tally.skip_rounds(repeat - round);
+            break;
+        }
+        time_limit.share(&mut plan, repeat - round);
         let scratch = brownout_volume::scratch(stage.parent)?;
-        let plan = Plan { seed: stage.plan.seed.wrapping_add(round.into()), ..stage.plan.clone() };
         ended = Round {
             run,
             plan: &plan,
             guest: stage.guest,
             scratch: scratch.path(),
             tally: &mut tally,
+            time_limit: &mut time_limit,
             kernel: &mut kernel,
             told: Vec::new(),
             loops: Vec::new(),
@@ -349,7 +360,10 @@ impl Round<'_, '_> {
             Message::Result(line) => run.keep_result(&line),
             Message::Idle => self.print(|_| run.report_idle_shard()),
             Message::Attached(id) => self.loops.push(id),
-            Message::Trusted => self.is_trusted = true,
+            Message::Trusted => {
+                self.is_trusted = true;
+                self.time_limit.start();
+            }
             Message::Doing(what, total) => {
                 self.progress = None;
                 self.progress = Some(run.progress(&what, total));

@@ -17,7 +17,10 @@ use super::workload::Steps;
 
 pub(crate) const FLOOR_CHECK: &str = "coverage/floor";
 /// The estimate for a workload when none has been recorded.
-const TYPICAL_STATES: u64 = 6;
+const TYPICAL_STATES: u64 = 8;
+/// A suggested budget is this many times the estimate. Workloads differ in their number of states,
+/// and so do two recordings of one workload.
+const BUDGET_MARGIN: u64 = 2;
 /// Each kind of operation and each kind of sync is in at least one of these.
 const WORKLOADS: [&str; 17] = [
     "create g;write g 0 5000;fsync g",
@@ -102,6 +105,16 @@ impl Coverage {
         self.missed.saturating_add(self.unrecorded.saturating_mul(per_workload))
     }
 
+    /// A number of states in which another run will reach the share of the floor that it needs.
+    fn enough(self, limits: Limits) -> u64 {
+        let unrecorded = self.unrecorded.saturating_mul(TYPICAL_STATES);
+        let shortfall = self.shortfall().max(self.missed.saturating_add(unrecorded));
+        // A log has no workloads, and the size of its floor is exact.
+        let margin = if self.recorded == 0 && self.unrecorded == 0 { 1 } else { BUDGET_MARGIN };
+        let total = self.tried.saturating_add(shortfall).saturating_mul(margin);
+        total.saturating_mul(limits.min_coverage.into()).div_ceil(100)
+    }
+
     /// Whether enough was tried. `spent` is the time taken, if `--max-time` ended the run.
     pub(crate) fn check(self, limits: Limits, spent: Option<Duration>) -> Check {
         let (tried, shortfall) = (self.tried, self.shortfall());
@@ -121,11 +134,11 @@ impl Coverage {
         }
         let remedy = match spent {
             Some(spent) if tried > 0 => {
-                let seconds = spent.as_secs_f64() * required as f64 / tried as f64;
-                format!("Raise --max-time to at least {}s", seconds.ceil())
+                let seconds = spent.as_secs_f64() * self.enough(limits) as f64 / tried as f64;
+                format!("Raise --max-time to {}s", seconds.ceil())
             }
             Some(_) => "Raise --max-time".to_owned(),
-            None => format!("Raise --max-states to at least {required}"),
+            None => format!("Raise --max-states to {}", self.enough(limits)),
         };
         let message = format!(
             "{reached}. A pass needs about {} more. {remedy}, or accept less with --min-coverage",

@@ -42,12 +42,15 @@ impl<'a> Tally<'a> {
         self.shown.contains(&(id.to_owned(), false))
     }
 
-    pub(super) fn check(&mut self, check: Check) {
+    pub(super) fn check(&mut self, mut check: Check) {
         if check.status == Status::Skipped {
             self.run.leave_out(&check.id);
         }
         if !self.is_repeated {
             return self.run.check(check);
+        }
+        if check.status == Status::CouldNotRun && check.message.contains("Raise --max-time to") {
+            check = check.note("next", "that is for one run. Multiply it by --repeat");
         }
         self.this.0 |= check.status == Status::Fail && !self.run.excuses(&check);
         self.this.1 |= check.status == Status::CouldNotRun;
@@ -109,6 +112,16 @@ impl<'a> Tally<'a> {
         };
         self.run.status(&format!("run {}, with seed {seed}, {outcome}", self.runs()));
         Ok(())
+    }
+
+    /// Reports that `--max-time` ended before the last `rounds` runs began.
+    pub(super) fn skip_rounds(&mut self, rounds: u32) {
+        self.unjudged += u64::from(rounds);
+        let message = format!(
+            "--max-time ended with {rounds} of {} runs not tried. Raise it, or lower --repeat",
+            self.runs()
+        );
+        self.check(Check::new("run/repeats", Status::CouldNotRun, message));
     }
 
     pub(super) fn sum_up(mut self) {

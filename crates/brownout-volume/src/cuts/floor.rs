@@ -15,7 +15,8 @@ impl Tape {
     ///
     /// The first cut is at the end of the log, where every sync has returned. Cuts at the flushes
     /// follow, each of which loses all writes in flight. Last come, for each kind of crash point,
-    /// a cut that loses only some writes and a cut that tears one, if the log allows them.
+    /// a cut that loses only some writes and two cuts that tear one, if the log allows them. The
+    /// other writes in flight arrive in one of those two, and are lost in the other.
     pub fn floor_cuts<K: Ord>(&self, first: usize, kind_of: impl Fn(&Cut) -> K) -> Vec<Cut> {
         let mut flushes = self.flush_cuts(first);
         flushes.rotate_right(1);
@@ -33,6 +34,7 @@ impl Tape {
             same_kind.sort_by_cached_key(|cut| std::cmp::Reverse(in_flight(cut)));
             cuts.extend(same_kind.iter().find_map(|cut| self.partial_cut(cut)));
             cuts.extend(same_kind.iter().find_map(|cut| self.torn_cut(cut)));
+            cuts.extend(same_kind.iter().find_map(|cut| self.torn_cut_with_losses(cut)));
         }
         cuts
     }
@@ -53,19 +55,29 @@ impl Tape {
 
     /// `bare` with all of its writes in flight, except for the first half of one that can be torn.
     fn torn_cut(&self, bare: &Cut) -> Option<Cut> {
-        if !self.reorders {
-            return None;
-        }
         let writes = self.writes(bare.flushed, bare.end);
         writes.iter().enumerate().find_map(|(position, &(index, span))| {
-            let middle = (span.start + span.len() / 2).next_multiple_of(self.unit);
-            if self.is_fua(index) || middle <= span.start || middle >= span.end {
-                return None;
-            }
             let mut kept = writes.clone();
-            kept[position].1 = Span { start: middle, end: span.end };
+            kept[position].1 = Span { start: self.tear_point(index, span)?, end: span.end };
             Some(Cut { kept, ..*bare }).filter(|cut| self.is_possible(cut))
         })
+    }
+
+    /// `bare` with the first half of a write that can be torn, and no other write that it loses.
+    fn torn_cut_with_losses(&self, bare: &Cut) -> Option<Cut> {
+        self.writes(bare.flushed, bare.end).into_iter().find_map(|(index, span)| {
+            let mut kept = bare.kept.clone();
+            kept.push((index, Span { start: span.start, end: self.tear_point(index, span)? }));
+            kept.sort_unstable();
+            Some(Cut { kept, ..*bare }).filter(|cut| self.is_possible(cut))
+        })
+    }
+
+    /// An offset near the middle of the write `index` at which it can be torn, if there is one.
+    fn tear_point(&self, index: usize, span: Span) -> Option<u64> {
+        let middle = (span.start + span.len() / 2).next_multiple_of(self.unit);
+        let is_inside = span.start < middle && middle < span.end;
+        (self.reorders && !self.is_fua(index) && is_inside).then_some(middle)
     }
 }
 
@@ -88,7 +100,7 @@ mod tests {
     }
 
     #[test]
-    fn the_floor_has_each_flush_a_partial_loss_and_a_tear() {
+    fn the_floor_has_each_flush_a_partial_loss_and_a_tear_with_and_without_the_other_writes() {
         let images = |reorders| -> Vec<[u8; 3]> {
             let tape = tape(vec![write(0, 2, 1), write(2, 1, 2), Entry::Flush], reorders);
             let first_bytes = |cut: &Cut| {
@@ -96,7 +108,7 @@ mod tests {
             };
             tape.floor_cuts(0, |_| ()).iter().map(first_bytes).collect()
         };
-        assert_eq!(images(true), [[1, 1, 2], [0, 0, 0], [0, 0, 2], [0, 1, 2]]);
+        assert_eq!(images(true), [[1, 1, 2], [0, 0, 0], [0, 0, 2], [0, 1, 2], [1, 0, 0]]);
         assert_eq!(images(false), [[1, 1, 2], [0, 0, 0], [1, 1, 0]]);
     }
 

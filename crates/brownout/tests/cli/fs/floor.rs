@@ -12,7 +12,7 @@ fn a_budget_below_the_floor_is_spent_and_is_no_pass() {
     for command in ["crash", "errors"] {
         let ran = lab.fs(&format!("{command} ext4 --max-states 3"), &[]).is("COULD-NOT-RUN");
         assert_eq!(ran.ids("could-not-run"), ["coverage/floor"]);
-        assert_eq!(ran.says("Raise --max-states to at least").count("states_checked_count"), 3);
+        assert_eq!(ran.says("Raise --max-states to").count("states_checked_count"), 3);
     }
     lab.fs("crash ext4 --max-states 3 --min-coverage 1%", &[]).passes_below_the_floor();
     lab.fs("crash ext4 --max-states 3 --min-coverage 50", &[]).is("COULD-NOT-RUN");
@@ -20,6 +20,21 @@ fn a_budget_below_the_floor_is_spent_and_is_no_pass() {
     assert!(ran.ids("could-not-run").contains(&"coverage/floor"));
     // With no state checked there is nothing to accept.
     lab.fs("crash ext4 --max-time 1ms --min-coverage 0 --jobs 1", &[]).is("COULD-NOT-RUN");
+}
+
+#[test]
+fn the_suggested_budget_reaches_the_floor() {
+    let Some(lab) = lab(&[]) else { return };
+    let ran = lab.fs("crash ext4 --seed 1 --max-states 1", &[]).is("COULD-NOT-RUN");
+    let advice = ran.text.split_once("Raise --max-states to ").unwrap().1;
+    lab.fs("crash ext4 --seed 1 --max-states", &[advice.split_once(',').unwrap().0]).passes();
+}
+
+#[test]
+fn the_time_limit_is_for_all_repeats_together() {
+    let Some(lab) = lab(&[]) else { return };
+    let ran = lab.fs("crash ext4 --max-time 1ms --repeat 3", &[]).is("COULD-NOT-RUN");
+    assert_eq!(ran.says("2 of 3 runs not tried").count("runs_unjudged_count"), 3);
 }
 
 #[test]
