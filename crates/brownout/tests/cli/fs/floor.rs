@@ -27,7 +27,7 @@ fn the_suggested_budget_reaches_the_floor() {
     let Some(lab) = lab(&[]) else { return };
     let ran = lab.fs("crash ext4 --seed 1 --max-states 1", &[]).is("COULD-NOT-RUN");
     let advice = ran.text.split_once("Raise --max-states to ").unwrap().1;
-    lab.fs("crash ext4 --seed 1 --max-states", &[advice.split_once(',').unwrap().0]).passes();
+    lab.fs("crash ext4 --seed 1 --max-states", &[advice.split_once(',').unwrap().0]).is("PASS");
 }
 
 #[test]
