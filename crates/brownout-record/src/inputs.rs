@@ -13,7 +13,6 @@ use brownout_model::Mode;
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
 use crate::calls::{self, At, Call, Tap};
-use crate::outside::is_file_or_symlink;
 use crate::session::Watcher;
 use crate::tracee::{Tracee, found};
 use crate::{Program, RecordError, Session, Surroundings};
@@ -161,7 +160,9 @@ impl Watcher for Uses {
         // A logger looks at the size of the file that it appends to, and depends on nothing in it.
         for path in self.inspected.into_iter().filter(|path| !self.written.contains(path)) {
             // Nor does waiting for a socket or a lock file that a server makes anew.
-            let is_input = |found| is_file_or_symlink(found) && !self.absent.contains(&path);
+            let is_input = |found: fs::Metadata| {
+                (found.is_file() || found.is_symlink()) && !self.absent.contains(&path)
+            };
             if metadata(&path)?.is_none_or(is_input) {
                 self.read.insert(path);
             }

@@ -54,22 +54,15 @@ fn is_runtime_path(path: &Path) -> bool {
 fn filled_dirs(files: &[PathBuf]) -> Vec<PathBuf> {
     let is_listed = |entry: fs::DirEntry| files.binary_search(&entry.path()).is_ok();
     let is_filled = |dir: &&Path| {
-        // brownout: allow(error-as-fact) a check cannot list a directory that we cannot list
+        // brownout: allow(error-as-fact, dropped-entries) a check cannot list a directory that we cannot list
         fs::read_dir(dir).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_listed)))
     };
     let dirs: BTreeSet<&Path> = files.iter().filter_map(|path| path.parent()).collect();
     dirs.into_iter().filter(is_filled).map(Path::to_path_buf).collect()
 }
 
-pub(crate) fn is_file_or_symlink(metadata: Metadata) -> bool {
-    metadata.is_file() || metadata.is_symlink()
-}
-
 /// Whether `path` holds compiled code: a program that the workload built, or a library that it unpacked.
 fn is_compiled_code(path: &Path) -> bool {
-    if path.is_symlink() {
-        return false;
-    }
     let mut magic = [0; 4];
     // brownout: allow(error-as-fact) a file that cannot be read is taken for data, which is the safe side
     let is_read = fs::File::open(path).and_then(|file| file.read_exact_at(&mut magic, 0)).is_ok();
@@ -124,12 +117,15 @@ impl OutsideWatch {
     }
 
     pub(crate) fn finish(self) -> Outside {
-        let (mut lasting, passing): (Vec<PathBuf>, _) = self
-            .paths
-            .into_iter()
-            // brownout: allow(error-as-fact) these paths only go into a note
-            .partition(|path| fs::symlink_metadata(path).is_ok_and(is_file_or_symlink));
-        lasting.retain(|path| !is_compiled_code(path));
+        let (mut lasting, mut passing) = (Vec::new(), Vec::new());
+        for path in self.paths {
+            // brownout: allow(error-as-fact) a path that cannot be looked at is still watched
+            match fs::symlink_metadata(&path).ok() {
+                Some(found) if found.is_file() && is_compiled_code(&path) => {}
+                Some(found) if found.is_file() || found.is_symlink() => lasting.push(path),
+                _ => passing.push(path),
+            }
+        }
         Outside { filled_dirs: filled_dirs(&lasting), lasting, passing }
     }
 }
