@@ -222,6 +222,10 @@ impl Planner<'_> {
                     let with_others = SimpleLoss::Torn(op, Tear::Tail, OtherFiles::All);
                     add(Priority::TornWithOthers, with_others);
                 }
+                // A record with a sound header and footer is often trusted.
+                if Tear::Middle.loss(timeline, op).is_some() {
+                    add(Priority::Torn, SimpleLoss::Torn(op, Tear::Middle, OtherFiles::None));
+                }
             }
         }
         if is_peak && !pending.is_empty() {

@@ -53,6 +53,13 @@ fn a_tear_separates_the_sectors_that_changed() {
 }
 
 #[test]
+fn a_record_loses_its_middle_while_the_header_that_follows_it_arrives() {
+    let start = "create db; write db 0 a 4096";
+    let trees = floor(&format!("{start} | write db 2048 b 2048; write db 0 c 2048; fsync db"));
+    assert!(trees.contains("db=c2048.b512.a1024.b512"), "{trees:?}");
+}
+
+#[test]
 fn an_overwrite_among_appends_from_the_same_call_site_is_torn_too() {
     let appends = |range: std::ops::Range<u32>| -> String {
         range.map(|n| format!("write db {} a 1024; fsync db;", n * 1024)).collect()
