@@ -40,8 +40,8 @@ pub(super) enum Tear {
     /// All that follows that sector. Of a one-sector append, the bytes but not the new size.
     /// Of an operation that is no write, its second step.
     Tail,
-    /// All between the first and the last sector that it changed, so that a header and a footer
-    /// agree about a body that is not there.
+    /// The second of three or more sectors that it changed, so that a header and a footer agree
+    /// about a damaged body. A larger gap would more often be noticed.
     Middle,
     /// The last sector that it changed. An append then ends at the sector boundary before it.
     End,
@@ -111,15 +111,15 @@ impl Tear {
         let changed = |index: &u64| alters(timeline, op, sectors.nth(*index));
         let first = (0..sectors.count).take(MAX_SECTORS_SEARCHED).find(changed).unwrap_or(0);
         let last = (first..sectors.count).rev().take(MAX_SECTORS_SEARCHED).find(changed);
-        let [first, last] = [first, last.unwrap_or(sectors.count.saturating_sub(1))]
-            .map(|index| sectors.nth(index).span());
+        let last = last.unwrap_or(sectors.count.saturating_sub(1));
+        let second = (first + 1..last).take(MAX_SECTORS_SEARCHED).find(changed);
+        let [first, last] = [first, last].map(|index| sectors.nth(index).span());
         let part = match self {
             Self::Tail if first == last && data.resizes() => Part::Bytes(written),
             _ if first == last => return None,
             Self::Head => Part::Bytes(first),
             Self::Tail => Part::Bytes(Span { start: first.end, end: written.end }),
-            Self::Middle if first.end == last.start => return None,
-            Self::Middle => Part::Bytes(Span { start: first.end, end: last.start }),
+            Self::Middle => Part::Bytes(sectors.nth(second?).span()),
             Self::End if data.resizes() && data.old_size < last.start => Part::Size(last.start),
             Self::End => Part::Bytes(last),
         };

@@ -36,7 +36,7 @@ fn it_tears_a_write_alone_and_with_another_files_data_lost() {
         "db=b512.a1536 undo=",
         "db=a512.b1536 undo=",
         "db=b2048 undo=",
-        "db=b512.a1024.b512 undo=u9",
+        "db=b512.a512.b1024 undo=u9",
     ] {
         assert!(trees.contains(wanted), "{wanted} is not in {trees:?}");
     }
@@ -56,7 +56,7 @@ fn a_tear_separates_the_sectors_that_changed() {
 fn a_record_loses_its_middle_while_the_header_that_follows_it_arrives() {
     let start = "create db; write db 0 a 4096";
     let trees = floor(&format!("{start} | write db 2048 b 2048; write db 0 c 2048; fsync db"));
-    assert!(trees.contains("db=c2048.b512.a1024.b512"), "{trees:?}");
+    assert!(trees.contains("db=c2048.b512.a512.b1024"), "{trees:?}");
 }
 
 #[test]
