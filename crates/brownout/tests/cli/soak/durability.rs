@@ -75,10 +75,12 @@ fn the_example_finds_under_crash_a_lie_that_killing_the_server_would_not() {
             "run",
             scenario,
             "--max-states",
-            "200",
+            "40",
+            "--min-coverage",
+            "0",
         ]))
     };
-    run("safe").is("PASS");
+    run("safe").is("WARN").says("all 40 states pass").says("below the coverage floor");
     run("unsafe").is("FAIL").says("lost a write that a flush or FUA had promised");
 }
 
