@@ -12,7 +12,7 @@ use std::fmt;
 use std::io::Write;
 use std::time::Duration;
 
-use brownout_examine::{Exploring, Roles};
+use brownout_explore::{Exploring, Roles};
 
 pub use self::outcome::{IllegalNamespace, Outcome, Refusal, Role, StepResult};
 pub use self::report::{Finding, Report, Verdict};

@@ -153,11 +153,11 @@ pub(crate) enum Command {
     Writer { dir: PathBuf, key: u64 },
     #[command(name = brownout_fs::ROOT, hide = true)]
     Root { brief: String },
-    #[command(name = brownout_guest::INIT, hide = true)]
+    #[command(name = brownout_vm::INIT, hide = true)]
     Init { words: Vec<String> },
     #[command(name = brownout_fs::GUARDIAN, hide = true)]
     Guardian { dir: PathBuf },
-    #[command(name = brownout_volume::RECORDER, hide = true)]
+    #[command(name = brownout_block::RECORDER, hide = true)]
     Recorder { arguments: Vec<String> },
     #[command(name = brownout_bench::STORAGE, hide = true)]
     Storage { part: String },
@@ -174,5 +174,5 @@ fn one_of<T: Copy + Send + Sync>(
     name: fn(T) -> &'static str,
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(all.iter().map(|&value| name(value)))
-        .try_map(move |given| brownout_core::one_of(all, name, &given))
+        .try_map(move |given| brownout_report::one_of(all, name, &given))
 }

@@ -8,7 +8,7 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use brownout_bench::Exports;
-use brownout_core::{Evidence, Run, Shards, Verdict};
+use brownout_report::{Evidence, Run, Shards, Verdict};
 use clap::Parser;
 
 use crate::args::{BenchTask, Cli, Command, DEMO_ROLE, Merging};
@@ -38,11 +38,11 @@ fn main() -> ExitCode {
         Command::Agent => return finish(brownout_fs::serve_agent()),
         Command::Writer { dir, key } => return finish(brownout_fs::write_for_ever(dir, *key)),
         Command::Root { brief } => return finish(brownout_fs::play_root(brief)),
-        Command::Init { .. } => return finish(brownout_guest::init()),
+        Command::Init { .. } => return finish(brownout_vm::init()),
         Command::Storage { part } => return finish(brownout_bench::run_harness(part)),
         Command::Guardian { dir } => return finish(brownout_fs::guard(dir)),
         Command::Recorder { arguments } => {
-            return finish(brownout_volume::serve_recorder(arguments));
+            return finish(brownout_block::serve_recorder(arguments));
         }
         Command::Completions { shell } => return print(Ok::<_, &str>(manual::completions(*shell))),
         Command::Manual { dir } => return print(manual::write_pages(dir).map(|()| String::new())),
@@ -76,7 +76,7 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         }
         Command::Posix(args) => {
             let (run, errand, (options, on)) = args.into_options()?;
-            brownout_guest::execute(run, errand, |run| match on {
+            brownout_vm::execute(run, errand, |run| match on {
                 Some(filesystem) => brownout_posix::posix_on(&filesystem, &options, run),
                 None => brownout_posix::posix(&options, run),
             })
@@ -87,7 +87,7 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         }
         Command::Soak(args) => {
             let (run, errand, options) = args.into_options()?;
-            brownout_guest::execute(run, errand, |run| brownout_soak::soak(&options, run))
+            brownout_vm::execute(run, errand, |run| brownout_soak::soak(&options, run))
         }
         Command::Fs { command } => {
             let (run, options) = command.into_options()?;
@@ -95,7 +95,7 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         }
         Command::Bench(args) => {
             let (run, errand, task) = args.into_options()?;
-            brownout_guest::execute(run, errand, |run| match task {
+            brownout_vm::execute(run, errand, |run| match task {
                 BenchTask::Measure(options) => brownout_bench::bench(&options, run),
                 BenchTask::Prune { cache, keep, apply } => {
                     brownout_bench::prune(cache.as_deref(), keep, apply, run)
@@ -112,7 +112,7 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         }
         Command::Merge(args) => {
             let options = args.keeping.into_options("merge", None);
-            brownout_core::merge(&args.shards, options, |shards, run| {
+            brownout_report::merge(&args.shards, options, |shards, run| {
                 merge(shards, args.merging, run)
             })
         }
@@ -127,12 +127,12 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         }
         Command::Expectations { from, to, reports } => {
             Run::execute(reports.into_options("expectations"), |run| {
-                brownout_core::write_expectations(&from, &to, run)
+                brownout_report::write_expectations(&from, &to, run)
             })
         }
         Command::Compare { before, after, reports } => {
             Run::execute(reports.into_options("compare"), |run| {
-                brownout_core::compare(&before, &after, run)
+                brownout_report::compare(&before, &after, run)
             })
         }
         Command::Replay { args, guest } => {
@@ -165,14 +165,14 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                     brownout_bench::check_claims(&claims, &exports, run)
                 }),
                 None => match brownout_bench::export(&dir, &exports) {
-                    Ok(()) => brownout_core::report(&dir, options),
+                    Ok(()) => brownout_report::report(&dir, options),
                     Err(error) => Run::execute(options, |_| Err(error)),
                 },
             }
         }
         Command::Verify { evidence, sources, reports } => {
             Run::execute(reports.into_options("verify"), |run| {
-                brownout_core::verify(&evidence, run)?;
+                brownout_report::verify(&evidence, run)?;
                 brownout_bench::verify_sources(&evidence, sources.as_deref(), run)
             })
         }
@@ -181,14 +181,14 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             |run| -> Result<(), Box<dyn std::error::Error>> {
                 let scratch = scratch.scratch.as_deref();
                 brownout_crash::doctor(scratch, run)?;
-                brownout_guest::doctor(run);
-                Ok(brownout_volume::doctor(scratch, run)?)
+                brownout_vm::doctor(run);
+                Ok(brownout_block::doctor(scratch, run)?)
             },
         ),
         Command::Demo { effort, reports } => {
             let (seed, jobs) = effort.resolve()?;
             let options =
-                brownout_core::RunOptions { seed: Some(seed), ..reports.into_options("demo") };
+                brownout_report::RunOptions { seed: Some(seed), ..reports.into_options("demo") };
             Run::execute(options, |run| brownout_crash::demo(DEMO_ROLE, seed, jobs, run))
         }
         Command::DemoRole { .. }
@@ -236,7 +236,7 @@ fn print(text: Result<String, impl std::fmt::Display>) -> ExitCode {
 fn refuse(explain: impl FnOnce() -> std::io::Result<()>) -> ExitCode {
     // If stderr is closed, the status and the last line still say it.
     let _ = explain();
-    brownout_core::print_usage_error();
+    brownout_report::print_usage_error();
     Verdict::CouldNotRun.exit_code().into()
 }
 

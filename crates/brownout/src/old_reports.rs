@@ -12,7 +12,7 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use brownout_core::Outputs;
+use brownout_report::Outputs;
 use regex::bytes::Regex;
 
 /// How much of a file is compared with a header.

@@ -138,13 +138,13 @@ pub enum Role {
 }
 
 impl Role {
-    pub(super) fn inner(self) -> brownout_examine::Role {
+    pub(super) fn inner(self) -> brownout_explore::Role {
         match self {
-            Self::SourceOfTruth => brownout_examine::Role::SourceOfTruth,
-            Self::MutableAuthority => brownout_examine::Role::MutableAuthority,
-            Self::SecretAuthority => brownout_examine::Role::SecretAuthority,
-            Self::DerivedCache => brownout_examine::Role::DerivedCache,
-            Self::Diagnostic => brownout_examine::Role::Diagnostic,
+            Self::SourceOfTruth => brownout_explore::Role::SourceOfTruth,
+            Self::MutableAuthority => brownout_explore::Role::MutableAuthority,
+            Self::SecretAuthority => brownout_explore::Role::SecretAuthority,
+            Self::DerivedCache => brownout_explore::Role::DerivedCache,
+            Self::Diagnostic => brownout_explore::Role::Diagnostic,
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use brownout_examine::{
+use brownout_explore::{
     Class, Error, Exhibit, Files, Globs, Inputs, Judgement, Performance, Procedure, Recording,
     Trial, Worker, fault_clause, files_of,
 };

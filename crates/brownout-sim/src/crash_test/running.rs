@@ -6,7 +6,7 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use brownout_examine::{
+use brownout_explore::{
     Crew, DEFAULT_WORKLOAD_LIMIT, Exploring, Globs, Listener, MOST_DEPTH, Performance, Plan,
     Rejection, Remark, Roles, Status, Terms, Voice, WarningKind, Wording, Worker, examine,
 };

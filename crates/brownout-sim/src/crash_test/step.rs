@@ -7,7 +7,7 @@ use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
-use brownout_examine::{Manner, Rejection};
+use brownout_explore::{Manner, Rejection};
 use brownout_model::TreePath;
 
 use super::{IllegalNamespace, Refusal, StepResult};

@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use brownout_examine::{Listener, Remark, Status, Witness};
+use brownout_explore::{Listener, Remark, Status, Witness};
 use brownout_model::{indented, layout};
 
 use super::report::Wreck;

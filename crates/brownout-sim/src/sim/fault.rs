@@ -4,7 +4,7 @@ use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use brownout_examine::Globs;
+use brownout_explore::Globs;
 use brownout_model::FaultKind as Kind;
 
 use super::errors::{EACCES, EDQUOT, EINTR, EIO, ENOMEM, ENOSPC, Errno};

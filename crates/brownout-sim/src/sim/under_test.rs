@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_examine::Recording;
+use brownout_explore::Recording;
 use brownout_model::{Mode, Reading, Tree};
 use bytes::Bytes;
 

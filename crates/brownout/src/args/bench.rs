@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_bench::{BenchOptions, Exports, Quick, Selection, Storage, Subject, redact_arguments};
-use brownout_core::{RunOptions, parse_duration, parse_size};
-use brownout_guest::Errand;
+use brownout_report::{RunOptions, parse_duration, parse_size};
+use brownout_vm::Errand;
 use clap::{ArgGroup, Args, value_parser};
 
 use super::GuestArgs;

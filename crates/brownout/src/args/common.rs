@@ -3,7 +3,7 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use brownout_core::{Error, Outputs, RunOptions, Seed};
+use brownout_report::{Error, Outputs, RunOptions, Seed};
 use clap::Args;
 
 #[derive(Debug, Args)]
@@ -166,7 +166,7 @@ pub(crate) fn globs(text: &str) -> Result<Globs, String> {
 
 /// The one that was `given`, or else a new one. In a guest, the host has chosen it.
 pub(crate) fn seed(given: Option<u64>) -> Result<Seed, Error> {
-    given.map(Seed).or_else(brownout_guest::relayed_seed).map_or_else(brownout_core::fresh_seed, Ok)
+    given.map(Seed).or_else(brownout_vm::relayed_seed).map_or_else(brownout_report::fresh_seed, Ok)
 }
 
 pub(crate) fn cores() -> NonZeroUsize {

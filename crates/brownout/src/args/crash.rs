@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::{Error, Evidence, RunOptions, parse_duration, parse_size};
+use brownout_report::{Error, Evidence, RunOptions, parse_duration, parse_size};
 use brownout_crash::{
     ANY_REFUSAL, CheckOptions, CrashOptions, Exploring, FaultChoice, MOST_DEPTH, Model, Profile,
     ProjectOptions, RealOptions, ReplayOptions, Role, Roles, Subject, parse_role,

@@ -4,13 +4,13 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::{RunOptions, parse_duration, parse_size, parse_time};
+use brownout_report::{RunOptions, parse_duration, parse_size, parse_time};
 use brownout_crash::Model;
 use brownout_fs::{
     Cell, CrashTask, Error, FixturesTask, FsOptions, FuzzTask, Limits, LogTask, MatrixTask, Peer,
     Plan, Share, Steps, Task, TreeTask,
 };
-use brownout_volume::{Filesystem, Hardware, USUAL_LATENCY};
+use brownout_block::{Filesystem, Hardware, USUAL_LATENCY};
 use clap::{Args, Subcommand, value_parser};
 
 use super::GuestArgs;
@@ -266,7 +266,7 @@ impl Workloads {
         let limits = self.limits();
         let workload = self
             .workload
-            .map(|path| Steps::try_from(brownout_core::read_text(&path)?))
+            .map(|path| Steps::try_from(brownout_report::read_text(&path)?))
             .transpose()?;
         let (model, latency) = (
             self.model.map(|model| model.name().to_owned()),
@@ -286,14 +286,14 @@ impl Workloads {
 
 impl FsCommand {
     /// What `describe` prints, if this is that.
-    pub(crate) fn described(&self) -> Option<Result<String, brownout_volume::Error>> {
+    pub(crate) fn described(&self) -> Option<Result<String, brownout_block::Error>> {
         let Self::Describe { filesystem, known_defects } = self else { return None };
         Some(Filesystem::find(filesystem).and_then(|found| {
             if !known_defects {
                 return Ok(found.text);
             }
             let text = found.describe()?.known_defects().map(str::to_owned);
-            text.ok_or(brownout_volume::Error::NoKnownDefects(found.given))
+            text.ok_or(brownout_block::Error::NoKnownDefects(found.given))
         }))
     }
 

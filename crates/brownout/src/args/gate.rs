@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::{RunOptions, parse_duration};
+use brownout_report::{RunOptions, parse_duration};
 use brownout_gate::{DEFAULT_CONFIG, GateOptions, GateTask, Lane, LintOptions};
 use clap::{ArgGroup, Args, value_parser};
 

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::parse_size;
-use brownout_guest::{Accel, Detector, Errand, GuestOptions, Needs};
+use brownout_report::parse_size;
+use brownout_vm::{Accel, Detector, Errand, GuestOptions, Needs};
 use clap::{Args, value_parser};
 
 fn memory(text: &str) -> Result<u64, String> {

@@ -5,12 +5,12 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::{RunOptions, parse_duration};
-use brownout_guest::{Errand, Needs};
+use brownout_report::{RunOptions, parse_duration};
+use brownout_vm::{Errand, Needs};
 use brownout_posix::{
     Mix, Mounting, PjdfstestOptions, Place, PosixOptions, Profile, Selection, Subject,
 };
-use brownout_volume::Filesystem;
+use brownout_block::Filesystem;
 use clap::Args;
 
 use super::GuestArgs;
@@ -137,7 +137,7 @@ impl PosixArgs {
         needs.commands.extend(
             self.dir
                 .iter()
-                .map(|dir| brownout_core::command_line([&*dir.to_string_lossy(), "umount"])),
+                .map(|dir| brownout_report::command_line([&*dir.to_string_lossy(), "umount"])),
         );
         let errand =
             self.guest.into_errand(needs, Vec::new(), self.timeout.max(self.place.mount_timeout));

@@ -4,7 +4,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
 use brownout_cluster::{ClusterOptions, Job};
-use brownout_core::{Error, RunOptions, Seed, Shard};
+use brownout_report::{Error, RunOptions, Seed, Shard};
 use clap::{Args, Parser, value_parser};
 
 use super::common::{Jobs, Keeping, Scratch};
@@ -39,7 +39,7 @@ impl Sharing {
         keeping: &Keeping,
         recording: Option<Seed>,
     ) -> Result<Option<Seed>, Error> {
-        let earlier = keeping.evidence().filter(|_| self.resume).map(brownout_core::resumed_seed);
+        let earlier = keeping.evidence().filter(|_| self.resume).map(brownout_report::resumed_seed);
         Ok(earlier
             .transpose()?
             .flatten()

@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_core::{RunOptions, Sink, parse_duration};
-use brownout_guest::{Errand, Needs};
+use brownout_report::{RunOptions, Sink, parse_duration};
+use brownout_vm::{Errand, Needs};
 use brownout_soak::{
     Address, Cache, Dialect, Load, Mode, Probes, QuirkSource, Reach, Sectors, SoakOptions,
     parse_count, without_secret,
@@ -41,7 +41,7 @@ fn interval(text: &str) -> Result<Duration, String> {
 }
 
 fn transfer(text: &str) -> Result<u32, String> {
-    let bytes = u32::try_from(parse_count(text).or_else(|_| brownout_core::parse_size(text))?)
+    let bytes = u32::try_from(parse_count(text).or_else(|_| brownout_report::parse_size(text))?)
         .ok()
         .filter(|&bytes| bytes >= 512);
     bytes.ok_or_else(|| "it must be at least 512, and less than 4G".to_owned())

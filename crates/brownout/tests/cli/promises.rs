@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-use brownout_mangle::{sample, sample_path};
+use brownout_testkit::{sample, sample_path};
 
 use crate::support::{BROWNOUT, Lab, Ran};
 

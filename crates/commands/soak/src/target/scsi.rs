@@ -1,0 +1,253 @@
+//! SCSI commands and sense data, after SPC and SBC.
+
+use std::fmt;
+
+pub(crate) const GOOD: u8 = 0x00;
+pub(crate) const CHECK_CONDITION: u8 = 0x02;
+pub(crate) const BUSY: u8 = 0x08;
+pub(crate) const TASK_SET_FULL: u8 = 0x28;
+pub(crate) const TASK_ABORTED: u8 = 0x40;
+
+const KEYS: [&str; 16] = [
+    "NO-SENSE",
+    "RECOVERED-ERROR",
+    "NOT-READY",
+    "MEDIUM-ERROR",
+    "HARDWARE-ERROR",
+    "ILLEGAL-REQUEST",
+    "UNIT-ATTENTION",
+    "DATA-PROTECT",
+    "BLANK-CHECK",
+    "VENDOR-SPECIFIC",
+    "COPY-ABORTED",
+    "ABORTED-COMMAND",
+    "KEY-C",
+    "VOLUME-OVERFLOW",
+    "MISCOMPARE",
+    "COMPLETED",
+];
+
+/// Why a command ended in CHECK CONDITION.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Sense {
+    key: u8,
+    code: u8,
+    qualifier: u8,
+}
+
+impl Sense {
+    /// Reads the fixed format or the descriptor format. Anything else is NO SENSE.
+    pub(crate) fn parse(data: &[u8]) -> Self {
+        let byte = |at: usize| data.get(at).copied().unwrap_or(0);
+        match byte(0) & 0x7f {
+            0x70 | 0x71 => Self { key: byte(2) & 15, code: byte(12), qualifier: byte(13) },
+            0x72 | 0x73 => Self { key: byte(1) & 15, code: byte(2), qualifier: byte(3) },
+            _ => Self::default(),
+        }
+    }
+
+    /// Whether the command succeeded all the same.
+    pub(crate) fn is_recovered(self) -> bool {
+        self.key == 1
+    }
+
+    pub(crate) fn is_not_ready(self) -> bool {
+        self.key == 2
+    }
+
+    pub(crate) fn is_illegal(self) -> bool {
+        self.key == 5
+    }
+
+    pub(crate) fn is_unknown_command(self) -> bool {
+        self.is_illegal() && self.code == 0x20
+    }
+
+    /// Whether it is news about the unit, given in place of running the command.
+    pub(crate) fn is_attention(self) -> bool {
+        self.key == 6
+    }
+
+    pub(crate) fn is_reset(self) -> bool {
+        self.is_attention() && self.code == 0x29
+    }
+
+    pub(crate) fn is_aborted(self) -> bool {
+        self.key == 11
+    }
+
+    pub(crate) fn is_medium_change(self) -> bool {
+        self.is_attention() && self.code == 0x28
+    }
+}
+
+impl fmt::Display for Sense {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}-{:02x}-{:02x}", KEYS[usize::from(self.key)], self.code, self.qualifier)
+    }
+}
+
+/// A command, padded to 16 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Cdb(pub(super) [u8; 16]);
+
+pub(crate) const INQUIRY_BYTES: u32 = 96;
+pub(crate) const SHORT_INQUIRY_BYTES: usize = 8;
+
+impl Cdb {
+    pub(crate) const TEST_UNIT_READY: Self = Self::short([0; 6]);
+    pub(crate) const INQUIRY: Self = Self::short([0x12, 0, 0, 0, INQUIRY_BYTES as u8, 0]);
+    pub(crate) const SHORT_INQUIRY: Self =
+        Self::short([0x12, 0, 0, 0, SHORT_INQUIRY_BYTES as u8, 0]);
+    /// A page without the bit that asks for pages, which every device must refuse.
+    pub(crate) const BAD_INQUIRY: Self = Self::short([0x12, 0, 0x80, 0, INQUIRY_BYTES as u8, 0]);
+    /// An operation code that is reserved for every type of device.
+    pub(crate) const RESERVED: Self = Self::short([0x1f, 0, 0, 0, 0, 0]);
+    pub(crate) const READ_CAPACITY_10: Self = Self::short([0x25, 0, 0, 0, 0, 0]);
+    pub(crate) const READ_CAPACITY_16: Self =
+        Self([0x9e, 0x10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 32, 0, 0]);
+    /// The header of all pages, with no block descriptor.
+    pub(super) const MODE_SENSE: Self = Self::short([0x1a, 0x08, 0x3f, 0, 4, 0]);
+    pub(super) const SYNCHRONIZE_CACHE: Self = Self::short([0x35, 0, 0, 0, 0, 0]);
+    pub(super) const UNMAP: Self = Self([0x42, 0, 0, 0, 0, 0, 0, 0, 24, 0, 0, 0, 0, 0, 0, 0]);
+
+    pub(crate) const READ: u8 = 0x08;
+    pub(super) const WRITE: u8 = 0x0a;
+
+    const fn short(start: [u8; 6]) -> Self {
+        let [a, b, c, d, e, f] = start;
+        Self([a, b, c, d, e, f, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0])
+    }
+
+    /// Asks for a page of vital product data.
+    pub(super) fn page(page: u8) -> Self {
+        Self::short([0x12, 1, page, 0, INQUIRY_BYTES as u8, 0])
+    }
+
+    fn blocks(code: u8, flags: u8, first: u64, count: u32) -> Self {
+        let mut cdb = [0; 16];
+        cdb[..2].copy_from_slice(&[code, flags]);
+        if code & 0x80 == 0 {
+            cdb[2..6].copy_from_slice(&(first as u32).to_be_bytes());
+            cdb[7..9].copy_from_slice(&(count as u16).to_be_bytes());
+        } else {
+            cdb[2..10].copy_from_slice(&first.to_be_bytes());
+            cdb[10..14].copy_from_slice(&count.to_be_bytes());
+        }
+        Self(cdb)
+    }
+
+    /// [`Self::READ`] or `WRITE`. The 10-byte form is used only if it is wanted, and its fields are wide enough.
+    pub(crate) fn transfer(
+        kind: u8,
+        wants_ten: bool,
+        is_fua: bool,
+        first: u64,
+        count: u32,
+    ) -> Self {
+        let is_ten = wants_ten && super::Dialect::Scsi10.reaches(first, count.into());
+        Self::blocks(kind | if is_ten { 0x20 } else { 0x80 }, u8::from(is_fua) << 3, first, count)
+    }
+
+    /// None for a count of zero, which would mean all sectors up to the device's end.
+    pub(super) fn write_same(first: u64, count: u32) -> Option<Self> {
+        (count > 0).then(|| Self::blocks(0x93, 0, first, count))
+    }
+
+    /// Without its padding. The operation code's group gives the length.
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.0[..match self.0[0] >> 5 {
+            0 => 6,
+            1 | 2 => 10,
+            _ => 16,
+        }]
+    }
+}
+
+/// The parameters of an UNMAP of one extent.
+pub(super) fn unmap_list(first: u64, count: u32) -> [u8; 24] {
+    let mut list = [0; 24];
+    list[..4].copy_from_slice(&[0, 22, 0, 16]);
+    list[8..16].copy_from_slice(&first.to_be_bytes());
+    list[16..20].copy_from_slice(&count.to_be_bytes());
+    list
+}
+
+/// The big-endian number in `len` bytes at `at`, if the data goes that far.
+pub(crate) fn field(data: &[u8], at: usize, len: usize) -> Option<u64> {
+    Some(data.get(at..at + len)?.iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
+}
+
+/// The last sector and the size of one, from the data of READ CAPACITY. `width` is 4 for (10) and 8 for (16).
+pub(crate) fn capacity(data: &[u8], width: usize) -> Option<(u64, u32)> {
+    Some((field(data, 0, width)?, field(data, width, 4)? as u32))
+}
+
+/// Standard INQUIRY data.
+pub(crate) struct Inquiry {
+    /// The qualifier and the type: 0 for a disk that is there.
+    pub(crate) peripheral: u8,
+    pub(crate) is_removable: bool,
+    pub(crate) vendor: String,
+    pub(crate) product: String,
+    pub(crate) revision: String,
+}
+
+impl Inquiry {
+    pub(crate) fn parse(data: &[u8]) -> Option<Self> {
+        let data = data.get(..36)?;
+        let text = |from: usize, to: usize| {
+            String::from_utf8_lossy(&data[from..to]).trim_matches([' ', '\0']).to_owned()
+        };
+        Some(Self {
+            peripheral: data[0],
+            is_removable: data[1] & 0x80 != 0,
+            vendor: text(8, 16),
+            product: text(16, 32),
+            revision: text(32, 36),
+        })
+    }
+
+    /// Whether it speaks the block commands: a disk, an optical memory or a simplified disk.
+    pub(crate) fn is_disk(&self) -> bool {
+        matches!(self.peripheral, 0x00 | 0x07 | 0x0e)
+    }
+}
+
+impl fmt::Display for Inquiry {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} {} {}", self.vendor, self.product, self.revision)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_command_never_names_other_sectors_than_it_was_given() {
+        let write = |first, count| Cdb::transfer(Cdb::WRITE, true, true, first, count);
+        assert_eq!(write(0x0102_0304, 5).bytes(), [0x2a, 8, 1, 2, 3, 4, 0, 0, 5, 0]);
+        assert_eq!(write(1 << 32, 1).bytes(), [0x8a, 8, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0]);
+        assert_eq!(write(0, 1 << 16).bytes()[10..14], [0, 1, 0, 0]);
+        assert_eq!(Cdb::write_same(7, 0), None);
+    }
+
+    #[test]
+    fn both_formats_of_sense_read_alike() {
+        let fixed = Sense::parse(&[0xf0, 0, 5, 0, 0, 0, 0, 10, 0, 0, 0, 0, 0x21, 0]);
+        assert_eq!(fixed, Sense::parse(&[0x72, 5, 0x21, 0]));
+        assert_eq!(fixed.to_string(), "ILLEGAL-REQUEST-21-00");
+    }
+
+    #[test]
+    fn no_damaged_reply_panics() {
+        let good = [&[0x70, 0, 5][..], &[b'a'; 33]].concat();
+        let read = |data: &Vec<u8>| {
+            let is_illegal = Sense::parse(data).is_illegal();
+            capacity(data, 8).zip(Inquiry::parse(data)).is_some() && is_illegal
+        };
+        assert!(read(&good));
+        assert!(brownout_testkit::mangled(&good).filter(|data| !read(data)).count() > 0);
+    }
+}

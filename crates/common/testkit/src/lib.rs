@@ -1,0 +1,136 @@
+//! For the tests of brownout's formats: stored samples, damaged copies, and schemas. The damage is seeded, and
+//! `BROWNOUT_FUZZ_CASES` says how many copies each test gets, if not its usual number.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "only tests call it")]
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::path::{Path, PathBuf};
+
+use brownout_model::{Random, Seed};
+
+/// Numbers at the edges of types and of our limits.
+const NUMBERS: &str = "0 1 2 -1 7 255 511 512 65536 2147483648 4294967295 4294967296 9007199254740993 \
+    1125899906842623 9223372036854775807 18446744073709551615 18446744073709551616 1e308 0.0 nan inf";
+/// What means something to one parser or another, and letters that take several bytes or change their length with their case.
+const WORDS: &str = "\" ' \\ [ ] { } ( ) , = # % : / .. * ` < > - + . \0 \r \n \t \u{feff} é İ ß 𝄞 null true \"\" [] {}";
+
+fn cases(usual: u64) -> u64 {
+    std::env::var("BROWNOUT_FUZZ_CASES").map_or(usual, |text| text.parse().unwrap())
+}
+
+fn damage_bytes(bytes: &mut Vec<u8>, random: &mut Random) {
+    if bytes.is_empty() {
+        return;
+    }
+    let [at, other] = [(); 2].map(|()| random.below(bytes.len() as u64) as usize);
+    let end = bytes.len().min(at + 1 + random.below(8) as usize);
+    match random.below(7) {
+        0 => bytes[at] ^= 1 << random.below(8),
+        1 => bytes[at] = random.below(256) as u8,
+        2 => bytes[at..end].fill(0xff),
+        3 => bytes[at..end].fill(0),
+        4 => bytes[at] = bytes[at].wrapping_add(*random.pick(&[1, 0xff]).unwrap()),
+        5 => bytes.extend_from_within(at.min(other)..at.max(other)),
+        _ => drop(bytes.drain(at.min(other)..at.max(other))),
+    }
+}
+
+/// Copies of `good` with a few changes each, for a binary format.
+pub fn mangled(good: &[u8]) -> impl Iterator<Item = Vec<u8>> {
+    let mut random = Random::new(Seed(1), "mangle");
+    (0..cases(20_000)).map(move |_| {
+        let mut bytes = good.to_vec();
+        (0..=random.below(3)).for_each(|_| damage_bytes(&mut bytes, &mut random));
+        bytes
+    })
+}
+
+/// Most changes keep the syntax, so that they reach what is behind the parser.
+fn damage_text(text: &str, random: &mut Random) -> String {
+    let class = |byte: &u8| {
+        (byte.is_ascii_digit(), byte.is_ascii_alphabetic() || *byte == b'_', *byte < 128)
+    };
+    let is_one_token = |a: &u8, b: &u8| class(a) == class(b) && class(a) != (false, false, true);
+    let choice = random.below(10);
+    let mut parts: Vec<&[u8]> = match choice {
+        0..3 => text.split_inclusive('\n').map(str::as_bytes).collect(),
+        _ => text.as_bytes().chunk_by(is_one_token).collect(),
+    };
+    if parts.is_empty() {
+        return String::new();
+    }
+    let [at, other] = [(); 2].map(|()| random.below(parts.len() as u64) as usize);
+    let mut one_of = |words: &'static str| *random.pick(&Vec::from_iter(words.split(' '))).unwrap();
+    match choice {
+        0 | 3 => drop(parts.remove(at)),
+        1 => parts.insert(at, parts[other]),
+        2 => parts.swap(at, other),
+        4 => parts[at] = parts[other],
+        5 => parts.insert(at, one_of(WORDS).as_bytes()),
+        6 => parts[at] = one_of(WORDS).as_bytes(),
+        _ => {
+            let number = (at..parts.len()).chain(0..at).find(|&at| parts[at][0].is_ascii_digit());
+            parts[number.unwrap_or(at)] = one_of(NUMBERS).as_bytes();
+        }
+    }
+    String::from_utf8(parts.concat()).unwrap()
+}
+
+/// Gives `parse` damaged copies of the text `good`. It says whether it accepts each, and must not panic.
+///
+/// # Panics
+/// With the copy on which it did, or if it refuses `good`, which would leave most of it untried.
+pub fn fuzz(good: &str, mut parse: impl FnMut(&str) -> bool) {
+    assert!(parse(good), "the undamaged text is refused:\n{good}");
+    let mut random = Random::new(Seed(1), "fuzz");
+    for _ in 0..cases(500) {
+        let mut text = good.to_owned();
+        (0..=random.below(3)).for_each(|_| text = damage_text(&text, &mut random));
+        if random.chance(10) {
+            text = text.chars().take(random.below(text.len() as u64 + 1) as usize).collect();
+        }
+        assert!(catch_unwind(AssertUnwindSafe(|| parse(&text))).is_ok(), "it panics on:\n{text}");
+    }
+}
+
+/// Where the stored samples have `name`.
+pub fn sample_path(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../formats/0.1").join(name)
+}
+
+/// The text of the stored sample `name`.
+pub fn sample(name: &str) -> String {
+    std::fs::read_to_string(sample_path(name)).unwrap()
+}
+
+/// As [`fuzz`], for the stored sample `name` in a file. Beside it are the other files of its directory, but for a manifest.
+pub fn fuzz_file(name: &str, mut parse: impl FnMut(&Path) -> bool) {
+    let (dir, from) = (tempfile::tempdir().unwrap(), sample_path(name));
+    for entry in from.with_file_name("").read_dir().unwrap().map(Result::unwrap) {
+        if entry.file_type().unwrap().is_file() && entry.file_name() != "manifest.json" {
+            std::fs::copy(entry.path(), dir.path().join(entry.file_name())).unwrap();
+        }
+    }
+    let path = dir.path().join(from.file_name().unwrap());
+    fuzz(&sample(name), |text| {
+        // A file that is cut to nothing and written again is flushed on some filesystems.
+        drop(std::fs::remove_file(&path));
+        std::fs::write(&path, text).unwrap();
+        parse(&path)
+    });
+}
+
+/// Requires the published schema `name` to be that of `T`. With `BROWNOUT_PUBLISH` set, it is written first.
+///
+/// # Panics
+/// If it is not.
+pub fn require_published<T: schemars::JsonSchema>(name: &str, title: &str) {
+    let mut schema = schemars::schema_for!(T);
+    schema.insert("title".to_owned(), title.into());
+    let path = sample_path("../schemas").join(name).with_extension("json");
+    let text = format!("{:#}\n", schema.as_value());
+    if std::env::var_os("BROWNOUT_PUBLISH").is_some() {
+        std::fs::write(&path, &text).unwrap();
+    }
+    let advice = "If that only adds what is optional, run this test with BROWNOUT_PUBLISH=1";
+    assert!(std::fs::read_to_string(&path).unwrap() == text, "{title} has changed. {advice}");
+}

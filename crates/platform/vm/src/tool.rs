@@ -1,0 +1,102 @@
+//! The host's programs that a guest is made with.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+use std::time::{Duration, Instant};
+
+use brownout_block::memory_file;
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use crate::Error;
+
+const MOST_TIME: Duration = Duration::from_secs(600);
+const MOST_PRINTED_BYTES: u64 = 4 << 30;
+/// Where a user's PATH may not reach.
+const SYSTEM: [&str; 5] = ["/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/bin", "/bin"];
+/// The first bytes of each kind of compressed file, its program, and that program's package.
+const PACKERS: [(&[u8], &str, &str); 3] = [
+    (b"\xfd7zXZ\0", "xz", "xz-utils"),
+    (b"\x28\xb5\x2f\xfd", "zstd", "zstd"),
+    (b"\x1f\x8b", "gzip", "gzip"),
+];
+
+/// QEMU, if this machine can run a guest.
+pub(crate) fn qemu() -> Result<Command, Error> {
+    if cfg!(not(target_arch = "x86_64")) {
+        return Err(Error::Processor);
+    }
+    command("qemu-system-x86_64", "qemu-system-x86")
+}
+
+/// The directories in which programs are looked for, here and in the guest.
+pub(crate) fn search_path() -> Vec<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let usual = std::env::split_paths(&path).filter(|dir| dir.is_absolute());
+    usual.chain(SYSTEM.map(PathBuf::from)).collect()
+}
+
+pub(crate) fn find(program: &str) -> Option<PathBuf> {
+    let runnable = |dir: &PathBuf| brownout_sys::find_program(dir.join(program).as_os_str(), dir);
+    search_path().iter().find_map(runnable)
+}
+
+pub(crate) fn command(program: &'static str, package: &'static str) -> Result<Command, Error> {
+    let mut command = Command::new(find(program).ok_or(Error::NoTool { program, package })?);
+    command.stdin(Stdio::null());
+    Ok(command)
+}
+
+/// Runs `command` to its end, within limits of time and output.
+pub(crate) fn output(mut command: Command) -> io::Result<Output> {
+    let (started, files) = (Instant::now(), [memory_file(0)?, memory_file(0)?]);
+    command.stdout(files[0].try_clone()?).stderr(files[1].try_clone()?);
+    let mut child = brownout_sys::spawn_bound(command, &[])?;
+    let status = loop {
+        if let Some(status) = child.try_wait()? {
+            break status;
+        }
+        let printed = files[0].metadata()?.len() + files[1].metadata()?.len();
+        if started.elapsed() > MOST_TIME || printed > MOST_PRINTED_BYTES {
+            kill_process_group(Pid::from_child(&child), Signal::KILL)?;
+            child.wait()?;
+            return Err(io::Error::other(
+                "a tool ran past the limit of 10 minutes, or 4 GiB of output",
+            ));
+        }
+        std::thread::sleep(Duration::from_millis(2));
+    };
+    let [stdout, stderr] = files.map(|mut file| {
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map(|_| bytes)
+    });
+    Ok(Output { status, stdout: stdout?, stderr: stderr? })
+}
+
+/// What `command`, which is `program` unpacking `path`, prints.
+pub(crate) fn unpack(
+    command: Command,
+    program: &'static str,
+    path: &Path,
+) -> Result<Vec<u8>, Error> {
+    let output = output(command).map_err(Error::file(path))?;
+    if output.status.success() {
+        return Ok(output.stdout);
+    }
+    let said = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+    Err(Error::Unpack { program, path: path.to_owned(), said })
+}
+
+/// `bytes`, which are from `path`, unpacked. None if they are not packed in a way that we know.
+pub(crate) fn decompress(bytes: &[u8], path: &Path) -> Result<Option<Vec<u8>>, Error> {
+    let Some(&(_, program, package)) = PACKERS.iter().find(|(magic, ..)| bytes.starts_with(magic))
+    else {
+        return Ok(None);
+    };
+    let mut input: File = memory_file(0)?;
+    input.write_all(bytes).and_then(|()| input.rewind())?;
+    let mut command = command(program, package)?;
+    command.arg("-dc").stdin(input);
+    unpack(command, program, path).map(Some)
+}
