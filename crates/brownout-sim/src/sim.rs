@@ -21,8 +21,9 @@ use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
+use brownout_base::{Random, Seed};
 use brownout_model::{
-    Attrs, Budget, Change, Durability, Focus, Random, Seed, Tree, Visited, explore, random_crash,
+    Attrs, Budget, Change, Durability, Focus, Tree, Visited, explore, random_crash,
 };
 
 use self::disk::Disk;

@@ -7,14 +7,15 @@ mod old_reports;
 use std::io::Write;
 use std::process::ExitCode;
 
+use brownout_base::Verdict;
 use brownout_bench::Exports;
-use brownout_report::{Evidence, Run, Shards, Verdict};
+use brownout_report::{Evidence, Run, Shards};
 use clap::Parser;
 
 use crate::args::{BenchTask, Cli, Command, DEMO_ROLE, Merging};
 
 fn main() -> ExitCode {
-    if let Some(status) = brownout_sys::run_if_helper() {
+    if let Some(status) = brownout_process::run_if_helper() {
         return status;
     }
     let parsed = Cli::try_parse();

@@ -6,11 +6,12 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
+use brownout_base::Seed;
 use brownout_explore::{
     Crew, DEFAULT_WORKLOAD_LIMIT, Exploring, Globs, Listener, MOST_DEPTH, Performance, Plan,
     Rejection, Remark, Roles, Status, Terms, Voice, WarningKind, Wording, Worker, examine,
 };
-use brownout_model::{Attrs, Mode, Seed, Timeline, Tree};
+use brownout_model::{Attrs, Mode, Timeline, Tree};
 
 use super::rig::{Habits, Rig};
 use super::step::{Setback, hush_panics};

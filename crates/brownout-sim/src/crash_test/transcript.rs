@@ -2,8 +2,8 @@
 
 use std::cell::RefCell;
 
+use brownout_base::{indented, layout};
 use brownout_explore::{Listener, Remark, Status, Witness};
-use brownout_model::{indented, layout};
 
 use super::report::Wreck;
 use super::{Finding, IllegalNamespace, Report, Verdict};

@@ -5,10 +5,9 @@ use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use brownout_base::{Random, Seed};
 use brownout_model::FaultKind::{self as Kind, *};
-use brownout_model::{
-    Change, FaultKinds, Firing, Mode, Point, Random, Seed, Sighting, TreePath, shape,
-};
+use brownout_model::{Change, FaultKinds, Firing, Mode, Point, Sighting, TreePath, shape};
 
 use super::fault::{Effect, Fault, Injection, Progress};
 use crate::Call;

@@ -4,7 +4,7 @@ use std::fs::TryLockError;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use brownout_model::{Random, Seed};
+use brownout_base::{Random, Seed};
 use brownout_sim::{File, FileType, Fs, OpenOptions};
 
 pub(crate) struct Program<'a, F: Fs> {

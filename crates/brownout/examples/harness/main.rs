@@ -11,7 +11,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use brownout_model::{Random, Seed};
+use brownout_base::{Random, Seed};
 use brownout_sim::RealFs;
 
 fn dir() -> PathBuf {

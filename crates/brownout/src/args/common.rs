@@ -3,7 +3,8 @@
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
-use brownout_report::{Error, Outputs, RunOptions, Seed};
+use brownout_base::Seed;
+use brownout_report::{Error, Outputs, RunOptions};
 use clap::Args;
 
 #[derive(Debug, Args)]

@@ -4,11 +4,11 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_report::{Error, Evidence, RunOptions, parse_duration, parse_size};
 use brownout_crash::{
     ANY_REFUSAL, CheckOptions, CrashOptions, Exploring, FaultChoice, MOST_DEPTH, Model, Profile,
     ProjectOptions, RealOptions, ReplayOptions, Role, Roles, Subject, parse_role,
 };
+use brownout_report::{Error, Evidence, RunOptions, parse_duration, parse_size};
 use clap::Args;
 
 use super::common::{Effort, Globs, Keeping, Reports, Scratch, globs};

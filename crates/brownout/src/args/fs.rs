@@ -4,13 +4,13 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_report::{RunOptions, parse_duration, parse_size, parse_time};
+use brownout_block::{Filesystem, Hardware, USUAL_LATENCY};
 use brownout_crash::Model;
 use brownout_fs::{
     Cell, CrashTask, Error, FixturesTask, FsOptions, FuzzTask, Limits, LogTask, MatrixTask, Peer,
     Plan, Share, Steps, Task, TreeTask,
 };
-use brownout_block::{Filesystem, Hardware, USUAL_LATENCY};
+use brownout_report::{RunOptions, parse_duration, parse_size, parse_time};
 use clap::{Args, Subcommand, value_parser};
 
 use super::GuestArgs;

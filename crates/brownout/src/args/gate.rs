@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_report::{RunOptions, parse_duration};
 use brownout_gate::{DEFAULT_CONFIG, GateOptions, GateTask, Lane, LintOptions};
+use brownout_report::{RunOptions, parse_duration};
 use clap::{ArgGroup, Args, value_parser};
 
 use super::common::{Jobs, Keeping, Selecting};

@@ -5,12 +5,12 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_report::{RunOptions, parse_duration};
-use brownout_vm::{Errand, Needs};
+use brownout_block::Filesystem;
 use brownout_posix::{
     Mix, Mounting, PjdfstestOptions, Place, PosixOptions, Profile, Selection, Subject,
 };
-use brownout_block::Filesystem;
+use brownout_report::{RunOptions, parse_duration};
+use brownout_vm::{Errand, Needs};
 use clap::Args;
 
 use super::GuestArgs;

@@ -3,8 +3,9 @@
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 
+use brownout_base::Seed;
 use brownout_cluster::{ClusterOptions, Job};
-use brownout_report::{Error, RunOptions, Seed, Shard};
+use brownout_report::{Error, RunOptions, Shard};
 use clap::{Args, Parser, value_parser};
 
 use super::common::{Jobs, Keeping, Scratch};

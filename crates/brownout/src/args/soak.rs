@@ -5,11 +5,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_report::{RunOptions, Sink, parse_duration};
-use brownout_vm::{Errand, Needs};
 use brownout_soak::{
     Address, Cache, Dialect, Load, Mode, Probes, QuirkSource, Reach, Sectors, SoakOptions,
     parse_count, without_secret,
 };
+use brownout_vm::{Errand, Needs};
 use clap::{Args, ValueEnum, value_parser};
 
 use super::GuestArgs;

@@ -6,7 +6,8 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use brownout_report::{Check, Evidence, Run, Status};
+use brownout_base::{Check, Status};
+use brownout_report::{Evidence, Run};
 use serde::Deserialize;
 use toml::Spanned;
 

@@ -4,8 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_report::{Check, Evidence, Run, Status};
-use brownout_sys::{Job, Keeper, find_program};
+use brownout_base::{Check, Status};
+use brownout_process::{Job, Keeper};
+use brownout_report::{Evidence, Run};
+use brownout_sys::find_program;
 
 use crate::Error;
 use crate::family::{Family, Side};

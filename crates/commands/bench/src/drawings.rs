@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use brownout_report::{Axis, Cell, Chart, Drawing, Figure as Picture, Run, Unit as Measure};
+use brownout_base::{Axis, Cell, Chart, Drawing, Figure as Picture, Unit as Measure};
+use brownout_report::Run;
 
 use crate::figures::Samples;
 use crate::meter;

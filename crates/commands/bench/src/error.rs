@@ -10,7 +10,7 @@ pub enum Error {
     #[error(transparent)]
     Core(#[from] brownout_report::Error),
     #[error(transparent)]
-    Keeper(#[from] brownout_sys::KeeperError),
+    Keeper(#[from] brownout_process::KeeperError),
     #[error(transparent)]
     Volume(#[from] brownout_block::Error),
     #[error("{path:?} is not valid: {cause}")]

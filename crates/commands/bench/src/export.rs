@@ -5,7 +5,8 @@ use std::fmt::Write as _;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use brownout_report::{Check, Evidence};
+use brownout_base::Check;
+use brownout_report::Evidence;
 
 use crate::Error;
 use crate::family::Side;

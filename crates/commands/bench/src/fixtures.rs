@@ -6,8 +6,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-use brownout_report::{Check, Run, Status};
-use brownout_sys::{KeeperError, interrupt};
+use brownout_base::{Check, Status};
+use brownout_process::KeeperError;
+use brownout_report::Run;
+use brownout_sys::interrupt;
 use sha2::{Digest, Sha256};
 
 use crate::Error;
@@ -37,7 +39,7 @@ pub(crate) struct Master {
 
 /// Removes what is at `path`, if anything is.
 pub(crate) fn remove(path: &Path) -> io::Result<()> {
-    match brownout_sys::remove_tree(
+    match brownout_process::remove_tree(
         rustix::fs::CWD,
         &CString::new(path.as_os_str().as_encoded_bytes())?,
     ) {
@@ -258,7 +260,7 @@ pub fn prune(cache: Option<&Path>, keep: usize, apply: bool, run: &Run) -> Resul
     }
     let what = format!(
         "{}, of {}",
-        brownout_model::counted(count, "fixture"),
+        brownout_base::counted(count, "fixture"),
         Unit::Bytes.show(freed as f64)
     );
     let message =

@@ -2,8 +2,8 @@
 
 mod gates;
 
-use brownout_report::{Check, Run, Status, WarningKind};
-use brownout_model::counted;
+use brownout_base::{Check, Status, WarningKind, counted};
+use brownout_report::Run;
 
 use crate::family::{Cache, Side};
 use crate::figures::{Method, Samples};

@@ -5,8 +5,8 @@ mod instructions;
 mod phase;
 mod rss;
 
+use brownout_process::Outcome;
 use brownout_record::Work;
-use brownout_sys::Outcome;
 
 pub(crate) use self::cgroup::Cgroup;
 pub(crate) use self::instructions::Instructions;

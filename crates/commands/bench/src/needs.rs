@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use brownout_vm::Needs;
 use brownout_block::Filesystem;
+use brownout_vm::Needs;
 
 use crate::family::Family;
 use crate::{BenchOptions, Error, Quick, Subject};

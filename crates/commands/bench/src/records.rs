@@ -292,7 +292,10 @@ mod tests {
 
     #[test]
     fn the_published_schema_is_up_to_date() {
-        brownout_testkit::require_published::<Header>("campaign", "brownout.bench/1: campaign.json");
+        brownout_testkit::require_published::<Header>(
+            "campaign",
+            "brownout.bench/1: campaign.json",
+        );
         brownout_testkit::require_published::<Row>(
             "sample",
             "brownout.bench/1: a line of samples.jsonl",

@@ -62,7 +62,7 @@ pub(crate) fn slope(points: &[[f64; 2]]) -> f64 {
 
 #[cfg(test)]
 mod tests {
-    use brownout_model::{Random, Seed};
+    use brownout_base::{Random, Seed};
 
     use super::*;
 

@@ -11,8 +11,8 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 use std::{env, fs, io};
 
-use brownout_report::{Check, Status};
-use brownout_sys::Scratch;
+use brownout_base::{Check, Status};
+use brownout_process::Scratch;
 use rustix::fs::{Advice, fadvise};
 
 use self::data::{BLOCK, Data, scattered};

@@ -4,7 +4,8 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use brownout_report::{Seed, command_line};
+use brownout_base::Seed;
+use brownout_report::command_line;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -162,6 +163,9 @@ mod tests {
 
     #[test]
     fn the_published_schema_is_up_to_date() {
-        brownout_testkit::require_published::<Record>("cluster", "brownout.cluster/1: cluster.json");
+        brownout_testkit::require_published::<Record>(
+            "cluster",
+            "brownout.cluster/1: cluster.json",
+        );
     }
 }

@@ -6,7 +6,8 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use brownout_report::{Check, Progress, Run, Status, require_whole_shard};
+use brownout_base::{Check, Status};
+use brownout_report::{Progress, Run, require_whole_shard};
 use brownout_sys::interrupt;
 
 use crate::slurm::{self, Task};

@@ -8,11 +8,11 @@ use std::process::Stdio;
 use std::time::Duration;
 use std::{fs, io};
 
-use brownout_report::{Check, Status, WarningKind};
+use brownout_base::{Check, Status, WarningKind, printable};
 use brownout_dirtree::{Mirror, Ownership, snapshot};
-use brownout_model::{Body, Change, Kind, Mode, Node, OpId, Reading, Timeline, printable};
+use brownout_explore::{Performance, Rejection, some_of};
+use brownout_model::{Body, Change, Kind, Mode, Node, OpId, Reading, Timeline};
 use brownout_record::{Clock, Outside};
-
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -21,7 +21,6 @@ use crate::scenario::Scenario;
 use crate::site::Site;
 use crate::voice::Voice;
 use crate::worker::{GRACE, Worker, rejection};
-use brownout_explore::{Performance, Rejection, some_of};
 
 /// How long the ready command may take to say that no server is there yet.
 const PROBE_LIMIT: Duration = Duration::from_secs(2);

@@ -3,8 +3,8 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use brownout_report::command_line;
 use brownout_model::Tree;
+use brownout_report::command_line;
 
 use crate::CheckOptions;
 

@@ -6,10 +6,15 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_report::{Check, Run, Status};
-use brownout_model::Timeline;
-use brownout_sys::{KeeperError, Scratch, interrupt};
+use brownout_base::{Check, Status};
 use brownout_block::KernelLog;
+use brownout_explore::{
+    DEFAULT_WORKLOAD_LIMIT, Memory, Plan, Real, RealState, Remark, Witness, examine,
+};
+use brownout_model::Timeline;
+use brownout_process::{KeeperError, Scratch};
+use brownout_report::Run;
+use brownout_sys::interrupt;
 
 use crate::capture::{Captured, Caveat, capture, copy_in, set_up};
 use crate::command::{Command, Finder, Server};
@@ -21,9 +26,6 @@ use crate::stdin::Tee;
 use crate::stored::{self, Archive};
 use crate::voice::{Voice, finding_of, prefix};
 use crate::{CrashOptions, Error, Role, Roles, Subject, crew, figures};
-use brownout_explore::{
-    DEFAULT_WORKLOAD_LIMIT, Memory, Plan, Real, RealState, Remark, Witness, examine,
-};
 
 struct Recorded {
     site: Site,

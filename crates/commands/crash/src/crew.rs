@@ -3,14 +3,14 @@
 use std::num::NonZeroUsize;
 use std::time::Duration;
 
-use brownout_report::Run;
 use brownout_explore::{
     self as examine, Crew, Exhibit, Files, Inputs, Judgement, Performance, Procedure, Rejection,
     Terms, Trial, Wording,
 };
 use brownout_model::{Fault, Mode, Timeline, Tree};
+use brownout_process::KeeperError;
 use brownout_record::Recording;
-use brownout_sys::KeeperError;
+use brownout_report::Run;
 
 use crate::Error;
 use crate::capture::Caveat;

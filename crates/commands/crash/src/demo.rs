@@ -10,8 +10,9 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_report::{Check, Run, Status};
-use brownout_model::Seed;
+use brownout_base::{Check, Seed, Status};
+use brownout_explore::{Plan, examine};
+use brownout_report::Run;
 
 pub use self::ledger::{DemoRole, play_demo_role};
 use crate::capture::{Captured, capture, set_up};
@@ -20,7 +21,6 @@ use crate::scenario::Scenario;
 use crate::site::Site;
 use crate::voice::{Voice, finding_of};
 use crate::{Error, Exploring, crew};
-use brownout_explore::{Plan, examine};
 
 const LIMIT: Duration = Duration::from_secs(60);
 

@@ -4,10 +4,12 @@ use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
-use brownout_report::{Check, Run, Status, WarningKind};
+use brownout_base::{Check, Status, WarningKind};
 use brownout_dirtree::{Ownership, snapshot};
+use brownout_explore::Performance;
 use brownout_model::Mode;
-use brownout_sys::KeeperError;
+use brownout_process::KeeperError;
+use brownout_report::Run;
 
 use crate::Error;
 use crate::capture::set_up;
@@ -15,7 +17,6 @@ use crate::command::{Command, Finder};
 use crate::scenario::Scenario;
 use crate::site::Site;
 use crate::worker::Worker;
-use brownout_explore::Performance;
 
 const LIMIT: Duration = Duration::from_secs(30);
 

@@ -4,8 +4,8 @@ use std::io;
 use std::path::PathBuf;
 
 use brownout_dirtree::SnapshotError;
+use brownout_process::KeeperError;
 use brownout_record::RecordError;
-use brownout_sys::KeeperError;
 
 /// Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]

@@ -2,11 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use brownout_report::{Cell, Drawing, Figure, Status, Step, StepKind};
+use brownout_base::{Cell, Drawing, Figure, Status, Step, StepKind, counted, printable};
 use brownout_explore::{Witness, Wreck, some_of};
-use brownout_model::{
-    Body, Change, Loss, Node, OpId, Timeline, Tree, TreePath, counted, printable, row, who,
-};
+use brownout_model::{Body, Change, Loss, Node, OpId, Timeline, Tree, TreePath, row, who};
 
 const MOST_STEPS: usize = 1000;
 const MOST_PATHS: usize = 300;

@@ -5,9 +5,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_report::one_of;
+use brownout_base::Seed;
 use brownout_explore::{Exploring, Role, Roles};
-use brownout_model::{FaultKind, Model, Seed};
+use brownout_model::{FaultKind, Model};
+use brownout_report::one_of;
 
 /// The glob that allows every type of refusal.
 pub const ANY_REFUSAL: &str = "*";

@@ -7,13 +7,13 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_report::{Run, Status};
-use brownout_model::Seed;
+use brownout_base::{Seed, Status};
+use brownout_explore::some_of;
+use brownout_report::Run;
 
 use self::file::Project;
 use crate::voice::{Voice, prefix};
 use crate::{CrashOptions, Error, crash};
-use brownout_explore::some_of;
 
 /// How hard scenarios are tried.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -13,17 +13,19 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use brownout_report::{Run, Status};
-use brownout_dirtree::{Ownership, snapshot};
-use brownout_explore::{RealState, floor_points};
-use brownout_model::{
-    Account, Change, Content, Durability, Model, OpId, Point, Random, Rules, Timeline, Tree,
-};
-use brownout_record::Clock;
-use brownout_sys::{KeeperError, interrupt};
+use brownout_base::{Random, Status};
 use brownout_block::{
     Cut, Disk, Dock, Filesystem, Studio, Tape, USUAL_LATENCY, Volume, write_image,
 };
+use brownout_dirtree::{Ownership, snapshot};
+use brownout_explore::{RealState, floor_points};
+use brownout_model::{
+    Account, Change, Content, Durability, Model, OpId, Point, Rules, Timeline, Tree,
+};
+use brownout_process::KeeperError;
+use brownout_record::Clock;
+use brownout_report::Run;
+use brownout_sys::interrupt;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
 pub(crate) use self::watchdog::Watchdog;

@@ -5,17 +5,18 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use brownout_report::{Check, Evidence, Run, Status, command_line};
+use brownout_base::{Check, Status};
 use brownout_dirtree::Mirror;
-use brownout_model::{Mode, Timeline, Tree};
-
-use crate::stored::{self, StoredWitness};
-use crate::voice::{Voice, check_of, prefix};
-use crate::{Error, ReplayOptions, crew};
 use brownout_explore::{
     CONFIRMATIONS, Checker, Class, DEFAULT_WORKLOAD_LIMIT, Exhibit, Procedure, Rejection, Remark,
     Standard, WarningKind, Witness, Wreck, hang_limit, hold_controls, perform, try_fault,
 };
+use brownout_model::{Mode, Timeline, Tree};
+use brownout_report::{Evidence, Run, command_line};
+
+use crate::stored::{self, StoredWitness};
+use crate::voice::{Voice, check_of, prefix};
+use crate::{Error, ReplayOptions, crew};
 
 /// The notes that say how a finding came about, which a replay does not change.
 const KEPT_NOTES: [&str; 2] = ["first fault", "recovery fault"];

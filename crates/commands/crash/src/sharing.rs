@@ -7,9 +7,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_report::{Check, Derived, Run, Shards, Status, one_of};
+use brownout_base::{Check, Status};
 use brownout_explore::{Class, REFUSED_LATE, Survey, all_pass, outcomes};
 use brownout_model::MAX_HANGS;
+use brownout_report::{Derived, Run, Shards, one_of};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::results::Results;
@@ -204,7 +205,7 @@ fn go_on(
             depth: terms.depth,
         },
         jobs,
-        seed: shards.seed().unwrap_or(brownout_report::Seed(0)),
+        seed: shards.seed().unwrap_or(brownout_base::Seed(0)),
     };
     crate::crash::crash_with(&options, Some(results), run)
 }

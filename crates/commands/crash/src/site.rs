@@ -4,7 +4,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-use brownout_sys::{Scratch, Spool};
+use brownout_process::Scratch;
+use brownout_sys::Spool;
 
 use crate::Error;
 

@@ -15,14 +15,14 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use brownout_report::{Evidence, Run};
+use brownout_explore::{Episode, Witness};
 use brownout_model::Timeline;
+use brownout_report::{Evidence, Run};
 
 pub(crate) use self::finding::{StoredLosses, StoredWitness};
 pub(crate) use self::read::load;
 use crate::Error;
 use crate::scenario::Scenario;
-use brownout_explore::{Episode, Witness};
 
 /// What the files of the first recording are named after.
 const TRACE: &str = "trace";
@@ -54,7 +54,8 @@ pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario), Error> {
 pub(crate) fn digest(dir: &Path) -> Result<String, Error> {
     let hashes = ["jsonl", "bin"].map(|extension| {
         let path = dir.join(TRACE).with_extension(extension);
-        brownout_report::sha256_of(&path).map_err(|cause| brownout_report::Error::Read { path, cause })
+        brownout_report::sha256_of(&path)
+            .map_err(|cause| brownout_report::Error::Read { path, cause })
     });
     Ok(hashes.into_iter().collect::<Result<_, _>>()?)
 }
@@ -129,8 +130,9 @@ mod tests {
 
     #[test]
     fn no_damaged_trace_or_finding_panics_when_it_is_crashed() {
+        use brownout_base::Seed;
         use brownout_explore::Standard;
-        use brownout_model::{Budget, Durability, Focus, Seed, Visited, explore};
+        use brownout_model::{Budget, Durability, Focus, Visited, explore};
         for name in ["crash/trace.jsonl", "crash/events.jsonl", "crash/rerun-1.jsonl"] {
             brownout_testkit::fuzz_file(name, |path| {
                 let Ok(evidence) = Evidence::open(&path.with_file_name("")) else { return false };

@@ -2,8 +2,9 @@
 
 use std::fmt::Display;
 
-use brownout_report::{Check, Detail, Run, Status, WarningKind};
+use brownout_base::{Check, Detail, Status, WarningKind};
 use brownout_explore::{Listener, Progress, Remark, WarningKind as Kind, Witness};
+use brownout_report::Run;
 
 /// Reports to a run, with a prefix on every id.
 #[derive(Clone, Copy)]

@@ -14,9 +14,11 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use brownout_dirtree::{Mirror, Snapshot, identify, remove};
+use brownout_explore::{Class, Exhibit, Rejection};
 use brownout_model::{Mode, Tree};
+use brownout_process::{Job, Keeper, KeeperError};
 use brownout_record::{Clock, Program, Recorder, Session, Surroundings};
-use brownout_sys::{Bind, Ending, Isolation, Job, Keeper, KeeperError, interrupt};
+use brownout_sys::{Bind, Ending, Isolation, interrupt};
 
 pub(crate) use self::outcome::rejection;
 pub(crate) use self::workload::GRACE;
@@ -24,7 +26,6 @@ use crate::Error;
 use crate::command::Command;
 use crate::scenario::Scenario;
 use crate::site::Site;
-use brownout_explore::{Class, Exhibit, Rejection};
 
 const MOST_OUTCOME_BYTES: u64 = 4096;
 

@@ -10,9 +10,9 @@ use std::path::PathBuf;
 use std::process::Child;
 use std::sync::mpsc::channel;
 
-use brownout_vm::Report;
-use brownout_sys::Ending;
 use brownout_block::{Access, Disk, Dock, Filesystem, Volume};
+use brownout_sys::Ending;
+use brownout_vm::Report;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::seed::is_filling;
@@ -122,7 +122,7 @@ pub fn serve_agent() -> io::Result<()> {
     // A job may hang in a daemon of ours, which must end when we are dismissed.
     std::thread::Builder::new().spawn(move || {
         let _ = io::stdin().lines().map_while(Result::ok).try_for_each(|line| sender.send(line));
-        brownout_sys::Keeper::dismiss_all();
+        brownout_process::Keeper::dismiss_all();
         std::process::exit(0);
     })?;
     for line in jobs {
@@ -264,9 +264,7 @@ impl Agent {
             Job::Install => {
                 volume.format()?;
                 let install = |volume: &Volume| {
-                    brownout_vm::install_self(&volume.dir)
-                        .during("write")
-                        .map(|()| Seen::default())
+                    brownout_vm::install_self(&volume.dir).during("write").map(|()| Seen::default())
                 };
                 return Self::mounted(volume, true, install);
             }

@@ -2,9 +2,9 @@
 
 mod root;
 
-use brownout_report::{Check, Status};
-use brownout_vm::{Heard, Machine};
+use brownout_base::{Check, Status};
 use brownout_block::LABEL;
+use brownout_vm::{Heard, Machine};
 
 pub(crate) use self::root::read_back;
 use self::root::{Brief, Milestone, Progress};

@@ -22,8 +22,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
 
-use brownout_report::Check;
-use brownout_model::{Model, Random};
+use brownout_base::{Check, Random};
+use brownout_model::Model;
 
 pub(crate) use self::errors::errors;
 pub(crate) use self::finding::{SCHEMA, stored_plan};

@@ -8,8 +8,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use brownout_report::{Check, Status};
-use brownout_model::{Random, Seed};
+use brownout_base::{Check, Random, Seed, Status};
 use brownout_block::{Description, Disk, Dock, Volume};
 use rustix::fs::Mode;
 
@@ -132,7 +131,7 @@ pub fn serve() -> io::Result<()> {
             .lines()
             .map_while(Result::ok)
             .for_each(|line| IS_STOPPING.store(line == STOP, Ordering::Relaxed));
-        brownout_sys::Keeper::dismiss_all();
+        brownout_process::Keeper::dismiss_all();
         std::process::exit(0);
     })?;
     std::thread::Builder::new().spawn(|| {

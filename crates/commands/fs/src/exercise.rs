@@ -4,8 +4,9 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use brownout_report::{Check, Status};
-use brownout_sys::{Ending, Isolation, Job, Keeper};
+use brownout_base::{Check, Status};
+use brownout_process::{Job, Keeper};
+use brownout_sys::{Ending, Isolation};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 
 use crate::Error;

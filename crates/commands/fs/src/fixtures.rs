@@ -4,9 +4,9 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 
-use brownout_report::Status;
-use brownout_sys::Ending;
+use brownout_base::Status;
 use brownout_block::{Access, Capability, Disk, Volume, copy_image};
+use brownout_sys::Ending;
 
 use crate::engine::{Engine, count, doing, note, say};
 use crate::error::During;

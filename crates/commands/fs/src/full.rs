@@ -8,7 +8,7 @@ use std::fs;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 use brownout_block::{Capability, Volume};
 
 use self::fill::{Fill, Who};

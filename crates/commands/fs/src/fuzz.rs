@@ -11,11 +11,13 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use brownout_report::{Check, Progress, Status};
-use brownout_vm::Report;
-use brownout_model::{Content, counted};
-use brownout_sys::{Isolation, Keeper};
+use brownout_base::{Check, Status, counted};
 use brownout_block::{Filesystem, memory_file, read_image, shared_path, write_image};
+use brownout_model::Content;
+use brownout_process::Keeper;
+use brownout_report::Progress;
+use brownout_sys::Isolation;
+use brownout_vm::Report;
 
 pub(crate) use self::fates::{Fate, Fates};
 use self::finding::SEED_IMAGE;
@@ -228,7 +230,7 @@ impl Fuzzer<'_> {
         let Some(script) = &self.stage.description.repair else { return Ok(image) };
         let file = memory_file(0)?;
         write_image(&image, &file)?;
-        let job = brownout_sys::Job {
+        let job = brownout_process::Job {
             argv: ["sh", "-c", script].map(Into::into).into(),
             cwd: ".".into(),
             env: vec![

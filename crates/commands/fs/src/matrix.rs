@@ -4,10 +4,10 @@ mod grid;
 
 use std::fs::File;
 
-use brownout_report::{Check, Status};
-use brownout_vm::{Drive, Trigger};
-use brownout_model::{Content, Random, Seed, Span, counted};
+use brownout_base::{Check, Random, Seed, Status, counted};
 use brownout_block::{Cut, Entry, write_image};
+use brownout_model::{Content, Span};
+use brownout_vm::{Drive, Trigger};
 
 use self::grid::{Grid, Square};
 use crate::agent::{Job, Outcome, Reply};

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use brownout_report::Check;
+use brownout_base::Check;
 use brownout_sys::LoopId;
 use serde::{Deserialize, Serialize};
 

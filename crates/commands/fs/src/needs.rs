@@ -1,7 +1,7 @@
 //! What a plan needs in its guest.
 
-use brownout_vm::Needs;
 use brownout_block::Filesystem;
+use brownout_vm::Needs;
 
 use crate::manifest::Manifest;
 use crate::tree::REFERENCES;

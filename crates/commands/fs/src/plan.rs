@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_vm::GuestOptions;
 use brownout_block::Filesystem;
+use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
 use crate::manifest::Manifest;

@@ -3,8 +3,9 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
+use brownout_process::{Delegate, Output};
+use brownout_sys::{Ending, interrupt};
 use brownout_vm::{Heard, Machine};
-use brownout_sys::{Delegate, Ending, Output, interrupt};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 

@@ -1,8 +1,8 @@
 //! Findings that are replayed by doing again all that led to them: a cell of the matrix, or a boot.
 
-use brownout_report::{Check, Status};
-use brownout_vm::GuestOptions;
+use brownout_base::{Check, Status};
 use brownout_block::Filesystem;
+use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
 use crate::site::Stage;

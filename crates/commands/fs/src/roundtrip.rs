@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
-use brownout_report::Status;
+use brownout_base::Status;
 use brownout_block::{Disk, Filesystem, Volume};
 
 use crate::engine::{Engine, count, doing, say};

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use brownout_report::{Check, Derived, Run, Shard, Shards, Status};
-use brownout_vm::GuestOptions;
+use brownout_base::{Check, Status};
 use brownout_block::Filesystem;
+use brownout_report::{Derived, Run, Shard, Shards};
+use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
 use crate::crash::{Cost, Coverage, FLOOR_CHECK, Totals, log_passes};

@@ -4,13 +4,14 @@ use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
 
-use brownout_report::{Check, Run};
-use brownout_vm::{DISK, Drive, Guest, Machine, Report, SCRATCH};
-use brownout_model::Content;
-use brownout_sys::Scratch;
+use brownout_base::Check;
 use brownout_block::{
     Description, Filesystem, memory_file, read_image, replace_image, shared_path,
 };
+use brownout_model::Content;
+use brownout_process::Scratch;
+use brownout_report::Run;
+use brownout_vm::{DISK, Drive, Guest, Machine, Report, SCRATCH};
 
 use crate::agent::{AGENT, Brief, Job, Outcome, Reply, Seen};
 use crate::remote::{Remote, Word};
@@ -263,7 +264,7 @@ impl<'a> Site<'a> {
         if !stage.description.has_checker() {
             stage.run.check(Check::new(
                 id,
-                brownout_report::Status::Skipped,
+                brownout_base::Status::Skipped,
                 crate::engine::NO_CHECKER,
             ));
             return Ok(None);

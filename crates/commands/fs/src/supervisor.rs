@@ -8,10 +8,12 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use brownout_report::{Check, Progress, Run, Status, WarningKind};
-use brownout_vm::{Guest, Machine, Report, SCRATCH};
-use brownout_sys::{Delegate, LoopId};
+use brownout_base::{Check, Status, WarningKind};
 use brownout_block::KernelLog;
+use brownout_process::Delegate;
+use brownout_report::{Progress, Run};
+use brownout_sys::LoopId;
+use brownout_vm::{Guest, Machine, Report, SCRATCH};
 
 pub(crate) use self::keeping::stuck_threads;
 use self::tally::Tally;

@@ -5,8 +5,9 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use brownout_report::{Check, Status, WarningKind, sha256_of};
-use brownout_sys::Scratch;
+use brownout_base::{Check, Status, WarningKind};
+use brownout_process::Scratch;
+use brownout_report::sha256_of;
 
 use crate::baseline::{Findings, Record};
 use crate::config::Gate;

@@ -3,7 +3,8 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use brownout_sys::{Ending, KeeperError};
+use brownout_process::KeeperError;
+use brownout_sys::Ending;
 
 /// Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use brownout_report::{Check, Run, Status, WarningKind, sha256_of};
+use brownout_base::{Check, Status, WarningKind};
+use brownout_report::{Run, sha256_of};
 use globset::GlobBuilder;
 use toml::Spanned;
 

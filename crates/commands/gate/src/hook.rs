@@ -5,7 +5,8 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
-use brownout_report::{Check, Run, Status};
+use brownout_base::{Check, Status};
+use brownout_report::Run;
 
 use crate::error::if_present;
 use crate::shell::Shell;

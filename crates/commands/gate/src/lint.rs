@@ -19,8 +19,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Instant;
 
-use brownout_report::{Check, Run, Status, WarningKind};
-use brownout_sys::{KeeperError, interrupt};
+use brownout_base::{Check, Status, WarningKind};
+use brownout_process::KeeperError;
+use brownout_report::Run;
+use brownout_sys::interrupt;
 
 use self::files::Source;
 use self::finding::{Finding, Rule};

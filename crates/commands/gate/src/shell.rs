@@ -5,7 +5,8 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use brownout_sys::{Ending, Job, Keeper, KeeperError, Scratch, interrupt};
+use brownout_process::{Job, Keeper, KeeperError, Scratch};
+use brownout_sys::{Ending, interrupt};
 
 use crate::Error;
 use crate::script::{Dropped, Observed, Strictness};

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use brownout_sys::KeeperError;
+use brownout_process::KeeperError;
 
 /// Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]

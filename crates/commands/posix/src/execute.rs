@@ -16,7 +16,6 @@ use rustix::fs::{
 };
 use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
-
 use rustix::time::Timespec;
 
 use crate::answer::{Answer, Reply, Space, Stat};

@@ -3,12 +3,12 @@
 mod log;
 
 use std::ffi::{OsStr, OsString};
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
-use brownout_sys::{Isolation, Job, Keeper, KeeperError, Namespaces, interrupt};
+use brownout_process::{Job, Keeper, KeeperError};
+use brownout_sys::{Isolation, Namespaces, interrupt};
 
 use self::log::Log;
 use crate::{Error, Mounting};

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_report::Seed;
+use brownout_base::Seed;
 use serde::{Deserialize, Serialize};
 
 use crate::{Mix, Selection};

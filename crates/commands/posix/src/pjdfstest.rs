@@ -12,8 +12,9 @@ mod tap;
 use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
-use brownout_report::{Check, Run, Status};
+use brownout_base::{Check, Status};
 use brownout_block::KernelLog;
+use brownout_report::Run;
 
 use self::checkout::Checkout;
 use self::manifest::Manifests;

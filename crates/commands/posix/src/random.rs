@@ -1,6 +1,6 @@
 //! Seeded sequences of operations, which the model judges like any case.
 
-use brownout_model::{Random, Seed};
+use brownout_base::{Random, Seed};
 use libc::*;
 use serde::{Deserialize, Serialize};
 

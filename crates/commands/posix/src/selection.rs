@@ -52,9 +52,9 @@ impl Selection {
         for glob in self.idle(ids) {
             let message =
                 format!("--include {glob:?} matches nothing. Correct it, or leave it out");
-            run.check(brownout_report::Check::warning(
+            run.check(brownout_base::Check::warning(
                 format!("selection/idle/{glob}"),
-                brownout_report::WarningKind::StaleEntry,
+                brownout_base::WarningKind::StaleEntry,
                 message,
             ));
         }

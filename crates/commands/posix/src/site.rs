@@ -3,8 +3,10 @@
 use std::path::{Component, Path, PathBuf};
 use std::time::Duration;
 
-use brownout_report::{Check, Run, Status};
-use brownout_sys::{Namespaces, Scratch};
+use brownout_base::{Check, Status};
+use brownout_process::Scratch;
+use brownout_report::Run;
+use brownout_sys::Namespaces;
 
 use crate::mount::Mount;
 use crate::protocol::{Ground, Request, Sickness};
@@ -102,7 +104,7 @@ impl Site {
             Err(
                 Error::Mount(_)
                 | Error::Unusable { .. }
-                | Error::Keeper(brownout_sys::KeeperError::Stuck),
+                | Error::Keeper(brownout_process::KeeperError::Stuck),
             ) => return Ok(Recovery::Wrecked),
             Err(error) => return Err(error),
         }

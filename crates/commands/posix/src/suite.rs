@@ -17,8 +17,9 @@ mod wording;
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
-use brownout_report::{Check, Run, Shard, Status};
+use brownout_base::{Check, Status};
 use brownout_block::KernelLog;
+use brownout_report::{Run, Shard};
 
 use self::book::Book;
 use self::crew::{Attempt, Crew};

@@ -1,7 +1,8 @@
 //! `posix --on`: the suite, on a new volume of a described filesystem.
 
-use brownout_report::{Check, Run, Status};
+use brownout_base::{Check, Status};
 use brownout_block::{Disk, Dock, Filesystem, KernelLog, Volume};
+use brownout_report::Run;
 
 use crate::suite::run_suite;
 use crate::{Error, Place, PosixOptions};

@@ -4,7 +4,8 @@ use std::fs::{File, OpenOptions};
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use brownout_report::{Check, Run, Status, WarningKind};
+use brownout_base::{Check, Status, WarningKind};
+use brownout_report::Run;
 
 use crate::Error;
 use crate::supervisor::files::{require_ours, sync_name};

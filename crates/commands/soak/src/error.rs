@@ -63,7 +63,7 @@ pub enum Error {
     #[error("{option} {ending}. Try that command by hand.\n{output}")]
     Command { option: &'static str, ending: brownout_sys::Ending, output: String },
     #[error(transparent)]
-    Keeper(#[from] brownout_sys::KeeperError),
+    Keeper(#[from] brownout_process::KeeperError),
     #[error("{path:?}, line {line}: {cause}")]
     Syntax { path: PathBuf, line: usize, cause: String },
     #[error("{path:?} is no {kind}. Name one that brownout wrote. It writes over no other file")]

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use brownout_report::{Check, Run, Status, WarningKind};
-use brownout_model::counted;
+use brownout_base::{Check, Status, WarningKind, counted};
+use brownout_report::Run;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;

@@ -1,6 +1,6 @@
 //! What the engine tells its supervisor: a line of JSON each. A question gets a line back.
 
-use brownout_report::{Check, Figure};
+use brownout_base::{Check, Figure};
 use serde::{Deserialize, Serialize};
 
 use crate::fingerprint::Fingerprint;

@@ -3,7 +3,7 @@
 //! A sector is little-endian 64-bit words: a [`Header`] of eight, the payload, and last the run's id
 //! XOR the write's serial, which ties the sector's end to its start.
 
-use brownout_model::{Random, Seed};
+use brownout_base::{Random, Seed};
 
 use crate::Sectors;
 

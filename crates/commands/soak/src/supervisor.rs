@@ -3,8 +3,10 @@
 pub(crate) mod files;
 mod user;
 
-use brownout_report::{Check, Run, Status};
-use brownout_sys::{Delegate, interrupt};
+use brownout_base::{Check, Status};
+use brownout_process::Delegate;
+use brownout_report::Run;
+use brownout_sys::interrupt;
 
 use self::user::Commands;
 use crate::crumbs::{self, Crumbs};

@@ -7,11 +7,11 @@ use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
-use brownout_model::{counted, printable};
+use brownout_base::{Check, Status, WarningKind, counted, printable};
 
 use self::past::{Outcome, Past};
 use crate::expectations::VERSION;
-use crate::{Check, Error, Run, Status, WarningKind, command_line};
+use crate::{Error, Run, command_line};
 
 /// The terminal shows this many changes of each kind. The report files have all.
 const MOST_SHOWN: u64 = 20;

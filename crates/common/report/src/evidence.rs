@@ -11,7 +11,7 @@ use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
-use brownout_model::Seed;
+use brownout_base::{Check, Seed};
 use serde::Deserialize;
 
 pub use self::manifest::sha256_of;
@@ -19,7 +19,7 @@ pub(crate) use self::manifest::{Seal, inspect};
 pub use self::writer::cache_dir;
 pub(crate) use self::writer::{Writer, require_unfinished};
 use crate::Error;
-use crate::event::{Check, Event, SCHEMA, Start};
+use crate::event::{Event, SCHEMA, Start};
 
 const EVENTS: &str = "events.jsonl";
 

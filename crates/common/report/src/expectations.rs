@@ -5,13 +5,14 @@ mod globs;
 use std::path::Path;
 use std::sync::Arc;
 
+use brownout_base::{Check, Status, WarningKind};
 use serde::Deserialize;
 use toml::Spanned;
 
 use self::globs::GlobCache;
-use crate::event::{Check, Part};
+use crate::event::Part;
 use crate::input::{Flaw, parse_toml, read_text_within};
-use crate::{Error, Status, Stems, WarningKind};
+use crate::{Error, Stems};
 
 pub(crate) const VERSION: u32 = 1;
 const MOST_MIB: u64 = 16;

@@ -6,14 +6,14 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-use brownout_model::{Seed, counted, some_of};
+use brownout_base::{Check, Seed, Status, Verdict, counted, some_of};
 use serde::de::DeserializeOwned;
 
-use crate::event::{Check, Event, Part};
+use crate::event::{Event, Part};
 use crate::evidence::Evidence;
 use crate::results::{self, Job, RESULTS};
 use crate::run::{ERROR, IDLE};
-use crate::{Error, Run, RunOptions, Shard, Status, Verdict};
+use crate::{Error, Run, RunOptions, Shard};
 
 /// All the shards of one job, each whole and sealed.
 pub struct Shards {

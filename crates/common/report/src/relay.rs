@@ -5,9 +5,8 @@
 use std::io::Write;
 use std::path::PathBuf;
 
+use brownout_base::{Check, Figure};
 use serde::{Deserialize, Serialize};
-
-use crate::{Check, Figure};
 
 /// Starts each line. The terminal's report, on the same stream, never holds it.
 const SEPARATOR: char = '\x1e';

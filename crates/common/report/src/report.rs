@@ -6,9 +6,9 @@ use std::io::{self, BufRead, BufReader, Read, Seek};
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
-use crate::Figure;
-use crate::event::{Check, Event, Start};
-use crate::verdict::{Status, Verdict};
+use brownout_base::{Check, Figure, Status, Verdict};
+
+use crate::event::{Event, Start};
 
 /// A run can have a million checks. Past this many bytes they wait in a temporary file.
 const MOST_HELD_BYTES: usize = 16 << 20;

@@ -11,11 +11,13 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
+use brownout_base::Check;
+
 pub use self::progress::Progress;
 pub use self::sink::Sink;
 pub use self::terminal::print_usage_error;
 use crate::Error;
-use crate::event::{Check, Event, Start};
+use crate::event::{Event, Start};
 use crate::report::{Log, Report, unfinished};
 
 /// The files that a report is written to.

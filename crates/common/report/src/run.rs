@@ -7,16 +7,16 @@ use std::fmt::Display;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use brownout_model::Seed;
+use brownout_base::{Check, Figure, Seed, Status, Verdict};
 
 pub(crate) use self::sharing::IDLE;
 use self::sharing::Sharing;
-use crate::event::{Check, Event, SCHEMA, Start};
+use crate::event::{Event, SCHEMA, Start};
 use crate::evidence::{Writer, require_unfinished};
 use crate::expectations::Expectations;
 use crate::report::{Log, Report, unfinished};
 use crate::reporter::{Outputs, Progress, Sink, terminal};
-use crate::{Error, Figure, Relayed, Shard, Status, Verdict};
+use crate::{Error, Relayed, Shard};
 
 /// The check that holds the error with which an instrument broke off.
 pub(crate) const ERROR: &str = "run/error";

@@ -1,6 +1,6 @@
 //! Seeds for runs that were not given one.
 
-use brownout_model::Seed;
+use brownout_base::Seed;
 
 use crate::Error;
 

@@ -2,12 +2,14 @@
 
 use std::path::Path;
 
-use crate::event::{Check, Event};
+use brownout_base::{Check, Status, Verdict};
+
+use crate::Error;
+use crate::event::Event;
 use crate::evidence::{Evidence, Seal, inspect};
 use crate::report::{Log, unfinished};
 use crate::reporter::terminal;
 use crate::run::{Run, RunOptions, conclude};
-use crate::{Error, Status, Verdict};
 
 /// Shows the run whose evidence is in `dir` again, and returns its verdict.
 pub fn report(dir: &Path, mut options: RunOptions) -> Verdict {

@@ -5,7 +5,7 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 
-use brownout_model::{Random, Seed};
+use brownout_base::{Random, Seed};
 
 /// Numbers at the edges of types and of our limits.
 const NUMBERS: &str = "0 1 2 -1 7 255 511 512 65536 2147483648 4294967295 4294967296 9007199254740993 \

@@ -7,7 +7,6 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use brownout_model::Stage;
-
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::oracle::Case;

@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use crate::{Error, Remark, Role, Status, Wording};
 use brownout_model::{Change, Inode, Timeline, Tree, TreePath};
 
 use crate::checking::Checker;
@@ -13,6 +12,7 @@ use crate::outcome::Rejection;
 use crate::standard::{Files, Standard, Verdict, files_of};
 use crate::voice::{Voice, some_of};
 use crate::worker::Procedure;
+use crate::{Error, Remark, Role, Status, Wording};
 
 /// Reports both controls. If they hold, returns what brownout requires of a state besides the check.
 pub fn hold_controls(

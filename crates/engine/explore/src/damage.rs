@@ -1,6 +1,7 @@
 //! Damaged copies of a tree, for trying out a check.
 
-use brownout_model::{Content, Inode, Random, Seed, Span, Tree};
+use brownout_base::{Random, Seed};
+use brownout_model::{Content, Inode, Span, Tree};
 
 /// Garbage is written in pieces of this size, which all share one buffer.
 const GARBAGE_BYTES: u64 = 1 << 16;

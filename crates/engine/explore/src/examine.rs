@@ -21,9 +21,10 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use brownout_base::Seed;
 use brownout_model::{
     Cause, Covered, Crash, Diagnosis, Durability, FaultKind, Finding, Floor, FloorStates, Focus,
-    Inquiry, Seed, Timeline, diagnose,
+    Inquiry, Timeline, diagnose,
 };
 
 use self::aim::Aim;

@@ -3,7 +3,6 @@
 mod faults;
 mod story;
 
-use crate::{Error, Remark, Status, WarningKind};
 use brownout_model::{Diagnosis, Fault, Finding, Timeline, aftermath, callers, explain};
 
 pub use self::faults::clause as fault_clause;
@@ -11,6 +10,7 @@ pub(crate) use self::faults::{fault_call, fault_id};
 pub(crate) use self::story::{history, last_intact};
 use crate::episode::Wreck;
 use crate::outcome::Rejection;
+use crate::{Error, Remark, Status, WarningKind};
 
 /// The id of a finding in a crashed recovery, from the one that it would have in the workload.
 pub(crate) fn later_id(id: &str, lied_to: bool) -> String {

@@ -1,8 +1,8 @@
 //! What an examination says, and to whom.
 
-pub use brownout_model::{counted, some_of};
-
 use std::fmt::Display;
+
+pub use brownout_base::{counted, some_of};
 
 /// How one thing that was judged ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

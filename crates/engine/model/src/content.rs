@@ -357,8 +357,10 @@ fn compare(links: [&Link; 2], height: u32, start: u64, runs: &mut Vec<Span>) {
 
 #[cfg(test)]
 mod tests {
+    use brownout_base::{Random, Seed};
+
     use super::*;
-    use crate::{MAX_FILE_BYTES, Random, Seed};
+    use crate::MAX_FILE_BYTES;
 
     #[test]
     fn it_behaves_like_a_vector_and_hashes_by_value() {

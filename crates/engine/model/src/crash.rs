@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use brownout_base::{Random, Seed};
 use bytes::Bytes;
 use rangemap::RangeSet;
 
 use crate::content::Content;
 use crate::durability::{Durability, Model};
-use crate::random::{Random, Seed};
 use crate::shift::Shift;
 use crate::timeline::{Atom, DataEffect, Effect};
 use crate::tree::Tree;

@@ -1,9 +1,7 @@
 //! A finding in words, in the user's own paths.
 
-mod layout;
 mod table;
 
-pub use self::layout::{indented, layout};
 pub use self::table::{aftermath, listing, mention, row, who};
 use crate::crash::{Loss, Part};
 use crate::diagnose::{Cause, Finding, Proof};

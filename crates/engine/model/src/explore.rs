@@ -15,6 +15,7 @@ mod simple;
 
 use std::ops::ControlFlow;
 
+use brownout_base::{Random, Seed};
 use rustc_hash::FxHashSet;
 
 use self::arrivals::Arrivals;
@@ -24,7 +25,6 @@ pub use self::kinds::spread;
 use crate::crash::{Crash, Loss, State, StateKey};
 use crate::durability::Durability;
 use crate::focus::Focus;
-use crate::random::{Random, Seed};
 use crate::tree::Tree;
 use crate::units::Point;
 

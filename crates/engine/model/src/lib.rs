@@ -18,7 +18,6 @@ mod explore;
 mod fault;
 mod focus;
 mod name;
-mod random;
 mod receipt;
 mod shift;
 mod signature;
@@ -26,7 +25,6 @@ mod timeline;
 mod trace;
 mod tree;
 mod units;
-mod words;
 
 pub use account::Account;
 pub use content::{Content, ContentDigest};
@@ -35,16 +33,13 @@ pub use diagnose::{
     Cause, Diagnosis, Finding, Inquiry, MAX_HANGS, Oracle, Proof, Stage, diagnose, last_intact,
 };
 pub use durability::{Durability, Model, Rules};
-pub use explain::{
-    Explanation, aftermath, callers, explain, indented, layout, listing, mention, row, who,
-};
+pub use explain::{Explanation, aftermath, callers, explain, listing, mention, row, who};
 pub use explore::{
     Budget, Coverage, Covered, Floor, FloorStates, Visited, explore, random_crash, spread,
 };
 pub use fault::{Address, Fault, FaultKind, FaultKinds, Firing, Mode, PathMatch, Sighting};
 pub use focus::Focus;
-pub use name::{Name, TreePath, printable};
-pub use random::{Random, Seed};
+pub use name::{Name, TreePath};
 pub use receipt::{Reading, Receipt};
 pub use shift::Shift;
 pub use signature::shape;
@@ -54,4 +49,3 @@ pub use trace::{
 };
 pub use tree::{Attrs, Body, InvalidChange, Kind, Node, SyncFlags, Tree};
 pub use units::{Inode, MAX_FILE_BYTES, OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};
-pub use words::{counted, some_of};

@@ -1,8 +1,10 @@
 //! File names and paths. They are bytes, and need not be text.
 
 use std::borrow::Borrow;
-use std::fmt::{self, Write as _};
+use std::fmt;
 use std::sync::Arc;
+
+use brownout_base::printable;
 
 /// One entry of a directory. It cannot lead anywhere else: it holds no `/` and is not `..`.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -88,28 +90,6 @@ impl fmt::Debug for TreePath {
     }
 }
 
-/// `bytes` as one line that a terminal shows and does not obey: control characters, changes of
-/// direction and invalid UTF-8 become escapes.
-pub fn printable(bytes: &[u8]) -> String {
-    let mut text = String::with_capacity(bytes.len());
-    for chunk in bytes.utf8_chunks() {
-        for letter in chunk.valid().chars() {
-            if letter.is_control()
-                || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
-            {
-                text.extend(letter.escape_default());
-            } else {
-                text.push(letter);
-            }
-        }
-        for byte in chunk.invalid() {
-            // Writing to a `String` cannot fail.
-            let _ = write!(text, "\\x{byte:02x}");
-        }
-    }
-    text
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -120,10 +100,5 @@ mod tests {
             assert!(Name::new(bad).is_none(), "{bad:?}");
         }
         assert!(Name::new(b"... \n\xff").is_some());
-    }
-
-    #[test]
-    fn odd_bytes_are_shown_as_escapes() {
-        assert_eq!(printable(b"a b\n\x1b[0m\xff\xc3\xa9"), "a b\\n\\u{1b}[0m\\xff\u{e9}");
     }
 }

@@ -10,7 +10,8 @@ use std::collections::hash_map::Entry;
 use std::sync::Arc;
 use std::{fs, io};
 
-use brownout_model::{Frame, Origin, OriginId, Span, printable};
+use brownout_base::printable;
+use brownout_model::{Frame, Origin, OriginId, Span};
 use brownout_sys::ptrace::{Registers, Tid};
 use framehop::{FrameAddress, Unwinder};
 

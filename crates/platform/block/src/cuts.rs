@@ -8,7 +8,8 @@ mod floor;
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
-use brownout_model::{Content, Point, Random, Span};
+use brownout_base::Random;
+use brownout_model::{Content, Point, Span};
 
 use crate::{Entry, WriteLog};
 
@@ -246,7 +247,7 @@ impl Tape {
 mod tests {
     use std::collections::BTreeSet;
 
-    use brownout_model::Seed;
+    use brownout_base::Seed;
 
     use super::*;
 

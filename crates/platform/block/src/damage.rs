@@ -1,6 +1,6 @@
 //! The damaged copies of a sound image that a checker must reject.
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 use brownout_model::{Content, Span};
 
 use crate::Description;

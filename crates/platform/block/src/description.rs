@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use brownout_report::parse_size;
 use brownout_model::{Model, Span};
+use brownout_report::parse_size;
 use rustix::io::Errno;
 use serde::de::{Error as _, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};

@@ -5,7 +5,8 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use brownout_sys::{Device, LoopId, Scratch};
+use brownout_process::Scratch;
+use brownout_sys::{Device, LoopId};
 use rustix::mount::{UnmountFlags, unmount};
 
 use crate::Error;

@@ -3,8 +3,9 @@
 use std::path::Path;
 use std::time::Duration;
 
-use brownout_report::{Check, Run, Status};
-use brownout_sys::KeeperError;
+use brownout_base::{Check, Status};
+use brownout_process::KeeperError;
+use brownout_report::Run;
 
 use crate::{Dock, Error, Filesystem, Studio};
 

@@ -5,7 +5,8 @@
 
 use std::fmt;
 
-use brownout_model::{Span, printable};
+use brownout_base::printable;
+use brownout_model::Span;
 use bytes::{Buf, BufMut, Bytes};
 
 use crate::Error;
@@ -196,7 +197,7 @@ impl WriteLog {
 
 #[cfg(test)]
 mod tests {
-    use brownout_model::{Random, Seed};
+    use brownout_base::{Random, Seed};
 
     use super::*;
 

@@ -7,9 +7,10 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_report::Check;
+use brownout_base::Check;
 use brownout_model::Content;
-use brownout_sys::{Ending, Isolation, Job, Keeper, Outcome};
+use brownout_process::{Job, Keeper, Outcome};
+use brownout_sys::{Ending, Isolation};
 
 pub use self::mounting::Access;
 use crate::{Description, Disk, Dock, Error, Filesystem, Hardware, LABEL, checker};

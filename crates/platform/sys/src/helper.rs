@@ -1,38 +1,14 @@
-//! The binary's hidden jobs, which it runs itself to do.
+//! Starts the binary again, for one of its hidden jobs.
 
-use std::ffi::OsString;
-use std::io::Write;
 use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
+use std::process::Command;
 
-use crate::{keeper, ptrace};
-
-pub(crate) const KEEPER: &str = "__keeper";
-pub(crate) const LAUNCH: &str = "__launch";
+/// The hidden job that prepares a tracee and executes its program.
+pub const LAUNCH: &str = "__launch";
 
 /// The command that starts the helper `job`. It works even if the binary has since been replaced.
 pub fn helper_command(job: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
     command.arg0("brownout").arg(job);
     command
-}
-
-/// If this process was started as a helper, does its job and returns the status to exit with.
-pub fn run_if_helper() -> Option<ExitCode> {
-    let mut arguments = std::env::args_os().skip(1);
-    let job = arguments.next()?;
-    let arguments: Vec<OsString> = arguments.collect();
-    let done = match job.to_str()? {
-        KEEPER => keeper::serve(&arguments),
-        LAUNCH => Err(ptrace::become_tracee(&arguments)),
-        _ => return None,
-    };
-    Some(done.map_or_else(
-        |error| {
-            // The parent reads this. If it has gone there is nobody to tell.
-            let _ = write!(std::io::stderr(), "{error}");
-            ExitCode::from(127)
-        },
-        |()| ExitCode::SUCCESS,
-    ))
 }

@@ -37,11 +37,11 @@ pub struct Bind {
 
 /// The namespaces of a live keeper, for a traced program to join.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Namespaces(pub(crate) u32);
+pub struct Namespaces(pub u32);
 
 impl Isolation {
     /// Gives this process, which must have one thread, the namespaces.
-    pub(crate) fn enter(&self) -> io::Result<()> {
+    pub fn enter(&self) -> io::Result<()> {
         self.joins.map_or(Ok(()), Namespaces::join)?;
         let (uid, gid) = (geteuid(), getegid());
         let mut flags = UnshareFlags::empty();

@@ -14,8 +14,7 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 pub use self::filter::Trap;
-pub(crate) use self::launch::become_tracee;
-pub use self::launch::{Launch, LaunchError, launch};
+pub use self::launch::{Launch, LaunchError, become_tracee, launch};
 pub use self::thread::{Registers, Syscall, Tid, Unmade};
 use crate::Ending;
 

@@ -4,8 +4,8 @@ pub(crate) mod lines;
 
 use std::collections::VecDeque;
 
-use brownout_report::CASE_MARK;
 use brownout_block::kernel::{Classifier, MOST_TRACE_LINES, PLANTED_MARK};
+use brownout_report::CASE_MARK;
 
 use crate::protocol::{LOCKDEP_STOPPED, MARK};
 

@@ -1,6 +1,7 @@
 //! What `--kernel` needs of a machine. Only a boot shows whether KVM works, so that is left to a run.
 
-use brownout_report::{Check, Run, Status};
+use brownout_base::{Check, Status};
+use brownout_report::Run;
 
 use crate::tool;
 

@@ -9,8 +9,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use brownout_model::{Content, PAGE_BYTES, Span};
 use brownout_block::{Entry, Tape, WriteLog};
+use brownout_model::{Content, PAGE_BYTES, Span};
 use bytes::{Buf, BufMut, Bytes};
 
 /// Where the guest has it.

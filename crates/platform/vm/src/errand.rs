@@ -6,8 +6,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_report::{Check, FELLED, Outputs, RESULTS, Relayed, Run, RunOptions, Seed, Verdict};
-use brownout_sys::Output;
+use brownout_base::{Check, Seed, Verdict};
+use brownout_process::Output;
+use brownout_report::{FELLED, Outputs, RESULTS, Relayed, Run, RunOptions};
 use serde::de::IgnoredAny;
 
 use crate::{Error, Guest, GuestOptions, Heard, Machine, Needs};
@@ -186,7 +187,7 @@ impl Relay<'_> {
                     }
                 }
                 // The guest may not last until the end.
-                if check.status == brownout_report::Status::Fail && !check.quiet {
+                if check.status == brownout_base::Status::Fail && !check.quiet {
                     self.fetch_evidence(machine)?;
                 }
                 run.check(check);

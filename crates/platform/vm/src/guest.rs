@@ -6,8 +6,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use brownout_report::{Check, Run, Status};
-use brownout_model::counted;
+use brownout_base::{Check, Status, counted};
+use brownout_report::Run;
 
 use crate::console::Console;
 use crate::detector::{Detector, Detectors};

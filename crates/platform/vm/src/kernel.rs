@@ -198,7 +198,7 @@ impl Kernel {
 
 #[cfg(test)]
 mod tests {
-    use brownout_model::{Random, Seed};
+    use brownout_base::{Random, Seed};
 
     use super::*;
 

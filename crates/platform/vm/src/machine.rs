@@ -9,8 +9,8 @@ use std::path::Path;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
-use brownout_sys::{Ending, interrupt};
 use brownout_block::kernel::PlantedReport;
+use brownout_sys::{Ending, interrupt};
 
 use self::qemu::{Event, Qemu};
 use self::vitals::{Limits, Stall, Vitals};

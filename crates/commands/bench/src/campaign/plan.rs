@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_report::{Check, Run, Status};
-use brownout_model::counted;
-use brownout_sys::{Isolation, Job, Keeper};
+use brownout_base::{Check, Status, counted};
+use brownout_process::{Job, Keeper};
+use brownout_report::Run;
+use brownout_sys::Isolation;
 use sha2::{Digest, Sha256};
 
 use super::site::Site;

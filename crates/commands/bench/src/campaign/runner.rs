@@ -6,8 +6,9 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
+use brownout_process::{Job, Keeper, KeeperError, Outcome};
 use brownout_record::{Program, RecordError, Surroundings, count_work};
-use brownout_sys::{Ending, Isolation, Job, Keeper, KeeperError, Outcome};
+use brownout_sys::{Ending, Isolation};
 
 use super::plan::Plan;
 use super::site::Site;

@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use brownout_report::{Check, Status};
-use brownout_sys::{Isolation, Keeper, Scratch};
+use brownout_base::{Check, Status};
 use brownout_block::{Disk, Dock, Filesystem, KernelLog, Volume};
+use brownout_process::{Keeper, Scratch};
+use brownout_sys::Isolation;
 use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
 
 use super::plan::Plan;

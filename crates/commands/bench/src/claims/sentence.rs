@@ -2,6 +2,7 @@
 
 use std::sync::LazyLock;
 
+use brownout_report::parse_size;
 use regex::Regex;
 
 use crate::family::Case;
@@ -9,7 +10,6 @@ use crate::figures::Figure;
 use crate::redact::compile;
 use crate::stats::Sorted;
 use crate::units::{exact_size, ratio};
-use brownout_report::parse_size;
 
 static SLOT: LazyLock<Regex> = LazyLock::new(|| compile(r"\{([^{}:]*)(?::([^{}]*))?\}"));
 static SIZE: LazyLock<Regex> = LazyLock::new(|| {

@@ -1,6 +1,6 @@
 //! Each gate of a family, held against the figures.
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 
 use super::{CLASS, FAILURE, INVALID, NO_GO, TOLERATED};
 use crate::family::{Bound, Gate, Tolerance};

@@ -113,7 +113,7 @@ impl Cgroup {
         for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
             let owner =
                 entry.file_name().to_str().and_then(|name| name.strip_prefix(PREFIX)?.parse().ok());
-            if owner.is_some_and(|owner| brownout_sys::parent_of(owner).is_none()) {
+            if owner.is_some_and(|owner| brownout_process::parent_of(owner).is_none()) {
                 // A killed run left it. The kernel refuses if it is in use.
                 let _ = fs::remove_dir(entry.path());
             }

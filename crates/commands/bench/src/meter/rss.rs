@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::{fs, io};
 
-use brownout_sys::parent_of;
+use brownout_process::parent_of;
 
 use crate::host::field;
 

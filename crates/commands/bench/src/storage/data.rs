@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use brownout_model::{Random, Seed};
+use brownout_base::{Random, Seed};
 use xxhash_rust::xxh3::Xxh3;
 
 pub(super) const BLOCK: usize = 4096;

@@ -161,7 +161,7 @@ mod tests {
                 min_coverage: None,
                 scratch: None,
                 jobs: std::num::NonZeroUsize::MIN,
-                seed: brownout_report::Seed(1),
+                seed: brownout_base::Seed(1),
             };
             Project::read(&options).is_ok()
         });

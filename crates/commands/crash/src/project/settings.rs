@@ -4,8 +4,8 @@ use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use brownout_report::{one_of, parse_duration};
 use brownout_model::{FaultKind, Model};
+use brownout_report::{one_of, parse_duration};
 use toml::de::DeValue;
 
 use super::file::{Flaw, Key, Value, entries, table};

@@ -6,8 +6,8 @@
 
 use std::collections::HashSet;
 
-use brownout_model::Point;
 use brownout_block::{Cut, Entry, Tape};
+use brownout_model::Point;
 
 /// The images for `points`. `stamps` has, for each operation, the length of the log after it.
 pub(super) fn cuts(tape: &Tape, stamps: &[usize], points: &[Point]) -> Vec<Cut> {

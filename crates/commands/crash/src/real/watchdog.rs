@@ -5,7 +5,8 @@ use std::sync::mpsc::{RecvTimeoutError, Sender, channel};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use brownout_sys::{Keeper, interrupt};
+use brownout_process::Keeper;
+use brownout_sys::interrupt;
 
 use crate::Error;
 

@@ -3,11 +3,12 @@
 use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use brownout_report::{Check, Run, Shard};
+use brownout_base::Check;
 use brownout_explore::{
     Class, Ending, ExhibitKey, Judgement, Manner, Memory, Rejection, Remark, Ruling, Survey,
 };
 use brownout_model::{Coverage, Crash, Point, TreePath};
+use brownout_report::{Run, Shard};
 use serde::{Deserialize, Serialize};
 
 use crate::stored::StoredLosses;

@@ -3,19 +3,19 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use brownout_report::one_of;
-use brownout_report::{Check, Evidence};
+use brownout_base::Check;
+use brownout_explore::{Episode, Standard, Witness, Wreck};
 use brownout_model::{
     Address, Durability, Fault, FaultKind, Loss, OpId, Part, PathMatch, Point, Rules, Span,
     Timeline, TreePath,
 };
+use brownout_report::{Evidence, one_of};
 use serde::{Deserialize, Serialize};
 
 use super::format::Text;
 use super::read::load_rerun;
 use crate::options::is_scenario_name;
 use crate::{Error, MOST_DEPTH};
-use brownout_explore::{Episode, Standard, Witness, Wreck};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct StoredWitness {

@@ -4,12 +4,12 @@ use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
 
-use brownout_report::Evidence;
 use brownout_model::{
     Atomicity, AttrChange, Attrs, Change, Content, Frame, Inode, Kind, MAX_FILE_BYTES, Name, Op,
     Origin, OriginId, Place, Point, Shift, Span, SyncFlags, SyncScope, Timeline, Trace, Tree,
     TreePath,
 };
+use brownout_report::Evidence;
 use bytes::Bytes;
 
 use super::format::{self, Header, Line, Range, SCHEMA, Text};

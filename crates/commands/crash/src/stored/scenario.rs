@@ -3,8 +3,8 @@
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
 
-use brownout_report::one_of;
 use brownout_model::{Model, Reading, Rules};
+use brownout_report::one_of;
 use bytes::Bytes;
 
 use super::format::{self, Range, Text, Words};

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use brownout_base::printable;
 use brownout_dirtree::{Ownership, snapshot};
 use brownout_explore::{
     Class, Exhibit, Files, Globs, Inputs, Judgement, Manner, Procedure, Rejection, files_of,
 };
-use brownout_model::printable;
 use brownout_record::{InputWatch, Program, Session, Supervisor};
 
 use super::Worker;

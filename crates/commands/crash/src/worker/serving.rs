@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
+use brownout_explore::Rejection;
 use brownout_record::Session;
 use brownout_sys::Ending;
 
@@ -10,7 +11,6 @@ use super::Worker;
 use crate::Error;
 use crate::capture::Caveat;
 use crate::command::Command;
-use brownout_explore::Rejection;
 
 /// A server that is killed can leave shared memory behind, so it is asked to stop first.
 pub(super) const GRACE: Duration = Duration::from_secs(10);

@@ -8,9 +8,9 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use brownout_vm::{DISK, SCRATCH};
-use brownout_sys::Mapping;
 use brownout_block::{Access, Disk, Dock, Filesystem, Volume};
+use brownout_sys::Mapping;
+use brownout_vm::{DISK, SCRATCH};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount_move, mount_remount};
 use serde::{Deserialize, Serialize};

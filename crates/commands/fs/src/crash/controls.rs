@@ -1,8 +1,8 @@
 //! Shows that the recording is whole, and that the judge can tell a kept promise from a broken one.
 
-use brownout_report::Status;
-use brownout_model::{Model, counted};
+use brownout_base::{Status, counted};
 use brownout_block::Entry;
+use brownout_model::Model;
 
 use super::judge::Judge;
 use super::rig::Rig;

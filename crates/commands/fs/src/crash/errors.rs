@@ -3,18 +3,17 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brownout_report::Status;
-use brownout_model::{Content, Random, Span};
+use brownout_base::{Random, Status};
 use brownout_block::{AfterWriteError, Capability, Entry};
+use brownout_model::{Content, Span};
 use rustix::fs::StatVfsMountFlags;
 
-use super::finding;
 use super::judge::{Flaw, Judge};
 use super::rig::{Rig, Take, flaw_of, write_and_sync};
 use super::step::Verb;
 use super::trial::{Budget, Failure, record};
 use super::workload::{Script, Steps};
-use super::{Campaign, Unit, lock};
+use super::{Campaign, Unit, finding, lock};
 use crate::engine::{Engine, count, is_out_of_time, note, say, sync_volume};
 use crate::{CrashTask, Error};
 

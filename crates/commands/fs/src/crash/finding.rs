@@ -3,10 +3,10 @@
 use std::fs::{self, File};
 use std::path::PathBuf;
 
-use brownout_report::Check;
-use brownout_vm::GuestOptions;
-use brownout_model::Content;
+use brownout_base::Check;
 use brownout_block::{Cut, Filesystem, Tape, write_image};
+use brownout_model::Content;
+use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
 use super::trial::Failure;

@@ -7,8 +7,7 @@
 
 use std::time::Duration;
 
-use brownout_report::{Check, Status, WarningKind};
-use brownout_model::counted;
+use brownout_base::{Check, Status, WarningKind, counted};
 use brownout_block::{Capability, Description};
 use serde::{Deserialize, Serialize};
 

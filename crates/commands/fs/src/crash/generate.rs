@@ -1,7 +1,8 @@
 //! Workloads: every short sequence of operations with its sync points, seeded long ones, and many small files.
 
-use brownout_model::{Change, Durability, Loss, Model, Random, Tree, TreePath};
+use brownout_base::Random;
 use brownout_block::{Capability, Description};
+use brownout_model::{Change, Durability, Loss, Model, Tree, TreePath};
 
 use super::step::{Defaults, Step, Verb};
 use super::workload::{Ground, Steps, apply};
@@ -206,7 +207,8 @@ pub(super) fn small_files(sync_all: Verb, random: &mut Random) -> Steps {
 mod tests {
     use std::collections::BTreeSet;
 
-    use brownout_model::{Account, Seed};
+    use brownout_base::Seed;
+    use brownout_model::Account;
 
     use super::*;
 

@@ -6,9 +6,9 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::time::Instant;
 
-use brownout_report::{Check, Status, WarningKind};
-use brownout_model::{Content, counted, printable};
+use brownout_base::{Check, Status, WarningKind, counted, printable};
 use brownout_block::{Cut, Disk, Entry, Tape, Volume, WriteLog, read_image};
+use brownout_model::Content;
 
 use super::judge::Flaw;
 use super::rig::{flaw_of, read_tree, visit};

@@ -6,10 +6,10 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 use std::time::Duration;
 
+use brownout_block::{Cut, Disk, Studio, Tape, Volume};
 use brownout_dirtree::{Ownership, SnapshotError, snapshot};
 use brownout_model::{Attrs, Content, Tree};
 use brownout_sys::Spool;
-use brownout_block::{Cut, Disk, Studio, Tape, Volume};
 
 use super::judge::{Flaw, Judge, Ruling};
 use super::step::{Defaults, Step, Verb};

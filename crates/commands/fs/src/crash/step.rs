@@ -1,17 +1,16 @@
 //! One operation of a workload: its text, what it means, and doing it.
 
-use std::fmt;
 use std::fs::{self, File, Permissions};
-use std::io;
 use std::os::fd::AsFd;
 use std::os::unix::fs::{FileExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
+use std::{fmt, io};
 
+use brownout_block::Capability;
 use brownout_model::{
     AttrChange, Attrs, Body, Change, Inode, Kind, Place, Span, SyncScope, Tree, TreePath,
 };
 use brownout_sys::Mapping;
-use brownout_block::Capability;
 use bytes::Bytes;
 use rustix::fs::{FallocateFlags, OFlags, XattrFlags};
 

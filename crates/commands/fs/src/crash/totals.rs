@@ -1,7 +1,6 @@
 //! What the workloads of a run, or of several shards, add up to.
 
-use brownout_report::{Check, Status};
-use brownout_model::counted;
+use brownout_base::{Check, Status, counted};
 use serde::{Deserialize, Serialize};
 
 use super::floor::Coverage;

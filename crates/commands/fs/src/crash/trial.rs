@@ -4,8 +4,9 @@ use std::collections::HashSet;
 use std::ops::RangeInclusive;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brownout_model::{Content, Model, Random};
+use brownout_base::Random;
 use brownout_block::{Cut, Tape};
+use brownout_model::{Content, Model};
 
 use super::judge::{Flaw, Judge};
 use super::rig::{Rig, Take, flaw_of, steps_ended};

@@ -4,8 +4,8 @@
 //! lines stay the same, so an expectation's `observed` can name the defect and nothing broader.
 //! The files in `crates/platform/block/known-defects` depend on their wording.
 
-use brownout_model::TreePath;
 use brownout_block::Entry;
+use brownout_model::TreePath;
 
 use super::step::{Step, Verb};
 use super::trial::Failure;

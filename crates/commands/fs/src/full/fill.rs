@@ -8,7 +8,7 @@ use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brownout_report::{Check, Status, WarningKind};
+use brownout_base::{Check, Status, WarningKind};
 use brownout_block::Capability;
 use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;

@@ -10,7 +10,7 @@ use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 
-use brownout_report::Status;
+use brownout_base::Status;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::Error;

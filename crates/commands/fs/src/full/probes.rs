@@ -5,9 +5,9 @@ use std::io;
 use std::os::fd::AsFd;
 use std::path::Path;
 
-use brownout_report::Status;
-use brownout_sys::Mapping;
+use brownout_base::Status;
 use brownout_block::Capability;
+use brownout_sys::Mapping;
 
 use super::fill::{Fill, Who, Written, open, pour};
 use crate::Error;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use brownout_report::{Check, Run, Status};
-use brownout_model::counted;
+use brownout_base::{Check, Status, counted};
+use brownout_report::Run;
 use serde::{Deserialize, Serialize};
 
 use crate::FuzzTask;

@@ -3,9 +3,9 @@
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use brownout_report::Check;
-use brownout_vm::{GuestOptions, Report};
+use brownout_base::Check;
 use brownout_block::{Filesystem, write_image};
+use brownout_vm::{GuestOptions, Report};
 use serde::{Deserialize, Serialize};
 
 use super::mutation::listed;

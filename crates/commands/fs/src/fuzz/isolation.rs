@@ -5,7 +5,7 @@
 //! it reads without error, or else the seed. Without that, the series is tried again one image at
 //! a time, and the driver is restarted after each image that disables it.
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 
 use super::mutation::listed;
 use super::{Fate, Fuzzer};

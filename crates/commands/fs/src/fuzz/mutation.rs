@@ -5,7 +5,8 @@
 
 use std::fmt;
 
-use brownout_model::{Content, PAGE_BYTES, Random, Seed, Span};
+use brownout_base::{Random, Seed};
+use brownout_model::{Content, PAGE_BYTES, Span};
 use serde::{Deserialize, Serialize};
 
 use crate::agent::is_filling;

@@ -1,6 +1,6 @@
 //! The matrix as a table for the HTML page: a row for each cell, and a column for each cut.
 
-use brownout_report::{Cell as Entry, Drawing, Figure, Status};
+use brownout_base::{Cell as Entry, Drawing, Figure, Status};
 
 use super::Cell;
 

@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 
-use brownout_report::Status;
+use brownout_base::Status;
 use brownout_block::{Access, Subvolumes, Volume};
 
 use super::{verified, written};

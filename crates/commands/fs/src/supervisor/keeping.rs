@@ -4,8 +4,9 @@ use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use brownout_report::{Check, Run};
+use brownout_base::Check;
 use brownout_block::copy_image;
+use brownout_report::Run;
 
 use crate::Error;
 

@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use brownout_report::{Check, Run, Status};
+use brownout_base::{Check, Status};
+use brownout_report::Run;
 
 use crate::Error;
 

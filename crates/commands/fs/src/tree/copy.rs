@@ -8,7 +8,7 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use brownout_report::Status;
+use brownout_base::Status;
 use brownout_block::{Capability, Description, Filesystem, Volume, copy_image};
 use rustix::fs::{CWD, FileType, Mode, mknodat};
 

@@ -1,13 +1,12 @@
 //! Files that each hold their own path: made, churned through a snapshot, counted, read and deleted.
 
-use std::fs;
-use std::io;
 use std::path::Path;
 use std::sync::PoisonError;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
+use std::{fs, io};
 
-use brownout_report::Status;
+use brownout_base::Status;
 use brownout_block::{Access, Volume};
 
 use super::phase;

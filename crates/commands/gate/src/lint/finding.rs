@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use annotate_snippets::{AnnotationKind, Level, Patch, Renderer, Snippet};
-use brownout_report::Status;
+use brownout_base::Status;
 use proc_macro2::LineColumn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use brownout_report::Status;
+use brownout_base::Status;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_encode};
 use serde_json::{Value, json};
 

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use brownout_model::{Random, Seed};
+use brownout_base::{Random, Seed};
 
 use super::*;
 

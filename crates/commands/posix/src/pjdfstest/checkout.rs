@@ -4,7 +4,8 @@ use std::fs;
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use brownout_report::{Check, Run, Status};
+use brownout_base::{Check, Status};
+use brownout_report::Run;
 use brownout_sys::find_program;
 
 use crate::Error;
@@ -101,7 +102,8 @@ fn gather(dir: &Path, prefix: &str, files: &mut Vec<TestFile>) -> Result<(), Err
         {
             gather(&path, &format!("{id}/"), files)?;
         } else if id.ends_with(".t") {
-            let text = String::from_utf8_lossy(&brownout_report::read_bytes(&path, 16)?).into_owned();
+            let text =
+                String::from_utf8_lossy(&brownout_report::read_bytes(&path, 16)?).into_owned();
             let interpreter = text
                 .lines()
                 .next()

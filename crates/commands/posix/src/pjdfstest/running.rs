@@ -8,9 +8,11 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use brownout_report::{Check, Progress, Run, Status};
-use brownout_sys::{Ending, Isolation, Job, Keeper, KeeperError};
+use brownout_base::{Check, Status};
 use brownout_block::KernelLog;
+use brownout_process::{Job, Keeper, KeeperError};
+use brownout_report::{Progress, Run};
+use brownout_sys::{Ending, Isolation};
 
 use super::checkout::TestFile;
 use super::sharing::Line;

@@ -1,6 +1,7 @@
 //! `--self-test`: the readers and the manifests, on input whose results are known.
 
-use brownout_report::{Check, Run, Status};
+use brownout_base::{Check, Status};
+use brownout_report::Run;
 
 use super::manifest::{BUCKETS, Manifests, parse};
 use super::prove;

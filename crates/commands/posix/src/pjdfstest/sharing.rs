@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use brownout_report::{Check, Derived, Run, Shard, Shards, Status};
+use brownout_base::{Check, Status};
+use brownout_report::{Derived, Run, Shard, Shards};
 use serde::{Deserialize, Serialize};
 
 use super::checkout::{Checkout, TestFile};

@@ -2,8 +2,8 @@
 
 use std::fmt::Display;
 
-use brownout_report::{Check, Detail, Run, Status, WarningKind};
-use brownout_model::printable;
+use brownout_base::{Check, Detail, Status, WarningKind, printable};
+use brownout_report::Run;
 
 use super::manifest::{BUCKETS, Entry, Manifests};
 use super::sharing::Line;

@@ -1,6 +1,7 @@
 //! Turns outcomes into checks, in the order of the plan. It touches no filesystem, so `merge` uses it too.
 
-use brownout_report::{Check, Progress, Run, Status, command_line};
+use brownout_base::{Check, Status};
+use brownout_report::{Progress, Run, command_line};
 
 use super::causes::Causes;
 use super::outcome::{Outcome, Story};

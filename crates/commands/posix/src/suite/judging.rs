@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 
 use super::causes::Lead;
 use super::crew::Attempt;

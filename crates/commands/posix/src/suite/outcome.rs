@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use brownout_report::Check;
+use brownout_base::Check;
 use serde::{Deserialize, Serialize};
 
 use super::causes::Lead;

@@ -1,6 +1,7 @@
 //! What a run is to try, in order.
 
-use brownout_report::{Run, Seed};
+use brownout_base::Seed;
+use brownout_report::Run;
 
 use crate::cases::{Case, Phase};
 use crate::protocol::Item;

@@ -1,6 +1,6 @@
 //! Looks again at what cases have left, once every cache is gone.
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 
 use super::Suite;
 use super::crew::Attempt;

@@ -1,6 +1,6 @@
 //! Replays each failure on a reference before it is reported.
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 
 use super::plan::Entry;
 use super::reference::Opinion;

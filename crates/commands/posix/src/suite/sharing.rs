@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use brownout_report::{Check, Derived, Run, Seed, Shards, Status};
+use brownout_base::{Check, Seed, Status};
 use brownout_block::Filesystem;
+use brownout_report::{Derived, Run, Shards};
 use serde::{Deserialize, Serialize};
 
 use super::book::{Book, CUT_SHORT};

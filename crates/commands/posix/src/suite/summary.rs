@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 
 use super::book::Book;
 use super::plan::Entry;
@@ -132,7 +132,7 @@ impl Book<'_> {
                 "failed",
                 format!(
                     "for {}, each shown once above\n{}",
-                    brownout_model::counted(causes.len() as u64, "cause"),
+                    brownout_base::counted(causes.len() as u64, "cause"),
                     causes.join("\n")
                 ),
             );

@@ -1,6 +1,7 @@
 //! The words of a failure.
 
-use brownout_report::{Check, Detail, Status, command_line};
+use brownout_base::{Check, Detail, Status};
+use brownout_report::command_line;
 
 use super::crew::Attempt;
 use super::plan::Entry;
@@ -8,7 +9,6 @@ use crate::PosixOptions;
 use crate::answer::errno_name;
 use crate::call::Call;
 use crate::defect::{Defect, family};
-
 use crate::identity::Credentials;
 use crate::model::Mismatch;
 use crate::protocol::Item;

@@ -11,7 +11,6 @@ use rustix::fs::CWD;
 use super::Worker;
 use crate::answer::errno_name;
 use crate::call::{ACCESS_ACL, DEFAULT_ACL, Data};
-
 use crate::protocol::{Ground, Sickness};
 use crate::session::Features;
 
@@ -151,7 +150,7 @@ impl Worker {
         };
         std::env::set_current_dir("/")?;
         let mut passes =
-            std::iter::repeat_with(|| brownout_sys::remove_tree_while(CWD, &path, &mut go_on))
+            std::iter::repeat_with(|| brownout_process::remove_tree_while(CWD, &path, &mut go_on))
                 .take(REMOVAL_PASSES);
         let is_unfinished = |pass: &io::Result<()>| {
             pass.as_ref().is_err_and(|error| error.kind() == ErrorKind::DirectoryNotEmpty)

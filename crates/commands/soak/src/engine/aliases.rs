@@ -1,6 +1,6 @@
 //! Looks for this run's data where it does not belong. A device that wraps both reads and writes looks right from inside the range.
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 
 use super::Step;
 use super::classify::{Class, misplacement};

@@ -1,6 +1,6 @@
 //! The negative control: each class of damage, done on purpose to a sector that the target returned, must be noticed and named.
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 
 use super::classify::{Case, Class};
 use super::lane::Lane;

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::Receiver;
 use std::sync::{Mutex, OnceLock};
 
-use brownout_report::{Check, Status, WarningKind};
+use brownout_base::{Check, Status, WarningKind};
 
 use super::journal::{Journals, listing};
 use super::outlet::Outlet;

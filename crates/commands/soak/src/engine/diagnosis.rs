@@ -1,6 +1,6 @@
 //! Looks into a wrong read, and writes its report.
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 
 use super::Step;
 use super::classify::{Case, Diagnosis};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 use rustix::io::Errno;
 
 use super::diagnosis::{Suspect, investigate};

@@ -14,8 +14,7 @@ mod scsi;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use brownout_report::{Check, Status};
-use brownout_model::counted;
+use brownout_base::{Check, Status, counted};
 use globset::{GlobBuilder, GlobMatcher};
 
 pub(super) use self::features::try_flush;

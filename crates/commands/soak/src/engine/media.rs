@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use brownout_report::{Check, Status, WarningKind};
+use brownout_base::{Check, Status, WarningKind};
 
 use super::lane::Lane;
 use super::port::{PREFILLS, Port};

@@ -3,8 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use brownout_report::{Check, Status};
-use brownout_model::counted;
+use brownout_base::{Check, Status, counted};
 
 use super::desk::Desk;
 use super::journal::{CLASSES, Tally};

@@ -3,8 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use brownout_report::{Check, Status, WarningKind};
-use brownout_model::counted;
+use brownout_base::{Check, Status, WarningKind, counted};
 
 use super::desk::Desk;
 use super::lane::{Lane, Order};

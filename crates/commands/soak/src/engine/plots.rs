@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::time::Duration;
 
-use brownout_report::{Axis, Chart, Drawing, Figure, Unit};
+use brownout_base::{Axis, Chart, Drawing, Figure, Unit};
 
 use super::journal::{CLASSES, Tally};
 use crate::Sectors;

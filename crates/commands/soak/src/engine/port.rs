@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 
 use super::desk::Desk;
 use super::journal::{Journal, Record};

@@ -8,7 +8,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 
 use super::Step;
 use super::desk::Desk;

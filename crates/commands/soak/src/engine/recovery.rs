@@ -2,15 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use brownout_report::{Check, Status, WarningKind};
-use brownout_model::counted;
+use brownout_base::{Check, Status, WarningKind, counted};
 
-use super::Step;
 use super::desk::Desk;
 use super::diagnosis::claim;
 use super::opening::{self, Shape};
 use super::port::{PREFILLS, Port};
-use super::power_cut;
+use super::{Step, power_cut};
 use crate::ledger::{Heading, Promise, Promised};
 use crate::pattern::{Header, Pattern};
 use crate::sectors::size;

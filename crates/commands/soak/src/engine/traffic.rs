@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use brownout_model::{Random, Seed};
+use brownout_base::{Random, Seed};
 
 use super::Step;
 use super::lane::{Lane, Order};

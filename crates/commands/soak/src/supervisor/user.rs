@@ -5,8 +5,9 @@ use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
+use brownout_process::{Job, Keeper};
 use brownout_report::{Run, command_line};
-use brownout_sys::{Isolation, Job, Keeper, interrupt};
+use brownout_sys::{Isolation, interrupt};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::{Error, QuirkSource, Sectors, SoakOptions};

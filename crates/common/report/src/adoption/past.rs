@@ -4,13 +4,14 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use brownout_base::Status;
 use serde::Deserialize;
 
+use crate::Error;
 use crate::evidence::{Evidence, require_version};
 use crate::report::{Report, unfinished};
 use crate::reporter::json::{SCHEMA, render};
 use crate::stored::log_of;
-use crate::{Error, Status};
 
 const MOST_BYTES: u64 = 512 << 20;
 

@@ -4,9 +4,11 @@ use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, Write};
 use std::path::{Path, PathBuf};
 
+use brownout_base::{Check, Status};
+
 use super::{EVENTS, Evidence, Seal, inspect, manifest};
+use crate::Error;
 use crate::event::Event;
-use crate::{Check, Error, Status};
 
 /// Checks that a run is going to report, in case it is killed first.
 const AHEAD: &str = "ahead.jsonl";

@@ -12,14 +12,13 @@ use std::collections::VecDeque;
 use std::io::{self, Write};
 
 use base64::Engine;
-use brownout_model::{counted, indented};
+use brownout_base::{Check, Status, Verdict, counted, indented};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use sha2::{Digest, Sha256};
 
 use self::index::Index;
 use super::{command_line, reproduce};
 use crate::report::Report;
-use crate::{Check, Status, Verdict};
 
 const STYLE: &str = include_str!("html/page.css");
 const SCRIPT: &str = include_str!("html/page.js");

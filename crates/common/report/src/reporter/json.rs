@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::io::{self, BufWriter, Write};
 
+use brownout_base::{Status, Verdict};
 use serde::ser::{Error as _, SerializeSeq};
 use serde::{Serialize, Serializer};
 
 use crate::report::Report;
-use crate::{Status, Verdict};
 
 pub(crate) const SCHEMA: &str = "brownout.report/1";
 

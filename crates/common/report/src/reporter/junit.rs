@@ -3,12 +3,11 @@
 
 use std::io::{self, Write};
 
+use brownout_base::{Status, indented};
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
 use super::terminal::body;
-use crate::Status;
 use crate::report::Report;
-use brownout_model::indented;
 
 /// Escapes each character that XML 1.0 forbids (its `Char` production), such as U+FFFF.
 fn xml(text: &str) -> String {
@@ -57,8 +56,10 @@ pub(super) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()>
 
 #[cfg(test)]
 mod tests {
+    use brownout_base::Check;
+
     use super::*;
-    use crate::event::{Check, Event};
+    use crate::event::Event;
     use crate::report::Log;
 
     #[test]

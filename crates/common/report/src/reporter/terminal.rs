@@ -4,11 +4,10 @@ use std::io::Write as _;
 use std::path::Path;
 
 use anstyle::{AnsiColor, Style};
-use brownout_model::{indented, layout};
+use brownout_base::{Check, Status, Verdict, indented, layout};
 
 use super::sink;
-use crate::event::{Check, Event};
-use crate::{Status, Verdict};
+use crate::event::Event;
 
 /// Prints `event`. `evidence` is where the run's findings can be replayed from.
 pub(crate) fn print(event: &Event, evidence: Option<&Path>) {

@@ -3,17 +3,17 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use brownout_model::counted;
+use brownout_base::{Check, Status, WarningKind, counted};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Map;
 
 use super::{Run, Stream};
-use crate::event::{Check, Event};
+use crate::event::Event;
 use crate::evidence::Writer;
 use crate::expectations::Expectations;
 use crate::results::{self, Job, Journal};
-use crate::{Error, Relayed, Shard, Status, WarningKind};
+use crate::{Error, Relayed, Shard};
 
 /// The check of a shard that had no unit.
 pub(crate) const IDLE: &str = "shard/idle";

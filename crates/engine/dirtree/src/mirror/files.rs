@@ -22,7 +22,7 @@ pub(super) fn c_path(path: &Path) -> io::Result<CString> {
 
 /// Removes `path` and all under it, if it is there.
 pub fn remove(path: &Path) -> io::Result<()> {
-    brownout_sys::remove_tree(CWD, &c_path(path)?)
+    brownout_process::remove_tree(CWD, &c_path(path)?)
 }
 
 /// Leaves something of `body`'s type at `path`. Says too whether it was there already.

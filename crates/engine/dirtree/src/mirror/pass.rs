@@ -102,7 +102,7 @@ impl Pass<'_> {
         if was.is_none() {
             reuse_or_make(&real, &node.body)?;
         }
-        let (_, mode) = brownout_sys::open_own_dir(CWD, &c_path(&real)?)?;
+        let (_, mode) = brownout_process::open_own_dir(CWD, &c_path(&real)?)?;
         let mut names: BTreeSet<Name> = self.leads.remove(path).unwrap_or_default();
         match was {
             Some(was) => names

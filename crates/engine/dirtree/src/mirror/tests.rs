@@ -2,7 +2,8 @@ use std::fs::{File, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt, symlink};
 
 use brownout_model::{Change, Inode, Name, Place};
-use brownout_sys::{Scratch, Spool};
+use brownout_process::Scratch;
+use brownout_sys::Spool;
 
 use super::*;
 use crate::{Ownership, snapshot};

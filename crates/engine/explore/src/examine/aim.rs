@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use brownout_model::{Durability, Focus, Rules, Sighting, Timeline, TreePath, printable};
+use brownout_base::printable;
+use brownout_model::{Durability, Focus, Rules, Sighting, Timeline, TreePath};
 
 use crate::globs::Globs;
 use crate::voice::some_of;

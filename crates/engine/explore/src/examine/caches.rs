@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::{Error, Remark, Status, findings};
-
 use super::Examination;
 use crate::episode::{Witness, Wreck};
 use crate::voice::{counted, some_of};
 use crate::worker::Procedure;
+use crate::{Error, Remark, Status, findings};
 
 pub(super) const MOST_TRIED: usize = 16;
 /// What this part of the floor counts.

@@ -3,13 +3,13 @@
 use std::collections::{HashSet, VecDeque};
 use std::sync::Arc;
 
-use crate::{Error, Remark, Status, findings};
 use brownout_model::{Fault, FaultKind, Firing};
 
 use super::Examination;
 use crate::episode::{ExhibitKey, Wreck};
 use crate::outcome::Rejection;
 use crate::voice::{counted, some_of};
+use crate::{Error, Remark, Status, findings};
 
 /// A batch is chosen from this many times its size.
 const LOOKAHEAD: usize = 4;

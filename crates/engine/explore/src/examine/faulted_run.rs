@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use brownout_model::{Cause, Change, Durability, Finding, Floor, Focus, OpId, Timeline, printable};
+use brownout_base::printable;
+use brownout_model::{Cause, Change, Durability, Finding, Floor, Focus, OpId, Timeline};
 
 use super::Examination;
 use super::campaign::{Attempt, Campaign};

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use brownout_base::counted;
 use brownout_model::{
     Budget, Crash, Durability, Floor, Inquiry, Oracle, Point, Rules, Stage, State, StateKey,
-    Timeline, Tree, counted, mention,
+    Timeline, Tree, mention,
 };
 
 use super::aim::Aim;

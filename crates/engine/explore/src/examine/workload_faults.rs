@@ -5,8 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{Error, Remark, findings, some_of};
-use brownout_model::{Fault, Firing, Mode, Sighting, Timeline, Tree, printable};
+use brownout_base::printable;
+use brownout_model::{Fault, Firing, Mode, Sighting, Timeline, Tree};
 
 use super::Examination;
 use super::campaign::{Attempt, Campaign, batch_size, unless_runaway};
@@ -18,6 +18,7 @@ use crate::outcome::Rejection;
 use crate::standard::{changed, files_of};
 use crate::terms::DEFAULT_WORKLOAD_LIMIT;
 use crate::worker::{Performance, Worker};
+use crate::{Error, Remark, findings, some_of};
 
 /// The most distinct lines that are remembered for the note on stray acknowledgements.
 const MAX_STRAY_LINES: usize = 100;

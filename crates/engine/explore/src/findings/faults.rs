@@ -1,6 +1,7 @@
 //! An injected fault in words.
 
-use brownout_model::{Change, Fault, FaultKind, PathMatch, Timeline, printable, shape};
+use brownout_base::printable;
+use brownout_model::{Change, Fault, FaultKind, PathMatch, Timeline, shape};
 
 /// Equal for faults that one mend is likely to cure: every error of one call on like paths.
 pub(crate) fn fault_id(fault: &Fault, in_recovery: bool, lied_to: bool) -> String {

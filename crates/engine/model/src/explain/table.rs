@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 
+use brownout_base::printable;
+
 use crate::crash::{Loss, Part};
 use crate::diagnose::{Cause, Finding};
-use crate::name::printable;
 use crate::shift::Shift;
 use crate::timeline::Timeline;
 use crate::trace::{AttrChange, Change, Frame, SyncScope};
 use crate::tree::Kind;
-use crate::units::Point;
-use crate::units::{OpId, Span};
+use crate::units::{OpId, Point, Span};
 
 /// The most lost operations that an excerpt shows.
 const MOST_LOST_ROWS: usize = 6;

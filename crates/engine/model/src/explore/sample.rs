@@ -1,7 +1,8 @@
 //! Random losses.
 
+use brownout_base::Random;
+
 use crate::crash::{Loss, Part};
-use crate::random::Random;
 use crate::timeline::Timeline;
 use crate::units::Span;
 

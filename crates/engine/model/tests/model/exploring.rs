@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use brownout_base::Seed;
 use brownout_model::*;
 
 use crate::script::*;

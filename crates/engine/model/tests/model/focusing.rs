@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use brownout_base::Seed;
 use brownout_model::*;
 
 use crate::script::*;

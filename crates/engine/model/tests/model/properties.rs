@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashSet};
 
+use brownout_base::{Random, Seed};
 use brownout_model::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use brownout_base::Seed;
 use brownout_model::*;
 
 /// Builds a trace. Lines are separated by `;`, and those before `|` make the starting tree.

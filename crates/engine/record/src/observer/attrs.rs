@@ -8,13 +8,11 @@ use std::path::PathBuf;
 
 use brownout_dirtree::{basic_attrs, modified, read_extended, read_sync_flags};
 use brownout_model::{AttrChange, Attrs, Change, Inode};
-
 use rustix::fs::{Mode, OFlags};
 
 use super::{Observer, Return};
 use crate::RecordError;
 use crate::calls::Target;
-
 use crate::tracee::Tracee;
 
 pub(crate) struct Intent {

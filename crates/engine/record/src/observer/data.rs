@@ -10,7 +10,6 @@ use super::{Observer, Return};
 use crate::RecordError;
 use crate::calls::{Call, Source};
 use crate::log::Caller;
-
 use crate::tracee::{Description, Tracee, found};
 
 /// Where a write goes, and whether the file is synced with it.

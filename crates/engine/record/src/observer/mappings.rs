@@ -21,7 +21,6 @@ pub(super) use self::outside::SyncedCopies;
 use super::{Observer, Return};
 use crate::RecordError;
 use crate::log::{Caller, Log};
-
 use crate::tracee::{Tracee, found};
 
 const CHUNK_BYTES: u64 = 1 << 18;

@@ -11,7 +11,6 @@ use super::{Observer, Return};
 use crate::RecordError;
 use crate::calls::{At, Call, OPEN_CHANGES, UNNAMED};
 use crate::log::Caller;
-
 use crate::tracee::{Tracee, found};
 
 /// A file that is moved in is logged as writes of at most this size.

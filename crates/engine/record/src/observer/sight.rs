@@ -6,12 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Component, Path, PathBuf};
 use std::{fs, io};
 
+use brownout_model::FaultKind::{self, *};
 use brownout_model::{FaultKinds, PAGE_BYTES, TreePath};
 
 use super::Observer;
 use crate::calls::{At, Call, Target, UNNAMED};
 use crate::tracee::{Tracee, found};
-use brownout_model::FaultKind::{self, *};
 
 pub(super) struct Sight {
     pub(super) call: &'static str,

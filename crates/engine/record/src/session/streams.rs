@@ -5,7 +5,7 @@ use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use brownout_sys::Output;
+use brownout_process::Output;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::RecordError;

@@ -1,7 +1,6 @@
 //! What the host's kernel log has shown since a run began, and the checks that follow from it.
 
-use brownout_report::{Check, Status};
-use brownout_model::counted;
+use brownout_base::{Check, Status, counted};
 
 use super::attribution::{Attribution, attribute};
 use super::kmsg::{Record, WARNING};

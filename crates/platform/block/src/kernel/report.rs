@@ -1,6 +1,6 @@
 //! One report of a bug, and the function that it is blamed on.
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 use serde::{Deserialize, Serialize};
 
 /// The maximum length of a report's trace.

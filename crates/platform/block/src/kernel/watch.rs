@@ -5,7 +5,8 @@ use std::io::{self, Seek, SeekFrom};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use brownout_report::{Check, Run, Status};
+use brownout_base::{Check, Status};
+use brownout_report::Run;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Lockdep;

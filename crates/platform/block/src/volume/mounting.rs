@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::fs;
 use std::time::{Duration, Instant};
 
-use brownout_sys::{Job, Output};
+use brownout_process::{Job, Output};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};

@@ -72,7 +72,7 @@ pub fn launch(launch: Launch<'_>) -> Result<Tid, LaunchError> {
 }
 
 /// The helper's side: waits to be traced, installs the filter and becomes the program.
-pub(crate) fn become_tracee(arguments: &[OsString]) -> io::Error {
+pub fn become_tracee(arguments: &[OsString]) -> io::Error {
     let [parent, traps, cwd, program, arguments @ ..] = arguments else {
         return io::ErrorKind::InvalidInput.into();
     };

@@ -11,7 +11,6 @@ mod x86_64;
 use std::{fmt, io, mem, ptr};
 
 use libc::{c_long, c_uint, user_regs_struct};
-
 use rustix::process::{Pid, Signal, kill_process};
 
 #[cfg(target_arch = "aarch64")]

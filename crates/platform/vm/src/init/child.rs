@@ -7,7 +7,8 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use brownout_sys::{Ending, Output};
+use brownout_process::Output;
+use brownout_sys::Ending;
 use rustix::process::{Pid, WaitOptions, wait};
 
 use super::send;

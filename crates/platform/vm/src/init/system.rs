@@ -5,8 +5,8 @@ use std::fs::{self, File};
 use std::io;
 use std::time::{Duration, Instant};
 
-use brownout_sys::if_present;
 use brownout_block::kernel::Lockdep;
+use brownout_sys::if_present;
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount, mount_remount};
 use rustix::system::{delete_module, finit_module};

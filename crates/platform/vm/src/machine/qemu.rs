@@ -8,7 +8,8 @@ use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{Builder, JoinHandle};
 
-use brownout_sys::{Ending, GUEST_MARK, Output};
+use brownout_process::Output;
+use brownout_sys::{Ending, GUEST_MARK};
 
 use crate::console::Console;
 use crate::detector::hung_task_arguments;

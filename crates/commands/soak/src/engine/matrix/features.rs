@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use brownout_report::{Check, Status};
+use brownout_base::{Check, Status};
 
 use super::Outcome;
 use super::probe::Probe;

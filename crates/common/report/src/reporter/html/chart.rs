@@ -1,9 +1,9 @@
 //! Series of points against two axes, with the same numbers as a table.
 
+use brownout_base::{Axis, Cell, Chart, Unit};
 use maud::{Markup, html};
 
 use super::{figures, text};
-use crate::{Axis, Cell, Chart, Unit};
 
 const SIZE: [f64; 2] = [1000.0, 300.0];
 /// Where the lowest and the highest value are drawn: across, and then up.

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use brownout_base::{Cell, Drawing, Figure};
 use maud::{Markup, html};
 
 use super::{chart, class, text, timeline};
-use crate::{Cell, Drawing, Figure};
 
 const MAP_COLUMNS: u64 = 64;
 const MAP_ROWS: u64 = 16;
@@ -72,7 +72,7 @@ fn map(title: &str, [first, end]: [u64; 2], marks: &[([u64; 2], String)]) -> Mar
                 }
             }
         }
-        p.legend { "A square is " (brownout_model::counted(each, "sector")) ". " (bad) " of " (cells) " have a finding." }
+        p.legend { "A square is " (brownout_base::counted(each, "sector")) ". " (bad) " of " (cells) " have a finding." }
         @if !marks.is_empty() { (table(title, &rows)) }
     }
 }

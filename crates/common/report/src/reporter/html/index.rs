@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, HashMap};
 use std::io;
 
-use brownout_model::layout;
+use brownout_base::{Check, Status, layout};
 use maud::{Markup, PreEscaped, html};
 
 use super::{class, text};
-use crate::{Check, Status};
 
 /// Past so many rows those that passed or were skipped are only counted, and past twice as many all are.
 const MOST_ROWS: usize = 200_000;

@@ -1,9 +1,9 @@
 //! Operations in lanes, one for each path, and then as a table.
 
+use brownout_base::{Step, StepKind};
 use maud::{Markup, html};
 
 use super::text;
-use crate::{Step, StepKind};
 
 const MOST_LANES: usize = 12;
 const WIDEST_NAME: usize = 24;

@@ -14,13 +14,12 @@
 //! [`WarningKind`]. [`Verdict::of`] combines the statuses of all checks. Only the user's
 //! expectations excuse a failure, and nothing excuses could-not-run.
 
-use serde::{Deserialize, Serialize};
-
 /// Why a warning does not bear on the result. Anything else that is worth a warning is a failure
 /// or could-not-run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
 pub enum WarningKind {
     /// An expectation, exception or selection of the user's no longer matches anything.
     StaleEntry,
@@ -35,9 +34,10 @@ pub enum WarningKind {
 }
 
 /// How one check ended.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
 pub enum Status {
     /// It held.
     Pass,
@@ -62,7 +62,7 @@ impl Status {
 
     /// The status that a run records. A warning with no [`WarningKind`] limits what a pass would
     /// show, so it becomes could-not-run.
-    pub(crate) fn enforced(self, kind: Option<WarningKind>) -> Self {
+    pub fn enforced(self, kind: Option<WarningKind>) -> Self {
         match (self, kind) {
             (Self::Warn, None) => Self::CouldNotRun,
             _ => self,
@@ -82,7 +82,7 @@ impl Status {
     }
 
     /// The higher this is, the more a reader must hear of it.
-    pub(crate) fn gravity(self) -> u8 {
+    pub fn gravity(self) -> u8 {
         match self {
             Self::Pass => 0,
             Self::Skipped => 1,
@@ -95,9 +95,10 @@ impl Status {
 }
 
 /// How a run ended. A later variant outranks an earlier one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[cfg_attr(test, derive(schemars::JsonSchema))]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
 pub enum Verdict {
     /// Every check held.
     Pass,
@@ -111,7 +112,7 @@ pub enum Verdict {
 
 impl Verdict {
     /// The verdict of a run whose checks ended as `statuses`.
-    pub(crate) fn of(statuses: impl Iterator<Item = Status>, deny_warnings: bool) -> Self {
+    pub fn of(statuses: impl Iterator<Item = Status>, deny_warnings: bool) -> Self {
         let verdicts = statuses.filter_map(|status| match status {
             Status::Pass | Status::Expected => Some(Self::Pass),
             Status::Warn if !deny_warnings => Some(Self::Warn),
@@ -131,7 +132,8 @@ impl Verdict {
         }
     }
 
-    pub(crate) fn status(self) -> Status {
+    /// The status that is shown for this verdict.
+    pub fn status(self) -> Status {
         match self {
             Self::Pass => Status::Pass,
             Self::Warn => Status::Warn,

@@ -1,6 +1,6 @@
 //! The body of a finding as text. Whatever a program under test said is shown, and never obeyed.
 
-use crate::name::printable;
+use crate::printable;
 
 /// The lines of `excerpt`, and then `notes` with their labels in a column.
 pub fn layout(excerpt: &[String], notes: &[(&str, &str)]) -> String {

@@ -10,7 +10,6 @@ mod server;
 
 use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, PipeReader, Write};
-
 use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -19,13 +18,14 @@ use std::process::{Child, Stdio};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
+use brownout_sys::{Ending, Isolation, Namespaces, Usage, helper_command, interrupt};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use self::family::parent_of;
 pub(crate) use self::server::serve;
-use crate::{Ending, Isolation, Namespaces, helper, interrupt};
+use crate::helper;
 
 /// How long a keeper may take to end a job that has run out of time.
 const LAST_RITES: Duration = Duration::from_secs(30);
@@ -66,17 +66,6 @@ pub struct Outcome {
     pub left_running: bool,
 }
 
-/// What a process used in its whole life.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Usage {
-    /// Time on a CPU, outside the kernel.
-    pub user: Duration,
-    /// Time on a CPU, in the kernel.
-    pub system: Duration,
-    /// The resident set of the largest process. Until its `exec` that is the keeper's.
-    pub peak_rss_bytes: u64,
-}
-
 /// Why a keeper gave no outcome.
 #[derive(Debug, thiserror::Error)]
 pub enum KeeperError {
@@ -109,7 +98,7 @@ pub struct Keeper {
 impl Keeper {
     /// Starts one. Any `isolation` is refused where namespaces or mounts are.
     pub fn start(isolation: &Isolation) -> Result<Self, KeeperError> {
-        let mut command = helper::helper_command(helper::KEEPER);
+        let mut command = helper_command(helper::KEEPER);
         command.arg(serde_json::to_string(isolation).map_err(io::Error::from)?);
         let (replies, their_end) = io::pipe()?;
         let (requests, their_line) = UnixStream::pair()?;

@@ -8,14 +8,13 @@ use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
+use brownout_sys::{Ending, Isolation};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
-
 use serde::Serialize;
 
 use super::{Job, Log, Outcome, family};
-use crate::{Ending, Isolation, Output};
+use crate::Output;
 
 /// A job that waits for a daemon of its own to go would see a zombie until then.
 const REAP_EVERY: Duration = Duration::from_millis(50);
@@ -134,10 +133,10 @@ fn run(job: &Job, log: Option<Log>, spared: &mut Vec<PipeReader>) -> io::Result<
         pipe.take_if(|pipe| !stays_open(pipe));
         spared.retain_mut(stays_open);
         if exited {
-            let (ending, usage) = family::reap(child)?;
+            let (ending, usage) = brownout_sys::reap(child)?;
             break (ending, Some(usage), elapsed);
         }
-        family::reap_orphans(&child)?;
+        brownout_sys::reap_orphans(&child)?;
     };
     spared.extend(pipe);
     logged?;

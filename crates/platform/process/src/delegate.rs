@@ -8,10 +8,9 @@ use std::process::{Child, Stdio};
 use std::sync::mpsc::{Receiver, RecvTimeoutError, sync_channel};
 use std::time::{Duration, Instant};
 
+use brownout_sys::{Ending, helper_command};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-
-use crate::{Ending, helper_command};
 
 const TICK: Duration = Duration::from_millis(50);
 /// A thread that is stuck in a driver keeps its process from ending.

@@ -1,15 +1,13 @@
 //! Ends every descendant of a process that adopts orphans.
 
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Child, ExitStatus};
+use std::process::ExitStatus;
 use std::time::Duration;
 use std::{fs, io};
 
+use brownout_sys::Ending;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
-
-use super::Usage;
-use crate::Ending;
 
 /// Kills this process's children, then those that it inherits from them, until there are none.
 pub(super) fn end_all() -> io::Result<()> {
@@ -66,52 +64,6 @@ pub(super) fn children(parent: u32) -> io::Result<Vec<(Pid, bool)>> {
         Some((Pid::from_raw(pid.cast_signed())?, is_alive))
     };
     fs::read_dir("/proc")?.filter_map(|entry| entry.map(child).transpose()).collect()
-}
-
-/// Waits for `child`, which has exited.
-pub(super) fn reap(child: Child) -> io::Result<(Ending, Usage)> {
-    let mut status = 0;
-    // SAFETY: `rusage` is all integers, and the call writes only it and `status`.
-    let used = unsafe {
-        let mut used: libc::rusage = std::mem::zeroed();
-        if libc::wait4(child.id().cast_signed(), &raw mut status, 0, &raw mut used) < 0 {
-            return Err(io::Error::last_os_error());
-        }
-        used
-    };
-    let time = |time: libc::timeval| {
-        Duration::from_secs(time.tv_sec as u64) + Duration::from_micros(time.tv_usec as u64)
-    };
-    let usage = Usage {
-        user: time(used.ru_utime),
-        system: time(used.ru_stime),
-        peak_rss_bytes: used.ru_maxrss as u64 * 1024,
-    };
-    Ok((ExitStatus::from_raw(status).into(), usage))
-}
-
-/// Reaps the orphans that have exited, as `init` would, and leaves `job` for [`reap`].
-pub(super) fn reap_orphans(job: &Child) -> io::Result<()> {
-    loop {
-        // SAFETY: `siginfo_t` is all integers, and the call writes only it. Its pid stays 0 if no child has exited.
-        let pid = unsafe {
-            let mut found: libc::siginfo_t = std::mem::zeroed();
-            if libc::waitid(
-                libc::P_ALL,
-                0,
-                &raw mut found,
-                libc::WEXITED | libc::WNOHANG | libc::WNOWAIT,
-            ) < 0
-            {
-                return Err(io::Error::last_os_error());
-            }
-            found.si_pid()
-        };
-        let Some(orphan) = Pid::from_raw(pid).filter(|&pid| pid != Pid::from_child(job)) else {
-            return Ok(());
-        };
-        rustix::process::waitpid(Some(orphan), WaitOptions::NOHANG)?;
-    }
 }
 
 /// Whether a child of this process is still running. Those that have exited are reaped.
