@@ -1,5 +1,5 @@
-# Crash-tests a program in eight shards. Copy this to .github/workflows, and put in your own set-up, check and workload.
-# The repository's variable BROWNOUT_GIT is the address that you install brownout from.
+# Crash-tests a program in eight shards. Copy this file to .github/workflows, and fill in your own
+# set-up, check and workload. Set the repository variable BROWNOUT_GIT to brownout's git URL.
 name: Crash test
 
 on: pull_request
@@ -15,7 +15,8 @@ jobs:
       - run: cargo install --locked --git "$BROWNOUT_GIT" --root . brownout
         env:
           BROWNOUT_GIT: ${{ vars.BROWNOUT_GIT }}
-      # Status 1 is a finding, which the shards will make again. Only 2 means that there is no recording to go on with.
+      # Exit status 1 is a finding, which the shards will find again. Only status 2 means that
+      # there is no usable recording.
       - run: |
           bin/brownout crash --setup ./tests/setup --check ./tests/check --max-states 2 --min-coverage 0 --evidence recording \
             -- ./tests/workload || [ $? = 1 ]
@@ -40,7 +41,7 @@ jobs:
       - uses: actions/download-artifact@v6
         with:
           name: job
-      # The verdict is the merge's to give.
+      # A finding (exit status 1) does not fail this step, because the merge gives the verdict.
       - run: |
           tar -xf job.tar
           bin/brownout crash --trace recording --max-states 200000 --shard "$SHARD/$SHARDS" --evidence "shard-$SHARD" || [ $? = 1 ]
@@ -52,11 +53,11 @@ jobs:
 
   merge:
     needs: shard
-    # It must run if a shard was lost, and then says which.
+    # Run even if a shard job failed, so that the merge reports which shard is missing.
     if: ${{ !cancelled() }}
     runs-on: ubuntu-24.04
     steps:
-      # To explain a failure it runs the check again.
+      # The merge needs the source tree, because it reruns the check to explain a failure.
       - uses: actions/checkout@v5
       - uses: actions/download-artifact@v6
         with:

@@ -1,4 +1,4 @@
-/* Each step of a crash test of LevelDB. It runs in brownout's data directory. */
+/* The steps of a crash test of LevelDB. It runs in brownout's data directory. */
 #include <leveldb/c.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,7 +17,7 @@ static void require_success(const char *action) {
 static leveldb_t *open_store(int create) {
   leveldb_options_t *options = leveldb_options_create();
   leveldb_options_set_create_if_missing(options, create);
-  /* Off, as by default, unless $PARANOID is set. */
+  /* Paranoid checks are off, as in LevelDB's defaults, unless $PARANOID is set. */
   leveldb_options_set_paranoid_checks(options, getenv("PARANOID") != NULL);
   leveldb_t *db = leveldb_open(options, "db", &error);
   require_success("open");
@@ -57,7 +57,7 @@ static int count_acknowledged(void) {
   return lines;
 }
 
-/* Every acknowledged entry must be there, and every entry that is there must be whole. */
+/* Every acknowledged entry must be present, and every present entry must be intact. */
 static int check_entries(leveldb_t *db) {
   int acknowledged = count_acknowledged();
   leveldb_readoptions_t *options = leveldb_readoptions_create();

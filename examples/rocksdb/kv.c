@@ -1,4 +1,4 @@
-/* Each step of a crash test of RocksDB. It runs in brownout's data directory. */
+/* The steps of a crash test of RocksDB. It runs in brownout's data directory. */
 #include <rocksdb/c.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -55,7 +55,7 @@ static int count_acknowledged(void) {
   return lines;
 }
 
-/* Every acknowledged entry must be there, and every entry that is there must be whole. */
+/* Every acknowledged entry must be present, and every present entry must be intact. */
 static int check_entries(rocksdb_t *db) {
   int acknowledged = count_acknowledged();
   rocksdb_readoptions_t *options = rocksdb_readoptions_create();

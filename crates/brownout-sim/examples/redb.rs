@@ -1,4 +1,5 @@
-//! redb on a [`SimFs`], through its `StorageBackend`: `cargo run --release --example redb`.
+//! Crash-tests the redb database through its `StorageBackend` trait. Run it with `cargo run
+//! --release --example redb`.
 #![allow(clippy::print_stdout, reason = "it shows its reports")]
 
 use brownout_sim::{CrashTest, File, Fs, OpenOptions, Outcome, SimFile, SimFs, StepResult};
@@ -84,7 +85,7 @@ fn main() {
 }
 
 #[test]
-fn immediate_commits_outlive_crashes_and_faults() {
+fn immediate_commits_survive_crashes_and_faults() {
     let report = test(Durability::Immediate).max_states(400).min_coverage(0).run();
     assert!(report.faults() > 50 && report.committed() > 0 && report.rolled_back() > 0, "{report}");
 }

@@ -1,16 +1,16 @@
-//! The calls that a fault can strike.
+//! The kinds of filesystem call into which a fault can be injected.
 
 /// A kind of call on a filesystem or a file.
 ///
-/// The provided methods of [`Fs`](crate::Fs) are made of these.
+/// The provided methods of [`Fs`](crate::Fs) are built from these calls.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Call {
     /// Opening or creating a file.
     Open,
-    /// A read, positioned or streamed.
+    /// A read, positioned or sequential.
     Read,
-    /// A write, positioned or streamed.
+    /// A write, positioned or sequential.
     Write,
     /// [`File::set_len`](crate::File::set_len).
     SetLen,

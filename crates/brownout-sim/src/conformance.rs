@@ -1,9 +1,10 @@
-//! Cases that any implementation of [`Fs`] can run, to show that it keeps the trait's promises.
+//! Test cases that verify that an implementation of [`Fs`] behaves as the trait documents.
 //!
-//! Some cases need a crash or a fault. Without a way to cause one they are unsupported, which is
-//! never a pass. A backend whose [`Contract`](crate::Contract) is stronger than POSIX fails unless
-//! it can crash and prove that. One that does not make the claim must be seen to lose what was not
-//! synced, or code that is tested on it would pass where a real disk fails it.
+//! Some cases need a crash or a fault. If you give the suite no way to cause one, they are reported
+//! as unsupported, which is not a pass. A backend whose [`Contract`](crate::Contract) is stronger
+//! than POSIX fails unless crashes prove its claim. A backend that makes no such claim must lose
+//! unsynced changes in some crash. Otherwise code that is tested on it would pass, and then fail on
+//! a real disk.
 //!
 //! ```
 //! use brownout_sim::RealFs;
@@ -20,18 +21,18 @@
 //! | Ids | What they require |
 //! |---|---|
 //! | `file/`, `lock/`, `listing/`, `link/` | Reads, writes, sizes, locks, listings and links work as in `std::fs` |
-//! | `rename/`, `replace/`, `unlink/` | Names move, are replaced and go; a publish that fails leaves the old file |
-//! | `dir-sync/` | A synced create, rename or removal outlives a crash, and a failed sync is reported |
-//! | `crash/` | Synced bytes outlive a crash, and a replaced file is old or new |
-//! | `observe/` | What could not be seen is never said to be absent |
-//! | `contract/` | Names and writes are as durable as is claimed, and no more |
+//! | `rename/`, `replace/`, `unlink/` | Files can be renamed, replaced and removed, and a failed publish leaves the old file |
+//! | `dir-sync/` | A synced create, rename or removal survives a crash, and a failed sync is reported |
+//! | `crash/` | Synced data survives a crash, and a replaced file is either old or new |
+//! | `observe/` | An error in looking up a file is never reported as "not found" |
+//! | `contract/` | Names and writes are exactly as durable as the contract claims |
 //!
-//! An id keeps its meaning. Later releases may add cases.
+//! A case's id never changes its meaning. Later releases may add cases.
 
-mod bench;
 mod crashes;
 mod failures;
 mod files;
+mod fixture;
 mod names;
 mod results;
 
@@ -39,44 +40,46 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
-use self::bench::{Bench, Stop};
+use self::fixture::{CaseError, CaseFixture};
 pub use self::results::{Case, Results, Status};
 use crate::{Call, Fs};
 
-type Fresh<'a, F> = Box<dyn Fn() -> io::Result<(F, PathBuf)> + 'a>;
+type FreshHook<'a, F> = Box<dyn Fn() -> io::Result<(F, PathBuf)> + 'a>;
 type CrashHook<'a, F> = Box<dyn Fn(&F, u64) -> io::Result<F> + 'a>;
 type FailHook<'a, F> = Box<dyn Fn(&F, Call, &Path, io::ErrorKind) -> io::Result<()> + 'a>;
 
-/// A case's id, and the case.
-type Entry<F> = (&'static str, fn(&Bench<'_, F>) -> Result<(), Stop>);
+/// A conformance case: its id, and the function that runs it.
+type CaseFn<F> = (&'static str, fn(&CaseFixture<'_, F>) -> Result<(), CaseError>);
 
-/// The cases, and the means to run them on one backend.
+/// The conformance cases, with the hooks that run them on one backend.
 #[must_use = "nothing is tested until `run` is called"]
 pub struct Suite<'a, F> {
-    fresh: Fresh<'a, F>,
+    fresh: FreshHook<'a, F>,
     crash: Option<CrashHook<'a, F>>,
     fail: Option<FailHook<'a, F>>,
     only: Vec<String>,
 }
 
 impl<'a, F: Fs> Suite<'a, F> {
-    /// Each call of `fresh` gives a filesystem, and a directory in it that is empty and durable.
-    /// The cases write nowhere else, and do not clean up.
+    /// Creates a suite. Each call of `fresh` must return a filesystem, and an empty, durable
+    /// directory in it. The cases write only in that directory, and do not clean up.
     pub fn new(fresh: impl Fn() -> io::Result<(F, PathBuf)> + 'a) -> Self {
         Self { fresh: Box::new(fresh), crash: None, fail: None, only: Vec::new() }
     }
 
-    /// Says how to cut the power: `crash` gives the filesystem as it is found afterwards.
+    /// Sets how to simulate a power loss: `crash` returns the filesystem as it is found afterwards.
     ///
-    /// Its number runs from 0 to 63, and should vary what is lost. The old filesystem is not used again.
+    /// The second argument of `crash` runs from 0 to 63, and should vary what is lost. The old
+    /// filesystem is not used again.
     pub fn crash_with(self, crash: impl Fn(&F, u64) -> io::Result<F> + 'a) -> Self {
         Self { crash: Some(Box::new(crash)), ..self }
     }
 
-    /// Says how to inject a fault: `fail` makes the next such call on the path fail with that kind of
-    /// error, beneath your implementation. The path of a rename is where it leads.
+    /// Sets how to inject a fault: `fail` must make the next such call on the path fail with that
+    /// kind of error, in the layer below your implementation. For a rename, the path is the
+    /// destination.
     ///
-    /// It returns [`io::ErrorKind::Unsupported`] for what it cannot do.
+    /// `fail` should return [`io::ErrorKind::Unsupported`] for a fault that it cannot inject.
     pub fn fail_with(
         self,
         fail: impl Fn(&F, Call, &Path, io::ErrorKind) -> io::Result<()> + 'a,
@@ -84,7 +87,8 @@ impl<'a, F: Fs> Suite<'a, F> {
         Self { fail: Some(Box::new(fail)), ..self }
     }
 
-    /// Runs only the cases whose ids begin with `prefix`. It may be repeated.
+    /// Runs only the cases whose ids begin with `prefix`. Call this several times to add more
+    /// prefixes.
     pub fn only(mut self, prefix: impl Into<String>) -> Self {
         self.only.push(prefix.into());
         self
@@ -94,16 +98,16 @@ impl<'a, F: Fs> Suite<'a, F> {
     ///
     /// # Panics
     ///
-    /// If a prefix that was given to [`only`](Self::only) begins no id.
+    /// If a prefix given to [`only`](Self::only) matches no case.
     #[track_caller]
     pub fn run(&self) -> Results {
-        let all: Vec<Entry<F>> =
+        let all: Vec<CaseFn<F>> =
             [files::cases(), names::cases(), crashes::cases(), failures::cases()].concat();
         for prefix in &self.only {
             let ids: Vec<&str> = all.iter().map(|(id, _)| *id).collect();
             assert!(
                 ids.iter().any(|id| id.starts_with(prefix)),
-                "no case begins with {prefix:?}. They are {}",
+                "no case begins with {prefix:?}. The ids are {}",
                 ids.join(", ")
             );
         }
@@ -111,17 +115,21 @@ impl<'a, F: Fs> Suite<'a, F> {
             self.only.is_empty() || self.only.iter().any(|prefix| id.starts_with(prefix))
         };
         Results(
-            all.into_iter().filter(|(id, _)| is_chosen(id)).map(|case| self.judge(case)).collect(),
+            all.into_iter()
+                .filter(|(id, _)| is_chosen(id))
+                .map(|case| self.run_case(case))
+                .collect(),
         )
     }
 
-    fn judge(&self, (id, case): Entry<F>) -> Case {
-        let (status, message) = match catch_unwind(AssertUnwindSafe(|| case(&Bench::new(self)?))) {
-            Ok(Ok(())) => (Status::Pass, String::new()),
-            Ok(Err(Stop::Unsupported(why))) => (Status::Unsupported, why),
-            Ok(Err(Stop::Fail(why))) => (Status::Fail, why),
-            Err(_) => (Status::Fail, "the backend panicked".to_owned()),
-        };
+    fn run_case(&self, (id, case): CaseFn<F>) -> Case {
+        let (status, message) =
+            match catch_unwind(AssertUnwindSafe(|| case(&CaseFixture::new(self)?))) {
+                Ok(Ok(())) => (Status::Pass, String::new()),
+                Ok(Err(CaseError::Unsupported(why))) => (Status::Unsupported, why),
+                Ok(Err(CaseError::Fail(why))) => (Status::Fail, why),
+                Err(_) => (Status::Fail, "the backend panicked".to_owned()),
+            };
         Case { id, status, message }
     }
 }

@@ -1,27 +1,29 @@
-//! The one call that tests a workload, a recovery and a check.
+//! [`CrashTest`]: the builder that tests a workload, a recovery and a check under crashes and
+//! faults.
 
 mod outcome;
 mod report;
-mod rig;
-mod running;
+mod report_builder;
+mod run;
+mod runner;
 mod step;
-mod transcript;
 mod watchdog;
 
 use std::fmt;
 use std::io::Write;
 use std::time::Duration;
 
-use brownout_explore::{Exploring, Roles};
+use brownout_explore::{ExploreOptions, RoleOptions};
 
 pub use self::outcome::{IllegalNamespace, Outcome, Refusal, Role, StepResult};
 pub use self::report::{Finding, Report, Verdict};
-use self::rig::Steps;
-use crate::sim::Settings;
+use self::runner::UserSteps;
+use crate::sim::SimConfig;
 use crate::{FaultKind, Model, SimFs};
 
-/// What a correct program must outlive.
-const HONEST_FAULTS: [FaultKind; 8] = [
+/// The faults injected by default: the errors and short transfers that a correct program must
+/// handle.
+const DEFAULT_FAULTS: [FaultKind; 8] = [
     FaultKind::Eio,
     FaultKind::Enospc,
     FaultKind::Edquot,
@@ -32,26 +34,29 @@ const HONEST_FAULTS: [FaultKind; 8] = [
     FaultKind::ShortWrite,
 ];
 
-/// Crashes a workload in every way that it can, and checks what recovery makes of each.
+/// Simulates power loss throughout a workload, and checks that the program recovers from each
+/// crash.
 ///
 /// | Stage | What it does |
 /// |---|---|
-/// | Controls | The check must accept the uncrashed result, and reject a damaged one |
+/// | Controls | The check must accept the uncrashed result, and reject a damaged result |
 /// | Crashes | The power fails before and after each operation, and loses what the [`Model`] allows |
-/// | Faults | The workload runs again with one call failing, once or from then on, and is crashed again |
-/// | Second crashes | The recovery is crashed, and runs again |
-/// | Faults in recovery | If it reports success the check runs at once. If it fails or panics, it first runs again with no fault |
+/// | Faults | The workload runs again with one call failing, either once or persistently, and is crashed again |
+/// | Second crashes | The recovery is crashed, and then runs again |
+/// | Faults in recovery | The recovery runs with one call failing, and the check follows. If the recovery returns an error or panics, it first runs again with no fault |
 ///
-/// Under a fault a step may return an error or panic. What it may not do is acknowledge what is
-/// then lost, damage what was there, or go on for ever.
+/// Under a fault, the workload and the recovery may return an error or panic. They must not
+/// acknowledge data that is then lost, damage existing data, or run forever.
 ///
-/// Each closure runs many times, so it should depend on nothing but the filesystem that it is given.
-/// Threads that it starts should end with it, or with the value that it returns: a workload whose
-/// filesystem is still held a second after it has returned gets a warning. Their order is not
-/// controlled, so a test with threads may not repeat exactly.
+/// Each closure runs many times, so it should depend only on the filesystem that it is given.
+/// Threads that a closure starts should end when it returns, or when the value that it returns is
+/// dropped. If the workload's filesystem is still in use one second after the workload returns, the
+/// test gives a warning. Thread scheduling is not controlled, so a test with threads may not repeat
+/// exactly.
 ///
-/// The check may write. Have it commit once more, reopen and read, to catch a recovery that leaves
-/// the store unfit for the next write, as by keeping the torn end of a log.
+/// The check may write. Have it commit once more, reopen the store and read it back. That catches a
+/// recovery that leaves the store unfit for the next write, for example by keeping the torn end of
+/// a log.
 ///
 /// ```
 /// use brownout_sim::{CrashTest, Fs, Outcome, Refusal, Role};
@@ -81,24 +86,25 @@ const HONEST_FAULTS: [FaultKind; 8] = [
 ///
 /// # Limits
 ///
-/// One run of a step may make 2,000,000 calls and 1,000,000 changes, write 1 GiB, and meet 100,000
-/// faults. Past that, or its [time](Self::timeout), it is unwound out of its next call. A step that
-/// blocks with no further call cannot be stopped: after a minute, stderr says which it is.
+/// One run of a closure may make 2,000,000 calls and 1,000,000 changes, write 1 GiB, and hit
+/// 100,000 faults. Past any of those limits, or its [timeout](Self::timeout), its next filesystem
+/// call unwinds it. A closure that blocks without making another call cannot be stopped: after a
+/// minute, a message on stderr names it.
 ///
-/// Panics must unwind. The first test wraps the process's panic hook, to keep it quiet about the
-/// panics of these closures, though not of threads that they start. A finding names the line that
+/// The test needs `panic = "unwind"`. The first test in a process wraps the panic hook to silence
+/// panics in these closures, though not in threads that they start. A finding names the line that
 /// called the filesystem, which for a buffered write is in the standard library.
 #[must_use = "nothing is tested until `run` is called"]
 pub struct CrashTest<'a, T> {
-    steps: Steps<'a, T>,
-    settings: Settings,
+    steps: UserSteps<'a, T>,
+    settings: SimConfig,
     seed: Option<u64>,
-    exploring: Exploring,
-    /// Whether the user chose the faults.
-    chose_faults: bool,
-    roles: Roles,
-    /// Globs for the types of refusal that are accepted.
-    refusals: Vec<String>,
+    options: ExploreOptions,
+    /// Whether the user called [`Self::inject`], rather than taking the default faults.
+    has_explicit_faults: bool,
+    roles: RoleOptions,
+    /// Globs for the types of refusal that are allowed.
+    allowed_refusals: Vec<String>,
     integrity_only: bool,
     deny_warnings: bool,
     timeout: Option<Duration>,
@@ -106,14 +112,16 @@ pub struct CrashTest<'a, T> {
 }
 
 impl<'a, T> CrashTest<'a, T> {
-    /// A test of three steps.
+    /// Creates a test from its three steps.
     ///
-    /// - `workload` changes the files, and calls [`SimFs::acknowledge`] wherever it would tell a user that their data is safe.
-    /// - `recover` opens the files after a crash, as your program does on start-up. What it returns
-    ///   cannot borrow the filesystem, but may keep a clone.
-    /// - `check` is the invariant. It gets that value and the filesystem, whose
-    ///   [`acknowledged`](SimFs::acknowledged) is all that was promised before the crash. It rejects
-    ///   by returning an error or by panicking, and accepts with `Ok(())` or an [`Outcome`]. No fault strikes it.
+    /// - `workload` changes the files, and calls [`SimFs::acknowledge`] wherever your program would
+    ///   tell a user that their data is safe.
+    /// - `recover` opens the files after a crash, as your program does on start-up. The value that
+    ///   it returns cannot borrow the filesystem, but may hold a clone of it.
+    /// - `check` verifies the recovered data. It is given that value and the filesystem, whose
+    ///   [`acknowledged`](SimFs::acknowledged) lists everything that was promised before the crash.
+    ///   It rejects a state by returning an error or by panicking, and accepts one by returning
+    ///   `Ok(())` or an [`Outcome`]. Faults are never injected into the check.
     pub fn new<O: Into<Outcome>>(
         workload: impl Fn(&SimFs) -> StepResult + Sync + 'a,
         recover: impl Fn(&SimFs) -> StepResult<T> + Sync + 'a,
@@ -121,22 +129,22 @@ impl<'a, T> CrashTest<'a, T> {
     ) -> Self {
         let check = Box::new(move |recovered: T, fs: &SimFs| check(recovered, fs).map(Into::into));
         Self {
-            steps: Steps {
+            steps: UserSteps {
                 setup: None,
                 workload: Box::new(workload),
                 recover: Box::new(recover),
                 check,
             },
-            settings: Settings::default(),
+            settings: SimConfig::default(),
             seed: None,
-            exploring: Exploring {
-                inject: HONEST_FAULTS.map(FaultKind::inner).into(),
+            options: ExploreOptions {
+                inject: DEFAULT_FAULTS.map(FaultKind::to_internal).into(),
                 depth: Some(2),
-                ..Exploring::default()
+                ..ExploreOptions::default()
             },
-            chose_faults: false,
-            roles: Roles::default(),
-            refusals: Vec::new(),
+            has_explicit_faults: false,
+            roles: RoleOptions::default(),
+            allowed_refusals: Vec::new(),
             integrity_only: false,
             deny_warnings: false,
             timeout: None,
@@ -144,7 +152,7 @@ impl<'a, T> CrashTest<'a, T> {
         }
     }
 
-    /// Prepares the files that the workload starts from. All that it leaves is durable.
+    /// Prepares the files that the workload starts from. Everything that `setup` leaves is durable.
     pub fn setup(mut self, setup: impl Fn(&SimFs) -> StepResult + Sync + 'a) -> Self {
         self.steps.setup = Some(Box::new(setup));
         self
@@ -156,87 +164,100 @@ impl<'a, T> CrashTest<'a, T> {
         self
     }
 
-    /// Makes appended sectors that never arrived hold garbage, and not zeros.
+    /// Makes appended sectors that never reached the disk hold garbage after a crash, instead of
+    /// zeros.
     pub fn stale_garbage(mut self) -> Self {
         self.settings.stale_garbage = true;
         self
     }
 
-    /// Sets the faults to inject. `[]` is none, and the default is every error and both short transfers.
+    /// Sets the kinds of fault to inject, or none with `[]`. The default is every error, short
+    /// reads and short writes.
     ///
-    /// After a sync that lies, the check is given no acknowledgements, and a state that it rejects is
-    /// a failure. A correct program may rely on a sync that succeeded, so name those kinds only for
-    /// a program that promises to stay consistent on such a disk.
+    /// After a lying sync the check is given no acknowledgements, and a state that it rejects is a
+    /// failure. A correct program may rely on a sync that succeeded, so inject lying syncs only if
+    /// your program promises to stay consistent on a disk that ignores them.
     pub fn inject(mut self, kinds: impl IntoIterator<Item = FaultKind>) -> Self {
-        self.exploring.inject = kinds.into_iter().map(FaultKind::inner).collect();
-        Self { chose_faults: true, ..self }
+        self.options.inject = kinds.into_iter().map(FaultKind::to_internal).collect();
+        Self { has_explicit_faults: true, ..self }
     }
 
-    /// Sets how many crashes come in a row, from 1 to 8. The default is 2: the recovery is crashed too.
+    /// Sets the number of consecutive crashes, from 1 to 8. The default is 2, which also crashes
+    /// the recovery.
     pub fn depth(mut self, crashes: u32) -> Self {
-        self.exploring.depth = Some(crashes);
+        self.options.depth = Some(crashes);
         self
     }
 
-    /// Sets the most distinct states, which the stages share. By default each has 2,000, and more
-    /// if the [coverage floor](Self::min_coverage) needs it.
+    /// Limits the number of distinct crash states over all stages. By default each stage checks
+    /// 2,000, or more if the [coverage floor](Self::min_coverage) needs them.
     ///
-    /// The likeliest to fail come first. Shrinking a failure and trying its fix check more.
+    /// The states most likely to fail are checked first. States that are checked to shrink a
+    /// failure or to verify its fix do not count towards the limit.
     pub fn max_states(mut self, states: u64) -> Self {
-        self.exploring.max_states = Some(states);
+        self.options.max_states = Some(states);
         self
     }
 
-    /// Stops this long after the workload's first run. How far that gets does not repeat exactly.
+    /// Stops the test this long after the workload's first run. A test with a time limit does not
+    /// repeat exactly.
     pub fn max_time(mut self, time: Duration) -> Self {
-        self.exploring.max_time = Some(time);
+        self.options.max_time = Some(time);
         self
     }
 
-    /// Accepts a pass once `percent` of the coverage floor has been tried. The default is 100.
+    /// Allows a pass once `percent` of the coverage floor has been tried. The default is 100.
     ///
-    /// The floor is the least that a pass needs: the simple losses and torn writes at each kind of
-    /// crash point, and each kind of fault at the calls that it can strike. If [`Self::max_states`]
-    /// or [`Self::max_time`] ends a test below it, the test could not run, and says what it needs.
+    /// The coverage floor is the minimum that a pass needs: the simple losses and torn writes at
+    /// each kind of crash point, and each kind of fault at the calls to which it applies. If
+    /// [`Self::max_states`] or [`Self::max_time`] ends a test below the floor, the verdict is
+    /// could-not-run and the report says how much more is needed.
     pub fn min_coverage(mut self, percent: u8) -> Self {
-        self.exploring.min_coverage = Some(percent);
+        self.options.min_coverage = Some(percent);
         self
     }
 
-    /// Fixes the seed, which is otherwise new each time. The variable `BROWNOUT_SEED` overrides both.
+    /// Sets the seed, which is otherwise random. The environment variable `BROWNOUT_SEED` overrides
+    /// it.
     pub fn seed(self, seed: u64) -> Self {
         Self { seed: Some(seed), ..self }
     }
 
-    /// Gives a role to the files that `glob` matches. It is judged after recovery, besides the check.
+    /// Gives a role to the files that `glob` matches. Roles are verified after recovery, in
+    /// addition to the check.
     ///
-    /// Globs are from the root. A `*` also matches `/`, and a directory covers all that is in it.
+    /// Globs are relative to the root. A `*` also matches `/`, and a directory matches everything
+    /// in it.
     pub fn role(mut self, role: Role, glob: impl Into<String>) -> Self {
-        self.roles.roles.push((role.inner(), glob.into()));
+        self.roles.roles.push((role.to_internal(), glob.into()));
         self
     }
 
-    /// Groups files that change together. After recovery they must all be as they were at one
-    /// moment: the start, an acknowledgement or the end. Leave out any that recovery rewrites.
+    /// Declares a group of files that must change together. After recovery they must all be as they
+    /// were at one moment: the start, an acknowledgement or the end. Leave out any file that the
+    /// recovery rewrites.
     pub fn generation(mut self, globs: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.roles.generations.push(globs.into_iter().map(Into::into).collect());
         self
     }
 
-    /// Accepts a state that is answered with a [`Refusal`] of one of these types. Each is a glob, so `"*"` is any.
+    /// Accepts a state for which the program returns a [`Refusal`] of one of these types. Each is a
+    /// glob, so `"*"` allows every type.
     ///
-    /// No check sees such a state, so whatever was acknowledged may be lost in it. Allow only what your
-    /// program's contract does: a type such as "corrupt" would excuse a missing sync. With `"*"`, a
-    /// refusal after an acknowledgement is could-not-run.
+    /// The check never sees the data of a refused state, so acknowledged data may be lost in it.
+    /// Allow only the refusals in your program's contract: a type such as "corrupt" would excuse a
+    /// missing sync. With `"*"`, a refusal after an acknowledgement makes the verdict
+    /// could-not-run.
     pub fn allow_refusals(mut self, kinds: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        self.refusals.extend(kinds.into_iter().map(Into::into));
+        self.allowed_refusals.extend(kinds.into_iter().map(Into::into));
         self
     }
 
-    /// Says that durability is not being tested.
+    /// Declares that the test covers only consistency, and not durability.
     ///
-    /// Without this, a test cannot run if its workload acknowledges and nothing looks at that, or if
-    /// its check looks and the workload never acknowledges. Either is most likely a slip.
+    /// Without this, the verdict is could-not-run if the workload acknowledges and nothing reads
+    /// the acknowledgements, or if the check reads them and the workload makes none. Either is
+    /// probably a mistake.
     pub fn integrity_only(self) -> Self {
         Self { integrity_only: true, ..self }
     }
@@ -246,12 +267,14 @@ impl<'a, T> CrashTest<'a, T> {
         Self { deny_warnings: true, ..self }
     }
 
-    /// Sets when a run has hung. The default is 20 times its usual time, and at least 5 seconds.
+    /// Sets the time after which a step counts as hung. The default is 20 times its usual time, and
+    /// at least 5 seconds.
     pub fn timeout(self, time: Duration) -> Self {
         Self { timeout: Some(time), ..self }
     }
 
-    /// Runs steps on this many threads, from 1 to 1,024. No result depends on it. The default is 1: the test's own.
+    /// Runs steps on this many threads, from 1 to 1,024. The results do not depend on it. The
+    /// default is 1, which uses the test's own thread.
     pub fn jobs(self, threads: usize) -> Self {
         Self { jobs: threads, ..self }
     }
@@ -260,7 +283,7 @@ impl<'a, T> CrashTest<'a, T> {
     ///
     /// # Panics
     ///
-    /// With the whole report, if a state fails or the test could not run.
+    /// If a state fails or the test could not run. The panic message is the whole report.
     #[track_caller]
     pub fn run(&self) -> Report {
         let report = self.explore();
@@ -272,10 +295,10 @@ impl<'a, T> CrashTest<'a, T> {
         report
     }
 
-    /// Runs the test, and leaves the verdict to you.
+    /// Runs the test and returns its report, without panicking on a failure.
     #[must_use = "a failure is only reported here: look at its verdict, or call `run`"]
     pub fn explore(&self) -> Report {
-        running::explore(self)
+        run::run_test(self)
     }
 }
 

@@ -1,4 +1,4 @@
-//! The filesystem trait.
+//! The [`Fs`] trait, which storage code uses in place of `std::fs`.
 
 mod any;
 mod contract;
@@ -15,69 +15,70 @@ pub use self::any::AnyFs;
 pub use self::contract::Contract;
 pub use self::file::File;
 #[cfg(feature = "sim")]
-pub(crate) use self::file::progress;
+pub(crate) use self::file::bytes_moved;
 pub use self::metadata::{DirEntry, FileType, Metadata};
 pub use self::options::OpenOptions;
 pub use self::staged::Staged;
 
-/// A filesystem. Each method is like the function of its name in [`std::fs`].
+/// A filesystem. Each method behaves like the function of the same name in [`std::fs`].
 ///
-/// A change is not durable until it is synced. Syncing a file saves its bytes and its size, and
+/// A change is not durable until it is synced. Syncing a file saves its contents and its size, and
 /// [`sync_dir`](Self::sync_dir) saves the names in a directory. Neither does the other's job.
 ///
-/// Take `&impl Fs` or `F: Fs` in your code, or [`AnyFs`] to do without a type parameter. There is no
-/// `copy`, `remove_dir_all` or `try_clone`, and nothing about permissions or times.
+/// Take `&impl Fs` or `F: Fs` in your code, or use [`AnyFs`] to avoid a type parameter. The trait
+/// has no `copy`, `remove_dir_all` or `try_clone`, and no permissions or timestamps.
 ///
 /// # Implementing it
 ///
 /// Write the required methods and run the [`conformance`](crate::conformance) cases. Return
-/// [`ErrorKind::NotFound`] only for what is known to be absent, and [`ErrorKind::Unsupported`] for
-/// links if you have none. Override a provided method only to make it faster, since wrappers may
-/// not call it. Any method that is added later will have a default.
+/// [`ErrorKind::NotFound`] only for a path that is known to be absent, and
+/// [`ErrorKind::Unsupported`] for links if your backend has none. Override a provided method only
+/// to make it faster, since wrappers may not call your version. Any method that is added in a later
+/// release will have a default.
 pub trait Fs: Send + Sync {
-    /// An open file.
+    /// The type of an open file.
     type File: File + 'static;
 
-    /// Opens `path` as `options` say.
+    /// Opens the file at `path` with `options`.
     #[track_caller]
     fn open_with(&self, path: impl AsRef<Path>, options: OpenOptions) -> io::Result<Self::File>;
 
-    /// What `path` is, following symbolic links.
+    /// Returns the type and size of `path`, following symbolic links.
     #[track_caller]
     fn metadata(&self, path: impl AsRef<Path>) -> io::Result<Metadata>;
 
-    /// What `path` is. If that is a symbolic link, it is not followed.
+    /// Returns the type and size of `path`, without following a final symbolic link.
     #[track_caller]
     fn symlink_metadata(&self, path: impl AsRef<Path>) -> io::Result<Metadata>;
 
-    /// The entries of a directory, in no promised order. If any cannot be read, it is an error.
+    /// Lists a directory, in no particular order. Fails if any entry cannot be read.
     #[track_caller]
     fn read_dir(&self, path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>>;
 
-    /// The target of a symbolic link.
+    /// Returns the target of a symbolic link.
     #[track_caller]
     fn read_link(&self, path: impl AsRef<Path>) -> io::Result<PathBuf>;
 
-    /// Makes a directory. Its name is durable once its parent is synced.
+    /// Creates a directory. Its name is durable once its parent is synced.
     #[track_caller]
     fn create_dir(&self, path: impl AsRef<Path>) -> io::Result<()>;
 
-    /// Moves `from` to `to`, and replaces what is there in one step.
+    /// Renames `from` to `to`, atomically replacing any file at `to`.
     ///
-    /// It syncs nothing. Until both directories are synced, a file that changes directory may be
-    /// found under both names.
+    /// A rename syncs nothing. If a file moves to another directory, a crash may leave it under
+    /// both names until both directories are synced.
     #[track_caller]
     fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> io::Result<()>;
 
-    /// Gives `original` the further name `link`.
+    /// Creates `link` as a hard link to `original`.
     #[track_caller]
     fn hard_link(&self, original: impl AsRef<Path>, link: impl AsRef<Path>) -> io::Result<()>;
 
-    /// Makes `link` a symbolic link to `target`.
+    /// Creates `link` as a symbolic link to `target`.
     #[track_caller]
     fn symlink(&self, target: impl AsRef<Path>, link: impl AsRef<Path>) -> io::Result<()>;
 
-    /// Removes a name that is not a directory's. A crash can bring it back until its directory is synced.
+    /// Removes a file or a symbolic link. A crash can bring it back until its directory is synced.
     #[track_caller]
     fn remove_file(&self, path: impl AsRef<Path>) -> io::Result<()>;
 
@@ -85,22 +86,24 @@ pub trait Fs: Send + Sync {
     #[track_caller]
     fn remove_dir(&self, path: impl AsRef<Path>) -> io::Result<()>;
 
-    /// Makes the entries of a directory durable: not what they hold, nor its own name.
+    /// Makes the entries of a directory durable. This syncs neither the contents of its files nor
+    /// the directory's own name.
     ///
-    /// The empty path, which is the [parent](Path::parent) of a bare name, means `.`. Where the
-    /// [contract](Self::contract) has no directory sync, this only checks that the directory is there.
+    /// The empty path, which is the [parent](Path::parent) of a bare name, means `.`. If the
+    /// [contract](Self::contract) has no directory sync, this only checks that the directory
+    /// exists.
     #[track_caller]
     fn sync_dir(&self, path: impl AsRef<Path>) -> io::Result<()>;
 
-    /// What it promises about a power loss.
+    /// What this backend guarantees after a power loss.
     fn contract(&self) -> Contract {
         Contract::POSIX
     }
 
-    /// Whether `path` is present, following symbolic links.
+    /// Whether `path` exists, following symbolic links.
     ///
-    /// There are three answers. `Ok(false)` means that it was seen to be absent. An error means
-    /// that nothing is known, so act on neither.
+    /// `Ok(false)` means that the path is known to be absent. An error means that nothing is known,
+    /// so do not treat it as either answer.
     #[track_caller]
     fn exists(&self, path: impl AsRef<Path>) -> io::Result<bool> {
         match self.metadata(path) {
@@ -115,39 +118,40 @@ pub trait Fs: Send + Sync {
         self.open_with(path, OpenOptions::new().read(true))
     }
 
-    /// Opens a file for writing. It is made if it is absent, and emptied if it is not.
+    /// Opens a file for writing. The file is created if it is absent, and truncated if it exists.
     #[track_caller]
     fn create(&self, path: impl AsRef<Path>) -> io::Result<Self::File> {
         self.open_with(path, OpenOptions::new().write(true).create(true).truncate(true))
     }
 
-    /// Makes a file that must be absent, and opens it for reading and writing.
+    /// Creates a file that must not exist yet, and opens it for reading and writing.
     #[track_caller]
     fn create_new(&self, path: impl AsRef<Path>) -> io::Result<Self::File> {
         self.open_with(path, OpenOptions::new().read(true).write(true).create_new(true))
     }
 
-    /// All the bytes of a file.
+    /// Reads a whole file.
     #[track_caller]
     fn read(&self, path: impl AsRef<Path>) -> io::Result<Vec<u8>> {
         let mut bytes = Vec::new();
         self.open(path)?.read_to_end(&mut bytes).map(|_| bytes)
     }
 
-    /// All the text of a file. Bytes that are not UTF-8 are [`ErrorKind::InvalidData`].
+    /// Reads a whole file as text. Fails with [`ErrorKind::InvalidData`] if it is not UTF-8.
     #[track_caller]
     fn read_to_string(&self, path: impl AsRef<Path>) -> io::Result<String> {
         String::from_utf8(self.read(path)?)
             .map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
     }
 
-    /// Empties or makes a file, and writes `contents`. That is neither atomic nor durable: see [`publish`](Self::publish).
+    /// Creates or truncates a file, and writes `contents`. This is neither atomic nor durable: see
+    /// [`publish`](Self::publish).
     #[track_caller]
     fn write(&self, path: impl AsRef<Path>, contents: impl AsRef<[u8]>) -> io::Result<()> {
         self.create(path)?.write_all(contents.as_ref())
     }
 
-    /// Makes a directory and any that are missing above it. It syncs none of them.
+    /// Creates a directory and any missing parents, without syncing them.
     #[track_caller]
     fn create_dir_all(&self, path: impl AsRef<Path>) -> io::Result<()> {
         let mut missing = vec![path.as_ref()];
@@ -159,7 +163,7 @@ pub trait Fs: Send + Sync {
                     missing.push(parent);
                     continue;
                 }
-                // brownout: allow(error-as-fact) the first error is passed on
+                // brownout: allow(error-as-fact) the error from `create_dir` is returned instead
                 (Err(error), _) if !self.metadata(dir).is_ok_and(|found| found.is_dir()) => {
                     return Err(error);
                 }
@@ -170,7 +174,7 @@ pub trait Fs: Send + Sync {
         Ok(())
     }
 
-    /// Begins a file that will replace `path` in one step. See [`Staged`].
+    /// Starts a temporary file that will atomically replace `path`. See [`Staged`].
     #[track_caller]
     fn stage(&self, path: impl AsRef<Path>) -> io::Result<Staged<'_, Self>> {
         Staged::new(self, path.as_ref())

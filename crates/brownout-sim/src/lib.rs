@@ -1,7 +1,7 @@
 #![cfg_attr(feature = "sim", doc = include_str!("../README.md"))]
 #![cfg_attr(
     not(feature = "sim"),
-    doc = "The trait [`Fs`] and its backend [`RealFs`]. The feature `sim` adds the simulation, and the manual."
+    doc = "The [`Fs`] trait and its [`RealFs`] backend. The `sim` feature adds the simulated filesystem and the manual."
 )]
 
 mod call;

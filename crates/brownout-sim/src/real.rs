@@ -1,4 +1,4 @@
-//! The machine's own filesystem.
+//! [`RealFs`], the backend for the operating system's filesystem.
 
 use std::fs::{self, TryLockError};
 use std::io;
@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use crate::{Contract, DirEntry, File, FileType, Fs, Metadata, OpenOptions};
 
-/// The machine's own filesystem, through [`std::fs`]. Its files are [`std::fs::File`]s.
+/// The operating system's filesystem, through [`std::fs`]. Its files are [`std::fs::File`]s.
 ///
 /// | Platform | Durability |
 /// |---|---|
 /// | Linux, BSD | `fsync` or `fdatasync` of a file, and `fsync` of a directory |
-/// | macOS, iOS | `fsync` leaves data in the drive's cache, so a sync needs `F_FULLFSYNC`. The standard library uses it for every sync here, of directories too |
+/// | macOS, iOS | `fsync` leaves data in the drive's cache, so a sync needs `F_FULLFSYNC`. The standard library uses it for every sync, including those of directories |
 /// | Windows | `FlushFileBuffers` of a file. There is no directory sync: the contract is [`Contract::WINDOWS`]. Symbolic links are to files only, and may need a privilege |
 ///
 /// Only Linux on x86-64 has been tested.
@@ -96,7 +96,7 @@ impl Fs for RealFs {
     }
 
     fn sync_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        // On Unix the dot makes this fail on anything but a directory.
+        // On Unix, the trailing dot makes this fail unless the path is a directory.
         let dir = path.as_ref().join(".");
         match self.contract().syncs_directories {
             true => fs::File::open(dir)?.sync_all(),

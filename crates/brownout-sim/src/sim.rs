@@ -1,7 +1,8 @@
-//! The in-memory filesystem.
+//! [`SimFs`], the in-memory filesystem.
 //!
-//! It keeps the tree that a program sees, and the operations that led there from a durable one.
-//! Those are a trace like the recorder's, so the one model says what a crash can leave.
+//! It keeps the file tree that the program sees, and the operations made since the last durable
+//! tree. Those operations form a trace like the recorder's, so the same persistence model decides
+//! what a crash can leave.
 
 mod calls;
 mod disk;
@@ -11,52 +12,53 @@ mod file;
 mod handles;
 mod history;
 mod injector;
-mod leash;
+mod limits;
 mod projection;
 mod settings;
-mod under_test;
+mod test_hooks;
 mod walk;
 
 use std::fmt;
 use std::panic::Location;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use brownout_base::{Random, Seed};
+use brownout_base::{Rng, Seed};
 use brownout_model::{
-    Attrs, Budget, Change, Durability, Focus, Tree, Visited, explore, random_crash,
+    Attrs, Change, CrashScope, Durability, FileTree, StateBudget, VisitResult, enumerate_states,
+    random_crash,
 };
 
-use self::disk::Disk;
+use self::disk::SimDisk;
 pub use self::fault::{Fault, FaultKind, Injection};
 pub use self::file::SimFile;
-use self::history::History;
-use self::projection::Placed;
+use self::history::OpHistory;
+use self::projection::IndexedTree;
 pub use self::settings::Model;
-pub(crate) use self::settings::Settings;
-pub(crate) use self::under_test::Purpose;
+pub(crate) use self::settings::SimConfig;
+pub(crate) use self::test_hooks::TestStep;
 pub(crate) use self::walk::os_string;
 
-/// What a power loss takes, of all that is not durable.
+/// Which of the changes that are not yet durable a simulated power loss discards.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Crash {
-    /// All of it.
+    /// Every change that is not durable is lost.
     LoseAll,
-    /// None of it: all happened to reach the disk. When only the process dies nothing becomes durable,
-    /// and that is [`SimFs::fork`].
+    /// Nothing is lost: every change happened to reach the disk. To simulate the death of only the
+    /// process, which makes nothing durable, use [`SimFs::fork`].
     LoseNothing,
-    /// Some of it, as this seed decides. Writes may be torn and reordered.
+    /// Some changes are lost, as this seed decides. Writes may be torn and reordered.
     Seeded(u64),
 }
 
-/// A filesystem in memory that can lose power and fail.
+/// An in-memory filesystem that can simulate power loss and I/O errors.
 ///
-/// It begins as an empty root, which is also its working directory. Results and kinds of error are
-/// those of Linux, on every platform. It has no permissions and no times. Directories list in an
-/// order that is repeatable and is not sorted.
+/// It starts as an empty root directory, which is also its working directory. Its results and error
+/// kinds are those of Linux, on every platform. It has no permissions and no timestamps.
+/// Directories are listed in an order that is repeatable but not sorted.
 ///
-/// A clone is another handle on the same files, for another thread or for your engine to keep.
-/// [`fork`](Self::fork) and [`crash`](Self::crash) give copies.
+/// A clone is another handle to the same files, for another thread or for your engine to keep.
+/// [`fork`](Self::fork) and [`crash`](Self::crash) return independent copies.
 ///
 /// ```
 /// use brownout_sim::{Call, Crash, Fault, FaultKind, Fs, SimFs};
@@ -64,50 +66,57 @@ pub enum Crash {
 /// let fs = SimFs::new();
 /// fs.publish("config", "old")?;
 ///
-/// // The disk says that the directory is synced, and it is not.
+/// // The directory sync reports success, but does nothing.
 /// let lie = fs.inject(Fault::new(FaultKind::LyingDirSync));
 /// fs.publish("config", "new")?;
 /// assert_eq!(lie.fired(), 1);
 ///
 /// assert_eq!(fs.crash(Crash::LoseAll).read("config")?, b"old");
-/// assert_eq!(fs.read("config")?, b"new", "the original runs on");
+/// assert_eq!(fs.read("config")?, b"new", "the original is unaffected");
 ///
 /// fs.inject(Fault::new(FaultKind::Eio).on(Call::Metadata).path("config").lasting());
-/// assert!(fs.exists("config").is_err(), "unknown is not absent");
+/// assert!(fs.exists("config").is_err(), "an error is not absence");
 /// # Ok::<(), std::io::Error>(())
 /// ```
 #[derive(Clone)]
-pub struct SimFs(Arc<Shared>);
+pub struct SimFs(Arc<SharedDisk>);
 
-struct Shared {
-    disk: Mutex<Disk>,
+/// The state that all clones of a [`SimFs`] share, and the signal that a file lock was released.
+struct SharedDisk {
+    disk: Mutex<SimDisk>,
     unlocked: Condvar,
 }
 
 impl SimFs {
-    /// An empty one, under [`Model::Posix`] and with the seed 0.
+    /// Creates an empty filesystem, with [`Model::Posix`] and the seed 0.
     pub fn new() -> Self {
-        let tree = Tree::new(Attrs::default());
-        Self::of(Disk::new(tree.clone(), History::new(Placed::new(tree)), Settings::default()))
+        let tree = FileTree::new(Attrs::default());
+        Self::from_disk(SimDisk::new(
+            tree.clone(),
+            OpHistory::new(IndexedTree::new(tree)),
+            SimConfig::default(),
+        ))
     }
 
-    /// Sets which states its crashes may leave. Call it before any change is made.
+    /// Sets which states a crash may leave. Call this before making any change.
     ///
     /// # Panics
     ///
-    /// As the other `with_` methods do, if it has a clone or an open file, whose settings would change too.
+    /// If the filesystem has a clone or an open file, whose settings would change too. The other
+    /// `with_` methods panic in the same case.
     #[must_use]
     #[track_caller]
     pub fn with_model(self, model: Model) -> Self {
-        self.own_disk().settings.model = model;
+        self.unshared_disk().settings.model = model;
         self
     }
 
-    /// Makes appended sectors that never arrived hold garbage after a crash, and not zeros.
+    /// Makes appended sectors that never reached the disk hold garbage after a crash, instead of
+    /// zeros.
     #[must_use]
     #[track_caller]
     pub fn with_stale_garbage(self) -> Self {
-        self.own_disk().settings.stale_garbage = true;
+        self.unshared_disk().settings.stale_garbage = true;
         self
     }
 
@@ -115,20 +124,23 @@ impl SimFs {
     #[must_use]
     #[track_caller]
     pub fn with_seed(self, seed: u64) -> Self {
-        self.own_disk().settings.seed = seed;
+        self.unshared_disk().settings.seed = seed;
         self
     }
 
-    /// Its seed. In a [`CrashTest`](crate::CrashTest) that is the test's, so a workload that draws its choices from it replays.
+    /// The filesystem's seed. In a [`CrashTest`](crate::CrashTest) this is the test's seed, so a
+    /// workload that derives its random choices from it can be replayed.
     pub fn seed(&self) -> u64 {
         self.disk().settings.seed
     }
 
-    /// Records a promise to the user, such as `"committed 7"`. Every crash from now on must keep it.
+    /// Records a promise to the user, such as `"committed 7"`, which must hold after any later
+    /// crash.
     ///
     /// # Panics
     ///
-    /// If `line` is more than one line, or in any step but the workload of a [`CrashTest`](crate::CrashTest).
+    /// If `line` contains a newline, or if this is called in a step of a
+    /// [`CrashTest`](crate::CrashTest) other than the workload.
     #[track_caller]
     pub fn acknowledge(&self, line: impl fmt::Display) {
         let line = line.to_string();
@@ -136,62 +148,67 @@ impl SimFs {
             !line.contains('\n'),
             "an acknowledgement must be one line, and this is not: {line:?}"
         );
-        let is_allowed = self.disk().purpose.is_none_or(|purpose| purpose == Purpose::Workload);
+        let is_allowed = self.disk().step.is_none_or(|step| step == TestStep::Workload);
         assert!(
             is_allowed,
-            "only the workload can acknowledge. Use `acknowledged` to see what it did"
+            "only the workload can acknowledge. Use `acknowledged` to read its acknowledgements"
         );
-        // It fails only in a run that is being ended for going on too long.
-        if let Ok(mut disk) = self.enter() {
+        // This fails only in a step that is being stopped for exceeding its limits.
+        if let Ok(mut disk) = self.begin_call() {
             disk.acknowledge(line);
         }
     }
 
-    /// All that has been [acknowledged](Self::acknowledge), oldest first. After a crash, all that was before it.
+    /// Every line that has been [acknowledged](Self::acknowledge), oldest first. After a crash,
+    /// these are the lines acknowledged before the crash.
     pub fn acknowledged(&self) -> Vec<String> {
         let mut disk = self.disk();
         disk.acks.were_read = true;
         disk.acks.lines()
     }
 
-    /// Makes everything durable, as `sync` does. No fault strikes it.
+    /// Makes everything durable, as `sync(2)` does. Faults are never injected into this call.
     #[track_caller]
     pub fn sync_everything(&self) {
         let mut disk = self.disk();
         disk.caller = Location::caller();
-        disk.note("sync", Change::SyncAll);
+        disk.record("sync", Change::SyncAll);
     }
 
-    /// Arms `fault`. Any number can be armed: each counts its own calls and draws its own chances,
-    /// and where two would strike one call, the older does.
+    /// Arms `fault`. Any number of faults can be armed, and each counts its calls and draws its
+    /// random numbers independently. If two match the same call, the older one fires.
     ///
     /// # Panics
     ///
-    /// In the set-up of a [`CrashTest`](crate::CrashTest), which hands on its files and nothing else.
+    /// In the set-up of a [`CrashTest`](crate::CrashTest), because only its files are passed on to
+    /// the workload.
     #[track_caller]
     pub fn inject(&self, fault: Fault) -> Injection {
-        let is_lost = self.disk().purpose == Some(Purpose::Setup);
+        let is_setup = self.disk().step == Some(TestStep::Setup);
         assert!(
-            !is_lost,
-            "a fault would end with the set-up. Inject it in the workload or the recovery"
+            !is_setup,
+            "a fault injected in the set-up would be discarded. Inject it in the workload or the recovery"
         );
         let mut disk = self.disk();
         let seed = Seed(disk.settings.seed);
         disk.injector.arm(fault, seed)
     }
 
-    /// An independent copy, in constant time. What is at risk here is at risk there, as when a process is killed.
+    /// Returns an independent copy, in constant time. Changes that are not durable in the original
+    /// are not durable in the copy, as when a process is killed.
     ///
-    /// Like the result of a crash, it has no open files, no locks and no faults.
+    /// Like the result of a crash, the copy has no open files, no locks and no armed faults.
     #[must_use = "the original is not changed"]
     pub fn fork(&self) -> Self {
         let disk = self.disk();
-        Self::of(disk.successor(disk.tree.clone(), disk.history.clone()))
+        Self::from_disk(disk.successor(disk.tree.clone(), disk.history.clone()))
     }
 
-    /// The filesystem as it would be found if the power failed now. This one runs on.
+    /// Returns the filesystem as it would be found if the power failed now. The original is
+    /// unaffected.
     ///
-    /// It costs as much as the operations since the oldest that is not durable, however much is stored.
+    /// The cost depends on the number of operations since the oldest one that is not durable, and
+    /// not on how much is stored.
     #[must_use = "the original is not changed"]
     pub fn crash(&self, how: Crash) -> Self {
         let mut disk = self.disk();
@@ -204,15 +221,17 @@ impl SimFs {
             Crash::LoseAll => durability.crash(now, &durability.pending(now)),
             Crash::LoseNothing => durability.crash(now, &[]),
             Crash::Seeded(seed) => {
-                random_crash(&durability, now, &mut Random::new(Seed(seed), "crash"))
+                random_crash(&durability, now, &mut Rng::new(Seed(seed), "crash"))
             }
         };
-        Self::of(disk.after(projection.restore(&durability.state(&crash).tree)))
+        Self::from_disk(disk.after_crash(projection.restore(&durability.state(&crash).tree)))
     }
 
-    /// The distinct states that a power loss now could leave, the likeliest to show a bug first.
+    /// Returns the distinct states that a power loss now could leave, with those most likely to
+    /// show a bug first.
     ///
-    /// It stops at `most`, or where a vast space yields no more. Use a [`CrashTest`](crate::CrashTest) to be told whether that was all.
+    /// It stops after `most` states, or when random sampling finds no new ones. A
+    /// [`CrashTest`](crate::CrashTest) reports whether it checked every state.
     ///
     /// # Panics
     ///
@@ -223,48 +242,50 @@ impl SimFs {
         assert!(most > 0, "with no states there would be nothing to check: ask for at least 1");
         let mut disk = self.disk();
         let (projection, mut states) = (disk.project(), Vec::new());
-        let budget = Budget { states: most as u64, seed: Seed(disk.settings.seed) };
+        let budget = StateBudget { states: most as u64, seed: Seed(disk.settings.seed) };
         let durability = Durability::new(&projection.timeline, disk.settings.rules());
-        explore(
+        enumerate_states(
             &durability,
-            &Focus::default().at_end(&projection.timeline),
+            &CrashScope::default().at_end(&projection.timeline),
             budget,
             |_, state, _| {
-                states.push(Self::of(disk.after(projection.restore(&state.tree))));
-                Visited::New
+                states.push(Self::from_disk(disk.after_crash(projection.restore(&state.tree))));
+                VisitResult::New
             },
         );
         states
     }
 
-    fn of(disk: Disk) -> Self {
-        Self(Arc::new(Shared { disk: Mutex::new(disk), unlocked: Condvar::new() }))
+    fn from_disk(disk: SimDisk) -> Self {
+        Self(Arc::new(SharedDisk { disk: Mutex::new(disk), unlocked: Condvar::new() }))
     }
 
     #[track_caller]
-    fn own_disk(&self) -> MutexGuard<'_, Disk> {
+    fn unshared_disk(&self) -> MutexGuard<'_, SimDisk> {
         assert!(
             !self.is_shared(),
-            "this filesystem is shared, so its settings cannot change. Set them on a new one, a fork, or the `CrashTest`"
+            "this filesystem is shared, so its settings cannot change. Set them on a new \
+             filesystem, on a fork, or on the `CrashTest`"
         );
         self.disk()
     }
 
-    fn disk(&self) -> MutexGuard<'_, Disk> {
-        // None of the user's code runs under this lock, so a panic leaves nothing half done.
+    fn disk(&self) -> MutexGuard<'_, SimDisk> {
+        // No user code runs under this lock, so a panic cannot leave the state half updated.
         self.0.disk.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Begins one of the user's calls, unless their run has gone on too long.
+    /// Starts one of the user's filesystem calls. Unwinds if the current step has exceeded its
+    /// limits.
     #[track_caller]
-    fn enter(&self) -> std::io::Result<MutexGuard<'_, Disk>> {
+    fn begin_call(&self) -> std::io::Result<MutexGuard<'_, SimDisk>> {
         let mut disk = self.disk();
         disk.caller = Location::caller();
-        if disk.leash.as_mut().is_none_or(leash::Leash::allows_call) {
+        if disk.limits.as_mut().is_none_or(limits::StepLimits::allows_call) {
             return Ok(disk);
         }
         drop(disk);
-        Err(leash::snap())
+        Err(limits::unwind_step())
     }
 }
 

@@ -1,10 +1,11 @@
-//! Counts the work that code asks of a filesystem, so that a test can budget it without a clock.
+//! Counts the filesystem calls and allocations that code makes, so that a test can set limits on
+//! them without measuring time.
 //!
 //! ```
 //! use brownout_sim::work::{Counted, CountingAllocator, Work};
 //! use brownout_sim::{Fs, RealFs};
 //!
-//! // Only a budget of allocations needs this.
+//! // This is needed only to count allocations.
 //! #[global_allocator]
 //! static ALLOCATOR: CountingAllocator = CountingAllocator::new();
 //!

@@ -1,4 +1,4 @@
-//! What needs a process of its own: the allocator, and the environment.
+//! Tests that need their own process, because they set the global allocator or the environment.
 
 use std::process::Command;
 
@@ -9,7 +9,7 @@ use brownout_sim::{Crash, CrashTest, Fs, SimFs};
 static ALLOCATOR: CountingAllocator = CountingAllocator::new();
 
 #[test]
-fn allocations_are_the_callers_and_not_the_backends_or_another_threads() {
+fn allocations_in_the_backend_and_on_other_threads_are_not_counted() {
     let fs = Counted::new(SimFs::new());
     std::thread::scope(|scope| {
         scope.spawn(|| (0..100_000).for_each(|n| drop(std::hint::black_box(Box::new(n)))));
@@ -41,7 +41,7 @@ fn copying_and_crashing_allocate_no_more_for_a_large_filesystem() {
 }
 
 #[test]
-fn the_variable_replays_a_seed() {
+fn brownout_seed_replays_a_test() {
     if std::env::var_os("AS_CHILD").is_some() {
         let workload = |fs: &SimFs| {
             Ok(fs
@@ -56,7 +56,7 @@ fn the_variable_replays_a_seed() {
     let run = |seed: &str| {
         let mut child = Command::new(std::env::current_exe().unwrap());
         let output = child
-            .args(["--test-threads=2", "--exact", "the_variable_replays_a_seed"])
+            .args(["--test-threads=2", "--exact", "brownout_seed_replays_a_test"])
             .env("AS_CHILD", "1")
             .env("BROWNOUT_SEED", seed)
             .output()
@@ -72,7 +72,7 @@ fn the_variable_replays_a_seed() {
     };
     let first = run("");
     let (seed, rest) = first.split_once("BROWNOUT_SEED=").unwrap().1.split_once(' ').unwrap();
-    assert!(rest.starts_with("cargo test the_variable_replays_a_seed\n"), "{first}");
+    assert!(rest.starts_with("cargo test brownout_seed_replays_a_test\n"), "{first}");
     assert_eq!(run(seed), first);
     assert_ne!(run(""), first);
     assert!(run("seven").contains("COULD-NOT-RUN  BROWNOUT_SEED is \"seven\""));

@@ -1,4 +1,4 @@
-//! The command line. These spellings are a promise to scripts.
+//! The command line's definition. Scripts rely on these names, so they must stay compatible.
 
 mod bench;
 mod common;
@@ -7,25 +7,25 @@ mod fs;
 mod gate;
 mod guest;
 mod posix;
-mod sharing;
+mod sharding;
 mod soak;
 
 use std::path::PathBuf;
 
-use brownout_crash::DemoRole;
+use brownout_crash::DemoStep;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{Parser, Subcommand};
 
 pub(crate) use self::bench::BenchTask;
-use self::bench::{BenchArgs, Tables};
-use self::common::{Effort, Reports, Scratch};
-use self::crash::{CrashArgs, ReplayArgs, RunArgs};
+use self::bench::{BenchArgs, ExportArgs};
+use self::common::{ReportArgs, ScratchArg, SeedAndJobsArgs};
+use self::crash::{CrashArgs, ProjectArgs, ReplayArgs};
 use self::fs::FsCommand;
 use self::gate::{GateArgs, LintArgs};
 pub(crate) use self::guest::GuestArgs;
 use self::posix::{PjdfstestArgs, PosixArgs};
-pub(crate) use self::sharing::Merging;
-use self::sharing::{ClusterArgs, MergeArgs};
+pub(crate) use self::sharding::MergeRunArgs;
+use self::sharding::{ClusterArgs, MergeArgs};
 use self::soak::SoakArgs;
 
 pub(crate) const DEMO_ROLE: &str = "__demo";
@@ -44,135 +44,139 @@ pub(crate) struct Cli {
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum Command {
-    /// Show what a power cut or an I/O error does to a program
+    /// Test what a power cut or an I/O error does to a program's data
     Crash(Box<CrashArgs>),
-    /// Run the crash scenarios of a project file
-    Run(RunArgs),
-    /// Test whether a mounted filesystem behaves as POSIX and Linux say
+    /// Run the crash tests defined in a project file
+    Run(ProjectArgs),
+    /// Test whether a mounted filesystem behaves as POSIX and Linux specify
     Posix(Box<PosixArgs>),
-    /// Run pjdfstest on a filesystem, and sort its failures by manifests
+    /// Run pjdfstest on a filesystem, and classify its failures using manifests
     Pjdfstest(Box<PjdfstestArgs>),
-    /// Prove a block device, an NBD server or an iSCSI target right under load. It destroys data
+    /// Verify a block device, NBD server or iSCSI target under load (destroys data)
     Soak(Box<SoakArgs>),
-    /// Test a filesystem against power cuts, disk errors, a full volume and damage. It needs root, or --kernel
+    /// Test a filesystem against power cuts, disk errors, a full volume and corruption (needs root
+    /// or --kernel)
     Fs {
         #[command(subcommand)]
         command: Box<FsCommand>,
     },
-    /// Say whether a candidate is really faster or slower, with evidence that a stranger can check
+    /// Measure whether a candidate is faster or slower than a baseline, with verifiable evidence
     Bench(Box<BenchArgs>),
-    /// Run a repository's checks, each with a control that proves it able to fail
+    /// Run a repository's CI checks, and verify that each of them can fail
     Gate(GateArgs),
-    /// Find Rust code that takes a failed observation of a file for a fact
+    /// Find Rust code that ignores an I/O error, or mistakes one for a missing file
     Lint(LintArgs),
-    /// Make one report of the shards of a job, as if it had been one run
+    /// Combine the results of a sharded run into one report
     Merge(MergeArgs),
-    /// Run a job's shards on a Slurm cluster, submit again any that is lost, and merge them
+    /// Run a sharded job on a Slurm cluster, resubmit lost shards, and merge the results
     Cluster(Box<ClusterArgs>),
-    /// Write a file for --expect from an earlier run, with the reasons left to fill in
+    /// Write an --expect file from an earlier run's failures, with the reasons left to fill in
     Expectations {
         /// The run's JSON report or evidence directory
         #[arg(value_name = "RUN")]
         from: PathBuf,
-        /// The new file
+        /// The file to write
         #[arg(value_name = "FILE", default_value = "expectations.toml")]
         to: PathBuf,
         #[command(flatten)]
-        reports: Reports,
+        reports: ReportArgs,
     },
-    /// Say what differs between two runs: 1 if something has begun to fail
+    /// Show the differences between two runs, and exit with 1 if something has started to fail
     Compare {
         /// The earlier run's JSON report or evidence directory
         before: PathBuf,
-        /// The later run's
+        /// The later run's JSON report or evidence directory
         after: PathBuf,
         #[command(flatten)]
-        reports: Reports,
+        reports: ReportArgs,
     },
-    /// Build a finding's state again, and check it
+    /// Rebuild the state that caused a finding, and check it again
     Replay {
         #[command(flatten)]
         args: Box<ReplayArgs>,
         #[command(flatten)]
         guest: GuestArgs,
     },
-    /// Show an earlier run again from its evidence, and exit as it did
+    /// Show an earlier run's report from its evidence, and exit with that run's status
     Report {
         /// The run's evidence directory
         #[arg(value_name = "EVIDENCE_DIR", required_unless_present = "claims")]
         evidence: Option<PathBuf>,
-        /// Instead, hold each sentence of this file against the benchmark evidence that it names
+        /// Instead, verify each performance claim in this file against the benchmark evidence that
+        /// it names
         #[arg(long, value_name = "FILE", conflicts_with = "evidence")]
         claims: Option<PathBuf>,
         #[command(flatten)]
-        reports: Reports,
+        reports: ReportArgs,
         #[command(flatten)]
-        tables: Tables,
+        exports: ExportArgs,
     },
-    /// Say whether evidence is as its run left it: 0 if it is, 1 if it was changed
+    /// Verify that an evidence directory is unmodified: exit with 0 if it is, and 1 if not
     Verify {
         /// The run's evidence directory
         #[arg(value_name = "EVIDENCE_DIR")]
         evidence: PathBuf,
-        /// Where a benchmark's family is now, to warn if its sources have changed [default: where it was]
+        /// The current directory of a benchmark's family file, to warn if its sources have changed
+        /// [default: its original directory]
         #[arg(long, value_name = "DIR")]
         sources: Option<PathBuf>,
         #[command(flatten)]
-        reports: Reports,
+        reports: ReportArgs,
     },
-    /// Say what this machine can run, and how to supply what it lacks
+    /// Show which commands can run on this machine, and how to install what is missing
     Doctor {
         #[command(flatten)]
-        scratch: Scratch,
+        scratch: ScratchArg,
         #[command(flatten)]
-        reports: Reports,
+        reports: ReportArgs,
     },
-    /// Find a real bug in a small built-in program, then pass its fix
+    /// Find a real bug in a small built-in program, then verify its fix
     Demo {
         #[command(flatten)]
-        effort: Effort,
+        seed_and_jobs: SeedAndJobsArgs,
         #[command(flatten)]
-        reports: Reports,
+        reports: ReportArgs,
     },
-    /// Print the script that has a shell complete brownout's arguments
+    /// Print a shell completion script
     Completions {
-        /// The shell
+        /// The shell to complete for
         shell: clap_complete::Shell,
     },
+    // The remaining commands are internal: packaging, or brownout itself, runs them.
     #[command(name = "__manual", hide = true)]
     Manual { dir: PathBuf },
     #[command(name = brownout_posix::WORKER, hide = true)]
     PosixWorker,
-    #[command(name = brownout_soak::ENGINE, hide = true)]
+    #[command(name = brownout_soak::ENGINE_COMMAND, hide = true)]
     SoakEngine,
-    #[command(name = brownout_fs::ENGINE, hide = true)]
+    #[command(name = brownout_fs::ENGINE_COMMAND, hide = true)]
     FsEngine,
-    #[command(name = brownout_fs::AGENT, hide = true)]
-    Agent,
-    #[command(name = brownout_fs::WRITER, hide = true)]
-    Writer { dir: PathBuf, key: u64 },
-    #[command(name = brownout_fs::ROOT, hide = true)]
-    Root { brief: String },
-    #[command(name = brownout_vm::INIT, hide = true)]
-    Init { words: Vec<String> },
-    #[command(name = brownout_fs::GUARDIAN, hide = true)]
-    Guardian { dir: PathBuf },
-    #[command(name = brownout_block::RECORDER, hide = true)]
-    Recorder { arguments: Vec<String> },
-    #[command(name = brownout_bench::STORAGE, hide = true)]
-    Storage { part: String },
+    #[command(name = brownout_fs::AGENT_COMMAND, hide = true)]
+    FsAgent,
+    #[command(name = brownout_fs::WRITER_COMMAND, hide = true)]
+    FsWriter { dir: PathBuf, key: u64 },
+    #[command(name = brownout_fs::BOOT_INIT_COMMAND, hide = true)]
+    BootInit { config: String },
+    #[command(name = brownout_vm::INIT_COMMAND, hide = true)]
+    GuestInit { arguments: Vec<String> },
+    #[command(name = brownout_fs::THAW_GUARD_COMMAND, hide = true)]
+    ThawGuard { dir: PathBuf },
+    #[command(name = brownout_block::RECORDER_COMMAND, hide = true)]
+    BlockRecorder { arguments: Vec<String> },
+    #[command(name = brownout_bench::HARNESS_SUBCOMMAND, hide = true)]
+    StorageHarness { part: String },
     #[command(name = DEMO_ROLE, hide = true)]
     DemoRole {
-        #[arg(value_parser = one_of(&DemoRole::ALL, DemoRole::name))]
-        role: DemoRole,
+        #[arg(value_parser = one_of(&DemoStep::ALL, DemoStep::name))]
+        role: DemoStep,
     },
 }
 
-/// Parses one of `all` by its name, in any letter case.
+/// A clap parser that accepts the `name` of any value in `all`, in any letter case.
 fn one_of<T: Copy + Send + Sync>(
     all: &'static [T],
     name: fn(T) -> &'static str,
 ) -> impl TypedValueParser<Value = T> {
     PossibleValuesParser::new(all.iter().map(|&value| name(value)))
-        .try_map(move |given| brownout_report::one_of(all, name, &given))
+        .try_map(move |given| brownout_report::parse_choice(all, name, &given))
 }

@@ -1,4 +1,5 @@
-//! The `brownout` binary: arguments in, one call, a verdict out.
+//! The `brownout` binary: parses the arguments, calls one command's crate, and exits with its
+//! verdict.
 
 mod args;
 mod manual;
@@ -8,11 +9,11 @@ use std::io::Write;
 use std::process::ExitCode;
 
 use brownout_base::Verdict;
-use brownout_bench::Exports;
-use brownout_report::{Evidence, Run, Shards};
+use brownout_bench::ExportOptions;
+use brownout_report::{Evidence, Run, ShardSet};
 use clap::Parser;
 
-use crate::args::{BenchTask, Cli, Command, DEMO_ROLE, Merging};
+use crate::args::{BenchTask, Cli, Command, DEMO_ROLE, MergeRunArgs};
 
 fn main() -> ExitCode {
     if let Some(status) = brownout_process::run_if_helper() {
@@ -26,42 +27,49 @@ fn main() -> ExitCode {
     let command = match parsed {
         Ok(cli) => cli.command,
         Err(error) if wants_help => error.exit(),
-        Err(error) => return refuse(|| error.print()),
+        Err(error) => return usage_error(|| error.print()),
     };
-    let finish = |done: std::io::Result<()>| {
-        done.map_or_else(|error| complain(&error), |()| ExitCode::SUCCESS)
+    let finish = |result: std::io::Result<()>| {
+        result.map_or_else(|error| helper_error(&error), |()| ExitCode::SUCCESS)
     };
     match &command {
-        Command::DemoRole { role } => return finish(brownout_crash::play_demo_role(*role)),
+        Command::DemoRole { role } => return finish(brownout_crash::run_demo_step(*role)),
         Command::PosixWorker => return finish(brownout_posix::serve()),
         Command::SoakEngine => return finish(brownout_soak::serve()),
-        Command::FsEngine => return finish(brownout_fs::serve()),
-        Command::Agent => return finish(brownout_fs::serve_agent()),
-        Command::Writer { dir, key } => return finish(brownout_fs::write_for_ever(dir, *key)),
-        Command::Root { brief } => return finish(brownout_fs::play_root(brief)),
-        Command::Init { .. } => return finish(brownout_vm::init()),
-        Command::Storage { part } => return finish(brownout_bench::run_harness(part)),
-        Command::Guardian { dir } => return finish(brownout_fs::guard(dir)),
-        Command::Recorder { arguments } => {
+        Command::FsEngine => return finish(brownout_fs::serve_engine()),
+        Command::FsAgent => return finish(brownout_fs::serve_agent()),
+        Command::FsWriter { dir, key } => return finish(brownout_fs::serve_writer(dir, *key)),
+        Command::BootInit { config } => return finish(brownout_fs::serve_boot_init(config)),
+        Command::GuestInit { .. } => return finish(brownout_vm::init()),
+        Command::StorageHarness { part } => return finish(brownout_bench::run_harness(part)),
+        Command::ThawGuard { dir } => return finish(brownout_fs::serve_thaw_guard(dir)),
+        Command::BlockRecorder { arguments } => {
             return finish(brownout_block::serve_recorder(arguments));
         }
-        Command::Completions { shell } => return print(Ok::<_, &str>(manual::completions(*shell))),
-        Command::Manual { dir } => return print(manual::write_pages(dir).map(|()| String::new())),
+        Command::Completions { shell } => {
+            return print_text(Ok::<_, &str>(manual::completions(*shell)));
+        }
+        Command::Manual { dir } => {
+            return print_text(manual::write_pages(dir).map(|()| String::new()));
+        }
         Command::Posix(args) => {
-            if let Some(selection) = args.listed() {
-                return print(brownout_posix::list_cases(&selection));
+            if let Some(selection) = args.list_selection() {
+                return print_text(brownout_posix::list_cases(&selection));
             }
         }
         Command::Fs { command } => {
-            if let Some(text) = command.described() {
-                return print(text);
+            if let Some(text) = command.describe_text() {
+                return print_text(text);
             }
         }
         _ => {}
     }
-    match brownout_sys::interrupt::watch().map_err(Into::into).and_then(|()| dispatch(command)) {
+    match brownout_sys::interrupt::install_handlers()
+        .map_err(Into::into)
+        .and_then(|()| dispatch(command))
+    {
         Ok(verdict) => verdict.exit_code().into(),
-        Err(error) => refuse(|| writeln!(std::io::stderr(), "{error}")),
+        Err(error) => usage_error(|| writeln!(std::io::stderr(), "{error}")),
     }
 }
 
@@ -76,8 +84,8 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             Run::execute(run, |run| brownout_crash::run_project(&options, run))
         }
         Command::Posix(args) => {
-            let (run, errand, (options, on)) = args.into_options()?;
-            brownout_vm::execute(run, errand, |run| match on {
+            let (run, guest_command, (options, on)) = args.into_options()?;
+            brownout_vm::execute(run, guest_command, |run| match on {
                 Some(filesystem) => brownout_posix::posix_on(&filesystem, &options, run),
                 None => brownout_posix::posix(&options, run),
             })
@@ -87,16 +95,16 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             Run::execute(run, |run| brownout_posix::pjdfstest(&options, run))
         }
         Command::Soak(args) => {
-            let (run, errand, options) = args.into_options()?;
-            brownout_vm::execute(run, errand, |run| brownout_soak::soak(&options, run))
+            let (run, guest_command, options) = args.into_options()?;
+            brownout_vm::execute(run, guest_command, |run| brownout_soak::soak(&options, run))
         }
         Command::Fs { command } => {
             let (run, options) = command.into_options()?;
-            Run::execute(run, |run| brownout_fs::fs(&options?, run))
+            Run::execute(run, |run| brownout_fs::run_fs(&options?, run))
         }
         Command::Bench(args) => {
-            let (run, errand, task) = args.into_options()?;
-            brownout_vm::execute(run, errand, |run| match task {
+            let (run, guest_command, task) = args.into_options()?;
+            brownout_vm::execute(run, guest_command, |run| match task {
                 BenchTask::Measure(options) => brownout_bench::bench(&options, run),
                 BenchTask::Prune { cache, keep, apply } => {
                     brownout_bench::prune(cache.as_deref(), keep, apply, run)
@@ -112,18 +120,18 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             Run::execute(run, |run| brownout_gate::lint(&options, run))
         }
         Command::Merge(args) => {
-            let options = args.keeping.into_options("merge", None);
+            let options = args.report.into_options("merge", None);
             brownout_report::merge(&args.shards, options, |shards, run| {
                 merge(shards, args.merging, run)
             })
         }
         Command::Cluster(args) => {
-            let (run, (job, merging)) = args.into_options()?;
+            let (run, (job, merge_args)) = args.into_options()?;
             Run::execute(run, |run| -> Result<(), Box<dyn std::error::Error>> {
                 let job = job?;
                 let dirs = brownout_cluster::run_shards(&job, run)?;
-                merge(&Shards::join(&dirs, run)?, merging, run)?;
-                Ok(job.close()?)
+                merge(&ShardSet::open_for_run(&dirs, run)?, merge_args, run)?;
+                Ok(job.mark_merged()?)
             })
         }
         Command::Expectations { from, to, reports } => {
@@ -140,8 +148,8 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             let ((run, dir, options), guest) = (args.into_options(), guest.into_options());
             Run::execute(run, |run| -> Result<(), Box<dyn std::error::Error>> {
                 let evidence = Evidence::open(&dir)?;
-                if evidence.start().command.starts_with("fs ") {
-                    if options.has_own_steps() {
+                if evidence.header().command.starts_with("fs ") {
+                    if options.has_crash_only_options() {
                         return Err(brownout_fs::Error::ReplayOptions.into());
                     }
                     return Ok(brownout_fs::replay(
@@ -153,13 +161,15 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                     )?);
                 }
                 if guest.is_some() {
-                    return Err("--kernel is for findings of `fs`. Leave it out".into());
+                    return Err(
+                        "--kernel applies only to findings of `brownout fs`. Remove it".into()
+                    );
                 }
                 Ok(brownout_crash::replay(&evidence, &options, run)?)
             })
         }
-        Command::Report { evidence, claims, reports, tables } => {
-            let (options, exports) = (reports.into_options("report"), Exports::from(tables));
+        Command::Report { evidence, claims, reports, exports: tables } => {
+            let (options, exports) = (reports.into_options("report"), ExportOptions::from(tables));
             let dir = evidence.unwrap_or_default();
             match claims {
                 Some(claims) => Run::execute(options, |run| {
@@ -186,8 +196,8 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                 Ok(brownout_block::doctor(scratch, run)?)
             },
         ),
-        Command::Demo { effort, reports } => {
-            let (seed, jobs) = effort.resolve()?;
+        Command::Demo { seed_and_jobs, reports } => {
+            let (seed, jobs) = seed_and_jobs.resolve()?;
             let options =
                 brownout_report::RunOptions { seed: Some(seed), ..reports.into_options("demo") };
             Run::execute(options, |run| brownout_crash::demo(DEMO_ROLE, seed, jobs, run))
@@ -198,18 +208,22 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         | Command::PosixWorker
         | Command::SoakEngine
         | Command::FsEngine
-        | Command::Agent
-        | Command::Writer { .. }
-        | Command::Root { .. }
-        | Command::Init { .. }
-        | Command::Storage { .. }
-        | Command::Guardian { .. }
-        | Command::Recorder { .. } => Verdict::CouldNotRun,
+        | Command::FsAgent
+        | Command::FsWriter { .. }
+        | Command::BootInit { .. }
+        | Command::GuestInit { .. }
+        | Command::StorageHarness { .. }
+        | Command::ThawGuard { .. }
+        | Command::BlockRecorder { .. } => Verdict::CouldNotRun,
     })
 }
 
-fn merge(shards: &Shards, merging: Merging, run: &Run) -> Result<(), Box<dyn std::error::Error>> {
-    let (jobs, scratch) = merging.resolve();
+fn merge(
+    shards: &ShardSet,
+    merge_args: MergeRunArgs,
+    run: &Run,
+) -> Result<(), Box<dyn std::error::Error>> {
+    let (jobs, scratch) = merge_args.resolve();
     match shards.command() {
         "crash" => brownout_crash::merge(shards, jobs, scratch, run)?,
         "posix" => brownout_posix::merge_posix(shards, run)?,
@@ -219,29 +233,30 @@ fn merge(shards: &Shards, merging: Merging, run: &Run) -> Result<(), Box<dyn std
     Ok(())
 }
 
-/// Ends a command that only prints `text`.
-fn print(text: Result<String, impl std::fmt::Display>) -> ExitCode {
+/// Finishes a command that only prints `text`, and has no verdict.
+fn print_text(text: Result<String, impl std::fmt::Display>) -> ExitCode {
     match text {
         Ok(text) => match std::io::stdout().write_all(text.as_bytes()) {
-            // A reader that has seen enough closes the pipe.
+            // A closed pipe is not an error: a reader such as `head` has seen enough.
             Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-                refuse(|| writeln!(std::io::stderr(), "cannot write the output: {error}"))
+                usage_error(|| writeln!(std::io::stderr(), "cannot write the output: {error}"))
             }
             _ => ExitCode::SUCCESS,
         },
-        Err(error) => refuse(|| writeln!(std::io::stderr(), "{error}")),
+        Err(error) => usage_error(|| writeln!(std::io::stderr(), "{error}")),
     }
 }
 
-/// Ends a run that never began.
-fn refuse(explain: impl FnOnce() -> std::io::Result<()>) -> ExitCode {
-    // If stderr is closed, the status and the last line still say it.
+/// Calls `explain` to print why the run cannot start, then prints the could-not-run verdict.
+fn usage_error(explain: impl FnOnce() -> std::io::Result<()>) -> ExitCode {
+    // Even if stderr is closed, the exit status and the last line of stdout give the verdict.
     let _ = explain();
     brownout_report::print_usage_error();
     Verdict::CouldNotRun.exit_code().into()
 }
 
-fn complain(error: &std::io::Error) -> ExitCode {
+/// Prints the error of a hidden helper command, for its parent process to read.
+fn helper_error(error: &std::io::Error) -> ExitCode {
     let _ = writeln!(std::io::stderr(), "{error}");
     ExitCode::FAILURE
 }

@@ -1,4 +1,4 @@
-//! Manual pages and shell completions, both made from the command line's definition.
+//! Generates man pages and shell completions from the command line's definition.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
@@ -11,16 +11,16 @@ use crate::args::Cli;
 
 const NAME: &str = env!("CARGO_BIN_NAME");
 
-/// Why the pages were not written.
+/// Why the man pages could not be written.
 #[derive(Debug, thiserror::Error)]
-#[error("cannot write manual pages in {dir:?}: {cause}. Name a directory that you may write in")]
+#[error("cannot write manual pages in {dir:?}: {cause}. Give a directory that you can write to")]
 pub(crate) struct Error {
     dir: PathBuf,
     cause: io::Error,
 }
 
-/// The command line without the subcommands that are hidden, which completions would offer.
-fn visible() -> Command {
+/// The command line without its hidden subcommands, which completions would otherwise offer.
+fn visible_commands() -> Command {
     let all = Cli::command();
     Command::new(NAME)
         .version(env!("CARGO_PKG_VERSION"))
@@ -31,30 +31,30 @@ fn visible() -> Command {
         .subcommands(all.get_subcommands().filter(|command| !command.is_hide_set()).cloned())
 }
 
-/// The script that has `shell` complete brownout's arguments.
+/// Returns the completion script for `shell`.
 pub(crate) fn completions(shell: Shell) -> String {
     let mut script = Vec::new();
-    clap_complete::generate(shell, &mut visible(), NAME, &mut script);
+    clap_complete::generate(shell, &mut visible_commands(), NAME, &mut script);
     String::from_utf8_lossy(&script).into_owned()
 }
 
-/// Writes a page for brownout and for each of its subcommands in `dir`, which it makes if need be.
+/// Writes a man page for brownout and each of its subcommands into `dir`, creating it if necessary.
 pub(crate) fn write_pages(dir: &Path) -> Result<(), Error> {
-    let mut command = visible();
+    let mut command = visible_commands();
     command.build();
     fs::create_dir_all(dir)
-        .and_then(|()| write_family(&command, dir))
+        .and_then(|()| write_page_tree(&command, dir))
         .map_err(|cause| Error { dir: dir.to_owned(), cause })
 }
 
-fn write_family(command: &Command, dir: &Path) -> io::Result<()> {
+fn write_page_tree(command: &Command, dir: &Path) -> io::Result<()> {
     let page = Man::new(command.clone())
         .title(command.get_display_name().unwrap_or(NAME).to_uppercase())
-        // An empty argument is dropped, and those after it would move up.
+        // The date is a quoted empty string: roff would drop a bare one and shift the later fields.
         .date("\"\"")
         .source(format!("{NAME} {}", env!("CARGO_PKG_VERSION")))
         .manual("User Commands");
     page.generate_to(dir)?;
     let mut children = command.get_subcommands().filter(|child| !child.is_hide_set());
-    children.try_for_each(|child| write_family(child, dir))
+    children.try_for_each(|child| write_page_tree(child, dir))
 }

@@ -1,7 +1,7 @@
-//! Invalidates the reports of an earlier run before anything else is done.
+//! Overwrites an earlier run's report files before a new run does anything else.
 //!
-//! CI may publish a report file whatever the exit status. If this run is refused or killed early,
-//! an earlier PASS must not remain at the path that it was told to write.
+//! CI may publish a report file whatever the exit status. If this run is rejected or killed early,
+//! an earlier PASS must not remain at the report's path.
 //!
 //! The command line may be wrong: in `lint --json main.rs`, the value is the user's source file.
 //! So a file is replaced only if it starts exactly as brownout's reports of the option's kind do.
@@ -12,10 +12,10 @@ use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use brownout_report::Outputs;
+use brownout_report::ReportPaths;
 use regex::bytes::Regex;
 
-/// How much of a file is compared with a header.
+/// How many bytes at the start of a file are matched against a report's header.
 const HEAD_BYTES: u64 = 16 << 10;
 /// The largest SARIF file that is parsed to find its tool.
 const MAX_SARIF_BYTES: u64 = 256 << 20;
@@ -37,7 +37,7 @@ const SUMMARY_HEADER: &str = concat!(
     r"files: {10}[0-9]+ passed, [0-9]+ failed, [0-9]+ tested nothing, [0-9]+ not judged\n",
 );
 
-/// The options that name a report, and a pattern that such a report matches from its first byte.
+/// Each option that names a report file, with a regex for the start of that kind of report.
 const HEADERS: [(&str, &str); 8] = [
     ("--json", r#"\{\n  "schema": "brownout\.report/[0-9]+",\n  "command": ""#),
     ("--junit", r#"<\?xml version="1\.0" encoding="UTF-8"\?>\n<testsuites name="brownout "#),
@@ -49,7 +49,7 @@ const HEADERS: [(&str, &str); 8] = [
     ("--report", SUMMARY_HEADER),
 ];
 
-/// Invalidates each earlier report that `arguments` name. They start with the subcommand.
+/// Overwrites each earlier report that `arguments` name. The first argument is the subcommand.
 pub(crate) fn invalidate(arguments: &[OsString]) {
     let Some(command) = arguments.first().map(|word| word.to_string_lossy()) else { return };
     let mut words = arguments.iter().map(|word| word.as_bytes()).take_while(|word| *word != b"--");
@@ -60,7 +60,8 @@ pub(crate) fn invalidate(arguments: &[OsString]) {
             continue;
         };
         if let Some(path) = parts.next().or_else(|| words.clone().next()) {
-            // A run that starts reports a file that it cannot write. One that does not exits with 2.
+            // Ignore errors: a run that starts reports an unwritable file itself, and a run that
+            // does not start exits with 2.
             let _ = replace(&command, option, header, OsStr::from_bytes(path).as_ref());
         }
     }
@@ -84,12 +85,12 @@ fn replace(command: &str, option: &str, header: &str, path: &Path) -> io::Result
         return Ok(());
     }
     let outputs = match option {
-        "--json" => Outputs { json: Some(path.to_owned()), ..Outputs::default() },
-        "--junit" => Outputs { junit: Some(path.to_owned()), ..Outputs::default() },
-        "--html" => Outputs { html: Some(path.to_owned()), ..Outputs::default() },
+        "--json" => ReportPaths { json: Some(path.to_owned()), ..ReportPaths::default() },
+        "--junit" => ReportPaths { junit: Some(path.to_owned()), ..ReportPaths::default() },
+        "--html" => ReportPaths { html: Some(path.to_owned()), ..ReportPaths::default() },
         _ => return fs::write(path, ""),
     };
-    outputs.write_unstarted(command).map_err(io::Error::other)
+    outputs.write_not_started(command).map_err(io::Error::other)
 }
 
 /// Whether the SARIF file at `path` has one run, and brownout is its tool.

@@ -1,5 +1,6 @@
-//! The library and the recorder are two ways into one engine, so one program must fare alike in both.
-#![allow(clippy::unwrap_used, reason = "a test stops at any surprise")]
+//! The library and the recorder feed the same engine, so one program must give the same crash
+//! states through both.
+#![allow(clippy::unwrap_used, reason = "tests may panic")]
 
 #[path = "../../brownout-sim/tests/sim/program.rs"]
 mod program;
@@ -13,13 +14,13 @@ use std::{env, fs};
 
 use brownout_sim::{CrashTest, Fs, Model, RealFs, SimFs};
 
-use self::program::{Program, listing};
+use self::program::{RandomProgram, listing};
 
 const TEST: &str =
     "random_programs_leave_the_same_crash_states_in_the_library_and_under_the_recorder";
 
-fn act(fs: &impl Fs, seed: u64, acknowledge: impl Fn(String)) {
-    let mut program = Program::new(fs, Path::new("."), seed, false);
+fn run_workload(fs: &impl Fs, seed: u64, acknowledge: impl Fn(String)) {
+    let mut program = RandomProgram::new(fs, Path::new("."), seed, false);
     for step in 1..=16 {
         program.step();
         if step % 6 == 0 {
@@ -28,14 +29,15 @@ fn act(fs: &impl Fs, seed: u64, acknowledge: impl Fn(String)) {
     }
 }
 
-/// A state as one line. The anchor lets the controls see the check fail.
+/// Formats a state as one line. The check fails if `anchor` is damaged, as the controls require.
 fn describe(fs: &impl Fs, acks: &str) -> String {
     assert_eq!(fs.read("anchor").unwrap(), b"anchor\n");
     format!("{} acks, {}", acks.matches("ack ").count(), listing(fs, Path::new(".")))
 }
 
-/// Plays the workload or the check of the command line, if this process is one of them.
-fn play_part() -> bool {
+/// Acts as the workload or the check command if brownout started this process as one of them.
+/// Returns whether it did.
+fn run_as_subprocess() -> bool {
     match (env::var("BROWNOUT_ACKS"), env::var("TWIN_SEED")) {
         (Ok(acks), Ok(_)) => {
             let line = describe(&RealFs, &fs::read_to_string(acks).unwrap()) + "\n";
@@ -46,7 +48,7 @@ fn play_part() -> bool {
                 .unwrap();
             states.write_all(line.as_bytes()).unwrap();
         }
-        (_, Ok(seed)) => act(&RealFs, seed.parse().unwrap(), |line| {
+        (_, Ok(seed)) => run_workload(&RealFs, seed.parse().unwrap(), |line| {
             std::io::stdout().write_all((line + "\n").as_bytes()).unwrap()
         }),
         _ => return false,
@@ -56,7 +58,7 @@ fn play_part() -> bool {
 
 #[test]
 fn random_programs_leave_the_same_crash_states_in_the_library_and_under_the_recorder() {
-    if play_part() {
+    if run_as_subprocess() {
         return;
     }
     let models = [
@@ -69,7 +71,7 @@ fn random_programs_leave_the_same_crash_states_in_the_library_and_under_the_reco
     for (seed, (model, name)) in (0..24).zip(models.into_iter().cycle()) {
         let in_library = Mutex::new(BTreeSet::new());
         let workload = |fs: &SimFs| {
-            act(fs, seed, |line| fs.acknowledge(line));
+            run_workload(fs, seed, |line| fs.acknowledge(line));
             Ok(())
         };
         let check = |(), fs: &SimFs| {

@@ -1,4 +1,5 @@
-//! BatPak's `StoreFs` over a [`SimFs`]. Each method makes the calls that BatPak's own backend does on Unix.
+//! Implements BatPak's `StoreFs` on a [`SimFs`]. Each method makes the same calls as BatPak's own
+//! backend on Unix.
 
 use std::fs::TryLockError;
 use std::io::{self, ErrorKind, Write};
@@ -14,25 +15,26 @@ use brownout_sim::{
     Fault, FaultKind, File, FileType, Fs, Injection, Metadata, OpenOptions, SimFile, SimFs,
 };
 
-/// A change to a name, after which BatPak relies on a directory sync.
+/// A change to a directory, after which BatPak relies on a directory sync.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Change {
+pub(crate) enum DirChange {
     Publish,
     SegmentCreate,
     CompactionRename,
     Remove,
 }
 
+/// A simulated filesystem that can drop the directory sync after one kind of change.
 #[derive(Clone)]
-pub(crate) struct Disk {
+pub(crate) struct LyingDisk {
     fs: SimFs,
-    /// The first directory sync after each such change is dropped.
-    lies_after: Option<Change>,
+    /// The first directory sync after each change of this kind reports success but does nothing.
+    lies_after: Option<DirChange>,
     lies: Arc<Mutex<Vec<Injection>>>,
 }
 
-impl Disk {
-    pub(crate) fn new(fs: &SimFs, lies_after: Option<Change>) -> Self {
+impl LyingDisk {
+    pub(crate) fn new(fs: &SimFs, lies_after: Option<DirChange>) -> Self {
         Self { fs: fs.clone(), lies_after, lies: Arc::default() }
     }
 
@@ -40,7 +42,7 @@ impl Disk {
         self.lies.lock().is_ok_and(|lies| lies.iter().any(|lie| lie.fired() > 0))
     }
 
-    fn changed(&self, change: Change) {
+    fn on_change(&self, change: DirChange) {
         if let Ok(mut lies) = self.lies.lock()
             && self.lies_after == Some(change)
             && lies.iter().all(|lie| lie.fired() > 0)
@@ -51,12 +53,12 @@ impl Disk {
 }
 
 pub(crate) struct Adapter {
-    disk: Disk,
+    disk: LyingDisk,
     temporaries: AtomicU64,
 }
 
 impl Adapter {
-    pub(crate) fn new(disk: Disk) -> Self {
+    pub(crate) fn new(disk: LyingDisk) -> Self {
         Self { disk, temporaries: AtomicU64::new(0) }
     }
 }
@@ -95,12 +97,12 @@ impl StoreFs for Adapter {
 
     fn create_new_file(&self, path: &Path) -> Result<Box<dyn StoreFile>, StoreError> {
         let file = self.disk.fs.create_new(path).map_err(StoreError::Io)?;
-        self.disk.changed(Change::SegmentCreate);
-        Ok(Box::new(Handle(file)))
+        self.disk.on_change(DirChange::SegmentCreate);
+        Ok(Box::new(AdapterFile(file)))
     }
 
     fn open_file(&self, path: &Path) -> io::Result<Box<dyn StoreFile>> {
-        Ok(Box::new(Handle(self.disk.fs.open(path)?)))
+        Ok(Box::new(AdapterFile(self.disk.fs.open(path)?)))
     }
 
     fn sync_parent_dir(&self, path: &Path) -> Result<(), StoreError> {
@@ -149,11 +151,11 @@ impl StoreFs for Adapter {
     }
 
     fn rename(&self, from: &Path, to: &Path) -> io::Result<()> {
-        self.disk.fs.rename(from, to).map(|()| self.disk.changed(Change::CompactionRename))
+        self.disk.fs.rename(from, to).map(|()| self.disk.on_change(DirChange::CompactionRename))
     }
 
     fn remove_file(&self, path: &Path) -> io::Result<()> {
-        self.disk.fs.remove_file(path).map(|()| self.disk.changed(Change::Remove))
+        self.disk.fs.remove_file(path).map(|()| self.disk.on_change(DirChange::Remove))
     }
 
     fn named_temp_in(&self, dir: &Path) -> io::Result<Box<dyn StagedFile>> {
@@ -163,7 +165,7 @@ impl StoreFs for Adapter {
             match self.disk.fs.create_new(&path) {
                 Err(error) if error.kind() == ErrorKind::AlreadyExists => {}
                 file => {
-                    return Ok(Box::new(Temporary {
+                    return Ok(Box::new(TemporaryFile {
                         disk: self.disk.clone(),
                         file: file?,
                         path: Some(path),
@@ -183,18 +185,18 @@ impl StoreFs for Adapter {
             .open_with(path, OpenOptions::new().write(true).create(true))
             .map_err(StoreError::Io)?;
         match file.try_lock() {
-            Ok(()) => Ok(Some(Box::new(Handle(file)))),
+            Ok(()) => Ok(Some(Box::new(AdapterFile(file)))),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(StoreError::Io(error)),
         }
     }
 }
 
-struct Handle(SimFile);
+struct AdapterFile(SimFile);
 
-impl StoreDirLockGuard for Handle {}
+impl StoreDirLockGuard for AdapterFile {}
 
-impl StoreFile for Handle {
+impl StoreFile for AdapterFile {
     fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.0.write_all(bytes)
     }
@@ -220,14 +222,14 @@ impl StoreFile for Handle {
     }
 }
 
-struct Temporary {
-    disk: Disk,
+struct TemporaryFile {
+    disk: LyingDisk,
     file: SimFile,
-    /// Until it has been renamed.
+    /// The temporary path. `None` once the file has been renamed into place.
     path: Option<PathBuf>,
 }
 
-impl StagedFile for Temporary {
+impl StagedFile for TemporaryFile {
     fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
         self.file.write_all(bytes)
     }
@@ -239,14 +241,14 @@ impl StagedFile for Temporary {
     fn persist(mut self: Box<Self>, to: &Path, _: ParentDirSyncAdmission) -> io::Result<()> {
         self.path.iter().try_for_each(|from| self.disk.fs.rename(from, to))?;
         self.path = None;
-        self.disk.changed(Change::Publish);
+        self.disk.on_change(DirChange::Publish);
         self.disk.fs.sync_dir(parent(to))
     }
 }
 
-impl Drop for Temporary {
+impl Drop for TemporaryFile {
     fn drop(&mut self) {
-        // As with the real one, a file that cannot be removed stays.
+        // As in BatPak's own backend, a temporary file that cannot be removed is left behind.
         drop(self.path.as_ref().map(|path| self.disk.fs.remove_file(path)));
     }
 }

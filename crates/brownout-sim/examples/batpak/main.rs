@@ -1,4 +1,5 @@
-//! BatPak on a [`SimFs`], through its `StoreFs`: `cargo run --release --example batpak [CASE]`.
+//! Crash-tests the BatPak event store through its `StoreFs` trait. Run it with `cargo run --release
+//! --example batpak [CASE]`.
 #![allow(clippy::print_stdout, reason = "it shows its reports")]
 
 mod adapter;
@@ -11,15 +12,16 @@ use batpak::prelude::{Coordinate, EventKind};
 use batpak::store::{CompactionConfig, Store, StoreConfig, StoreError};
 use brownout_sim::{CrashTest, FaultKind, Fs, Outcome, Refusal, SimFs, StepResult};
 
-use self::adapter::{Adapter, Change, Disk};
+use self::adapter::{Adapter, DirChange, LyingDisk};
 
 const PLANNED: [u64; 6] = [1, 2, 3, 4, 5, 6];
-/// How many of them the set-up appends.
-const BEFORE: usize = 3;
+/// How many of the planned events the set-up appends.
+const SETUP_EVENTS: usize = 3;
 
-fn open(disk: Disk) -> StepResult<Store> {
+fn open(disk: LyingDisk) -> StepResult<Store> {
     let adapter = Arc::new(Adapter::new(disk));
-    // Segments are small, so that a few events fill several. The clock stands still, but ids are random.
+    // Segments are small, so that a few events fill several. The clock is fixed, but event ids are
+    // random.
     let config = StoreConfig::new("/store")
         .with_fs(adapter)
         .with_segment_max_bytes(1024)
@@ -40,16 +42,16 @@ fn append(store: &Store, number: u64) -> StepResult {
 }
 
 fn setup(fs: &SimFs) -> StepResult {
-    let store = open(Disk::new(fs, None))?;
-    PLANNED[..BEFORE].iter().try_for_each(|&number| append(&store, number))?;
+    let store = open(LyingDisk::new(fs, None))?;
+    PLANNED[..SETUP_EVENTS].iter().try_for_each(|&number| append(&store, number))?;
     Ok(store.close().map(drop)?)
 }
 
-/// After a sync that lies, no promise can be kept, so none is made.
-fn workload(fs: &SimFs, compacts: bool, lies_after: Option<Change>) -> StepResult {
-    let disk = Disk::new(fs, lies_after);
+/// Appends the remaining events. With a lying sync no promise can be kept, so none is made.
+fn workload(fs: &SimFs, compacts: bool, lies_after: Option<DirChange>) -> StepResult {
+    let disk = LyingDisk::new(fs, lies_after);
     let store = open(disk.clone())?;
-    for &number in &PLANNED[BEFORE..] {
+    for &number in &PLANNED[SETUP_EVENTS..] {
         append(&store, number)?;
         if lies_after.is_none() {
             fs.acknowledge(format_args!("synced {number}"));
@@ -67,26 +69,32 @@ fn check(store: Store, fs: &SimFs) -> StepResult<Outcome> {
     let mut found = Vec::new();
     for entry in store.by_entity("account") {
         found.push(
-            store.get(entry.event_id())?.event.payload.as_u64().ok_or("a payload is no number")?,
+            store
+                .get(entry.event_id())?
+                .event
+                .payload
+                .as_u64()
+                .ok_or("a payload is not a number")?,
         );
     }
-    let outcome = Outcome::of_prefix(&PLANNED, &found, BEFORE + fs.acknowledged().len())?;
+    let outcome = Outcome::of_prefix(&PLANNED, &found, SETUP_EVENTS + fs.acknowledged().len())?;
     assert!(store.verify_chain()?.is_intact(), "the hash chain is broken");
     Ok(outcome)
 }
 
-/// Crashes alone. BatPak's contract allows it to answer one with a typed refusal.
-fn crashes<'a>(compacts: bool, lies_after: Option<Change>) -> CrashTest<'a, Store> {
+/// A test with crashes but no injected faults. BatPak's contract allows a typed refusal after a
+/// crash.
+fn crash_test<'a>(compacts: bool, lies_after: Option<DirChange>) -> CrashTest<'a, Store> {
     let test = CrashTest::new(
         move |fs| workload(fs, compacts, lies_after),
-        |fs| open(Disk::new(fs, None)),
+        |fs| open(LyingDisk::new(fs, None)),
         check,
     );
     let test = if lies_after.is_some() { test.integrity_only() } else { test };
     test.setup(setup).allow_refusals(["*"]).inject([]).depth(1).seed(1)
 }
 
-/// Leaves a whole temporary file, and half of one, beside each file that is published.
+/// Like `setup`, but also leaves a complete and a half-written temporary copy of each index file.
 fn setup_with_stale_files(fs: &SimFs) -> StepResult {
     setup(fs)?;
     let published = fs
@@ -104,15 +112,15 @@ fn setup_with_stale_files(fs: &SimFs) -> StepResult {
 
 fn cases<'a>() -> [(&'static str, CrashTest<'a, Store>); 9] {
     [
-        ("appends", crashes(false, None).depth(2)),
-        ("compaction", crashes(true, None)),
-        ("lie-after-publish", crashes(false, Some(Change::Publish))),
-        ("lie-after-segment-create", crashes(false, Some(Change::SegmentCreate))),
-        ("lie-after-compaction-rename", crashes(true, Some(Change::CompactionRename))),
-        ("lie-after-remove", crashes(true, Some(Change::Remove))),
-        ("stale-temporary", crashes(false, None).setup(setup_with_stale_files)),
-        ("denied-lookups", crashes(true, None).inject([FaultKind::Eacces])),
-        ("io-errors", crashes(false, None).inject([FaultKind::Eio])),
+        ("appends", crash_test(false, None).depth(2)),
+        ("compaction", crash_test(true, None)),
+        ("lie-after-publish", crash_test(false, Some(DirChange::Publish))),
+        ("lie-after-segment-create", crash_test(false, Some(DirChange::SegmentCreate))),
+        ("lie-after-compaction-rename", crash_test(true, Some(DirChange::CompactionRename))),
+        ("lie-after-remove", crash_test(true, Some(DirChange::Remove))),
+        ("stale-temporary", crash_test(false, None).setup(setup_with_stale_files)),
+        ("denied-lookups", crash_test(true, None).inject([FaultKind::Eacces])),
+        ("io-errors", crash_test(false, None).inject([FaultKind::Eio])),
     ]
 }
 

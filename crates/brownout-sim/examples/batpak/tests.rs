@@ -1,12 +1,13 @@
-//! What the cases find in BatPak 0.10.0.
+//! Verifies that the example still finds the known bugs in BatPak 0.10.0.
 
 use brownout_sim::Report;
 
 use super::*;
 
-/// A crash before a new segment has its header leaves a store that will not open. Every case meets it.
+/// A crash before a new segment has its header leaves a store that will not open. Every case finds
+/// this.
 const NO_HEADER: &str = "crash/gap-after-create/store/#.fbat";
-/// One that keeps a segment's index and loses the event before it leaves an event that cannot be read.
+/// A crash that keeps a segment's index but loses the event before it leaves an unreadable event.
 const TORN_TAIL: &str = "crash/lost-write/store/#.fbat";
 const HIDDEN_SOURCES: &str = "crash/gap-after-rename/store/compaction.pending.json";
 const REVIVED_SOURCE: &str = "crash/lost-unlink/store/#.fbat";
@@ -33,7 +34,7 @@ fn a_lie_after_a_publish_and_stale_temporary_files_add_nothing_to_plain_crashes(
 }
 
 #[test]
-fn a_lie_after_a_segment_create_leaves_a_gap_that_is_served() {
+fn a_lie_after_a_segment_create_leaves_a_store_that_opens_with_a_gap() {
     assert_finds("lie-after-segment-create", 500, &["crash/lost-create/store/#.fbat"]);
 }
 
@@ -69,6 +70,6 @@ fn the_events_that_a_pending_compaction_hides_are_hidden_on_its_own_backend_too(
         .unwrap();
     }
     let store = Store::open(StoreConfig::new(dir.path())).unwrap();
-    assert_eq!(state.acknowledged().len(), PLANNED.len() - BEFORE);
+    assert_eq!(state.acknowledged().len(), PLANNED.len() - SETUP_EVENTS);
     assert!(store.by_entity("account").len() < PLANNED.len());
 }

@@ -1,12 +1,12 @@
-//! Cases for what a crash keeps and loses.
+//! Conformance cases for what a crash keeps and loses.
 
 use std::io::{self, Write};
 
-use super::Entry;
-use super::bench::{Bench, Stop, same};
+use super::CaseFn;
+use super::fixture::{CaseError, CaseFixture, expect_eq};
 use crate::{File, Fs, OpenOptions};
 
-pub(super) fn cases<F: Fs>() -> Vec<Entry<F>> {
+pub(super) fn cases<F: Fs>() -> Vec<CaseFn<F>> {
     vec![
         ("dir-sync/keeps-create", keeps_create),
         ("dir-sync/keeps-rename", keeps_rename),
@@ -20,140 +20,155 @@ pub(super) fn cases<F: Fs>() -> Vec<Entry<F>> {
     ]
 }
 
-/// Makes the file `name`, with its bytes durable and not its name.
-fn synced<F: Fs>(bench: &Bench<'_, F>, name: &str, text: &str) -> io::Result<()> {
-    let mut file = bench.fs.create_new(bench.at(name))?;
+/// Creates the file `name` and syncs its contents, but not its directory.
+fn create_synced<F: Fs>(fixture: &CaseFixture<'_, F>, name: &str, text: &str) -> io::Result<()> {
+    let mut file = fixture.fs.create_new(fixture.path(name))?;
     file.write_all(text.as_bytes())?;
     file.sync_all()
 }
 
-/// Requires that after `act` and a sync of the directory, every crash leaves just the file `left`.
-fn kept<F: Fs>(
-    bench: &Bench<'_, F>,
-    act: fn(&Bench<'_, F>) -> io::Result<()>,
+/// Verifies that after `act` and a sync of the directory, every crash leaves only the file `left`.
+fn expect_survives<F: Fs>(
+    fixture: &CaseFixture<'_, F>,
+    act: fn(&CaseFixture<'_, F>) -> io::Result<()>,
     left: &str,
-) -> Result<(), Stop> {
-    if !bench.fs.contract().syncs_directories {
-        return Err(Stop::Unsupported("its contract has no directory sync".to_owned()));
+) -> Result<(), CaseError> {
+    if !fixture.fs.contract().syncs_directories {
+        return Err(CaseError::Unsupported(
+            "the backend's contract has no directory sync".to_owned(),
+        ));
     }
-    let look = |after: &Bench<'_, F>| {
-        same("the listing", after.names()?, [left])?;
-        after.holds(left, Some("data"))
+    let inspect = |after: &CaseFixture<'_, F>| {
+        expect_eq("the listing", after.names()?, [left])?;
+        after.expect_contents(left, Some("data"))
     };
-    bench
-        .after_crashes(|bench| act(bench).and_then(|()| bench.fs.sync_dir(bench.at("."))), look)
+    fixture
+        .after_crashes(
+            |fixture| act(fixture).and_then(|()| fixture.fs.sync_dir(fixture.path("."))),
+            inspect,
+        )
         .map(drop)
 }
 
-fn keeps_create<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    kept(bench, |bench| synced(bench, "a", "data"), "a")
+fn keeps_create<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    expect_survives(fixture, |fixture| create_synced(fixture, "a", "data"), "a")
 }
 
-fn keeps_rename<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    let act = |bench: &Bench<'_, F>| {
-        bench.fs.publish(bench.at("a"), "data")?;
-        bench.fs.rename(bench.at("a"), bench.at("b"))
+fn keeps_rename<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    let act = |fixture: &CaseFixture<'_, F>| {
+        fixture.fs.publish(fixture.path("a"), "data")?;
+        fixture.fs.rename(fixture.path("a"), fixture.path("b"))
     };
-    kept(bench, act, "b")
+    expect_survives(fixture, act, "b")
 }
 
-fn keeps_unlink<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    let act = |bench: &Bench<'_, F>| {
-        ["a", "b"].into_iter().try_for_each(|name| bench.fs.publish(bench.at(name), "data"))?;
-        bench.fs.remove_file(bench.at("a"))
+fn keeps_unlink<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    let act = |fixture: &CaseFixture<'_, F>| {
+        ["a", "b"]
+            .into_iter()
+            .try_for_each(|name| fixture.fs.publish(fixture.path(name), "data"))?;
+        fixture.fs.remove_file(fixture.path("a"))
     };
-    kept(bench, act, "b")
+    expect_survives(fixture, act, "b")
 }
 
-fn keeps_synced_bytes<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    let act = |bench: &Bench<'_, F>| {
-        bench.fs.publish(bench.at("f"), "old")?;
-        let file = bench.fs.open_with(bench.at("f"), OpenOptions::new().write(true))?;
+fn keeps_synced_bytes<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    let act = |fixture: &CaseFixture<'_, F>| {
+        fixture.fs.publish(fixture.path("f"), "old")?;
+        let file = fixture.fs.open_with(fixture.path("f"), OpenOptions::new().write(true))?;
         file.write_all_at(b"newer", 0)?;
         file.sync_data()?;
         file.write_all_at(b" and unsynced", 5)
     };
-    let look = |after: &Bench<'_, F>| {
-        same(
+    let inspect = |after: &CaseFixture<'_, F>| {
+        expect_eq(
             "the synced bytes",
             after.text("f")?.as_deref().and_then(|text| text.get(..5)),
             Some("newer"),
         )
     };
-    bench.after_crashes(act, look).map(drop)
+    fixture.after_crashes(act, inspect).map(drop)
 }
 
-fn keeps_publish<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    let act = |bench: &Bench<'_, F>| {
-        ["old", "new"].into_iter().try_for_each(|text| bench.fs.publish(bench.at("f"), text))
+fn keeps_publish<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    let act = |fixture: &CaseFixture<'_, F>| {
+        ["old", "new"].into_iter().try_for_each(|text| fixture.fs.publish(fixture.path("f"), text))
     };
-    bench.after_crashes(act, |after| after.holds("f", Some("new"))).map(drop)
+    fixture.after_crashes(act, |after| after.expect_contents("f", Some("new"))).map(drop)
 }
 
-fn old_or_new<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    let act = |bench: &Bench<'_, F>| {
-        bench.fs.publish(bench.at("f"), "old")?;
-        bench.fs.publish(bench.at("next"), "newer")?;
-        bench.fs.rename(bench.at("next"), bench.at("f"))
+fn old_or_new<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    let act = |fixture: &CaseFixture<'_, F>| {
+        fixture.fs.publish(fixture.path("f"), "old")?;
+        fixture.fs.publish(fixture.path("next"), "newer")?;
+        fixture.fs.rename(fixture.path("next"), fixture.path("f"))
     };
-    let look = |after: &Bench<'_, F>| match after.text("next")? {
-        Some(_) => after.holds("f", Some("old")),
-        None => after.holds("f", Some("newer")),
+    let inspect = |after: &CaseFixture<'_, F>| match after.text("next")? {
+        Some(_) => after.expect_contents("f", Some("old")),
+        None => after.expect_contents("f", Some("newer")),
     };
-    bench.after_crashes(act, look).map(drop)
+    fixture.after_crashes(act, inspect).map(drop)
 }
 
-fn loses_no_file<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    let act = |bench: &Bench<'_, F>| {
-        bench.fs.create_dir(bench.at("d"))?;
-        bench.fs.publish(bench.at("d/other"), "")?;
-        bench.fs.publish(bench.at("f"), "data")?;
-        bench.fs.rename(bench.at("f"), bench.at("d/f"))
+fn loses_no_file<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    let act = |fixture: &CaseFixture<'_, F>| {
+        fixture.fs.create_dir(fixture.path("d"))?;
+        fixture.fs.publish(fixture.path("d/other"), "")?;
+        fixture.fs.publish(fixture.path("f"), "data")?;
+        fixture.fs.rename(fixture.path("f"), fixture.path("d/f"))
     };
-    let look = |after: &Bench<'_, F>| {
-        same(
+    let inspect = |after: &CaseFixture<'_, F>| {
+        expect_eq(
             "the file under either name",
             after.text("f")?.or(after.text("d/f")?).as_deref(),
             Some("data"),
         )
     };
-    bench.after_crashes(act, look).map(drop)
+    fixture.after_crashes(act, inspect).map(drop)
 }
 
-/// Holds what crashes were seen to keep against the claim, in the contract's `field`, that nothing is lost.
-fn as_claimed(field: &str, is_claimed: bool, kept: Result<Vec<bool>, Stop>) -> Result<(), Stop> {
+/// Compares the contract's `field`, which claims that nothing unsynced is lost, with whether each
+/// crash `kept` the unsynced changes.
+fn verify_claim(
+    field: &str,
+    is_claimed: bool,
+    kept: Result<Vec<bool>, CaseError>,
+) -> Result<(), CaseError> {
     let why = match (is_claimed, kept.map(|kept| !kept.contains(&false))) {
-        (true, Err(Stop::Unsupported(why))) => {
-            format!("it claims `{field}`, and {why} to prove that")
+        (true, Err(CaseError::Unsupported(why))) => {
+            format!("the backend claims `{field}`, but that cannot be verified: {why}")
         }
         (_, Err(stop)) => return Err(stop),
-        (true, Ok(false)) => format!("it claims `{field}`, and a crash lost what was not synced"),
+        (true, Ok(false)) => {
+            format!("the backend claims `{field}`, but a crash lost an unsynced change")
+        }
         (false, Ok(true)) => format!(
-            "no crash lost what was not synced, as one on a real disk can. Make its crashes lose that, or claim `{field}`"
+            "no crash lost an unsynced change, although a crash of a real disk can. Make the \
+             backend's crashes lose such changes, or claim `{field}`"
         ),
         _ => return Ok(()),
     };
-    Err(Stop::Fail(why))
+    Err(CaseError::Fail(why))
 }
 
-fn names<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    let act = |bench: &Bench<'_, F>| {
+fn names<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    let act = |fixture: &CaseFixture<'_, F>| {
         ["gone", "moved"]
             .into_iter()
-            .try_for_each(|name| bench.fs.publish(bench.at(name), "data"))?;
-        bench.fs.create_new(bench.at("made"))?;
-        bench.fs.rename(bench.at("moved"), bench.at("renamed"))?;
-        bench.fs.remove_file(bench.at("gone"))
+            .try_for_each(|name| fixture.fs.publish(fixture.path(name), "data"))?;
+        fixture.fs.create_new(fixture.path("made"))?;
+        fixture.fs.rename(fixture.path("moved"), fixture.path("renamed"))?;
+        fixture.fs.remove_file(fixture.path("gone"))
     };
-    let kept = bench.after_crashes(act, |after| Ok(after.names()? == ["made", "renamed"]));
-    as_claimed("names_need_no_sync", bench.fs.contract().names_need_no_sync, kept)
+    let kept = fixture.after_crashes(act, |after| Ok(after.names()? == ["made", "renamed"]));
+    verify_claim("names_need_no_sync", fixture.fs.contract().names_need_no_sync, kept)
 }
 
-fn writes<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    let act = |bench: &Bench<'_, F>| {
-        bench.fs.publish(bench.at("f"), "old")?;
-        bench.fs.open_with(bench.at("f"), OpenOptions::new().write(true))?.write_all(b"newer")
+fn writes<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    let act = |fixture: &CaseFixture<'_, F>| {
+        fixture.fs.publish(fixture.path("f"), "old")?;
+        fixture.fs.open_with(fixture.path("f"), OpenOptions::new().write(true))?.write_all(b"newer")
     };
-    let kept = bench.after_crashes(act, |after| Ok(after.text("f")?.as_deref() == Some("newer")));
-    as_claimed("writes_need_no_sync", bench.fs.contract().writes_need_no_sync, kept)
+    let kept = fixture.after_crashes(act, |after| Ok(after.text("f")?.as_deref() == Some("newer")));
+    verify_claim("writes_need_no_sync", fixture.fs.contract().writes_need_no_sync, kept)
 }

@@ -1,13 +1,13 @@
-//! Cases for names, with no crash and no fault.
+//! Conformance cases for creating, renaming and removing names, with no crash or fault.
 
 use std::io::{ErrorKind, Read, Write};
 use std::path::Path;
 
-use super::Entry;
-use super::bench::{Bench, Stop, fails, same};
+use super::CaseFn;
+use super::fixture::{CaseError, CaseFixture, expect_eq, expect_error};
 use crate::{FileType, Fs};
 
-pub(super) fn cases<F: Fs>() -> Vec<Entry<F>> {
+pub(super) fn cases<F: Fs>() -> Vec<CaseFn<F>> {
     vec![
         ("listing/entries", entries),
         ("link/hard", hard_link),
@@ -27,164 +27,180 @@ pub(super) fn cases<F: Fs>() -> Vec<Entry<F>> {
     ]
 }
 
-fn entries<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.create_dir_all(bench.at("d/e"))?;
-    bench.fs.write(bench.at("dd"), "")?;
-    same("the listing", bench.names()?, ["d", "dd"])?;
+fn entries<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.create_dir_all(fixture.path("d/e"))?;
+    fixture.fs.write(fixture.path("dd"), "")?;
+    expect_eq("the listing", fixture.names()?, ["d", "dd"])?;
     let types: Vec<FileType> =
-        bench.fs.read_dir(bench.at("d"))?.iter().map(|entry| entry.file_type()).collect();
-    same("the types in d", types, [FileType::Dir])?;
-    fails("listing what is absent", bench.fs.read_dir(bench.at("x")), ErrorKind::NotFound)
+        fixture.fs.read_dir(fixture.path("d"))?.iter().map(|entry| entry.file_type()).collect();
+    expect_eq("the types in d", types, [FileType::Dir])?;
+    expect_error(
+        "listing a missing directory",
+        fixture.fs.read_dir(fixture.path("x")),
+        ErrorKind::NotFound,
+    )
 }
 
-fn hard_link<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.write(bench.at("a"), "old")?;
-    bench.fs.hard_link(bench.at("a"), bench.at("b"))?;
-    fails(
+fn hard_link<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.write(fixture.path("a"), "old")?;
+    fixture.fs.hard_link(fixture.path("a"), fixture.path("b"))?;
+    expect_error(
         "linking to a name that is taken",
-        bench.fs.hard_link(bench.at("a"), bench.at("b")),
+        fixture.fs.hard_link(fixture.path("a"), fixture.path("b")),
         ErrorKind::AlreadyExists,
     )?;
-    bench.fs.write(bench.at("a"), "new")?;
-    bench.fs.remove_file(bench.at("a"))?;
-    bench.holds("b", Some("new"))
+    fixture.fs.write(fixture.path("a"), "new")?;
+    fixture.fs.remove_file(fixture.path("a"))?;
+    fixture.expect_contents("b", Some("new"))
 }
 
-fn symlink<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    let (fs, link) = (&bench.fs, bench.at("link"));
+fn symlink<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    let (fs, link) = (&fixture.fs, fixture.path("link"));
     fs.symlink("f", &link)?;
-    same("the target", fs.read_link(&link)?, Path::new("f"))?;
-    same(
+    expect_eq("the target", fs.read_link(&link)?, Path::new("f"))?;
+    expect_eq(
         "a dangling link, followed and not",
         [fs.exists(&link)?, fs.symlink_metadata(&link)?.is_symlink()],
         [false, true],
     )?;
-    fs.write(bench.at("f"), "data")?;
-    bench.holds("link", Some("data"))?;
+    fs.write(fixture.path("f"), "data")?;
+    fixture.expect_contents("link", Some("data"))?;
     fs.remove_file(&link)?;
-    bench.holds("f", Some("data"))
+    fixture.expect_contents("f", Some("data"))
 }
 
-fn moves<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.create_dir(bench.at("d"))?;
-    let mut file = bench.fs.create(bench.at("a"))?;
-    bench.fs.rename(bench.at("a"), bench.at("d/b"))?;
+fn moves<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.create_dir(fixture.path("d"))?;
+    let mut file = fixture.fs.create(fixture.path("a"))?;
+    fixture.fs.rename(fixture.path("a"), fixture.path("d/b"))?;
     file.write_all(b"data")?;
-    bench.holds("a", None)?;
-    bench.holds("d/b", Some("data"))
+    fixture.expect_contents("a", None)?;
+    fixture.expect_contents("d/b", Some("data"))
 }
 
-fn onto_itself<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.write(bench.at("a"), "data")?;
-    bench.fs.rename(bench.at("a"), bench.at("a"))?;
-    bench.holds("a", Some("data"))
+fn onto_itself<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.write(fixture.path("a"), "data")?;
+    fixture.fs.rename(fixture.path("a"), fixture.path("a"))?;
+    fixture.expect_contents("a", Some("data"))
 }
 
-fn missing_source<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.write(bench.at("b"), "data")?;
-    fails(
-        "renaming what is absent",
-        bench.fs.rename(bench.at("a"), bench.at("b")),
+fn missing_source<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.write(fixture.path("b"), "data")?;
+    expect_error(
+        "renaming a missing file",
+        fixture.fs.rename(fixture.path("a"), fixture.path("b")),
         ErrorKind::NotFound,
     )?;
-    fails(
-        "renaming into no directory",
-        bench.fs.rename(bench.at("b"), bench.at("d/b")),
+    expect_error(
+        "renaming into a missing directory",
+        fixture.fs.rename(fixture.path("b"), fixture.path("d/b")),
         ErrorKind::NotFound,
     )?;
-    bench.holds("b", Some("data"))
+    fixture.expect_contents("b", Some("data"))
 }
 
-fn directory<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.create_dir(bench.at("d"))?;
-    bench.fs.write(bench.at("d/f"), "data")?;
-    bench.fs.rename(bench.at("d"), bench.at("e"))?;
-    same(
+fn directory<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.create_dir(fixture.path("d"))?;
+    fixture.fs.write(fixture.path("d/f"), "data")?;
+    fixture.fs.rename(fixture.path("d"), fixture.path("e"))?;
+    expect_eq(
         "moving a directory into itself fails",
-        bench.fs.rename(bench.at("e"), bench.at("e/e")).is_err(),
+        fixture.fs.rename(fixture.path("e"), fixture.path("e/e")).is_err(),
         true,
     )?;
-    same("the listing", bench.names()?, ["e"])?;
-    bench.holds("e/f", Some("data"))
+    expect_eq("the listing", fixture.names()?, ["e"])?;
+    fixture.expect_contents("e/f", Some("data"))
 }
 
-fn rename_over<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.write(bench.at("a"), "new")?;
-    bench.fs.write(bench.at("b"), "older")?;
-    let (mut reader, mut text) = (bench.fs.open(bench.at("b"))?, String::new());
-    bench.fs.rename(bench.at("a"), bench.at("b"))?;
+fn rename_over<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.write(fixture.path("a"), "new")?;
+    fixture.fs.write(fixture.path("b"), "older")?;
+    let (mut reader, mut text) = (fixture.fs.open(fixture.path("b"))?, String::new());
+    fixture.fs.rename(fixture.path("a"), fixture.path("b"))?;
     reader.read_to_string(&mut text)?;
-    same("what a handle on the replaced file reads", text, "older")?;
-    same("the listing", bench.names()?, ["b"])?;
-    bench.holds("b", Some("new"))
+    expect_eq("what a handle on the replaced file reads", text, "older")?;
+    expect_eq("the listing", fixture.names()?, ["b"])?;
+    fixture.expect_contents("b", Some("new"))
 }
 
-fn publish<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.publish(bench.at("f"), "old")?;
-    let mut staged = bench.fs.stage(bench.at("f"))?;
+fn publish<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.publish(fixture.path("f"), "old")?;
+    let mut staged = fixture.fs.stage(fixture.path("f"))?;
     staged.write_all(b"new")?;
-    bench.holds("f", Some("old"))?;
+    fixture.expect_contents("f", Some("old"))?;
     staged.publish()?;
-    same("the listing", bench.names()?, ["f"])?;
-    bench.holds("f", Some("new"))
+    expect_eq("the listing", fixture.names()?, ["f"])?;
+    fixture.expect_contents("f", Some("new"))
 }
 
-fn abandoned<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.publish(bench.at("f"), "old")?;
-    bench.fs.stage(bench.at("f"))?.write_all(b"new")?;
-    same("the listing", bench.names()?, ["f"])?;
-    bench.holds("f", Some("old"))
+fn abandoned<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.publish(fixture.path("f"), "old")?;
+    fixture.fs.stage(fixture.path("f"))?.write_all(b"new")?;
+    expect_eq("the listing", fixture.names()?, ["f"])?;
+    fixture.expect_contents("f", Some("old"))
 }
 
-fn removes<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.write(bench.at("f"), "data")?;
-    bench.fs.remove_file(bench.at("f"))?;
-    bench.holds("f", None)?;
-    fails("removing it again", bench.fs.remove_file(bench.at("f")), ErrorKind::NotFound)
+fn removes<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.write(fixture.path("f"), "data")?;
+    fixture.fs.remove_file(fixture.path("f"))?;
+    fixture.expect_contents("f", None)?;
+    expect_error(
+        "removing a file twice",
+        fixture.fs.remove_file(fixture.path("f")),
+        ErrorKind::NotFound,
+    )
 }
 
-fn open_file<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    let mut file = bench.fs.create(bench.at("f"))?;
-    bench.fs.remove_file(bench.at("f"))?;
-    bench.fs.write(bench.at("f"), "new")?;
+fn open_file<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    let mut file = fixture.fs.create(fixture.path("f"))?;
+    fixture.fs.remove_file(fixture.path("f"))?;
+    fixture.fs.write(fixture.path("f"), "new")?;
     file.write_all(b"written to the removed file")?;
-    bench.holds("f", Some("new"))
+    fixture.expect_contents("f", Some("new"))
 }
 
-fn remove_dir<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.create_dir_all(bench.at("d/e"))?;
-    fails(
-        "removing a directory that holds something",
-        bench.fs.remove_dir(bench.at("d")),
+fn remove_dir<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.create_dir_all(fixture.path("d/e"))?;
+    expect_error(
+        "removing a directory that is not empty",
+        fixture.fs.remove_dir(fixture.path("d")),
         ErrorKind::DirectoryNotEmpty,
     )?;
-    same(
+    expect_eq(
         "removing a directory as a file fails",
-        bench.fs.remove_file(bench.at("d/e")).is_err(),
+        fixture.fs.remove_file(fixture.path("d/e")).is_err(),
         true,
     )?;
-    bench.fs.remove_dir(bench.at("d/e"))?;
-    bench.fs.remove_dir(bench.at("d"))?;
-    same("the listing", bench.names()?, [""; 0])
+    fixture.fs.remove_dir(fixture.path("d/e"))?;
+    fixture.fs.remove_dir(fixture.path("d"))?;
+    expect_eq("the listing", fixture.names()?, [""; 0])
 }
 
-fn sync_dir<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.write(bench.at("f"), "")?;
-    bench.fs.sync_dir(bench.at("."))?;
-    same("syncing a file as a directory fails", bench.fs.sync_dir(bench.at("f")).is_err(), true)?;
-    fails("syncing what is absent", bench.fs.sync_dir(bench.at("d")), ErrorKind::NotFound)
+fn sync_dir<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.write(fixture.path("f"), "")?;
+    fixture.fs.sync_dir(fixture.path("."))?;
+    expect_eq(
+        "syncing a file as a directory fails",
+        fixture.fs.sync_dir(fixture.path("f")).is_err(),
+        true,
+    )?;
+    expect_error(
+        "syncing a missing directory",
+        fixture.fs.sync_dir(fixture.path("d")),
+        ErrorKind::NotFound,
+    )
 }
 
-fn absent<F: Fs>(bench: &Bench<'_, F>) -> Result<(), Stop> {
-    bench.fs.write(bench.at("f"), "")?;
-    same(
-        "the presence of a file and of none",
-        [bench.fs.exists(bench.at("f"))?, bench.fs.exists(bench.at("g"))?],
+fn absent<F: Fs>(fixture: &CaseFixture<'_, F>) -> Result<(), CaseError> {
+    fixture.fs.write(fixture.path("f"), "")?;
+    expect_eq(
+        "whether an existing and a missing file exist",
+        [fixture.fs.exists(fixture.path("f"))?, fixture.fs.exists(fixture.path("g"))?],
         [true, false],
     )?;
-    fails(
-        "the metadata of what is absent",
-        bench.fs.symlink_metadata(bench.at("g")),
+    expect_error(
+        "the metadata of a missing file",
+        fixture.fs.symlink_metadata(fixture.path("g")),
         ErrorKind::NotFound,
     )
 }

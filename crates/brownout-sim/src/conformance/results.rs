@@ -1,32 +1,32 @@
-//! How the cases ended.
+//! The results of the conformance cases.
 
 use std::fmt;
 
-/// How a case ended.
+/// The result of one conformance case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Status {
-    /// The backend was seen to keep the rule.
+    /// The backend behaved as the case requires.
     Pass,
-    /// It broke the rule, or made a claim that it cannot prove.
+    /// The backend misbehaved, or made a claim that could not be verified.
     Fail,
-    /// The case could not be tried, so nothing is known.
+    /// The case could not be run, so nothing is known.
     Unsupported,
 }
 
-/// One case that was run.
+/// One conformance case that was run, with its result.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Case {
-    /// Its name, such as `dir-sync/keeps-rename`.
+    /// The case's id, such as `dir-sync/keeps-rename`.
     pub id: &'static str,
-    /// How it ended.
+    /// Whether the case passed.
     pub status: Status,
-    /// Why, unless it passed.
+    /// Why the case did not pass. Empty if it passed.
     pub message: String,
 }
 
-/// What came of a [`Suite`](super::Suite). It displays as a line for each case.
+/// The results of running a [`Suite`](super::Suite). It displays as one line for each case.
 #[derive(Clone, Debug)]
 #[must_use = "a failed case is only reported here: call `assert_all_pass` or `assert_no_failure`"]
 pub struct Results(pub(super) Vec<Case>);
@@ -37,7 +37,7 @@ impl Results {
         &self.0
     }
 
-    /// How the case `id` ended, if it was run.
+    /// The result of the case `id`, if it was run.
     pub fn status(&self, id: &str) -> Option<Status> {
         self.0.iter().find(|case| case.id == id).map(|case| case.status)
     }
@@ -51,7 +51,7 @@ impl Results {
         );
     }
 
-    /// Panics if a case failed, or if none passed. The rest may be unsupported.
+    /// Panics if a case failed, or if none passed. Unsupported cases are allowed.
     #[track_caller]
     pub fn assert_no_failure(&self) {
         let has = |status: Status| self.0.iter().any(|case| case.status == status);

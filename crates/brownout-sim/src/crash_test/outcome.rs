@@ -1,25 +1,26 @@
-//! What a step can say of a state, and what a user can say of their files.
+//! The values and errors with which a step classifies a crash state, and the roles of files.
 
 use std::error::Error;
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 /// What a step of a [`CrashTest`](crate::CrashTest) returns. `?` converts any error that is `Send`
-/// and `Sync`, and `"text".into()` makes one.
+/// and `Sync`, and `"text".into()` creates an error from a string.
 pub type StepResult<T = ()> = Result<T, Box<dyn Error + Send + Sync>>;
 
-/// How a check accepts a state.
+/// What a check reports about the interrupted work when it accepts a crash state.
 ///
-/// A recovery that a fault or a crash has disturbed must end as the undisturbed one does, or in a
-/// [`Refusal`]. The other answers are errors: a refusal, an [`IllegalNamespace`], or any of your own.
+/// A recovery that suffers a fault or a crash must reach the same outcome as an uninterrupted
+/// recovery, or end in a [`Refusal`]. A check gives any other answer as an error: a refusal, an
+/// [`IllegalNamespace`], or an error of your own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// The work that was in progress is there.
+    /// The work that was in progress at the crash is present.
     Committed,
-    /// It is not, and all before it is.
+    /// The work that was in progress at the crash is absent, and all earlier work is present.
     RolledBack,
-    /// The state is acceptable, and is not classified. `Ok(())` means this.
+    /// The state is acceptable, and is not classified. Returning `Ok(())` means this.
     Accepted,
 }
 
@@ -30,22 +31,23 @@ impl From<()> for Outcome {
 }
 
 impl Outcome {
-    /// Requires what was `found` to be a committed prefix of what was `planned`, with at least the
-    /// first `acknowledged` items.
+    /// Verifies that the items `found` are a prefix of the items `planned`, and include at least
+    /// the first `acknowledged` of them.
     ///
-    /// It is committed if it has more than those, or all. The workload should stop at its first error.
+    /// The outcome is `Committed` if `found` has more items than were acknowledged, or has every
+    /// item, and `RolledBack` otherwise. The workload should stop at its first error.
     pub fn of_prefix<T: PartialEq + fmt::Debug>(
         planned: &[T],
         found: &[T],
         acknowledged: usize,
     ) -> StepResult<Self> {
-        if let Some((index, stray)) =
+        if let Some((index, unexpected)) =
             found.iter().enumerate().find(|(index, item)| planned.get(*index) != Some(item))
         {
             let planned =
                 planned.get(index).map_or("nothing".to_owned(), |item| format!("{item:?}"));
             return Err(
-                format!("item {} is {stray:?}, where {planned} was written", index + 1).into()
+                format!("item {} is {unexpected:?}, but {planned} was written", index + 1).into()
             );
         }
         match found.len() {
@@ -58,19 +60,22 @@ impl Outcome {
     }
 }
 
-/// The error by which a recovery or a check says that the program will not open the data, and knows why.
+/// The error that a recovery or a check returns when the program deliberately refuses to open the
+/// data.
 ///
-/// It is a finding unless its type is [allowed](crate::CrashTest::allow_refusals). It may be the source of another error.
+/// A refusal is a finding unless its type is [allowed](crate::CrashTest::allow_refusals). It is
+/// also recognised as the source of another error.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Refusal(String);
 
 impl Refusal {
-    /// One for this type of error, such as `"UnprovableCompaction"`. The report counts each type.
+    /// Creates a refusal of the type `kind`, such as `"UnprovableCompaction"`. The report counts
+    /// each type.
     pub fn new(kind: impl Into<String>) -> Self {
         Self(kind.into())
     }
 
-    /// The type of error.
+    /// The type of the refusal, as given to [`Self::new`].
     pub fn kind(&self) -> &str {
         &self.0
     }
@@ -84,9 +89,10 @@ impl fmt::Display for Refusal {
 
 impl Error for Refusal {}
 
-/// A set of names that no legal recovery could leave.
+/// The error for a set of files that no correct recovery could leave, such as a merged segment
+/// beside its sources.
 ///
-/// Roles and generations report it, and a check may return it as an error. The
+/// Roles and generations report this error, and a check may return it. The
 /// [`Finding`](crate::Finding) adds the operation and the seed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct IllegalNamespace {
@@ -95,17 +101,17 @@ pub struct IllegalNamespace {
 }
 
 impl IllegalNamespace {
-    /// One in which `path` is not as it should be.
+    /// Creates the error for `path`, with an explanation of what is wrong with that file.
     pub fn new(path: impl Into<PathBuf>, explanation: impl Into<String>) -> Self {
         Self { path: path.into(), explanation: explanation.into() }
     }
 
-    /// The name that is at fault.
+    /// The path of the offending file.
     pub fn path(&self) -> &Path {
         &self.path
     }
 
-    /// What is wrong with it.
+    /// What is wrong with the file.
     pub fn explanation(&self) -> &str {
         &self.explanation
     }
@@ -119,26 +125,29 @@ impl fmt::Display for IllegalNamespace {
 
 impl Error for IllegalNamespace {}
 
-/// What a file is to its program, for [`CrashTest::role`](crate::CrashTest::role).
+/// The purpose of a file in your program, for [`CrashTest::role`](crate::CrashTest::role).
 ///
-/// A role holds for a file that lasts to the end, from the first acknowledgement at which it is there.
+/// A role applies to a file that exists at the end of the workload. It applies from the start if
+/// the file exists then, and otherwise from the first acknowledgement at which it does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Role {
-    /// The data itself. It may not be missing or emptied.
+    /// The primary data. The file must not be missing or emptied after recovery.
     SourceOfTruth,
-    /// State that nothing else can rebuild. Nor may it become the default that recovery makes from nothing.
+    /// State that cannot be rebuilt. The file must not be missing, emptied, or reset to the default
+    /// that the recovery creates.
     MutableAuthority,
-    /// A key. It must be a version that the workload wrote.
+    /// A key or other secret. The file must hold a version that the workload wrote.
     SecretAuthority,
-    /// It may vanish. It is taken out of some passing states, which must still pass.
+    /// A cache that may be lost. The file is removed from some passing states, which must still
+    /// pass.
     DerivedCache,
-    /// It is never judged.
+    /// A log or similar file, which is never verified.
     Diagnostic,
 }
 
 impl Role {
-    pub(super) fn inner(self) -> brownout_explore::Role {
+    pub(super) fn to_internal(self) -> brownout_explore::Role {
         match self {
             Self::SourceOfTruth => brownout_explore::Role::SourceOfTruth,
             Self::MutableAuthority => brownout_explore::Role::MutableAuthority,

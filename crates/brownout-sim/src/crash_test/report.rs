@@ -1,36 +1,37 @@
-//! What came of a test.
+//! The results of a crash test: its verdict, its counts and its findings.
 
 use std::fmt;
 
-use brownout_model::Tree;
+use brownout_model::FileTree;
 use bytes::Bytes;
 
 use super::IllegalNamespace;
 use crate::SimFs;
-use crate::sim::Settings;
+use crate::sim::SimConfig;
 
-/// How a test ended. A failure outranks could-not-run.
+/// The overall result of a crash test. A failure outranks could-not-run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Verdict {
-    /// The controls held, and every state that was checked passed.
+    /// The controls passed, and so did every crash state that was checked.
     Pass,
-    /// The same, and there is something that you should know.
+    /// The test passed, but the report has a warning.
     Warn,
-    /// Nothing was shown, as when the check cannot fail. This is never a pass.
+    /// The test proved nothing, for example because the check cannot fail. This is never a pass.
     CouldNotRun,
-    /// A state failed.
+    /// At least one crash state or injected fault led to a failure.
     Fail,
 }
 
-/// What came of a [`CrashTest`](crate::CrashTest). It displays as `brownout crash` prints it, in words that may change.
+/// The results of a [`CrashTest`](crate::CrashTest). It displays in the format of `brownout crash`,
+/// whose wording may change between releases.
 #[derive(Clone)]
 pub struct Report {
     pub(super) verdict: Verdict,
     pub(super) seed: u64,
     pub(super) text: String,
     pub(super) findings: Vec<Finding>,
-    /// Those with one name add up.
+    /// Named counts. Entries with the same name are added together.
     pub(super) counts: Vec<(String, u64)>,
 }
 
@@ -39,17 +40,19 @@ impl Report {
         self.counts.iter().filter(|(name, _)| name == wanted).map(|(_, value)| value).sum()
     }
 
-    /// How it ended.
+    /// The overall result of the test.
     pub fn verdict(&self) -> Verdict {
         self.verdict
     }
 
-    /// The seed. With `BROWNOUT_SEED` set to it, the same code and release of this library give the same findings.
+    /// The test's seed. With `BROWNOUT_SEED` set to it, the same code and the same release of this
+    /// library give the same findings.
     pub fn seed(&self) -> u64 {
         self.seed
     }
 
-    /// One for each cause of failures. A test that could not run has none, so look at the [verdict](Self::verdict) too.
+    /// One finding for each cause of failure. A test that could not run has none, so look at the
+    /// [verdict](Self::verdict) too.
     pub fn findings(&self) -> &[Finding] {
         &self.findings
     }
@@ -59,13 +62,14 @@ impl Report {
         self.count("states_checked_count")
     }
 
-    /// Whether every state that one crash of the unfaulted workload can leave was checked.
+    /// Whether the test checked every state that one crash of the workload can leave with no fault
+    /// injected.
     pub fn is_exhaustive(&self) -> bool {
         self.states() > 0
             && self.count("crash_points_exhausted_count") == self.count("crash_points_count")
     }
 
-    /// How many runs of the workload or the recovery were struck by a fault.
+    /// How many runs of the workload or the recovery hit an injected fault.
     pub fn faults(&self) -> u64 {
         self.count("faults_fired_count")
     }
@@ -75,24 +79,26 @@ impl Report {
         self.count("states_committed_count")
     }
 
-    /// How many were [`Outcome::RolledBack`](crate::Outcome::RolledBack).
+    /// How many states were [`Outcome::RolledBack`](crate::Outcome::RolledBack).
     pub fn rolled_back(&self) -> u64 {
         self.count("states_rolled_back_count")
     }
 
-    /// How many were answered with a [`Refusal`](crate::Refusal).
+    /// How many states ended in a [`Refusal`](crate::Refusal).
     pub fn refused(&self) -> u64 {
         self.count("states_refused_count")
     }
 }
 
+/// The files and acknowledgements of a finding's crash state.
 #[derive(Clone)]
-pub(super) struct Wreck {
-    pub(super) tree: Tree,
+pub(super) struct CrashedFiles {
+    pub(super) tree: FileTree,
     pub(super) acks: Bytes,
 }
 
-/// One cause of failures, shrunk to the smallest crash that shows it. It displays as its explanation.
+/// One cause of failure, shrunk to the smallest crash that shows it. It displays as its
+/// explanation.
 #[derive(Clone)]
 pub struct Finding {
     pub(super) id: String,
@@ -100,54 +106,60 @@ pub struct Finding {
     pub(super) text: String,
     pub(super) operation: Option<u64>,
     pub(super) illegal: Option<IllegalNamespace>,
-    pub(super) settings: Settings,
-    pub(super) wreck: Option<Wreck>,
+    pub(super) settings: SimConfig,
+    pub(super) crashed: Option<CrashedFiles>,
 }
 
 impl Finding {
-    /// Its name, which holds across runs and releases and is the one that `brownout crash` gives.
+    /// The finding's id. It is stable across runs and releases, and is the id that `brownout crash`
+    /// gives.
     ///
     /// | After `crash/` | Meaning |
     /// |---|---|
     /// | `lost-OP/PATH`, `gap-after-OP/PATH`, `torn-OP/PATH` | A missing sync, a step that is not atomic, a torn operation |
-    /// | `early-acknowledgement`, `starting-state` | A promise before its work; a starting tree that is rejected |
+    /// | `early-acknowledgement`, `starting-state` | An acknowledgement that precedes its work; a starting tree that is rejected |
     /// | `inject/HOW-CALL/PATH` | Harm from a fault in the workload. `HOW` is `failed`, `short`, `corrupt` or `lying` |
-    /// | `recovery/...` | Any of those, in a recovery |
-    /// | `roles/cache-needed` | A derived cache cannot vanish |
+    /// | `recovery/...` | Any of the above, in a recovery |
+    /// | `roles/cache-needed` | The program fails when a derived cache is removed |
     ///
     /// In `PATH`, `#` stands for numbers.
     pub fn id(&self) -> &str {
         &self.id
     }
 
-    /// Whether it is only a warning, as for threads that a fault leaves running.
+    /// Whether the finding is only a warning, such as for threads that a fault leaves running.
     pub fn is_warning(&self) -> bool {
         self.is_warning
     }
 
-    /// The path and the explanation, if a role, a generation or the check found the names to be illegal.
+    /// The offending path and the explanation, if a role, a generation or the check reported an
+    /// [`IllegalNamespace`].
     pub fn illegal_namespace(&self) -> Option<&IllegalNamespace> {
         self.illegal.as_ref()
     }
 
-    /// The first operation that its last crash lost, or else the last before that crash. They count from 1 in each run.
+    /// The number of the first operation that the finding's last crash lost or, if it lost none, of
+    /// the last operation before that crash. Operations are numbered from 1 in each run.
     pub fn operation(&self) -> Option<u64> {
         self.operation
     }
 
-    /// The seed that replays it.
+    /// The seed that reproduces the finding.
     pub fn seed(&self) -> u64 {
         self.settings.seed
     }
 
-    /// The files as its last crash left them, to look at or to recover under a debugger. A hang has none.
+    /// The files as the finding's last crash left them, to inspect or to recover under a debugger.
+    /// `None` for a workload that hangs.
     pub fn state(&self) -> Option<SimFs> {
-        self.wreck.as_ref().map(|wreck| SimFs::holding(&wreck.tree, &wreck.acks, self.settings))
+        self.crashed
+            .as_ref()
+            .map(|crashed| SimFs::with_contents(&crashed.tree, &crashed.acks, self.settings))
     }
 }
 
-/// Shows a type as its text, in `Debug` too, so that a failed assertion can be read.
-macro_rules! shown_as_text {
+/// Implements `Display` and `Debug` with the type's `text`, so that a failed assertion is readable.
+macro_rules! display_as_text {
     ($($type:ty),+) => {$(
         impl fmt::Display for $type {
             fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -163,4 +175,4 @@ macro_rules! shown_as_text {
     )+};
 }
 
-shown_as_text!(Report, Finding);
+display_as_text!(Report, Finding);

@@ -1,4 +1,4 @@
-//! Runs one of the user's closures, and says how it failed.
+//! Runs one of the user's closures, and converts its error, panic or hang into a rejection.
 
 use std::any::Any;
 use std::cell::{Cell, RefCell};
@@ -7,7 +7,7 @@ use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
-use brownout_explore::{Manner, Rejection};
+use brownout_explore::{FailureKind, Rejection};
 use brownout_model::TreePath;
 
 use super::{IllegalNamespace, Refusal, StepResult};
@@ -15,56 +15,60 @@ use crate::SimFs;
 
 thread_local! {
     static IN_STEP: Cell<bool> = const { Cell::new(false) };
-    /// Where the step in hand last panicked.
+    /// The source location of the last panic in the current step.
     static PANICKED_AT: RefCell<String> = const { RefCell::new(String::new()) };
 }
 
-/// How a step failed.
-pub(super) struct Setback {
+/// The failure of one of the user's closures: an error, a panic or a hang.
+pub(super) struct StepError {
     pub(super) rejection: Rejection,
-    /// The type of error, if it was a refusal.
+    /// The type of the refusal, if the error was a [`Refusal`].
     pub(super) refusal: Option<String>,
 }
 
-/// A check may panic on thousands of states, and only the report should speak of them.
-pub(super) fn hush_panics() {
-    static HUSHED: Once = Once::new();
-    HUSHED.call_once(|| {
-        let others = panic::take_hook();
+/// Silences panic messages from the user's closures. A check may panic on thousands of states, and
+/// the report summarises them.
+pub(super) fn silence_step_panics() {
+    static INSTALLED: Once = Once::new();
+    INSTALLED.call_once(|| {
+        let previous_hook = panic::take_hook();
         panic::set_hook(Box::new(move |panic| match (IN_STEP.get(), panic.location()) {
-            (true, Some(place)) => {
-                PANICKED_AT.set(format!(" at {}:{}", place.file(), place.line()))
+            (true, Some(location)) => {
+                PANICKED_AT.set(format!(" at {}:{}", location.file(), location.line()))
             }
-            _ => others(panic),
+            _ => previous_hook(panic),
         }));
     });
 }
 
-/// Runs `body`, which is the step `name` on `fs`.
-pub(super) fn attempt<R>(
+/// Runs `body`, which is the user's step `name` on `fs`, and catches its errors and panics.
+pub(super) fn run_step<R>(
     name: &'static str,
     fs: &SimFs,
     body: impl FnOnce() -> StepResult<R>,
-) -> Result<R, Box<Setback>> {
+) -> Result<R, Box<StepError>> {
     let outer = IN_STEP.replace(true);
     let result =
-        panic::catch_unwind(AssertUnwindSafe(|| body().map_err(|error| of_error(name, &*error))));
+        panic::catch_unwind(AssertUnwindSafe(|| body().map_err(|error| step_error(name, &*error))));
     IN_STEP.set(outer);
-    let rejection = match (fs.excess(), result) {
-        // It may have caught the unwinding, or been unwound on another thread.
-        (Some(excess), _) => Rejection::ended(name, Manner::Hung, excess, String::new()),
+    let rejection = match (fs.exceeded_limit(), result) {
+        // A step that exceeded a limit has hung, even if it caught the unwinding or another thread
+        // did.
+        (Some(exceeded), _) => {
+            Rejection::from_failure(name, FailureKind::Hung, exceeded, String::new())
+        }
         (None, Ok(result)) => return result,
-        (None, Err(panic)) => Rejection::ended(
+        (None, Err(panic)) => Rejection::from_failure(
             name,
-            Manner::Aborted,
+            FailureKind::Aborted,
             format!("panicked{}", PANICKED_AT.take()),
-            message(&*panic),
+            panic_message(&*panic),
         ),
     };
-    Err(Box::new(Setback { rejection, refusal: None }))
+    Err(Box::new(StepError { rejection, refusal: None }))
 }
 
-fn message(panic: &(dyn Any + Send)) -> String {
+fn panic_message(panic: &(dyn Any + Send)) -> String {
     let text = panic
         .downcast_ref::<String>()
         .map(String::as_str)
@@ -72,25 +76,27 @@ fn message(panic: &(dyn Any + Send)) -> String {
     text.unwrap_or_default().to_owned()
 }
 
-fn of_error(name: &'static str, error: &(dyn Error + 'static)) -> Box<Setback> {
-    // The source of an `io::Error` skips the error that it wraps.
+fn step_error(name: &'static str, error: &(dyn Error + 'static)) -> Box<StepError> {
+    // `io::Error::source` skips the error that it wraps, so use `get_ref` instead.
     let chain =
         std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
             Some(error) => error.get_ref().map(|inner| inner as &dyn Error),
             None => error.source(),
         });
-    let (mut said, mut refusal, mut path) = (String::new(), None, None);
+    let (mut reason, mut refusal, mut path) = (String::new(), None, None);
     for error in chain {
         refusal =
             refusal.or(error.downcast_ref::<Refusal>().map(|refusal| refusal.kind().to_owned()));
         let illegal = error.downcast_ref::<IllegalNamespace>().map(IllegalNamespace::path);
         path = path.or(illegal.map(|path| TreePath::new(path.as_os_str().as_encoded_bytes())));
         let text = error.to_string();
-        if !said.contains(&text) {
-            said = if said.is_empty() { text } else { format!("{said}: {text}") };
+        if !reason.contains(&text) {
+            reason = if reason.is_empty() { text } else { format!("{reason}: {text}") };
         }
     }
-    let rejection =
-        Rejection { path, ..Rejection::ended(name, Manner::Objected, "returned an error", said) };
-    Box::new(Setback { rejection, refusal })
+    let rejection = Rejection {
+        path,
+        ..Rejection::from_failure(name, FailureKind::Rejected, "returned an error", reason)
+    };
+    Box::new(StepError { rejection, refusal })
 }

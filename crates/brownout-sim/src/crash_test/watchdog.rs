@@ -1,4 +1,4 @@
-//! Says which step has blocked for good, since a thread cannot be stopped.
+//! Reports on stderr a step that has blocked for over a minute, since its thread cannot be stopped.
 
 use std::io::Write;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -6,26 +6,26 @@ use std::sync::mpsc::{Receiver, RecvTimeoutError};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const WATCHDOG_INTERVAL: Duration = Duration::from_secs(60);
 
-/// What one rig is doing.
+/// Shows the watchdog whether one runner is making progress.
 #[derive(Default)]
-pub(super) struct Pulse {
-    /// Odd while a run is under way.
+pub(super) struct RunnerHeartbeat {
+    /// Incremented when a run starts and when it ends, so it is odd during a run.
     beats: AtomicU64,
-    /// Which run that is, if it has a fault.
-    faulted: Mutex<Option<String>>,
+    /// A description of the current run, if it has an injected fault.
+    description: Mutex<Option<String>>,
 }
 
-impl Pulse {
-    /// Does `run`, which is described as `faulted` if it is.
-    pub(super) fn during<R>(&self, faulted: Option<String>, run: impl FnOnce() -> R) -> R {
-        let describe = |words: Option<String>| {
-            *self.faulted.lock().unwrap_or_else(PoisonError::into_inner) = words
+impl RunnerHeartbeat {
+    /// Calls `run` with the watchdog watching. `description` is given for a run with a fault.
+    pub(super) fn during<R>(&self, description: Option<String>, run: impl FnOnce() -> R) -> R {
+        let describe = |text: Option<String>| {
+            *self.description.lock().unwrap_or_else(PoisonError::into_inner) = text
         };
-        let (has_fault, beats) = (faulted.is_some(), self.beats.load(Ordering::Relaxed));
+        let (has_fault, beats) = (description.is_some(), self.beats.load(Ordering::Relaxed));
         if has_fault {
-            describe(faulted);
+            describe(description);
         }
         self.beats.store(beats + 1, Ordering::Relaxed);
         let output = run();
@@ -37,16 +37,18 @@ impl Pulse {
     }
 }
 
-/// Watches `pulses` until the sender of `over` has gone. `replay` is the command that repeats the test.
-pub(super) fn watch(pulses: &[Pulse], over: &Receiver<()>, replay: &str) {
-    let mut last = vec![0; pulses.len()];
-    while over.recv_timeout(PATIENCE) == Err(RecvTimeoutError::Timeout) {
-        for (pulse, last) in pulses.iter().zip(&mut last) {
-            let beats = pulse.beats.load(Ordering::Relaxed);
+/// Watches `heartbeats` until the sender of `done` is dropped. `replay` is the command that repeats
+/// the test.
+pub(super) fn watch(heartbeats: &[RunnerHeartbeat], done: &Receiver<()>, replay: &str) {
+    let mut last = vec![0; heartbeats.len()];
+    while done.recv_timeout(WATCHDOG_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+        for (heartbeat, last) in heartbeats.iter().zip(&mut last) {
+            let beats = heartbeat.beats.load(Ordering::Relaxed);
             if std::mem::replace(last, beats) == beats && beats % 2 == 1 {
-                let run = pulse.faulted.lock().unwrap_or_else(PoisonError::into_inner).clone();
+                let run =
+                    heartbeat.description.lock().unwrap_or_else(PoisonError::into_inner).clone();
                 let run = run.unwrap_or("a step with no fault".to_owned());
-                // If nobody can read it, there is nobody to tell.
+                // If stderr cannot be written, there is nowhere else to report that.
                 let _ = writeln!(
                     std::io::stderr(),
                     "brownout: {run} has not returned for over a minute. Reproduce it with {replay}"

@@ -1,4 +1,4 @@
-//! A filesystem whose type has been erased.
+//! [`AnyFs`], a filesystem whose concrete type has been erased.
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -6,7 +6,8 @@ use std::{fmt, io};
 
 use super::{Contract, DirEntry, File, Fs, Metadata, OpenOptions};
 
-/// Any filesystem behind one type, where you would reach for `Arc<dyn Fs>`. Clones share it.
+/// A type-erased filesystem, for where you would otherwise use `Arc<dyn Fs>`. Clones share the same
+/// filesystem.
 ///
 /// ```
 /// use brownout_sim::{AnyFs, RealFs};
@@ -32,7 +33,7 @@ impl fmt::Debug for AnyFs {
     }
 }
 
-/// Declares [`Fs`] again without generics, and joins the two in both directions.
+/// Declares a dyn-compatible copy of [`Fs`], and implements each of the two traits with the other.
 macro_rules! erase {
     ($($method:ident($($path:ident),+) -> $output:ty),+) => {
         trait Erased: Send + Sync {

@@ -1,9 +1,10 @@
-//! What a backend promises about a power loss.
+//! The durability guarantees that a filesystem backend declares.
 
-/// What a backend promises about a power loss.
+/// What a filesystem backend guarantees after a power loss.
 ///
-/// Every backend makes a file's bytes durable when it is synced, and replaces a name in one step.
-/// A claim beyond [`POSIX`](Self::POSIX) has to be proved to pass the [`conformance`](crate::conformance) cases.
+/// Every backend makes a file's contents durable when the file is synced, and renames atomically. A
+/// backend that claims more than [`POSIX`](Self::POSIX) must prove its claim to pass the
+/// [`conformance`](crate::conformance) cases.
 ///
 /// ```
 /// let mut transactional = brownout_sim::Contract::POSIX;
@@ -13,11 +14,11 @@
 #[non_exhaustive]
 pub struct Contract {
     /// Whether [`Fs::sync_dir`](crate::Fs::sync_dir) makes names durable. If not, a name is durable
-    /// once its file has been synced under it, and nothing makes a removal durable.
+    /// once its file has been synced under that name, and nothing makes a removal durable.
     pub syncs_directories: bool,
-    /// Whether every change to a name is durable as soon as it has been made.
+    /// Whether every create, rename and removal is durable as soon as it returns.
     pub names_need_no_sync: bool,
-    /// Whether every write is.
+    /// Whether every write is durable as soon as it returns.
     pub writes_need_no_sync: bool,
 }
 
@@ -26,6 +27,6 @@ impl Contract {
     pub const POSIX: Self =
         Self { syncs_directories: true, names_need_no_sync: false, writes_need_no_sync: false };
 
-    /// The same with no directory sync.
+    /// Like [`POSIX`](Self::POSIX), but with no directory sync.
     pub const WINDOWS: Self = Self { syncs_directories: false, ..Self::POSIX };
 }

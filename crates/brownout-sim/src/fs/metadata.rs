@@ -1,8 +1,8 @@
-//! What is known of a path without opening it.
+//! File types, file sizes and directory entries.
 
 use std::ffi::{OsStr, OsString};
 
-/// The type of what a name leads to.
+/// Whether a path names a regular file, a directory, a symbolic link or something else.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FileType {
@@ -16,7 +16,7 @@ pub enum FileType {
     Other,
 }
 
-/// The type and the size of what a path leads to.
+/// The type and size of a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Metadata {
     file_type: FileType,
@@ -25,32 +25,32 @@ pub struct Metadata {
 
 #[allow(clippy::len_without_is_empty, reason = "it mirrors `std::fs::Metadata`")]
 impl Metadata {
-    /// For a backend to return.
+    /// Creates metadata, for a backend to return.
     pub fn new(file_type: FileType, len: u64) -> Self {
         Self { file_type, len }
     }
 
-    /// The type.
+    /// The type of the file.
     pub fn file_type(&self) -> FileType {
         self.file_type
     }
 
-    /// A regular file's size in bytes. For any other type it means nothing.
+    /// The size of a regular file in bytes. The value is meaningless for other types.
     pub fn len(&self) -> u64 {
         self.len
     }
 
-    /// Whether it is a regular file.
+    /// Whether this is a regular file.
     pub fn is_file(&self) -> bool {
         self.file_type == FileType::File
     }
 
-    /// Whether it is a directory.
+    /// Whether this is a directory.
     pub fn is_dir(&self) -> bool {
         self.file_type == FileType::Dir
     }
 
-    /// Whether it is a symbolic link.
+    /// Whether this is a symbolic link.
     pub fn is_symlink(&self) -> bool {
         self.file_type == FileType::Symlink
     }
@@ -64,17 +64,17 @@ pub struct DirEntry {
 }
 
 impl DirEntry {
-    /// For a backend to return.
+    /// Creates an entry, for a backend to return.
     pub fn new(name: impl Into<OsString>, file_type: FileType) -> Self {
         Self { name: name.into(), file_type }
     }
 
-    /// Its name, without the directory.
+    /// The entry's name, without its directory.
     pub fn file_name(&self) -> &OsStr {
         &self.name
     }
 
-    /// Its type. A symbolic link is not followed.
+    /// The entry's type. A symbolic link is not followed.
     pub fn file_type(&self) -> FileType {
         self.file_type
     }

@@ -1,4 +1,4 @@
-//! Replacing a file in one step.
+//! Replaces a file atomically and durably: write a temporary file, sync it, and rename it.
 
 use std::fmt;
 use std::io::{self, ErrorKind, Write};
@@ -6,14 +6,15 @@ use std::path::{Path, PathBuf};
 
 use super::{File, Fs};
 
-/// How many temporary names are tried.
-const MOST_NAMES: u32 = 10_000;
+/// The maximum number of temporary names that are tried.
+const MAX_TEMPORARY_NAMES: u32 = 10_000;
 
-/// A file that is being written under a temporary name, to replace another in one step.
+/// A file that is being written under a temporary name, to replace another file atomically.
 ///
-/// The name is `NAME.N.tmp` beside the final one, with the least `N` that is free. Dropping it
-/// removes that file. A crash can leave one, which is never read and is yours to remove on start-up.
-/// The new file has default permissions, and not those of the old.
+/// The temporary file is `NAME.N.tmp` in the same directory, with the lowest `N` that is free.
+/// Dropping the `Staged` without publishing it removes that file. A crash can leave a temporary
+/// file behind: it is never read, and your program should remove it on start-up. The new file has
+/// default permissions, not the permissions of the old file.
 ///
 /// ```
 /// use brownout_sim::{Fs, RealFs};
@@ -35,8 +36,8 @@ pub struct Staged<'a, F: Fs + ?Sized> {
     path: PathBuf,
     temporary: PathBuf,
     is_renamed: bool,
-    /// Whether a write has failed, so that it may not be whole.
-    is_spoilt: bool,
+    /// Whether a write has failed, so that the file may be incomplete.
+    has_failed_write: bool,
 }
 
 impl<'a, F: Fs + ?Sized> Staged<'a, F> {
@@ -48,7 +49,7 @@ impl<'a, F: Fs + ?Sized> Staged<'a, F> {
                 format!("{path:?} cannot be staged: give the path of a file"),
             ));
         };
-        for number in 0..MOST_NAMES {
+        for number in 0..MAX_TEMPORARY_NAMES {
             let mut name = name.to_owned();
             name.push(format!(".{number}.tmp"));
             let temporary = path.with_file_name(name);
@@ -61,29 +62,31 @@ impl<'a, F: Fs + ?Sized> Staged<'a, F> {
                         path: path.to_owned(),
                         temporary,
                         is_renamed: false,
-                        is_spoilt: false,
+                        has_failed_write: false,
                     });
                 }
             }
         }
         let message = format!(
-            "{path:?} has {MOST_NAMES} temporary files beside it: remove those that crashes have left"
+            "{path:?} has {MAX_TEMPORARY_NAMES} temporary files beside it: remove those that crashes have left"
         );
         Err(io::Error::new(ErrorKind::AlreadyExists, message))
     }
 
-    /// The file, for more than streamed writes. Errors that it gives are yours to heed.
+    /// The temporary file, for operations other than sequential writes. [`Self::publish`] does not
+    /// know about errors from these, so handle them yourself.
     pub fn file(&mut self) -> &mut F::File {
         &mut self.file
     }
 
-    /// Syncs the file, renames it into place, and makes that durable.
+    /// Syncs the file, renames it into place, and makes the rename durable.
     ///
-    /// Whenever the power fails, the path holds all of the old file or all of the new. After an
-    /// error it may hold either, and the new one may yet be lost. It refuses if a write has failed.
+    /// Whenever the power fails, the path holds either the whole old file or the whole new file.
+    /// After an error it may hold either, and a crash may still lose the new file. This method
+    /// fails without renaming if an earlier write failed.
     #[track_caller]
     pub fn publish(mut self) -> io::Result<()> {
-        if self.is_spoilt {
+        if self.has_failed_write {
             return Err(io::Error::other(format!(
                 "a write to the new {:?} has failed, so it is not published. Stage it again",
                 self.path
@@ -105,23 +108,23 @@ impl<F: Fs + ?Sized> Write for Staged<'_, F> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         self.file
             .write(bytes)
-            .inspect_err(|error| self.is_spoilt |= error.kind() != ErrorKind::Interrupted)
+            .inspect_err(|error| self.has_failed_write |= error.kind() != ErrorKind::Interrupted)
     }
 
     #[track_caller]
     fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all(bytes).inspect_err(|_| self.is_spoilt = true)
+        self.file.write_all(bytes).inspect_err(|_| self.has_failed_write = true)
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        self.file.flush().inspect_err(|_| self.is_spoilt = true)
+        self.file.flush().inspect_err(|_| self.has_failed_write = true)
     }
 }
 
 impl<F: Fs + ?Sized> Drop for Staged<'_, F> {
     fn drop(&mut self) {
         if !self.is_renamed {
-            // A temporary file that stays does no harm: a crash can leave one too.
+            // A leftover temporary file does no harm, since a crash can leave one too.
             let _ = self.fs.remove_file(&self.temporary);
         }
     }

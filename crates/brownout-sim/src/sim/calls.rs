@@ -1,38 +1,42 @@
-//! The calls that take paths. Each makes its checks in the order that Linux does.
+//! The [`SimFs`] calls that take paths. Each checks for errors in the same order as Linux.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
-use brownout_model::{Attrs, Body, Change, Inode, Kind, Name, Node, Place, Span, SyncScope, Tree};
+use brownout_model::{
+    Attrs, ByteSpan, Change, Dentry, FileName, FileTree, Inode, InodeBody, InodeData, InodeKind,
+    SyncScope,
+};
 use bytes::Bytes;
 
-use super::disk::{Disk, Target};
+use super::disk::{CallTarget, SimDisk};
 use super::errors::{
-    EBUSY, EEXIST, EINVAL, EISDIR, ENOENT, ENOTDIR, ENOTEMPTY, EPERM, Errno, refuse,
+    EBUSY, EEXIST, EINVAL, EISDIR, ENOENT, ENOTDIR, ENOTEMPTY, EPERM, SimErrno, fail_if,
 };
-use super::fault::Effect;
-use super::walk::{Follow, Spot, admit, bytes_of, lookup, os_string, resolve};
+use super::fault::InjectedEffect;
+use super::walk::{FollowSymlink, PathLookup, bytes_of, lookup, os_string, resolve, validate_path};
 use super::{Model, SimFile, SimFs};
 use crate::{Call, Contract, DirEntry, FileType, Fs, Metadata, OpenOptions};
 
-pub(super) fn metadata_of(tree: &Tree, inode: Inode) -> Metadata {
+pub(super) fn metadata_of(tree: &FileTree, inode: Inode) -> Metadata {
     match tree.node(inode).map(|node| &node.body) {
-        Some(Body::File(content)) => Metadata::new(FileType::File, content.size()),
-        Some(Body::Dir(_)) => Metadata::new(FileType::Dir, 0),
-        Some(Body::Symlink(target)) => Metadata::new(FileType::Symlink, target.len() as u64),
+        Some(InodeBody::File(content)) => Metadata::new(FileType::File, content.size()),
+        Some(InodeBody::Dir(_)) => Metadata::new(FileType::Dir, 0),
+        Some(InodeBody::Symlink(target)) => Metadata::new(FileType::Symlink, target.len() as u64),
         _ => Metadata::new(FileType::Other, 0),
     }
 }
 
-/// The entry at `spot`, for a new name. Only a directory's may have a slash after it.
-fn vacancy(spot: &Spot<'_>, for_dir: bool) -> Result<Place, Errno> {
-    let place = spot.place().filter(|_| spot.inode.is_none()).ok_or(EEXIST)?;
-    refuse(spot.slash && !for_dir, ENOENT).map(|()| place)
+/// The directory entry for a new name at `resolved`. Only a new directory may have a trailing
+/// slash.
+fn new_dentry(resolved: &PathLookup<'_>, for_dir: bool) -> Result<Dentry, SimErrno> {
+    let place = resolved.dentry().filter(|_| resolved.inode.is_none()).ok_or(EEXIST)?;
+    fail_if(resolved.has_slash && !for_dir, ENOENT).map(|()| place)
 }
 
-/// Refuses what the standard library does, before any call is made.
-fn require_sense(options: &OpenOptions) -> io::Result<()> {
+/// Rejects the combinations of options that the standard library rejects before any system call.
+fn validate_options(options: &OpenOptions) -> io::Result<()> {
     let writes = options.write || options.append;
     let why = match options {
         OpenOptions { read: false, .. } if !writes => "set at least one of read, write and append",
@@ -47,85 +51,96 @@ fn require_sense(options: &OpenOptions) -> io::Result<()> {
     Err(io::Error::new(ErrorKind::InvalidInput, why))
 }
 
-impl Disk {
-    fn create(&mut self, call: &'static str, place: Place, kind: Kind) -> io::Result<Inode> {
+impl SimDisk {
+    fn create(&mut self, call: &'static str, place: Dentry, kind: InodeKind) -> io::Result<Inode> {
         let inode = self.tree.next_inode();
-        self.make(call, Change::Create { inode, place: Some(place), kind, attrs: Attrs::default() })
-            .map(|()| inode)
+        self.apply(
+            call,
+            Change::Create { inode, dentry: Some(place), kind, attrs: Attrs::default() },
+        )
+        .map(|()| inode)
     }
 
     fn open(&mut self, path: &[u8], options: &OpenOptions) -> io::Result<(Inode, Vec<u8>)> {
         let (creates, writes) =
             (options.create || options.create_new, options.write || options.append);
         let follow = match options {
-            OpenOptions { create_new: true, .. } => Follow::Never,
-            OpenOptions { create: true, .. } => Follow::UnlessSlash,
-            _ => Follow::Always,
+            OpenOptions { create_new: true, .. } => FollowSymlink::Never,
+            OpenOptions { create: true, .. } => FollowSymlink::UnlessSlash,
+            _ => FollowSymlink::Always,
         };
-        let spot = resolve(&self.tree, path, follow);
-        let is_new = creates && spot.as_ref().is_ok_and(|spot| spot.inode.is_none());
-        self.reading.opens += 1;
-        self.risk(Call::Open, "open", Target::Path(path), usize::from(is_new))?;
-        let spot = spot?;
-        refuse(creates && spot.slash && spot.is_name(), EISDIR)?;
+        let resolved = resolve(&self.tree, path, follow);
+        let is_new = creates && resolved.as_ref().is_ok_and(|resolved| resolved.inode.is_none());
+        self.read_counts.opens += 1;
+        self.inject_error(Call::Open, "open", CallTarget::Path(path), usize::from(is_new))?;
+        let resolved = resolved?;
+        fail_if(creates && resolved.has_slash && resolved.is_name(), EISDIR)?;
         if is_new {
-            return Ok((self.create("create", vacancy(&spot, false)?, Kind::File)?, spot.path()));
+            return Ok((
+                self.create("create", new_dentry(&resolved, false)?, InodeKind::File)?,
+                resolved.path(),
+            ));
         }
-        refuse(options.create_new, EEXIST)?;
-        let inode = spot.found(&self.tree)?;
-        refuse(writes && self.tree.is_dir(inode), EISDIR)?;
+        fail_if(options.create_new, EEXIST)?;
+        let inode = resolved.existing_inode(&self.tree)?;
+        fail_if(writes && self.tree.is_dir(inode), EISDIR)?;
         if options.truncate && self.tree.content(inode).is_some_and(|content| content.size() > 0) {
-            self.make("truncate", Change::Resize { inode, size: 0 })?;
+            self.apply("truncate", Change::Resize { inode, size: 0 })?;
         }
-        Ok((inode, spot.path()))
+        Ok((inode, resolved.path()))
     }
 
-    fn look(&mut self, path: &Path, follow: Follow) -> io::Result<Metadata> {
-        self.risk(Call::Metadata, "stat", Target::Path(bytes_of(path)), 0)?;
+    fn stat(&mut self, path: &Path, follow: FollowSymlink) -> io::Result<Metadata> {
+        self.inject_error(Call::Metadata, "stat", CallTarget::Path(bytes_of(path)), 0)?;
         Ok(metadata_of(&self.tree, lookup(&self.tree, bytes_of(path), follow)?))
     }
 
     fn rename(&mut self, from: &[u8], to: &[u8]) -> io::Result<()> {
-        self.risk(Call::Rename, "rename", Target::Paths(to, from), 1)?;
+        self.inject_error(Call::Rename, "rename", CallTarget::Paths(to, from), 1)?;
         let tree = &self.tree;
         let (source, target) =
-            (resolve(tree, from, Follow::Never)?, resolve(tree, to, Follow::Never)?);
-        let (from, to) = source.place().zip(target.place()).ok_or(EBUSY)?;
+            (resolve(tree, from, FollowSymlink::Never)?, resolve(tree, to, FollowSymlink::Never)?);
+        let (from, to) = source.dentry().zip(target.dentry()).ok_or(EBUSY)?;
         let moved = source.inode.ok_or(ENOENT)?;
-        refuse(!tree.is_dir(moved) && (source.slash || target.slash), ENOTDIR)?;
-        refuse(target.is_inside(moved), EINVAL)?;
+        fail_if(!tree.is_dir(moved) && (source.has_slash || target.has_slash), ENOTDIR)?;
+        fail_if(target.is_inside(moved), EINVAL)?;
         if let Some(replaced) = target.inode {
-            refuse(source.is_inside(replaced), ENOTEMPTY)?;
+            fail_if(source.is_inside(replaced), ENOTEMPTY)?;
             if replaced == moved {
                 return Ok(());
             }
-            refuse(tree.is_dir(moved) && !tree.is_dir(replaced), ENOTDIR)?;
-            refuse(!tree.is_dir(moved) && tree.is_dir(replaced), EISDIR)?;
-            refuse(tree.names(replaced).next().is_some(), ENOTEMPTY)?;
+            fail_if(tree.is_dir(moved) && !tree.is_dir(replaced), ENOTDIR)?;
+            fail_if(!tree.is_dir(moved) && tree.is_dir(replaced), EISDIR)?;
+            fail_if(tree.names(replaced).next().is_some(), ENOTEMPTY)?;
         }
         self.handles.rename(&source.path(), &target.path());
-        self.make("rename", Change::Rename { from, to })
+        self.apply("rename", Change::Rename { from, to })
     }
 
     pub(super) fn sync(
         &mut self,
         inode: Inode,
         scope: SyncScope,
-        target: Target<'_>,
+        target: CallTarget<'_>,
     ) -> io::Result<()> {
         let call = if self.tree.is_dir(inode) { Call::SyncDir } else { Call::SyncFile };
         let name = if scope == SyncScope::Data { "fdatasync" } else { "fsync" };
         let does_nothing = call == Call::SyncDir && self.settings.model == Model::Windows;
-        let effect =
-            if does_nothing { Some(Effect::Lie) } else { self.strike(call, name, target, 0) };
-        let Some(effect) = effect else { return self.make(name, Change::Sync { inode, scope }) };
-        let Some(error) = effect.error() else { return self.make(name, Change::Hint { inode }) };
-        // These turn a call away before it has written anything.
+        let effect = if does_nothing {
+            Some(InjectedEffect::Lie)
+        } else {
+            self.try_inject(call, name, target, 0)
+        };
+        let Some(effect) = effect else { return self.apply(name, Change::Sync { inode, scope }) };
+        let Some(error) = effect.error() else {
+            return self.apply(name, Change::SyncHint { inode });
+        };
+        // These errors reject the call before any writeback, so no dirty pages are dropped.
         if !matches!(
             error.kind(),
             ErrorKind::Interrupted | ErrorKind::PermissionDenied | ErrorKind::OutOfMemory
         ) {
-            self.note(name, Change::FailedSync { inode, span: Span::ALL });
+            self.record(name, Change::FailedSync { inode, span: ByteSpan::ALL });
         }
         Err(error)
     }
@@ -135,35 +150,35 @@ impl Fs for SimFs {
     type File = SimFile;
 
     fn open_with(&self, path: impl AsRef<Path>, options: OpenOptions) -> io::Result<SimFile> {
-        require_sense(&options)?;
-        let (path, mut disk) = (bytes_of(path.as_ref()), self.enter()?);
+        validate_options(&options)?;
+        let (path, mut disk) = (bytes_of(path.as_ref()), self.begin_call()?);
         let (inode, path) = disk.open(path, &options)?;
         Ok(SimFile::new(self.clone(), disk.handles.open(inode, path), inode, options))
     }
 
     fn metadata(&self, path: impl AsRef<Path>) -> io::Result<Metadata> {
         let path = path.as_ref();
-        self.enter()?.look(path, Follow::Always)
+        self.begin_call()?.stat(path, FollowSymlink::Always)
     }
 
     fn symlink_metadata(&self, path: impl AsRef<Path>) -> io::Result<Metadata> {
         let path = path.as_ref();
-        self.enter()?.look(path, Follow::IfSlash)
+        self.begin_call()?.stat(path, FollowSymlink::IfSlash)
     }
 
     fn read_dir(&self, path: impl AsRef<Path>) -> io::Result<Vec<DirEntry>> {
-        let (path, mut disk) = (bytes_of(path.as_ref()), self.enter()?);
-        disk.risk(Call::ReadDir, "readdir", Target::Path(path), 0)?;
-        let (tree, dir) = (&disk.tree, lookup(&disk.tree, path, Follow::Always)?);
-        refuse(!tree.is_dir(dir), ENOTDIR)?;
-        let entry = |name: &Name| {
+        let (path, mut disk) = (bytes_of(path.as_ref()), self.begin_call()?);
+        disk.inject_error(Call::ReadDir, "readdir", CallTarget::Path(path), 0)?;
+        let (tree, dir) = (&disk.tree, lookup(&disk.tree, path, FollowSymlink::Always)?);
+        fail_if(!tree.is_dir(dir), ENOTDIR)?;
+        let entry = |name: &FileName| {
             Some(DirEntry::new(
                 os_string(name.as_bytes()),
                 metadata_of(tree, tree.child(dir, name)?).file_type(),
             ))
         };
         let mut entries: Vec<DirEntry> = tree.names(dir).filter_map(entry).collect();
-        // A real directory is in the order of a hash too, and a program must not count on any other.
+        // Real directories are in hash order too, and a program must not rely on any order.
         entries.sort_by_cached_key(|entry| {
             BuildHasherDefault::<DefaultHasher>::new().hash_one(entry.file_name())
         });
@@ -171,73 +186,75 @@ impl Fs for SimFs {
     }
 
     fn read_link(&self, path: impl AsRef<Path>) -> io::Result<PathBuf> {
-        let (path, mut disk) = (bytes_of(path.as_ref()), self.enter()?);
-        disk.risk(Call::ReadLink, "readlink", Target::Path(path), 0)?;
-        match disk.tree.node(lookup(&disk.tree, path, Follow::IfSlash)?) {
-            Some(Node { body: Body::Symlink(target), .. }) => Ok(os_string(target).into()),
+        let (path, mut disk) = (bytes_of(path.as_ref()), self.begin_call()?);
+        disk.inject_error(Call::ReadLink, "readlink", CallTarget::Path(path), 0)?;
+        match disk.tree.node(lookup(&disk.tree, path, FollowSymlink::IfSlash)?) {
+            Some(InodeData { body: InodeBody::Symlink(target), .. }) => {
+                Ok(os_string(target).into())
+            }
             _ => Err(EINVAL.into()),
         }
     }
 
     fn create_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let (path, mut disk) = (bytes_of(path.as_ref()), self.enter()?);
-        disk.risk(Call::CreateDir, "mkdir", Target::Path(path), 1)?;
-        let place = vacancy(&resolve(&disk.tree, path, Follow::Never)?, true)?;
-        disk.create("mkdir", place, Kind::Dir).map(drop)
+        let (path, mut disk) = (bytes_of(path.as_ref()), self.begin_call()?);
+        disk.inject_error(Call::CreateDir, "mkdir", CallTarget::Path(path), 1)?;
+        let place = new_dentry(&resolve(&disk.tree, path, FollowSymlink::Never)?, true)?;
+        disk.create("mkdir", place, InodeKind::Dir).map(drop)
     }
 
     fn rename(&self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> io::Result<()> {
         let (from, to) = (bytes_of(from.as_ref()), bytes_of(to.as_ref()));
-        self.enter()?.rename(from, to)
+        self.begin_call()?.rename(from, to)
     }
 
     fn hard_link(&self, original: impl AsRef<Path>, link: impl AsRef<Path>) -> io::Result<()> {
         let (original, link, mut disk) =
-            (bytes_of(original.as_ref()), bytes_of(link.as_ref()), self.enter()?);
-        disk.risk(Call::HardLink, "link", Target::Paths(link, original), 1)?;
-        let inode = lookup(&disk.tree, original, Follow::IfSlash)?;
-        let place = vacancy(&resolve(&disk.tree, link, Follow::Never)?, false)?;
-        refuse(disk.tree.is_dir(inode), EPERM)?;
-        disk.make("link", Change::Link { inode, place })
+            (bytes_of(original.as_ref()), bytes_of(link.as_ref()), self.begin_call()?);
+        disk.inject_error(Call::HardLink, "link", CallTarget::Paths(link, original), 1)?;
+        let inode = lookup(&disk.tree, original, FollowSymlink::IfSlash)?;
+        let place = new_dentry(&resolve(&disk.tree, link, FollowSymlink::Never)?, false)?;
+        fail_if(disk.tree.is_dir(inode), EPERM)?;
+        disk.apply("link", Change::Link { inode, dentry: place })
     }
 
     fn symlink(&self, target: impl AsRef<Path>, link: impl AsRef<Path>) -> io::Result<()> {
         let (target, link, mut disk) =
-            (bytes_of(target.as_ref()), bytes_of(link.as_ref()), self.enter()?);
-        disk.risk(Call::Symlink, "symlink", Target::Path(link), 1)?;
-        admit(target)?;
-        let place = vacancy(&resolve(&disk.tree, link, Follow::Never)?, false)?;
-        disk.create("symlink", place, Kind::Symlink(Bytes::copy_from_slice(target))).map(drop)
+            (bytes_of(target.as_ref()), bytes_of(link.as_ref()), self.begin_call()?);
+        disk.inject_error(Call::Symlink, "symlink", CallTarget::Path(link), 1)?;
+        validate_path(target)?;
+        let place = new_dentry(&resolve(&disk.tree, link, FollowSymlink::Never)?, false)?;
+        disk.create("symlink", place, InodeKind::Symlink(Bytes::copy_from_slice(target))).map(drop)
     }
 
     fn remove_file(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let (path, mut disk) = (bytes_of(path.as_ref()), self.enter()?);
-        disk.risk(Call::RemoveFile, "unlink", Target::Path(path), 0)?;
-        let spot = resolve(&disk.tree, path, Follow::Never)?;
-        let inode = spot.found(&disk.tree)?;
-        let place = spot.place().filter(|_| !disk.tree.is_dir(inode)).ok_or(EISDIR)?;
-        disk.make("unlink", Change::Unlink { place })
+        let (path, mut disk) = (bytes_of(path.as_ref()), self.begin_call()?);
+        disk.inject_error(Call::RemoveFile, "unlink", CallTarget::Path(path), 0)?;
+        let resolved = resolve(&disk.tree, path, FollowSymlink::Never)?;
+        let inode = resolved.existing_inode(&disk.tree)?;
+        let place = resolved.dentry().filter(|_| !disk.tree.is_dir(inode)).ok_or(EISDIR)?;
+        disk.apply("unlink", Change::Unlink { dentry: place })
     }
 
     fn remove_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let (path, mut disk) = (bytes_of(path.as_ref()), self.enter()?);
-        disk.risk(Call::RemoveDir, "rmdir", Target::Path(path), 0)?;
-        let spot = resolve(&disk.tree, path, Follow::Never)?;
-        let place = spot.place().ok_or(match &*spot.last {
+        let (path, mut disk) = (bytes_of(path.as_ref()), self.begin_call()?);
+        disk.inject_error(Call::RemoveDir, "rmdir", CallTarget::Path(path), 0)?;
+        let resolved = resolve(&disk.tree, path, FollowSymlink::Never)?;
+        let place = resolved.dentry().ok_or(match &*resolved.last {
             b".." => ENOTEMPTY,
             b"." => EINVAL,
             _ => EBUSY,
         })?;
-        let dir = spot.inode.ok_or(ENOENT)?;
-        refuse(!disk.tree.is_dir(dir), ENOTDIR)?;
-        refuse(disk.tree.names(dir).next().is_some(), ENOTEMPTY)?;
-        disk.make("rmdir", Change::Unlink { place })
+        let dir = resolved.inode.ok_or(ENOENT)?;
+        fail_if(!disk.tree.is_dir(dir), ENOTDIR)?;
+        fail_if(disk.tree.names(dir).next().is_some(), ENOTEMPTY)?;
+        disk.apply("rmdir", Change::Unlink { dentry: place })
     }
 
     fn sync_dir(&self, path: impl AsRef<Path>) -> io::Result<()> {
-        let (path, mut disk) = (path.as_ref().join("."), self.enter()?);
-        let dir = lookup(&disk.tree, bytes_of(&path), Follow::Always)?;
-        disk.sync(dir, SyncScope::Full, Target::Path(bytes_of(&path)))
+        let (path, mut disk) = (path.as_ref().join("."), self.begin_call()?);
+        let dir = lookup(&disk.tree, bytes_of(&path), FollowSymlink::Always)?;
+        disk.sync(dir, SyncScope::Full, CallTarget::Path(bytes_of(&path)))
     }
 
     fn contract(&self) -> Contract {

@@ -1,149 +1,156 @@
-//! All the state of one filesystem.
+//! The state behind a [`SimFs`](super::SimFs): its files, history, open handles and armed faults.
 
 use std::io;
 use std::panic::Location;
 
-use brownout_model::{Change, Content, Durability, Point, Reading, Tree, TreePath};
+use brownout_model::{Change, CrashPoint, Durability, FileContent, FileTree, ReadCounts, TreePath};
 
-use super::fault::Effect;
-use super::handles::{HandleId, Handles};
-use super::history::{Acks, Entry, History};
-use super::injector::{Attempt, Injector};
-use super::leash::Leash;
-use super::projection::{Placed, Projection};
-use super::{Purpose, Settings, walk};
+use super::fault::InjectedEffect;
+use super::handles::{HandleId, HandleTable};
+use super::history::{AckLog, LoggedOp, OpHistory};
+use super::injector::{FaultInjector, SimCall};
+use super::limits::StepLimits;
+use super::projection::{IndexedTree, ReducedTrace};
+use super::{SimConfig, TestStep, walk};
 use crate::Call;
 
-/// The history is shortened when it has doubled, and has at least this many operations.
-const LEAST_SHORTENED: u32 = 1024;
+/// The history is compacted when it has doubled in length and has at least this many operations.
+const MIN_COMPACTED_OPS: u32 = 1024;
 
-/// What a call is about.
+/// The path, paths or open file that a filesystem call acts on.
 #[derive(Clone, Copy)]
-pub(super) enum Target<'a> {
+pub(super) enum CallTarget<'a> {
     Path(&'a [u8]),
-    /// Where a rename or a link leads, and where from.
+    /// The destination and the source of a rename or a link.
     Paths(&'a [u8], &'a [u8]),
     Handle(HandleId),
 }
 
-pub(super) struct Disk {
-    pub(super) tree: Tree,
-    pub(super) history: History,
-    pub(super) acks: Acks,
-    pub(super) settings: Settings,
-    pub(super) handles: Handles,
-    pub(super) injector: Injector,
-    pub(super) reading: Reading,
-    /// Who made the call in hand.
+/// The whole state of one simulated filesystem.
+pub(super) struct SimDisk {
+    pub(super) tree: FileTree,
+    pub(super) history: OpHistory,
+    pub(super) acks: AckLog,
+    pub(super) settings: SimConfig,
+    pub(super) handles: HandleTable,
+    pub(super) injector: FaultInjector,
+    pub(super) read_counts: ReadCounts,
+    /// The source location of the current call.
     pub(super) caller: &'static Location<'static>,
-    /// For a step of a test, which needs its whole history.
-    pub(super) purpose: Option<Purpose>,
-    pub(super) leash: Option<Leash>,
-    shorten_at: Point,
+    /// The step of a crash test that this filesystem is for. A step needs its whole history, so the
+    /// history is not compacted.
+    pub(super) step: Option<TestStep>,
+    pub(super) limits: Option<StepLimits>,
+    compact_at: CrashPoint,
 }
 
-impl Disk {
-    pub(super) fn new(tree: Tree, history: History, settings: Settings) -> Self {
+impl SimDisk {
+    pub(super) fn new(tree: FileTree, history: OpHistory, settings: SimConfig) -> Self {
         Self {
             tree,
-            shorten_at: Point(history.now().0.saturating_mul(2).max(LEAST_SHORTENED)),
+            compact_at: CrashPoint(history.now().0.saturating_mul(2).max(MIN_COMPACTED_OPS)),
             history,
-            acks: Acks::default(),
+            acks: AckLog::default(),
             settings,
-            handles: Handles::default(),
-            injector: Injector::default(),
-            reading: Reading::default(),
+            handles: HandleTable::default(),
+            injector: FaultInjector::default(),
+            read_counts: ReadCounts::default(),
             caller: Location::caller(),
-            purpose: None,
-            leash: None,
+            step: None,
+            limits: None,
         }
     }
 
-    /// One with its settings and acknowledgements.
-    pub(super) fn successor(&self, tree: Tree, history: History) -> Self {
+    /// A new disk with `tree` and `history`, and with this disk's settings and acknowledgements.
+    pub(super) fn successor(&self, tree: FileTree, history: OpHistory) -> Self {
         Self { acks: self.acks.clone(), ..Self::new(tree, history, self.settings) }
     }
 
-    /// Its successor, after a crash that left `durable`.
-    pub(super) fn after(&self, durable: Placed) -> Self {
-        self.successor(durable.tree.clone(), History::new(durable))
+    /// The disk that follows a crash that left the files `durable`.
+    pub(super) fn after_crash(&self, durable: IndexedTree) -> Self {
+        self.successor(durable.tree.clone(), OpHistory::new(durable))
     }
 
     pub(super) fn acknowledge(&mut self, line: String) {
-        let upto = self.acks.say(line);
-        self.note("acknowledge", Change::Ack { upto });
+        let upto = self.acks.push(line);
+        self.record("acknowledge", Change::Ack { upto });
     }
 
-    /// Makes `change`, which the call has checked.
-    pub(super) fn make(&mut self, call: &'static str, change: Change) -> io::Result<()> {
+    /// Applies `change` to the files and adds it to the history. The caller has already validated
+    /// it.
+    pub(super) fn apply(&mut self, call: &'static str, change: Change) -> io::Result<()> {
         self.tree.apply(&change).map_err(io::Error::other)?;
-        self.note(call, change);
+        self.record(call, change);
         Ok(())
     }
 
     /// Adds `change` to the history.
-    pub(super) fn note(&mut self, call: &'static str, change: Change) {
-        if let Some(leash) = &mut self.leash {
-            leash.note_change(if let Change::Write { data, .. } = &change {
+    pub(super) fn record(&mut self, call: &'static str, change: Change) {
+        if let Some(limits) = &mut self.limits {
+            limits.count_change(if let Change::Write { data, .. } = &change {
                 data.len() as u64
             } else {
                 0
             });
         }
-        self.history.push(Entry { change, call, caller: self.caller });
-        if self.history.now() >= self.shorten_at && self.purpose.is_none() {
+        self.history.push(LoggedOp { change, call, caller: self.caller });
+        if self.history.now() >= self.compact_at && self.step.is_none() {
             self.project();
         }
     }
 
-    /// The history, for crashing. What can no longer be lost is then taken into its start.
-    pub(super) fn project(&mut self) -> Projection {
-        self.history.start.find_homes();
-        let projection = Projection::new(&self.history);
-        if self.purpose.is_none() {
+    /// Builds the reduced trace from which crashes are simulated. Outside a crash test, this also
+    /// compacts the history by folding the durable operations into its starting tree.
+    pub(super) fn project(&mut self) -> ReducedTrace {
+        self.history.start.build_index();
+        let projection = ReducedTrace::new(&self.history);
+        if self.step.is_none() {
             let (timeline, now) = (&projection.timeline, self.history.now());
             let at_risk = Durability::new(timeline, self.settings.rules()).pending(now);
-            self.forget(at_risk.first().map_or(now, |loss| loss.op.before()));
+            self.compact(at_risk.first().map_or(now, |loss| loss.op.before()));
         }
         projection
     }
 
-    fn forget(&mut self, upto: Point) {
-        let (mut shorter, entries) =
-            (History::new(self.history.start.clone()), self.history.entries());
+    fn compact(&mut self, upto: CrashPoint) {
+        let (mut compacted, entries) =
+            (OpHistory::new(self.history.start.clone()), self.history.entries());
         for entry in &entries[..upto.index()] {
-            if let Some(gone) =
-                shorter.start.redo(&entry.change).filter(|&gone| !self.handles.has(gone))
+            if let Some(unlinked) = compacted
+                .start
+                .replay(&entry.change)
+                .filter(|&unlinked| !self.handles.is_open(unlinked))
             {
-                shorter.start.tree.set_content(gone, Content::default());
-                self.tree.set_content(gone, Content::default());
+                compacted.start.tree.set_content(unlinked, FileContent::default());
+                self.tree.set_content(unlinked, FileContent::default());
             }
         }
-        entries[upto.index()..].iter().for_each(|&entry| shorter.push(entry.clone()));
-        self.shorten_at = Point(shorter.now().0.saturating_mul(2).max(LEAST_SHORTENED));
-        self.history = shorter;
+        entries[upto.index()..].iter().for_each(|&entry| compacted.push(entry.clone()));
+        self.compact_at = CrashPoint(compacted.now().0.saturating_mul(2).max(MIN_COMPACTED_OPS));
+        self.history = compacted;
     }
 
-    /// What a fault does to the call in hand, which is named `name` and would move `len` bytes or make `len` names.
-    pub(super) fn strike(
+    /// The effect of an injected fault on the current call, if one fires. `name` is the call's name
+    /// in reports, and `len` is how many bytes it would move or names it would create.
+    pub(super) fn try_inject(
         &mut self,
         call: Call,
         name: &'static str,
-        target: Target<'_>,
+        target: CallTarget<'_>,
         len: usize,
-    ) -> Option<Effect> {
+    ) -> Option<InjectedEffect> {
         if self.injector.is_idle() {
             return None;
         }
         let (path, source) = match target {
-            Target::Path(path) => (walk::plain(&self.tree, path), None),
-            Target::Paths(to, from) => {
-                (walk::plain(&self.tree, to), Some(walk::plain(&self.tree, from)))
+            CallTarget::Path(path) => (walk::canonical_path(&self.tree, path), None),
+            CallTarget::Paths(to, from) => {
+                (walk::canonical_path(&self.tree, to), Some(walk::canonical_path(&self.tree, from)))
             }
-            Target::Handle(id) => (TreePath::new(self.handles.path(id)), None),
+            CallTarget::Handle(id) => (TreePath::new(self.handles.path(id)), None),
         };
-        let by_name = !matches!(target, Target::Handle(_));
-        let attempt = Attempt {
+        let by_name = !matches!(target, CallTarget::Handle(_));
+        let pending = SimCall {
             call,
             name,
             path,
@@ -153,20 +160,20 @@ impl Disk {
             caller: self.caller,
             point: self.history.now(),
         };
-        let (effect, record) = self.injector.strike(attempt)?;
-        self.leash.iter_mut().for_each(Leash::note_fault);
-        record.into_iter().for_each(|change| self.note(name, change));
+        let (effect, record) = self.injector.inject(pending)?;
+        self.limits.iter_mut().for_each(StepLimits::count_fault);
+        record.into_iter().for_each(|change| self.record(name, change));
         Some(effect)
     }
 
-    /// As [`Self::strike`], for a call that can only fail.
-    pub(super) fn risk(
+    /// Like [`Self::try_inject`], for a call on which a fault can only cause an error.
+    pub(super) fn inject_error(
         &mut self,
         call: Call,
         name: &'static str,
-        target: Target<'_>,
+        target: CallTarget<'_>,
         len: usize,
     ) -> io::Result<()> {
-        self.strike(call, name, target, len).and_then(Effect::error).map_or(Ok(()), Err)
+        self.try_inject(call, name, target, len).and_then(InjectedEffect::error).map_or(Ok(()), Err)
     }
 }

@@ -1,33 +1,33 @@
-//! Errors, by Linux's names.
+//! The errors that [`SimFs`](super::SimFs) returns, by their Linux names.
 
 use std::io::{self, ErrorKind};
 
-/// An error's number on Linux, and its kind elsewhere.
+/// An error's number on Linux, and the `ErrorKind` that stands for it on other platforms.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Errno(i32, ErrorKind);
+pub(super) struct SimErrno(i32, ErrorKind);
 
-pub(super) const EPERM: Errno = Errno(1, ErrorKind::PermissionDenied);
-pub(super) const ENOENT: Errno = Errno(2, ErrorKind::NotFound);
-pub(super) const EINTR: Errno = Errno(4, ErrorKind::Interrupted);
-pub(super) const EIO: Errno = Errno(5, ErrorKind::Other);
-pub(super) const EBADF: Errno = Errno(9, ErrorKind::Other);
-pub(super) const ENOMEM: Errno = Errno(12, ErrorKind::OutOfMemory);
-pub(super) const EACCES: Errno = Errno(13, ErrorKind::PermissionDenied);
-pub(super) const EBUSY: Errno = Errno(16, ErrorKind::ResourceBusy);
-pub(super) const EEXIST: Errno = Errno(17, ErrorKind::AlreadyExists);
-pub(super) const ENOTDIR: Errno = Errno(20, ErrorKind::NotADirectory);
-pub(super) const EISDIR: Errno = Errno(21, ErrorKind::IsADirectory);
-pub(super) const EINVAL: Errno = Errno(22, ErrorKind::InvalidInput);
-pub(super) const EFBIG: Errno = Errno(27, ErrorKind::FileTooLarge);
-pub(super) const ENOSPC: Errno = Errno(28, ErrorKind::StorageFull);
-pub(super) const ENAMETOOLONG: Errno = Errno(36, ErrorKind::InvalidFilename);
-pub(super) const ENOTEMPTY: Errno = Errno(39, ErrorKind::DirectoryNotEmpty);
-pub(super) const ELOOP: Errno = Errno(40, ErrorKind::Other);
-pub(super) const EDQUOT: Errno = Errno(122, ErrorKind::QuotaExceeded);
+pub(super) const EPERM: SimErrno = SimErrno(1, ErrorKind::PermissionDenied);
+pub(super) const ENOENT: SimErrno = SimErrno(2, ErrorKind::NotFound);
+pub(super) const EINTR: SimErrno = SimErrno(4, ErrorKind::Interrupted);
+pub(super) const EIO: SimErrno = SimErrno(5, ErrorKind::Other);
+pub(super) const EBADF: SimErrno = SimErrno(9, ErrorKind::Other);
+pub(super) const ENOMEM: SimErrno = SimErrno(12, ErrorKind::OutOfMemory);
+pub(super) const EACCES: SimErrno = SimErrno(13, ErrorKind::PermissionDenied);
+pub(super) const EBUSY: SimErrno = SimErrno(16, ErrorKind::ResourceBusy);
+pub(super) const EEXIST: SimErrno = SimErrno(17, ErrorKind::AlreadyExists);
+pub(super) const ENOTDIR: SimErrno = SimErrno(20, ErrorKind::NotADirectory);
+pub(super) const EISDIR: SimErrno = SimErrno(21, ErrorKind::IsADirectory);
+pub(super) const EINVAL: SimErrno = SimErrno(22, ErrorKind::InvalidInput);
+pub(super) const EFBIG: SimErrno = SimErrno(27, ErrorKind::FileTooLarge);
+pub(super) const ENOSPC: SimErrno = SimErrno(28, ErrorKind::StorageFull);
+pub(super) const ENAMETOOLONG: SimErrno = SimErrno(36, ErrorKind::InvalidFilename);
+pub(super) const ENOTEMPTY: SimErrno = SimErrno(39, ErrorKind::DirectoryNotEmpty);
+pub(super) const ELOOP: SimErrno = SimErrno(40, ErrorKind::Other);
+pub(super) const EDQUOT: SimErrno = SimErrno(122, ErrorKind::QuotaExceeded);
 
-impl From<Errno> for io::Error {
-    fn from(Errno(number, kind): Errno) -> Self {
-        // Linux numbers some errors otherwise on MIPS and SPARC.
+impl From<SimErrno> for io::Error {
+    fn from(SimErrno(number, kind): SimErrno) -> Self {
+        // Linux uses different numbers for some errors on MIPS and SPARC.
         let is_usual =
             !cfg!(any(target_arch = "mips", target_arch = "mips64", target_arch = "sparc64"));
         if cfg!(target_os = "linux") && is_usual {
@@ -38,7 +38,7 @@ impl From<Errno> for io::Error {
     }
 }
 
-/// Fails with `errno` if `applies`.
-pub(super) fn refuse(applies: bool, errno: Errno) -> Result<(), Errno> {
-    if applies { Err(errno) } else { Ok(()) }
+/// Fails with `errno` if `condition` is true.
+pub(super) fn fail_if(condition: bool, errno: SimErrno) -> Result<(), SimErrno> {
+    if condition { Err(errno) } else { Ok(()) }
 }

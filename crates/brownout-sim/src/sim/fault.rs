@@ -1,45 +1,47 @@
-//! Rules that make calls go wrong.
+//! The faults that a user can inject into a [`SimFs`](super::SimFs).
 
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use brownout_explore::Globs;
+use brownout_explore::GlobList;
 use brownout_model::FaultKind as Kind;
 
-use super::errors::{EACCES, EDQUOT, EINTR, EIO, ENOMEM, ENOSPC, Errno};
+use super::errors::{EACCES, EDQUOT, EINTR, EIO, ENOMEM, ENOSPC, SimErrno};
 use crate::Call;
 
-/// A way in which a real call can go wrong. These are the kinds of `brownout crash --inject`.
+/// A way in which a real filesystem call can go wrong. These are the kinds of `brownout crash
+/// --inject`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum FaultKind {
-    /// An I/O error, on any call but a lock. A sync that fails drops its pages.
+    /// An I/O error, on any call except a lock. A sync that fails drops its dirty pages.
     Eio,
-    /// A full disk, on a write, a sync or a new name.
+    /// A full disk, on a write, a sync or the creation of a name.
     Enospc,
-    /// A full quota, likewise.
+    /// An exceeded quota, on a write, a sync or the creation of a name.
     Edquot,
-    /// A refusal of permission, on a call that looks up a path.
+    /// Permission denied, on a call that looks up a path.
     Eacces,
     /// A signal that interrupts a read or a write. The standard library retries the other calls.
     Eintr,
-    /// A lack of memory in the kernel, on a read, a stat or a call that looks up a path. Allocations never fail.
+    /// The kernel is out of memory, on a read, a stat or a call that looks up a path. Heap
+    /// allocations never fail.
     Enomem,
-    /// A read gives half the bytes that there are.
+    /// A read returns only half of the available bytes.
     ShortRead,
-    /// A write takes half its bytes.
+    /// A write accepts only half of its bytes.
     ShortWrite,
-    /// One bit of what a read returns is wrong. The file is not harmed.
+    /// One bit is flipped in the data that a read returns. The file itself is not changed.
     CorruptRead,
-    /// A sync of a file is dropped: it succeeds and does nothing.
+    /// A sync of a file reports success but does nothing.
     LyingFileSync,
-    /// A sync of a directory is.
+    /// A sync of a directory reports success but does nothing.
     LyingDirSync,
 }
 
 impl FaultKind {
-    pub(crate) fn inner(self) -> Kind {
+    pub(crate) fn to_internal(self) -> Kind {
         match self {
             Self::Eio => Kind::Eio,
             Self::Enospc => Kind::Enospc,
@@ -56,10 +58,10 @@ impl FaultKind {
     }
 }
 
-/// What a fault does to a call.
+/// What an injected fault does to the call that it hits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Effect {
-    Errno(Errno),
+pub(super) enum InjectedEffect {
+    Errno(SimErrno),
     Error(ErrorKind),
     Short,
     Torn,
@@ -67,7 +69,7 @@ pub(super) enum Effect {
     Lie,
 }
 
-impl Effect {
+impl InjectedEffect {
     pub(super) fn of(kind: Kind) -> Self {
         match kind {
             Kind::Eio => Self::Errno(EIO),
@@ -82,7 +84,7 @@ impl Effect {
         }
     }
 
-    /// What the call returns, if it does nothing and fails.
+    /// The error that the call returns, if this effect makes it fail without doing anything.
     pub(super) fn error(self) -> Option<io::Error> {
         match self {
             Self::Errno(errno) => Some(errno.into()),
@@ -92,37 +94,37 @@ impl Effect {
     }
 }
 
-/// A rule for [`SimFs::inject`](crate::SimFs::inject): what goes wrong, and in which calls.
+/// A fault for [`SimFs::inject`](crate::SimFs::inject): what goes wrong, and in which calls.
 ///
-/// By default it strikes the next call that it can, once. The other methods narrow or prolong that,
-/// in any combination and order.
+/// By default a fault fires once, on the next call to which it applies. The other methods select
+/// calls or make the fault persistent, and can be combined in any order.
 ///
 /// ```
 /// use brownout_sim::{Call, Fault, FaultKind};
 ///
-/// // The disk is full from the third write to a log on.
+/// // The disk is full from the third write to a log onwards.
 /// let full = Fault::new(FaultKind::Enospc).on(Call::Write).path("*.log").nth(3).lasting();
-/// // One read in a hundred is wrong.
+/// // One read in a hundred returns corrupt data.
 /// let rot = Fault::new(FaultKind::CorruptRead).chance(0.01).lasting();
 /// ```
 #[derive(Clone, Debug)]
 #[must_use = "a fault does nothing until it is given to `SimFs::inject`"]
 pub struct Fault {
-    pub(super) effect: Effect,
-    /// It strikes only calls that this could. With none, any call.
-    pub(super) like: Option<Kind>,
+    pub(super) effect: InjectedEffect,
+    /// The fault applies only to calls that can have this kind of fault. `None` means every call.
+    pub(super) kind: Option<Kind>,
     pub(super) calls: Vec<Call>,
-    pub(super) paths: Vec<Globs>,
+    pub(super) paths: Vec<GlobList>,
     pub(super) first: u64,
     pub(super) chance: f64,
     pub(super) lasting: bool,
 }
 
 impl Fault {
-    fn with(effect: Effect, like: Option<Kind>) -> Self {
+    fn with(effect: InjectedEffect, kind: Option<Kind>) -> Self {
         Self {
             effect,
-            like,
+            kind,
             calls: Vec::new(),
             paths: Vec::new(),
             first: 1,
@@ -131,45 +133,53 @@ impl Fault {
         }
     }
 
-    /// One that strikes the calls which can really go wrong in this way.
+    /// Creates a fault of `kind`, which applies to the calls that can really go wrong in that way.
     pub fn new(kind: FaultKind) -> Self {
-        Self::with(Effect::of(kind.inner()), Some(kind.inner()))
+        Self::with(InjectedEffect::of(kind.to_internal()), Some(kind.to_internal()))
     }
 
-    /// One that makes any call fail with this kind of error, as a remote or virtual store might.
+    /// Creates a fault that makes any call fail with this kind of error, as a remote or virtual
+    /// store might.
     ///
-    /// Under [`Model::Windows`](crate::Model::Windows) there is no directory sync for it to strike.
+    /// Under [`Model::Windows`](crate::Model::Windows) a directory sync does nothing, so it cannot
+    /// fail.
     pub fn error(kind: ErrorKind) -> Self {
-        Self::with(Effect::Error(kind), None)
+        Self::with(InjectedEffect::Error(kind), None)
     }
 
-    /// One that lets about half of a write land, and then fails it with an I/O error.
+    /// Creates a fault that applies about half of a write, and then fails the write with an I/O
+    /// error.
     ///
-    /// A write that the power tears needs no rule: every crash can do that.
+    /// Writes torn by a power loss need no fault: any crash can tear a write.
     pub fn torn_write() -> Self {
-        Self::with(Effect::Torn, Some(Kind::ShortWrite))
+        Self::with(InjectedEffect::Torn, Some(Kind::ShortWrite))
     }
 
-    /// Strikes only this call. Repeat it for any of several.
+    /// Restricts the fault to `call`. Use this method several times to allow several calls.
     ///
     /// # Panics
     ///
-    /// If that call cannot go wrong in this way, so that the fault could never fire.
+    /// If `call` cannot go wrong in this way, so that the fault could never fire.
     #[track_caller]
     pub fn on(mut self, call: Call) -> Self {
-        let can = self.like.is_none_or(|kind| super::injector::kinds(call, true, 2).has(kind));
+        let is_possible = self
+            .kind
+            .is_none_or(|kind| super::injector::possible_faults(call, true, 2).contains(kind));
         assert!(
-            can,
-            "{call:?} never has this fault. Choose another call, or use `Fault::error`, which strikes any"
+            is_possible,
+            "{call:?} never has this fault. Choose another call, or use `Fault::error`, which \
+             applies to any call"
         );
         self.calls.push(call);
         self
     }
 
-    /// Strikes only paths that `glob` matches, from the root. Repeat it for any of several.
+    /// Restricts the fault to paths that `glob` matches, relative to the root. Use this method
+    /// several times to allow several globs.
     ///
-    /// A `*` also matches `/`, and a directory covers all that is in it, but `.` is the root alone. An
-    /// open file goes by its present name, and a rename or a link by both of its names.
+    /// A `*` also matches `/`, and a directory matches everything in it, but `.` matches only the
+    /// root. An open file is matched by its current name, and a rename or a link by either of its
+    /// names.
     ///
     /// # Panics
     ///
@@ -178,14 +188,14 @@ impl Fault {
     #[allow(clippy::panic, reason = "a fault that cannot fire would let a test pass")]
     pub fn path(mut self, glob: &str) -> Self {
         let glob = if glob == "." { "" } else { glob };
-        match Globs::new([&glob.to_owned()]) {
+        match GlobList::new([&glob.to_owned()]) {
             Ok(globs) => self.paths.push(globs),
             Err(error) => panic!("{error}"),
         }
         self
     }
 
-    /// Spares the calls before the `n`th that it could strike, counting from 1.
+    /// Skips matching calls until the `n`th, counting from 1.
     ///
     /// # Panics
     ///
@@ -196,11 +206,12 @@ impl Fault {
         Self { first: n, ..self }
     }
 
-    /// Strikes each call only with this probability, drawn from the filesystem's [seed](crate::SimFs::with_seed).
+    /// Makes the fault fire on each matching call with this probability, using the filesystem's
+    /// [seed](crate::SimFs::with_seed).
     ///
     /// # Panics
     ///
-    /// Unless it is from 0 to 1.
+    /// If `probability` is not between 0 and 1.
     #[track_caller]
     pub fn chance(self, probability: f64) -> Self {
         assert!(
@@ -210,30 +221,31 @@ impl Fault {
         Self { chance: probability, ..self }
     }
 
-    /// Goes on striking after the first time, until it is [lifted](Injection::lift).
+    /// Makes the fault keep firing after the first time, until it is [lifted](Injection::lift).
     pub fn lasting(self) -> Self {
         Self { lasting: true, ..self }
     }
 }
 
-/// A fault that has been injected. Dropping this leaves it armed.
+/// A handle to a fault that has been injected. Dropping the handle leaves the fault armed.
 #[derive(Clone, Debug)]
-pub struct Injection(pub(super) Arc<Progress>);
+pub struct Injection(pub(super) Arc<InjectionState>);
 
+/// How often an armed fault has fired, and whether it has been disarmed.
 #[derive(Debug, Default)]
-pub(super) struct Progress {
+pub(super) struct InjectionState {
     pub(super) fired: AtomicU64,
-    pub(super) is_over: AtomicBool,
+    pub(super) is_disarmed: AtomicBool,
 }
 
 impl Injection {
-    /// How many calls it has struck. Assert on this: a fault that never fired has tested nothing.
+    /// How many times the fault has fired. Assert on this: a fault that never fired tested nothing.
     pub fn fired(&self) -> u64 {
         self.0.fired.load(Ordering::SeqCst)
     }
 
-    /// Makes it strike no more.
+    /// Disarms the fault, so that it never fires again.
     pub fn lift(&self) {
-        self.0.is_over.store(true, Ordering::SeqCst);
+        self.0.is_disarmed.store(true, Ordering::SeqCst);
     }
 }

@@ -1,4 +1,4 @@
-//! The calls on an open file.
+//! [`SimFile`]: reads, writes, syncs and locks on an open file of the simulated filesystem.
 
 use std::fmt;
 use std::fs::TryLockError;
@@ -10,17 +10,17 @@ use bytes::Bytes;
 
 use super::SimFs;
 use super::calls::metadata_of;
-use super::disk::{Disk, Target};
-use super::errors::{EBADF, EFBIG, EINVAL, EIO, EISDIR, refuse};
-use super::fault::Effect;
-use super::handles::{HandleId, Lock};
-use super::leash::Leash;
-use crate::fs::progress;
+use super::disk::{CallTarget, SimDisk};
+use super::errors::{EBADF, EFBIG, EINVAL, EIO, EISDIR, fail_if};
+use super::fault::InjectedEffect;
+use super::handles::{HandleId, SimLock};
+use super::limits::StepLimits;
+use crate::fs::bytes_moved;
 use crate::{Call, File, OpenOptions};
 
-const MOST_OFFSET: u64 = i64::MAX as u64;
-/// How often a wait for a lock looks whether its test has run out of time.
-const LOOK_EVERY: Duration = Duration::from_millis(50);
+const MAX_OFFSET: u64 = i64::MAX as u64;
+/// How often a thread that is waiting for a lock checks whether its step has timed out.
+const LOCK_POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// An open file of a [`SimFs`]. Its methods are those of [`File`].
 pub struct SimFile {
@@ -36,40 +36,42 @@ impl SimFile {
         Self { fs, id, inode, options, cursor: 0 }
     }
 
-    fn writes(&self) -> bool {
+    fn is_writable(&self) -> bool {
         self.options.write || self.options.append
     }
 
-    fn len(&self, disk: &Disk) -> u64 {
+    fn len(&self, disk: &SimDisk) -> u64 {
         metadata_of(&disk.tree, self.inode).len()
     }
 
-    /// Returns the offset after what it wrote, and how many bytes that was.
+    /// Writes `bytes` at `offset`. Returns the offset after the last byte written, and the number
+    /// of bytes written.
     #[track_caller]
-    fn put(&self, bytes: &[u8], offset: u64) -> io::Result<(u64, usize)> {
-        let mut disk = self.fs.enter()?;
-        refuse(offset > MOST_OFFSET, EINVAL)?;
-        refuse(!self.writes(), EBADF)?;
+    fn write_bytes(&self, bytes: &[u8], offset: u64) -> io::Result<(u64, usize)> {
+        let mut disk = self.fs.begin_call()?;
+        fail_if(offset > MAX_OFFSET, EINVAL)?;
+        fail_if(!self.is_writable(), EBADF)?;
         if bytes.is_empty() {
             return Ok((offset, 0));
         }
         let offset = if self.options.append { self.len(&disk) } else { offset };
-        refuse(offset + bytes.len() as u64 > MAX_FILE_BYTES, EFBIG)?;
-        let effect = disk.strike(Call::Write, "write", Target::Handle(self.id), bytes.len());
-        if let Some(error) = effect.and_then(Effect::error) {
+        fail_if(offset + bytes.len() as u64 > MAX_FILE_BYTES, EFBIG)?;
+        let effect =
+            disk.try_inject(Call::Write, "write", CallTarget::Handle(self.id), bytes.len());
+        if let Some(error) = effect.and_then(InjectedEffect::error) {
             return Err(error);
         }
         let half = bytes.len() / 2;
         let len = match effect {
-            Some(Effect::Short) => half,
-            // At the sector boundary before the middle, if there is one.
-            Some(Effect::Torn) => half
+            Some(InjectedEffect::Short) => half,
+            // Tear at the last sector boundary before the middle of the write, if there is one.
+            Some(InjectedEffect::Torn) => half
                 .checked_sub(((offset + half as u64) % SECTOR_BYTES) as usize)
                 .filter(|&len| len > 0)
                 .unwrap_or(half),
             _ => bytes.len(),
         };
-        disk.make(
+        disk.apply(
             "write",
             Change::Write {
                 inode: self.inode,
@@ -77,37 +79,39 @@ impl SimFile {
                 data: Bytes::copy_from_slice(&bytes[..len]),
             },
         )?;
-        refuse(effect == Some(Effect::Torn), EIO)?;
+        fail_if(effect == Some(InjectedEffect::Torn), EIO)?;
         Ok((offset + len as u64, len))
     }
 
-    /// Takes the lock that is `wanted`, and says whether it could without waiting.
+    /// Takes the `wanted` lock without waiting.
     #[track_caller]
-    fn try_for(&self, wanted: Lock) -> Result<(), TryLockError> {
-        let mut disk = self.fs.enter().map_err(TryLockError::Error)?;
-        disk.risk(Call::Lock, "flock", Target::Handle(self.id), 0).map_err(TryLockError::Error)?;
+    fn try_acquire(&self, wanted: SimLock) -> Result<(), TryLockError> {
+        let mut disk = self.fs.begin_call().map_err(TryLockError::Error)?;
+        disk.inject_error(Call::Lock, "flock", CallTarget::Handle(self.id), 0)
+            .map_err(TryLockError::Error)?;
         self.fs.0.unlocked.notify_all();
-        disk.handles.relock(self.id, Some(wanted)).then_some(()).ok_or(TryLockError::WouldBlock)
+        disk.handles.set_lock(self.id, Some(wanted)).then_some(()).ok_or(TryLockError::WouldBlock)
     }
 
     #[track_caller]
-    fn wait_for(&self, wanted: Lock) -> io::Result<()> {
-        match self.try_for(wanted) {
+    fn acquire(&self, wanted: SimLock) -> io::Result<()> {
+        match self.try_acquire(wanted) {
             Err(TryLockError::WouldBlock) => {}
             taken => return Ok(taken?),
         }
         loop {
-            let mut disk = self.fs.enter()?;
-            if disk.handles.relock(self.id, Some(wanted)) {
+            let mut disk = self.fs.begin_call()?;
+            if disk.handles.set_lock(self.id, Some(wanted)) {
                 return Ok(());
             }
-            disk.leash.iter_mut().for_each(Leash::look_at_clock);
-            drop(self.fs.0.unlocked.wait_timeout(disk, LOOK_EVERY));
+            disk.limits.iter_mut().for_each(StepLimits::check_timeout);
+            drop(self.fs.0.unlocked.wait_timeout(disk, LOCK_POLL_INTERVAL));
         }
     }
 }
 
-/// Most of a page is unused zeros, so the wrong bit is in the middle one of the other bytes.
+/// Flips one bit in the middle non-zero byte. Most of a page is usually unused zeros, where a
+/// flipped bit would go unnoticed.
 fn corrupt(bytes: &mut [u8]) {
     let mut used = bytes.iter().enumerate().filter(|(_, byte)| **byte != 0);
     let at = used.nth(used.clone().count() / 2).map_or(0, |(at, _)| at);
@@ -116,75 +120,78 @@ fn corrupt(bytes: &mut [u8]) {
 
 impl File for SimFile {
     fn read_at(&self, buffer: &mut [u8], offset: u64) -> io::Result<usize> {
-        let mut disk = self.fs.enter()?;
-        refuse(offset > MOST_OFFSET, EINVAL)?;
-        refuse(!self.options.read, EBADF)?;
+        let mut disk = self.fs.begin_call()?;
+        fail_if(offset > MAX_OFFSET, EINVAL)?;
+        fail_if(!self.options.read, EBADF)?;
         let content = disk.tree.content(self.inode).ok_or(EISDIR)?.clone();
         let len = content.size().saturating_sub(offset).min(buffer.len() as u64) as usize;
-        let effect = disk.strike(Call::Read, "read", Target::Handle(self.id), len);
-        if let Some(error) = effect.and_then(Effect::error) {
+        let effect = disk.try_inject(Call::Read, "read", CallTarget::Handle(self.id), len);
+        if let Some(error) = effect.and_then(InjectedEffect::error) {
             return Err(error);
         }
-        let filled = &mut buffer[..if effect == Some(Effect::Short) { len / 2 } else { len }];
+        let filled =
+            &mut buffer[..if effect == Some(InjectedEffect::Short) { len / 2 } else { len }];
         filled.fill(0);
-        content.copy_stored(offset, filled);
-        if effect == Some(Effect::Corrupt) {
+        content.copy_into_zeroed(offset, filled);
+        if effect == Some(InjectedEffect::Corrupt) {
             corrupt(filled);
         }
-        disk.reading.reads += 1;
-        disk.reading.read_bytes += filled.len() as u64;
+        disk.read_counts.reads += 1;
+        disk.read_counts.read_bytes += filled.len() as u64;
         Ok(filled.len())
     }
 
     fn write_at(&self, bytes: &[u8], offset: u64) -> io::Result<usize> {
-        Ok(self.put(bytes, offset)?.1)
+        Ok(self.write_bytes(bytes, offset)?.1)
     }
 
     fn size(&self) -> io::Result<u64> {
-        let mut disk = self.fs.enter()?;
-        disk.risk(Call::Metadata, "stat", Target::Handle(self.id), 0).map(|()| self.len(&disk))
+        let mut disk = self.fs.begin_call()?;
+        disk.inject_error(Call::Metadata, "stat", CallTarget::Handle(self.id), 0)
+            .map(|()| self.len(&disk))
     }
 
     fn set_len(&self, size: u64) -> io::Result<()> {
-        let mut disk = self.fs.enter()?;
-        refuse(size > MOST_OFFSET || !self.writes(), EINVAL)?;
-        refuse(size > MAX_FILE_BYTES, EFBIG)?;
-        disk.risk(Call::SetLen, "truncate", Target::Handle(self.id), 0)?;
-        disk.make("truncate", Change::Resize { inode: self.inode, size })
+        let mut disk = self.fs.begin_call()?;
+        fail_if(size > MAX_OFFSET || !self.is_writable(), EINVAL)?;
+        fail_if(size > MAX_FILE_BYTES, EFBIG)?;
+        disk.inject_error(Call::SetLen, "truncate", CallTarget::Handle(self.id), 0)?;
+        disk.apply("truncate", Change::Resize { inode: self.inode, size })
     }
 
     fn sync_all(&self) -> io::Result<()> {
-        self.fs.enter()?.sync(self.inode, SyncScope::Full, Target::Handle(self.id))
+        self.fs.begin_call()?.sync(self.inode, SyncScope::Full, CallTarget::Handle(self.id))
     }
 
     fn sync_data(&self) -> io::Result<()> {
-        self.fs.enter()?.sync(self.inode, SyncScope::Data, Target::Handle(self.id))
+        self.fs.begin_call()?.sync(self.inode, SyncScope::Data, CallTarget::Handle(self.id))
     }
 
     fn lock(&self) -> io::Result<()> {
-        self.wait_for(Lock::Exclusive)
+        self.acquire(SimLock::Exclusive)
     }
 
     fn lock_shared(&self) -> io::Result<()> {
-        self.wait_for(Lock::Shared)
+        self.acquire(SimLock::Shared)
     }
 
     fn try_lock(&self) -> Result<(), TryLockError> {
-        self.try_for(Lock::Exclusive)
+        self.try_acquire(SimLock::Exclusive)
     }
 
     fn try_lock_shared(&self) -> Result<(), TryLockError> {
-        self.try_for(Lock::Shared)
+        self.try_acquire(SimLock::Shared)
     }
 
     fn unlock(&self) -> io::Result<()> {
-        self.fs.enter()?.handles.relock(self.id, None);
+        self.fs.begin_call()?.handles.set_lock(self.id, None);
         self.fs.0.unlocked.notify_all();
         Ok(())
     }
 }
 
-// The provided methods are written again here so that a finding names the user's line, and not the standard library's.
+// These provided methods are overridden so that a finding names the user's line, rather than a line
+// in the standard library.
 impl Read for SimFile {
     #[track_caller]
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
@@ -197,7 +204,7 @@ impl Read for SimFile {
     fn read_exact(&mut self, buffer: &mut [u8]) -> io::Result<()> {
         let mut done = 0;
         while done < buffer.len() {
-            done += progress(self.read(&mut buffer[done..]), ErrorKind::UnexpectedEof)?;
+            done += bytes_moved(self.read(&mut buffer[done..]), ErrorKind::UnexpectedEof)?;
         }
         Ok(())
     }
@@ -215,7 +222,7 @@ impl Read for SimFile {
             bytes.truncate(filled + read.as_ref().unwrap_or(&0));
             match read {
                 Ok(0) => return Ok(bytes.len() - start),
-                // The room runs out only if the file has grown.
+                // The buffer fills up only if the file has grown during the read.
                 Ok(len) => room = if len < room { room - len } else { bytes.len() },
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
@@ -227,7 +234,7 @@ impl Read for SimFile {
 impl Write for SimFile {
     #[track_caller]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let (end, len) = self.put(bytes, self.cursor)?;
+        let (end, len) = self.write_bytes(bytes, self.cursor)?;
         self.cursor = end;
         Ok(len)
     }
@@ -236,7 +243,7 @@ impl Write for SimFile {
     fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
         let mut done = 0;
         while done < bytes.len() {
-            done += progress(self.write(&bytes[done..]), ErrorKind::WriteZero)?;
+            done += bytes_moved(self.write(&bytes[done..]), ErrorKind::WriteZero)?;
         }
         Ok(())
     }
@@ -248,13 +255,13 @@ impl Write for SimFile {
 
 impl Seek for SimFile {
     fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
-        let disk = self.fs.enter()?;
+        let disk = self.fs.begin_call()?;
         let cursor = match to {
             SeekFrom::Start(offset) => Some(offset),
             SeekFrom::Current(by) => self.cursor.checked_add_signed(by),
             SeekFrom::End(by) => self.len(&disk).checked_add_signed(by),
         };
-        self.cursor = cursor.filter(|&cursor| cursor <= MOST_OFFSET).ok_or(EINVAL)?;
+        self.cursor = cursor.filter(|&cursor| cursor <= MAX_OFFSET).ok_or(EINVAL)?;
         Ok(self.cursor)
     }
 }

@@ -1,4 +1,4 @@
-//! The open files of a filesystem, and their locks.
+//! The table of a simulated filesystem's open files, and their locks.
 
 use brownout_model::Inode;
 
@@ -6,36 +6,37 @@ use brownout_model::Inode;
 pub(super) struct HandleId(usize);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Lock {
+pub(super) enum SimLock {
     Shared,
     Exclusive,
 }
 
-struct Handle {
+struct OpenHandle {
     inode: Inode,
-    /// With a slash after each name. It follows renames, so that faults find the file by its present name.
+    /// The file's path, with a slash after each name. It follows renames, so that faults match the
+    /// file by its current name.
     path: Vec<u8>,
-    lock: Option<Lock>,
+    lock: Option<SimLock>,
 }
 
 #[derive(Default)]
-pub(super) struct Handles {
-    slots: Vec<Option<Handle>>,
-    /// The empty slots, but for any at the end.
+pub(super) struct HandleTable {
+    slots: Vec<Option<OpenHandle>>,
+    /// The indexes of the empty slots, which are reused first.
     free: Vec<usize>,
 }
 
-impl Handles {
+impl HandleTable {
     pub(super) fn open(&mut self, inode: Inode, path: Vec<u8>) -> HandleId {
         let slot = self.free.pop().unwrap_or_else(|| {
             self.slots.push(None);
             self.slots.len() - 1
         });
-        self.slots[slot] = Some(Handle { inode, path, lock: None });
+        self.slots[slot] = Some(OpenHandle { inode, path, lock: None });
         HandleId(slot)
     }
 
-    /// Says whether it had a lock.
+    /// Closes the handle `id`, and returns whether it held a lock.
     pub(super) fn close(&mut self, id: HandleId) -> bool {
         let was_locked = self.slots[id.0].take().is_some_and(|handle| handle.lock.is_some());
         if id.0 + 1 == self.slots.len() {
@@ -50,7 +51,7 @@ impl Handles {
         self.slots[id.0].as_ref().map_or(&[], |handle| &handle.path)
     }
 
-    pub(super) fn has(&self, inode: Inode) -> bool {
+    pub(super) fn is_open(&self, inode: Inode) -> bool {
         self.slots.iter().flatten().any(|handle| handle.inode == inode)
     }
 
@@ -61,12 +62,16 @@ impl Handles {
         }
     }
 
-    /// Gives `id` the lock that is `wanted`, if it can. As with `flock`, it loses the one it had either way.
-    pub(super) fn relock(&mut self, id: HandleId, wanted: Option<Lock>) -> bool {
+    /// Gives the handle `id` the `wanted` lock, and returns whether that was possible. As with
+    /// `flock`, the handle loses its previous lock either way.
+    pub(super) fn set_lock(&mut self, id: HandleId, wanted: Option<SimLock>) -> bool {
         let Some(mut handle) = self.slots[id.0].take() else { return false };
-        let conflicts = |other: &Handle| {
+        let conflicts = |other: &OpenHandle| {
             other.inode == handle.inode
-                && other.lock.zip(wanted).is_some_and(|locks| locks != (Lock::Shared, Lock::Shared))
+                && other
+                    .lock
+                    .zip(wanted)
+                    .is_some_and(|locks| locks != (SimLock::Shared, SimLock::Shared))
         };
         let is_free = !self.slots.iter().flatten().any(conflicts);
         handle.lock = wanted.filter(|_| is_free);

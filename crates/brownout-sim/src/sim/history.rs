@@ -1,30 +1,33 @@
-//! What has been done and said since a durable tree. Copies share it.
+//! The operations and acknowledgements that a simulated filesystem has seen since its last durable
+//! tree. Forks share this data.
 
 use std::collections::HashMap;
 use std::panic::Location;
 use std::path::{Path, PathBuf};
 
-use brownout_model::{Change, Frame, Origin, OriginId, Point, Trace};
+use brownout_model::{Change, CrashPoint, OpOrigin, OriginId, StackFrame, Trace};
 use bytes::Bytes;
 use rpds::ListSync;
 
-use super::projection::Placed;
+use super::projection::IndexedTree;
 
-/// How much of a dependency's path is shown.
+/// How many trailing components of a dependency's absolute source path a report shows.
 const PARTS_SHOWN: usize = 3;
 
+/// One operation on the simulated filesystem, with the source line that made it.
 #[derive(Clone)]
-pub(super) struct Entry {
+pub(super) struct LoggedOp {
     pub(super) change: Change,
     pub(super) call: &'static str,
     pub(super) caller: &'static Location<'static>,
 }
 
+/// A durable starting tree, and the operations that have been made on it since.
 #[derive(Clone)]
-pub(super) struct History {
-    pub(super) start: Placed,
-    /// Newest first.
-    entries: ListSync<Entry>,
+pub(super) struct OpHistory {
+    pub(super) start: IndexedTree,
+    /// The operations, newest first.
+    entries: ListSync<LoggedOp>,
 }
 
 fn oldest_first<T>(list: &ListSync<T>) -> Vec<&T> {
@@ -33,42 +36,45 @@ fn oldest_first<T>(list: &ListSync<T>) -> Vec<&T> {
     items
 }
 
-fn frame(caller: &Location<'_>) -> Frame {
+fn frame(caller: &Location<'_>) -> StackFrame {
     let file = Path::new(caller.file());
     let hidden =
         if file.has_root() { file.components().count().saturating_sub(PARTS_SHOWN) } else { 0 };
     let shown: PathBuf = file.components().skip(hidden).collect();
-    Frame { address: format!("{}:{}", shown.display(), caller.line()), ..Frame::default() }
+    StackFrame {
+        address: format!("{}:{}", shown.display(), caller.line()),
+        ..StackFrame::default()
+    }
 }
 
-impl History {
-    pub(super) fn new(start: Placed) -> Self {
+impl OpHistory {
+    pub(super) fn new(start: IndexedTree) -> Self {
         Self { start, entries: ListSync::new_sync() }
     }
 
-    pub(super) fn now(&self) -> Point {
-        Point(self.entries.len() as u32)
+    pub(super) fn now(&self) -> CrashPoint {
+        CrashPoint(self.entries.len() as u32)
     }
 
-    pub(super) fn push(&mut self, entry: Entry) {
+    pub(super) fn push(&mut self, entry: LoggedOp) {
         self.entries.push_front_mut(entry);
     }
 
-    pub(super) fn entries(&self) -> Vec<&Entry> {
+    pub(super) fn entries(&self) -> Vec<&LoggedOp> {
         oldest_first(&self.entries)
     }
 
-    /// As a trace of `process`, which has said `acks`.
-    pub(super) fn trace(&self, process: &str, acks: &Acks) -> Trace {
-        let said =
-            oldest_first(&acks.said).into_iter().flat_map(|line| line.bytes().chain([b'\n']));
-        let mut trace = Trace { acks: said.collect(), ..Trace::new(self.start.tree.clone()) };
+    /// This history as a trace, attributed to `process` and with the acknowledgements `acks`.
+    pub(super) fn trace(&self, process: &str, acks: &AckLog) -> Trace {
+        let bytes =
+            oldest_first(&acks.recent).into_iter().flat_map(|line| line.bytes().chain([b'\n']));
+        let mut trace = Trace { acks: bytes.collect(), ..Trace::new(self.start.tree.clone()) };
         let mut origins: HashMap<(&str, &Location<'_>), OriginId> = HashMap::new();
-        for Entry { change, call, caller } in self.entries() {
+        for LoggedOp { change, call, caller } in self.entries() {
             let origin = *origins.entry((call, caller)).or_insert_with(|| {
                 let (call, process, stack) =
                     ((*call).to_owned(), process.to_owned(), vec![frame(caller)]);
-                trace.origins.push(Origin { call, process, stack, ..Origin::default() });
+                trace.origins.push(OpOrigin { call, process, stack, ..OpOrigin::default() });
                 OriginId(trace.origins.len() as u32 - 1)
             });
             trace.push(change.clone(), origin);
@@ -77,23 +83,23 @@ impl History {
     }
 }
 
-/// Acknowledgements.
+/// The lines that the workload has acknowledged.
 #[derive(Clone, Default)]
-pub(super) struct Acks {
-    /// Those from before a test's crash, each ending in a line feed.
+pub(super) struct AckLog {
+    /// The lines acknowledged before a crash test's crash, each ending in a newline.
     pub(super) inherited: Bytes,
-    /// Newest first.
-    said: ListSync<String>,
-    said_bytes: usize,
+    /// The lines acknowledged on this filesystem, newest first.
+    recent: ListSync<String>,
+    recent_bytes: usize,
     pub(super) were_read: bool,
 }
 
-impl Acks {
-    /// Adds `line`, and says how many bytes have now been said.
-    pub(super) fn say(&mut self, line: String) -> usize {
-        self.said_bytes += line.len() + 1;
-        self.said.push_front_mut(line);
-        self.said_bytes
+impl AckLog {
+    /// Adds `line`, and returns the total bytes acknowledged on this filesystem.
+    pub(super) fn push(&mut self, line: String) -> usize {
+        self.recent_bytes += line.len() + 1;
+        self.recent.push_front_mut(line);
+        self.recent_bytes
     }
 
     pub(super) fn lines(&self) -> Vec<String> {
@@ -101,7 +107,7 @@ impl Acks {
         inherited
             .split_terminator('\n')
             .map(str::to_owned)
-            .chain(oldest_first(&self.said).into_iter().cloned())
+            .chain(oldest_first(&self.recent).into_iter().cloned())
             .collect()
     }
 }

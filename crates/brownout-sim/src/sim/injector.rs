@@ -1,40 +1,43 @@
-//! Decides which calls go wrong: by the user's rules, and by the one fault that a test is trying.
+//! Decides which calls fail. It applies the faults that the user armed, and the single fault that a
+//! crash test is injecting into this run.
 
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::panic::Location;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use brownout_base::{Random, Seed};
+use brownout_base::{Rng, Seed};
 use brownout_model::FaultKind::{self as Kind, *};
-use brownout_model::{Change, FaultKinds, Firing, Mode, Point, Sighting, TreePath, shape};
+use brownout_model::{
+    Change, CrashPoint, FaultHit, FaultKindSet, FaultSite, RecordMode, TreePath, path_shape,
+};
 
-use super::fault::{Effect, Fault, Injection, Progress};
+use super::fault::{Fault, InjectedEffect, Injection, InjectionState};
 use crate::Call;
 
-/// A lasting fault is put in the trace only this often.
-const MOST_LOGGED: u32 = 20;
+/// A persistent fault is recorded in the trace at most this many times.
+const MAX_LOGGED_HITS: u32 = 20;
 const CHANCE_STEPS: u64 = 1 << 53;
 
-/// A call that is about to be made.
-pub(super) struct Attempt {
+/// A filesystem call that is about to be made, and that a fault may hit.
+pub(super) struct SimCall {
     pub(super) call: Call,
-    /// Its name in reports.
+    /// The call's name in reports, such as `fsync`.
     pub(super) name: &'static str,
     pub(super) path: TreePath,
-    /// For a rename or a link, where from.
+    /// The source path of a rename or a link.
     pub(super) source: Option<TreePath>,
     pub(super) by_name: bool,
-    /// How many bytes it would move, or names it would make.
+    /// How many bytes the call would move, or how many names it would create.
     pub(super) len: usize,
     pub(super) caller: &'static Location<'static>,
-    pub(super) point: Point,
+    pub(super) point: CrashPoint,
 }
 
-/// What can go wrong with a real `call`, through the standard library.
-pub(super) fn kinds(call: Call, by_name: bool, len: usize) -> FaultKinds {
+/// The kinds of fault that a real `call` can have, as seen through the standard library.
+pub(super) fn possible_faults(call: Call, by_name: bool, len: usize) -> FaultKindSet {
     let own: &[Kind] = match (call, len) {
-        (Call::Lock, _) => return FaultKinds::default(),
+        (Call::Lock, _) => return FaultKindSet::default(),
         (Call::Read, 0) => &[Eintr, Enomem],
         (Call::Read, 1) => &[Eintr, Enomem, CorruptRead],
         (Call::Read, _) => &[Eintr, Enomem, CorruptRead, ShortRead],
@@ -53,118 +56,129 @@ pub(super) fn kinds(call: Call, by_name: bool, len: usize) -> FaultKinds {
     own.iter().copied().chain([Eio]).chain(is_lookup.then_some(Eacces)).collect()
 }
 
-struct Rule {
+/// A fault that the user armed with [`SimFs::inject`](super::SimFs::inject).
+struct ArmedFault {
     fault: Fault,
-    progress: Arc<Progress>,
-    random: Random,
-    /// How many calls it could have struck.
-    seen: u64,
+    state: Arc<InjectionState>,
+    random: Rng,
+    /// How many calls have matched the fault so far.
+    matched: u64,
 }
 
-impl Rule {
-    fn wants(&mut self, attempt: &Attempt, kinds: FaultKinds) -> bool {
-        let Fault { like, calls, paths, first, chance, .. } = &self.fault;
+impl ArmedFault {
+    fn should_fire(&mut self, pending: &SimCall, kinds: FaultKindSet) -> bool {
+        let Fault { kind: kind_filter, calls, paths, first, chance, .. } = &self.fault;
         let is_named = |path: &TreePath| {
-            paths.iter().any(|globs| globs.cover(path) || globs.match_text(path.as_bytes()))
+            paths
+                .iter()
+                .any(|globs| globs.matches_path(path) || globs.matches_text(path.as_bytes()))
         };
-        let fits = like.is_none_or(|kind| kinds.has(kind))
-            && (calls.is_empty() || calls.contains(&attempt.call))
+        let fits = kind_filter.is_none_or(|kind| kinds.contains(kind))
+            && (calls.is_empty() || calls.contains(&pending.call))
             && (paths.is_empty()
-                || is_named(&attempt.path)
-                || attempt.source.as_ref().is_some_and(is_named));
-        self.seen += u64::from(fits);
-        fits && self.seen >= *first
+                || is_named(&pending.path)
+                || pending.source.as_ref().is_some_and(is_named));
+        self.matched += u64::from(fits);
+        fits && self.matched >= *first
             && (self.random.below(CHANCE_STEPS) as f64) < chance * CHANCE_STEPS as f64
     }
 }
 
-/// What a test has asked of one run.
-pub(super) struct Errand {
-    pub(super) mode: Mode,
+/// A crash test's request for one run: either to list its fault sites, or to inject one fault.
+pub(super) struct FaultRequest {
+    pub(super) mode: RecordMode,
     process: Arc<str>,
-    pub(super) sightings: Vec<Sighting>,
-    pub(super) firing: Option<Firing>,
-    /// How many calls have been like the fault's.
-    fitting: u32,
+    pub(super) fault_sites: Vec<FaultSite>,
+    pub(super) hit: Option<FaultHit>,
+    /// How many calls have matched the fault's selector so far.
+    matched: u32,
 }
 
-impl Errand {
-    /// There is none unless `mode` concerns faults.
-    pub(super) fn new(mode: Mode, process: &str) -> Option<Box<Self>> {
-        matches!(mode, Mode::Survey | Mode::Inject(_)).then(|| {
+impl FaultRequest {
+    /// Returns `None` unless `mode` lists fault sites or injects a fault.
+    pub(super) fn new(mode: RecordMode, process: &str) -> Option<Box<Self>> {
+        matches!(mode, RecordMode::ListFaultSites | RecordMode::Inject(_)).then(|| {
             Box::new(Self {
                 mode,
                 process: process.into(),
-                sightings: Vec::new(),
-                firing: None,
-                fitting: 0,
+                fault_sites: Vec::new(),
+                hit: None,
+                matched: 0,
             })
         })
     }
 
-    fn strike(&mut self, attempt: &Attempt, kinds: FaultKinds) -> Option<(Effect, Option<Change>)> {
-        let sighting = || Sighting {
+    fn inject(
+        &mut self,
+        pending: &SimCall,
+        kinds: FaultKindSet,
+    ) -> Option<(InjectedEffect, Option<Change>)> {
+        let sighting = || FaultSite {
             process: Arc::clone(&self.process),
-            call: attempt.name,
-            path: Some((attempt.path.clone(), shape(&attempt.path).into())),
+            call: pending.name,
+            path: Some((pending.path.clone(), path_shape(&pending.path).into())),
             kinds,
-            callers: BuildHasherDefault::<DefaultHasher>::new().hash_one(attempt.caller),
-            point: attempt.point,
+            callers: BuildHasherDefault::<DefaultHasher>::new().hash_one(pending.caller),
+            point: pending.point,
         };
         let fault = match &self.mode {
-            Mode::Inject(fault) if kinds.has(fault.kind) => fault,
-            Mode::Survey if !kinds.is_empty() => {
-                let seen = sighting();
-                self.sightings.push(seen);
+            RecordMode::Inject(fault) if kinds.contains(fault.kind) => fault,
+            RecordMode::ListFaultSites if !kinds.is_empty() => {
+                let site = sighting();
+                self.fault_sites.push(site);
                 return None;
             }
             _ => return None,
         };
-        let fits = (fault.spreads() && self.firing.is_some() && attempt.call == Call::Write)
-            || (fault.address.call == attempt.name && fault.fits(&sighting()));
-        self.fitting += u32::from(fits);
-        let repeat = self.fitting.checked_sub(fault.address.occurrence).filter(|_| fits)?;
-        self.firing = Some(Firing { recurs: repeat > 0 });
+        let fits =
+            (fault.affects_all_writes() && self.hit.is_some() && pending.call == Call::Write)
+                || (fault.selector.call == pending.name && fault.matches(&sighting()));
+        self.matched += u32::from(fits);
+        let repeat = self.matched.checked_sub(fault.selector.occurrence).filter(|_| fits)?;
+        self.hit = Some(FaultHit { recurs: repeat > 0 });
         let record =
-            || Change::Fault { path: Some(attempt.path.clone()), effect: fault.kind.effect() };
-        (repeat == 0 || fault.lasting)
-            .then(|| (Effect::of(fault.kind), (repeat < MOST_LOGGED).then(record)))
+            || Change::Fault { path: Some(pending.path.clone()), effect: fault.kind.effect() };
+        (repeat == 0 || fault.persistent)
+            .then(|| (InjectedEffect::of(fault.kind), (repeat < MAX_LOGGED_HITS).then(record)))
     }
 }
 
+/// All the faults that may hit the calls of one simulated filesystem.
 #[derive(Default)]
-pub(super) struct Injector {
-    rules: Vec<Rule>,
-    /// How many rules there have been.
-    armed: u64,
-    pub(super) errand: Option<Box<Errand>>,
+pub(super) struct FaultInjector {
+    armed: Vec<ArmedFault>,
+    /// How many faults have ever been armed. Each gets its own random stream.
+    armed_count: u64,
+    pub(super) request: Option<Box<FaultRequest>>,
 }
 
-impl Injector {
+impl FaultInjector {
     pub(super) fn is_idle(&self) -> bool {
-        self.rules.is_empty() && self.errand.is_none()
+        self.armed.is_empty() && self.request.is_none()
     }
 
     pub(super) fn arm(&mut self, fault: Fault, seed: Seed) -> Injection {
-        self.armed += 1;
-        let (progress, random) =
-            (Arc::<Progress>::default(), Random::new(seed, &format!("fault {}", self.armed)));
-        self.rules.push(Rule { fault, progress: Arc::clone(&progress), random, seen: 0 });
-        Injection(progress)
+        self.armed_count += 1;
+        let (state, random) = (
+            Arc::<InjectionState>::default(),
+            Rng::new(seed, &format!("fault {}", self.armed_count)),
+        );
+        self.armed.push(ArmedFault { fault, state: Arc::clone(&state), random, matched: 0 });
+        Injection(state)
     }
 
-    /// What befalls `attempt`, if anything, and what the trace should say of that.
-    pub(super) fn strike(&mut self, attempt: Attempt) -> Option<(Effect, Option<Change>)> {
-        let kinds = kinds(attempt.call, attempt.by_name, attempt.len);
-        let mut struck = self.errand.as_mut().and_then(|errand| errand.strike(&attempt, kinds));
-        self.rules.retain(|rule| !rule.progress.is_over.load(Ordering::SeqCst));
-        for rule in &mut self.rules {
-            if rule.wants(&attempt, kinds) && struck.is_none() {
-                rule.progress.fired.fetch_add(1, Ordering::SeqCst);
-                rule.progress.is_over.fetch_or(!rule.fault.lasting, Ordering::SeqCst);
-                struck = Some((rule.fault.effect, None));
+    /// The effect of the fault that hits `pending`, if any, and the record of it for the trace.
+    pub(super) fn inject(&mut self, pending: SimCall) -> Option<(InjectedEffect, Option<Change>)> {
+        let kinds = possible_faults(pending.call, pending.by_name, pending.len);
+        let mut fired = self.request.as_mut().and_then(|request| request.inject(&pending, kinds));
+        self.armed.retain(|armed| !armed.state.is_disarmed.load(Ordering::SeqCst));
+        for armed in &mut self.armed {
+            if armed.should_fire(&pending, kinds) && fired.is_none() {
+                armed.state.fired.fetch_add(1, Ordering::SeqCst);
+                armed.state.is_disarmed.fetch_or(!armed.fault.lasting, Ordering::SeqCst);
+                fired = Some((armed.fault.effect, None));
             }
         }
-        struck
+        fired
     }
 }

@@ -1,30 +1,31 @@
-//! Makes a crash cost what has changed, and not what is stored.
+//! Makes the cost of a simulated crash depend on what has changed, rather than on how much is
+//! stored.
 //!
-//! The model indexes every inode of a trace. So it is given a trace on a small tree, which has only
-//! the inodes that recent operations touch and the directories above them. What it makes of those
-//! is then copied back into the whole tree.
+//! The model indexes every inode of a trace. It is therefore given a trace on a reduced tree, which
+//! has only the inodes that recent operations touch and their parent directories. The crashed
+//! versions of those inodes are then copied back into the whole tree.
 
 use std::collections::{BTreeSet, HashMap};
 
-use brownout_model::{Attrs, Change, Inode, Origin, OriginId, Place, Timeline, Trace, Tree};
+use brownout_model::{Attrs, Change, Dentry, FileTree, Inode, OpOrigin, OriginId, Timeline, Trace};
 use rpds::RedBlackTreeMapSync;
 
-use super::history::History;
+use super::history::OpHistory;
 
-/// A tree that knows where each inode is named.
+/// A file tree with an index from each inode to its directory entries.
 #[derive(Clone)]
-pub(super) struct Placed {
-    pub(super) tree: Tree,
-    /// Worked out when it is first needed, and then kept up.
-    homes: Option<RedBlackTreeMapSync<Inode, Vec<Place>>>,
+pub(super) struct IndexedTree {
+    pub(super) tree: FileTree,
+    /// The index, which is built on first use and then kept up to date.
+    dentries: Option<RedBlackTreeMapSync<Inode, Vec<Dentry>>>,
 }
 
-/// The inode and the places that `change` names.
-fn parts(change: &mut Change) -> (Option<&mut Inode>, Vec<&mut Place>) {
+/// The inode and the directory entries that `change` refers to.
+fn operands(change: &mut Change) -> (Option<&mut Inode>, Vec<&mut Dentry>) {
     match change {
-        Change::Create { inode, place, .. } => (Some(inode), place.iter_mut().collect()),
-        Change::Link { inode, place } => (Some(inode), vec![place]),
-        Change::Unlink { place } => (None, vec![place]),
+        Change::Create { inode, dentry: place, .. } => (Some(inode), place.iter_mut().collect()),
+        Change::Link { inode, dentry: place } => (Some(inode), vec![place]),
+        Change::Unlink { dentry: place } => (None, vec![place]),
         Change::Rename { from, to } | Change::Exchange { from, to } => (None, vec![from, to]),
         Change::Write { inode, .. }
         | Change::Zero { inode, .. }
@@ -33,85 +34,88 @@ fn parts(change: &mut Change) -> (Option<&mut Inode>, Vec<&mut Place>) {
         | Change::Attr { inode, .. }
         | Change::Sync { inode, .. }
         | Change::FailedSync { inode, .. }
-        | Change::Hint { inode } => (Some(inode), Vec::new()),
+        | Change::SyncHint { inode } => (Some(inode), Vec::new()),
         Change::SyncAll | Change::Fault { .. } | Change::Ack { .. } => (None, Vec::new()),
     }
 }
 
-impl Placed {
-    pub(super) fn new(tree: Tree) -> Self {
-        Self { tree, homes: None }
+impl IndexedTree {
+    pub(super) fn new(tree: FileTree) -> Self {
+        Self { tree, dentries: None }
     }
 
-    pub(super) fn find_homes(&mut self) {
-        if self.homes.is_none() {
-            self.homes = Some(RedBlackTreeMapSync::new_sync());
+    pub(super) fn build_index(&mut self) {
+        if self.dentries.is_none() {
+            self.dentries = Some(RedBlackTreeMapSync::new_sync());
             self.tree
                 .paths()
                 .into_iter()
-                .for_each(|(_, place, inode)| self.rehome(&place, None, Some(inode)));
+                .for_each(|(_, place, inode)| self.update_index(&place, None, Some(inode)));
         }
     }
 
-    fn homes(&self, inode: Inode) -> &[Place] {
-        self.homes.as_ref().and_then(|homes| homes.get(&inode)).map_or(&[], Vec::as_slice)
+    fn dentries(&self, inode: Inode) -> &[Dentry] {
+        self.dentries.as_ref().and_then(|index| index.get(&inode)).map_or(&[], Vec::as_slice)
     }
 
-    fn rehome(&mut self, place: &Place, before: Option<Inode>, after: Option<Inode>) {
+    fn update_index(&mut self, place: &Dentry, before: Option<Inode>, after: Option<Inode>) {
         for inode in before.into_iter().chain(after) {
-            let others = self.homes(inode).iter().filter(|home| *home != place);
-            let now: Vec<Place> =
+            let others = self.dentries(inode).iter().filter(|dentry| *dentry != place);
+            let now: Vec<Dentry> =
                 others.chain((after == Some(inode)).then_some(place)).cloned().collect();
-            let Some(homes) = &mut self.homes else { return };
+            let Some(index) = &mut self.dentries else { return };
             if now.is_empty() {
-                homes.remove_mut(&inode);
+                index.remove_mut(&inode);
             } else {
-                homes.insert_mut(inode, now);
+                index.insert_mut(inode, now);
             }
         }
     }
 
-    /// Does `change`, which has been done to this tree before. Returns what that leaves with no name.
-    pub(super) fn redo(&mut self, change: &Change) -> Option<Inode> {
-        let before: Vec<(Place, Option<Inode>)> = parts(&mut change.clone())
+    /// Replays `change` on this tree. Returns the inode that it leaves with no name, if any.
+    pub(super) fn replay(&mut self, change: &Change) -> Option<Inode> {
+        let before: Vec<(Dentry, Option<Inode>)> = operands(&mut change.clone())
             .1
             .into_iter()
             .map(|place| (place.clone(), self.tree.entry(place)))
             .collect();
         self.tree.apply(change).ok()?;
-        before.iter().for_each(|(place, inode)| self.rehome(place, *inode, self.tree.entry(place)));
+        before
+            .iter()
+            .for_each(|(place, inode)| self.update_index(place, *inode, self.tree.entry(place)));
         before
             .into_iter()
             .filter_map(|(_, inode)| inode)
-            .find(|&inode| self.homes(inode).is_empty())
+            .find(|&inode| self.dentries(inode).is_empty())
     }
 }
 
-pub(super) struct Projection {
-    /// Of the small tree. It has one operation for each of the history.
+/// A simulated filesystem's history, reduced to the inodes that it touches, for the model to crash.
+pub(super) struct ReducedTrace {
+    /// The history's operations, renumbered for the reduced tree.
     pub(super) timeline: Timeline,
-    /// For each inode of the small tree, that of the whole.
+    /// For each inode of the reduced tree, its number in the whole tree.
     inodes: Vec<Inode>,
-    /// Each place that was touched, in the small tree.
-    places: BTreeSet<Place>,
+    /// The directory entries that the history touches, numbered for the reduced tree.
+    dentries: BTreeSet<Dentry>,
     /// The whole tree as the program sees it.
-    live: Placed,
+    live: IndexedTree,
 }
 
-impl Projection {
-    /// The start of `history` must have found its homes.
+impl ReducedTrace {
+    /// Reduces `history`, whose starting tree must already have its index built.
     #[allow(
         clippy::expect_used,
         reason = "each change was applied to the whole tree, and all that it needs is here"
     )]
-    pub(super) fn new(history: &History) -> Self {
+    pub(super) fn new(history: &OpHistory) -> Self {
         let start = &history.start;
         let mut changes: Vec<Change> =
             history.entries().into_iter().map(|entry| entry.change.clone()).collect();
         let (mut live, mut wanted) = (start.clone(), vec![Inode::ROOT]);
         for change in &mut changes {
-            live.redo(change);
-            let (inode, places) = parts(change);
+            live.replay(change);
+            let (inode, places) = operands(change);
             wanted.extend(inode.copied());
             wanted.extend(
                 places
@@ -122,16 +126,16 @@ impl Projection {
         let mut touched = BTreeSet::new();
         while let Some(inode) = wanted.pop() {
             if touched.insert(inode) {
-                wanted.extend(start.homes(inode).iter().map(|home| home.dir));
+                wanted.extend(start.dentries(inode).iter().map(|dentry| dentry.dir));
             }
         }
         let inodes: Vec<Inode> = touched.into_iter().collect();
         let small: HashMap<Inode, Inode> = inodes.iter().copied().zip((0..).map(Inode)).collect();
-        let tree = excerpt(start, &inodes, &small).expect("the names are those of a tree");
+        let tree = reduced_tree(start, &inodes, &small).expect("the names are those of a tree");
         let (mut trace, mut touched_places) =
-            (Trace { origins: vec![Origin::default()], ..Trace::new(tree) }, BTreeSet::new());
+            (Trace { origins: vec![OpOrigin::default()], ..Trace::new(tree) }, BTreeSet::new());
         for mut change in changes {
-            let (inode, places) = parts(&mut change);
+            let (inode, places) = operands(&mut change);
             inode.into_iter().for_each(|inode| *inode = small[inode]);
             for place in places {
                 place.dir = small[&place.dir];
@@ -145,20 +149,20 @@ impl Projection {
         Self {
             timeline: Timeline::new(trace).expect("the history is consistent"),
             inodes,
-            places: touched_places,
+            dentries: touched_places,
             live,
         }
     }
 
-    /// The whole tree in which the small one is `crashed`.
-    pub(super) fn restore(&self, crashed: &Tree) -> Placed {
+    /// The whole tree after a crash, given the `crashed` state of the reduced tree.
+    pub(super) fn restore(&self, crashed: &FileTree) -> IndexedTree {
         let (mut whole, large) = (self.live.clone(), |inode: Inode| self.inodes[inode.0 as usize]);
-        for small in &self.places {
+        for small in &self.dentries {
             let (place, after) = (
-                Place { dir: large(small.dir), name: small.name.clone() },
+                Dentry { dir: large(small.dir), name: small.name.clone() },
                 crashed.entry(small).map(large),
             );
-            whole.rehome(&place, whole.tree.entry(&place), after);
+            whole.update_index(&place, whole.tree.entry(&place), after);
             whole.tree.set_entry(&place, after);
         }
         for (&inode, small) in self.inodes.iter().zip(0..) {
@@ -170,24 +174,34 @@ impl Projection {
     }
 }
 
-/// The tree of just those of `inodes` that `start` has, under their `small` numbers.
-fn excerpt(start: &Placed, inodes: &[Inode], small: &HashMap<Inode, Inode>) -> Option<Tree> {
-    let mut tree = Tree::new(Attrs::default());
+/// The reduced starting tree: those of `inodes` that exist in `start`, renumbered by `small`.
+fn reduced_tree(
+    start: &IndexedTree,
+    inodes: &[Inode],
+    small: &HashMap<Inode, Inode>,
+) -> Option<FileTree> {
+    let mut tree = FileTree::new(Attrs::default());
     let old = || inodes.iter().skip(1).filter_map(|&inode| Some((inode, start.tree.node(inode)?)));
     for (inode, node) in old() {
-        // Two directories may differ only in what is left out here, and must not be taken for equal.
+        // Give each directory a unique mode. Otherwise two that differ only in omitted entries
+        // would compare equal.
         let attrs =
             Attrs { mode: if start.tree.is_dir(inode) { inode.0 } else { 0 }, ..Attrs::default() };
-        tree.apply(&Change::Create { inode: small[&inode], place: None, kind: node.kind(), attrs })
-            .ok()?;
+        tree.apply(&Change::Create {
+            inode: small[&inode],
+            dentry: None,
+            kind: node.kind(),
+            attrs,
+        })
+        .ok()?;
         start
             .tree
             .content(inode)
             .inspect(|content| tree.set_content(small[&inode], (*content).clone()));
     }
     for (inode, _) in old() {
-        for Place { dir, name } in start.homes(inode) {
-            tree.set_entry(&Place { dir: small[dir], name: name.clone() }, Some(small[&inode]));
+        for Dentry { dir, name } in start.dentries(inode) {
+            tree.set_entry(&Dentry { dir: small[dir], name: name.clone() }, Some(small[&inode]));
         }
     }
     Some(tree)

@@ -1,37 +1,37 @@
-//! Resolves a path as Linux does.
+//! Resolves paths in the simulated filesystem, as Linux does.
 
 use std::borrow::Cow;
 use std::ffi::OsString;
 use std::path::{Path, is_separator};
 
-use brownout_model::{Body, Inode, Name, Node, Place, Tree, TreePath};
+use brownout_model::{Dentry, FileName, FileTree, Inode, InodeBody, InodeData, TreePath};
 
-use super::errors::{EINVAL, ELOOP, ENAMETOOLONG, ENOENT, ENOTDIR, Errno, refuse};
+use super::errors::{EINVAL, ELOOP, ENAMETOOLONG, ENOENT, ENOTDIR, SimErrno, fail_if};
 
-const MOST_LINKS: u32 = 40;
-const MOST_NAME_BYTES: usize = 255;
-const MOST_PATH_BYTES: usize = 4095;
+const MAX_SYMLINKS: u32 = 40;
+const MAX_NAME_BYTES: usize = 255;
+const MAX_PATH_BYTES: usize = 4095;
 
 /// When a symbolic link at the end of a path is followed.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Follow {
+pub(super) enum FollowSymlink {
     Always,
-    /// If a slash comes after it, as for `lstat`.
+    /// Only if the path has a trailing slash, as for `lstat`.
     IfSlash,
-    /// Unless one does, as for creating a file.
+    /// Unless the path has a trailing slash, as for creating a file.
     UnlessSlash,
     Never,
 }
 
-/// Where a path ends.
-pub(super) struct Spot<'a> {
-    /// The directories that lead there, each with its name, but for the root.
-    above: Vec<(Inode, Cow<'a, [u8]>)>,
-    /// The last part as it was written: perhaps `.` or `..`, and empty for the root.
+/// The result of resolving a path: its parent directories, its last component and its inode.
+pub(super) struct PathLookup<'a> {
+    /// The parent directories below the root, outermost first, each with its name.
+    parents: Vec<(Inode, Cow<'a, [u8]>)>,
+    /// The last component as it was written. It may be `.` or `..`, and is empty for the root.
     pub(super) last: Cow<'a, [u8]>,
     pub(super) inode: Option<Inode>,
-    /// Whether a slash follows it.
-    pub(super) slash: bool,
+    /// Whether the path has a trailing slash.
+    pub(super) has_slash: bool,
 }
 
 pub(super) fn bytes_of(path: &Path) -> &[u8] {
@@ -52,111 +52,122 @@ fn is_slash(byte: &u8) -> bool {
     is_separator(char::from(*byte))
 }
 
-/// Requires `path` to be one that the kernel would look at.
-pub(super) fn admit(path: &[u8]) -> Result<(), Errno> {
-    refuse(path.contains(&0), EINVAL)?;
-    refuse(path.is_empty(), ENOENT)?;
-    refuse(path.len() > MOST_PATH_BYTES, ENAMETOOLONG)
+/// Rejects a path that the kernel would not try to resolve: one that is empty, too long or has a
+/// NUL.
+pub(super) fn validate_path(path: &[u8]) -> Result<(), SimErrno> {
+    fail_if(path.contains(&0), EINVAL)?;
+    fail_if(path.is_empty(), ENOENT)?;
+    fail_if(path.len() > MAX_PATH_BYTES, ENAMETOOLONG)
 }
 
-pub(super) fn resolve<'a>(tree: &Tree, path: &'a [u8], follow: Follow) -> Result<Spot<'a>, Errno> {
-    admit(path)?;
-    let mut spot = Spot {
-        above: Vec::new(),
+pub(super) fn resolve<'a>(
+    tree: &FileTree,
+    path: &'a [u8],
+    follow: FollowSymlink,
+) -> Result<PathLookup<'a>, SimErrno> {
+    validate_path(path)?;
+    let mut resolved = PathLookup {
+        parents: Vec::new(),
         last: Cow::Borrowed(b""),
         inode: Some(Inode::ROOT),
-        slash: false,
+        has_slash: false,
     };
     let (mut rest, mut at, mut links) = (Cow::Borrowed(path), 0, 0);
     loop {
         let Some(start) = (at..rest.len()).find(|&index| !is_slash(&rest[index])) else {
-            return Ok(spot);
+            return Ok(resolved);
         };
-        spot.descend(tree)?;
+        resolved.descend(tree)?;
         at = (start..rest.len()).find(|&index| is_slash(&rest[index])).unwrap_or(rest.len());
-        spot.last = match &rest {
+        resolved.last = match &rest {
             Cow::Borrowed(rest) => Cow::Borrowed(&rest[start..at]),
             Cow::Owned(rest) => Cow::Owned(rest[start..at].to_vec()),
         };
-        refuse(spot.last.len() > MOST_NAME_BYTES, ENAMETOOLONG)?;
-        if *spot.last == *b".." {
-            spot.above.pop();
+        fail_if(resolved.last.len() > MAX_NAME_BYTES, ENAMETOOLONG)?;
+        if *resolved.last == *b".." {
+            resolved.parents.pop();
         }
-        spot.inode = if spot.is_name() {
-            tree.child_named(spot.dir(), &spot.last)
+        resolved.inode = if resolved.is_name() {
+            tree.child_named(resolved.dir(), &resolved.last)
         } else {
-            Some(spot.dir())
+            Some(resolved.dir())
         };
-        spot.slash = at < rest.len();
+        resolved.has_slash = at < rest.len();
         let follows = match follow {
-            Follow::Always => true,
-            Follow::IfSlash => spot.slash,
-            Follow::UnlessSlash => !spot.slash,
-            Follow::Never => false,
+            FollowSymlink::Always => true,
+            FollowSymlink::IfSlash => resolved.has_slash,
+            FollowSymlink::UnlessSlash => !resolved.has_slash,
+            FollowSymlink::Never => false,
         };
-        if let Some(Node { body: Body::Symlink(target), .. }) =
-            spot.inode.and_then(|inode| tree.node(inode))
+        if let Some(InodeData { body: InodeBody::Symlink(target), .. }) =
+            resolved.inode.and_then(|inode| tree.node(inode))
             && (follows || !rest[at..].iter().all(is_slash))
         {
             links += 1;
-            refuse(links > MOST_LINKS, ELOOP)?;
+            fail_if(links > MAX_SYMLINKS, ELOOP)?;
             if target.first().is_some_and(is_slash) {
-                spot.above.clear();
+                resolved.parents.clear();
             }
-            (spot.last, spot.inode) = (Cow::default(), Some(spot.dir()));
+            (resolved.last, resolved.inode) = (Cow::default(), Some(resolved.dir()));
             (rest, at) = (Cow::Owned([target, &rest[at..]].concat()), 0);
         }
     }
 }
 
-/// What `path` leads to, which must be present.
-pub(super) fn lookup(tree: &Tree, path: &[u8], follow: Follow) -> Result<Inode, Errno> {
-    resolve(tree, path, follow)?.found(tree)
+/// The inode that `path` leads to. Fails if there is none.
+pub(super) fn lookup(
+    tree: &FileTree,
+    path: &[u8],
+    follow: FollowSymlink,
+) -> Result<Inode, SimErrno> {
+    resolve(tree, path, follow)?.existing_inode(tree)
 }
 
-/// `path` from the root, with no links or dots as far as it can be resolved.
-pub(super) fn plain(tree: &Tree, path: &[u8]) -> TreePath {
-    resolve(tree, path, Follow::Never)
-        .map_or_else(|_| TreePath::new(path), |spot| TreePath::new(&spot.path()))
+/// `path` relative to the root, with symbolic links and dots resolved. If it cannot be resolved, it
+/// is returned as it is.
+pub(super) fn canonical_path(tree: &FileTree, path: &[u8]) -> TreePath {
+    resolve(tree, path, FollowSymlink::Never)
+        .map_or_else(|_| TreePath::new(path), |resolved| TreePath::new(&resolved.path()))
 }
 
-impl Spot<'_> {
-    fn descend(&mut self, tree: &Tree) -> Result<(), Errno> {
+impl PathLookup<'_> {
+    fn descend(&mut self, tree: &FileTree) -> Result<(), SimErrno> {
         let inode = self.inode.ok_or(ENOENT)?;
         if self.is_name() {
-            refuse(!tree.is_dir(inode), ENOTDIR)?;
-            self.above.push((inode, std::mem::take(&mut self.last)));
+            fail_if(!tree.is_dir(inode), ENOTDIR)?;
+            self.parents.push((inode, std::mem::take(&mut self.last)));
         }
         Ok(())
     }
 
     fn dir(&self) -> Inode {
-        self.above.last().map_or(Inode::ROOT, |(inode, _)| *inode)
+        self.parents.last().map_or(Inode::ROOT, |(inode, _)| *inode)
     }
 
     pub(super) fn is_name(&self) -> bool {
         !matches!(&*self.last, b"" | b"." | b"..")
     }
 
-    /// Its entry, unless it ends in dots or is the root.
-    pub(super) fn place(&self) -> Option<Place> {
-        Some(Place { dir: self.dir(), name: Name::new(&self.last)? })
+    /// The directory entry that the path names. `None` for the root, `.` and `..`.
+    pub(super) fn dentry(&self) -> Option<Dentry> {
+        Some(Dentry { dir: self.dir(), name: FileName::new(&self.last)? })
     }
 
     pub(super) fn is_inside(&self, dir: Inode) -> bool {
-        self.above.iter().any(|(inode, _)| *inode == dir)
+        self.parents.iter().any(|(inode, _)| *inode == dir)
     }
 
-    /// What is there, which must be a directory if a slash follows.
-    pub(super) fn found(&self, tree: &Tree) -> Result<Inode, Errno> {
+    /// The inode at this path, which must exist, and must be a directory if there is a trailing
+    /// slash.
+    pub(super) fn existing_inode(&self, tree: &FileTree) -> Result<Inode, SimErrno> {
         let inode = self.inode.ok_or(ENOENT)?;
-        refuse(self.slash && !tree.is_dir(inode), ENOTDIR).map(|()| inode)
+        fail_if(self.has_slash && !tree.is_dir(inode), ENOTDIR).map(|()| inode)
     }
 
-    /// Its path from the root, with a slash after each name.
+    /// The resolved path from the root, with a slash after each name.
     pub(super) fn path(&self) -> Vec<u8> {
         let names =
-            self.above.iter().map(|(_, name)| name).chain(self.is_name().then_some(&self.last));
+            self.parents.iter().map(|(_, name)| name).chain(self.is_name().then_some(&self.last));
         let mut path = Vec::with_capacity(names.clone().map(|name| name.len() + 1).sum());
         for name in names {
             path.extend_from_slice(name);

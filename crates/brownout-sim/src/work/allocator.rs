@@ -1,26 +1,28 @@
-//! Counts each thread's allocations. Tests run side by side, so one total would mix them up.
+//! Counts allocations for each thread. Tests run in parallel, so a global count would mix them up.
 
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::cell::Cell;
 
 thread_local! {
-    /// How many, and of how many bytes. It needs no allocation and no destructor of its own.
+    /// This thread's number of allocations and their total bytes. It is a plain `Cell`, so that
+    /// using it never allocates.
     static ALLOCATED: Cell<[u64; 2]> = const { Cell::new([0; 2]) };
 }
 
-/// An allocator that counts, for [`Work::Allocations`](super::Work::Allocations). The [module](super) has an example.
+/// A global allocator that counts allocations, for [`Work::Allocations`](super::Work::Allocations).
+/// The [module](super) has an example.
 #[derive(Debug, Default)]
 pub struct CountingAllocator<A = System>(A);
 
 impl CountingAllocator {
-    /// One over the system's allocator.
+    /// Wraps the system allocator.
     pub const fn new() -> Self {
         Self(System)
     }
 }
 
 impl<A> CountingAllocator<A> {
-    /// One over `allocator`.
+    /// Wraps `allocator`.
     pub const fn over(allocator: A) -> Self {
         Self(allocator)
     }
@@ -37,19 +39,19 @@ fn count(bytes: usize) {
 unsafe impl<A: GlobalAlloc> GlobalAlloc for CountingAllocator<A> {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count(layout.size());
-        // SAFETY: the caller has made the promises that this needs.
+        // SAFETY: the caller upholds the contract of `GlobalAlloc::alloc`.
         unsafe { self.0.alloc(layout) }
     }
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         count(layout.size());
-        // SAFETY: the caller has made the promises that this needs.
+        // SAFETY: the caller upholds the contract of `GlobalAlloc::alloc_zeroed`.
         unsafe { self.0.alloc_zeroed(layout) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         count(size);
-        // SAFETY: `block` came from the inner allocator, and the caller has promised the rest.
+        // SAFETY: `block` came from the inner allocator, and the caller upholds the other conditions.
         unsafe { self.0.realloc(block, layout, size) }
     }
 
@@ -59,7 +61,8 @@ unsafe impl<A: GlobalAlloc> GlobalAlloc for CountingAllocator<A> {
     }
 }
 
-/// What `work` gives, and what it allocated on this thread if that is being counted.
+/// Runs `work`, and returns its output with its allocations on this thread. The counts are `None`
+/// unless [`CountingAllocator`] is installed.
 pub(super) fn measure<T>(work: impl FnOnce() -> T) -> (T, Option<[u64; 2]>) {
     let before = ALLOCATED.get();
     drop(std::hint::black_box(Box::new(0_u8)));
@@ -68,16 +71,16 @@ pub(super) fn measure<T>(work: impl FnOnce() -> T) -> (T, Option<[u64; 2]>) {
     (output, is_installed.then(|| [0, 1].map(|index| after[index].wrapping_sub(before[index]))))
 }
 
-/// Leaves out all that this thread allocates until it is dropped.
-pub(super) struct Pause([u64; 2]);
+/// Excludes this thread's allocations from the count, until it is dropped.
+pub(super) struct CountingPause([u64; 2]);
 
-impl Pause {
+impl CountingPause {
     pub(super) fn new() -> Self {
         Self(ALLOCATED.get())
     }
 }
 
-impl Drop for Pause {
+impl Drop for CountingPause {
     fn drop(&mut self) {
         ALLOCATED.set(self.0);
     }

@@ -1,4 +1,4 @@
-//! A filesystem that counts what passes through it.
+//! [`Counted`], a wrapper that counts the calls made on any filesystem.
 
 use std::fs::TryLockError;
 use std::io::{self, Read, Seek, SeekFrom, Write};
@@ -6,19 +6,20 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::allocator::{self, Pause};
-use super::receipt::ON_FILES;
+use super::allocator::{self, CountingPause};
+use super::receipt::FILE_WORK_KINDS;
 use super::{Receipt, Work};
 use crate::{Contract, DirEntry, File, Fs, Metadata, OpenOptions};
 
 #[derive(Debug, Default)]
-struct Counters([AtomicU64; ON_FILES]);
+struct WorkCounters([AtomicU64; FILE_WORK_KINDS]);
 
-impl Counters {
-    /// Counts a call that is about to be made. What the backend allocates for it is not the caller's work.
-    fn call(&self, work: Work) -> Pause {
+impl WorkCounters {
+    /// Counts a call that is about to be made. While the returned guard lives, the backend's
+    /// allocations are not counted.
+    fn call(&self, work: Work) -> CountingPause {
         self.0[work as usize].fetch_add(1, Ordering::Relaxed);
-        Pause::new()
+        CountingPause::new()
     }
 
     fn bytes(&self, work: Work, moved: io::Result<usize>) -> io::Result<usize> {
@@ -27,18 +28,18 @@ impl Counters {
     }
 }
 
-/// Any filesystem, with its [`Work`] counted. Clones and open files share the counts.
+/// Wraps a filesystem and counts its [`Work`]. Clones and open files share the same counts.
 #[derive(Clone, Debug)]
 pub struct Counted<F> {
     fs: F,
-    counters: Arc<Counters>,
+    counters: Arc<WorkCounters>,
 }
 
 /// An open file of a [`Counted`] filesystem.
 #[derive(Debug)]
 pub struct CountedFile<T> {
     file: T,
-    counters: Arc<Counters>,
+    counters: Arc<WorkCounters>,
 }
 
 impl<F> Counted<F> {
@@ -47,24 +48,25 @@ impl<F> Counted<F> {
         Self { fs, counters: Arc::default() }
     }
 
-    /// All the work on files so far.
+    /// The counts of all filesystem work so far.
     pub fn receipt(&self) -> Receipt {
         Receipt {
-            on_files: self.counters.0.each_ref().map(|count| count.load(Ordering::Relaxed)),
+            file_counts: self.counters.0.each_ref().map(|count| count.load(Ordering::Relaxed)),
             allocated: None,
         }
     }
 
-    /// Runs `work`, and returns what it gives with a receipt for that time.
+    /// Runs `work`, and returns its output with a receipt for what was done while it ran.
     ///
-    /// Work on files counts on any thread. Allocations count on this one, outside the backend.
+    /// Filesystem calls are counted on every thread. Allocations are counted only on this thread,
+    /// and not inside the backend.
     pub fn measure<T>(&self, work: impl FnOnce() -> T) -> (T, Receipt) {
-        let before = self.receipt().on_files;
-        let ((output, allocated), after) = (allocator::measure(work), self.receipt().on_files);
+        let before = self.receipt().file_counts;
+        let ((output, allocated), after) = (allocator::measure(work), self.receipt().file_counts);
         (
             output,
             Receipt {
-                on_files: std::array::from_fn(|index| after[index] - before[index]),
+                file_counts: std::array::from_fn(|index| after[index] - before[index]),
                 allocated,
             },
         )

@@ -1,48 +1,48 @@
-//! The counts themselves, and budgets for them.
+//! [`Receipt`], which holds the counts of work and checks them against a budget.
 
 use std::fmt;
 
 const SCHEMA: &str = "brownout.receipt/1";
 
-/// One thing that is counted. A call counts whether or not it succeeds.
+/// A kind of work that is counted. A call counts whether or not it succeeds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Work {
-    /// Files opened or made.
+    /// Files opened or created.
     Opens,
     /// Calls of `metadata`, `symlink_metadata`, `exists`, `read_link` and `size`.
     Probes,
     /// Directories listed.
     Listings,
-    /// Reads. Reading to the end is one.
+    /// Read calls. Reading to the end of a file counts as one.
     Reads,
-    /// The bytes that they returned.
+    /// The bytes that reads returned.
     ReadBytes,
-    /// Writes and changes of size.
+    /// Write calls and changes of a file's size.
     Writes,
-    /// The bytes that they took.
+    /// The bytes that writes accepted.
     WrittenBytes,
     /// Syncs of open files.
     FileSyncs,
     /// Calls of `sync_dir`.
     DirectorySyncs,
-    /// Renames.
+    /// Calls of `rename`.
     Renames,
-    /// Directories and links made.
+    /// Directories and links created.
     Links,
     /// Files and directories removed.
     Removes,
     /// Allocations and reallocations of memory.
     Allocations,
-    /// The bytes that they asked for.
+    /// The bytes that allocations requested.
     AllocatedBytes,
 }
 
-/// How many kinds of work are on files. They come first.
-pub(super) const ON_FILES: usize = Work::Allocations as usize;
+/// How many variants of [`Work`] count filesystem work. They come before those for allocations.
+pub(super) const FILE_WORK_KINDS: usize = Work::Allocations as usize;
 
-/// In the order of [`Work`].
-const NAMES: [&str; ON_FILES + 2] = [
+/// The JSON name of each count, in the order of [`Work`].
+const NAMES: [&str; FILE_WORK_KINDS + 2] = [
     "opens_count",
     "probes_count",
     "listings_count",
@@ -64,36 +64,41 @@ const NAMES: [&str; ON_FILES + 2] = [
 /// With the feature `serde` it implements `Serialize`, in the shape of [`to_json`](Self::to_json).
 #[derive(Clone, PartialEq, Eq)]
 pub struct Receipt {
-    pub(super) on_files: [u64; ON_FILES],
+    pub(super) file_counts: [u64; FILE_WORK_KINDS],
     pub(super) allocated: Option<[u64; 2]>,
 }
 
 impl Receipt {
-    /// How much `work` was done. It is `None` for allocations, unless they were
-    /// [measured](super::Counted::measure) with a [`CountingAllocator`](super::CountingAllocator) installed.
+    /// How much `work` was done. This is `None` for allocations, unless they were
+    /// [measured](super::Counted::measure) with a [`CountingAllocator`](super::CountingAllocator)
+    /// installed.
     pub fn get(&self, work: Work) -> Option<u64> {
         self.nth(work as usize)
     }
 
     fn nth(&self, index: usize) -> Option<u64> {
-        self.on_files.get(index).copied().or_else(|| Some(self.allocated?[index - ON_FILES]))
+        self.file_counts
+            .get(index)
+            .copied()
+            .or_else(|| Some(self.allocated?[index - FILE_WORK_KINDS]))
     }
 
     fn entries(&self) -> impl Iterator<Item = (&'static str, Option<u64>)> {
         NAMES.into_iter().enumerate().map(|(index, name)| (name, self.nth(index)))
     }
 
-    /// Requires each kind of work in `budget` to be at most its limit.
+    /// Asserts that each kind of work in `budget` is at most its limit.
     ///
     /// # Panics
     ///
-    /// With all that is over. Also if `budget` is empty, or limits what was not counted.
+    /// If any count is over its limit, listing all that are. Also if `budget` is empty, or limits
+    /// work that was not counted.
     #[track_caller]
     pub fn assert_within(&self, budget: &[(Work, u64)]) {
         assert!(!budget.is_empty(), "an empty budget cannot fail: give at least one limit");
-        let excess = |&(work, most): &(Work, u64)| match self.get(work) {
+        let excess = |&(work, limit): &(Work, u64)| match self.get(work) {
             Some(done) => {
-                (done > most).then(|| format!("{work:?} is {done}, over the budget of {most}"))
+                (done > limit).then(|| format!("{work:?} is {done}, over the budget of {limit}"))
             }
             None => Some(format!(
                 "{work:?} was not counted: make `CountingAllocator` the `#[global_allocator]`, and use `Counted::measure`"
@@ -103,8 +108,9 @@ impl Receipt {
         assert!(over.is_empty(), "{}\n{self:?}", over.join("\n"));
     }
 
-    /// One JSON object: `"schema": "brownout.receipt/1"`, and then each count under a name such as
-    /// `opens_count` or `read_bytes`. What was not counted is `null`. Later releases may add names.
+    /// The receipt as one JSON object: `"schema": "brownout.receipt/1"`, and then each count under
+    /// a name such as `opens_count` or `read_bytes`. Work that was not counted is `null`. Later
+    /// releases may add names.
     pub fn to_json(&self) -> String {
         let field = |(name, count): (&str, Option<u64>)| {
             format!(",\"{name}\":{}", count.map_or("null".to_owned(), |count| count.to_string()))

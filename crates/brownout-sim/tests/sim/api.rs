@@ -1,6 +1,7 @@
-//! Guards the public interface, which may grow and never shrink or change.
+//! Guards the public API, which may grow but must never shrink or change.
 //!
-//! `api.txt` lists it. The lint `unreachable_pub` sees to it that all which says `pub` is reachable.
+//! `api.txt` lists the API. The `unreachable_pub` lint ensures that every `pub` item is really
+//! public.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -15,17 +16,17 @@ fn is_public(visibility: &Visibility) -> bool {
     matches!(visibility, Visibility::Public(_))
 }
 
-fn keep_what_binds(attributes: &mut Vec<Attribute>) {
+fn keep_api_attributes(attributes: &mut Vec<Attribute>) {
     attributes.retain(|attribute| {
         ["derive", "non_exhaustive", "cfg"].iter().any(|name| attribute.path().is_ident(name))
     });
 }
 
-/// `item` with one member at a time, and with nothing that a user cannot see.
-fn promises(item: Item, types: &BTreeSet<String>) -> Vec<Item> {
+/// Splits `item` into one item for each public member, without bodies, docs or private fields.
+fn api_entries(item: Item, types: &BTreeSet<String>) -> Vec<Item> {
     match item {
         Item::Use(mut item) if is_public(&item.vis) => {
-            keep_what_binds(&mut item.attrs);
+            keep_api_attributes(&mut item.attrs);
             vec![item.into()]
         }
         Item::Mod(item) if is_public(&item.vis) => {
@@ -35,7 +36,7 @@ fn promises(item: Item, types: &BTreeSet<String>) -> Vec<Item> {
             vec![syn::ItemType { attrs: Vec::new(), ..item }.into()]
         }
         Item::Struct(mut item) if is_public(&item.vis) => {
-            keep_what_binds(&mut item.attrs);
+            keep_api_attributes(&mut item.attrs);
             let public = item
                 .fields
                 .iter()
@@ -54,7 +55,7 @@ fn promises(item: Item, types: &BTreeSet<String>) -> Vec<Item> {
                 .collect()
         }
         Item::Enum(mut item) if is_public(&item.vis) => {
-            keep_what_binds(&mut item.attrs);
+            keep_api_attributes(&mut item.attrs);
             let alone = |variant: &syn::Variant| {
                 [syn::Variant { attrs: Vec::new(), ..variant.clone() }].into_iter().collect()
             };
@@ -129,9 +130,9 @@ fn items(dir: &Path) -> Vec<Item> {
 }
 
 #[test]
-fn the_interface_is_the_one_that_is_listed() {
-    let home = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let items = items(&home.join("src"));
+fn the_public_api_matches_api_txt() {
+    let crate_dir = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let items = items(&crate_dir.join("src"));
     let name = |item: &Item| match item {
         Item::Struct(syn::ItemStruct { vis, ident, .. })
         | Item::Enum(syn::ItemEnum { vis, ident, .. })
@@ -151,19 +152,23 @@ fn the_interface_is_the_one_that_is_listed() {
         text.split_whitespace().collect::<Vec<&str>>().join(" ")
     };
     let now: BTreeSet<String> =
-        items.into_iter().flat_map(|item| promises(item, &types)).map(line).collect();
+        items.into_iter().flat_map(|item| api_entries(item, &types)).map(line).collect();
     let listed: BTreeSet<String> =
-        fs::read_to_string(home.join("api.txt")).unwrap().lines().map(str::to_owned).collect();
+        fs::read_to_string(crate_dir.join("api.txt")).unwrap().lines().map(str::to_owned).collect();
     let [gone, new] = [listed.difference(&now), now.difference(&listed)]
         .map(|lines| lines.map(|line| format!("{line}\n")).collect::<String>());
     assert!(
         gone.is_empty() && new.is_empty(),
         "gone or changed, which breaks users:\n{gone}\nnew, to be reviewed and added to api.txt:\n{new}"
     );
-    assert!(!now.iter().any(|line| line.contains("brownout_")), "an internal crate shows through");
+    assert!(
+        !now.iter().any(|line| line.contains("brownout_")),
+        "the API exposes an internal crate"
+    );
 }
 
-/// What the listing cannot show: automatic traits, and what macros implement.
+/// Compile-time checks for what `api.txt` cannot show: auto traits, and traits that macros
+/// implement.
 const _: fn() = || {
     fn shared<T: Send + Sync + std::fmt::Debug>() {}
     fn filesystem<F: Fs>() {}

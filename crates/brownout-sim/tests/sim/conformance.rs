@@ -1,4 +1,4 @@
-//! The conformance cases, on honest backends and on ones with planted flaws.
+//! Runs the conformance cases on correct backends, and on backends with deliberate bugs.
 
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use brownout_sim::{
     SimFile, SimFs,
 };
 
-use crate::{assert_says, panic_of};
+use crate::{assert_contains, panic_message};
 
 fn fresh(model: Model) -> io::Result<(SimFs, PathBuf)> {
     let fs = SimFs::new().with_model(model);
@@ -48,7 +48,7 @@ fn the_simulation_passes_every_case_that_its_model_has() {
 }
 
 #[test]
-fn what_the_real_backend_cannot_try_is_unsupported_through_any_wrapper() {
+fn cases_that_need_hooks_are_unsupported_on_a_wrapped_real_backend() {
     let scratch = tempfile::tempdir().unwrap();
     let results = Suite::new(|| {
         Ok((
@@ -63,25 +63,25 @@ fn what_the_real_backend_cannot_try_is_unsupported_through_any_wrapper() {
         [22, 19],
         "{results}"
     );
-    assert_says(panic_of(|| results.assert_all_pass()), "UNSUPPORTED  observe/denied");
+    assert_contains(panic_message(|| results.assert_all_pass()), "UNSUPPORTED  observe/denied");
 }
 
 #[test]
-fn a_selection_that_tries_nothing_is_no_pass() {
+fn a_selection_that_runs_no_case_does_not_pass() {
     let suite = || Suite::new(|| fresh(Model::Posix));
-    assert_says(panic_of(|| suite().only("nothing/").run()), "no case begins with");
-    assert_says(
-        panic_of(|| suite().only("crash/").run().assert_no_failure()),
+    assert_contains(panic_message(|| suite().only("nothing/").run()), "no case begins with");
+    assert_contains(
+        panic_message(|| suite().only("crash/").run().assert_no_failure()),
         "no case could be tried",
     );
     let inert = suite().fail_with(|_, _, _, _| Ok(())).only("observe/denied").run();
     assert_eq!(inert.status("observe/denied"), Some(Status::Unsupported));
 }
 
-/// The simulation, with a flaw.
-struct Flawed(SimFs, &'static str);
+/// A simulated filesystem with the deliberate bug that the string names.
+struct BuggyFs(SimFs, &'static str);
 
-macro_rules! pass_on {
+macro_rules! delegate {
     ($($method:ident($($path:ident),+) -> $output:ty),+) => {$(
         fn $method(&self, $($path: impl AsRef<Path>),+) -> io::Result<$output> {
             self.0.$method($($path),+)
@@ -89,10 +89,10 @@ macro_rules! pass_on {
     )+};
 }
 
-impl Fs for Flawed {
+impl Fs for BuggyFs {
     type File = SimFile;
 
-    pass_on!(
+    delegate!(
         symlink_metadata(path) -> Metadata, read_dir(path) -> Vec<DirEntry>, read_link(path) -> PathBuf, create_dir(path) -> (),
         hard_link(original, link) -> (), symlink(target, link) -> (), remove_file(path) -> (), remove_dir(path) -> ()
     );
@@ -126,19 +126,19 @@ impl Fs for Flawed {
     }
 }
 
-fn failures(flaw: &'static str, crash: Option<fn(u64) -> Crash>) -> Vec<&'static str> {
-    let suite = Suite::new(|| fresh(Model::Posix).map(|(fs, dir)| (Flawed(fs, flaw), dir)))
+fn failures(bug: &'static str, crash: Option<fn(u64) -> Crash>) -> Vec<&'static str> {
+    let suite = Suite::new(|| fresh(Model::Posix).map(|(fs, dir)| (BuggyFs(fs, bug), dir)))
         .fail_with(|fs, call, path, kind| fail(&fs.0, call, path, kind));
     let suite = match crash {
-        Some(crash) => suite.crash_with(move |fs, n| Ok(Flawed(fs.0.crash(crash(n)), flaw))),
+        Some(crash) => suite.crash_with(move |fs, n| Ok(BuggyFs(fs.0.crash(crash(n)), bug))),
         None => suite,
     };
     ids(&suite.run(), Status::Fail)
 }
 
 #[test]
-fn each_flaw_fails_its_own_cases() {
-    let of = |flaw| failures(flaw, Some(Crash::Seeded));
+fn each_bug_fails_its_own_cases() {
+    let of = |bug| failures(bug, Some(Crash::Seeded));
     assert_eq!(of("none"), [""; 0]);
     assert_eq!(of("blind"), ["observe/denied", "observe/interrupted", "observe/timed-out"]);
     assert_eq!(

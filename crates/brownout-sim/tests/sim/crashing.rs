@@ -1,4 +1,5 @@
-//! Crashing and copying a filesystem by hand.
+//! Tests of `SimFs::crash`, `crash_states` and `fork`, called directly rather than through a
+//! `CrashTest`.
 
 use std::collections::BTreeSet;
 use std::io::Write;
@@ -7,7 +8,7 @@ use std::sync::Mutex;
 
 use brownout_sim::{Crash, CrashTest, File, Fs, Model, SimFs};
 
-use crate::program::{Program, listing};
+use crate::program::{RandomProgram, listing};
 
 fn states(fs: &SimFs) -> BTreeSet<String> {
     fs.crash_states(100_000).iter().map(|state| listing(state, Path::new("/"))).collect()
@@ -42,7 +43,7 @@ fn a_crash_and_a_fork_leave_the_original_running_and_share_nothing_with_it() {
 }
 
 #[test]
-fn each_model_loses_its_own_names() {
+fn each_model_loses_different_names() {
     let after = |model, synced: &str| {
         let fs = SimFs::new().with_model(model);
         let [_, b] = ["a", "b"].map(|name| fs.create(name).unwrap());
@@ -77,7 +78,7 @@ fn a_seed_decides_a_crash_and_seeds_reach_every_state() {
 }
 
 #[test]
-fn stale_garbage_fills_what_never_arrived() {
+fn stale_garbage_fills_sectors_that_never_reached_the_disk() {
     let has_garbage = |fs: SimFs| {
         fs.publish("f", "").and(fs.write("f", [1; 512])).unwrap();
         fs.crash_states(100)
@@ -88,7 +89,7 @@ fn stale_garbage_fills_what_never_arrived() {
 }
 
 #[test]
-fn swapped_directories_are_told_apart_by_what_was_not_touched() {
+fn swapped_directories_that_differ_only_in_untouched_files_are_distinct_states() {
     let fs = SimFs::new();
     for name in ["a", "b"] {
         fs.create_dir(name).and(fs.write(format!("{name}/f"), name)).unwrap();
@@ -99,18 +100,19 @@ fn swapped_directories_are_told_apart_by_what_was_not_touched() {
     assert_eq!(states(&fs).len(), 4);
 }
 
-/// A crash by hand works on an excerpt of the tree and forgets what is durable. A test does neither.
+/// `SimFs::crash` works on a reduced tree and compacts its history. A `CrashTest` does neither, so
+/// it serves as the reference.
 #[test]
-fn a_crash_by_hand_leaves_the_states_that_a_test_finds_at_that_point() {
+fn a_direct_crash_leaves_the_same_states_as_a_crash_test() {
     let mut compared = 0;
     for seed in 0..120 {
-        let (model, is_wild) = (
+        let (model, has_edge_cases) = (
             [Model::Posix, Model::Ext4, Model::Xfs, Model::Btrfs][seed as usize % 4],
             seed % 3 == 0,
         );
         let act = |fs: &SimFs, crashes: bool| {
-            let mut program = Program::new(fs, Path::new("/root"), seed, is_wild);
-            for step in 0..if is_wild { 50 } else { 34 } {
+            let mut program = RandomProgram::new(fs, Path::new("/root"), seed, has_edge_cases);
+            for step in 0..if has_edge_cases { 50 } else { 34 } {
                 program.step();
                 if step == 24 {
                     fs.sync_everything();
@@ -126,7 +128,8 @@ fn a_crash_by_hand_leaves_the_states_that_a_test_finds_at_that_point() {
         let found = Mutex::new(BTreeSet::new());
         let check = |(), fs: &SimFs| {
             assert_eq!(fs.read("anchor")?, b"anchor");
-            // The controls come first, and one of them is no state of this workload.
+            // The controls also show the check the starting tree, which is why `start` is added
+            // below.
             let state = listing(fs, Path::new("/"));
             found.lock().unwrap().extend((!fs.acknowledged().is_empty()).then_some(state));
             Ok(())
@@ -148,9 +151,9 @@ fn a_crash_by_hand_leaves_the_states_that_a_test_finds_at_that_point() {
             fs.sync_everything();
             let start = listing(&fs, Path::new("/"));
             act(&fs, true);
-            let (mut by_hand, found) = (states(&fs), found.into_inner().unwrap());
-            by_hand.insert(start);
-            assert_eq!(by_hand, found, "seed {seed}");
+            let (mut direct, found) = (states(&fs), found.into_inner().unwrap());
+            direct.insert(start);
+            assert_eq!(direct, found, "seed {seed}");
             compared += 1;
         }
     }
@@ -174,7 +177,7 @@ fn threads_share_a_filesystem_and_wait_for_its_locks() {
 }
 
 #[test]
-fn a_file_that_is_open_outlives_its_name_however_long_the_run() {
+fn an_open_file_survives_its_removal_and_history_compaction() {
     let fs = SimFs::new();
     fs.publish("f", "first").unwrap();
     let (file, mut bytes) = (fs.open("f").unwrap(), [0; 5]);

@@ -1,25 +1,27 @@
-//! The in-memory backend against the real one.
+//! Compares the in-memory backend with the real filesystem, on random programs.
 
 use std::collections::BTreeSet;
 
 use brownout_sim::{Fs, RealFs, SimFs};
 
-use crate::program::{Program, listing};
+use crate::program::{RandomProgram, listing};
 
 #[test]
 #[cfg(target_os = "linux")]
 fn random_programs_give_the_same_results_and_errors_on_both_backends() {
     let mut errors = BTreeSet::new();
     for seed in 0..300 {
-        // Memory makes the syncs free.
+        // Syncs cost nothing on tmpfs.
         let (dir, sim) = (
             tempfile::tempdir_in("/dev/shm").or_else(|_| tempfile::tempdir()).unwrap(),
             SimFs::new(),
         );
         let root = dir.path().join("root");
         RealFs.create_dir_all(&root).and(sim.create_dir_all(&root)).unwrap();
-        let (mut real, mut fake) =
-            (Program::new(&RealFs, &root, seed, true), Program::new(&sim, &root, seed, true));
+        let (mut real, mut fake) = (
+            RandomProgram::new(&RealFs, &root, seed, true),
+            RandomProgram::new(&sim, &root, seed, true),
+        );
         for step in 0..200 {
             let wanted = real.step();
             assert_eq!(fake.step(), wanted, "seed {seed}, step {step}, in {sim:#?}");

@@ -1,10 +1,10 @@
-//! Fault rules.
+//! Tests of the faults that a user arms with `SimFs::inject`.
 
 use std::io::{ErrorKind, Read, Write};
 
 use brownout_sim::{Call, Crash, Fault, FaultKind, File, Fs, SimFs};
 
-use crate::{assert_says, panic_of};
+use crate::{assert_contains, panic_message};
 
 /// Which of six writes to `path` fail.
 fn failures(fs: &SimFs, path: &str) -> Vec<usize> {
@@ -13,7 +13,7 @@ fn failures(fs: &SimFs, path: &str) -> Vec<usize> {
 }
 
 #[test]
-fn a_rule_picks_its_calls_by_kind_path_and_occurrence_once_or_lastingly() {
+fn a_fault_selects_calls_by_kind_path_and_occurrence_and_can_persist() {
     let on_writes = || Fault::new(FaultKind::Eio).on(Call::Write);
     let under = |faults: &[Fault]| {
         let fs = SimFs::new();
@@ -30,7 +30,7 @@ fn a_rule_picks_its_calls_by_kind_path_and_occurrence_once_or_lastingly() {
 }
 
 #[test]
-fn a_fault_says_how_often_it_fired_and_can_be_lifted() {
+fn a_fault_counts_how_often_it_fired_and_can_be_lifted() {
     let fs = SimFs::new();
     let [full, idle] =
         [Fault::new(FaultKind::Enospc).lasting(), Fault::error(ErrorKind::TimedOut).path("other")]
@@ -42,7 +42,7 @@ fn a_fault_says_how_often_it_fired_and_can_be_lifted() {
 }
 
 #[test]
-fn chances_follow_the_seed_and_no_rule_disturbs_anothers() {
+fn random_faults_follow_the_seed_and_are_independent() {
     let run = |seed, with_other: bool| {
         let fs = SimFs::new().with_seed(seed);
         let fault = fs.inject(Fault::new(FaultKind::Eio).on(Call::Write).chance(0.25).lasting());
@@ -62,7 +62,7 @@ fn chances_follow_the_seed_and_no_rule_disturbs_anothers() {
 }
 
 #[test]
-fn reads_come_short_or_wrong_and_the_file_is_unharmed() {
+fn short_and_corrupt_reads_leave_the_file_unchanged() {
     let (fs, mut bytes) = (SimFs::new(), [0; 8]);
     fs.write("f", "abcd").unwrap();
     fs.inject(Fault::new(FaultKind::ShortRead).lasting());
@@ -74,7 +74,7 @@ fn reads_come_short_or_wrong_and_the_file_is_unharmed() {
 }
 
 #[test]
-fn a_short_write_says_so_and_a_torn_one_lands_in_part_and_fails() {
+fn a_short_write_returns_its_length_and_a_torn_write_fails_part_way() {
     let fs = SimFs::new();
     let mut file = fs.create("f").unwrap();
     fs.inject(Fault::new(FaultKind::ShortWrite));
@@ -100,7 +100,7 @@ fn file_and_directory_syncs_are_dropped_independently() {
 }
 
 #[test]
-fn a_failed_sync_drops_its_pages_for_good() {
+fn a_failed_sync_drops_its_pages_permanently() {
     let fs = SimFs::new();
     let file = fs.create("f").unwrap();
     file.write_all_at(b"old", 0).unwrap();
@@ -115,7 +115,7 @@ fn a_failed_sync_drops_its_pages_for_good() {
 }
 
 #[test]
-fn an_open_file_goes_by_its_present_name_and_the_root_is_a_dot() {
+fn an_open_file_matches_by_its_current_name_and_a_dot_matches_the_root() {
     let fs = SimFs::new();
     let mut file = fs.create_dir("d").and(fs.create("d/f")).unwrap();
     fs.inject(Fault::new(FaultKind::Eio).path("e/f"));
@@ -125,15 +125,15 @@ fn an_open_file_goes_by_its_present_name_and_the_root_is_a_dot() {
 }
 
 #[test]
-fn a_rule_that_could_never_fire_is_refused() {
+fn a_fault_that_could_never_fire_panics() {
     let eio = || Fault::new(FaultKind::Eio);
-    assert_says(
-        panic_of(|| Fault::new(FaultKind::ShortRead).on(Call::Rename)),
+    assert_contains(
+        panic_message(|| Fault::new(FaultKind::ShortRead).on(Call::Rename)),
         "Rename never has this fault",
     );
-    assert_says(panic_of(|| eio().nth(0)), "counted from 1");
-    assert_says(panic_of(|| eio().chance(f64::NAN)), "from 0 to 1");
-    assert_says(panic_of(|| eio().path("[")), "unclosed character class");
+    assert_contains(panic_message(|| eio().nth(0)), "counted from 1");
+    assert_contains(panic_message(|| eio().chance(f64::NAN)), "from 0 to 1");
+    assert_contains(panic_message(|| eio().path("[")), "unclosed character class");
 }
 
 #[test]

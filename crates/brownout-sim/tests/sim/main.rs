@@ -1,4 +1,4 @@
-//! The library, through its public interface alone.
+//! Tests of the library through its public API.
 #![allow(clippy::unwrap_used, clippy::panic, reason = "a test stops at any surprise")]
 
 mod api;
@@ -7,7 +7,7 @@ mod crashing;
 mod differential;
 mod faults;
 mod misuse;
-mod oracle;
+mod outcomes;
 mod planted;
 mod program;
 mod segments;
@@ -26,12 +26,12 @@ fn finding<'a>(report: &'a Report, id: &str) -> &'a Finding {
 }
 
 #[track_caller]
-fn assert_says(text: impl ToString, words: &str) {
+fn assert_contains(text: impl ToString, words: &str) {
     let text = text.to_string();
     assert!(text.contains(words), "no {words:?} in\n{text}");
 }
 
-fn panic_of<T>(body: impl FnOnce() -> T) -> String {
+fn panic_message<T>(body: impl FnOnce() -> T) -> String {
     let panic = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).map(drop).unwrap_err();
     panic
         .downcast_ref::<String>()

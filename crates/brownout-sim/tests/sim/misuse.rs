@@ -1,11 +1,11 @@
-//! Misuse is never a pass.
+//! A crash test that is set up wrongly must never pass.
 
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use brownout_sim::{CrashTest, FaultKind, File, Fs, Role, SimFs, StepResult, Verdict};
 
-use crate::{assert_says, panic_of};
+use crate::{assert_contains, panic_message};
 
 fn save(fs: &SimFs) -> StepResult {
     Ok(fs.publish("f", "new")?)
@@ -24,31 +24,31 @@ fn assert_cannot_run<T>(test: CrashTest<'_, T>, words: &str) {
     let test = test.setup(|fs| Ok(fs.write("f", "old")?));
     let report = test.explore();
     assert_eq!(report.verdict(), Verdict::CouldNotRun, "{report}");
-    assert_says(report, words);
+    assert_contains(report, words);
 }
 
 #[test]
-fn a_check_that_cannot_fail_is_found_out_though_its_recovery_can() {
+fn a_check_that_cannot_fail_is_detected_even_if_the_recovery_can_fail() {
     assert_cannot_run(CrashTest::new(save, load, |_, _| Ok(())), "the check cannot fail");
     assert_cannot_run(
         CrashTest::new(save, |fs| check(load(fs)?, fs), |(), _| Ok(())),
         "the check cannot fail",
     );
-    assert_says(
-        panic_of(|| CrashTest::new(save, load, |_, _| Ok(())).run()),
+    assert_contains(
+        panic_message(|| CrashTest::new(save, load, |_, _| Ok(())).run()),
         "RESULT COULD-NOT-RUN",
     );
 }
 
 #[test]
-fn a_check_behind_a_strict_recovery_is_shown_slighter_damage() {
+fn a_check_behind_a_strict_recovery_is_tested_with_a_flipped_bit() {
     let number = |fs: &SimFs| Ok(fs.read_to_string("n")?.parse::<u32>()?);
     let check = |n, _: &SimFs| if n == 100 || n == 200 { Ok(()) } else { Err("neither".into()) };
     let report = CrashTest::new(|fs| Ok(fs.publish("n", "200")?), number, check)
         .setup(|fs| Ok(fs.write("n", "100")?))
         .deny_warnings()
         .run();
-    assert_says(report, "a wrong bit in n");
+    assert_contains(report, "a wrong bit in n");
 }
 
 #[test]
@@ -76,33 +76,33 @@ fn steps_must_succeed_when_nothing_goes_wrong() {
         CrashTest::new(|fs| Ok(fs.publish("f", "other")?), load, check),
         "the check fails on the uncrashed result",
     );
-    assert_says(
+    assert_contains(
         CrashTest::new(save, load, check).setup(|_| Err("no".into())).explore(),
         "the set-up returned an error",
     );
 }
 
 #[test]
-fn only_the_workload_acknowledges_and_a_line_at_a_time() {
+fn only_the_workload_can_acknowledge_and_only_single_lines() {
     assert_cannot_run(
         CrashTest::new(save, |fs| load(fs).inspect(|_| fs.acknowledge("x")), check),
         "only the workload can acknowledge",
     );
-    assert_says(panic_of(|| SimFs::new().acknowledge("a\nb")), "must be one line");
+    assert_contains(panic_message(|| SimFs::new().acknowledge("a\nb")), "must be one line");
 }
 
 #[test]
-fn a_check_with_a_memory_is_flaky() {
+fn a_check_that_fails_only_once_is_flaky() {
     // The controls make the first six calls.
     let calls = AtomicU32::new(0);
-    let fickle = |found, fs: &SimFs| {
+    let flaky = |found, fs: &SimFs| {
         if calls.fetch_add(1, Ordering::Relaxed) == 8 { Err("no".into()) } else { check(found, fs) }
     };
-    assert_cannot_run(CrashTest::new(save, load, fickle), "the check is flaky");
+    assert_cannot_run(CrashTest::new(save, load, flaky), "the check is flaky");
 }
 
 #[test]
-fn senseless_settings_are_named() {
+fn invalid_settings_are_reported() {
     let test = || CrashTest::new(save, load, check);
     assert_cannot_run(test().depth(0), "`depth` must be from 1 to 8");
     assert_cannot_run(test().max_states(0), "`max_states` must be at least 1");
@@ -138,18 +138,18 @@ fn a_recovery_that_spins_or_waits_for_its_own_lock_is_stopped() {
 }
 
 #[test]
-fn acknowledgements_that_only_one_side_knows_of_are_a_slip() {
+fn acknowledgements_must_be_both_made_and_read() {
     let acknowledges = |fs: &SimFs| save(fs).map(|()| fs.acknowledge("saved"));
-    let looks = |found, fs: &SimFs| check(found, fs).map(|()| drop(fs.acknowledged()));
+    let reads_acks = |found, fs: &SimFs| check(found, fs).map(|()| drop(fs.acknowledged()));
     assert_cannot_run(
         CrashTest::new(acknowledges, load, check),
         "the check never calls `fs.acknowledged()`",
     );
     assert_cannot_run(
-        CrashTest::new(save, load, looks),
+        CrashTest::new(save, load, reads_acks),
         "the workload never calls `fs.acknowledge(..)`",
     );
-    CrashTest::new(save, load, looks).setup(save).integrity_only().deny_warnings().run();
+    CrashTest::new(save, load, reads_acks).setup(save).integrity_only().deny_warnings().run();
 }
 
 #[test]
@@ -167,15 +167,15 @@ fn a_thread_that_outlasts_the_workload_is_waited_for_or_warned_of() {
         .setup(save)
         .explore();
     assert_eq!(report.verdict(), Verdict::Warn, "{report}");
-    assert_says(report, "is still held");
+    assert_contains(report, "is still held");
 }
 
 #[test]
-fn what_would_quietly_test_less_is_refused_or_warned_of() {
+fn settings_that_would_silently_test_less_are_rejected_or_warned_of() {
     let injects = |fs: &SimFs| {
         Ok(fs.write("f", "").map(|()| drop(fs.inject(brownout_sim::Fault::torn_write())))?)
     };
-    assert_says(
+    assert_contains(
         CrashTest::new(save, load, check).setup(injects).explore(),
         "a fault would end with the set-up",
     );
@@ -183,10 +183,11 @@ fn what_would_quietly_test_less_is_refused_or_warned_of() {
         CrashTest::new(|fs| save(&fs.clone().with_seed(1)), load, check),
         "its settings cannot change",
     );
-    assert_says(panic_of(|| SimFs::new().crash_states(0)), "ask for at least 1");
-    let thin = || CrashTest::new(save, load, check).setup(save).inject([]).depth(1).max_states(1);
-    assert_cannot_run(thin(), "below the coverage floor");
-    assert_eq!(thin().min_coverage(1).explore().verdict(), Verdict::Warn);
-    assert_eq!(thin().min_coverage(1).deny_warnings().explore().verdict(), Verdict::Fail);
-    assert_cannot_run(thin().min_coverage(101), "at most 100");
+    assert_contains(panic_message(|| SimFs::new().crash_states(0)), "ask for at least 1");
+    let one_state =
+        || CrashTest::new(save, load, check).setup(save).inject([]).depth(1).max_states(1);
+    assert_cannot_run(one_state(), "below the coverage floor");
+    assert_eq!(one_state().min_coverage(1).explore().verdict(), Verdict::Warn);
+    assert_eq!(one_state().min_coverage(1).deny_warnings().explore().verdict(), Verdict::Fail);
+    assert_cannot_run(one_state().min_coverage(101), "at most 100");
 }

@@ -1,4 +1,4 @@
-//! Each planted bug is caught, and its mended form passes.
+//! Each deliberate bug is found, and the fixed program passes.
 
 use std::io::{Read, Write};
 
@@ -6,9 +6,9 @@ use brownout_sim::{
     CrashTest, FaultKind, File, Fs, Model, OpenOptions, Outcome, SimFs, StepResult, Verdict,
 };
 
-use crate::{assert_says, finding};
+use crate::{assert_contains, finding};
 
-fn replacing<'a>(
+fn replace_test<'a>(
     save: impl Fn(&SimFs) -> std::io::Result<()> + Sync + 'a,
 ) -> CrashTest<'a, String> {
     let check = |text: String, fs: &SimFs| {
@@ -23,8 +23,8 @@ fn replacing<'a>(
     .setup(|fs| Ok(fs.write("f", "old")?))
 }
 
-fn by_steps(steps: &str) -> CrashTest<'_, String> {
-    replacing(move |fs| {
+fn replace_with_steps(steps: &str) -> CrashTest<'_, String> {
+    replace_test(move |fs| {
         let mut file = fs.create("f.new")?;
         file.write_all(b"new")?;
         steps.split(' ').try_for_each(|step| match step {
@@ -37,8 +37,10 @@ fn by_steps(steps: &str) -> CrashTest<'_, String> {
 }
 
 #[test]
-fn the_mended_replacement_passes_every_stage() {
-    for test in [by_steps("sync rename sync-dir"), replacing(|fs| fs.publish("f", "new"))] {
+fn a_correct_replacement_passes_every_stage() {
+    for test in
+        [replace_with_steps("sync rename sync-dir"), replace_test(|fs| fs.publish("f", "new"))]
+    {
         let report = test.deny_warnings().run();
         assert!(report.is_exhaustive() && report.faults() > 20, "{report}");
     }
@@ -46,7 +48,7 @@ fn the_mended_replacement_passes_every_stage() {
 
 #[test]
 fn a_missing_directory_sync_is_explained_at_its_line_with_its_fix_and_its_state() {
-    let report = by_steps("sync rename").seed(7).explore();
+    let report = replace_with_steps("sync rename").seed(7).explore();
     let lost = finding(&report, "crash/lost-rename/f");
     assert_eq!((report.findings().len(), lost.operation()), (1, Some(4)), "{report}");
     for words in [
@@ -55,50 +57,54 @@ fn a_missing_directory_sync_is_explained_at_its_line_with_its_fix_and_its_state(
         "found \"old\"",
         "fsync the directory \".\" after operation 4 (with it, all",
     ] {
-        assert_says(lost, words);
+        assert_contains(lost, words);
     }
-    assert_says(lost, &format!("BROWNOUT_SEED={}", lost.seed()));
+    assert_contains(lost, &format!("BROWNOUT_SEED={}", lost.seed()));
     let state = lost.state().unwrap();
     assert_eq!(
         (state.read("f").unwrap(), state.acknowledged()),
         (b"old".into(), vec!["saved".to_owned()])
     );
-    assert_says(
-        crate::panic_of(|| by_steps("sync rename").seed(7).run()),
+    assert_contains(
+        crate::panic_message(|| replace_with_steps("sync rename").seed(7).run()),
         &lost.to_string()[..200],
     );
 }
 
 #[test]
 fn a_rename_before_the_sync_is_out_of_order() {
-    assert_says(
-        finding(&by_steps("rename sync sync-dir").explore(), "crash/lost-write/f"),
+    assert_contains(
+        finding(&replace_with_steps("rename sync sync-dir").explore(), "crash/lost-write/f"),
         "can reach the disk before the write to f.new",
     );
 }
 
 #[test]
 fn a_failed_sync_that_is_retried_loses_its_pages() {
-    let test = || by_steps("retried-sync rename sync-dir");
+    let test = || replace_with_steps("retried-sync rename sync-dir");
     test().inject([]).run();
-    assert_says(
+    assert_contains(
         finding(&test().explore(), "crash/inject/failed-fsync/f.new"),
         "Another sync cannot make up for it",
     );
 }
 
 #[test]
-fn windows_has_no_directory_sync_and_publish_knows_it() {
-    let report = by_steps("sync rename sync-dir").model(Model::Windows).explore();
-    assert_says(finding(&report, "crash/lost-rename/f"), "there is no directory sync on Windows");
+fn publish_is_safe_on_windows_which_has_no_directory_sync() {
+    let report = replace_with_steps("sync rename sync-dir").model(Model::Windows).explore();
+    assert_contains(
+        finding(&report, "crash/lost-rename/f"),
+        "there is no directory sync on Windows",
+    );
     assert!(!report.to_string().contains("btrfs"), "{report}");
-    replacing(|fs| fs.publish("f", "new")).model(Model::Windows).run();
+    replace_test(|fs| fs.publish("f", "new")).model(Model::Windows).run();
 }
 
 #[test]
-fn harm_after_a_lying_sync_that_was_asked_for_is_a_failure() {
+fn harm_after_an_explicitly_injected_lying_sync_is_a_failure() {
     let test = || {
-        by_steps("sync rename sync-dir").inject([FaultKind::LyingFileSync, FaultKind::LyingDirSync])
+        replace_with_steps("sync rename sync-dir")
+            .inject([FaultKind::LyingFileSync, FaultKind::LyingDirSync])
     };
     let report = test().explore();
     assert_eq!(report.verdict(), Verdict::Fail, "{report}");
@@ -109,23 +115,24 @@ fn harm_after_a_lying_sync_that_was_asked_for_is_a_failure() {
 }
 
 #[test]
-fn a_retry_without_end_is_a_hang_and_the_test_goes_on() {
-    let report = replacing(|fs| {
+fn an_endless_retry_is_reported_as_a_hang() {
+    let report = replace_test(|fs| {
         while fs.publish("f", "new").is_err() {}
         Ok(())
     })
     .inject([FaultKind::Enomem])
     .max_states(40)
     .explore();
-    assert_says(finding(&report, "crash/inject/failed-open/f.#.tmp"), "the workload hangs");
+    assert_contains(finding(&report, "crash/inject/failed-open/f.#.tmp"), "the workload hangs");
 }
 
-/// A log of one-byte records. `whole` says whether it heeds short transfers.
-fn log<'a>(whole: [bool; 2]) -> CrashTest<'a, Vec<u8>> {
+/// A test of a log of one-byte records. `handles_short` says whether it handles short writes, and
+/// short reads.
+fn log_test<'a>(handles_short: [bool; 2]) -> CrashTest<'a, Vec<u8>> {
     let workload = move |fs: &SimFs| -> StepResult {
         let mut file = fs.open_with("log", OpenOptions::new().append(true))?;
         for pair in [b"ab", b"cd"] {
-            if whole[0] {
+            if handles_short[0] {
                 file.write_all(pair)?
             } else {
                 file.write(pair).map(drop)?
@@ -137,7 +144,7 @@ fn log<'a>(whole: [bool; 2]) -> CrashTest<'a, Vec<u8>> {
     };
     let recover = move |fs: &SimFs| -> StepResult<Vec<u8>> {
         let mut bytes = vec![0; 9];
-        if whole[1] {
+        if handles_short[1] {
             bytes = fs.read("log")?
         } else {
             fs.open("log")?.read(&mut bytes).map(drop)?
@@ -151,15 +158,15 @@ fn log<'a>(whole: [bool; 2]) -> CrashTest<'a, Vec<u8>> {
 }
 
 #[test]
-fn short_transfers_must_be_heeded() {
-    let report = log([true, true]).run();
+fn short_transfers_must_be_handled() {
+    let report = log_test([true, true]).run();
     assert!(report.committed() > 0 && report.rolled_back() > 0, "{report}");
-    finding(&log([false, true]).explore(), "crash/inject/short-write/log");
-    finding(&log([true, false]).explore(), "crash/recovery/short-read/log");
+    finding(&log_test([false, true]).explore(), "crash/inject/short-write/log");
+    finding(&log_test([true, false]).explore(), "crash/recovery/short-read/log");
 }
 
 #[test]
 fn one_seed_gives_one_report_on_any_number_of_threads() {
-    let report = |jobs| log([false, false]).seed(3).jobs(jobs).explore().to_string();
+    let report = |jobs| log_test([false, false]).seed(3).jobs(jobs).explore().to_string();
     assert_eq!(report(1), report(3));
 }

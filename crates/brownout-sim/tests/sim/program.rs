@@ -1,29 +1,29 @@
-//! Seeded random programs, for comparing two backends.
+//! Generates seeded random sequences of filesystem calls, for comparing two backends.
 
 use std::fs::TryLockError;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::path::{Path, PathBuf};
 
-use brownout_base::{Random, Seed};
+use brownout_base::{Rng, Seed};
 use brownout_sim::{File, FileType, Fs, OpenOptions};
 
-pub(crate) struct Program<'a, F: Fs> {
+pub(crate) struct RandomProgram<'a, F: Fs> {
     fs: &'a F,
     root: PathBuf,
-    random: Random,
-    /// Whether it also does what is odd and likely to fail.
-    is_wild: bool,
-    /// Each with whether it is a directory.
+    random: Rng,
+    /// Whether the program also makes unusual calls that are likely to fail.
+    has_edge_cases: bool,
+    /// The open files, each with whether it is a directory.
     files: Vec<(F::File, bool)>,
 }
 
-impl<'a, F: Fs> Program<'a, F> {
-    pub(crate) fn new(fs: &'a F, root: &Path, seed: u64, is_wild: bool) -> Self {
+impl<'a, F: Fs> RandomProgram<'a, F> {
+    pub(crate) fn new(fs: &'a F, root: &Path, seed: u64, has_edge_cases: bool) -> Self {
         Self {
             fs,
             root: root.to_owned(),
-            random: Random::new(Seed(seed), "program"),
-            is_wild,
+            random: Rng::new(Seed(seed), "program"),
+            has_edge_cases,
             files: Vec::new(),
         }
     }
@@ -32,13 +32,13 @@ impl<'a, F: Fs> Program<'a, F> {
     fn name(&mut self) -> String {
         let (dirs, names) = (["", "", "", "d/", "d/", "e/", "d/e/", "a/"], ["a", "b", "d", "e"]);
         let [dirs, names] =
-            if self.is_wild { [&dirs[..], &names[..]] } else { [&dirs[..4], &names[..2]] };
+            if self.has_edge_cases { [&dirs[..], &names[..]] } else { [&dirs[..4], &names[..2]] };
         format!("{}{}", self.random.pick(dirs).unwrap(), self.random.pick(names).unwrap())
     }
 
     fn path(&mut self) -> PathBuf {
         let (name, other) = (self.name(), self.name());
-        let odd = if self.is_wild { self.random.below(24) } else { u64::MAX };
+        let odd = if self.has_edge_cases { self.random.below(24) } else { u64::MAX };
         self.root.join(match odd {
             0 => format!("{name}/"),
             1 => format!("{name}/."),
@@ -50,8 +50,9 @@ impl<'a, F: Fs> Program<'a, F> {
     }
 
     fn open(&mut self) -> io::Result<String> {
-        let (path, is_wild) = (self.path(), self.is_wild);
-        let mut flag = |percent, usual| if is_wild { self.random.chance(percent) } else { usual };
+        let (path, has_edge_cases) = (self.path(), self.has_edge_cases);
+        let mut flag =
+            |percent, usual| if has_edge_cases { self.random.chance(percent) } else { usual };
         let options =
             OpenOptions::new().read(flag(70, true)).write(flag(70, true)).create(flag(50, true));
         let options = options
@@ -66,11 +67,11 @@ impl<'a, F: Fs> Program<'a, F> {
     fn on_file(&mut self) -> io::Result<String> {
         let (index, reach) = (
             self.random.below(self.files.len() as u64) as usize,
-            if self.is_wild { 9000 } else { 500 },
+            if self.has_edge_cases { 9000 } else { 500 },
         );
         let (offset, len) = (self.random.below(reach), self.random.below(reach / 3) as usize);
         let (mut bytes, choice) =
-            (self.random.bytes(len), self.random.below(if self.is_wild { 15 } else { 7 }));
+            (self.random.bytes(len), self.random.below(if self.has_edge_cases { 15 } else { 7 }));
         let (file, is_dir) = &mut self.files[index];
         let locked = |result: Result<(), TryLockError>| Ok(format!("{result:?}"));
         match choice {
@@ -81,7 +82,7 @@ impl<'a, F: Fs> Program<'a, F> {
             6 => file.sync_data().map(show),
             7 => file.read(&mut bytes).map(|len| show(&bytes[..len])),
             8 => file.read_at(&mut bytes, offset).map(|len| show(&bytes[..len])),
-            // Where a directory ends is up to the filesystem.
+            // The size of a directory depends on the filesystem, so it is not compared.
             9 if !*is_dir => file
                 .seek(
                     [SeekFrom::Start(offset), SeekFrom::End(-(len as i64)), SeekFrom::Current(-9)]
@@ -96,14 +97,16 @@ impl<'a, F: Fs> Program<'a, F> {
         }
     }
 
-    /// Makes one call, and says what it was and what came of it.
+    /// Makes one random call, and returns a description of the call and its result.
     pub(crate) fn step(&mut self) -> String {
         let (fs, path, other) = (self.fs, self.path(), self.path());
-        let (name, choice) = (self.name(), self.random.below(if self.is_wild { 30 } else { 16 }));
+        let (name, choice) =
+            (self.name(), self.random.below(if self.has_edge_cases { 30 } else { 16 }));
         let result = match choice {
             0..=6 if !self.files.is_empty() => self.on_file(),
             0..=8 => self.open(),
-            // Where a slash is wrong and so is the target, versions of Linux differ on which they report.
+            // With both a bad trailing slash and a bad target, Linux versions differ on which error
+            // they report.
             9..=11 if [&path, &other].iter().any(|path| show(path).ends_with("/\"")) => {
                 fs.rename(&path, &other).map(show).map_err(|error| match error.kind() {
                     io::ErrorKind::DirectoryNotEmpty => io::ErrorKind::NotADirectory.into(),
@@ -147,7 +150,7 @@ fn show(value: impl std::fmt::Debug) -> String {
     format!("{value:?}")
 }
 
-/// All that is under `dir`, as one line.
+/// The names, types and contents of everything under `dir`, as one line.
 pub(crate) fn listing(fs: &impl Fs, dir: &Path) -> String {
     let mut entries = fs.read_dir(dir).unwrap();
     entries.sort_by(|a, b| a.file_name().cmp(b.file_name()));

@@ -1,4 +1,5 @@
-//! A store that compacts two segments into one under a marker, with a flaw for each compound failure.
+//! Tests a store that merges two segments under a marker file. It has a deliberate bug for each
+//! kind of failure that needs a crash and then a second fault or crash.
 
 use std::io;
 
@@ -6,55 +7,56 @@ use brownout_sim::{
     Call, CrashTest, Fault, Fs, IllegalNamespace, Outcome, Refusal, SimFs, StepResult,
 };
 
-use crate::{assert_says, finding};
+use crate::{assert_contains, finding};
 
 const SOURCES: [&str; 2] = ["seg-1", "seg-2"];
 
 #[derive(Clone, Copy, PartialEq)]
-enum Flaw {
+enum PlantedBug {
     None,
-    UnknownIsAbsent,
-    AssumesItsSecondStep,
+    TreatsErrorAsAbsent,
+    IgnoresSecondUnlinkError,
     ClearsTheMarkerFirst,
     NoMarker,
 }
 
-/// Removes the sources, and then the marker that calls for that.
-fn retire(fs: &SimFs, flaw: Flaw) -> io::Result<()> {
+/// Removes the source segments, and then the marker that says that they must be removed.
+fn remove_sources(fs: &SimFs, bug: PlantedBug) -> io::Result<()> {
     for source in SOURCES {
-        let is_present = if flaw == Flaw::UnknownIsAbsent {
+        let is_present = if bug == PlantedBug::TreatsErrorAsAbsent {
             fs.metadata(source).is_ok()
         } else {
             fs.exists(source)?
         };
         match is_present.then(|| fs.remove_file(source)) {
-            Some(Err(_)) if flaw == Flaw::AssumesItsSecondStep && source == SOURCES[1] => {}
+            Some(Err(_)) if bug == PlantedBug::IgnoresSecondUnlinkError && source == SOURCES[1] => {
+            }
             removed => removed.unwrap_or(Ok(())).map(drop)?,
         }
     }
-    if flaw != Flaw::ClearsTheMarkerFirst {
+    if bug != PlantedBug::ClearsTheMarkerFirst {
         fs.sync_dir(".")?;
     }
     fs.remove_file("marker")?;
     fs.sync_dir(".")
 }
 
-fn compact(fs: &SimFs, flaw: Flaw) -> StepResult {
+fn compact(fs: &SimFs, bug: PlantedBug) -> StepResult {
     let merged = [fs.read(SOURCES[0])?, fs.read(SOURCES[1])?].concat();
-    if flaw == Flaw::NoMarker {
+    if bug == PlantedBug::NoMarker {
         fs.publish("merged", &merged)?;
     }
     fs.publish("marker", "")?;
     fs.publish("merged", merged)?;
-    retire(fs, Flaw::None)?;
+    remove_sources(fs, PlantedBug::None)?;
     fs.acknowledge("compacted");
     Ok(())
 }
 
-fn recover(fs: &SimFs, flaw: Flaw) -> StepResult {
+fn recover(fs: &SimFs, bug: PlantedBug) -> StepResult {
     match (fs.exists("marker")?, fs.exists("merged")?) {
-        // The name of the merged segment may have been seen and still not be durable.
-        (true, true) => fs.sync_dir(".").and_then(|()| retire(fs, flaw))?,
+        // The merged segment may be visible without being durable, so sync before relying on it.
+        (true, true) => fs.sync_dir(".").and_then(|()| remove_sources(fs, bug))?,
         (true, false) => fs.remove_file("marker")?,
         _ => {}
     }
@@ -84,20 +86,21 @@ fn setup(fs: &SimFs) -> StepResult {
     Ok(fs.write(SOURCES[0], "one").and(fs.write(SOURCES[1], "two"))?)
 }
 
-fn store<'a>(flaw: Flaw) -> CrashTest<'a, ()> {
-    CrashTest::new(move |fs| compact(fs, flaw), move |fs| recover(fs, flaw), check).setup(setup)
+fn store<'a>(bug: PlantedBug) -> CrashTest<'a, ()> {
+    CrashTest::new(move |fs| compact(fs, bug), move |fs| recover(fs, bug), check).setup(setup)
 }
 
 #[test]
-fn the_mended_store_outlives_three_crashes_and_every_fault() {
-    let report = store(Flaw::None).depth(3).generation(["seg-*", "merged"]).deny_warnings().run();
-    assert_says(&report, "the recovery loses nothing to a second crash");
+fn the_correct_store_survives_three_crashes_and_every_fault() {
+    let report =
+        store(PlantedBug::None).depth(3).generation(["seg-*", "merged"]).deny_warnings().run();
+    assert_contains(&report, "the recovery loses nothing to a second crash");
     assert!(report.is_exhaustive() && report.faults() > 100, "{report}");
 }
 
 #[test]
-fn unknown_taken_for_absent_leaves_a_stale_segment() {
-    let report = store(Flaw::UnknownIsAbsent).explore();
+fn a_failed_stat_treated_as_absence_leaves_a_stale_segment() {
+    let report = store(PlantedBug::TreatsErrorAsAbsent).explore();
     let stale = finding(&report, "crash/recovery/failed-stat/seg-#");
     for words in [
         "first fault",
@@ -106,7 +109,7 @@ fn unknown_taken_for_absent_leaves_a_stale_segment() {
         "last intact",
         "take only ENOENT to mean absent",
     ] {
-        assert_says(stale, words);
+        assert_contains(stale, words);
     }
     assert_eq!(
         stale.illegal_namespace().unwrap().explanation(),
@@ -116,7 +119,7 @@ fn unknown_taken_for_absent_leaves_a_stale_segment() {
 
 #[test]
 fn a_recovery_may_not_assume_that_its_second_step_succeeds() {
-    let report = store(Flaw::AssumesItsSecondStep).explore();
+    let report = store(PlantedBug::IgnoresSecondUnlinkError).explore();
     assert_eq!(
         finding(&report, "crash/recovery/failed-unlink/seg-#").illegal_namespace().unwrap().path(),
         "seg-2"
@@ -124,36 +127,36 @@ fn a_recovery_may_not_assume_that_its_second_step_succeeds() {
 }
 
 #[test]
-fn a_second_crash_finds_a_marker_that_goes_too_soon() {
-    store(Flaw::ClearsTheMarkerFirst).inject([]).depth(1).run();
+fn a_second_crash_finds_a_marker_that_is_removed_too_early() {
+    store(PlantedBug::ClearsTheMarkerFirst).inject([]).depth(1).run();
     finding(
-        &store(Flaw::ClearsTheMarkerFirst).inject([]).explore(),
+        &store(PlantedBug::ClearsTheMarkerFirst).inject([]).explore(),
         "crash/recovery/lost-unlink/seg-#",
     );
 }
 
 #[test]
 fn a_generation_finds_an_impossible_namespace_that_the_check_cannot_see() {
-    let test = |flaw| {
+    let test = |bug| {
         let has_data = |(), fs: &SimFs| {
             assert_eq!(fs.read("merged").or_else(|_| fs.read(SOURCES[0]))?[..3], *b"one");
             Ok(())
         };
-        CrashTest::new(move |fs| compact(fs, flaw), move |fs| recover(fs, flaw), has_data)
+        CrashTest::new(move |fs| compact(fs, bug), move |fs| recover(fs, bug), has_data)
             .setup(setup)
             .integrity_only()
             .seed(5)
     };
-    test(Flaw::NoMarker).run();
-    test(Flaw::None).generation(["seg-*", "merged"]).run();
-    let report = test(Flaw::NoMarker).generation(["seg-*", "merged"]).explore();
+    test(PlantedBug::NoMarker).run();
+    test(PlantedBug::None).generation(["seg-*", "merged"]).run();
+    let report = test(PlantedBug::NoMarker).generation(["seg-*", "merged"]).explore();
     let mixed = finding(&report, "crash/gap-after-rename/merged");
     let illegal = mixed.illegal_namespace().unwrap();
     assert_eq!(
         (illegal.path().to_str(), mixed.operation(), mixed.seed()),
         (Some("merged"), Some(4), report.seed())
     );
-    assert_says(illegal.explanation(), "neither all old nor all new");
+    assert_contains(illegal.explanation(), "neither all old nor all new");
 }
 
 #[test]
@@ -162,8 +165,8 @@ fn a_refusal_is_counted_and_is_a_finding_unless_it_is_allowed() {
         true => Err(io::Error::other(Refusal::new("Pending")).into()),
         false => Ok(()),
     };
-    let test = || CrashTest::new(|fs| compact(fs, Flaw::None), cautious, check).setup(setup);
-    assert_says(
+    let test = || CrashTest::new(|fs| compact(fs, PlantedBug::None), cautious, check).setup(setup);
+    assert_contains(
         finding(&test().explore(), "crash/gap-after-rename/marker"),
         "refused Pending, and refusals are not allowed: see `allow_refusals`",
     );
@@ -172,11 +175,14 @@ fn a_refusal_is_counted_and_is_a_finding_unless_it_is_allowed() {
 }
 
 #[test]
-fn by_hand_a_failed_look_keeps_the_marker_and_the_next_recovery_finishes() {
+fn a_directly_injected_stat_error_keeps_the_marker_and_the_next_recovery_finishes() {
     let fs = SimFs::new();
     setup(&fs).unwrap();
     fs.write("marker", "").and(fs.write("merged", "onetwo")).unwrap();
     fs.inject(Fault::error(io::ErrorKind::TimedOut).on(Call::Metadata).path("seg-2"));
-    assert!(recover(&fs, Flaw::None).is_err() && fs.exists("marker").unwrap());
-    assert_eq!(recover(&fs, Flaw::None).and_then(|()| check((), &fs)).unwrap(), Outcome::Committed);
+    assert!(recover(&fs, PlantedBug::None).is_err() && fs.exists("marker").unwrap());
+    assert_eq!(
+        recover(&fs, PlantedBug::None).and_then(|()| check((), &fs)).unwrap(),
+        Outcome::Committed
+    );
 }

@@ -1,12 +1,12 @@
-//! Work counters. This test program has no counting allocator.
+//! Tests of the work counters. This test program does not install the counting allocator.
 
 use brownout_sim::work::{Counted, Work};
 use brownout_sim::{Fs, RealFs, SimFs};
 
-use crate::{assert_says, panic_of};
+use crate::{assert_contains, panic_message};
 
 #[test]
-fn both_backends_give_one_receipt_and_it_is_json() {
+fn both_backends_give_the_same_json_receipt() {
     fn receipt(fs: impl Fs, dir: &std::path::Path) -> String {
         let (fs, path) = (Counted::new(fs), dir.join("f"));
         fs.write(&path, "before").unwrap();
@@ -39,13 +39,13 @@ fn a_budget_fails_when_it_is_exceeded_empty_or_not_counted() {
     let fs = Counted::new(SimFs::new());
     let (_, receipt) = fs.measure(|| [fs.exists("a"), fs.exists("a")]);
     receipt.assert_within(&[(Work::Probes, 2), (Work::Opens, 0)]);
-    assert_says(
-        panic_of(|| receipt.assert_within(&[(Work::Probes, 1)])),
+    assert_contains(
+        panic_message(|| receipt.assert_within(&[(Work::Probes, 1)])),
         "Probes is 2, over the budget of 1",
     );
-    assert_says(panic_of(|| receipt.assert_within(&[])), "an empty budget cannot fail");
-    assert_says(
-        panic_of(|| receipt.assert_within(&[(Work::Allocations, 1000)])),
+    assert_contains(panic_message(|| receipt.assert_within(&[])), "an empty budget cannot fail");
+    assert_contains(
+        panic_message(|| receipt.assert_within(&[(Work::Allocations, 1000)])),
         "`#[global_allocator]`",
     );
 }

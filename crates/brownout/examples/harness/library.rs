@@ -1,4 +1,5 @@
-//! `brownout-sim`: its states, its copies, and its real backend.
+//! Benchmarks of `brownout-sim`: exploring crash states, copying a `SimFs`, and the overhead of
+//! `RealFs`.
 
 use std::hint::black_box;
 use std::os::unix::fs::FileExt;
@@ -8,7 +9,7 @@ use brownout_sim::{Crash, CrashTest, File, Fs, RealFs, SimFs};
 
 use crate::{dir, store, timed};
 
-pub(crate) fn states() {
+pub(crate) fn time_exploration() {
     const RUNS: u64 = 50;
     let check = |(), fs: &SimFs| if store::is_store(fs)? { Ok(()) } else { Err("no store".into()) };
     let test = CrashTest::new(
@@ -20,7 +21,7 @@ pub(crate) fn states() {
     timed(RUNS * test.run().states(), || (0..RUNS).for_each(|_| drop(black_box(test.run()))));
 }
 
-pub(crate) fn copies(is_fork: bool, files: u32) {
+pub(crate) fn time_copies(is_fork: bool, files: u32) {
     const COPIES: u64 = 20_000;
     let fs = SimFs::new();
     (0..files).for_each(|number| fs.write(number.to_string(), [1; 10_000]).unwrap());
@@ -31,19 +32,20 @@ pub(crate) fn copies(is_fork: bool, files: u32) {
     timed(COPIES, || (0..COPIES).for_each(|_| drop(black_box(copy()))));
 }
 
-/// Positioned I/O, a file's life, and looking at names: through `RealFs`, or else `std::fs`.
-pub(crate) fn calls(is_ours: bool) {
+/// Times positioned I/O, a file's create-rename-remove cycle, and metadata calls, through `RealFs`
+/// or `std::fs`.
+pub(crate) fn time_calls(uses_real_fs: bool) {
     const ROUNDS: u64 = 1000;
     let (dir, page) = (dir(), [7; 4096]);
     let (a, b, file) =
         (dir.join("a"), dir.join("b"), fs::File::create_new(dir.join("pages")).unwrap());
-    let ours = || -> io::Result<()> {
+    let with_real_fs = || -> io::Result<()> {
         File::write_all_at(&file, &page, 0).and(File::read_exact_at(&file, &mut [0; 4096], 0))?;
         RealFs.write(&a, page).and(RealFs.rename(&a, &b)).and(RealFs.sync_dir(&dir))?;
         RealFs.read(&b).and(RealFs.remove_file(&b))?;
         RealFs.exists(&a).and(RealFs.metadata(&dir)).and(RealFs.read_dir(&dir)).map(drop)
     };
-    let theirs = || -> io::Result<()> {
+    let with_std = || -> io::Result<()> {
         FileExt::write_all_at(&file, &page, 0).and(FileExt::read_exact_at(
             &file,
             &mut [0; 4096],
@@ -56,5 +58,7 @@ pub(crate) fn calls(is_ours: bool) {
             .map(|entry| entry.and_then(|entry| Ok((entry.file_name(), entry.file_type()?))));
         kinds.collect::<io::Result<Vec<_>>>().map(drop)
     };
-    timed(ROUNDS, || (0..ROUNDS).for_each(|_| if is_ours { ours() } else { theirs() }.unwrap()));
+    timed(ROUNDS, || {
+        (0..ROUNDS).for_each(|_| if uses_real_fs { with_real_fs() } else { with_std() }.unwrap())
+    });
 }

@@ -1,5 +1,10 @@
-//! The parts of brownout's own benchmarks that a shell cannot play. The families in `benches` run it.
-#![allow(clippy::unwrap_used, clippy::print_stdout, reason = "a harness stops at any surprise")]
+//! The workloads of brownout's own benchmarks that cannot be shell scripts. The files in `benches`
+//! run this program.
+#![allow(
+    clippy::unwrap_used,
+    clippy::print_stdout,
+    reason = "a benchmark harness should panic on any error"
+)]
 
 mod library;
 mod store;
@@ -11,14 +16,14 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use brownout_base::{Random, Seed};
+use brownout_base::{Rng, Seed};
 use brownout_sim::RealFs;
 
 fn dir() -> PathBuf {
     env::var_os("BROWNOUT_DIR").unwrap().into()
 }
 
-/// Does `work`, and reports it as `count` operations.
+/// Times `work`, and reports it to `brownout bench` as `count` operations.
 fn timed(count: u64, work: impl FnOnce()) {
     let started = Instant::now();
     work();
@@ -41,11 +46,12 @@ fn cores() -> u64 {
     thread::available_parallelism().unwrap().get() as u64
 }
 
-/// Restores the file `db` and runs `check`, with nothing else to do.
+/// The baseline for `crash`: restores the file `db` and runs `check`, `states` times, with no other
+/// work.
 fn bare_loop(states: u64, check: &str) {
     let (database, acks) = (fs::read(dir().join("db")).unwrap(), dir().join("acks"));
     fs::write(&acks, "committed 1\ncommitted 2\n").unwrap();
-    let share = |core: u64| {
+    let run_share = |core: u64| {
         let data = dir().join(core.to_string());
         for _ in (core..states).step_by(cores() as usize) {
             fs::create_dir(&data).and_then(|()| fs::write(data.join("db"), &database)).unwrap();
@@ -58,13 +64,14 @@ fn bare_loop(states: u64, check: &str) {
             fs::remove_dir_all(&data).unwrap();
         }
     };
-    timed(states, || on_all_cores(share));
+    timed(states, || on_all_cores(run_share));
 }
 
-/// Each commit rewrites three pages in the first megabyte of `db`, syncs, and says so.
-fn pages(commits: u64) {
+/// A database-like workload. Each commit rewrites three pages in the first megabyte of `db`, syncs,
+/// and prints a line.
+fn write_pages(commits: u64) {
     let (db, mut random) =
-        (fs::File::options().write(true).open("db").unwrap(), Random::new(Seed(1), "pages"));
+        (fs::File::options().write(true).open("db").unwrap(), Rng::new(Seed(1), "pages"));
     for commit in 1..=commits {
         (0..3).for_each(|_| {
             db.write_all_at(&random.bytes(4096), 4096 * (1 + random.below(255))).unwrap()
@@ -74,19 +81,22 @@ fn pages(commits: u64) {
     }
 }
 
-/// Each turn waits for the last and touches no memory, so the time is in proportion to `turns`.
-fn spin(turns: u64) {
+/// Burns CPU time in proportion to `iterations`. Each depends on the previous one and touches no
+/// memory.
+fn spin(iterations: u64) {
     black_box(
-        (0..turns).fold(1_u64, |word, turn| (word ^ (word >> 7)).wrapping_mul(word | turn | 1)),
+        (0..iterations)
+            .fold(1_u64, |word, index| (word ^ (word >> 7)).wrapping_mul(word | index | 1)),
     );
 }
 
-/// On each core it is busy and idle by turns, each for up to two seconds, until it is killed or an hour has passed.
-fn neighbour() {
-    let born = Instant::now();
+/// A noisy neighbour. Each core alternates between busy and idle periods of up to two seconds, for
+/// an hour or until killed.
+fn noisy_neighbour() {
+    let process_start = Instant::now();
     on_all_cores(|core| {
-        let mut random = Random::new(Seed(core), "neighbour");
-        while born.elapsed().as_secs() < 3600 {
+        let mut random = Rng::new(Seed(core), "neighbour");
+        while process_start.elapsed().as_secs() < 3600 {
             let ([busy, idle], started) =
                 ([(); 2].map(|()| Duration::from_millis(random.below(2000))), Instant::now());
             while started.elapsed() < busy {
@@ -98,20 +108,20 @@ fn neighbour() {
 }
 
 fn main() {
-    let words: Vec<String> = env::args().skip(1).collect();
-    match words.iter().map(String::as_str).collect::<Vec<&str>>()[..] {
+    let arguments: Vec<String> = env::args().skip(1).collect();
+    match arguments.iter().map(String::as_str).collect::<Vec<&str>>()[..] {
         ["loop", states, check] => bare_loop(states.parse().unwrap(), check),
-        ["pages", commits] => pages(commits.parse().unwrap()),
-        ["spin", turns] => spin(turns.parse().unwrap()),
-        ["neighbour"] => neighbour(),
+        ["pages", commits] => write_pages(commits.parse().unwrap()),
+        ["spin", iterations] => spin(iterations.parse().unwrap()),
+        ["neighbour"] => noisy_neighbour(),
         ["store-setup"] => store::setup(&RealFs).unwrap(),
         ["store-workload"] => store::workload(&RealFs, |commit| println!("{commit}")).unwrap(),
         ["store-check"] => std::process::exit(i32::from(!store::is_store(&RealFs).unwrap())),
-        ["library"] => library::states(),
+        ["library"] => library::time_exploration(),
         [copy @ ("fork" | "crash"), files] => {
-            library::copies(copy == "fork", files.parse().unwrap())
+            library::time_copies(copy == "fork", files.parse().unwrap())
         }
-        ["calls", backend] => library::calls(backend == "RealFs"),
+        ["calls", backend] => library::time_calls(backend == "RealFs"),
         _ => std::process::exit(2),
     }
 }

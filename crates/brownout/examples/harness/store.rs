@@ -1,4 +1,5 @@
-//! A small store, written once for both the library and the command line.
+//! A small log-structured store, generic over `Fs` so that the library and the command line test
+//! the same code.
 
 use std::io::{self, Write};
 
@@ -11,7 +12,8 @@ pub(crate) fn setup(fs: &impl Fs) -> io::Result<()> {
     fs.write("format", "store\n").and(fs.write("log", ""))
 }
 
-/// Each commit appends three records and syncs. Now and then a checkpoint replaces the table, and empties the log.
+/// Each commit appends three records and syncs. Every fourth commit also replaces the table and
+/// empties the log.
 pub(crate) fn workload(fs: &impl Fs, acknowledge: impl Fn(usize)) -> io::Result<()> {
     let mut log = fs.open_with("log", OpenOptions::new().append(true))?;
     for commit in 1..=COMMITS {
@@ -26,7 +28,7 @@ pub(crate) fn workload(fs: &impl Fs, acknowledge: impl Fn(usize)) -> io::Result<
     Ok(())
 }
 
-/// The trivial invariant.
+/// A deliberately trivial check, so that the benchmark measures brownout and not the check.
 pub(crate) fn is_store(fs: &impl Fs) -> io::Result<bool> {
     Ok(fs.read("format")? == b"store\n")
 }

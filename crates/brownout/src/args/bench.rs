@@ -1,15 +1,18 @@
-//! The options of `bench`, and of the tables that it and `report` write.
+//! The command-line options of `bench`, and the table options that it shares with `report`.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_bench::{BenchOptions, Exports, Quick, Selection, Storage, Subject, redact_arguments};
-use brownout_report::{RunOptions, parse_duration, parse_size};
-use brownout_vm::Errand;
+use brownout_bench::{
+    BenchOptions, BenchSubject, BuiltInFamily, CaseSelection, ExportOptions, QuickFormOptions,
+    redact_arguments,
+};
+use brownout_report::{RunOptions, parse_nonzero_time, parse_size};
+use brownout_vm::GuestCommand;
 use clap::{ArgGroup, Args, value_parser};
 
 use super::GuestArgs;
-use super::common::{Keeping, Scratch};
+use super::common::{EvidenceArgs, ScratchArg};
 
 #[derive(Debug, Args)]
 #[command(
@@ -21,12 +24,12 @@ use super::common::{Keeping, Scratch};
                       brownout bench --prune [--keep-last N] [--apply]"
 )]
 pub(crate) struct BenchArgs {
-    /// A family file, or the built-in `throughput` or `latency`
+    /// A family file (TOML) that defines the benchmark, or the built-in `throughput` or `latency`
     family: Option<PathBuf>,
-    /// The command as it was
+    /// The shell command to compare against, such as the old version
     #[arg(long, value_name = "CMD", requires = "candidate", help_heading = "The quick form")]
     baseline: Option<String>,
-    /// The command as it is now
+    /// The shell command under test, such as the new version
     #[arg(
         long,
         value_name = "CMD",
@@ -35,7 +38,7 @@ pub(crate) struct BenchArgs {
         help_heading = "The quick form"
     )]
     candidate: Option<String>,
-    /// Run this before each of them, untimed
+    /// Run this untimed command before every run of the baseline or the candidate
     #[arg(
         long,
         value_name = "CMD",
@@ -44,81 +47,88 @@ pub(crate) struct BenchArgs {
         help_heading = "The quick form"
     )]
     prepare: Option<String>,
-    /// How long one run may take [default: 10m]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration, conflicts_with = "family", help_heading = "The quick form")]
+    /// How long one run of a command may take [default: 10m]
+    #[arg(long, value_name = "TIME", value_parser = parse_nonzero_time, conflicts_with = "family", help_heading = "The quick form")]
     timeout: Option<Duration>,
-    /// Run this case, or each size of this scenario. The run is exploratory
+    /// Run only this case, or every size of this scenario. The run cannot support a claim
     #[arg(long, value_name = "ID", help_heading = "Families")]
     case: Vec<String>,
-    /// Run every case. Only such a run can be admitted
+    /// Run every case. Only a complete run can support a published claim
     #[arg(long, help_heading = "Families")]
     all: bool,
-    /// Check the family, and run nothing
+    /// Validate the family file without running any benchmark
     #[arg(long, help_heading = "Families")]
     self_check: bool,
-    /// A directory or a described filesystem for a built-in family. Of two, the first is the baseline
+    /// The directory or described filesystem to run a built-in family on. Give it twice to compare:
+    /// the first is the baseline
     #[arg(long, value_name = "PLACE", conflicts_with = "baseline", help_heading = "Families")]
     on: Vec<String>,
-    /// The size for a built-in family, in the place of its own
-    #[arg(long, value_name = "SIZE", value_parser = storage_size, requires = "on", help_heading = "Families")]
+    /// Override the data size of a built-in family
+    #[arg(long, value_name = "SIZE", value_parser = parse_storage_size, requires = "on", help_heading = "Families")]
     size: Option<u64>,
-    /// Watch this memory cgroup, such as a container's, and make none
+    /// Measure this existing memory cgroup, such as a container's, instead of creating one
     #[arg(long, value_name = "DIR", conflicts_with = "baseline", help_heading = "Families")]
     cgroup: Option<PathBuf>,
-    /// Make each sample's cgroup in this one [default: in brownout's own]
+    /// Create each sample's cgroup inside this cgroup [default: brownout's own]
     #[arg(long, value_name = "DIR", conflicts_with_all = ["baseline", "cgroup"], help_heading = "Families")]
     cgroup_parent: Option<PathBuf>,
-    /// Exactly this many pairs [default: the family's, or 20 and more while the answer is unclear]
+    /// Measure exactly this many pairs of runs [default: as in the family, or 20 and more while the
+    /// result is unclear]
     #[arg(long, visible_alias = "runs", value_name = "N", value_parser = value_parser!(u32).range(1..=100_000), help_heading = "Sampling")]
     pairs: Option<u32>,
-    /// How many pairs come first and are not counted [default: the family's, or 2]
+    /// Run this many uncounted pairs first [default: as in the family, or 2]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(0..=100_000), help_heading = "Sampling")]
     warmup: Option<u32>,
-    /// Count each arm's opens, bytes and syncs [default: after a slowdown, or for a gate]
+    /// Always count each command's opens, bytes and syncs [default: after a slowdown, or if a gate
+    /// needs them]
     #[arg(long, help_heading = "Sampling")]
     work: bool,
     #[command(flatten)]
-    scratch: Scratch,
-    /// Where fixtures are kept [default: ~/.cache/brownout/fixtures]
+    scratch: ScratchArg,
+    /// The directory of the fixture cache [default: ~/.cache/brownout/fixtures]
     #[arg(long = "cache-dir", value_name = "DIR", help_heading = "Fixtures")]
     cache: Option<PathBuf>,
-    /// List the fixtures that could be removed
+    /// List the cached fixtures that --apply would remove
     #[arg(long, conflicts_with = "kernel", help_heading = "Fixtures")]
     prune: bool,
-    /// But not this many, which were used last [default: 2]
+    /// With --prune, keep this many of the most recently used fixtures [default: 2]
     #[arg(long, value_name = "N", conflicts_with_all = ["family", "baseline"], help_heading = "Fixtures")]
     keep_last: Option<usize>,
-    /// Remove them
+    /// With --prune, remove the listed fixtures
     #[arg(long, conflicts_with_all = ["family", "baseline"], help_heading = "Fixtures")]
     apply: bool,
     #[command(flatten)]
     guest: GuestArgs,
     #[command(flatten)]
-    keeping: Keeping,
+    keeping: EvidenceArgs,
     #[command(flatten)]
-    tables: Tables,
+    exports: ExportArgs,
 }
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Reports")]
-pub(crate) struct Tables {
-    /// Write a benchmark's figures as Markdown
+pub(crate) struct ExportArgs {
+    /// Write a benchmark's result tables as Markdown
     #[arg(long, value_name = "FILE")]
     markdown: Option<PathBuf>,
-    /// Write its raw values as CSV
+    /// Write a benchmark's raw values as CSV
     #[arg(long, value_name = "FILE")]
     csv: Option<PathBuf>,
 }
 
-impl From<Tables> for Exports {
-    fn from(Tables { markdown, csv }: Tables) -> Self {
+impl From<ExportArgs> for ExportOptions {
+    fn from(ExportArgs { markdown, csv }: ExportArgs) -> Self {
         Self { markdown, csv }
     }
 }
 
-fn storage_size(text: &str) -> Result<u64, String> {
+fn parse_storage_size(text: &str) -> Result<u64, String> {
     let size = parse_size(text)?;
-    if size >= Storage::LEAST_BYTES { Ok(size) } else { Err("it must be at least 8MiB".to_owned()) }
+    if size >= BuiltInFamily::MIN_SIZE_BYTES {
+        Ok(size)
+    } else {
+        Err("the size must be at least 8MiB".to_owned())
+    }
 }
 
 pub(crate) enum BenchTask {
@@ -129,17 +139,17 @@ pub(crate) enum BenchTask {
 impl BenchArgs {
     pub(crate) fn into_options(
         self,
-    ) -> Result<(RunOptions, Option<Errand>, BenchTask), Box<dyn std::error::Error>> {
-        let outputs = self.tables.markdown.iter().chain(&self.tables.csv).cloned().collect();
+    ) -> Result<(RunOptions, Option<GuestCommand>, BenchTask), Box<dyn std::error::Error>> {
+        let outputs = self.exports.markdown.iter().chain(&self.exports.csv).cloned().collect();
         let mut run = self.keeping.into_options("bench", None);
         redact_arguments(&mut run.arguments);
         let timeout = self.timeout.unwrap_or(Duration::from_secs(600));
         let built_in = self.family.as_ref().and_then(|name| {
-            Storage::ALL.into_iter().find(|storage| name.as_os_str() == storage.name())
+            BuiltInFamily::ALL.into_iter().find(|builtin| name.as_os_str() == builtin.name())
         });
         let subject = match (built_in, self.family, self.baseline.zip(self.candidate)) {
-            (Some(storage), ..) if matches!(self.on.len(), 1 | 2) => {
-                Subject::Storage(storage, self.on, self.size)
+            (Some(builtin), ..) if matches!(self.on.len(), 1 | 2) => {
+                BenchSubject::BuiltIn(builtin, self.on, self.size)
             }
             (Some(_), ..) => {
                 return Err(
@@ -148,14 +158,17 @@ impl BenchArgs {
             }
             _ if !self.on.is_empty() => {
                 return Err(
-                    "--on is for `throughput` and `latency`. A family file has `on` in each arm"
+                    "--on applies only to `throughput` and `latency`. In a family file, set `on` in each arm"
                         .into(),
                 );
             }
-            (None, Some(path), _) => Subject::File(path),
-            (None, None, Some((baseline, candidate))) => {
-                Subject::Quick(Quick { baseline, candidate, prepare: self.prepare, timeout })
-            }
+            (None, Some(path), _) => BenchSubject::File(path),
+            (None, None, Some((baseline, candidate))) => BenchSubject::Quick(QuickFormOptions {
+                baseline,
+                candidate,
+                prepare: self.prepare,
+                timeout,
+            }),
             (None, None, None) => {
                 return Ok((
                     run,
@@ -169,10 +182,10 @@ impl BenchArgs {
             }
         };
         let selection = match (self.self_check, self.all, self.case.is_empty()) {
-            (true, ..) => Selection::SelfCheck,
-            (_, true, _) => Selection::All,
-            (.., true) => Selection::Unsaid,
-            _ => Selection::Cases(self.case),
+            (true, ..) => CaseSelection::SelfCheck,
+            (_, true, _) => CaseSelection::All,
+            (.., true) => CaseSelection::Unspecified,
+            _ => CaseSelection::Cases(self.case),
         };
         let Self { pairs, warmup, work, scratch, cache, cgroup, cgroup_parent, .. } = self;
         let options = BenchOptions {
@@ -182,13 +195,15 @@ impl BenchArgs {
             warmup,
             work,
             scratch: scratch.scratch,
-            cache,
+            cache_dir: cache,
             cgroup,
             cgroup_parent,
-            exports: self.tables.into(),
+            exports: self.exports.into(),
         };
-        let needs = self.guest.is_wanted().then(|| brownout_bench::needs(&options)).transpose()?;
-        let errand = self.guest.into_errand(needs.unwrap_or_default(), outputs, timeout);
-        Ok((run, errand, BenchTask::Measure(Box::new(options))))
+        let needs =
+            self.guest.is_requested().then(|| brownout_bench::guest_needs(&options)).transpose()?;
+        let guest_command =
+            self.guest.into_guest_command(needs.unwrap_or_default(), outputs, timeout);
+        Ok((run, guest_command, BenchTask::Measure(Box::new(options))))
     }
 }

@@ -1,30 +1,30 @@
-//! Options that mean the same to every command that has them.
+//! Groups of options that several commands share.
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 
 use brownout_base::Seed;
-use brownout_report::{Error, Outputs, RunOptions};
+use brownout_report::{Error, ReportPaths, RunOptions};
 use clap::Args;
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Reports")]
-pub(crate) struct Reports {
+pub(crate) struct ReportArgs {
     /// Write the report as JSON
     #[arg(long, value_name = "FILE")]
     json: Option<PathBuf>,
     /// Write the report as JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
-    /// Write the report as one page of HTML
+    /// Write the report as a self-contained HTML page
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
-    /// Fail if there is a warning
+    /// Treat warnings as failures
     #[arg(long)]
     deny_warnings: bool,
 }
 
-impl Reports {
+impl ReportArgs {
     pub(crate) fn into_options(self, command: &str) -> RunOptions {
         let identities = [
             ("brownout", env!("CARGO_PKG_VERSION").to_owned()),
@@ -40,22 +40,22 @@ impl Reports {
                 .map(|(name, version)| (name.to_owned(), version))
                 .collect(),
             deny_warnings: self.deny_warnings,
-            outputs: Outputs { json: self.json, junit: self.junit, html: self.html },
+            outputs: ReportPaths { json: self.json, junit: self.junit, html: self.html },
             ..RunOptions::default()
         }
     }
 }
 
 #[derive(Debug, Args)]
-pub(crate) struct Jobs {
-    /// How much to run at once [default: by the number of cores]
+pub(crate) struct JobsArg {
+    /// Number of parallel jobs [default: based on the number of cores]
     #[arg(long, short, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     jobs: Option<u16>,
 }
 
-impl Jobs {
-    pub(crate) fn or(self, usual: NonZeroUsize) -> NonZeroUsize {
-        self.jobs.and_then(|jobs| NonZeroUsize::new(jobs.into())).unwrap_or(usual)
+impl JobsArg {
+    pub(crate) fn or(self, default_jobs: NonZeroUsize) -> NonZeroUsize {
+        self.jobs.and_then(|jobs| NonZeroUsize::new(jobs.into())).unwrap_or(default_jobs)
     }
 
     pub(crate) fn or_cores(self) -> NonZeroUsize {
@@ -64,44 +64,44 @@ impl Jobs {
 }
 
 #[derive(Debug, Args)]
-pub(crate) struct Scratch {
-    /// Where to make scratch space [default: $TMPDIR or /tmp]
+pub(crate) struct ScratchArg {
+    /// Directory in which to create scratch space [default: $TMPDIR or /tmp]
     #[arg(long, value_name = "DIR")]
     pub(crate) scratch: Option<PathBuf>,
 }
 
 #[derive(Debug, Args)]
-pub(crate) struct Selecting {
-    /// Take only what one of these matches
-    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
-    include: Vec<Globs>,
-    /// Leave out what one of these matches, even if it is included
-    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
-    exclude: Vec<Globs>,
+pub(crate) struct FilterArgs {
+    /// Select only the tests, gates or rules whose names match one of these globs
+    #[arg(long, value_name = "GLOB,..", value_parser = parse_globs)]
+    include: Vec<GlobsArg>,
+    /// Skip whatever matches one of these globs, even if --include matches it too
+    #[arg(long, value_name = "GLOB,..", value_parser = parse_globs)]
+    exclude: Vec<GlobsArg>,
 }
 
-impl Selecting {
-    pub(crate) fn include(&self) -> Globs {
+impl FilterArgs {
+    pub(crate) fn include(&self) -> GlobsArg {
         self.include.concat()
     }
 
-    pub(crate) fn exclude(&self) -> Globs {
+    pub(crate) fn exclude(&self) -> GlobsArg {
         self.exclude.concat()
     }
 }
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Exploring")]
-pub(crate) struct Effort {
-    /// What decides every random choice [default: a new one, which is printed]
+pub(crate) struct SeedAndJobsArgs {
+    /// Seed for every random choice [default: a new seed, which is printed]
     #[arg(long, value_name = "N")]
     seed: Option<u64>,
     #[command(flatten)]
-    jobs: Jobs,
+    jobs: JobsArg,
 }
 
-impl Effort {
-    /// Takes `seed`, if there is one, unless the user has given another.
+impl SeedAndJobsArgs {
+    /// Uses `seed` as the default if the user gave no `--seed`.
     pub(crate) fn or_seed(self, seed: Option<Seed>) -> Self {
         Self { seed: self.seed.or(seed.map(|seed| seed.0)), ..self }
     }
@@ -110,25 +110,28 @@ impl Effort {
         self.resolve_with(cores())
     }
 
-    /// For a command that runs `usual` jobs.
-    pub(crate) fn resolve_with(self, usual: NonZeroUsize) -> Result<(Seed, NonZeroUsize), Error> {
-        Ok((seed(self.seed)?, self.jobs.or(usual)))
+    /// Returns the seed and the number of jobs, for a command whose default is `default_jobs`.
+    pub(crate) fn resolve_with(
+        self,
+        default_jobs: NonZeroUsize,
+    ) -> Result<(Seed, NonZeroUsize), Error> {
+        Ok((seed_or_random(self.seed)?, self.jobs.or(default_jobs)))
     }
 }
 
 #[derive(Debug, Args)]
-pub(crate) struct Keeping {
+pub(crate) struct EvidenceArgs {
     #[command(flatten)]
-    reports: Reports,
+    reports: ReportArgs,
     /// Keep sealed evidence in this new directory [default: only for findings, in ~/.cache/brownout]
     #[arg(long, value_name = "DIR", help_heading = "Reports")]
     evidence: Option<PathBuf>,
-    /// A TOML file of known failures, each with its reason
+    /// TOML file of known failures to excuse, each with a reason
     #[arg(long, value_name = "FILE", help_heading = "Reports")]
     expect: Option<PathBuf>,
 }
 
-impl Keeping {
+impl EvidenceArgs {
     pub(crate) fn evidence(&self) -> Option<&Path> {
         self.evidence.as_deref()
     }
@@ -143,31 +146,32 @@ impl Keeping {
     }
 }
 
-/// The value of one argument. Spelt out, clap would take it for a list of arguments.
-pub(crate) type Globs = Vec<String>;
+/// The globs in one argument. This is an alias because clap treats a literal `Vec` as repeated
+/// arguments.
+pub(crate) type GlobsArg = Vec<String>;
 
-/// Splits `text` at the commas that are not escaped, nor in a glob's braces or brackets.
-pub(crate) fn globs(text: &str) -> Result<Globs, String> {
+/// Splits `text` at commas, except those that are escaped or inside a glob's braces or brackets.
+pub(crate) fn parse_globs(text: &str) -> Result<GlobsArg, String> {
     let (mut depth, mut is_in_class, mut is_escaped) = (0, false, false);
-    let splits = |letter: char| {
-        match letter {
+    let splits = |character: char| {
+        match character {
             _ if std::mem::take(&mut is_escaped) => {}
-            _ if is_in_class => is_in_class = letter != ']',
+            _ if is_in_class => is_in_class = character != ']',
             '\\' => is_escaped = true,
             '[' => is_in_class = true,
             '{' => depth += 1,
             '}' => depth -= 1,
-            _ => return letter == ',' && depth == 0,
+            _ => return character == ',' && depth == 0,
         }
         false
     };
-    let globs: Globs = text.split(splits).map(|glob| glob.trim().to_owned()).collect();
+    let globs: GlobsArg = text.split(splits).map(|glob| glob.trim().to_owned()).collect();
     if globs.iter().any(String::is_empty) { Err("a glob is empty".to_owned()) } else { Ok(globs) }
 }
 
-/// The one that was `given`, or else a new one. In a guest, the host has chosen it.
-pub(crate) fn seed(given: Option<u64>) -> Result<Seed, Error> {
-    given.map(Seed).or_else(brownout_vm::relayed_seed).map_or_else(brownout_report::fresh_seed, Ok)
+/// Returns the `given` seed, or else a random one. Inside a guest, the default is the host's seed.
+pub(crate) fn seed_or_random(given: Option<u64>) -> Result<Seed, Error> {
+    given.map(Seed).or_else(brownout_vm::relayed_seed).map_or_else(brownout_report::random_seed, Ok)
 }
 
 pub(crate) fn cores() -> NonZeroUsize {
@@ -179,7 +183,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_comma_that_belongs_to_a_glob_does_not_end_it() {
-        assert_eq!(globs(r"a\,b, c[,{]d,{e,f}").unwrap(), [r"a\,b", "c[,{]d", "{e,f}"]);
+    fn a_comma_that_belongs_to_a_glob_does_not_split_it() {
+        assert_eq!(parse_globs(r"a\,b, c[,{]d,{e,f}").unwrap(), [r"a\,b", "c[,{]d", "{e,f}"]);
     }
 }

@@ -5,19 +5,20 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_crash::{
-    ANY_REFUSAL, CheckOptions, CrashOptions, Exploring, FaultChoice, MOST_DEPTH, Model, Profile,
-    ProjectOptions, RealOptions, ReplayOptions, Role, Roles, Subject, parse_role,
+    ANY_REFUSAL, CheckOptions, CrashOptions, ExploreOptions, InjectItem, MAX_DEPTH,
+    PersistenceModel, Profile, ProjectOptions, RealFsOptions, ReplayOptions, Role, RoleOptions,
+    TraceSource, parse_role,
 };
-use brownout_report::{Error, Evidence, RunOptions, parse_duration, parse_size};
+use brownout_report::{Error, Evidence, RunOptions, parse_nonzero_time, parse_size};
 use clap::Args;
 
-use super::common::{Effort, Globs, Keeping, Reports, Scratch, globs};
-use super::sharing::Sharing;
+use super::common::{EvidenceArgs, GlobsArg, ReportArgs, ScratchArg, SeedAndJobsArgs, parse_globs};
+use super::sharding::ShardArgs;
 
-const REAL: &str = "On a real filesystem";
+const REAL_FS_HEADING: &str = "On a real filesystem";
 const ABOUT_CRASH: &str = "\
-Every command runs in a scratch data directory, and a CMD is given to `sh -c`. What the workload prints is \
-its acknowledgements: the check finds all that was printed before the crash in the file $BROWNOUT_ACKS.
+Every command runs in a scratch data directory, and each CMD is run with `sh -c`. Whatever the workload prints \
+is an acknowledgement: the check finds everything printed before the crash in the file $BROWNOUT_ACKS.
 
 Example:
   brownout crash --setup 'echo old > f' --check 'grep -qE \"old|new\" f' \\
@@ -34,106 +35,117 @@ pub(crate) struct CrashArgs {
         conflicts_with = "trace"
     )]
     workload: Vec<OsString>,
-    /// Explore an earlier run's recording again. Its recovery, check and model are the defaults
+    /// Explore an earlier run's recording again. That run's recovery, check and model are the
+    /// defaults
     #[arg(long, value_name = "EVIDENCE_DIR")]
     trace: Option<PathBuf>,
-    /// Start from a copy of this directory, which is never written to
+    /// Start from a copy of this directory. The original is never modified
     #[arg(long, value_name = "DIR")]
     from: Option<PathBuf>,
-    /// Prepare the data directory. What this leaves is durable
+    /// Command that prepares the data directory. Everything it writes is treated as durable
     #[arg(long, value_name = "CMD")]
     setup: Option<OsString>,
-    /// How long the set-up and the workload may each take [default: 5m]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    /// Timeout for the set-up, and for the workload [default: 5m]
+    #[arg(long, value_name = "TIME", value_parser = parse_nonzero_time)]
     workload_timeout: Option<Duration>,
     #[command(flatten)]
     checking: CheckArgs,
-    /// Say what files are: source-of-truth, mutable-authority, secret-authority, derived-cache or diagnostic
+    /// Give files a role, which adds built-in checks on them: source-of-truth, mutable-authority,
+    /// secret-authority, derived-cache or diagnostic
     #[arg(long, value_name = "ROLE=GLOB", value_parser = parse_role)]
     role: Vec<(Role, String)>,
-    /// Name files that must be all old or all new
-    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
-    generation: Vec<Globs>,
+    /// Require these files to be all old or all new after recovery
+    #[arg(long, value_name = "GLOB,..", value_parser = parse_globs)]
+    generation: Vec<GlobsArg>,
     #[command(flatten)]
-    effort: Effort,
-    /// Which states a power loss may leave [default: posix]
-    #[arg(long, ignore_case = true, value_parser = super::one_of(&Model::ALL, Model::name))]
-    model: Option<Model>,
-    /// Run on this real filesystem, and check its crash images: ext4, xfs, btrfs or a description. It needs root
-    #[arg(long, value_name = "FILESYSTEM", conflicts_with_all = ["trace", "stale_garbage", "shard", "resume"], help_heading = REAL)]
+    seed_and_jobs: SeedAndJobsArgs,
+    /// Persistence model, which decides the states that a power loss may leave [default: posix]
+    #[arg(long, ignore_case = true, value_parser = super::one_of(&PersistenceModel::ALL, PersistenceModel::name))]
+    model: Option<PersistenceModel>,
+    /// Run on a real filesystem and check its crash images: ext4, xfs, btrfs or a description file.
+    /// Needs root
+    #[arg(long, value_name = "FILESYSTEM", conflicts_with_all = ["trace", "stale_garbage", "shard", "resume"], help_heading = REAL_FS_HEADING)]
     on: Option<String>,
-    /// Its mount options
-    #[arg(long, value_name = "OPTION,..", requires = "on", help_heading = REAL)]
+    /// Mount options for the --on filesystem
+    #[arg(long, value_name = "OPTION,..", requires = "on", help_heading = REAL_FS_HEADING)]
     mount_options: Option<String>,
-    /// Its size [default: 1G]
-    #[arg(long, value_name = "SIZE", requires = "on", value_parser = parse_size, help_heading = REAL)]
+    /// Size of the --on filesystem [default: 1G]
+    #[arg(long, value_name = "SIZE", requires = "on", value_parser = parse_size, help_heading = REAL_FS_HEADING)]
     size: Option<u64>,
-    /// Fill appended sectors that never arrived with garbage instead of zeros
+    /// Fill appended sectors that never reached the disk with garbage instead of zeros
     #[arg(long)]
     stale_garbage: bool,
-    /// Run again with one call failing at a time: eio, enospc, edquot, eacces, eintr, enomem, short-read, short-write, corrupt-read, lying-file-sync, lying-dir-sync, or all
-    #[arg(long, value_name = "KIND,..", value_delimiter = ',', value_parser = FaultChoice::parse)]
-    inject: Vec<FaultChoice>,
-    /// How many crashes in a row: with 2, the recovery is crashed too [default: 1]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MOST_DEPTH)))]
+    /// Inject these faults, one system call at a time: eio, enospc, edquot, eacces, eintr, enomem,
+    /// short-read, short-write, corrupt-read, lying-file-sync, lying-dir-sync, or all
+    #[arg(long, value_name = "KIND,..", value_delimiter = ',', value_parser = InjectItem::parse)]
+    inject: Vec<InjectItem>,
+    /// Number of consecutive crashes. With 2, the recovery is crashed too [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(MAX_DEPTH)))]
     depth: Option<u32>,
     #[command(flatten)]
     budget: BudgetArgs,
-    /// Crash only after the workload prints a line like this
+    /// Crash only after the workload prints a line that matches this glob
     #[arg(long, value_name = "GLOB", allow_hyphen_values = true)]
     phase_start: Option<String>,
-    /// Crash only until it prints a line like this
+    /// Crash only until the workload prints a line that matches this glob
     #[arg(long, value_name = "GLOB", allow_hyphen_values = true)]
     phase_end: Option<String>,
-    /// Crash and fail only what concerns paths like this
-    #[arg(long, value_name = "GLOB,..", value_parser = globs)]
-    only_path: Vec<Globs>,
+    /// Crash and inject faults only in operations on paths that match these globs
+    #[arg(long, value_name = "GLOB,..", value_parser = parse_globs)]
+    only_path: Vec<GlobsArg>,
     #[command(flatten)]
-    sharing: Sharing,
+    sharding: ShardArgs,
     #[command(flatten)]
-    keeping: Keeping,
+    evidence_args: EvidenceArgs,
 }
 
 #[derive(Debug, Args)]
 struct BudgetArgs {
-    /// The most distinct states, over all stages [default: 2000 for each stage or as the profile has it, and more if the coverage floor needs it]
+    /// Maximum number of distinct crash states over all stages [default: 2000 for each stage, or
+    /// the profile's budget, and more if the coverage floor needs it]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(2..=u64::from(u32::MAX)))]
     max_states: Option<u64>,
-    /// Stop this long after the first recording. Such a run does not repeat exactly
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    /// Stop this long after the first recording. A time-limited run is not exactly repeatable
+    #[arg(long, value_name = "TIME", value_parser = parse_nonzero_time)]
     max_time: Option<Duration>,
-    /// Accept a pass once this percentage of the coverage floor has been tried [default: 100]
+    /// Percentage of the coverage floor (the crashes and faults that a pass requires) that must be
+    /// tried [default: 100]
     #[arg(long, value_name = "PERCENT", value_parser = parse_percent)]
     min_coverage: Option<u8>,
 }
 
 fn parse_percent(text: &str) -> Result<u8, String> {
     let number = text.trim().trim_end_matches('%').parse().ok().filter(|&percent| percent <= 100);
-    number.ok_or_else(|| "give a whole number from 0 to 100".to_owned())
+    number.ok_or_else(|| "expected a whole number from 0 to 100".to_owned())
 }
 
 #[derive(Debug, Args)]
 struct CheckArgs {
-    /// Run on each crashed state before the check. A failure, a hang or a signal is a finding
+    /// Command that recovers each crash state before the check. A failure, hang or signal is a
+    /// finding
     #[arg(long, value_name = "CMD")]
     recover: Option<OsString>,
-    /// Run a server, whose client the workload is. It is started again for each check, and may use $BROWNOUT_PORT
+    /// Command that runs a server, with the workload as its client. The server is restarted for
+    /// each check, and may listen on $BROWNOUT_PORT
     #[arg(long, value_name = "CMD", requires = "ready")]
     serve: Option<OsString>,
-    /// Exit 0 once the server is ready
+    /// Command that exits 0 once the server is ready
     #[arg(long, value_name = "CMD", requires = "serve")]
     ready: Option<OsString>,
-    /// Exit 0 if the state is acceptable. With none, only a loss that the trace itself proves is found
+    /// Command that exits 0 if a crash state is acceptable. Without it, brownout finds only data
+    /// loss that the trace alone proves
     #[arg(long, value_name = "CMD")]
     check: Option<OsString>,
-    /// Accept a state that is refused with an error of these types, or of any, as written to $BROWNOUT_OUTCOME
-    #[arg(long, value_name = "GLOB,..", value_parser = globs, num_args = 0..=1, require_equals = true, default_missing_value = ANY_REFUSAL)]
-    allow_refusals: Vec<Globs>,
-    /// When a recovery or a check has hung [default: 20 times what it takes uncrashed, and at least 5s]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    /// Accept a state that the program refuses to open, if the error type that it writes to
+    /// $BROWNOUT_OUTCOME matches these globs (default: any type)
+    #[arg(long, value_name = "GLOB,..", value_parser = parse_globs, num_args = 0..=1, require_equals = true, default_missing_value = ANY_REFUSAL)]
+    allow_refusals: Vec<GlobsArg>,
+    /// Time after which a recovery or check counts as hung [default: 20 times its time with no
+    /// crash, and at least 5s]
+    #[arg(long, value_name = "TIME", value_parser = parse_nonzero_time)]
     timeout: Option<Duration>,
     #[command(flatten)]
-    scratch: Scratch,
+    scratch: ScratchArg,
 }
 
 impl From<CheckArgs> for CheckOptions {
@@ -144,7 +156,7 @@ impl From<CheckArgs> for CheckOptions {
             recover,
             server: serve.zip(ready),
             check,
-            refusals: allow_refusals.concat(),
+            allowed_refusals: allow_refusals.concat(),
             timeout,
             scratch: scratch.scratch,
         }
@@ -155,17 +167,19 @@ impl CrashArgs {
     pub(crate) fn into_options(
         self,
     ) -> Result<(RunOptions, CrashOptions), Box<dyn std::error::Error>> {
-        let is_shard = self.sharing.is_shard();
+        let is_shard = self.sharding.is_shard();
         if is_shard && self.trace.is_none() {
-            return Err("two recordings of a program differ, so shards need --trace. Record once, with --max-states 2 --min-coverage 0 --evidence DIR".into());
+            return Err("--shard needs --trace, because two recordings of a program can differ. Record once with --max-states 2 --min-coverage 0 --evidence DIR".into());
         }
         if is_shard && self.budget.max_time.is_some() {
-            return Err("shards must list the same states, and --max-time does not repeat. Give --max-states".into());
+            return Err("--shard cannot be used with --max-time, because every shard must enumerate the same states. Use --max-states".into());
         }
-        let recorded = self.trace.as_deref().filter(|_| is_shard).and_then(Evidence::seed_of);
-        let (seed, jobs) =
-            self.effort.or_seed(self.sharing.seed(&self.keeping, recorded)?).resolve()?;
-        let mut exploring = Exploring {
+        let recorded = self.trace.as_deref().filter(|_| is_shard).and_then(Evidence::read_seed);
+        let (seed, jobs) = self
+            .seed_and_jobs
+            .or_seed(self.sharding.default_seed(&self.evidence_args, recorded)?)
+            .resolve()?;
+        let mut explore = ExploreOptions {
             max_states: self.budget.max_states,
             max_time: self.budget.max_time,
             phase_start: self.phase_start,
@@ -173,59 +187,59 @@ impl CrashArgs {
             paths: self.only_path.concat(),
             min_coverage: self.budget.min_coverage,
             depth: self.depth,
-            ..Exploring::default()
+            ..ExploreOptions::default()
         };
-        FaultChoice::apply(&self.inject, &mut exploring);
+        InjectItem::apply(&self.inject, &mut explore);
         let options = CrashOptions {
             name: None,
-            home: None,
+            base_dir: None,
             env: Vec::new(),
-            subject: self.trace.map_or(Subject::Workload(self.workload), Subject::Trace),
+            source: self.trace.map_or(TraceSource::Workload(self.workload), TraceSource::Stored),
             from: self.from,
             setup: self.setup,
             workload_timeout: self.workload_timeout,
             checking: self.checking.into(),
-            roles: Roles { roles: self.role, generations: self.generation },
+            roles: RoleOptions { roles: self.role, generations: self.generation },
             model: self.model,
-            on: self.on.map(|filesystem| RealOptions {
+            on: self.on.map(|filesystem| RealFsOptions {
                 filesystem,
                 mount_options: self.mount_options.unwrap_or_default(),
                 size: self.size,
             }),
             stale_garbage: self.stale_garbage,
-            exploring,
+            explore,
             jobs,
             seed,
         };
-        Ok((self.sharing.apply(self.keeping.into_options("crash", Some(seed))), options))
+        Ok((self.sharding.apply(self.evidence_args.into_options("crash", Some(seed))), options))
     }
 }
 
 #[derive(Debug, Args)]
-pub(crate) struct RunArgs {
+pub(crate) struct ProjectArgs {
     /// The scenarios to run [default: all of them]
     #[arg(value_name = "NAME")]
     names: Vec<String>,
     /// The project file
     #[arg(long, value_name = "FILE", default_value = "brownout.toml")]
     config: PathBuf,
-    /// How hard to try
+    /// How much effort to spend on each scenario
     #[arg(long, default_value = "quick", ignore_case = true, value_parser = super::one_of(&Profile::ALL, Profile::name))]
     profile: Profile,
     #[command(flatten)]
-    scratch: Scratch,
+    scratch: ScratchArg,
     #[command(flatten)]
-    effort: Effort,
+    seed_and_jobs: SeedAndJobsArgs,
     #[command(flatten)]
     budget: BudgetArgs,
     #[command(flatten)]
-    keeping: Keeping,
+    evidence_args: EvidenceArgs,
 }
 
-impl RunArgs {
+impl ProjectArgs {
     pub(crate) fn into_options(self) -> Result<(RunOptions, ProjectOptions), Error> {
         let ((seed, jobs), BudgetArgs { max_states, max_time, min_coverage }) =
-            (self.effort.resolve()?, self.budget);
+            (self.seed_and_jobs.resolve()?, self.budget);
         let options = ProjectOptions {
             file: self.config,
             names: self.names,
@@ -237,13 +251,13 @@ impl RunArgs {
             jobs,
             seed,
         };
-        Ok((self.keeping.into_options("run", Some(seed)), options))
+        Ok((self.evidence_args.into_options("run", Some(seed)), options))
     }
 }
 
 #[derive(Debug, Args)]
 #[command(
-    after_help = "Unless you give others, this runs the recovery and the check that the evidence names."
+    after_help = "This runs the recovery and check commands stored in the evidence, unless you pass your own."
 )]
 pub(crate) struct ReplayArgs {
     /// The run's evidence directory
@@ -251,20 +265,20 @@ pub(crate) struct ReplayArgs {
     evidence: PathBuf,
     /// The finding's number [default: all of them]
     finding: Option<u32>,
-    /// Leave the crashed tree in DIR/data and its acknowledgements in DIR/acks, for a debugger
+    /// Write the crashed state to DIR/data and its acknowledgements to DIR/acks, for debugging
     #[arg(long = "keep-in", value_name = "DIR")]
     keep: Option<PathBuf>,
     #[command(flatten)]
     checking: CheckArgs,
     #[command(flatten)]
-    reports: Reports,
+    reports: ReportArgs,
 }
 
 impl ReplayArgs {
     pub(crate) fn into_options(self) -> (RunOptions, PathBuf, ReplayOptions) {
         let options = ReplayOptions {
             finding: self.finding,
-            keep: self.keep,
+            keep_in: self.keep,
             checking: self.checking.into(),
         };
         (self.reports.into_options("replay"), self.evidence, options)

@@ -1,71 +1,72 @@
-//! The options of `fs`.
+//! The command-line options of `brownout fs`.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_block::{Filesystem, Hardware, USUAL_LATENCY};
-use brownout_crash::Model;
+use brownout_block::{DEFAULT_LATENCY, DiskFaults, FsSpec};
+use brownout_crash::PersistenceModel;
 use brownout_fs::{
-    Cell, CrashTask, Error, FixturesTask, FsOptions, FuzzTask, Limits, LogTask, MatrixTask, Peer,
-    Plan, Share, Steps, Task, TreeTask,
+    BudgetOptions, CrashTask, Error, FixturesTask, FsOptions, FsPlan, FsTask, FsWorkload, FuzzTask,
+    LogTask, MatrixCell, MatrixTask, RoundtripPeer, TreeTask, WorkAssignment,
 };
-use brownout_report::{RunOptions, parse_duration, parse_size, parse_time};
+use brownout_report::{RunOptions, parse_nonzero_time, parse_size, parse_time};
 use clap::{Args, Subcommand, value_parser};
 
 use super::GuestArgs;
-use super::common::{Effort, Keeping, Scratch, cores};
-use super::sharing::Sharing;
+use super::common::{EvidenceArgs, ScratchArg, SeedAndJobsArgs, cores};
+use super::sharding::ShardArgs;
 
-/// Mounting and unmounting mostly wait, so this many volumes share a core.
+/// Mounting and unmounting mostly wait, so this many volumes share each core.
 const VOLUMES_PER_CORE: NonZeroUsize = NonZeroUsize::new(4).unwrap();
-const MOST_VOLUMES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
+const MAX_VOLUMES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
 #[derive(Debug, Subcommand)]
 pub(crate) enum FsCommand {
-    /// Cut the power under generated workloads, or in a log of dm-log-writes
+    /// Simulate power cuts during generated workloads, or in a dm-log-writes log
     Crash {
         #[command(flatten)]
-        workloads: Workloads,
-        /// How many power cuts in a row: with 2, some recoveries are cut too
+        workloads: FsWorkloadArgs,
+        /// Maximum consecutive power cuts: with 2, the power also fails during some recoveries
         #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u32).range(1..=4))]
         depth: u32,
-        /// Tear writes inside the description's unit, as far as this. It needs --kernel
-        #[arg(long, value_name = "SIZE", value_parser = unit)]
+        /// Tear writes into pieces of this size, smaller than the description's atomic unit. Needs
+        /// --kernel
+        #[arg(long, value_name = "SIZE", value_parser = parse_atomic_unit)]
         atomic_unit: Option<u64>,
-        /// Have the disk ignore flushes, to see what such hardware does. It needs --kernel
+        /// Simulate a disk that ignores flushes. Needs --kernel
         #[arg(long, conflicts_with = "log")]
         drop_flushes: bool,
         #[command(flatten)]
-        log: LogArgs,
+        log: WriteLogArgs,
         #[command(flatten)]
-        sharing: Sharing,
+        sharing: ShardArgs,
         #[command(flatten)]
-        common: Common,
+        common: FsCommonArgs,
     },
-    /// Fail the disk's writes from some point on
+    /// Make the disk fail its writes, and check that syncs report it and synced data survives
     Errors {
         #[command(flatten)]
-        workloads: Workloads,
+        workloads: FsWorkloadArgs,
         #[command(flatten)]
-        common: Common,
+        common: FsCommonArgs,
     },
-    /// Fill a volume as root and as a user, then freeze one
+    /// Fill a volume as root and as a user, and test freezing a volume
     Full {
         #[command(flatten)]
-        common: Common,
+        common: FsCommonArgs,
     },
-    /// Verify images against their manifests. With none, make one and verify it
+    /// Verify stored images against their manifests, or create and verify a new image
     Fixtures {
         #[command(flatten)]
-        common: Common,
+        common: FsCommonArgs,
         /// The manifests to verify
         #[arg(value_name = "MANIFEST", conflicts_with_all = ["write", "from"], help_heading = "Fixtures")]
         manifests: Vec<PathBuf>,
-        /// Where their images are [default: beside them]
+        /// The directory that holds the images [default: each manifest's directory]
         #[arg(long, value_name = "DIR", requires = "manifests", help_heading = "Fixtures")]
         image_dir: Option<PathBuf>,
-        /// Keep the new fixture as STEM.img and STEM.manifest
+        /// Save the new fixture as STEM.img and STEM.manifest
         #[arg(
             long = "save",
             value_name = "STEM",
@@ -73,140 +74,147 @@ pub(crate) enum FsCommand {
             help_heading = "Fixtures"
         )]
         write: Option<PathBuf>,
-        /// Make it of this tree, and not of generated files
+        /// Create the fixture from this directory instead of generated files
         #[arg(long, value_name = "DIR", help_heading = "Fixtures")]
         from: Option<PathBuf>,
     },
-    /// Have two implementations read each other's files, and test subvolumes, snapshots and devices
+    /// Check that two implementations read each other's files, and test subvolumes, snapshots and
+    /// multiple devices
     Roundtrip {
-        /// The other implementation [default: the description's]
+        /// The second implementation [default: the description's peer]
         #[arg(long, value_name = "FILESYSTEM", conflicts_with = "peer_read")]
         peer: Option<String>,
-        /// Print, as md5sum does, each file in the image $BROWNOUT_IMAGE
+        /// A command that prints the MD5 of each file in the image $BROWNOUT_IMAGE, as md5sum does
         #[arg(long, value_name = "CMD")]
         peer_read: Option<String>,
-        /// Add files to that image, and print them likewise
+        /// A command that adds files to the image $BROWNOUT_IMAGE, and prints their MD5s as md5sum
+        /// does
         #[arg(long, value_name = "CMD", requires = "peer_read")]
         peer_write: Option<String>,
         #[command(flatten)]
-        common: Common,
+        common: FsCommonArgs,
     },
-    /// Make, churn, count and delete very many files, or copy in a real tree
+    /// Create, rewrite, count and delete a very large number of files, or copy in a real tree
     Tree {
-        /// How many files
+        /// The number of files to create
         #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = value_parser!(u64).range(1..=100_000_000))]
         files: u64,
-        /// Copy this tree instead, and read it cold beside squashfs and erofs
+        /// Copy this directory instead, and compare cold-cache read times with squashfs and erofs
         #[arg(long, value_name = "DIR", conflicts_with = "files")]
         from: Option<PathBuf>,
         #[command(flatten)]
-        common: Common,
+        common: FsCommonArgs,
     },
-    /// Run your own exerciser on a fresh volume, which must then unmount and satisfy its checker
+    /// Run your own test program on a new volume, which must then unmount and pass its checker
     Run {
         #[command(flatten)]
-        common: Common,
-        /// The program and its arguments. It starts in the volume, which is $BROWNOUT_DIR
+        common: FsCommonArgs,
+        /// The program and its arguments. It starts in the volume's root, which is $BROWNOUT_DIR
         #[arg(last = true, required = true, value_name = "PROGRAM", help_heading = "Arguments")]
         words: Vec<String>,
     },
-    /// Mount and read damaged images. A crash, a hang or a kernel's report of a bug is a finding
+    /// Mount and read corrupted images, looking for crashes, hangs and kernel bug reports
     Fuzz {
-        /// How many
+        /// The number of images to test
         #[arg(long, value_name = "N", default_value_t = 500, value_parser = value_parser!(u64).range(1..=10_000_000))]
         images: u64,
-        /// Try only the image of this number
+        /// Test only the image with this index
         #[arg(long, value_name = "N", conflicts_with_all = ["images", "shard", "resume"], value_parser = value_parser!(u64).range(..10_000_000))]
         index: Option<u64>,
-        /// Write to each as well
+        /// Also write to each image
         #[arg(long)]
         write: bool,
-        /// Give them to the description's checker, and mount none
+        /// Run the description's checker on the images instead of mounting them
         #[arg(long, conflicts_with = "write")]
         checker: bool,
-        /// Damage copies of this image, and not of a generated one. It is only read
+        /// Corrupt copies of this image instead of a generated image. The original is only read
         #[arg(long, value_name = "IMAGE", conflicts_with = "size")]
         from: Option<PathBuf>,
         #[command(flatten)]
-        sharing: Sharing,
+        sharing: ShardArgs,
         #[command(flatten)]
-        common: Common,
+        common: FsCommonArgs,
     },
-    /// Cut a writer off by a kill, a panic, a power cut and a torn header, and recover. It needs --kernel
+    /// Test recovery from a killed writer, a kernel panic, a power cut and a torn header. Needs
+    /// --kernel
     Matrix {
-        /// Only these cells
-        #[arg(long, value_name = "CELL,..", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&Cell::ALL, Cell::name))]
-        cells: Vec<Cell>,
-        /// A second implementation that must recover each image too, or `none` [default: the description's]
+        /// Run only these kinds of interruption
+        #[arg(long, value_name = "CELL,..", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&MatrixCell::ALL, MatrixCell::name))]
+        cells: Vec<MatrixCell>,
+        /// A second implementation that must also recover each image, or `none` [default: the
+        /// description's peer]
         #[arg(long, value_name = "FILESYSTEM")]
         peer: Option<String>,
         #[command(flatten)]
-        common: Common,
+        common: FsCommonArgs,
     },
-    /// Boot with a volume as the root filesystem. It needs --kernel
+    /// Boot a guest with the volume as its root filesystem. Needs --kernel
     Boot {
         #[command(flatten)]
-        common: Common,
+        common: FsCommonArgs,
     },
-    /// Print a filesystem's description, to start your own from
+    /// Print a filesystem's description, as a starting point for your own
     Describe {
-        /// A built-in name, or a file to check
+        /// A built-in filesystem, or a description file to validate
         filesystem: String,
-        /// Print the defects that Linux is known to have in it instead, as a file for --expect
+        /// Print the filesystem's known Linux defects instead, as a file for --expect
         #[arg(long)]
         known_defects: bool,
     },
 }
 
 #[derive(Debug, Args)]
-pub(crate) struct Workloads {
-    /// The most states to check [default: 2000 for crash and 200 for errors, or as many as --length or --max-time reach]
+pub(crate) struct FsWorkloadArgs {
+    /// Maximum number of crash states to check [default: 2000 for crash, 200 for errors, and no
+    /// limit with --length or --max-time]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=u64::from(u32::MAX)))]
     max_states: Option<u64>,
-    /// Stop this long after the controls have held, shrinking included
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    /// Stop this long after the controls (self-tests) have passed, including time spent shrinking
+    #[arg(long, value_name = "TIME", value_parser = parse_nonzero_time)]
     max_time: Option<Duration>,
-    /// The share of the coverage floor that must be tried for a pass
-    #[arg(long, value_name = "PERCENT", default_value_t = 100, value_parser = percent)]
+    /// The percentage of the coverage floor (the essential states) that must be tested for a pass
+    #[arg(long, value_name = "PERCENT", default_value_t = 100, value_parser = parse_percent)]
     min_coverage: u8,
     /// After the coverage floor, run every sequence of up to N operations and no other workload
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=3))]
     length: Option<u32>,
-    /// Run only the operations in this file
+    /// Run only the workload in this file, which has one operation per line
     #[arg(long, value_name = "FILE", conflicts_with = "length")]
     workload: Option<PathBuf>,
-    /// What syncs promise [default: as the description says]
-    #[arg(long, ignore_case = true, value_parser = super::one_of(&Model::ALL, Model::name))]
-    model: Option<Model>,
-    /// How long each write takes [default: 500us]
-    #[arg(long, value_name = "TIME", value_parser = latency)]
+    /// The persistence model, which defines what each sync guarantees [default: the description's
+    /// model]
+    #[arg(long, ignore_case = true, value_parser = super::one_of(&PersistenceModel::ALL, PersistenceModel::name))]
+    model: Option<PersistenceModel>,
+    /// The simulated duration of each disk write [default: 500us]
+    #[arg(long, value_name = "TIME", value_parser = parse_latency)]
     latency: Option<Duration>,
 }
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "A recorded log")]
-pub(crate) struct LogArgs {
-    /// Crash this log of dm-log-writes, or of QEMU's blklogwrites
+pub(crate) struct WriteLogArgs {
+    /// Simulate power cuts in this write log, from dm-log-writes or QEMU's blklogwrites
     #[arg(long, value_name = "FILE", conflicts_with_all = ["length", "workload", "model", "latency", "depth"])]
     log: Option<PathBuf>,
-    /// What the device held when the log began. It is only read
+    /// The image of the device at the start of the log. It is only read
     #[arg(long, value_name = "FILE", requires = "log")]
     image: Option<PathBuf>,
-    /// Crash only after this mark, such as the one that follows mkfs
+    /// Cut the power only after this mark in the log, such as the mark that follows mkfs
     #[arg(long, value_name = "MARK", requires = "log")]
     after: Option<String>,
-    /// Exit 0 if the mounted state is right, after $BROWNOUT_ENTRIES entries and the mark $BROWNOUT_MARK
+    /// A command that exits 0 if the mounted state is correct. $BROWNOUT_ENTRIES is the number of
+    /// completed log entries, and $BROWNOUT_MARK is the last mark
     #[arg(long, value_name = "CMD", requires = "log")]
     check: Option<String>,
 }
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "The volume")]
-pub(crate) struct Common {
+pub(crate) struct FsCommonArgs {
     /// ext4, xfs, btrfs, fuse2fs, e2fsprogs, f2fs, vfat, exfat, squashfs, erofs, hammer2, or a TOML description
     #[arg(help_heading = "Arguments")]
     filesystem: String,
-    /// Mount options, beside the description's
+    /// Mount options to add to the description's
     #[arg(long, value_name = "OPTION,..", default_value = "", hide_default_value = true)]
     mount_options: String,
     /// The size of a volume, such as 2G [default: what the test needs]
@@ -215,62 +223,65 @@ pub(crate) struct Common {
     #[command(flatten)]
     guest: GuestArgs,
     #[command(flatten)]
-    effort: Effort,
-    /// When a command or a call to the filesystem has hung [default: 10s for fuzz, 30s for matrix and boot, and 5m]
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    effort: SeedAndJobsArgs,
+    /// Treat a command or a filesystem call as hung after this long [default: 10s for fuzz, 30s for
+    /// matrix and boot, otherwise 5m]
+    #[arg(long, value_name = "TIME", value_parser = parse_nonzero_time)]
     timeout: Option<Duration>,
     #[command(flatten)]
-    scratch: Scratch,
-    /// Run N times, each with the next seed, and report the rate of failure [default: 1, and 2 for matrix]
+    scratch: ScratchArg,
+    /// Run N times with consecutive seeds, and report the failure rate [default: 2 for matrix,
+    /// otherwise 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=100_000))]
     repeat: Option<u32>,
     #[command(flatten)]
-    keeping: Keeping,
+    keeping: EvidenceArgs,
 }
 
-fn latency(text: &str) -> Result<Duration, String> {
+fn parse_latency(text: &str) -> Result<Duration, String> {
     let latency = Some(parse_time(text)?).filter(|time| *time <= Duration::from_secs(1));
-    latency.ok_or_else(|| "it must be no more than 1s. Write it as 500us or 2ms".to_owned())
+    latency.ok_or_else(|| "the latency must be at most 1s, such as 500us or 2ms".to_owned())
 }
 
-fn percent(text: &str) -> Result<u8, String> {
+fn parse_percent(text: &str) -> Result<u8, String> {
     let number = text.strip_suffix('%').unwrap_or(text).parse().ok();
     number
         .filter(|percent| *percent <= 100)
-        .ok_or_else(|| "it is a whole number from 0 to 100".to_owned())
+        .ok_or_else(|| "expected a whole number from 0 to 100".to_owned())
 }
 
-fn unit(text: &str) -> Result<u64, String> {
+fn parse_atomic_unit(text: &str) -> Result<u64, String> {
     let is_unit = |bytes: &u64| bytes.is_power_of_two() && *bytes >= 512;
     Some(parse_size(text)?)
         .filter(is_unit)
-        .ok_or_else(|| "it is a power of two from 512".to_owned())
+        .ok_or_else(|| "expected a power of two that is at least 512".to_owned())
 }
 
-/// The second implementation of the matrix: the one that was `named`, or else that of the description of `filesystem`.
-fn second(named: Option<String>, filesystem: &str) -> Result<Option<Filesystem>, Error> {
-    let description = Filesystem::find(filesystem)?.describe()?;
+/// The second implementation for `fs matrix`: the `named` filesystem, or else the peer in the
+/// description of `filesystem`.
+fn matrix_peer(named: Option<String>, filesystem: &str) -> Result<Option<FsSpec>, Error> {
+    let description = FsSpec::find(filesystem)?.description()?;
     let name = named.or(description.matrix_peer).or(description.peer);
     Ok(name
         .filter(|name| !name.eq_ignore_ascii_case("none"))
-        .map(|name| Filesystem::find(&name))
+        .map(|name| FsSpec::find(&name))
         .transpose()?)
 }
 
-impl Workloads {
-    fn limits(&self) -> Limits {
-        Limits { max_time: self.max_time, min_coverage: self.min_coverage }
+impl FsWorkloadArgs {
+    fn limits(&self) -> BudgetOptions {
+        BudgetOptions { max_time: self.max_time, min_coverage: self.min_coverage }
     }
 
     fn into_task(self, depth: u32) -> Result<CrashTask, Error> {
         let limits = self.limits();
         let workload = self
             .workload
-            .map(|path| Steps::try_from(brownout_report::read_text(&path)?))
+            .map(|path| FsWorkload::try_from(brownout_report::read_text(&path)?))
             .transpose()?;
         let (model, latency) = (
             self.model.map(|model| model.name().to_owned()),
-            self.latency.unwrap_or(USUAL_LATENCY),
+            self.latency.unwrap_or(DEFAULT_LATENCY),
         );
         Ok(CrashTask {
             max_states: self.max_states,
@@ -285,44 +296,47 @@ impl Workloads {
 }
 
 impl FsCommand {
-    /// What `describe` prints, if this is that.
-    pub(crate) fn described(&self) -> Option<Result<String, brownout_block::Error>> {
+    /// The text that `fs describe` prints, or `None` for any other subcommand.
+    pub(crate) fn describe_text(&self) -> Option<Result<String, brownout_block::Error>> {
         let Self::Describe { filesystem, known_defects } = self else { return None };
-        Some(Filesystem::find(filesystem).and_then(|found| {
+        Some(FsSpec::find(filesystem).and_then(|found| {
             if !known_defects {
                 return Ok(found.text);
             }
-            let text = found.describe()?.known_defects().map(str::to_owned);
+            let text = found.description()?.known_defects().map(str::to_owned);
             text.ok_or(brownout_block::Error::NoKnownDefects(found.given))
         }))
     }
 
-    /// The inner error is for the run to report, so that it is in the JSON too.
+    /// Converts the arguments into options. The inner error is reported through the run, so that it
+    /// also appears in the JSON report.
     pub(crate) fn into_options(mut self) -> Result<(RunOptions, Result<FsOptions, Error>), Error> {
-        let sharing = match &mut self {
-            Self::Crash { sharing, .. } | Self::Fuzz { sharing, .. } => std::mem::take(sharing),
-            _ => Sharing::default(),
+        let sharding = match &mut self {
+            Self::Crash { sharing: sharding, .. } | Self::Fuzz { sharing: sharding, .. } => {
+                std::mem::take(sharding)
+            }
+            _ => ShardArgs::default(),
         };
-        if sharing.is_shard()
+        if sharding.is_shard()
             && matches!(&self, Self::Crash { workloads, .. } if workloads.max_time.is_some())
         {
-            return Err(Error::TimedShard);
+            return Err(Error::MaxTimeWithShard);
         }
         let hardware = match self {
             Self::Crash { atomic_unit, drop_flushes, .. } => {
-                Hardware { atomic_unit, drops_flushes: drop_flushes }
+                DiskFaults { atomic_unit, drops_flushes: drop_flushes }
             }
-            _ => Hardware::default(),
+            _ => DiskFaults::default(),
         };
         let (name, task, common) = match self {
             Self::Crash {
                 workloads,
-                log: LogArgs { log: Some(log), image, after, check },
+                log: WriteLogArgs { log: Some(log), image, after, check },
                 common,
                 ..
             } => (
                 "crash",
-                Ok(Task::Log(LogTask {
+                Ok(FsTask::Log(LogTask {
                     log,
                     image,
                     after,
@@ -333,39 +347,40 @@ impl FsCommand {
                 common,
             ),
             Self::Crash { workloads, depth, common, .. } => {
-                ("crash", workloads.into_task(depth).map(Task::Crash), common)
+                ("crash", workloads.into_task(depth).map(FsTask::Crash), common)
             }
             Self::Errors { workloads, common } => {
-                ("errors", workloads.into_task(1).map(Task::Errors), common)
+                ("errors", workloads.into_task(1).map(FsTask::Errors), common)
             }
-            Self::Full { common } => ("full", Ok(Task::Full), common),
+            Self::Full { common } => ("full", Ok(FsTask::Full), common),
             Self::Fixtures { common, manifests, image_dir, write, from } => (
                 "fixtures",
-                Ok(Task::Fixtures(FixturesTask { manifests, image_dir, write, from })),
+                Ok(FsTask::Fixtures(FixturesTask { manifests, image_dir, save: write, from })),
                 common,
             ),
             Self::Roundtrip { peer, peer_read, peer_write, common } => {
                 let described = peer.map(|name| {
-                    Filesystem::find(&name).map(|found| {
-                        Peer::Described(Filesystem {
+                    FsSpec::find(&name).map(|found| {
+                        RoundtripPeer::Described(FsSpec {
                             limit: common.timeout.unwrap_or(found.limit),
                             ..found
                         })
                     })
                 });
                 let peer = described
-                    .or(peer_read.map(|read| Ok(Peer::Commands { read, write: peer_write })));
-                ("roundtrip", peer.transpose().map(Task::Roundtrip).map_err(Error::from), common)
+                    .or(peer_read
+                        .map(|read| Ok(RoundtripPeer::Commands { read, write: peer_write })));
+                ("roundtrip", peer.transpose().map(FsTask::Roundtrip).map_err(Error::from), common)
             }
             Self::Tree { files, from, common } => (
                 "tree",
-                Ok(Task::Tree(from.map_or(TreeTask::Generate(files), TreeTask::Copy))),
+                Ok(FsTask::Tree(from.map_or(TreeTask::Generate(files), TreeTask::Copy))),
                 common,
             ),
-            Self::Run { common, words } => ("run", Ok(Task::Run(words)), common),
+            Self::Run { common, words } => ("run", Ok(FsTask::Run(words)), common),
             Self::Fuzz { images, index, write, checker, from, common, .. } => (
                 "fuzz",
-                Ok(Task::Fuzz(FuzzTask {
+                Ok(FsTask::Fuzz(FuzzTask {
                     images,
                     index,
                     writes: write,
@@ -377,24 +392,26 @@ impl FsCommand {
             ),
             Self::Matrix { cells, peer, common } => (
                 "matrix",
-                second(peer, &common.filesystem)
-                    .map(|peer| Task::Matrix(MatrixTask { cells, peer })),
+                matrix_peer(peer, &common.filesystem)
+                    .map(|peer| FsTask::Matrix(MatrixTask { cells, peer })),
                 common,
             ),
-            Self::Boot { common } => ("boot", Ok(Task::Boot), common),
-            Self::Describe { .. } => return Err(Error::Empty("describe runs nothing".to_owned())),
+            Self::Boot { common } => ("boot", Ok(FsTask::Boot), common),
+            Self::Describe { .. } => {
+                return Err(Error::NothingToTest("`fs describe` does not run a test".to_owned()));
+            }
         };
-        let is_one_workload = matches!(&task, Ok(Task::Crash(task)) if task.workload.is_some());
-        if sharing.is_wanted() && (is_one_workload || common.repeat.is_some()) {
-            return Err(Error::Indivisible);
+        let is_one_workload = matches!(&task, Ok(FsTask::Crash(task)) if task.workload.is_some());
+        if sharding.is_shard_or_resume() && (is_one_workload || common.repeat.is_some()) {
+            return Err(Error::NotShardable);
         }
         let guest = common.guest.into_options();
         let cpus = guest.as_ref().and_then(|guest| NonZeroUsize::new(guest.cpus.into()));
-        let usual = match (name, cpus) {
+        let default_jobs = match (name, cpus) {
             ("fuzz", _) => NonZeroUsize::new(cores().get() / cpus.map_or(1, NonZeroUsize::get))
                 .unwrap_or(NonZeroUsize::MIN),
             (_, Some(cpus)) => cpus,
-            ("crash" | "errors", _) => cores().saturating_mul(VOLUMES_PER_CORE).min(MOST_VOLUMES),
+            ("crash" | "errors", _) => cores().saturating_mul(VOLUMES_PER_CORE).min(MAX_VOLUMES),
             _ => cores(),
         };
         let (seconds, repeat) = match name {
@@ -403,29 +420,34 @@ impl FsCommand {
             "boot" => (30, 1),
             _ => (300, 1),
         };
-        let (seed, jobs) =
-            common.effort.or_seed(sharing.seed(&common.keeping, None)?).resolve_with(usual)?;
+        let (seed, jobs) = common
+            .effort
+            .or_seed(sharding.default_seed(&common.keeping, None)?)
+            .resolve_with(default_jobs)?;
         let options = task.and_then(|task| {
-            let filesystem = Filesystem {
+            let filesystem = FsSpec {
                 options: common.mount_options,
                 size: common.size,
                 limit: common.timeout.unwrap_or(Duration::from_secs(seconds)),
                 hardware,
-                ..Filesystem::find(&common.filesystem)?
+                ..FsSpec::find(&common.filesystem)?
             };
             Ok(FsOptions {
-                plan: Plan {
+                plan: FsPlan {
                     filesystem,
                     task,
                     seed: seed.0,
                     jobs: jobs.get(),
                     guest,
-                    share: Share::default(),
+                    assignment: WorkAssignment::default(),
                 },
                 repeat: common.repeat.unwrap_or(repeat),
                 scratch: common.scratch.scratch,
             })
         });
-        Ok((sharing.apply(common.keeping.into_options(&format!("fs {name}"), Some(seed))), options))
+        Ok((
+            sharding.apply(common.keeping.into_options(&format!("fs {name}"), Some(seed))),
+            options,
+        ))
     }
 }

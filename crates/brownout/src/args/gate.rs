@@ -1,53 +1,54 @@
-//! The options of `gate` and `lint`.
+//! The command-line options of `gate` and `lint`.
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_gate::{DEFAULT_CONFIG, GateOptions, GateTask, Lane, LintOptions};
-use brownout_report::{RunOptions, parse_duration};
+use brownout_gate::{DEFAULT_CONFIG, GateLane, GateOptions, GateTask, LintOptions};
+use brownout_report::{RunOptions, parse_nonzero_time};
 use clap::{ArgGroup, Args, value_parser};
 
-use super::common::{Jobs, Keeping, Selecting};
+use super::common::{EvidenceArgs, FilterArgs, JobsArg};
 use super::one_of;
 
 #[derive(Debug, Args)]
 #[command(group(ArgGroup::new("task").args(["repeat", "list", "record_baseline", "install_hook"])))]
-#[command(mut_arg("exclude", |arg| arg.help("Skip the gates that one of these matches. Each is a warning")))]
+#[command(mut_arg("exclude", |arg| arg.help("Skip the gates that match these globs. Each skipped gate is reported as a warning")))]
 pub(crate) struct GateArgs {
     /// The gates to run, by name or glob [default: all]
     #[arg(value_name = "NAME")]
     names: Vec<String>,
-    /// The file of [[gate]] tables
+    /// The configuration file that defines the gates
     #[arg(long, value_name = "FILE", default_value = DEFAULT_CONFIG)]
     config: PathBuf,
-    /// Run only the gates of this lane
-    #[arg(long, value_parser = one_of(&Lane::ALL, Lane::name), ignore_case = true)]
-    lane: Option<Lane>,
+    /// Run only the gates in this lane
+    #[arg(long, value_parser = one_of(&GateLane::ALL, GateLane::name), ignore_case = true)]
+    lane: Option<GateLane>,
     #[command(flatten)]
-    selection: Selecting,
-    /// Let this tool differ from its pin. A gate that passes with it warns
+    selection: FilterArgs,
+    /// Allow this tool to differ from its pinned version or hash. A gate that then passes is a
+    /// warning
     #[arg(long, value_name = "TOOL")]
     unpin: Vec<String>,
-    /// How long the whole run may take. A gate past it could not run
-    #[arg(long, value_name = "TIME", value_parser = parse_duration)]
+    /// The time limit for the whole run. Gates that do not finish in time are could-not-run
+    #[arg(long, value_name = "TIME", value_parser = parse_nonzero_time)]
     budget: Option<Duration>,
     #[command(flatten)]
-    jobs: Jobs,
-    /// Run each gate this many times, and give its rate of failure
+    jobs: JobsArg,
+    /// Run each gate this many times, and report how often it fails
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1_000_000))]
     repeat: Option<u32>,
-    /// Check the file and list its gates, and run none
+    /// Validate the configuration and list its gates without running them
     #[arg(long)]
     list: bool,
-    /// Write the gates' present findings as their baselines
+    /// Record each gate's current findings as its baseline
     #[arg(long)]
     record_baseline: bool,
-    /// Have git run these gates before each push [default: the quick lane]
+    /// Install a git pre-push hook that runs these gates [default: the quick lane]
     #[arg(long)]
     install_hook: bool,
     #[command(flatten)]
-    keeping: Keeping,
+    keeping: EvidenceArgs,
 }
 
 impl GateArgs {
@@ -77,21 +78,21 @@ impl GateArgs {
 
 #[derive(Debug, Args)]
 pub(crate) struct LintArgs {
-    /// Rust files, and directories to search for them
+    /// The Rust files to lint, or directories to search for them
     #[arg(value_name = "PATH", required = true)]
     paths: Vec<PathBuf>,
-    /// The file whose [lint] table scopes the paths [default: brownout.toml, if there is one]
+    /// The configuration whose [lint] table selects files [default: brownout.toml, if it exists]
     #[arg(long, value_name = "FILE")]
     config: Option<PathBuf>,
     #[command(flatten)]
-    selection: Selecting,
+    selection: FilterArgs,
     #[command(flatten)]
-    jobs: Jobs,
+    jobs: JobsArg,
     /// Write the findings as SARIF 2.1.0
     #[arg(long, value_name = "FILE", help_heading = "Reports")]
     sarif: Option<PathBuf>,
     #[command(flatten)]
-    keeping: Keeping,
+    keeping: EvidenceArgs,
 }
 
 impl LintArgs {

@@ -1,10 +1,10 @@
-//! `--kernel` and its companions.
+//! The arguments that run a command in a QEMU guest: `--kernel` and the related options.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_report::parse_size;
-use brownout_vm::{Accel, Detector, Errand, GuestOptions, Needs};
+use brownout_vm::{Accel, BugDetector, GuestCommand, GuestNeeds, GuestOptions};
 use clap::{Args, value_parser};
 
 fn memory(text: &str) -> Result<u64, String> {
@@ -15,37 +15,39 @@ fn memory(text: &str) -> Result<u64, String> {
 #[derive(Debug, Args)]
 #[command(next_help_heading = "In a guest")]
 pub(crate) struct GuestArgs {
-    /// Run under QEMU, with no root, on this kernel: an image, a built source tree or a Debian package
+    /// Run in a QEMU guest (no root needed) with this kernel: an image, a built source tree or a
+    /// Debian package
     #[arg(long, value_name = "PATH")]
     kernel: Option<PathBuf>,
-    /// Load this module, by name or as a .ko file, such as 'myfs.ko debug=1'
+    /// Load this module, given by name or as a .ko file, with any parameters: 'myfs.ko debug=1'
     #[arg(long, value_name = "MODULE", requires = "kernel")]
     module: Vec<String>,
-    /// Add these to the kernel's command line
+    /// Add these arguments to the guest kernel's command line
     #[arg(long, value_name = "ARGS", requires = "kernel")]
     kernel_args: Option<String>,
-    /// Run this in the guest before the modules are loaded
+    /// Run this shell command in the guest before the modules are loaded
     #[arg(long, value_name = "CMD", requires = "kernel")]
     before_load: Option<String>,
-    /// Copy this file or tree into the guest. The programs and files that commands name go anyway
+    /// Copy this file or directory into the guest. Programs and files named in commands are copied
+    /// automatically
     #[arg(long, value_name = "PATH", requires = "kernel")]
     with: Vec<PathBuf>,
-    /// The guest's memory, which is its scratch space too [default: 2G]
+    /// The guest's memory, which also holds its scratch space [default: 2G]
     #[arg(id = "guest_memory", long = "memory", value_name = "SIZE", value_parser = memory, requires = "kernel")]
     memory: Option<u64>,
-    /// How many processors it has [default: 1]
+    /// The number of CPUs in the guest [default: 1]
     #[arg(long, value_name = "N", value_parser = value_parser!(u16).range(1..=255), requires = "kernel")]
     cpus: Option<u16>,
-    /// How QEMU runs it [default: auto, which is kvm where that works]
+    /// QEMU's accelerator [default: auto, which uses KVM if it works]
     #[arg(long, ignore_case = true, value_parser = super::one_of(&Accel::ALL, Accel::name), requires = "kernel")]
     accel: Option<Accel>,
-    /// Refuse a kernel in which these detectors of bugs are not running
-    #[arg(long, value_name = "NAME", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&Detector::ALL, Detector::name), requires = "kernel")]
-    require_detector: Vec<Detector>,
+    /// Refuse to run unless these bug detectors are active in the guest kernel
+    #[arg(long, value_name = "NAME", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&BugDetector::ALL, BugDetector::name), requires = "kernel")]
+    require_detector: Vec<BugDetector>,
 }
 
 impl GuestArgs {
-    pub(crate) fn is_wanted(&self) -> bool {
+    pub(crate) fn is_requested(&self) -> bool {
         self.kernel.is_some()
     }
 
@@ -63,13 +65,14 @@ impl GuestArgs {
         })
     }
 
-    /// For a command that is run there whole, has these `needs`, writes these `outputs`, and waits `timeout` at most.
-    pub(crate) fn into_errand(
+    /// Returns a [`GuestCommand`] that runs the whole command in the guest, if `--kernel` was
+    /// given.
+    pub(crate) fn into_guest_command(
         self,
-        needs: Needs,
+        needs: GuestNeeds,
         outputs: Vec<PathBuf>,
         timeout: Duration,
-    ) -> Option<Errand> {
-        Some(Errand { options: self.into_options()?, needs, outputs, timeout })
+    ) -> Option<GuestCommand> {
+        Some(GuestCommand { options: self.into_options()?, needs, outputs, timeout })
     }
 }

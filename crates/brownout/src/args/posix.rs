@@ -1,24 +1,26 @@
-//! The options of `posix` and `pjdfstest`.
+//! The command-line options of `posix` and `pjdfstest`.
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_block::Filesystem;
+use brownout_block::FsSpec;
 use brownout_posix::{
-    Mix, Mounting, PjdfstestOptions, Place, PosixOptions, Profile, Selection, Subject,
+    FsLocation, IdSelection, MountCommands, PjdfstestOptions, PjdfstestProfile, PjdfstestSource,
+    PosixOptions, RandomMix,
 };
-use brownout_report::{RunOptions, parse_duration};
-use brownout_vm::{Errand, Needs};
+use brownout_report::{RunOptions, parse_nonzero_time};
+use brownout_vm::{GuestCommand, GuestNeeds};
 use clap::Args;
 
 use super::GuestArgs;
-use super::common::{Effort, Jobs, Keeping, Selecting, cores};
-use super::sharing::Sharing;
+use super::common::{EvidenceArgs, FilterArgs, JobsArg, SeedAndJobsArgs, cores};
+use super::sharding::ShardArgs;
 
-const ABOUT_POSIX: &str = "\
-It works in a new directory under DIR, and changes nothing else. Without root it runs what it can.
+const POSIX_HELP: &str = "\
+The cases run in a new directory under DIR, and change nothing else. Cases that need root are
+skipped for other users.
 
 Examples:
   brownout posix /mnt/myfs
@@ -26,129 +28,135 @@ Examples:
   brownout posix --on xfs --kernel linux-image.deb
   brownout posix mnt --mount './myfs --foreground disk.img \"$BROWNOUT_DIR\"'";
 
-/// pjdfstest's files sleep for much of their time.
-const FILES_FOR_A_CORE: NonZeroUsize = NonZeroUsize::MIN.saturating_add(3);
+/// The default number of pjdfstest jobs per core. The test files sleep for much of their time.
+const JOBS_PER_CORE: NonZeroUsize = NonZeroUsize::MIN.saturating_add(3);
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "The filesystem")]
-struct PlaceArgs {
-    /// Mount the filesystem at DIR, which it finds in $BROWNOUT_DIR. It may stay in the foreground. Nobody else sees the mount
+struct FsLocationArgs {
+    /// Command that mounts the filesystem at $BROWNOUT_DIR (DIR). It may stay in the foreground.
+    /// The mount is private to this run
     #[arg(long, value_name = "CMD")]
     mount: Option<OsString>,
-    /// Unmount it [default: umount]
+    /// Command that unmounts the filesystem [default: umount]
     #[arg(long, value_name = "CMD", requires = "mount")]
     unmount: Option<OsString>,
-    /// How long mounting and unmounting may each take
-    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_duration)]
+    /// Time limit for mounting, and for unmounting
+    #[arg(long, value_name = "TIME", default_value = "30s", value_parser = parse_nonzero_time)]
     mount_timeout: Duration,
-    /// Work under this subdirectory of DIR, which is made if it is missing
+    /// Work under this subdirectory of DIR, which is created if it is missing
     #[arg(long, value_name = "SUBDIR")]
     sandbox: Option<PathBuf>,
-    /// Leave the files of what failed, and keep the logs
+    /// Keep the logs and the files of failed tests
     #[arg(long)]
     keep: bool,
 }
 
-impl PlaceArgs {
-    fn at(self, dir: PathBuf) -> Place {
-        let mounting = self.mount.map(|mount| Mounting {
+impl FsLocationArgs {
+    fn into_location(self, dir: PathBuf) -> FsLocation {
+        let commands = self.mount.map(|mount| MountCommands {
             mount,
             unmount: self.unmount,
-            limit: self.mount_timeout,
+            timeout: self.mount_timeout,
         });
-        Place { dir, sandbox: self.sandbox, mounting, keep: self.keep }
+        FsLocation { dir, sandbox: self.sandbox, mount: commands, keep: self.keep }
     }
 }
 
-fn selection(selecting: &Selecting) -> Selection {
-    Selection { include: selecting.include(), exclude: selecting.exclude() }
+fn selection(selecting: &FilterArgs) -> IdSelection {
+    IdSelection { include: selecting.include(), exclude: selecting.exclude() }
 }
 
 #[derive(Debug, Args)]
-#[command(after_help = ABOUT_POSIX)]
+#[command(after_help = POSIX_HELP)]
 pub(crate) struct PosixArgs {
-    /// A directory of the filesystem to test, or where --mount mounts it
+    /// A directory on the filesystem to test, or the mount point for --mount
     #[arg(required_unless_present_any = ["list", "on"])]
     dir: Option<PathBuf>,
-    /// Test a new volume of this filesystem instead: a built-in name or a description. It needs root, or --kernel
+    /// Create and test a new volume of this filesystem: a built-in name or a description file.
+    /// Needs root or --kernel
     #[arg(long, value_name = "FILESYSTEM", conflicts_with_all = ["dir", "mount", "keep"])]
     on: Option<String>,
-    /// Make N random operations instead of the cases, and shrink each failure
+    /// Run N random operations instead of the cases, and shrink each failure
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
     random: Option<u64>,
-    /// Which random operations
-    #[arg(long, default_value = "all", requires = "random", ignore_case = true, value_parser = super::one_of(&Mix::ALL, Mix::name))]
-    mix: Mix,
+    /// The kinds of random operation to run
+    #[arg(long, default_value = "all", requires = "random", ignore_case = true, value_parser = super::one_of(&RandomMix::ALL, RandomMix::name))]
+    mix: RandomMix,
     /// A TOML file that declares features as promised or absent
     #[arg(long, value_name = "FILE")]
     capabilities: Option<PathBuf>,
-    /// A directory on a good filesystem, where each failure is tried too [default: /dev/shm, or $TMPDIR]
+    /// A directory on a known-good filesystem, where each failure is replayed [default: /dev/shm or
+    /// $TMPDIR]
     #[arg(long, value_name = "DIR")]
     reference: Option<PathBuf>,
-    /// When one call has hung
-    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = parse_duration)]
+    /// Time after which a call is considered hung
+    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = parse_nonzero_time)]
     timeout: Duration,
-    /// Print each case's id and rule, and run none
+    /// Print each case's id and rule, without running any
     #[arg(long, conflicts_with_all = ["random", "shard", "resume", "evidence", "json", "junit", "html"])]
     list: bool,
     #[command(flatten, next_help_heading = "Selecting")]
-    selection: Selecting,
+    selection: FilterArgs,
     #[command(flatten)]
-    place: PlaceArgs,
+    location: FsLocationArgs,
     #[command(flatten)]
-    effort: Effort,
+    effort: SeedAndJobsArgs,
     #[command(flatten)]
     guest: GuestArgs,
     #[command(flatten)]
-    sharing: Sharing,
+    sharing: ShardArgs,
     #[command(flatten)]
-    keeping: Keeping,
+    keeping: EvidenceArgs,
 }
 
-/// The options, and the filesystem of which a volume is made for them.
-pub(crate) type PosixTask = (PosixOptions, Option<Filesystem>);
+/// The options of a `posix` run, and the filesystem to create a volume of if `--on` is given.
+pub(crate) type PosixTask = (PosixOptions, Option<FsSpec>);
 
 impl PosixArgs {
-    /// What to list, if that is all that is wanted.
-    pub(crate) fn listed(&self) -> Option<Selection> {
+    /// The cases to list, if `--list` is given.
+    pub(crate) fn list_selection(&self) -> Option<IdSelection> {
         self.list.then(|| selection(&self.selection))
     }
 
     pub(crate) fn into_options(
         self,
-    ) -> Result<(RunOptions, Option<Errand>, PosixTask), Box<dyn std::error::Error>> {
+    ) -> Result<(RunOptions, Option<GuestCommand>, PosixTask), Box<dyn std::error::Error>> {
         let (seed, jobs) =
-            self.effort.or_seed(self.sharing.seed(&self.keeping, None)?).resolve()?;
-        let on = self.on.as_deref().map(Filesystem::find).transpose()?;
-        let commands = self.place.mount.iter().chain(&self.place.unmount);
-        let mut needs = Needs {
+            self.effort.or_seed(self.sharing.default_seed(&self.keeping, None)?).resolve()?;
+        let on = self.on.as_deref().map(FsSpec::find).transpose()?;
+        let commands = self.location.mount.iter().chain(&self.location.unmount);
+        let mut needs = GuestNeeds {
             commands: commands.map(|command| command.to_string_lossy().into_owned()).collect(),
             files: self.capabilities.iter().cloned().collect(),
-            helpers: vec!["loop", "fuse"],
-            ..Needs::default()
+            helper_modules: vec!["loop", "fuse"],
+            ..GuestNeeds::default()
         };
-        // The cases that run a program from the volume copy this one.
+        // The `exec/*` cases copy this program to the filesystem under test.
         needs.commands.push("/bin/true".to_owned());
         if let Some(filesystem) = &on {
-            needs.described(filesystem)?;
+            needs.add_filesystem(filesystem)?;
         }
-        // Without these it would test the guest's own scratch space.
-        let is_idle = on.is_none() && self.place.mount.is_none();
+        // Without `--on` or `--mount`, a guest would test its own scratch space.
+        let has_no_mount = on.is_none() && self.location.mount.is_none();
         needs.commands.extend(
             self.dir
                 .iter()
                 .map(|dir| brownout_report::command_line([&*dir.to_string_lossy(), "umount"])),
         );
-        let errand =
-            self.guest.into_errand(needs, Vec::new(), self.timeout.max(self.place.mount_timeout));
-        if is_idle && errand.is_some() {
+        let guest_command = self.guest.into_guest_command(
+            needs,
+            Vec::new(),
+            self.timeout.max(self.location.mount_timeout),
+        );
+        if has_no_mount && guest_command.is_some() {
             return Err(
-                "a guest has none of this machine's mounts. With --kernel, give --on or --mount"
+                "--kernel needs --on or --mount, because the guest cannot see this machine's mounts"
                     .into(),
             );
         }
         let options = PosixOptions {
-            place: self.place.at(self.dir.unwrap_or_default()),
+            location: self.location.into_location(self.dir.unwrap_or_default()),
             on: self.on,
             selection: selection(&self.selection),
             random: self.random.map(|operations| (operations, self.mix)),
@@ -160,7 +168,7 @@ impl PosixArgs {
         };
         Ok((
             self.sharing.apply(self.keeping.into_options("posix", Some(seed))),
-            errand,
+            guest_command,
             (options, on),
         ))
     }
@@ -171,72 +179,73 @@ impl PosixArgs {
     after_help = "Example:\n  sudo brownout pjdfstest /mnt/myfs --pjdfstest ~/pjdfstest --expected-fail expected_fail.txt"
 )]
 pub(crate) struct PjdfstestArgs {
-    /// A directory of the filesystem to test, or where --mount mounts it
+    /// A directory on the filesystem to test, or the mount point for --mount
     #[arg(required_unless_present_any = ["self_test", "prove_log"])]
     dir: Option<PathBuf>,
     /// A built checkout of pjdfstest [default: $SKILLFS_PJDFSTEST_DIR]
     #[arg(long, value_name = "CHECKOUT")]
     pjdfstest: Option<PathBuf>,
-    /// Sort the results in this saved log of prove, and run nothing
+    /// Classify the results in this saved log of prove, instead of running the tests
     #[arg(long, value_name = "FILE", conflicts_with_all = ["dir", "self_test", "mount", "rerun_failures_verbose", "shard", "resume"])]
     prove_log: Option<PathBuf>,
-    /// Whether the files that a manifest names are left out, or run too
-    #[arg(long, default_value = "smoke", ignore_case = true, value_parser = super::one_of(&Profile::ALL, Profile::name))]
-    profile: Profile,
-    /// A manifest of files that test what the filesystem does not support
+    /// Skip the test files that a manifest lists (smoke), or run every file (full)
+    #[arg(long, default_value = "smoke", ignore_case = true, value_parser = super::one_of(&PjdfstestProfile::ALL, PjdfstestProfile::name))]
+    profile: PjdfstestProfile,
+    /// A manifest of test files that test features which the filesystem does not support
     #[arg(long, value_name = "FILE")]
     expected_fail: Option<PathBuf>,
-    /// A manifest of files whose set-up needs what it does not support
+    /// A manifest of test files whose setup needs an unsupported feature
     #[arg(long, value_name = "FILE")]
     blocked_manifest: Option<PathBuf>,
-    /// A manifest of files that need it to know who is calling
+    /// A manifest of test files that need the filesystem to know the calling user
     #[arg(long, value_name = "FILE")]
     caller_identity_manifest: Option<PathBuf>,
-    /// Run the unexpected failures again, alone, into rerun-verbose.log in the evidence
+    /// Rerun unexpected failures one at a time, and save their output as rerun-verbose.log in the
+    /// evidence
     #[arg(long)]
     rerun_failures_verbose: bool,
-    /// Write the summary there too
+    /// Also write the summary to this file
     #[arg(long = "summary", visible_alias = "report", value_name = "FILE")]
     report: Option<PathBuf>,
-    /// Try the readers and the manifests on built-in input. It needs no root and no checkout
+    /// Test the log parser and the manifests on built-in input. Needs neither root nor a checkout
     #[arg(long, conflicts_with_all = ["shard", "resume"])]
     self_test: bool,
-    /// When one file has hung
-    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_duration)]
+    /// Time after which a test file is considered hung
+    #[arg(long, value_name = "TIME", default_value = "10m", value_parser = parse_nonzero_time)]
     timeout: Duration,
     #[command(flatten)]
-    jobs: Jobs,
+    jobs: JobsArg,
     #[command(flatten, next_help_heading = "Selecting")]
-    selection: Selecting,
+    selection: FilterArgs,
     #[command(flatten)]
-    place: PlaceArgs,
+    location: FsLocationArgs,
     #[command(flatten)]
-    sharing: Sharing,
+    sharing: ShardArgs,
     #[command(flatten)]
-    keeping: Keeping,
+    keeping: EvidenceArgs,
 }
 
 impl PjdfstestArgs {
     pub(crate) fn into_options(mut self) -> (RunOptions, PjdfstestOptions) {
-        let setting = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
-        self.place.keep |= setting("SKILLFS_POSIX_KEEP").is_some_and(|value| value == "1");
-        let subject = match (self.dir, self.prove_log) {
-            (_, Some(log)) => Subject::Log(log),
-            (Some(dir), None) if !self.self_test => Subject::Run(
-                self.place.at(dir),
-                self.pjdfstest.or(setting("SKILLFS_PJDFSTEST_DIR").map(PathBuf::from)),
+        let env_var = |name: &str| std::env::var_os(name).filter(|value| !value.is_empty());
+        self.location.keep |= env_var("SKILLFS_POSIX_KEEP").is_some_and(|value| value == "1");
+        let source = match (self.dir, self.prove_log) {
+            (_, Some(log)) => PjdfstestSource::ProveLog(log),
+            (Some(dir), None) if !self.self_test => PjdfstestSource::Run(
+                self.location.into_location(dir),
+                self.pjdfstest.or(env_var("SKILLFS_PJDFSTEST_DIR").map(PathBuf::from)),
             ),
-            _ => Subject::SelfTest,
+            _ => PjdfstestSource::SelfTest,
         };
         let options = PjdfstestOptions {
-            subject,
+            source,
             selection: selection(&self.selection),
             profile: self.profile,
             manifests: [self.expected_fail, self.blocked_manifest, self.caller_identity_manifest],
-            reruns: self.rerun_failures_verbose,
-            report: self.report,
+            rerun_failures: self.rerun_failures_verbose,
+            summary_file: self.report,
             timeout: self.timeout,
-            jobs: self.jobs.or(cores().saturating_mul(FILES_FOR_A_CORE)),
+            jobs: self.jobs.or(cores().saturating_mul(JOBS_PER_CORE)),
         };
         (self.sharing.apply(self.keeping.into_options("pjdfstest", None)), options)
     }

@@ -1,83 +1,88 @@
-//! The options of `soak`. The short ones are devsoak's.
+//! The command line of `brownout soak`. The short options are the same as devsoak's.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_report::{RunOptions, Sink, parse_duration};
+use brownout_report::{LogSink, RunOptions, parse_nonzero_time};
 use brownout_soak::{
-    Address, Cache, Dialect, Load, Mode, Probes, QuirkSource, Reach, Sectors, SoakOptions,
-    parse_count, without_secret,
+    CacheMode, Dialect, LoadOptions, QuirkSource, SectorRange, SoakMode, SoakOptions,
+    TargetAddress, TargetOptions, TestOptions, parse_count, without_secret,
 };
-use brownout_vm::{Errand, Needs};
+use brownout_vm::{GuestCommand, GuestNeeds};
 use clap::{Args, ValueEnum, value_parser};
 
 use super::GuestArgs;
-use super::common::{Keeping, Selecting, seed};
+use super::common::{EvidenceArgs, FilterArgs, seed_or_random};
 
 const DEFAULT_WORKERS: u16 = 4;
-const ABOUT: &str = "\
+const EXAMPLES: &str = "\
 Examples:
   truncate -s 64M disk.img; brownout soak disk.img -d -r 0,128K -t 30s
   brownout soak 'nbd+unix:///?socket=nbd.sock' -d -r 0,64K -Z
   brownout soak iscsi://127.0.0.1/iqn.2026-01.test:disk/1 -d -r 0,1M -t 8h -X -W 60
   brownout soak disk.img --verify-only --ledger promises.txt";
 
+/// The values of `-o`, which selects where the report is written.
 #[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
-enum Output {
-    /// The console
+enum OutputChoice {
+    /// Only the console
     Con,
-    /// The sink. stdout still gets the result
+    /// Only the file or serial port of --sink. stdout still gets the result line
     Ser,
+    /// The console and the sink
     Both,
 }
 
-/// A bare number is minutes, and zero is never.
-fn interval(text: &str) -> Result<Duration, String> {
+/// Parses the audit interval. A bare number means minutes, and zero means never.
+fn parse_audit_interval(text: &str) -> Result<Duration, String> {
     match text.parse::<u32>() {
         Ok(minutes) => Ok(Duration::from_secs(60 * u64::from(minutes))),
-        Err(_) => parse_duration(text),
+        Err(_) => parse_nonzero_time(text),
     }
 }
 
-fn transfer(text: &str) -> Result<u32, String> {
+fn parse_transfer_size(text: &str) -> Result<u32, String> {
     let bytes = u32::try_from(parse_count(text).or_else(|_| brownout_report::parse_size(text))?)
         .ok()
         .filter(|&bytes| bytes >= 512);
-    bytes.ok_or_else(|| "it must be at least 512, and less than 4G".to_owned())
+    bytes.ok_or_else(|| "the size must be at least 512, and less than 4G".to_owned())
 }
 
-fn positive(text: &str) -> Result<u64, String> {
+fn parse_positive(text: &str) -> Result<u64, String> {
     Some(parse_count(text)?)
         .filter(|&count| count > 0)
-        .ok_or_else(|| "it must be more than zero".to_owned())
+        .ok_or_else(|| "the number must be greater than zero".to_owned())
 }
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Load")]
 struct LoadArgs {
-    /// How long the traffic lasts, such as 30s, 20m or 8h
-    #[arg(short, long, value_name = "TIME", default_value = "60s", value_parser = parse_duration)]
+    /// How long the random I/O lasts, such as 30s, 20m or 8h
+    #[arg(short, long, value_name = "TIME", default_value = "60s", value_parser = parse_nonzero_time)]
     time: Duration,
-    /// End it sooner, after this many random requests
-    #[arg(long, value_name = "N", value_parser = positive)]
+    /// End the random I/O after this many requests, if that comes before --time
+    #[arg(long, value_name = "N", value_parser = parse_positive)]
     operations: Option<u64>,
-    /// How many workers there are [default: 4]
+    /// The number of concurrent workers [default: 4]
     #[arg(short, long, visible_alias = "jobs", visible_short_alias = 'j', value_name = "N", value_parser = value_parser!(u16).range(1..=64))]
     workers: Option<u16>,
-    /// How many requests each keeps in flight. -w 1 -q 1 repeats exactly from the seed
+    /// How many requests each worker keeps in flight. With -w 1 -q 1, a seed repeats exactly
     #[arg(short, long, value_name = "N", default_value_t = 4, value_parser = value_parser!(u16).range(1..=256))]
     queue: u16,
-    /// How many sectors share a lock
-    #[arg(short = 'S', long, value_name = "N", default_value = "256", value_parser = positive)]
+    /// How many consecutive sectors share a lock. A write never overlaps another request in its
+    /// stripe
+    #[arg(short = 'S', long, value_name = "N", default_value = "256", value_parser = parse_positive)]
     stripe: u64,
-    /// The time between audits of the whole range. A bare number is minutes, and 0 is for the start and the end only
-    #[arg(short = 'A', long, value_name = "TIME", default_value = "10m", value_parser = interval)]
+    /// The time between reads of the whole range. A bare number is minutes. With 0, the range is
+    /// audited only at the start and the end
+    #[arg(short = 'A', long, value_name = "TIME", default_value = "10m", value_parser = parse_audit_interval)]
     audit: Duration,
-    /// The target's largest transfer [default: what it states; the traffic stays within 128K]
-    #[arg(short = 'M', long, value_name = "SIZE", value_parser = transfer)]
+    /// The target's maximum transfer size [default: what the target states, with random I/O limited
+    /// to 128K]
+    #[arg(short = 'M', long, value_name = "SIZE", value_parser = parse_transfer_size)]
     max_transfer: Option<u32>,
-    /// What decides every random choice [default: a new one, which is printed]
+    /// The seed of every random choice [default: a new seed, which is printed]
     #[arg(short, long, value_name = "N", value_parser = parse_count)]
     seed: Option<u64>,
     /// Stop at the first failure
@@ -86,54 +91,58 @@ struct LoadArgs {
 }
 
 #[derive(Debug, Args)]
-#[command(next_help_heading = "Reaching the target")]
-struct ReachArgs {
-    /// When a request has hung
-    #[arg(short = 'W', long, visible_alias = "timeout", value_name = "TIME", default_value = "5s", value_parser = parse_duration)]
+#[command(next_help_heading = "Access to the target")]
+struct TargetAccessArgs {
+    /// Report a hang if a request gets no reply for this long
+    #[arg(short = 'W', long, visible_alias = "timeout", value_name = "TIME", default_value = "5s", value_parser = parse_nonzero_time)]
     watchdog: Duration,
-    /// For a file or a device [default: direct, where that is possible]
-    #[arg(long, ignore_case = true, value_parser = super::one_of(&Cache::ALL, Cache::name))]
-    cache: Option<Cache>,
-    /// Use only these [default: all that the target has]
+    /// Whether I/O to a file or device uses the page cache [default: direct, if it is supported]
+    #[arg(long, ignore_case = true, value_parser = super::one_of(&CacheMode::ALL, CacheMode::name))]
+    cache: Option<CacheMode>,
+    /// Send I/O only through these interfaces or protocol variants [default: all that the target
+    /// supports]
     #[arg(long, value_name = "NAME,..", value_delimiter = ',', ignore_case = true, value_parser = super::one_of(&Dialect::ALL, Dialect::name))]
     dialect: Vec<Dialect>,
-    /// When a connection is lost, try for a new one for this long
-    #[arg(long, value_name = "TIME", num_args = 0..=1, default_missing_value = "60s", value_parser = parse_duration)]
+    /// When a connection is lost, try to reconnect for this long instead of failing
+    #[arg(long, value_name = "TIME", num_args = 0..=1, default_missing_value = "60s", value_parser = parse_nonzero_time)]
     reconnect: Option<Duration>,
-    /// Use a target that is mounted, or that another program holds
+    /// Use the target even if it is mounted, or held by another program
     #[arg(long)]
     allow_busy: bool,
 }
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Tests")]
-struct ProbeArgs {
-    /// Test the 4 GiB and 2 TiB boundaries. Put the range across one
+struct SoakTestArgs {
+    /// Test transfers across the 4 GiB and 2 TiB boundaries. Writes are tested only if the range
+    /// spans one
     #[arg(short = 'B', long)]
     big: bool,
-    /// Check SCSI commands against the plain ones
+    /// Send SCSI commands, and compare their replies with the results of plain I/O
     #[arg(short = 'X', long)]
     scsi: bool,
-    /// Add the risky tier: commands that the target never offered
+    /// Add the risky tests, which send commands that the target does not advertise
     #[arg(short = 'Z', long)]
     risky: bool,
-    /// Test writes past the end even if the range is part of the device. A faulty device may put them anywhere
+    /// Test writes past the device's end even if the range is only part of the device. A faulty
+    /// device may put them anywhere
     #[arg(long, conflicts_with = "ledger")]
     write_past_end: bool,
-    /// Have the medium ejected and inserted
+    /// Test ejecting and inserting the medium
     #[arg(short = 'R', long)]
     removable: bool,
-    /// What does that, in place of a prompt. $1 is eject or insert
+    /// Change the medium with this shell command instead of prompting. $1 is eject or insert
     #[arg(short = 'H', long, value_name = "CMD", requires = "removable")]
     hook: Option<OsString>,
     #[command(flatten)]
-    selection: Selecting,
+    selection: FilterArgs,
 }
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Quirks and fingerprints")]
-struct KnowledgeArgs {
-    /// The quirks file [default: brownout.quirks or devsoak.quirks, here or beside the program]
+struct QuirkArgs {
+    /// The file of known target misbehaviour [default: brownout.quirks or devsoak.quirks, in this
+    /// directory or beside the program]
     #[arg(short = 'Q', long, value_name = "FILE")]
     quirks: Option<PathBuf>,
     /// Apply these quirks even if they are not confirmed
@@ -142,21 +151,23 @@ struct KnowledgeArgs {
     /// Ignore all quirks
     #[arg(short = 'K', long)]
     no_quirks: bool,
-    /// Fail if the pinned answers differ from this saved fingerprint
+    /// Fail if the target answers edge-case requests differently from this saved fingerprint
     #[arg(long, value_name = "FILE")]
     fingerprint: Option<PathBuf>,
-    /// Save the pinned answers
+    /// Save the target's answers to edge-case requests, for a later --fingerprint
     #[arg(long, value_name = "FILE")]
     save_fingerprint: Option<PathBuf>,
 }
 
 #[derive(Debug, Args)]
 #[command(next_help_heading = "Crashes and power cuts")]
-struct SurvivalArgs {
-    /// Note each risky command there, durably, before it is first sent
+struct PowerCutArgs {
+    /// Log each risky command durably in this file before it is first sent, in case it crashes this
+    /// machine
     #[arg(short = 'P', long, value_name = "FILE", conflicts_with = "kernel")]
     crumbs: Option<PathBuf>,
-    /// After a crash, name the suspect in the -P file, and touch nothing
+    /// After a crash, read the -P file and name the command that may have caused it. The target is
+    /// not opened
     #[arg(
         long = "name-suspect",
         visible_alias = "resume",
@@ -164,42 +175,44 @@ struct SurvivalArgs {
         conflicts_with = "verify_only"
     )]
     resume: bool,
-    /// Where the output goes [default: both, if there is a sink]
+    /// Where to write the report [default: both, if --sink is given]
     #[arg(short, long, ignore_case = true, requires_ifs = [("ser", "sink"), ("both", "sink")])]
-    output: Option<Output>,
-    /// A serial port or a file, as a second place for the output
+    output: Option<OutputChoice>,
+    /// Also write the report to this serial port or file
     #[arg(long, value_name = "PATH")]
     sink: Option<PathBuf>,
-    /// Keep there what flush and FUA promise. - is stdout
+    /// Record in this file the writes that flush or FUA has made durable. - means stdout
     #[arg(long, value_name = "FILE", conflicts_with = "kernel")]
     ledger: Option<PathBuf>,
-    /// Require what the ledger was promised, and write nothing
+    /// Only check that the target still holds the writes in the ledger. Nothing is written
     #[arg(long, requires = "ledger", conflicts_with_all = ["fingerprint", "save_fingerprint"])]
     verify_only: bool,
-    /// At the end, cut the power and restore it with this, then verify the ledger
+    /// A shell command that cuts the target's power and restores it. It runs at the end, and then
+    /// the ledger is verified
     #[arg(long, value_name = "CMD", requires = "ledger", conflicts_with = "verify_only")]
     power_cycle: Option<OsString>,
 }
 
 #[derive(Debug, Args)]
 #[command(
-    after_help = ABOUT,
-    mut_arg("include", |arg| arg.help("Of the matrix's tests, run only these. The rest of the run is as usual")),
-    mut_arg("exclude", |arg| arg.help("Leave these tests out of the matrix"))
+    after_help = EXAMPLES,
+    mut_arg("include", |arg| arg.help("Run only the edge-case tests that match these globs. The fill, audits and random I/O still run")),
+    mut_arg("exclude", |arg| arg.help("Skip the edge-case tests that match these globs"))
 )]
 pub(crate) struct SoakArgs {
     /// A file, a block device, an NBD URI, or iscsi://[USER@]HOST[:PORT]/TARGET-NAME/LUN
     target: OsString,
-    /// Agree that the range is destroyed
+    /// Allow the run to overwrite the range
     #[arg(short, long, required_unless_present_any = ["resume", "verify_only"])]
     destructive: bool,
-    /// The range, in sectors. K, M and G multiply by powers of 1024, and 0x is hexadecimal
+    /// The range to overwrite, in sectors. K, M and G multiply by powers of 1024, and 0x is
+    /// hexadecimal
     #[arg(short, long, value_name = "START,LEN", required_unless_present_any = ["resume", "verify_only"])]
-    range: Option<Sectors>,
-    /// Do not ask before writing
+    range: Option<SectorRange>,
+    /// Do not ask for confirmation before writing
     #[arg(short, long)]
     yes: bool,
-    /// Show each test, pin and risky command
+    /// Show each edge-case test, pinned answer and risky command
     #[arg(short, long)]
     verbose: bool,
     #[arg(short, hide = true)]
@@ -207,106 +220,108 @@ pub(crate) struct SoakArgs {
     #[command(flatten)]
     load: LoadArgs,
     #[command(flatten)]
-    reach: ReachArgs,
+    access: TargetAccessArgs,
     #[command(flatten)]
-    probes: ProbeArgs,
+    tests: SoakTestArgs,
     #[command(flatten)]
-    knowledge: KnowledgeArgs,
+    known: QuirkArgs,
     #[command(flatten)]
-    survival: SurvivalArgs,
+    power: PowerCutArgs,
     #[command(flatten)]
     guest: GuestArgs,
     #[command(flatten)]
-    keeping: Keeping,
+    report: EvidenceArgs,
 }
 
 impl SoakArgs {
     pub(crate) fn into_options(
         self,
-    ) -> Result<(RunOptions, Option<Errand>, SoakOptions), Box<dyn std::error::Error>> {
-        let Self { load, reach, probes, knowledge, survival, .. } = self;
+    ) -> Result<(RunOptions, Option<GuestCommand>, SoakOptions), Box<dyn std::error::Error>> {
+        let Self { load, access, tests, known, power, .. } = self;
         let name = without_secret(&self.target.to_string_lossy());
-        let address = Address::parse(&self.target)
+        let address = TargetAddress::parse(&self.target)
             .map_err(|cause| format!("cannot use the target {name:?}: {cause}"))?;
-        let seed = seed(load.seed)?;
-        let commands = probes.hook.iter().map(|hook| hook.to_string_lossy().into_owned()).collect();
-        let usual = ["brownout.quirks", "devsoak.quirks"].map(PathBuf::from);
+        let seed = seed_or_random(load.seed)?;
+        let commands = tests.hook.iter().map(|hook| hook.to_string_lossy().into_owned()).collect();
+        let default_quirks = ["brownout.quirks", "devsoak.quirks"].map(PathBuf::from);
         let files =
-            knowledge.quirks.iter().chain(&knowledge.fingerprint).chain(&usual).cloned().collect();
-        let needs = Needs { commands, files, ..Needs::default() };
-        let errand = self.guest.into_errand(
+            known.quirks.iter().chain(&known.fingerprint).chain(&default_quirks).cloned().collect();
+        let needs = GuestNeeds { commands, files, ..GuestNeeds::default() };
+        let guest_command = self.guest.into_guest_command(
             needs,
-            knowledge.save_fingerprint.iter().cloned().collect(),
-            reach.watchdog,
+            known.save_fingerprint.iter().cloned().collect(),
+            access.watchdog,
         );
-        if errand.is_some() && !(name.starts_with("/dev/") && matches!(address, Address::Local(_)))
+        if guest_command.is_some()
+            && !(name.starts_with("/dev/") && matches!(address, TargetAddress::Local(_)))
         {
             return Err(
-                "with --kernel the target is a device of the guest's, such as /dev/sda".into()
+                "with --kernel the target must be a device inside the guest, such as /dev/sda"
+                    .into(),
             );
         }
-        let mut run = self.keeping.into_options("soak", Some(seed));
-        let outputs =
-            [&survival.crumbs, &survival.sink, &survival.ledger, &knowledge.save_fingerprint];
+        let mut run = self.report.into_options("soak", Some(seed));
+        let outputs = [&power.crumbs, &power.sink, &power.ledger, &known.save_fingerprint];
         (outputs.into_iter().filter_map(Option::as_deref).chain(run.outputs.paths()))
-            .try_for_each(|output| address.require_apart(output))?;
+            .try_for_each(|output| address.check_output_path(output))?;
         run.arguments.iter_mut().for_each(|word| *word = without_secret(word));
-        let sink = survival.sink.filter(|_| survival.output != Some(Output::Con));
-        run.sink = sink.map(|path| Sink { path, is_alone: survival.output == Some(Output::Ser) });
+        let sink = power.sink.filter(|_| power.output != Some(OutputChoice::Con));
+        run.sink = sink
+            .map(|path| LogSink { path, replaces_stdout: power.output == Some(OutputChoice::Ser) });
         let options = SoakOptions {
-            mode: match (&survival.crumbs, &survival.ledger) {
-                (Some(crumbs), _) if survival.resume => Mode::Resume(crumbs.clone()),
-                (_, Some(ledger)) if survival.verify_only => {
-                    Mode::Verify(ledger.clone(), self.range)
+            mode: match (&power.crumbs, &power.ledger) {
+                (Some(crumbs), _) if power.resume => SoakMode::NameSuspect(crumbs.clone()),
+                (_, Some(ledger)) if power.verify_only => {
+                    SoakMode::Verify(ledger.clone(), self.range)
                 }
-                _ => Mode::Soak(self.range.ok_or("give the range with -r")?),
+                _ => SoakMode::Soak(self.range.ok_or("give the range with -r")?),
             },
-            reach: Reach {
+            target: TargetOptions {
                 address,
                 name,
-                cache: reach.cache,
-                dialects: reach.dialect,
-                allows_busy: reach.allow_busy,
-                reconnect: reach.reconnect,
-                watchdog: reach.watchdog,
+                cache: access.cache,
+                dialects: access.dialect,
+                allows_busy: access.allow_busy,
+                reconnect: access.reconnect,
+                request_timeout: access.watchdog,
             },
-            load: Load {
+            load: LoadOptions {
                 seed: seed.0,
-                time: load.time,
+                duration: load.time,
                 operations: load.operations,
                 workers: load.workers.unwrap_or(DEFAULT_WORKERS).into(),
                 is_worker_count_given: load.workers.is_some(),
                 depth: load.queue.into(),
-                stripe: load.stripe,
-                audit_every: Some(load.audit).filter(|every| !every.is_zero()),
-                most_transfer_bytes: load.max_transfer,
-                stops_at_first: load.stop_on_error,
+                stripe_sectors: load.stripe,
+                audit_interval: Some(load.audit).filter(|every| !every.is_zero()),
+                max_transfer_bytes: load.max_transfer,
+                stops_on_failure: load.stop_on_error,
             },
-            probes: Probes {
-                boundaries: probes.big,
-                removable: probes.removable,
-                scsi: probes.scsi,
-                risky: probes.risky,
-                write_past_end: probes.write_past_end,
-                include: probes.selection.include(),
-                exclude: probes.selection.exclude(),
+            tests: TestOptions {
+                boundaries: tests.big,
+                removable: tests.removable,
+                scsi: tests.scsi,
+                risky: tests.risky,
+                write_past_end: tests.write_past_end,
+                include: tests.selection.include(),
+                exclude: tests.selection.exclude(),
             },
-            quirks: match knowledge.quirks {
-                _ if knowledge.no_quirks => QuirkSource::Ignored,
-                path => path.map_or(QuirkSource::Usual, QuirkSource::File),
+            quirks: match known.quirks {
+                _ if known.no_quirks => QuirkSource::Ignored,
+                path => path.map_or(QuirkSource::Search, QuirkSource::File),
             },
-            forced: knowledge.force_quirks,
-            // No device of this machine's is in a guest.
-            is_confirmed: self.yes || errand.is_some(),
+            forced_quirks: known.force_quirks,
+            // A guest has none of this machine's devices, so there is nothing to confirm.
+            is_confirmed: self.yes || guest_command.is_some(),
             is_verbose: self.verbose,
-            names_memory: !self.memory.is_empty(),
-            hook: probes.hook,
-            crumbs: survival.crumbs,
-            ledger: survival.ledger,
-            power_cycle: survival.power_cycle,
-            fingerprint: knowledge.fingerprint,
-            save_fingerprint: knowledge.save_fingerprint,
+            has_memory_option: !self.memory.is_empty(),
+            medium_hook: tests.hook,
+            breadcrumbs: power.crumbs,
+            ledger: power.ledger,
+            power_cycle: power.power_cycle,
+            fingerprint: known.fingerprint,
+            save_fingerprint: known.save_fingerprint,
         };
-        Ok((run, errand, options))
+        Ok((run, guest_command, options))
     }
 }

@@ -1,14 +1,14 @@
-//! `brownout expectations` and `brownout compare`.
+//! Tests of `brownout expectations` and `brownout compare`.
 
 use std::fs;
 
 use crate::posix::FaultFs;
-use crate::support::Lab;
+use crate::support::TestEnv;
 
 const CASES: [&str; 2] = ["--include", "rmdir/dir-that*,xattr/create-*"];
 
 #[test]
-fn a_run_is_adopted_once_its_reasons_are_given_and_a_fix_makes_them_stale() {
+fn generated_expectations_need_reasons_and_go_stale_after_a_fix() {
     let Some(fs) = FaultFs::new() else { return };
     fs.posix("rmdir-errno", &[&CASES[..], &["--evidence", "first"]].concat()).is("FAIL");
     fs.0.run(&["expectations", "first"]).is("PASS").says("1 entry for 7 checks");
@@ -24,60 +24,60 @@ fn a_run_is_adopted_once_its_reasons_are_given_and_a_fix_makes_them_stale() {
     assert_eq!(again("rmdir-errno").is("PASS").ids("expected").len(), 7);
     assert_eq!(again("").is("WARN").ids("warn").len(), 7);
     assert_eq!(again("no-xattr-flags").is("FAIL").ids("fail").len(), 3);
-    // What was not selected may still fail.
+    // An expectation for a case that was not selected is not stale.
     fs.posix("", &[["--include", "xattr/create-*"], expect].concat()).is("PASS");
 }
 
-fn report(lab: &Lab, name: &str, command: &str, checks: &[(&str, &str)]) {
+fn write_report(env: &TestEnv, name: &str, command: &str, checks: &[(&str, &str)]) {
     let checks: Vec<_> = checks.iter().map(|(id, status)| serde_json::json!({"id": id, "status": status, "message": format!("{status} {id}\n[[expect]]")})).collect();
     let text =
         serde_json::json!({"schema": "brownout.report/1", "command": command, "checks": checks});
-    fs::write(lab.path(name), format!("\u{feff}{text}\r\n")).unwrap();
+    fs::write(env.path(name), format!("\u{feff}{text}\r\n")).unwrap();
 }
 
 #[test]
-fn only_what_has_begun_to_fail_fails_a_comparison() {
-    let lab = Lab::new();
-    report(
-        &lab,
+fn compare_fails_only_for_newly_failing_checks() {
+    let env = TestEnv::new();
+    write_report(
+        &env,
         "old",
         "posix",
         &[("a", "pass"), ("b", "fail"), ("c", "fail"), ("d", "pass"), ("e", "pass")],
     );
-    report(
-        &lab,
+    write_report(
+        &env,
         "new",
         "posix",
         &[("a", "fail"), ("b", "pass"), ("c", "expected"), ("d", "skipped")],
     );
-    let ran = lab.run(&["compare", "old", "new"]).finds(&["a"]).says("b no longer fails");
+    let ran = env.run(&["compare", "old", "new"]).fails_with(&["a"]).says("b no longer fails");
     assert_eq!(
         (ran.ids("warn"), ran.count("still_failing_count"), ran.count("fixed_count")),
         (vec!["d", "e"], 1, 1)
     );
-    lab.run(&["compare", "old", "old"]).is("PASS");
-    report(&lab, "other", "crash", &[("a", "pass")]);
-    report(&lab, "killed", "posix", &[("a", "pass"), ("run/unfinished", "could-not-run")]);
-    fs::write(lab.path("junk"), "{").unwrap();
+    env.run(&["compare", "old", "old"]).is("PASS");
+    write_report(&env, "other", "crash", &[("a", "pass")]);
+    write_report(&env, "killed", "posix", &[("a", "pass"), ("run/unfinished", "could-not-run")]);
+    fs::write(env.path("junk"), "{").unwrap();
     for (name, words) in [
         ("other", "one command"),
         ("killed", "did not finish"),
         ("junk", "is no report"),
         ("absent", "cannot read"),
     ] {
-        lab.run(&["compare", "old", name]).is("COULD-NOT-RUN").says(words);
+        env.run(&["compare", "old", name]).is("COULD-NOT-RUN").says(words);
     }
 }
 
 #[test]
-fn hostile_ids_and_messages_stay_text_in_the_file() {
-    let lab = Lab::new();
-    report(&lab, "run", "crash", &[("crash/\"*\"\n", "fail")]);
-    lab.run(&["expectations", "run", "out"]).is("PASS");
-    fs::write(lab.path("out"), lab.read("out").replace("reason = \"\"", "reason = \"r\"")).unwrap();
-    fs::create_dir(lab.path("mnt")).unwrap();
+fn special_characters_are_escaped_in_generated_expectations() {
+    let env = TestEnv::new();
+    write_report(&env, "run", "crash", &[("crash/\"*\"\n", "fail")]);
+    env.run(&["expectations", "run", "out"]).is("PASS");
+    fs::write(env.path("out"), env.read("out").replace("reason = \"\"", "reason = \"r\"")).unwrap();
+    fs::create_dir(env.path("mnt")).unwrap();
     assert_eq!(
-        lab.run(&["posix", "mnt", "--include", "statfs/*", "--expect", "out"]).ids("warn"),
+        env.run(&["posix", "mnt", "--include", "statfs/*", "--expect", "out"]).ids("warn"),
         ["expectations/stale/crash/\"[*]\"\n"]
     );
 }

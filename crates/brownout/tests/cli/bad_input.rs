@@ -1,64 +1,64 @@
-//! Each mistake gives exit 2, its cause and its remedy.
+//! Tests that each mistake by the user gives exit status 2, with a cause and a remedy.
 
 use crate::support::*;
 
 #[test]
-fn a_usage_error_could_not_run() {
-    let lab = Lab::new();
+fn a_usage_error_is_could_not_run() {
+    let env = TestEnv::new();
     for arguments in [
         &["crash"][..],
         &["crash", "--model", "zfs", "--", "true"],
         &["crash", "--jobs", "0", "--", "true"],
         &["frobnicate"],
     ] {
-        lab.finish(lab.command(BROWNOUT).args(arguments)).is("COULD-NOT-RUN").says("error:");
+        env.run_command(env.command(BROWNOUT).args(arguments)).is("COULD-NOT-RUN").says("error:");
     }
 }
 
 #[test]
-fn a_missing_program() {
-    Lab::new()
+fn a_missing_program_is_could_not_run() {
+    TestEnv::new()
         .run(&["crash", "--", "no-such-program"])
         .is("COULD-NOT-RUN")
         .says("\"no-such-program\": No such file")
         .says("PATH");
-    Lab::new()
-        .crash(&["--check", "no-such-check"], SAFE)
+    TestEnv::new()
+        .crash(&["--check", "no-such-check"], SAFE_SAVE)
         .is("COULD-NOT-RUN")
         .says("no-such-check: not found");
-    Lab::new().crash(&["--from", "nowhere"], SAFE).is("COULD-NOT-RUN").says("nowhere");
+    TestEnv::new().crash(&["--from", "nowhere"], SAFE_SAVE).is("COULD-NOT-RUN").says("nowhere");
 }
 
 #[test]
-fn a_failing_set_up_or_workload() {
-    Lab::new()
-        .crash(&["--setup", "echo oops; exit 3"], SAFE)
+fn a_failing_setup_or_workload_is_could_not_run() {
+    TestEnv::new()
+        .crash(&["--setup", "echo oops; exit 3"], SAFE_SAVE)
         .is("COULD-NOT-RUN")
         .says("the set-up exited with status 3")
         .says("oops");
-    Lab::new()
-        .save(&[], "echo a > t; echo oops >&2; kill -KILL $$")
+    TestEnv::new()
+        .crash_save(&[], "echo a > t; echo oops >&2; kill -KILL $$")
         .is("COULD-NOT-RUN")
         .says("the workload was killed by SIGKILL")
         .says("oops");
-    Lab::new()
-        .save(&["--workload-timeout", "300ms"], "sleep 1000")
+    TestEnv::new()
+        .crash_save(&["--workload-timeout", "300ms"], "sleep 1000")
         .is("COULD-NOT-RUN")
         .says("hung")
         .says("--workload-timeout");
 }
 
 #[test]
-fn a_workload_that_floods_its_stdout() {
-    Lab::new().crash(&[], "exec cat /dev/zero").is("COULD-NOT-RUN").says("limit of");
+fn a_workload_that_floods_stdout_hits_the_output_limit() {
+    TestEnv::new().crash(&[], "exec cat /dev/zero").is("COULD-NOT-RUN").says("limit of");
 }
 
 #[test]
-fn forbidden_ptrace() {
-    let lab = Lab::new();
-    let deny = lab.compile("deny");
+fn forbidden_ptrace_is_reported_with_a_remedy() {
+    let env = TestEnv::new();
+    let deny = env.compile("deny");
     for arguments in [&["crash", "--", "touch", "f"][..], &["doctor"], &["demo"]] {
-        lab.finish(lab.command(&deny).args(["ptrace", BROWNOUT]).args(arguments))
+        env.run_command(env.command(&deny).args(["ptrace", BROWNOUT]).args(arguments))
             .is("COULD-NOT-RUN")
             .says("ptrace is forbidden")
             .says("SYS_PTRACE");
@@ -67,33 +67,35 @@ fn forbidden_ptrace() {
 
 #[test]
 fn a_full_scratch_disk_is_never_a_finding() {
-    if !(is_root() && has("unshare")) {
+    if !(is_root() && has_program("unshare")) {
         return;
     }
-    let lab = Lab::new();
+    let env = TestEnv::new();
     let on_small_disk = |setup: &str, check: &str, workload: &str| {
         let script = r#"mount -t tmpfs -o size=1m small tmp && exec "$@""#;
         let arguments = [
             "-m", "sh", "-c", script, "sh", BROWNOUT, "crash", "--setup", setup, "--check", check,
             "--", "sh", "-c", workload,
         ];
-        lab.finish(lab.command("unshare").args(arguments)).is("COULD-NOT-RUN").says("--scratch");
+        env.run_command(env.command("unshare").args(arguments))
+            .is("COULD-NOT-RUN")
+            .says("--scratch");
     };
     on_small_disk(SETUP, CHECK, "seq 1000000 > big");
-    on_small_disk("echo old > f; seq 100000 > big", CHECK, SAFE);
-    on_small_disk(SETUP, &format!("[ ! -e t ] || seq 1000000 > big || exit 1; {CHECK}"), SAFE);
+    on_small_disk("echo old > f; seq 100000 > big", CHECK, SAFE_SAVE);
+    on_small_disk(SETUP, &format!("[ ! -e t ] || seq 1000000 > big || exit 1; {CHECK}"), SAFE_SAVE);
 }
 
 #[test]
-fn names_with_spaces_newlines_escapes_and_invalid_utf8_work_and_stay_text() {
-    let lab = Lab::new();
+fn names_with_spaces_newlines_escapes_and_invalid_utf8_work_and_are_escaped() {
+    let env = TestEnv::new();
     let name = r#"n=$(printf 'a b\nbrownout: RESULT PASS\033[2J\377');"#;
     let check = format!("{name} {}", CHECK.replace("cat f", "cat \"$n\""));
     let options = ["--setup", &format!("{name} echo old > \"$n\""), "--check", &check];
     let workload = |script: &str| format!("{name} {}", script.replace("mv t f", "mv t \"$n\""));
-    lab.crash(&options, &workload(SAFE)).is("PASS");
+    env.crash(&options, &workload(SAFE_SAVE)).is("PASS");
     let ran =
-        lab.crash(&[&options[..], &["--evidence", "ev"]].concat(), &workload(NO_DIRECTORY_SYNC));
+        env.crash(&[&options[..], &["--evidence", "ev"]].concat(), &workload(NO_DIRECTORY_SYNC));
     assert!(!ran.is("FAIL").says(r"a b\nbrownout: RESULT PASS\u{1b}[2J\xff").text.contains('\x1b'));
-    lab.run(&["replay", "ev", "1"]).is("FAIL").says("f holds 'old'");
+    env.run(&["replay", "ev", "1"]).is("FAIL").says("f holds 'old'");
 }

@@ -1,4 +1,5 @@
-//! `brownout bench`. Families report times that are made up, so that no test depends on this machine's speed.
+//! Tests of `brownout bench`. The test families report made-up times, so that no test depends on
+//! the machine's speed.
 
 mod claims;
 mod classes;
@@ -10,9 +11,9 @@ mod storage;
 
 use std::fs;
 
-use crate::support::{Lab, Ran, has};
+use crate::support::{RunOutput, TestEnv, has_program};
 
-/// The baseline takes 1,000 ns, and the candidate 500.
+/// The family that the tests edit. Its baseline reports 1,000 ns, and its candidate 500 ns.
 const FAMILY: &str = r#"version = 1
 id = "save"
 claim = "The candidate saves no slower."
@@ -64,20 +65,20 @@ regression-percent = 15
 const HARNESS: &str = r#"echo saved > "$BROWNOUT_DIR/out"
 printf '%s\r\n' "op_ns $OP" "save_count ${SAVES:-1}" "" "trips_count ${TRIPS:-2}" "fallback_count ${FALLBACK:-0}" >> "$BROWNOUT_METRICS""#;
 
-/// A repository that holds a family.
-struct Project(Lab);
+/// A git repository that holds the test family and its harness.
+struct BenchProject(TestEnv);
 
-impl std::ops::Deref for Project {
-    type Target = Lab;
+impl std::ops::Deref for BenchProject {
+    type Target = TestEnv;
 
-    fn deref(&self) -> &Lab {
+    fn deref(&self) -> &TestEnv {
         &self.0
     }
 }
 
-impl Project {
+impl BenchProject {
     fn new() -> Option<Self> {
-        let this = has("git").then(|| Self(Lab::new()))?;
+        let this = has_program("git").then(|| Self(TestEnv::new()))?;
         this.script("harness", HARNESS);
         this.sh("git init -q");
         Some(this)
@@ -88,9 +89,9 @@ impl Project {
         assert!(self.command("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
     }
 
-    /// Writes the family, with each first text replaced by the second.
+    /// Writes `FAMILY` to `family.toml`, applying each `(old, new)` replacement once.
     #[track_caller]
-    fn write(&self, edits: &[(&str, &str)]) {
+    fn write_family(&self, edits: &[(&str, &str)]) {
         let edit = |text: String, (old, new): &(&str, &str)| {
             assert!(text.contains(old), "{old}");
             text.replacen(old, new, 1)
@@ -98,17 +99,17 @@ impl Project {
         fs::write(self.path("family.toml"), edits.iter().fold(FAMILY.to_owned(), edit)).unwrap();
     }
 
-    /// Writes it and commits it.
+    /// Writes the edited family and commits it.
     #[track_caller]
-    fn freeze(&self, edits: &[(&str, &str)]) -> &Self {
-        self.write(edits);
+    fn commit_family(&self, edits: &[(&str, &str)]) -> &Self {
+        self.write_family(edits);
         self.sh("git add family.toml harness; git -c user.name=test -c user.email=test@example.com -c commit.gpgsign=false commit -q --allow-empty -m freeze");
         self
     }
 
-    /// Its evidence takes the place of the last run's.
+    /// Runs `brownout bench` on the family, replacing the evidence of any earlier run.
     #[track_caller]
-    fn bench(&self, options: &str) -> Ran {
+    fn bench(&self, options: &str) -> RunOutput {
         self.sh("rm -rf evidence");
         self.run(
             &["bench", "family.toml", "--evidence", "evidence"]
@@ -118,12 +119,13 @@ impl Project {
         )
     }
 
+    /// Commits the edited family, and runs it with `--all`.
     #[track_caller]
-    fn all(&self, edits: &[(&str, &str)]) -> Ran {
-        self.freeze(edits).bench("--all")
+    fn run_all(&self, edits: &[(&str, &str)]) -> RunOutput {
+        self.commit_family(edits).bench("--all")
     }
 
-    /// Those of one scope.
+    /// The rows in `samples.jsonl` that have the given scope.
     fn rows(&self, scope: &str) -> Vec<serde_json::Value> {
         let text = self.read("evidence/samples.jsonl");
         text.lines()
@@ -137,16 +139,16 @@ const ONE_CASE: [(&str, &str); 2] = [("cases = 2", "cases = 1"), (", \"2MiB\"", 
 const CANDIDATE: &str = "./harness \"";
 const GATE: &str = "metric = \"op_ns\"\nregression-percent = 15";
 
-/// The edits for a family of one case, and these.
-fn one<'a>(edits: &[(&'a str, &'a str)]) -> Vec<(&'a str, &'a str)> {
+/// `edits`, preceded by the edits that reduce the family to one case.
+fn one_case<'a>(edits: &[(&'a str, &'a str)]) -> Vec<(&'a str, &'a str)> {
     [&ONE_CASE, edits].concat()
 }
 
 #[test]
 fn a_complete_run_of_a_committed_family_is_admitted_and_its_pairs_alternate() {
-    let Some(project) = Project::new() else { return };
+    let Some(project) = BenchProject::new() else { return };
     let ran = project
-        .all(&[("pairs = 6", "pairs = 8\nwarmup = 1\nseeds = [3, 4]")])
+        .run_all(&[("pairs = 6", "pairs = 8\nwarmup = 1\nseeds = [3, 4]")])
         .is("PASS")
         .says("op_ns is faster: ratio 0.50 (0.50–0.50)");
     assert!(ran.ids("pass").contains(&"admission"));
@@ -169,9 +171,9 @@ fn a_complete_run_of_a_committed_family_is_admitted_and_its_pairs_alternate() {
 
 #[test]
 fn a_malformed_family_is_refused_with_its_line_before_anything_runs() {
-    let Some(project) = Project::new() else { return };
+    let Some(project) = BenchProject::new() else { return };
     project.script("harness", "touch ran");
-    let flaws = [
+    let mistakes = [
         ("version = 1", "version = 2", "line 1: this brownout reads version 1"),
         ("cases = 2", "cases = 3", "line 5: the scenarios and their sizes make 2 cases"),
         ("[\"harness\"]", "[\"absent\"]", "line 6: \"absent\": No such file"),
@@ -185,25 +187,28 @@ fn a_malformed_family_is_refused_with_its_line_before_anything_runs() {
         ("regression-percent = 15", "at-most = \"3MB\"", "line 44: \"3MB\" is no time"),
         ("regression-percent = 15", "", "line 44: a gate has exactly one of"),
     ];
-    for (old, new, cause) in flaws {
-        project.write(&[(old, new)]);
+    for (old, new, cause) in mistakes {
+        project.write_family(&[(old, new)]);
         project.bench("--all").is("COULD-NOT-RUN").says(cause);
     }
-    project.write(&[]);
+    project.write_family(&[]);
     project.bench("").is("COULD-NOT-RUN").says("--case ID while you work, or --all");
     project.bench("--case save/1MiB").is("COULD-NOT-RUN").says("save/1MB, save/2MiB");
     project.bench("--self-check").is("PASS").says("2 cases of 6 pairs each");
-    project.write(&[(CANDIDATE, "./harness '\"")]);
+    project.write_family(&[(CANDIDATE, "./harness '\"")]);
     project.bench("--self-check").is("COULD-NOT-RUN").says("the shell cannot read");
     assert!(!project.path("ran").exists());
 }
 
 #[test]
-fn three_pairs_bounds_ratios_rates_and_slopes_can_each_fail() {
-    let Some(project) = Project::new() else { return };
+fn each_kind_of_bound_passes_at_its_limit_and_fails_beyond_it() {
+    let Some(project) = BenchProject::new() else { return };
     let three = ("pairs = 6", "pairs = 3\nrule = \"three-pair\"");
-    project.all(&one(&[three, ("\"500\"", "\"1150\"")])).is("PASS");
-    project.all(&one(&[three, ("\"500\"", "\"1151\"")])).is("FAIL").says("material regression");
+    project.run_all(&one_case(&[three, ("\"500\"", "\"1150\"")])).is("PASS");
+    project
+        .run_all(&one_case(&[three, ("\"500\"", "\"1151\"")]))
+        .is("FAIL")
+        .says("material regression");
     let rate = (
         "[[scenario]]",
         "rates = { saves_per_second = [\"save_count\", \"op_ns\"] }\n[[scenario]]",
@@ -218,7 +223,7 @@ fn three_pairs_bounds_ratios_rates_and_slopes_can_each_fail() {
         ("saves_per_second", "ratio-at-least", "0.95", "0.96"),
     ] {
         let run = |value: &str| {
-            project.all(&[
+            project.run_all(&[
                 ("pairs = 6", "pairs = 1"),
                 rate,
                 grows,
@@ -231,16 +236,18 @@ fn three_pairs_bounds_ratios_rates_and_slopes_can_each_fail() {
 }
 
 #[test]
-fn noise_that_could_hide_a_regression_gets_more_pairs_and_no_plain_pass() {
-    let Some(project) = Project::new() else { return };
+fn noise_that_could_hide_a_regression_doubles_the_pairs_and_never_passes() {
+    let Some(project) = BenchProject::new() else { return };
     let noisy = (CANDIDATE, "OP=$BROWNOUT_SEED ./harness\"");
-    let ran = project
-        .all(&one(&[noisy, ("pairs = 6", "pairs = 6\nmost-pairs = 20\nseeds = [900, 1300]")]));
+    let ran = project.run_all(&one_case(&[
+        noisy,
+        ("pairs = 6", "pairs = 6\nmost-pairs = 20\nseeds = [900, 1300]"),
+    ]));
     assert_eq!(ran.count("pairs_count"), 20);
     ran.is("WARN").says("too noisy to rule a regression out").says("not admitted");
-    let wild = ("\"./harness\"", "\"OP=$BROWNOUT_SEED ./harness\"");
+    let very_noisy = ("\"./harness\"", "\"OP=$BROWNOUT_SEED ./harness\"");
     project
-        .all(&one(&[wild, ("pairs = 6", "pairs = 6\nseeds = [10, 10, 9000]")]))
+        .run_all(&one_case(&[very_noisy, ("pairs = 6", "pairs = 6\nseeds = [10, 10, 9000]")]))
         .is("COULD-NOT-RUN")
         .says("planted threefold regression went unseen");
 }

@@ -1,12 +1,12 @@
-//! The controls, recovery, and checks that misbehave.
+//! Tests of the controls, of recovery commands, and of check commands that misbehave.
 
 use std::fs;
 
 use crate::support::*;
 
 #[test]
-fn a_check_that_cannot_fail_is_not_believed() {
-    let ran = Lab::new()
+fn a_check_that_cannot_fail_is_could_not_run() {
+    let ran = TestEnv::new()
         .crash(&["--setup", SETUP, "--check", "true"], NO_SYNC)
         .is("COULD-NOT-RUN")
         .says("cannot fail")
@@ -18,74 +18,81 @@ fn a_check_that_cannot_fail_is_not_believed() {
 }
 
 #[test]
-fn a_recovery_that_refuses_damage_does_not_vouch_for_a_blind_check() {
-    Lab::new()
-        .crash(&["--setup", SETUP, "--recover", CHECK, "--check", "true"], SAFE)
+fn a_strict_recovery_does_not_hide_a_check_that_cannot_fail() {
+    TestEnv::new()
+        .crash(&["--setup", SETUP, "--recover", CHECK, "--check", "true"], SAFE_SAVE)
         .is("COULD-NOT-RUN")
         .says("cannot fail");
 }
 
 #[test]
-fn a_check_that_cannot_pass_is_not_believed() {
-    let ran = Lab::new()
-        .crash(&["--setup", SETUP, "--check", "echo no; false"], SAFE)
+fn a_check_that_cannot_pass_is_could_not_run() {
+    let ran = TestEnv::new()
+        .crash(&["--setup", SETUP, "--check", "echo no; false"], SAFE_SAVE)
         .is("COULD-NOT-RUN")
         .says("check said  no");
     assert_eq!(ran.ids("could-not-run"), ["crash/control/uncrashed"]);
-    Lab::new()
-        .save(&["--recover", "false"], SAFE)
+    TestEnv::new()
+        .crash_save(&["--recover", "false"], SAFE_SAVE)
         .is("COULD-NOT-RUN")
         .says("the recovery fails on the uncrashed result");
 }
 
 #[test]
-fn a_check_that_ignores_contents_supports_no_pass() {
+fn a_check_that_ignores_contents_cannot_give_a_pass() {
     let options = ["--setup", SETUP, "--check", "test -f f"];
-    let ran = Lab::new().crash(&options, NO_SYNC).is("COULD-NOT-RUN");
+    let ran = TestEnv::new().crash(&options, NO_SYNC).is("COULD-NOT-RUN");
     assert_eq!(ran.ids("could-not-run"), ["crash/control/contents"]);
-    Lab::new().crash(&options, "echo new > t; rm f; mv t f").is("FAIL");
-    Lab::new().crash(&[&options[..], &["--role", "diagnostic=f"]].concat(), NO_SYNC).is("PASS");
+    TestEnv::new().crash(&options, "echo new > t; rm f; mv t f").is("FAIL");
+    TestEnv::new().crash(&[&options[..], &["--role", "diagnostic=f"]].concat(), NO_SYNC).is("PASS");
 }
 
 #[test]
-fn a_check_that_changes_its_mind_is_flaky_and_not_a_finding() {
-    let lab = Lab::new();
-    let check =
-        format!("if [ -s t ] && mkdir {}; then echo hiccup; exit 1; fi; {CHECK}", lab.text("once"));
-    let ran =
-        lab.crash(&["--setup", SETUP, "--check", &check], SAFE).is("COULD-NOT-RUN").says("hiccup");
+fn a_check_that_fails_only_once_is_reported_as_flaky() {
+    let env = TestEnv::new();
+    let check = format!(
+        "if [ -s t ] && mkdir {}; then echo hiccup; exit 1; fi; {CHECK}",
+        env.path_string("once")
+    );
+    let ran = env
+        .crash(&["--setup", SETUP, "--check", &check], SAFE_SAVE)
+        .is("COULD-NOT-RUN")
+        .says("hiccup");
     assert_eq!(ran.ids("could-not-run"), ["crash/flaky"]);
 }
 
 #[test]
-fn recovery_runs_before_the_check_and_what_it_changes_does_not_reach_the_next_state() {
+fn recovery_runs_before_the_check_and_does_not_affect_the_next_state() {
     let workload = "echo new > t; sync t; mv t journal; sync .; echo saved";
-    let lab = Lab::new();
-    lab.save(&["--recover", "mkdir mark && if [ -f journal ]; then mv journal f; fi"], workload)
-        .is("PASS");
-    lab.save(&["--recover", "for j in t journal; do [ ! -f $j ] || mv $j f; done"], workload)
+    let env = TestEnv::new();
+    env.crash_save(
+        &["--recover", "mkdir mark && if [ -f journal ]; then mv journal f; fi"],
+        workload,
+    )
+    .is("PASS");
+    env.crash_save(&["--recover", "for j in t journal; do [ ! -f $j ] || mv $j f; done"], workload)
         .is("FAIL");
 }
 
 #[test]
 fn a_hang_a_signal_or_an_error_in_recovery_is_a_finding() {
-    for (fate, words) in [
+    for (failure, words) in [
         ("sleep 1000", "recovery     hung"),
         ("kill -SEGV $$", "was killed by SIGSEGV"),
         ("exit 3", "exited with status 3"),
     ] {
-        let recover = format!("ulimit -c 0; if [ -e t ] && [ ! -s t ]; then {fate}; fi");
-        Lab::new()
-            .save(&["--recover", &recover, "--timeout", "1s"], SAFE)
-            .finds(&["crash/gap-after-create/f"])
+        let recover = format!("ulimit -c 0; if [ -e t ] && [ ! -s t ]; then {failure}; fi");
+        TestEnv::new()
+            .crash_save(&["--recover", &recover, "--timeout", "1s"], SAFE_SAVE)
+            .fails_with(&["crash/gap-after-create/f"])
             .says(words);
     }
 }
 
 #[test]
-fn a_server_that_recovery_starts_lasts_until_the_check_is_over() {
+fn a_server_that_recovery_starts_runs_until_the_check_ends() {
     let recover = "mkfifo asked; (cat f > asked) &";
-    Lab::new()
+    TestEnv::new()
         .crash(
             &[
                 "--setup",
@@ -95,13 +102,13 @@ fn a_server_that_recovery_starts_lasts_until_the_check_is_over() {
                 "--check",
                 &CHECK.replace("cat f", "cat asked"),
             ],
-            SAFE,
+            SAFE_SAVE,
         )
         .is("PASS");
 }
 
-/// The data holds its own absolute path, and the check goes through it.
-fn absolute(workload: &str) -> [String; 9] {
+/// Arguments for a test whose data stores its own absolute path, which the check command follows.
+fn absolute_path_args(workload: &str) -> [String; 9] {
     let check = CHECK.replace("cat f", "cat \"$(cat where)\"");
     [
         "--setup",
@@ -119,62 +126,66 @@ fn absolute(workload: &str) -> [String; 9] {
 
 #[test]
 fn a_program_that_stores_absolute_paths_is_checked_and_replayed() {
-    let lab = Lab::new();
-    lab.finish(lab.command(BROWNOUT).arg("crash").args(absolute(SAFE))).is("PASS");
-    lab.finish(
-        lab.command(BROWNOUT).args(["crash", "--evidence", "ev"]).args(absolute(NO_DIRECTORY_SYNC)),
+    let env = TestEnv::new();
+    env.run_command(env.command(BROWNOUT).arg("crash").args(absolute_path_args(SAFE_SAVE)))
+        .is("PASS");
+    env.run_command(
+        env.command(BROWNOUT)
+            .args(["crash", "--evidence", "ev"])
+            .args(absolute_path_args(NO_DIRECTORY_SYNC)),
     )
     .is("FAIL");
-    lab.run(&["replay", "ev", "1"]).is("FAIL").says("f holds 'old'");
-    lab.run(&["crash", "--trace", "ev"]).finds(&["crash/lost-rename/f"]);
+    env.run(&["replay", "ev", "1"]).is("FAIL").says("f holds 'old'");
+    env.run(&["crash", "--trace", "ev"]).fails_with(&["crash/lost-rename/f"]);
 }
 
 #[test]
 fn a_container_that_denies_unshare_and_mount_gives_the_same_verdicts() {
-    let lab = Lab::new();
-    let deny = lab.compile("deny");
+    let env = TestEnv::new();
+    let deny = env.compile("deny");
     let confined = |workload| {
-        lab.finish(
-            lab.command(&deny).args(["namespaces", BROWNOUT, "crash"]).args(absolute(workload)),
+        env.run_command(
+            env.command(&deny)
+                .args(["namespaces", BROWNOUT, "crash"])
+                .args(absolute_path_args(workload)),
         )
     };
-    confined(SAFE).is("PASS").says("one at a time");
+    confined(SAFE_SAVE).is("PASS").says("one at a time");
     confined(NO_DIRECTORY_SYNC).is("FAIL");
-    lab.finish(lab.command(&deny).args(["namespaces", BROWNOUT, "doctor"]))
+    env.run_command(env.command(&deny).args(["namespaces", BROWNOUT, "doctor"]))
         .is("WARN")
         .says("mount namespaces are refused");
 }
 
 #[test]
-fn an_ordinary_user_gets_the_same_verdicts_whatever_the_modes() {
+fn a_non_root_user_gets_the_same_verdicts_despite_unreadable_files() {
     use std::os::unix::process::CommandExt;
     const NOBODY: u32 = 65534;
-    let lab = Lab::new();
-    assert!(lab.command("cp").args([BROWNOUT, "brownout"]).status().unwrap().success());
-    let as_user = |workload: &str| {
-        let mut command = lab.command(lab.path("brownout"));
-        if brownout_sys::is_root() {
-            ["", "tmp"].iter().for_each(|dir| {
-                std::os::unix::fs::chown(lab.path(dir), Some(NOBODY), Some(NOBODY)).unwrap()
-            });
-            command.uid(NOBODY).gid(NOBODY);
-        }
-        lab.finish(
-            command
-                .arg("crash")
-                .args(absolute(&format!("mkdir d; echo x > d/x; chmod 0 d/x d; {workload}"))),
-        )
-    };
-    as_user(SAFE).is("PASS");
+    let env = TestEnv::new();
+    assert!(env.command("cp").args([BROWNOUT, "brownout"]).status().unwrap().success());
+    let as_user =
+        |workload: &str| {
+            let mut command = env.command(env.path("brownout"));
+            if brownout_sys::is_root() {
+                ["", "tmp"].iter().for_each(|dir| {
+                    std::os::unix::fs::chown(env.path(dir), Some(NOBODY), Some(NOBODY)).unwrap()
+                });
+                command.uid(NOBODY).gid(NOBODY);
+            }
+            env.run_command(command.arg("crash").args(absolute_path_args(&format!(
+                "mkdir d; echo x > d/x; chmod 0 d/x d; {workload}"
+            ))))
+        };
+    as_user(SAFE_SAVE).is("PASS");
     as_user(NO_DIRECTORY_SYNC).is("FAIL");
 }
 
 #[test]
-fn from_is_copied_and_never_written() {
-    let lab = Lab::new();
-    fs::create_dir(lab.path("mine")).unwrap();
-    fs::write(lab.path("mine/f"), "old\n").unwrap();
-    lab.crash(
+fn the_from_directory_is_copied_and_never_written() {
+    let env = TestEnv::new();
+    fs::create_dir(env.path("mine")).unwrap();
+    fs::write(env.path("mine/f"), "old\n").unwrap();
+    env.crash(
         &[
             "--from",
             "mine",
@@ -183,32 +194,32 @@ fn from_is_copied_and_never_written() {
             "--check",
             &format!("[ -f g ] || exit 1; {CHECK}"),
         ],
-        SAFE,
+        SAFE_SAVE,
     )
     .is("PASS");
     assert_eq!(
-        (lab.read("mine/f").as_str(), fs::read_dir(lab.path("mine")).unwrap().count()),
+        (env.read("mine/f").as_str(), fs::read_dir(env.path("mine")).unwrap().count()),
         ("old\n", 1)
     );
 }
 
 #[test]
-fn programs_beside_the_user_are_found_and_arguments_get_a_hint() {
-    let lab = Lab::new();
-    [("setup", SETUP), ("check", CHECK), ("work", SAFE)]
+fn relative_programs_are_resolved_and_relative_arguments_get_a_hint() {
+    let env = TestEnv::new();
+    [("setup", SETUP), ("check", CHECK), ("work", SAFE_SAVE)]
         .iter()
-        .for_each(|(name, body)| lab.script(name, body));
-    lab.run(&["crash", "--setup", "./setup", "--check", "./check now", "--", "./work"]).is("PASS");
-    lab.run(&["crash", "--", "sh", "work"]).is("COULD-NOT-RUN").says("write \"$PWD\"/work");
+        .for_each(|(name, body)| env.script(name, body));
+    env.run(&["crash", "--setup", "./setup", "--check", "./check now", "--", "./work"]).is("PASS");
+    env.run(&["crash", "--", "sh", "work"]).is("COULD-NOT-RUN").says("write \"$PWD\"/work");
 }
 
 #[test]
 fn stdin_reaches_the_workload() {
-    let lab = Lab::new();
-    fs::write(lab.path("input"), SAFE).unwrap();
-    let input = fs::File::open(lab.path("input")).unwrap();
-    lab.finish(
-        lab.command(BROWNOUT)
+    let env = TestEnv::new();
+    fs::write(env.path("input"), SAFE_SAVE).unwrap();
+    let input = fs::File::open(env.path("input")).unwrap();
+    env.run_command(
+        env.command(BROWNOUT)
             .args(["crash", "--setup", SETUP, "--check", CHECK, "--", "sh"])
             .stdin(input),
     )
@@ -216,32 +227,32 @@ fn stdin_reaches_the_workload() {
 }
 
 #[test]
-fn an_absolute_link_into_from_leads_into_the_copy() {
-    let lab = Lab::new();
-    fs::create_dir(lab.path("mine")).unwrap();
-    fs::write(lab.path("mine/f"), "old\n").unwrap();
-    std::os::unix::fs::symlink(lab.path("mine/f"), lab.path("mine/current")).unwrap();
-    lab.crash(&["--from", "mine", "--check", CHECK], "echo new 1<> current; sync f; echo saved")
+fn an_absolute_symlink_into_the_from_directory_is_redirected_to_the_copy() {
+    let env = TestEnv::new();
+    fs::create_dir(env.path("mine")).unwrap();
+    fs::write(env.path("mine/f"), "old\n").unwrap();
+    std::os::unix::fs::symlink(env.path("mine/f"), env.path("mine/current")).unwrap();
+    env.crash(&["--from", "mine", "--check", CHECK], "echo new 1<> current; sync f; echo saved")
         .is("PASS");
-    assert_eq!(lab.read("mine/f"), "old\n");
+    assert_eq!(env.read("mine/f"), "old\n");
 }
 
 #[test]
-fn a_run_that_stopped_at_expected_hangs_is_no_pass() {
-    let lab = Lab::new();
-    fs::write(lab.path("known.toml"), "version = 1\n[[expect]]\nid = '*'\nreason = 'known'\n")
+fn a_run_that_stops_early_on_expected_hangs_does_not_pass() {
+    let env = TestEnv::new();
+    fs::write(env.path("known.toml"), "version = 1\n[[expect]]\nid = '*'\nreason = 'known'\n")
         .unwrap();
     let options =
         ["--recover", "[ ! -e t ] || sleep 1000", "--timeout", "500ms", "--expect", "known.toml"];
-    lab.save(&options, SAFE).is("COULD-NOT-RUN").says("stopped early");
+    env.crash_save(&options, SAFE_SAVE).is("COULD-NOT-RUN").says("stopped early");
 }
 
 #[test]
 fn a_state_has_the_extended_attributes_that_the_set_up_left() {
-    if !has("setfattr") {
+    if !has_program("setfattr") {
         return;
     }
     let setup = format!("{SETUP}; mkdir d; setfattr -n user.a -v kept d");
     let check = format!("getfattr -n user.a d && {{ {CHECK}; }}");
-    Lab::new().crash(&["--setup", &setup, "--check", &check], SAFE).is("PASS");
+    TestEnv::new().crash(&["--setup", &setup, "--check", &check], SAFE_SAVE).is("PASS");
 }

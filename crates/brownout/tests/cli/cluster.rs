@@ -1,14 +1,17 @@
-//! `brownout cluster`, on a Slurm of two nodes that each test starts on loopback.
+//! Tests of `brownout cluster`, against a two-node Slurm that runs on the loopback interface.
 
 use std::fs;
 use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
 
-use crate::shards::MANY;
-use crate::support::{BROWNOUT, CHECK, Lab, SAFE, SETUP, eventually, has, is_root};
+use crate::shards::MANY_STATES;
+use crate::support::{
+    BROWNOUT, CHECK, SAFE_SAVE, SETUP, TestEnv, eventually, has_program, is_root,
+};
 
-/// Its daemons and tasks are in a PID namespace, and all end with it. They listen where the host's name leads.
-const DAEMONS: &str = r#"
+/// Starts Slurm's daemons. It runs in a PID namespace, so the daemons and their tasks all die with
+/// it. The daemons listen on the host name's address, so the host name is set to localhost.
+const START_DAEMONS: &str = r#"
 hostname localhost
 mungekey --keyfile=munge.key
 munged --foreground --force --key-file="$PWD/munge.key" --socket="$PWD/munge.sock" --pid-file="$PWD/munge.pid" --seed-file="$PWD/munge.seed" &
@@ -19,20 +22,21 @@ slurmd -D -N two &
 read -r _
 "#;
 
-struct Slurm {
+/// A private two-node Slurm cluster, which stops when this value is dropped.
+struct TestCluster {
     daemons: Child,
-    lab: Lab,
+    env: TestEnv,
 }
 
-impl Slurm {
+impl TestCluster {
     fn start() -> Option<Self> {
         if !(is_root()
-            && ["munged", "slurmctld", "slurmd", "sbatch", "unshare"].into_iter().all(has))
+            && ["munged", "slurmctld", "slurmd", "sbatch", "unshare"].into_iter().all(has_program))
         {
             return None;
         }
-        let lab = crate::posix::lab();
-        let home = lab.text("slurm");
+        let env = crate::posix::env();
+        let home = env.path_string("slurm");
         fs::create_dir(&home).unwrap();
         let listeners = [(); 3].map(|()| TcpListener::bind("127.0.0.1:0").unwrap());
         let [control, one, two] = listeners.map(|listener| listener.local_addr().unwrap().port());
@@ -47,55 +51,65 @@ impl Slurm {
              NodeName=two NodeHostname=localhost NodeAddr=127.0.0.1 Port={two} CPUs=1\n\
              PartitionName=all Nodes=one,two Default=YES State=UP\n"
         );
-        fs::write(lab.path("slurm/slurm.conf"), settings).unwrap();
-        let log = fs::File::create(lab.path("slurm/log")).unwrap();
-        let daemons = (lab
+        fs::write(env.path("slurm/slurm.conf"), settings).unwrap();
+        let log = fs::File::create(env.path("slurm/log")).unwrap();
+        let daemons = (env
             .command("unshare")
             .current_dir(&home)
-            .env("SLURM_CONF", lab.path("slurm/slurm.conf")))
-        .args(["--pid", "--fork", "--kill-child", "--mount-proc", "--uts", "sh", "-ec", DAEMONS])
+            .env("SLURM_CONF", env.path("slurm/slurm.conf")))
+        .args([
+            "--pid",
+            "--fork",
+            "--kill-child",
+            "--mount-proc",
+            "--uts",
+            "sh",
+            "-ec",
+            START_DAEMONS,
+        ])
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
         .stderr(log)
         .spawn()
         .unwrap();
-        let slurm = Self { daemons, lab };
-        eventually("munge", || slurm.lab.path("slurm/munge.sock").exists());
-        eventually("two idle nodes", || slurm.ask("sinfo -h -o %D:%t") == "2:idle\n");
+        let slurm = Self { daemons, env };
+        eventually("munge", || slurm.env.path("slurm/munge.sock").exists());
+        eventually("two idle nodes", || slurm.shell_output("sinfo -h -o %D:%t") == "2:idle\n");
         Some(slurm)
     }
 
     fn command(&self, program: &str) -> Command {
-        let mut command = self.lab.command(program);
-        command.env("SLURM_CONF", self.lab.path("slurm/slurm.conf"));
+        let mut command = self.env.command(program);
+        command.env("SLURM_CONF", self.env.path("slurm/slurm.conf"));
         command
     }
 
-    fn ask(&self, line: &str) -> String {
+    fn shell_output(&self, line: &str) -> String {
         String::from_utf8(self.command("sh").args(["-c", line]).output().unwrap().stdout).unwrap()
     }
 
-    /// A task that is killed leaves its scratch space, so that is not in the lab's.
-    fn cluster(&self, options: &str, words: &[&str]) -> Child {
+    /// Starts `brownout cluster`. A killed task leaves its scratch space behind, so `TMPDIR` points
+    /// away from the directory that is checked for leftovers.
+    fn spawn_cluster(&self, options: &str, words: &[&str]) -> Child {
         let mut command = self.command(BROWNOUT);
         command.args(["cluster", "--json", "report.json"]).args(options.split(' '));
-        command.env("TMPDIR", self.lab.path("slurm")).arg("--").args(words);
+        command.env("TMPDIR", self.env.path("slurm")).arg("--").args(words);
         command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap()
     }
 }
 
-impl Drop for Slurm {
+impl Drop for TestCluster {
     fn drop(&mut self) {
-        // Waiting closes their stdin.
+        // `wait` closes the script's stdin, which makes it exit.
         self.daemons.wait().unwrap();
     }
 }
 
 #[test]
-fn a_job_is_cancelled_taken_up_again_loses_a_shard_and_merges() {
-    let Some(slurm) = Slurm::start() else { return };
-    let (lab, home) = (&slurm.lab, slurm.lab.text(""));
-    // While there is a `hold`, shard 2 stops at its eighth check, and says which job it is.
+fn a_job_survives_cancellation_and_a_lost_shard_and_then_merges() {
+    let Some(slurm) = TestCluster::start() else { return };
+    let (env, home) = (&slurm.env, slurm.env.path_string(""));
+    // While the file `hold` exists, shard 2 blocks at its eighth check, and writes out its job id.
     let check = format!(
         r#"echo "$SLURMD_NODENAME" >> {home}/log$SLURM_ARRAY_TASK_ID
         if [ "$SLURM_ARRAY_TASK_ID" = 2 ] && [ -e {home}/hold ] && [ $(wc -l < {home}/log2) -ge 8 ]; then
@@ -103,39 +117,41 @@ fn a_job_is_cancelled_taken_up_again_loses_a_shard_and_merges() {
         fi; {CHECK}"#
     );
     let options = ["--setup", SETUP, "--check", &check, "--evidence", "e", "--scratch", "slurm"];
-    let whole = lab.crash(&options, MANY).is("PASS");
+    let whole = env.crash(&options, MANY_STATES).is("PASS");
     let words = ["brownout", "crash", "--trace", "e", "-j1", "--timeout", "1h"];
     let held = || {
-        eventually("shard 2 is held", || lab.path("held").exists());
-        let job = lab.read("held");
-        fs::remove_file(lab.path("held")).unwrap();
+        eventually("shard 2 is held", || env.path("held").exists());
+        let job = env.read("held");
+        fs::remove_file(env.path("held")).unwrap();
         job
     };
-    fs::write(lab.path("hold"), "").unwrap();
+    fs::write(env.path("hold"), "").unwrap();
 
-    let first = slurm.cluster("--shards 3 --dir shared", &words);
+    let first = slurm.spawn_cluster("--shards 3 --dir shared", &words);
     held();
-    let second = slurm.cluster("--shards 3 --dir shared", &words).wait_with_output().unwrap();
-    lab.judge(second).is("COULD-NOT-RUN").says("is watching");
-    slurm.ask(&format!("kill -INT {}", first.id()));
-    lab.judge(first.wait_with_output().unwrap()).is("COULD-NOT-RUN").says("the job is cancelled");
-    eventually("an empty queue", || slurm.ask("squeue -h").is_empty());
+    let second = slurm.spawn_cluster("--shards 3 --dir shared", &words).wait_with_output().unwrap();
+    env.verify_output(second).is("COULD-NOT-RUN").says("is watching");
+    slurm.shell_output(&format!("kill -INT {}", first.id()));
+    env.verify_output(first.wait_with_output().unwrap())
+        .is("COULD-NOT-RUN")
+        .says("the job is cancelled");
+    eventually("an empty queue", || slurm.shell_output("squeue -h").is_empty());
 
-    let again = slurm.cluster("--shards 3 --dir shared", &words);
+    let again = slurm.spawn_cluster("--shards 3 --dir shared", &words);
     let job = held();
-    fs::remove_file(lab.path("hold")).unwrap();
-    slurm.ask(&format!("scancel --signal=KILL --full {job}"));
-    let ran = lab
-        .judge(again.wait_with_output().unwrap())
-        .equals(&whole, &["shards_", "crash/recording"])
+    fs::remove_file(env.path("hold")).unwrap();
+    slurm.shell_output(&format!("scancel --signal=KILL --full {job}"));
+    let ran = env
+        .verify_output(again.wait_with_output().unwrap())
+        .matches_run(&whole, &["shards_", "crash/recording"])
         .says("shard 2 is lost");
     assert_eq!(ran.count("shards_resubmitted_count"), 1);
-    assert!(lab.read("shared/shard-2.log").contains("resumed: after"));
-    let nodes = ["log1", "log2", "log3"].map(|log| lab.read(log)).concat();
+    assert!(env.read("shared/shard-2.log").contains("resumed: after"));
+    let nodes = ["log1", "log2", "log3"].map(|log| env.read(log)).concat();
     assert!(nodes.contains("one") && nodes.contains("two"));
 
     let ended = |options: &str, words: &[&str]| {
-        lab.judge(slurm.cluster(options, words).wait_with_output().unwrap())
+        env.verify_output(slurm.spawn_cluster(options, words).wait_with_output().unwrap())
     };
     ended("--shards 3 --dir shared", &words).is("COULD-NOT-RUN").says("is over");
     ended("--shards 2 --dir shared", &words).is("COULD-NOT-RUN").says("another job");
@@ -148,8 +164,8 @@ fn a_job_is_cancelled_taken_up_again_loses_a_shard_and_merges() {
 }
 
 #[test]
-fn what_cannot_be_split_is_refused_before_slurm_is_asked() {
-    let lab = Lab::new();
+fn a_command_that_cannot_be_sharded_is_refused_before_slurm_is_contacted() {
+    let env = TestEnv::new();
     for (words, why) in [
         ("soak disk.img", "can be split"),
         ("fs full ext4", "can be split"),
@@ -159,12 +175,12 @@ fn what_cannot_be_split_is_refused_before_slurm_is_asked() {
         ("fs crash no-such-filesystem", "no-such-filesystem"),
     ] {
         let start = ["cluster", "--shards", "2", "--dir", "shared", "--"];
-        lab.run(&[&start[..], &words.split(' ').collect::<Vec<_>>()].concat())
+        env.run(&[&start[..], &words.split(' ').collect::<Vec<_>>()].concat())
             .is("COULD-NOT-RUN")
             .says(why);
-        assert!(!lab.path("shared").exists());
+        assert!(!env.path("shared").exists());
     }
-    let mut command = lab.command(BROWNOUT);
+    let mut command = env.command(BROWNOUT);
     command.env("PATH", "/nonexistent").args([
         "cluster",
         "--shards=2",
@@ -173,21 +189,21 @@ fn what_cannot_be_split_is_refused_before_slurm_is_asked() {
         "posix",
         ".",
     ]);
-    lab.finish(&mut command).is("COULD-NOT-RUN").says("slurm-client");
+    env.run_command(&mut command).is("COULD-NOT-RUN").says("slurm-client");
 }
 
 #[test]
 fn a_shard_whose_evidence_appears_late_is_neither_lost_nor_run_again() {
     for state in ["COMPLETED", "FAILED"] {
-        let lab = Lab::new();
-        let whole = lab.crash(&["--setup", SETUP, "--check", CHECK, "--evidence", "e"], SAFE);
-        fs::create_dir(lab.path("bin")).unwrap();
+        let env = TestEnv::new();
+        let whole = env.crash(&["--setup", SETUP, "--check", CHECK, "--evidence", "e"], SAFE_SAVE);
+        fs::create_dir(env.path("bin")).unwrap();
         // The task runs at once, and its evidence stays hidden until the fourth query.
-        lab.script(
+        env.script(
             "bin/sbatch",
             "for script; do :; done; SLURM_ARRAY_TASK_ID=1 sh $script > log; mv shared/shard-1 hidden; echo 1",
         );
-        lab.script(
+        env.script(
             "bin/squeue",
             &format!(
                 "[ -e log ] || exit 0; echo >> queries; echo 1 1 {state} node
@@ -195,11 +211,12 @@ fn a_shard_whose_evidence_appears_late_is_neither_lost_nor_run_again() {
             ),
         );
         let attempts = if state == "COMPLETED" { "--attempts=3" } else { "--attempts=1" };
-        let mut command = lab.command(BROWNOUT);
-        command.env("PATH", format!("{}:{}", lab.text("bin"), std::env::var("PATH").unwrap()));
+        let mut command = env.command(BROWNOUT);
+        command
+            .env("PATH", format!("{}:{}", env.path_string("bin"), std::env::var("PATH").unwrap()));
         command.args(["cluster", "--shards=1", "--dir=shared", "--json=report.json", attempts]);
         command.args(["--program", BROWNOUT, "--", "crash", "--trace", "e"]);
-        let ran = lab.finish(&mut command).is(&whole.verdict).says("not yet visible");
+        let ran = env.run_command(&mut command).is(&whole.verdict).says("not yet visible");
         assert_eq!(ran.count("shards_resubmitted_count"), 0);
     }
 }

@@ -1,7 +1,8 @@
-//! A second failure during recovery, on a store that compacts its segments. Each flaw passes a
-//! plain crash test, fails the compound one, replays, and passes once it is mended.
+//! Tests of a second fault or crash during recovery, on a store that compacts its segments. Each
+//! deliberate bug passes a plain crash test, fails with the second fault, replays, and passes once
+//! it is fixed.
 
-use crate::support::{Lab, Ran, has};
+use crate::support::{RunOutput, TestEnv, has_program};
 
 const SETUP: &str = "for n in 1 2 3; do echo $n > seg-$n; done; echo old > meta";
 const CHECK: &str = r#"
@@ -12,21 +13,22 @@ const CHECK: &str = r#"
       *) echo "neither generation: $found" >&2; false ;;
     esac > "$BROWNOUT_OUTCOME""#;
 
-struct Store {
-    lab: Lab,
+/// The compiled `segments` program, and the arguments of its workload.
+struct SegmentStore {
+    env: TestEnv,
     program: String,
     workload: &'static [&'static str],
 }
 
-impl Store {
+impl SegmentStore {
     fn new(workload: &'static [&'static str]) -> Option<Self> {
-        let lab = Lab::new();
-        has("cc").then(|| Self { program: lab.compile("segments"), lab, workload })
+        let env = TestEnv::new();
+        has_program("cc").then(|| Self { program: env.compile("segments"), env, workload })
     }
 
     #[track_caller]
-    fn test(&self, flaw: &str, options: &[&str]) -> Ran {
-        let recover = format!("exec {} recover {flaw}", self.program);
+    fn test(&self, bug: &str, options: &[&str]) -> RunOutput {
+        let recover = format!("exec {} recover {bug}", self.program);
         let steps = [
             "crash",
             "--seed",
@@ -42,14 +44,16 @@ impl Store {
             "--check",
             CHECK,
         ];
-        self.lab.run(&[&steps, options, &["--", &self.program], self.workload].concat())
+        self.env.run(&[&steps, options, &["--", &self.program], self.workload].concat())
     }
 
+    /// Asserts that `bug` needs `options` to be found, has the findings `ids`, and replays.
     #[track_caller]
-    fn shows(&self, flaw: &str, options: &[&str], ids: &[&str]) -> Ran {
-        self.test(flaw, &[]).is("PASS");
-        let found = self.test(flaw, &[options, &["--evidence", "evidence"]].concat()).finds(ids);
-        self.lab.run(&["replay", "evidence"]).finds(ids);
+    fn assert_finds(&self, bug: &str, options: &[&str], ids: &[&str]) -> RunOutput {
+        self.test(bug, &[]).is("PASS");
+        let found =
+            self.test(bug, &[options, &["--evidence", "evidence"]].concat()).fails_with(ids);
+        self.env.run(&["replay", "evidence"]).fails_with(ids);
         assert_eq!(self.test("", options).ids("fail"), [""; 0]);
         found
     }
@@ -57,29 +61,29 @@ impl Store {
 
 #[test]
 fn a_failed_stat_that_is_taken_for_absence_leaves_a_stale_segment_with_no_marker() {
-    let Some(store) = Store::new(&["compact"]) else { return };
+    let Some(store) = SegmentStore::new(&["compact"]) else { return };
     let id = "crash/recovery/failed-stat/seg-#";
     let found = store
-        .shows("stat", &["--inject", "eio,eacces"], &[id])
+        .assert_finds("stat", &["--inject", "eio,eacces"], &[id])
         .says("neither generation: merged report seg-");
     assert!(found.note(id, "first fault").starts_with("the power fails after operation"));
     assert!(found.note(id, "recovery fault").starts_with("the stat of seg-"));
     assert!(found.note(id, "verdict").starts_with("it reports success"));
     assert!(found.note(id, "last intact").ends_with("(unlink marker)"));
 
-    // The mended recovery no longer makes that call, so the old schedule shows nothing.
-    let mended = format!("exec {} recover", store.program);
+    // The fixed recovery no longer makes that call, so the stored fault cannot fire.
+    let fixed = format!("exec {} recover", store.program);
     store
-        .lab
-        .run(&["replay", "evidence", "--recover", &mended])
+        .env
+        .run(&["replay", "evidence", "--recover", &fixed])
         .is("COULD-NOT-RUN")
         .says("the fault never fired");
     store.test("", &["--inject", "all", "--depth", "2"]).is("WARN");
 }
 
 #[test]
-fn an_error_while_reopening_after_a_dropped_directory_sync() {
-    let Some(store) = Store::new(&["compact"]) else { return };
+fn finds_a_failed_open_after_a_dropped_directory_sync() {
+    let Some(store) = SegmentStore::new(&["compact"]) else { return };
     let (options, id) =
         (["--inject", "eio,lying-dir-sync"], "crash/recovery/after-a-lie/failed-open/meta");
     let found = store.test("open", &options).is("FAIL");
@@ -88,24 +92,29 @@ fn an_error_while_reopening_after_a_dropped_directory_sync() {
 }
 
 #[test]
-fn a_failed_allocation_while_classifying() {
-    let Some(store) = Store::new(&["compact"]) else { return };
-    store.shows("allocation", &["--inject", "enomem"], &["crash/recovery/failed-allocate/memory"]);
+fn finds_a_mishandled_allocation_failure_in_recovery() {
+    let Some(store) = SegmentStore::new(&["compact"]) else { return };
+    store.assert_finds(
+        "allocation",
+        &["--inject", "enomem"],
+        &["crash/recovery/failed-allocate/memory"],
+    );
 }
 
 #[test]
-fn a_second_crash_during_a_rollback() {
-    let Some(store) = Store::new(&["compact"]) else { return };
+fn finds_a_second_crash_during_a_rollback() {
+    let Some(store) = SegmentStore::new(&["compact"]) else { return };
     let id = "crash/recovery/lost-unlink/merged";
-    let found = store.shows("rollback", &["--depth", "2"], &[id]).says("fsync the directory");
+    let found =
+        store.assert_finds("rollback", &["--depth", "2"], &[id]).says("fsync the directory");
     assert!(
         found.note(id, "recovery fault").contains("after operation 2 (unlink marker) and loses")
     );
 }
 
 #[test]
-fn a_failure_while_persisting_the_report_of_a_recovery() {
-    let Some(store) = Store::new(&["compact"]) else { return };
+fn finds_ignored_errors_while_the_recovery_writes_its_report() {
+    let Some(store) = SegmentStore::new(&["compact"]) else { return };
     let ids = [
         "fsync/report.tmp",
         "write/report.tmp",
@@ -114,50 +123,53 @@ fn a_failure_while_persisting_the_report_of_a_recovery() {
         "close/report.tmp",
     ]
     .map(|id| format!("crash/recovery/failed-{id}"));
-    store.shows("report", &["--inject", "enospc"], &ids.each_ref().map(String::as_str));
+    store.assert_finds("report", &["--inject", "enospc"], &ids.each_ref().map(String::as_str));
 }
 
 #[test]
-fn a_failure_that_lasts_defeats_one_retry() {
-    let Some(store) = Store::new(&["compact"]) else { return };
+fn a_persistent_fault_defeats_a_single_retry() {
+    let Some(store) = SegmentStore::new(&["compact"]) else { return };
     store
-        .shows("retry", &["--inject", "eio"], &["crash/recovery/failed-unlink/seg-#"])
+        .assert_finds("retry", &["--inject", "eio"], &["crash/recovery/failed-unlink/seg-#"])
         .says("fails with EIO from then on");
 }
 
 #[test]
-fn a_short_or_corrupt_read_of_a_stale_pair_picks_the_wrong_one() {
-    let Some(store) = Store::new(&["compact"]) else { return };
+fn a_short_or_corrupt_read_makes_the_recovery_trust_a_stale_file() {
+    let Some(store) = SegmentStore::new(&["compact"]) else { return };
     let ids = ["crash/recovery/short-read/meta", "crash/recovery/corrupt-read/meta"];
-    store.shows("pair", &["--inject", "short-read,corrupt-read"], &ids);
+    store.assert_finds("pair", &["--inject", "short-read,corrupt-read"], &ids);
 }
 
 #[test]
-fn a_failure_while_turning_an_unprovable_state_into_a_refusal() {
-    let Some(store) = Store::new(&["compact", "in-place"]) else { return };
-    let found =
-        store.shows("refusal", &["--inject", "eacces"], &["crash/recovery/failed-open/quarantine"]);
+fn finds_a_refusal_that_is_skipped_when_quarantining_fails() {
+    let Some(store) = SegmentStore::new(&["compact", "in-place"]) else { return };
+    let found = store.assert_finds(
+        "refusal",
+        &["--inject", "eacces"],
+        &["crash/recovery/failed-open/quarantine"],
+    );
     assert!(found.says("ends as refused BadMarker").count("states_refused_count") > 0);
 }
 
 #[test]
 fn a_bug_that_takes_three_crashes_needs_a_depth_of_three() {
-    // Each recovery moves the data on to the next name, and only the last move is careless.
+    // Each recovery renames the data to the next name, and only the move from `b` is unsafe.
     let recover = r#"
         if [ -e b ]; then mv b c; cp c f; rm c; sync f .
         elif [ -e a ]; then mv a b; sync .; cp b f; sync f .; rm b; sync .
         elif [ -e c ]; then cp c f; sync f .; rm c; fi"#;
     let options =
         ["--setup", "echo old > f", "--recover", recover, "--check", "grep -qxE 'old|new' f"];
-    let (lab, workload) = (Lab::new(), "echo new > t; sync t; mv t a; sync .");
-    lab.crash(&[&options[..], &["--depth", "2"]].concat(), workload).is("PASS");
-    let found = lab
+    let (env, workload) = (TestEnv::new(), "echo new > t; sync t; mv t a; sync .");
+    env.crash(&[&options[..], &["--depth", "2"]].concat(), workload).is("PASS");
+    let found = env
         .crash(&[&options[..], &["--depth", "3", "--evidence", "evidence"]].concat(), workload)
         .is("FAIL");
     let ids = found.ids("fail");
     assert_eq!(found.note(ids[0], "recovery fault").lines().count(), 2);
-    lab.run(&["replay", "evidence", "--keep-in", "kept"]).finds(&ids);
-    assert!(!["old\n", "new\n"].contains(&&*lab.read("kept/data/f")));
+    env.run(&["replay", "evidence", "--keep-in", "kept"]).fails_with(&ids);
+    assert!(!["old\n", "new\n"].contains(&&*env.read("kept/data/f")));
 }
 
 #[test]
@@ -165,22 +177,22 @@ fn a_fault_and_then_a_second_crash_are_found_only_together() {
     let recover = "if [ -e log ]; then cp log t || exit; sync t; mv t f && sync . && rm log; fi";
     let options =
         ["--setup", "echo old > f", "--recover", recover, "--check", "grep -qxE 'old|new' f"];
-    let (lab, workload) =
-        (Lab::new(), "set -e; echo new > draft; sync draft; mv draft log; sync .");
-    let test = |more: &[&str]| lab.crash(&[&options, more].concat(), workload);
+    let (env, workload) =
+        (TestEnv::new(), "set -e; echo new > draft; sync draft; mv draft log; sync .");
+    let test = |more: &[&str]| env.crash(&[&options, more].concat(), workload);
     test(&["--depth", "2"]).is("PASS");
     test(&["--inject", "enospc"]).is("PASS");
     let id = "crash/recovery/failed-fsync/t";
     let found =
-        test(&["--inject", "enospc", "--depth", "2", "--evidence", "evidence"]).finds(&[id]);
+        test(&["--inject", "enospc", "--depth", "2", "--evidence", "evidence"]).fails_with(&[id]);
     assert!(found.note(id, "recovery fault").contains("then the power fails"));
-    lab.run(&["replay", "evidence"]).finds(&[id]);
+    env.run(&["replay", "evidence"]).fails_with(&[id]);
 }
 
 #[test]
 fn a_depth_with_no_recovery_to_crash_is_not_a_plain_pass() {
-    Lab::new()
-        .save(&["--depth", "2"], crate::support::SAFE)
+    TestEnv::new()
+        .crash_save(&["--depth", "2"], crate::support::SAFE_SAVE)
         .is("COULD-NOT-RUN")
         .says("--depth has nothing to crash");
 }

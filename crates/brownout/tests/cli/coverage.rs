@@ -1,4 +1,4 @@
-//! The coverage floor, and the limits on states and time.
+//! Tests of the coverage floor, `--max-states` and `--max-time`.
 
 use std::fs;
 use std::process::Stdio;
@@ -6,54 +6,58 @@ use std::process::Stdio;
 use crate::support::*;
 
 const FLOOR: &str = "crash/coverage/floor";
-/// Many unsynced files make the floor larger than a small default budget.
-const BUSY: &str =
+/// A workload with so many files that its coverage floor exceeds a small default budget.
+const MANY_FILES: &str =
     "for f in a b c d e g h i j k l m n o p q r s; do printf '%0600d' 1 > $f; sync $f; done";
 
 #[test]
 fn a_limit_below_the_floor_could_not_run_and_says_exactly_what_is_needed() {
-    let lab = Lab::new();
-    let short = lab.save(&["--max-states", "3"], SAFE).is("COULD-NOT-RUN");
+    let env = TestEnv::new();
+    let short = env.crash_save(&["--max-states", "3"], SAFE_SAVE).is("COULD-NOT-RUN");
     assert_eq!((short.ids("could-not-run"), short.count("states_checked_count")), (vec![FLOOR], 3));
     let needed = short.note(FLOOR, "needed");
     let total: u64 =
         needed.split(" to ").nth(1).unwrap().split(',').next().unwrap().parse().unwrap();
-    lab.save(&["--max-states", &total.to_string()], SAFE).is("PASS").says("floor is reached");
-    lab.save(&["--max-states", &(total - 1).to_string()], SAFE)
+    env.crash_save(&["--max-states", &total.to_string()], SAFE_SAVE)
+        .is("PASS")
+        .says("floor is reached");
+    env.crash_save(&["--max-states", &(total - 1).to_string()], SAFE_SAVE)
         .is("COULD-NOT-RUN")
         .says("1 more state");
 }
 
 #[test]
-fn the_user_may_lower_the_floor_knowingly() {
-    let test =
-        |percent: &str| Lab::new().save(&["--max-states", "3", "--min-coverage", percent], SAFE);
+fn min_coverage_lowers_the_floor_with_a_warning() {
+    let test = |percent: &str| {
+        TestEnv::new().crash_save(&["--max-states", "3", "--min-coverage", percent], SAFE_SAVE)
+    };
     assert_eq!(test("10%").is("WARN").ids("warn"), [FLOOR]);
     test("90").is("COULD-NOT-RUN");
     test("101").is("COULD-NOT-RUN").says("from 0 to 100");
 }
 
 #[test]
-fn no_limit_passes_a_program_whose_fault_is_in_a_later_stage() {
+fn a_bug_in_a_later_stage_never_passes_under_any_limit() {
     let ignores_sync = "set -e; echo new > t; sync t || true; mv t f; sync .; echo saved";
     let drops_log = ["--depth", "2", "--recover", "[ ! -e log ] || { cat log > f; rm log; }"];
     let logs = "echo new > t; sync t; mv t log; sync .; echo saved";
     for states in ["2", "8", "12", "16", "24", "40"] {
         for (options, workload) in [(&["--inject", "eio"][..], ignores_sync), (&drops_log, logs)] {
-            let ran = Lab::new().save(&[options, &["--max-states", states]].concat(), workload);
+            let ran =
+                TestEnv::new().crash_save(&[options, &["--max-states", states]].concat(), workload);
             assert!(["FAIL", "COULD-NOT-RUN"].contains(&ran.verdict.as_str()), "{}", ran.text);
         }
     }
     let fast = ["--setup", SETUP, "--check", "grep -qE 'old|new' f", "--max-time", "1ms"];
-    Lab::new().crash(&fast, "sed -i s/old/new/ f").is("COULD-NOT-RUN").says("coverage floor");
+    TestEnv::new().crash(&fast, "sed -i s/old/new/ f").is("COULD-NOT-RUN").says("coverage floor");
 }
 
 #[test]
 fn every_floor_is_tried_before_any_stage_goes_further() {
     // An equal share would give the faults 32 states, which is less than their floor.
     let options = ["--inject", "eio,enospc", "--max-states", "64"];
-    let workload = format!("set -e; printf '%05000d' 1 > junk; sync junk; {SAFE}");
-    Lab::new().save(&options, &workload).is("PASS").says("floor is reached");
+    let workload = format!("set -e; printf '%05000d' 1 > junk; sync junk; {SAFE_SAVE}");
+    TestEnv::new().crash_save(&options, &workload).is("PASS").says("floor is reached");
 }
 
 #[test]
@@ -63,13 +67,13 @@ fn a_torn_write_is_tried_together_with_the_loss_of_another_file() {
     let check = r#"for v in 0 1; do [ "$(tr -d $v < data)" ] || [ $(wc -c < data) != 4096 ] || exit 0; done
                    [ "$(tr -dc 0 < undo | wc -c)" = 4096 ] && [ "$(tr -d 01 < data | wc -c)" = 0 ]"#;
     let workload = "cat data >> undo; tr 0 1 < undo | dd of=data bs=4096 iflag=fullblock conv=notrunc,fsync status=none";
-    let lab = Lab::new();
-    lab.crash(
+    let env = TestEnv::new();
+    env.crash(
         &["--setup", setup, "--check", check, "--max-states", "2", "--evidence", "ev"],
         workload,
     );
     for states in 2..20 {
-        let ran = lab.run(&["crash", "--trace", "ev", "--max-states", &states.to_string()]);
+        let ran = env.run(&["crash", "--trace", "ev", "--max-states", &states.to_string()]);
         if ran.verdict != "COULD-NOT-RUN" {
             ran.is("FAIL").says("undo");
             return;
@@ -79,15 +83,15 @@ fn a_torn_write_is_tried_together_with_the_loss_of_another_file() {
 }
 
 #[test]
-fn the_default_budget_of_a_profile_stretches_and_a_limit_in_the_file_does_not() {
-    let lab = Lab::new();
+fn a_profile_budget_grows_to_reach_the_floor_but_an_explicit_limit_does_not() {
+    let env = TestEnv::new();
     let project = |limit: &str| {
-        let workload = format!("set -e; {BUSY}; {SAFE}");
+        let workload = format!("set -e; {MANY_FILES}; {SAFE_SAVE}");
         let scenario = format!(
             "version = 1\n[scenario.a]\nsetup = '{SETUP}'\ncheck = '''{CHECK}'''\nworkload = '''{workload}'''\n{limit}"
         );
-        fs::write(lab.path("brownout.toml"), scenario).unwrap();
-        lab.run(&["run"])
+        fs::write(env.path("brownout.toml"), scenario).unwrap();
+        env.run(&["run"])
     };
     project("").is("PASS").says("floor is reached");
     project("max-states = 10").is("COULD-NOT-RUN");
@@ -95,47 +99,49 @@ fn the_default_budget_of_a_profile_stretches_and_a_limit_in_the_file_does_not() 
 }
 
 #[test]
-fn shards_are_held_to_the_floor_when_they_are_merged() {
-    let lab = Lab::new();
-    lab.save(&["--evidence", "e", "--max-states", "2", "--min-coverage", "0"], SAFE).is("WARN");
+fn the_floor_applies_to_shards_when_they_are_merged() {
+    let env = TestEnv::new();
+    env.crash_save(&["--evidence", "e", "--max-states", "2", "--min-coverage", "0"], SAFE_SAVE)
+        .is("WARN");
     for (states, verdict) in [("4", "COULD-NOT-RUN"), ("100", "PASS")] {
         let dirs = ["1", "2"].map(|shard| {
             let (share, dir) = (format!("{shard}/2"), format!("{states}-{shard}"));
             let options = ["--max-states", states, "--shard", &share, "--evidence", &dir];
-            lab.run(&[&["crash", "--trace", "e"], &options[..]].concat()).is("PASS");
+            env.run(&[&["crash", "--trace", "e"], &options[..]].concat()).is("PASS");
             dir
         });
-        lab.run(&["merge", &dirs[0], &dirs[1]]).is(verdict).says("coverage floor");
+        env.run(&["merge", &dirs[0], &dirs[1]]).is(verdict).says("coverage floor");
     }
 }
 
 #[test]
-fn no_check_starts_after_the_time_has_ended_and_what_failed_is_still_reported() {
-    // The first rejection outlasts the limit, so nothing may confirm it or shrink it.
-    let lab = Lab::new();
-    let late = lab.text("late");
+fn no_check_starts_after_max_time_and_a_failure_is_still_reported() {
+    // The first rejection takes longer than the limit, so it cannot be confirmed or shrunk.
+    let env = TestEnv::new();
+    let late = env.path_string("late");
     let check = format!(
         "[ ! -e {late} ] || echo again >> {late}; [ ! -e t ] || {{ : > {late}; sleep 4; exit 1; }}; {CHECK}"
     );
     let options =
         ["--setup", SETUP, "--check", &check, "-j1", "--max-time", "4s", "--timeout", "1m"];
-    lab.crash(&options, SAFE)
-        .finds(&["crash/unexplained"])
+    env.crash(&options, SAFE_SAVE)
+        .fails_with(&["crash/unexplained"])
         .says("stopped before it found the cause");
-    assert_eq!(lab.read("late"), "");
+    assert_eq!(env.read("late"), "");
 
-    // With no cause, the failure may be the one that the user expects.
+    // Since its cause is unknown, the failure may be the one that the user expects.
     std::fs::remove_file(&late).unwrap();
     let expected = "version = 1\n[[expect]]\nid = 'crash/gap-*'\nreason = 'known'\n";
-    std::fs::write(lab.path("known.toml"), expected).unwrap();
+    std::fs::write(env.path("known.toml"), expected).unwrap();
     let options = [&options[..], &["--expect", "known.toml"]].concat();
-    let ran = lab.crash(&options, SAFE).is("COULD-NOT-RUN");
+    let ran = env.crash(&options, SAFE_SAVE).is("COULD-NOT-RUN");
     assert!(ran.ids("could-not-run").contains(&"crash/unexplained"));
 }
 
 #[test]
-fn the_floor_has_the_one_commit_of_many_that_overwrites_the_live_slot() {
-    // Commits alternate between two slots, and a whole slot holds one digit. Commit 5 does not alternate.
+fn the_floor_includes_the_one_commit_of_many_that_overwrites_the_live_slot() {
+    // Commits alternate between two slots, each filled with one digit. Commit 5 reuses the live
+    // slot.
     let commit = "n=$((n + 1)); printf %1024s | tr ' ' $n | \
                   dd of=f bs=1024 seek=$slot iflag=fullblock conv=notrunc,fsync status=none; echo $n";
     let workload = format!("for slot in 1 2 1 2 2 1 2 1; do {commit}; done");
@@ -145,16 +151,16 @@ fn the_floor_has_the_one_commit_of_many_that_overwrites_the_live_slot() {
     let setup = "printf %3072s | tr ' ' 0 > f";
     for states in ["16", "24", "32"] {
         let options = ["--setup", setup, "--check", check, "--max-states", states];
-        let ran = Lab::new().crash(&options, &workload);
+        let ran = TestEnv::new().crash(&options, &workload);
         assert!(!ran.ids("fail").is_empty() || !ran.ids("could-not-run").is_empty(), "{states}");
     }
 }
 
 #[test]
 fn an_interrupted_run_prints_the_failures_that_it_has_seen() {
-    // The check rejects one state twice, and then waits in the next state that it is given.
-    let lab = Lab::new();
-    let [first, second, waiting] = ["first", "second", "waiting"].map(|name| lab.text(name));
+    // The check rejects one state twice, and then blocks on the next state.
+    let env = TestEnv::new();
+    let [first, second, waiting] = ["first", "second", "waiting"].map(|name| env.path_string(name));
     let check = format!(
         "[ ! -e {second} ] || {{ : > {waiting}; sleep 1000; }}; \
          [ ! -e t ] || {{ mkdir {first} || mkdir {second}; echo draft seen; exit 1; }}; {CHECK}"
@@ -171,24 +177,26 @@ fn an_interrupted_run_prints_the_failures_that_it_has_seen() {
         "--check",
         &check,
     ];
-    let mut command = lab.command(BROWNOUT);
+    let mut command = env.command(BROWNOUT);
     let child = command
         .args(options)
-        .args(["--", "sh", "-c", SAFE])
+        .args(["--", "sh", "-c", SAFE_SAVE])
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    eventually("the check waits", || lab.path("waiting").exists());
+    eventually("the check waits", || env.path("waiting").exists());
     assert!(
-        lab.command("kill").args(["-INT", &child.id().to_string()]).status().unwrap().success()
+        env.command("kill").args(["-INT", &child.id().to_string()]).status().unwrap().success()
     );
-    lab.judge(child.wait_with_output().unwrap()).finds(&["crash/unexplained"]).says("draft seen");
+    env.verify_output(child.wait_with_output().unwrap())
+        .fails_with(&["crash/unexplained"])
+        .says("draft seen");
 }
 
 #[test]
 fn hangs_do_not_end_the_exploration_of_other_crash_points() {
     let options = ["--recover", "[ ! -e junk ] || sleep 1000", "--timeout", "1s"];
     let workload = "echo 1 > junk; rm junk; sync .; echo new > f; sync f; echo saved";
-    let ran = Lab::new().save(&options, workload).is("FAIL").says("hung");
+    let ran = TestEnv::new().crash_save(&options, workload).is("FAIL").says("hung");
     assert!(ran.ids("fail").contains(&"crash/gap-after-resize/f"), "{}", ran.text);
 }

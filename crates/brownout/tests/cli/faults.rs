@@ -1,32 +1,34 @@
-//! `--inject` on the workload.
+//! Tests of `--inject` on the workload.
 
 use std::collections::BTreeSet;
 use std::fs;
 
-use crate::support::{BROWNOUT, CHECK, Lab, NO_DIRECTORY_SYNC, Ran, SAFE, SETUP, has};
+use crate::support::{
+    BROWNOUT, CHECK, NO_DIRECTORY_SYNC, RunOutput, SAFE_SAVE, SETUP, TestEnv, has_program,
+};
 
-const APPENDED: &str = r#"v=$(xargs < f); [ "$v" = 'old data new' ] || { [ "$v" = 'old data' ] && [ ! -s "$BROWNOUT_ACKS" ]; }"#;
+const APPEND_CHECK: &str = r#"v=$(xargs < f); [ "$v" = 'old data new' ] || { [ "$v" = 'old data' ] && [ ! -s "$BROWNOUT_ACKS" ]; }"#;
 
 #[track_caller]
-fn append(lab: &Lab, flaw: &str, options: &[&str]) -> Ran {
-    lab.run(
+fn test_append(env: &TestEnv, bug: &str, options: &[&str]) -> RunOutput {
+    env.run(
         &[
-            &["crash", "--setup", "echo old data > f", "--check", APPENDED],
+            &["crash", "--setup", "echo old data > f", "--check", APPEND_CHECK],
             options,
-            &["--", "./append", flaw],
+            &["--", "./append", bug],
         ]
         .concat(),
     )
 }
 
-fn lab() -> Option<Lab> {
-    has("cc").then(Lab::new).inspect(|lab| drop(lab.compile("append")))
+fn env_with_append() -> Option<TestEnv> {
+    has_program("cc").then(TestEnv::new).inspect(|env| drop(env.compile("append")))
 }
 
 #[test]
-fn each_kind_of_fault_finds_the_flaw_that_was_planted_for_it() {
-    let Some(lab) = lab() else { return };
-    for (kind, flaw, id) in [
+fn each_kind_of_fault_finds_its_planted_bug() {
+    let Some(env) = env_with_append() else { return };
+    for (kind, bug, id) in [
         ("eio", "sync", "failed-fsync/temporary"),
         ("eio", "sync-again", "failed-fsync/temporary"),
         ("eio", "range", "failed-sync_file_range/temporary"),
@@ -40,18 +42,18 @@ fn each_kind_of_fault_finds_the_flaw_that_was_planted_for_it() {
         ("short-write", "one-write", "short-write/temporary"),
         ("corrupt-read", "trusting", "corrupt-read/f"),
     ] {
-        let (id, evidence) = (format!("crash/inject/{id}"), format!("{kind}-{flaw}"));
-        append(&lab, flaw, &[]).is("PASS");
-        append(&lab, flaw, &["--inject", kind, "--evidence", &evidence]).finds(&[&id]);
-        lab.run(&["replay", &evidence]).finds(&[&id]);
+        let (id, evidence) = (format!("crash/inject/{id}"), format!("{kind}-{bug}"));
+        test_append(&env, bug, &[]).is("PASS");
+        test_append(&env, bug, &["--inject", kind, "--evidence", &evidence]).fails_with(&[&id]);
+        env.run(&["replay", &evidence]).fails_with(&[&id]);
     }
 }
 
 #[test]
-fn a_program_that_fails_loudly_passes() {
-    let Some(lab) = lab() else { return };
-    let ran = append(
-        &lab,
+fn a_program_that_reports_its_errors_passes() {
+    let Some(env) = env_with_append() else { return };
+    let ran = test_append(
+        &env,
         "",
         &["--inject", "eio,enospc,edquot,eacces,eintr,enomem,short-read,short-write,corrupt-read"],
     )
@@ -65,35 +67,36 @@ fn a_program_that_fails_loudly_passes() {
 
 #[test]
 fn a_lying_sync_voids_the_acknowledgements_and_fails_only_if_it_is_named() {
-    let Some(lab) = lab() else { return };
+    let Some(env) = env_with_append() else { return };
     let id = "crash/inject/lying-fsync/temporary";
-    // All that a lost rename can do is to break a promise.
-    append(&lab, "", &["--inject", "lying-dir-sync"]).is("PASS");
-    append(&lab, "", &["--inject", "lying-file-sync", "--evidence", "named"]).finds(&[id]);
-    lab.run(&["replay", "named"]).finds(&[id]);
-    let ran = append(&lab, "", &["--inject", "all", "--evidence", "all"]).is("WARN");
+    // A lost rename only breaks an acknowledgement, and a lying sync voids those.
+    test_append(&env, "", &["--inject", "lying-dir-sync"]).is("PASS");
+    test_append(&env, "", &["--inject", "lying-file-sync", "--evidence", "named"])
+        .fails_with(&[id]);
+    env.run(&["replay", "named"]).fails_with(&[id]);
+    let ran = test_append(&env, "", &["--inject", "all", "--evidence", "all"]).is("WARN");
     assert_eq!(ran.ids("warn"), [id]);
-    lab.run(&["replay", "all"]).is("WARN");
+    env.run(&["replay", "all"]).is("WARN");
 }
 
 #[test]
-fn a_workload_that_never_gives_up_hangs() {
-    let Some(lab) = lab() else { return };
-    let ran = append(&lab, "insist", &["--inject", "edquot", "--workload-timeout", "1"]);
-    ran.finds(&["crash/inject/failed-write/temporary"])
+fn a_workload_that_retries_for_ever_is_reported_as_hung() {
+    let Some(env) = env_with_append() else { return };
+    let ran = test_append(&env, "insist", &["--inject", "edquot", "--workload-timeout", "1"]);
+    ran.fails_with(&["crash/inject/failed-write/temporary"])
         .says("fails with EDQUOT from then on, the workload hangs");
 }
 
 #[test]
 fn a_call_gets_only_errors_that_it_can_return_and_only_in_the_data_directory() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     let workload = format!(
         "exec 2>> {0}; echo x > {1} && cat {1} >/dev/null || echo outside >&2; set -e; echo new > t; sync t; mv t f; sync .; echo saved",
-        lab.text("log"),
-        lab.text("other")
+        env.path_string("log"),
+        env.path_string("other")
     );
-    lab.save(&["--inject", "eio,enospc,eacces"], &workload).is("WARN");
-    let log = lab.read("log");
+    env.crash_save(&["--inject", "eio,enospc,eacces"], &workload).is("WARN");
+    let log = env.read("log");
     let errors = |of: &str| -> BTreeSet<&str> {
         log.lines()
             .filter(|line| line.contains(of))
@@ -110,16 +113,18 @@ fn a_call_gets_only_errors_that_it_can_return_and_only_in_the_data_directory() {
 }
 
 #[test]
-fn a_fault_that_never_fires_is_no_pass() {
-    let lab = Lab::new();
-    lab.save(&["--inject", "short-read"], SAFE).is("COULD-NOT-RUN").says("no fault fired");
-    // Only the recording and the two surveys make the extra file.
-    let fickle = format!(
-        "set -e; echo >> {0}; [ $(wc -l < {0}) -gt 3 ] || mkdir extra; {SAFE}",
-        lab.text("runs")
+fn a_fault_that_never_fires_prevents_a_pass() {
+    let env = TestEnv::new();
+    env.crash_save(&["--inject", "short-read"], SAFE_SAVE)
+        .is("COULD-NOT-RUN")
+        .says("no fault fired");
+    // Only the first three runs (the recording, and two that list fault sites) create `extra`.
+    let nondeterministic = format!(
+        "set -e; echo >> {0}; [ $(wc -l < {0}) -gt 3 ] || mkdir extra; {SAFE_SAVE}",
+        env.path_string("runs")
     );
-    let ran = lab
-        .save(&["--inject", "enospc,short-read"], &fickle)
+    let ran = env
+        .crash_save(&["--inject", "enospc,short-read"], &nondeterministic)
         .is("WARN")
         .says("mkdir 1 of extra by mkdir");
     assert_eq!(
@@ -130,34 +135,34 @@ fn a_fault_that_never_fires_is_no_pass() {
 }
 
 #[test]
-fn a_workload_that_cannot_run_twice_cannot_be_given_faults() {
-    let lab = Lab::new();
-    let once = format!("mkdir {} || exit; {SAFE}", lab.text("once"));
-    lab.save(&["--inject", "eio"], &once).is("COULD-NOT-RUN").says("ran again with no fault");
-    lab.crash(&["--inject", "eio"], "set -e; date +%N > t; sync t; mv t f; sync .")
+fn a_workload_that_cannot_run_twice_cannot_have_faults_injected() {
+    let env = TestEnv::new();
+    let once = format!("mkdir {} || exit; {SAFE_SAVE}", env.path_string("once"));
+    env.crash_save(&["--inject", "eio"], &once).is("COULD-NOT-RUN").says("ran again with no fault");
+    env.crash(&["--inject", "eio"], "set -e; date +%N > t; sync t; mv t f; sync .")
         .is("COULD-NOT-RUN")
         .says("Give a --check");
 }
 
 #[test]
-fn the_built_in_rule_sees_what_an_ignored_error_does() {
+fn the_built_in_rule_detects_damage_from_an_ignored_error() {
     let test =
-        |workload: &str| Lab::new().crash(&["--setup", SETUP, "--inject", "enospc"], workload);
-    test(&format!("set -e; {SAFE}")).is("PASS");
-    test(SAFE).is("FAIL").says("when the write of t fails with ENOSPC");
+        |workload: &str| TestEnv::new().crash(&["--setup", SETUP, "--inject", "enospc"], workload);
+    test(&format!("set -e; {SAFE_SAVE}")).is("PASS");
+    test(SAFE_SAVE).is("FAIL").says("when the write of t fails with ENOSPC");
 }
 
 #[test]
-fn what_fails_with_no_fault_is_reported_once() {
-    Lab::new()
-        .save(&["--inject", "eio"], &format!("set -e; {NO_DIRECTORY_SYNC}"))
-        .finds(&["crash/lost-rename/f"]);
+fn a_failure_that_needs_no_fault_is_reported_once() {
+    TestEnv::new()
+        .crash_save(&["--inject", "eio"], &format!("set -e; {NO_DIRECTORY_SYNC}"))
+        .fails_with(&["crash/lost-rename/f"]);
 }
 
 #[test]
 fn every_run_reads_the_same_stdin() {
-    let lab = Lab::new();
-    fs::write(lab.path("input"), "new\n").unwrap();
+    let env = TestEnv::new();
+    fs::write(env.path("input"), "new\n").unwrap();
     let workload = "set -e; cat > t; sync t; mv t f; sync .; echo saved";
     let arguments = [
         "crash",
@@ -174,18 +179,18 @@ fn every_run_reads_the_same_stdin() {
         "-c",
         workload,
     ];
-    lab.finish(
-        lab.command(BROWNOUT).args(arguments).stdin(fs::File::open(lab.path("input")).unwrap()),
+    env.run_command(
+        env.command(BROWNOUT).args(arguments).stdin(fs::File::open(env.path("input")).unwrap()),
     )
     .is("PASS");
-    lab.run(&["crash", "--trace", "evidence", "--inject", "enospc"])
+    env.run(&["crash", "--trace", "evidence", "--inject", "enospc"])
         .is("PASS")
         .says("faults into the workload");
 }
 
 #[test]
-fn one_budget_bounds_all_stages_and_the_cores_change_nothing() {
-    let lab = Lab::new();
+fn one_budget_bounds_all_stages_for_any_number_of_jobs() {
+    let env = TestEnv::new();
     let test = |jobs: &str| {
         let options = [
             "--recover",
@@ -201,7 +206,7 @@ fn one_budget_bounds_all_stages_and_the_cores_change_nothing() {
             "--jobs",
             jobs,
         ];
-        let ran = lab.save(&options, "for n in 1 2 3; do echo $n >> log; done; echo new > t; sync t; mv t f; sync .; echo saved");
+        let ran = env.crash_save(&options, "for n in 1 2 3; do echo $n >> log; done; echo new > t; sync t; mv t f; sync .; echo saved");
         assert!(ran.count("states_checked_count") <= 60, "{}", ran.text);
         (
             format!("{:?}", ["pass", "warn", "fail"].map(|status| ran.ids(status))),
@@ -213,19 +218,19 @@ fn one_budget_bounds_all_stages_and_the_cores_change_nothing() {
 }
 
 #[test]
-fn a_full_disk_stays_full_for_the_fallback() {
+fn a_full_disk_stays_full_when_the_workload_tries_another_file() {
     let workload = "set -e; if echo new > t; then sync t; mv t f; else echo new > u || true; sync u; mv u f; fi; sync .; echo saved";
-    Lab::new()
-        .save(&["--inject", "enospc"], workload)
+    TestEnv::new()
+        .crash_save(&["--inject", "enospc"], workload)
         .is("FAIL")
         .says("the write of t fails with ENOSPC from then on");
 }
 
 #[test]
 fn an_expected_loss_does_not_excuse_an_ignored_sync_of_the_same_file() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     fs::write(
-        lab.path("known.toml"),
+        env.path("known.toml"),
         "version = 1\n[[expect]]\nid = 'crash/lost-write/*'\nreason = 'the last one is lazy'\n",
     )
     .unwrap();
@@ -241,7 +246,7 @@ fn an_expected_loss_does_not_excuse_an_ignored_sync_of_the_same_file() {
         "enospc",
     ];
     let test = |guard: &str| {
-        lab.crash(
+        env.crash(
             &options,
             &format!(
                 "set -e; echo one >> log; sync log {guard}; echo one; echo two >> log; echo two"
@@ -249,5 +254,5 @@ fn an_expected_loss_does_not_excuse_an_ignored_sync_of_the_same_file() {
         )
     };
     test("").is("PASS");
-    test("|| true").finds(&["crash/inject/failed-fsync/log"]);
+    test("|| true").fails_with(&["crash/inject/failed-fsync/log"]);
 }

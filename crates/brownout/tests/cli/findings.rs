@@ -1,13 +1,13 @@
-//! Real bugs, what is said of them, and their fixes.
+//! Tests that real bugs are found and explained, and that their fixes pass.
 
 use crate::support::*;
 
 #[test]
 fn the_demo_needs_nothing_but_the_binary() {
-    let lab = Lab::new();
-    let ran = lab
-        .finish(
-            lab.command(BROWNOUT)
+    let env = TestEnv::new();
+    let ran = env
+        .run_command(
+            env.command(BROWNOUT)
                 .args(["demo", "--json", "report.json"])
                 .env("PATH", "/nonexistent"),
         )
@@ -19,13 +19,13 @@ fn the_demo_needs_nothing_but_the_binary() {
 #[test]
 fn a_safe_save_passes_under_every_model() {
     for model in ["posix", "ext4", "xfs", "BTRFS"] {
-        Lab::new().save(&["--model", model], SAFE).is("PASS").says("exhaustive");
+        TestEnv::new().crash_save(&["--model", model], SAFE_SAVE).is("PASS").says("exhaustive");
     }
 }
 
 #[test]
 fn a_missing_directory_sync_is_explained_and_its_fix_is_tried() {
-    (Lab::new().save(&[], NO_DIRECTORY_SYNC).finds(&["crash/lost-rename/f"]))
+    (TestEnv::new().crash_save(&[], NO_DIRECTORY_SYNC).fails_with(&["crash/lost-rename/f"]))
         .says("acknowledged data lost: the rename of t to f is not durable")
         .says("lost in the crash  mv")
         .says("f holds 'old'")
@@ -36,26 +36,26 @@ fn a_missing_directory_sync_is_explained_and_its_fix_is_tried() {
 
 #[test]
 fn each_missing_sync_is_one_finding() {
-    Lab::new()
-        .save(&[], NO_SYNC)
-        .finds(&["crash/lost-write/f", "crash/lost-rename/f"])
+    TestEnv::new()
+        .crash_save(&[], NO_SYNC)
+        .fails_with(&["crash/lost-write/f", "crash/lost-rename/f"])
         .says("on ext4 the window is narrow");
 }
 
 #[test]
 fn the_call_site_has_its_function_file_and_line() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     let source = include_str!("../programs/calls.c");
     let line = 1 + source.lines().position(|line| line.contains("the call site")).unwrap();
-    (lab.run(&[
+    (env.run(&[
         "crash",
         "--setup",
         "echo old > old",
         "--",
-        &lab.compile("calls"),
+        &env.compile("calls"),
         "publish_without_sync",
     ]))
-    .finds(&["crash/lost-write/old"])
+    .fails_with(&["crash/lost-write/old"])
     .says(&format!("calls (publish_without_sync at programs/calls.c:{line})"))
     .says("main at programs/calls.c");
 }
@@ -64,7 +64,7 @@ fn the_call_site_has_its_function_file_and_line() {
 fn stale_garbage_defeats_a_log_that_only_skips_zeros() {
     let check = r#"[ -z "$(tr -d 'a\0' < log | od -An)" ]"#;
     let run = |options: &[&str]| {
-        Lab::new().crash(
+        TestEnv::new().crash(
             &[&["--setup", ": > log", "--check", check], options].concat(),
             "printf aaa >> log; sync log",
         )
@@ -74,17 +74,17 @@ fn stale_garbage_defeats_a_log_that_only_skips_zeros() {
 }
 
 #[test]
-fn one_seed_and_one_trace_give_one_result_on_any_number_of_cores() {
-    let lab = Lab::new();
-    let log = lab.text("seen");
+fn one_seed_and_one_trace_give_the_same_result_for_any_number_of_jobs() {
+    let env = TestEnv::new();
+    let log = env.path_string("seen");
     let check = format!("cat f t 2>&1 | cksum >> {log}; [ $(wc -c < f) != 1024 ] && [ -s f ]");
-    lab.crash(
+    env.crash(
         &["--setup", SETUP, "--check", &check, "--evidence", "ev", "--max-states", "2"],
         "seq 2000 > t; mv t f; echo saved",
     );
     let explore = |seed: &str, jobs: &str| {
         std::fs::remove_file(&log).unwrap();
-        let mut ran = lab
+        let mut ran = env
             .run(&["crash", "--trace", "ev", "--max-states", "120", "--seed", seed, "--jobs", jobs])
             .is("FAIL")
             .says("sampled");
@@ -94,7 +94,7 @@ fn one_seed_and_one_trace_give_one_result_on_any_number_of_cores() {
             .unwrap()
             .iter_mut()
             .for_each(|check| check["reproduce"] = ().into());
-        let mut seen: Vec<String> = lab.read("seen").lines().map(str::to_owned).collect();
+        let mut seen: Vec<String> = env.read("seen").lines().map(str::to_owned).collect();
         seen.sort();
         (ran.json["checks"].take(), seen)
     };
@@ -103,9 +103,9 @@ fn one_seed_and_one_trace_give_one_result_on_any_number_of_cores() {
     assert_ne!(alone.1, explore("8", "5").1);
 }
 
-fn example(name: &str, argument: &str) -> Ran {
+fn run_example(name: &str, argument: &str) -> RunOutput {
     let step = |step: &str| format!("{}/../../examples/{name}/{step}", env!("CARGO_MANIFEST_DIR"));
-    Lab::new().run(&[
+    TestEnv::new().run(&[
         "crash",
         "--max-states",
         "200",
@@ -121,43 +121,43 @@ fn example(name: &str, argument: &str) -> Ran {
 
 #[test]
 fn sqlite_can_lose_a_commit_unless_it_is_told_to_sync_the_directory() {
-    if has("sqlite3") {
-        example("sqlite", "FULL")
-            .finds(&["crash/lost-unlink/db-journal"])
+    if has_program("sqlite3") {
+        run_example("sqlite", "FULL")
+            .fails_with(&["crash/lost-unlink/db-journal"])
             .says("with it, all 200 states pass");
-        example("sqlite", "EXTRA").is("PASS");
+        run_example("sqlite", "EXTRA").is("PASS");
     }
 }
 
 #[test]
 fn the_guides_example_fails_and_passes_as_the_guide_says() {
-    example("config-file", "careless")
-        .finds(&["crash/lost-write/settings", "crash/lost-rename/settings"]);
-    example("config-file", "careful").is("PASS");
+    run_example("config-file", "careless")
+        .fails_with(&["crash/lost-write/settings", "crash/lost-rename/settings"]);
+    run_example("config-file", "careful").is("PASS");
 }
 
 #[test]
-fn one_routine_that_mistreats_many_files_is_one_finding() {
-    let lab = Lab::new();
+fn the_same_bug_on_many_files_is_one_finding() {
+    let env = TestEnv::new();
     let setup = "for f in one two three four five six seven; do echo old > $f; done";
-    lab.run(&["crash", "--setup", setup, "--", &lab.compile("calls"), "replace_each"])
-        .finds(&["crash/lost-write/one"])
+    env.run(&["crash", "--setup", setup, "--", &env.compile("calls"), "replace_each"])
+        .fails_with(&["crash/lost-write/one"])
         .says("2 like places");
-    lab.crash(&["--setup", setup], "for f in *; do echo new > t; mv t $f; done")
-        .finds(&["crash/lost-write/five"]);
+    env.crash(&["--setup", setup], "for f in *; do echo new > t; mv t $f; done")
+        .fails_with(&["crash/lost-write/five"]);
 }
 
 #[test]
 fn copying_over_a_file_is_blamed_on_the_truncation() {
-    Lab::new()
+    TestEnv::new()
         .crash(&["--setup", "echo old > a; echo new > b"], "cp b a")
-        .finds(&["crash/gap-after-resize/a"]);
+        .fails_with(&["crash/gap-after-resize/a"]);
 }
 
 #[test]
-fn a_check_that_trips_on_half_a_line_is_told_so() {
+fn a_failure_on_a_partial_acknowledgement_gets_a_hint() {
     let check = r#"grep -qE 'old|new' f && [ "$(cat "$BROWNOUT_ACKS")" != sa ]"#;
-    Lab::new()
+    TestEnv::new()
         .crash(
             &["--setup", SETUP, "--check", check],
             "echo new > t; sync t; mv t f; printf sa; echo ved",

@@ -1,4 +1,4 @@
-//! `brownout fs` and `crash --on`, on loop devices that each run makes.
+//! Tests of `brownout fs` and `crash --on`, which run on loop devices that brownout creates.
 
 mod crash;
 mod fixtures;
@@ -11,25 +11,28 @@ mod safety;
 use std::fs;
 
 use crate::posix::FaultFs;
-use crate::support::{BROWNOUT, Lab, Ran, has, is_root};
+use crate::support::{BROWNOUT, RunOutput, TestEnv, has_program, is_root};
 
-/// A lab, if this is root and has `programs` beside those of ext4.
-pub(crate) fn lab(programs: &[&str]) -> Option<Lab> {
-    (is_root() && ["mkfs.ext4"].iter().chain(programs).all(|program| has(program))).then(Lab::new)
+/// A test directory, or `None` to skip the test unless it runs as root with `mkfs.ext4` and
+/// `programs` installed.
+pub(crate) fn root_env(programs: &[&str]) -> Option<TestEnv> {
+    (is_root() && ["mkfs.ext4"].iter().chain(programs).all(|program| has_program(program)))
+        .then(TestEnv::new)
 }
 
-impl Lab {
-    /// `brownout fs`, with the words of `line` and then `more`.
+impl TestEnv {
+    /// Runs `brownout fs` with the space-separated arguments in `line`, followed by `more`.
     #[track_caller]
-    pub(crate) fn fs(&self, line: &str, more: &[&str]) -> Ran {
+    pub(crate) fn fs(&self, line: &str, more: &[&str]) -> RunOutput {
         let mut command = self.command(BROWNOUT);
-        self.finish(
+        self.run_command(
             command.arg("fs").args(line.split(' ')).args(more).args(["--json", "report.json"]),
         )
     }
 
-    /// Writes `own.toml`: the description of `name`, with `keys` in the place of its own.
-    pub(crate) fn describe(&self, name: &str, keys: &str) {
+    /// Writes `own.toml`: the built-in description `name`, with the TOML lines in `keys` overriding
+    /// its own.
+    pub(crate) fn write_description(&self, name: &str, keys: &str) {
         let text = self.command(BROWNOUT).args(["fs", "describe", name]).output().unwrap().stdout;
         let is_replaced =
             |line: &str| keys.lines().any(|key| key.split(' ').next() == line.split(' ').next());
@@ -38,10 +41,10 @@ impl Lab {
         fs::write(self.path("own.toml"), format!("{keys}\n{}", kept.join("\n"))).unwrap();
     }
 
-    /// Writes `own.toml`: ext4, with `script` run in the volume after each mount.
-    fn mount_then(&self, script: &str) {
+    /// Writes `own.toml`: an ext4 description that runs `script` in the volume after each mount.
+    fn run_after_mount(&self, script: &str) {
         let mount = r#"mount -t ext4 -o "$BROWNOUT_OPTIONS" "$BROWNOUT_DEVICE" "$BROWNOUT_DIR""#;
-        self.describe(
+        self.write_description(
             "ext4",
             &format!(r#"mount = '{mount} && cd "$BROWNOUT_DIR" && {{ {script}; }}'"#),
         );
@@ -49,12 +52,12 @@ impl Lab {
 }
 
 impl FaultFs {
-    /// Describes faultfs, with `fault`, on top of ext4.
-    fn describe(&self, fault: &str) {
+    /// Writes `own.toml`: a description of faultfs on top of ext4, with `fault` planted.
+    fn write_description(&self, fault: &str) {
         let mount = format!(
             r#"under=$BROWNOUT_DIR.under; mkdir -p "$under" && mount -t ext4 -o "$BROWNOUT_OPTIONS" "$BROWNOUT_DEVICE" "$under" && {{ (./faultfs "$under" "$BROWNOUT_DIR" {fault}; umount "$under") & }}"#
         );
-        self.0.describe(
+        self.0.write_description(
             "ext4",
             &format!(
                 "mount = '{mount}'\nmodel = 'posix'\nlacks = ['syncfs', 'freeze', 'direct-io']"
@@ -63,8 +66,9 @@ impl FaultFs {
     }
 }
 
-impl Ran {
-    /// Asserts the verdict of a run that `--min-coverage` allows to end below the floor.
+impl RunOutput {
+    /// Asserts that the only warning is for ending below the coverage floor, as `--min-coverage`
+    /// allows.
     #[track_caller]
     pub(crate) fn passes_below_the_floor(self) -> Self {
         assert_eq!(self.ids("warn"), ["coverage/floor"], "{}", self.text);
@@ -73,42 +77,46 @@ impl Ran {
 }
 
 #[test]
-fn a_tree_is_made_churned_and_counted_and_a_real_one_is_compared_beside_the_references() {
-    let Some(lab) = lab(&["mkfs.btrfs", "mksquashfs", "mkfs.erofs"]) else { return };
-    let ran = lab.fs("tree btrfs --files 2500", &[]).is("PASS");
+fn tree_passes_with_generated_files_and_with_a_copied_directory() {
+    let Some(env) = root_env(&["mkfs.btrfs", "mksquashfs", "mkfs.erofs"]) else { return };
+    let ran = env.fs("tree btrfs --files 2500", &[]).is("PASS");
     assert!(ran.count("files_count") == 2500 && ran.ids("pass").contains(&"tree/snapshot"));
     let made =
         "mkdir -p t/d && seq 9999 > t/a && ln t/a t/d/b && ln -s ../a t/d/c && chmod 751 t/a";
-    assert!(lab.command("sh").args(["-c", made]).status().unwrap().success());
-    let ran = lab.fs("tree ext4 --from t", &[]).is("PASS");
+    assert!(env.command("sh").args(["-c", made]).status().unwrap().success());
+    let ran = env.fs("tree ext4 --from t", &[]).is("PASS");
     assert!(
         ["tree/copy", "tree/squashfs", "tree/erofs"].iter().all(|id| ran.ids("pass").contains(id))
     );
-    fs::create_dir(lab.path("empty")).unwrap();
-    lab.fs("tree ext4 --from empty", &[]).is("COULD-NOT-RUN").says("holds no file");
+    fs::create_dir(env.path("empty")).unwrap();
+    env.fs("tree ext4 --from empty", &[]).is("COULD-NOT-RUN").says("holds no file");
 }
 
 #[test]
 fn a_tree_that_loses_a_name_a_files_contents_or_a_mode_fails() {
     let Some(faultfs) = FaultFs::new() else { return };
-    let lab = &faultfs.0;
-    // The volume's second check finds a file, which it takes away.
-    lab.describe("ext4", r#"check = 'debugfs -R "ls work/0" "$BROWNOUT_DEVICE" | grep -q 49 && debugfs -w -R "rm work/0/7" "$BROWNOUT_DEVICE"; e2fsck -fn "$BROWNOUT_DEVICE"'"#);
-    lab.fs("tree own.toml --files 50", &[]).finds(&["tree/count"]).says("0/7 is missing");
+    let env = &faultfs.0;
+    // Plant a fault: the checker deletes one file once the tree exists.
+    env.write_description("ext4", r#"check = 'debugfs -R "ls work/0" "$BROWNOUT_DEVICE" | grep -q 49 && debugfs -w -R "rm work/0/7" "$BROWNOUT_DEVICE"; e2fsck -fn "$BROWNOUT_DEVICE"'"#);
+    env.fs("tree own.toml --files 50", &[]).fails_with(&["tree/count"]).says("0/7 is missing");
     // One file of many loses its contents when the volume is mounted again.
-    lab.mount_then("[ ! -e work/4/4321 ] || : > work/4/4321");
-    lab.fs("tree own.toml --files 5000", &[]).finds(&["tree/spot-check"]).says("1 of 5000 files");
-    faultfs.describe("forgets-modes");
-    fs::create_dir(lab.path("t")).unwrap();
-    lab.script("t/program", "true");
-    lab.fs("tree own.toml --from t", &[]).finds(&["tree/copy/comparison"]).says("not mode 100755");
+    env.run_after_mount("[ ! -e work/4/4321 ] || : > work/4/4321");
+    env.fs("tree own.toml --files 5000", &[])
+        .fails_with(&["tree/spot-check"])
+        .says("1 of 5000 files");
+    faultfs.write_description("forgets-modes");
+    fs::create_dir(env.path("t")).unwrap();
+    env.script("t/program", "true");
+    env.fs("tree own.toml --from t", &[])
+        .fails_with(&["tree/copy/comparison"])
+        .says("not mode 100755");
 }
 
 #[test]
 fn a_round_trip_passes_between_two_drivers_and_through_subvolumes_and_devices() {
-    let Some(lab) = lab(&["fuse2fs", "mkfs.btrfs"]) else { return };
-    lab.fs("roundtrip ext4", &[]).is("PASS").says("fuse2fs writes and ext4 reads: all agrees");
-    let ran = lab.fs("roundtrip btrfs", &[]).is("PASS");
+    let Some(env) = root_env(&["fuse2fs", "mkfs.btrfs"]) else { return };
+    env.fs("roundtrip ext4", &[]).is("PASS").says("fuse2fs writes and ext4 reads: all agrees");
+    let ran = env.fs("roundtrip btrfs", &[]).is("PASS");
     assert!(
         ["subvolumes", "snapshot", "devices"]
             .iter()
@@ -117,27 +125,27 @@ fn a_round_trip_passes_between_two_drivers_and_through_subvolumes_and_devices() 
 }
 
 #[test]
-fn a_snapshot_that_is_its_origin_fails() {
-    let Some(lab) = lab(&["mkfs.btrfs"]) else { return };
-    lab.describe("btrfs", "name = 'aliased'");
-    let text = lab
+fn a_snapshot_that_aliases_its_origin_fails() {
+    let Some(env) = root_env(&["mkfs.btrfs"]) else { return };
+    env.write_description("btrfs", "name = 'aliased'");
+    let text = env
         .read("own.toml")
         .replace("$BROWNOUT_ORIGIN/$BROWNOUT_NAME", "${BROWNOUT_ORIGIN:-$BROWNOUT_NAME}");
-    fs::write(lab.path("own.toml"), text.split("[devices]").next().unwrap()).unwrap();
-    lab.fs("roundtrip own.toml", &[]).finds(&["roundtrip/snapshot/separation"]);
+    fs::write(env.path("own.toml"), text.split("[devices]").next().unwrap()).unwrap();
+    env.fs("roundtrip own.toml", &[]).fails_with(&["roundtrip/snapshot/separation"]);
 }
 
 #[test]
-fn a_peer_of_the_users_own_commands_is_held_to_what_was_written() {
-    let Some(lab) = lab(&[]) else { return };
+fn peer_commands_are_verified_against_the_written_files() {
+    let Some(env) = root_env(&[]) else { return };
     let peer = |work: &str| {
         format!(r#"mount -o loop "$BROWNOUT_IMAGE" peer && (cd peer && {work}); umount peer"#)
     };
     let (list, add) = ("find . -type f -exec md5sum {} +", "seq 5000 > new && md5sum new");
     let run = |read: &str, write: &str| {
-        lab.fs("roundtrip ext4", &["--peer-read", &peer(read), "--peer-write", &peer(write)])
+        env.fs("roundtrip ext4", &["--peer-read", &peer(read), "--peer-write", &peer(write)])
     };
-    fs::create_dir(lab.path("peer")).unwrap();
+    fs::create_dir(env.path("peer")).unwrap();
     run(list, add).is("PASS").says("the 1 files that the peer added");
     run(&format!("{list} | grep -v /mixed"), add)
         .is("FAIL")
@@ -145,7 +153,7 @@ fn a_peer_of_the_users_own_commands_is_held_to_what_was_written() {
     run(list, &format!("{add} && echo x >> there/text/60"))
         .is("FAIL")
         .says("there/text/60: its MD5");
-    lab.fs("roundtrip ext4 --peer-read false", &[])
+    env.fs("roundtrip ext4 --peer-read false", &[])
         .is("COULD-NOT-RUN")
         .says("the peer gave no listing");
 }

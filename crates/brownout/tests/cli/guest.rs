@@ -1,4 +1,4 @@
-//! Guests, under emulation, on the Debian kernel package that `BROWNOUT_TEST_KERNEL` names.
+//! Tests of `--kernel`, under emulation, with the Debian kernel package in `BROWNOUT_TEST_KERNEL`.
 
 mod commands;
 mod planted;
@@ -7,42 +7,49 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 
-use crate::support::{BROWNOUT, Lab, Ran, available, eventually, has, is_root};
+use crate::support::{
+    BROWNOUT, RunOutput, TestEnv, eventually, has_program, is_available, is_root,
+};
 
-/// A lab in which `kernel.deb` is the package. The labs share what is unpacked of it.
-fn lab() -> Option<Lab> {
+/// A test directory in which `kernel.deb` is the kernel package. All tests share one unpacked copy.
+fn guest_env() -> Option<TestEnv> {
     cfg!(target_arch = "x86_64").then_some(())?;
     let kernel = std::env::var_os("BROWNOUT_TEST_KERNEL");
     let wanted = "a Debian kernel package in BROWNOUT_TEST_KERNEL";
-    (available(kernel.is_some(), wanted) && has("qemu-system-x86_64")).then_some(())?;
-    let (lab, shared) = (Lab::new(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels"));
+    (is_available(kernel.is_some(), wanted) && has_program("qemu-system-x86_64")).then_some(())?;
+    let (env, shared) = (TestEnv::new(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels"));
     fs::create_dir_all(&shared)
-        .and_then(|()| fs::create_dir_all(lab.path("cache/brownout")))
+        .and_then(|()| fs::create_dir_all(env.path("cache/brownout")))
         .unwrap();
-    std::os::unix::fs::symlink(shared, lab.path("cache/brownout/kernels")).unwrap();
-    std::os::unix::fs::symlink(fs::canonicalize(kernel?).unwrap(), lab.path("kernel.deb")).unwrap();
-    Some(lab)
+    std::os::unix::fs::symlink(shared, env.path("cache/brownout/kernels")).unwrap();
+    std::os::unix::fs::symlink(fs::canonicalize(kernel?).unwrap(), env.path("kernel.deb")).unwrap();
+    Some(env)
 }
 
-const GUEST: [&str; 6] = ["--kernel", "kernel.deb", "--accel", "tcg", "--memory", "768M"];
+const GUEST_ARGS: [&str; 6] = ["--kernel", "kernel.deb", "--accel", "tcg", "--memory", "768M"];
 
-impl Lab {
-    /// brownout with the words of `line`, in a guest, and then `more`.
+impl TestEnv {
+    /// Runs brownout in a guest, with the words of `line` followed by `more` as arguments.
     #[track_caller]
-    fn guest(&self, line: &str, more: &[&str]) -> Ran {
-        self.finish(
+    fn run_in_guest(&self, line: &str, more: &[&str]) -> RunOutput {
+        self.run_command(
             self.command(BROWNOUT)
                 .args(line.split(' '))
-                .args(GUEST)
+                .args(GUEST_ARGS)
                 .args(["--json", "report.json"])
                 .args(more),
         )
     }
 
-    /// Starts a run that waits in its guest, and returns it and the directory of its QEMU in /proc.
-    fn waiting(&self, options: &[&str]) -> (Child, PathBuf) {
+    /// Starts a run that sleeps in its guest. Returns the process and the `/proc` directory of its
+    /// QEMU.
+    fn spawn_sleeping_guest(&self, options: &[&str]) -> (Child, PathBuf) {
         let mut command = self.command(BROWNOUT);
-        command.args(["fs", "run", "ext4"]).args(GUEST).args(options).args(["--", "sleep", "1000"]);
+        command
+            .args(["fs", "run", "ext4"])
+            .args(GUEST_ARGS)
+            .args(options)
+            .args(["--", "sleep", "1000"]);
         let (child, mut qemu) = (command.stdout(Stdio::piped()).spawn().unwrap(), None);
         eventually("QEMU starts", || {
             let children =
@@ -59,41 +66,47 @@ impl Lab {
 
 #[test]
 #[cfg(not(target_arch = "x86_64"))]
-fn other_processors_refuse_a_guest() {
+fn guests_are_refused_on_other_architectures() {
     for line in ["fs boot ext4", "fs crash ext4", "fs fuzz ext4", "posix --on ext4"] {
-        Lab::new().guest(line, &[]).is("COULD-NOT-RUN").says("needs an x86-64 machine");
+        TestEnv::new().guest(line, &[]).is("COULD-NOT-RUN").says("needs an x86-64 machine");
     }
 }
 
 #[test]
-fn what_cannot_boot_could_not_run_and_names_the_cause() {
-    let Some(lab) = lab() else { return };
-    let refused = |more: &[&str], words: &str| {
-        drop(lab.guest("fs boot ext4", more).is("COULD-NOT-RUN").says(words))
+fn a_guest_that_cannot_boot_is_could_not_run_with_the_cause() {
+    let Some(env) = guest_env() else { return };
+    let refused = |more: &[&str], message: &str| {
+        drop(env.run_in_guest("fs boot ext4", more).is("COULD-NOT-RUN").says(message))
     };
     refused(&["--module", "nonesuch"], "has no module \"nonesuch\"");
-    fs::write(lab.path("text.ko"), "text").unwrap();
+    fs::write(env.path("text.ko"), "text").unwrap();
     refused(&["--module", "text.ko"], "is no kernel module");
     refused(&["--require-detector", "hung-task,kasan"], "names kasan");
     refused(&["--with", "absent"], "absent");
     refused(&["--kernel-args", "rdinit=/absent"], "Unable to mount root fs");
-    lab.fs("boot ext4 --kernel text.ko", &[]).is("COULD-NOT-RUN").says("is no x86-64 kernel");
-    lab.guest("fs boot fuse2fs", &[]).is("COULD-NOT-RUN").says("cannot be a root");
-    lab.guest("fs matrix ext4 --cells torn", &[]).is("COULD-NOT-RUN").says("nothing to test");
-    lab.guest("posix .", &[]).is("COULD-NOT-RUN").says("--on or --mount");
-    lab.guest("soak disk.img -d -r 0,1K", &[]).is("COULD-NOT-RUN").says("a device of the guest's");
+    env.fs("boot ext4 --kernel text.ko", &[]).is("COULD-NOT-RUN").says("is no x86-64 kernel");
+    env.run_in_guest("fs boot fuse2fs", &[]).is("COULD-NOT-RUN").says("cannot be a root");
+    env.run_in_guest("fs matrix ext4 --cells torn", &[])
+        .is("COULD-NOT-RUN")
+        .says("nothing to test");
+    env.run_in_guest("posix .", &[]).is("COULD-NOT-RUN").says("--on or --mount");
+    env.run_in_guest("soak disk.img -d -r 0,1K", &[])
+        .is("COULD-NOT-RUN")
+        .says("a device of the guest's");
     if is_root() {
         let hidden = r#"mount --bind /dev/null "$(command -v qemu-system-x86_64)" && exec "$@""#;
-        let mut command = lab.command("unshare");
-        command.args(["-m", "sh", "-c", hidden, "sh", BROWNOUT, "fs", "boot", "ext4"]).args(GUEST);
-        lab.finish(&mut command).is("COULD-NOT-RUN").says("Install qemu-system-x86");
+        let mut command = env.command("unshare");
+        command
+            .args(["-m", "sh", "-c", hidden, "sh", BROWNOUT, "fs", "boot", "ext4"])
+            .args(GUEST_ARGS);
+        env.run_command(&mut command).is("COULD-NOT-RUN").says("Install qemu-system-x86");
     }
 }
 
 #[test]
 fn qemu_does_not_outlive_a_brownout_that_is_killed() {
-    let Some(lab) = lab() else { return };
-    let (mut child, qemu) = lab.waiting(&[]);
+    let Some(env) = guest_env() else { return };
+    let (mut child, qemu) = env.spawn_sleeping_guest(&[]);
     child.kill().and_then(|()| child.wait()).unwrap();
     eventually("QEMU ends", || {
         fs::read_to_string(qemu.join("status")).map_or(true, |status| status.contains("zombie"))
@@ -101,18 +114,18 @@ fn qemu_does_not_outlive_a_brownout_that_is_killed() {
 }
 
 #[test]
-fn a_qemu_that_is_killed_is_no_finding() {
-    let Some(lab) = lab() else { return };
-    let (child, qemu) = lab.waiting(&[]);
+fn a_killed_qemu_is_could_not_run_and_not_a_finding() {
+    let Some(env) = guest_env() else { return };
+    let (child, qemu) = env.spawn_sleeping_guest(&[]);
     assert!(
-        lab.command("sh")
+        env.command("sh")
             .args(["-c", "kill -9 $0"])
             .arg(qemu.file_name().unwrap())
             .status()
             .unwrap()
             .success()
     );
-    lab.judge(child.wait_with_output().unwrap())
+    env.verify_output(child.wait_with_output().unwrap())
         .is("COULD-NOT-RUN")
         .says("QEMU was killed by SIGKILL");
 }

@@ -1,12 +1,12 @@
-//! Each command when its surroundings go wrong, and brownout's own evidence under a power cut.
+//! Tests every command in a broken environment, and brownout's own evidence under a power failure.
 
 use std::fs::{self, File};
 use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Stdio};
 
-use crate::support::{BROWNOUT, Lab, SAFE, eventually, has, is_root};
+use crate::support::{BROWNOUT, SAFE_SAVE, TestEnv, eventually, has_program, is_root};
 
-/// Each passes, in a lab that [`furnished`] has made.
+/// One passing command line for each command, to be run in a [`prepared_env`].
 const COMMANDS: [&str; 14] = [
     "crash --trace e",
     "run",
@@ -23,46 +23,46 @@ const COMMANDS: [&str; 14] = [
     "doctor",
     "demo",
 ];
-/// Those that take no `--evidence`.
-const READERS: [&str; 5] = ["compare", "report", "verify", "doctor", "demo"];
+/// The commands that have no `--evidence` option.
+const WITHOUT_EVIDENCE: [&str; 5] = ["compare", "report", "verify", "doctor", "demo"];
 
-fn furnished() -> Lab {
-    let lab = crate::posix::lab();
-    lab.save(&["--evidence", "e"], SAFE).is("PASS");
-    lab.run(&["crash", "--trace", "e", "--shard", "1/1", "--evidence", "s"]).is("PASS");
+fn prepared_env() -> TestEnv {
+    let env = crate::posix::env();
+    env.crash_save(&["--evidence", "e"], SAFE_SAVE).is("PASS");
+    env.run(&["crash", "--trace", "e", "--shard", "1/1", "--evidence", "s"]).is("PASS");
     let project = "version = 1\n[scenario.a]\nworkload = 'echo a > t; sync t; mv t f; sync .'\n\
                    [[gate]]\nname = 'g'\nrun = 'true'\ncontrol = 'false'\n";
     for (name, text) in
         [("brownout.toml", project), ("a.rs", "fn f() {}"), ("disk", &"\0".repeat(1 << 20))]
     {
-        fs::write(lab.path(name), text).unwrap();
+        fs::write(env.path(name), text).unwrap();
     }
-    lab
+    env
 }
 
-fn command(lab: &Lab, line: &str) -> Command {
-    let mut command = lab.command(BROWNOUT);
+fn command(env: &TestEnv, line: &str) -> Command {
+    let mut command = env.command(BROWNOUT);
     command.args(line.split(' '));
     command
 }
 
 #[test]
-fn output_that_cannot_be_written_changes_no_verdict_but_a_report_that_cannot_is_no_pass() {
-    let lab = furnished();
+fn unwritable_stdout_keeps_the_verdict_but_an_unwritable_report_is_could_not_run() {
+    let env = prepared_env();
     for line in COMMANDS {
-        let usual = lab.finish(&mut command(&lab, line));
-        let status = Some(if usual.verdict == "COULD-NOT-RUN" { 2 } else { 0 });
-        assert!(status == Some(0) || line.starts_with("bench"), "{}", usual.text);
+        let normal = env.run_command(&mut command(&env, line));
+        let status = Some(if normal.verdict == "COULD-NOT-RUN" { 2 } else { 0 });
+        assert!(status == Some(0) || line.starts_with("bench"), "{}", normal.text);
         let (reader, closed) = std::io::pipe().unwrap();
         drop(reader);
         let full = File::create("/dev/full").unwrap();
         assert_eq!(
-            command(&lab, line).stdout(closed).stderr(full).status().unwrap().code(),
+            command(&env, line).stdout(closed).stderr(full).status().unwrap().code(),
             status,
             "{line}"
         );
         for report in ["--json", "--junit", "--html"] {
-            lab.finish(command(&lab, line).args([report, "/dev/full"]))
+            env.run_command(command(&env, line).args([report, "/dev/full"]))
                 .is("COULD-NOT-RUN")
                 .says("No space left");
         }
@@ -71,22 +71,23 @@ fn output_that_cannot_be_written_changes_no_verdict_but_a_report_that_cannot_is_
 
 #[test]
 fn evidence_on_a_full_disk_is_could_not_run() {
-    if !(is_root() && has("unshare")) {
+    if !(is_root() && has_program("unshare")) {
         return;
     }
-    let lab = furnished();
-    fs::create_dir(lab.path("small")).unwrap();
-    // With one page the events begin, and with none they cannot.
+    let env = prepared_env();
+    fs::create_dir(env.path("small")).unwrap();
+    // With one free page the first events can be written, and with none they cannot.
     for filler in ["4k", "8k"] {
         let script = format!(
             r#"mount -t tmpfs -o size=8k none small && head -c {filler} /dev/zero > small/filler && exec "$@""#
         );
-        for line in
-            COMMANDS.into_iter().filter(|line| !READERS.iter().any(|name| line.starts_with(name)))
+        for line in COMMANDS
+            .into_iter()
+            .filter(|line| !WITHOUT_EVIDENCE.iter().any(|name| line.starts_with(name)))
         {
-            let mut command = lab.command("unshare");
+            let mut command = env.command("unshare");
             command.args(["--mount", "sh", "-c", &script, "sh", BROWNOUT]).args(line.split(' '));
-            lab.finish(command.args(["--evidence", "small/e"]))
+            env.run_command(command.args(["--evidence", "small/e"]))
                 .is("COULD-NOT-RUN")
                 .says("No space left");
         }
@@ -95,18 +96,18 @@ fn evidence_on_a_full_disk_is_could_not_run() {
 
 #[test]
 fn a_user_with_no_home_and_no_terminal_gets_the_same_verdicts() {
-    if !(is_root() && has("setpriv") && has("setsid")) {
+    if !(is_root() && has_program("setpriv") && has_program("setsid")) {
         return;
     }
-    let lab = furnished();
-    fs::copy(BROWNOUT, lab.path("brownout")).unwrap();
-    assert!(lab.command("chown").args(["-R", "65534:65534", "."]).status().unwrap().success());
-    fs::set_permissions(lab.path("tmp"), fs::Permissions::from_mode(0o1777)).unwrap();
-    // A trace of root's holds owners that another user cannot give.
+    let env = prepared_env();
+    fs::copy(BROWNOUT, env.path("brownout")).unwrap();
+    assert!(env.command("chown").args(["-R", "65534:65534", "."]).status().unwrap().success());
+    fs::set_permissions(env.path("tmp"), fs::Permissions::from_mode(0o1777)).unwrap();
+    // Skip `crash`: a trace recorded by root has file owners that another user cannot set.
     for line in
         COMMANDS.into_iter().filter(|line| !line.starts_with("bench") && !line.starts_with("crash"))
     {
-        let mut command = lab.command("setsid");
+        let mut command = env.command("setsid");
         command.args([
             "-w",
             "setpriv",
@@ -115,23 +116,25 @@ fn a_user_with_no_home_and_no_terminal_gets_the_same_verdicts() {
             "--clear-groups",
             "./brownout",
         ]);
-        let ran = lab
-            .finish(command.args(line.split(' ')).env("HOME", "/nonexistent").stdin(Stdio::null()));
+        let ran = env.run_command(
+            command.args(line.split(' ')).env("HOME", "/nonexistent").stdin(Stdio::null()),
+        );
         assert!(["PASS", "WARN"].contains(&ran.verdict.as_str()), "{}", ran.text);
     }
 }
 
 #[test]
-fn evidence_that_a_power_cut_leaves_is_whole_or_says_that_it_is_not() {
-    let lab = furnished();
-    // Once the verdict is printed the evidence must be intact. Until then it may be unsealed, and is then no pass.
+fn evidence_after_a_power_failure_is_intact_or_reported_as_unfinished() {
+    let env = prepared_env();
+    // Once the verdict is printed, the evidence must be intact. Before that it may be unsealed, and
+    // must then be reported as could-not-run.
     let check = format!(
         r#"{BROWNOUT} verify runs/e; verified=$?
         if grep -q RESULT "$BROWNOUT_ACKS" || [ $verified != 2 ]; then exit $verified; fi
         {BROWNOUT} report runs/e; [ $? = 2 ]"#
     );
-    let source = lab.text("a.rs");
-    let ran = lab.run(&[
+    let source = env.path_string("a.rs");
+    let ran = env.run(&[
         "crash",
         "--check",
         &check,
@@ -146,33 +149,36 @@ fn evidence_that_a_power_cut_leaves_is_whole_or_says_that_it_is_not() {
 }
 
 #[test]
-fn a_command_whose_output_is_its_result_says_that_it_cannot_write_it() {
-    let lab = Lab::new();
+fn a_listing_command_fails_if_stdout_is_full() {
+    let env = TestEnv::new();
     for line in ["completions bash", "fs describe ext4", "posix --list"] {
         let full = File::create("/dev/full").unwrap();
-        let output = lab.command(BROWNOUT).args(line.split(' ')).stdout(full).output().unwrap();
+        let output = env.command(BROWNOUT).args(line.split(' ')).stdout(full).output().unwrap();
         assert_eq!(output.status.code(), Some(2), "{line}");
         assert!(String::from_utf8_lossy(&output.stderr).contains("No space left"), "{line}");
     }
 }
 
 #[test]
-fn a_doctor_that_is_interrupted_blames_nothing_on_the_machine() {
+fn an_interrupted_doctor_does_not_report_a_missing_feature() {
     if !is_root() {
         return;
     }
-    let lab = Lab::new();
-    lab.script("mkfs.ext4", r#": > "$(dirname "$0")/started"; exec sleep 60"#);
-    let path = format!("{}:{}", lab.text(""), std::env::var("PATH").unwrap());
-    let doctor = command(&lab, "doctor --json report.json")
+    let env = TestEnv::new();
+    env.script("mkfs.ext4", r#": > "$(dirname "$0")/started"; exec sleep 60"#);
+    let path = format!("{}:{}", env.path_string(""), std::env::var("PATH").unwrap());
+    let doctor = command(&env, "doctor --json report.json")
         .env("PATH", path)
         .stdout(Stdio::piped())
         .spawn()
         .unwrap();
-    eventually("mkfs starts", || lab.path("started").exists());
+    eventually("mkfs starts", || env.path("started").exists());
     assert!(
-        lab.command("kill").args(["-INT", &doctor.id().to_string()]).status().unwrap().success()
+        env.command("kill").args(["-INT", &doctor.id().to_string()]).status().unwrap().success()
     );
-    let ran = lab.judge(doctor.wait_with_output().unwrap()).is("COULD-NOT-RUN").says("interrupted");
+    let ran = env
+        .verify_output(doctor.wait_with_output().unwrap())
+        .is("COULD-NOT-RUN")
+        .says("interrupted");
     assert!(!ran.ids("skipped").contains(&"doctor/ext4"), "{}", ran.text);
 }

@@ -1,4 +1,4 @@
-//! `--html`, in Chromium.
+//! Tests the `--html` report in Chromium.
 
 mod browser;
 
@@ -8,9 +8,9 @@ use serde_json::json;
 
 use self::browser::Browser;
 use crate::posix::FaultFs;
-use crate::support::{BROWNOUT, CHECK, Lab, NO_DIRECTORY_SYNC, SETUP, eventually};
+use crate::support::{BROWNOUT, CHECK, NO_DIRECTORY_SYNC, SETUP, TestEnv, eventually};
 
-/// The lowest contrast of any text with what is behind it, as WCAG defines that.
+/// JavaScript that returns the lowest WCAG contrast ratio between any text and its background.
 const CONTRAST: &str = r"(() => {
   const light = colour => colour.match(/[\d.]+/g).slice(0, 3).map(part => part / 255)
     .map(part => part <= 0.04045 ? part / 12.92 : ((part + 0.055) / 1.055) ** 2.4)
@@ -23,19 +23,19 @@ const CONTRAST: &str = r"(() => {
 })()";
 
 #[test]
-fn a_crash_page_leads_with_the_fix_draws_the_loss_and_keeps_hostile_names_as_text() {
-    let lab = Lab::new();
-    let Some(mut browser) = Browser::start(&lab) else { return };
+fn a_crash_page_leads_with_the_fix_draws_the_loss_and_escapes_markup() {
+    let env = TestEnv::new();
+    let Some(mut browser) = Browser::start(&env) else { return };
     let hostile = "<img src=x onerror=alert(1)>\"<!--<script>&amp;";
-    let said = "</script></pre></title><script>alert(2)</script>\u{202e}";
-    let check = format!("echo '{said}'; {CHECK}");
-    let workload = format!("echo > '{hostile}'; echo '{said}' >&2; {NO_DIRECTORY_SYNC}");
+    let markup = "</script></pre></title><script>alert(2)</script>\u{202e}";
+    let check = format!("echo '{markup}'; {CHECK}");
+    let workload = format!("echo > '{hostile}'; echo '{markup}' >&2; {NO_DIRECTORY_SYNC}");
     let options = ["--setup", SETUP, "--check", &check, "--evidence", "e", "--html", "live.html"];
-    lab.crash(&options, &workload).is("FAIL");
-    lab.run(&["report", &lab.text("e"), "--html", "page.html"]);
-    assert_eq!(lab.read("page.html"), lab.read("live.html"));
+    env.crash(&options, &workload).is("FAIL");
+    env.run(&["report", &env.path_string("e"), "--html", "page.html"]);
+    assert_eq!(env.read("page.html"), env.read("live.html"));
 
-    browser.open(&lab, "page.html");
+    browser.open(&env, "page.html");
     assert_eq!(browser.texts("h1"), ["FAIL"]);
     let next = browser.texts("#next").concat();
     assert!(next.contains("fsync the directory") && next.contains("brownout replay"), "{next}");
@@ -43,10 +43,10 @@ fn a_crash_page_leads_with_the_fix_draws_the_loss_and_keeps_hostile_names_as_tex
     assert_eq!(browser.texts("#findings line.crash").len(), 1);
     assert!(browser.texts("#findings td.fail").concat().contains("other bytes within 0..4"));
     assert!(browser.texts("#figures td").contains(&hostile.to_owned()));
-    let shown = said.replace('\u{202e}', "\\u{202e}");
+    let escaped = markup.replace('\u{202e}', "\\u{202e}");
     assert!(
-        browser.texts("#findings dd").concat().contains(&shown)
-            && browser.texts("#rows pre").concat().contains(&shown)
+        browser.texts("#findings dd").concat().contains(&escaped)
+            && browser.texts("#rows pre").concat().contains(&escaped)
     );
     assert_eq!((browser.texts("script").len(), browser.texts("img").len()), (2, 0));
     let pages = ["light", "dark"].map(|scheme| {
@@ -54,40 +54,40 @@ fn a_crash_page_leads_with_the_fix_draws_the_loss_and_keeps_hostile_names_as_tex
             "Emulation.setEmulatedMedia",
             json!({ "features": [{ "name": "prefers-color-scheme", "value": scheme }] }),
         );
-        assert!(browser.ask(CONTRAST).as_f64().unwrap() >= 4.5, "{scheme}");
-        browser.ask("getComputedStyle(document.body).backgroundColor")
+        assert!(browser.evaluate(CONTRAST).as_f64().unwrap() >= 4.5, "{scheme}");
+        browser.evaluate("getComputedStyle(document.body).backgroundColor")
     });
     assert_ne!(pages[0], pages[1]);
 
-    // With no check there is still the trace, and a run that never began has a page too.
-    lab.crash(&["--html", "bare.html"], "echo new > t; sync t .");
-    browser.open(&lab, "bare.html");
+    // A run with no check command still shows its trace, and a run that never began has a page too.
+    env.crash(&["--html", "bare.html"], "echo new > t; sync t .");
+    browser.open(&env, "bare.html");
     assert_eq!(browser.texts("#figures h3"), ["The trace", "The paths that it touches"]);
     assert_eq!(browser.texts("#figures figure > svg path.sync").len(), 2);
-    lab.run(&["verify", "nowhere", "--html", "never.html"]);
-    browser.open(&lab, "never.html");
+    env.run(&["verify", "nowhere", "--html", "never.html"]);
+    browser.open(&env, "never.html");
     assert!(
         browser.texts("h1") == ["COULD-NOT-RUN"]
             && browser.texts("#next").concat().contains("--evidence")
     );
-    assert!(browser.misdeeds.is_empty(), "{:?}", browser.misdeeds);
+    assert!(browser.violations.is_empty(), "{:?}", browser.violations);
 
-    // The policy would stop what the escaping let through, and this test would see it.
+    // Control: the Content Security Policy blocks an injected script, and this test notices that.
     fs::write(
-        lab.path("planted.html"),
-        lab.read("page.html").replace("<main>", "<main><script>alert(3)</script>"),
+        env.path("planted.html"),
+        env.read("page.html").replace("<main>", "<main><script>alert(3)</script>"),
     )
     .unwrap();
-    browser.open(&lab, "planted.html");
-    eventually("a breach of the policy", || {
-        browser.ask("true") == true && !browser.misdeeds.is_empty()
+    browser.open(&env, "planted.html");
+    eventually("a Content Security Policy violation", || {
+        browser.evaluate("true") == true && !browser.violations.is_empty()
     });
 }
 
 #[test]
 fn a_hundred_thousand_checks_are_searched_and_paged_by_keyboard() {
-    let lab = Lab::new();
-    let Some(mut browser) = Browser::start(&lab) else { return };
+    let env = TestEnv::new();
+    let Some(mut browser) = Browser::start(&env) else { return };
     let start = json!({ "event": "started", "schema": "brownout.events/1", "command": "posix", "arguments": [], "seed": 1, "deny_warnings": false, "identities": {} });
     let mut events = format!("{start}\n");
     for number in 0..100_000 {
@@ -98,45 +98,45 @@ fn a_hundred_thousand_checks_are_searched_and_paged_by_keyboard() {
         );
         events.push('\n');
     }
-    fs::create_dir(lab.path("e")).unwrap();
-    fs::write(lab.path("e/events.jsonl"), events).unwrap();
-    lab.finish(lab.command(BROWNOUT).args(["report", "e", "--html", "page.html"])).is("FAIL");
+    fs::create_dir(env.path("e")).unwrap();
+    fs::write(env.path("e/events.jsonl"), events).unwrap();
+    env.run_command(env.command(BROWNOUT).args(["report", "e", "--html", "page.html"])).is("FAIL");
 
-    browser.open(&lab, "page.html");
-    assert!(browser.ask("document.querySelectorAll('*').length").as_u64().unwrap() < 1000);
+    browser.open(&env, "page.html");
+    assert!(browser.evaluate("document.querySelectorAll('*').length").as_u64().unwrap() < 1000);
     assert_eq!(browser.texts("#rows td")[1], "call7/case-77777");
     browser.press("/CASE-7777");
     assert_eq!(browser.texts("#shown"), ["1 to 11 of 11"]);
-    // On to the status, and then into the first row.
+    // Tab to the status filter, choose FAIL, then open the first row.
     browser.press("\t\tF\t\r");
     assert_eq!(browser.texts("#rows details[open] pre").concat().trim(), "rule  r");
     assert_eq!(browser.texts("#shown"), ["1 to 1 of 1"]);
 
-    lab.run(&["verify", "e", "--html", "other.html"]);
-    browser.open(&lab, "other.html");
-    browser.open(&lab, "page.html");
+    env.run(&["verify", "e", "--html", "other.html"]);
+    browser.open(&env, "other.html");
+    browser.open(&env, "page.html");
     browser.press(&format!("/\tcall3\t{}\t\t\r", "\t".repeat(50)));
     assert_eq!(browser.texts("#shown"), ["51 to 100 of 10000"]);
-    assert!(browser.misdeeds.is_empty(), "{:?}", browser.misdeeds);
+    assert!(browser.violations.is_empty(), "{:?}", browser.violations);
 }
 
 #[test]
-fn posix_soak_and_bench_each_draw_their_own() {
+fn posix_soak_and_bench_each_draw_their_own_figures() {
     let Some(faulty) = FaultFs::new() else { return };
-    let lab = &faulty.0;
-    let Some(mut browser) = Browser::start(lab) else { return };
+    let env = &faulty.0;
+    let Some(mut browser) = Browser::start(env) else { return };
     faulty
         .posix("rmdir-errno", &["--include", "rmdir/on-*,mkdir/on-*", "--html", "posix.html"])
         .is("FAIL");
-    browser.open(lab, "posix.html");
+    browser.open(env, "posix.html");
     assert_eq!(browser.texts("#rows td")[3..5], ["EEXIST or ENOTEMPTY", "EBUSY"]);
     assert_eq!(browser.texts("#group option"), ["all", "kernel", "mkdir", "rmdir"]);
 
-    fs::write(lab.path("disk"), vec![0; 1 << 20]).unwrap();
+    fs::write(env.path("disk"), vec![0; 1 << 20]).unwrap();
     let damage = "dd if=/dev/urandom of=disk bs=512 seek=100 count=8 conv=notrunc";
     let soak = "soak disk -d -y -r 0,2K -t 1s --cache buffered --ledger promises --html soak.html --power-cycle";
-    lab.run(&[&soak.split(' ').collect::<Vec<_>>()[..], &[damage]].concat());
-    browser.open(lab, "soak.html");
+    env.run(&[&soak.split(' ').collect::<Vec<_>>()[..], &[damage]].concat());
+    browser.open(env, "soak.html");
     assert_eq!(
         browser.texts("#figures h3"),
         ["Throughput", "Latency", "Bad sectors", "Broken promises"]
@@ -144,8 +144,8 @@ fn posix_soak_and_bench_each_draw_their_own() {
     assert!(browser.texts("#figures figure > svg polyline").len() >= 6);
 
     let family = "bench throughput --on tmp --size 8M --all --pairs 3 --warmup 0 --html bench.html";
-    lab.run(&family.split(' ').collect::<Vec<_>>());
-    browser.open(lab, "bench.html");
+    env.run(&family.split(' ').collect::<Vec<_>>());
+    browser.open(env, "bench.html");
     assert_eq!(browser.texts("#figures figure:first-of-type > svg circle").len(), 3);
-    assert!(browser.misdeeds.is_empty(), "{:?}", browser.misdeeds);
+    assert!(browser.violations.is_empty(), "{:?}", browser.violations);
 }

@@ -1,18 +1,18 @@
-//! Runs whose check depends on something that a crash state does not hold.
+//! Tests of check commands that depend on something that a crash state does not include.
 
 use crate::support::*;
 
-/// Saves `f` carelessly, which would be a finding, and also writes `outside`.
-fn writes_outside(lab: &Lab, check: &str) -> Ran {
-    let [outside, check] = [lab.text("outside"), format!("{check}; {CHECK}")];
+/// Runs a workload that saves `f` without syncs, and also writes a file outside the data directory.
+fn writes_outside(env: &TestEnv, check: &str) -> RunOutput {
+    let [outside, check] = [env.path_string("outside"), format!("{check}; {CHECK}")];
     let check = check.replace("OUTSIDE", &outside);
-    lab.crash(&["--setup", SETUP, "--check", &check], &format!("echo row > {outside}; {NO_SYNC}"))
+    env.crash(&["--setup", SETUP, "--check", &check], &format!("echo row > {outside}; {NO_SYNC}"))
 }
 
 #[test]
-fn data_outside_the_directory_that_the_check_reads_is_refused_before_any_finding() {
+fn a_check_that_reads_outside_data_is_could_not_run_before_any_finding() {
     for check in ["grep -q row OUTSIDE || exit 1", "[ -s OUTSIDE ] || exit 1"] {
-        let ran = writes_outside(&Lab::new(), check).is("COULD-NOT-RUN").says("/outside");
+        let ran = writes_outside(&TestEnv::new(), check).is("COULD-NOT-RUN").says("/outside");
         assert_eq!(ran.ids("could-not-run"), ["crash/control/outside-data"]);
         assert_eq!(ran.count("states_checked_count"), 0);
     }
@@ -21,12 +21,14 @@ fn data_outside_the_directory_that_the_check_reads_is_refused_before_any_finding
 #[test]
 fn a_listing_a_symlink_a_marker_and_a_backup_outside_are_data_too() {
     let test = |workload: &str, recover: &str, check: &str| {
-        let lab = Lab::new();
-        let expand = |text: &str| text.replace("OUTSIDE", &lab.text("outside"));
-        std::fs::create_dir(lab.path("outside")).unwrap();
+        let env = TestEnv::new();
+        let expand = |text: &str| text.replace("OUTSIDE", &env.path_string("outside"));
+        std::fs::create_dir(env.path("outside")).unwrap();
         let (recover, check) = (expand(recover), expand(&format!("{check}; {CHECK}")));
         let options = ["--setup", SETUP, "--recover", &recover, "--check", &check];
-        lab.crash(&options, &expand(&format!("{workload}; {SAFE}"))).ids("could-not-run").concat()
+        env.crash(&options, &expand(&format!("{workload}; {SAFE_SAVE}")))
+            .ids("could-not-run")
+            .concat()
     };
     let refused = "crash/control/outside-data";
     assert_eq!(test("echo row > OUTSIDE/row", "true", "ls OUTSIDE"), refused);
@@ -35,7 +37,7 @@ fn a_listing_a_symlink_a_marker_and_a_backup_outside_are_data_too() {
     assert_eq!(test(marker, "true", "[ ! -e OUTSIDE/marker ] || exit 1"), refused);
     let restore = "grep -qxE 'old|new' f || cp OUTSIDE/backup f";
     assert_eq!(test("echo new > OUTSIDE/backup", restore, "true"), refused);
-    // A recovery may make the same marker for itself, and print the log of a state that it gives up on.
+    // A recovery may create the same marker itself, and may print a log when it rejects a state.
     assert!(test(marker, &format!("[ ! -e OUTSIDE/marker ] && {marker}"), "true").is_empty());
     let complain = "grep -qxE 'old|new' f || cat OUTSIDE/log";
     assert!(test("echo started > OUTSIDE/log", complain, "true").is_empty());
@@ -44,19 +46,19 @@ fn a_listing_a_symlink_a_marker_and_a_backup_outside_are_data_too() {
 #[test]
 fn a_log_or_a_scratch_file_outside_the_directory_is_not_data() {
     for check in ["true", "echo checked >> OUTSIDE", "date > OUTSIDE; cat OUTSIDE"] {
-        writes_outside(&Lab::new(), check).is("FAIL");
+        writes_outside(&TestEnv::new(), check).is("FAIL");
     }
 }
 
 #[test]
-fn a_stored_recording_knows_its_outside_data_and_a_runtimes_cache_is_none() {
-    let lab = Lab::new();
+fn a_stored_recording_lists_outside_data_but_not_runtime_caches() {
+    let env = TestEnv::new();
     let test = |dir: &str| {
-        let file = format!("{}/code", lab.text(dir));
-        let workload = format!("mkdir {}; echo 1 > {file}; {SAFE}", lab.text(dir));
+        let file = format!("{}/code", env.path_string(dir));
+        let workload = format!("mkdir {}; echo 1 > {file}; {SAFE_SAVE}", env.path_string(dir));
         let evidence = format!("{dir}.evidence");
-        lab.save(&["--evidence", &evidence], &workload);
-        lab.run(&["crash", "--trace", &evidence, "--check", &format!("cat {file}; {CHECK}")])
+        env.crash_save(&["--evidence", &evidence], &workload);
+        env.run(&["crash", "--trace", &evidence, "--check", &format!("cat {file}; {CHECK}")])
     };
     test("store").is("COULD-NOT-RUN").says("store/code");
     test("go-builder").is("COULD-NOT-RUN");
@@ -66,31 +68,33 @@ fn a_stored_recording_knows_its_outside_data_and_a_runtimes_cache_is_none() {
 
 #[test]
 fn a_check_that_reads_acknowledgements_needs_some() {
-    // This check looks at them only while the data is old.
-    let ran = Lab::new().save(&[], &format!("{{ {NO_SYNC}; }} >&2")).is("COULD-NOT-RUN");
+    // This check command reads the acknowledgements only while the data is old.
+    let ran = TestEnv::new().crash_save(&[], &format!("{{ {NO_SYNC}; }} >&2")).is("COULD-NOT-RUN");
     assert_eq!(ran.says("not to stderr").ids("could-not-run"), ["crash/control/acknowledgements"]);
     let banner = format!("echo starting; {{ {NO_SYNC}; }} >&2");
     assert_eq!(
-        Lab::new().save(&[], &banner).ids("could-not-run"),
+        TestEnv::new().crash_save(&[], &banner).ids("could-not-run"),
         ["crash/control/acknowledgements"]
     );
     let atomic = ["--setup", SETUP, "--check", "grep -qxE 'old|new' f"];
-    Lab::new().crash(&atomic, "echo new > t; sync t; mv t f").is("PASS");
+    TestEnv::new().crash(&atomic, "echo new > t; sync t; mv t f").is("PASS");
 }
 
 #[test]
-fn acknowledgements_that_a_buffer_held_back_support_no_verdict_on_durability() {
+fn buffered_acknowledgements_cannot_be_used_to_test_durability() {
     let workload = "echo new > t; sync t; mv t f; sync .; printf 'saved 1\\nsaved 2\\n' | cat";
-    Lab::new().save(&[], workload).is("COULD-NOT-RUN").says("held in a buffer");
-    Lab::new().crash(&["--setup", SETUP, "--check", "grep -qxE 'old|new' f"], workload).is("WARN");
+    TestEnv::new().crash_save(&[], workload).is("COULD-NOT-RUN").says("held in a buffer");
+    TestEnv::new()
+        .crash(&["--setup", SETUP, "--check", "grep -qxE 'old|new' f"], workload)
+        .is("WARN");
 }
 
 #[test]
-fn an_error_message_on_stdout_is_not_taken_for_a_broken_promise() {
+fn an_error_message_on_stdout_is_not_mistaken_for_an_acknowledgement() {
     let workload = "echo new > t && sync t && mv t f && sync . && echo saved || echo write failed";
-    let ran = Lab::new().save(&["--inject", "enospc"], workload).is("COULD-NOT-RUN");
+    let ran = TestEnv::new().crash_save(&["--inject", "enospc"], workload).is("COULD-NOT-RUN");
     ran.says("\"write failed\"").says("errors to stderr");
     let strict = CHECK.replace("[ ! -s", "! grep -q saved").replace("ACKS\" ]", "ACKS\"");
     let options = ["--setup", SETUP, "--check", &strict, "--inject", "enospc"];
-    Lab::new().crash(&options, workload).is("PASS").says("\"write failed\"");
+    TestEnv::new().crash(&options, workload).is("PASS").says("\"write failed\"");
 }

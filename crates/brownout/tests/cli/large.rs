@@ -1,10 +1,10 @@
-//! Phases, paths, budgets and receipts.
+//! Tests of the features for large programs: phases, path filters, budgets and receipts.
 
-use crate::support::{Lab, SAFE, SETUP};
+use crate::support::{SAFE_SAVE, SETUP, TestEnv};
 
-/// Saves `f` safely, and `g` carelessly, in phases of their own.
+/// A workload with two phases: the first saves `f` safely, and the second overwrites `g` in place.
 const TWO_SAVES: &str = "set -e; echo first; echo new > t; sync t; mv t f; sync .; echo second; echo new > g; sync g; echo done";
-const BOTH: [&str; 4] = [
+const SETUP_AND_CHECK: [&str; 4] = [
     "--setup",
     "echo old > f; echo old > g",
     "--check",
@@ -12,9 +12,9 @@ const BOTH: [&str; 4] = [
 ];
 
 #[test]
-fn crashes_and_faults_keep_to_the_phase_or_the_paths() {
-    let lab = Lab::new();
-    let test = |options: &[&str]| lab.crash(&[&BOTH, options].concat(), TWO_SAVES);
+fn crashes_and_faults_stay_within_the_selected_phase_or_paths() {
+    let env = TestEnv::new();
+    let test = |options: &[&str]| env.crash(&[&SETUP_AND_CHECK, options].concat(), TWO_SAVES);
     test(&["--phase-start", "sec*"]).is("FAIL");
     test(&["--only-path", "g"]).is("FAIL");
     test(&["--phase-start", "first", "--phase-end", "second"])
@@ -29,10 +29,10 @@ fn crashes_and_faults_keep_to_the_phase_or_the_paths() {
 }
 
 #[test]
-fn a_time_budget_ends_a_space_that_has_no_end_and_says_that_it_does_not_repeat() {
-    let workload = format!("for n in $(seq 40); do echo $n > junk$n; done; {SAFE}");
-    let ran = Lab::new()
-        .save(&["--max-time", "2s", "--min-coverage", "0"], &workload)
+fn max_time_stops_a_huge_search_and_notes_that_it_is_not_repeatable() {
+    let workload = format!("for n in $(seq 40); do echo $n > junk$n; done; {SAFE_SAVE}");
+    let ran = TestEnv::new()
+        .crash_save(&["--max-time", "2s", "--min-coverage", "0"], &workload)
         .says("does not repeat exactly")
         .says("sampled");
     assert!(["PASS", "WARN"].contains(&ran.verdict.as_str()), "{}", ran.text);
@@ -40,9 +40,9 @@ fn a_time_budget_ends_a_space_that_has_no_end_and_says_that_it_does_not_repeat()
 }
 
 #[test]
-fn one_careless_save_in_a_long_loop_is_found_with_a_small_budget() {
+fn one_unsafe_save_in_a_long_loop_is_found_with_a_small_budget() {
     let workload = "for n in $(seq 3000); do echo $n >> log; echo ok; [ $n != 1700 ] || { echo new > f; sync f; }; done";
-    let ran = Lab::new().crash(
+    let ran = TestEnv::new().crash(
         &["--setup", SETUP, "--check", "grep -qxE 'old|new' f", "--max-states", "40"],
         workload,
     );
@@ -50,8 +50,8 @@ fn one_careless_save_in_a_long_loop_is_found_with_a_small_budget() {
 }
 
 #[test]
-fn a_receipt_counts_the_work_and_points_out_idle_syncs() {
-    let ran = Lab::new().save(&[], "dd if=f of=copy bs=3 status=none; rm copy; echo new > t; sync t; sync t; mv t f; sync .; echo saved").is("PASS");
+fn a_receipt_counts_the_work_and_points_out_redundant_syncs() {
+    let ran = TestEnv::new().crash_save(&[], "dd if=f of=copy bs=3 status=none; rm copy; echo new > t; sync t; sync t; mv t f; sync .; echo saved").is("PASS");
     let names = [
         "opens",
         "reads",

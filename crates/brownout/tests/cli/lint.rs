@@ -1,22 +1,23 @@
-//! `brownout lint`.
+//! Tests of `brownout lint`.
 
 use serde_json::Value;
 
-use crate::gate::Repo;
-use crate::support::Ran;
+use crate::gate::TestRepo;
+use crate::support::RunOutput;
 
-const FAULT: &str = "fn f(p: &Path) -> bool { p.exists() }\n";
+const BAD_CODE: &str = "fn f(p: &Path) -> bool { p.exists() }\n";
 
 #[track_caller]
-fn lint(repo: &Repo, arguments: &[&str]) -> Ran {
+fn lint(repo: &TestRepo, arguments: &[&str]) -> RunOutput {
     repo.0.run(&[&["lint", "--sarif", "out.sarif"], arguments].concat())
 }
 
-fn sarif(repo: &Repo) -> Value {
+fn sarif(repo: &TestRepo) -> Value {
     serde_json::from_str::<Value>(&repo.0.read("out.sarif")).unwrap()["runs"][0].take()
 }
 
-fn found(repo: &Repo) -> Vec<(u64, String)> {
+/// The line and rule of each finding in the last run's SARIF file.
+fn sarif_findings(repo: &TestRepo) -> Vec<(u64, String)> {
     let line = |result: &Value| {
         result["locations"][0]["physicalLocation"]["region"]["startLine"].as_u64().unwrap()
     };
@@ -30,36 +31,36 @@ fn found(repo: &Repo) -> Vec<(u64, String)> {
 }
 
 #[test]
-fn each_form_is_found_and_the_honest_ones_are_spared() {
+fn each_bad_pattern_is_found_and_correct_code_is_not_flagged() {
     let text = include_str!("../programs/linted.txt");
     let marked = (1..)
         .zip(text.lines())
         .filter_map(|(number, line)| Some((number, line.split_once("//~ ")?.1.to_owned())));
     let marked: Vec<(u64, String)> = marked.collect();
     for saved in [text.to_owned(), format!("\u{feff}{}", text.replace('\n', "\r\n"))] {
-        let repo = Repo::new(&[("a.rs", &saved)]);
+        let repo = TestRepo::new(&[("a.rs", &saved)]);
         lint(&repo, &["repo"]).is("FAIL");
-        assert_eq!(found(&repo), marked);
+        assert_eq!(sarif_findings(&repo), marked);
     }
 }
 
 #[test]
-fn a_finding_reads_as_rustcs_and_its_id_names_no_line() {
-    let repo = Repo::new(&[(
+fn a_finding_is_rendered_like_a_rustc_error_and_its_id_has_no_line_number() {
+    let repo = TestRepo::new(&[(
         "é [1].rs",
         "#!/usr/bin/env cargo\nfn f(p: &Path) -> bool {\n\t\"\u{1b}[2Jé\"; p.exists() || p.exists()\n}\n",
     )]);
     let ran = lint(&repo, &["./repo"])
-        .finds(&["lint/exists/repo/é [1].rs/f", "lint/exists/repo/é [1].rs/f/2"]);
+        .fails_with(&["lint/exists/repo/é [1].rs/f", "lint/exists/repo/é [1].rs/f/2"]);
     assert!(!ran.text.contains('\u{1b}'));
     ran.says("error[exists]: `exists()`")
         .says("--> repo/é [1].rs:3:12")
         .says("^^^^^^^^^")
         .says("p.try_exists()? || p.exists()");
-    let place = &sarif(&repo)["results"][0]["locations"][0]["physicalLocation"];
-    assert_eq!(place["artifactLocation"]["uri"], "repo/%C3%A9%20%5B1%5D.rs");
+    let location = &sarif(&repo)["results"][0]["locations"][0]["physicalLocation"];
+    assert_eq!(location["artifactLocation"]["uri"], "repo/%C3%A9%20%5B1%5D.rs");
     assert_eq!(
-        (&place["region"]["startColumn"], &place["region"]["endColumn"]),
+        (&location["region"]["startColumn"], &location["region"]["endColumn"]),
         (&12.into(), &21.into())
     );
 }
@@ -67,10 +68,10 @@ fn a_finding_reads_as_rustcs_and_its_id_names_no_line() {
 #[test]
 fn an_exception_needs_its_rule_and_a_reason_and_an_unused_one_is_reported() {
     let with = |body: &str| {
-        let repo = Repo::new(&[("a.rs", &format!("fn f(p: &Path) {{\n{body}\n}}"))]);
+        let repo = TestRepo::new(&[("a.rs", &format!("fn f(p: &Path) {{\n{body}\n}}"))]);
         (
             lint(&repo, &["repo"]).verdict,
-            found(&repo)
+            sarif_findings(&repo)
                 .into_iter()
                 .map(|(line, rule)| format!("{line} {rule}"))
                 .collect::<Vec<_>>()
@@ -99,33 +100,33 @@ fn an_exception_needs_its_rule_and_a_reason_and_an_unused_one_is_reported() {
 }
 
 #[test]
-fn every_file_is_linted_but_for_tests_and_what_is_scoped_out() {
-    let repo = Repo::new(&[
+fn every_file_is_linted_except_tests_and_excluded_files() {
+    let repo = TestRepo::new(&[
         ("Cargo.toml", ""),
         ("src/lib.rs", "mod tests; #[cfg(test)] mod checks;"),
-        ("src/tests.rs", FAULT),
+        ("src/tests.rs", BAD_CODE),
         ("src/checks/mod.rs", "mod deep;"),
-        ("src/checks/deep.rs", FAULT),
+        ("src/checks/deep.rs", BAD_CODE),
         ("src/own.rs", "#![cfg(test)]\nfn f() { p.exists() }"),
-        ("src/tests/plain.rs", FAULT),
-        ("tests/it.rs", FAULT),
+        ("src/tests/plain.rs", BAD_CODE),
+        ("tests/it.rs", BAD_CODE),
         ("target/CACHEDIR.TAG", ""),
-        ("target/made.rs", FAULT),
+        ("target/made.rs", BAD_CODE),
         ("scope.toml", "[lint]\ninclude = 'src'\nexclude = ['src/tests/**']"),
     ]);
     let [plain, named] =
         ["lint/exists/repo/src/tests/plain.rs/f", "lint/exists/repo/src/tests.rs/f"];
-    lint(&repo, &["repo", "repo/src"]).finds(&[plain, named]).says("3 files of tests");
+    lint(&repo, &["repo", "repo/src"]).fails_with(&[plain, named]).says("3 files of tests");
     lint(&repo, &["repo/tests/it.rs"]).is("FAIL");
     lint(&repo, &["repo", "--config", "repo/scope.toml"])
-        .finds(&[named])
+        .fails_with(&[named])
         .says("1 file out of scope");
     lint(&repo, &["repo", "--exclude", "**/tests*"]).is("PASS");
     lint(&repo, &["repo", "--include", "none"]).is("COULD-NOT-RUN").says("no Rust file");
 }
 
 #[test]
-fn a_file_that_cannot_be_judged_is_could_not_run_and_hides_no_finding() {
+fn a_file_that_cannot_be_linted_is_could_not_run_and_hides_no_finding() {
     let deep = |open: &str, close: &str| {
         format!("fn f() {{ {}a{} }}", open.repeat(50_000), close.repeat(50_000))
     };
@@ -140,13 +141,13 @@ fn a_file_that_cannot_be_judged_is_could_not_run_and_hides_no_finding() {
         (deep("if a {} else ", ""), "nests too deeply"),
         (format!("fn f() {{ {} }}", "p.exists();\n".repeat(10_001)), "over 10000 findings"),
     ] {
-        let repo = Repo::new(&[("a.rs", &text)]);
+        let repo = TestRepo::new(&[("a.rs", &text)]);
         lint(&repo, &["repo"]).is("COULD-NOT-RUN").says(why);
         assert_eq!(sarif(&repo)["invocations"][0]["executionSuccessful"], false);
     }
-    let repo = Repo::new(&[
+    let repo = TestRepo::new(&[
         ("empty/a.c", ""),
-        ("b.rs", FAULT),
+        ("b.rs", BAD_CODE),
         ("within.rs", &format!("fn f() {{ {}a }}", "&".repeat(19_000))),
     ]);
     lint(&repo, &["repo/within.rs"]).is("PASS");

@@ -1,11 +1,13 @@
-//! The binary, tested as a user runs it: on real programs and real files.
-#![allow(clippy::unwrap_used, clippy::panic, clippy::print_stderr, reason = "helpers of tests")]
+//! End-to-end tests, which run the `brownout` binary on real programs and real files.
+#![allow(clippy::unwrap_used, clippy::panic, clippy::print_stderr, reason = "test helpers")]
 
 mod adoption;
 mod bad_input;
 mod bench;
+mod built_in_rule;
 mod checking;
 mod cluster;
+mod compatibility;
 mod compound;
 mod coverage;
 mod differential;
@@ -17,7 +19,6 @@ mod gate;
 mod guest;
 mod guides;
 mod hardening;
-mod heuristic;
 mod html;
 mod inputs;
 mod large;
@@ -27,7 +28,6 @@ mod outcomes;
 mod pjdfstest;
 mod posix;
 mod project;
-mod promises;
 mod recorder;
 mod reports;
 mod safety;

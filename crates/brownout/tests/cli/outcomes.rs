@@ -1,21 +1,21 @@
-//! Outcomes, refusals, roles and generations.
+//! Tests of recovery outcomes, refusals, file roles and generations.
 
-use crate::support::{Lab, Ran, SAFE, SETUP};
+use crate::support::{RunOutput, SAFE_SAVE, SETUP, TestEnv};
 
 const IN_PLACE: &str = "echo new > f; sync f";
 const CLASSIFY: &str = r#"case $(cat f) in new) echo committed ;; old) echo rolled-back ;; *) echo refused Torn ;; esac > "$BROWNOUT_OUTCOME""#;
 
 #[test]
 fn outcomes_are_counted_and_a_refusal_passes_only_if_it_is_allowed() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     let options = ["--setup", SETUP, "--check", CLASSIFY];
-    lab.crash(&options, IN_PLACE).is("FAIL").says("Refusals are not allowed");
-    let ran = lab
+    env.crash(&options, IN_PLACE).is("FAIL").says("Refusals are not allowed");
+    let ran = env
         .crash(&[&options[..], &["--allow-refusals"]].concat(), IN_PLACE)
         .is("PASS")
         .says("refused Torn. Refusals are allowed");
     let counts = ["committed", "rolled_back", "refused"]
-        .map(|class| ran.count(&format!("states_{class}_count")));
+        .map(|outcome| ran.count(&format!("states_{outcome}_count")));
     assert_eq!(
         (counts[0], counts[1], counts.iter().sum()),
         (1, 1, ran.count("states_checked_count"))
@@ -23,15 +23,15 @@ fn outcomes_are_counted_and_a_refusal_passes_only_if_it_is_allowed() {
 }
 
 #[test]
-fn a_refusal_that_is_allowed_does_not_quietly_cover_what_was_acknowledged() {
+fn an_allowed_refusal_after_an_acknowledgement_is_reported() {
     let options = ["--setup", SETUP, "--allow-refusals", "--check", CLASSIFY];
-    let test = |workload: &str| Lab::new().crash(&options, workload);
+    let test = |workload: &str| TestEnv::new().crash(&options, workload);
     test("echo new > f; sync f; echo saved").is("PASS");
     let ran = test("echo new > f; echo saved").is("COULD-NOT-RUN");
     assert_eq!(ran.ids("could-not-run"), ["crash/refused-after-acknowledgement"]);
     assert!(ran.count("states_refused_after_acknowledgement_count") > 0);
     let typed = |allowed: &str| {
-        Lab::new()
+        TestEnv::new()
             .crash(&["--setup", SETUP, allowed, "--check", CLASSIFY], "echo new > f; echo saved")
     };
     typed("--allow-refusals=Busy,To*").is("WARN");
@@ -41,8 +41,8 @@ fn a_refusal_that_is_allowed_does_not_quietly_cover_what_was_acknowledged() {
 #[test]
 fn a_check_that_refuses_everything_or_writes_no_known_outcome_cannot_run() {
     let test = |check: &str| {
-        Lab::new()
-            .crash(&["--setup", SETUP, "--allow-refusals", "--check", check], SAFE)
+        TestEnv::new()
+            .crash(&["--setup", SETUP, "--allow-refusals", "--check", check], SAFE_SAVE)
             .is("COULD-NOT-RUN")
     };
     test("echo refused Always > \"$BROWNOUT_OUTCOME\"").says("the uncrashed result is refused");
@@ -53,7 +53,7 @@ fn a_check_that_refuses_everything_or_writes_no_known_outcome_cannot_run() {
 fn an_interrupted_recovery_must_end_as_the_uninterrupted_one_does() {
     let test = |recover: &str| {
         let options = ["--depth", "2", "--setup", SETUP, "--recover", recover, "--check", CLASSIFY];
-        Lab::new().crash(&options, "echo new > t; sync t; mv t log; sync .")
+        TestEnv::new().crash(&options, "echo new > t; sync t; mv t log; sync .")
     };
     test("[ ! -e log ] || mv log f").is("PASS");
     test("[ ! -e log ] || { mv log taken; sync .; mv taken f; }")
@@ -62,9 +62,9 @@ fn an_interrupted_recovery_must_end_as_the_uninterrupted_one_does() {
 }
 
 #[track_caller]
-fn with_roles(roles: &[&str], recover: &str, workload: &str) -> (Lab, Ran) {
-    let (lab, setup) =
-        (Lab::new(), "echo 7 > counter; echo k1 > key; echo 1 > a; echo 1 > b; cp a index");
+fn with_roles(roles: &[&str], recover: &str, workload: &str) -> (TestEnv, RunOutput) {
+    let (env, setup) =
+        (TestEnv::new(), "echo 7 > counter; echo k1 > key; echo 1 > a; echo 1 > b; cp a index");
     let options = [
         "--evidence",
         "evidence",
@@ -75,18 +75,18 @@ fn with_roles(roles: &[&str], recover: &str, workload: &str) -> (Lab, Ran) {
         "--check",
         "grep -q '^[12]$' a && test -s index",
     ];
-    let ran = lab.crash(&[&options, roles].concat(), workload);
-    (lab, ran)
+    let ran = env.crash(&[&options, roles].concat(), workload);
+    (env, ran)
 }
 
 #[test]
-fn an_authority_may_not_become_a_default() {
+fn an_authority_must_not_be_reset_to_a_default() {
     let (roles, recover) =
         (["--role", "mutable-authority=counter"], "grep -qs '^[0-9]$' counter || echo 0 > counter");
     with_roles(&[], recover, "echo 8 > counter; sync counter").1.is("PASS");
-    let (lab, ran) = with_roles(&roles, recover, "echo 8 > counter; sync counter");
+    let (env, ran) = with_roles(&roles, recover, "echo 8 > counter; sync counter");
     ran.is("FAIL").says("counter is a mutable authority, and has become the default");
-    lab.run(&["replay", "evidence"]).is("FAIL").says("has become the default");
+    env.run(&["replay", "evidence"]).is("FAIL").says("has become the default");
     with_roles(&roles, recover, "echo 8 > t; sync t; mv t counter")
         .1
         .is("PASS")
@@ -94,7 +94,7 @@ fn an_authority_may_not_become_a_default() {
 }
 
 #[test]
-fn a_secret_may_not_be_made_anew_and_the_source_of_truth_may_not_vanish() {
+fn a_secret_must_not_be_regenerated_and_a_source_of_truth_must_not_be_missing() {
     let ran = with_roles(
         &["--role", "secret-authority=key"],
         "[ -s key ] || date +%N > key",
@@ -120,31 +120,34 @@ fn a_generation_is_all_old_or_all_new() {
 }
 
 #[test]
-fn a_cache_must_be_able_to_vanish() {
+fn a_derived_cache_must_be_removable() {
     let (roles, workload) = (["--role", "derived-cache=index"], "echo 2 > t; sync t; mv t a");
     with_roles(&roles, "cp a index", workload).1.is("PASS").says("the derived caches can vanish");
-    let (lab, ran) = with_roles(&roles, "true", workload);
-    ran.finds(&["crash/roles/cache-needed"]);
-    lab.run(&["replay", "evidence"]).finds(&["crash/roles/cache-needed"]);
-    lab.run(&["replay", "evidence", "--recover", "cp a index"]).is("PASS");
+    let (env, ran) = with_roles(&roles, "true", workload);
+    ran.fails_with(&["crash/roles/cache-needed"]);
+    env.run(&["replay", "evidence"]).fails_with(&["crash/roles/cache-needed"]);
+    env.run(&["replay", "evidence", "--recover", "cp a index"]).is("PASS");
 }
 
 #[test]
-fn the_built_in_rule_leaves_a_diagnostic_alone_and_a_glob_must_match() {
-    let (lab, workload) = (Lab::new(), format!("seq 500 > trace.log; {SAFE}"));
+fn the_built_in_rule_ignores_a_diagnostic_and_a_role_glob_must_match() {
+    let (env, workload) = (TestEnv::new(), format!("seq 500 > trace.log; {SAFE_SAVE}"));
     let setup = format!("{SETUP}; echo start > trace.log");
-    lab.crash(&["--setup", &setup], &workload).is("FAIL");
-    lab.crash(&["--setup", &setup, "--role", "diagnostic=*.log"], &workload).is("PASS");
-    lab.crash(&["--setup", SETUP, "--role", "source-of-truth=g"], SAFE)
+    env.crash(&["--setup", &setup], &workload).is("FAIL");
+    env.crash(&["--setup", &setup, "--role", "diagnostic=*.log"], &workload).is("PASS");
+    env.crash(&["--setup", SETUP, "--role", "source-of-truth=g"], SAFE_SAVE)
         .is("COULD-NOT-RUN")
         .says("matches no file");
-    lab.crash(&["--setup", SETUP, "--role", "diagnostic=*", "--role", "source-of-truth=f"], SAFE)
-        .is("COULD-NOT-RUN")
-        .says("Give it one");
+    env.crash(
+        &["--setup", SETUP, "--role", "diagnostic=*", "--role", "source-of-truth=f"],
+        SAFE_SAVE,
+    )
+    .is("COULD-NOT-RUN")
+    .says("Give it one");
 }
 
 #[test]
-fn what_a_fault_leaves_half_done_is_no_generation_though_the_bytes_vary() {
+fn a_generation_left_half_done_by_a_fault_fails_even_if_its_bytes_vary() {
     let options = [
         "--setup",
         "echo 1 > a; echo 1 > b",
@@ -163,10 +166,10 @@ fn what_a_fault_leaves_half_done_is_no_generation_though_the_bytes_vary() {
         let workload = format!(
             "set -e; for n in a b; do date +%N > $n.new; sync $n.new; done; sync .; touch go; sync .; mv a.new a; mv b.new b || {on_error}; sync .; rm go"
         );
-        Lab::new()
+        TestEnv::new()
             .crash(&[&options[..], &recover[..], &["--max-states", "400"]].concat(), &workload)
     };
-    let in_workload = |ran: Ran| {
+    let in_workload = |ran: RunOutput| {
         ran.ids("fail")
             .iter()
             .filter(|id| id.starts_with("crash/inject/"))

@@ -1,10 +1,10 @@
-//! `brownout pjdfstest`, on a small suite that is laid out as pjdfstest is.
+//! Tests `brownout pjdfstest` on a small fake suite with the same layout as pjdfstest.
 
 use std::fs;
 use std::process::Stdio;
 
-use crate::posix::{FaultFs, TMPFS, is_empty, lab};
-use crate::support::{BROWNOUT, Lab, Ran, eventually, is_root};
+use crate::posix::{FaultFs, TMPFS, env, is_empty};
+use crate::support::{BROWNOUT, RunOutput, TestEnv, eventually, is_root};
 
 const FILES: [(&str, &str); 8] = [
     ("mkdir/00.t", "echo 1..2; [ -z \"$(ls)\" ] && echo ok 1; mkdir d && echo ok 2"),
@@ -16,7 +16,7 @@ const FILES: [(&str, &str); 8] = [
     ("chown/00.t", "echo 1..2; echo ok 1; echo ok 2; exit 1"),
     ("open/00.t", "echo 1..2; echo ok 1; echo \"not ok 2 - tried 'open', expected 0, got EIO\""),
 ];
-pub(crate) const MANIFESTS: [&str; 6] = [
+pub(crate) const MANIFEST_OPTIONS: [&str; 6] = [
     "--expected-fail",
     "expected",
     "--blocked-manifest",
@@ -25,38 +25,41 @@ pub(crate) const MANIFESTS: [&str; 6] = [
     "identity",
 ];
 
-pub(crate) fn add_file(lab: &Lab, id: &str, body: &str) {
-    let path = lab.path("suite/tests").join(id);
+pub(crate) fn add_file(env: &TestEnv, id: &str, body: &str) {
+    let path = env.path("suite/tests").join(id);
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(path, format!("#!/bin/sh\n{body}\n")).unwrap();
 }
 
-pub(crate) fn furnish(lab: &Lab) {
-    FILES.into_iter().for_each(|(id, body)| add_file(lab, id, body));
-    lab.script("suite/pjdfstest", "");
+/// Writes the fake checkout `suite` and its three manifests.
+pub(crate) fn write_fake_suite(env: &TestEnv) {
+    FILES.into_iter().for_each(|(id, body)| add_file(env, id, body));
+    env.script("suite/pjdfstest", "");
     fs::write(
-        lab.path("expected"),
+        env.path("expected"),
         "\u{feff}# no links\r\nlink/00.t\r\nLink/01.t\r\n\r\n# no flags\r\nchflags/*\r\n",
     )
     .unwrap();
-    fs::write(lab.path("blocked"), "# it makes a link\nrename/*\n").unwrap();
-    fs::write(lab.path("identity"), "# it changes user\nchown/00.t\n").unwrap();
+    fs::write(env.path("blocked"), "# it makes a link\nrename/*\n").unwrap();
+    fs::write(env.path("identity"), "# it changes user\nchown/00.t\n").unwrap();
 }
 
 #[track_caller]
-fn run(lab: &Lab, options: &[&str]) -> Ran {
-    lab.run(&[&["pjdfstest", "mnt", "--pjdfstest", "suite"], &MANIFESTS[..], options].concat())
+fn run(env: &TestEnv, options: &[&str]) -> RunOutput {
+    env.run(
+        &[&["pjdfstest", "mnt", "--pjdfstest", "suite"], &MANIFEST_OPTIONS[..], options].concat(),
+    )
 }
 
 #[test]
-fn the_full_profile_sorts_each_failure_and_audits_the_manifests() {
+fn the_full_profile_classifies_each_failure_and_finds_stale_entries() {
     if !is_root() {
         return;
     }
-    let lab = lab();
-    furnish(&lab);
+    let env = env();
+    write_fake_suite(&env);
     let ran = run(
-        &lab,
+        &env,
         &[
             "--profile",
             "full",
@@ -67,10 +70,10 @@ fn the_full_profile_sorts_each_failure_and_audits_the_manifests() {
             "evidence",
         ],
     )
-    .finds(&["open/00.t"]);
+    .fails_with(&["open/00.t"]);
     assert_eq!(ran.ids("expected"), ["chown/00.t", "link/00.t", "rename/00.t"]);
     assert_eq!(
-        (ran.cases("skipped"), ran.ids("warn")),
+        (ran.case_ids("skipped"), ran.ids("warn")),
         (vec!["chflags/00.t"], vec!["expectations/stale/Link/01.t"])
     );
     assert!(
@@ -78,25 +81,25 @@ fn the_full_profile_sorts_each_failure_and_audits_the_manifests() {
             && ran.note("link/00.t", "because") == "no links"
     );
     assert!(
-        lab.read("summary").contains("unexpected fails: 1\n  ! open/00.t")
-            && lab.read("summary").contains("verdict: UNEXPECTED_FAILURES")
+        env.read("summary").contains("unexpected fails: 1\n  ! open/00.t")
+            && env.read("summary").contains("verdict: UNEXPECTED_FAILURES")
     );
     assert!(
-        lab.read("evidence/rerun-verbose.log").contains("got EIO")
-            && !lab.read("evidence/rerun-verbose.log").contains("link")
+        env.read("evidence/rerun-verbose.log").contains("got EIO")
+            && !env.read("evidence/rerun-verbose.log").contains("link")
     );
-    assert!(is_empty(&lab, "mnt"));
+    assert!(is_empty(&env, "mnt"));
 }
 
 #[test]
-fn selection_goes_by_include_then_exclude_then_profile_and_makes_nothing_stale() {
+fn selection_applies_include_exclude_and_profile_in_order() {
     if !is_root() {
         return;
     }
-    let lab = lab();
-    furnish(&lab);
+    let env = env();
+    write_fake_suite(&env);
     let ran = run(
-        &lab,
+        &env,
         &[
             "--include",
             "mkdir/*,link/*",
@@ -109,16 +112,16 @@ fn selection_goes_by_include_then_exclude_then_profile_and_makes_nothing_stale()
         ],
     )
     .is("PASS");
-    assert_eq!(ran.says("include=3 exclude=3 profile=1").cases("pass"), ["mkdir/00.t"]);
-    run(&lab, &["--include", "link/*"]).is("COULD-NOT-RUN").says("profile=2");
-    run(&lab, &["--include", "chflags/*", "--profile", "full"]).is("COULD-NOT-RUN");
-    let mut command = lab.command(BROWNOUT);
+    assert_eq!(ran.says("include=3 exclude=3 profile=1").case_ids("pass"), ["mkdir/00.t"]);
+    run(&env, &["--include", "link/*"]).is("COULD-NOT-RUN").says("profile=2");
+    run(&env, &["--include", "chflags/*", "--profile", "full"]).is("COULD-NOT-RUN");
+    let mut command = env.command(BROWNOUT);
     command
         .args(["pjdfstest", "mnt", "--include", "mkdir/*"])
         .env("SKILLFS_PJDFSTEST_DIR", "suite")
         .env("SKILLFS_POSIX_KEEP", "1");
-    lab.finish(&mut command).is("PASS").says("tap.log");
-    assert!(!is_empty(&lab, "mnt"));
+    env.run_command(&mut command).is("PASS").says("tap.log");
+    assert!(!is_empty(&env, "mnt"));
 }
 
 #[test]
@@ -126,75 +129,78 @@ fn a_file_that_fails_only_the_first_time_is_a_failure() {
     if !is_root() {
         return;
     }
-    let lab = lab();
-    furnish(&lab);
+    let env = env();
+    write_fake_suite(&env);
     add_file(
-        &lab,
+        &env,
         "mkdir/02.t",
-        &format!("echo 1..2; echo ok 1; mkdir {} && printf 'not '; echo ok 2", lab.text("once")),
+        &format!(
+            "echo 1..2; echo ok 1; mkdir {} && printf 'not '; echo ok 2",
+            env.path_string("once")
+        ),
     );
-    run(&lab, &["--include", "mkdir/*"]).finds(&["mkdir/02.t"]).says("passed alone");
+    run(&env, &["--include", "mkdir/*"]).fails_with(&["mkdir/02.t"]).says("passed alone");
 }
 
 #[test]
-fn a_failure_before_a_kill_stands_when_the_resumed_run_passes() {
+fn a_failure_before_a_kill_is_still_reported_after_resuming() {
     if !is_root() {
         return;
     }
-    let lab = lab();
-    furnish(&lab);
-    let [once, reached] = ["once", "reached"].map(|name| lab.text(name));
+    let env = env();
+    write_fake_suite(&env);
+    let [once, reached] = ["once", "reached"].map(|name| env.path_string(name));
     add_file(
-        &lab,
+        &env,
         "a/00.t",
         &format!("echo 1..2; echo ok 1; mkdir {once} && printf 'not '; echo ok 2"),
     );
     add_file(
-        &lab,
+        &env,
         "a/01.t",
         &format!("mkdir {reached} && sleep 600; echo 1..2; echo ok 1; echo ok 2"),
     );
     let options = ["--include", "a/*", "-j1", "--evidence", "e", "--resume"];
-    // Files that sleep run first, so both must mention it.
-    let first = lab.read("suite/tests/a/00.t") + "# sleep\n";
-    fs::write(lab.path("suite/tests/a/00.t"), first).unwrap();
-    let mut command = lab.command(BROWNOUT);
-    command.args(["pjdfstest", "mnt", "--pjdfstest", "suite"]).args(MANIFESTS).args(options);
-    command.env("TMPDIR", lab.path(""));
+    // Files that contain `sleep` run first, so add the word to keep the two files in order.
+    let first = env.read("suite/tests/a/00.t") + "# sleep\n";
+    fs::write(env.path("suite/tests/a/00.t"), first).unwrap();
+    let mut command = env.command(BROWNOUT);
+    command.args(["pjdfstest", "mnt", "--pjdfstest", "suite"]).args(MANIFEST_OPTIONS).args(options);
+    command.env("TMPDIR", env.path(""));
     let mut child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap();
-    eventually("the second file", || lab.path("reached").exists());
+    eventually("the second file", || env.path("reached").exists());
     child.kill().and_then(|()| child.wait()).unwrap();
-    run(&lab, &options).finds(&["a/00.t"]);
+    run(&env, &options).fails_with(&["a/00.t"]);
 }
 
 #[test]
 fn each_missing_prerequisite_has_its_hint() {
-    let lab = lab();
-    lab.finish(
-        lab.command(BROWNOUT).args(["pjdfstest", "mnt"]).env_remove("SKILLFS_PJDFSTEST_DIR"),
+    let env = env();
+    env.run_command(
+        env.command(BROWNOUT).args(["pjdfstest", "mnt"]).env_remove("SKILLFS_PJDFSTEST_DIR"),
     )
     .is("COULD-NOT-RUN")
     .says("--pjdfstest");
-    lab.run(&["pjdfstest", "mnt", "--pjdfstest", "suite"]).is("COULD-NOT-RUN").says("has no tests");
-    furnish(&lab);
-    fs::remove_file(lab.path("suite/pjdfstest")).unwrap();
-    run(&lab, &[]).is("COULD-NOT-RUN").says("make pjdfstest");
-    fs::write(lab.path("blocked"), "# why\n\nrename/*\n").unwrap();
-    run(&lab, &[]).is("COULD-NOT-RUN").says("blocked:3: \"rename/*\" has no citation");
+    env.run(&["pjdfstest", "mnt", "--pjdfstest", "suite"]).is("COULD-NOT-RUN").says("has no tests");
+    write_fake_suite(&env);
+    fs::remove_file(env.path("suite/pjdfstest")).unwrap();
+    run(&env, &[]).is("COULD-NOT-RUN").says("make pjdfstest");
+    fs::write(env.path("blocked"), "# why\n\nrename/*\n").unwrap();
+    run(&env, &[]).is("COULD-NOT-RUN").says("blocked:3: \"rename/*\" has no citation");
 }
 
 #[test]
-fn a_file_that_hangs_or_wrecks_the_filesystem_fails_alone() {
-    let Some(FaultFs(lab)) = FaultFs::new() else { return };
-    furnish(&lab);
+fn a_file_that_hangs_or_breaks_the_filesystem_does_not_fail_the_others() {
+    let Some(FaultFs(env)) = FaultFs::new() else { return };
+    write_fake_suite(&env);
     add_file(
-        &lab,
+        &env,
         "mkdir/000.t",
         &format!("echo 1..2; ln -s {} x; echo ok 1; echo ok 2", "t".repeat(60)),
     );
-    add_file(&lab, "mkdir/02.t", "echo 1..2; echo ok 1; sleep 600");
+    add_file(&env, "mkdir/02.t", "echo 1..2; echo ok 1; sleep 600");
     let ran = run(
-        &lab,
+        &env,
         &[
             "--include",
             "mkdir/*",
@@ -207,31 +213,31 @@ fn a_file_that_hangs_or_wrecks_the_filesystem_fails_alone() {
         ],
     );
     assert_eq!(
-        ran.finds(&["mkdir/000.t", "mkdir/02.t"])
+        ran.fails_with(&["mkdir/000.t", "mkdir/02.t"])
             .says("turned read-only")
             .says("it hung")
-            .cases("pass"),
+            .case_ids("pass"),
         ["mkdir/00.t", "mkdir/01.t"]
     );
-    fs::write(lab.path("expected"), "# no long targets\nmkdir/000.t\n").unwrap();
+    fs::write(env.path("expected"), "# no long targets\nmkdir/000.t\n").unwrap();
     let mount = FaultFs::mount("wrecks");
-    run(&lab, &["--include", "mkdir/00*", "--profile", "full", "-j1", "--mount", &mount])
-        .finds(&["manifest/grave/mkdir/000.t"]);
+    run(&env, &["--include", "mkdir/00*", "--profile", "full", "-j1", "--mount", &mount])
+        .fails_with(&["manifest/grave/mkdir/000.t"]);
 }
 
 #[test]
-fn a_saved_log_is_sorted_unless_it_is_cut_off() {
-    let lab = lab();
-    furnish(&lab);
+fn a_saved_log_is_classified_unless_it_is_truncated() {
+    let env = env();
+    write_fake_suite(&env);
     let log = "/p/tests/link/00.t .. \nFailed 1/2 subtests \n/p/tests/link/01.t .. ok\n/p/tests/open/00.t .. \nDubious, test returned 1 (wstat 256, 0x100)\n\n\
         Test Summary Report\n---\n/p/tests/link/00.t (Wstat: 0 Tests: 2 Failed: 1)\n  Failed test:  2\n\
         /p/tests/open/00.t (Wstat: 256 (exited 1) Tests: 2 Failed: 0)\n  Non-zero exit status: 1\nFiles=3, Tests=6,  1 wallclock secs\nResult: FAIL\n";
     let read = |log: &str| {
-        fs::write(lab.path("log"), log).unwrap();
-        lab.run(&[&["pjdfstest", "--prove-log", "log"], &MANIFESTS[..]].concat())
+        fs::write(env.path("log"), log).unwrap();
+        env.run(&[&["pjdfstest", "--prove-log", "log"], &MANIFEST_OPTIONS[..]].concat())
     };
     for log in [log.to_owned(), format!("\u{feff}{}", log.replace('\n', "\r\n\r\n"))] {
-        let ran = read(&log).finds(&["open/00.t"]);
+        let ran = read(&log).fails_with(&["open/00.t"]);
         assert_eq!(
             (ran.ids("expected"), ran.ids("warn")),
             (vec!["link/00.t"], vec!["expectations/stale/Link/01.t"])
@@ -243,6 +249,6 @@ fn a_saved_log_is_sorted_unless_it_is_cut_off() {
 }
 
 #[test]
-fn the_self_test_needs_nothing() {
-    assert_eq!(Lab::new().run(&["pjdfstest", "--self-test"]).is("PASS").ids("pass").len(), 6);
+fn the_self_test_needs_no_root_or_checkout() {
+    assert_eq!(TestEnv::new().run(&["pjdfstest", "--self-test"]).is("PASS").ids("pass").len(), 6);
 }

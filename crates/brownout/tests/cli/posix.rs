@@ -1,39 +1,39 @@
-//! `brownout posix`, on real mounts.
+//! Tests of `brownout posix` on real mounts.
 
+mod breakdown;
 mod faults;
 mod kernel;
 mod mounting;
-mod trouble;
 mod volume;
 
 use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
-use crate::support::{BROWNOUT, Lab, Ran, available, has, is_root};
+use crate::support::{BROWNOUT, RunOutput, TestEnv, has_program, is_available, is_root};
 
 pub(crate) const TMPFS: &str = r#"mount -t tmpfs none "$BROWNOUT_DIR""#;
 
-/// A lab with `faultfs` built, over the directory `source`.
-pub(crate) struct FaultFs(pub(crate) Lab);
+/// A test directory in which `faultfs` is built. The filesystem stores its files in `source`.
+pub(crate) struct FaultFs(pub(crate) TestEnv);
 
 impl FaultFs {
     pub(crate) fn new() -> Option<Self> {
         let has_fuse = std::path::Path::new("/usr/include/fuse3").exists()
             && std::path::Path::new("/dev/fuse").exists();
-        if !(is_root() && available(has_fuse, "FUSE and libfuse3-dev")) {
+        if !(is_root() && is_available(has_fuse, "FUSE and libfuse3-dev")) {
             return None;
         }
-        let lab = lab();
+        let env = env();
         let source = format!("{}/tests/programs/faultfs.c", env!("CARGO_MANIFEST_DIR"));
         assert!(
-            lab.command("cc")
+            env.command("cc")
                 .args(["-o", "faultfs", &source, "-lfuse3"])
                 .status()
                 .unwrap()
                 .success()
         );
-        fs::create_dir(lab.path("source")).unwrap();
-        Some(Self(lab))
+        fs::create_dir(env.path("source")).unwrap();
+        Some(Self(env))
     }
 
     pub(crate) fn mount(fault: &str) -> String {
@@ -41,12 +41,12 @@ impl FaultFs {
     }
 
     #[track_caller]
-    pub(crate) fn posix(&self, fault: &str, options: &[&str]) -> Ran {
+    pub(crate) fn posix(&self, fault: &str, options: &[&str]) -> RunOutput {
         self.0.run(&[&["posix", "mnt", "--mount", &Self::mount(fault)], options].concat())
     }
 
-    /// Runs `script` where the filesystem is already mounted at `mnt`. `$0` is brownout.
-    pub(crate) fn within(&self, fault: &str, script: &str) -> std::process::Command {
+    /// A command that mounts `faultfs` at `mnt` and then runs `script`, in which `$0` is brownout.
+    pub(crate) fn with_mount(&self, fault: &str, script: &str) -> std::process::Command {
         let script = format!(
             "./faultfs source mnt {fault} >/dev/null & daemon=$!; until grep -q \" $PWD/mnt \" /proc/self/mountinfo; do :; done
              {script}; status=$?; kill -9 $daemon 2>/dev/null; exit $status"
@@ -57,33 +57,34 @@ impl FaultFs {
     }
 }
 
-/// One that others can pass through, with an empty `mnt`.
-pub(crate) fn lab() -> Lab {
-    let lab = Lab::new();
-    fs::set_permissions(lab.path(""), fs::Permissions::from_mode(0o755)).unwrap();
-    fs::create_dir(lab.path("mnt")).unwrap();
-    lab
+/// A test directory that other users can traverse, with an empty subdirectory `mnt`.
+pub(crate) fn env() -> TestEnv {
+    let env = TestEnv::new();
+    fs::set_permissions(env.path(""), fs::Permissions::from_mode(0o755)).unwrap();
+    fs::create_dir(env.path("mnt")).unwrap();
+    env
 }
 
-impl Ran {
-    /// As [`Ran::ids`], without the check of the kernel, which only some users may watch.
-    pub(crate) fn cases(&self, status: &str) -> Vec<&str> {
+impl RunOutput {
+    /// The ids of the checks with `status`, except `kernel/log`, which depends on the user's
+    /// privileges.
+    pub(crate) fn case_ids(&self, status: &str) -> Vec<&str> {
         self.ids(status).into_iter().filter(|id| *id != "kernel/log").collect()
     }
 }
 
-pub(crate) fn is_empty(lab: &Lab, dir: &str) -> bool {
-    fs::read_dir(lab.path(dir)).unwrap().next().is_none()
+pub(crate) fn is_empty(env: &TestEnv, dir: &str) -> bool {
+    fs::read_dir(env.path(dir)).unwrap().next().is_none()
 }
 
-fn passes_on(kind: &str) {
-    if !(is_root() && has(&format!("mkfs.{kind}"))) {
+fn assert_passes_on(kind: &str) {
+    if !(is_root() && has_program(&format!("mkfs.{kind}"))) {
         return;
     }
-    let lab = lab();
-    fs::File::create(lab.path("image")).unwrap().set_len(400 << 20).unwrap();
+    let env = env();
+    fs::File::create(env.path("image")).unwrap().set_len(400 << 20).unwrap();
     assert!(
-        lab.command(format!("mkfs.{kind}"))
+        env.command(format!("mkfs.{kind}"))
             .args(["-q", "image"])
             .output()
             .unwrap()
@@ -91,44 +92,44 @@ fn passes_on(kind: &str) {
             .success()
     );
     let mount = format!(r#"mount -t {kind} -o loop image "$BROWNOUT_DIR""#);
-    let ran = lab
+    let ran = env
         .run(&["posix", "mnt", "--mount", &mount])
         .is("PASS")
         .says(&format!("filesystem: {kind}"));
     assert!(ran.count("cases_passed_count") > 3500 && ran.count("cases_rechecked_count") > 3500);
     let ran =
-        lab.run(&["posix", "mnt", "--mount", &mount, "--random", "4400", "--seed", "1"]).is("PASS");
+        env.run(&["posix", "mnt", "--mount", &mount, "--random", "4400", "--seed", "1"]).is("PASS");
     assert_eq!(ran.count("operations_count"), 4400);
 }
 
 #[test]
 fn ext4_passes() {
-    passes_on("ext4");
+    assert_passes_on("ext4");
 }
 
 #[test]
 fn xfs_passes() {
-    passes_on("xfs");
+    assert_passes_on("xfs");
 }
 
 #[test]
 fn btrfs_passes() {
-    passes_on("btrfs");
+    assert_passes_on("btrfs");
 }
 
 #[test]
-fn an_ordinary_user_runs_what_they_can_on_tmpfs() {
-    if !(is_root() && has("setpriv")) {
+fn an_ordinary_user_runs_the_cases_that_need_no_root() {
+    if !(is_root() && has_program("setpriv")) {
         return;
     }
-    let lab = lab();
-    fs::copy(BROWNOUT, lab.path("brownout")).unwrap();
+    let env = env();
+    fs::copy(BROWNOUT, env.path("brownout")).unwrap();
     ["", "tmp"]
         .into_iter()
-        .for_each(|dir| std::os::unix::fs::chown(lab.path(dir), Some(65534), None).unwrap());
+        .for_each(|dir| std::os::unix::fs::chown(env.path(dir), Some(65534), None).unwrap());
     let script = "mount -t tmpfs none mnt && exec setpriv --reuid 65534 --regid 65534 --clear-groups ./brownout posix mnt --json report.json";
-    let ran = lab
-        .finish(lab.command("unshare").args(["--mount", "sh", "-c", script]))
+    let ran = env
+        .run_command(env.command("unshare").args(["--mount", "sh", "-c", script]))
         .is("PASS")
         .says("as an ordinary user");
     assert!(
@@ -140,33 +141,36 @@ fn an_ordinary_user_runs_what_they_can_on_tmpfs() {
 
 #[test]
 fn nothing_outside_the_sandbox_changes_and_nothing_is_inherited() {
-    let lab = lab();
-    fs::write(lab.path("mnt/f"), "precious").unwrap();
-    fs::set_permissions(lab.path("mnt"), fs::Permissions::from_mode(0o3775)).unwrap();
-    let looks = || {
+    let env = env();
+    fs::write(env.path("mnt/f"), "precious").unwrap();
+    fs::set_permissions(env.path("mnt"), fs::Permissions::from_mode(0o3775)).unwrap();
+    let attributes = || {
         ["mnt/f", "mnt"]
-            .map(|name| fs::metadata(lab.path(name)).unwrap())
+            .map(|name| fs::metadata(env.path(name)).unwrap())
             .map(|found| (found.mode(), found.uid(), found.nlink()))
     };
-    let (before, changed) = (looks(), fs::metadata(lab.path("mnt/f")).unwrap().ctime_nsec());
-    lab.run(&["posix", "mnt", "--include", "*dot*,mkdir/*,chmod/on-*,rename/dir-*"]).is("PASS");
-    assert_eq!((looks(), fs::metadata(lab.path("mnt/f")).unwrap().ctime_nsec()), (before, changed));
-    assert_eq!(fs::read_dir(lab.path("mnt")).unwrap().count(), 1);
+    let (before, changed) = (attributes(), fs::metadata(env.path("mnt/f")).unwrap().ctime_nsec());
+    env.run(&["posix", "mnt", "--include", "*dot*,mkdir/*,chmod/on-*,rename/dir-*"]).is("PASS");
+    assert_eq!(
+        (attributes(), fs::metadata(env.path("mnt/f")).unwrap().ctime_nsec()),
+        (before, changed)
+    );
+    assert_eq!(fs::read_dir(env.path("mnt")).unwrap().count(), 1);
 }
 
 #[test]
-fn a_missing_read_only_or_full_directory_could_not_run() {
-    let lab = lab();
-    lab.run(&["posix", "absent"]).is("COULD-NOT-RUN").says("No such file");
-    assert!(!lab.path("absent").exists());
-    lab.run(&["posix", "mnt", "--sandbox", "../tmp"]).is("COULD-NOT-RUN").says("leads out");
+fn a_missing_read_only_or_full_directory_is_could_not_run() {
+    let env = env();
+    env.run(&["posix", "absent"]).is("COULD-NOT-RUN").says("No such file");
+    assert!(!env.path("absent").exists());
+    env.run(&["posix", "mnt", "--sandbox", "../tmp"]).is("COULD-NOT-RUN").says("leads out");
     if !is_root() {
         return;
     }
-    for (options, words) in
+    for (options, message) in
         [("ro", "Read-only"), ("size=1m", "No space"), ("nr_inodes=12", "out of room")]
     {
-        let ran = lab.run(&[
+        let ran = env.run(&[
             "posix",
             "mnt",
             "--include",
@@ -174,15 +178,15 @@ fn a_missing_read_only_or_full_directory_could_not_run() {
             "--mount",
             &format!("{TMPFS} -o {options}"),
         ]);
-        assert!(ran.is("COULD-NOT-RUN").says(words).ids("fail").is_empty());
+        assert!(ran.is("COULD-NOT-RUN").says(message).ids("fail").is_empty());
     }
 }
 
 #[test]
 fn cases_are_listed_and_selected_by_glob() {
-    let lab = lab();
+    let env = env();
     let list = String::from_utf8(
-        lab.command(BROWNOUT)
+        env.command(BROWNOUT)
             .args(["posix", "--list", "--include", "IOCTL/*"])
             .output()
             .unwrap()
@@ -194,18 +198,18 @@ fn cases_are_listed_and_selected_by_glob() {
         "{list}"
     );
     assert_eq!(
-        lab.run(&["posix", "mnt", "--include", "ioctl/*", "--exclude", "*dir"])
+        env.run(&["posix", "mnt", "--include", "ioctl/*", "--exclude", "*dir"])
             .is("PASS")
-            .cases("pass"),
+            .case_ids("pass"),
         ["ioctl/unassigned-on-file"]
     );
-    lab.run(&["posix", "mnt", "--include", "ioctl/*,ioclt/*"]).is("WARN").says("matches nothing");
-    lab.run(&["posix", "mnt", "--include", "nothing"])
+    env.run(&["posix", "mnt", "--include", "ioctl/*,ioclt/*"]).is("WARN").says("matches nothing");
+    env.run(&["posix", "mnt", "--include", "nothing"])
         .is("COULD-NOT-RUN")
         .says("nothing is selected");
-    // The control holds, and is still no reason to pass.
-    lab.run(&["posix", "mnt", "--include", "feature/dedup"]).is("COULD-NOT-RUN");
-    lab.run(&["posix", "mnt", "--include", "feature/dedup,ioclt/*"])
+    // A successful control does not make a run pass if every case was skipped.
+    env.run(&["posix", "mnt", "--include", "feature/dedup"]).is("COULD-NOT-RUN");
+    env.run(&["posix", "mnt", "--include", "feature/dedup,ioclt/*"])
         .is("COULD-NOT-RUN")
         .says("nothing was tested");
 }
@@ -226,7 +230,8 @@ fn a_feature_is_skipped_unless_it_is_promised() {
     let declared = "\u{feff}version = 1\r\npromised = [\"Symlinks\", \"dedup\"]\r\n\r\n[absent]\r\nmmap = \"no cache\"\r\n";
     fs::write(fs.0.path("able.toml"), declared).unwrap();
     let ran = fs.posix("no-symlinks", &[&include[..], &["--capabilities", "able.toml"]].concat());
-    let ran = ran.finds(&["feature/symlinks", "feature/dedup"]).says("declared absent: no cache");
+    let ran =
+        ran.fails_with(&["feature/symlinks", "feature/dedup"]).says("declared absent: no cache");
     assert_eq!(ran.ids("skipped"), ["readlink/on-link-to-file", "mmap/file-grows-into-it"]);
 }
 
@@ -240,7 +245,7 @@ fn a_probe_that_fails_outside_the_selection_does_not_turn_cases_into_skips() {
 }
 
 #[test]
-fn a_promised_feature_that_cannot_be_tested_could_not_run() {
+fn a_promised_feature_that_cannot_be_tested_is_could_not_run() {
     let Some(fs) = FaultFs::new() else { return };
     let declared = "version = 1\npromised = ['seek-holes']\n[absent]\nsparse = 'dense'\n";
     fs::write(fs.0.path("able.toml"), declared).unwrap();

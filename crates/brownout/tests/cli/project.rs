@@ -1,77 +1,78 @@
-//! `brownout run` and its project file.
+//! Tests of `brownout run` and its project file.
 
 use std::fs;
 
-use crate::support::{CHECK, Lab, NO_DIRECTORY_SYNC, SAFE, SETUP};
+use crate::support::{CHECK, NO_DIRECTORY_SYNC, SAFE_SAVE, SETUP, TestEnv};
 
-fn project() -> Lab {
-    let lab = Lab::new();
-    lab.script("check", CHECK);
-    lab.script("save", "[ \"$WAY\" ] && eval \"$WAY\"");
+fn project() -> TestEnv {
+    let env = TestEnv::new();
+    env.script("check", CHECK);
+    env.script("save", "[ \"$WAY\" ] && eval \"$WAY\"");
     let scenario = |name: &str, way: &str| {
         format!(
             "[scenario.{name}]\nsetup = '{SETUP}'\nworkload = ['./save']\ncheck = './check'\nenv.WAY = '{way}'\n"
         )
     };
     let scenarios = [
-        scenario("careful", &format!("set -e; {SAFE}")),
+        scenario("careful", &format!("set -e; {SAFE_SAVE}")),
         scenario("hasty", NO_DIRECTORY_SYNC),
-        scenario("heedless", SAFE),
+        scenario("heedless", SAFE_SAVE),
     ];
-    fs::write(lab.path("brownout.toml"), format!("version = 1\n{}", scenarios.concat())).unwrap();
-    lab
+    fs::write(env.path("brownout.toml"), format!("version = 1\n{}", scenarios.concat())).unwrap();
+    env
 }
 
 #[test]
 fn every_scenario_runs_under_its_name_and_replays() {
-    let lab = project();
-    lab.run(&["run", "--evidence", "evidence"]).finds(&["crash/hasty/lost-rename/f"]);
-    lab.run(&["verify", "evidence"]).is("PASS");
-    lab.run(&["replay", "evidence", "1"]).finds(&["crash/hasty/lost-rename/f"]);
-    lab.run(&["crash", "--trace", "evidence/heedless", "--inject", "enospc"]).is("FAIL");
-    lab.run(&["run", "carefull"]).is("COULD-NOT-RUN").says("The nearest is \"careful\"");
+    let env = project();
+    env.run(&["run", "--evidence", "evidence"]).fails_with(&["crash/hasty/lost-rename/f"]);
+    env.run(&["verify", "evidence"]).is("PASS");
+    env.run(&["replay", "evidence", "1"]).fails_with(&["crash/hasty/lost-rename/f"]);
+    env.run(&["crash", "--trace", "evidence/heedless", "--inject", "enospc"]).is("FAIL");
+    env.run(&["run", "carefull"]).is("COULD-NOT-RUN").says("The nearest is \"careful\"");
 }
 
 #[test]
 fn the_thorough_profile_injects_faults_unless_the_file_says_otherwise() {
-    let lab = project();
-    lab.run(&["run", "careful", "heedless"]).is("PASS");
-    lab.run(&["run", "careful", "--profile", "thorough"])
+    let env = project();
+    env.run(&["run", "careful", "heedless"]).is("PASS");
+    env.run(&["run", "careful", "--profile", "thorough"])
         .is("PASS")
         .says("faults into the workload");
-    lab.run(&["run", "heedless", "--profile", "thorough"]).is("FAIL");
-    let file = lab.read("brownout.toml") + "[profile.thorough]\ninject = []\n";
-    fs::write(lab.path("brownout.toml"), &file).unwrap();
-    lab.run(&["run", "heedless", "--profile", "thorough"]).is("PASS");
-    fs::write(lab.path("brownout.toml"), file + "[scenario.heedless.thorough]\ninject = 'eio'\n")
+    env.run(&["run", "heedless", "--profile", "thorough"]).is("FAIL");
+    let file = env.read("brownout.toml") + "[profile.thorough]\ninject = []\n";
+    fs::write(env.path("brownout.toml"), &file).unwrap();
+    env.run(&["run", "heedless", "--profile", "thorough"]).is("PASS");
+    fs::write(env.path("brownout.toml"), file + "[scenario.heedless.thorough]\ninject = 'eio'\n")
         .unwrap();
-    lab.run(&["run", "heedless", "--profile", "thorough"]).is("FAIL");
+    env.run(&["run", "heedless", "--profile", "thorough"]).is("FAIL");
 }
 
 #[test]
-fn a_scenario_that_cannot_run_does_not_hide_the_others_and_one_left_out_is_not_stale() {
-    let lab = project();
-    fs::create_dir(lab.path("elsewhere")).unwrap();
-    let file = lab.read("brownout.toml").replacen("['./save']", "'false'", 1).replace("./", "../");
-    fs::write(lab.path("elsewhere/p.toml"), format!("\u{feff}{}", file.replace('\n', "\r\n\r\n")))
+fn a_broken_scenario_does_not_stop_others_and_an_unselected_one_is_not_stale() {
+    let env = project();
+    fs::create_dir(env.path("elsewhere")).unwrap();
+    let file = env.read("brownout.toml").replacen("['./save']", "'false'", 1).replace("./", "../");
+    fs::write(env.path("elsewhere/p.toml"), format!("\u{feff}{}", file.replace('\n', "\r\n\r\n")))
         .unwrap();
-    let ran =
-        lab.run(&["run", "--config", "elsewhere/p.toml"]).finds(&["crash/hasty/lost-rename/f"]);
+    let ran = env
+        .run(&["run", "--config", "elsewhere/p.toml"])
+        .fails_with(&["crash/hasty/lost-rename/f"]);
     assert_eq!(ran.ids("could-not-run"), ["crash/careful/error"]);
 
     fs::write(
-        lab.path("known.toml"),
+        env.path("known.toml"),
         "version = 1\n[[expect]]\nid = 'crash/hasty/*'\nreason = 'known'\n",
     )
     .unwrap();
-    lab.run(&["run", "--expect", "known.toml"]).is("PASS");
-    lab.run(&["run", "careful", "--expect", "known.toml"]).is("PASS");
+    env.run(&["run", "--expect", "known.toml"]).is("PASS");
+    env.run(&["run", "careful", "--expect", "known.toml"]).is("PASS");
 }
 
 #[test]
-fn a_mistake_is_named_with_its_line() {
-    let lab = Lab::new();
-    lab.run(&["run"]).is("COULD-NOT-RUN").says("brownout.toml");
+fn a_project_file_error_gives_its_line_number() {
+    let env = TestEnv::new();
+    env.run(&["run"]).is("COULD-NOT-RUN").says("brownout.toml");
     let start = "version = 1\n[scenario.a]\nworkload = 'true'\n";
     for (file, words) in [
         (
@@ -100,7 +101,7 @@ fn a_mistake_is_named_with_its_line() {
         ("version = 1".to_owned(), "there is no scenario"),
         (String::new(), "version = 1"),
     ] {
-        fs::write(lab.path("brownout.toml"), file).unwrap();
-        lab.run(&["run"]).is("COULD-NOT-RUN").says(words);
+        fs::write(env.path("brownout.toml"), file).unwrap();
+        env.run(&["run"]).is("COULD-NOT-RUN").says(words);
     }
 }

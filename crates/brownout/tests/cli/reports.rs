@@ -1,4 +1,4 @@
-//! JSON, JUnit, colour and expectations.
+//! Tests of the JSON and JUnit reports, colour, and `--expect`.
 
 use std::fs;
 use std::io::Read;
@@ -7,8 +7,9 @@ use crate::support::*;
 
 #[test]
 fn json_has_the_promised_fields_for_every_verdict() {
-    for (workload, verdict) in [(SAFE, "pass"), (NO_SYNC, "fail"), ("false", "could-not-run")] {
-        let ran = Lab::new().save(&["--seed", "7"], workload);
+    for (workload, verdict) in [(SAFE_SAVE, "pass"), (NO_SYNC, "fail"), ("false", "could-not-run")]
+    {
+        let ran = TestEnv::new().crash_save(&["--seed", "7"], workload);
         let json = &ran.json;
         assert_eq!(
             [&json["schema"], &json["command"], &json["verdict"]],
@@ -26,17 +27,17 @@ fn json_has_the_promised_fields_for_every_verdict() {
 }
 
 #[test]
-fn a_generated_seed_survives_any_json_reader() {
-    assert!(Lab::new().save(&[], SAFE).json["seed"].as_u64().unwrap() < 1 << 53);
+fn a_generated_seed_is_exact_in_any_json_parser() {
+    assert!(TestEnv::new().crash_save(&[], SAFE_SAVE).json["seed"].as_u64().unwrap() < 1 << 53);
 }
 
 #[test]
-fn junit_tells_failures_from_errors_and_escapes_what_programs_say() {
-    let lab = Lab::new();
+fn junit_distinguishes_failures_from_errors_and_escapes_program_output() {
+    let env = TestEnv::new();
     let check = format!("printf '<b>&\\033[2J\\001'; {CHECK}");
-    lab.crash(&["--setup", SETUP, "--check", &check, "--junit", "fail.xml"], NO_DIRECTORY_SYNC)
+    env.crash(&["--setup", SETUP, "--check", &check, "--junit", "fail.xml"], NO_DIRECTORY_SYNC)
         .is("FAIL");
-    let xml = lab.read("fail.xml");
+    let xml = env.read("fail.xml");
     assert!(
         xml.contains(r#"failures="1" errors="0""#)
             && xml.contains("crash/lost-rename/f")
@@ -44,26 +45,26 @@ fn junit_tells_failures_from_errors_and_escapes_what_programs_say() {
         "{xml}"
     );
     assert!(!xml.contains(['\x1b', '\x01']));
-    lab.save(&["--junit", "error.xml"], "false");
-    assert!(lab.read("error.xml").contains(r#"failures="0" errors="1""#));
+    env.crash_save(&["--junit", "error.xml"], "false");
+    assert!(env.read("error.xml").contains(r#"failures="0" errors="1""#));
 }
 
 #[test]
 fn a_report_that_cannot_be_written_stops_the_run_before_it_starts() {
-    let lab = Lab::new();
-    lab.save(&["--junit", "no/such/dir.xml"], &format!("touch {}", lab.text("ran")))
+    let env = TestEnv::new();
+    env.crash_save(&["--junit", "no/such/dir.xml"], &format!("touch {}", env.path_string("ran")))
         .is("COULD-NOT-RUN")
         .says("no/such/dir.xml");
-    assert!(!lab.path("ran").exists());
+    assert!(!env.path("ran").exists());
 }
 
 #[test]
 fn colour_follows_the_terminal_and_no_color() {
-    let lab = Lab::new();
-    assert!(!lab.run(&["doctor"]).text.contains('\x1b'));
+    let env = TestEnv::new();
+    assert!(!env.run(&["doctor"]).text.contains('\x1b'));
     let on_terminal = |no_color: &str| {
         let (mut reader, writer) = brownout_sys::raw_terminal().unwrap();
-        lab.command(BROWNOUT)
+        env.command(BROWNOUT)
             .arg("doctor")
             .env("TERM", "xterm")
             .env("NO_COLOR", no_color)
@@ -71,7 +72,7 @@ fn colour_follows_the_terminal_and_no_color() {
             .status()
             .unwrap();
         let mut text = Vec::new();
-        // A terminal's end is reported as an error.
+        // Reading a pseudo-terminal fails with EIO once the other side is closed.
         let _ = reader.read_to_end(&mut text);
         assert!(String::from_utf8_lossy(&text).contains("RESULT"));
         text.contains(&0x1b)
@@ -81,36 +82,36 @@ fn colour_follows_the_terminal_and_no_color() {
 
 #[test]
 fn an_expected_failure_passes_with_its_reason_and_is_stale_once_it_is_fixed() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     fs::write(
-        lab.path("known.toml"),
+        env.path("known.toml"),
         "version = 1\n[[expect]]\nid = 'crash/lost-rename/*'\nreason = 'the manual allows it'\n",
     )
     .unwrap();
-    let ran = lab
-        .save(&["--expect", "known.toml"], NO_DIRECTORY_SYNC)
+    let ran = env
+        .crash_save(&["--expect", "known.toml"], NO_DIRECTORY_SYNC)
         .is("PASS")
         .says("the manual allows it");
     assert_eq!(ran.ids("expected"), ["crash/lost-rename/f"]);
-    lab.save(&["--expect", "known.toml"], NO_SYNC).finds(&["crash/lost-write/f"]);
-    lab.save(&["--expect", "known.toml"], SAFE).is("WARN").says("stale expectation");
-    lab.save(&["--expect", "known.toml", "--deny-warnings"], SAFE).is("FAIL");
+    env.crash_save(&["--expect", "known.toml"], NO_SYNC).fails_with(&["crash/lost-write/f"]);
+    env.crash_save(&["--expect", "known.toml"], SAFE_SAVE).is("WARN").says("stale expectation");
+    env.crash_save(&["--expect", "known.toml", "--deny-warnings"], SAFE_SAVE).is("FAIL");
 }
 
 #[test]
 fn an_expectation_needs_a_reason() {
-    let lab = Lab::new();
-    fs::write(lab.path("known.toml"), "version = 1\n[[expect]]\nid = '*'\n").unwrap();
-    lab.save(&["--expect", "known.toml"], NO_SYNC).is("COULD-NOT-RUN").says("reason");
+    let env = TestEnv::new();
+    fs::write(env.path("known.toml"), "version = 1\n[[expect]]\nid = '*'\n").unwrap();
+    env.crash_save(&["--expect", "known.toml"], NO_SYNC).is("COULD-NOT-RUN").says("reason");
 }
 
 #[test]
-fn a_refused_command_line_leaves_no_earlier_report_and_harms_no_other_file() {
-    let lab = Lab::new();
-    let run = |line: &str| lab.finish(lab.command(BROWNOUT).args(line.split(' ')));
-    fs::write(lab.path("a.rs"), "fn main() {}\n").unwrap();
+fn a_usage_error_invalidates_old_reports_and_leaves_other_files_alone() {
+    let env = TestEnv::new();
+    let run = |line: &str| env.run_command(env.command(BROWNOUT).args(line.split(' ')));
+    fs::write(env.path("a.rs"), "fn main() {}\n").unwrap();
     fs::write(
-        lab.path("prove.log"),
+        env.path("prove.log"),
         "tests/chmod/00.t .. ok\nAll tests successful.\nFiles=1, Tests=1,\nResult: PASS\n",
     )
     .unwrap();
@@ -125,11 +126,11 @@ fn a_refused_command_line_leaves_no_earlier_report_and_harms_no_other_file() {
         ("pjdfstest --prove-log prove.log --summary t", "pjdfstest --x --report t", &["t"]),
     ] {
         run(&format!("{good} {common}"));
-        assert!(emptied.iter().all(|name| !lab.read(name).is_empty()), "{good}");
+        assert!(emptied.iter().all(|name| !env.read(name).is_empty()), "{good}");
         run(&format!("{bad} {common}")).is("COULD-NOT-RUN");
-        assert!(emptied.iter().all(|name| lab.read(name).is_empty()), "{bad}");
+        assert!(emptied.iter().all(|name| env.read(name).is_empty()), "{bad}");
         assert!(
-            ["j", "x", "h"].iter().all(|name| lab.read(name).contains("did not start")),
+            ["j", "x", "h"].iter().all(|name| env.read(name).contains("did not start")),
             "{bad}"
         );
     }
@@ -146,20 +147,20 @@ fn a_refused_command_line_leaves_no_earlier_report_and_harms_no_other_file() {
         ("csv", "case,scope,arm,name,attempt,owner\n"),
         ("summary", "Monday's run tested nothing, so repeat it.\n"),
     ] {
-        fs::write(lab.path("other"), text).unwrap();
+        fs::write(env.path("other"), text).unwrap();
         run(&format!("lint --typo --{option} other")).is("COULD-NOT-RUN");
-        assert_eq!(lab.read("other"), text);
+        assert_eq!(env.read("other"), text);
     }
     run("lint a.rs --sarif s").is("PASS");
-    let foreign = lab.read("s").replace("\"name\": \"brownout\"", "\"name\": \"CodeQL\"");
-    fs::write(lab.path("s"), &foreign).unwrap();
+    let foreign = env.read("s").replace("\"name\": \"brownout\"", "\"name\": \"CodeQL\"");
+    fs::write(env.path("s"), &foreign).unwrap();
     run("lint --sarif s --typo").is("COULD-NOT-RUN");
-    assert_eq!(lab.read("s"), foreign);
+    assert_eq!(env.read("s"), foreign);
 
     run("lint a.rs --json j").is("PASS");
-    let before = ["a.rs", "j"].map(|name| lab.read(name));
+    let before = ["a.rs", "j"].map(|name| env.read(name));
     for line in ["lint --json a.rs", "compare --json j j", "crash --x -- cat --json j"] {
         run(line).is("COULD-NOT-RUN");
     }
-    assert_eq!(["a.rs", "j"].map(|name| lab.read(name)), before);
+    assert_eq!(["a.rs", "j"].map(|name| env.read(name)), before);
 }

@@ -1,54 +1,55 @@
-//! `--serve`, on real servers.
+//! Tests of `--serve` with real servers.
 
 use std::path::Path;
 
-use crate::support::{Lab, Ran, available, has};
+use crate::support::{RunOutput, TestEnv, has_program, is_available};
 
 fn example(name: &str) -> String {
     format!("{}/../../examples/{name}", env!("CARGO_MANIFEST_DIR"))
 }
 
 #[track_caller]
-fn run(lab: &Lab, name: &str, options: &[&str]) -> Ran {
-    lab.run(&[&["run", "--config", &format!("{}/brownout.toml", example(name))], options].concat())
+fn run(env: &TestEnv, name: &str, options: &[&str]) -> RunOutput {
+    env.run(&[&["run", "--config", &format!("{}/brownout.toml", example(name))], options].concat())
 }
 
 #[test]
 fn postgresql_keeps_its_commits_unless_fsync_is_off() {
-    if !available(Path::new("/usr/lib/postgresql").is_dir(), "Debian's postgresql") {
+    if !is_available(Path::new("/usr/lib/postgresql").is_dir(), "Debian's postgresql") {
         return;
     }
-    let lab = Lab::new();
-    // The server drops to another user, who must reach the scratch space.
-    std::fs::set_permissions(lab.path(""), std::os::unix::fs::PermissionsExt::from_mode(0o711))
+    let env = TestEnv::new();
+    // The server switches to another user, who must be able to reach the scratch space.
+    std::fs::set_permissions(env.path(""), std::os::unix::fs::PermissionsExt::from_mode(0o711))
         .unwrap();
-    run(&lab, "postgresql", &["safe", "--max-states", "30", "--min-coverage", "0"])
+    run(&env, "postgresql", &["safe", "--max-states", "30", "--min-coverage", "0"])
         .is("WARN")
         .says("by postgres");
-    run(&lab, "postgresql", &["unsafe", "--max-states", "10"])
+    run(&env, "postgresql", &["unsafe", "--max-states", "10"])
         .is("FAIL")
         .says("the write to cluster/pg_wal/");
 }
 
 #[test]
 fn redis_keeps_its_writes_only_if_it_always_syncs() {
-    if !has("redis-server") {
+    if !has_program("redis-server") {
         return;
     }
-    let (lab, id) = (Lab::new(), "crash/unsafe/lost-write/appendonlydir/appendonly.aof.#.incr.aof");
-    run(&lab, "redis", &["--max-states", "30", "--evidence", "evidence"])
-        .finds(&[id])
+    let (env, id) =
+        (TestEnv::new(), "crash/unsafe/lost-write/appendonlydir/appendonly.aof.#.incr.aof");
+    run(&env, "redis", &["--max-states", "30", "--evidence", "evidence"])
+        .fails_with(&[id])
         .says("all 25 states pass");
-    lab.run(&["replay", "evidence"]).finds(&[id]);
-    // With no repair, it will not start on a log that ends in zeros.
-    lab.run(&["crash", "--trace", "evidence/safe", "--recover", "true"])
+    env.run(&["replay", "evidence"]).fails_with(&[id]);
+    // Without the repair step, Redis refuses to start on a log that ends in zeros.
+    env.run(&["crash", "--trace", "evidence/safe", "--recover", "true"])
         .is("FAIL")
         .says("server said");
 }
 
 #[test]
-fn servers_on_one_fixed_port_do_not_meet_and_their_recovery_can_be_disturbed() {
-    if !has("redis-server") {
+fn servers_on_a_fixed_port_run_in_parallel_with_faults_and_nested_crashes() {
+    if !has_program("redis-server") {
         return;
     }
     let step = |words: &str| format!("BROWNOUT_PORT=6399 exec {}/kv {words}", example("redis"));
@@ -68,7 +69,7 @@ fn servers_on_one_fixed_port_do_not_meet_and_their_recovery_can_be_disturbed() {
         "--check",
         &check,
     ];
-    let ran = Lab::new()
+    let ran = TestEnv::new()
         .crash(
             &[
                 &steps[..],
@@ -97,7 +98,7 @@ fn servers_on_one_fixed_port_do_not_meet_and_their_recovery_can_be_disturbed() {
 #[test]
 fn a_server_that_dies_or_is_never_ready_cannot_be_tested() {
     let test = |serve: &str, ready: &str| {
-        Lab::new()
+        TestEnv::new()
             .crash(&["--workload-timeout", "1", "--serve", serve, "--ready", ready], "true")
             .is("COULD-NOT-RUN")
     };

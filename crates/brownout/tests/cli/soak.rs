@@ -1,56 +1,57 @@
-//! `brownout soak`, on real servers and on one of our own that has planted faults.
+//! Tests of `brownout soak`, against real servers and against a test server with planted faults.
 
 mod durability;
 mod faults;
 mod iscsi;
-mod knowledge;
 mod local;
 mod nbd;
 mod planted;
+mod quirks;
 
 use std::fs;
 use std::process::{Child, Stdio};
 
-use crate::support::{Lab, Ran, eventually};
+use crate::support::{RunOutput, TestEnv, eventually};
 
-const NBD: &str = "nbd+unix:///?socket=nbd.sock";
+const NBD_URI: &str = "nbd+unix:///?socket=nbd.sock";
 
-/// A process that a test started, and that ends with it.
-struct Server(Child);
+/// A server process that a test started, which is killed when this value is dropped.
+struct TestServer(Child);
 
-impl Server {
-    /// Runs `command`, and waits for it to make the file `sign`.
-    fn start(lab: &Lab, command: &str, sign: &str) -> Self {
-        let _ = fs::remove_file(lab.path(sign));
-        let mut shell = lab.command("sh");
+impl TestServer {
+    /// Runs `command`, and waits for it to create `ready_file`.
+    fn start(env: &TestEnv, command: &str, ready_file: &str) -> Self {
+        let _ = fs::remove_file(env.path(ready_file));
+        let mut shell = env.command("sh");
         shell.args(["-c", &format!("exec {command}")]).stdout(Stdio::null()).stderr(Stdio::null());
         let mut server = Self(shell.spawn().unwrap());
         eventually(command, || {
             assert_eq!(server.0.try_wait().unwrap(), None, "{command}");
-            lab.path(sign).exists()
+            env.path(ready_file).exists()
         });
         server
     }
 
-    fn nbdkit(lab: &Lab, arguments: &str) -> Self {
-        let _ = fs::remove_file(lab.path("nbd.sock"));
+    fn nbdkit(env: &TestEnv, arguments: &str) -> Self {
+        let _ = fs::remove_file(env.path("nbd.sock"));
         Self::start(
-            lab,
+            env,
             &format!("nbdkit --exit-with-parent -U nbd.sock -P nbd.pid {arguments}"),
             "nbd.pid",
         )
     }
 }
 
-impl Drop for Server {
+impl Drop for TestServer {
     fn drop(&mut self) {
         let _ = self.0.kill();
         let _ = self.0.wait();
     }
 }
 
-/// The arguments of a confirmed soak. A busy test machine must not look like a hang, or end the traffic early.
-fn arguments<'a>(target: &'a str, options: &'a str) -> Vec<&'a str> {
+/// Builds the arguments of a confirmed soak. The defaults keep a busy test machine from looking
+/// like a hang, and end the run by request count and not by time.
+fn soak_args<'a>(target: &'a str, options: &'a str) -> Vec<&'a str> {
     let has = |option: &str| options.split(' ').any(|word| word == option);
     let defaults =
         [["-W", "60"], ["--operations", "1500"]].into_iter().filter(|pair| !has(pair[0]));
@@ -61,19 +62,19 @@ fn arguments<'a>(target: &'a str, options: &'a str) -> Vec<&'a str> {
         .collect()
 }
 
-impl Lab {
+impl TestEnv {
     #[track_caller]
-    fn soak(&self, target: &str, options: &str) -> Ran {
-        self.run(&arguments(target, options))
+    fn soak(&self, target: &str, options: &str) -> RunOutput {
+        self.run(&soak_args(target, options))
     }
 
-    /// Starts a soak that goes on until something ends it, and returns once its first matrix pass is over.
-    fn soak_for_ever(&self, target: &str, options: &str) -> Child {
+    /// Starts a soak that runs until it is stopped, and returns once its first matrix pass is over.
+    fn start_endless_soak(&self, target: &str, options: &str) -> Child {
         let options = format!(
             "{options} --operations 1G -t 10m -P begun --include past-end --json report.json"
         );
         let mut command = self.command(crate::support::BROWNOUT);
-        command.args(arguments(target, &options)).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.args(soak_args(target, &options)).stdout(Stdio::piped()).stderr(Stdio::piped());
         let child = command.spawn().unwrap();
         eventually("the soak", || {
             fs::read_to_string(self.path("begun")).is_ok_and(|text| text.contains("survived"))
@@ -87,14 +88,15 @@ impl Lab {
         String::from_utf8(output.stdout).unwrap().trim().to_owned()
     }
 
-    /// Makes `disk.img` of 4 MiB, with no byte zero.
-    fn disk(&self) {
+    /// Creates `disk.img`: 4 MiB of the byte 0x77.
+    fn create_disk(&self) {
         fs::write(self.path("disk.img"), vec![0x77; 4 << 20]).unwrap();
     }
 
-    /// Requires all of `disk.img` to be as `disk` left it, but for the range 1001,3001, which must not be.
+    /// Asserts that every sector of `disk.img` in the range 1001,3001 has changed, and no other
+    /// has.
     #[track_caller]
-    fn changed_only_the_range(&self) {
+    fn assert_only_range_changed(&self) {
         let bytes = fs::read(self.path("disk.img")).unwrap();
         assert_eq!(bytes.len(), 4 << 20);
         for (sector, bytes) in bytes.chunks(512).enumerate() {
@@ -103,6 +105,6 @@ impl Lab {
     }
 }
 
-/// With every option that any target supports, for the range that `changed_only_the_range` knows.
-const EVERYTHING: &str =
+/// Every option that all targets support, with the range that `assert_only_range_changed` expects.
+const ALL_OPTIONS: &str =
     "-r 1001,3001 -Z -e -v -A 1ms -S 7 -M 0x1FE00 -w 3 -q 5 -P crumbs --sink sink";

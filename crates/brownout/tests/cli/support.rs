@@ -1,4 +1,4 @@
-//! Runs brownout in a directory of its own.
+//! Helpers that run brownout in a temporary directory and make assertions about its output.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -11,18 +11,19 @@ use serde_json::Value;
 
 pub(crate) const BROWNOUT: &str = env!("CARGO_BIN_EXE_brownout");
 
-/// A small program that saves `f`, in a right and two wrong ways, with its set-up and its check.
+/// The setup and check for a small program that saves the file `f`. One correct and two buggy
+/// workloads follow.
 pub(crate) const SETUP: &str = "echo old > f";
 pub(crate) const CHECK: &str = r#"v=$(cat f); [ "$v" = new ] || { [ "$v" = old ] && [ ! -s "$BROWNOUT_ACKS" ]; } || { echo "f holds '$v'"; exit 1; }"#;
-pub(crate) const SAFE: &str = "echo new > t; sync t; mv t f; sync .; echo saved";
+pub(crate) const SAFE_SAVE: &str = "echo new > t; sync t; mv t f; sync .; echo saved";
 pub(crate) const NO_DIRECTORY_SYNC: &str = "echo new > t; sync t; mv t f; echo saved";
 pub(crate) const NO_SYNC: &str = "echo new > t; mv t f; echo saved";
 
-/// Whether a test can run. If not it says so and is skipped, except in CI, where that fails.
-pub(crate) fn available(present: bool, what: &str) -> bool {
+/// Returns `present`, and prints that the test is skipped if it is false. In CI it panics instead.
+pub(crate) fn is_available(present: bool, what: &str) -> bool {
     assert!(present || std::env::var_os("CI").is_none(), "CI must provide {what}");
     if !present {
-        // Past the test harness's capture, so that the user sees it.
+        // Write to stderr directly, because the test harness captures `eprintln!`.
         std::io::Write::write_all(
             &mut std::io::stderr(),
             format!("skipped: this test needs {what}\n").as_bytes(),
@@ -32,38 +33,39 @@ pub(crate) fn available(present: bool, what: &str) -> bool {
     present
 }
 
-pub(crate) fn has(program: &str) -> bool {
-    available(brownout_sys::find_program(program.as_ref(), Path::new(".")).is_some(), program)
+pub(crate) fn has_program(program: &str) -> bool {
+    is_available(brownout_sys::find_program(program.as_ref(), Path::new(".")).is_some(), program)
 }
 
 pub(crate) fn is_root() -> bool {
-    available(brownout_sys::is_root(), "root")
+    is_available(brownout_sys::is_root(), "root")
 }
 
-/// Waits for something that another process is about to do.
+/// Polls until `condition` is true, and panics after a minute.
 #[track_caller]
-pub(crate) fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+pub(crate) fn eventually(what: &str, mut condition: impl FnMut() -> bool) {
     let started = Instant::now();
-    while !holds() {
-        assert!(started.elapsed() < Duration::from_secs(60), "never happened: {what}");
+    while !condition() {
+        assert!(started.elapsed() < Duration::from_secs(60), "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(10));
     }
 }
 
-pub(crate) struct Lab(tempfile::TempDir);
+/// A temporary working directory for running brownout, with its own `TMPDIR` and cache.
+pub(crate) struct TestEnv(tempfile::TempDir);
 
-impl Lab {
+impl TestEnv {
     pub(crate) fn new() -> Self {
-        let lab = Self(tempfile::tempdir().unwrap());
-        fs::create_dir(lab.path("tmp")).unwrap();
-        lab
+        let env = Self(tempfile::tempdir().unwrap());
+        fs::create_dir(env.path("tmp")).unwrap();
+        env
     }
 
     pub(crate) fn path(&self, name: impl AsRef<Path>) -> PathBuf {
         self.0.path().join(name)
     }
 
-    pub(crate) fn text(&self, name: &str) -> String {
+    pub(crate) fn path_string(&self, name: &str) -> String {
         self.path(name).to_str().unwrap().to_owned()
     }
 
@@ -72,25 +74,26 @@ impl Lab {
     }
 
     pub(crate) fn script(&self, name: &str, body: &str) {
-        // Written by a child, so that no fork of this process holds it open when it is executed.
+        // A child writes the file. If this process did, a concurrent fork could hold it open, and
+        // executing it would fail with ETXTBSY.
         let written = Command::new("sh")
-            .args(["-c", r#"printf '#!/bin/sh\n%s\n' "$1" > "$0""#, &self.text(name), body])
+            .args(["-c", r#"printf '#!/bin/sh\n%s\n' "$1" > "$0""#, &self.path_string(name), body])
             .status();
         assert!(written.unwrap().success());
         fs::set_permissions(self.path(name), fs::Permissions::from_mode(0o755)).unwrap();
     }
 
-    /// Builds one of `tests/programs`.
+    /// Compiles `tests/programs/NAME.c`, and returns the executable's path.
     pub(crate) fn compile(&self, name: &str) -> String {
         let source = format!("{}/tests/programs/{name}.c", env!("CARGO_MANIFEST_DIR"));
         assert!(
             Command::new("cc")
-                .args(["-g", "-pthread", "-o", &self.text(name), &source])
+                .args(["-g", "-pthread", "-o", &self.path_string(name), &source])
                 .status()
                 .unwrap()
                 .success()
         );
-        self.text(name)
+        self.path_string(name)
     }
 
     pub(crate) fn command(&self, program: impl AsRef<OsStr>) -> Command {
@@ -104,15 +107,17 @@ impl Lab {
         command
     }
 
-    /// Runs `command`, which ends in brownout, and checks what every run promises.
+    /// Runs `command`, which must end up running brownout, and verifies its output.
     #[track_caller]
-    pub(crate) fn finish(&self, command: &mut Command) -> Ran {
+    pub(crate) fn run_command(&self, command: &mut Command) -> RunOutput {
         let _ = fs::remove_file(self.path("report.json"));
-        self.judge(command.output().unwrap())
+        self.verify_output(command.output().unwrap())
     }
 
+    /// Asserts what must hold for every run: the verdict line, the exit status and the JSON report
+    /// agree, and no scratch space is left behind.
     #[track_caller]
-    pub(crate) fn judge(&self, output: Output) -> Ran {
+    pub(crate) fn verify_output(&self, output: Output) -> RunOutput {
         let stdout = String::from_utf8(output.stdout).unwrap();
         let all = format!("{stdout}{}", String::from_utf8_lossy(&output.stderr));
         let verdict = stdout
@@ -137,12 +142,12 @@ impl Lab {
         for name in json["counts"].as_object().into_iter().flat_map(|counts| counts.keys()) {
             assert!(["_count", "_bytes", "_ns"].iter().any(|unit| name.ends_with(unit)), "{name}");
         }
-        Ran { verdict: verdict.to_owned(), text: all, json }
+        RunOutput { verdict: verdict.to_owned(), text: all, json }
     }
 
     #[track_caller]
-    pub(crate) fn run(&self, arguments: &[&str]) -> Ran {
-        self.finish(
+    pub(crate) fn run(&self, arguments: &[&str]) -> RunOutput {
+        self.run_command(
             self.command(BROWNOUT)
                 .arg(arguments[0])
                 .args(["--json", "report.json"])
@@ -150,26 +155,27 @@ impl Lab {
         )
     }
 
-    /// `brownout crash OPTIONS -- sh -c WORKLOAD`.
+    /// Runs `brownout crash OPTIONS -- sh -c WORKLOAD`.
     #[track_caller]
-    pub(crate) fn crash(&self, options: &[&str], workload: &str) -> Ran {
+    pub(crate) fn crash(&self, options: &[&str], workload: &str) -> RunOutput {
         self.run(&[&["crash"], options, &["--", "sh", "-c", workload]].concat())
     }
 
-    /// Tests a way of saving `f`.
+    /// Runs `brownout crash` with [`SETUP`] and [`CHECK`] on a workload that saves `f`.
     #[track_caller]
-    pub(crate) fn save(&self, options: &[&str], workload: &str) -> Ran {
+    pub(crate) fn crash_save(&self, options: &[&str], workload: &str) -> RunOutput {
         self.crash(&[&["--setup", SETUP, "--check", CHECK], options].concat(), workload)
     }
 }
 
-pub(crate) struct Ran {
+/// The verdict, terminal output and JSON report of a finished brownout run.
+pub(crate) struct RunOutput {
     pub(crate) verdict: String,
     pub(crate) text: String,
     pub(crate) json: Value,
 }
 
-impl Ran {
+impl RunOutput {
     #[track_caller]
     pub(crate) fn is(self, verdict: &str) -> Self {
         assert_eq!(self.verdict, verdict, "{}", self.text);
@@ -177,8 +183,8 @@ impl Ran {
     }
 
     #[track_caller]
-    pub(crate) fn says(self, words: &str) -> Self {
-        assert!(self.text.contains(words), "it does not say {words:?}:\n{}", self.text);
+    pub(crate) fn says(self, text: &str) -> Self {
+        assert!(self.text.contains(text), "the output does not contain {text:?}:\n{}", self.text);
         self
     }
 
@@ -191,13 +197,14 @@ impl Ran {
             .collect()
     }
 
+    /// Asserts that the run failed, and that exactly the checks `ids` failed.
     #[track_caller]
-    pub(crate) fn finds(self, ids: &[&str]) -> Self {
+    pub(crate) fn fails_with(self, ids: &[&str]) -> Self {
         assert_eq!(self.ids("fail"), ids, "{}", self.text);
         self.is("FAIL")
     }
 
-    /// The text that the check `id` has under `label`.
+    /// The text of the note `label` on the check `id`.
     #[track_caller]
     pub(crate) fn note(&self, id: &str, label: &str) -> &str {
         let check = self.json["checks"].as_array().unwrap().iter().find(|check| check["id"] == id);

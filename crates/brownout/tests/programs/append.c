@@ -1,6 +1,6 @@
-// Adds a line to the file `f`, through a draft with a random name, and says so.
+// Appends a line to the file `f` through a temporary file with a random name, and prints "saved".
 //
-//   append [FLAW]   with no flaw it is correct
+//   append [BUG]   BUG selects a deliberate mistake in error handling. With none it is correct.
 #define _GNU_SOURCE
 #include <errno.h>
 #include <fcntl.h>
@@ -9,58 +9,60 @@
 #include <string.h>
 #include <unistd.h>
 
-static const char *flaw = "";
+static const char *bug = "";
 
-static int has(const char *name) { return !strcmp(flaw, name); }
+static int has_bug(const char *name) { return !strcmp(bug, name); }
 
-static void need(int ok) {
+static void require(int ok) {
   if (!ok) {
     perror("append");
     exit(1);
   }
 }
 
-static size_t load(char *text, size_t room) {
+static size_t load(char *text, size_t capacity) {
   size_t len = 0;
-  if (has("access") && access("f", F_OK) != 0) return 0;
+  if (has_bug("access") && access("f", F_OK) != 0) return 0;
   int file = open("f", O_RDONLY);
-  need(file >= 0);
+  require(file >= 0);
   for (;;) {
-    ssize_t got = read(file, text + len, room - len);
-    if (got < 0 && errno == EINTR && has("interrupted")) return len;
-    need(got >= 0);
+    ssize_t got = read(file, text + len, capacity - len);
+    if (got < 0 && errno == EINTR && has_bug("interrupted")) return len;
+    require(got >= 0);
     len += got;
-    if (got == 0 || has("one-read")) return len;
+    if (got == 0 || has_bug("one-read")) return len;
   }
 }
 
 int main(int argc, char **argv) {
-  flaw = argc > 1 ? argv[1] : "";
+  bug = argc > 1 ? argv[1] : "";
   char text[256], draft[] = "draftXXXXXX";
   size_t len = load(text, 200);
   int sum = 0;
   for (size_t i = 0; i < len; i++) sum += text[i];
   // The checksum of "old data\n".
-  need(sum == 771 || *flaw);
+  require(sum == 771 || *bug);
   len += sprintf(text + len, "new\n");
 
   int file = mkstemp(draft);
-  need(file >= 0);
+  require(file >= 0);
   for (size_t done = 0; done < len;) {
     ssize_t put = write(file, text + done, len - done);
-    if (put < 0 && has("insist")) {
+    if (put < 0 && has_bug("insist")) {
       usleep(20000);
       continue;
     }
-    if (put < 0 && has("write")) break;
-    need(put >= 0);
-    done = has("one-write") ? len : done + put;
+    if (put < 0 && has_bug("write")) break;
+    require(put >= 0);
+    done = has_bug("one-write") ? len : done + put;
   }
-  if (has("range")) sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
-  need(fsync(file) == 0 || has("sync") || (has("sync-again") && fsync(file) == 0));
-  need(rename(draft, "f") == 0);
+  if (has_bug("range")) {
+    sync_file_range(file, 0, 0, SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
+  }
+  require(fsync(file) == 0 || has_bug("sync") || (has_bug("sync-again") && fsync(file) == 0));
+  require(rename(draft, "f") == 0);
   int dir = open(".", O_RDONLY);
-  need(dir >= 0 && (fsync(dir) == 0 || has("directory")));
+  require(dir >= 0 && (fsync(dir) == 0 || has_bug("directory")));
   puts("saved");
   return 0;
 }

@@ -21,34 +21,34 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-static long must(long result, int line) {
+static long check_result(long result, int line) {
     if (result < 0) {
         fprintf(stderr, "line %d: %s\n", line, strerror(errno));
         exit(1);
     }
     return result;
 }
-#define OK(call) must((long)(call), __LINE__)
+#define OK(call) check_result((long)(call), __LINE__)
 
-static int make(const char *name, int flags) { return OK(open(name, O_RDWR | O_CREAT | flags, 0644)); }
-static void say(const char *line) { OK(write(1, line, strlen(line))); }
+static int create(const char *name, int flags) { return OK(open(name, O_RDWR | O_CREAT | flags, 0644)); }
+static void print(const char *line) { OK(write(1, line, strlen(line))); }
 
 static void writes(void) {
     struct iovec two[] = {{"ab", 2}, {"cd", 2}};
-    int fd = make("f", 0);
+    int fd = create("f", 0);
     OK(write(fd, "12345", 5));
     OK(pwrite(fd, "x", 1, 9));
     OK(writev(fd, two, 2));
     OK(pwritev(fd, two, 2, 20));
     OK(pwritev2(fd, two, 1, -1, 0));
     OK(pwritev2(fd, two, 1, 0, RWF_APPEND | RWF_DSYNC));
-    OK(pwrite(make("f", O_APPEND), "e", 1, 0));
-    OK(write(make("f", O_SYNC), "s", 1));
+    OK(pwrite(create("f", O_APPEND), "e", 1, 0));
+    OK(write(create("f", O_SYNC), "s", 1));
     if (write(OK(open("f", O_RDONLY)), "no", 2) >= 0) exit(1);
 }
 
 static void shared_offsets(void) {
-    int fd = make("f", 0);
+    int fd = create("f", 0);
     OK(write(OK(dup(fd)), "aa", 2));
     if (OK(fork()) == 0) {
         OK(dup2(fd, 1));
@@ -59,16 +59,16 @@ static void shared_offsets(void) {
 }
 
 static void copies(void) {
-    int source = OK(open("old", O_RDONLY)), fd = make("f", 0), ends[2];
+    int source = OK(open("old", O_RDONLY)), fd = create("f", 0), ends[2];
     loff_t from = 0, to = 100;
     OK(sendfile(fd, source, &from, 3));
     from = 0;
     OK(copy_file_range(source, &from, fd, &to, 4, 0));
     OK(pipe(ends));
     if (OK(fork()) == 0) {
-        /* The parent is already waiting in splice, which must not hold this up. */
+        /* The parent is already blocked in splice, and the recorder must still let this call run. */
         usleep(100000);
-        make("g", 0);
+        create("g", 0);
         _exit(write(ends[1], "piped", 5) != 5);
     }
     OK(splice(ends[0], NULL, fd, NULL, 5, 0));
@@ -76,7 +76,7 @@ static void copies(void) {
 }
 
 static void sizes(void) {
-    int fd = make("old", 0);
+    int fd = create("old", 0);
     OK(ftruncate(fd, 5000));
     OK(truncate("old", 3));
     OK(fallocate(fd, 0, 0, 8192));
@@ -85,9 +85,9 @@ static void sizes(void) {
     OK(open("old", O_WRONLY | O_TRUNC));
 }
 
-/* Not every filesystem can do these. Where one can, the proof shows that they were followed. */
-static void reshapes(void) {
-    int fd = make("f", 0);
+/* Not every filesystem supports these. Where they work, trace verification shows that they were recorded. */
+static void fallocate_modes(void) {
+    int fd = create("f", 0);
     for (char page = 1; page < 5; page++) OK(pwrite(fd, &page, 1, page * 4096));
     fallocate(fd, FALLOC_FL_COLLAPSE_RANGE, 4096, 4096);
     fallocate(fd, FALLOC_FL_INSERT_RANGE, 0, 8192);
@@ -104,7 +104,7 @@ static void names(void) {
     OK(link("e/a", "b"));
     OK(rename("b", "e/a"));
     OK(symlink("e/c", "dangling"));
-    make("dangling", 0);
+    create("dangling", 0);
     OK(renameat2(dir, "c", AT_FDCWD, "old", RENAME_EXCHANGE));
     if (renameat2(dir, "c", AT_FDCWD, "old", RENAME_NOREPLACE) == 0) exit(1);
     OK(mkfifo("fifo", 0600));
@@ -119,18 +119,18 @@ static void unnamed(void) {
     OK(write(fd, "abc", 3));
     snprintf(path, sizeof path, "/proc/self/fd/%d", fd);
     OK(linkat(AT_FDCWD, path, AT_FDCWD, "f", AT_SYMLINK_FOLLOW));
-    fd = make("old", 0);
+    fd = create("old", 0);
     OK(unlink("old"));
     OK(write(fd, "z", 1));
     OK(close(fd));
     /* This is likely to get the inode number that has just been freed. */
-    OK(write(make("g", 0), "gg", 2));
+    OK(write(create("g", 0), "gg", 2));
 }
 
 static void attributes(void) {
     struct timespec times[] = {{5, 0}, {7, 0}};
     OK(chmod("old", 0600));
-    OK(fchmod(make("old", 0), 0640));
+    OK(fchmod(create("old", 0), 0640));
     OK(utimensat(AT_FDCWD, "old", times, 0));
     if (setxattr("old", "user.kept", "1", 1, 0) == 0) {
         OK(setxattr("old", "user.gone", "2", 1, 0));
@@ -139,7 +139,7 @@ static void attributes(void) {
 }
 
 static void syncs(void) {
-    int fd = make("f", 0);
+    int fd = create("f", 0);
     OK(fsync(fd));
     OK(fdatasync(OK(open(".", O_RDONLY))));
     OK(sync_file_range(fd, 0, 0, SYNC_FILE_RANGE_WRITE));
@@ -150,7 +150,7 @@ static void syncs(void) {
 
 static void mappings(void) {
     long page = getpagesize();
-    int fd = make("f", 0);
+    int fd = create("f", 0);
     OK(ftruncate(fd, 4 * page));
     char *map = mmap(NULL, 2 * page, PROT_READ, MAP_SHARED, fd, 2 * page);
     char *private = mmap(NULL, page, PROT_READ | PROT_WRITE, MAP_PRIVATE, fd, 0);
@@ -160,16 +160,16 @@ static void mappings(void) {
     OK(msync(map + page, 10, MS_SYNC));
     map[0] = 'b';
     OK(msync(map, page, MS_ASYNC));
-    say("stored\n");
+    print("stored\n");
     map[600] = 'c';
     OK(munmap(map, 2 * page));
 }
 
-/* Overwrites "old" asynchronously and syncs it, having collected the completion first or not. */
+/* Overwrites "old" asynchronously and syncs it. It collects the completion before the sync only if wait_first. */
 static void aio(int wait_first) {
     aio_context_t context = 0;
     struct io_event event;
-    int fd = make("old", 0);
+    int fd = create("old", 0);
     struct iocb request = {.aio_lio_opcode = IOCB_CMD_PWRITE, .aio_fildes = fd, .aio_buf = (size_t)"new\n", .aio_nbytes = 4};
     struct iocb *list[] = {&request};
     OK(syscall(SYS_io_setup, 8, &context));
@@ -177,31 +177,31 @@ static void aio(int wait_first) {
     if (wait_first) OK(syscall(SYS_io_getevents, context, 1, 1, &event, NULL));
     OK(fsync(fd));
     if (!wait_first) OK(syscall(SYS_io_getevents, context, 1, 1, &event, NULL));
-    say("done\n");
+    print("done\n");
 }
 static void aio_waits(void) { aio(1); }
 static void aio_races(void) { aio(0); }
 
-static void ring(void) {
+static void io_uring(void) {
     char parameters[120] = {0};
     if (syscall(SYS_io_uring_setup, 4, parameters) >= 0 || errno != ENOSYS) exit(1);
-    OK(write(make("f", 0), "fallback", 8));
+    OK(write(create("f", 0), "fallback", 8));
 }
 
-static int common;
+static int shared_fd;
 static void *append(void *rounds) {
     for (long n = 0; n != (long)rounds; n++) {
         char name[32];
         int len = snprintf(name, sizeof name, "t%d", gettid());
-        OK(write(common, name, len));
-        OK(close(make(name, 0)));
+        OK(write(shared_fd, name, len));
+        OK(close(create(name, 0)));
         OK(rename(name, "last"));
     }
     return NULL;
 }
 
 static void start_threads(pthread_t *all, long rounds) {
-    common = make("f", 0);
+    shared_fd = create("f", 0);
     for (int n = 0; n < 6; n++) pthread_create(&all[n], NULL, append, (void *)rounds);
 }
 
@@ -212,22 +212,22 @@ static void threads(void) {
 }
 
 /* Exits while its threads are in the middle of calls. */
-static void abandons(void) {
+static void exit_during_calls(void) {
     pthread_t all[6];
     start_threads(all, -1);
     usleep(20000);
 }
 
 static void *splice_for_ever(void *ends) {
-    OK(splice(*(int *)ends, NULL, make("f", 0), NULL, 100, 0));
+    OK(splice(*(int *)ends, NULL, create("f", 0), NULL, 100, 0));
     return NULL;
 }
 
-/* Exits while a thread waits in a call, whose first argument could pass for its result. */
-static void abandons_a_copy(void) {
+/* Exits while a thread is blocked in a call whose first argument could be mistaken for its result. */
+static void exit_during_splice(void) {
     static int ends[2];
     pthread_t one;
-    OK(write(make("f", 0), "0123456789", 10));
+    OK(write(create("f", 0), "0123456789", 10));
     OK(pipe(ends));
     pthread_create(&one, NULL, splice_for_ever, ends);
     usleep(200000);
@@ -246,23 +246,23 @@ static void thread_executes(void) {
     append((void *)-1);
 }
 
-static void stops(void) {
+static void stop_and_continue(void) {
     int status, child = OK(fork());
     if (child == 0) {
         raise(SIGSTOP);
-        make("second", 0);
+        create("second", 0);
         _exit(0);
     }
     OK(waitpid(child, &status, WUNTRACED));
     usleep(50000);
-    make("first", 0);
+    create("first", 0);
     OK(kill(child, SIGCONT));
     OK(wait(NULL));
 }
 
 static void store_then_synced_write(void) {
-    char *map = mmap(NULL, 4, PROT_READ | PROT_WRITE, MAP_SHARED, make("old", 0), 0);
-    int log = make("log", O_DSYNC);
+    char *map = mmap(NULL, 4, PROT_READ | PROT_WRITE, MAP_SHARED, create("old", 0), 0);
+    int log = create("log", O_DSYNC);
     map[0] = 'n';
     OK(write(log, "n", 1));
 }
@@ -278,13 +278,13 @@ static void contended_lock(void) {
 
 static void replace_each(void) {
     for (const char **name = (const char *[]){"one", "two", "three", NULL}; *name; name++) {
-        OK(write(make("next", 0), "new\n", 4));
+        OK(write(create("next", 0), "new\n", 4));
         OK(rename("next", *name));
     }
 }
 
-static void foreign(void) {
-    make("f", 0);
+static void call_32_bit(void) {
+    create("f", 0);
 #ifdef __x86_64__
     long result = 20; /* getpid, in the i386 table */
     __asm__ volatile("int $0x80" : "+a"(result));
@@ -304,7 +304,7 @@ static void foreign(void) {
 }
 
 static void publish_without_sync(void) {
-    int fd = make("next", 0);
+    int fd = create("next", 0);
     OK(write(fd, "new\n", 4)); /* the call site */
     OK(rename("next", "old"));
 }
@@ -314,11 +314,11 @@ static const struct {
     const char *name;
     void (*run)(void);
 } scenarios[] = {
-    SCENARIO(writes), SCENARIO(shared_offsets), SCENARIO(copies), SCENARIO(sizes), SCENARIO(reshapes),
+    SCENARIO(writes), SCENARIO(shared_offsets), SCENARIO(copies), SCENARIO(sizes), SCENARIO(fallocate_modes),
     SCENARIO(names), SCENARIO(unnamed), SCENARIO(attributes), SCENARIO(syncs), SCENARIO(mappings),
-    SCENARIO(aio_waits), SCENARIO(aio_races), SCENARIO(ring), SCENARIO(threads), SCENARIO(abandons),
-    SCENARIO(thread_executes), SCENARIO(stops), SCENARIO(foreign), SCENARIO(publish_without_sync),
-    SCENARIO(store_then_synced_write), SCENARIO(contended_lock), SCENARIO(replace_each), SCENARIO(abandons_a_copy),
+    SCENARIO(aio_waits), SCENARIO(aio_races), SCENARIO(io_uring), SCENARIO(threads), SCENARIO(exit_during_calls),
+    SCENARIO(thread_executes), SCENARIO(stop_and_continue), SCENARIO(call_32_bit), SCENARIO(publish_without_sync),
+    SCENARIO(store_then_synced_write), SCENARIO(contended_lock), SCENARIO(replace_each), SCENARIO(exit_during_splice),
 };
 
 int main(int count, char **arguments) {

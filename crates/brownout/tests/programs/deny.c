@@ -1,4 +1,4 @@
-/* Runs a program with some system calls failing with EPERM, as a container's profile does.
+/* Runs a program with some system calls failing with EPERM, as a container's seccomp profile does.
  * Usage: deny namespaces|ptrace PROGRAM [ARG]... */
 #include <errno.h>
 #include <linux/filter.h>

@@ -1,8 +1,9 @@
-// A FUSE filesystem that passes every call to a directory, and is right until a fault is named.
+// A FUSE passthrough filesystem with optional planted faults. It is correct unless FAULT is given.
 //
 //   faultfs SOURCE MOUNTPOINT [FAULT]
 //
-// It stays in the foreground and serves one request at a time. Each use of `has` is a fault.
+// It stays in the foreground and serves one request at a time. Each call of `has_fault` marks the
+// code of one fault.
 #define _GNU_SOURCE
 #define FUSE_USE_VERSION 35
 #include <dirent.h>
@@ -35,15 +36,15 @@ static const char *fault = "";
 static int is_read_only;
 static char buffer[2 << 20];
 
-// FAULT is one name, or several with commas between them.
-static int has(const char *name) {
+// Whether the fault `name` is enabled. FAULT is a comma-separated list of names.
+static int has_fault(const char *name) {
   for (const char *at = fault; (at = strstr(at, name)); at++)
     if ((at == fault || at[-1] == ',') && strchr(",", at[strlen(name)])) return 1;
   return 0;
 }
 
 static struct node *node(fuse_ino_t id) { return id == FUSE_ROOT_ID ? &root : (struct node *)id; }
-static void done(fuse_req_t req, int result) { fuse_reply_err(req, result < 0 ? errno : 0); }
+static void reply_status(fuse_req_t req, int result) { fuse_reply_err(req, result < 0 ? errno : 0); }
 
 static int by_ino(const void *a, const void *b) {
   ino_t first = ((struct node *)a)->ino, second = ((struct node *)b)->ino;
@@ -63,16 +64,16 @@ static const char *path(fuse_ino_t id) {
 
 static const char *stored_name(const char *name) {
   static char cut[256];
-  return has("cuts-names") ? strncpy(cut, name, 255) : name;
+  return has_fault("cuts-names") ? strncpy(cut, name, 255) : name;
 }
 
-static int attributes(struct node *it, struct stat *st) {
-  if (fstatat(it->fd, "", st, AT_EMPTY_PATH)) return -1;
-  if (it->unsaved_mode) st->st_mode = it->unsaved_mode;
-  if (has("one-link") && S_ISREG(st->st_mode) && st->st_nlink > 1) st->st_nlink = 1;
-  if (has("clock-ahead")) st->st_ctime += 3600, st->st_mtime += labs(st->st_mtime - time(0)) < 1000 ? 3600 : 0;
-  if (has("no-blocks")) st->st_blocks = 0;
-  if (has("short-offsets")) st->st_blocks = (st->st_size + 511) / 512;
+static int attributes(struct node *inode, struct stat *st) {
+  if (fstatat(inode->fd, "", st, AT_EMPTY_PATH)) return -1;
+  if (inode->unsaved_mode) st->st_mode = inode->unsaved_mode;
+  if (has_fault("one-link") && S_ISREG(st->st_mode) && st->st_nlink > 1) st->st_nlink = 1;
+  if (has_fault("clock-ahead")) st->st_ctime += 3600, st->st_mtime += labs(st->st_mtime - time(0)) < 1000 ? 3600 : 0;
+  if (has_fault("no-blocks")) st->st_blocks = 0;
+  if (has_fault("short-offsets")) st->st_blocks = (st->st_size + 511) / 512;
   return 0;
 }
 
@@ -86,42 +87,43 @@ static int find(fuse_ino_t dir, const char *name, struct fuse_entry_param *entry
   if (known) close(key.fd);
   else known = tsearch(memcpy(malloc(sizeof key), &key, sizeof key), &nodes, by_ino);
   if ((*known)->hidden_until > now()) return errno = ENOENT, -1;
-  (*known)->lookups++, entry->ino = (fuse_ino_t)*known, entry->generation = has("no-generations") ? 0 : (*known)->generation;
+  (*known)->lookups++, entry->ino = (fuse_ino_t)*known, entry->generation = has_fault("no-generations") ? 0 : (*known)->generation;
   return attributes(*known, &entry->attr);
 }
 
 static void reply_entry(fuse_req_t req, int result, fuse_ino_t dir, const char *name) {
   struct fuse_entry_param entry;
-  if (result < 0 || find(dir, name, &entry)) done(req, -1);
+  if (result < 0 || find(dir, name, &entry)) reply_status(req, -1);
   else fuse_reply_entry(req, &entry);
 }
 
-// New files are the caller's. The kernel has checked permission, so root's rights are kept.
+// Makes the caller the owner of new files. The kernel has already checked permissions, so the
+// daemon keeps root's capabilities.
 static void create_as(fuse_req_t req) {
   const struct fuse_ctx *caller = fuse_req_ctx(req);
   struct __user_cap_header_struct header = {_LINUX_CAPABILITY_VERSION_3};
   struct __user_cap_data_struct rights[2];
   syscall(SYS_capget, &header, rights);
-  setfsuid(caller->uid), setfsgid(caller->gid), umask(has("no-umask") ? 0 : caller->umask);
+  setfsuid(caller->uid), setfsgid(caller->gid), umask(has_fault("no-umask") ? 0 : caller->umask);
   syscall(SYS_capset, &header, rights);
 }
 
-static void on_init(void *data, struct fuse_conn_info *link) {
-  link->want |= FUSE_CAP_DONT_MASK | (has("no-permissions") || has("no-acls") ? 0 : FUSE_CAP_POSIX_ACL);
-  link->want &= ~(FUSE_CAP_EXPORT_SUPPORT | FUSE_CAP_HANDLE_KILLPRIV | FUSE_CAP_ATOMIC_O_TRUNC);
+static void on_init(void *data, struct fuse_conn_info *conn) {
+  conn->want |= FUSE_CAP_DONT_MASK | (has_fault("no-permissions") || has_fault("no-acls") ? 0 : FUSE_CAP_POSIX_ACL);
+  conn->want &= ~(FUSE_CAP_EXPORT_SUPPORT | FUSE_CAP_HANDLE_KILLPRIV | FUSE_CAP_ATOMIC_O_TRUNC);
 }
 
 static void on_lookup(fuse_req_t req, fuse_ino_t dir, const char *name) { reply_entry(req, 0, dir, name); }
 
 static void on_forget(fuse_req_t req, fuse_ino_t id, uint64_t count) {
-  struct node *it = node(id);
-  if (it != &root && !(it->lookups -= count)) tdelete(it, &nodes, by_ino), close(it->fd), free(it);
+  struct node *inode = node(id);
+  if (inode != &root && !(inode->lookups -= count)) tdelete(inode, &nodes, by_ino), close(inode->fd), free(inode);
   fuse_reply_none(req);
 }
 
 static void on_getattr(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *file) {
   struct stat st;
-  if (attributes(node(id), &st)) done(req, -1);
+  if (attributes(node(id), &st)) reply_status(req, -1);
   else fuse_reply_attr(req, &st, 0);
 }
 
@@ -130,27 +132,27 @@ static struct timespec wanted_time(int changes, int given, int is_now, struct ti
 }
 
 static void on_setattr(fuse_req_t req, fuse_ino_t id, struct stat *to, int changes, struct fuse_file_info *file) {
-  struct node *it = node(id);
+  struct node *inode = node(id);
   uid_t uid = changes & FUSE_SET_ATTR_UID ? to->st_uid : -1;
   gid_t gid = changes & FUSE_SET_ATTR_GID ? to->st_gid : -1;
-  if (has("truncate-keeps-setid") && changes & FUSE_SET_ATTR_SIZE) changes &= ~FUSE_SET_ATTR_MODE;
-  if (has("private-files") && S_ISREG(to->st_mode)) changes &= ~FUSE_SET_ATTR_MODE;
-  if (has("short-ids") && gid != -1) gid &= 0xffff;
-  if (has("forgets-modes") && changes & FUSE_SET_ATTR_MODE && S_ISREG(to->st_mode)) it->unsaved_mode = to->st_mode, changes &= ~FUSE_SET_ATTR_MODE;
-  if (has("punch-then-truncate") && changes & FUSE_SET_ATTR_SIZE && it->was_punched && to->st_size) truncate(path(id), to->st_size - 1);
+  if (has_fault("truncate-keeps-setid") && changes & FUSE_SET_ATTR_SIZE) changes &= ~FUSE_SET_ATTR_MODE;
+  if (has_fault("private-files") && S_ISREG(to->st_mode)) changes &= ~FUSE_SET_ATTR_MODE;
+  if (has_fault("short-ids") && gid != -1) gid &= 0xffff;
+  if (has_fault("forgets-modes") && changes & FUSE_SET_ATTR_MODE && S_ISREG(to->st_mode)) inode->unsaved_mode = to->st_mode, changes &= ~FUSE_SET_ATTR_MODE;
+  if (has_fault("punch-then-truncate") && changes & FUSE_SET_ATTR_SIZE && inode->was_punched && to->st_size) truncate(path(id), to->st_size - 1);
   struct timespec times[] = {wanted_time(changes, FUSE_SET_ATTR_ATIME, FUSE_SET_ATTR_ATIME_NOW, to->st_atim),
                              wanted_time(changes, FUSE_SET_ATTR_MTIME, FUSE_SET_ATTR_MTIME_NOW, to->st_mtim)};
-  if (has("one-time") && changes & FUSE_SET_ATTR_ATIME) times[1] = times[0];
-  if ((changes & (FUSE_SET_ATTR_UID | FUSE_SET_ATTR_GID) && fchownat(it->fd, "", uid, gid, AT_EMPTY_PATH)) ||
+  if (has_fault("one-time") && changes & FUSE_SET_ATTR_ATIME) times[1] = times[0];
+  if ((changes & (FUSE_SET_ATTR_UID | FUSE_SET_ATTR_GID) && fchownat(inode->fd, "", uid, gid, AT_EMPTY_PATH)) ||
       (changes & FUSE_SET_ATTR_MODE && chmod(path(id), to->st_mode)) || (changes & FUSE_SET_ATTR_SIZE && truncate(path(id), to->st_size)) ||
       utimensat(AT_FDCWD, path(id), times, 0))
-    done(req, -1);
+    reply_status(req, -1);
   else on_getattr(req, id, file);
 }
 
 static void on_readlink(fuse_req_t req, fuse_ino_t id) {
   long len = readlinkat(node(id)->fd, "", buffer, 4096);
-  if (len < 0) done(req, -1);
+  if (len < 0) reply_status(req, -1);
   else buffer[len] = 0, fuse_reply_readlink(req, buffer);
 }
 
@@ -164,11 +166,11 @@ static void on_mkdir(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mo
 }
 
 static void on_symlink(fuse_req_t req, const char *target, fuse_ino_t dir, const char *name) {
-  if (has("symlink-errno")) return (void)fuse_reply_err(req, EIO);
-  if (has("no-symlinks")) return (void)fuse_reply_err(req, EPERM);
-  if (has("dies") && strlen(target) == 60) puts("faultfs: a target of 60 bytes"), exit(1);
-  if (has("hangs") && strlen(target) == 60) for (;;) pause();
-  if (has("wrecks") && strlen(target) == 60) return is_read_only = 1, (void)fuse_reply_err(req, EIO);
+  if (has_fault("symlink-errno")) return (void)fuse_reply_err(req, EIO);
+  if (has_fault("no-symlinks")) return (void)fuse_reply_err(req, EPERM);
+  if (has_fault("dies") && strlen(target) == 60) puts("faultfs: a target of 60 bytes"), exit(1);
+  if (has_fault("hangs") && strlen(target) == 60) for (;;) pause();
+  if (has_fault("wrecks") && strlen(target) == 60) return is_read_only = 1, (void)fuse_reply_err(req, EIO);
   create_as(req), reply_entry(req, symlinkat(target, node(dir)->fd, stored_name(name)), dir, name);
 }
 
@@ -176,135 +178,135 @@ static void on_link(fuse_req_t req, fuse_ino_t id, fuse_ino_t dir, const char *n
   reply_entry(req, linkat(node(id)->fd, "", node(dir)->fd, stored_name(name), AT_EMPTY_PATH), dir, name);
 }
 
-static void on_unlink(fuse_req_t req, fuse_ino_t dir, const char *name) { done(req, unlinkat(node(dir)->fd, stored_name(name), 0)); }
+static void on_unlink(fuse_req_t req, fuse_ino_t dir, const char *name) { reply_status(req, unlinkat(node(dir)->fd, stored_name(name), 0)); }
 
 static void on_rmdir(fuse_req_t req, fuse_ino_t dir, const char *name) {
-  if (has("no-rmdir")) return (void)fuse_reply_err(req, EIO);
+  if (has_fault("no-rmdir")) return (void)fuse_reply_err(req, EIO);
   int result = unlinkat(node(dir)->fd, stored_name(name), AT_REMOVEDIR);
-  if (has("rmdir-errno") && result && errno == ENOTEMPTY) errno = EBUSY;
-  done(req, result);
+  if (has_fault("rmdir-errno") && result && errno == ENOTEMPTY) errno = EBUSY;
+  reply_status(req, result);
 }
 
 static void on_rename(fuse_req_t req, fuse_ino_t from_dir, const char *from, fuse_ino_t to_dir, const char *to, unsigned flags) {
   struct fuse_entry_param moved;
   int result = renameat2(node(from_dir)->fd, from, node(to_dir)->fd, stored_name(to), flags);
-  if (has("rename-gap") && !result && !find(to_dir, to, &moved)) node(moved.ino)->hidden_until = now() + 0.05;
-  // It fails rightly, and has already removed what was in the way.
-  if (has("failed-rename-damages") && result && errno == ENOTEMPTY) sprintf(buffer, "%s/inside", to), unlinkat(node(to_dir)->fd, buffer, 0), errno = ENOTEMPTY;
-  done(req, result);
+  if (has_fault("rename-gap") && !result && !find(to_dir, to, &moved)) node(moved.ino)->hidden_until = now() + 0.05;
+  // The rename fails correctly, but the fault has already removed a file from the target directory.
+  if (has_fault("failed-rename-damages") && result && errno == ENOTEMPTY) sprintf(buffer, "%s/inside", to), unlinkat(node(to_dir)->fd, buffer, 0), errno = ENOTEMPTY;
+  reply_status(req, result);
 }
 
-// The kernel gives each write its offset, and reads to fill a page.
+// Drops the flags that the kernel has already handled, such as O_APPEND.
 static int backing_flags(int flags) { return flags & ~(O_APPEND | O_DIRECT | O_NOFOLLOW | O_NOATIME); }
 
 static void on_open(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *file) {
   int fd = open(path(id), backing_flags(file->flags));
-  if (fd < 0) done(req, -1);
+  if (fd < 0) reply_status(req, -1);
   else file->fh = fd, fuse_reply_open(req, file);
 }
 
 static void on_create(fuse_req_t req, fuse_ino_t dir, const char *name, mode_t mode, struct fuse_file_info *file) {
   struct fuse_entry_param entry;
   if (is_read_only) return (void)fuse_reply_err(req, EROFS);
-  if (has("private-files")) mode = S_IFREG | 0600;
-  if (has("text-names") && strchr(name, 0xff)) return (void)fuse_reply_err(req, EIO);
+  if (has_fault("private-files")) mode = S_IFREG | 0600;
+  if (has_fault("text-names") && strchr(name, 0xff)) return (void)fuse_reply_err(req, EIO);
   int fd = (create_as(req), openat(node(dir)->fd, stored_name(name), backing_flags(file->flags), mode));
-  if (fd < 0 || find(dir, name, &entry)) done(req, -1);
+  if (fd < 0 || find(dir, name, &entry)) reply_status(req, -1);
   else file->fh = fd, fuse_reply_create(req, &entry, file);
 }
 
 static void on_read(fuse_req_t req, fuse_ino_t id, size_t len, off_t at, struct fuse_file_info *file) {
-  long got = has("bad-message") && lseek(file->fh, 0, SEEK_END) == 13 ? (errno = EBADMSG, -1) : pread(file->fh, buffer, len, at);
-  if (got < 0) done(req, -1);
+  long got = has_fault("bad-message") && lseek(file->fh, 0, SEEK_END) == 13 ? (errno = EBADMSG, -1) : pread(file->fh, buffer, len, at);
+  if (got < 0) reply_status(req, -1);
   else fuse_reply_buf(req, buffer, got);
 }
 
 static void on_write(fuse_req_t req, fuse_ino_t id, const char *bytes, size_t len, off_t at, struct fuse_file_info *file) {
-  long put = has("drops-writeback") && file->writepage ? len : pwrite(file->fh, bytes, len, has("short-offsets") ? (uint32_t)at : at);
-  if (has("defers-no-space") && (put >= 0 ? put < len : errno == ENOSPC)) node(id)->has_lost_data = 1, put = len;
-  if (has("hides-no-space") && (put >= 0 || errno == ENOSPC)) put = len;
-  if (put < 0) done(req, -1);
+  long put = has_fault("drops-writeback") && file->writepage ? len : pwrite(file->fh, bytes, len, has_fault("short-offsets") ? (uint32_t)at : at);
+  if (has_fault("defers-no-space") && (put >= 0 ? put < len : errno == ENOSPC)) node(id)->has_lost_data = 1, put = len;
+  if (has_fault("hides-no-space") && (put >= 0 || errno == ENOSPC)) put = len;
+  if (put < 0) reply_status(req, -1);
   else fuse_reply_write(req, put);
 }
 
 static void on_fsync(fuse_req_t req, fuse_ino_t id, int is_data, struct fuse_file_info *file) {
-  int result = has("loses-fdatasync") && is_data ? 0 : fsync(file->fh);
+  int result = has_fault("loses-fdatasync") && is_data ? 0 : fsync(file->fh);
   if (node(id)->has_lost_data) result = -1, errno = ENOSPC;
-  done(req, has("hides-errors") ? 0 : result);
+  reply_status(req, has_fault("hides-errors") ? 0 : result);
 }
 
-static void on_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *file) { done(req, close(file->fh)); }
+static void on_release(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *file) { reply_status(req, close(file->fh)); }
 
 static void on_fallocate(fuse_req_t req, fuse_ino_t id, int mode, off_t at, off_t len, struct fuse_file_info *file) {
-  if (has("reserves-nothing") && mode == FALLOC_FL_KEEP_SIZE) return done(req, 0);
+  if (has_fault("reserves-nothing") && mode == FALLOC_FL_KEEP_SIZE) return reply_status(req, 0);
   node(id)->was_punched |= mode & FALLOC_FL_PUNCH_HOLE;
-  done(req, has("whole-block-punch") && mode & FALLOC_FL_PUNCH_HOLE && len < 4096 ? 0 : fallocate(file->fh, mode, at, len));
+  reply_status(req, has_fault("whole-block-punch") && mode & FALLOC_FL_PUNCH_HOLE && len < 4096 ? 0 : fallocate(file->fh, mode, at, len));
 }
 
 static void on_lseek(fuse_req_t req, fuse_ino_t id, off_t at, int whence, struct fuse_file_info *file) {
   off_t found = lseek(file->fh, at, whence);
-  if (has("misses-punched-holes") && whence == SEEK_HOLE && found >= 0 && node(id)->was_punched) found = lseek(file->fh, 0, SEEK_END);
-  if (found < 0) done(req, -1);
-  else fuse_reply_lseek(req, found - (has("early-hole") && whence == SEEK_HOLE && found > at));
+  if (has_fault("misses-punched-holes") && whence == SEEK_HOLE && found >= 0 && node(id)->was_punched) found = lseek(file->fh, 0, SEEK_END);
+  if (found < 0) reply_status(req, -1);
+  else fuse_reply_lseek(req, found - (has_fault("early-hole") && whence == SEEK_HOLE && found > at));
 }
 
-static void on_readdir(fuse_req_t req, fuse_ino_t id, size_t room, off_t at, struct fuse_file_info *file) {
+static void on_readdir(fuse_req_t req, fuse_ino_t id, size_t size_limit, off_t at, struct fuse_file_info *file) {
   static char entries[4096];
   long len = lseek(file->fh, at, SEEK_SET) < 0 ? -1 : getdents64(file->fh, entries, sizeof entries), used = 0;
   for (long next = 0; next < len;) {
     struct dirent64 *entry = (void *)entries + next;
-    int is_skipped = (has("skips-on-resume") && at && !next && entry->d_reclen < len) || (has("one-dot") && !strcmp(entry->d_name, ".."));
-    struct stat st = {.st_ino = entry->d_ino, .st_mode = has("all-files") ? S_IFREG : entry->d_type << 12};
-    size_t size = is_skipped ? 0 : fuse_add_direntry(req, buffer + used, room - used, entry->d_name, &st, entry->d_off);
-    if (size > room - used) break;
+    int is_skipped = (has_fault("skips-on-resume") && at && !next && entry->d_reclen < len) || (has_fault("one-dot") && !strcmp(entry->d_name, ".."));
+    struct stat st = {.st_ino = entry->d_ino, .st_mode = has_fault("all-files") ? S_IFREG : entry->d_type << 12};
+    size_t size = is_skipped ? 0 : fuse_add_direntry(req, buffer + used, size_limit - used, entry->d_name, &st, entry->d_off);
+    if (size > size_limit - used) break;
     used += size, next += entry->d_reclen;
   }
-  if (len < 0) done(req, -1);
+  if (len < 0) reply_status(req, -1);
   else fuse_reply_buf(req, buffer, used);
 }
 
 static void on_statfs(fuse_req_t req, fuse_ino_t id) {
   struct statvfs space;
   fstatvfs(root.fd, &space);
-  if (has("more-free-than-all")) space.f_bfree = space.f_blocks + 1;
+  if (has_fault("more-free-than-all")) space.f_bfree = space.f_blocks + 1;
   fuse_reply_statfs(req, &space);
 }
 
-static void reply_xattr(fuse_req_t req, size_t room, long len) {
-  if (len < 0) done(req, -1);
-  else room ? fuse_reply_buf(req, buffer, len) : fuse_reply_xattr(req, len);
+static void reply_xattr(fuse_req_t req, size_t size_limit, long len) {
+  if (len < 0) reply_status(req, -1);
+  else size_limit ? fuse_reply_buf(req, buffer, len) : fuse_reply_xattr(req, len);
 }
 
 static void on_setxattr(fuse_req_t req, fuse_ino_t id, const char *name, const char *value, size_t len, int flags) {
-  done(req, setxattr(path(id), name, value, len, has("no-xattr-flags") ? 0 : flags));
+  reply_status(req, setxattr(path(id), name, value, len, has_fault("no-xattr-flags") ? 0 : flags));
 }
-static void on_getxattr(fuse_req_t req, fuse_ino_t id, const char *name, size_t room) { reply_xattr(req, room, getxattr(path(id), name, buffer, room)); }
-static void on_listxattr(fuse_req_t req, fuse_ino_t id, size_t room) { reply_xattr(req, room, listxattr(path(id), buffer, room)); }
+static void on_getxattr(fuse_req_t req, fuse_ino_t id, const char *name, size_t size_limit) { reply_xattr(req, size_limit, getxattr(path(id), name, buffer, size_limit)); }
+static void on_listxattr(fuse_req_t req, fuse_ino_t id, size_t size_limit) { reply_xattr(req, size_limit, listxattr(path(id), buffer, size_limit)); }
 static void on_removexattr(fuse_req_t req, fuse_ino_t id, const char *name) {
-  done(req, has("keeps-xattrs") ? (errno = ENOSYS, -1) : removexattr(path(id), name));
+  reply_status(req, has_fault("keeps-xattrs") ? (errno = ENOSYS, -1) : removexattr(path(id), name));
 }
 
-static void grant_lock(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *file, int how) { done(req, 0); }
+static void grant_lock(fuse_req_t req, fuse_ino_t id, struct fuse_file_info *file, int how) { reply_status(req, 0); }
 
 static void refuse_ioctl(fuse_req_t req, fuse_ino_t id, unsigned request, void *argument, struct fuse_file_info *file, unsigned flags,
                          const void *in, size_t in_len, size_t out_len) {
   fuse_reply_err(req, EOPNOTSUPP);
 }
 
-int main(int count, char **words) {
-  fault = count > 3 ? words[3] : "";
+int main(int argc, char **argv) {
+  fault = argc > 3 ? argv[3] : "";
   setrlimit(RLIMIT_NOFILE, &(struct rlimit){20000, 20000});
-  root.fd = open(words[1], O_PATH);
+  root.fd = open(argv[1], O_PATH);
   struct fuse_lowlevel_ops calls = {
       .init = on_init, .lookup = on_lookup, .forget = on_forget, .getattr = on_getattr, .setattr = on_setattr, .readlink = on_readlink,
       .mknod = on_mknod, .mkdir = on_mkdir, .symlink = on_symlink, .link = on_link, .unlink = on_unlink, .rmdir = on_rmdir, .rename = on_rename,
       .open = on_open, .create = on_create, .read = on_read, .write = on_write, .release = on_release, .fallocate = on_fallocate,
       .fsync = on_fsync, .fsyncdir = on_fsync,
       .lseek = on_lseek, .opendir = on_open, .readdir = on_readdir, .releasedir = on_release, .statfs = on_statfs, .setxattr = on_setxattr,
-      .getxattr = on_getxattr, .listxattr = on_listxattr, .removexattr = on_removexattr, .flock = has("grants-locks") ? grant_lock : 0,
-      .ioctl = has("ioctl-errno") ? refuse_ioctl : 0};
-  char *options[] = {words[0], has("no-permissions") ? "-oallow_other,suid" : "-oallow_other,suid,default_permissions"};
+      .getxattr = on_getxattr, .listxattr = on_listxattr, .removexattr = on_removexattr, .flock = has_fault("grants-locks") ? grant_lock : 0,
+      .ioctl = has_fault("ioctl-errno") ? refuse_ioctl : 0};
+  char *options[] = {argv[0], has_fault("no-permissions") ? "-oallow_other,suid" : "-oallow_other,suid,default_permissions"};
   struct fuse_session *session = fuse_session_new(&(struct fuse_args){2, options}, &calls, sizeof calls, 0);
-  if (root.fd < 0 || !session || fuse_session_mount(session, words[2])) return puts("faultfs: cannot mount"), 1;
+  if (root.fd < 0 || !session || fuse_session_mount(session, argv[2])) return puts("faultfs: cannot mount"), 1;
   return fuse_session_loop(session) != 0;
 }

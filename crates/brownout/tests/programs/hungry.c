@@ -1,4 +1,7 @@
-/* Touches 64 MiB before its phase, keeps 16, and touches $BROWNOUT_SIZE bytes for a moment inside it. */
+/*
+ * A benchmark command with a known memory profile. It touches 64 MiB before its measured phase
+ * and keeps 16 MiB of that. Inside the phase it briefly touches $BROWNOUT_SIZE more bytes.
+ */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,6 +12,7 @@ static char *touch(size_t bytes) {
     return memset(mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0), 1, bytes);
 }
 
+/* Marks a boundary of the phase by reading the FIFO that the environment variable `name` gives. */
 static void mark(const char *name) {
     FILE *file = fopen(getenv(name), "r");
     fgetc(file);

@@ -1,6 +1,6 @@
 /* A seeded random program of file system calls, for comparing the models with real filesystems.
  *
- *     random_calls setup            makes the starting files
+ *     random_calls setup            creates the starting files
  *     random_calls FILESYSTEM SEED  makes the calls, and prints a line after each step
  *
  * It avoids the kernel defects that docs/models.md lists, since no model allows them. */
@@ -20,25 +20,25 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-enum { BLOCK = 4096, STEPS = 12, MOST_BYTES = 3 * BLOCK, UNTORN = 0x40 /* RWF_ATOMIC */ };
+enum { BLOCK = 4096, STEPS = 12, MAX_BYTES = 3 * BLOCK, UNTORN = 0x40 /* RWF_ATOMIC */ };
 
-static long must(long result, int line) {
+static long check_result(long result, int line) {
     if (result < 0) {
         fprintf(stderr, "line %d: %s\n", line, strerror(errno));
         exit(1);
     }
     return result;
 }
-#define OK(call) must((long)(call), __LINE__)
+#define OK(call) check_result((long)(call), __LINE__)
 
 static const char *const DIRS[] = {".", "d", "e"};
 static char names[3 + STEPS][16] = {"a", "b", "d/c"};
 static int name_count = 3, names_made, step;
 static const char *filesystem;
 static uint64_t state;
-static _Alignas(BLOCK) char bytes[2 * MOST_BYTES];
+static _Alignas(BLOCK) char bytes[2 * MAX_BYTES];
 
-/* The file that the current step is about, and a descriptor and a size for it. */
+/* The file that the current step acts on, with a descriptor for it and its size. */
 static char *name;
 static int fd;
 static long size;
@@ -51,15 +51,15 @@ static long below(long limit) {
     return (mixed ^ mixed >> 31) % limit;
 }
 
-static int is(const char *kind) { return strcmp(filesystem, kind) == 0; }
-static long blocks(long most) { return (1 + below(most)) * BLOCK; }
+static int is_filesystem(const char *kind) { return strcmp(filesystem, kind) == 0; }
+static long blocks(long max) { return (1 + below(max)) * BLOCK; }
 static long block_inside(void) { return below(size / BLOCK + 1) * BLOCK; }
-static long some_length(void) { return below(2) ? 1 + below(700) : 1 + below(MOST_BYTES); }
+static long some_length(void) { return below(2) ? 1 + below(700) : 1 + below(MAX_BYTES); }
 
-/* Inside the file, at its end, or past a hole. */
+/* An offset inside the file, at its end, or past its end. */
 static long some_offset(void) {
     long place = below(8);
-    return place < 2 ? block_inside() : place < 5 ? below(size + 1) : place < 7 ? size : size + below(MOST_BYTES);
+    return place < 2 ? block_inside() : place < 5 ? below(size + 1) : place < 7 ? size : size + below(MAX_BYTES);
 }
 
 static char *new_name(char *buffer) {
@@ -67,15 +67,15 @@ static char *new_name(char *buffer) {
     return buffer;
 }
 
-static void forget(char *gone) { memmove(gone, names[--name_count], sizeof *names); }
+static void remove_from_names(char *gone) { memmove(gone, names[--name_count], sizeof *names); }
 
-/* The sizes from which a write that was not synced has made some file longer. */
+/* The size that a file had before each unsynced write that extended it. */
 static long old_ends[STEPS];
 static int old_end_count;
 
-/* ext4 loses a synced range that is in the same block as one of those ends, and after it. */
+/* Avoids an ext4 defect: it loses a synced range that follows one of old_ends in the same block. */
 static void before_range_sync(long offset, long length) {
-    for (int n = 0; is("ext4") && n < old_end_count; n++) {
+    for (int n = 0; is_filesystem("ext4") && n < old_end_count; n++) {
         long end = old_ends[n], block_end = (end + BLOCK - 1) / BLOCK * BLOCK;
         if (end < block_end && end < offset + length && offset < block_end) OK(fdatasync(fd));
     }
@@ -105,7 +105,7 @@ static void synced_write(void) {
     write_with(below(4) ? O_DSYNC : O_SYNC, offset, length);
 }
 
-/* A sync of a range that needs no new block, perhaps while another part of the file does. */
+/* A synchronous write that needs no new block, sometimes while an append that does is pending. */
 static void synced_overwrite(void) {
     long length = 1 + below(100);
     if (below(2)) append();
@@ -140,7 +140,7 @@ static void asynchronous_write(void) {
     OK(close(direct));
 }
 
-/* Stores, and then syncs nothing, the mapping, or a mapping of a read-only descriptor. */
+/* Stores through a mapping. Then it msyncs nothing, that mapping, or a read-only descriptor's mapping. */
 static void store(void) {
     if (size == 0) return;
     long offset = below(size), length = 1 + below(size - offset < BLOCK ? size - offset : BLOCK);
@@ -192,21 +192,21 @@ static void move(void) {
 static void replace(void) {
     char *to = names[below(name_count)];
     /* Btrfs can lose a synced file whose name is replaced. */
-    if (is("btrfs") || to == name) return move();
+    if (is_filesystem("btrfs") || to == name) return move();
     OK(rename(name, to));
-    if (access(name, F_OK) < 0) forget(name);
+    if (access(name, F_OK) < 0) remove_from_names(name);
 }
 
 static void remove_name(void) {
     if (name_count == 1) return;
     OK(unlink(name));
-    forget(name);
+    remove_from_names(name);
 }
 
 static void change_mode(void) { OK(fchmod(fd, 0600 | below(64))); }
-static void set_extended(void) { OK(fsetxattr(fd, "user.step", bytes, 8, 0)); }
+static void set_xattr(void) { OK(fsetxattr(fd, "user.step", bytes, 8, 0)); }
 
-/* As `chattr +S` on the file, or `chattr +D` on a directory, which XFS refuses. */
+/* Does `chattr +S` on the file, or `chattr +D` on a directory, which XFS refuses. */
 static void set_flag(void) {
     int on_directory = below(2), flags;
     int target = OK(open(on_directory ? DIRS[below(3)] : name, O_RDONLY));
@@ -238,7 +238,7 @@ static const struct {
     STEP(direct_write), STEP(untorn_write), STEP(asynchronous_write), STEP(store), STEP(store),
     STEP(resize), STEP(resize), STEP(allocate), STEP(allocate), STEP(shift), STEP(shift),
     STEP(create), STEP(add_link), STEP(move), STEP(move), STEP(replace), STEP(remove_name),
-    STEP(change_mode), STEP(set_extended), STEP(set_flag),
+    STEP(change_mode), STEP(set_xattr), STEP(set_flag),
     STEP(sync_file), STEP(sync_data), STEP(sync_data), STEP(write_back), STEP(sync_directory),
 };
 
@@ -247,7 +247,7 @@ static void set_up(void) {
     OK(mkdir("d", 0755));
     OK(mkdir("e", 0755));
     OK(write(OK(creat("untouched", 0644)), "kept\n", 5));
-    /* Every block differs, so that one at the wrong offset shows. */
+    /* Every block differs, so that a block at the wrong offset is detected. */
     for (size_t at = 0; at < sizeof bytes; at++) bytes[at] = '0' + at / BLOCK;
     for (int file = 0; file < 3; file++) OK(write(OK(creat(names[file], 0644)), bytes, SIZES[file]));
 }
@@ -258,7 +258,7 @@ int main(int count, char **arguments) {
     filesystem = arguments[1];
     state = strtoull(arguments[2], NULL, 10);
     for (step = 0; step < STEPS; step++) {
-        /* Most steps are about one file, since it is their combinations that are of interest. */
+        /* Most steps act on the same file, because their interactions are what is being tested. */
         name = names[below(3) ? strtoull(arguments[2], NULL, 10) % 3 % name_count : (size_t)below(name_count)];
         fd = OK(open(name, O_RDWR));
         size = OK(lseek(fd, 0, SEEK_END));
@@ -268,7 +268,7 @@ int main(int count, char **arguments) {
         OK(close(fd));
         OK(dprintf(1, "%d %s\n", step, KINDS[kind].name));
     }
-    /* So that even a program whose steps all did nothing has changed something. */
+    /* Changes something even if every step happened to do nothing. */
     OK(mkdir("last", 0755));
     return 0;
 }

@@ -1,4 +1,4 @@
-/* Programs whose verdicts depend on the fine print of a system call. The argument chooses one.
+/* Programs whose verdicts depend on the exact semantics of a system call. The argument chooses one.
  *
  * Each starts with a file "f" of 16 KiB of "o", changes it or renames "a" to "b", and acknowledges.
  * $OUTSIDE is a directory on the same filesystem, outside the data directory. */
@@ -22,14 +22,14 @@
 
 enum { BLOCK = 4096, SIZE = 4 * BLOCK, UNTORN = 0x40 /* RWF_ATOMIC */ };
 
-static long must(long result, int line) {
+static long check_result(long result, int line) {
     if (result == -1) {
         fprintf(stderr, "line %d: %s\n", line, strerror(errno));
         exit(1);
     }
     return result;
 }
-#define OK(call) must((long)(call), __LINE__)
+#define OK(call) check_result((long)(call), __LINE__)
 
 static int f;
 static char draft[4096];
@@ -80,7 +80,7 @@ static void stored_outside(void) {
     move_in();
 }
 
-/* The recorder stops following an unmapped file once many others have been mapped. */
+/* The recorder stops tracking an unmapped file after many other mmap calls. */
 static void stored_outside_and_unmapped(int syncs) {
     char *bytes = memcpy(mapped_draft(), "new", 3);
     if (syncs) OK(msync(bytes, BLOCK, MS_SYNC));
@@ -195,7 +195,7 @@ static void aio_after_main_has_exited(void) {
     pthread_exit(NULL);
 }
 
-/* Past this limit a write is cut short, and one that starts there fails. */
+/* Beyond RLIMIT_FSIZE, a write that crosses the limit is short, and one that starts there fails. */
 static void fail_and_fall_short(void) {
     signal(SIGXFSZ, SIG_IGN);
     OK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){SIZE + 2, SIZE + 2}));
@@ -238,7 +238,7 @@ static void grow_by_truncate(void) {
     OK(fsync(f));
 }
 
-/* Fills the filesystem, so it is only for a small volume of the test's own. */
+/* Fills the filesystem, so run it only on a small volume that the test created. */
 static void fallocate_fails(void) {
     struct stat found;
     if (fallocate(f, 0, 0, 64 << 20) == 0 || errno != ENOSPC) exit(1);

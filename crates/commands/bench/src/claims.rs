@@ -1,4 +1,5 @@
-//! A claims file, format 1: each published sentence, bound to the evidence that supports it.
+//! Implements `report --claims`: checks each published sentence against the benchmark evidence that
+//! it cites.
 
 mod sentence;
 
@@ -11,114 +12,129 @@ use brownout_report::{Evidence, Run};
 use serde::Deserialize;
 use toml::Spanned;
 
+use crate::comparison::{CaseSamples, ComparisonMethod, ComparisonResult};
+use crate::evaluate::ADMISSION;
 use crate::export::{markdown_table, write_csv};
-use crate::family::{Flaw, Name, Words, parse_toml};
-use crate::figures::{Change, Method, Samples};
-use crate::judge::ADMISSION;
-use crate::records::Campaign;
-use crate::units::Unit;
-use crate::{Error, Exports, custody, meter};
+use crate::family::{ConfigError, Identifier, NonEmptyText, parse_toml};
+use crate::records::BenchCampaign;
+use crate::units::MetricUnit;
+use crate::{Error, ExportOptions, custody, metrics};
 
-/// The fewest digits of a hash that name it.
-const SHORTEST_HASH: usize = 12;
+/// The minimum number of hex digits with which a claims file may abbreviate a hash.
+const MIN_HASH_DIGITS: usize = 12;
 
+/// A parsed claims file, in format version 1.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Claims {
+struct ClaimsFile {
     #[serde(rename = "version")]
     _version: u32,
-    /// Each evidence directory, by the name that claims know it by.
-    evidence: BTreeMap<Name, Spanned<Binding>>,
+    /// The evidence directories, by the name that claims use for them.
+    evidence: BTreeMap<Identifier, Spanned<EvidenceRef>>,
     #[serde(rename = "claim")]
-    claims: Vec<Spanned<Claim>>,
+    claims: Vec<Spanned<PublishedClaim>>,
 }
 
+/// An `[evidence.NAME]` table: a directory of evidence, pinned by the hash of its manifest.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Binding {
+struct EvidenceRef {
     dir: PathBuf,
     manifest: String,
-    /// With it the claims are about that commit, and not about the present sources.
+    /// If set, the claims describe this commit, so later changes to the sources do not make the
+    /// evidence stale.
     commit: Option<String>,
 }
 
+/// A `[[claim]]` table: one sentence about one metric of one benchmark case.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Claim {
-    id: Name,
-    text: Words,
-    evidence: Name,
+struct PublishedClaim {
+    id: Identifier,
+    text: NonEmptyText,
+    evidence: Identifier,
     case: String,
     metric: String,
     #[serde(default)]
-    says: Says,
+    says: ClaimStrength,
     #[serde(default)]
-    kind: Kind,
+    kind: ClaimKind,
     /// The file that publishes the sentence.
     document: Option<PathBuf>,
 }
 
+/// What a claim's sentence is allowed to assert.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-enum Says {
-    /// That the candidate is better.
+enum ClaimStrength {
+    /// The sentence may say that the candidate is better than the baseline.
     #[default]
     Better,
-    /// Only what was measured.
+    /// The sentence may only quote measured values.
     Figures,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-enum Kind {
+enum ClaimKind {
+    /// A claim about measured performance, which needs realistic data.
     #[default]
     Empirical,
-    /// About counts of work, which a synthetic fixture can show.
+    /// A claim about work counts, for which a synthetic fixture is good enough.
     Structural,
 }
 
-impl Claims {
-    fn check(&self) -> Result<(), Flaw> {
+impl ClaimsFile {
+    fn validate(&self) -> Result<(), ConfigError> {
         let mut ids = BTreeSet::new();
-        for at in &self.claims {
-            let (claim, flaw) = (at.get_ref(), |cause: String| Err(Flaw(at.span().start, cause)));
+        for spanned in &self.claims {
+            let (claim, error) =
+                (spanned.get_ref(), |cause: String| Err(ConfigError(spanned.span().start, cause)));
             if !ids.insert(&claim.id) {
-                return flaw(format!("two claims have the id {:?}. Rename one", claim.id.0));
+                return error(format!(
+                    "two claims have the id {:?}. Rename one of them",
+                    claim.id.0
+                ));
             }
             if !self.evidence.contains_key(&claim.evidence) {
-                return flaw(format!("there is no [evidence.{}]. Add it", claim.evidence.0));
+                return error(format!(
+                    "this claim cites [evidence.{}], which is missing. Add that table",
+                    claim.evidence.0
+                ));
             }
         }
         Ok(())
     }
 }
 
-/// Evidence that has been read, and why no claim may rest on it.
-struct Opened {
+/// A benchmark's evidence directory, loaded so that claims can be checked against it.
+struct LoadedEvidence {
     evidence: Evidence,
-    campaign: Campaign,
-    objection: Option<String>,
+    campaign: BenchCampaign,
+    /// Why every claim that cites this evidence is refused, if it is unusable.
+    refusal: Option<String>,
 }
 
-fn names(hash: &str, given: &str) -> bool {
-    given.len() >= SHORTEST_HASH && hash.starts_with(&given.to_lowercase())
+/// Whether `given` is a long enough prefix of `hash`.
+fn is_hash_prefix(hash: &str, given: &str) -> bool {
+    given.len() >= MIN_HASH_DIGITS && hash.starts_with(&given.to_lowercase())
 }
 
-impl Binding {
-    fn open(&self, home: &Path) -> Result<Opened, Error> {
-        let evidence = Evidence::open(&home.join(&self.dir))?;
-        let campaign = Campaign::read(&evidence)?;
-        let objection = self.objection(&evidence, &campaign)?;
-        Ok(Opened { evidence, campaign, objection })
+impl EvidenceRef {
+    fn open(&self, base_dir: &Path) -> Result<LoadedEvidence, Error> {
+        let evidence = Evidence::open(&base_dir.join(&self.dir))?;
+        let campaign = BenchCampaign::read(&evidence)?;
+        let refusal = self.refusal(&evidence, &campaign)?;
+        Ok(LoadedEvidence { evidence, campaign, refusal })
     }
 
-    fn objection(
+    fn refusal(
         &self,
         evidence: &Evidence,
-        Campaign { header, family, .. }: &Campaign,
+        BenchCampaign { header, family, .. }: &BenchCampaign,
     ) -> Result<Option<String>, Error> {
-        let Some(seal) = evidence.seal() else {
-            return Ok(Some("its run did not finish".to_owned()));
+        let Some(seal) = evidence.manifest_hash() else {
+            return Ok(Some("the benchmark run did not finish".to_owned()));
         };
         let admission = evidence.checks().find(|check| check.id == ADMISSION);
         let source = header
@@ -126,56 +142,65 @@ impl Binding {
             .as_ref()
             .filter(|source| !source.is_dirty)
             .map(|source| source.commit.as_str());
-        Ok(Some(if !names(seal, &self.manifest) {
-            format!("its evidence has the manifest {seal}, and not {:?}", self.manifest)
+        Ok(Some(if !is_hash_prefix(seal, &self.manifest) {
+            format!(
+                "the evidence has the manifest {seal}, but the claims file expects {:?}",
+                self.manifest
+            )
         } else if !header.exploratory.is_empty() {
-            format!("its run is exploratory: {}", header.exploratory.join("; "))
+            format!("the benchmark run is exploratory: {}", header.exploratory.join("; "))
         } else if admission.is_none_or(|check| check.status != Status::Pass) {
-            format!("its run was {}", admission.map_or("not admitted", |check| &check.message))
+            format!(
+                "the benchmark run was {}",
+                admission.map_or("not admitted", |check| &check.message)
+            )
         } else if family.baseline.is_none() {
-            "its run is unpaired: the family has no baseline".to_owned()
+            "the benchmark run is unpaired: the family has no baseline".to_owned()
         } else if header.is_same_twice {
-            "its run is of A against A: the arms have the same commands, settings and binaries"
+            "the benchmark compares A against A: both arms have the same commands, settings and binaries"
                 .to_owned()
         } else if let Some(commit) = &self.commit {
-            if source.is_some_and(|source| names(source, commit)) {
+            if source.is_some_and(|source| is_hash_prefix(source, commit)) {
                 return Ok(None);
             }
             format!(
-                "it is about the commit {commit}, and its run was of {}",
-                source.unwrap_or("sources that no commit holds")
+                "it is about the commit {commit}, but the benchmark measured {}",
+                source.unwrap_or("uncommitted sources")
             )
         } else {
-            let changes = custody::changes(header, &evidence.dir().join(&header.home))?;
+            let changes = custody::changed_inputs(header, &evidence.dir().join(&header.home))?;
             if changes.is_empty() {
                 return Ok(None);
             }
-            format!("its evidence is stale: {}", changes.join("; "))
+            format!("the evidence is stale: {}", changes.join("; "))
         }))
     }
 }
 
-/// The most that a case is seen to have held or moved. A size is otherwise only a label.
-fn most_bytes(samples: &Samples<'_>) -> u64 {
-    let of_row = |row: &&crate::records::Row| {
+/// The largest byte count that any metric or fixture of a case shows. Without this check, a case's
+/// size would be only a label.
+fn max_observed_bytes(samples: &CaseSamples<'_>) -> u64 {
+    let row_max = |row: &&crate::records::SampleRow| {
         let names =
             row.metrics.keys().filter(|name| name.ends_with("_bytes") && !name.starts_with("rss_"));
         let fixture = row.fixture.as_ref().map(|fixture| fixture.logical_bytes);
-        names.filter_map(|name| row.get(name).ok()).chain(fixture).max()
+        names.filter_map(|name| row.metric(name).ok()).chain(fixture).max()
     };
-    samples.rows.iter().filter_map(of_row).max().unwrap_or(0)
+    samples.rows.iter().filter_map(row_max).max().unwrap_or(0)
 }
 
-impl Claim {
-    fn rests_on_synthetic(&self, samples: &Samples<'_>) -> bool {
+impl PublishedClaim {
+    /// Whether the case's data is synthetic: declared so, mostly zeros, or mostly holes.
+    fn uses_synthetic_data(&self, samples: &CaseSamples<'_>) -> bool {
         let is_declared = samples
             .case
             .scenario
             .fixture
             .as_ref()
             .is_some_and(|name| samples.family.fixtures[name].synthetic);
-        let is_sparse = |row: &&crate::records::Row| {
-            let space = row.get(meter::DISK_BEFORE).ok().zip(row.get(meter::LOGICAL_BEFORE).ok());
+        let is_sparse = |row: &&crate::records::SampleRow| {
+            let space =
+                row.metric(metrics::DISK_BEFORE).ok().zip(row.metric(metrics::LOGICAL_BEFORE).ok());
             space.is_some_and(|(allocated, logical)| logical / 2 > allocated + (64 << 10))
         };
         is_declared
@@ -186,24 +211,26 @@ impl Claim {
                 .any(|row| row.fixture.as_ref().is_some_and(|fixture| fixture.is_hollow))
     }
 
-    /// The sentence with its figures, or why it is refused.
-    fn judge(&self, opened: &Opened) -> Result<String, String> {
-        opened.objection.clone().map_or(Ok(()), Err)?;
-        let cases = opened.campaign.samples();
+    /// Returns the claim's sentence with its values filled in, or the reason why it is refused.
+    fn evaluate(&self, loaded: &LoadedEvidence) -> Result<String, String> {
+        loaded.refusal.clone().map_or(Ok(()), Err)?;
+        let cases = loaded.campaign.samples();
         let Some(samples) = cases.iter().find(|samples| samples.case.id == self.case) else {
             return Err(format!(
-                "{:?} was not measured. The cases are {}",
+                "the case {:?} was not measured. The measured cases are {}",
                 self.case,
-                opened.campaign.header.cases.join(", ")
+                loaded.campaign.header.cases.join(", ")
             ));
         };
-        let figure = samples
-            .figure(&self.metric)
+        let stats = samples
+            .stats(&self.metric)
             .map_err(|reason| format!("{} is null: {reason}", self.metric))?;
-        if figure.method == Method::ThreePair && figure.leans_worse() {
-            return Err("it rests on a loss that the three-pair rule tolerated".to_owned());
+        if stats.method == ComparisonMethod::ThreePair && stats.has_median_loss() {
+            return Err(
+                "the candidate is worse, by a margin that the three-pair rule tolerated".to_owned()
+            );
         }
-        // The id of a gate is its domain, its case or its scenario, its metric and its bound.
+        // A gate's check id has the form DOMAIN/CASE-OR-SCENARIO/METRIC/BOUND.
         let is_of_case = |check: &&Check| {
             let subject =
                 check.id.split_once('/').and_then(|(_, rest)| rest.rsplitn(3, '/').nth(2));
@@ -211,62 +238,79 @@ impl Claim {
                 subject == self.case || subject == samples.case.scenario.id.0
             })
         };
-        for check in opened.evidence.checks().filter(is_of_case) {
-            if crate::judge::is_tolerated(check) {
-                return Err(format!("it rests on a tolerated result: {}", check.message));
-            }
-            if check.status == Status::Expected && self.says == Says::Better {
+        for check in loaded.evidence.checks().filter(is_of_case) {
+            if crate::evaluate::is_tolerated(check) {
                 return Err(format!(
-                    "a gate of its case was waived, so it may only give figures: {}",
+                    "its case has a regression that was only tolerated: {}",
+                    check.message
+                ));
+            }
+            if check.status == Status::Expected && self.says == ClaimStrength::Better {
+                return Err(format!(
+                    "a gate of its case was waived, so the claim needs says = \"figures\": {}",
                     check.message
                 ));
             }
         }
-        let is_of_work = figure.unit == Unit::Count
-            || figure.unit == Unit::Bytes
-                && (meter::is_work(&self.metric) || !meter::is_resource(&self.metric));
+        let is_work_count = stats.unit == MetricUnit::Count
+            || stats.unit == MetricUnit::Bytes
+                && (metrics::is_work(&self.metric) || !metrics::is_resource(&self.metric));
         match self.kind {
-            Kind::Structural if !is_of_work => {
+            ClaimKind::Structural if !is_work_count => {
                 return Err(
-                    "a structural claim is about counts of work, and not time or memory".to_owned()
+                    "a structural claim must be about work counts, not time or memory".to_owned()
                 );
             }
-            Kind::Empirical if self.rests_on_synthetic(samples) => {
+            ClaimKind::Empirical if self.uses_synthetic_data(samples) => {
                 return Err(
-                    "its size is synthetic: the fixture says so, or is mostly holes or zeros"
+                    "the data is synthetic: the fixture is marked so, or is mostly holes or zeros"
                         .to_owned(),
                 );
             }
             _ => {}
         }
-        if let Some(size) = samples.case.size.filter(|size| most_bytes(samples) < size / 2) {
-            let size = Unit::Bytes.show(size as f64);
+        if let Some(size) = samples.case.size.filter(|size| max_observed_bytes(samples) < size / 2)
+        {
+            let size = MetricUnit::Bytes.format(size as f64);
             return Err(format!(
-                "its case is of {size}, and no file or count of bytes in it is half as large"
+                "the case's size is {size}, but no fixture, file or byte metric reaches half of that"
             ));
         }
-        if figure.unit == Unit::Time
-            && figure.candidate.median() == 0.0
-            && self.says == Says::Better
+        if stats.unit == MetricUnit::Time
+            && stats.candidate.median() == 0.0
+            && self.says == ClaimStrength::Better
         {
-            return Err("its timer reads 0, so it has timed nothing".to_owned());
+            return Err(
+                "the candidate's median time is 0, so the timer measured nothing".to_owned()
+            );
         }
-        if self.says == Says::Better && figure.direction() != Some(Change::Better) {
+        if self.says == ClaimStrength::Better && stats.direction() != Some(ComparisonResult::Better)
+        {
             return Err(format!(
                 "the candidate is not shown to be better: the ratio is {}",
-                figure.ratio_cell().unwrap_or_default()
+                stats.format_ratio().unwrap_or_default()
             ));
         }
-        sentence::check_words(&self.text.0, &samples.case, self.says == Says::Better, &figure)?;
-        sentence::fill(&self.text.0, &samples.case, &figure)
+        sentence::check_wording(
+            &self.text.0,
+            &samples.case,
+            self.says == ClaimStrength::Better,
+            &stats,
+        )?;
+        sentence::fill_placeholders(&self.text.0, &samples.case, &stats)
     }
 
-    fn require_published(&self, sentence: &str, home: &Path) -> Result<Result<(), String>, Error> {
+    /// Checks that the claim's `document` contains `sentence`, ignoring differences in whitespace.
+    fn require_published(
+        &self,
+        sentence: &str,
+        base_dir: &Path,
+    ) -> Result<Result<(), String>, Error> {
         let Some(document) = &self.document else { return Ok(Ok(())) };
-        let words =
+        let normalize =
             |text: &str| format!(" {} ", text.split_whitespace().collect::<Vec<&str>>().join(" "));
-        let text = brownout_report::read_bytes(&home.join(document), 16)?;
-        let is_there = words(&String::from_utf8_lossy(&text)).contains(&words(sentence));
+        let text = brownout_report::read_bytes(&base_dir.join(document), 16)?;
+        let is_there = normalize(&String::from_utf8_lossy(&text)).contains(&normalize(sentence));
         Ok(if is_there {
             Ok(())
         } else {
@@ -275,40 +319,41 @@ impl Claim {
     }
 }
 
-/// Judges each claim in the file `path`. The `exports` are written only if all hold.
-pub fn check_claims(path: &Path, exports: &Exports, run: &Run) -> Result<(), Error> {
-    let file: Claims = parse_toml(&brownout_report::read_text(path)?, path, Claims::check)?;
-    let (home, mut opened) = (path.parent().unwrap_or(path), BTreeMap::new());
+/// Checks every claim in the claims file at `path`. Writes the `exports` only if all claims hold.
+pub fn check_claims(path: &Path, exports: &ExportOptions, run: &Run) -> Result<(), Error> {
+    let file: ClaimsFile =
+        parse_toml(&brownout_report::read_text(path)?, path, ClaimsFile::validate)?;
+    let (base_dir, mut loaded) = (path.parent().unwrap_or(path), BTreeMap::new());
     let heading = ["claim", "sentence", "case", "metric", "samples", "evidence", "manifest"];
     let mut table = vec![heading.map(str::to_owned).to_vec()];
     for claim in file.claims.iter().map(Spanned::get_ref) {
-        let binding = file.evidence[&claim.evidence].get_ref();
-        exports.require_outside(Some(&home.join(&binding.dir)))?;
-        let opened: &Opened = match opened.entry(&claim.evidence) {
+        let reference = file.evidence[&claim.evidence].get_ref();
+        exports.require_outside(Some(&base_dir.join(&reference.dir)))?;
+        let loaded: &LoadedEvidence = match loaded.entry(&claim.evidence) {
             Entry::Occupied(entry) => entry.into_mut(),
-            Entry::Vacant(entry) => entry.insert(binding.open(home)?),
+            Entry::Vacant(entry) => entry.insert(reference.open(base_dir)?),
         };
-        let judged = match claim.judge(opened) {
-            Ok(sentence) => claim.require_published(&sentence, home)?.map(|()| sentence),
+        let result = match claim.evaluate(loaded) {
+            Ok(sentence) => claim.require_published(&sentence, base_dir)?.map(|()| sentence),
             refused => refused,
         };
         let id = format!("claim/{}", claim.id.0);
-        match judged {
+        match result {
             Err(why) => run.check(
-                Check::new(id, Status::Fail, format!("{} is refused: {why}", claim.id.0))
+                Check::new(id, Status::Fail, format!("the claim {} is refused: {why}", claim.id.0))
                     .note("class", "documentation failure"),
             ),
             Ok(sentence) => {
                 run.check(Check::new(id, Status::Pass, &sentence));
-                let cases = opened.campaign.samples();
-                let figure = cases
+                let cases = loaded.campaign.samples();
+                let stats = cases
                     .iter()
                     .find(|samples| samples.case.id == claim.case)
-                    .and_then(|samples| samples.figure(&claim.metric).ok());
-                let count = figure.map_or(0, |figure| figure.candidate.len()).to_string();
+                    .and_then(|samples| samples.stats(&claim.metric).ok());
+                let count = stats.map_or(0, |stats| stats.candidate.len()).to_string();
                 let (dir, seal) = (
-                    binding.dir.display().to_string(),
-                    opened.evidence.seal().unwrap_or_default().to_owned(),
+                    reference.dir.display().to_string(),
+                    loaded.evidence.manifest_hash().unwrap_or_default().to_owned(),
                 );
                 table.push(vec![
                     claim.id.0.clone(),
@@ -337,21 +382,21 @@ mod tests {
 
     #[test]
     fn no_damaged_claim_panics() {
-        let home = brownout_testkit::sample_path("");
-        let binding = |text: &str| parse_toml(text, &home, Claims::check);
+        let base_dir = brownout_testkit::sample_path("");
+        let parse = |text: &str| parse_toml(text, &base_dir, ClaimsFile::validate);
         let good = brownout_testkit::sample("claims.toml");
-        let opened = binding(&good)
+        let loaded = parse(&good)
             .unwrap()
             .evidence
             .values()
             .next()
             .unwrap()
             .get_ref()
-            .open(&home)
+            .open(&base_dir)
             .unwrap();
         brownout_testkit::fuzz(&good, |text| {
-            binding(text).is_ok_and(|file| {
-                file.claims.iter().all(|claim| claim.get_ref().judge(&opened).is_ok())
+            parse(text).is_ok_and(|file| {
+                file.claims.iter().all(|claim| claim.get_ref().evaluate(&loaded).is_ok())
             })
         });
     }

@@ -1,79 +1,83 @@
-//! What was measured, exactly, and whether that is still what is there.
+//! Custody: records exactly which sources and programs were measured, and detects later changes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use brownout_base::{Check, Status};
-use brownout_process::{Job, Keeper};
+use brownout_process::{CommandSpec, Reaper};
 use brownout_report::{Evidence, Run};
 use brownout_sys::find_program;
 
 use crate::Error;
-use crate::family::{Family, Side};
-use crate::records::{Campaign, Header, Source};
+use crate::family::{ArmSide, BenchFamily};
+use crate::records::{BenchCampaign, CampaignHeader, GitRevision};
 use crate::tree::source_digest;
 
 const INTERPRETERS: [&str; 6] = ["sh", "bash", "python", "perl", "ruby", "node"];
 
-type Digests = BTreeMap<String, String>;
+/// SHA-256 digests, by file or program name.
+type DigestMap = BTreeMap<String, String>;
 
-/// Asks about the repository that holds a directory.
-pub(crate) struct Git<'a>(pub(crate) &'a mut Keeper, pub(crate) &'a Path);
+/// Runs git queries on the repository that contains a directory.
+pub(crate) struct GitRepo<'a>(pub(crate) &'a mut Reaper, pub(crate) &'a Path);
 
-impl Git<'_> {
-    /// What git prints. There is nothing if it fails, as it does outside a repository, or is missing.
-    fn ask(&mut self, words: &[&str]) -> Result<Option<String>, Error> {
+impl GitRepo<'_> {
+    /// Runs git and returns its output. Returns `None` if git is missing or fails, as it does
+    /// outside a repository.
+    fn query(&mut self, args: &[&str]) -> Result<Option<String>, Error> {
         let start = [
             "/bin/sh",
             "-c",
             "exec git --no-optional-locks --literal-pathspecs \"$@\" 2>/dev/null",
             "git",
         ];
-        let argv = start.iter().chain(words).map(Into::into).collect();
-        let job = Job {
+        let argv = start.iter().chain(args).map(Into::into).collect();
+        let spec = CommandSpec {
             argv,
             cwd: self.1.into(),
             env: Vec::new(),
-            limit: Duration::from_secs(120),
-            spare_descendants: false,
+            timeout: Duration::from_secs(120),
+            keep_daemons: false,
         };
-        let outcome = self.0.run(&job)?;
-        Ok(outcome.ending.is_success().then_some(outcome.output))
+        let result = self.0.run(&spec)?;
+        Ok(result.exit.is_success().then_some(result.output))
     }
 
-    pub(crate) fn source(&mut self) -> Result<Option<Source>, Error> {
-        let Some(ids) = self.ask(&["rev-parse", "HEAD", "HEAD^{tree}"])? else { return Ok(None) };
+    pub(crate) fn revision(&mut self) -> Result<Option<GitRevision>, Error> {
+        let Some(ids) = self.query(&["rev-parse", "HEAD", "HEAD^{tree}"])? else { return Ok(None) };
         let is_dirty = self
-            .ask(&["status", "--porcelain", "--untracked-files=no"])?
+            .query(&["status", "--porcelain", "--untracked-files=no"])?
             .is_none_or(|changes| !changes.is_empty());
-        Ok(ids.split_once('\n').map(|(commit, tree)| Source {
+        Ok(ids.split_once('\n').map(|(commit, tree)| GitRevision {
             commit: commit.to_owned(),
             tree: tree.to_owned(),
             is_dirty,
         }))
     }
 
-    /// The last commit that changed the file `name`, if HEAD has it as it is.
+    /// The last commit that changed the file `name`, or `None` if the file differs from HEAD.
     pub(crate) fn commit_of(&mut self, name: &str) -> Result<Option<String>, Error> {
-        let committed = self.ask(&["rev-parse", &format!("HEAD:./{name}")])?;
-        if committed.is_none() || committed != self.ask(&["hash-object", "--", name])? {
+        let committed = self.query(&["rev-parse", &format!("HEAD:./{name}")])?;
+        if committed.is_none() || committed != self.query(&["hash-object", "--", name])? {
             return Ok(None);
         }
-        self.ask(&["log", "-1", "--no-show-signature", "--format=%H", "--", name])
+        self.query(&["log", "-1", "--no-show-signature", "--format=%H", "--", name])
     }
 
-    /// Whether something at `path` is outside the repository, or is not ignored and not as HEAD has it.
-    pub(crate) fn is_changed(&mut self, path: &str) -> Result<bool, Error> {
+    /// Whether `path` has uncommitted changes or lies outside the repository. Ignored files do not
+    /// count.
+    pub(crate) fn is_uncommitted(&mut self, path: &str) -> Result<bool, Error> {
         Ok(self
-            .ask(&["status", "--porcelain", "--untracked-files=normal", "--", path])?
+            .query(&["status", "--porcelain", "--untracked-files=normal", "--", path])?
             .is_none_or(|changes| !changes.is_empty()))
     }
 
-    /// The way to its directory from `evidence`: a relative one if both are in the repository, so that it holds in a clone.
-    pub(crate) fn way_from(&mut self, evidence: &Path) -> Result<PathBuf, Error> {
+    /// The path from `evidence` to the family's directory. It is relative if both are in the
+    /// repository, so that it stays valid in a clone.
+    pub(crate) fn path_from(&mut self, evidence: &Path) -> Result<PathBuf, Error> {
         let (top, evidence) = (
-            self.ask(&["rev-parse", "--show-toplevel"])?,
+            self.query(&["rev-parse", "--show-toplevel"])?,
             evidence.canonicalize().map_err(Error::at(evidence))?,
         );
         let inside = top.and_then(|top| {
@@ -85,19 +89,20 @@ impl Git<'_> {
     }
 }
 
-/// The words of `command` that stand where a program does, or an interpreter's script.
+/// The words of a shell command that name a program, or the script given to an interpreter.
 fn program_words(command: &str) -> impl Iterator<Item = &str> {
     command.split([';', '|', '&', '\n', '(']).flat_map(|simple| {
-        let is_lead = |word: &&str| {
+        let is_prefix = |word: &&str| {
             word.contains('=') || ["exec", "then", "else", "do", "if", "env"].contains(word)
         };
         let mut words = simple
             .split_whitespace()
-            .skip_while(is_lead)
+            .skip_while(is_prefix)
             .map(|word| word.trim_matches(['"', '\'', ')']));
         let program = words.next();
         let name = program.map(|program| {
-            program.trim_end_matches(|letter: char| letter.is_ascii_digit() || letter == '.')
+            program
+                .trim_end_matches(|character: char| character.is_ascii_digit() || character == '.')
         });
         let is_interpreter = name
             .and_then(|name| name.rsplit('/').next())
@@ -106,42 +111,52 @@ fn program_words(command: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// All the words of `command`, without their quotes.
-pub(crate) fn words(command: &str) -> impl Iterator<Item = &str> {
+/// Splits a shell command into words at whitespace, quotes and operators.
+pub(crate) fn shell_words(command: &str) -> impl Iterator<Item = &str> {
     command
-        .split(|letter: char| letter.is_whitespace() || "\"';|&()<>=".contains(letter))
+        .split(|character: char| character.is_whitespace() || "\"';|&()<>=".contains(character))
         .filter(|word| !word.is_empty())
 }
 
-fn locate(word: &str, home: &Path) -> Option<PathBuf> {
-    find_program(word.as_ref(), home)
-        // brownout: allow(exists) a word of a command is only a guess at a path
-        .or_else(|| Some(home.join(word)).filter(|path| path.is_file()))
+fn locate_program(word: &str, family_dir: &Path) -> Option<PathBuf> {
+    find_program(word.as_ref(), family_dir)
+        // brownout: allow(exists) a word of a command may not be a path at all
+        .or_else(|| Some(family_dir.join(word)).filter(|path| path.is_file()))
 }
 
-/// Those of the programs that `commands` name. One that cannot be read has none.
-pub(crate) fn program_digests<'a>(commands: impl Iterator<Item = &'a str>, home: &Path) -> Digests {
-    // A program may also be the argument of another, as of `taskset`.
+/// The digests of the programs that `commands` name. Unreadable programs are left out.
+pub(crate) fn program_digests<'a>(
+    commands: impl Iterator<Item = &'a str>,
+    family_dir: &Path,
+) -> DigestMap {
+    // A program may also be an argument of a wrapper such as `taskset`.
     let is_program =
-        |word: &&str| word.contains('/') && find_program(word.as_ref(), home).is_some();
+        |word: &&str| word.contains('/') && find_program(word.as_ref(), family_dir).is_some();
     let words: BTreeSet<&str> = commands
-        .flat_map(|command| program_words(command).chain(words(command).filter(is_program)))
+        .flat_map(|command| program_words(command).chain(shell_words(command).filter(is_program)))
         .collect();
     words
         .into_iter()
-        .filter_map(|word| Some((word.to_owned(), source_digest(&locate(word, home)?).ok()?)))
+        .filter_map(|word| {
+            Some((word.to_owned(), source_digest(&locate_program(word, family_dir)?).ok()?))
+        })
         .collect()
 }
 
 pub(crate) fn file_digests<'a>(
     names: impl Iterator<Item = &'a str>,
-    home: &Path,
-) -> Result<Digests, Error> {
-    names.map(|name| Ok((name.to_owned(), source_digest(&home.join(name))?))).collect()
+    family_dir: &Path,
+) -> Result<DigestMap, Error> {
+    names.map(|name| Ok((name.to_owned(), source_digest(&family_dir.join(name))?))).collect()
 }
 
-/// Whether the arms are alike, once each file that they name is replaced by its digest.
-pub(crate) fn is_same_twice(family: &Family, files: &Digests, programs: &Digests) -> bool {
+/// Whether both arms have the same command, environment and `on`, comparing the files that they
+/// name by digest. Such a run compares A against A.
+pub(crate) fn arms_are_identical(
+    family: &BenchFamily,
+    files: &DigestMap,
+    programs: &DigestMap,
+) -> bool {
     let digest = |word: &str| {
         let word = word.trim_matches(['"', '\'']);
         let named = files
@@ -150,7 +165,7 @@ pub(crate) fn is_same_twice(family: &Family, files: &Digests, programs: &Digests
             .find(|(name, _)| name.trim_start_matches("./") == word.trim_start_matches("./"));
         named.map_or(word, |(_, digest)| digest).to_owned()
     };
-    let [baseline, candidate] = [Side::Baseline, Side::Candidate].map(|side| {
+    let [baseline, candidate] = [ArmSide::Baseline, ArmSide::Candidate].map(|side| {
         let arm = family.arm(side);
         let command: Vec<String> = arm.command.0.split_whitespace().map(digest).collect();
         let env: Vec<(&String, String)> =
@@ -160,10 +175,17 @@ pub(crate) fn is_same_twice(family: &Family, files: &Digests, programs: &Digests
     family.baseline.is_some() && baseline == candidate
 }
 
-/// A phrase for each file or program of `header` that is no longer as it was.
-pub(crate) fn changes(header: &Header, home: &Path) -> Result<Vec<String>, Error> {
-    let files = header.files.iter().map(|(name, digest)| (name, digest, Some(home.join(name))));
-    let programs = header.programs.iter().map(|(name, digest)| (name, digest, locate(name, home)));
+/// Describes each file or program in `header` that has changed or is missing.
+pub(crate) fn changed_inputs(
+    header: &CampaignHeader,
+    family_dir: &Path,
+) -> Result<Vec<String>, Error> {
+    let files =
+        header.files.iter().map(|(name, digest)| (name, digest, Some(family_dir.join(name))));
+    let programs = header
+        .programs
+        .iter()
+        .map(|(name, digest)| (name, digest, locate_program(name, family_dir)));
     let mut changes = Vec::new();
     for (name, digest, path) in files.chain(programs) {
         match path {
@@ -179,25 +201,29 @@ pub(crate) fn changes(header: &Header, home: &Path) -> Result<Vec<String>, Error
     Ok(changes)
 }
 
-/// If `dir` holds a benchmark's intact evidence, says whether it is of the sources that are now in `sources`, or where it was run.
+/// Reports whether the benchmark evidence in `dir` still matches its sources. The sources are
+/// looked for in `sources`, or else where the benchmark ran. Does nothing for other evidence, or
+/// for evidence that has already failed verification.
 pub fn verify_sources(dir: &Path, sources: Option<&Path>, run: &Run) -> Result<(), Error> {
-    if run.has_failed() || !Campaign::is_in(dir)? {
+    if run.has_failed() || !BenchCampaign::exists_in(dir)? {
         return Ok(());
     }
-    let header = Campaign::read(&Evidence::open(dir)?)?.header;
-    let home = sources.map_or_else(|| dir.join(&header.home), Path::to_owned);
-    let (status, message) = if sources.is_none() && !home.try_exists().map_err(Error::at(&home))? {
+    let header = BenchCampaign::read(&Evidence::open(dir)?)?.header;
+    let family_dir = sources.map_or_else(|| dir.join(&header.home), Path::to_owned);
+    let (status, message) = if sources.is_none()
+        && !family_dir.try_exists().map_err(Error::at(&family_dir))?
+    {
         (
             Status::Skipped,
-            "the sources are not where they were. Name the family's directory with --sources"
+            "the benchmark's sources are no longer at the recorded path. Give the family's directory with --sources"
                 .to_owned(),
         )
     } else {
-        match &changes(&header, &home)?[..] {
+        match &changed_inputs(&header, &family_dir)?[..] {
             [] => (
                 Status::Pass,
                 format!(
-                    "all {} sources and programs are as they were",
+                    "all {} sources and programs are unchanged since the benchmark ran",
                     header.files.len() + header.programs.len()
                 ),
             ),
@@ -210,7 +236,7 @@ pub fn verify_sources(dir: &Path, sources: Option<&Path>, run: &Run) -> Result<(
     let identities: Vec<String> =
         header.identities.iter().map(|(name, identity)| format!("{name} was {identity}")).collect();
     let check = Check::new("evidence/current", status, message);
-    crate::judge::report(check.note("not checked", identities.join("\n")), run);
+    crate::evaluate::report(check.note("not checked", identities.join("\n")), run);
     Ok(())
 }
 

@@ -1,16 +1,16 @@
-//! Why a benchmark, or a report of one, could not run.
+//! The errors that stop a benchmark, or a report on one, from running.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Each message gives the cause and the remedy.
+/// An error of `bench`. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
+#[allow(missing_docs, reason = "the messages document the variants")]
 pub enum Error {
     #[error(transparent)]
-    Core(#[from] brownout_report::Error),
+    Report(#[from] brownout_report::Error),
     #[error(transparent)]
-    Keeper(#[from] brownout_process::KeeperError),
+    Reaper(#[from] brownout_process::ReaperError),
     #[error(transparent)]
     Volume(#[from] brownout_block::Error),
     #[error("{path:?} is not valid: {cause}")]
@@ -20,41 +20,45 @@ pub enum Error {
     )]
     File { path: PathBuf, cause: io::Error },
     #[error(
-        "choose what to run: --case ID while you work, or --all for evidence. The cases are {0}"
+        "no case is selected. Pass --case ID for an exploratory run, or --all for a run that can be admitted. The cases are {0}"
     )]
     NoSelection(String),
     #[error("the family has no case {0:?}. Its cases are {1}")]
     NoSuchCase(String, String),
     #[error(
-        "--pairs {0} is too few for a verdict with the confidence that is asked. Give at least {1}, or leave it out"
+        "--pairs {0} is too few to reach the required confidence. Give at least {1}, or omit the option"
     )]
     TooFewPairs(u32, u32),
     #[error(
-        "the command of the identity {name:?} {said}. Correct it, so that it prints what identifies the thing"
+        "the command for the identity {name:?} {result}. It must exit with 0 and print a version or a digest"
     )]
-    Identity { name: String, said: String },
+    Identity { name: String, result: String },
     #[error("there is no cache directory for fixtures. Name one with --cache-dir")]
-    NoCache,
-    #[error("{0:?} holds other things than brownout's fixtures. Give --cache-dir a new directory")]
+    NoCacheDir,
+    #[error(
+        "{0:?} is not empty and is not a brownout fixture cache. Give --cache-dir a new or empty directory"
+    )]
     ForeignCache(PathBuf),
     #[error(
-        "the fixture {0:?} links to something outside itself, which samples would share. Copy that into it"
+        "the symlink {0:?} is absolute or points outside its fixture, so samples would share its target. Copy the target into the fixture"
     )]
     FixtureLink(PathBuf),
     #[error(
-        "cannot use the cgroup {path:?}: {cause}. Run as root, or give --cgroup-parent one that you may write to and that enables the memory controller for its children"
+        "cannot use the cgroup {path:?}: {cause}. Run as root, or give --cgroup-parent a writable cgroup that enables the memory controller for its children"
     )]
     Cgroup { path: PathBuf, cause: io::Error },
-    #[error("{0:?} is the evidence of `brownout {1}`. This needs that of `brownout bench`")]
-    OtherEvidence(PathBuf, String),
     #[error(
-        "the control failed: reads from tmpfs were not seen to be at cache speed, so others might not be. Check that /dev/shm is a tmpfs"
+        "{0:?} holds evidence from `brownout {1}`, but evidence from `brownout bench` is needed"
     )]
-    BlindToCache,
+    NotBenchEvidence(PathBuf, String),
+    #[error(
+        "the control failed: brownout did not recognise reads from tmpfs as cached, so it could mistake other cached reads for disk reads. Check that /dev/shm is a tmpfs"
+    )]
+    CacheControlFailed,
 }
 
 impl Error {
-    /// For `map_err`.
+    /// Returns a closure for `map_err` that attaches `path` to an I/O error.
     pub(crate) fn at<E: Into<io::Error>>(path: &Path) -> impl Fn(E) -> Self {
         move |cause| Self::File { path: path.to_owned(), cause: cause.into() }
     }

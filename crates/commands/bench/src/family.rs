@@ -1,204 +1,229 @@
-//! A family file, format 1: all that is frozen before anything is measured.
+//! The benchmark family file, in format version 1. A family fixes the commands, cases, sampling and
+//! gates before anything is measured.
 
-mod check;
 mod gate;
-mod written;
+mod generate;
+mod validate;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-pub(crate) use brownout_report::Flaw;
+pub(crate) use brownout_report::ConfigError;
 use brownout_report::{parse_size, parse_time};
 use serde::de::{DeserializeOwned, Error as _};
 use serde::{Deserialize, Deserializer, Serialize};
 use toml::Spanned;
 
-pub(crate) use self::gate::{Bound, Gate, Tolerance};
-pub(crate) use self::written::{quick, storage};
+pub(crate) use self::gate::{GateBound, MetricGate, RegressionTolerance};
+pub(crate) use self::generate::{builtin_family, quick_family};
 use crate::Error;
 use crate::units::exact_size;
 
-pub(crate) type Env = BTreeMap<String, String>;
+pub(crate) type EnvVars = BTreeMap<String, String>;
 
+/// A parsed family file: a set of related benchmark cases, with the commands that run them and the
+/// bounds that they must meet.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct Family {
+pub(crate) struct BenchFamily {
     #[serde(rename = "version")]
     _version: u32,
-    pub(crate) id: Spanned<Name>,
-    pub(crate) claim: Words,
-    pub(crate) treatment: Words,
-    /// How many the scenarios and their sizes make.
+    pub(crate) id: Spanned<Identifier>,
+    /// The question that the family is meant to answer.
+    pub(crate) claim: NonEmptyText,
+    /// The one intended difference between the baseline and the candidate.
+    pub(crate) treatment: NonEmptyText,
+    /// The number of cases that the author expects. It must match the scenarios and their sizes.
     cases: Spanned<usize>,
     #[serde(default)]
     pub(crate) sources: Vec<Spanned<String>>,
-    /// Commands that print what identifies an image or a tool.
+    /// Commands that print the version or digest of an image or a tool, by name.
     #[serde(default)]
-    pub(crate) identities: BTreeMap<Name, Words>,
+    pub(crate) identities: BTreeMap<Identifier, NonEmptyText>,
+    /// The names of environment variables whose values must be redacted.
     #[serde(default)]
     pub(crate) secrets: Vec<String>,
-    pub(crate) contract: Contract,
-    pub(crate) timing: Spanned<Timing>,
-    pub(crate) sampling: Spanned<Sampling>,
-    pub(crate) limits: Limits,
-    pub(crate) steps: Spanned<Steps>,
-    pub(crate) baseline: Option<Spanned<Arm>>,
-    pub(crate) candidate: Spanned<Arm>,
+    pub(crate) contract: OperationContract,
+    pub(crate) timing: Spanned<TimingContract>,
+    pub(crate) sampling: Spanned<SamplingOptions>,
+    pub(crate) limits: StepTimeouts,
+    pub(crate) steps: Spanned<StepCommands>,
+    pub(crate) baseline: Option<Spanned<BenchArm>>,
+    pub(crate) candidate: Spanned<BenchArm>,
     #[serde(default)]
-    pub(crate) harness: Harness,
-    pub(crate) memory: Option<Spanned<Memory>>,
-    /// Parts of a sample's directory whose space is measured.
+    pub(crate) harness: HarnessSpec,
+    pub(crate) memory: Option<Spanned<MemoryOptions>>,
+    /// Paths in a sample's directory whose disk usage is measured, by name.
     #[serde(default)]
-    pub(crate) disk: BTreeMap<Name, Spanned<String>>,
+    pub(crate) disk: BTreeMap<Identifier, Spanned<String>>,
     #[serde(default)]
-    pub(crate) fixtures: BTreeMap<Name, Fixture>,
+    pub(crate) fixtures: BTreeMap<Identifier, FixtureSpec>,
     #[serde(rename = "scenario")]
-    scenarios: Vec<Spanned<Scenario>>,
+    scenarios: Vec<Spanned<BenchScenario>>,
     #[serde(rename = "gate")]
-    gates: Option<Vec<Spanned<Gate>>>,
+    gates: Option<Vec<Spanned<MetricGate>>>,
 }
 
+/// The `[contract]` table: describes in words the measured operation, and when it counts as done.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Contract {
-    pub(crate) operation: Words,
-    pub(crate) acknowledgement: Words,
-    /// Anything else that the author wants frozen, such as a surface or a route.
+pub(crate) struct OperationContract {
+    pub(crate) operation: NonEmptyText,
+    pub(crate) acknowledgement: NonEmptyText,
+    /// Any other conditions that the author wants to fix in advance, such as the API that is used.
     #[serde(default)]
-    pub(crate) details: BTreeMap<String, Words>,
+    pub(crate) details: BTreeMap<String, NonEmptyText>,
 }
 
+/// The `[timing]` table: describes where the timer starts and ends, and how it divides into phases.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Timing {
-    pub(crate) start: Words,
-    pub(crate) end: Words,
-    /// Each lifecycle, and the phases that must add up to it.
+pub(crate) struct TimingContract {
+    pub(crate) start: NonEmptyText,
+    pub(crate) end: NonEmptyText,
+    /// Maps the metric of a total time to the metrics of the phases that must add up to it.
     #[serde(default)]
     pub(crate) phases: BTreeMap<String, Vec<String>>,
-    pub(crate) allowance: Option<Time>,
+    /// How far the sum of the phases may differ from their total.
+    pub(crate) allowance: Option<PositiveDuration>,
 }
 
+/// The `[sampling]` table: how many pairs to take, and how to decide on a regression.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct Sampling {
+pub(crate) struct SamplingOptions {
     pub(crate) pairs: u32,
-    /// While a regression is neither shown nor ruled out, the pairs double up to this many.
+    /// While a regression is neither shown nor ruled out, the number of pairs doubles, up to this
+    /// limit.
     pub(crate) most_pairs: Option<u32>,
     #[serde(default)]
     pub(crate) warmup: u32,
-    pub(crate) cache: Cache,
+    pub(crate) cache: PageCacheState,
     #[serde(default)]
-    pub(crate) rule: Rule,
-    #[serde(default = "usual_confidence")]
+    pub(crate) rule: RegressionRule,
+    #[serde(default = "default_confidence")]
     pub(crate) confidence: f64,
-    #[serde(default = "usual_seeds")]
+    #[serde(default = "default_seeds")]
     pub(crate) seeds: Vec<u64>,
-    /// How many invalid pairs of a case are run again.
-    #[serde(default = "usual_reruns")]
+    /// The maximum number of invalid pairs that are rerun in one case.
+    #[serde(default = "default_reruns")]
     pub(crate) reruns: u32,
+    /// Whether to count each arm's work even when no gate needs it.
     #[serde(default)]
     work: bool,
 }
 
-fn usual_confidence() -> f64 {
+fn default_confidence() -> f64 {
     99.9
 }
 
-fn usual_seeds() -> Vec<u64> {
+fn default_seeds() -> Vec<u64> {
     vec![1]
 }
 
-fn usual_reruns() -> u32 {
+fn default_reruns() -> u32 {
     2
 }
 
+/// Whether a sample's files are in the page cache when its command starts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Cache {
+pub(crate) enum PageCacheState {
     Warm,
     Cold,
 }
 
+/// How a regression gate decides whether the candidate is worse.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Rule {
+pub(crate) enum RegressionRule {
+    /// Use the sign test's confidence interval for the median loss.
     #[default]
     Interval,
+    /// Take exactly three pairs, and fail if the median loss exceeds the tolerance.
     ThreePair,
 }
 
+/// The `[limits]` table: the timeout of each step of a sample.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Limits {
-    pub(crate) measure: Time,
-    prepare: Option<Time>,
-    verify: Option<Time>,
-    cleanup: Option<Time>,
+pub(crate) struct StepTimeouts {
+    pub(crate) measure: PositiveDuration,
+    prepare: Option<PositiveDuration>,
+    verify: Option<PositiveDuration>,
+    cleanup: Option<PositiveDuration>,
 }
 
+/// The `[steps]` table: the untimed commands that run before and after each sample.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Steps {
-    pub(crate) prepare: Option<Words>,
-    pub(crate) verify: Option<Words>,
-    /// Why there is no verifier.
-    pub(crate) unverified: Option<Words>,
-    pub(crate) cleanup: Option<Words>,
+pub(crate) struct StepCommands {
+    pub(crate) prepare: Option<NonEmptyText>,
+    pub(crate) verify: Option<NonEmptyText>,
+    /// The author's reason for having no `verify` command.
+    pub(crate) unverified: Option<NonEmptyText>,
+    pub(crate) cleanup: Option<NonEmptyText>,
 }
 
+/// The `[baseline]` or `[candidate]` table: one of the two things that a benchmark compares.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Arm {
-    pub(crate) name: Option<Words>,
-    pub(crate) command: Words,
+pub(crate) struct BenchArm {
+    pub(crate) name: Option<NonEmptyText>,
+    pub(crate) command: NonEmptyText,
     #[serde(default)]
-    pub(crate) env: Env,
+    pub(crate) env: EnvVars,
     #[serde(default)]
     pub(crate) binaries: Vec<Spanned<String>>,
-    /// A directory or a described filesystem, for its samples' directories.
+    /// The directory or described filesystem on which this arm's sample directories are created.
     pub(crate) on: Option<String>,
 }
 
-/// What the commands report.
+/// The `[harness]` table: the metrics that the benchmark's own commands report.
 #[derive(Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields, default)]
-pub(crate) struct Harness {
+pub(crate) struct HarnessSpec {
     pub(crate) metrics: Vec<Spanned<String>>,
-    pub(crate) calls: BTreeMap<Spanned<String>, Calls>,
+    pub(crate) calls: BTreeMap<Spanned<String>, ExpectedCalls>,
+    /// Counters that must be 0, such as the uses of a fallback path.
     pub(crate) forbidden: Vec<Spanned<String>>,
-    /// Each with its numerator and its time.
+    /// Derived rates. Each maps to the metric of its amount and the metric of its time.
     pub(crate) rates: BTreeMap<Spanned<String>, [String; 2]>,
 }
 
+/// The value that a call counter must have: an exact number, or the same in both arms.
 #[derive(Debug, Deserialize)]
-#[serde(untagged, expecting = "a number, or \"equal\" for any that both arms share")]
-pub(crate) enum Calls {
+#[serde(untagged, expecting = "a number, or \"equal\" to require the same count in both arms")]
+pub(crate) enum ExpectedCalls {
     Exactly(u64),
-    Equal(Equal),
+    Equal(EqualKeyword),
 }
 
+/// The literal string `"equal"` in `harness.calls`.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Equal {
+pub(crate) enum EqualKeyword {
     Equal,
 }
 
+/// The `[memory]` table: how to sample memory use while the command runs.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct Memory {
-    pub(crate) interval: Time,
-    pub(crate) most_gap: Time,
+pub(crate) struct MemoryOptions {
+    pub(crate) interval: PositiveDuration,
+    /// A longer gap between two observations makes the sample invalid.
+    pub(crate) most_gap: PositiveDuration,
     #[serde(default)]
     pub(crate) cgroup: bool,
-    pub(crate) limit: Option<Size>,
+    pub(crate) limit: Option<ByteSize>,
 }
 
+/// A `[fixtures.NAME]` table: a command that builds input data once, to be copied for each sample.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Fixture {
-    pub(crate) command: Words,
+pub(crate) struct FixtureSpec {
+    pub(crate) command: NonEmptyText,
     #[serde(default)]
     pub(crate) inputs: Vec<Spanned<String>>,
     #[serde(default)]
@@ -207,40 +232,41 @@ pub(crate) struct Fixture {
     pub(crate) synthetic: bool,
 }
 
+/// A `[[scenario]]` table: one workload, which gives a benchmark case for each of its sizes.
 #[derive(Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Scenario {
-    pub(crate) id: Name,
-    pub(crate) title: Option<Words>,
+pub(crate) struct BenchScenario {
+    pub(crate) id: Identifier,
+    pub(crate) title: Option<NonEmptyText>,
     #[serde(default)]
-    sizes: Vec<Size>,
-    pub(crate) fixture: Option<Name>,
-    cache: Option<Cache>,
-    /// As an arm's.
+    sizes: Vec<ByteSize>,
+    pub(crate) fixture: Option<Identifier>,
+    cache: Option<PageCacheState>,
+    /// The directory or described filesystem for this scenario's samples, if no arm sets `on`.
     pub(crate) on: Option<String>,
     #[serde(default)]
-    pub(crate) env: Env,
+    pub(crate) env: EnvVars,
 }
 
-/// A scenario at one size. Samples of two are never pooled.
+/// One benchmark scenario at one size. Samples from different cases are never pooled.
 #[derive(Clone, Debug)]
-pub(crate) struct Case<'a> {
+pub(crate) struct BenchCase<'a> {
     pub(crate) id: String,
-    pub(crate) scenario: &'a Scenario,
+    pub(crate) scenario: &'a BenchScenario,
     pub(crate) size: Option<u64>,
-    pub(crate) cache: Cache,
+    pub(crate) cache: PageCacheState,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Side {
+pub(crate) enum ArmSide {
     Baseline,
     Candidate,
 }
 
-impl Side {
-    pub(crate) fn word(self) -> &'static str {
+impl ArmSide {
+    pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Baseline => "baseline",
             Self::Candidate => "candidate",
@@ -248,55 +274,56 @@ impl Side {
     }
 }
 
-/// Something that can be part of an id.
+/// A short name that is safe to use as part of a check id.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct Name(pub(crate) String);
+pub(crate) struct Identifier(pub(crate) String);
 
-impl TryFrom<String> for Name {
+impl TryFrom<String> for Identifier {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
-        if (1..=100).contains(&name.len()) && name.bytes().all(fits) {
+        let is_allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+        if (1..=100).contains(&name.len()) && name.bytes().all(is_allowed) {
             Ok(Self(name))
         } else {
-            Err("a name has 1 to 100 letters, digits, dashes, dots and underscores".to_owned())
+            Err("a name must consist of 1 to 100 letters, digits, dashes, dots and underscores"
+                .to_owned())
         }
     }
 }
 
-/// Text that is not blank. A file's line endings are no part of it.
+/// A string from a TOML file that must not be empty or only whitespace.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct Words(pub(crate) String);
+pub(crate) struct NonEmptyText(pub(crate) String);
 
-impl TryFrom<String> for Words {
+impl TryFrom<String> for NonEmptyText {
     type Error = &'static str;
 
     fn try_from(text: String) -> Result<Self, &'static str> {
-        if text.trim().is_empty() { Err("this may not be empty") } else { Ok(Self(text)) }
+        if text.trim().is_empty() { Err("this value must not be empty") } else { Ok(Self(text)) }
     }
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Time(pub(crate) Duration);
+pub(crate) struct PositiveDuration(pub(crate) Duration);
 
-impl<'de> Deserialize<'de> for Time {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        match parse_time(&String::deserialize(from)?).map_err(D::Error::custom)? {
-            Duration::ZERO => Err(D::Error::custom("it must be more than zero")),
+impl<'de> Deserialize<'de> for PositiveDuration {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        match parse_time(&String::deserialize(deserializer)?).map_err(D::Error::custom)? {
+            Duration::ZERO => Err(D::Error::custom("the time must be greater than zero")),
             time => Ok(Self(time)),
         }
     }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Size(pub(crate) u64);
+pub(crate) struct ByteSize(pub(crate) u64);
 
-impl<'de> Deserialize<'de> for Size {
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        let text = match toml::Value::deserialize(from)? {
+impl<'de> Deserialize<'de> for ByteSize {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = match toml::Value::deserialize(deserializer)? {
             toml::Value::String(text) => text,
             other => other.to_string(),
         };
@@ -304,36 +331,39 @@ impl<'de> Deserialize<'de> for Size {
     }
 }
 
-/// Reads a TOML file of format 1, which must say that it is.
+/// Parses a TOML file that must declare `version = 1`, and validates it with `check`.
 pub(crate) fn parse_toml<T: DeserializeOwned>(
     text: &str,
     path: &Path,
-    check: impl FnOnce(&T) -> Result<(), Flaw>,
+    check: impl FnOnce(&T) -> Result<(), ConfigError>,
 ) -> Result<T, Error> {
     Ok(brownout_report::parse_toml(text, path, true, check)?)
 }
 
-impl Family {
-    /// The files that it names must be there, if it has a `home`.
-    pub(crate) fn parse(text: &str, path: &Path, home: Option<&Path>) -> Result<Self, Error> {
+impl BenchFamily {
+    /// Parses and validates a family. If `family_dir` is given, the files that the family names
+    /// must exist there.
+    pub(crate) fn parse(text: &str, path: &Path, family_dir: Option<&Path>) -> Result<Self, Error> {
         parse_toml(text, path, |family: &Self| {
-            family.check().and_then(|()| home.map_or(Ok(()), |home| family.check_files(home)))
+            family.validate().and_then(|()| {
+                family_dir.map_or(Ok(()), |family_dir| family.check_files(family_dir))
+            })
         })
     }
 
-    pub(crate) fn cases(&self) -> Vec<Case<'_>> {
+    pub(crate) fn cases(&self) -> Vec<BenchCase<'_>> {
         let cache = self.sampling().cache;
         let mut cases = Vec::new();
         for scenario in self.scenarios.iter().map(Spanned::get_ref) {
             let (id, cache) = (&scenario.id.0, scenario.cache.unwrap_or(cache));
-            let sized = |&Size(size): &Size| Case {
+            let sized = |&ByteSize(size): &ByteSize| BenchCase {
                 id: format!("{id}/{}", exact_size(size)),
                 scenario,
                 size: Some(size),
                 cache,
             };
             cases.extend(scenario.sizes.iter().map(sized));
-            cases.extend(scenario.sizes.is_empty().then(|| Case {
+            cases.extend(scenario.sizes.is_empty().then(|| BenchCase {
                 id: id.clone(),
                 scenario,
                 size: None,
@@ -343,59 +373,64 @@ impl Family {
         cases
     }
 
-    pub(crate) fn sampling(&self) -> &Sampling {
+    pub(crate) fn sampling(&self) -> &SamplingOptions {
         self.sampling.get_ref()
     }
 
-    pub(crate) fn steps(&self) -> &Steps {
+    pub(crate) fn steps(&self) -> &StepCommands {
         self.steps.get_ref()
     }
 
-    pub(crate) fn memory(&self) -> Option<&Memory> {
+    pub(crate) fn memory(&self) -> Option<&MemoryOptions> {
         self.memory.as_ref().map(Spanned::get_ref)
     }
 
-    pub(crate) fn sides(&self) -> &'static [Side] {
+    pub(crate) fn sides(&self) -> &'static [ArmSide] {
         if self.baseline.is_some() {
-            &[Side::Baseline, Side::Candidate]
+            &[ArmSide::Baseline, ArmSide::Candidate]
         } else {
-            &[Side::Candidate]
+            &[ArmSide::Candidate]
         }
     }
 
-    pub(crate) fn arm(&self, side: Side) -> &Arm {
+    pub(crate) fn arm(&self, side: ArmSide) -> &BenchArm {
         self.baseline
             .as_ref()
-            .filter(|_| side == Side::Baseline)
+            .filter(|_| side == ArmSide::Baseline)
             .unwrap_or(&self.candidate)
             .get_ref()
     }
 
-    pub(crate) fn arm_name(&self, side: Side) -> &str {
-        self.arm(side).name.as_ref().map_or(side.word(), |name| &name.0)
+    pub(crate) fn arm_name(&self, side: ArmSide) -> &str {
+        self.arm(side).name.as_ref().map_or(side.name(), |name| &name.0)
     }
 
-    /// Where the samples of an arm are, unless that is the scratch space.
-    pub(crate) fn place<'a>(&'a self, case: &Case<'a>, side: Side) -> Option<&'a String> {
+    /// The `on` setting that applies to one arm of `case`. `None` means the scratch directory.
+    pub(crate) fn location<'a>(
+        &'a self,
+        case: &BenchCase<'a>,
+        side: ArmSide,
+    ) -> Option<&'a String> {
         self.arm(side).on.as_ref().or(case.scenario.on.as_ref())
     }
 
-    pub(crate) fn gates(&self) -> &[Spanned<Gate>] {
+    pub(crate) fn gates(&self) -> &[Spanned<MetricGate>] {
         self.gates.as_deref().unwrap_or_default()
     }
 
-    pub(crate) fn gates_of(&self, scenario: &Scenario) -> impl Iterator<Item = &Gate> {
+    pub(crate) fn gates_of(&self, scenario: &BenchScenario) -> impl Iterator<Item = &MetricGate> {
         self.gates().iter().map(Spanned::get_ref).filter(|gate| gate.applies_to(scenario))
     }
 
-    /// Whether each arm has an untimed run that counts its work.
+    /// Whether each arm needs an extra, untimed run that counts its opens, bytes and syncs.
     pub(crate) fn counts_work(&self) -> bool {
         self.sampling().work
-            || self.gates().iter().any(|gate| crate::meter::is_work(&gate.get_ref().metric))
+            || self.gates().iter().any(|gate| crate::metrics::is_work(&gate.get_ref().metric))
     }
 
-    /// The files that it declares, which must not change while it runs.
-    pub(crate) fn files(&self) -> impl Iterator<Item = &Spanned<String>> {
+    /// The sources, binaries and fixture inputs that the family declares. They must not change
+    /// during a run.
+    pub(crate) fn declared_files(&self) -> impl Iterator<Item = &Spanned<String>> {
         let binaries = self.sides().iter().flat_map(|&side| &self.arm(side).binaries);
         self.sources
             .iter()
@@ -403,15 +438,15 @@ impl Family {
             .chain(self.fixtures.values().flat_map(|fixture| &fixture.inputs))
     }
 
-    /// All that it adds to any command's environment.
+    /// Every environment variable that an arm or a scenario sets.
     pub(crate) fn env(&self) -> impl Iterator<Item = (&String, &String)> {
         let arms = self.sides().iter().flat_map(|&side| &self.arm(side).env);
         arms.chain(self.scenarios.iter().flat_map(|scenario| &scenario.get_ref().env))
     }
 
-    /// All that it runs.
+    /// Every shell command in the family.
     pub(crate) fn commands(&self) -> impl Iterator<Item = &str> {
-        let Steps { prepare, verify, cleanup, .. } = self.steps();
+        let StepCommands { prepare, verify, cleanup, .. } = self.steps();
         let arms = self.sides().iter().map(|&side| &self.arm(side).command);
         let steps = [prepare, verify, cleanup].into_iter().flatten();
         let fixtures = self.fixtures.values().map(|fixture| &fixture.command);
@@ -422,31 +457,31 @@ impl Family {
     }
 }
 
-impl Scenario {
+impl BenchScenario {
     pub(crate) fn has_size(&self, size: u64) -> bool {
-        self.sizes.contains(&Size(size))
+        self.sizes.contains(&ByteSize(size))
     }
 }
 
-impl Limits {
-    const USUAL: Duration = Duration::from_secs(600);
+impl StepTimeouts {
+    const DEFAULT: Duration = Duration::from_secs(600);
 
     pub(crate) fn prepare(&self) -> Duration {
-        self.prepare.map_or(Self::USUAL, |time| time.0)
+        self.prepare.map_or(Self::DEFAULT, |time| time.0)
     }
 
     pub(crate) fn verify(&self) -> Duration {
-        self.verify.map_or(Self::USUAL, |time| time.0)
+        self.verify.map_or(Self::DEFAULT, |time| time.0)
     }
 
     pub(crate) fn cleanup(&self) -> Duration {
-        self.cleanup.map_or(Self::USUAL, |time| time.0)
+        self.cleanup.map_or(Self::DEFAULT, |time| time.0)
     }
 }
 
-impl Harness {
-    /// The names that a command may report.
-    pub(crate) fn names(&self) -> impl Iterator<Item = &Spanned<String>> {
+impl HarnessSpec {
+    /// The names of all the metrics that the harness may report.
+    pub(crate) fn metric_names(&self) -> impl Iterator<Item = &Spanned<String>> {
         self.metrics.iter().chain(self.calls.keys()).chain(&self.forbidden)
     }
 }

@@ -1,4 +1,7 @@
-//! The cache of prepared inputs. An entry is `KEY/data` and `KEY/entry.json`, and appears whole or not at all.
+//! The on-disk cache of fixtures, which are the prepared inputs of benchmarks.
+//!
+//! An entry consists of `KEY/data` and `KEY/entry.json`. It is built as `KEY.draft` and renamed
+//! into place, so it appears complete or not at all.
 
 use std::ffi::CString;
 use std::fs::{self, File, TryLockError};
@@ -7,38 +10,40 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
 use brownout_base::{Check, Status};
-use brownout_process::KeeperError;
+use brownout_process::ReaperError;
 use brownout_report::Run;
 use brownout_sys::interrupt;
 use sha2::{Digest, Sha256};
 
 use crate::Error;
-use crate::custody::{file_digests, program_digests, words};
-use crate::family::Fixture;
-use crate::records::Provenance;
-use crate::tree::{ALL_BITS, Survey, allocated, walk};
-use crate::units::Unit;
+use crate::custody::{file_digests, program_digests, shell_words};
+use crate::family::FixtureSpec;
+use crate::records::FixtureInfo;
+use crate::tree::{ALL_MODE_BITS, TreeDigest, allocated_bytes, walk};
+use crate::units::MetricUnit;
 
-/// It is part of every key, so that an entry of another format is never taken.
+/// Part of every cache key, so that an entry in another format is never used.
 const FORMAT: &str = "brownout.fixture/1";
-const MARK: &str = "CACHEDIR.TAG";
-const MARK_TEXT: &str = "Signature: 8a477f597d28d172789f06886806bc55\n# brownout's fixtures. Each can be built again.\n";
-const ENTRY: &str = "entry.json";
-const DATA: &str = "data";
+const TAG_FILE: &str = "CACHEDIR.TAG";
+const TAG_TEXT: &str = "Signature: 8a477f597d28d172789f06886806bc55\n# brownout's fixtures. Each can be built again.\n";
+const INFO_FILE: &str = "entry.json";
+const DATA_DIR: &str = "data";
 
-pub(crate) struct Cache(PathBuf);
+/// The directory that holds the cached fixtures.
+pub(crate) struct FixtureCache(PathBuf);
 
-/// An entry that is whole, and that nothing replaces or prunes while this is held.
-pub(crate) struct Master {
+/// A validated entry of the fixture cache. It holds a shared lock, so no other run can replace or
+/// prune the entry while this value lives.
+pub(crate) struct CachedFixture {
     pub(crate) data: PathBuf,
-    pub(crate) provenance: Provenance,
-    /// Whether it was there, built, or built again.
-    pub(crate) history: &'static str,
+    pub(crate) info: FixtureInfo,
+    /// Says whether the fixture was found in the cache, built, or rebuilt.
+    pub(crate) origin: &'static str,
     _lock: File,
 }
 
-/// Removes what is at `path`, if anything is.
-pub(crate) fn remove(path: &Path) -> io::Result<()> {
+/// Removes the file or directory tree at `path`. A missing path is not an error.
+pub(crate) fn remove_if_present(path: &Path) -> io::Result<()> {
     match brownout_process::remove_tree(
         rustix::fs::CWD,
         &CString::new(path.as_os_str().as_encoded_bytes())?,
@@ -48,20 +53,25 @@ pub(crate) fn remove(path: &Path) -> io::Result<()> {
     }
 }
 
-/// It covers all that the fixture's command is given, and no name, so that families can share an entry.
-pub(crate) fn key(fixture: &Fixture, size: Option<u64>, home: &Path) -> Result<String, Error> {
-    let named = words(&fixture.command.0).filter(|word| {
-        // brownout: allow(exists) a word of a command is only a guess at a path
-        word.contains(['/', '.']) && !word.starts_with("/proc/") && home.join(word).is_file()
+/// The cache key of a fixture. It covers all the inputs of the fixture's command but not the
+/// fixture's name, so families can share an entry.
+pub(crate) fn cache_key(
+    fixture: &FixtureSpec,
+    size: Option<u64>,
+    family_dir: &Path,
+) -> Result<String, Error> {
+    let named = shell_words(&fixture.command.0).filter(|word| {
+        // brownout: allow(exists) a word of a command may not be a path at all
+        word.contains(['/', '.']) && !word.starts_with("/proc/") && family_dir.join(word).is_file()
     });
     let inputs = file_digests(
         fixture.inputs.iter().map(|input| input.get_ref().as_str()).chain(named),
-        home,
+        family_dir,
     )?;
-    // With no inputs declared, the same words may mean something else in another project.
-    let project = fixture.inputs.is_empty().then(|| home.to_string_lossy());
-    let programs = program_digests([fixture.command.0.as_str()].into_iter(), home);
-    let facts = serde_json::json!([
+    // With no declared inputs, the same command may build something else in another project.
+    let project = fixture.inputs.is_empty().then(|| family_dir.to_string_lossy());
+    let programs = program_digests([fixture.command.0.as_str()].into_iter(), family_dir);
+    let key_parts = serde_json::json!([
         FORMAT,
         fixture.command.0,
         size,
@@ -70,15 +80,15 @@ pub(crate) fn key(fixture: &Fixture, size: Option<u64>, home: &Path) -> Result<S
         programs,
         project
     ]);
-    Ok(hex::encode(Sha256::digest(facts.to_string())))
+    Ok(hex::encode(Sha256::digest(key_parts.to_string())))
 }
 
 fn is_key(name: &str) -> bool {
     name.len() == 64 && name.bytes().all(|byte| byte.is_ascii_hexdigit())
 }
 
-/// Whether `attempt` got its lock.
-fn got(attempt: Result<(), TryLockError>, path: &Path) -> Result<bool, Error> {
+/// Converts the result of `try_lock` into whether the lock was acquired.
+fn lock_acquired(attempt: Result<(), TryLockError>, path: &Path) -> Result<bool, Error> {
     match attempt {
         Ok(()) => Ok(true),
         Err(TryLockError::WouldBlock) => Ok(false),
@@ -86,26 +96,28 @@ fn got(attempt: Result<(), TryLockError>, path: &Path) -> Result<bool, Error> {
     }
 }
 
-impl Cache {
+impl FixtureCache {
     pub(crate) fn open(named: Option<&Path>) -> Result<Self, Error> {
-        let usual = || Some(brownout_report::cache_dir()?.join("fixtures"));
-        let dir = named.map(Path::to_owned).or_else(usual).ok_or(Error::NoCache)?;
+        let default_dir = || Some(brownout_report::cache_dir()?.join("fixtures"));
+        let dir = named.map(Path::to_owned).or_else(default_dir).ok_or(Error::NoCacheDir)?;
         let dir =
             fs::create_dir_all(&dir).and_then(|()| dir.canonicalize()).map_err(Error::at(&dir))?;
-        // In this order, as another run marks the directory before it adds anything else.
+        // Test for emptiness before reading the tag: a concurrent run writes the tag before it adds
+        // anything else.
         let is_empty = fs::read_dir(&dir).map_err(Error::at(&dir))?.next().is_none();
         if is_empty {
-            fs::write(dir.join(MARK), MARK_TEXT).map_err(Error::at(&dir))?;
-        } else if !brownout_sys::if_present(fs::read(dir.join(MARK)))
+            fs::write(dir.join(TAG_FILE), TAG_TEXT).map_err(Error::at(&dir))?;
+        } else if !brownout_sys::if_present(fs::read(dir.join(TAG_FILE)))
             .map_err(Error::at(&dir))?
-            .is_some_and(|mark| MARK_TEXT.as_bytes().starts_with(&mark))
+            .is_some_and(|tag| TAG_TEXT.as_bytes().starts_with(&tag))
         {
             return Err(Error::ForeignCache(dir));
         }
         Ok(Self(dir))
     }
 
-    /// It is never removed, so all who open it lock one file. Its time is that of the entry's last use.
+    /// Opens the lock file of an entry. Lock files are never removed, so every run locks the same
+    /// inode. The file's mtime records when the entry was last used.
     fn lock_file(&self, key: &str) -> Result<File, Error> {
         let path = self.0.join(format!("{key}.lock"));
         File::options()
@@ -117,54 +129,56 @@ impl Cache {
             .map_err(Error::at(&path))
     }
 
-    /// What the entry says of itself, if it is all there, is as it says, and has nothing beside it.
-    fn validate(entry: &Path) -> Option<Provenance> {
-        let provenance: Provenance =
-            // brownout: allow(error-as-fact) an entry that cannot be read is built again
-            serde_json::from_slice(&fs::read(entry.join(ENTRY)).ok()?).ok()?;
-        // brownout: allow(error-as-fact) an entry that cannot be read is built again
-        let is_alone = fs::read_dir(entry).ok()?.count() == 2;
-        (is_alone && Survey::of(&entry.join(DATA), ALL_BITS).ok()?.sha256 == provenance.sha256)
-            .then_some(provenance)
+    /// The entry's metadata, if the entry is complete, matches its digest and has no extra files.
+    fn validate(entry: &Path) -> Option<FixtureInfo> {
+        let info: FixtureInfo =
+            // brownout: allow(error-as-fact) an unreadable cache entry is rebuilt
+            serde_json::from_slice(&fs::read(entry.join(INFO_FILE)).ok()?).ok()?;
+        // brownout: allow(error-as-fact) an unreadable cache entry is rebuilt
+        let has_no_extras = fs::read_dir(entry).ok()?.count() == 2;
+        (has_no_extras
+            && TreeDigest::of(&entry.join(DATA_DIR), ALL_MODE_BITS).ok()?.sha256 == info.sha256)
+            .then_some(info)
     }
 
-    /// The entry `key`. If it is missing or damaged, `build` fills a directory for it, and says whether that worked.
+    /// Locks and returns the entry for `key`. If the entry is missing or damaged, `build` is called
+    /// to fill a new directory. Returns `None` if `build` returns false.
     pub(crate) fn acquire(
         &self,
         key: &str,
         commit: Option<&str>,
         mut build: impl FnMut(&Path) -> Result<bool, Error>,
-    ) -> Result<Option<Master>, Error> {
-        let (entry, lock, mut history) =
-            (self.0.join(key), self.lock_file(key)?, "it was in the cache");
+    ) -> Result<Option<CachedFixture>, Error> {
+        let (entry, lock, mut origin) =
+            (self.0.join(key), self.lock_file(key)?, "found in the cache");
         let mut is_built = false;
-        while !interrupt::requested() {
-            if got(lock.try_lock_shared(), &entry)? {
-                if let Some(provenance) = Self::validate(&entry) {
+        while !interrupt::is_requested() {
+            if lock_acquired(lock.try_lock_shared(), &entry)? {
+                if let Some(info) = Self::validate(&entry) {
                     lock.set_modified(SystemTime::now()).map_err(Error::at(&entry))?;
-                    return Ok(Some(Master {
-                        data: entry.join(DATA),
-                        provenance,
-                        history,
+                    return Ok(Some(CachedFixture {
+                        data: entry.join(DATA_DIR),
+                        info,
+                        origin,
                         _lock: lock,
                     }));
                 }
                 if is_built {
                     return Err(Error::at(&entry)(io::Error::other(
-                        "it changed as soon as it was built",
+                        "the fixture changed right after it was built",
                     )));
                 }
                 lock.unlock().map_err(Error::at(&entry))?;
-                if got(lock.try_lock(), &entry)? {
-                    // Another run may have built it between the two locks.
-                    if Self::validate(&entry).is_none() && !interrupt::requested() {
-                        // brownout: allow(exists) it only chooses the wording
-                        history = if entry.exists() {
-                            "its entry in the cache was damaged, and was built again"
+                if lock_acquired(lock.try_lock(), &entry)? {
+                    // Another run may have built the entry between the two locks.
+                    if Self::validate(&entry).is_none() && !interrupt::is_requested() {
+                        // brownout: allow(exists) the answer only selects the wording of a note
+                        origin = if entry.exists() {
+                            "rebuilt, because its cache entry was damaged"
                         } else {
-                            "it was built"
+                            "built for this run"
                         };
-                        is_built = publish(&entry, commit, &mut build)?;
+                        is_built = build_entry(&entry, commit, &mut build)?;
                         if !is_built {
                             return Ok(None);
                         }
@@ -175,55 +189,59 @@ impl Cache {
             }
             std::thread::sleep(Duration::from_millis(50));
         }
-        Err(KeeperError::Interrupted.into())
+        Err(ReaperError::Interrupted.into())
     }
 }
 
-fn publish(
+/// Builds a fixture in a draft directory, and renames it to `entry`. Returns false if `build` does.
+fn build_entry(
     entry: &Path,
     commit: Option<&str>,
     build: &mut impl FnMut(&Path) -> Result<bool, Error>,
 ) -> Result<bool, Error> {
     let draft = entry.with_extension("draft");
-    let data = draft.join(DATA);
-    remove(&draft).and_then(|()| fs::create_dir_all(&data)).map_err(Error::at(&draft))?;
+    let data = draft.join(DATA_DIR);
+    remove_if_present(&draft)
+        .and_then(|()| fs::create_dir_all(&data))
+        .map_err(Error::at(&draft))?;
     if !build(&data)? {
-        return remove(&draft).map(|()| false).map_err(Error::at(&draft));
+        return remove_if_present(&draft).map(|()| false).map_err(Error::at(&draft));
     }
-    for found in walk(&data) {
-        let found = found.map_err(Error::at(&data))?;
-        // An absolute link would lead each copy back to the master.
-        let leaves = || -> io::Result<bool> {
-            Ok(fs::read_link(found.path())?.is_absolute()
-                || brownout_sys::if_present(found.path().canonicalize())?
+    for item in walk(&data) {
+        let item = item.map_err(Error::at(&data))?;
+        // An absolute symlink would make every copy point back at the cached original.
+        let escapes = || -> io::Result<bool> {
+            Ok(fs::read_link(item.path())?.is_absolute()
+                || brownout_sys::if_present(item.path().canonicalize())?
                     .is_some_and(|end| !end.starts_with(&data)))
         };
-        if found.path_is_symlink() && leaves().map_err(Error::at(found.path()))? {
-            return Err(Error::FixtureLink(found.into_path()));
+        if item.path_is_symlink() && escapes().map_err(Error::at(item.path()))? {
+            return Err(Error::FixtureLink(item.into_path()));
         }
     }
-    let Survey { sha256, logical_bytes, zero_bytes } = Survey::of(&data, ALL_BITS)?;
-    let provenance = Provenance {
+    let TreeDigest { sha256, logical_bytes, zero_bytes } = TreeDigest::of(&data, ALL_MODE_BITS)?;
+    let info = FixtureInfo {
         sha256,
         commit: commit.map(str::to_owned),
         logical_bytes,
         is_hollow: zero_bytes > logical_bytes / 2,
     };
     let finish = || -> io::Result<()> {
-        fs::write(draft.join(ENTRY), serde_json::to_vec(&provenance)?)?;
+        fs::write(draft.join(INFO_FILE), serde_json::to_vec(&info)?)?;
         rustix::fs::syncfs(File::open(&draft)?)?;
-        remove(entry)?;
+        remove_if_present(entry)?;
         fs::rename(&draft, entry)
     };
     finish().map(|()| true).map_err(Error::at(entry))
 }
 
-/// Lists the entries of the cache but for the `keep` that were used last, and removes them if told to `apply`.
+/// Lists all cached fixtures except the `keep` most recently used, and removes them if `apply` is
+/// set.
 pub fn prune(cache: Option<&Path>, keep: usize, apply: bool, run: &Run) -> Result<(), Error> {
-    let cache = Cache::open(cache)?;
+    let cache = FixtureCache::open(cache)?;
     let mut entries: Vec<(bool, SystemTime, PathBuf, String)> = Vec::new();
-    for found in fs::read_dir(&cache.0).map_err(Error::at(&cache.0))? {
-        let path = found.map_err(Error::at(&cache.0))?.path();
+    for item in fs::read_dir(&cache.0).map_err(Error::at(&cache.0))? {
+        let path = item.map_err(Error::at(&cache.0))?.path();
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let key = name.strip_suffix(".draft").unwrap_or(&name);
         if is_key(key) {
@@ -236,32 +254,32 @@ pub fn prune(cache: Option<&Path>, keep: usize, apply: bool, run: &Run) -> Resul
         }
     }
     entries.sort_by(|one, other| other.cmp(one));
-    let kept = entries.iter().take(keep).filter(|(is_whole, ..)| *is_whole).count();
+    let kept = entries.iter().take(keep).filter(|(is_complete, ..)| *is_complete).count();
     let (mut count, mut freed) = (0, 0);
     for (_, used, path, key) in &entries[kept..] {
         let lock = cache.lock_file(key)?;
-        if !got(lock.try_lock(), path)? {
+        if !lock_acquired(lock.try_lock(), path)? {
             run.note("in use", path.display());
             continue;
         }
-        let bytes = allocated(path).map_err(Error::at(path))?;
+        let bytes = allocated_bytes(path).map_err(Error::at(path))?;
         if apply {
-            remove(path).map_err(Error::at(path))?;
+            remove_if_present(path).map_err(Error::at(path))?;
         }
         let (size, used) = (
-            Unit::Bytes.show(bytes as f64),
+            MetricUnit::Bytes.format(bytes as f64),
             humantime::format_rfc3339_seconds((*used).max(SystemTime::UNIX_EPOCH)),
         );
         run.note(
             if apply { "removed" } else { "would remove" },
-            format!("{}, of {size}, last used {used}", path.display()),
+            format!("{} ({size}, last used {used})", path.display()),
         );
         (count, freed) = (count + 1, freed + bytes);
     }
     let what = format!(
-        "{}, of {}",
-        brownout_base::counted(count, "fixture"),
-        Unit::Bytes.show(freed as f64)
+        "{} ({})",
+        brownout_base::pluralize(count, "fixture"),
+        MetricUnit::Bytes.format(freed as f64)
     );
     let message =
         if apply { format!("removed {what}") } else { format!("--apply would remove {what}") };

@@ -1,12 +1,12 @@
-//! What a reader of the figures must know of the machine.
+//! Collects the facts about the machine that are needed to interpret benchmark results.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 
-use crate::records::Host;
+use crate::records::HostInfo;
 
-/// Each makes a kernel much slower.
+/// Kernel configuration options that make a kernel much slower.
 const DEBUG_OPTIONS: [&str; 10] = [
     "PROVE_LOCKING",
     "LOCK_STAT",
@@ -20,8 +20,8 @@ const DEBUG_OPTIONS: [&str; 10] = [
     "DEBUG_PAGEALLOC_ENABLE_DEFAULT",
 ];
 
-/// The rest of the first line of `text` that starts with `key`.
-pub(crate) fn field<'a>(text: &'a str, key: &str) -> Option<&'a str> {
+/// The value on the first line of `text` that starts with `key`, without separators or quotes.
+pub(crate) fn value_of<'a>(text: &'a str, key: &str) -> Option<&'a str> {
     text.lines()
         .find_map(|line| line.strip_prefix(key))
         .map(|rest| rest.trim_matches([' ', '\t', ':', '"', '=']))
@@ -32,12 +32,13 @@ fn debug_options(config: &str) -> Vec<String> {
     set.filter(|option| DEBUG_OPTIONS.contains(option)).map(str::to_owned).collect()
 }
 
-impl Host {
+impl HostInfo {
     pub(crate) fn read() -> Self {
         let kernel = brownout_sys::kernel_release();
-        let packed = File::open("/proc/config.gz")
+        let compressed = File::open("/proc/config.gz")
             .and_then(|file| io::read_to_string(flate2::read::GzDecoder::new(file)));
-        let config = packed.or_else(|_| fs::read_to_string(format!("/boot/config-{kernel}"))).ok();
+        let config =
+            compressed.or_else(|_| fs::read_to_string(format!("/boot/config-{kernel}"))).ok();
         let sources = [
             ("cpu", "/proc/cpuinfo", "model name"),
             ("memory", "/proc/meminfo", "MemTotal"),
@@ -47,8 +48,8 @@ impl Host {
             ("governor", "/sys/devices/system/cpu/cpu0/cpufreq/scaling_governor", ""),
         ];
         let read = |(name, path, key): (&str, &str, &str)| {
-            // brownout: allow(error-as-fact) a fact that is not known is left out
-            Some((name.to_owned(), field(&fs::read_to_string(path).ok()?, key)?.to_owned()))
+            // brownout: allow(error-as-fact) unknown host details are left out of the evidence
+            Some((name.to_owned(), value_of(&fs::read_to_string(path).ok()?, key)?.to_owned()))
         };
         let mut facts: BTreeMap<String, String> = sources.into_iter().filter_map(read).collect();
         facts.extend(
@@ -63,8 +64,8 @@ impl Host {
         self.debug_options.as_ref().is_some_and(|options| !options.is_empty())
     }
 
-    /// What goes beside the figures.
-    pub(crate) fn kernel_line(&self) -> String {
+    /// The kernel's release and its slow debug options, for display beside the results.
+    pub(crate) fn describe_kernel(&self) -> String {
         match &self.debug_options {
             None => format!(
                 "{}, which may be a debug kernel: its configuration cannot be read",
@@ -83,17 +84,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_debug_kernel_is_named_and_an_unknown_one_is_not_called_plain() {
+    fn a_debug_kernel_is_flagged_and_so_is_an_unreadable_configuration() {
         let config =
             "CONFIG_HAVE_ARCH_KASAN=y\n# CONFIG_KCSAN is not set\nCONFIG_PROVE_LOCKING=y\n";
-        let host = Host {
+        let host = HostInfo {
             kernel: "7.3".to_owned(),
             debug_options: Some(debug_options(config)),
             facts: BTreeMap::new(),
         };
-        assert_eq!(host.kernel_line(), "7.3, a DEBUG KERNEL with PROVE_LOCKING");
+        assert_eq!(host.describe_kernel(), "7.3, a DEBUG KERNEL with PROVE_LOCKING");
         assert!(
-            Host { debug_options: None, ..host }.kernel_line().contains("may be a debug kernel")
+            HostInfo { debug_options: None, ..host }
+                .describe_kernel()
+                .contains("may be a debug kernel")
         );
     }
 }

@@ -1,49 +1,50 @@
-//! What a benchmark needs in a guest.
+//! Works out what must be copied into a guest VM to run a benchmark there.
 
 use std::path::Path;
 
-use brownout_block::Filesystem;
-use brownout_vm::Needs;
+use brownout_block::FsSpec;
+use brownout_vm::GuestNeeds;
 
-use crate::family::Family;
-use crate::{BenchOptions, Error, Quick, Subject};
+use crate::family::BenchFamily;
+use crate::{BenchOptions, BenchSubject, Error, QuickFormOptions};
 
-/// The programs, files and modules that `options` name.
+/// The programs, files and kernel modules that the benchmark in `options` needs in a guest.
 ///
 /// # Errors
-/// If a family cannot be read, or a place is no filesystem. A guest has none of this machine's directories.
-pub fn needs(options: &BenchOptions) -> Result<Needs, Error> {
-    let mut needs = Needs { helpers: vec!["loop"], ..Needs::default() };
-    let places: Vec<String> = match &options.subject {
-        Subject::Quick(Quick { baseline, candidate, prepare, .. }) => {
+/// Fails if the family cannot be read, or if an `on` is not a described filesystem. A guest cannot
+/// use the host's directories.
+pub fn guest_needs(options: &BenchOptions) -> Result<GuestNeeds, Error> {
+    let mut needs = GuestNeeds { helper_modules: vec!["loop"], ..GuestNeeds::default() };
+    let locations: Vec<String> = match &options.subject {
+        BenchSubject::Quick(QuickFormOptions { baseline, candidate, prepare, .. }) => {
             needs.commands.extend([baseline, candidate].into_iter().chain(prepare).cloned());
             Vec::new()
         }
-        Subject::Storage(_, places, _) => places.clone(),
-        Subject::File(path) => {
-            let (text, home) =
+        BenchSubject::BuiltIn(_, locations, _) => locations.clone(),
+        BenchSubject::File(path) => {
+            let (text, family_dir) =
                 (brownout_report::read_text(path)?, path.parent().unwrap_or(Path::new("")));
-            let family = Family::parse(&text, path, None)?;
-            let sources = family.sources.iter().map(|source| home.join(source.get_ref()));
+            let family = BenchFamily::parse(&text, path, None)?;
+            let sources = family.sources.iter().map(|source| family_dir.join(source.get_ref()));
             needs.files.extend(sources.chain([path.clone()]));
-            needs.home = home.to_owned();
+            needs.extra_dir = family_dir.to_owned();
             needs.commands.push(text);
             let cases = family.cases();
             let named = cases.iter().flat_map(|case| {
-                family.sides().iter().filter_map(|&side| family.place(case, side))
+                family.sides().iter().filter_map(|&side| family.location(case, side))
             });
-            let beside = |on: &String| {
+            let resolve = |on: &String| {
                 if on.contains(['.', '/']) {
-                    home.join(on).display().to_string()
+                    family_dir.join(on).display().to_string()
                 } else {
                     on.clone()
                 }
             };
-            named.map(beside).collect()
+            named.map(resolve).collect()
         }
     };
-    for place in places {
-        needs.described(&Filesystem::find(&place)?)?;
+    for location in locations {
+        needs.add_filesystem(&FsSpec::find(&location)?)?;
     }
     Ok(needs)
 }

@@ -1,65 +1,66 @@
-//! What the user asks of `bench`.
+//! The options of `brownout bench`.
 
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::{Exports, Storage};
+use crate::{BuiltInFamily, ExportOptions};
 
-/// One run.
+/// The options of one benchmark run.
 #[derive(Clone, Debug)]
 pub struct BenchOptions {
     /// What to measure.
-    pub subject: Subject,
-    /// How much of it.
-    pub selection: Selection,
-    /// How many pairs, in the place of the family's.
+    pub subject: BenchSubject,
+    /// Which of the family's cases to run.
+    pub selection: CaseSelection,
+    /// Overrides the family's number of measured pairs.
     pub pairs: Option<u32>,
-    /// How many pairs come first and are not counted, likewise.
+    /// Overrides the family's number of warm-up pairs, which run first and are not counted.
     pub warmup: Option<u32>,
-    /// Whether to count each arm's work, whatever the family says.
+    /// Whether to count each arm's opens, bytes and syncs, even if the family does not ask for it.
     pub work: bool,
-    /// Where each sample's directory is made.
+    /// The directory in which the scratch space for samples is created.
     pub scratch: Option<PathBuf>,
-    /// Where fixtures are kept.
-    pub cache: Option<PathBuf>,
-    /// A cgroup to watch, in the place of our own.
+    /// The directory of the fixture cache.
+    pub cache_dir: Option<PathBuf>,
+    /// An existing cgroup to observe, instead of creating one for each sample.
     pub cgroup: Option<PathBuf>,
-    /// The cgroup that ours are made in.
+    /// The cgroup inside which each sample's cgroup is created.
     pub cgroup_parent: Option<PathBuf>,
-    /// The tables to write.
-    pub exports: Exports,
+    /// The Markdown and CSV files to write.
+    pub exports: ExportOptions,
 }
 
-/// Where a run's family comes from.
+/// What a benchmark run measures, which determines where its family comes from.
 #[derive(Clone, Debug)]
-pub enum Subject {
-    /// Two commands.
-    Quick(Quick),
-    /// A file.
+pub enum BenchSubject {
+    /// Two commands given on the command line.
+    Quick(QuickFormOptions),
+    /// A family file.
     File(PathBuf),
-    /// A built-in one, on one or two directories or filesystems, and with a size other than its own.
-    Storage(Storage, Vec<String>, Option<u64>),
+    /// A built-in family, one or two directories or filesystems to run it on, and an optional size.
+    BuiltIn(BuiltInFamily, Vec<String>, Option<u64>),
 }
 
-/// The quick form.
+/// The options of the quick form, which compares two commands without a family file.
 #[derive(Clone, Debug)]
-#[allow(missing_docs, reason = "they are the options of those names")]
-pub struct Quick {
+#[allow(missing_docs, reason = "each field is the command-line option of that name")]
+pub struct QuickFormOptions {
     pub baseline: String,
     pub candidate: String,
     pub prepare: Option<String>,
     pub timeout: Duration,
 }
 
-/// Which of a family's cases run.
+/// Which of a family's cases to run.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Selection {
-    /// The user has not said.
-    Unsaid,
-    /// None: the family is only checked.
+pub enum CaseSelection {
+    /// The user gave no selection. That is an error for a family file, and otherwise means all
+    /// cases.
+    Unspecified,
+    /// Validate the family, and run no case.
     SelfCheck,
-    /// These scenarios or cases.
+    /// Run the cases or scenarios with these ids.
     Cases(Vec<String>),
-    /// All.
+    /// Run every case.
     All,
 }

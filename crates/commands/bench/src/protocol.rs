@@ -1,82 +1,96 @@
-//! What a harness reports, and whether that shows the operation that the contract names.
+//! Parses the metrics that a benchmark's harness reports, and checks them against the family's
+//! contract.
 
-use crate::family::{Calls, Family};
-use crate::meter::WALL;
-use crate::records::{Class, Fault, Metrics, Reading, Row};
+use crate::family::{BenchFamily, ExpectedCalls};
+use crate::metrics::WALL_TIME;
+use crate::records::{MetricMap, MetricValue, SampleFault, SampleFaultClass, SampleRow};
 
-/// Adds to `row` what its command wrote to `$BROWNOUT_METRICS`. A metric that it left out is null.
-pub(crate) fn take_report(family: &Family, report: &str, row: &mut Row) -> Result<(), Fault> {
-    let mut reported = Metrics::new();
+/// Adds the metrics in `report`, the text of `$BROWNOUT_METRICS`, to `row`. A declared metric that
+/// is missing becomes null.
+pub(crate) fn parse_report(
+    family: &BenchFamily,
+    report: &str,
+    row: &mut SampleRow,
+) -> Result<(), SampleFault> {
+    let mut reported = MetricMap::new();
     let lines = report.lines().map(str::trim).filter(|line| !line.is_empty());
-    let faults: Vec<Fault> =
-        lines.filter_map(|line| take_line(family, line, &mut reported).err()).collect();
-    for name in family.harness.names().map(|name| name.get_ref()) {
+    let faults: Vec<SampleFault> =
+        lines.filter_map(|line| parse_line(family, line, &mut reported).err()).collect();
+    for name in family.harness.metric_names().map(|name| name.get_ref()) {
         let absent = || Err("the command did not report it".to_owned()).into();
         row.metrics.insert(name.clone(), reported.remove(name).unwrap_or_else(absent));
     }
     faults.into_iter().next().map_or(Ok(()), Err)?;
-    check_routes(family, row)
+    check_counters(family, row)
         .and_then(|()| check_timers(family, row))
-        .map_err(|reason| Class::Inauthentic.because(reason))
+        .map_err(|reason| SampleFaultClass::Inauthentic.fault(reason))
 }
 
-fn take_line(family: &Family, line: &str, reported: &mut Metrics) -> Result<(), Fault> {
+fn parse_line(
+    family: &BenchFamily,
+    line: &str,
+    reported: &mut MetricMap,
+) -> Result<(), SampleFault> {
     let (name, rest) =
         line.split_once(char::is_whitespace).map_or((line, ""), |(name, rest)| (name, rest.trim()));
-    let wrong = |what: &str| {
+    let invalid_line = |what: &str| {
         let start: String = line.chars().take(100).collect();
-        Class::Inauthentic.because(format!("the command reported {start:?}, {what}"))
+        SampleFaultClass::Inauthentic.fault(format!("the command reported {start:?}, {what}"))
     };
     if name == "invalid" {
-        return Err(Class::Unproved.because(rest));
+        return Err(SampleFaultClass::Unproved.fault(rest));
     }
-    if !family.harness.names().any(|known| known.get_ref() == name) {
-        return Err(wrong("which [harness] does not declare"));
+    if !family.harness.metric_names().any(|known| known.get_ref() == name) {
+        return Err(invalid_line("which [harness] does not declare"));
     }
-    let reading = match (rest.parse(), rest.strip_prefix("null ")) {
-        (Ok(value), _) => Reading::Known(value),
+    let metric_value = match (rest.parse(), rest.strip_prefix("null ")) {
+        (Ok(value), _) => MetricValue::Known(value),
         (_, Some(reason)) => Err(reason.trim().to_owned()).into(),
-        _ => return Err(wrong("which is neither `NAME INTEGER` nor `NAME null REASON`")),
+        _ => return Err(invalid_line("which is neither `NAME INTEGER` nor `NAME null REASON`")),
     };
     reported
-        .insert(name.to_owned(), reading)
-        .map_or(Ok(()), |_| Err(wrong("and had reported that name before")))
+        .insert(name.to_owned(), metric_value)
+        .map_or(Ok(()), |_| Err(invalid_line("but had already reported that metric")))
 }
 
-fn required(row: &Row, name: &str) -> Result<u64, String> {
-    row.get(name).map_err(|reason| format!("{name} is mandatory, and is null: {reason}"))
+fn required(row: &SampleRow, name: &str) -> Result<u64, String> {
+    row.metric(name).map_err(|reason| format!("{name} is required, but is null: {reason}"))
 }
 
-fn check_routes(family: &Family, row: &Row) -> Result<(), String> {
+/// Checks that the forbidden counters are 0, and that the call counters have their declared values.
+fn check_counters(family: &BenchFamily, row: &SampleRow) -> Result<(), String> {
     for name in &family.harness.forbidden {
         let count = required(row, name.get_ref())?;
         if count > 0 {
-            return Err(format!("a forbidden route was taken: {name} is {count}"));
+            return Err(format!("the forbidden counter {name} is {count}, but must be 0"));
         }
     }
     family.harness.calls.iter().try_for_each(|(name, calls)| {
         match (required(row, name.get_ref())?, calls) {
-            (count, Calls::Exactly(expected)) if count != *expected => {
-                Err(format!("{name} is {count}, and the contract has {expected}"))
+            (count, ExpectedCalls::Exactly(expected)) if count != *expected => {
+                Err(format!("{name} is {count}, but harness.calls requires {expected}"))
             }
             _ => Ok(()),
         }
     })
 }
 
-fn check_timers(family: &Family, row: &Row) -> Result<(), String> {
-    // A run that counts work is not timed.
-    let (timing, Ok(wall)) = (family.timing.get_ref(), row.get(WALL)) else { return Ok(()) };
-    // Time on several CPUs can add up to more than the time that passed.
+/// Checks that no reported time exceeds the command's wall time, and that phases add up.
+fn check_timers(family: &BenchFamily, row: &SampleRow) -> Result<(), String> {
+    // A work-counting run has no wall time, so there is nothing to check.
+    let (timing, Ok(wall)) = (family.timing.get_ref(), row.metric(WALL_TIME)) else {
+        return Ok(());
+    };
+    // CPU time on several cores can exceed the wall time.
     let timers = family
         .harness
-        .names()
+        .metric_names()
         .map(|name| name.get_ref())
         .filter(|name| name.ends_with("_ns") && !name.ends_with("cpu_ns"));
-    for (name, inner) in timers.filter_map(|name| Some((name, row.get(name).ok()?))) {
+    for (name, inner) in timers.filter_map(|name| Some((name, row.metric(name).ok()?))) {
         if inner > wall {
             return Err(format!(
-                "the timer is wrong: {name} is {inner}, and the whole command took {wall} ns"
+                "the timer is wrong: {name} is {inner}, but the whole command took only {wall} ns"
             ));
         }
     }
@@ -90,19 +104,23 @@ fn check_timers(family: &Family, row: &Row) -> Result<(), String> {
             > timing.allowance.map_or(0, |allowance| allowance.0.as_nanos())
         {
             return Err(format!(
-                "the phases do not balance: {whole} is {time}, and its parts add up to {sum}"
+                "the phases do not add up: {whole} is {time}, but its phases sum to {sum}"
             ));
         }
     }
     Ok(())
 }
 
-/// Why two samples, each of which is valid, are no pair.
-pub(crate) fn mismatch(family: &Family, baseline: &Row, candidate: &Row) -> Option<Fault> {
+/// Returns a fault if two otherwise valid samples report different call counts.
+pub(crate) fn call_count_mismatch(
+    family: &BenchFamily,
+    baseline: &SampleRow,
+    candidate: &SampleRow,
+) -> Option<SampleFault> {
     family.harness.calls.keys().find_map(|name| {
-        let (one, other) = (baseline.get(name.get_ref()).ok()?, candidate.get(name.get_ref()).ok()?);
-        let reason = || format!("the arms made unequal calls: {name} is {one} in the baseline and {other} in the candidate");
-        (one != other).then(|| Class::Inauthentic.because(reason()))
+        let (one, other) = (baseline.metric(name.get_ref()).ok()?, candidate.metric(name.get_ref()).ok()?);
+        let reason = || format!("the arms made different numbers of calls: {name} is {one} in the baseline and {other} in the candidate");
+        (one != other).then(|| SampleFaultClass::Inauthentic.fault(reason()))
     })
 }
 
@@ -111,13 +129,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_damaged_report_panics() {
+    fn parsing_a_damaged_report_never_panics() {
         let family =
-            Family::parse(&brownout_testkit::sample("bench/family.toml"), "f".as_ref(), None)
+            BenchFamily::parse(&brownout_testkit::sample("bench/family.toml"), "f".as_ref(), None)
                 .unwrap();
         brownout_testkit::fuzz("save_ns 183000\nlines_count 1\n", |text| {
-            take_report(&family, text, &mut Row::new("case", crate::records::Scope::Measure))
-                .is_ok()
+            parse_report(
+                &family,
+                text,
+                &mut SampleRow::new("case", crate::records::SampleStep::Measure),
+            )
+            .is_ok()
         });
     }
 }

@@ -1,4 +1,4 @@
-//! What a campaign keeps in its evidence, format `brownout.bench/1`.
+//! The records that a campaign stores in its evidence directory, in the format `brownout.bench/1`.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -9,167 +9,176 @@ use brownout_report::{Evidence, require_version};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::family::{Family, Side};
+use crate::family::{ArmSide, BenchFamily};
 
 pub(crate) const SCHEMA: &str = "brownout.bench/1";
-const HEADER: &str = "campaign.json";
-const FAMILY: &str = "family.toml";
-const ROWS: &str = "samples.jsonl";
+const HEADER_FILE: &str = "campaign.json";
+const FAMILY_FILE: &str = "family.toml";
+const SAMPLES_FILE: &str = "samples.jsonl";
 
-/// What is known before anything is measured.
+/// The contents of `campaign.json`: everything that is known before the first sample is taken.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(crate) struct Header {
+pub(crate) struct CampaignHeader {
     pub(crate) schema: String,
-    pub(crate) form: Form,
-    /// Of the user's file, in which nothing was redacted.
+    pub(crate) form: FamilyOrigin,
+    /// The SHA-256 of the family's original text, before secrets were redacted.
     pub(crate) family_sha256: String,
-    /// Where its paths start: from the evidence, if both are in one repository.
+    /// The family's directory. It is relative to the evidence if both are in one git repository.
     pub(crate) home: PathBuf,
-    /// The last that changed the family, if that is committed.
+    /// The last commit that changed the family file. Null if the file has uncommitted changes.
     pub(crate) contract_commit: Option<String>,
-    pub(crate) source: Option<Source>,
-    /// The digests of the files that the family names, and of its own.
+    pub(crate) source: Option<GitRevision>,
+    /// The digests of the family file and of the files that it declares.
     pub(crate) files: BTreeMap<String, String>,
-    /// Those of the programs that its commands start.
+    /// The digests of the programs that the family's commands start.
     pub(crate) programs: BTreeMap<String, String>,
     pub(crate) identities: BTreeMap<String, String>,
-    pub(crate) host: Host,
-    /// Whether nothing that brownout can see tells the arms apart.
+    pub(crate) host: HostInfo,
+    /// Whether the two arms are identical, as far as brownout can tell.
     pub(crate) is_same_twice: bool,
-    /// Why the run could never be admitted.
+    /// The reasons why the run is exploratory and so cannot be admitted. Empty if there are none.
     pub(crate) exploratory: Vec<String>,
-    /// Those that were selected.
+    /// The ids of the selected cases.
     pub(crate) cases: Vec<String>,
     pub(crate) pairs_count: u32,
 }
 
+/// Where a run's family came from: the quick form, a family file, or a built-in benchmark.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Form {
+pub(crate) enum FamilyOrigin {
     Quick,
     File,
     BuiltIn,
 }
 
+/// The git commit and tree that were checked out, and whether tracked files had been modified.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(crate) struct Source {
+pub(crate) struct GitRevision {
     pub(crate) commit: String,
     pub(crate) tree: String,
     pub(crate) is_dirty: bool,
 }
 
+/// The machine on which a benchmark ran.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(crate) struct Host {
+pub(crate) struct HostInfo {
     pub(crate) kernel: String,
-    /// Null if the kernel's configuration cannot be read.
+    /// The kernel's slow debug options. Null if its configuration cannot be read.
     pub(crate) debug_options: Option<Vec<String>>,
     pub(crate) facts: BTreeMap<String, String>,
 }
 
-/// One command that was run, or one step of brownout's own.
+/// One line of `samples.jsonl`: the result of one command, or of one step that brownout performed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(crate) struct Row {
+pub(crate) struct SampleRow {
     pub(crate) case: String,
-    pub(crate) scope: Scope,
-    pub(crate) arm: Option<Side>,
-    /// Which of the case's pairs it belongs to, invalid ones included.
+    pub(crate) scope: SampleStep,
+    pub(crate) arm: Option<ArmSide>,
+    /// The zero-based number of the row's pair within its case, counting invalid pairs too.
     pub(crate) attempt: u32,
     pub(crate) seed: u64,
-    /// How the command ended, or what was done.
+    /// How the command exited or, for a fixture, whether it was built or found in the cache.
     pub(crate) ending: String,
     pub(crate) output: String,
-    pub(crate) metrics: Metrics,
-    pub(crate) fault: Option<Fault>,
-    /// What a fixture is.
+    pub(crate) metrics: MetricMap,
+    pub(crate) fault: Option<SampleFault>,
+    /// The fixture's digest and size. Only a row with the scope `fixture` has this field.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) fixture: Option<Provenance>,
+    pub(crate) fixture: Option<FixtureInfo>,
 }
 
+/// The step of a benchmark that a row records.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Scope {
+pub(crate) enum SampleStep {
     Fixture,
     Prepare,
     Warmup,
     Measure,
     Work,
     Verify,
-    /// The verifier, where the command has not run.
+    /// The verifier's control: a run on a sample whose command has not run, which must fail.
     Control,
     Cleanup,
     Custody,
 }
 
+/// The digest and size of a built fixture.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(crate) struct Provenance {
+pub(crate) struct FixtureInfo {
     pub(crate) sha256: String,
-    /// That of the sources, when it was built.
+    /// The commit that was checked out when the fixture was built.
     pub(crate) commit: Option<String>,
     pub(crate) logical_bytes: u64,
-    /// Whether it is mostly holes or zeros.
+    /// Whether more than half of the fixture is holes or zeros.
     pub(crate) is_hollow: bool,
 }
 
-pub(crate) type Metrics = BTreeMap<String, Reading>;
+pub(crate) type MetricMap = BTreeMap<String, MetricValue>;
 
+/// A metric's value, or null with the reason why it is missing.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(untagged)]
-pub(crate) enum Reading {
+pub(crate) enum MetricValue {
     Known(u64),
     Missing { value: (), reason: String },
 }
 
-impl From<Result<u64, String>> for Reading {
+impl From<Result<u64, String>> for MetricValue {
     fn from(read: Result<u64, String>) -> Self {
         read.map_or_else(|reason| Self::Missing { value: (), reason }, Self::Known)
     }
 }
 
+/// What went wrong in one step of a sample.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(crate) struct Fault {
-    pub(crate) class: Class,
+pub(crate) struct SampleFault {
+    pub(crate) class: SampleFaultClass,
     pub(crate) reason: String,
 }
 
+/// The kind of a sample's fault, which decides whether the pair is rerun and how the run ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Class {
-    /// The command did something other than the contract says.
+pub(crate) enum SampleFaultClass {
+    /// The reported metrics show that the command broke the family's contract.
     Inauthentic,
-    /// The conditions of the measurement were not proved. A rerun mends that.
+    /// A condition of the measurement, such as a cold cache, was not proved. A rerun may fix that.
     Unproved,
-    /// A timeout or an abnormal exit.
+    /// The command timed out or exited with an error.
     Hard,
-    /// Swap, or an OOM kill.
+    /// Memory ran out: something was swapped or OOM-killed.
     Exhausted,
-    /// Something could not be started or prepared.
+    /// A command could not be started, or the sample could not be prepared.
     Unready,
-    /// A verifier, a clean-up or custody failed.
+    /// The verifier or the clean-up failed, or a source changed during the run.
     Failure,
 }
 
-impl Class {
-    pub(crate) fn because(self, reason: impl Into<String>) -> Fault {
-        Fault { class: self, reason: reason.into() }
+impl SampleFaultClass {
+    pub(crate) fn fault(self, reason: impl Into<String>) -> SampleFault {
+        SampleFault { class: self, reason: reason.into() }
     }
 
-    pub(crate) fn is_rerun(self) -> bool {
+    /// Whether a pair with this fault is run again. Any other fault in a pair ends the case.
+    pub(crate) fn allows_rerun(self) -> bool {
         matches!(self, Self::Inauthentic | Self::Unproved)
     }
 }
 
-impl Row {
-    pub(crate) fn new(case: &str, scope: Scope) -> Self {
+impl SampleRow {
+    pub(crate) fn new(case: &str, scope: SampleStep) -> Self {
         Self {
             case: case.to_owned(),
             scope,
@@ -178,45 +187,46 @@ impl Row {
             seed: 0,
             ending: String::new(),
             output: String::new(),
-            metrics: Metrics::new(),
+            metrics: MetricMap::new(),
             fault: None,
             fixture: None,
         }
     }
 
-    pub(crate) fn put(&mut self, metric: &str, value: u64) {
-        self.metrics.insert(metric.to_owned(), Reading::Known(value));
+    pub(crate) fn set_metric(&mut self, metric: &str, value: u64) {
+        self.metrics.insert(metric.to_owned(), MetricValue::Known(value));
     }
 
-    /// The reason, if it is null.
-    pub(crate) fn get(&self, metric: &str) -> Result<u64, String> {
+    /// The value of `metric`, or the reason why it is null.
+    pub(crate) fn metric(&self, metric: &str) -> Result<u64, String> {
         match self.metrics.get(metric) {
-            Some(Reading::Known(value)) => Ok(*value),
-            Some(Reading::Missing { reason, .. }) => Err(reason.clone()),
-            None => Err("it was not measured".to_owned()),
+            Some(MetricValue::Known(value)) => Ok(*value),
+            Some(MetricValue::Missing { reason, .. }) => Err(reason.clone()),
+            None => Err("the metric was not measured".to_owned()),
         }
     }
 }
 
-/// The rows of a campaign, and the file that has each as soon as it is known.
+/// Collects a campaign's rows in memory. With evidence, it also appends each row to `samples.jsonl`
+/// at once, so an interrupted run keeps its samples.
 #[derive(Default)]
-pub(crate) struct Journal {
-    pub(crate) rows: Vec<Row>,
+pub(crate) struct SampleLog {
+    pub(crate) rows: Vec<SampleRow>,
     file: Option<(File, PathBuf)>,
 }
 
-impl Journal {
-    pub(crate) fn create(dir: &Path, header: &Header, family: &str) -> Result<Self, Error> {
+impl SampleLog {
+    pub(crate) fn create(dir: &Path, header: &CampaignHeader, family: &str) -> Result<Self, Error> {
         let json = serde_json::to_string_pretty(header).map_err(Error::at(dir))?;
-        fs::write(dir.join(FAMILY), family)
-            .and_then(|()| fs::write(dir.join(HEADER), json + "\n"))
+        fs::write(dir.join(FAMILY_FILE), family)
+            .and_then(|()| fs::write(dir.join(HEADER_FILE), json + "\n"))
             .map_err(Error::at(dir))?;
-        let path = dir.join(ROWS);
+        let path = dir.join(SAMPLES_FILE);
         let file = File::create_new(&path).map_err(Error::at(&path))?;
         Ok(Self { rows: Vec::new(), file: Some((file, path)) })
     }
 
-    pub(crate) fn add(&mut self, mut row: Row) -> Result<(), Error> {
+    pub(crate) fn add(&mut self, mut row: SampleRow) -> Result<(), Error> {
         if let Some((file, path)) = &mut self.file {
             let line = serde_json::to_string(&row).map_err(Error::at(path))? + "\n";
             file.write_all(line.as_bytes()).map_err(Error::at(path))?;
@@ -229,20 +239,21 @@ impl Journal {
     }
 }
 
-/// All that reports are made from.
-pub(crate) struct Campaign {
-    pub(crate) header: Header,
-    pub(crate) family: Family,
-    pub(crate) rows: Vec<Row>,
+/// One run of a benchmark family. All checks, tables and claims are computed from this data.
+pub(crate) struct BenchCampaign {
+    pub(crate) header: CampaignHeader,
+    pub(crate) family: BenchFamily,
+    pub(crate) rows: Vec<SampleRow>,
 }
 
-impl Campaign {
+impl BenchCampaign {
     pub(crate) fn read(evidence: &Evidence) -> Result<Self, Error> {
-        let (dir, command) = (evidence.dir(), &evidence.start().command);
+        let (dir, command) = (evidence.dir(), &evidence.header().command);
         if command != "bench" {
-            return Err(Error::OtherEvidence(dir.to_owned(), command.clone()));
+            return Err(Error::NotBenchEvidence(dir.to_owned(), command.clone()));
         }
-        let [header, family, rows] = [HEADER, FAMILY, ROWS].map(|name| dir.join(name));
+        let [header, family, rows] =
+            [HEADER_FILE, FAMILY_FILE, SAMPLES_FILE].map(|name| dir.join(name));
         let damaged = |path: &Path, cause: serde_json::Error| Error::Malformed {
             path: path.to_owned(),
             cause: cause.to_string(),
@@ -251,22 +262,22 @@ impl Campaign {
         require_version(&json, SCHEMA, &header)?;
         let mut this = Self {
             header: serde_json::from_slice(&json).map_err(|cause| damaged(&header, cause))?,
-            family: Family::parse(&brownout_report::read_text(&family)?, &family, None)?,
+            family: BenchFamily::parse(&brownout_report::read_text(&family)?, &family, None)?,
             rows: Vec::new(),
         };
         for line in BufReader::new(File::open(&rows).map_err(Error::at(&rows))?).split(b'\n') {
             match serde_json::from_slice(&line.map_err(Error::at(&rows))?) {
-                // A killed run may have been writing it.
-                Err(cause) if cause.is_eof() && evidence.seal().is_none() => break,
+                // A killed run may have left its last line incomplete.
+                Err(cause) if cause.is_eof() && evidence.manifest_hash().is_none() => break,
                 row => this.rows.push(row.map_err(|cause| damaged(&rows, cause))?),
             }
         }
         Ok(this)
     }
 
-    /// Whether the evidence in `dir` is of one that got far enough to keep anything.
-    pub(crate) fn is_in(dir: &Path) -> Result<bool, Error> {
-        dir.join(HEADER).try_exists().map_err(Error::at(dir))
+    /// Whether `dir` holds evidence from a benchmark that got as far as writing its header.
+    pub(crate) fn exists_in(dir: &Path) -> Result<bool, Error> {
+        dir.join(HEADER_FILE).try_exists().map_err(Error::at(dir))
     }
 }
 
@@ -275,16 +286,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_damaged_campaign_panics_when_its_figures_are_worked_out() {
-        for name in [HEADER, FAMILY, ROWS] {
+    fn computing_tables_from_damaged_evidence_never_panics() {
+        for name in [HEADER_FILE, FAMILY_FILE, SAMPLES_FILE] {
             brownout_testkit::fuzz_file(&format!("bench/{name}"), |path| {
                 let Ok(campaign) =
-                    Campaign::read(&Evidence::open(&path.with_file_name("")).unwrap())
+                    BenchCampaign::read(&Evidence::open(&path.with_file_name("")).unwrap())
                 else {
                     return false;
                 };
                 let cases = campaign.samples();
-                cases.iter().for_each(|samples| drop(samples.table(&samples.metrics())));
+                cases.iter().for_each(|samples| drop(samples.table(&samples.metric_names())));
                 !cases.is_empty()
             });
         }
@@ -292,11 +303,11 @@ mod tests {
 
     #[test]
     fn the_published_schema_is_up_to_date() {
-        brownout_testkit::require_published::<Header>(
+        brownout_testkit::assert_schema_published::<CampaignHeader>(
             "campaign",
             "brownout.bench/1: campaign.json",
         );
-        brownout_testkit::require_published::<Row>(
+        brownout_testkit::assert_schema_published::<SampleRow>(
             "sample",
             "brownout.bench/1: a line of samples.jsonl",
         );

@@ -1,4 +1,5 @@
-//! Keeps secrets out of what is stored and shown.
+//! Masks passwords, tokens and other secrets in the commands and output that `bench` stores or
+//! shows.
 
 use std::collections::BTreeSet;
 use std::sync::LazyLock;
@@ -7,41 +8,43 @@ use regex::{Captures, Regex};
 use toml::{Table, Value};
 
 const MASK: &str = "[redacted]";
-/// A shorter value is masked only where its name stands beside it, as it would be found everywhere.
-const SHORTEST: usize = 6;
-const ENDING: &str = r"(?:password|passwd|passphrase|secret|token|credentials?|(?:api|access|secret|private)[_-]?key)";
+/// A shorter secret is masked only next to its name, because it would match unrelated text.
+const MIN_SECRET_LEN: usize = 6;
+/// Matches the end of a variable or option name that suggests a secret.
+const SECRET_SUFFIX: &str = r"(?:password|passwd|passphrase|secret|token|credentials?|(?:api|access|secret|private)[_-]?key)";
 
-pub(crate) fn compile(pattern: &str) -> Regex {
-    #[allow(
-        clippy::expect_used,
-        reason = "the patterns are constants, or hold a few escaped names"
-    )]
+pub(crate) fn compile_regex(pattern: &str) -> Regex {
+    #[allow(clippy::expect_used, reason = "the patterns are constants, apart from escaped names")]
     Regex::new(pattern).expect("a valid pattern")
 }
 
-static NAME: LazyLock<Regex> = LazyLock::new(|| compile(&format!("(?i){ENDING}$")));
+static SECRET_NAME: LazyLock<Regex> =
+    LazyLock::new(|| compile_regex(&format!("(?i){SECRET_SUFFIX}$")));
 
-/// Each has what leads up to a secret, and then the secret, unless that is a variable.
+/// Patterns that find secrets in a command. Group 1 is the text before the secret, and group 2 is
+/// the secret. A shell variable such as `$TOKEN` does not match.
 fn patterns(names: &[String]) -> Vec<Regex> {
     let named: String = names.iter().map(|name| format!(r"|\b{}=", regex::escape(name))).collect();
-    let lead = format!(
-        r"{ENDING}=|--[a-z-]*{ENDING} +|bearer +|authorization: *basic +|-{ENDING}: *{named}"
+    let prefix = format!(
+        r"{SECRET_SUFFIX}=|--[a-z-]*{SECRET_SUFFIX} +|bearer +|authorization: *basic +|-{SECRET_SUFFIX}: *{named}"
     );
     vec![
-        compile(&format!(r#"(?i)({lead})('[^']+'|"[^"$][^"]*"|[^\s'"$;&|][^\s'";&|]*)"#)),
-        compile(r"(://[^/:@\s]*:)([^/@\s$][^/@\s]*)(@)"),
+        compile_regex(&format!(r#"(?i)({prefix})('[^']+'|"[^"$][^"]*"|[^\s'"$;&|][^\s'";&|]*)"#)),
+        compile_regex(r"(://[^/:@\s]*:)([^/@\s$][^/@\s]*)(@)"),
     ]
 }
 
-pub(crate) struct Redactor {
-    /// The names that the family calls secret.
+/// Replaces secrets with `[redacted]`, both by their known values and by their position in a
+/// command.
+pub(crate) struct SecretRedactor {
+    /// The variable names in the family's `secrets`.
     names: Vec<String>,
     values: BTreeSet<String>,
     patterns: Vec<Regex>,
 }
 
-impl Redactor {
-    /// It knows the secrets in our environment, in `env` and in `commands`.
+impl SecretRedactor {
+    /// Collects the secret values in brownout's own environment, in `env` and in `commands`.
     pub(crate) fn new<'a>(
         names: &[String],
         env: impl Iterator<Item = (&'a String, &'a String)>,
@@ -49,12 +52,16 @@ impl Redactor {
     ) -> Self {
         let mut this =
             Self { names: names.to_vec(), values: BTreeSet::new(), patterns: patterns(names) };
-        let ours = std::env::vars_os().filter_map(|(name, value)| {
+        let process_env = std::env::vars_os().filter_map(|(name, value)| {
             Some((name.into_string().ok()?, value.into_string().ok()?))
         });
         let mut texts: Vec<String> = commands.map(str::to_owned).collect();
-        for (name, value) in ours.chain(env.map(|(name, value)| (name.clone(), value.clone()))) {
-            if this.is_secret(&name) && (value.len() >= SHORTEST || this.names.contains(&name)) {
+        for (name, value) in
+            process_env.chain(env.map(|(name, value)| (name.clone(), value.clone())))
+        {
+            if this.is_secret(&name)
+                && (value.len() >= MIN_SECRET_LEN || this.names.contains(&name))
+            {
                 this.values.insert(value);
             } else {
                 texts.push(value);
@@ -62,43 +69,46 @@ impl Redactor {
         }
         for (text, pattern) in texts
             .iter()
-            .filter(|text| may_hold_one(text))
+            .filter(|text| may_contain_secret(text))
             .flat_map(|text| this.patterns.iter().map(move |pattern| (text, pattern)))
         {
             let found = pattern
                 .captures_iter(text)
                 .map(|found| found[2].trim_matches(['"', '\'']).to_owned());
-            this.values.extend(found.filter(|value| value.len() >= SHORTEST));
+            this.values.extend(found.filter(|value| value.len() >= MIN_SECRET_LEN));
         }
         this.values.remove("");
         this
     }
 
     fn is_secret(&self, name: &str) -> bool {
-        self.names.iter().any(|secret| secret == name) || NAME.is_match(name)
+        self.names.iter().any(|secret| secret == name) || SECRET_NAME.is_match(name)
     }
 
-    /// `text`, without the values that are known.
-    pub(crate) fn output(&self, text: &str) -> String {
-        // From the last, so that a value goes before one that it starts with.
+    /// Masks every known secret value in `text`.
+    pub(crate) fn redact_output(&self, text: &str) -> String {
+        // Go in reverse order, so that a secret is masked before any secret that is its prefix.
         self.values.iter().rev().fold(text.to_owned(), |text, value| text.replace(value, MASK))
     }
 
-    /// `text`, without those or anything that stands where a secret would.
-    pub(crate) fn command(&self, text: &str) -> String {
+    /// Masks the known secret values in a command, and anything in the position of a secret.
+    pub(crate) fn redact_command(&self, text: &str) -> String {
         let mask = |found: &Captures<'_>| {
             format!("{}{MASK}{}", &found[1], found.get(3).map_or("", |end| end.as_str()))
         };
-        self.output(
+        self.redact_output(
             &self.patterns.iter().fold(text.to_owned(), |text, pattern| {
                 pattern.replace_all(&text, mask).into_owned()
             }),
         )
     }
 
-    /// A family's text. If it holds a secret it is written anew, with no comments.
-    pub(crate) fn family(&self, text: &str) -> String {
-        let Ok(table) = text.parse::<Table>().map(Value::Table) else { return self.command(text) };
+    /// Masks the secrets in a family's TOML text. If there are any, the text is serialised again
+    /// and loses its comments.
+    pub(crate) fn redact_family(&self, text: &str) -> String {
+        let Ok(table) = text.parse::<Table>().map(Value::Table) else {
+            return self.redact_command(text);
+        };
         let mut masked = table.clone();
         self.mask(&mut masked, "", "");
         if masked == table { text.to_owned() } else { toml::to_string(&masked).unwrap_or_default() }
@@ -110,7 +120,7 @@ impl Redactor {
             Value::String(text) if parent == "env" && self.is_secret(key) => {
                 *text = MASK.to_owned()
             }
-            Value::String(text) if is_command => *text = self.command(text),
+            Value::String(text) if is_command => *text = self.redact_command(text),
             Value::Array(items) => items.iter_mut().for_each(|item| self.mask(item, parent, key)),
             Value::Table(table) => {
                 table.iter_mut().for_each(|(inner, item)| self.mask(item, key, inner))
@@ -120,15 +130,15 @@ impl Redactor {
     }
 }
 
-/// Most of an environment does not, and this is far quicker than the patterns.
-fn may_hold_one(text: &str) -> bool {
+/// A cheap test that rules out most environment values before the slower patterns run.
+fn may_contain_secret(text: &str) -> bool {
     text.contains(['=', ' ', '@']) && text.len() < 1 << 16
 }
 
 /// Masks the secrets in a command line, before it is stored.
 pub fn redact_arguments(arguments: &mut [String]) {
-    let redactor = Redactor::new(&[], [].into_iter(), arguments.iter().map(String::as_str));
-    arguments.iter_mut().for_each(|argument| *argument = redactor.command(argument));
+    let redactor = SecretRedactor::new(&[], [].into_iter(), arguments.iter().map(String::as_str));
+    arguments.iter_mut().for_each(|argument| *argument = redactor.redact_command(argument));
 }
 
 #[cfg(test)]
@@ -136,7 +146,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn secrets_go_and_the_shape_of_a_command_stays() {
+    fn secrets_are_masked_and_the_rest_of_a_command_is_kept() {
         let mut words = [
             "PGPASSWORD='a b c d' psql --password hunter22; x",
             "curl -H 'Authorization: Bearer abc.def' pg://me:pw@db/x",

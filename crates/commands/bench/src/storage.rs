@@ -1,4 +1,5 @@
-//! The built-in families, and their harness, which is brownout itself and speaks the protocol that any harness does.
+//! The built-in storage benchmarks. Their harness is brownout itself, run as a hidden subcommand
+//! that reports metrics like any user's harness.
 
 mod data;
 mod latency;
@@ -12,35 +13,37 @@ use std::time::Instant;
 use std::{env, fs, io};
 
 use brownout_base::{Check, Status};
-use brownout_process::Scratch;
+use brownout_process::ScratchDir;
 use rustix::fs::{Advice, fadvise};
 
-use self::data::{BLOCK, Data, scattered};
-use crate::stats::Sorted;
+use self::data::{BLOCK, BlockPattern, random_offsets};
+use crate::stats::SortedValues;
 use crate::{Error, tree};
 
-/// The hidden subcommand that runs the harness.
-pub const STORAGE: &str = "__storage";
-const PROBES: usize = 128;
-/// A read from any disk takes at least this many times as long as one from the page cache.
-const CACHE_FACTOR: f64 = 4.0;
+/// The name of the hidden subcommand that runs the built-in harness.
+pub const HARNESS_SUBCOMMAND: &str = "__storage";
+/// The number of random reads that test whether a file is really read from a disk.
+const PROBE_READS: usize = 128;
+/// A read from any disk takes at least this many times as long as a read from the page cache.
+const MIN_DISK_SLOWDOWN: f64 = 4.0;
 
-/// A built-in family.
+/// A storage benchmark that is built into brownout.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Storage {
-    /// Sequential writes and reads.
+pub enum BuiltInFamily {
+    /// Measures the rate of sequential writes and reads.
     Throughput,
-    /// Random operations of 4 KiB.
+    /// Measures the latency of random 4 KiB reads and synced writes.
     Latency,
 }
 
-impl Storage {
-    /// All of them.
+impl BuiltInFamily {
+    /// Every built-in family.
     pub const ALL: [Self; 2] = [Self::Throughput, Self::Latency];
-    /// The least size, which has a block for each operation of the latency family.
-    pub const LEAST_BYTES: u64 = 8 << 20;
+    /// The minimum `--size`: enough for each random read of the latency family to use its own
+    /// block.
+    pub const MIN_SIZE_BYTES: u64 = 8 << 20;
 
-    /// What the user calls it.
+    /// The family's name on the command line.
     pub fn name(self) -> &'static str {
         match self {
             Self::Throughput => "throughput",
@@ -48,14 +51,14 @@ impl Storage {
         }
     }
 
-    pub(crate) fn size(self) -> u64 {
+    pub(crate) fn default_size(self) -> u64 {
         match self {
             Self::Throughput => 512 << 20,
             Self::Latency => 256 << 20,
         }
     }
 
-    pub(crate) fn family(self) -> &'static str {
+    pub(crate) fn template(self) -> &'static str {
         match self {
             Self::Throughput => include_str!("../families/throughput.toml"),
             Self::Latency => include_str!("../families/latency.toml"),
@@ -63,96 +66,109 @@ impl Storage {
     }
 }
 
-/// One sample's surroundings, and what it will report.
-struct Harness {
+/// Runs one sample of a built-in family, and collects the lines for `$BROWNOUT_METRICS`.
+struct StorageHarness {
     dir: PathBuf,
     size: u64,
-    data: Data,
+    data: BlockPattern,
     report: String,
 }
 
-impl Harness {
-    fn put(&mut self, metric: &str, value: impl std::fmt::Display) {
+impl StorageHarness {
+    fn report_metric(&mut self, metric: &str, value: impl std::fmt::Display) {
         // Writing to a string cannot fail.
         let _ = writeln!(self.report, "{metric} {value}");
     }
 
-    /// Leaves `file` out of the cache. If that cannot be shown, it reports the sample as invalid.
-    fn require_media(&mut self, file: &File) -> io::Result<bool> {
-        let doubts = cache_doubts(file)?;
-        doubts.iter().take(1).for_each(|doubt| {
-            self.put("invalid", format!("reads are at cache speed: {doubt}. Use a disk"))
+    /// Evicts `file` from the page cache. If reads still seem cached, reports the sample as invalid
+    /// and returns false.
+    fn require_uncached(&mut self, file: &File) -> io::Result<bool> {
+        let signs = signs_of_caching(file)?;
+        signs.iter().take(1).for_each(|sign| {
+            self.report_metric(
+                "invalid",
+                format!("reads are at cache speed: {sign}. Use a directory on a disk"),
+            )
         });
-        Ok(doubts.is_empty())
+        Ok(signs.is_empty())
     }
 }
 
-/// The time of `operation` at each of `offsets`.
-fn times(
+/// Times `operation` at each of `offsets`. The operation returns the instant at which its timed
+/// part began.
+fn time_each(
     offsets: &[u64],
     mut operation: impl FnMut(u64) -> io::Result<Instant>,
-) -> io::Result<Sorted> {
+) -> io::Result<SortedValues> {
     let times = offsets
         .iter()
         .map(|&offset| operation(offset).map(|started| started.elapsed().as_nanos() as f64));
-    Sorted::new(times.collect::<io::Result<Vec<f64>>>()?).ok_or(io::ErrorKind::InvalidInput.into())
+    SortedValues::new(times.collect::<io::Result<Vec<f64>>>()?)
+        .ok_or(io::ErrorKind::InvalidInput.into())
 }
 
-fn time_reads(file: &File, offsets: &[u64]) -> io::Result<Sorted> {
+fn time_reads(file: &File, offsets: &[u64]) -> io::Result<SortedValues> {
     let mut block = [0; BLOCK];
-    times(offsets, |offset| {
+    time_each(offsets, |offset| {
         let started = Instant::now();
         file.read_exact_at(&mut block, offset).map(|()| started)
     })
 }
 
-/// Evicts `file`, and says why its reads might not come from a disk. Some filesystems keep a cache that `mincore` does not see.
-fn cache_doubts(file: &File) -> io::Result<Vec<String>> {
-    let offsets = scattered("probes", file.metadata()?.len(), PROBES);
+/// Evicts `file`, and returns any signs that its reads still come from a cache. Reads are also
+/// timed, because some filesystems have a cache that `mincore` does not see.
+fn signs_of_caching(file: &File) -> io::Result<Vec<String>> {
+    let offsets = random_offsets("probes", file.metadata()?.len(), PROBE_READS);
     tree::evict(file)?;
     fadvise(file, 0, None, Advice::Random)?;
     let (first, again) =
         (time_reads(file, &offsets)?.median(), time_reads(file, &offsets)?.median());
     fadvise(file, 0, None, Advice::Normal)?;
     let cached = tree::evict(file)?;
-    let stays = (cached > 0).then(|| format!("{cached} pages stay in memory"));
-    let is_fast = (first < CACHE_FACTOR * again)
+    let still_cached =
+        (cached > 0).then(|| format!("{cached} pages stay in memory after eviction"));
+    let is_fast = (first < MIN_DISK_SLOWDOWN * again)
         .then(|| format!("a cold read takes {first:.0} ns and a cached one {again:.0} ns"));
-    Ok(stays.into_iter().chain(is_fast).collect())
+    Ok(still_cached.into_iter().chain(is_fast).collect())
 }
 
-/// Requires a file on tmpfs to be caught.
-pub(crate) fn control() -> Result<Check, Error> {
+/// The control for the cache test: a file on tmpfs must be detected as cached.
+pub(crate) fn tmpfs_control() -> Result<Check, Error> {
     let parent = Path::new("/dev/shm");
-    let scratch = Scratch::new(parent).map_err(Error::at(parent))?;
+    let scratch = ScratchDir::new(parent).map_err(Error::at(parent))?;
     let path = scratch.path().join("control");
     let probe = || {
         let file = File::options().read(true).write(true).create_new(true).open(&path)?;
-        Data::new().write(&file, 0, Storage::LEAST_BYTES).and_then(|()| cache_doubts(&file))
+        BlockPattern::new()
+            .write(&file, 0, BuiltInFamily::MIN_SIZE_BYTES)
+            .and_then(|()| signs_of_caching(&file))
     };
     match probe().map_err(Error::at(&path))?.join(", and ") {
-        doubts if doubts.is_empty() => Err(Error::BlindToCache),
-        doubts => Ok(Check::new(
+        signs if signs.is_empty() => Err(Error::CacheControlFailed),
+        signs => Ok(Check::new(
             "control/tmpfs",
             Status::Pass,
-            format!("tmpfs was caught as cache speed: {doubts}"),
+            format!("reads from tmpfs were rightly detected as cached: {signs}"),
         )),
     }
 }
 
-/// Plays the `part` of a built-in family, by the environment that any harness has.
+/// Runs one step of a built-in family, named by `part`. Its inputs come from the `BROWNOUT_`
+/// environment variables that every harness receives.
 pub fn run_harness(part: &str) -> io::Result<()> {
-    let given = |name: &str| {
+    let required_var = |name: &str| {
         env::var_os(name).ok_or_else(|| {
-            io::Error::other(format!("{name} is not set. Only `brownout bench` runs this"))
+            io::Error::other(format!(
+                "{name} is not set. This subcommand is only for use by `brownout bench`"
+            ))
         })
     };
     let number =
-        |name: &str| given(name)?.to_string_lossy().parse::<u64>().map_err(io::Error::other);
-    let mut harness = Harness {
-        dir: given("BROWNOUT_DIR")?.into(),
+        |name: &str| required_var(name)?.to_string_lossy().parse::<u64>().map_err(io::Error::other);
+    let mut harness = StorageHarness {
+        dir: required_var("BROWNOUT_DIR")?.into(),
         size: number("BROWNOUT_SIZE")?,
-        data: Data::new(),
+        data: BlockPattern::new(),
         report: String::new(),
     };
     match part {
@@ -163,7 +179,7 @@ pub fn run_harness(part: &str) -> io::Result<()> {
         "verify-rewritten" => return harness.verify_latency(),
         _ => return Err(io::ErrorKind::InvalidInput.into()),
     }
-    fs::write(given("BROWNOUT_METRICS")?, harness.report)
+    fs::write(required_var("BROWNOUT_METRICS")?, harness.report)
 }
 
 #[cfg(test)]
@@ -173,10 +189,10 @@ mod tests {
     #[test]
     fn a_damaged_byte_fails_the_hash() {
         let dir = tempfile::tempdir().unwrap();
-        let harness = Harness {
+        let harness = StorageHarness {
             dir: dir.path().to_owned(),
             size: 2 << 20,
-            data: Data::new(),
+            data: BlockPattern::new(),
             report: String::new(),
         };
         let file = File::create(dir.path().join("0")).unwrap();

@@ -1,4 +1,4 @@
-//! What a metric's name says of its unit, and numbers as people write and read them.
+//! Derives a metric's unit from its name, and parses and formats values in that unit.
 
 use brownout_report::{parse_size, parse_time};
 
@@ -8,8 +8,9 @@ const BINARY: [(&str, u64); 4] =
 const DECIMAL: [(&str, u64); 4] =
     [("kB", 1000), ("MB", 1_000_000), ("GB", 1_000_000_000), ("TB", 1_000_000_000_000)];
 
+/// The unit of a metric, which the suffix of its name gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Unit {
+pub(crate) enum MetricUnit {
     Time,
     Bytes,
     Count,
@@ -17,24 +18,26 @@ pub(crate) enum Unit {
     Rate,
 }
 
-impl Unit {
+impl MetricUnit {
     pub(crate) fn of(metric: &str) -> Option<Self> {
-        let endings = [
+        let suffixes = [
             ("_ns", Self::Time),
             ("_bytes", Self::Bytes),
             ("_count", Self::Count),
             ("_bytes_per_second", Self::ByteRate),
             ("_per_second", Self::Rate),
         ];
-        endings.into_iter().find(|(ending, _)| metric.ends_with(ending)).map(|(_, unit)| unit)
+        suffixes.into_iter().find(|(suffix, _)| metric.ends_with(suffix)).map(|(_, unit)| unit)
     }
 
-    /// Such a metric is better when it is higher, and any other when it is lower.
+    /// Whether this is a rate. Higher is better for a rate, and lower is better for every other
+    /// unit.
     pub(crate) fn is_rate(self) -> bool {
         matches!(self, Self::ByteRate | Self::Rate)
     }
 
-    /// The raw number that `text` means, as "3ms", "64MiB" or "200MB/s".
+    /// Parses a quantity such as "3ms", "64MiB" or "200MB/s" into nanoseconds, bytes or bytes per
+    /// second.
     pub(crate) fn parse(self, text: &str) -> Result<f64, String> {
         match self {
             Self::Time if text.trim().parse::<u64>().is_ok_and(|number| number > 0) => Err(
@@ -43,32 +46,33 @@ impl Unit {
             Self::Time => parse_time(text).map(|time| time.as_nanos() as f64),
             Self::Bytes => parse_size(text).map(|bytes| bytes as f64),
             Self::ByteRate => Self::Bytes.parse(text.trim_end_matches("/s")),
-            Self::Count | Self::Rate => {
-                Err(format!("{text:?} is text. Write a number, with no quotes"))
-            }
+            Self::Count | Self::Rate => Err(format!(
+                "{text:?} is a string, but this metric needs a number. Remove the quotes"
+            )),
         }
     }
 
-    pub(crate) fn show(self, value: f64) -> String {
-        let scaled = |least: &str, units: &[(&str, f64)]| {
+    pub(crate) fn format(self, value: f64) -> String {
+        let scaled = |base_unit: &str, units: &[(&str, f64)]| {
             let (name, scale) = units
                 .iter()
                 .rfind(|(_, scale)| value.abs() >= *scale)
                 .copied()
-                .unwrap_or((least, 1.0));
-            format!("{} {name}", number(value / scale))
+                .unwrap_or((base_unit, 1.0));
+            format!("{} {name}", format_number(value / scale))
         };
         match self {
             Self::Time => scaled("ns", &TIMES),
             Self::Bytes => scaled("B", &BINARY.map(|(name, scale)| (name, scale as f64))),
-            Self::ByteRate => Self::Bytes.show(value) + "/s",
-            Self::Count => number(value),
-            Self::Rate => number(value) + "/s",
+            Self::ByteRate => Self::Bytes.format(value) + "/s",
+            Self::Count => format_number(value),
+            Self::Rate => format_number(value) + "/s",
         }
     }
 
-    /// `value` in the unit called `name`, if that is one of this kind.
-    pub(crate) fn show_in(self, value: f64, name: &str) -> Option<String> {
+    /// Formats `value` in the unit called `name`, such as "ms". Returns `None` if that unit does
+    /// not suit the metric.
+    pub(crate) fn format_in(self, value: f64, name: &str) -> Option<String> {
         let bytes = |name: &str| {
             BINARY.iter().chain(&DECIMAL).find(|unit| unit.0 == name).map(|unit| unit.1 as f64)
         };
@@ -78,12 +82,12 @@ impl Unit {
             Self::ByteRate => bytes(name.strip_suffix("/s")?)?,
             Self::Count | Self::Rate => return None,
         };
-        Some(format!("{} {name}", number(value / scale)))
+        Some(format!("{} {name}", format_number(value / scale)))
     }
 }
 
-/// With three significant digits or all of its whole part.
-pub(crate) fn number(value: f64) -> String {
+/// Formats `value` with three significant digits, or as an integer with commas if it is larger.
+pub(crate) fn format_number(value: f64) -> String {
     if value.abs() < 999.5 && value.fract() != 0.0 {
         let decimals = (2.0 - value.abs().log10().floor()).clamp(0.0, 9.0) as usize;
         return format!("{value:.decimals$}");
@@ -94,14 +98,14 @@ pub(crate) fn number(value: f64) -> String {
     text
 }
 
-pub(crate) fn ratio(value: f64) -> String {
+pub(crate) fn format_ratio(value: f64) -> String {
     if value.is_infinite() {
         return "∞".to_owned();
     }
-    if (0.1..10.0).contains(&value) { format!("{value:.2}") } else { number(value) }
+    if (0.1..10.0).contains(&value) { format!("{value:.2}") } else { format_number(value) }
 }
 
-/// Exactly `bytes`, in the unit that gives the smallest whole number.
+/// Formats `bytes` exactly, in the largest unit that divides it.
 pub(crate) fn exact_size(bytes: u64) -> String {
     let whole = BINARY
         .iter()
@@ -120,14 +124,14 @@ mod tests {
         let sizes = ["1MB", "1 MiB", "1m", "512B"].map(|text| parse_size(text).unwrap());
         assert_eq!(sizes, [1_000_000, 1 << 20, 1 << 20, 512]);
         assert_eq!(sizes.map(exact_size), ["1MB", "1MiB", "1MiB", "512B"]);
-        assert_eq!(Unit::ByteRate.show(2e9), "1.86 GiB/s");
-        assert_eq!(Unit::ByteRate.show_in(2e9, "MB/s").unwrap(), "2,000 MB/s");
-        assert_eq!(Unit::Time.show_in(1.0, "MB"), None);
+        assert_eq!(MetricUnit::ByteRate.format(2e9), "1.86 GiB/s");
+        assert_eq!(MetricUnit::ByteRate.format_in(2e9, "MB/s").unwrap(), "2,000 MB/s");
+        assert_eq!(MetricUnit::Time.format_in(1.0, "MB"), None);
     }
 
     #[test]
     fn numbers_keep_three_digits() {
-        let shown = [0.0, 0.012345, 12.345, 999.7, -123_456.7, 1_234_567.0].map(number);
+        let shown = [0.0, 0.012345, 12.345, 999.7, -123_456.7, 1_234_567.0].map(format_number);
         assert_eq!(shown, ["0", "0.0123", "12.3", "1,000", "-123,457", "1,234,567"]);
     }
 }

@@ -1,4 +1,5 @@
-//! A job in its shared directory: what it is, and the script that each task runs.
+//! A job's shared directory: the record that identifies the job, and the script that each task
+//! runs.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, Write};
@@ -11,78 +12,80 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 
 const SCHEMA: &str = "brownout.cluster/1";
-const RECORD: &str = "cluster.json";
-/// An empty file, which is there once the shards have been merged.
-const MERGED: &str = "merged";
+const RECORD_FILE: &str = "cluster.json";
+/// The name of an empty file that marks the job as finished, once its shards have been merged.
+const MERGED_FILE: &str = "merged";
 
 /// The options of `brownout cluster`.
 #[derive(Clone, Debug)]
 pub struct ClusterOptions {
-    /// A directory that every node has at this path.
+    /// The job's directory, which every node must have at this same path.
     pub dir: PathBuf,
-    /// How many shards there are.
+    /// The number of shards.
     pub shards: u32,
-    /// The command that is split, from its subcommand on.
-    pub words: Vec<String>,
-    /// Whether a seed is to be chosen for it.
+    /// The brownout command to split into shards, starting with its subcommand.
+    pub command: Vec<String>,
+    /// Whether to choose a random seed, because the command takes one and the user gave none.
     pub needs_seed: bool,
-    /// Options for `sbatch`.
+    /// Extra options for `sbatch`.
     pub sbatch: Vec<String>,
-    /// How many shards may run at once.
-    pub most_running: Option<u32>,
-    /// How often each is submitted at most.
-    pub attempts: u32,
-    /// brownout as the nodes know it, if it is not to be copied for them.
+    /// The maximum number of shards that run at once.
+    pub max_running: Option<u32>,
+    /// The maximum number of times that each shard is submitted.
+    pub max_attempts: u32,
+    /// The path of brownout on the nodes. With `None`, this executable is copied to `dir`.
     pub program: Option<String>,
 }
 
+// The contents of `cluster.json`. Doc comments in this type are published in its JSON schema.
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-struct Record {
+struct StoredClusterJob {
     schema: String,
-    /// Slurm knows all its arrays by this.
+    /// The Slurm job name that every array of this job is submitted under.
     name: String,
     arguments: Vec<String>,
     shards_count: u32,
-    /// The one that was chosen for it.
+    /// The seed that `brownout cluster` chose for the job, if it chose one.
     seed: Option<u64>,
 }
 
-/// A job whose directory is ready.
-pub struct Job {
+/// A sharded job whose shared directory has been created and locked.
+pub struct ClusterJob {
     pub(crate) options: ClusterOptions,
-    record: Record,
-    /// Its lock keeps a second watcher from submitting the same shards.
-    _file: File,
+    record: StoredClusterJob,
+    /// The locked `cluster.json`, which keeps a second `brownout cluster` from submitting the same
+    /// shards.
+    _lock: File,
 }
 
-impl Job {
-    /// Starts the job in its directory, or takes it up again.
+impl ClusterJob {
+    /// Creates the job in its directory, or reopens it if the directory already holds the same job.
     pub fn open(options: ClusterOptions) -> Result<Self, Error> {
         let unusable = |cause: io::Error| Error::Dir { path: options.dir.clone(), cause };
         fs::create_dir_all(&options.dir).map_err(unusable)?;
         let dir = std::path::absolute(&options.dir).map_err(unusable)?;
-        let path = dir.join(RECORD);
+        let path = dir.join(RECORD_FILE);
         let is_empty = fs::read_dir(&dir).map_err(unusable)?.next().is_none();
         let opened = File::options().read(true).append(true).create(is_empty).open(&path);
         let mut file = opened.map_err(|cause| match cause.kind() {
             io::ErrorKind::NotFound => Error::OtherJob(dir.clone()),
             _ => unusable(cause),
         })?;
-        // Some shared filesystems have no locks.
+        // Ignore other errors, because some shared filesystems do not support locks.
         if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-            return Err(Error::Watched(dir));
+            return Err(Error::AlreadyRunning(dir));
         }
         let mut text = io::read_to_string(&file).map_err(unusable)?;
         if text.is_empty() {
-            let record = Record {
+            let record = StoredClusterJob {
                 schema: SCHEMA.to_owned(),
-                name: format!("brownout-{:x}", brownout_report::fresh_seed()?.0),
-                arguments: options.words.clone(),
+                name: format!("brownout-{:x}", brownout_report::random_seed()?.0),
+                arguments: options.command.clone(),
                 shards_count: options.shards,
                 seed: options
                     .needs_seed
-                    .then(brownout_report::fresh_seed)
+                    .then(brownout_report::random_seed)
                     .transpose()?
                     .map(|seed| seed.0),
             };
@@ -90,24 +93,24 @@ impl Job {
             writeln!(file, "{text}").and_then(|()| file.sync_all()).map_err(unusable)?;
         }
         brownout_report::require_version(text.as_bytes(), SCHEMA, &path)?;
-        let is_same = |record: &Record| {
-            record.arguments == options.words && record.shards_count == options.shards
+        let is_same = |record: &StoredClusterJob| {
+            record.arguments == options.command && record.shards_count == options.shards
         };
         let record = serde_json::from_str(&text).ok().filter(is_same);
         let record = record.ok_or_else(|| Error::OtherJob(dir.clone()))?;
-        if dir.join(MERGED).try_exists().map_err(unusable)? {
-            return Err(Error::Over(dir));
+        if dir.join(MERGED_FILE).try_exists().map_err(unusable)? {
+            return Err(Error::AlreadyMerged(dir));
         }
-        Ok(Self { options: ClusterOptions { dir, ..options }, record, _file: file })
+        Ok(Self { options: ClusterOptions { dir, ..options }, record, _lock: file })
     }
 
-    /// Notes that its verdict has been given, so that the same command does not give it again with nothing run.
-    pub fn close(self) -> Result<(), Error> {
-        fs::write(self.options.dir.join(MERGED), "")
+    /// Marks the job as merged, so that repeating the command cannot report the old verdict as new.
+    pub fn mark_merged(self) -> Result<(), Error> {
+        fs::write(self.options.dir.join(MERGED_FILE), "")
             .map_err(|cause| Error::Dir { path: self.options.dir, cause })
     }
 
-    /// The seed that was chosen for it.
+    /// The seed that was chosen for the job, if any.
     pub fn seed(&self) -> Option<Seed> {
         self.record.seed.map(Seed)
     }
@@ -116,21 +119,21 @@ impl Job {
         &self.record.name
     }
 
-    pub(crate) fn evidence(&self, shard: u32) -> PathBuf {
+    pub(crate) fn evidence_dir(&self, shard: u32) -> PathBuf {
         self.options.dir.join(format!("shard-{shard}"))
     }
 
-    pub(crate) fn log(&self, shard: u32) -> PathBuf {
+    pub(crate) fn log_path(&self, shard: u32) -> PathBuf {
         self.options.dir.join(format!("shard-{shard}.log"))
     }
 
-    /// Writes the script of a task, and returns its path.
-    pub(crate) fn prepare(&self) -> Result<PathBuf, Error> {
+    /// Writes the shell script that each Slurm task runs, and returns its path.
+    pub(crate) fn write_script(&self) -> Result<PathBuf, Error> {
         let (options, path) = (&self.options, self.options.dir.join("task.sh"));
         let write = || {
             let program = options.program.clone().map_or_else(|| copy_program(&options.dir), Ok)?;
             let seed = self.record.seed.map(|seed| format!("--seed={seed}"));
-            let words = [&program].into_iter().chain(&options.words).chain(&seed);
+            let words = [&program].into_iter().chain(&options.command).chain(&seed);
             let [command, dir] = [
                 command_line(words.map(String::as_str)),
                 command_line([&*options.dir.to_string_lossy()]),
@@ -146,12 +149,12 @@ impl Job {
     }
 }
 
-/// Puts this very program in `dir`, so that the nodes need not have it, nor the same release.
+/// Copies the running executable to `dir`, so that the nodes need not have this release installed.
 fn copy_program(dir: &Path) -> io::Result<String> {
     let (path, draft) = (dir.join("brownout"), dir.join("brownout.draft"));
-    // A task may be running the one that is there.
+    // Keep an existing copy, because a task may be running it.
     if !path.try_exists()? {
-        fs::copy(brownout_sys::own_program()?, &draft)?;
+        fs::copy(brownout_sys::current_exe()?, &draft)?;
         fs::rename(draft, &path)?;
     }
     Ok(path.to_string_lossy().into_owned())
@@ -163,7 +166,7 @@ mod tests {
 
     #[test]
     fn the_published_schema_is_up_to_date() {
-        brownout_testkit::require_published::<Record>(
+        brownout_testkit::assert_schema_published::<StoredClusterJob>(
             "cluster",
             "brownout.cluster/1: cluster.json",
         );

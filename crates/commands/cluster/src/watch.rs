@@ -1,4 +1,5 @@
-//! Sees each shard through: submits it, waits for it, and submits it again if it is lost.
+//! Submits each shard to Slurm, waits for it, and resubmits it if its task ends without complete
+//! evidence.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -7,66 +8,69 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use brownout_base::{Check, Status};
-use brownout_report::{Progress, Run, require_whole_shard};
+use brownout_report::{Progress, Run, require_complete_shard};
 use brownout_sys::interrupt;
 
-use crate::slurm::{self, Task};
-use crate::{Error, Job};
+use crate::slurm::{self, SlurmTask};
+use crate::{ClusterJob, Error};
 
-/// The controller is asked less often as a job goes on, down to once in so long.
-const LONGEST_PAUSE: Duration = Duration::from_secs(15);
-/// How long it may fail to answer, as when it restarts.
-const PATIENCE: Duration = Duration::from_secs(600);
+/// Slurm is polled less often as a job gets older, up to this interval.
+const MAX_POLL_INTERVAL: Duration = Duration::from_secs(15);
+/// How long the Slurm controller may be unreachable, for example while it restarts.
+const CONTROLLER_TIMEOUT: Duration = Duration::from_secs(600);
 /// How long a shard's evidence may take to become visible here after its task has ended. By
 /// default an NFS client caches a directory's attributes, and so a missing name, for up to 60 s.
 const VISIBILITY_TIMEOUT: Duration = Duration::from_secs(120);
-const MOST_SHOWN: usize = 3;
+const MAX_SHOWN_FAILURES: usize = 3;
 
-struct Watch<'a> {
-    job: &'a Job,
+/// Tracks the shards of a running job until each has finished or used up its attempts.
+struct ShardMonitor<'a> {
+    job: &'a ClusterJob,
     run: &'a Run,
     script: PathBuf,
     progress: Progress,
-    /// For each shard that is neither done nor given up, how often it has been submitted.
-    open: BTreeMap<u32, u32>,
+    /// How often each shard has been submitted, for the shards that have neither finished nor
+    /// failed.
+    pending: BTreeMap<u32, u32>,
     /// When each shard's latest task was first seen to have ended without complete evidence.
-    ended: BTreeMap<u32, Instant>,
-    lost: usize,
+    ended_at: BTreeMap<u32, Instant>,
+    failed: usize,
     resubmitted: u64,
-    last_said: String,
+    last_status: String,
 }
 
-/// Has every shard of `job` finish, and returns their evidence directories. If it cannot, no task is left.
-pub fn run_shards(job: &Job, run: &Run) -> Result<Vec<PathBuf>, Error> {
+/// Runs every shard of `job`, and returns their evidence directories. On an error, any tasks that
+/// are still running are cancelled.
+pub fn run_shards(job: &ClusterJob, run: &Run) -> Result<Vec<PathBuf>, Error> {
     let shards = job.options.shards;
-    // First, so that nothing is copied on a machine with no Slurm.
-    let tasks = slurm::tasks(job)?;
-    let mut watch = Watch {
+    // Query Slurm first, so that nothing is copied on a machine that has no Slurm.
+    let tasks = slurm::query_tasks(job)?;
+    let mut monitor = ShardMonitor {
         job,
         run,
-        script: job.prepare()?,
+        script: job.write_script()?,
         progress: run.progress("shards", Some(shards.into())),
-        open: (1..=shards).map(|shard| (shard, 0)).collect(),
-        ended: BTreeMap::new(),
-        lost: 0,
+        pending: (1..=shards).map(|shard| (shard, 0)).collect(),
+        ended_at: BTreeMap::new(),
+        failed: 0,
         resubmitted: 0,
-        last_said: String::new(),
+        last_status: String::new(),
     };
-    let ended = watch.until_done(tasks);
-    drop(watch.progress);
-    run.count("shards_resubmitted_count", watch.resubmitted);
+    let ended = monitor.until_done(tasks);
+    drop(monitor.progress);
+    run.count("shards_resubmitted_count", monitor.resubmitted);
     match ended {
-        Ok(()) if watch.lost > 0 => Err(Error::Lost(watch.lost)),
-        Ok(()) => Ok((1..=shards).map(|shard| job.evidence(shard)).collect()),
+        Ok(()) if monitor.failed > 0 => Err(Error::ShardsFailed(monitor.failed)),
+        Ok(()) => Ok((1..=shards).map(|shard| job.evidence_dir(shard)).collect()),
         Err(error) => Err(match slurm::cancel(job) {
             Ok(()) => error,
-            Err(cause) => Error::Abandoned { cause: cause.into(), name: job.name().to_owned() },
+            Err(cause) => Error::CancelFailed { cause: cause.into(), name: job.name().to_owned() },
         }),
     }
 }
 
 /// The last lines of a task's output.
-fn tail(path: &Path) -> io::Result<String> {
+fn log_tail(path: &Path) -> io::Result<String> {
     let (mut file, mut bytes) = (File::open(path)?, Vec::new());
     let start = file.metadata()?.len().saturating_sub(2048);
     file.seek(SeekFrom::Start(start)).and_then(|_| file.read_to_end(&mut bytes))?;
@@ -81,20 +85,24 @@ fn is_explained_by(cause: &brownout_report::Error, log: &str) -> bool {
     message.lines().last().is_some_and(|line| log.contains(line.trim()))
 }
 
-impl Watch<'_> {
-    fn until_done(&mut self, mut tasks: BTreeMap<u32, Task>) -> Result<(), Error> {
+impl ShardMonitor<'_> {
+    fn until_done(&mut self, mut tasks: BTreeMap<u32, SlurmTask>) -> Result<(), Error> {
         let started = Instant::now();
         loop {
-            self.take_stock(&tasks)?;
-            if self.open.is_empty() {
+            self.update(&tasks)?;
+            if self.pending.is_empty() {
                 return Ok(());
             }
-            let heard = Instant::now();
+            let last_contact = Instant::now();
             tasks = loop {
-                pause((started.elapsed() / 20).clamp(Duration::from_millis(500), LONGEST_PAUSE))?;
-                match slurm::tasks(self.job) {
-                    Err(error @ Error::Slurm(..)) if heard.elapsed() < PATIENCE => {
-                        self.say(error.to_string())
+                interruptible_sleep(
+                    (started.elapsed() / 20).clamp(Duration::from_millis(500), MAX_POLL_INTERVAL),
+                )?;
+                match slurm::query_tasks(self.job) {
+                    Err(error @ Error::Slurm(..))
+                        if last_contact.elapsed() < CONTROLLER_TIMEOUT =>
+                    {
+                        self.show_status(error.to_string())
                     }
                     tasks => break tasks?,
                 }
@@ -102,72 +110,78 @@ impl Watch<'_> {
         }
     }
 
-    fn say(&mut self, line: String) {
-        if line != self.last_said {
-            self.progress.aside(|| self.run.status(&line));
-            self.last_said = line;
+    fn show_status(&mut self, line: String) {
+        if line != self.last_status {
+            self.progress.suspend(|| self.run.print_status(&line));
+            self.last_status = line;
         }
     }
 
-    fn take_stock(&mut self, tasks: &BTreeMap<u32, Task>) -> Result<(), Error> {
-        let (mut due, mut live) = (Vec::new(), BTreeMap::<String, u32>::new());
+    fn update(&mut self, tasks: &BTreeMap<u32, SlurmTask>) -> Result<(), Error> {
+        let (mut to_submit, mut live) = (Vec::new(), BTreeMap::<String, u32>::new());
         // Opening the directory makes an NFS client revalidate it, and drop cached missing names.
         File::open(&self.job.options.dir)
             .map_err(|cause| Error::Dir { path: self.job.options.dir.clone(), cause })?;
-        for (shard, submitted) in self.open.clone() {
+        for (shard, submitted) in self.pending.clone() {
             let task = tasks.get(&shard);
-            if let Some(Task { state, place, .. }) = task.filter(|task| task.is_live) {
-                let why = if state == "PENDING" { format!(" {place}") } else { String::new() };
+            if let Some(SlurmTask { state, node_or_reason, .. }) = task.filter(|task| task.is_live)
+            {
+                let why =
+                    if state == "PENDING" { format!(" {node_or_reason}") } else { String::new() };
                 *live.entry(state.to_lowercase() + &why).or_default() += 1;
                 continue;
             }
-            let Err(cause) = require_whole_shard(&self.job.evidence(shard)) else {
-                self.open.remove(&shard);
+            let Err(cause) = require_complete_shard(&self.job.evidence_dir(shard)) else {
+                self.pending.remove(&shard);
                 self.progress.advance();
                 continue;
             };
             if submitted > 0 && self.may_be_delayed(shard, task, submitted, &cause) {
-                let ended = self.ended.entry(shard).or_insert_with(Instant::now);
+                let ended = self.ended_at.entry(shard).or_insert_with(Instant::now);
                 if ended.elapsed() < VISIBILITY_TIMEOUT {
                     *live.entry("ended, with evidence not yet visible".to_owned()).or_default() +=
                         1;
                     continue;
                 }
             }
-            self.ended.remove(&shard);
-            let how = task
-                .map_or("it has left the queue".to_owned(), |Task { state, place, .. }| {
-                    format!("its task ended as {state} {place}")
-                });
-            if submitted == self.job.options.attempts {
+            self.ended_at.remove(&shard);
+            let how = task.map_or(
+                "its task is no longer in Slurm's queue".to_owned(),
+                |SlurmTask { state, node_or_reason, .. }| {
+                    format!("its task ended as {state} {node_or_reason}")
+                },
+            );
+            if submitted == self.job.options.max_attempts {
                 self.give_up(shard, &how, &cause);
                 continue;
             }
             if submitted > 0 {
                 self.resubmitted += 1;
-                self.say(format!("shard {shard} is lost: {how}"));
+                self.show_status(format!(
+                    "resubmitting shard {shard}, which did not finish: {how}"
+                ));
             }
-            self.open.insert(shard, submitted + 1);
-            due.push(shard);
+            self.pending.insert(shard, submitted + 1);
+            to_submit.push(shard);
         }
-        if !due.is_empty() {
-            let array = slurm::submit(self.job, &self.script, &due)?;
-            self.say(format!("submitted shards {array}"));
+        if !to_submit.is_empty() {
+            let array = slurm::submit(self.job, &self.script, &to_submit)?;
+            self.show_status(format!("submitted shards {array}"));
         } else if !live.is_empty() {
-            let done = self.job.options.shards as usize - self.open.len() - self.lost;
+            let done = self.job.options.shards as usize - self.pending.len() - self.failed;
             let live: String =
                 live.iter().map(|(state, count)| format!(", {count} {state}")).collect();
-            self.say(format!("shards: {done} done{live}"));
+            self.show_status(format!("shards: {done} done{live}"));
         }
         Ok(())
     }
 
-    /// Whether the shard may have finished although its evidence, which has the flaw `cause`,
-    /// looks incomplete from this machine.
+    /// Whether the shard may have finished, although its evidence looks incomplete from this
+    /// machine. `cause` is what is wrong with the evidence.
     fn may_be_delayed(
         &self,
         shard: u32,
-        task: Option<&Task>,
+        task: Option<&SlurmTask>,
         submitted: u32,
         cause: &brownout_report::Error,
     ) -> bool {
@@ -176,36 +190,40 @@ impl Watch<'_> {
         }
         // The log can be delayed too. Submitting a finished shard again does no harm, so an
         // unreadable log matters only when there is no attempt left.
-        let log = tail(&self.job.log(shard)).unwrap_or_default();
+        let log = log_tail(&self.job.log_path(shard)).unwrap_or_default();
         let verdict = log.lines().last().and_then(|line| line.strip_prefix("brownout: RESULT "));
         match verdict {
             Some("PASS" | "WARN" | "FAIL") => true,
             // The shard explained why it stopped, and its evidence says the same.
             Some(_) if is_explained_by(cause, &log) => false,
-            _ => submitted == self.job.options.attempts,
+            _ => submitted == self.job.options.max_attempts,
         }
     }
 
     fn give_up(&mut self, shard: u32, how: &str, cause: &brownout_report::Error) {
-        self.open.remove(&shard);
-        self.lost += 1;
-        let (log, attempts) = (self.job.log(shard), self.job.options.attempts);
-        let message = format!("shard {shard} has not finished after attempt {attempts}: {how}");
+        self.pending.remove(&shard);
+        self.failed += 1;
+        let (log, attempts) = (self.job.log_path(shard), self.job.options.max_attempts);
+        let message = format!("shard {shard} did not finish by attempt {attempts}: {how}");
         let check = Check::new(format!("cluster/shard-{shard}"), Status::CouldNotRun, message);
-        let check = match tail(&log) {
-            Ok(said) => check.note("it said", said).note("log", log.display()),
+        let check = match log_tail(&log) {
+            Ok(output) => check.note("it said", output).note("log", log.display()),
             Err(error) => check.note("evidence", cause).note(
                 "no log",
-                format!("{error}. Check that its node has {:?}", self.job.options.dir),
+                format!(
+                    "{error}. Check that the shard's node can access {:?}",
+                    self.job.options.dir
+                ),
             ),
         };
-        self.progress.aside(|| self.run.check(Check { quiet: self.lost > MOST_SHOWN, ..check }));
+        self.progress
+            .suspend(|| self.run.check(Check { quiet: self.failed > MAX_SHOWN_FAILURES, ..check }));
     }
 }
 
-fn pause(time: Duration) -> Result<(), Error> {
+fn interruptible_sleep(time: Duration) -> Result<(), Error> {
     let started = Instant::now();
-    while !interrupt::requested() {
+    while !interrupt::is_requested() {
         if started.elapsed() >= time {
             return Ok(());
         }

@@ -1,38 +1,44 @@
-//! The user's commands, which run in a scratch directory and not where they were typed.
+//! The user's commands. They run in the scratch data directory, so a relative program path must be
+//! resolved against the directory in which the user typed it.
 
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use brownout_model::Tree;
+use brownout_model::FileTree;
 use brownout_report::command_line;
 
 use crate::CheckOptions;
 
 const SHELL: &str = "/bin/sh";
 
-/// A program and its arguments.
+/// The argument vector of one of the user's commands, such as the workload or the check command.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Command(pub(crate) Vec<OsString>);
+pub(crate) struct UserCommand(pub(crate) Vec<OsString>);
 
-impl Command {
-    /// `argv` as it is, but for a program that `finder` knows to be elsewhere.
-    pub(crate) fn program(argv: &[OsString], finder: Finder<'_>) -> Self {
-        let program =
-            argv.first().map(|program| finder.find(program).map_or(program.clone(), Into::into));
+impl UserCommand {
+    /// Builds a command from `argv`, making the program's path absolute if `resolver` finds it.
+    pub(crate) fn program(argv: &[OsString], resolver: ProgramResolver<'_>) -> Self {
+        let program = argv
+            .first()
+            .map(|program| resolver.resolve(program).map_or(program.clone(), Into::into));
         Self(program.into_iter().chain(argv.iter().skip(1).cloned()).collect())
     }
 
-    /// `script` for the shell, with its first word treated as [`Self::program`] treats a program.
-    pub(crate) fn shell(script: &OsStr, finder: Finder<'_>) -> Self {
-        let anchored = script.to_str().and_then(|script| {
+    /// Builds a `sh -c` command, resolving the script's first word as [`Self::program`] does.
+    pub(crate) fn shell(script: &OsStr, resolver: ProgramResolver<'_>) -> Self {
+        let resolved = script.to_str().and_then(|script| {
             let first = script.split_whitespace().next()?;
             Some(
                 script
-                    .replacen(first, &command_line([finder.find(first.as_ref())?.to_str()?]), 1)
+                    .replacen(
+                        first,
+                        &command_line([resolver.resolve(first.as_ref())?.to_str()?]),
+                        1,
+                    )
                     .into(),
             )
         });
-        Self(vec![SHELL.into(), "-c".into(), anchored.unwrap_or_else(|| script.to_owned())])
+        Self(vec![SHELL.into(), "-c".into(), resolved.unwrap_or_else(|| script.to_owned())])
     }
 
     /// The command as the user would type it.
@@ -49,9 +55,10 @@ impl Command {
         }
     }
 
-    /// Advice for a command that failed and names a file which is where the user is.
+    /// Returns a hint if an argument names a file in the user's working directory, which the
+    /// command cannot see from the data directory.
     ///
-    /// Arguments are never redirected there as a program is: one could be the user's real data.
+    /// Unlike the program, arguments are never made absolute: one could name the user's real data.
     pub(crate) fn path_hint(&self) -> String {
         let words = self.0.iter().flat_map(|word| {
             word.to_str().unwrap_or("").split(|c: char| c.is_whitespace() || "'\"<;".contains(c))
@@ -60,86 +67,95 @@ impl Command {
             // brownout: allow(exists) it only adds a hint
             words.filter(|word| Path::new(word).is_relative() && Path::new(word).is_file());
         local.next().map_or(String::new(), |word| {
-            format!(" It runs in the scratch data directory: if {word} means the file where you are, write \"$PWD\"/{word}.")
+            format!(" The command runs in the scratch data directory: if {word} means the file in your current directory, write \"$PWD\"/{word}.")
         })
     }
 }
 
-/// Finds a program such as `./app` where the user is, if the data directory has no such file.
+/// Resolves a relative program path such as `./app` against the user's directory, unless the data
+/// directory has a file of that name.
 #[derive(Clone, Copy)]
-pub(crate) struct Finder<'a> {
-    /// Where the user is, if not in the working directory.
-    pub(crate) home: Option<&'a Path>,
+pub(crate) struct ProgramResolver<'a> {
+    /// The directory to resolve against, or `None` for brownout's working directory.
+    pub(crate) base_dir: Option<&'a Path>,
     pub(crate) in_data: &'a dyn Fn(&Path) -> bool,
 }
 
-impl Finder<'_> {
-    fn find(self, program: &OsStr) -> Option<PathBuf> {
-        let (path, found) = (Path::new(program), self.home.unwrap_or(Path::new("")).join(program));
-        let misplaced = path.is_relative()
+impl ProgramResolver<'_> {
+    fn resolve(self, program: &OsStr) -> Option<PathBuf> {
+        let (path, found) =
+            (Path::new(program), self.base_dir.unwrap_or(Path::new("")).join(program));
+        let is_users_file = path.is_relative()
             && program.as_encoded_bytes().contains(&b'/')
             && found.is_file()
             && !(self.in_data)(path);
-        misplaced.then(|| std::path::absolute(found).ok()).flatten()
+        is_users_file.then(|| std::path::absolute(found).ok()).flatten()
     }
 }
 
-/// A server, and what says that it is ready.
+/// The `--serve` command that runs a server, and the `--ready` command that tests whether it is up.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Server {
-    pub(crate) serve: Command,
-    pub(crate) ready: Command,
+pub(crate) struct ServerCommands {
+    pub(crate) serve: UserCommand,
+    pub(crate) ready: UserCommand,
 }
 
-impl Server {
-    pub(crate) fn new((serve, ready): &(OsString, OsString), finder: Finder<'_>) -> Self {
-        Self { serve: Command::shell(serve, finder), ready: Command::shell(ready, finder) }
+impl ServerCommands {
+    pub(crate) fn new(
+        (serve, ready): &(OsString, OsString),
+        resolver: ProgramResolver<'_>,
+    ) -> Self {
+        Self {
+            serve: UserCommand::shell(serve, resolver),
+            ready: UserCommand::shell(ready, resolver),
+        }
     }
 }
 
-/// How a state is judged. With no check, the built-in rule is used.
+/// The user's commands that recover and check a crash state. With no check command, the built-in
+/// rule is used.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Steps {
-    pub(crate) recover: Option<Command>,
-    pub(crate) server: Option<Server>,
-    pub(crate) check: Option<Command>,
-    /// Globs for the types of refusal that are acceptable.
-    pub(crate) refusals: Vec<String>,
+pub(crate) struct CheckCommands {
+    pub(crate) recover: Option<UserCommand>,
+    pub(crate) server: Option<ServerCommands>,
+    pub(crate) check: Option<UserCommand>,
+    /// The `--allow-refusals` globs: error types with which the program may refuse to open a state.
+    pub(crate) allowed_refusals: Vec<String>,
 }
 
-impl Steps {
-    /// Whether anything is done to a state before it is checked.
-    pub(crate) fn recovers(&self) -> bool {
+impl CheckCommands {
+    /// Whether a recovery command or a server runs on a state before it is checked.
+    pub(crate) fn has_recovery(&self) -> bool {
         self.recover.is_some() || self.server.is_some()
     }
 
-    /// These steps, but for those that `options` give. `tree` is what the workload left.
-    pub(crate) fn overridden(
+    /// Replaces each command that `options` also gives. `tree` is the workload's final tree.
+    pub(crate) fn with_overrides(
         self,
         options: &CheckOptions,
-        home: Option<&Path>,
-        tree: &Tree,
+        base_dir: Option<&Path>,
+        tree: &FileTree,
     ) -> Self {
         let in_data = |path: &Path| {
             tree.lookup(path.strip_prefix(".").unwrap_or(path).as_os_str().as_encoded_bytes())
                 .is_some()
         };
-        let finder = Finder { home, in_data: &in_data };
+        let resolver = ProgramResolver { base_dir, in_data: &in_data };
         let given = |script: &Option<OsString>| {
-            script.as_deref().map(|script| Command::shell(script, finder))
+            script.as_deref().map(|script| UserCommand::shell(script, resolver))
         };
         Self {
             recover: given(&options.recover).or(self.recover),
             server: options
                 .server
                 .as_ref()
-                .map(|server| Server::new(server, finder))
+                .map(|server| ServerCommands::new(server, resolver))
                 .or(self.server),
             check: given(&options.check).or(self.check),
-            refusals: if options.refusals.is_empty() {
-                self.refusals
+            allowed_refusals: if options.allowed_refusals.is_empty() {
+                self.allowed_refusals
             } else {
-                options.refusals.clone()
+                options.allowed_refusals.clone()
             },
         }
     }

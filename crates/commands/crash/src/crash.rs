@@ -1,4 +1,5 @@
-//! `brownout crash`, from its options to its findings.
+//! The top-level flow of `brownout crash`: record or load a trace, explore its crash states, and
+//! report the findings.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -7,297 +8,350 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use brownout_base::{Check, Status};
-use brownout_block::KernelLog;
+use brownout_block::KernelLogWatch;
 use brownout_explore::{
-    DEFAULT_WORKLOAD_LIMIT, Memory, Plan, Real, RealState, Remark, Witness, examine,
+    DEFAULT_WORKLOAD_TIMEOUT, ExploreConfig, RealCrashState, RealCrashes, Remark, Reproducer,
+    VerdictStore, explore,
 };
 use brownout_model::Timeline;
-use brownout_process::{KeeperError, Scratch};
+use brownout_process::{ReaperError, ScratchDir};
 use brownout_report::Run;
 use brownout_sys::interrupt;
 
-use crate::capture::{Captured, Caveat, capture, copy_in, set_up};
-use crate::command::{Command, Finder, Server};
-use crate::real::{Footage, Stage, Watchdog};
+use crate::command::{ProgramResolver, ServerCommands, UserCommand};
+use crate::real_fs::{Watchdog, WorkloadBlockLog, WorkloadVolume};
+use crate::recording::{
+    FirstRecording, RecordingCaveat, copy_start_tree, record_workload, run_setup,
+};
+use crate::reporter::{ScenarioReporter, finding_check, id_prefix};
 use crate::scenario::Scenario;
-use crate::sharing::{self, Results};
-use crate::site::Site;
-use crate::stdin::Tee;
-use crate::stored::{self, Archive};
-use crate::voice::{Voice, finding_of, prefix};
-use crate::{CrashOptions, Error, Role, Roles, Subject, crew, figures};
+use crate::sharding::{self, SavedVerdicts};
+use crate::stdin::StdinRecorder;
+use crate::stored::{self, TraceArchive};
+use crate::workspace::CrashWorkspace;
+use crate::{CrashOptions, Error, Role, RoleOptions, TraceSource, figures, pool};
 
-struct Recorded {
-    site: Site,
+/// A recording that is ready to explore, with the workspace and scenario that belong to it.
+struct PreparedTest {
+    workspace: CrashWorkspace,
     timeline: Timeline,
     scenario: Scenario,
-    footage: Option<Footage>,
-    /// When the recording ended or was opened. The limit on time counts from here.
-    ready: Instant,
+    blocks: Option<WorkloadBlockLog>,
+    /// When the recording finished or was loaded. `--max-time` counts from this moment.
+    ready_at: Instant,
 }
 
-/// Records the workload, or opens an earlier recording, and reports what a power loss does to it.
+/// Records the workload or loads a stored recording, and reports what a power loss can do to it.
 pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
     crash_with(options, None, run)
 }
 
-/// As [`crash`]. No state that is among the `merged` results is checked.
+/// Like [`crash`], but reuses the verdicts in `merged` instead of checking those states again.
 pub(crate) fn crash_with(
     options: &CrashOptions,
-    merged: Option<Results<'_>>,
+    merged: Option<SavedVerdicts<'_>>,
     run: &Run,
 ) -> Result<(), Error> {
-    let voice = Voice { run, prefix: &prefix(options.name.as_deref()) };
-    voice.count("states_checked_count", 0);
-    let limit = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_LIMIT);
+    let reporter = ScenarioReporter { run, prefix: &id_prefix(options.name.as_deref()) };
+    reporter.count("states_checked_count", 0);
+    let timeout = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_TIMEOUT);
     let watchdog = options
         .on
         .as_ref()
-        .map(|_| Watchdog::start(limit))
+        .map(|_| Watchdog::start(timeout))
         .transpose()
-        .map_err(KeeperError::from)?;
-    let kernel = options.on.as_ref().map(|_| KernelLog::follow());
-    let prepared = prepare(options, voice, &|| watchdog.iter().for_each(Watchdog::beat));
-    // The real filesystem's work ends here: the checks run on copies of its files.
+        .map_err(ReaperError::from)?;
+    let kernel = options.on.as_ref().map(|_| KernelLogWatch::follow());
+    let prepared = prepare(options, reporter, &|| watchdog.iter().for_each(Watchdog::heartbeat));
+    // The real filesystem is no longer used after this: the checks run on copies of its files.
     if let Some(kernel) = kernel {
         kernel.report(run);
     }
     watchdog.map_or(Ok(()), Watchdog::stop)?;
     let (recorded, states) = prepared?;
-    judge(options, voice, recorded, states.as_deref(), merged)
+    explore_and_report(options, reporter, recorded, states.as_deref(), merged)
 }
 
-/// Where an interrupted run left its recording, if it made one. Another would have other states.
+/// The evidence directory that holds an interrupted run's recording. A resumed run must reuse it,
+/// because a new recording would have different states.
 fn resumed_recording(options: &CrashOptions, run: &Run) -> Option<PathBuf> {
-    run.resumes().filter(|_| !matches!(options.subject, Subject::Trace(_)))
+    run.resumed_dir().filter(|_| !matches!(options.source, TraceSource::Stored(_)))
 }
 
-/// The recording with all options applied and, with `--on`, its real states. It gives a `beat` at each step.
+/// Records or loads the trace, and applies the options. With `--on`, also collects the real
+/// filesystem's crash states. Calls `heartbeat` after each step.
 fn prepare(
     options: &CrashOptions,
-    voice: Voice<'_>,
-    beat: &(dyn Fn() + Sync),
-) -> Result<(Recorded, Option<Vec<RealState>>), Error> {
-    let resumed = resumed_recording(options, voice.run).map(Subject::Trace);
-    let subject = resumed.as_ref().unwrap_or(&options.subject);
-    let Recorded { site, mut timeline, mut scenario, mut footage, ready } = match subject {
-        Subject::Workload(argv) => {
-            record(|finder| Command::program(argv, finder), options, voice, beat)?
+    reporter: ScenarioReporter<'_>,
+    heartbeat: &(dyn Fn() + Sync),
+) -> Result<(PreparedTest, Option<Vec<RealCrashState>>), Error> {
+    let resumed = resumed_recording(options, reporter.run).map(TraceSource::Stored);
+    let subject = resumed.as_ref().unwrap_or(&options.source);
+    let PreparedTest { workspace, mut timeline, mut scenario, mut blocks, ready_at } = match subject
+    {
+        TraceSource::Workload(argv) => {
+            record(|resolver| UserCommand::program(argv, resolver), options, reporter, heartbeat)?
         }
-        Subject::Script(script) => {
-            record(|finder| Command::shell(script, finder), options, voice, beat)?
+        TraceSource::Script(script) => {
+            record(|resolver| UserCommand::shell(script, resolver), options, reporter, heartbeat)?
         }
-        Subject::Trace(dir) => reopen(dir, options, voice)?,
+        TraceSource::Stored(dir) => load_recording(dir, options, reporter)?,
     };
-    // The server that was recorded is the one to start again.
-    let server = scenario.steps.server.clone().filter(|_| !matches!(subject, Subject::Trace(_)));
-    scenario.steps = scenario.steps.overridden(
+    // After a new recording, check with exactly the server command that was recorded.
+    let server =
+        scenario.commands.server.clone().filter(|_| !matches!(subject, TraceSource::Stored(_)));
+    scenario.commands = scenario.commands.with_overrides(
         &options.checking,
-        options.home.as_deref(),
+        options.base_dir.as_deref(),
         &timeline.tree_at(timeline.end()),
     );
-    scenario.steps.server = server.or(scenario.steps.server);
-    if scenario.steps.server.is_some() {
-        scenario.need_port()?;
+    scenario.commands.server = server.or(scenario.commands.server);
+    if scenario.commands.server.is_some() {
+        scenario.allocate_port()?;
     }
-    if options.roles != Roles::default() {
+    if options.roles != RoleOptions::default() {
         scenario.roles = options.roles.clone();
     }
     scenario.rules.model = options
         .model
-        .or(footage.as_ref().map(|footage| footage.model))
+        .or(blocks.as_ref().map(|blocks| blocks.model))
         .unwrap_or(scenario.rules.model);
     scenario.rules.stale_garbage |= options.stale_garbage;
 
-    if scenario.steps.check.is_none() {
+    if scenario.commands.check.is_none() {
         timeline = timeline.with_epochs();
     }
-    let effort = (options, ready);
-    let states = footage
+    let effort = (options, ready_at);
+    let states = blocks
         .as_mut()
-        .map(|footage| footage.states(&site, &timeline, scenario.rules, effort, (voice, beat)))
+        .map(|blocks| {
+            blocks.collect_states(
+                &workspace,
+                &timeline,
+                scenario.rules,
+                effort,
+                (reporter, heartbeat),
+            )
+        })
         .transpose()?;
-    Ok((Recorded { site, timeline, scenario, footage, ready }, states))
+    Ok((PreparedTest { workspace, timeline, scenario, blocks, ready_at }, states))
 }
 
-fn judge(
+/// Explores the crash states of `recorded`, and reports and stores each finding.
+fn explore_and_report(
     options: &CrashOptions,
-    voice: Voice<'_>,
-    recorded: Recorded,
-    states: Option<&[RealState]>,
-    merged: Option<Results<'_>>,
+    reporter: ScenarioReporter<'_>,
+    recorded: PreparedTest,
+    states: Option<&[RealCrashState]>,
+    merged: Option<SavedVerdicts<'_>>,
 ) -> Result<(), Error> {
-    let (run, Recorded { site, timeline, scenario, footage, ready }) = (voice.run, recorded);
-    let keep =
-        |state: usize| footage.as_ref().map(|footage| footage.keep(state, run)).unwrap_or_default();
+    let (run, PreparedTest { workspace, timeline, scenario, blocks, ready_at }) =
+        (reporter.run, recorded);
+    let save_image = |state: usize| {
+        blocks.as_ref().map(|blocks| blocks.save_image(state, run)).unwrap_or_default()
+    };
 
     let timeline = Arc::new(timeline);
-    let mut archive = Archive::new(run, options.name.as_deref(), &scenario, &timeline);
-    // One copy is enough for a job, and it is stored before any result that depends on it.
-    let is_keeper = run.keeps_results() && run.shard().is_none_or(|shard| shard.index() == 1);
-    if (is_keeper || (run.has_evidence() && run.shard().is_none())) && run.resumes().is_none() {
-        archive.open()?;
+    let mut archive = TraceArchive::new(run, options.name.as_deref(), &scenario, &timeline);
+    // Only the first shard stores the recording, and does so before any result that depends on it.
+    let stores_trace = run.saves_results() && run.shard().is_none_or(|shard| shard.index() == 1);
+    if (stores_trace || (run.has_evidence() && run.shard().is_none()))
+        && run.resumed_dir().is_none()
+    {
+        archive.save_first()?;
     }
-    let mut results = if merged.is_some() { merged } else { sharing::begin(options, run)? };
-    if let Some(results) = &mut results {
-        results.allows_refusals = !scenario.steps.refusals.is_empty();
+    let mut verdicts =
+        if merged.is_some() { merged } else { sharding::open_verdicts(options, run)? };
+    if let Some(verdicts) = &mut verdicts {
+        verdicts.allows_refusals = !scenario.commands.allowed_refusals.is_empty();
     }
-    if is_keeper && !archive.is_open() {
+    if stores_trace && !archive.is_saved() {
         archive.resume(run.evidence_dir()?);
     }
     let title = options.name.as_ref().map_or(String::new(), |name| format!("{name}: "));
-    figures::of_trace(&timeline, &title).into_iter().for_each(|figure| run.figure(figure));
-    let mut trouble = None;
-    // A failure is still a failure if there is nowhere to keep it.
-    let mut sink = |finding: Remark, witness: &Witness| {
-        let replay = archive.keep(witness).map_err(|error| trouble.get_or_insert(error)).ok();
-        voice.check(Check { replay, ..finding_of(finding, witness) });
+    figures::trace_figures(&timeline, &title).into_iter().for_each(|figure| run.figure(figure));
+    let mut storage_error = None;
+    // Report a finding even if its evidence cannot be stored.
+    let mut on_finding = |finding: Remark, reproducer: &Reproducer| {
+        let replay = archive
+            .save_finding(reproducer)
+            .map_err(|error| storage_error.get_or_insert(error))
+            .ok();
+        reporter.check(Check { replay, ..finding_check(finding, reproducer) });
     };
-    let plan = Plan {
-        exploring: &options.exploring,
-        started: ready,
+    let config = ExploreConfig {
+        options: &options.explore,
+        started: ready_at,
         seed: options.seed,
         workload_timeout: options.workload_timeout,
-        real: footage.as_ref().zip(states).map(|(footage, states)| Real {
-            name: &footage.name,
+        real_crashes: blocks.as_ref().zip(states).map(|(blocks, states)| RealCrashes {
+            filesystem: &blocks.name,
             states,
-            floor_images: footage.floor_images,
-            keep: &keep,
+            floor_images: blocks.floor_images,
+            save_image: &save_image,
         }),
-        memory: results.as_ref().map(|results| results as &dyn Memory),
+        store: verdicts.as_ref().map(|verdicts| verdicts as &dyn VerdictStore),
     };
-    let terms = crew::terms(&scenario, options.checking.timeout);
-    let hire =
-        |records: bool| Ok(crew::hire(&site, &scenario, &timeline, options.jobs, records, run)?);
-    examine(&timeline, terms, plan, hire, brownout_explore::Voice(&voice), &mut sink)?;
-    if archive.is_open()
+    let check_config = pool::check_config(&scenario, options.checking.timeout);
+    let spawn_runners = |records: bool| {
+        Ok(pool::spawn_runners(&workspace, &scenario, &timeline, options.jobs, records, run)?)
+    };
+    explore(
+        &timeline,
+        check_config,
+        config,
+        spawn_runners,
+        brownout_explore::ReporterRef(&reporter),
+        &mut on_finding,
+    )?;
+    if archive.is_saved()
         && scenario.roles.roles.iter().any(|(role, _)| *role == Role::SecretAuthority)
     {
         run.note(
             "secrets",
-            "the evidence holds every file of the data directory, the secret ones too",
+            "the evidence contains every file in the data directory, including the secret-authority files",
         );
     }
-    trouble.map_or(Ok(()), Err)
+    storage_error.map_or(Ok(()), Err)
 }
 
+/// Creates a workspace, runs the set-up, and records the workload.
 fn record(
-    workload: impl FnOnce(Finder<'_>) -> Command,
+    workload: impl FnOnce(ProgramResolver<'_>) -> UserCommand,
     options: &CrashOptions,
-    voice: Voice<'_>,
-    beat: &dyn Fn(),
-) -> Result<Recorded, Error> {
-    let site = Site::new(options.checking.scratch.as_deref())?;
-    let limit = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_LIMIT);
-    // brownout: allow(exists) a word of a command is only a guess at a path
-    let in_data = |path: &Path| site.data().join(path).exists();
-    let finder = Finder { home: options.home.as_deref(), in_data: &in_data };
-    let mut scenario =
-        Scenario { env: options.env.clone(), data: site.data().to_owned(), ..Scenario::default() };
+    reporter: ScenarioReporter<'_>,
+    heartbeat: &dyn Fn(),
+) -> Result<PreparedTest, Error> {
+    let workspace = CrashWorkspace::new(options.checking.scratch.as_deref())?;
+    let timeout = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_TIMEOUT);
+    // brownout: allow(exists) a command's first word may not be a path at all
+    let in_data = |path: &Path| workspace.data_dir().join(path).exists();
+    let resolver = ProgramResolver { base_dir: options.base_dir.as_deref(), in_data: &in_data };
+    let mut scenario = Scenario {
+        env: options.env.clone(),
+        data_dir: workspace.data_dir().to_owned(),
+        ..Scenario::default()
+    };
     if options.checking.server.is_some() {
-        scenario.need_port()?;
+        scenario.allocate_port()?;
     }
-    let mut stage = options.on.as_ref().map(|on| Stage::new(&site, on)).transpose()?;
+    let mut volume =
+        options.on.as_ref().map(|on| WorkloadVolume::new(&workspace, on)).transpose()?;
     if let Some(from) = &options.from {
-        copy_in(&site, from, &stage.as_ref().map_or(site.data().to_owned(), Stage::data))?;
+        copy_start_tree(
+            &workspace,
+            from,
+            &volume.as_ref().map_or(workspace.data_dir().to_owned(), WorkloadVolume::data_dir),
+        )?;
     }
-    stage.iter().try_for_each(Stage::bind)?;
-    beat();
+    volume.iter().try_for_each(WorkloadVolume::bind)?;
+    heartbeat();
     if let Some(setup) = &options.setup {
-        set_up(&site, &scenario, &Command::shell(setup, finder), limit)?;
+        run_setup(&workspace, &scenario, &UserCommand::shell(setup, resolver), timeout)?;
     }
-    scenario.workload = workload(finder);
-    scenario.steps.server =
-        options.checking.server.as_ref().map(|server| Server::new(server, finder));
-    let program = scenario
-        .workload
-        .0
-        .first()
-        .and_then(|program: &OsString| brownout_sys::find_program(program, site.data()));
-    // It may be executable and not readable, or not there, which recording will report.
+    scenario.workload = workload(resolver);
+    scenario.commands.server =
+        options.checking.server.as_ref().map(|server| ServerCommands::new(server, resolver));
+    let program =
+        scenario.workload.0.first().and_then(|program: &OsString| {
+            brownout_sys::find_program(program, workspace.data_dir())
+        });
+    // The hash is optional: the program may be execute-only, or missing, which recording reports.
     scenario.program_sha256 = program.and_then(|path| brownout_report::sha256_of(&path).ok());
     // The scenarios of a project cannot share one stdin.
-    let tee = Tee::default();
+    let stdin_recorder = StdinRecorder::default();
     let stdin = if options.name.is_some() {
         Stdio::null()
     } else {
-        tee.open(!options.exploring.inject.is_empty())?
+        stdin_recorder.open(!options.explore.inject.is_empty())?
     };
-    beat();
-    let clock = stage.as_mut().map(Stage::begin).transpose()?;
-    beat();
-    let Captured { timeline, caveats, outside_files, reading, stamps } =
-        capture(&site, &scenario, stdin, limit, clock, voice)?;
-    beat();
-    let footage = stage.map(|stage| stage.finish(&timeline, &stamps)).transpose()?;
-    Ok(Recorded {
-        site,
+    heartbeat();
+    let clock = volume.as_mut().map(WorkloadVolume::start_recording).transpose()?;
+    heartbeat();
+    let FirstRecording { timeline, caveats, outside_files, read_counts, clock_values } =
+        record_workload(&workspace, &scenario, stdin, timeout, clock, reporter)?;
+    heartbeat();
+    let blocks = volume.map(|volume| volume.finish(&timeline, &clock_values)).transpose()?;
+    Ok(PreparedTest {
+        workspace,
         timeline,
         scenario: Scenario {
-            stdin: tee.into_bytes()?,
+            stdin: stdin_recorder.into_bytes()?,
             caveats,
             outside_files,
-            reading,
+            read_counts,
             ..scenario
         },
-        footage,
-        ready: Instant::now(),
+        blocks,
+        ready_at: Instant::now(),
     })
 }
 
-/// If the recording holds its own path, the shards on one machine take turns there.
-fn settle(
+/// Creates the workspace for a stored recording. If the recording depends on its original path,
+/// shards on one machine must take turns to use that path, so this waits for it.
+fn wait_for_workspace(
     scenario: &mut Scenario,
     timeline: &Timeline,
     scratch: Option<&Path>,
     run: &Run,
-) -> Result<Site, Error> {
-    /// A run that is making or removing its scratch space is not seen to have it.
-    const GRACE: u32 = 10;
-    let (mut grace, mut has_said) = (GRACE, false);
+) -> Result<CrashWorkspace, Error> {
+    /// Retries allowed while the path seems free. Another run may be creating or removing it.
+    const MAX_RETRIES: u32 = 10;
+    let (mut retries, mut has_announced) = (MAX_RETRIES, false);
     loop {
-        match scenario.resettle(timeline, scratch) {
+        match scenario.recreate_workspace(timeline, scratch) {
             Err(Error::RecordedPath { path, .. })
-                if run.shard().is_some() && grace > 0 && !interrupt::requested() =>
+                if run.shard().is_some() && retries > 0 && !interrupt::is_requested() =>
             {
-                let is_taken = path.parent().is_some_and(Scratch::is_taken);
-                grace = if is_taken { GRACE } else { grace - 1 };
-                if is_taken && !std::mem::replace(&mut has_said, true) {
-                    run.status(&format!("the recording holds the path {path:?}: waiting for the run that is using it"));
+                let is_taken = path.parent().is_some_and(ScratchDir::exists_at);
+                retries = if is_taken { MAX_RETRIES } else { retries - 1 };
+                if is_taken && !std::mem::replace(&mut has_announced, true) {
+                    run.print_status(&format!("the recording depends on the path {path:?}: waiting for another run to finish with it"));
                 }
                 std::thread::sleep(Duration::from_millis(200));
             }
-            settled => return settled,
+            result => return result,
         }
     }
 }
 
-fn reopen(dir: &Path, options: &CrashOptions, voice: Voice<'_>) -> Result<Recorded, Error> {
-    let run = voice.run;
+/// Loads the stored recording in `dir`, and reports its caveats again.
+fn load_recording(
+    dir: &Path,
+    options: &CrashOptions,
+    reporter: ScenarioReporter<'_>,
+) -> Result<PreparedTest, Error> {
+    let run = reporter.run;
     let (timeline, mut scenario) = stored::open(dir)?;
-    let site = settle(&mut scenario, &timeline, options.checking.scratch.as_deref(), run)?;
+    let workspace =
+        wait_for_workspace(&mut scenario, &timeline, options.checking.scratch.as_deref(), run)?;
     run.note(
         "trace",
         format!("{} operations recorded from {}", timeline.end().0, scenario.workload.display()),
     );
-    scenario.caveats.iter().for_each(|caveat| caveat.report(voice));
-    if scenario.outside_files.is_empty() && scenario.caveats.iter().any(Caveat::is_outside_write) {
+    scenario.caveats.iter().for_each(|caveat| caveat.report(reporter));
+    if scenario.outside_files.is_empty()
+        && scenario.caveats.iter().any(RecordingCaveat::is_outside_write)
+    {
         let message = "this recording does not list the files that the workload wrote outside the \
-                       data directory, so it cannot show that the check does not read them. Record it again";
-        voice.say("control/outside-data", Status::CouldNotRun, message);
+                       data directory, so brownout cannot verify that the check does not read them. Record the workload again";
+        reporter.report("control/outside-data", Status::CouldNotRun, message);
     }
-    if (options.setup.is_some() || options.from.is_some()) && run.resumes().is_none() {
-        run.note("trace", "it holds its own starting tree, so --setup and --from are not used");
+    if (options.setup.is_some() || options.from.is_some()) && run.resumed_dir().is_none() {
+        run.note(
+            "trace",
+            "the recording includes its starting tree, so --setup and --from are ignored",
+        );
     }
-    let (checking, steps) = (&options.checking, &scenario.steps);
+    let (checking, steps) = (&options.checking, &scenario.commands);
     for (step, given, stored) in [
         ("recovery", checking.recover.is_some(), steps.recover.as_ref()),
         ("server", checking.server.is_some(), steps.server.as_ref().map(|server| &server.serve)),
         ("check", checking.check.is_some(), steps.check.as_ref()),
     ] {
         if let Some(command) = stored.filter(|_| !given) {
-            run.note(step, format!("as in that run: {}", command.display()));
+            run.note(step, format!("from the recorded run: {}", command.display()));
         }
     }
-    Ok(Recorded { site, timeline, scenario, footage: None, ready: Instant::now() })
+    Ok(PreparedTest { workspace, timeline, scenario, blocks: None, ready_at: Instant::now() })
 }

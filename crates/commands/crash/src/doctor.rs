@@ -1,30 +1,31 @@
-//! What `brownout crash` needs of a machine, each tried for real.
+//! The part of `brownout doctor` that tests what `brownout crash` needs from the machine.
 
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
 use brownout_base::{Check, Status, WarningKind};
-use brownout_dirtree::{Ownership, snapshot};
-use brownout_explore::Performance;
-use brownout_model::Mode;
-use brownout_process::KeeperError;
+use brownout_dirtree::{DirOwner, snapshot};
+use brownout_explore::WorkloadRun;
+use brownout_model::RecordMode;
+use brownout_process::ReaperError;
 use brownout_report::Run;
 
 use crate::Error;
-use crate::capture::set_up;
-use crate::command::{Command, Finder};
+use crate::command::{ProgramResolver, UserCommand};
+use crate::recording::run_setup;
+use crate::runner::CommandRunner;
 use crate::scenario::Scenario;
-use crate::site::Site;
-use crate::worker::Worker;
+use crate::workspace::CrashWorkspace;
 
-const LIMIT: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
-/// Reports each need. One that stops `crash` is could-not-run, and one that slows it is a warning.
+/// Tests each requirement of `crash`. A missing one is could-not-run if it stops `crash` from
+/// working, and a warning if it only makes `crash` slower.
 pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
-    let report = |id: &str, result: Result<String, String>, otherwise: Status| {
+    let report = |id: &str, result: Result<String, String>, on_failure: Status| {
         let (status, message) =
-            result.map_or_else(|remedy| (otherwise, remedy), |message| (Status::Pass, message));
+            result.map_or_else(|remedy| (on_failure, remedy), |message| (Status::Pass, message));
         let check = Check::new(format!("doctor/{id}"), status, message);
         run.check(match status {
             Status::Warn => check.into_warning(WarningKind::Information),
@@ -32,24 +33,31 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
         });
         status == Status::Pass
     };
-    let site = Site::new(scratch)?;
-    let place = site.data().ancestors().nth(2).unwrap_or(site.data()).display();
-    let room = site.require_room().map(|()| format!("scratch space can be made in {place}"));
-    let mut ready = report("scratch", room.map_err(|error| error.to_string()), Status::CouldNotRun);
+    let workspace = CrashWorkspace::new(scratch)?;
+    let parent = workspace.data_dir().ancestors().nth(2).unwrap_or(workspace.data_dir()).display();
+    let space = workspace
+        .require_free_space()
+        .map(|()| format!("scratch space can be created in {parent}"));
+    let mut ready =
+        report("scratch", space.map_err(|error| error.to_string()), Status::CouldNotRun);
 
-    let workload = Command(vec![
-        brownout_sys::own_program().map_err(Error::OwnProgram)?.into(),
+    let workload = UserCommand(vec![
+        brownout_sys::current_exe().map_err(Error::OwnProgram)?.into(),
         "--version".into(),
     ]);
-    let mut scenario = Scenario { workload, data: site.data().to_owned(), ..Scenario::default() };
-    let shell = set_up(
-        &site,
+    let mut scenario =
+        Scenario { workload, data_dir: workspace.data_dir().to_owned(), ..Scenario::default() };
+    let shell = run_setup(
+        &workspace,
         &scenario,
-        &Command::shell("exit 0".as_ref(), Finder { home: None, in_data: &|_| true }),
-        LIMIT,
+        &UserCommand::shell(
+            "exit 0".as_ref(),
+            ProgramResolver { base_dir: None, in_data: &|_| true },
+        ),
+        TIMEOUT,
     );
     let shell = shell.map(|()| {
-        "commands can be run with /bin/sh, and ended with all their descendants".to_owned()
+        "commands can be run with /bin/sh, and killed with all their descendants".to_owned()
     });
     ready &= report(
         "shell",
@@ -58,11 +66,16 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
     );
 
     let record = || {
-        let start = snapshot(site.data(), Ownership::Ours, &mut site.spool())?;
-        Worker::in_place(&site, &scenario)?.0.perform(start, Stdio::null(), Mode::First, LIMIT)
+        let start = snapshot(workspace.data_dir(), DirOwner::Brownout, &mut workspace.spool())?;
+        CommandRunner::in_place(&workspace, &scenario)?.0.record_workload(
+            start,
+            Stdio::null(),
+            RecordMode::Baseline,
+            TIMEOUT,
+        )
     };
     let traced = match record() {
-        Ok(Performance { recording, failure: None, .. }) if !recording.trace.ops.is_empty() => {
+        Ok(WorkloadRun { recording, failure: None, .. }) if !recording.trace.ops.is_empty() => {
             Ok("programs can be recorded: ptrace, seccomp and a terminal all work".to_owned())
         }
         Ok(_) => Err(
@@ -74,16 +87,16 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
     ready &= report("recording", traced, Status::CouldNotRun);
 
     for (id, what, kind) in [("namespaces", "states", "mount"), ("network", "servers", "network")] {
-        let isolated = match Worker::isolated(&site, &scenario, 0) {
+        let isolated = match CommandRunner::isolated(&workspace, &scenario, 0) {
             Ok(_) => Ok(format!("{what} can be checked on all cores: {kind} namespaces work")),
-            Err(Error::Keeper(KeeperError::Refused(cause))) => Err(format!(
-                "{what} will be checked one at a time: {kind} namespaces are refused ({cause}). {}",
+            Err(Error::Reaper(ReaperError::RequestFailed(cause))) => Err(format!(
+                "{what} will be checked one at a time: {kind} namespaces are not permitted ({cause}). {}",
                 namespace_remedy()
             )),
             Err(error) => Err(error.to_string()),
         };
         report(id, isolated, Status::Warn);
-        scenario.need_port()?;
+        scenario.allocate_port()?;
     }
     run.note(
         "crash",
@@ -96,8 +109,9 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
     Ok(())
 }
 
+/// Suggests how to enable unprivileged namespaces on this machine.
 fn namespace_remedy() -> String {
-    let switches = [
+    let sysctls = [
         ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
         ("kernel.unprivileged_userns_clone", "0", "1"),
         ("user.max_user_namespaces", "0", "10000"),
@@ -107,7 +121,7 @@ fn namespace_remedy() -> String {
             // brownout: allow(error-as-fact) it only chooses a hint
             .is_ok_and(|value| value.trim() == to)
     };
-    match switches.iter().find(|(name, off, _)| !brownout_sys::is_root() && is_set(name, off)) {
+    match sysctls.iter().find(|(name, off, _)| !brownout_sys::is_root() && is_set(name, off)) {
         Some((name, _, on)) => format!("To allow them: `sudo sysctl {name}={on}`"),
         None => "In a container, allow them with `docker run --cap-add SYS_ADMIN --security-opt apparmor=unconfined`".to_owned(),
     }

@@ -1,35 +1,45 @@
-//! `brownout crash`: record, enumerate, check, explain. Internal to brownout: there is no stable API.
+//! `brownout crash`, with `run`, `replay` and `demo`. Internal to brownout: there is no stable API.
+//!
+//! [`crash`] runs the user's workload under the recorder, and passes the trace to
+//! `brownout-explore`, which lists the states that a power loss could leave. This crate runs the
+//! user's commands on those states, and stores what is needed to replay each finding.
+//!
+//! - A `Scenario` holds the workload, the recovery and check commands, and their environment.
+//! - A `CrashWorkspace` is the scratch space, including the data directory in which commands run.
+//! - A `CommandRunner` writes one crash state to disk and runs the commands on it. Each parallel
+//!   job has its own.
+//! - A `TraceArchive` saves traces in the evidence, for [`replay`] and `--trace`.
 
-mod capture;
 mod command;
 mod crash;
-mod crew;
 mod demo;
 mod doctor;
 mod error;
 mod figures;
 mod options;
+mod pool;
 mod project;
-mod real;
+mod real_fs;
+mod recording;
 mod replay;
+mod reporter;
+mod runner;
 mod scenario;
-mod sharing;
-mod site;
+mod sharding;
 mod stdin;
 mod stored;
-mod voice;
-mod worker;
+mod workspace;
 
-pub use brownout_explore::{Exploring, MOST_DEPTH, Role, Roles};
-pub use brownout_model::{FaultKind, Model};
+pub use brownout_explore::{ExploreOptions, MAX_DEPTH, Role, RoleOptions};
+pub use brownout_model::{FaultKind, PersistenceModel};
 pub use crash::crash;
-pub use demo::{DemoRole, demo, play_demo_role};
+pub use demo::{DemoStep, demo, run_demo_step};
 pub use doctor::doctor;
 pub use error::Error;
 pub use options::{
-    ANY_REFUSAL, CheckOptions, CrashOptions, FaultChoice, RealOptions, ReplayOptions, Subject,
+    ANY_REFUSAL, CheckOptions, CrashOptions, InjectItem, RealFsOptions, ReplayOptions, TraceSource,
     parse_role,
 };
 pub use project::{Profile, ProjectOptions, run_project};
 pub use replay::replay;
-pub use sharing::merge;
+pub use sharding::merge;

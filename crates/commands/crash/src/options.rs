@@ -1,4 +1,4 @@
-//! What the user asked for.
+//! The options of `brownout crash` and `brownout replay`, after parsing.
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
@@ -6,145 +6,148 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_base::Seed;
-use brownout_explore::{Exploring, Role, Roles};
-use brownout_model::{FaultKind, Model};
-use brownout_report::one_of;
+use brownout_explore::{ExploreOptions, Role, RoleOptions};
+use brownout_model::{FaultKind, PersistenceModel};
+use brownout_report::parse_choice;
 
-/// The glob that allows every type of refusal.
+/// The `--allow-refusals` glob that allows every type of refusal.
 pub const ANY_REFUSAL: &str = "*";
 
-/// Where the trace comes from.
+/// Where the trace comes from: a new recording, or stored evidence.
 #[derive(Clone, Debug)]
-pub enum Subject {
+pub enum TraceSource {
     /// A program to record, with its arguments.
     Workload(Vec<OsString>),
     /// A shell command to record.
     Script(OsString),
-    /// The evidence of an earlier run. What that run was told stands unless this one says otherwise.
-    Trace(PathBuf),
+    /// The evidence directory of an earlier run, whose settings are the defaults for this run.
+    Stored(PathBuf),
 }
 
-/// How a state is judged.
+/// The options that say how each crash state is recovered and checked.
 #[derive(Clone, Debug, Default)]
 pub struct CheckOptions {
     /// A shell command that recovers from a crash.
     pub recover: Option<OsString>,
-    /// Shell commands that run a server, and that succeed once it is ready.
+    /// The `--serve` command that runs a server, and the `--ready` command that tests if it is up.
     pub server: Option<(OsString, OsString)>,
-    /// A shell command that accepts or rejects the result.
+    /// A shell command that exits 0 if the recovered state is acceptable.
     pub check: Option<OsString>,
-    /// Globs for the types of refusal that are acceptable.
-    pub refusals: Vec<String>,
-    /// How long each may take. With none it is worked out from the uncrashed state.
+    /// The `--allow-refusals` globs: error types with which the program may refuse to open a state.
+    pub allowed_refusals: Vec<String>,
+    /// The timeout for each command. By default it is derived from the time taken with no crash.
     pub timeout: Option<Duration>,
-    /// Where to make scratch space, if not with the temporary files.
+    /// Where to create scratch space, or `None` for the system's temporary directory.
     pub scratch: Option<PathBuf>,
 }
 
-/// The filesystem of `--on`.
+/// The options for `--on`, which runs the workload on a real filesystem.
 #[derive(Clone, Debug)]
-pub struct RealOptions {
-    /// A built-in name, or a description's file.
+pub struct RealFsOptions {
+    /// The name of a built-in filesystem description, or the path of a description file.
     pub filesystem: String,
-    /// Beside the description's.
+    /// Mount options to add to those in the filesystem description.
     pub mount_options: String,
-    /// Of its volume, if not the usual.
+    /// The size of the volume in bytes, or `None` for the default.
     pub size: Option<u64>,
 }
 
 /// The options of `brownout crash`.
 #[derive(Clone, Debug)]
 pub struct CrashOptions {
-    /// Its name in a project file.
+    /// The scenario's name, if it comes from a project file.
     pub name: Option<String>,
-    /// Where programs such as `./app` are looked for, if not where the user is.
-    pub home: Option<PathBuf>,
+    /// The directory in which to look for programs such as `./app`, or `None` for the working
+    /// directory.
+    pub base_dir: Option<PathBuf>,
     /// Variables to add to every command's environment.
     pub env: Vec<(OsString, OsString)>,
-    /// What to crash.
-    pub subject: Subject,
-    /// A directory to start from a copy of.
+    /// The workload to record, or the stored trace to explore.
+    pub source: TraceSource,
+    /// A directory whose copy is the starting state.
     pub from: Option<PathBuf>,
     /// A shell command that prepares the data directory.
     pub setup: Option<OsString>,
-    /// How long the set-up and the workload may each take, if not the default.
+    /// The timeout for the set-up and for the workload, or `None` for the default.
     pub workload_timeout: Option<Duration>,
-    /// How a state is judged.
+    /// How each crash state is recovered and checked.
     pub checking: CheckOptions,
-    /// What the files are.
-    pub roles: Roles,
-    /// The persistence model, if not the default.
-    pub model: Option<Model>,
-    /// The real filesystem whose crash images are checked, in the place of a model's states.
-    pub on: Option<RealOptions>,
-    /// Whether appended sectors that never arrived hold garbage.
+    /// The files' roles and generations, from `--role` and `--generation`.
+    pub roles: RoleOptions,
+    /// The persistence model, or `None` for the default.
+    pub model: Option<PersistenceModel>,
+    /// A real filesystem whose crash images are checked instead of the model's states.
+    pub on: Option<RealFsOptions>,
+    /// Whether appended sectors that never reached the disk hold garbage rather than zeros.
     pub stale_garbage: bool,
-    /// What is tried.
-    pub exploring: Exploring,
+    /// Which crashes and faults to try, and the budget for them.
+    pub explore: ExploreOptions,
     /// How many states to check at once.
     pub jobs: NonZeroUsize,
-    /// What chooses among them.
+    /// The seed that decides which states are sampled.
     pub seed: Seed,
 }
 
 /// The options of `brownout replay`.
 #[derive(Clone, Debug)]
 pub struct ReplayOptions {
-    /// The finding's number. With none, every finding is replayed.
+    /// The number of the finding to replay, or `None` to replay every finding.
     pub finding: Option<u32>,
-    /// A new directory in which to leave the crashed tree.
-    pub keep: Option<PathBuf>,
-    /// What to use in place of the run's own recovery and check.
+    /// The `--keep-in` directory, to which the crashed state is written.
+    pub keep_in: Option<PathBuf>,
+    /// Commands that replace the stored run's recovery, server and check commands.
     pub checking: CheckOptions,
 }
 
 impl ReplayOptions {
-    /// Whether the user has said what to do with the state.
-    pub fn has_own_steps(&self) -> bool {
+    /// Whether the user gave an option that applies only to findings of `crash`: `--keep-in`,
+    /// `--recover`, `--serve` or `--check`.
+    pub fn has_crash_only_options(&self) -> bool {
         let CheckOptions { recover, server, check, .. } = &self.checking;
-        self.keep.is_some() || recover.is_some() || server.is_some() || check.is_some()
+        self.keep_in.is_some() || recover.is_some() || server.is_some() || check.is_some()
     }
 }
 
-/// Whether `name` can be part of an id, and the name of a directory.
+/// Whether `name` is safe to use both in a check id and as a directory name.
 pub(crate) fn is_scenario_name(name: &str) -> bool {
     (1..=100).contains(&name.len())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte))
 }
 
-/// One word of `--inject`.
+/// One item in the `--inject` list: a kind of fault, or `all`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum FaultChoice {
+pub enum InjectItem {
     /// Every kind of fault.
     All,
-    /// One kind, by its name.
+    /// One kind of fault that the user named.
     Named(FaultKind),
 }
 
-impl FaultChoice {
-    /// The choice that `text` makes.
+impl InjectItem {
+    /// Parses the name of a kind of fault, or `all`.
     pub fn parse(text: &str) -> Result<Self, String> {
         if text.trim().eq_ignore_ascii_case("all") {
             return Ok(Self::All);
         }
-        let kind = one_of(&FaultKind::ALL, FaultKind::name, text);
+        let kind = parse_choice(&FaultKind::ALL, FaultKind::name, text);
         kind.map(Self::Named).map_err(|choices| choices + ", all")
     }
 
-    /// Has `exploring` inject `choices`. What follows a lying sync fails only if that kind is named.
-    pub fn apply(choices: &[Self], exploring: &mut Exploring) {
+    /// Sets the faults that `explore` injects. Damage after a lying sync is a failure only if the
+    /// user named that kind, and is a warning if it came from `all`.
+    pub fn apply(choices: &[Self], explore: &mut ExploreOptions) {
         let is_named = |kind: &FaultKind| choices.contains(&Self::Named(*kind));
         let kinds = FaultKind::ALL.into_iter();
-        exploring.inject =
+        explore.inject =
             kinds.filter(|kind| is_named(kind) || choices.contains(&Self::All)).collect();
-        let lies = exploring.inject.iter().copied().filter(|kind| kind.lies());
-        exploring.tolerated_lies = lies.filter(|kind| !is_named(kind)).collect();
+        let lies = explore.inject.iter().copied().filter(|kind| kind.is_lying_sync());
+        explore.tolerated_lying_syncs = lies.filter(|kind| !is_named(kind)).collect();
     }
 }
 
-/// A role and its glob, as in `derived-cache=*.idx`.
+/// Parses a `--role` value, such as `derived-cache=*.idx`.
 pub fn parse_role(text: &str) -> Result<(Role, String), String> {
     let (role, glob) =
-        text.split_once('=').ok_or("write ROLE=GLOB, as in 'derived-cache=*.idx'")?;
-    Ok((one_of(&Role::ALL, Role::name, role)?, glob.to_owned()))
+        text.split_once('=').ok_or("expected ROLE=GLOB, such as 'derived-cache=*.idx'")?;
+    Ok((parse_choice(&Role::ALL, Role::name, role)?, glob.to_owned()))
 }

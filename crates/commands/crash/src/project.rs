@@ -1,4 +1,4 @@
-//! `brownout run`: the named scenarios of a project file.
+//! `brownout run`: runs the named crash scenarios in a project file.
 
 mod file;
 mod settings;
@@ -8,20 +8,20 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use brownout_base::{Seed, Status};
-use brownout_explore::some_of;
+use brownout_explore::abbreviated_list;
 use brownout_report::Run;
 
-use self::file::Project;
-use crate::voice::{Voice, prefix};
+use self::file::ProjectFile;
+use crate::reporter::{ScenarioReporter, id_prefix};
 use crate::{CrashOptions, Error, crash};
 
-/// How hard scenarios are tried.
+/// How much effort `brownout run` spends on each scenario.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Profile {
-    /// For every change.
+    /// A small budget, for testing every change.
     #[default]
     Quick,
-    /// For a night, or a release.
+    /// A large budget with fault injection, for nightly and release tests.
     Thorough,
 }
 
@@ -29,7 +29,7 @@ impl Profile {
     /// Every profile.
     pub const ALL: [Self; 2] = [Self::Quick, Self::Thorough];
 
-    /// The name that users give it.
+    /// The profile's name on the command line and in the project file.
     pub fn name(self) -> &'static str {
         match self {
             Self::Quick => "quick",
@@ -43,47 +43,51 @@ impl Profile {
 pub struct ProjectOptions {
     /// The project file.
     pub file: PathBuf,
-    /// The scenarios to run. With none, all are.
+    /// The names of the scenarios to run. If empty, every scenario is run.
     pub names: Vec<String>,
-    /// How hard.
+    /// The profile to run the scenarios with.
     pub profile: Profile,
-    /// The most states for each scenario, whatever the file says.
+    /// `--max-states`, which overrides the project file for each scenario.
     pub max_states: Option<u64>,
-    /// The most time, likewise.
+    /// `--max-time`, which overrides the project file for each scenario.
     pub max_time: Option<Duration>,
-    /// The percentage of the coverage floor that a pass needs, likewise.
+    /// `--min-coverage`, which overrides the project file for each scenario.
     pub min_coverage: Option<u8>,
-    /// Where to make scratch space.
+    /// Where to create scratch space.
     pub scratch: Option<PathBuf>,
     /// How many states to check at once.
     pub jobs: NonZeroUsize,
-    /// What chooses among them.
+    /// The seed that decides which states are sampled.
     pub seed: Seed,
 }
 
-/// Runs the chosen scenarios in the order of the file. One that cannot run does not stop the others.
+/// Runs the selected scenarios in file order. An error in one scenario does not stop the others.
 pub fn run_project(options: &ProjectOptions, run: &Run) -> Result<(), Error> {
-    let Project { scenarios } = Project::read(options)?;
+    let ProjectFile { scenarios } = ProjectFile::read(options)?;
     let name_of = |scenario: &CrashOptions| scenario.name.clone().unwrap_or_default();
     let names: Vec<String> = scenarios.iter().map(name_of).collect();
     if let Some(unknown) = options.names.iter().find(|name| !names.contains(name)) {
         let nearest = file::nearest(unknown, names.iter().map(String::as_str));
         let cause = format!(
-            "it has no scenario {unknown:?}. The nearest is {nearest:?}, of {}",
-            some_of(&names)
+            "there is no scenario {unknown:?}. Did you mean {nearest:?}? The scenarios are {}",
+            abbreviated_list(&names)
         );
         return Err(Error::Project { path: options.file.clone(), cause });
     }
     for (scenario, name) in scenarios.iter().zip(&names) {
-        let prefix = prefix(Some(name));
+        let prefix = id_prefix(Some(name));
         if !options.names.is_empty() && !options.names.contains(name) {
-            run.leave_out(&format!("{prefix}/"));
+            run.mark_prefix_not_run(&format!("{prefix}/"));
             continue;
         }
         run.note("scenario", format!("{name}, {}", options.profile.name()));
         match crash(scenario, run) {
-            Err(error) if brownout_sys::interrupt::requested() => return Err(error),
-            Err(error) => Voice { run, prefix: &prefix }.say("error", Status::CouldNotRun, error),
+            Err(error) if brownout_sys::interrupt::is_requested() => return Err(error),
+            Err(error) => ScenarioReporter { run, prefix: &prefix }.report(
+                "error",
+                Status::CouldNotRun,
+                error,
+            ),
             Ok(()) => {}
         }
     }

@@ -6,92 +6,98 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use brownout_base::{Check, Status};
-use brownout_dirtree::Mirror;
+use brownout_dirtree::DirMirror;
 use brownout_explore::{
-    CONFIRMATIONS, Checker, Class, DEFAULT_WORKLOAD_LIMIT, Exhibit, Procedure, Rejection, Remark,
-    Standard, WarningKind, Witness, Wreck, hang_limit, hold_controls, perform, try_fault,
+    CheckInput, CheckMode, Checker, CrashState, DEFAULT_WORKLOAD_TIMEOUT, Invariants,
+    MAX_FAULT_RETRIES, RecoveryOutcome, Rejection, Remark, Reproducer, WarningKind, hang_timeout,
+    run_controls, run_recovery_with_fault, run_workload_with_fault,
 };
-use brownout_model::{Mode, Timeline, Tree};
+use brownout_model::{FileTree, RecordMode, Timeline};
 use brownout_report::{Evidence, Run, command_line};
 
-use crate::stored::{self, StoredWitness};
-use crate::voice::{Voice, check_of, prefix};
-use crate::{Error, ReplayOptions, crew};
+use crate::reporter::{ScenarioReporter, check_of, id_prefix};
+use crate::stored::{self, StoredReproducer};
+use crate::{Error, ReplayOptions, pool};
 
-/// The notes that say how a finding came about, which a replay does not change.
-const KEPT_NOTES: [&str; 2] = ["first fault", "recovery fault"];
+/// The labels of notes that describe how a finding arose. A replay copies these unchanged.
+const COPIED_NOTES: [&str; 2] = ["first fault", "recovery fault"];
 
-/// Builds the states of stored findings again, and runs the recovery and the check on them.
+/// Rebuilds the state of each stored finding, and runs the recovery and check commands on it.
 pub fn replay(evidence: &Evidence, options: &ReplayOptions, run: &Run) -> Result<(), Error> {
-    let mut keep = options.keep.as_deref();
+    let mut keep_in = options.keep_in.as_deref();
     evidence.with_findings(options.finding, |evidence, chosen| {
-        let chosen: Vec<(&Check, StoredWitness)> = (chosen.iter())
-            .map(|&check| Ok((check, StoredWitness::read(check, evidence)?)))
+        let chosen: Vec<(&Check, StoredReproducer)> = (chosen.iter())
+            .map(|&check| Ok((check, StoredReproducer::read(check, evidence)?)))
             .collect::<Result<_, Error>>()?;
         chosen
             .chunk_by(|a, b| a.1.scenario == b.1.scenario)
-            .try_for_each(|chosen| replay_scenario(evidence, chosen, options, keep.take(), run))
+            .try_for_each(|chosen| replay_scenario(evidence, chosen, options, keep_in.take(), run))
     })
 }
 
 fn replay_scenario(
     evidence: &Evidence,
-    chosen: &[(&Check, StoredWitness)],
+    chosen: &[(&Check, StoredReproducer)],
     options: &ReplayOptions,
-    keep: Option<&Path>,
+    keep_in: Option<&Path>,
     run: &Run,
 ) -> Result<(), Error> {
     let (first, name) = (&chosen[0], chosen[0].1.scenario.as_deref());
     let (timeline, mut scenario) = stored::load(evidence, name)?;
-    let has_check = options.checking.check.is_some() || scenario.steps.check.is_some();
+    let has_check = options.checking.check.is_some() || scenario.commands.check.is_some();
     let timeline = Arc::new(if has_check { timeline } else { timeline.with_epochs() });
-    let rebuild = |stored: &StoredWitness, standard: &Arc<Standard>, rules| {
-        stored.rebuild(evidence, &timeline, standard, rules)
+    let rebuild = |stored: &StoredReproducer, invariants: &Arc<Invariants>, rules| {
+        stored.rebuild(evidence, &timeline, invariants, rules)
     };
-    if let Some(dir) = keep {
-        let standard = Arc::new(Standard::new(&timeline, &scenario.roles)?);
-        let exhibit = shown(&rebuild(&first.1, &standard, scenario.rules)?);
-        let (tree, acks) = exhibit
+    if let Some(dir) = keep_in {
+        let invariants = Arc::new(Invariants::new(&timeline, &scenario.roles)?);
+        let input = starting_state(&rebuild(&first.1, &invariants, scenario.rules)?);
+        let (tree, acks) = input
             .as_ref()
-            .map_or((&timeline.trace().start, &[][..]), |exhibit| (&exhibit.tree, &exhibit.acks));
-        let dir =
-            leave(dir, tree, acks).map_err(|cause| Error::Keep { path: dir.to_owned(), cause })?;
+            .map_or((&timeline.trace().start, &[][..]), |input| (&input.tree, &input.acks));
+        let dir = write_state(dir, tree, acks)
+            .map_err(|cause| Error::KeepIn { path: dir.to_owned(), cause })?;
         let [data, acks] =
             ["data", "acks"].map(|name| command_line([&*dir.join(name).to_string_lossy()]));
         let number = first.0.finding.unwrap_or(1);
         run.note(
             "kept",
             format!(
-                "finding {number}, as the crash left it: cd {data} && export BROWNOUT_ACKS={acks}"
+                "finding {number}, in its crashed state: cd {data} && export BROWNOUT_ACKS={acks}"
             ),
         );
     }
-    let site = scenario.resettle(&timeline, options.checking.scratch.as_deref())?;
-    scenario.steps =
-        scenario.steps.overridden(&options.checking, None, &timeline.tree_at(timeline.end()));
-    if scenario.steps.server.is_some() {
-        scenario.need_port()?;
+    let workspace = scenario.recreate_workspace(&timeline, options.checking.scratch.as_deref())?;
+    scenario.commands = scenario.commands.with_overrides(
+        &options.checking,
+        None,
+        &timeline.tree_at(timeline.end()),
+    );
+    if scenario.commands.server.is_some() {
+        scenario.allocate_port()?;
     }
     let records = chosen.iter().any(|(_, stored)| stored.injects());
-    let workers = crew::hire(&site, &scenario, &timeline, NonZeroUsize::MIN, records, run)?;
-    let voice = brownout_explore::Voice(&Voice { run, prefix: &prefix(name) });
+    let runners =
+        pool::spawn_runners(&workspace, &scenario, &timeline, NonZeroUsize::MIN, records, run)?;
+    let reporter =
+        brownout_explore::ReporterRef(&ScenarioReporter { run, prefix: &id_prefix(name) });
     let mut checker =
-        Checker::new(workers, crew::terms(&scenario, options.checking.timeout), voice);
-    // A check that has since been moved would fail on any state, and seem to reproduce every finding.
-    let Some(standard) = hold_controls(&timeline, &mut checker, voice)? else {
+        Checker::new(runners, pool::check_config(&scenario, options.checking.timeout), reporter);
+    // Run the controls first: a broken check command would appear to reproduce every finding.
+    let Some(invariants) = run_controls(&timeline, &mut checker, reporter)? else {
         return Ok(());
     };
     for (check, stored) in chosen {
-        let witness = rebuild(stored, &standard, scenario.rules)?;
-        run.check(match repeat(&witness, &timeline, &mut checker)? {
-            Repeat::Fails(rejection) => {
-                let notes = check.detail.notes.iter().filter(|(label, _)| KEPT_NOTES.contains(&label.as_str())).cloned().collect();
-                let again = Remark::new(&check.id, status_of(check), &check.message);
-                check_of(rejection.annotate(Remark { excerpt: check.detail.excerpt.clone(), notes, ..again }))
+        let reproducer = rebuild(stored, &invariants, scenario.rules)?;
+        run.check(match replay_finding(&reproducer, &timeline, &mut checker)? {
+            ReplayResult::Fails(rejection) => {
+                let notes = check.detail.notes.iter().filter(|(label, _)| COPIED_NOTES.contains(&label.as_str())).cloned().collect();
+                let repeated = Remark::new(&check.id, replay_status(check), &check.message);
+                check_of(rejection.annotate(Remark { excerpt: check.detail.excerpt.clone(), notes, ..repeated }))
             }
-            Repeat::Passes => Check::new(&check.id, Status::Pass, format!("this state now passes. It was: {}", check.message)),
-            Repeat::Unfired => {
-                let message = format!("the fault never fired, because the program no longer makes that call. Run `crash` again. It was: {}", check.message);
+            ReplayResult::Passes => Check::new(&check.id, Status::Pass, format!("this state now passes. The finding was: {}", check.message)),
+            ReplayResult::FaultNotHit => {
+                let message = format!("the fault never fired, because the program no longer makes that call. Run `crash` again. The finding was: {}", check.message);
                 Check::new(&check.id, Status::CouldNotRun, message)
             }
         });
@@ -100,9 +106,9 @@ fn replay_scenario(
     Ok(())
 }
 
-/// The status of the finding `check` when it fails again. One that was only a warning, as after a
-/// lying sync that the user did not name, or that could not be judged, stays so.
-fn status_of(check: &Check) -> brownout_explore::Status {
+/// The status to report when the finding `check` fails again. A finding that was only a warning or
+/// could-not-run keeps that status.
+fn replay_status(check: &Check) -> brownout_explore::Status {
     match check.excused.unwrap_or(check.status) {
         Status::Warn => brownout_explore::Status::Warn(WarningKind::AllowedBehaviour),
         Status::CouldNotRun => brownout_explore::Status::CouldNotRun,
@@ -110,82 +116,99 @@ fn status_of(check: &Check) -> brownout_explore::Status {
     }
 }
 
-/// The state that `witness` starts from, if a crash left one.
-fn shown(witness: &Witness) -> Option<Exhibit> {
-    match witness {
-        Witness::Crash(wreck) | Witness::Recovery(wreck, _) => Some(wreck.exhibit.clone()),
-        Witness::Bereft(wreck) => Some(wreck.without_caches().0),
-        Witness::Hang(_) => None,
+/// The crash state that `reproducer` starts from, or `None` if it involves no crash.
+fn starting_state(reproducer: &Reproducer) -> Option<CheckInput> {
+    match reproducer {
+        Reproducer::Crash(state) | Reproducer::RecoveryFault(state, _) => Some(state.input.clone()),
+        Reproducer::CachesRemoved(state) => Some(state.without_caches().0),
+        Reproducer::WorkloadHang(_) => None,
     }
 }
 
-enum Repeat {
+/// What happened when a finding was replayed.
+enum ReplayResult {
     Fails(Rejection),
     Passes,
-    Unfired,
+    FaultNotHit,
 }
 
-fn repeat(
-    witness: &Witness,
+/// Runs the commands that `reproducer` needs, injecting its fault if it has one.
+fn replay_finding(
+    reproducer: &Reproducer,
     timeline: &Timeline,
     checker: &mut Checker<'_>,
-) -> Result<Repeat, Error> {
-    let mut class_of = |wreck: Option<&Wreck>| -> Result<Option<Class>, Error> {
-        Ok(wreck
-            .map(|wreck| checker.once(&wreck.exhibit, Procedure::Full))
+) -> Result<ReplayResult, Error> {
+    let mut outcome_of = |state: Option<&CrashState>| -> Result<Option<RecoveryOutcome>, Error> {
+        Ok(state
+            .map(|state| checker.check_once(&state.input, CheckMode::Full))
             .transpose()?
-            .and_then(|judgement| judgement.class))
+            .and_then(|result| result.outcome))
     };
-    let (rejection, fired) = match witness {
-        Witness::Crash(wreck) => {
-            let class = class_of(wreck.episode.after.as_deref())?;
-            (checker.once(&wreck.exhibit, Procedure::Full)?.against(class.as_ref()), true)
-        }
-        Witness::Bereft(wreck) => {
-            let class = class_of(Some(wreck))?;
+    let (rejection, fired) = match reproducer {
+        Reproducer::Crash(state) => {
+            let outcome = outcome_of(state.execution.recovers_from.as_deref())?;
             (
                 checker
-                    .once(&wreck.without_caches().0, Procedure::Full)?
-                    .without_refusal(class.as_ref()),
+                    .check_once(&state.input, CheckMode::Full)?
+                    .rejection_against(outcome.as_ref()),
                 true,
             )
         }
-        Witness::Recovery(wreck, fault) => {
-            let (class, limit) = (class_of(Some(wreck))?, checker.limit);
+        Reproducer::CachesRemoved(state) => {
+            let outcome = outcome_of(Some(state))?;
+            (
+                checker
+                    .check_once(&state.without_caches().0, CheckMode::Full)?
+                    .strict_rejection_against(outcome.as_ref()),
+                true,
+            )
+        }
+        Reproducer::RecoveryFault(state, fault) => {
+            let (outcome, timeout) = (outcome_of(Some(state))?, checker.step_timeout);
             let (mut rejection, mut fired) = (None, false);
-            for _ in 0..CONFIRMATIONS {
+            for _ in 0..MAX_FAULT_RETRIES {
                 if rejection.is_none() {
-                    let trial = try_fault(checker.worker()?, wreck, fault, limit)?;
-                    fired |= trial.as_ref().is_ok_and(|trial| trial.recording.firing.is_some());
-                    rejection =
-                        trial.map_or_else(Some, |trial| trial.judgement.against(class.as_ref()));
+                    let recovery =
+                        run_recovery_with_fault(checker.runner()?, state, fault, timeout)?;
+                    fired |= recovery
+                        .as_ref()
+                        .is_ok_and(|recovery| recovery.recording.fault_hit.is_some());
+                    rejection = recovery.map_or_else(Some, |recovery| {
+                        recovery.result.rejection_against(outcome.as_ref())
+                    });
                 }
             }
             (rejection, fired)
         }
-        Witness::Hang(fault) => {
+        Reproducer::WorkloadHang(fault) => {
             let start = &timeline.trace().start;
-            let usual =
-                checker.worker()?.rerun(start, Mode::Plain, DEFAULT_WORKLOAD_LIMIT)?.elapsed;
-            let limit = hang_limit(usual).max(checker.limit);
-            match perform(checker.worker()?, start, fault, limit, None)? {
+            let normal_time = checker
+                .runner()?
+                .rerun_workload(start, RecordMode::Plain, DEFAULT_WORKLOAD_TIMEOUT)?
+                .elapsed;
+            let timeout = hang_timeout(normal_time).max(checker.step_timeout);
+            match run_workload_with_fault(checker.runner()?, start, fault, timeout, None)? {
                 Ok(done) => {
-                    (done.failure.filter(Rejection::is_hang), done.recording.firing.is_some())
+                    (done.failure.filter(Rejection::is_hang), done.recording.fault_hit.is_some())
                 }
-                Err(runaway) => (Some(runaway), true),
+                Err(over_limit) => (Some(over_limit), true),
             }
         }
     };
-    Ok(rejection.map_or(if fired { Repeat::Passes } else { Repeat::Unfired }, Repeat::Fails))
+    Ok(rejection.map_or(
+        if fired { ReplayResult::Passes } else { ReplayResult::FaultNotHit },
+        ReplayResult::Fails,
+    ))
 }
 
-fn leave(dir: &Path, tree: &Tree, acks: &[u8]) -> io::Result<PathBuf> {
+/// Writes a crash state and its acknowledgements to `dir` for `--keep-in`. `dir` must be empty.
+fn write_state(dir: &Path, tree: &FileTree, acks: &[u8]) -> io::Result<PathBuf> {
     fs::create_dir_all(dir)?;
     if fs::read_dir(dir)?.next().is_some() {
         return Err(io::ErrorKind::DirectoryNotEmpty.into());
     }
     let dir = std::path::absolute(dir)?;
     fs::create_dir(dir.join("data"))?;
-    Mirror::new(&dir.join("data")).lay_out(tree)?;
+    DirMirror::new(&dir.join("data")).materialize(tree)?;
     fs::write(dir.join("acks"), acks).map(|()| dir)
 }

@@ -1,110 +1,113 @@
-//! What is being tested: all that is needed to run any of its commands again.
+//! [`Scenario`], which holds everything needed to run any command of a crash test again.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use brownout_model::{Body, Change, Kind, Reading, Rules, Span, Timeline};
+use brownout_model::{ByteSpan, Change, CrashRules, InodeBody, InodeKind, ReadCounts, Timeline};
 use bytes::Bytes;
 
-use crate::capture::Caveat;
-use crate::command::{Command, Steps};
-use crate::site::Site;
-use crate::{Error, Roles};
+use crate::command::{CheckCommands, UserCommand};
+use crate::recording::RecordingCaveat;
+use crate::workspace::CrashWorkspace;
+use crate::{Error, RoleOptions};
 
-/// What was recorded, where, and how its states are judged.
+/// One crash test: its workload, environment and data directory, and how its states are checked.
 #[derive(Default)]
 pub(crate) struct Scenario {
-    pub(crate) workload: Command,
+    pub(crate) workload: UserCommand,
     pub(crate) program_sha256: Option<String>,
-    /// What the workload was given to read, if that was kept for running it again.
+    /// The workload's stdin, if it was saved for later runs.
     pub(crate) stdin: Bytes,
     /// The user's additions to every command's environment.
     pub(crate) env: Vec<(OsString, OsString)>,
     /// The data directory's path.
-    pub(crate) data: PathBuf,
-    /// The port for the server. Data may hold it, so it is the same for every state.
+    pub(crate) data_dir: PathBuf,
+    /// The server's TCP port. The data may contain it, so every state uses the same port.
     pub(crate) port: Option<u16>,
-    pub(crate) caveats: Vec<Caveat>,
+    pub(crate) caveats: Vec<RecordingCaveat>,
     /// The files that the workload left outside the data directory.
     pub(crate) outside_files: Vec<PathBuf>,
-    pub(crate) reading: Reading,
-    pub(crate) steps: Steps,
-    pub(crate) roles: Roles,
-    pub(crate) rules: Rules,
+    pub(crate) read_counts: ReadCounts,
+    pub(crate) commands: CheckCommands,
+    pub(crate) roles: RoleOptions,
+    pub(crate) rules: CrashRules,
 }
 
 impl Scenario {
-    /// What every command has added to its environment.
+    /// The variables to add to every command's environment.
     pub(crate) fn environment(&self) -> Vec<(OsString, OsString)> {
         let port = self.port.map(|port| ("BROWNOUT_PORT".into(), port.to_string().into()));
         self.env
             .iter()
             .cloned()
-            .chain([("PWD".into(), self.data.clone().into())])
+            .chain([("PWD".into(), self.data_dir.clone().into())])
             .chain(port)
             .collect()
     }
 
-    /// Chooses a port, unless it has one.
-    pub(crate) fn need_port(&mut self) -> Result<(), Error> {
-        self.port = Some(self.port.map_or_else(brownout_sys::free_port, Ok).map_err(Error::Port)?);
+    /// Picks a free port for the server, unless the scenario already has one.
+    pub(crate) fn allocate_port(&mut self) -> Result<(), Error> {
+        self.port =
+            Some(self.port.map_or_else(brownout_sys::free_port, Ok).map_err(Error::NoFreePort)?);
         Ok(())
     }
 
-    /// Moves to a site for checking the recording again. It is at the recorded path if that can be
-    /// had, and must be if the recording is seen to hold it.
-    pub(crate) fn resettle(
+    /// Creates a workspace for checking a stored recording. It reuses the recorded path if
+    /// possible, and must do so if the recorded data contains that path.
+    pub(crate) fn recreate_workspace(
         &mut self,
         timeline: &Timeline,
         scratch: Option<&Path>,
-    ) -> Result<Site, Error> {
-        let needed = || mentions(timeline, self.data.as_os_str().as_encoded_bytes());
-        let site = match scratch {
-            Some(_) if !needed() => Site::new(scratch)?,
-            _ => Site::again(&self.data)
-                .or_else(|error| if needed() { Err(error) } else { Site::new(scratch) })?,
+    ) -> Result<CrashWorkspace, Error> {
+        let needed = || trace_contains(timeline, self.data_dir.as_os_str().as_encoded_bytes());
+        let workspace = match scratch {
+            Some(_) if !needed() => CrashWorkspace::new(scratch)?,
+            _ => CrashWorkspace::recreate(&self.data_dir).or_else(|error| {
+                if needed() { Err(error) } else { CrashWorkspace::new(scratch) }
+            })?,
         };
-        self.data = site.data().to_owned();
-        Ok(site)
+        self.data_dir = workspace.data_dir().to_owned();
+        Ok(workspace)
     }
 
-    /// Whether a symbolic link leads into the data directory by its absolute path. A tracer outside
-    /// a worker's namespace would follow that to another tree.
-    pub(crate) fn has_links_home(&self, timeline: &Timeline) -> bool {
+    /// Whether a symlink points into the data directory by an absolute path. A tracer outside a
+    /// runner's mount namespace would follow such a link into the wrong tree.
+    pub(crate) fn has_absolute_links(&self, timeline: &Timeline) -> bool {
         let trace = timeline.trace();
         let at_start = trace
             .start
             .paths()
             .into_iter()
             .filter_map(|(_, _, inode)| Some(trace.start.node(inode)?.kind()));
-        let made = trace.ops.iter().filter_map(|op| {
+        let created = trace.ops.iter().filter_map(|op| {
             if let Change::Create { kind, .. } = &op.change { Some(kind.clone()) } else { None }
         });
-        let home = self.data.as_os_str().as_encoded_bytes();
+        let data_dir = self.data_dir.as_os_str().as_encoded_bytes();
         at_start
-            .chain(made)
-            .any(|kind| matches!(kind, Kind::Symlink(target) if target.starts_with(home)))
+            .chain(created)
+            .any(|kind| matches!(kind, InodeKind::Symlink(target) if target.starts_with(data_dir)))
     }
 }
 
-/// Whether any file, link or acknowledgement holds `text` as it is.
-fn mentions(timeline: &Timeline, text: &[u8]) -> bool {
+/// Whether any file, symlink or acknowledgement in the trace contains `text` verbatim.
+fn trace_contains(timeline: &Timeline, text: &[u8]) -> bool {
     let finder = memchr::memmem::Finder::new(text);
-    let holds = |bytes: &[u8]| finder.find(bytes).is_some();
+    let contains = |bytes: &[u8]| finder.find(bytes).is_some();
     let trace = timeline.trace();
     let in_start =
         trace.start.paths().into_iter().filter_map(|(_, _, inode)| trace.start.node(inode)).any(
             |node| match &node.body {
-                Body::File(content) => {
-                    let chunks = content.stored().into_iter().flat_map(|run| run.chunks(1 << 20));
+                InodeBody::File(content) => {
+                    let chunks =
+                        content.nonzero_runs().into_iter().flat_map(|run| run.chunks(1 << 20));
                     chunks
-                        .map(|chunk| Span::at(chunk.start, chunk.len() + text.len() as u64))
-                        .any(|chunk| holds(&content.read(chunk)))
+                        .map(|chunk| ByteSpan::at(chunk.start, chunk.len() + text.len() as u64))
+                        .any(|chunk| contains(&content.read(chunk)))
                 }
-                Body::Symlink(target) => holds(target),
+                InodeBody::Symlink(target) => contains(target),
                 _ => false,
             },
         );
-    let written = |change: &Change| matches!(change, Change::Write { data, .. } | Change::Create { kind: Kind::Symlink(data), .. } if holds(data));
-    in_start || holds(&trace.acks) || trace.ops.iter().any(|op| written(&op.change))
+    let written = |change: &Change| matches!(change, Change::Write { data, .. } | Change::Create { kind: InodeKind::Symlink(data), .. } if contains(data));
+    in_start || contains(&trace.acks) || trace.ops.iter().any(|op| written(&op.change))
 }

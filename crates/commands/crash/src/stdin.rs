@@ -1,4 +1,4 @@
-//! The workload's stdin, which must be the same each time that it runs.
+//! Saves and replays the workload's stdin, which must be the same every time the workload runs.
 
 use std::io::{self, IsTerminal, Read, Seek, Write};
 use std::process::Stdio;
@@ -8,27 +8,28 @@ use bytes::Bytes;
 
 use crate::Error;
 
-const MOST_BYTES: usize = 64 << 20;
+const MAX_STDIN_BYTES: usize = 64 << 20;
 
-/// What has been passed on from our stdin.
+/// Keeps a copy of the bytes that pass from brownout's stdin to the workload.
 #[derive(Default)]
-pub(crate) struct Tee(Arc<Mutex<Vec<u8>>>);
+pub(crate) struct StdinRecorder(Arc<Mutex<Vec<u8>>>);
 
-impl Tee {
-    /// Our stdin, unless that is a terminal. It is copied on its way if it is to be `kept`.
-    pub(crate) fn open(&self, kept: bool) -> Result<Stdio, Error> {
+impl StdinRecorder {
+    /// Returns the workload's stdin: brownout's own, or `/dev/null` if that is a terminal. With
+    /// `save`, the input is also copied.
+    pub(crate) fn open(&self, save: bool) -> Result<Stdio, Error> {
         if io::stdin().is_terminal() {
             return Ok(Stdio::null());
-        } else if !kept {
+        } else if !save {
             return Ok(Stdio::inherit());
         }
         let ((reader, mut writer), copy) = (io::pipe().map_err(Error::Stdin)?, Arc::clone(&self.0));
-        // It is never joined, since a stdin that nobody closes would keep it waiting for ever.
-        let pass_on = move || -> io::Result<()> {
+        // The thread is never joined, because stdin may never be closed.
+        let forward = move || -> io::Result<()> {
             let mut buffer = vec![0; 1 << 16];
             while let len @ 1.. = io::stdin().read(&mut buffer)? {
                 let mut copy = copy.lock().unwrap_or_else(PoisonError::into_inner);
-                if copy.len() <= MOST_BYTES {
+                if copy.len() <= MAX_STDIN_BYTES {
                     copy.extend_from_slice(&buffer[..len]);
                 }
                 drop(copy);
@@ -36,22 +37,22 @@ impl Tee {
             }
             Ok(())
         };
-        std::thread::Builder::new().spawn(pass_on).map_err(Error::Stdin)?;
+        std::thread::Builder::new().spawn(forward).map_err(Error::Stdin)?;
         Ok(reader.into())
     }
 
     pub(crate) fn into_bytes(self) -> Result<Bytes, Error> {
         let copy = std::mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner));
-        if copy.len() > MOST_BYTES {
-            Err(Error::Stdin(io::Error::other("it is over 64 MiB")))
+        if copy.len() > MAX_STDIN_BYTES {
+            Err(Error::Stdin(io::Error::other("the input is larger than 64 MiB")))
         } else {
             Ok(copy.into())
         }
     }
 }
 
-/// A stdin that gives `bytes`, from a file in `dir`.
-pub(crate) fn replaying(bytes: &[u8], dir: &std::path::Path) -> Result<Stdio, Error> {
+/// Returns a stdin that yields `bytes`, backed by a temporary file in `dir`.
+pub(crate) fn from_bytes(bytes: &[u8], dir: &std::path::Path) -> Result<Stdio, Error> {
     if bytes.is_empty() {
         return Ok(Stdio::null());
     }

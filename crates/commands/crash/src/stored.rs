@@ -1,9 +1,9 @@
-//! Recordings in an evidence directory.
+//! Saves recordings in an evidence directory, and loads them again.
 //!
-//! `trace.jsonl` holds the scenario, the starting tree and the operations, and `trace.bin` the bytes
-//! that they refer to. `trace.txt` lists the operations for people, and is never read back. A later
-//! run that a finding needs is in `rerun-N.*`, with no scenario and no tree. Each scenario of a
-//! project has a directory of its own.
+//! `trace.jsonl` holds the scenario, the starting tree and the operations, and `trace.bin` holds
+//! the bytes that they refer to. `trace.txt` lists the operations for people, and is never read
+//! back. If a finding needs another recorded run, such as a recovery, that goes in `rerun-N.*`,
+//! without a scenario or a tree. Each scenario of a project has its own subdirectory.
 
 mod finding;
 mod format;
@@ -15,28 +15,29 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use brownout_explore::{Episode, Witness};
+use brownout_explore::{Execution, Reproducer};
 use brownout_model::Timeline;
 use brownout_report::{Evidence, Run};
 
-pub(crate) use self::finding::{StoredLosses, StoredWitness};
+pub(crate) use self::finding::{StoredLosses, StoredReproducer};
 pub(crate) use self::read::load;
 use crate::Error;
 use crate::scenario::Scenario;
 
-/// What the files of the first recording are named after.
-const TRACE: &str = "trace";
+/// The base name of the first recording's files.
+const TRACE_STEM: &str = "trace";
 
 fn rerun_name(number: u32) -> String {
     format!("rerun-{number}")
 }
 
-/// The recording in `dir`: a run's evidence, or a scenario's directory in it.
+/// Loads the recording in `dir`, which is an evidence directory or a scenario's subdirectory in
+/// one.
 pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario), Error> {
     match Evidence::open(dir) {
         Err(brownout_report::Error::NotEvidence(_))
-            // brownout: allow(exists) otherwise the first error is passed on
-            if dir.join(TRACE).with_extension("jsonl").is_file() =>
+            // brownout: allow(exists) if this is false, the original error is returned
+            if dir.join(TRACE_STEM).with_extension("jsonl").is_file() =>
         {
             let real = dir
                 .canonicalize()
@@ -50,18 +51,18 @@ pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario), Error> {
     }
 }
 
-/// What tells the recording in `dir` from every other.
+/// Returns a hash that identifies the recording in `dir`.
 pub(crate) fn digest(dir: &Path) -> Result<String, Error> {
     let hashes = ["jsonl", "bin"].map(|extension| {
-        let path = dir.join(TRACE).with_extension(extension);
+        let path = dir.join(TRACE_STEM).with_extension(extension);
         brownout_report::sha256_of(&path)
             .map_err(|cause| brownout_report::Error::Read { path, cause })
     });
     Ok(hashes.into_iter().collect::<Result<_, _>>()?)
 }
 
-/// Stores a scenario's recordings, once there is a reason to.
-pub(crate) struct Archive<'a> {
+/// Saves a scenario's recordings in the evidence directory, each when it is first needed.
+pub(crate) struct TraceArchive<'a> {
     run: &'a Run,
     name: Option<&'a str>,
     scenario: &'a Scenario,
@@ -70,7 +71,7 @@ pub(crate) struct Archive<'a> {
     reruns: Vec<Arc<Timeline>>,
 }
 
-impl<'a> Archive<'a> {
+impl<'a> TraceArchive<'a> {
     pub(crate) fn new(
         run: &'a Run,
         name: Option<&'a str>,
@@ -80,45 +81,49 @@ impl<'a> Archive<'a> {
         Self { run, name, scenario, first, dir: None, reruns: Vec::new() }
     }
 
-    /// Takes it that the first recording is in `dir`, where an interrupted run left it.
+    /// Notes that an interrupted run has already stored the first recording in `dir`.
     pub(crate) fn resume(&mut self, dir: PathBuf) {
         self.dir = Some(dir);
     }
 
-    pub(crate) fn is_open(&self) -> bool {
+    pub(crate) fn is_saved(&self) -> bool {
         self.dir.is_some()
     }
 
-    /// Stores the first recording unless that has been done, and returns its directory.
-    pub(crate) fn open(&mut self) -> Result<PathBuf, Error> {
+    /// Stores the first recording if it is not yet stored, and returns its directory.
+    pub(crate) fn save_first(&mut self) -> Result<PathBuf, Error> {
         if let Some(dir) = &self.dir {
             return Ok(dir.clone());
         }
         let dir = self.run.evidence_dir()?.join(self.name.unwrap_or_default());
         fs::create_dir_all(&dir)
             .map_err(|cause| brownout_report::Error::Write { path: dir.clone(), cause })?;
-        write::save(&dir.join(TRACE), self.first, Some(self.scenario))?;
+        write::save(&dir.join(TRACE_STEM), self.first, Some(self.scenario))?;
         Ok(self.dir.insert(dir).clone())
     }
 
-    /// Stores all that `witness` needs, and returns what its check is to hold.
-    pub(crate) fn keep(&mut self, witness: &Witness) -> Result<serde_json::Value, Error> {
-        let (dir, name) = (self.open()?, self.name);
+    /// Stores the recordings that `reproducer` needs, and returns the replay data for its check.
+    pub(crate) fn save_finding(
+        &mut self,
+        reproducer: &Reproducer,
+    ) -> Result<serde_json::Value, Error> {
+        let (dir, name) = (self.save_first()?, self.name);
         Ok(serde_json::json!(
-            StoredWitness::new(name, witness, |episode| self.number(&dir, episode))?
+            StoredReproducer::new(name, reproducer, |execution| self.save_rerun(&dir, execution))?
         ))
     }
 
-    /// The number under which `episode` is stored, unless it is the first recording.
-    fn number(&mut self, dir: &Path, episode: &Episode) -> Result<Option<u32>, Error> {
-        if Arc::ptr_eq(&episode.timeline, self.first) {
+    /// Stores the trace of `execution` as `rerun-N` if necessary, and returns N. Returns `None` for
+    /// the first recording.
+    fn save_rerun(&mut self, dir: &Path, execution: &Execution) -> Result<Option<u32>, Error> {
+        if Arc::ptr_eq(&execution.timeline, self.first) {
             return Ok(None);
         }
-        let known = self.reruns.iter().position(|other| Arc::ptr_eq(other, &episode.timeline));
+        let known = self.reruns.iter().position(|other| Arc::ptr_eq(other, &execution.timeline));
         let number = known.unwrap_or(self.reruns.len()) as u32 + 1;
         if known.is_none() {
-            write::save(&dir.join(rerun_name(number)), &episode.timeline, None)?;
-            self.reruns.push(Arc::clone(&episode.timeline));
+            write::save(&dir.join(rerun_name(number)), &execution.timeline, None)?;
+            self.reruns.push(Arc::clone(&execution.timeline));
         }
         Ok(Some(number))
     }
@@ -129,33 +134,36 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_damaged_trace_or_finding_panics_when_it_is_crashed() {
+    fn exploring_a_damaged_trace_or_finding_never_panics() {
         use brownout_base::Seed;
-        use brownout_explore::Standard;
-        use brownout_model::{Budget, Durability, Focus, Visited, explore};
+        use brownout_explore::Invariants;
+        use brownout_model::{CrashScope, Durability, StateBudget, VisitResult, enumerate_states};
         for name in ["crash/trace.jsonl", "crash/events.jsonl", "crash/rerun-1.jsonl"] {
             brownout_testkit::fuzz_file(name, |path| {
                 let Ok(evidence) = Evidence::open(&path.with_file_name("")) else { return false };
                 let Ok((timeline, scenario)) = load(&evidence, None) else { return false };
                 let (durability, budget) = (
                     Durability::new(&timeline, scenario.rules),
-                    Budget { states: 20, seed: Seed(1) },
+                    StateBudget { states: 20, seed: Seed(1) },
                 );
-                explore(&durability, &Focus::default(), budget, |_, _, _| Visited::New);
-                crate::figures::of_trace(&timeline, "");
-                let Ok(standard) = Standard::new(&timeline, &scenario.roles).map(Arc::new) else {
+                enumerate_states(&durability, &CrashScope::default(), budget, |_, _, _| {
+                    VisitResult::New
+                });
+                crate::figures::trace_figures(&timeline, "");
+                let Ok(invariants) = Invariants::new(&timeline, &scenario.roles).map(Arc::new)
+                else {
                     return false;
                 };
                 let timeline = Arc::new(timeline);
                 let rebuilt = evidence.with_findings(None, |evidence, findings| {
                     findings.iter().try_for_each(|check| {
-                        let witness = StoredWitness::read(check, evidence)?.rebuild(
+                        let reproducer = StoredReproducer::read(check, evidence)?.rebuild(
                             evidence,
                             &timeline,
-                            &standard,
+                            &invariants,
                             scenario.rules,
                         )?;
-                        crate::figures::of_finding(&witness);
+                        crate::figures::finding_figures(&reproducer);
                         Ok::<(), Error>(())
                     })
                 });

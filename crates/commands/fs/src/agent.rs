@@ -1,7 +1,9 @@
-//! Does one job after another on a disk whose bytes its supervisor owns, and may change between them.
+//! The agent: a child process that executes one request at a time on a disk.
+//!
+//! The supervisor owns the disk, and may replace its contents between requests.
 
+mod scan;
 mod seed;
-mod survey;
 mod writer;
 
 use std::fs::File;
@@ -10,273 +12,289 @@ use std::path::PathBuf;
 use std::process::Child;
 use std::sync::mpsc::channel;
 
-use brownout_block::{Access, Disk, Dock, Filesystem, Volume};
-use brownout_sys::Ending;
-use brownout_vm::Report;
+use brownout_block::{FsSpec, ImageDisk, MountRequest, MountSandbox, Volume};
+use brownout_sys::ProcessExit;
+use brownout_vm::KernelReport;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::seed::is_filling;
-pub use self::writer::{WRITER, write_for_ever};
+pub(crate) use self::seed::is_file_data;
+pub use self::writer::{WRITER_COMMAND, serve_writer};
 use crate::Error;
-use crate::error::During;
+use crate::error::StepContext;
 
-/// The hidden command that is the agent.
-pub const AGENT: &str = "__agent";
+/// The hidden subcommand that starts an agent process.
+pub const AGENT_COMMAND: &str = "__agent";
 
-/// The first line that it reads.
+/// The agent's settings, sent as the first line of its stdin.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Brief {
-    /// The one under test, and any second implementation.
-    pub(crate) filesystems: Vec<Filesystem>,
-    /// A guest's disk, or on the host an image.
+pub(crate) struct AgentConfig {
+    /// The filesystem under test, followed by its second implementation if there is one.
+    pub(crate) filesystems: Vec<FsSpec>,
+    /// The disk device in a guest, or an image file on the host.
     pub(crate) disk: PathBuf,
     pub(crate) size: u64,
     pub(crate) scratch: PathBuf,
     pub(crate) seed: u64,
 }
 
-/// Each later line.
+/// A request from the supervisor to the agent, sent as one line of JSON.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) enum Job {
+pub(crate) enum AgentRequest {
     Format,
-    /// Make a filesystem with a little of everything in it.
-    Populate,
-    /// Mount, read all, perhaps write, and unmount.
-    Visit {
+    /// Create the fuzzer's seed filesystem, which has a few files of each kind.
+    CreateSeed,
+    /// Mount the volume, read everything, modify some files if `writes` is set, and unmount.
+    Scan {
         writes: bool,
     },
-    Check,
-    /// Mount, and start the writer. It is answered with `Acknowledged`, again and again.
-    Write,
-    /// Kill the writer, and unmount.
-    Kill,
-    /// Have this implementation mount, read all, find what was acknowledged, write more, and find all again after a remount.
+    RunChecker,
+    /// Mount the volume and start the writer, which sends `Acknowledged` after each batch of files.
+    StartWriter,
+    /// Kill the writer and unmount the volume.
+    KillWriter,
+    /// Mount with this implementation, read everything, verify the acknowledged files, write one
+    /// more file, and verify them all again after a remount.
     Recover {
-        by: usize,
+        implementation: usize,
         acknowledged: u64,
     },
-    /// Make a filesystem that can be the root.
-    Install,
-    /// Find what the first process of that root wrote.
-    Inspect,
+    /// Create a bootable root filesystem with brownout as its init process.
+    InstallRoot,
+    /// Verify the file that the init process wrote to the root filesystem.
+    VerifyRoot,
 }
 
-impl Job {
-    /// Which of the implementations does it.
-    pub(crate) fn by(self) -> usize {
-        if let Self::Recover { by, .. } = self { by } else { 0 }
+impl AgentRequest {
+    /// The index, in `AgentConfig::filesystems`, of the driver that executes this request.
+    pub(crate) fn implementation(self) -> usize {
+        if let Self::Recover { implementation: index, .. } = self { index } else { 0 }
     }
 }
 
-/// What a volume was found to hold.
+/// What the agent found when it read a whole volume.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Seen {
+pub(crate) struct ScanResult {
     pub(crate) names: u64,
     pub(crate) bytes: u64,
-    /// The first call that failed.
-    pub(crate) error: Option<String>,
-    /// Whether a userspace driver went away while it was mounted.
-    pub(crate) is_orphaned: bool,
-    /// The offsets of the disk's pages that were read.
-    pub(crate) pages: Vec<u64>,
+    /// The path and error of the first system call that failed.
+    pub(crate) first_error: Option<String>,
+    /// Whether a userspace driver exited while the volume was mounted.
+    pub(crate) driver_exited: bool,
+    /// The byte offsets of the disk pages that the driver read.
+    pub(crate) pages_read: Vec<u64>,
 }
 
-/// How a job ended.
+/// The result of one request to the agent.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Outcome {
-    Done(Seen),
-    /// This step failed in an orderly way, and said this.
-    Refused(String, String),
-    /// Something crashed or hung. There is at least one.
-    Broke(Vec<Report>),
+pub(crate) enum AgentResult {
+    Done(ScanResult),
+    /// A step, such as the mount, failed cleanly. Holds the step's name and its error message.
+    Failed(String, String),
+    /// The driver, the checker or the kernel crashed or hung. There is at least one report.
+    Crashed(Vec<KernelReport>),
 }
 
+/// A message from the agent, or from its writer process, to the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Reply {
-    Outcome(Outcome),
-    /// The writer has been promised this many files.
+pub(crate) enum AgentResponse {
+    Finished(AgentResult),
+    /// The writer has synced this many batches, each of which makes one file durable.
     Acknowledged(u64),
-    /// No job can be done, for this reason.
-    Unable(String),
+    /// The agent cannot execute requests, for a reason that is not the filesystem's fault.
+    CouldNotRun(String),
 }
 
-fn reply(reply: &Reply) -> io::Result<()> {
-    writeln!(io::stdout(), "{}", serde_json::to_string(reply)?)
+fn respond(response: &AgentResponse) -> io::Result<()> {
+    writeln!(io::stdout(), "{}", serde_json::to_string(response)?)
 }
 
-struct Agent {
-    brief: Brief,
+/// The state of the agent process. It has one volume per implementation, all on the same disk.
+struct FsAgent {
+    config: AgentConfig,
     volumes: Vec<Volume>,
     writer: Option<Child>,
-    dock: Dock,
+    sandbox: MountSandbox,
 }
 
-/// Is the agent, until its input ends.
+/// The main function of the agent process. It runs until stdin closes.
 ///
 /// # Errors
-/// If its input is not its supervisor's.
+/// If stdin does not hold valid messages from the supervisor.
 pub fn serve_agent() -> io::Result<()> {
-    let brief: Brief =
+    let config: AgentConfig =
         serde_json::from_str(&io::stdin().lines().next().unwrap_or(Ok(String::new()))?)?;
-    let (mut agent, (sender, jobs)) = (Agent::new(brief), channel());
-    // A job may hang in a daemon of ours, which must end when we are dismissed.
+    let (mut agent, (sender, requests)) = (FsAgent::new(config), channel());
+    // Read stdin on another thread. If a request hangs in a daemon that the agent started, the
+    // daemon must still be killed when the supervisor closes stdin.
     std::thread::Builder::new().spawn(move || {
         let _ = io::stdin().lines().map_while(Result::ok).try_for_each(|line| sender.send(line));
-        brownout_process::Keeper::dismiss_all();
+        brownout_process::Reaper::shut_down_all();
         std::process::exit(0);
     })?;
-    for line in jobs {
-        let job: Job = serde_json::from_str(&line)?;
+    for line in requests {
+        let request: AgentRequest = serde_json::from_str(&line)?;
         let done = agent.as_mut().map_err(|error| error.to_string());
-        match done.and_then(|agent| agent.attempt(job).map_err(|error| error.to_string())) {
-            Ok(Outcome::Done(_)) if matches!(job, Job::Write) => {}
-            Ok(outcome) => reply(&Reply::Outcome(outcome))?,
-            Err(cause) => reply(&Reply::Unable(cause))?,
+        match done.and_then(|agent| agent.handle(request).map_err(|error| error.to_string())) {
+            Ok(AgentResult::Done(_)) if matches!(request, AgentRequest::StartWriter) => {}
+            Ok(result) => respond(&AgentResponse::Finished(result))?,
+            Err(cause) => respond(&AgentResponse::CouldNotRun(cause))?,
         }
     }
     Ok(())
 }
 
-impl Agent {
-    fn new(brief: Brief) -> Result<Self, Error> {
-        let dock = Dock::enter(&brief.scratch, |_| {})?;
-        let volume = |filesystem: &Filesystem| {
-            let disk = if brief.disk == std::path::Path::new(brownout_vm::DISK) {
-                Disk::of_guest(&brief.disk, brief.size)?
+impl FsAgent {
+    fn new(config: AgentConfig) -> Result<Self, Error> {
+        let sandbox = MountSandbox::enter(&config.scratch, |_| {})?;
+        let volume = |filesystem: &FsSpec| {
+            let disk = if config.disk == std::path::Path::new(brownout_vm::GUEST_DISK) {
+                ImageDisk::open_in_guest(&config.disk, config.size)?
             } else {
-                Disk::over(&dock, File::options().read(true).write(true).open(&brief.disk)?, false)?
+                ImageDisk::from_file(
+                    &sandbox,
+                    File::options().read(true).write(true).open(&config.disk)?,
+                    false,
+                )?
             };
-            let mut volume = Volume::new(&dock, filesystem, vec![disk])?;
-            volume.quotes_kernel = false;
+            let mut volume = Volume::new(&sandbox, filesystem, vec![disk])?;
+            volume.quotes_kernel_log = false;
             Ok(volume)
         };
-        let volumes = brief.filesystems.iter().map(volume).collect::<Result<_, Error>>()?;
-        Ok(Self { brief, volumes, writer: None, dock })
+        let volumes = config.filesystems.iter().map(volume).collect::<Result<_, Error>>()?;
+        Ok(Self { config, volumes, writer: None, sandbox })
     }
 
-    fn attempt(&mut self, job: Job) -> Result<Outcome, Error> {
-        let by = job.by();
-        self.volumes[by].last_ending = None;
-        if !matches!(job, Job::Kill) {
-            self.volumes[by].disks[0].settle()?;
+    fn handle(&mut self, request: AgentRequest) -> Result<AgentResult, Error> {
+        let index = request.implementation();
+        self.volumes[index].last_exit = None;
+        if !matches!(request, AgentRequest::KillWriter) {
+            self.volumes[index].disks[0].flush_cache()?;
         }
-        let done = self.work(job, by).map(Ok).or_else(|error| error.into_step().map(Err))?;
-        let volume = &self.volumes[by];
-        let ending = volume.last_ending.filter(|ending| ending.is_abnormal());
-        let who = if matches!(job, Job::Check) { "checker" } else { "driver" };
-        let broke = |kind: &str, place: &str, headline: String, said: &str| {
-            Outcome::Broke(vec![Report::of_process(
+        let done =
+            self.execute(request, index).map(Ok).or_else(|error| error.into_step().map(Err))?;
+        let volume = &self.volumes[index];
+        let exit = volume.last_exit.filter(|exit| exit.is_abnormal());
+        let role = if matches!(request, AgentRequest::RunChecker) { "checker" } else { "driver" };
+        let crashed = |kind: &str, place: &str, headline: String, output: &str| {
+            AgentResult::Crashed(vec![KernelReport::of_process(
                 kind,
                 place,
                 headline,
-                said.lines().map(str::to_owned).collect(),
+                output.lines().map(str::to_owned).collect(),
             )])
         };
-        let outcome = match (done, ending) {
-            (done, Some(ending)) => {
-                let said = done.err().map(|(_, said)| said).unwrap_or_default();
-                broke(who, &ending.name(), format!("the {who} {ending}"), &said)
+        let result = match (done, exit) {
+            (done, Some(exit)) => {
+                let output = done.err().map(|(_, output)| output).unwrap_or_default();
+                crashed(role, &exit.name(), format!("the {role} {exit}"), &output)
             }
-            (Ok(Seen { is_orphaned: true, error, .. }), _) => broke(
-                who,
+            (Ok(ScanResult { driver_exited: true, first_error: error, .. }), _) => crashed(
+                role,
                 "exit",
-                "the driver went away while it was mounted".to_owned(),
+                "the driver exited while the volume was mounted".to_owned(),
                 &error.unwrap_or_default(),
             ),
-            (Err(("unmount", said)), _) => {
-                broke("unmount", "failed", "the unmount failed".to_owned(), &said)
+            (Err(("unmount", output)), _) => {
+                crashed("unmount", "failed", "the unmount failed".to_owned(), &output)
             }
-            (Err((step, said)), _) => Outcome::Refused(step.to_owned(), said),
-            (Ok(seen), _) => Outcome::Done(seen),
+            (Err((step, output)), _) => AgentResult::Failed(step.to_owned(), output),
+            (Ok(scan), _) => AgentResult::Done(scan),
         };
-        if matches!(job, Job::Write) || matches!(outcome, Outcome::Broke(_)) {
-            return Ok(outcome);
+        if matches!(request, AgentRequest::StartWriter) || matches!(result, AgentResult::Crashed(_))
+        {
+            return Ok(result);
         }
         let disk = &volume.disks[0];
-        let outcome = match outcome {
-            // A guest's drive knows this better.
-            Outcome::Done(seen) if !brownout_sys::is_guest() => {
-                Outcome::Done(Seen { pages: disk.device.cached_pages(disk.size)?, ..seen })
-            }
+        let result = match result {
+            // In a guest, the supervisor gets the pages that were read from the virtual drive.
+            AgentResult::Done(scan) if !brownout_sys::is_guest() => AgentResult::Done(ScanResult {
+                pages_read: disk.device.cached_pages(disk.size)?,
+                ..scan
+            }),
             other => other,
         };
-        Ok(disk.settle().map(|()| outcome)?)
+        Ok(disk.flush_cache().map(|()| result)?)
     }
 
-    /// Mounts a volume for `work`, and unmounts it however that ends.
-    fn mounted(
+    /// Mounts `volume`, runs `work`, and unmounts the volume even if `work` fails.
+    fn with_mounted(
         volume: &mut Volume,
         writes: bool,
-        work: impl FnOnce(&Volume) -> Result<Seen, Error>,
-    ) -> Result<Seen, Error> {
-        volume.mount_as(Access { is_read_only: !writes, ..Access::default() })?;
-        let seen = work(volume);
+        work: impl FnOnce(&Volume) -> Result<ScanResult, Error>,
+    ) -> Result<ScanResult, Error> {
+        volume.mount_with(MountRequest { is_read_only: !writes, ..MountRequest::default() })?;
+        let scan = work(volume);
         volume.unmount()?;
-        seen
+        scan
     }
 
-    fn work(&mut self, job: Job, by: usize) -> Result<Seen, Error> {
-        let (volume, key) = (&mut self.volumes[by], self.brief.seed);
-        match job {
-            Job::Format => volume.format()?,
-            Job::Populate if !volume.description.is_writable() => {
-                let tree = self.dock.make_dir("tree")?;
-                let seen = seed::populate(&tree, &volume.description).during("write")?;
-                return Ok(volume.pack_in_place(&self.dock, &tree).map(|()| seen)?);
+    fn execute(&mut self, request: AgentRequest, index: usize) -> Result<ScanResult, Error> {
+        let (volume, key) = (&mut self.volumes[index], self.config.seed);
+        match request {
+            AgentRequest::Format => volume.format()?,
+            AgentRequest::CreateSeed if !volume.description.is_writable() => {
+                let tree = self.sandbox.make_dir("tree")?;
+                let scan = seed::populate(&tree, &volume.description).during("write")?;
+                return Ok(volume.pack_in_place(&self.sandbox, &tree).map(|()| scan)?);
             }
-            Job::Populate => {
+            AgentRequest::CreateSeed => {
                 volume.format()?;
                 let populate = |volume: &Volume| {
                     seed::populate(&volume.dir, &volume.description).during("write")
                 };
-                return Self::mounted(volume, true, populate);
+                return Self::with_mounted(volume, true, populate);
             }
-            Job::Visit { writes } => {
-                return Self::mounted(volume, writes, |volume| {
-                    Ok(survey::survey(&volume.dir, writes))
+            AgentRequest::Scan { writes } => {
+                return Self::with_mounted(volume, writes, |volume| {
+                    Ok(scan::scan_volume(&volume.dir, writes))
                 });
             }
-            Job::Check => volume.check()?,
-            Job::Write => {
+            AgentRequest::RunChecker => volume.run_checker()?,
+            AgentRequest::StartWriter => {
                 volume.mount()?;
-                let mut command = brownout_sys::helper_command(WRITER);
+                let mut command = brownout_sys::helper_command(WRITER_COMMAND);
                 command.arg(&volume.dir).arg(key.to_string()).stdin(std::process::Stdio::null());
                 self.writer = Some(command.spawn()?);
             }
-            Job::Kill => {
+            AgentRequest::KillWriter => {
                 let mut writer =
                     self.writer.take().ok_or(io::Error::from(io::ErrorKind::NotFound))?;
-                let ending = Ending::from(writer.kill().and_then(|()| writer.wait())?);
+                let exit = ProcessExit::from(writer.kill().and_then(|()| writer.wait())?);
                 volume.unmount()?;
-                if ending != Ending::Signalled(9) {
-                    return Err(Error::step("writer", format!("it {ending} before it was killed")));
+                if exit != ProcessExit::Signalled(9) {
+                    return Err(Error::step(
+                        "writer",
+                        format!("the process {exit} before it was killed"),
+                    ));
                 }
             }
-            Job::Recover { acknowledged, .. } => {
-                Self::mounted(volume, true, |volume| {
-                    writer::recover(&volume.dir, key, acknowledged)
+            AgentRequest::Recover { acknowledged, .. } => {
+                Self::with_mounted(volume, true, |volume| {
+                    writer::verify_recovery(&volume.dir, key, acknowledged)
                 })?;
-                volume.disks[0].settle()?;
-                return Self::mounted(volume, false, |volume| {
-                    writer::confirm(&volume.dir, key, acknowledged)
+                volume.disks[0].flush_cache()?;
+                return Self::with_mounted(volume, false, |volume| {
+                    writer::verify_remount(&volume.dir, key, acknowledged)
                 });
             }
-            Job::Install => {
+            AgentRequest::InstallRoot => {
                 volume.format()?;
                 let install = |volume: &Volume| {
-                    brownout_vm::install_self(&volume.dir).during("write").map(|()| Seen::default())
+                    brownout_vm::install_self(&volume.dir)
+                        .during("write")
+                        .map(|()| ScanResult::default())
                 };
-                return Self::mounted(volume, true, install);
+                return Self::with_mounted(volume, true, install);
             }
-            Job::Inspect => {
+            AgentRequest::VerifyRoot => {
                 let inspect = |volume: &Volume| {
-                    crate::boot::read_back(&volume.dir, key)
+                    crate::boot::verify_mapped_file(&volume.dir, key)
                         .during("read")
-                        .map(|()| Seen::default())
+                        .map(|()| ScanResult::default())
                 };
-                return Self::mounted(volume, false, inspect);
+                return Self::with_mounted(volume, false, inspect);
             }
         }
-        Ok(Seen::default())
+        Ok(ScanResult::default())
     }
 }

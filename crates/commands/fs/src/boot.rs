@@ -1,128 +1,139 @@
-//! `fs boot`: the volume as a machine's root filesystem.
+//! `fs boot`: boots a guest with the volume as its root filesystem.
 
-mod root;
+mod init;
 
 use brownout_base::{Check, Status};
-use brownout_block::LABEL;
-use brownout_vm::{Heard, Machine};
+use brownout_block::VOLUME_LABEL;
+use brownout_vm::{PollResult, Vm};
 
-pub(crate) use self::root::read_back;
-use self::root::{Brief, Milestone, Progress};
-pub use self::root::{ROOT, play_root};
+pub(crate) use self::init::verify_mapped_file;
+pub use self::init::{BOOT_INIT_COMMAND, serve_boot_init};
+use self::init::{BootConfig, BootMessage, BootStep};
 use crate::Error;
-use crate::agent::{Job, Outcome};
-use crate::engine::failure;
-use crate::rerun::{self, Rerun};
-use crate::site::{Site, Stage};
+use crate::agent::{AgentRequest, AgentResult};
+use crate::agent_session::{AgentSession, FsContext};
+use crate::engine::failed_check;
+use crate::rerun::{self, RerunTask};
 
-const USUAL_BYTES: u64 = 256 << 20;
+const DEFAULT_VOLUME_BYTES: u64 = 256 << 20;
 const WRONG_LABEL: &str = "ELSEWHERE";
 
-/// How far a boot got.
-struct Transcript<'a> {
-    reached: Vec<Milestone>,
-    /// What stopped it.
-    trouble: Option<String>,
-    /// Unless it went down.
-    machine: Option<Machine<'a>>,
+/// How far one boot from the volume got.
+struct BootResult<'a> {
+    reached: Vec<BootStep>,
+    /// The error that stopped the boot.
+    error: Option<String>,
+    /// The machine, unless it crashed or hung.
+    machine: Option<Vm<'a>>,
 }
 
-pub(crate) fn boot(stage: &Stage<'_>) -> Result<(), Error> {
-    let (description, run) = (&stage.description, stage.run);
-    let fail = |check: Check| rerun::report(stage, check, Rerun::Boot);
+pub(crate) fn boot(context: &FsContext<'_>) -> Result<(), Error> {
+    let (description, run) = (&context.description, context.run);
+    let fail = |check: Check| rerun::report(context, check, RerunTask::Boot);
     if description.userspace || !description.is_labelled() {
-        return Err(Error::NoRoot(description.name.clone()));
+        return Err(Error::NotBootable(description.name.clone()));
     }
-    let mut site =
-        Site::new(stage, vec![stage.plan.filesystem.clone()], &stage.blank(USUAL_BYTES))?;
-    let drive = site.drive().ok_or(Error::NeedsKernel("fs boot"))?.clone();
-    site.require(Job::Install)?;
-    let installed = site.content()?;
-    site.try_checker(&installed)?;
-    site.close()?;
+    let mut session = AgentSession::new(
+        context,
+        vec![context.plan.filesystem.clone()],
+        &context.blank_image(DEFAULT_VOLUME_BYTES),
+    )?;
+    let drive = session.drive().ok_or(Error::NeedsKernel("fs boot"))?.clone();
+    session.require(AgentRequest::InstallRoot)?;
+    let installed = session.content()?;
+    session.checker_control(&installed)?;
+    session.shut_down()?;
 
-    site.load(&installed)?;
-    let control = start(stage, &site, WRONG_LABEL)?;
+    session.load(&installed)?;
+    let control = boot_from_label(context, &session, WRONG_LABEL)?;
     let Some(machine) = control.machine.filter(|_| control.reached.is_empty()) else {
-        let how = if control.reached.is_empty() {
-            "the guest went down"
+        let problem = if control.reached.is_empty() {
+            "the guest crashed or hung"
         } else {
-            "it was mounted. Have `mount` use \"$BROWNOUT_LABEL\""
+            "the volume was mounted anyway. Make the description's `mount` use \"$BROWNOUT_LABEL\""
         };
-        return Err(Error::Blind(format!("with a label that the volume does not have, {how}")));
+        return Err(Error::ControlFailed(format!(
+            "when booting with a wrong volume label, {problem}"
+        )));
     };
     drop(machine);
-    let said = control.trouble.unwrap_or_default();
-    let message = "a boot with a wrong label does not reach the volume's first process";
+    let output = control.error.unwrap_or_default();
+    let message = "a boot with a wrong volume label does not reach the init process on the volume";
     run.check(
         Check::new("control/label", Status::Pass, message)
-            .note("it said", said.lines().last().unwrap_or_default()),
+            .note("it said", output.lines().last().unwrap_or_default()),
     );
 
-    site.load(&installed)?;
-    let Transcript { reached, trouble, machine } = start(stage, &site, LABEL)?;
+    session.load(&installed)?;
+    let BootResult { reached, error, machine } = boot_from_label(context, &session, VOLUME_LABEL)?;
     drop(machine);
     reached.iter().for_each(|milestone| {
-        run.check(Check::new(milestone.id(), Status::Pass, milestone.claim()))
+        run.check(Check::new(milestone.id(), Status::Pass, milestone.description()))
     });
-    if let Some(missed) = Milestone::ALL.get(reached.len()) {
-        run.leave_out("boot/");
-        let said = trouble.unwrap_or("the guest went down".to_owned());
-        fail(failure(
+    if let Some(missed) = BootStep::ALL.get(reached.len()) {
+        run.mark_prefix_not_run("boot/");
+        let output = error.unwrap_or("the guest crashed or hung".to_owned());
+        fail(failed_check(
             missed.id().to_owned(),
-            &format!("it is not so that {}", missed.claim()),
-            &said,
+            &format!("the boot stopped at the step \"{}\"", missed.description()),
+            &output,
         ));
         return Ok(());
     }
-    // The power goes now, as it may once the root is read-only.
-    let tape = drive.tape(description.atomic_unit);
-    site.load(&tape.image(&tape.barest(tape.log.entries.len())))?;
-    for job in [Job::Inspect, Job::Check] {
-        match site.ask(job)? {
-            Outcome::Done(_) => continue,
-            Outcome::Refused(step, said) => fail(failure(
+    // Cut the power now. The root is read-only, so everything written must already be durable.
+    let trace = drive.trace(description.atomic_unit);
+    session.load(&trace.image(&trace.minimal_crash(trace.log.entries.len())))?;
+    for request in [AgentRequest::VerifyRoot, AgentRequest::RunChecker] {
+        match session.execute(request)? {
+            AgentResult::Done(_) => continue,
+            AgentResult::Failed(step, output) => fail(failed_check(
                 "boot/afterwards".to_owned(),
-                &format!("after the power went, the {step} failed"),
-                &said,
+                &format!("after a power cut, the {step} failed"),
+                &output,
             )),
-            Outcome::Broke(reports) => {
-                reports.iter().for_each(|report| fail(stage.failure("boot/afterwards", report)))
-            }
+            AgentResult::Crashed(reports) => reports
+                .iter()
+                .for_each(|report| fail(context.failed_check("boot/afterwards", report))),
         }
-        return site.close();
+        return session.shut_down();
     }
-    let checked = if description.has_checker() { ", and checks clean" } else { "" };
+    let checked = if description.has_checker() { " and passes the filesystem checker" } else { "" };
     run.check(Check::new(
         "boot/afterwards",
         Status::Pass,
-        format!("after the power has gone, the volume holds what was written{checked}"),
+        format!("after a power cut, the volume holds the data that was written{checked}"),
     ));
-    site.close()
+    session.shut_down()
 }
 
-/// Boots with the volume of `label` as the root.
-fn start<'a>(stage: &Stage<'_>, site: &Site<'a>, label: &str) -> Result<Transcript<'a>, Error> {
-    let (plan, mut machine) = (stage.plan, site.boot()?.ok_or(Error::NeedsKernel("fs boot"))?);
-    let brief = Brief {
+/// Boots a guest whose root is the volume labelled `label`, and follows its progress.
+fn boot_from_label<'a>(
+    context: &FsContext<'_>,
+    session: &AgentSession<'a>,
+    label: &str,
+) -> Result<BootResult<'a>, Error> {
+    let (plan, mut machine) = (context.plan, session.boot()?.ok_or(Error::NeedsKernel("fs boot"))?);
+    let config = BootConfig {
         filesystem: Some(plan.filesystem.clone()),
         label: label.to_owned(),
         key: plan.seed,
     };
-    let brief = serde_json::to_string(&brief).map_err(std::io::Error::from)?;
-    machine.replace_init(vec![ROOT.to_owned(), brief], plan.filesystem.limit);
-    let (mut reached, mut trouble, mut is_up) = (Vec::new(), None, true);
-    while is_up && trouble.is_none() && reached.len() < Milestone::ALL.len() {
-        match machine.hear()? {
-            Heard::Line(line) => match serde_json::from_str(&line).map_err(std::io::Error::from)? {
-                Progress::Reached(milestone) => reached.push(milestone),
-                Progress::Failed(said) => trouble = Some(said),
-                Progress::Unable(cause) => return Err(Error::Relayed(cause)),
-            },
-            Heard::Down | Heard::Ended(_) => is_up = false,
-            Heard::Nothing => {}
+    let config = serde_json::to_string(&config).map_err(std::io::Error::from)?;
+    machine.replace_init(vec![BOOT_INIT_COMMAND.to_owned(), config], plan.filesystem.limit);
+    let (mut reached, mut error, mut is_up) = (Vec::new(), None, true);
+    while is_up && error.is_none() && reached.len() < BootStep::ALL.len() {
+        match machine.receive()? {
+            PollResult::Line(line) => {
+                match serde_json::from_str(&line).map_err(std::io::Error::from)? {
+                    BootMessage::Reached(milestone) => reached.push(milestone),
+                    BootMessage::Failed(output) => error = Some(output),
+                    BootMessage::CouldNotRun(cause) => return Err(Error::FromChild(cause)),
+                }
+            }
+            PollResult::Down | PollResult::Exited(_) => is_up = false,
+            PollResult::Pending => {}
         }
     }
-    stage.tell(&machine.reports()?, "booting from the volume");
-    Ok(Transcript { reached, trouble, machine: is_up.then_some(machine) })
+    context.report_kernel(&machine.wait_for_reports()?, "booting from the volume");
+    Ok(BootResult { reached, error, machine: is_up.then_some(machine) })
 }

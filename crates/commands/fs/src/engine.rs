@@ -1,4 +1,6 @@
-//! The process that touches the filesystem. It reads a plan on stdin, and tells its supervisor what it sees.
+//! The engine: the child process that runs an `fs` subcommand and touches the filesystem.
+//!
+//! The engine reads its plan from stdin, and writes messages for the supervisor to stdout.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -8,68 +10,69 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Random, Seed, Status};
-use brownout_block::{Description, Disk, Dock, Volume};
+use brownout_base::{Check, Rng, Seed, Status};
+use brownout_block::{FsDescription, ImageDisk, MountSandbox, Volume};
 use rustix::fs::Mode;
 
-use crate::error::During;
-use crate::message::{Message, STOP};
-use crate::{Error, Plan, Task, crash, exercise, fixtures, full, roundtrip, tree};
+use crate::error::StepContext;
+use crate::message::{FsMessage, STOP};
+use crate::{Error, FsPlan, FsTask, crash, fixtures, full, roundtrip, run_program, tree};
 
-/// The hidden command that is the engine.
-pub const ENGINE: &str = "__fs";
+/// The hidden subcommand that starts the engine process.
+pub const ENGINE_COMMAND: &str = "__fs";
 pub(crate) const NO_CHECKER: &str =
-    "the description has no checker, so no volume is checked by one";
-const PULSE_EVERY: Duration = Duration::from_millis(200);
+    "the description has no `check` command, so no filesystem checker is run";
+const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(200);
 
-static IS_STOPPING: AtomicBool = AtomicBool::new(false);
+static STOP_REQUESTED: AtomicBool = AtomicBool::new(false);
 static DEADLINE: OnceLock<Instant> = OnceLock::new();
-static HAS_MOVED: AtomicBool = AtomicBool::new(false);
-static UNITS: AtomicU64 = AtomicU64::new(0);
+static MADE_PROGRESS: AtomicBool = AtomicBool::new(false);
+static UNITS_DONE: AtomicU64 = AtomicU64::new(0);
 
-pub(crate) struct Engine {
-    pub(crate) plan: Plan,
-    pub(crate) dock: Dock,
-    pub(crate) description: Description,
-    is_trusted: AtomicBool,
+/// The state of the engine process, shared by all of its threads.
+pub(crate) struct FsEngine {
+    pub(crate) plan: FsPlan,
+    pub(crate) sandbox: MountSandbox,
+    pub(crate) description: FsDescription,
+    controls_passed: AtomicBool,
 }
 
-pub(crate) fn send(message: &Message) {
-    // With no supervisor to hear it, stdin closes too, which ends this process.
+pub(crate) fn send(message: &FsMessage) {
+    // A failed write means that the supervisor is gone. Then stdin closes, which ends the engine.
     let _ = serde_json::to_string(message).map(|line| writeln!(io::stdout(), "{line}"));
 }
 
-pub(crate) fn check(check: Check) {
-    send(&Message::Check(check));
+pub(crate) fn send_check(check: Check) {
+    send(&FsMessage::Check(check));
 }
 
-pub(crate) fn say(id: impl Into<String>, status: Status, message: impl Display) {
-    check(Check::new(id, status, message));
+pub(crate) fn report_status(id: impl Into<String>, status: Status, message: impl Display) {
+    send_check(Check::new(id, status, message));
 }
 
-/// Passes if it `holds`, and fails if not.
-pub(crate) fn verdict(id: impl Into<String>, holds: bool, message: impl Display) {
-    say(id, if holds { Status::Pass } else { Status::Fail }, message);
+/// Reports a check that passes if `passed` is true, and fails otherwise.
+pub(crate) fn pass_or_fail(id: impl Into<String>, passed: bool, message: impl Display) {
+    report_status(id, if passed { Status::Pass } else { Status::Fail }, message);
 }
 
 pub(crate) fn note(label: &str, text: impl Display) {
-    send(&Message::Note(label.to_owned(), text.to_string()));
+    send(&FsMessage::Note(label.to_owned(), text.to_string()));
 }
 
 pub(crate) fn count(name: &str, value: u64) {
-    send(&Message::Count(name.to_owned(), value));
+    send(&FsMessage::Count(name.to_owned(), value));
 }
 
-/// Begins a stage. `what` follows "while".
-pub(crate) fn doing(what: impl Display, total: Option<u64>) {
-    UNITS.store(0, Ordering::Relaxed);
-    send(&Message::Doing(what.to_string(), total));
+/// Starts a progress phase. `activity` must read well after "while", as in "unmounting".
+pub(crate) fn begin_phase(activity: impl Display, total: Option<u64>) {
+    UNITS_DONE.store(0, Ordering::Relaxed);
+    send(&FsMessage::Phase(activity.to_string(), total));
 }
 
-/// Shows that nothing has hung, and that so many more `units` of the stage are done.
-pub(crate) fn advance(units: u64) {
-    UNITS.fetch_add(units, Ordering::Relaxed);
-    HAS_MOVED.store(true, Ordering::Relaxed);
+/// Tells the supervisor that the engine has not hung, and has finished `units` more work units.
+pub(crate) fn heartbeat(units: u64) {
+    UNITS_DONE.fetch_add(units, Ordering::Relaxed);
+    MADE_PROGRESS.store(true, Ordering::Relaxed);
 }
 
 /// Makes [`is_stopping`] true once `max_time` has passed.
@@ -79,9 +82,9 @@ pub(crate) fn stop_after(max_time: Option<Duration>) {
     }
 }
 
-/// Whether the supervisor has heard as many findings as it reports.
+/// Whether the supervisor has reached its limit of findings.
 pub(crate) fn has_found_enough() -> bool {
-    IS_STOPPING.load(Ordering::Relaxed)
+    STOP_REQUESTED.load(Ordering::Relaxed)
 }
 
 /// Whether `--max-time` has passed.
@@ -94,12 +97,12 @@ pub(crate) fn is_stopping() -> bool {
     has_found_enough() || is_out_of_time()
 }
 
-/// `syncfs`.
+/// Calls `syncfs` on the filesystem that contains `dir`.
 pub(crate) fn sync_volume(dir: &Path) -> io::Result<()> {
     Ok(rustix::fs::syncfs(File::open(dir)?)?)
 }
 
-/// Does `work` for each number below `count`, all at once.
+/// Runs `work(0)` to `work(count - 1)`, each on its own thread.
 pub(crate) fn in_parallel<T: Send>(
     count: usize,
     work: impl Fn(usize) -> Result<T, Error> + Sync,
@@ -116,42 +119,42 @@ pub(crate) fn in_parallel<T: Send>(
     })
 }
 
-/// Is the engine, until its supervisor ends it.
+/// The main function of the engine process.
 ///
 /// # Errors
 /// If stdin holds no plan, or no thread can be started.
-pub fn serve() -> io::Result<()> {
-    let (plan, scratch): (Plan, PathBuf) =
+pub fn serve_engine() -> io::Result<()> {
+    let (plan, scratch): (FsPlan, PathBuf) =
         serde_json::from_str(&io::stdin().lines().next().unwrap_or(Ok(String::new()))?)?;
     rustix::process::umask(Mode::from_raw_mode(0o022));
-    // Before any thread starts, so that all are in the namespace.
-    let dock = Dock::enter(&scratch, |id| send(&Message::Attached(id.clone())));
+    // Enter the mount namespace before any thread starts, so that every thread inherits it.
+    let sandbox = MountSandbox::enter(&scratch, |id| send(&FsMessage::LoopAttached(id.clone())));
     std::thread::Builder::new().spawn(|| {
         io::stdin()
             .lines()
             .map_while(Result::ok)
-            .for_each(|line| IS_STOPPING.store(line == STOP, Ordering::Relaxed));
-        brownout_process::Keeper::dismiss_all();
+            .for_each(|line| STOP_REQUESTED.store(line == STOP, Ordering::Relaxed));
+        brownout_process::Reaper::shut_down_all();
         std::process::exit(0);
     })?;
     std::thread::Builder::new().spawn(|| {
         loop {
-            std::thread::sleep(PULSE_EVERY);
-            if HAS_MOVED.swap(false, Ordering::Relaxed) {
-                send(&Message::Pulse(UNITS.swap(0, Ordering::Relaxed)));
+            std::thread::sleep(HEARTBEAT_INTERVAL);
+            if MADE_PROGRESS.swap(false, Ordering::Relaxed) {
+                send(&FsMessage::Heartbeat(UNITS_DONE.swap(0, Ordering::Relaxed)));
             }
         }
     })?;
-    let ended = dock.and_then(|dock| {
-        Ok(Engine {
-            description: plan.filesystem.describe()?,
+    let result = sandbox.and_then(|sandbox| {
+        Ok(FsEngine {
+            description: plan.filesystem.description()?,
             plan,
-            dock,
-            is_trusted: false.into(),
+            sandbox,
+            controls_passed: false.into(),
         })
     });
-    send(&Message::Finished(
-        ended
+    send(&FsMessage::Finished(
+        result
             .map_err(Error::from)
             .and_then(|engine| engine.run())
             .err()
@@ -160,135 +163,151 @@ pub fn serve() -> io::Result<()> {
     Ok(())
 }
 
-impl Engine {
+impl FsEngine {
     fn run(&self) -> Result<(), Error> {
         let task = &self.plan.task;
-        self.attempt(task.name(), || match task {
-            Task::Crash(task) => crash::crash(self, task),
-            Task::Log(task) => crash::logged(self, task),
-            Task::Errors(task) => crash::errors(self, task),
-            Task::Full => full::full(self),
-            Task::Fixtures(task) => fixtures::fixtures(self, task),
-            Task::Roundtrip(peer) => roundtrip::roundtrip(self, peer.as_ref()),
-            Task::Tree(task) => tree::tree(self, task),
-            Task::Run(words) => exercise::exercise(self, words),
-            Task::Fuzz(_) | Task::Matrix(_) | Task::Boot => {
-                Err(Error::Empty("an agent does that".to_owned()))
-            }
+        self.run_part(task.name(), || match task {
+            FsTask::Crash(task) => crash::crash(self, task),
+            FsTask::Log(task) => crash::crash_log(self, task),
+            FsTask::Errors(task) => crash::errors(self, task),
+            FsTask::Full => full::full(self),
+            FsTask::Fixtures(task) => fixtures::fixtures(self, task),
+            FsTask::Roundtrip(peer) => roundtrip::roundtrip(self, peer.as_ref()),
+            FsTask::Tree(task) => tree::tree(self, task),
+            FsTask::Run(argv) => run_program::run_program(self, argv),
+            FsTask::Fuzz(_) | FsTask::Matrix(_) | FsTask::Boot => Err(Error::NothingToTest(
+                "this subcommand runs in an agent, not in the engine".to_owned(),
+            )),
         })
     }
 
-    /// Does `work`. If the filesystem fails it, that is a check whose id starts with `part`.
-    pub(crate) fn attempt(
+    /// Runs one part of the test. If the filesystem fails in `work`, reports a failed check whose
+    /// id starts with `part`, and returns `Ok` so that the other parts still run.
+    pub(crate) fn run_part(
         &self,
         part: &str,
         work: impl FnOnce() -> Result<(), Error>,
     ) -> Result<(), Error> {
         let Err(error) = work() else { return Ok(()) };
-        let (step, said) = error.into_step()?;
-        self.dock.require_room()?;
-        if !self.is_trusted.load(Ordering::Relaxed) {
-            return Err(Error::Untrusted(format!("the {step} failed: {said}")));
+        let (step, detail) = error.into_step()?;
+        self.sandbox.require_free_space()?;
+        if !self.controls_passed.load(Ordering::Relaxed) {
+            return Err(Error::SetupFailed(format!("the {step} failed: {detail}")));
         }
-        check(failure(
+        send_check(failed_check(
             format!("{part}/{}", step.replace("'s", "").replace(' ', "-")),
             &format!("the {step} failed"),
-            &said,
+            &detail,
         ));
         Ok(())
     }
 
-    /// Says that the controls have held.
-    pub(crate) fn trust(&self) {
-        self.is_trusted.store(true, Ordering::Relaxed);
-        send(&Message::Trusted);
+    /// Records that the controls have passed, so that later failures count as findings.
+    pub(crate) fn finish_controls(&self) {
+        self.controls_passed.store(true, Ordering::Relaxed);
+        send(&FsMessage::ControlsPassed);
     }
 
-    pub(crate) fn random(&self, purpose: &str) -> Random {
-        Random::new(Seed(self.plan.seed), purpose)
+    pub(crate) fn random(&self, purpose: &str) -> Rng {
+        Rng::new(Seed(self.plan.seed), purpose)
     }
 
-    /// The size of a volume for a test that wants `least` bytes.
-    pub(crate) fn size(&self, least: u64) -> u64 {
-        self.plan.filesystem.size_for(&self.description, least)
+    /// The volume size for a test that needs `min_bytes`, unless the user gave `--size`.
+    pub(crate) fn volume_size(&self, min_bytes: u64) -> u64 {
+        self.plan.filesystem.size_for(&self.description, min_bytes)
     }
 
-    /// Fails unless the scratch space can take `bytes` more.
-    pub(crate) fn require_room(&self, bytes: u64) -> Result<(), Error> {
-        let room = rustix::fs::statvfs(self.dock.dir())
-            .map_err(|cause| self.dock.unusable(cause.into()))?;
-        let (needed, free) = ((bytes >> 20) + 64, room.f_bfree.saturating_mul(room.f_frsize) >> 20);
-        if room.f_blocks > 0 && free < needed {
-            Err(Error::NoRoom { needed, free })
+    /// Fails unless the scratch directory has `bytes` free, plus a margin.
+    pub(crate) fn require_scratch_space(&self, bytes: u64) -> Result<(), Error> {
+        let stats = rustix::fs::statvfs(self.sandbox.dir())
+            .map_err(|cause| self.sandbox.scratch_error(cause.into()))?;
+        let (needed, free) =
+            ((bytes >> 20) + 64, stats.f_bfree.saturating_mul(stats.f_frsize) >> 20);
+        if stats.f_blocks > 0 && free < needed {
+            Err(Error::NoScratchSpace { needed, free })
         } else {
             Ok(())
         }
     }
 
-    /// An empty volume on `disks` disks of `size` bytes in the scratch space, which is not mounted.
-    pub(crate) fn volume(&self, size: u64, disks: usize) -> Result<Volume, Error> {
-        let disks = (0..disks).map(|_| Disk::create(&self.dock, &self.dock.path("image"), size));
+    /// Creates a formatted, unmounted volume on `disks` disks of `size` bytes each.
+    pub(crate) fn new_volume(&self, size: u64, disks: usize) -> Result<Volume, Error> {
+        let disks = (0..disks)
+            .map(|_| ImageDisk::create(&self.sandbox, &self.sandbox.unique_path("image"), size));
         let mut volume =
-            Volume::new(&self.dock, &self.plan.filesystem, disks.collect::<Result<_, _>>()?)?;
+            Volume::new(&self.sandbox, &self.plan.filesystem, disks.collect::<Result<_, _>>()?)?;
         volume.format()?;
-        advance(0);
+        heartbeat(0);
         Ok(volume)
     }
 
-    /// A read-only filesystem that holds `tree`.
+    /// Builds an image of a read-only filesystem from the directory `tree`.
     pub(crate) fn pack(&self, tree: &Path) -> Result<Volume, Error> {
-        Ok(Volume::pack(&self.dock, &self.plan.filesystem, tree, &self.dock.path("image"))?)
+        Ok(Volume::pack(
+            &self.sandbox,
+            &self.plan.filesystem,
+            tree,
+            &self.sandbox.unique_path("image"),
+        )?)
     }
 
-    /// Requires a read-only filesystem to take one file, satisfy a checker that is not blind, and mount.
-    pub(crate) fn try_packing(&self) -> Result<(), Error> {
-        let tree = self.dock.make_dir("tree")?;
-        std::fs::write(tree.join("probe"), "probe").map_err(|cause| self.dock.unusable(cause))?;
+    /// The control for a read-only filesystem: an image of one file must pass the checker's control
+    /// and mount.
+    pub(crate) fn packing_control(&self) -> Result<(), Error> {
+        let tree = self.sandbox.make_dir("tree")?;
+        std::fs::write(tree.join("probe"), "probe")
+            .map_err(|cause| self.sandbox.scratch_error(cause))?;
         let mut volume = self.pack(&tree)?;
-        self.try_checker(&mut volume, "control/checker")?;
+        self.checker_control(&mut volume, "control/checker")?;
         Ok(volume.mount().and_then(|()| volume.unmount())?)
     }
 
-    /// Requires an empty `volume` to mount, take a file, unmount and satisfy a checker that is not blind.
-    pub(crate) fn try_out(&self, volume: &mut Volume) -> Result<(), Error> {
+    /// The control for a writable filesystem: the empty `volume` must mount, accept a file,
+    /// unmount, and pass the checker's control.
+    pub(crate) fn mount_control(&self, volume: &mut Volume) -> Result<(), Error> {
         volume.mount()?;
         let probe = volume.dir.join("probe");
         std::fs::write(&probe, "probe")
             .and_then(|()| std::fs::remove_file(&probe))
             .during("first write")?;
         volume.unmount()?;
-        self.try_checker(volume, "control/checker")
+        self.checker_control(volume, "control/checker")
     }
 
-    /// Requires the checker to accept `volume`, and to reject a copy with damaged headers.
-    pub(crate) fn try_checker(&self, volume: &mut Volume, id: &str) -> Result<(), Error> {
-        volume.try_checker(&self.dock)?.into_iter().for_each(check);
+    /// The checker's control: it must accept `volume`, and reject a copy with damaged headers.
+    pub(crate) fn checker_control(&self, volume: &mut Volume, id: &str) -> Result<(), Error> {
+        volume.verify_checker(&self.sandbox)?.into_iter().for_each(send_check);
         if volume.description.has_checker() {
-            let several = if volume.disks.len() > 1 { " on several devices" } else { "" };
-            check(checker_holds(id, &volume.description, several));
+            let qualifier = if volume.disks.len() > 1 { " on several devices" } else { "" };
+            send_check(checker_control_passed(id, &volume.description, qualifier));
         } else {
-            say(id, Status::Skipped, NO_CHECKER);
+            report_status(id, Status::Skipped, NO_CHECKER);
         }
         Ok(())
     }
 }
 
-/// The pass of a checker's control, on a volume that is as `manner` says.
-pub(crate) fn checker_holds(id: &str, description: &Description, manner: &str) -> Check {
+/// The passing check for the checker's control. `qualifier` follows "volume" in its message.
+pub(crate) fn checker_control_passed(
+    id: &str,
+    description: &FsDescription,
+    qualifier: &str,
+) -> Check {
     let name = &description.name;
     let message = format!(
-        "the checker of {name} accepts a sound volume{manner}, and rejects a copy with a damaged header"
+        "the checker of {name} accepts an undamaged volume{qualifier} and rejects a copy with a damaged header"
     );
     Check::new(id, Status::Pass, message)
 }
 
-/// A failure whose message ends with the first line of what was `said`. The rest is its excerpt.
-pub(crate) fn failure(id: String, headline: &str, said: &str) -> Check {
-    const MOST_LINES: usize = 20;
-    let mut lines = said.lines().filter(|line| !line.trim().is_empty());
+/// Builds a failed check. The first line of `detail` ends its message, and the other lines become
+/// its excerpt.
+pub(crate) fn failed_check(id: String, headline: &str, detail: &str) -> Check {
+    const MAX_LINES: usize = 20;
+    let mut lines = detail.lines().filter(|line| !line.trim().is_empty());
     let mut check =
         Check::new(id, Status::Fail, format!("{headline}: {}", lines.next().unwrap_or_default()));
-    check.detail.excerpt = lines.by_ref().take(MOST_LINES).map(str::to_owned).collect();
+    check.detail.excerpt = lines.by_ref().take(MAX_LINES).map(str::to_owned).collect();
     check.detail.excerpt.extend(
         Some(lines.count()).filter(|&more| more > 0).map(|more| format!("and {more} more")),
     );

@@ -1,95 +1,103 @@
-//! Why a test of a filesystem came to no verdict.
+//! The errors that stop an `fs` run before it has a verdict.
 
 use std::fmt::Display;
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Each message gives the cause and the remedy.
+/// An error that stops an `fs` run. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
+#[allow(missing_docs, reason = "documented by the messages")]
 pub enum Error {
-    #[error("--workload and --repeat cannot be split or resumed. Leave out --shard and --resume")]
-    Indivisible,
-    #[error("--max-time cannot be split among shards. Give --max-states instead")]
-    TimedShard,
+    #[error("--workload and --repeat cannot be sharded or resumed. Remove --shard and --resume")]
+    NotShardable,
+    #[error("--max-time cannot be divided among shards. Use --max-states instead")]
+    MaxTimeWithShard,
     #[error(transparent)]
-    Core(#[from] brownout_report::Error),
+    Report(#[from] brownout_report::Error),
     #[error(transparent)]
     Volume(#[from] brownout_block::Error),
     #[error(transparent)]
     Guest(brownout_vm::Error),
-    #[error("{0} would endanger this machine, so it runs only in a guest. Give --kernel")]
+    #[error("{0} could crash this machine's kernel, so it runs only in a guest. Use --kernel")]
     NeedsKernel(&'static str),
-    #[error("--repeat is not for `fs {0}`. Leave it out")]
-    NoRepeat(&'static str),
-    #[error("cannot run {0}. Check the program's path. In a guest, name what it needs with --with")]
+    #[error("`fs {0}` does not support --repeat. Remove that option")]
+    RepeatUnsupported(&'static str),
+    #[error(
+        "cannot run {0}. Check the program's path. In a guest, add the files that it needs with --with"
+    )]
     NoProgram(String),
     #[error(
-        "{0} cannot be a root. That takes a kernel's driver, and a `mkfs` that gives the volume the label \"$BROWNOUT_LABEL\""
+        "cannot boot from {0}: a root filesystem needs a kernel driver, and a `mkfs` command that sets the volume's label to \"$BROWNOUT_LABEL\""
     )]
-    NoRoot(String),
+    NotBootable(String),
     #[error(
-        "the description's `repair` failed: {0}\nHave it exit 0 even for an image that it cannot repair"
+        "the description's `repair` command failed: {0}\nMake it exit 0 even for an image that it cannot repair"
     )]
     Repair(String),
     #[error(
-        "cannot watch the volume for the program's changes: {0}. That needs inotify: check the kernel's CONFIG_INOTIFY_USER and fs.inotify.max_user_instances"
+        "cannot watch the volume for the program's changes: {0}. This needs inotify: check the kernel's CONFIG_INOTIFY_USER and fs.inotify.max_user_instances"
     )]
     Watch(io::Error),
-    #[error("the writer could not be cut off: in {0} syncs {1}")]
-    Uncut(u64, &'static str),
+    #[error("cannot interrupt the writer process after {0} syncs: {1}")]
+    WriterNotInterrupted(u64, &'static str),
     #[error("{0}")]
-    Relayed(String),
+    FromChild(String),
     #[error("interrupted")]
     Interrupted,
     #[error("the run was stopped while a workload was being recorded")]
     Stopped,
-    #[error("brownout's engine failed: {0}. Check that /proc is mounted, and that memory is free")]
+    #[error(
+        "brownout's worker process failed: {0}. Check that /proc is mounted and that there is enough memory"
+    )]
     Engine(#[from] io::Error),
     #[error(
-        "{0}\nNothing had been done to the volume yet, so correct the description, --mount-options or --size"
+        "{0}\nThis happened on an undamaged volume, before the test began. Correct the description, --mount-options or --size"
     )]
-    Untrusted(String),
+    SetupFailed(String),
     #[error(
-        "nothing moved for {0:?} before the controls had held. Check the description's commands, or raise --timeout"
+        "no progress for {0:?} during the controls, before the test began. Check the description's commands, or raise --timeout"
     )]
-    Stalled(std::time::Duration),
-    #[error("one volume works, and another beside it does not: {0}\nTry --jobs 1")]
-    Crowded(String),
-    #[error("a control did not hold, so no verdict can be trusted: {0}")]
-    Blind(String),
+    SetupHung(std::time::Duration),
+    #[error(
+        "the first volume works, but a second volume cannot be used at the same time: {0}\nTry --jobs 1"
+    )]
+    SecondVolume(String),
+    #[error("a control (self-test) failed, so the results cannot be trusted: {0}")]
+    ControlFailed(String),
     #[error("there is nothing to test: {0}")]
-    Empty(String),
-    #[error("line {line} of the workload cannot be used: {cause}. docs/fs.md lists the operations")]
+    NothingToTest(String),
+    #[error("line {line} of the workload is invalid: {cause}. docs/fs.md lists the operations")]
     Workload { line: usize, cause: String },
-    #[error("line {line} of {path:?} cannot be used: {cause}. docs/fixtures.md has the format")]
+    #[error("line {line} of {path:?} is invalid: {cause}. docs/fixtures.md describes the format")]
     Manifest { path: PathBuf, line: usize, cause: String },
     #[error("cannot use {path:?}: {cause}. Check the path, its permissions and the free space")]
     File { path: PathBuf, cause: io::Error },
     #[error(
-        "{0:?} is a link or a special file, which the description says that it lacks. Give a tree without one"
+        "cannot copy {0:?}: it is a symbolic link or a special file, and the description's `lacks` rules those out. Remove it from the source tree"
     )]
-    Unfit(PathBuf),
+    UnsupportedFile(PathBuf),
     #[error(
-        "a finding of `fs` is replayed with its own commands, and its image is in the evidence. Leave out --keep-in, --recover, --serve and --check"
+        "an `fs` finding is replayed with the commands stored in its evidence, which also holds its image. Remove --keep-in, --recover, --serve and --check"
     )]
     ReplayOptions,
-    #[error("{0:?} exists, and is never overwritten. Choose another name")]
+    #[error("{0:?} already exists, and is never overwritten. Choose another name")]
     Exists(PathBuf),
     #[error(
-        "a volume needs {needed} MiB of scratch space, and there are {free}. Give --scratch a directory with more, or ask for less"
+        "the volume needs {needed} MiB of scratch space, but only {free} MiB are free. Point --scratch at a larger filesystem, or run a smaller test"
     )]
-    NoRoom { needed: u64, free: u64 },
-    #[error("the peer gave no listing: {0}. Its command must exit 0 and print what md5sum does")]
+    NoScratchSpace { needed: u64, free: u64 },
+    #[error(
+        "the peer gave no file listing: {0}. Its command must exit 0 and print hashes as md5sum does"
+    )]
     Peer(String),
     #[error(
-        "the volume must hold two redundant headers, and the second ends at byte {0}. Raise --size"
+        "the volume is too small for its second redundant header, which ends at byte {0}. Raise --size"
     )]
-    OneHeader(u64),
-    #[error("the volume became full: {0}. Raise --size")]
-    TooSmall(String),
+    NoRoomForHeader(u64),
+    #[error("the volume ran out of space: {0}. Raise --size")]
+    VolumeTooSmall(String),
     #[error(
-        "{0}. Run it again, or give `brownout replay` the number that a finding's `reproduce` line has"
+        "{0}. Repeat the original run, or give `brownout replay` the number from a finding's `reproduce` line"
     )]
     Replay(String),
 }
@@ -104,31 +112,34 @@ impl From<brownout_vm::Error> for Error {
 }
 
 impl Error {
-    /// What the filesystem did in `step`. Once the controls have held, that is a finding.
-    pub(crate) fn step(step: &'static str, said: impl Display) -> Self {
-        brownout_block::Error::Step { step, said: said.to_string() }.into()
+    /// A failure of the filesystem under test in `step`, such as "mount". It becomes a finding if
+    /// the controls have passed. `step` becomes part of the check id.
+    pub(crate) fn step(step: &'static str, message: impl Display) -> Self {
+        brownout_block::Error::StepFailed { step, detail: message.to_string() }.into()
     }
 
     pub(crate) fn file(path: &Path) -> impl FnOnce(io::Error) -> Self {
         move |cause| Self::File { path: path.to_owned(), cause }
     }
 
-    /// The step and what it said, if this is the filesystem's doing.
+    /// Splits a failure of the filesystem into its step and message. Returns other errors as `Err`.
     pub(crate) fn into_step(self) -> Result<(&'static str, String), Self> {
         match self {
-            Self::Volume(brownout_block::Error::Step { step, said }) => Ok((step, said)),
+            Self::Volume(brownout_block::Error::StepFailed { step, detail: message }) => {
+                Ok((step, message))
+            }
             other => Err(other),
         }
     }
 }
 
-/// For calls to the filesystem under test.
-pub(crate) trait During<T> {
-    /// Has a failure be that of `step`.
+/// Attributes an I/O error to the filesystem under test.
+pub(crate) trait StepContext<T> {
+    /// Converts an I/O error into a failure of the filesystem in `step`.
     fn during(self, step: &'static str) -> Result<T, Error>;
 }
 
-impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
+impl<T, E: Into<io::Error>> StepContext<T> for Result<T, E> {
     fn during(self, step: &'static str) -> Result<T, Error> {
         self.map_err(|cause| Error::step(step, cause.into()))
     }

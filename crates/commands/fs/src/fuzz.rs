@@ -1,9 +1,10 @@
-//! `fs fuzz`: damaged copies of a small image. A driver may refuse one or give errors, and may not crash or hang.
+//! `fs fuzz`: gives a driver or a checker corrupted copies of a small seed image. It may refuse an
+//! image or return errors, but must not crash or hang.
 
-mod fates;
 mod finding;
 mod isolation;
 mod mutation;
+mod summary;
 
 use std::collections::BTreeSet;
 use std::fs::File;
@@ -11,66 +12,69 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Status, counted};
-use brownout_block::{Filesystem, memory_file, read_image, shared_path, write_image};
-use brownout_model::Content;
-use brownout_process::Keeper;
+use brownout_base::{Check, Status, pluralize};
+use brownout_block::{FsSpec, memory_file, read_image, shared_path, write_image};
+use brownout_model::FileContent;
+use brownout_process::Reaper;
 use brownout_report::Progress;
-use brownout_sys::Isolation;
-use brownout_vm::Report;
+use brownout_sys::IsolationConfig;
+use brownout_vm::KernelReport;
 
-pub(crate) use self::fates::{Fate, Fates};
 use self::finding::SEED_IMAGE;
-pub(crate) use self::finding::{SCHEMA, stored_plan};
-pub use self::mutation::Change;
-use self::mutation::{Mutator, listed};
-use crate::agent::{Job, Outcome};
-use crate::sharing::Line;
-use crate::site::{Site, Stage};
+pub(crate) use self::finding::{SCHEMA, replay_plan};
+pub use self::mutation::ByteMutation;
+use self::mutation::{Mutator, format_mutations};
+pub(crate) use self::summary::{FuzzResult, FuzzSummary};
+use crate::agent::{AgentRequest, AgentResult};
+use crate::agent_session::{AgentSession, FsContext};
+use crate::sharding::StoredUnitResult;
 use crate::{Error, FuzzTask};
 
-/// Another guest is worth its boot for this many images.
-const IMAGES_FOR_A_SITE: u64 = 100;
+/// The number of images that justifies starting another agent, and booting its guest.
+const IMAGES_PER_AGENT: u64 = 100;
 
+/// Generates corrupted images and tests them. It is shared by one thread per agent.
 struct Fuzzer<'a> {
-    stage: &'a Stage<'a>,
+    context: &'a FsContext<'a>,
     task: &'a FuzzTask,
-    job: Job,
+    request: AgentRequest,
     mutator: Mutator,
     progress: Progress,
     next: AtomicU64,
     end: u64,
-    tally: Mutex<Tally>,
+    state: Mutex<FuzzState>,
 }
 
+/// The results of a fuzzing run so far.
 #[derive(Default)]
-struct Tally {
-    fates: Fates,
-    /// The signatures that have been reported, and whether they were expected.
-    told: BTreeSet<(String, bool)>,
-    has_kept_seed: bool,
+struct FuzzState {
+    summary: FuzzSummary,
+    /// Each signature that has been reported, and whether it was an expected failure.
+    reported: BTreeSet<(String, bool)>,
+    seed_is_saved: bool,
 }
 
-/// What is mounted. An image can ask ext4 to panic on finding damage, and stopping at the first would hide the rest.
-fn filesystem(stage: &Stage<'_>) -> Filesystem {
-    let mut filesystem = stage.plan.filesystem.clone();
-    if stage.description.is_ext() {
+/// The filesystem with the mount options for fuzzing. ext4 gets `errors=continue`, because an image
+/// can request a panic on errors, and stopping at the first error would hide later bugs.
+fn fuzzed_filesystem(context: &FsContext<'_>) -> FsSpec {
+    let mut filesystem = context.plan.filesystem.clone();
+    if context.description.is_ext() {
         filesystem.options.insert_str(0, "errors=continue,");
     }
     filesystem
 }
 
-pub(crate) fn fuzz(stage: &Stage<'_>, task: &FuzzTask) -> Result<(), Error> {
-    let (description, run) = (&stage.description, stage.run);
+pub(crate) fn fuzz(context: &FsContext<'_>, task: &FuzzTask) -> Result<(), Error> {
+    let (description, run) = (&context.description, context.run);
     run.count("images_count", 0);
-    let obstacles = [
+    let preconditions = [
         (
-            stage.guest.is_none() && !task.checker && !description.userspace,
-            Error::NeedsKernel("fs fuzz of a kernel's driver"),
+            context.guest.is_none() && !task.checker && !description.userspace,
+            Error::NeedsKernel("fuzzing a kernel driver"),
         ),
         (
             task.checker && !description.has_checker(),
-            Error::Empty("the description has no `check`".to_owned()),
+            Error::NothingToTest("--checker needs a `check` command in the description".to_owned()),
         ),
         (
             task.writes && !description.is_writable(),
@@ -78,222 +82,250 @@ pub(crate) fn fuzz(stage: &Stage<'_>, task: &FuzzTask) -> Result<(), Error> {
         ),
         (
             description.headers.is_empty(),
-            Error::Blind(
-                "the description has no `headers`, so no image is sure to be refused. Add them"
+            Error::ControlFailed(
+                "the description has no `headers`, so brownout cannot build an image that the driver must refuse. Add `headers`"
                     .to_owned(),
             ),
         ),
     ];
-    obstacles
+    preconditions
         .into_iter()
-        .find(|(is_there, _)| *is_there)
+        .find(|(is_violated, _)| *is_violated)
         .map_or(Ok(()), |(_, error)| Err(error))?;
-    let share = &stage.plan.share;
-    // A seed that is made again is not quite the one whose images have been tried.
-    let kept = (!share.images.is_empty()).then(|| run.evidence_dir()).transpose()?;
+    let assignment = &context.plan.assignment;
+    // A regenerated seed image differs slightly, so a resumed run uses the saved seed image.
+    let kept = (!assignment.images.is_empty()).then(|| run.evidence_dir()).transpose()?;
     let from = kept.as_ref().map(|dir| dir.join(SEED_IMAGE)).or(task.from.clone());
     let task = &FuzzTask { from, ..task.clone() };
     let given = task
         .from
         .as_ref()
         .map(|path| File::open(path).and_then(|file| read_image(&file)).map_err(Error::file(path)));
-    let mut image = given.transpose()?.unwrap_or_else(|| stage.blank(0));
+    let mut image = given.transpose()?.unwrap_or_else(|| context.blank_image(0));
     image.set_size(image.size().max(1).next_multiple_of(4096));
-    let mut site = Site::new(stage, vec![filesystem(stage)], &image)?;
-    let (seed, read) = hold_controls(stage, task, &mut site)?;
-    let mutator = Mutator::new(seed, &read, stage.plan.seed);
-    let (all, preferred) = (mutator.all.len() as u64, mutator.preferred.len());
+    let mut session = AgentSession::new(context, vec![fuzzed_filesystem(context)], &image)?;
+    let (seed, read) = run_controls(context, task, &mut session)?;
+    let mutator = Mutator::new(seed, &read, context.plan.seed);
+    let (all, preferred) = (mutator.nonzero_pages.len() as u64, mutator.metadata_pages.len());
     run.note(
         "seed image",
         format!(
-            "{} not all zeros, with metadata that is read in {preferred}",
-            counted(all, "page")
+            "{} with non-zero data, of which {preferred} hold metadata that is read",
+            pluralize(all, "page")
         ),
     );
-    // A sample that misses a known bug does not show that it has gone.
-    run.leave_out("fuzz/");
+    // A random sample can miss a known bug, so no expectation is reported as stale.
+    run.mark_prefix_not_run("fuzz/");
     let count = if task.index.is_some() || task.changes.is_some() { 1 } else { task.images };
     let first = task.index.unwrap_or(0);
-    let own = (first..first + count).filter(|&index| share.wants(index)).count() as u64;
-    let mut tally = Tally { has_kept_seed: kept.is_some(), ..Tally::default() };
-    share.images.iter().for_each(|&(index, fate)| tally.fates.add(index, fate, &[]));
+    let own = (first..first + count).filter(|&index| assignment.is_pending(index)).count() as u64;
+    let mut state = FuzzState { seed_is_saved: kept.is_some(), ..FuzzState::default() };
+    assignment.images.iter().for_each(|&(index, result)| state.summary.add(index, result, &[]));
     let fuzzer = Fuzzer {
-        stage,
+        context,
         task,
-        job: if task.checker { Job::Check } else { Job::Visit { writes: task.writes } },
+        request: if task.checker {
+            AgentRequest::RunChecker
+        } else {
+            AgentRequest::Scan { writes: task.writes }
+        },
         mutator,
         progress: run.progress("images", Some(own)),
         next: first.into(),
         end: first + count,
-        tally: tally.into(),
+        state: state.into(),
     };
     if run.has_evidence() {
-        fuzzer.keep_seed()?;
+        fuzzer.save_seed()?;
     }
-    if description.repair.is_some() && !fuzzer.accepts(&mut site, &fuzzer.image(&[])?)? {
+    if description.repair.is_some() && !fuzzer.accepts(&mut session, &fuzzer.build_image(&[])?)? {
         return Err(Error::Repair("it left an undamaged image unreadable".to_owned()));
     }
-    let (sites, started) =
-        (own.div_ceil(IMAGES_FOR_A_SITE).min(stage.plan.jobs as u64), Instant::now());
-    let ended = std::thread::scope(|scope| {
-        let other =
-            || fuzzer.work(Site::new(stage, vec![filesystem(stage)], &fuzzer.mutator.seed)?);
+    let (agents, started) =
+        (own.div_ceil(IMAGES_PER_AGENT).min(context.plan.jobs as u64), Instant::now());
+    let result = std::thread::scope(|scope| {
+        let other = || {
+            fuzzer.run_worker(AgentSession::new(
+                context,
+                vec![fuzzed_filesystem(context)],
+                &fuzzer.mutator.seed,
+            )?)
+        };
         let others: Vec<_> =
-            (1..sites).map(|_| std::thread::Builder::new().spawn_scoped(scope, other)).collect();
+            (1..agents).map(|_| std::thread::Builder::new().spawn_scoped(scope, other)).collect();
         let joined =
             |thread: std::io::Result<std::thread::ScopedJoinHandle<'_, Result<(), Error>>>| {
                 thread?.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
             };
-        let own = fuzzer.work(site);
+        let own = fuzzer.run_worker(session);
         others.into_iter().map(joined).fold(own, Result::and)
     });
-    let kept = fuzzer.sum_up(started.elapsed(), ended.is_ok());
-    ended.and(kept)
+    let kept = fuzzer.finish(started.elapsed(), result.is_ok());
+    result.and(kept)
 }
 
-/// Returns the seed, and the pages that are read of it.
-fn hold_controls(
-    stage: &Stage<'_>,
+/// Runs the controls. Returns the seed image, and the offsets of the pages that were read from it.
+fn run_controls(
+    context: &FsContext<'_>,
     task: &FuzzTask,
-    site: &mut Site<'_>,
-) -> Result<(Content, Vec<u64>), Error> {
-    let meant =
-        task.from.is_none().then(|| site.require(Job::Populate)).transpose()?.unwrap_or_default();
-    let seed = site.content()?;
+    session: &mut AgentSession<'_>,
+) -> Result<(FileContent, Vec<u64>), Error> {
+    let expected = task
+        .from
+        .is_none()
+        .then(|| session.require(AgentRequest::CreateSeed))
+        .transpose()?
+        .unwrap_or_default();
+    let seed = session.content()?;
     if task.checker {
-        let read = site.try_checker(&seed)?.unwrap_or_default().pages;
+        let read = session.checker_control(&seed)?.unwrap_or_default().pages_read;
         return Ok((seed, read));
     }
-    site.load(&seed)?;
-    let seen = site.require(Job::Visit { writes: task.writes })?;
-    let is_short = seen.names < meant.names.max(1) || seen.bytes < meant.bytes;
-    let found = format!("{} and {} bytes", counted(seen.names, "name"), seen.bytes);
-    if let Some(error) = seen.error.or(is_short.then(|| format!("it gives only {found}"))) {
-        return Err(Error::Blind(format!("the seed image is undamaged, and yet {error}")));
+    session.load(&seed)?;
+    let scan = session.require(AgentRequest::Scan { writes: task.writes })?;
+    let is_short = scan.names < expected.names.max(1) || scan.bytes < expected.bytes;
+    let found = format!("{} and {} bytes", pluralize(scan.names, "name"), scan.bytes);
+    if let Some(error) = scan.first_error.or(is_short.then(|| format!("a scan found only {found}")))
+    {
+        return Err(Error::ControlFailed(format!(
+            "the undamaged seed image cannot be read in full: {error}"
+        )));
     }
-    let written = if task.writes { ", and takes each write" } else { "" };
-    stage.run.check(Check::new(
+    let written = if task.writes { ", and accepts every write" } else { "" };
+    context.run.check(Check::new(
         "control/seed",
         Status::Pass,
-        format!("the seed image reads whole, with {found}{written}"),
+        format!("the undamaged seed image can be read in full ({found}){written}"),
     ));
-    site.load(&stage.description.beheaded(&seed))?;
-    // Some drivers look at some headers only in order to write.
-    if site.control(Job::Visit { writes: stage.description.is_writable() })?.is_ok() {
-        return Err(Error::Blind("an image whose headers are destroyed was mounted. Correct `headers` or `mount` in the description".to_owned()));
+    session.load(&context.description.with_corrupt_headers(&seed))?;
+    // Some drivers check some headers only on a read-write mount.
+    if session
+        .run_control(AgentRequest::Scan { writes: context.description.is_writable() })?
+        .is_ok()
+    {
+        return Err(Error::ControlFailed("an image whose headers are destroyed was mounted. Correct `headers` or `mount` in the description".to_owned()));
     }
-    stage.run.check(Check::new(
+    context.run.check(Check::new(
         "control/refusal",
         Status::Pass,
-        "with its headers destroyed, it is refused",
+        "the driver refuses the seed image once its headers are destroyed",
     ));
-    stage.run.check(checksum_control(stage, site, &seed)?);
-    Ok((seed, seen.pages))
+    context.run.check(checksum_control(context, session, &seed)?);
+    Ok((seed, scan.pages_read))
 }
 
-/// Requires the driver to refuse `seed` once one bit of each header's checksum is wrong. A driver
-/// that reads only the magic number refuses destroyed headers too.
+/// The control for checksums: the driver must refuse `seed` with one bit wrong in each header's
+/// checksum. Destroyed headers are not enough, as even a check of the magic number refuses those.
 fn checksum_control(
-    stage: &Stage<'_>,
-    site: &mut Site<'_>,
-    seed: &Content,
+    context: &FsContext<'_>,
+    session: &mut AgentSession<'_>,
+    seed: &FileContent,
 ) -> Result<Check, Error> {
     let id = "control/checksum";
-    let Some(damaged) = stage.description.with_wrong_checksums(seed) else {
-        let message = "no wrong checksum is tried: the description has no `checksums`, or the seed was made without them";
-        return Ok(Check::new(id, Status::untried(false), message));
+    let Some(damaged) = context.description.with_wrong_checksums(seed) else {
+        let message = "header checksums are not tested: the description has no `checksums`, or the seed image was made without them";
+        return Ok(Check::new(id, Status::not_run(false), message));
     };
-    site.load(&damaged)?;
-    if site.control(Job::Visit { writes: stage.description.is_writable() })?.is_ok() {
-        return Err(Error::Blind("an image with a wrong checksum in each header was mounted. Make the driver verify them, or correct `checksums` in the description".to_owned()));
+    session.load(&damaged)?;
+    if session
+        .run_control(AgentRequest::Scan { writes: context.description.is_writable() })?
+        .is_ok()
+    {
+        return Err(Error::ControlFailed("an image with a wrong checksum in each header was mounted. Make the driver verify them, or correct `checksums` in the description".to_owned()));
     }
     Ok(Check::new(
         id,
         Status::Pass,
-        "with one bit of its headers' checksums changed, it is refused",
+        "the driver refuses the seed image once one bit of each header checksum is changed",
     ))
 }
 
 impl Fuzzer<'_> {
-    fn tally(&self) -> MutexGuard<'_, Tally> {
-        self.tally.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, FuzzState> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn changes(&self, index: u64) -> Vec<Change> {
-        self.task.changes.clone().unwrap_or_else(|| self.mutator.changes(index))
+    fn mutations(&self, index: u64) -> Vec<ByteMutation> {
+        self.task.changes.clone().unwrap_or_else(|| self.mutator.mutations(index))
     }
 
-    /// The seed with `changes`, after the description's `repair`.
-    fn image(&self, changes: &[Change]) -> Result<Content, Error> {
-        let unfit = || Error::Replay("the seed image is not the one that was changed".to_owned());
-        let image = self.mutator.apply(changes).ok_or_else(unfit)?;
-        let Some(script) = &self.stage.description.repair else { return Ok(image) };
+    /// Applies `mutations` to the seed image, then runs the description's `repair` command on it.
+    fn build_image(&self, mutations: &[ByteMutation]) -> Result<FileContent, Error> {
+        let mismatch = || {
+            Error::Replay("the seed image does not match the finding's stored changes".to_owned())
+        };
+        let image = self.mutator.apply(mutations).ok_or_else(mismatch)?;
+        let Some(script) = &self.context.description.repair else { return Ok(image) };
         let file = memory_file(0)?;
         write_image(&image, &file)?;
-        let job = brownout_process::Job {
+        let spec = brownout_process::CommandSpec {
             argv: ["sh", "-c", script].map(Into::into).into(),
             cwd: ".".into(),
             env: vec![
                 ("BROWNOUT_DEVICE".into(), shared_path(&file).into()),
-                ("BROWNOUT_CHANGES".into(), listed(changes).into()),
+                ("BROWNOUT_CHANGES".into(), format_mutations(mutations).into()),
             ],
-            limit: self.stage.plan.filesystem.limit,
-            spare_descendants: false,
+            timeout: self.context.plan.filesystem.limit,
+            keep_daemons: false,
         };
-        let outcome = Keeper::start(&Isolation::default()).and_then(|mut keeper| keeper.run(&job));
-        let outcome = outcome.map_err(brownout_block::Error::from)?;
-        if !outcome.ending.is_success() {
+        let result =
+            Reaper::spawn(&IsolationConfig::default()).and_then(|mut reaper| reaper.run(&spec));
+        let result = result.map_err(brownout_block::Error::from)?;
+        if !result.exit.is_success() {
             return Err(Error::Repair(format!(
-                "with {} it {}: {}",
-                listed(changes),
-                outcome.ending,
-                outcome.output
+                "on the image with the changes {}, it {}: {}",
+                format_mutations(mutations),
+                result.exit,
+                result.output
             )));
         }
         file.set_len(image.size())?;
         Ok(read_image(&file)?)
     }
 
-    /// Tries images until there are no more. If it cannot, the other sites stop too.
-    fn work(&self, mut site: Site<'_>) -> Result<(), Error> {
+    /// Tests images until none is left. After an error, the other threads stop too.
+    fn run_worker(&self, mut session: AgentSession<'_>) -> Result<(), Error> {
         let indices = std::iter::repeat_with(|| self.next.fetch_add(1, Ordering::Relaxed))
             .take_while(|&index| index < self.end)
-            .filter(|&index| self.stage.plan.share.wants(index));
-        let ended = self.try_images(&mut site, indices);
+            .filter(|&index| self.context.plan.assignment.is_pending(index));
+        let result = self.test_images(&mut session, indices);
         self.next.store(self.end, Ordering::Relaxed);
-        ended?;
-        site.close()
+        result?;
+        session.shut_down()
     }
 
-    /// Whether the undamaged `image` is still taken with no error.
-    fn accepts(&self, site: &mut Site<'_>, image: &Content) -> Result<bool, Error> {
-        site.load(image)?;
-        Ok(site.control(self.job)?.is_ok_and(|seen| seen.error.is_none()))
+    /// Whether the driver or checker accepts the undamaged `image` without any error.
+    fn accepts(&self, session: &mut AgentSession<'_>, image: &FileContent) -> Result<bool, Error> {
+        session.load(image)?;
+        Ok(session.run_control(self.request)?.is_ok_and(|scan| scan.first_error.is_none()))
     }
 
-    fn try_image(&self, site: &mut Site<'_>, index: u64) -> Result<Fate, Error> {
-        let changes = self.changes(index);
-        let (fate, reports) = match site.try_on(&self.image(&changes)?, self.job)? {
-            Outcome::Done(seen) if seen.error.is_some() => (Fate::Errors, Vec::new()),
-            Outcome::Done(_) => (Fate::Accepted, Vec::new()),
-            Outcome::Refused(..) => (Fate::Refused, Vec::new()),
-            Outcome::Broke(reports) => (Fate::Finding, reports),
-        };
-        let signatures: Vec<String> = reports.iter().map(Report::signature).collect();
-        self.tally().fates.add(index, fate, &signatures);
-        self.stage.run.keep_result(&Line::Image(index, fate, signatures));
+    fn test_image(&self, session: &mut AgentSession<'_>, index: u64) -> Result<FuzzResult, Error> {
+        let mutations = self.mutations(index);
+        let (result, reports) =
+            match session.execute_on(&self.build_image(&mutations)?, self.request)? {
+                AgentResult::Done(scan) if scan.first_error.is_some() => {
+                    (FuzzResult::Errors, Vec::new())
+                }
+                AgentResult::Done(_) => (FuzzResult::Accepted, Vec::new()),
+                AgentResult::Failed(..) => (FuzzResult::Refused, Vec::new()),
+                AgentResult::Crashed(reports) => (FuzzResult::Finding, reports),
+            };
+        let signatures: Vec<String> = reports.iter().map(KernelReport::signature).collect();
+        self.state().summary.add(index, result, &signatures);
+        self.context.run.save_result(&StoredUnitResult::Image(index, result, signatures));
         for report in reports {
-            let key = (report.signature(), self.stage.run.excuses(&report.failure("fuzz")));
-            if self.tally().told.insert(key) {
-                self.explain(site, index, &changes, report)?;
+            let key = (report.signature(), self.context.run.excuses(&report.to_check("fuzz")));
+            if self.state().reported.insert(key) {
+                self.report_finding(session, index, &mutations, report)?;
             }
         }
-        Ok(fate)
+        Ok(result)
     }
 
-    fn sum_up(self, took: Duration, is_complete: bool) -> Result<(), Error> {
-        let (task, run) = (self.task, self.stage.run);
-        self.progress.aside(|| self.tally().fates.sum_up(task, took, is_complete, run));
-        self.keep_log()
+    fn finish(self, elapsed: Duration, is_complete: bool) -> Result<(), Error> {
+        let (task, run) = (self.task, self.context.run);
+        self.progress.suspend(|| self.state().summary.report(task, elapsed, is_complete, run));
+        self.save_log()
     }
 }

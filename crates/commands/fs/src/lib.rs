@@ -1,16 +1,26 @@
-//! `brownout fs`: tests of a described filesystem. Internal to brownout: there is no stable API.
+//! `brownout fs`: tests a filesystem driver on volumes that brownout creates. Internal to brownout:
+//! there is no stable API.
 //!
-//! A driver under test may hang whoever calls it. So the work is done by an engine, in a process
-//! and a mount namespace of its own, and [`fs`] only supervises that. The engine is given all that
-//! it needs in a [`Plan`], so it can as well be in a guest. Where the guest may not outlive a step, the
-//! supervisor keeps the disk and the plan, and an agent does one job at a time.
+//! An [`FsPlan`] describes one run: the filesystem, the seed, and an [`FsTask`], which is the
+//! subcommand with its options. [`run_fs`] executes the plan.
+//!
+//! A broken driver can hang any process that calls it, so the main process (the *supervisor*) never
+//! touches a volume. It starts one of two child processes, on the host or in a guest:
+//!
+//! - The *engine* runs a whole subcommand in its own mount namespace, and sends back the results.
+//! - An *agent* executes one request at a time on a disk that the supervisor owns. `fs fuzz`, `fs
+//!   matrix` and `fs boot` use agents, because they must continue after the guest has died.
+//!
+//! Every subcommand starts with its *controls*: self-tests which show that an undamaged volume
+//! passes and that deliberate damage is detected. An error during the controls is could-not-run. An
+//! error from the filesystem after them is a finding.
 
 mod agent;
+mod agent_session;
 mod boot;
 mod crash;
 mod engine;
 mod error;
-mod exercise;
 mod fixtures;
 mod full;
 mod fuzz;
@@ -18,29 +28,30 @@ mod manifest;
 mod matrix;
 mod message;
 mod needs;
+mod pattern;
 mod plan;
 mod remote;
 mod replay;
 mod rerun;
 mod roundtrip;
+mod run_program;
 mod sample;
-mod sharing;
-mod site;
-mod stuff;
+mod sharding;
 mod supervisor;
 mod tree;
 
-pub use agent::{AGENT, WRITER, serve_agent, write_for_ever};
-pub use boot::{ROOT, play_root};
-pub use crash::{Limits, Steps};
-pub use engine::{ENGINE, serve};
+pub use agent::{AGENT_COMMAND, WRITER_COMMAND, serve_agent, serve_writer};
+pub use boot::{BOOT_INIT_COMMAND, serve_boot_init};
+pub use crash::{BudgetOptions, FsWorkload};
+pub use engine::{ENGINE_COMMAND, serve_engine};
 pub use error::Error;
-pub use full::{GUARDIAN, guard};
-pub use fuzz::Change;
-pub use matrix::Cell;
+pub use full::{THAW_GUARD_COMMAND, serve_thaw_guard};
+pub use fuzz::ByteMutation;
+pub use matrix::MatrixCell;
 pub use plan::{
-    CrashTask, FixturesTask, FsOptions, FuzzTask, LogTask, MatrixTask, Peer, Plan, Task, TreeTask,
+    CrashTask, FixturesTask, FsOptions, FsPlan, FsTask, FuzzTask, LogTask, MatrixTask,
+    RoundtripPeer, TreeTask,
 };
 pub use replay::replay;
-pub use sharing::{Share, merge};
-pub use supervisor::fs;
+pub use sharding::{WorkAssignment, merge};
+pub use supervisor::run_fs;

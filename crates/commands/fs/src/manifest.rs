@@ -1,4 +1,5 @@
-//! What an image is claimed to hold, as text. The format is `docs/fixtures.md`.
+//! The manifest of a fixture: a text file that lists what an image must contain. `docs/fixtures.md`
+//! describes the format.
 
 mod listing;
 mod verify;
@@ -12,54 +13,56 @@ use std::path::{Component, Path, PathBuf};
 
 use percent_encoding::{AsciiSet, CONTROLS, percent_decode, percent_encode};
 
-pub(crate) use self::verify::{Digest, digest_of};
+pub(crate) use self::verify::{Md5Digest, md5_of};
 use crate::Error;
 
 const VERSION: &str = "1";
-const MOST_MIB: u64 = 512;
-const IN_PATH: &AsciiSet = &CONTROLS.add(b'%').add(b'\\');
-const IN_WORD: &AsciiSet = &IN_PATH.add(b' ');
+const MAX_MANIFEST_MIB: u64 = 512;
+const PATH_ESCAPES: &AsciiSet = &CONTROLS.add(b'%').add(b'\\');
+const WORD_ESCAPES: &AsciiSet = &PATH_ESCAPES.add(b' ');
 
+/// One fact that a manifest states about a path.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Claim {
-    Md5(Digest),
-    /// Of 512 bytes.
+pub(crate) enum ManifestClaim {
+    Md5(Md5Digest),
+    /// The number of 512-byte blocks that the file occupies.
     Blocks(u64),
     Link(PathBuf),
-    /// The mode with the type, the links, the owner, the group and the inode. Any may be left open.
+    /// The mode with the file type, link count, uid, gid and inode number. `None` matches anything.
     Stat([Option<u64>; 5]),
-    /// Reading it must fail.
+    /// Reading the file must fail.
     Corrupt,
 }
 
+/// The expected contents of a filesystem image.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Manifest {
+pub(crate) struct FixtureManifest {
     pub(crate) image: Option<String>,
     /// The subvolume to mount.
-    pub(crate) label: String,
+    pub(crate) subvolume: String,
     pub(crate) writer: String,
     /// Whether mounting must fail.
-    pub(crate) is_refused: bool,
-    /// KiB in all, used and available, and inodes in use.
+    pub(crate) must_be_refused: bool,
+    /// The total, used and available KiB, and the number of inodes in use.
     pub(crate) statfs: Option<[u64; 4]>,
-    /// How many names there are.
+    /// The number of directory entries in the whole tree.
     pub(crate) entries: Option<u64>,
-    pub(crate) rows: Vec<(PathBuf, Claim)>,
+    pub(crate) rows: Vec<(PathBuf, ManifestClaim)>,
 }
 
-/// The first word of `line`, and what follows the space after it.
-fn word(line: &[u8]) -> (&[u8], &[u8]) {
+/// Splits `line` into its first word and the text after the following space.
+fn split_word(line: &[u8]) -> (&[u8], &[u8]) {
     let line = line.trim_ascii_start();
     let end = line.iter().position(u8::is_ascii_whitespace).unwrap_or(line.len());
     (&line[..end], line.get(end + 1..).unwrap_or_default())
 }
 
-fn number(word: &[u8], radix: u32) -> Result<u64, String> {
+fn parse_number(word: &[u8], radix: u32) -> Result<u64, String> {
     let text = String::from_utf8_lossy(word);
-    u64::from_str_radix(&text, radix).map_err(|_| format!("{text:?} is no number"))
+    u64::from_str_radix(&text, radix).map_err(|_| format!("{text:?} is not a number"))
 }
 
-/// Undoes what `md5sum` does to a name that has a backslash or a line's end in it.
+/// Reverses the escaping that `md5sum` applies to a name with a backslash or a line break.
 fn unescape(name: &[u8]) -> Vec<u8> {
     let mut bytes = name.iter().copied();
     let unescaped = std::iter::from_fn(|| match bytes.next()? {
@@ -73,20 +76,20 @@ fn unescape(name: &[u8]) -> Vec<u8> {
     unescaped.collect()
 }
 
-/// Reads one line after another.
+/// Parses a manifest line by line.
 #[derive(Default)]
-struct Reader {
-    manifest: Manifest,
-    /// Whether names are percent-encoded.
+struct ManifestParser {
+    manifest: FixtureManifest,
+    /// Whether a version line has been seen, which means that paths are percent-encoded.
     has_version: bool,
-    /// Whether the version line ends in blanks, which shows that an editor has added some.
+    /// Whether the version line has trailing whitespace, which shows that an editor added some.
     is_padded: bool,
-    /// Each row whose path ends in blanks, and that path without them.
+    /// For each row whose path has trailing whitespace: its index, and the trimmed path.
     trimmed: Vec<(usize, PathBuf)>,
 }
 
-impl Reader {
-    fn bytes(&self, text: &[u8]) -> PathBuf {
+impl ManifestParser {
+    fn decode(&self, text: &[u8]) -> PathBuf {
         OsStr::from_bytes(&if self.has_version {
             percent_decode(text).collect()
         } else {
@@ -95,19 +98,20 @@ impl Reader {
         .into()
     }
 
-    fn add(&mut self, path: &[u8], claim: Claim) -> Result<(), String> {
+    fn add(&mut self, path: &[u8], claim: ManifestClaim) -> Result<(), String> {
         let trimmed = path.trim_ascii_end();
         if trimmed.len() < path.len() {
-            self.trimmed.push((self.manifest.rows.len(), self.path(trimmed)?));
+            self.trimmed.push((self.manifest.rows.len(), self.parse_path(trimmed)?));
         }
-        self.manifest.rows.push((self.path(path)?, claim));
+        self.manifest.rows.push((self.parse_path(path)?, claim));
         Ok(())
     }
 
-    /// Removes the blanks that end a path, unless other rows show that they are part of the name:
-    /// the manifest makes the same claim for the name without them, or it spells the name with them
-    /// throughout, as brownout's own manifests do, including in a `stat` row.
-    fn finish(mut self) -> Manifest {
+    /// Trims trailing whitespace from each path, unless other rows show that it is part of the
+    /// name. They do if the manifest makes the same claim for the trimmed name too, or if it always
+    /// spells the name with the whitespace, including in a `stat` row, as brownout's own manifests
+    /// do.
+    fn finish(mut self) -> FixtureManifest {
         if self.trimmed.is_empty() {
             return self.manifest;
         }
@@ -115,7 +119,7 @@ impl Reader {
         let claims: HashSet<_> =
             rows.iter().map(|(path, claim)| (path, discriminant(claim))).collect();
         let paths: HashSet<_> = rows.iter().map(|(path, _)| path).collect();
-        let stat = discriminant(&Claim::Stat([None; 5]));
+        let stat = discriminant(&ManifestClaim::Stat([None; 5]));
         let is_exact = self.has_version && !self.is_padded;
         self.trimmed.retain(|(row, trimmed)| {
             let (path, claim) = &rows[*row];
@@ -129,40 +133,42 @@ impl Reader {
         self.manifest
     }
 
-    fn path(&self, path: &[u8]) -> Result<PathBuf, String> {
-        let path = self.bytes(path);
+    fn parse_path(&self, path: &[u8]) -> Result<PathBuf, String> {
+        let path = self.decode(path);
         if path.as_os_str().is_empty()
             || !path
                 .components()
                 .all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
         {
-            return Err("it needs a path from the volume's root, with no `..` and no `/` in front"
-                .to_owned());
+            return Err(
+                "the path must be relative to the volume's root, with no `..` and no leading `/`"
+                    .to_owned(),
+            );
         }
         let rest = path.strip_prefix(".").ok().filter(|rest| !rest.as_os_str().is_empty());
         Ok(rest.unwrap_or(&path).to_owned())
     }
 
-    fn comment(&mut self, line: &[u8]) -> Result<(), String> {
-        let (key, mut rest) = word(line);
+    fn parse_comment(&mut self, line: &[u8]) -> Result<(), String> {
+        let (key, mut rest) = split_word(line);
         let text = String::from_utf8_lossy(rest).trim().to_owned();
         let mut next = || {
             let first;
-            (first, rest) = word(rest);
+            (first, rest) = split_word(rest);
             first
         };
         let claim = match &key.to_ascii_lowercase()[..] {
-            b"blocks" => Claim::Blocks(number(next(), 10)?),
-            b"link" => Claim::Link(self.bytes(next())),
-            b"corrupt" => Claim::Corrupt,
+            b"blocks" => ManifestClaim::Blocks(parse_number(next(), 10)?),
+            b"link" => ManifestClaim::Link(self.decode(next())),
+            b"corrupt" => ManifestClaim::Corrupt,
             b"stat" => {
                 let mut field = |radix: u32| {
                     Some(next())
                         .filter(|word| *word != b"-")
-                        .map(|word| number(word, radix))
+                        .map(|word| parse_number(word, radix))
                         .transpose()
                 };
-                Claim::Stat([field(8)?, field(10)?, field(10)?, field(10)?, field(10)?])
+                ManifestClaim::Stat([field(8)?, field(10)?, field(10)?, field(10)?, field(10)?])
             }
             other => {
                 let manifest = &mut self.manifest;
@@ -172,22 +178,24 @@ impl Reader {
                         self.is_padded = line.trim_ascii_end() != line;
                     }
                     b"manifest-version" => {
-                        return Err(format!("its version is {text}. Use a newer brownout"));
+                        return Err(format!(
+                            "manifest version {text} is not supported. Use a newer brownout"
+                        ));
                     }
                     b"image" if text.is_empty() || text.contains('/') => {
-                        return Err("an image's name has no `/`".to_owned());
+                        return Err("the image name must not be empty or contain `/`".to_owned());
                     }
                     b"image" => manifest.image = Some(text),
-                    b"label" => manifest.label = text,
+                    b"label" => manifest.subvolume = text,
                     b"writer" => manifest.writer = text,
-                    b"refuse" => manifest.is_refused = true,
-                    b"entries" => manifest.entries = Some(number(next(), 10)?),
+                    b"refuse" => manifest.must_be_refused = true,
+                    b"entries" => manifest.entries = Some(parse_number(next(), 10)?),
                     b"statfs" => {
                         manifest.statfs = Some([
-                            number(next(), 10)?,
-                            number(next(), 10)?,
-                            number(next(), 10)?,
-                            number(next(), 10)?,
+                            parse_number(next(), 10)?,
+                            parse_number(next(), 10)?,
+                            parse_number(next(), 10)?,
+                            parse_number(next(), 10)?,
                         ])
                     }
                     _ => {}
@@ -198,8 +206,8 @@ impl Reader {
         self.add(rest, claim)
     }
 
-    /// As GNU's `md5sum` or BSD's `md5` prints it.
-    fn hash(&mut self, line: &[u8]) -> Result<(), String> {
+    /// Parses a hash line in the format of GNU `md5sum` or BSD `md5`.
+    fn parse_hash(&mut self, line: &[u8]) -> Result<(), String> {
         let (is_escaped, line) =
             line.strip_prefix(b"\\").map_or((false, line), |rest| (true, rest));
         let (hash, path) = match line
@@ -209,60 +217,65 @@ impl Reader {
         {
             Some((path, hash)) => (&hash[4..], path),
             None => {
-                let (hash, path) = word(line);
+                let (hash, path) = split_word(line);
                 (hash, path.strip_prefix(b" ").or(path.strip_prefix(b"*")).unwrap_or(path))
             }
         };
-        let mut digest = Digest::default();
+        let mut digest = Md5Digest::default();
         hex::decode_to_slice(hash, &mut digest)
-            .map_err(|_| "it is neither a comment nor an MD5 and a path")?;
-        self.add(&if is_escaped { unescape(path) } else { path.to_vec() }, Claim::Md5(digest))
+            .map_err(|_| "expected a comment, or an MD5 hash and a path")?;
+        self.add(
+            &if is_escaped { unescape(path) } else { path.to_vec() },
+            ManifestClaim::Md5(digest),
+        )
     }
 }
 
-impl Manifest {
-    /// `path` is for messages.
+impl FixtureManifest {
+    /// Parses the manifest `text`. `path` is used only in error messages.
     pub(crate) fn parse(text: &[u8], path: &Path) -> Result<Self, Error> {
-        let mut reader = Reader::default();
+        let mut parser = ManifestParser::default();
         for (text, line) in text.split(|&byte| byte == b'\n').zip(1..) {
             let text = text.strip_suffix(b"\r").unwrap_or(text).trim_ascii_start();
             match text.strip_prefix(b"#") {
                 _ if text.is_empty() => Ok(()),
-                Some(comment) => reader.comment(comment),
-                None => reader.hash(text),
+                Some(comment) => parser.parse_comment(comment),
+                None => parser.parse_hash(text),
             }
             .map_err(|cause| Error::Manifest { path: path.to_owned(), line, cause })?;
         }
-        Ok(reader.finish())
+        Ok(parser.finish())
     }
 
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {
-        let text = brownout_report::read_bytes(path, MOST_MIB)?;
-        Self::parse(&brownout_report::with_line_feeds(text), path)
+        let text = brownout_report::read_bytes(path, MAX_MANIFEST_MIB)?;
+        Self::parse(&brownout_report::convert_bare_crs(text), path)
     }
 
-    pub(crate) fn hashes(&self) -> impl Iterator<Item = (&Path, Digest)> {
+    pub(crate) fn hashes(&self) -> impl Iterator<Item = (&Path, Md5Digest)> {
         self.rows.iter().filter_map(|(path, claim)| {
-            if let Claim::Md5(digest) = claim { Some((&**path, *digest)) } else { None }
+            if let ManifestClaim::Md5(digest) = claim { Some((&**path, *digest)) } else { None }
         })
     }
 
-    /// Whether its image was damaged on purpose.
+    /// Whether the manifest describes a deliberately damaged image.
     pub(crate) fn is_damaged(&self) -> bool {
-        self.is_refused || self.rows.iter().any(|(_, claim)| *claim == Claim::Corrupt)
+        self.must_be_refused || self.rows.iter().any(|(_, claim)| *claim == ManifestClaim::Corrupt)
     }
 
-    /// How many claims of each kind it makes.
+    /// The number of claims of each kind, as text for a report.
     pub(crate) fn summary(&self) -> String {
-        let of = |is: fn(&Claim) -> bool| self.rows.iter().filter(|(_, claim)| is(claim)).count();
+        let count_of = |is: fn(&ManifestClaim) -> bool| {
+            self.rows.iter().filter(|(_, claim)| is(claim)).count()
+        };
         let kinds = [
             (self.hashes().count(), "hashes"),
-            (of(|claim| matches!(claim, Claim::Blocks(_))), "blocks"),
-            (of(|claim| matches!(claim, Claim::Link(_))), "links"),
-            (of(|claim| matches!(claim, Claim::Stat(_))), "stat"),
-            (of(|claim| *claim == Claim::Corrupt), "corrupt"),
+            (count_of(|claim| matches!(claim, ManifestClaim::Blocks(_))), "blocks"),
+            (count_of(|claim| matches!(claim, ManifestClaim::Link(_))), "links"),
+            (count_of(|claim| matches!(claim, ManifestClaim::Stat(_))), "stat"),
+            (count_of(|claim| *claim == ManifestClaim::Corrupt), "corrupt"),
             (self.statfs.iter().len(), "statfs"),
-            (self.is_refused.into(), "refuse"),
+            (self.must_be_refused.into(), "refuse"),
         ];
         kinds
             .iter()
@@ -273,7 +286,7 @@ impl Manifest {
     }
 }
 
-impl fmt::Display for Manifest {
+impl fmt::Display for FixtureManifest {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(out, "# manifest-version {VERSION}")?;
         let texts = [
@@ -289,23 +302,25 @@ impl fmt::Display for Manifest {
             text.iter().try_for_each(|text| writeln!(out, "# {key} {text}"))
         })?;
         self.rows.iter().try_for_each(|(path, claim)| {
-            let path = percent_encode(path.as_os_str().as_bytes(), IN_PATH);
+            let path = percent_encode(path.as_os_str().as_bytes(), PATH_ESCAPES);
             match claim {
-                Claim::Md5(digest) => writeln!(out, "{}  {path}", hex::encode(digest)),
-                Claim::Blocks(blocks) => writeln!(out, "# blocks {blocks} {path}"),
-                Claim::Link(target) => writeln!(
+                ManifestClaim::Md5(digest) => writeln!(out, "{}  {path}", hex::encode(digest)),
+                ManifestClaim::Blocks(blocks) => writeln!(out, "# blocks {blocks} {path}"),
+                ManifestClaim::Link(target) => writeln!(
                     out,
                     "# link {} {path}",
-                    percent_encode(target.as_os_str().as_bytes(), IN_WORD)
+                    percent_encode(target.as_os_str().as_bytes(), WORD_ESCAPES)
                 ),
-                Claim::Stat(fields) => writeln!(out, "# stat {} {path}", stat_text(*fields)),
-                Claim::Corrupt => writeln!(out, "# corrupt {path}"),
+                ManifestClaim::Stat(fields) => {
+                    writeln!(out, "# stat {} {path}", format_stat(*fields))
+                }
+                ManifestClaim::Corrupt => writeln!(out, "# corrupt {path}"),
             }
         })
     }
 }
 
-fn stat_text([mode, rest @ ..]: [Option<u64>; 5]) -> String {
+fn format_stat([mode, rest @ ..]: [Option<u64>; 5]) -> String {
     let fields = [mode.map(|mode| format!("{mode:o}"))]
         .into_iter()
         .chain(rest.map(|field| field.map(|field| field.to_string())));
@@ -316,24 +331,24 @@ fn stat_text([mode, rest @ ..]: [Option<u64>; 5]) -> String {
 mod tests {
     use super::*;
 
-    fn parse(text: &str) -> Result<Manifest, Error> {
-        Manifest::parse(text.as_bytes(), Path::new("m"))
+    fn parse(text: &str) -> Result<FixtureManifest, Error> {
+        FixtureManifest::parse(text.as_bytes(), Path::new("m"))
     }
 
     #[test]
-    fn any_name_reads_back() {
+    fn a_name_with_unusual_bytes_round_trips() {
         let odd = || PathBuf::from(OsStr::from_bytes(b" a\n%41\\ \xff"));
         let claims = [
-            Claim::Md5([7; 16]),
-            Claim::Blocks(8),
-            Claim::Link(odd()),
-            Claim::Stat([Some(0o100644), None, Some(1), Some(2), None]),
-            Claim::Corrupt,
+            ManifestClaim::Md5([7; 16]),
+            ManifestClaim::Blocks(8),
+            ManifestClaim::Link(odd()),
+            ManifestClaim::Stat([Some(0o100644), None, Some(1), Some(2), None]),
+            ManifestClaim::Corrupt,
         ];
-        let manifest = Manifest {
+        let manifest = FixtureManifest {
             statfs: Some([1, 2, 3, 4]),
             rows: claims.map(|claim| (odd(), claim)).into(),
-            ..Manifest::default()
+            ..FixtureManifest::default()
         };
         assert_eq!(parse(&manifest.to_string()).unwrap(), manifest);
     }
@@ -358,7 +373,7 @@ mod tests {
     }
 
     #[test]
-    fn each_tools_listing_means_the_same_and_no_path_leaves_the_volume() {
+    fn gnu_and_bsd_hash_lines_parse_alike_and_bad_lines_are_rejected() {
         let hash = "ab".repeat(16);
         for line in [
             format!("{hash}  ./a b"),
@@ -369,7 +384,7 @@ mod tests {
         ] {
             assert_eq!(
                 parse(&line).unwrap().rows,
-                [("a b".into(), Claim::Md5([0xab; 16]))],
+                [("a b".into(), ManifestClaim::Md5([0xab; 16]))],
                 "{line}"
             );
         }

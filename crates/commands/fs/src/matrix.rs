@@ -1,43 +1,46 @@
-//! `fs matrix`: a writer is cut off in four ways, and what it leaves is recovered.
+//! `fs matrix`: interrupts a writer process in four ways, and verifies recovery from each.
 
-mod grid;
+mod table;
 
 use std::fs::File;
 
-use brownout_base::{Check, Random, Seed, Status, counted};
-use brownout_block::{Cut, Entry, write_image};
-use brownout_model::{Content, Span};
-use brownout_vm::{Drive, Trigger};
+use brownout_base::{Check, Rng, Seed, Status, pluralize};
+use brownout_block::{BlockCrash, WriteLogEntry, write_image};
+use brownout_model::{ByteSpan, FileContent};
+use brownout_vm::{GuestDisk, StopTrigger};
 
-use self::grid::{Grid, Square};
-use crate::agent::{Job, Outcome, Reply};
-use crate::engine::failure;
-use crate::rerun::{self, Rerun};
-use crate::site::{Site, Stage};
+use self::table::{MatrixTable, RepeatResult};
+use crate::agent::{AgentRequest, AgentResponse, AgentResult};
+use crate::agent_session::{AgentSession, FsContext};
+use crate::engine::failed_check;
+use crate::rerun::{self, RerunTask};
 use crate::{Error, MatrixTask};
 
-const USUAL_BYTES: u64 = 256 << 20;
-/// The cut comes after at least this many acknowledgements, and fewer than twice as many.
-const LEAST_ACKNOWLEDGED: u64 = 8;
-/// If the drive has not stopped this many acknowledgements later, it never will.
-const MOST_LATE: u64 = 1000;
+const DEFAULT_VOLUME_BYTES: u64 = 256 << 20;
+/// The writer is interrupted after at least this many acknowledgements, and fewer than twice as
+/// many.
+const MIN_ACKS: u64 = 8;
+/// The test gives up if the writer is still running this many acknowledgements after it was due to
+/// be interrupted.
+const MAX_EXTRA_ACKS: u64 = 1000;
 
-/// A way of cutting the writer off.
+/// A way to interrupt the writer in `fs matrix`: kill it, panic the kernel, cut the power, or tear
+/// a header write.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[allow(missing_docs, reason = "their names say it")]
-pub enum Cell {
+#[allow(missing_docs, reason = "the enum's comment lists them")]
+pub enum MatrixCell {
     Kill,
     Panic,
     Power,
     Torn,
 }
 
-impl Cell {
-    /// Each of them.
+impl MatrixCell {
+    /// Every cell, in the order in which they run.
     pub const ALL: [Self; 4] = [Self::Kill, Self::Panic, Self::Power, Self::Torn];
 
-    /// As the user calls it.
+    /// The cell's name in `--cells` and in check ids.
     pub fn name(self) -> &'static str {
         match self {
             Self::Kill => "kill",
@@ -57,129 +60,147 @@ impl Cell {
     }
 }
 
-/// What a cut left.
-struct Wreck {
-    image: Content,
+/// The disk image that an interrupted writer left, and how many files it had acknowledged.
+struct InterruptedImage {
+    image: FileContent,
     acknowledged: u64,
-    /// What became of the writer's work.
-    story: String,
+    /// For the report: how many files were acknowledged, and which writes were lost.
+    summary: String,
 }
 
-struct Matrix<'a> {
-    stage: &'a Stage<'a>,
-    site: Site<'a>,
-    drive: Drive,
-    empty: Content,
-    /// The name of each implementation.
-    readers: Vec<String>,
+/// Runs the cells of `fs matrix` on one guest disk.
+struct MatrixRunner<'a> {
+    context: &'a FsContext<'a>,
+    session: AgentSession<'a>,
+    drive: GuestDisk,
+    empty_image: FileContent,
+    /// The name of each implementation that must recover the images.
+    implementations: Vec<String>,
 }
 
-/// What a step gives, or the failure that it is.
-type Judged<T> = Result<Result<T, Check>, Error>;
+/// A value, or the failed check that prevented it. The outer error stops the run.
+type OrFailedCheck<T> = Result<Result<T, Check>, Error>;
 
-pub(crate) fn matrix(stage: &Stage<'_>, task: &MatrixTask, repeat: u32) -> Result<(), Error> {
+pub(crate) fn matrix(context: &FsContext<'_>, task: &MatrixTask, repeat: u32) -> Result<(), Error> {
     let filesystems: Vec<_> =
-        [&stage.plan.filesystem].into_iter().chain(&task.peer).cloned().collect();
-    let readers =
-        filesystems.iter().map(|each| Ok(each.describe()?.name)).collect::<Result<_, Error>>()?;
-    let cells = if task.cells.is_empty() { &Cell::ALL[..] } else { &task.cells };
-    if stage.description.redundant_headers.is_empty()
-        && cells.iter().all(|cell| *cell == Cell::Torn)
+        [&context.plan.filesystem].into_iter().chain(&task.peer).cloned().collect();
+    let implementations = filesystems
+        .iter()
+        .map(|each| Ok(each.description()?.name))
+        .collect::<Result<_, Error>>()?;
+    let cells = if task.cells.is_empty() { &MatrixCell::ALL[..] } else { &task.cells };
+    if context.description.redundant_headers.is_empty()
+        && cells.iter().all(|cell| *cell == MatrixCell::Torn)
     {
-        return Err(Error::Empty("the description has no `redundant-headers` to tear".to_owned()));
+        return Err(Error::NothingToTest(
+            "the description has no `redundant-headers` to tear".to_owned(),
+        ));
     }
-    // A volume with only one header has none to fall back on. A mkfs may round its size down.
-    let second = (stage.description.redundant_headers.get(1))
-        .filter(|_| cells.contains(&Cell::Torn))
+    // Make room for a second header to fall back on, with a margin because mkfs may round the size
+    // down.
+    let second = (context.description.redundant_headers.get(1))
+        .filter(|_| cells.contains(&MatrixCell::Torn))
         .map_or(0, |header| header.span().end);
-    let blank = stage.blank(USUAL_BYTES.max(second.saturating_add(second / 2)));
+    let blank = context.blank_image(DEFAULT_VOLUME_BYTES.max(second.saturating_add(second / 2)));
     if blank.size() < second {
-        return Err(Error::OneHeader(second));
+        return Err(Error::NoRoomForHeader(second));
     }
-    let mut site = Site::new(stage, filesystems, &blank)?;
-    let drive = site.drive().ok_or(Error::NeedsKernel("fs matrix"))?.clone();
-    site.require(Job::Format)?;
-    let mut matrix = Matrix { stage, empty: site.content()?, site, drive, readers };
-    matrix.hold_controls()?;
-    let mut grid = Grid::new(repeat);
-    for cell in Cell::ALL {
+    let mut session = AgentSession::new(context, filesystems, &blank)?;
+    let drive = session.drive().ok_or(Error::NeedsKernel("fs matrix"))?.clone();
+    session.require(AgentRequest::Format)?;
+    let mut matrix =
+        MatrixRunner { context, empty_image: session.content()?, session, drive, implementations };
+    matrix.run_controls()?;
+    let mut grid = MatrixTable::new(repeat);
+    for cell in MatrixCell::ALL {
         let id = format!("matrix/{}", cell.name());
         if !cells.contains(&cell) {
-            stage.run.leave_out(&id);
-        } else if cell == Cell::Torn && stage.description.redundant_headers.is_empty() {
-            stage.run.leave_out(&id);
-            stage.run.count("cells_skipped_count", 1);
+            context.run.mark_prefix_not_run(&id);
+        } else if cell == MatrixCell::Torn && context.description.redundant_headers.is_empty() {
+            context.run.mark_prefix_not_run(&id);
+            context.run.count("cells_skipped_count", 1);
             grid.add(cell, Vec::new());
-            stage.run.check(Check::new(
+            context.run.check(Check::new(
                 id,
-                Status::untried(task.cells.contains(&cell)),
-                "no header is torn, as the description has no `redundant-headers`",
+                Status::not_run(task.cells.contains(&cell)),
+                "torn headers are not tested, because the description has no `redundant-headers`",
             ));
         } else {
-            grid.add(cell, matrix.fill(cell, id, task, repeat)?);
+            grid.add(cell, matrix.run_cell(cell, id, task, repeat)?);
         }
     }
-    stage.run.figure(grid.into_figure(&matrix.readers));
-    matrix.site.close()
+    context.run.figure(grid.into_figure(&matrix.implementations));
+    matrix.session.shut_down()
 }
 
-impl Matrix<'_> {
-    fn hold_controls(&mut self) -> Result<(), Error> {
-        self.site.try_checker(&self.empty)?;
-        for by in 0..self.readers.len() {
-            self.site.load(&self.empty)?;
-            self.site.require(Job::Recover { by, acknowledged: 0 })?;
-            self.site.load(&self.empty)?;
-            if self.site.control(Job::Recover { by, acknowledged: 1 })?.is_ok() {
-                return Err(Error::Blind("an empty volume passes for one that holds a synced file. Check that `mount` uses \"$BROWNOUT_DEVICE\"".to_owned()));
+impl MatrixRunner<'_> {
+    fn run_controls(&mut self) -> Result<(), Error> {
+        self.session.checker_control(&self.empty_image)?;
+        for index in 0..self.implementations.len() {
+            self.session.load(&self.empty_image)?;
+            self.session
+                .require(AgentRequest::Recover { implementation: index, acknowledged: 0 })?;
+            self.session.load(&self.empty_image)?;
+            if self
+                .session
+                .run_control(AgentRequest::Recover { implementation: index, acknowledged: 1 })?
+                .is_ok()
+            {
+                return Err(Error::ControlFailed("a synced file was not reported as missing from an empty volume. Check that `mount` uses \"$BROWNOUT_DEVICE\"".to_owned()));
             }
         }
         let message = format!(
-            "with {}, an empty volume recovers, and a file that it lacks is missed",
-            self.readers.join(" and ")
+            "with {}, an empty volume passes recovery, and a missing synced file is detected",
+            self.implementations.join(" and ")
         );
-        self.stage.run.check(Check::new("control/recovery", Status::Pass, message));
+        self.context.run.check(Check::new("control/recovery", Status::Pass, message));
         Ok(())
     }
 
-    /// Tries `cell` so many times. It passes only if each does. Returns how each went.
-    fn fill(
+    /// Runs `cell` `repeat` times and reports it. The cell passes only if every repeat does.
+    /// Returns the result of each repeat.
+    fn run_cell(
         &mut self,
-        cell: Cell,
+        cell: MatrixCell,
         id: String,
         task: &MatrixTask,
         repeat: u32,
-    ) -> Result<Vec<Square>, Error> {
-        let (run, mut stories, mut failures) = (self.stage.run, Vec::new(), Vec::<Check>::new());
-        let (mut is_kernel_sound, mut squares) = (true, Vec::new());
+    ) -> Result<Vec<RepeatResult>, Error> {
+        let (run, mut summaries, mut failures) =
+            (self.context.run, Vec::new(), Vec::<Check>::new());
+        let (mut is_kernel_ok, mut results) = (true, Vec::new());
         let progress = run.progress(cell.name(), Some(repeat.into()));
         let mut ended = Ok(());
         for round in 0..repeat {
-            let mut random = Random::new(Seed(self.stage.plan.seed), &format!("{id} {round}"));
-            let flaw = self.cut(cell, round, &mut random).and_then(|cut| match cut {
-                Ok(wreck) => {
-                    stories.push(wreck.story.clone());
-                    let flaw = self.judge(cell, &wreck)?.err();
-                    Ok(flaw.map(|check| (check.note("the cut", &wreck.story), Some(wreck.image))))
+            let mut random = Rng::new(Seed(self.context.plan.seed), &format!("{id} {round}"));
+            let failure = self.interrupt_writer(cell, round, &mut random).and_then(|interrupted| {
+                match interrupted {
+                    Ok(interrupted) => {
+                        summaries.push(interrupted.summary.clone());
+                        let failure = self.verify_recovery(cell, &interrupted)?.err();
+                        Ok(failure.map(|check| {
+                            (check.note("the cut", &interrupted.summary), Some(interrupted.image))
+                        }))
+                    }
+                    Err(check) => Ok(Some((check, None))),
                 }
-                Err(check) => Ok(Some((check, None))),
             });
-            let flaw = match flaw {
-                Ok(flaw) => flaw,
+            let failure = match failure {
+                Ok(failure) => failure,
                 // The failures of earlier repeats are still reported.
                 Err(error) => {
                     ended = Err(error);
                     break;
                 }
             };
-            let is_quiet = self.site.tell(&format!("the {} cell ran", cell.name()));
-            is_kernel_sound &= is_quiet;
-            squares.push(match &flaw {
+            let is_quiet = self.session.flush_reports(&format!("the {} cell ran", cell.name()));
+            is_kernel_ok &= is_quiet;
+            results.push(match &failure {
                 Some((check, _)) => (check.status, check.message.clone()),
-                None if is_quiet => (Status::Pass, stories.last().cloned().unwrap_or_default()),
+                None if is_quiet => (Status::Pass, summaries.last().cloned().unwrap_or_default()),
                 None => (Status::Fail, "the kernel reported a bug".to_owned()),
             });
-            if let Some((check, image)) = flaw {
+            if let Some((check, image)) = failure {
                 let when = if image.is_some() {
                     format!("after {}", cell.event())
                 } else {
@@ -194,40 +215,46 @@ impl Matrix<'_> {
                     failures.iter().all(|known| known.id != check.id) && !run.excuses(&check);
                 let kept = image
                     .filter(|_| is_new && check.status == Status::Fail)
-                    .map(|image| self.keep(&image, cell, round));
+                    .map(|image| self.save_image(&image, cell, round));
                 failures.push(kept.into_iter().fold(check, |check, kept| check.note("kept", kept)));
             }
             run.count("cuts_count", 1);
             progress.advance();
         }
         drop(progress);
-        if is_kernel_sound && failures.is_empty() && ended.is_ok() {
-            let checked =
-                if self.stage.description.has_checker() { ", and it checks clean" } else { "" };
+        if is_kernel_ok && failures.is_empty() && ended.is_ok() {
+            let checked = if self.context.description.has_checker() {
+                ", and the volume passes the filesystem checker"
+            } else {
+                ""
+            };
             let message = format!(
-                "{}, {}: {} recovered all that was synced{checked}",
+                "{}, {}: {} recovered every synced file{checked}",
                 cell.event(),
-                counted(repeat.into(), "time"),
-                self.readers.join(" and ")
+                pluralize(repeat.into(), "time"),
+                self.implementations.join(" and ")
             );
-            run.check(Check::new(id, Status::Pass, message).note("the cuts", stories.join("\n")));
+            run.check(Check::new(id, Status::Pass, message).note("the cuts", summaries.join("\n")));
         }
         for (index, check) in failures.iter().enumerate() {
-            let alike =
+            let is_similar =
                 |other: &&Check| other.id == check.id && run.excuses(other) == run.excuses(check);
-            if !failures[..index].iter().any(|other| alike(&other)) {
-                let ended =
-                    format!("{} of {repeat} ended so", failures.iter().filter(alike).count());
-                let again = Rerun::Matrix { cell, peer: task.peer.clone().map(Box::new), repeat };
-                rerun::report(self.stage, check.clone().note("repeats", ended), again);
+            if !failures[..index].iter().any(|other| is_similar(&other)) {
+                let ended = format!(
+                    "{} of {repeat} repeats had this result",
+                    failures.iter().filter(is_similar).count()
+                );
+                let again =
+                    RerunTask::Matrix { cell, peer: task.peer.clone().map(Box::new), repeat };
+                rerun::report(self.context, check.clone().note("repeats", ended), again);
             }
         }
-        ended.map(|()| squares)
+        ended.map(|()| results)
     }
 
-    /// Says where in the evidence `image` now is, or why it is not.
-    fn keep(&self, image: &Content, cell: Cell, round: u32) -> String {
-        let kept = self.stage.run.evidence_dir().map_err(Error::from).and_then(|dir| {
+    /// Saves `image` in the evidence. Returns its path, or why it could not be saved, for a note.
+    fn save_image(&self, image: &FileContent, cell: MatrixCell, round: u32) -> String {
+        let kept = self.context.run.evidence_dir().map_err(Error::from).and_then(|dir| {
             let path = dir.join(format!("{}-{}.img", cell.name(), round + 1));
             File::create_new(&path)
                 .and_then(|file| write_image(image, &file))
@@ -237,184 +264,218 @@ impl Matrix<'_> {
         kept.unwrap_or_else(|error| format!("nothing: {error}"))
     }
 
-    /// The failure that `outcome` is, if it is one. Its id is the part that follows the cell's.
-    fn flaw(&self, who: &str, outcome: Outcome) -> Option<Check> {
-        match outcome {
-            Outcome::Done(_) => None,
-            Outcome::Refused(step, said) => Some(failure(
-                format!("{who}/{}", step.replace(' ', "-")),
-                &format!("with {who} the {step} failed"),
-                &said,
+    /// The failed check for `result`, if it is a failure. The caller prefixes its id with the
+    /// cell's.
+    fn to_failure(&self, driver: &str, result: AgentResult) -> Option<Check> {
+        match result {
+            AgentResult::Done(_) => None,
+            AgentResult::Failed(step, message) => Some(failed_check(
+                format!("{driver}/{}", step.replace(' ', "-")),
+                &format!("with {driver}, the {step} failed"),
+                &message,
             )),
-            Outcome::Broke(reports) => {
+            AgentResult::Crashed(reports) => {
                 let (first, others) = reports.split_first()?;
-                self.stage.tell(others, "the matrix ran");
-                Some(self.stage.failure(who, first))
+                self.context.report_kernel(others, "the matrix ran");
+                Some(self.context.failed_check(driver, first))
             }
         }
     }
 
-    /// Runs the writer on an empty volume, and cuts it off.
-    fn cut(&mut self, cell: Cell, round: u32, random: &mut Random) -> Judged<Wreck> {
-        let (due, mut acknowledged) = (LEAST_ACKNOWLEDGED + random.below(LEAST_ACKNOWLEDGED), 0);
-        let headers: Vec<Span> =
-            self.stage.description.redundant_headers.iter().map(|header| header.span()).collect();
-        self.site.load(&self.empty)?;
-        self.site.begin(Job::Write)?;
-        // The writer ends only by saying why, so until then each acknowledgement shows that it is running.
+    /// Runs the writer on an empty volume, and interrupts it as `cell` requires.
+    fn interrupt_writer(
+        &mut self,
+        cell: MatrixCell,
+        round: u32,
+        random: &mut Rng,
+    ) -> OrFailedCheck<InterruptedImage> {
+        let (due, mut acknowledged) = (MIN_ACKS + random.below(MIN_ACKS), 0);
+        let headers: Vec<ByteSpan> =
+            self.context.description.redundant_headers.iter().map(|header| header.span()).collect();
+        self.session.load(&self.empty_image)?;
+        self.session.send(AgentRequest::StartWriter)?;
+        // The writer always reports why it stops, so each acknowledgement shows it is still
+        // running.
         while !self.drive.is_stopped() {
-            match self.site.hear()? {
-                Some(Reply::Acknowledged(count)) => acknowledged = count,
-                Some(Reply::Outcome(Outcome::Broke(reports)))
-                    if cell == Cell::Panic && acknowledged >= due =>
+            match self.session.poll()? {
+                Some(AgentResponse::Acknowledged(count)) => acknowledged = count,
+                Some(AgentResponse::Finished(AgentResult::Crashed(reports)))
+                    if cell == MatrixCell::Panic && acknowledged >= due =>
                 {
-                    let (asked, others): (Vec<_>, Vec<_>) = reports
+                    let (requested, others): (Vec<_>, Vec<_>) = reports
                         .into_iter()
                         .partition(|report| report.headline.contains("sysrq triggered crash"));
-                    if asked.is_empty()
-                        && let Some(check) =
-                            self.flaw(&self.readers[0], Outcome::Broke(others.clone()))
+                    if requested.is_empty()
+                        && let Some(check) = self.to_failure(
+                            &self.implementations[0],
+                            AgentResult::Crashed(others.clone()),
+                        )
                     {
                         return Ok(Err(check));
                     }
-                    self.site.survived.extend(others);
+                    self.session.kernel_reports.extend(others);
                     break;
                 }
-                Some(Reply::Outcome(Outcome::Refused(step, said)))
-                    if step == "writer" && said.contains("(os error 28)") =>
+                Some(AgentResponse::Finished(AgentResult::Failed(step, message)))
+                    if step == "writer" && message.contains("(os error 28)") =>
                 {
-                    return Err(Error::TooSmall(said));
+                    return Err(Error::VolumeTooSmall(message));
                 }
-                Some(Reply::Outcome(outcome)) => match self.flaw(&self.readers[0], outcome) {
-                    None => break,
-                    Some(check) => {
-                        self.site.abandon();
-                        return Ok(Err(check));
+                Some(AgentResponse::Finished(result)) => {
+                    match self.to_failure(&self.implementations[0], result) {
+                        None => break,
+                        Some(check) => {
+                            self.session.kill();
+                            return Ok(Err(check));
+                        }
                     }
-                },
+                }
                 _ => continue,
             }
             match cell {
-                _ if acknowledged > due + MOST_LATE && cell != Cell::Kill => {
+                _ if acknowledged > due + MAX_EXTRA_ACKS && cell != MatrixCell::Kill => {
                     let what = match cell {
-                        Cell::Torn => {
+                        MatrixCell::Torn => {
                             "no redundant header was written. Correct `redundant-headers`"
                         }
-                        Cell::Power => {
+                        MatrixCell::Power => {
                             "nothing was written to the disk. Check that `mount` uses \"$BROWNOUT_DEVICE\""
                         }
                         _ => {
                             "the kernel did not panic when asked. Build it with MAGIC_SYSRQ_SERIAL"
                         }
                     };
-                    return Err(Error::Uncut(acknowledged, what));
+                    return Err(Error::WriterNotInterrupted(acknowledged, what));
                 }
-                // A filesystem that never flushes loses its power all the same.
-                Cell::Power if acknowledged == due + 2 => {
-                    self.drive.arm(Trigger::Write(vec![Span::ALL]))
+                // If the filesystem never flushes, cut the power at its next write instead.
+                MatrixCell::Power if acknowledged == due + 2 => {
+                    self.drive.stop_at(StopTrigger::Write(vec![ByteSpan::ALL]))
                 }
                 _ if acknowledged != due => {}
-                Cell::Kill => self.site.begin(Job::Kill)?,
-                Cell::Panic => self.site.machine().iter().for_each(|machine| machine.panic()),
-                Cell::Power => self.drive.arm(Trigger::Flush),
-                Cell::Torn => self.drive.arm(Trigger::Write(headers.clone())),
+                MatrixCell::Kill => self.session.send(AgentRequest::KillWriter)?,
+                MatrixCell::Panic => {
+                    self.session.machine().iter().for_each(|machine| machine.panic())
+                }
+                MatrixCell::Power => self.drive.stop_at(StopTrigger::Flush),
+                MatrixCell::Torn => self.drive.stop_at(StopTrigger::Write(headers.clone())),
             }
         }
-        let story =
-            |acknowledged: u64| format!("{} had been acknowledged", counted(acknowledged, "file"));
+        let summary = |acknowledged: u64| {
+            format!("{} had been acknowledged", pluralize(acknowledged, "file"))
+        };
         if !self.drive.is_stopped() {
-            return Ok(Ok(Wreck {
+            return Ok(Ok(InterruptedImage {
                 image: self.drive.content(),
                 acknowledged,
-                story: story(acknowledged),
+                summary: summary(acknowledged),
             }));
         }
-        // The writer now waits for the drive, so what it has said is all that it will.
-        let reports = self.site.machine().map_or(Ok(Vec::new()), |machine| machine.reports())?;
+        // The writer is now blocked on the stopped drive, so collect its last acknowledgements.
+        let reports =
+            self.session.machine().map_or(Ok(Vec::new()), |machine| machine.wait_for_reports())?;
         while reports.is_empty()
-            && let Some(Reply::Acknowledged(count)) = self.site.hear()?
+            && let Some(AgentResponse::Acknowledged(count)) = self.session.poll()?
         {
             acknowledged = count;
         }
-        self.site.survived.extend(reports);
-        self.site.abandon();
-        let (image, loss) = self.leavings(cell, round, &headers, random).ok_or(Error::Uncut(
+        self.session.kernel_reports.extend(reports);
+        self.session.kill();
+        let (image, loss) = self.crash_image(cell, round, &headers, random).ok_or(Error::WriterNotInterrupted(
             acknowledged,
-            "the second half of each header was zeros anyway. Shorten `redundant-headers`",
+            "the second half of the header is already zeros, so tearing it changes nothing. Shorten `redundant-headers`",
         ))?;
-        Ok(Ok(Wreck { image, acknowledged, story: format!("{}, and {loss}", story(acknowledged)) }))
+        Ok(Ok(InterruptedImage {
+            image,
+            acknowledged,
+            summary: format!("{}, and {loss}", summary(acknowledged)),
+        }))
     }
 
-    /// What the stopped drive keeps, and what it loses. The first round loses all that it can, and later ones a part.
-    /// None if a tear would change nothing.
-    fn leavings(
+    /// Builds the image that the stopped drive leaves, with a description of what was lost. In the
+    /// power cell, the first round loses every write in flight, and later rounds lose a random
+    /// subset. Returns `None` if tearing the header would change nothing.
+    fn crash_image(
         &self,
-        cell: Cell,
+        cell: MatrixCell,
         round: u32,
-        headers: &[Span],
-        random: &mut Random,
-    ) -> Option<(Content, String)> {
-        let tape = self.drive.tape(self.stage.description.atomic_unit);
-        let Cut { flushed, end, mut kept } = tape.whole();
-        let (flying, last) = (kept.len(), tape.log.entries.last().and_then(Entry::span));
+        headers: &[ByteSpan],
+        random: &mut Rng,
+    ) -> Option<(FileContent, String)> {
+        let trace = self.drive.trace(self.context.description.atomic_unit);
+        let BlockCrash { flushed, end, persisted: mut kept } = trace.lossless_crash();
+        let (in_flight, last) =
+            (kept.len(), trace.log.entries.last().and_then(WriteLogEntry::span));
         let header =
             headers.iter().find(|header| last.is_some_and(|last| header.overlap(last).is_some()));
-        if let Some(header) = header.filter(|_| cell == Cell::Torn) {
-            let mut image = tape.image(&Cut { flushed, end, kept });
-            let half = Span { start: header.start + header.len() / 2, end: header.end };
+        if let Some(header) = header.filter(|_| cell == MatrixCell::Torn) {
+            let mut image = trace.image(&BlockCrash { flushed, end, persisted: kept });
+            let half = ByteSpan { start: header.start + header.len() / 2, end: header.end };
             let is_torn = image.read(half).iter().any(|&byte| byte != 0);
             image.zero(half);
-            let loss = format!("the second half of the header at {} is zeros", header.start);
+            let loss = format!("the second half of the header at byte {} was zeroed", header.start);
             return is_torn.then_some((image, loss));
         }
-        let surely_lost = random.below(flying as u64) as usize;
+        let surely_lost = random.below(in_flight as u64) as usize;
         kept.retain(|&(index, _)| round > 0 && index != surely_lost && random.chance(50));
         let loss = format!(
-            "{} of the {} in flight did not arrive",
-            flying - kept.len(),
-            counted(flying as u64, "write")
+            "{} of the {} in flight did not reach the disk",
+            in_flight - kept.len(),
+            pluralize(in_flight as u64, "write")
         );
-        self.stage.run.count("writes_dropped_count", (flying - kept.len()) as u64);
-        Some((tape.image(&Cut { flushed, end, kept }), loss))
+        self.context.run.count("writes_dropped_count", (in_flight - kept.len()) as u64);
+        Some((trace.image(&BlockCrash { flushed, end, persisted: kept }), loss))
     }
 
-    /// Each implementation recovers its own copy, which must then satisfy the checker.
-    /// Before that the checker judges the image itself, if that should need no recovery.
-    fn judge(&mut self, cell: Cell, wreck: &Wreck) -> Judged<()> {
+    /// Has each implementation recover its own copy of the image, which must then pass the checker.
+    /// An image that should need no recovery must also pass the checker beforehand.
+    fn verify_recovery(
+        &mut self,
+        cell: MatrixCell,
+        interrupted: &InterruptedImage,
+    ) -> OrFailedCheck<()> {
         let is_consistent = match cell {
             // The volume was unmounted.
-            Cell::Kill => true,
+            MatrixCell::Kill => true,
             // Most checkers reject a journal that has not been replayed.
-            Cell::Panic | Cell::Power => self.stage.description.checks_before_recovery,
+            MatrixCell::Panic | MatrixCell::Power => {
+                self.context.description.checks_before_recovery
+            }
             // One header has been damaged on purpose.
-            Cell::Torn => false,
+            MatrixCell::Torn => false,
         };
-        if is_consistent && self.stage.description.has_checker() {
-            self.site.load(&wreck.image)?;
-            let outcome = match self.site.ask(Job::Check)? {
-                Outcome::Refused(_, said) => {
-                    Outcome::Refused("check before recovery".to_owned(), said)
+        if is_consistent && self.context.description.has_checker() {
+            self.session.load(&interrupted.image)?;
+            let result = match self.session.execute(AgentRequest::RunChecker)? {
+                AgentResult::Failed(_, message) => {
+                    AgentResult::Failed("check before recovery".to_owned(), message)
                 }
                 other => other,
             };
-            if let Some(check) = self.flaw(&self.readers[0], outcome) {
+            if let Some(check) = self.to_failure(&self.implementations[0], result) {
                 return Ok(Err(check));
             }
         }
-        for by in 0..self.readers.len() {
-            self.site.load(&wreck.image)?;
-            for job in [Job::Recover { by, acknowledged: wreck.acknowledged }, Job::Check] {
-                let outcome = self.site.ask(job)?;
-                // That is a bug of the peer's, and says nothing of the image.
-                let is_abstention = by > 0
-                    && matches!(job, Job::Recover { .. })
-                    && matches!(&outcome, Outcome::Broke(reports) if reports.iter().all(|report| !report.is_kernels));
-                if let Some(check) = self.flaw(&self.readers[by], outcome) {
-                    if !is_abstention {
+        for index in 0..self.implementations.len() {
+            self.session.load(&interrupted.image)?;
+            for request in [
+                AgentRequest::Recover {
+                    implementation: index,
+                    acknowledged: interrupted.acknowledged,
+                },
+                AgentRequest::RunChecker,
+            ] {
+                let result = self.session.execute(request)?;
+                // A crash of a userspace peer is a bug in the peer, and says nothing about the
+                // image.
+                let is_peer_crash = index > 0
+                    && matches!(request, AgentRequest::Recover { .. })
+                    && matches!(&result, AgentResult::Crashed(reports) if reports.iter().all(|report| !report.is_from_kernel));
+                if let Some(check) = self.to_failure(&self.implementations[index], result) {
+                    if !is_peer_crash {
                         return Ok(Err(check));
                     }
                     let message = format!(
-                        "the peer gave no opinion: {}. Give another --peer, or --peer none",
+                        "the peer implementation crashed or hung, so it could not verify the image: {}. Use another --peer, or --peer none",
                         check.message
                     );
                     return Ok(Err(Check { status: Status::CouldNotRun, message, ..check }));

@@ -1,38 +1,41 @@
-//! What the engine tells its supervisor: a line of JSON each.
+//! The messages between the engine and the supervisor. The engine sends one line of JSON for each.
 
 use std::path::PathBuf;
 
 use brownout_base::Check;
-use brownout_sys::LoopId;
+use brownout_sys::LoopDeviceId;
 use serde::{Deserialize, Serialize};
 
-use crate::sharing::Line;
+use crate::sharding::StoredUnitResult;
 
-/// The one line that goes the other way: enough has been found.
+/// The supervisor's only message to the engine: stop, because the finding limit is reached.
 pub(crate) const STOP: &str = "stop";
 
+/// A message from the engine process to the supervisor.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Message {
+pub(crate) enum FsMessage {
     Check(Check),
-    /// A failure, and a directory of files for the evidence.
+    /// A failed check, and a directory of files to copy into the evidence.
     Finding(Check, PathBuf),
-    /// A failure in the unit with this number, as it is before shrinking. The supervisor reports it
-    /// only if the run ends before `Settled` follows.
-    Seen(u64, Check),
-    /// The failure in the unit with this number has been reported, or repeats one that has.
-    Settled(u64),
+    /// A failure in the work unit with this number, before shrinking. The supervisor reports it
+    /// only if the run ends before `ShrinkDone` arrives.
+    Unshrunk(u64, Check),
+    /// The failure in the work unit with this number has been reported, or is a duplicate.
+    ShrinkDone(u64),
     Note(String, String),
     Count(String, u64),
-    Result(Line),
-    /// This shard has had no unit.
-    Idle,
-    Attached(LoopId),
-    /// The controls have held, so what goes wrong from now on is the filesystem's doing.
-    Trusted,
-    /// A stage begins, of so many units if that is known.
-    Doing(String, Option<u64>),
-    /// The engine is getting on, and this many more units are done.
-    Pulse(u64),
-    /// The last. It holds why the run could not go on.
+    /// A line to append to `results.jsonl`.
+    Result(StoredUnitResult),
+    /// This shard had no work to do.
+    IdleShard,
+    /// The engine attached a loop device, which must be gone when the run ends.
+    LoopAttached(LoopDeviceId),
+    /// The controls have passed, so later failures are blamed on the filesystem.
+    ControlsPassed,
+    /// A phase begins: its description, and its number of work units if that is known.
+    Phase(String, Option<u64>),
+    /// The engine is making progress, and has finished this many more work units.
+    Heartbeat(u64),
+    /// The engine's last message. It holds the error that stopped the run, if any.
     Finished(Option<String>),
 }

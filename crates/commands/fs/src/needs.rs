@@ -1,61 +1,65 @@
-//! What a plan needs in its guest.
+//! Lists the kernel modules, programs and files that a plan needs inside its guest.
 
-use brownout_block::Filesystem;
-use brownout_vm::Needs;
+use brownout_block::FsSpec;
+use brownout_vm::GuestNeeds;
 
-use crate::manifest::Manifest;
-use crate::tree::REFERENCES;
-use crate::{Error, Peer, Plan, Task, TreeTask};
+use crate::manifest::FixtureManifest;
+use crate::tree::REFERENCE_FILESYSTEMS;
+use crate::{Error, FsPlan, FsTask, RoundtripPeer, TreeTask};
 
-pub(crate) fn needs(plan: &Plan) -> Result<Needs, Error> {
-    let (description, mut needs) = (plan.filesystem.describe()?, Needs::default());
-    needs.describe(&description);
-    needs.helpers = match plan.task {
-        Task::Fuzz(_) | Task::Matrix(_) | Task::Boot => vec!["virtio_blk"],
-        Task::Crash(_) | Task::Log(_) | Task::Errors(_) => vec!["loop", "fuse"],
+pub(crate) fn guest_needs(plan: &FsPlan) -> Result<GuestNeeds, Error> {
+    let (description, mut needs) = (plan.filesystem.description()?, GuestNeeds::default());
+    needs.add_description(&description);
+    needs.helper_modules = match plan.task {
+        FsTask::Fuzz(_) | FsTask::Matrix(_) | FsTask::Boot => vec!["virtio_blk"],
+        FsTask::Crash(_) | FsTask::Log(_) | FsTask::Errors(_) => vec!["loop", "fuse"],
         _ => vec!["loop"],
     };
     match &plan.task {
-        Task::Log(task) => {
+        FsTask::Log(task) => {
             needs.files.extend(task.image.iter().chain([&task.log]).cloned());
             needs.commands.extend(task.check.clone());
         }
-        Task::Fixtures(task) => {
+        FsTask::Fixtures(task) => {
             for path in &task.manifests {
-                needs.files.extend([path.clone(), task.image_of(path, &Manifest::load(path)?)]);
+                needs
+                    .files
+                    .extend([path.clone(), task.image_path(path, &FixtureManifest::load(path)?)]);
             }
-            // Those that exist must be seen, to be refused.
+            // Copy in any output file that already exists, so the guest refuses to overwrite it.
             needs
                 .files
-                .extend(task.from.iter().cloned().chain(task.outputs().into_iter().flatten()));
+                .extend(task.from.iter().cloned().chain(task.output_paths().into_iter().flatten()));
         }
-        Task::Roundtrip(Some(Peer::Described(peer))) => needs.describe(&peer.describe()?),
-        Task::Roundtrip(Some(Peer::Commands { read, write })) => {
+        FsTask::Roundtrip(Some(RoundtripPeer::Described(peer))) => {
+            needs.add_description(&peer.description()?)
+        }
+        FsTask::Roundtrip(Some(RoundtripPeer::Commands { read, write })) => {
             needs.commands.extend(write.iter().chain([read]).cloned());
         }
-        Task::Roundtrip(None) => {
+        FsTask::Roundtrip(None) => {
             if let Some(name) = &description.peer {
-                needs.described(&Filesystem::find(name)?)?;
+                needs.add_filesystem(&FsSpec::find(name)?)?;
             }
         }
-        Task::Tree(TreeTask::Copy(dir)) => {
+        FsTask::Tree(TreeTask::Copy(dir)) => {
             needs.files.push(dir.clone());
-            for name in REFERENCES {
-                needs.described(&Filesystem::find(name)?)?;
+            for name in REFERENCE_FILESYSTEMS {
+                needs.add_filesystem(&FsSpec::find(name)?)?;
             }
         }
-        Task::Run(words) => needs.commands.extend(words.iter().flat_map(|word| {
+        FsTask::Run(argv) => needs.commands.extend(argv.iter().flat_map(|arg| {
             // An argument may be a script, as after `sh -c`.
-            [word.clone(), brownout_report::command_line([word.as_str()])]
+            [arg.clone(), brownout_report::command_line([arg.as_str()])]
         })),
-        Task::Matrix(task) => {
+        FsTask::Matrix(task) => {
             task.peer
                 .iter()
-                .try_for_each(|peer| peer.describe().map(|peer| needs.describe(&peer)))?;
+                .try_for_each(|peer| peer.description().map(|peer| needs.add_description(&peer)))?;
         }
-        Task::Boot => needs.commands.push("mount".to_owned()),
-        Task::Full => needs.commands.push("sync".to_owned()),
-        Task::Crash(_) | Task::Errors(_) | Task::Tree(_) | Task::Fuzz(_) => {}
+        FsTask::Boot => needs.commands.push("mount".to_owned()),
+        FsTask::Full => needs.commands.push("sync".to_owned()),
+        FsTask::Crash(_) | FsTask::Errors(_) | FsTask::Tree(_) | FsTask::Fuzz(_) => {}
     }
     Ok(needs)
 }

@@ -1,53 +1,53 @@
-//! What the user asked for.
+//! The plan of a run, and the options of each `fs` subcommand.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_block::Filesystem;
+use brownout_block::FsSpec;
 use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
-use crate::manifest::Manifest;
-use crate::{Cell, Change, Limits, Share, Steps};
+use crate::manifest::FixtureManifest;
+use crate::{BudgetOptions, ByteMutation, FsWorkload, MatrixCell, WorkAssignment};
 
 /// The options of `brownout fs`.
 #[derive(Clone, Debug)]
 pub struct FsOptions {
-    /// What one run does.
-    pub plan: Plan,
-    /// How many runs there are. Each has the next seed.
+    /// The plan of the first run.
+    pub plan: FsPlan,
+    /// The number of runs. Each run uses the previous run's seed plus one.
     pub repeat: u32,
-    /// Where to make scratch space, if not with the temporary files.
+    /// The parent of the scratch directory. The default is the system's temporary directory.
     pub scratch: Option<PathBuf>,
 }
 
-/// One run.
+/// Everything needed to run one `fs` subcommand once, on the host or in a guest.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Plan {
-    /// What is tested.
-    pub filesystem: Filesystem,
-    /// How.
-    pub task: Task,
-    /// What decides every random choice.
+pub struct FsPlan {
+    /// The filesystem under test.
+    pub filesystem: FsSpec,
+    /// The subcommand and its options.
+    pub task: FsTask,
+    /// The seed of every random choice.
     pub seed: u64,
-    /// How many volumes or writers work at once.
+    /// The number of volumes or writers that work in parallel.
     pub jobs: usize,
-    /// Where it runs, if not on this machine.
+    /// The guest to run in, or `None` to run on the host.
     pub guest: Option<GuestOptions>,
-    /// Which units of the task it does.
-    pub share: Share,
+    /// The part of the task that this run does, if it is a shard or is resumed.
+    pub assignment: WorkAssignment,
 }
 
-/// A subcommand, and its own options.
+/// An `fs` subcommand and its options.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the subcommands' help says it")]
-pub enum Task {
+#[allow(missing_docs, reason = "documented in the subcommands' help")]
+pub enum FsTask {
     Crash(CrashTask),
     Log(LogTask),
     Errors(CrashTask),
     Full,
     Fixtures(FixturesTask),
-    Roundtrip(Option<Peer>),
+    Roundtrip(Option<RoundtripPeer>),
     Tree(TreeTask),
     Run(Vec<String>),
     Fuzz(FuzzTask),
@@ -55,8 +55,8 @@ pub enum Task {
     Boot,
 }
 
-impl Task {
-    /// How the ids of its checks start.
+impl FsTask {
+    /// The subcommand's name, which is also the prefix of its check ids.
     pub fn name(&self) -> &'static str {
         match self {
             Self::Crash(_) | Self::Log(_) => "crash",
@@ -73,29 +73,29 @@ impl Task {
     }
 }
 
-/// Workloads on a recorded disk.
+/// The options of `fs crash` and `fs errors`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct CrashTask {
-    /// How many states to check, if not the usual number.
+    /// The maximum number of states to check, if the user set it.
     pub max_states: Option<u64>,
-    /// All sequences of up to this many operations, in the place of the usual mixture.
+    /// Run every sequence of up to this many operations, instead of the default workloads.
     pub length: Option<u32>,
-    /// The one workload to run.
-    pub workload: Option<Steps>,
-    /// The name of a model, in the place of the description's.
+    /// Run only this workload.
+    pub workload: Option<FsWorkload>,
+    /// The name of a persistence model that overrides the description's model.
     pub model: Option<String>,
-    /// How many power cuts in a row.
+    /// The maximum number of consecutive power cuts. Each after the first interrupts a recovery.
     pub depth: u32,
-    /// How long each write takes.
+    /// The simulated duration of each disk write.
     pub latency: Duration,
-    /// How long the run may take, and how much it must cover.
+    /// The time limit and the required coverage.
     #[serde(default)]
-    pub limits: Limits,
+    pub limits: BudgetOptions,
 }
 
-/// A log that another tool recorded.
+/// The options of `fs crash --log`, which tests a write log recorded by another tool.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the options' help says it")]
+#[allow(missing_docs, reason = "documented in the options' help")]
 pub struct LogTask {
     pub log: PathBuf,
     pub image: Option<PathBuf>,
@@ -103,75 +103,78 @@ pub struct LogTask {
     pub check: Option<String>,
     pub max_states: Option<u64>,
     #[serde(default)]
-    pub limits: Limits,
+    pub limits: BudgetOptions,
 }
 
-/// With no manifests, a fixture is made and verified.
+/// The options of `fs fixtures`. If `manifests` is empty, it creates and verifies a new fixture.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the options' help says it")]
+#[allow(missing_docs, reason = "documented in the options' help")]
 pub struct FixturesTask {
     pub manifests: Vec<PathBuf>,
     pub image_dir: Option<PathBuf>,
-    pub write: Option<PathBuf>,
+    pub save: Option<PathBuf>,
     pub from: Option<PathBuf>,
 }
 
 impl FixturesTask {
-    /// Where the image is of the `manifest` at `path`.
-    pub(crate) fn image_of(&self, path: &Path, manifest: &Manifest) -> PathBuf {
+    /// The path of the image that `manifest` describes. `path` is the manifest's own path.
+    pub(crate) fn image_path(&self, path: &Path, manifest: &FixtureManifest) -> PathBuf {
         let stem = path.file_stem().unwrap_or_default().to_string_lossy();
         let dir = self.image_dir.as_deref().or(path.parent()).unwrap_or(Path::new(""));
         dir.join(format!("{}.img", manifest.image.as_deref().unwrap_or(&stem)))
     }
 
-    /// The image and the manifest that it writes.
-    pub(crate) fn outputs(&self) -> Option<[PathBuf; 2]> {
-        let stem = self.write.as_ref()?.as_os_str();
-        Some([".img", ".manifest"].map(|ending| [stem, ending.as_ref()].join("".as_ref()).into()))
+    /// The paths of the image and the manifest that `--save` writes.
+    pub(crate) fn output_paths(&self) -> Option<[PathBuf; 2]> {
+        let stem = self.save.as_ref()?.as_os_str();
+        Some(
+            [".img", ".manifest"]
+                .map(|extension| [stem, extension.as_ref()].join("".as_ref()).into()),
+        )
     }
 }
 
-/// Damaged images.
+/// The options of `fs fuzz`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the options' help says it")]
+#[allow(missing_docs, reason = "documented in the options' help")]
 pub struct FuzzTask {
     pub images: u64,
     pub index: Option<u64>,
     pub writes: bool,
     pub checker: bool,
     pub from: Option<PathBuf>,
-    /// Those of the one image to try.
-    pub changes: Option<Vec<Change>>,
+    /// For a replay: the mutations to apply, instead of generated ones.
+    pub changes: Option<Vec<ByteMutation>>,
 }
 
-/// The crash matrix.
+/// The options of `fs matrix`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the options' help says it")]
+#[allow(missing_docs, reason = "documented in the options' help")]
 pub struct MatrixTask {
     /// The cells that the user asked for. With none, every cell that applies runs.
-    pub cells: Vec<Cell>,
-    pub peer: Option<Filesystem>,
+    pub cells: Vec<MatrixCell>,
+    pub peer: Option<FsSpec>,
 }
 
-/// The other implementation of a round trip.
+/// The second implementation of the filesystem in `fs roundtrip`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub enum Peer {
-    /// One that is mounted here.
-    Described(Filesystem),
-    /// The user's commands, each of which prints the MD5 of files.
+pub enum RoundtripPeer {
+    /// A driver that brownout mounts from its description.
+    Described(FsSpec),
+    /// The user's commands, which access the image and print MD5 hashes as `md5sum` does.
     Commands {
-        /// Lists all that the image holds.
+        /// The command that lists every file in the image.
         read: String,
-        /// Adds files to it, and lists them.
+        /// The command that adds files to the image and lists them.
         write: Option<String>,
     },
 }
 
-/// Many files.
+/// The source of the files in `fs tree`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum TreeTask {
-    /// This many are made.
+    /// Generate this many files.
     Generate(u64),
-    /// Those of this directory are copied.
+    /// Copy this directory.
     Copy(PathBuf),
 }

@@ -1,93 +1,95 @@
-//! A process that touches the filesystem, on this machine or in a guest.
+//! The supervisor's handle to an engine or agent process, on the host or in a guest.
 
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use brownout_process::{Delegate, Output};
-use brownout_sys::{Ending, interrupt};
-use brownout_vm::{Heard, Machine};
+use brownout_process::{CapturedOutput, Subprocess};
+use brownout_sys::{ProcessExit, interrupt};
+use brownout_vm::{PollResult, Vm};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::Error;
 
-/// A command that is out of time is reported by the process, which needs a moment for that.
-const GRACE: Duration = Duration::from_secs(2);
+/// Extra time for the child to report that one of its own commands timed out.
+const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
-/// One whose messages are `M`.
-pub(crate) enum Remote<'g, M> {
-    Host { process: Delegate<M>, heard: Instant, limit: Duration },
-    Guest { machine: Box<Machine<'g>>, said: Output },
+/// A child process, on the host or in a guest, that sends messages of type `M`.
+pub(crate) enum RemoteProcess<'g, M> {
+    Host { process: Subprocess<M>, last_message: Instant, timeout: Duration },
+    Guest { machine: Box<Vm<'g>>, output: CapturedOutput },
 }
 
-pub(crate) enum Word<M> {
+/// The result of polling a [`RemoteProcess`].
+pub(crate) enum RemoteEvent<M> {
     Message(M),
-    Nothing,
-    /// The one on this machine, which has this id, has been silent for too long.
+    Pending,
+    /// The host process with this pid has been silent for longer than its timeout.
     Hung(u32),
-    /// Its guest has died or hung, as the machine's reports say.
-    Down,
-    /// It has ended in its guest, and had printed this.
-    Ended(Ending, String),
+    /// The guest has crashed or hung. Its kernel reports give the cause.
+    GuestDown,
+    /// The process exited inside its guest, after printing this text.
+    Exited(ProcessExit, String),
 }
 
-impl<'g, M: DeserializeOwned + Send + 'static> Remote<'g, M> {
-    /// Starts the hidden command `job`, in `machine` if there is one. It has hung when it is silent for `limit`.
+impl<'g, M: DeserializeOwned + Send + 'static> RemoteProcess<'g, M> {
+    /// Starts the hidden `subcommand`, in `machine` if there is one, and sends it `plan`. The child
+    /// counts as hung once it has been silent for `timeout`.
     pub(crate) fn start(
-        machine: Option<Machine<'g>>,
-        job: &str,
+        machine: Option<Vm<'g>>,
+        subcommand: &str,
         plan: &impl Serialize,
-        limit: Duration,
+        timeout: Duration,
     ) -> Result<Self, Error> {
-        let limit = limit + GRACE;
+        let timeout = timeout + GRACE_PERIOD;
         let Some(mut machine) = machine else {
             return Ok(Self::Host {
-                process: Delegate::start(job, plan)?,
-                heard: Instant::now(),
-                limit,
+                process: Subprocess::spawn(subcommand, plan)?,
+                last_message: Instant::now(),
+                timeout,
             });
         };
-        machine.start(vec![job.to_owned()], Vec::new(), limit);
-        machine.say(&serde_json::to_string(plan).map_err(std::io::Error::from)?);
-        Ok(Self::Guest { machine: Box::new(machine), said: Output::default() })
+        machine.spawn_brownout(vec![subcommand.to_owned()], Vec::new(), timeout);
+        machine.send(&serde_json::to_string(plan).map_err(std::io::Error::from)?);
+        Ok(Self::Guest { machine: Box::new(machine), output: CapturedOutput::default() })
     }
 
-    pub(crate) fn say(&mut self, line: &str) {
+    pub(crate) fn send(&mut self, line: &str) {
         match self {
-            Self::Host { process, heard, .. } => {
-                process.say(line);
-                *heard = Instant::now();
+            Self::Host { process, last_message, .. } => {
+                process.send(line);
+                *last_message = Instant::now();
             }
-            Self::Guest { machine, .. } => machine.say(line),
+            Self::Guest { machine, .. } => machine.send(line),
         }
     }
 
-    pub(crate) fn machine(&mut self) -> Option<&mut Machine<'g>> {
+    pub(crate) fn machine(&mut self) -> Option<&mut Vm<'g>> {
         if let Self::Guest { machine, .. } = self { Some(machine) } else { None }
     }
 
-    /// What it does next, if that is soon.
-    pub(crate) fn hear(&mut self) -> Result<Word<M>, Error> {
-        if interrupt::requested() {
+    /// Waits briefly for the child's next message or change of state.
+    pub(crate) fn poll(&mut self) -> Result<RemoteEvent<M>, Error> {
+        if interrupt::is_requested() {
             return Err(Error::Interrupted);
         }
         Ok(match self {
-            Self::Host { process, heard, limit } => match process.hear()? {
+            Self::Host { process, last_message, timeout } => match process.receive()? {
                 Some(message) => {
-                    *heard = Instant::now();
-                    Word::Message(message)
+                    *last_message = Instant::now();
+                    RemoteEvent::Message(message)
                 }
-                None if heard.elapsed() < *limit => Word::Nothing,
-                None => Word::Hung(process.id()),
+                None if last_message.elapsed() < *timeout => RemoteEvent::Pending,
+                None => RemoteEvent::Hung(process.id()),
             },
-            Self::Guest { machine, said } => match machine.hear()? {
-                Heard::Line(line) => match serde_json::from_str(&line) {
-                    Ok(message) => Word::Message(message),
-                    Err(_) => writeln!(said, "{line}").map(|()| Word::Nothing)?,
+            Self::Guest { machine, output } => match machine.receive()? {
+                PollResult::Line(line) => match serde_json::from_str(&line) {
+                    Ok(message) => RemoteEvent::Message(message),
+                    Err(_) => writeln!(output, "{line}").map(|()| RemoteEvent::Pending)?,
                 },
-                Heard::Ended(ending) => Word::Ended(ending, said.text()),
-                Heard::Nothing => Word::Nothing,
-                Heard::Down => Word::Down,
+                PollResult::Exited(exit) => RemoteEvent::Exited(exit, output.text()),
+                PollResult::Pending => RemoteEvent::Pending,
+                PollResult::Down => RemoteEvent::GuestDown,
             },
         })
     }

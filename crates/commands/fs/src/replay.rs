@@ -1,16 +1,17 @@
-//! Runs stored findings again.
+//! `brownout replay` for the findings of `fs`.
 
 use std::path::PathBuf;
 
 use brownout_report::{Evidence, Run};
 use brownout_vm::GuestOptions;
 
-use crate::{Error, FsOptions, Plan, crash, fuzz, rerun};
+use crate::{Error, FsOptions, FsPlan, crash, fuzz, rerun};
 
-/// Tries stored findings on the filesystem as it is now: in `guest`, or else where they were found. With no `number`, all are.
+/// Replays the finding `number`, or every finding, against the current driver. `guest` overrides
+/// the guest that was stored with the finding.
 ///
 /// # Errors
-/// Why a replay came to no verdict.
+/// If the evidence cannot be read, or the replay stops before it has a verdict.
 pub fn replay(
     evidence: &Evidence,
     number: Option<u32>,
@@ -29,15 +30,16 @@ pub fn replay(
                 )?;
             }
             let stored = match json["schema"].as_str() {
-                Some(rerun::SCHEMA) => rerun::stored_plan(json),
-                Some(fuzz::SCHEMA) => fuzz::stored_plan(json, evidence.dir()).map(|plan| (plan, 1)),
-                _ => crash::stored_plan(json).map(|plan| (plan, 1)),
+                Some(rerun::SCHEMA) => rerun::replay_plan(json),
+                Some(fuzz::SCHEMA) => fuzz::replay_plan(json, evidence.dir()).map(|plan| (plan, 1)),
+                _ => crash::replay_plan(json).map(|plan| (plan, 1)),
             };
-            let (plan, repeat) = stored
-                .map_err(|cause| Error::Replay(format!("the finding is damaged: {cause}")))?;
+            let (plan, repeat) = stored.map_err(|cause| {
+                Error::Replay(format!("the stored finding is corrupt: {cause}"))
+            })?;
             run.note("replaying", format!("{} on {}", check.id, plan.filesystem.given));
-            let plan = Plan { guest: guest.clone().or(plan.guest), ..plan };
-            crate::fs(&FsOptions { plan, repeat, scratch: scratch.clone() }, run)
+            let plan = FsPlan { guest: guest.clone().or(plan.guest), ..plan };
+            crate::run_fs(&FsOptions { plan, repeat, scratch: scratch.clone() }, run)
         })
     })
 }

@@ -1,40 +1,40 @@
-//! Findings that are replayed by doing again all that led to them: a cell of the matrix, or a boot.
+//! Replay data for `fs matrix` and `fs boot`, whose findings are replayed by repeating the test.
 
 use brownout_base::{Check, Status};
-use brownout_block::Filesystem;
+use brownout_block::FsSpec;
 use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
-use crate::site::Stage;
-use crate::{Cell, MatrixTask, Plan, Share, Task};
+use crate::agent_session::FsContext;
+use crate::{FsPlan, FsTask, MatrixCell, MatrixTask, WorkAssignment};
 
 pub(crate) const SCHEMA: &str = "brownout.fs-rerun/1";
 
-/// What is done again.
+/// The test to repeat in order to replay a finding.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub(crate) enum Rerun {
+pub(crate) enum RerunTask {
     Boot,
-    Matrix { cell: Cell, peer: Option<Box<Filesystem>>, repeat: u32 },
+    Matrix { cell: MatrixCell, peer: Option<Box<FsSpec>>, repeat: u32 },
 }
 
-/// What a finding keeps in order to be replayed.
+/// The replay data of a finding of `fs matrix` or `fs boot`.
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredRerun {
     schema: String,
-    filesystem: Filesystem,
+    filesystem: FsSpec,
     guest: Option<GuestOptions>,
     seed: u64,
-    task: Rerun,
+    task: RerunTask,
 }
 
-/// Reports `check`. If it is a failure that was not expected, `replay` will do `task`.
-pub(crate) fn report(stage: &Stage<'_>, check: Check, task: Rerun) {
-    let (plan, run) = (stage.plan, stage.run);
+/// Reports `check`. An unexpected failure also gets replay data that repeats `task`.
+pub(crate) fn report(context: &FsContext<'_>, check: Check, task: RerunTask) {
+    let (plan, run) = (context.plan, context.run);
     if check.status != Status::Fail || run.excuses(&check) {
         return run.check(check);
     }
-    let stored = Stored {
+    let stored = StoredRerun {
         schema: SCHEMA.to_owned(),
         filesystem: plan.filesystem.clone(),
         guest: plan.guest.clone(),
@@ -47,14 +47,17 @@ pub(crate) fn report(stage: &Stage<'_>, check: Check, task: Rerun) {
     });
 }
 
-/// The plan that replays the finding `json`, and its number of repeats.
-pub(crate) fn stored_plan(json: serde_json::Value) -> serde_json::Result<(Plan, u32)> {
-    let Stored { filesystem, guest, seed, task, .. } = serde_json::from_value(json)?;
+/// Parses a finding's replay data into a plan and a number of repeats.
+pub(crate) fn replay_plan(json: serde_json::Value) -> serde_json::Result<(FsPlan, u32)> {
+    let StoredRerun { filesystem, guest, seed, task, .. } = serde_json::from_value(json)?;
     let (task, repeat) = match task {
-        Rerun::Boot => (Task::Boot, 1),
-        Rerun::Matrix { cell, peer, repeat } => {
-            (Task::Matrix(MatrixTask { cells: vec![cell], peer: peer.map(|peer| *peer) }), repeat)
+        RerunTask::Boot => (FsTask::Boot, 1),
+        RerunTask::Matrix { cell, peer, repeat } => {
+            (FsTask::Matrix(MatrixTask { cells: vec![cell], peer: peer.map(|peer| *peer) }), repeat)
         }
     };
-    Ok((Plan { filesystem, task, seed, jobs: 1, guest, share: Share::default() }, repeat))
+    Ok((
+        FsPlan { filesystem, task, seed, jobs: 1, guest, assignment: WorkAssignment::default() },
+        repeat,
+    ))
 }

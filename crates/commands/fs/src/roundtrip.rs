@@ -1,139 +1,143 @@
-//! `fs roundtrip`: what one implementation writes another reads, and the reverse.
+//! `fs roundtrip`: two implementations of a filesystem must each read what the other wrote.
 
-mod parts;
+mod features;
 
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::path::Path;
 
 use brownout_base::Status;
-use brownout_block::{Disk, Filesystem, Volume};
+use brownout_block::{FsSpec, ImageDisk, Volume};
 
-use crate::engine::{Engine, count, doing, say};
-use crate::error::During;
-use crate::manifest::{Claim, Digest, Manifest};
-use crate::sample::{SAMPLE_BYTES, Scribe};
-use crate::{Error, Peer};
+use crate::engine::{FsEngine, begin_phase, count, report_status};
+use crate::error::StepContext;
+use crate::manifest::{FixtureManifest, ManifestClaim, Md5Digest};
+use crate::sample::{SAMPLE_BYTES, SampleWriter};
+use crate::{Error, RoundtripPeer};
 
-pub(crate) fn roundtrip(engine: &Engine, peer: Option<&Peer>) -> Result<(), Error> {
+pub(crate) fn roundtrip(engine: &FsEngine, peer: Option<&RoundtripPeer>) -> Result<(), Error> {
     let description = &engine.description;
-    let usual = |name: &String| {
-        Filesystem::find(name).map(|found| {
-            Peer::Described(Filesystem { limit: engine.plan.filesystem.limit, ..found })
+    let find_peer = |name: &String| {
+        FsSpec::find(name).map(|found| {
+            RoundtripPeer::Described(FsSpec { limit: engine.plan.filesystem.limit, ..found })
         })
     };
     let peer =
-        peer.cloned().map(Ok).or_else(|| description.peer.as_ref().map(usual)).transpose()?;
+        peer.cloned().map(Ok).or_else(|| description.peer.as_ref().map(find_peer)).transpose()?;
     if peer.is_none() && description.subvolumes.is_none() && description.devices.is_none() {
-        return Err(Error::Empty(format!(
-            "{} has no peer, subvolumes or devices. Give --peer or --peer-read",
+        return Err(Error::NothingToTest(format!(
+            "{} has no peer, subvolumes or devices. Use --peer or --peer-read",
             description.name
         )));
     }
-    doing("trying the controls", None);
-    let (path, size) = (engine.dock.path("image"), engine.size(4 * SAMPLE_BYTES));
+    begin_phase("running the controls", None);
+    let (path, size) = (engine.sandbox.unique_path("image"), engine.volume_size(4 * SAMPLE_BYTES));
     let mut volume = Volume::new(
-        &engine.dock,
+        &engine.sandbox,
         &engine.plan.filesystem,
-        vec![Disk::create(&engine.dock, &path, size)?],
+        vec![ImageDisk::create(&engine.sandbox, &path, size)?],
     )?;
     volume.format()?;
-    engine.try_out(&mut volume)?;
+    engine.mount_control(&mut volume)?;
     match &peer {
-        Some(Peer::Described(other)) => with_described(engine, volume, other)?,
-        Some(Peer::Commands { read, write }) => {
-            engine.trust();
-            engine.attempt("roundtrip/peer", || {
-                with_commands(engine, volume, &path, read, write.as_deref())
+        Some(RoundtripPeer::Described(other)) => with_described_peer(engine, volume, other)?,
+        Some(RoundtripPeer::Commands { read, write }) => {
+            engine.finish_controls();
+            engine.run_part("roundtrip/peer", || {
+                with_peer_commands(engine, volume, &path, read, write.as_deref())
             })?;
         }
         None => {
-            engine.trust();
-            say(
+            engine.finish_controls();
+            report_status(
                 "roundtrip/peer",
                 Status::Skipped,
-                "no other implementation reads the volume. Give --peer or --peer-read",
+                "there is no second implementation to read the volume. Use --peer or --peer-read",
             );
         }
     }
     if let Some(commands) = &description.subvolumes {
-        engine.attempt("roundtrip/subvolumes", || parts::subvolumes(engine, commands))?;
+        engine.run_part("roundtrip/subvolumes", || features::test_subvolumes(engine, commands))?;
     }
     description.devices.as_ref().map_or(Ok(()), |devices| {
-        engine.attempt("roundtrip/devices", || parts::devices(engine, devices.count))
+        engine.run_part("roundtrip/devices", || features::test_devices(engine, devices.count))
     })
 }
 
-/// Mounts `volume`, has `write` change it, and returns its manifest once it is unmounted and checked.
-fn written(
+/// Mounts `volume`, calls `write`, unmounts it and runs the checker. Returns the manifest of what
+/// the volume should now contain.
+fn write_files(
     volume: &mut Volume,
     key: u64,
-    write: impl FnOnce(&mut Scribe) -> std::io::Result<()>,
-) -> Result<Manifest, Error> {
+    write: impl FnOnce(&mut SampleWriter) -> std::io::Result<()>,
+) -> Result<FixtureManifest, Error> {
     volume.mount()?;
-    let mut scribe = Scribe::new(&volume.dir, key);
-    write(&mut scribe).during("write")?;
-    let manifest = scribe.manifest()?;
+    let mut files = SampleWriter::new(&volume.dir, key);
+    write(&mut files).during("write")?;
+    let manifest = files.manifest()?;
     volume.unmount()?;
-    volume.check()?;
+    volume.run_checker()?;
     Ok(manifest)
 }
 
-/// Holds `volume` to `manifest` from the media, and then has it checked.
-fn verified(volume: &mut Volume, manifest: &Manifest) -> Result<(), Error> {
-    volume.disks.iter().try_for_each(Disk::settle)?;
+/// Mounts `volume` with nothing cached, verifies it against `manifest`, and runs the checker.
+fn verify_volume(volume: &mut Volume, manifest: &FixtureManifest) -> Result<(), Error> {
+    volume.disks.iter().try_for_each(ImageDisk::flush_cache)?;
     volume.mount()?;
     manifest.verify(&volume.dir, "comparison")?;
     volume.unmount()?;
     count("files_verified_count", manifest.hashes().count() as u64);
-    Ok(volume.check()?)
+    Ok(volume.run_checker()?)
 }
 
-fn with_described(engine: &Engine, mut ours: Volume, other: &Filesystem) -> Result<(), Error> {
-    let mut theirs = Volume::new(&engine.dock, other, std::mem::take(&mut ours.disks))?;
+/// Runs the round trip with a peer that brownout mounts from its description.
+fn with_described_peer(engine: &FsEngine, mut ours: Volume, other: &FsSpec) -> Result<(), Error> {
+    let mut theirs = Volume::new(&engine.sandbox, other, std::mem::take(&mut ours.disks))?;
     if theirs.description.is_writable() {
-        // On a volume of its own, so that a peer that cannot work at all is not taken for a finding.
-        let disk = Disk::in_memory(&engine.dock, theirs.description.minimum_size)?;
-        let mut own = Volume::new(&engine.dock, other, vec![disk])?;
+        // Try the peer on its own volume first, so that a broken peer is not reported as a finding.
+        let disk = ImageDisk::in_memory(&engine.sandbox, theirs.description.minimum_size)?;
+        let mut own = Volume::new(&engine.sandbox, other, vec![disk])?;
         own.format().and_then(|()| own.mount()).and_then(|()| own.unmount())?;
-        engine.try_checker(&mut own, "control/peer-checker")?;
+        engine.checker_control(&mut own, "control/peer-checker")?;
     }
-    engine.trust();
-    let (seed, both) = (engine.plan.seed, ours.description.shared_with(&theirs.description));
+    engine.finish_controls();
+    let (seed, both) = (engine.plan.seed, ours.description.intersect(&theirs.description));
     let mut has_sample = false;
-    for way in ["there", "back"] {
+    for direction in ["there", "back"] {
         let (writer, reader) =
-            if way == "there" { (&mut ours, &mut theirs) } else { (&mut theirs, &mut ours) };
-        let (id, story) = (
-            format!("roundtrip/{way}"),
+            if direction == "there" { (&mut ours, &mut theirs) } else { (&mut theirs, &mut ours) };
+        let (id, activity) = (
+            format!("roundtrip/{direction}"),
             format!("{} writes and {} reads", writer.description.name, reader.description.name),
         );
-        if !writer.description.is_writable() || (way == "back" && !has_sample) {
-            say(
+        if !writer.description.is_writable() || (direction == "back" && !has_sample) {
+            report_status(
                 id,
-                Status::untried(writer.description.is_writable()),
-                format!("{story}: that needs a peer that can write, and that has read the volume"),
+                Status::not_run(writer.description.is_writable()),
+                format!(
+                    "{activity}: not tested, because it needs a peer that can write and that has read the volume correctly"
+                ),
             );
             continue;
         }
-        doing(&story, None);
+        begin_phase(&activity, None);
         writer.disks.append(&mut reader.disks);
-        engine.attempt(&id, || {
+        engine.run_part(&id, || {
             let manifest =
-                written(writer, seed.wrapping_add(u64::from(has_sample) << 32), |scribe| {
+                write_files(writer, seed.wrapping_add(u64::from(has_sample) << 32), |files| {
                     if has_sample {
-                        scribe.edit("there")?;
+                        files.edit_tree("there")?;
                     }
-                    scribe.sample(way, &both)
+                    files.write_tree(direction, &both)
                 })?;
             reader.disks.append(&mut writer.disks);
-            verified(reader, &manifest)?;
+            verify_volume(reader, &manifest)?;
             has_sample = true;
-            say(
+            report_status(
                 &id,
                 Status::Pass,
                 format!(
-                    "{story}: all agrees ({}), and an altered hash is noticed",
+                    "{activity}: everything matches ({}), and a deliberately altered hash is detected",
                     manifest.summary()
                 ),
             );
@@ -143,23 +147,24 @@ fn with_described(engine: &Engine, mut ours: Volume, other: &Filesystem) -> Resu
     Ok(())
 }
 
-/// Runs a command of the user's on the image at `path`, and reads what it prints.
-fn listing(
-    engine: &Engine,
+/// Runs a peer command on the image at `path`, and parses the hashes that it prints.
+fn run_peer_command(
+    engine: &FsEngine,
     volume: &mut Volume,
     path: &Path,
     (option, script): (&'static str, &str),
-) -> Result<Manifest, Error> {
-    let listing = engine.dock.path("listing");
+) -> Result<FixtureManifest, Error> {
+    let listing = engine.sandbox.unique_path("listing");
     let env: [(&str, OsString); 2] =
         [("BROWNOUT_IMAGE", path.into()), ("BROWNOUT_LISTING", listing.clone().into())];
-    volume.disks[0].settle()?;
-    // A link that is down is no finding.
+    volume.disks[0].flush_cache()?;
+    // A failed peer command, such as one that lost its network link, is could-not-run.
     volume
         .run(option, &format!("exec >\"$BROWNOUT_LISTING\"; {script}"), &env)
         .map_err(|error| Error::Peer(error.to_string()))?;
-    volume.disks[0].settle()?;
-    let listed = Manifest::parse(&brownout_report::read_bytes(&listing, 512)?, Path::new(option))?;
+    volume.disks[0].flush_cache()?;
+    let listed =
+        FixtureManifest::parse(&brownout_report::read_bytes(&listing, 512)?, Path::new(option))?;
     if listed.hashes().next().is_none() {
         Err(Error::Peer(format!("{option} printed no hash")))
     } else {
@@ -167,10 +172,13 @@ fn listing(
     }
 }
 
-/// How a peer's listing departs from what was `meant`.
-fn disagreements(meant: &BTreeMap<&Path, Digest>, listed: &Manifest) -> Vec<String> {
-    let listed: BTreeMap<&Path, Digest> = listed.hashes().collect();
-    let wrong = meant.iter().filter_map(|(path, digest)| match listed.get(path) {
+/// Describes each difference between the `expected` hashes and a peer's listing.
+fn listing_mismatches(
+    expected: &BTreeMap<&Path, Md5Digest>,
+    listed: &FixtureManifest,
+) -> Vec<String> {
+    let listed: BTreeMap<&Path, Md5Digest> = listed.hashes().collect();
+    let wrong = expected.iter().filter_map(|(path, digest)| match listed.get(path) {
         None => Some(format!("{}: the peer does not list it", path.display())),
         Some(other) => (other != digest).then(|| {
             format!(
@@ -183,70 +191,77 @@ fn disagreements(meant: &BTreeMap<&Path, Digest>, listed: &Manifest) -> Vec<Stri
     });
     wrong
         .chain(
-            listed.keys().filter(|path| !meant.contains_key(*path)).map(|path| {
-                format!("{}: the peer lists it, and it was never written", path.display())
+            listed.keys().filter(|path| !expected.contains_key(*path)).map(|path| {
+                format!("{}: the peer lists it, but it was never written", path.display())
             }),
         )
         .collect()
 }
 
-fn with_commands(
-    engine: &Engine,
+/// Runs the round trip with the user's `--peer-read` and `--peer-write` commands.
+fn with_peer_commands(
+    engine: &FsEngine,
     mut volume: Volume,
     path: &Path,
     read: &str,
     write: Option<&str>,
 ) -> Result<(), Error> {
-    doing("the peer reads", None);
-    let ours = written(&mut volume, engine.plan.seed, |scribe| {
-        scribe.sample("there", &engine.description)
+    begin_phase("running --peer-read", None);
+    let ours = write_files(&mut volume, engine.plan.seed, |files| {
+        files.write_tree("there", &engine.description)
     })?;
-    let (listed, mut meant) = (
-        listing(engine, &mut volume, path, ("--peer-read", read))?,
-        ours.hashes().collect::<BTreeMap<&Path, Digest>>(),
+    let (listed, mut expected) = (
+        run_peer_command(engine, &mut volume, path, ("--peer-read", read))?,
+        ours.hashes().collect::<BTreeMap<&Path, Md5Digest>>(),
     );
-    let wrong = disagreements(&meant, &listed);
+    let wrong = listing_mismatches(&expected, &listed);
     if !wrong.is_empty() {
         return Err(Error::step("peer's reading", wrong.join("\n")));
     }
-    meant.values_mut().take(1).for_each(|digest| digest[0] = !digest[0]);
-    if disagreements(&meant, &listed).is_empty() {
-        return Err(Error::Blind("an altered hash matches the peer's listing too".to_owned()));
+    expected.values_mut().take(1).for_each(|digest| digest[0] = !digest[0]);
+    if listing_mismatches(&expected, &listed).is_empty() {
+        return Err(Error::ControlFailed(
+            "the peer's listing also matches a deliberately altered hash".to_owned(),
+        ));
     }
-    volume.check()?;
-    count("files_verified_count", meant.len() as u64);
-    say(
+    volume.run_checker()?;
+    count("files_verified_count", expected.len() as u64);
+    report_status(
         "roundtrip/there",
         Status::Pass,
         format!(
-            "the peer reads all {} files as they were written, and an altered hash is noticed",
-            meant.len()
+            "the peer reads all {} files as they were written, and a deliberately altered hash is detected",
+            expected.len()
         ),
     );
     let Some(write) = write else {
-        say("roundtrip/back", Status::Skipped, "there is no --peer-write");
+        report_status(
+            "roundtrip/back",
+            Status::Skipped,
+            "writing by the peer is not tested, because --peer-write was not given",
+        );
         return Ok(());
     };
-    doing("the peer writes", None);
-    let mut theirs = listing(engine, &mut volume, path, ("--peer-write", write))?;
-    let listed: BTreeMap<&Path, Digest> = theirs.hashes().collect();
-    let added = listed.keys().filter(|path| !meant.contains_key(*path)).count();
+    begin_phase("running --peer-write", None);
+    let mut theirs = run_peer_command(engine, &mut volume, path, ("--peer-write", write))?;
+    let listed: BTreeMap<&Path, Md5Digest> = theirs.hashes().collect();
+    let added = listed.keys().filter(|path| !expected.contains_key(*path)).count();
     if added == 0 {
         return Err(Error::Peer("--peer-write listed no new file".to_owned()));
     }
     let untouched: Vec<_> = ours
         .hashes()
         .filter(|(path, _)| !listed.contains_key(path))
-        .map(|(path, digest)| (path.to_owned(), Claim::Md5(digest)))
+        .map(|(path, digest)| (path.to_owned(), ManifestClaim::Md5(digest)))
         .collect();
     theirs.rows.extend(untouched);
-    volume.check()?;
-    verified(&mut volume, &theirs)?;
-    say(
+    volume.run_checker()?;
+    verify_volume(&mut volume, &theirs)?;
+    report_status(
         "roundtrip/back",
         Status::Pass,
         format!(
-            "the {added} files that the peer added read as it listed them, and the others are intact"
+            "the {added} files that the peer added match the hashes that it listed, and the other files are intact"
         ),
     );
     Ok(())

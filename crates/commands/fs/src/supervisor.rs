@@ -1,7 +1,8 @@
-//! Starts the engine, reports what it says, and sees that it moves and leaves nothing behind.
+//! The supervisor: starts the engine, reports its results, detects hangs, and verifies that no
+//! process or loop device is left behind.
 
-mod keeping;
-mod tally;
+mod evidence;
+mod repeats;
 mod time_limit;
 
 use std::collections::{BTreeMap, HashSet};
@@ -9,195 +10,201 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use brownout_base::{Check, Status, WarningKind};
-use brownout_block::KernelLog;
-use brownout_process::Delegate;
+use brownout_block::KernelLogWatch;
+use brownout_process::Subprocess;
 use brownout_report::{Progress, Run};
-use brownout_sys::LoopId;
-use brownout_vm::{Guest, Machine, Report, SCRATCH};
+use brownout_sys::LoopDeviceId;
+use brownout_vm::{GUEST_SCRATCH, KernelReport, PreparedGuest, Vm};
 
-pub(crate) use self::keeping::stuck_threads;
-use self::tally::Tally;
-use self::time_limit::TimeLimit;
-use crate::message::{Message, STOP};
-use crate::needs::needs;
-use crate::remote::{Remote, Word};
-use crate::site::Stage;
-use crate::{ENGINE, Error, FsOptions, Plan, Share, Task, boot, fuzz, matrix};
+pub(crate) use self::evidence::blocked_stacks;
+use self::repeats::RepeatSummary;
+use self::time_limit::RepeatTimeLimit;
+use crate::agent_session::FsContext;
+use crate::message::{FsMessage, STOP};
+use crate::needs::guest_needs;
+use crate::remote::{RemoteEvent, RemoteProcess};
+use crate::{ENGINE_COMMAND, Error, FsOptions, FsPlan, FsTask, WorkAssignment, boot, fuzz, matrix};
 
-/// A broken filesystem fails most workloads, and each finding keeps an image.
-const MOST_FINDINGS: u32 = 3;
-const DETACHING: Duration = Duration::from_secs(30);
+/// The run stops after this many findings. A broken filesystem fails most workloads, and each
+/// finding saves an image.
+const MAX_FINDINGS: u32 = 3;
+const DETACH_TIMEOUT: Duration = Duration::from_secs(30);
 
-/// One run of the engine.
-struct Round<'a, 'b> {
+/// Supervises one run of the engine process. `--repeat` makes several.
+struct EngineSupervisor<'a, 'b> {
     run: &'a Run,
-    plan: &'a Plan,
-    tally: &'a mut Tally<'b>,
-    time_limit: &'a mut TimeLimit,
-    guest: Option<&'a Guest>,
+    plan: &'a FsPlan,
+    summary: &'a mut RepeatSummary<'b>,
+    time_limit: &'a mut RepeatTimeLimit,
+    guest: Option<&'a PreparedGuest>,
     scratch: &'a Path,
-    /// This machine's, unless there is a guest.
-    kernel: &'a mut Option<KernelLog>,
-    /// The signatures of what the guest's kernel has reported.
-    told: Vec<(String, bool)>,
-    loops: Vec<LoopId>,
-    doing: String,
+    /// The host's kernel log, unless the engine runs in a guest.
+    kernel_log: &'a mut Option<KernelLogWatch>,
+    /// The signature of each guest kernel report so far, and whether it was expected.
+    kernel_reported: Vec<(String, bool)>,
+    loop_devices: Vec<LoopDeviceId>,
+    activity: String,
     progress: Option<Progress>,
-    is_trusted: bool,
+    controls_passed: bool,
     findings: u32,
     /// The id of each finding that has been reported, and whether it was expected.
     reported: HashSet<(String, bool)>,
-    /// The failures that the engine is still shrinking, by the number of their unit.
-    unsettled: BTreeMap<u64, Check>,
+    /// The failures that the engine is still shrinking, by the number of their work unit.
+    unshrunk: BTreeMap<u64, Check>,
 }
 
-/// Does what `options` ask.
+/// Runs the `fs` subcommand that `options` describe, and reports to `run`.
 ///
 /// # Errors
-/// Why the run came to no verdict.
-pub fn fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
-    if matches!(options.plan.task, Task::Crash(_) | Task::Log(_) | Task::Errors(_)) {
+/// If the run stops before it has a verdict.
+pub fn run_fs(options: &FsOptions, run: &Run) -> Result<(), Error> {
+    if matches!(options.plan.task, FsTask::Crash(_) | FsTask::Log(_) | FsTask::Errors(_)) {
         run.count("states_checked_count", 0);
     }
-    let description = options.plan.filesystem.describe()?;
-    if !matches!(options.plan.task, Task::Log(_)) {
-        options.plan.filesystem.require_size()?;
+    let description = options.plan.filesystem.description()?;
+    if !matches!(options.plan.task, FsTask::Log(_)) {
+        options.plan.filesystem.validate_size()?;
     }
     if description.untried {
         run.note(
             "untried",
-            format!("the description of {} has never been run. Suspect it first", description.name),
+            format!("the description of {} has never been tested, so suspect it first if something fails", description.name),
         );
     }
-    for excuse in description.obsolete_excuses() {
+    for entry in description.obsolete_capabilities() {
         let message = format!(
-            "`{excuse}` in the description's `lacks` no longer excuses anything. Remove it, and name known failures with --expect"
+            "`{entry}` in the description's `lacks` no longer excuses anything. Remove it, and list known failures with --expect"
         );
-        run.check(Check::warning(
-            format!("description/{excuse}"),
-            WarningKind::StaleEntry,
-            message,
-        ));
+        run.check(Check::warning(format!("description/{entry}"), WarningKind::StaleEntry, message));
     }
     let plan = &options.plan;
-    if let Task::Crash(task) | Task::Errors(task) = &plan.task
+    if let FsTask::Crash(task) | FsTask::Errors(task) = &plan.task
         && task.workload.is_none()
         && task.length.is_none()
     {
-        // A random sample that misses a known failure does not show that it has gone.
-        run.leave_out("crash/");
-        run.leave_out("errors/");
+        // A random sample can miss a known failure, so no expectation is reported as stale.
+        run.mark_prefix_not_run("crash/");
+        run.mark_prefix_not_run("errors/");
     }
     let parent = options.scratch.clone().unwrap_or_else(std::env::temp_dir);
     match plan.task {
-        Task::Fuzz(_) | Task::Boot if options.repeat > 1 => {
-            return Err(Error::NoRepeat(plan.task.name()));
+        FsTask::Fuzz(_) | FsTask::Boot if options.repeat > 1 => {
+            return Err(Error::RepeatUnsupported(plan.task.name()));
         }
-        Task::Matrix(_) | Task::Boot if plan.guest.is_none() => {
-            return Err(Error::NeedsKernel("this"));
+        FsTask::Matrix(_) | FsTask::Boot if plan.guest.is_none() => {
+            return Err(Error::NeedsKernel("this command"));
         }
         _ if plan.guest.is_none() && !brownout_sys::is_root() => {
             return Err(brownout_block::Error::NotRoot.into());
         }
         _ => {}
     }
-    let plan = &Plan { share: Share::begin(options, run)?, ..plan.clone() };
+    let plan = &FsPlan { assignment: WorkAssignment::load(options, run)?, ..plan.clone() };
     let guest = plan
         .guest
         .as_ref()
-        .map(|wanted| Ok::<Guest, Error>(Guest::prepare(wanted, needs(plan)?)?))
+        .map(|wanted| {
+            Ok::<PreparedGuest, Error>(PreparedGuest::prepare(wanted, guest_needs(plan)?)?)
+        })
         .transpose()?;
-    let stage = Stage { plan, description, guest: guest.as_ref(), parent: &parent, run };
-    let ended = match &plan.task {
-        Task::Fuzz(task) => fuzz::fuzz(&stage, task),
-        Task::Matrix(task) => matrix::matrix(&stage, task, options.repeat),
-        Task::Boot => boot::boot(&stage),
-        _ => rounds(&stage, options.repeat),
+    let context =
+        FsContext { plan, description, guest: guest.as_ref(), scratch_parent: &parent, run };
+    let result = match &plan.task {
+        FsTask::Fuzz(task) => fuzz::fuzz(&context, task),
+        FsTask::Matrix(task) => matrix::matrix(&context, task, options.repeat),
+        FsTask::Boot => boot::boot(&context),
+        _ => run_repeats(&context, options.repeat),
     };
-    if matches!(plan.task, Task::Crash(_) | Task::Errors(_))
+    if matches!(plan.task, FsTask::Crash(_) | FsTask::Errors(_))
         && run.has_failed()
-        && stage.description.known_defects().is_some()
+        && context.description.known_defects().is_some()
     {
-        let name = &stage.description.name;
+        let name = &context.description.name;
         let text =
             format!("`brownout fs describe {name} --known-defects` prints a file for --expect");
         run.note("known defects", text);
     }
-    let summed = guest.as_ref().map_or(Ok(()), |guest| guest.sum_up(run));
-    ended.and(summed.map_err(Error::from))
+    let reported = guest.as_ref().map_or(Ok(()), |guest| guest.report_summary(run));
+    result.and(reported.map_err(Error::from))
 }
 
-/// Runs the engine so many times. In a guest, each has a boot of its own.
-fn rounds(stage: &Stage<'_>, repeat: u32) -> Result<(), Error> {
-    let (run, mut ended) = (stage.run, Ok(()));
-    let (mut tally, mut kernel) =
-        (Tally::new(run, repeat), stage.guest.is_none().then(KernelLog::follow));
-    let mut time_limit = TimeLimit::of(stage.plan);
+/// Runs the engine `repeat` times. With a guest, each run gets a new boot.
+fn run_repeats(context: &FsContext<'_>, repeat: u32) -> Result<(), Error> {
+    let (run, mut result) = (context.run, Ok(()));
+    let (mut summary, mut kernel) =
+        (RepeatSummary::new(run, repeat), context.guest.is_none().then(KernelLogWatch::follow));
+    let mut time_limit = RepeatTimeLimit::new(context.plan);
     for round in 0..repeat {
         let mut plan =
-            Plan { seed: stage.plan.seed.wrapping_add(round.into()), ..stage.plan.clone() };
-        if round > 0 && time_limit.has_passed() {
-            tally.skip_rounds(repeat - round);
+            FsPlan { seed: context.plan.seed.wrapping_add(round.into()), ..context.plan.clone() };
+        if round > 0 && time_limit.has_expired() {
+            summary.skip_runs(repeat - round);
             break;
         }
-        time_limit.share(&mut plan, repeat - round);
-        let scratch = brownout_block::scratch(stage.parent)?;
-        ended = Round {
+        time_limit.allot(&mut plan, repeat - round);
+        let scratch = brownout_block::create_scratch(context.scratch_parent)?;
+        result = EngineSupervisor {
             run,
             plan: &plan,
-            guest: stage.guest,
+            guest: context.guest,
             scratch: scratch.path(),
-            tally: &mut tally,
+            summary: &mut summary,
             time_limit: &mut time_limit,
-            kernel: &mut kernel,
-            told: Vec::new(),
-            loops: Vec::new(),
-            doing: "starting".to_owned(),
+            kernel_log: &mut kernel,
+            kernel_reported: Vec::new(),
+            loop_devices: Vec::new(),
+            activity: "starting".to_owned(),
             progress: None,
-            is_trusted: false,
+            controls_passed: false,
             findings: 0,
             reported: HashSet::new(),
-            unsettled: BTreeMap::new(),
+            unshrunk: BTreeMap::new(),
         }
-        .attend();
-        if matches!(ended, Err(Error::Interrupted)) {
+        .supervise();
+        if matches!(result, Err(Error::Interrupted)) {
             break;
         }
-        ended = tally.end_round(plan.seed, ended);
+        result = summary.end_run(plan.seed, result);
     }
-    tally.sum_up();
+    summary.report();
     kernel.into_iter().for_each(|log| log.report(run));
-    ended
+    result
 }
 
-impl Round<'_, '_> {
-    fn attend(mut self) -> Result<(), Error> {
+impl EngineSupervisor<'_, '_> {
+    fn supervise(mut self) -> Result<(), Error> {
         let mut machine = self.guest.map(|guest| guest.boot(None)).transpose()?;
-        self.tell(
-            &machine.as_mut().map_or(Ok(Vec::new()), Machine::reports)?,
+        self.report_kernel(
+            &machine.as_mut().map_or(Ok(Vec::new()), Vm::wait_for_reports)?,
             "loading the modules",
         );
-        let scratch = if machine.is_some() { SCRATCH.as_ref() } else { self.scratch };
-        let mut engine =
-            Remote::start(machine, ENGINE, &(self.plan, scratch), self.plan.filesystem.limit)?;
-        let ended = self.listen(&mut engine);
+        let scratch = if machine.is_some() { GUEST_SCRATCH.as_ref() } else { self.scratch };
+        let mut engine = RemoteProcess::start(
+            machine,
+            ENGINE_COMMAND,
+            &(self.plan, scratch),
+            self.plan.filesystem.limit,
+        )?;
+        let result = self.receive_all(&mut engine);
         self.progress = None;
-        self.report_unsettled();
+        self.report_unshrunk();
         match engine {
-            Remote::Host { process, .. } => {
-                self.dismiss(process);
-                ended
+            RemoteProcess::Host { process, .. } => {
+                self.stop_engine(process);
+                result
             }
-            Remote::Guest { .. } if matches!(ended, Err(Error::Interrupted | Error::Guest(_))) => {
-                ended
+            RemoteProcess::Guest { .. }
+                if matches!(result, Err(Error::Interrupted | Error::Guest(_))) =>
+            {
+                result
             }
-            Remote::Guest { machine, .. } => ended.and(self.shut_down(*machine)),
+            RemoteProcess::Guest { machine, .. } => result.and(self.shut_down(*machine)),
         }
     }
 
-    /// Reports the failures that the engine had seen, and was still shrinking when the run ended.
-    fn report_unsettled(&mut self) {
-        for mut check in std::mem::take(&mut self.unsettled).into_values() {
+    /// Reports the failures that the engine was still shrinking when the run ended.
+    fn report_unshrunk(&mut self) {
+        for mut check in std::mem::take(&mut self.unshrunk).into_values() {
             let is_expected = self.run.excuses(&check);
             if !self.reported.insert((check.id.clone(), is_expected)) {
                 continue;
@@ -207,108 +214,114 @@ impl Round<'_, '_> {
             } else if let Err(error) = self.run.evidence_dir() {
                 check = Check { replay: None, ..check }.note("not kept", error);
             }
-            self.tally.check(check.note("not shrunk", "the run ended first"));
+            self.summary.check(check.note("not shrunk", "the run ended first"));
         }
     }
 
-    fn dismiss(&mut self, mut engine: Delegate<Message>) {
-        let has_gone = engine.dismiss().is_some();
+    /// Stops the engine on the host, and waits for its loop devices to detach.
+    fn stop_engine(&mut self, mut engine: Subprocess<FsMessage>) {
+        let has_exited = engine.shut_down().is_some();
         let started = Instant::now();
-        while has_gone
-            && started.elapsed() < DETACHING
-            && self.loops.iter().any(LoopId::is_attached)
+        while has_exited
+            && started.elapsed() < DETACH_TIMEOUT
+            && self.loop_devices.iter().any(LoopDeviceId::is_attached)
         {
             std::thread::sleep(Duration::from_millis(5));
         }
-        if !has_gone || self.loops.iter().any(LoopId::is_attached) {
+        if !has_exited || self.loop_devices.iter().any(LoopDeviceId::is_attached) {
             let message = format!(
-                "the driver has not let go. Its loop devices, and process {}, go when it does",
+                "the driver is stuck, so its loop devices and process {} remain until it recovers",
                 engine.id()
             );
-            self.tally.check(Check::new("run/leftovers", Status::CouldNotRun, message));
+            self.summary.check(Check::new("run/leftovers", Status::CouldNotRun, message));
         }
     }
 
-    fn shut_down(&mut self, mut machine: Machine<'_>) -> Result<(), Error> {
-        self.tell(&machine.reports()?, &self.doing.clone());
-        if let Task::Fixtures(task) = &self.plan.task {
-            for path in task.outputs().into_iter().flatten() {
-                if !machine.fetch(&path, &path, |below| below == Path::new(""))? {
-                    return Err(brownout_vm::Error::Fell.into());
+    fn shut_down(&mut self, mut machine: Vm<'_>) -> Result<(), Error> {
+        self.report_kernel(&machine.wait_for_reports()?, &self.activity.clone());
+        if let FsTask::Fixtures(task) = &self.plan.task {
+            for path in task.output_paths().into_iter().flatten() {
+                if !machine.fetch(&path, &path, |relative| relative == Path::new(""))? {
+                    return Err(brownout_vm::Error::KernelDied.into());
                 }
             }
         }
-        self.tell(&machine.shut_down()?, "removing the modules");
+        self.report_kernel(&machine.shut_down()?, "removing the modules");
         Ok(())
     }
 
-    /// Reports what a guest's kernel has, while the engine was `doing` that.
-    fn tell(&mut self, reports: &[Report], doing: &str) {
+    /// Reports the guest kernel's `reports`, which appeared during `activity`.
+    fn report_kernel(&mut self, reports: &[KernelReport], activity: &str) {
         for (guest, report) in self
             .guest
             .into_iter()
             .flat_map(|guest| reports.iter().map(move |report| (guest, report)))
         {
-            // The tally counts the runs in which one recurs.
-            let key = (report.signature(), self.run.excuses(&report.failure("kernel")));
-            if !self.told.contains(&key) {
-                self.told.push(key);
-                self.print(|tally| {
-                    tally.check(guest.failure("kernel", report).note("while", doing))
+            // Deduplicate within this run only, so that `RepeatSummary` counts every affected run.
+            let key = (report.signature(), self.run.excuses(&report.to_check("kernel")));
+            if !self.kernel_reported.contains(&key) {
+                self.kernel_reported.push(key);
+                self.print(|summary| {
+                    summary.check(guest.to_check("kernel", report).note("while", activity))
                 });
             }
         }
     }
 
-    fn listen(&mut self, engine: &mut Remote<'_, Message>) -> Result<(), Error> {
+    fn receive_all(&mut self, engine: &mut RemoteProcess<'_, FsMessage>) -> Result<(), Error> {
         let limit = self.plan.filesystem.limit;
         loop {
-            let word = engine.hear()?;
-            // Before the workload that caused it is kept as passed.
-            if let Some(check) = self.kernel.as_mut().and_then(KernelLog::alarm) {
-                self.run.keep_ahead(check);
+            let event = engine.poll()?;
+            // Save any kernel bug first, so a resume cannot skip the workload that caused it.
+            if let Some(check) = self.kernel_log.as_mut().and_then(KernelLogWatch::poll_alert) {
+                self.run.save_pending(check);
             }
-            let reports = engine.machine().map(Machine::take_reports).unwrap_or_default();
-            self.tell(&reports, &self.doing.clone());
-            match word {
-                Word::Message(Message::Finished(cause)) => {
-                    return cause.map_or(Ok(()), |cause| Err(Error::Relayed(cause)));
+            let reports = engine.machine().map(Vm::take_reports).unwrap_or_default();
+            self.report_kernel(&reports, &self.activity.clone());
+            match event {
+                RemoteEvent::Message(FsMessage::Finished(cause)) => {
+                    return cause.map_or(Ok(()), |cause| Err(Error::FromChild(cause)));
                 }
-                Word::Message(message) => self.take(message, engine)?,
-                Word::Nothing => {}
-                Word::Ended(ending, said) => {
-                    self.tell(
-                        &engine.machine().map_or(Ok(Vec::new()), Machine::reports)?,
-                        &self.doing.clone(),
+                RemoteEvent::Message(message) => self.handle_message(message, engine)?,
+                RemoteEvent::Pending => {}
+                RemoteEvent::Exited(exit, output) => {
+                    self.report_kernel(
+                        &engine.machine().map_or(Ok(Vec::new()), Vm::wait_for_reports)?,
+                        &self.activity.clone(),
                     );
-                    return Err(brownout_vm::Error::Unfinished(ending, said).into());
+                    return Err(brownout_vm::Error::Unfinished(exit, output).into());
                 }
-                Word::Down => {
-                    self.run.leave_out("");
+                RemoteEvent::GuestDown => {
+                    self.run.mark_prefix_not_run("");
                     return if self.run.has_failed() {
                         Ok(())
                     } else {
-                        Err(brownout_vm::Error::Fell.into())
+                        Err(brownout_vm::Error::KernelDied.into())
                     };
                 }
-                Word::Hung(_) if !self.is_trusted => return Err(Error::Stalled(limit)),
-                Word::Hung(process) => {
+                RemoteEvent::Hung(_) if !self.controls_passed => {
+                    return Err(Error::SetupHung(limit));
+                }
+                RemoteEvent::Hung(process) => {
                     self.progress = None;
-                    let message = format!("nothing moved for {limit:?} while {}", self.doing);
+                    let message = format!("no progress for {limit:?} while {}", self.activity);
                     let mut check = Check::new(
                         format!("{}/hang", self.plan.task.name()),
                         Status::Fail,
                         message,
                     );
-                    check.detail.excerpt = stuck_threads(process);
-                    self.run.leave_out("");
+                    check.detail.excerpt = blocked_stacks(process);
+                    self.run.mark_prefix_not_run("");
                     let check = check.note("if it is only slow", "raise --timeout");
                     let is_expected = self.run.excuses(&check);
-                    self.tally.check(check);
+                    self.summary.check(check);
                     if is_expected {
-                        let message =
-                            "the hang is expected, but it ended the run, so the rest was not tried";
-                        self.tally.check(Check::new("run/cut-short", Status::CouldNotRun, message));
+                        let message = "the hang is an expected failure, but it ended the run, so the remaining tests did not run";
+                        self.summary.check(Check::new(
+                            "run/cut-short",
+                            Status::CouldNotRun,
+                            message,
+                        ));
                     }
                     return Ok(());
                 }
@@ -316,66 +329,70 @@ impl Round<'_, '_> {
         }
     }
 
-    fn print(&mut self, print: impl FnOnce(&mut Tally<'_>)) {
+    fn print(&mut self, print: impl FnOnce(&mut RepeatSummary<'_>)) {
         match &self.progress {
-            Some(progress) => progress.aside(|| print(self.tally)),
-            None => print(self.tally),
+            Some(progress) => progress.suspend(|| print(self.summary)),
+            None => print(self.summary),
         }
     }
 
-    fn take(&mut self, message: Message, engine: &mut Remote<'_, Message>) -> Result<(), Error> {
+    fn handle_message(
+        &mut self,
+        message: FsMessage,
+        engine: &mut RemoteProcess<'_, FsMessage>,
+    ) -> Result<(), Error> {
         let run = self.run;
         match message {
-            Message::Check(check) => self.print(|tally| tally.check(check)),
-            Message::Finding(..) if self.findings == MOST_FINDINGS => {}
-            Message::Finding(check, mut files) => {
+            FsMessage::Check(check) => self.print(|summary| summary.check(check)),
+            FsMessage::Finding(..) if self.findings == MAX_FINDINGS => {}
+            FsMessage::Finding(check, mut files) => {
                 if let Some(machine) = engine.machine() {
-                    let theirs = std::mem::replace(&mut files, self.scratch.join("finding"));
-                    machine.fetch(&theirs, &files, |_| true)?;
+                    let guest_dir = std::mem::replace(&mut files, self.scratch.join("finding"));
+                    machine.fetch(&guest_dir, &files, |_| true)?;
                 }
                 let is_new = !run.excuses(&check);
                 if !self.reported.insert((check.id.clone(), !is_new)) {
-                    // What is left goes with the scratch space.
+                    // Anything that is not removed here is deleted with the scratch directory.
                     let _ = std::fs::remove_dir_all(files);
                     return Ok(());
                 }
-                self.print(|tally| {
-                    let keeps = is_new && !tally.has_shown_unexpected(&check.id);
-                    tally.check(if keeps {
-                        keeping::keep(check, &files, run)
+                self.print(|summary| {
+                    let keeps = is_new && !summary.has_shown_unexpected(&check.id);
+                    summary.check(if keeps {
+                        evidence::save_files(check, &files, run)
                     } else {
                         Check { replay: None, ..check }
                     });
                 });
                 self.findings += u32::from(is_new);
-                if self.findings == MOST_FINDINGS {
-                    run.leave_out("");
-                    engine.say(STOP);
+                if self.findings == MAX_FINDINGS {
+                    run.mark_prefix_not_run("");
+                    engine.send(STOP);
                 }
-                // What is left goes with the scratch space.
+                // Anything that is not removed here is deleted with the scratch directory.
                 let _ = std::fs::remove_dir_all(files);
             }
-            Message::Seen(unit, check) => drop(self.unsettled.insert(unit, check)),
-            Message::Settled(unit) => drop(self.unsettled.remove(&unit)),
-            Message::Note(label, text) => self.print(|tally| tally.note(&label, &text)),
-            Message::Count(name, value) => run.count(&name, value),
-            Message::Result(line) => run.keep_result(&line),
-            Message::Idle => self.print(|_| run.report_idle_shard()),
-            Message::Attached(id) => self.loops.push(id),
-            Message::Trusted => {
-                self.is_trusted = true;
+            FsMessage::Unshrunk(unit, check) => drop(self.unshrunk.insert(unit, check)),
+            FsMessage::ShrinkDone(unit) => drop(self.unshrunk.remove(&unit)),
+            FsMessage::Note(label, text) => self.print(|summary| summary.note(&label, &text)),
+            FsMessage::Count(name, value) => run.count(&name, value),
+            FsMessage::Result(line) => run.save_result(&line),
+            FsMessage::IdleShard => self.print(|_| run.report_idle_shard()),
+            FsMessage::LoopAttached(id) => self.loop_devices.push(id),
+            FsMessage::ControlsPassed => {
+                self.controls_passed = true;
                 self.time_limit.start();
             }
-            Message::Doing(what, total) => {
+            FsMessage::Phase(activity, total) => {
                 self.progress = None;
-                self.progress = Some(run.progress(&what, total));
-                self.doing = what;
+                self.progress = Some(run.progress(&activity, total));
+                self.activity = activity;
             }
-            Message::Pulse(units) => self
+            FsMessage::Heartbeat(units) => self
                 .progress
                 .iter()
                 .for_each(|progress| (0..units).for_each(|_| progress.advance())),
-            Message::Finished(_) => {}
+            FsMessage::Finished(_) => {}
         }
         Ok(())
     }

@@ -1,29 +1,30 @@
-//! `fs tree`: very many files, with the rate and the memory of each phase.
+//! `fs tree`: tests a very large number of files, and reports the rate and memory use of each
+//! phase.
 
 mod copy;
-mod many;
+mod generate;
 
 use std::fs;
 use std::time::Instant;
 
-pub(crate) use self::copy::{REFERENCES, copy_tree, weigh};
-use crate::engine::{Engine, count, doing, note};
+pub(crate) use self::copy::{REFERENCE_FILESYSTEMS, copy_tree, volume_size_for};
+use crate::engine::{FsEngine, begin_phase, count, note};
 use crate::{Error, TreeTask};
 
-pub(crate) fn tree(engine: &Engine, task: &TreeTask) -> Result<(), Error> {
+pub(crate) fn tree(engine: &FsEngine, task: &TreeTask) -> Result<(), Error> {
     let done = match task {
-        TreeTask::Generate(files) => many::many(engine, *files),
-        TreeTask::Copy(source) => copy::copy(engine, source),
+        TreeTask::Generate(files) => generate::test_generated(engine, *files),
+        TreeTask::Copy(source) => copy::test_copy(engine, source),
     };
-    if let Some(peak) = kib_in("/proc/self/status", "VmHWM:") {
+    if let Some(peak) = proc_kib("/proc/self/status", "VmHWM:") {
         count("peak_memory_bytes", peak << 10);
         note("memory", format!("brownout's own peak was {} MiB", peak.div_ceil(1024)));
     }
     done
 }
 
-/// A figure from a file of `/proc`, if this kernel has it.
-fn kib_in(path: &str, key: &str) -> Option<u64> {
+/// The KiB value of `key` in a file under `/proc`, if this kernel provides it.
+fn proc_kib(path: &str, key: &str) -> Option<u64> {
     fs::read_to_string(path)
         // brownout: allow(error-as-fact) a figure that is not known is left out
         .ok()?
@@ -35,18 +36,26 @@ fn kib_in(path: &str, key: &str) -> Option<u64> {
         .ok()
 }
 
-/// Times `work` on so many `files`, and reports it as `name`.
-fn phase<T>(name: &str, files: u64, work: impl FnOnce() -> Result<T, Error>) -> Result<T, Error> {
-    doing(format!("in the phase {name}"), (files > 0).then_some(files));
+/// Times `work`, which handles `files` files, and reports it as the phase `name`.
+fn timed_phase<T>(
+    name: &str,
+    files: u64,
+    work: impl FnOnce() -> Result<T, Error>,
+) -> Result<T, Error> {
+    begin_phase(format!("running the {name} phase"), (files > 0).then_some(files));
     let started = Instant::now();
     let done = work()?;
     let time = started.elapsed();
     count(&format!("{}_ns", name.replace([' ', '-'], "_")), time.as_nanos() as u64);
     let rate =
         (files > 0).then(|| format!(", {:.0} files a second", files as f64 / time.as_secs_f64()));
-    let memory = kib_in("/proc/meminfo", "MemAvailable:").zip(kib_in("/proc/meminfo", "Slab:"));
+    let memory = proc_kib("/proc/meminfo", "MemAvailable:").zip(proc_kib("/proc/meminfo", "Slab:"));
     let memory = memory.map(|(available, slab)| {
-        format!(". Then {} MiB were available, and slabs held {}", available >> 10, slab >> 10)
+        format!(
+            ". Afterwards {} MiB of memory was available, and kernel slabs used {} MiB",
+            available >> 10,
+            slab >> 10
+        )
     });
     note(
         name,

@@ -1,6 +1,7 @@
-//! The gates that hold a repository's documents against its tree.
+//! The built-in gates, which check a repository's documents against its files.
 //!
-//! Each plants its own faults in a view of the tree, and must find every one.
+//! Each built-in gate is its own control: it plants faults in an in-memory view of the tree, and
+//! must find every one of them.
 
 mod absence;
 mod citations;
@@ -12,120 +13,136 @@ mod provenance;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-pub(crate) use self::absence::Absence;
-pub(crate) use self::citations::Citations;
-pub(crate) use self::history::History;
-pub(crate) use self::inventory::Inventory;
-pub(crate) use self::provenance::Provenance;
-use crate::judge::Judgement;
-use crate::matchers::Globs;
-use crate::shell::Shell;
-use crate::tree::Tree;
+pub(crate) use self::absence::AbsenceGate;
+pub(crate) use self::citations::CitationsGate;
+pub(crate) use self::history::HistoryGate;
+pub(crate) use self::inventory::InventoryGate;
+pub(crate) use self::provenance::ProvenanceGate;
+use crate::evaluate::GateResult;
+use crate::matchers::PathGlobs;
+use crate::shell::ShellRunner;
+use crate::tree::RepoTree;
 use crate::{Error, counted};
 
-const MOST_SHOWN: usize = 50;
+const MAX_SHOWN: usize = 50;
 const MAX_NAMED: usize = 10;
-/// A word that no real tree has.
+/// A word that no real repository contains, used in the names and text of planted faults.
 const PLANTED: &str = "planted_by_the_control";
 
-/// What a gate saw.
+/// What a built-in gate found when it scanned a tree.
 #[derive(Default)]
-pub(crate) struct Survey {
-    /// Its populations, and what it left alone.
+pub(crate) struct DocumentScan {
+    /// Phrases for the report that say how much was checked and how much was skipped.
     facts: Vec<String>,
     problems: BTreeSet<String>,
-    /// The size of its first population, which a gate's `at-least` applies to, and that in words.
+    /// The size and description of the first set of items checked. `at-least` applies to that set.
     first_population: Option<(usize, String)>,
-    /// Why it cannot pass even if it has no problem.
+    /// Why the gate cannot pass even if it found no problem.
     unverified: Option<Error>,
 }
 
-impl Survey {
-    /// Notes a population, which must not be empty.
-    fn population(&mut self, count: usize, noun: &str) -> Result<(), Error> {
+impl DocumentScan {
+    /// Records that `count` items called `noun` were checked. Checking none is an error.
+    fn count_checked(&mut self, count: usize, noun: &str) -> Result<(), Error> {
         self.facts.push(counted(count, noun));
         self.first_population.get_or_insert_with(|| (count, counted(count, noun)));
-        if count == 0 { Err(Error::Empty(format!("it found no {noun}"))) } else { Ok(()) }
+        if count == 0 {
+            Err(Error::NothingToCheck(format!("the gate found no {noun}")))
+        } else {
+            Ok(())
+        }
     }
 
-    /// Notes what was seen and not checked.
-    fn aside(&mut self, count: usize, what: &str) {
+    /// Adds a count to the report, unless it is zero.
+    fn note_count(&mut self, count: usize, what: &str) {
         self.facts.extend((count > 0).then(|| format!("{count} {what}")));
     }
 
-    /// The same, naming the first few of `items`.
-    fn name(&mut self, items: &[String], what: &str) {
+    /// Adds the number of `items` to the report, and names the first few of them.
+    fn note_items(&mut self, items: &[String], what: &str) {
         let (shown, rest) = items.split_at(items.len().min(MAX_NAMED));
         let more = if rest.is_empty() { "" } else { " ..." };
-        self.aside(items.len(), &format!("{what} ({}{more})", shown.join(" ")));
+        self.note_count(items.len(), &format!("{what} ({}{more})", shown.join(" ")));
     }
 }
 
-/// A fault in words, and a tree that has it.
-pub(crate) type Plant = (&'static str, Tree);
+/// The description of a deliberate fault, and a view of the tree that contains it.
+pub(crate) type PlantedFault = (&'static str, RepoTree);
 
-pub(crate) trait Builtin {
-    /// Whether its keys go together.
-    fn check(&self) -> Result<(), String> {
+/// A gate that brownout implements itself, in place of a user's command.
+pub(crate) trait BuiltinGate {
+    /// Checks that the gate's configuration keys are consistent.
+    fn validate(&self) -> Result<(), String> {
         Ok(())
     }
-    fn survey(&self, tree: &Tree, shell: &mut Shell) -> Result<Survey, Error>;
-    /// For a tree that has no problem.
-    fn plants(&self, tree: &Tree) -> Result<Vec<Plant>, Error>;
+    /// Scans `tree` for problems.
+    fn scan(&self, tree: &RepoTree, shell: &mut ShellRunner) -> Result<DocumentScan, Error>;
+    /// The deliberate faults that `scan` must find, each planted in a view of the problem-free
+    /// `tree`.
+    fn planted_faults(&self, tree: &RepoTree) -> Result<Vec<PlantedFault>, Error>;
 }
 
 pub(crate) fn run(
-    builtin: &dyn Builtin,
-    least: usize,
-    tree: &Tree,
-    shell: &mut Shell,
-) -> Result<Judgement, Error> {
-    let Survey { mut facts, problems, first_population, unverified } =
-        builtin.survey(tree, shell)?;
+    builtin: &dyn BuiltinGate,
+    minimum: usize,
+    tree: &RepoTree,
+    shell: &mut ShellRunner,
+) -> Result<GateResult, Error> {
+    let DocumentScan { mut facts, problems, first_population, unverified } =
+        builtin.scan(tree, shell)?;
     if !problems.is_empty() {
         let head =
             format!("found {} among {}", counted(problems.len(), "problem"), facts.join(", "));
-        return Ok(Judgement::Fails(
-            problems.iter().take(MOST_SHOWN).fold(head, |all, problem| all + "\n" + problem),
+        return Ok(GateResult::Failed(
+            problems.iter().take(MAX_SHOWN).fold(head, |all, problem| all + "\n" + problem),
         ));
     }
-    if let Some((_, found)) = first_population.filter(|&(count, _)| count < least) {
-        return Err(Error::TooFew { found, least });
+    if let Some((_, found)) = first_population.filter(|&(count, _)| count < minimum) {
+        return Err(Error::TooFew { found, minimum });
     }
     if let Some(error) = unverified {
         return Err(error);
     }
-    let plants = builtin.plants(tree)?;
-    for (fault, tree) in &plants {
+    let faults = builtin.planted_faults(tree)?;
+    for (fault, tree) in &faults {
         if builtin
-            .survey(tree, shell)
+            .scan(tree, shell)
             .map_err(|error| Error::Control(error.into()))?
             .problems
             .is_empty()
         {
-            return Err(Error::Blind(format!("planted {fault}, which was not found")));
+            return Err(Error::ControlDidNotFail(format!(
+                "planted {fault}, which the gate did not find"
+            )));
         }
     }
-    facts.push(format!("it found the {} that its control planted", counted(plants.len(), "fault")));
-    Ok(Judgement::Holds(facts))
+    facts.push(format!(
+        "and the {} that its control planted were found",
+        counted(faults.len(), "fault")
+    ));
+    Ok(GateResult::Passed(facts))
 }
 
-/// The first of the files that `globs` have.
-fn first<'a>(tree: &'a Tree, globs: &Globs) -> Result<&'a Path, Error> {
-    tree.select(globs)?.first().copied().ok_or_else(|| Error::Empty("it names no files".to_owned()))
+/// The first file in `tree` that `globs` match.
+fn first_match<'a>(tree: &'a RepoTree, globs: &PathGlobs) -> Result<&'a Path, Error> {
+    tree.select(globs)?
+        .first()
+        .copied()
+        .ok_or_else(|| Error::NothingToCheck("the globs match no files".to_owned()))
 }
 
-/// `tree`, with a new file that `globs` have.
-fn with_newcomer(tree: &Tree, globs: &Globs) -> Result<Tree, Error> {
+/// A view of `tree` with one new, empty file that `globs` match.
+fn with_new_file(tree: &RepoTree, globs: &PathGlobs) -> Result<RepoTree, Error> {
     let names = |path: &Path| -> [PathBuf; 3] {
         let (name, stem) = (
             path.file_name().unwrap_or_default().display(),
             path.file_stem().unwrap_or_default().display(),
         );
-        let end = path.extension().map_or(String::new(), |end| format!(".{}", end.display()));
+        let extension =
+            path.extension().map_or(String::new(), |extension| format!(".{}", extension.display()));
         [
             format!("{PLANTED}{name}"),
-            format!("{stem}{PLANTED}{end}"),
+            format!("{stem}{PLANTED}{extension}"),
             format!("../{PLANTED}/{name}"),
         ]
         .map(|name| match name.strip_prefix("../") {
@@ -133,43 +150,52 @@ fn with_newcomer(tree: &Tree, globs: &Globs) -> Result<Tree, Error> {
             None => path.with_file_name(name),
         })
     };
-    let path = tree.select(globs)?.into_iter().flat_map(names).find(|path| globs.has(path));
+    let path = tree.select(globs)?.into_iter().flat_map(names).find(|path| globs.matches(path));
     let path = path.ok_or_else(|| {
-        Error::Blind("cannot add a file that the globs match, as they have no wildcard".to_owned())
+        Error::ControlDidNotFail(
+            "cannot add a file that the globs match, because they have no wildcard".to_owned(),
+        )
     })?;
-    Ok(tree.with(&path, String::new()))
+    Ok(tree.with_file(&path, String::new()))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn fuzz<T: Builtin + serde::de::DeserializeOwned>(keys: &str, doc: &str) {
+    fn fuzz<T: BuiltinGate + serde::de::DeserializeOwned>(keys: &str, doc: &str) {
         let (builtin, dir) = (toml::from_str::<T>(keys).unwrap(), tempfile::tempdir().unwrap());
-        let budget = crate::shell::Budget { started: std::time::Instant::now(), whole: None };
-        let mut shell = Shell::new(budget, dir.path()).unwrap();
-        let tree = Tree::list(dir.path(), &mut shell).unwrap();
-        let tree = tree.with("src/io.c".as_ref(), "int open_file(void) {\n}\n".to_owned());
-        let tree = tree.with("README".as_ref(), "It is at 1.2.".to_owned());
+        let budget = crate::shell::RunBudget { started: std::time::Instant::now(), total: None };
+        let mut shell = ShellRunner::new(budget, dir.path()).unwrap();
+        let tree = RepoTree::list(dir.path(), &mut shell).unwrap();
+        let tree = tree.with_file("src/io.c".as_ref(), "int open_file(void) {\n}\n".to_owned());
+        let tree = tree.with_file("README".as_ref(), "It is at 1.2.".to_owned());
         brownout_testkit::fuzz(doc, |text| {
-            let survey = builtin.survey(&tree.with("doc.md".as_ref(), text.to_owned()), &mut shell);
-            survey.is_ok_and(|survey| survey.problems.is_empty())
+            let scan =
+                builtin.scan(&tree.with_file("doc.md".as_ref(), text.to_owned()), &mut shell);
+            scan.is_ok_and(|scan| scan.problems.is_empty())
         });
     }
 
     #[test]
-    fn no_damaged_document_panics() {
-        fuzz::<Inventory>("files = 'src/*.c'\nlists = 'doc.md'", "| `src/io.c` | é $x/io.c |\n");
-        fuzz::<Citations>("docs = 'doc.md'", "`open_file()` é is at io.c:1-2,1 and src/io.c#L1.\n");
-        fuzz::<Absence>(
+    fn scanning_a_damaged_document_never_panics() {
+        fuzz::<InventoryGate>(
+            "files = 'src/*.c'\nlists = 'doc.md'",
+            "| `src/io.c` | é $x/io.c |\n",
+        );
+        fuzz::<CitationsGate>(
+            "docs = 'doc.md'",
+            "`open_file()` é is at io.c:1-2,1 and src/io.c#L1.\n",
+        );
+        fuzz::<AbsenceGate>(
             "docs = 'doc.md'\nsources = 'src/*.c'",
             "É. `Io::shut` is not implemented.\n",
         );
-        fuzz::<Provenance>(
+        fuzz::<ProvenanceGate>(
             "files = 'src/*.c'\ntable = 'doc.md'",
             "file,kind,origin\nsrc/io.c,derived,\"é, up\"\n",
         );
-        fuzz::<History>(
+        fuzz::<HistoryGate>(
             "changelog = 'doc.md'\nversions = [{ files = 'README', pattern = 'at ([0-9.]+)', sample = 'at 1' }]",
             "## v1.2 é\n| 1.2-rc.1 | First |\n",
         );

@@ -1,73 +1,77 @@
-//! The configuration of `gate` and `lint`, format 1.
+//! Parses and validates the parts of `brownout.toml` that `gate` and `lint` use, in format version
+//! 1.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use brownout_report::{Flaw, parse_toml, read_text};
+use brownout_report::{ConfigError, parse_toml, read_text};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use toml::Spanned;
 
 use crate::Error;
-use crate::baseline::Baseline;
-use crate::builtin::{Absence, Builtin, Citations, History, Inventory, Provenance};
-use crate::control::{Control, Controls};
-use crate::judge::Count;
-use crate::matchers::{Globs, Pattern, Short};
-use crate::script::Strictness;
-use crate::tools::Tool;
+use crate::baseline::BaselineSpec;
+use crate::builtin::{
+    AbsenceGate, BuiltinGate, CitationsGate, HistoryGate, InventoryGate, ProvenanceGate,
+};
+use crate::control::{ControlList, ControlSpec};
+use crate::evaluate::ExpectedCount;
+use crate::matchers::{OutputPattern, PathGlobs, Shorthand};
+use crate::script::FailurePolicy;
+use crate::tools::ToolSpec;
 
-/// The file that is read if none is named.
+/// The configuration file that is read when `--config` is not given.
 pub const DEFAULT_CONFIG: &str = "brownout.toml";
-const MOST_GATES: usize = 10_000;
+const MAX_GATES: usize = 10_000;
 
+/// The gates and the lint settings in a `brownout.toml`.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Config {
+pub(crate) struct GateConfig {
     #[serde(rename = "version")]
     _version: Option<u32>,
-    /// The tree, from the file's directory. Once it is loaded it is absolute.
+    /// The root of the tree to check, relative to this file's directory. `load` makes it absolute.
     #[serde(default)]
     pub(crate) root: PathBuf,
-    pub(crate) budget: Option<Time>,
+    pub(crate) budget: Option<ConfigDuration>,
     #[serde(default, rename = "gate")]
-    pub(crate) gates: Vec<Spanned<Gate>>,
+    pub(crate) gates: Vec<Spanned<GateSpec>>,
     #[serde(default)]
-    pub(crate) lint: Scope,
-    /// These two are for `brownout run`.
+    pub(crate) lint: LintScope,
+    /// The `scenario` and `profile` tables belong to `brownout run`, and are ignored here.
     #[serde(rename = "scenario")]
     _scenarios: Option<IgnoredAny>,
     #[serde(rename = "profile")]
     _profiles: Option<IgnoredAny>,
 }
 
-/// Which files the lint reads.
+/// The `[lint]` table, which selects the files that the lint reads.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Scope {
-    pub(crate) include: Option<Short<Globs>>,
+pub(crate) struct LintScope {
+    pub(crate) include: Option<Shorthand<PathGlobs>>,
     #[serde(default)]
-    pub(crate) exclude: Short<Globs>,
+    pub(crate) exclude: Shorthand<PathGlobs>,
 }
 
-/// How much a gate costs.
+/// The group that a gate belongs to, by how long it takes to run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub enum Lane {
-    /// Little enough for every push.
+pub enum GateLane {
+    /// Fast enough to run before every push.
     #[default]
     Quick,
-    /// More.
+    /// Too slow to run before every push.
     Heavy,
 }
 
-impl Lane {
-    /// All of them.
+impl GateLane {
+    /// Every lane.
     pub const ALL: [Self; 2] = [Self::Quick, Self::Heavy];
 
-    /// As users write it.
+    /// The lane's name in the configuration and on the command line.
     pub fn name(self) -> &'static str {
         match self {
             Self::Quick => "quick",
@@ -76,63 +80,64 @@ impl Lane {
     }
 }
 
-impl TryFrom<String> for Lane {
+impl TryFrom<String> for GateLane {
     type Error = String;
     fn try_from(text: String) -> Result<Self, String> {
         let lane = Self::ALL.into_iter().find(|lane| lane.name().eq_ignore_ascii_case(&text));
-        lane.ok_or_else(|| format!("{text:?} is no lane. Write \"quick\" or \"heavy\""))
+        lane.ok_or_else(|| format!("{text:?} is not a lane. Write \"quick\" or \"heavy\""))
     }
 }
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct Time(pub(crate) Duration);
+pub(crate) struct ConfigDuration(pub(crate) Duration);
 
-impl TryFrom<String> for Time {
+impl TryFrom<String> for ConfigDuration {
     type Error = String;
     fn try_from(text: String) -> Result<Self, String> {
-        brownout_report::parse_duration(&text).map(Self)
+        brownout_report::parse_nonzero_time(&text).map(Self)
     }
 }
 
+/// A `[[gate]]` table: a command or a built-in check, with the controls that show it can fail.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct Gate {
+pub(crate) struct GateSpec {
     pub(crate) name: String,
-    /// Empty for a built-in gate.
+    /// The gate's shell script. It is empty for a built-in gate.
     #[serde(default)]
     pub(crate) run: String,
-    control: Option<Controls>,
+    control: Option<ControlList>,
     #[serde(default)]
-    pub(crate) lane: Lane,
-    /// Whether no other gate may run beside it.
+    pub(crate) lane: GateLane,
+    /// Whether the gate must run while no other gate does.
     #[serde(default)]
     pub(crate) alone: bool,
-    pub(crate) timeout: Option<Time>,
+    pub(crate) timeout: Option<ConfigDuration>,
     #[serde(default)]
     pub(crate) env: BTreeMap<String, String>,
     #[serde(default)]
-    pub(crate) needs: Vec<Short<Tool>>,
-    pub(crate) files: Option<Short<Globs>>,
-    /// The smallest population that it may have.
+    pub(crate) needs: Vec<Shorthand<ToolSpec>>,
+    pub(crate) files: Option<Shorthand<PathGlobs>>,
+    /// The minimum number of `files`, or of the items that a built-in gate checks.
     pub(crate) at_least: Option<NonZeroUsize>,
-    pub(crate) count: Option<Count>,
+    pub(crate) count: Option<ExpectedCount>,
     #[serde(default)]
-    pub(crate) must_say: Vec<Pattern>,
+    pub(crate) must_say: Vec<OutputPattern>,
     #[serde(default)]
-    pub(crate) must_not_say: Vec<Pattern>,
-    pub(crate) baseline: Option<Baseline>,
-    inventory: Option<Inventory>,
-    citations: Option<Citations>,
-    history: Option<History>,
-    provenance: Option<Provenance>,
-    absence: Option<Absence>,
+    pub(crate) must_not_say: Vec<OutputPattern>,
+    pub(crate) baseline: Option<BaselineSpec>,
+    inventory: Option<InventoryGate>,
+    citations: Option<CitationsGate>,
+    history: Option<HistoryGate>,
+    provenance: Option<ProvenanceGate>,
+    absence: Option<AbsenceGate>,
 }
 
-impl Gate {
-    pub(crate) fn builtins(&self) -> impl Iterator<Item = &dyn Builtin> {
-        fn erased<T: Builtin>(builtin: &Option<T>) -> Option<&dyn Builtin> {
-            builtin.as_ref().map(|builtin| builtin as &dyn Builtin)
+impl GateSpec {
+    pub(crate) fn builtins(&self) -> impl Iterator<Item = &dyn BuiltinGate> {
+        fn erased<T: BuiltinGate>(builtin: &Option<T>) -> Option<&dyn BuiltinGate> {
+            builtin.as_ref().map(|builtin| builtin as &dyn BuiltinGate)
         }
         let Self { inventory, citations, history, provenance, absence, .. } = self;
         [erased(inventory), erased(citations), erased(history), erased(provenance), erased(absence)]
@@ -140,25 +145,27 @@ impl Gate {
             .flatten()
     }
 
-    pub(crate) fn controls(&self) -> &[Control] {
+    pub(crate) fn controls(&self) -> &[ControlSpec] {
         self.control.as_ref().map_or(&[], |controls| &controls.0)
     }
 
-    /// How its command's failures are judged. A baseline's checker may fail for its findings.
-    pub(crate) fn strictness(&self) -> Strictness<'_> {
+    /// Which failures in the gate's script count. A baseline's checker may exit with an error
+    /// merely because it has findings.
+    pub(crate) fn strictness(&self) -> FailurePolicy<'_> {
         match &self.baseline {
             Some(baseline) => {
-                Strictness::LastStatement { checker: baseline.checker.rsplit('/').next() }
+                FailurePolicy::LastStatement { checker: baseline.checker.rsplit('/').next() }
             }
-            None => Strictness::AnyStatement,
+            None => FailurePolicy::AnyStatement,
         }
     }
 
+    /// Whether the gate has a control that shows it can fail. A built-in gate always has.
     pub(crate) fn is_qualified(&self) -> bool {
         !self.controls().is_empty() || self.builtins().next().is_some()
     }
 
-    /// Whether its verdict depends on what it prints.
+    /// Whether the gate's status depends on its output, and not only on its exit status.
     pub(crate) fn reads_output(&self) -> bool {
         self.count.is_some()
             || self.baseline.is_some()
@@ -167,62 +174,63 @@ impl Gate {
             || self.controls().iter().any(|control| control.says.is_some())
     }
 
-    fn check(&self) -> Result<(), String> {
-        let is_plain = |letter: char| letter.is_alphanumeric() || " -_.:/+".contains(letter);
-        if !self.name.starts_with(char::is_alphanumeric) || !self.name.chars().all(is_plain) {
+    fn validate(&self) -> Result<(), String> {
+        let is_allowed =
+            |character: char| character.is_alphanumeric() || " -_.:/+".contains(character);
+        if !self.name.starts_with(char::is_alphanumeric) || !self.name.chars().all(is_allowed) {
             return Err(
-                "a name starts with a letter or a digit, and has only those, spaces and -_.:/+"
+                "the name must start with a letter or a digit, and contain only letters, digits, spaces and -_.:/+"
                     .to_owned(),
             );
         }
         let is_command = !self.run.trim().is_empty();
         if usize::from(is_command) + self.builtins().count() != 1 {
             return Err(
-                "give it exactly one of run, inventory, citations, history, provenance and absence"
+                "a gate needs exactly one of run, inventory, citations, history, provenance and absence"
                     .to_owned(),
             );
         }
-        let has_more = self.control.is_some()
+        let has_command_keys = self.control.is_some()
             || self.files.is_some()
             || !self.needs.is_empty()
             || !self.env.is_empty();
-        if !is_command && (has_more || self.reads_output()) {
-            return Err("a built-in gate has its own control and count. Beside it give only name, lane, alone, timeout and at-least".to_owned());
+        if !is_command && (has_command_keys || self.reads_output()) {
+            return Err("a built-in gate has its own control and count. Its only other keys are name, lane, alone, timeout and at-least".to_owned());
         }
         if is_command && self.at_least.is_some() && self.files.is_none() {
-            return Err("at-least counts the gate's files. Give it files, or use count".to_owned());
+            return Err("at-least applies to the gate's `files`, and it has none. Add `files`, or use `count`".to_owned());
         }
         if let Some(name) = self.env.keys().find(|name| name.is_empty() || name.contains('=')) {
-            return Err(format!("{name:?} cannot name a variable"));
+            return Err(format!("{name:?} is not a valid name for an environment variable"));
         }
-        self.needs.iter().try_for_each(|tool| tool.check())?;
-        self.controls().iter().try_for_each(Control::check)?;
-        self.builtins().try_for_each(Builtin::check)
+        self.needs.iter().try_for_each(|tool| tool.validate())?;
+        self.controls().iter().try_for_each(ControlSpec::validate)?;
+        self.builtins().try_for_each(BuiltinGate::validate)
     }
 }
 
-impl Config {
+impl GateConfig {
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {
-        let mut config: Self = parse_toml(&read_text(path)?, path, false, Self::check)?;
+        let mut config: Self = parse_toml(&read_text(path)?, path, false, Self::validate)?;
         let file = std::path::absolute(path).map_err(Error::at(path))?;
         let root = file.with_file_name("").join(&config.root);
         config.root = root.canonicalize().map_err(Error::at(&root))?;
         Ok(config)
     }
 
-    fn check(&self) -> Result<(), Flaw> {
+    fn validate(&self) -> Result<(), ConfigError> {
         let mut names = BTreeSet::new();
-        for at in &self.gates {
-            let gate = at.get_ref();
+        for spanned in &self.gates {
+            let gate = spanned.get_ref();
             let checked = match names.insert(gate.name.to_lowercase()) {
-                false => Err("another gate has that name. Rename one".to_owned()),
-                true if names.len() > MOST_GATES => {
-                    Err(format!("a file has at most {MOST_GATES} gates"))
+                false => Err("another gate has the same name. Rename one of them".to_owned()),
+                true if names.len() > MAX_GATES => {
+                    Err(format!("a configuration file may have at most {MAX_GATES} gates"))
                 }
-                true => gate.check(),
+                true => gate.validate(),
             };
             checked.map_err(|cause| {
-                Flaw(at.span().start, format!("the gate {:?}: {cause}", gate.name))
+                ConfigError(spanned.span().start, format!("the gate {:?}: {cause}", gate.name))
             })?;
         }
         Ok(())
@@ -234,7 +242,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_damaged_file_of_gates_panics() {
-        brownout_testkit::fuzz_file("brownout.toml", |path| Config::load(path).is_ok());
+    fn loading_a_damaged_configuration_never_panics() {
+        brownout_testkit::fuzz_file("brownout.toml", |path| GateConfig::load(path).is_ok());
     }
 }

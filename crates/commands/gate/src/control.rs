@@ -1,4 +1,4 @@
-//! A gate's control: what must fail before its pass is believed.
+//! A gate's controls: deliberate faults that must make the gate fail before its pass is believed.
 
 use std::ffi::OsString;
 use std::path::{Component, Path, PathBuf};
@@ -10,20 +10,21 @@ use serde::{Deserialize, Deserializer};
 
 use crate::Error;
 use crate::error::if_present;
-use crate::matchers::{FromText, Short};
-use crate::shell::{Place, Shell};
-use crate::tree::digests;
+use crate::matchers::{FromShorthand, Shorthand};
+use crate::shell::{ShellContext, ShellRunner};
+use crate::tree::file_digests;
 
+/// One control of a gate: a command that must fail, or a fault to plant in a scratch copy.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Control {
-    /// The command that must fail, if it is not the gate's.
+pub(crate) struct ControlSpec {
+    /// The command that must fail. The default is the gate's own command.
     pub(crate) run: Option<String>,
-    /// Words that it must print, to show that it failed for the planted reason.
+    /// Text that the failing command must print, to show that the planted fault caused the failure.
     pub(crate) says: Option<String>,
-    /// A command that changes the copy.
+    /// A command that plants the fault in the scratch copy.
     plant: Option<String>,
-    /// The file that one of the next three changes.
+    /// The file that `append`, `write` or `replace` changes.
     file: Option<PathBuf>,
     append: Option<String>,
     write: Option<String>,
@@ -31,74 +32,76 @@ pub(crate) struct Control {
     with: Option<String>,
 }
 
-impl FromText for Control {
-    fn from_text(text: &str) -> Result<Self, String> {
+impl FromShorthand for ControlSpec {
+    fn from_shorthand(text: &str) -> Result<Self, String> {
         Ok(Self { run: Some(text.to_owned()), ..Self::default() })
     }
 }
 
-/// A gate's controls, written as one or as a list. Each is tried separately.
-pub(crate) struct Controls(pub(crate) Vec<Control>);
+/// A gate's `control` key, which holds one control or a list of them. Each is tried separately.
+pub(crate) struct ControlList(pub(crate) Vec<ControlSpec>);
 
-impl<'de> Deserialize<'de> for Controls {
+impl<'de> Deserialize<'de> for ControlList {
     // An untagged enum would hide which key was mistyped.
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct OneOrMany;
         impl<'de> Visitor<'de> for OneOrMany {
-            type Value = Vec<Control>;
-            fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-                out.write_str("a command in quotes, a table, or a list of them")
+            type Value = Vec<ControlSpec>;
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("a command in quotes, a table, or a list of them")
             }
             fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-                Ok(vec![Control::from_text(text).map_err(E::custom)?])
+                Ok(vec![ControlSpec::from_shorthand(text).map_err(E::custom)?])
             }
             fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
-                Ok(vec![Control::deserialize(MapAccessDeserializer::new(map))?])
+                Ok(vec![ControlSpec::deserialize(MapAccessDeserializer::new(map))?])
             }
             fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Self::Value, A::Error> {
                 let mut controls = Vec::new();
-                while let Some(Short(control)) = list.next_element()? {
+                while let Some(Shorthand(control)) = list.next_element()? {
                     controls.push(control);
                 }
                 Ok(controls)
             }
         }
-        from.deserialize_any(OneOrMany).map(Self)
+        deserializer.deserialize_any(OneOrMany).map(Self)
     }
 }
 
-impl Control {
-    pub(crate) fn check(&self) -> Result<(), String> {
+impl ControlSpec {
+    pub(crate) fn validate(&self) -> Result<(), String> {
         let edits = [&self.append, &self.write, &self.replace].into_iter().flatten().count();
         let is_inside = |path: &PathBuf| {
             path.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir))
         };
         let texts = [&self.run, &self.says, &self.plant, &self.replace];
-        let flaw = if edits != usize::from(self.file.is_some())
+        let problem = if edits != usize::from(self.file.is_some())
             || self.replace.is_some() != self.with.is_some()
         {
-            "a control's file goes with one of append, write, and replace with `with`"
+            "a control's `file` needs exactly one edit: `append`, `write`, or `replace` together with `with`"
         } else if self.file.is_some() && self.plant.is_some() {
-            "give a control a file or a plant command, and not both"
-        } else if !self.plants() && self.run.is_none() {
-            "give the control a command to run, a file to change, or a plant command"
+            "a control may have `file` or `plant`, but not both"
+        } else if !self.plants_fault() && self.run.is_none() {
+            "a control needs `run`, `file` or `plant`"
         } else if !self.file.iter().all(is_inside) {
-            "a control's file is a path from the root, with no `..`"
+            "a control's file must be relative to the root, with no `..`"
         } else if texts.into_iter().flatten().any(|text| text.trim().is_empty()) {
-            "a part of its control is empty. Fill it in"
+            "the control's `run`, `says`, `plant` or `replace` is empty. Give it a value"
         } else {
             return Ok(());
         };
-        Err(flaw.to_owned())
+        Err(problem.to_owned())
     }
 
-    pub(crate) fn plants(&self) -> bool {
+    /// Whether the control changes a scratch copy of the tree.
+    pub(crate) fn plants_fault(&self) -> bool {
         self.file.is_some() || self.plant.is_some()
     }
 
-    /// `files`, with the one that it changes moved inward, if that is first or last. A loop that gives only
-    /// its last status, or a command that reads only `$1`, could be qualified by the luck of a name.
-    pub(crate) fn rearranged(&self, mut files: Vec<OsString>) -> Option<Vec<OsString>> {
+    /// If the control's file is first or last in `files`, returns `files` with it swapped with its
+    /// neighbour. Otherwise a loop that keeps only its last status, or a command that reads only
+    /// `$1`, would detect the fault by luck.
+    pub(crate) fn reordered(&self, mut files: Vec<OsString>) -> Option<Vec<OsString>> {
         let changed = self.file.as_deref().map(|file| file.strip_prefix(".").unwrap_or(file));
         let is_changed = |file: Option<&OsString>| file.map(Path::new) == changed;
         match files.len() {
@@ -113,53 +116,60 @@ impl Control {
         self.run.iter().chain(&self.plant)
     }
 
-    /// Makes the change in the copy that `place` is in, which is beneath `room`.
-    pub(crate) fn plant(&self, room: &Path, place: &Place, shell: &mut Shell) -> Result<(), Error> {
+    /// Plants the control's fault in the scratch copy that `context` runs in, which lies under
+    /// `scratch`.
+    pub(crate) fn plant(
+        &self,
+        scratch: &Path,
+        context: &ShellContext,
+        shell: &mut ShellRunner,
+    ) -> Result<(), Error> {
         if let Some(command) = &self.plant {
-            let state = |shell: &mut Shell| -> Result<_, Error> {
-                // A commit is a change too.
-                let head = shell.run_to_any_end(
+            let snapshot = |shell: &mut ShellRunner| -> Result<_, Error> {
+                // A commit or a change to the index also counts as a change.
+                let head = shell.run_unchecked(
                     "git rev-parse HEAD; git for-each-ref; git ls-files -s | cksum",
-                    place,
+                    context,
                     false,
                 )?;
-                Ok((digests(room)?, head.excerpt))
+                Ok((file_digests(scratch)?, head.excerpt))
             };
-            let before = state(shell)?;
-            shell.require(command, place).map_err(|error| Error::Control(error.into()))?;
-            if state(shell)? == before {
-                return Err(Error::Unaltered(format!(
-                    "`{}` left every file as it was",
-                    command.trim()
-                )));
+            let before = snapshot(shell)?;
+            shell.run_checked(command, context).map_err(|error| Error::Control(error.into()))?;
+            if snapshot(shell)? == before {
+                return Err(Error::NothingPlanted(format!("`{}` changed no file", command.trim())));
             }
         }
         let Some(file) = &self.file else { return Ok(()) };
-        self.edit(file, room, &place.dir.join(file))?;
-        // So that a gate which asks git for the files sees a new one. Outside git, and for an ignored name, this fails harmlessly.
+        self.edit(file, scratch, &context.dir.join(file))?;
+        // Add the file to the index, so that a gate which lists files with git sees it. Outside
+        // git, or for an ignored file, this fails harmlessly.
         let add =
             r#"GIT_CEILING_DIRECTORIES=$2 git --literal-pathspecs add --intent-to-add -- "$1""#;
         shell
-            .run_to_any_end(
+            .run_unchecked(
                 add,
-                &Place { arguments: vec![file.into(), room.into()], ..Place::new(&place.dir) },
+                &ShellContext {
+                    arguments: vec![file.into(), scratch.into()],
+                    ..ShellContext::new(&context.dir)
+                },
                 false,
             )
             .map(drop)
     }
 
-    fn edit(&self, file: &Path, room: &Path, path: &Path) -> Result<(), Error> {
+    fn edit(&self, file: &Path, scratch: &Path, path: &Path) -> Result<(), Error> {
         for part in path.ancestors() {
             if if_present(part, part.symlink_metadata())?.is_some() {
                 if !if_present(part, part.canonicalize())?
-                    .is_some_and(|real| real.starts_with(room))
+                    .is_some_and(|real| real.starts_with(scratch))
                 {
-                    return Err(Error::Escape(file.to_owned()));
+                    return Err(Error::OutsideCopy(file.to_owned()));
                 }
                 break;
             }
         }
-        let unaltered = |why: &str| Error::Unaltered(format!("{file:?} {why}"));
+        let unaltered = |why: &str| Error::NothingPlanted(format!("{file:?} {why}"));
         let old = if_present(path, fs::read(path))?;
         let new = match (&self.write, &old) {
             (Some(text), _) => text.clone().into_bytes(),
@@ -168,13 +178,13 @@ impl Control {
                 None => [old, self.append.as_deref().unwrap_or_default().as_bytes()].concat(),
                 Some((from, to)) => {
                     let at = old.windows(from.len()).position(|window| window == from.as_bytes());
-                    let at = at.ok_or_else(|| unaltered(&format!("does not hold {from:?}")))?;
+                    let at = at.ok_or_else(|| unaltered(&format!("does not contain {from:?}")))?;
                     [&old[..at], to.as_bytes(), &old[at + from.len()..]].concat()
                 }
             },
         };
         if old.as_ref() == Some(&new) {
-            return Err(unaltered("is the same afterwards"));
+            return Err(unaltered("is the same after the edit"));
         }
         let write = || {
             fs::create_dir_all(path.with_file_name(""))?;

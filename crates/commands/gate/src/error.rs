@@ -1,22 +1,22 @@
-//! Why a run, or one gate of it, could not be judged.
+//! The errors that stop `gate` or `lint`, or one gate, from reaching a result.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-use brownout_process::KeeperError;
-use brownout_sys::Ending;
+use brownout_process::ReaperError;
+use brownout_sys::ProcessExit;
 
-/// Each message gives the cause and the remedy.
+/// An error of `gate` or `lint`. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
+#[allow(missing_docs, reason = "the messages document the variants")]
 pub enum Error {
     #[error(transparent)]
-    Core(#[from] brownout_report::Error),
+    Report(#[from] brownout_report::Error),
     #[error(transparent)]
-    Keeper(#[from] KeeperError),
+    Reaper(#[from] ReaperError),
     #[error("cannot use {path:?}: {cause}. Check that it exists, and its permissions")]
     Io { path: PathBuf, cause: io::Error },
-    #[error("{0}. Correct the glob")]
+    #[error("{0}. Fix the glob")]
     Glob(#[from] globset::Error),
     #[error("{0:?} has no [[gate]] table. Add one, or name another file with --config")]
     NoGates(PathBuf),
@@ -24,89 +24,103 @@ pub enum Error {
     NoSuchGate { name: String, known: String },
     #[error("no gate is selected. Check --lane and --exclude")]
     EmptySelection,
-    #[error("no gate needs the tool {0:?}. Check --unpin")]
+    #[error("--unpin names the tool {0:?}, which no gate needs. Check its spelling")]
     NoSuchTool(String),
     #[error(
-        "the budget of {0} was used up {1}. Raise --budget, or move the gate to the heavy lane"
+        "the time budget of {0} was used up {1}. Raise --budget, or move the gate to the heavy lane"
     )]
-    Budget(humantime::Duration, &'static str),
-    #[error("`{command}` {ending}, which means that it could not run. {remedy}")]
-    Declined { command: String, ending: Ending, remedy: &'static str, output: String },
+    BudgetExhausted(humantime::Duration, &'static str),
+    #[error("`{command}` {ending}, so it could not run. {remedy}")]
+    CouldNotRun { command: String, ending: ProcessExit, remedy: &'static str, output: String },
     #[error(
-        "the shell syntax at line {0} of its command is wrong, or brownout cannot follow it. Correct it, or move the command to a script file"
+        "the shell syntax at line {0} of the command is invalid, or brownout cannot parse it. Fix the syntax, or move the command to a script file"
     )]
     ShellSyntax(usize),
-    #[error("{place}, and it is unclear whether that should fail the gate. {advice}")]
-    Ambiguous { place: String, advice: &'static str, output: String },
-    #[error("{place} before the command that is judged. If that is harmless, add `|| true`")]
-    SetUp { place: String, output: String },
-    #[error("it has {found}, and must have at least {least}. Correct the gate, or lower at-least")]
-    TooFew { found: String, least: usize },
+    #[error("{description}, and it is unclear whether that should fail the gate. {advice}")]
+    Ambiguous { description: String, advice: &'static str, output: String },
     #[error(
-        "its checker {0} with fewer findings than the baseline, and printed other text, so it may have stopped early. If it did finish, run with --record-baseline"
+        "{description} before the script's last command, which is the one that may fail. If that is harmless, add `|| true`"
     )]
-    MayHaveStopped(Ending),
+    SetUp { description: String, output: String },
     #[error(
-        "{0} cannot be compared with an original, and a table that agrees with itself proves nothing. Give the gate `originals`, a directory that holds the origin's files"
+        "the gate checked {found}, but must check at least {minimum}. Fix its globs, or lower at-least"
+    )]
+    TooFew { found: String, minimum: usize },
+    #[error(
+        "the baseline's checker {0} with fewer findings than the baseline, and printed other text, so it may have stopped early. If it did finish, run with --record-baseline"
+    )]
+    MayHaveStopped(ProcessExit),
+    #[error(
+        "{0} cannot be compared with an original, and the table alone proves nothing. Set `originals` to a directory that holds the original files"
     )]
     NoOrigin(String),
-    #[error("it printed over {0} MiB, so its output cannot be judged. Make it quieter")]
-    Flood(u64),
-    #[error("the tool {tool} is missing: it is not {places}. Install it, or say where it is")]
+    #[error("the command printed over {0} MiB, which is too much to evaluate. Reduce its output")]
+    TooMuchOutput(u64),
+    #[error(
+        "the tool {tool} is missing: it is not {places}. Install it, or give its location with `search` or `env`"
+    )]
     MissingTool { tool: String, places: String },
     #[error(
-        "the tool {tool} is not the pinned one: {found}. Install that one, or run with --unpin {tool}"
+        "the tool {tool} does not match its pin: {found}. Install the pinned version, or run with --unpin {tool}"
     )]
-    OtherTool { tool: String, found: String },
-    #[error("its population is empty: {0}. Correct the gate, or remove it")]
-    Empty(String),
+    PinMismatch { tool: String, found: String },
+    #[error("there is nothing to check: {0}. Fix the gate, or remove it")]
+    NothingToCheck(String),
     #[error(
-        "its control {0}, so the gate is not shown able to fail. Mend the control or the check"
+        "the control {0}, so nothing shows that the check can fail. Fix the control or the check"
     )]
-    Blind(String),
-    #[error("its control's change altered nothing: {0}. Bring the control up to date")]
-    Unaltered(String),
-    #[error("its control's change to {0:?} would leave the scratch copy. Name a file in the tree")]
-    Escape(PathBuf),
+    ControlDidNotFail(String),
+    #[error("the control planted no fault: {0}. Update the control to match the tree")]
+    NothingPlanted(String),
     #[error(
-        "it fails in the scratch copy before anything is planted: it {0}. The copy has no ignored files. Have the gate make them, or give the control `says`"
+        "the control would write to {0:?} through a symlink that leaves the scratch copy. Name a file inside the tree"
+    )]
+    OutsideCopy(PathBuf),
+    #[error(
+        "the gate fails in the scratch copy before anything is planted: it {0}. The copy lacks the files that git ignores. Make the gate create them, or give the control `says`"
     )]
     BrokenCopy(String),
     #[error(
-        "with nothing planted and two of its files swapped it {0}, so it may overlook a file that is wrong. If their order matters, have the control change one that is neither first nor last, or give it `plant`"
+        "with nothing planted and two of its files swapped, the gate {0}, so it may be skipping a faulty file. If the order matters, make the control change a file that is neither first nor last, or give it `plant`"
     )]
-    Order(String),
-    #[error("its control could not run: {0}")]
+    OrderDependent(String),
+    #[error("the gate's control could not run: {0}")]
     Control(Box<Error>),
-    #[error("there is no baseline {0:?}. Make it with --record-baseline")]
+    #[error("the baseline file {0:?} does not exist. Create it with --record-baseline")]
     NoBaseline(PathBuf),
     #[error(
-        "its baseline is of a checker with the SHA-256 {recorded}, and {path:?} has {found}. Use that checker, or run with --record-baseline"
+        "the baseline was recorded by a checker with the SHA-256 {recorded}, but {path:?} has {found}. Use the recorded checker, or run with --record-baseline"
     )]
-    OtherChecker { path: PathBuf, recorded: String, found: String },
+    CheckerChanged { path: PathBuf, recorded: String, found: String },
     #[error(
-        "its checker {0}, and printed no finding that the baseline's pattern matches. Check the pattern and the checker"
+        "the baseline's checker {0}, but printed no finding that the baseline's pattern matches. Check the pattern and the checker"
     )]
-    Unrecognised(Ending),
-    #[error("{0:?} changed during the run, so no more repeats were made. Run them again")]
-    Redefined(PathBuf),
-    #[error("{0:?} is in no git repository. Run this in one")]
+    NoFindingsMatched(ProcessExit),
+    #[error(
+        "{0:?} changed during the run, so the remaining repeats were cancelled. Run the gate again"
+    )]
+    DefinitionChanged(PathBuf),
+    #[error("{0:?} is not in a git repository. Run brownout inside one")]
     NoRepository(PathBuf),
     #[error(
-        "this clone is shallow, so a commit that it lacks may exist. Run `git fetch --unshallow`"
+        "this clone is shallow, so brownout cannot tell whether a cited commit exists. Run `git fetch --unshallow`"
     )]
-    Shallow,
-    #[error("the originals are not in {0:?}, so no carried copy can be compared. Put them there")]
-    NoOriginals(PathBuf),
-    #[error("{path:?} is not a table of origins: {cause}")]
-    Table { path: PathBuf, cause: String },
+    ShallowClone,
     #[error(
-        "{path:?} is another hook, and was left as it is. Add this line near its start: {line}"
+        "the `originals` directory {0:?} is missing or empty, so no carried file can be compared. Put the original files there"
     )]
-    OtherHook { path: PathBuf, line: String },
+    NoOriginals(PathBuf),
+    #[error("{path:?} is not a valid provenance table: {cause}")]
+    InvalidTable { path: PathBuf, cause: String },
+    #[error(
+        "{path:?} already holds a hook that brownout did not write, so it was not changed. Add this line near its start: {line}"
+    )]
+    ForeignHook { path: PathBuf, line: String },
     #[error("cannot start a thread: {0}. Lower --jobs, or raise the limit on virtual memory")]
     Thread(io::Error),
-    #[error("there is no Rust file to lint in {0}. Check the paths, and any include and exclude")]
+    #[error(
+        "there is no Rust file to lint in {0}. Check the paths, and the include and exclude settings"
+    )]
     NothingToLint(String),
 }
 
@@ -115,10 +129,10 @@ impl Error {
         move |cause| Self::Io { path: path.to_owned(), cause }
     }
 
-    /// What the command that could not run printed.
+    /// The output of the command that caused this error, or an empty string.
     pub(crate) fn output(&self) -> &str {
         match self {
-            Self::Declined { output, .. }
+            Self::CouldNotRun { output, .. }
             | Self::Ambiguous { output, .. }
             | Self::SetUp { output, .. } => output,
             Self::Control(error) => error.output(),
@@ -137,7 +151,7 @@ impl From<walkdir::Error> for Error {
     }
 }
 
-/// `None` if the file that `result` is about does not exist.
+/// Converts "not found" into `None`, and attaches `path` to any other error.
 pub(crate) fn if_present<T>(path: &Path, result: io::Result<T>) -> Result<Option<T>, Error> {
     brownout_sys::if_present(result).map_err(Error::at(path))
 }

@@ -1,4 +1,4 @@
-//! Installs the pre-push hook.
+//! Installs git's pre-push hook, which runs the gates.
 
 use std::fs;
 use std::io::Write;
@@ -9,15 +9,16 @@ use brownout_base::{Check, Status};
 use brownout_report::Run;
 
 use crate::error::if_present;
-use crate::shell::Shell;
-use crate::tree::repository;
-use crate::{Error, GateOptions, Lane};
+use crate::shell::ShellRunner;
+use crate::tree::git_root;
+use crate::{Error, GateLane, GateOptions};
 
-/// A remote drops a push that idles for long, so a hook has a budget even if the configuration has none.
-const BUDGET: &str = "400s";
+/// The hook's default time budget. A remote drops a push that stays idle for too long.
+const DEFAULT_BUDGET: &str = "400s";
 
-/// All of the hook but its command.
-const HEAD: &str = r#"#!/bin/sh
+/// The hook's text up to its command. It also identifies a hook that brownout wrote, so changing it
+/// would make existing hooks look foreign.
+const HOOK_PREFIX: &str = r#"#!/bin/sh
 # Written by brownout gate --install-hook. BROWNOUT_SKIP=NAME,.. skips gates, and says so.
 git diff --quiet HEAD -- || echo "The gates judge the working tree, which has changes that are not pushed." >&2
 exec "#;
@@ -26,18 +27,19 @@ fn quoted(word: &str) -> String {
     shlex::try_quote(word).unwrap_or_default().into_owned()
 }
 
-/// The command that runs the gates which `options` choose. git runs a hook at the `top` of its tree.
-fn command(options: &GateOptions, top: &Path) -> Result<String, Error> {
+/// The shell command that runs the gates that `options` select. git runs hooks in `top`, the root
+/// of the work tree.
+fn hook_command(options: &GateOptions, top: &Path) -> Result<String, Error> {
     let file = std::path::absolute(&options.config).map_err(Error::at(&options.config))?;
     let dir = file.with_file_name("").canonicalize().map_err(Error::at(&file))?;
     let config = dir.strip_prefix(top).unwrap_or(&dir).join(file.file_name().unwrap_or_default());
-    let own = brownout_sys::own_program().map_err(Error::at("/proc/self/exe".as_ref()))?;
-    let lane = options.lane.or(options.names.is_empty().then_some(Lane::Quick));
+    let own_binary = brownout_sys::current_exe().map_err(Error::at("/proc/self/exe".as_ref()))?;
+    let lane = options.lane.or(options.names.is_empty().then_some(GateLane::Quick));
     let budget = options
         .budget
-        .map_or(BUDGET.to_owned(), |time| humantime::format_duration(time).to_string());
+        .map_or(DEFAULT_BUDGET.to_owned(), |time| humantime::format_duration(time).to_string());
     let mut words = vec![
-        own.display().to_string(),
+        own_binary.display().to_string(),
         "gate".to_owned(),
         format!("--config={}", config.display()),
     ];
@@ -54,34 +56,38 @@ fn command(options: &GateOptions, top: &Path) -> Result<String, Error> {
 pub(crate) fn install(
     options: &GateOptions,
     root: &Path,
-    shell: &mut Shell,
+    shell: &mut ShellRunner,
     run: &Run,
 ) -> Result<(), Error> {
-    let top = repository(root)?.ok_or_else(|| Error::NoRepository(root.to_owned()))?;
-    let (hooks, line) = (shell.git_path(top, &["--git-path", "hooks"])?, command(options, top)?);
+    let top = git_root(root)?.ok_or_else(|| Error::NoRepository(root.to_owned()))?;
+    let (hooks, line) =
+        (shell.git_path(top, &["--git-path", "hooks"])?, hook_command(options, top)?);
     let path = hooks.join("pre-push");
     let old = if_present(&path, path.symlink_metadata())?;
-    if let Some(found) = &old {
-        let text =
-            if found.is_file() { fs::read(&path).map_err(Error::at(&path))? } else { Vec::new() };
+    if let Some(metadata) = &old {
+        let text = if metadata.is_file() {
+            fs::read(&path).map_err(Error::at(&path))?
+        } else {
+            Vec::new()
+        };
         let is_ours = text
-            .strip_prefix(HEAD.as_bytes())
+            .strip_prefix(HOOK_PREFIX.as_bytes())
             .is_some_and(|rest| !rest.trim_ascii_end().contains(&b'\n'));
         if !is_ours {
-            return Err(Error::OtherHook { path, line: line + " || exit" });
+            return Err(Error::ForeignHook { path, line: line + " || exit" });
         }
     }
     let write = || {
         fs::create_dir_all(&hooks)?;
         let mut file =
             fs::File::options().write(true).truncate(true).create_new(old.is_none()).open(&path)?;
-        file.write_all(format!("{HEAD}{line}\n").as_bytes())?;
+        file.write_all(format!("{HOOK_PREFIX}{line}\n").as_bytes())?;
         file.set_permissions(fs::Permissions::from_mode(0o755))
     };
     write().map_err(Error::at(&path))?;
-    let done = if old.is_some() { "brought up to date" } else { "installed" };
+    let done = if old.is_some() { "updated" } else { "installed" };
     run.check(
-        Check::new("hook", Status::Pass, format!("{} is {done}", path.display()))
+        Check::new("hook", Status::Pass, format!("the hook {} was {done}", path.display()))
             .note("it runs", line),
     );
     Ok(())

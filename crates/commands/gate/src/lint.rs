@@ -1,14 +1,15 @@
-//! `brownout lint`: finds Rust code that takes a failed observation for a fact.
+//! Implements `brownout lint`, which finds Rust code that treats an I/O error as a fact, such as
+//! "the file does not exist".
 //!
-//! It has no types to go by. It follows what a name was bound to within a function, and stays
-//! silent where it cannot tell that a value came from the filesystem.
+//! The lint has no type information. It tracks what each name was bound to within a function, and
+//! stays silent where it cannot tell that a value came from the filesystem.
 
 mod exceptions;
 mod files;
 mod finding;
-mod meaning;
+mod handling;
+mod infer;
 mod nesting;
-mod outcome;
 mod sarif;
 mod source;
 mod visitor;
@@ -20,19 +21,20 @@ use std::sync::Mutex;
 use std::time::Instant;
 
 use brownout_base::{Check, Status, WarningKind};
-use brownout_process::KeeperError;
+use brownout_process::ReaperError;
 use brownout_report::Run;
 use brownout_sys::interrupt;
 
-use self::files::Source;
-use self::finding::{Finding, Rule};
-use self::source::Linted;
+use self::files::LintFile;
+use self::finding::{LintFinding, LintRule};
+use self::source::FileLintResult;
 use crate::{Error, counted};
 
-/// It is touched only as deep as the code nests, which [`nesting`] bounds.
+/// The stack size of each lint thread. Only as much is touched as the code nests, and [`nesting`]
+/// bounds that.
 const STACK_BYTES: usize = 1 << 30;
 
-/// One fault of each kind, which every run must find.
+/// The lint's control: code with one violation of each rule, all of which every run must find.
 const CONTROL: &str = "fn control(path: &Path, file: &File) {
     path.exists();
     fs::metadata(path).is_ok();
@@ -41,62 +43,68 @@ const CONTROL: &str = "fn control(path: &Path, file: &File) {
     let _ = file.sync_all();
 }";
 
-/// What `brownout lint` was asked for.
+/// The options of `brownout lint`.
 #[derive(Debug)]
 pub struct LintOptions {
-    /// Files, and directories to search.
+    /// The Rust files to lint, and the directories to search for more.
     pub paths: Vec<PathBuf>,
-    /// A configuration other than the usual one.
+    /// The configuration file, if it is not `brownout.toml` in the current directory.
     pub config: Option<PathBuf>,
-    /// Globs of the only files to read.
+    /// If not empty, only the files that match these globs are linted.
     pub include: Vec<String>,
-    /// Globs of files to leave.
+    /// The files that match these globs are not linted.
     pub exclude: Vec<String>,
     /// Where to write the findings as SARIF.
     pub sarif: Option<PathBuf>,
-    /// How many files are read at once.
+    /// How many files are linted in parallel.
     pub jobs: NonZeroUsize,
 }
 
 /// Runs `brownout lint`.
 pub fn lint(options: &LintOptions, run: &Run) -> Result<(), Error> {
     let started = Instant::now();
-    // First, so that what an earlier run left is never taken for this one's.
+    // Overwrite the SARIF file first, so that an earlier run's results are never mistaken for this
+    // run's.
     options
         .sarif
         .iter()
         .try_for_each(|path| sarif::write(path, &[], &["the run did not finish".to_owned()]))?;
     let control =
         source::lint(CONTROL, "control".as_ref()).map_or(Vec::new(), |linted| linted.findings);
-    if let Some(rule) =
-        Rule::OF_CODE.iter().find(|&&rule| !control.iter().any(|finding| finding.rule == rule))
+    if let Some(rule) = LintRule::CODE_RULES
+        .iter()
+        .find(|&&rule| !control.iter().any(|finding| finding.rule == rule))
     {
-        return Err(Error::Blind(format!(
-            "planted a fault for {}, which was not found",
+        return Err(Error::ControlDidNotFail(format!(
+            "planted a violation of the rule {}, which the lint did not find",
             rule.name()
         )));
     }
     let listing = files::list(options)?;
     let results = lint_all(&listing.sources, options.jobs)?;
-    let test_files = files::of_tests(&listing.sources, &results);
-    let (mut findings, mut unjudged, mut seen) = (Vec::new(), listing.unreadable, HashMap::new());
-    let (mut linted_files, mut lines, mut excused) = (0, 0, 0);
-    for (Source { path, real, .. }, result) in listing.sources.iter().zip(results) {
+    let test_files = files::test_only_files(&listing.sources, &results);
+    let (mut findings, mut unlinted, mut id_counts) =
+        (Vec::new(), listing.unreadable, HashMap::new());
+    let (mut linted_files, mut lines, mut suppressed) = (0, 0, 0);
+    for (LintFile { path, canonical, .. }, result) in listing.sources.iter().zip(results) {
         match result {
-            _ if test_files.contains(real) => {}
-            Err(why) => unjudged.push((path.clone(), why)),
+            _ if test_files.contains(canonical) => {}
+            Err(why) => unlinted.push((path.clone(), why)),
             Ok(linted) => {
-                (linted_files, lines, excused) =
-                    (linted_files + 1, lines + linted.lines, excused + linted.excused);
-                linted.findings.iter().for_each(|finding| run.check(check_of(finding, &mut seen)));
+                (linted_files, lines, suppressed) =
+                    (linted_files + 1, lines + linted.lines, suppressed + linted.suppressed);
+                linted
+                    .findings
+                    .iter()
+                    .for_each(|finding| run.check(finding_check(finding, &mut id_counts)));
                 findings.extend(linted.findings);
             }
         }
     }
-    for (path, why) in &unjudged {
+    for (path, why) in &unlinted {
         run.check(Check::new(format!("lint/unread/{}", path.display()), Status::CouldNotRun, why));
     }
-    if linted_files == 0 && unjudged.is_empty() {
+    if linted_files == 0 && unlinted.is_empty() {
         let paths: Vec<String> = options.paths.iter().map(|path| format!("{path:?}")).collect();
         return Err(Error::NothingToLint(paths.join(", ")));
     }
@@ -107,42 +115,43 @@ pub fn lint(options: &LintOptions, run: &Run) -> Result<(), Error> {
         counted(lines, "line"),
         counted(linted_files, "file")
     );
-    match failures + unjudged.len() {
+    match failures + unlinted.len() {
         0 => run.check(Check::new("lint/files", Status::Pass, summary)),
         _ => run.note("summary", summary),
     }
-    let spared = [
-        (excused, "finding", "with an exception"),
+    let skipped = [
+        (suppressed, "finding", "with an exception"),
         (test_files.len() + listing.tests, "file", "of tests"),
         (listing.out_of_scope, "file", "out of scope"),
     ];
-    let spared: Vec<String> = spared
+    let skipped: Vec<String> = skipped
         .iter()
         .filter(|(count, ..)| *count > 0)
         .map(|&(count, noun, why)| format!("{} {why}", counted(count, noun)))
         .collect();
-    if !spared.is_empty() {
-        run.note("spared", spared.join(", "));
+    if !skipped.is_empty() {
+        run.note("spared", skipped.join(", "));
     }
     let counts = [
         ("files_count", linted_files),
         ("lines_count", lines),
         ("findings_count", failures),
-        ("exceptions_count", excused),
+        ("exceptions_count", suppressed),
     ];
     counts.into_iter().for_each(|(name, count)| run.count(name, count as u64));
     run.count("lint_ns", started.elapsed().as_nanos() as u64);
-    let reasons: Vec<String> = unjudged.into_iter().map(|(_, why)| why).collect();
+    let reasons: Vec<String> = unlinted.into_iter().map(|(_, why)| why).collect();
     options.sarif.iter().try_for_each(|path| sarif::write(path, &findings, &reasons))
 }
 
-/// An id names no line, so that it outlasts edits elsewhere in the file.
-fn check_of(finding: &Finding, seen: &mut HashMap<String, usize>) -> Check {
+/// Converts a finding into a check. The id has no line number, so it survives edits elsewhere in
+/// the file.
+fn finding_check(finding: &LintFinding, id_counts: &mut HashMap<String, usize>) -> Check {
     let mut id =
         format!("lint/{}/{}/{}", finding.rule.name(), finding.path.display(), finding.function);
-    let times = seen.entry(id.clone()).or_default();
-    *times += 1;
-    id.extend((*times > 1).then(|| format!("/{times}")));
+    let occurrence = id_counts.entry(id.clone()).or_default();
+    *occurrence += 1;
+    id.extend((*occurrence > 1).then(|| format!("/{occurrence}")));
     let mut check = Check::new(
         id,
         finding.rule.status(),
@@ -152,13 +161,16 @@ fn check_of(finding: &Finding, seen: &mut HashMap<String, usize>) -> Check {
     if check.status == Status::Warn { check.into_warning(WarningKind::StaleEntry) } else { check }
 }
 
-/// The result for each of `sources`, in their order.
-fn lint_all(sources: &[Source], jobs: NonZeroUsize) -> Result<Vec<Result<Linted, String>>, Error> {
+/// Lints `sources` on `jobs` threads, and returns the results in the same order.
+fn lint_all(
+    sources: &[LintFile],
+    jobs: NonZeroUsize,
+) -> Result<Vec<Result<FileLintResult, String>>, Error> {
     let queue = Mutex::new(sources.iter().enumerate());
-    let next = || queue.lock().ok()?.next().filter(|_| !interrupt::requested());
+    let next = || queue.lock().ok()?.next().filter(|_| !interrupt::is_requested());
     let work = || -> Vec<_> {
         std::iter::from_fn(next)
-            .map(|(at, source)| (at, source::read_and_lint(&source.path)))
+            .map(|(index, source)| (index, source::read_and_lint(&source.path)))
             .collect()
     };
     let mut results = std::thread::scope(|scope| -> Result<Vec<_>, Error> {
@@ -178,15 +190,15 @@ fn lint_all(sources: &[Source], jobs: NonZeroUsize) -> Result<Vec<Result<Linted,
             .collect())
     })?;
     if results.len() < sources.len() {
-        return Err(KeeperError::Interrupted.into());
+        return Err(ReaperError::Interrupted.into());
     }
-    results.sort_by_key(|&(at, _)| at);
+    results.sort_by_key(|&(index, _)| index);
     Ok(results.into_iter().map(|(_, result)| result).collect())
 }
 
-type Paths = HashSet<PathBuf>;
+type PathSet = HashSet<PathBuf>;
 
-/// `path` as users see it.
-fn plain(path: &Path) -> PathBuf {
+/// Removes a leading `./` from `path`, for display.
+fn display_path(path: &Path) -> PathBuf {
     path.strip_prefix(".").unwrap_or(path).to_owned()
 }

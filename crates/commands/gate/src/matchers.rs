@@ -1,4 +1,4 @@
-//! Globs and patterns, as a configuration gives them. Each is checked as it is read.
+//! The globs and regular expressions of a gate's configuration. Each is validated as it is parsed.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -10,26 +10,26 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 
-/// A value that may be written in short, as a string.
+/// A configuration value that may be written either as a plain string or in its full form.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Short<T>(pub(crate) T);
+pub(crate) struct Shorthand<T>(pub(crate) T);
 
-/// What the short form means.
-pub(crate) trait FromText: Sized {
-    fn from_text(text: &str) -> Result<Self, String>;
+/// A configuration type that can be built from its shorthand string.
+pub(crate) trait FromShorthand: Sized {
+    fn from_shorthand(text: &str) -> Result<Self, String>;
 }
 
-impl<'de, T: FromText + Deserialize<'de>> Deserialize<'de> for Short<T> {
+impl<'de, T: FromShorthand + Deserialize<'de>> Deserialize<'de> for Shorthand<T> {
     // An untagged enum would hide which key was mistyped.
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         struct Either<T>(PhantomData<T>);
-        impl<'de, T: FromText + Deserialize<'de>> Visitor<'de> for Either<T> {
+        impl<'de, T: FromShorthand + Deserialize<'de>> Visitor<'de> for Either<T> {
             type Value = T;
-            fn expecting(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-                out.write_str("a string in quotes, or its longer form")
+            fn expecting(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+                formatter.write_str("a string in quotes, a table or a list")
             }
             fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
-                T::from_text(text).map_err(E::custom)
+                T::from_shorthand(text).map_err(E::custom)
             }
             fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<T, A::Error> {
                 T::deserialize(MapAccessDeserializer::new(map))
@@ -38,33 +38,34 @@ impl<'de, T: FromText + Deserialize<'de>> Deserialize<'de> for Short<T> {
                 T::deserialize(SeqAccessDeserializer::new(list))
             }
         }
-        from.deserialize_any(Either(PhantomData)).map(Short)
+        deserializer.deserialize_any(Either(PhantomData)).map(Shorthand)
     }
 }
 
-impl<T> std::ops::Deref for Short<T> {
+impl<T> std::ops::Deref for Shorthand<T> {
     type Target = T;
     fn deref(&self) -> &T {
         &self.0
     }
 }
 
-/// Paths that some glob matches, less those that one with a leading `!` does. A directory stands for all beneath it.
+/// A set of paths, given as globs. A glob with a leading `!` excludes paths, and a directory stands
+/// for everything under it.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(try_from = "Vec<String>")]
-pub(crate) struct Globs {
-    pub(crate) wanted: Vec<GlobMatcher>,
-    refused: Vec<GlobMatcher>,
+pub(crate) struct PathGlobs {
+    pub(crate) included: Vec<GlobMatcher>,
+    excluded: Vec<GlobMatcher>,
 }
 
-impl TryFrom<Vec<String>> for Globs {
+impl TryFrom<Vec<String>> for PathGlobs {
     type Error = globset::Error;
     fn try_from(texts: Vec<String>) -> Result<Self, Self::Error> {
         let mut globs = Self::default();
         for text in &texts {
             let (list, text) = match text.strip_prefix('!') {
-                Some(text) => (&mut globs.refused, text),
-                None => (&mut globs.wanted, text.as_str()),
+                Some(text) => (&mut globs.excluded, text),
+                None => (&mut globs.included, text.as_str()),
             };
             let text = text.trim_start_matches("./").trim_end_matches('/');
             list.push(GlobBuilder::new(text).literal_separator(true).build()?.compile_matcher());
@@ -73,52 +74,55 @@ impl TryFrom<Vec<String>> for Globs {
     }
 }
 
-impl FromText for Globs {
-    fn from_text(text: &str) -> Result<Self, String> {
+impl FromShorthand for PathGlobs {
+    fn from_shorthand(text: &str) -> Result<Self, String> {
         Self::try_from(vec![text.to_owned()]).map_err(|error| error.to_string())
     }
 }
 
+/// Whether `glob` matches `path` or one of its parent directories.
 pub(crate) fn covers(glob: &GlobMatcher, path: &Path) -> bool {
     path.ancestors().any(|path| !path.as_os_str().is_empty() && glob.is_match(path))
 }
 
-impl Globs {
-    pub(crate) fn has(&self, path: &Path) -> bool {
+impl PathGlobs {
+    pub(crate) fn matches(&self, path: &Path) -> bool {
         let any = |globs: &[GlobMatcher]| globs.iter().any(|glob| covers(glob, path));
-        any(&self.wanted) && !any(&self.refused)
+        any(&self.included) && !any(&self.excluded)
     }
 }
 
-/// A regular expression that has been seen to match its sample. `^` and `$` are the ends of a line.
+/// A regular expression that is known to match a sample line, so it cannot silently match nothing.
+/// `^` and `$` match at the ends of each line.
 #[derive(Clone, Debug, Deserialize)]
-#[serde(try_from = "Sampled")]
-pub(crate) struct Pattern {
+#[serde(try_from = "RawPattern")]
+pub(crate) struct OutputPattern {
     pub(crate) regex: Regex,
     pub(crate) sample: String,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Sampled {
+struct RawPattern {
     pattern: String,
     sample: String,
 }
 
-impl TryFrom<Sampled> for Pattern {
+impl TryFrom<RawPattern> for OutputPattern {
     type Error = String;
-    fn try_from(Sampled { pattern, sample }: Sampled) -> Result<Self, String> {
+    fn try_from(RawPattern { pattern, sample }: RawPattern) -> Result<Self, String> {
         Self::new(&pattern, sample)
     }
 }
 
-impl Pattern {
+impl OutputPattern {
     pub(crate) fn new(pattern: &str, sample: String) -> Result<Self, String> {
         let regex = RegexBuilder::new(pattern).multi_line(true).crlf(true).build();
-        let regex = regex.map_err(|error| format!("correct the pattern: {error}"))?;
+        let regex = regex
+            .map_err(|error| format!("the pattern is not a valid regular expression: {error}"))?;
         if !regex.is_match(&sample) {
             return Err(format!(
-                "the pattern `{pattern}` does not match its sample {sample:?}, so it might match nothing. Correct one of them"
+                "the pattern `{pattern}` does not match its sample {sample:?}, so it might match nothing. Fix the pattern or the sample"
             ));
         }
         if regex.is_match("") {
@@ -129,15 +133,15 @@ impl Pattern {
         Ok(Self { regex, sample })
     }
 
-    /// The line in which it first matches `text`.
-    pub(crate) fn line_in<'a>(&self, text: &'a str) -> Option<&'a str> {
+    /// The line of `text` that contains the first match.
+    pub(crate) fn first_matching_line<'a>(&self, text: &'a str) -> Option<&'a str> {
         let start = text[..self.regex.find(text)?.start()].rfind('\n').map_or(0, |end| end + 1);
         text[start..].lines().next()
     }
 }
 
-/// One of brownout's own patterns.
-#[allow(clippy::expect_used, reason = "each is a constant that the tests use")]
-pub(crate) fn compile(pattern: &str) -> Regex {
+/// Compiles one of brownout's own regular expressions, in multi-line mode.
+#[allow(clippy::expect_used, reason = "every pattern is a constant that the tests exercise")]
+pub(crate) fn compile_regex(pattern: &str) -> Regex {
     RegexBuilder::new(pattern).multi_line(true).crlf(true).build().expect("a valid pattern")
 }

@@ -3,7 +3,7 @@
 //! A shell returns only the status of its last command. `set -e` and `pipefail` would catch more,
 //! but they change what the script does, and can turn its failure into a pass. So brownout only
 //! observes: it inserts commands, on the same lines, that append a status to a file and leave `$?`
-//! as it was. The script runs as under plain `sh`, and the file is judged afterwards.
+//! as it was. The script runs as under plain `sh`, and the file is evaluated afterwards.
 //!
 //! [`syntax`] parses the script, and [`probes`] chooses which statuses to record.
 
@@ -16,66 +16,68 @@ use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
-use self::probes::Probe;
+use self::probes::StatusProbe;
 use crate::Error;
 
 /// The status of a command that SIGPIPE killed, which means only that its reader had read enough.
 const SIGPIPE_STATUS: u8 = 141;
-/// What programs print, in lower case, when they exit with a status of their own for that reason.
+/// What programs print, in lower case, when they handle a closed pipe and exit with their own
+/// status.
 const BROKEN_PIPE_MESSAGES: [&str; 4] = ["broken pipe", "epipe", "sigpipe", "signal 13"];
-const READER_LEFT_ADVICE: &str = "The next command of its pipeline had stopped reading. If it is \
+const READER_LEFT_ADVICE: &str = "The next command of its pipeline had stopped reading. If this is \
     a check, send its output to a file first. If not, write `{ COMMAND || true; } | ..`";
 
-/// Which failures of a script are its verdict.
+/// Which failures inside a shell script count against it.
 #[derive(Clone, Copy)]
-pub(crate) enum Strictness<'a> {
-    /// A failure of any statement.
+pub(crate) enum FailurePolicy<'a> {
+    /// A failure of any statement fails the script.
     AnyStatement,
     /// Only the script's own status. The statements before the last are set-up, which must not
     /// fail, except for those that name `checker`.
     LastStatement { checker: Option<&'a str> },
 }
 
-/// A failure that the script did not act on.
-pub(crate) struct Dropped {
-    /// Says which command it was, and its status.
-    pub(crate) place: String,
+/// A command in a shell script that failed, and whose exit status the script ignored.
+pub(crate) struct IgnoredFailure {
+    /// Says which command failed, on which line, and with which status.
+    pub(crate) description: String,
     pub(crate) status: u8,
-    /// If the command may not be a check, how to make the intent explicit.
+    /// Set if the command may be a condition and not a check. Tells the user how to make that
+    /// explicit.
     pub(crate) advice: Option<&'static str>,
 }
 
-/// A script with probes inserted, for one run.
-pub(crate) struct Observed<'a> {
+/// A shell script with probes inserted that record exit statuses, prepared for one run.
+pub(crate) struct ProbedScript<'a> {
     /// The text to give to `sh`.
     pub(crate) text: String,
     original: &'a str,
-    probes: Vec<Probe>,
+    probes: Vec<StatusProbe>,
     /// The file to which a probe appends its index and a status.
     records: PathBuf,
 }
 
-impl<'a> Observed<'a> {
-    /// Inserts the probes into `script`. They keep a file in `scratch`.
+impl<'a> ProbedScript<'a> {
+    /// Inserts the probes into `script`. They write their records to a file in `scratch`.
     pub(crate) fn new(
         script: &'a str,
-        strictness: Strictness<'_>,
+        policy: FailurePolicy<'_>,
         scratch: &Path,
     ) -> Result<Self, Error> {
         let statements =
-            syntax::parse(script).map_err(|at| Error::ShellSyntax(line_of(script, at)))?;
-        let (mut text, probes) = probes::insert(script, &statements, strictness);
+            syntax::parse(script).map_err(|offset| Error::ShellSyntax(line_of(script, offset)))?;
+        let (mut text, probes) = probes::insert(script, &statements, policy);
         let records = scratch.join("statuses");
         if !probes.is_empty() {
             fs::write(&records, "").map_err(Error::at(&records))?;
-            text.insert_str(0, &probes::functions(&records));
+            text.insert_str(0, &probes::probe_functions(&records));
         }
         Ok(Self { text, original: script, probes, records })
     }
 
     /// The first failure that the run clearly dropped, or else the first ambiguous one. The file
     /// `output` holds what the run printed.
-    pub(crate) fn dropped(&self, output: &Path) -> Result<Option<Dropped>, Error> {
+    pub(crate) fn ignored_failure(&self, output: &Path) -> Result<Option<IgnoredFailure>, Error> {
         if self.probes.is_empty() {
             return Ok(None);
         }
@@ -91,7 +93,7 @@ impl<'a> Observed<'a> {
             let has_reader_left =
                 probe.pipe.is_some_and(|pipe| counts[pipe.reader] > counts[pipe.writer]);
             counts[index] += 1;
-            if [0, SIGPIPE_STATUS, probe.harmless_status].contains(&status) || !probe.is_judged {
+            if [0, SIGPIPE_STATUS, probe.harmless_status].contains(&status) || !probe.is_evaluated {
                 continue;
             }
             let describe = |advice| self.describe(probe, status, advice);
@@ -109,11 +111,16 @@ impl<'a> Observed<'a> {
         Ok(ambiguous)
     }
 
-    fn describe(&self, probe: &Probe, status: u8, advice: Option<&'static str>) -> Dropped {
+    fn describe(
+        &self,
+        probe: &StatusProbe,
+        status: u8,
+        advice: Option<&'static str>,
+    ) -> IgnoredFailure {
         let command = self.original[probe.span.clone()].lines().next().unwrap_or_default();
         let line = line_of(self.original, probe.span.start);
-        Dropped {
-            place: format!("`{command}` on line {line} exited with {status}"),
+        IgnoredFailure {
+            description: format!("`{command}` on line {line} exited with {status}"),
             status,
             advice,
         }
@@ -132,6 +139,6 @@ fn mentions_broken_pipe(output: &Path) -> Result<bool, Error> {
     Ok(BROKEN_PIPE_MESSAGES.iter().any(|message| text.contains(message)))
 }
 
-fn line_of(script: &str, at: usize) -> usize {
-    1 + script[..at].matches('\n').count()
+fn line_of(script: &str, offset: usize) -> usize {
+    1 + script[..offset].matches('\n').count()
 }

@@ -1,4 +1,4 @@
-//! Finds the tools that a gate needs, and holds them to their pins.
+//! Finds the tools that a gate needs, and checks them against their pinned version or hash.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -10,45 +10,47 @@ use regex::Regex;
 use serde::Deserialize;
 
 use crate::Error;
-use crate::matchers::{FromText, compile};
-use crate::shell::{Place, Shell};
+use crate::matchers::{FromShorthand, compile_regex};
+use crate::shell::{ShellContext, ShellRunner};
 
+/// An entry in a gate's `needs`: a program, where to look for it, and what it is pinned to.
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct Tool {
+pub(crate) struct ToolSpec {
     pub(crate) tool: String,
     version: Option<String>,
-    /// The arguments that make it print its version.
+    /// The arguments that make the tool print its version. The default is `--version`.
     version_arguments: Option<Vec<String>>,
     sha256: Option<String>,
-    /// A variable that, if it is set, says where the tool is.
+    /// An environment variable that gives the tool's path when it is set.
     env: Option<String>,
     /// Directories to look in before `PATH`.
     #[serde(default)]
     search: Vec<PathBuf>,
 }
 
-impl FromText for Tool {
-    fn from_text(text: &str) -> Result<Self, String> {
+impl FromShorthand for ToolSpec {
+    fn from_shorthand(text: &str) -> Result<Self, String> {
         Ok(Self { tool: text.to_owned(), ..Self::default() })
     }
 }
 
-/// The file that stands for a tool.
-pub(crate) struct Found {
+/// The executable that was chosen for a tool that a gate needs.
+pub(crate) struct ResolvedTool {
     pub(crate) path: PathBuf,
-    /// How it was found, and what is known of it.
-    pub(crate) account: String,
-    /// Whether a variable chose it.
+    /// For the report: the path, how it was found, and its version or hash.
+    pub(crate) description: String,
+    /// Whether the tool's `env` variable selected this executable.
     pub(crate) is_overridden: bool,
-    /// How it differs from its pin, which `--unpin` allowed.
+    /// Set if the executable differs from its pin and `--unpin` allowed that.
     pub(crate) mismatch: Option<String>,
 }
 
-/// Whether the first version in `line` is `pin`, or a release that only adds parts to it.
-fn is_version(line: &str, pin: &str) -> bool {
+/// Whether the first version number in `line` matches `pin`. The pin `3.18` also matches `3.18.2`,
+/// but not a pre-release.
+fn matches_version(line: &str, pin: &str) -> bool {
     static DOTTED: LazyLock<Regex> = LazyLock::new(|| {
-        compile(r"(?-u)\d+(?:\.\d+)+(?:-?(?i:alpha|beta|rc|pre|dev|nightly)[\w.]*)?")
+        compile_regex(r"(?-u)\d+(?:\.\d+)+(?:-?(?i:alpha|beta|rc|pre|dev|nightly)[\w.]*)?")
     });
     let pin = pin.strip_prefix('v').unwrap_or(pin);
     match DOTTED.find(line).map(|found| found.as_str()) {
@@ -61,21 +63,21 @@ fn is_version(line: &str, pin: &str) -> bool {
     }
 }
 
-/// The `PATH` that the commands of `place` are given, if it is not ours.
-fn own_path(place: &Place) -> Option<&OsString> {
-    place.env.iter().rfind(|(name, _)| name == "PATH").map(|(_, path)| path)
+/// The `PATH` that `context` sets for its commands, if it overrides brownout's own.
+fn path_override(context: &ShellContext) -> Option<&OsString> {
+    context.env.iter().rfind(|(name, _)| name == "PATH").map(|(_, path)| path)
 }
 
-impl Tool {
+impl ToolSpec {
     pub(crate) fn named(name: &str) -> Self {
         Self { tool: name.to_owned(), ..Self::default() }
     }
 
-    pub(crate) fn check(&self) -> Result<(), String> {
+    pub(crate) fn validate(&self) -> Result<(), String> {
         let is_hash =
             |hash: &String| hash.len() == 64 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
         if self.tool.is_empty() || self.version.as_deref() == Some("") {
-            Err("a tool's name or version is empty. Fill it in".to_owned())
+            Err("a tool's name or version is empty. Give it a value".to_owned())
         } else if !self.sha256.iter().all(is_hash) {
             Err(format!(
                 "the sha256 of {} is not 64 hexadecimal digits. Take it from sha256sum",
@@ -86,10 +88,13 @@ impl Tool {
             .as_ref()
             .is_some_and(|name| name.is_empty() || name.contains(['=', '\0']))
         {
-            Err(format!("the env of {} cannot name a variable", self.tool))
+            Err(format!(
+                "the `env` of {} is not a valid name for an environment variable",
+                self.tool
+            ))
         } else if self.tool.contains('/') && (self.env.is_some() || !self.search.is_empty()) {
             Err(format!(
-                "{} is a path, so its commands would not get another. Give a bare name with env or search",
+                "{} is a path, so `env` and `search` cannot redirect it. Give a bare program name to use them",
                 self.tool
             ))
         } else {
@@ -97,19 +102,20 @@ impl Tool {
         }
     }
 
-    /// The file that the commands of `place` would run by its name.
-    fn usual(&self, place: &Place) -> Option<PathBuf> {
-        match own_path(place).filter(|_| !self.tool.contains('/')) {
+    /// The executable that a command in `context` would get by using the tool's name.
+    fn find_on_path(&self, context: &ShellContext) -> Option<PathBuf> {
+        match path_override(context).filter(|_| !self.tool.contains('/')) {
             Some(path) => std::env::split_paths(path).find_map(|dir| {
-                find_program(place.dir.join(dir).join(&self.tool).as_os_str(), &place.dir)
+                find_program(context.dir.join(dir).join(&self.tool).as_os_str(), &context.dir)
             }),
-            None => find_program(self.tool.as_ref(), &place.dir),
+            None => find_program(self.tool.as_ref(), &context.dir),
         }
     }
 
-    /// Each file that could be it, and how that was found.
-    fn candidates(&self, place: &Place) -> Result<(Vec<(PathBuf, String)>, bool), Error> {
-        let root = &place.dir;
+    /// The executables that could be this tool, each with how it was found, and whether the tool's
+    /// `env` variable chose them.
+    fn candidates(&self, context: &ShellContext) -> Result<(Vec<(PathBuf, String)>, bool), Error> {
+        let root = &context.dir;
         let missing = |places: String| Error::MissingTool { tool: self.tool.clone(), places };
         let set = |name: &String| std::env::var_os(name).filter(|value| !value.is_empty());
         if let Some((name, value)) = self.env.as_ref().and_then(|name| Some((name, set(name)?))) {
@@ -126,8 +132,8 @@ impl Tool {
             Some((path, format!("by searching {}", dir.display())))
         });
         let how = if self.tool.contains('/') { "by its path" } else { "on PATH" };
-        let usual = self.usual(place).map(|path| (path, how.to_owned()));
-        let all: Vec<(PathBuf, String)> = searched.chain(usual).collect();
+        let on_path = self.find_on_path(context).map(|path| (path, how.to_owned()));
+        let all: Vec<(PathBuf, String)> = searched.chain(on_path).collect();
         if all.is_empty() {
             let dirs = self.search.iter().map(|dir| format!(", nor in {dir:?}"));
             let first = if self.tool.contains('/') { "an executable file" } else { "on PATH" };
@@ -136,113 +142,134 @@ impl Tool {
         Ok((all, false))
     }
 
-    /// What was seen of `path`, and whether that is as pinned.
+    /// Describes the hash and version of the executable at `path`, and says whether they match the
+    /// pin.
     fn inspect(
         &self,
         path: &Path,
         root: &Path,
-        shell: &mut Shell,
+        shell: &mut ShellRunner,
     ) -> Result<(String, bool), Error> {
-        let (mut seen, mut holds) = (String::new(), true);
+        let (mut details, mut matches_pin) = (String::new(), true);
         if let Some(pin) = &self.sha256 {
             let hash = sha256_of(path).map_err(Error::at(path))?;
-            holds = hash.eq_ignore_ascii_case(pin);
-            seen += &format!(", with the SHA-256 {hash}");
-            seen += &if holds { String::new() } else { format!(" and not {pin}") };
+            matches_pin = hash.eq_ignore_ascii_case(pin);
+            details += &format!(", with the SHA-256 {hash}");
+            details += &if matches_pin { String::new() } else { format!(" instead of {pin}") };
         }
-        if let Some(pin) = self.version.as_ref().filter(|_| holds) {
-            let asked = self.version_arguments.clone().unwrap_or(vec!["--version".to_owned()]);
-            let arguments =
-                [path.into()].into_iter().chain(asked.into_iter().map(OsString::from)).collect();
-            let said = shell
-                .run_to_any_end(r#""$@""#, &Place { arguments, ..Place::new(root) }, false)?
+        if let Some(pin) = self.version.as_ref().filter(|_| matches_pin) {
+            let version_arguments =
+                self.version_arguments.clone().unwrap_or(vec!["--version".to_owned()]);
+            let arguments = [path.into()]
+                .into_iter()
+                .chain(version_arguments.into_iter().map(OsString::from))
+                .collect();
+            let output = shell
+                .run_unchecked(
+                    r#""$@""#,
+                    &ShellContext { arguments, ..ShellContext::new(root) },
+                    false,
+                )?
                 .excerpt;
-            // Its path, which it may print, and its later lines, such as a licence's, have other numbers.
-            let said = said.replace(&*path.to_string_lossy(), &self.tool);
+            // Ignore digits in the tool's own path and on later lines, such as a licence notice.
+            let output = output.replace(&*path.to_string_lossy(), &self.tool);
             let has_number = |line: &&str| {
                 line.as_bytes().windows(2).any(|pair| pair[0].is_ascii_digit() && pair[1] == b'.')
             };
-            let line = said.lines().find(has_number).or(said.lines().next()).unwrap_or_default();
-            holds = is_version(line, pin);
-            seen += &format!(", which says {line:?}");
-            seen += &if holds { String::new() } else { format!(" and not {pin}") };
+            let line =
+                output.lines().find(has_number).or(output.lines().next()).unwrap_or_default();
+            matches_pin = matches_version(line, pin);
+            details += &format!(", whose version line is {line:?}");
+            details += &if matches_pin { String::new() } else { format!(" instead of {pin}") };
         }
-        Ok((seen, holds))
+        Ok((details, matches_pin))
     }
 
-    /// The first candidate that is as pinned. One whose hash is `preferred` comes before the rest.
+    /// The first candidate that matches the pin. A candidate with the `preferred` hash is tried
+    /// first.
     pub(crate) fn find(
         &self,
-        place: &Place,
+        context: &ShellContext,
         preferred: Option<&str>,
         is_unpinned: bool,
-        shell: &mut Shell,
-    ) -> Result<Found, Error> {
-        let (mut candidates, is_overridden) = self.candidates(place)?;
+        shell: &mut ShellRunner,
+    ) -> Result<ResolvedTool, Error> {
+        let (mut candidates, is_overridden) = self.candidates(context)?;
         if let Some(hash) = preferred {
             let hashes =
                 candidates.iter().map(|(path, _)| sha256_of(path).map_err(Error::at(path)));
             let hashes: Vec<String> = hashes.collect::<Result<_, _>>()?;
-            let at = hashes.iter().position(|found| found == hash).unwrap_or(0);
+            let at = hashes.iter().position(|resolved| resolved == hash).unwrap_or(0);
             candidates[..=at].rotate_right(1);
         }
         let mut others = Vec::new();
         for (path, how) in candidates {
-            let (seen, holds) = self.inspect(&path, &place.dir, shell)?;
-            let account = format!("{}, found {how}{seen}", path.display());
-            let found =
-                Found { mismatch: (!holds).then(|| account.clone()), path, account, is_overridden };
-            if holds {
-                return Ok(found);
+            let (details, matches_pin) = self.inspect(&path, &context.dir, shell)?;
+            let description = format!("{}, found {how}{details}", path.display());
+            let resolved = ResolvedTool {
+                mismatch: (!matches_pin).then(|| description.clone()),
+                path,
+                description,
+                is_overridden,
+            };
+            if matches_pin {
+                return Ok(resolved);
             }
-            others.push(found);
+            others.push(resolved);
         }
         if is_unpinned && !others.is_empty() {
             return Ok(others.swap_remove(0));
         }
-        let accounts: Vec<String> = others.into_iter().map(|found| found.account).collect();
-        Err(Error::OtherTool { tool: self.tool.clone(), found: accounts.join("; ") })
+        let descriptions: Vec<String> =
+            others.into_iter().map(|resolved| resolved.description).collect();
+        Err(Error::PinMismatch { tool: self.tool.clone(), found: descriptions.join("; ") })
     }
 
-    /// Makes the commands of `place` get `found` when they ask for this tool, with a link in the directory `bin`.
+    /// Makes commands in `context` run `resolved` when they use the tool's name. If `PATH` would
+    /// find something else, a symlink is added in the directory that `bin` returns.
     pub(crate) fn install(
         &self,
-        found: &Found,
+        resolved: &ResolvedTool,
         bin: impl FnOnce() -> Result<PathBuf, Error>,
-        place: &mut Place,
+        context: &mut ShellContext,
     ) -> Result<(), Error> {
-        place.env.extend(self.env.iter().map(|name| (name.into(), found.path.clone().into())));
-        if self.tool.contains('/') || self.usual(place).as_ref() == Some(&found.path) {
+        context.env.extend(self.env.iter().map(|name| (name.into(), resolved.path.clone().into())));
+        if self.tool.contains('/') || self.find_on_path(context).as_ref() == Some(&resolved.path) {
             return Ok(());
         }
         let bin = bin()?;
         let link = bin.join(&self.tool);
-        std::os::unix::fs::symlink(&found.path, &link).map_err(Error::at(&link))?;
-        let own = own_path(place).cloned();
+        std::os::unix::fs::symlink(&resolved.path, &link).map_err(Error::at(&link))?;
+        let overridden = path_override(context).cloned();
         let mut path = bin.into_os_string();
         path.push(":");
-        path.push(own.or_else(|| std::env::var_os("PATH")).unwrap_or_default());
-        place.env.push(("PATH".into(), path));
+        path.push(overridden.or_else(|| std::env::var_os("PATH")).unwrap_or_default());
+        context.env.push(("PATH".into(), path));
         Ok(())
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::is_version;
+    use super::matches_version;
 
     #[test]
-    fn a_pin_names_whole_parts_of_a_version() {
-        assert!(!is_version("1.0.0-rc1", "1.0.0") && !is_version("pip 20.0 (python 3.11)", "3.11"));
+    fn a_pin_matches_whole_components_of_a_version() {
         assert!(
-            is_version("gcc (Debian 12.2.0-14) 12.2.0", "12.2.0")
-                && is_version("1.0-rc1", "1.0-rc1")
+            !matches_version("1.0.0-rc1", "1.0.0")
+                && !matches_version("pip 20.0 (python 3.11)", "3.11")
         );
-        assert!(is_version("vale version 3.18.0", "3.18.0") && is_version("v3.18.2", "3.18"));
         assert!(
-            !is_version("13.18.0", "3.18.0")
-                && !is_version("3.180", "3.18")
-                && !is_version("1.3.18", "3.18")
+            matches_version("gcc (Debian 12.2.0-14) 12.2.0", "12.2.0")
+                && matches_version("1.0-rc1", "1.0-rc1")
+        );
+        assert!(
+            matches_version("vale version 3.18.0", "3.18.0") && matches_version("v3.18.2", "3.18")
+        );
+        assert!(
+            !matches_version("13.18.0", "3.18.0")
+                && !matches_version("3.180", "3.18")
+                && !matches_version("1.3.18", "3.18")
         );
     }
 }

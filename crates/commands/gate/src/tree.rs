@@ -1,4 +1,4 @@
-//! The files of a repository, and scratch copies of them.
+//! Lists the files of a repository, and makes scratch copies of them.
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,42 +13,42 @@ use walkdir::WalkDir;
 
 use crate::Error;
 use crate::error::if_present;
-use crate::matchers::{Globs, covers};
-use crate::shell::Shell;
+use crate::matchers::{PathGlobs, covers};
+use crate::shell::ShellRunner;
 
-const MOST_FILE_MIB: u64 = 256;
+const MAX_FILE_MIB: u64 = 256;
 /// The file that marks a directory as brownout's scratch space.
-const SCRATCH_MARK: &str = ".brownout-scratch";
+const SCRATCH_MARKER: &str = ".brownout-scratch";
 
-/// The files beneath a root: in a git repository those that it does not ignore, and elsewhere all.
+/// The files under a root directory. In a git repository, ignored files are left out.
 #[derive(Clone)]
-pub(crate) struct Tree {
+pub(crate) struct RepoTree {
     pub(crate) root: PathBuf,
     files: Arc<BTreeSet<PathBuf>>,
-    /// What a built-in gate's control has added or changed. No file is touched.
+    /// The files that a built-in gate's control added or changed. They exist only in memory.
     planted: BTreeMap<PathBuf, Vec<u8>>,
 }
 
-/// The top of the git repository that holds `dir`, an absolute path.
-pub(crate) fn repository(dir: &Path) -> Result<Option<&Path>, Error> {
+/// The root of the git work tree that contains the absolute path `dir`, if there is one.
+pub(crate) fn git_root(dir: &Path) -> Result<Option<&Path>, Error> {
     for top in dir.ancestors() {
-        let mark = top.join(".git");
-        if if_present(&mark, mark.symlink_metadata())?.is_some() {
+        let marker = top.join(".git");
+        if if_present(&marker, marker.symlink_metadata())?.is_some() {
             return Ok(Some(top));
         }
     }
     Ok(None)
 }
 
-/// Adds the files at and beneath `start` by their paths from `root`.
+/// Adds the files at or under `start` to `files`, as paths relative to `root`.
 fn walk(root: &Path, start: &Path, files: &mut BTreeSet<PathBuf>) -> Result<(), Error> {
     let entries = WalkDir::new(start).follow_root_links(false).same_file_system(true).into_iter();
     for entry in entries.filter_entry(|entry| entry.file_name() != ".git") {
-        let has_gone = |error: &walkdir::Error| {
+        let was_deleted = |error: &walkdir::Error| {
             error.io_error().is_some_and(|cause| cause.kind() == std::io::ErrorKind::NotFound)
         };
         let entry = match entry {
-            Err(error) if error.depth() > 0 && has_gone(&error) => continue,
+            Err(error) if error.depth() > 0 && was_deleted(&error) => continue,
             entry => entry?,
         };
         if entry.file_type().is_file() || entry.file_type().is_symlink() {
@@ -58,17 +58,19 @@ fn walk(root: &Path, start: &Path, files: &mut BTreeSet<PathBuf>) -> Result<(), 
     Ok(())
 }
 
-impl Tree {
-    pub(crate) fn list(root: &Path, shell: &mut Shell) -> Result<Self, Error> {
+impl RepoTree {
+    pub(crate) fn list(root: &Path, shell: &mut ShellRunner) -> Result<Self, Error> {
         let mut files = BTreeSet::new();
-        if repository(root)?.is_some() {
-            let ask =
+        if git_root(root)?.is_some() {
+            let arguments =
                 ["ls-files", "-z", "--cached", "--others", "--exclude-standard"].map(OsStr::new);
-            for name in
-                shell.git(root, &ask)?.split(|&byte| byte == 0).filter(|name| !name.is_empty())
+            for name in shell
+                .git(root, &arguments)?
+                .split(|&byte| byte == 0)
+                .filter(|name| !name.is_empty())
             {
                 let path = root.join(OsStr::from_bytes(name));
-                // git also lists a file that was deleted, and a submodule as one name.
+                // git also lists deleted files, and lists a submodule as a single name.
                 if if_present(&path, path.symlink_metadata())?.is_some() {
                     walk(root, &path, &mut files)?;
                 }
@@ -77,10 +79,12 @@ impl Tree {
         if files.is_empty() {
             walk(root, root, &mut files)?;
         }
-        // Scratch space is inside the tree only if there was nowhere else to put it.
-        let is_mark = |path: &&PathBuf| path.file_name().is_some_and(|name| name == SCRATCH_MARK);
+        // Leave out brownout's scratch space, which is inside the tree if it had nowhere else to
+        // go.
+        let is_marker =
+            |path: &&PathBuf| path.file_name().is_some_and(|name| name == SCRATCH_MARKER);
         let scratch: Vec<PathBuf> =
-            files.iter().filter(is_mark).map(|mark| mark.with_file_name("")).collect();
+            files.iter().filter(is_marker).map(|marker| marker.with_file_name("")).collect();
         files.retain(|path| !scratch.iter().any(|dir| path.starts_with(dir)));
         Ok(Self { root: root.to_owned(), files: files.into(), planted: BTreeMap::new() })
     }
@@ -90,16 +94,21 @@ impl Tree {
         self.files.iter().chain(added).map(PathBuf::as_path)
     }
 
-    pub(crate) fn has(&self, path: &Path) -> bool {
+    pub(crate) fn contains(&self, path: &Path) -> bool {
         self.files.contains(path) || self.planted.contains_key(path)
     }
 
-    /// The files that `globs` have. Each must match some, as one that has gone stale would narrow a gate unseen.
-    pub(crate) fn select(&self, globs: &Globs) -> Result<Vec<&Path>, Error> {
-        let files: Vec<&Path> = self.files().filter(|path| globs.has(path)).collect();
-        match globs.wanted.iter().find(|glob| !files.iter().any(|path| covers(glob, path))) {
-            Some(glob) => Err(Error::Empty(format!("no file matches {:?}", glob.glob().glob()))),
-            None if files.is_empty() => Err(Error::Empty("it names no files".to_owned())),
+    /// The files that `globs` match. Each glob must match at least one, because a stale glob would
+    /// silently narrow the gate.
+    pub(crate) fn select(&self, globs: &PathGlobs) -> Result<Vec<&Path>, Error> {
+        let files: Vec<&Path> = self.files().filter(|path| globs.matches(path)).collect();
+        match globs.included.iter().find(|glob| !files.iter().any(|path| covers(glob, path))) {
+            Some(glob) => {
+                Err(Error::NothingToCheck(format!("no file matches {:?}", glob.glob().glob())))
+            }
+            None if files.is_empty() => {
+                Err(Error::NothingToCheck("the globs match no files".to_owned()))
+            }
             None => Ok(files),
         }
     }
@@ -107,16 +116,16 @@ impl Tree {
     pub(crate) fn bytes(&self, path: &Path) -> Result<Cow<'_, [u8]>, Error> {
         Ok(match self.planted.get(path) {
             Some(bytes) => bytes.into(),
-            None => brownout_report::read_bytes(&self.root.join(path), MOST_FILE_MIB)?.into(),
+            None => brownout_report::read_bytes(&self.root.join(path), MAX_FILE_MIB)?.into(),
         })
     }
 
     pub(crate) fn text(&self, path: &Path) -> Result<String, Error> {
-        let bytes = brownout_report::with_line_feeds(self.bytes(path)?.into_owned());
+        let bytes = brownout_report::convert_bare_crs(self.bytes(path)?.into_owned());
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// Of every byte, a byte-order mark included.
+    /// The SHA-256 of the file's exact bytes, including any byte-order mark.
     pub(crate) fn sha256(&self, path: &Path) -> Result<String, Error> {
         match self.planted.get(path) {
             Some(bytes) => Ok(hex::encode(Sha256::digest(bytes))),
@@ -124,44 +133,49 @@ impl Tree {
         }
     }
 
-    /// This tree, with `text` as the file `path`.
-    pub(crate) fn with(&self, path: &Path, text: String) -> Self {
+    /// A view of this tree in which the file `path` contains `text`.
+    pub(crate) fn with_file(&self, path: &Path, text: String) -> Self {
         let mut tree = self.clone();
         tree.planted.insert(path.to_owned(), text.into_bytes());
         tree
     }
 
-    /// This tree, with `line` as the first paragraph of the file `path`.
+    /// A view of this tree in which `line` is inserted as the first paragraph of the file `path`.
     pub(crate) fn with_line(&self, path: &Path, line: &str) -> Result<Self, Error> {
-        Ok(self.with(path, format!("{line}\n\n{}", self.text(path)?)))
+        Ok(self.with_file(path, format!("{line}\n\n{}", self.text(path)?)))
     }
 
-    /// Copies the files into the empty directory `room`, and returns the copy's root.
+    /// Copies the tree into the empty directory `scratch`, and returns the root of the copy.
     ///
-    /// Of a git repository it copies the whole, with a `.git` of its own that borrows the objects.
-    pub(crate) fn copy(&self, room: &Path, shell: &mut Shell) -> Result<PathBuf, Error> {
-        let top = repository(&self.root)?;
-        let whole = match top.filter(|&top| top != self.root) {
+    /// A git repository is copied whole. The copy has its own `.git`, which shares the original's
+    /// objects.
+    pub(crate) fn copy_into(
+        &self,
+        scratch: &Path,
+        shell: &mut ShellRunner,
+    ) -> Result<PathBuf, Error> {
+        let top = git_root(&self.root)?;
+        let repository = match top.filter(|&top| top != self.root) {
             Some(top) => Self::list(top, shell)?,
             None => self.clone(),
         };
-        let copy = room.join(whole.root.file_name().unwrap_or("tree".as_ref()));
+        let copy = scratch.join(repository.root.file_name().unwrap_or("tree".as_ref()));
         if let Some(top) = top {
             let clone = ["clone", "--quiet", "--shared", "--no-checkout", "--"].map(OsStr::new);
-            shell.git(room, &[&clone[..], &[top.as_os_str(), copy.as_os_str()]].concat())?;
+            shell.git(scratch, &[&clone[..], &[top.as_os_str(), copy.as_os_str()]].concat())?;
             let index = shell.git_path(top, &["--git-path", "index"])?;
             if_present(&index, fs::copy(&index, copy.join(".git/index")))?;
         }
-        let root = copy.join(self.root.strip_prefix(&whole.root).unwrap_or("".as_ref()));
-        let own = self.files().map(|path| self.root.join(path));
+        let root = copy.join(self.root.strip_prefix(&repository.root).unwrap_or("".as_ref()));
+        let own_files = self.files().map(|path| self.root.join(path));
         let all: BTreeSet<PathBuf> =
-            whole.files().map(|path| whole.root.join(path)).chain(own).collect();
+            repository.files().map(|path| repository.root.join(path)).chain(own_files).collect();
         let mut links = Vec::new();
         for from in &all {
-            shell.budget.left("while the tree was copied")?;
-            let to = copy.join(from.strip_prefix(&whole.root).unwrap_or(from));
+            shell.budget.remaining("while the tree was copied")?;
+            let to = copy.join(from.strip_prefix(&repository.root).unwrap_or(from));
             fs::create_dir_all(to.with_file_name("")).map_err(Error::at(&to))?;
-            // Another gate's temporary file may have gone since the tree was listed.
+            // Another gate's temporary file may have been deleted since the tree was listed.
             let Some(metadata) = if_present(from, from.symlink_metadata())? else { continue };
             if metadata.is_symlink() {
                 links.push((fs::read_link(from).map_err(Error::at(from))?, to));
@@ -169,9 +183,9 @@ impl Tree {
                 fs::copy(from, &to).map_err(Error::at(from))?;
             }
         }
-        // Last, so that nothing is written through one.
+        // Create symlinks last, so that no file is written through one.
         for (target, link) in links {
-            let inside = target.strip_prefix(&whole.root).map(|rest| copy.join(rest)).ok();
+            let inside = target.strip_prefix(&repository.root).map(|rest| copy.join(rest)).ok();
             std::os::unix::fs::symlink(inside.unwrap_or(target), &link)
                 .map_err(Error::at(&link))?;
         }
@@ -180,17 +194,20 @@ impl Tree {
     }
 }
 
-/// What each file beneath `root` holds and who may run it, to tell whether a command changed any.
-pub(crate) fn digests(root: &Path) -> Result<BTreeMap<PathBuf, (fs::Permissions, String)>, Error> {
+/// The permissions and content hash of each file under `root`, to detect whether a command changed
+/// any.
+pub(crate) fn file_digests(
+    root: &Path,
+) -> Result<BTreeMap<PathBuf, (fs::Permissions, String)>, Error> {
     let mut files = BTreeSet::new();
     walk(root, root, &mut files)?;
     let digest = |path: &Path| {
-        let found = path.symlink_metadata()?;
-        let content = match found.is_symlink() {
+        let metadata = path.symlink_metadata()?;
+        let content = match metadata.is_symlink() {
             true => fs::read_link(path)?.display().to_string(),
             false => brownout_report::sha256_of(path)?,
         };
-        Ok((found.permissions(), content))
+        Ok((metadata.permissions(), content))
     };
     files
         .into_iter()

@@ -1,28 +1,33 @@
-//! The calls that a case is made of. Each can be made, judged by the model, and written out in C.
+//! Defines the calls that cases are made of.
+//!
+//! Each call is implemented in three places: `execute` makes it, `model` verifies its result, and
+//! `c_source` writes it as C.
 
 use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
 use crate::feature::Feature;
-use crate::identity::Who;
+use crate::identity::TestUser;
 
-/// How many files a case can have open.
-pub(crate) const SLOTS: usize = 6;
-/// The smallest page of any processor. Mappings go by this machine's.
-pub(crate) const PAGE: u64 = 4096;
+/// The maximum number of files that a case can have open.
+pub(crate) const FD_SLOTS: usize = 6;
+/// The smallest page size of any architecture. Mappings use this machine's real page size instead.
+pub(crate) const MIN_PAGE: u64 = 4096;
 pub(crate) const PATTERN_BYTES: usize = (1 << 20) + (1 << 16);
-/// A major number that is set aside for local use. No node that a case makes is ever opened.
-pub(crate) const DEVICE: (u32, u32) = (241, 300);
+/// The device number of the nodes that cases create. The major number is reserved for local use,
+/// and the nodes are never opened.
+pub(crate) const TEST_DEVICE: (u32, u32) = (241, 300);
 pub(crate) const ACCESS_ACL: &str = "system.posix_acl_access";
 pub(crate) const DEFAULT_ACL: &str = "system.posix_acl_default";
 
-/// One of a case's open files.
+/// The index of a slot that holds one of a case's file descriptors.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Fd(pub(crate) usize);
+pub(crate) struct FdSlot(pub(crate) usize);
 
+/// The type of a file, as in `st_mode`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Kind {
+pub(crate) enum FileKind {
     File,
     Dir,
     Symlink,
@@ -32,7 +37,7 @@ pub(crate) enum Kind {
     Block,
 }
 
-impl Kind {
+impl FileKind {
     pub(crate) const ALL: [Self; 7] =
         [Self::File, Self::Dir, Self::Symlink, Self::Fifo, Self::Socket, Self::Char, Self::Block];
 
@@ -40,7 +45,8 @@ impl Kind {
         ["file", "dir", "symlink", "fifo", "socket", "char", "block"][self as usize]
     }
 
-    pub(crate) fn format(self) -> u32 {
+    /// The `S_IF*` bits of this file type.
+    pub(crate) fn mode_bits(self) -> u32 {
         [
             libc::S_IFREG,
             libc::S_IFDIR,
@@ -52,8 +58,8 @@ impl Kind {
         ][self as usize]
     }
 
-    pub(crate) fn of(mode: u32) -> Option<Self> {
-        Self::ALL.into_iter().find(|kind| kind.format() == mode & libc::S_IFMT)
+    pub(crate) fn from_mode(mode: u32) -> Option<Self> {
+        Self::ALL.into_iter().find(|kind| kind.mode_bits() == mode & libc::S_IFMT)
     }
 
     pub(crate) fn is_device(self) -> bool {
@@ -61,37 +67,39 @@ impl Kind {
     }
 }
 
-/// What a call is about. Paths are from the case's own directory.
+/// How a call refers to a file. Paths are relative to the case's directory.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Target {
+pub(crate) enum FileRef {
     Path(String),
-    /// A path whose last link is not followed.
-    Link(String),
-    Fd(Fd),
+    /// A path whose final symlink is not followed, as in `lstat`.
+    NoFollow(String),
+    Fd(FdSlot),
 }
 
-/// Some bytes of one fixed pattern, which has no zero in it.
+/// Test data: a slice of one fixed pseudo-random pattern that contains no zero byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Data {
+pub(crate) struct TestData {
     pub(crate) start: u16,
     pub(crate) len: u64,
 }
 
-impl Data {
+impl TestData {
     pub(crate) fn bytes(self) -> &'static [u8] {
         static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
-            // One generator, as a reproducer has it. Every worker makes this, so it is run in lanes.
+            // This must match the generator of `pattern()` in helpers.c. Every worker computes the
+            // pattern at startup, so 32 steps are computed at once for speed.
             const LANES: usize = 32;
             let step = |state: &u32| Some(state.wrapping_mul(1_103_515_245).wrapping_add(12_345));
             let after = |state: u32, steps: usize| {
                 std::iter::successors(Some(state), step).nth(steps).unwrap_or_default()
             };
-            let (plus, mut states) = (after(0, LANES), std::array::from_fn(|lane| after(1, lane)));
-            let times = after(1, LANES).wrapping_sub(plus);
+            let (increment, mut states) =
+                (after(0, LANES), std::array::from_fn(|lane| after(1, lane)));
+            let multiplier = after(1, LANES).wrapping_sub(increment);
             let mut bytes = vec![0; PATTERN_BYTES];
             for run in bytes.as_chunks_mut::<LANES>().0 {
                 *run = states.map(|state: u32| 1 + ((state >> 16) as u16 % 255) as u8);
-                states = states.map(|state| state.wrapping_mul(times).wrapping_add(plus));
+                states = states.map(|state| state.wrapping_mul(multiplier).wrapping_add(increment));
             }
             bytes
         });
@@ -99,17 +107,18 @@ impl Data {
     }
 }
 
-/// The permissions of the owner, the friend, the owning group, the stranger's group, the mask, and others.
+/// The permission bits of six ACL entries: the owner, the named user `TestUser::MEMBER`, the owning
+/// group, the named group `TestUser::STRANGER`, the mask, and others.
 pub(crate) type Acl = [u32; 6];
 
 /// The value of an extended attribute.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Value {
-    Data(Data),
+pub(crate) enum XattrValue {
+    Data(TestData),
     Acl(Acl),
 }
 
-impl Value {
+impl XattrValue {
     pub(crate) fn bytes(self) -> Vec<u8> {
         let acl = match self {
             Self::Data(data) => return data.bytes().to_vec(),
@@ -117,9 +126,9 @@ impl Value {
         };
         let entries = [
             (1, u32::MAX),
-            (2, Who::FRIEND),
+            (2, TestUser::MEMBER),
             (4, u32::MAX),
-            (8, Who::STRANGER),
+            (8, TestUser::STRANGER),
             (16, u32::MAX),
             (32, u32::MAX),
         ];
@@ -131,46 +140,48 @@ impl Value {
     }
 }
 
-/// A time to set.
+/// The atime or mtime argument of `utimensat`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Time {
+pub(crate) enum NewTime {
     Now,
     Omit,
     At(i64, i64),
 }
 
+/// The kind of file lock that a call takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Locker {
+pub(crate) enum LockKind {
     Flock,
-    /// A record lock of the open file.
+    /// An open file description lock (`F_OFD_SETLK`).
     Ofd,
-    /// One of this process.
+    /// A POSIX record lock (`F_SETLK`) taken by this process.
     Process,
-    /// One of a child, which exits at once.
+    /// A POSIX record lock taken by a child process that exits immediately.
     Child,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Hold {
+pub(crate) enum LockMode {
     Shared,
     Exclusive,
-    Release,
+    Unlock,
 }
 
 /// How a directory is read.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Listing {
+pub(crate) enum ListMode {
+    /// Makes a single `getdents64` call.
     OneBatch,
     ToEnd,
-    /// To the end, unlinking each entry as it comes.
+    /// Reads to the end, and unlinks each entry as it is returned.
     Removing,
-    /// To the end, taking one entry of each batch and seeking back to the next.
+    /// Reads to the end. After the first entry of each batch, it seeks to the next entry's offset.
     Seeking,
 }
 
-/// What several callers do at once.
+/// The operation that several threads attempt at once in a `race/*` case.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Race {
+pub(crate) enum RaceKind {
     Append,
     Create,
     Mkdir,
@@ -182,30 +193,32 @@ pub(crate) enum Race {
     Replace,
 }
 
+/// One filesystem operation in a case. Most variants are a single system call.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Call {
-    As(Who),
+pub(crate) enum FsCall {
+    /// Changes the user who makes the following calls.
+    SetUser(TestUser),
     Umask(u32),
-    /// Waits until any time that is set from now on is later than `after`, in nanoseconds.
-    Tick {
+    /// Waits until any new timestamp will be later than `after`, in nanoseconds since the epoch.
+    WaitForClock {
         after: i128,
     },
-    /// Stands for a remount, which only the suite can do.
+    /// Marks the point at which the main process remounted the filesystem. It closes every file.
     Remount,
     Open {
-        fd: Fd,
+        fd: FdSlot,
         path: String,
         flags: i32,
         mode: u32,
     },
-    Close(Fd),
+    Close(FdSlot),
     Mkdir {
         path: String,
         mode: u32,
     },
     Mknod {
         path: String,
-        kind: Kind,
+        kind: FileKind,
         mode: u32,
     },
     Bind(String),
@@ -214,7 +227,7 @@ pub(crate) enum Call {
         path: String,
     },
     Link {
-        from: Target,
+        from: FileRef,
         to: String,
     },
     Unlink(String),
@@ -224,8 +237,9 @@ pub(crate) enum Call {
         to: String,
         flags: u32,
     },
-    /// Makes or removes the empty files `PREFIX0`, and so on, with numbers of `width` digits and in steps of `stride`.
-    Many {
+    /// Creates or removes empty files named `prefix` plus a number of `width` digits. The numbers
+    /// run from 0 to below `count`, in steps of `stride`.
+    Bulk {
         prefix: String,
         count: usize,
         width: usize,
@@ -233,76 +247,76 @@ pub(crate) enum Call {
         removes: bool,
     },
     Chmod {
-        target: Target,
+        target: FileRef,
         mode: u32,
     },
     Chown {
-        target: Target,
+        target: FileRef,
         uid: Option<u32>,
         gid: Option<u32>,
     },
     Utimes {
-        target: Target,
-        times: [Time; 2],
+        target: FileRef,
+        times: [NewTime; 2],
     },
     Access {
         path: String,
         mode: u32,
     },
-    Stat(Target),
+    Stat(FileRef),
     Statx(String),
     Statfs,
     ReadLink(String),
     Truncate {
-        target: Target,
+        target: FileRef,
         size: i64,
     },
     Write {
-        fd: Fd,
+        fd: FdSlot,
         at: Option<u64>,
-        data: Data,
-        pieces: usize,
+        data: TestData,
+        iovecs: usize,
     },
     Read {
-        fd: Fd,
+        fd: FdSlot,
         at: Option<u64>,
         len: u64,
-        pieces: usize,
+        iovecs: usize,
     },
-    /// Opens, reads and closes.
-    Contents {
+    /// Opens a file, reads from it and closes it.
+    ReadFile {
         path: String,
         at: u64,
         len: u64,
     },
     Seek {
-        fd: Fd,
+        fd: FdSlot,
         offset: i64,
         whence: i32,
     },
-    /// Syncs, and has the kernel forget the file's cached pages.
-    Evict(Fd),
-    SyncData(Fd),
-    Allocate {
-        fd: Fd,
+    /// Calls `fsync`, and then drops the file's pages from the page cache.
+    Evict(FdSlot),
+    Fdatasync(FdSlot),
+    Fallocate {
+        fd: FdSlot,
         mode: i32,
         at: i64,
         len: i64,
     },
     Copy {
-        from: Fd,
+        from: FdSlot,
         from_at: u64,
-        to: Fd,
+        to: FdSlot,
         to_at: u64,
         len: u64,
     },
     Reflink {
-        from: Fd,
-        to: Fd,
+        from: FdSlot,
+        to: FdSlot,
     },
-    /// There is one mapping at a time. Offsets in it are those of the file.
-    Map {
-        fd: Fd,
+    /// Maps a file. A case has one mapping at a time, and `Store` and `Load` use file offsets.
+    Mmap {
+        fd: FdSlot,
         at: u64,
         len: u64,
         shared: bool,
@@ -310,112 +324,114 @@ pub(crate) enum Call {
     },
     Store {
         at: u64,
-        data: Data,
+        data: TestData,
     },
     Load {
         at: u64,
         len: u64,
     },
-    /// Fails with `EFAULT` if a load would raise `SIGBUS`.
-    Touch {
+    /// Tests an address in the mapping, and fails with `EFAULT` if a load would raise `SIGBUS`.
+    ProbePage {
         at: u64,
     },
     Msync,
-    Unmap,
+    Munmap,
     SetXattr {
-        target: Target,
+        target: FileRef,
         name: String,
-        value: Value,
+        value: XattrValue,
         flags: u32,
     },
     GetXattr {
-        target: Target,
+        target: FileRef,
         name: String,
-        room: usize,
+        buf_len: usize,
     },
     ListXattr {
-        target: Target,
-        room: usize,
+        target: FileRef,
+        buf_len: usize,
     },
     RemoveXattr {
-        target: Target,
+        target: FileRef,
         name: String,
     },
-    /// A length of 0 reaches to the end.
+    /// Takes or releases a lock without blocking. A length of 0 locks to the end of the file.
     Lock {
-        fd: Fd,
-        by: Locker,
-        hold: Hold,
+        fd: FdSlot,
+        kind: LockKind,
+        mode: LockMode,
         at: u64,
         len: u64,
     },
-    /// Asks what would block an exclusive lock of this open file.
+    /// Asks which lock would conflict with an exclusive lock on this descriptor (`F_OFD_GETLK`).
     TestLock {
-        fd: Fd,
+        fd: FdSlot,
         at: u64,
         len: u64,
     },
     List {
-        fd: Fd,
+        fd: FdSlot,
         dir: String,
-        room: usize,
-        how: Listing,
+        buf_len: usize,
+        mode: ListMode,
     },
-    /// Opens, lists and closes.
-    Names(String),
-    /// Makes a file of this name in a new directory, gives the name that is listed there, and removes both.
-    Spell(Vec<u8>),
-    Fiemap(Fd),
-    Ioctl(Fd),
-    /// Gives the file's handle.
-    Handle(String),
-    /// Opens the last handle with `O_PATH`, and gives what `fstat` says. Each bit of `forged` has one of its words changed first.
+    /// Opens a directory, lists it and closes it.
+    ListDir(String),
+    /// Creates a file with this name in a new directory, returns the name that the listing shows,
+    /// and removes both.
+    NameRoundTrip(Vec<u8>),
+    Fiemap(FdSlot),
+    /// Issues an ioctl that no filesystem implements.
+    Ioctl(FdSlot),
+    /// Returns the file's handle, from `name_to_handle_at`.
+    GetHandle(String),
+    /// Opens the most recent handle with `O_PATH`, and returns the result of `fstat`. Each bit set
+    /// in `forged` first corrupts one 32-bit word of the handle.
     OpenHandle {
         forged: u32,
     },
-    /// Copies `/bin/true` there.
-    Install(String),
-    Run(String),
-    /// Gives how many times the rule was broken. It works in the directory `race`.
-    Race(Race),
+    /// Copies `/bin/true` to this path.
+    InstallProgram(String),
+    Exec(String),
+    /// Runs a race in a new directory named `race`, and returns the number of atomicity violations.
+    Race(RaceKind),
 }
 
-impl Call {
-    /// What a filesystem must have for this call to mean anything.
-    pub(crate) fn needs(&self) -> Option<Feature> {
+impl FsCall {
+    /// The optional feature that this call requires, if any.
+    pub(crate) fn required_feature(&self) -> Option<Feature> {
         use libc::{
             FALLOC_FL_COLLAPSE_RANGE, FALLOC_FL_INSERT_RANGE, FALLOC_FL_PUNCH_HOLE,
             FALLOC_FL_ZERO_RANGE,
         };
         Some(match self {
-            Self::As(Who::Friend | Who::Stranger) => Feature::OtherUsers,
+            Self::SetUser(TestUser::Member | TestUser::Stranger) => Feature::OtherUsers,
             Self::Open { flags, .. } if flags & libc::O_TMPFILE == libc::O_TMPFILE => {
                 Feature::Tmpfile
             }
             Self::Open { flags, .. } if flags & libc::O_DIRECT != 0 => Feature::Direct,
-            Self::Mknod { kind: Kind::Fifo, .. } => Feature::Fifos,
-            Self::Mknod { kind: Kind::Socket, .. } | Self::Bind(_) => Feature::Sockets,
-            Self::Mknod { kind: Kind::Char | Kind::Block, .. } => Feature::Devices,
-            Self::Symlink { .. } | Self::Race(Race::Symlink) => Feature::Symlinks,
-            Self::Link { .. } | Self::Race(Race::Link) => Feature::HardLinks,
-            Self::Rename { flags: libc::RENAME_NOREPLACE, .. } | Self::Race(Race::NoReplace) => {
-                Feature::RenameNoreplace
-            }
+            Self::Mknod { kind: FileKind::Fifo, .. } => Feature::Fifos,
+            Self::Mknod { kind: FileKind::Socket, .. } | Self::Bind(_) => Feature::Sockets,
+            Self::Mknod { kind: FileKind::Char | FileKind::Block, .. } => Feature::Devices,
+            Self::Symlink { .. } | Self::Race(RaceKind::Symlink) => Feature::Symlinks,
+            Self::Link { .. } | Self::Race(RaceKind::Link) => Feature::HardLinks,
+            Self::Rename { flags: libc::RENAME_NOREPLACE, .. }
+            | Self::Race(RaceKind::NoReplace) => Feature::RenameNoreplace,
             Self::Rename { flags: libc::RENAME_EXCHANGE, .. } => Feature::RenameExchange,
             Self::Rename { flags: libc::RENAME_WHITEOUT, .. } => Feature::RenameWhiteout,
             Self::Chmod { .. } => Feature::Modes,
             Self::Chown { .. } => Feature::Owners,
             Self::Utimes { .. } => Feature::Times,
-            Self::Allocate { mode, .. } if mode & FALLOC_FL_PUNCH_HOLE != 0 => Feature::PunchHole,
-            Self::Allocate { mode, .. } if mode & FALLOC_FL_ZERO_RANGE != 0 => Feature::ZeroRange,
-            Self::Allocate { mode: FALLOC_FL_COLLAPSE_RANGE, .. } => Feature::CollapseRange,
-            Self::Allocate { mode: FALLOC_FL_INSERT_RANGE, .. } => Feature::InsertRange,
-            Self::Allocate { mode: libc::FALLOC_FL_UNSHARE_RANGE, .. } => Feature::UnshareRange,
-            Self::Allocate { mode: libc::FALLOC_FL_KEEP_SIZE, .. } => Feature::KeepSize,
-            Self::Allocate { .. } => Feature::Fallocate,
+            Self::Fallocate { mode, .. } if mode & FALLOC_FL_PUNCH_HOLE != 0 => Feature::PunchHole,
+            Self::Fallocate { mode, .. } if mode & FALLOC_FL_ZERO_RANGE != 0 => Feature::ZeroRange,
+            Self::Fallocate { mode: FALLOC_FL_COLLAPSE_RANGE, .. } => Feature::CollapseRange,
+            Self::Fallocate { mode: FALLOC_FL_INSERT_RANGE, .. } => Feature::InsertRange,
+            Self::Fallocate { mode: libc::FALLOC_FL_UNSHARE_RANGE, .. } => Feature::UnshareRange,
+            Self::Fallocate { mode: libc::FALLOC_FL_KEEP_SIZE, .. } => Feature::KeepSize,
+            Self::Fallocate { .. } => Feature::Fallocate,
             Self::Copy { .. } => Feature::CopyRange,
             Self::Reflink { .. } => Feature::Reflink,
-            Self::Map { .. } => Feature::Mmap,
+            Self::Mmap { .. } => Feature::Mmap,
             Self::SetXattr { name, .. }
             | Self::GetXattr { name, .. }
             | Self::RemoveXattr { name, .. } => match name.split('.').next() {
@@ -423,45 +439,45 @@ impl Call {
                 Some("trusted") => Feature::TrustedXattrs,
                 _ => Feature::Xattrs,
             },
-            Self::Lock { by: Locker::Flock, .. } => Feature::Flock,
-            Self::Lock { by: Locker::Ofd, .. } | Self::TestLock { .. } => Feature::OfdLocks,
+            Self::Lock { kind: LockKind::Flock, .. } => Feature::Flock,
+            Self::Lock { kind: LockKind::Ofd, .. } | Self::TestLock { .. } => Feature::OfdLocks,
             Self::Lock { .. } => Feature::PosixLocks,
-            Self::Spell(_) => Feature::ByteNames,
+            Self::NameRoundTrip(_) => Feature::ByteNames,
             Self::Fiemap(_) => Feature::Fiemap,
-            Self::Handle(_) | Self::OpenHandle { .. } => Feature::Handles,
-            Self::Run(_) => Feature::Exec,
+            Self::GetHandle(_) | Self::OpenHandle { .. } => Feature::Handles,
+            Self::Exec(_) => Feature::Exec,
             _ => return None,
         })
     }
 
-    /// Whether it is of a kind that changes no file.
-    pub(crate) fn only_looks(&self) -> bool {
+    /// Whether this kind of call never changes a file.
+    pub(crate) fn is_read_only(&self) -> bool {
         matches!(
             self,
-            Self::As(_)
+            Self::SetUser(_)
                 | Self::Umask(_)
-                | Self::Tick { .. }
+                | Self::WaitForClock { .. }
                 | Self::Access { .. }
                 | Self::Stat(_)
                 | Self::Statx(_)
                 | Self::Statfs
                 | Self::ReadLink(_)
                 | Self::Read { .. }
-                | Self::Contents { .. }
+                | Self::ReadFile { .. }
                 | Self::Seek { .. }
                 | Self::Load { .. }
-                | Self::Touch { .. }
+                | Self::ProbePage { .. }
                 | Self::GetXattr { .. }
                 | Self::ListXattr { .. }
                 | Self::Lock { .. }
                 | Self::TestLock { .. }
-                | Self::Names(_)
-                | Self::List { how: Listing::OneBatch | Listing::ToEnd | Listing::Seeking, .. }
+                | Self::ListDir(_)
+                | Self::List { mode: ListMode::OneBatch | ListMode::ToEnd | ListMode::Seeking, .. }
         )
     }
 
-    /// The names that it makes or takes away if it succeeds.
-    pub(crate) fn names(&self) -> Vec<&String> {
+    /// The paths that this call creates or removes if it succeeds.
+    pub(crate) fn changed_paths(&self) -> Vec<&String> {
         match self {
             Self::Rename { from, to, .. } => vec![from, to],
             Self::Open { path, flags, .. } if flags & libc::O_CREAT != 0 => vec![path],
@@ -477,8 +493,8 @@ impl Call {
     }
 }
 
-/// The names of [`Call::Many`].
-pub(crate) fn many(
+/// The file names that an [`FsCall::Bulk`] creates or removes.
+pub(crate) fn bulk_names(
     prefix: &str,
     count: usize,
     width: usize,

@@ -1,4 +1,4 @@
-//! The file in which an author declares features as promised or absent.
+//! Reads the `--capabilities` file, which declares filesystem features as promised or absent.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,49 +7,61 @@ use serde::Deserialize;
 
 use crate::Error;
 use crate::feature::Feature;
-use crate::session::Features;
+use crate::session::KnownFeatures;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Stored {
+struct StoredCapabilities {
     #[serde(rename = "version")]
     _version: u32,
     #[serde(default)]
     promised: Vec<String>,
-    /// Each with the reason.
+    /// The reason that each feature is absent, by feature name.
     #[serde(default)]
     absent: BTreeMap<String, String>,
 }
 
-pub(crate) fn load(path: &Path) -> Result<Features, Error> {
+pub(crate) fn load(path: &Path) -> Result<KnownFeatures, Error> {
     parse(&brownout_report::read_text(path)?, path)
 }
 
-fn parse(text: &str, path: &Path) -> Result<Features, Error> {
-    features(brownout_report::parse_toml(text, path, true, |_| Ok(()))?)
+fn parse(text: &str, path: &Path) -> Result<KnownFeatures, Error> {
+    validate(brownout_report::parse_toml(text, path, true, |_| Ok(()))?)
         .map_err(|cause| Error::Capabilities { path: path.to_owned(), cause })
 }
 
-fn feature(given: &str) -> Result<Feature, String> {
+fn parse_feature(given: &str) -> Result<Feature, String> {
     let given = given.trim().to_lowercase();
-    // Being root is no property of a filesystem.
+    // `root` describes the user and not the filesystem, so it cannot be declared.
     let known = || Feature::ALL.into_iter().filter(|(feature, _)| *feature != Feature::Root);
     known().find(|(_, name)| *name == given).map(|(feature, _)| feature).ok_or_else(|| {
-        let nearest = known().min_by_key(|(_, name)| strsim::levenshtein(name, &given)).map_or("", |(_, name)| name);
-        format!("{given:?} is no feature. Did you mean {nearest:?}? `brownout posix --list --include 'feature/*'` shows them")
+        let nearest = known()
+            .min_by_key(|(_, name)| strsim::levenshtein(name, &given))
+            .map_or("", |(_, name)| name);
+        format!(
+            "unknown feature {given:?}. Did you mean {nearest:?}? To list the features, run \
+            `brownout posix --list --include 'feature/*'`"
+        )
     })
 }
 
-fn features(stored: Stored) -> Result<Features, String> {
-    let promised = stored.promised.iter().map(|name| feature(name)).collect::<Result<_, _>>()?;
-    let mut features = Features { promised, ..Features::default() };
+fn validate(stored: StoredCapabilities) -> Result<KnownFeatures, String> {
+    let promised =
+        stored.promised.iter().map(|name| parse_feature(name)).collect::<Result<_, _>>()?;
+    let mut features = KnownFeatures { promised, ..KnownFeatures::default() };
     for (name, reason) in stored.absent {
-        let feature = feature(&name)?;
+        let feature = parse_feature(&name)?;
         if reason.trim().is_empty() {
-            return Err(format!("{name:?} is absent with an empty reason. Say why it is"));
+            return Err(format!(
+                "feature {name:?} is declared absent with an empty reason. Say why the \
+                filesystem lacks it"
+            ));
         }
         if features.promised.contains(&feature) {
-            return Err(format!("{name:?} is both promised and absent. Keep one"));
+            return Err(format!(
+                "feature {name:?} is declared both promised and absent. Remove one of the \
+                declarations"
+            ));
         }
         features.declared_absent.insert(feature);
         features.absent.insert(feature, format!("declared absent: {reason}"));
@@ -62,7 +74,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn names_are_read_in_any_case_and_slips_are_named() {
+    fn feature_names_ignore_case_and_mistakes_are_explained() {
         let parse = |text: &str| parse(text, "f".as_ref()).map_err(|error| error.to_string());
         let features =
             parse("version = 1\r\npromised = [\"Mmap\"]\r\n[absent]\r\nHard-Links = \"none\"\r\n")
@@ -79,7 +91,7 @@ mod tests {
     }
 
     #[test]
-    fn no_damaged_file_panics() {
+    fn a_corrupt_file_does_not_cause_a_panic() {
         brownout_testkit::fuzz_file("capabilities.toml", |path| load(path).is_ok());
     }
 }

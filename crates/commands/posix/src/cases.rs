@@ -1,10 +1,12 @@
-//! The cases. Each says what to do, and the model says what may come of that.
+//! The catalogue of `posix` cases. A case only makes calls, and the model decides which results are
+//! correct.
 
 mod attrs;
 pub(crate) mod control;
 mod create;
 mod data;
-mod kit;
+mod fallocate;
+mod helpers;
 mod limits;
 mod listing;
 mod locks;
@@ -14,67 +16,71 @@ mod pairs;
 mod paths;
 mod permissions;
 mod probes;
-mod room;
-mod space;
 mod special;
 mod times;
+mod usage;
 mod xattrs;
 
 use crate::feature::Feature;
-use crate::session::{Flow, Session};
+use crate::session::{CaseResult, CaseSession};
 
-/// When a case runs. They run in this order.
+/// The stage of a run that a case belongs to. The phases run in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Phase {
-    /// It finds out whether the filesystem has this feature.
+pub(crate) enum CasePhase {
+    /// The case detects whether the filesystem supports this feature.
     Probe(Feature),
-    Usual,
-    /// It waits for the filesystem's clock.
+    /// An ordinary case, which runs in parallel with others.
+    Parallel,
+    /// The case waits for the filesystem's clock to advance.
     Timed,
-    /// It needs the filesystem to itself, or is of a kind that has wrecked one.
-    Alone,
+    /// The case runs with no other case, because it needs the whole filesystem or may break it.
+    Exclusive,
 }
 
-pub(crate) type Body = Box<dyn Fn(&mut Session<'_>) -> Flow + Send + Sync>;
+/// The function that makes a case's calls.
+pub(crate) type CaseBody = Box<dyn Fn(&mut CaseSession<'_>) -> CaseResult + Send + Sync>;
 
-pub(crate) struct Case {
-    /// It keeps its meaning from release to release.
+/// One test of `brownout posix`.
+pub(crate) struct PosixCase {
+    /// The check id, which keeps its meaning from release to release.
     pub(crate) id: String,
+    /// The requirement that the case tests, in words for the report.
     pub(crate) rule: &'static str,
-    pub(crate) phase: Phase,
-    /// Whether it is run a second time, looking at the state only at the end.
-    pub(crate) is_run_twice: bool,
-    pub(crate) body: Body,
+    pub(crate) phase: CasePhase,
+    /// Whether the case runs a second time, with the filesystem's state verified only at the end.
+    pub(crate) runs_twice: bool,
+    pub(crate) body: CaseBody,
 }
 
-/// Gathers cases. Each has the rule, the phase and the cost that were last set.
-struct Catalogue {
-    cases: Vec<Case>,
+/// Collects cases. A new case takes the current values of `rule`, `phase` and `is_costly`.
+struct CaseList {
+    cases: Vec<PosixCase>,
     rule: &'static str,
-    phase: Phase,
+    phase: CasePhase,
+    /// Whether the cases are too slow to run twice.
     is_costly: bool,
 }
 
-impl Catalogue {
+impl CaseList {
     fn add(
         &mut self,
         id: impl Into<String>,
-        body: impl Fn(&mut Session<'_>) -> Flow + Send + Sync + 'static,
+        body: impl Fn(&mut CaseSession<'_>) -> CaseResult + Send + Sync + 'static,
     ) {
-        self.cases.push(Case {
+        self.cases.push(PosixCase {
             id: id.into(),
             rule: self.rule,
             phase: self.phase,
-            is_run_twice: self.phase == Phase::Usual && !self.is_costly,
+            runs_twice: self.phase == CasePhase::Parallel && !self.is_costly,
             body: Box::new(body),
         });
     }
 }
 
 /// Every case, in the order to run them.
-pub(crate) fn all() -> Vec<Case> {
-    let mut catalogue =
-        Catalogue { cases: Vec::new(), rule: "", phase: Phase::Usual, is_costly: false };
+pub(crate) fn all() -> Vec<PosixCase> {
+    let mut list =
+        CaseList { cases: Vec::new(), rule: "", phase: CasePhase::Parallel, is_costly: false };
     let families = [
         probes::add,
         create::add,
@@ -83,24 +89,24 @@ pub(crate) fn all() -> Vec<Case> {
         permissions::add,
         paths::add,
         data::add,
-        space::add,
+        fallocate::add,
         mappings::add,
         xattrs::add,
         locks::add,
         listing::add,
         pairs::add,
         times::add,
-        room::add,
+        usage::add,
         special::add,
         limits::add,
-        special::add_forgery,
+        special::add_forged_handle,
     ];
     for add in families {
-        catalogue.phase = Phase::Usual;
-        add(&mut catalogue);
+        list.phase = CasePhase::Parallel;
+        add(&mut list);
     }
-    catalogue.cases.sort_by_key(|case| case.phase);
-    catalogue.cases
+    list.cases.sort_by_key(|case| case.phase);
+    list.cases
 }
 
 #[cfg(test)]
@@ -108,7 +114,7 @@ mod tests {
     use std::collections::HashSet;
 
     #[test]
-    fn each_case_has_an_id_of_its_own_and_a_rule() {
+    fn each_case_has_a_unique_id_and_a_rule() {
         let (cases, mut ids) = (super::all(), HashSet::new());
         for case in &cases {
             assert!(

@@ -1,16 +1,17 @@
-//! The clock that the kernel stamps files with.
+//! Reads and waits for the coarse clock that the kernel uses for file timestamps.
 
 use std::time::{Duration, Instant};
 
 use rustix::time::{ClockId, Timespec, clock_gettime};
 
-/// A filesystem's clock that is within this of the machine's is taken to be right.
-pub(crate) const CLOCK_SLACK_NS: i128 = 5_000_000_000;
-/// The clock may be set back, so it is not waited for any longer than this.
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
+/// The largest difference from this machine's clock at which a filesystem's clock counts as
+/// correct.
+pub(crate) const MAX_CLOCK_SKEW_NS: i128 = 5_000_000_000;
+/// Limits a wait for the clock, because the clock may be set back.
+const MAX_WAIT: Duration = Duration::from_secs(5);
 
-pub(crate) fn nanoseconds(seconds: i64, rest: u64) -> i128 {
-    i128::from(seconds) * 1_000_000_000 + i128::from(rest)
+pub(crate) fn nanoseconds(seconds: i64, nanos: u64) -> i128 {
+    i128::from(seconds) * 1_000_000_000 + i128::from(nanos)
 }
 
 pub(crate) fn clock_ns() -> i128 {
@@ -20,7 +21,7 @@ pub(crate) fn clock_ns() -> i128 {
 
 pub(crate) fn wait_until_after(time: i128) {
     let started = Instant::now();
-    while clock_ns() <= time && started.elapsed() < LONGEST_WAIT {
+    while clock_ns() <= time && started.elapsed() < MAX_WAIT {
         std::thread::sleep(Duration::from_nanos(
             (time - clock_ns()).clamp(100_000, 10_000_000) as u64
         ));

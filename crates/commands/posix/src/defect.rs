@@ -1,19 +1,20 @@
-//! A mismatch with the calls that led to it, and the words for its symptom.
+//! Describes a defect: a wrong result, the calls that led to it, and its symptom.
 
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
-use crate::call::Call;
+use crate::c_source::{expression, function_name};
+use crate::call::FsCall;
 use crate::feature::Feature;
+use crate::heartbeat::MonotonicTime;
 use crate::identity::Credentials;
 use crate::model::Mismatch;
-use crate::pulse::Moment;
-use crate::session::Step;
-use crate::source::{expression, verb};
+use crate::session::CaseStep;
 
-/// Calls that differ only in how they name the file or pass the bytes.
-const FAMILIES: [(&str, &[&str]); 18] = [
+/// Groups of calls that reports treat as one call, because they differ only in how they name the
+/// file or pass the data.
+const CALL_GROUPS: [(&str, &[&str]); 18] = [
     ("write", &["pwrite", "writev", "pwritev"]),
     ("read", &["pread", "readv", "preadv", "read_file"]),
     ("truncate", &["ftruncate"]),
@@ -34,57 +35,62 @@ const FAMILIES: [(&str, &[&str]); 18] = [
     ("a race", &["race_to_append", "race_to_replace", "race_to_win"]),
 ];
 
+/// A result that the filesystem got wrong, with the steps that reproduce it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Defect {
+pub(crate) struct CaseDefect {
     pub(crate) mismatch: Mismatch,
-    /// The last is the one that was answered wrongly.
-    pub(crate) steps: Vec<Step>,
+    /// The calls made so far. The last call is the one with the wrong result.
+    pub(crate) steps: Vec<CaseStep>,
     pub(crate) is_in_setup: bool,
-    /// Whether the model found it, so that its steps alone find it again.
-    pub(crate) is_by_model: bool,
+    /// Whether the model found the mismatch, so that replaying the steps finds it again. Otherwise
+    /// the case's own code found it.
+    pub(crate) is_from_model: bool,
     /// When the last step began.
-    pub(crate) began: Moment,
+    pub(crate) started: MonotonicTime,
 }
 
-/// The name that `call` shares with those like it.
-pub(crate) fn family(call: &Call, me: &Credentials) -> String {
-    let text = expression(call, me);
-    let name = verb(&text);
-    let name = FAMILIES
+/// The name that reports use for `call` and its variants, such as `write` for `pwritev`.
+pub(crate) fn call_group(call: &FsCall, invoker: &Credentials) -> String {
+    let text = expression(call, invoker);
+    let name = function_name(&text);
+    let name = CALL_GROUPS
         .iter()
         .find(|(_, members)| members.contains(&name))
-        .map_or(name, |(family, _)| family);
-    match (call, call.needs()) {
-        (Call::Allocate { .. } | Call::Rename { .. }, Some(feature)) => feature.name().to_owned(),
-        (Call::Store { .. }, _) => "a store to a mapping".to_owned(),
-        (Call::Load { .. } | Call::Touch { .. }, _) => "a load from a mapping".to_owned(),
+        .map_or(name, |(group, _)| group);
+    match (call, call.required_feature()) {
+        (FsCall::Fallocate { .. } | FsCall::Rename { .. }, Some(feature)) => {
+            feature.name().to_owned()
+        }
+        (FsCall::Store { .. }, _) => "a store to a mapping".to_owned(),
+        (FsCall::Load { .. } | FsCall::ProbePage { .. }, _) => "a load from a mapping".to_owned(),
         _ => name.to_owned(),
     }
 }
 
-/// Whether `call` could be what made the state wrong, and not only what let that show.
-fn could_be_at_fault(call: &Call) -> bool {
-    !call.only_looks()
+/// Whether `call` could have corrupted the filesystem's state, rather than only revealed it.
+fn could_be_at_fault(call: &FsCall) -> bool {
+    !call.is_read_only()
         && !matches!(
             call,
-            Call::Evict(_)
-                | Call::SyncData(_)
-                | Call::Close(_)
-                | Call::Msync
-                | Call::Unmap
-                | Call::Map { .. }
-                | Call::Remount
+            FsCall::Evict(_)
+                | FsCall::Fdatasync(_)
+                | FsCall::Close(_)
+                | FsCall::Msync
+                | FsCall::Munmap
+                | FsCall::Mmap { .. }
+                | FsCall::Remount
         )
 }
 
-impl Defect {
-    pub(crate) fn last(&self) -> Option<&Step> {
+impl CaseDefect {
+    pub(crate) fn last_step(&self) -> Option<&CaseStep> {
         self.steps.last()
     }
 
-    /// The call that went wrong. For a wrong state, that is the last one that changed any.
-    pub(crate) fn culprit(&self) -> Option<&Call> {
-        let last = self.last()?;
+    /// The call to blame. If the filesystem's state is wrong, that is the last call that changed
+    /// it.
+    pub(crate) fn culprit(&self) -> Option<&FsCall> {
+        let last = self.last_step()?;
         let is_about_state =
             last.is_observation || matches!(self.mismatch.field.as_str(), "data" | "value");
         let earlier = self
@@ -98,41 +104,43 @@ impl Defect {
     }
 
     pub(crate) fn is_after_remount(&self) -> bool {
-        self.steps.iter().any(|step| step.call == Call::Remount)
+        self.steps.iter().any(|step| step.call == FsCall::Remount)
     }
 
     pub(crate) fn features(&self) -> BTreeSet<Feature> {
         self.steps
             .iter()
             .filter(|step| !step.is_observation)
-            .filter_map(|step| step.call.needs())
+            .filter_map(|step| step.call.required_feature())
             .collect()
     }
 
-    /// What is wrong, with nothing that is particular to one case.
-    pub(crate) fn symptom(&self, me: &Credentials) -> String {
+    /// Describes the defect without any detail of its case, so that equal defects get equal text.
+    pub(crate) fn symptom(&self, invoker: &Credentials) -> String {
         let Mismatch { field, expected, got, .. } = &self.mismatch;
-        let (Some(last), Some(culprit)) = (self.last(), self.culprit()) else {
+        let (Some(last), Some(culprit)) = (self.last_step(), self.culprit()) else {
             return format!("wrong {field}");
         };
-        let (asked, blamed) = (family(&last.call, me), family(culprit, me));
-        let circumstance = if self.is_after_remount() { " and a remount" } else { "" };
-        match (field == "result" && self.is_by_model, std::ptr::eq(culprit, &last.call)) {
-            (true, true) => format!("{asked} gives {got} for {expected}"),
+        let (observed, blamed) = (call_group(&last.call, invoker), call_group(culprit, invoker));
+        let remount = if self.is_after_remount() { " and a remount" } else { "" };
+        match (field == "result" && self.is_from_model, std::ptr::eq(culprit, &last.call)) {
+            (true, true) => format!("{observed} returns {got} instead of {expected}"),
             (true, false) => {
-                format!("{asked} gives {got} for {expected} after {blamed}{circumstance}")
+                format!("{observed} returns {got} instead of {expected} after {blamed}{remount}")
             }
-            (false, true) => format!("wrong {field} from {asked}"),
-            (false, false) => format!("wrong {field} after {blamed}{circumstance}"),
+            (false, true) => format!("wrong {field} from {observed}"),
+            (false, false) => format!("wrong {field} after {blamed}{remount}"),
         }
     }
 
-    /// Whether `other` is the same thing going wrong, whatever led to it.
-    pub(crate) fn is_like(&self, other: &Self, me: &Credentials) -> bool {
-        let asked = |defect: &Self| defect.last().map(|step| (family(&step.call, me), step.errno));
+    /// Whether `other` is the same mismatch in the same kind of call, whatever steps led to it.
+    pub(crate) fn is_similar(&self, other: &Self, invoker: &Credentials) -> bool {
+        let observed = |defect: &Self| {
+            defect.last_step().map(|step| (call_group(&step.call, invoker), step.errno))
+        };
         let (ours, theirs) = (&self.mismatch, &other.mismatch);
         ours.field == theirs.field
-            && asked(self) == asked(other)
+            && observed(self) == observed(other)
             && (ours.field != "result" || ours.expected == theirs.expected)
     }
 }

@@ -1,66 +1,71 @@
-//! Why a run could not start, or could not go on.
+//! The errors that prevent a run from starting or continuing.
 
 use std::io;
 use std::path::PathBuf;
 
-use brownout_process::KeeperError;
+use brownout_process::ReaperError;
 
-/// Each message gives the cause and the remedy.
+/// Why `posix` or `pjdfstest` could not run. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
+#[allow(missing_docs, reason = "the messages document the variants")]
 pub enum Error {
     #[error(transparent)]
     Volume(#[from] brownout_block::Error),
     #[error(transparent)]
-    Core(#[from] brownout_report::Error),
+    Report(#[from] brownout_report::Error),
     #[error("interrupted")]
     Interrupted,
     #[error(transparent)]
-    Keeper(KeeperError),
+    Reaper(ReaperError),
+    #[error("cannot test {dir:?}: {cause}. Choose an existing, writable directory with free space")]
+    UnusableDir { dir: PathBuf, cause: String },
     #[error(
-        "cannot test {dir:?}: {cause}. Name a directory that exists, that you can write to, and that has room"
+        "--sandbox {0:?} is outside the directory under test. Use a relative path without `..`"
     )]
-    Unusable { dir: PathBuf, cause: String },
-    #[error("--sandbox {0:?} leads out of the directory. Give a relative path with no `..` in it")]
     SandboxOutside(PathBuf),
     #[error(
-        "cannot use scratch space: {0}. Set TMPDIR to a directory that has room, on another filesystem than the one under test"
+        "cannot use scratch space: {0}. Set TMPDIR to a directory that has free space and is not \
+         on the filesystem under test"
     )]
     Scratch(io::Error),
-    #[error("brownout's worker failed: {0}. Check that /proc is mounted, and report this if it is")]
+    #[error(
+        "a brownout worker process failed: {0}. Check that /proc is mounted. If it is, report \
+        this as a bug in brownout"
+    )]
     Worker(String),
     #[error(
-        "a private mount namespace is refused: {0}. Run as root, or mount the filesystem yourself and leave out --mount"
+        "cannot create a private mount namespace: {0}. Run as root, or mount the filesystem \
+         yourself and omit --mount"
     )]
     NoNamespace(String),
     #[error("{0}")]
-    Mount(crate::mount::MountError),
+    Mount(crate::mount::UserMountError),
     #[error("cannot read {path:?}: {cause}. Check the path and its permissions")]
     Read { path: PathBuf, cause: io::Error },
-    #[error(
-        "cannot write {path:?}: {cause}. Choose a place that you can write to and that has room"
-    )]
+    #[error("cannot write {path:?}: {cause}. Choose a writable location with free space")]
     Write { path: PathBuf, cause: io::Error },
-    #[error("{path:?} is not valid: {cause}")]
+    #[error("invalid capabilities file {path:?}: {cause}")]
     Capabilities { path: PathBuf, cause: String },
     #[error("{path}:{line}: {cause}", path = .path.display())]
     Manifest { path: PathBuf, line: usize, cause: String },
     #[error("{0}. Correct the glob")]
     Glob(#[from] globset::Error),
-    #[error("nothing is selected, of {0}. Check --include and --exclude")]
+    #[error("nothing is selected from {0}. Check --include and --exclude")]
     NothingSelected(String),
-    #[error("{path:?} is not a whole log of prove: {cause}. Save all that `prove -v` prints")]
+    #[error(
+        "{path:?} is not a complete log of prove: {cause}. Save the entire output of `prove -v`"
+    )]
     ProveLog { path: PathBuf, cause: String },
-    #[error("--reference {dir:?} cannot be used: {cause}. Name a directory that you can write to")]
+    #[error("cannot use --reference {dir:?}: {cause}. Choose a writable directory")]
     Reference { dir: PathBuf, cause: String },
 }
 
-impl From<KeeperError> for Error {
-    fn from(error: KeeperError) -> Self {
-        if matches!(error, KeeperError::Interrupted) {
+impl From<ReaperError> for Error {
+    fn from(error: ReaperError) -> Self {
+        if matches!(error, ReaperError::Interrupted) {
             Self::Interrupted
         } else {
-            Self::Keeper(error)
+            Self::Reaper(error)
         }
     }
 }

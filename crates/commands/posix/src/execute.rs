@@ -1,4 +1,4 @@
-//! Makes calls on the filesystem that holds the working directory.
+//! Makes real system calls, on the filesystem that holds the working directory.
 
 mod data;
 mod listing;
@@ -10,7 +10,7 @@ use std::os::unix::net::UnixDatagram;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use brownout_sys::{FileHandle, Mapping, RecordLock};
+use brownout_sys::{FileHandle, FileMapping, RecordLock};
 use rustix::fs::{
     self, Access, AtFlags, CWD, FileType, FlockOperation, Mode, OFlags, RenameFlags, StatxFlags,
 };
@@ -18,39 +18,43 @@ use rustix::io::Errno;
 use rustix::process::{Gid, Uid};
 use rustix::time::Timespec;
 
-use crate::answer::{Answer, Reply, Space, Stat};
-use crate::call::{Call, DEVICE, Fd, Hold, Listing, Locker, SLOTS, Target, Time, many};
+use crate::call::{
+    FD_SLOTS, FdSlot, FileRef, FsCall, ListMode, LockKind, LockMode, NewTime, TEST_DEVICE,
+    bulk_names,
+};
+use crate::call_result::{CallOutput, CallResult, FileStat, StatfsInfo};
 use crate::clock::{nanoseconds, wait_until_after};
-use crate::identity::{Credentials, Who};
-use crate::pulse::Pulse;
+use crate::heartbeat::HeartbeatPage;
+use crate::identity::{Credentials, TestUser};
 
-const DONE: Reply = Reply::Number(0);
+const SUCCESS: CallOutput = CallOutput::Number(0);
 
-/// An error's number, from either way of giving one.
-struct Failure(i32);
+/// An errno, converted from either a `rustix` or a `std` error.
+struct RawErrno(i32);
 
-impl From<Errno> for Failure {
+impl From<Errno> for RawErrno {
     fn from(errno: Errno) -> Self {
         Self(errno.raw_os_error())
     }
 }
 
-impl From<std::io::Error> for Failure {
+impl From<std::io::Error> for RawErrno {
     fn from(error: std::io::Error) -> Self {
         Self(error.raw_os_error().unwrap_or(libc::EINVAL))
     }
 }
 
-type Outcome<T = Reply> = Result<T, Failure>;
+type SyscallResult<T = CallOutput> = Result<T, RawErrno>;
 
-/// What a case has open. Dropping it closes all that, and puts the identity and the umask back.
-pub(crate) struct Executor<'a> {
-    me: &'a Credentials,
-    pulse: &'a Pulse,
-    who: Who,
-    files: [Option<OwnedFd>; SLOTS],
-    /// With its offset in the file.
-    mapping: Option<(Mapping, u64)>,
+/// Makes a case's calls, and holds its open files and mapping. Dropping the executor closes them,
+/// and restores the process's identity and umask.
+pub(crate) struct CallExecutor<'a> {
+    invoker: &'a Credentials,
+    heartbeat: &'a HeartbeatPage,
+    caller: TestUser,
+    files: [Option<OwnedFd>; FD_SLOTS],
+    /// The current mapping, and the file offset at which it starts.
+    mapping: Option<(FileMapping, u64)>,
     handle: Option<FileHandle>,
 }
 
@@ -58,112 +62,123 @@ fn mode(bits: u32) -> Mode {
     Mode::from_raw_mode(bits)
 }
 
-fn stat(found: fs::Stat) -> Reply {
+fn stat_output(raw: fs::Stat) -> CallOutput {
     let times = [
-        (found.st_atime, found.st_atime_nsec),
-        (found.st_mtime, found.st_mtime_nsec),
-        (found.st_ctime, found.st_ctime_nsec),
+        (raw.st_atime, raw.st_atime_nsec),
+        (raw.st_mtime, raw.st_mtime_nsec),
+        (raw.st_ctime, raw.st_ctime_nsec),
     ];
-    Reply::Stat(Stat {
-        mode: found.st_mode,
-        uid: found.st_uid,
-        gid: found.st_gid,
-        links: found.st_nlink as _,
-        size: found.st_size.cast_unsigned(),
-        stored_bytes: found.st_blocks.cast_unsigned().saturating_mul(512),
-        ino: found.st_ino,
-        device: (fs::major(found.st_rdev), fs::minor(found.st_rdev)),
-        times: times.map(|(seconds, rest)| nanoseconds(seconds, rest)),
+    CallOutput::Stat(FileStat {
+        mode: raw.st_mode,
+        uid: raw.st_uid,
+        gid: raw.st_gid,
+        links: raw.st_nlink as _,
+        size: raw.st_size.cast_unsigned(),
+        allocated_bytes: raw.st_blocks.cast_unsigned().saturating_mul(512),
+        ino: raw.st_ino,
+        device: (fs::major(raw.st_rdev), fs::minor(raw.st_rdev)),
+        times: times.map(|(seconds, nanos)| nanoseconds(seconds, nanos)),
     })
 }
 
-fn statx(path: &str) -> Outcome {
-    let found = fs::statx(
+fn statx(path: &str) -> SyscallResult {
+    let raw = fs::statx(
         CWD,
         path,
         AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_FORCE_SYNC,
         StatxFlags::BASIC_STATS,
     )?;
-    Ok(Reply::Stat(Stat {
-        mode: found.stx_mode.into(),
-        uid: found.stx_uid,
-        gid: found.stx_gid,
-        links: found.stx_nlink.into(),
-        size: found.stx_size,
-        stored_bytes: found.stx_blocks.saturating_mul(512),
-        ino: found.stx_ino,
-        device: (found.stx_rdev_major, found.stx_rdev_minor),
-        times: [found.stx_atime, found.stx_mtime, found.stx_ctime]
+    Ok(CallOutput::Stat(FileStat {
+        mode: raw.stx_mode.into(),
+        uid: raw.stx_uid,
+        gid: raw.stx_gid,
+        links: raw.stx_nlink.into(),
+        size: raw.stx_size,
+        allocated_bytes: raw.stx_blocks.saturating_mul(512),
+        ino: raw.stx_ino,
+        device: (raw.stx_rdev_major, raw.stx_rdev_minor),
+        times: [raw.stx_atime, raw.stx_mtime, raw.stx_ctime]
             .map(|time| nanoseconds(time.tv_sec, time.tv_nsec.into())),
     }))
 }
 
-impl<'a> Executor<'a> {
-    pub(crate) fn new(me: &'a Credentials, pulse: &'a Pulse) -> Self {
+impl<'a> CallExecutor<'a> {
+    pub(crate) fn new(invoker: &'a Credentials, heartbeat: &'a HeartbeatPage) -> Self {
         rustix::process::umask(Mode::empty());
-        Self { me, pulse, who: Who::Me, files: Default::default(), mapping: None, handle: None }
+        Self {
+            invoker,
+            heartbeat,
+            caller: TestUser::Invoker,
+            files: Default::default(),
+            mapping: None,
+            handle: None,
+        }
     }
 
-    pub(crate) fn make(&mut self, call: &Call) -> Answer {
-        self.try_make(call).map_err(|Failure(errno)| errno)
+    pub(crate) fn execute(&mut self, call: &FsCall) -> CallResult {
+        self.try_execute(call).map_err(|RawErrno(errno)| errno)
     }
 
-    fn fd(&self, fd: Fd) -> Outcome<BorrowedFd<'_>> {
+    fn fd(&self, fd: FdSlot) -> SyscallResult<BorrowedFd<'_>> {
         Ok(self.files[fd.0].as_ref().ok_or(Errno::BADF)?.as_fd())
     }
 
     /// The arguments of an `*at` call for `target`.
-    fn at<'b>(&'b self, target: &'b Target) -> Outcome<(BorrowedFd<'b>, &'b str, AtFlags)> {
+    fn at_args<'b>(
+        &'b self,
+        target: &'b FileRef,
+    ) -> SyscallResult<(BorrowedFd<'b>, &'b str, AtFlags)> {
         Ok(match target {
-            Target::Path(path) => (CWD, path, AtFlags::empty()),
-            Target::Link(path) => (CWD, path, AtFlags::SYMLINK_NOFOLLOW),
-            Target::Fd(fd) => (self.fd(*fd)?, "", AtFlags::EMPTY_PATH),
+            FileRef::Path(path) => (CWD, path, AtFlags::empty()),
+            FileRef::NoFollow(path) => (CWD, path, AtFlags::SYMLINK_NOFOLLOW),
+            FileRef::Fd(fd) => (self.fd(*fd)?, "", AtFlags::EMPTY_PATH),
         })
     }
 
-    fn become_(&mut self, who: Who) -> Outcome<()> {
-        if self.me.is_privileged && std::mem::replace(&mut self.who, who) != who {
-            who.credentials(self.me).assume()?;
+    fn set_user(&mut self, caller: TestUser) -> SyscallResult<()> {
+        if self.invoker.is_privileged && std::mem::replace(&mut self.caller, caller) != caller {
+            caller.credentials(self.invoker).apply()?;
         }
         Ok(())
     }
 
-    fn try_make(&mut self, call: &Call) -> Outcome {
+    fn try_execute(&mut self, call: &FsCall) -> SyscallResult {
         match call {
-            Call::As(who) => self.become_(*who)?,
-            Call::Umask(mask) => {
+            FsCall::SetUser(caller) => self.set_user(*caller)?,
+            FsCall::Umask(mask) => {
                 rustix::process::umask(mode(*mask));
             }
-            Call::Tick { after } => wait_until_after(*after),
-            Call::Remount => (self.files, self.mapping) = Default::default(),
-            Call::Open { fd, path, flags, mode: bits } => {
+            FsCall::WaitForClock { after } => wait_until_after(*after),
+            FsCall::Remount => (self.files, self.mapping) = Default::default(),
+            FsCall::Open { fd, path, flags, mode: bits } => {
                 self.files[fd.0] = Some(fs::open(
                     path,
                     OFlags::from_bits_retain(flags.cast_unsigned()) | OFlags::CLOEXEC,
                     mode(*bits),
                 )?);
             }
-            Call::Close(fd) => brownout_sys::close(self.files[fd.0].take().ok_or(Errno::BADF)?)?,
-            Call::Mkdir { path, mode: bits } => fs::mkdir(path, mode(*bits))?,
-            Call::Mknod { path, kind, mode: bits } => {
-                let device = if kind.is_device() { fs::makedev(DEVICE.0, DEVICE.1) } else { 0 };
+            FsCall::Close(fd) => brownout_sys::close(self.files[fd.0].take().ok_or(Errno::BADF)?)?,
+            FsCall::Mkdir { path, mode: bits } => fs::mkdir(path, mode(*bits))?,
+            FsCall::Mknod { path, kind, mode: bits } => {
+                let device =
+                    if kind.is_device() { fs::makedev(TEST_DEVICE.0, TEST_DEVICE.1) } else { 0 };
                 fs::mknodat(
                     CWD,
                     path,
-                    FileType::from_raw_mode(kind.format()),
+                    FileType::from_raw_mode(kind.mode_bits()),
                     mode(*bits),
                     device,
                 )?;
             }
-            Call::Bind(path) => drop(UnixDatagram::bind(path)?),
-            Call::Symlink { target, path } => fs::symlink(target, path)?,
-            Call::Link { from: Target::Link(from), to } => {
+            FsCall::Bind(path) => drop(UnixDatagram::bind(path)?),
+            FsCall::Symlink { target, path } => fs::symlink(target, path)?,
+            FsCall::Link { from: FileRef::NoFollow(from), to } => {
                 fs::linkat(CWD, from, CWD, to, AtFlags::empty())?
             }
-            Call::Link { from: Target::Path(from), to } => {
+            FsCall::Link { from: FileRef::Path(from), to } => {
                 fs::linkat(CWD, from, CWD, to, AtFlags::SYMLINK_FOLLOW)?
             }
-            Call::Link { from: Target::Fd(fd), to } => {
+            FsCall::Link { from: FileRef::Fd(fd), to } => {
                 fs::linkat(
                     CWD,
                     format!("/proc/self/fd/{}", self.fd(*fd)?.as_raw_fd()),
@@ -172,42 +187,44 @@ impl<'a> Executor<'a> {
                     AtFlags::SYMLINK_FOLLOW,
                 )?;
             }
-            Call::Unlink(path) => fs::unlink(path)?,
-            Call::Rmdir(path) => fs::rmdir(path)?,
-            Call::Rename { from, to, flags } => {
+            FsCall::Unlink(path) => fs::unlink(path)?,
+            FsCall::Rmdir(path) => fs::rmdir(path)?,
+            FsCall::Rename { from, to, flags } => {
                 fs::renameat_with(CWD, from, CWD, to, RenameFlags::from_bits_retain(*flags))?
             }
-            Call::Many { prefix, count, width, stride, removes } => many(
-                prefix, *count, *width, *stride,
-            )
-            .inspect(|_| self.pulse.beat())
-            .try_for_each(|path| match removes {
-                true => fs::unlink(path),
-                false => {
-                    fs::open(path, OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY, mode(0o644))
-                        .map(drop)
-                }
-            })?,
-            Call::Chmod { target: Target::Fd(fd), mode: bits } => {
+            FsCall::Bulk { prefix, count, width, stride, removes } => {
+                bulk_names(prefix, *count, *width, *stride)
+                    .inspect(|_| self.heartbeat.beat())
+                    .try_for_each(|path| match removes {
+                        true => fs::unlink(path),
+                        false => fs::open(
+                            path,
+                            OFlags::CREATE | OFlags::EXCL | OFlags::WRONLY,
+                            mode(0o644),
+                        )
+                        .map(drop),
+                    })?
+            }
+            FsCall::Chmod { target: FileRef::Fd(fd), mode: bits } => {
                 fs::fchmod(self.fd(*fd)?, mode(*bits))?
             }
-            Call::Chmod { target: Target::Path(path) | Target::Link(path), mode: bits } => {
+            FsCall::Chmod { target: FileRef::Path(path) | FileRef::NoFollow(path), mode: bits } => {
                 fs::chmod(path, mode(*bits))?
             }
-            Call::Chown { target, uid, gid } => {
-                let (dir, path, flags) = self.at(target)?;
+            FsCall::Chown { target, uid, gid } => {
+                let (dir, path, flags) = self.at_args(target)?;
                 fs::chownat(dir, path, uid.map(Uid::from_raw), gid.map(Gid::from_raw), flags)?;
             }
-            Call::Utimes { target, times } => self.utimes(target, *times)?,
-            Call::Access { path, mode } => fs::access(path, Access::from_bits_retain(*mode))?,
-            Call::Stat(Target::Fd(fd)) => return Ok(stat(fs::fstat(self.fd(*fd)?)?)),
-            Call::Stat(target) => {
+            FsCall::Utimes { target, times } => self.utimes(target, *times)?,
+            FsCall::Access { path, mode } => fs::access(path, Access::from_bits_retain(*mode))?,
+            FsCall::Stat(FileRef::Fd(fd)) => return Ok(stat_output(fs::fstat(self.fd(*fd)?)?)),
+            FsCall::Stat(target) => {
                 return self
-                    .at(target)
-                    .and_then(|(dir, path, flags)| Ok(stat(fs::statat(dir, path, flags)?)));
+                    .at_args(target)
+                    .and_then(|(dir, path, flags)| Ok(stat_output(fs::statat(dir, path, flags)?)));
             }
-            Call::Statx(path) => return statx(path),
-            Call::Statfs => {
+            FsCall::Statx(path) => return statx(path),
+            FsCall::Statfs => {
                 let fs::StatVfs {
                     f_frsize,
                     f_blocks,
@@ -218,46 +235,52 @@ impl<'a> Executor<'a> {
                     f_namemax,
                     ..
                 } = fs::statvfs(".")?;
-                return Ok(Reply::Space(Space {
-                    unit_bytes: f_frsize,
+                return Ok(CallOutput::Statfs(StatfsInfo {
+                    block_bytes: f_frsize,
                     blocks: [f_blocks, f_bfree, f_bavail],
-                    files: [f_files, f_ffree],
+                    inodes: [f_files, f_ffree],
                     name_max: f_namemax,
                 }));
             }
-            Call::ReadLink(path) => {
-                return Ok(Reply::Bytes(fs::readlink(path, Vec::new())?.into_bytes()));
+            FsCall::ReadLink(path) => {
+                return Ok(CallOutput::Bytes(fs::readlink(path, Vec::new())?.into_bytes()));
             }
-            Call::SetXattr { .. }
-            | Call::GetXattr { .. }
-            | Call::ListXattr { .. }
-            | Call::RemoveXattr { .. } => return self.on_xattrs(call),
-            Call::Lock { fd, by, hold, at, len } => lock(self.fd(*fd)?, *by, *hold, *at, *len)?,
-            Call::TestLock { fd, at, len } => {
-                return Ok(Reply::Blocker(
-                    RecordLock::new(libc::F_WRLCK, *at, *len).blocker(self.fd(*fd)?)?,
+            FsCall::SetXattr { .. }
+            | FsCall::GetXattr { .. }
+            | FsCall::ListXattr { .. }
+            | FsCall::RemoveXattr { .. } => return self.execute_xattr(call),
+            FsCall::Lock { fd, kind: lock_kind, mode: hold, at, len } => {
+                lock(self.fd(*fd)?, *lock_kind, *hold, *at, *len)?
+            }
+            FsCall::TestLock { fd, at, len } => {
+                return Ok(CallOutput::ConflictingLock(
+                    RecordLock::new(libc::F_WRLCK, *at, *len).conflicting_range(self.fd(*fd)?)?,
                 ));
             }
-            Call::List { fd, dir, room, how } => {
-                return listing::list(self.fd(*fd)?, dir, *room, *how, self.pulse);
+            FsCall::List { fd, dir, buf_len, mode: how } => {
+                return listing::list(self.fd(*fd)?, dir, *buf_len, *how, self.heartbeat);
             }
-            Call::Names(path) => {
+            FsCall::ListDir(path) => {
                 let dir = fs::open(path, OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
                 return listing::list(
                     dir.as_fd(),
                     path,
-                    listing::USUAL_ROOM,
-                    Listing::ToEnd,
-                    self.pulse,
+                    listing::DEFAULT_BUF_LEN,
+                    ListMode::ToEnd,
+                    self.heartbeat,
                 );
             }
-            Call::Spell(name) => return listing::spell(name),
-            Call::Fiemap(fd) => return Ok(Reply::Extents(brownout_sys::extents(self.fd(*fd)?)?)),
-            Call::Ioctl(fd) => brownout_sys::unassigned_ioctl(self.fd(*fd)?)?,
-            Call::Handle(path) => {
-                return Ok(Reply::Bytes(self.handle.insert(FileHandle::of(path)?).bytes.clone()));
+            FsCall::NameRoundTrip(name) => return listing::name_round_trip(name),
+            FsCall::Fiemap(fd) => {
+                return Ok(CallOutput::Extents(brownout_sys::extents(self.fd(*fd)?)?));
             }
-            Call::OpenHandle { forged } => {
+            FsCall::Ioctl(fd) => brownout_sys::unassigned_ioctl(self.fd(*fd)?)?,
+            FsCall::GetHandle(path) => {
+                return Ok(CallOutput::Bytes(
+                    self.handle.insert(FileHandle::of_path(path)?).bytes.clone(),
+                ));
+            }
+            FsCall::OpenHandle { forged } => {
                 let mut handle = self.handle.clone().ok_or(Errno::INVAL)?;
                 let words = handle
                     .bytes
@@ -265,37 +288,37 @@ impl<'a> Executor<'a> {
                     .enumerate()
                     .filter(|(word, _)| forged >> word & 1 != 0);
                 words.flat_map(|(_, bytes)| bytes).for_each(|byte| *byte ^= 0x5a);
-                return Ok(stat(fs::fstat(handle.open_path()?)?));
+                return Ok(stat_output(fs::fstat(handle.open_path()?)?));
             }
-            Call::Install(path) => {
+            FsCall::InstallProgram(path) => {
                 std::fs::write(path, std::fs::read("/bin/true")?)?;
                 fs::chmod(path, mode(0o755))?;
             }
-            Call::Run(path) => {
+            FsCall::Exec(path) => {
                 let status = Command::new(path)
                     .arg0("true")
                     .stdin(Stdio::null())
                     .stdout(Stdio::null())
                     .status()?;
-                return Ok(Reply::Number(
+                return Ok(CallOutput::Number(
                     status.code().map_or(128, |code| code.unsigned_abs().into()),
                 ));
             }
-            Call::Race(race) => return races::run(*race, self.pulse).map(Reply::Number),
-            _ => return self.on_data(call),
+            FsCall::Race(race) => return races::run(*race, self.heartbeat).map(CallOutput::Number),
+            _ => return self.execute_data(call),
         }
-        Ok(DONE)
+        Ok(SUCCESS)
     }
 
-    fn utimes(&self, target: &Target, times: [Time; 2]) -> Outcome<()> {
+    fn utimes(&self, target: &FileRef, times: [NewTime; 2]) -> SyscallResult<()> {
         let [last_access, last_modification] = times.map(|time| match time {
-            Time::Now => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW },
-            Time::Omit => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
-            Time::At(tv_sec, tv_nsec) => Timespec { tv_sec, tv_nsec },
+            NewTime::Now => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_NOW },
+            NewTime::Omit => Timespec { tv_sec: 0, tv_nsec: fs::UTIME_OMIT },
+            NewTime::At(tv_sec, tv_nsec) => Timespec { tv_sec, tv_nsec },
         });
         let (times, (dir, path, flags)) =
-            (fs::Timestamps { last_access, last_modification }, self.at(target)?);
-        Ok(if matches!(target, Target::Fd(_)) {
+            (fs::Timestamps { last_access, last_modification }, self.at_args(target)?);
+        Ok(if matches!(target, FileRef::Fd(_)) {
             fs::futimens(dir, &times)
         } else {
             fs::utimensat(dir, path, &times, flags)
@@ -303,25 +326,31 @@ impl<'a> Executor<'a> {
     }
 }
 
-fn lock(fd: BorrowedFd<'_>, by: Locker, hold: Hold, at: u64, len: u64) -> Outcome<()> {
-    let (whole, kind) = match hold {
-        Hold::Shared => (FlockOperation::NonBlockingLockShared, libc::F_RDLCK),
-        Hold::Exclusive => (FlockOperation::NonBlockingLockExclusive, libc::F_WRLCK),
-        Hold::Release => (FlockOperation::NonBlockingUnlock, libc::F_UNLCK),
+fn lock(
+    fd: BorrowedFd<'_>,
+    lock_kind: LockKind,
+    mode: LockMode,
+    at: u64,
+    len: u64,
+) -> SyscallResult<()> {
+    let (operation, kind) = match mode {
+        LockMode::Shared => (FlockOperation::NonBlockingLockShared, libc::F_RDLCK),
+        LockMode::Exclusive => (FlockOperation::NonBlockingLockExclusive, libc::F_WRLCK),
+        LockMode::Unlock => (FlockOperation::NonBlockingUnlock, libc::F_UNLCK),
     };
     let record = RecordLock::new(kind, at, len);
-    Ok(match by {
-        Locker::Flock => fs::flock(fd, whole).map_err(Into::into),
-        Locker::Ofd => record.set_for_file(fd),
-        Locker::Process => record.set_for_process(fd),
-        Locker::Child => record.set_in_child(fd),
+    Ok(match lock_kind {
+        LockKind::Flock => fs::flock(fd, operation).map_err(Into::into),
+        LockKind::Ofd => record.set_ofd(fd),
+        LockKind::Process => record.set_for_process(fd),
+        LockKind::Child => record.set_in_child(fd),
     }?)
 }
 
-impl Drop for Executor<'_> {
+impl Drop for CallExecutor<'_> {
     fn drop(&mut self) {
-        // It cannot fail for root, and is not tried for anyone else.
-        let _ = self.become_(Who::Me);
+        // This cannot fail for root, and does nothing for other users.
+        let _ = self.set_user(TestUser::Invoker);
         rustix::process::umask(Mode::empty());
     }
 }

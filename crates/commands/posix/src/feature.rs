@@ -1,8 +1,9 @@
-//! What a filesystem, or a run, may lack.
+//! The optional features that cases can depend on.
 
 use serde::{Deserialize, Serialize};
 
-/// Each may need those before it.
+/// Something that a filesystem may not support or, for `Root`, that the user may not have. Features
+/// are probed in this order, so each may depend on earlier features.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub(crate) enum Feature {
     Root,
@@ -50,7 +51,7 @@ pub(crate) enum Feature {
 }
 
 impl Feature {
-    /// Each with the name that users give it.
+    /// Every feature, with its name in reports and in the `--capabilities` file.
     pub(crate) const ALL: [(Self, &str); 42] = [
         (Self::Root, "root"),
         (Self::OtherUsers, "other-users"),

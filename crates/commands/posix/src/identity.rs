@@ -1,4 +1,4 @@
-//! Who makes a call. These ids need no entry in the user database.
+//! The users that cases make calls as. Their ids need no entry in the user database.
 
 use std::io;
 
@@ -9,17 +9,20 @@ use rustix::thread::{
 };
 use serde::{Deserialize, Serialize};
 
+/// The user that a case makes a call as.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Who {
-    /// Whoever runs the suite.
-    Me,
-    /// Someone with no privilege: `Me`, unless that is root.
-    User,
-    /// Another, who shares the group `TEAM` with the user.
-    Friend,
+pub(crate) enum TestUser {
+    /// The user who runs brownout.
+    Invoker,
+    /// An unprivileged user. This is the invoker, unless the invoker is root.
+    Regular,
+    /// A second unprivileged user, who shares the group `SHARED_GID` with `Regular`.
+    Member,
+    /// A third unprivileged user, who shares no group with the others.
     Stranger,
 }
 
+/// A user id with its primary and supplementary groups.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Credentials {
     pub(crate) uid: u32,
@@ -29,17 +32,21 @@ pub(crate) struct Credentials {
 }
 
 impl Credentials {
-    /// This thread's. A root that cannot become others, as in some containers, gives up its privileges instead.
-    pub(crate) fn own() -> io::Result<Self> {
+    /// The calling thread's credentials. If root cannot switch users, as in some containers, the
+    /// thread drops its capabilities and counts as unprivileged.
+    pub(crate) fn current() -> io::Result<Self> {
         let groups = getgroups()?.into_iter().map(|group| group.as_raw()).collect();
-        let me =
+        let invoker =
             Self { uid: geteuid().as_raw(), gid: getegid().as_raw(), groups, is_privileged: true };
-        let is_able = || {
+        let can_switch = || {
             std::thread::scope(|scope| {
-                scope.spawn(|| Who::User.credentials(&me).assume().is_ok()).join().unwrap_or(false)
+                scope
+                    .spawn(|| TestUser::Regular.credentials(&invoker).apply().is_ok())
+                    .join()
+                    .unwrap_or(false)
             })
         };
-        let is_privileged = me.uid == 0 && is_able();
+        let is_privileged = invoker.uid == 0 && can_switch();
         if !is_privileged {
             let none = CapabilitySet::empty();
             set_capabilities(
@@ -47,11 +54,12 @@ impl Credentials {
                 CapabilitySets { effective: none, permitted: none, inheritable: none },
             )?;
         }
-        Ok(Self { is_privileged, ..me })
+        Ok(Self { is_privileged, ..invoker })
     }
 
-    /// Gives them to this thread. The saved id stays root's, so that there is a way back.
-    pub(crate) fn assume(&self) -> rustix::io::Result<()> {
+    /// Switches the calling thread to these credentials. The saved user id stays 0, so that the
+    /// thread can switch back.
+    pub(crate) fn apply(&self) -> rustix::io::Result<()> {
         let (uid, gid) = (Uid::from_raw(self.uid), Gid::from_raw(self.gid));
         set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
         set_thread_groups(&self.groups.iter().copied().map(Gid::from_raw).collect::<Vec<Gid>>())?;
@@ -59,23 +67,23 @@ impl Credentials {
         set_thread_res_uid(uid, uid, Uid::ROOT)
     }
 
-    pub(crate) fn is_in(&self, gid: u32) -> bool {
+    pub(crate) fn is_in_group(&self, gid: u32) -> bool {
         self.gid == gid || self.groups.contains(&gid)
     }
 }
 
-impl Who {
-    /// Each is a user's id and that of their own group.
-    pub(crate) const USER: u32 = 60_001;
-    pub(crate) const FRIEND: u32 = 60_002;
+impl TestUser {
+    /// `REGULAR`, `MEMBER` and `STRANGER` are each a user id and that user's primary group id.
+    pub(crate) const REGULAR: u32 = 60_001;
+    pub(crate) const MEMBER: u32 = 60_002;
     pub(crate) const STRANGER: u32 = 60_003;
-    pub(crate) const TEAM: u32 = 60_010;
+    pub(crate) const SHARED_GID: u32 = 60_010;
 
-    pub(crate) fn credentials(self, me: &Credentials) -> Credentials {
+    pub(crate) fn credentials(self, invoker: &Credentials) -> Credentials {
         let (id, groups) = match self {
-            Self::User if me.is_privileged => (Self::USER, vec![Self::TEAM]),
-            Self::Me | Self::User => return me.clone(),
-            Self::Friend => (Self::FRIEND, vec![Self::TEAM]),
+            Self::Regular if invoker.is_privileged => (Self::REGULAR, vec![Self::SHARED_GID]),
+            Self::Invoker | Self::Regular => return invoker.clone(),
+            Self::Member => (Self::MEMBER, vec![Self::SHARED_GID]),
             Self::Stranger => (Self::STRANGER, Vec::new()),
         };
         Credentials { uid: id, gid: id, groups, is_privileged: false }

@@ -1,11 +1,24 @@
-//! `brownout posix` and `brownout pjdfstest`: whether a mounted filesystem behaves. Internal: there is no stable API.
+//! `brownout posix` and `brownout pjdfstest`, which test whether a mounted filesystem follows POSIX
+//! and the Linux manual pages. This crate is internal and has no stable API.
 //!
-//! A case is a list of calls. It says nothing of their answers: one model of POSIX and Linux judges
-//! every call of every case, and of the random sequences too. Only worker processes touch the
-//! filesystem, so the run ends and reports however that hangs or dies.
+//! - An `FsCall` is one filesystem operation, such as `rename` or `pwrite`.
+//! - A `PosixCase` makes a series of calls. It does not state their expected results.
+//! - The `PosixModel` is an in-memory filesystem that knows which results each call may have. It
+//!   verifies every call of every case, and of the random sequences too.
+//! - A `CaseSession` runs one case: the `CallExecutor` makes each call on the real filesystem, and
+//!   the model verifies the result. A result that the model rejects becomes a `Defect`.
+//! - The `SuiteRunner` distributes cases to worker processes. It shrinks each new defect, replays
+//!   it on a reference filesystem, and reports each cause once, with a reproducer in C.
+//!
+//! Only the workers touch the filesystem under test, so a run still ends with a report when that
+//! filesystem hangs or its daemon dies.
+//!
+//! [`pjdfstest()`] shares the mounting and the workers, but runs pjdfstest's own test files instead
+//! of the cases.
 
-mod answer;
+mod c_source;
 mod call;
+mod call_result;
 mod capabilities;
 mod cases;
 mod clock;
@@ -13,30 +26,31 @@ mod defect;
 mod error;
 mod execute;
 mod feature;
+mod heartbeat;
 mod identity;
 mod model;
 mod mount;
 mod options;
 mod pjdfstest;
 mod protocol;
-mod pulse;
 mod random;
-mod remote;
 mod reproducer;
 mod sandbox;
 mod selection;
 mod session;
-mod site;
-mod source;
 mod suite;
 mod volume;
 mod worker;
+mod worker_handle;
+mod workspace;
 
 pub use error::Error;
-pub use options::{Mounting, PjdfstestOptions, Place, PosixOptions, Profile, Subject};
+pub use options::{
+    FsLocation, MountCommands, PjdfstestOptions, PjdfstestProfile, PjdfstestSource, PosixOptions,
+};
 pub use pjdfstest::{merge_pjdfstest, pjdfstest};
-pub use random::Mix;
-pub use selection::Selection;
+pub use random::RandomMix;
+pub use selection::IdSelection;
 pub use suite::{list_cases, merge_posix, posix};
 pub use volume::posix_on;
 pub use worker::{WORKER, serve};

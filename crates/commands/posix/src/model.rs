@@ -1,13 +1,19 @@
-//! What POSIX and the Linux manual pages allow a filesystem to answer.
+//! An in-memory filesystem that knows which results POSIX and the Linux manual pages allow.
 //!
-//! The model follows a case call by call. For each it gathers the errors that *must* fail it, of
-//! which any may be reported, and those that *may*. Where the standards leave a value open, it
-//! learns that from the filesystem and holds it to that from then on.
+//! The model follows a case call by call. For each call it collects two sets of errors: those whose
+//! conditions *require* the call to fail, of which the filesystem may return any, and those that it
+//! *may* return. If the call succeeds, the model verifies the output and updates its own state.
+//!
+//! Where the standards leave a value unspecified, the model accepts the first value that the
+//! filesystem shows, and requires that value from then on.
+//!
+//! The methods for individual calls return `None` as soon as the call has failed or has a fatal
+//! mismatch.
 
 mod attrs;
 mod content;
 mod data;
-mod judge;
+mod extents;
 mod listing;
 mod locks;
 mod mapping;
@@ -15,87 +21,90 @@ mod names;
 mod node;
 mod observe;
 mod resolve;
-mod space;
 mod stat;
+mod verifier;
 mod xattrs;
 
 use serde::{Deserialize, Serialize};
 
-use self::judge::Judge;
-pub(crate) use self::judge::Mismatch;
-use self::node::{Id, Node};
-use self::resolve::Follow;
-use crate::answer::{Answer, Stat};
-use crate::call::{Call, Fd, Kind, SLOTS, Target};
-use crate::identity::{Credentials, Who};
+use self::node::{ModelInode, NodeId};
+use self::resolve::FollowLink;
+pub(crate) use self::verifier::Mismatch;
+use self::verifier::Verifier;
+use crate::call::{FD_SLOTS, FdSlot, FileKind, FileRef, FsCall};
+use crate::call_result::{CallResult, FileStat};
+use crate::identity::{Credentials, TestUser};
 
-const ROOT: Id = Id(0);
+const ROOT: NodeId = NodeId(0);
 
-/// What a filesystem may choose for itself, as it was measured.
+/// The parameters that vary between filesystems, as measured at the start of a run.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Facts {
-    /// Its block, and at least a page.
+pub(crate) struct FsParamsInfo {
+    /// The block size, but at least one page.
     pub(crate) block_bytes: u64,
     pub(crate) name_max: usize,
-    /// The step of its timestamps.
-    pub(crate) tick_ns: i64,
-    /// That of the time of access, which can be coarser.
-    pub(crate) access_tick_ns: i64,
-    /// How far its clock is ahead of this machine's, at least. It is 0 if the two are close.
-    pub(crate) lead_ns: i64,
-    /// Whether every directory hands down its group, as under the mount option `grpid`.
+    /// The granularity of the mtime and ctime.
+    pub(crate) time_step_ns: i64,
+    /// The granularity of the atime, which can be coarser.
+    pub(crate) atime_step_ns: i64,
+    /// A lower bound on how far the filesystem's clock is ahead of this machine's. It is 0 if the
+    /// two clocks are close.
+    pub(crate) clock_skew_ns: i64,
+    /// Whether new files always inherit their directory's group, as with the mount option `grpid`.
     pub(crate) has_bsd_groups: bool,
 }
 
-/// An open file.
+/// The model of an open file description.
 #[derive(Clone)]
-struct Description {
-    node: Id,
+struct ModelFile {
+    node: NodeId,
     flags: i32,
     offset: u64,
-    reading: listing::Reading,
+    listing: listing::ListingState,
 }
 
-impl Description {
-    fn reads(&self) -> bool {
+impl ModelFile {
+    fn is_readable(&self) -> bool {
         self.flags & libc::O_ACCMODE != libc::O_WRONLY
     }
 
-    fn writes(&self) -> bool {
+    fn is_writable(&self) -> bool {
         self.flags & libc::O_ACCMODE != libc::O_RDONLY
     }
 }
 
+/// The expected state of one case's directory, descriptors, mapping and locks.
 #[derive(Clone)]
-pub(crate) struct Model {
-    pub(crate) facts: Facts,
-    /// Whether times are held to the rules. That takes waiting, so few cases ask for it.
+pub(crate) struct PosixModel {
+    pub(crate) params: FsParamsInfo,
+    /// Whether timestamps are verified. That requires waiting for the clock, so few cases enable
+    /// it.
     pub(crate) checks_times: bool,
-    me: Credentials,
-    who: Who,
-    caller: Credentials,
+    invoker: Credentials,
+    caller: TestUser,
+    credentials: Credentials,
     umask: u32,
-    nodes: Vec<Node>,
-    files: [Option<Description>; SLOTS],
-    mapping: Option<mapping::Mapping>,
-    locks: Vec<locks::Lock>,
-    /// How many ticks there have been.
+    nodes: Vec<ModelInode>,
+    files: [Option<ModelFile>; FD_SLOTS],
+    mapping: Option<mapping::ModelMapping>,
+    locks: Vec<locks::RangeLock>,
+    /// The number of times that the case has waited for the clock to advance.
     epoch: u32,
 }
 
-impl Model {
-    /// One of an empty directory, which is as `root` says.
-    pub(crate) fn new(facts: Facts, me: &Credentials, root: &Stat) -> Self {
+impl PosixModel {
+    /// A model of an empty directory that has the mode and owner in `root`.
+    pub(crate) fn new(params: FsParamsInfo, invoker: &Credentials, root: &FileStat) -> Self {
         Self {
-            facts,
+            params,
             checks_times: false,
-            me: me.clone(),
-            who: Who::Me,
-            caller: me.clone(),
+            invoker: invoker.clone(),
+            caller: TestUser::Invoker,
+            credentials: invoker.clone(),
             umask: 0,
-            nodes: vec![Node {
+            nodes: vec![ModelInode {
                 links: 1,
-                ..Node::new(Kind::Dir, root.mode & 0o7777, root.uid, root.gid)
+                ..ModelInode::new(FileKind::Dir, root.mode & 0o7777, root.uid, root.gid)
             }],
             files: Default::default(),
             mapping: None,
@@ -104,180 +113,189 @@ impl Model {
         }
     }
 
-    fn file(&self, fd: Fd) -> Option<&Description> {
+    fn file(&self, fd: FdSlot) -> Option<&ModelFile> {
         self.files[fd.0].as_ref()
     }
 
-    pub(crate) fn is_open(&self, fd: Fd) -> bool {
+    pub(crate) fn is_open(&self, fd: FdSlot) -> bool {
         self.file(fd).is_some()
     }
 
-    pub(crate) fn size_of(&self, fd: Fd) -> u64 {
+    pub(crate) fn size_of(&self, fd: FdSlot) -> u64 {
         self.file(fd).map_or(0, |file| self[file.node].content.size)
     }
 
-    /// Whether `call` is safe to make, and has a meaning that the model knows.
-    pub(crate) fn admits(&self, call: &Call) -> bool {
-        let kind = |fd: &Fd| self.file(*fd).map(|file| self[file.node].kind);
-        let is_plain = |fd: &Fd| matches!(kind(fd), Some(Kind::File | Kind::Dir));
-        let leads_to = |path: &str| self.lookup(path, Follow::Always).ok().map(|id| self[id].kind);
+    /// Whether `call` is safe to make in the current state, and the model can predict its result.
+    pub(crate) fn can_verify(&self, call: &FsCall) -> bool {
+        let kind = |fd: &FdSlot| self.file(*fd).map(|file| self[file.node].kind);
+        let is_plain = |fd: &FdSlot| matches!(kind(fd), Some(FileKind::File | FileKind::Dir));
+        let leads_to =
+            |path: &str| self.lookup(path, FollowLink::Always).ok().map(|id| self[id].kind);
         match call {
-            Call::Open { fd, path, flags, .. } => {
-                let is_safe = |kind: Kind| {
-                    !kind.is_device() && (kind != Kind::Fifo || flags & libc::O_NONBLOCK != 0)
+            FsCall::Open { fd, path, flags, .. } => {
+                let is_safe = |kind: FileKind| {
+                    !kind.is_device() && (kind != FileKind::Fifo || flags & libc::O_NONBLOCK != 0)
                 };
                 !self.is_open(*fd) && leads_to(path).is_none_or(is_safe)
             }
-            Call::Contents { path, .. } => {
-                leads_to(path) == Some(Kind::File) && !self.has_process_lock(path)
+            FsCall::ReadFile { path, .. } => {
+                leads_to(path) == Some(FileKind::File) && !self.has_process_lock(path)
             }
-            Call::Bind(path) => (1..100).contains(&path.len()),
-            Call::Close(fd) | Call::Allocate { fd, .. } => self.is_open(*fd),
-            Call::Write { fd, .. }
-            | Call::Read { fd, .. }
-            | Call::Evict(fd)
-            | Call::SyncData(fd)
-            | Call::Lock { fd, .. }
-            | Call::TestLock { fd, .. } => is_plain(fd),
-            Call::Fiemap(fd) | Call::Ioctl(fd) => is_plain(fd),
-            Call::Seek { fd, offset, whence } => {
-                kind(fd) == Some(Kind::File)
+            FsCall::Bind(path) => (1..100).contains(&path.len()),
+            FsCall::Close(fd) | FsCall::Fallocate { fd, .. } => self.is_open(*fd),
+            FsCall::Write { fd, .. }
+            | FsCall::Read { fd, .. }
+            | FsCall::Evict(fd)
+            | FsCall::Fdatasync(fd)
+            | FsCall::Lock { fd, .. }
+            | FsCall::TestLock { fd, .. } => is_plain(fd),
+            FsCall::Fiemap(fd) | FsCall::Ioctl(fd) => is_plain(fd),
+            FsCall::Seek { fd, offset, whence } => {
+                kind(fd) == Some(FileKind::File)
                     || (is_plain(fd) && (*offset, *whence) == (0, libc::SEEK_SET))
             }
-            Call::List { fd, .. } => kind(fd) == Some(Kind::Dir),
-            Call::Copy { from, to, .. } | Call::Reflink { from, to } => {
+            FsCall::List { fd, .. } => kind(fd) == Some(FileKind::Dir),
+            FsCall::Copy { from, to, .. } | FsCall::Reflink { from, to } => {
                 is_plain(from) && is_plain(to)
             }
-            Call::Map { fd, .. } => kind(fd) == Some(Kind::File) && self.mapping.is_none(),
-            Call::Store { .. }
-            | Call::Load { .. }
-            | Call::Touch { .. }
-            | Call::Msync
-            | Call::Unmap => self.admits_access(call),
-            Call::Many { prefix, .. } => self.resolve(prefix, Follow::Never).is_ok(),
-            Call::Link { from: target, .. }
-            | Call::Chmod { target, .. }
-            | Call::Chown { target, .. }
-            | Call::Utimes { target, .. }
-            | Call::Stat(target)
-            | Call::Truncate { target, .. }
-            | Call::SetXattr { target, .. }
-            | Call::GetXattr { target, .. }
-            | Call::ListXattr { target, .. }
-            | Call::RemoveXattr { target, .. } => {
-                !matches!(target, Target::Fd(fd) if !self.is_open(*fd))
+            FsCall::Mmap { fd, .. } => kind(fd) == Some(FileKind::File) && self.mapping.is_none(),
+            FsCall::Store { .. }
+            | FsCall::Load { .. }
+            | FsCall::ProbePage { .. }
+            | FsCall::Msync
+            | FsCall::Munmap => self.is_safe_access(call),
+            FsCall::Bulk { prefix, .. } => self.resolve(prefix, FollowLink::Never).is_ok(),
+            FsCall::Link { from: target, .. }
+            | FsCall::Chmod { target, .. }
+            | FsCall::Chown { target, .. }
+            | FsCall::Utimes { target, .. }
+            | FsCall::Stat(target)
+            | FsCall::Truncate { target, .. }
+            | FsCall::SetXattr { target, .. }
+            | FsCall::GetXattr { target, .. }
+            | FsCall::ListXattr { target, .. }
+            | FsCall::RemoveXattr { target, .. } => {
+                !matches!(target, FileRef::Fd(fd) if !self.is_open(*fd))
             }
             _ => true,
         }
     }
 
-    /// Whether a filesystem that has the feature of `call` may still lack this use of it.
-    pub(crate) fn is_optional(&self, call: &Call) -> bool {
-        let kind = |target: &Target| self.find(target).map(|id| self[id].kind);
+    /// Whether a filesystem that supports the feature of `call` may still reject this use of it.
+    pub(crate) fn is_optional(&self, call: &FsCall) -> bool {
+        let kind = |target: &FileRef| self.find(target).map(|id| self[id].kind);
         match call {
-            Call::Allocate { mode, .. } => {
+            FsCall::Fallocate { mode, .. } => {
                 *mode == libc::FALLOC_FL_ZERO_RANGE | libc::FALLOC_FL_KEEP_SIZE
             }
-            Call::Chown { target, .. } => kind(target) == Ok(Kind::Symlink),
-            Call::SetXattr { target, .. }
-            | Call::GetXattr { target, .. }
-            | Call::RemoveXattr { target, .. } => {
-                kind(target).is_ok_and(|kind| !matches!(kind, Kind::File | Kind::Dir))
+            FsCall::Chown { target, .. } => kind(target) == Ok(FileKind::Symlink),
+            FsCall::SetXattr { target, .. }
+            | FsCall::GetXattr { target, .. }
+            | FsCall::RemoveXattr { target, .. } => {
+                kind(target).is_ok_and(|kind| !matches!(kind, FileKind::File | FileKind::Dir))
             }
             _ => false,
         }
     }
 
-    /// Takes in that `call` was answered with `answer`, and says where that is not allowed.
-    pub(crate) fn take(&mut self, call: &Call, answer: &Answer) -> Vec<Mismatch> {
-        let mut judge = Judge::new(answer);
-        self.follow(call, &mut judge);
-        judge.into_mismatches()
+    /// Applies `call` to the model, and returns each way in which `result` is not allowed.
+    pub(crate) fn apply(&mut self, call: &FsCall, result: &CallResult) -> Vec<Mismatch> {
+        let mut verify = Verifier::new(result);
+        self.dispatch(call, &mut verify);
+        verify.into_mismatches()
     }
 
-    /// It returns early wherever the call has failed.
-    fn follow(&mut self, call: &Call, judge: &mut Judge<'_>) -> Option<()> {
+    /// Passes `call` to the method that models it.
+    fn dispatch(&mut self, call: &FsCall, verify: &mut Verifier<'_>) -> Option<()> {
         match call {
-            Call::As(who) => {
-                judge.settle().map(|_| (self.who, self.caller) = (*who, who.credentials(&self.me)))
-            }
-            Call::Umask(mask) => judge.settle().map(|_| self.umask = *mask),
-            Call::Tick { .. } => judge.settle().map(|_| self.epoch += 1),
-            Call::Remount => {
+            FsCall::SetUser(caller) => verify.succeeded().map(|_| {
+                (self.caller, self.credentials) = (*caller, caller.credentials(&self.invoker))
+            }),
+            FsCall::Umask(mask) => verify.succeeded().map(|_| self.umask = *mask),
+            FsCall::WaitForClock { .. } => verify.succeeded().map(|_| self.epoch += 1),
+            FsCall::Remount => {
                 (self.files, self.mapping, self.locks) = Default::default();
-                // Nothing promises that a file's number outlives its mount.
+                // Inode numbers are not guaranteed to survive a remount.
                 self.nodes.iter_mut().for_each(|node| node.ino = None);
                 Some(())
             }
-            Call::Open { fd, path, flags, mode } => self.open(judge, *fd, path, *flags, *mode),
-            Call::Close(fd) => judge.settle().map(|_| self.close(*fd)),
-            Call::Mkdir { path, mode } => {
-                self.make(judge, path, Kind::Dir, *mode, libc::EEXIST).map(drop)
+            FsCall::Open { fd, path, flags, mode } => self.open(verify, *fd, path, *flags, *mode),
+            FsCall::Close(fd) => verify.succeeded().map(|_| self.close(*fd)),
+            FsCall::Mkdir { path, mode } => {
+                self.create_at(verify, path, FileKind::Dir, *mode, libc::EEXIST).map(drop)
             }
-            Call::Mknod { path, kind, mode } => {
-                self.make(judge, path, *kind, *mode, libc::EEXIST).map(drop)
+            FsCall::Mknod { path, kind, mode } => {
+                self.create_at(verify, path, *kind, *mode, libc::EEXIST).map(drop)
             }
-            Call::Bind(path) => {
-                self.make(judge, path, Kind::Socket, 0o777, libc::EADDRINUSE).map(drop)
+            FsCall::Bind(path) => {
+                self.create_at(verify, path, FileKind::Socket, 0o777, libc::EADDRINUSE).map(drop)
             }
-            Call::Symlink { target, path } => self.symlink(judge, target, path),
-            Call::Link { from, to } => self.link(judge, from, to),
-            Call::Unlink(path) => self.remove(judge, path, false),
-            Call::Rmdir(path) => self.remove(judge, path, true),
-            Call::Rename { from, to, flags } => self.rename(judge, from, to, *flags),
-            Call::Many { prefix, count, width, stride, removes } => {
-                self.many(judge, crate::call::many(prefix, *count, *width, *stride), *removes)
+            FsCall::Symlink { target, path } => self.symlink(verify, target, path),
+            FsCall::Link { from, to } => self.link(verify, from, to),
+            FsCall::Unlink(path) => self.remove(verify, path, false),
+            FsCall::Rmdir(path) => self.remove(verify, path, true),
+            FsCall::Rename { from, to, flags } => self.rename(verify, from, to, *flags),
+            FsCall::Bulk { prefix, count, width, stride, removes } => self.bulk(
+                verify,
+                crate::call::bulk_names(prefix, *count, *width, *stride),
+                *removes,
+            ),
+            FsCall::Chmod { target, mode } => self.chmod(verify, target, *mode),
+            FsCall::Chown { target, uid, gid } => self.chown(verify, target, *uid, *gid),
+            FsCall::Utimes { target, times } => self.utimes(verify, target, *times),
+            FsCall::Access { path, mode } => self.access(verify, path, *mode),
+            FsCall::Stat(target) => self.stat(verify, target),
+            FsCall::Statx(path) => self.stat(verify, &FileRef::NoFollow(path.clone())),
+            FsCall::ReadLink(path) => self.read_link(verify, path),
+            FsCall::Truncate { target, size } => self.truncate(verify, target, *size),
+            FsCall::Write { fd, at, data, .. } => self.write(verify, *fd, *at, *data),
+            FsCall::Read { fd, at, len, .. } => self.read(verify, *fd, *at, *len),
+            FsCall::ReadFile { path, at, len } => self.read_file(verify, path, *at, *len),
+            FsCall::Seek { fd, offset, whence } => self.seek(verify, *fd, *offset, *whence),
+            FsCall::Fallocate { fd, mode, at, len } => self.allocate(verify, *fd, *mode, *at, *len),
+            FsCall::Copy { from, from_at, to, to_at, len } => {
+                self.copy(verify, (*from, *from_at), (*to, *to_at), *len)
             }
-            Call::Chmod { target, mode } => self.chmod(judge, target, *mode),
-            Call::Chown { target, uid, gid } => self.chown(judge, target, *uid, *gid),
-            Call::Utimes { target, times } => self.utimes(judge, target, *times),
-            Call::Access { path, mode } => self.access(judge, path, *mode),
-            Call::Stat(target) => self.stat(judge, target),
-            Call::Statx(path) => self.stat(judge, &Target::Link(path.clone())),
-            Call::ReadLink(path) => self.read_link(judge, path),
-            Call::Truncate { target, size } => self.truncate(judge, target, *size),
-            Call::Write { fd, at, data, .. } => self.write(judge, *fd, *at, *data),
-            Call::Read { fd, at, len, .. } => self.read(judge, *fd, *at, *len),
-            Call::Contents { path, at, len } => self.contents(judge, path, *at, *len),
-            Call::Seek { fd, offset, whence } => self.seek(judge, *fd, *offset, *whence),
-            Call::Allocate { fd, mode, at, len } => self.allocate(judge, *fd, *mode, *at, *len),
-            Call::Copy { from, from_at, to, to_at, len } => {
-                self.copy(judge, (*from, *from_at), (*to, *to_at), *len)
+            FsCall::Reflink { from, to } => self.reflink(verify, *from, *to),
+            FsCall::Mmap { .. }
+            | FsCall::Store { .. }
+            | FsCall::Load { .. }
+            | FsCall::ProbePage { .. }
+            | FsCall::Msync
+            | FsCall::Munmap => self.apply_mapping(verify, call),
+            FsCall::SetXattr { target, name, value, flags } => {
+                self.set_xattr(verify, target, name, Some(*value), *flags)
             }
-            Call::Reflink { from, to } => self.reflink(judge, *from, *to),
-            Call::Map { .. }
-            | Call::Store { .. }
-            | Call::Load { .. }
-            | Call::Touch { .. }
-            | Call::Msync
-            | Call::Unmap => self.on_mapping(judge, call),
-            Call::SetXattr { target, name, value, flags } => {
-                self.set_xattr(judge, target, name, Some(*value), *flags)
+            FsCall::RemoveXattr { target, name } => {
+                self.set_xattr(verify, target, name, None, libc::XATTR_REPLACE.cast_unsigned())
             }
-            Call::RemoveXattr { target, name } => {
-                self.set_xattr(judge, target, name, None, libc::XATTR_REPLACE.cast_unsigned())
+            FsCall::GetXattr { target, name, buf_len } => {
+                self.get_xattr(verify, target, name, *buf_len)
             }
-            Call::GetXattr { target, name, room } => self.get_xattr(judge, target, name, *room),
-            Call::ListXattr { target, room } => self.list_xattrs(judge, target, *room),
-            Call::Lock { fd, by, hold, at, len } => self.lock(judge, *fd, *by, *hold, (*at, *len)),
-            Call::TestLock { fd, at, len } => self.test_lock(judge, *fd, (*at, *len)),
-            Call::List { fd, how, .. } => self.list(judge, *fd, *how),
-            Call::Names(path) => self.names(judge, path),
-            Call::Ioctl(_) => judge.fail(libc::ENOTTY),
-            Call::Spell(name) => {
-                let crate::answer::Reply::Bytes(listed) = judge.settle()? else { return None };
-                self[ROOT].modified();
-                judge.bytes("name", listed, name, 0)
+            FsCall::ListXattr { target, buf_len } => self.list_xattrs(verify, target, *buf_len),
+            FsCall::Lock { fd, kind, mode, at, len } => {
+                self.lock(verify, *fd, *kind, *mode, (*at, *len))
             }
-            Call::Evict(_)
-            | Call::SyncData(_)
-            | Call::Statfs
-            | Call::Fiemap(_)
-            | Call::Handle(_)
-            | Call::Install(_)
-            | Call::Race(_) => judge.settle().map(drop),
-            // The case itself knows what these should give.
-            Call::OpenHandle { .. } | Call::Run(_) => Some(()),
+            FsCall::TestLock { fd, at, len } => self.test_lock(verify, *fd, (*at, *len)),
+            FsCall::List { fd, mode, .. } => self.list(verify, *fd, *mode),
+            FsCall::ListDir(path) => self.list_dir(verify, path),
+            FsCall::Ioctl(_) => verify.failed_with(libc::ENOTTY),
+            FsCall::NameRoundTrip(name) => {
+                let crate::call_result::CallOutput::Bytes(listed) = verify.succeeded()? else {
+                    return None;
+                };
+                self[ROOT].expect_new_mtime();
+                verify.bytes("name", listed, name, 0)
+            }
+            FsCall::Evict(_)
+            | FsCall::Fdatasync(_)
+            | FsCall::Statfs
+            | FsCall::Fiemap(_)
+            | FsCall::GetHandle(_)
+            | FsCall::InstallProgram(_)
+            | FsCall::Race(_) => verify.succeeded().map(drop),
+            // The case verifies these results itself.
+            FsCall::OpenHandle { .. } | FsCall::Exec(_) => Some(()),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! What the user asked for.
+//! The user's options for `posix` and `pjdfstest`.
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
@@ -8,69 +8,70 @@ use std::time::Duration;
 use brownout_base::Seed;
 use serde::{Deserialize, Serialize};
 
-use crate::{Mix, Selection};
+use crate::{IdSelection, RandomMix};
 
-/// Where the filesystem is.
+/// Where the filesystem under test is, and how to mount it.
 #[derive(Clone, Debug)]
-pub struct Place {
-    /// A directory of it, or where it is to be mounted.
+pub struct FsLocation {
+    /// A directory on the filesystem, or its mount point if brownout mounts it.
     pub dir: PathBuf,
-    /// A directory under that one to work in.
+    /// `--sandbox`: the subdirectory of `dir` to work in.
     pub sandbox: Option<PathBuf>,
-    /// How to mount it, if it is not yet.
-    pub mounting: Option<Mounting>,
-    /// Whether to leave the files of what failed, and the logs.
+    /// How to mount the filesystem. `None` if it is already mounted.
+    pub mount: Option<MountCommands>,
+    /// `--keep`: whether to keep the logs and the files of failed cases.
     pub keep: bool,
 }
 
-/// How to mount a filesystem.
+/// The user's commands for mounting and unmounting the filesystem under test.
 #[derive(Clone, Debug)]
-pub struct Mounting {
-    /// The command, which may stay in the foreground.
+pub struct MountCommands {
+    /// The mount command. It may keep running in the foreground.
     pub mount: OsString,
-    /// The command that undoes it, if that is not `umount`.
+    /// The unmount command. The default is `umount`.
     pub unmount: Option<OsString>,
-    /// How long each may take.
-    pub limit: Duration,
+    /// The time limit for mounting, and for unmounting.
+    pub timeout: Duration,
 }
 
 /// The options of `brownout posix`.
 #[derive(Clone, Debug)]
 pub struct PosixOptions {
-    /// Where the filesystem is.
-    pub place: Place,
-    /// What the user called the filesystem, if a volume of it is made for the run.
+    /// Where the filesystem under test is.
+    pub location: FsLocation,
+    /// `--on`: the built-in filesystem or description file from which to create a new volume.
     pub on: Option<String>,
     /// Which cases to run.
-    pub selection: Selection,
-    /// How many random operations to make instead of the cases, and which.
-    pub random: Option<(u64, Mix)>,
+    pub selection: IdSelection,
+    /// `--random` and `--mix`: the number and kind of random operations to run instead of the
+    /// cases.
+    pub random: Option<(u64, RandomMix)>,
     /// A file that declares features as promised or absent.
     pub capabilities: Option<PathBuf>,
-    /// A directory on a filesystem that is known to be good.
+    /// A directory on a known-good filesystem, where each failure is replayed.
     pub reference: Option<PathBuf>,
-    /// How long one call may take.
+    /// The time after which a call is considered hung.
     pub timeout: Duration,
     /// How many cases run at once.
     pub jobs: NonZeroUsize,
-    /// What decides the random operations.
+    /// The seed of the random operations.
     pub seed: Seed,
 }
 
-/// Which of pjdfstest's files run.
+/// Whether a pjdfstest run skips the test files that are listed as known failures.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Profile {
-    /// Those that no manifest names.
+pub enum PjdfstestProfile {
+    /// Skips the test files that a manifest lists.
     Smoke,
-    /// All.
+    /// Runs every test file.
     Full,
 }
 
-impl Profile {
-    /// Every profile.
+impl PjdfstestProfile {
+    /// Every value of `--profile`.
     pub const ALL: [Self; 2] = [Self::Smoke, Self::Full];
 
-    /// The name that users give it.
+    /// The value of `--profile` that selects this profile.
     pub fn name(self) -> &'static str {
         ["smoke", "full"][self as usize]
     }
@@ -78,32 +79,32 @@ impl Profile {
 
 /// Where pjdfstest's results come from.
 #[derive(Clone, Debug)]
-pub enum Subject {
-    /// Running the checkout, if one was named, on a filesystem.
-    Run(Place, Option<PathBuf>),
-    /// A saved log of `prove`.
-    Log(PathBuf),
-    /// Built-in logs, whose results are known.
+pub enum PjdfstestSource {
+    /// Run pjdfstest on a filesystem. The path is the pjdfstest checkout, if the user named one.
+    Run(FsLocation, Option<PathBuf>),
+    /// Read a saved log of `prove`.
+    ProveLog(PathBuf),
+    /// Read a built-in log whose results are known.
     SelfTest,
 }
 
 /// The options of `brownout pjdfstest`.
 #[derive(Clone, Debug)]
 pub struct PjdfstestOptions {
-    /// Where the results come from.
-    pub subject: Subject,
-    /// Which files to run.
-    pub selection: Selection,
-    /// Whether the files that a manifest names run.
-    pub profile: Profile,
+    /// Where pjdfstest's results come from.
+    pub source: PjdfstestSource,
+    /// Which test files to run.
+    pub selection: IdSelection,
+    /// Whether to skip the test files that a manifest lists.
+    pub profile: PjdfstestProfile,
     /// The manifests of expected, blocked and caller-identity failures.
     pub manifests: [Option<PathBuf>; 3],
-    /// Whether to run unexpected failures again, alone, into a log.
-    pub reruns: bool,
-    /// Where to write the summary.
-    pub report: Option<PathBuf>,
-    /// How long one file may take.
+    /// Whether to rerun the unexpected failures one at a time, and log their output.
+    pub rerun_failures: bool,
+    /// A file to write the summary to.
+    pub summary_file: Option<PathBuf>,
+    /// The time after which a test file is considered hung.
     pub timeout: Duration,
-    /// How many files run at once.
+    /// How many test files run at once.
     pub jobs: NonZeroUsize,
 }

@@ -1,11 +1,12 @@
-//! `brownout pjdfstest`: runs a built checkout of pjdfstest, or reads a log of one, and sorts its failures by three manifests.
+//! `brownout pjdfstest`: runs a built checkout of pjdfstest, or reads a saved log of a run, and
+//! classifies the failures by three manifests of known failures.
 
 mod checkout;
 mod manifest;
 mod prove;
 mod running;
 mod self_test;
-mod sharing;
+mod sharding;
 mod summary;
 mod tap;
 
@@ -13,63 +14,65 @@ use std::path::Path;
 use std::sync::{Mutex, PoisonError};
 
 use brownout_base::{Check, Status};
-use brownout_block::KernelLog;
+use brownout_block::KernelLogWatch;
 use brownout_report::Run;
 
-use self::checkout::Checkout;
-use self::manifest::Manifests;
-pub use self::sharing::merge_pjdfstest;
-use self::summary::Summary;
-use crate::selection::Omission;
-use crate::site::Site;
-use crate::{Error, PjdfstestOptions, Place, Profile, Selection, Subject};
+use self::checkout::PjdfstestCheckout;
+use self::manifest::FailureManifests;
+pub use self::sharding::merge_pjdfstest;
+use self::summary::PjdfstestSummary;
+use crate::selection::SkipReason;
+use crate::workspace::FsUnderTest;
+use crate::{Error, FsLocation, IdSelection, PjdfstestOptions, PjdfstestProfile, PjdfstestSource};
 
-const MOST_LOG_MIB: u64 = 256;
+const MAX_LOG_MIB: u64 = 256;
 
-/// Does what `options` ask.
+/// Runs `brownout pjdfstest`, and reports the results to `run`.
 pub fn pjdfstest(options: &PjdfstestOptions, run: &Run) -> Result<(), Error> {
-    let manifests = Manifests::load(&options.manifests)?;
-    let mut summary = Summary::new(&manifests, run);
-    // First, so that a summary that an earlier run left is never taken for this one's.
-    write_report(options, "verdict: the run did not finish")?;
-    match &options.subject {
-        Subject::SelfTest => {
+    let manifests = FailureManifests::load(&options.manifests)?;
+    let mut summary = PjdfstestSummary::new(&manifests, run);
+    // Overwrite the summary file first, so that an earlier run's summary is never mistaken for
+    // ours.
+    write_summary(options, "verdict: the run did not finish")?;
+    match &options.source {
+        PjdfstestSource::SelfTest => {
             self_test::run(run);
             return Ok(());
         }
-        Subject::Log(path) => read_log(path, options, &mut summary, run)?,
-        Subject::Run(place, checkout) => {
-            let Some(checkout) = Checkout::inspect(checkout.as_deref(), run)? else {
+        PjdfstestSource::ProveLog(path) => read_log(path, options, &mut summary, run)?,
+        PjdfstestSource::Run(location, checkout) => {
+            let Some(checkout) = PjdfstestCheckout::inspect(checkout.as_deref(), run)? else {
                 return Ok(());
             };
-            run_checkout(place, &checkout, options, &mut summary, run)?;
+            run_checkout(location, &checkout, options, &mut summary, run)?;
         }
     }
-    write_report(options, &summary.finish())
+    write_summary(options, &summary.finish())
 }
 
-fn write_report(options: &PjdfstestOptions, text: &str) -> Result<(), Error> {
+fn write_summary(options: &PjdfstestOptions, text: &str) -> Result<(), Error> {
     let write = |path: &std::path::PathBuf| {
         std::fs::write(path, format!("{text}\n"))
             .map_err(|cause| Error::Write { path: path.clone(), cause })
     };
-    options.report.as_ref().map_or(Ok(()), write)
+    options.summary_file.as_ref().map_or(Ok(()), write)
 }
 
-/// Says of each of `ids` whether it is selected, by `--include`, then `--exclude`, then the profile.
+/// Returns whether each of `ids` is selected. `--include` applies first, then `--exclude`, then the
+/// profile.
 fn select(
     ids: &[&str],
-    profile: Profile,
-    selection: &Selection,
-    summary: &mut Summary<'_>,
+    profile: PjdfstestProfile,
+    selection: &IdSelection,
+    summary: &mut PjdfstestSummary<'_>,
     run: &Run,
 ) -> Result<Vec<bool>, Error> {
     let (filter, mut dropped) = (selection.filter()?, [0; 3]);
     let mut selects = |id: &&str| {
-        let stage = match filter.omits(id) {
-            Some(Omission::NotIncluded) => 0,
-            Some(Omission::Excluded) => 1,
-            None if profile == Profile::Smoke && summary.is_in_a_manifest(id) => 2,
+        let stage = match filter.skip_reason(id) {
+            Some(SkipReason::NotIncluded) => 0,
+            Some(SkipReason::Excluded) => 1,
+            None if profile == PjdfstestProfile::Smoke && summary.is_in_a_manifest(id) => 2,
             None => return true,
         };
         dropped[stage] += 1;
@@ -82,62 +85,62 @@ fn select(
     if count == 0 {
         return Err(Error::NothingSelected(format!("{} files (skipped by {reasons})", ids.len())));
     }
-    selection.warn_of_idle(ids, run);
-    summary.head("profile", profile.name());
-    summary.head("selected", format!("{count} / {} test files", ids.len()));
-    summary.head("skipped by", reasons);
+    selection.warn_unmatched(ids, run);
+    summary.add_heading("profile", profile.name());
+    summary.add_heading("selected", format!("{count} / {} test files", ids.len()));
+    summary.add_heading("skipped by", reasons);
     Ok(selected)
 }
 
 fn read_log(
     path: &Path,
     options: &PjdfstestOptions,
-    summary: &mut Summary<'_>,
+    summary: &mut PjdfstestSummary<'_>,
     run: &Run,
 ) -> Result<(), Error> {
     let log =
-        prove::read(&String::from_utf8_lossy(&brownout_report::read_bytes(path, MOST_LOG_MIB)?))
+        prove::read(&String::from_utf8_lossy(&brownout_report::read_bytes(path, MAX_LOG_MIB)?))
             .map_err(|cause| Error::ProveLog { path: path.to_owned(), cause })?;
-    summary.head("prove log", path.display());
+    summary.add_heading("prove log", path.display());
     summary.is_whole_suite = false;
-    // They have run already, so the profile has nothing to spare.
+    // The files have already run, so the smoke profile would save no time.
     let selected = select(
         &log.files.iter().map(|(id, _)| id.as_str()).collect::<Vec<&str>>(),
-        Profile::Full,
+        PjdfstestProfile::Full,
         &options.selection,
         summary,
         run,
     )?;
-    summary.head("prove summary", log.totals.join("; "));
+    summary.add_heading("prove summary", log.totals.join("; "));
     if !log.is_verbose {
-        summary.head(
+        summary.add_heading(
             "caution",
-            "without `prove -v`, a file that tested nothing can look like one that passed",
+            "without `prove -v`, a test file that tested nothing can appear to have passed",
         );
     }
     log.files
         .into_iter()
         .zip(selected)
         .filter(|(_, is_selected)| *is_selected)
-        .for_each(|((id, outcome), _)| summary.take(&id, outcome));
+        .for_each(|((id, result), _)| summary.add_result(&id, result));
     if log.has_bailed_out {
         run.check(Check::new(
             "run/cut-short",
             Status::CouldNotRun,
-            "prove stopped at a file that bailed out, and ran none after it. Run the rest",
+            "prove stopped early because a test file bailed out. Run the remaining files",
         ));
     }
     Ok(())
 }
 
 fn run_checkout(
-    place: &Place,
-    checkout: &Checkout,
+    location: &FsLocation,
+    checkout: &PjdfstestCheckout,
     options: &PjdfstestOptions,
-    summary: &mut Summary<'_>,
+    summary: &mut PjdfstestSummary<'_>,
     run: &Run,
 ) -> Result<(), Error> {
-    summary.head("pjdfstest", checkout.dir.display());
+    summary.add_heading("pjdfstest", checkout.dir.display());
     let selected = select(
         &checkout.files.iter().map(|file| file.id.as_str()).collect::<Vec<&str>>(),
         options.profile,
@@ -152,12 +155,16 @@ fn run_checkout(
         .filter(|(_, is_selected)| *is_selected)
         .map(|(file, _)| file)
         .collect();
-    let kernel = Mutex::new(KernelLog::follow_if_permitted());
-    let tested = Site::with(place, options.timeout.min(running::CALL_LIMIT), 0, run, |site| {
-        summary.head("sandbox", format!("{} ({})", site.ground.yard.display(), site.ground.kind));
-        let files = sharing::begin(files, checkout, &site.ground, options, summary, run)?;
-        running::run_all(site, files, options, &kernel, summary, run)
-    });
+    let kernel = Mutex::new(KernelLogWatch::follow_if_permitted());
+    let tested =
+        FsUnderTest::with(location, options.timeout.min(running::CALL_TIMEOUT), 0, run, |fs| {
+            summary.add_heading(
+                "sandbox",
+                format!("{} ({})", fs.env.work_dir.display(), fs.env.fs_type),
+            );
+            let files = sharding::begin(files, checkout, &fs.env, options, summary, run)?;
+            running::run_all(fs, files, options, &kernel, summary, run)
+        });
     kernel.into_inner().unwrap_or_else(PoisonError::into_inner).report(run);
     tested
 }

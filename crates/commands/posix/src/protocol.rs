@@ -1,98 +1,105 @@
-//! What the suite and a worker say to each other: a line of JSON each way.
+//! The messages between the main process and a worker. Each message is one line of JSON.
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 
-use brownout_sys::Namespaces;
+use brownout_sys::ProcessNamespaces;
 use serde::{Deserialize, Serialize};
 
-use crate::defect::Defect;
+use crate::defect::CaseDefect;
 use crate::feature::Feature;
+use crate::heartbeat::MonotonicTime;
 use crate::identity::Credentials;
-use crate::model::Facts;
-use crate::pulse::Moment;
-use crate::random::Sequence;
-use crate::reproducer::LastAnswer;
-use crate::session::{Features, Step, Stop};
+use crate::model::FsParamsInfo;
+use crate::random::RandomSequence;
+use crate::reproducer::LastCallResult;
+use crate::session::{CaseStep, CaseStop, KnownFeatures};
 
-/// The first line, which has no reply.
+/// The first message that a worker receives. It has no response.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Greeting {
-    pub(crate) pulse: OsString,
-    pub(crate) namespaces: Option<Namespaces>,
+pub(crate) struct WorkerConfig {
+    pub(crate) heartbeat: OsString,
+    pub(crate) namespaces: Option<ProcessNamespaces>,
 }
 
-/// What a worker has found out about a filesystem, and where it works there.
+/// What a worker needs to know to run cases on a filesystem.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Ground {
-    /// The directory that holds the cases' own.
-    pub(crate) yard: OsString,
-    /// The filesystem's type.
-    pub(crate) kind: String,
-    pub(crate) facts: Facts,
-    pub(crate) me: Credentials,
-    pub(crate) features: Features,
+pub(crate) struct TestEnv {
+    /// The directory in the sandbox under which each case gets its own directory.
+    pub(crate) work_dir: OsString,
+    /// The filesystem's type, such as `ext4`.
+    pub(crate) fs_type: String,
+    pub(crate) params: FsParamsInfo,
+    pub(crate) invoker: Credentials,
+    pub(crate) features: KnownFeatures,
 }
 
+/// A unit of work that a worker runs in a new directory.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) enum Item {
-    /// By its place among all cases.
+pub(crate) enum TestItem {
+    /// A case, by its index in `CASES`.
     Case(usize),
-    Sequence(Sequence),
-    /// By its place among the kinds of damage.
+    Sequence(RandomSequence),
+    /// The negative control, by its index in `control::DAMAGE`.
     Control(usize),
-    Steps(Vec<Step>),
+    /// A replay of the recorded steps of a defect.
+    Replay(Vec<CaseStep>),
 }
 
-/// Which trials' files are left.
+/// When a worker keeps an item's files instead of removing them.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Leave {
+pub(crate) struct KeepFiles {
     pub(crate) failed: bool,
-    /// Until they are checked again.
+    /// Keeps the files of an item that ran to its end, until they are verified after a remount.
     pub(crate) passed: bool,
 }
 
+/// A request from the main process to a worker.
 #[derive(Serialize, Deserialize)]
-pub(crate) enum Request<G> {
-    /// Makes `sandbox` and a yard in it. Its parent is made too, as far up as `dir`. Gives a [`Ground`], or why not.
-    Open { dir: OsString, sandbox: OsString },
-    /// Removes a directory. Gives why not, if not.
+pub(crate) enum PosixRequest<G> {
+    /// Creates `sandbox` with any missing parents and a work directory in it, and measures the
+    /// filesystem. Returns a [`TestEnv`] or an error message.
+    CreateSandbox { dir: OsString, sandbox: OsString },
+    /// Removes a directory tree. Returns an error message if that fails.
     Remove(OsString),
-    /// Removes the sandboxes that killed runs left beside this one. Gives nothing.
+    /// Removes the sandboxes that killed runs left beside this sandbox.
     RemoveAbandoned(OsString),
-    /// Gives whether a path is there, or why that is not known.
+    /// Returns whether a path exists, or an error message.
     Exists(OsString),
-    /// Makes a directory that anyone may pass through. Gives why not, if not.
+    /// Creates a directory with mode 0755. Returns an error message if that fails.
     MakeDir(OsString),
-    /// Gives the filesystem's [`Sickness`], if it has one.
-    Examine(G),
-    /// Gives a [`Trial`].
-    Try(G, Item, Leave),
-    /// Looks again at the files that a trial left in this directory, and removes them. Gives a [`Trial`].
-    Recheck(G, OsString, Leave),
-    /// Gives a [`Trial`] with the defect in its fewest steps, or with none if it did not happen again.
-    Shrink(G, Box<Defect>),
+    /// Tests whether the filesystem still works, and returns a [`HealthError`] if it does not.
+    CheckHealth(G),
+    /// Runs an item, and returns an [`ItemResult`].
+    Run(G, TestItem, KeepFiles),
+    /// Verifies the files that an item left in this directory, and removes them. Returns an
+    /// [`ItemResult`].
+    Recheck(G, OsString, KeepFiles),
+    /// Returns an [`ItemResult`] with the defect reduced to its fewest steps, or with no defect if
+    /// it did not recur.
+    Shrink(G, Box<CaseDefect>),
 }
 
+/// What a worker found when it ran one case, random sequence or replay.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Trial {
-    pub(crate) defects: Vec<Defect>,
-    pub(crate) stop: Option<Stop>,
-    pub(crate) needs: BTreeSet<Feature>,
+pub(crate) struct ItemResult {
+    pub(crate) defects: Vec<CaseDefect>,
+    pub(crate) stop: Option<CaseStop>,
+    pub(crate) features_used: BTreeSet<Feature>,
     pub(crate) calls: u64,
-    /// What the last of some steps gave.
-    pub(crate) last_answer: Option<LastAnswer>,
-    /// How the filesystem was afterwards.
-    pub(crate) sickness: Option<Sickness>,
-    /// Where its files are, if they were left.
-    pub(crate) left: Option<OsString>,
+    /// The result of the last call, for a replay of recorded steps.
+    pub(crate) last_result: Option<LastCallResult>,
+    /// Set if the filesystem no longer worked afterwards.
+    pub(crate) health_error: Option<HealthError>,
+    /// The item's directory, if its files were kept.
+    pub(crate) kept_dir: Option<OsString>,
 }
 
-/// The filesystem can no longer do what any must.
+/// The filesystem has stopped working: a basic operation such as creating a file failed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Sickness {
-    pub(crate) what: String,
-    /// Whether that is only for want of room.
+pub(crate) struct HealthError {
+    pub(crate) message: String,
+    /// Whether the only cause is a lack of space or inodes.
     pub(crate) is_full: bool,
-    pub(crate) since: Moment,
+    pub(crate) since: MonotonicTime,
 }

@@ -1,76 +1,88 @@
-//! Seeded sequences of operations, which the model judges like any case.
+//! Generates seeded sequences of random operations, which the model verifies like any case.
 
-use brownout_base::{Random, Seed};
+use brownout_base::{Rng, Seed};
 use libc::*;
 use serde::{Deserialize, Serialize};
 
-use crate::call::{Call, Fd, Kind, Listing, Target, Value};
-use crate::session::{Flow, Session, Stop, Watch};
+use crate::call::{FdSlot, FileKind, FileRef, FsCall, ListMode, XattrValue};
+use crate::session::{CaseResult, CaseSession, CaseStop, ObserveMode};
 
-/// The largest file and the largest transfer of a sequence on data.
-const LARGE: [u64; 2] = [256 << 10, 64 << 10];
-/// And of one on names, which looks at everything after each step.
-const SMALL: [u64; 2] = [9000, 3000];
-/// A sequence on data looks at everything this often, and otherwise only at the size.
-const LOOK_EVERY: u64 = 500;
+/// The maximum file size and transfer size in a `data` or `fsx` sequence.
+const DATA_LIMITS: [u64; 2] = [256 << 10, 64 << 10];
+/// The same limits in a `names` sequence. They are lower because every step reads every file.
+const NAMES_LIMITS: [u64; 2] = [9000, 3000];
+/// The number of operations between full observations in a `data` or `fsx` sequence. In between,
+/// only `fstat` is verified.
+const OBSERVE_INTERVAL: u64 = 500;
 const OPEN_FILES: u64 = 3;
 
-/// Which operations a sequence is made of.
+/// The kinds of operation in a random sequence, as `--mix` selects them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Mix {
-    /// Sequences on names and on data, in turn.
+pub enum RandomMix {
+    /// Alternates between `Names` and `Data` sequences.
     All,
-    /// Making, moving, linking and removing, with files held open meanwhile.
+    /// Creates, renames, links and removes files, while holding some open.
     Names,
     /// Reads, writes, mappings, truncation, every mode of `fallocate`, copies and seeks.
     Data,
-    /// Reads, writes, mapped reads, mapped writes and truncations in equal parts, as fsx makes by default.
+    /// Reads, writes, mapped reads, mapped writes and truncations in equal parts, which is the
+    /// default mix of fsx.
     Fsx,
 }
 
-impl Mix {
-    /// Every mix.
+impl RandomMix {
+    /// Every value of `--mix`.
     pub const ALL: [Self; 4] = [Self::All, Self::Names, Self::Data, Self::Fsx];
 
-    /// The name that users give it.
+    /// The value of `--mix` that selects this mix.
     pub fn name(self) -> &'static str {
         ["all", "names", "data", "fsx"][self as usize]
     }
 }
 
+/// The parameters that determine one sequence of random operations.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Sequence {
+pub(crate) struct RandomSequence {
     pub(crate) seed: u64,
     pub(crate) number: u64,
-    pub(crate) mix: Mix,
+    pub(crate) mix: RandomMix,
     pub(crate) operations: u64,
 }
 
-/// The sequences that have `operations` in all.
-pub(crate) fn sequences(seed: Seed, mix: Mix, operations: u64) -> impl Iterator<Item = Sequence> {
+/// Divides a total of `operations` into sequences.
+pub(crate) fn sequences(
+    seed: Seed,
+    mix: RandomMix,
+    operations: u64,
+) -> impl Iterator<Item = RandomSequence> {
     (1..).scan(operations, move |left, number| {
-        let mix = if mix == Mix::All { [Mix::Data, Mix::Names][number as usize % 2] } else { mix };
-        let operations = (*left).min(if mix == Mix::Names { 200 } else { 2000 });
+        let mix = if mix == RandomMix::All {
+            [RandomMix::Data, RandomMix::Names][number as usize % 2]
+        } else {
+            mix
+        };
+        let operations = (*left).min(if mix == RandomMix::Names { 200 } else { 2000 });
         *left -= operations;
-        (operations > 0).then_some(Sequence { seed: seed.0, number, mix, operations })
+        (operations > 0).then_some(RandomSequence { seed: seed.0, number, mix, operations })
     })
 }
 
-impl Sequence {
+impl RandomSequence {
     pub(crate) fn id(self) -> String {
         format!("random/{}-{}", self.mix.name(), self.number)
     }
 
-    pub(crate) fn run(self, session: &mut Session<'_>) -> Flow {
-        let mut player = Player { random: Random::new(Seed(self.seed), &self.id()), session };
-        player.session.begin();
-        let files = if self.mix == Mix::Data { 2 } else { u64::from(self.mix == Mix::Fsx) };
+    pub(crate) fn run(self, session: &mut CaseSession<'_>) -> CaseResult {
+        let mut runner = SequenceRunner { random: Rng::new(Seed(self.seed), &self.id()), session };
+        runner.session.end_setup();
+        let files =
+            if self.mix == RandomMix::Data { 2 } else { u64::from(self.mix == RandomMix::Fsx) };
         if files > 0 {
-            player.session.watch = Watch::Never;
+            runner.session.observe_mode = ObserveMode::Never;
         }
         for slot in 0..files as usize {
-            player.session.ok(Call::Open {
-                fd: Fd(slot),
+            runner.session.call_ok(FsCall::Open {
+                fd: FdSlot(slot),
                 path: format!("f{slot}"),
                 flags: O_RDWR | O_CREAT,
                 mode: 0o644,
@@ -78,166 +90,189 @@ impl Sequence {
         }
         let mut done = 0;
         while done < self.operations {
-            let fd = Fd(player.random.below(if files == 0 { OPEN_FILES } else { files }) as usize);
+            let fd =
+                FdSlot(runner.random.below(if files == 0 { OPEN_FILES } else { files }) as usize);
             let calls = match self.mix {
-                Mix::Fsx => player.on_data(fd, 5, LARGE),
-                Mix::Data => player.on_data(fd, 16, LARGE),
-                _ => player.on_names(fd),
+                RandomMix::Fsx => runner.data_operation(fd, 5, DATA_LIMITS),
+                RandomMix::Data => runner.data_operation(fd, 16, DATA_LIMITS),
+                _ => runner.name_operation(fd),
             };
-            done += u64::from(player.play(calls, (files > 0).then_some(fd))?);
-            if files > 0 && (done % LOOK_EVERY == LOOK_EVERY - 1 || done == self.operations) {
-                player.session.observe()?;
+            done += u64::from(runner.run_operation(calls, (files > 0).then_some(fd))?);
+            if files > 0
+                && (done % OBSERVE_INTERVAL == OBSERVE_INTERVAL - 1 || done == self.operations)
+            {
+                runner.session.observe()?;
             }
         }
         Ok(())
     }
 }
 
-struct Player<'a, 'b> {
-    session: &'a mut Session<'b>,
-    random: Random,
+/// Chooses random operations and runs them in a session.
+struct SequenceRunner<'a, 'b> {
+    session: &'a mut CaseSession<'b>,
+    random: Rng,
 }
 
-impl Player<'_, '_> {
-    /// Makes the `calls` of one operation, and then looks at the size of `changed`. Says whether it could be made here.
-    fn play(&mut self, calls: Vec<Call>, changed: Option<Fd>) -> Flow<bool> {
+impl SequenceRunner<'_, '_> {
+    /// Makes the `calls` of one operation, and then verifies `fstat` of `changed`. Returns whether
+    /// any of the calls could be made in the current state.
+    fn run_operation(&mut self, calls: Vec<FsCall>, changed: Option<FdSlot>) -> CaseResult<bool> {
         let (mut is_made, changes) = (
             false,
-            calls
-                .iter()
-                .any(|call| !call.only_looks() && !matches!(call, Call::Map { .. } | Call::Unmap)),
+            calls.iter().any(|call| {
+                !call.is_read_only() && !matches!(call, FsCall::Mmap { .. } | FsCall::Munmap)
+            }),
         );
         for call in calls {
             match self.session.call(call) {
-                Err(Stop::Lost) => return Err(Stop::Lost),
+                Err(CaseStop::FatalMismatch) => return Err(CaseStop::FatalMismatch),
                 made => is_made |= made.is_ok(),
             }
         }
         if let Some(fd) = changed.filter(|_| changes) {
-            self.session.look_at(vec![Call::Stat(Target::Fd(fd))])?;
+            self.session.observe_with(vec![FsCall::Stat(FileRef::Fd(fd))])?;
         }
         Ok(is_made)
     }
 
-    /// One of the first `kinds` of operation on `fd`.
-    fn on_data(&mut self, fd: Fd, kinds: u64, [most_size, most_len]: [u64; 2]) -> Vec<Call> {
-        let (size, block) = (self.session.model.size_of(fd), self.session.terms.facts.block_bytes);
+    /// Chooses an operation on `fd` from the first `kinds` kinds of data operation.
+    fn data_operation(
+        &mut self,
+        fd: FdSlot,
+        kinds: u64,
+        [max_size, max_len]: [u64; 2],
+    ) -> Vec<FsCall> {
+        let (size, block) =
+            (self.session.model.size_of(fd), self.session.config.params.block_bytes);
         let (at, inside, kind) =
-            (self.random.below(most_size), self.random.below(size), self.random.below(kinds));
-        let len = (1 + self.random.below(most_len)).min(most_size - at);
+            (self.random.below(max_size), self.random.below(size), self.random.below(kinds));
+        let len = (1 + self.random.below(max_len)).min(max_size - at);
         let (within, data) = (len.min(size - inside), self.session.data(len));
         let page = brownout_sys::page_bytes();
-        let map = |at: u64, len: u64, writable: bool| Call::Map {
+        let map = |at: u64, len: u64, writable: bool| FsCall::Mmap {
             fd,
             at: at - at % page,
             len: at % page + len,
             shared: true,
             writable,
         };
-        let allocate = |mode: i32, at: u64, len: u64| Call::Allocate {
+        let allocate = |mode: i32, at: u64, len: u64| FsCall::Fallocate {
             fd,
             mode,
             at: at.cast_signed(),
             len: len.cast_signed(),
         };
         let resize =
-            |size: u64| Call::Truncate { target: Target::Fd(fd), size: size.cast_signed() };
-        let (other, blocks) =
-            (Fd(usize::from(fd == Fd(0))), (inside - inside % block, len.next_multiple_of(block)));
+            |size: u64| FsCall::Truncate { target: FileRef::Fd(fd), size: size.cast_signed() };
+        let (other, blocks) = (
+            FdSlot(usize::from(fd == FdSlot(0))),
+            (inside - inside % block, len.next_multiple_of(block)),
+        );
         match kind {
-            0 => vec![Call::Read { fd, at: Some(inside), len, pieces: 1 }],
-            1 => vec![Call::Write { fd, at: Some(at), data, pieces: 1 }],
+            0 => vec![FsCall::Read { fd, at: Some(inside), len, iovecs: 1 }],
+            1 => vec![FsCall::Write { fd, at: Some(at), data, iovecs: 1 }],
             2 => vec![resize(at)],
             3 if within > 0 => vec![
                 map(inside, within, false),
-                Call::Load { at: inside, len: within },
-                Call::Unmap,
+                FsCall::Load { at: inside, len: within },
+                FsCall::Munmap,
             ],
             4 => {
                 let growth = (at + len > size).then(|| resize(at + len));
                 growth
                     .into_iter()
-                    .chain([map(at, len, true), Call::Store { at, data }, Call::Msync, Call::Unmap])
+                    .chain([
+                        map(at, len, true),
+                        FsCall::Store { at, data },
+                        FsCall::Msync,
+                        FsCall::Munmap,
+                    ])
                     .collect()
             }
             5 => vec![allocate(FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, inside, len)],
             6 => vec![allocate(FALLOC_FL_ZERO_RANGE | (self.random.below(2) as i32), at, len)],
             7 => vec![allocate(self.random.below(2) as i32, at, len)],
             8 => vec![allocate(FALLOC_FL_COLLAPSE_RANGE, blocks.0, blocks.1)],
-            9 if size + blocks.1 <= most_size => {
+            9 if size + blocks.1 <= max_size => {
                 vec![allocate(FALLOC_FL_INSERT_RANGE, blocks.0, blocks.1)]
             }
-            10 => vec![Call::Copy {
+            10 => vec![FsCall::Copy {
                 from: other,
-                from_at: self.random.below(most_size / 2),
+                from_at: self.random.below(max_size / 2),
                 to: fd,
                 to_at: at,
                 len,
             }],
-            11 if self.random.chance(20) => vec![resize(0), Call::Reflink { from: other, to: fd }],
+            11 if self.random.chance(20) => {
+                vec![resize(0), FsCall::Reflink { from: other, to: fd }]
+            }
             12 => [SEEK_DATA, SEEK_HOLE]
-                .map(|whence| Call::Seek { fd, offset: inside.cast_signed(), whence })
+                .map(|whence| FsCall::Seek { fd, offset: inside.cast_signed(), whence })
                 .into(),
             13 => vec![
-                Call::Seek { fd, offset: at.cast_signed(), whence: SEEK_SET },
-                Call::Write { fd, at: None, data, pieces: 3 },
+                FsCall::Seek { fd, offset: at.cast_signed(), whence: SEEK_SET },
+                FsCall::Write { fd, at: None, data, iovecs: 3 },
             ],
-            14 => vec![Call::Read { fd, at: None, len, pieces: 2 }],
-            15 if self.random.chance(20) => vec![Call::Evict(fd)],
+            14 => vec![FsCall::Read { fd, at: None, len, iovecs: 2 }],
+            15 if self.random.chance(20) => vec![FsCall::Evict(fd)],
             _ => Vec::new(),
         }
     }
 
-    /// There are few, so that calls meet. None has `..`, so no link can lead out.
+    /// Chooses from only a few paths, so that operations collide. No path contains `..`, so no
+    /// symlink can point outside the case's directory.
     fn path(&mut self) -> String {
         let dir = self.random.pick(&["", "", "", "", "d/", "d/", "a/", "d/d/"]).unwrap_or(&"");
         format!("{dir}{}", self.random.pick(&["a", "b", "c", "d"]).unwrap_or(&"a"))
     }
 
-    fn on_names(&mut self, fd: Fd) -> Vec<Call> {
+    fn name_operation(&mut self, fd: FdSlot) -> Vec<FsCall> {
         let (path, other, name) =
             (self.path(), self.path(), format!("user.{}", self.random.below(3)));
         let is_open = self.session.model.is_open(fd);
         let target = if is_open && self.random.chance(30) {
-            Target::Fd(fd)
+            FileRef::Fd(fd)
         } else {
-            Target::Path(path.clone())
+            FileRef::Path(path.clone())
         };
-        let flag = |random: &mut Random, flag: i32| if random.chance(20) { flag } else { 0 };
+        let flag = |random: &mut Rng, flag: i32| if random.chance(20) { flag } else { 0 };
         vec![match self.random.below(26) {
-            0..=5 if is_open => return self.on_data(fd, 6, SMALL),
-            6 | 7 if is_open => Call::Close(fd),
+            0..=5 if is_open => return self.data_operation(fd, 6, NAMES_LIMITS),
+            6 | 7 if is_open => FsCall::Close(fd),
             0..=7 => {
                 let flags = [O_EXCL, O_TRUNC, O_APPEND]
                     .into_iter()
                     .fold(O_RDWR | O_CREAT | O_NONBLOCK, |flags, more| {
                         flags | flag(&mut self.random, more)
                     });
-                Call::Open { fd, path, flags, mode: 0o644 }
+                FsCall::Open { fd, path, flags, mode: 0o644 }
             }
-            8 | 9 => Call::Mkdir { path, mode: 0o755 },
-            10 => Call::Rmdir(path),
-            11 | 12 => Call::Unlink(path),
-            13..=15 => Call::Rename { from: path, to: other, flags: 0 },
-            16 => Call::Rename { from: path, to: other, flags: 1 << self.random.below(2) },
-            17 | 18 => Call::Link { from: Target::Link(path), to: other },
-            19 => Call::Symlink { target: other, path },
-            20 => Call::Mknod { path, kind: Kind::Fifo, mode: 0o644 },
-            21 => Call::Chmod { target, mode: 0o700 | self.random.below(0o100) as u32 },
-            22 => Call::Truncate { target, size: self.random.below(SMALL[0]).cast_signed() },
-            23 => Call::SetXattr {
+            8 | 9 => FsCall::Mkdir { path, mode: 0o755 },
+            10 => FsCall::Rmdir(path),
+            11 | 12 => FsCall::Unlink(path),
+            13..=15 => FsCall::Rename { from: path, to: other, flags: 0 },
+            16 => FsCall::Rename { from: path, to: other, flags: 1 << self.random.below(2) },
+            17 | 18 => FsCall::Link { from: FileRef::NoFollow(path), to: other },
+            19 => FsCall::Symlink { target: other, path },
+            20 => FsCall::Mknod { path, kind: FileKind::Fifo, mode: 0o644 },
+            21 => FsCall::Chmod { target, mode: 0o700 | self.random.below(0o100) as u32 },
+            22 => {
+                FsCall::Truncate { target, size: self.random.below(NAMES_LIMITS[0]).cast_signed() }
+            }
+            23 => FsCall::SetXattr {
                 target,
                 name,
-                value: Value::Data(self.session.data(self.random.below(40))),
+                value: XattrValue::Data(self.session.data(self.random.below(40))),
                 flags: self.random.below(3) as u32,
             },
-            24 => Call::RemoveXattr { target, name },
+            24 => FsCall::RemoveXattr { target, name },
             _ => {
-                let (fd, dir) = (Fd(OPEN_FILES as usize), path.clone());
+                let (fd, dir) = (FdSlot(OPEN_FILES as usize), path.clone());
                 return vec![
-                    Call::Open { fd, path, flags: O_DIRECTORY | O_NONBLOCK, mode: 0 },
-                    Call::List { fd, dir, room: 64, how: Listing::Seeking },
-                    Call::Close(fd),
+                    FsCall::Open { fd, path, flags: O_DIRECTORY | O_NONBLOCK, mode: 0 },
+                    FsCall::List { fd, dir, buf_len: 64, mode: ListMode::Seeking },
+                    FsCall::Close(fd),
                 ];
             }
         }]

@@ -1,8 +1,8 @@
-//! The names of sandboxes. A name says which process made the sandbox, so that a later run can
-//! remove one that a killed run left.
+//! Names sandboxes. A sandbox is the directory that a run creates on the filesystem under test.
 //!
-//! A lock would not do: the filesystem under test may have none, and an open file would keep it
-//! from being remounted.
+//! The name identifies the process that created the sandbox, so that a later run can remove the
+//! sandbox of a killed run. A lock would not work: the filesystem may not support locks, and an
+//! open file would prevent remounting it.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -10,7 +10,7 @@ use std::os::unix::fs::MetadataExt;
 use rustix::io::Errno;
 use rustix::process::{Pid, test_kill_process};
 
-use crate::site::unguessable;
+use crate::workspace::random_name;
 
 const PREFIX: &str = "brownout-";
 /// After the prefix come this many hexadecimal digits of the scope, the process id and a nonce.
@@ -20,29 +20,30 @@ const NONCE_DIGITS: usize = 5;
 
 /// Identifies the boot and the PID namespace in which this process's id has a meaning.
 fn scope() -> Option<u64> {
-    // brownout: allow(error-as-fact) without a scope, no sandbox is taken for abandoned
+    // brownout: allow(error-as-fact) without a scope, no sandbox counts as abandoned
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?.replace('-', "");
-    // brownout: allow(error-as-fact) without a scope, no sandbox is taken for abandoned
+    // brownout: allow(error-as-fact) without a scope, no sandbox counts as abandoned
     let namespace = fs::metadata("/proc/self/ns/pid").ok()?.ino();
     let boot = u64::from_str_radix(boot.get(..SCOPE_DIGITS)?, 16).ok()?;
     Some((boot ^ namespace) & ((1 << (4 * SCOPE_DIGITS)) - 1))
 }
 
-/// The name for a new sandbox of this process. One that `is_kept` is never taken for abandoned.
+/// A name for a new sandbox of this process. If `is_kept`, later runs will not remove the sandbox.
 pub(crate) fn new_name(is_kept: bool) -> Result<String, String> {
-    let random = unguessable()?;
+    let random = random_name()?;
     Ok(match scope().filter(|_| !is_kept) {
-        Some(scope) => name_of(scope, std::process::id(), &random),
+        Some(scope) => format_name(scope, std::process::id(), &random),
         None => format!("{PREFIX}{random}"),
     })
 }
 
-fn name_of(scope: u64, pid: u32, random: &str) -> String {
+fn format_name(scope: u64, pid: u32, random: &str) -> String {
     format!("{PREFIX}{scope:0SCOPE_DIGITS$x}{pid:0PID_DIGITS$x}{random:.NONCE_DIGITS$}")
 }
 
-/// The scope and the process that made the sandbox called `name`, if it is one.
-fn maker(name: &str) -> Option<(u64, Pid)> {
+/// The scope and process that created the sandbox `name`, or `None` if the name does not encode
+/// them.
+fn creator(name: &str) -> Option<(u64, Pid)> {
     let digits = name.strip_prefix(PREFIX)?;
     let is_well_formed = digits.len() == SCOPE_DIGITS + PID_DIGITS + NONCE_DIGITS
         && digits.bytes().all(|digit| digit.is_ascii_hexdigit());
@@ -54,10 +55,10 @@ fn maker(name: &str) -> Option<(u64, Pid)> {
     Some((u64::from_str_radix(scope, 16).ok()?, Pid::from_raw(pid)?))
 }
 
-/// Whether `name` is that of a sandbox whose process has ended. Nothing is known of one that
-/// another machine, boot or container made, which may be using it.
+/// Whether `name` is a sandbox whose process has exited. A sandbox from another machine, boot or
+/// container may still be in use, so it never counts as abandoned.
 pub(crate) fn is_abandoned(name: &str) -> bool {
-    maker(name).is_some_and(|(made_in, pid)| {
+    creator(name).is_some_and(|(made_in, pid)| {
         scope() == Some(made_in) && test_kill_process(pid) == Err(Errno::SRCH)
     })
 }
@@ -70,14 +71,14 @@ mod tests {
     fn only_a_sandbox_of_an_ended_process_in_this_scope_is_abandoned() {
         // No process has an id above 2^22.
         let (here, ended) = (scope().unwrap(), (1 << 22) + 1);
-        assert!(is_abandoned(&name_of(here, ended, "0123456789ab")));
+        assert!(is_abandoned(&format_name(here, ended, "0123456789ab")));
         let others = [
-            name_of(here ^ 1, ended, "0123456789ab"),
-            name_of(here, ended, "notes"),
+            format_name(here ^ 1, ended, "0123456789ab"),
+            format_name(here, ended, "notes"),
             new_name(false).unwrap(),
             new_name(true).unwrap(),
         ];
         assert!(!others.iter().any(|name| is_abandoned(name)));
-        assert!(maker(&new_name(false).unwrap()).is_some() && maker(&others[3]).is_none());
+        assert!(creator(&new_name(false).unwrap()).is_some() && creator(&others[3]).is_none());
     }
 }

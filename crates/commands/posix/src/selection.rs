@@ -1,32 +1,33 @@
-//! `--include` and `--exclude`.
+//! Selects cases and test files by `--include` and `--exclude`.
 
 use globset::{Glob, GlobBuilder, GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
-/// Globs of ids. A `*` also matches a slash, and letter case does not matter.
+/// The `--include` and `--exclude` globs. A `*` also matches a slash, and case is ignored.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Selection {
-    /// If there are any, only what one matches is selected.
+pub struct IdSelection {
+    /// An id is selected only if one of these globs matches it. An empty list selects every id.
     pub include: Vec<String>,
-    /// What one matches is not selected, whatever else matches it.
+    /// An id that one of these globs matches is never selected.
     pub exclude: Vec<String>,
 }
 
-/// Why something is not selected.
+/// Why an id is not selected.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Omission {
+pub(crate) enum SkipReason {
     NotIncluded,
     Excluded,
 }
 
-pub(crate) struct Filter([GlobSet; 2]);
+/// The compiled include and exclude globs of an [`IdSelection`].
+pub(crate) struct IdFilter([GlobSet; 2]);
 
 pub(crate) fn glob(text: &str) -> Result<Glob, globset::Error> {
     GlobBuilder::new(text).case_insensitive(true).build()
 }
 
-impl Selection {
-    pub(crate) fn filter(&self) -> Result<Filter, globset::Error> {
+impl IdSelection {
+    pub(crate) fn filter(&self) -> Result<IdFilter, globset::Error> {
         let set = |globs: &[String]| {
             let mut set = GlobSetBuilder::new();
             for text in globs {
@@ -34,24 +35,23 @@ impl Selection {
             }
             set.build()
         };
-        Ok(Filter([set(&self.include)?, set(&self.exclude)?]))
+        Ok(IdFilter([set(&self.include)?, set(&self.exclude)?]))
     }
 
-    /// The globs of `--include` that match none of `ids`. Each is likely to be a slip.
-    pub(crate) fn idle<'a>(&'a self, ids: &[&str]) -> Vec<&'a String> {
-        let is_idle = |text: &&String| {
+    /// The `--include` globs that match none of `ids`, which are probably typos.
+    pub(crate) fn unmatched_includes<'a>(&'a self, ids: &[&str]) -> Vec<&'a String> {
+        let is_unmatched = |text: &&String| {
             glob(text)
                 .map(|glob| glob.compile_matcher())
                 .is_ok_and(|glob| !ids.iter().any(|id| glob.is_match(id)))
         };
-        self.include.iter().filter(is_idle).collect()
+        self.include.iter().filter(is_unmatched).collect()
     }
 
-    /// Warns of each such glob.
-    pub(crate) fn warn_of_idle(&self, ids: &[&str], run: &brownout_report::Run) {
-        for glob in self.idle(ids) {
-            let message =
-                format!("--include {glob:?} matches nothing. Correct it, or leave it out");
+    /// Warns about each `--include` glob that matches none of `ids`.
+    pub(crate) fn warn_unmatched(&self, ids: &[&str], run: &brownout_report::Run) {
+        for glob in self.unmatched_includes(ids) {
+            let message = format!("--include {glob:?} matches nothing. Correct or remove the glob");
             run.check(brownout_base::Check::warning(
                 format!("selection/idle/{glob}"),
                 brownout_base::WarningKind::StaleEntry,
@@ -61,12 +61,12 @@ impl Selection {
     }
 }
 
-impl Filter {
-    pub(crate) fn omits(&self, id: &str) -> Option<Omission> {
+impl IdFilter {
+    pub(crate) fn skip_reason(&self, id: &str) -> Option<SkipReason> {
         let [include, exclude] = &self.0;
         if !include.is_empty() && !include.is_match(id) {
-            return Some(Omission::NotIncluded);
+            return Some(SkipReason::NotIncluded);
         }
-        exclude.is_match(id).then_some(Omission::Excluded)
+        exclude.is_match(id).then_some(SkipReason::Excluded)
     }
 }

@@ -1,257 +1,282 @@
-//! `brownout posix`: the order in which things are tried.
+//! Runs `brownout posix`: first the negative control, then the feature probes, and then the cases
+//! in batches.
 
-mod book;
+mod breakdown;
 mod causes;
-mod crew;
-mod judging;
-mod outcome;
+mod confirmation;
+mod evaluate;
+mod messages;
 mod plan;
 mod reference;
 mod remounting;
-mod second_opinion;
-mod sharing;
+mod reporting;
+mod sharding;
+mod stored;
 mod summary;
-mod trouble;
-mod wording;
+mod workers;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Instant;
 
 use brownout_base::{Check, Status};
-use brownout_block::KernelLog;
+use brownout_block::KernelLogWatch;
 use brownout_report::{Run, Shard};
 
-use self::book::Book;
-use self::crew::{Attempt, Crew};
-use self::outcome::Line;
-use self::plan::Entry;
+use self::plan::PlannedCase;
 pub use self::plan::list_cases;
-use self::reference::References;
-use self::sharing::Outcomes;
-pub use self::sharing::merge_posix;
-use crate::cases::{Phase, control};
+use self::reference::ReferenceSet;
+use self::reporting::CaseReporter;
+use self::sharding::LoadedResults;
+pub use self::sharding::merge_posix;
+use self::stored::StoredCaseLine;
+use self::workers::{CaseAttempt, CaseWorkers};
+use crate::cases::{CasePhase, control};
 use crate::feature::Feature;
-use crate::protocol::{Item, Leave, Request, Trial};
-use crate::session::Stop;
-use crate::site::Site;
+use crate::protocol::{ItemResult, KeepFiles, PosixRequest, TestItem};
+use crate::session::CaseStop;
 use crate::volume::TestVolume;
+use crate::workspace::FsUnderTest;
 use crate::{Error, PosixOptions, capabilities};
 
-/// How many cases are run between one report and the next, and between remounts.
-const BATCH: usize = 400;
-/// A sequence leaves far more behind than a case does.
-const SEQUENCES_IN_A_BATCH: usize = 32;
-/// How many cases wait at once for a clock that ticks in seconds.
-const SLEEPERS: usize = 48;
-/// A run of a few cases has no use for more workers.
-const MOST_STARTED_AHEAD: usize = 4;
-/// The control is no part of the plan.
-const CONTROL_PLACE: u64 = u64::MAX;
+/// The number of cases in a batch. Results are reported, and the filesystem is remounted, after
+/// each batch.
+const CASES_PER_BATCH: usize = 400;
+/// Batches of random sequences are smaller, because a sequence leaves far more data than a case.
+const SEQUENCES_PER_BATCH: usize = 32;
+/// The number of timestamp cases that run at once if the filesystem's timestamps are coarse, so
+/// that their waits overlap.
+const TIMED_JOBS: usize = 48;
+/// The number of workers to start in advance. A short run would not use more.
+const MAX_SPARE_WORKERS: usize = 4;
+/// The plan index of the negative control, which is not part of the plan.
+const CONTROL_INDEX: u64 = u64::MAX;
 
-struct Suite<'a> {
+/// The main process's state during one run of `brownout posix`.
+struct SuiteRunner<'a> {
     options: &'a PosixOptions,
     run: &'a Run,
-    site: &'a mut Site,
-    /// The volume that `--on` made.
+    fs: &'a mut FsUnderTest,
+    /// The volume that `--on` created.
     volume: Option<&'a mut TestVolume>,
-    kernel: &'a mut KernelLog,
-    crew: Crew,
-    references: References,
-    book: Book<'a>,
+    kernel: &'a mut KernelLogWatch,
+    workers: CaseWorkers,
+    references: ReferenceSet,
+    reporter: CaseReporter<'a>,
     shard: Shard,
-    /// What an interrupted run has done.
-    earlier: Outcomes,
+    /// The results that an interrupted run stored, when resuming.
+    resumed: LoadedResults,
     /// For each feature that is unusable because an unselected probe failed, that probe's id.
     unreported_probes: BTreeMap<Feature, String>,
-    /// How many more wrecks are worth recovering from.
-    patience: u32,
-    /// Whether cases have been seen to disturb each other, so that they now run one at a time.
+    /// How many more filesystem failures the run will recover from. See `FAILURE_BUDGET`.
+    failure_budget: u32,
+    /// Whether cases now run one at a time, because they were seen to interfere with each other.
     is_serial: bool,
-    /// Why no more can be run.
-    halt: Option<String>,
+    /// Why the run must stop early, if it must.
+    stop_reason: Option<String>,
 }
 
 /// Runs the cases, or the random sequences, on the filesystem that `options` name.
 pub fn posix(options: &PosixOptions, run: &Run) -> Result<(), Error> {
-    let mut kernel = KernelLog::follow_if_permitted();
-    let tested = run_suite(options, None, &mut kernel, run);
+    let mut kernel = KernelLogWatch::follow_if_permitted();
+    let result = run_suite(options, None, &mut kernel, run);
     kernel.report(run);
-    tested
+    result
 }
 
-/// As [`posix`], under the caller's watch on the `kernel`. The filesystem may be the `volume` of
-/// `--on`, which is then remounted between batches.
+/// Like [`posix`], but the caller watches the `kernel` log. `volume` is the volume of `--on`, which
+/// is remounted between batches.
 pub(crate) fn run_suite(
     options: &PosixOptions,
     volume: Option<&mut TestVolume>,
-    kernel: &mut KernelLog,
+    kernel: &mut KernelLogWatch,
     run: &Run,
 ) -> Result<(), Error> {
     let features =
         options.capabilities.as_deref().map(capabilities::load).transpose()?.unwrap_or_default();
-    let plan = plan::Plan::new(&options.selection, options.random, options.seed, run)?;
-    let workers = options.jobs.get().min(MOST_STARTED_AHEAD);
-    Site::with(&options.place, options.timeout, workers, run, |site| {
-        site.ground.features = features;
-        run.note("filesystem", summary::introduction(&site.ground));
-        let mut earlier = Outcomes::begin(options, &site.ground, run)?;
-        if volume.is_some() && run.resumes().is_some() {
-            earlier = Outcomes::default();
-            run.note("repeated", "every case, since no checker saw the interrupted run's volume");
+    let plan = plan::CasePlan::new(&options.selection, options.random, options.seed, run)?;
+    let workers = options.jobs.get().min(MAX_SPARE_WORKERS);
+    FsUnderTest::with(&options.location, options.timeout, workers, run, |fs| {
+        fs.env.features = features;
+        run.note("filesystem", summary::describe_filesystem(&fs.env));
+        let mut resumed = LoadedResults::begin(options, &fs.env, run)?;
+        if volume.is_some() && run.resumed_dir().is_some() {
+            resumed = LoadedResults::default();
+            run.note(
+                "repeated",
+                "every case, because the filesystem's checker never ran on the interrupted \
+                run's volume",
+            );
         }
         let shard = run.shard().unwrap_or(Shard::WHOLE);
-        let mut suite = Suite {
+        let mut suite = SuiteRunner {
             options,
             run,
-            references: References::new(options, &site.ground.kind)?,
-            site,
+            references: ReferenceSet::new(options, &fs.env.fs_type)?,
+            fs,
             volume,
             kernel,
             unreported_probes: BTreeMap::new(),
-            crew: Crew::default(),
-            book: Book::new(run, Some(shard.part_of(plan.len))),
+            workers: CaseWorkers::default(),
+            reporter: CaseReporter::new(run, Some(shard.share_of(plan.len))),
             shard,
-            earlier,
-            patience: trouble::PATIENCE,
+            resumed,
+            failure_budget: breakdown::FAILURE_BUDGET,
             is_serial: false,
-            halt: None,
+            stop_reason: None,
         };
         let started = Instant::now();
-        let ran = suite.run_all(plan);
-        let absent = &suite.site.ground.features.absent;
-        run.keep_result(&<Line>::End(absent.clone(), suite.halt));
-        if run.shard().is_some() && ran.is_ok() && suite.book.tally.cases() == 0 {
+        let result = suite.run_all(plan);
+        let absent = &suite.fs.env.features.absent;
+        run.save_result(&<StoredCaseLine>::End(absent.clone(), suite.stop_reason));
+        if run.shard().is_some() && result.is_ok() && suite.reporter.counts.cases() == 0 {
             run.report_idle_shard();
         }
-        suite.book.summarise(absent, options.random.is_some(), started.elapsed());
-        ran
+        suite.reporter.summarise(absent, options.random.is_some(), started.elapsed());
+        result
     })
 }
 
-impl Suite<'_> {
-    fn run_all(&mut self, plan: plan::Plan) -> Result<(), Error> {
+impl SuiteRunner<'_> {
+    fn run_all(&mut self, plan: plan::CasePlan) -> Result<(), Error> {
         let shard = self.shard;
-        let is_needed = move |entry: &Entry| shard.owns(entry.place) || entry.is_probe();
+        let is_needed = move |entry: &PlannedCase| shard.owns(entry.index) || entry.is_probe();
         let (mut rest, mut queue) =
-            (plan.entries.filter(is_needed).peekable(), VecDeque::<Entry>::new());
-        self.hold_control()?;
+            (plan.entries.filter(is_needed).peekable(), VecDeque::<PlannedCase>::new());
+        self.run_control()?;
         self.probe_persistence()?;
-        while self.halt.is_none() {
+        while self.stop_reason.is_none() {
             if queue.is_empty() {
                 let Some(first) = rest.next() else { return Ok(()) };
-                let most = if matches!(first.item, Item::Sequence(_)) {
-                    SEQUENCES_IN_A_BATCH
+                let batch_size = if matches!(first.item, TestItem::Sequence(_)) {
+                    SEQUENCES_PER_BATCH
                 } else {
-                    BATCH
+                    CASES_PER_BATCH
                 };
                 queue.extend(
                     std::iter::from_fn(|| rest.next_if(|next| next.phase == first.phase))
-                        .take(most - 1),
+                        .take(batch_size - 1),
                 );
                 queue.push_front(first);
-                queue = self.without_earlier(queue)?;
+                queue = self.skip_resumed(queue)?;
             }
             if !queue.is_empty() {
                 queue = self.run_batch(queue.into())?;
             }
         }
-        let rest = self.without_earlier(queue.into_iter().chain(rest))?;
-        let rest = rest.into_iter().filter(|entry| shard.owns(entry.place));
-        self.book.give_up(rest, self.halt.as_deref().unwrap_or_default());
+        let rest = self.skip_resumed(queue.into_iter().chain(rest))?;
+        let rest = rest.into_iter().filter(|entry| shard.owns(entry.index));
+        self.reporter.report_unrun(rest, self.stop_reason.as_deref().unwrap_or_default());
         Ok(())
     }
 
-    /// Reports those of `entries` that an interrupted run has done, and returns the others.
-    fn without_earlier(
+    /// Reports the `entries` that an interrupted run already finished, and returns the others.
+    fn skip_resumed(
         &mut self,
-        entries: impl IntoIterator<Item = Entry>,
-    ) -> Result<VecDeque<Entry>, Error> {
+        entries: impl IntoIterator<Item = PlannedCase>,
+    ) -> Result<VecDeque<PlannedCase>, Error> {
         let mut others = VecDeque::new();
         for entry in entries {
-            match self.earlier.take(entry.place).filter(|_| !entry.is_probe()) {
-                Some(outcome) => {
-                    self.book.enter(&entry, outcome).map(|()| self.book.progress.advance())?
-                }
+            match self.resumed.take(entry.index).filter(|_| !entry.is_probe()) {
+                Some(stored) => self
+                    .reporter
+                    .add_result(&entry, stored)
+                    .map(|()| self.reporter.progress.advance())?,
                 None => others.push_back(entry),
             }
         }
         Ok(others)
     }
 
-    /// Has files damaged behind the model's back. If that goes unseen, a pass would mean nothing.
-    fn hold_control(&mut self) -> Result<(), Error> {
-        let mut unseen = Vec::new();
+    /// Damages files without telling the model. If the model did not detect that, a pass would mean
+    /// nothing.
+    fn run_control(&mut self) -> Result<(), Error> {
+        let mut undetected = Vec::new();
         for (index, damage) in control::DAMAGE.into_iter().enumerate() {
-            let trial = self.site.premises.caretaker.ask::<Trial>(&Request::Try(
-                &self.site.ground,
-                Item::Control(index),
-                Leave::default(),
-            ))?;
-            let entry = || Entry {
+            let result = self.fs.workspace.main_worker.request::<ItemResult>(
+                &PosixRequest::Run(&self.fs.env, TestItem::Control(index), KeepFiles::default()),
+            )?;
+            let entry = || PlannedCase {
                 id: "control/damage-is-seen".to_owned(),
-                place: CONTROL_PLACE,
+                index: CONTROL_INDEX,
                 rule: control::RULE,
-                phase: Phase::Alone,
-                item: Item::Control(index),
+                phase: CasePhase::Exclusive,
+                item: TestItem::Control(index),
                 is_selected: true,
             };
-            match trial {
-                Ok(Trial { stop: Some(Stop::Invalid(_)), sickness: None, .. }) if index > 0 => {}
-                Ok(Trial { defects, sickness: None, .. }) => {
-                    unseen.extend(defects.is_empty().then_some(damage))
+            match result {
+                Ok(ItemResult { stop: Some(CaseStop::Invalid(_)), health_error: None, .. })
+                    if index > 0 => {}
+                Ok(ItemResult { defects, health_error: None, .. }) => {
+                    undetected.extend(defects.is_empty().then_some(damage))
                 }
-                trial => return self.settle(vec![(entry(), Attempt::new(trial, 0))]),
+                result => return self.finish_batch(vec![(entry(), CaseAttempt::new(result, 0))]),
             }
         }
-        // A control that holds has judged nothing about the filesystem, so it is no check and cannot make a run pass.
-        if unseen.is_empty() {
-            self.book
-                .progress
-                .aside(|| self.run.note("control", "damage that was done on purpose was seen"));
+        // A successful control says nothing about the filesystem, so it is only a note and cannot
+        // make a run pass.
+        if undetected.is_empty() {
+            self.reporter.progress.suspend(|| {
+                self.run.note(
+                    "control",
+                    "brownout damaged a file deliberately, and detected the damage",
+                )
+            });
         } else {
             let message = format!(
-                "the control failed: {} could not be made and seen. Check that a file there can be written and read back",
-                unseen.join(" or ")
+                "the negative control failed: brownout could not cause and detect {}. Check that \
+                 files on this filesystem can be written and read back",
+                undetected.join(" or ")
             );
-            self.book.say(Check::new("control/damage-is-seen", Status::CouldNotRun, message));
+            self.reporter.report(Check::new(
+                "control/damage-is-seen",
+                Status::CouldNotRun,
+                message,
+            ));
         }
         Ok(())
     }
 
-    /// Runs and reports `batch`, and gives back what was not reached because of trouble.
-    fn run_batch(&mut self, batch: Vec<Entry>) -> Result<VecDeque<Entry>, Error> {
+    /// Runs and reports `batch`. Returns the cases that did not start because the filesystem
+    /// failed.
+    fn run_batch(&mut self, batch: Vec<PlannedCase>) -> Result<VecDeque<PlannedCase>, Error> {
         let phase = batch[0].phase;
-        if let Phase::Probe(feature) = phase
-            && self.site.ground.features.declared_absent.contains(&feature)
+        if let CasePhase::Probe(feature) = phase
+            && self.fs.env.features.declared_absent.contains(&feature)
         {
-            let blocked = |entry: Entry| {
+            let blocked = |entry: PlannedCase| {
                 (
                     entry,
-                    Attempt::new(
-                        Ok(Trial { stop: Some(Stop::Blocked(feature)), ..Trial::default() }),
+                    CaseAttempt::new(
+                        Ok(ItemResult {
+                            stop: Some(CaseStop::MissingFeature(feature)),
+                            ..ItemResult::default()
+                        }),
                         0,
                     ),
                 )
             };
-            self.book.progress.advance();
-            return self.settle(batch.into_iter().map(blocked).collect()).map(|()| VecDeque::new());
+            self.reporter.progress.advance();
+            return self
+                .finish_batch(batch.into_iter().map(blocked).collect())
+                .map(|()| VecDeque::new());
         }
         let width = match phase {
             _ if self.is_serial => 1,
-            Phase::Usual => self.options.jobs.get(),
-            Phase::Timed if self.site.ground.facts.tick_ns > 10_000_000 => SLEEPERS,
-            Phase::Timed => self.options.jobs.get(),
-            Phase::Probe(_) | Phase::Alone => 1,
+            CasePhase::Parallel => self.options.jobs.get(),
+            CasePhase::Timed if self.fs.env.params.time_step_ns > 10_000_000 => TIMED_JOBS,
+            CasePhase::Timed => self.options.jobs.get(),
+            CasePhase::Probe(_) | CasePhase::Exclusive => 1,
         };
-        let remounts = matches!(phase, Phase::Usual | Phase::Timed | Phase::Alone)
-            && !self.site.ground.features.absent.contains_key(&Feature::Persistence);
-        let attempts = self.crew.attempt(
-            self.site,
+        let remounts =
+            matches!(phase, CasePhase::Parallel | CasePhase::Timed | CasePhase::Exclusive)
+                && !self.fs.env.features.absent.contains_key(&Feature::Persistence);
+        let attempts = self.workers.run_batch(
+            self.fs,
             &batch,
             width,
-            Leave { failed: self.options.place.keep, passed: remounts },
+            KeepFiles { failed: self.options.location.keep, passed: remounts },
             self.run,
-            &self.book.progress,
+            &self.reporter.progress,
         )?;
         let (mut done, mut unreached) = (Vec::new(), VecDeque::new());
         for (entry, attempt) in batch.into_iter().zip(attempts) {
@@ -260,18 +285,18 @@ impl Suite<'_> {
                 None => unreached.push_back(entry),
             }
         }
-        if remounts && !done.iter().any(|(_, attempt)| attempt.trouble().is_some()) {
+        if remounts && !done.iter().any(|(_, attempt)| attempt.breakdown_time().is_some()) {
             self.recheck(&mut done)?;
         }
-        self.settle(done).map(|()| unreached)
+        self.finish_batch(done).map(|()| unreached)
     }
 
-    /// Deals with any trouble among `done`, and reports each.
-    fn settle(&mut self, mut done: Vec<(Entry, Attempt)>) -> Result<(), Error> {
+    /// Recovers from any filesystem failure among `done`, and then reports each case.
+    fn finish_batch(&mut self, mut done: Vec<(PlannedCase, CaseAttempt)>) -> Result<(), Error> {
         self.find_culprits(&mut done)?;
-        // A resumed run does not repeat the cases that passed, so it must learn of this.
-        if let Some(check) = self.kernel.alarm() {
-            self.run.keep_ahead(check);
+        // Store a kernel report now, because a resumed run does not repeat the cases that passed.
+        if let Some(check) = self.kernel.poll_alert() {
+            self.run.save_pending(check);
         }
         done.into_iter().try_for_each(|(entry, attempt)| self.report(&entry, attempt))
     }

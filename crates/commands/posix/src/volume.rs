@@ -1,13 +1,14 @@
-//! `posix --on`: the suite, on a new volume of a described filesystem.
+//! `posix --on`: runs the cases on a new volume, which brownout formats from a filesystem
+//! description.
 
 use brownout_base::{Check, Status};
-use brownout_block::{Disk, Dock, Filesystem, KernelLog, Volume};
+use brownout_block::{FsSpec, ImageDisk, KernelLogWatch, MountSandbox, Volume};
 use brownout_report::Run;
 
 use crate::suite::run_suite;
-use crate::{Error, Place, PosixOptions};
+use crate::{Error, FsLocation, PosixOptions};
 
-const USUAL_BYTES: u64 = 1 << 30;
+const DEFAULT_VOLUME_BYTES: u64 = 1 << 30;
 
 /// The volume under test, and whether a failed remount has left it unmounted.
 pub(crate) struct TestVolume {
@@ -27,52 +28,54 @@ impl TestVolume {
         if self.is_mounted {
             self.volume.unmount()?;
         }
-        self.volume.check()
+        self.volume.run_checker()
     }
 }
 
-/// Does what `options` ask on a new volume of `filesystem`, which must then unmount and satisfy its checker.
-///
-/// # Errors
-/// Why the run came to no verdict.
-pub fn posix_on(filesystem: &Filesystem, options: &PosixOptions, run: &Run) -> Result<(), Error> {
-    let mut log = KernelLog::follow();
+/// Runs `brownout posix` on a new volume of `filesystem`. Afterwards the volume must unmount and
+/// pass the filesystem's checker.
+pub fn posix_on(filesystem: &FsSpec, options: &PosixOptions, run: &Run) -> Result<(), Error> {
+    let mut log = KernelLogWatch::follow();
     let tested = test_volume(filesystem, options, &mut log, run);
     log.report(run);
     tested
 }
 
 fn test_volume(
-    filesystem: &Filesystem,
+    filesystem: &FsSpec,
     options: &PosixOptions,
-    log: &mut KernelLog,
+    log: &mut KernelLogWatch,
     run: &Run,
 ) -> Result<(), Error> {
-    let size = filesystem.size_for(&filesystem.describe()?, USUAL_BYTES);
-    let scratch = brownout_block::scratch(&std::env::temp_dir())?;
-    let dock = Dock::enter(scratch.path(), |_| {})?;
-    let mut volume =
-        Volume::new(&dock, filesystem, vec![Disk::create(&dock, &dock.path("image"), size)?])?;
+    let size = filesystem.size_for(&filesystem.description()?, DEFAULT_VOLUME_BYTES);
+    let scratch = brownout_block::create_scratch(&std::env::temp_dir())?;
+    let sandbox = MountSandbox::enter(scratch.path(), |_| {})?;
+    let mut volume = Volume::new(
+        &sandbox,
+        filesystem,
+        vec![ImageDisk::create(&sandbox, &sandbox.unique_path("image"), size)?],
+    )?;
     run.begin_case("volume/before");
     volume.format()?;
-    volume.try_checker(&dock)?.into_iter().for_each(|warning| run.check(warning));
+    volume.verify_checker(&sandbox)?.into_iter().for_each(|warning| run.check(warning));
     volume.mount()?;
     run.begin_case("");
-    let place = Place { dir: volume.dir.clone(), ..options.place.clone() };
-    let checked = if volume.description.has_checker() { ", and checks clean" } else { "" };
+    let location = FsLocation { dir: volume.dir.clone(), ..options.location.clone() };
+    let checked =
+        if volume.description.has_checker() { ", and passes the filesystem's checker" } else { "" };
     let mut tested = TestVolume { volume, is_mounted: true };
-    run_suite(&PosixOptions { place, ..options.clone() }, Some(&mut tested), log, run)?;
+    run_suite(&PosixOptions { location, ..options.clone() }, Some(&mut tested), log, run)?;
     run.begin_case("volume/afterwards");
     run.check(match tested.unmount_and_check() {
         Ok(()) if !tested.is_mounted => Check::new(
             "volume/afterwards",
             Status::Skipped,
-            "the volume was left unmounted when mount/remount failed",
+            "the volume was already unmounted, because mount/remount failed",
         ),
         Ok(()) => {
             Check::new("volume/afterwards", Status::Pass, format!("the volume unmounts{checked}"))
         }
-        Err(error @ brownout_block::Error::Step { .. }) => {
+        Err(error @ brownout_block::Error::StepFailed { .. }) => {
             Check::new("volume/afterwards", Status::Fail, error)
         }
         Err(error) => return Err(error.into()),

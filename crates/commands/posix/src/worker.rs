@@ -1,9 +1,10 @@
-//! The process that touches the filesystem. It has a working directory, a umask and an identity of its own, and may hang for good.
+//! The worker process, which makes every call on the filesystem under test. It is a separate
+//! process because it changes its working directory, umask and user, and may hang forever.
 
+mod directories;
 mod measure;
+mod run_item;
 mod shrink;
-mod trial;
-mod yard;
 
 use std::collections::HashMap;
 use std::ffi::OsString;
@@ -14,48 +15,55 @@ use std::sync::LazyLock;
 use rustix::event::{PollFd, PollFlags, poll};
 use serde::Serialize;
 
-use self::trial::Kept;
-use crate::call::Data;
-use crate::cases::{self, Case};
+use self::run_item::SavedSession;
+use crate::call::TestData;
+use crate::cases::{self, PosixCase};
+use crate::heartbeat::HeartbeatPage;
 use crate::identity::Credentials;
-use crate::protocol::{Greeting, Ground, Request};
-use crate::pulse::Pulse;
+use crate::protocol::{PosixRequest, TestEnv, WorkerConfig};
 
 /// The hidden subcommand that runs [`serve`].
 pub const WORKER: &str = "__posix";
 
-pub(crate) static CASES: LazyLock<Vec<Case>> = LazyLock::new(cases::all);
+pub(crate) static CASES: LazyLock<Vec<PosixCase>> = LazyLock::new(cases::all);
 
-struct Worker {
-    me: Credentials,
-    pulse: Pulse,
-    /// How many directories it has made for trials.
-    made: u64,
-    /// By directory.
-    kept: HashMap<OsString, Kept>,
+/// The state of a worker process.
+struct PosixWorker {
+    invoker: Credentials,
+    heartbeat: HeartbeatPage,
+    /// A counter that makes the names of this worker's directories unique.
+    name_counter: u64,
+    /// The sessions whose files await verification after a remount, by directory.
+    saved_sessions: HashMap<OsString, SavedSession>,
 }
 
-/// Answers the requests on stdin, until there are no more.
+/// Runs a worker: answers the requests on stdin until it is closed.
 pub fn serve() -> io::Result<()> {
     let mut lines = io::stdin().lines();
-    let Greeting { pulse, namespaces } =
+    let WorkerConfig { heartbeat, namespaces } =
         serde_json::from_str(&lines.next().ok_or(io::ErrorKind::UnexpectedEof)??)?;
-    let pulse = Pulse::create(pulse.as_ref())?;
-    namespaces.map_or(Ok(()), brownout_sys::Namespaces::join)?;
+    let heartbeat = HeartbeatPage::create(heartbeat.as_ref())?;
+    namespaces.map_or(Ok(()), brownout_sys::ProcessNamespaces::join)?;
     std::thread::spawn(|| {
-        // They are made while the first request is awaited.
-        let _ = (Data { start: 0, len: 0 }.bytes(), CASES.len());
+        // Build the test pattern and the cases while the first request is awaited.
+        let _ = (TestData { start: 0, len: 0 }.bytes(), CASES.len());
         exit_when_orphaned();
     });
     rustix::process::umask(rustix::fs::Mode::empty());
-    let mut worker = Worker { me: Credentials::own()?, pulse, made: 0, kept: HashMap::new() };
+    let mut worker = PosixWorker {
+        invoker: Credentials::current()?,
+        heartbeat,
+        name_counter: 0,
+        saved_sessions: HashMap::new(),
+    };
     for line in lines {
-        worker.answer(serde_json::from_str(&line?)?)?;
+        worker.handle(serde_json::from_str(&line?)?)?;
     }
     Ok(())
 }
 
-/// The kernel's own notice of a parent's death is cancelled by a change of identity.
+/// Exits when the parent closes stdin. `PR_SET_PDEATHSIG` would not work, because switching users
+/// clears it.
 fn exit_when_orphaned() {
     let stdin = io::stdin();
     let _ =
@@ -63,32 +71,36 @@ fn exit_when_orphaned() {
     std::process::exit(0);
 }
 
-/// Leaves the filesystem, so that it can be unmounted, and replies.
-fn reply(answer: impl Serialize) -> io::Result<()> {
+/// Leaves the filesystem, so that it can be unmounted, and then sends `response`.
+fn respond(response: impl Serialize) -> io::Result<()> {
     std::env::set_current_dir("/")?;
-    io::stdout().write_all((serde_json::to_string(&answer)? + "\n").as_bytes())
+    io::stdout().write_all((serde_json::to_string(&response)? + "\n").as_bytes())
 }
 
-impl Worker {
-    fn answer(&mut self, request: Request<Ground>) -> io::Result<()> {
-        let in_words = |error: io::Error| error.to_string();
+impl PosixWorker {
+    fn handle(&mut self, request: PosixRequest<TestEnv>) -> io::Result<()> {
+        let to_message = |error: io::Error| error.to_string();
         match request {
-            Request::Open { dir, sandbox } => reply(self.open(dir.as_ref(), sandbox.as_ref())),
-            Request::Remove(dir) => reply(self.remove(dir.as_ref()).map_err(in_words)),
-            Request::RemoveAbandoned(own) => {
+            PosixRequest::CreateSandbox { dir, sandbox } => {
+                respond(self.create_sandbox(dir.as_ref(), sandbox.as_ref()))
+            }
+            PosixRequest::Remove(dir) => respond(self.remove(dir.as_ref()).map_err(to_message)),
+            PosixRequest::RemoveAbandoned(own) => {
                 // The cases report a filesystem that cannot list or remove files.
                 let _ = self.remove_abandoned(own.as_ref());
-                reply(())
+                respond(())
             }
-            Request::Exists(path) => {
-                self.pulse.announce("stat of the sandbox");
-                reply(Path::new(&path).try_exists().map_err(in_words))
+            PosixRequest::Exists(path) => {
+                self.heartbeat.begin_call("stat of the sandbox");
+                respond(Path::new(&path).try_exists().map_err(to_message))
             }
-            Request::MakeDir(dir) => reply(self.make_dir(dir.as_ref(), 0o755).map_err(in_words)),
-            Request::Examine(ground) => reply(self.examine(&ground)),
-            Request::Try(ground, item, leave) => reply(self.attempt(&ground, &item, leave)),
-            Request::Recheck(ground, dir, leave) => reply(self.recheck(&ground, dir, leave)),
-            Request::Shrink(ground, defect) => reply(self.shrink(&ground, *defect)),
+            PosixRequest::MakeDir(dir) => {
+                respond(self.make_dir(dir.as_ref(), 0o755).map_err(to_message))
+            }
+            PosixRequest::CheckHealth(env) => respond(self.check_health(&env)),
+            PosixRequest::Run(env, item, keep) => respond(self.run_item(&env, &item, keep)),
+            PosixRequest::Recheck(env, dir, keep) => respond(self.recheck(&env, dir, keep)),
+            PosixRequest::Shrink(env, defect) => respond(self.shrink(&env, *defect)),
         }
     }
 }

@@ -1,68 +1,73 @@
-//! The process that touches the target. It reads a plan on stdin, and tells its supervisor what it sees.
+//! The engine: the child process that sends all I/O to the target, and reports to the supervisor.
 //!
-//! A `Port` records and guards each request on one link. A `Lane` is a thread's port, and keeps
-//! the `Table` of what each sector should hold in step with its requests. The main thread makes no
-//! request, so it is free to name one that hangs.
+//! `phases` drives a run. Each I/O thread owns an `IoQueue`, which sends requests and verifies the
+//! replies against the `SectorTable` of expected contents. Every request passes through a
+//! `GuardedLink`, which logs it and refuses a write outside the range. The threads share an
+//! `EngineContext` for reporting, and a `SharedState` for the target.
+//!
+//! The main thread sends no requests, so it stays free to run the watchdog that reports a hang.
 
 mod aliases;
+mod charts;
 mod classify;
+mod context;
 mod control;
-mod desk;
 mod diagnosis;
+mod flush_tracker;
 mod free_space;
-mod journal;
-mod lane;
+mod guarded_link;
+mod io_queue;
 mod matrix;
 mod media;
 mod monitor;
 mod opening;
-mod outlet;
 mod phases;
-mod plots;
-mod port;
 mod power_cut;
-mod promises;
-mod recovery;
+mod request_log;
+mod shared;
 mod stripes;
+mod supervisor_pipe;
 mod table;
 mod traffic;
-mod world;
+mod verify_ledger;
 
 use std::io;
 use std::sync::atomic::Ordering;
 
-use self::desk::Desk;
+use self::context::EngineContext;
 use crate::Error;
 use crate::message::{STOP, YES};
-use crate::options::Plan;
+use crate::options::SoakPlan;
 
-/// Why work ends before it is done.
+/// Why a phase of the run stopped before it was done.
 #[derive(Debug)]
-enum Halt {
-    /// A failure has been reported.
+enum EarlyExit {
+    /// A failure was found, and has already been reported.
     Failed,
+    /// The run cannot continue, and the cause has not been reported yet.
     Error(Error),
 }
 
-type Step<T = ()> = Result<T, Halt>;
+/// The result of any engine operation that can stop the run early.
+type EngineResult<T = ()> = Result<T, EarlyExit>;
 
-impl From<Error> for Halt {
+impl From<Error> for EarlyExit {
     fn from(error: Error) -> Self {
         Self::Error(error)
     }
 }
 
-/// Is the engine, until its supervisor ends it.
+/// The engine process's main function. It runs until the supervisor kills it or a request hangs.
 ///
 /// # Errors
-/// If stdin holds no plan, or no thread can be started.
+/// Returns an error if stdin does not start with a plan, or if a thread cannot be spawned.
 pub fn serve() -> io::Result<()> {
-    let plan: Plan =
+    let plan: SoakPlan =
         serde_json::from_str(&io::stdin().lines().next().unwrap_or(Ok(String::new()))?)?;
     let (sender, answers) = std::sync::mpsc::channel();
-    let desk: &'static Desk = Box::leak(Box::new(Desk::new(plan, answers)));
+    let ctx: &'static EngineContext = Box::leak(Box::new(EngineContext::new(plan, answers)));
     let hook = std::panic::take_hook();
-    // The other threads would wait for ever for the locks of one that panicked.
+    // Exit on any panic, or the other threads would wait for ever for the panicked thread's locks.
     std::panic::set_hook(Box::new(move |info| {
         hook(info);
         std::process::exit(1)
@@ -70,24 +75,24 @@ pub fn serve() -> io::Result<()> {
     std::thread::Builder::new().spawn(move || {
         for line in io::stdin().lines().map_while(Result::ok) {
             match line.as_str() {
-                STOP => desk.is_interrupted.store(true, Ordering::Relaxed),
+                STOP => ctx.is_interrupted.store(true, Ordering::Relaxed),
                 answer => drop(sender.send(answer == YES)),
             }
         }
         std::process::exit(1)
     })?;
     std::thread::Builder::new().spawn(move || {
-        let target = crate::target::find(&desk.plan);
-        let ended = match &desk.plan.promised {
-            Some(promised) => recovery::verify(desk, &*target, promised),
-            None => phases::run(desk, &*target),
+        let target = crate::target::from_plan(&ctx.plan);
+        let result = match &ctx.plan.ledger_to_verify {
+            Some(promised) => verify_ledger::verify(ctx, &*target, promised),
+            None => phases::run(ctx, &*target),
         };
-        desk.finish(match ended {
+        ctx.finish(match result {
             Ok(()) => Ok(true),
-            Err(Halt::Failed) => Ok(false),
-            Err(Halt::Error(error)) => Err(error.to_string()),
+            Err(EarlyExit::Failed) => Ok(false),
+            Err(EarlyExit::Error(error)) => Err(error.to_string()),
         });
     })?;
-    monitor::watch(desk);
+    monitor::run_watchdog(ctx);
     Ok(())
 }

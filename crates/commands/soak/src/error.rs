@@ -1,94 +1,102 @@
-//! Why a soak could not run.
+//! The errors that stop a soak run without a verdict on the target.
 
 use std::io;
 use std::path::PathBuf;
 
-use crate::Sectors;
+use crate::SectorRange;
 use crate::target::OpenError;
 
-/// Each message gives the cause and the remedy.
+/// Why `brownout soak` could not run. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
+#[allow(missing_docs, reason = "each variant's message documents it")]
 pub enum Error {
     #[error(transparent)]
-    Core(#[from] brownout_report::Error),
+    Report(#[from] brownout_report::Error),
     #[error("cannot open {name}: {cause}")]
     Open { name: String, cause: OpenError },
     #[error("the target is read-only. Make it writable, or use --verify-only")]
     ReadOnly,
     #[error(
-        "the range is {range}, and the target has {sectors} sectors of {sector_bytes} bytes. -r counts sectors, not bytes"
+        "the range ({range}) does not fit in the target, which has {sectors} sectors of {sector_bytes} bytes. Note that -r counts sectors, not bytes"
     )]
-    Range { range: Sectors, sectors: u64, sector_bytes: u32 },
+    RangeTooLarge { range: SectorRange, sectors: u64, sector_bytes: u32 },
     #[error(
-        "the page cache writes whole pages, and the range starts or ends inside one. Align it to {0} bytes, or use --cache direct"
+        "the range starts or ends inside a page, and buffered I/O would write that whole page. Align it to {0} bytes, or use --cache direct"
     )]
-    RangeInPage(u64),
+    RangeNotPageAligned(u64),
     #[error(
-        "a transfer of at most {most} bytes holds no sector of {sector_bytes}. Raise -M, or the quirk maxxfer"
+        "the maximum transfer size, {max_bytes} bytes, is less than one sector of {sector_bytes} bytes. Raise -M, or maxxfer in the quirks file"
     )]
-    Transfer { most: u32, sector_bytes: u32 },
+    TransferTooSmall { max_bytes: u32, sector_bytes: u32 },
     #[error(
-        "none of the target's dialects ({0}) is left that reaches the range. Check --dialect and the quirks"
+        "none of the target's dialects ({0}) is both allowed and able to address the range. Check --dialect and the quirks file"
     )]
     NoDialect(String),
     #[error(
-        "this run needs {needed_mib} MiB of memory, and {free_mib} are free. Lower -r, -w, -q or -M, or raise -S"
+        "this run needs {needed_mib} MiB of memory, but only {free_mib} MiB is available. Lower -r, -w, -q or -M, or raise -S"
     )]
-    Memory { needed_mib: u64, free_mib: u64 },
-    #[error("{0} requests would be in flight, and the limit is 4096. Lower -w or -q")]
-    TooDeep(usize),
-    #[error("the run was not confirmed, and nothing was written. Answer yes, or add -y")]
+    OutOfMemory { needed_mib: u64, free_mib: u64 },
+    #[error("{0} requests would be in flight, but the limit is 4096. Lower -w or -q")]
+    TooManyInFlight(usize),
+    #[error("the run was not confirmed, so nothing was written. Answer yes, or add -y")]
     Unconfirmed,
-    #[error("interrupted before a verdict. Run it again")]
+    #[error("the run was interrupted before it reached a verdict. Run it again")]
     Interrupted,
-    #[error("the filesystem that holds the target is full. Make room, or use a smaller range")]
-    Full,
     #[error(
-        "the target is a sparse file: its range needs {needed} more, and its filesystem has {free} free. Make room, or use a smaller range"
+        "the filesystem that holds the target is full. Free some space, or use a smaller range"
     )]
-    NoRoom { needed: String, free: String },
-    #[error("the target has neither flush nor FUA, so it promises nothing. Leave --ledger out")]
-    NoPromises,
+    FilesystemFull,
     #[error(
-        "the ledger holds no promise, so there is nothing to verify. Let the soak run longer before the cut"
+        "the target is a sparse file: its range needs {needed} more, but its filesystem has only {free} free. Free some space, or use a smaller range"
     )]
-    NothingPromised,
-    #[error("the ledger is for {0}. Give the target and the range of the run that wrote it")]
-    OtherTarget(String),
-    #[error("the medium was not {0} in time. Change it sooner, or give -H a command that does")]
+    NotEnoughSpace { needed: String, free: String },
+    #[error(
+        "the target supports neither flush nor FUA, so it never promises that a write is durable. Remove --ledger"
+    )]
+    NoFlushOrFua,
+    #[error(
+        "the ledger records no durable write, so there is nothing to verify. Let the soak run longer before you cut the power"
+    )]
+    EmptyLedger,
+    #[error(
+        "the ledger was written for {0}. Use the same target and range as the run that wrote it"
+    )]
+    LedgerMismatch(String),
+    #[error(
+        "the medium was not {0} in time. Change it sooner, or give -H a command that changes it"
+    )]
     MediumUnchanged(&'static str),
-    #[error("the new medium has another size. Insert the same one, or one like it")]
-    OtherMedium,
-    #[error("{option} {ending}. Try that command by hand.\n{output}")]
-    Command { option: &'static str, ending: brownout_sys::Ending, output: String },
+    #[error("the new medium has a different size. Insert the same medium, or one of the same size")]
+    MediumSizeChanged,
+    #[error("the command of {option} {ending}. Run it by hand to see why.\n{output}")]
+    Command { option: &'static str, ending: brownout_sys::ProcessExit, output: String },
     #[error(transparent)]
-    Keeper(#[from] brownout_process::KeeperError),
+    Reaper(#[from] brownout_process::ReaperError),
     #[error("{path:?}, line {line}: {cause}")]
     Syntax { path: PathBuf, line: usize, cause: String },
-    #[error("{path:?} is no {kind}. Name one that brownout wrote. It writes over no other file")]
-    OtherFile { path: PathBuf, kind: &'static str },
-    #[error("{0:?} is the target, or a block device. Keep that file elsewhere")]
-    OnTarget(PathBuf),
+    #[error("{path:?} is not a {kind}, so brownout will not read or overwrite it. Check the path")]
+    WrongFileType { path: PathBuf, kind: &'static str },
     #[error(
-        "cannot write {path:?}: {cause}. Choose a place that you can write to and that has room"
+        "{0:?} is the target or a block device, so it cannot be an output file. Choose another path"
     )]
+    OutputOnTarget(PathBuf),
+    #[error("cannot write {path:?}: {cause}. Choose a writable directory that has free space")]
     Write { path: PathBuf, cause: io::Error },
     #[error(
-        "-k names {0:?}, and no quirk has that id. Check its spelling, and name the file with -Q"
+        "-k names {0:?}, but no quirk has that id. Check the spelling, or give the quirks file with -Q"
     )]
     NoSuchQuirk(String),
     #[error("{0}. Correct --include or --exclude")]
     Glob(String),
     #[error(
-        "the {0} would have left the range, and was not sent. This is a bug in brownout: report it"
+        "the {0} would have written outside the range, so it was not sent. This is a bug in brownout: please report it"
     )]
-    OutOfRange(String),
+    WriteOutsideRange(String),
     #[error(
-        "the process that talks to the target failed: {0}. Check that there is memory to spare, and report it"
+        "the process that sends I/O to the target failed: {0}. If the machine was not out of memory, report this as a bug"
     )]
     Engine(#[from] io::Error),
-    /// One of the others, from the engine's process.
+    /// Any other variant, as the text that the engine process sent to the supervisor.
     #[error("{0}")]
-    Relayed(String),
+    FromEngine(String),
 }

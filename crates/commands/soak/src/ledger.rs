@@ -1,7 +1,8 @@
-//! What flush and FUA have promised, kept away from the target.
+//! The ledger: a file, stored away from the target, of the writes that flush or FUA made durable.
 //!
-//! A line says that some sectors hold a certain write, or a later one. It is written after the
-//! promise was made, so whatever part of a ledger survives a crash is true.
+//! Each line is a *promise*: some sectors hold a certain write, or a later one. A line is written
+//! only after the target has made the promise, so any part of a ledger that survives a crash is
+//! true.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -11,56 +12,59 @@ use std::time::{Duration, Instant};
 use rangemap::RangeMap;
 use serde::{Deserialize, Serialize};
 
-use crate::supervisor::files::{replace, require_ours};
-use crate::{Error, Sectors};
+use crate::supervisor::files::{replace_file, require_file_type};
+use crate::{Error, SectorRange};
 
-const FAMILY: &str = "brownout.ledger/";
+const FORMAT_PREFIX: &str = "brownout.ledger/";
 const FORMAT: &str = "brownout.ledger/1";
 const PROMISED: &str = "promised";
-const SYNC_EVERY: Duration = Duration::from_millis(100);
-/// A file is written anew when it has this many lines more than twice what it needs.
-const SPARE_LINES: usize = 100_000;
-const MOST_MIB: u64 = 8192;
+const SYNC_INTERVAL: Duration = Duration::from_millis(100);
+/// The ledger file is compacted when it has this many lines more than twice the lines it needs.
+const COMPACTION_SLACK_LINES: usize = 100_000;
+const MAX_FILE_MIB: u64 = 8192;
 
-/// The run that a ledger belongs to.
+/// The first line of a ledger, which identifies the run that wrote it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Heading {
-    pub(crate) run: u64,
+pub(crate) struct LedgerHeader {
+    pub(crate) run_id: u64,
     pub(crate) seed: u64,
     pub(crate) sector_bytes: u32,
-    pub(crate) range: Sectors,
+    pub(crate) range: SectorRange,
 }
 
-/// That `sectors` hold the write numbered `serial`, or a later one.
+/// A write that the target has completed: its serial number in the run, and the sectors it covered.
+///
+/// In a ledger, this is a promise that the sectors hold that write or a later one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Promise {
+pub(crate) struct CompletedWrite {
     pub(crate) serial: u64,
-    pub(crate) sectors: Sectors,
+    pub(crate) sectors: SectorRange,
 }
 
-/// The last promise for each sector that has one, in the order of the sectors.
+/// A ledger's header and the latest promise for each sector, sorted by sector.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Promised {
-    pub(crate) heading: Heading,
-    pub(crate) promises: Vec<Promise>,
+pub(crate) struct LedgerContents {
+    pub(crate) header: LedgerHeader,
+    pub(crate) promises: Vec<CompletedWrite>,
 }
 
+/// A ledger in memory: for each sector, the serial number of the latest write that is durable.
 pub(crate) struct Ledger {
-    heading: Heading,
+    header: LedgerHeader,
     serials: RangeMap<u64, u64>,
 }
 
-fn line(Promise { serial, sectors }: Promise) -> String {
+fn format_promise(CompletedWrite { serial, sectors }: CompletedWrite) -> String {
     format!("{PROMISED} {serial} {} {}\n", sectors.first, sectors.count)
 }
 
-fn numbers<const N: usize>(text: &str) -> Option<[u64; N]> {
+fn parse_numbers<const N: usize>(text: &str) -> Option<[u64; N]> {
     let numbers: Result<Vec<u64>, _> = text.split_whitespace().map(str::parse).collect();
     numbers.ok()?.try_into().ok()
 }
 
 impl Ledger {
-    fn enter(&mut self, Promise { serial, sectors }: Promise) {
+    fn insert(&mut self, CompletedWrite { serial, sectors }: CompletedWrite) {
         // A write with FUA can be promised before an earlier one is flushed.
         let later =
             self.serials.overlapping(sectors.numbers()).filter(|&(_, &other)| other > serial);
@@ -69,104 +73,114 @@ impl Ledger {
         self.serials.extend(later);
     }
 
-    fn promises(&self) -> impl Iterator<Item = Promise> {
-        self.serials.iter().map(|(numbers, &serial)| Promise {
+    fn promises(&self) -> impl Iterator<Item = CompletedWrite> {
+        self.serials.iter().map(|(numbers, &serial)| CompletedWrite {
             serial,
-            sectors: Sectors::new(numbers.start, numbers.end - numbers.start),
+            sectors: SectorRange::new(numbers.start, numbers.end - numbers.start),
         })
     }
 
-    pub(crate) fn promised(&self) -> Promised {
-        Promised { heading: self.heading, promises: self.promises().collect() }
+    pub(crate) fn contents(&self) -> LedgerContents {
+        LedgerContents { header: self.header, promises: self.promises().collect() }
     }
 
-    fn text(&self) -> String {
-        let Heading { run, seed, sector_bytes, range } = self.heading;
-        let heading =
-            format!("{FORMAT} {run} {seed} {sector_bytes} {} {}\n", range.first, range.count);
-        [heading].into_iter().chain(self.promises().map(line)).collect()
+    fn to_text(&self) -> String {
+        let LedgerHeader { run_id, seed, sector_bytes, range } = self.header;
+        let first_line =
+            format!("{FORMAT} {run_id} {seed} {sector_bytes} {} {}\n", range.first, range.count);
+        [first_line].into_iter().chain(self.promises().map(format_promise)).collect()
     }
 
-    /// Reads a ledger, or the stdout of a run that wrote its ledger there.
+    /// Reads a ledger from a ledger file, or from the saved stdout of a run with `--ledger -`.
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {
-        let bytes = brownout_report::with_line_feeds(brownout_report::read_bytes(path, MOST_MIB)?);
+        let bytes =
+            brownout_report::convert_bare_crs(brownout_report::read_bytes(path, MAX_FILE_MIB)?);
         let mut ledger: Option<Self> = None;
-        // A crash can leave half of a line, or zeros in place of the last ones.
-        let whole = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
-        let text = String::from_utf8_lossy(whole);
+        // A crash can leave half a line, or zeros in place of the last lines.
+        let intact = bytes.split(|&byte| byte == 0).next().unwrap_or_default();
+        let text = String::from_utf8_lossy(intact);
         for (index, line) in
             text.split_inclusive('\n').enumerate().filter(|(_, line)| line.ends_with('\n'))
         {
-            let wrong = |cause: &str| Error::Syntax {
+            let syntax_error = |cause: &str| Error::Syntax {
                 path: path.to_owned(),
                 line: index + 1,
                 cause: cause.to_owned(),
             };
-            let damaged = || wrong("the ledger is damaged. Restore it from a copy");
+            let damaged = || syntax_error("the ledger is damaged. Restore it from a copy");
             let (word, rest) = line.trim().split_once([' ', '\t']).unwrap_or_default();
             match word.to_ascii_lowercase().as_str() {
                 FORMAT => {
-                    let [run, seed, sector_bytes, first, count] =
-                        numbers(rest).ok_or_else(damaged)?;
+                    let [run_id, seed, sector_bytes, first, count] =
+                        parse_numbers(rest).ok_or_else(damaged)?;
                     let sector_bytes = u32::try_from(sector_bytes).map_err(|_| damaged())?;
                     first.checked_add(count).filter(|_| count > 0).ok_or_else(damaged)?;
-                    let heading =
-                        Heading { run, seed, sector_bytes, range: Sectors::new(first, count) };
-                    ledger = Some(Self { heading, serials: RangeMap::new() });
+                    let header = LedgerHeader {
+                        run_id,
+                        seed,
+                        sector_bytes,
+                        range: SectorRange::new(first, count),
+                    };
+                    ledger = Some(Self { header, serials: RangeMap::new() });
                 }
                 PROMISED => {
                     let (ledger, [serial, first, count]) =
-                        ledger.as_mut().zip(numbers(rest)).ok_or_else(damaged)?;
-                    let range = ledger.heading.range;
+                        ledger.as_mut().zip(parse_numbers(rest)).ok_or_else(damaged)?;
+                    let range = ledger.header.range;
                     if !range.contains(first) || !(1..=range.end() - first).contains(&count) {
                         return Err(damaged());
                     }
-                    ledger.enter(Promise { serial, sectors: Sectors::new(first, count) });
+                    ledger
+                        .insert(CompletedWrite { serial, sectors: SectorRange::new(first, count) });
                 }
-                word if word.starts_with(FAMILY) => {
-                    return Err(wrong("its format is newer. Use a newer brownout"));
+                word if word.starts_with(FORMAT_PREFIX) => {
+                    return Err(syntax_error("this ledger's format is too new. Upgrade brownout"));
                 }
                 _ => {}
             }
         }
-        ledger.ok_or_else(|| Error::OtherFile { path: path.to_owned(), kind: "ledger" })
+        ledger.ok_or_else(|| Error::WrongFileType { path: path.to_owned(), kind: "ledger" })
     }
 }
 
-/// A ledger that a run is adding to.
+/// Appends promises to the ledger file during a run, and compacts the file as it grows.
 pub(crate) struct LedgerWriter {
     pub(crate) ledger: Ledger,
     path: PathBuf,
-    /// None for stdout.
+    /// The open ledger file, or `None` if the ledger goes to stdout.
     file: Option<File>,
     lines: usize,
     unsynced_since: Option<Instant>,
 }
 
 impl LedgerWriter {
-    /// Refuses a file that is something else.
+    /// Refuses `path` if it holds anything other than a ledger, which a run would overwrite.
     pub(crate) fn check_path(path: &Path) -> Result<(), Error> {
-        if path == Path::new("-") { Ok(()) } else { require_ours(path, FAMILY, "ledger") }
+        if path == Path::new("-") {
+            Ok(())
+        } else {
+            require_file_type(path, FORMAT_PREFIX, "ledger")
+        }
     }
 
-    pub(crate) fn create(path: &Path, heading: Heading) -> Result<Self, Error> {
-        let ledger = Ledger { heading, serials: RangeMap::new() };
+    pub(crate) fn create(path: &Path, header: LedgerHeader) -> Result<Self, Error> {
+        let ledger = Ledger { header, serials: RangeMap::new() };
         let mut writer =
             Self { ledger, path: path.to_owned(), file: None, lines: 0, unsynced_since: None };
         if path == Path::new("-") {
-            writer.append(&writer.ledger.text())?;
+            writer.append(&writer.ledger.to_text())?;
         } else {
-            writer.rewrite()?;
+            writer.compact()?;
         }
         Ok(writer)
     }
 
-    fn failed(&self, cause: io::Error) -> Error {
+    fn write_error(&self, cause: io::Error) -> Error {
         Error::Write { path: self.path.clone(), cause }
     }
 
-    fn rewrite(&mut self) -> Result<(), Error> {
-        self.file = Some(replace(&self.path, &self.ledger.text())?);
+    fn compact(&mut self) -> Result<(), Error> {
+        self.file = Some(replace_file(&self.path, &self.ledger.to_text())?);
         (self.lines, self.unsynced_since) = (self.ledger.serials.len(), None);
         Ok(())
     }
@@ -177,26 +191,28 @@ impl LedgerWriter {
             Some(file) => file.write_all(text.as_bytes()),
             None => io::stdout().write_all(text.as_bytes()),
         };
-        written.map_err(|cause| self.failed(cause))
+        written.map_err(|cause| self.write_error(cause))
     }
 
-    pub(crate) fn record(&mut self, promises: &[Promise]) -> Result<(), Error> {
-        self.append(&promises.iter().copied().map(line).collect::<String>())?;
-        promises.iter().for_each(|&promise| self.ledger.enter(promise));
+    pub(crate) fn record(&mut self, promises: &[CompletedWrite]) -> Result<(), Error> {
+        self.append(&promises.iter().copied().map(format_promise).collect::<String>())?;
+        promises.iter().for_each(|&promise| self.ledger.insert(promise));
         self.lines += promises.len();
-        if self.file.is_some() && self.lines > 2 * self.ledger.serials.len() + SPARE_LINES {
-            self.rewrite()?;
+        if self.file.is_some()
+            && self.lines > 2 * self.ledger.serials.len() + COMPACTION_SLACK_LINES
+        {
+            self.compact()?;
         }
         Ok(())
     }
 
-    /// Makes the lines so far durable, if they have waited long enough or `is_urgent`.
-    pub(crate) fn sync(&mut self, is_urgent: bool) -> Result<(), Error> {
+    /// Syncs the ledger file if a line has waited `SYNC_INTERVAL`, or at once if `force` is set.
+    pub(crate) fn sync(&mut self, force: bool) -> Result<(), Error> {
         match (
-            self.unsynced_since.take_if(|since| is_urgent || since.elapsed() >= SYNC_EVERY),
+            self.unsynced_since.take_if(|since| force || since.elapsed() >= SYNC_INTERVAL),
             &self.file,
         ) {
-            (Some(_), Some(file)) => file.sync_data().map_err(|cause| self.failed(cause)),
+            (Some(_), Some(file)) => file.sync_data().map_err(|cause| self.write_error(cause)),
             _ => Ok(()),
         }
     }
@@ -217,7 +233,7 @@ mod tests {
     }
 
     #[test]
-    fn each_sector_keeps_its_latest_promise_and_a_torn_end_is_left_out() {
+    fn loading_keeps_the_latest_promise_per_sector_and_ignores_a_torn_last_line() {
         let text = "brownout soak\nbrownout.ledger/1 1 2 512 10 90\r\npromised 9 12 2\n\npromised 4 10 10\n";
         for end in ["", "promised 99 10 1", "promised 99 1\0\0\0 10 1\n"] {
             assert_eq!(
@@ -237,29 +253,31 @@ mod tests {
     }
 
     #[test]
-    fn a_long_run_keeps_a_short_file() {
+    fn the_file_is_compacted_during_a_long_run() {
         let dir = tempfile::tempdir().unwrap();
-        let (path, range) = (dir.path().join("ledger"), Sectors::new(0, 10));
-        let mut writer =
-            LedgerWriter::create(&path, Heading { run: 1, seed: 2, sector_bytes: 512, range })
-                .unwrap();
-        let promises =
-            (1..=110_000).map(|serial| Promise { serial, sectors: Sectors::new(serial % 10, 1) });
+        let (path, range) = (dir.path().join("ledger"), SectorRange::new(0, 10));
+        let mut writer = LedgerWriter::create(
+            &path,
+            LedgerHeader { run_id: 1, seed: 2, sector_bytes: 512, range },
+        )
+        .unwrap();
+        let promises = (1..=110_000)
+            .map(|serial| CompletedWrite { serial, sectors: SectorRange::new(serial % 10, 1) });
         promises
-            .collect::<Vec<Promise>>()
+            .collect::<Vec<CompletedWrite>>()
             .chunks(1000)
             .for_each(|batch| writer.record(batch).unwrap());
         assert!(std::fs::read_to_string(&path).unwrap().lines().count() < 10_000);
         assert_eq!(
-            Ledger::load(&path).unwrap().promised().promises,
-            writer.ledger.promised().promises
+            Ledger::load(&path).unwrap().contents().promises,
+            writer.ledger.contents().promises
         );
     }
 
     #[test]
     fn no_damaged_ledger_panics() {
         brownout_testkit::fuzz_file("ledger.txt", |path| {
-            Ledger::load(path).map(|ledger| ledger.promised()).is_ok()
+            Ledger::load(path).map(|ledger| ledger.contents()).is_ok()
         });
     }
 }

@@ -1,9 +1,18 @@
-//! `brownout soak`. Internal to brownout: there is no stable API.
+//! `brownout soak`: a destructive stress test of a file, a block device, an NBD export or an iSCSI
+//! unit. Internal to brownout: there is no stable API.
 //!
-//! The `supervisor` talks to the user and keeps the files. The `engine` alone touches the target,
-//! in a process of its own, because a request that never returns can leave a process unable to exit.
+//! A run has two processes:
+//!
+//! - The *supervisor* ([`soak`]) takes the user's [`SoakOptions`], reports results, and writes the
+//!   ledger, the breadcrumbs and the fingerprint. It sends no I/O to the target.
+//! - The *engine* ([`serve`]) sends all the I/O. It is a separate process because a request that is
+//!   stuck in a driver can leave a process unable to exit, and that must not delay the verdict.
+//!
+//! The engine opens a `BlockTarget`, which gives each I/O thread a `TargetLink` for sending an
+//! `IoRequest` and receiving an `IoReply`. Every sector that it writes holds a `SectorPattern` that
+//! says where and when the sector was written, so a wrong read can be diagnosed from its contents.
 
-mod crumbs;
+mod breadcrumbs;
 mod engine;
 mod error;
 mod fingerprint;
@@ -21,13 +30,13 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use engine::serve;
 pub use error::Error;
-pub use options::{Load, Mode, Probes, QuirkSource, Reach, SoakOptions};
-pub use sectors::{Sectors, parse_count};
+pub use options::{LoadOptions, QuirkSource, SoakMode, SoakOptions, TargetOptions, TestOptions};
+pub use sectors::{SectorRange, parse_count};
 pub use supervisor::soak;
-pub use target::{Address, Cache, Dialect, without_secret};
+pub use target::{CacheMode, Dialect, TargetAddress, without_secret};
 
-/// The hidden subcommand that must call [`serve`].
-pub const ENGINE: &str = "__soak";
+/// The name of the hidden subcommand that runs the engine, by calling [`serve`].
+pub const ENGINE_COMMAND: &str = "__soak";
 
 fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)

@@ -1,4 +1,4 @@
-//! What the user asks for, and the part of that which the engine is told.
+//! The user's options for a run, and the plan that the supervisor makes of them for the engine.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -7,178 +7,185 @@ use std::time::Duration;
 use md5::{Digest, Md5};
 use serde::{Deserialize, Serialize};
 
-use crate::ledger::Promised;
-use crate::message::PowerCut;
+use crate::ledger::LedgerContents;
+use crate::message::PowerCutInfo;
 use crate::quirks::Quirk;
-use crate::{Address, Cache, Dialect, Sectors};
+use crate::{CacheMode, Dialect, SectorRange, TargetAddress};
 
-/// How long a target may take to come back after the power has, unless `--reconnect` says.
-pub(crate) const BOOT_TIME: Duration = Duration::from_secs(60);
+/// How long a target may take to come back after `--power-cycle`, unless `--reconnect` is given.
+pub(crate) const DEFAULT_BOOT_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// What a run is for.
+/// Which of its three jobs `brownout soak` was asked to do.
 #[derive(Clone, Debug)]
-pub enum Mode {
-    /// Destroy these sectors.
-    Soak(Sectors),
-    /// Require what this ledger was promised. Any range must be the ledger's.
-    Verify(PathBuf, Option<Sectors>),
-    /// Name the suspect in these breadcrumbs.
-    Resume(PathBuf),
+pub enum SoakMode {
+    /// Overwrite and test this range of sectors.
+    Soak(SectorRange),
+    /// `--verify-only`: check the target against this ledger. A range, if given, must be the
+    /// ledger's.
+    Verify(PathBuf, Option<SectorRange>),
+    /// `--name-suspect`: read this breadcrumb file, and name the command that preceded a crash.
+    NameSuspect(PathBuf),
 }
 
-/// How the target is reached.
+/// Which target to test, and how to connect to it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Reach {
-    /// Where it is.
-    pub address: Address,
-    /// What reports call it.
+pub struct TargetOptions {
+    /// The target's path or URI, parsed.
+    pub address: TargetAddress,
+    /// The target's name in reports, with any CHAP secret removed.
     pub name: String,
-    /// For a file or a device. The default is direct, where that is possible.
-    pub cache: Option<Cache>,
-    /// Those that may be used. Empty for all.
+    /// Whether I/O to a local target uses the page cache. `None` means `O_DIRECT` if it is
+    /// supported.
+    pub cache: Option<CacheMode>,
+    /// The dialects that `--dialect` allows. An empty list allows all.
     pub dialects: Vec<Dialect>,
-    /// Whether a target that somebody else holds may be used.
+    /// Whether to use a target that is mounted or locked by another program.
     pub allows_busy: bool,
-    /// How long to try for a new connection when one is lost.
+    /// How long to try to reconnect after a connection is lost. With `None`, the loss is a failure.
     pub reconnect: Option<Duration>,
-    /// When a request has hung.
-    pub watchdog: Duration,
+    /// How long a request may go without a reply before it is reported as a hang.
+    pub request_timeout: Duration,
 }
 
-/// The traffic.
+/// The amount and duration of the random I/O in the soak phase.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Load {
-    /// What decides every random choice.
+pub struct LoadOptions {
+    /// The seed of every random choice.
     pub seed: u64,
-    /// How long it lasts.
-    pub time: Duration,
-    /// How many random requests end it sooner.
+    /// How long the soak phase lasts.
+    pub duration: Duration,
+    /// Ends the soak phase after this many random requests, if that comes before `time`.
     pub operations: Option<u64>,
-    /// How many workers there are.
+    /// The number of workers (`-w`).
     pub workers: usize,
-    /// Whether the user chose `workers`. If not, a target may accept fewer connections.
+    /// Whether the user gave `-w`. If not, a target that accepts fewer connections is only a
+    /// warning.
     pub is_worker_count_given: bool,
-    /// How many requests each keeps in flight.
+    /// The number of requests that each worker keeps in flight (`-q`).
     pub depth: usize,
-    /// How many sectors share a lock.
-    pub stripe: u64,
-    /// How often the whole range is read.
-    pub audit_every: Option<Duration>,
-    /// The target's largest transfer, if the user says so.
-    pub most_transfer_bytes: Option<u32>,
+    /// The number of consecutive sectors that share one lock (`-S`).
+    pub stripe_sectors: u64,
+    /// The time between periodic reads of the whole range (`-A`). `None` turns them off.
+    pub audit_interval: Option<Duration>,
+    /// The target's maximum transfer size, if the user gave it with `-M`.
+    pub max_transfer_bytes: Option<u32>,
     /// Whether the first failure ends the run.
-    pub stops_at_first: bool,
+    pub stops_on_failure: bool,
 }
 
-/// The tests beside the traffic.
+/// Which edge-case tests run in addition to the random I/O.
+///
+/// The field names are hashed into saved fingerprints, so renaming a field makes those out of date.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Probes {
-    /// `-B`.
+pub struct TestOptions {
+    /// Test transfers across the 4 GiB and 2 TiB boundaries (`-B`).
     pub boundaries: bool,
-    /// `-R`.
+    /// Test ejecting and inserting the medium (`-R`).
     pub removable: bool,
-    /// `-X`.
+    /// Compare the replies to SCSI commands with the results of plain I/O (`-X`).
     pub scsi: bool,
-    /// `-Z`.
+    /// Send commands that the target does not advertise (`-Z`).
     pub risky: bool,
     /// Whether to write past the device's end even if the range is only part of the device.
     pub write_past_end: bool,
-    /// Globs of the matrix tests to run. Empty for all.
+    /// Globs that select the matrix tests to run. An empty list selects all.
     pub include: Vec<String>,
-    /// Globs of those to leave out.
+    /// Globs that select the matrix tests to leave out.
     pub exclude: Vec<String>,
 }
 
-/// Where the quirks are.
+/// Where to read the quirks file from.
 #[derive(Clone, Debug)]
 pub enum QuirkSource {
-    /// Nowhere.
+    /// Read no quirks file (`-K`).
     Ignored,
-    /// In one of the usual places, if anywhere.
-    Usual,
-    /// In this file.
+    /// Look for a file with a default name in the working directory, then beside the program.
+    Search,
+    /// Read this file (`-Q`).
     File(PathBuf),
 }
 
-/// All that `brownout soak` is told.
+/// The options of `brownout soak`.
 #[derive(Clone, Debug)]
 pub struct SoakOptions {
-    /// What to do.
-    pub mode: Mode,
-    /// To what.
-    pub reach: Reach,
-    /// With what traffic.
-    pub load: Load,
-    /// And what tests.
-    pub probes: Probes,
-    /// The file of known behaviours.
+    /// Whether to soak, verify a ledger, or read breadcrumbs.
+    pub mode: SoakMode,
+    /// The target, and how to connect to it.
+    pub target: TargetOptions,
+    /// The amount and duration of the random I/O.
+    pub load: LoadOptions,
+    /// The edge-case tests to run.
+    pub tests: TestOptions,
+    /// Where to find the file that lists known misbehaviour of particular targets.
     pub quirks: QuirkSource,
-    /// Ids of quirks that apply whatever their status.
-    pub forced: Vec<String>,
-    /// Whether the user has already said yes.
+    /// The ids of quirks to apply even if they are not confirmed (`-k`).
+    pub forced_quirks: Vec<String>,
+    /// Whether to skip the confirmation prompt (`-y`).
     pub is_confirmed: bool,
-    /// Whether to show each test and each pin as it comes.
+    /// Whether to show each matrix test and each pin as it happens.
     pub is_verbose: bool,
-    /// Whether the user named memory regions, which only an Amiga has.
-    pub names_memory: bool,
-    /// What ejects and inserts the medium.
-    pub hook: Option<OsString>,
-    /// Where to note each risky command before it is sent.
-    pub crumbs: Option<PathBuf>,
-    /// Where to keep the promises. `-` is stdout.
+    /// Whether devsoak's `-m` was given. It selects Amiga memory regions, so it is reported as
+    /// skipped.
+    pub has_memory_option: bool,
+    /// The shell command that ejects and inserts the medium (`-H`).
+    pub medium_hook: Option<OsString>,
+    /// The file in which each risky command is logged before it is sent (`-P`).
+    pub breadcrumbs: Option<PathBuf>,
+    /// The file that records which writes the target has promised are durable. `-` means stdout.
     pub ledger: Option<PathBuf>,
-    /// What cuts the power, and restores it.
+    /// The shell command that cuts the target's power and restores it.
     pub power_cycle: Option<OsString>,
-    /// A fingerprint to compare with.
+    /// A saved fingerprint to compare this run's with.
     pub fingerprint: Option<PathBuf>,
-    /// Where to save this run's.
+    /// Where to save this run's fingerprint.
     pub save_fingerprint: Option<PathBuf>,
 }
 
-/// What the engine is told.
+/// The settings that the supervisor sends to the engine process when it starts it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Plan {
-    pub(crate) reach: Reach,
-    pub(crate) range: Sectors,
-    pub(crate) load: Load,
-    pub(crate) probes: Probes,
+pub(crate) struct SoakPlan {
+    pub(crate) target: TargetOptions,
+    pub(crate) range: SectorRange,
+    pub(crate) load: LoadOptions,
+    pub(crate) tests: TestOptions,
     pub(crate) quirks: Vec<Quirk>,
-    pub(crate) forced: Vec<String>,
+    pub(crate) forced_quirks: Vec<String>,
     pub(crate) is_verbose: bool,
     pub(crate) keeps_ledger: bool,
     pub(crate) cycles_power: bool,
-    /// With these, the run verifies them and writes nothing.
-    pub(crate) promised: Option<Promised>,
-    /// When the promises are verified after `--power-cycle`, what is known about that cut.
-    pub(crate) power_cut: Option<PowerCut>,
+    /// If set, the engine only verifies this ledger against the target, and writes nothing.
+    pub(crate) ledger_to_verify: Option<LedgerContents>,
+    /// What was observed during `--power-cycle`, if the ledger is being verified after it.
+    pub(crate) power_cut: Option<PowerCutInfo>,
 }
 
-impl Plan {
+impl SoakPlan {
     pub(crate) fn allows(&self, dialect: Dialect) -> bool {
-        self.reach.dialects.is_empty() || self.reach.dialects.contains(&dialect)
+        self.target.dialects.is_empty() || self.target.dialects.contains(&dialect)
     }
 
     /// A hash of every setting that decides which answers a run pins. Two runs with the same
     /// hash pin the same names, unless the target has changed.
-    pub(crate) fn pin_settings(&self) -> String {
-        let Self { reach, range, load, probes, .. } = self;
+    pub(crate) fn settings_hash(&self) -> String {
+        let Self { target, range, load, tests, .. } = self;
         let settings = serde_json::json!([
             env!("CARGO_PKG_VERSION"),
-            reach.cache,
-            reach.dialects,
-            reach.reconnect.is_some(),
+            target.cache,
+            target.dialects,
+            target.reconnect.is_some(),
             range,
             [load.workers, load.depth],
-            load.most_transfer_bytes,
-            probes,
+            load.max_transfer_bytes,
+            tests,
             self.quirks,
-            self.forced,
+            self.forced_quirks,
             self.keeps_ledger,
         ]);
         hex::encode(&Md5::digest(settings.to_string())[..8])
     }
 
-    /// Whether one request is in flight at a time, so that no clock may decide what comes next.
+    /// Whether only one request is in flight at a time. Such a run must repeat exactly from its
+    /// seed, so its scheduling must not depend on the clock.
     pub(crate) fn is_sequential(&self) -> bool {
         self.load.workers * self.load.depth == 1
     }

@@ -1,46 +1,50 @@
-//! What is written. Each sector says whose it is, and the rest of it follows from that.
+//! The test data. Each sector has a header that says where and when it was written, and the rest of
+//! the sector can be computed from that header.
 //!
-//! A sector is little-endian 64-bit words: a [`Header`] of eight, the payload, and last the run's id
-//! XOR the write's serial, which ties the sector's end to its start.
+//! A sector consists of little-endian 64-bit words: eight for the [`SectorHeader`], then the
+//! payload. The last word is the run's id XOR the write's serial number, which shows whether the
+//! start and the end of the sector came from the same write.
 
-use brownout_base::{Random, Seed};
+use brownout_base::{Rng, Seed};
 
-use crate::Sectors;
+use crate::SectorRange;
 
-/// Its last byte is the format's version.
+/// The first bytes of every sector. The last of them is the version of the sector format.
 pub(crate) const MAGIC: [u8; 8] = *b"BROWNSK1";
 pub(crate) const HEADER_BYTES: usize = 64;
 const FIELD_BITS: u32 = 24;
 
-/// The write that a sector was part of.
+/// Identifies the write request that a sector's data came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Origin {
-    /// Its number among the run's requests. Of two writes to one sector, the later has the greater.
+pub(crate) struct WriteOrigin {
+    /// The request's number in the run. Of two writes to one sector, the later has the higher
+    /// number.
     pub(crate) serial: u64,
-    pub(crate) lane: u16,
-    pub(crate) sectors: Sectors,
+    pub(crate) queue: u16,
+    pub(crate) sectors: SectorRange,
 }
 
-/// What a sector says of itself.
+/// The first 64 bytes of a written sector, which say where and when the sector was written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Header {
-    /// Drawn anew for each run, so that a run with the same seed cannot pass on its data.
-    pub(crate) run: u64,
+pub(crate) struct SectorHeader {
+    /// A random id for each run, so that data left by an earlier run with the same seed is
+    /// detected.
+    pub(crate) run_id: u64,
     pub(crate) seed: u64,
     pub(crate) sector: u64,
     /// How many times the sector has been written.
     pub(crate) generation: u64,
-    pub(crate) origin: Origin,
+    pub(crate) origin: WriteOrigin,
 }
 
-/// A bijection that spreads each bit over all.
+/// A one-to-one hash in which each input bit affects all output bits.
 fn mix(word: u64) -> u64 {
     let word = (word ^ word >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
     let word = (word ^ word >> 32).wrapping_mul(0xd6e8_feb8_6659_fd93);
     word ^ word >> 32
 }
 
-/// Changing any one word changes it.
+/// A checksum that is certain to change if any single word changes.
 #[inline(always)]
 fn checksum(words: &[u64]) -> u64 {
     let factors = (1..).map(|index: u64| index.wrapping_mul(0x9e37_79b9_7f4a_7c16) | 1);
@@ -54,40 +58,41 @@ fn word(bytes: &[u8], index: usize) -> u64 {
     u64::from_le_bytes(bytes.as_chunks().0[index])
 }
 
-/// As many words as a header has.
-type Line = [u64; 8];
+/// 64 bytes of a sector as eight words, which is the unit of generating and comparing data.
+type WordBlock = [u64; 8];
 
 #[inline(always)]
-fn load(bytes: &[u8; 64]) -> Line {
+fn load(bytes: &[u8; 64]) -> WordBlock {
     std::array::from_fn(|index| word(bytes, index))
 }
 
 #[inline(always)]
-fn store(line: Line, bytes: &mut [u8; 64]) {
-    for (place, word) in bytes.as_chunks_mut().0.iter_mut().zip(line) {
-        *place = word.to_le_bytes();
+fn store(block: WordBlock, bytes: &mut [u8; 64]) {
+    for (slot, word) in bytes.as_chunks_mut().0.iter_mut().zip(block) {
+        *slot = word.to_le_bytes();
     }
 }
 
 #[inline(always)]
-fn keyed(noise: &Line, key: [u64; 2]) -> Line {
+fn add_key(noise: &WordBlock, key: [u64; 2]) -> WordBlock {
     std::array::from_fn(|index| noise[index].wrapping_add(key[index % 2]))
 }
 
-impl Header {
-    /// None if `sector` does not start with a whole header, of any run.
+impl SectorHeader {
+    /// Parses the header at the start of `sector`. Returns `None` if its magic or checksum is
+    /// wrong.
     #[inline(always)]
-    pub(crate) fn read(sector: &[u8]) -> Option<Self> {
+    pub(crate) fn parse(sector: &[u8]) -> Option<Self> {
         let words = load(sector.first_chunk()?);
-        let [magic, run, seed, sector, generation, serial, place, sum] = words;
-        let [count, index] = [place, place >> FIELD_BITS].map(|field| field % (1 << FIELD_BITS));
-        let sectors = Sectors::new(
+        let [magic, run_id, seed, sector, generation, serial, packed, sum] = words;
+        let [count, index] = [packed, packed >> FIELD_BITS].map(|field| field % (1 << FIELD_BITS));
+        let sectors = SectorRange::new(
             sector.checked_sub(index).filter(|first| first.checked_add(count).is_some())?,
             count,
         );
-        let origin = Origin { serial, lane: (place >> (2 * FIELD_BITS)) as u16, sectors };
+        let origin = WriteOrigin { serial, queue: (packed >> (2 * FIELD_BITS)) as u16, sectors };
         (magic == u64::from_le_bytes(MAGIC) && sum == checksum(&words[..7])).then_some(Self {
-            run,
+            run_id,
             seed,
             sector,
             generation,
@@ -96,18 +101,18 @@ impl Header {
     }
 
     #[inline(always)]
-    fn words(&self) -> Line {
-        let Origin { serial, lane, sectors } = self.origin;
-        let place = (u64::from(lane) << FIELD_BITS | (self.sector - sectors.first)) << FIELD_BITS
+    fn to_words(&self) -> WordBlock {
+        let WriteOrigin { serial, queue, sectors } = self.origin;
+        let packed = (u64::from(queue) << FIELD_BITS | (self.sector - sectors.first)) << FIELD_BITS
             | sectors.count;
         let mut words = [
             u64::from_le_bytes(MAGIC),
-            self.run,
+            self.run_id,
             self.seed,
             self.sector,
             self.generation,
             serial,
-            place,
+            packed,
             0,
         ];
         words[7] = checksum(&words[..7]);
@@ -115,86 +120,93 @@ impl Header {
     }
 }
 
-/// One run's sectors.
-pub(crate) struct Pattern {
-    pub(crate) run: u64,
+/// Generates and verifies the sector contents of one run.
+pub(crate) struct SectorPattern {
+    pub(crate) run_id: u64,
     seed: u64,
-    /// Random words. A payload is these plus a key, a line at a time, which compiles to vector instructions.
-    noise: Vec<Line>,
+    /// Random words. A payload is these words plus a key, which compiles to vector additions.
+    noise: Vec<WordBlock>,
 }
 
-impl Pattern {
-    pub(crate) fn new(run: u64, seed: u64, sector_bytes: u32) -> Self {
+impl SectorPattern {
+    pub(crate) fn new(run_id: u64, seed: u64, sector_bytes: u32) -> Self {
         let bytes =
-            Random::new(Seed(seed), "soak payload").bytes(sector_bytes as usize - HEADER_BYTES);
-        Self { run, seed, noise: bytes.as_chunks().0.iter().map(load).collect() }
+            Rng::new(Seed(seed), "soak payload").bytes(sector_bytes as usize - HEADER_BYTES);
+        Self { run_id, seed, noise: bytes.as_chunks().0.iter().map(load).collect() }
     }
 
-    /// A Feistel network, so no two pairs of a sector and a generation have one key, or one payload.
+    /// The payload key. It is a Feistel network, so each pair of sector and generation has its own.
     fn key(&self, sector: u64, generation: u64) -> [u64; 2] {
         let right = generation ^ mix(sector ^ self.seed);
         [sector ^ mix(right), right ^ mix(sector ^ mix(right))]
     }
 
-    /// Makes `bytes` that generation of that sector.
+    /// Fills `bytes` with the contents of `sector` at `generation`.
     #[inline(always)]
-    pub(crate) fn write(&self, bytes: &mut [u8], sector: u64, generation: u64, origin: Origin) {
-        let header = Header { run: self.run, seed: self.seed, sector, generation, origin };
+    pub(crate) fn fill(&self, bytes: &mut [u8], sector: u64, generation: u64, origin: WriteOrigin) {
+        let header =
+            SectorHeader { run_id: self.run_id, seed: self.seed, sector, generation, origin };
         let key = self.key(sector, generation);
         let Some((head, payload)) = bytes.as_chunks_mut().0.split_first_mut() else { return };
-        store(header.words(), head);
-        for (place, noise) in payload.iter_mut().zip(&self.noise) {
-            store(keyed(noise, key), place);
+        store(header.to_words(), head);
+        for (slot, noise) in payload.iter_mut().zip(&self.noise) {
+            store(add_key(noise, key), slot);
         }
         if let Some(last) = bytes.last_chunk_mut() {
-            *last = (self.run ^ origin.serial).to_le_bytes();
+            *last = (self.run_id ^ origin.serial).to_le_bytes();
         }
     }
 
-    /// The serial that the end of a sector names, if it is this run's.
+    /// The write serial number in a sector's last word. It is noise unless this run wrote the word.
     pub(crate) fn serial_at_end(&self, bytes: &[u8]) -> u64 {
-        word(bytes, bytes.len() / 8 - 1) ^ self.run
+        word(bytes, bytes.len() / 8 - 1) ^ self.run_id
     }
 
-    /// The generation of each 512 bytes of a sector, if each is whole but for a header and a last word.
-    pub(crate) fn generations(&self, bytes: &[u8], sector: u64) -> Option<Vec<u64>> {
-        let (mut ideal, sectors) = (vec![0; bytes.len()], Sectors::new(sector, 1));
+    /// The generation of each 512-byte piece of a sector, or `None` if the payload of any piece is
+    /// damaged. The header and the last word are not checked.
+    pub(crate) fn piece_generations(&self, bytes: &[u8], sector: u64) -> Option<Vec<u64>> {
+        let (mut expected, sectors) = (vec![0; bytes.len()], SectorRange::new(sector, 1));
         let pieces = (0..bytes.len()).step_by(512).map(|start| {
             let (from, to) = (start.max(HEADER_BYTES), (start + 512).min(bytes.len() - 8));
             let noise = self.noise[(from - HEADER_BYTES) / 64];
             let key = [0, 1].map(|half| word(bytes, from / 8 + half).wrapping_sub(noise[half]));
             let generation = key[1] ^ mix(key[0]) ^ mix(sector ^ self.seed);
-            self.write(&mut ideal, sector, generation, Origin { serial: 0, lane: 0, sectors });
-            (ideal[from..to] == bytes[from..to]).then_some(generation)
+            self.fill(
+                &mut expected,
+                sector,
+                generation,
+                WriteOrigin { serial: 0, queue: 0, sectors },
+            );
+            (expected[from..to] == bytes[from..to]).then_some(generation)
         });
         pieces.collect()
     }
 
-    /// The header of `bytes`, if they are a whole sector that this run wrote for that place.
+    /// Returns the header of `bytes` if they are undamaged data that this run wrote to `sector`.
     #[inline(always)]
-    pub(crate) fn intact(&self, bytes: &[u8], sector: u64) -> Option<Header> {
-        let header = Header::read(bytes)
-            .filter(|header| (header.run, header.sector) == (self.run, sector))?;
+    pub(crate) fn verify(&self, bytes: &[u8], sector: u64) -> Option<SectorHeader> {
+        let header = SectorHeader::parse(bytes)
+            .filter(|header| (header.run_id, header.sector) == (self.run_id, sector))?;
         let key = self.key(sector, header.generation);
-        let ([_, lines @ .., last], [noise @ .., last_noise]) =
+        let ([_, blocks @ .., last], [noise @ .., last_noise]) =
             (bytes.as_chunks().0, &self.noise[..])
         else {
             return None;
         };
-        let (mut due, found) = (keyed(last_noise, key), load(last));
-        due[7] = self.run ^ header.origin.serial;
-        let mut wrong: Line = std::array::from_fn(|index| due[index] ^ found[index]);
-        for (line, noise) in lines.iter().zip(noise) {
-            let (due, found) = (keyed(noise, key), load(line));
-            wrong = std::array::from_fn(|index| wrong[index] | (due[index] ^ found[index]));
+        let (mut expected, found) = (add_key(last_noise, key), load(last));
+        expected[7] = self.run_id ^ header.origin.serial;
+        let mut diff: WordBlock = std::array::from_fn(|index| expected[index] ^ found[index]);
+        for (block, noise) in blocks.iter().zip(noise) {
+            let (expected, found) = (add_key(noise, key), load(block));
+            diff = std::array::from_fn(|index| diff[index] | (expected[index] ^ found[index]));
         }
-        (wrong.into_iter().fold(0, |all, one| all | one) == 0).then_some(header)
+        (diff.into_iter().fold(0, |all, one| all | one) == 0).then_some(header)
     }
 }
 
 #[inline]
 pub(crate) fn is_all(bytes: &[u8], value: u8) -> bool {
-    bytes.iter().fold(0, |wrong, &byte| wrong | (byte ^ value)) == 0
+    bytes.iter().fold(0, |diff, &byte| diff | (byte ^ value)) == 0
 }
 
 #[cfg(test)]
@@ -203,41 +215,44 @@ mod tests {
 
     use super::*;
 
-    fn written(pattern: &Pattern, sector: u64, generation: u64) -> Vec<u8> {
-        let (mut bytes, sectors) = (vec![0; 512], Sectors::new(sector / 2 * 2, 9));
-        pattern.write(&mut bytes, sector, generation, Origin { serial: 77, lane: 3, sectors });
+    fn sector_data(pattern: &SectorPattern, sector: u64, generation: u64) -> Vec<u8> {
+        let (mut bytes, sectors) = (vec![0; 512], SectorRange::new(sector / 2 * 2, 9));
+        pattern.fill(&mut bytes, sector, generation, WriteOrigin { serial: 77, queue: 3, sectors });
         bytes
     }
 
     #[test]
-    fn every_bit_of_a_sector_counts() {
-        let pattern = Pattern::new(5, 6, 512);
-        let mut bytes = written(&pattern, 1 << 40 | 1, 1 << 33);
-        let header = pattern.intact(&bytes, 1 << 40 | 1).unwrap();
-        assert_eq!((header.generation, header.origin.sectors), (1 << 33, Sectors::new(1 << 40, 9)));
+    fn flipping_any_bit_of_a_sector_is_detected() {
+        let pattern = SectorPattern::new(5, 6, 512);
+        let mut bytes = sector_data(&pattern, 1 << 40 | 1, 1 << 33);
+        let header = pattern.verify(&bytes, 1 << 40 | 1).unwrap();
+        assert_eq!(
+            (header.generation, header.origin.sectors),
+            (1 << 33, SectorRange::new(1 << 40, 9))
+        );
         for bit in 0..4096 {
             bytes[bit / 8] ^= 1 << (bit % 8);
-            assert_eq!(pattern.intact(&bytes, 1 << 40 | 1), None, "bit {bit}");
+            assert_eq!(pattern.verify(&bytes, 1 << 40 | 1), None, "bit {bit}");
             bytes[bit / 8] ^= 1 << (bit % 8);
         }
-        assert_eq!(Pattern::new(4, 6, 512).intact(&bytes, 1 << 40 | 1), None);
+        assert_eq!(SectorPattern::new(4, 6, 512).verify(&bytes, 1 << 40 | 1), None);
     }
 
     #[test]
-    fn no_word_of_a_payload_is_that_of_another() {
-        let (pattern, mut seen) = (Pattern::new(5, 6, 512), HashSet::new());
+    fn payload_words_are_unique_across_sectors_and_generations() {
+        let (pattern, mut seen) = (SectorPattern::new(5, 6, 512), HashSet::new());
         for sector in (0..20).chain((20..60).map(|power| 1 << power)) {
             for generation in [1, 2, 3, 1 << 16 | 1, 1 << 32 | 1] {
-                let bytes = written(&pattern, sector, generation);
+                let bytes = sector_data(&pattern, sector, generation);
                 assert!((8..63).all(|index| seen.insert(word(&bytes, index))));
             }
         }
     }
 
-    /// A ledger outlives a release, and is checked against sectors that an older one wrote.
+    /// A newer release must be able to verify a ledger against sectors that an older release wrote.
     #[test]
-    fn the_format_stays_the_same() {
-        let bytes = written(&Pattern::new(5, 6, 512), 7, 8);
+    fn the_sector_format_is_stable() {
+        let bytes = sector_data(&SectorPattern::new(5, 6, 512), 7, 8);
         assert_eq!(
             checksum(&(0..64).map(|index| word(&bytes, index)).collect::<Vec<u64>>()),
             178_576_036_367_101_885

@@ -1,4 +1,8 @@
-//! Known behaviours of particular targets, in devsoak's format, and what they add up to for one run.
+//! Quirks: known misbehaviour of particular targets, read from a file in devsoak's format.
+//!
+//! A [`Quirk`] has conditions that identify a target, and actions such as skipping a command.
+//! [`ActiveQuirks`] holds the actions that apply to the target of this run. The serialized names of
+//! these types' fields and variants are hashed into saved fingerprints, so they must not change.
 
 mod parse;
 
@@ -6,12 +10,12 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::target::{Identity, Op, Refusal};
+use crate::target::{IoOp, TargetError, TargetIdentity};
 use crate::{Error, QuirkSource};
 
-const USUAL_NAMES: [&str; 2] = ["brownout.quirks", "devsoak.quirks"];
+const DEFAULT_FILE_NAMES: [&str; 2] = ["brownout.quirks", "devsoak.quirks"];
 
-/// The Amiga's names for the commands that we have too.
+/// devsoak's names for Amiga commands, each with the name of the equivalent command here.
 const AMIGA_COMMANDS: [(&str, &str); 9] = [
     ("cmd_read", "read"),
     ("cmd_write", "write"),
@@ -24,48 +28,55 @@ const AMIGA_COMMANDS: [(&str, &str); 9] = [
     ("abortio", "abort"),
 ];
 
+/// How certain a quirk is. Only a confirmed quirk applies without `-k`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-enum Standing {
+enum QuirkStatus {
     Confirmed,
     Reported,
     Suspected,
 }
 
+/// One condition on a quirk's `match` line, which the target's identity must satisfy.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-enum Condition {
+enum QuirkCondition {
     Name(String),
     Id(String),
-    /// A key, and the least and the greatest value that match.
+    /// The key (`version`, `revision` or `kick`), and the lowest and highest values that match.
     Number(String, u64, u64),
-    /// It never matches.
+    /// A condition that brownout does not understand, which never matches.
     Unknown(String),
 }
 
-/// Names are in lower case.
+/// What a quirk changes in a run. Names of commands, errors and tests are in lower case.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-enum Action {
+enum QuirkAction {
     Skip(String),
     Expect(String, String),
     Warn(String),
     SkipTest(String),
     Align(usize),
-    MostInFlight(usize),
-    MostTransfer(u32),
+    #[serde(rename = "MostInFlight")]
+    MaxInFlight(usize),
+    #[serde(rename = "MostTransfer")]
+    MaxTransfer(u32),
     Tier(u8),
-    /// It is about the Amiga's kinds of memory.
+    /// `nochip` or `chipbuffers`, which concern Amiga memory and have no effect here.
     Memory(String),
 }
 
+/// One entry of a quirks file: which targets it matches, and what to do differently for them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Quirk {
     id: String,
-    conditions: Vec<Condition>,
+    conditions: Vec<QuirkCondition>,
     because: String,
-    actions: Vec<Action>,
-    standing: Standing,
+    actions: Vec<QuirkAction>,
+    #[serde(rename = "standing")]
+    status: QuirkStatus,
 }
 
-/// The quirks of `source`, and their file. Each id in `forced` must be among them.
+/// Loads the quirks from `source`, and returns them with the path of their file. It is an error if
+/// an id in `forced` names none of them.
 pub(crate) fn load(
     source: &QuirkSource,
     forced: &[String],
@@ -73,11 +84,11 @@ pub(crate) fn load(
     let path = match source {
         QuirkSource::Ignored => return Ok((Vec::new(), None)),
         QuirkSource::File(path) => Some(path.clone()),
-        QuirkSource::Usual => {
+        QuirkSource::Search => {
             let program = std::env::current_exe()?;
             let dirs = [Some(Path::new("")), program.parent()].into_iter().flatten();
-            // brownout: allow(error-as-fact) one that cannot be looked at is chosen, so that reading it says why
-            dirs.flat_map(|dir| USUAL_NAMES.map(|name| dir.join(name)))
+            // brownout: allow(error-as-fact) an unreadable path is chosen, so reading it shows why
+            dirs.flat_map(|dir| DEFAULT_FILE_NAMES.map(|name| dir.join(name)))
                 .find(|path| path.try_exists().unwrap_or(true))
         }
     };
@@ -91,12 +102,12 @@ pub(crate) fn load(
     }
 }
 
-impl Condition {
-    fn holds(&self, identity: &Identity, kernel: u64) -> bool {
+impl QuirkCondition {
+    fn matches(&self, identity: &TargetIdentity, kernel: u64) -> bool {
         match self {
             Self::Name(name) => identity.name.eq_ignore_ascii_case(name),
             Self::Id(part) => identity.id.to_lowercase().contains(&part.to_lowercase()),
-            Self::Number(key, least, most) => (*least..=*most).contains(match key.as_str() {
+            Self::Number(key, min, max) => (*min..=*max).contains(match key.as_str() {
                 "version" => &identity.version,
                 "revision" => &identity.revision,
                 _ => &kernel,
@@ -106,125 +117,135 @@ impl Condition {
     }
 }
 
-/// Whether `pattern`, which may end in `*`, names `name`, in our words or the Amiga's.
-fn names(pattern: &str, name: &str) -> bool {
-    let aliases = AMIGA_COMMANDS.iter().filter(|&&(_, ours)| ours == name).map(|&(amiga, _)| amiga);
+/// Whether `pattern`, which may end in `*`, matches `name` or its Amiga equivalent.
+fn name_matches(pattern: &str, name: &str) -> bool {
+    let aliases = AMIGA_COMMANDS
+        .iter()
+        .filter(|&&(_, local_name)| local_name == name)
+        .map(|&(amiga, _)| amiga);
     aliases.chain([name]).any(|name| {
         pattern.strip_suffix('*').map_or(name == pattern, |start| name.starts_with(start))
     })
 }
 
-/// The actions that apply to one target, each with its quirk's id.
+/// The quirk actions that apply to this run's target, each with the id of its quirk.
 #[derive(Debug, Default)]
-pub(crate) struct Effects(Vec<(String, Action)>);
+pub(crate) struct ActiveQuirks(Vec<(String, QuirkAction)>);
 
-impl Effects {
-    /// `known` are the names of the commands and the tests. `say` hears of each quirk that the user should know of.
-    pub(crate) fn of(
+impl ActiveQuirks {
+    /// Selects the quirks that apply to `identity`. `known` lists the valid names of commands and
+    /// tests. `notify` receives a line about each quirk that the user should know of.
+    pub(crate) fn select(
         quirks: &[Quirk],
         forced: &[String],
-        identity: &Identity,
+        identity: &TargetIdentity,
         known: &[&str],
-        mut say: impl FnMut(String),
+        mut notify: impl FnMut(String),
     ) -> Self {
-        let (kernel, mut effects) =
-            (Identity::new("", &brownout_sys::kernel_release(), "").version, Vec::new());
-        for Quirk { id, conditions, because, actions, standing } in quirks {
+        let (kernel, mut active) =
+            (TargetIdentity::new("", &brownout_sys::kernel_release(), "").version, Vec::new());
+        for Quirk { id, conditions, because, actions, status } in quirks {
             let is_forced = forced.iter().any(|forced| forced.eq_ignore_ascii_case(id));
             let unknown =
-                conditions.iter().find(|condition| matches!(condition, Condition::Unknown(_)));
-            if let Some(Condition::Unknown(text)) = unknown {
-                say(format!(
-                    "{id} can never apply: {text} is no condition on name, id, version, revision or kick"
+                conditions.iter().find(|condition| matches!(condition, QuirkCondition::Unknown(_)));
+            if let Some(QuirkCondition::Unknown(text)) = unknown {
+                notify(format!(
+                    "{id} can never apply: {text} is not a condition on name, id, version, revision or kick"
                 ));
-            } else if !conditions.iter().all(|condition| condition.holds(identity, kernel)) {
+            } else if !conditions.iter().all(|condition| condition.matches(identity, kernel)) {
                 is_forced
-                    .then(|| say(format!("{id} is not applied: it does not match this target")));
-            } else if !is_forced && *standing != Standing::Confirmed {
-                let standing =
-                    if *standing == Standing::Reported { "reported" } else { "suspected" };
-                say(format!("{id} matches, and is only {standing}. Apply it with -k {id}"));
+                    .then(|| notify(format!("{id} is not applied: it does not match this target")));
+            } else if !is_forced && *status != QuirkStatus::Confirmed {
+                let status =
+                    if *status == QuirkStatus::Reported { "reported" } else { "suspected" };
+                notify(format!(
+                    "{id} matches this target, but its status is only {status}. Apply it with -k {id}"
+                ));
             } else {
-                let idle = actions.iter().filter_map(|action| match action {
-                    Action::Skip(name)
-                    | Action::Expect(name, _)
-                    | Action::Warn(name)
-                    | Action::SkipTest(name) => Some(name.as_str())
-                        .filter(|pattern| !known.iter().any(|name| names(pattern, name))),
-                    Action::Memory(name) => Some(name),
+                let unused = actions.iter().filter_map(|action| match action {
+                    QuirkAction::Skip(name)
+                    | QuirkAction::Expect(name, _)
+                    | QuirkAction::Warn(name)
+                    | QuirkAction::SkipTest(name) => Some(name.as_str())
+                        .filter(|pattern| !known.iter().any(|name| name_matches(pattern, name))),
+                    QuirkAction::Memory(name) => Some(name),
                     _ => None,
                 });
-                let idle = idle.collect::<Vec<&str>>().join(" ");
-                let idle = if idle.is_empty() {
-                    idle
+                let unused = unused.collect::<Vec<&str>>().join(" ");
+                let unused = if unused.is_empty() {
+                    unused
                 } else {
-                    format!("\nThese mean nothing here: {idle}")
+                    format!("\nThese names have no effect here: {unused}")
                 };
-                say(format!("{id} applies. {because}{idle}"));
-                effects.extend(actions.iter().map(|action| (id.clone(), action.clone())));
+                notify(format!("{id} applies. {because}{unused}"));
+                active.extend(actions.iter().map(|action| (id.clone(), action.clone())));
             }
         }
-        Self(effects)
+        Self(active)
     }
 
-    /// The id of a quirk that has such an action.
-    fn blame(&self, is_it: impl Fn(&Action) -> bool) -> Option<&str> {
-        self.0.iter().find(|(_, action)| is_it(action)).map(|(id, _)| id.as_str())
+    /// The id of the first active quirk with an action that satisfies `predicate`.
+    fn find_quirk(&self, predicate: impl Fn(&QuirkAction) -> bool) -> Option<&str> {
+        self.0.iter().find(|(_, action)| predicate(action)).map(|(id, _)| id.as_str())
     }
 
-    /// The quirk that skips the command or dialect `name`.
+    /// The id of the quirk, if any, that skips the command or dialect `name`.
     pub(crate) fn skips(&self, name: &str) -> Option<&str> {
-        self.blame(|action| matches!(action, Action::Skip(pattern) if names(pattern, name)))
+        self.find_quirk(
+            |action| matches!(action, QuirkAction::Skip(pattern) if name_matches(pattern, name)),
+        )
     }
 
     pub(crate) fn skips_test(&self, name: &str, tier: u8) -> Option<&str> {
-        self.blame(|action| match action {
-            Action::SkipTest(pattern) => names(pattern, name),
-            Action::Tier(most) => tier > *most,
+        self.find_quirk(|action| match action {
+            QuirkAction::SkipTest(pattern) => name_matches(pattern, name),
+            QuirkAction::Tier(max) => tier > *max,
             _ => false,
         })
     }
 
-    /// The quirk that makes a failure of the test `name` a warning.
+    /// The id of the quirk, if any, that turns a failure of the test `name` into a warning.
     pub(crate) fn warns(&self, name: &str) -> Option<&str> {
-        self.blame(|action| matches!(action, Action::Warn(pattern) if names(pattern, name)))
+        self.find_quirk(
+            |action| matches!(action, QuirkAction::Warn(pattern) if name_matches(pattern, name)),
+        )
     }
 
-    /// The quirk that makes `refusal` a right answer to `op`.
-    pub(crate) fn expects(&self, op: Op, refusal: Refusal) -> Option<&str> {
-        let is_meant = |error: &str| match error {
-            "ioerr_nocmd" | "-3" => {
-                refusal.is_unsupported() || refusal.is(rustix::io::Errno::INVAL)
-            }
-            "ioerr_badlength" | "-4" | "ioerr_badaddress" | "-5" => refusal.is_invalid(),
-            "enotsup" => refusal.is(rustix::io::Errno::OPNOTSUPP),
+    /// The id of the quirk, if any, that accepts `error` as the reply to `op`.
+    pub(crate) fn expects(&self, op: IoOp, error: TargetError) -> Option<&str> {
+        let matches_error = |expected: &str| match expected {
+            "ioerr_nocmd" | "-3" => error.is_unsupported() || error.is(rustix::io::Errno::INVAL),
+            "ioerr_badlength" | "-4" | "ioerr_badaddress" | "-5" => error.is_invalid(),
+            "enotsup" => error.is(rustix::io::Errno::OPNOTSUPP),
             _ => {
-                error.parse().map(Refusal::Errno) == Ok(refusal)
-                    || names(error, &refusal.to_string().to_lowercase())
+                expected.parse().map(TargetError::Errno) == Ok(error)
+                    || name_matches(expected, &error.to_string().to_lowercase())
             }
         };
-        self.blame(|action| matches!(action, Action::Expect(command, error) if names(command, op.name()) && is_meant(error)))
+        self.find_quirk(|action| matches!(action, QuirkAction::Expect(command, expected) if name_matches(command, op.name()) && matches_error(expected)))
     }
 
-    fn numbers<T>(&self, pick: impl Fn(&Action) -> Option<T>) -> impl Iterator<Item = T> {
+    fn values<T>(&self, pick: impl Fn(&QuirkAction) -> Option<T>) -> impl Iterator<Item = T> {
         self.0.iter().filter_map(move |(_, action)| pick(action))
     }
 
     pub(crate) fn alignment(&self) -> Option<usize> {
-        self.numbers(|action| if let Action::Align(bytes) = action { Some(*bytes) } else { None })
-            .max()
+        self.values(
+            |action| if let QuirkAction::Align(bytes) = action { Some(*bytes) } else { None },
+        )
+        .max()
     }
 
-    pub(crate) fn most_in_flight(&self) -> Option<usize> {
-        self.numbers(
-            |action| if let Action::MostInFlight(most) = action { Some(*most) } else { None },
+    pub(crate) fn max_in_flight(&self) -> Option<usize> {
+        self.values(
+            |action| if let QuirkAction::MaxInFlight(max) = action { Some(*max) } else { None },
         )
         .min()
     }
 
-    pub(crate) fn most_transfer_bytes(&self) -> Option<u32> {
-        self.numbers(
-            |action| if let Action::MostTransfer(most) = action { Some(*most) } else { None },
+    pub(crate) fn max_transfer_bytes(&self) -> Option<u32> {
+        self.values(
+            |action| if let QuirkAction::MaxTransfer(max) = action { Some(*max) } else { None },
         )
         .min()
     }
@@ -234,12 +255,17 @@ impl Effects {
 mod tests {
     use super::*;
 
-    fn effects(text: &str, forced: &[&str]) -> (Effects, String) {
-        let (forced, mut said) =
+    fn select_quirks(text: &str, forced: &[&str]) -> (ActiveQuirks, String) {
+        let (forced, mut notes) =
             (forced.iter().map(|&id| id.to_owned()).collect::<Vec<String>>(), String::new());
-        let identity = Identity::new("Loop", "6.12.3", "Acme Disk");
+        let identity = TargetIdentity::new("Loop", "6.12.3", "Acme Disk");
         let quirks = parse::parse(text).unwrap();
-        (Effects::of(&quirks, &forced, &identity, &["flush", "zero"], |line| said += &line), said)
+        (
+            ActiveQuirks::select(&quirks, &forced, &identity, &["flush", "zero"], |line| {
+                notes += &line
+            }),
+            notes,
+        )
     }
 
     #[test]
@@ -254,12 +280,12 @@ mod tests {
             ("name=loop", "", "", false),
             ("name=loop", "", "Q", true),
         ] {
-            let (effects, _) = effects(
+            let (active, _) = select_quirks(
                 &format!("quirk q\nmatch {conditions}\naction skip CMD_UP*\n{status}"),
                 &[forced],
             );
-            assert_eq!(effects.skips("flush").is_some(), applies, "{conditions}");
-            assert_eq!(effects.skips("zero"), None);
+            assert_eq!(active.skips("flush").is_some(), applies, "{conditions}");
+            assert_eq!(active.skips("zero"), None);
         }
     }
 
@@ -268,24 +294,21 @@ mod tests {
         let text = "quirk a\naction align 4\naction maxxfer 0x8000\naction tier 2\naction maxinflight 1\n\
             quirk b\naction align 2\naction maxxfer 4096\naction tier 1\naction maxinflight 3\n\
             action expect TD_FORMAT IOERR_NOCMD\naction nochip\naction skip TD_SEEK64";
-        let (effects, said) = effects(text, &["a", "b"]);
-        assert_eq!(effects.alignment(), Some(4));
+        let (active, notes) = select_quirks(text, &["a", "b"]);
+        assert_eq!(active.alignment(), Some(4));
+        assert_eq!((active.max_transfer_bytes(), active.max_in_flight()), (Some(4096), Some(1)));
+        assert_eq!([1, 2].map(|tier| active.skips_test("any", tier)), [None, Some("b")]);
         assert_eq!(
-            (effects.most_transfer_bytes(), effects.most_in_flight()),
-            (Some(4096), Some(1))
-        );
-        assert_eq!([1, 2].map(|tier| effects.skips_test("any", tier)), [None, Some("b")]);
-        assert_eq!(
-            [95, 5].map(|errno| effects.expects(Op::Zero, Refusal::Errno(errno))),
+            [95, 5].map(|errno| active.expects(IoOp::Zero, TargetError::Errno(errno))),
             [Some("b"), None]
         );
-        assert!(said.ends_with("mean nothing here: nochip td_seek64"), "{said}");
+        assert!(notes.ends_with("have no effect here: nochip td_seek64"), "{notes}");
     }
 
     #[test]
     fn no_damaged_file_of_quirks_panics() {
         brownout_testkit::fuzz(&brownout_testkit::sample("brownout.quirks"), |text| {
-            parse::parse(text).map(|_| effects(text, &[])).is_ok()
+            parse::parse(text).map(|_| select_quirks(text, &[])).is_ok()
         });
     }
 }

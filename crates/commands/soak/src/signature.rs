@@ -1,9 +1,9 @@
-//! Recognises what is stored on a target, to show before it is destroyed.
+//! Recognises filesystem and partition signatures, so that the user sees what a run would destroy.
 
 use crate::pattern::MAGIC;
 
-/// How much of a volume's start holds every signature.
-pub(crate) const START_BYTES: u64 = 128 << 10;
+/// Every known signature lies within this many bytes of the start of a volume.
+pub(crate) const SCAN_BYTES: u64 = 128 << 10;
 
 const SIGNATURES: [(&str, usize, &[u8]); 23] = [
     ("ext2, ext3 or ext4", 0x438, b"\x53\xef"),
@@ -28,18 +28,18 @@ const SIGNATURES: [(&str, usize, &[u8]); 23] = [
     ("a GPT partition table", 0x200, b"EFI PART"),
     ("a GPT partition table", 0x1000, b"EFI PART"),
     ("a boot sector or an MBR partition table", 0x1fe, b"\x55\xaa"),
-    ("an earlier soak's data", 0, &MAGIC),
+    ("data from an earlier soak run", 0, &MAGIC),
 ];
 
-/// What a volume that begins with `start` holds.
+/// Names the signatures in `start`, which is the first bytes of a volume.
 pub(crate) fn recognise(start: &[u8]) -> Vec<&'static str> {
-    // Our own payloads hold any two bytes now and then.
-    let is_ours =
+    // Random test data can match a two-byte signature by chance, so soak's own sectors are ignored.
+    let is_test_data =
         |at: usize| start.get(at / 512 * 512..).is_some_and(|sector| sector.starts_with(&MAGIC));
-    let is_there =
+    let matches_at =
         |at: usize, magic: &[u8]| start.get(at..).is_some_and(|rest| rest.starts_with(magic));
     let found = SIGNATURES
         .iter()
-        .filter(|&&(_, at, magic)| is_there(at, magic) && (magic == MAGIC || !is_ours(at)));
+        .filter(|&&(_, at, magic)| matches_at(at, magic) && (magic == MAGIC || !is_test_data(at)));
     found.map(|&(name, ..)| name).collect()
 }

@@ -1,213 +1,233 @@
-//! Starts the engine, reports what it says, and does for it all that is not the target's business.
+//! The supervisor: starts the engine process, reports its messages, writes the run's files, and
+//! runs the user's commands.
 
 pub(crate) mod files;
 mod user;
 
 use brownout_base::{Check, Status};
-use brownout_process::Delegate;
+use brownout_process::Subprocess;
 use brownout_report::Run;
 use brownout_sys::interrupt;
 
-use self::user::Commands;
-use crate::crumbs::{self, Crumbs};
+use self::user::UserCommands;
+use crate::breadcrumbs::{self, BreadcrumbLog};
 use crate::fingerprint::Fingerprint;
-use crate::ledger::{Ledger, LedgerWriter, Promised};
-use crate::message::{Change, Message, NO, PowerCut, Question, STOP, YES};
-use crate::options::Plan;
-use crate::{Error, Mode, Sectors, SoakOptions, quirks};
+use crate::ledger::{Ledger, LedgerContents, LedgerWriter};
+use crate::message::{EngineMessage, EngineQuestion, MediumChange, NO, PowerCutInfo, STOP, YES};
+use crate::options::SoakPlan;
+use crate::{Error, SectorRange, SoakMode, SoakOptions, quirks};
 
-/// How many of the last operations a finding shows. The evidence has them all.
+/// How many recent requests a finding shows. The evidence directory gets the full list.
 const SHOWN_OPERATIONS: usize = 8;
 
-/// How one engine's work ended.
-enum End {
+/// How the work of one engine process ended.
+enum EngineExit {
     Complete,
-    Early,
-    PowerCut(PowerCut),
+    /// A failure stopped the run before it had done all that was asked.
+    StoppedEarly,
+    /// `--power-cycle` has run, so a second engine must now verify the ledger.
+    PowerCut(PowerCutInfo),
 }
 
-struct Supervisor<'a> {
+/// The main process's side of a soak run: the report, and the files that the run writes.
+struct SoakSupervisor<'a> {
     options: &'a SoakOptions,
     run: &'a Run,
-    range: Sectors,
-    crumbs: Option<Crumbs>,
+    range: SectorRange,
+    breadcrumbs: Option<BreadcrumbLog>,
     ledger: Option<LedgerWriter>,
-    earlier: Option<Fingerprint>,
-    commands: Commands,
+    saved_fingerprint: Option<Fingerprint>,
+    commands: UserCommands,
 }
 
-/// Does what `options` ask.
+/// Runs `brownout soak`, and reports its results to `run`.
 ///
 /// # Errors
-/// Why the run came to no verdict.
+/// Returns an error if the run could not reach a verdict.
 pub fn soak(options: &SoakOptions, run: &Run) -> Result<(), Error> {
-    let (range, promised) = match &options.mode {
-        Mode::Resume(path) => return crumbs::resume(path, run),
-        Mode::Soak(range) => (*range, None),
-        Mode::Verify(path, range) => {
-            let promised = Ledger::load(path)?.promised();
-            if range.is_some_and(|range| range != promised.heading.range) {
-                return Err(Error::OtherTarget(promised.heading.range.to_string()));
+    let (range, contents) = match &options.mode {
+        SoakMode::NameSuspect(path) => return breadcrumbs::report_suspect(path, run),
+        SoakMode::Soak(range) => (*range, None),
+        SoakMode::Verify(path, range) => {
+            let contents = Ledger::load(path)?.contents();
+            if range.is_some_and(|range| range != contents.header.range) {
+                return Err(Error::LedgerMismatch(contents.header.range.to_string()));
             }
-            (promised.heading.range, Some(promised))
+            (contents.header.range, Some(contents))
         }
     };
-    let ledger = options.ledger.as_deref().filter(|_| promised.is_none());
+    let ledger = options.ledger.as_deref().filter(|_| contents.is_none());
     ledger.map_or(Ok(()), LedgerWriter::check_path)?;
     if let Some(path) = &options.save_fingerprint {
-        files::require_ours(path, "#", "fingerprint")?;
+        files::require_file_type(path, "#", "fingerprint")?;
     }
-    let (quirks, path) = quirks::load(&options.quirks, &options.forced)?;
+    let (quirks, path) = quirks::load(&options.quirks, &options.forced_quirks)?;
     if let Some(path) = path {
         run.note("quirks", format!("{} in {}", quirks.len(), path.display()));
     }
-    if options.names_memory {
+    if options.has_memory_option {
         run.check(Check::new(
             "option/memory",
             Status::Skipped,
-            "-m names memory by its address, which only an Amiga can",
+            "-m is ignored: it selects physical memory regions, which is possible only on an Amiga",
         ));
     }
-    let mut supervisor = Supervisor {
+    let mut supervisor = SoakSupervisor {
         options,
         run,
         range,
-        crumbs: options.crumbs.as_deref().map(Crumbs::open).transpose()?,
+        breadcrumbs: options.breadcrumbs.as_deref().map(BreadcrumbLog::open).transpose()?,
         ledger: None,
-        earlier: options.fingerprint.as_deref().map(Fingerprint::load).transpose()?,
-        commands: Commands::default(),
+        saved_fingerprint: options.fingerprint.as_deref().map(Fingerprint::load).transpose()?,
+        commands: UserCommands::default(),
     };
-    let mut plan = Plan {
-        reach: options.reach.clone(),
+    let mut plan = SoakPlan {
+        target: options.target.clone(),
         range,
         load: options.load.clone(),
-        probes: options.probes.clone(),
+        tests: options.tests.clone(),
         quirks,
-        forced: options.forced.clone(),
+        forced_quirks: options.forced_quirks.clone(),
         is_verbose: options.is_verbose,
         keeps_ledger: ledger.is_some(),
         cycles_power: options.power_cycle.is_some(),
-        promised,
+        ledger_to_verify: contents,
         power_cut: None,
     };
-    let mut end = supervisor.attend(&plan)?;
-    if let End::PowerCut(cut) = end {
+    let mut end = supervisor.run_engine(&plan)?;
+    if let EngineExit::PowerCut(cut) = end {
         plan.power_cut = Some(cut);
-        plan.reach.reconnect = plan.reach.reconnect.or(Some(crate::options::BOOT_TIME));
-        plan.promised = Some(supervisor.promised()?);
-        end = supervisor.attend(&plan)?;
+        plan.target.reconnect =
+            plan.target.reconnect.or(Some(crate::options::DEFAULT_BOOT_TIMEOUT));
+        plan.ledger_to_verify = Some(supervisor.ledger_contents()?);
+        end = supervisor.run_engine(&plan)?;
     }
-    if matches!(end, End::Early) {
-        run.leave_out("");
+    if matches!(end, EngineExit::StoppedEarly) {
+        run.mark_prefix_not_run("");
         if !run.has_failed() {
-            let message =
-                "an expected failure ended the run early. Have a quirk skip what causes it";
+            let message = "an expected failure ended the run early. Add a quirk that skips the command or test that causes it";
             run.check(Check::new("soak/incomplete", Status::CouldNotRun, message));
         }
     }
     supervisor
-        .crumbs
+        .breadcrumbs
         .as_mut()
-        .filter(|_| matches!(end, End::Complete))
-        .map_or(Ok(()), Crumbs::finish)
+        .filter(|_| matches!(end, EngineExit::Complete))
+        .map_or(Ok(()), BreadcrumbLog::finish)
 }
 
-impl Supervisor<'_> {
-    fn promised(&self) -> Result<Promised, Error> {
-        self.ledger.as_ref().map(|writer| writer.ledger.promised()).ok_or(Error::NothingPromised)
+impl SoakSupervisor<'_> {
+    fn ledger_contents(&self) -> Result<LedgerContents, Error> {
+        self.ledger.as_ref().map(|writer| writer.ledger.contents()).ok_or(Error::EmptyLedger)
     }
 
-    fn sync_ledger(&mut self, is_urgent: bool) -> Result<(), Error> {
-        self.ledger.as_mut().map_or(Ok(()), |ledger| ledger.sync(is_urgent))
+    fn sync_ledger(&mut self, force: bool) -> Result<(), Error> {
+        self.ledger.as_mut().map_or(Ok(()), |ledger| ledger.sync(force))
     }
 
-    fn attend(&mut self, plan: &Plan) -> Result<End, Error> {
-        let mut engine = Delegate::start(crate::ENGINE, plan)?;
-        let end = self.listen(&mut engine);
-        if engine.end().is_none() {
+    fn run_engine(&mut self, plan: &SoakPlan) -> Result<EngineExit, Error> {
+        let mut engine = Subprocess::spawn(crate::ENGINE_COMMAND, plan)?;
+        let end = self.handle_messages(&mut engine);
+        if engine.kill().is_none() {
             self.run.note(
                 "stuck",
-                format!("process {} cannot end until the driver lets its request go", engine.id()),
+                format!(
+                    "process {} cannot exit until the driver completes its request",
+                    engine.id()
+                ),
             );
         }
         self.sync_ledger(true).and(end)
     }
 
-    fn listen(&mut self, engine: &mut Delegate<Message>) -> Result<End, Error> {
+    fn handle_messages(
+        &mut self,
+        engine: &mut Subprocess<EngineMessage>,
+    ) -> Result<EngineExit, Error> {
         let (run, mut is_soaking, mut is_stopping) = (self.run, false, false);
         loop {
-            if interrupt::requested() && (!is_soaking || interrupt::is_repeated()) {
+            if interrupt::is_requested() && (!is_soaking || interrupt::is_repeated()) {
                 return Err(Error::Interrupted);
             }
-            if interrupt::requested() && !std::mem::replace(&mut is_stopping, true) {
-                run.status("stopping, with a final audit. Interrupt again to do without");
-                engine.say(STOP);
+            if interrupt::is_requested() && !std::mem::replace(&mut is_stopping, true) {
+                run.print_status("stopping after a final audit. Interrupt again to skip the audit");
+                engine.send(STOP);
             }
             self.sync_ledger(false)?;
-            let Some(message) = engine.hear()? else { continue };
+            let Some(message) = engine.receive()? else { continue };
             match message {
-                Message::Check(check) => {
+                EngineMessage::Check(check) => {
                     if check.status == Status::Skipped {
-                        run.leave_out_id(&check.id);
+                        run.mark_id_not_run(&check.id);
                     }
                     run.check(check);
                 }
-                Message::Note(label, text) => run.note(&label, text),
-                Message::Count(name, value) => run.count(&name, value),
-                Message::Figure(figure) => run.figure(figure),
-                Message::Status(line) => run.status(&line),
-                Message::Soaking => is_soaking = true,
-                Message::Identity(identity) => {
-                    self.crumbs.as_mut().map_or(Ok(()), |crumbs| crumbs.begin(&identity))?
+                EngineMessage::Note(label, text) => run.note(&label, text),
+                EngineMessage::Count(name, value) => run.count(&name, value),
+                EngineMessage::Figure(figure) => run.figure(figure),
+                EngineMessage::Status(line) => run.print_status(&line),
+                EngineMessage::SoakStarted => is_soaking = true,
+                EngineMessage::Identity(identity) => {
+                    self.breadcrumbs.as_mut().map_or(Ok(()), |log| log.begin(&identity))?
                 }
-                Message::Survived(test) => {
-                    self.crumbs.as_mut().map_or(Ok(()), |crumbs| crumbs.survived(&test))?
+                EngineMessage::Survived(test) => {
+                    self.breadcrumbs.as_mut().map_or(Ok(()), |log| log.log_survived(&test))?
                 }
-                Message::Ledger(heading) => {
+                EngineMessage::StartLedger(header) => {
                     let path = self.options.ledger.as_deref();
                     self.ledger =
-                        path.map(|path| LedgerWriter::create(path, heading)).transpose()?;
+                        path.map(|path| LedgerWriter::create(path, header)).transpose()?;
                 }
-                Message::Promised(promises) => {
+                EngineMessage::Promised(promises) => {
                     self.ledger.as_mut().map_or(Ok(()), |ledger| ledger.record(&promises))?
                 }
-                Message::Fingerprint(fingerprint) => self.file_fingerprint(&fingerprint)?,
-                Message::Question(question) => {
+                EngineMessage::Fingerprint(fingerprint) => self.handle_fingerprint(&fingerprint)?,
+                EngineMessage::Question(question) => {
                     let answer = self.answer(question)?;
-                    engine.say(if answer { YES } else { NO });
+                    engine.send(if answer { YES } else { NO });
                 }
-                Message::PowerCut(cut) => return Ok(End::PowerCut(cut)),
-                Message::Finished(Ok(is_complete)) => {
-                    return Ok(if is_complete { End::Complete } else { End::Early });
+                EngineMessage::PowerCut(cut) => return Ok(EngineExit::PowerCut(cut)),
+                EngineMessage::Finished(Ok(is_complete)) => {
+                    return Ok(if is_complete {
+                        EngineExit::Complete
+                    } else {
+                        EngineExit::StoppedEarly
+                    });
                 }
-                Message::Finished(Err(cause)) => return Err(Error::Relayed(cause)),
+                EngineMessage::Finished(Err(cause)) => return Err(Error::FromEngine(cause)),
             }
         }
     }
 
-    fn answer(&mut self, question: Question) -> Result<bool, Error> {
+    fn answer(&mut self, question: EngineQuestion) -> Result<bool, Error> {
         let (options, run) = (self.options, self.run);
         match question {
-            Question::Finding(check, operations) => return Ok(self.report(*check, &operations)),
-            Question::Confirm(warning) if options.is_confirmed => run.note("destroying", warning),
-            Question::Confirm(warning) => user::confirm(run, &format!("This destroys {warning}"))?,
-            Question::Risk { tier, test, command } => {
-                self.crumbs.as_mut().map_or(Ok(()), |crumbs| crumbs.risk(&test, &command))?;
-                run.announce(
+            EngineQuestion::Finding(check, operations) => {
+                return Ok(self.report_finding(*check, &operations));
+            }
+            EngineQuestion::Confirm(warning) if options.is_confirmed => {
+                run.note("destroying", warning)
+            }
+            EngineQuestion::Confirm(warning) => {
+                user::confirm(run, &format!("This destroys {warning}"))?
+            }
+            EngineQuestion::RiskyCommand { tier, test, command } => {
+                self.breadcrumbs.as_mut().map_or(Ok(()), |log| log.log_risk(&test, &command))?;
+                run.log_to_sink(
                     &format!("tier {tier}, {test}: about to send the {command}"),
                     options.is_verbose,
                 );
             }
-            Question::Heard => {}
-            Question::Medium(change) => {
-                let verb = if change == Change::Eject { "eject" } else { "insert" };
-                let Some(hook) = &options.hook else {
-                    run.status(&format!("{verb} the medium now"));
+            EngineQuestion::Barrier => {}
+            EngineQuestion::ChangeMedium(change) => {
+                let verb = if change == MediumChange::Eject { "eject" } else { "insert" };
+                let Some(hook) = &options.medium_hook else {
+                    run.print_status(&format!("{verb} the medium now"));
                     return Ok(false);
                 };
                 self.commands.run("-H", hook, Some(verb))?;
             }
-            Question::CutPower => {
+            EngineQuestion::CutPower => {
                 let command = options.power_cycle.as_deref().unwrap_or_default();
                 self.commands.run("--power-cycle", command, None)?;
             }
@@ -215,19 +235,21 @@ impl Supervisor<'_> {
         Ok(true)
     }
 
-    /// Says whether `check` is a failure that nobody expected.
-    fn report(&self, mut check: Check, operations: &[String]) -> bool {
+    /// Reports a finding, with the `operations` that led to it. Returns whether it is a failure
+    /// that no expectation excuses.
+    fn report_finding(&self, mut check: Check, operations: &[String]) -> bool {
         let is_failure = check.status == Status::Fail && !self.run.excuses(&check);
         if is_failure && !operations.is_empty() {
             check.detail.excerpt.extend((!check.detail.excerpt.is_empty()).then(String::new));
             check.detail.excerpt.extend(operations.iter().take(SHOWN_OPERATIONS + 1).cloned());
-            let kept = self.run.evidence_dir().map_err(Error::from).and_then(|dir| {
+            let saved = self.run.evidence_dir().map_err(Error::from).and_then(|dir| {
                 let path = dir.join(check.id.replace('/', "-") + ".txt");
-                files::replace(&path, &(operations.join("\n") + "\n")).map(|_| path)
+                files::replace_file(&path, &(operations.join("\n") + "\n")).map(|_| path)
             });
-            let place =
-                kept.map_or_else(|error| error.to_string(), |path| path.display().to_string());
-            check = check.note("operations", format!("the last {}: {place}", operations.len() - 1));
+            let location =
+                saved.map_or_else(|error| error.to_string(), |path| path.display().to_string());
+            check =
+                check.note("operations", format!("the last {}: {location}", operations.len() - 1));
             check = check.note("run again", user::sequential_command(self.options, self.range));
         }
         if is_failure && let Err(error) = self.run.evidence_dir() {
@@ -237,15 +259,18 @@ impl Supervisor<'_> {
         is_failure
     }
 
-    fn file_fingerprint(&self, fingerprint: &Fingerprint) -> Result<(), Error> {
+    fn handle_fingerprint(&self, fingerprint: &Fingerprint) -> Result<(), Error> {
         self.run.note("pinned", fingerprint.summary());
-        if let Some(earlier) = &self.earlier {
-            earlier.compare(fingerprint, self.run);
+        if let Some(saved) = &self.saved_fingerprint {
+            saved.compare(fingerprint, self.run);
         }
         if self.run.has_evidence() {
-            files::replace(&self.run.evidence_dir()?.join("fingerprint.txt"), &fingerprint.text())?;
+            files::replace_file(
+                &self.run.evidence_dir()?.join("fingerprint.txt"),
+                &fingerprint.to_text(),
+            )?;
         }
         let path = self.options.save_fingerprint.as_deref();
-        path.map_or(Ok(()), |path| files::replace(path, &fingerprint.text()).map(drop))
+        path.map_or(Ok(()), |path| files::replace_file(path, &fingerprint.to_text()).map(drop))
     }
 }

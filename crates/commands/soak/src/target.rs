@@ -1,139 +1,148 @@
-//! What is tested: a file, a Linux block device, an NBD export or an iSCSI unit.
+//! Access to the target under test: a file, a Linux block device, an NBD export or an iSCSI unit.
 //!
-//! A target knows nothing of patterns, ranges or verdicts. It carries a [`Request`] and its bytes
-//! there, and an [`Answer`] back, so that an agent on another machine could be one too.
+//! A [`BlockTarget`] opens [`TargetLink`]s. A link only carries an [`IoRequest`] and its data to
+//! the target, and an [`IoReply`] back. It knows nothing of test patterns, ranges or verdicts, so a
+//! new kind of target needs only these two traits.
 
 mod address;
 mod buffer;
-mod channel;
-mod facts;
+#[cfg(test)]
+mod fake_server;
+mod info;
 mod iscsi;
 mod local;
-#[cfg(test)]
-mod mangle;
 mod nbd;
+mod network_link;
 mod request;
 pub(crate) mod scsi;
+mod socket;
 mod tls;
-mod wire;
 
 use std::io;
 
-pub use self::address::{Address, without_secret};
-pub(crate) use self::buffer::Buffer;
-pub(crate) use self::facts::{Facts, Feature, Identity, Sharing, Support};
-pub use self::local::Cache;
+pub use self::address::{TargetAddress, without_secret};
+pub(crate) use self::buffer::GuardedBuffer;
+pub(crate) use self::info::{FeatureSupport, IoFeature, MultiConn, TargetIdentity, TargetInfo};
+pub use self::local::CacheMode;
 pub use self::request::Dialect;
-pub(crate) use self::request::{Answer, Hint, Op, Refusal, Request};
-use crate::options::Plan;
+pub(crate) use self::request::{IoFlag, IoOp, IoReply, IoRequest, TargetError};
+use crate::options::SoakPlan;
 
-/// The most that one request moves. NBD lets a server hang up on more.
-pub(crate) const MOST_TRANSFER_BYTES: u32 = 32 << 20;
+/// The maximum size of one request. The NBD protocol lets a server disconnect on a larger one.
+pub(crate) const MAX_TRANSFER_BYTES: u32 = 32 << 20;
 
-/// The answer of a target that has what [`Target::open_absent`] asks for.
+/// What [`BlockTarget::open_absent`] returns if the target serves the export or LUN after all.
 pub(crate) const SERVED: &str = "served";
 
-/// A request and its memory, which are the link's until it hands them back.
+/// A request with its data buffer. The link owns it from `submit` until `reap` returns it.
 #[derive(Debug)]
-pub(crate) struct Job {
-    /// Less than the link's depth, and not that of another job in flight.
+pub(crate) struct IoJob {
+    /// Identifies the job among those in flight on its link. It is less than the queue depth.
     pub(crate) tag: usize,
-    pub(crate) request: Request,
-    pub(crate) buffer: Buffer,
+    pub(crate) request: IoRequest,
+    pub(crate) buffer: GuardedBuffer,
 }
 
-/// Why a link carries no more requests.
+/// Why a link to the target has failed, and can carry no more requests.
 #[derive(Debug, thiserror::Error)]
-pub enum Breach {
-    /// The other end has gone.
+pub enum LinkError {
+    /// The connection was closed, or an I/O error occurred on it.
     #[error("{0}")]
     Lost(#[from] io::Error),
-    /// The other end said what its protocol forbids.
+    /// The target sent something that its protocol forbids.
     #[error("{0}")]
-    Violation(String),
+    Protocol(String),
 }
 
-/// Why no link was made.
+/// Why a link to the target could not be opened.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
-    /// The conversation broke off.
+    /// The connection failed, or the target broke its protocol during the handshake.
     #[error("{0}. Check the address, and that the target is running")]
-    Breach(#[from] Breach),
-    /// The target, or this machine, said no. The text holds the remedy.
+    Link(#[from] LinkError),
+    /// The target or this machine refused. The text includes the remedy.
     #[error("{0}")]
     Refused(String),
-    /// Somebody else is using it.
-    #[error("{0}. Unmount or release it. If the range is free all the same, add --allow-busy")]
+    /// The target is mounted, or in use by another program.
+    #[error(
+        "{0}. Unmount or release it. If you are sure that the range is unused, add --allow-busy"
+    )]
     Busy(String),
 }
 
 impl From<io::Error> for OpenError {
     fn from(error: io::Error) -> Self {
-        Self::Breach(error.into())
+        Self::Link(error.into())
     }
 }
 
-/// What a link is for.
+/// Why a link to the target is being opened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Purpose {
-    /// The traffic of the lane with this number.
-    Lane(usize),
-    /// To see that the target can be opened anew. It may be refused, or kept waiting.
-    Again,
+pub(crate) enum LinkPurpose {
+    /// For the I/O queue with this number.
+    Queue(usize),
+    /// To test that the target can be opened again. The target may refuse, or never answer.
+    Reopen,
 }
 
-pub(crate) trait Target: Send + Sync {
-    /// Makes a link that keeps up to `depth` requests in flight.
-    fn open(&self, purpose: Purpose, depth: usize) -> Result<Box<dyn Link>, OpenError>;
+/// A file, device or network server under test, to which links can be opened.
+pub(crate) trait BlockTarget: Send + Sync {
+    /// Opens a link that can have up to `depth` requests in flight.
+    fn open(&self, purpose: LinkPurpose, depth: usize) -> Result<Box<dyn TargetLink>, OpenError>;
 
-    /// Asks for an export or unit that does not exist, and says in a word what the answer was.
+    /// Asks for an export or LUN that does not exist, and returns the reply as one word. Returns
+    /// `None` if this kind of target cannot be asked.
     fn open_absent(&self) -> Result<Option<String>, OpenError> {
         Ok(None)
     }
 
-    /// Has later links agree on none of `dialects`, and says whether that changes anything.
-    fn avoid(&self, _dialects: &[Dialect]) -> bool {
+    /// Stops new links from negotiating any of `dialects`. Returns whether that changes anything.
+    fn disable_dialects(&self, _dialects: &[Dialect]) -> bool {
         false
     }
 
-    /// Lets go of the device until the next `open`, so that its medium can be changed.
+    /// Closes the device until the next `open`, so that its medium can be changed.
     fn release(&self) {}
 }
 
-/// One queue to a target, for one thread.
-pub(crate) trait Link: Send {
-    /// What the target said of itself when this link was made.
-    fn facts(&self) -> &Facts;
+/// One thread's connection to the target, on which it submits requests and reaps their replies.
+pub(crate) trait TargetLink: Send {
+    /// The properties that the target reported when this link was opened.
+    fn info(&self) -> &TargetInfo;
 
-    /// Queues `job`. It may not leave before the next `reap`.
-    fn submit(&mut self, job: Job);
+    /// Queues `job`. The link may delay sending it until the next `reap`.
+    fn submit(&mut self, job: IoJob);
 
-    /// Waits for a job to end. After a breach, each job in flight ends as [`Answer::Broken`].
-    fn reap(&mut self) -> Option<(Job, Answer)>;
+    /// Waits for a job to complete, or returns `None` if none is in flight. Once the link has
+    /// failed, each remaining job completes with [`IoReply::LinkDown`].
+    fn reap(&mut self) -> Option<(IoJob, IoReply)>;
 
-    /// Asks for the job with `tag` to be given up, and says whether such a thing can be asked.
+    /// Asks the target to abort the job with `tag`. Returns whether the abort could be requested.
     fn abort(&mut self, tag: usize) -> bool;
 
-    /// Why jobs end as [`Answer::Broken`].
-    fn breach(&self) -> Option<&Breach>;
+    /// Why the link has failed, if it has.
+    fn error(&self) -> Option<&LinkError>;
 }
 
-/// The target that `plan` names. Nothing is opened yet.
-pub(crate) fn find(plan: &Plan) -> Box<dyn Target> {
-    match &plan.reach.address {
-        Address::Local(path) => Box::new(local::Local::new(path.into(), plan)),
-        Address::Nbd(address) => Box::new(nbd::Nbd::new(address.clone(), plan)),
-        Address::Iscsi(address) => Box::new(iscsi::Iscsi::new(address.clone())),
+/// Creates the target that `plan` names, without opening it.
+pub(crate) fn from_plan(plan: &SoakPlan) -> Box<dyn BlockTarget> {
+    match &plan.target.address {
+        TargetAddress::Local(path) => Box::new(local::LocalTarget::new(path.into(), plan)),
+        TargetAddress::Nbd(address) => Box::new(nbd::NbdTarget::new(address.clone(), plan)),
+        TargetAddress::Iscsi(address) => Box::new(iscsi::IscsiTarget::new(address.clone())),
     }
 }
 
-/// A [`Breach::Violation`].
-fn violation<T>(text: impl Into<String>) -> Result<T, Breach> {
-    Err(Breach::Violation(text.into()))
+/// Shorthand for returning a [`LinkError::Protocol`].
+fn protocol_error<T>(text: impl Into<String>) -> Result<T, LinkError> {
+    Err(LinkError::Protocol(text.into()))
 }
 
-impl From<bytes::TryGetError> for Breach {
+impl From<bytes::TryGetError> for LinkError {
     fn from(error: bytes::TryGetError) -> Self {
-        Self::Violation(format!("a message ends {} bytes early", error.requested - error.available))
+        Self::Protocol(format!(
+            "a message from the target is {} bytes too short",
+            error.requested - error.available
+        ))
     }
 }

@@ -1,65 +1,68 @@
-//! The result of one check, as a command reports it.
+//! [`Check`], the unit in which every command reports its results.
 
 use std::fmt::Display;
 
 use crate::{Figure, Status, WarningKind};
 
-/// One thing that was judged.
+/// One judged item in a report: an id, a status, a message and supporting detail.
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Check {
-    /// Its name, which stays the same across runs and releases.
+    /// The check's identifier, which is stable across runs and releases.
     pub id: String,
-    /// How it ended.
+    /// The check's result.
     pub status: Status,
-    /// For a warning, why it does not bear on the result.
+    /// For a warning, the reason why it does not affect the verdict.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Option::is_none"))]
     pub warning_kind: Option<WarningKind>,
-    /// One line that says what was seen.
+    /// A one-line description of what was observed.
     pub message: String,
-    /// What backs the message up.
-    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Detail::is_empty"))]
-    pub detail: Detail,
-    /// The number that `brownout replay` knows it by, if it can be replayed. The run gives it one.
+    /// The excerpt, notes and figures that support the message.
+    #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "CheckDetail::is_empty"))]
+    pub detail: CheckDetail,
+    /// The finding number that `brownout replay` accepts. The run assigns a number to each check
+    /// that can be replayed.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Option::is_none"))]
     pub finding: Option<u32>,
-    /// What the instrument needs in order to replay it.
+    /// Command-specific data that `brownout replay` needs to reproduce the finding.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Option::is_none"))]
     #[cfg(feature = "serde")]
     pub replay: Option<serde_json::Value>,
-    /// For a merged finding, the directory in the evidence that holds its shard, and its number there.
+    /// For a finding merged from a shard: the shard's subdirectory in the evidence, and the
+    /// finding's number within that shard.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Option::is_none"))]
     pub origin: Option<(String, u32)>,
-    /// How it had ended, if the user's expectations have excused it. Its last note is then the reason.
+    /// The original status of a check that an `--expect` entry excused. The check's last note then
+    /// holds the entry's reason.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Option::is_none"))]
     pub excused: Option<Status>,
-    /// Whether the terminal leaves it out, because a summary or a check like it speaks for it.
+    /// Whether the terminal omits this check because a summary or a similar check covers it.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "std::ops::Not::not"))]
     pub quiet: bool,
 }
 
-/// The body of a check's report.
+/// The supporting material that a report shows below a check's message.
 #[derive(Clone, Debug, Default, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-pub struct Detail {
-    /// Lines to show as they are, in a fixed-width font.
+pub struct CheckDetail {
+    /// Lines shown verbatim in a fixed-width font, such as part of a trace.
     pub excerpt: Vec<String>,
-    /// Labels and their texts.
+    /// Labelled notes, as (label, text) pairs.
     pub notes: Vec<(String, String)>,
-    /// A C program that shows the same without brownout.
+    /// A C program that reproduces the failure without brownout.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Option::is_none"))]
     pub program: Option<String>,
-    /// What was expected, and what was observed, where the message says both.
+    /// The expected and the observed value, if the message compares the two.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Option::is_none"))]
     pub comparison: Option<(String, String)>,
-    /// What the HTML page draws of it.
+    /// Figures that the HTML report draws for this check.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Vec::is_empty"))]
     pub figures: Vec<Figure>,
 }
 
-impl Detail {
+impl CheckDetail {
     /// Whether there is nothing to show.
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
@@ -67,19 +70,19 @@ impl Detail {
 }
 
 impl Check {
-    /// The label of the note that is the same for failures with one cause.
-    pub const CAUSE: &str = "cause";
-    /// That of the note on one that an interrupted run found.
-    pub const EARLIER: &str = "earlier";
+    /// The label of the note that names a failure's cause. Failures with one cause share its text.
+    pub const CAUSE_LABEL: &str = "cause";
+    /// The label of the note that marks a check as carried over from an interrupted run.
+    pub const EARLIER_LABEL: &str = "earlier";
 
-    /// A check with no detail.
+    /// Creates a check with no detail.
     pub fn new(id: impl Into<String>, status: Status, message: impl Display) -> Self {
         Self {
             id: id.into(),
             status,
             warning_kind: None,
             message: message.to_string(),
-            detail: Detail::default(),
+            detail: CheckDetail::default(),
             finding: None,
             #[cfg(feature = "serde")]
             replay: None,
@@ -89,7 +92,7 @@ impl Check {
         }
     }
 
-    /// A warning, which leaves the exit status at 0. `kind` says why that is right.
+    /// Creates a warning, which leaves the exit status at 0. `kind` says why that is justified.
     pub fn warning(id: impl Into<String>, kind: WarningKind, message: impl Display) -> Self {
         Self::new(id, Status::Warn, message).into_warning(kind)
     }
@@ -100,12 +103,12 @@ impl Check {
         Self { status: Status::Warn, warning_kind: Some(kind), ..self }
     }
 
-    /// Whether an earlier, interrupted run found this result.
-    pub fn is_earlier(&self) -> bool {
-        self.detail.notes.iter().any(|(label, _)| label == Self::EARLIER)
+    /// Whether this check was carried over from an interrupted run by `--resume`.
+    pub fn is_carried_over(&self) -> bool {
+        self.detail.notes.iter().any(|(label, _)| label == Self::EARLIER_LABEL)
     }
 
-    /// As its instrument reported it.
+    /// Undoes the effect of an `--expect` entry, restoring the status that the command reported.
     pub fn unexcused(mut self) -> Self {
         if let Some(status) = self.excused.take() {
             self.status = status;
@@ -114,13 +117,13 @@ impl Check {
         self
     }
 
-    /// Keeps it off the terminal.
+    /// Hides this check from the terminal. The report files still list it.
     #[must_use]
-    pub fn quietly(self) -> Self {
+    pub fn into_quiet(self) -> Self {
         Self { quiet: true, ..self }
     }
 
-    /// Adds a labelled text, unless it is empty.
+    /// Adds a labelled note, unless `text` is empty.
     #[must_use]
     pub fn note(mut self, label: &str, text: impl Display) -> Self {
         let text = text.to_string();

@@ -1,42 +1,44 @@
-//! What an instrument has to show besides words. Figures are stored with the events, and the HTML page draws them.
+//! Tables, timelines and charts that a command attaches to its report.
+//!
+//! A [`Figure`] holds only data. It is stored with the run's events, and the HTML report draws it.
 
 use crate::Status;
 
-/// One picture or table.
+/// A titled table, timeline, chart or sector map in the HTML report.
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Figure {
-    /// What it shows.
+    /// The heading shown above the figure.
     pub title: String,
-    /// How to read it, and what it leaves out.
+    /// Text below the figure that says how to read it and what it omits.
     pub caption: String,
-    /// Its data.
-    pub drawing: Drawing,
+    /// The data to draw.
+    pub drawing: FigureData,
 }
 
-/// The data of a figure.
+/// The kind of a figure, with the data to draw.
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
-pub enum Drawing {
-    /// Its first row is the heading.
-    Table(Vec<Vec<Cell>>),
-    /// Some operations of a trace, in order.
+pub enum FigureData {
+    /// Rows of cells. The first row is the header.
+    Table(Vec<Vec<TableCell>>),
+    /// Operations from a trace, drawn in order with one row for each path.
     Timeline {
         /// The operations.
-        steps: Vec<Step>,
-        /// How many operations came before the power failed, if it did.
+        steps: Vec<TimelineStep>,
+        /// The number of the last operation before the power failed, if there was a crash.
         crash: Option<u32>,
     },
-    /// Numbers against numbers.
+    /// A line chart or scatter plot.
     Chart(Chart),
-    /// A range of sectors, and the places in it where something was found.
+    /// A map of a sector range that marks where the findings are.
     Map {
-        /// The first sector, and the one after the last.
+        /// The sectors covered, as `[start, end)`.
         range: [u64; 2],
-        /// Each such pair, with the id of what was found there.
+        /// Each affected `[start, end)` sector range, with the id of its finding.
         marks: Vec<([u64; 2], String)>,
     },
 }
@@ -45,62 +47,62 @@ pub enum Drawing {
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-pub struct Cell {
-    /// What it says.
+pub struct TableCell {
+    /// The cell's text.
     pub text: String,
-    /// The status whose colour it has.
+    /// The status whose colour the text is shown in.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Option::is_none"))]
     pub tone: Option<Status>,
 }
 
-/// One operation.
+/// One traced operation in a timeline figure.
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
-pub struct Step {
-    /// Its place in the trace, from 1.
+pub struct TimelineStep {
+    /// The operation's position in the trace, counting from 1.
     pub number: u32,
-    /// What sort it is.
-    pub kind: StepKind,
-    /// The path in whose lane it is drawn.
+    /// The category of the operation, which selects its symbol.
+    pub kind: TimelineStepKind,
+    /// The path that labels the row in which the operation is drawn.
     pub lane: String,
     /// The system call.
     pub call: String,
-    /// What that was done to.
+    /// The call's target, such as a path and a byte range.
     pub object: String,
-    /// The process, and the place in it.
+    /// The process and the source location that made the call.
     pub who: String,
-    /// What the crash did to it, if anything.
+    /// How the crash affected the operation. Absent if the operation was unaffected.
     #[cfg_attr(feature = "serde", serde(default, skip_serializing_if = "Option::is_none"))]
     pub fate: Option<String>,
 }
 
-/// The sorts of operation that are drawn differently.
+/// The categories of operation that a timeline draws with different symbols.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
-pub enum StepKind {
-    /// It changes bytes, a size or attributes.
+pub enum TimelineStepKind {
+    /// A change to a file's contents, size or attributes.
     Data,
-    /// It changes a name.
+    /// A change to a directory entry.
     Name,
-    /// It makes changes durable.
+    /// A call that makes earlier changes durable.
     Sync,
-    /// It is printed.
+    /// Output that the workload printed to stdout.
     Acknowledgement,
-    /// It is an injected fault.
+    /// An injected fault.
     Fault,
 }
 
-/// Series of points.
+/// A line chart or scatter plot of one or more named series.
 #[derive(Clone, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Chart {
-    /// Across, and then up.
+    /// The x axis and the y axis.
     pub axes: [Axis; 2],
-    /// Each with its name. No number is infinite.
+    /// Each series' name and `[x, y]` points. All values are finite.
     pub series: Vec<(String, Vec<[f64; 2]>)>,
     /// Whether lines join the points.
     pub is_joined: bool,
@@ -111,21 +113,21 @@ pub struct Chart {
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 pub struct Axis {
-    /// What it measures.
+    /// The name of the quantity on this axis.
     pub label: String,
-    /// The unit of its numbers.
-    pub unit: Unit,
-    /// Whether equal steps are equal ratios.
+    /// The unit of the values on this axis.
+    pub unit: MetricUnit,
+    /// Whether the scale is logarithmic rather than linear.
     pub is_logarithmic: bool,
 }
 
-/// What a metric counts.
+/// The unit in which a metric is measured.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
-#[allow(missing_docs, reason = "their names say it")]
-pub enum Unit {
+#[allow(missing_docs, reason = "the variants are self-explanatory")]
+pub enum MetricUnit {
     Nanoseconds,
     Bytes,
     Count,
@@ -134,39 +136,39 @@ pub enum Unit {
 }
 
 impl Figure {
-    /// One with no caption.
-    pub fn new(title: impl Into<String>, drawing: Drawing) -> Self {
+    /// Creates a figure with no caption.
+    pub fn new(title: impl Into<String>, drawing: FigureData) -> Self {
         Self { title: title.into(), caption: String::new(), drawing }
     }
 
-    /// Gives it a `caption`.
+    /// Sets the figure's caption.
     #[must_use]
-    pub fn captioned(self, caption: impl Into<String>) -> Self {
+    pub fn with_caption(self, caption: impl Into<String>) -> Self {
         Self { caption: caption.into(), ..self }
     }
 }
 
-impl Cell {
-    /// One in the colour of `status`.
-    pub fn toned(text: impl Into<String>, status: Status) -> Self {
+impl TableCell {
+    /// Creates a cell whose text is shown in the colour of `status`.
+    pub fn colored(text: impl Into<String>, status: Status) -> Self {
         Self { text: text.into(), tone: Some(status) }
     }
 }
 
-impl<T: Into<String>> From<T> for Cell {
+impl<T: Into<String>> From<T> for TableCell {
     fn from(text: T) -> Self {
         Self { text: text.into(), tone: None }
     }
 }
 
 impl Axis {
-    /// One whose equal steps are equal differences.
-    pub fn linear(label: impl Into<String>, unit: Unit) -> Self {
+    /// Creates an axis with a linear scale.
+    pub fn linear(label: impl Into<String>, unit: MetricUnit) -> Self {
         Self { label: label.into(), unit, is_logarithmic: false }
     }
 
-    /// One whose equal steps are equal ratios.
-    pub fn logarithmic(label: impl Into<String>, unit: Unit) -> Self {
+    /// Creates an axis with a logarithmic scale.
+    pub fn logarithmic(label: impl Into<String>, unit: MetricUnit) -> Self {
         Self { is_logarithmic: true, ..Self::linear(label, unit) }
     }
 }

@@ -1,9 +1,11 @@
-//! The body of a finding as text. Whatever a program under test said is shown, and never obeyed.
+//! Formats a check's detail as plain text.
+//!
+//! The text may come from the program under test, so control characters are always escaped.
 
 use crate::printable;
 
-/// The lines of `excerpt`, and then `notes` with their labels in a column.
-pub fn layout(excerpt: &[String], notes: &[(&str, &str)]) -> String {
+/// Formats the lines of `excerpt`, followed by `notes` as two aligned columns: label and text.
+pub fn format_detail(excerpt: &[String], notes: &[(&str, &str)]) -> String {
     let mut text: String =
         excerpt.iter().map(|line| format!("\n{}", printable(line.as_bytes()))).collect();
     if !text.is_empty() {
@@ -15,15 +17,16 @@ pub fn layout(excerpt: &[String], notes: &[(&str, &str)]) -> String {
         format!(
             "{:margin$}{:width$}  {}\n",
             "",
-            indented(label, 0),
-            indented(note, margin + width + 2)
+            escape_and_indent(label, 0),
+            escape_and_indent(note, margin + width + 2)
         )
     }));
     text
 }
 
-/// `text` made safe, with its later lines indented so that none can pass for a line of ours.
-pub fn indented(text: &str, indent: usize) -> String {
+/// Escapes control characters in `text` and indents every line but the first, so that a program's
+/// output cannot be mistaken for a line of brownout's own report.
+pub fn escape_and_indent(text: &str, indent: usize) -> String {
     let lines: Vec<String> = text
         .trim_end()
         .lines()

@@ -1,4 +1,9 @@
-//! What every other crate builds on. Internal to brownout: there is no stable API.
+//! Portable types that every other crate builds on. Internal to brownout: there is no stable API.
+//!
+//! - A [`Check`] is one judged item in a report, and its [`Status`] is its result.
+//! - A [`Verdict`] combines the statuses of all checks in a run, and decides the exit status.
+//! - A [`Figure`] is a table or chart for the HTML report, attached to a check or to the run.
+//! - A [`Seed`] determines every random choice in a run, through one [`Rng`] for each purpose.
 
 mod check;
 mod figure;
@@ -7,9 +12,11 @@ mod random;
 mod text;
 mod verdict;
 
-pub use check::{Check, Detail};
-pub use figure::{Axis, Cell, Chart, Drawing, Figure, Step, StepKind, Unit};
-pub use layout::{indented, layout};
-pub use random::{Random, Seed};
-pub use text::{counted, printable, some_of};
+pub use check::{Check, CheckDetail};
+pub use figure::{
+    Axis, Chart, Figure, FigureData, MetricUnit, TableCell, TimelineStep, TimelineStepKind,
+};
+pub use layout::{escape_and_indent, format_detail};
+pub use random::{Rng, Seed};
+pub use text::{abbreviated_list, pluralize, printable};
 pub use verdict::{Status, Verdict, WarningKind};

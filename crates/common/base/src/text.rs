@@ -1,9 +1,9 @@
-//! Words for numbers and lists.
+//! Formats counts, lists and untrusted bytes for messages.
 
 use std::fmt::{Display, Write as _};
 
-/// `count` and `noun`, in the plural if need be.
-pub fn counted(count: u64, noun: &str) -> String {
+/// Formats `count` followed by `noun` in the singular or plural, as in "1 file" and "2 entries".
+pub fn pluralize(count: u64, noun: &str) -> String {
     match (count, noun.strip_suffix('y')) {
         (1, _) => format!("1 {noun}"),
         (_, Some(stem)) if !stem.ends_with('a') => format!("{count} {stem}ies"),
@@ -11,29 +11,29 @@ pub fn counted(count: u64, noun: &str) -> String {
     }
 }
 
-/// The first few of `items`, and how many more there are.
-pub fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> String {
-    const MOST_SHOWN: usize = 5;
+/// Joins the first five of `items` with commas, and adds "and N more" for the rest.
+pub fn abbreviated_list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    const MAX_SHOWN: usize = 5;
     let mut items = items.into_iter();
-    let shown: Vec<String> = items.by_ref().take(MOST_SHOWN).map(|item| item.to_string()).collect();
+    let shown: Vec<String> = items.by_ref().take(MAX_SHOWN).map(|item| item.to_string()).collect();
     match items.count() {
         0 => shown.join(", "),
         more => format!("{} and {more} more", shown.join(", ")),
     }
 }
 
-/// `bytes` as one line that a terminal shows and does not obey: control characters, changes of
-/// direction and invalid UTF-8 become escapes.
+/// Converts `bytes` to one line that is safe to print on a terminal. Control characters,
+/// bidirectional overrides and invalid UTF-8 become escape sequences.
 pub fn printable(bytes: &[u8]) -> String {
     let mut text = String::with_capacity(bytes.len());
     for chunk in bytes.utf8_chunks() {
-        for letter in chunk.valid().chars() {
-            if letter.is_control()
-                || matches!(letter, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+        for character in chunk.valid().chars() {
+            if character.is_control()
+                || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
             {
-                text.extend(letter.escape_default());
+                text.extend(character.escape_default());
             } else {
-                text.push(letter);
+                text.push(character);
             }
         }
         for byte in chunk.invalid() {
@@ -49,7 +49,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn odd_bytes_are_shown_as_escapes() {
+    fn control_characters_and_invalid_utf8_are_escaped() {
         assert_eq!(printable(b"a b\n\x1b[0m\xff\xc3\xa9"), "a b\\n\\u{1b}[0m\\xff\u{e9}");
     }
 }

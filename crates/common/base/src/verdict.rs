@@ -1,75 +1,75 @@
 //! The verdict rule, which every command follows.
 //!
-//! CI reads only the exit status, so the status must be true by itself:
+//! CI reads only the exit status, so the exit status must be accurate without the report:
 //!
 //! | Verdict | Exit | Meaning |
 //! |---|---|---|
-//! | PASS | 0 | Everything that was requested was tried, and it held |
-//! | WARN | 0 | The same, with a remark that does not bear on the result |
+//! | PASS | 0 | Everything that was requested was tested, and passed |
+//! | WARN | 0 | As PASS, with a warning that does not affect the result |
 //! | FAIL | 1 | Harm was observed, even once. This outranks could-not-run |
-//! | COULD-NOT-RUN | 2 | Something requested was not tried, or its result cannot be trusted |
+//! | COULD-NOT-RUN | 2 | Something requested was not tested, or its result cannot be trusted |
 //!
-//! Three functions apply it. [`Status::untried`] decides whether a test that did not run is
-//! skipped or could-not-run. [`Status::enforced`] lets a warning stand only if it names its
-//! [`WarningKind`]. [`Verdict::of`] combines the statuses of all checks. Only the user's
-//! expectations excuse a failure, and nothing excuses could-not-run.
+//! Three functions implement the rule. [`Status::not_run`] decides whether a test that did not run
+//! is skipped or could-not-run. [`Status::effective`] turns a warning into could-not-run unless it
+//! has a [`WarningKind`]. [`Verdict::from_statuses`] combines the statuses of all checks. Only an
+//! entry in the user's `--expect` file excuses a failure, and nothing excuses could-not-run.
 
-/// Why a warning does not bear on the result. Anything else that is worth a warning is a failure
-/// or could-not-run.
+/// The reason why a warning does not affect the verdict. A problem that fits none of these reasons
+/// must be reported as a failure or as could-not-run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
 pub enum WarningKind {
-    /// An expectation, exception or selection of the user's no longer matches anything.
+    /// One of the user's expectations, exceptions or selections no longer matches anything.
     StaleEntry,
-    /// The user explicitly accepted this outcome or this limit, with an option or in a file.
+    /// The user explicitly accepted this result or limit, with an option or in a file.
     AcceptedByUser,
-    /// The subject did something unusual that its contract allows.
+    /// The system under test did something unusual that its specification allows.
     AllowedBehaviour,
-    /// It concerns brownout's own clean-up or set-up, and every requested test still ran.
+    /// The warning is about brownout's own set-up or clean-up, and every requested test still ran.
     Housekeeping,
-    /// It describes or compares results, in a command that gives no verdict on the subject.
+    /// The warning comes from a command that only describes or compares results.
     Information,
 }
 
-/// How one check ended.
+/// The result of one check.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
 pub enum Status {
-    /// It held.
+    /// The check passed.
     Pass,
-    /// It found something that the user should know, and that is not a failure.
+    /// The check found something that the user should know about, but no failure.
     Warn,
-    /// It did not hold.
+    /// The check failed.
     Fail,
-    /// It could not be judged. This is never a pass and never a failure.
+    /// The check produced no reliable result. This counts as neither a pass nor a failure.
     CouldNotRun,
-    /// It failed or warned, and the user's expectations give a reason.
+    /// The check failed or warned, and an entry in the user's `--expect` file excuses that.
     Expected,
-    /// It does not apply here.
+    /// The check does not apply to the system under test.
     Skipped,
 }
 
 impl Status {
-    /// The status of a test that did not run. `is_requested` says whether the user asked for the
-    /// test, or the verdict depends on it. Any other test does not apply to this subject.
-    pub fn untried(is_requested: bool) -> Self {
+    /// The status of a test that did not run: could-not-run if the user requested the test or the
+    /// verdict depends on it (`is_requested`), and otherwise skipped.
+    pub fn not_run(is_requested: bool) -> Self {
         if is_requested { Self::CouldNotRun } else { Self::Skipped }
     }
 
-    /// The status that a run records. A warning with no [`WarningKind`] limits what a pass would
-    /// show, so it becomes could-not-run.
-    pub fn enforced(self, kind: Option<WarningKind>) -> Self {
+    /// The status that a run records for a check. A warning with no [`WarningKind`] might hide a
+    /// failure, so it becomes could-not-run.
+    pub fn effective(self, kind: Option<WarningKind>) -> Self {
         match (self, kind) {
             (Self::Warn, None) => Self::CouldNotRun,
             _ => self,
         }
     }
 
-    /// As the terminal shows it.
+    /// The status as reports print it, such as `PASS`.
     pub fn label(self) -> &'static str {
         match self {
             Self::Pass => "PASS",
@@ -81,8 +81,8 @@ impl Status {
         }
     }
 
-    /// The higher this is, the more a reader must hear of it.
-    pub fn gravity(self) -> u8 {
+    /// A rank for sorting checks by importance. Failures rank highest, and passes lowest.
+    pub fn severity(self) -> u8 {
         match self {
             Self::Pass => 0,
             Self::Skipped => 1,
@@ -94,25 +94,25 @@ impl Status {
     }
 }
 
-/// How a run ended. A later variant outranks an earlier one.
+/// The result of a whole run. A later variant takes precedence over an earlier one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[cfg_attr(feature = "schema", derive(schemars::JsonSchema))]
 #[cfg_attr(feature = "serde", serde(rename_all = "kebab-case"))]
 pub enum Verdict {
-    /// Every check held.
+    /// Every check passed, was skipped or failed as expected.
     Pass,
     /// No check failed, and some warned.
     Warn,
-    /// No check failed, and some could not be judged, or there were none.
+    /// No check failed, but some check could not run, or nothing was checked at all.
     CouldNotRun,
     /// A check failed.
     Fail,
 }
 
 impl Verdict {
-    /// The verdict of a run whose checks ended as `statuses`.
-    pub fn of(statuses: impl Iterator<Item = Status>, deny_warnings: bool) -> Self {
+    /// Combines the statuses of a run's checks. With `deny_warnings`, a warning is a failure.
+    pub fn from_statuses(statuses: impl Iterator<Item = Status>, deny_warnings: bool) -> Self {
         let verdicts = statuses.filter_map(|status| match status {
             Status::Pass | Status::Expected => Some(Self::Pass),
             Status::Warn if !deny_warnings => Some(Self::Warn),
@@ -148,50 +148,50 @@ mod tests {
     use super::Status::*;
     use super::*;
 
-    fn of(statuses: &[Status]) -> Verdict {
-        Verdict::of(statuses.iter().copied(), false)
+    fn verdict(statuses: &[Status]) -> Verdict {
+        Verdict::from_statuses(statuses.iter().copied(), false)
     }
 
     #[test]
     fn a_failure_outranks_could_not_run_which_outranks_a_warning() {
-        assert_eq!(of(&[Pass, CouldNotRun, Fail, Warn]), Verdict::Fail);
-        assert_eq!(of(&[Pass, CouldNotRun, Warn]), Verdict::CouldNotRun);
-        assert_eq!(of(&[Pass, Warn, Expected]), Verdict::Warn);
-        assert_eq!(of(&[Expected, Skipped]), Verdict::Pass);
+        assert_eq!(verdict(&[Pass, CouldNotRun, Fail, Warn]), Verdict::Fail);
+        assert_eq!(verdict(&[Pass, CouldNotRun, Warn]), Verdict::CouldNotRun);
+        assert_eq!(verdict(&[Pass, Warn, Expected]), Verdict::Warn);
+        assert_eq!(verdict(&[Expected, Skipped]), Verdict::Pass);
     }
 
     #[test]
-    fn a_run_that_judged_nothing_is_no_pass() {
-        assert_eq!(of(&[]), Verdict::CouldNotRun);
-        assert_eq!(of(&[Skipped]), Verdict::CouldNotRun);
+    fn a_run_that_checked_nothing_does_not_pass() {
+        assert_eq!(verdict(&[]), Verdict::CouldNotRun);
+        assert_eq!(verdict(&[Skipped]), Verdict::CouldNotRun);
     }
 
     #[test]
-    fn a_requested_test_that_did_not_run_is_no_pass() {
-        assert_eq!(of(&[Pass, Status::untried(true)]), Verdict::CouldNotRun);
-        assert_eq!(of(&[Pass, Status::untried(false)]), Verdict::Pass);
+    fn a_requested_test_that_did_not_run_prevents_a_pass() {
+        assert_eq!(verdict(&[Pass, Status::not_run(true)]), Verdict::CouldNotRun);
+        assert_eq!(verdict(&[Pass, Status::not_run(false)]), Verdict::Pass);
     }
 
     #[test]
-    fn only_a_remark_may_warn() {
-        assert_eq!(of(&[Pass, Warn.enforced(None)]), Verdict::CouldNotRun);
-        assert_eq!(of(&[Pass, Warn.enforced(Some(WarningKind::StaleEntry))]), Verdict::Warn);
-        assert_eq!(of(&[Pass.enforced(None), Fail.enforced(None)]), Verdict::Fail);
+    fn a_warning_without_a_kind_becomes_could_not_run() {
+        assert_eq!(verdict(&[Pass, Warn.effective(None)]), Verdict::CouldNotRun);
+        assert_eq!(verdict(&[Pass, Warn.effective(Some(WarningKind::StaleEntry))]), Verdict::Warn);
+        assert_eq!(verdict(&[Pass.effective(None), Fail.effective(None)]), Verdict::Fail);
     }
 
     #[test]
     fn denied_warnings_fail() {
-        assert_eq!(Verdict::of([Pass, Warn].into_iter(), true), Verdict::Fail);
+        assert_eq!(Verdict::from_statuses([Pass, Warn].into_iter(), true), Verdict::Fail);
     }
 
     #[test]
-    fn each_verdict_has_its_word_and_its_exit_status() {
+    fn each_verdict_has_its_label_and_exit_status() {
         let verdicts = [Verdict::Pass, Verdict::Warn, Verdict::CouldNotRun, Verdict::Fail];
         assert_eq!(
             verdicts.map(|verdict| (verdict.status().label(), verdict.exit_code())),
             [("PASS", 0), ("WARN", 0), ("COULD-NOT-RUN", 2), ("FAIL", 1)]
         );
-        let gravities = [Pass, Skipped, Expected, Warn, CouldNotRun, Fail].map(Status::gravity);
-        assert!(gravities.is_sorted_by(|lighter, graver| lighter < graver));
+        let severities = [Pass, Skipped, Expected, Warn, CouldNotRun, Fail].map(Status::severity);
+        assert!(severities.is_sorted_by(|lower, higher| lower < higher));
     }
 }

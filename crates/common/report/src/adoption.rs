@@ -1,33 +1,35 @@
-//! `brownout expectations` and `brownout compare`: living with failures that are not fixed yet.
+//! `brownout expectations` and `brownout compare`, which help a project adopt brownout while it
+//! still has known failures.
 
-mod past;
+mod stored_report;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::fs::File;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
-use brownout_base::{Check, Status, WarningKind, counted, printable};
+use brownout_base::{Check, Status, WarningKind, pluralize, printable};
 
-use self::past::{Outcome, Past};
+use self::stored_report::{StoredCheck, StoredReport};
 use crate::expectations::VERSION;
 use crate::{Error, Run, command_line};
 
-/// The terminal shows this many changes of each kind. The report files have all.
-const MOST_SHOWN: u64 = 20;
+/// The terminal shows this many changes of each kind. The report files list all changes.
+const MAX_CHANGES_SHOWN: u64 = 20;
 
-/// Writes the new file `to`, with an entry for each cause of failure in the run that `from` reports.
+/// Creates the expectations file `to`, with one entry for each cause of failure in `from`, which is
+/// a JSON report or an evidence directory.
 pub fn write_expectations(from: &Path, to: &Path, run: &Run) -> Result<(), Error> {
-    let past = Past::read(from)?;
-    // A stale entry is put right by leaving it out.
-    let wanted = |check: &&Outcome| {
+    let report = StoredReport::read(from)?;
+    // A stale-expectation warning needs no entry: the new file simply omits the stale one.
+    let needs_entry = |check: &&StoredCheck| {
         (check.has_failed() || check.status == Status::Warn)
             && !check.id.starts_with("expectations/stale/")
     };
-    let mut groups: BTreeMap<(&str, &str), Vec<&Outcome>> = BTreeMap::new();
-    for check in past.checks.iter().filter(wanted) {
+    let mut groups: BTreeMap<(&str, &str), Vec<&StoredCheck>> = BTreeMap::new();
+    for check in report.checks.iter().filter(needs_entry) {
         let key = (
-            check.note(Check::CAUSE).unwrap_or(&check.id),
+            check.note(Check::CAUSE_LABEL).unwrap_or(&check.id),
             check.note("because").unwrap_or_default(),
         );
         groups.entry(key).or_default().push(check);
@@ -57,51 +59,56 @@ pub fn write_expectations(from: &Path, to: &Path, run: &Run) -> Result<(), Error
     );
     let [entries, checks, reasons] =
         [(groups.len(), "entry"), (checks, "check"), (blank, "reason")]
-            .map(|(count, noun)| counted(count as u64, noun));
+            .map(|(count, noun)| pluralize(count as u64, noun));
     let message = format!("wrote {entries} for {checks}, with {reasons} to fill in");
     let usage = command_line(
         ["brownout"]
             .into_iter()
-            .chain(past.command.split(' '))
+            .chain(report.command.split(' '))
             .chain(["--expect", &to.to_string_lossy()]),
     );
     run.check(
         Check::new("expectations/written", Status::Pass, message).note("next", usage + " ..."),
     );
-    let unjudged = past.checks.iter().filter(|check| check.status == Status::CouldNotRun).count();
-    if unjudged > 0 {
+    let could_not_run =
+        report.checks.iter().filter(|check| check.status == Status::CouldNotRun).count();
+    if could_not_run > 0 {
         run.check(Check::warning(
             "expectations/incomplete",
             WarningKind::Information,
-            format!("{unjudged} checks of that run could not run, and nothing excuses those"),
+            format!("{could_not_run} checks in that run could not run. Expectations cannot excuse such checks"),
         ));
     }
     Ok(())
 }
 
-/// Reports how the run `after` differs from the run `before`. What has begun to fail is a failure.
+/// Reports how the run `after` differs from the run `before`. A newly failing check is a failure.
 pub fn compare(before: &Path, after: &Path, run: &Run) -> Result<(), Error> {
-    let (old, new) = (Past::read(before)?, Past::read(after)?);
+    let (old, new) = (StoredReport::read(before)?, StoredReport::read(after)?);
     if old.command != new.command {
-        return Err(Error::OtherCommand(old.command, new.command));
+        return Err(Error::CommandMismatch(old.command, new.command));
     }
-    let mut earlier: HashMap<&str, &Outcome> =
+    let mut earlier: HashMap<&str, &StoredCheck> =
         old.checks.iter().map(|check| (check.id.as_str(), check)).collect();
     let mut counts: BTreeMap<&str, u64> =
         ["newly_failing", "fixed", "no_longer_judged", "still_failing"]
             .map(|kind| (kind, 0))
             .into();
     let mut causes = HashSet::new();
-    let mut tell = |kind: &'static str, status: Status, check: &Outcome, what: &str| {
-        let is_repeat =
-            !causes.insert((kind, check.note(Check::CAUSE).unwrap_or(&check.message).to_owned()));
+    let mut report_change = |kind: &'static str,
+                             status: Status,
+                             check: &StoredCheck,
+                             change: &str| {
+        let is_repeat = !causes
+            .insert((kind, check.note(Check::CAUSE_LABEL).unwrap_or(&check.message).to_owned()));
         let count = counts.entry(kind).or_default();
         *count += 1;
-        let quiet = is_repeat || (*count > MOST_SHOWN && check.note(Check::CAUSE).is_none());
+        let quiet =
+            is_repeat || (*count > MAX_CHANGES_SHOWN && check.note(Check::CAUSE_LABEL).is_none());
         run.check(Check {
             quiet,
             warning_kind: (status == Status::Warn).then_some(WarningKind::Information),
-            ..Check::new(&check.id, status, format!("{} {what}: {}", check.id, check.message))
+            ..Check::new(&check.id, status, format!("{} {change}: {}", check.id, check.message))
         });
     };
     let mut still_failing = 0;
@@ -109,33 +116,34 @@ pub fn compare(before: &Path, after: &Path, run: &Run) -> Result<(), Error> {
         let was = earlier.remove(now.id.as_str());
         match (was, now.status) {
             (Some(was), _) if was.has_failed() && now.has_failed() => still_failing += 1,
-            _ if now.has_failed() => tell("newly_failing", Status::Fail, now, "now fails"),
+            _ if now.has_failed() => report_change("newly_failing", Status::Fail, now, "now fails"),
             (Some(was), Status::Pass) if was.has_failed() => {
-                tell("fixed", Status::Pass, was, "no longer fails")
+                report_change("fixed", Status::Pass, was, "no longer fails")
             }
-            (Some(was), Status::Skipped) if was.is_judged() => {
-                tell("no_longer_judged", Status::Warn, now, "is now skipped")
+            (Some(was), Status::Skipped) if was.was_evaluated() => {
+                report_change("no_longer_judged", Status::Warn, now, "is now skipped")
             }
             (_, Status::CouldNotRun) => {
-                tell("no_longer_judged", Status::CouldNotRun, now, "could not run")
+                report_change("no_longer_judged", Status::CouldNotRun, now, "could not run")
             }
             _ => {}
         }
     }
     for was in old.checks.iter().filter(|check| earlier.contains_key(check.id.as_str())) {
         match was.status {
-            // Some commands have a check only for what fails.
-            Status::Fail | Status::Expected => tell(
+            // Some commands report a check only when it fails, so a missing check may be a fixed
+            // one.
+            Status::Fail | Status::Expected => report_change(
                 "no_longer_judged",
                 Status::Warn,
                 was,
-                "is not in the later run. It had failed",
+                "failed in the earlier run and is missing from the later one",
             ),
-            Status::Pass => tell(
+            Status::Pass => report_change(
                 "no_longer_judged",
                 Status::Warn,
                 was,
-                "is not in the later run. It had passed",
+                "passed in the earlier run and is missing from the later one",
             ),
             _ => {}
         }

@@ -1,11 +1,11 @@
-//! The stream that every report is made from. Its JSON form is stored in evidence.
+//! The events from which every report is built. Evidence stores them as JSON, one on each line.
 
 use std::collections::BTreeMap;
 
 use brownout_base::{Check, Figure, Verdict};
 use serde::{Deserialize, Serialize};
 
-/// The format of the stream.
+/// The name and version of the format of `events.jsonl`.
 pub(crate) const SCHEMA: &str = "brownout.events/1";
 
 /// One thing that happened in a run.
@@ -13,39 +13,39 @@ pub(crate) const SCHEMA: &str = "brownout.events/1";
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "event", rename_all = "kebab-case")]
 pub(crate) enum Event {
-    /// Always the first.
-    Started(Start),
-    /// Something that the user should know, and that is neither good nor bad.
+    /// The first event of every run.
+    Started(RunHeader),
+    /// Information for the user that does not affect the verdict.
     Note {
-        /// What it is about, in a word.
+        /// A short label for the note's topic.
         label: String,
-        /// The note.
+        /// The note's text.
         text: String,
     },
-    /// A check ended.
+    /// The result of a check.
     Check(Check),
-    /// A number was measured. Those with one name add up.
+    /// A measured number. Counts with the same name are added together.
     Count {
-        /// Its name, which ends in `_count`, `_bytes` or `_ns`.
+        /// The count's name, which ends in `_count`, `_bytes` or `_ns`.
         name: String,
-        /// The number.
+        /// The amount to add.
         value: u64,
     },
-    /// Something to draw.
+    /// A figure for the HTML report.
     Figure(Figure),
-    /// A shard's word to `merge`, near its end.
-    Shard(Part),
-    /// The last, unless the run was killed.
+    /// Data that `brownout merge` needs, written near the end of a shard's run.
+    Shard(ShardTrailer),
+    /// The last event, which is missing if the run was killed.
     Finished {
-        /// How the run ended.
+        /// The run's verdict.
         verdict: Verdict,
     },
 }
 
 impl Event {
-    /// Its line in the stream.
-    pub(crate) fn line(&self) -> Vec<u8> {
-        // It holds no map whose keys are not text, and nothing else can fail.
+    /// Serializes the event as one line of JSON, including the newline.
+    pub(crate) fn to_json_line(&self) -> Vec<u8> {
+        // Serialization fails only for maps with non-string keys, and events contain none.
         let mut line = serde_json::to_vec(self).unwrap_or_default();
         line.push(b'\n');
         line
@@ -60,24 +60,24 @@ impl Event {
     }
 }
 
-/// What `merge` needs of a shard, besides its checks and its results.
+/// The last data that a shard records for `brownout merge`: its location and its expectations.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(crate) struct Part {
-    /// Where its evidence was while it ran.
+pub(crate) struct ShardTrailer {
+    /// The path of the shard's evidence directory at the time when the shard ran.
     pub(crate) dir: String,
-    /// The text of its `--expect` file.
+    /// The contents of the shard's `--expect` file.
     pub(crate) expectations: Option<String>,
-    /// No check whose id starts with one of these was tried, so no expectation of one is stale.
+    /// Id prefixes of checks that were not run. An expectation for such a check is not stale.
     pub(crate) prefixes_left_out: Vec<String>,
-    /// Nor were these.
+    /// Exact ids of checks that were not run.
     pub(crate) ids_left_out: Vec<String>,
 }
 
-/// What was asked for, and of whom.
+/// Describes how a run was started: its command line, seed and software versions.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub struct Start {
+pub struct RunHeader {
     pub(crate) schema: String,
     /// The subcommand.
     pub command: String,
@@ -87,12 +87,12 @@ pub struct Start {
     pub seed: Option<u64>,
     /// Whether a warning fails the run.
     pub deny_warnings: bool,
-    /// The versions of brownout and of what it ran on.
+    /// The versions of brownout and of the system that it ran on, by name.
     pub identities: BTreeMap<String, String>,
 }
 
-impl Start {
-    /// The start of a run about which only the subcommand is known.
+impl RunHeader {
+    /// Creates a header for a run of which only the subcommand is known.
     pub(crate) fn for_command(command: &str) -> Self {
         Self {
             schema: SCHEMA.to_owned(),
@@ -111,7 +111,7 @@ mod tests {
 
     #[test]
     fn the_published_schema_is_up_to_date() {
-        brownout_testkit::require_published::<Event>(
+        brownout_testkit::assert_schema_published::<Event>(
             "event",
             "brownout.events/1: a line of events.jsonl",
         );

@@ -1,7 +1,8 @@
-//! A run's evidence: a new directory of its events and inputs, sealed by a manifest of hashes.
+//! Reads a run's evidence: a directory of its events and inputs, sealed by a manifest of hashes.
 //!
-//! Events are appended a line at a time, so a killed run leaves all that it had found. The manifest
-//! comes last. It shows accidental change; to show deliberate change, keep its hash elsewhere.
+//! Events are appended a line at a time, so a killed run leaves everything it had found. The
+//! manifest is written last, and reveals accidental changes. To detect tampering as well, the user
+//! must keep the manifest's hash elsewhere.
 
 mod manifest;
 mod writer;
@@ -15,61 +16,64 @@ use brownout_base::{Check, Seed};
 use serde::Deserialize;
 
 pub use self::manifest::sha256_of;
-pub(crate) use self::manifest::{Seal, inspect};
+pub(crate) use self::manifest::{SealStatus, verify_seal};
 pub use self::writer::cache_dir;
-pub(crate) use self::writer::{Writer, require_unfinished};
+pub(crate) use self::writer::{EvidenceWriter, load_interrupted_run};
 use crate::Error;
-use crate::event::{Event, SCHEMA, Start};
+use crate::event::{Event, RunHeader, SCHEMA};
 
-const EVENTS: &str = "events.jsonl";
+const EVENTS_FILE: &str = "events.jsonl";
 
-/// The part of a stored file that every version has.
+/// The `schema` field, which every version of every stored JSON format has.
 #[derive(Deserialize)]
-struct Versioned {
+struct SchemaField {
     schema: String,
 }
 
-/// Refuses `json` if it says that it is another version of the format `known`.
-pub fn require_version(json: &[u8], known: &'static str, path: &Path) -> Result<(), Error> {
-    let family = known.trim_end_matches(|letter: char| letter.is_ascii_digit());
-    match serde_json::from_slice::<Versioned>(json) {
-        Ok(Versioned { schema }) if schema != known && schema.starts_with(family) => {
-            Err(Error::Newer { path: path.to_owned(), found: schema, known })
+/// Fails if the `schema` field of `json` names a different version of the format `supported`.
+pub fn require_version(json: &[u8], supported: &'static str, path: &Path) -> Result<(), Error> {
+    let family = supported.trim_end_matches(|character: char| character.is_ascii_digit());
+    match serde_json::from_slice::<SchemaField>(json) {
+        Ok(SchemaField { schema }) if schema != supported && schema.starts_with(family) => {
+            Err(Error::UnsupportedFormat { path: path.to_owned(), found: schema, supported })
         }
         _ => Ok(()),
     }
 }
 
-/// Evidence that has been read, and that matches its manifest if it has one.
+/// An evidence directory that has been loaded and, if it is sealed, verified against its manifest.
 #[derive(Debug)]
 pub struct Evidence {
     dir: PathBuf,
-    /// The hash of its manifest.
-    seal: Option<String>,
-    start: Start,
-    /// All but the first.
+    /// The SHA-256 of the manifest, or `None` if the run did not finish.
+    manifest_hash: Option<String>,
+    header: RunHeader,
+    /// Every event after the initial `Started` event.
     events: Vec<Event>,
 }
 
 impl Evidence {
-    /// Reads the evidence in `dir`. That of a killed run is read as far as it goes.
+    /// Reads the evidence in `dir`. A killed run's evidence is read up to its last complete event.
     pub fn open(dir: &Path) -> Result<Self, Error> {
-        Self::sift(dir, |_| true)
+        Self::open_filtered(dir, |_| true)
     }
 
-    /// As [`Self::open`], with only the checks that it `keeps`.
-    pub(crate) fn sift(dir: &Path, mut keeps: impl FnMut(&Check) -> bool) -> Result<Self, Error> {
-        let damaged = |cause: String| Error::Damaged { dir: dir.to_owned(), cause };
-        let path = dir.join(EVENTS);
+    /// Like [`Self::open`], but keeps only the checks for which `keep` returns true.
+    pub(crate) fn open_filtered(
+        dir: &Path,
+        mut keep: impl FnMut(&Check) -> bool,
+    ) -> Result<Self, Error> {
+        let damaged = |cause: String| Error::DamagedEvidence { dir: dir.to_owned(), cause };
+        let path = dir.join(EVENTS_FILE);
         let unreadable = |cause: io::Error| Error::Read { path: path.clone(), cause };
-        let seal = inspect(dir)?;
+        let seal = verify_seal(dir)?;
         let mut lines =
             BufReader::new(File::open(&path).map_err(unreadable)?).split(b'\n').peekable();
         if let Some(Ok(first)) = lines.peek() {
             require_version(first, SCHEMA, &path)?;
         }
-        // Files that someone added do not make those of the run any less true.
-        if let Seal::Present { changed, .. } = &seal
+        // Files added after sealing do not invalidate the run's own files.
+        if let SealStatus::Present { changed, .. } = &seal
             && !changed.is_empty()
         {
             return Err(damaged(changed.join("; ")));
@@ -77,46 +81,53 @@ impl Evidence {
         let mut events = Vec::new();
         for (line, number) in lines.zip(1..) {
             match Event::parse(&String::from_utf8_lossy(&line.map_err(unreadable)?)) {
-                Ok(Event::Check(check)) if !keeps(&check) => {}
+                Ok(Event::Check(check)) if !keep(&check) => {}
                 Ok(event) => events.push(event),
-                // A kill leaves the last line torn, and a power cut any that were not yet synced.
-                Err(_) if matches!(seal, Seal::Absent) => break,
-                Err(error) => return Err(damaged(format!("line {number} of {EVENTS}: {error}"))),
+                // A kill can tear the last line, and a power failure can tear any unsynced line.
+                Err(_) if matches!(seal, SealStatus::Absent) => break,
+                Err(error) => {
+                    return Err(damaged(format!("line {number} of {EVENTS_FILE}: {error}")));
+                }
             }
         }
-        // With no manifest nothing vouches for the events, whatever the last of them says.
-        events.pop_if(|last| matches!((last, &seal), (Event::Finished { .. }, Seal::Absent)));
+        // Without a manifest the events are unverified, so the run counts as unfinished.
+        events.pop_if(|last| matches!((last, &seal), (Event::Finished { .. }, SealStatus::Absent)));
         let mut events = events.into_iter();
         let Some(Event::Started(start)) = events.next() else {
-            return Err(damaged(format!("{EVENTS} has no start")));
+            return Err(damaged(format!("{EVENTS_FILE} has no start")));
         };
-        let seal = if let Seal::Present { sha256, .. } = seal { Some(sha256) } else { None };
-        Ok(Self { dir: dir.to_owned(), seal, start, events: events.collect() })
+        let seal = if let SealStatus::Present { sha256, .. } = seal { Some(sha256) } else { None };
+        Ok(Self {
+            dir: dir.to_owned(),
+            manifest_hash: seal,
+            header: start,
+            events: events.collect(),
+        })
     }
 
-    /// The seed of the run in `dir`, if that can be read. Nothing else is, so nothing is checked.
-    pub fn seed_of(dir: &Path) -> Option<Seed> {
-        // brownout: allow(error-as-fact) it is only a default, and opening the evidence says what is wrong
-        let first = BufReader::new(File::open(dir.join(EVENTS)).ok()?).lines().next()?.ok()?;
-        serde_json::from_str::<Start>(&first).ok()?.seed.map(Seed)
+    /// Reads only the seed of the run in `dir`, without verifying the evidence.
+    pub fn read_seed(dir: &Path) -> Option<Seed> {
+        // brownout: allow(error-as-fact) only a default; `Evidence::open` reports any error
+        let first = BufReader::new(File::open(dir.join(EVENTS_FILE)).ok()?).lines().next()?.ok()?;
+        serde_json::from_str::<RunHeader>(&first).ok()?.seed.map(Seed)
     }
 
-    /// The directory.
+    /// The path of the evidence directory.
     pub fn dir(&self) -> &Path {
         &self.dir
     }
 
     /// How the run was started.
-    pub fn start(&self) -> &Start {
-        &self.start
+    pub fn header(&self) -> &RunHeader {
+        &self.header
     }
 
-    /// The SHA-256 of its manifest, if its run finished.
-    pub fn seal(&self) -> Option<&str> {
-        self.seal.as_deref()
+    /// The SHA-256 of the manifest, or `None` if the run did not finish.
+    pub fn manifest_hash(&self) -> Option<&str> {
+        self.manifest_hash.as_deref()
     }
 
-    /// All that the run judged.
+    /// The checks that the run reported, in order.
     pub fn checks(&self) -> impl Iterator<Item = &Check> {
         self.events.iter().filter_map(|event| match event {
             Event::Check(check) => Some(check),
@@ -124,7 +135,7 @@ impl Evidence {
         })
     }
 
-    /// Its counts, by name.
+    /// The totals of the run's counts, by name.
     pub fn counts(&self) -> BTreeMap<&str, u64> {
         let mut counts = BTreeMap::<&str, u64>::new();
         for event in &self.events {
@@ -136,15 +147,16 @@ impl Evidence {
         counts
     }
 
-    /// The labels of its notes.
-    pub fn labels(&self) -> impl Iterator<Item = &str> {
+    /// The labels of the run's notes.
+    pub fn note_labels(&self) -> impl Iterator<Item = &str> {
         self.events.iter().filter_map(|event| match event {
             Event::Note { label, .. } => Some(label.as_str()),
             _ => None,
         })
     }
 
-    /// Gives `replay` finding `number`, or all findings, with the evidence that holds their files.
+    /// Calls `replay` for finding `number`, or for all findings if `number` is `None`. A finding
+    /// that was merged from a shard is passed with that shard's evidence, which holds its files.
     pub fn with_findings<E: From<Error>>(
         &self,
         number: Option<u32>,
@@ -175,7 +187,8 @@ impl Evidence {
         }
     }
 
-    /// Makes it again at `to`, unless that has been done. Images are shared where they can be.
+    /// Copies the evidence directory to `to`, unless `to` exists. Disk images are hard-linked where
+    /// possible.
     pub(crate) fn copy_to(&self, to: &Path) -> Result<(), Error> {
         fn copy(from: &Path, to: &Path) -> io::Result<()> {
             fs::create_dir(to)?;
@@ -185,8 +198,8 @@ impl Evidence {
                 match entry.file_type()? {
                     kind if kind.is_dir() => copy(&from, &to),
                     kind if !kind.is_file() => Ok(()),
-                    // A shard that is resumed writes these again.
-                    _ if from.extension().is_none_or(|ending| ending != "img") => {
+                    // Resuming a shard rewrites these files, so the copy must not share them.
+                    _ if from.extension().is_none_or(|extension| extension != "img") => {
                         fs::copy(&from, &to).map(drop)
                     }
                     _ => fs::hard_link(&from, &to).or_else(|_| fs::copy(&from, &to).map(drop)),

@@ -1,4 +1,4 @@
-//! Known failures, each with its reason.
+//! Loads and applies the `--expect` file, which lists known failures with a reason for each.
 
 mod globs;
 
@@ -10,54 +10,58 @@ use serde::Deserialize;
 use toml::Spanned;
 
 use self::globs::GlobCache;
-use crate::event::Part;
-use crate::input::{Flaw, parse_toml, read_text_within};
-use crate::{Error, Stems};
+use crate::event::ShardTrailer;
+use crate::input::{ConfigError, parse_toml, read_text_up_to};
+use crate::{Error, GlobIndex};
 
 pub(crate) const VERSION: u32 = 1;
-const MOST_MIB: u64 = 16;
+const MAX_FILE_MIB: u64 = 16;
 
+/// The TOML layout of an expectations file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Stored {
+struct StoredExpectations {
     #[serde(rename = "version")]
     _version: u32,
     #[serde(default)]
-    expect: Vec<StoredEntry>,
+    expect: Vec<StoredExpectation>,
 }
 
+/// One `[[expect]]` table of an expectations file.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct StoredEntry {
-    id: Ids,
+struct StoredExpectation {
+    id: IdPatterns,
     reason: Spanned<String>,
     observed: Option<String>,
 }
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "an id or a glob in quotes, or a list of them")]
-enum Ids {
+enum IdPatterns {
     One(String),
     Many(Vec<String>),
 }
 
-struct Entry {
+/// A known failure: one check id or glob, with the user's reason for accepting it.
+struct Expectation {
     id: String,
     reason: Arc<str>,
     observed: Option<Arc<str>>,
     used: bool,
 }
 
-impl Entry {
-    /// An id can contain a user's file name, so an entry also matches its own text literally.
-    fn names(&self, id: &str, globs: &GlobCache) -> bool {
+impl Expectation {
+    /// Whether `id` matches this entry. A check id can contain a file name with glob characters, so
+    /// the entry is also compared literally.
+    fn matches_id(&self, id: &str, globs: &GlobCache) -> bool {
         self.id == id || globs.is_match(&self.id, id)
     }
 
     fn excuses(&self, check: &Check, globs: &GlobCache) -> bool {
         let mut texts =
             [&check.message].into_iter().chain(check.detail.notes.iter().map(|(_, text)| text));
-        self.names(&check.id, globs)
+        self.matches_id(&check.id, globs)
             && self
                 .observed
                 .as_deref()
@@ -65,55 +69,60 @@ impl Entry {
     }
 }
 
+/// The user's list of known failures, and which of them have matched a check so far.
 #[derive(Default)]
 pub(crate) struct Expectations {
-    entries: Vec<Entry>,
-    stems: Stems,
+    entries: Vec<Expectation>,
+    index: GlobIndex,
     globs: GlobCache,
-    /// Their text, and what has been left out.
-    part: Part,
+    /// The file's text and the checks that were not run, which a shard records for `merge`.
+    trailer: ShardTrailer,
 }
 
 impl Expectations {
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {
-        Self::read(&read_text_within(path, MOST_MIB)?, path)
+        Self::parse(&read_text_up_to(path, MAX_FILE_MIB)?, path)
     }
 
-    /// Those in `text`, which came from `path`.
-    pub(crate) fn read(text: &str, path: &Path) -> Result<Self, Error> {
-        let has_reasons = |stored: &Stored| {
+    /// Parses the expectations in `text`. `path` is used only in error messages.
+    pub(crate) fn parse(text: &str, path: &Path) -> Result<Self, Error> {
+        let has_reasons = |stored: &StoredExpectations| {
             let blank = stored.expect.iter().find(|entry| entry.reason.get_ref().trim().is_empty());
             let cause = "this entry has an empty reason. Say why the failure is acceptable";
-            blank.map_or(Ok(()), |entry| Err(Flaw(entry.reason.span().start, cause.to_owned())))
+            blank.map_or(Ok(()), |entry| {
+                Err(ConfigError(entry.reason.span().start, cause.to_owned()))
+            })
         };
         let (stored, mut entries) = (parse_toml(text, path, true, has_reasons)?, Vec::new());
-        for StoredEntry { id, reason, observed } in stored.expect {
+        for StoredExpectation { id, reason, observed } in stored.expect {
             let ids = match id {
-                Ids::One(id) => vec![id],
-                Ids::Many(ids) => ids,
+                IdPatterns::One(id) => vec![id],
+                IdPatterns::Many(ids) => ids,
             };
             let reason: Arc<str> = reason.into_inner().into();
             let observed: Option<Arc<str>> = observed.map(Arc::from);
-            entries.extend(ids.into_iter().map(|id| Entry {
+            entries.extend(ids.into_iter().map(|id| Expectation {
                 id,
                 reason: reason.clone(),
                 observed: observed.clone(),
                 used: false,
             }));
         }
-        let stems = Stems::new(entries.iter().map(|entry| entry.id.as_str()));
-        let part = Part { expectations: Some(text.to_owned()), ..Part::default() };
-        Ok(Self { entries, stems, globs: GlobCache::default(), part })
+        let index = GlobIndex::new(entries.iter().map(|entry| entry.id.as_str()));
+        let trailer =
+            ShardTrailer { expectations: Some(text.to_owned()), ..ShardTrailer::default() };
+        Ok(Self { entries, index, globs: GlobCache::default(), trailer })
     }
 
     pub(crate) fn were_given(&self) -> bool {
-        self.part.expectations.is_some()
+        self.trailer.expectations.is_some()
     }
 
-    /// The entries that might excuse `check`. Could-not-run is never excused: nothing was observed.
+    /// The indices of the entries that might excuse `check`. Could-not-run is never excused,
+    /// because nothing was observed.
     fn candidates(&self, check: &Check) -> Vec<usize> {
         match check.status {
-            Status::Fail | Status::Warn => self.stems.candidates(&check.id),
+            Status::Fail | Status::Warn => self.index.candidates(&check.id),
             _ => Vec::new(),
         }
     }
@@ -122,7 +131,7 @@ impl Expectations {
         self.candidates(check).into_iter().any(|at| self.entries[at].excuses(check, &self.globs))
     }
 
-    /// Marks `check` as expected if it is.
+    /// Changes the status of `check` to expected if an entry excuses it.
     pub(crate) fn apply(&mut self, mut check: Check) -> Check {
         let mut reason = None;
         for at in self.candidates(&check) {
@@ -137,31 +146,32 @@ impl Expectations {
         check.note("because", reason)
     }
 
-    pub(crate) fn leave_out(&mut self, prefix: &str) {
-        self.part.prefixes_left_out.push(prefix.to_owned());
+    pub(crate) fn mark_prefix_not_run(&mut self, prefix: &str) {
+        self.trailer.prefixes_left_out.push(prefix.to_owned());
         self.entries.iter_mut().for_each(|entry| entry.used |= entry.id.starts_with(prefix));
     }
 
-    pub(crate) fn leave_out_id(&mut self, id: &str) {
-        self.part.ids_left_out.push(id.to_owned());
-        for at in self.stems.candidates(id) {
+    pub(crate) fn mark_id_not_run(&mut self, id: &str) {
+        self.trailer.ids_left_out.push(id.to_owned());
+        for at in self.index.candidates(id) {
             let entry = &mut self.entries[at];
-            entry.used = entry.used || entry.names(id, &self.globs);
+            entry.used = entry.used || entry.matches_id(id, &self.globs);
         }
     }
 
-    /// What lets `merge` apply them, for a shard whose evidence is in `dir`.
-    pub(crate) fn part(&mut self, dir: String) -> Part {
-        Part { dir, ..std::mem::take(&mut self.part) }
+    /// Builds the trailer that lets `merge` apply these expectations. `dir` is the shard's evidence
+    /// directory.
+    pub(crate) fn trailer(&mut self, dir: String) -> ShardTrailer {
+        ShardTrailer { dir, ..std::mem::take(&mut self.trailer) }
     }
 
-    /// A warning for each entry that has excused nothing.
-    pub(crate) fn stale(&self) -> Vec<Check> {
-        let warning = |Entry { id, reason, observed, .. }: &Entry| {
+    /// Returns a warning for each entry that has excused nothing.
+    pub(crate) fn stale_warnings(&self) -> Vec<Check> {
+        let warning = |Expectation { id, reason, observed, .. }: &Expectation| {
             let how =
                 observed.as_ref().map_or(String::new(), |observed| format!(" with {observed:?}"));
             let message = format!(
-                "stale expectation: nothing named {id:?} failed{how}. Remove the entry, or correct it"
+                "stale expectation: no check matching {id:?} failed{how}. Remove the entry, or correct it"
             );
             Check::warning(format!("expectations/stale/{id}"), WarningKind::StaleEntry, message)
                 .note("its reason", reason)
@@ -176,11 +186,11 @@ mod tests {
 
     const FILE: &str = "version = 1\n\n[[expect]]\nid = \"crash/lost-*\"\nreason = \"documented\"\nobserved = \"0 present\"\n";
 
-    fn status(text: &str, id: &str, status: Status, said: &str) -> (Status, usize) {
-        let mut expectations = Expectations::read(text, "f".as_ref()).unwrap();
+    fn status(text: &str, id: &str, status: Status, output: &str) -> (Status, usize) {
+        let mut expectations = Expectations::parse(text, "f".as_ref()).unwrap();
         (
-            expectations.apply(Check::new(id, status, "m").note("check said", said)).status,
-            expectations.stale().len(),
+            expectations.apply(Check::new(id, status, "m").note("check said", output)).status,
+            expectations.stale_warnings().len(),
         )
     }
 
@@ -205,11 +215,12 @@ mod tests {
         );
     }
 
-    const THREE: &str = "version = 1\n[[expect]]\nid = ['a/b', 'c/*.t', 'd/e']\nreason = 'known'";
+    const THREE_IDS: &str =
+        "version = 1\n[[expect]]\nid = ['a/b', 'c/*.t', 'd/e']\nreason = 'known'";
 
     #[test]
     fn an_id_excuses_only_itself_and_a_glob_only_what_it_matches() {
-        let expectations = Expectations::read(THREE, "f".as_ref()).unwrap();
+        let expectations = Expectations::parse(THREE_IDS, "f".as_ref()).unwrap();
         let excuses = |id| expectations.excuses(&Check::new(id, Status::Fail, "m"));
         assert_eq!(
             ["a/b", "a/bc", "A/b", "c/1/2.t", "c/1.u"].map(excuses),
@@ -219,23 +230,24 @@ mod tests {
     }
 
     #[test]
-    fn what_was_left_out_is_not_stale_and_a_shard_passes_that_on() {
-        let mut expectations = Expectations::read(THREE, "f".as_ref()).unwrap();
-        expectations.leave_out("a/");
-        expectations.leave_out_id("c/1.t");
-        let stale: Vec<String> = expectations.stale().into_iter().map(|check| check.id).collect();
+    fn an_entry_for_a_check_that_was_not_run_is_not_stale() {
+        let mut expectations = Expectations::parse(THREE_IDS, "f".as_ref()).unwrap();
+        expectations.mark_prefix_not_run("a/");
+        expectations.mark_id_not_run("c/1.t");
+        let stale: Vec<String> =
+            expectations.stale_warnings().into_iter().map(|check| check.id).collect();
         assert_eq!(stale, ["expectations/stale/d/e"]);
-        let expected = Part {
+        let expected = ShardTrailer {
             dir: "dir".to_owned(),
-            expectations: Some(THREE.to_owned()),
+            expectations: Some(THREE_IDS.to_owned()),
             prefixes_left_out: vec!["a/".to_owned()],
             ids_left_out: vec!["c/1.t".to_owned()],
         };
-        assert_eq!(expectations.part("dir".to_owned()), expected);
+        assert_eq!(expectations.trailer("dir".to_owned()), expected);
     }
 
     #[test]
-    fn a_file_saved_on_windows_means_the_same() {
+    fn a_byte_order_mark_and_crlf_line_ends_are_accepted() {
         let text = format!("\u{feff}{}", FILE.replace('\n', "\r\n"));
         assert_eq!(
             status(&text, "crash/lost-unlink/j", Status::Fail, "0 present"),
@@ -245,7 +257,7 @@ mod tests {
 
     #[test]
     fn a_reason_and_a_known_version_are_required() {
-        let error = |text: &str| Expectations::read(text, "f".as_ref()).err().unwrap().to_string();
+        let error = |text: &str| Expectations::parse(text, "f".as_ref()).err().unwrap().to_string();
         assert!(error("version = 1\n[[expect]]\nid = \"a\"\n").contains("missing field `reason`"));
         assert!(error(&FILE.replace("documented", " ")).contains("empty reason"));
         assert!(error(&FILE.replace("observed", "Observed")).contains("unknown field `Observed`"));
@@ -254,11 +266,11 @@ mod tests {
     }
 
     #[test]
-    fn no_damaged_file_panics() {
+    fn a_damaged_file_never_panics() {
         brownout_testkit::fuzz_file("expectations.toml", |path| {
             Expectations::load(path).is_ok_and(|mut read| {
                 read.apply(Check::new("a/b", Status::Fail, "m"));
-                !read.stale().is_empty()
+                !read.stale_warnings().is_empty()
             })
         });
     }

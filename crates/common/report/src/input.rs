@@ -1,4 +1,4 @@
-//! Reads the text files that users name.
+//! Reads and parses the text files that users pass to brownout, with size limits.
 
 use std::fs::File;
 use std::io::Read;
@@ -10,31 +10,31 @@ use toml::Spanned;
 
 use crate::Error;
 
-/// The bytes of `path`, without a byte-order mark, if it has at most `most_mib`.
-pub fn read_bytes(path: &Path, most_mib: u64) -> Result<Vec<u8>, Error> {
-    let (mut bytes, most) = (Vec::new(), most_mib << 20);
-    let read = File::open(path).and_then(|file| file.take(most + 1).read_to_end(&mut bytes));
+/// Reads the file `path` and strips any byte-order mark. Fails if it is larger than `max_mib` MiB.
+pub fn read_bytes(path: &Path, max_mib: u64) -> Result<Vec<u8>, Error> {
+    let (mut bytes, max_bytes) = (Vec::new(), max_mib << 20);
+    let read = File::open(path).and_then(|file| file.take(max_bytes + 1).read_to_end(&mut bytes));
     match read {
-        Ok(len) if len as u64 > most => return Err(Error::TooLarge(path.to_owned(), most_mib)),
+        Ok(len) if len as u64 > max_bytes => return Err(Error::TooLarge(path.to_owned(), max_mib)),
         Ok(_) => Ok(bytes.strip_prefix("\u{feff}".as_bytes()).map(<[u8]>::to_vec).unwrap_or(bytes)),
         Err(cause) => Err(cause),
     }
     .map_err(|cause| Error::Read { path: path.to_owned(), cause })
 }
 
-/// A small file of settings.
+/// Reads a UTF-8 configuration file of at most 1 MiB.
 pub fn read_text(path: &Path) -> Result<String, Error> {
-    read_text_within(path, 1)
+    read_text_up_to(path, 1)
 }
 
-pub(crate) fn read_text_within(path: &Path, most_mib: u64) -> Result<String, Error> {
-    let bytes = with_line_feeds(read_bytes(path, most_mib)?);
-    String::from_utf8(bytes).map_err(|_| Error::NotText(path.to_owned()))
+pub(crate) fn read_text_up_to(path: &Path, max_mib: u64) -> Result<String, Error> {
+    let bytes = convert_bare_crs(read_bytes(path, max_mib)?);
+    String::from_utf8(bytes).map_err(|_| Error::NotUtf8(path.to_owned()))
 }
 
 /// Converts a file whose lines end in a bare CR to LF line ends. A file that has at least as many
 /// LFs as bare CRs is returned unchanged, because a CR in it may be data, as in a file name.
-pub fn with_line_feeds(mut bytes: Vec<u8>) -> Vec<u8> {
+pub fn convert_bare_crs(mut bytes: Vec<u8>) -> Vec<u8> {
     let is_bare_cr = |bytes: &[u8], at: usize| {
         bytes[at] == b'\r' && !matches!(bytes.get(at + 1), Some(b'\r' | b'\n'))
     };
@@ -49,38 +49,42 @@ pub fn with_line_feeds(mut bytes: Vec<u8>) -> Vec<u8> {
     bytes
 }
 
-/// What is wrong with a file, and at which byte.
+/// An error in a configuration file: its byte offset, and a description.
 #[derive(Debug)]
-pub struct Flaw(pub usize, pub String);
+pub struct ConfigError(pub usize, pub String);
 
-/// Reads a TOML file of format 1, which `check` must then accept. Unless it `needs_version`, one that states none is of that format.
+/// Parses a TOML file of format version 1, then passes the result to `validate`. The `version` key
+/// may be omitted unless `needs_version` is set.
 pub fn parse_toml<T: DeserializeOwned>(
     text: &str,
     path: &Path,
     needs_version: bool,
-    check: impl FnOnce(&T) -> Result<(), Flaw>,
+    validate: impl FnOnce(&T) -> Result<(), ConfigError>,
 ) -> Result<T, Error> {
     #[derive(Deserialize)]
-    struct Versioned {
+    struct VersionField {
         version: Option<Spanned<u32>>,
     }
-    // TOML would keep a carriage return within a command of several lines.
+    // The TOML parser would keep carriage returns inside a multi-line command.
     let text = &text.replace("\r\n", "\n");
-    let flaw = |error: toml::de::Error| {
-        Flaw(error.span().map_or(0, |span| span.start), error.message().to_owned())
+    let config_error = |error: toml::de::Error| {
+        ConfigError(error.span().map_or(0, |span| span.start), error.message().to_owned())
     };
-    let read = || match toml::from_str::<Versioned>(text).map_err(flaw)?.version {
-        None if needs_version => Err(Flaw(
+    let read = || match toml::from_str::<VersionField>(text).map_err(config_error)?.version {
+        None if needs_version => Err(ConfigError(
             0,
-            "there is no version. Start the file with `version = 1`, in lower case".to_owned(),
+            "the `version` key is missing. Start the file with `version = 1`, in lower case"
+                .to_owned(),
         )),
-        Some(version) if *version.get_ref() != 1 => Err(Flaw(
+        Some(version) if *version.get_ref() != 1 => Err(ConfigError(
             version.span().start,
-            "this brownout reads version 1. Use a newer one".to_owned(),
+            "this brownout reads only version 1. Use a newer brownout".to_owned(),
         )),
-        _ => toml::from_str(text).map_err(flaw).and_then(|read| check(&read).map(|()| read)),
+        _ => toml::from_str(text)
+            .map_err(config_error)
+            .and_then(|read| validate(&read).map(|()| read)),
     };
-    read().map_err(|Flaw(at, cause)| {
+    read().map_err(|ConfigError(at, cause)| {
         let line = 1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count();
         Error::Malformed { path: path.to_owned(), line, cause }
     })
@@ -98,7 +102,7 @@ mod tests {
             ("a\r\r\nb\r\r\n", "a\r\r\nb\r\r\n"),
             ("a\rb\nc\n", "a\rb\nc\n"),
         ] {
-            assert_eq!(with_line_feeds(text.into()), expected.as_bytes(), "{text:?}");
+            assert_eq!(convert_bare_crs(text.into()), expected.as_bytes(), "{text:?}");
         }
     }
 }

@@ -1,39 +1,44 @@
-//! What every brownout command shares. Internal to brownout: there is no stable API.
+//! Reporting, shared by every command. Internal to brownout: there is no stable API.
 //!
-//! An instrument never prints. It is given a [`Run`] and tells it [`Check`]s, notes and counts.
-//! The run applies the user's expectations and passes the resulting events to the terminal, the
-//! report files and the evidence directory.
+//! A command never prints. It receives a [`Run`], and reports checks, notes and counts to it. The
+//! run applies the user's `--expect` file, and sends the resulting events to the terminal, the
+//! report files ([`ReportPaths`]) and the evidence directory. [`Evidence`] reads that directory
+//! back, so every report can be rebuilt from it.
+//!
+//! A long job can be split into [`Shard`]s. Each shard saves the result of every unit of work that
+//! it owns, and `brownout merge` opens all the shards as a [`ShardSet`] to combine them. `--resume`
+//! uses the same saved results to skip finished work.
 
 mod adoption;
 mod error;
 mod event;
+mod event_log;
 mod evidence;
 mod expectations;
+mod glob_index;
 mod input;
 mod merge;
 mod relay;
-mod report;
 mod reporter;
 mod results;
 mod run;
 mod seed;
 mod shard;
-mod stems;
-mod stored;
+mod stored_run;
 mod units;
 
 pub use adoption::{compare, write_expectations};
 pub use error::Error;
-pub use event::Start;
+pub use event::RunHeader;
 pub use evidence::{Evidence, cache_dir, require_version, sha256_of};
-pub use input::{Flaw, parse_toml, read_bytes, read_text, with_line_feeds};
-pub use merge::{Derived, Shards, merge, require_whole_shard};
-pub use relay::{CASE_MARK, FELLED, Relayed};
-pub use reporter::{Outputs, Progress, Sink, command_line, print_usage_error};
-pub use results::{RESULTS, resumed_seed};
+pub use glob_index::GlobIndex;
+pub use input::{ConfigError, convert_bare_crs, parse_toml, read_bytes, read_text};
+pub use merge::{MergeFilter, ShardSet, merge, require_complete_shard};
+pub use relay::{CASE_LOG_PREFIX, CRASHED_CASES_VAR, RelayMessage};
+pub use reporter::{LogSink, Progress, ReportPaths, command_line, print_usage_error};
+pub use results::{RESULTS_FILE, resumed_seed};
 pub use run::{Run, RunOptions};
-pub use seed::fresh_seed;
+pub use seed::random_seed;
 pub use shard::Shard;
-pub use stems::Stems;
-pub use stored::{report, verify};
-pub use units::{one_of, parse_duration, parse_size, parse_time};
+pub use stored_run::{report, verify};
+pub use units::{parse_choice, parse_nonzero_time, parse_size, parse_time};

@@ -1,174 +1,180 @@
-//! `brownout merge`: the shards of one job, made into the run that they stand for.
+//! `brownout merge`: combines the shards of a job into the report that one unsharded run would
+//! give.
 //!
-//! This opens them, and passes on what each says in the same way. What depends on all results
-//! together, such as a summary, the instrument works out again.
+//! This module opens and validates the shards, and forwards their events. Each command recomputes
+//! whatever depends on all results together, such as its summary.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
-use brownout_base::{Check, Seed, Status, Verdict, counted, some_of};
+use brownout_base::{Check, Seed, Status, Verdict, abbreviated_list, pluralize};
 use serde::de::DeserializeOwned;
 
-use crate::event::{Event, Part};
+use crate::event::{Event, ShardTrailer};
 use crate::evidence::Evidence;
-use crate::results::{self, Job, RESULTS};
-use crate::run::{ERROR, IDLE};
+use crate::results::{self, JobHeader, RESULTS_FILE};
+use crate::run::{ERROR_CHECK_ID, IDLE_CHECK_ID};
 use crate::{Error, Run, RunOptions, Shard};
 
-/// All the shards of one job, each whole and sealed.
-pub struct Shards {
-    job: Job,
-    /// In order. They hold no quiet check.
-    members: Vec<(Evidence, Part)>,
+/// The evidence of all the shards of one job, each verified to be complete and sealed.
+pub struct ShardSet {
+    job: JobHeader,
+    /// Each shard's evidence, without its quiet checks, in shard order.
+    shards: Vec<(Evidence, ShardTrailer)>,
 }
 
-/// What an instrument works out again from the results, so that no shard's own is passed on.
+/// Selects the checks, notes and counts that a command recomputes when it merges shards. The
+/// shards' own versions of these are dropped.
 #[derive(Clone, Copy)]
-pub struct Derived<'a> {
-    /// Whether a check is such.
+pub struct MergeFilter<'a> {
+    /// Returns true for a check that the command recomputes.
     pub check: &'a dyn Fn(&Check) -> bool,
-    /// The labels of such notes.
+    /// The labels of the notes that the command recomputes.
     pub notes: &'a [&'a str],
-    /// Whether a count is such, by its name. Those that are not are added up.
+    /// Returns true for the name of a count that the command recomputes. Other counts are summed.
     pub count: &'a dyn Fn(&str) -> bool,
 }
 
-/// Runs `instrument` over the shards in `dirs`, as the command that made them.
+/// Opens the shards in `dirs` and calls `combine` on them, in a run that takes its command name and
+/// seed from the shards.
 pub fn merge<E: std::fmt::Display>(
     dirs: &[PathBuf],
     mut options: RunOptions,
-    instrument: impl FnOnce(&Shards, &Run) -> Result<(), E>,
+    combine: impl FnOnce(&ShardSet, &Run) -> Result<(), E>,
 ) -> Verdict {
-    let shards = match Shards::open(dirs) {
+    let shards = match ShardSet::open(dirs) {
         Ok(shards) => shards,
         Err(error) => return Run::execute(options, |_| Err(error)),
     };
     options.command.clone_from(&shards.job.command);
     options.seed = shards.job.seed.map(Seed);
-    options.deny_warnings |= shards.all().any(|shard| shard.start().deny_warnings);
+    options.deny_warnings |= shards.evidence().any(|shard| shard.header().deny_warnings);
     Run::execute(options, |run| {
-        shards.introduce(run).map_err(|error| error.to_string())?;
-        instrument(&shards, run).map_err(|error| error.to_string())
+        shards.apply_to_run(run).map_err(|error| error.to_string())?;
+        combine(&shards, run).map_err(|error| error.to_string())
     })
 }
 
-/// Fails unless `dir` holds a shard that came to its end.
-pub fn require_whole_shard(dir: &Path) -> Result<(), Error> {
-    open_member(dir).map(drop)
+/// Fails unless `dir` holds the evidence of a shard that ran to completion.
+pub fn require_complete_shard(dir: &Path) -> Result<(), Error> {
+    open_shard(dir).map(drop)
 }
 
-fn open_member(dir: &Path) -> Result<(Job, Shard, Evidence, Part), Error> {
-    let evidence = Evidence::sift(dir, |check| !check.quiet)?;
+fn open_shard(dir: &Path) -> Result<(JobHeader, Shard, Evidence, ShardTrailer), Error> {
+    let evidence = Evidence::open_filtered(dir, |check| !check.quiet)?;
     let unfinished = |cause: &str| Error::UnfinishedShard(dir.to_owned(), cause.to_owned());
-    if evidence.seal().is_none() {
-        return Err(unfinished("it was killed, or is still going"));
+    if evidence.manifest_hash().is_none() {
+        return Err(unfinished("it was killed, or is still running"));
     }
-    let part = evidence.events().iter().find_map(|event| match event {
-        Event::Shard(part) => Some(part.clone()),
+    let trailer = evidence.events().iter().find_map(|event| match event {
+        Event::Shard(trailer) => Some(trailer.clone()),
         _ => None,
     });
-    let part = part.ok_or_else(|| Error::NotAShard(dir.to_owned()))?;
-    let unjudged = |check: &&Check| check.status == Status::CouldNotRun;
-    let (job, cause) = (Job::read(dir)?, evidence.checks().filter(unjudged).last());
+    let trailer = trailer.ok_or_else(|| Error::NotAShard(dir.to_owned()))?;
+    let could_not_run = |check: &&Check| check.status == Status::CouldNotRun;
+    let (job, cause) = (JobHeader::read(dir)?, evidence.checks().filter(could_not_run).last());
     match (job.and_then(|job| Some((job.shard?, job))), cause) {
-        (_, Some(cause)) if cause.id == ERROR => Err(unfinished(&cause.message)),
-        (Some((shard, job)), _) => job.require_own(dir).map(|()| (job, shard, evidence, part)),
+        (_, Some(cause)) if cause.id == ERROR_CHECK_ID => Err(unfinished(&cause.message)),
+        (Some((shard, job)), _) => {
+            job.require_same_release(dir).map(|()| (job, shard, evidence, trailer))
+        }
         (None, cause) => Err(unfinished(cause.map_or("it has no results", |cause| &cause.message))),
     }
 }
 
-impl Shards {
-    /// Opens those in `dirs` for `run`, which has begun as their command.
-    pub fn join(dirs: &[PathBuf], run: &Run) -> Result<Self, Error> {
+impl ShardSet {
+    /// Opens the shards in `dirs` for `run`, an already started run of the same command.
+    pub fn open_for_run(dirs: &[PathBuf], run: &Run) -> Result<Self, Error> {
         let shards = Self::open(dirs)?;
-        shards.introduce(run).map(|()| shards)
+        shards.apply_to_run(run).map(|()| shards)
     }
 
     fn open(dirs: &[PathBuf]) -> Result<Self, Error> {
-        let (mut first, mut members) = (None, BTreeMap::<u32, (Evidence, Part)>::new());
+        let (mut first, mut members) = (None, BTreeMap::<u32, (Evidence, ShardTrailer)>::new());
         for dir in dirs {
-            let (job, shard, evidence, part) = open_member(dir)?;
-            let (known, _, expectations, known_dir) =
-                first.get_or_insert_with(|| (job.clone(), shard, part.expectations.clone(), dir));
-            let expects_else = (part.expectations != *expectations)
-                .then(|| "it differs in its expectations".to_owned());
-            if let Some(how) = known.difference(&job).or(expects_else) {
-                return Err(Error::ForeignShard {
+            let (job, shard, evidence, trailer) = open_shard(dir)?;
+            let (known, _, expectations, known_dir) = first
+                .get_or_insert_with(|| (job.clone(), shard, trailer.expectations.clone(), dir));
+            let expectations_differ = (trailer.expectations != *expectations)
+                .then(|| "its --expect file differs".to_owned());
+            if let Some(how) = known.difference(&job).or(expectations_differ) {
+                return Err(Error::ShardMismatch {
                     dir: dir.clone(),
-                    of: (*known_dir).clone(),
-                    how,
+                    first: (*known_dir).clone(),
+                    difference: how,
                 });
             }
-            if let Some((other, _)) = members.insert(shard.index(), (evidence, part)) {
-                return Err(Error::RepeatedShard(shard, other.dir().to_owned(), dir.clone()));
+            if let Some((other, _)) = members.insert(shard.index(), (evidence, trailer)) {
+                return Err(Error::DuplicateShard(shard, other.dir().to_owned(), dir.clone()));
             }
         }
         let (job, shard, ..) = first.ok_or(Error::MissingShards("all".to_owned()))?;
         let missing =
             Shard::all(shard.count()).filter(|shard| !members.contains_key(&shard.index()));
-        match some_of(missing) {
-            named if named.is_empty() => Ok(Self { job, members: members.into_values().collect() }),
+        match abbreviated_list(missing) {
+            named if named.is_empty() => Ok(Self { job, shards: members.into_values().collect() }),
             named => Err(Error::MissingShards(named)),
         }
     }
 
-    /// The evidence of each, without its quiet checks.
-    pub fn all(&self) -> impl Iterator<Item = &Evidence> {
-        self.members.iter().map(|(evidence, _)| evidence)
+    /// The evidence of each shard, without its quiet checks.
+    pub fn evidence(&self) -> impl Iterator<Item = &Evidence> {
+        self.shards.iter().map(|(evidence, _)| evidence)
     }
 
-    /// The subcommand that made them.
+    /// The subcommand that the shards ran.
     pub fn command(&self) -> &str {
         &self.job.command
     }
 
-    /// Their seed, if their command uses one.
+    /// The seed that the shards used, if their command uses one.
     pub fn seed(&self) -> Option<Seed> {
         self.job.seed.map(Seed)
     }
 
     fn kernels(&self) -> Vec<&str> {
-        let kernels = self.all().filter_map(|shard| shard.start().identities.get("kernel"));
+        let kernels = self.evidence().filter_map(|shard| shard.header().identities.get("kernel"));
         Vec::from_iter(kernels.map(String::as_str).collect::<BTreeSet<&str>>())
     }
 
-    /// What they gave to [`Run::begin_results`].
-    pub fn terms<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        serde_json::from_value(self.job.terms.clone().into()).map_err(Error::Terms)
+    /// The job configuration that the shards passed to [`Run::begin_results`].
+    pub fn job_config<T: DeserializeOwned>(&self) -> Result<T, Error> {
+        serde_json::from_value(self.job.config.clone().into()).map_err(Error::JobConfig)
     }
 
-    /// Gives `take` each result of each, with the place of its shard.
-    pub fn results<R: DeserializeOwned>(
+    /// Calls `visit` with each saved result of each shard, and that shard's zero-based index.
+    pub fn for_each_result<R: DeserializeOwned>(
         &self,
-        mut take: impl FnMut(usize, R),
+        mut visit: impl FnMut(usize, R),
     ) -> Result<(), Error> {
-        self.all().enumerate().try_for_each(|(place, shard)| {
-            match results::read(shard.dir(), |result| take(place, result))? {
+        self.evidence().enumerate().try_for_each(|(index, shard)| {
+            match results::read(shard.dir(), |result| visit(index, result))? {
                 (_, true) => Ok(()),
-                (len, false) => Err(Error::Damaged {
+                (len, false) => Err(Error::DamagedEvidence {
                     dir: shard.dir().to_owned(),
-                    cause: format!("{RESULTS} cannot be read after byte {len}"),
+                    cause: format!("{RESULTS_FILE} cannot be read after byte {len}"),
                 }),
             }
         })
     }
 
-    /// The sum of their counts that have `name`.
+    /// The sum over all shards of the count called `name`.
     pub fn count(&self, name: &str) -> u64 {
-        self.all().filter_map(|shard| shard.counts().remove(name)).fold(0, u64::saturating_add)
+        self.evidence().filter_map(|shard| shard.counts().remove(name)).fold(0, u64::saturating_add)
     }
 
-    fn introduce(&self, run: &Run) -> Result<(), Error> {
-        let (first, part) = &self.members[0];
-        if let Some(text) = &part.expectations {
-            run.expect_unless_given(text, first.dir())?;
+    /// Gives `run` the shards' expectations, and records which shards were merged.
+    fn apply_to_run(&self, run: &Run) -> Result<(), Error> {
+        let (first, trailer) = &self.shards[0];
+        if let Some(text) = &trailer.expectations {
+            run.set_default_expectations(text, first.dir())?;
         }
-        for (_, part) in &self.members {
-            part.prefixes_left_out.iter().for_each(|prefix| run.leave_out(prefix));
-            part.ids_left_out.iter().for_each(|id| run.leave_out_id(id));
+        for (_, trailer) in &self.shards {
+            trailer.prefixes_left_out.iter().for_each(|prefix| run.mark_prefix_not_run(prefix));
+            trailer.ids_left_out.iter().for_each(|id| run.mark_id_not_run(id));
         }
-        let seals: Vec<&str> = self.all().filter_map(Evidence::seal).collect();
-        let shards = counted(seals.len() as u64, "shard");
+        let seals: Vec<&str> = self.evidence().filter_map(Evidence::manifest_hash).collect();
+        let shards = pluralize(seals.len() as u64, "shard");
         run.note(
             "merged",
             format!("{shards}, from machines with Linux {}", self.kernels().join(", ")),
@@ -182,15 +188,16 @@ impl Shards {
         Ok(())
     }
 
-    /// Reports could-not-run if the shards ran on different kernels, for a test of the kernel's
-    /// behaviour. A guest's kernel is among the job's terms, which are already known to agree.
+    /// Reports could-not-run if the shards ran on different kernels. Use this for tests of kernel
+    /// behaviour. A guest's kernel is part of the job configuration, which has already been
+    /// compared.
     pub fn require_one_kernel(&self, run: &Run) {
-        if self.job.terms.get("guest").is_some_and(|guest| !guest.is_null()) {
+        if self.job.config.get("guest").is_some_and(|guest| !guest.is_null()) {
             return;
         }
         if let kernels @ [_, _, ..] = &self.kernels()[..] {
             let message = format!(
-                "the shards ran on different kernels, so none has had all of the test: {}. \
+                "the shards ran on different kernels, so no kernel was fully tested: {}. \
                  Run every shard on the same kernel",
                 kernels.join(", ")
             );
@@ -198,74 +205,85 @@ impl Shards {
         }
     }
 
-    /// Reports what is not `derived`: the first note with each label, and the worst check with each id.
-    pub fn pass_on(&self, derived: Derived<'_>, run: &Run) -> Result<(), Error> {
-        let (mut kept, mut ids) = (Vec::<(usize, Event)>::new(), HashMap::new());
-        let (mut labels, mut witnesses) = (HashMap::new(), HashMap::<&str, BTreeSet<usize>>::new());
-        for (member, shard) in self.all().enumerate() {
+    /// Forwards the shards' events to `run`, except those that the command recomputes. Keeps the
+    /// first note with each label, and the most severe check with each id.
+    pub fn forward_events(&self, recomputed: MergeFilter<'_>, run: &Run) -> Result<(), Error> {
+        let (mut forwarded, mut ids) = (Vec::<(usize, Event)>::new(), HashMap::new());
+        let (mut labels, mut reported_by) =
+            (HashMap::new(), HashMap::<&str, BTreeSet<usize>>::new());
+        for (shard_index, shard) in self.evidence().enumerate() {
             for check in shard.checks() {
-                witnesses.entry(&check.id).or_default().insert(member);
+                reported_by.entry(&check.id).or_default().insert(shard_index);
             }
         }
-        for (member, shard) in self.all().enumerate() {
+        for (shard_index, shard) in self.evidence().enumerate() {
             for event in shard.events() {
                 match event {
-                    Event::Count { name, value } if !(derived.count)(name) => {
+                    Event::Count { name, value } if !(recomputed.count)(name) => {
                         run.count(name, *value)
                     }
                     Event::Note { label, .. }
                         if !["shard", "resumed"]
                             .iter()
-                            .chain(derived.notes)
+                            .chain(recomputed.notes)
                             .any(|l| l == label)
-                            && *labels.entry(label).or_insert(member) == member =>
+                            && *labels.entry(label).or_insert(shard_index) == shard_index =>
                     {
-                        kept.push((member, event.clone()))
+                        forwarded.push((shard_index, event.clone()))
                     }
-                    Event::Figure(figure) if member == 0 && !run.has_figures() => {
-                        kept.push((member, Event::Figure(figure.clone())))
+                    Event::Figure(figure) if shard_index == 0 && !run.has_figures() => {
+                        forwarded.push((shard_index, Event::Figure(figure.clone())))
                     }
-                    Event::Check(check) if check.id != IDLE => {
+                    Event::Check(check) if check.id != IDLE_CHECK_ID => {
                         let check = check.clone().unexcused();
-                        // A pass speaks for the job only if no shard has withheld it.
-                        let is_partial = || witnesses[check.id.as_str()].len() < self.members.len();
-                        if ((derived.check)(&check) && !check.is_earlier())
+                        // A check passes for the whole job only if every shard reported it.
+                        let is_partial =
+                            || reported_by[check.id.as_str()].len() < self.shards.len();
+                        if ((recomputed.check)(&check) && !check.is_carried_over())
                             || (check.status == Status::Pass && is_partial())
                         {
                             continue;
                         }
                         // Two failures with one id are both kept if only one is excused.
                         let key = (check.id.clone(), run.excuses(&check));
-                        let at = *ids.entry(key).or_insert(kept.len());
-                        match kept.get_mut(at) {
+                        let at = *ids.entry(key).or_insert(forwarded.len());
+                        match forwarded.get_mut(at) {
                             Some((_, Event::Check(known)))
-                                if known.status.gravity() >= check.status.gravity() => {}
-                            Some(slot) => *slot = (member, Event::Check(check)),
-                            None => kept.push((member, Event::Check(check))),
+                                if known.status.severity() >= check.status.severity() => {}
+                            Some(slot) => *slot = (shard_index, Event::Check(check)),
+                            None => forwarded.push((shard_index, Event::Check(check))),
                         }
                     }
                     _ => {}
                 }
             }
         }
-        kept.into_iter().try_for_each(|(member, event)| self.report(member, event, run))
+        forwarded
+            .into_iter()
+            .try_for_each(|(shard_index, event)| self.forward_event(shard_index, event, run))
     }
 
-    /// Reports `event` of shard `member`. If it is a finding, that shard's evidence becomes part of ours.
-    fn report(&self, member: usize, event: Event, run: &Run) -> Result<(), Error> {
-        let (evidence, part) = &self.members[member];
-        let moved = |text: &str, to: &Path| text.replace(&part.dir, &to.to_string_lossy());
+    /// Reports an `event` from the shard at `shard_index`. For a finding, also copies that shard's
+    /// evidence into the merged evidence.
+    fn forward_event(&self, shard_index: usize, event: Event, run: &Run) -> Result<(), Error> {
+        let (evidence, trailer) = &self.shards[shard_index];
+        let relocate = |text: &str, to: &Path| text.replace(&trailer.dir, &to.to_string_lossy());
         match event {
-            Event::Note { label, text } => run.note(&label, moved(&text, evidence.dir())),
+            Event::Note { label, text } => run.note(&label, relocate(&text, evidence.dir())),
             Event::Figure(figure) => run.figure(figure),
             Event::Check(mut check) => {
-                let (name, mut home) = (format!("shard-{}", member + 1), evidence.dir().to_owned());
+                let (name, mut shard_dir) =
+                    (format!("shard-{}", shard_index + 1), evidence.dir().to_owned());
                 if let Some(finding) = check.finding {
-                    home = run.evidence_dir()?.join(&name);
-                    evidence.copy_to(&home)?;
+                    shard_dir = run.evidence_dir()?.join(&name);
+                    evidence.copy_to(&shard_dir)?;
                     (check.origin, check.replay) = (Some((name, finding)), None);
                 }
-                check.detail.notes.iter_mut().for_each(|(_, text)| *text = moved(text, &home));
+                check
+                    .detail
+                    .notes
+                    .iter_mut()
+                    .for_each(|(_, text)| *text = relocate(text, &shard_dir));
                 run.check(check);
             }
             _ => {}

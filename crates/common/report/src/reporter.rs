@@ -1,4 +1,4 @@
-//! The forms in which a run is shown.
+//! The reporters, which show a run on the terminal or write it as JSON, JUnit XML or HTML.
 
 mod html;
 pub(crate) mod json;
@@ -14,15 +14,15 @@ use std::path::{Path, PathBuf};
 use brownout_base::Check;
 
 pub use self::progress::Progress;
-pub use self::sink::Sink;
+pub use self::sink::LogSink;
 pub use self::terminal::print_usage_error;
 use crate::Error;
-use crate::event::{Event, Start};
-use crate::report::{Log, Report, unfinished};
+use crate::event::{Event, RunHeader};
+use crate::event_log::{EventLog, RunReport, unfinished_check};
 
-/// The files that a report is written to.
+/// The paths of the report files that the user requested.
 #[derive(Clone, Debug, Default)]
-pub struct Outputs {
+pub struct ReportPaths {
     /// Where to write JSON.
     pub json: Option<PathBuf>,
     /// Where to write JUnit XML.
@@ -31,26 +31,32 @@ pub struct Outputs {
     pub html: Option<PathBuf>,
 }
 
-type Render = fn(&Report<'_>, &mut dyn Write) -> io::Result<()>;
+/// A function that writes a report in one format.
+type RenderFn = fn(&RunReport<'_>, &mut dyn Write) -> io::Result<()>;
 
-impl Outputs {
-    /// All that are wanted.
+impl ReportPaths {
+    /// The paths of all requested report files.
     pub fn paths(&self) -> impl Iterator<Item = &Path> {
         [&self.json, &self.junit, &self.html].into_iter().filter_map(Option::as_deref)
     }
 
     /// Writes a could-not-run report to each file, for a run of `command` that has not started.
-    pub fn write_unstarted(mut self, command: &str) -> Result<(), Error> {
-        let message = "the run did not start: its command line was refused, or it was killed. \
+    pub fn write_not_started(mut self, command: &str) -> Result<(), Error> {
+        let message = "the run did not start: its command line was rejected, or it was killed. \
                        See what brownout printed, and run it again";
-        let mut log = Log::default();
-        log.push(&Event::Check(Check { message: message.to_owned(), ..unfinished() }));
-        self.write(&Report { start: &Start::for_command(command), log: &log, evidence: None })
+        let mut log = EventLog::default();
+        log.push(&Event::Check(Check { message: message.to_owned(), ..unfinished_check() }));
+        self.write(&RunReport {
+            header: &RunHeader::for_command(command),
+            log: &log,
+            evidence: None,
+        })
     }
 
-    /// Writes every file, even if one fails. A file that failed is not tried again.
-    pub(crate) fn write(&mut self, report: &Report<'_>) -> Result<(), Error> {
-        let write = |slot: &mut Option<PathBuf>, render: Render| {
+    /// Writes every report file, even if one fails. A path that fails is removed from `self`, so
+    /// that it is not tried again.
+    pub(crate) fn write(&mut self, report: &RunReport<'_>) -> Result<(), Error> {
+        let write = |slot: &mut Option<PathBuf>, render: RenderFn| {
             let Some(path) = slot.take() else { return Ok(()) };
             let file = File::create(&path).map(|file| BufWriter::with_capacity(1 << 16, file));
             match file.and_then(|mut file| render(report, &mut file).and_then(|()| file.flush())) {
@@ -65,14 +71,14 @@ impl Outputs {
     }
 }
 
-/// `words` as a command that a shell reads back as those words.
+/// Joins `words` into a shell command line, quoting them where necessary.
 pub fn command_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
-    // Only a NUL cannot be quoted, and no argument or path holds one.
+    // Quoting fails only on a NUL byte, which no argument or path can contain.
     shlex::try_join(words).unwrap_or_default()
 }
 
 /// The command that replays `check`.
-fn reproduce(check: &Check, evidence: Option<&Path>) -> Option<String> {
+fn replay_command(check: &Check, evidence: Option<&Path>) -> Option<String> {
     Some(command_line([
         "brownout",
         "replay",

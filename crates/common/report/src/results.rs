@@ -1,8 +1,8 @@
-//! The result of each unit of a job, appended to the evidence as it comes. `--resume` leaves out
-//! the units that have one, and `merge` adds up those of all shards.
+//! Reads and writes `results.jsonl`, which gets one line as each unit of work finishes. `--resume`
+//! skips the units that have a result, and `merge` combines the results of all shards.
 //!
-//! The first line says what the job is. What the others hold is up to the instrument, and only the
-//! release that wrote them reads them.
+//! The first line is a [`JobHeader`]. Each command defines its own format for the other lines, so
+//! only the release that wrote them may read them.
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
@@ -16,30 +16,32 @@ use serde_json::{Map, Value};
 use crate::evidence::require_version;
 use crate::{Error, Shard};
 
-/// Their file in the evidence.
-pub const RESULTS: &str = "results.jsonl";
+/// The name of the results file in an evidence directory.
+pub const RESULTS_FILE: &str = "results.jsonl";
 const SCHEMA: &str = "brownout.results/1";
 
-/// The first line.
+/// The first line of `results.jsonl`. It identifies the job, so that only matching runs are resumed
+/// or merged.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(crate) struct Job {
+pub(crate) struct JobHeader {
     schema: String,
     pub(crate) command: String,
     version: String,
     pub(crate) seed: Option<u64>,
     #[cfg_attr(test, schemars(with = "Option<String>"))]
     pub(crate) shard: Option<Shard>,
-    /// All else that decides the units and their results, by name.
-    pub(crate) terms: Map<String, Value>,
+    /// Every other setting that determines the units of work and their results, by name.
+    #[serde(rename = "terms")]
+    pub(crate) config: Map<String, Value>,
 }
 
-impl Job {
+impl JobHeader {
     pub(crate) fn new(
         command: &str,
         seed: Option<u64>,
         shard: Option<Shard>,
-        terms: Map<String, Value>,
+        config: Map<String, Value>,
     ) -> Self {
         Self {
             schema: SCHEMA.to_owned(),
@@ -47,13 +49,13 @@ impl Job {
             version: env!("CARGO_PKG_VERSION").to_owned(),
             seed,
             shard,
-            terms,
+            config,
         }
     }
 
-    /// That of the evidence in `dir`, if its run got so far.
+    /// Reads the job header from the evidence in `dir`. Returns `None` if the run never wrote one.
     pub(crate) fn read(dir: &Path) -> Result<Option<Self>, Error> {
-        let (path, mut line) = (dir.join(RESULTS), Vec::new());
+        let (path, mut line) = (dir.join(RESULTS_FILE), Vec::new());
         match File::open(&path).and_then(|file| BufReader::new(file).read_until(b'\n', &mut line)) {
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(|cause| Error::Read { path: path.clone(), cause })?,
@@ -62,36 +64,36 @@ impl Job {
         Ok(serde_json::from_slice(&line).ok().filter(|_| line.ends_with(b"\n")))
     }
 
-    /// Refuses results that another release wrote.
-    pub(crate) fn require_own(&self, dir: &Path) -> Result<(), Error> {
+    /// Fails if a different release of brownout wrote the results.
+    pub(crate) fn require_same_release(&self, dir: &Path) -> Result<(), Error> {
         match self.version == env!("CARGO_PKG_VERSION") {
             true => Ok(()),
-            false => Err(Error::OtherRelease(dir.to_owned(), self.version.clone())),
+            false => Err(Error::ReleaseMismatch(dir.to_owned(), self.version.clone())),
         }
     }
 
-    /// The first way in which `other` is not the same job, such as "its seed is 3, not 4".
+    /// Describes the first setting in which `other` differs, such as "its seed is 3, not 4".
     pub(crate) fn difference(&self, other: &Self) -> Option<String> {
-        const WIDEST_SHOWN: usize = 80;
+        const MAX_VALUE_CHARS: usize = 80;
         let fields = |job: &Self| {
             let mut fields: Vec<(String, Value)> = vec![
                 ("command".to_owned(), job.command.as_str().into()),
                 ("number of shards".to_owned(), job.shard.map(Shard::count).into()),
                 ("seed".to_owned(), job.seed.into()),
             ];
-            fields.extend(job.terms.clone());
+            fields.extend(job.config.clone());
             fields
         };
         let (ours, theirs) = (fields(self), fields(other));
         let Some(((name, ours), (_, theirs))) = ours.iter().zip(&theirs).find(|(a, b)| a != b)
         else {
-            return (ours.len() != theirs.len()).then(|| "its terms differ".to_owned());
+            return (ours.len() != theirs.len()).then(|| "its settings differ".to_owned());
         };
         let [ours, theirs] = [ours, theirs]
-            .map(|value| if value.is_null() { "left out".to_owned() } else { value.to_string() });
+            .map(|value| if value.is_null() { "unset".to_owned() } else { value.to_string() });
         let name = name.replace('_', " ");
-        Some(match ours.len().max(theirs.len()) > WIDEST_SHOWN {
-            true => format!("it differs in its {name}"),
+        Some(match ours.len().max(theirs.len()) > MAX_VALUE_CHARS {
+            true => format!("its setting for {name} differs"),
             false => format!("its {name} is {theirs}, not {ours}"),
         })
     }
@@ -99,16 +101,16 @@ impl Job {
 
 /// The seed of the run in `dir`, if there is one to resume.
 pub fn resumed_seed(dir: &Path) -> Result<Option<Seed>, Error> {
-    Ok(Job::read(dir)?.and_then(|job| job.seed).map(Seed))
+    Ok(JobHeader::read(dir)?.and_then(|job| job.seed).map(Seed))
 }
 
-/// Gives `take` each result in `dir`, up to any that a crash has torn. Returns the length of the
-/// whole lines, and whether that is all.
+/// Calls `visit` with each result in `dir`, stopping at the first torn line. Returns the length in
+/// bytes of the valid lines, and whether they make up the whole file.
 pub(crate) fn read<R: DeserializeOwned>(
     dir: &Path,
-    mut take: impl FnMut(R),
+    mut visit: impl FnMut(R),
 ) -> Result<(u64, bool), Error> {
-    let path = dir.join(RESULTS);
+    let path = dir.join(RESULTS_FILE);
     let mut read = || -> io::Result<(u64, bool)> {
         let (mut file, mut line) = (BufReader::new(File::open(&path)?), Vec::new());
         let mut len = file.read_until(b'\n', &mut line)? as u64;
@@ -116,7 +118,7 @@ pub(crate) fn read<R: DeserializeOwned>(
             line.clear();
             file.read_until(b'\n', &mut line)?;
             match line.strip_suffix(b"\n").map(serde_json::from_slice) {
-                Some(Ok(result)) => take(result),
+                Some(Ok(result)) => visit(result),
                 _ => return Ok((len, line.is_empty())),
             }
             len += line.len() as u64;
@@ -125,15 +127,16 @@ pub(crate) fn read<R: DeserializeOwned>(
     read().map_err(|cause| Error::Read { path: path.clone(), cause })
 }
 
-pub(crate) struct Journal {
+/// Appends results to `results.jsonl`.
+pub(crate) struct ResultsWriter {
     path: PathBuf,
     file: File,
 }
 
-impl Journal {
-    /// Goes on after the first `len` bytes of the one in `dir`.
+impl ResultsWriter {
+    /// Opens the results file in `dir` for appending, after truncating it to `len` bytes.
     pub(crate) fn open(dir: &Path, len: u64) -> Result<Self, Error> {
-        let path = dir.join(RESULTS);
+        let path = dir.join(RESULTS_FILE);
         let file = File::options().append(true).create(true).open(&path);
         match file.and_then(|file| file.set_len(len).map(|()| file)) {
             Ok(file) => Ok(Self { path, file }),
@@ -154,7 +157,7 @@ mod tests {
 
     #[test]
     fn the_published_schema_is_up_to_date() {
-        brownout_testkit::require_published::<Job>(
+        brownout_testkit::assert_schema_published::<JobHeader>(
             "results-header",
             "brownout.results/1: the first line of results.jsonl",
         );

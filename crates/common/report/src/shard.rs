@@ -1,11 +1,11 @@
-//! One of several runs that share a job between them.
+//! [`Shard`], which decides how a job's units of work are divided among separate runs.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-/// Shard `index` of `count`, from 1.
+/// One part of a job that is split across runs: shard `index` of `count`, numbered from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Shard {
@@ -14,38 +14,38 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// The most that a job is split into.
-    pub const MOST: u32 = 100_000;
-    /// All of a job.
+    /// The maximum number of shards in a job.
+    pub const MAX_COUNT: u32 = 100_000;
+    /// The single shard of a job that is not split.
     pub const WHOLE: Self = Self { index: 1, count: 1 };
 
-    /// Each of `count`, in order.
+    /// All the shards of a job that is split `count` ways, in order.
     pub fn all(count: u32) -> impl Iterator<Item = Self> {
         (1..=count).map(move |index| Self { index, count })
     }
 
-    /// Its number, from 1.
+    /// This shard's number, counting from 1.
     pub fn index(self) -> u32 {
         self.index
     }
 
-    /// How many there are.
+    /// The number of shards in the job.
     pub fn count(self) -> u32 {
         self.count
     }
 
-    /// Whether the unit of work numbered `unit` is its own.
+    /// Whether this shard runs the unit of work numbered `unit`.
     pub fn owns(self, unit: u64) -> bool {
         let count = u64::from(self.count);
-        // Each shard has one unit of each round. Rounds start at scattered shards, since plans
-        // repeat themselves, and every eighth unit could be the dear one.
+        // Each shard gets one unit out of every `count`. The starting shard varies pseudo-randomly,
+        // because plans are periodic, and plain round-robin could give one shard every slow unit.
         let start = (unit / count).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let start = (start ^ start >> 29).wrapping_mul(0xbf58_476d_1ce4_e5b9) >> 32;
         (unit % count + start) % count + 1 == u64::from(self.index)
     }
 
-    /// Its part of a budget. The parts add up to `total`.
-    pub fn part_of(self, total: u64) -> u64 {
+    /// This shard's portion of the budget `total`. The portions of all shards add up to `total`.
+    pub fn share_of(self, total: u64) -> u64 {
         let count = u64::from(self.count);
         total / count + u64::from(u64::from(self.index) <= total % count)
     }
@@ -63,13 +63,13 @@ impl FromStr for Shard {
     fn from_str(text: &str) -> Result<Self, String> {
         let numbers = text.split_once('/').map(|(index, count)| (index.parse(), count.parse()));
         match numbers {
-            Some((Ok(_), Ok(count))) if count > Self::MOST => {
-                Err(format!("there may be {} shards at most", Self::MOST))
+            Some((Ok(_), Ok(count))) if count > Self::MAX_COUNT => {
+                Err(format!("a job can have at most {} shards", Self::MAX_COUNT))
             }
             Some((Ok(index), Ok(count))) if (1..=count).contains(&index) => {
                 Ok(Self { index, count })
             }
-            _ => Err("write I/N with I from 1 to N, as in 3/8".to_owned()),
+            _ => Err("expected I/N with I from 1 to N, such as 3/8".to_owned()),
         }
     }
 }
@@ -100,22 +100,22 @@ mod tests {
             for shard in Shard::all(count) {
                 let share = (0..units).filter(|&unit| shard.owns(unit)).count() as u64;
                 assert!(share.abs_diff(units / u64::from(count)) <= 1);
-                assert!(shard.part_of(units).abs_diff(units / u64::from(count)) <= 1);
+                assert!(shard.share_of(units).abs_diff(units / u64::from(count)) <= 1);
             }
-            assert_eq!(Shard::all(count).map(|shard| shard.part_of(units)).sum::<u64>(), units);
+            assert_eq!(Shard::all(count).map(|shard| shard.share_of(units)).sum::<u64>(), units);
         }
     }
 
     #[test]
-    fn a_plan_that_repeats_with_the_number_of_shards_is_still_spread() {
+    fn periodic_slow_units_are_spread_over_all_shards() {
         for shard in Shard::all(8) {
-            let dear = (0..8000).step_by(8).filter(|&unit| shard.owns(unit)).count();
-            assert!((95..155).contains(&dear), "{shard} has {dear}");
+            let slow = (0..8000).step_by(8).filter(|&unit| shard.owns(unit)).count();
+            assert!((95..155).contains(&slow), "{shard} has {slow}");
         }
     }
 
     #[test]
-    fn only_a_number_from_one_to_the_count_is_a_shard() {
+    fn a_shard_index_must_be_between_one_and_the_count() {
         let shard: Shard = "3/8".parse().unwrap();
         assert_eq!((shard.index(), shard.count(), String::from(shard).as_str()), (3, 8, "3/8"));
         assert!("100000/100000".parse::<Shard>().is_ok());

@@ -1,26 +1,29 @@
-//! Times, sizes and names, which users write the same way in every option and file.
+//! Parses times, sizes and named values, so that every option and file accepts the same syntax.
 
 use std::time::Duration;
 
 use brownout_model::MAX_FILE_BYTES;
 
-/// A time such as `90s` or `2m`, which may be zero. A bare number is seconds.
+/// Parses a time such as `90s` or `2m`, which may be zero. A bare number is seconds.
 pub fn parse_time(text: &str) -> Result<Duration, String> {
-    const MOST: Duration = Duration::from_secs(366 * 86_400);
+    const MAX_TIME: Duration = Duration::from_secs(366 * 86_400);
     let text = text.trim();
     match text.parse().map(Duration::from_secs).or_else(|_| humantime::parse_duration(text)) {
-        Ok(time) if time <= MOST => Ok(time),
-        _ => Err(format!("{text:?} is no time of up to a year. Write one as 500ms, 90s, 2m or 8h")),
+        Ok(time) if time <= MAX_TIME => Ok(time),
+        _ => Err(format!(
+            "{text:?} is not a valid time of at most a year. Use a value such as 500ms, 90s, 2m or 8h"
+        )),
     }
 }
 
-/// As [`parse_time`], but not zero.
-pub fn parse_duration(text: &str) -> Result<Duration, String> {
+/// Like [`parse_time`], but rejects zero.
+pub fn parse_nonzero_time(text: &str) -> Result<Duration, String> {
     let time = Some(parse_time(text)?).filter(|time| !time.is_zero());
-    time.ok_or_else(|| "it must be more than zero".to_owned())
+    time.ok_or_else(|| "the time must be greater than zero".to_owned())
 }
 
-/// A number of bytes. K, M, G, T, KiB and so on are powers of 1024. kB, MB, GB and TB are powers of 1000.
+/// Parses a size in bytes. K, M, G, T, KiB and so on are powers of 1024. kB, MB, GB and TB are
+/// powers of 1000.
 pub fn parse_size(text: &str) -> Result<u64, String> {
     let lower = text.trim().to_ascii_lowercase();
     let (digits, unit) =
@@ -35,12 +38,18 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     let bytes =
         digits.parse::<u64>().ok().zip(scale).and_then(|(number, scale)| number.checked_mul(scale));
     bytes.filter(|&bytes| bytes < MAX_FILE_BYTES).ok_or_else(|| {
-        format!("{text:?} is no size below 1024T. Write one as 4096, 64K, 300M or 2G")
+        format!(
+            "{text:?} is not a valid size below 1024T. Use a value such as 4096, 64K, 300M or 2G"
+        )
     })
 }
 
-/// The one of `all` that `given` names, in any letter case.
-pub fn one_of<T: Copy>(all: &[T], name: fn(T) -> &'static str, given: &str) -> Result<T, String> {
+/// Returns the element of `all` whose `name` is `given`, ignoring ASCII case.
+pub fn parse_choice<T: Copy>(
+    all: &[T],
+    name: fn(T) -> &'static str,
+    given: &str,
+) -> Result<T, String> {
     let found = all.iter().copied().find(|&value| name(value).eq_ignore_ascii_case(given.trim()));
     found.ok_or_else(|| {
         let names: Vec<&str> = all.iter().map(|&value| name(value)).collect();
@@ -53,7 +62,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn decimal_and_binary_sizes_stay_apart() {
+    fn decimal_and_binary_sizes_are_distinguished() {
         assert_eq!(
             ["512", "512B", "64k", "3 MiB", "2G", "1MB", "1tb"]
                 .map(|text| parse_size(text).unwrap()),
@@ -65,15 +74,15 @@ mod tests {
     }
 
     #[test]
-    fn a_bare_time_is_seconds_and_a_limit_is_not_zero() {
-        assert_eq!(parse_duration("90"), parse_duration("1m 30s"));
+    fn a_bare_time_is_seconds_and_a_duration_cannot_be_zero() {
+        assert_eq!(parse_nonzero_time("90"), parse_nonzero_time("1m 30s"));
         assert_eq!(parse_time("0"), Ok(Duration::ZERO));
-        assert!(["0", "367days", "soon"].iter().all(|text| parse_duration(text).is_err()));
-        assert!(parse_duration("366days").is_ok());
+        assert!(["0", "367days", "soon"].iter().all(|text| parse_nonzero_time(text).is_err()));
+        assert!(parse_nonzero_time("366days").is_ok());
     }
 
     #[test]
-    fn no_damaged_number_panics() {
+    fn a_malformed_number_never_panics() {
         brownout_testkit::fuzz("12 KiB", |text| parse_size(text).is_ok());
         brownout_testkit::fuzz("1h 30min 5ms", |text| parse_time(text).is_ok());
     }

@@ -1,4 +1,4 @@
-//! Compares a real directory with a tree, without keeping its bytes.
+//! Compares a real directory with a tree. Files are hashed, not loaded into memory.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ffi::OsStr;
@@ -7,25 +7,27 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use brownout_model::{Attrs, Content, ContentDigest, Inode, Node, Span, Tree, TreePath};
+use brownout_model::{
+    Attrs, ByteSpan, ContentHasher, FileContent, FileTree, Inode, InodeData, TreePath,
+};
 
 use crate::walk::{read_pages, walk};
-use crate::{Found, Identity, Ownership, SnapshotError};
+use crate::{DirOwner, FileIdentity, SnapshotError, WalkEntry};
 
-/// The kernel clears the set-id bits when a file is written, with no call to show for it.
+/// The mode bits to compare. A write can clear the set-id bits without any call that we record.
 const COMPARED_MODE: u32 = 0o1777;
 
-/// Where a directory is not the tree that a trace gives.
+/// A difference between a real directory and the tree that a trace gives.
 #[derive(Debug)]
-pub struct Difference {
-    /// The first such path.
+pub struct TreeDifference {
+    /// The path that differs.
     pub path: TreePath,
-    /// The rest of a sentence about it.
-    pub what: String,
+    /// How it differs, as a phrase that follows the path.
+    pub description: String,
 }
 
-fn digest(path: &Path, metadata: &Metadata) -> Result<u128, SnapshotError> {
-    let mut digest = ContentDigest::default();
+fn file_digest(path: &Path, metadata: &Metadata) -> Result<u128, SnapshotError> {
+    let mut digest = ContentHasher::default();
     read_pages(path, metadata.len(), |offset, bytes| {
         digest.add(offset, bytes);
         Ok(())
@@ -33,100 +35,110 @@ fn digest(path: &Path, metadata: &Metadata) -> Result<u128, SnapshotError> {
     Ok(digest.finish(metadata.len()))
 }
 
-/// The [`Content::digest`] of each `wanted` regular file in the scratch directory `dir`.
-pub fn digests(
+/// The [`FileContent::digest`] of each `wanted` regular file in the scratch directory `dir`.
+pub fn file_digests(
     dir: &Path,
     wanted: impl Fn(&TreePath) -> bool,
 ) -> Result<BTreeMap<TreePath, u128>, SnapshotError> {
     let mut digests = BTreeMap::new();
-    walk(dir, Ownership::Ours, &mut |path, metadata| {
+    walk(dir, DirOwner::Brownout, &mut |path, metadata| {
         let inside = TreePath::new(path.strip_prefix(dir).unwrap_or(path).as_os_str().as_bytes());
         if wanted(&inside) {
-            digests.insert(inside, digest(path, metadata)?);
+            digests.insert(inside, file_digest(path, metadata)?);
         }
         Ok(())
     })?;
     Ok(digests)
 }
 
-/// How the scratch directory `dir` differs from `recorded`, if it does. Times are not compared, nor
-/// the bytes of files that have not changed `since` a time that [`now`](crate::now) gave.
-pub fn difference(
+/// The first difference between the scratch directory `dir` and `recorded`, if any.
+///
+/// Timestamps are not compared. Nor are the bytes of files whose ctime is older than `since`, a
+/// time from [`now_nanos`](crate::now_nanos).
+pub fn first_difference(
     dir: &Path,
-    recorded: &Tree,
+    recorded: &FileTree,
     since: i64,
-) -> Result<Option<Difference>, SnapshotError> {
-    let real = walk(dir, Ownership::Ours, &mut |path, metadata| {
-        // The clock that stamps files is coarse, and lags.
-        (metadata.ctime() >= since / 1_000_000_000 - 1).then(|| digest(path, metadata)).transpose()
+) -> Result<Option<TreeDifference>, SnapshotError> {
+    let real = walk(dir, DirOwner::Brownout, &mut |path, metadata| {
+        // The kernel's clock for file timestamps is coarse and lags, so allow one second.
+        (metadata.ctime() >= since / 1_000_000_000 - 1)
+            .then(|| file_digest(path, metadata))
+            .transpose()
     })?;
-    let fail = |path: TreePath, what: &str| Ok(Some(Difference { path, what: what.to_owned() }));
-    let mut met: Vec<(TreePath, Inode)> = Vec::new();
+    let fail = |path: TreePath, description: &str| {
+        Ok(Some(TreeDifference { path, description: description.to_owned() }))
+    };
+    let mut visited: Vec<(TreePath, Inode)> = Vec::new();
     let (mut forward, mut backward) = (HashMap::new(), HashMap::new());
-    for found in &real {
-        let (path, inode) = found
+    for entry in &real {
+        let (path, inode) = entry
             .parent
             .as_ref()
             .map_or((TreePath::default(), Some(Inode::ROOT)), |(dir, name)| {
-                (met[*dir].0.join(name), recorded.child(met[*dir].1, name))
+                (visited[*dir].0.join(name), recorded.child(visited[*dir].1, name))
             });
         let Some((inode, node)) = inode.and_then(|inode| Some((inode, recorded.node(inode)?)))
         else {
-            return fail(path, "exists, and no recorded call made it");
+            return fail(path, "exists, but no recorded call created it");
         };
-        let twin = Identity::from(&found.metadata);
-        if *forward.entry(inode).or_insert(twin) != twin
-            || *backward.entry(twin).or_insert(inode) != inode
+        let identity = FileIdentity::from(&entry.metadata);
+        if *forward.entry(inode).or_insert(identity) != identity
+            || *backward.entry(identity).or_insert(inode) != inode
         {
             return fail(path, "does not have the hard links that were recorded");
         }
-        let in_bytes = || {
-            differ_in_bytes(
+        let in_content = || {
+            content_difference(
                 recorded.content(inode)?,
-                found,
+                entry,
                 &dir.join(OsStr::from_bytes(path.as_bytes())),
             )
         };
-        if let Some(what) = differ(node, found).or_else(in_bytes) {
-            return fail(path, &what);
+        if let Some(description) = metadata_difference(node, entry).or_else(in_content) {
+            return fail(path, &description);
         }
-        met.push((path, inode));
+        visited.push((path, inode));
     }
-    let met: HashMap<TreePath, Inode> = met.into_iter().collect();
-    let gone = recorded.paths().into_iter().find(|(path, ..)| !met.contains_key(path));
-    gone.map_or(Ok(None), |(path, ..)| fail(path, "has gone, and no recorded call removed it"))
+    let visited: HashMap<TreePath, Inode> = visited.into_iter().collect();
+    let missing = recorded.paths().into_iter().find(|(path, ..)| !visited.contains_key(path));
+    missing.map_or(Ok(None), |(path, ..)| fail(path, "is missing, but no recorded call removed it"))
 }
 
-fn differ<T>(recorded: &Node, real: &Found<T>) -> Option<String> {
+fn metadata_difference<T>(recorded: &InodeData, real: &WalkEntry<T>) -> Option<String> {
     let access = |attrs: &Attrs| {
         format!("mode {:04o} and owner {}:{}", attrs.mode & COMPARED_MODE, attrs.uid, attrs.gid)
     };
     if recorded.kind() != real.kind {
-        Some(format!("is {:?}, where the trace has {:?}", real.kind, recorded.kind()))
+        Some(format!("has type {:?}, but the trace gives {:?}", real.kind, recorded.kind()))
     } else if access(&recorded.attrs) != access(&real.attrs) {
         Some(format!(
-            "has {}, where the trace has {}",
+            "has {}, but the trace gives {}",
             access(&real.attrs),
             access(&recorded.attrs)
         ))
     } else {
-        (recorded.attrs.extended != real.attrs.extended)
+        (recorded.attrs.xattrs != real.attrs.xattrs)
             .then(|| "does not have the extended attributes that were recorded".to_owned())
     }
 }
 
-fn differ_in_bytes(recorded: &Content, real: &Found<Option<u128>>, path: &Path) -> Option<String> {
+fn content_difference(
+    recorded: &FileContent,
+    real: &WalkEntry<Option<u128>>,
+    path: &Path,
+) -> Option<String> {
     let size = real.metadata.len();
     if recorded.size() != size {
-        return Some(format!("has {size} bytes, where the trace has {}", recorded.size()));
+        return Some(format!("has {size} bytes, but the trace gives {}", recorded.size()));
     }
     real.content.filter(|&digest| digest != recorded.digest())?;
     let mut first = None;
-    // The difference stands whether or not its place can be found.
+    // A read error only loses the offset. The difference is reported either way.
     let _ = read_pages(path, size, |offset, bytes| {
         let differs = || {
             recorded
-                .read(Span::at(offset, bytes.len() as u64))
+                .read(ByteSpan::at(offset, bytes.len() as u64))
                 .iter()
                 .zip(bytes)
                 .position(|(a, b)| a != b)

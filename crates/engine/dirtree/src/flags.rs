@@ -1,4 +1,4 @@
-//! The inode flags that `chattr +S` and `chattr +D` set, on real files.
+//! Reads and sets the inode flags of `chattr +S` and `chattr +D` on real files.
 
 use std::io;
 use std::os::fd::OwnedFd;
@@ -8,14 +8,14 @@ use brownout_model::SyncFlags;
 use rustix::fs::{IFlags, Mode, OFlags, ioctl_getflags, ioctl_setflags};
 use rustix::io::Errno;
 
-/// What a filesystem answers if it has no inode flags, or not the one that was asked for.
+/// The errors from a filesystem that has no inode flags, or lacks the requested flag.
 const UNSUPPORTED: [Errno; 4] = [Errno::NOTTY, Errno::NOTSUP, Errno::NOSYS, Errno::INVAL];
 
-/// Opens `path` and reads all of its flags. Gives `None` if its filesystem has none, or if its
-/// mode or a lease on it keeps us from asking.
-fn open(path: &Path) -> io::Result<Option<(OwnedFd, IFlags)>> {
-    let how = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
-    let file = match rustix::fs::open(path, how, Mode::empty()) {
+/// Opens `path` and reads all of its inode flags. Returns `None` if its filesystem has no flags, or
+/// if its mode or a lease prevents opening it.
+fn open_with_flags(path: &Path) -> io::Result<Option<(OwnedFd, IFlags)>> {
+    let open_flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
+    let file = match rustix::fs::open(path, open_flags, Mode::empty()) {
         Err(Errno::ACCESS | Errno::WOULDBLOCK) => return Ok(None),
         file => file?,
     };
@@ -23,18 +23,18 @@ fn open(path: &Path) -> io::Result<Option<(OwnedFd, IFlags)>> {
     Ok(ioctl_getflags(&file).ok().map(|flags| (file, flags)))
 }
 
-/// The flags of the regular file or directory at `path`, which is followed. Flags that cannot be
-/// read count as clear, which can only put more changes at risk.
+/// The sync flags of the regular file or directory at `path`, following symlinks. Unreadable flags
+/// count as clear, which is safe: a crash can then only lose more.
 pub fn read_sync_flags(path: &Path) -> io::Result<SyncFlags> {
-    Ok(open(path)?.map_or_else(SyncFlags::default, |(_, flags)| SyncFlags {
+    Ok(open_with_flags(path)?.map_or_else(SyncFlags::default, |(_, flags)| SyncFlags {
         sync: flags.contains(IFlags::SYNC),
         dirsync: flags.contains(IFlags::DIRSYNC),
     }))
 }
 
-/// Gives the regular file or directory at `path` the `wanted` flags, if its filesystem has them.
+/// Sets the sync flags of the regular file or directory at `path`, if its filesystem supports them.
 pub fn set_sync_flags(path: &Path, wanted: SyncFlags) -> io::Result<()> {
-    let Some((file, old)) = open(path)? else { return Ok(()) };
+    let Some((file, old)) = open_with_flags(path)? else { return Ok(()) };
     let mut new = old;
     new.set(IFlags::SYNC, wanted.sync);
     new.set(IFlags::DIRSYNC, wanted.dirsync);
@@ -43,6 +43,6 @@ pub fn set_sync_flags(path: &Path, wanted: SyncFlags) -> io::Result<()> {
     }
     match ioctl_setflags(&file, new) {
         Err(errno) if UNSUPPORTED.contains(&errno) => Ok(()),
-        done => Ok(done?),
+        result => Ok(result?),
     }
 }

@@ -1,4 +1,4 @@
-//! What one real file is, in the model's terms.
+//! Reads a real file's identity, type, attributes and extents into the model's types.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
@@ -7,43 +7,43 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 
-use brownout_model::{Attrs, Kind, Span};
+use brownout_model::{Attrs, ByteSpan, InodeKind};
 use bytes::Bytes;
 use rustix::fs::SeekFrom;
 use rustix::io::Errno;
 
 use crate::{SnapshotError, read_sync_flags};
 
-/// What the kernel knows a file by. It can be used again once the file has gone.
+/// A real file's device and inode number. The kernel can reuse them once the file is deleted.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Identity {
+pub struct FileIdentity {
     device: u64,
     inode: u64,
 }
 
-impl From<&Metadata> for Identity {
+impl From<&Metadata> for FileIdentity {
     fn from(metadata: &Metadata) -> Self {
         Self { device: metadata.dev(), inode: metadata.ino() }
     }
 }
 
 /// The type of the file at `path`.
-pub fn kind_of(path: &Path, metadata: &Metadata) -> Result<Kind, SnapshotError> {
+pub fn kind_of(path: &Path, metadata: &Metadata) -> Result<InodeKind, SnapshotError> {
     Ok(match metadata.file_type() {
-        kind if kind.is_file() => Kind::File,
-        kind if kind.is_dir() => Kind::Dir,
-        kind if kind.is_fifo() => Kind::Fifo,
-        kind if kind.is_socket() => Kind::Socket,
+        kind if kind.is_file() => InodeKind::File,
+        kind if kind.is_dir() => InodeKind::Dir,
+        kind if kind.is_fifo() => InodeKind::Fifo,
+        kind if kind.is_socket() => InodeKind::Socket,
         kind if kind.is_symlink() => {
             let target = fs::read_link(path)
                 .map_err(|cause| SnapshotError::Read { path: path.to_owned(), cause })?;
-            Kind::Symlink(target.into_os_string().into_vec().into())
+            InodeKind::Symlink(target.into_os_string().into_vec().into())
         }
         _ => return Err(SnapshotError::Device(path.to_owned())),
     })
 }
 
-/// The attributes that `metadata` gives, which leave out the time, the flags and the extended ones.
+/// The mode and owner in `metadata`. The mtime, flags and extended attributes are left unset.
 pub fn basic_attrs(metadata: &Metadata) -> Attrs {
     Attrs {
         mode: metadata.mode() & 0o7777,
@@ -53,10 +53,10 @@ pub fn basic_attrs(metadata: &Metadata) -> Attrs {
     }
 }
 
-pub(crate) fn attrs_of(path: &Path, metadata: &Metadata, reads_flags: bool) -> io::Result<Attrs> {
+pub(crate) fn read_attrs(path: &Path, metadata: &Metadata, reads_flags: bool) -> io::Result<Attrs> {
     let mut attrs = basic_attrs(metadata);
     if metadata.is_file() || metadata.is_dir() {
-        attrs.extended = read_extended(path)?;
+        attrs.xattrs = read_xattrs(path)?;
         if reads_flags {
             attrs.sync_flags = read_sync_flags(path)?;
         }
@@ -65,19 +65,19 @@ pub(crate) fn attrs_of(path: &Path, metadata: &Metadata, reads_flags: bool) -> i
 }
 
 /// The modification time, in nanoseconds since 1970.
-pub fn modified(metadata: &Metadata) -> i64 {
+pub fn mtime_nanos(metadata: &Metadata) -> i64 {
     metadata.mtime().saturating_mul(1_000_000_000).saturating_add(metadata.mtime_nsec())
 }
 
-/// The `user.` extended attributes of `path`, which is followed. The others belong to the system.
-pub fn read_extended(path: &Path) -> io::Result<BTreeMap<Bytes, Bytes>> {
-    /// The kernel's limit on a list of names, and on a value.
-    const MOST: usize = 1 << 16;
+/// The `user.` extended attributes of `path`, following symlinks. Other namespaces are ignored.
+pub fn read_xattrs(path: &Path) -> io::Result<BTreeMap<Bytes, Bytes>> {
+    /// The kernel's limit on the size of a list of names, and of one value.
+    const XATTR_SIZE_MAX: usize = 1 << 16;
     match rustix::fs::listxattr_query(path) {
         Ok(0) | Err(Errno::NOTSUP) => return Ok(BTreeMap::new()),
         listed => listed?,
     };
-    let (mut names, mut value) = (vec![0; MOST], vec![0; MOST]);
+    let (mut names, mut value) = (vec![0; XATTR_SIZE_MAX], vec![0; XATTR_SIZE_MAX]);
     let len = rustix::fs::listxattr(path, &mut names[..])?;
     let read = |name: &[u8]| {
         let len = rustix::fs::getxattr(path, name, &mut value[..])?;
@@ -90,8 +90,8 @@ pub fn read_extended(path: &Path) -> io::Result<BTreeMap<Bytes, Bytes>> {
         .collect()
 }
 
-/// The parts of `file`, which has `size` bytes, that are not holes.
-pub fn data_extents(file: &File, size: u64) -> io::Result<Vec<Span>> {
+/// The ranges in the first `size` bytes of `file` that are not holes.
+pub fn data_extents(file: &File, size: u64) -> io::Result<Vec<ByteSpan>> {
     let mut extents = Vec::new();
     let mut at = 0;
     while at < size {
@@ -100,12 +100,12 @@ pub fn data_extents(file: &File, size: u64) -> io::Result<Vec<Span>> {
             start => start?,
         };
         at = rustix::fs::seek(file, SeekFrom::Hole(start))?;
-        extents.extend(Span { start, end: at }.overlap(Span::at(0, size)));
+        extents.extend(ByteSpan { start, end: at }.overlap(ByteSpan::at(0, size)));
     }
     Ok(extents)
 }
 
-/// The time, as [`modified`] gives it.
-pub fn now() -> i64 {
+/// The current time, in nanoseconds since 1970.
+pub fn now_nanos() -> i64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |elapsed| elapsed.as_nanos() as i64)
 }

@@ -1,7 +1,12 @@
-//! Trees on a real disk. Internal to brownout: there is no stable API.
+//! Converts between real directories and [`FileTree`](brownout_model::FileTree)s. Internal to
+//! brownout: there is no stable API.
 //!
-//! [`snapshot`] reads a directory into a [`Tree`](brownout_model::Tree), a [`Mirror`] makes a
-//! directory hold one tree after another, and [`difference`] compares the two. None follows a link.
+//! - [`snapshot`] reads a directory into a tree.
+//! - A [`DirMirror`] makes a scratch directory match one tree after another, rewriting only what
+//!   differs.
+//! - [`first_difference`] compares a directory with a tree.
+//!
+//! None of them follows a symbolic link inside the directory.
 
 mod compare;
 mod flags;
@@ -10,9 +15,11 @@ mod mirror;
 mod snapshot;
 mod walk;
 
-pub use compare::{Difference, difference, digests};
+pub use compare::{TreeDifference, file_digests, first_difference};
 pub use flags::{read_sync_flags, set_sync_flags};
-pub use inode::{Identity, basic_attrs, data_extents, kind_of, modified, now, read_extended};
-pub use mirror::{Mirror, Written, remove};
-pub use snapshot::{Snapshot, identify, read_all, snapshot};
-pub use walk::{Found, Ownership, SnapshotError};
+pub use inode::{
+    FileIdentity, basic_attrs, data_extents, kind_of, mtime_nanos, now_nanos, read_xattrs,
+};
+pub use mirror::{DirMirror, WrittenRanges, remove_all};
+pub use snapshot::{DirSnapshot, read_all, snapshot, snapshot_known_tree};
+pub use walk::{DirOwner, SnapshotError, WalkEntry};

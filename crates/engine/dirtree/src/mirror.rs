@@ -1,11 +1,12 @@
-//! Makes a scratch directory hold one tree after another, whatever is done to it in between.
+//! Makes a scratch directory match one tree after another, even if commands modify it in between.
 //!
-//! It remembers the last tree and hears from inotify what has been touched since, so the next costs
-//! what differs. Whatever it is not sure of, it reads and compares. No link is followed: each
-//! directory is known to be one before anything under it is touched, and nothing else is running.
+//! The mirror remembers the last tree, and learns from inotify which paths were touched since, so
+//! an update costs only what differs. Where it is unsure, it reads the file and compares. It never
+//! follows a symlink: each directory is verified before anything under it is touched, and no other
+//! process runs during an update.
 
 mod files;
-mod pass;
+mod update;
 mod watch;
 
 use std::collections::HashMap;
@@ -16,46 +17,46 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{fs, io};
 
-use brownout_model::{Node, Tree, TreePath};
+use brownout_model::{FileTree, InodeData, TreePath};
 use rangemap::RangeSet;
 
-pub use self::files::remove;
-use self::watch::{Touches, Watch};
-use crate::{Identity, modified};
+pub use self::files::remove_all;
+use self::watch::{DirWatcher, TouchedPaths};
+use crate::{FileIdentity, mtime_nanos};
 
-/// An audit is put off until this many times its cost has passed.
+/// The next audit waits this many times as long as the last one took, which bounds their overhead.
 const AUDIT_SPACING: u32 = 30;
 
-/// For each real file that was written, all the offsets that may have been.
-pub type Written = HashMap<Identity, RangeSet<u64>>;
+/// The byte ranges that may have been written in each real file.
+pub type WrittenRanges = HashMap<FileIdentity, RangeSet<u64>>;
 
-/// A scratch directory, and what it is known to hold.
-pub struct Mirror {
+/// A scratch directory that can be updated cheaply to match any [`FileTree`].
+pub struct DirMirror {
     root: PathBuf,
-    /// The time that files get when a tree leaves theirs to the clock.
-    now: i64,
-    held: Option<Tree>,
-    /// There is none where inotify is not to be had, or has been seen to miss a change.
-    watch: Option<Watch>,
-    /// Whether a store through a mapping always changes a file's time here. On tmpfs it need not.
-    times_tell: bool,
-    written: Option<Written>,
+    /// The mtime given to files for which the tree specifies none.
+    default_mtime: i64,
+    current: Option<FileTree>,
+    /// `None` if inotify is unavailable, or has been seen to miss a change.
+    watch: Option<DirWatcher>,
+    /// Whether a store through a mapping always updates a file's mtime. On tmpfs it may not.
+    stores_update_mtime: bool,
+    written: Option<WrittenRanges>,
     next_audit: Instant,
-    /// How long the last tree spent on finding what had been written in files that were still there.
+    /// How long the last update spent reading whole files to find what had been written in them.
     pub search_time: Duration,
 }
 
-impl Mirror {
-    /// One for `root`, which may hold anything.
+impl DirMirror {
+    /// A mirror of the directory `root`, whose current contents are unknown.
     pub fn new(root: &Path) -> Self {
-        let disk = rustix::fs::statfs(root).map(|disk| disk.f_type);
+        let fs_type = rustix::fs::statfs(root).map(|fs_type| fs_type.f_type);
         Self {
             root: root.to_owned(),
-            now: crate::now(),
-            held: None,
-            watch: Watch::new().ok(),
-            times_tell: matches!(
-                disk,
+            default_mtime: crate::now_nanos(),
+            current: None,
+            watch: DirWatcher::new().ok(),
+            stores_update_mtime: matches!(
+                fs_type,
                 Ok(libc::EXT4_SUPER_MAGIC | libc::XFS_SUPER_MAGIC | libc::BTRFS_SUPER_MAGIC)
             ),
             written: None,
@@ -64,32 +65,32 @@ impl Mirror {
         }
     }
 
-    /// The directory.
+    /// The mirrored directory.
     pub fn root(&self) -> &Path {
         &self.root
     }
 
-    /// Says that since the last tree, files have been written only as `written` has it.
-    pub fn note_written(&mut self, written: Written) {
+    /// Declares that, since the last update, files were written only in the ranges of `written`.
+    pub fn set_written_ranges(&mut self, written: WrittenRanges) {
         self.written = Some(written);
     }
 
-    /// Makes the directory hold `tree`.
-    pub fn lay_out(&mut self, tree: &Tree) -> io::Result<()> {
-        let touches = self.watch.as_mut().map(Watch::drain).transpose()?.unwrap_or_default();
-        let held = self
-            .held
+    /// Makes the directory match `tree`.
+    pub fn materialize(&mut self, tree: &FileTree) -> io::Result<()> {
+        let touches = self.watch.as_mut().map(DirWatcher::drain).transpose()?.unwrap_or_default();
+        let current = self
+            .current
             .take()
-            .filter(|held| self.watch.is_some() && self.passes_audit(held, &touches));
+            .filter(|current| self.watch.is_some() && self.passes_audit(current, &touches));
         self.search_time = Duration::ZERO;
-        pass::run(self, held.as_ref(), tree, &touches)?;
-        self.watch.as_mut().map(Watch::drain).transpose()?;
-        (self.held, self.written) = (Some(tree.clone()), None);
+        update::run(self, current.as_ref(), tree, &touches)?;
+        self.watch.as_mut().map(DirWatcher::drain).transpose()?;
+        (self.current, self.written) = (Some(tree.clone()), None);
         Ok(())
     }
 
-    fn real(&self, path: &TreePath) -> PathBuf {
-        // Joining nothing would add a `/`, which has a link followed.
+    fn real_path(&self, path: &TreePath) -> PathBuf {
+        // Joining an empty path would add a trailing `/`, which makes the kernel follow a symlink.
         if path.as_bytes().is_empty() {
             self.root.clone()
         } else {
@@ -97,33 +98,33 @@ impl Mirror {
         }
     }
 
-    fn time_of(&self, node: &Node) -> i64 {
-        node.attrs.modified.filter(|_| !node.written).unwrap_or(self.now)
+    fn mtime_of(&self, node: &InodeData) -> i64 {
+        node.attrs.mtime.filter(|_| !node.mtime_is_stale).unwrap_or(self.default_mtime)
     }
 
-    /// Whether the files that were not heard of are as they were left, if it is time to look.
-    /// A write through a hard link from outside is not heard of.
-    fn passes_audit(&mut self, held: &Tree, touches: &Touches) -> bool {
+    /// Checks, if an audit is due, that the files that inotify did not report are unchanged.
+    /// inotify misses a write through a hard link outside the directory.
+    fn passes_audit(&mut self, current: &FileTree, touches: &TouchedPaths) -> bool {
         let started = Instant::now();
         if started < self.next_audit {
             return true;
         }
-        let links = held.hard_links();
-        let passes = held.paths().iter().all(|(path, _, inode)| {
-            let Some((node, content)) = held.node(*inode).zip(held.content(*inode)) else {
+        let links = current.hard_links();
+        let passes = current.paths().iter().all(|(path, _, inode)| {
+            let Some((node, content)) = current.node(*inode).zip(current.content(*inode)) else {
                 return true;
             };
-            let as_left = |found: fs::Metadata| {
-                // Some filesystems keep whole seconds.
-                found.size() == content.size()
-                    && (modified(&found) == self.time_of(node)
-                        || (found.mtime_nsec() == 0
-                            && found.mtime() == self.time_of(node) / 1_000_000_000))
+            let is_unchanged = |metadata: fs::Metadata| {
+                // Some filesystems store only whole seconds.
+                metadata.size() == content.size()
+                    && (mtime_nanos(&metadata) == self.mtime_of(node)
+                        || (metadata.mtime_nsec() == 0
+                            && metadata.mtime() == self.mtime_of(node) / 1_000_000_000))
             };
             let names = links.get(inode).map_or(std::slice::from_ref(path), Vec::as_slice);
-            // brownout: allow(error-as-fact) an ordinary user may be unable to look, which says nothing either way
-            names.iter().any(|name| is_under(touches, name))
-                || fs::symlink_metadata(self.real(path)).ok().is_none_or(as_left)
+            // brownout: allow(error-as-fact) a failed stat, as without root, proves nothing either way
+            names.iter().any(|name| is_touched(touches, name))
+                || fs::symlink_metadata(self.real_path(path)).ok().is_none_or(is_unchanged)
         });
         self.next_audit = Instant::now() + started.elapsed() * AUDIT_SPACING;
         self.watch.take_if(|_| !passes);
@@ -131,14 +132,14 @@ impl Mirror {
     }
 }
 
-/// `path`, then the directories above it.
-fn lineage(path: &TreePath) -> impl Iterator<Item = TreePath> + use<> {
+/// Yields `path` and then its ancestors.
+fn ancestors(path: &TreePath) -> impl Iterator<Item = TreePath> + use<> {
     std::iter::successors(Some(path.clone()), |path| path.name().map(|_| path.parent()))
 }
 
-/// Whether `path`, or a directory above it, has been touched.
-fn is_under(touches: &Touches, path: &TreePath) -> bool {
-    !touches.is_empty() && lineage(path).any(|path| touches.contains_key(&path))
+/// Whether `path` or any of its ancestors was touched.
+fn is_touched(touches: &TouchedPaths, path: &TreePath) -> bool {
+    !touches.is_empty() && ancestors(path).any(|path| touches.contains_key(&path))
 }
 
 #[cfg(test)]

@@ -1,75 +1,79 @@
-//! Shows that the check can pass and can fail, before anything that it says is believed.
+//! The controls: before any crash state is checked, they show that the check accepts the uncrashed
+//! result and rejects a damaged one.
 
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use brownout_model::{Change, Inode, Timeline, Tree, TreePath};
+use brownout_model::{Change, FileTree, Inode, Timeline, TreePath};
 
-use crate::checking::Checker;
+use crate::check_result::Rejection;
+use crate::checker::Checker;
 use crate::damage::{emptied, garbled, slightly_damaged, zeroed};
-use crate::episode::Exhibit;
-use crate::outcome::Rejection;
-use crate::standard::{Files, Standard, Verdict, files_of};
-use crate::voice::{Voice, some_of};
-use crate::worker::Procedure;
-use crate::{Error, Remark, Role, Status, Wording};
+use crate::execution::CheckInput;
+use crate::invariants::{FileDigests, Invariants, RuleResult, file_digests};
+use crate::reporter::{ReporterRef, abbreviated_list};
+use crate::runner::CheckMode;
+use crate::{Error, Remark, Role, Status, UserAdvice};
 
-/// Reports both controls. If they hold, returns what brownout requires of a state besides the check.
-pub fn hold_controls(
+/// Runs and reports the controls. Returns the invariants for the crash states, or `None` if a
+/// control failed and the run cannot go on.
+pub fn run_controls(
     timeline: &Timeline,
     checker: &mut Checker<'_>,
-    voice: Voice<'_>,
-) -> Result<Option<Arc<Standard>>, Error> {
-    let (terms, last) = (checker.terms, timeline.tree_at(timeline.end()));
-    let has_check = terms.has_check;
-    let judge = if has_check { "check" } else { "built-in rule" };
-    let mut standard = Standard::new(timeline, terms.roles)?;
+    reporter: ReporterRef<'_>,
+) -> Result<Option<Arc<Invariants>>, Error> {
+    let (config, last) = (checker.config, timeline.tree_at(timeline.end()));
+    let has_check = config.has_check;
+    let subject = if has_check { "check" } else { "built-in rule" };
+    let mut invariants = Invariants::new(timeline, config.roles)?;
     if !has_check {
-        standard.add_rule(timeline, &terms);
+        invariants.add_rule(timeline, &config);
     }
-    let standard = Arc::new(standard);
-    let demand = standard.rule.as_ref().and_then(|rule| rule.first_demand());
-    if let Some(rule) = &standard.rule {
+    let invariants = Arc::new(invariants);
+    let required_from = invariants.rule.as_ref().and_then(|rule| rule.first_required_point());
+    if let Some(rule) = &invariants.rule {
         let nothing_durable = "the workload makes no file durable and starts with none";
-        let obstacle = rule.obstacle.as_deref().or(demand.is_none().then_some(nothing_durable));
-        if let Some(obstacle) = obstacle {
-            voice.remark(undecidable(obstacle));
+        let reason =
+            rule.undecidable.as_deref().or(required_from.is_none().then_some(nothing_durable));
+        if let Some(reason) = reason {
+            reporter.check(undecidable(reason));
         }
-        if demand.is_none() {
+        if required_from.is_none() {
             return Ok(None);
         }
     }
-    // Damage comes with every acknowledgement: with fewer, an honest check may accept an empty directory.
-    let exhibit = |tree: Tree| Exhibit {
+    // Damaged states get every acknowledgement. With fewer, a correct check may accept an empty
+    // directory.
+    let input = |tree: FileTree| CheckInput {
         tree,
         acks: timeline.trace().acks.clone(),
         epoch: timeline.epoch_at(timeline.end()),
-        standard: Arc::clone(&standard),
+        invariants: Arc::clone(&invariants),
     };
-    let uncrashed = checker.once(&exhibit(last.clone()), Procedure::Full)?;
+    let uncrashed = checker.check_once(&input(last.clone()), CheckMode::Full)?;
     let refusal = uncrashed
-        .class
-        .filter(|class| class.is_refusal())
-        .map(|class| Rejection::by("outcome", class.to_string()));
+        .outcome
+        .filter(|outcome| outcome.is_refusal())
+        .map(|outcome| Rejection::new("outcome", outcome.to_string()));
     if let Some(rejection) = refusal.or(uncrashed.rejection) {
-        let advice = uncrashed_advice(&rejection, terms.wording);
-        voice.remark(rejection.annotate(Remark::new(
+        let advice = uncrashed_advice(&rejection, config.advice);
+        reporter.check(rejection.annotate(Remark::new(
             "control/uncrashed",
             Status::CouldNotRun,
             advice,
         )));
         return Ok(None);
     }
-    checker.calibrate();
-    voice.say(
+    checker.calibrate_timeout();
+    reporter.report(
         "control/uncrashed",
         Status::Pass,
-        format!("the {judge} accepts the uncrashed result"),
+        format!("the {subject} accepts the uncrashed result"),
     );
 
     let first = &timeline.trace().start;
     let empty = || emptied(&last);
-    let damages: [(&str, &dyn Fn() -> Tree); 4] = [
+    let damages: [(&str, &dyn Fn() -> FileTree); 4] = [
         ("every file overwritten with garbage", &|| garbled(&last)),
         ("an empty directory", &empty),
         ("the starting tree", &|| first.clone()),
@@ -77,100 +81,108 @@ pub fn hold_controls(
     ];
     let mut rejected = None;
     for (index, (damage, tree)) in damages.into_iter().enumerate() {
-        // The workload may end by deleting all that the built-in rule guards.
-        let epoch = demand.unwrap_or(timeline.epoch_at(timeline.end()));
-        if rejects(checker, &Exhibit { epoch, ..exhibit(tree()) })? {
-            rejected = Some((index, format!("the {judge} rejects a damaged result ({damage})")));
+        // Use a point at which the built-in rule requires data: the workload may delete it all by
+        // the end.
+        let epoch = required_from.unwrap_or(timeline.epoch_at(timeline.end()));
+        if check_rejects(checker, &CheckInput { epoch, ..input(tree()) })? {
+            rejected = Some((index, format!("the {subject} rejects a damaged result ({damage})")));
             break;
         }
     }
-    // If recovery turns all of that away, the check may yet notice what is slighter.
-    if terms.check_needs_recovery && rejected.is_none() {
+    // If the recovery fails on all of those, the check never ran. Try damage that is less severe.
+    if config.check_needs_recovery && rejected.is_none() {
         for (damage, tree) in slightly_damaged(&last) {
-            if rejects(checker, &exhibit(tree))? {
+            if check_rejects(checker, &input(tree))? {
                 rejected = Some((1, format!("the check rejects a damaged result ({damage})")));
                 break;
             }
         }
     }
-    // A check may leave it all to the roles.
-    let by_roles = || standard.objection(&Files::new(), &Files::new(), &timeline.trace().acks);
+    // A check that cannot fail is acceptable if the file roles detect the damage instead.
+    let by_roles =
+        || invariants.check_roles(&FileDigests::new(), &FileDigests::new(), &timeline.trace().acks);
     let roles_suffice = || {
         by_roles().map(|_| (1, "the roles reject a damaged result (an empty directory)".to_owned()))
     };
-    // The built-in rule may have a doubt about every loss, and then cannot reject one.
-    if let Some((rule, epoch)) = standard.rule.as_ref().zip(demand).filter(|_| rejected.is_none())
-        && let Verdict::Doubt(doubt) = rule.judge(&empty(), epoch)
+    // The built-in rule may find every loss undecidable. It has still noticed the damage.
+    if let Some((rule, epoch)) =
+        invariants.rule.as_ref().zip(required_from).filter(|_| rejected.is_none())
+        && let RuleResult::Undecidable(reason) = rule.evaluate(&empty(), epoch)
     {
-        let message = format!("the built-in rule notices a damaged result: {doubt}");
+        let message = format!("the built-in rule notices a damaged result: {reason}");
         rejected = Some((1, message));
     }
-    let is_blind = rejected.is_none();
+    let cannot_fail = rejected.is_none();
     let Some((index, message)) = rejected.or_else(roles_suffice) else {
         let advice = match has_check {
-            true => terms.wording.for_blind(),
+            true => config.advice.check_cannot_fail(),
             false => "The recovery rebuilds every file: give a --check",
         };
         let message = format!(
-            "the {judge} cannot fail: it {} garbage in every file, an empty directory and the starting tree. {advice}",
-            if terms.check_needs_recovery {
-                "accepts all that recovery lets through of"
+            "the {subject} cannot fail: it {} garbage in every file, an empty directory and the \
+             starting tree. {advice}",
+            if config.check_needs_recovery {
+                "accepts whatever the recovery makes of"
             } else {
                 "accepts"
             }
         );
-        voice.say("control/damaged", Status::CouldNotRun, message);
+        reporter.report("control/damaged", Status::CouldNotRun, message);
         return Ok(None);
     };
-    voice.say("control/damaged", Status::Pass, message);
-    // The roles judge the contents of the files that have one.
-    let mut unguarded = written_files(timeline, &last, &standard);
-    unguarded.retain(|path| !standard.concerns(path));
+    reporter.report("control/damaged", Status::Pass, message);
+    // The contents of a file with a role are verified by that role, so the check may ignore them.
+    let mut unguarded = written_files(timeline, &last, &invariants);
+    unguarded.retain(|path| !invariants.is_guarded(path));
     if has_check && index > 0 && !unguarded.is_empty() {
-        let mut notices = |tree: Tree| -> Result<bool, Error> {
-            let exhibit = exhibit(tree);
-            match terms.check_needs_recovery {
-                true => Ok(checker.once(&exhibit, Procedure::Full)?.objects()),
-                false => rejects(checker, &exhibit),
+        let mut notices = |tree: FileTree| -> Result<bool, Error> {
+            let input = input(tree);
+            match config.check_needs_recovery {
+                true => Ok(checker.check_once(&input, CheckMode::Full)?.is_rejected_or_refused()),
+                false => check_rejects(checker, &input),
             }
         };
         let is_noticed =
-            notices(zeroed(&last))? || (terms.check_needs_recovery && notices(garbled(&last))?);
-        if is_blind || !is_noticed {
+            notices(zeroed(&last))? || (config.check_needs_recovery && notices(garbled(&last))?);
+        if cannot_fail || !is_noticed {
             let message = format!(
                 "the check accepts garbage and zeros in every file, so it cannot see a lost or torn \
                  write to {}. Make it compare contents, or give those files the role diagnostic",
-                some_of(&unguarded)
+                abbreviated_list(&unguarded)
             );
-            voice.say("control/contents", Status::CouldNotRun, message);
+            reporter.report("control/contents", Status::CouldNotRun, message);
         }
     }
     if has_check
         && index < 2
         && first.digest() != last.digest()
-        && !checker.once(&exhibit(first.clone()), Procedure::Full)?.objects()
+        && !checker.check_once(&input(first.clone()), CheckMode::Full)?.is_rejected_or_refused()
     {
-        voice.note("scope", "the check accepts the starting tree even once the workload has ended, so it tests integrity and not durability");
+        let text = "the check accepts the starting tree even after the workload has finished, so \
+                    it tests integrity but not durability";
+        reporter.note("scope", text);
     }
-    let (mut learned, casting, limit) =
-        (Standard::clone(&standard), &standard.casting, checker.limit);
+    let (mut learned, role_map, timeout) =
+        (Invariants::clone(&invariants), &invariants.roles, checker.step_timeout);
     let is_authority = |role: Role| matches!(role, Role::MutableAuthority | Role::SecretAuthority);
-    if Role::ALL.into_iter().any(|role| is_authority(role) && casting.gives(role)) {
-        // What is made from nothing is a default. So is what replaces a lost file, unless it is the file.
-        learned.learn_defaults(checker.worker()?.recovered_files(&exhibit(empty()), limit)?);
-        let (real, bereft) =
-            (files_of(&last, |_| true), exhibit(casting.without(&last, is_authority).0));
-        let made = checker.worker()?.recovered_files(&bereft, limit)?.into_iter();
-        learned
-            .learn_defaults(made.filter(|(path, digest)| real.get(path) != Some(digest)).collect());
+    if Role::ALL.into_iter().any(|role| is_authority(role) && role_map.uses_role(role)) {
+        // Learn the defaults: what the recovery creates in an empty directory, and what it creates
+        // for a missing authority file, unless that restores the real contents.
+        learned.add_defaults(checker.runner()?.recovered_files(&input(empty()), timeout)?);
+        let (real, without_authorities) =
+            (file_digests(&last, |_| true), input(role_map.remove_files(&last, is_authority).0));
+        let created = checker.runner()?.recovered_files(&without_authorities, timeout)?.into_iter();
+        learned.add_defaults(
+            created.filter(|(path, digest)| real.get(path) != Some(digest)).collect(),
+        );
     }
     Ok(Some(Arc::new(learned)))
 }
 
-/// The check for a run with no `--check` that the built-in rule cannot judge, because of `obstacle`.
-pub(crate) fn undecidable(obstacle: &str) -> Remark {
+/// The could-not-run result for a run with no `--check` that the built-in rule cannot decide.
+pub(crate) fn undecidable(reason: &str) -> Remark {
     let message = format!(
-        "the trace alone cannot tell whether a crash loses data: {obstacle}. Only the program \
+        "the trace alone cannot tell whether a crash loses data: {reason}. Only the program \
          knows what it can recover, so give a --check"
     );
     let example =
@@ -182,8 +194,8 @@ pub(crate) fn undecidable(obstacle: &str) -> Remark {
         .note("example", example)
 }
 
-/// The files of `last` that the workload wrote to, and that no role says are expendable.
-fn written_files(timeline: &Timeline, last: &Tree, standard: &Standard) -> Vec<TreePath> {
+/// The files in the final tree `last` that the workload wrote to, except caches and diagnostics.
+fn written_files(timeline: &Timeline, last: &FileTree, invariants: &Invariants) -> Vec<TreePath> {
     let written: HashSet<Inode> = (timeline.ops())
         .filter_map(|op| match timeline.change(op) {
             Change::Write { inode, .. } => Some(*inode),
@@ -191,23 +203,33 @@ fn written_files(timeline: &Timeline, last: &Tree, standard: &Standard) -> Vec<T
         })
         .collect();
     let files = last.paths().into_iter().filter(|(_, _, inode)| written.contains(inode));
-    files.map(|(path, ..)| path).filter(|path| !standard.casting.is_expendable(path)).collect()
+    files.map(|(path, ..)| path).filter(|path| !invariants.roles.is_expendable(path)).collect()
 }
 
-/// Whether the check itself objects to `exhibit`. A recovery may refuse damage, or start afresh from
-/// it, and neither says anything about the check.
-fn rejects(checker: &mut Checker<'_>, exhibit: &Exhibit) -> Result<bool, Error> {
-    let alone = checker.terms.check_runs_alone;
-    Ok(checker.once(exhibit, Procedure::CheckDecides)?.objects()
-        || (alone && checker.once(exhibit, Procedure::CheckAlone)?.objects()))
+/// Whether the check itself rejects `input`. The recovery may refuse damaged data or start afresh,
+/// and neither shows that the check can fail.
+fn check_rejects(checker: &mut Checker<'_>, input: &CheckInput) -> Result<bool, Error> {
+    let alone = checker.config.check_runs_alone;
+    Ok(checker.check_once(input, CheckMode::IgnoreRecoveryFailure)?.is_rejected_or_refused()
+        || (alone && checker.check_once(input, CheckMode::SkipRecovery)?.is_rejected_or_refused()))
 }
 
-fn uncrashed_advice(rejection: &Rejection, wording: &dyn Wording) -> String {
+fn uncrashed_advice(rejection: &Rejection, user_advice: &dyn UserAdvice) -> String {
     let advice = match rejection.step {
-        "outcome" => return "the uncrashed result is refused, so a refusal after a crash would mean nothing. Mend the program or the check".to_owned(),
-        "roles" => return "the files' roles do not hold for the uncrashed result. Leave out of them any file that recovery rewrites".to_owned(),
-        _ if rejection.is_hang() => format!("If it needs longer, raise {}.", wording.setting("timeout")),
-        _ => wording.for_uncrashed(rejection),
+        "outcome" => {
+            return "the uncrashed result is refused, so a refusal after a crash would mean \
+                    nothing. Fix the program or the check"
+                .to_owned();
+        }
+        "roles" => {
+            return "the uncrashed result violates the file roles. Give no role or generation to \
+                    a file that the recovery rewrites"
+                .to_owned();
+        }
+        _ if rejection.is_hang() => {
+            format!("If it needs longer, raise {}.", user_advice.setting_name("timeout"))
+        }
+        _ => user_advice.uncrashed_failure(rejection),
     };
     format!(
         "the {} fails on the uncrashed result, so a failure after a crash would mean nothing. {advice}",

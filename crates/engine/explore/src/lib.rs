@@ -1,39 +1,57 @@
-//! The stages of a crash test, and the words of its findings. Internal to brownout: there is no stable API.
+//! The explorer: runs the stages of a crash test on a recorded trace, and reports the findings.
+//! Internal to brownout: there is no stable API.
 //!
-//! [`examine`] takes one recorded run through the controls, crashes, faults and crashed recoveries.
-//! It runs nothing itself. A [`Worker`] does that, with processes for `brownout crash` and with
-//! closures for `brownout-sim`, and a [`Listener`] hears what comes of it.
+//! - [`explore`] is the entry point. It first runs the *controls*, which show that the user's check
+//!   can both pass and fail. It then crashes the workload, injects faults into the workload,
+//!   crashes the recovery, and injects faults into the recovery.
+//! - A [`Runner`] runs the user's workload, recovery and check, which are called *steps*. `brownout
+//!   crash` implements it with processes, and `brownout-sim` with closures. This crate does no I/O
+//!   of its own.
+//! - An [`Execution`] is one recorded run of the workload or of a recovery, and a [`CrashState`] is
+//!   what one crash of that run leaves. A recovery starts from a crash state, so a failure that
+//!   needs several crashes is a chain of executions and crash states.
+//! - The [`Checker`] gives each [`CheckInput`] (files and acknowledgements) to a runner, and caches
+//!   the [`CheckResult`]. A state must also satisfy brownout's own [`Invariants`].
+//! - A [`Reporter`] receives the results. Each finding comes with a [`Reproducer`].
 
-mod checking;
+mod check_result;
+mod checker;
+mod config;
 mod controls;
 mod damage;
-mod episode;
 mod error;
-mod examine;
+mod execution;
 mod findings;
 mod globs;
-mod inputs;
-mod memory;
-mod outcome;
+mod input_control;
+mod invariants;
 mod receipt;
-mod standard;
-mod terms;
-mod voice;
-mod worker;
+mod reporter;
+mod runner;
+mod stages;
+mod verdict_store;
 
-pub use checking::{Checker, hang_limit};
-pub use controls::hold_controls;
-pub use episode::{Episode, Exhibit, ExhibitKey, Witness, Wreck};
-pub use error::Error;
-pub use examine::{
-    CONFIRMATIONS, Plan, REFUSED_LATE, Real, RealState, all_pass, examine, floor_points, perform,
-    try_fault,
+pub use check_result::{
+    CheckResult, FailureKind, RecoveryOutcome, Rejection, StepFailure, describe_outcomes,
 };
+pub use checker::{Checker, hang_timeout};
+pub use config::{
+    CheckConfig, DEFAULT_WORKLOAD_TIMEOUT, ExploreOptions, MAX_DEPTH, Role, RoleOptions, UserAdvice,
+};
+pub use controls::run_controls;
+pub use error::Error;
+pub use execution::{CheckInput, CheckInputKey, CrashState, Execution, Reproducer};
 pub use findings::fault_clause;
-pub use globs::Globs;
-pub use memory::{Memory, Ruling, Survey};
-pub use outcome::{Class, Ending, Judgement, Manner, Rejection, outcomes};
-pub use standard::{Files, Standard, files_of};
-pub use terms::{DEFAULT_WORKLOAD_LIMIT, Exploring, MOST_DEPTH, Role, Roles, Terms, Wording};
-pub use voice::{Listener, Progress, Remark, Status, Voice, WarningKind, counted, some_of};
-pub use worker::{Crew, Inputs, Performance, Procedure, Recording, Trial, Worker};
+pub use globs::GlobList;
+pub use invariants::{FileDigests, Invariants, file_digests};
+pub use reporter::{
+    ProgressBar, Remark, Reporter, ReporterRef, Status, WarningKind, abbreviated_list, pluralize,
+};
+pub use runner::{
+    CheckMode, FaultedRecovery, ObservedReads, RecordedRun, Runner, WorkerPool, WorkloadRun,
+};
+pub use stages::{
+    ExploreConfig, MAX_FAULT_RETRIES, REFUSED_AFTER_ACK_COUNT, RealCrashState, RealCrashes,
+    all_pass_message, explore, floor_points, run_recovery_with_fault, run_workload_with_fault,
+};
+pub use verdict_store::{ConfirmedResult, ShardSummary, VerdictStore};

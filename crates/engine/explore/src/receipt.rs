@@ -1,57 +1,57 @@
-//! The work that the workload asked of the disk.
+//! Reports the workload's I/O counts (opens, reads, writes, syncs) and its redundant syncs.
 
-use brownout_model::{Reading, Receipt, Timeline, mention, who};
+use brownout_model::{IoReceipt, ReadCounts, Timeline, describe_op, describe_origin};
 
-use crate::voice::{Voice, counted};
+use crate::reporter::{ReporterRef, pluralize};
 
-const MOST_IDLE_SHOWN: usize = 5;
+const MAX_REDUNDANT_SHOWN: usize = 5;
 
-pub(crate) fn report(timeline: &Timeline, reading: Reading, voice: Voice<'_>) {
-    let receipt = Receipt::new(timeline);
-    let idle: u64 = receipt.idle_syncs.iter().map(|(_, count)| count).sum();
+pub(crate) fn report(timeline: &Timeline, reads: ReadCounts, reporter: ReporterRef<'_>) {
+    let receipt = IoReceipt::new(timeline);
+    let redundant: u64 = receipt.redundant_syncs.iter().map(|(_, count)| count).sum();
     for (name, value) in [
         ("operations_count", u64::from(timeline.end().0)),
-        ("opens_count", reading.opens),
-        ("reads_count", reading.reads),
-        ("read_bytes", reading.read_bytes),
+        ("opens_count", reads.opens),
+        ("reads_count", reads.reads),
+        ("read_bytes", reads.read_bytes),
         ("writes_count", receipt.writes),
         ("written_bytes", receipt.written_bytes),
         ("file_syncs_count", receipt.file_syncs),
         ("directory_syncs_count", receipt.directory_syncs),
         ("filesystem_syncs_count", receipt.filesystem_syncs),
-        ("idle_syncs_count", idle),
+        ("idle_syncs_count", redundant),
         ("renames_count", receipt.renames),
         ("removes_count", receipt.removes),
     ] {
-        voice.count(name, value);
+        reporter.count(name, value);
     }
-    let moved = |count: u64, noun: &str, bytes: u64| {
-        format!("{} ({})", counted(count, noun), counted(bytes, "byte"))
+    let with_bytes = |count: u64, noun: &str, bytes: u64| {
+        format!("{} ({})", pluralize(count, noun), pluralize(bytes, "byte"))
     };
     let mut work = vec![
-        counted(reading.opens, "open"),
-        moved(reading.reads, "read", reading.read_bytes),
-        moved(receipt.writes, "write", receipt.written_bytes),
-        counted(receipt.file_syncs, "file sync"),
-        counted(receipt.directory_syncs, "directory sync"),
+        pluralize(reads.opens, "open"),
+        with_bytes(reads.reads, "read", reads.read_bytes),
+        with_bytes(receipt.writes, "write", receipt.written_bytes),
+        pluralize(receipt.file_syncs, "file sync"),
+        pluralize(receipt.directory_syncs, "directory sync"),
     ];
     work.extend(
         (receipt.filesystem_syncs > 0)
-            .then(|| counted(receipt.filesystem_syncs, "filesystem sync")),
+            .then(|| pluralize(receipt.filesystem_syncs, "filesystem sync")),
     );
-    work.extend([counted(receipt.renames, "rename"), counted(receipt.removes, "remove")]);
-    voice.note("work", work.join(", "));
-    if idle > 0 {
-        let lines = receipt.idle_syncs.iter().take(MOST_IDLE_SHOWN).map(|&(op, count)| {
-            let like =
-                if count > 1 { format!(", and {} more like it", count - 1) } else { String::new() };
-            format!("\n{} by {}{like}", mention(timeline, op), who(timeline, op))
+    work.extend([pluralize(receipt.renames, "rename"), pluralize(receipt.removes, "remove")]);
+    reporter.note("work", work.join(", "));
+    if redundant > 0 {
+        let lines = receipt.redundant_syncs.iter().take(MAX_REDUNDANT_SHOWN).map(|&(op, count)| {
+            let similar =
+                if count > 1 { format!(", and {} similar", count - 1) } else { String::new() };
+            format!("\n{} by {}{similar}", describe_op(timeline, op), describe_origin(timeline, op))
         });
-        voice.note(
+        reporter.note(
             "idle",
             format!(
                 "{} made nothing durable in this run:{}",
-                counted(idle, "sync"),
+                pluralize(redundant, "sync"),
                 lines.collect::<String>()
             ),
         );

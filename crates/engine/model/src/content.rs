@@ -1,8 +1,8 @@
-//! A file's bytes, as a persistent trie of pages.
+//! A file's contents, stored as a copy-on-write trie of pages.
 //!
-//! A copy costs one pointer and a change costs the pages that it touches, so thousands of crash
-//! states can share one large file. Each node carries the sum of its pages' hashes, which makes
-//! the digest independent of the trie's shape and lets a comparison skip what is shared.
+//! A clone costs one pointer and a change costs only the pages that it touches, so thousands of
+//! crash states can share one large file. Each node holds the sum of its pages' hashes. That makes
+//! the digest independent of the trie's shape, and lets a comparison skip equal subtrees.
 
 use std::fmt;
 use std::ops::Range;
@@ -11,56 +11,56 @@ use std::sync::Arc;
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use crate::shift::Shift;
-use crate::units::{PAGE_BYTES, Span};
+use crate::shift::ExtentShift;
+use crate::units::{ByteSpan, PAGE_BYTES};
 
-const FAN_BITS: u32 = 4;
-const FAN: usize = 1 << FAN_BITS;
-/// A page that is made of more pieces than this is copied into one.
-const MOST_PIECES: usize = 8;
+const FANOUT_BITS: u32 = 4;
+const FANOUT: usize = 1 << FANOUT_BITS;
+/// A page with more fragments than this is flattened into one buffer.
+const MAX_FRAGMENTS: usize = 8;
 
-type Link = Option<Arc<Trie>>;
+type Subtree = Option<Arc<TrieNode>>;
 
 #[derive(Clone)]
-struct Trie {
+struct TrieNode {
     digest: u128,
-    below: Below,
+    body: TrieBody,
 }
 
 #[derive(Clone)]
-enum Below {
-    /// Never ends in a zero, so that equal pages are stored alike. It may be empty.
+enum TrieBody {
+    /// One page without its trailing zeros, so that equal pages are stored identically.
     Page(Bytes),
-    /// A page in pieces, each with its offset, in order. A small write then costs no copy of the page.
-    Patched(Box<[(usize, Bytes)]>),
-    Branch(Box<[Link; FAN]>),
+    /// One page as sorted `(offset, bytes)` fragments, so that a small write need not copy it.
+    Fragmented(Box<[(usize, Bytes)]>),
+    Branch(Box<[Subtree; FANOUT]>),
 }
 
-impl Trie {
-    /// The pieces of a page.
-    fn pieces(&self) -> impl Iterator<Item = (usize, &Bytes)> {
-        let (whole, patches): (_, &[(usize, Bytes)]) = match &self.below {
-            Below::Page(bytes) => (Some((0, bytes)), &[]),
-            Below::Patched(pieces) => (None, pieces),
-            Below::Branch(_) => (None, &[]),
+impl TrieNode {
+    /// The fragments of a page, with their offsets in it. A branch has none.
+    fn fragments(&self) -> impl Iterator<Item = (usize, &Bytes)> {
+        let (whole, patches): (_, &[(usize, Bytes)]) = match &self.body {
+            TrieBody::Page(bytes) => (Some((0, bytes)), &[]),
+            TrieBody::Fragmented(fragments) => (None, fragments),
+            TrieBody::Branch(_) => (None, &[]),
         };
         whole.into_iter().chain(patches.iter().map(|(offset, bytes)| (*offset, bytes)))
     }
 }
 
-/// Works out [`Content::digest`] for a file that is read once and not kept.
+/// Computes [`FileContent::digest`] for a file that is streamed and not kept in memory.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct ContentDigest(u128);
+pub struct ContentHasher(u128);
 
-impl ContentDigest {
-    /// Takes in `bytes`, which are at `offset`, the start of a page. No page may come twice.
+impl ContentHasher {
+    /// Hashes `bytes`, which start at the page-aligned `offset`. No page may be added twice.
     pub fn add(&mut self, offset: u64, bytes: &[u8]) {
         let pages = bytes.chunks(PAGE_BYTES as usize).zip((offset..).step_by(PAGE_BYTES as usize));
         self.0 =
             pages.fold(self.0, |sum, (page, start)| sum.wrapping_add(hash(start, trimmed(page))));
     }
 
-    /// The digest of a file of `size` bytes, in which all that was not taken in is zeros.
+    /// The digest of a file of `size` bytes. Bytes that were never added count as zeros.
     pub fn finish(self, size: u64) -> u128 {
         self.0.wrapping_add(xxh3_128_with_seed(&size.to_le_bytes(), u64::MAX))
     }
@@ -68,13 +68,13 @@ impl ContentDigest {
 
 /// A file's size and bytes. Bytes that were never written read as zeros and take no memory.
 #[derive(Clone, Default)]
-pub struct Content {
+pub struct FileContent {
     size: u64,
     height: u32,
-    root: Link,
+    root: Subtree,
 }
 
-impl Content {
+impl FileContent {
     /// The size in bytes.
     pub fn size(&self) -> u64 {
         self.size
@@ -82,151 +82,151 @@ impl Content {
 
     /// A hash of the size and the bytes. Holes hash like zeros.
     pub fn digest(&self) -> u128 {
-        ContentDigest(digest_of(&self.root)).finish(self.size)
+        ContentHasher(digest_of(&self.root)).finish(self.size)
     }
 
-    /// Puts `data` at `offset`, growing the file if it must. Whole pages share `data`'s memory.
+    /// Writes `data` at `offset`, extending the file if necessary. The file shares `data`'s memory.
     pub fn write(&mut self, offset: u64, data: &Bytes) {
-        let span = Span::at(offset, data.len() as u64);
+        let span = ByteSpan::at(offset, data.len() as u64);
         if span.is_empty() {
             return;
         }
         self.grow_to(span.end);
-        edit(&mut self.root, self.height, 0, span, Some(data));
+        overwrite(&mut self.root, self.height, 0, span, Some(data));
         self.size = self.size.max(span.end);
     }
 
     fn grow_to(&mut self, end: u64) {
-        while reach(self.height) < end {
+        while bytes_covered(self.height) < end {
             self.root = self.root.take().map(|old| {
-                let mut children: Box<[Link; FAN]> = Box::default();
+                let mut children: Box<[Subtree; FANOUT]> = Box::default();
                 let digest = old.digest;
                 children[0] = Some(old);
-                Arc::new(Trie { digest, below: Below::Branch(children) })
+                Arc::new(TrieNode { digest, body: TrieBody::Branch(children) })
             });
             self.height += 1;
         }
     }
 
-    /// The runs of pages whose bytes are not those of `other`, in order. It costs what differs.
-    pub fn differences(&self, other: &Self) -> Vec<Span> {
+    /// The ranges of pages that differ from `other`, in order. Equal subtrees are skipped.
+    pub fn differences(&self, other: &Self) -> Vec<ByteSpan> {
         let (mut ours, mut theirs, mut runs) = (self.clone(), other.clone(), Vec::new());
-        ours.grow_to(reach(other.height));
-        theirs.grow_to(reach(self.height));
-        compare([&ours.root, &theirs.root], ours.height, 0, &mut runs);
+        ours.grow_to(bytes_covered(other.height));
+        theirs.grow_to(bytes_covered(self.height));
+        collect_differences([&ours.root, &theirs.root], ours.height, 0, &mut runs);
         runs
     }
 
-    /// Makes `span` read as zeros. The size stays.
-    pub fn zero(&mut self, span: Span) {
-        edit(&mut self.root, self.height, 0, span, None);
+    /// Zeroes `span` without changing the file's size.
+    pub fn zero(&mut self, span: ByteSpan) {
+        overwrite(&mut self.root, self.height, 0, span, None);
     }
 
-    /// Cuts the file, or extends it with zeros.
+    /// Truncates the file, or extends it with zeros.
     pub fn set_size(&mut self, size: u64) {
         if size < self.size {
-            self.zero(Span { start: size, end: u64::MAX });
+            self.zero(ByteSpan { start: size, end: u64::MAX });
         }
         self.size = size;
     }
 
-    /// Moves the file's blocks and changes its size as `shift` says.
-    pub(crate) fn shift(&mut self, shift: Shift) {
+    /// Collapses or inserts a range, which moves the later blocks and changes the size.
+    pub(crate) fn shift(&mut self, shift: ExtentShift) {
         let (size, (moving, target)) = (shift.new_size(self.size), shift.movement());
-        // Pages of zeros have no pieces, and must stay allocated all the same.
-        let zero_pages = self.zero_filled().into_iter().filter_map(|run| run.overlap(moving));
+        // A page of zeros has no fragments, but must stay allocated after the move.
+        let zero_pages = self.zeroed_runs().into_iter().filter_map(|run| run.overlap(moving));
         let zeros = zero_pages
             .flat_map(|run| run.chunks(PAGE_BYTES))
             .map(|page| (page.start, Bytes::from_static(&[0])));
-        let pieces: Vec<(u64, Bytes)> = zeros.chain(self.pieces(moving)).collect();
+        let fragments: Vec<(u64, Bytes)> = zeros.chain(self.fragments(moving)).collect();
         self.zero(shift.affected());
-        for (offset, piece) in pieces {
-            self.write(target + (offset - moving.start), &piece);
+        for (offset, fragment) in fragments {
+            self.write(target + (offset - moving.start), &fragment);
         }
         self.size = size;
     }
 
-    /// The stored runs inside `span`, in order, each with its offset. All else is zeros.
-    pub fn pieces(&self, span: Span) -> Vec<(u64, Bytes)> {
-        let mut found = Vec::new();
-        visit(&self.root, self.height, 0, span, &mut |start, page| {
-            for (offset, piece) in page.pieces() {
+    /// The stored fragments within `span` and their offsets, in order. The gaps are zeros.
+    pub fn fragments(&self, span: ByteSpan) -> Vec<(u64, Bytes)> {
+        let mut fragments = Vec::new();
+        visit_pages(&self.root, self.height, 0, span, &mut |start, page| {
+            for (offset, fragment) in page.fragments() {
                 let start = start + offset as u64;
-                if let Some(part) = Span::at(start, piece.len() as u64).overlap(span) {
+                if let Some(part) = ByteSpan::at(start, fragment.len() as u64).overlap(span) {
                     let inside = (part.start - start) as usize..(part.end - start) as usize;
-                    found.push((part.start, piece.slice(inside)));
+                    fragments.push((part.start, fragment.slice(inside)));
                 }
             }
         });
-        found
+        fragments
     }
 
-    /// The runs of pages that hold anything but zeros, in order, as far as the file goes.
-    pub fn stored(&self) -> Vec<Span> {
+    /// The ranges of pages that contain a non-zero byte, in order, up to the end of the file.
+    pub fn nonzero_runs(&self) -> Vec<ByteSpan> {
         self.runs(|page| page.digest != 0)
     }
 
-    /// The runs of pages that are not holes, though they may hold only zeros. Overwriting one
-    /// needs no new block, so syncing it asks less of a journal.
-    pub fn allocated(&self) -> Vec<Span> {
+    /// The ranges of pages that are not holes, including pages of zeros. Overwriting an allocated
+    /// page needs no new block, so syncing that write need not commit the journal.
+    pub fn allocated_runs(&self) -> Vec<ByteSpan> {
         self.runs(|_| true)
     }
 
-    /// The runs of pages that were written with nothing but zeros.
-    pub fn zero_filled(&self) -> Vec<Span> {
+    /// The ranges of pages that are allocated but contain only zeros.
+    pub fn zeroed_runs(&self) -> Vec<ByteSpan> {
         self.runs(|page| page.digest == 0)
     }
 
-    fn runs(&self, wanted: fn(&Trie) -> bool) -> Vec<Span> {
-        let mut runs: Vec<Span> = Vec::new();
-        visit(&self.root, self.height, 0, Span::at(0, self.size), &mut |start, page| {
+    fn runs(&self, wanted: fn(&TrieNode) -> bool) -> Vec<ByteSpan> {
+        let mut runs: Vec<ByteSpan> = Vec::new();
+        visit_pages(&self.root, self.height, 0, ByteSpan::at(0, self.size), &mut |start, page| {
             let end = self.size.min(start + PAGE_BYTES);
             match runs.last_mut() {
                 _ if !wanted(page) => {}
                 Some(run) if run.end == start => run.end = end,
-                _ => runs.push(Span { start, end }),
+                _ => runs.push(ByteSpan { start, end }),
             }
         });
         runs
     }
 
-    /// The bytes of `span`, as far as the file goes.
-    pub fn read(&self, span: Span) -> Vec<u8> {
-        let span = Span { start: span.start, end: span.end.min(self.size) };
+    /// Reads `span`, stopping at the end of the file.
+    pub fn read(&self, span: ByteSpan) -> Vec<u8> {
+        let span = ByteSpan { start: span.start, end: span.end.min(self.size) };
         let mut bytes = vec![0; span.len() as usize];
-        self.copy_stored(span.start, &mut bytes);
+        self.copy_into_zeroed(span.start, &mut bytes);
         bytes
     }
 
-    /// Puts what is stored from `offset` on into `zeros`.
-    pub fn copy_stored(&self, offset: u64, zeros: &mut [u8]) {
-        let span = Span::at(offset, zeros.len() as u64);
-        visit(&self.root, self.height, 0, span, &mut |start, page| {
-            for (within, piece) in page.pieces() {
+    /// Copies the bytes from `offset` into `zeros`, which must be zeroed: holes are skipped.
+    pub fn copy_into_zeroed(&self, offset: u64, zeros: &mut [u8]) {
+        let span = ByteSpan::at(offset, zeros.len() as u64);
+        visit_pages(&self.root, self.height, 0, span, &mut |start, page| {
+            for (within, fragment) in page.fragments() {
                 let start = start + within as u64;
-                if let Some(part) = Span::at(start, piece.len() as u64).overlap(span) {
+                if let Some(part) = ByteSpan::at(start, fragment.len() as u64).overlap(span) {
                     zeros[(part.start - offset) as usize..(part.end - offset) as usize]
                         .copy_from_slice(
-                            &piece[(part.start - start) as usize..(part.end - start) as usize],
+                            &fragment[(part.start - start) as usize..(part.end - start) as usize],
                         );
                 }
             }
         });
     }
 
-    /// The runs of pages that `span` touches and that have never been written, even with zeros.
-    pub(crate) fn holes(&self, span: Span) -> Vec<Span> {
+    /// The ranges of pages overlapping `span` that have never been written, even with zeros.
+    pub(crate) fn holes(&self, span: ByteSpan) -> Vec<ByteSpan> {
         let (mut holes, mut rest) = (Vec::new(), span.widened(PAGE_BYTES));
-        visit(&self.root, self.height, 0, span, &mut |start, _| {
-            holes.extend(rest.overlap(Span::at(0, start)));
+        visit_pages(&self.root, self.height, 0, span, &mut |start, _| {
+            holes.extend(rest.overlap(ByteSpan::at(0, start)));
             rest.start = start + PAGE_BYTES;
         });
-        holes.extend(rest.overlap(Span::ALL));
+        holes.extend(rest.overlap(ByteSpan::ALL));
         holes
     }
 }
 
-impl From<Bytes> for Content {
+impl From<Bytes> for FileContent {
     fn from(data: Bytes) -> Self {
         let mut content = Self::default();
         content.write(0, &data);
@@ -234,26 +234,26 @@ impl From<Bytes> for Content {
     }
 }
 
-impl fmt::Debug for Content {
+impl fmt::Debug for FileContent {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{} bytes, digest {:08x}", self.size, self.digest() as u32)
     }
 }
 
-/// The number of bytes under a node of `height`.
-fn reach(height: u32) -> u64 {
-    PAGE_BYTES.saturating_mul((FAN as u64).saturating_pow(height))
+/// The number of file bytes that a trie node of `height` covers.
+fn bytes_covered(height: u32) -> u64 {
+    PAGE_BYTES.saturating_mul((FANOUT as u64).saturating_pow(height))
 }
 
-fn digest_of(link: &Link) -> u128 {
-    link.as_ref().map_or(0, |node| node.digest)
+fn digest_of(subtree: &Subtree) -> u128 {
+    subtree.as_ref().map_or(0, |node| node.digest)
 }
 
-/// `page` without the zeros at its end.
+/// `page` without its trailing zeros.
 fn trimmed(page: &[u8]) -> &[u8] {
-    // Database pages are mostly zeros, and whole blocks of them are skipped far faster than bytes.
-    let blank = page.rchunks_exact(64).take_while(|block| **block == [0; 64]).count() * 64;
-    &page[..page[..page.len() - blank]
+    // Database pages are mostly zeros. Comparing 64 bytes at a time is much faster.
+    let zero_len = page.rchunks_exact(64).take_while(|block| **block == [0; 64]).count() * 64;
+    &page[..page[..page.len() - zero_len]
         .iter()
         .rposition(|&byte| byte != 0)
         .map_or(0, |last| last + 1)]
@@ -263,153 +263,180 @@ fn hash(start: u64, trimmed: &[u8]) -> u128 {
     if trimmed.is_empty() { 0 } else { xxh3_128_with_seed(trimmed, start) }
 }
 
-fn whole_page(start: u64, bytes: &Bytes) -> Trie {
-    // An empty slice shares nothing, so zeros keep no buffer alive.
+fn whole_page(start: u64, bytes: &Bytes) -> TrieNode {
+    // An empty slice holds no reference, so a page of zeros keeps no buffer alive.
     let bytes = bytes.slice(..trimmed(bytes).len());
-    Trie { digest: hash(start, &bytes), below: Below::Page(bytes) }
+    TrieNode { digest: hash(start, &bytes), body: TrieBody::Page(bytes) }
 }
 
-/// The page at `start`, which was `old`, with `data` or else zeros over `target`.
-fn patched_page(start: u64, old: &Link, target: Range<usize>, data: Option<Bytes>) -> Trie {
-    let mut pieces: Vec<(usize, Bytes)> =
+/// A copy of the page `old` at `start`, with `target` overwritten by `data` or by zeros.
+fn patched_page(start: u64, old: &Subtree, target: Range<usize>, data: Option<Bytes>) -> TrieNode {
+    let mut fragments: Vec<(usize, Bytes)> =
         data.map(|data| (target.start, data)).into_iter().collect();
-    for (offset, piece) in old.iter().flat_map(|old| old.pieces()) {
-        let cut = |at: usize| at.saturating_sub(offset).min(piece.len());
-        let sides = [0..cut(target.start), cut(target.end)..piece.len()];
+    for (offset, fragment) in old.iter().flat_map(|old| old.fragments()) {
+        let cut = |at: usize| at.saturating_sub(offset).min(fragment.len());
+        let sides = [0..cut(target.start), cut(target.end)..fragment.len()];
         let kept = sides.into_iter().filter(|side| !side.is_empty());
-        pieces.extend(kept.map(|side| (offset + side.start, piece.slice(side))));
+        fragments.extend(kept.map(|side| (offset + side.start, fragment.slice(side))));
     }
-    if let [(0, only)] = pieces.as_slice() {
+    if let [(0, only)] = fragments.as_slice() {
         return whole_page(start, only);
     }
-    pieces.sort_unstable_by_key(|(offset, _)| *offset);
+    fragments.sort_unstable_by_key(|(offset, _)| *offset);
     let (mut flat, mut end) = ([0; PAGE_BYTES as usize], 0);
-    for (offset, piece) in &pieces {
-        end = offset + piece.len();
-        flat[*offset..end].copy_from_slice(piece);
+    for (offset, fragment) in &fragments {
+        end = offset + fragment.len();
+        flat[*offset..end].copy_from_slice(fragment);
     }
     let flat = trimmed(&flat[..end]);
-    let below = if flat.is_empty() || pieces.len() > MOST_PIECES {
-        Below::Page(Bytes::copy_from_slice(flat))
+    let body = if flat.is_empty() || fragments.len() > MAX_FRAGMENTS {
+        TrieBody::Page(Bytes::copy_from_slice(flat))
     } else {
-        Below::Patched(pieces.into())
+        TrieBody::Fragmented(fragments.into())
     };
-    Trie { digest: hash(start, flat), below }
+    TrieNode { digest: hash(start, flat), body }
 }
 
-/// Puts `data`, or else a hole, over `span`, under the node that starts at `start`.
-fn edit(link: &mut Link, height: u32, start: u64, span: Span, data: Option<&Bytes>) {
-    let covered = Span::at(start, reach(height));
+/// Overwrites `span` with `data`, or with a hole, in the subtree that begins at offset `start`.
+fn overwrite(subtree: &mut Subtree, height: u32, start: u64, span: ByteSpan, data: Option<&Bytes>) {
+    let covered = ByteSpan::at(start, bytes_covered(height));
     let Some(part) = covered.overlap(span) else { return };
-    if data.is_none() && (link.is_none() || part == covered) {
-        *link = None;
+    if data.is_none() && (subtree.is_none() || part == covered) {
+        *subtree = None;
     } else if height == 0 {
         let source = (part.start - span.start) as usize..(part.end - span.start) as usize;
         let target = (part.start - start) as usize..(part.end - start) as usize;
         let data = data.map(|data| data.slice(source));
-        *link = Some(Arc::new(patched_page(start, link, target, data)));
+        *subtree = Some(Arc::new(patched_page(start, subtree, target, data)));
     } else {
-        let empty = || Arc::new(Trie { digest: 0, below: Below::Branch(Box::default()) });
-        let node = Arc::make_mut(link.get_or_insert_with(empty));
-        let Below::Branch(children) = &mut node.below else { return };
-        let step = reach(height - 1);
+        let empty = || Arc::new(TrieNode { digest: 0, body: TrieBody::Branch(Box::default()) });
+        let node = Arc::make_mut(subtree.get_or_insert_with(empty));
+        let TrieBody::Branch(children) = &mut node.body else { return };
+        let step = bytes_covered(height - 1);
         for slot in (part.start - start) / step..=(part.end - 1 - start) / step {
             let child = &mut children[slot as usize];
             node.digest = node.digest.wrapping_sub(digest_of(child));
-            edit(child, height - 1, start + slot * step, span, data);
+            overwrite(child, height - 1, start + slot * step, span, data);
             node.digest = node.digest.wrapping_add(digest_of(child));
         }
     }
 }
 
-fn visit(link: &Link, height: u32, start: u64, span: Span, see: &mut impl FnMut(u64, &Trie)) {
-    let Some(node) = link else { return };
-    let Some(part) = Span::at(start, reach(height)).overlap(span) else { return };
-    match &node.below {
-        Below::Page(_) | Below::Patched(_) => see(start, node),
-        Below::Branch(children) => {
-            let step = reach(height - 1);
+/// Calls `on_page` with the offset of each allocated page that overlaps `span`, and the page.
+fn visit_pages(
+    subtree: &Subtree,
+    height: u32,
+    start: u64,
+    span: ByteSpan,
+    on_page: &mut impl FnMut(u64, &TrieNode),
+) {
+    let Some(node) = subtree else { return };
+    let Some(part) = ByteSpan::at(start, bytes_covered(height)).overlap(span) else { return };
+    match &node.body {
+        TrieBody::Page(_) | TrieBody::Fragmented(_) => on_page(start, node),
+        TrieBody::Branch(children) => {
+            let step = bytes_covered(height - 1);
             for slot in (part.start - start) / step..=(part.end - 1 - start) / step {
-                visit(&children[slot as usize], height - 1, start + slot * step, span, see);
+                visit_pages(
+                    &children[slot as usize],
+                    height - 1,
+                    start + slot * step,
+                    span,
+                    on_page,
+                );
             }
         }
     }
 }
 
-fn compare(links: [&Link; 2], height: u32, start: u64, runs: &mut Vec<Span>) {
-    if digest_of(links[0]) == digest_of(links[1]) {
+/// Appends to `runs` the ranges of pages that differ between two subtrees of equal `height`.
+fn collect_differences(subtrees: [&Subtree; 2], height: u32, start: u64, runs: &mut Vec<ByteSpan>) {
+    if digest_of(subtrees[0]) == digest_of(subtrees[1]) {
         return;
     }
-    let Some(below) = height.checked_sub(1) else {
+    let Some(child_height) = height.checked_sub(1) else {
         return match runs.last_mut() {
             Some(run) if run.end == start => run.end += PAGE_BYTES,
-            _ => runs.push(Span::at(start, PAGE_BYTES)),
+            _ => runs.push(ByteSpan::at(start, PAGE_BYTES)),
         };
     };
-    for slot in 0..FAN {
-        let children = links.map(|link| match link.as_deref() {
-            Some(Trie { below: Below::Branch(children), .. }) => &children[slot],
+    for slot in 0..FANOUT {
+        let children = subtrees.map(|subtree| match subtree.as_deref() {
+            Some(TrieNode { body: TrieBody::Branch(children), .. }) => &children[slot],
             _ => &None,
         });
-        compare(children, below, start + slot as u64 * reach(below), runs);
+        collect_differences(
+            children,
+            child_height,
+            start + slot as u64 * bytes_covered(child_height),
+            runs,
+        );
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use brownout_base::{Random, Seed};
+    use brownout_base::{Rng, Seed};
 
     use super::*;
     use crate::MAX_FILE_BYTES;
 
     #[test]
-    fn it_behaves_like_a_vector_and_hashes_by_value() {
+    fn content_behaves_like_a_byte_vector_and_hashes_by_value() {
         for seed in 0..60 {
-            let mut random = Random::new(Seed(seed), "content");
-            let (mut content, mut plain) = (Content::default(), Vec::<u8>::new());
+            let mut random = Rng::new(Seed(seed), "content");
+            let (mut content, mut vector) = (FileContent::default(), Vec::<u8>::new());
             for _ in 0..60 {
-                let (earlier, earlier_plain) = (content.clone(), plain.clone());
-                let (reach, most) = if seed % 2 == 0 { (90_000, 9000) } else { (5000, 200) };
-                let (at, len) = (random.below(reach) as usize, 1 + random.below(most) as usize);
+                let (earlier, earlier_vector) = (content.clone(), vector.clone());
+                let (max_offset, max_len) =
+                    if seed % 2 == 0 { (90_000, 9000) } else { (5000, 200) };
+                let (at, len) =
+                    (random.below(max_offset) as usize, 1 + random.below(max_len) as usize);
                 match random.below(4) {
                     0 => {
                         content.set_size(at as u64);
-                        plain.resize(at, 0);
+                        vector.resize(at, 0);
                     }
                     1 => {
-                        content.zero(Span::at(at as u64, len as u64));
-                        plain.iter_mut().skip(at).take(len).for_each(|byte| *byte = 0);
+                        content.zero(ByteSpan::at(at as u64, len as u64));
+                        vector.iter_mut().skip(at).take(len).for_each(|byte| *byte = 0);
                     }
                     _ => {
                         let data = random.bytes(len);
-                        plain.resize(plain.len().max(at + len), 0);
-                        plain[at..at + len].copy_from_slice(&data);
+                        vector.resize(vector.len().max(at + len), 0);
+                        vector[at..at + len].copy_from_slice(&data);
                         content.write(at as u64, &data.into());
                     }
                 }
-                assert_eq!(content.read(Span::ALL), plain);
-                assert_eq!(content.digest(), Content::from(Bytes::from(plain.clone())).digest());
-                assert_eq!(earlier.read(Span::ALL), earlier_plain);
-                let mut streamed = ContentDigest::default();
-                streamed.add(0, &plain);
-                assert_eq!(streamed.finish(plain.len() as u64), content.digest());
+                assert_eq!(content.read(ByteSpan::ALL), vector);
+                assert_eq!(
+                    content.digest(),
+                    FileContent::from(Bytes::from(vector.clone())).digest()
+                );
+                assert_eq!(earlier.read(ByteSpan::ALL), earlier_vector);
+                let mut streamed = ContentHasher::default();
+                streamed.add(0, &vector);
+                assert_eq!(streamed.finish(vector.len() as u64), content.digest());
                 let mut repaired = earlier.clone();
                 for run in content.differences(&earlier) {
                     repaired.write(run.start, &content.read(run).into());
                 }
                 repaired.set_size(content.size());
-                assert_eq!(repaired.read(Span::ALL), plain);
-                assert_eq!(earlier.digest() == content.digest(), earlier_plain == plain);
+                assert_eq!(repaired.read(ByteSpan::ALL), vector);
+                assert_eq!(earlier.digest() == content.digest(), earlier_vector == vector);
             }
         }
     }
 
     #[test]
-    fn a_huge_sparse_file_costs_only_its_pages() {
-        let mut content = Content::default();
+    fn a_huge_sparse_file_stores_only_its_written_pages() {
+        let mut content = FileContent::default();
         content.write(MAX_FILE_BYTES - 1, &Bytes::from_static(b"x"));
-        assert_eq!(content.pieces(Span::ALL), [(MAX_FILE_BYTES - 1, Bytes::from_static(b"x"))]);
+        assert_eq!(
+            content.fragments(ByteSpan::ALL),
+            [(MAX_FILE_BYTES - 1, Bytes::from_static(b"x"))]
+        );
         content.set_size(0);
-        assert_eq!(content.digest(), Content::default().digest());
+        assert_eq!(content.digest(), FileContent::default().digest());
     }
 }

@@ -1,112 +1,137 @@
-//! One power loss: when it struck, what it took, and the state that it left.
+//! Describes one power loss, and builds the state that it leaves.
+//!
+//! A crash can lose any change that is not yet durable, subject to these rules:
+//!
+//! - A 512-byte sector reaches the disk whole, and includes every earlier write to that sector.
+//!   Bytes that a write did not cover are never harmed.
+//! - A write with `RWF_ATOMIC` reaches the disk entirely or not at all.
+//! - A file's size is lost independently of its bytes. Bytes that never reached the disk read as
+//!   zeros, or as garbage with [`CrashRules::stale_garbage`].
+//! - An append can end at any sector boundary. A growing `fallocate` can end at any 4,096-byte
+//!   boundary, except on XFS.
+//! - A truncation can zero the rest of its last block and still lose its new size.
+//! - A write stays with its block. If a collapse or an insertion is lost, a later write appears at
+//!   the offset that its block had before.
+//! - Changes to one name, to one file's size, or to one inode's attributes persist in order: losing
+//!   a change also loses the later ones. Changes to different names are independent.
+//! - A rename within a directory is atomic. A file that moves to another directory can end up with
+//!   both names, but never with neither. A directory moves atomically.
+//! - The removal of a directory persists only after every change to its entries.
+//! - On ext4 and XFS, changes to names and attributes persist in one global order.
+//!
+//! [`Timeline`](crate::Timeline) works out the ordering constraints. A state is built backwards, by
+//! undoing the losses in the tree that the program saw, so its cost is proportional to the losses.
 
 use std::collections::BTreeMap;
 
-use brownout_base::{Random, Seed};
+use brownout_base::{Rng, Seed};
 use bytes::Bytes;
 use rangemap::RangeSet;
 
-use crate::content::Content;
-use crate::durability::{Durability, Model};
-use crate::shift::Shift;
-use crate::timeline::{Atom, DataEffect, Effect};
-use crate::tree::Tree;
-use crate::units::{Inode, MAX_FILE_BYTES, OpId, Point, SECTOR_BYTES, Span};
+use crate::content::FileContent;
+use crate::durability::{Durability, PersistenceModel};
+use crate::shift::ExtentShift;
+use crate::timeline::{DataEffect, MetadataAtom, OpEffect};
+use crate::tree::FileTree;
+use crate::units::{ByteSpan, CrashPoint, Inode, MAX_FILE_BYTES, OpId, SECTOR_BYTES};
 
 /// The part of an operation that did not reach the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Part {
-    /// These bytes of a write.
-    Bytes(Span),
-    /// The new size. The file has this one instead.
+pub enum LostPart {
+    /// This range of a write's bytes is lost.
+    Bytes(ByteSpan),
+    /// The file's new size is lost, and the file has this size instead.
     Size(u64),
-    /// A truncation's new size, though it has cleared the rest of its last block, which ends here.
-    SizeAlone(u64),
-    /// A change to a name or an attribute.
+    /// A truncation's new size is lost, but it zeroed its last block up to this offset.
+    SizeAfterZeroing(u64),
+    /// A change to a name or an attribute is lost entirely.
     Whole,
-    /// The removal of the old name, when a file moved to another directory.
+    /// A file moved to another directory, and the removal of its old name is lost.
     OldName,
 }
 
-/// Something that did not reach the disk.
+/// An operation, or part of an operation, that did not reach the disk before a crash.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Loss {
-    /// The operation.
+    /// The operation that is affected.
     pub op: OpId,
-    /// How much of it.
-    pub part: Part,
+    /// The part of the operation that is lost.
+    pub part: LostPart,
 }
 
 impl Loss {
-    pub(crate) fn atom(self) -> Option<Atom> {
+    /// The metadata change that is lost, or `None` for lost bytes.
+    pub(crate) fn atom(self) -> Option<MetadataAtom> {
         match self.part {
-            Part::Bytes(_) => None,
-            Part::Size(_) | Part::SizeAlone(_) | Part::Whole => Some(Atom::main(self.op)),
-            Part::OldName => Some(Atom::old_name(self.op)),
+            LostPart::Bytes(_) => None,
+            LostPart::Size(_) | LostPart::SizeAfterZeroing(_) | LostPart::Whole => {
+                Some(MetadataAtom::main(self.op))
+            }
+            LostPart::OldName => Some(MetadataAtom::old_name(self.op)),
         }
     }
 }
 
-/// A power loss.
+/// A power loss: when it happens, and which changes it loses.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Crash {
-    /// When it struck.
-    pub point: Point,
-    /// What it took, in order.
+    /// When the power fails.
+    pub point: CrashPoint,
+    /// The changes that did not reach the disk, sorted by operation.
     pub lost: Vec<Loss>,
 }
 
-/// What a check is shown: the files after a crash, and how much had been acknowledged before it.
+/// The result of a crash: the files on disk, and how much the program had acknowledged.
 #[derive(Clone, Debug)]
 pub struct State {
-    /// The files.
-    pub tree: Tree,
-    /// A length of [`Trace::acks`](crate::Trace::acks).
+    /// The files after the crash.
+    pub tree: FileTree,
+    /// How many bytes of [`Trace::acks`](crate::Trace::acks) were printed before the crash.
     pub acked: usize,
     /// The [epoch](crate::Timeline::with_epochs) in which the power failed.
-    pub epoch: Point,
+    pub epoch: CrashPoint,
 }
 
-/// Equal for states that no check can tell apart.
+/// Identifies a [`State`]. States with equal keys are indistinguishable to a check command.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StateKey {
     /// The tree's digest.
     pub tree: u128,
-    /// As [`State::acked`].
+    /// See [`State::acked`].
     pub acked: usize,
-    /// As [`State::epoch`].
-    pub epoch: Point,
+    /// See [`State::epoch`].
+    pub epoch: CrashPoint,
 }
 
 impl State {
-    /// This state's identity.
+    /// The key under which this state is deduplicated and its result is cached.
     pub fn key(&self) -> StateKey {
         StateKey { tree: self.tree.digest(), acked: self.acked, epoch: self.epoch }
     }
 }
 
 impl Durability<'_> {
-    /// The crash at `point` that loses those of `wanted` that can be lost there, and all that
-    /// cannot reach the disk without them.
-    pub fn crash(&self, point: Point, wanted: &[Loss]) -> Crash {
+    /// Builds a valid crash at `point` from the `wanted` losses. Changes that are already durable
+    /// are not lost, and changes that depend on a lost change are lost with it.
+    pub fn crash(&self, point: CrashPoint, wanted: &[Loss]) -> Crash {
         let timeline = self.timeline();
         let point = point.min(timeline.end());
         let mut lost = Vec::with_capacity(wanted.len());
         let mut atoms = Vec::new();
         for &loss in wanted.iter().filter(|loss| loss.op < OpId(point.0)) {
             match loss.part {
-                Part::Bytes(span) => {
+                LostPart::Bytes(span) => {
                     self.pending_bytes(loss.op, span.widened(SECTOR_BYTES), point, &mut lost)
                 }
                 _ => atoms.push(loss),
             }
         }
         atoms.sort_unstable();
-        self.close(&atoms, point, &mut lost);
-        // It is two sorted runs as a rule, which this sort merges in one pass.
+        self.add_implied_losses(&atoms, point, &mut lost);
+        // `lost` is usually two sorted runs, which the stable sort merges in one pass.
         lost.sort();
         lost.dedup_by(|next, last| match (&mut last.part, next.part) {
-            (Part::Bytes(span), Part::Bytes(more))
+            (LostPart::Bytes(span), LostPart::Bytes(more))
                 if last.op == next.op && more.start <= span.end =>
             {
                 span.end = span.end.max(more.end);
@@ -117,24 +142,25 @@ impl Durability<'_> {
         Crash { point, lost }
     }
 
-    /// Appends those of the sorted `wanted` that can be lost, and every atom that follows from them.
-    fn close(&self, wanted: &[Loss], point: Point, lost: &mut Vec<Loss>) {
+    /// Appends to `lost` the metadata losses in `wanted` (sorted) that are possible at `point`, and
+    /// every loss that they imply.
+    fn add_implied_losses(&self, wanted: &[Loss], point: CrashPoint, lost: &mut Vec<Loss>) {
         let timeline = self.timeline();
-        let Some(first) = wanted.first().map(|loss| Atom::main(loss.op)) else { return };
-        // An atom only ever follows an earlier one, so one sweep finds them all.
+        let Some(first) = wanted.first().map(|loss| MetadataAtom::main(loss.op)) else { return };
+        // An atom depends only on earlier atoms, so one forward sweep finds every implied loss.
         let mut implied = vec![false; point.index() * 2 - first.index()];
         let (mut wanted, mut order) =
             (wanted.iter().peekable(), timeline.order_from(first).iter().peekable());
-        let (mut last_implied, mut log_is_cut) = (first, false);
+        let (mut last_implied, mut is_log_truncated) = (first, false);
         for op in (first.op().0..point.0).map(OpId) {
-            if wanted.peek().is_none() && last_implied.op() < op && !log_is_cut {
+            if wanted.peek().is_none() && last_implied.op() < op && !is_log_truncated {
                 break;
             }
-            let asked: [Option<Loss>; 2] =
+            let requested: [Option<Loss>; 2] =
                 std::iter::from_fn(|| wanted.next_if(|loss| loss.op == op)).fold(
                     [None; 2],
                     |[main, old], &loss| {
-                        if loss.part == Part::OldName {
+                        if loss.part == LostPart::OldName {
                             [main, Some(loss)]
                         } else {
                             [main.or(Some(loss)), old]
@@ -142,28 +168,30 @@ impl Durability<'_> {
                     },
                 );
             let logged = self.rules().model.has_log() && timeline.is_logged(op);
-            log_is_cut |= logged
-                && asked
+            is_log_truncated |= logged
+                && requested
                     .iter()
                     .flatten()
                     .filter_map(|loss| self.loss_of(loss.atom()?, point))
                     .count()
                     > 0;
-            for (atom, asked) in [Atom::main(op), Atom::old_name(op)].into_iter().zip(asked) {
-                let forced = implied[atom.index() - first.index()] || (logged && log_is_cut);
-                let Some(most) =
-                    (forced || asked.is_some()).then(|| self.loss_of(atom, point)).flatten()
+            for (atom, requested) in
+                [MetadataAtom::main(op), MetadataAtom::old_name(op)].into_iter().zip(requested)
+            {
+                let forced = implied[atom.index() - first.index()] || (logged && is_log_truncated);
+                let Some(full_loss) =
+                    (forced || requested.is_some()).then(|| self.loss_of(atom, point)).flatten()
                 else {
                     continue;
                 };
-                let stands = |asked: &Loss| match asked.part {
-                    Part::SizeAlone(end) => timeline
+                let is_valid = |requested: &Loss| match requested.part {
+                    LostPart::SizeAfterZeroing(end) => timeline
                         .data(op)
-                        .and_then(DataEffect::cleared)
+                        .and_then(DataEffect::zeroed_tail)
                         .is_some_and(|span| span.start < end && end <= span.end),
-                    _ => !forced && self.is_partial(*asked, most),
+                    _ => !forced && self.is_partial_growth(*requested, full_loss),
                 };
-                lost.push(asked.filter(stands).unwrap_or(most));
+                lost.push(requested.filter(is_valid).unwrap_or(full_loss));
                 while let Some(&(earlier, later)) = order.next_if(|(earlier, _)| *earlier <= atom) {
                     if let Some(slot) =
                         implied.get_mut(later.index() - first.index()).filter(|_| earlier == atom)
@@ -175,24 +203,26 @@ impl Durability<'_> {
         }
     }
 
-    /// Whether `asked` stops a file's growth short of its end, and not as short as `most` does.
-    pub(crate) fn is_partial(&self, asked: Loss, most: Loss) -> bool {
+    /// Whether `requested` stops a file's growth partway: above the size that `full_loss` leaves,
+    /// but below the operation's new size.
+    pub(crate) fn is_partial_growth(&self, requested: Loss, full_loss: Loss) -> bool {
         // XFS sets the size once, when `fallocate` has allocated every block.
         let is_gradual = |data: &&DataEffect| {
             data.growth_unit().is_some()
-                && (data.written.is_some() || self.rules().model != Model::Xfs)
+                && (data.written.is_some() || self.rules().model != PersistenceModel::Xfs)
         };
-        let appends_to =
-            self.timeline().data(asked.op).filter(is_gradual).map_or(0, |data| data.new_size);
-        matches!((asked.part, most.part), (Part::Size(size), Part::Size(least)) if least < size && size < appends_to)
+        let full_size =
+            self.timeline().data(requested.op).filter(is_gradual).map_or(0, |data| data.new_size);
+        matches!((requested.part, full_loss.part), (LostPart::Size(size), LostPart::Size(min_size)) if min_size < size && size < full_size)
     }
 
-    /// `pending` without `kept` and all that must reach the disk before it.
-    pub(crate) fn all_but(&self, kept: OpId, pending: &[Loss], point: Point) -> Vec<Loss> {
+    /// `pending` without the operation `kept` and the changes that must reach the disk before it.
+    pub(crate) fn all_but(&self, kept: OpId, pending: &[Loss], point: CrashPoint) -> Vec<Loss> {
         let timeline = self.timeline();
-        let oldest = Atom::main(pending.first().map_or(kept, |loss| loss.op.min(kept))).index();
-        let mut needed = vec![false; Atom::main(kept).index() + 2 - oldest];
-        let mut queue: Vec<Atom> = timeline.atoms(kept).collect();
+        let oldest =
+            MetadataAtom::main(pending.first().map_or(kept, |loss| loss.op.min(kept))).index();
+        let mut needed = vec![false; MetadataAtom::main(kept).index() + 2 - oldest];
+        let mut queue: Vec<MetadataAtom> = timeline.atoms(kept).collect();
         while let Some(atom) = queue.pop() {
             let at_risk = timeline
                 .prerequisites(atom)
@@ -206,32 +236,32 @@ impl Durability<'_> {
             );
         }
         let in_log = self.rules().model.has_log() && timeline.is_logged(kept);
-        let stays = |loss: &Loss| {
+        let is_kept = |loss: &Loss| {
             loss.op == kept
                 || loss.atom().is_some_and(|atom| needed.get(atom.index() - oldest) == Some(&true))
                 || (in_log && loss.op < kept && timeline.is_logged(loss.op))
         };
-        pending.iter().filter(|loss| !stays(loss)).copied().collect()
+        pending.iter().filter(|loss| !is_kept(loss)).copied().collect()
     }
 
-    /// The state that `crash` leaves. It must come from [`Self::crash`].
+    /// Builds the state that `crash` leaves. `crash` must come from [`Self::crash`].
     pub fn state(&self, crash: &Crash) -> State {
         self.state_from(self.timeline().tree_at(crash.point), crash)
     }
 
-    /// As [`Self::state`], given the tree that the program saw at the crash.
-    pub(crate) fn state_from(&self, mut tree: Tree, crash: &Crash) -> State {
+    /// Like [`Self::state`], given the tree that the program saw at the crash point.
+    pub(crate) fn state_from(&self, mut tree: FileTree, crash: &Crash) -> State {
         let timeline = self.timeline();
         let mut files: BTreeMap<Inode, Vec<Loss>> = BTreeMap::new();
         for &loss in crash.lost.iter().rev() {
-            match &timeline.step(loss.op).effect {
-                Effect::Names(cells) => {
-                    let undone = cells.iter().filter(|cell| Some(cell.atom) == loss.atom());
-                    undone.for_each(|cell| tree.set_entry(&cell.place, cell.before));
+            match &timeline.info(loss.op).effect {
+                OpEffect::Dentries(updates) => {
+                    let undone = updates.iter().filter(|update| Some(update.atom) == loss.atom());
+                    undone.for_each(|update| tree.set_entry(&update.dentry, update.before));
                 }
-                Effect::Attrs { inode, before } => tree.set_attrs(*inode, before.clone()),
-                Effect::Data(data) => files.entry(data.inode).or_default().push(loss),
-                Effect::None | Effect::LedToBy(_) => {}
+                OpEffect::Attrs { inode, before } => tree.set_attrs(*inode, before.clone()),
+                OpEffect::Data(data) => files.entry(data.inode).or_default().push(loss),
+                OpEffect::None | OpEffect::SyncedPaths(_) => {}
             }
         }
         for (inode, losses) in files {
@@ -243,150 +273,159 @@ impl Durability<'_> {
         State { tree, acked: timeline.acked_at(crash.point), epoch: timeline.epoch_at(crash.point) }
     }
 
-    /// Takes `losses`, newest first, out of a file.
+    /// Undoes `losses`, which are ordered newest first, in one file's contents.
     ///
-    /// A sector reaches the disk whole, with every earlier write to it. So going back in time, a
-    /// write that arrived settles its sectors, and no older loss may touch them.
+    /// A sector reaches the disk whole, with every earlier write to it. So, going back in time, a
+    /// write that persisted fixes the contents of its sectors, and older losses must not alter
+    /// them.
     ///
-    /// Each operation's offsets are those of its own time. So going back also undoes every
-    /// [`Shift`], and those that arrived are applied again at the end.
+    /// An operation's offsets refer to the file's layout at that time. So going back also undoes
+    /// every [`ExtentShift`], and the shifts that persisted are applied again at the end.
     pub(crate) fn undo_data(
         &self,
-        mut content: Content,
+        mut content: FileContent,
         inode: Inode,
         mut losses: &[Loss],
-        point: Point,
-    ) -> Content {
+        point: CrashPoint,
+    ) -> FileContent {
         let timeline = self.timeline();
         let ops = timeline.data_ops(inode);
-        let size = losses.iter().rev().find_map(|loss| timeline.size_without(*loss));
+        let size = losses.iter().rev().find_map(|loss| timeline.size_after_loss(*loss));
         let size = size.unwrap_or(content.size());
         content.set_size(size.max(content.size()));
-        let mut settled: RangeSet<u64> = RangeSet::new();
-        // Lost appends come in long runs, and each run is zeroed at once.
-        let mut hole = Span::at(0, 0);
-        // Nothing past the end can show, and nothing outside what was lost needs settling.
+        let mut persisted: RangeSet<u64> = RangeSet::new();
+        // Lost appends come in long runs. They are merged into `hole` and zeroed together.
+        let mut hole = ByteSpan::at(0, 0);
+        // Bytes past the crashed size are invisible, and only sectors near a loss need tracking.
         let is_shifted = timeline.is_shifted(inode);
-        let visible = if is_shifted { Span::ALL } else { Span::at(0, size) };
-        let shown = |span: Span| span.overlap(visible);
-        let undone = |loss: &Loss| match (loss.part, timeline.data(loss.op)?) {
-            (Part::Bytes(span), _) => shown(span),
-            (Part::SizeAlone(start), data) => shown(Span { start, end: data.old_size }),
-            (_, data) => shown(data.truncated()?),
+        let visible = if is_shifted { ByteSpan::ALL } else { ByteSpan::at(0, size) };
+        let visible_part = |span: ByteSpan| span.overlap(visible);
+        let lost_span = |loss: &Loss| match (loss.part, timeline.data(loss.op)?) {
+            (LostPart::Bytes(span), _) => visible_part(span),
+            (LostPart::SizeAfterZeroing(start), data) => {
+                visible_part(ByteSpan { start, end: data.old_size })
+            }
+            (_, data) => visible_part(data.truncated()?),
         };
-        let hull = losses
+        let lost_bounds = losses
             .iter()
-            .filter_map(undone)
-            .reduce(|a, b| Span { start: a.start.min(b.start), end: a.end.max(b.end) });
-        let Some(hull) = is_shifted.then_some(Span::ALL).or(hull) else {
+            .filter_map(lost_span)
+            .reduce(|a, b| ByteSpan { start: a.start.min(b.start), end: a.end.max(b.end) });
+        let Some(lost_bounds) = is_shifted.then_some(ByteSpan::ALL).or(lost_bounds) else {
             content.set_size(size);
             return content;
         };
-        let mut arrived_shifts = Vec::new();
+        let mut persisted_shifts = Vec::new();
         for &op in ops[..ops.partition_point(|op| op.after() <= point)].iter().rev() {
             let Some(data) = timeline.data(op).filter(|_| !losses.is_empty()) else { break };
-            let (own, older) =
+            let (op_losses, older) =
                 losses.split_at(losses.iter().take_while(|loss| loss.op == op).count());
             losses = older;
             if let Some(shift) = data.shift {
-                content.zero(std::mem::replace(&mut hole, Span::at(0, 0)));
-                let inserted = undo_shift(&mut content, &mut settled, shift, &data.before);
-                arrived_shifts.extend(own.is_empty().then_some((shift, inserted)));
+                content.zero(std::mem::replace(&mut hole, ByteSpan::at(0, 0)));
+                let inserted = undo_shift(&mut content, &mut persisted, shift, &data.old_fragments);
+                persisted_shifts.extend(op_losses.is_empty().then_some((shift, inserted)));
                 continue;
             }
-            for gap in own
-                .iter()
-                .filter_map(undone)
-                .flat_map(|span| settled.gaps(&span.range()).map(Span::from).collect::<Vec<Span>>())
-            {
-                let plain = data.before.is_empty() && !self.rules().stale_garbage;
-                if plain && gap.end == hole.start {
+            for gap in op_losses.iter().filter_map(lost_span).flat_map(|span| {
+                persisted.gaps(&span.range()).map(ByteSpan::from).collect::<Vec<ByteSpan>>()
+            }) {
+                let was_zeros = data.old_fragments.is_empty() && !self.rules().stale_garbage;
+                if was_zeros && gap.end == hole.start {
                     hole.start = gap.start;
                     continue;
                 }
-                content
-                    .zero(std::mem::replace(&mut hole, if plain { gap } else { Span::at(0, 0) }));
-                if !plain {
-                    self.restore(&mut content, data, gap);
+                content.zero(std::mem::replace(
+                    &mut hole,
+                    if was_zeros { gap } else { ByteSpan::at(0, 0) },
+                ));
+                if !was_zeros {
+                    self.restore_old_bytes(&mut content, data, gap);
                 }
             }
-            // What arrived is what lies before, between and after the lost runs, which are newest first.
-            let has_cut =
-                data.new_size < data.old_size && own.iter().all(|loss| loss.atom().is_none());
-            let cut = has_cut.then_some(Span { start: data.new_size, end: MAX_FILE_BYTES });
-            if let Some(mut rest) = data.written.or(cut) {
-                let lost_runs = own.iter().filter_map(|loss| {
-                    if let Part::Bytes(span) = loss.part { Some(span) } else { None }
+            // The gaps around the lost ranges, which are ordered newest first, did persist.
+            let truncation_persisted =
+                data.new_size < data.old_size && op_losses.iter().all(|loss| loss.atom().is_none());
+            let truncated = truncation_persisted
+                .then_some(ByteSpan { start: data.new_size, end: MAX_FILE_BYTES });
+            if let Some(mut rest) = data.written.or(truncated) {
+                let lost_runs = op_losses.iter().filter_map(|loss| {
+                    if let LostPart::Bytes(span) = loss.part { Some(span) } else { None }
                 });
-                for run in lost_runs.chain([Span::at(rest.start, 0)]) {
-                    let arrived = Some(Span { start: run.end, end: rest.end })
+                for run in lost_runs.chain([ByteSpan::at(rest.start, 0)]) {
+                    let persisted_span = Some(ByteSpan { start: run.end, end: rest.end })
                         .filter(|span| !span.is_empty());
-                    let unit = if has_cut { 1 } else { SECTOR_BYTES };
-                    settled.extend(
-                        arrived.and_then(|span| span.widened(unit).overlap(hull)).map(Span::range),
+                    let unit = if truncation_persisted { 1 } else { SECTOR_BYTES };
+                    persisted.extend(
+                        persisted_span
+                            .and_then(|span| span.widened(unit).overlap(lost_bounds))
+                            .map(ByteSpan::range),
                     );
                     rest.end = run.start;
                 }
             }
-            if let Some(&Loss { part: Part::SizeAlone(end), .. }) = own.first() {
-                settled.insert(data.new_size..end);
+            if let Some(&Loss { part: LostPart::SizeAfterZeroing(end), .. }) = op_losses.first() {
+                persisted.insert(data.new_size..end);
             }
         }
-        // A hole at the end is cut off with the rest, so that its page is hashed once.
+        // Truncating a trailing hole away, rather than zeroing it, hashes its page only once.
         if hole.end == size && !is_shifted {
             content.set_size(hole.start)
         } else {
             content.zero(hole)
         }
-        for (shift, inserted) in arrived_shifts.into_iter().rev() {
+        for (shift, inserted) in persisted_shifts.into_iter().rev() {
             content.shift(shift);
-            inserted.iter().for_each(|(offset, piece)| content.write(*offset, piece));
+            inserted.iter().for_each(|(offset, fragment)| content.write(*offset, fragment));
         }
         content.set_size(size);
         content
     }
 
-    /// Puts back what `span` held before `data`.
-    fn restore(&self, content: &mut Content, data: &DataEffect, span: Span) {
+    /// Restores the bytes that `span` held before the operation `data`.
+    fn restore_old_bytes(&self, content: &mut FileContent, data: &DataEffect, span: ByteSpan) {
         content.zero(span);
         let first = data
-            .before
-            .partition_point(|(offset, piece)| offset + piece.len() as u64 <= span.start);
-        for (offset, piece) in &data.before[first..] {
-            let Some(part) = Span::at(*offset, piece.len() as u64).overlap(span) else { break };
+            .old_fragments
+            .partition_point(|(offset, fragment)| offset + fragment.len() as u64 <= span.start);
+        for (offset, fragment) in &data.old_fragments[first..] {
+            let Some(part) = ByteSpan::at(*offset, fragment.len() as u64).overlap(span) else {
+                break;
+            };
             content.write(
                 part.start,
-                &piece.slice((part.start - offset) as usize..(part.end - offset) as usize),
+                &fragment.slice((part.start - offset) as usize..(part.end - offset) as usize),
             );
         }
-        // A sector that this write was the first to touch holds whatever the disk held.
-        let fresh =
-            Span { start: data.old_size.next_multiple_of(SECTOR_BYTES), end: MAX_FILE_BYTES };
-        if let Some(fresh) = fresh.overlap(span).filter(|_| self.rules().stale_garbage) {
-            for sector in fresh.sectors().iter().map(|sector| sector.span()) {
+        // A sector that this write allocated holds whatever was on the disk before.
+        let allocated =
+            ByteSpan { start: data.old_size.next_multiple_of(SECTOR_BYTES), end: MAX_FILE_BYTES };
+        if let Some(allocated) = allocated.overlap(span).filter(|_| self.rules().stale_garbage) {
+            for sector in allocated.sectors().iter().map(|sector| sector.span()) {
                 let garbage =
-                    Random::new(Seed(sector.start), "stale garbage").bytes(SECTOR_BYTES as usize);
+                    Rng::new(Seed(sector.start), "stale garbage").bytes(SECTOR_BYTES as usize);
                 content.write(sector.start, &Bytes::from(garbage));
             }
         }
     }
 }
 
-/// Moves `content` and its `settled` ranges back to the offsets that they had before `shift`, and
-/// puts back what a collapse `removed`. Returns what had been written in an inserted range.
+/// Moves `content` and its `persisted` ranges back to their offsets before `shift`, and restores
+/// the bytes that a collapse `removed`. Returns the data that was written into an inserted range.
 fn undo_shift(
-    content: &mut Content,
-    settled: &mut RangeSet<u64>,
-    shift: Shift,
+    content: &mut FileContent,
+    persisted: &mut RangeSet<u64>,
+    shift: ExtentShift,
     removed: &[(u64, Bytes)],
 ) -> Vec<(u64, Bytes)> {
     let inserted = match shift {
-        Shift::Insert(span) => content.pieces(span),
-        Shift::Collapse(_) => Vec::new(),
+        ExtentShift::Insert(span) => content.fragments(span),
+        ExtentShift::Collapse(_) => Vec::new(),
     };
     content.shift(shift.inverse());
-    removed.iter().for_each(|(offset, piece)| content.write(*offset, piece));
-    let relocated = settled.iter().flat_map(|range| shift.inverse().relocate(range.clone().into()));
-    *settled = relocated.map(Span::range).collect();
+    removed.iter().for_each(|(offset, fragment)| content.write(*offset, fragment));
+    let relocated =
+        persisted.iter().flat_map(|range| shift.inverse().relocate(range.clone().into()));
+    *persisted = relocated.map(ByteSpan::range).collect();
     inserted
 }

@@ -1,83 +1,87 @@
-//! Turns rejected states into findings: one for each cause, however many states show it.
+//! Reduces rejected crash states to findings: one for each root cause, however many states show it.
 //!
-//! The simplest unexplained failure is shrunk and given a cause. The cause implies a mend, such as
-//! a missing sync. Every other failure is mended in the same way and judged again: those that now
-//! pass had that cause, and the rest go round again. Last, the trace is explored afresh with the
-//! proposed syncs in it, which proves them or brings out what they were hiding.
+//! 1. Explore the crash states, and have the [`Oracle`] evaluate each.
+//! 2. Shrink the simplest unexplained failure, and derive its [`RootCause`].
+//! 3. Simulate the fix for that cause, such as a missing `fsync`, in every other failure. The
+//!    failures that now pass had the same cause. Repeat step 2 with the rest.
+//! 4. Explore the trace again with the proposed syncs added. This either confirms the fix or
+//!    exposes failures that the first ones were hiding.
 
 mod cause;
-mod intact;
-mod judge;
-mod mend;
+mod evaluator;
+mod fixes;
+mod safe_point;
 mod shrink;
 
 use std::collections::HashMap;
 
-pub use self::intact::last_intact;
-use self::judge::Judge;
-pub use self::judge::MAX_HANGS;
-use self::mend::Mends;
+pub use self::evaluator::MAX_HANGS;
+use self::evaluator::StateEvaluator;
+use self::fixes::Fixes;
+pub use self::safe_point::last_safe_point;
 use crate::crash::{Crash, Loss, State, StateKey};
-use crate::durability::{AddedSync, Durability, Model, Rules};
-use crate::explore::{Budget, Coverage, Floor};
-use crate::focus::Focus;
-use crate::signature::Signature;
+use crate::durability::{AddedSync, CrashRules, Durability, PersistenceModel};
+use crate::enumerate::{Coverage, CoverageFloor, StateBudget};
+use crate::scope::CrashScope;
+use crate::similarity::SimilarityHash;
 use crate::timeline::Timeline;
 use crate::units::{Inode, OpId};
 
-/// Failures that are left after this many shrinks are reported together.
-const MOST_SHRINKS: u32 = 40;
-/// How often the trace is explored again with more syncs.
-const MOST_PROOFS: u32 = 3;
-/// And in how many states. The failures may have been sought by many machines, and one tries the fix.
-const MOST_PROVED: u64 = 20_000;
+/// Failures that are still unexplained after this many shrinks are reported as one finding.
+const MAX_SHRINKS: u32 = 40;
+/// The maximum number of times that the trace is explored again with more proposed syncs.
+const MAX_FIX_ROUNDS: u32 = 3;
+/// The maximum number of states in which to verify a fix. Many shards may have searched for the
+/// failures, but only one machine verifies the fix.
+const MAX_FIX_STATES: u64 = 20_000;
 
-/// Why states are being judged.
+/// The step of [`diagnose`] for which states are being evaluated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    /// To find failures.
+pub enum DiagnosePhase {
+    /// Searching for failures.
     Exploring,
-    /// To shrink and group them.
+    /// Shrinking failures and grouping them by cause.
     Explaining,
-    /// To try the proposed syncs.
-    Proving,
+    /// Exploring again with the proposed syncs added.
+    VerifyingFix,
 }
 
-/// Says whether states are acceptable.
+/// Decides whether crash states are acceptable, typically by running the user's check command.
 pub trait Oracle {
-    /// Why a state is not.
+    /// The reason that a state is not acceptable.
     type Rejection: Clone;
-    /// Why no verdict could be reached.
+    /// An error that prevents evaluation and stops the diagnosis.
     type Error;
 
-    /// A verdict for each of `states`, in order: `None` accepts. No state is ever offered twice
-    /// once it has a verdict. An oracle may answer for only the first states: for those up to a
-    /// hang, or in an exploration for those that it had time for.
-    fn judge(
+    /// Evaluates `states`, and returns one result for each, in order: `None` accepts the state.
+    ///
+    /// The results may cover only a prefix of `states`, if a state hangs or an exploration runs out
+    /// of time. A state that has a result is never passed again.
+    fn evaluate(
         &mut self,
         states: &[&(StateKey, State)],
-        stage: Stage,
+        stage: DiagnosePhase,
     ) -> Result<Vec<Option<Self::Rejection>>, Self::Error>;
 
-    /// Says that at most `states` will follow the next batch in its stage, for an estimate of time.
+    /// Announces that at most `states` more states follow the next batch, for a time estimate.
     fn expect_more(&mut self, _states: u64) {}
 
-    /// Whether the `nth` state of an exploration is for it to judge, and not for another like it.
-    fn takes(&mut self, _nth: u64) -> bool {
+    /// Whether this oracle, rather than another shard, evaluates an exploration's `nth` state.
+    fn owns_state(&mut self, _nth: u64) -> bool {
         true
     }
 
-    /// Hears that the `nth` state of the first exploration, which `crash` leaves, is rejected.
-    fn note_failure(&mut self, _nth: u64, _crash: &Crash) {}
+    /// Called when the `nth` state of the first exploration, which `crash` leaves, is rejected.
+    fn on_failure(&mut self, _nth: u64, _crash: &Crash) {}
 
-    /// Whether it can answer for a state at no cost, so that the budget need not be spent on it.
-    fn knows(&self, _state: StateKey) -> bool {
+    /// Whether the result for a state is cached. A cached state is not charged to the budget.
+    fn is_cached(&self, _state: StateKey) -> bool {
         false
     }
 
-    /// Why it has rejected `state`, if it has. This recovers the failures in a batch that
-    /// [`Self::judge`] could not finish.
-    fn known_rejection(&self, _state: StateKey) -> Option<Self::Rejection> {
+    /// The cached rejection of a state, if any. This recovers the failures from a batch that
+    /// [`Self::evaluate`] could not finish.
+    fn cached_rejection(&self, _state: StateKey) -> Option<Self::Rejection> {
         None
     }
 
@@ -86,96 +90,103 @@ pub trait Oracle {
         false
     }
 
-    /// Whether its time is up. An exploration that it ends for that reason is as complete as was asked.
+    /// Whether the time limit has passed. A timeout does not set [`Diagnosis::cut_short`].
     fn is_out_of_time(&self) -> bool {
         false
     }
 }
 
-/// What to look for in a timeline.
+/// Which crashes [`diagnose`] tries, and whether it verifies the fixes that it proposes.
 #[derive(Clone, Debug)]
-pub struct Inquiry {
-    /// Which states a crash may leave.
-    pub rules: Rules,
-    /// Where crashes are tried.
-    pub focus: Focus,
-    /// How many states are.
-    pub budget: Budget,
-    /// The crashes to try first, if not the floor of the whole focus.
-    pub floor: Option<Floor>,
-    /// Whether the syncs that findings call for are tried.
-    pub prove: bool,
-    /// The crashes to judge, in place of an exploration.
-    pub given: Option<Vec<Crash>>,
+pub struct DiagnoseOptions {
+    /// The persistence model, which decides what a crash can lose.
+    pub rules: CrashRules,
+    /// The part of the trace in which crashes are tried.
+    pub scope: CrashScope,
+    /// The maximum number of states to explore, and the seed for sampling them.
+    pub budget: StateBudget,
+    /// The crashes to try first. The default is the coverage floor of the whole scope.
+    pub floor: Option<CoverageFloor>,
+    /// Whether to explore again with the proposed syncs added.
+    pub verify_fixes: bool,
+    /// If set, exactly these crashes are evaluated and no exploration happens.
+    pub crashes: Option<Vec<Crash>>,
 }
 
-impl Inquiry {
-    /// One into the whole of a timeline.
-    pub fn new(rules: Rules, budget: Budget) -> Self {
-        Self { rules, focus: Focus::default(), budget, floor: None, prove: true, given: None }
+impl DiagnoseOptions {
+    /// Options that explore a whole timeline and verify the proposed fixes.
+    pub fn new(rules: CrashRules, budget: StateBudget) -> Self {
+        Self {
+            rules,
+            scope: CrashScope::default(),
+            budget,
+            floor: None,
+            verify_fixes: true,
+            crashes: None,
+        }
     }
 }
 
-/// What went wrong, in terms of the trace.
+/// Why a crash state is rejected, in terms of the trace's operations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cause {
+pub enum RootCause {
     /// The starting tree is rejected.
-    Start,
-    /// A change can be lost although something that relies on it has happened.
+    BadStart,
+    /// A change can be lost even though a later operation that relies on it took effect.
     NotDurable {
-        /// The change.
+        /// The change that is lost.
         loss: Loss,
-        /// The acknowledgement or later change that relies on it.
+        /// The acknowledgement or later change that relies on the lost change.
         trigger: OpId,
     },
-    /// A state that the program passes through is rejected, with nothing lost.
+    /// The program passes through a state that is rejected even when nothing is lost.
     NotAtomic {
-        /// The operation that leads into it.
+        /// The operation that makes the state bad.
         first: OpId,
-        /// The operation that leads out of it, if any does.
+        /// The operation that makes the state acceptable again, if there is one.
         last: Option<OpId>,
     },
-    /// Part of one operation arrived.
+    /// Only part of this operation reached the disk.
     Torn(OpId),
-    /// These failures were not traced to a cause, because there were too many causes.
-    Unexplained,
-    /// These failures were not traced to a cause, because the run stopped first.
-    Unshrunk,
+    /// The remaining failures were not analysed, because the limit on shrinks was reached.
+    TooManyCauses,
+    /// The remaining failures were not analysed, because the run stopped first.
+    StoppedEarly,
 }
 
-/// What came of exploring again with every proposed sync.
+/// The result of exploring a trace again with all the proposed syncs added.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Proof {
-    /// No sync was tried.
-    None,
-    /// All of the states that this covers pass.
+pub enum FixResult {
+    /// No sync was proposed for the finding, or the syncs were not tried.
+    NotTried,
+    /// Every explored state passes.
     AllPass(Coverage),
-    /// Of this many states, only those that other findings explain still fail.
+    /// This many states were explored, and only failures with other known causes remain.
     OthersRemain(u64),
-    /// The syncs were not shown to be enough.
+    /// The syncs were tried, and were not shown to be sufficient.
     Unproven,
 }
 
-/// One cause of failures.
+/// One root cause of rejected states, with a minimal crash that shows it and a proposed fix.
 #[derive(Clone, Debug)]
 pub struct Finding<R> {
-    /// The same for the same cause in another run, such as `lost-unlink/db-journal`.
+    /// An id that is stable from run to run, such as `lost-unlink/db-journal`.
     pub id: String,
     /// What went wrong.
-    pub cause: Cause,
-    /// The smallest crash that shows it.
+    pub cause: RootCause,
+    /// The smallest crash that shows the problem.
     pub crash: Crash,
-    /// What the oracle said of that crash.
+    /// Why the oracle rejected the state that `crash` leaves.
     pub rejection: R,
-    /// How many of the explored states it explains.
+    /// How many of the explored states fail for this cause.
     pub states: u64,
     /// The models that allow the crash.
-    pub possible_on: Vec<Model>,
-    /// Each place that lacks an `fsync`: the operation that it should follow, and what to sync.
-    /// The first is for `crash`, and the rest are repeats.
-    pub syncs: Vec<(OpId, Inode)>,
-    /// Whether those syncs cure it.
-    pub proof: Proof,
+    pub possible_on: Vec<PersistenceModel>,
+    /// Each missing `fsync`, as the operation that it should follow and the inode to sync. The
+    /// first fixes `crash`, and the others fix similar calls elsewhere in the trace.
+    pub missing_syncs: Vec<(OpId, Inode)>,
+    /// Whether adding the missing syncs was shown to remove the failures.
+    pub fix_result: FixResult,
 }
 
 /// The result of [`diagnose`].
@@ -183,41 +194,48 @@ pub struct Finding<R> {
 pub struct Diagnosis<R, E> {
     /// What the first exploration covered.
     pub coverage: Coverage,
-    /// How many of its states were rejected.
+    /// How many states the first exploration rejected.
     pub rejected: u64,
-    /// The crashes that leave the first of those that were accepted, in order.
+    /// The crashes whose states were accepted, in order, up to a memory limit.
     pub accepted: Vec<Crash>,
-    /// Whether it left out states because of what it had found.
+    /// Whether states were skipped or left unexplained, because of hangs, limits or an error.
     pub cut_short: bool,
-    /// The causes, in the order of the trace.
+    /// One finding for each root cause, in trace order.
     pub findings: Vec<Finding<R>>,
-    /// What the oracle failed with, if it did. The failures that were seen until then stand.
-    pub stopped: Option<E>,
+    /// The oracle's error, if it stopped the diagnosis. Failures found before it are kept.
+    pub error: Option<E>,
 }
 
-struct Search<'a, O: Oracle> {
-    judge: Judge<'a, O>,
-    mends: Mends<'a>,
+/// The state of a diagnosis while it assigns failures to findings.
+struct Diagnoser<'a, O: Oracle> {
+    evaluator: StateEvaluator<'a, O>,
+    fixes: Fixes<'a>,
     findings: Vec<Finding<O::Rejection>>,
-    groups: HashMap<Signature, usize>,
+    finding_by_cause: HashMap<SimilarityHash, usize>,
     shrinks_left: u32,
     /// The failures that belong to no finding yet.
     unexplained: Vec<Crash>,
 }
 
-/// Explores `timeline`, puts each state to `oracle`, and explains those that it rejects.
+/// Explores the crash states of `timeline`, has `oracle` evaluate them, and explains the failures.
 pub fn diagnose<O: Oracle>(
     timeline: &Timeline,
-    inquiry: &Inquiry,
+    options: &DiagnoseOptions,
     oracle: &mut O,
 ) -> Diagnosis<O::Rejection, O::Error> {
-    let base = Durability::new(timeline, inquiry.rules);
-    let mut judge = Judge::new(&base, oracle);
-    let first = match &inquiry.given {
-        Some(crashes) => judge.consider(crashes),
+    let base = Durability::new(timeline, options.rules);
+    let mut evaluator = StateEvaluator::new(&base, oracle);
+    let first = match &options.crashes {
+        Some(crashes) => evaluator.evaluate_crashes(crashes),
         None => {
-            let floor = inquiry.floor.as_ref();
-            judge.explore(&base, &inquiry.focus, floor, inquiry.budget, Stage::Exploring)
+            let floor = options.floor.as_ref();
+            evaluator.explore(
+                &base,
+                &options.scope,
+                floor,
+                options.budget,
+                DiagnosePhase::Exploring,
+            )
         }
     };
     let mut diagnosis = Diagnosis {
@@ -225,46 +243,55 @@ pub fn diagnose<O: Oracle>(
         rejected: first.failures.len() as u64,
         accepted: first.accepted,
         cut_short: first.cut_short,
-        stopped: first.stopped,
+        error: first.error,
         findings: Vec::new(),
     };
     if first.failures.is_empty() {
         return diagnosis;
     }
-    let mends = Mends::new(&base);
-    let mut search = Search {
-        judge,
-        mends,
+    let fixes = Fixes::new(&base);
+    let mut diagnoser = Diagnoser {
+        evaluator,
+        fixes,
         findings: Vec::new(),
-        groups: HashMap::new(),
-        shrinks_left: MOST_SHRINKS,
+        finding_by_cause: HashMap::new(),
+        shrinks_left: MAX_SHRINKS,
         unexplained: first.failures,
     };
-    // With a budget of time, the proof gets as many states as there was time for.
-    let states =
-        if search.judge.is_out_of_time() { first.coverage.states } else { inquiry.budget.states };
-    let budget =
-        Budget { states: states.max(first.coverage.states).min(MOST_PROVED), ..inquiry.budget };
-    let mut proof = Proof::None;
-    if diagnosis.stopped.is_none() {
-        match search.explain(true) {
-            Ok(_) if inquiry.prove => match search.prove(&inquiry.focus, budget) {
-                Ok(result) => proof = result,
-                Err(error) => diagnosis.stopped = Some(error),
+    // If time ran out, the fix is verified on as many states as the first exploration reached.
+    let states = if diagnoser.evaluator.is_out_of_time() {
+        first.coverage.states
+    } else {
+        options.budget.states
+    };
+    let budget = StateBudget {
+        states: states.max(first.coverage.states).min(MAX_FIX_STATES),
+        ..options.budget
+    };
+    let mut fix_result = FixResult::NotTried;
+    if diagnosis.error.is_none() {
+        match diagnoser.explain(true) {
+            Ok(_) if options.verify_fixes => match diagnoser.verify_fixes(&options.scope, budget) {
+                Ok(result) => fix_result = result,
+                Err(error) => diagnosis.error = Some(error),
             },
             Ok(_) => {}
-            Err(error) => diagnosis.stopped = Some(error),
+            Err(error) => diagnosis.error = Some(error),
         }
     }
-    diagnosis.cut_short |= !search.unexplained.is_empty();
-    search.file_unshrunk();
-    diagnosis.findings = search.findings;
+    diagnosis.cut_short |= !diagnoser.unexplained.is_empty();
+    diagnoser.report_remaining();
+    diagnosis.findings = diagnoser.findings;
     diagnosis.findings.sort_by_key(|finding| {
-        (matches!(finding.cause, Cause::Unexplained | Cause::Unshrunk), finding.crash.point)
+        (
+            matches!(finding.cause, RootCause::TooManyCauses | RootCause::StoppedEarly),
+            finding.crash.point,
+        )
     });
     let mut repeats: HashMap<String, u32> = HashMap::new();
     for finding in &mut diagnosis.findings {
-        finding.proof = if finding.syncs.is_empty() { Proof::None } else { proof };
+        finding.fix_result =
+            if finding.missing_syncs.is_empty() { FixResult::NotTried } else { fix_result };
 
         let nth = repeats.entry(finding.id.clone()).and_modify(|nth| *nth += 1).or_insert(1);
         if *nth > 1 {
@@ -274,92 +301,101 @@ pub fn diagnose<O: Oracle>(
     diagnosis
 }
 
-fn possible_on<O: Oracle>(crash: &Crash, judge: &mut Judge<'_, O>) -> Result<Vec<Model>, O::Error> {
-    let base = judge.durability();
+/// The models under which `crash` still leaves a rejected state.
+fn possible_on<O: Oracle>(
+    crash: &Crash,
+    evaluator: &mut StateEvaluator<'_, O>,
+) -> Result<Vec<PersistenceModel>, O::Error> {
+    let base = evaluator.durability();
     let mut models = Vec::new();
-    for model in Model::ALL {
-        let other = Durability::new(base.timeline(), Rules { model, ..base.rules() });
-        if judge.verdict(&other.crash(crash.point, &crash.lost))?.is_some() {
+    for model in PersistenceModel::ALL {
+        let other = Durability::new(base.timeline(), CrashRules { model, ..base.rules() });
+        if evaluator.rejection(&other.crash(crash.point, &crash.lost))?.is_some() {
             models.push(model);
         }
     }
     Ok(models)
 }
 
-impl<O: Oracle> Search<'_, O> {
-    /// The position of the unexplained failure that loses least.
+impl<O: Oracle> Diagnoser<'_, O> {
+    /// The index of the unexplained failure with the fewest losses.
     fn simplest(&self) -> Option<usize> {
         let failures = &self.unexplained;
         (0..failures.len()).min_by_key(|&index| (failures[index].lost.len(), failures[index].point))
     }
 
-    /// Gives each unexplained failure to a finding. Says whether any had a cause that was not known.
-    fn explain(&mut self, counted: bool) -> Result<bool, O::Error> {
-        self.drop_mended()?;
-        let any = !self.unexplained.is_empty();
+    /// Assigns each unexplained failure to a finding. Returns whether any failure had a new cause.
+    fn explain(&mut self, count_states: bool) -> Result<bool, O::Error> {
+        self.drop_fixed()?;
+        let has_new_cause = !self.unexplained.is_empty();
         while let Some(simplest) = self.simplest() {
             let (failure, before) = (self.unexplained[simplest].clone(), self.unexplained.len());
             let index = if self.shrinks_left == 0 {
-                let index = self.file(failure, Cause::Unexplained)?;
+                let index = self.add_to_finding(failure, RootCause::TooManyCauses)?;
                 self.unexplained.clear();
                 index
             } else {
                 self.shrinks_left -= 1;
-                let crash = shrink::shrink(failure, &self.mends, &mut self.judge)?;
-                let cause = cause::of(&crash, &mut self.judge)?;
-                let index = self.file(crash, cause)?;
+                let crash = shrink::shrink(failure, &self.fixes, &mut self.evaluator)?;
+                let cause = cause::root_cause(&crash, &mut self.evaluator)?;
+                let index = self.add_to_finding(crash, cause)?;
                 self.unexplained.remove(simplest);
-                self.drop_mended()?;
+                self.drop_fixed()?;
                 index
             };
             if let Some(finding) = index
                 .map(|index| &mut self.findings[index])
-                .filter(|finding| counted || finding.states == 0)
+                .filter(|finding| count_states || finding.states == 0)
             {
                 finding.states += (before - self.unexplained.len()) as u64;
             }
         }
-        Ok(any)
+        Ok(has_new_cause)
     }
 
-    /// Makes one finding of the failures that there was no time to explain. It asks the oracle
-    /// nothing, and leaves out a failure that a known cause would have changed.
-    fn file_unshrunk(&mut self) {
-        let mends = &self.mends;
-        self.unexplained.retain(|failure| mends.apply(failure) == *failure);
+    /// Reports the failures that there was no time to explain as one finding, without calling the
+    /// oracle. Failures that a known fix would alter are left out.
+    fn report_remaining(&mut self) {
+        let fixes = &self.fixes;
+        self.unexplained.retain(|failure| fixes.apply(failure) == *failure);
         while let Some(simplest) = self.simplest() {
             let states = self.unexplained.len() as u64;
             let crash = self.unexplained.swap_remove(simplest);
-            let Some(rejection) = self.judge.known_verdict(&crash) else { continue };
-            let durability = self.judge.durability();
+            let Some(rejection) = self.evaluator.cached_rejection(&crash) else { continue };
+            let durability = self.evaluator.durability();
             self.findings.push(Finding {
-                id: cause::id(durability.timeline(), Cause::Unshrunk),
-                cause: Cause::Unshrunk,
+                id: cause::finding_id(durability.timeline(), RootCause::StoppedEarly),
+                cause: RootCause::StoppedEarly,
                 crash,
                 rejection,
                 states,
                 possible_on: vec![durability.rules().model],
-                syncs: Vec::new(),
-                proof: Proof::None,
+                missing_syncs: Vec::new(),
+                fix_result: FixResult::NotTried,
             });
             return;
         }
     }
 
-    /// Adds `crash` to the finding for its cause, and that cause's mend to the others.
-    fn file(&mut self, crash: Crash, cause: Cause) -> Result<Option<usize>, O::Error> {
-        let timeline = self.judge.durability().timeline();
-        let Some(rejection) = self.judge.verdict(&crash)? else { return Ok(None) };
-        let syncs = self.mends.add(cause);
+    /// Adds `crash` to the finding for `cause`, records the fix, and returns the finding's index.
+    fn add_to_finding(
+        &mut self,
+        crash: Crash,
+        cause: RootCause,
+    ) -> Result<Option<usize>, O::Error> {
+        let timeline = self.evaluator.durability().timeline();
+        let Some(rejection) = self.evaluator.rejection(&crash)? else { return Ok(None) };
+        let syncs = self.fixes.add(cause);
         let index = *self
-            .groups
-            .entry(cause::group(timeline, cause, syncs.first()))
+            .finding_by_cause
+            .entry(cause::grouping_key(timeline, cause, syncs.first()))
             .or_insert(self.findings.len());
         let is_new = index == self.findings.len();
         if is_new {
-            let id = cause::id(timeline, cause);
-            // The finding must stand even if the oracle stops while the other models are tried.
-            let (possible_on, syncs) = (vec![self.judge.durability().rules().model], Vec::new());
+            let id = cause::finding_id(timeline, cause);
+            // The finding is stored first, so that it survives an oracle error in `possible_on`.
+            let (possible_on, syncs) =
+                (vec![self.evaluator.durability().rules().model], Vec::new());
             self.findings.push(Finding {
                 id,
                 cause,
@@ -367,51 +403,59 @@ impl<O: Oracle> Search<'_, O> {
                 rejection,
                 states: 0,
                 possible_on,
-                syncs,
-                proof: Proof::None,
+                missing_syncs: syncs,
+                fix_result: FixResult::NotTried,
             });
         }
         let finding = &mut self.findings[index];
-        finding.syncs.extend(syncs.iter().map(|&AddedSync { after, inode }| (after, inode)));
+        finding
+            .missing_syncs
+            .extend(syncs.iter().map(|&AddedSync { after, inode }| (after, inode)));
         if is_new {
-            finding.possible_on = possible_on(&finding.crash, &mut self.judge)?;
+            finding.possible_on = possible_on(&finding.crash, &mut self.evaluator)?;
         }
         Ok(Some(index))
     }
 
-    /// Mends each unexplained failure, and keeps those that still fail.
-    fn drop_mended(&mut self) -> Result<(), O::Error> {
-        let mut mended: Vec<Crash> =
-            self.unexplained.iter().map(|failure| self.mends.apply(failure)).collect();
-        let mut still_fails = self.judge.rejected(&mended)?.into_iter();
-        mended.retain(|_| still_fails.next().unwrap_or(true));
-        self.unexplained = mended;
+    /// Applies the known fixes to each unexplained failure, and keeps those that still fail.
+    fn drop_fixed(&mut self) -> Result<(), O::Error> {
+        let mut fixed: Vec<Crash> =
+            self.unexplained.iter().map(|failure| self.fixes.apply(failure)).collect();
+        let mut still_fails = self.evaluator.rejected(&fixed)?.into_iter();
+        fixed.retain(|_| still_fails.next().unwrap_or(true));
+        self.unexplained = fixed;
         Ok(())
     }
 
-    fn prove(&mut self, focus: &Focus, budget: Budget) -> Result<Proof, O::Error> {
-        for _ in 0..MOST_PROOFS {
-            let Some(mended) = self.mends.with_syncs() else { break };
-            let again = self.judge.explore(mended, focus, None, budget, Stage::Proving);
-            self.unexplained = again.failures;
-            if let Some(error) = again.stopped {
+    /// Explores again with the proposed syncs, and explains any new failures that this exposes.
+    fn verify_fixes(
+        &mut self,
+        scope: &CrashScope,
+        budget: StateBudget,
+    ) -> Result<FixResult, O::Error> {
+        for _ in 0..MAX_FIX_ROUNDS {
+            let Some(fixed) = self.fixes.with_syncs() else { break };
+            let exploration =
+                self.evaluator.explore(fixed, scope, None, budget, DiagnosePhase::VerifyingFix);
+            self.unexplained = exploration.failures;
+            if let Some(error) = exploration.error {
                 return Err(error);
             }
-            let states = again.coverage.states;
+            let states = exploration.coverage.states;
             if self.unexplained.is_empty() {
-                return Ok(Proof::AllPass(again.coverage));
+                return Ok(FixResult::AllPass(exploration.coverage));
             }
             if !self.explain(false)? {
-                return Ok(if again.cut_short {
-                    Proof::Unproven
+                return Ok(if exploration.cut_short {
+                    FixResult::Unproven
                 } else {
-                    Proof::OthersRemain(states)
+                    FixResult::OthersRemain(states)
                 });
             }
-            if self.findings.iter().any(|finding| finding.cause == Cause::Unexplained) {
+            if self.findings.iter().any(|finding| finding.cause == RootCause::TooManyCauses) {
                 break;
             }
         }
-        Ok(Proof::Unproven)
+        Ok(FixResult::Unproven)
     }
 }

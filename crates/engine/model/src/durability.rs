@@ -1,6 +1,14 @@
-//! When each change stops being at risk, under one filesystem's rules.
+//! Works out when each change becomes durable, under one persistence model.
 //!
-//! `docs/models.md` states the rules; [`syncs`] applies them.
+//! - The starting tree is durable.
+//! - Every later change is *pending* from when it happens until a sync makes it durable. The
+//!   passage of time and `close` make nothing durable.
+//! - A file's bytes, its size, its attributes and each of its names become durable separately.
+//! - A sync covers only the operations that ended before it began, and only if it succeeds.
+//! - When a change becomes durable, so does every change that must reach the disk before it.
+//!
+//! [`syncs`] lists what each kind of sync covers, and [`crate::crash`] lists the ways in which a
+//! crash can lose pending changes. `docs/models.md` gives the same rules for users.
 
 mod syncs;
 
@@ -9,29 +17,30 @@ use std::fmt;
 
 use rangemap::RangeSet;
 
-use crate::crash::{Loss, Part};
-use crate::timeline::{Atom, Timeline};
-use crate::units::{Inode, OpId, Point, Span};
+use crate::crash::{Loss, LostPart};
+use crate::timeline::{MetadataAtom, Timeline};
+use crate::units::{ByteSpan, CrashPoint, Inode, OpId};
 
-/// Which states a power loss may leave.
+/// A filesystem's guarantees, which decide the states that a power loss may leave.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Model {
-    /// What a portable program may rely on. It allows every state that the others do.
+pub enum PersistenceModel {
+    /// What a portable program may rely on. It allows every state that the other models do, unless
+    /// the program relies on a directory's [`SyncFlags`](crate::SyncFlags).
     #[default]
     Posix,
     /// ext4 with `data=ordered`.
     Ext4,
-    /// XFS.
+    /// XFS with its default mount options.
     Xfs,
-    /// Btrfs.
+    /// Btrfs with its default mount options.
     Btrfs,
 }
 
-impl Model {
-    /// Every model, the loosest first.
+impl PersistenceModel {
+    /// Every model, starting with the most permissive.
     pub const ALL: [Self; 4] = [Self::Posix, Self::Ext4, Self::Xfs, Self::Btrfs];
 
-    /// The name that users give it.
+    /// The model's name, as given to `--model`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Posix => "posix",
@@ -47,175 +56,188 @@ impl Model {
     }
 }
 
-impl fmt::Display for Model {
+impl fmt::Display for PersistenceModel {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.pad(self.name())
     }
 }
 
-/// A model and its options.
+/// A persistence model and its options.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Rules {
-    /// The filesystem.
-    pub model: Model,
-    /// Whether appended sectors that never arrived hold garbage instead of zeros.
+pub struct CrashRules {
+    /// The filesystem whose guarantees apply.
+    pub model: PersistenceModel,
+    /// Whether appended sectors that never reached the disk hold garbage instead of zeros.
     pub stale_garbage: bool,
 }
 
-impl From<Model> for Rules {
-    fn from(model: Model) -> Self {
+impl From<PersistenceModel> for CrashRules {
+    fn from(model: PersistenceModel) -> Self {
         Self { model, stale_garbage: false }
     }
 }
 
-/// An `fsync` that the program did not make, imagined right after an operation.
+/// A hypothetical `fsync` of `inode`, right after the operation `after`, to test a fix.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct AddedSync {
     pub(crate) after: OpId,
     pub(crate) inode: Inode,
 }
 
-/// Operations are skipped in blocks of this many when all of a block is durable.
-const BLOCK: usize = 64;
+/// [`Durability::pending`] skips this many operations at once when all of them are durable.
+const CHUNK_OPS: usize = 64;
 
 /// For each change of a timeline, the first point at which no crash can lose it.
 #[derive(Clone, Debug)]
 pub struct Durability<'a> {
     timeline: &'a Timeline,
-    rules: Rules,
-    /// By atom.
-    atoms: Vec<Point>,
-    /// By operation, for all of the bytes that it wrote.
-    bytes: Vec<Point>,
-    /// Parts of a write that are durable before the rest.
-    early_bytes: HashMap<OpId, Vec<(Point, Span)>>,
-    /// How much of an append's size is durable before the rest.
-    early_sizes: HashMap<OpId, Vec<(Point, u64)>>,
-    /// By block of operations, the point at which all of them are durable.
-    blocks: Vec<Point>,
-    added: Vec<AddedSync>,
-    /// The syncs that found nothing at risk.
-    pub(crate) idle_syncs: Vec<OpId>,
+    rules: CrashRules,
+    /// When each [`MetadataAtom`] becomes durable, indexed by atom.
+    atom_durable: Vec<CrashPoint>,
+    /// When the last of an operation's bytes becomes durable, indexed by operation.
+    bytes_durable: Vec<CrashPoint>,
+    /// The ranges of a write that become durable before the rest of it, and when.
+    partial_bytes: HashMap<OpId, Vec<(CrashPoint, ByteSpan)>>,
+    /// The intermediate sizes of an append that become durable before its full size, and when.
+    partial_sizes: HashMap<OpId, Vec<(CrashPoint, u64)>>,
+    /// When each chunk of [`CHUNK_OPS`] operations is entirely durable.
+    chunk_durable: Vec<CrashPoint>,
+    added_syncs: Vec<AddedSync>,
+    /// The syncs that made nothing durable.
+    pub(crate) redundant_syncs: Vec<OpId>,
 }
 
 impl<'a> Durability<'a> {
     /// Applies `rules` to `timeline`.
-    pub fn new(timeline: &'a Timeline, rules: Rules) -> Self {
+    pub fn new(timeline: &'a Timeline, rules: CrashRules) -> Self {
         Self::with_syncs(timeline, rules, Vec::new())
     }
 
-    /// As if the program had also made the `added` syncs. Operations keep their numbers.
+    /// Like [`Self::new`], as if the program had also made the `added` syncs. Operation ids do not
+    /// change.
     pub(crate) fn with_syncs(
         timeline: &'a Timeline,
-        rules: Rules,
+        rules: CrashRules,
         mut added: Vec<AddedSync>,
     ) -> Self {
         added.sort_unstable();
         added.dedup();
         let count = timeline.end().index();
-        let mut this = Self {
+        let mut durability = Self {
             timeline,
             rules,
-            atoms: vec![Point(0); count * 2],
-            bytes: vec![Point(0); count],
-            early_bytes: HashMap::new(),
-            early_sizes: HashMap::new(),
-            blocks: vec![Point(0); count.div_ceil(BLOCK)],
-            added,
-            idle_syncs: Vec::new(),
+            atom_durable: vec![CrashPoint(0); count * 2],
+            bytes_durable: vec![CrashPoint(0); count],
+            partial_bytes: HashMap::new(),
+            partial_sizes: HashMap::new(),
+            chunk_durable: vec![CrashPoint(0); count.div_ceil(CHUNK_OPS)],
+            added_syncs: added,
+            redundant_syncs: Vec::new(),
         };
-        syncs::apply(&mut this);
+        syncs::apply(&mut durability);
         for op in timeline.ops() {
-            this.blocks[op.index() / BLOCK] =
-                this.blocks[op.index() / BLOCK].max(this.durable_from(op));
+            durability.chunk_durable[op.index() / CHUNK_OPS] =
+                durability.chunk_durable[op.index() / CHUNK_OPS].max(durability.durable_from(op));
         }
-        this
+        durability
     }
 
-    /// The timeline.
+    /// The timeline that the rules were applied to.
     pub fn timeline(&self) -> &'a Timeline {
         self.timeline
     }
 
-    /// The rules.
-    pub fn rules(&self) -> Rules {
+    /// The rules that were applied.
+    pub fn rules(&self) -> CrashRules {
         self.rules
     }
 
-    /// Everything that a crash at `point` could lose, in order.
-    pub fn pending(&self, point: Point) -> Vec<Loss> {
+    /// Every change that a crash at `point` could lose, in trace order.
+    pub fn pending(&self, point: CrashPoint) -> Vec<Loss> {
         let point = point.min(self.timeline.end());
         let mut losses = Vec::new();
-        let blocks = self.blocks[..point.index().div_ceil(BLOCK)].iter().enumerate();
-        for (block, _) in blocks.filter(|(_, durable)| **durable > point) {
-            for index in block * BLOCK..((block + 1) * BLOCK).min(point.index()) {
+        let chunks = self.chunk_durable[..point.index().div_ceil(CHUNK_OPS)].iter().enumerate();
+        for (chunk, _) in chunks.filter(|(_, durable)| **durable > point) {
+            for index in chunk * CHUNK_OPS..((chunk + 1) * CHUNK_OPS).min(point.index()) {
                 self.pending_of(OpId(index as u32), point, &mut losses);
             }
         }
         losses
     }
 
-    /// Appends what a crash at `point` could lose of `op`.
-    pub(crate) fn pending_of(&self, op: OpId, point: Point, losses: &mut Vec<Loss>) {
+    /// Appends to `losses` the parts of `op` that are not durable at `point`.
+    pub(crate) fn pending_of(&self, op: OpId, point: CrashPoint, losses: &mut Vec<Loss>) {
         if self.durable_from(op) <= point {
             return;
         }
-        self.pending_bytes(op, Span::ALL, point, losses);
+        self.pending_bytes(op, ByteSpan::ALL, point, losses);
         losses.extend(
-            [Atom::main(op), Atom::old_name(op)]
+            [MetadataAtom::main(op), MetadataAtom::old_name(op)]
                 .into_iter()
                 .filter_map(|atom| self.loss_of(atom, point)),
         );
     }
 
-    /// Appends the parts of `span` that `op` wrote and that are not durable at `point`.
-    pub(crate) fn pending_bytes(&self, op: OpId, span: Span, point: Point, losses: &mut Vec<Loss>) {
+    /// Appends to `losses` the parts of `span` that `op` wrote and that are not durable at `point`.
+    pub(crate) fn pending_bytes(
+        &self,
+        op: OpId,
+        span: ByteSpan,
+        point: CrashPoint,
+        losses: &mut Vec<Loss>,
+    ) {
         let Some(data) = self.timeline.data(op) else { return };
-        let Some(at_risk) = data.at_risk().filter(|_| self.bytes[op.index()] > point) else {
+        let Some(at_risk) = data.losable_bytes().filter(|_| self.bytes_durable[op.index()] > point)
+        else {
             return;
         };
-        let Some(asked) = at_risk.overlap(span) else { return };
-        let written = if data.is_untorn() { at_risk } else { asked };
-        let loss = |span: Span| Loss { op, part: Part::Bytes(span) };
-        let Some(early) = self.early_bytes.get(&op) else { return losses.push(loss(written)) };
-        let durable: RangeSet<u64> =
-            early.iter().filter(|(from, _)| *from <= point).map(|(_, span)| span.range()).collect();
+        let Some(requested) = at_risk.overlap(span) else { return };
+        let written = if data.is_untorn() { at_risk } else { requested };
+        let loss = |span: ByteSpan| Loss { op, part: LostPart::Bytes(span) };
+        let Some(partial) = self.partial_bytes.get(&op) else { return losses.push(loss(written)) };
+        let durable: RangeSet<u64> = partial
+            .iter()
+            .filter(|(from, _)| *from <= point)
+            .map(|(_, span)| span.range())
+            .collect();
         losses.extend(durable.gaps(&written.range()).map(|gap| loss(gap.into())));
     }
 
-    /// The loss of as much of `atom` as is not durable at `point`.
-    pub(crate) fn loss_of(&self, atom: Atom, point: Point) -> Option<Loss> {
+    /// The largest loss of `atom` that is possible at `point`, if any.
+    pub(crate) fn loss_of(&self, atom: MetadataAtom, point: CrashPoint) -> Option<Loss> {
         let op = atom.op();
-        if op.after() > point || self.atoms[atom.index()] <= point {
+        if op.after() > point || self.atom_durable[atom.index()] <= point {
             return None;
         }
         let part = match self.timeline.data(op) {
             Some(data) => {
-                let floors = self
-                    .early_sizes
+                let durable_sizes = self
+                    .partial_sizes
                     .get(&op)
                     .into_iter()
                     .flatten()
                     .filter(|(from, _)| *from <= point);
-                Part::Size(floors.map(|(_, size)| *size).max().unwrap_or(data.old_size))
+                LostPart::Size(durable_sizes.map(|(_, size)| *size).max().unwrap_or(data.old_size))
             }
-            None if atom.is_old_name() => Part::OldName,
-            None => Part::Whole,
+            None if atom.is_old_name() => LostPart::OldName,
+            None => LostPart::Whole,
         };
         Some(Loss { op, part })
     }
 
-    /// The first point at which none of `op` can be lost.
-    pub fn durable_from(&self, op: OpId) -> Point {
-        self.bytes[op.index()]
-            .max(self.atoms[Atom::main(op).index()])
-            .max(self.atoms[Atom::old_name(op).index()])
+    /// The first point at which all of `op` is durable.
+    pub fn durable_from(&self, op: OpId) -> CrashPoint {
+        self.bytes_durable[op.index()]
+            .max(self.atom_durable[MetadataAtom::main(op).index()])
+            .max(self.atom_durable[MetadataAtom::old_name(op).index()])
     }
 
-    /// Whether a later point cannot show every state that `point` can: what comes next is a sync,
-    /// an acknowledgement or the end.
-    pub(crate) fn is_peak(&self, point: Point) -> bool {
-        let synced = |op: OpId| self.added.binary_search_by_key(&op, |sync| sync.after).is_ok();
+    /// Whether `point` is a *peak*: a crash there can leave states that no later crash can. That is
+    /// so when the next operation leaves nothing pending, as a sync or an acknowledgement does,
+    /// when an added sync follows, and at the end.
+    pub(crate) fn is_peak(&self, point: CrashPoint) -> bool {
+        let synced =
+            |op: OpId| self.added_syncs.binary_search_by_key(&op, |sync| sync.after).is_ok();
         let next = OpId(point.0);
         point == self.timeline.end()
             || self.durable_from(next) <= next.after()

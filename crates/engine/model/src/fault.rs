@@ -1,41 +1,41 @@
-//! Faults that can be injected, and how one call is picked out from one run to the next.
+//! The faults that can be injected into a system call, and how to find that call again in a rerun.
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
 use crate::name::TreePath;
-use crate::units::Point;
+use crate::units::CrashPoint;
 
-/// A way for a call to go wrong.
+/// A way in which an injected fault makes a system call misbehave.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum FaultKind {
-    /// An I/O error.
+    /// The call fails with `EIO`: an I/O error.
     Eio,
-    /// A full disk.
+    /// The call fails with `ENOSPC`: the disk is full.
     Enospc,
-    /// A full quota.
+    /// The call fails with `EDQUOT`: the quota is exhausted.
     Edquot,
-    /// A refusal of permission.
+    /// The call fails with `EACCES`: permission is denied.
     Eacces,
-    /// A signal that interrupts it.
+    /// The call fails with `EINTR`: a signal interrupted it.
     Eintr,
-    /// A lack of memory.
+    /// The call fails with `ENOMEM`: memory is exhausted.
     Enomem,
-    /// A read gives fewer bytes than there are.
+    /// A read returns fewer bytes than are available.
     ShortRead,
-    /// A write takes fewer bytes than it is given.
+    /// A write accepts fewer bytes than it is given.
     ShortWrite,
-    /// A read gives a wrong bit.
+    /// A read returns data with one bit flipped.
     CorruptRead,
-    /// A sync of a file succeeds and does nothing.
+    /// A sync of a file reports success but does nothing.
     LyingFileSync,
-    /// A sync of a directory does.
+    /// A sync of a directory reports success but does nothing.
     LyingDirSync,
 }
 
 impl FaultKind {
-    /// Every kind.
+    /// Every kind of fault.
     pub const ALL: [Self; 11] = [
         Self::Eio,
         Self::Enospc,
@@ -50,7 +50,7 @@ impl FaultKind {
         Self::LyingDirSync,
     ];
 
-    /// The name that users give it.
+    /// The fault's name, as given to `--inject`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Eio => "eio",
@@ -67,17 +67,17 @@ impl FaultKind {
         }
     }
 
-    /// Whether it makes a call return an error.
+    /// Whether the fault makes the call return an error.
     pub fn is_error(self) -> bool {
         self <= Self::Enomem
     }
 
-    /// Whether it is a sync that only says that it succeeded.
-    pub fn lies(self) -> bool {
+    /// Whether the fault makes a sync report success without syncing.
+    pub fn is_lying_sync(self) -> bool {
         matches!(self, Self::LyingFileSync | Self::LyingDirSync)
     }
 
-    /// What it does to a call, as the rest of a sentence about that.
+    /// What the call does under the fault, as a verb phrase such as "fails with EIO".
     pub fn effect(self) -> String {
         match self {
             Self::ShortRead | Self::ShortWrite => "is cut short".to_owned(),
@@ -88,104 +88,107 @@ impl FaultKind {
     }
 }
 
-/// A set of kinds.
+/// A set of [`FaultKind`]s.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct FaultKinds(u16);
+pub struct FaultKindSet(u16);
 
-impl FaultKinds {
-    /// Whether it has `kind`.
-    pub fn has(self, kind: FaultKind) -> bool {
+impl FaultKindSet {
+    /// Whether the set contains `kind`.
+    pub fn contains(self, kind: FaultKind) -> bool {
         self.0 & 1 << kind as u16 != 0
     }
 
-    /// Its kinds, in order.
+    /// The kinds in the set, in the order of [`FaultKind::ALL`].
     pub fn iter(self) -> impl Iterator<Item = FaultKind> {
-        FaultKind::ALL.into_iter().filter(move |&kind| self.has(kind))
+        FaultKind::ALL.into_iter().filter(move |&kind| self.contains(kind))
     }
 
-    /// Whether it has none.
+    /// Whether the set is empty.
     pub fn is_empty(self) -> bool {
         self.0 == 0
     }
 }
 
-impl FromIterator<FaultKind> for FaultKinds {
+impl FromIterator<FaultKind> for FaultKindSet {
     fn from_iter<I: IntoIterator<Item = FaultKind>>(kinds: I) -> Self {
         Self(kinds.into_iter().fold(0, |set, kind| set | 1 << kind as u16))
     }
 }
 
-/// A call that a fault could be injected into.
+/// A recorded system call into which a fault could be injected.
 #[derive(Clone, Debug)]
-pub struct Sighting {
-    /// The name of the process that made it.
+pub struct FaultSite {
+    /// The name of the process that made the call.
     pub process: Arc<str>,
-    /// The call, by its name in reports.
+    /// The call's name, as shown in reports.
     pub call: &'static str,
-    /// What it was about, and that path's [`shape`](crate::shape). An allocation has none.
+    /// The call's path and its [`path_shape`](crate::path_shape). `None` for a memory allocation.
     pub path: Option<(TreePath, Arc<str>)>,
-    /// What can go wrong with it.
-    pub kinds: FaultKinds,
-    /// A hash of its callers.
+    /// The kinds of fault that the call can have.
+    pub kinds: FaultKindSet,
+    /// A hash of the call's stack.
     pub callers: u64,
-    /// When it was made.
-    pub point: Point,
+    /// When the call was made.
+    pub point: CrashPoint,
 }
 
-/// The paths that an address is about.
+/// Which paths a [`CallSelector`] matches.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum PathMatch {
-    /// None: the call allocates memory.
+    /// No path: the call allocates memory.
     Memory,
-    /// This one.
+    /// Exactly this path.
     Exact(TreePath),
-    /// Those of this shape, for a name with a number that differs from run to run.
-    Shaped(String),
-    /// Those of none of these shapes, for a name that is random.
-    Unlike(Arc<BTreeSet<String>>),
+    /// Any path of this shape. Used for a name with a number that differs between runs.
+    Shape(String),
+    /// Any path that has none of these shapes. Used for a random temporary name.
+    OtherShape(Arc<BTreeSet<String>>),
 }
 
-/// One call of a run, in terms that hold for the next run too.
+/// Selects one system call of a run, in terms that also hold when the program runs again.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Address {
-    /// As [`Sighting::process`].
+pub struct CallSelector {
+    /// See [`FaultSite::process`].
     pub process: String,
-    /// As [`Sighting::call`].
+    /// See [`FaultSite::call`].
     pub call: String,
-    /// What it is about.
+    /// The path that the call acts on.
     pub path: PathMatch,
-    /// Which of the calls like that it is, from 1. Only those that the fault could strike count.
+    /// Which matching call is selected, from 1. Only calls that can have the fault are counted.
     pub occurrence: u32,
 }
 
-/// What to do to which call.
+/// A fault to inject: its kind, and the call that gets it.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Fault {
     /// What goes wrong.
     pub kind: FaultKind,
-    /// Where.
-    pub address: Address,
-    /// Whether it strikes each later call like that one too.
-    pub lasting: bool,
+    /// The call that gets the fault.
+    pub selector: CallSelector,
+    /// Whether every later matching call gets the fault too.
+    pub persistent: bool,
 }
 
 impl Fault {
-    /// Whether it fills the disk or the quota, so that if it lasts it strikes every write.
-    pub fn spreads(&self) -> bool {
+    /// Whether this is a full disk or quota, which, if persistent, fails writes to every file.
+    pub fn affects_all_writes(&self) -> bool {
         matches!(self.kind, FaultKind::Enospc | FaultKind::Edquot)
     }
 
-    /// Whether `seen` is like the call that it strikes, whichever occurrence it is.
-    pub fn fits(&self, seen: &Sighting) -> bool {
-        let Address { process, call, path, .. } = &self.address;
-        let same_path = || match (path, &seen.path) {
+    /// Whether `site` matches the fault's selector, ignoring the occurrence number.
+    pub fn matches(&self, site: &FaultSite) -> bool {
+        let CallSelector { process, call, path, .. } = &self.selector;
+        let same_path = || match (path, &site.path) {
             (PathMatch::Memory, None) => true,
             (PathMatch::Exact(wanted), Some((path, _))) => wanted == path,
-            (PathMatch::Shaped(wanted), Some((_, shape))) => **wanted == **shape,
-            (PathMatch::Unlike(shapes), Some((_, shape))) => !shapes.contains(&**shape),
+            (PathMatch::Shape(wanted), Some((_, shape))) => **wanted == **shape,
+            (PathMatch::OtherShape(shapes), Some((_, shape))) => !shapes.contains(&**shape),
             _ => false,
         };
-        seen.kinds.has(self.kind) && seen.call == call && *seen.process == **process && same_path()
+        site.kinds.contains(self.kind)
+            && site.call == call
+            && *site.process == **process
+            && same_path()
     }
 }
 
@@ -194,28 +197,29 @@ impl fmt::Display for PathMatch {
         match self {
             Self::Memory => out.write_str("memory"),
             Self::Exact(path) => path.fmt(out),
-            Self::Shaped(shape) => out.write_str(shape),
-            Self::Unlike(_) => out.write_str("a temporary file"),
+            Self::Shape(shape) => out.write_str(shape),
+            Self::OtherShape(_) => out.write_str("a temporary file"),
         }
     }
 }
 
-/// That a fault struck.
+/// Reports that the selected call was reached and its fault was injected.
 #[derive(Clone, Copy, Debug)]
-pub struct Firing {
-    /// Whether a call like it came again, so that a lasting fault would go differently.
+pub struct FaultHit {
+    /// Whether another matching call followed, so that a persistent fault would behave differently.
     pub recurs: bool,
 }
 
-/// What is done besides recording.
+/// What the recorder does in addition to recording a trace.
 #[derive(Clone, Debug)]
-pub enum Mode {
-    /// Nothing.
+pub enum RecordMode {
+    /// Only records.
     Plain,
-    /// Opens and reads are counted. This is a tree's first recording, so its proof reads every byte.
-    First,
-    /// Every call that a fault could be injected into is listed.
-    Survey,
-    /// A fault is injected.
+    /// The first recording from a starting tree. It counts opens and reads, and compares every byte
+    /// when it verifies the trace.
+    Baseline,
+    /// Lists every call into which a fault could be injected.
+    ListFaultSites,
+    /// Injects this fault.
     Inject(Fault),
 }

@@ -1,51 +1,64 @@
-//! What a power loss can do to a tree of files. Internal to brownout: there is no stable API.
+//! Models what a power loss can do to a tree of files. Internal to brownout: there is no stable
+//! API.
 //!
-//! A [`Trace`] is a starting [`Tree`] and the operations that a program applied to it. A
-//! [`Timeline`] works out what each operation changed. [`Durability`] says, under one [`Model`],
-//! when each change stops being at risk. A [`Crash`] names a point and the changes lost there, and
-//! builds the [`State`] that is left. [`explore`] lists states in order of yield, and [`diagnose`]
-//! puts them to an [`Oracle`] and reduces the rejected ones to [`Finding`]s.
+//! - A [`Trace`] is a starting [`FileTree`] and the operations that a program applied to it. An
+//!   *acknowledgement* is one of those operations: the program printed that some data is safe.
+//! - A [`Timeline`] validates a trace and indexes what each operation changed.
+//! - [`Durability`] applies a [`PersistenceModel`] to a timeline. It knows when each change becomes
+//!   durable. Until then the change is *pending*, and a crash can lose it.
+//! - A [`Crash`] is a [`CrashPoint`] and the [`Loss`]es there. It leaves a [`State`].
+//! - [`enumerate_states`] lists distinct states, starting with the most likely to expose a bug.
+//! - [`diagnose`] has an [`Oracle`] evaluate those states, and reduces the rejected states to one
+//!   [`Finding`] for each root cause.
 //!
-//! Nothing here does I/O, reads a clock or depends on the platform.
+//! The persistence rules are listed at the top of `durability.rs`, `durability/syncs.rs` and
+//! `crash.rs`. Nothing in this crate does I/O, reads a clock or depends on the platform.
 
-mod account;
 mod content;
 mod crash;
 mod diagnose;
 mod durability;
+mod enumerate;
 mod explain;
-mod explore;
 mod fault;
-mod focus;
 mod name;
+mod reachability;
 mod receipt;
+mod scope;
 mod shift;
-mod signature;
+mod similarity;
 mod timeline;
 mod trace;
 mod tree;
 mod units;
 
-pub use account::Account;
-pub use content::{Content, ContentDigest};
-pub use crash::{Crash, Loss, Part, State, StateKey};
+pub use content::{ContentHasher, FileContent};
+pub use crash::{Crash, Loss, LostPart, State, StateKey};
 pub use diagnose::{
-    Cause, Diagnosis, Finding, Inquiry, MAX_HANGS, Oracle, Proof, Stage, diagnose, last_intact,
+    DiagnoseOptions, DiagnosePhase, Diagnosis, Finding, FixResult, MAX_HANGS, Oracle, RootCause,
+    diagnose, last_safe_point,
 };
-pub use durability::{Durability, Model, Rules};
-pub use explain::{Explanation, aftermath, callers, explain, listing, mention, row, who};
-pub use explore::{
-    Budget, Coverage, Covered, Floor, FloorStates, Visited, explore, random_crash, spread,
+pub use durability::{CrashRules, Durability, PersistenceModel};
+pub use enumerate::{
+    Coverage, CoverageFloor, CoveredKinds, FloorStates, StateBudget, VisitResult, enumerate_states,
+    random_crash, spread_order,
 };
-pub use fault::{Address, Fault, FaultKind, FaultKinds, Firing, Mode, PathMatch, Sighting};
-pub use focus::Focus;
-pub use name::{Name, TreePath};
-pub use receipt::{Reading, Receipt};
-pub use shift::Shift;
-pub use signature::shape;
+pub use explain::{
+    FindingText, callers, describe_op, describe_origin, explain, fault_excerpt, op_row,
+    trace_listing,
+};
+pub use fault::{
+    CallSelector, Fault, FaultHit, FaultKind, FaultKindSet, FaultSite, PathMatch, RecordMode,
+};
+pub use name::{FileName, TreePath};
+pub use reachability::Reachability;
+pub use receipt::{IoReceipt, ReadCounts};
+pub use scope::CrashScope;
+pub use shift::ExtentShift;
+pub use similarity::path_shape;
 pub use timeline::{Timeline, TraceError};
 pub use trace::{
-    Atomicity, AttrChange, Change, Frame, Op, Origin, OriginId, Place, SyncScope, Trace,
+    Atomicity, AttrChange, Change, Dentry, Op, OpOrigin, OriginId, StackFrame, SyncScope, Trace,
 };
-pub use tree::{Attrs, Body, InvalidChange, Kind, Node, SyncFlags, Tree};
-pub use units::{Inode, MAX_FILE_BYTES, OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};
+pub use tree::{Attrs, FileTree, InodeBody, InodeData, InodeKind, InvalidChange, SyncFlags};
+pub use units::{ByteSpan, CrashPoint, Inode, MAX_FILE_BYTES, OpId, PAGE_BYTES, SECTOR_BYTES};

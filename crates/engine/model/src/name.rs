@@ -1,4 +1,4 @@
-//! File names and paths. They are bytes, and need not be text.
+//! File names and relative paths. Both are bytes, and need not be valid UTF-8.
 
 use std::borrow::Borrow;
 use std::fmt;
@@ -6,12 +6,12 @@ use std::sync::Arc;
 
 use brownout_base::printable;
 
-/// One entry of a directory. It cannot lead anywhere else: it holds no `/` and is not `..`.
+/// One path component. It cannot escape its directory: it has no `/` and is not `..`.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Name(Arc<[u8]>);
+pub struct FileName(Arc<[u8]>);
 
-impl Name {
-    /// The name made of `bytes`, if a directory entry can have it.
+impl FileName {
+    /// Returns `None` unless `bytes` is a valid name for a directory entry.
     pub fn new(bytes: &[u8]) -> Option<Self> {
         let reserved = matches!(bytes, b"" | b"." | b"..");
         (!reserved && !bytes.contains(&b'/') && !bytes.contains(&0)).then(|| Self(bytes.into()))
@@ -23,43 +23,43 @@ impl Name {
     }
 }
 
-impl Borrow<[u8]> for Name {
+impl Borrow<[u8]> for FileName {
     fn borrow(&self) -> &[u8] {
         &self.0
     }
 }
 
-impl fmt::Debug for Name {
+impl fmt::Debug for FileName {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(&printable(&self.0))
     }
 }
 
-/// A path from the data directory, which is itself shown as `.`.
+/// A path relative to the data directory. The data directory itself is displayed as `.`.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TreePath(Arc<[u8]>);
 
 impl TreePath {
-    /// What stands for a file that has no name.
+    /// The placeholder for a file with no name, such as one opened with `O_TMPFILE`.
     pub(crate) fn nameless() -> Self {
         Self(b"(unnamed file)".as_slice().into())
     }
 
-    /// The path that `bytes` spell, with `/` between names. What is no name is left out.
+    /// Parses a `/`-separated path. Empty components, `.` and `..` are dropped.
     pub fn new(bytes: &[u8]) -> Self {
         bytes
             .split(|&byte| byte == b'/')
-            .filter_map(Name::new)
+            .filter_map(FileName::new)
             .fold(Self::default(), |path, name| path.join(&name))
     }
 
-    /// Its last name. The data directory has none.
-    pub fn name(&self) -> Option<Name> {
-        self.0.rsplit(|&byte| byte == b'/').next().and_then(Name::new)
+    /// The last component, or `None` for the data directory.
+    pub fn name(&self) -> Option<FileName> {
+        self.0.rsplit(|&byte| byte == b'/').next().and_then(FileName::new)
     }
 
     /// The path of the entry `name` in this directory.
-    pub fn join(&self, name: &Name) -> Self {
+    pub fn join(&self, name: &FileName) -> Self {
         if self.0.is_empty() {
             return Self(Arc::clone(&name.0));
         }
@@ -97,8 +97,8 @@ mod tests {
     #[test]
     fn a_name_cannot_lead_out_of_its_directory() {
         for bad in [&b""[..], b".", b"..", b"a/b", b"/", b"a\0"] {
-            assert!(Name::new(bad).is_none(), "{bad:?}");
+            assert!(FileName::new(bad).is_none(), "{bad:?}");
         }
-        assert!(Name::new(b"... \n\xff").is_some());
+        assert!(FileName::new(b"... \n\xff").is_some());
     }
 }

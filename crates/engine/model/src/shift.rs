@@ -1,26 +1,26 @@
 //! The two modes of `fallocate` that move a file's blocks to other offsets without rewriting them.
 
-use crate::units::{MAX_FILE_BYTES, Span};
+use crate::units::{ByteSpan, MAX_FILE_BYTES};
 
-/// A change to which offsets a file's blocks have. It changes the size by the length of its range.
+/// An `fallocate` that removes or inserts a range, which moves the rest of the file's blocks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Shift {
+pub enum ExtentShift {
     /// `FALLOC_FL_COLLAPSE_RANGE`: the range is removed, and what follows it moves down.
-    Collapse(Span),
+    Collapse(ByteSpan),
     /// `FALLOC_FL_INSERT_RANGE`: the range becomes a hole, and what was there moves up.
-    Insert(Span),
+    Insert(ByteSpan),
 }
 
-impl Shift {
+impl ExtentShift {
     /// The range that is removed or inserted.
-    pub fn span(self) -> Span {
+    pub fn span(self) -> ByteSpan {
         let (Self::Collapse(span) | Self::Insert(span)) = self;
         span
     }
 
     /// Every offset whose contents this shift changes.
-    pub(crate) fn affected(self) -> Span {
-        Span { start: self.span().start, end: MAX_FILE_BYTES }
+    pub(crate) fn affected(self) -> ByteSpan {
+        ByteSpan { start: self.span().start, end: MAX_FILE_BYTES }
     }
 
     /// The shift that moves the blocks back.
@@ -40,24 +40,24 @@ impl Shift {
         }
     }
 
-    /// The offsets that move, and the offset to which the first of them moves.
-    pub(crate) fn movement(self) -> (Span, u64) {
+    /// The range that moves, and the offset at which it starts afterwards.
+    pub(crate) fn movement(self) -> (ByteSpan, u64) {
         match self {
-            Self::Collapse(span) => (Span { start: span.end, end: MAX_FILE_BYTES }, span.start),
+            Self::Collapse(span) => (ByteSpan { start: span.end, end: MAX_FILE_BYTES }, span.start),
             Self::Insert(span) => {
                 let end = MAX_FILE_BYTES.saturating_sub(span.len());
-                (Span { start: span.start, end }, span.end)
+                (ByteSpan { start: span.start, end }, span.end)
             }
         }
     }
 
-    /// Where the bytes of `span` are afterwards. Those that a collapse removes are left out.
-    pub(crate) fn relocate(self, span: Span) -> impl Iterator<Item = Span> {
+    /// Where the bytes of `span` are after the shift. Bytes that a collapse removes are omitted.
+    pub(crate) fn relocate(self, span: ByteSpan) -> impl Iterator<Item = ByteSpan> {
         let (moving, target) = self.movement();
-        let stays = span.overlap(Span::at(0, self.span().start));
+        let stays = span.overlap(ByteSpan::at(0, self.span().start));
         let moves = span
             .overlap(moving)
-            .map(|part| Span::at(target + (part.start - moving.start), part.len()));
+            .map(|part| ByteSpan::at(target + (part.start - moving.start), part.len()));
         stays.into_iter().chain(moves)
     }
 }

@@ -1,6 +1,6 @@
-//! What each operation of a trace changed, and which changes must reach the disk in order.
+//! Indexes a trace: what each operation changed, and which changes must reach the disk in order.
 //!
-//! All of this is the same under every model. It is worked out once, in one pass.
+//! The index is the same under every persistence model, so it is built only once.
 
 mod builder;
 mod names;
@@ -10,29 +10,30 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::crash::{Loss, Part};
+use crate::crash::{Loss, LostPart};
 use crate::name::TreePath;
-use crate::shift::Shift;
-use crate::signature::Signature;
-use crate::trace::{Atomicity, Change, Origin, Place, Trace};
-use crate::tree::{Attrs, InvalidChange, Tree};
-use crate::units::{Inode, OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};
+use crate::shift::ExtentShift;
+use crate::similarity::SimilarityHash;
+use crate::trace::{Atomicity, Change, Dentry, OpOrigin, Trace};
+use crate::tree::{Attrs, FileTree, InvalidChange};
+use crate::units::{ByteSpan, CrashPoint, Inode, OpId, PAGE_BYTES, SECTOR_BYTES};
 
-/// Why a trace cannot have happened.
+/// An operation of a trace is impossible, given the operations before it.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("operation {op} does not fit those before it: {cause}")]
+#[error("operation {op} is inconsistent with the operations before it: {cause}")]
 pub struct TraceError {
     op: OpId,
     cause: InvalidChange,
 }
 
-/// A change to a name, a size or an attribute, which reaches the disk whole or not at all.
+/// A change to a name, a size or an attribute, which is the unit of ordering for metadata.
 ///
-/// An operation has at most two: its main one, and the old name of a file that changes directory.
+/// An operation has at most two atoms: its main change, and the removal of the old name when a file
+/// moves to another directory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct Atom(u32);
+pub(crate) struct MetadataAtom(u32);
 
-impl Atom {
+impl MetadataAtom {
     pub(crate) fn main(op: OpId) -> Self {
         Self(op.0 * 2)
     }
@@ -54,11 +55,11 @@ impl Atom {
     }
 }
 
-/// A directory entry that an atom changed, and what it held before.
+/// A change to one directory entry: the inode that it referred to before and after.
 #[derive(Clone, Debug)]
-pub(crate) struct Cell {
-    pub(crate) atom: Atom,
-    pub(crate) place: Place,
+pub(crate) struct DentryUpdate {
+    pub(crate) atom: MetadataAtom,
+    pub(crate) dentry: Dentry,
     pub(crate) before: Option<Inode>,
     pub(crate) after: Option<Inode>,
 }
@@ -67,19 +68,19 @@ pub(crate) struct Cell {
 #[derive(Clone, Debug)]
 pub(crate) struct DataEffect {
     pub(crate) inode: Inode,
-    /// The bytes that were written. There are none when only the size was set.
-    pub(crate) written: Option<Span>,
-    /// The stored runs that were overwritten, cut off or collapsed.
-    pub(crate) before: Box<[(u64, Bytes)]>,
+    /// The range that was written. `None` if only the size or the layout changed.
+    pub(crate) written: Option<ByteSpan>,
+    /// The old fragments that were overwritten, truncated or collapsed away, with their offsets.
+    pub(crate) old_fragments: Box<[(u64, Bytes)]>,
     pub(crate) old_size: u64,
     pub(crate) new_size: u64,
     /// The ranges in which the filesystem had to allocate, free or move blocks.
-    pub(crate) remapped: Box<[Span]>,
+    pub(crate) remapped: Box<[ByteSpan]>,
     /// How the blocks moved, if the operation is a collapse or an insertion.
-    pub(crate) shift: Option<Shift>,
+    pub(crate) shift: Option<ExtentShift>,
     pub(crate) atomicity: Atomicity,
-    /// As much of what a truncation cuts off as the file later grows over. The old bytes can show there.
-    pub(crate) regrown: Option<Span>,
+    /// The part of a truncated range that the file later grows over. Old bytes can reappear there.
+    pub(crate) regrown: Option<ByteSpan>,
     /// Whether the file later grows by a hole.
     pub(crate) precedes_hole: bool,
 }
@@ -90,18 +91,20 @@ impl DataEffect {
     }
 
     /// Whether reading `span` back after a crash depends on metadata that this operation changed.
-    pub(crate) fn changes_metadata_in(&self, span: Span) -> bool {
-        let resized =
-            Span { start: self.old_size.min(self.new_size), end: self.old_size.max(self.new_size) };
+    pub(crate) fn changes_metadata_in(&self, span: ByteSpan) -> bool {
+        let resized = ByteSpan {
+            start: self.old_size.min(self.new_size),
+            end: self.old_size.max(self.new_size),
+        };
         self.remapped.iter().chain([&resized]).any(|changed| changed.overlap(span).is_some())
     }
 
-    /// Whether the operation is a write that arrives whole or not at all.
+    /// Whether the operation is a write that persists entirely or not at all (`RWF_ATOMIC`).
     pub(crate) fn is_untorn(&self) -> bool {
         self.written.is_some() && self.atomicity == Atomicity::Untorn
     }
 
-    /// If a crash can stop the file's growth part of the way, the unit in which it grows.
+    /// The step by which the file grows, if a crash can stop its growth partway.
     pub(crate) fn growth_unit(&self) -> Option<u64> {
         match (self.written, self.atomicity) {
             _ if self.new_size <= self.old_size || self.is_untorn() => None,
@@ -111,7 +114,7 @@ impl DataEffect {
         }
     }
 
-    /// For a growing `fallocate`, the first and the last size at which a crash can stop it.
+    /// For a growing `fallocate`, the smallest and largest sizes at which a crash can stop it.
     pub(crate) fn interrupted_sizes(&self) -> impl Iterator<Item = u64> {
         let unit = self.growth_unit().filter(|_| self.written.is_none());
         let sizes = unit.map(|unit| {
@@ -120,119 +123,122 @@ impl DataEffect {
         sizes.into_iter().flatten().filter(|&size| self.old_size < size && size < self.new_size)
     }
 
-    /// What a truncation cuts off.
-    pub(crate) fn truncated(&self) -> Option<Span> {
-        Some(Span { start: self.new_size, end: self.old_size })
+    /// The range that the operation cuts off, if it is a truncation.
+    pub(crate) fn truncated(&self) -> Option<ByteSpan> {
+        Some(ByteSpan { start: self.new_size, end: self.old_size })
             .filter(|span| !span.is_empty() && self.shift.is_none())
     }
 
-    /// The bytes that can be lost apart from the size.
-    pub(crate) fn at_risk(&self) -> Option<Span> {
+    /// The range of bytes that can be lost independently of the file's size.
+    pub(crate) fn losable_bytes(&self) -> Option<ByteSpan> {
         self.written.or(self.regrown)
     }
 
-    /// What a truncation zeroes in the block in which the file now ends. That is written like data, and can arrive first.
-    pub(crate) fn cleared(&self) -> Option<Span> {
-        self.truncated()?.overlap(Span::at(0, self.new_size.next_multiple_of(PAGE_BYTES)))
+    /// The range that a truncation zeroes in the file's new last block. The zeros are written like
+    /// data, and can reach the disk before the new size.
+    pub(crate) fn zeroed_tail(&self) -> Option<ByteSpan> {
+        self.truncated()?.overlap(ByteSpan::at(0, self.new_size.next_multiple_of(PAGE_BYTES)))
     }
 }
 
-/// What an operation changed, with all that is needed to undo it.
+/// What an operation changed, with everything that is needed to undo it.
 #[derive(Clone, Debug)]
-pub(crate) enum Effect {
+pub(crate) enum OpEffect {
     None,
-    Names(Box<[Cell]>),
+    Dentries(Box<[DentryUpdate]>),
     Attrs {
         inode: Inode,
         before: Arc<Attrs>,
     },
     Data(DataEffect),
-    /// For a sync: the atoms that made the names which lead to its inode.
-    LedToBy(Box<[Atom]>),
+    /// For a sync: the changes that created the paths to its inode, which Btrfs also persists.
+    SyncedPaths(Box<[MetadataAtom]>),
 }
 
-/// All that is known of one operation.
+/// The facts that a [`Timeline`] derives about one operation.
 #[derive(Clone, Debug)]
-pub(crate) struct Step {
-    pub(crate) effect: Effect,
-    /// The inode that it is about.
+pub(crate) struct OpInfo {
+    pub(crate) effect: OpEffect,
+    /// The inode that the operation acts on.
     pub(crate) subject: Option<Inode>,
     /// That inode's path when the operation began, or the name that the operation gave it.
     pub(crate) path: TreePath,
-    /// Where a rename or exchange led.
+    /// The destination of a rename or an exchange.
     pub(crate) new_path: Option<TreePath>,
-    /// How many bytes had been acknowledged once it was done.
+    /// How many bytes had been acknowledged when the operation finished.
     pub(crate) acked: usize,
-    /// Equal for operations that the same line of the program probably made.
-    pub(crate) pattern: Signature,
-    /// As `pattern`, and the callers are the same too.
-    pub(crate) site: Signature,
+    /// Equal for operations that probably come from the same line of the program.
+    pub(crate) line_key: SimilarityHash,
+    /// Equal for operations that have the same `line_key` and also the same callers.
+    pub(crate) stack_key: SimilarityHash,
 }
 
-/// A trace that is known to be consistent, indexed for building crash states.
+/// A validated trace, indexed for building crash states.
 #[derive(Debug)]
 pub struct Timeline {
     trace: Trace,
-    steps: Vec<Step>,
+    infos: Vec<OpInfo>,
     /// The tree at every `stride`th point.
-    checkpoints: Vec<Tree>,
+    checkpoints: Vec<FileTree>,
     stride: usize,
-    /// `(earlier, later)`, sorted: `later` never reaches the disk without `earlier`.
-    forward: Vec<(Atom, Atom)>,
+    /// Sorted `(earlier, later)` pairs: `later` never reaches the disk without `earlier`.
+    order: Vec<(MetadataAtom, MetadataAtom)>,
     /// The same pairs as `(later, earlier)`, sorted.
-    backward: Vec<(Atom, Atom)>,
-    /// By inode, the operations on its bytes and size.
+    reverse_order: Vec<(MetadataAtom, MetadataAtom)>,
+    /// For each inode, the operations that change its bytes or size.
     data_ops: Vec<Vec<OpId>>,
-    /// By inode, the last path that it had.
+    /// For each inode, the last path that it had.
     last_paths: Vec<TreePath>,
-    /// By inode, whether it ends with no name.
+    /// For each inode, whether it has no name at the end of the trace.
     unlinked: Vec<bool>,
-    /// The first point of each epoch but the first, in order. See [`Self::with_epochs`].
-    epochs: Vec<Point>,
-    /// For each file that has any, the operations that move its blocks.
+    /// The points at which a new epoch starts, in order. See [`Self::with_epochs`].
+    epochs: Vec<CrashPoint>,
+    /// The collapses and insertions of each file that has any.
     shifts: BTreeMap<Inode, Vec<OpId>>,
 }
 
 impl Timeline {
-    /// Checks and indexes `trace`.
+    /// Validates and indexes `trace`.
     pub fn new(trace: Trace) -> Result<Self, TraceError> {
         builder::build(trace)
     }
 
-    /// Divides the trace into epochs, each of which ends with a sync or a removal. Equal trees in
-    /// different epochs are then different states.
+    /// Divides the trace into *epochs*, each of which ends with a sync or with the deletion of
+    /// data. Equal trees in different epochs then count as different states.
     ///
-    /// A user's check sees only the tree and the acknowledgements, and needs no epochs. The built-in
-    /// rule also depends on which data was durable and not yet deleted when the power failed.
+    /// A check command sees only the tree and the acknowledgements, so it needs no epochs. The
+    /// built-in rule also depends on which data was durable and not yet deleted at the crash.
     #[must_use]
     pub fn with_epochs(mut self) -> Self {
         let ends_epoch = |&op: &OpId| match self.change(op) {
             Change::Sync { .. } | Change::SyncAll | Change::Unlink { .. } => true,
-            Change::Rename { .. } => self.cells(op).first().is_some_and(|to| to.before.is_some()),
+            Change::Rename { .. } => {
+                self.dentry_updates(op).first().is_some_and(|to| to.before.is_some())
+            }
             _ => self.data(op).is_some_and(|data| data.new_size < data.old_size),
         };
         self.epochs = self.ops().filter(ends_epoch).map(OpId::after).collect();
         self
     }
 
-    /// The first point of the epoch that holds `point`.
-    pub fn epoch_at(&self, point: Point) -> Point {
+    /// The first point of the epoch that contains `point`.
+    pub fn epoch_at(&self, point: CrashPoint) -> CrashPoint {
         let earlier = &self.epochs[..self.epochs.partition_point(|&first| first <= point)];
-        earlier.last().copied().unwrap_or(Point(0))
+        earlier.last().copied().unwrap_or(CrashPoint(0))
     }
 
-    /// The trace.
+    /// The underlying trace.
     pub fn trace(&self) -> &Trace {
         &self.trace
     }
 
     /// The point after the last operation.
-    pub fn end(&self) -> Point {
+    pub fn end(&self) -> CrashPoint {
         self.trace.end()
     }
 
     /// The tree that the program saw at `point`.
-    pub fn tree_at(&self, point: Point) -> Tree {
+    pub fn tree_at(&self, point: CrashPoint) -> FileTree {
         let point = point.min(self.end()).index();
         let mut tree = self.checkpoints[point / self.stride].clone();
         for op in &self.trace.ops[point - point % self.stride..point] {
@@ -243,23 +249,26 @@ impl Timeline {
     }
 
     /// How many bytes had been acknowledged at `point`.
-    pub fn acked_at(&self, point: Point) -> usize {
-        point.min(self.end()).last_op().map_or(0, |op| self.step(op).acked)
+    pub fn acked_at(&self, point: CrashPoint) -> usize {
+        point.min(self.end()).last_op().map_or(0, |op| self.info(op).acked)
     }
 
-    /// The path that `op` acted on, as it was then.
+    /// The path that `op` acted on, as of that operation.
     pub fn path(&self, op: OpId) -> &TreePath {
-        &self.step(op).path
+        &self.info(op).path
     }
 
-    /// Where `op` led, if it is a rename or an exchange.
+    /// The destination of `op`, if it is a rename or an exchange.
     pub fn new_path(&self, op: OpId) -> Option<&TreePath> {
-        self.step(op).new_path.as_ref()
+        self.info(op).new_path.as_ref()
     }
 
     /// Whether `op` changed a name, an attribute, a size or a byte.
     pub fn changes_tree(&self, op: OpId) -> bool {
-        matches!(self.step(op).effect, Effect::Names(_) | Effect::Attrs { .. } | Effect::Data(_))
+        matches!(
+            self.info(op).effect,
+            OpEffect::Dentries(_) | OpEffect::Attrs { .. } | OpEffect::Data(_)
+        )
     }
 
     /// Every operation, in order.
@@ -272,50 +281,51 @@ impl Timeline {
         &self.trace.ops[op.index()].change
     }
 
-    /// The first injected fault.
-    pub fn fault(&self) -> Option<OpId> {
+    /// The first operation that is an injected fault.
+    pub fn first_fault(&self) -> Option<OpId> {
         self.ops().find(|&op| matches!(self.change(op), Change::Fault { .. }))
     }
 
-    /// Equal for timelines whose operations come from the same places in a program, however often.
-    pub fn behaviour(&self) -> u64 {
-        let sites: BTreeSet<Signature> = self.steps.iter().map(|step| step.site).collect();
-        sites.into_iter().fold(Signature::default(), Signature::and).0
+    /// A hash of the set of call sites in the trace. It ignores how often each was used.
+    pub fn call_sites_hash(&self) -> u64 {
+        let sites: BTreeSet<SimilarityHash> =
+            self.infos.iter().map(|info| info.stack_key).collect();
+        sites.into_iter().fold(SimilarityHash::default(), SimilarityHash::combine).0
     }
 
-    /// The last path that `inode` had: for a temporary file, where it was put in the end.
+    /// The last path that `inode` had. For a temporary file, this is its final name.
     pub fn last_path(&self, inode: Inode) -> &TreePath {
         &self.last_paths[inode.index()]
     }
 
-    /// Who did `op`.
-    pub fn origin(&self, op: OpId) -> &Origin {
+    /// The process and stack that made `op`.
+    pub fn origin(&self, op: OpId) -> &OpOrigin {
         &self.trace.origins[self.trace.ops[op.index()].origin.0 as usize]
     }
 
-    pub(crate) fn step(&self, op: OpId) -> &Step {
-        &self.steps[op.index()]
+    pub(crate) fn info(&self, op: OpId) -> &OpInfo {
+        &self.infos[op.index()]
     }
 
     pub(crate) fn data(&self, op: OpId) -> Option<&DataEffect> {
-        match &self.step(op).effect {
-            Effect::Data(data) => Some(data),
+        match &self.info(op).effect {
+            OpEffect::Data(data) => Some(data),
             _ => None,
         }
     }
 
-    /// The size that `loss` leaves its file, if it is the loss of one.
-    pub(crate) fn size_without(&self, loss: Loss) -> Option<u64> {
+    /// The size that `loss` leaves its file with, if it is the loss of a size change.
+    pub(crate) fn size_after_loss(&self, loss: Loss) -> Option<u64> {
         match loss.part {
-            Part::Size(size) => Some(size),
-            Part::SizeAlone(_) => self.data(loss.op).map(|data| data.old_size),
+            LostPart::Size(size) => Some(size),
+            LostPart::SizeAfterZeroing(_) => self.data(loss.op).map(|data| data.old_size),
             _ => None,
         }
     }
 
-    pub(crate) fn cells(&self, op: OpId) -> &[Cell] {
-        match &self.step(op).effect {
-            Effect::Names(cells) => cells,
+    pub(crate) fn dentry_updates(&self, op: OpId) -> &[DentryUpdate] {
+        match &self.info(op).effect {
+            OpEffect::Dentries(updates) => updates,
             _ => &[],
         }
     }
@@ -331,32 +341,34 @@ impl Timeline {
 
     /// Whether `op` changed a name or an attribute, which a journaling filesystem logs in order.
     pub(crate) fn is_logged(&self, op: OpId) -> bool {
-        matches!(self.step(op).effect, Effect::Names(_) | Effect::Attrs { .. })
+        matches!(self.info(op).effect, OpEffect::Dentries(_) | OpEffect::Attrs { .. })
     }
 
-    pub(crate) fn atoms(&self, op: OpId) -> impl Iterator<Item = Atom> + use<> {
+    pub(crate) fn atoms(&self, op: OpId) -> impl Iterator<Item = MetadataAtom> + use<> {
         let main = self.is_logged(op) || self.data(op).is_some_and(DataEffect::resizes);
-        let old_name = self.cells(op).iter().any(|cell| cell.atom.is_old_name());
-        main.then_some(Atom::main(op)).into_iter().chain(old_name.then_some(Atom::old_name(op)))
+        let old_name = self.dentry_updates(op).iter().any(|update| update.atom.is_old_name());
+        main.then_some(MetadataAtom::main(op))
+            .into_iter()
+            .chain(old_name.then_some(MetadataAtom::old_name(op)))
     }
 
-    /// The `(earlier, later)` pairs from `atom` on, sorted: `later` is never on disk without `earlier`.
-    pub(crate) fn order_from(&self, atom: Atom) -> &[(Atom, Atom)] {
-        &self.forward[self.forward.partition_point(|pair| pair.0 < atom)..]
+    /// The sorted `(earlier, later)` ordering constraints whose `earlier` is `atom` or after it.
+    pub(crate) fn order_from(&self, atom: MetadataAtom) -> &[(MetadataAtom, MetadataAtom)] {
+        &self.order[self.order.partition_point(|pair| pair.0 < atom)..]
     }
 
     /// The atoms that must be on disk if `atom` is.
-    pub(crate) fn prerequisites(&self, atom: Atom) -> impl Iterator<Item = Atom> {
-        let first = self.backward.partition_point(|pair| pair.0 < atom);
-        self.backward[first..].iter().take_while(move |pair| pair.0 == atom).map(|pair| pair.1)
+    pub(crate) fn prerequisites(&self, atom: MetadataAtom) -> impl Iterator<Item = MetadataAtom> {
+        let first = self.reverse_order.partition_point(|pair| pair.0 < atom);
+        self.reverse_order[first..].iter().take_while(move |pair| pair.0 == atom).map(|pair| pair.1)
     }
 
     pub(crate) fn data_ops(&self, inode: Inode) -> &[OpId] {
         &self.data_ops[inode.index()]
     }
 
-    /// Whether some operation moves the blocks of `inode`. If so, equal offsets in two operations
-    /// need not mean the same block, and a write past the size that a crash leaves can still show.
+    /// Whether any operation moves the blocks of `inode`. If so, equal offsets in two operations
+    /// may be different blocks, and a write past the crashed size may still be visible.
     pub(crate) fn is_shifted(&self, inode: Inode) -> bool {
         self.shifts.contains_key(&inode)
     }

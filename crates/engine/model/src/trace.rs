@@ -1,149 +1,149 @@
-//! A record of what a program did to its files.
+//! The trace: a record of what a program did to its files.
 
 use bytes::Bytes;
 
-use crate::name::{Name, TreePath};
-use crate::shift::Shift;
-use crate::tree::{Attrs, Kind, SyncFlags, Tree};
-use crate::units::{Inode, Point, Span};
+use crate::name::{FileName, TreePath};
+use crate::shift::ExtentShift;
+use crate::tree::{Attrs, FileTree, InodeKind, SyncFlags};
+use crate::units::{ByteSpan, CrashPoint, Inode};
 
 /// A durable starting tree, and the operations that followed in the order that they took effect.
 #[derive(Clone, Debug)]
 pub struct Trace {
     /// The tree before the first operation.
-    pub start: Tree,
+    pub start: FileTree,
     /// The operations.
     pub ops: Vec<Op>,
-    /// Where the operations came from.
-    pub origins: Vec<Origin>,
-    /// Everything that the program acknowledged. Each [`Change::Ack`] says how much so far.
+    /// The distinct processes and stacks that made the operations, indexed by [`OriginId`].
+    pub origins: Vec<OpOrigin>,
+    /// All the text that the program acknowledged. Each [`Change::Ack`] gives a prefix's length.
     pub acks: Bytes,
-    /// When the program first read each file that it read. None if reads were not recorded.
-    pub first_reads: Option<Vec<(Inode, Point)>>,
+    /// When the program first read each file. `None` if reads were not recorded.
+    pub first_reads: Option<Vec<(Inode, CrashPoint)>>,
 }
 
 impl Trace {
-    /// A trace in which nothing has happened to `start` yet.
-    pub fn new(start: Tree) -> Self {
+    /// An empty trace that starts from the tree `start`.
+    pub fn new(start: FileTree) -> Self {
         Self { start, ops: Vec::new(), origins: Vec::new(), acks: Bytes::new(), first_reads: None }
     }
 
     /// The point after the last operation.
-    pub fn end(&self) -> Point {
-        Point(self.ops.len() as u32)
+    pub fn end(&self) -> CrashPoint {
+        CrashPoint(self.ops.len() as u32)
     }
 
-    /// Appends an operation that overlapped no other.
+    /// Appends an operation that did not overlap any other in time.
     pub fn push(&mut self, change: Change, origin: OriginId) {
         let began = self.end();
-        let (ended, atomicity) = (Point(began.0 + 1), Atomicity::Default);
+        let (ended, atomicity) = (CrashPoint(began.0 + 1), Atomicity::Default);
         self.ops.push(Op { change, origin, began, ended, atomicity });
     }
 }
 
-/// One step of a trace. A sync covers an operation only if that `ended` before the sync `began`.
+/// One operation of a trace. A sync covers an operation only if it `ended` before the sync `began`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Op {
-    /// What happened.
+    /// What the operation did.
     pub change: Change,
-    /// Who did it.
+    /// The process and stack that made the operation.
     pub origin: OriginId,
-    /// When the program asked for it.
-    pub began: Point,
-    /// When the program could know that it was done.
-    pub ended: Point,
-    /// Whether a crash can keep only part of it.
+    /// When the program requested the operation.
+    pub began: CrashPoint,
+    /// When the program could know that the operation was complete.
+    pub ended: CrashPoint,
+    /// Whether a crash can keep only part of the operation.
     pub atomicity: Atomicity,
 }
 
 /// How much of a [`Change::Write`] or a [`Change::Resize`] reaches the disk as one unit.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Atomicity {
-    /// A write arrives sector by sector, and a resize arrives whole.
+    /// A write persists sector by sector, and a resize persists atomically.
     #[default]
     Default,
-    /// The write arrives whole or not at all, as `RWF_ATOMIC` promises.
+    /// The write persists entirely or not at all, as `RWF_ATOMIC` promises.
     Untorn,
     /// The resize grows the file block by block, as `fallocate` does.
     Stepwise,
 }
 
-/// A name in a directory.
+/// A directory and a name in it. As with the kernel's dentries, the name need not exist.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Place {
-    /// The directory.
+pub struct Dentry {
+    /// The parent directory.
     pub dir: Inode,
-    /// The name.
-    pub name: Name,
+    /// The name in that directory.
+    pub name: FileName,
 }
 
 /// What an operation did.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum Change {
-    /// The next unused inode appears, empty, at `place` or with no name.
-    Create { inode: Inode, place: Option<Place>, kind: Kind, attrs: Attrs },
-    /// `inode` gains a name. A directory can only gain its first.
-    Link { inode: Inode, place: Place },
-    /// A name goes, with whatever is under it.
-    Unlink { place: Place },
-    /// A name moves, and replaces whatever was at `to`.
-    Rename { from: Place, to: Place },
-    /// Two names swap their inodes.
-    Exchange { from: Place, to: Place },
-    /// Bytes are written, and the file grows if they end past it.
+    /// Creates the next unused inode, empty, at `dentry` or with no name.
+    Create { inode: Inode, dentry: Option<Dentry>, kind: InodeKind, attrs: Attrs },
+    /// Adds a name for `inode`. A directory can be linked only if it has no name.
+    Link { inode: Inode, dentry: Dentry },
+    /// Removes a name. If it is a directory, everything under it goes too.
+    Unlink { dentry: Dentry },
+    /// Moves a name, and replaces whatever was at `to`.
+    Rename { from: Dentry, to: Dentry },
+    /// Swaps the inodes of two names.
+    Exchange { from: Dentry, to: Dentry },
+    /// Writes bytes, and extends the file if they end past its size.
     Write { inode: Inode, offset: u64, data: Bytes },
-    /// A range becomes zeros. The size stays.
-    Zero { inode: Inode, span: Span },
-    /// The size is set.
+    /// Zeroes a range without changing the size.
+    Zero { inode: Inode, span: ByteSpan },
+    /// Sets the file's size.
     Resize { inode: Inode, size: u64 },
-    /// A range is removed or inserted, and the blocks after it move.
-    Shift { inode: Inode, shift: Shift },
-    /// An attribute is set.
+    /// Removes or inserts a range, which moves the blocks after it.
+    Shift { inode: Inode, shift: ExtentShift },
+    /// Sets an attribute.
     Attr { inode: Inode, change: AttrChange },
     /// A sync of a file or directory succeeds.
     Sync { inode: Inode, scope: SyncScope },
     /// A sync of the whole filesystem succeeds.
     SyncAll,
     /// A sync fails, and the kernel forgets that the pages in `span` are dirty.
-    FailedSync { inode: Inode, span: Span },
-    /// A call that looks like a sync and promises nothing, such as `sync_file_range`.
-    Hint { inode: Inode },
-    /// A fault is injected into a call on `path`, or into an allocation. `effect` says what the program saw, such as
-    /// `fails with EIO`. Whatever else comes of it is in the operations that follow.
+    FailedSync { inode: Inode, span: ByteSpan },
+    /// A call that resembles a sync but makes nothing durable, such as `sync_file_range`.
+    SyncHint { inode: Inode },
+    /// A fault is injected into a call on `path`, or into an allocation. `effect` says what the
+    /// program saw, such as `fails with EIO`. Any consequences are separate, later operations.
     Fault { path: Option<TreePath>, effect: String },
     /// The program has now acknowledged the first `upto` bytes of [`Trace::acks`].
     Ack { upto: usize },
 }
 
-/// What a sync asks for.
+/// How much of an inode a sync makes durable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SyncScope {
-    /// Contents and attributes, as `fsync`.
+    /// Contents and attributes, as `fsync` does.
     Full,
-    /// Contents, as `fdatasync`.
+    /// Contents only, as `fdatasync` does.
     Data,
-    /// Some bytes and the size needed to read them, as `msync` or a write with `O_SYNC`.
-    Range(Span),
-    /// No call: the inode came from elsewhere with its contents durable already. Unlike a real sync,
-    /// this takes nothing else to the disk with it.
-    Already,
-    /// No call: the inode's [`SyncFlags`] ask the kernel to commit a directory's entries or a
-    /// file's size as soon as they change. XFS and Btrfs do not do so.
-    Flagged,
+    /// A range of bytes and the size needed to read it, as `msync` or an `O_SYNC` write does.
+    Range(ByteSpan),
+    /// Not a system call: the inode was moved in with its contents already durable. Unlike a real
+    /// sync, this does not commit the filesystem's log.
+    AlreadyDurable,
+    /// Not a system call: the inode's [`SyncFlags`] make the kernel commit a directory's entries,
+    /// or a file's size, as soon as they change. XFS and Btrfs ignore this.
+    InodeFlag,
 }
 
-/// A change to [`Attrs`].
+/// A change to an inode's [`Attrs`].
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
 pub enum AttrChange {
-    /// New permission bits and owner. They go together because `chown` can clear bits.
+    /// New permission bits and owner. They are one change because `chown` can clear set-id bits.
     Access { mode: u32, uid: u32, gid: u32 },
     /// A new modification time, in nanoseconds since 1970.
-    Modified(i64),
+    Mtime(i64),
     /// An extended attribute is set, or removed if there is no `value`.
-    Extended { name: Bytes, value: Option<Bytes> },
-    /// New flags, as `chattr` sets them.
+    Xattr { name: Bytes, value: Option<Bytes> },
+    /// New inode flags, as `chattr` sets them.
     SyncFlags(SyncFlags),
 }
 
@@ -151,27 +151,27 @@ pub enum AttrChange {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct OriginId(pub u32);
 
-/// Where in which program an operation came from.
+/// The system call, process, thread and stack that made an operation.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Origin {
-    /// The call, such as `fdatasync`.
+pub struct OpOrigin {
+    /// The call's name, such as `fdatasync`.
     pub call: String,
     /// The process's name.
     pub process: String,
-    /// Which process of the workload it was, counting from 0 as they first appear in the trace.
+    /// The process's number, counting from 0 in order of first appearance in the trace.
     pub process_number: u32,
-    /// Which of that process's threads it was, counting likewise.
+    /// The thread's number within its process, counted in the same way.
     pub thread_number: u32,
     /// The callers, innermost first, without those in the C library or a language's runtime.
-    pub stack: Vec<Frame>,
+    pub stack: Vec<StackFrame>,
 }
 
-/// One caller.
+/// One frame of a symbolised call stack.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Frame {
-    /// The function, where a symbol names it.
+pub struct StackFrame {
+    /// The function's name, if the binary has a symbol for it.
     pub function: Option<String>,
-    /// The source file and line, where there is debug information.
+    /// The source file and line, if the binary has debug information.
     pub source: Option<String>,
     /// The binary and the address in it, such as `libsqlite3.so.0+0x9a1c4`.
     pub address: String,

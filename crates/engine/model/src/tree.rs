@@ -1,4 +1,4 @@
-//! A directory tree, keyed by inode. Copies share all that they have in common.
+//! An in-memory directory tree, keyed by inode. Clones are cheap and share unchanged data.
 
 mod base;
 mod digest;
@@ -9,28 +9,27 @@ use std::sync::Arc;
 use bytes::Bytes;
 use rpds::{RedBlackTreeMapSync, VectorSync};
 
-use self::base::Changes;
-use crate::content::Content;
-use crate::name::{Name, TreePath};
-use crate::shift::Shift;
-use crate::trace::{AttrChange, Change, Place};
+use self::base::DirtyEntries;
+use crate::content::FileContent;
+use crate::name::{FileName, TreePath};
+use crate::shift::ExtentShift;
+use crate::trace::{AttrChange, Change, Dentry};
 use crate::units::{Inode, MAX_FILE_BYTES};
 
-/// What an inode holds besides its contents.
+/// An inode's attributes: its mode, owner, modification time, extended attributes and flags.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Attrs {
     /// Permission bits.
     pub mode: u32,
-    /// The owner.
+    /// The owner's user id.
     pub uid: u32,
-    /// The group.
+    /// The owner's group id.
     pub gid: u32,
-    /// The modification time in nanoseconds since 1970, if it was found or set rather than left to
-    /// the clock.
-    pub modified: Option<i64>,
+    /// The modification time in nanoseconds since 1970, if it was read from disk or set explicitly.
+    pub mtime: Option<i64>,
     /// Extended attributes.
-    pub extended: BTreeMap<Bytes, Bytes>,
-    /// The inode flags that bear on durability.
+    pub xattrs: BTreeMap<Bytes, Bytes>,
+    /// The inode flags that affect durability.
     pub sync_flags: SyncFlags,
 }
 
@@ -50,9 +49,9 @@ impl SyncFlags {
     }
 }
 
-/// The type of an inode, with all that a new one of that type holds.
+/// An inode's file type, with the target if it is a symbolic link.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Kind {
+pub enum InodeKind {
     /// A regular file.
     File,
     /// A directory.
@@ -61,110 +60,111 @@ pub enum Kind {
     Symlink(Bytes),
     /// A named pipe.
     Fifo,
-    /// The name of a Unix socket.
+    /// A Unix domain socket.
     Socket,
 }
 
 /// An inode's contents.
 #[derive(Clone, Debug)]
-pub enum Body {
+pub enum InodeBody {
     /// A regular file's bytes.
-    File(Content),
+    File(FileContent),
     /// A directory's entries.
-    Dir(RedBlackTreeMapSync<Name, Inode>),
+    Dir(RedBlackTreeMapSync<FileName, Inode>),
     /// A symbolic link's target.
     Symlink(Bytes),
     /// A named pipe.
     Fifo,
-    /// The name of a Unix socket.
+    /// A Unix domain socket.
     Socket,
 }
 
-/// One inode.
+/// The contents and attributes of one inode.
 #[derive(Clone, Debug)]
-pub struct Node {
-    /// Its contents.
-    pub body: Body,
-    /// Its attributes.
+pub struct InodeData {
+    /// The inode's contents.
+    pub body: InodeBody,
+    /// The inode's attributes.
     pub attrs: Arc<Attrs>,
-    /// Whether it was written after [`Attrs::modified`] was set, which puts that time out of date.
-    pub written: bool,
+    /// Whether the file was written after [`Attrs::mtime`] was set, so that the time is outdated.
+    pub mtime_is_stale: bool,
 }
 
-impl Node {
-    /// Its type.
-    pub fn kind(&self) -> Kind {
+impl InodeData {
+    /// The inode's file type.
+    pub fn kind(&self) -> InodeKind {
         match &self.body {
-            Body::File(_) => Kind::File,
-            Body::Dir(_) => Kind::Dir,
-            Body::Symlink(target) => Kind::Symlink(target.clone()),
-            Body::Fifo => Kind::Fifo,
-            Body::Socket => Kind::Socket,
+            InodeBody::File(_) => InodeKind::File,
+            InodeBody::Dir(_) => InodeKind::Dir,
+            InodeBody::Symlink(target) => InodeKind::Symlink(target.clone()),
+            InodeBody::Fifo => InodeKind::Fifo,
+            InodeBody::Socket => InodeKind::Socket,
         }
     }
 }
 
-/// Why a change does not fit the tree that it was applied to.
+/// Why a change cannot be applied to a tree.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct InvalidChange(pub(crate) &'static str);
 
-/// Every inode that a trace has had so far. Those that no name leads to are not part of its state.
+/// A directory tree in memory. It keeps every inode that it ever had, but inodes that no path
+/// reaches do not affect its digest.
 #[derive(Clone, Debug)]
-pub struct Tree {
-    nodes: VectorSync<Node>,
-    changes: Changes,
+pub struct FileTree {
+    nodes: VectorSync<InodeData>,
+    dirty: DirtyEntries,
 }
 
-impl Tree {
+impl FileTree {
     /// An empty data directory.
     pub fn new(attrs: Attrs) -> Self {
-        let mut tree = Self { nodes: VectorSync::new_sync(), changes: Changes::default() };
-        tree.add(&Kind::Dir, attrs);
+        let mut tree = Self { nodes: VectorSync::new_sync(), dirty: DirtyEntries::default() };
+        tree.add(&InodeKind::Dir, attrs);
         tree
     }
 
-    /// The number that the next new inode takes.
+    /// The number that the next new inode will get.
     pub fn next_inode(&self) -> Inode {
         Inode(self.nodes.len() as u32)
     }
 
-    /// The inode with this number.
-    pub fn node(&self, inode: Inode) -> Option<&Node> {
+    /// The contents and attributes of `inode`, if it exists.
+    pub fn node(&self, inode: Inode) -> Option<&InodeData> {
         self.nodes.get(inode.index())
     }
 
     /// The bytes of `inode`, if it is a regular file.
-    pub fn content(&self, inode: Inode) -> Option<&Content> {
+    pub fn content(&self, inode: Inode) -> Option<&FileContent> {
         match &self.node(inode)?.body {
-            Body::File(content) => Some(content),
+            InodeBody::File(content) => Some(content),
             _ => None,
         }
     }
 
     /// Whether `inode` is a directory.
     pub fn is_dir(&self, inode: Inode) -> bool {
-        matches!(self.node(inode), Some(Node { body: Body::Dir(_), .. }))
+        matches!(self.node(inode), Some(InodeData { body: InodeBody::Dir(_), .. }))
     }
 
-    /// The inode that `place` names.
-    pub fn entry(&self, place: &Place) -> Option<Inode> {
-        self.child(place.dir, &place.name)
+    /// The inode that `dentry` refers to.
+    pub fn entry(&self, dentry: &Dentry) -> Option<Inode> {
+        self.child(dentry.dir, &dentry.name)
     }
 
-    /// The inode that `name` leads to in `dir`.
-    pub fn child(&self, dir: Inode, name: &Name) -> Option<Inode> {
+    /// The inode that `name` refers to in the directory `dir`.
+    pub fn child(&self, dir: Inode, name: &FileName) -> Option<Inode> {
         self.child_named(dir, name.as_bytes())
     }
 
-    /// As [`Self::child`], for bytes that may be no name.
+    /// Like [`Self::child`], for bytes that may not be a valid name.
     pub fn child_named(&self, dir: Inode, name: &[u8]) -> Option<Inode> {
         self.entries(dir)?.get(name).copied()
     }
 
-    fn entries(&self, dir: Inode) -> Option<&RedBlackTreeMapSync<Name, Inode>> {
+    fn entries(&self, dir: Inode) -> Option<&RedBlackTreeMapSync<FileName, Inode>> {
         match &self.node(dir)?.body {
-            Body::Dir(entries) => Some(entries),
+            InodeBody::Dir(entries) => Some(entries),
             _ => None,
         }
     }
@@ -176,12 +176,14 @@ impl Tree {
     }
 
     /// Every path below the data directory, each directory before its entries.
-    pub fn paths(&self) -> Vec<(TreePath, Place, Inode)> {
+    pub fn paths(&self) -> Vec<(TreePath, Dentry, Inode)> {
         let mut found = Vec::new();
         let mut entered = vec![false; self.nodes.len()];
         let mut queue = vec![(TreePath::default(), Inode::ROOT)];
         while let Some((path, dir)) = queue.pop() {
-            let Some(Node { body: Body::Dir(entries), .. }) = self.node(dir) else { continue };
+            let Some(InodeData { body: InodeBody::Dir(entries), .. }) = self.node(dir) else {
+                continue;
+            };
             if std::mem::replace(&mut entered[dir.index()], true) {
                 continue;
             }
@@ -190,35 +192,35 @@ impl Tree {
                 if self.is_dir(inode) {
                     queue.push((path.clone(), inode));
                 }
-                found.push((path, Place { dir, name: name.clone() }, inode));
+                found.push((path, Dentry { dir, name: name.clone() }, inode));
             }
         }
         found
     }
 
-    /// Does what `change` says. After an error the tree is as it was.
+    /// Applies `change`. On error the tree is unchanged.
     pub fn apply(&mut self, change: &Change) -> Result<(), InvalidChange> {
         match change {
-            Change::Create { inode, place, kind, attrs } => {
+            Change::Create { inode, dentry, kind, attrs } => {
                 require(*inode == self.next_inode(), "a new inode is out of sequence")?;
-                place.iter().try_for_each(|place| self.require_free(place))?;
+                dentry.iter().try_for_each(|dentry| self.require_free(dentry))?;
                 self.add(kind, attrs.clone());
-                place.iter().for_each(|place| self.set_entry(place, Some(*inode)));
+                dentry.iter().for_each(|dentry| self.set_entry(dentry, Some(*inode)));
             }
-            Change::Link { inode, place } => {
+            Change::Link { inode, dentry } => {
                 require(self.node(*inode).is_some(), UNKNOWN_INODE)?;
-                self.require_free(place)?;
-                self.set_entry(place, Some(*inode));
+                self.require_free(dentry)?;
+                self.set_entry(dentry, Some(*inode));
             }
-            Change::Unlink { place } => {
-                require(self.entry(place).is_some(), UNKNOWN_NAME)?;
-                self.set_entry(place, None);
+            Change::Unlink { dentry } => {
+                require(self.entry(dentry).is_some(), UNKNOWN_NAME)?;
+                self.set_entry(dentry, None);
             }
             Change::Rename { from, to } | Change::Exchange { from, to } => {
                 let (moved, other) = (self.entry(from), self.entry(to));
                 let swap = matches!(change, Change::Exchange { .. });
                 require(moved.is_some() && (other.is_some() || !swap), UNKNOWN_NAME)?;
-                require(moved != other, "both names are one inode")?;
+                require(moved != other, "both names refer to the same inode")?;
                 require(self.is_dir(to.dir), NOT_A_DIRECTORY)?;
                 self.set_entry(from, other.filter(|_| swap));
                 self.set_entry(to, moved);
@@ -237,10 +239,15 @@ impl Tree {
             Change::Shift { inode, shift } => {
                 let size = self.content(*inode).ok_or(InvalidChange(NOT_A_FILE))?.size();
                 let fits = match shift {
-                    Shift::Collapse(span) => span.end <= size,
-                    Shift::Insert(span) => span.start < size && span.len() <= MAX_FILE_BYTES - size,
+                    ExtentShift::Collapse(span) => span.end <= size,
+                    ExtentShift::Insert(span) => {
+                        span.start < size && span.len() <= MAX_FILE_BYTES - size
+                    }
                 };
-                require(fits && !shift.span().is_empty(), "the range does not fit the file")?;
+                require(
+                    fits && !shift.span().is_empty(),
+                    "the range is empty or outside the file",
+                )?;
                 self.content_mut(*inode).ok_or(InvalidChange(NOT_A_FILE))?.shift(*shift);
             }
             Change::Attr { inode, change } => {
@@ -250,21 +257,21 @@ impl Tree {
                     AttrChange::Access { mode, uid, gid } => {
                         (attrs.mode, attrs.uid, attrs.gid) = (*mode, *uid, *gid)
                     }
-                    AttrChange::Modified(time) => {
-                        (attrs.modified, node.written) = (Some(*time), false)
+                    AttrChange::Mtime(time) => {
+                        (attrs.mtime, node.mtime_is_stale) = (Some(*time), false)
                     }
-                    AttrChange::Extended { name, value: Some(value) } => {
-                        attrs.extended.insert(name.clone(), value.clone());
+                    AttrChange::Xattr { name, value: Some(value) } => {
+                        attrs.xattrs.insert(name.clone(), value.clone());
                     }
-                    AttrChange::Extended { name, value: None } => {
-                        attrs.extended.remove(name);
+                    AttrChange::Xattr { name, value: None } => {
+                        attrs.xattrs.remove(name);
                     }
                     AttrChange::SyncFlags(flags) => attrs.sync_flags = *flags,
                 }
             }
             Change::Sync { inode, .. }
             | Change::FailedSync { inode, .. }
-            | Change::Hint { inode } => {
+            | Change::SyncHint { inode } => {
                 require(self.node(*inode).is_some(), UNKNOWN_INODE)?;
             }
             Change::SyncAll | Change::Ack { .. } | Change::Fault { .. } => {}
@@ -272,9 +279,9 @@ impl Tree {
         Ok(())
     }
 
-    /// Replaces the bytes of `inode`, if it is a regular file, and leaves its time alone.
-    pub fn set_content(&mut self, inode: Inode, content: Content) {
-        if let Some(Node { body: Body::File(old), .. }) = self.node_mut(inode) {
+    /// Replaces the bytes of `inode`, if it is a regular file, without affecting its mtime.
+    pub fn set_content(&mut self, inode: Inode, content: FileContent) {
+        if let Some(InodeData { body: InodeBody::File(old), .. }) = self.node_mut(inode) {
             *old = content;
         }
     }
@@ -285,44 +292,46 @@ impl Tree {
         }
     }
 
-    /// Makes `place` lead to `inode`, or to nothing, whatever it led to before.
-    pub fn set_entry(&mut self, place: &Place, inode: Option<Inode>) {
-        self.changes.note_entry(place, inode);
-        if let Some(Node { body: Body::Dir(entries), .. }) = self.node_mut(place.dir) {
+    /// Points `dentry` at `inode`, or removes it, without validation.
+    pub fn set_entry(&mut self, dentry: &Dentry, inode: Option<Inode>) {
+        self.dirty.mark_entry(dentry, inode);
+        if let Some(InodeData { body: InodeBody::Dir(entries), .. }) = self.node_mut(dentry.dir) {
             match inode {
-                Some(inode) => entries.insert_mut(place.name.clone(), inode),
-                None => drop(entries.remove_mut(&place.name)),
+                Some(inode) => entries.insert_mut(dentry.name.clone(), inode),
+                None => drop(entries.remove_mut(&dentry.name)),
             }
         }
     }
 
-    fn node_mut(&mut self, inode: Inode) -> Option<&mut Node> {
-        self.changes.note_inode(inode);
+    fn node_mut(&mut self, inode: Inode) -> Option<&mut InodeData> {
+        self.dirty.mark_inode(inode);
         self.nodes.get_mut(inode.index())
     }
 
-    fn content_mut(&mut self, inode: Inode) -> Option<&mut Content> {
-        let Node { body: Body::File(content), written, .. } = self.node_mut(inode)? else {
+    fn content_mut(&mut self, inode: Inode) -> Option<&mut FileContent> {
+        let InodeData { body: InodeBody::File(content), mtime_is_stale, .. } =
+            self.node_mut(inode)?
+        else {
             return None;
         };
-        *written = true;
+        *mtime_is_stale = true;
         Some(content)
     }
 
-    fn add(&mut self, kind: &Kind, attrs: Attrs) {
+    fn add(&mut self, kind: &InodeKind, attrs: Attrs) {
         let body = match kind {
-            Kind::File => Body::File(Content::default()),
-            Kind::Dir => Body::Dir(RedBlackTreeMapSync::new_sync()),
-            Kind::Symlink(target) => Body::Symlink(target.clone()),
-            Kind::Fifo => Body::Fifo,
-            Kind::Socket => Body::Socket,
+            InodeKind::File => InodeBody::File(FileContent::default()),
+            InodeKind::Dir => InodeBody::Dir(RedBlackTreeMapSync::new_sync()),
+            InodeKind::Symlink(target) => InodeBody::Symlink(target.clone()),
+            InodeKind::Fifo => InodeBody::Fifo,
+            InodeKind::Socket => InodeBody::Socket,
         };
-        self.nodes.push_back_mut(Node { body, attrs: Arc::new(attrs), written: false });
+        self.nodes.push_back_mut(InodeData { body, attrs: Arc::new(attrs), mtime_is_stale: false });
     }
 
-    fn require_free(&self, place: &Place) -> Result<(), InvalidChange> {
-        require(self.is_dir(place.dir), NOT_A_DIRECTORY)?;
-        require(self.entry(place).is_none(), "the name is already taken")
+    fn require_free(&self, dentry: &Dentry) -> Result<(), InvalidChange> {
+        require(self.is_dir(dentry.dir), NOT_A_DIRECTORY)?;
+        require(self.entry(dentry).is_none(), "the name is already taken")
     }
 }
 
@@ -332,6 +341,6 @@ const NOT_A_DIRECTORY: &str = "the parent is not a directory";
 const NOT_A_FILE: &str = "the inode is not a regular file";
 const TOO_LARGE: &str = "the file would be larger than 1 PiB";
 
-fn require(holds: bool, otherwise: &'static str) -> Result<(), InvalidChange> {
-    if holds { Ok(()) } else { Err(InvalidChange(otherwise)) }
+fn require(condition: bool, error: &'static str) -> Result<(), InvalidChange> {
+    if condition { Ok(()) } else { Err(InvalidChange(error)) }
 }

@@ -1,18 +1,18 @@
-//! The numbers that a trace is made of, each with its own type.
+//! The identifiers, offsets and size constants that traces are made of.
 
 use std::fmt;
 use std::ops::Range;
 
-/// The unit that a disk writes whole.
+/// The size of a sector, the unit that a disk writes atomically.
 pub const SECTOR_BYTES: u64 = 512;
 
-/// The unit in which the kernel caches a file and tracks what is dirty.
+/// The size of a page, the unit in which the kernel caches a file and tracks dirty data.
 pub const PAGE_BYTES: u64 = 4096;
 
-/// The largest file that a tree holds: 1 PiB. Holes cost nothing.
+/// The maximum size of a file in a tree: 1 PiB. Holes take no memory.
 pub const MAX_FILE_BYTES: u64 = 1 << 50;
 
-/// A file, directory or link, whatever its names. A trace never uses a number twice.
+/// The number of an inode within a trace. Unlike a real inode number, it is never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Inode(pub u32);
 
@@ -25,7 +25,7 @@ impl Inode {
     }
 }
 
-/// An operation's position in its trace. It counts from 0 and is shown counting from 1.
+/// An operation's position in its trace. It counts from 0, but is displayed counting from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct OpId(pub u32);
 
@@ -36,13 +36,13 @@ impl OpId {
     }
 
     /// The point just before this operation.
-    pub fn before(self) -> Point {
-        Point(self.0)
+    pub fn before(self) -> CrashPoint {
+        CrashPoint(self.0)
     }
 
     /// The point just after this operation.
-    pub fn after(self) -> Point {
-        Point(self.0 + 1)
+    pub fn after(self) -> CrashPoint {
+        CrashPoint(self.0 + 1)
     }
 }
 
@@ -52,11 +52,11 @@ impl fmt::Display for OpId {
     }
 }
 
-/// A moment between operations: the number of them that have happened.
+/// A moment between two operations at which the power can fail, as the number of operations so far.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Point(pub u32);
+pub struct CrashPoint(pub u32);
 
-impl Point {
+impl CrashPoint {
     /// Later than every point of every trace.
     pub const NEVER: Self = Self(u32::MAX);
 
@@ -73,14 +73,14 @@ impl Point {
 
 /// A half-open range of byte offsets in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Span {
+pub struct ByteSpan {
     /// The first offset.
     pub start: u64,
     /// The first offset past the range.
     pub end: u64,
 }
 
-impl Span {
+impl ByteSpan {
     /// Every offset that a file can have.
     pub const ALL: Self = Self { start: 0, end: MAX_FILE_BYTES };
 
@@ -89,46 +89,46 @@ impl Span {
         Self { start, end: start.saturating_add(len) }
     }
 
-    /// The number of bytes.
+    /// The range's length in bytes.
     pub fn len(self) -> u64 {
         self.end.saturating_sub(self.start)
     }
 
-    /// Whether there are no bytes.
+    /// Whether the range is empty.
     pub fn is_empty(self) -> bool {
         self.end <= self.start
     }
 
-    /// The bytes that are in both ranges, if there are any.
+    /// The intersection of the two ranges, unless it is empty.
     pub fn overlap(self, other: Self) -> Option<Self> {
         let both = Self { start: self.start.max(other.start), end: self.end.min(other.end) };
         (!both.is_empty()).then_some(both)
     }
 
-    /// The range in pieces of at most `len` bytes.
+    /// Splits the range into chunks of at most `len` bytes.
     pub fn chunks(self, len: u64) -> impl Iterator<Item = Self> {
         self.range()
             .step_by(len as usize)
             .map(move |start| Self { start, end: self.end.min(start + len) })
     }
 
-    /// What is left on either side when `other` is taken out.
+    /// The parts of the range that lie before and after `other`.
     pub(crate) fn without(self, other: Self) -> impl Iterator<Item = Self> {
         let below = Self { start: self.start, end: self.end.min(other.start) };
         let above = Self { start: self.start.max(other.end), end: self.end };
         [below, above].into_iter().filter(|side| !side.is_empty())
     }
 
-    /// The smallest range of whole `unit`s that holds this one.
+    /// The range, rounded outwards to multiples of `unit`.
     pub fn widened(self, unit: u64) -> Self {
         let end = self.end.min(MAX_FILE_BYTES).next_multiple_of(unit);
         Self { start: self.start - self.start % unit, end }
     }
 
     /// The sectors that the range touches.
-    pub(crate) fn sectors(self) -> Sectors {
+    pub(crate) fn sectors(self) -> SectorRun {
         let wide = self.widened(SECTOR_BYTES);
-        Sectors { first: Sector(wide.start / SECTOR_BYTES), count: wide.len() / SECTOR_BYTES }
+        SectorRun { first: Sector(wide.start / SECTOR_BYTES), count: wide.len() / SECTOR_BYTES }
     }
 
     pub(crate) fn range(self) -> Range<u64> {
@@ -136,7 +136,7 @@ impl Span {
     }
 }
 
-impl From<Range<u64>> for Span {
+impl From<Range<u64>> for ByteSpan {
     fn from(range: Range<u64>) -> Self {
         Self { start: range.start, end: range.end }
     }
@@ -147,19 +147,19 @@ impl From<Range<u64>> for Span {
 pub(crate) struct Sector(u64);
 
 impl Sector {
-    pub(crate) fn span(self) -> Span {
-        Span::at(self.0 * SECTOR_BYTES, SECTOR_BYTES)
+    pub(crate) fn span(self) -> ByteSpan {
+        ByteSpan::at(self.0 * SECTOR_BYTES, SECTOR_BYTES)
     }
 }
 
-/// A run of sectors.
+/// A range of consecutive sectors.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Sectors {
+pub(crate) struct SectorRun {
     first: Sector,
     pub(crate) count: u64,
 }
 
-impl Sectors {
+impl SectorRun {
     pub(crate) fn nth(self, n: u64) -> Sector {
         Sector(self.first.0 + n)
     }

@@ -1,4 +1,4 @@
-//! Why there is no recording.
+//! The errors that prevent a recording.
 
 use std::ffi::OsString;
 use std::io;
@@ -7,9 +7,9 @@ use brownout_dirtree::SnapshotError;
 use brownout_model::TreePath;
 use brownout_sys::ptrace::LaunchError;
 
-/// Each message gives the cause and the remedy.
+/// Why a workload could not be run or recorded. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
+#[allow(missing_docs, reason = "the messages document the variants")]
 pub enum RecordError {
     #[error(transparent)]
     Launch(#[from] LaunchError),
@@ -19,31 +19,35 @@ pub enum RecordError {
         "cannot run the workload {program:?}: {cause}. Give the path of an executable program, or one that is on PATH"
     )]
     NotExecuted { program: OsString, cause: String },
-    #[error("cannot make a terminal for the workload's stdout: {0}. Mount devpts on /dev/pts")]
+    #[error(
+        "cannot create a pseudo-terminal for the workload's stdout: {0}. Mount devpts on /dev/pts"
+    )]
     Terminal(io::Error),
     #[error(
-        "cannot follow the workload: {0}. A process that changes user or makes itself undumpable can be followed only by root"
+        "cannot trace the workload: {0}. Only root can trace a process that changes user or makes itself non-dumpable"
     )]
     Tracing(#[from] io::Error),
     #[error(
         "the workload runs 32-bit code, whose system calls brownout does not record. Use a 64-bit build"
     )]
-    Foreign,
+    Not64Bit,
     #[error(
-        "the workload went past the limit of {0}. Record a shorter run: repeats of one step add little"
+        "the workload exceeded the limit of {0}. Record a shorter run: repeating the same step rarely finds more bugs"
     )]
     Limit(&'static str),
     #[error(
-        "the workload wrote {written} bytes to stdout, and {read} arrived. It must leave its terminal's settings alone"
+        "the workload wrote {written} bytes to stdout, but brownout received {read}. The workload must not change its terminal settings"
     )]
-    Acks { written: usize, read: usize },
-    #[error("the recording lost track of the data directory at a `{call}`: {cause}. {UNSEEN}")]
+    AcksLost { written: usize, read: usize },
+    #[error(
+        "the recording no longer matches the data directory at a `{call}` call: {cause}. {UNTRACED_CHANGE_HINT}"
+    )]
     Diverged { call: &'static str, cause: String },
-    #[error("the recording is incomplete: \"{path}\" {difference}. {UNSEEN}")]
-    Unproven { path: TreePath, difference: String },
+    #[error("the recording is incomplete: \"{path}\" {difference}. {UNTRACED_CHANGE_HINT}")]
+    Incomplete { path: TreePath, difference: String },
     #[error("interrupted")]
     Interrupted,
 }
 
-const UNSEEN: &str = "Something changed it unseen: keep other processes, such as a daemon that was already running, out of the data \
-                      directory. If there are none, please report this";
+const UNTRACED_CHANGE_HINT: &str = "A process that brownout does not trace, such as a daemon that was already running, may have \
+    changed the data directory. Keep such processes out of it. If there are none, please report a bug";

@@ -1,7 +1,7 @@
-//! Watches which of some files a session's programs read.
+//! Finds out which of a set of watched files the traced programs depend on.
 //!
-//! It uses paths alone, and never looks at a file that is not watched. A traced program may be the
-//! server of a mount, and would not answer while it is stopped.
+//! Files are identified by path, and a file that is not watched is never accessed. A tracee may be
+//! the server behind a mount, and would deadlock us if we accessed that mount while it is stopped.
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
@@ -9,26 +9,26 @@ use std::path::{Path, PathBuf};
 use std::sync::mpsc::Receiver;
 use std::{fs, io};
 
-use brownout_model::Mode;
+use brownout_model::RecordMode;
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
-use crate::calls::{self, At, Call, Tap};
-use crate::session::Watcher;
-use crate::tracee::{Tracee, found};
-use crate::{Program, RecordError, Session, Surroundings};
+use crate::session::SyscallHandler;
+use crate::syscalls::{self, CopySource, DecodedCall, PathArg};
+use crate::tracee::{Tracee, if_exists};
+use crate::{PtraceSession, RecordError, SessionConfig, TracedProgram};
 
-/// A session that notes which of the watched files its programs depend on.
-pub struct InputWatch {
-    /// The programs, for the caller to direct.
-    pub session: Session,
-    read: Receiver<BTreeSet<PathBuf>>,
+/// A ptrace session that reports which of the watched files its programs depend on.
+pub struct InputSession {
+    /// The session, through which the caller launches and waits for the programs.
+    pub session: PtraceSession,
+    inputs: Receiver<BTreeSet<PathBuf>>,
 }
 
-impl InputWatch {
-    /// Prepares `programs`. The `watched` paths must be canonical.
+impl InputSession {
+    /// Spawns `programs`, held until they are launched. The `watched` paths must be canonical.
     pub fn start(
-        surroundings: Surroundings<'_>,
-        programs: Vec<Program>,
+        config: SessionConfig<'_>,
+        programs: Vec<TracedProgram>,
         watched: impl IntoIterator<Item = PathBuf>,
     ) -> Result<Self, RecordError> {
         let watched: HashSet<PathBuf> = watched.into_iter().collect();
@@ -39,43 +39,48 @@ impl InputWatch {
                 absent.insert(path.clone());
             }
         }
-        let uses = Uses { watched, names, absent, ..Uses::default() };
-        let traps = [calls::traps(&Mode::Survey), calls::traps(&Mode::First)].concat();
-        let (session, read) = Session::start(surroundings, programs, traps, |_| uses)?;
-        Ok(Self { session, read })
+        let tracker = InputTracker { watched, names, absent, ..InputTracker::default() };
+        let rules = [
+            syscalls::seccomp_rules(&RecordMode::ListFaultSites),
+            syscalls::seccomp_rules(&RecordMode::Baseline),
+        ]
+        .concat();
+        let (session, read) = PtraceSession::start(config, programs, rules, |_| tracker)?;
+        Ok(Self { session, inputs: read })
     }
 
-    /// Kills what is left, and returns the watched files that the programs depend on.
+    /// Kills any remaining tracees, and returns the watched files that the programs depend on.
     pub fn finish(self) -> Result<BTreeSet<PathBuf>, RecordError> {
-        self.session.end()?;
-        Ok(self.read.recv().map_err(io::Error::other)?)
+        self.session.finish()?;
+        Ok(self.inputs.recv().map_err(io::Error::other)?)
     }
 }
 
+/// Records how the tracees use each watched path.
 #[derive(Default)]
-struct Uses {
+struct InputTracker {
     watched: HashSet<PathBuf>,
-    /// The last components of those paths.
+    /// The last component of each watched path, for a quick first test.
     names: HashSet<OsString>,
     /// The watched paths that did not exist when the programs started.
     absent: HashSet<PathBuf>,
     read: BTreeSet<PathBuf>,
     /// The directories that were listed.
     listed: BTreeSet<PathBuf>,
-    /// The files whose existence or size was looked at.
+    /// The files whose existence or size was queried.
     inspected: BTreeSet<PathBuf>,
     written: HashSet<PathBuf>,
 }
 
-impl Uses {
-    fn open_file(&self, tracee: Tracee, fd: i32) -> io::Result<Option<PathBuf>> {
-        Ok(found(fs::read_link(tracee.descriptor(fd)))?.filter(|path| self.watched.contains(path)))
+impl InputTracker {
+    fn watched_fd(&self, tracee: Tracee, fd: i32) -> io::Result<Option<PathBuf>> {
+        Ok(if_exists(fs::read_link(tracee.fd_path(fd)))?.filter(|path| self.watched.contains(path)))
     }
 
-    fn named_file(&self, tracee: Tracee, at: At) -> io::Result<Option<PathBuf>> {
+    fn watched_path(&self, tracee: Tracee, at: PathArg) -> io::Result<Option<PathBuf>> {
         let Some(path) = tracee.path(at)? else { return Ok(None) };
-        if path == tracee.descriptor(at.dir) {
-            return self.open_file(tracee, at.dir);
+        if path == tracee.fd_path(at.dir) {
+            return self.watched_fd(tracee, at.dir);
         }
         let name = path.file_name().filter(|name| self.names.contains(*name));
         let Some((dir, name)) = path.parent().zip(name) else { return Ok(None) };
@@ -84,19 +89,21 @@ impl Uses {
             .filter(|path| self.watched.contains(path)))
     }
 
-    fn note(&mut self, tracee: Tracee, name: &str, call: Call) -> io::Result<()> {
+    fn record_use(&mut self, tracee: Tracee, name: &str, call: DecodedCall) -> io::Result<()> {
         match call {
-            Call::Look(target) if name == "readdir" => {
-                self.listed.extend(self.named_file(tracee, target.at)?);
+            DecodedCall::Inspect(target) if name == "readdir" => {
+                self.listed.extend(self.watched_path(tracee, target.at)?);
             }
-            Call::Read { fd, .. }
-            | Call::Copy { from: Tap { fd, .. }, .. }
-            | Call::Map { fd, .. }
-            | Call::MapPrivately(fd) => self.read.extend(self.open_file(tracee, fd)?),
-            Call::Look(target) => self.inspected.extend(self.named_file(tracee, target.at)?),
-            Call::Open { at, flags } => {
-                let Some(path) = self.named_file(tracee, at)? else { return Ok(()) };
-                // What a program reads after it has emptied the file is its own.
+            DecodedCall::Read { fd, .. }
+            | DecodedCall::Copy { from: CopySource { fd, .. }, .. }
+            | DecodedCall::MapShared { fd, .. }
+            | DecodedCall::MapPrivate(fd) => self.read.extend(self.watched_fd(tracee, fd)?),
+            DecodedCall::Inspect(target) => {
+                self.inspected.extend(self.watched_path(tracee, target.at)?)
+            }
+            DecodedCall::Open { at, flags } => {
+                let Some(path) = self.watched_path(tracee, at)? else { return Ok(()) };
+                // After truncating a file, a program can read back only what it wrote itself.
                 if flags & libc::O_TRUNC != 0 {
                     self.watched.remove(&path);
                 }
@@ -106,14 +113,16 @@ impl Uses {
                     self.inspected.insert(path);
                 }
             }
-            Call::Unlink(at) | Call::Rename { to: at, .. } => self.replaced(tracee, at)?,
+            DecodedCall::Unlink(at) | DecodedCall::Rename { to: at, .. } => {
+                self.record_replacement(tracee, at)?
+            }
             _ => {}
         }
         Ok(())
     }
 
-    fn replaced(&mut self, tracee: Tracee, at: At) -> io::Result<()> {
-        if let Some(path) = self.named_file(tracee, at)? {
+    fn record_replacement(&mut self, tracee: Tracee, at: PathArg) -> io::Result<()> {
+        if let Some(path) = self.watched_path(tracee, at)? {
             self.watched.remove(&path);
             self.written.insert(path);
         }
@@ -122,44 +131,46 @@ impl Uses {
 }
 
 fn metadata(path: &Path) -> io::Result<Option<fs::Metadata>> {
-    found(fs::symlink_metadata(path))
+    if_exists(fs::symlink_metadata(path))
 }
 
 /// The canonical path of the directory `dir`, as `tracee` sees it.
 ///
-/// `dir` leads through `/proc` into the tracee's mount namespace. `canonicalize` would read that link
-/// and go on in ours, so the kernel is asked to name the directory instead.
+/// `dir` goes through `/proc` into the tracee's mount namespace. `canonicalize` would resolve that
+/// link and continue in our namespace, so we open the directory and ask the kernel for its name.
 fn canonical_dir(tracee: Tracee, dir: &Path) -> io::Result<Option<PathBuf>> {
     use std::os::fd::AsRawFd;
     use std::os::unix::fs::OpenOptionsExt;
     if tracee.stat(dir, true)?.is_none() {
         return Ok(None);
     }
-    let opened = found(fs::File::options().read(true).custom_flags(libc::O_PATH).open(dir))?;
+    let opened = if_exists(fs::File::options().read(true).custom_flags(libc::O_PATH).open(dir))?;
     opened.map(|dir| fs::read_link(format!("/proc/self/fd/{}", dir.as_raw_fd()))).transpose()
 }
 
-impl Watcher for Uses {
-    type Pending = ();
-    type Learned = BTreeSet<PathBuf>;
+impl SyscallHandler for InputTracker {
+    type CallState = ();
+    type Output = BTreeSet<PathBuf>;
 
-    fn enter(&mut self, tid: Tid, call: Syscall) -> Result<Option<()>, RecordError> {
-        if let Some(entry) = call.number.and_then(|number| calls::entry(number, &call.arguments)) {
-            self.note(Tracee(tid), entry.name, (entry.decode)(&call.arguments))?;
+    fn on_entry(&mut self, tid: Tid, call: Syscall) -> Result<Option<()>, RecordError> {
+        if let Some(spec) = call.number.and_then(|number| syscalls::lookup(number, &call.arguments))
+        {
+            self.record_use(Tracee(tid), spec.name, (spec.decode)(&call.arguments))?;
         }
         Ok(None)
     }
 
-    fn leave(&mut self, _: Tid, (): (), _: Registers) -> Result<(), RecordError> {
+    fn on_exit(&mut self, _: Tid, (): (), _: Registers) -> Result<(), RecordError> {
         Ok(())
     }
 
     fn finish(mut self) -> Result<BTreeSet<PathBuf>, RecordError> {
-        // What the programs read from a file that did not exist, they have written themselves.
+        // If a file did not exist at the start, the programs wrote whatever they read from it.
         self.read.retain(|path| !self.absent.contains(path));
-        // A logger looks at the size of the file that it appends to, and depends on nothing in it.
+        // A logger checks the size of the file that it appends to, but does not depend on its data.
         for path in self.inspected.into_iter().filter(|path| !self.written.contains(path)) {
-            // Nor does waiting for a socket or a lock file that a server makes anew.
+            // Waiting for a socket or a lock file that a server recreates is not a dependency
+            // either.
             let is_input = |found: fs::Metadata| {
                 (found.is_file() || found.is_symlink()) && !self.absent.contains(&path)
             };

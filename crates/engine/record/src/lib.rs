@@ -1,30 +1,38 @@
-//! Runs a program under ptrace and yields the [`Trace`](brownout_model::Trace) of what it did in
-//! one directory. Internal to brownout: there is no stable API.
+//! Runs programs under ptrace and records a [`Trace`](brownout_model::Trace) of what they do in one
+//! directory. Internal to brownout: there is no stable API.
 //!
-//! The recorder keeps no table of descriptors. At each call it asks the kernel which inode is meant,
-//! so `dup`, `fork`, `exec`, shared offsets and renamed directories need no handling. Calls that
-//! change the directory run one at a time, so the trace has them in the order that they took effect.
-//! Every recording ends with a proof: the trace, applied to the starting tree, must give the tree
-//! that is really there.
+//! A [`PtraceSession`] runs some [`TracedProgram`]s, and follows every task (thread) that they
+//! create. A seccomp filter stops the tasks at the system calls of interest. There are four uses:
+//!
+//! - [`RecordSession`] produces a [`Recording`], and can inject a fault.
+//! - [`UnrecordedSession`] only runs programs, and can report which byte ranges they wrote.
+//! - [`InputSession`] reports which of a set of files the programs read.
+//! - [`count_io`] counts a program's I/O on all files.
+//!
+//! The recorder keeps no file descriptor table. At each call it asks the kernel which inode is
+//! meant, so `dup`, `fork`, `exec`, shared offsets and renamed directories need no special
+//! handling. Calls that change the directory run one at a time, so the trace has them in the order
+//! that they took effect. Every recording is verified: applying the trace to the starting tree must
+//! give the tree that is really on disk.
 
-mod calls;
 mod error;
 mod inputs;
-mod log;
+mod io_counts;
 mod numbers;
-mod observer;
+mod op_log;
 mod outside;
+mod recorder;
 mod recording;
 mod session;
 mod stacks;
+mod syscalls;
 mod tracee;
-mod work;
-mod writes;
+mod unrecorded;
 
 pub use error::RecordError;
-pub use inputs::InputWatch;
-pub use outside::Outside;
-pub use recording::{Clock, Recorder, Recording};
-pub use session::{Program, Session, Surroundings};
-pub use work::{Work, count_work};
-pub use writes::Supervisor;
+pub use inputs::InputSession;
+pub use io_counts::{IoCounts, count_io};
+pub use outside::OutsideChanges;
+pub use recording::{OpClock, RecordSession, Recording};
+pub use session::{PtraceSession, SessionConfig, TracedProgram};
+pub use unrecorded::UnrecordedSession;

@@ -1,12 +1,12 @@
-//! The numbers of system calls, which differ between processors.
+//! System call numbers, which differ between architectures.
 
-#[allow(non_upper_case_globals, reason = "they are named as the C library names them")]
+#[allow(non_upper_case_globals, reason = "these are the C library's names")]
 #[cfg(target_arch = "aarch64")]
 mod absent {
     macro_rules! absent {
         ($($name:ident)*) => { $(pub(crate) const $name: i64 = super::ABSENT;)* };
     }
-    // The C library makes each of these with a newer call, most often the one that ends in `at`.
+    // aarch64 lacks these calls. The C library uses newer ones, usually those that end in `at`.
     absent! {
         SYS_access SYS_chmod SYS_chown SYS_creat SYS_futimesat SYS_getdents SYS_lchown SYS_link
         SYS_lstat SYS_mkdir SYS_mknod SYS_open SYS_readlink SYS_rename SYS_rmdir SYS_stat
@@ -19,10 +19,10 @@ pub(crate) use libc::*;
 #[cfg(target_arch = "aarch64")]
 pub(crate) use self::absent::*;
 
-/// Stands for the number of a call that this processor does not have.
+/// The placeholder number for a system call that this architecture does not have.
 pub(crate) const ABSENT: i64 = -1;
 pub(crate) const SYS_SETXATTRAT: i64 = 463;
 pub(crate) const SYS_REMOVEXATTRAT: i64 = 466;
 pub(crate) const SYS_FILE_SETATTR: i64 = 469;
-/// The `ioctl` that sets a `struct fsxattr`, which has a flag for synchronous writes too.
+/// The `ioctl` that sets a `struct fsxattr`, which also has a flag for synchronous writes.
 pub(crate) const FS_IOC_FSSETXATTR: u32 = 0x401c_5820;

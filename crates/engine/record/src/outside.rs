@@ -1,15 +1,16 @@
-//! What the workload changed outside the data directory. No crash state undoes any of it.
+//! Tracks what the workload changes outside the data directory. No crash state undoes those
+//! changes.
 
 use std::collections::{BTreeSet, HashSet};
 use std::fs::{self, Metadata};
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use brownout_dirtree::Identity;
+use brownout_dirtree::FileIdentity;
 
 const MAX_PATHS: usize = 100_000;
-/// Directories in which a language runtime or a system library keeps a cache of its own. The name
-/// may be followed by a number.
+/// Directories in which a language runtime or a system library keeps its own cache. The name may be
+/// followed by a number.
 const CACHE_DIRS: [&str; 8] = [
     "__pycache__",
     "node-compile-cache",
@@ -20,17 +21,19 @@ const CACHE_DIRS: [&str; 8] = [
     "mesa_shader_cache",
     "mesa_shader_cache_db",
 ];
-/// The JVM's directory of performance counters, which is followed by the user's name.
+/// The prefix of the JVM's directory of performance counters. The user's name follows it.
 const JVM_COUNTERS: &[u8] = b"hsperfdata_";
 
-/// The paths that were changed, up to 100,000 of them. A runtime's own caches are left out.
+/// The paths that the workload changed outside the data directory, up to 100,000 of them. The
+/// caches of language runtimes are omitted.
 #[derive(Debug, Default)]
-pub struct Outside {
-    /// Files and symlinks that were written or named and are still there, so that a check could see them.
-    pub lasting: Vec<PathBuf>,
-    /// Temporary files, and other names that have gone.
-    pub passing: Vec<PathBuf>,
-    /// The directories that hold nothing but `lasting` files, so that a listing shows the changes.
+pub struct OutsideChanges {
+    /// Files and symlinks that were written or created and still exist, so a check could read them.
+    pub remaining: Vec<PathBuf>,
+    /// Temporary files that no longer exist, and changed paths of any other type.
+    pub transient: Vec<PathBuf>,
+    /// The directories that contain only `remaining` files, so that listing one reveals the
+    /// changes.
     pub filled_dirs: Vec<PathBuf>,
 }
 
@@ -50,65 +53,66 @@ fn is_runtime_path(path: &Path) -> bool {
         || (1..text.len()).any(|at| text[at - 1] == b'/' && is_cache(&text[at..]))
 }
 
-/// The directories that hold some of the sorted `files` and nothing else.
+/// The directories that contain some of the sorted `files` and nothing else.
 fn filled_dirs(files: &[PathBuf]) -> Vec<PathBuf> {
     let is_listed = |entry: fs::DirEntry| files.binary_search(&entry.path()).is_ok();
     let is_filled = |dir: &&Path| {
-        // brownout: allow(error-as-fact, dropped-entries) a check cannot list a directory that we cannot list
+        // brownout: allow(error-as-fact, dropped-entries) the check cannot list it either
         fs::read_dir(dir).is_ok_and(|mut entries| entries.all(|entry| entry.is_ok_and(is_listed)))
     };
     let dirs: BTreeSet<&Path> = files.iter().filter_map(|path| path.parent()).collect();
     dirs.into_iter().filter(is_filled).map(Path::to_path_buf).collect()
 }
 
-/// Whether `path` holds compiled code: a program that the workload built, or a library that it unpacked.
+/// Whether `path` is compiled code, such as a program that the workload built or unpacked.
 fn is_compiled_code(path: &Path) -> bool {
     let mut magic = [0; 4];
-    // brownout: allow(error-as-fact) a file that cannot be read is taken for data, which is the safe side
+    // brownout: allow(error-as-fact) treating an unreadable file as data is the safe choice
     let is_read = fs::File::open(path).and_then(|file| file.read_exact_at(&mut magic, 0)).is_ok();
     is_read && [*b"\x7fELF", [0xca, 0xfe, 0xba, 0xbe]].contains(&magic)
 }
 
+/// Collects the changes outside the data directory during a recording.
 #[derive(Default)]
-pub(crate) struct OutsideWatch {
+pub(crate) struct OutsideTracker {
     paths: BTreeSet<PathBuf>,
-    /// Files and directories with changes that were not synced, in case one is moved in.
-    dirty: HashSet<Identity>,
+    /// Files and directories with unsynced changes, in case one is moved into the data directory.
+    dirty: HashSet<FileIdentity>,
 }
 
-impl OutsideWatch {
-    /// Notes a write to the file that the link `descriptor` leads to, which may have `synced` itself.
-    pub(crate) fn written(&mut self, metadata: &Metadata, descriptor: &Path, synced: bool) {
+impl OutsideTracker {
+    /// Records a write to the file behind the `/proc` link `descriptor`. `synced` means `O_SYNC`.
+    pub(crate) fn record_write(&mut self, metadata: &Metadata, descriptor: &Path, synced: bool) {
         if metadata.is_file()
             && (synced || self.dirty.insert(metadata.into()))
             && metadata.nlink() > 0
         {
             // brownout: allow(error-as-fact) these paths only go into a note
-            self.note(fs::canonicalize(descriptor).ok());
+            self.record_path(fs::canonicalize(descriptor).ok());
         }
     }
 
-    /// Notes that the name `path` was made or removed.
-    pub(crate) fn named(&mut self, path: &Path) {
+    /// Records that the name `path` was created or removed.
+    pub(crate) fn record_name_change(&mut self, path: &Path) {
         let Some(dir) = path.parent() else { return };
-        self.dirty.extend(fs::metadata(dir).map(|dir| Identity::from(&dir)));
-        self.note(
+        self.dirty.extend(fs::metadata(dir).map(|dir| FileIdentity::from(&dir)));
+        self.record_path(
             // brownout: allow(error-as-fact) these paths only go into a note
             fs::canonicalize(dir).ok().zip(path.file_name()).map(|(dir, name)| dir.join(name)),
         );
     }
 
-    fn note(&mut self, path: Option<PathBuf>) {
+    fn record_path(&mut self, path: Option<PathBuf>) {
         if self.paths.len() < MAX_PATHS {
             self.paths.extend(path.filter(|path| !is_runtime_path(path)));
         }
     }
 
-    pub(crate) fn synced(&mut self, metadata: &Metadata) {
+    pub(crate) fn mark_synced(&mut self, metadata: &Metadata) {
         self.dirty.remove(&metadata.into());
     }
 
-    pub(crate) fn all_synced(&mut self) {
+    pub(crate) fn mark_all_synced(&mut self) {
         self.dirty.clear();
     }
 
@@ -116,16 +120,18 @@ impl OutsideWatch {
         self.dirty.contains(&metadata.into())
     }
 
-    pub(crate) fn finish(self) -> Outside {
-        let (mut lasting, mut passing) = (Vec::new(), Vec::new());
+    pub(crate) fn finish(self) -> OutsideChanges {
+        let (mut remaining, mut transient) = (Vec::new(), Vec::new());
         for path in self.paths {
-            // brownout: allow(error-as-fact) a path that cannot be looked at is still watched
+            // brownout: allow(error-as-fact) a path that cannot be inspected is still watched
             match fs::symlink_metadata(&path).ok() {
-                Some(found) if found.is_file() && is_compiled_code(&path) => {}
-                Some(found) if found.is_file() || found.is_symlink() => lasting.push(path),
-                _ => passing.push(path),
+                Some(metadata) if metadata.is_file() && is_compiled_code(&path) => {}
+                Some(metadata) if metadata.is_file() || metadata.is_symlink() => {
+                    remaining.push(path)
+                }
+                _ => transient.push(path),
             }
         }
-        Outside { filled_dirs: filled_dirs(&lasting), lasting, passing }
+        OutsideChanges { filled_dirs: filled_dirs(&remaining), remaining, transient }
     }
 }

@@ -1,4 +1,4 @@
-//! One recording, from the starting snapshot to the proof.
+//! Runs one recording, from the starting snapshot to the verification of the trace.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -7,93 +7,105 @@ use std::sync::atomic::Ordering;
 use std::sync::mpsc::Receiver;
 use std::{fs, io};
 
-use brownout_dirtree::{Difference, Snapshot, difference};
-use brownout_model::{Firing, Mode, Reading, Sighting, Trace};
-use brownout_sys::Spool;
+use brownout_dirtree::{DirSnapshot, TreeDifference, first_difference};
+use brownout_model::{FaultHit, FaultSite, ReadCounts, RecordMode, Trace};
+use brownout_sys::ByteSpool;
 
-use crate::log::Log;
-use crate::observer::{Observed, Observer, Switches};
-use crate::{Outside, Program, RecordError, Session, Surroundings, calls};
+use crate::op_log::OpLog;
+use crate::recorder::{RecorderFlags, RecorderOutput, SyscallRecorder};
+use crate::{OutsideChanges, PtraceSession, RecordError, SessionConfig, TracedProgram, syscalls};
 
-/// Something that only grows, and that is read as each operation is recorded.
-pub type Clock = Arc<dyn Fn() -> u64 + Send + Sync>;
+/// A monotonic counter that is sampled at each operation, such as a position in a block trace.
+pub type OpClock = Arc<dyn Fn() -> u64 + Send + Sync>;
 
-/// What programs did.
+/// Everything that was recorded about one run of some programs.
 #[derive(Debug)]
 pub struct Recording {
-    /// Their operations on the data directory, and their acknowledgements.
+    /// The programs' operations on the data directory, and their acknowledgements.
     pub trace: Trace,
-    /// By operation, what the clock said, if there was one.
-    pub stamps: Vec<u64>,
-    /// What they changed elsewhere.
-    pub outside: Outside,
-    /// Whether one asked for io_uring, and was told that there is none.
-    pub refused_ring: bool,
-    /// Whether an acknowledgement came through a pipe and another process, which can delay it.
-    pub relayed: bool,
-    /// For [`Mode::First`].
-    pub reading: Reading,
-    /// For [`Mode::Survey`], in order.
-    pub sightings: Vec<Sighting>,
-    /// For [`Mode::Inject`], unless the call never came.
-    pub firing: Option<Firing>,
+    /// The [`OpClock`]'s value at each operation. Empty if no clock was given.
+    pub clock_values: Vec<u64>,
+    /// What the programs changed outside the data directory.
+    pub outside: OutsideChanges,
+    /// Whether a program tried to set up io_uring, which the recorder refuses with `ENOSYS`.
+    pub refused_io_uring: bool,
+    /// Whether an acknowledgement passed through a pipe and another process, which can delay it.
+    pub acks_relayed: bool,
+    /// The opens and reads in the data directory. Counted only in [`RecordMode::Baseline`].
+    pub read_counts: ReadCounts,
+    /// The calls that could have a fault, in order. Listed only in [`RecordMode::ListFaultSites`].
+    pub fault_sites: Vec<FaultSite>,
+    /// Set in [`RecordMode::Inject`] if the selected call was reached.
+    pub fault_hit: Option<FaultHit>,
 }
 
-/// A session that is being recorded.
-pub struct Recorder {
-    /// The programs, for the caller to direct.
-    pub session: Session,
-    observed: Receiver<Observed>,
-    switches: Arc<Switches>,
-    real: PathBuf,
-    /// Files that have not changed since this time are taken to be as they were.
-    since: i64,
+/// A ptrace session that records a trace of its programs.
+pub struct RecordSession {
+    /// The session, through which the caller launches and waits for the programs.
+    pub session: PtraceSession,
+    output: Receiver<RecorderOutput>,
+    flags: Arc<RecorderFlags>,
+    data_dir: PathBuf,
+    /// Verification does not read the files whose ctime is older than this time.
+    started_at: i64,
 }
 
-impl Recorder {
-    /// Prepares `programs`. We reach their data directory at `real`, which is scratch space and
-    /// holds `start`. What they write is kept in `spool`.
+impl RecordSession {
+    /// Spawns `programs`, held until they are launched. `real` is our own path to their data
+    /// directory, which is scratch space and holds `start`. The bytes they write are kept in
+    /// `spool`.
     pub fn start(
-        surroundings: Surroundings<'_>,
-        programs: Vec<Program>,
-        (real, start): (&Path, Snapshot),
-        spool: Spool,
-        mode: Mode,
-        clock: Option<Clock>,
+        config: SessionConfig<'_>,
+        programs: Vec<TracedProgram>,
+        (real, start): (&Path, DirSnapshot),
+        spool: ByteSpool,
+        mode: RecordMode,
+        clock: Option<OpClock>,
     ) -> Result<Self, RecordError> {
-        let since = if matches!(mode, Mode::First) { 0 } else { brownout_dirtree::now() };
-        let (device, dir, traps) =
-            (fs::metadata(real)?.dev(), surroundings.dir.to_owned(), calls::traps(&mode));
-        let switches = Arc::new(Switches::default());
-        let theirs = Arc::clone(&switches);
-        let observer = move |stdout| {
-            Observer::new(Log::new(start, spool, clock), dir, device, stdout, mode, theirs)
+        let started_at =
+            if matches!(mode, RecordMode::Baseline) { 0 } else { brownout_dirtree::now_nanos() };
+        let (device, dir, rules) =
+            (fs::metadata(real)?.dev(), config.dir.to_owned(), syscalls::seccomp_rules(&mode));
+        let flags = Arc::new(RecorderFlags::default());
+        let recorder_flags = Arc::clone(&flags);
+        let make_recorder = move |stdout| {
+            SyscallRecorder::new(
+                OpLog::new(start, spool, clock),
+                dir,
+                device,
+                stdout,
+                mode,
+                recorder_flags,
+            )
         };
-        let (session, observed) = Session::start(surroundings, programs, traps, observer)?;
-        Ok(Self { session, observed, switches, real: real.to_owned(), since })
+        let (session, output) = PtraceSession::start(config, programs, rules, make_recorder)?;
+        Ok(Self { session, output, flags, data_dir: real.to_owned(), started_at })
     }
 
-    /// Injects no more faults.
+    /// Stops injecting faults.
     pub fn disarm(&self) {
-        self.switches.disarmed.store(true, Ordering::SeqCst);
+        self.flags.disarmed.store(true, Ordering::SeqCst);
     }
 
-    /// Ends the trace here and leaves the programs running. It can then have no proof.
-    pub fn close(&self) {
-        self.switches.closed.store(true, Ordering::SeqCst);
+    /// Ends the trace here and leaves the programs running. Such a trace cannot be verified.
+    pub fn stop_recording(&self) {
+        self.flags.stopped.store(true, Ordering::SeqCst);
     }
 
-    /// Kills what is left. Unless it was closed, the trace is proved to give the tree that is there.
+    /// Kills any remaining tracees and returns the recording. Unless [`Self::stop_recording`] was
+    /// called, it first verifies that the trace gives the tree that is on disk.
     pub fn finish(self) -> Result<Recording, RecordError> {
-        let acks = self.session.end()?;
-        let Observed { mut recording, tree, acked } =
-            self.observed.recv().map_err(io::Error::other)?;
-        if !self.switches.closed.load(Ordering::SeqCst) {
+        let acks = self.session.finish()?;
+        let RecorderOutput { mut recording, tree, acked } =
+            self.output.recv().map_err(io::Error::other)?;
+        if !self.flags.stopped.load(Ordering::SeqCst) {
             if acked != acks.len() {
-                return Err(RecordError::Acks { written: acked, read: acks.len() });
+                return Err(RecordError::AcksLost { written: acked, read: acks.len() });
             }
-            if let Some(Difference { path, what }) = difference(&self.real, &tree, self.since)? {
-                return Err(RecordError::Unproven { path, difference: what });
+            if let Some(TreeDifference { path, description }) =
+                first_difference(&self.data_dir, &tree, self.started_at)?
+            {
+                return Err(RecordError::Incomplete { path, difference: description });
             }
         }
         recording.trace.acks = acks.into();

@@ -1,10 +1,11 @@
-//! Programs that run under one tracer, each from when it is told to begin.
+//! Runs several programs under one tracer, and lets the caller launch and stop each of them.
 //!
-//! Only the thread that traces may start a tracee, and it is busy waiting for them. So all of a
-//! session's programs are started at once, and held just before they execute.
+//! Only the tracer thread can spawn a tracee, and that thread is busy in `waitpid`. So all of a
+//! session's programs are spawned at the start, and held just before `exec` until they are
+//! launched.
 
-mod family;
 mod streams;
+mod tasks;
 mod tracer;
 
 use std::collections::HashSet;
@@ -18,67 +19,68 @@ use std::sync::mpsc::{self, Receiver};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use brownout_dirtree::Identity;
-use brownout_sys::ptrace::{self, Launch, Tid, Trap};
-use brownout_sys::{Ending, Namespaces, interrupt};
+use brownout_dirtree::FileIdentity;
+use brownout_sys::ptrace::{self, LaunchSpec, SeccompRule, Tid};
+use brownout_sys::{ProcessExit, ProcessNamespaces, interrupt};
 
-use self::family::{Family, Members};
-use self::streams::Streams;
-pub(crate) use self::tracer::Watcher;
+use self::streams::OutputStreams;
+use self::tasks::{SharedTasks, TaskTable};
+pub(crate) use self::tracer::SyscallHandler;
 use crate::RecordError;
 
-/// Stdout is a terminal only so that lines are not held back. These ask programs not to dress up
-/// their output for it, or wait for a reader.
-const PLAIN_OUTPUT: [(&str, &str); 4] =
+/// Stdout is a terminal only to make programs flush each line. These variables ask programs not to
+/// use colour or a pager.
+const PLAIN_OUTPUT_ENV: [(&str, &str); 4] =
     [("TERM", "dumb"), ("NO_COLOR", "1"), ("PAGER", "cat"), ("GIT_PAGER", "cat")];
-const TICK: Duration = Duration::from_millis(50);
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// One program of a session.
+/// A program to run in a [`PtraceSession`].
 #[derive(Debug)]
-pub struct Program {
+pub struct TracedProgram {
     /// The program and its arguments.
     pub argv: Vec<OsString>,
-    /// Its stdin.
+    /// The program's stdin.
     pub stdin: Stdio,
-    /// Whether its stdout is the acknowledgements. If not, it is captured with its stderr.
+    /// Whether stdout carries acknowledgements. If not, it is captured together with stderr.
     pub acknowledges: bool,
 }
 
-impl Program {
-    /// One that reads nothing and acknowledges nothing.
+impl TracedProgram {
+    /// A program whose stdin is `/dev/null` and whose stdout is only captured.
     pub fn new(argv: &[OsString]) -> Self {
         Self { argv: argv.to_vec(), stdin: Stdio::null(), acknowledges: false }
     }
 }
 
-/// Where a session's programs run.
+/// The working directory, environment and namespaces of a session's programs.
 #[derive(Clone, Copy, Debug)]
-pub struct Surroundings<'a> {
-    /// The data directory as they see it, which is their working directory.
+pub struct SessionConfig<'a> {
+    /// The data directory as the programs see it, which is also their working directory.
     pub dir: &'a Path,
-    /// Variables to add to their environment.
+    /// Variables to add to the programs' environment.
     pub env: &'a [(OsString, OsString)],
-    /// The namespaces that they join, if not ours.
-    pub namespaces: Option<Namespaces>,
+    /// The namespaces that the programs join. By default they stay in ours.
+    pub namespaces: Option<ProcessNamespaces>,
 }
 
-/// Traced programs, known by their positions. Dropping it kills them and all that they started.
-pub struct Session {
-    family: Arc<Family>,
-    streams: Arc<Streams>,
-    firsts: Vec<(Tid, OsString)>,
+/// A set of traced programs, identified by index. Dropping it kills them and their descendants.
+pub struct PtraceSession {
+    tasks: Arc<SharedTasks>,
+    streams: Arc<OutputStreams>,
+    programs: Vec<(Tid, OsString)>,
     threads: Vec<JoinHandle<()>>,
 }
 
-impl Session {
-    /// Prepares `programs`. `watcher` is told what the acknowledgements' terminal is, if there is
-    /// one. What it learns can be received once the session has ended.
-    pub(crate) fn start<W: Watcher>(
-        surroundings: Surroundings<'_>,
-        programs: Vec<Program>,
-        traps: Vec<Trap>,
-        watcher: impl FnOnce(Option<Identity>) -> W + Send + 'static,
-    ) -> Result<(Self, Receiver<W::Learned>), RecordError> {
+impl PtraceSession {
+    /// Spawns `programs`, held until they are launched. `make_handler` is given the identity of the
+    /// acknowledgement terminal, if any. The handler's output can be received after the session
+    /// ends.
+    pub(crate) fn start<W: SyscallHandler>(
+        config: SessionConfig<'_>,
+        programs: Vec<TracedProgram>,
+        rules: Vec<SeccompRule>,
+        make_handler: impl FnOnce(Option<FileIdentity>) -> W + Send + 'static,
+    ) -> Result<(Self, Receiver<W::Output>), RecordError> {
         let acknowledging = programs.iter().any(|program| program.acknowledges);
         let (acks, terminal): (Option<File>, Option<File>) = acknowledging
             .then(brownout_sys::raw_terminal)
@@ -86,155 +88,167 @@ impl Session {
             .map_err(RecordError::Terminal)?
             .unzip();
         let stdout =
-            terminal.as_ref().map(File::metadata).transpose()?.as_ref().map(Identity::from);
+            terminal.as_ref().map(File::metadata).transpose()?.as_ref().map(FileIdentity::from);
         let (mut outputs, mut launches, mut names) = (Vec::new(), Vec::new(), Vec::new());
-        for Program { argv, stdin, acknowledges } in programs {
+        for TracedProgram { argv, stdin, acknowledges } in programs {
             let (output, stderr) = io::pipe()?;
             let (stdout, plain): (Stdio, &[(&str, &str)]) =
                 match terminal.as_ref().filter(|_| acknowledges) {
-                    Some(terminal) => (terminal.try_clone()?.into(), &PLAIN_OUTPUT),
+                    Some(terminal) => (terminal.try_clone()?.into(), &PLAIN_OUTPUT_ENV),
                     None => (stderr.try_clone()?.into(), &[]),
                 };
             let plain = plain.iter().map(|(name, value)| (name.into(), value.into()));
-            let env: Vec<(OsString, OsString)> =
-                plain.chain(surroundings.env.iter().cloned()).collect();
+            let env: Vec<(OsString, OsString)> = plain.chain(config.env.iter().cloned()).collect();
             outputs.push(output);
             names.push(argv.first().cloned().unwrap_or_default());
             launches.push((argv, env, [stdin, stdout, stderr.into()]));
         }
-        let (family, streams) =
-            (Arc::new(Family::default()), Arc::new(Streams::new(acks, outputs)?));
-        let ((launched, firsts), (learned, lesson), (done, still_going)) =
+        let (tasks, streams) =
+            (Arc::new(SharedTasks::default()), Arc::new(OutputStreams::new(acks, outputs)?));
+        let ((pid_sender, pids), (output_sender, handler_output), (tracer_done, tracer_alive)) =
             (mpsc::channel(), mpsc::channel(), io::pipe()?);
-        let (cwd, namespaces, theirs) =
-            (surroundings.dir.to_owned(), surroundings.namespaces, Arc::clone(&family));
-        // It has a thread of its own because the kernel kills all tracees when that ends.
+        let (cwd, namespaces, tracer_tasks) =
+            (config.dir.to_owned(), config.namespaces, Arc::clone(&tasks));
+        // The tracer has its own thread, because the kernel kills the tracees when that thread
+        // ends.
         let tracing = thread::Builder::new().spawn(move || {
-            let _over = Over(&theirs, still_going);
+            let _guard = TracerExitGuard(&tracer_tasks, tracer_alive);
             let launch =
                 |(argv, env, stdio): (Vec<OsString>, Vec<(OsString, OsString)>, [Stdio; 3])| {
-                    ptrace::launch(Launch {
+                    ptrace::launch(LaunchSpec {
                         argv: &argv,
                         cwd: &cwd,
                         env: &env,
                         stdio,
-                        traps: &traps,
+                        rules: &rules,
                         namespaces,
                     })
                 };
-            let firsts: Result<Vec<Tid>, _> = launches.into_iter().map(launch).collect();
-            let Ok(firsts) = firsts.map_err(|error| theirs.fail(error.into())) else { return };
-            theirs.expect(&firsts);
-            // Nobody listens to either channel once the session has been dropped.
-            let _ = launched.send(firsts.clone());
-            match tracer::follow(&firsts, watcher(stdout), &theirs) {
-                Ok(lesson) => drop(learned.send(lesson)),
-                Err(error) => theirs.fail(error),
+            let pids: Result<Vec<Tid>, _> = launches.into_iter().map(launch).collect();
+            let Ok(pids) = pids.map_err(|error| tracer_tasks.fail(error.into())) else { return };
+            tracer_tasks.add_held(&pids);
+            // Sends on either channel fail only if the session has already been dropped.
+            let _ = pid_sender.send(pids.clone());
+            match tracer::run(&pids, make_handler(stdout), &tracer_tasks) {
+                Ok(handler_output) => drop(output_sender.send(handler_output)),
+                Err(error) => tracer_tasks.fail(error),
             }
         })?;
-        let mut session = Self { family, streams, firsts: Vec::new(), threads: vec![tracing] };
-        let (family, streams) = (Arc::clone(&session.family), Arc::clone(&session.streams));
-        let attend = move || streams.attend(&done).unwrap_or_else(|error| family.fail(error));
-        session.threads.push(thread::Builder::new().spawn(attend)?);
-        session.firsts = firsts.recv().unwrap_or_default().into_iter().zip(names).collect();
-        session.family.members().take_failure()?;
-        Ok((session, lesson))
+        let mut session = Self { tasks, streams, programs: Vec::new(), threads: vec![tracing] };
+        let (tasks, streams) = (Arc::clone(&session.tasks), Arc::clone(&session.streams));
+        let read_output = move || {
+            streams.read_until_closed(&tracer_done).unwrap_or_else(|error| tasks.fail(error))
+        };
+        session.threads.push(thread::Builder::new().spawn(read_output)?);
+        session.programs = pids.recv().unwrap_or_default().into_iter().zip(names).collect();
+        session.tasks.table().take_failure()?;
+        Ok((session, handler_output))
     }
 
-    /// Lets `program` begin.
-    pub fn begin(&self, program: usize) {
-        self.family.release(self.firsts[program].0);
+    /// Lets the held `program` execute.
+    pub fn launch(&self, program: usize) {
+        self.tasks.release(self.programs[program].0);
     }
 
-    /// What `look` sees, once it sees anything or `limit` has passed.
-    fn until<T>(
+    /// Waits until `probe` returns a value, for at most `timeout`.
+    fn wait_until<T>(
         &self,
-        limit: Duration,
-        mut look: impl FnMut(&Members) -> Option<T>,
+        timeout: Duration,
+        mut probe: impl FnMut(&TaskTable) -> Option<T>,
     ) -> Result<Option<T>, RecordError> {
-        let (started, mut members) = (Instant::now(), self.family.members());
+        let (started, mut table) = (Instant::now(), self.tasks.table());
         loop {
-            if interrupt::requested() {
+            if interrupt::is_requested() {
                 return Err(RecordError::Interrupted);
             }
-            members.take_failure()?;
-            match (look(&members), limit.saturating_sub(started.elapsed())) {
+            table.take_failure()?;
+            match (probe(&table), timeout.saturating_sub(started.elapsed())) {
                 (None, left) if !left.is_zero() => {
-                    members = self.family.wait(members, left.min(TICK))
+                    table = self.tasks.wait(table, left.min(POLL_INTERVAL))
                 }
-                (seen, _) => return Ok(seen),
+                (value, _) => return Ok(value),
             }
         }
     }
 
-    /// How the first process of `program` ended, if it does so within `limit`.
-    pub fn wait(&self, program: usize, limit: Duration) -> Result<Option<Ending>, RecordError> {
-        let (first, name) = &self.firsts[program];
-        match self.until(limit, |members| members.fate(*first))? {
+    /// Waits up to `timeout` for the first process of `program` to exit, and returns how it exited.
+    pub fn wait(
+        &self,
+        program: usize,
+        timeout: Duration,
+    ) -> Result<Option<ProcessExit>, RecordError> {
+        let (pid, name) = &self.programs[program];
+        match self.wait_until(timeout, |table| table.exit_status(*pid))? {
             Some((_, false)) => {
                 Err(RecordError::NotExecuted { program: name.clone(), cause: self.output(program) })
             }
-            fate => Ok(fate.map(|(ending, _)| ending)),
+            status => Ok(status.map(|(exit, _)| exit)),
         }
     }
 
-    /// Whether all that has begun, and all that it started, ends within `limit`.
-    pub fn falls_idle(&self, limit: Duration) -> Result<bool, RecordError> {
-        Ok(self.until(limit, |members| members.running().next().is_none().then_some(()))?.is_some())
+    /// Waits up to `timeout` for every launched program and its descendants to exit. Returns
+    /// whether they did.
+    pub fn wait_idle(&self, timeout: Duration) -> Result<bool, RecordError> {
+        Ok(self
+            .wait_until(timeout, |table| table.running().next().is_none().then_some(()))?
+            .is_some())
     }
 
-    /// The start and the end of what `program` has printed, besides acknowledgements.
+    /// The start and the end of what `program` has printed, apart from acknowledgements.
     pub fn output(&self, program: usize) -> String {
         self.streams.output(program)
     }
 
-    /// Sends SIGTERM to the servers among what is running, and kills what is left after `grace`.
-    /// Says whether all ended of its own accord.
-    pub fn stop(&self, grace: Duration) -> Result<bool, RecordError> {
-        let (started, mut asked) = (Instant::now(), HashSet::new());
+    /// Sends SIGTERM to the running servers, and kills whatever remains after `grace`. Returns
+    /// whether everything exited without being killed.
+    pub fn terminate_tracees(&self, grace: Duration) -> Result<bool, RecordError> {
+        let (started, mut signalled) = (Instant::now(), HashSet::new());
         while started.elapsed() < grace {
-            self.family.members().terminate_servers(&mut asked)?;
-            if self.falls_idle(TICK)? {
+            self.tasks.table().terminate_servers(&mut signalled)?;
+            if self.wait_idle(POLL_INTERVAL)? {
                 return Ok(true);
             }
         }
-        self.clear().map(|()| false)
+        self.kill_tracees().map(|()| false)
     }
 
-    /// Kills all that is running. Programs that have not begun still can.
-    pub fn clear(&self) -> Result<(), RecordError> {
-        self.until(Duration::MAX, |members| {
-            (members.running().inspect(|tid| tid.kill()).count() == 0).then_some(())
+    /// Kills every running tracee. Programs that are still held can be launched afterwards.
+    pub fn kill_tracees(&self) -> Result<(), RecordError> {
+        self.wait_until(Duration::MAX, |table| {
+            (table.running().inspect(|tid| tid.kill()).count() == 0).then_some(())
         })
         .map(drop)
     }
 
-    /// Kills everything, and returns the acknowledgements.
-    pub(crate) fn end(mut self) -> Result<Vec<u8>, RecordError> {
-        self.join();
-        self.until(Duration::ZERO, |_| Some(()))?;
+    /// Kills every tracee, including held ones, and returns the acknowledged text.
+    pub(crate) fn finish(mut self) -> Result<Vec<u8>, RecordError> {
+        self.kill_and_join();
+        self.wait_until(Duration::ZERO, |_| Some(()))?;
         self.streams.acks()
     }
 
-    fn join(&mut self) {
-        self.family.kill();
+    fn kill_and_join(&mut self) {
+        self.tasks.kill_all();
         self.threads.drain(..).for_each(|thread| {
             thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
         });
     }
 }
 
-impl Drop for Session {
+impl Drop for PtraceSession {
     fn drop(&mut self) {
-        self.join();
+        self.kill_and_join();
     }
 }
 
-/// Tells the other threads that the tracer has finished, however that came about.
-struct Over<'a>(&'a Family, #[allow(dead_code, reason = "it is held to be closed")] io::PipeWriter);
+/// Tells the other threads that the tracer thread has finished, even if it failed or panicked.
+struct TracerExitGuard<'a>(
+    &'a SharedTasks,
+    #[allow(dead_code, reason = "dropping it closes the pipe")] io::PipeWriter,
+);
 
-impl Drop for Over<'_> {
+impl Drop for TracerExitGuard<'_> {
     fn drop(&mut self) {
-        self.0.all_have_ended();
+        self.0.mark_all_exited();
     }
 }

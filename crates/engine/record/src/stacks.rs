@@ -1,8 +1,8 @@
-//! Who made each call. Stacks are unwound while the thread is stopped, and given names at the end,
-//! once for each distinct address.
+//! Finds the process and stack that made each call. Stacks are unwound while the task is stopped,
+//! and symbolised at the end of the recording, once for each distinct address.
 
+mod arch;
 mod binary;
-mod processor;
 mod symbols;
 
 use std::collections::HashMap;
@@ -11,31 +11,31 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use brownout_base::printable;
-use brownout_model::{Frame, Origin, OriginId, Span};
+use brownout_model::{ByteSpan, OpOrigin, OriginId, StackFrame};
 use brownout_sys::ptrace::{Registers, Tid};
 use framehop::{FrameAddress, Unwinder};
 
-use self::binary::{Binaries, BinaryId};
-use self::processor::{Cache, Walker};
-use self::symbols::Symbols;
-use crate::tracee::{Tracee, found};
+use self::arch::{NativeUnwinder, UnwindCache};
+use self::binary::{BinaryCache, BinaryId};
+use self::symbols::ElfSymbols;
+use crate::tracee::{Tracee, if_exists};
 
-/// Enough to get through a language's standard library and a few layers of the program.
-const MOST_UNWOUND: usize = 16;
-/// The most frames of the program's own that a report gives.
-const MOST_SHOWN: usize = 6;
+/// Enough frames to get through a language's standard library and a few layers of the program.
+const MAX_UNWOUND_FRAMES: usize = 16;
+/// The maximum number of the program's own frames that an origin keeps.
+const MAX_SHOWN_FRAMES: usize = 6;
 const SHELLS: [&str; 4] = ["sh", "dash", "bash", "busybox"];
 const WINDOW_BYTES: usize = 4096;
 
-/// An instruction, by the address that its binary gives it.
-type Address = (BinaryId, u64);
+/// An instruction: its binary, and its virtual address in that ELF file.
+type CodeAddress = (BinaryId, u64);
 
-/// Callers, innermost first.
+/// The code addresses of an unwound stack, innermost first.
 #[derive(Default)]
-pub(crate) struct Stack(Vec<Address>);
+pub(crate) struct RawStack(Vec<CodeAddress>);
 
-impl Stack {
-    /// Equal for the same callers in another run.
+impl RawStack {
+    /// A hash that is equal for the same callers in another run.
     pub(crate) fn hash(&self) -> u64 {
         self.0.iter().fold(0, |hash: u64, (_, address)| {
             (hash ^ address).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
@@ -43,49 +43,55 @@ impl Stack {
     }
 }
 
+/// An origin before symbolisation. `numbers` holds its process number and thread number.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct RawOrigin {
     call: &'static str,
     process: Arc<str>,
     numbers: (u32, u32),
-    stack: Vec<Address>,
+    stack: Vec<CodeAddress>,
 }
 
-/// Executable memory, and for a file that we could read, what was added to its addresses.
+/// A range of executable memory, with its binary and load bias if the binary could be read.
 #[derive(Clone, Copy)]
-struct Code {
-    addresses: Span,
+struct CodeRegion {
+    addresses: ByteSpan,
     binary: Option<(BinaryId, u64)>,
     is_loader: bool,
 }
 
-struct Process {
+/// What the unwinder knows about one traced process.
+struct TracedProcess {
     name: Arc<str>,
     is_shell: bool,
     number: u32,
     threads: HashMap<Tid, u32>,
-    code: Vec<Code>,
-    unwinder: Walker,
+    code: Vec<CodeRegion>,
+    unwinder: NativeUnwinder,
 }
 
+/// Unwinds the stacks of tracees, and gives each distinct origin an id.
 #[derive(Default)]
-pub(crate) struct Origins {
+pub(crate) struct OriginTable {
     leaders: HashMap<Tid, Tid>,
-    processes: HashMap<Tid, Process>,
-    started: u32,
-    binaries: Binaries,
-    cache: Cache,
+    processes: HashMap<Tid, TracedProcess>,
+    process_count: u32,
+    binaries: BinaryCache,
+    cache: UnwindCache,
     ids: HashMap<RawOrigin, OriginId>,
 }
 
-impl Origins {
+impl OriginTable {
     pub(crate) fn forget(&mut self, tid: Tid) {
         self.leaders.remove(&tid);
         self.processes.remove(&tid);
     }
 
-    /// The process that `tracee` belongs to, and what unwinding its stack needs.
-    fn process(&mut self, tracee: Tracee) -> io::Result<(&mut Process, &mut Binaries, &mut Cache)> {
+    /// The process that `tracee` belongs to, and the shared state that unwinding needs.
+    fn process(
+        &mut self,
+        tracee: Tracee,
+    ) -> io::Result<(&mut TracedProcess, &mut BinaryCache, &mut UnwindCache)> {
         let leader = match self.leaders.entry(tracee.0) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(slot) => *slot.insert(tracee.leader()?),
@@ -94,20 +100,21 @@ impl Origins {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(slot) => {
                 let name = printable(
-                    found(fs::read(Tracee(leader).proc("comm")))?
+                    if_exists(fs::read(Tracee(leader).proc_path("comm")))?
                         .unwrap_or_default()
                         .trim_ascii_end(),
                 )
                 .into();
-                let program = found(fs::read_link(Tracee(leader).proc("exe")))?.unwrap_or_default();
-                self.started += 1;
-                slot.insert(Process {
+                let program =
+                    if_exists(fs::read_link(Tracee(leader).proc_path("exe")))?.unwrap_or_default();
+                self.process_count += 1;
+                slot.insert(TracedProcess {
                     name,
                     is_shell: SHELLS.iter().any(|shell| program.ends_with(shell)),
-                    number: self.started - 1,
+                    number: self.process_count - 1,
                     threads: HashMap::new(),
                     code: Vec::new(),
-                    unwinder: Walker::new(),
+                    unwinder: NativeUnwinder::new(),
                 })
             }
         };
@@ -115,29 +122,29 @@ impl Origins {
     }
 
     /// The name of the process that `tracee` belongs to.
-    pub(crate) fn name(&mut self, tracee: Tracee) -> io::Result<Arc<str>> {
+    pub(crate) fn process_name(&mut self, tracee: Tracee) -> io::Result<Arc<str>> {
         Ok(Arc::clone(&self.process(tracee)?.0.name))
     }
 
-    /// Whether `tracee`, at the instruction `at`, is only on its way to running a program: a shell
-    /// or glibc's dynamic loader.
+    /// Whether `tracee`, at the instruction `at`, is only starting another program: it is a shell,
+    /// or is in glibc's dynamic loader.
     pub(crate) fn is_launching(&mut self, tracee: Tracee, at: u64) -> io::Result<bool> {
         let (process, binaries, _) = self.process(tracee)?;
         Ok(process.is_shell || process.code_at(at, tracee, binaries)?.is_loader)
     }
 
-    /// The stack of `tracee`, which is stopped or inside the call that it had `registers` for.
-    pub(crate) fn stack(&mut self, tracee: Tracee, registers: Registers) -> io::Result<Stack> {
+    /// Unwinds `tracee`, which must be stopped or still inside the call that `registers` are from.
+    pub(crate) fn stack(&mut self, tracee: Tracee, registers: Registers) -> io::Result<RawStack> {
         let (process, binaries, cache) = self.process(tracee)?;
-        process.unwind(tracee, registers, binaries, cache).map(Stack)
+        process.unwind(tracee, registers, binaries, cache).map(RawStack)
     }
 
-    /// The origin of a `call` by `tracee`.
+    /// The id of the origin for a `call` that `tracee` made with this stack.
     pub(crate) fn intern(
         &mut self,
         tracee: Tracee,
         call: &'static str,
-        Stack(stack): Stack,
+        RawStack(stack): RawStack,
     ) -> io::Result<OriginId> {
         let (process, ..) = self.process(tracee)?;
         let threads = process.threads.len() as u32;
@@ -149,11 +156,11 @@ impl Origins {
         Ok(*self.ids.entry(origin).or_insert(next))
     }
 
-    /// Every origin, in the order of their ids.
-    pub(crate) fn resolve(self) -> Vec<Origin> {
-        let mut symbols: HashMap<BinaryId, Symbols> = HashMap::new();
-        let mut frames: HashMap<Address, Vec<Frame>> = HashMap::new();
-        let mut origins = vec![Origin::default(); self.ids.len()];
+    /// Symbolises every origin, and returns them in order of id.
+    pub(crate) fn symbolize(self) -> Vec<OpOrigin> {
+        let mut symbols: HashMap<BinaryId, ElfSymbols> = HashMap::new();
+        let mut frames: HashMap<CodeAddress, Vec<StackFrame>> = HashMap::new();
+        let mut origins = vec![OpOrigin::default(); self.ids.len()];
         for (
             RawOrigin { call, process, numbers: (process_number, thread_number), stack: addresses },
             id,
@@ -161,10 +168,10 @@ impl Origins {
         {
             let mut stack = Vec::new();
             for (binary, address) in addresses {
-                if stack.len() < MOST_SHOWN {
+                if stack.len() < MAX_SHOWN_FRAMES {
                     let symbols = symbols
                         .entry(binary)
-                        .or_insert_with(|| Symbols::of(self.binaries.get(binary)));
+                        .or_insert_with(|| ElfSymbols::load(self.binaries.get(binary)));
                     stack.extend_from_slice(
                         frames
                             .entry((binary, address))
@@ -172,8 +179,8 @@ impl Origins {
                     );
                 }
             }
-            stack.truncate(MOST_SHOWN);
-            origins[id.0 as usize] = Origin {
+            stack.truncate(MAX_SHOWN_FRAMES);
+            origins[id.0 as usize] = OpOrigin {
                 call: call.to_owned(),
                 process: process.to_string(),
                 process_number,
@@ -185,32 +192,32 @@ impl Origins {
     }
 }
 
-impl Process {
-    /// As much of the stack as can be found. It ends at code that is in no file, as a JIT makes.
+impl TracedProcess {
+    /// Unwinds as far as possible. It stops at code that is in no file, such as JIT output.
     fn unwind(
         &mut self,
         tracee: Tracee,
         registers: Registers,
-        binaries: &mut Binaries,
-        cache: &mut Cache,
-    ) -> io::Result<Vec<Address>> {
-        let (mut window, mut held) = ([0; WINDOW_BYTES], Span::at(0, 0));
+        binaries: &mut BinaryCache,
+        cache: &mut UnwindCache,
+    ) -> io::Result<Vec<CodeAddress>> {
+        let (mut window, mut window_span) = ([0; WINDOW_BYTES], ByteSpan::at(0, 0));
         let mut read = |address: u64| -> Result<u64, ()> {
-            if held.overlap(Span::at(address, 8)).is_none_or(|part| part.len() < 8) {
-                held = Span::at(
+            if window_span.overlap(ByteSpan::at(address, 8)).is_none_or(|part| part.len() < 8) {
+                window_span = ByteSpan::at(
                     address,
                     tracee.0.read_memory(address, &mut window).map_err(drop)? as u64,
                 );
             }
-            let word = window[..held.len() as usize]
-                .get((address - held.start) as usize..)
+            let word = window[..window_span.len() as usize]
+                .get((address - window_span.start) as usize..)
                 .and_then(<[u8]>::first_chunk);
             word.copied().map(u64::from_ne_bytes).ok_or(())
         };
-        let mut state = processor::start(registers);
+        let mut state = arch::initial_registers(registers);
         let mut next = Some(FrameAddress::from_instruction_pointer(registers.instruction));
-        let mut stack = Vec::with_capacity(MOST_UNWOUND);
-        while let Some(frame) = next.filter(|_| stack.len() < MOST_UNWOUND) {
+        let mut stack = Vec::with_capacity(MAX_UNWOUND_FRAMES);
+        while let Some(frame) = next.filter(|_| stack.len() < MAX_UNWOUND_FRAMES) {
             let address = frame.address_for_lookup();
             let Some((binary, bias)) = self.code_at(address, tracee, binaries)?.binary else {
                 break;
@@ -227,9 +234,9 @@ impl Process {
         &mut self,
         address: u64,
         tracee: Tracee,
-        binaries: &mut Binaries,
-    ) -> io::Result<Code> {
-        let here = Span::at(address, 1);
+        binaries: &mut BinaryCache,
+    ) -> io::Result<CodeRegion> {
+        let here = ByteSpan::at(address, 1);
         if let Some(code) = self.code.iter().find(|code| code.addresses.overlap(here).is_some()) {
             return Ok(*code);
         }
@@ -246,7 +253,7 @@ impl Process {
             self.unwinder.add_module(module);
             Some((id, bias))
         });
-        let code = Code { addresses, binary, is_loader };
+        let code = CodeRegion { addresses, binary, is_loader };
         self.code.push(code);
         Ok(code)
     }

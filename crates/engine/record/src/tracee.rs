@@ -1,7 +1,7 @@
-//! Questions about a stopped thread: its memory, its descriptors and what its paths lead to.
+//! Inspects a stopped task: its memory, its descriptors, and the files that its paths resolve to.
 //!
-//! An answer of `None` means that the call under way cannot succeed either, or that the thread has
-//! been killed. Anything else that keeps us from looking is an error.
+//! A result of `None` means that the task's own system call cannot succeed either, or that the task
+//! has been killed. Any other failure to inspect the task is an error.
 
 mod paths;
 
@@ -12,17 +12,17 @@ use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use brownout_dirtree::Identity;
-use brownout_model::Span;
+use brownout_dirtree::FileIdentity;
+use brownout_model::ByteSpan;
 use brownout_sys::page_bytes;
 use brownout_sys::ptrace::Tid;
 
-use crate::calls::{Source, Target};
+use crate::syscalls::{FileArg, UserBuffer};
 
 const PATH_MAX: usize = 4096;
 
-/// Turns the errors that mean "no such thing" into `None`.
-pub(crate) fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+/// Turns the errors that mean "no such file, address or task" into `None`.
+pub(crate) fn if_exists<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     use libc::{EFAULT, ELOOP, ENAMETOOLONG, ENOENT, ENOTDIR, ESRCH};
     match result {
         Err(error)
@@ -37,44 +37,49 @@ pub(crate) fn found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// An open file's position and flags.
+/// An open file's position and flags, from `/proc/TID/fdinfo`.
 #[derive(Clone, Copy)]
-pub(crate) struct Description {
+pub(crate) struct FdInfo {
     pub(crate) position: u64,
     pub(crate) flags: i32,
 }
 
-/// One line of a process's memory map.
-pub(crate) struct Mapping {
-    pub(crate) addresses: Span,
+/// One line of `/proc/TID/maps`.
+pub(crate) struct MemoryMapping {
+    pub(crate) addresses: ByteSpan,
     pub(crate) writable: bool,
     pub(crate) executable: bool,
     pub(crate) shared: bool,
     pub(crate) offset: u64,
-    /// The device and inode as the map gives them, which on some filesystems is not as `stat` does.
-    pub(crate) file: String,
+    /// The device and inode as `maps` prints them. On some filesystems they differ from `stat`'s.
+    pub(crate) file_key: String,
     pub(crate) path: PathBuf,
 }
 
+/// A traced task (thread), which is inspected through ptrace and `/proc/TID`.
 #[derive(Clone, Copy)]
 pub(crate) struct Tracee(pub(crate) Tid);
 
 impl Tracee {
-    pub(crate) fn proc(self, entry: impl std::fmt::Display) -> PathBuf {
+    pub(crate) fn proc_path(self, entry: impl std::fmt::Display) -> PathBuf {
         format!("/proc/{}/{entry}", self.0).into()
     }
 
-    /// A path that leads us to whatever `fd` is open on, even if that has no name.
-    pub(crate) fn descriptor(self, fd: i32) -> PathBuf {
-        if fd == libc::AT_FDCWD { self.proc("cwd") } else { self.proc(format_args!("fd/{fd}")) }
+    /// A path by which we can reach the file that `fd` refers to, even if the file has no name.
+    pub(crate) fn fd_path(self, fd: i32) -> PathBuf {
+        if fd == libc::AT_FDCWD {
+            self.proc_path("cwd")
+        } else {
+            self.proc_path(format_args!("fd/{fd}"))
+        }
     }
 
-    pub(crate) fn stat_descriptor(self, fd: i32) -> io::Result<Option<Metadata>> {
-        if fd < 0 { Ok(None) } else { found(fs::metadata(self.descriptor(fd))) }
+    pub(crate) fn stat_fd(self, fd: i32) -> io::Result<Option<Metadata>> {
+        if fd < 0 { Ok(None) } else { if_exists(fs::metadata(self.fd_path(fd))) }
     }
 
-    /// Reads a file that `/proc/TID/fdinfo` holds. It may be read again and again.
-    pub(crate) fn description(info: &File) -> io::Result<Description> {
+    /// Parses an open `/proc/TID/fdinfo` file. Each call reads the current values.
+    pub(crate) fn read_fd_info(info: &File) -> io::Result<FdInfo> {
         let mut text = [0; 96];
         let len = info.read_at(&mut text, 0)?;
         let mut words = str::from_utf8(&text[..len]).unwrap_or_default().split_ascii_whitespace();
@@ -82,11 +87,11 @@ impl Tracee {
         let flags = words.nth(1).and_then(|word| i32::from_str_radix(word, 8).ok());
         position
             .zip(flags)
-            .map(|(position, flags)| Description { position, flags })
+            .map(|(position, flags)| FdInfo { position, flags })
             .ok_or(io::ErrorKind::InvalidData.into())
     }
 
-    /// Exactly `buffer.len()` bytes of its memory.
+    /// Reads exactly `buffer.len()` bytes of the tracee's memory.
     pub(crate) fn read(self, address: u64, buffer: &mut [u8]) -> io::Result<()> {
         if buffer.is_empty() || self.0.read_memory(address, buffer)? == buffer.len() {
             return Ok(());
@@ -94,50 +99,51 @@ impl Tracee {
         Err(io::Error::from_raw_os_error(libc::EFAULT))
     }
 
-    pub(crate) fn words<const N: usize>(self, address: u64) -> io::Result<[u64; N]> {
+    pub(crate) fn read_words<const N: usize>(self, address: u64) -> io::Result<[u64; N]> {
         let mut words = [[0; 8]; N];
         self.read(address, words.as_flattened_mut()).map(|()| words.map(u64::from_ne_bytes))
     }
 
-    /// The address and the length of each piece of `source`.
-    pub(crate) fn pieces(self, source: Source) -> io::Result<Vec<[u64; 2]>> {
+    /// The address and length of each segment of `source`.
+    pub(crate) fn segments(self, source: UserBuffer) -> io::Result<Vec<[u64; 2]>> {
         match source {
-            Source::Buffer { pointer, len } => Ok(vec![[pointer, len]]),
-            Source::Vector { pointer, count } => (0..count.min(libc::UIO_MAXIOV as u64))
-                .map(|n| self.words(pointer.wrapping_add(16 * n)))
+            UserBuffer::Contiguous { pointer, len } => Ok(vec![[pointer, len]]),
+            UserBuffer::Iovec { pointer, count } => (0..count.min(libc::UIO_MAXIOV as u64))
+                .map(|n| self.read_words(pointer.wrapping_add(16 * n)))
                 .collect(),
         }
     }
 
-    /// How many bytes `source` describes.
-    pub(crate) fn length(self, source: Source) -> io::Result<u64> {
-        Ok(found(self.pieces(source))?
+    /// The total length of `source` in bytes.
+    pub(crate) fn length(self, source: UserBuffer) -> io::Result<u64> {
+        Ok(if_exists(self.segments(source))?
             .iter()
             .flatten()
             .fold(0, |sum: u64, [_, len]| sum.saturating_add(*len)))
     }
 
-    /// The first `most` bytes that `source` describes.
-    pub(crate) fn gather(self, source: Source, most: u64) -> io::Result<Vec<u8>> {
-        let pieces = self.pieces(source)?;
+    /// Reads the contents of `source`, up to `max_len` bytes.
+    pub(crate) fn read_buffer(self, source: UserBuffer, max_len: u64) -> io::Result<Vec<u8>> {
+        let segments = self.segments(source)?;
         let mut bytes = vec![
             0;
-            pieces.iter().fold(0, |sum: u64, [_, len]| sum.saturating_add(*len)).min(most)
+            segments.iter().fold(0, |sum: u64, [_, len]| sum.saturating_add(*len)).min(max_len)
                 as usize
         ];
         let mut rest = bytes.as_mut_slice();
-        for [address, len] in pieces {
-            let (piece, after) = rest.split_at_mut(rest.len().min(len as usize));
-            self.read(address, piece)?;
+        for [address, len] in segments {
+            let (segment, after) = rest.split_at_mut(rest.len().min(len as usize));
+            self.read(address, segment)?;
             rest = after;
         }
         Ok(bytes)
     }
 
-    pub(crate) fn string(self, address: u64) -> io::Result<Option<Vec<u8>>> {
+    /// Reads a NUL-terminated string of up to `PATH_MAX` bytes.
+    pub(crate) fn read_string(self, address: u64) -> io::Result<Option<Vec<u8>>> {
         for len in [256, PATH_MAX] {
             let mut bytes = vec![0; len];
-            let Some(read) = found(self.0.read_memory(address, &mut bytes))? else { break };
+            let Some(read) = if_exists(self.0.read_memory(address, &mut bytes))? else { break };
             if let Some(end) = bytes[..read].iter().position(|&byte| byte == 0) {
                 bytes.truncate(end);
                 return Ok(Some(bytes));
@@ -146,93 +152,101 @@ impl Tracee {
         Ok(None)
     }
 
-    /// What `path` leads to, if the thread itself may look.
+    /// The metadata of `path`, or `None` if the tracee could not reach it either.
     pub(crate) fn stat(self, path: &Path, follow: bool) -> io::Result<Option<Metadata>> {
-        match found(if follow { fs::metadata(path) } else { fs::symlink_metadata(path) }) {
-            // If we may look into the thread at all, then it is the path that is closed, to both of us.
+        match if_exists(if follow { fs::metadata(path) } else { fs::symlink_metadata(path) }) {
+            // If we can still read the tracee's `/proc` entry, the path is denied to the tracee
+            // too.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                found(fs::read_link(self.proc("cwd"))).map(|_| None)
+                if_exists(fs::read_link(self.proc_path("cwd"))).map(|_| None)
             }
             stat => stat,
         }
     }
 
-    /// The file that `target` means, a path that leads to it, and whether that must be followed.
-    pub(crate) fn target(self, target: Target) -> io::Result<Option<(Metadata, PathBuf, bool)>> {
+    /// The metadata of `target`, a path to it, and whether a symlink at that path must be followed.
+    pub(crate) fn resolve_file(
+        self,
+        target: FileArg,
+    ) -> io::Result<Option<(Metadata, PathBuf, bool)>> {
         let path = if target.follow { self.followed_path(target.at) } else { self.path(target.at) };
         let Some(path) = path? else { return Ok(None) };
-        let follow = target.follow || path == self.descriptor(target.at.dir);
+        let follow = target.follow || path == self.fd_path(target.at.dir);
         Ok(self.stat(&path, follow)?.map(|metadata| (metadata, path, follow)))
     }
 
-    /// Its process's memory map. It is empty if the process has gone.
-    pub(crate) fn mappings(self) -> io::Result<Vec<Mapping>> {
-        let text = found(fs::read(self.proc("maps")))?.unwrap_or_default();
+    /// The memory map of the tracee's process. It is empty if the process has exited.
+    pub(crate) fn mappings(self) -> io::Result<Vec<MemoryMapping>> {
+        let text = if_exists(fs::read(self.proc_path("maps")))?.unwrap_or_default();
         let parse = |line: &[u8]| {
             let mut fields = line.splitn(6, |&byte| byte == b' ');
             let mut field = || str::from_utf8(fields.next()?).ok();
             let hex = |text: &str| u64::from_str_radix(text, 16).ok();
             let ((start, end), access, offset) = (field()?.split_once('-')?, field()?, field()?);
-            Some(Mapping {
-                addresses: Span { start: hex(start)?, end: hex(end)? },
+            Some(MemoryMapping {
+                addresses: ByteSpan { start: hex(start)?, end: hex(end)? },
                 writable: access.contains('w'),
                 executable: access.contains('x'),
                 shared: access.contains('s'),
                 offset: hex(offset)?,
-                file: format!("{} {}", field()?, field()?),
+                file_key: format!("{} {}", field()?, field()?),
                 path: OsString::from_vec(fields.next()?.trim_ascii_start().to_vec()).into(),
             })
         };
         Ok(text.split(|&byte| byte == b'\n').filter_map(parse).collect())
     }
 
-    /// The parts of files that it can store to, or `msync`, at `addresses`. Each file is given as
-    /// [`Mapping::file`].
+    /// The file ranges at `addresses` that the tracee can store to or `msync`. Each file is given
+    /// by its [`MemoryMapping::file_key`].
     ///
-    /// A `MAP_SHARED` mapping of a read-only descriptor is listed as shared too. The kernel does
-    /// not give it `VM_SHARED`, so `msync` skips it and returns 0.
-    pub(crate) fn shared_ranges(self, addresses: Span) -> io::Result<Vec<(String, Span)>> {
-        let addresses =
-            Span::at(addresses.start, addresses.len().min(1 << 60).next_multiple_of(page_bytes()));
+    /// `maps` also lists a `MAP_SHARED` mapping of a read-only descriptor as shared. But the kernel
+    /// does not give it `VM_SHARED`, so `msync` skips it and returns 0.
+    pub(crate) fn shared_ranges(self, addresses: ByteSpan) -> io::Result<Vec<(String, ByteSpan)>> {
+        let addresses = ByteSpan::at(
+            addresses.start,
+            addresses.len().min(1 << 60).next_multiple_of(page_bytes()),
+        );
         let mut ranges = Vec::new();
         for mapping in self.mappings()?.into_iter().filter(|mapping| mapping.shared) {
             let Some(part) = mapping.addresses.overlap(addresses) else { continue };
             if mapping.writable || self.has_writable_descriptor(&mapping)? {
                 let offset = mapping.offset + part.start - mapping.addresses.start;
-                ranges.push((mapping.file, Span::at(offset, part.len())));
+                ranges.push((mapping.file_key, ByteSpan::at(offset, part.len())));
             }
         }
         Ok(ranges)
     }
 
     /// Whether `mapping` was made through a descriptor that is open for writing. The mode of its
-    /// link in `map_files` says so, and reading that takes no privilege.
-    fn has_writable_descriptor(self, mapping: &Mapping) -> io::Result<bool> {
-        let Span { start, end } = mapping.addresses;
-        let link =
-            found(fs::symlink_metadata(self.proc(format_args!("map_files/{start:x}-{end:x}"))));
+    /// link in `map_files` shows this, and reading the mode needs no privilege.
+    fn has_writable_descriptor(self, mapping: &MemoryMapping) -> io::Result<bool> {
+        let ByteSpan { start, end } = mapping.addresses;
+        let link = if_exists(fs::symlink_metadata(
+            self.proc_path(format_args!("map_files/{start:x}-{end:x}")),
+        ));
         Ok(link?.is_some_and(|link| link.mode() & libc::S_IWUSR != 0))
     }
 
-    /// Whether its stdin is a pipe that the workload made, as that of `cat` is in `app | cat`.
-    /// `given` is what the session's programs were given as their stdin.
-    pub(crate) fn reads_inner_pipe(self, given: &[Identity]) -> io::Result<bool> {
-        Ok(self.stat_descriptor(0)?.is_some_and(|stdin| {
-            stdin.file_type().is_fifo() && !given.contains(&Identity::from(&stdin))
+    /// Whether the tracee's stdin is a pipe that the workload created, as for `cat` in `app | cat`.
+    /// `given` lists the files that the session gave its programs as stdin.
+    pub(crate) fn reads_inner_pipe(self, given: &[FileIdentity]) -> io::Result<bool> {
+        Ok(self.stat_fd(0)?.is_some_and(|stdin| {
+            stdin.file_type().is_fifo() && !given.contains(&FileIdentity::from(&stdin))
         }))
     }
 
-    /// The thread that leads its process.
+    /// The tracee's thread group leader.
     pub(crate) fn leader(self) -> io::Result<Tid> {
-        Ok(self.relative(b"Tgid:\t")?.unwrap_or(self.0))
+        Ok(self.status_tid(b"Tgid:\t")?.unwrap_or(self.0))
     }
 
     pub(crate) fn parent(self) -> io::Result<Option<Tid>> {
-        self.relative(b"PPid:\t")
+        self.status_tid(b"PPid:\t")
     }
 
-    fn relative(self, label: &[u8]) -> io::Result<Option<Tid>> {
-        let status = found(fs::read(self.proc("status")))?.unwrap_or_default();
+    /// The task id in the field `label` of `/proc/TID/status`.
+    fn status_tid(self, label: &[u8]) -> io::Result<Option<Tid>> {
+        let status = if_exists(fs::read(self.proc_path("status")))?.unwrap_or_default();
         let field = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(label));
         Ok(field.and_then(|digits| str::from_utf8(digits).ok()?.parse().ok()).map(Tid))
     }

@@ -1,33 +1,33 @@
-//! Recognises damage that a well-known checker reports in its output while it exits with 0.
+//! Recognises damage that a well-known filesystem checker prints while still exiting with 0.
 //!
-//! The rules go by the program's name in the `check` command, so they apply to a user's own
-//! description as well as to the built-in ones.
+//! Rules are selected by the program name in a description's `check` command, so they apply to
+//! users' descriptions as well as to the built-in descriptions.
 
-/// How one family of checkers reports damage.
-struct Rule {
+/// How one family of filesystem checkers reports damage in its output.
+struct CheckerRule {
     programs: &'static [&'static str],
-    /// A paragraph of output that contains any of these reports damage,
+    /// Phrases that mark a paragraph of output as a report of damage.
     damage: &'static [&'static str],
-    /// unless it also contains one of these.
+    /// Phrases that mark a paragraph as harmless, even if it has a `damage` phrase.
     harmless: &'static [&'static str],
 }
 
-const RULES: [Rule; 4] = [
+const RULES: [CheckerRule; 4] = [
     // Problems found before pass 1, such as a wrong group descriptor checksum, do not affect the
     // exit status. The superblock's free counts are normally stale after a crash.
-    Rule {
+    CheckerRule {
         programs: &["e2fsck", "fsck.ext2", "fsck.ext3", "fsck.ext4"],
         damage: &["? no", "IGNORED."],
         harmless: &["count wrong (", "Optimize? no", "in the future"],
     },
-    // It exits with 0 if another copy of the damaged metadata block is intact.
-    Rule {
+    // `btrfs check` exits with 0 if another copy of the damaged metadata block is intact.
+    CheckerRule {
         programs: &["btrfs", "btrfsck"],
         damage: &["checksum verify failed", "parent transid verify failed"],
         harmless: &[],
     },
-    // With --dry-run it repairs these in memory, and then finds the volume consistent.
-    Rule {
+    // With --dry-run, fsck.f2fs repairs these in memory, and then finds the volume consistent.
+    CheckerRule {
         programs: &["fsck.f2fs"],
         damage: &[
             "Set data summary",
@@ -37,11 +37,11 @@ const RULES: [Rule; 4] = [
         ],
         harmless: &[],
     },
-    // Version 1.5 prints errors and exits with 0.
-    Rule { programs: &["fsck.erofs"], damage: &["<E>"], harmless: &[] },
+    // fsck.erofs 1.5 prints errors and exits with 0.
+    CheckerRule { programs: &["fsck.erofs"], damage: &["<E>"], harmless: &[] },
 ];
 
-/// The first line of `output` in which the checker that `command` runs reports damage.
+/// Returns the first line of `output` that reports damage, if `command` runs a known checker.
 pub(crate) fn reported_damage<'a>(command: &str, output: &'a str) -> Option<&'a str> {
     let is_separator = |letter: char| !letter.is_alphanumeric() && !"._-".contains(letter);
     let runs = |program: &&str| command.split(is_separator).any(|word| word == *program);
@@ -60,7 +60,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn damage_is_told_from_what_is_normal_after_a_crash() {
+    fn stale_free_counts_are_not_reported_as_damage() {
         let stale = "Pass 5: Checking group summary information\nFree blocks count wrong (6643, counted=6640).\nFix? no\n\n";
         let damaged = "One or more block group descriptor checksums are invalid.  Fix? no";
         let e2fsck = r#"/sbin/e2fsck -fn "$BROWNOUT_DEVICE""#;

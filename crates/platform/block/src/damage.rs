@@ -1,18 +1,18 @@
-//! The damaged copies of a sound image that a checker must reject.
+//! Damages copies of a valid image on purpose, to verify that a filesystem checker rejects them.
 
 use brownout_base::{Check, Status};
-use brownout_model::{Content, Span};
+use brownout_model::{ByteSpan, FileContent};
 
-use crate::Description;
+use crate::FsDescription;
 
-impl Description {
-    fn header_spans(&self, image: &Content) -> impl Iterator<Item = Span> {
-        let whole = Span::at(0, image.size());
+impl FsDescription {
+    fn header_spans(&self, image: &FileContent) -> impl Iterator<Item = ByteSpan> {
+        let whole = ByteSpan::at(0, image.size());
         self.headers.iter().filter_map(move |header| header.span().overlap(whole))
     }
 
-    /// `image`, with each bit of its headers turned over.
-    pub fn beheaded(&self, image: &Content) -> Content {
+    /// Returns a copy of `image` with every bit of the filesystem's headers inverted.
+    pub fn with_corrupt_headers(&self, image: &FileContent) -> FileContent {
         let mut damaged = image.clone();
         for span in self.header_spans(image) {
             let bytes: Vec<u8> = image.read(span).into_iter().map(|byte| !byte).collect();
@@ -21,15 +21,16 @@ impl Description {
         damaged
     }
 
-    /// `image`, with one bit changed in each of the description's `checksums`. None if the image
-    /// has no such checksum: a field of zeros means that it was made without them.
-    pub fn with_wrong_checksums(&self, image: &Content) -> Option<Content> {
+    /// Returns a copy of `image` with one bit flipped in each of the description's `checksums`.
+    /// `None` if every checksum field is zero, which means that the filesystem was made without
+    /// them.
+    pub fn with_wrong_checksums(&self, image: &FileContent) -> Option<FileContent> {
         let mut damaged = None;
         for &offset in &self.checksums {
             if offset.saturating_add(4) > image.size() {
                 continue;
             }
-            let field = image.read(Span::at(offset, 4));
+            let field = image.read(ByteSpan::at(offset, 4));
             if field != [0; 4] {
                 let copy = damaged.get_or_insert_with(|| image.clone());
                 copy.write(offset, &vec![field[0] ^ 1].into());
@@ -38,24 +39,26 @@ impl Description {
         damaged
     }
 
-    /// `image`, with zeros for all but its headers and what comes before the first. None if it has nothing else.
-    pub fn gutted(&self, image: &Content) -> Option<Content> {
-        let mut damaged = Content::default();
+    /// Returns a copy of `image` that is zeroed except for the headers and the bytes before the
+    /// first header. `None` if that changes nothing.
+    pub fn with_only_headers(&self, image: &FileContent) -> Option<FileContent> {
+        let mut damaged = FileContent::default();
         damaged.set_size(image.size());
-        // Without its very start, a checker may search the whole disk for another.
+        // Keep the start of the disk, or a checker may scan the whole disk for a backup superblock.
         let start = self.header_spans(image).map(|span| span.start).min()?;
-        for span in self.header_spans(image).chain([Span::at(0, start)]) {
-            image.pieces(span).iter().for_each(|(offset, piece)| damaged.write(*offset, piece));
+        for span in self.header_spans(image).chain([ByteSpan::at(0, start)]) {
+            image.fragments(span).iter().for_each(|(offset, piece)| damaged.write(*offset, piece));
         }
         (damaged.digest() != image.digest()).then_some(damaged)
     }
 
-    /// The result for a checker that accepts what [`Self::gutted`] gives, and so cannot be trusted.
-    pub fn shallow_checker(&self) -> Check {
+    /// The could-not-run result for a checker that accepts [`Self::with_only_headers`], and so
+    /// cannot be trusted.
+    pub fn shallow_checker_result(&self) -> Check {
         let name = &self.name;
         let message = format!(
-            "the checker of {name} accepts a copy that has only its headers left, so it may read nothing else. \
-             Give `check` a command that reads all of a volume"
+            "the checker for {name} accepted an image with everything but its headers zeroed, so it may read only the headers. \
+             Set `check` in the description to a command that reads the whole volume"
         );
         Check::new(format!("control/shallow-checker/{name}"), Status::CouldNotRun, message)
     }

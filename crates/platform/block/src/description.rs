@@ -1,9 +1,11 @@
-//! What brownout needs to know of a filesystem. The format is `docs/descriptions.md`.
+//! Parses filesystem descriptions: TOML files that say how to make, mount and check a filesystem.
+//!
+//! `docs/descriptions.md` documents the format.
 
 use std::path::Path;
 use std::time::Duration;
 
-use brownout_model::{Model, Span};
+use brownout_model::{ByteSpan, PersistenceModel};
 use brownout_report::parse_size;
 use rustix::io::Errno;
 use serde::de::{Error as _, IntoDeserializer};
@@ -12,8 +14,8 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::Error;
 
 const VERSION: i64 = 1;
-/// What a new volume is called.
-pub const LABEL: &str = "BROWNOUT";
+/// The label that brownout gives to every volume that it formats.
+pub const VOLUME_LABEL: &str = "BROWNOUT";
 const BUILT_IN: [(&str, &str); 11] = [
     ("ext4", include_str!("../descriptions/ext4.toml")),
     ("xfs", include_str!("../descriptions/xfs.toml")),
@@ -27,7 +29,7 @@ const BUILT_IN: [(&str, &str); 11] = [
     ("erofs", include_str!("../descriptions/erofs.toml")),
     ("hammer2", include_str!("../descriptions/hammer2.toml")),
 ];
-/// Expectation files for the defects that Linux is known to have, by the name of the filesystem.
+/// Expectation files that list the known defects of Linux filesystems, by filesystem name.
 const KNOWN_DEFECTS: [(&str, &str); 3] = [
     ("ext4", include_str!("../known-defects/ext4.toml")),
     ("xfs", include_str!("../known-defects/xfs.toml")),
@@ -37,14 +39,14 @@ const KNOWN_DEFECTS: [(&str, &str); 3] = [
 const CORRUPTION_ERRORS: [(&str, Errno); 2] =
     [("EBADMSG", Errno::BADMSG), ("EUCLEAN", Errno::UCLEAN)];
 
-/// What a filesystem may lack.
+/// An optional feature, which a description can declare missing in its `lacks` list.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[allow(missing_docs, reason = "their names say it")]
-pub enum Capability {
+#[allow(missing_docs, reason = "the names are self-explanatory")]
+pub enum FsCapability {
     HardLinks,
     Symlinks,
-    /// Modes and owners.
+    /// Permission bits and file owners.
     Modes,
     Xattrs,
     Fallocate,
@@ -52,11 +54,11 @@ pub enum Capability {
     Mmap,
     DirectIo,
     Freeze,
-    /// Linux does not pass `syncfs` on to most FUSE drivers.
+    /// A working `syncfs`. Linux does not pass that call on to most FUSE drivers.
     Syncfs,
-    /// Has no effect. Release 0.1 took it as an excuse for a `syncfs` that sends no flush.
+    /// Obsolete and ignored. In release 0.1, lacking it excused a `syncfs` that sends no flush.
     SyncfsFlush,
-    /// Has no effect. Release 0.1 took it as an excuse for losses after a name is used again.
+    /// Obsolete and ignored. In release 0.1, lacking it excused data loss after a name was reused.
     NameReuse,
 }
 
@@ -64,61 +66,62 @@ pub enum Capability {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum AfterWriteError {
-    /// Making a directory fails.
+    /// Further changes, such as `mkdir`, fail.
     RefusesChanges,
     /// `statfs` shows the mount as read-only.
     ReadOnly,
-    /// Nothing more is written to the disk, even if that works again.
+    /// The filesystem writes nothing more to the disk, even if the disk recovers.
     StopsWriting,
 }
 
-/// A copy of what identifies a volume, such as a superblock.
+/// The location on disk of a structure that identifies a filesystem, such as a superblock.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Header {
+pub struct FsHeader {
     #[serde(deserialize_with = "size")]
     pub(crate) offset: u64,
     #[serde(deserialize_with = "size")]
     pub(crate) length: u64,
 }
 
-impl Header {
-    /// Its bytes.
-    pub fn span(&self) -> Span {
-        Span::at(self.offset, self.length)
+impl FsHeader {
+    /// The byte range that the header occupies.
+    pub fn span(&self) -> ByteSpan {
+        ByteSpan::at(self.offset, self.length)
     }
 }
 
-/// Commands for parts of a volume that are mounted by name.
+/// The shell commands that create, snapshot and mount a filesystem's named subvolumes.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Subvolumes {
-    /// Makes an empty one.
+pub struct SubvolumeCommands {
+    /// The command that creates an empty subvolume.
     pub create: String,
-    /// Makes one that starts as a copy of what is mounted.
+    /// The command that creates a snapshot of the mounted subvolume.
     pub snapshot: Option<String>,
     pub(crate) mount: String,
 }
 
-/// Commands for a volume on several devices.
+/// The shell commands that format and mount a filesystem that spans several devices.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
-pub struct Devices {
-    /// How many.
+pub struct MultiDeviceCommands {
+    /// The number of devices.
     pub count: usize,
     pub(crate) mkfs: String,
     pub(crate) mount: String,
 }
 
-/// A filesystem, as its file has it.
+/// A parsed filesystem description: the commands that make, mount and check one filesystem type,
+/// and the guarantees that it gives.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
-#[allow(missing_docs, reason = "the format's page says it")]
-pub struct Description {
+#[allow(missing_docs, reason = "docs/descriptions.md documents each field")]
+pub struct FsDescription {
     version: i64,
     pub name: String,
     #[serde(rename = "type")]
-    pub(crate) kind: Option<String>,
+    pub(crate) fs_type: Option<String>,
     pub(crate) options: String,
     pub(crate) mkfs: Option<String>,
     pub(crate) pack: Option<String>,
@@ -139,32 +142,32 @@ pub struct Description {
     pub minimum_size: u64,
     #[serde(deserialize_with = "size")]
     pub atomic_unit: u64,
-    pub headers: Vec<Header>,
-    pub redundant_headers: Vec<Header>,
+    pub headers: Vec<FsHeader>,
+    pub redundant_headers: Vec<FsHeader>,
     #[serde(deserialize_with = "sizes")]
     pub(crate) checksums: Vec<u64>,
     #[serde(skip)]
     pub(crate) drops_flushes: bool,
     #[serde(deserialize_with = "model")]
-    pub model: Model,
+    pub model: PersistenceModel,
     #[serde(deserialize_with = "names")]
-    lacks: Vec<Capability>,
+    lacks: Vec<FsCapability>,
     pub root_reserve: bool,
     pub userspace: bool,
     pub mounts_clones: bool,
     pub peer: Option<String>,
     pub matrix_peer: Option<String>,
     pub untried: bool,
-    pub subvolumes: Option<Subvolumes>,
-    pub devices: Option<Devices>,
+    pub subvolumes: Option<SubvolumeCommands>,
+    pub devices: Option<MultiDeviceCommands>,
 }
 
-impl Default for Description {
+impl Default for FsDescription {
     fn default() -> Self {
         Self {
             version: 0,
             name: String::new(),
-            kind: None,
+            fs_type: None,
             options: String::new(),
             mkfs: None,
             pack: None,
@@ -185,7 +188,7 @@ impl Default for Description {
             redundant_headers: Vec::new(),
             checksums: Vec::new(),
             drops_flushes: false,
-            model: Model::Posix,
+            model: PersistenceModel::Posix,
             lacks: Vec::new(),
             root_reserve: false,
             userspace: false,
@@ -216,188 +219,200 @@ fn errors<'d, D: Deserializer<'d>>(input: D) -> Result<Vec<Errno>, D::Error> {
     let errno = |name: String| {
         let known = CORRUPTION_ERRORS.iter().find(|(known, _)| known.eq_ignore_ascii_case(&name));
         known.map(|(_, errno)| *errno).ok_or_else(|| {
-            D::Error::custom("the errors are EBADMSG and EUCLEAN. EIO is always accepted")
+            D::Error::custom("only EBADMSG and EUCLEAN can be listed. EIO is always accepted")
         })
     };
     Vec::<String>::deserialize(input)?.into_iter().map(errno).collect()
 }
 
-fn model<'d, D: Deserializer<'d>>(input: D) -> Result<Model, D::Error> {
+fn model<'d, D: Deserializer<'d>>(input: D) -> Result<PersistenceModel, D::Error> {
     let name = String::deserialize(input)?;
-    let model = Model::ALL.into_iter().find(|model| model.name().eq_ignore_ascii_case(&name));
+    let model =
+        PersistenceModel::ALL.into_iter().find(|model| model.name().eq_ignore_ascii_case(&name));
     model.ok_or_else(|| {
-        D::Error::custom(format!("the model is one of {}", Model::ALL.map(Model::name).join(", ")))
+        D::Error::custom(format!(
+            "the model must be one of {}",
+            PersistenceModel::ALL.map(PersistenceModel::name).join(", ")
+        ))
     })
 }
 
-/// A list of an enum's variants, in any letter case.
+/// Deserializes a list of enum variants, ignoring letter case.
 fn names<'d, D: Deserializer<'d>, T: Deserialize<'d>>(input: D) -> Result<Vec<T>, D::Error> {
     let names = Vec::<String>::deserialize(input)?.into_iter();
     names.map(|name| T::deserialize(name.to_ascii_lowercase().into_deserializer())).collect()
 }
 
-impl Description {
+impl FsDescription {
     fn parse(text: &str) -> Result<Self, String> {
-        // TOML would keep a carriage return within a command of several lines.
+        // TOML would keep the carriage returns inside a multi-line command.
         let text = &text.replace("\r\n", "\n");
         let table: toml::Table = toml::from_str(text).map_err(|error| error.to_string())?;
         match table.get("version").and_then(toml::Value::as_integer) {
             Some(VERSION) => {}
             Some(other) if other > VERSION => {
-                return Err(format!("its version is {other}. Use a newer brownout"));
+                return Err(format!(
+                    "it has format version {other}, which is too new. Use a newer brownout"
+                ));
             }
             _ => return Err(format!("it needs the line `version = {VERSION}`")),
         }
         let this: Self = toml::from_str(text).map_err(|error| error.to_string())?;
-        let is_inside = |header: &Header| (1..=1 << 20).contains(&header.length);
-        let broken = [
+        let has_valid_length = |header: &FsHeader| (1..=1 << 20).contains(&header.length);
+        let rules = [
             (this.name.is_empty(), "it needs a `name`"),
-            (this.kind.is_none() && this.mount.is_none(), "it needs a `type` or a `mount` command"),
+            (
+                this.fs_type.is_none() && this.mount.is_none(),
+                "it needs a `type` or a `mount` command",
+            ),
             (
                 this.mkfs.is_some() == this.pack.is_some(),
-                "it needs either `mkfs` or, if it is read-only, `pack`",
+                "it needs exactly one of `mkfs` and, for a read-only filesystem, `pack`",
             ),
             (
                 this.check.is_some() && this.headers.is_empty(),
-                "a `check` needs `headers`, to be tried on a damaged one",
+                "`check` needs `headers`, which brownout damages to test the checker",
             ),
             (this.needs_reclaim && this.reclaim.is_none(), "`needs-reclaim` needs `reclaim`"),
-            (this.redundant_headers.len() == 1, "`redundant-headers` are two or more"),
+            (this.redundant_headers.len() == 1, "`redundant-headers` needs at least two entries"),
             (
-                !this.headers.iter().chain(&this.redundant_headers).all(is_inside),
-                "a header's length is from 1 to 1M",
+                !this.headers.iter().chain(&this.redundant_headers).all(has_valid_length),
+                "a header's length must be from 1 to 1M",
             ),
             (
                 !this.atomic_unit.is_power_of_two() || this.atomic_unit < 512,
-                "`atomic-unit` is a power of two from 512",
+                "`atomic-unit` must be a power of two, and at least 512",
             ),
-            (this.minimum_size < 1 << 20, "`minimum-size` is at least 1M"),
+            (this.minimum_size < 1 << 20, "`minimum-size` must be at least 1M"),
             (
                 this.userspace && this.mount.is_none(),
                 "a `userspace` driver needs a `mount` command",
             ),
             (
                 this.devices.as_ref().is_some_and(|devices| !(2..=16).contains(&devices.count)),
-                "`devices.count` is from 2 to 16",
+                "`devices.count` must be from 2 to 16",
             ),
         ];
-        broken
+        rules
             .into_iter()
             .find(|(is_broken, _)| *is_broken)
             .map_or(Ok(this), |(_, cause)| Err(cause.to_owned()))
     }
 
-    /// Whether it does not say that it lacks `capability`.
-    pub fn has(&self, capability: Capability) -> bool {
+    /// Whether the filesystem has `capability`, which is assumed unless `lacks` lists it.
+    pub fn has(&self, capability: FsCapability) -> bool {
         !self.lacks.contains(&capability)
     }
 
     /// The entries of `lacks` that excused failures in release 0.1, and now have no effect.
-    pub fn obsolete_excuses(&self) -> impl Iterator<Item = &'static str> {
-        [(Capability::NameReuse, "name-reuse"), (Capability::SyncfsFlush, "syncfs-flush")]
+    pub fn obsolete_capabilities(&self) -> impl Iterator<Item = &'static str> {
+        [(FsCapability::NameReuse, "name-reuse"), (FsCapability::SyncfsFlush, "syncfs-flush")]
             .into_iter()
             .filter(|(capability, _)| !self.has(*capability))
             .map(|(_, name)| name)
     }
 
-    /// The text of an expectation file for the known defects of the filesystem with this name.
+    /// The text of the built-in expectation file for this filesystem's known defects, if any.
     pub fn known_defects(&self) -> Option<&'static str> {
         let known = KNOWN_DEFECTS.iter().find(|(name, _)| name.eq_ignore_ascii_case(&self.name));
         known.map(|(_, text)| *text)
     }
 
-    /// It, with only the capabilities that `other` has too.
+    /// Returns this description with only the capabilities that `other` also has.
     #[must_use]
-    pub fn shared_with(&self, other: &Self) -> Self {
+    pub fn intersect(&self, other: &Self) -> Self {
         Self { lacks: [&self.lacks[..], &other.lacks].concat(), ..self.clone() }
     }
 
-    /// Whether a command mounts it, which is told the name of a subvolume.
+    /// Whether the filesystem is mounted by a command, which can be given a subvolume's name.
     pub fn mounts_by_name(&self) -> bool {
         self.subvolumes.is_some() || self.mount.is_some()
     }
 
-    /// Whether images that no honest disk could leave may be mounted here.
-    pub fn takes_damage(&self) -> bool {
+    /// Whether it is safe here to mount images that a correct disk could never leave. That needs a
+    /// userspace driver or a disposable guest.
+    pub fn may_mount_damaged(&self) -> bool {
         self.userspace || brownout_sys::is_guest()
     }
 
-    /// Whether it has a checker.
+    /// Whether the description has a `check` command.
     pub fn has_checker(&self) -> bool {
         self.check.is_some()
     }
 
-    /// Whether its mkfs names the volume.
+    /// Whether the `mkfs` command gives the volume a label.
     pub fn is_labelled(&self) -> bool {
         self.mkfs.as_ref().is_some_and(|mkfs| mkfs.contains("BROWNOUT_LABEL"))
     }
 
-    /// The commands that run where a volume is.
+    /// The shell commands that must be able to run on the machine that has the volume.
     pub fn commands(&self) -> impl Iterator<Item = &String> {
-        let named = self.subvolumes.iter().flat_map(|commands| {
+        let subvolume = self.subvolumes.iter().flat_map(|commands| {
             [&commands.create, &commands.mount].into_iter().chain(&commands.snapshot)
         });
-        let several = self.devices.iter().flat_map(|devices| [&devices.mkfs, &devices.mount]);
-        let usual =
+        let multi_device = self.devices.iter().flat_map(|devices| [&devices.mkfs, &devices.mount]);
+        let basic =
             [&self.mkfs, &self.pack, &self.mount, &self.unmount, &self.check, &self.reclaim];
-        usual.into_iter().flatten().chain(named).chain(several)
+        basic.into_iter().flatten().chain(subvolume).chain(multi_device)
     }
 
-    /// The names of the modules that it needs, if a kernel has them as modules.
+    /// The names of the kernel modules that the filesystem needs, unless they are built in.
     pub fn modules(&self) -> Vec<String> {
         let fuse = self.userspace.then(|| "fuse".to_owned());
-        self.modules.iter().chain(&self.kind).cloned().chain(fuse).collect()
+        self.modules.iter().chain(&self.fs_type).cloned().chain(fuse).collect()
     }
 
-    /// Whether `errors=` says what it does on finding damage.
+    /// Whether this is ext2, ext3 or ext4, whose `errors=` option sets the response to corruption.
     pub fn is_ext(&self) -> bool {
-        self.kind.as_deref().is_some_and(|kind| ["ext2", "ext3", "ext4"].contains(&kind))
+        self.fs_type.as_deref().is_some_and(|kind| ["ext2", "ext3", "ext4"].contains(&kind))
     }
 
-    /// Whether it can be written to.
+    /// Whether the filesystem is writable. A read-only filesystem has `pack` instead of `mkfs`.
     pub fn is_writable(&self) -> bool {
         self.mkfs.is_some()
     }
 }
 
-/// How a disk falls short of what a filesystem assumes.
+/// The ways in which a simulated disk breaks the guarantees that a filesystem relies on.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Hardware {
-    /// It tears writes inside the description's unit, and not inside this one.
+pub struct DiskFaults {
+    /// The size at which the disk tears writes, overriding the description's `atomic-unit`.
     pub atomic_unit: Option<u64>,
-    /// It answers a flush, and does nothing.
+    /// Whether the disk acknowledges flushes without making anything durable.
     pub drops_flushes: bool,
 }
 
-/// A filesystem as the user chose it. It holds all of the description, so it means the same anywhere.
+/// The user's choice of filesystem: a description, mount options, a volume size and disk faults.
+///
+/// It embeds the description's text, so it can be sent to a guest or stored for replay.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Filesystem {
-    /// What the user called it.
+pub struct FsSpec {
+    /// The built-in name or the file path that the user gave.
     pub given: String,
-    /// The description's text.
+    /// The description's TOML text.
     pub text: String,
-    /// Mount options beside the description's.
+    /// Mount options to add to those in the description.
     pub options: String,
-    /// The size of a volume, if the user set it.
+    /// The volume size in bytes, if the user set one.
     pub size: Option<u64>,
-    /// How long each of its commands may take.
+    /// The timeout for each of the description's commands.
     pub limit: Duration,
-    /// What is beneath it.
+    /// The faults of the simulated disk under the filesystem.
     #[serde(default)]
-    pub hardware: Hardware,
+    pub hardware: DiskFaults,
 }
 
-impl Filesystem {
-    /// The built-in one called `name`, or else the one in that file.
+impl FsSpec {
+    /// Loads the built-in description called `name`, or else the description file at that path.
     pub fn find(name: &str) -> Result<Self, Error> {
         let text = match BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
             Some((_, text)) => (*text).to_owned(),
-            // brownout: allow(error-as-fact) reading it says why it cannot be looked at
+            // brownout: allow(error-as-fact) reading the file then reports the real error
             None if Path::new(name).try_exists().unwrap_or(true) => {
                 brownout_report::read_text(name.as_ref())?
             }
             None => {
-                return Err(Error::Unknown(
+                return Err(Error::UnknownFilesystem(
                     name.to_owned(),
                     BUILT_IN.map(|(known, _)| known).join(", "),
                 ));
@@ -409,39 +424,42 @@ impl Filesystem {
             options: String::new(),
             size: None,
             limit: Duration::from_secs(300),
-            hardware: Hardware::default(),
+            hardware: DiskFaults::default(),
         };
-        this.describe().map(|_| this)
+        this.description().map(|_| this)
     }
 
-    /// Whether it was given as a file, and not by a built-in name.
-    pub fn is_a_file(&self) -> bool {
+    /// Whether the description came from a file rather than being built in.
+    pub fn is_from_file(&self) -> bool {
         !BUILT_IN.iter().any(|(known, _)| known.eq_ignore_ascii_case(&self.given))
     }
 
-    /// The size of a volume of its `description`, for a test that wants `least` bytes.
-    pub fn size_for(&self, description: &Description, least: u64) -> u64 {
-        self.size.unwrap_or(description.minimum_size.max(least)).next_multiple_of(4096)
+    /// The volume size to use: the user's size, or else the larger of `min_bytes` and the
+    /// description's minimum.
+    pub fn size_for(&self, description: &FsDescription, min_bytes: u64) -> u64 {
+        self.size.unwrap_or(description.minimum_size.max(min_bytes)).next_multiple_of(4096)
     }
 
-    /// Fails if the user's size is below the description's least. A mkfs may leave the journal out of such a volume.
-    pub fn require_size(&self) -> Result<(), Error> {
-        let least = self.describe()?.minimum_size;
-        if self.size.is_some_and(|size| size < least) {
-            Err(Error::BelowMinimum(least))
+    /// Fails if the user's size is below the description's minimum, where mkfs may silently omit
+    /// the journal.
+    pub fn validate_size(&self) -> Result<(), Error> {
+        let min_bytes = self.description()?.minimum_size;
+        if self.size.is_some_and(|size| size < min_bytes) {
+            Err(Error::BelowMinimum(min_bytes))
         } else {
             Ok(())
         }
     }
 
-    /// Its description, with the user's mount options in it.
-    pub fn describe(&self) -> Result<Description, Error> {
-        let mut description = Description::parse(&self.text).map_err(|cause| {
-            Error::Description { name: self.given.clone(), cause: cause.trim_end().to_owned() }
+    /// Parses the description, and applies the user's mount options and disk faults to it.
+    pub fn description(&self) -> Result<FsDescription, Error> {
+        let mut description = FsDescription::parse(&self.text).map_err(|cause| {
+            Error::BadDescription { name: self.given.clone(), cause: cause.trim_end().to_owned() }
         })?;
-        // It comes last, so that it holds whatever an image or an earlier option asks for.
-        let is_chosen = self.options.contains("errors=") && brownout_sys::is_guest();
-        let guard = (description.is_ext() && !is_chosen).then_some("errors=remount-ro");
+        // `errors=remount-ro` goes last, so that it overrides the superblock and earlier options.
+        // Only in a guest can the user choose another value.
+        let is_user_choice = self.options.contains("errors=") && brownout_sys::is_guest();
+        let guard = (description.is_ext() && !is_user_choice).then_some("errors=remount-ro");
         description.atomic_unit = self.hardware.atomic_unit.unwrap_or(description.atomic_unit);
         description.drops_flushes = self.hardware.drops_flushes;
         let options =
@@ -453,7 +471,7 @@ impl Filesystem {
             .collect::<Vec<&str>>()
             .join(",");
         if description.options.split(',').any(|option| option.ends_with("=panic")) {
-            return Err(Error::Panics(description.options));
+            return Err(Error::PanicOption(description.options));
         }
         Ok(description)
     }
@@ -464,21 +482,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_built_in_description_is_sound_and_has_its_name() {
+    fn each_built_in_description_parses_and_has_its_name() {
         for (name, _) in BUILT_IN {
             assert_eq!(
-                Filesystem::find(&name.to_uppercase()).unwrap().describe().unwrap().name,
+                FsSpec::find(&name.to_uppercase()).unwrap().description().unwrap().name,
                 name
             );
-            let description = Filesystem::find(name).unwrap().describe().unwrap();
-            assert_eq!(description.obsolete_excuses().count(), 0);
+            let description = FsSpec::find(name).unwrap().description().unwrap();
+            assert_eq!(description.obsolete_capabilities().count(), 0);
         }
     }
 
     #[test]
-    fn no_damaged_description_panics() {
+    fn parsing_a_damaged_description_never_panics() {
         brownout_testkit::fuzz(&brownout_testkit::sample("description.toml"), |text| {
-            Description::parse(text).is_ok()
+            FsDescription::parse(text).is_ok()
         });
     }
 }

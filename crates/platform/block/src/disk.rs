@@ -1,4 +1,4 @@
-//! An image, and the loop device over it.
+//! Disk images, as files or in memory, and the block devices that expose them.
 
 use std::fs::File;
 use std::io;
@@ -6,41 +6,42 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use brownout_model::{Content, PAGE_BYTES, Span};
-use brownout_sys::Device;
+use brownout_model::{ByteSpan, FileContent, PAGE_BYTES};
+use brownout_sys::BlockDevice;
 use bytes::Bytes;
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
-use crate::{Dock, Error};
+use crate::{Error, MountSandbox};
 
 const CHUNK_BYTES: u64 = 1 << 20;
-/// The most that an image may hold beside zeros, if it is to be kept in memory.
-const MOST_STORED_BYTES: u64 = 8 << 30;
+/// The maximum amount of nonzero data in an image that is read into memory.
+const MAX_STORED_BYTES: u64 = 8 << 30;
 
-/// A block device that brownout made.
+/// A block device for testing, and the image file that holds its contents.
 #[derive(Debug)]
-pub struct Disk {
-    /// What a driver is given.
-    pub device: Device,
-    /// What holds its bytes.
+pub struct ImageDisk {
+    /// The device that the filesystem driver is given.
+    pub device: BlockDevice,
+    /// The file that backs the device.
     pub image: File,
-    /// In bytes.
+    /// The device's size in bytes.
     pub size: u64,
 }
 
-/// A name for the file under a loop device. Btrfs's tools take two whose files have one name for one device.
+/// Returns a unique name for a loop device's backing file. The Btrfs tools treat two loop devices
+/// as the same device if their files have the same name.
 pub(crate) fn unique_name() -> String {
-    static MADE: AtomicU32 = AtomicU32::new(0);
-    format!("brownout-{}-{}", std::process::id(), MADE.fetch_add(1, Ordering::Relaxed))
+    static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+    format!("brownout-{}-{}", std::process::id(), NEXT_ID.fetch_add(1, Ordering::Relaxed))
 }
 
-/// A file of `size` zeros, in memory.
+/// Creates an anonymous in-memory file of `size` zero bytes.
 pub fn memory_file(size: u64) -> io::Result<File> {
     let file = File::from(memfd_create(unique_name(), MemfdFlags::CLOEXEC)?);
     file.set_len(size).map(|()| file)
 }
 
-pub(crate) fn punch(file: &File, span: Span) -> io::Result<()> {
+pub(crate) fn punch_hole(file: &File, span: ByteSpan) -> io::Result<()> {
     Ok(fallocate(
         file,
         FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
@@ -49,13 +50,13 @@ pub(crate) fn punch(file: &File, span: Span) -> io::Result<()> {
     )?)
 }
 
-/// The bytes of `file`. Its holes and its pages of zeros cost nothing.
-pub fn read_image(file: &File) -> io::Result<Content> {
-    let (size, mut content, mut stored) = (file.metadata()?.len(), Content::default(), 0);
+/// Reads `file` into memory. Holes and all-zero pages take no space.
+pub fn read_image(file: &File) -> io::Result<FileContent> {
+    let (size, mut content, mut stored) = (file.metadata()?.len(), FileContent::default(), 0);
     let extents = brownout_dirtree::data_extents(file, size)?.into_iter();
     let mut bytes = Vec::new();
     for chunk in extents
-        .filter_map(|extent| extent.widened(PAGE_BYTES).overlap(Span::at(0, size)))
+        .filter_map(|extent| extent.widened(PAGE_BYTES).overlap(ByteSpan::at(0, size)))
         .flat_map(|extent| extent.chunks(CHUNK_BYTES))
     {
         bytes.resize(chunk.len() as usize, 0);
@@ -68,28 +69,30 @@ pub fn read_image(file: &File) -> io::Result<Content> {
                 stored += PAGE_BYTES;
             }
         }
-        if stored > MOST_STORED_BYTES {
-            return Err(io::Error::other("it holds more than the limit of 8 GiB"));
+        if stored > MAX_STORED_BYTES {
+            return Err(io::Error::other(
+                "the image has more than 8 GiB of data, which is the limit",
+            ));
         }
     }
     content.set_size(size);
     Ok(content)
 }
 
-/// Writes `content` into `file`, which holds only zeros.
-pub fn write_image(content: &Content, file: &File) -> io::Result<()> {
+/// Writes `content` into `file`, which must be empty or all zeros.
+pub fn write_image(content: &FileContent, file: &File) -> io::Result<()> {
     file.set_len(content.size())?;
-    let mut chunks = content.stored().into_iter().flat_map(|run| run.chunks(CHUNK_BYTES));
+    let mut chunks = content.nonzero_runs().into_iter().flat_map(|run| run.chunks(CHUNK_BYTES));
     chunks.try_for_each(|chunk| file.write_all_at(&content.read(chunk), chunk.start))
 }
 
-/// Has `file`, which is of the same size, hold `content` instead.
-pub fn replace_image(content: &Content, file: &File) -> io::Result<()> {
-    punch(file, Span::at(0, file.metadata()?.len()))?;
+/// Replaces the contents of `file` with `content`, which must have the same size.
+pub fn replace_image(content: &FileContent, file: &File) -> io::Result<()> {
+    punch_hole(file, ByteSpan::at(0, file.metadata()?.len()))?;
     write_image(content, file)
 }
 
-/// Copies `from` into the empty file `to`, with holes where it has holes.
+/// Copies `from` into the empty file `to`, preserving holes.
 pub fn copy_image(from: &File, to: &File) -> io::Result<()> {
     let (size, mut bytes) = (from.metadata()?.len(), Vec::new());
     to.set_len(size)?;
@@ -103,46 +106,51 @@ pub fn copy_image(from: &File, to: &File) -> io::Result<()> {
         })
 }
 
-impl Disk {
-    /// One of `size` zeros, which takes as much memory as is written to it.
-    pub fn in_memory(dock: &Dock, size: u64) -> Result<Self, Error> {
-        Self::over(dock, memory_file(size)?, false)
+impl ImageDisk {
+    /// Creates a zeroed disk of `size` bytes in memory. Only the written parts use memory.
+    pub fn in_memory(sandbox: &MountSandbox, size: u64) -> Result<Self, Error> {
+        Self::from_file(sandbox, memory_file(size)?, false)
     }
 
-    /// One of `size` zeros, in the new file `path`.
-    pub fn create(dock: &Dock, path: &Path, size: u64) -> Result<Self, Error> {
+    /// Creates a zeroed disk of `size` bytes, backed by a new file at `path`.
+    pub fn create(sandbox: &MountSandbox, path: &Path, size: u64) -> Result<Self, Error> {
         let image = File::create_new(path).and_then(|image| image.set_len(size).map(|()| image));
-        Self::over(dock, image.map_err(|cause| dock.unusable(cause))?, false)
+        Self::from_file(sandbox, image.map_err(|cause| sandbox.scratch_error(cause))?, false)
     }
 
-    /// One whose bytes are those of `image`.
-    pub fn over(dock: &Dock, image: File, is_read_only: bool) -> Result<Self, Error> {
+    /// Attaches a loop device to the existing file `image`.
+    pub fn from_file(
+        sandbox: &MountSandbox,
+        image: File,
+        is_read_only: bool,
+    ) -> Result<Self, Error> {
         Ok(Self {
-            device: dock.attach(&image, is_read_only)?,
+            device: sandbox.attach_loop(&image, is_read_only)?,
             size: image.metadata()?.len(),
             image,
         })
     }
 
-    /// The disk of `size` bytes at `path`, which brownout gave to the guest that this runs in.
-    pub fn of_guest(path: &Path, size: u64) -> Result<Self, Error> {
-        Ok(Self { device: Device::open(path)?, image: File::open(path)?, size })
+    /// Inside a guest, opens the `size`-byte disk at `path` that the host provides.
+    pub fn open_in_guest(path: &Path, size: u64) -> Result<Self, Error> {
+        Ok(Self { device: BlockDevice::open(path)?, image: File::open(path)?, size })
     }
 
-    /// Brings the image up to date, and has the next read come from it. Nothing may have it mounted.
-    pub fn settle(&self) -> Result<(), Error> {
-        Ok(self.device.empty_cache()?)
+    /// Writes the device's cached data to the image, and drops the cache. The disk must not be
+    /// mounted.
+    pub fn flush_cache(&self) -> Result<(), Error> {
+        Ok(self.device.drop_cache()?)
     }
 
-    /// What has reached the image.
-    pub fn content(&self) -> Result<Content, Error> {
+    /// Reads the image. Writes that are still in the device's cache are not included.
+    pub fn content(&self) -> Result<FileContent, Error> {
         Ok(read_image(&self.image)?)
     }
 
-    /// Replaces all that it holds. That costs what is not zeros, whatever its size.
-    pub fn load(&self, content: &Content) -> Result<(), Error> {
-        self.settle()?;
+    /// Replaces the disk's contents. The cost depends on the nonzero data, not on the disk's size.
+    pub fn load(&self, content: &FileContent) -> Result<(), Error> {
+        self.flush_cache()?;
         replace_image(content, &self.image)?;
-        self.settle()
+        self.flush_cache()
     }
 }

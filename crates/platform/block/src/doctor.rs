@@ -1,45 +1,47 @@
-//! What `brownout fs` needs of a machine, tried for real on a new volume of each usual filesystem.
+//! The `doctor` checks for `brownout fs`: makes, mounts and records a volume of each common
+//! filesystem.
 
 use std::path::Path;
 use std::time::Duration;
 
 use brownout_base::{Check, Status};
-use brownout_process::KeeperError;
+use brownout_process::ReaperError;
 use brownout_report::Run;
 
-use crate::{Dock, Error, Filesystem, Studio};
+use crate::{Error, FsSpec, MountSandbox, RecordingVolume};
 
-/// Reports each. One that does not work is a skip, since the other commands do without it.
+/// Reports a check for each of ext4, XFS and Btrfs. A filesystem that does not work is only
+/// skipped, because the other commands do not need it.
 ///
 /// # Errors
-/// It was interrupted, which says nothing of the machine.
+/// Fails only if the user interrupts the run.
 pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
     let parent = scratch.map_or_else(std::env::temp_dir, Path::to_owned);
-    let attempt = |dock: &Dock, name: &str| -> Result<(), Error> {
-        let filesystem = Filesystem::find(name)?;
-        let size = filesystem.size_for(&filesystem.describe()?, 0);
-        Studio::open(dock, &filesystem, size, Duration::ZERO)?.close().map(drop)
+    let attempt = |sandbox: &MountSandbox, name: &str| -> Result<(), Error> {
+        let filesystem = FsSpec::find(name)?;
+        let size = filesystem.size_for(&filesystem.description()?, 0);
+        RecordingVolume::create(sandbox, &filesystem, size, Duration::ZERO)?.unmount().map(drop)
     };
-    let skipped = |id: &str, what: &str, error: Error| {
-        if brownout_sys::interrupt::requested() {
-            return Err(KeeperError::Interrupted.into());
+    let report_skip = |id: &str, what: &str, error: Error| {
+        if brownout_sys::interrupt::is_requested() {
+            return Err(ReaperError::Interrupted.into());
         }
         let message = format!("{what} cannot run on this machine's kernel: {error}");
         run.check(Check::new(format!("doctor/{id}"), Status::Skipped, message));
         Ok(())
     };
-    let tried = crate::scratch(&parent).and_then(|scratch| {
-        let dock = Dock::enter(scratch.path(), |_| {})?;
+    let result = crate::create_scratch(&parent).and_then(|scratch| {
+        let sandbox = MountSandbox::enter(scratch.path(), |_| {})?;
         for name in ["ext4", "xfs", "btrfs"] {
-            match attempt(&dock, name) {
+            match attempt(&sandbox, name) {
                 Ok(()) => {
-                    let message = format!("a volume of {name} can be made, mounted and recorded");
+                    let message = format!("{name} volumes can be created, mounted and recorded");
                     run.check(Check::new(format!("doctor/{name}"), Status::Pass, message));
                 }
-                Err(error) => skipped(name, &format!("`fs` on {name}"), error)?,
+                Err(error) => report_skip(name, &format!("`fs` on {name}"), error)?,
             }
         }
         Ok(())
     });
-    tried.or_else(|error| skipped("volumes", "`fs` and --on", error))
+    result.or_else(|error| report_skip("volumes", "`fs` and --on", error))
 }

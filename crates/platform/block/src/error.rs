@@ -1,34 +1,36 @@
-//! Why a volume could not be used.
+//! The errors of making, mounting, recording and checking a volume.
 
 use std::io;
 use std::path::PathBuf;
 
-use brownout_process::KeeperError;
+use brownout_process::ReaperError;
 
-/// Each message gives the cause and the remedy.
+/// Why a volume could not be used. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
+#[allow(missing_docs, reason = "the messages document the variants")]
 pub enum Error {
     #[error(transparent)]
-    Core(#[from] brownout_report::Error),
+    Report(#[from] brownout_report::Error),
     #[error(transparent)]
-    Keeper(#[from] KeeperError),
-    #[error("{0:?} is no built-in filesystem and no file. Name one of {1}, or a TOML description")]
-    Unknown(String, String),
+    Reaper(#[from] ReaperError),
     #[error(
-        "the description {name:?} cannot be used: {cause}. `brownout fs describe ext4` prints one to start from"
+        "{0:?} is neither a built-in filesystem nor a file. Give one of {1}, or the path of a TOML description"
     )]
-    Description { name: String, cause: String },
+    UnknownFilesystem(String, String),
     #[error(
-        "the mount options {0:?} let a test stop this machine. Leave out the one that asks for a panic"
+        "the filesystem description {name:?} is invalid: {cause}. `brownout fs describe ext4` prints an example"
     )]
-    Panics(String),
+    BadDescription { name: String, cause: String },
     #[error(
-        "a disk that drops flushes or tears blocks damages a volume, and this machine's kernel may not mount that. Give --kernel"
+        "the mount options {0:?} would let a test panic this machine. Remove the option that ends in `=panic`"
+    )]
+    PanicOption(String),
+    #[error(
+        "a disk that drops flushes or tears blocks corrupts the filesystem, and mounting that could crash this machine. Use --kernel to run in a guest"
     )]
     NeedsGuest,
     #[error(
-        "this mounts filesystems on loop devices, which only root may. Run it with sudo, or in a guest with --kernel"
+        "this command mounts filesystems on loop devices, which needs root. Run it with sudo, or in a guest with --kernel"
     )]
     NotRoot,
     #[error("cannot make a private mount namespace: {0}. In a container, run it with --privileged")]
@@ -41,35 +43,40 @@ pub enum Error {
         "cannot record block writes: {0}. That needs FUSE: run `modprobe fuse`, or in a container add --device /dev/fuse"
     )]
     Recorder(io::Error),
-    #[error("this kernel has no {0}. Load it with `modprobe {0}`, or in a guest with --module")]
-    NoDriver(String),
-    #[error("the {step} command's program is missing: {said}. Install {package}")]
-    Missing { step: &'static str, package: String, said: String },
     #[error(
-        "{0} has no mkfs, so it can only be read. Use it with `fs fixtures`, or as a reference in `fs tree --from`"
+        "this kernel has no driver for {0}. Load it with `modprobe {0}`, or in a guest with --module"
+    )]
+    NoDriver(String),
+    #[error("a program in the {step} command is missing: {output}. Install {package}")]
+    MissingProgram { step: &'static str, package: String, output: String },
+    #[error(
+        "{0} is read-only: its description has no `mkfs`. Use it with `fs fixtures`, or as a reference in `fs tree --from`"
     )]
     ReadOnly(String),
-    /// What the filesystem or one of its tools did. Once the controls have held, this is a finding.
-    #[error("the {step} failed: {said}")]
-    Step { step: &'static str, said: String },
+    /// The filesystem or one of its tools failed. If the run's controls have passed, this is a
+    /// finding.
+    #[error("the {step} failed: {detail}")]
+    StepFailed { step: &'static str, detail: String },
     #[error(
-        "the check command accepts a volume whose header was destroyed, so its word is worth nothing. Correct `check` in the description, or add to `headers` the backups that it falls back on, which a larger --size may have"
+        "the filesystem checker accepted a volume whose headers were destroyed, so its results cannot be trusted. Fix `check` in the description. If the checker falls back on backup headers (a larger --size may add some), list them in `headers`"
     )]
-    BlindChecker,
+    CheckerAcceptsDamage,
     #[error(
-        "the check command changes the volume, so it could hide damage. Give it the option that only reads, such as -n"
+        "the filesystem checker modified the volume, so it could hide damage. Add its read-only option, such as -n, to `check` in the description"
     )]
     CheckerWrites,
     #[error("brownout has no list of known defects for {0}. It has lists for ext4, xfs and btrfs")]
     NoKnownDefects(String),
-    #[error("--size is below the description's `minimum-size` of {0} bytes. Raise it")]
+    #[error("--size is below the description's `minimum-size` of {0} bytes. Give a larger --size")]
     BelowMinimum(u64),
-    #[error("cannot use an image: {0}. Check that there is free memory and scratch space")]
+    #[error(
+        "cannot read or write a disk image: {0}. Check that there is free memory and scratch space"
+    )]
     Image(#[from] io::Error),
     #[error(
-        "cannot use {path:?} as scratch space: {cause}. Give --scratch a directory that you can write to and that has room"
+        "cannot use {path:?} as scratch space: {cause}. Give --scratch a directory that you can write to and that has free space"
     )]
     Scratch { path: PathBuf, cause: io::Error },
-    #[error("the write log cannot be used: {0}")]
-    Log(String),
+    #[error("the block write log cannot be used: {0}")]
+    BadLog(String),
 }

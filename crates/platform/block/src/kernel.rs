@@ -1,21 +1,22 @@
-//! Watches a kernel for reports of its own bugs.
+//! Watches a kernel's log for bug reports, such as warnings, oopses and lockdep splats.
 //!
-//! The [`Classifier`] turns the lines of a log into [`Report`]s. A guest feeds it its console, and
-//! [`KernelLog`] feeds it the host's `/dev/kmsg`. Both first verify it with [`PlantedReport`]s.
+//! A [`LogClassifier`] turns log lines into [`KernelReport`]s. A guest feeds it the serial console,
+//! and [`KernelLogWatch`] feeds it the host's `/dev/kmsg`. Both first verify the classifier with
+//! [`PlantedReport`]s.
 
+mod analysis;
 mod attribution;
 mod classifier;
 mod control;
-mod findings;
 mod kmsg;
 mod lockdep;
 mod patterns;
 mod report;
 mod watch;
 
-pub use classifier::Classifier;
+pub use classifier::LogClassifier;
 pub use control::{PLANTED_MARK, PlantedReport};
-pub(crate) use kmsg::complaints;
-pub use lockdep::Lockdep;
-pub use report::{MOST_TRACE_LINES, Report, frame};
-pub use watch::KernelLog;
+pub(crate) use kmsg::device_warnings;
+pub use lockdep::LockdepState;
+pub use report::{KernelReport, MAX_TRACE_LINES, parse_frame};
+pub use watch::KernelLogWatch;

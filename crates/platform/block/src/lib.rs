@@ -1,34 +1,42 @@
-//! A described filesystem on an image. Internal to brownout: there is no stable API.
+//! Real filesystems on loop devices: making, mounting, recording and crashing them.
 //!
-//! A [`Description`] says how a filesystem is made, mounted and checked. A [`Volume`] does that on
-//! [`Disk`]s, which are loop devices, inside a [`Dock`]'s private mount namespace. A [`Recorder`] is
-//! beneath a disk whose writes are kept, as a [`WriteLog`]. Each [`Cut`] of a log gives an image
-//! that a power loss could leave. A [`Studio`] puts those together.
+//! - An [`FsDescription`] says how to make, mount and check one filesystem type. An [`FsSpec`] adds
+//!   the user's options to a description.
+//! - A [`Volume`] is such a filesystem on one or more [`ImageDisk`]s. It is mounted inside a
+//!   [`MountSandbox`], which is a private mount namespace.
+//! - A [`BlockRecorder`] logs a disk's writes and flushes as a [`WriteLog`]. A [`RecordingVolume`]
+//!   is a volume on a recorded disk.
+//! - A [`BlockTrace`] is a write log with its starting image. Each [`BlockCrash`] of a trace yields
+//!   one image that a power loss could leave.
+//! - [`kernel`] watches the kernel's log for bug reports.
+//!
+//! This crate is internal to brownout, and has no stable API.
 
 mod checker;
-mod cuts;
+mod crashes;
 mod damage;
 mod description;
 mod disk;
-mod dock;
 mod doctor;
 mod error;
 pub mod kernel;
 mod log;
 mod recorder;
-mod studio;
+mod recording_volume;
+mod sandbox;
 mod volume;
 
-pub use cuts::{Cut, Tape};
+pub use crashes::{BlockCrash, BlockTrace};
 pub use description::{
-    AfterWriteError, Capability, Description, Filesystem, Hardware, Header, LABEL, Subvolumes,
+    AfterWriteError, DiskFaults, FsCapability, FsDescription, FsHeader, FsSpec, SubvolumeCommands,
+    VOLUME_LABEL,
 };
-pub use disk::{Disk, copy_image, memory_file, read_image, replace_image, write_image};
-pub use dock::{Dock, scratch, shared_path};
+pub use disk::{ImageDisk, copy_image, memory_file, read_image, replace_image, write_image};
 pub use doctor::doctor;
 pub use error::Error;
-pub use kernel::KernelLog;
-pub use log::{Entry, WriteLog};
-pub use recorder::{RECORDER, Recorder, serve_recorder};
-pub use studio::{Studio, USUAL_LATENCY};
-pub use volume::{Access, Volume};
+pub use kernel::KernelLogWatch;
+pub use log::{WriteLog, WriteLogEntry};
+pub use recorder::{BlockRecorder, RECORDER_COMMAND, serve_recorder};
+pub use recording_volume::{DEFAULT_LATENCY, RecordingVolume};
+pub use sandbox::{MountSandbox, create_scratch, shared_path};
+pub use volume::{MountRequest, Volume};

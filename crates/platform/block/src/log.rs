@@ -1,12 +1,13 @@
-//! What a block device was asked to do, in the format of Linux's dm-log-writes.
+//! Reads and writes logs of block requests, in the format of Linux's dm-log-writes.
 //!
-//! A log starts with a sector for its header. Each entry has a sector with four little-endian 64-bit
-//! numbers (its first sector, its sectors, its flags, the length of a mark), and then its data.
+//! A log starts with a header sector. Each entry is one sector, followed by the data of a write.
+//! That sector holds four little-endian 64-bit numbers: the first sector of the request, the number
+//! of sectors, the flags, and the length of a mark.
 
 use std::fmt;
 
 use brownout_base::printable;
-use brownout_model::Span;
+use brownout_model::ByteSpan;
 use bytes::{Buf, BufMut, Bytes};
 
 use crate::Error;
@@ -19,43 +20,43 @@ const FUA: u64 = 2;
 const DISCARD: u64 = 4;
 const MARK: u64 = 8;
 const METADATA: u64 = 16;
-/// Ours alone, and never in a file: the device refused a write, whose data is left out.
-const REFUSED: u64 = 1 << 63;
+/// A flag for a failed request, whose data is omitted. Only brownout's in-memory log uses it.
+const FAILED: u64 = 1 << 63;
 
-/// One request, in the order in which they completed.
+/// One entry of a block write log. Entries are in order of completion.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
-pub enum Entry {
-    /// `data` is written at `offset`. With FUA it is durable at once.
+pub enum WriteLogEntry {
+    /// A write of `data` at `offset`. With FUA (force unit access) it is durable on completion.
     Write { offset: u64, data: Bytes, is_fua: bool },
-    /// These bytes are discarded or zeroed. Both are taken to leave zeros.
-    Discard(Span),
-    /// All before it is durable.
+    /// A discard or a write of zeros. Both are assumed to leave zeros in the range.
+    Discard(ByteSpan),
+    /// A cache flush, which makes every earlier write durable.
     Flush,
-    /// A note of whoever made the log.
+    /// A label inserted by the program that made the log.
     Mark(Bytes),
-    /// A request failed, and changed nothing. That of a flush is empty.
-    Refused(Span),
+    /// A request that failed and changed nothing. The range is empty for a failed flush.
+    Failed(ByteSpan),
 }
 
-impl Entry {
-    /// The bytes that it changes.
-    pub fn span(&self) -> Option<Span> {
+impl WriteLogEntry {
+    /// The byte range that this entry changes on the disk, if any.
+    pub fn span(&self) -> Option<ByteSpan> {
         match self {
-            Self::Write { offset, data, .. } => Some(Span::at(*offset, data.len() as u64)),
+            Self::Write { offset, data, .. } => Some(ByteSpan::at(*offset, data.len() as u64)),
             Self::Discard(span) => Some(*span),
             _ => None,
         }
     }
 
     pub(crate) fn encode(&self, out: &mut Vec<u8>) {
-        let none = Span::at(0, 0);
-        let (span, flags, mark, data): (Span, u64, &[u8], &[u8]) = match self {
+        let none = ByteSpan::at(0, 0);
+        let (span, flags, mark, data): (ByteSpan, u64, &[u8], &[u8]) = match self {
             Self::Write { data, is_fua, .. } => {
                 (self.span().unwrap_or(none), if *is_fua { FUA } else { 0 }, &[], data)
             }
             Self::Discard(span) => (*span, DISCARD, &[], &[]),
-            Self::Refused(span) => (*span, REFUSED, &[], &[]),
+            Self::Failed(span) => (*span, FAILED, &[], &[]),
             Self::Flush => (none, FLUSH, &[], &[]),
             Self::Mark(text) => (none, MARK, &text[..text.len().min(SECTOR_BYTES - 32)], &[]),
         };
@@ -73,7 +74,7 @@ impl Entry {
     }
 }
 
-impl fmt::Display for Entry {
+impl fmt::Display for WriteLogEntry {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Write { offset, data, is_fua } => write!(
@@ -83,24 +84,26 @@ impl fmt::Display for Entry {
                 if *is_fua { ", FUA" } else { "" }
             ),
             Self::Discard(span) => write!(out, "discard of {} bytes at {}", span.len(), span.start),
-            Self::Refused(span) => write!(out, "refusal of {} bytes at {}", span.len(), span.start),
+            Self::Failed(span) => {
+                write!(out, "failed write of {} bytes at {}", span.len(), span.start)
+            }
             Self::Flush => out.write_str("flush"),
             Self::Mark(text) => write!(out, "mark {}", printable(text)),
         }
     }
 }
 
-/// A whole log.
+/// The writes, discards and flushes that a block device received.
 #[derive(Clone, Debug, Default)]
 pub struct WriteLog {
-    /// In order.
-    pub entries: Vec<Entry>,
-    /// For each, how many bytes of a recorder's log there were once it was there.
+    /// The entries, in order of completion.
+    pub entries: Vec<WriteLogEntry>,
+    /// For each entry, the recorder's position just after the entry was logged.
     ends: Vec<u64>,
 }
 
 impl WriteLog {
-    /// Reads a file of dm-log-writes, or of QEMU's `blklogwrites`, for a device of `size` bytes.
+    /// Parses a log from dm-log-writes or QEMU's `blklogwrites`, for a device of `size` bytes.
     pub fn parse(bytes: &Bytes, size: u64) -> Result<Self, Error> {
         let mut header = bytes.clone();
         let mut word = || header.try_get_u64_le().unwrap_or(0);
@@ -112,103 +115,107 @@ impl WriteLog {
                 if found == count {
                     return Ok(log);
                 }
-                format!("it ends after {found} of its {count} entries. Copy all of it")
+                format!("it ends after {found} of its {count} entries. Copy the whole file")
             }
-            (MAGIC, _) => format!("its version is {version} and its sectors have {sector_bytes} bytes. Only version 1 is known"),
-            _ => "it does not start as a log of dm-log-writes does. If it is compressed, decompress it".to_owned(),
+            (MAGIC, _) => format!("it has version {version} and a sector size of {sector_bytes}. Only version 1, with a power-of-two sector size from 512, is supported"),
+            _ => "it does not start with the dm-log-writes header. If it is compressed, decompress it".to_owned(),
         };
-        Err(Error::Log(cause))
+        Err(Error::BadLog(cause))
     }
 
-    /// What a recorder has written.
-    pub(crate) fn recorded(bytes: Bytes, size: u64) -> Result<Self, Error> {
+    /// Parses the headerless log that a [`BlockRecorder`](crate::BlockRecorder) writes.
+    pub(crate) fn from_recorder(bytes: Bytes, size: u64) -> Result<Self, Error> {
         Self::read(bytes, SECTOR_BYTES, u64::MAX, size, u64::MAX).map(|(log, _)| log)
     }
 
-    /// Up to `most` entries, and how many there were.
+    /// Parses up to `max_entries` entries. Returns the log and the number of entries parsed.
     fn read(
         mut rest: Bytes,
         sector_bytes: usize,
-        most: u64,
+        max_entries: u64,
         size: u64,
-        known: u64,
+        known_flags: u64,
     ) -> Result<(Self, u64), Error> {
-        let (mut log, mut found, whole) = (Self::default(), 0, rest.len());
-        while found < most && rest.len() >= sector_bytes {
+        let (mut log, mut found, total_len) = (Self::default(), 0, rest.len());
+        while found < max_entries && rest.len() >= sector_bytes {
             let mut head = rest.split_to(sector_bytes);
             let [sector, sectors, flags, mark_len] = [(); 4].map(|()| head.get_u64_le());
             let bytes = |sectors: u64| sectors.saturating_mul(sector_bytes as u64);
             let span = if sectors == 0 {
-                Span::at(0, 0)
+                ByteSpan::at(0, 0)
             } else {
-                Span::from(bytes(sector)..bytes(sector.saturating_add(sectors)))
+                ByteSpan::from(bytes(sector)..bytes(sector.saturating_add(sectors)))
             };
-            if flags & !known != 0 || span.end > size {
-                return Err(Error::Log(format!(
-                    "entry {} has unknown flags, or ends past the image's {size} bytes. Give the image that it was made on",
+            if flags & !known_flags != 0 || span.end > size {
+                return Err(Error::BadLog(format!(
+                    "entry {} has unknown flags, or ends past the image's {size} bytes. Give the image that the log was recorded on",
                     found + 1
                 )));
             }
             let entry = match flags {
                 _ if flags & MARK != 0 => {
-                    Some(Entry::Mark(head.slice(..head.len().min(mark_len as usize))))
+                    Some(WriteLogEntry::Mark(head.slice(..head.len().min(mark_len as usize))))
                 }
-                _ if flags & REFUSED != 0 => Some(Entry::Refused(span)),
+                _ if flags & FAILED != 0 => Some(WriteLogEntry::Failed(span)),
                 _ if span.is_empty() => None,
-                _ if flags & DISCARD != 0 => Some(Entry::Discard(span)),
+                _ if flags & DISCARD != 0 => Some(WriteLogEntry::Discard(span)),
                 _ if span.len() > rest.len() as u64 => break,
-                _ => Some(Entry::Write {
+                _ => Some(WriteLogEntry::Write {
                     offset: span.start,
                     data: rest.split_to(span.len() as usize),
                     is_fua: flags & FUA != 0,
                 }),
             };
-            // A flush that has data comes before it.
-            log.entries
-                .extend((flags & FLUSH != 0).then_some(Entry::Flush).into_iter().chain(entry));
-            log.ends.resize(log.entries.len(), (whole - rest.len()) as u64);
+            // When an entry has both the flush flag and data, the flush happens first.
+            log.entries.extend(
+                (flags & FLUSH != 0).then_some(WriteLogEntry::Flush).into_iter().chain(entry),
+            );
+            log.ends.resize(log.entries.len(), (total_len - rest.len()) as u64);
             found += 1;
         }
         Ok((log, found))
     }
 
-    /// How many entries there were when the recorder was at `position`.
+    /// The number of entries that had been logged when the recorder was at `position`.
     pub fn count_at(&self, position: u64) -> usize {
         self.ends.partition_point(|&end| end <= position)
     }
 
-    /// Where the recorder was before entry `index`.
+    /// The recorder's position just before entry `index` was logged.
     pub fn position_of(&self, index: usize) -> u64 {
         index.checked_sub(1).and_then(|before| self.ends.get(before)).copied().unwrap_or(0)
     }
 
-    /// As a file, without what was refused.
+    /// Encodes the log as a dm-log-writes file, omitting failed requests.
     pub fn encode(&self) -> Vec<u8> {
-        let (done, mut out) =
-            (self.entries.iter().filter(|entry| !matches!(entry, Entry::Refused(_))), Vec::new());
-        [MAGIC, VERSION, done.clone().count() as u64, SECTOR_BYTES as u64]
+        let (succeeded, mut out) = (
+            self.entries.iter().filter(|entry| !matches!(entry, WriteLogEntry::Failed(_))),
+            Vec::new(),
+        );
+        [MAGIC, VERSION, succeeded.clone().count() as u64, SECTOR_BYTES as u64]
             .into_iter()
             .for_each(|word| out.put_u64_le(word));
         out.resize(SECTOR_BYTES, 0);
-        done.for_each(|entry| entry.encode(&mut out));
+        succeeded.for_each(|entry| entry.encode(&mut out));
         out
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use brownout_base::{Random, Seed};
+    use brownout_base::{Rng, Seed};
 
     use super::*;
 
     #[test]
-    fn a_log_reads_back_and_no_damaged_one_reaches_past_the_image() {
-        let write = |is_fua| Entry::Write { offset: 1024, data: vec![7; 512].into(), is_fua };
+    fn a_log_round_trips_and_a_damaged_log_stays_inside_the_image() {
+        let write =
+            |is_fua| WriteLogEntry::Write { offset: 1024, data: vec![7; 512].into(), is_fua };
         let entries = vec![
             write(false),
-            Entry::Flush,
-            Entry::Mark("done".into()),
-            Entry::Discard(Span::at(512, 2048)),
+            WriteLogEntry::Flush,
+            WriteLogEntry::Mark("done".into()),
+            WriteLogEntry::Discard(ByteSpan::at(512, 2048)),
             write(true),
         ];
         let good = WriteLog { entries: entries.clone(), ends: Vec::new() }.encode();
@@ -219,7 +226,7 @@ mod tests {
                 .to_string()
                 .contains("4 of its 5")
         );
-        let mut random = Random::new(Seed(1), "log");
+        let mut random = Rng::new(Seed(1), "log");
         for _ in 0..20_000 {
             let mut bytes = good.clone();
             for _ in 0..2 {
@@ -227,7 +234,9 @@ mod tests {
                     random.below(256) as u8;
             }
             let log = WriteLog::parse(&bytes.into(), 4096).unwrap_or_default();
-            assert!(log.entries.iter().filter_map(Entry::span).all(|span| span.end <= 4096));
+            assert!(
+                log.entries.iter().filter_map(WriteLogEntry::span).all(|span| span.end <= 4096)
+            );
         }
     }
 }

@@ -1,7 +1,8 @@
-//! Keeps each write and flush of a disk, with no device-mapper: its loop device is over a file that FUSE serves.
+//! Records a disk's writes and flushes without device-mapper, by backing a loop device with a FUSE
+//! file.
 //!
-//! The loop driver turns a flush into `fsync`, a discard into a punched hole, and FUA into a write
-//! and a flush. The last can hide a flush that a filesystem left out.
+//! The loop driver turns a flush into `fsync`, a discard into a hole punch, and a FUA write into a
+//! write followed by a flush. That extra flush can hide a flush that the filesystem forgot.
 
 mod server;
 
@@ -18,38 +19,50 @@ use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 pub use self::server::serve_recorder;
 use crate::disk::{memory_file, unique_name};
-use crate::dock::shared_path;
-use crate::{Disk, Dock, Error, WriteLog};
+use crate::sandbox::shared_path;
+use crate::{Error, ImageDisk, MountSandbox, WriteLog};
 
-/// The hidden command that serves the file.
-pub const RECORDER: &str = "__recorder";
-const MOST_LOG_BYTES: u64 = 8 << 30;
+/// The hidden subcommand that runs the recorder's FUSE server.
+pub const RECORDER_COMMAND: &str = "__recorder";
+const MAX_LOG_BYTES: u64 = 8 << 30;
 
-/// The log of one disk, and the switch that makes it fail.
+/// Logs the block requests to one disk, and can make that disk start failing.
 #[derive(Clone, Debug)]
-pub struct Recorder {
+pub struct BlockRecorder {
     log: Arc<File>,
-    /// It holds the position from which writes fail.
-    switch: Arc<File>,
+    /// A file shared with the server, which holds the log position from which requests fail.
+    fail_position: Arc<File>,
     size: u64,
 }
 
-impl Recorder {
-    /// A disk of `size` zeros whose writes each take `latency`, and its recorder.
-    pub fn start(dock: &Dock, size: u64, latency: Duration) -> Result<(Self, Disk), Error> {
+impl BlockRecorder {
+    /// Creates a zeroed disk of `size` bytes and its recorder. Each write takes at least `latency`.
+    pub fn start(
+        sandbox: &MountSandbox,
+        size: u64,
+        latency: Duration,
+    ) -> Result<(Self, ImageDisk), Error> {
         let (image, this) = (
             memory_file(size)?,
-            Self { log: memory_file(0)?.into(), switch: memory_file(8)?.into(), size },
+            Self { log: memory_file(0)?.into(), fail_position: memory_file(8)?.into(), size },
         );
         this.fail_from(None)?;
-        let served = this.serve(dock, &image, latency).map_err(Error::Recorder)?;
-        Ok((this, Disk { device: dock.attach(&served, false)?, image, size }))
+        let served = this.spawn_server(sandbox, &image, latency).map_err(Error::Recorder)?;
+        Ok((this, ImageDisk { device: sandbox.attach_loop(&served, false)?, image, size }))
     }
 
-    /// The server ends when the file that this returns, and its loop device, have been closed.
-    fn serve(&self, dock: &Dock, image: &File, latency: Duration) -> io::Result<File> {
-        let (path, fuse) =
-            (dock.path("recorded"), File::options().read(true).write(true).open("/dev/fuse")?);
+    /// Spawns the FUSE server, and opens the file that it serves. The server exits once that file
+    /// and its loop device are closed.
+    fn spawn_server(
+        &self,
+        sandbox: &MountSandbox,
+        image: &File,
+        latency: Duration,
+    ) -> io::Result<File> {
+        let (path, fuse) = (
+            sandbox.unique_path("recorded"),
+            File::options().read(true).write(true).open("/dev/fuse")?,
+        );
         std::fs::create_dir(&path)?;
         let options = std::ffi::CString::new(format!(
             "fd={},rootmode=40000,user_id=0,group_id=0",
@@ -62,11 +75,11 @@ impl Recorder {
             MountFlags::NODEV | MountFlags::NOSUID,
             options.as_c_str(),
         )?;
-        let mut command = brownout_sys::helper_command(RECORDER);
+        let mut command = brownout_sys::helper_command(RECORDER_COMMAND);
         command
-            .args([image, &self.log, &self.switch].map(shared_path))
-            .args([dock.outside(), latency.as_micros().to_string()]);
-        // It must outlive a signal to our group, to serve the unmounting that follows.
+            .args([image, &self.log, &self.fail_position].map(shared_path))
+            .args([sandbox.parent_namespace(), latency.as_micros().to_string()]);
+        // The server needs its own process group: after Ctrl-C it must still serve the unmount.
         let spawned = command
             .stdin(fuse)
             .stdout(Stdio::null())
@@ -82,30 +95,33 @@ impl Recorder {
         served
     }
 
-    /// A number that grows with the log. Whatever has been answered is before it.
+    /// The log's current length in bytes. Every request that has completed is before this position.
     pub fn position(&self) -> u64 {
-        // brownout: allow(error-as-fact) a file in memory that we hold cannot fail to say its size
+        // brownout: allow(error-as-fact) fstat cannot fail on an open in-memory file
         self.log.metadata().map_or(0, |metadata| metadata.len())
     }
 
-    /// Has writes, discards and flushes fail from `position` on, or none.
+    /// Makes writes, discards and flushes fail once the log reaches `position`. `None` stops the
+    /// failures.
     pub fn fail_from(&self, position: Option<u64>) -> Result<(), Error> {
-        Ok(self.switch.write_all_at(&position.unwrap_or(u64::MAX).to_le_bytes(), 0)?)
+        Ok(self.fail_position.write_all_at(&position.unwrap_or(u64::MAX).to_le_bytes(), 0)?)
     }
 
-    /// Empties the log. Nothing may have the disk mounted.
-    pub fn rewind(&self) -> Result<(), Error> {
+    /// Empties the log. The disk must not be mounted.
+    pub fn clear_log(&self) -> Result<(), Error> {
         Ok(self.log.set_len(0)?)
     }
 
-    /// The log so far.
+    /// Reads the log as it is now.
     pub fn log(&self) -> Result<WriteLog, Error> {
         let len = self.position();
-        if len >= MOST_LOG_BYTES {
-            return Err(Error::Log("it has grown past the limit of 8 GiB. Write less".to_owned()));
+        if len >= MAX_LOG_BYTES {
+            return Err(Error::BadLog(
+                "it has reached the limit of 8 GiB. Use a workload that writes less".to_owned(),
+            ));
         }
         let mut bytes = vec![0; len as usize];
         self.log.read_exact_at(&mut bytes, 0)?;
-        WriteLog::recorded(bytes.into(), self.size)
+        WriteLog::from_recorder(bytes.into(), self.size)
     }
 }

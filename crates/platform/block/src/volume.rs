@@ -1,4 +1,4 @@
-//! Makes, mounts and checks a filesystem, as its description says.
+//! Formats, mounts and checks a filesystem by running the commands in its description.
 
 mod mounting;
 
@@ -8,78 +8,86 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use brownout_base::Check;
-use brownout_model::Content;
-use brownout_process::{Job, Keeper, Outcome};
-use brownout_sys::{Ending, Isolation};
+use brownout_model::FileContent;
+use brownout_process::{CommandResult, CommandSpec, Reaper};
+use brownout_sys::{IsolationConfig, ProcessExit};
 
-pub use self::mounting::Access;
-use crate::{Description, Disk, Dock, Error, Filesystem, Hardware, LABEL, checker};
+pub use self::mounting::MountRequest;
+use crate::{
+    DiskFaults, Error, FsDescription, FsSpec, ImageDisk, MountSandbox, VOLUME_LABEL, checker,
+};
 
-/// A filesystem's disks and its mount point. Dropping it unmounts it.
+/// A filesystem on its disks, with a mount point. Dropping the volume unmounts it.
 pub struct Volume {
-    /// What it is.
-    pub description: Description,
-    /// One, or as many as the description's `devices` has.
-    pub disks: Vec<Disk>,
-    /// Where it is mounted.
+    /// The description of the volume's filesystem.
+    pub description: FsDescription,
+    /// The volume's disks: one, or the number in the description's `devices` table.
+    pub disks: Vec<ImageDisk>,
+    /// The mount point.
     pub dir: PathBuf,
-    /// How its last command ended, or its daemon if that was killed.
-    pub last_ending: Option<Ending>,
-    /// Whether a failure quotes the kernel's log, which takes long to read.
-    pub quotes_kernel: bool,
-    /// What the mount command, and its daemon, have printed.
-    said: PathBuf,
-    limit: Duration,
+    /// How the last command ended, or how the FUSE daemon ended if a signal killed it.
+    pub last_exit: Option<ProcessExit>,
+    /// Whether mount and unmount errors quote the kernel's log, which is slow to read.
+    pub quotes_kernel_log: bool,
+    /// The file that receives the output of the mount command and its daemon.
+    mount_log: PathBuf,
+    timeout: Duration,
     is_mounted: bool,
-    keeper: Keeper,
-    /// It has what a mount command leaves running.
-    daemon: Option<Keeper>,
+    reaper: Reaper,
+    /// The reaper that runs mount commands, and owns any daemon that they leave running.
+    daemon_reaper: Option<Reaper>,
 }
 
 impl Volume {
-    /// Nothing is made or mounted yet.
-    pub fn new(dock: &Dock, filesystem: &Filesystem, disks: Vec<Disk>) -> Result<Self, Error> {
-        let description = filesystem.describe()?;
-        if filesystem.hardware != Hardware::default() && !description.takes_damage() {
+    /// Creates a volume on `disks`, without formatting or mounting it.
+    pub fn new(
+        sandbox: &MountSandbox,
+        filesystem: &FsSpec,
+        disks: Vec<ImageDisk>,
+    ) -> Result<Self, Error> {
+        let description = filesystem.description()?;
+        if filesystem.hardware != DiskFaults::default() && !description.may_mount_damaged() {
             return Err(Error::NeedsGuest);
         }
         let has_commands = description.mount.is_some()
             || description.subvolumes.is_some()
             || description.devices.is_some();
         Ok(Self {
-            keeper: Keeper::start(&Isolation::default())?,
-            daemon: has_commands.then(|| Keeper::start(&Isolation::default())).transpose()?,
+            reaper: Reaper::spawn(&IsolationConfig::default())?,
+            daemon_reaper: has_commands
+                .then(|| Reaper::spawn(&IsolationConfig::default()))
+                .transpose()?,
             description,
             disks,
-            dir: dock.make_dir("mount")?,
-            said: dock.path("said"),
-            limit: filesystem.limit,
-            last_ending: None,
-            quotes_kernel: true,
+            dir: sandbox.make_dir("mount")?,
+            mount_log: sandbox.unique_path("said"),
+            timeout: filesystem.limit,
+            last_exit: None,
+            quotes_kernel_log: true,
             is_mounted: false,
         })
     }
 
-    /// A read-only filesystem that holds a copy of `tree`, in the new file `image`.
+    /// Builds a read-only filesystem that contains a copy of `tree`, in the new file `image`.
     pub fn pack(
-        dock: &Dock,
-        filesystem: &Filesystem,
+        sandbox: &MountSandbox,
+        filesystem: &FsSpec,
         tree: &Path,
         image: &Path,
     ) -> Result<Self, Error> {
-        let mut this = Self::new(dock, filesystem, Vec::new())?;
+        let mut this = Self::new(sandbox, filesystem, Vec::new())?;
         this.pack_into(tree, image)?;
-        this.disks.push(Disk::over(
-            dock,
+        this.disks.push(ImageDisk::from_file(
+            sandbox,
             File::options().read(true).write(true).open(image)?,
             false,
         )?);
         Ok(this)
     }
 
-    /// Has its first disk, which is read-only to its driver, hold a copy of `tree`.
-    pub fn pack_in_place(&mut self, dock: &Dock, tree: &Path) -> Result<(), Error> {
-        let image = dock.path("image");
+    /// Builds a read-only filesystem that contains a copy of `tree`, on the volume's first disk.
+    pub fn pack_in_place(&mut self, sandbox: &MountSandbox, tree: &Path) -> Result<(), Error> {
+        let image = sandbox.unique_path("image");
         self.pack_into(tree, &image)?;
         let mut device = File::options().write(true).open(&self.disks[0].device.path)?;
         Ok(std::io::copy(&mut File::open(image)?, &mut device).map(drop)?)
@@ -91,98 +99,99 @@ impl Volume {
         self.run("pack", &script, &env).map(drop)
     }
 
-    /// The device nodes of its disks.
+    /// The device paths of the volume's disks.
     fn devices(&self) -> Vec<String> {
         self.disks.iter().map(|disk| disk.device.path.display().to_string()).collect()
     }
 
-    fn job(&self, script: &str, env: &[(&str, OsString)]) -> Job {
+    fn command_spec(&self, script: &str, env: &[(&str, OsString)]) -> CommandSpec {
         let devices = self.devices();
-        let usual = [
+        let base_env = [
             ("BROWNOUT_DEVICE", devices.first().cloned().unwrap_or_default().into()),
             ("BROWNOUT_DEVICES", devices.join(" ").into()),
             ("BROWNOUT_DIR", self.dir.clone().into()),
-            ("BROWNOUT_LABEL", LABEL.into()),
+            ("BROWNOUT_LABEL", VOLUME_LABEL.into()),
         ];
-        Job {
+        CommandSpec {
             argv: ["sh", "-c", script].map(OsString::from).into(),
             cwd: ".".into(),
-            env: usual
+            env: base_env
                 .iter()
                 .chain(env)
                 .map(|(name, value)| (name.into(), value.clone()))
                 .collect(),
-            limit: self.limit,
-            spare_descendants: false,
+            timeout: self.timeout,
+            keep_daemons: false,
         }
     }
 
-    fn judge(
+    fn evaluate(
         &mut self,
         step: &'static str,
-        Outcome { ending, output, .. }: Outcome,
+        CommandResult { exit, output, .. }: CommandResult,
     ) -> Result<String, Error> {
-        let said = output.trim().to_owned();
-        self.last_ending = Some(ending);
-        match ending {
-            Ending::Exited(0) => Ok(output),
-            Ending::Exited(126 | 127) => Err(Error::Missing {
+        let trimmed = output.trim().to_owned();
+        self.last_exit = Some(exit);
+        match exit {
+            ProcessExit::Exited(0) => Ok(output),
+            ProcessExit::Exited(126 | 127) => Err(Error::MissingProgram {
                 step,
                 package: self
                     .description
                     .package
                     .clone()
-                    .unwrap_or("it, or correct the command".to_owned()),
-                said,
+                    .unwrap_or("the program, or correct the command".to_owned()),
+                output: trimmed,
             }),
-            _ => Err(Error::Step {
+            _ => Err(Error::StepFailed {
                 step,
-                said: format!("its command {ending}\n{said}").trim_end().to_owned(),
+                detail: format!("its command {exit}\n{trimmed}").trim_end().to_owned(),
             }),
         }
     }
 
-    /// Runs `script`, with the volume and `env` in its environment, and returns what it printed.
+    /// Runs the shell `script` with the volume's `BROWNOUT_*` variables and `env`, and returns its
+    /// output. `step` names the script in errors.
     pub fn run(
         &mut self,
         step: &'static str,
         script: &str,
         env: &[(&str, OsString)],
     ) -> Result<String, Error> {
-        let outcome = self.keeper.run(&self.job(script, env))?;
-        self.judge(step, outcome)
+        let result = self.reaper.run(&self.command_spec(script, env))?;
+        self.evaluate(step, result)
     }
 
-    /// Makes an empty filesystem.
+    /// Formats the disks with an empty filesystem.
     pub fn format(&mut self) -> Result<(), Error> {
-        let several = self
+        let multi_device = self
             .description
             .devices
             .as_ref()
             .filter(|_| self.disks.len() > 1)
             .map(|devices| devices.mkfs.clone());
-        let script = several
+        let script = multi_device
             .or(self.description.mkfs.clone())
             .ok_or_else(|| Error::ReadOnly(self.description.name.clone()))?;
         self.run("mkfs", &script, &[])?;
-        self.disks.iter().try_for_each(Disk::settle)
+        self.disks.iter().try_for_each(ImageDisk::flush_cache)
     }
 
-    /// Mounts `image`, in the place of what its first disk held.
-    pub fn show(&mut self, image: &Content) -> Result<(), Error> {
+    /// Replaces the contents of the first disk with `image`, and mounts it.
+    pub fn mount_image(&mut self, image: &FileContent) -> Result<(), Error> {
         self.disks[0].load(image)?;
         self.mount()
     }
 
-    /// Requires the checker, if there is one, to accept the volume, which is not mounted.
-    pub fn check(&mut self) -> Result<(), Error> {
+    /// Runs the description's checker, if any, on the unmounted volume. Fails if it finds damage.
+    pub fn run_checker(&mut self) -> Result<(), Error> {
         let Some(script) = self.description.check.clone() else { return Ok(()) };
-        // Its messages must not be translated.
+        // The output is matched against English phrases, so turn translation off.
         let output = self.run("check", &script, &[("LC_ALL", "C".into())])?;
         match checker::reported_damage(&script, &output) {
-            Some(line) => Err(Error::Step {
+            Some(line) => Err(Error::StepFailed {
                 step: "check",
-                said: format!(
+                detail: format!(
                     "its command exited with status 0, but reported damage: {}\n{}",
                     line.trim(),
                     output.trim()
@@ -192,42 +201,52 @@ impl Volume {
         }
     }
 
-    /// Requires the checker to accept the volume without changing it, and to reject a copy whose headers are destroyed.
-    /// Returns a could-not-run check if it accepts a copy in which everything else is destroyed.
-    pub fn try_checker(&mut self, dock: &Dock) -> Result<Option<Check>, Error> {
+    /// Tests the checker itself. It must accept this volume without changing it, and must reject a
+    /// copy with corrupt headers.
+    ///
+    /// Returns a could-not-run check if the checker accepts a copy that has only its headers left.
+    pub fn verify_checker(&mut self, sandbox: &MountSandbox) -> Result<Option<Check>, Error> {
         if !self.description.has_checker() {
             return Ok(None);
         }
-        let read = |disk: &Disk| disk.settle().and_then(|()| disk.content());
-        let before: Vec<Content> = self.disks.iter().map(read).collect::<Result<_, _>>()?;
-        self.check()?;
+        let read = |disk: &ImageDisk| disk.flush_cache().and_then(|()| disk.content());
+        let before: Vec<FileContent> = self.disks.iter().map(read).collect::<Result<_, _>>()?;
+        self.run_checker()?;
         for (disk, before) in self.disks.iter().zip(&before) {
             if read(disk)?.digest() != before.digest() {
                 return Err(Error::CheckerWrites);
             }
         }
-        let beheaded = before.iter().map(|image| self.description.beheaded(image)).collect();
-        if self.accepts(dock, beheaded)? {
-            return Err(Error::BlindChecker);
+        let corrupt_headers =
+            before.iter().map(|image| self.description.with_corrupt_headers(image)).collect();
+        if self.checker_accepts(sandbox, corrupt_headers)? {
+            return Err(Error::CheckerAcceptsDamage);
         }
-        let gutted = before.iter().map(|image| self.description.gutted(image)).collect();
-        let Some(gutted) = gutted else { return Ok(None) };
-        Ok(self.accepts(dock, gutted)?.then(|| self.description.shallow_checker()))
+        let only_headers =
+            before.iter().map(|image| self.description.with_only_headers(image)).collect();
+        let Some(only_headers) = only_headers else { return Ok(None) };
+        Ok(self
+            .checker_accepts(sandbox, only_headers)?
+            .then(|| self.description.shallow_checker_result()))
     }
 
-    /// Whether the checker accepts other disks, which hold `images`.
-    fn accepts(&mut self, dock: &Dock, images: Vec<Content>) -> Result<bool, Error> {
-        let copy = |image: &Content| {
-            let copy = Disk::in_memory(dock, image.size())?;
+    /// Whether the checker accepts temporary disks that hold `images`.
+    fn checker_accepts(
+        &mut self,
+        sandbox: &MountSandbox,
+        images: Vec<FileContent>,
+    ) -> Result<bool, Error> {
+        let copy = |image: &FileContent| {
+            let copy = ImageDisk::in_memory(sandbox, image.size())?;
             copy.load(image).map(|()| copy)
         };
         let copies = images.iter().map(copy).collect::<Result<_, Error>>()?;
         let originals = std::mem::replace(&mut self.disks, copies);
-        let checked = self.check();
+        let checked = self.run_checker();
         self.disks = originals;
         match checked {
             Ok(()) => Ok(true),
-            Err(Error::Step { .. }) => Ok(false),
+            Err(Error::StepFailed { .. }) => Ok(false),
             Err(error) => Err(error),
         }
     }

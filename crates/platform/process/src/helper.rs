@@ -1,28 +1,28 @@
-//! Runs the hidden jobs for which the binary starts itself.
+//! The entry point of the helper processes: the reaper and the ptrace launcher.
 
 use std::ffi::OsString;
 use std::io::Write;
 use std::process::ExitCode;
 
-use brownout_sys::{LAUNCH, ptrace};
+use brownout_sys::{LAUNCH_HELPER, ptrace};
 
-use crate::keeper;
+use crate::reaper;
 
-pub(crate) const KEEPER: &str = "__keeper";
+pub(crate) const REAPER_HELPER: &str = "__keeper";
 
-/// If this process was started as a helper, does its job and returns the status to exit with.
+/// If this process was started as a helper, runs the helper and returns its exit code.
 pub fn run_if_helper() -> Option<ExitCode> {
     let mut arguments = std::env::args_os().skip(1);
-    let job = arguments.next()?;
+    let helper = arguments.next()?;
     let arguments: Vec<OsString> = arguments.collect();
-    let done = match job.to_str()? {
-        KEEPER => keeper::serve(&arguments),
-        LAUNCH => Err(ptrace::become_tracee(&arguments)),
+    let result = match helper.to_str()? {
+        REAPER_HELPER => reaper::serve(&arguments),
+        LAUNCH_HELPER => Err(ptrace::become_tracee(&arguments)),
         _ => return None,
     };
-    Some(done.map_or_else(
+    Some(result.map_or_else(
         |error| {
-            // The parent reads this. If it has gone there is nobody to tell.
+            // The parent reads stderr. If the parent has exited, the error cannot be reported.
             let _ = write!(std::io::stderr(), "{error}");
             ExitCode::from(127)
         },

@@ -1,16 +1,25 @@
-//! Child processes and scratch space. Internal to brownout: there is no stable API.
+//! Child processes and scratch directories that do not outlive brownout.
 //!
-//! Some work has to be done in a process of its own, between `fork` and `exec` or in a new
-//! namespace. The binary runs itself for that, so its `main` starts with [`run_if_helper`].
+//! - A [`Reaper`] runs an external command, given as a [`CommandSpec`], with a timeout. It returns
+//!   a [`CommandResult`] and kills any processes that the command leaves behind.
+//! - A [`Subprocess`] runs part of brownout in a child process and exchanges messages with it, so
+//!   that a hung driver cannot hang the main process.
+//! - [`CapturedOutput`] keeps a bounded amount of a child's output.
+//! - A [`ScratchDir`] is a temporary directory. If its run is killed, a later run removes it.
+//!
+//! These helpers are the brownout binary itself, re-executed with a hidden subcommand. So `main`
+//! must call [`run_if_helper`] first.
+//!
+//! This crate is internal to brownout, and has no stable API.
 
-mod delegate;
 mod helper;
-mod keeper;
 mod output;
+mod reaper;
 mod scratch;
+mod subprocess;
 
-pub use delegate::Delegate;
 pub use helper::run_if_helper;
-pub use keeper::{Job, Keeper, KeeperError, Outcome, parent_of};
-pub use output::Output;
-pub use scratch::{Scratch, open_own_dir, remove_tree, remove_tree_while};
+pub use output::CapturedOutput;
+pub use reaper::{CommandResult, CommandSpec, Reaper, ReaperError, parent_of};
+pub use scratch::{ScratchDir, open_dir_writable, remove_tree, remove_tree_while};
+pub use subprocess::Subprocess;

@@ -1,24 +1,24 @@
-//! What a child printed, within a bound.
+//! Captures a child process's output in bounded memory.
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
 
-/// Kept from each end. A cause tends to be printed first or last.
-const END_BYTES: usize = 2048;
+/// How many bytes are kept from each end of the output. An error's cause is usually first or last.
+const MAX_BYTES_PER_END: usize = 2048;
 
-/// The start and the end of all that is written to it.
+/// A writer that keeps only the first and last 2 KiB of a process's output.
 #[derive(Debug, Default)]
-pub struct Output {
+pub struct CapturedOutput {
     head: Vec<u8>,
     tail: VecDeque<u8>,
     skipped: usize,
 }
 
-impl Output {
-    /// What was kept, with a line that says how much was not.
+impl CapturedOutput {
+    /// Returns the captured text, with a line in the middle that counts any omitted bytes.
     pub fn text(&self) -> String {
         let gap = if self.skipped > 0 {
-            format!("\n[{} bytes left out]\n", self.skipped)
+            format!("\n[{} bytes omitted]\n", self.skipped)
         } else {
             String::new()
         };
@@ -28,12 +28,12 @@ impl Output {
     }
 }
 
-impl Write for Output {
+impl Write for CapturedOutput {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let (head, rest) = bytes.split_at(bytes.len().min(END_BYTES - self.head.len()));
+        let (head, rest) = bytes.split_at(bytes.len().min(MAX_BYTES_PER_END - self.head.len()));
         self.head.extend_from_slice(head);
         self.tail.extend(rest);
-        let excess = self.tail.len().saturating_sub(END_BYTES);
+        let excess = self.tail.len().saturating_sub(MAX_BYTES_PER_END);
         self.tail.drain(..excess);
         self.skipped += excess;
         Ok(bytes.len())
@@ -49,14 +49,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_flood_keeps_its_first_and_last_words() {
-        let mut output = Output::default();
+    fn long_output_keeps_its_start_and_end() {
+        let mut output = CapturedOutput::default();
         write!(output, "first{}last", " ".repeat(100_000)).unwrap();
         let text = output.text();
         assert!(
             text.starts_with("first")
                 && text.ends_with("last")
-                && text.contains("[95913 bytes left out]"),
+                && text.contains("[95913 bytes omitted]"),
             "{text}"
         );
     }

@@ -1,9 +1,9 @@
-//! The ioctls of block devices.
+//! Block device ioctls: discard, zero-out and SCSI pass-through.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 
-use crate::files::checked;
+use crate::files::check_errno;
 
 const BLKDISCARD: u32 = 0x1277;
 const BLKZEROOUT: u32 = 0x127f;
@@ -12,35 +12,35 @@ const SG_DXFER_NONE: i32 = -1;
 const SG_DXFER_FROM_DEV: i32 = -3;
 const SCSI_TIMEOUT_MS: u32 = 60_000;
 
-fn on_extent(fd: BorrowedFd<'_>, request: u32, extent: [u64; 2]) -> io::Result<()> {
-    // SAFETY: both requests read two 64-bit numbers, and write no memory.
-    checked(unsafe { libc::ioctl(fd.as_raw_fd(), request as _, extent.as_ptr()) }).map(drop)
+fn range_ioctl(fd: BorrowedFd<'_>, request: u32, extent: [u64; 2]) -> io::Result<()> {
+    // SAFETY: `BLKDISCARD` and `BLKZEROOUT` read two 64-bit numbers, and write no memory.
+    check_errno(unsafe { libc::ioctl(fd.as_raw_fd(), request as _, extent.as_ptr()) }).map(drop)
 }
 
-/// Discards `len` bytes at `offset`.
+/// Discards `len` bytes of a block device at `offset`, with `BLKDISCARD`.
 pub fn discard(fd: BorrowedFd<'_>, offset: u64, len: u64) -> io::Result<()> {
-    on_extent(fd, BLKDISCARD, [offset, len])
+    range_ioctl(fd, BLKDISCARD, [offset, len])
 }
 
-/// Zeroes `len` bytes at `offset`.
+/// Zeroes `len` bytes of a block device at `offset`, with `BLKZEROOUT`.
 pub fn zero(fd: BorrowedFd<'_>, offset: u64, len: u64) -> io::Result<()> {
-    on_extent(fd, BLKZEROOUT, [offset, len])
+    range_ioctl(fd, BLKZEROOUT, [offset, len])
 }
 
-/// How a SCSI command ended.
+/// The status and sense data of a completed SCSI command.
 #[derive(Debug)]
 pub struct ScsiReply {
-    /// The device's status byte.
+    /// The SCSI status byte that the device returned.
     pub status: u8,
-    /// Not zero if the adapter failed the command.
+    /// Nonzero if the host adapter failed the command.
     pub host_status: u16,
-    /// The sense data, then zeros.
+    /// The sense data, padded with zeros.
     pub sense: [u8; 96],
-    /// How many of the bytes that were asked for did not come.
+    /// The number of requested bytes that were not transferred.
     pub residual: usize,
 }
 
-/// `sg_io_hdr` of `<scsi/sg.h>`, with its pointers as numbers.
+/// `sg_io_hdr` from `<scsi/sg.h>`, with pointers stored as integers.
 #[repr(C)]
 #[derive(Default)]
 struct SgIoHeader {
@@ -68,7 +68,7 @@ struct SgIoHeader {
     info: u32,
 }
 
-/// Sends the SCSI command `cdb`, which may fill `data`.
+/// Sends the SCSI command `cdb` with `SG_IO`. Any data that the device returns goes into `data`.
 pub fn scsi_read(fd: BorrowedFd<'_>, cdb: &[u8], data: &mut [u8]) -> io::Result<ScsiReply> {
     let mut sense = [0; 96];
     let mut header = SgIoHeader {
@@ -83,9 +83,9 @@ pub fn scsi_read(fd: BorrowedFd<'_>, cdb: &[u8], data: &mut [u8]) -> io::Result<
         timeout: SCSI_TIMEOUT_MS,
         ..SgIoHeader::default()
     };
-    // SAFETY: each pointer is to as many bytes as the header says, and all outlive the call, which
-    // returns only when the command is over.
-    checked(unsafe { libc::ioctl(fd.as_raw_fd(), SG_IO as _, &raw mut header) })?;
+    // SAFETY: each pointer covers as many bytes as the header says. All of them outlive the ioctl,
+    // which blocks until the command completes.
+    check_errno(unsafe { libc::ioctl(fd.as_raw_fd(), SG_IO as _, &raw mut header) })?;
     let residual = header.resid.try_into().unwrap_or(0);
     Ok(ScsiReply { status: header.status, host_status: header.host_status, sense, residual })
 }

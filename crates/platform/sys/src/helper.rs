@@ -1,14 +1,15 @@
-//! Starts the binary again, for one of its hidden jobs.
+//! Re-executes the brownout binary as a helper process, selected by a hidden subcommand.
 
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-/// The hidden job that prepares a tracee and executes its program.
-pub const LAUNCH: &str = "__launch";
+/// The hidden subcommand that prepares a process for tracing and then executes the workload.
+pub const LAUNCH_HELPER: &str = "__launch";
 
-/// The command that starts the helper `job`. It works even if the binary has since been replaced.
-pub fn helper_command(job: &str) -> Command {
+/// Returns a command that runs this binary with the hidden subcommand `name`. It uses
+/// `/proc/self/exe`, so it works even if the binary has been replaced on disk.
+pub fn helper_command(name: &str) -> Command {
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("brownout").arg(job);
+    command.arg0("brownout").arg(name);
     command
 }

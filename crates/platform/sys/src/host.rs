@@ -1,4 +1,4 @@
-//! Facts about this machine and this process.
+//! Queries about this machine and this process, and lookup of programs on `PATH`.
 
 use std::ffi::OsStr;
 use std::io;
@@ -6,40 +6,40 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Access, access};
 
-/// On the command line of each kernel that brownout boots.
-pub const GUEST_MARK: &str = "brownout.guest=1";
+/// The argument that brownout adds to the command line of every guest kernel that it boots.
+pub const GUEST_KERNEL_ARG: &str = "brownout.guest=1";
 
-/// Whether this machine is a disposable one that brownout booted.
+/// Whether this process is running in a disposable guest that brownout booted.
 pub fn is_guest() -> bool {
     std::fs::read_to_string("/proc/cmdline")
-        // brownout: allow(error-as-fact) a machine that is not shown to be disposable is treated with care
-        .is_ok_and(|line| line.split_whitespace().any(|word| word == GUEST_MARK))
+        // brownout: allow(error-as-fact) assuming that this is a real host is the safe default
+        .is_ok_and(|line| line.split_whitespace().any(|word| word == GUEST_KERNEL_ARG))
 }
 
-/// Whether this process acts as root.
+/// Whether the effective user is root.
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// The size of a page of memory, which on aarch64 can be 4, 16 or 64 KiB.
+/// The memory page size in bytes. On aarch64 it can be 4, 16 or 64 KiB.
 pub fn page_bytes() -> u64 {
     rustix::param::page_size() as u64
 }
 
-/// The kernel's version, as `uname -r` gives it.
+/// The running kernel's release, as `uname -r` prints it.
 pub fn kernel_release() -> String {
     rustix::system::uname().release().to_string_lossy().into_owned()
 }
 
-/// The path of this binary.
-pub fn own_program() -> io::Result<PathBuf> {
+/// The path of the running brownout binary.
+pub fn current_exe() -> io::Result<PathBuf> {
     std::env::current_exe()
 }
 
-/// `None` if the file that `result` is about does not exist.
+/// Turns a "file not found" error into `None`, and passes every other error on.
 pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
-        Ok(found) => Ok(Some(found)),
+        Ok(value) => Ok(Some(value)),
         Err(error)
             if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) =>
         {
@@ -49,9 +49,10 @@ pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
-/// The file that running `program` from the directory `cwd` would execute.
+/// Finds the executable that `program` refers to when run from `cwd`, searching `PATH` as a shell
+/// does.
 pub fn find_program(program: &OsStr, cwd: &Path) -> Option<PathBuf> {
-    // brownout: allow(error-as-fact, exists) a shell passes over what it cannot look at too
+    // brownout: allow(error-as-fact, exists) a shell also skips paths that it cannot access
     let runnable = |path: &PathBuf| path.is_file() && access(path, Access::EXEC_OK).is_ok();
     if program.as_encoded_bytes().contains(&b'/') {
         return Some(cwd.join(program)).filter(runnable);

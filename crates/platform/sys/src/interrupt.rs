@@ -1,4 +1,6 @@
-//! Ctrl-C, as something to wait for. Work stops by returning an error, so that it cleans up.
+//! Turns Ctrl-C into a flag and a pollable descriptor.
+//!
+//! Interrupted work returns an error instead of exiting, so that its destructors clean up.
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -8,10 +10,10 @@ use std::sync::{Arc, OnceLock};
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 
-static WATCH: OnceLock<(Arc<AtomicBool>, UnixStream)> = OnceLock::new();
+static HANDLER_STATE: OnceLock<(Arc<AtomicBool>, UnixStream)> = OnceLock::new();
 
-/// From now on SIGINT, SIGTERM and SIGHUP ask this process to stop instead of ending it.
-pub fn watch() -> io::Result<()> {
+/// Makes SIGINT, SIGTERM and SIGHUP request a graceful stop instead of killing this process.
+pub fn install_handlers() -> io::Result<()> {
     let flag = Arc::new(AtomicBool::new(false));
     let (readable, writable) = UnixStream::pair()?;
     for signal in [SIGINT, SIGTERM, SIGHUP]
@@ -21,11 +23,11 @@ pub fn watch() -> io::Result<()> {
         signal_hook::flag::register(signal, Arc::clone(&flag))?;
         signal_hook::low_level::pipe::register(signal, writable.try_clone()?)?;
     }
-    WATCH.get_or_init(|| (flag, readable));
+    HANDLER_STATE.get_or_init(|| (flag, readable));
     Ok(())
 }
 
-/// `nohup` asks for a run to outlive its terminal by ignoring SIGHUP.
+/// Whether `signal` is ignored. `nohup` ignores SIGHUP so that a run outlives its terminal.
 fn is_ignored(signal: i32) -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and with a null new action the call only fills it in.
     unsafe {
@@ -35,17 +37,17 @@ fn is_ignored(signal: i32) -> bool {
     }
 }
 
-/// Whether the user has asked to stop.
-pub fn requested() -> bool {
-    WATCH.get().is_some_and(|(flag, _)| flag.load(Ordering::Relaxed))
+/// Whether the user has asked brownout to stop, for example with Ctrl-C.
+pub fn is_requested() -> bool {
+    HANDLER_STATE.get().is_some_and(|(flag, _)| flag.load(Ordering::Relaxed))
 }
 
-/// A descriptor that is readable for good once the user has asked to stop.
-pub fn descriptor() -> Option<BorrowedFd<'static>> {
-    WATCH.get().map(|(_, readable)| readable.as_fd())
+/// A descriptor that becomes readable, and stays readable, once the user asks brownout to stop.
+pub fn poll_fd() -> Option<BorrowedFd<'static>> {
+    HANDLER_STATE.get().map(|(_, readable)| readable.as_fd())
 }
 
-/// Whether the user has asked to stop more than once. Each signal leaves a byte that is never read.
+/// Whether more than one stop signal has arrived. Each leaves one unread byte on the socket.
 pub fn is_repeated() -> bool {
-    descriptor().is_some_and(|fd| rustix::io::ioctl_fionread(fd).is_ok_and(|bytes| bytes > 1))
+    poll_fd().is_some_and(|fd| rustix::io::ioctl_fionread(fd).is_ok_and(|bytes| bytes > 1))
 }

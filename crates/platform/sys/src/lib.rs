@@ -1,4 +1,16 @@
-//! Linux, for brownout. Internal: there is no stable API. All unsafe code lives here.
+//! Safe wrappers around the Linux system calls that brownout needs.
+//!
+//! Most of brownout's `unsafe` code is here, so that other crates need none. The crate knows
+//! nothing of traces or checks.
+//!
+//! - [`ptrace`] traces a process tree, and stops it at the system calls that a seccomp filter
+//!   selects.
+//! - [`ProcessExit`] says how a process ended, and [`interrupt`] handles Ctrl-C.
+//! - [`IsolationConfig`] and [`ProcessNamespaces`] create and join namespaces.
+//! - [`BlockDevice`] attaches loop devices, and [`block`] has the block device ioctls.
+//! - [`FileMapping`], [`ByteSpool`] and [`UringQueue`] do I/O through `mmap` and io_uring.
+//!
+//! This crate is internal to brownout, and has no stable API.
 #![allow(unsafe_code)]
 
 #[cfg(not(all(
@@ -10,38 +22,38 @@
 compile_error!("brownout runs only on Linux, on x86-64 and aarch64");
 
 pub mod block;
-mod bound;
-mod ending;
+mod exit;
 mod files;
 mod helper;
 mod host;
 pub mod interrupt;
-mod loops;
-mod mapped;
+mod loop_device;
 mod mapping;
 mod namespace;
 pub mod ptrace;
-mod ring;
+mod simd;
+mod spawn;
+mod spool;
 mod terminal;
-mod vectors;
+mod uring;
 mod wait;
 
-pub use bound::spawn_bound;
-pub use ending::Ending;
+pub use exit::ProcessExit;
 pub use files::{
-    Extent, FileHandle, RecordLock, UNASSIGNED_IOCTL, close, extents, extents_from, freeze, thaw,
-    truncate, unassigned_ioctl,
+    FileExtent, FileHandle, RecordLock, UNASSIGNED_IOCTL, close, extents, extents_from, freeze,
+    thaw, truncate, unassigned_ioctl,
 };
-pub use helper::{LAUNCH, helper_command};
+pub use helper::{LAUNCH_HELPER, helper_command};
 pub use host::{
-    GUEST_MARK, find_program, if_present, is_guest, is_root, kernel_release, own_program,
+    GUEST_KERNEL_ARG, current_exe, find_program, if_present, is_guest, is_root, kernel_release,
     page_bytes,
 };
-pub use loops::{Device, LoopId};
-pub use mapped::{Spool, map_file};
-pub use mapping::Mapping;
-pub use namespace::{Bind, Isolation, Namespaces, free_port, hide_mounts};
-pub use ring::{Reaped, Ring, RingOp};
+pub use loop_device::{BlockDevice, LoopDeviceId};
+pub use mapping::FileMapping;
+pub use namespace::{BindMount, IsolationConfig, ProcessNamespaces, free_port, unshare_mounts};
+pub use simd::with_avx2;
+pub use spawn::spawn_with_death_signal;
+pub use spool::{ByteSpool, map_file};
 pub use terminal::raw_terminal;
-pub use vectors::vectorised;
-pub use wait::{Usage, reap, reap_orphans};
+pub use uring::{UringCompletion, UringOp, UringQueue};
+pub use wait::{ResourceUsage, reap, reap_orphans};

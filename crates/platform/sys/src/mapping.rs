@@ -1,4 +1,6 @@
-//! A mapping of a file that others may change. No reference into it is ever made.
+//! Memory-mapped access to a file that other processes may change.
+//!
+//! Bytes are always copied in or out. A Rust reference into the mapping would be unsound.
 
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
@@ -7,19 +9,19 @@ use std::ptr::{self, NonNull};
 use rustix::mm::{MapFlags, MsyncFlags, ProtFlags, mmap, msync, munmap};
 use rustix::param::page_size;
 
-/// Touching a page that is past the end of the file ends the process with `SIGBUS`.
+/// An `mmap` of part of a file. Accessing a page past the end of the file raises `SIGBUS`.
 #[derive(Debug)]
-pub struct Mapping {
+pub struct FileMapping {
     start: NonNull<u8>,
-    /// In whole pages.
+    /// The length in bytes, rounded up to whole pages.
     len: usize,
     is_writable: bool,
 }
 
-// SAFETY: a mapping belongs to the process and not to a thread, and this is its only owner.
-unsafe impl Send for Mapping {}
+// SAFETY: a mapping belongs to the process, not to a thread, and this value is its only owner.
+unsafe impl Send for FileMapping {}
 
-impl Mapping {
+impl FileMapping {
     /// Maps `len` bytes of `fd` from `offset`.
     pub fn new(
         fd: BorrowedFd<'_>,
@@ -29,7 +31,7 @@ impl Mapping {
         is_writable: bool,
     ) -> io::Result<Self> {
         let access = if is_writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        // SAFETY: the kernel chooses the address, so nothing of ours is replaced.
+        // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
         let start = unsafe {
             mmap(
                 ptr::null_mut(),
@@ -47,17 +49,17 @@ impl Mapping {
         })
     }
 
-    fn address(&self, at: usize, len: usize) -> io::Result<*mut u8> {
-        let is_inside = at.checked_add(len).is_some_and(|end| end <= self.len);
+    fn address(&self, offset: usize, len: usize) -> io::Result<*mut u8> {
+        let is_inside = offset.checked_add(len).is_some_and(|end| end <= self.len);
         is_inside
-            .then(|| self.start.as_ptr().wrapping_add(at))
+            .then(|| self.start.as_ptr().wrapping_add(offset))
             .ok_or_else(|| io::Error::from_raw_os_error(libc::EFAULT))
     }
 
-    /// A copy of `len` bytes from `at`.
-    pub fn load(&self, at: usize, len: usize) -> io::Result<Vec<u8>> {
-        let (from, mut bytes) = (self.address(at, len)?, Vec::with_capacity(len));
-        // SAFETY: the source is inside the mapping, and the copy fills all of the room that is then claimed.
+    /// Copies `len` bytes out of the mapping, starting at `offset`.
+    pub fn load(&self, offset: usize, len: usize) -> io::Result<Vec<u8>> {
+        let (from, mut bytes) = (self.address(offset, len)?, Vec::with_capacity(len));
+        // SAFETY: the source is inside the mapping, and the copy initialises all `len` bytes.
         unsafe {
             ptr::copy_nonoverlapping(from, bytes.as_mut_ptr(), len);
             bytes.set_len(len);
@@ -65,18 +67,19 @@ impl Mapping {
         Ok(bytes)
     }
 
-    /// Puts `bytes` at `at`.
-    pub fn store(&mut self, at: usize, bytes: &[u8]) -> io::Result<()> {
-        let to = self.address(if self.is_writable { at } else { usize::MAX }, bytes.len())?;
+    /// Copies `bytes` into the mapping at `offset`.
+    pub fn store(&mut self, offset: usize, bytes: &[u8]) -> io::Result<()> {
+        let to = self.address(if self.is_writable { offset } else { usize::MAX }, bytes.len())?;
         // SAFETY: the target is inside a writable mapping, into which `bytes` cannot point.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), to, bytes.len()) };
         Ok(())
     }
 
-    /// Has the kernel read the byte at `at`, so that what would be `SIGBUS` is `EFAULT`.
-    pub fn touch(&self, at: usize) -> io::Result<()> {
-        let (from, (_reader, writer)) = (self.address(at, 1)?, io::pipe()?);
-        // SAFETY: the call only reads, and checks the address itself.
+    /// Tests that the byte at `offset` is readable. The kernel does the read, so a fault returns
+    /// `EFAULT` instead of raising `SIGBUS`.
+    pub fn probe(&self, offset: usize) -> io::Result<()> {
+        let (from, (_reader, writer)) = (self.address(offset, 1)?, io::pipe()?);
+        // SAFETY: `write(2)` only reads the address, and the kernel validates it.
         if unsafe { libc::write(writer.as_raw_fd(), from.cast(), 1) } < 0 {
             Err(io::Error::last_os_error())
         } else {
@@ -84,24 +87,26 @@ impl Mapping {
         }
     }
 
-    /// Has the kernel put `page`, of at most 4096 bytes, at `at`, so that what would be `SIGBUS` is `EFAULT`.
-    pub fn store_gently(&mut self, at: usize, page: &[u8]) -> io::Result<()> {
-        let (to, (reader, mut writer)) = (self.address(at, page.len())?, io::pipe()?);
+    /// Copies `page`, at most 4096 bytes, into the mapping at `offset`. The kernel does the copy,
+    /// so a fault returns `EFAULT` instead of raising `SIGBUS`.
+    pub fn store_checked(&mut self, offset: usize, page: &[u8]) -> io::Result<()> {
+        let (to, (reader, mut writer)) = (self.address(offset, page.len())?, io::pipe()?);
         io::Write::write_all(&mut writer, &page[..page.len().min(4096)])?;
         drop(writer);
-        // SAFETY: the target is inside the mapping, to which no reference exists, and the call checks it itself.
+        // SAFETY: the target is inside the mapping, no reference to it exists, and the kernel
+        // validates it.
         match unsafe { libc::read(reader.as_raw_fd(), to.cast(), page.len()) } {
             ..0 => Err(io::Error::last_os_error()),
             _ => Ok(()),
         }
     }
 
-    /// How many of its pages are in the page cache.
+    /// Counts the mapped pages that are in the page cache.
     pub fn resident_pages(&self) -> io::Result<u64> {
         Ok(self.residency()?.map(u64::from).sum())
     }
 
-    /// Whether each is.
+    /// For each mapped page, whether it is in the page cache.
     pub(crate) fn residency(&self) -> io::Result<impl Iterator<Item = bool> + use<>> {
         let mut pages = vec![0_u8; self.len / page_size()];
         // SAFETY: the range is this mapping, and the call writes one byte for each of its pages.
@@ -111,16 +116,17 @@ impl Mapping {
         Ok(pages.into_iter().map(|page| page & 1 == 1))
     }
 
-    /// `msync` with `MS_SYNC`.
+    /// Writes the mapping's dirty pages to the file, using `msync` with `MS_SYNC`.
     pub fn sync(&self) -> io::Result<()> {
-        // SAFETY: it is the whole of a live mapping.
+        // SAFETY: the range is exactly this live mapping.
         Ok(unsafe { msync(self.start.as_ptr().cast(), self.len, MsyncFlags::SYNC) }?)
     }
 }
 
-impl Drop for Mapping {
+impl Drop for FileMapping {
     fn drop(&mut self) {
-        // SAFETY: it is the whole of a live mapping, and nothing points into it. That cannot fail.
+        // SAFETY: the range is exactly this live mapping, and nothing points into it. So `munmap`
+        // cannot fail.
         let _ = unsafe { munmap(self.start.as_ptr().cast(), self.len) };
     }
 }

@@ -1,4 +1,4 @@
-//! Private views of the machine, in which copies of one program cannot disturb each other.
+//! Creates and joins Linux namespaces, so that parallel copies of a program do not interfere.
 
 use std::fs::{self, File};
 use std::io;
@@ -13,36 +13,37 @@ use rustix::process::{getegid, geteuid};
 use rustix::thread::{UnshareFlags, move_into_link_name_space};
 use serde::{Deserialize, Serialize};
 
-/// What a keeper's commands have to themselves.
+/// The namespaces in which a reaper process runs its commands. The default is no isolation.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub struct Isolation {
-    /// A directory that they see in the place of another.
-    pub bind: Option<Bind>,
-    /// Whether they have a network with nothing but a loopback, and their own System V objects.
+pub struct IsolationConfig {
+    /// A bind mount that only these commands see.
+    pub bind: Option<BindMount>,
+    /// Whether the commands get a private network (loopback only) and private System V IPC.
     pub network: bool,
-    /// Whether they can mount things that nobody else sees. For that an ordinary user seems to them to be root.
+    /// Whether the commands can make private mounts. To allow that, an unprivileged user is mapped
+    /// to root.
     pub mounts: bool,
-    /// Another keeper, whose namespaces they share.
-    pub joins: Option<Namespaces>,
+    /// The namespaces of another reaper process, which are joined first.
+    pub joins: Option<ProcessNamespaces>,
 }
 
-/// A directory to show in the place of another.
+/// A directory to bind-mount over another directory.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Bind {
-    /// The real directory.
+pub struct BindMount {
+    /// The directory to mount.
     pub source: std::ffi::OsString,
-    /// Where it appears.
+    /// The mount point.
     pub target: std::ffi::OsString,
 }
 
-/// The namespaces of a live keeper, for a traced program to join.
+/// The namespaces of a running process, identified by its pid, for other processes to join.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct Namespaces(pub u32);
+pub struct ProcessNamespaces(pub u32);
 
-impl Isolation {
-    /// Gives this process, which must have one thread, the namespaces.
+impl IsolationConfig {
+    /// Moves this process into the configured namespaces. The process must be single-threaded.
     pub fn enter(&self) -> io::Result<()> {
-        self.joins.map_or(Ok(()), Namespaces::join)?;
+        self.joins.map_or(Ok(()), ProcessNamespaces::join)?;
         let (uid, gid) = (geteuid(), getegid());
         let mut flags = UnshareFlags::empty();
         flags.set(UnshareFlags::NEWNS, self.bind.is_some() || self.mounts);
@@ -51,7 +52,7 @@ impl Isolation {
             return Ok(());
         }
         flags.set(UnshareFlags::NEWUSER, !uid.is_root());
-        // SAFETY: only unsharing the descriptor table can make descriptors invalid, and it is not asked for.
+        // SAFETY: only `CLONE_FILES` can invalidate descriptors, and `flags` does not include it.
         unsafe { rustix::thread::unshare_unsafe(flags) }?;
         if !uid.is_root() {
             fs::write("/proc/self/setgroups", "deny")?;
@@ -62,24 +63,24 @@ impl Isolation {
         if flags.contains(UnshareFlags::NEWNS) {
             mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
         }
-        if let Some(Bind { source, target }) = &self.bind {
+        if let Some(BindMount { source, target }) = &self.bind {
             mount_bind(source, target)?;
         }
-        if self.network { raise_loopback() } else { Ok(()) }
+        if self.network { bring_up_loopback() } else { Ok(()) }
     }
 }
 
-/// Moves this thread, and the threads and processes that it goes on to start, into a mount namespace
-/// that ends with the last of them. Returns the one that it has left. Needs root.
-pub fn hide_mounts() -> io::Result<File> {
-    let outside = File::open("/proc/thread-self/ns/mnt")?;
-    // SAFETY: only unsharing the descriptor table can make descriptors invalid, and it is not asked for.
+/// Moves this thread, and the threads and processes that it starts later, into a private mount
+/// namespace. Returns the original namespace. Needs root.
+pub fn unshare_mounts() -> io::Result<File> {
+    let original = File::open("/proc/thread-self/ns/mnt")?;
+    // SAFETY: only `CLONE_FILES` can invalidate descriptors, and it is not passed.
     unsafe { rustix::thread::unshare_unsafe(UnshareFlags::NEWNS) }?;
     mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)?;
-    Ok(outside)
+    Ok(original)
 }
 
-fn raise_loopback() -> io::Result<()> {
+fn bring_up_loopback() -> io::Result<()> {
     let socket = UnixDatagram::unbound()?;
     // SAFETY: all zeros is a valid `ifreq`, and the request reads exactly one.
     let result = unsafe {
@@ -91,45 +92,45 @@ fn raise_loopback() -> io::Result<()> {
     if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
-impl Namespaces {
-    /// The table of their mounts, as `/proc/PID/mountinfo`.
+impl ProcessNamespaces {
+    /// Reads the mount table of these namespaces from `/proc/PID/mountinfo`.
     pub fn mount_table(self) -> io::Result<Vec<u8>> {
         fs::read(format!("/proc/{}/mountinfo", self.0))
     }
 
-    /// Moves this process, which must have one thread, into them.
+    /// Moves this process into these namespaces. The process must be single-threaded.
     pub fn join(self) -> io::Result<()> {
-        let mut foreign = Vec::new();
-        // The user namespace comes first, as it gives the right to join the rest.
+        let mut to_join = Vec::new();
+        // The user namespace comes first, because it grants the right to join the others.
         for kind in ["user", "mnt", "net", "ipc"] {
             let [ours, theirs] = ["self".to_owned(), self.0.to_string()]
                 .map(|pid| PathBuf::from(format!("/proc/{pid}/ns/{kind}")));
-            // A kernel may be built without one kind.
+            // The kernel may have been built without this kind of namespace.
             if ours.try_exists()? && fs::metadata(&ours)?.ino() != fs::metadata(&theirs)?.ino() {
-                foreign.push(File::open(theirs)?);
+                to_join.push(File::open(theirs)?);
             }
         }
-        foreign
+        to_join
             .iter()
             .try_for_each(|namespace| Ok(move_into_link_name_space(namespace.as_fd(), None)?))
     }
 }
 
-/// A TCP port that is free on 127.0.0.1, and that the kernel will not hand to a client by default.
+/// Finds a free TCP port on 127.0.0.1, below the kernel's default range of ephemeral ports.
 pub fn free_port() -> io::Result<u16> {
     const PORTS: std::ops::Range<u32> = 20_000..30_000;
-    // Runs that start together must not all choose the first.
+    // The search starts from the pid, so that concurrent runs do not pick the same port.
     let port = |step: u32| {
         (PORTS.start
             + (std::process::id().wrapping_mul(97).wrapping_add(step)) % PORTS.len() as u32)
             as u16
     };
     let mut attempts = (0..200).map(|step| TcpListener::bind((Ipv4Addr::LOCALHOST, port(step))));
-    let taken = |attempt: &io::Result<TcpListener>| {
+    let is_in_use = |attempt: &io::Result<TcpListener>| {
         attempt.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
     };
     Ok(attempts
-        .find(|attempt| !taken(attempt))
+        .find(|attempt| !is_in_use(attempt))
         .ok_or(io::ErrorKind::AddrInUse)??
         .local_addr()?
         .port())

@@ -1,8 +1,8 @@
-//! Tracing a family of processes, with a seccomp filter that stops them only at chosen calls.
+//! Traces a process tree, with a seccomp filter that stops it only at selected system calls.
 //!
-//! The kernel takes requests about a tracee from the thread that traces it and no other. So
-//! [`launch`], [`wait`] and the methods of [`Tid`] that control a thread are all for one thread.
-//! If that thread ends, for whatever reason, the kernel kills every tracee.
+//! The kernel accepts ptrace requests only from the thread that attached to the tracee. So
+//! [`launch`], [`wait`] and the ptrace methods of [`Tid`] must all be called from one thread. If
+//! that thread exits for any reason, the kernel kills every tracee.
 
 mod filter;
 mod launch;
@@ -13,38 +13,39 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-pub use self::filter::Trap;
-pub use self::launch::{Launch, LaunchError, become_tracee, launch};
-pub use self::thread::{Registers, Syscall, Tid, Unmade};
-use crate::Ending;
+pub use self::filter::SeccompRule;
+pub use self::launch::{LaunchError, LaunchSpec, become_tracee, launch};
+pub use self::thread::{PendingCall, Registers, Syscall, Tid};
+use crate::ProcessExit;
 
-/// Why a thread has stopped, or that it has gone.
+/// Why a traced thread has stopped, or that it has exited.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stop {
-    /// It is about to make a call that the filter traps.
-    Entering,
-    /// It is returning from the call that it was told to finish.
-    Returning,
-    /// Its process runs a new program. It has taken the leader's id, if it did not have it.
-    Executed,
-    /// It is exiting, and still has its memory and descriptors.
+pub enum TraceeStop {
+    /// The thread is about to make a system call that the seccomp filter selects.
+    SyscallEntry,
+    /// The thread is returning from a system call, after [`Tid::resume_until_return`].
+    SyscallExit,
+    /// The thread has executed a new program, and now has its thread group leader's id.
+    Exec,
+    /// The thread is exiting, and still has its memory and descriptors.
     Exiting,
-    /// This signal is about to be delivered to it.
+    /// This signal is about to be delivered to the thread.
     Signal(i32),
-    /// Its process was stopped by a signal, and should stay so: see [`Tid::listen`].
-    Suspended,
-    /// It has made a thread or a process: see [`Tid::other_id`].
+    /// A job-control signal stopped the process. [`Tid::listen`] leaves it stopped.
+    GroupStop,
+    /// The thread has created a thread or a process, whose id [`Tid::event_tid`] returns.
     Spawned,
-    /// It is new, or was continued. It only needs resuming.
+    /// The thread is new or was continued, and only needs to be resumed.
     Other,
-    /// It no longer exists.
-    Gone(Ending),
+    /// The thread no longer exists.
+    Exited(ProcessExit),
 }
 
-/// Waits for the next of this thread's tracees to stop. There is none once all have gone.
+/// Waits until one of this thread's tracees stops. Returns `None` when no tracees remain.
 ///
-/// It polls for `spin` before it sleeps. Most calls take less time than waking an idle core does.
-pub fn wait(spin: Duration) -> io::Result<Option<(Tid, Stop)>> {
+/// It busy-polls for `spin` before blocking, because most system calls take less time than waking
+/// an idle core.
+pub fn wait(spin: Duration) -> io::Result<Option<(Tid, TraceeStop)>> {
     let (mut status, started) = (0, Instant::now());
     let tid = loop {
         let polling = if started.elapsed() < spin { libc::WNOHANG } else { 0 };
@@ -55,7 +56,7 @@ pub fn wait(spin: Duration) -> io::Result<Option<(Tid, Stop)>> {
         let error = io::Error::last_os_error();
         match error.raw_os_error() {
             _ if tid > 0 => break Tid(tid),
-            // The tracee may be waiting for this very core.
+            // Yield, because the tracee may be waiting to run on this core.
             _ if tid == 0 => std::thread::yield_now(),
             Some(libc::EINTR) => {}
             Some(libc::ECHILD) => return Ok(None),
@@ -63,22 +64,22 @@ pub fn wait(spin: Duration) -> io::Result<Option<(Tid, Stop)>> {
         }
     };
     if !libc::WIFSTOPPED(status) {
-        return Ok(Some((tid, Stop::Gone(ExitStatus::from_raw(status).into()))));
+        return Ok(Some((tid, TraceeStop::Exited(ExitStatus::from_raw(status).into()))));
     }
     let stop = match (status >> 16, libc::WSTOPSIG(status)) {
-        (0, signal) if signal == libc::SIGTRAP | 0x80 => Stop::Returning,
-        (0, signal) => Stop::Signal(signal),
-        (libc::PTRACE_EVENT_SECCOMP, _) => Stop::Entering,
-        (libc::PTRACE_EVENT_EXEC, _) => Stop::Executed,
-        (libc::PTRACE_EVENT_EXIT, _) => Stop::Exiting,
+        (0, signal) if signal == libc::SIGTRAP | 0x80 => TraceeStop::SyscallExit,
+        (0, signal) => TraceeStop::Signal(signal),
+        (libc::PTRACE_EVENT_SECCOMP, _) => TraceeStop::SyscallEntry,
+        (libc::PTRACE_EVENT_EXEC, _) => TraceeStop::Exec,
+        (libc::PTRACE_EVENT_EXIT, _) => TraceeStop::Exiting,
         (libc::PTRACE_EVENT_CLONE | libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK, _) => {
-            Stop::Spawned
+            TraceeStop::Spawned
         }
         (
             libc::PTRACE_EVENT_STOP,
             libc::SIGSTOP | libc::SIGTSTP | libc::SIGTTIN | libc::SIGTTOU,
-        ) => Stop::Suspended,
-        _ => Stop::Other,
+        ) => TraceeStop::GroupStop,
+        _ => TraceeStop::Other,
     };
     Ok(Some((tid, stop)))
 }

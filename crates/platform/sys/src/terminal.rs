@@ -1,4 +1,4 @@
-//! A pseudo-terminal, which makes programs flush each line as they print it.
+//! Opens a pseudo-terminal, which makes most programs flush their output after each line.
 
 use std::fs::File;
 use std::io;
@@ -6,8 +6,8 @@ use std::io;
 use rustix::pty::{OpenptFlags, ioctl_tiocgptpeer, openpt, unlockpt};
 use rustix::termios::{OptionalActions, Winsize, tcgetattr, tcsetattr, tcsetwinsize};
 
-/// The reading and the writing end of a wide terminal that passes bytes through unchanged.
-/// Reading fails with `EIO` once every writer has gone.
+/// Opens a raw, 1000-column pseudo-terminal, and returns its reading and writing ends. Reads fail
+/// with `EIO` once every writer has closed.
 pub fn raw_terminal() -> io::Result<(File, File)> {
     let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
     let reader = openpt(flags)?;

@@ -1,30 +1,33 @@
-//! A guest's serial console: its log, the marks in it, and the kernel's reports of bugs.
+//! Parses a guest's serial console: keeps the log, and finds marks and kernel bug reports in it.
+//!
+//! A *mark* is a numbered line that the guest writes to its kernel log on request. When the mark
+//! appears on the console, the host knows that it has read everything logged earlier.
 
-pub(crate) mod lines;
+pub(crate) mod symbolize;
 
 use std::collections::VecDeque;
 
-use brownout_block::kernel::{Classifier, MOST_TRACE_LINES, PLANTED_MARK};
-use brownout_report::CASE_MARK;
+use brownout_block::kernel::{LogClassifier, MAX_TRACE_LINES, PLANTED_MARK};
+use brownout_report::CASE_LOG_PREFIX;
 
-use crate::protocol::{LOCKDEP_STOPPED, MARK};
+use crate::protocol::{LOCKDEP_STOPPED, MARK_PREFIX};
 
-const MOST_LOG_LINES: usize = 10_000;
-const MOST_QUOTED_LINES: usize = 8;
+const MAX_LOG_LINES: usize = 10_000;
+const MAX_QUOTED_LINES: usize = 8;
 
-/// A console, as far as it has been read.
+/// The output that has been read so far from a guest's serial console.
 #[derive(Debug, Default)]
-pub(crate) struct Console {
+pub(crate) struct GuestConsole {
     pub(crate) log: VecDeque<String>,
-    pub(crate) classifier: Classifier,
-    /// How many lines have come since the last mark, and how many between that and the one before.
-    spells: (usize, usize),
+    pub(crate) classifier: LogClassifier,
+    /// The number of lines since the last mark, and the number between the last two marks.
+    lines_since_marks: (usize, usize),
     /// Whether lockdep was running when the test began, so that it must keep running.
     requires_lockdep: bool,
 }
 
-/// `line` without the time and the caller that the kernel may put before it.
-fn bare(line: &str) -> &str {
+/// Removes the timestamp and caller id that the kernel may put at the start of `line`.
+fn strip_timestamp(line: &str) -> &str {
     let is_stamp = |stamp: &str| stamp.chars().all(|letter| " .0123456789TC".contains(letter));
     let mut rest = line;
     while let Some((_, after)) = rest
@@ -37,65 +40,70 @@ fn bare(line: &str) -> &str {
     if rest.len() == line.len() { line } else { rest.strip_prefix(' ').unwrap_or(rest) }
 }
 
-impl Console {
-    /// Takes the next line. Returns its number if it is a mark.
-    pub(crate) fn take(&mut self, line: &str) -> Option<u64> {
+impl GuestConsole {
+    /// Processes the next console line. If the line is a mark, returns the mark's number.
+    pub(crate) fn push_line(&mut self, line: &str) -> Option<u64> {
         let line = line.trim_end();
-        let text = bare(line);
-        if let Some(mark) = text.strip_prefix(MARK) {
-            self.classifier.close();
-            self.spells = (0, self.spells.0);
+        let text = strip_timestamp(line);
+        if let Some(mark) = text.strip_prefix(MARK_PREFIX) {
+            self.classifier.end_report();
+            self.lines_since_marks = (0, self.lines_since_marks.0);
             let number = mark.strip_suffix(LOCKDEP_STOPPED);
             if number.is_some() && self.requires_lockdep {
                 self.classifier.note_lockdep_stopped();
             }
             return number.unwrap_or(mark).parse().ok();
         }
-        if let Some(id) = text.strip_prefix(CASE_MARK.trim_end()) {
-            self.classifier.close();
+        if let Some(id) = text.strip_prefix(CASE_LOG_PREFIX.trim_end()) {
+            self.classifier.end_report();
             self.classifier.case = Some(id.trim().to_owned()).filter(|id| !id.is_empty());
         }
-        self.classifier.take(text);
-        // A planted line in the evidence would look like a real report.
+        self.classifier.push_line(text);
+        // Keep planted lines out of the log, where they would look like real reports.
         if text.contains(PLANTED_MARK) {
             return None;
         }
-        self.spells.0 += 1;
-        if self.log.len() == MOST_LOG_LINES {
+        self.lines_since_marks.0 += 1;
+        if self.log.len() == MAX_LOG_LINES {
             self.log.pop_front();
         }
         self.log.push_back(line.to_owned());
         None
     }
 
-    /// Forgets what the boot and the planted reports have shown, as they are no part of the test.
+    /// Discards the reports from the boot and the planted reports, which are not part of the test.
     pub(crate) fn begin_test(&mut self, is_lockdep_running: bool) {
-        self.classifier = Classifier::default();
+        self.classifier = LogClassifier::default();
         self.requires_lockdep = is_lockdep_running;
     }
 
-    /// The lines after the last that holds `words`.
-    pub(crate) fn after(&self, words: &str) -> Vec<String> {
+    /// Returns the lines after the last line that contains `text`.
+    pub(crate) fn lines_after(&self, text: &str) -> Vec<String> {
         let from = self
             .log
             .iter()
-            .rposition(|line| line.contains(words))
+            .rposition(|line| line.contains(text))
             .map_or(self.log.len(), |at| at + 1);
-        self.log.range(from..).take(MOST_TRACE_LINES).map(|line| bare(line).to_owned()).collect()
+        self.log
+            .range(from..)
+            .take(MAX_TRACE_LINES)
+            .map(|line| strip_timestamp(line).to_owned())
+            .collect()
     }
 
-    /// The last few of the lines between its last two marks.
-    pub(crate) fn last_spell(&self) -> Vec<String> {
-        let end = self.log.len().saturating_sub(self.spells.0);
-        let lines = self.log.range(end.saturating_sub(self.spells.1.min(MOST_QUOTED_LINES))..end);
-        lines.map(|line| bare(line).to_owned()).collect()
+    /// Returns up to eight of the last lines between the last two marks.
+    pub(crate) fn lines_between_marks(&self) -> Vec<String> {
+        let end = self.log.len().saturating_sub(self.lines_since_marks.0);
+        let lines =
+            self.log.range(end.saturating_sub(self.lines_since_marks.1.min(MAX_QUOTED_LINES))..end);
+        lines.map(|line| strip_timestamp(line).to_owned()).collect()
     }
 
-    /// Its last lines, or those that lead up to a panic.
-    pub(crate) fn last_words(&self) -> String {
+    /// Returns the last eight lines of the console, or the eight that end at the first panic.
+    pub(crate) fn tail(&self) -> String {
         let panic = self.log.iter().position(|line| line.contains("Kernel panic"));
         let end = panic.map_or(self.log.len(), |at| at + 1);
-        let lines = self.log.range(end.saturating_sub(8)..end).map(|line| bare(line));
+        let lines = self.log.range(end.saturating_sub(8)..end).map(|line| strip_timestamp(line));
         Some(lines.collect::<Vec<&str>>().join("\n"))
             .filter(|text| !text.is_empty())
             .unwrap_or("none".to_owned())
@@ -107,40 +115,46 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_report_is_heard_after_a_flood_and_with_a_callers_id() {
-        let mut console = Console::default();
-        (0..2 * MOST_LOG_LINES).for_each(|_| assert_eq!(console.take("noise"), None));
-        console.take("[    1.000000][  T123] UBSAN: array-index-out-of-bounds in a.c:1:2\r");
-        assert_eq!(console.take("[    1.100000][    T1] brownout: mark 7"), Some(7));
-        assert_eq!((console.classifier.reports().len(), console.log.len()), (1, MOST_LOG_LINES));
+    fn a_report_with_a_caller_id_is_found_after_a_flood_of_lines() {
+        let mut console = GuestConsole::default();
+        (0..2 * MAX_LOG_LINES).for_each(|_| assert_eq!(console.push_line("noise"), None));
+        console.push_line("[    1.000000][  T123] UBSAN: array-index-out-of-bounds in a.c:1:2\r");
+        assert_eq!(console.push_line("[    1.100000][    T1] brownout: mark 7"), Some(7));
+        assert_eq!(
+            (console.classifier.take_reports().len(), console.log.len()),
+            (1, MAX_LOG_LINES)
+        );
         assert_eq!(console.classifier.gap, None);
-        console.take("** 12 printk messages dropped **");
+        console.push_line("** 12 printk messages dropped **");
         assert!(console.classifier.gap.is_some());
     }
 
     #[test]
     fn a_mark_reports_once_that_lockdep_has_stopped_if_it_was_running() {
         for (was_running, reports) in [(true, [1, 0]), (false, [0, 0])] {
-            let mut console = Console::default();
+            let mut console = GuestConsole::default();
             console.begin_test(was_running);
             let counts = [1, 2].map(|mark| {
-                assert_eq!(console.take(&format!("{MARK}{mark}{LOCKDEP_STOPPED}")), Some(mark));
-                console.classifier.reports().len()
+                assert_eq!(
+                    console.push_line(&format!("{MARK_PREFIX}{mark}{LOCKDEP_STOPPED}")),
+                    Some(mark)
+                );
+                console.classifier.take_reports().len()
             });
             assert_eq!(counts, reports);
         }
     }
 
     #[test]
-    fn no_damaged_console_panics() {
+    fn parsing_a_damaged_console_never_panics() {
         let log =
             "[ 1.0][ T1] brownout: case a\n[ 1.1] BUG: b\n f+0x1/0x2\n[ 1.2] brownout: mark 1\n";
         brownout_testkit::fuzz(log, |text| {
-            let mut console = Console::default();
+            let mut console = GuestConsole::default();
             for line in text.lines() {
-                console.take(line);
+                console.push_line(line);
             }
-            !console.classifier.reports().is_empty()
+            !console.classifier.take_reports().is_empty()
         });
     }
 }

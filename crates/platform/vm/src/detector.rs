@@ -1,4 +1,4 @@
-//! The kernel's optional detectors of bugs.
+//! The kernel's optional bug detectors, such as KASAN and lockdep.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,10 +9,10 @@ const HUNG_TASK_SECS: u32 = 20;
 /// By default the kernel checks once for each timeout, and so misses a stall of almost twice that.
 const HUNG_TASK_CHECK_SECS: u32 = 10;
 
-/// A detector that a kernel may be built without.
+/// A bug detector that a kernel can be built with or without.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-pub enum Detector {
+pub enum BugDetector {
     /// Finds a task that stays in uninterruptible sleep.
     HungTask,
     /// Finds locks that can deadlock.
@@ -25,12 +25,12 @@ pub enum Detector {
     Kmemleak,
 }
 
-impl Detector {
+impl BugDetector {
     /// Every detector.
     pub const ALL: [Self; 5] =
         [Self::HungTask, Self::Lockdep, Self::Kasan, Self::Ubsan, Self::Kmemleak];
 
-    /// Its name in options and in the ids of checks.
+    /// The detector's name in options and in check ids.
     pub fn name(self) -> &'static str {
         match self {
             Self::HungTask => "hung-task",
@@ -41,23 +41,23 @@ impl Detector {
         }
     }
 
-    /// Text that only the image of a kernel with this detector contains. None if the running
-    /// kernel is asked instead.
+    /// A string that is in the kernel image only if it has this detector. `None` for the detectors
+    /// that are probed in the running kernel instead.
     pub(crate) fn text_in_image(self) -> Option<&'static str> {
         match self {
-            Self::Kasan => Some(crate::kernel::KASAN),
+            Self::Kasan => Some(crate::kernel::KASAN_MESSAGE),
             Self::Ubsan => Some("UBSAN: %s in %s:%d:%d"),
             Self::HungTask | Self::Lockdep | Self::Kmemleak => None,
         }
     }
 }
 
-/// The detectors that a booted kernel shows.
+/// The state of the bug detectors that can be probed in a booted kernel.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Detectors {
-    pub(crate) running: Vec<Detector>,
-    /// Those that the kernel has, and that turned off while it booted.
-    pub(crate) stopped: Vec<Detector>,
+pub(crate) struct DetectorInfo {
+    pub(crate) running: Vec<BugDetector>,
+    /// The detectors that are built in, but turned off during boot.
+    pub(crate) stopped: Vec<BugDetector>,
 }
 
 /// The kernel arguments that set the hung-task timeout. The kernel measures it in real time, so it

@@ -1,11 +1,12 @@
-//! What `--kernel` needs of a machine. Only a boot shows whether KVM works, so that is left to a run.
+//! The `doctor` check for `--kernel`. It does not test KVM, because that takes a real boot.
 
 use brownout_base::{Check, Status};
 use brownout_report::Run;
 
 use crate::tool;
 
-/// Reports whether QEMU is there. If not that is a skip, since only `--kernel` needs it.
+/// Reports whether QEMU is installed. If not, the check is only skipped, because only `--kernel`
+/// needs QEMU.
 pub fn doctor(run: &Run) {
     let (status, message) = match tool::qemu() {
         Ok(qemu) => (Status::Pass, format!("--kernel will use {}", qemu.get_program().display())),

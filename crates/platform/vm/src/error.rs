@@ -1,84 +1,88 @@
-//! Why a guest came to no verdict.
+//! The errors of preparing, booting and talking to a guest.
 
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Each message gives the cause and the remedy.
+/// Why a guest could not run a test. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
-#[allow(missing_docs, reason = "the messages say it")]
+#[allow(missing_docs, reason = "the messages document the variants")]
 pub enum Error {
     #[error(transparent)]
-    Core(#[from] brownout_report::Error),
+    Report(#[from] brownout_report::Error),
     #[error(transparent)]
     Volume(#[from] brownout_block::Error),
     #[error("interrupted")]
     Interrupted,
     #[error(
-        "--kernel needs an x86-64 machine, as a guest runs this machine's own programs. Use one, or leave out --kernel and run as root"
+        "--kernel needs an x86-64 machine, because the guest runs the host's own programs. Use an x86-64 host, or leave out --kernel and run as root"
     )]
-    Processor,
+    UnsupportedArch,
     #[error("{program} is not on PATH. Install {package}")]
     NoTool { program: &'static str, package: &'static str },
-    #[error("{program} cannot unpack {path:?}: {said}. Check that the file is whole")]
-    Unpack { program: &'static str, path: PathBuf, said: String },
+    #[error(
+        "{program} cannot unpack {path:?}: {stderr}. Check that the file is not truncated or corrupt"
+    )]
+    Unpack { program: &'static str, path: PathBuf, stderr: String },
     #[error("cannot use {path:?}: {cause}. Check the path, its permissions and the free space")]
     File { path: PathBuf, cause: io::Error },
     #[error(
-        "{0:?} is no x86-64 kernel. Give --kernel a bzImage, a vmlinux, a built source tree, or a package that holds boot/vmlinuz-*"
+        "{0:?} is not an x86-64 kernel. Give --kernel a bzImage, a vmlinux, a built source tree, or a Debian package that contains boot/vmlinuz-*"
     )]
     NotKernel(PathBuf),
-    #[error("{0:?} holds several kernels. Give --kernel one of the files in it")]
+    #[error("{0:?} contains several kernels. Give --kernel one of the files in it")]
     SeveralKernels(PathBuf),
     #[error(
-        "Linux {release} has no module {name:?}. Give --module its file. If it is built in, its parameters go in --kernel-args"
+        "Linux {release} has no module {name:?}. Give --module the path of its .ko file. If the module is built in, put its parameters in --kernel-args instead"
     )]
     NoModule { name: String, release: String },
-    #[error("{0:?} is no kernel module. Give --module a .ko file, or a name")]
+    #[error("{0:?} is not a kernel module. Give --module a .ko file or a module name")]
     NotModule(PathBuf),
     #[error(
-        "{path:?} was built for Linux {built_for}, and the kernel is {release}. Build it against that kernel"
+        "{path:?} was built for Linux {built_for}, but the guest kernel is {release}. Rebuild the module against the guest kernel"
     )]
     Vermagic { path: PathBuf, built_for: String, release: String },
     #[error(
-        "{0:?} is a special file or is under /dev, /proc or /sys, where a guest has its own. Copy it elsewhere"
+        "{0:?} cannot be copied into the guest: it is a special file, or is under /dev, /proc or /sys. Use a regular file in another directory"
     )]
-    Untakeable(PathBuf),
+    NotCopyable(PathBuf),
     #[error(
-        "the files for the guest take over {0} MiB, which is a third of its memory. Raise --memory, or name fewer"
+        "the files for the guest take over {0} MiB, which is a third of its memory. Raise --memory, or copy fewer files"
     )]
     TooLarge(u64),
     #[error(
-        "the kernel did not boot: {0}. It needs an initramfs, devtmpfs, tmpfs, a serial console, and virtio's PCI and console drivers. Its last words:\n{1}"
+        "the guest kernel did not boot: {0}. It needs support for an initramfs, devtmpfs, tmpfs, a serial console, and virtio's PCI and console drivers. Its last console output:\n{1}"
     )]
     Unbootable(&'static str, String),
     #[error(
-        "QEMU {0}. Check --memory and --accel, and that this machine has memory free. It said:\n{1}"
+        "QEMU {0}. Check --memory and --accel, and that this machine has free memory. QEMU's output:\n{1}"
     )]
-    Qemu(brownout_sys::Ending, String),
+    Qemu(brownout_sys::ProcessExit, String),
     #[error(
-        "this machine is too busy to run the guest, so a slow one cannot be told from a hung one. Lower --jobs, or run it when the machine is quieter"
+        "this machine is too busy to run the guest, so a slow guest cannot be distinguished from a hung guest. Lower --jobs, or try again when the machine is less loaded"
     )]
-    Starved,
-    #[error("in the guest, {0}. The kernel's last words:\n{1}")]
-    Inside(String, String),
+    HostOverloaded,
+    #[error("in the guest, {0}. The kernel's last console output:\n{1}")]
+    InGuest(String, String),
     #[error(
-        "a warning that brownout wrote to the guest's log was not noticed, so no verdict can be trusted. Check that --kernel-args leaves the serial console on"
+        "a test warning that brownout wrote to the guest's kernel log did not reach the console, so real kernel bugs would be missed too. Check that --kernel-args leaves the serial console on"
     )]
-    Deaf,
+    ConsoleUnverified,
     #[error(
-        "--require-detector names {0}, which this kernel does not have or has turned off. Build the kernel with it"
+        "--require-detector names {0}, which this kernel does not have or has turned off. Use a kernel that is built with that detector"
     )]
     NoDetector(&'static str),
     #[error(
-        "the guest's kernel went down before the tests had ended, so they were not all judged. Mend or avoid what it reported"
+        "the guest kernel died before the tests had finished, so some did not run. Fix or avoid the bug that it reported"
     )]
-    Fell,
+    KernelDied,
     #[error(
-        "brownout in the guest {0} before it had finished. Raise --memory if that ran out. It said:\n{1}"
+        "brownout in the guest {0} before it had finished. Raise --memory if the guest ran out of memory. Its output:\n{1}"
     )]
-    Unfinished(brownout_sys::Ending, String),
-    #[error("cannot talk to the guest: {0}. Check that memory and descriptors are free")]
-    Line(#[from] io::Error),
+    Unfinished(brownout_sys::ProcessExit, String),
+    #[error(
+        "cannot communicate with the guest: {0}. Check that this machine has free memory and file descriptors"
+    )]
+    Io(#[from] io::Error),
 }
 
 impl Error {

@@ -1,4 +1,4 @@
-//! The guest's first process. It prepares the machine, and then does what the host orders.
+//! The guest's init process (PID 1). It sets up the system, and then serves the host's requests.
 
 mod child;
 mod system;
@@ -11,19 +11,21 @@ use std::process::Command;
 use std::sync::{Mutex, OnceLock, PoisonError};
 use std::time::{Duration, SystemTime};
 
-use brownout_block::kernel::Lockdep;
+use brownout_block::kernel::LockdepState;
 use walkdir::WalkDir;
 
-use self::child::Children;
-use crate::initramfs::PROGRAM;
-use crate::parcel;
-use crate::protocol::{BOOT, Boot, LOCKDEP_STOPPED, MARK, Order, Told};
+use self::child::InitChildren;
+use crate::initramfs::GUEST_PROGRAM;
+use crate::protocol::{
+    GuestRequest, GuestResponse, INIT_CONFIG, InitConfig, LOCKDEP_STOPPED, MARK_PREFIX,
+};
+use crate::transfer;
 
-/// The hidden command that is the first process.
-pub const INIT: &str = "__init";
-const BEAT_EVERY: Duration = Duration::from_secs(1);
+/// The hidden subcommand that runs as the guest's init process.
+pub const INIT_COMMAND: &str = "__init";
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The line to the host. Only one process may have it open.
+/// The virtio-serial port to the host. Only one process can have it open at a time.
 fn port() -> io::Result<&'static File> {
     static PORT: OnceLock<File> = OnceLock::new();
     match PORT.get() {
@@ -32,105 +34,121 @@ fn port() -> io::Result<&'static File> {
     }
 }
 
-fn send(told: &Told) -> io::Result<()> {
-    static TURN: Mutex<()> = Mutex::new(());
-    let line = serde_json::to_string(told)? + "\n";
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+fn send(response: &GuestResponse) -> io::Result<()> {
+    static SEND_LOCK: Mutex<()> = Mutex::new(());
+    let line = serde_json::to_string(response)? + "\n";
+    let _guard = SEND_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
     port()?.write_all(line.as_bytes())
 }
 
-fn require_first() -> io::Result<()> {
-    let is_first = std::process::id() == 1;
-    if is_first {
+fn require_pid_1() -> io::Result<()> {
+    let is_pid_1 = std::process::id() == 1;
+    if is_pid_1 {
         Ok(())
     } else {
-        Err(io::Error::other("this is only for a guest's first process"))
+        Err(io::Error::other("this command can run only as a guest's init process"))
     }
 }
 
-/// Gives the host a line, from a command that the first process has become.
-pub fn tell(line: String) -> io::Result<()> {
-    require_first().and_then(|()| send(&Told::Line(line)))
+/// Sends a line of output to the host, from a command that init has replaced itself with.
+pub fn send_to_host(line: String) -> io::Result<()> {
+    require_pid_1().and_then(|()| send(&GuestResponse::Line(line)))
 }
 
-/// Is the first process. If this returns the kernel panics, and the host shows the error.
+/// Runs as the guest's init process. If this returns, the kernel panics and the host shows the
+/// error.
 pub fn init() -> io::Result<()> {
-    require_first()?;
-    let boot: Boot = serde_json::from_slice(&fs::read(BOOT)?)?;
+    require_pid_1()?;
+    let boot: InitConfig = serde_json::from_slice(&fs::read(INIT_CONFIG)?)?;
     system::prepare(&boot)?;
-    send(&Told::Ready(system::detectors()?))?;
+    send(&GuestResponse::Ready(system::detectors()?))?;
     serve(&boot)
 }
 
-/// Has a command that the first process has become take orders again.
+/// Goes back to serving the host's requests, from a command that init has replaced itself with.
 pub fn resume_init() -> io::Result<()> {
-    require_first()?;
+    require_pid_1()?;
     let path = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
-    serve(&Boot { helpers: Vec::new(), libraries: Vec::new(), cwd: std::env::current_dir()?, path })
+    serve(&InitConfig {
+        helper_modules: Vec::new(),
+        libraries: Vec::new(),
+        cwd: std::env::current_dir()?,
+        path,
+    })
 }
 
-fn serve(boot: &Boot) -> io::Result<()> {
-    let mut children = Children::adopt()?;
-    let orders = BufReader::new(port()?).lines();
+fn serve(boot: &InitConfig) -> io::Result<()> {
+    let mut children = InitChildren::start_reaping()?;
+    let requests = BufReader::new(port()?).lines();
     std::thread::Builder::new().spawn(|| {
-        while send(&Told::Beat).is_ok() {
-            std::thread::sleep(BEAT_EVERY);
+        while send(&GuestResponse::Heartbeat).is_ok() {
+            std::thread::sleep(HEARTBEAT_INTERVAL);
         }
     })?;
-    for line in orders {
-        if let Err(trouble) = obey(serde_json::from_str(&line?)?, boot, &mut children) {
-            send(&Told::Trouble(trouble.to_string()))?;
+    for line in requests {
+        if let Err(error) = handle_request(serde_json::from_str(&line?)?, boot, &mut children) {
+            send(&GuestResponse::Failed(error.to_string()))?;
         }
     }
     Ok(())
 }
 
-fn command(program: &str, boot: &Boot) -> io::Result<Command> {
+fn command(program: &str, boot: &InitConfig) -> io::Result<Command> {
     let mut command = Command::new(program);
     command.env("PATH", std::env::join_paths(&boot.path).map_err(io::Error::other)?);
-    command.env("HOME", "/root").env("TMPDIR", crate::SCRATCH).current_dir(&boot.cwd);
+    command.env("HOME", "/root").env("TMPDIR", crate::GUEST_SCRATCH).current_dir(&boot.cwd);
     Ok(command)
 }
 
-/// Writes `text` to the kernel's log, at the level of an error so that the console shows it.
+/// Writes `text` to the kernel's log, at error level so that it appears on the console.
 fn log(text: &str) -> io::Result<()> {
     fs::write("/dev/kmsg", format!("<3>{text}\n"))
 }
 
-fn obey(order: Order, boot: &Boot, children: &mut Children) -> io::Result<()> {
-    match order {
-        Order::Log(text) => log(&text),
-        Order::Mark(number) => {
-            let state = if Lockdep::read()? == Lockdep::Stopped { LOCKDEP_STOPPED } else { "" };
-            log(&format!("{MARK}{number}{state}"))
+fn handle_request(
+    request: GuestRequest,
+    boot: &InitConfig,
+    children: &mut InitChildren,
+) -> io::Result<()> {
+    match request {
+        GuestRequest::Log(text) => log(&text),
+        GuestRequest::Mark(number) => {
+            let state =
+                if LockdepState::read()? == LockdepState::Stopped { LOCKDEP_STOPPED } else { "" };
+            log(&format!("{MARK_PREFIX}{number}{state}"))
         }
-        Order::Load(before, modules) => {
-            system::watch()?;
+        GuestRequest::LoadModules(before, modules) => {
+            system::begin_watching()?;
             if let Some(script) = before {
-                let (ending, said) = children.run(command("sh", boot)?.args(["-c", &script]))?;
-                if !ending.is_success() {
-                    return Err(io::Error::other(format!("--before-load {ending}: {said}")));
+                let (exit, output) = children.run(command("sh", boot)?.args(["-c", &script]))?;
+                if !exit.is_success() {
+                    return Err(io::Error::other(format!("--before-load {exit}: {output}")));
                 }
             }
             modules.iter().try_for_each(system::load)?;
-            system::await_disks()?;
-            send(&Told::Done)
+            system::wait_for_disks()?;
+            send(&GuestResponse::Done)
         }
-        Order::Put(parcel) => parcel.unpack("/".as_ref())?.set_modified(SystemTime::UNIX_EPOCH),
-        Order::Start(arguments, variables) => {
-            children.start(command(PROGRAM, boot)?.args(arguments).envs(variables))
+        GuestRequest::PutChunk(chunk) => {
+            chunk.write_under("/".as_ref())?.set_modified(SystemTime::UNIX_EPOCH)
         }
-        Order::Become(arguments) => Err(command(PROGRAM, boot)?.args(arguments).exec()),
-        Order::Say(line) => {
-            children.say(line);
+        GuestRequest::Spawn(arguments, variables) => {
+            children.start(command(GUEST_PROGRAM, boot)?.args(arguments).envs(variables))
+        }
+        GuestRequest::Exec(arguments) => Err(command(GUEST_PROGRAM, boot)?.args(arguments).exec()),
+        GuestRequest::Stdin(line) => {
+            children.write_stdin(line);
             Ok(())
         }
-        Order::Fetch(path) => fetch(&path).and_then(|()| send(&Told::Done)),
-        Order::Unload(names) => send(&Told::Unloaded(system::unload(&names)?)),
+        GuestRequest::Fetch(path) => fetch(&path).and_then(|()| send(&GuestResponse::Done)),
+        GuestRequest::UnloadModules(names) => {
+            send(&GuestResponse::Unloaded(system::unload(&names)?))
+        }
     }
 }
 
-/// Sends the files under `root` that have been written here since they were last sent.
+/// Sends the host the files under `root` that have changed. An mtime of zero marks a file as
+/// unchanged: it came from the host, or has already been sent.
 fn fetch(root: &Path) -> io::Result<()> {
     if brownout_sys::if_present(fs::metadata(root))?.is_none() {
         return Ok(());
@@ -138,10 +156,10 @@ fn fetch(root: &Path) -> io::Result<()> {
     for entry in WalkDir::new(root) {
         let entry = entry?;
         if entry.file_type().is_file() && entry.metadata()?.modified()? != SystemTime::UNIX_EPOCH {
-            let (file, below) = (File::open(entry.path())?, entry.path().strip_prefix(root));
+            let (file, relative) = (File::open(entry.path())?, entry.path().strip_prefix(root));
             file.set_modified(SystemTime::UNIX_EPOCH)?;
-            parcel::pack(&file, below.map_err(io::Error::other)?, |part| {
-                send(&Told::Parcel(part))
+            transfer::send_file(&file, relative.map_err(io::Error::other)?, |chunk| {
+                send(&GuestResponse::Chunk(chunk))
             })?;
         }
     }

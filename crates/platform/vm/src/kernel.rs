@@ -1,4 +1,4 @@
-//! Finds the kernel and its modules in what `--kernel` names.
+//! Finds the kernel image and its modules in the file, package or source tree given to `--kernel`.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -12,48 +12,50 @@ use object::read::elf::{ElfFile64, ProgramHeader};
 
 use crate::{Error, tool};
 
-const PACKAGE: &[u8] = b"!<arch>\n";
-const ELF: &[u8] = b"\x7fELF";
+const DEB_MAGIC: &[u8] = b"!<arch>\n";
+const ELF_MAGIC: &[u8] = b"\x7fELF";
 /// `XEN_ELFNOTE_PHYS32_ENTRY`, with which QEMU can start an ELF kernel.
 const PVH_ENTRY: u32 = 18;
-/// Places in a bzImage, from the x86 boot protocol.
+/// This and the next three constants are offsets in a bzImage, from the x86 boot protocol.
 const SETUP_SECTORS: usize = 0x1f1;
 const MAGIC: usize = 0x202;
 const VERSION: usize = 0x20e;
 const PAYLOAD: usize = 0x248;
-/// Only a kernel with KASAN can print this.
-pub(crate) const KASAN: &str = "BUG: KASAN: ";
+/// A string that is present only in a kernel built with KASAN.
+pub(crate) const KASAN_MESSAGE: &str = "BUG: KASAN: ";
 
-pub(crate) struct Kernel {
-    /// What QEMU is given.
+/// A guest's kernel, as files on the host.
+pub(crate) struct KernelImage {
+    /// The file that QEMU boots.
     pub(crate) image: PathBuf,
-    /// The kernel itself, unless it is packed in a way that we do not know.
+    /// The uncompressed ELF kernel. `None` if the image uses an unsupported compression.
     pub(crate) elf: Option<PathBuf>,
     pub(crate) release: String,
     pub(crate) has_kasan: bool,
-    /// Under which its modules are.
+    /// The directory that contains the kernel's modules.
     pub(crate) module_root: Option<PathBuf>,
     bytes: Bytes,
 }
 
-/// Where what has been unpacked is kept.
-pub(crate) fn cache() -> PathBuf {
+/// The directory that caches unpacked kernels and packages.
+pub(crate) fn cache_dir() -> PathBuf {
     let own =
         || std::env::temp_dir().join(format!("brownout-cache-{}", rustix::process::geteuid()));
     brownout_report::cache_dir().unwrap_or_else(own).join("kernels")
 }
 
-/// The directory that `make` fills from the file `source`, the first time that its bytes are seen.
+/// Returns the cache directory for the contents of `source`. On a cache miss, `make` fills it.
 fn cached(source: &Path, make: impl FnOnce(&Path) -> Result<(), Error>) -> Result<PathBuf, Error> {
-    let (cache, hash) = (cache(), brownout_report::sha256_of(source).map_err(Error::file(source))?);
+    let (cache, hash) =
+        (cache_dir(), brownout_report::sha256_of(source).map_err(Error::file(source))?);
     let dir = cache.join(&hash[..32]);
-    if !is_there(&dir)? {
+    if !path_exists(&dir)? {
         let new = fs::create_dir_all(&cache).and_then(|()| tempfile::tempdir_in(&cache));
         let new = new.map_err(Error::file(&cache))?;
         make(new.path())?;
-        // Another run may have made it meanwhile.
+        // The rename fails if a concurrent run has filled the same cache entry, which is fine.
         if let Err(cause) = fs::rename(new.path(), &dir)
-            && !is_there(&dir)?
+            && !path_exists(&dir)?
         {
             return Err(Error::file(&dir)(cause));
         }
@@ -61,12 +63,12 @@ fn cached(source: &Path, make: impl FnOnce(&Path) -> Result<(), Error>) -> Resul
     Ok(dir)
 }
 
-pub(crate) fn is_there(path: &Path) -> Result<bool, Error> {
+pub(crate) fn path_exists(path: &Path) -> Result<bool, Error> {
     Ok(if_present(fs::metadata(path)).map_err(Error::file(path))?.is_some())
 }
 
-fn first_there(paths: impl IntoIterator<Item = PathBuf>) -> Result<Option<PathBuf>, Error> {
-    let there = |path: PathBuf| is_there(&path).map(|is| is.then_some(path)).transpose();
+fn first_existing(paths: impl IntoIterator<Item = PathBuf>) -> Result<Option<PathBuf>, Error> {
+    let there = |path: PathBuf| path_exists(&path).map(|is| is.then_some(path)).transpose();
     paths.into_iter().find_map(there).transpose()
 }
 
@@ -74,7 +76,7 @@ fn map(path: &Path) -> Result<Bytes, Error> {
     File::open(path).and_then(|file| map_file(&file)).map_err(Error::file(path))
 }
 
-/// The one kernel in an unpacked package.
+/// Finds the single kernel image in the unpacked package at `root`.
 fn installed_in(root: &Path) -> Result<PathBuf, Error> {
     let (boot, mut found) = (root.join("boot"), Vec::new());
     for entry in if_present(fs::read_dir(&boot)).map_err(Error::file(&boot))?.into_iter().flatten()
@@ -91,15 +93,15 @@ fn installed_in(root: &Path) -> Result<PathBuf, Error> {
     }
 }
 
-/// The release that a bzImage states, and its packed kernel.
+/// Returns a bzImage's release string and its compressed kernel.
 fn parse_bzimage(bytes: &[u8]) -> Option<(String, &[u8])> {
     bytes.get(MAGIC..).filter(|rest| rest.starts_with(b"HdrS"))?;
     let version = usize::from(bytes.get(VERSION..)?.try_get_u16_le().ok()?) + 0x200;
-    let mut place = bytes.get(PAYLOAD..)?;
-    let (offset, len) = (place.try_get_u32_le().ok()?, place.try_get_u32_le().ok()?);
+    let mut header = bytes.get(PAYLOAD..)?;
+    let (offset, len) = (header.try_get_u32_le().ok()?, header.try_get_u32_le().ok()?);
     let start = (usize::from(bytes[SETUP_SECTORS]) + 1) * 512 + offset as usize;
     let payload = bytes.get(start..start + len as usize)?;
-    // The unpacked size follows it. In gzip's format that is a part of it.
+    // The payload ends with the uncompressed size. Only gzip has that as part of its own format.
     let size_bytes = if payload.starts_with(b"\x1f\x8b") { 0 } else { 4 };
     Some((
         release_at(bytes.get(version..)?)?,
@@ -122,19 +124,19 @@ fn has_pvh_entry(bytes: &[u8]) -> bool {
         .any(|note| note.name() == b"Xen" && note.n_type(endian).0 == PVH_ENTRY)
 }
 
-impl Kernel {
+impl KernelImage {
     pub(crate) fn find(given: &Path) -> Result<Self, Error> {
         if fs::metadata(given).map_err(Error::file(given))?.is_dir() {
             let built = ["arch/x86/boot/bzImage", "vmlinux"].map(|name| given.join(name));
-            return match first_there(built)? {
-                Some(image) => Self::built(given, &image),
+            return match first_existing(built)? {
+                Some(image) => Self::from_source_tree(given, &image),
                 None => Self::open(&installed_in(given)?),
             };
         }
         let mut start = Vec::new();
         let read = File::open(given).and_then(|file| file.take(8).read_to_end(&mut start));
         read.map_err(Error::file(given))?;
-        if start != PACKAGE {
+        if start != DEB_MAGIC {
             return Self::open(given);
         }
         let root = cached(given, |dir| {
@@ -149,40 +151,42 @@ impl Kernel {
         }
     }
 
-    /// That of a source tree, whose vmlinux has any debug information.
-    fn built(tree: &Path, image: &Path) -> Result<Self, Error> {
+    /// Opens the kernel built in a source tree, and prefers the tree's `vmlinux` for its debug
+    /// information.
+    fn from_source_tree(tree: &Path, image: &Path) -> Result<Self, Error> {
         let this = Self::open(image)?;
-        let elf = first_there([tree.join("vmlinux")])?.or(this.elf.clone());
+        let elf = first_existing([tree.join("vmlinux")])?.or(this.elf.clone());
         let bytes = elf.as_deref().map_or(Ok(Bytes::new()), map)?;
-        let has_kasan = memmem::find(&bytes, KASAN.as_bytes()).is_some();
+        let has_kasan = memmem::find(&bytes, KASAN_MESSAGE.as_bytes()).is_some();
         Ok(Self { elf, bytes, has_kasan, module_root: Some(tree.to_owned()), ..this })
     }
 
     fn open(image: &Path) -> Result<Self, Error> {
         let (bytes, not_kernel) = (map(image)?, || Error::NotKernel(image.to_owned()));
-        let (release, elf) = if bytes.starts_with(ELF) {
+        let (release, elf) = if bytes.starts_with(ELF_MAGIC) {
             const BANNER: &[u8] = b"Linux version ";
             let mut banners = memmem::find_iter(&bytes, BANNER);
             let release = banners.find_map(|at| release_at(&bytes[at + BANNER.len()..]));
             (release.ok_or_else(not_kernel)?, Some(image.to_owned()))
         } else {
             let (release, payload) = parse_bzimage(&bytes).ok_or_else(not_kernel)?;
-            // Under emulation it takes the guest longer to unpack itself than to boot.
+            // Decompress on the host: under emulation, decompressing takes longer than booting.
             let dir = cached(image, |dir| match tool::decompress(payload, image)? {
                 Some(elf) => fs::write(dir.join("vmlinux"), elf).map_err(Error::file(dir)),
                 None => Ok(()),
             })?;
-            (release, first_there([dir.join("vmlinux")])?)
+            (release, first_existing([dir.join("vmlinux")])?)
         };
         let bytes = elf.as_deref().map_or(Ok(Bytes::new()), map)?;
         let beside = image.parent().unwrap_or(image).join("..");
         let roots = [beside.join("lib"), beside.join("usr/lib"), "/lib".into()];
-        let has_kasan = memmem::find(&bytes, KASAN.as_bytes()).is_some();
-        // The code at PVH's entry is instrumented too, and runs before the sanitizer's memory is there.
+        let has_kasan = memmem::find(&bytes, KASAN_MESSAGE.as_bytes()).is_some();
+        // A KASAN kernel cannot boot through PVH: its entry code is instrumented, and runs before
+        // the shadow memory exists.
         let is_direct = has_pvh_entry(&bytes) && !has_kasan;
         Ok(Self {
             image: elf.clone().filter(|_| is_direct).unwrap_or(image.to_owned()),
-            module_root: first_there(roots.map(|lib| lib.join("modules").join(&release)))?,
+            module_root: first_existing(roots.map(|lib| lib.join("modules").join(&release)))?,
             elf,
             release,
             has_kasan,
@@ -190,20 +194,20 @@ impl Kernel {
         })
     }
 
-    /// Whether `words` are among those that it can print.
-    pub(crate) fn can_say(&self, words: &str) -> bool {
-        memmem::find(&self.bytes, words.as_bytes()).is_some()
+    /// Whether the uncompressed kernel contains `text`.
+    pub(crate) fn contains_text(&self, text: &str) -> bool {
+        memmem::find(&self.bytes, text.as_bytes()).is_some()
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use brownout_base::{Random, Seed};
+    use brownout_base::{Rng, Seed};
 
     use super::*;
 
     #[test]
-    fn a_bzimage_gives_its_release_and_payload_and_no_damaged_one_panics() {
+    fn a_bzimage_parses_and_a_damaged_image_never_panics() {
         let mut image = vec![0; 2048];
         image[SETUP_SECTORS] = 1;
         image[MAGIC..][..4].copy_from_slice(b"HdrS");
@@ -212,7 +216,7 @@ mod tests {
         (image[PAYLOAD], image[PAYLOAD + 4]) = (16, 7);
         image[1040..][..3].copy_from_slice(b"abc");
         assert_eq!(parse_bzimage(&image), Some(("6.1.0-x".to_owned(), &b"abc"[..])));
-        let mut random = Random::new(Seed(1), "bzimage");
+        let mut random = Rng::new(Seed(1), "bzimage");
         for _ in 0..5000 {
             let mut damaged = image[..random.below(2048) as usize + 1].to_vec();
             let at = (SETUP_SECTORS + random.below(0x70) as usize).min(damaged.len() - 1);

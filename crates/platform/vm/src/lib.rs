@@ -1,34 +1,41 @@
-//! A disposable QEMU machine that runs brownout inside. Internal to brownout: there is no stable API.
+//! Runs brownout inside a disposable QEMU guest, so that a test can crash the kernel safely.
 //!
-//! A [`Guest`] is a kernel and an initramfs, made once for a run. Each boot of it is a [`Machine`],
-//! whose first process is brownout, and whose disk is a [`Drive`] that the host serves. What its
-//! kernel complains of comes back as [`Report`]s. An [`Errand`] runs a whole command there.
+//! - A [`PreparedGuest`] is a kernel and an initramfs, built once per run from the user's
+//!   [`GuestOptions`] and the test's [`GuestNeeds`].
+//! - Each boot of it is a [`Vm`]. The VM's init process is brownout, which takes requests from the
+//!   host over virtio-serial.
+//! - The host reads the serial console separately, so it gets [`KernelReport`]s even from a dying
+//!   kernel.
+//! - A [`GuestDisk`] is a disk that the host serves from memory. It survives the VM.
+//! - A [`GuestCommand`] runs a whole brownout command in a guest.
+//!
+//! This crate is internal to brownout, and has no stable API.
 
 mod console;
 mod detector;
+mod disk;
 mod doctor;
-mod drive;
-mod errand;
 mod error;
 mod guest;
+mod guest_command;
 mod init;
 mod initramfs;
 mod kernel;
 mod machine;
 mod modules;
 mod options;
-mod parcel;
 mod protocol;
 mod tool;
+mod transfer;
 
-pub use brownout_block::kernel::Report;
-pub use detector::Detector;
+pub use brownout_block::kernel::KernelReport;
+pub use detector::BugDetector;
+pub use disk::{GUEST_DISK, GuestDisk, StopTrigger};
 pub use doctor::doctor;
-pub use drive::{DISK, Drive, Trigger};
-pub use errand::{Errand, execute, relayed_seed};
 pub use error::Error;
-pub use guest::Guest;
-pub use init::{INIT, init, resume_init, tell};
-pub use initramfs::{SCRATCH, install_self};
-pub use machine::{Heard, Machine};
-pub use options::{Accel, GuestOptions, Needs};
+pub use guest::PreparedGuest;
+pub use guest_command::{GuestCommand, execute, relayed_seed};
+pub use init::{INIT_COMMAND, init, resume_init, send_to_host};
+pub use initramfs::{GUEST_SCRATCH, install_self};
+pub use machine::{PollResult, Vm};
+pub use options::{Accel, GuestNeeds, GuestOptions};

@@ -1,7 +1,7 @@
-//! One boot of a guest.
+//! Controls one boot of a guest: sends requests to its init, and detects when it dies or hangs.
 
+mod hang_detector;
 mod qemu;
-mod vitals;
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -10,72 +10,75 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
 use brownout_block::kernel::PlantedReport;
-use brownout_sys::{Ending, interrupt};
+use brownout_sys::{ProcessExit, interrupt};
 
-use self::qemu::{Event, Qemu};
-use self::vitals::{Limits, Stall, Vitals};
-use crate::protocol::{Order, Told};
-use crate::{Accel, Detector, Drive, Error, Guest, Report, parcel};
+use self::hang_detector::{HangDetector, HangKind, HangLimits};
+use self::qemu::{QemuProcess, VmEvent};
+use crate::protocol::{GuestRequest, GuestResponse};
+use crate::{Accel, BugDetector, Error, GuestDisk, KernelReport, PreparedGuest, transfer};
 
-const TICK: Duration = Duration::from_millis(20);
-/// The limit on silence while a guest boots, loads its modules and ends. One that is working has longer.
-const OWN_LIMIT: Duration = Duration::from_secs(60);
-/// With KVM a kernel's first line takes a fraction of a second. Nested KVM can open and then never run.
-const KVM_PROOF: Duration = Duration::from_secs(5);
-/// A sysrq has been answered when the console has been quiet for this long.
-const QUIET: Duration = Duration::from_millis(600);
-const MOST_ANSWER: Duration = Duration::from_secs(20);
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
+/// How long a guest may be silent while it boots, loads modules or shuts down. A busy guest gets
+/// longer.
+const INIT_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long to wait for the first console line under KVM, which normally takes under a second.
+/// Nested KVM can open successfully and then never run.
+const KVM_PROBE_TIMEOUT: Duration = Duration::from_secs(5);
+/// A sysrq's output is complete when the console has been quiet for this long.
+const CONSOLE_SETTLE_TIME: Duration = Duration::from_millis(600);
+const SYSRQ_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// What a machine's brownout has done.
+/// The result of polling the brownout process that runs inside a [`Vm`].
 #[derive(Debug)]
-pub enum Heard {
-    /// It printed this.
+pub enum PollResult {
+    /// The process printed this line.
     Line(String),
-    /// It ended.
-    Ended(Ending),
-    /// Nothing yet.
-    Nothing,
-    /// The kernel has died or hung, and the machine is off. Its reports say why.
+    /// The process has ended.
+    Exited(ProcessExit),
+    /// Nothing has happened yet.
+    Pending,
+    /// The kernel has died or hung, and the VM is off. The VM's bug reports say why.
     Down,
 }
 
-/// It must stay in the thread that booted it. Dropping it is pulling its plug.
-pub struct Machine<'g> {
-    guest: &'g Guest,
-    qemu: Qemu,
-    drive: Option<Drive>,
-    vitals: Vitals,
-    /// How long its brownout may be silent.
-    limit: Duration,
-    /// Whether it may be silent for longer while it works, and the first process is heard every second.
-    counts_beats: bool,
-    /// The case that was running at the last of those.
+/// A running QEMU guest. It must stay on the thread that booted it, and dropping it kills QEMU.
+pub struct Vm<'g> {
+    guest: &'g PreparedGuest,
+    qemu: QemuProcess,
+    disk: Option<GuestDisk>,
+    hang_detector: HangDetector,
+    /// How long the guest may be silent before it counts as hung.
+    timeout: Duration,
+    /// Whether init's heartbeats count as progress, so that a busy command may stay silent for
+    /// longer.
+    accepts_heartbeats: bool,
+    /// The test case that was running at the last heartbeat.
     last_case: Option<String>,
-    /// Whether what its kernel reports counts yet.
+    /// Whether the test has begun, so that the kernel's bug reports count.
     is_watched: bool,
-    /// What came while we waited for something else.
-    backlog: VecDeque<Heard>,
+    /// Output and exits that arrived while waiting for a different event.
+    backlog: VecDeque<PollResult>,
     marks: u64,
     is_running: bool,
     is_down: bool,
 }
 
-impl<'g> Machine<'g> {
-    /// Boots with `accel`. None if that is KVM on trial, and it does not work.
+impl<'g> Vm<'g> {
+    /// Boots the guest with `accel`. Returns `None` if `is_kvm_probe` is set and KVM does not work.
     pub(crate) fn boot(
-        guest: &'g Guest,
+        guest: &'g PreparedGuest,
         accel: Accel,
-        drive: Option<&Drive>,
-        is_trial: bool,
+        disk: Option<&GuestDisk>,
+        is_kvm_probe: bool,
     ) -> Result<Option<Self>, Error> {
         let started = Instant::now();
         let mut this = Self {
             guest,
-            qemu: Qemu::start(guest, accel, drive)?,
-            drive: drive.cloned(),
-            vitals: Vitals::new(),
-            limit: OWN_LIMIT,
-            counts_beats: false,
+            qemu: QemuProcess::spawn(guest, accel, disk)?,
+            disk: disk.cloned(),
+            hang_detector: HangDetector::new(),
+            timeout: INIT_TIMEOUT,
+            accepts_heartbeats: false,
             last_case: None,
             is_watched: false,
             backlog: VecDeque::new(),
@@ -84,278 +87,314 @@ impl<'g> Machine<'g> {
             is_down: false,
         };
         let detectors = loop {
-            let event = this.next();
-            let is_mute = this.qemu.console().log.is_empty();
+            let event = this.poll_event();
+            let is_console_empty = this.qemu.console().log.is_empty();
             let has_failed = this.is_down || matches!(event, Err(Error::Qemu(..)));
-            if is_trial && is_mute && (has_failed || started.elapsed() > KVM_PROOF) {
+            if is_kvm_probe
+                && is_console_empty
+                && (has_failed || started.elapsed() > KVM_PROBE_TIMEOUT)
+            {
                 return Ok(None);
             }
             match event? {
-                Some(Event::Told(Told::Ready(detectors))) => break detectors,
+                Some(VmEvent::Response(GuestResponse::Ready(detectors))) => break detectors,
                 _ if this.is_down => {
                     let has_hung = this.take_reports().iter().any(|report| report.kind == "hang");
                     let how =
                         if has_hung { "it hung" } else { "it stopped before brownout could start" };
-                    return Err(Error::Unbootable(how, this.qemu.console().last_words()));
+                    return Err(Error::Unbootable(how, this.qemu.console().tail()));
                 }
                 _ => {}
             }
         };
         this.verify_console()?;
         guest.note_detectors(&detectors)?;
-        this.qemu.console().begin_test(detectors.running.contains(&Detector::Lockdep));
+        this.qemu.console().begin_test(detectors.running.contains(&BugDetector::Lockdep));
         this.is_watched = true;
         for path in &guest.initramfs.sparse {
-            let (file, below) =
+            let (file, relative) =
                 (File::open(path).map_err(Error::file(path))?, path.strip_prefix("/"));
-            parcel::pack(&file, below.unwrap_or(path), |part| {
-                this.qemu.order(Order::Put(part));
+            transfer::send_file(&file, relative.unwrap_or(path), |chunk| {
+                this.qemu.send(GuestRequest::PutChunk(chunk));
                 Ok::<(), Error>(())
             })?;
         }
-        this.qemu.order(Order::Load(guest.options.before_load.clone(), guest.drivers.clone()));
-        this.until(|event| matches!(event, Event::Told(Told::Done)).then_some(()))?;
+        this.qemu.send(GuestRequest::LoadModules(
+            guest.options.before_load.clone(),
+            guest.drivers.clone(),
+        ));
+        this.wait_for(|event| {
+            matches!(event, VmEvent::Response(GuestResponse::Done)).then_some(())
+        })?;
         guest.note_boot(started.elapsed());
         Ok(Some(this))
     }
 
-    /// Writes reports to the kernel's log, and requires them to be recognised on the console. The
-    /// first boot of a run plants one for each pattern, and later boots only one.
+    /// Verifies that fake bug reports written to the kernel's log are recognised on the console.
+    /// The first boot of a run plants one for each pattern, and later boots plant only one.
     fn verify_console(&mut self) -> Result<(), Error> {
         let mut planted = PlantedReport::all();
         if self.guest.has_booted() {
             planted.truncate(1);
         }
-        // What the kernel reported while it booted is no part of the test.
+        // Discard the reports from booting, which are not part of the test.
         self.take_reports();
         for line in planted.iter().flat_map(PlantedReport::lines) {
-            self.qemu.order(Order::Log(line));
+            self.qemu.send(GuestRequest::Log(line));
         }
-        let seen = self.reports()?;
+        let seen = self.wait_for_reports()?;
         let is_verified = !self.is_down && planted.iter().all(|report| report.is_among(&seen));
-        if is_verified { Ok(()) } else { Err(Error::Deaf) }
+        if is_verified { Ok(()) } else { Err(Error::ConsoleUnverified) }
     }
 
-    /// The next event, if one comes soon.
-    fn next(&mut self) -> Result<Option<Event>, Error> {
-        if interrupt::requested() {
+    /// Waits briefly for the next event, and checks for death or a hang meanwhile.
+    fn poll_event(&mut self) -> Result<Option<VmEvent>, Error> {
+        if interrupt::is_requested() {
             return Err(Error::Interrupted);
         }
         if self.is_down {
             return Ok(None);
         }
-        match self.qemu.events.recv_timeout(TICK) {
-            Ok(Event::Closed) | Err(RecvTimeoutError::Disconnected) => {
+        match self.qemu.events.recv_timeout(POLL_INTERVAL) {
+            Ok(VmEvent::Closed) | Err(RecvTimeoutError::Disconnected) => {
                 self.is_down = true;
                 self.qemu.require_clean_exit()?;
                 self.qemu.kill();
                 let mut console = self.qemu.console();
-                console.classifier.close();
+                console.classifier.end_report();
                 if !console.classifier.has_panicked {
-                    let trace = console.last_words().lines().map(str::to_owned).collect();
+                    let trace = console.tail().lines().map(str::to_owned).collect();
                     let headline =
-                        "the guest turned off or restarted, and did not say why".to_owned();
-                    console.classifier.add(Report::new("reset", headline, trace, "unknown"));
+                        "the guest turned off or restarted, with no panic message".to_owned();
+                    console.classifier.add(KernelReport::new("reset", headline, trace, "unknown"));
                 }
             }
-            Ok(Event::Told(Told::Trouble(trouble))) => {
-                // The kernel's reason may still be on its way.
-                std::thread::sleep(QUIET);
-                return Err(Error::Inside(trouble, self.qemu.console().last_words()));
+            Ok(VmEvent::Response(GuestResponse::Failed(message))) => {
+                // Wait, because the kernel's explanation may not have reached the console yet.
+                std::thread::sleep(CONSOLE_SETTLE_TIME);
+                return Err(Error::InGuest(message, self.qemu.console().tail()));
             }
-            Ok(Event::Told(Told::Beat)) if self.counts_beats => {
-                // A command may work for any time, but not at one case.
-                let case = self.case();
+            Ok(VmEvent::Response(GuestResponse::Heartbeat)) if self.accepts_heartbeats => {
+                // A command may be busy for any length of time, but not within a single test case.
+                let case = self.current_case();
                 if case.is_none() || case != self.last_case {
-                    self.vitals.excuse_work();
+                    self.hang_detector.note_progress();
                 }
                 self.last_case = case;
             }
-            Ok(Event::Told(Told::Beat)) => self.examine()?,
+            Ok(VmEvent::Response(GuestResponse::Heartbeat)) => self.check_for_hang()?,
             Ok(event) => {
-                self.vitals = Vitals::new();
+                self.hang_detector = HangDetector::new();
                 return Ok(Some(event));
             }
-            Err(RecvTimeoutError::Timeout) => self.examine()?,
+            Err(RecvTimeoutError::Timeout) => self.check_for_hang()?,
         }
         Ok(None)
     }
 
-    /// If it has hung, asks its kernel where, and turns it off.
-    fn examine(&mut self) -> Result<(), Error> {
-        let requests = self.drive.as_ref().map_or(0, Drive::requests);
-        let limits = Limits::new(self.limit, self.guest.kernel.has_kasan);
-        let (headline, fallback) = match self.vitals.judge(self.qemu.id(), requests, limits) {
+    /// If the guest has hung, collects stack traces with sysrq, kills it, and records a report.
+    fn check_for_hang(&mut self) -> Result<(), Error> {
+        let requests = self.disk.as_ref().map_or(0, GuestDisk::requests);
+        let limits = HangLimits::new(self.timeout, self.guest.kernel.has_kasan);
+        let (headline, fallback) = match self.hang_detector.poll(self.qemu.id(), requests, limits) {
             None => return Ok(()),
-            Some(Stall::Starved) => return Err(Error::Starved),
-            Some(Stall::Idle) => (
-                format!("the guest used neither its processor nor its disk for {:?}", self.limit),
+            Some(HangKind::HostOverloaded) => return Err(Error::HostOverloaded),
+            Some(HangKind::Idle) => (
+                format!(
+                    "the guest hung: it used neither its CPU nor its disk for {:?}",
+                    self.timeout
+                ),
                 "idle",
             ),
-            Some(Stall::Busy) => {
-                (format!("the guest was busy for {:?}, and finished nothing", limits.busy), "busy")
-            }
+            Some(HangKind::Busy) => (
+                format!("the guest hung: it was busy for {:?} and made no progress", limits.busy),
+                "busy",
+            ),
         };
-        let mut report =
-            Report::new("hang", headline, self.ask_kernel(b'w', "Show Blocked State"), fallback);
-        // A loop is somewhere else each time that it is looked at, so this names no place.
+        let mut report = KernelReport::new(
+            "hang",
+            headline,
+            self.run_sysrq(b'w', "Show Blocked State"),
+            fallback,
+        );
+        // A busy loop is sampled at a different function each time, so this trace sets no location.
         if fallback == "busy" {
-            report.trace.extend(self.ask_kernel(b'l', "Show backtrace of all active CPUs"));
+            report.trace.extend(self.run_sysrq(b'l', "Show backtrace of all active CPUs"));
         }
-        self.pull_plug();
+        self.kill();
         self.qemu.console().classifier.add(report);
         Ok(())
     }
 
-    /// What the kernel prints for a sysrq, after its `heading`.
-    fn ask_kernel(&self, key: u8, heading: &str) -> Vec<String> {
+    /// Sends the sysrq `key`, and returns the console lines that follow `heading`.
+    fn run_sysrq(&self, key: u8, heading: &str) -> Vec<String> {
         self.qemu.sysrq(key);
         let (started, mut answer) = (Instant::now(), None);
         loop {
-            std::thread::sleep(QUIET);
-            let now = self.qemu.console().after(heading);
-            if answer.as_ref() == Some(&now) || started.elapsed() > MOST_ANSWER {
+            std::thread::sleep(CONSOLE_SETTLE_TIME);
+            let now = self.qemu.console().lines_after(heading);
+            if answer.as_ref() == Some(&now) || started.elapsed() > SYSRQ_TIMEOUT {
                 return now;
             }
             answer = Some(now);
         }
     }
 
-    /// Waits for the event that `pick` wants. None if the machine goes down first.
-    fn until<T>(&mut self, mut pick: impl FnMut(Event) -> Option<T>) -> Result<Option<T>, Error> {
-        self.vitals = Vitals::new();
-        let counted = std::mem::take(&mut self.counts_beats);
+    /// Waits for the first event that `pick` accepts. Returns `None` if the VM goes down first.
+    fn wait_for<T>(
+        &mut self,
+        mut pick: impl FnMut(VmEvent) -> Option<T>,
+    ) -> Result<Option<T>, Error> {
+        self.hang_detector = HangDetector::new();
+        let accepted_heartbeats = std::mem::take(&mut self.accepts_heartbeats);
         let mut picked = None;
         while picked.is_none() && !self.is_down {
-            match self.next()? {
-                Some(Event::Told(Told::Line(line))) => self.backlog.push_back(Heard::Line(line)),
-                Some(Event::Told(Told::Ended(ending))) => {
+            match self.poll_event()? {
+                Some(VmEvent::Response(GuestResponse::Line(line))) => {
+                    self.backlog.push_back(PollResult::Line(line))
+                }
+                Some(VmEvent::Response(GuestResponse::Exited(exit))) => {
                     self.is_running = false;
-                    self.backlog.push_back(Heard::Ended(ending));
+                    self.backlog.push_back(PollResult::Exited(exit));
                 }
                 event => picked = event.and_then(&mut pick),
             }
         }
-        self.counts_beats = counted;
+        self.accepts_heartbeats = accepted_heartbeats;
         Ok(picked)
     }
 
-    /// Runs brownout with `arguments`. It has hung if it prints nothing for `limit`.
-    pub fn start(
+    /// Spawns brownout in the guest with `arguments`. It counts as hung if it is idle and silent
+    /// for `timeout`.
+    pub fn spawn_brownout(
         &mut self,
         arguments: Vec<String>,
         variables: Vec<(String, String)>,
-        limit: Duration,
+        timeout: Duration,
     ) {
-        (self.limit, self.counts_beats) = (limit, false);
-        (self.vitals, self.is_running) = (Vitals::new(), true);
-        self.qemu.order(Order::Start(arguments, variables));
+        (self.timeout, self.accepts_heartbeats) = (timeout, false);
+        (self.hang_detector, self.is_running) = (HangDetector::new(), true);
+        self.qemu.send(GuestRequest::Spawn(arguments, variables));
     }
 
-    /// Lets its brownout work in silence for as long as it likes. It has hung only if it is idle, or the kernel has.
+    /// Lets the guest's brownout work silently for any length of time. It counts as hung only if it
+    /// is idle, is stuck in one test case, or init's heartbeats stop.
     pub(crate) fn allow_silence(&mut self) {
-        self.counts_beats = true;
+        self.accepts_heartbeats = true;
     }
 
-    /// Has the first process become brownout with `arguments`, which must [`resume_init`](crate::resume_init) in the end.
-    pub fn replace_init(&mut self, arguments: Vec<String>, limit: Duration) {
-        (self.limit, self.counts_beats, self.vitals) = (limit, false, Vitals::new());
-        self.qemu.order(Order::Become(arguments));
+    /// Makes init execute brownout with `arguments`. That command must end by calling
+    /// [`resume_init`](crate::resume_init).
+    pub fn replace_init(&mut self, arguments: Vec<String>, timeout: Duration) {
+        (self.timeout, self.accepts_heartbeats, self.hang_detector) =
+            (timeout, false, HangDetector::new());
+        self.qemu.send(GuestRequest::Exec(arguments));
     }
 
-    /// Sends its brownout a line.
-    pub fn say(&mut self, line: &str) {
-        self.vitals = Vitals::new();
-        self.qemu.order(Order::Say(Some(line.to_owned())));
+    /// Writes `line` to the stdin of the guest's brownout.
+    pub fn send(&mut self, line: &str) {
+        self.hang_detector = HangDetector::new();
+        self.qemu.send(GuestRequest::Stdin(Some(line.to_owned())));
     }
 
-    /// What its brownout does next, if that is soon.
-    pub fn hear(&mut self) -> Result<Heard, Error> {
-        if let Some(heard) = self.backlog.pop_front() {
-            return Ok(heard);
+    /// Waits briefly for the next line from the guest's brownout, or for its exit.
+    pub fn receive(&mut self) -> Result<PollResult, Error> {
+        if let Some(polled) = self.backlog.pop_front() {
+            return Ok(polled);
         }
-        Ok(match self.next()? {
-            Some(Event::Told(Told::Line(line))) => Heard::Line(line),
-            Some(Event::Told(Told::Ended(ending))) => {
+        Ok(match self.poll_event()? {
+            Some(VmEvent::Response(GuestResponse::Line(line))) => PollResult::Line(line),
+            Some(VmEvent::Response(GuestResponse::Exited(exit))) => {
                 self.is_running = false;
-                Heard::Ended(ending)
+                PollResult::Exited(exit)
             }
-            _ if self.is_down => Heard::Down,
-            _ => Heard::Nothing,
+            _ if self.is_down => PollResult::Down,
+            _ => PollResult::Pending,
         })
     }
 
-    /// The reports that have been read to their ends, and not yet returned.
-    pub fn take_reports(&mut self) -> Vec<Report> {
-        self.qemu.console().classifier.reports()
+    /// Removes and returns the kernel bug reports that have been read completely so far.
+    pub fn take_reports(&mut self) -> Vec<KernelReport> {
+        self.qemu.console().classifier.take_reports()
     }
 
-    /// As that, once all that the kernel has printed so far has been read.
-    pub fn reports(&mut self) -> Result<Vec<Report>, Error> {
+    /// Like [`Self::take_reports`], but first waits until everything that the kernel has logged has
+    /// reached the host.
+    pub fn wait_for_reports(&mut self) -> Result<Vec<KernelReport>, Error> {
         self.marks += 1;
         let mark = self.marks;
-        self.qemu.order(Order::Mark(mark));
-        self.until(|event| matches!(event, Event::Mark(shown) if shown == mark).then_some(()))?;
+        self.qemu.send(GuestRequest::Mark(mark));
+        self.wait_for(|event| {
+            matches!(event, VmEvent::Mark(shown) if shown == mark).then_some(())
+        })?;
         Ok(self.take_reports())
     }
 
-    /// The last lines that the kernel printed between the last two calls of that.
-    pub fn last_spell(&self) -> Vec<String> {
-        self.qemu.console().last_spell()
+    /// The kernel's last few lines between the last two calls of [`Self::wait_for_reports`].
+    pub fn lines_between_marks(&self) -> Vec<String> {
+        self.qemu.console().lines_between_marks()
     }
 
-    /// The case that its brownout began last, if one is running or was when it went down.
-    pub(crate) fn case(&self) -> Option<String> {
+    /// The id of the test case that is running, or that was running when the VM went down.
+    pub(crate) fn current_case(&self) -> Option<String> {
         self.qemu.console().classifier.case.clone()
     }
 
-    /// Copies what has been written at or under `from` to `to`. Says whether the machine lasted.
+    /// Copies the changed files at or under the guest's path `from` to the host's path `to`, if
+    /// `wants` accepts their relative paths. Returns false if the VM went down first.
     pub fn fetch(
         &mut self,
         from: &Path,
         to: &Path,
         wants: impl Fn(&Path) -> bool,
     ) -> Result<bool, Error> {
-        self.qemu.order(Order::Fetch(from.to_owned()));
-        let fetched = self.until(|event| match event {
-            Event::Told(Told::Parcel(part)) if wants(&part.path) => part.unpack(to).err().map(Err),
-            Event::Told(Told::Done) => Some(Ok(())),
+        self.qemu.send(GuestRequest::Fetch(from.to_owned()));
+        let fetched = self.wait_for(|event| match event {
+            VmEvent::Response(GuestResponse::Chunk(chunk)) if wants(&chunk.path) => {
+                chunk.write_under(to).err().map(Err)
+            }
+            VmEvent::Response(GuestResponse::Done) => Some(Ok(())),
             _ => None,
         })?;
         Ok(fetched.transpose().map_err(Error::file(to))?.is_some())
     }
 
-    /// Whether its kernel has died or hung, or it has been turned off.
+    /// Whether the kernel has died or hung, or the VM has been killed.
     pub fn is_down(&self) -> bool {
         self.is_down
     }
 
-    /// Has its kernel panic at once.
+    /// Makes the guest's kernel panic immediately, with sysrq-c.
     pub fn panic(&self) {
         self.qemu.sysrq(b'c');
     }
 
-    /// Turns it off at once. Its drive keeps all that it was sent.
-    pub fn pull_plug(&mut self) {
+    /// Kills QEMU immediately. The disk keeps every write that it has received.
+    pub fn kill(&mut self) {
         self.is_down = true;
         self.qemu.kill();
-        self.qemu.console().classifier.close();
+        self.qemu.console().classifier.end_report();
     }
 
-    /// Ends its brownout, removes the modules under test and looks for leaks. Returns all that is left to report.
-    pub fn shut_down(mut self) -> Result<Vec<Report>, Error> {
-        (self.limit, self.counts_beats, self.vitals) =
-            (self.limit.min(OWN_LIMIT), false, Vitals::new());
-        self.qemu.order(Order::Say(None));
-        while self.is_running && !matches!(self.hear()?, Heard::Down) {}
-        self.limit = OWN_LIMIT;
-        self.qemu.order(Order::Unload(self.guest.removable.clone()));
-        let unloaded = self.until(|event| {
-            if let Event::Told(Told::Unloaded(found)) = event { Some(found) } else { None }
+    /// Stops the guest's brownout, unloads the modules under test, and scans for leaks. Returns the
+    /// remaining bug reports.
+    pub fn shut_down(mut self) -> Result<Vec<KernelReport>, Error> {
+        (self.timeout, self.accepts_heartbeats, self.hang_detector) =
+            (self.timeout.min(INIT_TIMEOUT), false, HangDetector::new());
+        self.qemu.send(GuestRequest::Stdin(None));
+        while self.is_running && !matches!(self.receive()?, PollResult::Down) {}
+        self.timeout = INIT_TIMEOUT;
+        self.qemu.send(GuestRequest::UnloadModules(self.guest.removable.clone()));
+        let unloaded = self.wait_for(|event| {
+            if let VmEvent::Response(GuestResponse::Unloaded(found)) = event {
+                Some(found)
+            } else {
+                None
+            }
         })?;
-        let (unloaded, mut reports) = (unloaded.unwrap_or_default(), self.reports()?);
+        let (unloaded, mut reports) = (unloaded.unwrap_or_default(), self.wait_for_reports()?);
         for (name, cause) in unloaded.stuck {
-            reports.push(Report::new(
+            reports.push(KernelReport::new(
                 "rmmod",
                 format!("the module {name} cannot be removed: {cause}"),
                 Vec::new(),
@@ -364,18 +403,18 @@ impl<'g> Machine<'g> {
         }
         let mut console = self.qemu.console();
         for line in unloaded.leaks.lines() {
-            console.take(line);
+            console.push_line(line);
         }
-        console.classifier.close();
-        reports.extend(console.classifier.reports());
+        console.classifier.end_report();
+        reports.extend(console.classifier.take_reports());
         drop(console);
         Ok(reports)
     }
 }
 
-impl Drop for Machine<'_> {
+impl Drop for Vm<'_> {
     fn drop(&mut self) {
-        self.pull_plug();
-        self.guest.keep(&mut self.qemu.console(), self.is_watched);
+        self.kill();
+        self.guest.save_console(&mut self.qemu.console(), self.is_watched);
     }
 }

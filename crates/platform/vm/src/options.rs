@@ -1,30 +1,30 @@
-//! What the user asked of a guest, and what a test needs in it.
+//! The user's options for a guest, and the things that a test needs inside it.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use brownout_block::{Description, Filesystem};
+use brownout_block::{FsDescription, FsSpec};
 use serde::{Deserialize, Serialize};
 
-use crate::{Detector, Error};
+use crate::{BugDetector, Error};
 
 /// How QEMU runs the guest's code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Accel {
-    /// With KVM, if that works here.
+    /// Use KVM if it works on this host, and emulation otherwise.
     Auto,
-    /// On the processor.
+    /// Use hardware virtualisation.
     Kvm,
-    /// By emulation.
+    /// Use QEMU's software emulation.
     Tcg,
 }
 
 impl Accel {
-    /// Each of them.
+    /// Every accelerator.
     pub const ALL: [Self; 3] = [Self::Auto, Self::Kvm, Self::Tcg];
 
-    /// As the user and QEMU call it.
+    /// The accelerator's name, as given to `--accel`.
     pub fn name(self) -> &'static str {
         match self {
             Self::Auto => "auto",
@@ -34,12 +34,12 @@ impl Accel {
     }
 }
 
-/// `--kernel` and its companions. A finding stores them.
+/// `--kernel` and the related options. They are stored with a finding, so that it can be replayed.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "the options' help says it")]
+#[allow(missing_docs, reason = "the command-line help documents the fields")]
 pub struct GuestOptions {
     pub kernel: PathBuf,
-    /// Each is a name or a file, and then its parameters.
+    /// Each entry is a module's name or file, followed by its parameters.
     pub modules: Vec<String>,
     pub kernel_args: String,
     pub before_load: Option<String>,
@@ -48,11 +48,12 @@ pub struct GuestOptions {
     pub cpus: u16,
     pub accel: Accel,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub required_detectors: Vec<Detector>,
+    pub required_detectors: Vec<BugDetector>,
 }
 
 impl GuestOptions {
-    /// What tells it from another guest: these options, and the hashes of those of its kernel and modules that are files.
+    /// Identifies the guest: these options, and the hashes of the kernel and modules that are given
+    /// as files.
     pub fn identity(&self) -> Result<serde_json::Value, Error> {
         let modules = self.modules.iter().filter_map(|module| module.split_whitespace().next());
         let hash = |path: &Path| match brownout_report::sha256_of(path) {
@@ -67,7 +68,7 @@ impl GuestOptions {
         Ok(serde_json::json!([self, hashes.collect::<Result<Vec<_>, _>>()?]))
     }
 
-    /// The options that ask for it, as a shell takes them.
+    /// Formats these options as shell arguments.
     pub(crate) fn command_line(&self) -> String {
         let text = |path: &PathBuf| path.to_string_lossy().into_owned();
         let mut pairs = vec![("--kernel", text(&self.kernel))];
@@ -84,31 +85,34 @@ impl GuestOptions {
     }
 }
 
-/// What a test wants in its guest.
+/// The programs, files and kernel modules that a test needs inside its guest.
 #[derive(Clone, Debug, Default)]
-pub struct Needs {
-    /// Shell commands. Each program and file that a word of one names is there.
+pub struct GuestNeeds {
+    /// Shell commands that will run in the guest. The programs and files that they name are copied
+    /// in.
     pub commands: Vec<String>,
-    /// Where else than in the working directory those words are looked for.
-    pub home: PathBuf,
-    /// Files and trees that are there under the same paths, if they exist.
+    /// A directory to search for the files that `commands` name, besides the working directory.
+    pub extra_dir: PathBuf,
+    /// Files and directory trees to copy in at the same paths. Missing paths are ignored.
     pub files: Vec<PathBuf>,
-    /// Modules under test. They are loaded while the kernel is watched, and removed at the end.
+    /// The modules under test. They are loaded while the kernel is watched, and unloaded at the
+    /// end.
     pub drivers: Vec<String>,
-    /// Modules that only serve the test.
-    pub helpers: Vec<&'static str>,
+    /// Supporting modules, which are loaded during boot and are not under test.
+    pub helper_modules: Vec<&'static str>,
 }
 
-impl Needs {
-    /// Adds all that it takes to make, mount and check a volume of `description`.
-    pub fn describe(&mut self, description: &Description) {
+impl GuestNeeds {
+    /// Adds the commands and modules needed to make, mount and check a volume of `description`.
+    pub fn add_description(&mut self, description: &FsDescription) {
         self.commands.extend(description.commands().cloned());
         self.drivers.extend(description.modules());
     }
 
-    /// As that, for a command that looks `filesystem` up again in the guest.
-    pub fn described(&mut self, filesystem: &Filesystem) -> Result<(), brownout_block::Error> {
-        self.files.extend(filesystem.is_a_file().then(|| filesystem.given.clone().into()));
-        filesystem.describe().map(|description| self.describe(&description))
+    /// Like [`Self::add_description`], and also copies the description's file, which the command
+    /// reads again in the guest.
+    pub fn add_filesystem(&mut self, filesystem: &FsSpec) -> Result<(), brownout_block::Error> {
+        self.files.extend(filesystem.is_from_file().then(|| filesystem.given.clone().into()));
+        filesystem.description().map(|description| self.add_description(&description))
     }
 }

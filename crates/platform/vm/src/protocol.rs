@@ -1,86 +1,86 @@
-//! What the host and the guest's first process say to each other: a line of JSON each, over virtio-serial.
+//! The messages between the host and the guest's init. Each is one line of JSON over virtio-serial.
 
 use std::path::PathBuf;
 
-use brownout_sys::Ending;
+use brownout_sys::ProcessExit;
 use serde::{Deserialize, Serialize};
 
-use crate::detector::Detectors;
-use crate::parcel::Parcel;
+use crate::detector::DetectorInfo;
+use crate::transfer::FileChunk;
 
-/// The file in the initramfs that holds the [`Boot`].
-pub(crate) const BOOT: &str = "/.brownout/boot.json";
-/// Starts a line of the kernel's log that the host waits for. A number follows.
-pub(crate) const MARK: &str = "brownout: mark ";
+/// The file in the initramfs that holds the [`InitConfig`].
+pub(crate) const INIT_CONFIG: &str = "/.brownout/boot.json";
+/// The start of a mark: a numbered line in the kernel's log that the host waits for.
+pub(crate) const MARK_PREFIX: &str = "brownout: mark ";
 /// Follows the number of a mark if lockdep has turned itself off.
 pub(crate) const LOCKDEP_STOPPED: &str = ", lockdep is off";
 
-/// A module to load. Its file is in the initramfs.
+/// A kernel module to load from the initramfs, with its parameters.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Load {
+pub(crate) struct ModuleSpec {
     pub(crate) name: String,
     pub(crate) parameters: String,
 }
 
-impl Load {
+impl ModuleSpec {
     pub(crate) fn path(&self) -> PathBuf {
         format!("/.brownout/modules/{}.ko", self.name).into()
     }
 }
 
-/// What the guest needs to know before it can be told anything.
+/// The settings that the guest's init needs before it can receive requests.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Boot {
-    pub(crate) helpers: Vec<Load>,
-    /// Those that brownout is linked with.
+pub(crate) struct InitConfig {
+    pub(crate) helper_modules: Vec<ModuleSpec>,
+    /// The shared libraries that the brownout binary needs.
     pub(crate) libraries: Vec<PathBuf>,
     pub(crate) cwd: PathBuf,
     pub(crate) path: Vec<PathBuf>,
 }
 
-/// From the host.
+/// A request from the host to the guest's init.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Order {
-    /// Write this to the kernel's log.
+pub(crate) enum GuestRequest {
+    /// Write this text to the kernel's log.
     Log(String),
     /// Write the mark with this number to the kernel's log, with the state of lockdep.
     Mark(u64),
-    /// Run the command, then load the modules. It is answered by `Done`.
-    Load(Option<String>, Vec<Load>),
-    Put(Parcel),
-    /// Run brownout with these arguments and variables.
-    Start(Vec<String>, Vec<(String, String)>),
-    /// Become brownout with these arguments.
-    Become(Vec<String>),
-    /// A line for its stdin, or the end of that.
-    Say(Option<String>),
-    /// Send the files under this path that are new, then `Done`.
+    /// Run the `--before-load` command, if any, then load the modules, and reply `Done`.
+    LoadModules(Option<String>, Vec<ModuleSpec>),
+    PutChunk(FileChunk),
+    /// Spawn brownout with these arguments and environment variables.
+    Spawn(Vec<String>, Vec<(String, String)>),
+    /// Replace init with brownout, run with these arguments.
+    Exec(Vec<String>),
+    /// Write a line to the spawned brownout's stdin. `None` closes its stdin.
+    Stdin(Option<String>),
+    /// Send the changed files under this path, then reply `Done`.
     Fetch(PathBuf),
-    /// Remove these modules, look for leaks, and answer `Unloaded`.
-    Unload(Vec<String>),
+    /// Unload these modules, scan for leaks, and reply `Unloaded`.
+    UnloadModules(Vec<String>),
 }
 
-/// From the guest.
+/// A message from the guest's init to the host.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Told {
-    /// It has booted, and its kernel has these detectors.
-    Ready(Detectors),
-    /// It is alive.
-    Beat,
+pub(crate) enum GuestResponse {
+    /// The guest has booted, and its kernel has these bug detectors.
+    Ready(DetectorInfo),
+    /// Init is alive. This is sent every second.
+    Heartbeat,
     Done,
-    /// It could not do as it was told.
-    Trouble(String),
-    /// What brownout printed.
+    /// A request failed with this error.
+    Failed(String),
+    /// A line that the guest's brownout printed.
     Line(String),
-    Ended(Ending),
-    Parcel(Parcel),
-    Unloaded(Unloaded),
+    Exited(ProcessExit),
+    Chunk(FileChunk),
+    Unloaded(UnloadResult),
 }
 
-/// What a guest found as it ended.
+/// The result of unloading the modules under test and scanning for leaks.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Unloaded {
-    /// Each module that stayed, and why.
+pub(crate) struct UnloadResult {
+    /// The name of each module that could not be unloaded, and the reason.
     pub(crate) stuck: Vec<(String, String)>,
     /// kmemleak's report.
     pub(crate) leaks: String,

@@ -1,4 +1,4 @@
-//! The host's programs that a guest is made with.
+//! Finds and runs the host programs that prepare a guest, such as QEMU, `ldd` and `xz`.
 
 use std::fs::File;
 use std::io::{self, Read, Seek, Write};
@@ -11,30 +11,30 @@ use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::Error;
 
-const MOST_TIME: Duration = Duration::from_secs(600);
-const MOST_PRINTED_BYTES: u64 = 4 << 30;
-/// Where a user's PATH may not reach.
-const SYSTEM: [&str; 5] = ["/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/bin", "/bin"];
-/// The first bytes of each kind of compressed file, its program, and that program's package.
-const PACKERS: [(&[u8], &str, &str); 3] = [
+const TOOL_TIMEOUT: Duration = Duration::from_secs(600);
+const MAX_OUTPUT_BYTES: u64 = 4 << 30;
+/// System directories to search for programs, which a user's `PATH` may lack.
+const SYSTEM_DIRS: [&str; 5] = ["/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/bin", "/bin"];
+/// For each compression format: its magic bytes, its decompressor, and the decompressor's package.
+const DECOMPRESSORS: [(&[u8], &str, &str); 3] = [
     (b"\xfd7zXZ\0", "xz", "xz-utils"),
     (b"\x28\xb5\x2f\xfd", "zstd", "zstd"),
     (b"\x1f\x8b", "gzip", "gzip"),
 ];
 
-/// QEMU, if this machine can run a guest.
+/// Returns a command for QEMU. Fails if QEMU is missing or the host is not x86-64.
 pub(crate) fn qemu() -> Result<Command, Error> {
     if cfg!(not(target_arch = "x86_64")) {
-        return Err(Error::Processor);
+        return Err(Error::UnsupportedArch);
     }
     command("qemu-system-x86_64", "qemu-system-x86")
 }
 
-/// The directories in which programs are looked for, here and in the guest.
+/// The directories to search for programs, both on the host and in the guest.
 pub(crate) fn search_path() -> Vec<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let usual = std::env::split_paths(&path).filter(|dir| dir.is_absolute());
-    usual.chain(SYSTEM.map(PathBuf::from)).collect()
+    let user_dirs = std::env::split_paths(&path).filter(|dir| dir.is_absolute());
+    user_dirs.chain(SYSTEM_DIRS.map(PathBuf::from)).collect()
 }
 
 pub(crate) fn find(program: &str) -> Option<PathBuf> {
@@ -48,21 +48,21 @@ pub(crate) fn command(program: &'static str, package: &'static str) -> Result<Co
     Ok(command)
 }
 
-/// Runs `command` to its end, within limits of time and output.
+/// Runs `command` until it exits, with limits on its time and output.
 pub(crate) fn output(mut command: Command) -> io::Result<Output> {
     let (started, files) = (Instant::now(), [memory_file(0)?, memory_file(0)?]);
     command.stdout(files[0].try_clone()?).stderr(files[1].try_clone()?);
-    let mut child = brownout_sys::spawn_bound(command, &[])?;
+    let mut child = brownout_sys::spawn_with_death_signal(command, &[])?;
     let status = loop {
         if let Some(status) = child.try_wait()? {
             break status;
         }
         let printed = files[0].metadata()?.len() + files[1].metadata()?.len();
-        if started.elapsed() > MOST_TIME || printed > MOST_PRINTED_BYTES {
+        if started.elapsed() > TOOL_TIMEOUT || printed > MAX_OUTPUT_BYTES {
             kill_process_group(Pid::from_child(&child), Signal::KILL)?;
             child.wait()?;
             return Err(io::Error::other(
-                "a tool ran past the limit of 10 minutes, or 4 GiB of output",
+                "a tool exceeded the limit of 10 minutes or 4 GiB of output",
             ));
         }
         std::thread::sleep(Duration::from_millis(2));
@@ -74,7 +74,7 @@ pub(crate) fn output(mut command: Command) -> io::Result<Output> {
     Ok(Output { status, stdout: stdout?, stderr: stderr? })
 }
 
-/// What `command`, which is `program` unpacking `path`, prints.
+/// Runs `command`, in which `program` unpacks `path`, and returns its stdout.
 pub(crate) fn unpack(
     command: Command,
     program: &'static str,
@@ -84,13 +84,15 @@ pub(crate) fn unpack(
     if output.status.success() {
         return Ok(output.stdout);
     }
-    let said = String::from_utf8_lossy(&output.stderr).trim().to_owned();
-    Err(Error::Unpack { program, path: path.to_owned(), said })
+    let stderr = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+    Err(Error::Unpack { program, path: path.to_owned(), stderr })
 }
 
-/// `bytes`, which are from `path`, unpacked. None if they are not packed in a way that we know.
+/// Decompresses `bytes`, which were read from `path`. Returns `None` if they are not xz, zstd or
+/// gzip.
 pub(crate) fn decompress(bytes: &[u8], path: &Path) -> Result<Option<Vec<u8>>, Error> {
-    let Some(&(_, program, package)) = PACKERS.iter().find(|(magic, ..)| bytes.starts_with(magic))
+    let Some(&(_, program, package)) =
+        DECOMPRESSORS.iter().find(|(magic, ..)| bytes.starts_with(magic))
     else {
         return Ok(None);
     };

@@ -1,25 +1,26 @@
-//! `report --claims`.
+//! Tests of `brownout report --claims`.
 
 use std::fs;
 
-use super::{GATE, Project, one};
-use crate::support::Ran;
+use super::{BenchProject, GATE, one_case};
+use crate::support::RunOutput;
 
 const GOOD: &str = "text = 'At 1 MB it takes {candidate}, {inverse} times less than {baseline:µs} ({pairs} pairs).'";
 const FIGURES: &str = "says = 'figures'\ntext = 'The ratio is {ratio}.'";
 
-impl Project {
-    /// Judges one claim on the last run.
+impl BenchProject {
+    /// Checks one claim against the last run. `binding` holds extra keys for the `[evidence]`
+    /// table.
     #[track_caller]
-    fn claim(&self, binding: &str, claim: &str) -> Ran {
+    fn check_claim(&self, binding: &str, claim: &str) -> RunOutput {
         let manifest =
             self.run(&["verify", "evidence"]).note("evidence/intact", "manifest sha256").to_owned();
-        let usual = [("case", "'save/1MB'"), ("metric", "'op_ns'")]
+        let defaults = [("case", "'save/1MB'"), ("metric", "'op_ns'")]
             .into_iter()
             .filter(|(key, _)| !claim.contains(&format!("{key} =")));
-        let usual: String = usual.map(|(key, value)| format!("{key} = {value}\n")).collect();
+        let defaults: String = defaults.map(|(key, value)| format!("{key} = {value}\n")).collect();
         let text = format!(
-            "version = 1\n[evidence.e]\ndir = 'evidence'\nmanifest = '{manifest}'\n{binding}\n[[claim]]\nid = 'c'\nevidence = 'e'\n{usual}{claim}"
+            "version = 1\n[evidence.e]\ndir = 'evidence'\nmanifest = '{manifest}'\n{binding}\n[[claim]]\nid = 'c'\nevidence = 'e'\n{defaults}{claim}"
         );
         fs::write(self.path("claims.toml"), text).unwrap();
         self.sh("rm -f claims.md");
@@ -27,59 +28,61 @@ impl Project {
     }
 
     #[track_caller]
-    fn refuses(&self, claim: &str, why: &str) {
-        let ran = self.claim("", claim).finds(&["claim/c"]).says(why);
+    fn assert_refused(&self, claim: &str, why: &str) {
+        let ran = self.check_claim("", claim).fails_with(&["claim/c"]).says(why);
         assert_eq!(ran.note("claim/c", "class"), "documentation failure");
         assert!(!self.path("claims.md").exists());
     }
 }
 
 #[test]
-fn a_sentence_takes_its_figures_from_the_evidence_and_says_no_more() {
-    let Some(project) = Project::new() else { return };
-    project.all(&one(&[])).is("PASS");
-    project.refuses(GOOD, "no file or count of bytes in it is half as large");
+fn a_claim_takes_its_numbers_from_the_evidence_and_may_not_go_beyond_it() {
+    let Some(project) = BenchProject::new() else { return };
+    project.run_all(&one_case(&[])).is("PASS");
+    project.assert_refused(GOOD, "no file or count of bytes in it is half as large");
     let fixture = "[fixtures.f]\ncommand = 'head -c 1MB /dev/urandom >$BROWNOUT_DIR/f'\n[[scenario]]\nfixture = 'f'";
-    project.all(&one(&[("[[scenario]]", fixture)])).is("PASS");
+    project.run_all(&one_case(&[("[[scenario]]", fixture)])).is("PASS");
     let sentence = "At 1 MB it takes 500 ns, 2.00 times less than 1 µs (6 pairs).";
-    project.claim("", GOOD).is("PASS").says(sentence);
+    project.check_claim("", GOOD).is("PASS").says(sentence);
     assert!(project.read("claims.md").contains(sentence));
     let published = format!("{GOOD}\ndocument = 'README'");
     fs::write(project.path("README"), format!("Fast.\r\n{}", sentence.replace(", ", ",\r\n")))
         .unwrap();
-    project.claim("", &published).is("PASS");
+    project.check_claim("", &published).is("PASS");
     project.sh("sed -i s/500/400/ README");
-    project.refuses(&published, "README does not say");
-    project.refuses("text = 'Faster at 1 MiB'", "\"1 MiB\" is an unmeasured size");
-    project.refuses("text = 'Faster at 100 gb'", "\"100\" is a figure");
-    project.refuses("text = 'Faster at any size'", "unmeasured size");
-    project.refuses("text = 'Faster'\ncase = 'save/1GiB'", "was not measured");
-    project
-        .refuses("text = 'It is 3x faster'", "\"3x\" is a figure that the evidence did not give");
-    project.refuses("text = 'Twelve times faster'", "\"Twelve times\" is a figure");
-    project.claim("", "text = 'It cuts durability times to {candidate}'").is("PASS");
-    project.refuses("text = 'Fewer calls'\nmetric = 'save_count'", "not shown to be better");
-    project.refuses(
+    project.assert_refused(&published, "README does not say");
+    project.assert_refused("text = 'Faster at 1 MiB'", "\"1 MiB\" is an unmeasured size");
+    project.assert_refused("text = 'Faster at 100 gb'", "\"100\" is a figure");
+    project.assert_refused("text = 'Faster at any size'", "unmeasured size");
+    project.assert_refused("text = 'Faster'\ncase = 'save/1GiB'", "was not measured");
+    project.assert_refused(
+        "text = 'It is 3x faster'",
+        "\"3x\" is a figure that the evidence did not give",
+    );
+    project.assert_refused("text = 'Twelve times faster'", "\"Twelve times\" is a figure");
+    project.check_claim("", "text = 'It cuts durability times to {candidate}'").is("PASS");
+    project.assert_refused("text = 'Fewer calls'\nmetric = 'save_count'", "not shown to be better");
+    project.assert_refused(
         "text = 'Fewer calls'\nmetric = 'save_count'\nsays = 'figures'",
         "says more than figures",
     );
-    project.refuses("text = '{candidate:MB}'", "the evidence has no {candidate:MB}");
-    project.refuses("text = 'Faster'\nmetric = 'spare_ns'", "spare_ns is null");
-    // A later run in its place is not the one that was cited.
-    project.claim("", GOOD).is("PASS");
+    project.assert_refused("text = '{candidate:MB}'", "the evidence has no {candidate:MB}");
+    project.assert_refused("text = 'Faster'\nmetric = 'spare_ns'", "spare_ns is null");
+    // A later run in the same directory is not the run that the claim cites.
+    project.check_claim("", GOOD).is("PASS");
     project.bench("--all").is("PASS");
     project.run(&["report", "--claims", "claims.toml"]).is("FAIL").says("has the manifest");
     project.sh("git rev-parse HEAD > head; echo >> harness");
-    project.refuses(GOOD, "stale: harness has changed");
-    project.claim(&format!("commit = '{}'", project.read("head").trim()), GOOD).is("PASS");
-    project.claim("commit = '0123456789ab'", GOOD).is("FAIL").says("it is about the commit");
+    project.assert_refused(GOOD, "stale: harness has changed");
+    project.check_claim(&format!("commit = '{}'", project.read("head").trim()), GOOD).is("PASS");
+    project.check_claim("commit = '0123456789ab'", GOOD).is("FAIL").says("it is about the commit");
 }
 
 #[test]
-fn a_claim_cannot_rest_on_a_run_that_does_not_bear_it() {
-    let Some(project) = Project::new() else { return };
-    project.freeze(&one(&[])).bench("--case save").is("PASS");
-    project.refuses(FIGURES, "exploratory");
+fn a_claim_is_refused_if_its_run_cannot_support_it() {
+    let Some(project) = BenchProject::new() else { return };
+    project.commit_family(&one_case(&[])).bench("--case save").is("PASS");
+    project.assert_refused(FIGURES, "exploratory");
     let bound = [("pairs = 6", "pairs = 1"), (GATE, "metric = 'op_ns'\nat-most = 2000")];
     project.sh("cp harness copy");
     let sparse =
@@ -107,14 +110,14 @@ fn a_claim_cannot_rest_on_a_run_that_does_not_bear_it() {
         (&[bound[0], bound[1], ("[[scenario]]", sparse)], "synthetic"),
     ];
     for (edits, why) in runs {
-        project.all(&one(edits));
-        project.refuses(FIGURES, why);
+        project.run_all(&one_case(edits));
+        project.assert_refused(FIGURES, why);
     }
     let structural = "kind = 'structural'\nsays = 'figures'\nmetric = 'save_count'\n";
-    project.claim("", &format!("{structural}text = 'It calls {{candidate}}'")).is("PASS");
-    project.refuses(
+    project.check_claim("", &format!("{structural}text = 'It calls {{candidate}}'")).is("PASS");
+    project.assert_refused(
         &format!("{structural}text = 'The median is {{candidate}}'"),
         "one sample has no median",
     );
-    project.refuses(&format!("kind = 'structural'\n{FIGURES}"), "not time or memory");
+    project.assert_refused(&format!("kind = 'structural'\n{FIGURES}"), "not time or memory");
 }

@@ -1,30 +1,31 @@
-//! Each way in which a run is classified. The last, a documentation failure, is with the claims.
+//! Tests of each class of benchmark result. The class "documentation failure" is tested in
+//! `claims`.
 
 use std::fs;
 
-use super::{CANDIDATE, GATE, Project, one};
+use super::{BenchProject, CANDIDATE, GATE, one_case};
 
 #[test]
 fn a_selected_or_uncommitted_run_is_a_valid_diagnostic() {
-    let Some(project) = Project::new() else { return };
-    let ran = project.freeze(&[]).bench("--case save/1MB").is("PASS");
+    let Some(project) = BenchProject::new() else { return };
+    let ran = project.commit_family(&[]).bench("--case save/1MB").is("PASS");
     assert_eq!(
         (ran.ids("skipped"), ran.note("admission", "class"), ran.count("pairs_count")),
         (vec!["admission"], "valid diagnostic", 6)
     );
-    project.write(&one(&[]));
+    project.write_family(&one_case(&[]));
     project.bench("--all").is("WARN").says("family.toml is not committed");
-    project.freeze(&one(&[])).sh("echo : >> harness");
+    project.commit_family(&one_case(&[])).sh("echo : >> harness");
     project.bench("--all").is("WARN").says("harness has changes that are not committed");
 }
 
 #[test]
-fn a_missed_target_is_a_valid_no_go_which_alone_can_be_waived() {
-    let Some(project) = Project::new() else { return };
+fn only_a_missed_performance_gate_can_be_waived() {
+    let Some(project) = BenchProject::new() else { return };
     let id = "performance/save/1MB/op_ns/regression";
     let ran = project
-        .all(&one(&[("\"500\"", "\"1200\"")]))
-        .finds(&[id, "admission"])
+        .run_all(&one_case(&[("\"500\"", "\"1200\"")]))
+        .fails_with(&[id, "admission"])
         .says("performance: FAIL")
         .says("verification: PASS");
     assert_eq!(ran.note(id, "class"), "valid no-go");
@@ -44,15 +45,15 @@ fn a_missed_target_is_a_valid_no_go_which_alone_can_be_waived() {
         .says("PASS  admitted");
     waive("verification/*");
     project
-        .freeze(&one(&[("test -s", "test -d")]))
+        .commit_family(&one_case(&[("test -s", "test -d")]))
         .bench("--all --expect waivers.toml")
-        .finds(&["admission"])
+        .fails_with(&["admission"])
         .says("only a missed performance target");
 }
 
 #[test]
-fn a_missed_ceiling_on_a_harnesss_bytes_cannot_be_waived() {
-    let Some(project) = Project::new() else { return };
+fn a_missed_limit_on_reported_bytes_cannot_be_waived() {
+    let Some(project) = BenchProject::new() else { return };
     let edits = [
         ("\"spare_ns\"", "'spool_bytes'"),
         (super::GATE, "metric = 'spool_bytes'\nat-most = '1KiB'"),
@@ -60,20 +61,21 @@ fn a_missed_ceiling_on_a_harnesss_bytes_cannot_be_waived() {
     ];
     let waivers = "version = 1\n[[expect]]\nid = '*/at-most'\nreason = 'It is only space'";
     fs::write(project.path("waivers.toml"), waivers).unwrap();
-    let marks = ("\"./harness\"", "'./harness; echo spool_bytes 9 >> $BROWNOUT_METRICS'");
-    let ran =
-        project.freeze(&one(&[&edits[..], &[marks]].concat())).bench("--all --expect waivers.toml");
+    let baseline = ("\"./harness\"", "'./harness; echo spool_bytes 9 >> $BROWNOUT_METRICS'");
+    let ran = project
+        .commit_family(&one_case(&[&edits[..], &[baseline]].concat()))
+        .bench("--all --expect waivers.toml");
     assert_eq!(
-        ran.finds(&["admission"]).ids("expected"),
+        ran.fails_with(&["admission"]).ids("expected"),
         ["resource/save/1MB/spool_bytes/at-most"]
     );
 }
 
 #[test]
 fn a_result_inside_the_tolerance_is_tolerated() {
-    let Some(project) = Project::new() else { return };
+    let Some(project) = BenchProject::new() else { return };
     let ran = project
-        .all(&one(&[("\"500\"", "\"1100\"")]))
+        .run_all(&one_case(&[("\"500\"", "\"1100\"")]))
         .is("WARN")
         .says("slower within tolerance")
         .says("PASS  admitted");
@@ -81,8 +83,8 @@ fn a_result_inside_the_tolerance_is_tolerated() {
 }
 
 #[test]
-fn a_wrong_result_a_resource_or_a_clean_up_is_a_valid_failure_that_keeps_the_samples() {
-    let Some(project) = Project::new() else { return };
+fn a_failed_verifier_resource_gate_or_clean_up_is_a_valid_failure_and_keeps_the_samples() {
+    let Some(project) = BenchProject::new() else { return };
     for (edit, id) in [
         ((CANDIDATE, "./harness; : > $BROWNOUT_DIR/out\""), "verification/save/1MB/result"),
         (("verify = ", "cleanup = 'false'\nverify = "), "cleanup/save/1MB/clean"),
@@ -92,18 +94,18 @@ fn a_wrong_result_a_resource_or_a_clean_up_is_a_valid_failure_that_keeps_the_sam
             "resource/save/1MB/disk_final_bytes/at-most",
         ),
     ] {
-        let ran = project.all(&one(&[edit])).finds(&[id, "admission"]);
+        let ran = project.run_all(&one_case(&[edit])).fails_with(&[id, "admission"]);
         assert_eq!((ran.note(id, "class"), ran.count("pairs_count")), ("valid failure", 6));
     }
     project
-        .all(&one(&[("test -s", "echo")]))
+        .run_all(&one_case(&[("test -s", "echo")]))
         .is("COULD-NOT-RUN")
         .says("the verifier passes where the command has not run");
 }
 
 #[test]
 fn a_sample_that_breaks_the_contract_is_invalid_evidence() {
-    let Some(project) = Project::new() else { return };
+    let Some(project) = BenchProject::new() else { return };
     let id = "samples/save/1MB/authentic";
     let phases =
         ("[sampling]", "phases = { op_ns = ['save_count_ns'] }\nallowance = '10ns'\n[sampling]");
@@ -121,8 +123,8 @@ fn a_sample_that_breaks_the_contract_is_invalid_evidence() {
         ("./harness; echo other_count 1 >> $BROWNOUT_METRICS", "which [harness] does not declare"),
     ] {
         let ran = project
-            .all(&one(&[(CANDIDATE, &format!("{command}\""))]))
-            .finds(&[id, "admission"])
+            .run_all(&one_case(&[(CANDIDATE, &format!("{command}\""))]))
+            .fails_with(&[id, "admission"])
             .says(cause);
         assert_eq!(
             (ran.note(id, "class"), ran.count("invalid_pairs_count")),
@@ -134,26 +136,29 @@ fn a_sample_that_breaks_the_contract_is_invalid_evidence() {
         "harness",
         &format!("{}\necho save_count_ns 990 >> $BROWNOUT_METRICS", super::HARNESS),
     );
-    project.all(&one(&[phases, part])).is("FAIL").says("the candidate: the phases do not balance");
+    project
+        .run_all(&one_case(&[phases, part]))
+        .is("FAIL")
+        .says("the candidate: the phases do not balance");
     project.script("harness", super::HARNESS);
     let id = "performance/save/1MB/spare_ns/regression";
     let ran = project
-        .all(&one(&[("metric = \"op_ns\"", "metric = \"spare_ns\"")]))
-        .finds(&[id, "admission"])
+        .run_all(&one_case(&[("metric = \"op_ns\"", "metric = \"spare_ns\"")]))
+        .fails_with(&[id, "admission"])
         .says("is null, and a gate needs it");
     assert_eq!(ran.note(id, "class"), "invalid evidence");
     let ran = project
-        .all(&one(&[(CANDIDATE, "./harness; echo >> harness\"")]))
-        .finds(&["custody/unchanged", "admission"]);
+        .run_all(&one_case(&[(CANDIDATE, "./harness; echo >> harness\"")]))
+        .fails_with(&["custody/unchanged", "admission"]);
     assert_eq!(ran.note("custody/unchanged", "class"), "invalid evidence");
 }
 
 #[test]
-fn an_invalid_pair_is_kept_and_run_again_whole() {
-    let Some(project) = Project::new() else { return };
+fn an_invalid_pair_is_kept_and_both_of_its_arms_are_rerun() {
+    let Some(project) = BenchProject::new() else { return };
     let once = |what: &str| {
         project.sh("rm -f once");
-        project.all(&one(&[(
+        project.run_all(&one_case(&[(
             CANDIDATE,
             &format!("[ -e once ] || {{ : > once; {what}; }}; ./harness\""),
         )]))
@@ -169,31 +174,31 @@ fn an_invalid_pair_is_kept_and_run_again_whole() {
         ],
         [6, 1, 14]
     );
-    // A rerun does not make a forbidden route go away.
+    // A forbidden call fails the run even though the rerun is valid.
     assert_eq!(once("export FALLBACK=1").is("FAIL").count("pairs_count"), 6);
 }
 
 #[test]
 fn a_timeout_or_an_abnormal_exit_is_a_hard_failure() {
-    let Some(project) = Project::new() else { return };
+    let Some(project) = BenchProject::new() else { return };
     let id = "samples/save/1MB/ran";
     for (command, cause) in [("sleep 60", "hung"), ("./harness; kill -SEGV $$", "SIGSEGV")] {
         let ran = project
-            .all(&one(&[(CANDIDATE, &format!("{command}\"")), ("\"60s\"", "\"2s\"")]))
-            .finds(&[id, "admission"])
+            .run_all(&one_case(&[(CANDIDATE, &format!("{command}\"")), ("\"60s\"", "\"2s\"")]))
+            .fails_with(&[id, "admission"])
             .says(cause);
         assert_eq!((ran.note(id, "class"), ran.count("pairs_count")), ("hard failure", 0));
     }
     project
-        .all(&one(&[(CANDIDATE, "./absent\"")]))
+        .run_all(&one_case(&[(CANDIDATE, "./absent\"")]))
         .is("COULD-NOT-RUN")
         .says("could not be started");
 }
 
 #[test]
-fn a_change_after_the_run_makes_its_custody_stale() {
-    let Some(project) = Project::new() else { return };
-    project.all(&one(&[])).is("PASS");
+fn a_source_change_after_the_run_makes_the_evidence_stale() {
+    let Some(project) = BenchProject::new() else { return };
+    project.run_all(&one_case(&[])).is("PASS");
     project.run(&["verify", "evidence"]).is("PASS").says("are as they were");
     project.sh("mkdir clone; cp -a family.toml harness evidence clone; echo >> harness");
     project.run(&["verify", "evidence"]).is("WARN").says("stale: harness has changed");
@@ -207,14 +212,14 @@ fn a_change_after_the_run_makes_its_custody_stale() {
 }
 
 #[test]
-fn a_server_that_was_prepared_may_print_freely_and_lasts_until_the_clean_up() {
-    let Some(project) = Project::new() else { return };
+fn a_server_started_by_prepare_may_print_freely_and_lives_until_the_clean_up() {
+    let Some(project) = BenchProject::new() else { return };
     let steps = r#"prepare = 'cd $BROWNOUT_DIR; { until [ -e out ]; do sleep 0.01; done; seq 100000; touch said; exec sleep 60; } & echo $! > pid'
 cleanup = 'kill $(cat $BROWNOUT_DIR/pid)'
 verify = "#;
     let waits = (CANDIDATE, "./harness; until [ -e $BROWNOUT_DIR/said ]; do sleep 0.01; done\"");
     project
-        .all(&one(&[
+        .run_all(&one_case(&[
             ("verify = ", steps),
             waits,
             ("pairs = 6", "pairs = 1"),

@@ -1,23 +1,23 @@
-//! What evidence holds, and what is made from it.
+//! Tests of what a benchmark's evidence stores, and of the tables made from it.
 
 use std::fs;
 use std::process::Stdio;
 
-use super::{CANDIDATE, Project, one};
+use super::{BenchProject, CANDIDATE, one_case};
 use crate::support::{BROWNOUT, eventually};
 
 #[test]
 fn no_secret_is_stored_or_shown() {
-    let Some(project) = Project::new() else { return };
+    let Some(project) = BenchProject::new() else { return };
     let command = "CODE=inline; echo $MY_TOKEN $PIN $DB_PASSWORD --password hunter22 redis://me:opensesame@host; exit 1\"";
-    project.freeze(&one(&[
+    project.commit_family(&one_case(&[
         (CANDIDATE, command),
         ("cases = ", "secrets = ['PIN', 'CODE']\ncases = "),
         ("OP = \"500\"", "PIN = 'q7zq', DB_PASSWORD = 'in-the-file'"),
     ]));
     let run = |words: &[&str]| {
         project
-            .finish(
+            .run_command(
                 project.command(BROWNOUT).arg("bench").args(words).env("MY_TOKEN", "from-outside"),
             )
             .says("[redacted]")
@@ -44,10 +44,10 @@ fn no_secret_is_stored_or_shown() {
 }
 
 #[test]
-fn report_makes_the_same_tables_again_and_text_stays_text_in_them() {
-    let Some(project) = Project::new() else { return };
+fn report_regenerates_the_same_tables_and_escapes_user_text() {
+    let Some(project) = BenchProject::new() else { return };
     project
-        .freeze(&one(&[("[candidate]", "[candidate]\nname = '=cmd|<b>*x*'")]))
+        .commit_family(&one_case(&[("[candidate]", "[candidate]\nname = '=cmd|<b>*x*'")]))
         .bench("--all --markdown a.md --csv a.csv")
         .is("PASS");
     project.sh("rm family.toml harness");
@@ -71,9 +71,12 @@ fn report_makes_the_same_tables_again_and_text_stays_text_in_them() {
 
 #[test]
 fn one_sample_shows_no_median() {
-    let Some(project) = Project::new() else { return };
+    let Some(project) = BenchProject::new() else { return };
     let ran = project
-        .freeze(&one(&[("pairs = 6", "pairs = 1"), ("regression-percent = 15", "at-most = 600")]))
+        .commit_family(&one_case(&[
+            ("pairs = 6", "pairs = 1"),
+            ("regression-percent = 15", "at-most = 600"),
+        ]))
         .bench("--all --markdown a.md")
         .is("PASS");
     assert!(
@@ -85,8 +88,8 @@ fn one_sample_shows_no_median() {
 
 #[test]
 fn an_interrupted_campaign_keeps_its_samples_and_is_not_admitted() {
-    let Some(project) = Project::new() else { return };
-    project.freeze(&one(&[(CANDIDATE, "echo >> runs; [ $(wc -l < runs) -lt 3 ] || { echo $$ > pid.new; mv pid.new pid; exec sleep 60; }; ./harness\"")]));
+    let Some(project) = BenchProject::new() else { return };
+    project.commit_family(&one_case(&[(CANDIDATE, "echo >> runs; [ $(wc -l < runs) -lt 3 ] || { echo $$ > pid.new; mv pid.new pid; exec sleep 60; }; ./harness\"")]));
     for signal in ["-INT", "-KILL"] {
         project.sh("rm -rf runs pid evidence");
         let mut command = project.command(BROWNOUT);
@@ -95,15 +98,15 @@ fn an_interrupted_campaign_keeps_its_samples_and_is_not_admitted() {
             .stdout(Stdio::piped())
             .spawn()
             .unwrap();
-        eventually("the third pair", || project.path("pid").exists());
+        eventually("the third pair to start", || project.path("pid").exists());
         project.sh(&format!("kill {signal} {}", child.id()));
         let output = child.wait_with_output().unwrap();
-        eventually("its command's end", || {
+        eventually("the benchmark command to exit", || {
             !std::path::Path::new("/proc").join(project.read("pid").trim()).exists()
         });
         if signal == "-INT" {
             project
-                .judge(output)
+                .verify_output(output)
                 .is("COULD-NOT-RUN")
                 .says("needs 6 pairs, and has 2 valid")
                 .says("not admitted");

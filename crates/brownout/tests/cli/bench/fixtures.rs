@@ -1,28 +1,28 @@
-//! The cache of prepared inputs, and the state of the page cache.
+//! Tests of the fixture cache, and of warm and cold page caches.
 
 use std::process::Stdio;
 
-use super::{CANDIDATE, GATE, Project, one};
-use crate::support::{BROWNOUT, available, eventually};
+use super::{BenchProject, CANDIDATE, GATE, one_case};
+use crate::support::{BROWNOUT, eventually, is_available};
 
 const FIXTURE: (&str, &str) =
     ("[[scenario]]", "[fixtures.base]\ncommand = './make'\n[[scenario]]\nfixture = 'base'");
-const BRIEF: [(&str, &str); 2] =
+const SHORT_RUN: [(&str, &str); 2] =
     [("pairs = 6", "pairs = 2"), (GATE, "metric = 'op_ns'\nat-most = 600")];
 const MAKE: &str =
     "echo $BROWNOUT_SIZE >> built; head -c $BROWNOUT_SIZE /dev/urandom > $BROWNOUT_DIR/data";
-const ENTRIES: &str = "cache/brownout/fixtures";
+const CACHE_DIR: &str = "cache/brownout/fixtures";
 
-fn project() -> Option<Project> {
-    let project = Project::new()?;
+fn project() -> Option<BenchProject> {
+    let project = BenchProject::new()?;
     project.script("make", MAKE);
-    // It fails if an earlier sample's change is there.
-    project.freeze(&[FIXTURE, BRIEF[0], BRIEF[1], (CANDIDATE, "cd $BROWNOUT_DIR; [ $(wc -c < data) = $BROWNOUT_SIZE ] && echo >> data && $OLDPWD/harness\"")]);
+    // The candidate fails if it sees a change that an earlier sample made to the fixture.
+    project.commit_family(&[FIXTURE, SHORT_RUN[0], SHORT_RUN[1], (CANDIDATE, "cd $BROWNOUT_DIR; [ $(wc -c < data) = $BROWNOUT_SIZE ] && echo >> data && $OLDPWD/harness\"")]);
     Some(project)
 }
 
 #[test]
-fn a_fixture_is_built_lazily_shared_and_built_again_when_it_or_its_maker_changes() {
+fn a_fixture_is_built_lazily_shared_and_rebuilt_when_it_or_its_command_changes() {
     let Some(project) = project() else { return };
     let builds = || project.read("built").lines().count();
     project.bench("--case save/1MB").is("PASS").says("it was built");
@@ -31,7 +31,7 @@ fn a_fixture_is_built_lazily_shared_and_built_again_when_it_or_its_maker_changes
     let again = || project.bench("--case copy/1MB").is("PASS");
     again().says("it was in the cache");
     for damage in ["printf x >> data/data", "echo > entry.json", "touch sidecar"] {
-        project.sh(&format!("cd {ENTRIES}/*/; {damage}"));
+        project.sh(&format!("cd {CACHE_DIR}/*/; {damage}"));
         again().says("was damaged, and was built again");
     }
     assert_eq!(builds(), 4);
@@ -42,7 +42,7 @@ fn a_fixture_is_built_lazily_shared_and_built_again_when_it_or_its_maker_changes
 }
 
 #[test]
-fn two_runs_build_one_entry_and_half_of_one_is_never_used() {
+fn concurrent_runs_build_a_fixture_once_and_never_use_a_partial_build() {
     let Some(project) = project() else { return };
     project.script("make", &format!("{MAKE}; until [ -e go ]; do sleep 0.01; done"));
     let start = || {
@@ -56,19 +56,19 @@ fn two_runs_build_one_entry_and_half_of_one_is_never_used() {
     let builds =
         || std::fs::read_to_string(project.path("built")).unwrap_or_default().lines().count();
     let mut killed = start();
-    eventually("a build", || builds() == 1);
+    eventually("the first build", || builds() == 1);
     killed.kill().and_then(|()| killed.wait()).unwrap();
     let runs = [start(), start()];
-    eventually("another", || builds() == 2);
+    eventually("the second build", || builds() == 2);
     project.sh("touch go");
     assert!(runs.map(|mut run| run.wait().unwrap().success()) == [true; 2] && builds() == 2);
 }
 
 #[test]
-fn pruning_shows_first_and_removes_only_fixtures() {
+fn pruning_needs_apply_and_removes_only_fixtures() {
     let Some(project) = project() else { return };
     project.bench("--all").is("PASS");
-    project.sh(&format!("mkdir {ENTRIES}/mine"));
+    project.sh(&format!("mkdir {CACHE_DIR}/mine"));
     project
         .run(&["bench", "--prune", "--keep-last", "1"])
         .is("PASS")
@@ -79,7 +79,7 @@ fn pruning_shows_first_and_removes_only_fixtures() {
         .says("removed 1 fixture");
     project.bench("--case save/2MiB").says("it was in the cache");
     project.bench("--case save/1MB").says("it was built");
-    assert!(project.path(ENTRIES).join("mine").exists());
+    assert!(project.path(CACHE_DIR).join("mine").exists());
     project
         .run(&["bench", "--prune", "--apply", "--cache-dir", "."])
         .is("COULD-NOT-RUN")
@@ -87,18 +87,18 @@ fn pruning_shows_first_and_removes_only_fixtures() {
 }
 
 #[test]
-fn cold_means_proved_cold() {
+fn a_cold_sample_has_no_cached_pages_and_tmpfs_is_refused() {
     let Some(project) = project() else { return };
-    if !available(super::storage::is_on_disk(&project), "a temporary directory on a disk")
-        || !crate::support::has("fincore")
+    if !is_available(super::storage::is_on_disk(&project), "a temporary directory on a disk")
+        || !crate::support::has_program("fincore")
     {
         return;
     }
     let cached = (CANDIDATE, "OP=$(fincore -n -o PAGES $BROWNOUT_DIR/data) ./harness\"");
-    let edits = one(&[FIXTURE, BRIEF[0], BRIEF[1], cached]);
-    project.all(&edits).is("PASS").says("median of 245 ns");
+    let edits = one_case(&[FIXTURE, SHORT_RUN[0], SHORT_RUN[1], cached]);
+    project.run_all(&edits).is("PASS").says("median of 245 ns");
     project
-        .all(&[&edits[..], &[("\"warm\"", "\"cold\"")]].concat())
+        .run_all(&[&edits[..], &[("\"warm\"", "\"cold\"")]].concat())
         .is("PASS")
         .says("proved cold")
         .says("median of 0 ns");

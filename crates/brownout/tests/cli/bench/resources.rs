@@ -1,23 +1,25 @@
-//! Memory, disk and work.
+//! Tests of the memory, disk space and work metrics.
 
-use super::{CANDIDATE, GATE, Project, one};
-use crate::support::{has, is_root};
+use super::{BenchProject, CANDIDATE, GATE, one_case};
+use crate::support::{has_program, is_root};
 
 const MIB: u64 = 1 << 20;
 const ONE_PAIR: (&str, &str) = ("pairs = 6", "pairs = 1");
 
-fn memory(more: &str) -> String {
+fn memory_table(more: &str) -> String {
     format!("[memory]\ninterval = '5ms'\nmost-gap = '30s'\n{more}\n[[scenario]]")
 }
 
-/// The candidate touches 64 MiB before its phase, keeps 16, and touches `$BROWNOUT_SIZE` for a moment inside.
-fn hungry() -> Option<Project> {
-    let project = Project::new().filter(|_| has("cc"))?;
+/// A project with `hungry.c` compiled. That program touches 64 MiB before its phase, keeps 16 MiB,
+/// and briefly touches `$BROWNOUT_SIZE` bytes inside the phase.
+fn hungry_project() -> Option<BenchProject> {
+    let project = BenchProject::new().filter(|_| has_program("cc"))?;
     project.compile("hungry");
     Some(project)
 }
 
-fn candidates(project: &Project, metric: &str) -> Vec<u64> {
+/// The candidate's values of `metric`, in whole MiB.
+fn candidate_mib(project: &BenchProject, metric: &str) -> Vec<u64> {
     let rows = project.rows("measure");
     rows.iter()
         .filter(|row| row["arm"] == "candidate")
@@ -29,45 +31,48 @@ fn candidates(project: &Project, metric: &str) -> Vec<u64> {
 
 #[test]
 fn a_phase_has_its_own_peak_and_growth_with_size_fails_a_slope() {
-    let Some(project) = hungry() else { return };
+    let Some(project) = hungry_project() else { return };
     let (sizes, slope) = (
         ("\"1MB\", \"2MiB\"", "'8MiB', '32MiB'"),
         (GATE, "metric = 'rss_incremental_peak_bytes'\nslope-at-most = 0.5"),
     );
-    let marks = ("\"./harness\"", "'./harness; cat $BROWNOUT_BEGIN; sleep 0.3; cat $BROWNOUT_END'");
+    let baseline =
+        ("\"./harness\"", "'./harness; cat $BROWNOUT_BEGIN; sleep 0.3; cat $BROWNOUT_END'");
     let edits = [
         ONE_PAIR,
         sizes,
         slope,
-        marks,
-        ("[[scenario]]", &memory("")),
+        baseline,
+        ("[[scenario]]", &memory_table("")),
         (CANDIDATE, "./harness; ./hungry\""),
     ];
     project
-        .all(&edits)
-        .finds(&["resource/save/rss_incremental_peak_bytes/slope-at-most", "admission"]);
-    let [small, large] = candidates(&project, "rss_incremental_peak_bytes")[..] else { panic!() };
+        .run_all(&edits)
+        .fails_with(&["resource/save/rss_incremental_peak_bytes/slope-at-most", "admission"]);
+    let [small, large] = candidate_mib(&project, "rss_incremental_peak_bytes")[..] else {
+        panic!()
+    };
     assert!((7..=9).contains(&small) && (31..=33).contains(&large), "{small} {large}");
-    for (metric, least) in
+    for (metric, min_mib) in
         [("rss_baseline_bytes", 16), ("rss_final_bytes", 16), ("rss_lifetime_peak_bytes", 64)]
     {
         assert!(
-            candidates(&project, metric).iter().all(|mib| (least..least + 8).contains(mib)),
+            candidate_mib(&project, metric).iter().all(|mib| (min_mib..min_mib + 8).contains(mib)),
             "{metric}"
         );
     }
     let unmarked = [&edits[..5], &[(CANDIDATE, "./harness; cat $BROWNOUT_BEGIN\"")]].concat();
-    project.all(&unmarked).is("COULD-NOT-RUN").says("and not $BROWNOUT_END");
+    project.run_all(&unmarked).is("COULD-NOT-RUN").says("and not $BROWNOUT_END");
     project
-        .all(&edits[..5])
+        .run_all(&edits[..5])
         .is("FAIL")
         .says("is null, and a gate needs it: the command did not read $BROWNOUT_BEGIN");
 }
 
 #[test]
-fn our_cgroup_keeps_domains_apart_and_an_oom_kill_is_a_hard_failure() {
-    let Some(project) = hungry().filter(|_| is_root()) else { return };
-    if !crate::support::available(
+fn a_cgroup_reports_each_kind_of_memory_and_an_oom_kill_is_a_hard_failure() {
+    let Some(project) = hungry_project().filter(|_| is_root()) else { return };
+    if !crate::support::is_available(
         std::path::Path::new("/sys/fs/cgroup/memory").exists(),
         "a memory cgroup of version 1",
     ) {
@@ -75,25 +80,26 @@ fn our_cgroup_keeps_domains_apart_and_an_oom_kill_is_a_hard_failure() {
     }
     let run = |more: &str, command: &str| {
         let gate = (GATE, "metric = 'cgroup_oom_kills_count'\nat-most = 0");
-        project.all(&one(&[
+        project.run_all(&one_case(&[
             ONE_PAIR,
             gate,
             ("\"1MB\"", "'32MiB'"),
-            ("[[scenario]]", &memory(more)),
+            ("[[scenario]]", &memory_table(more)),
             (CANDIDATE, command),
         ]))
     };
     run("cgroup = true", "./harness; head -c 8M /dev/urandom > $BROWNOUT_DIR/big; ./hungry\"")
         .is("PASS");
-    for (metric, least) in [
+    for (metric, min_mib) in [
         ("incremental_peak", 30),
         ("lifetime_peak", 70),
         ("file_sampled_peak", 7),
         ("anon_sampled_peak", 15),
     ] {
-        let most = if metric.starts_with("anon") { 52 } else { least + 8 };
+        let max_mib = if metric.starts_with("anon") { 52 } else { min_mib + 8 };
         assert!(
-            (least..most).contains(&candidates(&project, &format!("cgroup_{metric}_bytes"))[0]),
+            (min_mib..max_mib)
+                .contains(&candidate_mib(&project, &format!("cgroup_{metric}_bytes"))[0]),
             "{metric}"
         );
     }
@@ -103,10 +109,10 @@ fn our_cgroup_keeps_domains_apart_and_an_oom_kill_is_a_hard_failure() {
     assert_eq!(ran.note("resource/save/32MiB/memory", "class"), "hard failure");
 }
 
-/// No test may turn the machine's swap on, so the files of a version 2 cgroup stand in for a container's.
+/// A test may not enable swap on the machine, so plain files imitate a container's v2 cgroup.
 #[test]
-fn swap_in_a_named_cgroup_is_a_hard_failure_and_a_peak_that_stays_is_null() {
-    let Some(project) = Project::new() else { return };
+fn swap_in_a_named_cgroup_is_a_hard_failure_and_a_peak_that_cannot_be_reset_is_null() {
+    let Some(project) = BenchProject::new() else { return };
     project.sh("mkdir box; cd box; echo 5000000 > memory.current; echo 999000000 > memory.peak; echo 0 > memory.swap.current
         echo 'oom_kill 4' > memory.events; printf 'anon 3145728\nfile_dirty 7\nfile 2097152\n' > memory.stat");
     let run = |more: &str| {
@@ -114,10 +120,10 @@ fn swap_in_a_named_cgroup_is_a_hard_failure_and_a_peak_that_stays_is_null() {
             format!("./harness; cat $BROWNOUT_BEGIN; sleep 0.3; cat $BROWNOUT_END; {more}\"");
         let gate = (GATE, "metric = 'op_ns'\nat-most = 600");
         project
-            .freeze(&one(&[
+            .commit_family(&one_case(&[
                 ONE_PAIR,
                 gate,
-                ("[[scenario]]", &memory("cgroup = true")),
+                ("[[scenario]]", &memory_table("cgroup = true")),
                 (CANDIDATE, &command),
             ]))
             .bench("--all --cgroup box")
@@ -125,7 +131,7 @@ fn swap_in_a_named_cgroup_is_a_hard_failure_and_a_peak_that_stays_is_null() {
     run("").is("PASS");
     assert_eq!(
         ["anon", "file"]
-            .map(|domain| candidates(&project, &format!("cgroup_{domain}_sampled_peak_bytes"))),
+            .map(|domain| candidate_mib(&project, &format!("cgroup_{domain}_sampled_peak_bytes"))),
         [[3], [2]]
     );
     assert_eq!(
@@ -137,14 +143,14 @@ fn swap_in_a_named_cgroup_is_a_hard_failure_and_a_peak_that_stays_is_null() {
 }
 
 #[test]
-fn budgets_of_work_and_disk_fail_on_one_more_sync_or_a_larger_store() {
-    let Some(project) = Project::new() else { return };
+fn work_and_disk_gates_fail_on_one_more_sync_or_a_larger_store() {
+    let Some(project) = BenchProject::new() else { return };
     let gates = (
         GATE,
         "metric = 'work_file_syncs_count'\nregression-percent = 0\n[[gate]]\nmetric = 'disk_of_store_bytes'\nat-most = '64KiB'",
     );
     let run = |more: &str| {
-        project.all(&one(&[
+        project.run_all(&one_case(&[
             ("pairs = 6", "pairs = 2\nseeds = [1, 2]"),
             gates,
             ("[[scenario]]", "[disk]\nstore = 'out'\n[[scenario]]"),
@@ -154,7 +160,7 @@ fn budgets_of_work_and_disk_fail_on_one_more_sync_or_a_larger_store() {
     run("head -c 1M /dev/urandom > $BROWNOUT_DIR/spool").is("PASS");
     assert_eq!(project.rows("work")[0]["metrics"]["work_written_bytes"], 6);
     run("[ $BROWNOUT_SEED = 1 ] || sync $BROWNOUT_DIR/out")
-        .finds(&["resource/save/1MB/work_file_syncs_count/regression", "admission"]);
+        .fails_with(&["resource/save/1MB/work_file_syncs_count/regression", "admission"]);
     run("head -c 1M /dev/urandom >> $BROWNOUT_DIR/out")
-        .finds(&["resource/save/1MB/disk_of_store_bytes/at-most", "admission"]);
+        .fails_with(&["resource/save/1MB/disk_of_store_bytes/at-most", "admission"]);
 }

@@ -1,16 +1,16 @@
-//! The built-in families.
+//! Tests of the built-in `throughput` and `latency` families.
 
-use crate::support::{Lab, available, has, is_root};
+use crate::support::{TestEnv, has_program, is_available, is_root};
 
-pub(super) fn is_on_disk(lab: &Lab) -> bool {
-    lab.command("stat").args(["-f", "-c", "%T", "."]).output().unwrap().stdout != b"tmpfs\n"
+pub(super) fn is_on_disk(env: &TestEnv) -> bool {
+    env.command("stat").args(["-f", "-c", "%T", "."]).output().unwrap().stdout != b"tmpfs\n"
 }
 
 #[test]
-fn tmpfs_is_caught_as_cache_speed() {
-    let lab = Lab::new();
+fn reads_from_tmpfs_are_detected_as_cached() {
+    let env = TestEnv::new();
     for family in ["throughput", "latency"] {
-        lab.run(&["bench", family, "--on", "/dev/shm", "--size", "8MiB"])
+        env.run(&["bench", family, "--on", "/dev/shm", "--size", "8MiB"])
             .is("COULD-NOT-RUN")
             .says("at cache speed")
             .says("tmpfs was caught");
@@ -19,17 +19,17 @@ fn tmpfs_is_caught_as_cache_speed() {
 
 #[test]
 fn a_directory_is_compared_with_a_described_filesystem() {
-    let lab = Lab::new();
+    let env = TestEnv::new();
     if !is_root()
-        || !has("mkfs.ext4")
-        || !available(is_on_disk(&lab), "a temporary directory on a disk")
+        || !has_program("mkfs.ext4")
+        || !is_available(is_on_disk(&env), "a temporary directory on a disk")
     {
         return;
     }
     for (family, metric) in
         [("throughput", "contiguous_steps_count"), ("latency", "batch_fsync_p99_ns")]
     {
-        let ran = lab.run(&[
+        let ran = env.run(&[
             "bench", family, "--on", "tmp", "--on", "ext4", "--size", "8MiB", "--pairs", "1",
         ]);
         assert_ne!(ran.verdict, "COULD-NOT-RUN", "{}", ran.text);

@@ -1,17 +1,17 @@
-//! Manifests, written and verified.
+//! Tests of `fs fixtures`.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
 
-use super::lab;
+use super::root_env;
 use crate::posix::FaultFs;
 
 #[test]
 fn a_new_fixture_verifies_on_each_kind_of_filesystem() {
-    let Some(lab) = lab(&["mkfs.btrfs", "mksquashfs"]) else { return };
+    let Some(env) = root_env(&["mkfs.btrfs", "mksquashfs"]) else { return };
     for name in ["btrfs", "squashfs"] {
         assert!(
-            lab.fs(&format!("fixtures {name}"), &[]).is("PASS").count("files_verified_count") > 400
+            env.fs(&format!("fixtures {name}"), &[]).is("PASS").count("files_verified_count") > 400
         );
     }
 }
@@ -19,41 +19,41 @@ fn a_new_fixture_verifies_on_each_kind_of_filesystem() {
 #[test]
 fn every_directory_is_listed_through_a_tiny_buffer_and_corruption_must_give_eio() {
     let Some(faultfs) = FaultFs::new() else { return };
-    let lab = &faultfs.0;
-    let made = "mkdir -p t/unlisted && seq 99 > t/a && printf 13-bytes-long > t/bad && (cd t/unlisted && touch 1 2 3 4 5 6) \
+    let env = &faultfs.0;
+    let script = "mkdir -p t/unlisted && seq 99 > t/a && printf 13-bytes-long > t/bad && (cd t/unlisted && touch 1 2 3 4 5 6) \
         && mkfs.ext4 -q -d t f.img 32M && (cd t && md5sum a) > f.manifest";
-    assert!(lab.command("sh").args(["-c", made]).output().unwrap().status.success());
+    assert!(env.command("sh").args(["-c", script]).output().unwrap().status.success());
     let line = "fixtures own.toml f.manifest";
-    faultfs.describe("");
-    lab.fs(line, &[]).is("PASS");
-    faultfs.describe("skips-on-resume");
-    lab.fs(line, &[]).finds(&["fixtures/f/comparison"]).says("64-byte buffer leaves out");
+    faultfs.write_description("");
+    env.fs(line, &[]).is("PASS");
+    faultfs.write_description("skips-on-resume");
+    env.fs(line, &[]).fails_with(&["fixtures/f/comparison"]).says("64-byte buffer leaves out");
 
-    // The image is sound, so the kernel may mount it beneath the driver.
-    fs::write(lab.path("f.manifest"), lab.read("f.manifest") + "# corrupt bad\n").unwrap();
-    faultfs.describe("bad-message");
-    let description = format!("userspace = true\n{}", lab.read("own.toml"));
-    fs::write(lab.path("own.toml"), &description).unwrap();
-    lab.fs(line, &[]).is("PASS");
-    fs::write(lab.path("own.toml"), description.replace("corruption-errors", "#")).unwrap();
-    lab.fs(line, &[]).finds(&["fixtures/f/comparison"]).says("must give EIO");
+    // The image is not really damaged, so it is safe for the kernel to mount beneath faultfs.
+    fs::write(env.path("f.manifest"), env.read("f.manifest") + "# corrupt bad\n").unwrap();
+    faultfs.write_description("bad-message");
+    let description = format!("userspace = true\n{}", env.read("own.toml"));
+    fs::write(env.path("own.toml"), &description).unwrap();
+    env.fs(line, &[]).is("PASS");
+    fs::write(env.path("own.toml"), description.replace("corruption-errors", "#")).unwrap();
+    env.fs(line, &[]).fails_with(&["fixtures/f/comparison"]).says("must give EIO");
 }
 
 #[test]
 fn each_kind_of_claim_fails_when_it_is_false() {
-    let Some(lab) = lab(&["fuse2fs"]) else { return };
-    let made = "mkdir t && seq 9999 > 't/a b' && ln -s target t/link";
-    assert!(lab.command("sh").args(["-c", made]).status().unwrap().success());
-    lab.fs("fixtures ext4 --from t --save f", &[]).is("PASS");
-    lab.fs("fixtures ext4 --save f", &[]).is("COULD-NOT-RUN").says("never overwritten");
-    let manifest = lab.read("f.manifest");
+    let Some(env) = root_env(&["fuse2fs"]) else { return };
+    let script = "mkdir t && seq 9999 > 't/a b' && ln -s target t/link";
+    assert!(env.command("sh").args(["-c", script]).status().unwrap().success());
+    env.fs("fixtures ext4 --from t --save f", &[]).is("PASS");
+    env.fs("fixtures ext4 --save f", &[]).is("COULD-NOT-RUN").says("never overwritten");
+    let manifest = env.read("f.manifest");
     let verify = |name: &str, text: &str| {
-        fs::write(lab.path("m.manifest"), text).unwrap();
-        lab.fs(&format!("fixtures {name} m.manifest"), &[])
+        fs::write(env.path("m.manifest"), text).unwrap();
+        env.fs(&format!("fixtures {name} m.manifest"), &[])
     };
     verify("ext4", &format!("\u{feff}{}", manifest.replace('\n', "\r\n\r\n"))).is("PASS");
     let hash = format!("{}  a b", "0".repeat(32));
-    let lies = [
+    let false_claims = [
         (hash.as_str(), "its MD5"),
         ("# blocks 1 a b", "its block count"),
         ("# link other link", "its target"),
@@ -61,19 +61,19 @@ fn each_kind_of_claim_fails_when_it_is_false() {
         ("# statfs 1 2 3 4", "statfs"),
         ("# entries 9", "a count of the names"),
     ];
-    let all: String = lies.iter().map(|(line, _)| format!("{line}\n")).collect();
-    let ran = verify("ext4", &(manifest.clone() + &all)).finds(&["fixtures/m/comparison"]);
-    lies.iter().fold(ran, |ran, (_, words)| ran.says(words));
+    let all: String = false_claims.iter().map(|(line, _)| format!("{line}\n")).collect();
+    let ran = verify("ext4", &(manifest.clone() + &all)).fails_with(&["fixtures/m/comparison"]);
+    false_claims.iter().fold(ran, |ran, (_, words)| ran.says(words));
     verify("ext4", "# image f\n# blocks 96 a b").is("COULD-NOT-RUN").says("no hash");
 
     let hashes: Vec<&str> = manifest.lines().filter(|line| !line.starts_with('#')).collect();
     let (corrupt, refuse) =
         (format!("# image f\n# corrupt a b\n{}", hashes.join("\n")), "# image f\n# refuse");
     verify("fuse2fs", &corrupt).is("FAIL").says("was read with no error");
-    verify("fuse2fs", refuse).finds(&["fixtures/m/refusal"]);
+    verify("fuse2fs", refuse).fails_with(&["fixtures/m/refusal"]);
     File::options()
         .write(true)
-        .open(lab.path("f.img"))
+        .open(env.path("f.img"))
         .unwrap()
         .write_all_at(&[0; 1024], 1024)
         .unwrap();

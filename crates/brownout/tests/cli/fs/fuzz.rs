@@ -1,14 +1,16 @@
-//! `fs fuzz` of what runs in userspace, and `fs run`.
+//! Tests of `fs fuzz` with userspace drivers and checkers, and of `fs run`.
 
-use super::lab;
+use super::root_env;
 
-/// Makes the first byte of the label an X, if a change is to an offset that ends in 3.
-pub(crate) const REPAIR: &str = r#"repair = 'case $BROWNOUT_CHANGES in *3:*) printf X | dd of="$BROWNOUT_DEVICE" bs=1 seek=1144 conv=notrunc;; esac'"#;
+/// A `repair` command that marks an image, by starting its label with X, if a mutation's offset
+/// ends in 3.
+pub(crate) const MARKING_REPAIR: &str = r#"repair = 'case $BROWNOUT_CHANGES in *3:*) printf X | dd of="$BROWNOUT_DEVICE" bs=1 seek=1144 conv=notrunc;; esac'"#;
+/// A shell command that succeeds if the image has been marked.
 pub(crate) const IS_MARKED: &str = r#"od -An -j 1144 -N 1 -c "$BROWNOUT_DEVICE" | grep -q X"#;
 
 #[test]
-fn a_kernels_driver_is_never_given_a_damaged_image_here() {
-    let Some(lab) = lab(&[]) else { return };
+fn a_kernel_driver_never_gets_a_damaged_image_on_the_host() {
+    let Some(env) = root_env(&[]) else { return };
     for line in [
         "fuzz ext4",
         "matrix ext4",
@@ -16,89 +18,91 @@ fn a_kernels_driver_is_never_given_a_damaged_image_here() {
         "crash ext4 --drop-flushes",
         "crash ext4 --atomic-unit 512",
     ] {
-        lab.fs(line, &[]).is("COULD-NOT-RUN").says("Give --kernel");
+        env.fs(line, &[]).is("COULD-NOT-RUN").says("Give --kernel");
     }
 }
 
 #[test]
 fn a_checker_that_is_killed_is_a_finding_that_shrinks_and_replays() {
-    let Some(lab) = lab(&[]) else { return };
+    let Some(env) = root_env(&[]) else { return };
     let check = format!(r#"if {IS_MARKED}; then kill -ABRT $$; fi; e2fsck -fn "$BROWNOUT_DEVICE""#);
-    lab.describe("ext4", &format!("check = '{check}'\n{REPAIR}"));
-    let ran = lab
+    env.write_description("ext4", &format!("check = '{check}'\n{MARKING_REPAIR}"));
+    let ran = env
         .fs("fuzz own.toml --checker --images 40 --evidence e", &[])
-        .finds(&["fuzz/checker/sigabrt"]);
+        .fails_with(&["fuzz/checker/sigabrt"]);
     let needed = ran.note("fuzz/checker/sigabrt", "it needs");
     assert!(
         needed.contains("3:") && !needed.contains(' ') && ran.count("images_refused_count") > 0
     );
-    lab.run(&["replay", "e"]).finds(&["fuzz/checker/sigabrt"]);
+    env.run(&["replay", "e"]).fails_with(&["fuzz/checker/sigabrt"]);
     let image = ran.note("fuzz/checker/sigabrt", "image");
     let line = format!(
         "fuzz own.toml --checker --from e/seed.img --seed {} --index {}",
         ran.json["seed"],
         image.split(',').next().unwrap()
     );
-    assert_eq!(lab.fs(&line, &[]).note("fuzz/checker/sigabrt", "image"), image);
+    assert_eq!(env.fs(&line, &[]).note("fuzz/checker/sigabrt", "image"), image);
 }
 
 #[test]
-fn a_fuse_driver_that_dies_or_hangs_is_a_finding_and_one_that_takes_anything_is_blind() {
-    let Some(lab) = lab(&["fuse2fs"]) else { return };
+fn a_fuse_driver_that_dies_or_hangs_fails_and_a_lax_one_fails_the_controls() {
+    let Some(env) = root_env(&["fuse2fs"]) else { return };
     assert!(
-        lab.command("mkfs.ext4")
+        env.command("mkfs.ext4")
             .args(["-q", "-L", "sound", "seed.img", "4M"])
             .status()
             .unwrap()
             .success()
     );
-    // The driver serves the undamaged image, and meets its fate if the volume's own is marked.
+    // The driver always serves the undamaged image, and gets a planted fault if the fuzzed image is
+    // marked.
     let driver = r#"fuse2fs -f -o ro seed.img "$BROWNOUT_DIR" & until mountpoint -q "$BROWNOUT_DIR"; do sleep 0.01; done"#;
     let marks = r#"repair = '[ -z "$BROWNOUT_CHANGES" ] || printf X | dd of="$BROWNOUT_DEVICE" bs=1 seek=1144 conv=notrunc'"#;
     let line = "fuzz own.toml --from seed.img --images 1 --timeout 2s --expect known.toml";
     std::fs::write(
-        lab.path("known.toml"),
+        env.path("known.toml"),
         "version = 1\n[[expect]]\nid = 'fuzz/driver/hang'\nreason = 'planted'",
     )
     .unwrap();
-    let fated = |fate: &str| {
+    let run_with_fault = |fault: &str| {
         let mount = format!(
-            r#"{IS_MARKED} || e2label "$BROWNOUT_DEVICE" || exit 1; {driver}; d=$!; if {IS_MARKED}; then kill -STOP $d; {fate} fi"#
+            r#"{IS_MARKED} || e2label "$BROWNOUT_DEVICE" || exit 1; {driver}; d=$!; if {IS_MARKED}; then kill -STOP $d; {fault} fi"#
         );
-        lab.describe("fuse2fs", &format!("mount = '{mount}'\n{marks}"));
-        lab.fs(line, &[])
+        env.write_description("fuse2fs", &format!("mount = '{mount}'\n{marks}"));
+        env.fs(line, &[])
     };
-    // A shell that outlived the driver would reap it, and nobody else would learn its signal.
+    // Crash the driver after the shell exits. The shell would otherwise reap it and hide the
+    // signal.
     let crash = "(while kill -0 $$; do sleep 0.01; done; kill -SEGV $d; kill -CONT $d) &";
-    fated(crash).finds(&["fuzz/driver/sigsegv"]);
-    assert_eq!(fated("").ids("expected"), ["fuzz/driver/hang"]);
+    run_with_fault(crash).fails_with(&["fuzz/driver/sigsegv"]);
+    assert_eq!(run_with_fault("").ids("expected"), ["fuzz/driver/hang"]);
     // A marked image disables the driver for as long as the file named `flag` exists.
     let wedging = |flag: &str| {
         let mount = format!(
             r#"! {IS_MARKED} || touch {flag}; test ! -e {flag} && e2label "$BROWNOUT_DEVICE" || exit 1; {driver}"#
         );
-        lab.describe("fuse2fs", &format!("mount = '{mount}'\n{marks}"));
-        lab.fs(line, &[])
+        env.write_description("fuse2fs", &format!("mount = '{mount}'\n{marks}"));
+        env.fs(line, &[])
     };
     wedging("wedged").is("COULD-NOT-RUN").says("even after a restart");
-    // A restart gives the agent new scratch space.
-    wedging(r#""$BROWNOUT_DIR.wedged""#).finds(&["fuzz/wedged"]);
+    // A restarted agent has a new scratch directory, so this flag file disappears.
+    wedging(r#""$BROWNOUT_DIR.wedged""#).fails_with(&["fuzz/wedged"]);
     let magic_only = r#"od -An -j 1080 -N 2 -t x1 "$BROWNOUT_DEVICE" | grep -q "53 ef" || exit 1"#;
-    lab.describe("fuse2fs", &format!("mount = '{magic_only}; {driver}'"));
-    lab.fs(line, &[]).is("COULD-NOT-RUN").says("a wrong checksum in each header was mounted");
-    lab.describe("fuse2fs", &format!("mount = '{driver}'"));
-    lab.fs(line, &[]).is("COULD-NOT-RUN").says("whose headers are destroyed was mounted");
+    env.write_description("fuse2fs", &format!("mount = '{magic_only}; {driver}'"));
+    env.fs(line, &[]).is("COULD-NOT-RUN").says("a wrong checksum in each header was mounted");
+    env.write_description("fuse2fs", &format!("mount = '{driver}'"));
+    env.fs(line, &[]).is("COULD-NOT-RUN").says("whose headers are destroyed was mounted");
 }
 
 #[test]
-fn an_exerciser_is_judged_by_its_status_and_then_its_volume_by_the_checker() {
-    let Some(lab) = lab(&[]) else { return };
+fn fs_run_checks_the_exit_status_and_then_the_volume() {
+    let Some(env) = root_env(&[]) else { return };
     let check =
         r#"e2fsck -fn "$BROWNOUT_DEVICE" && ! debugfs -R ls "$BROWNOUT_DEVICE" | grep stray"#;
-    lab.describe("ext4", &format!("check = '{check}'"));
+    env.write_description("ext4", &format!("check = '{check}'"));
     let run = |script: &str| {
-        let mut command = lab.command(crate::support::BROWNOUT);
-        lab.finish(command.args([
+        let mut command = env.command(crate::support::BROWNOUT);
+        env.run_command(command.args([
             "fs",
             "run",
             "own.toml",
@@ -113,9 +117,9 @@ fn an_exerciser_is_judged_by_its_status_and_then_its_volume_by_the_checker() {
     run("mountpoint . && seq 9 > f && rm f").is("PASS").says("is a mountpoint");
     run("ls; sync; echo all passed").is("COULD-NOT-RUN").says("it tested nothing");
     run("touch f; exit 2").is("COULD-NOT-RUN").says("means that it could not run");
-    run("echo torn; exit 3").finds(&["program/ending"]).says("torn");
+    run("echo torn; exit 3").fails_with(&["program/ending"]).says("torn");
     run("./absent").is("COULD-NOT-RUN");
-    run("touch stray").finds(&["run/check"]);
-    let ran = lab.run(&["posix", "--on", "ext4", "--include", "rmdir/*"]).is("PASS");
+    run("touch stray").fails_with(&["run/check"]);
+    let ran = env.run(&["posix", "--on", "ext4", "--include", "rmdir/*"]).is("PASS");
     assert!(ran.ids("pass").contains(&"volume/afterwards"));
 }

@@ -1,15 +1,15 @@
-//! What cannot run says why, and nothing outlives a run.
+//! Tests that a run which cannot start says why, and that no process or device outlives a run.
 
 use std::fs;
 use std::process::{Child, Stdio};
 
-use super::lab;
+use super::root_env;
 use crate::posix::FaultFs;
-use crate::support::{BROWNOUT, Lab, eventually, has};
+use crate::support::{BROWNOUT, TestEnv, eventually, has_program};
 
 #[test]
 fn a_wrong_description_or_no_root_could_not_run_and_names_the_remedy() {
-    let Some(lab) = lab(&[]).filter(|_| has("setpriv")) else { return };
+    let Some(env) = root_env(&[]).filter(|_| has_program("setpriv")) else { return };
     let mistakes = [
         ("mkfs = 'no-such-mkfs'", "Install e2fsprogs"),
         ("mkfs = 'true'", "correct the description"),
@@ -24,24 +24,24 @@ fn a_wrong_description_or_no_root_could_not_run_and_names_the_remedy() {
         ("options = 'errors=panic'\ntype = 'xfs'", "stop this machine"),
     ];
     for (keys, words) in mistakes {
-        lab.describe("ext4", keys);
-        lab.fs("crash own.toml --max-states 2", &[]).is("COULD-NOT-RUN").says(words);
+        env.write_description("ext4", keys);
+        env.fs("crash own.toml --max-states 2", &[]).is("COULD-NOT-RUN").says(words);
     }
-    lab.describe("ext4", r#"check = 'blkid -p -n ext4 "$BROWNOUT_DEVICE"'"#);
+    env.write_description("ext4", r#"check = 'blkid -p -n ext4 "$BROWNOUT_DEVICE"'"#);
     for line in ["crash own.toml --max-states 2", "fuzz own.toml --checker --images 1"] {
         assert!(
-            lab.fs(line, &[])
+            env.fs(line, &[])
                 .is("COULD-NOT-RUN")
                 .ids("could-not-run")
                 .contains(&"control/shallow-checker/ext4")
         );
     }
-    lab.fs("crash ext4 --size 1M", &[]).is("COULD-NOT-RUN").says("minimum-size");
-    lab.crash(&["--on", "ext4", "--size", "1M"], "true").is("COULD-NOT-RUN").says("minimum-size");
-    fs::write(lab.path("steps"), "write f 0 16M\nwrite a/f 0 16M\nsync").unwrap();
-    lab.fs("crash ext4 --workload steps", &[]).is("COULD-NOT-RUN").says("Raise --size");
-    let mut command = lab.command("setpriv");
-    lab.finish(command.args([
+    env.fs("crash ext4 --size 1M", &[]).is("COULD-NOT-RUN").says("minimum-size");
+    env.crash(&["--on", "ext4", "--size", "1M"], "true").is("COULD-NOT-RUN").says("minimum-size");
+    fs::write(env.path("steps"), "write f 0 16M\nwrite a/f 0 16M\nsync").unwrap();
+    env.fs("crash ext4 --workload steps", &[]).is("COULD-NOT-RUN").says("Raise --size");
+    let mut command = env.command("setpriv");
+    env.run_command(command.args([
         "--euid=65534",
         "--inh-caps=+dac_override",
         "--ambient-caps=+dac_override",
@@ -55,59 +55,60 @@ fn a_wrong_description_or_no_root_could_not_run_and_names_the_remedy() {
 }
 
 #[test]
-fn a_driver_that_hangs_fails_within_the_limit() {
+fn a_driver_that_hangs_fails_within_the_timeout() {
     let Some(faultfs) = FaultFs::new() else { return };
-    faultfs.describe("hangs");
-    faultfs.0.fs("fixtures own.toml --timeout 4s", &[]).finds(&["fixtures/hang"]);
+    faultfs.write_description("hangs");
+    faultfs.0.fs("fixtures own.toml --timeout 4s", &[]).fails_with(&["fixtures/hang"]);
     eventually("the end of every process", || processes(&faultfs.0).is_empty());
 }
 
 #[test]
-fn a_driver_that_hangs_under_a_users_program_is_ended_at_the_limit_or_after_a_kill() {
+fn crash_on_a_hung_driver_cleans_up_after_a_timeout_or_a_kill() {
     let Some(faultfs) = FaultFs::new() else { return };
-    let lab = &faultfs.0;
-    faultfs.describe("hangs");
-    fs::create_dir(lab.path("from")).unwrap();
-    std::os::unix::fs::symlink("x".repeat(60), lab.path("from/link")).unwrap();
+    let env = &faultfs.0;
+    faultfs.write_description("hangs");
+    fs::create_dir(env.path("from")).unwrap();
+    std::os::unix::fs::symlink("x".repeat(60), env.path("from/link")).unwrap();
     let options =
         ["--on", "own.toml", "--size", "32M", "--from", "from", "--workload-timeout", "2s"];
-    lab.crash(&options, "true").is("COULD-NOT-RUN").says("has not answered");
-    let mut child = start(lab, "crash --on own.toml --size 32M --from from -- true");
+    env.crash(&options, "true").is("COULD-NOT-RUN").says("has not answered");
+    let mut child = spawn_brownout(env, "crash --on own.toml --size 32M --from from -- true");
     let call = format!("/proc/{}/syscall", child.id());
     let is_linking = |call: String| ["88 ", "266 "].iter().any(|number| call.starts_with(number));
     eventually("the hang", || fs::read_to_string(&call).is_ok_and(is_linking));
     child.kill().unwrap();
-    eventually("the end of every process", || processes(lab).is_empty());
+    eventually("the end of every process", || processes(env).is_empty());
     child.wait().unwrap();
 }
 
-/// The command lines of the processes that were started in `lab`.
-fn processes(lab: &Lab) -> Vec<String> {
+/// The command lines of the processes that were started in `env`.
+fn processes(env: &TestEnv) -> Vec<String> {
     let read = |entry: &fs::DirEntry, name| {
         String::from_utf8_lossy(&fs::read(entry.path().join(name)).unwrap_or_default()).into_owned()
     };
     let all = fs::read_dir("/proc").unwrap().flatten();
-    all.filter(|entry| read(entry, "environ").contains(&lab.text("cache")))
+    all.filter(|entry| read(entry, "environ").contains(&env.path_string("cache")))
         .map(|entry| read(&entry, "cmdline"))
         .collect()
 }
 
-/// How many loop devices have a file of `lab`'s, or one in the memory of the process `engine`.
-fn loops(lab: &Lab, engines: &[String]) -> usize {
+/// The number of loop devices backed by a file in `env`, or by a memory file of one of the
+/// processes `engines`.
+fn loop_device_count(env: &TestEnv, engines: &[String]) -> usize {
     let files = fs::read_dir("/sys/block")
         .unwrap()
         .flatten()
         .flat_map(|entry| fs::read_to_string(entry.path().join("loop/backing_file")));
     files
         .filter(|file| {
-            file.contains(&lab.text("tmp"))
+            file.contains(&env.path_string("tmp"))
                 || engines.iter().any(|id| file.contains(&format!("brownout-{id}-")))
         })
         .count()
 }
 
-fn start(lab: &Lab, line: &str) -> Child {
-    lab.command(BROWNOUT)
+fn spawn_brownout(env: &TestEnv, line: &str) -> Child {
+    env.command(BROWNOUT)
         .args(line.split(' '))
         .stdout(Stdio::piped())
         .stderr(Stdio::null())
@@ -117,7 +118,7 @@ fn start(lab: &Lab, line: &str) -> Child {
 
 #[test]
 fn nothing_outlives_an_interrupt_or_a_kill_even_of_a_frozen_volume() {
-    let Some(lab) = lab(&[]) else { return };
+    let Some(env) = root_env(&[]) else { return };
     let runs = [
         ("fs crash ext4 --max-states 1000000 --jobs 2", "e2fsck"),
         ("fs full ext4 --size 32M", "echo ready"),
@@ -126,11 +127,11 @@ fn nothing_outlives_an_interrupt_or_a_kill_even_of_a_frozen_volume() {
     for ((line, awaited), signal) in
         runs.into_iter().flat_map(|run| [(run, "-KILL"), (run, "-INT")])
     {
-        let child = start(&lab, line);
+        let child = spawn_brownout(&env, line);
         let is_there = |text: &String| {
             text.starts_with(awaited) || text.starts_with(&format!("sh\0-c\0{awaited}"))
         };
-        eventually(awaited, || processes(&lab).iter().any(is_there));
+        eventually(awaited, || processes(&env).iter().any(is_there));
         let children =
             fs::read_to_string(format!("/proc/{0}/task/{0}/children", child.id())).unwrap();
         let engines: Vec<String> = children
@@ -138,17 +139,19 @@ fn nothing_outlives_an_interrupt_or_a_kill_even_of_a_frozen_volume() {
             .map(str::to_owned)
             .chain([child.id().to_string()])
             .collect();
-        assert!(loops(&lab, &engines) > 0, "{line}");
-        assert!(!fs::read_to_string("/proc/self/mountinfo").unwrap().contains(&lab.text("tmp")));
+        assert!(loop_device_count(&env, &engines) > 0, "{line}");
         assert!(
-            lab.command("kill").args([signal, &child.id().to_string()]).status().unwrap().success()
+            !fs::read_to_string("/proc/self/mountinfo").unwrap().contains(&env.path_string("tmp"))
+        );
+        assert!(
+            env.command("kill").args([signal, &child.id().to_string()]).status().unwrap().success()
         );
         let output = child.wait_with_output().unwrap();
         if signal == "-INT" {
-            lab.judge(output).is("COULD-NOT-RUN").says("interrupted");
+            env.verify_output(output).is("COULD-NOT-RUN").says("interrupted");
         }
         eventually("the end of every process and loop device", || {
-            processes(&lab).is_empty() && loops(&lab, &engines) == 0
+            processes(&env).is_empty() && loop_device_count(&env, &engines) == 0
         });
     }
 }

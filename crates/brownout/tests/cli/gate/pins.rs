@@ -1,11 +1,11 @@
-//! Tools with their pins, and baselines.
+//! Tests of pinned tools and of baselines.
 
-use super::{Repo, one};
+use super::{TestRepo, one_gate};
 use crate::support::BROWNOUT;
 
 #[test]
-fn a_tool_is_held_to_its_pin_and_the_one_that_was_checked_is_run() {
-    let repo = Repo::new(&[]);
+fn a_tool_must_match_its_pin_and_the_gate_runs_the_executable_that_matched() {
+    let repo = TestRepo::new(&[]);
     repo.sh("mkdir old new");
     repo.0.script("repo/old/checker", "echo checker 1.9; echo licence 2.0");
     repo.0.script("repo/new/checker", "echo checker 2.0.1");
@@ -20,18 +20,24 @@ fn a_tool_is_held_to_its_pin_and_the_one_that_was_checked_is_run() {
             .is("PASS")
             .says("found by searching new")
             .says("found on PATH");
-        repo.declines(&gate(&format!("search = ['old'], {pin}")), "is not the pinned one");
+        repo.assert_could_not_run(
+            &gate(&format!("search = ['old'], {pin}")),
+            "is not the pinned one",
+        );
     }
-    repo.declines(&gate("search = ['none']"), "the tool checker is missing");
-    repo.declines(
+    repo.assert_could_not_run(&gate("search = ['none']"), "the tool checker is missing");
+    repo.assert_could_not_run(
         &(gate("version = '2'") + " ; env = { PATH = 'old:/usr/bin:/bin' }"),
         "is not the pinned one",
     );
-    let config = one(&gate("search = ['new'], version = '3', env = 'CHECKER'"));
+    let config = one_gate(&gate("search = ['new'], version = '3', env = 'CHECKER'"));
     repo.run(&config, &["--unpin", "checker"]).is("WARN").says("override: --unpin let g use");
-    repo.write("brownout.toml", &one(&gate("search = ['old'], version = '2', env = 'CHECKER'")));
+    repo.write(
+        "brownout.toml",
+        &one_gate(&gate("search = ['old'], version = '2', env = 'CHECKER'")),
+    );
     let with = |path: &str| {
-        repo.0.finish(
+        repo.0.run_command(
             repo.0
                 .command(BROWNOUT)
                 .args(["gate", "--config", "repo/brownout.toml"])
@@ -44,29 +50,29 @@ fn a_tool_is_held_to_its_pin_and_the_one_that_was_checked_is_run() {
 
 #[test]
 fn a_baseline_may_shrink_and_not_grow_and_is_bound_to_its_checker() {
-    let repo = Repo::new(&[("a.c", "TAB\nTAB\nLONG\n")]);
+    let repo = TestRepo::new(&[("a.c", "TAB\nTAB\nLONG\n")]);
     repo.0.script("repo/style", "test ! -e crash || exit 1; ! grep -Hn '[A-Z]' a.c");
     let keys = "run = './style' ; control = { file = 'a.c', append = 'NEW' } ; \
         baseline = { file = 'style.toml', checker = './style', pattern = '^(\\S+):\\d+:(.*)$', sample = 'a.c:1:TAB' }";
-    repo.declines(keys, "there is no baseline");
-    repo.run(&one("run = 'true'"), &["g", "--record-baseline"])
+    repo.assert_could_not_run(keys, "there is no baseline");
+    repo.run(&one_gate("run = 'true'"), &["g", "--record-baseline"])
         .is("COULD-NOT-RUN")
         .says("no baseline to record");
-    repo.run(&one(keys), &["--record-baseline"]).is("PASS").says("recorded 3 findings");
+    repo.run(&one_gate(keys), &["--record-baseline"]).is("PASS").says("recorded 3 findings");
     repo.sh(r"sed -i '1s/^/\xef\xbb\xbf/; s/$/\r/' style.toml");
     repo.write("a.c", "\n\nLONG\nTAB\nTAB\n");
     repo.gate(keys).is("PASS").says("3 known findings");
     repo.write("a.c", "TAB\n");
     repo.gate(keys).is("WARN").says("2 fewer").says("stopped early");
     let noisy = keys.replace("run = './style'", "run = './style || { echo crashed; exit 1; }'");
-    repo.declines(&noisy, "may have stopped early");
-    repo.declines(&keys.replace("run = '", "run = 'false; "), "line 1 exited with 1");
+    repo.assert_could_not_run(&noisy, "may have stopped early");
+    repo.assert_could_not_run(&keys.replace("run = '", "run = 'false; "), "line 1 exited with 1");
     repo.write("a.c", "clean\n");
     repo.gate(keys).is("PASS").says("3 fewer");
     repo.write("a.c", "LONG\nLONG\n");
     repo.gate(keys).is("FAIL").says("a.c LONG: 2, from 1");
     repo.write("crash", "");
-    repo.declines(keys, "printed no finding");
+    repo.assert_could_not_run(keys, "printed no finding");
     repo.0.script("repo/style", "true");
-    repo.declines(keys, "its baseline is of a checker with the SHA-256");
+    repo.assert_could_not_run(keys, "its baseline is of a checker with the SHA-256");
 }

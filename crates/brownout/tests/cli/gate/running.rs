@@ -1,45 +1,51 @@
-//! Choosing gates, their time, repeats and the hook.
+//! Tests of gate selection, parallel runs, time budgets, repeats and the pre-push hook.
 
-use super::{Repo, one};
-use crate::support::has;
+use super::{TestRepo, one_gate};
+use crate::support::has_program;
 
-const THREE: &str = "gate = [
+const THREE_GATES: &str = "gate = [
   { name = 'good', run = 'true', control = 'false' },
   { name = 'bad', run = 'false', control = 'false', lane = 'heavy' },
   { name = 'blind', run = 'true', control = 'true', lane = 'heavy' },
 ]";
 
 #[test]
-fn each_gate_has_its_own_verdict_and_an_override_shows() {
-    let repo = Repo::new(&[]);
-    let all = repo.run(THREE, &[]).finds(&["gate/bad"]);
+fn each_gate_has_its_own_status_and_overrides_are_reported() {
+    let repo = TestRepo::new(&[]);
+    let all = repo.run(THREE_GATES, &[]).fails_with(&["gate/bad"]);
     assert_eq!(
         (all.ids("pass"), all.ids("could-not-run")),
         (vec!["gate/good"], vec!["gate/blind"])
     );
-    assert_eq!(repo.run(THREE, &["--lane", "quick"]).is("PASS").count("gates_count"), 1);
-    repo.run(THREE, &["good", "bl*"]).is("COULD-NOT-RUN");
-    repo.run(THREE, &["--exclude", "bad,blind"]).is("WARN").says("override: --exclude skipped bad");
-    repo.run(THREE, &["--list"]).is("PASS").says("bad: heavy lane");
-    repo.run(THREE, &["good", "god"]).is("COULD-NOT-RUN").says("The gates are good, bad, blind");
-    repo.run(THREE, &["good", "--lane", "heavy"]).is("COULD-NOT-RUN").says("no gate is selected");
-    repo.run(THREE, &["--unpin", "cc"]).is("COULD-NOT-RUN").says("no gate needs");
+    assert_eq!(repo.run(THREE_GATES, &["--lane", "quick"]).is("PASS").count("gates_count"), 1);
+    repo.run(THREE_GATES, &["good", "bl*"]).is("COULD-NOT-RUN");
+    repo.run(THREE_GATES, &["--exclude", "bad,blind"])
+        .is("WARN")
+        .says("override: --exclude skipped bad");
+    repo.run(THREE_GATES, &["--list"]).is("PASS").says("bad: heavy lane");
+    repo.run(THREE_GATES, &["good", "god"])
+        .is("COULD-NOT-RUN")
+        .says("The gates are good, bad, blind");
+    repo.run(THREE_GATES, &["good", "--lane", "heavy"])
+        .is("COULD-NOT-RUN")
+        .says("no gate is selected");
+    repo.run(THREE_GATES, &["--unpin", "cc"]).is("COULD-NOT-RUN").says("no gate needs");
 }
 
 #[test]
-fn gates_run_side_by_side_unless_one_must_be_alone() {
+fn gates_run_in_parallel_unless_one_must_be_alone() {
     let config = "gate = [
       { name = 'a', run = 'touch a; until test -e b; do sleep 0.01; done; touch a.done', control = 'false', timeout = '1min' },
       { name = 'b', run = 'touch b; until test -e a; do sleep 0.01; done', control = 'false', timeout = '1min' },
       { name = 'c', run = 'test -e a.done && sleep 0.2 && test ! -e d', control = 'false', alone = true },
       { name = 'd', run = 'touch d', control = 'false' },
     ]";
-    Repo::new(&[]).run(config, &["--jobs", "4"]).is("PASS");
+    TestRepo::new(&[]).run(config, &["--jobs", "4"]).is("PASS");
 }
 
 #[test]
-fn a_gate_past_the_budget_is_ended_or_not_started() {
-    let repo = Repo::new(&[]);
+fn a_gate_past_the_budget_is_killed_or_not_started() {
+    let repo = TestRepo::new(&[]);
     let config = "budget = '1h'\ngate = [
       { name = 'slow', run = 'sleep 600 & echo $! > pid; wait', control = 'false' },
       { name = 'late', run = 'touch late', control = 'false' },
@@ -52,33 +58,33 @@ fn a_gate_past_the_budget_is_ended_or_not_started() {
 }
 
 #[test]
-fn a_daemon_that_has_exited_is_seen_to_have_gone() {
+fn an_orphan_that_exits_is_reaped_while_the_gate_runs() {
     let run =
         "sh -c \"true & echo \\$! > pid\"; while test -e /proc/$(cat pid); do sleep 0.01; done";
-    Repo::new(&[])
+    TestRepo::new(&[])
         .gate(&format!("run = '{run}' ; control = 'false' ; timeout = '1min'"))
         .is("PASS");
 }
 
 #[test]
 fn repeats_give_a_rate_and_stop_if_the_definition_changes() {
-    let repo = Repo::new(&[(
+    let repo = TestRepo::new(&[(
         "check.sh",
         "echo >> runs; test $(wc -l < runs) -lt 2 || echo >> check.sh\n",
     )]);
     let flaky =
-        one("run = 'echo >> tally; test $(($(wc -l < tally) % 4)) != 0' ; control = 'false'");
+        one_gate("run = 'echo >> tally; test $(($(wc -l < tally) % 4)) != 0' ; control = 'false'");
     let ran = repo
         .run(&flaky, &["--repeat", "8"])
-        .finds(&["gate/g"])
+        .fails_with(&["gate/g"])
         .says("of 8 runs, 6 passed, 2 failed (25%");
     assert_eq!((ran.count("runs_count"), ran.count("runs_failed_count")), (8, 2));
-    repo.run(&one("run = 'true' ; control = 'false'"), &["--repeat", "3"])
+    repo.run(&one_gate("run = 'true' ; control = 'false'"), &["--repeat", "3"])
         .is("PASS")
         .says("3 passed");
     for (run, changed) in [("sh check.sh", "check.sh"), ("echo >> brownout.toml", "brownout.toml")]
     {
-        let config = one(&format!("run = '{run}' ; control = 'false'"));
+        let config = one_gate(&format!("run = '{run}' ; control = 'false'"));
         repo.run(&config, &["--repeat", "8"])
             .is("COULD-NOT-RUN")
             .says(&format!("{changed}\" changed during the run"));
@@ -87,13 +93,13 @@ fn repeats_give_a_rate_and_stop_if_the_definition_changes() {
 }
 
 #[test]
-fn the_hook_stops_a_push_and_overwrites_no_other() {
-    let repo = Repo::new(&[("state", "good")]);
-    let config = one(
+fn the_hook_blocks_a_failing_push_and_never_overwrites_another_hook() {
+    let repo = TestRepo::new(&[("state", "good")]);
+    let config = one_gate(
         "run = 'grep good state' ; control = 'false' ; [[gate]] ; name = 'h' ; run = 'true' ; control = 'false'",
     );
     repo.run(&config, &["--install-hook"]).is("COULD-NOT-RUN").says("in no git repository");
-    if !has("git") {
+    if !has_program("git") {
         return;
     }
     repo.sh("git init -q; git add .; git commit -qm first; git init -q --bare ../remote");

@@ -1,23 +1,23 @@
-//! Each command that has `--kernel`, on ext4.
+//! Runs each command that accepts `--kernel` in a guest, on ext4.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 
-use super::{GUEST, lab};
+use super::{GUEST_ARGS, guest_env};
 use crate::support::{BROWNOUT, is_root};
 
 #[test]
 fn an_ordinary_user_fuzzes_ext4() {
-    let Some(lab) = lab().filter(|_| is_root()) else { return };
-    // They get their own copies, and an empty cache.
-    fs::remove_dir_all(lab.path("cache")).unwrap();
-    for (from, to) in [(lab.path("kernel.deb"), "own.deb"), (BROWNOUT.into(), "brownout")] {
-        assert!(lab.command("cp").arg(from).arg(to).status().unwrap().success());
+    let Some(env) = guest_env().filter(|_| is_root()) else { return };
+    // The unprivileged user needs readable copies of the binary and the kernel, and an empty cache.
+    fs::remove_dir_all(env.path("cache")).unwrap();
+    for (from, to) in [(env.path("kernel.deb"), "own.deb"), (BROWNOUT.into(), "brownout")] {
+        assert!(env.command("cp").arg(from).arg(to).status().unwrap().success());
     }
     ["", "tmp"]
         .iter()
-        .for_each(|dir| fs::set_permissions(lab.path(dir), Permissions::from_mode(0o777)).unwrap());
-    let mut command = lab.command("setpriv");
+        .for_each(|dir| fs::set_permissions(env.path(dir), Permissions::from_mode(0o777)).unwrap());
+    let mut command = env.command("setpriv");
     command.args([
         "--reuid=65534",
         "--regid=65534",
@@ -38,16 +38,20 @@ fn an_ordinary_user_fuzzes_ext4() {
         "--json",
         "report.json",
     ]);
-    let ran = lab.finish(command.args(&GUEST[2..]).env("PATH", "/usr/bin:/bin")).is("PASS");
+    let ran =
+        env.run_command(command.args(&GUEST_ARGS[2..]).env("PATH", "/usr/bin:/bin")).is("PASS");
     assert!(ran.count("images_count") == 12 && ran.count("guest_boots_count") == 1);
     assert!(ran.count("images_refused_count") + ran.count("images_with_errors_count") > 0);
 }
 
 #[test]
 fn without_barriers_only_the_power_cell_of_the_matrix_fails() {
-    let Some(lab) = lab() else { return };
-    let ran = lab
-        .guest("fs matrix ext4 --peer none --repeat 1 --mount-options nobarrier --evidence e", &[])
+    let Some(env) = guest_env() else { return };
+    let ran = env
+        .run_in_guest(
+            "fs matrix ext4 --peer none --repeat 1 --mount-options nobarrier --evidence e",
+            &[],
+        )
         .is("FAIL");
     assert!(
         matches!(ran.ids("fail")[..], [id] if id.starts_with("matrix/power/ext4/")),
@@ -56,36 +60,37 @@ fn without_barriers_only_the_power_cell_of_the_matrix_fails() {
     );
     assert!(["matrix/kill", "matrix/panic"].iter().all(|id| ran.ids("pass").contains(id)));
     assert!(ran.count("cells_skipped_count") == 1 && ran.count("writes_dropped_count") > 0);
-    let again = lab.run(&["replay", "e", "1"]).is("FAIL");
+    let again = env.run(&["replay", "e", "1"]).is("FAIL");
     assert!(
         again.ids("fail")[0].starts_with("matrix/power/ext4/") && again.count("cuts_count") == 1
     );
 }
 
 #[test]
-fn the_matrix_checks_an_image_before_recovery_and_a_peer_that_crashes_is_no_pass() {
-    let Some(lab) = lab() else { return };
-    // The checker rejects the first image that has the writer's files, and the peer crashes on any.
+fn the_matrix_checks_an_image_before_recovery_and_a_crashing_peer_is_could_not_run() {
+    let Some(env) = guest_env() else { return };
+    // The checker rejects the first image that has the writer's files. The peer crashes on every
+    // such image.
     let is_written = r#"debugfs -R ls "$BROWNOUT_DEVICE" | grep -qw d0"#;
     let check = format!(
         r#"check = '{is_written} && mkdir "$BROWNOUT_DIR.once" && exit 1; e2fsck -fn "$BROWNOUT_DEVICE"'"#
     );
     let mount = r#"mount -t ext4 -o "$BROWNOUT_OPTIONS" "$BROWNOUT_DEVICE" "$BROWNOUT_DIR""#;
-    lab.describe(
+    env.write_description(
         "ext4",
         &format!("name = 'peer'\nmount = '{is_written} && kill -SEGV $$; {mount}'"),
     );
-    fs::rename(lab.path("own.toml"), lab.path("peer.toml")).unwrap();
-    lab.describe("ext4", &check);
-    let ran = lab.guest("fs matrix own.toml --peer peer.toml --cells kill,torn", &[]);
-    let ran = ran.finds(&["matrix/kill/ext4/check-before-recovery"]);
+    fs::rename(env.path("own.toml"), env.path("peer.toml")).unwrap();
+    env.write_description("ext4", &check);
+    let ran = env.run_in_guest("fs matrix own.toml --peer peer.toml --cells kill,torn", &[]);
+    let ran = ran.fails_with(&["matrix/kill/ext4/check-before-recovery"]);
     assert_eq!(ran.ids("could-not-run"), ["matrix/kill/peer/driver/sigsegv", "matrix/torn"]);
 }
 
 #[test]
-fn ext4_is_booted_from() {
-    let Some(lab) = lab() else { return };
-    let ran = lab.guest("fs boot ext4", &[]).is("PASS");
+fn a_guest_boots_from_ext4() {
+    let Some(env) = guest_env() else { return };
+    let ran = env.run_in_guest("fs boot ext4", &[]).is("PASS");
     assert!(
         ["control/label", "boot/read-only", "boot/afterwards"]
             .iter()
@@ -94,59 +99,61 @@ fn ext4_is_booted_from() {
 }
 
 #[test]
-fn a_root_that_runs_no_program_is_a_finding_that_replays() {
-    let Some(lab) = lab() else { return };
-    let ran = lab.guest("fs boot ext4 --mount-options noexec --evidence e", &[]).is("FAIL");
+fn a_root_that_cannot_execute_init_is_a_finding_that_replays() {
+    let Some(env) = guest_env() else { return };
+    let ran = env.run_in_guest("fs boot ext4 --mount-options noexec --evidence e", &[]).is("FAIL");
     assert!(matches!(ran.ids("fail")[..], [id] if id.starts_with("boot/")), "{}", ran.text);
-    lab.run(&["replay", "e", "1"]).finds(&ran.ids("fail"));
+    env.run(&["replay", "e", "1"]).fails_with(&ran.ids("fail"));
 }
 
 #[test]
-fn a_damaged_fixture_is_given_to_a_guests_kernel() {
-    let Some(lab) = lab() else { return };
-    let image = fs::File::create(lab.path("f.img")).unwrap();
+fn a_damaged_fixture_is_mounted_in_a_guest() {
+    let Some(env) = guest_env() else { return };
+    let image = fs::File::create(env.path("f.img")).unwrap();
     image.set_len(1 << 30).unwrap();
-    assert!(lab.command("mkfs.ext4").args(["-q", "f.img"]).status().unwrap().success());
-    assert!(lab.command("cp").args(["f.img", "sound.img"]).status().unwrap().success());
+    assert!(env.command("mkfs.ext4").args(["-q", "f.img"]).status().unwrap().success());
+    assert!(env.command("cp").args(["f.img", "sound.img"]).status().unwrap().success());
     image.write_all_at(&[0; 2], 1080).unwrap();
     ["f", "sound"]
         .iter()
-        .for_each(|stem| fs::write(lab.path(format!("{stem}.manifest")), "# refuse").unwrap());
-    let ran = lab.guest("fs fixtures ext4 f.manifest sound.manifest", &[]);
-    assert!(ran.finds(&["fixtures/sound/refusal"]).ids("pass").contains(&"fixtures/f"));
+        .for_each(|stem| fs::write(env.path(format!("{stem}.manifest")), "# refuse").unwrap());
+    let ran = env.run_in_guest("fs fixtures ext4 f.manifest sound.manifest", &[]);
+    assert!(ran.fails_with(&["fixtures/sound/refusal"]).ids("pass").contains(&"fixtures/f"));
 }
 
 #[test]
-fn a_run_that_panics_is_followed_by_one_on_a_new_boot() {
-    let Some(lab) = lab() else { return };
-    lab.script(
+fn after_a_kernel_panic_the_next_repeat_gets_a_new_boot() {
+    let Some(env) = guest_env() else { return };
+    env.script(
         "exerciser",
         r#"seq 9 > f; [ "$BROWNOUT_SEED" = 2 ] || echo c > /proc/sysrq-trigger; wc -l f"#,
     );
-    let ran = lab.guest("fs run ext4 --seed 1 --repeat 2", &["--", "./exerciser"]);
-    let ran =
-        ran.finds(&["kernel/panic/sysrq_handle_crash"]).says("running ./exerciser").says("9 f");
+    let ran = env.run_in_guest("fs run ext4 --seed 1 --repeat 2", &["--", "./exerciser"]);
+    let ran = ran
+        .fails_with(&["kernel/panic/sysrq_handle_crash"])
+        .says("running ./exerciser")
+        .says("9 f");
     assert_eq!((ran.count("runs_failed_count"), ran.count("runs_passed_count")), (1, 1));
 }
 
 #[test]
 fn scsi_debug_is_soaked_with_scsi_commands_and_a_change_of_medium() {
-    let Some(lab) = lab() else { return };
+    let Some(env) = guest_env() else { return };
     let hook = r#"if [ "$1" = eject ]; then echo offline; else echo running; fi > /sys/block/sda/device/state"#;
     let more = ["--module", "scsi_debug removable=1", "-H", hook];
-    let ran = lab
-        .guest(
+    let ran = env
+        .run_in_guest(
             "soak /dev/sda -d -r 0,1K --operations 50 -w 1 -W 60 -X -R --save-fingerprint pins",
             &more,
         )
         .is("WARN");
     assert_eq!(ran.ids("warn"), ["media/announcement"]);
-    assert!(ran.ids("pass").contains(&"audit/medium") && lab.read("pins").contains("media-change"));
+    assert!(ran.ids("pass").contains(&"audit/medium") && env.read("pins").contains("media-change"));
 }
 
 #[test]
-fn a_benchmark_runs_there_and_is_reported_once() {
-    let Some(lab) = lab() else { return };
-    let ran = lab.guest("bench --baseline true --candidate false", &[]).is("COULD-NOT-RUN");
+fn a_benchmark_runs_in_a_guest_and_is_reported_once() {
+    let Some(env) = guest_env() else { return };
+    let ran = env.run_in_guest("bench --baseline true --candidate false", &[]).is("COULD-NOT-RUN");
     assert_eq!(ran.says("exited with status 1").text.matches("RESULT").count(), 1);
 }

@@ -1,40 +1,41 @@
-//! A module that is built out of the kernel's tree, with bugs in it.
+//! Tests with `plantedfs`, an out-of-tree kernel module that has deliberate bugs.
 
 use std::fs;
 use std::path::Path;
 
-use super::lab;
-use crate::support::{Lab, available, has};
+use super::guest_env;
+use crate::support::{TestEnv, has_program, is_available};
 
 const DESCRIPTION: &str = "version = 1\nname = 'plantedfs'\ntype = 'plantedfs'\npack = 'false'\nheaders = [{ offset = 0, length = 8 }]";
 
-/// A lab with `plantedfs.ko`, and the release that it was built for.
-fn built() -> Option<(Lab, String)> {
-    let lab = lab().filter(|_| has("make") && has("addr2line"))?;
+/// Builds `plantedfs.ko` in a test directory. Also returns the kernel release that it was built
+/// for.
+fn build_module() -> Option<(TestEnv, String)> {
+    let env = guest_env().filter(|_| has_program("make") && has_program("addr2line"))?;
     let package =
-        lab.command("dpkg-deb").args(["-f", "kernel.deb", "Package"]).output().unwrap().stdout;
+        env.command("dpkg-deb").args(["-f", "kernel.deb", "Package"]).output().unwrap().stdout;
     let release = String::from_utf8(package).unwrap().trim().replace("linux-image-", "");
     let headers = format!("/usr/src/linux-headers-{release}");
-    available(Path::new(&headers).exists(), &headers).then_some(())?;
-    fs::write(lab.path("plantedfs.c"), include_str!("../../programs/plantedfs/plantedfs.c"))
+    is_available(Path::new(&headers).exists(), &headers).then_some(())?;
+    fs::write(env.path("plantedfs.c"), include_str!("../../programs/plantedfs/plantedfs.c"))
         .unwrap();
-    fs::write(lab.path("Kbuild"), "obj-m := plantedfs.o\nccflags-y := -g\n").unwrap();
-    let made = lab
+    fs::write(env.path("Kbuild"), "obj-m := plantedfs.o\nccflags-y := -g\n").unwrap();
+    let made = env
         .command("make")
-        .args(["-C", &headers, &format!("M={}", lab.text("")), "modules"])
+        .args(["-C", &headers, &format!("M={}", env.path_string("")), "modules"])
         .output()
         .unwrap();
     assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
-    Some((lab, release))
+    Some((env, release))
 }
 
 #[test]
 fn a_warning_a_panic_and_a_hang_are_each_traced_to_their_byte_and_the_run_goes_on() {
-    let Some((lab, _)) = built() else { return };
-    fs::write(lab.path("own.toml"), DESCRIPTION).unwrap();
-    fs::write(lab.path("seed.img"), format!("PLANTED!wph{}", "-".repeat(30))).unwrap();
+    let Some((env, _)) = build_module() else { return };
+    fs::write(env.path("own.toml"), DESCRIPTION).unwrap();
+    fs::write(env.path("seed.img"), format!("PLANTED!wph{}", "-".repeat(30))).unwrap();
     let line = "fs fuzz own.toml --module plantedfs.ko --from seed.img --images 8 --seed 694 --timeout 1s --evidence e";
-    let ran = lab.guest(line, &[]).is("FAIL").says("plantedfs.c:17").says("byte 9 is wrong");
+    let ran = env.run_in_guest(line, &[]).is("FAIL").says("plantedfs.c:17").says("byte 9 is wrong");
     let bugs = [
         ("warning/planted_warning", "8:77>"),
         ("panic/planted_panic", "9:70>"),
@@ -47,17 +48,17 @@ fn a_warning_a_panic_and_a_hang_are_each_traced_to_their_byte_and_the_run_goes_o
     assert_eq!((ran.ids("fail").len(), ran.count("images_count")), (3, 8));
     assert!(
         ran.ids("skipped").contains(&"kernel/kasan")
-            && lab.read("e/console.log").contains("byte 8 is wrong")
+            && env.read("e/console.log").contains("byte 8 is wrong")
     );
-    assert_eq!(lab.read("e/images.txt").lines().count(), 8);
-    lab.run(&["replay", "e", "1"]).finds(&ran.ids("fail")[..1]);
+    assert_eq!(env.read("e/images.txt").lines().count(), 8);
+    env.run(&["replay", "e", "1"]).fails_with(&ran.ids("fail")[..1]);
 }
 
 #[test]
-fn loading_each_case_and_removal_are_watched_and_another_kernels_module_is_refused() {
-    let Some((lab, release)) = built() else { return };
+fn bugs_at_load_test_and_unload_are_found_and_a_mismatched_module_is_refused() {
+    let Some((env, release)) = build_module() else { return };
     fs::write(
-        lab.path("known.toml"),
+        env.path("known.toml"),
         "version = 1\n[[expect]]\nid = 'kernel/warning/*'\nreason = 'planted'",
     )
     .unwrap();
@@ -67,21 +68,21 @@ fn loading_each_case_and_removal_are_watched_and_another_kernels_module_is_refus
         "--before-load",
         "test ! -e /sys/module/plantedfs",
     ];
-    let ran = lab.guest(
+    let ran = env.run_in_guest(
         "posix --on ext4 --include rmdir/* --exclude */*/* --expect known.toml --seed 7",
         &more,
     );
-    let ran = ran.finds(&["kernel/panic/planted_trap", "kernel/rmmod/plantedfs"]);
+    let ran = ran.fails_with(&["kernel/panic/planted_trap", "kernel/rmmod/plantedfs"]);
     let ran = ran.says("loading the modules").says("the case feature/symlinks ran");
     assert!(
         ran.ids("expected").len() == 1 && ran.ids("pass").iter().any(|id| id.starts_with("rmdir/"))
     );
 
     let (mut module, magic) =
-        (fs::read(lab.path("plantedfs.ko")).unwrap(), format!("vermagic={release}"));
+        (fs::read(env.path("plantedfs.ko")).unwrap(), format!("vermagic={release}"));
     let at = module.windows(magic.len()).position(|bytes| bytes == magic.as_bytes()).unwrap();
     module[at + "vermagic=".len()] = b'1';
-    fs::write(lab.path("other.ko"), module).unwrap();
+    fs::write(env.path("other.ko"), module).unwrap();
     let both = format!("built for Linux 1{}, and the kernel is {release}", &release[1..]);
-    lab.guest("fs fuzz ext4 --module other.ko", &[]).is("COULD-NOT-RUN").says(&both);
+    env.run_in_guest("fs fuzz ext4 --module other.ko", &[]).is("COULD-NOT-RUN").says(&both);
 }

@@ -1,8 +1,8 @@
-//! Each family of cases, seen to fail on a planted fault and to pass without it.
+//! Verifies that each family of cases fails on a planted fault, and passes without it.
 
 use super::FaultFs;
 
-/// A fault of `faultfs`, a case that finds it, and words of its finding.
+/// A fault of `faultfs`, a case that detects it, and text that the finding must contain.
 const FAULTS: [(&str, &str, &str); 30] = [
     ("keeps-xattrs", "xattr/many", "removexattr: expected success, got EOPNOTSUPP"),
     ("truncate-keeps-setid", "setid/4777-truncate-by-other", "expected 0777, got 4777"),
@@ -57,18 +57,18 @@ const FAULTS: [(&str, &str, &str); 30] = [
 ];
 
 #[test]
-fn each_planted_fault_is_found_and_the_sound_filesystem_passes() {
+fn each_planted_fault_is_found_and_the_correct_filesystem_passes() {
     let Some(fs) = FaultFs::new() else { return };
     let all = FAULTS.map(|(_, id, _)| id).join(",") + ",handle/*,exec/*";
-    assert_eq!(fs.posix("", &["--include", &all]).is("PASS").cases("skipped"), [""; 0]);
-    for (fault, id, words) in FAULTS {
-        let ran = fs.posix(fault, &["--include", id]).finds(&[id]).says(words);
+    assert_eq!(fs.posix("", &["--include", &all]).is("PASS").case_ids("skipped"), [""; 0]);
+    for (fault, id, message) in FAULTS {
+        let ran = fs.posix(fault, &["--include", id]).fails_with(&[id]).says(message);
         assert!(ran.note(id, "reference").contains(" gives "), "{}", ran.text);
     }
 }
 
 #[test]
-fn one_cause_is_shown_once_and_its_reproducer_shows_it_without_brownout() {
+fn one_cause_is_shown_once_and_its_reproducer_runs_without_brownout() {
     let Some(fs) = FaultFs::new() else { return };
     let ran = fs
         .posix("rmdir-errno", &["--include", "rmdir/dir-that*", "--evidence", "evidence"])
@@ -83,31 +83,31 @@ fn one_cause_is_shown_once_and_its_reproducer_shows_it_without_brownout() {
     assert_eq!(fs.0.run(&["report", "evidence"]).is("FAIL").text.matches("\nFAIL ").count(), 1);
     fs.0.run(&["verify", "evidence"]).is("PASS");
     let script = "cc -o repro evidence/rmdir-dir-that-holds-a-file.c && mkdir mnt/empty && cd mnt/empty && ../../repro";
-    let said =
-        String::from_utf8(fs.within("rmdir-errno", script).output().unwrap().stdout).unwrap();
-    assert!(said.contains("rmdir(\"d\") = -1 Device or resource busy"), "{said}");
+    let output =
+        String::from_utf8(fs.with_mount("rmdir-errno", script).output().unwrap().stdout).unwrap();
+    assert!(output.contains("rmdir(\"d\") = -1 Device or resource busy"), "{output}");
 }
 
 #[test]
-fn no_reproducer_is_printed_that_also_fails_on_a_sound_filesystem() {
+fn no_reproducer_is_printed_that_also_fails_on_a_correct_filesystem() {
     let Some(fs) = FaultFs::new() else { return };
-    // Files keep the mode 0600 whatever chmod is told, and yet a stranger may open them. A sound
-    // filesystem lets the stranger in too, since it does change the mode.
+    // With these faults, files keep mode 0600 despite chmod, and yet another user may open them. A
+    // correct filesystem allows that open too, because it does change the mode.
     let (fault, id) = ("private-files,no-permissions", "permission/read-file-as-other-with-4");
-    let ran = fs.posix(fault, &["--include", id]).finds(&[id]).says("FAIL  mode after");
+    let ran = fs.posix(fault, &["--include", id]).fails_with(&[id]).says("FAIL  mode after");
     let program = ran.json["checks"][0]["program"].as_str().unwrap();
     std::fs::write(fs.0.path("repro.c"), program).unwrap();
     let script = "cc -o repro repro.c && cd source && ../repro";
-    let said = fs.0.command("sh").args(["-c", script]).output().unwrap().stdout;
-    let said = String::from_utf8(said).unwrap();
-    assert!(said.contains("got 0600") && !said.contains("mode 0100600"), "{said}");
+    let output = fs.0.command("sh").args(["-c", script]).output().unwrap().stdout;
+    let output = String::from_utf8(output).unwrap();
+    assert!(output.contains("got 0600") && !output.contains("mode 0100600"), "{output}");
 }
 
 #[test]
-fn a_failure_that_the_reference_shares_is_not_the_filesystems() {
+fn a_failure_that_the_reference_shares_is_could_not_run() {
     let Some(fs) = FaultFs::new() else { return };
     let script = "\"$0\" posix mnt --reference mnt --include rmdir/on-nonempty-dir";
-    fs.0.finish(&mut fs.within("rmdir-errno", script))
+    fs.0.run_command(&mut fs.with_mount("rmdir-errno", script))
         .is("COULD-NOT-RUN")
         .says("fails the same way");
 }
@@ -116,7 +116,7 @@ fn a_failure_that_the_reference_shares_is_not_the_filesystems() {
 fn random_sequences_find_faults_and_shrink_them_to_a_few_steps() {
     let Some(fs) = FaultFs::new() else { return };
     fs.posix("", &["--random", "2200", "--seed", "1"]).is("PASS");
-    for (fault, mix, operations, words) in [
+    for (fault, mix, operations, message) in [
         ("drops-writeback", "fsx", "300", "map_store("),
         ("punch-then-truncate", "data", "1000", "PUNCH_HOLE"),
         ("one-link", "names", "400", "link("),
@@ -124,7 +124,7 @@ fn random_sequences_find_faults_and_shrink_them_to_a_few_steps() {
         let ran = fs
             .posix(fault, &["--random", operations, "--mix", mix, "--seed", "1"])
             .is("FAIL")
-            .says(words);
+            .says(message);
         let steps = ran.json["checks"]
             .as_array()
             .unwrap()

@@ -1,48 +1,49 @@
-//! `--mount`, and that nothing of it outlives the run.
+//! Tests `posix --mount`, and that no mount or daemon outlives the run.
 
 use std::fs;
 use std::process::Stdio;
 
-use super::{FaultFs, TMPFS, is_empty, lab};
+use super::{FaultFs, TMPFS, env, is_empty};
 use crate::support::{BROWNOUT, eventually, is_root};
 
-const FEW: [&str; 2] = ["--include", "rmdir/on-*dir"];
+const FEW_CASES: [&str; 2] = ["--include", "rmdir/on-*dir"];
 
 #[test]
-fn a_mount_command_that_goes_wrong_could_not_run_and_says_how() {
+fn a_failed_mount_command_is_could_not_run_with_its_cause() {
     if !is_root() {
         return;
     }
-    let lab = lab();
+    let env = env();
     let commands = [
         ("echo no such image; exit 3", "no such image"),
         ("true", "nothing is mounted at"),
         ("sleep 600", "within 1s"),
         ("no-such-program", "Install its program"),
     ];
-    for (mount, words) in commands {
-        lab.run(&["posix", "mnt", "--mount", mount, "--mount-timeout", "1s"])
+    for (mount, message) in commands {
+        env.run(&["posix", "mnt", "--mount", mount, "--mount-timeout", "1s"])
             .is("COULD-NOT-RUN")
-            .says(words);
+            .says(message);
     }
-    assert!(is_empty(&lab, "mnt"));
+    assert!(is_empty(&env, "mnt"));
 }
 
 #[test]
-fn a_filesystem_that_will_not_unmount_or_forgets_everything_fails() {
+fn a_filesystem_that_will_not_unmount_or_loses_its_files_fails() {
     let Some(fs) = FaultFs::new() else { return };
-    fs.0.run(&[&["posix", "mnt", "--mount", TMPFS, "--unmount", "false"], &FEW[..]].concat())
-        .finds(&["mount/unmount"]);
+    fs.0.run(&[&["posix", "mnt", "--mount", TMPFS, "--unmount", "false"], &FEW_CASES[..]].concat())
+        .fails_with(&["mount/unmount"]);
     let forgetful = format!("rm -rf source/*; {}", FaultFs::mount(""));
-    fs.0.run(&[&["posix", "mnt", "--mount", &forgetful], &FEW[..]].concat())
-        .finds(&["feature/persistence"]);
+    fs.0.run(&[&["posix", "mnt", "--mount", &forgetful], &FEW_CASES[..]].concat())
+        .fails_with(&["feature/persistence"]);
 }
 
 #[test]
-fn keep_leaves_what_failed_under_the_sandbox_with_the_log() {
+fn keep_preserves_the_files_of_failed_cases_and_the_mount_log() {
     let Some(fs) = FaultFs::new() else { return };
     let mount = format!("echo starting; {}", FaultFs::mount("rmdir-errno"));
-    let options = [&["posix", "mnt", "--mount", &mount, "--sandbox", "a b/c"], &FEW[..]].concat();
+    let options =
+        [&["posix", "mnt", "--mount", &mount, "--sandbox", "a b/c"], &FEW_CASES[..]].concat();
     fs.0.run(&options).is("FAIL");
     assert!(is_empty(&fs.0, "source/a b/c"));
     let ran = fs.0.run(&[&options[..], &["--keep", "--evidence", "evidence"]].concat()).is("FAIL");
@@ -56,7 +57,7 @@ fn keep_leaves_what_failed_under_the_sandbox_with_the_log() {
 #[test]
 fn no_daemon_mount_or_worker_outlives_an_interrupt_or_a_kill() {
     let Some(fs) = FaultFs::new() else { return };
-    let marker = format!("XDG_CACHE_HOME={}", fs.0.text("cache"));
+    let marker = format!("XDG_CACHE_HOME={}", fs.0.path_string("cache"));
     let survivors = || {
         let is_ours = |entry: &fs::DirEntry| {
             fs::read(entry.path().join("environ"))
@@ -74,7 +75,9 @@ fn no_daemon_mount_or_worker_outlives_an_interrupt_or_a_kill() {
         eventually("a sandbox", || !is_empty(&fs.0, "source"));
         assert!(
             survivors() >= 4
-                && !fs::read_to_string("/proc/self/mountinfo").unwrap().contains(&fs.0.text("mnt"))
+                && !fs::read_to_string("/proc/self/mountinfo")
+                    .unwrap()
+                    .contains(&fs.0.path_string("mnt"))
         );
         assert!(
             fs.0.command("kill")
@@ -85,22 +88,22 @@ fn no_daemon_mount_or_worker_outlives_an_interrupt_or_a_kill() {
         );
         let output = child.wait_with_output().unwrap();
         if signal == "-INT" {
-            fs.0.judge(output).is("COULD-NOT-RUN").says("interrupted");
+            fs.0.verify_output(output).is("COULD-NOT-RUN").says("interrupted");
             assert!(is_empty(&fs.0, "source"));
         }
         eventually("the end of every process", || survivors() == 0);
     }
-    // The next run removes the sandbox of the killed one, but not one that was kept on purpose.
+    // The next run removes the killed run's sandbox, but not a sandbox that `--keep` preserved.
     assert!(!is_empty(&fs.0, "source"));
-    fs.posix("", &FEW).is("PASS");
+    fs.posix("", &FEW_CASES).is("PASS");
     assert!(is_empty(&fs.0, "source"));
-    fs.posix("", &[&FEW[..], &["--keep"]].concat()).is("PASS");
-    fs.posix("", &FEW).is("PASS");
+    fs.posix("", &[&FEW_CASES[..], &["--keep"]].concat()).is("PASS");
+    fs.posix("", &FEW_CASES).is("PASS");
     assert!(!is_empty(&fs.0, "source"));
 }
 
 #[test]
 fn a_sandbox_that_cannot_be_removed_is_a_failure() {
     let Some(fs) = FaultFs::new() else { return };
-    fs.posix("no-rmdir", &["--include", "ioctl/*"]).finds(&["sandbox/removal"]);
+    fs.posix("no-rmdir", &["--include", "ioctl/*"]).fails_with(&["sandbox/removal"]);
 }

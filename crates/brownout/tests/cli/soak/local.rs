@@ -1,22 +1,22 @@
-//! Files and loop devices, and the guards around them.
+//! Tests against files and loop devices, and of the safety checks that protect them.
 
 use std::fs::{self, File};
 use std::process::Stdio;
 
-use super::{EVERYTHING, arguments};
-use crate::support::{BROWNOUT, Lab, eventually, has, is_root};
+use super::{ALL_OPTIONS, soak_args};
+use crate::support::{BROWNOUT, TestEnv, eventually, has_program, is_root};
 
 /// A loop device over `disk.img`.
-struct Loop(String);
+struct LoopDeviceGuard(String);
 
-impl Loop {
-    fn new(lab: &Lab, options: &str) -> Option<Self> {
-        (is_root() && has("losetup"))
-            .then(|| Self(lab.sh(&format!("losetup --find --show {options} disk.img"))))
+impl LoopDeviceGuard {
+    fn new(env: &TestEnv, options: &str) -> Option<Self> {
+        (is_root() && has_program("losetup"))
+            .then(|| Self(env.sh(&format!("losetup --find --show {options} disk.img"))))
     }
 }
 
-impl Drop for Loop {
+impl Drop for LoopDeviceGuard {
     fn drop(&mut self) {
         let _ = std::process::Command::new("losetup").args(["-d", &self.0]).status();
     }
@@ -25,60 +25,60 @@ impl Drop for Loop {
 #[test]
 fn a_file_passes_with_every_option_on_and_only_the_range_changes() {
     for cache in ["", " --cache buffered"] {
-        let lab = Lab::new();
-        lab.disk();
-        let ran = lab.soak("disk.img", &format!("{EVERYTHING}{cache} -m 0x8000")).is("PASS");
+        let env = TestEnv::new();
+        env.create_disk();
+        let ran = env.soak("disk.img", &format!("{ALL_OPTIONS}{cache} -m 0x8000")).is("PASS");
         assert_eq!(ran.count("tests_skipped_count") + 1, ran.ids("skipped").len() as u64);
         assert_eq!(
             ran.ids("pass").contains(&"matrix/neighbours"),
             ran.text.contains("vectored, uring")
         );
-        lab.changed_only_the_range();
+        env.assert_only_range_changed();
     }
 }
 
 #[test]
-fn a_file_never_grows_though_the_range_is_all_of_it() {
-    let lab = Lab::new();
-    lab.sh("truncate -s 1000000 disk.img");
-    lab.soak("disk.img", "-r 0,1953 -Z --cache buffered").is("PASS");
-    assert_eq!(fs::read(lab.path("disk.img")).unwrap()[1953 * 512..], [0; 64]);
+fn a_file_never_grows_even_if_the_range_reaches_its_end() {
+    let env = TestEnv::new();
+    env.sh("truncate -s 1000000 disk.img");
+    env.soak("disk.img", "-r 0,1953 -Z --cache buffered").is("PASS");
+    assert_eq!(fs::read(env.path("disk.img")).unwrap()[1953 * 512..], [0; 64]);
 }
 
 #[test]
 fn a_loop_device_passes_and_its_medium_can_be_changed() {
-    let lab = Lab::new();
-    lab.disk();
-    let Some(device) = Loop::new(&lab, "") else { return };
-    lab.script("change", &format!("if [ $1 = eject ]; then cp disk.img out.img; : >disk.img; else cat out.img >disk.img; fi; losetup -c {}", device.0));
+    let env = TestEnv::new();
+    env.create_disk();
+    let Some(device) = LoopDeviceGuard::new(&env, "") else { return };
+    env.script("change", &format!("if [ $1 = eject ]; then cp disk.img out.img; : >disk.img; else cat out.img >disk.img; fi; losetup -c {}", device.0));
     let more = vec!["--write-past-end", "-R", "-H", "./change $1"];
-    let ran = lab.run(&[arguments(&device.0, EVERYTHING), more].concat());
+    let ran = env.run(&[soak_args(&device.0, ALL_OPTIONS), more].concat());
     for id in ["audit/medium", "audit/final", "matrix/past-end-write"] {
         assert!(ran.ids("pass").contains(&id), "{}", ran.text);
     }
     // Resizing a loop device leaves its disk sequence number as it was.
     assert_eq!(ran.is("WARN").ids("warn"), ["media/announcement"]);
-    lab.changed_only_the_range();
-    lab.soak(&device.0, "-r 1001,8 --cache buffered")
+    env.assert_only_range_changed();
+    env.soak(&device.0, "-r 1001,8 --cache buffered")
         .is("COULD-NOT-RUN")
         .says("Align it to 4096 bytes");
-    lab.soak(&device.0, "-r 0,8K -Z --cache buffered").is("PASS").says("past-end-write");
-    lab.soak("disk.img", "-r 0,8").is("COULD-NOT-RUN").says("backs the loop device");
+    env.soak(&device.0, "-r 0,8K -Z --cache buffered").is("PASS").says("past-end-write");
+    env.soak("disk.img", "-r 0,8").is("COULD-NOT-RUN").says("backs the loop device");
 }
 
 #[test]
-fn a_mounted_device_is_refused_and_a_request_that_cannot_be_killed_does_not_hold_up_the_verdict() {
-    let lab = Lab::new();
-    lab.sh("truncate -s 32M disk.img");
-    let Some(device) =
-        Loop::new(&lab, "--sector-size 4096").filter(|_| has("mkfs.ext4") && has("fsfreeze"))
+fn a_mounted_device_is_refused_and_an_unkillable_request_does_not_delay_the_verdict() {
+    let env = TestEnv::new();
+    env.sh("truncate -s 32M disk.img");
+    let Some(device) = LoopDeviceGuard::new(&env, "--sector-size 4096")
+        .filter(|_| has_program("mkfs.ext4") && has_program("fsfreeze"))
     else {
         return;
     };
-    lab.sh(&format!("mkfs.ext4 -q {}; mkdir mnt", device.0));
+    env.sh(&format!("mkfs.ext4 -q {}; mkdir mnt", device.0));
     let mounted = |script: &str| {
         let script = format!("mount {} mnt; {script}", device.0);
-        lab.finish(lab.command("unshare").args(["-m", "sh", "-c", &script, BROWNOUT]))
+        env.run_command(env.command("unshare").args(["-m", "sh", "-c", &script, BROWNOUT]))
     };
     mounted(&format!("$0 soak {} -d -y -r 0,8", device.0))
         .is("COULD-NOT-RUN")
@@ -89,12 +89,12 @@ fn a_mounted_device_is_refused_and_a_request_that_cannot_be_killed_does_not_hold
 }
 
 #[test]
-fn nothing_is_written_without_consent_and_the_question_says_what_is_there() {
-    let lab = Lab::new();
-    lab.disk();
-    lab.sh("printf XFSB | dd of=disk.img conv=notrunc; cp disk.img before");
+fn nothing_is_written_without_consent_and_the_prompt_describes_the_target() {
+    let env = TestEnv::new();
+    env.create_disk();
+    env.sh("printf XFSB | dd of=disk.img conv=notrunc; cp disk.img before");
     let answered = |answer: &str, options: &str| {
-        lab.finish(lab.command("sh").args([
+        env.run_command(env.command("sh").args([
             "-c",
             &format!("printf '{answer}' | $0 soak disk.img --operations 99 -W 60 {options}"),
             BROWNOUT,
@@ -119,23 +119,23 @@ fn nothing_is_written_without_consent_and_the_question_says_what_is_there() {
     ] {
         answered("yes", &format!("-d {options}")).is("COULD-NOT-RUN").says(words);
     }
-    let holder = File::open(lab.path("disk.img")).unwrap();
+    let holder = File::open(env.path("disk.img")).unwrap();
     holder.lock().unwrap();
     answered("yes", "-d -r 0,8").is("COULD-NOT-RUN").says("locked it");
-    assert!(fs::read(lab.path("disk.img")).unwrap() == fs::read(lab.path("before")).unwrap());
+    assert!(fs::read(env.path("disk.img")).unwrap() == fs::read(env.path("before")).unwrap());
     answered("YES\\r\\n", "-d -r 0,8 --allow-busy").is("PASS");
     for target in ["absent", "tmp", "nbd+unix:///?socket=absent"] {
-        lab.soak(target, "-r 0,8").is("COULD-NOT-RUN").says("cannot open");
+        env.soak(target, "-r 0,8").is("COULD-NOT-RUN").says("cannot open");
     }
 }
 
 #[test]
-fn a_file_that_is_cut_short_fails_and_a_full_filesystem_is_not_the_targets_fault() {
-    let lab = Lab::new();
-    lab.disk();
-    let soak = lab.soak_for_ever("disk.img", "-r 0,4K");
-    lab.sh("truncate -s 3M disk.img");
-    lab.judge(soak.wait_with_output().unwrap())
+fn a_truncated_file_fails_and_a_full_filesystem_is_could_not_run() {
+    let env = TestEnv::new();
+    env.create_disk();
+    let soak = env.start_endless_soak("disk.img", "-r 0,4K");
+    env.sh("truncate -s 3M disk.img");
+    env.verify_output(soak.wait_with_output().unwrap())
         .is("FAIL")
         .says("size was 4194304 bytes, and is 3145728");
     if is_root() {
@@ -143,63 +143,65 @@ fn a_file_that_is_cut_short_fails_and_a_full_filesystem_is_not_the_targets_fault
             $0 soak small/f -d -y -r 0,8K -W 60 || test $? = 2; test $(stat -c %b small/f) = 0
             $0 soak small/f -d -y -r 0,1536 -W 60 --operations 50
             exec $0 soak small/f -d -y -r 0,1536 -W 60 --operations 50";
-        lab.finish(lab.command("unshare").args(["-m", "sh", "-ec", script, BROWNOUT]))
+        env.run_command(env.command("unshare").args(["-m", "sh", "-ec", script, BROWNOUT]))
             .is("PASS")
             .says("its range needs 4 MiB more");
     }
 }
 
 #[test]
-fn when_brownout_is_killed_the_writing_stops_and_the_crumbs_name_the_last_risk() {
-    let lab = Lab::new();
-    lab.disk();
-    let mut soak = lab.soak_for_ever("disk.img", "-r 0,4K");
+fn killing_brownout_stops_the_engine_and_the_breadcrumbs_name_the_last_risky_command() {
+    let env = TestEnv::new();
+    env.create_disk();
+    let mut soak = env.start_endless_soak("disk.img", "-r 0,4K");
     soak.kill().unwrap();
     soak.wait().unwrap();
-    eventually("the engine's end", || File::open(lab.path("disk.img")).unwrap().try_lock().is_ok());
-    let ran = lab
+    eventually("the engine to exit", || {
+        File::open(env.path("disk.img")).unwrap().try_lock().is_ok()
+    });
+    let ran = env
         .run(&["soak", "disk.img", "-P", "begun", "--resume"])
         .is("WARN")
         .says("status  suspected");
     let entry: Vec<&str> =
         ran.text.lines().skip_while(|line| !line.contains("quirk ")).take(5).collect();
-    fs::write(lab.path("pasted"), entry.join("\n")).unwrap();
-    lab.soak("disk.img", "-r 0,64 -Q pasted -k crash-in-past-end -P begun")
+    fs::write(env.path("pasted"), entry.join("\n")).unwrap();
+    env.soak("disk.img", "-r 0,64 -Q pasted -k crash-in-past-end -P begun")
         .is("PASS")
         .says("past-end: quirk crash-in-past-end");
-    lab.run(&["soak", "disk.img", "-P", "begun", "--resume"]).is("PASS").says("no suspect");
+    env.run(&["soak", "disk.img", "-P", "begun", "--resume"]).is("PASS").says("no suspect");
 }
 
 #[test]
-fn a_serial_port_gets_each_risk_and_the_report_with_carriage_returns() {
+fn a_serial_port_gets_each_risky_command_and_the_report_with_carriage_returns() {
     use std::io::Read;
-    let lab = Lab::new();
-    lab.disk();
+    let env = TestEnv::new();
+    env.create_disk();
     let (mut master, slave) = brownout_sys::raw_terminal().unwrap();
-    let mut command = lab.command(BROWNOUT);
+    let mut command = env.command(BROWNOUT);
     command
-        .args(arguments("disk.img", "-r 0,64 -o ser --sink /proc/self/fd/0"))
+        .args(soak_args("disk.img", "-r 0,64 -o ser --sink /proc/self/fd/0"))
         .stdin(Stdio::from(slave));
     let reader = std::thread::spawn(move || {
         let mut bytes = Vec::new();
-        // A terminal ends in an error when its other side has been closed.
+        // Reading a pty's master fails once its slave has been closed.
         let _ = master.read_to_end(&mut bytes);
         String::from_utf8(bytes).unwrap()
     });
-    assert_eq!(lab.finish(&mut command).text, "brownout: RESULT PASS\n");
+    assert_eq!(env.run_command(&mut command).text, "brownout: RESULT PASS\n");
     drop(command);
-    let heard = reader.join().unwrap();
+    let output = reader.join().unwrap();
     assert!(
-        heard.contains("tier 2, past-end: about to send the read")
-            && heard.ends_with("\r\nbrownout: RESULT PASS\r\n"),
-        "{heard}"
+        output.contains("tier 2, past-end: about to send the read")
+            && output.ends_with("\r\nbrownout: RESULT PASS\r\n"),
+        "{output}"
     );
 }
 
 #[test]
-fn a_test_that_was_asked_for_and_cannot_run_is_no_pass() {
-    let lab = Lab::new();
-    lab.disk();
+fn a_requested_test_that_cannot_run_is_could_not_run() {
+    let env = TestEnv::new();
+    env.create_disk();
     for (option, id) in [
         ("-B", "matrix/boundary-4g"),
         ("-X", "matrix/scsi-inquiry"),
@@ -209,9 +211,9 @@ fn a_test_that_was_asked_for_and_cannot_run_is_no_pass() {
         ("--include straddle,random-cmd", "matrix/random-cmd"),
         ("--dialect pread,simple", "command/simple"),
     ] {
-        let ran = lab.soak("disk.img", &format!("-r 0,64 --operations 50 {option}"));
+        let ran = env.soak("disk.img", &format!("-r 0,64 --operations 50 {option}"));
         assert!(ran.ids("could-not-run").contains(&id), "{}", ran.text);
         ran.is("COULD-NOT-RUN").says("the final audit found");
     }
-    lab.soak("disk.img", "-r 0,64 --operations 50 -X --exclude scsi-*").is("PASS");
+    env.soak("disk.img", "-r 0,64 --operations 50 -X --exclude scsi-*").is("PASS");
 }

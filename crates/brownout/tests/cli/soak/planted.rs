@@ -1,4 +1,4 @@
-//! An NBD server in memory, with a write cache and one planted fault. It speaks only simple replies.
+//! An in-memory NBD server with a write cache and one planted fault. It sends only simple replies.
 
 use std::collections::HashMap;
 use std::io::{self, Read, Write};
@@ -6,32 +6,33 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use crate::support::Lab;
+use crate::support::TestEnv;
 
-const LARGEST: usize = 128 << 10;
+const MAX_TRANSFER_BYTES: usize = 128 << 10;
 const EINVAL: u32 = 22;
 const ENOSPC: u32 = 28;
 const FUA: u16 = 1;
 
-type Sectors = HashMap<u64, [u8; 512]>;
+type SectorMap = HashMap<u64, [u8; 512]>;
 
+/// The test server's storage, the name of its planted fault, and a log of its requests.
 #[derive(Default)]
-pub(super) struct Disk {
+pub(super) struct FaultyDisk {
     fault: &'static str,
     size: u64,
-    durable: Sectors,
-    cache: Sectors,
+    durable: SectorMap,
+    cache: SectorMap,
     writes: u64,
     reads: u64,
     refusals: u64,
     /// The command, flags, offset and length of each request.
     pub(super) requests: Vec<(u16, u16, u64, usize)>,
-    /// If this file is there when a client connects, the power has been cut.
-    cut: PathBuf,
+    /// If this file exists when a client connects, the server simulates a power cut.
+    power_cut_file: PathBuf,
 }
 
-impl Disk {
-    fn place(&self, offset: u64) -> u64 {
+impl FaultyDisk {
+    fn sector_number(&self, offset: u64) -> u64 {
         match self.fault {
             "high-word" => offset % (1 << 32) / 512,
             "high-sector" => offset / 512 % (1 << 32),
@@ -41,8 +42,8 @@ impl Disk {
     }
 
     fn sector(&self, offset: u64) -> [u8; 512] {
-        let place = self.place(offset);
-        self.cache.get(&place).or(self.durable.get(&place)).copied().unwrap_or([0; 512])
+        let number = self.sector_number(offset);
+        self.cache.get(&number).or(self.durable.get(&number)).copied().unwrap_or([0; 512])
     }
 
     fn read(&mut self, offset: u64, len: usize) -> Vec<u8> {
@@ -57,7 +58,7 @@ impl Disk {
                 bytes.iter_mut().skip(300).step_by(512).for_each(|byte| *byte ^= 8)
             }
             "noise-once" if is_due => bytes.fill(0x33),
-            "short-reads" if len == LARGEST => bytes[len - 512..].fill(0),
+            "short-reads" if len == MAX_TRANSFER_BYTES => bytes[len - 512..].fill(0),
             _ => {}
         }
         bytes.truncate(len);
@@ -67,27 +68,33 @@ impl Disk {
     fn write(&mut self, offset: u64, bytes: &[u8], is_fua: bool) {
         self.writes += 1;
         let kept = match self.fault {
-            "drop-last" if bytes.len() == LARGEST => LARGEST - 512,
-            "drop-last-rewrite" if bytes.len() == LARGEST && self.writes > 100 => LARGEST - 512,
-            "drops-zeros" if bytes.len() >= LARGEST && bytes.iter().all(|&byte| byte == 0) => 0,
+            "drop-last" if bytes.len() == MAX_TRANSFER_BYTES => MAX_TRANSFER_BYTES - 512,
+            "drop-last-rewrite" if bytes.len() == MAX_TRANSFER_BYTES && self.writes > 100 => {
+                MAX_TRANSFER_BYTES - 512
+            }
+            "drops-zeros"
+                if bytes.len() >= MAX_TRANSFER_BYTES && bytes.iter().all(|&byte| byte == 0) =>
+            {
+                0
+            }
             "lost-write" if self.writes.is_multiple_of(50) => 0,
             _ => bytes.len(),
         };
         for (index, sector) in bytes[..kept].as_chunks::<512>().0.iter().enumerate() {
-            let place = self.place(offset + index as u64 * 512);
+            let number = self.sector_number(offset + index as u64 * 512);
             if self.fault != "lost-rewrite"
-                || !(self.cache.contains_key(&place) || self.durable.contains_key(&place))
+                || !(self.cache.contains_key(&number) || self.durable.contains_key(&number))
             {
-                self.cache.insert(place, *sector);
+                self.cache.insert(number, *sector);
                 if is_fua && self.fault != "fua-lies" {
-                    self.durable.insert(place, *sector);
+                    self.durable.insert(number, *sector);
                 }
             }
         }
     }
 
-    /// The error, and the data.
-    fn serve(
+    /// Handles one request, and returns the reply's error code and data.
+    fn handle_request(
         &mut self,
         command: u16,
         flags: u16,
@@ -107,8 +114,10 @@ impl Disk {
                 self.refusals += 1;
                 return (if self.refusals > 1 { ENOSPC } else { EINVAL }, Vec::new());
             }
-            (1, "cuts-large") if len > LARGEST => self.write(offset, &data[..LARGEST], false),
-            _ if is_beyond || is_unaligned || (len > LARGEST && command < 2) => {
+            (1, "cuts-large") if len > MAX_TRANSFER_BYTES => {
+                self.write(offset, &data[..MAX_TRANSFER_BYTES], false)
+            }
+            _ if is_beyond || is_unaligned || (len > MAX_TRANSFER_BYTES && command < 2) => {
                 return (EINVAL, Vec::new());
             }
             (0, "read-error") if self.reads == 300 => return (5, Vec::new()),
@@ -137,17 +146,20 @@ impl Disk {
     }
 }
 
-fn take<const N: usize>(stream: &mut UnixStream) -> io::Result<[u8; N]> {
+fn read_array<const N: usize>(stream: &mut UnixStream) -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     stream.read_exact(&mut bytes).map(|()| bytes)
 }
 
-fn greet(stream: &mut UnixStream, size: u64, states_sizes: bool) -> io::Result<()> {
+fn handshake(stream: &mut UnixStream, size: u64, states_sizes: bool) -> io::Result<()> {
     stream.write_all(b"NBDMAGICIHAVEOPT\0\x03")?;
-    take::<4>(stream)?;
+    read_array::<4>(stream)?;
     loop {
-        let (_, option, len) =
-            (take::<8>(stream)?, take::<4>(stream)?, u32::from_be_bytes(take(stream)?));
+        let (_, option, len) = (
+            read_array::<8>(stream)?,
+            read_array::<4>(stream)?,
+            u32::from_be_bytes(read_array(stream)?),
+        );
         stream.read_exact(&mut vec![0; len as usize])?;
         let mut reply = |kind: u32, data: &[u8]| {
             let magic = 0x0003_e889_0455_65a9_u64.to_be_bytes();
@@ -174,26 +186,29 @@ fn greet(stream: &mut UnixStream, size: u64, states_sizes: bool) -> io::Result<(
     }
 }
 
-fn converse(mut stream: UnixStream, disk: &Mutex<Disk>) -> io::Result<()> {
+fn serve_connection(mut stream: UnixStream, disk: &Mutex<FaultyDisk>) -> io::Result<()> {
     let (size, fault) = {
         let mut disk = disk.lock().unwrap();
-        if std::fs::remove_file(&disk.cut).is_ok() && !disk.fault.starts_with("cut-") {
+        if std::fs::remove_file(&disk.power_cut_file).is_ok() && !disk.fault.starts_with("cut-") {
             disk.cache.clear();
         }
         let is_later = !disk.requests.is_empty();
         (disk.size - if disk.fault == "shrinks" && is_later { 512 } else { 0 }, disk.fault)
     };
-    greet(&mut stream, size, fault != "cuts-zeroing")?;
-    let is_cut = || disk.lock().unwrap().cut.exists();
+    handshake(&mut stream, size, fault != "cuts-zeroing")?;
+    let is_cut = || disk.lock().unwrap().power_cut_file.exists();
     if fault == "closes-idle" {
         stream.set_read_timeout(Some(std::time::Duration::from_secs(2)))?;
     }
     for count in 1.. {
-        let (_, flags, command) =
-            (take::<4>(&mut stream)?, take(&mut stream)?, u16::from_be_bytes(take(&mut stream)?));
+        let (_, flags, command) = (
+            read_array::<4>(&mut stream)?,
+            read_array(&mut stream)?,
+            u16::from_be_bytes(read_array(&mut stream)?),
+        );
         let (mut cookie, offset) =
-            (take::<8>(&mut stream)?, u64::from_be_bytes(take(&mut stream)?));
-        let len = u32::from_be_bytes(take(&mut stream)?) as usize;
+            (read_array::<8>(&mut stream)?, u64::from_be_bytes(read_array(&mut stream)?));
+        let len = u32::from_be_bytes(read_array(&mut stream)?) as usize;
         let mut data = vec![0; if command == 1 { len } else { 0 }];
         stream.read_exact(&mut data)?;
         match (fault, count) {
@@ -211,8 +226,13 @@ fn converse(mut stream: UnixStream, disk: &Mutex<Disk>) -> io::Result<()> {
             ("wrong-cookie", 400) => cookie[0] ^= 1,
             _ => {}
         }
-        let (error, data) =
-            disk.lock().unwrap().serve(command, u16::from_be_bytes(flags), offset, len, &data);
+        let (error, data) = disk.lock().unwrap().handle_request(
+            command,
+            u16::from_be_bytes(flags),
+            offset,
+            len,
+            &data,
+        );
         stream.write_all(
             &[&0x6744_6698_u32.to_be_bytes()[..], &error.to_be_bytes(), &cookie, &data].concat(),
         )?;
@@ -225,14 +245,19 @@ fn converse(mut stream: UnixStream, disk: &Mutex<Disk>) -> io::Result<()> {
 }
 
 /// Serves a disk of `size` bytes on `nbd.sock`, for as long as the tests run.
-pub(super) fn serve(lab: &Lab, fault: &'static str, size: u64) -> Arc<Mutex<Disk>> {
-    let listener = UnixListener::bind(lab.path("nbd.sock")).unwrap();
-    let disk = Arc::new(Mutex::new(Disk { fault, size, cut: lab.path("cut"), ..Disk::default() }));
+pub(super) fn serve(env: &TestEnv, fault: &'static str, size: u64) -> Arc<Mutex<FaultyDisk>> {
+    let listener = UnixListener::bind(env.path("nbd.sock")).unwrap();
+    let disk = Arc::new(Mutex::new(FaultyDisk {
+        fault,
+        size,
+        power_cut_file: env.path("cut"),
+        ..FaultyDisk::default()
+    }));
     let shared = Arc::clone(&disk);
     std::thread::spawn(move || {
         for stream in listener.incoming() {
             let disk = Arc::clone(&shared);
-            std::thread::spawn(move || converse(stream.unwrap(), &disk));
+            std::thread::spawn(move || serve_connection(stream.unwrap(), &disk));
         }
     });
     disk

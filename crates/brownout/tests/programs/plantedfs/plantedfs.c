@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
-// A kernel filesystem of one empty file, with a bug for each of some bytes of its first sector.
+// A kernel filesystem with one empty file. Changing byte 8, 9 or 10 of its image triggers a bug.
 #include <linux/buffer_head.h>
 #include <linux/fs.h>
 #include <linux/fs_context.h>
@@ -30,7 +30,7 @@ static noinline void planted_hang(const char *sector)
 	}
 }
 
-static int fill(struct super_block *super, struct fs_context *context)
+static int fill_super(struct super_block *super, struct fs_context *context)
 {
 	static const struct tree_descr files[] = { [2] = { "file", &operations, 0444 }, { "" } };
 	struct buffer_head *first = sb_bread(super, 0);
@@ -38,7 +38,7 @@ static int fill(struct super_block *super, struct fs_context *context)
 
 	if (!first)
 		return -EIO;
-	// The buffer is never released, so it outlasts a mere flush of the cache.
+	// The buffer is leaked on purpose, so that flushing the device's cache does not drop it.
 	memcpy(sector, first->b_data, sizeof(sector));
 	if (memcmp(sector, "PLANTED!", 8))
 		return -EINVAL;
@@ -48,9 +48,9 @@ static int fill(struct super_block *super, struct fs_context *context)
 	return simple_fill_super(super, 0x504c414e, files);
 }
 
-static int get_tree(struct fs_context *context) { return get_tree_bdev(context, fill); }
+static int get_tree(struct fs_context *context) { return get_tree_bdev(context, fill_super); }
 
-static int begin(struct fs_context *context)
+static int init_context(struct fs_context *context)
 {
 	static const struct fs_context_operations mounting = { .get_tree = get_tree };
 
@@ -58,11 +58,11 @@ static int begin(struct fs_context *context)
 	return 0;
 }
 
-static void end(struct super_block *super)
+static void kill_super(struct super_block *super)
 {
 	struct dentry *file = super->s_root ? d_hash_and_lookup(super->s_root, &(struct qstr)QSTR_INIT("file", 4)) : NULL;
 
-	// One reference is the lookup's, and the other has kept the file in memory.
+	// Drop two references: the lookup's, and the one that pinned the file in memory.
 	dput(file);
 	dput(file);
 	kill_block_super(super);
@@ -71,8 +71,8 @@ static void end(struct super_block *super)
 static struct file_system_type type = {
 	.owner = THIS_MODULE,
 	.name = "plantedfs",
-	.init_fs_context = begin,
-	.kill_sb = end,
+	.init_fs_context = init_context,
+	.kill_sb = kill_super,
 	.fs_flags = FS_REQUIRES_DEV,
 };
 
@@ -82,7 +82,7 @@ static struct kprobe trap = { .pre_handler = planted_trap };
 static char *panics_in;
 module_param(panics_in, charp, 0);
 
-static int start(void)
+static int plantedfs_init(void)
 {
 	trap.symbol_name = panics_in;
 	if (panics_in && register_kprobe(&trap))
@@ -93,8 +93,8 @@ static int start(void)
 	return register_filesystem(&type);
 }
 
-static void stop(void) { unregister_filesystem(&type); }
+static void plantedfs_exit(void) { unregister_filesystem(&type); }
 
-module_init(start);
-module_exit(stop);
+module_init(plantedfs_init);
+module_exit(plantedfs_exit);
 MODULE_LICENSE("Dual MIT/GPL");

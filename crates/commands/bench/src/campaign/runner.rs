@@ -1,4 +1,5 @@
-//! Takes one sample: prepares, measures, verifies and cleans up, each in a scope of its own.
+//! Takes one sample: prepares its directory, measures, verifies and cleans up. Each step is logged
+//! as its own row.
 
 use std::ffi::OsString;
 use std::fs;
@@ -6,55 +7,61 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use brownout_process::{Job, Keeper, KeeperError, Outcome};
-use brownout_record::{Program, RecordError, Surroundings, count_work};
-use brownout_sys::{Ending, Isolation};
+use brownout_process::{CommandResult, CommandSpec, Reaper, ReaperError};
+use brownout_record::{RecordError, SessionConfig, TracedProgram, count_io};
+use brownout_sys::{IsolationConfig, ProcessExit};
 
-use super::plan::Plan;
-use super::site::Site;
-use crate::family::{Cache, Case, Fixture, Side, Words};
-use crate::fixtures::{self, Master};
-use crate::meter::{self, Cgroup, Instructions};
-use crate::records::{Class, Fault, Form, Header, Journal, Reading, Row, Scope};
-use crate::tree::{self, Survey};
+use super::plan::CampaignPlan;
+use super::workspace::BenchWorkspace;
+use crate::family::{ArmSide, BenchCase, FixtureSpec, NonEmptyText, PageCacheState};
+use crate::fixtures::{self, CachedFixture};
+use crate::metrics::{self, InstructionCounter, MemoryCgroup};
+use crate::records::{
+    CampaignHeader, FamilyOrigin, MetricValue, SampleFault, SampleFaultClass, SampleLog, SampleRow,
+    SampleStep,
+};
+use crate::tree::{self, TreeDigest};
 use crate::{BenchOptions, Error, custody, protocol};
 
-pub(super) struct Runner<'a> {
+/// Runs the commands of a campaign's samples, and logs a row for each step.
+pub(super) struct SampleRunner<'a> {
     options: &'a BenchOptions,
-    pub(super) plan: &'a Plan,
-    header: &'a Header,
-    site: &'a mut Site,
-    pub(super) journal: Journal,
-    /// For each arm of the present case, until one is refused.
-    reflinks: [bool; 2],
+    pub(super) plan: &'a CampaignPlan,
+    header: &'a CampaignHeader,
+    workspace: &'a mut BenchWorkspace,
+    pub(super) log: SampleLog,
+    /// For each arm, whether to copy the fixture by reflink. Cleared when a reflink copy fails, and
+    /// set again for the next case.
+    use_reflink: [bool; 2],
 }
 
-/// What the commands of one sample are given.
-struct Stage<'a> {
-    case: &'a Case<'a>,
-    side: Side,
-    /// The quick form has none.
+/// The directory and environment that all the commands of one sample share.
+struct SampleContext<'a> {
+    case: &'a BenchCase<'a>,
+    side: ArmSide,
+    /// The sample's directory. The quick form has none.
     dir: Option<PathBuf>,
     env: Vec<(OsString, OsString)>,
-    /// A row of the sample with nothing in it.
-    blank: Row,
+    /// An empty row with the sample's case, arm, attempt and seed filled in.
+    template: SampleRow,
 }
 
-impl Stage<'_> {
-    fn row(&self, scope: Scope) -> Row {
-        Row { scope, ..self.blank.clone() }
+impl SampleContext<'_> {
+    fn row(&self, scope: SampleStep) -> SampleRow {
+        SampleRow { scope, ..self.template.clone() }
     }
 }
 
-/// The fault of a command that ended as `ending`, if that is no success. A shell's 126 and 127 say that it never ran.
-fn fault_of(ending: Ending, what: &str, class: Class) -> Option<Fault> {
-    match ending {
-        Ending::Exited(0) => None,
-        Ending::Exited(126 | 127) => Some(
-            Class::Unready
-                .because(format!("{what} could not be started. Check its path and its mode")),
+/// Converts a command's exit into a fault of `class`, or `None` on success. The shell's statuses
+/// 126 and 127 mean that the command never started, so they always give `Unready`.
+fn exit_fault(exit: ProcessExit, what: &str, class: SampleFaultClass) -> Option<SampleFault> {
+    match exit {
+        ProcessExit::Exited(0) => None,
+        ProcessExit::Exited(126 | 127) => Some(
+            SampleFaultClass::Unready
+                .fault(format!("{what} could not be started. Check its path and permissions")),
         ),
-        _ => Some(class.because(format!("{what} {ending}"))),
+        _ => Some(class.fault(format!("{what} {exit}"))),
     }
 }
 
@@ -62,428 +69,499 @@ fn ns_since(started: Instant) -> u64 {
     started.elapsed().as_nanos() as u64
 }
 
-impl<'a> Runner<'a> {
+impl<'a> SampleRunner<'a> {
     pub(super) fn new(
         options: &'a BenchOptions,
-        plan: &'a Plan,
-        header: &'a Header,
-        site: &'a mut Site,
-        journal: Journal,
+        plan: &'a CampaignPlan,
+        header: &'a CampaignHeader,
+        workspace: &'a mut BenchWorkspace,
+        log: SampleLog,
     ) -> Self {
-        Self { options, plan, header, site, journal, reflinks: [true; 2] }
+        Self { options, plan, header, workspace, log, use_reflink: [true; 2] }
     }
 
-    fn take(&self, outcome: &Outcome, row: &mut Row) {
-        meter::take_outcome(outcome, row);
+    /// Stores a command's timings, exit status and redacted output in `row`.
+    fn record_result(&self, result: &CommandResult, row: &mut SampleRow) {
+        metrics::record_usage(result, row);
         (row.ending, row.output) =
-            (outcome.ending.to_string(), self.plan.redactor.output(&outcome.output));
+            (result.exit.to_string(), self.plan.redactor.redact_output(&result.output));
     }
 
-    /// There is none if it could not be built.
-    pub(super) fn fixture(
+    /// Gets the fixture of `case` from the cache, building it if necessary. Returns `None` if the
+    /// fixture's command fails.
+    pub(super) fn acquire_fixture(
         &mut self,
-        case: &Case<'_>,
-        fixture: &Fixture,
-    ) -> Result<Option<Master>, Error> {
+        case: &BenchCase<'_>,
+        fixture: &FixtureSpec,
+    ) -> Result<Option<CachedFixture>, Error> {
         let (plan, started, mut row) =
-            (self.plan, Instant::now(), Row::new(&case.id, Scope::Fixture));
+            (self.plan, Instant::now(), SampleRow::new(&case.id, SampleStep::Fixture));
         let (cache, key) = (
-            fixtures::Cache::open(self.options.cache.as_deref())?,
-            fixtures::key(fixture, case.size, &plan.home)?,
+            fixtures::FixtureCache::open(self.options.cache_dir.as_deref())?,
+            fixtures::cache_key(fixture, case.size, &plan.family_dir)?,
         );
         let commit = self.header.source.as_ref().map(|source| source.commit.as_str());
-        let master = cache.acquire(&key, commit, |dir| {
-            let mut job = plan.job(&fixture.command.0, plan.family.limits.prepare());
-            job.env = vec![
+        let cached = cache.acquire(&key, commit, |dir| {
+            let mut spec = plan.shell_command(&fixture.command.0, plan.family.limits.prepare());
+            spec.env = vec![
                 ("BROWNOUT_DIR".into(), dir.into()),
                 ("BROWNOUT_SEED".into(), fixture.seed.to_string().into()),
             ];
-            job.env.extend(case.size.map(|size| ("BROWNOUT_SIZE".into(), size.to_string().into())));
-            let outcome = self.site.steps.run(&job)?;
-            self.take(&outcome, &mut row);
-            row.fault = fault_of(outcome.ending, "its command", Class::Unready);
+            spec.env
+                .extend(case.size.map(|size| ("BROWNOUT_SIZE".into(), size.to_string().into())));
+            let result = self.workspace.step_reaper.run(&spec)?;
+            self.record_result(&result, &mut row);
+            row.fault = exit_fault(result.exit, "its command", SampleFaultClass::Unready);
             Ok(row.fault.is_none())
         })?;
-        self.reflinks = [true; 2];
-        row.put("acquire_ns", ns_since(started));
-        if let Some(master) = &master {
-            (row.ending, row.fixture) =
-                (master.history.to_owned(), Some(master.provenance.clone()));
+        self.use_reflink = [true; 2];
+        row.set_metric("acquire_ns", ns_since(started));
+        if let Some(cached) = &cached {
+            (row.ending, row.fixture) = (cached.origin.to_owned(), Some(cached.info.clone()));
         }
-        self.journal.add(row).map(|()| master)
+        self.log.add(row).map(|()| cached)
     }
 
-    /// Fills in and keeps `blank`, whose scope says what to do. There is no row if the preparation failed.
-    pub(super) fn sample(
+    /// Takes one sample and logs its rows. The scope of `template` selects what runs: the timed
+    /// command, a work count or the verifier's control. Returns `None` if the preparation failed.
+    pub(super) fn take_sample(
         &mut self,
-        case: &Case<'_>,
-        master: Option<&Master>,
-        blank: Row,
-    ) -> Result<Option<Row>, Error> {
-        let stage = self.stage(case, blank);
-        let mut row = stage.blank.clone();
-        if row.scope == Scope::Work {
-            let counted =
-                self.prepared(&stage, master, |this, _| this.count_instructions(&stage))?;
-            row.metrics.extend(counted.map(|count| (meter::INSTRUCTIONS.to_owned(), count.into())));
+        case: &BenchCase<'_>,
+        cached: Option<&CachedFixture>,
+        template: SampleRow,
+    ) -> Result<Option<SampleRow>, Error> {
+        let context = self.context(case, template);
+        let mut row = context.template.clone();
+        if row.scope == SampleStep::Work {
+            let counted = self.with_prepared_sample(&context, cached, |this, _| {
+                this.count_instructions(&context)
+            })?;
+            row.metrics
+                .extend(counted.map(|count| (metrics::INSTRUCTIONS.to_owned(), count.into())));
         }
-        self.prepared(&stage, master, |this, unproved| {
+        self.with_prepared_sample(&context, cached, |this, cache_fault| {
             match row.scope {
-                Scope::Control => this.try_verifier(&stage, &mut row)?,
-                Scope::Work => this.count_work(&stage, &mut row)?,
-                _ if unproved.is_some() => {
-                    (row.ending, row.fault) = ("was not run".to_owned(), unproved)
+                SampleStep::Control => this.run_verifier_control(&context, &mut row)?,
+                SampleStep::Work => this.count_work(&context, &mut row)?,
+                _ if cache_fault.is_some() => {
+                    (row.ending, row.fault) = ("was not run".to_owned(), cache_fault)
                 }
-                _ => this.measure(&stage, &mut row)?,
+                _ => this.measure(&context, &mut row)?,
             }
-            this.journal.add(row.clone())?;
-            if row.scope == Scope::Measure && row.fault.is_none() {
-                this.verify(&stage)?;
+            this.log.add(row.clone())?;
+            if row.scope == SampleStep::Measure && row.fault.is_none() {
+                this.verify(&context)?;
             }
             Ok(row)
         })
     }
 
-    fn stage<'b>(&self, case: &'b Case<'b>, blank: Row) -> Stage<'b> {
-        let side = blank.arm.unwrap_or(Side::Candidate);
-        let dir = (self.plan.form != Form::Quick)
-            .then(|| self.site.place(self.plan.family.place(case, side)).join("sample"));
-        let given = case.scenario.env.iter().chain(&self.plan.family.arm(side).env);
+    fn context<'b>(&self, case: &'b BenchCase<'b>, template: SampleRow) -> SampleContext<'b> {
+        let side = template.arm.unwrap_or(ArmSide::Candidate);
+        let dir = (self.plan.form != FamilyOrigin::Quick).then(|| {
+            self.workspace.sample_parent(self.plan.family.location(case, side)).join("sample")
+        });
+        let declared = case.scenario.env.iter().chain(&self.plan.family.arm(side).env);
         let mut env: Vec<(OsString, OsString)> =
-            given.map(|(name, value)| (name.into(), value.into())).collect();
+            declared.map(|(name, value)| (name.into(), value.into())).collect();
         if let Some(dir) = &dir {
-            let ours: [(&str, Option<OsString>); 7] = [
+            let builtin: [(&str, Option<OsString>); 7] = [
                 ("DIR", Some(dir.into())),
-                ("SEED", Some(blank.seed.to_string().into())),
+                ("SEED", Some(template.seed.to_string().into())),
                 ("SIZE", case.size.map(|size| size.to_string().into())),
-                ("METRICS", Some(self.site.metrics.clone().into())),
+                ("METRICS", Some(self.workspace.metrics_file.clone().into())),
                 ("BEGIN", Some("/dev/null".into())),
                 ("END", Some("/dev/null".into())),
                 (
                     "PROGRAM",
-                    (self.plan.form == Form::BuiltIn)
+                    (self.plan.form == FamilyOrigin::BuiltIn)
                         .then(|| format!("/proc/{}/exe", std::process::id()).into()),
                 ),
             ];
             env.extend(
-                ours.into_iter()
+                builtin
+                    .into_iter()
                     .filter_map(|(name, value)| Some((format!("BROWNOUT_{name}").into(), value?))),
             );
         }
-        Stage { case, side, dir, env, blank }
+        SampleContext { case, side, dir, env, template }
     }
 
-    fn job(&self, stage: &Stage<'_>, command: &Words, limit: std::time::Duration) -> Job {
-        Job { env: stage.env.clone(), ..self.plan.job(&command.0, limit) }
+    fn command_spec(
+        &self,
+        context: &SampleContext<'_>,
+        command: &NonEmptyText,
+        timeout: std::time::Duration,
+    ) -> CommandSpec {
+        CommandSpec { env: context.env.clone(), ..self.plan.shell_command(&command.0, timeout) }
     }
 
-    fn own_job(&self, stage: &Stage<'_>) -> Job {
+    fn arm_command(&self, context: &SampleContext<'_>) -> CommandSpec {
         let family = &self.plan.family;
-        self.job(stage, &family.arm(stage.side).command, family.limits.measure.0)
+        self.command_spec(context, &family.arm(context.side).command, family.limits.measure.0)
     }
 
-    /// Runs a step into `row`. What it leaves running lasts until the clean-up is over.
-    fn step(&mut self, job: Job, row: &mut Row) -> Result<Outcome, Error> {
-        let outcome = self.site.steps.run(&Job { spare_descendants: true, ..job })?;
-        self.take(&outcome, row);
-        Ok(outcome)
+    /// Runs a `prepare` or `cleanup` command and records the result in `row`. Processes that it
+    /// leaves running, such as a server, live until the sample has been cleaned up.
+    fn run_step(&mut self, spec: CommandSpec, row: &mut SampleRow) -> Result<CommandResult, Error> {
+        let result = self.workspace.step_reaper.run(&CommandSpec { keep_daemons: true, ..spec })?;
+        self.record_result(&result, row);
+        Ok(result)
     }
 
-    /// Does `work` between a preparation and a clean-up. It is told why the cache is not proved to be as declared.
-    fn prepared<T>(
+    /// Prepares a sample, calls `work`, and cleans up. `work` receives a fault if the page cache
+    /// could not be proved cold. Returns `None` if the preparation failed.
+    fn with_prepared_sample<T>(
         &mut self,
-        stage: &Stage<'_>,
-        master: Option<&Master>,
-        work: impl FnOnce(&mut Self, Option<Fault>) -> Result<T, Error>,
+        context: &SampleContext<'_>,
+        cached: Option<&CachedFixture>,
+        work: impl FnOnce(&mut Self, Option<SampleFault>) -> Result<T, Error>,
     ) -> Result<Option<T>, Error> {
-        let (mut row, mut unproved, family) = (stage.row(Scope::Prepare), None, &self.plan.family);
-        if let Some(dir) = &stage.dir {
+        let (mut row, mut cache_fault, family) =
+            (context.row(SampleStep::Prepare), None, &self.plan.family);
+        if let Some(dir) = &context.dir {
             fs::create_dir(dir).map_err(Error::at(dir))?;
-            if let Some(master) = master {
-                self.copy(master, dir, stage.side, &mut row)?;
+            if let Some(cached) = cached {
+                self.copy_fixture(cached, dir, context.side, &mut row)?;
             }
         }
         if let Some(command) = family.steps().prepare.as_ref().filter(|_| row.fault.is_none()) {
-            let ending =
-                self.step(self.job(stage, command, family.limits.prepare()), &mut row)?.ending;
-            row.fault = fault_of(ending, "its command", Class::Unready);
+            let exit = self
+                .run_step(self.command_spec(context, command, family.limits.prepare()), &mut row)?
+                .exit;
+            row.fault = exit_fault(exit, "its command", SampleFaultClass::Unready);
         }
         let is_ready = row.fault.is_none();
-        if let Some(dir) = stage.dir.as_ref().filter(|_| is_ready) {
-            let image = self.site.image(family.place(stage.case, stage.side));
-            // A guest's images are its memory, and cannot be evicted.
+        if let Some(dir) = context.dir.as_ref().filter(|_| is_ready) {
+            let image = self.workspace.image(family.location(context.case, context.side));
+            // In a guest, volume images live in RAM and cannot be evicted.
             let image = image.filter(|_| !brownout_sys::is_guest());
-            unproved = set_cache(dir, image, stage.case.cache, &mut row).map_err(Error::at(dir))?;
-            fs::write(&self.site.metrics, "").map_err(Error::at(&self.site.metrics))?;
+            cache_fault =
+                set_page_cache(dir, image, context.case.cache, &mut row).map_err(Error::at(dir))?;
+            fs::write(&self.workspace.metrics_file, "")
+                .map_err(Error::at(&self.workspace.metrics_file))?;
         }
-        if stage.dir.is_some() || family.steps().prepare.is_some() {
-            self.journal.add(row)?;
+        if context.dir.is_some() || family.steps().prepare.is_some() {
+            self.log.add(row)?;
         }
-        let result = is_ready.then(|| work(self, unproved)).transpose()?;
-        self.clean_up(stage).map(|()| result)
+        let result = is_ready.then(|| work(self, cache_fault)).transpose()?;
+        self.clean_up(context).map(|()| result)
     }
 
-    fn copy(
+    /// Copies the fixture into `dir`, by reflink if possible, and checks the copy's digest.
+    fn copy_fixture(
         &mut self,
-        master: &Master,
+        cached: &CachedFixture,
         dir: &Path,
-        side: Side,
-        row: &mut Row,
+        side: ArmSide,
+        row: &mut SampleRow,
     ) -> Result<(), Error> {
         let started = Instant::now();
-        let outcome = loop {
-            let when =
-                if self.reflinks[side as usize] { "--reflink=always" } else { "--reflink=never" };
+        let result = loop {
+            let reflink = if self.use_reflink[side as usize] {
+                "--reflink=always"
+            } else {
+                "--reflink=never"
+            };
             let argv = vec![
                 "cp".into(),
                 "-aT".into(),
-                when.into(),
-                master.data.clone().into(),
+                reflink.into(),
+                cached.data.clone().into(),
                 dir.into(),
             ];
-            let outcome = self
-                .site
-                .steps
-                .run(&Job { argv, ..self.plan.job("", self.plan.family.limits.prepare()) })?;
-            if outcome.ending.is_success() || !std::mem::take(&mut self.reflinks[side as usize]) {
-                break outcome;
+            let result = self.workspace.step_reaper.run(&CommandSpec {
+                argv,
+                ..self.plan.shell_command("", self.plan.family.limits.prepare())
+            })?;
+            if result.exit.is_success() || !std::mem::take(&mut self.use_reflink[side as usize]) {
+                break result;
             }
-            fixtures::remove(dir).map_err(Error::at(dir))?;
+            fixtures::remove_if_present(dir).map_err(Error::at(dir))?;
         };
-        row.put(
-            if self.reflinks[side as usize] { "reflink_ns" } else { "copy_ns" },
+        row.set_metric(
+            if self.use_reflink[side as usize] { "reflink_ns" } else { "copy_ns" },
             ns_since(started),
         );
-        (row.output, row.fault) =
-            (outcome.output, fault_of(outcome.ending, "the copy of the fixture", Class::Unready));
+        (row.output, row.fault) = (
+            result.output,
+            exit_fault(result.exit, "the copy of the fixture", SampleFaultClass::Unready),
+        );
         if row.fault.is_none()
-            && Survey::of(dir, tree::ALL_BITS)?.sha256 != master.provenance.sha256
+            && TreeDigest::of(dir, tree::ALL_MODE_BITS)?.sha256 != cached.info.sha256
         {
-            row.fault = Some(Class::Unready.because(
-                "the copy differs from the fixture. Use a filesystem that keeps modes and links",
+            row.fault = Some(SampleFaultClass::Unready.fault(
+                "the copy differs from the fixture. Use a filesystem that preserves permissions and links",
             ));
         }
         Ok(())
     }
 
-    fn measure(&mut self, stage: &Stage<'_>, row: &mut Row) -> Result<(), Error> {
-        let (family, mut job, mut seen_wrong) = (&self.plan.family, self.own_job(stage), None);
-        let outcome = match family.memory() {
+    /// Runs and times the arm's command, and stores all its metrics and any fault in `row`.
+    fn measure(&mut self, context: &SampleContext<'_>, row: &mut SampleRow) -> Result<(), Error> {
+        let (family, mut spec, mut memory_fault) =
+            (&self.plan.family, self.arm_command(context), None);
+        let result = match family.memory() {
             None => {
-                let outcome = self.site.timer.run(&job)?;
-                self.take(&outcome, row);
-                outcome
+                let result = self.workspace.timed_reaper.run(&spec)?;
+                self.record_result(&result, row);
+                result
             }
             Some(memory) => {
-                let marks = &self.site.marks;
-                job.env.extend([
-                    ("BROWNOUT_BEGIN".into(), marks.begin.clone().into()),
-                    ("BROWNOUT_END".into(), marks.end.clone().into()),
+                let markers = &self.workspace.markers;
+                spec.env.extend([
+                    ("BROWNOUT_BEGIN".into(), markers.begin.clone().into()),
+                    ("BROWNOUT_END".into(), markers.end.clone().into()),
                 ]);
-                // The keeper is in the cgroup before the timer starts, and has left before the cgroup goes.
-                #[allow(clippy::needless_late_init, reason = "it must be dropped after the keeper")]
+                // The reaper joins the cgroup before timing starts, and must exit before the cgroup
+                // is removed.
+                #[allow(clippy::needless_late_init, reason = "it must be dropped after the reaper")]
                 let cgroup;
-                let mut keeper = Keeper::start(&Isolation::default())?;
+                let mut reaper = Reaper::spawn(&IsolationConfig::default())?;
                 let limit = memory.limit.map(|limit| limit.0);
                 cgroup = match &self.options.cgroup {
-                    Some(dir) => Some(Cgroup::named(dir)?),
+                    Some(dir) => Some(MemoryCgroup::open(dir)?),
                     None => memory
                         .cgroup
                         .then(|| {
-                            Cgroup::make(self.options.cgroup_parent.as_deref(), keeper.id(), limit)
+                            MemoryCgroup::create(
+                                self.options.cgroup_parent.as_deref(),
+                                reaper.id(),
+                                limit,
+                            )
                         })
                         .transpose()?,
                 };
-                let (outcome, seen) =
-                    marks.watch(memory, keeper.id(), cgroup.as_ref(), || keeper.run(&job))?;
-                let outcome = outcome?;
-                self.take(&outcome, row);
-                seen_wrong = seen.take(row);
-                outcome
+                let (result, memory_report) =
+                    markers.watch(memory, reaper.id(), cgroup.as_ref(), || reaper.run(&spec))?;
+                let result = result?;
+                self.record_result(&result, row);
+                memory_fault = memory_report.record(row);
+                result
             }
         };
         let mut reported = Ok(());
-        if let Some(dir) = &stage.dir {
-            reported = self.read_report(row);
+        if let Some(dir) = &context.dir {
+            reported = self.read_harness_metrics(row);
             let parts = family
                 .disk
                 .iter()
-                .map(|(name, path)| (meter::disk_metric(name), dir.join(path.get_ref())));
-            for (metric, path) in parts.chain([(meter::DISK_AFTER.to_owned(), dir.clone())]) {
-                let space = tree::allocated(&path).map_err(|cause| match cause.kind() {
-                    ErrorKind::NotFound => "the command left nothing there".to_owned(),
+                .map(|(name, path)| (metrics::disk_metric(name), dir.join(path.get_ref())));
+            for (metric, path) in parts.chain([(metrics::DISK_AFTER.to_owned(), dir.clone())]) {
+                let space = tree::allocated_bytes(&path).map_err(|cause| match cause.kind() {
+                    ErrorKind::NotFound => "the path does not exist after the command".to_owned(),
                     _ => cause.to_string(),
                 });
                 row.metrics.insert(metric, space.into());
             }
             let before = self
-                .journal
+                .log
                 .rows
                 .last()
-                .and_then(|prepared| prepared.metrics.get(meter::DISK_BEFORE));
-            row.metrics.extend(before.map(|space| (meter::DISK_BEFORE.to_owned(), space.clone())));
+                .and_then(|prepared| prepared.metrics.get(metrics::DISK_BEFORE));
+            row.metrics
+                .extend(before.map(|space| (metrics::DISK_BEFORE.to_owned(), space.clone())));
         }
-        let (exhausted, uncovered) = match seen_wrong {
-            Some(fault) if fault.class == Class::Exhausted => (Some(fault), None),
+        let (exhausted, coverage_fault) = match memory_fault {
+            Some(fault) if fault.class == SampleFaultClass::Exhausted => (Some(fault), None),
             other => (None, other),
         };
         row.fault = exhausted
-            .or(fault_of(outcome.ending, "the command", Class::Hard))
+            .or(exit_fault(result.exit, "the command", SampleFaultClass::Hard))
             .or(reported.err())
-            .or(uncovered);
-        if outcome.left_running && outcome.ending.is_success() {
-            let fault = Class::Failure.because(
-                "the command had left a process running, whose work was not timed. Have it wait",
+            .or(coverage_fault);
+        if result.left_running && result.exit.is_success() {
+            let fault = SampleFaultClass::Failure.fault(
+                "the command left a process running, whose work was not timed. Make the command wait for it",
             );
-            self.journal.add(Row { fault: Some(fault), ..stage.row(Scope::Cleanup) })?;
+            self.log.add(SampleRow { fault: Some(fault), ..context.row(SampleStep::Cleanup) })?;
         }
         Ok(())
     }
 
-    fn read_report(&self, row: &mut Row) -> Result<(), Fault> {
-        let report = brownout_report::read_text(&self.site.metrics)
-            .map_err(|error| Class::Inauthentic.because(error.to_string()))?;
-        let (taken, redactor) =
-            (protocol::take_report(&self.plan.family, &report, row), &self.plan.redactor);
-        for reading in row.metrics.values_mut() {
-            if let Reading::Missing { reason, .. } = reading {
-                *reason = redactor.output(reason);
+    /// Parses the file `$BROWNOUT_METRICS` into `row`, redacting secrets in its text.
+    fn read_harness_metrics(&self, row: &mut SampleRow) -> Result<(), SampleFault> {
+        let report = brownout_report::read_text(&self.workspace.metrics_file)
+            .map_err(|error| SampleFaultClass::Inauthentic.fault(error.to_string()))?;
+        let (parsed, redactor) =
+            (protocol::parse_report(&self.plan.family, &report, row), &self.plan.redactor);
+        for value in row.metrics.values_mut() {
+            if let MetricValue::Missing { reason, .. } = value {
+                *reason = redactor.redact_output(reason);
             }
         }
-        taken.map_err(|fault| fault.class.because(redactor.output(&fault.reason)))
+        parsed.map_err(|fault| fault.class.fault(redactor.redact_output(&fault.reason)))
     }
 
-    fn count_instructions(&mut self, stage: &Stage<'_>) -> Result<Result<u64, String>, Error> {
-        let counter = match Instructions::under(self.site.timer.id()) {
+    /// Runs the arm's command under an instruction counter. The inner error says why there is no
+    /// count.
+    fn count_instructions(
+        &mut self,
+        context: &SampleContext<'_>,
+    ) -> Result<Result<u64, String>, Error> {
+        let counter = match InstructionCounter::for_children_of(self.workspace.timed_reaper.id()) {
             Ok(counter) => counter,
             Err(reason) => return Ok(Err(reason)),
         };
-        let ending = self.site.timer.run(&self.own_job(stage))?.ending;
-        Ok(if ending.is_success() { counter.read() } else { Err(format!("the command {ending}")) })
+        let exit = self.workspace.timed_reaper.run(&self.arm_command(context))?.exit;
+        Ok(if exit.is_success() { counter.read() } else { Err(format!("the command {exit}")) })
     }
 
-    fn count_work(&mut self, stage: &Stage<'_>, row: &mut Row) -> Result<(), Error> {
-        let job = self.own_job(stage);
-        let surroundings = Surroundings { dir: &self.plan.home, env: &job.env, namespaces: None };
-        let own: Vec<&Path> = stage.dir.as_deref().into_iter().chain([&*self.plan.home]).collect();
-        // Tracing slows it, and this run is not timed.
-        let work = match count_work(
+    /// Runs the arm's command under the recorder, and stores its opens, bytes and syncs in `row`.
+    fn count_work(
+        &mut self,
+        context: &SampleContext<'_>,
+        row: &mut SampleRow,
+    ) -> Result<(), Error> {
+        let spec = self.arm_command(context);
+        let surroundings =
+            SessionConfig { dir: &self.plan.family_dir, env: &spec.env, namespaces: None };
+        let own_dirs: Vec<&Path> =
+            context.dir.as_deref().into_iter().chain([&*self.plan.family_dir]).collect();
+        // Tracing slows the command and this run is not timed, so allow ten times the timeout.
+        let work = match count_io(
             surroundings,
-            Program::new(&job.argv),
-            (&own, &self.site.metrics),
-            job.limit * 10,
+            TracedProgram::new(&spec.argv),
+            (&own_dirs, &self.workspace.metrics_file),
+            spec.timeout * 10,
         ) {
-            Err(RecordError::Interrupted) => return Err(KeeperError::Interrupted.into()),
+            Err(RecordError::Interrupted) => return Err(ReaperError::Interrupted.into()),
             Err(error) => Err(error.to_string()),
-            Ok((ending, output, work)) => {
-                (row.ending, row.output) = (ending.to_string(), self.plan.redactor.output(&output));
-                if ending.is_success() {
+            Ok((exit, output, work)) => {
+                (row.ending, row.output) =
+                    (exit.to_string(), self.plan.redactor.redact_output(&output));
+                if exit.is_success() {
                     Ok(work)
                 } else {
-                    Err(format!("when it was traced, the command {ending}"))
+                    Err(format!("when it was traced, the command {exit}"))
                 }
             }
         };
-        if work.is_ok() && stage.dir.is_some() {
-            row.fault = self.read_report(row).err();
+        if work.is_ok() && context.dir.is_some() {
+            row.fault = self.read_harness_metrics(row).err();
         }
-        meter::take_work(work, row);
+        metrics::record_work(work, row);
         Ok(())
     }
 
-    fn run_verifier(&mut self, stage: &Stage<'_>, row: &mut Row) -> Result<Option<Ending>, Error> {
+    fn run_verifier(
+        &mut self,
+        context: &SampleContext<'_>,
+        row: &mut SampleRow,
+    ) -> Result<Option<ProcessExit>, Error> {
         let family = &self.plan.family;
         let Some(command) = &family.steps().verify else { return Ok(None) };
-        let outcome = self.site.timer.run(&self.job(stage, command, family.limits.verify()))?;
-        self.take(&outcome, row);
-        Ok(Some(outcome.ending))
+        let result = self.workspace.timed_reaper.run(&self.command_spec(
+            context,
+            command,
+            family.limits.verify(),
+        ))?;
+        self.record_result(&result, row);
+        Ok(Some(result.exit))
     }
 
-    fn verify(&mut self, stage: &Stage<'_>) -> Result<(), Error> {
-        let mut row = stage.row(Scope::Verify);
-        let Some(ending) = self.run_verifier(stage, &mut row)? else { return Ok(()) };
-        row.fault = fault_of(ending, "the verifier", Class::Failure);
-        self.journal.add(row)
+    fn verify(&mut self, context: &SampleContext<'_>) -> Result<(), Error> {
+        let mut row = context.row(SampleStep::Verify);
+        let Some(exit) = self.run_verifier(context, &mut row)? else { return Ok(()) };
+        row.fault = exit_fault(exit, "the verifier", SampleFaultClass::Failure);
+        self.log.add(row)
     }
 
-    fn try_verifier(&mut self, stage: &Stage<'_>, row: &mut Row) -> Result<(), Error> {
-        let blind = "the verifier passes where the command has not run, so it proves nothing. Have it check what the command leaves";
-        row.fault = match self.run_verifier(stage, row)? {
-            Some(Ending::Exited(0)) => Some(Class::Unready.because(blind)),
-            Some(ending @ (Ending::Exited(126 | 127) | Ending::TimedOut(_))) => {
-                fault_of(ending, "the verifier", Class::Unready)
+    /// Runs the verifier on a sample whose command has not run. The verifier must fail there.
+    fn run_verifier_control(
+        &mut self,
+        context: &SampleContext<'_>,
+        row: &mut SampleRow,
+    ) -> Result<(), Error> {
+        let message = "the verifier passes even when the benchmark command has not run, so it proves nothing. Make it check the command's result";
+        row.fault = match self.run_verifier(context, row)? {
+            Some(ProcessExit::Exited(0)) => Some(SampleFaultClass::Unready.fault(message)),
+            Some(exit @ (ProcessExit::Exited(126 | 127) | ProcessExit::TimedOut(_))) => {
+                exit_fault(exit, "the verifier", SampleFaultClass::Unready)
             }
             _ => None,
         };
         Ok(())
     }
 
-    fn clean_up(&mut self, stage: &Stage<'_>) -> Result<(), Error> {
-        let (family, mut row) = (&self.plan.family, stage.row(Scope::Cleanup));
+    fn clean_up(&mut self, context: &SampleContext<'_>) -> Result<(), Error> {
+        let (family, mut row) = (&self.plan.family, context.row(SampleStep::Cleanup));
         let steps = family.steps();
         if let Some(command) = &steps.cleanup {
-            let ending =
-                self.step(self.job(stage, command, family.limits.cleanup()), &mut row)?.ending;
-            row.fault = fault_of(ending, "the clean-up", Class::Failure);
+            let exit = self
+                .run_step(self.command_spec(context, command, family.limits.cleanup()), &mut row)?
+                .exit;
+            row.fault = exit_fault(exit, "the clean-up", SampleFaultClass::Failure);
         }
         if steps.prepare.is_some() || steps.cleanup.is_some() {
-            self.site.steps.clear()?;
+            self.workspace.step_reaper.kill_daemons()?;
         }
-        let Some(dir) = &stage.dir else { return Ok(()) };
-        let (started, removed) = (Instant::now(), fixtures::remove(dir));
-        row.put("remove_ns", ns_since(started));
+        let Some(dir) = &context.dir else { return Ok(()) };
+        let (started, removed) = (Instant::now(), fixtures::remove_if_present(dir));
+        row.set_metric("remove_ns", ns_since(started));
         if let Err(cause) = &removed {
             row.fault = Some(
-                Class::Failure
-                    .because(format!("the sample's directory could not be removed: {cause}")),
+                SampleFaultClass::Failure
+                    .fault(format!("the sample's directory could not be removed: {cause}")),
             );
         }
-        self.journal.add(row).and(removed.map_err(Error::at(dir)))
+        self.log.add(row).and(removed.map_err(Error::at(dir)))
     }
 
-    /// Keeps whether all that was measured is still as it was at the start.
-    pub(super) fn close(&mut self) -> Result<(), Error> {
-        let mut changes = custody::changes(self.header, &self.plan.home)?;
-        let now = self.plan.identities(&mut self.site.steps)?;
+    /// Logs the custody row, which records whether any source, program or identity changed during
+    /// the run.
+    pub(super) fn record_custody(&mut self) -> Result<(), Error> {
+        let mut changes = custody::changed_inputs(self.header, &self.plan.family_dir)?;
+        let now = self.plan.identities(&mut self.workspace.step_reaper)?;
         let differs = now
             .iter()
             .filter(|(name, identity)| self.header.identities.get(*name) != Some(identity));
         changes.extend(differs.map(|(name, _)| format!("the identity {name} has changed")));
-        let fault = (!changes.is_empty())
-            .then(|| Class::Failure.because(format!("during the run, {}", changes.join("; "))));
-        self.journal.add(Row { fault, ..Row::new("", Scope::Custody) })
+        let fault = (!changes.is_empty()).then(|| {
+            SampleFaultClass::Failure.fault(format!("during the run, {}", changes.join("; ")))
+        });
+        self.log.add(SampleRow { fault, ..SampleRow::new("", SampleStep::Custody) })
     }
 }
 
-/// Puts the files in `dir` into the page cache, or takes them out. The fault says that they are not proved cold.
-fn set_cache(
+/// Loads the files in `dir` into the page cache, or evicts them, as `cache` requires. Returns a
+/// fault if they should be cold and that cannot be proved.
+fn set_page_cache(
     dir: &Path,
     image: Option<&Path>,
-    cache: Cache,
-    row: &mut Row,
-) -> std::io::Result<Option<Fault>> {
+    cache: PageCacheState,
+    row: &mut SampleRow,
+) -> std::io::Result<Option<SampleFault>> {
     let started = Instant::now();
     let reason = match cache {
-        Cache::Warm => tree::warm(dir).map(|()| None)?,
-        Cache::Cold => {
-            let [pages, mut cached] = tree::chill(dir)?;
-            // A loop device reads through its image's cache, to which the filesystem may add a few blocks of its own at any time.
-            let beneath = image.map(|image| tree::evict(&fs::File::open(image)?)).transpose()?;
-            cached = cached
-                .max(beneath.filter(|&beneath| beneath > pages / 20 + 16).unwrap_or(0).min(pages));
-            row.put("evicted_pages_count", pages.saturating_sub(cached));
+        PageCacheState::Warm => tree::warm_tree(dir).map(|()| None)?,
+        PageCacheState::Cold => {
+            let [pages, mut cached] = tree::evict_tree(dir)?;
+            // A loop device reads through the page cache of its image file. The filesystem may read
+            // a few blocks into that cache at any time, so tolerate a small remainder.
+            let image_pages =
+                image.map(|image| tree::evict(&fs::File::open(image)?)).transpose()?;
+            cached = cached.max(
+                image_pages
+                    .filter(|&image_pages| image_pages > pages / 20 + 16)
+                    .unwrap_or(0)
+                    .min(pages),
+            );
+            row.set_metric("evicted_pages_count", pages.saturating_sub(cached));
             match [pages, cached] {
-                [0, _] => Some("its directory holds no data that could be cold".to_owned()),
+                [0, _] => Some("the sample's directory holds no file data to evict".to_owned()),
                 [_, 0] => None,
                 _ => Some(format!(
-                    "{cached} of {pages} pages stay in memory, as on tmpfs, so reads would be at cache speed. Use a disk"
+                    "{cached} of {pages} pages stay in memory after eviction, as on tmpfs, so reads would be at cache speed. Use a directory on a disk"
                 )),
             }
         }
     };
-    row.put("cache_ns", ns_since(started));
-    let [allocated, logical] = tree::space(dir)?;
-    row.put(meter::DISK_BEFORE, allocated);
-    row.put(meter::LOGICAL_BEFORE, logical);
-    Ok(reason.map(|reason| Class::Unproved.because(format!("not cold: {reason}"))))
+    row.set_metric("cache_ns", ns_since(started));
+    let [allocated, logical] = tree::disk_usage(dir)?;
+    row.set_metric(metrics::DISK_BEFORE, allocated);
+    row.set_metric(metrics::LOGICAL_BEFORE, logical);
+    Ok(reason.map(|reason| {
+        SampleFaultClass::Unproved.fault(format!("the page cache is not cold: {reason}"))
+    }))
 }

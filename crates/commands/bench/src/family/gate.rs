@@ -1,121 +1,129 @@
-//! A `[[gate]]` of a family: one bound on one metric.
+//! Parses a `[[gate]]` table of a family, which sets one bound on one metric.
 
 use serde::Deserialize;
 
-use super::{Name, Scenario};
-use crate::units::Unit;
+use super::{BenchScenario, Identifier};
+use crate::units::MetricUnit;
 
+/// A bound that one benchmark metric must meet.
 #[derive(Debug, Deserialize)]
-#[serde(try_from = "Written")]
-pub(crate) struct Gate {
+#[serde(try_from = "RawGate")]
+pub(crate) struct MetricGate {
     pub(crate) metric: String,
-    pub(crate) unit: Unit,
-    /// All, if there are none.
-    pub(crate) scenarios: Vec<Name>,
-    pub(crate) bound: Bound,
-    /// The key that gave the bound.
+    pub(crate) unit: MetricUnit,
+    /// The scenarios that the gate applies to. An empty list means all of them.
+    pub(crate) scenarios: Vec<Identifier>,
+    pub(crate) bound: GateBound,
+    /// The last part of the gate's check id: the bound's TOML key, without any `-percent`.
     pub(crate) key: String,
 }
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Bound {
-    Regression(Tolerance),
+pub(crate) enum GateBound {
+    Regression(RegressionTolerance),
     AtMost(f64),
     AtLeast(f64),
     RatioAtMost(f64),
     RatioAtLeast(f64),
-    /// For each byte of size.
+    /// The maximum growth of the metric per byte of case size.
     SlopeAtMost(f64),
+    /// The maximum difference between the medians at any two sizes.
     SpreadAtMost(f64),
 }
 
-/// A change for the worse is material when it is more than both.
+/// How much worse the candidate may be. A regression is *material* when it exceeds both `percent`
+/// of the baseline's median and the absolute `allowance`.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Tolerance {
+pub(crate) struct RegressionTolerance {
     pub(crate) percent: f64,
     pub(crate) allowance: f64,
 }
 
+/// A bound as written in TOML: a bare number, or a string with a unit such as `"3ms"`.
 #[derive(Deserialize)]
-#[serde(untagged, expecting = "a number, or one with its unit in quotes")]
-enum Amount {
+#[serde(untagged, expecting = "a number, or a string with a number and its unit")]
+enum RawAmount {
     Raw(f64),
     Text(String),
 }
 
+/// A `[[gate]]` table as written, before checking that it has exactly one bound.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-struct Written {
+struct RawGate {
     metric: String,
     #[serde(default)]
-    scenarios: Vec<Name>,
+    scenarios: Vec<Identifier>,
     regression_percent: Option<f64>,
-    allowance: Option<Amount>,
-    at_most: Option<Amount>,
-    at_least: Option<Amount>,
+    allowance: Option<RawAmount>,
+    at_most: Option<RawAmount>,
+    at_least: Option<RawAmount>,
     ratio_at_most: Option<f64>,
     ratio_at_least: Option<f64>,
     slope_at_most: Option<f64>,
-    spread_at_most: Option<Amount>,
+    spread_at_most: Option<RawAmount>,
 }
 
-impl TryFrom<Written> for Gate {
+impl TryFrom<RawGate> for MetricGate {
     type Error = String;
 
-    fn try_from(written: Written) -> Result<Self, String> {
-        let Written { metric, scenarios, .. } = written;
-        let unit = Unit::of(&metric).ok_or_else(|| {
+    fn try_from(raw: RawGate) -> Result<Self, String> {
+        let RawGate { metric, scenarios, .. } = raw;
+        let unit = MetricUnit::of(&metric).ok_or_else(|| {
             format!("{metric:?} does not end in _ns, _bytes, _count or _per_second")
         })?;
-        let amount = |amount: Option<Amount>| {
-            let read = |amount: Amount| match amount {
-                Amount::Raw(value) => Ok(value),
-                Amount::Text(text) => unit.parse(&text),
+        let amount = |amount: Option<RawAmount>| {
+            let read = |amount: RawAmount| match amount {
+                RawAmount::Raw(value) => Ok(value),
+                RawAmount::Text(text) => unit.parse(&text),
             };
             amount.map(read).transpose()
         };
-        if written.allowance.is_some() && written.regression_percent.is_none() {
-            return Err("allowance goes with regression-percent. Add that, or remove it".to_owned());
+        if raw.allowance.is_some() && raw.regression_percent.is_none() {
+            return Err(
+                "allowance needs regression-percent. Add that key, or remove allowance".to_owned()
+            );
         }
-        let allowance = amount(written.allowance)?.unwrap_or(0.0);
-        let regression = |percent: f64| Bound::Regression(Tolerance { percent, allowance });
-        type Make<'a> = &'a dyn Fn(f64) -> Bound;
+        let allowance = amount(raw.allowance)?.unwrap_or(0.0);
+        let regression =
+            |percent: f64| GateBound::Regression(RegressionTolerance { percent, allowance });
+        type Make<'a> = &'a dyn Fn(f64) -> GateBound;
         let choices: [(&str, Option<f64>, Make<'_>); 7] = [
-            ("regression-percent", written.regression_percent, &regression),
-            ("at-most", amount(written.at_most)?, &Bound::AtMost),
-            ("at-least", amount(written.at_least)?, &Bound::AtLeast),
-            ("ratio-at-most", written.ratio_at_most, &Bound::RatioAtMost),
-            ("ratio-at-least", written.ratio_at_least, &Bound::RatioAtLeast),
-            ("slope-at-most", written.slope_at_most, &Bound::SlopeAtMost),
-            ("spread-at-most", amount(written.spread_at_most)?, &Bound::SpreadAtMost),
+            ("regression-percent", raw.regression_percent, &regression),
+            ("at-most", amount(raw.at_most)?, &GateBound::AtMost),
+            ("at-least", amount(raw.at_least)?, &GateBound::AtLeast),
+            ("ratio-at-most", raw.ratio_at_most, &GateBound::RatioAtMost),
+            ("ratio-at-least", raw.ratio_at_least, &GateBound::RatioAtLeast),
+            ("slope-at-most", raw.slope_at_most, &GateBound::SlopeAtMost),
+            ("spread-at-most", amount(raw.spread_at_most)?, &GateBound::SpreadAtMost),
         ];
         let mut given =
             choices.iter().filter_map(|&(key, value, bound)| Some((key, value?, bound)));
         let (Some((key, value, bound)), None) = (given.next(), given.next()) else {
             return Err(format!(
-                "a gate has exactly one of {}",
+                "a gate needs exactly one of {}",
                 choices.map(|choice| choice.0).join(", ")
             ));
         };
         if [value, allowance].iter().any(|value| !value.is_finite() || *value < 0.0) {
-            return Err("a gate's numbers are finite, and 0 or more".to_owned());
+            return Err("a gate's numbers must be finite and not negative".to_owned());
         }
         if key == "regression-percent" && unit.is_rate() && value >= 100.0 {
             return Err(
-                "a rate cannot fall by 100%, so this gate could not fail. Lower it".to_owned()
+                "a rate cannot fall by 100%, so this gate could never fail. Lower regression-percent".to_owned()
             );
         }
         Ok(Self { metric, unit, scenarios, bound: bound(value), key: key.replace("-percent", "") })
     }
 }
 
-impl Gate {
-    pub(crate) fn applies_to(&self, scenario: &Scenario) -> bool {
+impl MetricGate {
+    pub(crate) fn applies_to(&self, scenario: &BenchScenario) -> bool {
         self.scenarios.is_empty() || self.scenarios.contains(&scenario.id)
     }
 }
 
-impl Bound {
+impl GateBound {
     pub(crate) fn needs_baseline(self) -> bool {
         matches!(self, Self::Regression(_) | Self::RatioAtMost(_) | Self::RatioAtLeast(_))
     }

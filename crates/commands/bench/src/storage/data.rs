@@ -1,38 +1,41 @@
-//! The bytes of the built-in families' files. No block compresses, and no two are alike.
+//! Generates and verifies the file contents for the built-in storage benchmarks. Every block is
+//! incompressible and unique, to defeat compression and deduplication.
 
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use brownout_base::{Random, Seed};
+use brownout_base::{Rng, Seed};
 use xxhash_rust::xxh3::Xxh3;
 
 pub(super) const BLOCK: usize = 4096;
 pub(super) const CHUNK: usize = 1 << 20;
 
-/// One random chunk. Each block of a file is a block of it, with the offset and a key at its start.
-pub(super) struct Data(Vec<u8>);
+/// One chunk of random bytes from which file contents are derived. Each file block copies a block
+/// of the chunk, and replaces its first 16 bytes with the file offset and a key.
+pub(super) struct BlockPattern(Vec<u8>);
 
-/// The offsets of `count` different blocks of `size` bytes, or of all. They are the same for the same `purpose`.
-pub(super) fn scattered(purpose: &str, size: u64, count: usize) -> Vec<u64> {
+/// The offsets of `count` distinct random blocks in a file of `size` bytes, or of all its blocks if
+/// it has fewer. The same `purpose` gives the same offsets.
+pub(super) fn random_offsets(purpose: &str, size: u64, count: usize) -> Vec<u64> {
     let (mut random, blocks, mut seen) =
-        (Random::new(Seed(1), purpose), size / BLOCK as u64, HashSet::new());
+        (Rng::new(Seed(1), purpose), size / BLOCK as u64, HashSet::new());
     let offsets = std::iter::repeat_with(|| random.below(blocks) * BLOCK as u64)
         .filter(|&offset| seen.insert(offset));
     offsets.take(count.min(blocks as usize)).collect()
 }
 
 fn stamp(bytes: &mut [u8], offset: u64, key: impl Fn(u64) -> u64) {
-    for (block, at) in bytes.chunks_exact_mut(BLOCK).zip((offset..).step_by(BLOCK)) {
-        block[..8].copy_from_slice(&at.to_le_bytes());
-        block[8..16].copy_from_slice(&key(at).to_le_bytes());
+    for (block, block_offset) in bytes.chunks_exact_mut(BLOCK).zip((offset..).step_by(BLOCK)) {
+        block[..8].copy_from_slice(&block_offset.to_le_bytes());
+        block[8..16].copy_from_slice(&key(block_offset).to_le_bytes());
     }
 }
 
-impl Data {
+impl BlockPattern {
     pub(super) fn new() -> Self {
-        Self(Random::new(Seed(1), "data").bytes(CHUNK))
+        Self(Rng::new(Seed(1), "data").bytes(CHUNK))
     }
 
     pub(super) fn block(&self, offset: u64, key: u64) -> Vec<u8> {
@@ -45,12 +48,12 @@ impl Data {
         &self,
         size: u64,
         key: impl Fn(u64) -> u64,
-        mut take: impl FnMut(&[u8]) -> io::Result<()>,
+        mut consume: impl FnMut(&[u8]) -> io::Result<()>,
     ) -> io::Result<()> {
         let mut chunk = self.0.clone();
         (0..size).step_by(CHUNK).try_for_each(|offset| {
             stamp(&mut chunk, offset, &key);
-            take(&chunk[..CHUNK.min((size - offset) as usize)])
+            consume(&chunk[..CHUNK.min((size - offset) as usize)])
         })
     }
 
@@ -58,7 +61,8 @@ impl Data {
         self.stream(size, |_| key, |chunk| file.write_all(chunk))
     }
 
-    /// Reads `path` from its disk. It must have the hash of `size` bytes whose blocks have the keys that `key` gives.
+    /// Evicts the file at `path`, reads it back, and compares its hash with that of the expected
+    /// contents. `key` gives the expected key of the block at each offset.
     pub(super) fn verify(
         &self,
         path: &Path,
@@ -80,7 +84,7 @@ impl Data {
             Ok(())
         } else {
             Err(io::Error::other(format!(
-                "{path:?} has the hash {found:032x}, and {expected:032x} was written"
+                "{path:?} has the hash {found:032x}, but the data that was written has the hash {expected:032x}"
             )))
         }
     }

@@ -1,4 +1,5 @@
-//! The percentiles of random reads, of a write with its fsync, and of one fsync for eight writes.
+//! The built-in `latency` benchmark. It times random reads, a write followed by `fsync`, and one
+//! `fsync` after eight writes.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -8,51 +9,51 @@ use std::time::Instant;
 
 use rustix::fs::{Advice, fadvise};
 
-use super::data::scattered;
-use super::{Harness, time_reads, times};
-use crate::stats::Sorted;
+use super::data::random_offsets;
+use super::{StorageHarness, time_each, time_reads};
+use crate::stats::SortedValues;
 
 const FILE: &str = "file";
 const READS: usize = 2000;
 const SYNCED_WRITES: usize = 200;
 const BATCHES: usize = 100;
-const BATCH: usize = 8;
-/// The key of a block that has been written again.
+const WRITES_PER_BATCH: usize = 8;
+/// The key stamped into a block when the benchmark overwrites it.
 const REWRITTEN: u64 = 1;
 
-impl Harness {
-    fn rewrites(&self) -> Vec<u64> {
-        scattered("writes", self.size, SYNCED_WRITES + BATCHES * BATCH)
+impl StorageHarness {
+    fn rewrite_offsets(&self) -> Vec<u64> {
+        random_offsets("writes", self.size, SYNCED_WRITES + BATCHES * WRITES_PER_BATCH)
     }
 
     pub(super) fn fill(&self) -> io::Result<()> {
         self.data.write(&File::create_new(self.dir.join(FILE))?, 0, self.size)
     }
 
-    fn put_percentiles(&mut self, name: &str, times: &Sorted) {
-        self.put(&format!("{name}_count"), times.len());
+    fn report_percentiles(&mut self, name: &str, times: &SortedValues) {
+        self.report_metric(&format!("{name}_count"), times.len());
         for (which, percent) in [("min", 0), ("p50", 50), ("p90", 90), ("p99", 99), ("max", 100)] {
-            self.put(&format!("{name}_{which}_ns"), times.percentile(percent));
+            self.report_metric(&format!("{name}_{which}_ns"), times.percentile(percent));
         }
     }
 
     pub(super) fn latency(&mut self) -> io::Result<()> {
         let file = File::options().read(true).write(true).open(self.dir.join(FILE))?;
-        if !self.require_media(&file)? {
+        if !self.require_uncached(&file)? {
             return Ok(());
         }
-        // With no read-ahead, and no block read twice, every read goes to the disk.
+        // Read-ahead is off and no block is read twice, so every read goes to the disk.
         fadvise(&file, 0, None, Advice::Random)?;
-        let reads = time_reads(&file, &scattered("reads", self.size, READS))?;
-        let rewrites = self.rewrites();
+        let reads = time_reads(&file, &random_offsets("reads", self.size, READS))?;
+        let rewrites = self.rewrite_offsets();
         let (singles, batched) = rewrites.split_at(SYNCED_WRITES.min(rewrites.len()));
-        let synced = times(singles, |offset| {
+        let synced = time_each(singles, |offset| {
             let (block, started) = (self.data.block(offset, REWRITTEN), Instant::now());
             file.write_all_at(&block, offset).and_then(|()| file.sync_all()).map(|()| started)
         })?;
-        let firsts: Vec<u64> = (0..batched.len() as u64).step_by(BATCH).collect();
-        let batches = times(&firsts, |first| {
-            let mut batch = batched[first as usize..].iter().take(BATCH);
+        let batch_starts: Vec<u64> = (0..batched.len() as u64).step_by(WRITES_PER_BATCH).collect();
+        let batches = time_each(&batch_starts, |first| {
+            let mut batch = batched[first as usize..].iter().take(WRITES_PER_BATCH);
             batch.try_for_each(|&offset| {
                 file.write_all_at(&self.data.block(offset, REWRITTEN), offset)
             })?;
@@ -60,13 +61,13 @@ impl Harness {
             file.sync_all().map(|()| started)
         })?;
         for (name, times) in [("read", reads), ("write_fsync", synced), ("batch_fsync", batches)] {
-            self.put_percentiles(name, &times);
+            self.report_percentiles(name, &times);
         }
         Ok(())
     }
 
     pub(super) fn verify_latency(&self) -> io::Result<()> {
-        let rewritten: HashSet<u64> = self.rewrites().into_iter().collect();
+        let rewritten: HashSet<u64> = self.rewrite_offsets().into_iter().collect();
         self.data.verify(&self.dir.join(FILE), self.size, |offset| {
             if rewritten.contains(&offset) { REWRITTEN } else { 0 }
         })

@@ -1,4 +1,5 @@
-//! Sequential writes by one or several writers, cold reads, and how the files lie on the disk.
+//! The built-in `throughput` benchmark. It times sequential writes by one or more threads and cold
+//! sequential reads, and reports the files' extent layout.
 
 use std::fs::File;
 use std::io::{self, Read, Seek};
@@ -6,26 +7,30 @@ use std::os::fd::AsFd;
 use std::thread;
 use std::time::Instant;
 
-use brownout_sys::{Extent, extents_from};
+use brownout_sys::{FileExtent, extents_from};
 
-use super::Harness;
+use super::StorageHarness;
 use super::data::{BLOCK, CHUNK};
 
-const LAYOUT: [&str; 4] =
+const LAYOUT_METRICS: [&str; 4] =
     ["extents_count", "contiguous_steps_count", "forward_steps_count", "backward_steps_count"];
-/// `FIEMAP_EXTENT_UNKNOWN` and `FIEMAP_EXTENT_ENCODED`: the extent's place, or its length on the disk, is not given.
-const UNPLACED: u32 = 0x2 | 0x8;
+/// `FIEMAP_EXTENT_UNKNOWN | FIEMAP_EXTENT_ENCODED`: the extent's physical location or length is not
+/// known.
+const LOCATION_UNKNOWN: u32 = 0x2 | 0x8;
 
-/// Adds the extents of `file` to `counts`, and each step from one to the next, as in `LAYOUT`.
+/// Adds to `counts`, in the order of `LAYOUT_METRICS`, the number of extents in `file` and how many
+/// steps between successive extents are contiguous, forward and backward.
 fn count_layout(file: &File, counts: &mut [u64; 4]) -> io::Result<()> {
-    let mut last: Option<Extent> = None;
+    let mut last: Option<FileExtent> = None;
     loop {
-        let extents = extents_from(file.as_fd(), last.map_or(0, |last| last.at + last.len))?;
+        let extents = extents_from(file.as_fd(), last.map_or(0, |last| last.logical + last.len))?;
         let Some(end) = extents.last() else { return Ok(()) };
-        if last.is_some_and(|last| end.at <= last.at)
-            || extents.iter().any(|extent| extent.flags & UNPLACED != 0)
+        if last.is_some_and(|last| end.logical <= last.logical)
+            || extents.iter().any(|extent| extent.flags & LOCATION_UNKNOWN != 0)
         {
-            return Err(io::Error::other("it does not say where each extent lies"));
+            return Err(io::Error::other(
+                "the filesystem does not report the location of every extent",
+            ));
         }
         for extent in extents {
             counts[0] += 1;
@@ -39,9 +44,9 @@ fn count_layout(file: &File, counts: &mut [u64; 4]) -> io::Result<()> {
     }
 }
 
-impl Harness {
-    /// What each of `writers` writes.
-    fn share(&self, writers: u64) -> u64 {
+impl StorageHarness {
+    /// The number of bytes that each of `writers` threads writes.
+    fn bytes_per_writer(&self, writers: u64) -> u64 {
         self.size / writers.max(1) / BLOCK as u64 * BLOCK as u64
     }
 
@@ -53,15 +58,17 @@ impl Harness {
                 .create_new(true)
                 .open(self.dir.join(writer.to_string()))
         };
-        let (files, share) =
-            ((0..writers).map(create).collect::<io::Result<Vec<File>>>()?, self.share(writers));
+        let (files, bytes_each) = (
+            (0..writers).map(create).collect::<io::Result<Vec<File>>>()?,
+            self.bytes_per_writer(writers),
+        );
         let (data, started) = (&self.data, Instant::now());
         let write = |file: &File, key: u64| {
-            data.write(file, key, share)?;
+            data.write(file, key, bytes_each)?;
             let accepted = started.elapsed();
             file.sync_all().map(|()| [accepted, started.elapsed()])
         };
-        let ends: Vec<io::Result<_>> = thread::scope(|scope| {
+        let timings: Vec<io::Result<_>> = thread::scope(|scope| {
             let threads: Vec<_> = files
                 .iter()
                 .zip(0..)
@@ -74,34 +81,35 @@ impl Harness {
                 })
                 .collect()
         });
-        let refused = ends.iter().filter(|end| end.is_err()).count();
-        let ends = ends.into_iter().collect::<io::Result<Vec<_>>>();
-        let ends = ends.map_err(|cause| {
-            io::Error::other(format!("{refused} of {writers} writers were refused: {cause}"))
+        let failed = timings.iter().filter(|end| end.is_err()).count();
+        let timings = timings.into_iter().collect::<io::Result<Vec<_>>>();
+        let timings = timings.map_err(|cause| {
+            io::Error::other(format!("{failed} of {writers} writers failed: {cause}"))
         })?;
         for (metric, index) in [("accept_ns", 0), ("durable_ns", 1)] {
-            self.put(
+            self.report_metric(
                 metric,
-                ends.iter().map(|end| end[index]).max().unwrap_or_default().as_nanos(),
+                timings.iter().map(|end| end[index]).max().unwrap_or_default().as_nanos(),
             );
         }
-        self.put("file_bytes", share * writers);
+        self.report_metric("file_bytes", bytes_each * writers);
         let mut counts = [0; 4];
         let counted = files.iter().try_for_each(|file| count_layout(file, &mut counts));
-        for (metric, count) in LAYOUT.into_iter().zip(counts) {
-            self.put(
+        for (metric, count) in LAYOUT_METRICS.into_iter().zip(counts) {
+            self.report_metric(
                 metric,
                 counted
                     .as_ref()
                     .map_or_else(|cause| format!("null FIEMAP: {cause}"), |()| count.to_string()),
             );
         }
-        // The first read is not counted. It fills any cache that is beneath the filesystem, for both of the others alike.
+        // The first pass is not reported. It warms any cache below the filesystem, so that both
+        // timed passes start from the same state.
         for (metric, request) in
             [(None, CHUNK), (Some("read_1m_ns"), CHUNK), (Some("read_64k_ns"), 64 << 10)]
         {
             for mut file in &files {
-                if !self.require_media(file)? {
+                if !self.require_uncached(file)? {
                     return Ok(());
                 }
                 file.rewind()?;
@@ -111,14 +119,18 @@ impl Harness {
                 while file.read(&mut buffer)? > 0 {}
             }
             let time = started.elapsed();
-            metric.into_iter().for_each(|metric| self.put(metric, time.as_nanos()));
+            metric.into_iter().for_each(|metric| self.report_metric(metric, time.as_nanos()));
         }
         Ok(())
     }
 
     pub(super) fn verify_throughput(&self, writers: u64) -> io::Result<()> {
         (0..writers).try_for_each(|writer| {
-            self.data.verify(&self.dir.join(writer.to_string()), self.share(writers), |_| writer)
+            self.data.verify(
+                &self.dir.join(writer.to_string()),
+                self.bytes_per_writer(writers),
+                |_| writer,
+            )
         })
     }
 }

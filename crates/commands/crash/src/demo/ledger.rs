@@ -1,4 +1,4 @@
-//! The demo's program: it keeps a ledger in one file, and saves it twice.
+//! The program that `brownout demo` tests. It keeps a ledger in one file, and saves it twice.
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -7,42 +7,42 @@ const LEDGER: &str = "ledger";
 const DRAFT: &str = "ledger.new";
 const SAVES: usize = 2;
 
-/// What the binary is asked to be.
+/// Which command of the demo the brownout binary runs when it is started as the demo's program.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DemoRole {
-    /// The set-up.
-    Open,
-    /// The workload with the bug.
+pub enum DemoStep {
+    /// The set-up, which creates the ledger.
+    Setup,
+    /// The workload with the bug: it does not fsync the directory.
     Save,
     /// The workload with the fix.
     SaveDurably,
-    /// The check.
-    Audit,
+    /// The check command.
+    Check,
 }
 
-impl DemoRole {
-    /// Every role.
-    pub const ALL: [Self; 4] = [Self::Open, Self::Save, Self::SaveDurably, Self::Audit];
+impl DemoStep {
+    /// Every step.
+    pub const ALL: [Self; 4] = [Self::Setup, Self::Save, Self::SaveDurably, Self::Check];
 
-    /// Its name on a command line.
+    /// The step's name on the command line.
     pub fn name(self) -> &'static str {
         match self {
-            Self::Open => "open",
+            Self::Setup => "open",
             Self::Save => "save",
             Self::SaveDurably => "save-durably",
-            Self::Audit => "audit",
+            Self::Check => "audit",
         }
     }
 }
 
-/// Plays `role` in the working directory.
-pub fn play_demo_role(role: DemoRole) -> io::Result<()> {
-    match role {
-        DemoRole::Open => File::create_new(LEDGER)?.write_all(ledger(0).as_bytes()),
-        DemoRole::Save | DemoRole::SaveDurably => {
-            (1..=SAVES).try_for_each(|version| save(version, role == DemoRole::SaveDurably))
+/// Runs one step of the demo program in the working directory.
+pub fn run_demo_step(step: DemoStep) -> io::Result<()> {
+    match step {
+        DemoStep::Setup => File::create_new(LEDGER)?.write_all(ledger(0).as_bytes()),
+        DemoStep::Save | DemoStep::SaveDurably => {
+            (1..=SAVES).try_for_each(|version| save(version, step == DemoStep::SaveDurably))
         }
-        DemoRole::Audit => audit(),
+        DemoStep::Check => check_ledger(),
     }
 }
 
@@ -64,8 +64,8 @@ fn save(version: usize, sync_directory: bool) -> io::Result<()> {
     writeln!(io::stdout(), "saved {version}")
 }
 
-/// The ledger must be one whole version, and no older than the last that was said to be saved.
-fn audit() -> io::Result<()> {
+/// Checks that the ledger is a complete version, no older than the last acknowledged save.
+fn check_ledger() -> io::Result<()> {
     let acks = std::env::var_os("BROWNOUT_ACKS")
         .ok_or_else(|| io::Error::other("BROWNOUT_ACKS is not set"))?;
     let (saved, found) = (fs::read_to_string(acks)?.lines().count(), fs::read(LEDGER)?);
@@ -74,6 +74,6 @@ fn audit() -> io::Result<()> {
         Some(version) => Err(io::Error::other(format!(
             "version {saved} was saved, and the ledger holds version {version}"
         ))),
-        None => Err(io::Error::other("the ledger is no whole version")),
+        None => Err(io::Error::other("the ledger does not match any saved version")),
     }
 }

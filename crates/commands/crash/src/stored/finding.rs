@@ -1,61 +1,65 @@
-//! What shows a finding, as its check stores it. Its version is that of the trace beside it.
+//! The replay data that is stored with a finding's check. It has the same format version as the
+//! trace.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use brownout_base::Check;
-use brownout_explore::{Episode, Standard, Witness, Wreck};
+use brownout_explore::{CrashState, Execution, Invariants, Reproducer};
 use brownout_model::{
-    Address, Durability, Fault, FaultKind, Loss, OpId, Part, PathMatch, Point, Rules, Span,
-    Timeline, TreePath,
+    ByteSpan, CallSelector, CrashPoint, CrashRules, Durability, Fault, FaultKind, Loss, LostPart,
+    OpId, PathMatch, Timeline, TreePath,
 };
-use brownout_report::{Evidence, one_of};
+use brownout_report::{Evidence, parse_choice};
 use serde::{Deserialize, Serialize};
 
-use super::format::Text;
+use super::format::StoredBytes;
 use super::read::load_rerun;
 use crate::options::is_scenario_name;
-use crate::{Error, MOST_DEPTH};
+use crate::{Error, MAX_DEPTH};
 
+/// The stored steps that reproduce a finding: a chain of crashes, and what is run after them.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct StoredWitness {
-    /// Its scenario's name, in a project.
+pub(crate) struct StoredReproducer {
+    /// The name of the finding's scenario, if it came from a project file.
     pub(crate) scenario: Option<String>,
-    /// That of the workload, and then those of its recoveries.
+    /// The crash of the workload, followed by the crashes of its recoveries.
     crashes: Vec<StoredCrash>,
-    /// What follows them.
-    then: Then,
+    /// What is run after the last crash.
+    then: StoredFinalStep,
 }
 
+/// The last step of a stored finding: the run that exposes the failure.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-enum Then {
+enum StoredFinalStep {
     Check,
     CheckWithoutCaches,
-    /// A run with this fault: of the recovery, or of the workload if there was no crash.
+    /// A run with this fault injected: of the recovery or, if there was no crash, of the workload.
     Fault(StoredFault),
 }
 
+/// One crash in a stored finding: which run is crashed, where, and what is lost.
 #[derive(Serialize, Deserialize)]
 struct StoredCrash {
-    /// The `N` of the `rerun-N` that is crashed, unless it is the first recording.
+    /// The `N` of the crashed `rerun-N` trace, or `None` for the first recording.
     rerun: Option<u32>,
-    /// The fault that that run had.
+    /// The fault that was injected into the crashed run.
     fault: Option<StoredFault>,
-    /// The shapes of the files that come out differently each time that the workload runs.
+    /// The path patterns of files whose contents differ each time the workload runs.
     varying: BTreeSet<String>,
-    /// How many operations had happened.
+    /// The number of operations before the crash.
     point: u32,
     lost: StoredLosses,
 }
 
-/// Each operation's index from 0, and what of it was lost.
+/// The losses of one crash: each operation's zero-based index, and the part of it that was lost.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct StoredLosses(Vec<(u32, StoredPart)>);
+pub(crate) struct StoredLosses(Vec<(u32, StoredLostPart)>);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-enum StoredPart {
+enum StoredLostPart {
     Whole,
     OldName,
     Bytes(u64, u64),
@@ -68,28 +72,28 @@ struct StoredFault {
     kind: String,
     process: String,
     call: String,
-    path: StoredPath,
+    path: StoredPathMatch,
     occurrence: u32,
     lasting: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-enum StoredPath {
+enum StoredPathMatch {
     Memory,
-    Exact(Text),
+    Exact(StoredBytes),
     Shaped(String),
     Unlike(BTreeSet<String>),
 }
 
 impl StoredFault {
     fn new(fault: &Fault) -> Self {
-        let Address { process, call, path, occurrence } = fault.address.clone();
+        let CallSelector { process, call, path, occurrence } = fault.selector.clone();
         let path = match path {
-            PathMatch::Memory => StoredPath::Memory,
-            PathMatch::Exact(path) => StoredPath::Exact(Text::new(path.as_bytes())),
-            PathMatch::Shaped(shape) => StoredPath::Shaped(shape),
-            PathMatch::Unlike(shapes) => StoredPath::Unlike(Arc::unwrap_or_clone(shapes)),
+            PathMatch::Memory => StoredPathMatch::Memory,
+            PathMatch::Exact(path) => StoredPathMatch::Exact(StoredBytes::new(path.as_bytes())),
+            PathMatch::Shape(shape) => StoredPathMatch::Shaped(shape),
+            PathMatch::OtherShape(shapes) => StoredPathMatch::Unlike(Arc::unwrap_or_clone(shapes)),
         };
         Self {
             kind: fault.kind.name().to_owned(),
@@ -97,93 +101,104 @@ impl StoredFault {
             call,
             path,
             occurrence,
-            lasting: fault.lasting,
+            lasting: fault.persistent,
         }
     }
 
-    fn read(&self) -> Result<Fault, String> {
+    fn to_fault(&self) -> Result<Fault, String> {
         let path = match &self.path {
-            StoredPath::Memory => PathMatch::Memory,
-            StoredPath::Exact(path) => PathMatch::Exact(TreePath::new(&path.clone().into_bytes())),
-            StoredPath::Shaped(shape) => PathMatch::Shaped(shape.clone()),
-            StoredPath::Unlike(shapes) => PathMatch::Unlike(Arc::new(shapes.clone())),
+            StoredPathMatch::Memory => PathMatch::Memory,
+            StoredPathMatch::Exact(path) => {
+                PathMatch::Exact(TreePath::new(&path.clone().into_bytes()))
+            }
+            StoredPathMatch::Shaped(shape) => PathMatch::Shape(shape.clone()),
+            StoredPathMatch::Unlike(shapes) => PathMatch::OtherShape(Arc::new(shapes.clone())),
         };
-        let address = Address {
+        let address = CallSelector {
             process: self.process.clone(),
             call: self.call.clone(),
             path,
             occurrence: self.occurrence,
         };
         Ok(Fault {
-            kind: one_of(&FaultKind::ALL, FaultKind::name, &self.kind)?,
-            address,
-            lasting: self.lasting,
+            kind: parse_choice(&FaultKind::ALL, FaultKind::name, &self.kind)?,
+            selector: address,
+            persistent: self.lasting,
         })
     }
 }
 
 impl StoredLosses {
     pub(crate) fn new(lost: &[Loss]) -> Self {
-        let part = |part: Part| match part {
-            Part::Whole => StoredPart::Whole,
-            Part::OldName => StoredPart::OldName,
-            Part::Bytes(span) => StoredPart::Bytes(span.start, span.end),
-            Part::Size(size) => StoredPart::Size(size),
-            Part::SizeAlone(end) => StoredPart::SizeAlone(end),
+        let part = |part: LostPart| match part {
+            LostPart::Whole => StoredLostPart::Whole,
+            LostPart::OldName => StoredLostPart::OldName,
+            LostPart::Bytes(span) => StoredLostPart::Bytes(span.start, span.end),
+            LostPart::Size(size) => StoredLostPart::Size(size),
+            LostPart::SizeAfterZeroing(end) => StoredLostPart::SizeAlone(end),
         };
         Self(lost.iter().map(|loss| (loss.op.0, part(loss.part))).collect())
     }
 
-    pub(crate) fn read(&self) -> Vec<Loss> {
-        let part = |part: StoredPart| match part {
-            StoredPart::Whole => Part::Whole,
-            StoredPart::OldName => Part::OldName,
-            StoredPart::Bytes(start, end) => Part::Bytes(Span { start, end }),
-            StoredPart::Size(size) => Part::Size(size),
-            StoredPart::SizeAlone(end) => Part::SizeAlone(end),
+    pub(crate) fn to_losses(&self) -> Vec<Loss> {
+        let part = |part: StoredLostPart| match part {
+            StoredLostPart::Whole => LostPart::Whole,
+            StoredLostPart::OldName => LostPart::OldName,
+            StoredLostPart::Bytes(start, end) => LostPart::Bytes(ByteSpan { start, end }),
+            StoredLostPart::Size(size) => LostPart::Size(size),
+            StoredLostPart::SizeAlone(end) => LostPart::SizeAfterZeroing(end),
         };
         self.0.iter().map(|&(op, lost)| Loss { op: OpId(op), part: part(lost) }).collect()
     }
 }
 
 impl StoredCrash {
-    fn new(wreck: &Wreck, rerun: Option<u32>) -> Self {
+    fn new(state: &CrashState, rerun: Option<u32>) -> Self {
         Self {
             rerun,
-            fault: wreck.episode.fault.as_ref().map(StoredFault::new),
-            varying: wreck.episode.standard.varying.clone(),
-            point: wreck.crash.point.0,
-            lost: StoredLosses::new(&wreck.crash.lost),
+            fault: state.execution.fault.as_ref().map(StoredFault::new),
+            varying: state.execution.invariants.varying_shapes.clone(),
+            point: state.crash.point.0,
+            lost: StoredLosses::new(&state.crash.lost),
         }
     }
 
-    fn of(&self, episode: &Arc<Episode>, rules: Rules) -> Wreck {
-        let durability = Durability::new(&episode.timeline, rules);
-        Wreck::new(episode, &durability, durability.crash(Point(self.point), &self.lost.read()))
+    fn rebuild(&self, execution: &Arc<Execution>, rules: CrashRules) -> CrashState {
+        let durability = Durability::new(&execution.timeline, rules);
+        CrashState::new(
+            execution,
+            &durability,
+            durability.crash(CrashPoint(self.point), &self.lost.to_losses()),
+        )
     }
 }
 
 fn damaged(evidence: &Evidence, cause: String) -> Error {
-    brownout_report::Error::Damaged { dir: evidence.dir().to_owned(), cause }.into()
+    brownout_report::Error::DamagedEvidence { dir: evidence.dir().to_owned(), cause }.into()
 }
 
-impl StoredWitness {
-    /// `number` stores a run, and says as which rerun.
+impl StoredReproducer {
+    /// `save_rerun` stores an execution's trace, and returns its rerun number.
     pub(super) fn new(
         scenario: Option<&str>,
-        witness: &Witness,
-        mut number: impl FnMut(&Episode) -> Result<Option<u32>, Error>,
+        reproducer: &Reproducer,
+        mut save_rerun: impl FnMut(&Execution) -> Result<Option<u32>, Error>,
     ) -> Result<Self, Error> {
-        let (lineage, then) = match witness {
-            Witness::Crash(wreck) => (wreck.lineage(), Then::Check),
-            Witness::Bereft(wreck) => (wreck.lineage(), Then::CheckWithoutCaches),
-            Witness::Recovery(wreck, fault) => {
-                (wreck.lineage(), Then::Fault(StoredFault::new(fault)))
+        let (chain, then) = match reproducer {
+            Reproducer::Crash(state) => (state.crash_chain(), StoredFinalStep::Check),
+            Reproducer::CachesRemoved(state) => {
+                (state.crash_chain(), StoredFinalStep::CheckWithoutCaches)
             }
-            Witness::Hang(fault) => (Vec::new(), Then::Fault(StoredFault::new(fault))),
+            Reproducer::RecoveryFault(state, fault) => {
+                (state.crash_chain(), StoredFinalStep::Fault(StoredFault::new(fault)))
+            }
+            Reproducer::WorkloadHang(fault) => {
+                (Vec::new(), StoredFinalStep::Fault(StoredFault::new(fault)))
+            }
         };
-        let crashes =
-            lineage.into_iter().map(|wreck| Ok(StoredCrash::new(wreck, number(&wreck.episode)?)));
+        let crashes = chain
+            .into_iter()
+            .map(|state| Ok(StoredCrash::new(state, save_rerun(&state.execution)?)));
         Ok(Self {
             scenario: scenario.map(str::to_owned),
             crashes: crashes.collect::<Result<_, Error>>()?,
@@ -194,59 +209,64 @@ impl StoredWitness {
     pub(crate) fn read(check: &Check, evidence: &Evidence) -> Result<Self, Error> {
         let stored: Self = serde_json::from_value(check.replay.clone().unwrap_or_default())
             .map_err(|error| damaged(evidence, format!("{}: {error}", check.id)))?;
-        let sound = stored.crashes.len() <= MOST_DEPTH as usize
+        let is_valid = stored.crashes.len() <= MAX_DEPTH as usize
             && stored.scenario.as_deref().is_none_or(is_scenario_name);
-        if sound {
+        if is_valid {
             Ok(stored)
         } else {
-            Err(damaged(evidence, format!("{} is none that brownout writes", check.id)))
+            Err(damaged(evidence, format!("the replay data of {} is invalid", check.id)))
         }
     }
 
-    /// Whether replaying it injects a fault.
+    /// Whether replaying this finding injects a fault.
     pub(crate) fn injects(&self) -> bool {
-        matches!(self.then, Then::Fault(_))
+        matches!(self.then, StoredFinalStep::Fault(_))
     }
 
-    /// `first` is its scenario's first recording, and `standard` that of its states.
+    /// Rebuilds the finding's crash states. `first` is the scenario's first recording, and
+    /// `invariants` were derived from it.
     pub(crate) fn rebuild(
         &self,
         evidence: &Evidence,
         first: &Arc<Timeline>,
-        standard: &Arc<Standard>,
-        rules: Rules,
-    ) -> Result<Witness, Error> {
-        let read = |fault: &StoredFault| fault.read().map_err(|cause| damaged(evidence, cause));
-        let mut last: Option<Arc<Wreck>> = None;
+        invariants: &Arc<Invariants>,
+        rules: CrashRules,
+    ) -> Result<Reproducer, Error> {
+        let read = |fault: &StoredFault| fault.to_fault().map_err(|cause| damaged(evidence, cause));
+        let mut last: Option<Arc<CrashState>> = None;
         for crash in &self.crashes {
-            let start = last.as_ref().map_or(&first.trace().start, |wreck| &wreck.exhibit.tree);
+            let start = last.as_ref().map_or(&first.trace().start, |state| &state.input.tree);
             let timeline = crash
                 .rerun
                 .map(|number| load_rerun(evidence, self.scenario.as_deref(), number, start))
                 .transpose()?;
             let fault = crash.fault.as_ref().map(read).transpose()?;
-            let episode = match (&last, timeline) {
-                (Some(wreck), Some(timeline)) => Episode::recovery(timeline, fault, wreck),
+            let execution = match (&last, timeline) {
+                (Some(state), Some(timeline)) => Execution::recovery(timeline, fault, state),
                 (Some(_), None) => {
                     return Err(damaged(evidence, "a crashed recovery has no trace".to_owned()));
                 }
                 (None, timeline) => {
                     let timeline = timeline.map_or_else(|| Arc::clone(first), Arc::new);
-                    let standard = if fault.is_some() {
-                        Arc::new(standard.for_rerun(&timeline, &crash.varying))
+                    let invariants = if fault.is_some() {
+                        Arc::new(invariants.for_rerun(&timeline, &crash.varying))
                     } else {
-                        Arc::clone(standard)
+                        Arc::clone(invariants)
                     };
-                    Arc::new(Episode::workload(timeline, fault, standard))
+                    Arc::new(Execution::workload(timeline, fault, invariants))
                 }
             };
-            last = Some(Arc::new(crash.of(&episode, rules)));
+            last = Some(Arc::new(crash.rebuild(&execution, rules)));
         }
         match (last, &self.then) {
-            (Some(wreck), Then::Check) => Ok(Witness::Crash(wreck)),
-            (Some(wreck), Then::CheckWithoutCaches) => Ok(Witness::Bereft(wreck)),
-            (Some(wreck), Then::Fault(fault)) => Ok(Witness::Recovery(wreck, read(fault)?)),
-            (None, Then::Fault(fault)) => Ok(Witness::Hang(read(fault)?)),
+            (Some(state), StoredFinalStep::Check) => Ok(Reproducer::Crash(state)),
+            (Some(state), StoredFinalStep::CheckWithoutCaches) => {
+                Ok(Reproducer::CachesRemoved(state))
+            }
+            (Some(state), StoredFinalStep::Fault(fault)) => {
+                Ok(Reproducer::RecoveryFault(state, read(fault)?))
+            }
+            (None, StoredFinalStep::Fault(fault)) => Ok(Reproducer::WorkloadHang(read(fault)?)),
             (None, _) => Err(damaged(evidence, "a finding has no crash".to_owned())),
         }
     }

@@ -1,20 +1,20 @@
-//! The lines of `trace.jsonl`. Users keep these files, so this shape may only gain variants and
-//! optional fields. Any other change needs a new version, and a reader for this one.
+//! The format of `trace.jsonl`. Users keep these files, so the types may only gain variants and
+//! optional fields. Any other change needs a new version, and the old reader must be kept.
 
 use serde::{Deserialize, Serialize};
 
 pub(super) const SCHEMA: &str = "brownout.trace/1";
 
-/// Bytes: a string if they are UTF-8, and otherwise an array of numbers.
+/// A byte string, stored as a JSON string if it is UTF-8, and otherwise as an array of numbers.
 #[derive(Clone, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(untagged)]
-pub(super) enum Text {
+pub(super) enum StoredBytes {
     Unicode(String),
     Raw(Vec<u8>),
 }
 
-impl Text {
+impl StoredBytes {
     pub(super) fn new(bytes: &[u8]) -> Self {
         String::from_utf8(bytes.to_vec())
             .map_or_else(|error| Self::Raw(error.into_bytes()), Self::Unicode)
@@ -28,94 +28,104 @@ impl Text {
     }
 }
 
-/// A start and an end, in a file or in `trace.bin`.
-pub(super) type Range = (u64, u64);
+/// The start and end offsets of a byte range, in a traced file or in `trace.bin`.
+pub(super) type StoredRange = (u64, u64);
 
-/// A directory's inode and a name in it.
-pub(super) type Place = (u32, Text);
+/// A directory entry: the directory's inode number, and the name.
+pub(super) type StoredDentry = (u32, StoredBytes);
 
-/// The first line.
+/// The first line of `trace.jsonl`.
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(super) struct Header {
+pub(super) struct StoredTraceHeader {
     pub(super) schema: String,
-    /// A rerun has none, and no starting tree either.
-    pub(super) scenario: Option<Scenario>,
-    pub(super) acks: Range,
-    /// Each inode that was read, with the point of its first read. Absent if reads were not recorded.
+    /// The scenario. A `rerun-N` trace has no scenario and no starting tree.
+    pub(super) scenario: Option<StoredScenario>,
+    pub(super) acks: StoredRange,
+    /// Each inode that was read, with the crash point of its first read. Absent if reads were not
+    /// recorded.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(super) first_reads: Option<Vec<(u32, u32)>>,
 }
 
 /// A program and its arguments.
-pub(super) type Words = Vec<Text>;
+pub(super) type StoredArgv = Vec<StoredBytes>;
 
+/// The commands and settings with which a trace was recorded.
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(super) struct Scenario {
-    pub(super) workload: Words,
+pub(super) struct StoredScenario {
+    pub(super) workload: StoredArgv,
     pub(super) program_sha256: Option<String>,
-    pub(super) stdin: Range,
-    pub(super) env: Vec<(Text, Text)>,
-    pub(super) data_dir: Text,
+    pub(super) stdin: StoredRange,
+    pub(super) env: Vec<(StoredBytes, StoredBytes)>,
+    pub(super) data_dir: StoredBytes,
     pub(super) port: Option<u16>,
-    pub(super) recover: Option<Words>,
-    /// What serves, and what says that it is ready.
-    pub(super) server: Option<(Words, Words)>,
-    pub(super) check: Option<Words>,
+    pub(super) recover: Option<StoredArgv>,
+    /// The `--serve` and `--ready` commands.
+    pub(super) server: Option<(StoredArgv, StoredArgv)>,
+    pub(super) check: Option<StoredArgv>,
     pub(super) allow_refusals: bool,
-    /// Globs for the types of refusal that are allowed. If it is absent, every type is.
+    /// Globs for the allowed types of refusal. If absent, `allow_refusals` allows every type.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) refusal_types: Vec<String>,
     #[serde(flatten)]
-    pub(super) roles: Roles,
+    pub(super) roles: StoredRoles,
     pub(super) model: String,
     pub(super) stale_garbage: bool,
-    pub(super) caveats: Vec<crate::capture::Caveat>,
+    pub(super) caveats: Vec<crate::recording::RecordingCaveat>,
     /// The files that the workload left outside the data directory.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub(super) outside_files: Vec<Text>,
+    pub(super) outside_files: Vec<StoredBytes>,
     pub(super) opens_count: u64,
     pub(super) reads_count: u64,
     pub(super) read_bytes: u64,
 }
 
-/// Every later line. Inodes and origins are numbered from 0, in the order that they appear.
+/// A line of `trace.jsonl` after the header. Inodes and origins are numbered from 0, in order of
+/// appearance.
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Line {
-    /// An inode of the starting tree. Each of its `runs` is an offset and the bytes there. `zeros`
-    /// were written as zeros, and all else is holes.
-    Inode { kind: Kind, attrs: Attrs, size: u64, runs: Vec<(u64, Range)>, zeros: Vec<Range> },
-    /// A name in the starting tree.
-    Name { place: Place, inode: u32 },
+pub(super) enum StoredTraceLine {
+    /// An inode of the starting tree. Each of its `runs` is a file offset and a range of
+    /// `trace.bin`. The `zeros` ranges were written as zeros, and the rest of the file is holes.
+    Inode {
+        kind: StoredInodeKind,
+        attrs: StoredAttrs,
+        size: u64,
+        runs: Vec<(u64, StoredRange)>,
+        zeros: Vec<StoredRange>,
+    },
+    /// A directory entry in the starting tree.
+    Name { place: StoredDentry, inode: u32 },
     Origin {
         call: String,
         process: String,
         process_number: u32,
         thread_number: u32,
-        stack: Vec<Frame>,
+        stack: Vec<StoredFrame>,
     },
-    /// `overlap` gives the points at which it began and ended, if other operations came between.
+    /// An operation. If other operations ran during it, `overlap` gives the points at which it
+    /// began and ended.
     Op {
-        change: Change,
+        change: StoredChange,
         origin: u32,
         #[serde(default, skip_serializing_if = "Option::is_none")]
         overlap: Option<(u32, u32)>,
         #[serde(default, skip_serializing_if = "Option::is_none")]
-        atomicity: Option<Atomicity>,
+        atomicity: Option<StoredAtomicity>,
     },
-    /// The last. Without it the file was cut short.
+    /// The last line. A file without it was truncated.
     End,
 }
 
-/// Without one, a write arrives sector by sector and a resize arrives whole.
+/// How an operation can tear. By default, a write persists sector by sector and a resize is atomic.
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Atomicity {
-    /// The write arrives whole or not at all.
+pub(super) enum StoredAtomicity {
+    /// The write persists completely or not at all.
     Untorn,
     /// The resize grows the file block by block.
     Stepwise,
@@ -124,22 +134,22 @@ pub(super) enum Atomicity {
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Kind {
+pub(super) enum StoredInodeKind {
     File,
     Dir,
-    Symlink(Text),
+    Symlink(StoredBytes),
     Fifo,
     Socket,
 }
 
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(super) struct Attrs {
+pub(super) struct StoredAttrs {
     pub(super) mode: u32,
     pub(super) uid: u32,
     pub(super) gid: u32,
     pub(super) modified_ns: Option<i64>,
-    pub(super) extended: Vec<(Text, Text)>,
+    pub(super) extended: Vec<(StoredBytes, StoredBytes)>,
     /// The flag that `chattr +S` sets.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) sync: bool,
@@ -150,7 +160,7 @@ pub(super) struct Attrs {
 
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(super) struct Frame {
+pub(super) struct StoredFrame {
     pub(super) function: Option<String>,
     pub(super) source: Option<String>,
     pub(super) address: String,
@@ -159,37 +169,37 @@ pub(super) struct Frame {
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(rename_all = "kebab-case")]
-pub(super) enum Change {
-    Create { inode: u32, place: Option<Place>, kind: Kind, attrs: Attrs },
-    Link { inode: u32, place: Place },
-    Unlink { place: Place },
-    Rename { from: Place, to: Place },
-    Exchange { from: Place, to: Place },
-    Write { inode: u32, offset: u64, data: Range },
-    Zero { inode: u32, span: Range },
+pub(super) enum StoredChange {
+    Create { inode: u32, place: Option<StoredDentry>, kind: StoredInodeKind, attrs: StoredAttrs },
+    Link { inode: u32, place: StoredDentry },
+    Unlink { place: StoredDentry },
+    Rename { from: StoredDentry, to: StoredDentry },
+    Exchange { from: StoredDentry, to: StoredDentry },
+    Write { inode: u32, offset: u64, data: StoredRange },
+    Zero { inode: u32, span: StoredRange },
     Resize { inode: u32, size: u64 },
-    Collapse { inode: u32, span: Range },
-    Insert { inode: u32, span: Range },
+    Collapse { inode: u32, span: StoredRange },
+    Insert { inode: u32, span: StoredRange },
     SetAccess { inode: u32, mode: u32, uid: u32, gid: u32 },
     SetModified { inode: u32, modified_ns: i64 },
-    SetExtended { inode: u32, name: Text, value: Option<Text> },
+    SetExtended { inode: u32, name: StoredBytes, value: Option<StoredBytes> },
     SetSyncFlags { inode: u32, sync: bool, dirsync: bool },
     Sync { inode: u32 },
     SyncData { inode: u32 },
-    SyncRange { inode: u32, span: Range },
+    SyncRange { inode: u32, span: StoredRange },
     AlreadyDurable { inode: u32 },
     SyncByFlag { inode: u32 },
     SyncAll,
-    FailedSync { inode: u32, span: Range },
+    FailedSync { inode: u32, span: StoredRange },
     Hint { inode: u32 },
-    Fault { path: Option<Text>, effect: String },
+    Fault { path: Option<StoredBytes>, effect: String },
     Ack { upto: usize },
 }
 
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-pub(super) struct Roles {
-    /// Each role's name, and a glob for it.
+pub(super) struct StoredRoles {
+    /// Pairs of a role's name and a glob for the files that have that role.
     pub(super) roles: Vec<(String, String)>,
     pub(super) generations: Vec<Vec<String>>,
 }
@@ -200,11 +210,11 @@ mod tests {
 
     #[test]
     fn the_published_schema_is_up_to_date() {
-        brownout_testkit::require_published::<Header>(
+        brownout_testkit::assert_schema_published::<StoredTraceHeader>(
             "trace-header",
             "brownout.trace/1: the first line of trace.jsonl",
         );
-        brownout_testkit::require_published::<Line>(
+        brownout_testkit::assert_schema_published::<StoredTraceLine>(
             "trace-line",
             "brownout.trace/1: a later line of trace.jsonl",
         );

@@ -1,71 +1,80 @@
-//! Shows that the recording is whole, and that the judge can tell a kept promise from a broken one.
+//! The controls of `fs crash` and `fs errors`. They show that the write log is complete, and that
+//! the verifier accepts a correct image and rejects one that has lost synced data.
 
-use brownout_base::{Status, counted};
-use brownout_block::Entry;
-use brownout_model::Model;
+use brownout_base::{Status, pluralize};
+use brownout_block::WriteLogEntry;
+use brownout_model::PersistenceModel;
 
-use super::judge::Judge;
-use super::rig::Rig;
-use super::step::{Step, Verb};
+use super::harness::CrashHarness;
+use super::op::{FsOp, FsOpKind};
+use super::verifier::TreeVerifier;
 use crate::Error;
-use crate::engine::{note, say};
+use crate::engine::{note, report_status};
 
-pub(super) fn hold(rig: &mut Rig<'_>, model: Model) -> Result<(), Error> {
-    let blind = |cause: String| Err(Error::Blind(cause));
-    rig.viewer.disks[0].load(&rig.base)?;
-    rig.engine.try_checker(&mut rig.viewer, "control/checker")?;
+pub(super) fn run(harness: &mut CrashHarness<'_>, model: PersistenceModel) -> Result<(), Error> {
+    let control_failed = |cause: String| Err(Error::ControlFailed(cause));
+    harness.test_volume.disks[0].load(&harness.base_image)?;
+    harness.engine.checker_control(&mut harness.test_volume, "control/checker")?;
 
-    let steps = [
-        Step::new(Verb::Create, &["g"], &[]),
-        Step::new(Verb::Write, &["g"], &[0, 9000]),
-        Step::new(Verb::Sync, &[], &[]),
+    let ops = [
+        FsOp::new(FsOpKind::Create, &["g"], &[]),
+        FsOp::new(FsOpKind::Write, &["g"], &[0, 9000]),
+        FsOp::new(FsOpKind::Sync, &[], &[]),
     ];
-    let (ground, base) = (rig.ground.clone(), rig.base.clone());
-    let Some(script) = ground.script(&steps, true) else {
-        return blind("its workload cannot run".to_owned());
+    let (initial, base) = (harness.initial.clone(), harness.base_image.clone());
+    let Some(op_trace) = initial.trace(&ops, true) else {
+        return control_failed("the control's own workload is invalid".to_owned());
     };
-    rig.record(&steps, &script)?;
-    let (last, tape) = (rig.studio.volume.disks[0].content()?, rig.studio.tape(&base, [])?);
-    let writes = tape.log.entries.iter().filter_map(Entry::span).count() as u64;
-    if writes == 0 || tape.image(&tape.whole()).digest() != last.digest() {
-        return blind(format!(
-            "a workload left {} in the log, which do not give the disk's image. Check that `mount` uses \"$BROWNOUT_DEVICE\"",
-            counted(writes, "write")
+    harness.record(&ops, &op_trace)?;
+    let (final_image, trace) = (
+        harness.recording_volume.volume.disks[0].content()?,
+        harness.recording_volume.trace(&base, [])?,
+    );
+    let writes = trace.log.entries.iter().filter_map(WriteLogEntry::span).count() as u64;
+    if writes == 0 || trace.image(&trace.lossless_crash()).digest() != final_image.digest() {
+        return control_failed(format!(
+            "replaying a workload's log of {} does not reproduce the disk image. Check that `mount` uses \"$BROWNOUT_DEVICE\"",
+            pluralize(writes, "write")
         ));
     }
-    say(
+    report_status(
         "control/recording",
         Status::Pass,
         format!(
-            "the {} writes and flushes of a workload give the disk's image",
-            tape.log.entries.len()
+            "replaying the {} logged writes and flushes of a workload reproduces the disk image",
+            trace.log.entries.len()
         ),
     );
 
-    let (judge, done) = (Judge::new(&ground, &steps, &script, model), steps.len()..=steps.len());
-    for (image, ended, name) in
-        [(&base, 0..=0, "the starting image"), (&last, done.clone(), "a cleanly unmounted image")]
-    {
-        if let Some(flaw) = rig.examine(image, &judge, ended, true)? {
-            return blind(format!(
+    let (verifier, done) =
+        (TreeVerifier::new(&initial, &ops, &op_trace, model), ops.len()..=ops.len());
+    for (image, completed, name) in [
+        (&base, 0..=0, "the starting image"),
+        (&final_image, done.clone(), "a cleanly unmounted image"),
+    ] {
+        if let Some(violation) = harness.test_image(image, &verifier, completed, true)? {
+            return control_failed(format!(
                 "with {name}, {}: {}\nNo power was cut, so correct the description, or run `brownout posix` on the filesystem",
-                flaw.headline(),
-                flaw.said
+                violation.headline(),
+                violation.detail
             ));
         }
     }
-    if rig.examine(&base, &judge, done, false)?.is_none_or(|flaw| flaw.kind != "lost") {
-        return blind("the starting image passes for one that holds a synced file. Check that `mount` uses \"$BROWNOUT_DEVICE\"".to_owned());
+    if harness
+        .test_image(&base, &verifier, done, false)?
+        .is_none_or(|violation| violation.kind != "lost")
+    {
+        return control_failed("a synced file was not reported as lost from the starting image, which does not contain it. Check that `mount` uses \"$BROWNOUT_DEVICE\"".to_owned());
     }
-    say(
+    report_status(
         "control/promises",
         Status::Pass,
-        "a cleanly unmounted image is accepted, and the starting image is rejected in its place",
+        "a cleanly unmounted image is accepted, and an image that lacks the synced file is rejected",
     );
-    if !rig.studio.flushes && !rig.engine.description.takes_damage() {
+    if !harness.recording_volume.fsync_flushes && !harness.engine.description.may_mount_damaged() {
         note(
             "no flush",
-            "fsync does not flush the disk. So only writes in order are tried: other images could harm this kernel. --kernel tries them in a guest",
+            "fsync sends no flush to the disk, so only writes in order are tried: reordered writes could leave images that crash this machine's kernel. Use --kernel to try those in a guest",
         );
     }
     Ok(())

@@ -1,152 +1,172 @@
-//! Shrinks a failure to its shortest workload, and reports it with its files.
+//! Shrinks a failure to its shortest workload, and reports it with the files that reproduce it.
 
 use std::fs::{self, File};
 use std::path::PathBuf;
 
 use brownout_base::Check;
-use brownout_block::{Cut, Filesystem, Tape, write_image};
-use brownout_model::Content;
+use brownout_block::{BlockCrash, BlockTrace, FsSpec, write_image};
+use brownout_model::FileContent;
 use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
-use super::trial::Failure;
+use super::tester::FailedState;
 use super::trigger::triggers;
-use super::workload::Steps;
-use crate::engine::{Engine, failure, is_out_of_time, is_stopping, note, send};
-use crate::message::Message;
-use crate::{CrashTask, Error, Limits, Plan, Share, Task};
+use super::workload::FsWorkload;
+use crate::engine::{FsEngine, failed_check, is_out_of_time, is_stopping, note, send};
+use crate::message::FsMessage;
+use crate::{BudgetOptions, CrashTask, Error, FsPlan, FsTask, WorkAssignment};
 
 pub(crate) const SCHEMA: &str = "brownout.fs-finding/1";
-const MOST_TRIES: u32 = 60;
-const MOST_SHOWN: usize = 30;
+const MAX_SHRINK_TRIES: u32 = 60;
+const MAX_SHOWN: usize = 30;
 const REPLAYED_STATES: u64 = 500;
 
-/// What a finding keeps in order to be replayed.
+/// The replay data of a finding of `fs crash` or `fs errors`.
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredCrashFinding {
     schema: String,
     fails_writes: bool,
-    filesystem: Filesystem,
+    filesystem: FsSpec,
     task: CrashTask,
     seed: u64,
     guest: Option<GuestOptions>,
 }
 
-/// Takes steps out for as long as `fails` finds the same kind of flaw.
+/// Removes operations from `workload` as long as `fails` still finds the same kind of violation.
 pub(super) fn shrink(
-    mut steps: Steps,
-    mut found: Failure,
-    mut fails: impl FnMut(&Steps) -> Result<Option<Failure>, Error>,
-) -> Result<(Steps, Failure), Error> {
-    let (len, mut tries) = (steps.0.len(), 0);
-    if len > MOST_SHOWN {
-        note("shrinking", format!("in a workload of {len} operations, {}", found.flaw.headline()));
+    mut workload: FsWorkload,
+    mut failure: FailedState,
+    mut fails: impl FnMut(&FsWorkload) -> Result<Option<FailedState>, Error>,
+) -> Result<(FsWorkload, FailedState), Error> {
+    let (len, mut tries) = (workload.0.len(), 0);
+    if len > MAX_SHOWN {
+        note(
+            "shrinking",
+            format!("in a workload of {len} operations, {}", failure.violation.headline()),
+        );
     }
-    let mut attempt = |steps: &mut Steps, gone: std::ops::Range<usize>| -> Result<bool, Error> {
-        if gone.is_empty() || gone.len() == steps.0.len() || tries == MOST_TRIES || is_stopping() {
-            return Ok(false);
-        }
-        let mut fewer = steps.clone();
-        fewer.0.drain(gone);
-        if super::workload::Ground::imagined().script(&fewer.0, false).is_none() {
-            return Ok(false);
-        }
-        tries += 1;
-        let Some(again) = fails(&fewer)?.filter(|again| again.flaw.kind == found.flaw.kind) else {
-            return Ok(false);
+    let mut attempt =
+        |workload: &mut FsWorkload, removed: std::ops::Range<usize>| -> Result<bool, Error> {
+            if removed.is_empty()
+                || removed.len() == workload.0.len()
+                || tries == MAX_SHRINK_TRIES
+                || is_stopping()
+            {
+                return Ok(false);
+            }
+            let mut fewer = workload.clone();
+            fewer.0.drain(removed);
+            if super::workload::InitialTree::generic().trace(&fewer.0, false).is_none() {
+                return Ok(false);
+            }
+            tries += 1;
+            let Some(again) =
+                fails(&fewer)?.filter(|again| again.violation.kind == failure.violation.kind)
+            else {
+                return Ok(false);
+            };
+            (*workload, failure) = (fewer, again);
+            Ok(true)
         };
-        (*steps, found) = (fewer, again);
-        Ok(true)
-    };
     let mut width = len.div_ceil(2);
     loop {
-        let (mut end, mut has_shrunk) = (steps.0.len(), false);
+        let (mut end, mut has_shrunk) = (workload.0.len(), false);
         while end > 0 {
             let start = end.saturating_sub(width);
-            has_shrunk |= attempt(&mut steps, start..end)?;
+            has_shrunk |= attempt(&mut workload, start..end)?;
             end = start;
         }
         if width == 1 && !has_shrunk {
-            return Ok((steps, found));
+            return Ok((workload, failure));
         }
-        width = width.min(steps.0.len()).div_ceil(2);
+        width = width.min(workload.0.len()).div_ceil(2);
     }
 }
 
-/// A new directory with the start and the log of `tape`, and the image that `failed`.
-pub(super) fn exhibits(
-    engine: &Engine,
-    tape: Option<&Tape>,
-    failed: Option<Content>,
+/// Creates a directory that holds the starting image and write log of `trace`, and the `failed`
+/// image.
+pub(super) fn save_images(
+    engine: &FsEngine,
+    trace: Option<&BlockTrace>,
+    failed: Option<FileContent>,
 ) -> Result<PathBuf, Error> {
-    let dir = engine.dock.make_dir("finding")?;
-    let start = tape.map(|tape| tape.image(&Cut { flushed: 0, end: 0, kept: Vec::new() }));
+    let dir = engine.sandbox.make_dir("finding")?;
+    let start =
+        trace.map(|trace| trace.image(&BlockCrash { flushed: 0, end: 0, persisted: Vec::new() }));
     [("start.img", start), ("crash.img", failed)]
         .into_iter()
         .try_for_each(|(name, image)| {
             image.map_or(Ok(()), |image| write_image(&image, &File::create_new(dir.join(name))?))
         })
         .and_then(|()| {
-            tape.map_or(Ok(()), |tape| fs::write(dir.join("writes.log"), tape.log.encode()))
+            trace.map_or(Ok(()), |trace| fs::write(dir.join("writes.log"), trace.log.encode()))
         })
-        .map_err(|cause| engine.dock.unusable(cause))?;
+        .map_err(|cause| engine.sandbox.scratch_error(cause))?;
     Ok(dir)
 }
 
-/// The steps, with a line for the `event` that came once `ended` of them had ended.
-fn listing(steps: &Steps, ended: usize, event: &str) -> Vec<String> {
-    let line = |(index, step): (usize, &super::step::Step)| format!("{:>4}  {step}", index + 1);
-    let mut lines: Vec<String> = steps.0.iter().enumerate().take(ended + 1).map(line).collect();
-    let during = if ended < steps.0.len() {
-        format!("before step {} has ended", ended + 1)
+/// Lists the operations up to the failure, with a marker line for the `event` that happened after
+/// `completed` operations.
+fn list_ops(workload: &FsWorkload, completed: usize, event: &str) -> Vec<String> {
+    let line = |(index, op): (usize, &super::op::FsOp)| format!("{:>4}  {op}", index + 1);
+    let mut lines: Vec<String> =
+        workload.0.iter().enumerate().take(completed + 1).map(line).collect();
+    let during = if completed < workload.0.len() {
+        format!("before operation {} completes", completed + 1)
     } else {
         "here".to_owned()
     };
     lines.extend((!event.is_empty()).then(|| format!("      ---- {event} {during} ----")));
-    lines.split_off(lines.len().saturating_sub(MOST_SHOWN))
+    lines.split_off(lines.len().saturating_sub(MAX_SHOWN))
 }
 
-fn id(engine: &Engine, steps: &Steps, found: &Failure) -> String {
+fn check_id(engine: &FsEngine, workload: &FsWorkload, failure: &FailedState) -> String {
     format!(
         "{}/{}/{}",
         engine.plan.task.name(),
-        found.flaw.kind.replace(' ', "-"),
-        steps.signature()
+        failure.violation.kind.replace(' ', "-"),
+        workload.signature()
     )
 }
 
-/// The check for `found`, with what `replay` needs.
-pub(super) fn describe(engine: &Engine, task: &CrashTask, steps: &Steps, found: &Failure) -> Check {
-    let fails_writes = matches!(engine.plan.task, Task::Errors(_));
-    let (when, event) = match (found.cuts.len(), fails_writes) {
+/// Builds the failed check for `failure`, including its replay data.
+pub(super) fn to_check(
+    engine: &FsEngine,
+    task: &CrashTask,
+    workload: &FsWorkload,
+    failure: &FailedState,
+) -> Check {
+    let fails_writes = matches!(engine.plan.task, FsTask::Errors(_));
+    let (when, event) = match (failure.crashes.len(), fails_writes) {
         (0, false) => ("with no power cut", ""),
         (_, true) => ("after write errors", "the disk begins to fail"),
         (1, _) => ("after a power cut", "power fails"),
-        _ => ("after a power cut, and another in recovery", "power fails"),
+        _ => ("after a power cut and another during recovery", "power fails"),
     };
-    let mut check = failure(
-        id(engine, steps, found),
-        &format!("{when}, {}", found.flaw.headline()),
-        &found.flaw.said,
+    let mut check = failed_check(
+        check_id(engine, workload, failure),
+        &format!("{when}, {}", failure.violation.headline()),
+        &failure.violation.detail,
     );
-    let said = std::mem::replace(&mut check.detail.excerpt, listing(steps, found.ended, event));
-    check = check.note("it said", said.join("\n"));
-    for ((tape, cut), level) in found.cuts.iter().zip(0..).filter(|_| !fails_writes) {
+    let details =
+        std::mem::replace(&mut check.detail.excerpt, list_ops(workload, failure.completed, event));
+    check = check.note("it said", details.join("\n"));
+    for ((trace, crash), level) in failure.crashes.iter().zip(0..).filter(|_| !fails_writes) {
         check = check.note(
             if level == 0 { "lost writes" } else { "in recovery" },
-            tape.losses(cut).join("\n"),
+            trace.describe_losses(crash).join("\n"),
         );
     }
-    check = check.note("trigger", triggers(steps, found).join("\n"));
-    let stored = Stored {
+    check = check.note("trigger", triggers(workload, failure).join("\n"));
+    let stored = StoredCrashFinding {
         schema: SCHEMA.to_owned(),
         fails_writes,
         filesystem: engine.plan.filesystem.clone(),
         task: CrashTask {
-            workload: Some(steps.clone()),
+            workload: Some(workload.clone()),
             length: None,
             max_states: Some(REPLAYED_STATES),
-            limits: Limits::default(),
+            limits: BudgetOptions::default(),
             ..task.clone()
         },
         seed: engine.plan.seed,
@@ -155,33 +175,34 @@ pub(super) fn describe(engine: &Engine, task: &CrashTask, steps: &Steps, found: 
     Check { replay: serde_json::to_value(stored).ok(), ..check }
 }
 
-/// Reports `found`, which has been shrunk to `steps`, as `check`.
+/// Sends `check` to the supervisor, with the images, write log and shrunk workload of `failure`.
 pub(super) fn report(
-    engine: &Engine,
-    steps: &Steps,
-    found: &Failure,
+    engine: &FsEngine,
+    workload: &FsWorkload,
+    failure: &FailedState,
     mut check: Check,
 ) -> Result<(), Error> {
     if is_out_of_time() {
         check = check.note(
             "not shrunk",
-            "--max-time ended first, so the id may differ from that of the shortest workload",
+            "--max-time ran out first, so the fully shrunk finding may have a different id",
         );
     }
-    let files = exhibits(
+    let files = save_images(
         engine,
-        found.cuts.first().map(|(tape, _)| tape),
-        found.cuts.last().map(|(tape, cut)| tape.image(cut)),
+        failure.crashes.first().map(|(trace, _)| trace),
+        failure.crashes.last().map(|(trace, crash)| trace.image(crash)),
     )?;
-    fs::write(files.join("workload.txt"), steps.to_string())
-        .map_err(|cause| engine.dock.unusable(cause))?;
-    send(&Message::Finding(check, files));
+    fs::write(files.join("workload.txt"), workload.to_string())
+        .map_err(|cause| engine.sandbox.scratch_error(cause))?;
+    send(&FsMessage::Finding(check, files));
     Ok(())
 }
 
-/// The plan that replays the finding `json`.
-pub(crate) fn stored_plan(json: serde_json::Value) -> serde_json::Result<Plan> {
-    let Stored { fails_writes, filesystem, task, seed, guest, .. } = serde_json::from_value(json)?;
-    let task = if fails_writes { Task::Errors(task) } else { Task::Crash(task) };
-    Ok(Plan { filesystem, task, seed, jobs: 1, guest, share: Share::default() })
+/// Parses a finding's replay data into a plan.
+pub(crate) fn replay_plan(json: serde_json::Value) -> serde_json::Result<FsPlan> {
+    let StoredCrashFinding { fails_writes, filesystem, task, seed, guest, .. } =
+        serde_json::from_value(json)?;
+    let task = if fails_writes { FsTask::Errors(task) } else { FsTask::Crash(task) };
+    Ok(FsPlan { filesystem, task, seed, jobs: 1, guest, assignment: WorkAssignment::default() })
 }

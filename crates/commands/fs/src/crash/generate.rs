@@ -1,13 +1,15 @@
-//! Workloads: every short sequence of operations with its sync points, seeded long ones, and many small files.
+//! Generates workloads: every short sequence of operations and syncs, long random sequences, and
+//! one workload of many small files.
 
-use brownout_base::Random;
-use brownout_block::{Capability, Description};
-use brownout_model::{Change, Durability, Loss, Model, Tree, TreePath};
+use brownout_base::Rng;
+use brownout_block::{FsCapability, FsDescription};
+use brownout_model::{Change, Durability, FileTree, Loss, PersistenceModel, TreePath};
 
-use super::step::{Defaults, Step, Verb};
-use super::workload::{Ground, Steps, apply};
+use super::op::{DefaultAttrs, FsOp, FsOpKind};
+use super::workload::{FsWorkload, InitialTree, apply};
 
-/// The operations of short sequences. The start has `f` of 10,000 bytes, `a/f` of 16,384, and the empty `b`.
+/// The operations that short sequences are built from. The initial tree has the files `f` (10,000
+/// bytes) and `a/f` (16,384 bytes), and the empty directory `b`.
 const OPERATIONS: &str = "create g;create a/g;create b/g;mkdir a/d;mkdir c;rmdir b;rmdir a;symlink g;symlink b/g;\
     write f 0 100;write f 4000 5000;write f 10000 300;write f 10000 9000;write f 40960 4096;write a/f 16384 4096;write g 0 5000;write b/g 0 100;\
     dwrite f 10000 5000;dwrite a/f 4096 4096;dwrite g 0 100;mwrite f 4000 5000;direct a/f 4096 8192;direct a/f 16384 4096;\
@@ -19,188 +21,197 @@ const FILES: [&str; 8] = ["f", "g", "a/f", "a/g", "b/g", "b/h", "c/f", "a/d/f"];
 const DIRS: [&str; 6] = [".", "a", "b", "c", "a/d", "b/d"];
 const SMALL_FILES: u64 = 500;
 const SYNC_EVERY: u64 = 200;
-/// With more unsynced changes to names and attributes than this, `Durability::account_for` cannot
-/// try every combination, and may leave a state undecided.
+/// With more unsynced changes to names and attributes than this, the model cannot try every
+/// combination of losses, and may leave a state undecided.
 const MAX_UNSYNCED_CHANGES: usize = 12;
 
-/// What a filesystem can be asked to do.
-pub(super) struct Vocabulary {
-    operations: Vec<Step>,
-    /// What may follow an operation. The first is nothing.
-    syncs: Vec<Option<Step>>,
-    /// What makes all durable: `sync` or, for want of that, `remount`.
-    pub(super) sync_all: Verb,
-    start: Tree,
+/// Generates workloads from the operations that one filesystem supports.
+pub(super) struct WorkloadGenerator {
+    operations: Vec<FsOp>,
+    /// The syncs that may follow an operation. The first entry, `None`, means no sync.
+    syncs: Vec<Option<FsOp>>,
+    /// The operation that makes everything durable: `sync`, or `remount` if `syncfs` is missing.
+    pub(super) sync_all: FsOpKind,
+    initial_tree: FileTree,
 }
 
-/// Every sequence of one length, in an order that a seed shuffles.
-pub(super) struct Sequences<'a> {
-    vocabulary: &'a Vocabulary,
+/// Iterates over every valid workload of one length, in an order that depends on the seed.
+///
+/// Each candidate has a number. The stride is coprime to `total`, so each is visited once.
+pub(super) struct ShortWorkloads<'a> {
+    generator: &'a WorkloadGenerator,
     length: u32,
     total: u128,
     stride: u128,
     next: u128,
-    left: u128,
+    remaining: u128,
 }
 
 fn gcd(first: u128, second: u128) -> u128 {
     if second == 0 { first } else { gcd(second, first % second) }
 }
 
-/// The index of the first step after which too much is unsynced for `model` to judge every state.
-fn first_undecidable(steps: &[Step], model: Model) -> Option<usize> {
-    let script = Ground::imagined().script(steps, true)?;
-    let durability = Durability::new(&script.timeline, model.into());
+/// The index of the first operation after which `model` has too many unsynced changes to decide
+/// every state.
+fn first_undecidable(ops: &[FsOp], model: PersistenceModel) -> Option<usize> {
+    let op_trace = InitialTree::generic().trace(ops, true)?;
+    let durability = Durability::new(&op_trace.timeline, model.into());
     let is_metadata = |loss: &&Loss| {
         !matches!(
-            script.timeline.change(loss.op),
+            op_trace.timeline.change(loss.op),
             Change::Write { .. } | Change::Resize { .. } | Change::Zero { .. }
         )
     };
-    script.ends.iter().position(|&point| {
+    op_trace.ends.iter().position(|&point| {
         durability.pending(point).iter().filter(is_metadata).count() > MAX_UNSYNCED_CHANGES
     })
 }
 
-impl Vocabulary {
-    pub(super) fn of(description: &Description) -> Self {
-        let mut operations: Vec<Step> = OPERATIONS.split(';').flat_map(Step::parse).collect();
+impl WorkloadGenerator {
+    pub(super) fn new(description: &FsDescription) -> Self {
+        let mut operations: Vec<FsOp> = OPERATIONS.split(';').flat_map(FsOp::parse).collect();
         operations
-            .retain(|step| step.verb.needs().is_none_or(|capability| description.has(capability)));
-        let sync_all = if description.has(Capability::Syncfs) { Verb::Sync } else { Verb::Remount };
-        let mut syncs = vec![None, Some(Step::new(sync_all, &[], &[]))];
+            .retain(|op| op.kind.capability().is_none_or(|capability| description.has(capability)));
+        let sync_all =
+            if description.has(FsCapability::Syncfs) { FsOpKind::Sync } else { FsOpKind::Remount };
+        let mut syncs = vec![None, Some(FsOp::new(sync_all, &[], &[]))];
         syncs.extend(
             FILES[..5]
                 .iter()
                 .chain(&DIRS[..5])
-                .map(|path| Some(Step::new(Verb::Fsync, &[path], &[]))),
+                .map(|path| Some(FsOp::new(FsOpKind::Fsync, &[path], &[]))),
         );
-        syncs.extend(FILES[..5].iter().map(|path| Some(Step::new(Verb::Fdatasync, &[path], &[]))));
-        Self { operations, syncs, sync_all, start: Ground::imagined().start }
+        syncs.extend(
+            FILES[..5].iter().map(|path| Some(FsOp::new(FsOpKind::Fdatasync, &[path], &[]))),
+        );
+        Self { operations, syncs, sync_all, initial_tree: InitialTree::generic().tree }
     }
 
-    pub(super) fn sequences(&self, length: u32, random: &mut Random) -> Sequences<'_> {
+    pub(super) fn short_workloads(&self, length: u32, random: &mut Rng) -> ShortWorkloads<'_> {
         let total = ((self.operations.len() * self.syncs.len()) as u128).pow(length);
         let stride = (total * 618 / 1000 + u128::from(random.below(1000))..)
             .find(|&stride| gcd(stride, total) == 1)
             .unwrap_or(1);
-        Sequences {
-            vocabulary: self,
+        ShortWorkloads {
+            generator: self,
             length,
             total,
             stride,
             next: u128::from(random.below(u64::MAX)) % total,
-            left: total,
+            remaining: total,
         }
     }
 
-    /// The sequence that `number` spells, if it can run, ends with a sync, and syncs only what it has touched, or a directory of that.
-    fn spell(&self, mut number: u128, length: u32) -> Option<Steps> {
+    /// Decodes `number` into `length` operations and their syncs. Returns `None` unless the
+    /// workload is valid, ends with a sync, and syncs only paths that it has used, or their
+    /// directories.
+    fn decode(&self, mut number: u128, length: u32) -> Option<FsWorkload> {
         let mut digit = |base: usize| {
             let digit = (number % base as u128) as usize;
             number /= base as u128;
             digit
         };
-        let mut steps: Vec<&Step> = Vec::new();
+        let mut ops: Vec<&FsOp> = Vec::new();
         for left in (0..length).rev() {
-            steps.push(&self.operations[digit(self.operations.len())]);
+            ops.push(&self.operations[digit(self.operations.len())]);
             let Some(sync) = &self.syncs[digit(self.syncs.len())] else {
                 (left > 0).then_some(())?;
                 continue;
             };
             let is_touched = |synced: &TreePath| {
-                steps
-                    .iter()
-                    .flat_map(|step| &step.paths)
+                ops.iter()
+                    .flat_map(|op| &op.paths)
                     .any(|path| path == synced || path.parent() == *synced)
             };
-            sync.paths.iter().all(is_touched).then(|| steps.push(sync))?;
+            sync.paths.iter().all(is_touched).then(|| ops.push(sync))?;
         }
-        let mut tree = self.start.clone();
-        steps
-            .iter()
-            .all(|step| apply(step, &mut tree, &Defaults::default(), 0).is_some())
-            .then(|| Steps(steps.into_iter().cloned().collect()))
+        let mut tree = self.initial_tree.clone();
+        ops.iter()
+            .all(|op| apply(op, &mut tree, &DefaultAttrs::default(), 0).is_some())
+            .then(|| FsWorkload(ops.into_iter().cloned().collect()))
     }
 
-    /// A workload of 10 to 40 operations, and as many more syncs as `model` needs to judge it.
-    pub(super) fn long(&self, model: Model, random: &mut Random) -> Steps {
-        let (length, mut tree, mut steps) =
-            (10 + random.below(31) as usize, self.start.clone(), Vec::new());
-        while steps.len() < length {
-            let step = self.draw(random);
-            if apply(&step, &mut tree, &Defaults::default(), 0).is_some() {
-                steps.push(step);
+    /// A random workload of 10 to 40 operations, plus enough syncs for `model` to decide every
+    /// state.
+    pub(super) fn long_workload(&self, model: PersistenceModel, random: &mut Rng) -> FsWorkload {
+        let (length, mut tree, mut ops) =
+            (10 + random.below(31) as usize, self.initial_tree.clone(), Vec::new());
+        while ops.len() < length {
+            let op = self.random_op(random);
+            if apply(&op, &mut tree, &DefaultAttrs::default(), 0).is_some() {
+                ops.push(op);
             }
         }
-        let sync_all = Step::new(self.sync_all, &[], &[]);
-        while let Some(index) = first_undecidable(&steps, model) {
-            steps.insert(index, sync_all.clone());
+        let sync_all = FsOp::new(self.sync_all, &[], &[]);
+        while let Some(index) = first_undecidable(&ops, model) {
+            ops.insert(index, sync_all.clone());
         }
-        steps.push(sync_all);
-        Steps(steps)
+        ops.push(sync_all);
+        FsWorkload(ops)
     }
 
-    fn draw(&self, random: &mut Random) -> Step {
+    fn random_op(&self, random: &mut Rng) -> FsOp {
         let mut pick = |paths: &[&'static str]| random.pick(paths).copied().unwrap_or_default();
         let (files, dirs) = ([pick(&FILES), pick(&FILES)], [pick(&DIRS[1..]), pick(&DIRS[1..])]);
         let (any, is_dir) = (pick(&[&FILES[..], &DIRS].concat()), random.chance(25));
-        let verb = match random.below(100) {
-            0 => Verb::Remount,
+        let kind = match random.below(100) {
+            0 => FsOpKind::Remount,
             1..3 => self.sync_all,
-            3..9 => Verb::Fdatasync,
-            9..30 => Verb::Fsync,
-            _ => random.pick(&self.operations).map_or(self.sync_all, |step| step.verb),
+            3..9 => FsOpKind::Fdatasync,
+            9..30 => FsOpKind::Fsync,
+            _ => random.pick(&self.operations).map_or(self.sync_all, |op| op.kind),
         };
-        let unit = if verb == Verb::Direct || random.chance(40) { 4096 } else { 1 };
-        let most = if random.chance(10) { 300_000 } else { 20_000 };
+        let unit = if kind == FsOpKind::Direct || random.chance(40) { 4096 } else { 1 };
+        let max_bytes = if random.chance(10) { 300_000 } else { 20_000 };
         let [offset, len] =
-            [random.below(most) / unit * unit, (random.below(most) / unit + 1) * unit];
-        match verb {
-            Verb::Sync | Verb::Remount => Step::new(verb, &[], &[]),
-            Verb::Fsync | Verb::Fdatasync | Verb::Chmod | Verb::Removexattr => {
-                Step::new(verb, &[any], &[])
+            [random.below(max_bytes) / unit * unit, (random.below(max_bytes) / unit + 1) * unit];
+        match kind {
+            FsOpKind::Sync | FsOpKind::Remount => FsOp::new(kind, &[], &[]),
+            FsOpKind::Fsync | FsOpKind::Fdatasync | FsOpKind::Chmod | FsOpKind::Removexattr => {
+                FsOp::new(kind, &[any], &[])
             }
-            Verb::Setxattr => Step::new(verb, &[any], &[1 + len % 900]),
-            Verb::Mkdir | Verb::Rmdir => Step::new(verb, &dirs[..1], &[]),
-            Verb::Rename if is_dir => Step::new(verb, &dirs, &[]),
-            Verb::Rename | Verb::Link => Step::new(verb, &files, &[]),
-            Verb::Create | Verb::Symlink | Verb::Unlink => Step::new(verb, &files[..1], &[]),
-            Verb::Truncate => Step::new(verb, &files[..1], &[offset]),
-            _ => Step::new(verb, &files[..1], &[offset, len]),
+            FsOpKind::Setxattr => FsOp::new(kind, &[any], &[1 + len % 900]),
+            FsOpKind::Mkdir | FsOpKind::Rmdir => FsOp::new(kind, &dirs[..1], &[]),
+            FsOpKind::Rename if is_dir => FsOp::new(kind, &dirs, &[]),
+            FsOpKind::Rename | FsOpKind::Link => FsOp::new(kind, &files, &[]),
+            FsOpKind::Create | FsOpKind::Symlink | FsOpKind::Unlink => {
+                FsOp::new(kind, &files[..1], &[])
+            }
+            FsOpKind::Truncate => FsOp::new(kind, &files[..1], &[offset]),
+            _ => FsOp::new(kind, &files[..1], &[offset, len]),
         }
     }
 }
 
-impl Iterator for Sequences<'_> {
-    type Item = Steps;
+impl Iterator for ShortWorkloads<'_> {
+    type Item = FsWorkload;
 
-    fn next(&mut self) -> Option<Steps> {
+    fn next(&mut self) -> Option<FsWorkload> {
         loop {
-            self.left = self.left.checked_sub(1)?;
+            self.remaining = self.remaining.checked_sub(1)?;
             self.next = (self.next + self.stride) % self.total;
-            if let Some(steps) = self.vocabulary.spell(self.next, self.length) {
-                return Some(steps);
+            if let Some(ops) = self.generator.decode(self.next, self.length) {
+                return Some(ops);
             }
         }
     }
 }
 
-/// Small files one after another, with `sync_all` now and then.
-pub(super) fn small_files(sync_all: Verb, random: &mut Random) -> Steps {
-    let mut steps = Vec::new();
+/// A workload that creates many small files, with a `sync_all` after every `SYNC_EVERY` files.
+pub(super) fn small_files(sync_all: FsOpKind, random: &mut Rng) -> FsWorkload {
+    let mut ops = Vec::new();
     for number in 1..=SMALL_FILES {
         let path = format!("b/{number}");
-        steps.extend([
-            Step::new(Verb::Create, &[&path], &[]),
-            Step::new(Verb::Write, &[&path], &[0, 1 + random.below(6000)]),
+        ops.extend([
+            FsOp::new(FsOpKind::Create, &[&path], &[]),
+            FsOp::new(FsOpKind::Write, &[&path], &[0, 1 + random.below(6000)]),
         ]);
-        steps.extend(
+        ops.extend(
             (number % SYNC_EVERY == 0 || number == SMALL_FILES)
-                .then(|| Step::new(sync_all, &[], &[])),
+                .then(|| FsOp::new(sync_all, &[], &[])),
         );
     }
-    Steps(steps)
+    FsWorkload(ops)
 }
 
 #[cfg(test)]
@@ -208,32 +219,34 @@ mod tests {
     use std::collections::BTreeSet;
 
     use brownout_base::Seed;
-    use brownout_model::Account;
+    use brownout_model::Reachability;
 
     use super::*;
 
     #[test]
     fn a_wrong_tree_is_never_undecided_in_a_generated_workload() {
-        let vocabulary = Vocabulary::of(&Description::default());
-        let ground = Ground::imagined();
-        let mut wrong = ground.start.clone();
-        apply(&Step::new(Verb::Create, &["stray"], &[]), &mut wrong, &ground.defaults, 0).unwrap();
+        let generator = WorkloadGenerator::new(&FsDescription::default());
+        let initial = InitialTree::generic();
+        let mut wrong = initial.tree.clone();
+        apply(&FsOp::new(FsOpKind::Create, &["stray"], &[]), &mut wrong, &initial.defaults, 0)
+            .unwrap();
         for seed in 0..4 {
-            let steps = vocabulary.long(Model::Posix, &mut Random::new(Seed(seed), ""));
-            let script = ground.script(&steps.0, true).unwrap();
-            let durability = Durability::new(&script.timeline, Model::Posix.into());
-            let fullest = script.ends.iter().max_by_key(|&&end| durability.pending(end).len());
-            let account = durability.account_for(*fullest.unwrap(), &wrong);
-            assert!(matches!(account, Account::Forbidden(_)), "{steps}");
+            let ops =
+                generator.long_workload(PersistenceModel::Posix, &mut Rng::new(Seed(seed), ""));
+            let op_trace = initial.trace(&ops.0, true).unwrap();
+            let durability = Durability::new(&op_trace.timeline, PersistenceModel::Posix.into());
+            let fullest = op_trace.ends.iter().max_by_key(|&&end| durability.pending(end).len());
+            let reachability = durability.reachability(*fullest.unwrap(), &wrong);
+            assert!(matches!(reachability, Reachability::Forbidden(_)), "{ops}");
         }
     }
 
     #[test]
-    fn every_seed_gives_the_same_sequences_once_each_and_they_read_back() {
-        let vocabulary = Vocabulary::of(&Description::default());
-        assert_eq!(vocabulary.operations.len(), OPERATIONS.split(';').count());
+    fn every_seed_yields_each_sequence_once_and_workloads_round_trip_as_text() {
+        let generator = WorkloadGenerator::new(&FsDescription::default());
+        assert_eq!(generator.operations.len(), OPERATIONS.split(';').count());
         let all = |seed| -> Vec<String> {
-            vocabulary.sequences(1, &mut Random::new(Seed(seed), "")).map(String::from).collect()
+            generator.short_workloads(1, &mut Rng::new(Seed(seed), "")).map(String::from).collect()
         };
         let (first, second) = (all(1), all(2));
         assert_ne!(first, second);
@@ -241,11 +254,12 @@ mod tests {
         assert_eq!(BTreeSet::from_iter(&first).len(), first.len());
         assert!(first.contains(&"rename a/f b/g\nfsync b\n".to_owned()));
         let long = (0..50).map(|seed| {
-            vocabulary.long(Model::Posix, &mut Random::new(Seed(seed), "")).to_string()
+            generator
+                .long_workload(PersistenceModel::Posix, &mut Rng::new(Seed(seed), ""))
+                .to_string()
         });
-        first
-            .into_iter()
-            .chain(long)
-            .for_each(|text| assert_eq!(Steps::try_from(text.clone()).unwrap().to_string(), text));
+        first.into_iter().chain(long).for_each(|text| {
+            assert_eq!(FsWorkload::try_from(text.clone()).unwrap().to_string(), text)
+        });
     }
 }

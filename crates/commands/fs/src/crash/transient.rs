@@ -1,28 +1,29 @@
-//! Rewrites a workload so that a name which a file holds only briefly orders nothing.
+//! Rewrites a workload so that a name which a file holds only briefly imposes no ordering.
 //!
-//! The models keep all changes to one name in order. A filesystem that logs the current names of a
-//! synced file, as Btrfs does, need not: after `unlink f; create f; rename f g; fsync g` it can
-//! recover both the old `f` and the new `g`. That breaks no promise and loses no data. The models
-//! allow it once the new file has a name of its own in place of `f`.
+//! The persistence models keep all changes to one name in order. A filesystem that logs the current
+//! names of a synced file, as Btrfs does, need not: after `unlink f; create f; rename f g; fsync g`
+//! it can recover both the old `f` and the new `g`. That breaks no promise and loses no data. The
+//! models allow it once the new file has a unique name instead of `f`.
 
 use brownout_model::TreePath;
 
-use super::step::{Step, Verb};
-use super::workload::{Ground, apply};
+use super::op::{FsOp, FsOpKind};
+use super::workload::{InitialTree, apply};
 
-/// `steps`, with a unique name in place of each that is given while it is free and is taken away
-/// again before a sync could make it durable. None if they have no such name.
-pub(super) fn with_unique_transient_names(steps: &[Step]) -> Option<Vec<Step>> {
-    let Ground { start: mut tree, defaults } = Ground::imagined();
-    let mut rewritten = steps.to_vec();
-    for index in 0..steps.len() {
+/// Returns `ops` with each transient name replaced by a unique name, or `None` if there is no
+/// transient name. A name is transient if it was unused when it was created, and is removed again
+/// before any sync could make it durable.
+pub(super) fn with_unique_transient_names(ops: &[FsOp]) -> Option<Vec<FsOp>> {
+    let InitialTree { mut tree, defaults } = InitialTree::generic();
+    let mut rewritten = ops.to_vec();
+    for index in 0..ops.len() {
         if let Some(name) = rewritten[index].new_name().cloned()
             && tree.lookup(name.as_bytes()).is_none()
-            && let Some(last) = end_of_name(&rewritten, index, &name)
+            && let Some(last) = removal_index(&rewritten, index, &name)
         {
-            // No path of a workload has a `~`.
+            // A workload's own paths cannot contain `~`, so this name is unique.
             let unique = format!("{name}~{index}");
-            for path in rewritten[index..=last].iter_mut().flat_map(|step| &mut step.paths) {
+            for path in rewritten[index..=last].iter_mut().flat_map(|op| &mut op.paths) {
                 if is_within(path, &name) {
                     let rest = &path.as_bytes()[name.as_bytes().len()..];
                     *path = TreePath::new(&[unique.as_bytes(), rest].concat());
@@ -31,7 +32,7 @@ pub(super) fn with_unique_transient_names(steps: &[Step]) -> Option<Vec<Step>> {
         }
         apply(&rewritten[index], &mut tree, &defaults, 0)?;
     }
-    (rewritten != steps).then_some(rewritten)
+    (rewritten != ops).then_some(rewritten)
 }
 
 /// Whether `path` is `ancestor` or lies beneath it.
@@ -40,20 +41,23 @@ fn is_within(path: &TreePath, ancestor: &TreePath) -> bool {
     rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(b"/"))
 }
 
-/// The index of the step that takes away the `name` which step `first` gave. None if the name
-/// stays, or if it may be synced, be replaced or move with its directory before then.
-fn end_of_name(steps: &[Step], first: usize, name: &TreePath) -> Option<usize> {
+/// The index of the operation that removes the `name` which operation `first` created. Returns
+/// `None` if the name is never removed, or may first be synced, replaced or moved with its
+/// directory.
+fn removal_index(ops: &[FsOp], first: usize, name: &TreePath) -> Option<usize> {
     // A sync through another link can make this name durable too.
-    let mut may_have_links = steps[..=first].iter().any(|step| step.verb == Verb::Link);
-    for (index, step) in steps.iter().enumerate().skip(first + 1) {
-        may_have_links |= step.verb == Verb::Link;
-        let is_beneath = step.paths.iter().any(|path| is_within(path, name));
-        match step.verb {
-            Verb::Rename | Verb::Unlink | Verb::Rmdir if step.paths.first() == Some(name) => {
+    let mut may_have_links = ops[..=first].iter().any(|op| op.kind == FsOpKind::Link);
+    for (index, op) in ops.iter().enumerate().skip(first + 1) {
+        may_have_links |= op.kind == FsOpKind::Link;
+        let is_beneath = op.paths.iter().any(|path| is_within(path, name));
+        match op.kind {
+            FsOpKind::Rename | FsOpKind::Unlink | FsOpKind::Rmdir
+                if op.paths.first() == Some(name) =>
+            {
                 return Some(index);
             }
-            Verb::Rename if step.paths.iter().any(|path| is_within(name, path)) => return None,
-            verb if verb.is_sync() && (may_have_links || is_beneath || step.syncs_name(name)) => {
+            FsOpKind::Rename if op.paths.iter().any(|path| is_within(name, path)) => return None,
+            kind if kind.is_sync() && (may_have_links || is_beneath || op.syncs_name(name)) => {
                 return None;
             }
             _ => {}
@@ -64,13 +68,13 @@ fn end_of_name(steps: &[Step], first: usize, name: &TreePath) -> Option<usize> {
 
 #[cfg(test)]
 mod tests {
-    use super::super::workload::Steps;
+    use super::super::workload::FsWorkload;
     use super::*;
 
     fn rewritten(workload: &str) -> Option<String> {
-        let steps = Steps::try_from(workload.replace(';', "\n")).unwrap();
-        let steps = Steps(with_unique_transient_names(&steps.0)?);
-        Some(steps.to_string().trim_end().replace('\n', ";"))
+        let ops = FsWorkload::try_from(workload.replace(';', "\n")).unwrap();
+        let ops = FsWorkload(with_unique_transient_names(&ops.0)?);
+        Some(ops.to_string().trim_end().replace('\n', ";"))
     }
 
     #[test]

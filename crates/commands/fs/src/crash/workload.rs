@@ -1,148 +1,156 @@
-//! A workload: its steps, and the trace that they make.
+//! A workload of `fs crash`: its operations, the tree that it starts from, and its model trace.
 
 use std::fmt;
 
-use brownout_model::{Change, Origin, OriginId, Point, Timeline, Trace, Tree};
+use brownout_model::{Change, CrashPoint, FileTree, OpOrigin, OriginId, Timeline, Trace};
 use serde::{Deserialize, Serialize};
 
-use super::step::{Defaults, Step, Verb};
+use super::op::{DefaultAttrs, FsOp, FsOpKind};
 use crate::Error;
 
-const MOST_STEPS: usize = 10_000;
-/// What every workload finds in its directory.
-const START: &str = "create f\nwrite f 0 10000\nmkdir a\ncreate a/f\nwrite a/f 0 16384\nmkdir b";
-/// The start's bytes differ from those of every step.
-pub(super) const START_KEY: u64 = 1 << 32;
+const MAX_OPS: usize = 10_000;
+/// The operations that build the initial tree of every workload.
+const INITIAL_OPS: &str =
+    "create f\nwrite f 0 10000\nmkdir a\ncreate a/f\nwrite a/f 0 16384\nmkdir b";
+/// The first data key of the initial tree, chosen so that its data differs from any workload's.
+pub(super) const INITIAL_KEY: u64 = 1 << 32;
 
-/// The operations of a workload. As text there is one a line.
+/// A list of filesystem operations for `fs crash`. Its text form has one operation per line.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(into = "String", try_from = "String")]
-pub struct Steps(pub(super) Vec<Step>);
+pub struct FsWorkload(pub(super) Vec<FsOp>);
 
-impl fmt::Display for Steps {
+impl fmt::Display for FsWorkload {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.iter().try_for_each(|step| writeln!(out, "{step}"))
+        self.0.iter().try_for_each(|op| writeln!(out, "{op}"))
     }
 }
 
-impl From<Steps> for String {
-    fn from(steps: Steps) -> Self {
-        steps.to_string()
+impl From<FsWorkload> for String {
+    fn from(ops: FsWorkload) -> Self {
+        ops.to_string()
     }
 }
 
-impl TryFrom<String> for Steps {
+impl TryFrom<String> for FsWorkload {
     type Error = Error;
 
     fn try_from(text: String) -> Result<Self, Error> {
         let lines = text.lines().map(|line| line.split('#').next().unwrap_or_default()).zip(1..);
-        let (mut steps, mut tree) = (Vec::new(), Ground::imagined().start);
+        let (mut ops, mut tree) = (Vec::new(), InitialTree::generic().tree);
         for (text, line) in lines.filter(|(text, _)| !text.trim().is_empty()) {
-            let refuse = |cause: String| Error::Workload { line, cause };
-            let step = Step::parse(text).map_err(refuse)?;
-            if steps.len() == MOST_STEPS {
-                return Err(refuse(format!("there are at most {MOST_STEPS} operations")));
+            let invalid = |cause: String| Error::Workload { line, cause };
+            let op = FsOp::parse(text).map_err(invalid)?;
+            if ops.len() == MAX_OPS {
+                return Err(invalid(format!("a workload may have at most {MAX_OPS} operations")));
             }
-            apply(&step, &mut tree, &Defaults::default(), 0).ok_or_else(|| {
-                refuse(format!("`{step}` would fail, or do nothing, on the files that exist there"))
+            apply(&op, &mut tree, &DefaultAttrs::default(), 0).ok_or_else(|| {
+                invalid(format!(
+                    "`{op}` would fail or do nothing, given the files that exist at that point"
+                ))
             })?;
-            steps.push(step);
+            ops.push(op);
         }
-        if steps.is_empty() {
-            Err(Error::Empty("the workload has no operation".to_owned()))
+        if ops.is_empty() {
+            Err(Error::NothingToTest("the workload has no operations".to_owned()))
         } else {
-            Ok(Self(steps))
+            Ok(Self(ops))
         }
     }
 }
 
-impl Steps {
-    pub(super) fn start() -> Self {
-        Self(START.lines().flat_map(Step::parse).collect())
+impl FsWorkload {
+    pub(super) fn initial() -> Self {
+        Self(INITIAL_OPS.lines().flat_map(FsOp::parse).collect())
     }
 
-    /// For an id: its first few verbs.
+    /// The names of the first few operations, which become part of a finding's id.
     pub(super) fn signature(&self) -> String {
-        let mut verbs: Vec<&str> = self.0.iter().map(|step| step.verb.name()).collect();
-        verbs.dedup();
-        verbs.truncate(6);
-        verbs.join("-")
+        let mut names: Vec<&str> = self.0.iter().map(|op| op.kind.name()).collect();
+        names.dedup();
+        names.truncate(6);
+        names.join("-")
     }
 
-    pub(super) fn verbs(&self) -> impl Iterator<Item = Verb> {
-        self.0.iter().map(|step| step.verb)
+    pub(super) fn kinds(&self) -> impl Iterator<Item = FsOpKind> {
+        self.0.iter().map(|op| op.kind)
     }
 }
 
-/// Does to `tree` what `step` would, and returns that.
+/// Applies `op` to the model's `tree` and returns its changes, or `None` if it would fail.
 pub(super) fn apply(
-    step: &Step,
-    tree: &mut Tree,
-    defaults: &Defaults,
+    op: &FsOp,
+    tree: &mut FileTree,
+    defaults: &DefaultAttrs,
     key: u64,
 ) -> Option<Vec<Change>> {
-    let changes = step.changes(tree, defaults, key)?;
+    let changes = op.changes(tree, defaults, key)?;
     changes.iter().all(|change| tree.apply(change).is_ok()).then_some(changes)
 }
 
-/// What workloads start from.
+/// The file tree that every workload starts from, and the attributes that new files get.
 #[derive(Clone)]
-pub(super) struct Ground {
-    pub(super) start: Tree,
-    pub(super) defaults: Defaults,
+pub(super) struct InitialTree {
+    pub(super) tree: FileTree,
+    pub(super) defaults: DefaultAttrs,
 }
 
-/// A workload's trace.
-pub(super) struct Script {
+/// A workload as a trace for the persistence model.
+pub(super) struct WorkloadTrace {
     pub(super) timeline: Timeline,
-    /// By step, the point after it.
-    pub(super) ends: Vec<Point>,
+    /// For each operation, the crash point just after it.
+    pub(super) ends: Vec<CrashPoint>,
 }
 
-impl Ground {
-    /// The start's names and bytes, with no filesystem's attributes.
-    pub(super) fn imagined() -> Self {
-        Self::new(Defaults::default())
+impl InitialTree {
+    /// The initial tree with placeholder attributes, for use without a real filesystem.
+    pub(super) fn generic() -> Self {
+        Self::new(DefaultAttrs::default())
     }
 
-    pub(super) fn new(defaults: Defaults) -> Self {
-        let mut start = Tree::new(defaults.dir.clone());
-        Steps::start()
+    pub(super) fn new(defaults: DefaultAttrs) -> Self {
+        let mut tree = FileTree::new(defaults.dir.clone());
+        FsWorkload::initial()
             .0
             .iter()
-            .zip(START_KEY..)
-            .for_each(|(step, key)| drop(apply(step, &mut start, &defaults, key)));
-        Self { start, defaults }
+            .zip(INITIAL_KEY..)
+            .for_each(|(op, key)| drop(apply(op, &mut tree, &defaults, key)));
+        Self { tree, defaults }
     }
 
-    /// That of `steps`, unless one would fail. Without `syncs` they promise nothing.
-    pub(super) fn script(&self, steps: &[Step], syncs: bool) -> Option<Script> {
+    /// Builds the trace of `ops`, or returns `None` if one would fail. If `syncs` is false, each
+    /// sync is replaced by a no-op.
+    pub(super) fn trace(&self, ops: &[FsOp], syncs: bool) -> Option<WorkloadTrace> {
         let (mut tree, mut trace, mut ends) =
-            (self.start.clone(), Trace::new(self.start.clone()), Vec::new());
-        trace.origins.push(Origin::default());
-        for (step, key) in steps.iter().zip(0..) {
-            for change in apply(step, &mut tree, &self.defaults, key)? {
-                let is_void = !syncs && matches!(change, Change::Sync { .. } | Change::SyncAll);
-                trace.push(if is_void { Change::Ack { upto: 0 } } else { change }, OriginId(0));
+            (self.tree.clone(), Trace::new(self.tree.clone()), Vec::new());
+        trace.origins.push(OpOrigin::default());
+        for (op, key) in ops.iter().zip(0..) {
+            for change in apply(op, &mut tree, &self.defaults, key)? {
+                let is_ignored_sync =
+                    !syncs && matches!(change, Change::Sync { .. } | Change::SyncAll);
+                trace.push(
+                    if is_ignored_sync { Change::Ack { upto: 0 } } else { change },
+                    OriginId(0),
+                );
             }
             ends.push(trace.end());
         }
-        Some(Script { timeline: Timeline::new(trace).ok()?, ends })
+        Some(WorkloadTrace { timeline: Timeline::new(trace).ok()?, ends })
     }
 }
 
-impl Script {
-    /// The point after so many steps.
-    pub(super) fn after(&self, steps: usize) -> Point {
-        steps
+impl WorkloadTrace {
+    /// The crash point after the first `count` operations.
+    pub(super) fn point_after(&self, count: usize) -> CrashPoint {
+        count
             .checked_sub(1)
             .and_then(|last| self.ends.get(last).or(self.ends.last()))
             .copied()
-            .unwrap_or(Point(0))
+            .unwrap_or(CrashPoint(0))
     }
 
-    /// Whether the step `index` promises anything.
-    pub(super) fn syncs(&self, index: usize) -> bool {
+    /// Whether operation `index` ends with a sync.
+    pub(super) fn is_sync(&self, index: usize) -> bool {
         self.ends[index].last_op().is_some_and(|op| {
             matches!(self.timeline.change(op), Change::Sync { .. } | Change::SyncAll)
         })
@@ -156,8 +164,8 @@ mod tests {
     #[test]
     fn no_damaged_workload_panics() {
         brownout_testkit::fuzz(&brownout_testkit::sample("workload.txt"), |text| {
-            Steps::try_from(text.to_owned()).is_ok_and(|steps| {
-                !steps.signature().is_empty() && Ground::imagined().script(&steps.0, true).is_some()
+            FsWorkload::try_from(text.to_owned()).is_ok_and(|ops| {
+                !ops.signature().is_empty() && InitialTree::generic().trace(&ops.0, true).is_some()
             })
         });
     }

@@ -1,7 +1,8 @@
-//! Freezes a volume and thaws it.
+//! Tests freezing and thawing a volume.
 //!
-//! A process that writes to a frozen volume cannot be killed, and a frozen volume outlives its
-//! mount. So a child makes the write, and a guardian both freezes and thaws.
+//! A process that writes to a frozen volume cannot be killed, and a volume stays frozen after its
+//! mount is gone. So a child process makes the blocked write, and a separate *thaw guard* process
+//! freezes the volume and thaws it even if brownout dies.
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Write};
@@ -14,98 +15,101 @@ use brownout_base::Status;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::Error;
-use crate::engine::{Engine, doing, say};
-use crate::error::During;
-use crate::sample::Scribe;
+use crate::engine::{FsEngine, begin_phase, report_status};
+use crate::error::StepContext;
+use crate::sample::SampleWriter;
 
-/// The hidden command that is the guardian.
-pub const GUARDIAN: &str = "__guardian";
-/// The guardian thaws after this long, whatever happens.
-const MOST_FROZEN: Duration = Duration::from_secs(30);
-/// How long the write must stay blocked.
-const WATCHED: Duration = Duration::from_millis(500);
+/// The hidden subcommand that starts the thaw guard process.
+pub const THAW_GUARD_COMMAND: &str = "__guardian";
+/// The thaw guard thaws the volume after this long, whatever else happens.
+const FREEZE_TIMEOUT: Duration = Duration::from_secs(30);
+/// How long a write to the frozen volume must stay blocked.
+const MIN_BLOCKED_TIME: Duration = Duration::from_millis(500);
 const FROZEN: &str = "frozen";
 const THAWED: &str = "thawed";
-const WRITER: &str = "echo ready && echo written > \"$1\" && sync \"$1\"";
+const WRITER_SCRIPT: &str = "echo ready && echo written > \"$1\" && sync \"$1\"";
 
-/// Freezes the volume at `dir` until stdin closes, as it does when brownout dies, or time is up.
+/// The main function of the thaw guard. It freezes the volume at `dir`, and thaws it after a
+/// timeout or when stdin closes, as it does when brownout dies.
 ///
 /// # Errors
-/// If the volume refuses either.
-pub fn guard(dir: &Path) -> io::Result<()> {
-    // A signal to brownout's group or session, or a polite one to this process, must leave it able to thaw.
+/// If the volume cannot be frozen or thawed.
+pub fn serve_thaw_guard(dir: &Path) -> io::Result<()> {
+    // Survive signals to brownout's process group or session, and catchable signals to this
+    // process, so that the volume is always thawed.
     rustix::process::setsid()?;
-    brownout_sys::interrupt::watch()?;
+    brownout_sys::interrupt::install_handlers()?;
     let (volume, stdin) = (File::open(dir)?, io::stdin());
     brownout_sys::freeze(volume.as_fd())?;
-    // Nothing from here on may keep it from thawing.
+    // Ignore errors from here on: nothing may prevent the thaw.
     let _ = writeln!(io::stdout(), "{FROZEN}");
     let _ = poll(
         &mut [PollFd::new(&stdin, PollFlags::IN)],
-        Timespec::try_from(MOST_FROZEN).ok().as_ref(),
+        Timespec::try_from(FREEZE_TIMEOUT).ok().as_ref(),
     );
     brownout_sys::thaw(volume.as_fd())?;
     writeln!(io::stdout(), "{THAWED}")
 }
 
-/// Starts `command`, and returns it with all that it prints.
-fn start(mut command: Command) -> io::Result<(Child, impl Iterator<Item = String>)> {
+/// Spawns `command`, and returns the child and the lines of its stdout and stderr.
+fn spawn_with_output(mut command: Command) -> io::Result<(Child, impl Iterator<Item = String>)> {
     let (reader, writer) = io::pipe()?;
     let child = command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).spawn()?;
     Ok((child, BufReader::new(reader).lines().map_while(Result::ok)))
 }
 
-pub(super) fn freeze(engine: &Engine, size: u64) -> Result<(), Error> {
-    let mut volume = engine.volume(size, 1)?;
+pub(super) fn test_freeze(engine: &FsEngine, size: u64) -> Result<(), Error> {
+    let mut volume = engine.new_volume(size, 1)?;
     volume.mount()?;
-    let (mut scribe, late) = (Scribe::new(&volume.dir, engine.plan.seed), volume.dir.join("late"));
+    let (mut files, blocked_file) =
+        (SampleWriter::new(&volume.dir, engine.plan.seed), volume.dir.join("late"));
     (0..20)
-        .try_for_each(|number| scribe.noise(&format!("unsynced/{number}"), 1 + number * 7000))
+        .try_for_each(|number| files.write_random(&format!("unsynced/{number}"), 1 + number * 7000))
         .during("write")?;
-    let manifest = scribe.manifest()?;
+    let manifest = files.manifest()?;
 
-    doing("the volume is frozen", None);
-    let mut command = brownout_sys::helper_command(GUARDIAN);
+    begin_phase("the volume is frozen", None);
+    let mut command = brownout_sys::helper_command(THAW_GUARD_COMMAND);
     command.arg(&volume.dir);
-    let (mut guardian, mut words) = start(command)?;
-    let mut expect = |word: &str, step: &'static str| match words.next() {
-        Some(said) if said == word => Ok(()),
-        Some(said) => Err(Error::step(step, said)),
-        None => Err(io::Error::other("the guardian has died").into()),
+    let (mut thaw_guard, mut guard_lines) = spawn_with_output(command)?;
+    let mut expect = |expected: &str, step: &'static str| match guard_lines.next() {
+        Some(output) if output == expected => Ok(()),
+        Some(output) => Err(Error::step(step, output)),
+        None => Err(io::Error::other("the process that thaws the volume has died").into()),
     };
     expect(FROZEN, "freeze")?;
     let (since, frozen) = (Instant::now(), volume.disks[0].content()?);
     let mut command = Command::new("sh");
-    command.args(["-c", WRITER, "sh"]).arg(&late);
-    let (mut writer, mut said) = start(command)?;
-    said.next();
-    std::thread::sleep(WATCHED);
+    command.args(["-c", WRITER_SCRIPT, "sh"]).arg(&blocked_file);
+    let (mut writer, mut output) = spawn_with_output(command)?;
+    output.next();
+    std::thread::sleep(MIN_BLOCKED_TIME);
     let (has_ended, changed) =
         (writer.try_wait()?.is_some(), volume.disks[0].content()?.differences(&frozen));
-    let is_in_time = since.elapsed() < MOST_FROZEN / 2;
-    drop(guardian.stdin.take());
+    let is_in_time = since.elapsed() < FREEZE_TIMEOUT / 2;
+    drop(thaw_guard.stdin.take());
     expect(THAWED, "thaw")?;
-    guardian.wait()?;
+    thaw_guard.wait()?;
 
-    doing("a write goes on after the thaw", None);
+    begin_phase("waiting for the blocked write to finish after the thaw", None);
     let has_written =
         // brownout: allow(error-as-fact) a read that fails is a failure of the filesystem too
-        writer.wait()?.success() && fs::read(&late).is_ok_and(|bytes| bytes == b"written\n");
+        writer.wait()?.success() && fs::read(&blocked_file).is_ok_and(|bytes| bytes == b"written\n");
     match changed.first() {
-        _ if !is_in_time => return Err(Error::Empty("the guardian may have thawed the volume early. Use a smaller --size, or a quieter machine".to_owned())),
-        _ if has_ended => return Err(Error::step("freeze", "a write to the frozen volume did not wait")),
+        _ if !is_in_time => return Err(Error::NothingToTest("the freeze test was so slow that the safety timeout may have thawed the volume early. Use a smaller --size, or a quieter machine".to_owned())),
+        _ if has_ended => return Err(Error::step("freeze", "a write to the frozen volume did not block")),
         Some(span) => return Err(Error::step("freeze", format!("the disk changed at byte {} while the volume was frozen", span.start))),
-        None if !has_written => return Err(Error::step("thaw", format!("the write that waited is lost\n{}", said.collect::<Vec<String>>().join("\n")))),
-        None => volume.unmount().and_then(|()| volume.check())?,
+        None if !has_written => return Err(Error::step("thaw", format!("the write that was blocked by the freeze is lost\n{}", output.collect::<Vec<String>>().join("\n")))),
+        None => volume.unmount().and_then(|()| volume.run_checker())?,
     }
-    volume.show(&frozen)?;
+    volume.mount_image(&frozen)?;
     manifest.verify(&volume.dir, "frozen image")?;
     volume.unmount()?;
-    volume.check()?;
-    say(
+    volume.run_checker()?;
+    report_status(
         "full/freeze",
         Status::Pass,
-        "frozen, the disk holds all that was written and does not change. A write waits, and ends after the thaw",
+        "while the volume is frozen, the disk holds all written data and does not change, and a write blocks until the thaw",
     );
     Ok(())
 }

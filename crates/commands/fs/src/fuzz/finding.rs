@@ -1,129 +1,151 @@
-//! Shrinks an image's finding to the changes that it needs, and keeps what reproduces it.
+//! Shrinks a fuzzing finding to the mutations that it needs, and saves the files that reproduce it.
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
 use brownout_base::Check;
-use brownout_block::{Filesystem, write_image};
-use brownout_vm::{GuestOptions, Report};
+use brownout_block::{FsSpec, write_image};
+use brownout_vm::{GuestOptions, KernelReport};
 use serde::{Deserialize, Serialize};
 
-use super::mutation::listed;
-use super::{Change, Fate, Fuzzer};
-use crate::agent::Outcome;
-use crate::site::Site;
-use crate::{Error, FuzzTask, Plan, Share, Task};
+use super::mutation::format_mutations;
+use super::{ByteMutation, FuzzResult, Fuzzer};
+use crate::agent::AgentResult;
+use crate::agent_session::AgentSession;
+use crate::{Error, FsPlan, FsTask, FuzzTask, WorkAssignment};
 
 pub(crate) const SCHEMA: &str = "brownout.fs-fuzz/1";
 pub(super) const SEED_IMAGE: &str = "seed.img";
-/// Each try that fails costs a boot, and each finding keeps an image.
-const MOST_EXPLAINED: usize = 20;
+/// The maximum number of distinct findings to shrink. Each reproduction costs a guest boot, and
+/// each finding saves an image.
+const MAX_SHRUNK_FINDINGS: usize = 20;
 
-/// What a finding keeps in order to be replayed.
+/// The replay data of a finding of `fs fuzz`.
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct StoredFuzzFinding {
     schema: String,
-    filesystem: Filesystem,
+    filesystem: FsSpec,
     guest: Option<GuestOptions>,
     writes: bool,
     checker: bool,
-    changes: Vec<Change>,
+    changes: Vec<ByteMutation>,
     seed: u64,
     index: u64,
 }
 
-/// The plan that replays the finding `json` of the evidence in `dir`.
-pub(crate) fn stored_plan(json: serde_json::Value, dir: &Path) -> serde_json::Result<Plan> {
-    let Stored { filesystem, guest, writes, checker, changes, seed, index, .. } =
-        serde_json::from_value(json)?;
+/// Parses a finding's replay data into a plan. `dir` is the evidence, which has the seed image.
+pub(crate) fn replay_plan(json: serde_json::Value, dir: &Path) -> serde_json::Result<FsPlan> {
+    let StoredFuzzFinding {
+        filesystem,
+        guest,
+        writes,
+        checker,
+        changes: mutations,
+        seed,
+        index,
+        ..
+    } = serde_json::from_value(json)?;
     let task = FuzzTask {
         images: 1,
         index: Some(index),
         writes,
         checker,
         from: Some(dir.join(SEED_IMAGE)),
-        changes: Some(changes),
+        changes: Some(mutations),
     };
-    Ok(Plan { filesystem, task: Task::Fuzz(task), seed, jobs: 1, guest, share: Share::default() })
+    Ok(FsPlan {
+        filesystem,
+        task: FsTask::Fuzz(task),
+        seed,
+        jobs: 1,
+        guest,
+        assignment: WorkAssignment::default(),
+    })
 }
 
 impl Fuzzer<'_> {
-    /// The report like `known` that `changes` give, if they do.
-    fn again(
+    /// Tests the image with `mutations`, and returns its report if it has the signature of `known`.
+    fn reproduce(
         &self,
-        site: &mut Site<'_>,
-        changes: &[Change],
-        known: &Report,
-    ) -> Result<Option<Report>, Error> {
-        let Outcome::Broke(reports) = site.try_on(&self.image(changes)?, self.job)? else {
+        session: &mut AgentSession<'_>,
+        mutations: &[ByteMutation],
+        known: &KernelReport,
+    ) -> Result<Option<KernelReport>, Error> {
+        let AgentResult::Crashed(reports) =
+            session.execute_on(&self.build_image(mutations)?, self.request)?
+        else {
             return Ok(None);
         };
         Ok(reports.into_iter().find(|report| report.signature() == known.signature()))
     }
 
-    /// The changes of which none can be spared. None if they give no such `report` on their own.
+    /// Returns a minimal subset of `mutations` that still causes `report`, or `None` if the report
+    /// does not recur.
     fn shrink(
         &self,
-        site: &mut Site<'_>,
-        changes: &[Change],
-        report: &Report,
-    ) -> Result<Option<Vec<Change>>, Error> {
-        // Most findings need one change, and a try that finds nothing costs no boot.
-        for change in changes.chunks(1).filter(|_| changes.len() > 1) {
-            if self.again(site, change, report)?.is_some() {
-                return Ok(Some(change.to_vec()));
+        session: &mut AgentSession<'_>,
+        mutations: &[ByteMutation],
+        report: &KernelReport,
+    ) -> Result<Option<Vec<ByteMutation>>, Error> {
+        // Try each mutation alone first: most findings need only one, and a miss costs no reboot.
+        for mutation in mutations.chunks(1).filter(|_| mutations.len() > 1) {
+            if self.reproduce(session, mutation, report)?.is_some() {
+                return Ok(Some(mutation.to_vec()));
             }
         }
-        let mut kept = changes.to_vec();
-        for change in changes {
-            let fewer: Vec<Change> = kept.iter().filter(|kept| *kept != change).copied().collect();
-            if fewer.len() > 1 && self.again(site, &fewer, report)?.is_some() {
+        let mut kept = mutations.to_vec();
+        for mutation in mutations {
+            let fewer: Vec<ByteMutation> =
+                kept.iter().filter(|kept| *kept != mutation).copied().collect();
+            if fewer.len() > 1 && self.reproduce(session, &fewer, report)?.is_some() {
                 kept = fewer;
             }
         }
-        if kept.len() < changes.len() {
+        if kept.len() < mutations.len() {
             return Ok(Some(kept));
         }
-        site.close()?;
-        Ok(self.again(site, &kept, report)?.map(|_| kept))
+        session.shut_down()?;
+        Ok(self.reproduce(session, &kept, report)?.map(|_| kept))
     }
 
-    /// Reports the first `report` of its signature, which image `index` gave.
-    pub(super) fn explain(
+    /// Shrinks and reports `report`, which image `index` was the first to cause.
+    pub(super) fn report_finding(
         &self,
-        site: &mut Site<'_>,
+        session: &mut AgentSession<'_>,
         index: u64,
-        changes: &[Change],
-        report: Report,
+        mutations: &[ByteMutation],
+        report: KernelReport,
     ) -> Result<(), Error> {
-        let (stage, plan) = (self.stage, self.stage.plan);
-        let mut check = stage
-            .failure("fuzz", &report)
-            .note("image", format!("{index}, with {}", listed(changes)));
-        if stage.run.excuses(&check) || self.tally().fates.signatures.len() > MOST_EXPLAINED {
-            self.progress.aside(|| stage.run.check(check));
+        let (context, plan) = (self.context, self.context.plan);
+        let mut check = context
+            .failed_check("fuzz", &report)
+            .note("image", format!("{index}, with {}", format_mutations(mutations)));
+        if context.run.excuses(&check)
+            || self.state().summary.signatures.len() > MAX_SHRUNK_FINDINGS
+        {
+            self.progress.suspend(|| context.run.check(check));
             return Ok(());
         }
-        // A run that cannot go on has still found this.
-        stage.run.keep_ahead(check.clone());
+        // Save the finding now, in case the run is killed while shrinking it.
+        context.run.save_pending(check.clone());
         let shrunk = if self.task.changes.is_some() {
-            Ok(Some(changes.to_vec()))
+            Ok(Some(mutations.to_vec()))
         } else {
-            self.shrink(site, changes, &report)
+            self.shrink(session, mutations, &report)
         };
         let needed = match &shrunk {
             Ok(Some(needed)) => needed.as_slice(),
-            _ => changes,
+            _ => mutations,
         };
         check = match shrunk {
-            Ok(Some(_)) => check.note("it needs", listed(needed)),
+            Ok(Some(_)) => check.note("it needs", format_mutations(needed)),
             Ok(None) => check.note(
                 "beware",
-                "tried again on its own it did not recur, so timing or earlier images had a part",
+                "the finding did not recur when this image was tested alone, so it depends on timing or on earlier images",
             ),
             Err(_) => check,
         };
-        let stored = Stored {
+        let stored = StoredFuzzFinding {
             schema: SCHEMA.to_owned(),
             filesystem: plan.filesystem.clone(),
             guest: plan.guest.clone(),
@@ -134,19 +156,19 @@ impl Fuzzer<'_> {
             index,
         };
         let name = report.signature().replace(|letter: char| !letter.is_ascii_alphanumeric(), "-");
-        let kept = self.keep(&format!("image-{index}-{name}.img"), needed);
+        let kept = self.save_image(&format!("image-{index}-{name}.img"), needed);
         check = match kept {
             Ok(path) => Check { replay: serde_json::to_value(stored).ok(), ..check }
                 .note("kept", path.display()),
             Err(error) => check.note("not kept", error),
         };
-        self.progress.aside(|| stage.run.check(check));
+        self.progress.suspend(|| context.run.check(check));
         shrunk.map(drop)
     }
 
-    pub(super) fn keep_seed(&self) -> Result<PathBuf, Error> {
-        let dir = self.stage.run.evidence_dir()?;
-        if !std::mem::replace(&mut self.tally().has_kept_seed, true) {
+    pub(super) fn save_seed(&self) -> Result<PathBuf, Error> {
+        let dir = self.context.run.evidence_dir()?;
+        if !std::mem::replace(&mut self.state().seed_is_saved, true) {
             let path = dir.join(SEED_IMAGE);
             File::create(&path)
                 .and_then(|file| write_image(&self.mutator.seed, &file))
@@ -155,25 +177,25 @@ impl Fuzzer<'_> {
         Ok(dir)
     }
 
-    /// Puts the seed in the evidence, and as `name` the image with `changes`.
-    fn keep(&self, name: &str, changes: &[Change]) -> Result<PathBuf, Error> {
-        let (path, image) = (self.keep_seed()?.join(name), self.image(changes)?);
+    /// Saves the seed image in the evidence, and the image with `mutations` as `name`.
+    fn save_image(&self, name: &str, mutations: &[ByteMutation]) -> Result<PathBuf, Error> {
+        let (path, image) = (self.save_seed()?.join(name), self.build_image(mutations)?);
         File::create(&path)
             .and_then(|file| write_image(&image, &file))
             .map_err(Error::file(&path))?;
         Ok(path)
     }
 
-    /// If there is evidence, puts the seed there, and a line for each image.
-    pub(super) fn keep_log(&self) -> Result<(), Error> {
-        if !self.stage.run.has_evidence() {
+    /// Saves the seed image and `images.txt`, which has a line per image, if the run has evidence.
+    pub(super) fn save_log(&self) -> Result<(), Error> {
+        if !self.context.run.has_evidence() {
             return Ok(());
         }
-        let path = self.keep_seed()?.join("images.txt");
-        let line = |(&index, fate): (&u64, &Fate)| {
-            format!("{index} {} {}\n", fate.name(), listed(&self.changes(index)))
+        let path = self.save_seed()?.join("images.txt");
+        let line = |(&index, result): (&u64, &FuzzResult)| {
+            format!("{index} {} {}\n", result.name(), format_mutations(&self.mutations(index)))
         };
-        let text: String = self.tally().fates.by_index.iter().map(line).collect();
+        let text: String = self.state().summary.by_index.iter().map(line).collect();
         fs::write(&path, text).map_err(Error::file(&path))
     }
 }

@@ -1,91 +1,104 @@
-//! Keeps the fault that one damaged image causes from deciding the fate of the next.
+//! Detects a driver that one corrupted image has disabled, so that later images are not wasted.
 //!
-//! A driver that has marked itself as failed refuses every later image, and tests nothing. So each
-//! series of refusals and errors must end with evidence that the driver still works: an image that
-//! it reads without error, or else the seed. Without that, the series is tried again one image at
-//! a time, and the driver is restarted after each image that disables it.
+//! A driver that has marked itself as failed refuses every later image, which then tests nothing.
+//! So each series of refusals and errors must end with proof that the driver still works: it reads
+//! another image without error, or else the seed image. Failing that, the series is retested one
+//! image at a time, and the driver is restarted after each image that disables it.
 
 use brownout_base::{Check, Status};
 
-use super::mutation::listed;
-use super::{Fate, Fuzzer};
+use super::mutation::format_mutations;
+use super::{FuzzResult, Fuzzer};
 use crate::Error;
-use crate::site::Site;
+use crate::agent_session::AgentSession;
 
-/// The seed is tried after this many refusals and errors in a row.
+/// The seed image is retested after this many refusals and errors in a row.
 const MAX_REFUSALS: usize = 8;
 
 impl Fuzzer<'_> {
-    /// Tries the images with these `indices` on `site`.
-    pub(super) fn try_images(
+    /// Tests the images with these `indices` in `session`.
+    pub(super) fn test_images(
         &self,
-        site: &mut Site<'_>,
+        session: &mut AgentSession<'_>,
         indices: impl Iterator<Item = u64>,
     ) -> Result<(), Error> {
         let mut refused = Vec::new();
         for index in indices {
-            let fate = self.try_image(site, index)?;
+            let result = self.test_image(session, index)?;
             self.progress.advance();
-            match fate {
-                Fate::Accepted => refused.clear(),
-                Fate::Refused | Fate::Errors => refused.push(index),
-                // The driver has been restarted, so the seed can no longer vouch for the series.
-                Fate::Finding => self.try_singly(site, &std::mem::take(&mut refused))?,
+            match result {
+                FuzzResult::Accepted => refused.clear(),
+                FuzzResult::Refused | FuzzResult::Errors => refused.push(index),
+                // A finding restarts the driver, so the seed image would say nothing about the
+                // earlier refusals.
+                FuzzResult::Finding => {
+                    self.retest_one_by_one(session, &std::mem::take(&mut refused))?
+                }
             }
             if refused.len() == MAX_REFUSALS {
-                self.confirm_refusals(site, &std::mem::take(&mut refused))?;
+                self.confirm_refusals(session, &std::mem::take(&mut refused))?;
             }
         }
-        self.confirm_refusals(site, &refused)
+        self.confirm_refusals(session, &refused)
     }
 
-    /// Tries the seed after the images that were `refused`, and those again if it is refused too.
-    fn confirm_refusals(&self, site: &mut Site<'_>, refused: &[u64]) -> Result<(), Error> {
-        if refused.is_empty() || self.accepts(site, &self.mutator.seed)? {
+    /// Tests the seed image after a series of `refused` images. If it is refused too, retests the
+    /// series one image at a time.
+    fn confirm_refusals(
+        &self,
+        session: &mut AgentSession<'_>,
+        refused: &[u64],
+    ) -> Result<(), Error> {
+        if refused.is_empty() || self.accepts(session, &self.mutator.seed)? {
             return Ok(());
         }
-        self.restart(site)?;
-        self.try_singly(site, refused)?;
-        // The seed was refused once, even if no single image makes that happen again.
+        self.restart(session)?;
+        self.retest_one_by_one(session, refused)?;
+        // Report the refusal of the seed image even if no single image reproduces it.
         self.report_wedged(refused);
         Ok(())
     }
 
-    /// Tries each of `indices`, and the seed after it.
-    fn try_singly(&self, site: &mut Site<'_>, indices: &[u64]) -> Result<(), Error> {
+    /// Tests each image in `indices`, followed by the seed image.
+    fn retest_one_by_one(
+        &self,
+        session: &mut AgentSession<'_>,
+        indices: &[u64],
+    ) -> Result<(), Error> {
         for &index in indices {
-            self.try_image(site, index)?;
-            if !self.accepts(site, &self.mutator.seed)? {
-                self.restart(site)?;
+            self.test_image(session, index)?;
+            if !self.accepts(session, &self.mutator.seed)? {
+                self.restart(session)?;
                 self.report_wedged(&[index]);
             }
         }
         Ok(())
     }
 
-    /// Starts a new agent, and in a guest a new boot, which must accept the seed.
-    fn restart(&self, site: &mut Site<'_>) -> Result<(), Error> {
-        site.close()?;
-        if self.accepts(site, &self.mutator.seed)? {
+    /// Restarts the agent and its guest, and verifies that the driver accepts the seed image again.
+    fn restart(&self, session: &mut AgentSession<'_>) -> Result<(), Error> {
+        session.shut_down()?;
+        if self.accepts(session, &self.mutator.seed)? {
             return Ok(());
         }
-        Err(Error::Blind(
-            "the seed image is now refused or gives errors, even after a restart. Check what the description's commands keep from one image to the next".to_owned(),
+        Err(Error::ControlFailed(
+            "the seed image is now refused or gives errors, even after a restart. Check whether the description's commands keep state between images".to_owned(),
         ))
     }
 
-    /// Reports, once in a run, that the seed was refused after the images with these `indices`.
+    /// Reports, once per run, that the seed image was refused after the images with these
+    /// `indices`.
     fn report_wedged(&self, indices: &[u64]) {
-        if !self.tally().told.insert(("wedged".to_owned(), false)) {
+        if !self.state().reported.insert(("wedged".to_owned(), false)) {
             return;
         }
-        let message = "after a damaged image, the undamaged seed was refused or gave errors until the driver was restarted";
+        let message = "after a damaged image, the undamaged seed image was refused or gave errors until the driver was restarted";
         let images: Vec<String> = indices
             .iter()
-            .map(|&index| format!("{index}, with {}", listed(&self.changes(index))))
+            .map(|&index| format!("{index}, with {}", format_mutations(&self.mutations(index))))
             .collect();
         let check =
             Check::new("fuzz/wedged", Status::Fail, message).note("image", images.join("\n"));
-        self.progress.aside(|| self.stage.run.check(check));
+        self.progress.suspend(|| self.context.run.check(check));
     }
 }

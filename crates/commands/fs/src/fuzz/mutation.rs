@@ -1,83 +1,88 @@
-//! Which bytes of the seed an image has changed.
+//! Chooses which bytes of the seed image each fuzzed image changes.
 //!
-//! Two seeds that one description makes differ a little, as do the blocks that a driver reads of them.
-//! Each choice is made so that such a difference seldom changes it.
+//! Two seed images from the same description differ slightly, and so do the blocks that a driver
+//! reads from them. Offsets are chosen by rendezvous hashing, so such differences seldom change the
+//! choice.
 
 use std::fmt;
 
-use brownout_base::{Random, Seed};
-use brownout_model::{Content, PAGE_BYTES, Span};
+use brownout_base::{Rng, Seed};
+use brownout_model::{ByteSpan, FileContent, PAGE_BYTES};
 use serde::{Deserialize, Serialize};
 
-use crate::agent::is_filling;
-use crate::stuff::mix;
+use crate::agent::is_file_data;
+use crate::pattern::splitmix64;
 
-const MOST_CHANGES: u64 = 6;
-/// The share of changes that are in a page which the driver reads and interprets.
+const MAX_MUTATIONS: u64 = 6;
+/// The percentage of mutations that go to metadata pages which the driver reads.
 const PREFERRED_PERCENT: u64 = 90;
 
-/// One byte that is not what the seed has.
+/// A change to one byte of the fuzzer's seed image.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Change {
+pub struct ByteMutation {
     offset: u64,
     old: u8,
     new: u8,
 }
 
-impl fmt::Display for Change {
+impl fmt::Display for ByteMutation {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}:{:02x}>{:02x}", self.offset, self.old, self.new)
     }
 }
 
-pub(super) fn listed(changes: &[Change]) -> String {
-    changes.iter().map(Change::to_string).collect::<Vec<String>>().join(" ")
+pub(super) fn format_mutations(mutations: &[ByteMutation]) -> String {
+    mutations.iter().map(ByteMutation::to_string).collect::<Vec<String>>().join(" ")
 }
 
+/// Derives the mutations of each fuzzed image from the image's index and the run's seed.
 pub(super) struct Mutator {
-    pub(super) seed: Content,
-    /// The offsets of the pages that are not zeros.
-    pub(super) all: Vec<u64>,
-    pub(super) preferred: Vec<u64>,
+    pub(super) seed: FileContent,
+    /// The offsets of the seed image's non-zero pages.
+    pub(super) nonzero_pages: Vec<u64>,
+    /// The offsets of the pages that the driver reads and that hold no file data.
+    pub(super) metadata_pages: Vec<u64>,
     key: u64,
 }
 
 impl Mutator {
-    /// `read` has the offsets of the pages that are read of `seed`, in order.
-    pub(super) fn new(seed: Content, read: &[u64], key: u64) -> Self {
-        let pages =
-            seed.stored().into_iter().flat_map(|run| run.widened(PAGE_BYTES).chunks(PAGE_BYTES));
+    /// `read` holds the sorted offsets of the pages that the driver read from `seed`.
+    pub(super) fn new(seed: FileContent, read: &[u64], key: u64) -> Self {
+        let pages = seed
+            .nonzero_runs()
+            .into_iter()
+            .flat_map(|run| run.widened(PAGE_BYTES).chunks(PAGE_BYTES));
         let mut all: Vec<u64> = pages.map(|page| page.start).collect();
         all.dedup();
-        all.retain(|&at| page(&seed, at).iter().any(|&byte| byte != 0));
-        // Direct I/O leaves no sign of what was read.
+        all.retain(|&at| read_page(&seed, at).iter().any(|&byte| byte != 0));
+        // Reads by direct I/O cannot be observed, so if none was seen, treat every page as read.
         let is_read = |at: &u64| read.is_empty() || read.binary_search(at).is_ok();
-        let is_preferred = |at: &&u64| is_read(at) && !is_filling(&page(&seed, **at));
+        let is_preferred = |at: &&u64| is_read(at) && !is_file_data(&read_page(&seed, **at));
         let preferred = all.iter().filter(is_preferred).copied().collect();
-        Self { seed, all, preferred, key }
+        Self { seed, nonzero_pages: all, metadata_pages: preferred, key }
     }
 
-    /// Those of image `index`. Each is to another byte, none of which is zero.
-    pub(super) fn changes(&self, index: u64) -> Vec<Change> {
-        let random = |what: &str| Random::new(Seed(self.key), &format!("image {index}, {what}"));
-        let count = 1 + random("count").below(MOST_CHANGES);
-        let mut changes: Vec<Change> =
-            (0..count).filter_map(|nth| self.change(random(&nth.to_string()))).collect();
-        changes.sort_by_key(|change| change.offset);
-        changes.dedup_by_key(|change| change.offset);
-        changes
+    /// The mutations of image `index`. Each changes a different non-zero byte.
+    pub(super) fn mutations(&self, index: u64) -> Vec<ByteMutation> {
+        let random = |purpose: &str| Rng::new(Seed(self.key), &format!("image {index}, {purpose}"));
+        let count = 1 + random("count").below(MAX_MUTATIONS);
+        let mut mutations: Vec<ByteMutation> =
+            (0..count).filter_map(|nth| self.random_mutation(random(&nth.to_string()))).collect();
+        mutations.sort_by_key(|mutation| mutation.offset);
+        mutations.dedup_by_key(|mutation| mutation.offset);
+        mutations
     }
 
-    fn change(&self, mut random: Random) -> Option<Change> {
-        let is_preferred = random.chance(PREFERRED_PERCENT) && !self.preferred.is_empty();
-        let (salt, manner, noise) =
+    fn random_mutation(&self, mut random: Rng) -> Option<ByteMutation> {
+        let is_preferred = random.chance(PREFERRED_PERCENT) && !self.metadata_pages.is_empty();
+        let (salt, strategy, noise) =
             (random.below(u64::MAX), random.below(8), 1 + random.below(255) as u8);
-        // The candidate with the highest hash stays the same when others come and go.
-        let pool = if is_preferred { &self.preferred } else { &self.all };
-        let start = *pool.iter().max_by_key(|&&at| mix(at ^ salt))?;
-        let bytes = (start..).zip(page(&self.seed, start)).filter(|(_, byte)| *byte != 0);
-        let (offset, old) = bytes.max_by_key(|(at, _)| mix(at ^ !salt))?;
-        let new = match manner {
+        // Pick the candidate with the highest hash, which is stable when other candidates change.
+        let pool = if is_preferred { &self.metadata_pages } else { &self.nonzero_pages };
+        let start = *pool.iter().max_by_key(|&&at| splitmix64(at ^ salt))?;
+        let bytes = (start..).zip(read_page(&self.seed, start)).filter(|(_, byte)| *byte != 0);
+        let (offset, old) = bytes.max_by_key(|(at, _)| splitmix64(at ^ !salt))?;
+        let new = match strategy {
             0 => 0,
             1 if old != 0xff => 0xff,
             2 => old.wrapping_add(1),
@@ -85,22 +90,23 @@ impl Mutator {
             4 | 5 => old ^ 1 << (noise % 8),
             _ => old ^ noise,
         };
-        Some(Change { offset, old, new })
+        Some(ByteMutation { offset, old, new })
     }
 
-    /// The seed with `changes`, if it has the bytes that they expect.
-    pub(super) fn apply(&self, changes: &[Change]) -> Option<Content> {
+    /// The seed image with `mutations` applied, or `None` if one expects a different old byte.
+    pub(super) fn apply(&self, mutations: &[ByteMutation]) -> Option<FileContent> {
         let mut image = self.seed.clone();
-        for &Change { offset, old, new } in changes {
-            (offset < image.size() && self.seed.read(Span::at(offset, 1)) == [old]).then_some(())?;
+        for &ByteMutation { offset, old, new } in mutations {
+            (offset < image.size() && self.seed.read(ByteSpan::at(offset, 1)) == [old])
+                .then_some(())?;
             image.write(offset, &vec![new].into());
         }
         Some(image)
     }
 }
 
-fn page(image: &Content, at: u64) -> Vec<u8> {
-    image.read(Span::at(at, PAGE_BYTES.min(image.size() - at)))
+fn read_page(image: &FileContent, at: u64) -> Vec<u8> {
+    image.read(ByteSpan::at(at, PAGE_BYTES.min(image.size() - at)))
 }
 
 #[cfg(test)]
@@ -108,20 +114,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_change_is_real_most_are_where_the_driver_reads_and_another_page_moves_few() {
-        let mut seed = Content::default();
+    fn mutations_favour_pages_that_are_read_and_are_stable_when_a_page_is_added() {
+        let mut seed = FileContent::default();
         (0..40).for_each(|page| seed.write(page * 8192 + 100, &vec![page as u8 + 200; 50].into()));
         let read: Vec<u64> = (0..11).map(|page| page * 8192).collect();
         let (first, second) =
             (Mutator::new(seed.clone(), &read[..10], 7), Mutator::new(seed, &read, 7));
-        let changes: Vec<Change> = (0..500).flat_map(|index| first.changes(index)).collect();
-        assert!(changes.iter().all(|change| change.old != 0 && change.old != change.new));
-        let near = changes.iter().filter(|change| change.offset < 10 * 8192).count();
-        assert!((changes.len() * 88 / 100..changes.len() * 97 / 100).contains(&near), "{near}");
+        let mutations: Vec<ByteMutation> =
+            (0..500).flat_map(|index| first.mutations(index)).collect();
+        assert!(mutations.iter().all(|mutation| mutation.old != 0 && mutation.old != mutation.new));
+        let near = mutations.iter().filter(|mutation| mutation.offset < 10 * 8192).count();
+        assert!((mutations.len() * 88 / 100..mutations.len() * 97 / 100).contains(&near), "{near}");
         assert!(
-            (0..500).filter(|&index| first.changes(index) == second.changes(index)).count() > 330
+            (0..500).filter(|&index| first.mutations(index) == second.mutations(index)).count()
+                > 330
         );
-        assert_eq!(first.apply(&changes[..1]).unwrap().differences(&first.seed).len(), 1);
-        assert!(first.apply(&[Change { old: 1, ..changes[0] }]).is_none());
+        assert_eq!(first.apply(&mutations[..1]).unwrap().differences(&first.seed).len(), 1);
+        assert!(first.apply(&[ByteMutation { old: 1, ..mutations[0] }]).is_none());
     }
 }

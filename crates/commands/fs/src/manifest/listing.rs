@@ -1,6 +1,6 @@
 //! Lists a directory through a tiny buffer, so that the driver must resume after almost every name.
 //!
-//! An ordinary listing takes a small directory in one call, and never runs that code.
+//! An ordinary listing reads a small directory in one call, and never tests the resumption code.
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
@@ -12,7 +12,7 @@ use std::path::Path;
 use rustix::fs::RawDir;
 use rustix::io::Errno;
 
-use crate::engine::advance;
+use crate::engine::heartbeat;
 
 /// Room for one or two short names.
 const TINY_BYTES: usize = 64;
@@ -25,7 +25,7 @@ fn tiny_listing(dir: &Path, limit: usize) -> io::Result<Vec<OsString>> {
     let (dir, mut buffer) = (File::open(dir)?, vec![MaybeUninit::uninit(); MAX_BYTES]);
     let (mut names, mut size) = (Vec::new(), TINY_BYTES);
     while names.len() < limit {
-        // Each pass makes one call of getdents64.
+        // Each iteration makes one getdents64 call.
         let mut batch = RawDir::new(&dir, &mut buffer[..size]);
         match batch.next() {
             None => break,
@@ -42,7 +42,7 @@ fn tiny_listing(dir: &Path, limit: usize) -> io::Result<Vec<OsString>> {
             names.push(OsStr::from_bytes(entry?.file_name().to_bytes()).to_owned());
         }
         size = TINY_BYTES;
-        advance(0);
+        heartbeat(0);
     }
     names.retain(|name| name != "." && name != "..");
     Ok(names)
@@ -50,10 +50,10 @@ fn tiny_listing(dir: &Path, limit: usize) -> io::Result<Vec<OsString>> {
 
 /// Fails unless an ordinary listing of `dir` and a tiny-buffer one give the same names, once each.
 pub(super) fn compare_listings(dir: &Path) -> io::Result<()> {
-    let mut usual: Vec<OsString> =
+    let mut ordinary: Vec<OsString> =
         fs::read_dir(dir)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<_>>()?;
-    let mut tiny = tiny_listing(dir, 2 * usual.len() + 16)?;
-    usual.sort_unstable();
+    let mut tiny = tiny_listing(dir, 2 * ordinary.len() + 16)?;
+    ordinary.sort_unstable();
     tiny.sort_unstable();
     let repeated = |names: &[OsString]| {
         names.windows(2).find(|pair| pair[0] == pair[1]).map(|pair| pair[0].clone())
@@ -62,13 +62,13 @@ pub(super) fn compare_listings(dir: &Path) -> io::Result<()> {
         others.iter().find(|name| names.binary_search(name).is_err()).cloned()
     };
     let problems = [
-        ("a listing repeats", repeated(&usual)),
+        ("a directory listing repeats", repeated(&ordinary)),
         ("a listing through a 64-byte buffer repeats", repeated(&tiny)),
-        ("a listing through a 64-byte buffer leaves out", absent_from(&tiny, &usual)),
-        ("only a listing through a 64-byte buffer has", absent_from(&usual, &tiny)),
+        ("a listing through a 64-byte buffer leaves out", absent_from(&tiny, &ordinary)),
+        ("only a listing through a 64-byte buffer has", absent_from(&ordinary, &tiny)),
     ];
-    match problems.into_iter().find_map(|(what, name)| Some((what, name?))) {
-        Some((what, name)) => Err(io::Error::other(format!("{what} \"{}\"", name.display()))),
+    match problems.into_iter().find_map(|(problem, name)| Some((problem, name?))) {
+        Some((problem, name)) => Err(io::Error::other(format!("{problem} \"{}\"", name.display()))),
         None => Ok(()),
     }
 }

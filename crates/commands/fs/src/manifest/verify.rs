@@ -1,4 +1,4 @@
-//! Takes a manifest from a mounted tree, and holds a tree to one.
+//! Builds a manifest from a mounted tree, and verifies a tree against a manifest.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -14,23 +14,24 @@ use rustix::fs::{Mode, OFlags, ResolveFlags};
 use rustix::io::Errno;
 
 use super::listing::compare_listings;
-use super::{Claim, Manifest, stat_text};
+use super::{FixtureManifest, ManifestClaim, format_stat};
 use crate::Error;
-use crate::engine::advance;
+use crate::engine::heartbeat;
 
-pub(crate) type Digest = [u8; 16];
+pub(crate) type Md5Digest = [u8; 16];
 
-/// Reads straddle the multiples of these, where filesystems change how they store bytes.
+/// Offsets at which filesystems change how they store data. A test read straddles each.
 const BOUNDARIES: [u64; 6] = [1 << 20, 128 << 10, 64 << 10, 16 << 10, 4096, 512];
 const PIECE_BYTES: usize = 1021;
-const MOST_DEPTH: usize = 1000;
+const MAX_DEPTH: usize = 1000;
 
-pub(crate) fn digest_of(bytes: &[u8]) -> Digest {
+pub(crate) fn md5_of(bytes: &[u8]) -> Md5Digest {
     Md5::digest(bytes).into()
 }
 
-/// The MD5 of `file`. Pieces are read at odd offsets first, while nothing is cached, and must agree with the whole.
-fn digest(mut file: File) -> io::Result<Digest> {
+/// The MD5 of `file`. It first reads small pieces at unaligned offsets, while nothing is cached,
+/// and fails if they differ from a sequential read.
+fn file_md5(mut file: File) -> io::Result<Md5Digest> {
     let size = file.metadata()?.len();
     let starts = BOUNDARIES.map(|boundary| boundary - 333).into_iter().chain([
         size.saturating_sub(77),
@@ -53,19 +54,19 @@ fn digest(mut file: File) -> io::Result<Digest> {
                     != piece[(from - start) as usize..(to - start) as usize]
             {
                 return Err(io::Error::other(format!(
-                    "a read at offset {start} gives other bytes than a read of the whole"
+                    "a read at offset {start} returns different bytes than a sequential read"
                 )));
             }
         }
         hasher.update(&chunk);
         offset += chunk.len() as u64;
         chunk.clear();
-        advance(0);
+        heartbeat(0);
     }
     if offset == size {
         Ok(hasher.finalize().into())
     } else {
-        Err(io::Error::other(format!("its size is {size}, and reading it gives {offset} bytes")))
+        Err(io::Error::other(format!("its size is {size}, but reading it returns {offset} bytes")))
     }
 }
 
@@ -90,66 +91,72 @@ fn statfs(dir: &Path) -> io::Result<[u64; 4]> {
     ])
 }
 
-/// Gives `take` each name under `root`, in order.
+/// Calls `visit` for each entry under `root`, in sorted order.
 fn walk(
     root: &Path,
-    below: &Path,
-    take: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>,
+    relative: &Path,
+    visit: &mut dyn FnMut(&Path, &Metadata) -> io::Result<()>,
 ) -> io::Result<()> {
-    let mut names: Vec<PathBuf> = fs::read_dir(root.join(below))?
-        .map(|entry| Ok(below.join(entry?.file_name())))
+    let mut names: Vec<PathBuf> = fs::read_dir(root.join(relative))?
+        .map(|entry| Ok(relative.join(entry?.file_name())))
         .collect::<io::Result<_>>()?;
     names.sort();
     for path in names {
         let at =
             |cause: io::Error| io::Error::new(cause.kind(), format!("{}: {cause}", path.display()));
         let metadata = fs::symlink_metadata(root.join(&path)).map_err(at)?;
-        take(&path, &metadata).map_err(at)?;
-        advance(0);
-        if metadata.is_dir() && path.iter().count() == MOST_DEPTH {
-            return Err(at(io::Error::other("it is nested more than 1,000 deep")));
+        visit(&path, &metadata).map_err(at)?;
+        heartbeat(0);
+        if metadata.is_dir() && path.iter().count() == MAX_DEPTH {
+            return Err(at(io::Error::other("directories are nested more than 1,000 deep")));
         }
         if metadata.is_dir() {
-            walk(root, &path, take)?;
+            walk(root, &path, visit)?;
         }
     }
     Ok(())
 }
 
-/// How `path` departs from `claim`, if it does. No link leads out of `root`, and no device is opened.
-/// A corrupt file may fail with EIO, or with one of `corruption_errors`.
-fn departure(
+/// Describes how `path` differs from `claim`, if it does. It follows no link out of `root` and
+/// opens no device. A corrupt file must fail with EIO or one of `corruption_errors`.
+fn mismatch(
     root: &File,
     path: &Path,
-    claim: &Claim,
+    claim: &ManifestClaim,
     corruption_errors: &[Errno],
 ) -> io::Result<Option<String>> {
-    let reads = matches!(claim, Claim::Md5(_) | Claim::Corrupt);
+    let reads = matches!(claim, ManifestClaim::Md5(_) | ManifestClaim::Corrupt);
     let flags =
         OFlags::PATH | OFlags::CLOEXEC | if reads { OFlags::empty() } else { OFlags::NOFOLLOW };
     let handle =
         File::from(rustix::fs::openat2(root, path, flags, Mode::empty(), ResolveFlags::IN_ROOT)?);
     let metadata = handle.metadata()?;
     if reads && !metadata.is_file() {
-        return Ok(Some("it is no regular file".to_owned()));
+        return Ok(Some("it is not a regular file".to_owned()));
     }
-    let read = || File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())).and_then(digest);
+    let read = || File::open(format!("/proc/self/fd/{}", handle.as_raw_fd())).and_then(file_md5);
     let (what, found, claimed) = match claim {
-        Claim::Corrupt => {
+        ManifestClaim::Corrupt => {
             let reports_corruption =
                 |errno: Errno| errno == Errno::IO || corruption_errors.contains(&errno);
             return Ok(match read() {
-                Ok(_) => Some("it is corrupt, and was read with no error".to_owned()),
+                Ok(_) => Some(
+                    "the manifest marks it as corrupt, but it was read with no error".to_owned(),
+                ),
                 Err(error) if Errno::from_io_error(&error).is_some_and(reports_corruption) => None,
-                Err(error) => Some(format!("it is corrupt, and must give EIO, not: {error}")),
+                Err(error) => {
+                    Some(format!("reading a corrupt file must give EIO, but it gave: {error}"))
+                }
             });
         }
-        Claim::Md5(digest) => ("MD5", hex::encode(read()?), hex::encode(digest)),
-        Claim::Blocks(blocks) => ("block count", metadata.blocks().to_string(), blocks.to_string()),
-        Claim::Link(_) if !metadata.is_symlink() => {
-            return Ok(Some("it is no symbolic link".to_owned()));
+        ManifestClaim::Md5(digest) => ("MD5", hex::encode(read()?), hex::encode(digest)),
+        ManifestClaim::Blocks(blocks) => {
+            ("block count", metadata.blocks().to_string(), blocks.to_string())
         }
-        Claim::Link(target) => {
+        ManifestClaim::Link(_) if !metadata.is_symlink() => {
+            return Ok(Some("it is not a symbolic link".to_owned()));
+        }
+        ManifestClaim::Link(target) => {
             let found = rustix::fs::readlinkat(&handle, "", Vec::new())?;
             (
                 "target",
@@ -157,16 +164,16 @@ fn departure(
                 format!("\"{}\"", target.as_os_str().as_encoded_bytes().escape_ascii()),
             )
         }
-        Claim::Stat(fields) => {
+        ManifestClaim::Stat(fields) => {
             let found =
                 std::array::from_fn(|index| fields[index].map(|_| stat_of(&metadata)[index]));
-            ("stat (mode, links, owner, group, inode)", stat_text(found), stat_text(*fields))
+            ("stat (mode, links, owner, group, inode)", format_stat(found), format_stat(*fields))
         }
     };
     Ok((found != claimed).then(|| format!("its {what} is {found}, not {claimed}")))
 }
 
-/// Those of `names` that a listing of `dir`, under `root`, leaves out.
+/// Returns the `names` that are missing from a listing of `dir`, which is under `root`.
 fn unlisted<'a>(
     root: &File,
     dir: &Path,
@@ -177,24 +184,25 @@ fn unlisted<'a>(
     for entry in rustix::fs::Dir::new(opened)? {
         names.remove(OsStr::from_bytes(entry?.file_name().to_bytes()));
     }
-    advance(0);
+    heartbeat(0);
     Ok(names)
 }
 
-impl Manifest {
-    /// That of the tree at `dir`. Unless it `is_exact`, it leaves out what another implementation may count otherwise.
-    pub(crate) fn take(dir: &Path, is_exact: bool) -> io::Result<Self> {
+impl FixtureManifest {
+    /// Builds the manifest of the tree at `dir`. Unless `is_exact`, it omits what can differ
+    /// between implementations: block counts, inode numbers, directory link counts and `statfs`.
+    pub(crate) fn from_dir(dir: &Path, is_exact: bool) -> io::Result<Self> {
         let (mut rows, mut entries) = (Vec::new(), 0);
         walk(dir, Path::new(""), &mut |path, metadata| {
             let mut fields = stat_of(metadata).map(Some);
             fields[1] = fields[1].filter(|_| is_exact || !metadata.is_dir());
             fields[4] = fields[4].filter(|_| is_exact);
-            let mut claims = vec![Claim::Stat(fields)];
+            let mut claims = vec![ManifestClaim::Stat(fields)];
             if metadata.is_file() {
-                claims.extend(is_exact.then(|| Claim::Blocks(metadata.blocks())));
-                claims.push(Claim::Md5(digest(File::open(dir.join(path))?)?));
+                claims.extend(is_exact.then(|| ManifestClaim::Blocks(metadata.blocks())));
+                claims.push(ManifestClaim::Md5(file_md5(File::open(dir.join(path))?)?));
             } else if metadata.is_symlink() {
-                claims.push(Claim::Link(fs::read_link(dir.join(path))?));
+                claims.push(ManifestClaim::Link(fs::read_link(dir.join(path))?));
             }
             rows.extend(claims.into_iter().map(|claim| (path.to_owned(), claim)));
             entries += 1;
@@ -208,16 +216,16 @@ impl Manifest {
         })
     }
 
-    /// Each way in which the tree at `dir` is not as its rows claim.
-    fn departures(&self, dir: &Path, corruption_errors: &[Errno]) -> Vec<String> {
+    /// Describes each row that the tree at `dir` does not match.
+    fn row_mismatches(&self, dir: &Path, corruption_errors: &[Errno]) -> Vec<String> {
         let root = match File::open(dir) {
             Ok(root) => root,
             Err(cause) => return vec![format!("the root: {cause}")],
         };
         let (mut found, mut by_dir) = (Vec::new(), BTreeMap::<&Path, BTreeSet<&OsStr>>::new());
         for (path, claim) in &self.rows {
-            advance(0);
-            let what = departure(&root, path, claim, corruption_errors)
+            heartbeat(0);
+            let what = mismatch(&root, path, claim, corruption_errors)
                 .unwrap_or_else(|cause| Some(cause.to_string()));
             match (what, path.parent().zip(path.file_name())) {
                 (Some(what), _) => found.push(format!("{}: {what}", path.display())),
@@ -231,21 +239,21 @@ impl Manifest {
                 |name| format!("{}: its directory does not list it", dir.join(name).display());
             match unlisted(&root, dir, names) {
                 Ok(names) => found.extend(names.into_iter().map(line)),
-                Err(cause) => found.push(format!("a listing of {dir:?}: {cause}")),
+                Err(cause) => found.push(format!("cannot list {dir:?}: {cause}")),
             }
         }
         found
     }
 
-    /// Each way in which the tree at `dir` as a whole is wrong. Every directory is listed, and every
-    /// name looked up, whether or not a row mentions it.
-    fn tree_departures(&self, dir: &Path) -> Vec<String> {
+    /// Describes each problem of the tree at `dir` as a whole. It lists every directory and looks
+    /// up every name, whether or not a row mentions it.
+    fn tree_mismatches(&self, dir: &Path) -> Vec<String> {
         let (mut found, mut names) = (Vec::new(), 0_u64);
         if let Some(claimed) = self.statfs {
             let what = "statfs (KiB, used, available, inodes)";
             match statfs(dir) {
-                Ok(real) if real == claimed => {}
-                Ok(real) => found.push(format!("{what} gives {real:?}, not {claimed:?}")),
+                Ok(actual) if actual == claimed => {}
+                Ok(actual) => found.push(format!("{what} gives {actual:?}, not {claimed:?}")),
                 Err(cause) => found.push(format!("{what}: {cause}")),
             }
         }
@@ -256,43 +264,43 @@ impl Manifest {
             })
         });
         match (walked, self.entries) {
-            (Err(cause), _) => found.push(format!("a walk of the tree: {cause}")),
+            (Err(cause), _) => found.push(format!("while walking the tree: {cause}")),
             (Ok(()), Some(claimed)) if claimed != names => {
-                found.push(format!("a count of the names gives {names}, not {claimed}"));
+                found.push(format!("the tree has {names} entries, not {claimed}"));
             }
             (Ok(()), _) => {}
         }
         found
     }
 
-    /// Holds the tree at `dir` to it, as the `step`. Then the same must fail with one hash altered.
+    /// Verifies the tree at `dir`. A mismatch is a failure of `step`. As a control, it then
+    /// verifies that a deliberately altered hash does not match.
     pub(crate) fn verify(&self, dir: &Path, step: &'static str) -> Result<(), Error> {
         self.verify_allowing(dir, step, &[])
     }
 
-    /// As [`Self::verify`]. A corrupt file may fail with one of `corruption_errors` instead of EIO.
+    /// Like [`Self::verify`], but a corrupt file may also fail with one of `corruption_errors`.
     pub(crate) fn verify_allowing(
         &self,
         dir: &Path,
         step: &'static str,
         corruption_errors: &[Errno],
     ) -> Result<(), Error> {
-        let departures =
-            [self.departures(dir, corruption_errors), self.tree_departures(dir)].concat();
-        if !departures.is_empty() {
-            return Err(Error::step(step, departures.join("\n")));
+        let mismatches =
+            [self.row_mismatches(dir, corruption_errors), self.tree_mismatches(dir)].concat();
+        if !mismatches.is_empty() {
+            return Err(Error::step(step, mismatches.join("\n")));
         }
-        let (path, mut digest) = self
-            .hashes()
-            .last()
-            .ok_or_else(|| Error::Empty("the manifest has no hash. List a file".to_owned()))?;
+        let (path, mut digest) = self.hashes().last().ok_or_else(|| {
+            Error::NothingToTest("the manifest has no hash. List a file".to_owned())
+        })?;
         digest[0] = !digest[0];
-        if (Self { rows: vec![(path.to_owned(), Claim::Md5(digest))], ..Self::default() })
-            .departures(dir, &[])
+        if (Self { rows: vec![(path.to_owned(), ManifestClaim::Md5(digest))], ..Self::default() })
+            .row_mismatches(dir, &[])
             .is_empty()
         {
-            return Err(Error::Blind(format!(
-                "{path:?} matches an altered hash too. Check that it reads the same each time"
+            return Err(Error::ControlFailed(format!(
+                "{path:?} also matches a deliberately altered hash. Check that the file reads the same each time"
             )));
         }
         Ok(())
@@ -304,14 +312,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_that_opens_and_is_not_listed_is_a_departure() {
-        // procfs finds a thread by its number, and lists only processes.
-        let departures = std::thread::spawn(|| {
+    fn a_name_that_opens_and_is_not_listed_is_a_mismatch() {
+        // procfs can look up a thread by its id, but lists only processes.
+        let mismatches = std::thread::spawn(|| {
             let thread = fs::read_link("/proc/thread-self").unwrap().file_name().unwrap().into();
-            let rows = [thread, "version".into()].map(|path| (path, Claim::Stat([None; 5])));
-            Manifest { rows: rows.into(), ..Manifest::default() }.departures("/proc".as_ref(), &[])
+            let rows =
+                [thread, "version".into()].map(|path| (path, ManifestClaim::Stat([None; 5])));
+            FixtureManifest { rows: rows.into(), ..FixtureManifest::default() }
+                .row_mismatches("/proc".as_ref(), &[])
         });
-        let departures = departures.join().unwrap();
-        assert!(matches!(&departures[..], [only] if only.ends_with("does not list it")));
+        let mismatches = mismatches.join().unwrap();
+        assert!(matches!(&mismatches[..], [only] if only.ends_with("does not list it")));
     }
 }

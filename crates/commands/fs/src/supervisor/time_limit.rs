@@ -1,45 +1,46 @@
-//! Divides `--max-time` among the rounds of `--repeat`.
+//! Divides `--max-time` among the runs of `--repeat`.
 
 use std::time::{Duration, Instant};
 
-use crate::{Plan, Task};
+use crate::{FsPlan, FsTask};
 
-pub(super) struct TimeLimit {
-    whole: Option<Duration>,
-    /// When the controls first held.
+/// The `--max-time` budget that all runs of `--repeat` share.
+pub(super) struct RepeatTimeLimit {
+    total: Option<Duration>,
+    /// When the controls of the first run passed.
     started: Option<Instant>,
 }
 
-impl TimeLimit {
-    pub(super) fn of(plan: &Plan) -> Self {
+impl RepeatTimeLimit {
+    pub(super) fn new(plan: &FsPlan) -> Self {
         let whole = match &plan.task {
-            Task::Crash(task) | Task::Errors(task) => task.limits.max_time,
-            Task::Log(task) => task.limits.max_time,
+            FsTask::Crash(task) | FsTask::Errors(task) => task.limits.max_time,
+            FsTask::Log(task) => task.limits.max_time,
             _ => None,
         };
-        Self { whole, started: None }
+        Self { total: whole, started: None }
     }
 
-    /// Starts the clock, unless an earlier round has.
+    /// Starts the clock, unless an earlier run has started it.
     pub(super) fn start(&mut self) {
         self.started.get_or_insert_with(Instant::now);
     }
 
-    fn left(&self) -> Option<Duration> {
+    fn remaining(&self) -> Option<Duration> {
         let spent = self.started.map(|started| started.elapsed()).unwrap_or_default();
-        Some(self.whole?.saturating_sub(spent))
+        Some(self.total?.saturating_sub(spent))
     }
 
-    pub(super) fn has_passed(&self) -> bool {
-        self.left() == Some(Duration::ZERO)
+    pub(super) fn has_expired(&self) -> bool {
+        self.remaining() == Some(Duration::ZERO)
     }
 
-    /// Limits `plan` to an equal share of the time that is left for `rounds` more rounds.
-    pub(super) fn share(&self, plan: &mut Plan, rounds: u32) {
-        let share = self.left().and_then(|left| left.checked_div(rounds));
+    /// Gives `plan` an equal share of the remaining time, with `rounds` runs still to do.
+    pub(super) fn allot(&self, plan: &mut FsPlan, rounds: u32) {
+        let share = self.remaining().and_then(|left| left.checked_div(rounds));
         match &mut plan.task {
-            Task::Crash(task) | Task::Errors(task) => task.limits.max_time = share,
-            Task::Log(task) => task.limits.max_time = share,
+            FsTask::Crash(task) | FsTask::Errors(task) => task.limits.max_time = share,
+            FsTask::Log(task) => task.limits.max_time = share,
             _ => {}
         }
     }

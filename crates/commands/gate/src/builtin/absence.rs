@@ -1,4 +1,5 @@
-//! What a document says is not implemented is not defined in the source.
+//! The `absence` gate: a symbol that a document calls "not implemented" must not be defined in the
+//! sources.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
@@ -6,70 +7,75 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde::Deserialize;
 
-use super::prose::{lines_in, sentences, without_comments, without_fences};
-use super::{Builtin, PLANTED, Plant, Survey, first};
+use super::prose::{count_newlines, sentences, split_code_blocks, without_comments};
+use super::{BuiltinGate, DocumentScan, PLANTED, PlantedFault, first_match};
 use crate::Error;
-use crate::matchers::{Globs, Short, compile};
-use crate::shell::Shell;
-use crate::tree::Tree;
+use crate::matchers::{PathGlobs, Shorthand, compile_regex};
+use crate::shell::ShellRunner;
+use crate::tree::RepoTree;
 
-/// Only the present tense: what was true at some commit cannot go stale.
+/// Matches phrases such as "is not implemented". Only the present tense counts, because a statement
+/// about the past cannot go stale.
 const DENIAL: &str = concat!(
     r"\b(?:(?:is|are)(?:\s+(?:still|currently))?(?:\s+[*_]*not[*_]*|n't)(?:\s+(?:yet|currently))?\s+[*_]*(?:implemented|carried|written|defined)",
     r"|(?:is|are|remains?)(?:\s+(?:still|currently))?\s+[*_]*un(?:implemented|written))\b",
-    // With one of these it is about data or a place, as in "is not written to disk".
+    // After one of these words, the phrase is about data or a condition, as in "is not written to
+    // disk".
     r"(?<elsewhere>\s+(?:to|until|unless|when|before|after|back|out|over|for|on|by|as|with)\b)?",
 );
-/// A span of code, a call or a member.
+/// Matches a symbol in prose: a code span, a call such as `open()`, or a member such as `->open`.
 const NAME: &str = r"`[^`\n]+`|(?:->)?\w+\(\)|->\w+";
 
-static UNNAMED: LazyLock<Regex> = LazyLock::new(|| compile(DENIAL));
-static NAMES: LazyLock<Regex> = LazyLock::new(|| compile(NAME));
+static ANY_DENIAL: LazyLock<Regex> = LazyLock::new(|| compile_regex(DENIAL));
+static NAMES: LazyLock<Regex> = LazyLock::new(|| compile_regex(NAME));
 static CLAIM: LazyLock<Regex> = LazyLock::new(|| {
-    compile(&format!(
+    compile_regex(&format!(
         r"((?:(?:{NAME})(?:,\s+|,?\s+and\s+))*(?:{NAME}))\s+(?:(?:function|method|type|macro|call)s?\s+)?{DENIAL}"
     ))
 });
 static SYMBOL: LazyLock<Regex> =
-    LazyLock::new(|| compile(r"\A`?(->)?(?:(\w+)(?:::|\.))*([A-Za-z_]\w*)(?:\(.*\))?`?\z"));
+    LazyLock::new(|| compile_regex(r"\A`?(->)?(?:(\w+)(?:::|\.))*([A-Za-z_]\w*)(?:\(.*\))?`?\z"));
 static DEFINITION: LazyLock<Regex> = LazyLock::new(|| {
-    compile(concat!(
+    compile_regex(concat!(
         r"\b(?:fn|def|function|fun|func(?: \([^)]*\))?|class|trait|interface|macro_rules!)[ \t]+(?<name>\w+)",
         r"|\b(?:struct|enum|union|type)[ \t]+(?<type>\w+)(?:\s*[{<(=]|[ \t]+(?:struct|interface)\b)",
         r"|^[ \t]*pub(?:\([^)]*\))? struct (?<unit>\w+);|^[ \t]*#[ \t]*define[ \t]+(?<macro>\w+)",
         r"|^[ \t]*\.(?<member>\w+)\s*=",
-        // C and its kin, and the shell: a name, its parameters, and a body.
+        // A function in a C-like language or in the shell: a name, its parameters, and a body.
         r"|^[ \t]*(?<before>(?:[\w:<>\[\],]+[ \t*&]+)*)(?:\w+::)*(?<call>\w+)[ \t]*\((?:[^(){};]|\([^(){};]*\))*\)[\w\s,]*\{",
     ))
 });
 
+/// The built-in gate that fails when a document calls a symbol unimplemented but the sources define
+/// it.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct Absence {
-    docs: Short<Globs>,
-    sources: Short<Globs>,
+pub(crate) struct AbsenceGate {
+    docs: Shorthand<PathGlobs>,
+    sources: Shorthand<PathGlobs>,
 }
 
-/// A name that a document says is not there.
-struct Claim {
-    place: String,
-    /// The type or the module that it would be in.
+/// A document's statement that some symbol is not implemented.
+struct AbsenceClaim {
+    location: String,
+    /// The type or module that qualifies the symbol, as `Store` does in `Store::compact`.
     owner: Option<String>,
-    /// Whether it is a member of a table of operations.
+    /// Whether the symbol is a member of a table of operations, written as `->name`.
     is_member: bool,
 }
 
-impl Absence {
+impl AbsenceGate {
     fn claims(
         &self,
-        tree: &Tree,
-        survey: &mut Survey,
-    ) -> Result<HashMap<String, Vec<Claim>>, Error> {
-        let (mut claims, mut unnamed): (HashMap<String, Vec<Claim>>, usize) = Default::default();
+        tree: &RepoTree,
+        scan: &mut DocumentScan,
+    ) -> Result<HashMap<String, Vec<AbsenceClaim>>, Error> {
+        let (mut claims, mut unnamed): (HashMap<String, Vec<AbsenceClaim>>, usize) =
+            Default::default();
         for doc in tree.select(&self.docs)? {
-            let (prose, _) = without_fences(&tree.text(doc)?);
+            let (prose, _) = split_code_blocks(&tree.text(doc)?);
             for sentence in sentences(&prose) {
-                unnamed += UNNAMED.find_iter(sentence.text).count();
+                unnamed += ANY_DENIAL.find_iter(sentence.text).count();
                 for names in CLAIM
                     .captures_iter(sentence.text)
                     .filter_map(|found| found.get(1).filter(|_| found.name("elsewhere").is_none()))
@@ -80,10 +86,11 @@ impl Absence {
                         .collect();
                     unnamed = unnamed.saturating_sub(usize::from(!symbols.is_empty()));
                     for symbol in symbols {
-                        let place = format!("{}:{}", doc.display(), sentence.line(names.start()));
+                        let location =
+                            format!("{}:{}", doc.display(), sentence.line(names.start()));
                         let owner = symbol.get(2).map(|owner| owner.as_str().to_owned());
-                        claims.entry(symbol[3].to_owned()).or_default().push(Claim {
-                            place,
+                        claims.entry(symbol[3].to_owned()).or_default().push(AbsenceClaim {
+                            location,
                             owner,
                             is_member: symbol.get(1).is_some(),
                         });
@@ -91,17 +98,17 @@ impl Absence {
                 }
             }
         }
-        survey.population(claims.values().map(Vec::len).sum(), "claim")?;
-        survey.aside(unnamed, "more left alone as they name no symbol or have a condition");
+        scan.count_checked(claims.values().map(Vec::len).sum(), "claim")?;
+        scan.note_count(unnamed, "more skipped because they name no symbol or have a condition");
         Ok(claims)
     }
 }
 
-impl Builtin for Absence {
-    fn survey(&self, tree: &Tree, _: &mut Shell) -> Result<Survey, Error> {
-        let mut survey = Survey::default();
-        let (claims, sources) = (self.claims(tree, &mut survey)?, tree.select(&self.sources)?);
-        survey.population(sources.len(), "source file")?;
+impl BuiltinGate for AbsenceGate {
+    fn scan(&self, tree: &RepoTree, _: &mut ShellRunner) -> Result<DocumentScan, Error> {
+        let mut scan = DocumentScan::default();
+        let (claims, sources) = (self.claims(tree, &mut scan)?, tree.select(&self.sources)?);
+        scan.count_checked(sources.len(), "source file")?;
         for source in sources {
             let text = tree.text(source)?;
             if !claims.keys().any(|name| text.contains(name)) {
@@ -123,34 +130,34 @@ impl Builtin for Absence {
                 let is_owned = |owner: &String| {
                     code.contains(owner) || source.to_string_lossy().contains(owner)
                 };
-                let is_about = |claim: &&Claim| {
+                let applies = |claim: &&AbsenceClaim| {
                     claim.is_member == found.name("member").is_some()
                         && claim.owner.iter().all(is_owned)
                 };
-                for claim in claims.get(name.as_str()).into_iter().flatten().filter(is_about) {
-                    let line = 1 + lines_in(&code[..name.start()]);
-                    survey.problems.insert(format!(
+                for claim in claims.get(name.as_str()).into_iter().flatten().filter(applies) {
+                    let line = 1 + count_newlines(&code[..name.start()]);
+                    scan.problems.insert(format!(
                         "{} says that {} is not there, and {}:{line} defines it",
-                        claim.place,
+                        claim.location,
                         name.as_str(),
                         source.display()
                     ));
                 }
             }
         }
-        Ok(survey)
+        Ok(scan)
     }
 
-    fn plants(&self, tree: &Tree) -> Result<Vec<Plant>, Error> {
-        let (doc, source) = (first(tree, &self.docs)?, first(tree, &self.sources)?);
+    fn planted_faults(&self, tree: &RepoTree) -> Result<Vec<PlantedFault>, Error> {
+        let (doc, source) = (first_match(tree, &self.docs)?, first_match(tree, &self.sources)?);
         let faults = [
             (
-                "a denial of a function that is defined",
+                "a claim that an existing function is not implemented",
                 format!("`{PLANTED}()` is not\nimplemented."),
                 format!("int\n{PLANTED}(void)\n{{}}"),
             ),
             (
-                "a denial of a member that is set",
+                "a claim that an initialised member is not written",
                 format!("->{PLANTED} is not written."),
                 format!(".{PLANTED} = 0,"),
             ),

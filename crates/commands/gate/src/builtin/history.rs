@@ -1,4 +1,5 @@
-//! A changelog's commits resolve, and the versions that are stated agree with it.
+//! The `history` gate: the commits that a changelog cites must exist, and the version stated in
+//! other files must be the changelog's newest.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
@@ -8,79 +9,80 @@ use std::sync::LazyLock;
 use regex::Regex;
 use serde::Deserialize;
 
-use super::prose::lines_in;
-use super::{Builtin, PLANTED, Plant, Survey, first};
+use super::prose::count_newlines;
+use super::{BuiltinGate, DocumentScan, PLANTED, PlantedFault, first_match};
 use crate::Error;
-use crate::matchers::{Globs, Pattern, Short, compile};
-use crate::shell::Shell;
-use crate::tree::{Tree, repository};
+use crate::matchers::{OutputPattern, PathGlobs, Shorthand, compile_regex};
+use crate::shell::ShellRunner;
+use crate::tree::{RepoTree, git_root};
 
-/// A version that opens a heading or a table's row.
-static ENTRY: LazyLock<Regex> = LazyLock::new(|| {
-    compile(
+/// Matches a version number at the start of a heading or a table row.
+static RELEASE: LazyLock<Regex> = LazyLock::new(|| {
+    compile_regex(
         r"(?i)\A(?:#+|\|)?[ \t]*[*`\[]*(?:[a-z][\w-]* )?v?([0-9]+(?:\.[0-9]+)+(?:-[a-z][\w.]*)?)\b",
     )
 });
-static COMMIT: LazyLock<Regex> =
-    LazyLock::new(|| compile(r"\w+://[^\s)]+?/commit/|\w+://[^\s)]+|(`?)\b([0-9a-fA-F]{7,40})\b"));
+static COMMIT: LazyLock<Regex> = LazyLock::new(|| {
+    compile_regex(r"\w+://[^\s)]+?/commit/|\w+://[^\s)]+|(`?)\b([0-9a-fA-F]{7,40})\b")
+});
 
+/// The built-in gate that checks a changelog against git history and stated versions.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-pub(crate) struct History {
+pub(crate) struct HistoryGate {
     changelog: PathBuf,
-    /// Whether a commit's line must hold its subject.
+    /// Whether a line that cites a commit must also contain that commit's subject.
     #[serde(default)]
     subjects: bool,
     #[serde(default)]
-    versions: Vec<Stated>,
+    versions: Vec<VersionSource>,
 }
 
-/// Files that state the present version, which a pattern's first group captures.
+/// Files that state the project's current version, and a pattern whose first group captures it.
 #[derive(Deserialize)]
-#[serde(try_from = "Written")]
-struct Stated {
-    files: Globs,
-    pattern: Pattern,
+#[serde(try_from = "RawVersionSource")]
+struct VersionSource {
+    files: PathGlobs,
+    pattern: OutputPattern,
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Written {
-    files: Short<Globs>,
+struct RawVersionSource {
+    files: Shorthand<PathGlobs>,
     pattern: String,
     sample: String,
 }
 
-impl TryFrom<Written> for Stated {
+impl TryFrom<RawVersionSource> for VersionSource {
     type Error = String;
-    fn try_from(written: Written) -> Result<Self, String> {
-        let stated = Self {
-            files: written.files.0,
-            pattern: Pattern::new(&written.pattern, written.sample)?,
-        };
-        stated
-            .wrong()
-            .map(|_| stated)
+    fn try_from(raw: RawVersionSource) -> Result<Self, String> {
+        let source =
+            Self { files: raw.files.0, pattern: OutputPattern::new(&raw.pattern, raw.sample)? };
+        source
+            .wrong_version()
+            .map(|_| source)
             .ok_or("put the version in the pattern's first group, as ([0-9.]+)".to_owned())
     }
 }
 
-impl Stated {
-    /// Its sample, with a version that no project is at.
-    fn wrong(&self) -> Option<String> {
+impl VersionSource {
+    /// The pattern's sample with each digit of its version replaced by 9, to plant as a wrong
+    /// version.
+    fn wrong_version(&self) -> Option<String> {
         let mut sample = self.pattern.sample.clone();
         let version = self.pattern.regex.captures(&sample)?.get(1)?;
         let (range, nines) = (
             version.range(),
-            version.as_str().replace(|letter: char| letter.is_ascii_digit(), "9"),
+            version.as_str().replace(|character: char| character.is_ascii_digit(), "9"),
         );
         sample.replace_range(range, &nines);
         Some(sample)
     }
 }
 
-/// Sorts as versions do: by number, and a pre-release before its release.
-fn order(version: &str) -> (Vec<u64>, bool, Vec<(u64, &str)>) {
+/// A sort key for a version: numeric parts in order, with a pre-release before its release.
+fn version_key(version: &str) -> (Vec<u64>, bool, Vec<(u64, &str)>) {
     let (numbers, rest) = version.split_once('-').unwrap_or((version, ""));
     let number = |part: &str| part.parse().unwrap_or(u64::MAX);
     (
@@ -90,14 +92,15 @@ fn order(version: &str) -> (Vec<u64>, bool, Vec<(u64, &str)>) {
     )
 }
 
-/// Each commit that leads to `HEAD`, newest first, with its subject. Another may be missing from a fresh clone.
-fn commits(tree: &Tree, shell: &mut Shell) -> Result<Vec<(String, String)>, Error> {
-    repository(&tree.root)?.ok_or_else(|| Error::NoRepository(tree.root.clone()))?;
+/// The hash and subject of each commit reachable from `HEAD`, newest first. Other commits do not
+/// count, because a fresh clone may lack them.
+fn commits(tree: &RepoTree, shell: &mut ShellRunner) -> Result<Vec<(String, String)>, Error> {
+    git_root(&tree.root)?.ok_or_else(|| Error::NoRepository(tree.root.clone()))?;
     if shell
         .git(&tree.root, &["rev-parse", "--is-shallow-repository"].map(OsStr::new))?
         .starts_with(b"true")
     {
-        return Err(Error::Shallow);
+        return Err(Error::ShallowClone);
     }
     let log = shell.git(
         &tree.root,
@@ -111,8 +114,8 @@ fn commits(tree: &Tree, shell: &mut Shell) -> Result<Vec<(String, String)>, Erro
         .collect())
 }
 
-/// The abbreviated hashes in `line`. A word of digits alone, or of letters alone, must be in backticks.
-fn hashes(line: &str) -> impl Iterator<Item = String> {
+/// The commit hashes in `line`. A word of only digits or only letters counts only in backticks.
+fn commit_hashes(line: &str) -> impl Iterator<Item = String> {
     COMMIT.captures_iter(line).filter_map(|found| {
         let word = found.get(2)?.as_str();
         let is_mixed = word.contains(char::is_alphabetic) && word.contains(char::is_numeric);
@@ -124,9 +127,11 @@ fn hashes(line: &str) -> impl Iterator<Item = String> {
 /// The line numbers of table rows that cite no commit although another row of their table does.
 fn rows_without_commit(text: &str) -> Vec<usize> {
     let lines: Vec<(usize, &str)> = (1..).zip(text.lines().map(str::trim)).collect();
-    let is_rule = |line: &str| line.contains('-') && line.chars().all(|it| "|-: \t".contains(it));
-    let has_commit = |line: &str| hashes(line).next().is_some();
-    // A hash can be all digits or all letters. Without backticks it is not checked, but it counts.
+    let is_separator =
+        |line: &str| line.contains('-') && line.chars().all(|it| "|-: \t".contains(it));
+    let has_commit = |line: &str| commit_hashes(line).next().is_some();
+    // An all-digit or all-letter hash without backticks is not verified, but its row still counts
+    // as citing a commit.
     let has_bare_hash = |line: &str| {
         let mut cells = line.split('|').map(str::trim);
         cells.any(|cell| cell.len() >= 7 && cell.chars().all(|it| it.is_ascii_hexdigit()))
@@ -134,7 +139,7 @@ fn rows_without_commit(text: &str) -> Vec<usize> {
     let mut numbers = Vec::new();
     for table in lines.split(|(_, line)| !line.starts_with('|')) {
         let rows =
-            &table[table.iter().position(|(_, line)| is_rule(line)).map_or(0, |at| at + 1)..];
+            &table[table.iter().position(|(_, line)| is_separator(line)).map_or(0, |at| at + 1)..];
         if rows.iter().any(|(_, line)| has_commit(line)) {
             let lacking = rows.iter().filter(|(_, line)| !has_commit(line) && !has_bare_hash(line));
             numbers.extend(lacking.map(|&(number, _)| number));
@@ -143,18 +148,20 @@ fn rows_without_commit(text: &str) -> Vec<usize> {
     numbers
 }
 
-impl History {
-    /// Requires each stated version to be the highest of the changelog's `entries`.
-    fn survey_versions(
+impl HistoryGate {
+    /// Requires each stated version to equal the highest version among the changelog's `entries`.
+    fn check_versions(
         &self,
-        tree: &Tree,
+        tree: &RepoTree,
         entries: BTreeMap<&str, usize>,
-        survey: &mut Survey,
+        scan: &mut DocumentScan,
     ) -> Result<(), Error> {
-        survey.population(entries.len(), "release")?;
-        let (newest, mut statements) =
-            (entries.into_keys().max_by_key(|&version| order(version)).unwrap_or_default(), 0);
-        for Stated { files, pattern } in &self.versions {
+        scan.count_checked(entries.len(), "release")?;
+        let (newest, mut statements) = (
+            entries.into_keys().max_by_key(|&version| version_key(version)).unwrap_or_default(),
+            0,
+        );
+        for VersionSource { files, pattern } in &self.versions {
             let before = statements;
             for file in tree.select(files)?.into_iter().filter(|&file| file != self.changelog) {
                 let text = tree.text(file)?;
@@ -162,107 +169,108 @@ impl History {
                     statements += 1;
                     let version = stated.as_str().trim_end_matches('.');
                     if version != newest {
-                        let line = 1 + lines_in(&text[..stated.start()]);
-                        survey.problems.insert(format!(
-                            "{}:{line}: it says {version}, and the newest release is {newest}",
+                        let line = 1 + count_newlines(&text[..stated.start()]);
+                        scan.problems.insert(format!(
+                            "{}:{line}: the version here is {version}, but the newest release is {newest}",
                             file.display()
                         ));
                     }
                 }
             }
             if statements == before {
-                return Err(Error::Empty(format!(
-                    "no file states a version as `{}` does",
+                return Err(Error::NothingToCheck(format!(
+                    "no file states a version that matches `{}`",
                     pattern.regex
                 )));
             }
         }
-        survey.population(statements, "stated version")
+        scan.count_checked(statements, "stated version")
     }
 }
 
-impl Builtin for History {
-    fn survey(&self, tree: &Tree, shell: &mut Shell) -> Result<Survey, Error> {
-        let (mut survey, text, name) =
-            (Survey::default(), tree.text(&self.changelog)?, self.changelog.display());
+impl BuiltinGate for HistoryGate {
+    fn scan(&self, tree: &RepoTree, shell: &mut ShellRunner) -> Result<DocumentScan, Error> {
+        let (mut scan, text, name) =
+            (DocumentScan::default(), tree.text(&self.changelog)?, self.changelog.display());
         let cited: Vec<(usize, &str, String)> = (1..)
             .zip(text.lines())
-            .flat_map(|(number, line)| hashes(line).map(move |hash| (number, line, hash)))
+            .flat_map(|(number, line)| commit_hashes(line).map(move |hash| (number, line, hash)))
             .collect();
         let mut without_row = Vec::new();
         if !cited.is_empty() || self.versions.is_empty() || self.subjects {
             let log = commits(tree, shell)?;
             let commits: BTreeMap<String, String> = log.iter().cloned().collect();
             let mut named = BTreeSet::new();
-            survey.population(cited.len(), "commit")?;
+            scan.count_checked(cited.len(), "commit")?;
             for (number, line, hash) in cited {
-                let mut found =
-                    commits.range(hash.clone()..).take_while(|(whole, _)| whole.starts_with(&hash));
+                let mut found = commits
+                    .range(hash.clone()..)
+                    .take_while(|(full_hash, _)| full_hash.starts_with(&hash));
                 let first = found.next();
-                named.extend(first.map(|(whole, _)| whole));
-                let flaw = match (first, found.next()) {
-                    (None, _) => "is no commit that leads to HEAD".to_owned(),
-                    (Some(_), Some(_)) => "could be either of two commits".to_owned(),
+                named.extend(first.map(|(full_hash, _)| full_hash));
+                let problem = match (first, found.next()) {
+                    (None, _) => "is not a commit that is reachable from HEAD".to_owned(),
+                    (Some(_), Some(_)) => "is ambiguous: several commits start with it".to_owned(),
                     (Some((_, subject)), None) if self.subjects && !line.contains(subject) => {
-                        format!("has the subject {subject:?}")
+                        format!("has the subject {subject:?}, which this line lacks")
                     }
                     _ => continue,
                 };
-                survey.problems.insert(format!("{name}:{number}: {hash} {flaw}"));
+                scan.problems.insert(format!("{name}:{number}: {hash} {problem}"));
             }
             let oldest = log.iter().rposition(|(hash, _)| named.contains(hash)).unwrap_or(0);
             let unnamed = log[..oldest].iter().filter(|(hash, _)| !named.contains(hash));
             without_row.extend(unnamed.map(|(hash, _)| hash.chars().take(7).collect::<String>()));
         }
         for number in rows_without_commit(&text) {
-            survey.problems.insert(format!(
-                "{name}:{number}: this row has no commit, and others in its table do"
+            scan.problems.insert(format!(
+                "{name}:{number}: this row has no commit, but other rows of its table have one"
             ));
         }
         let mut entries: BTreeMap<&str, usize> = BTreeMap::new();
         for (number, line) in
             (1..).zip(text.lines()).filter(|(_, line)| line.starts_with(['#', '|']))
         {
-            let Some(version) = ENTRY.captures(line).and_then(|found| found.get(1)) else {
+            let Some(version) = RELEASE.captures(line).and_then(|found| found.get(1)) else {
                 continue;
             };
-            let twin = entries.insert(version.as_str(), number);
-            survey.problems.extend(twin.map(|twin| {
-                format!("{name}:{number}: line {twin} has the version {} too", version.as_str())
+            let earlier = entries.insert(version.as_str(), number);
+            scan.problems.extend(earlier.map(|earlier| {
+                format!("{name}:{number}: line {earlier} has the version {} too", version.as_str())
             }));
         }
         if !self.versions.is_empty() {
-            self.survey_versions(tree, entries, &mut survey)?;
+            self.check_versions(tree, entries, &mut scan)?;
         }
-        survey.name(&without_row, "with no row among the commits since the oldest that has one");
-        Ok(survey)
+        scan.note_items(&without_row, "not in the changelog but newer than its oldest commit");
+        Ok(scan)
     }
 
-    fn plants(&self, tree: &Tree) -> Result<Vec<Plant>, Error> {
-        let mut plants = vec![(
+    fn planted_faults(&self, tree: &RepoTree) -> Result<Vec<PlantedFault>, Error> {
+        let mut faults = vec![(
             "a version that is released twice",
             tree.with_line(&self.changelog, "# 0.0.0\n# 0.0.0")?,
         )];
         let text = tree.text(&self.changelog)?;
-        if let Some(line) = text.lines().find(|line| hashes(line).next().is_some()) {
-            plants.push((
+        if let Some(line) = text.lines().find(|line| commit_hashes(line).next().is_some()) {
+            faults.push((
                 "a commit that does not exist",
                 tree.with_line(&self.changelog, &"0f".repeat(20))?,
             ));
             let rows = format!("| {line} |\n| {PLANTED} |");
-            plants.push(("a row with no commit", tree.with_line(&self.changelog, &rows)?));
+            faults.push(("a row with no commit", tree.with_line(&self.changelog, &rows)?));
         }
-        for stated in &self.versions {
-            let files = tree.select(&stated.files)?;
+        for source in &self.versions {
+            let files = tree.select(&source.files)?;
             let file = files
                 .into_iter()
                 .find(|&file| file != self.changelog)
-                .unwrap_or(first(tree, &stated.files)?);
-            plants.push((
+                .unwrap_or(first_match(tree, &source.files)?);
+            faults.push((
                 "a version that is out of date",
-                tree.with_line(file, &stated.wrong().unwrap_or_default())?,
+                tree.with_line(file, &source.wrong_version().unwrap_or_default())?,
             ));
         }
-        Ok(plants)
+        Ok(faults)
     }
 }

@@ -1,4 +1,5 @@
-//! Every file is in the lists that claim to cover it, and every test has a runner.
+//! The `inventory` gate: every file must appear in the lists that claim to cover it, and every test
+//! must be named by a runner.
 
 use std::collections::{HashMap, HashSet};
 use std::ffi::{OsStr, OsString};
@@ -7,96 +8,98 @@ use std::path::{Component, Path, PathBuf};
 use serde::Deserialize;
 
 use super::prose::without_comments;
-use super::{Builtin, Plant, Survey, with_newcomer};
+use super::{BuiltinGate, DocumentScan, PlantedFault, with_new_file};
 use crate::Error;
 use crate::error::if_present;
-use crate::matchers::{Globs, Short};
-use crate::shell::Shell;
-use crate::tree::Tree;
+use crate::matchers::{PathGlobs, Shorthand};
+use crate::shell::ShellRunner;
+use crate::tree::RepoTree;
 
+/// The built-in gate that checks file lists and test runners for missing and stale entries.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
-pub(crate) struct Inventory {
-    files: Option<Short<Globs>>,
-    /// Each must name every one of `files`.
-    lists: Option<Short<Globs>>,
-    tests: Option<Short<Globs>>,
-    /// One must name each of `tests`, outside a comment.
-    runners: Option<Short<Globs>>,
-    /// Whether a name counts with another extension, as in a Makefile's objects.
+pub(crate) struct InventoryGate {
+    files: Option<Shorthand<PathGlobs>>,
+    /// Documents or build files, each of which must name every one of `files`.
+    lists: Option<Shorthand<PathGlobs>>,
+    tests: Option<Shorthand<PathGlobs>>,
+    /// Scripts that run tests. At least one of them must name each of `tests` outside a comment.
+    runners: Option<Shorthand<PathGlobs>>,
+    /// Whether a name with another extension counts, as `io.o` does for `io.c` in a Makefile.
     #[serde(default)]
     by_stem: bool,
 }
 
-fn is_of_path(letter: char) -> bool {
-    letter.is_alphanumeric() || "_-./+@".contains(letter)
+fn is_path_char(character: char) -> bool {
+    character.is_alphanumeric() || "_-./+@".contains(character)
 }
 
 fn is_prose(path: &Path) -> bool {
-    path.extension().is_some_and(|end| {
+    path.extension().is_some_and(|extension| {
         ["md", "txt", "rst", "adoc", "csv", "html"]
             .iter()
-            .any(|known| end.eq_ignore_ascii_case(known))
+            .any(|known| extension.eq_ignore_ascii_case(known))
     })
 }
 
-/// `path` and its tails, longest first.
-fn tails(path: &Path) -> impl Iterator<Item = PathBuf> {
+/// Every suffix of `path` that consists of whole components, longest first.
+fn path_suffixes(path: &Path) -> impl Iterator<Item = PathBuf> {
     let parts: Vec<Component<'_>> =
         path.components().filter(|part| matches!(part, Component::Normal(_))).collect();
     (0..parts.len()).map(move |start| parts[start..].iter().collect())
 }
 
-/// A set of files, each known by any tail of its path that no other has.
-struct Population<'a> {
-    by_tail: HashMap<PathBuf, Vec<&'a Path>>,
-    /// Those whose names are not one word.
-    odd: Vec<&'a Path>,
+/// A set of files, each of which can be named by any path suffix that no other file in the set
+/// shares.
+struct SuffixIndex<'a> {
+    by_suffix: HashMap<PathBuf, Vec<&'a Path>>,
+    /// The files whose paths contain spaces or other unusual characters, and so are not one word.
+    unusual: Vec<&'a Path>,
     by_stem: bool,
 }
 
-impl<'a> Population<'a> {
+impl<'a> SuffixIndex<'a> {
     fn new(files: &[&'a Path], by_stem: bool) -> Self {
-        let odd = files
+        let unusual = files
             .iter()
             .copied()
-            .filter(|path| !path.to_string_lossy().chars().all(is_of_path))
+            .filter(|path| !path.to_string_lossy().chars().all(is_path_char))
             .collect();
-        let mut population = Self { by_tail: HashMap::new(), odd, by_stem };
+        let mut file_index = Self { by_suffix: HashMap::new(), unusual, by_stem };
         for &file in files {
-            tails(&population.key(file))
-                .for_each(|tail| population.by_tail.entry(tail).or_default().push(file));
+            path_suffixes(&file_index.key(file))
+                .for_each(|suffix| file_index.by_suffix.entry(suffix).or_default().push(file));
         }
-        population
+        file_index
     }
 
     fn key(&self, path: &Path) -> PathBuf {
         if self.by_stem { path.with_extension("") } else { path.to_owned() }
     }
 
-    /// The files that `text`, in the directory `dir`, names.
+    /// The files that `text` names. `dir` is the directory of the file that contains `text`.
     fn named_in(&self, text: &str, dir: &Path) -> HashSet<&'a Path> {
         let mut named: HashSet<&Path> = self
-            .odd
+            .unusual
             .iter()
             .copied()
             .filter(|path| text.contains(&*path.to_string_lossy()))
             .collect();
         let words: HashSet<&str> =
-            text.split(|letter| !is_of_path(letter) && letter != '$').collect();
+            text.split(|character| !is_path_char(character) && character != '$').collect();
         for word in words {
-            // What a variable stands for is not known.
+            // A variable's value is unknown, so keep only the path after it.
             let word = word
                 .rsplit_once('$')
                 .map_or(word, |(_, rest)| rest.split_once('/').map_or("", |(_, rest)| rest));
             let word: &Path = word.trim_end_matches('.').as_ref();
-            // Any word might be a stem.
+            // Require an extension, or any ordinary word could match a stem.
             if self.by_stem && word.extension().is_none() {
                 continue;
             }
             let word = self.key(word);
-            let whole = |path: &Path| -> Vec<&'a Path> {
-                self.by_tail
+            let exact_matches = |path: &Path| -> Vec<&'a Path> {
+                self.by_suffix
                     .get(path)
                     .into_iter()
                     .flatten()
@@ -104,17 +107,19 @@ impl<'a> Population<'a> {
                     .filter(|file| self.key(file) == path)
                     .collect()
             };
-            let Some(plain) = tails(&word).next() else { continue };
-            let sharing = self.by_tail.get(&plain).map_or(&[][..], Vec::as_slice);
-            let is_unique = sharing.windows(2).all(|pair| self.key(pair[0]) == self.key(pair[1]));
-            let beside = whole(&dir.join(&plain));
+            let Some(normalized) = path_suffixes(&word).next() else { continue };
+            let same_suffix = self.by_suffix.get(&normalized).map_or(&[][..], Vec::as_slice);
+            let is_unique =
+                same_suffix.windows(2).all(|pair| self.key(pair[0]) == self.key(pair[1]));
+            let relative = exact_matches(&dir.join(&normalized));
             named.extend(match () {
-                () if !beside.is_empty() => beside,
-                () if is_unique && !sharing.is_empty() => sharing.to_vec(),
-                // A longer path, such as a URL's, must end in the whole of one that has a directory.
-                () => tails(&word)
-                    .filter(|tail| *tail == plain || tail.iter().count() > 1)
-                    .flat_map(|tail| whole(&tail))
+                () if !relative.is_empty() => relative,
+                () if is_unique && !same_suffix.is_empty() => same_suffix.to_vec(),
+                // A longer path, such as a URL, must end with a file's full path, directory
+                // included.
+                () => path_suffixes(&word)
+                    .filter(|suffix| *suffix == normalized || suffix.iter().count() > 1)
+                    .flat_map(|suffix| exact_matches(&suffix))
                     .collect(),
             });
         }
@@ -122,43 +127,49 @@ impl<'a> Population<'a> {
     }
 }
 
-/// The paths in `text` that `globs` have, and that are no name of a file of `population` or of a directory.
-fn departed(text: &str, globs: &Globs, population: &Population<'_>, tree: &Tree) -> Vec<PathBuf> {
-    // A pattern or a variable stays one word, and is no path.
-    let words = text.split(|letter| !is_of_path(letter) && !"*?%${}<>".contains(letter));
+/// The paths in `text` that match `globs` but name no existing file or directory.
+fn missing_paths(
+    text: &str,
+    globs: &PathGlobs,
+    file_index: &SuffixIndex<'_>,
+    tree: &RepoTree,
+) -> Vec<PathBuf> {
+    // Keep a glob or a variable in one word, so that it is then rejected as a path.
+    let words = text.split(|character| !is_path_char(character) && !"*?%${}<>".contains(character));
     let words = words
         .map(|word| word.trim_start_matches("**").trim_end_matches("**").trim_end_matches('.'))
         .filter(|word| {
-            word.chars().all(is_of_path) && !word.starts_with('/') && !word.contains("..")
+            word.chars().all(is_path_char) && !word.starts_with('/') && !word.contains("..")
         });
-    let is_there = |path: &Path| {
-        population.by_tail.contains_key(&population.key(path))
+    let exists = |path: &Path| {
+        file_index.by_suffix.contains_key(&file_index.key(path))
             || tree.files().any(|file| file.starts_with(path))
     };
-    let paths = words.filter_map(|word| tails(word.as_ref()).next());
-    paths.filter(|path| path.iter().count() > 1 && globs.has(path) && !is_there(path)).collect()
+    let paths = words.filter_map(|word| path_suffixes(word.as_ref()).next());
+    paths.filter(|path| path.iter().count() > 1 && globs.matches(path) && !exists(path)).collect()
 }
 
-/// The entries of the list `text` that look like those of members of `population`, having the same
-/// directory and extension, and that name no file.
+/// The entries in the list `text` that name no file, but have the same directory and extension as a
+/// neighbouring entry that does.
 ///
-/// In prose an entry is the first word of a row or an item. In code it is any word next to a
-/// member's line, unless its stem appears elsewhere, as that of a generated file would.
+/// In prose, an entry is the first word of a table row or list item. In code, any word can be an
+/// entry, unless its stem appears again, which suggests a generated file.
 fn stale_entries(
     list: &Path,
     text: &str,
-    globs: &Globs,
-    population: &Population<'_>,
-    tree: &Tree,
+    globs: &PathGlobs,
+    file_index: &SuffixIndex<'_>,
+    tree: &RepoTree,
 ) -> Result<Vec<PathBuf>, Error> {
     let is_prose = is_prose(list);
     let entries_of = |line: &'_ str| -> Vec<PathBuf> {
-        let words = line.split(|letter| !is_of_path(letter) && !"*?%${}<>".contains(letter));
+        let words =
+            line.split(|character| !is_path_char(character) && !"*?%${}<>".contains(character));
         let words = words.map(|word| word.trim_start_matches("**").trim_end_matches("**"));
         let words = words.filter(|word| word.contains(char::is_alphabetic));
         let words = words.take(if is_prose { 1 } else { usize::MAX });
-        let words = words.filter(|word| word.chars().all(is_of_path) && !word.contains(".."));
-        words.filter_map(|word| tails(word.trim_end_matches('.').as_ref()).next()).collect()
+        let words = words.filter(|word| word.chars().all(is_path_char) && !word.contains(".."));
+        words.filter_map(|word| path_suffixes(word.trim_end_matches('.').as_ref()).next()).collect()
     };
     let is_row = |line: &str| {
         !is_prose
@@ -180,13 +191,13 @@ fn stale_entries(
                 .filter(|other| {
                     (other.parent(), other.extension()) == (entry.parent(), entry.extension())
                 })
-                .filter_map(|other| population.by_tail.get(&population.key(other))?.first());
+                .filter_map(|other| file_index.by_suffix.get(&file_index.key(other))?.first());
             let Some(member) = members.next() else { continue };
             let mut path = member.with_file_name(entry.file_name().unwrap_or_default());
             path.set_extension(member.extension().unwrap_or_default());
             let is_generated = !is_prose && text.matches(&*name.to_string_lossy()).nth(1).is_some();
             let ignored = tree.root.join(&path);
-            if globs.has(&path)
+            if globs.matches(&path)
                 && !is_generated
                 && if_present(&ignored, ignored.symlink_metadata())?.is_none()
             {
@@ -197,68 +208,69 @@ fn stale_entries(
     Ok(stale)
 }
 
-impl Builtin for Inventory {
-    fn check(&self) -> Result<(), String> {
+impl BuiltinGate for InventoryGate {
+    fn validate(&self) -> Result<(), String> {
         let [files, lists, tests, runners] =
             [&self.files, &self.lists, &self.tests, &self.runners].map(Option::is_some);
         if files == lists && tests == runners && (files || tests) {
             return Ok(());
         }
-        Err("give an inventory files and lists, tests and runners, or all four".to_owned())
+        Err("an inventory needs `files` with `lists`, or `tests` with `runners`, or all four"
+            .to_owned())
     }
 
-    fn survey(&self, tree: &Tree, _: &mut Shell) -> Result<Survey, Error> {
-        let mut survey = Survey::default();
+    fn scan(&self, tree: &RepoTree, _: &mut ShellRunner) -> Result<DocumentScan, Error> {
+        let mut scan = DocumentScan::default();
         if let Some((globs, lists)) = self.files.as_ref().zip(self.lists.as_ref()) {
             let (files, lists) = (tree.select(globs)?, tree.select(lists)?);
-            survey.population(files.len(), "file")?;
-            survey.population(lists.len(), "list")?;
-            let population = Population::new(&files, self.by_stem);
+            scan.count_checked(files.len(), "file")?;
+            scan.count_checked(lists.len(), "list")?;
+            let file_index = SuffixIndex::new(&files, self.by_stem);
             for list in lists {
                 let text = tree.text(list)?;
                 let text = if is_prose(list) { text } else { without_comments(list, &text) };
-                let named = population.named_in(&text, list.parent().unwrap_or(list));
+                let named = file_index.named_in(&text, list.parent().unwrap_or(list));
                 let missing = files.iter().filter(|&&file| file != list && !named.contains(file));
-                survey
-                    .problems
+                scan.problems
                     .extend(missing.map(|file| {
                         format!("{} does not list {}", list.display(), file.display())
                     }));
-                let mut gone = stale_entries(list, &text, globs, &population, tree)?;
+                let mut stale = stale_entries(list, &text, globs, &file_index, tree)?;
                 // Code may name a file that it generates.
                 if is_prose(list) {
-                    gone.extend(departed(&text, globs, &population, tree));
+                    stale.extend(missing_paths(&text, globs, &file_index, tree));
                 }
-                survey.problems.extend(gone.iter().map(|file| {
+                scan.problems.extend(stale.iter().map(|file| {
                     format!("{} lists {}, which is not in the tree", list.display(), file.display())
                 }));
             }
         }
         if let Some((tests, runners)) = self.tests.as_ref().zip(self.runners.as_ref()) {
             let (tests, runners) = (tree.select(tests)?, tree.select(runners)?);
-            survey.population(tests.len(), "test")?;
-            survey.population(runners.len(), "runner")?;
-            let (population, mut named) = (Population::new(&tests, self.by_stem), HashSet::new());
+            scan.count_checked(tests.len(), "test")?;
+            scan.count_checked(runners.len(), "runner")?;
+            let (file_index, mut named) = (SuffixIndex::new(&tests, self.by_stem), HashSet::new());
             for runner in runners {
                 let text = without_comments(runner, &tree.text(runner)?);
-                let own = population.named_in(&text, runner.parent().unwrap_or(runner));
-                named.extend(own.into_iter().filter(|&test| test != runner));
+                let named_here = file_index.named_in(&text, runner.parent().unwrap_or(runner));
+                named.extend(named_here.into_iter().filter(|&test| test != runner));
             }
-            let idle = tests.iter().filter(|test| !named.contains(*test));
-            survey.problems.extend(
-                idle.map(|test| format!("no runner names {} outside a comment", test.display())),
+            let never_run = tests.iter().filter(|test| !named.contains(*test));
+            scan.problems.extend(
+                never_run
+                    .map(|test| format!("no runner names {} outside a comment", test.display())),
             );
         }
-        Ok(survey)
+        Ok(scan)
     }
 
-    fn plants(&self, tree: &Tree) -> Result<Vec<Plant>, Error> {
+    fn planted_faults(&self, tree: &RepoTree) -> Result<Vec<PlantedFault>, Error> {
         let faults =
-            [("a file that no list has", &self.files), ("a test that nothing runs", &self.tests)];
+            [("a file that no list names", &self.files), ("a test that nothing runs", &self.tests)];
         faults
             .into_iter()
             .filter_map(|(fault, globs)| {
-                Some(with_newcomer(tree, globs.as_ref()?).map(|tree| (fault, tree)))
+                Some(with_new_file(tree, globs.as_ref()?).map(|tree| (fault, tree)))
             })
             .collect()
     }

@@ -1,4 +1,4 @@
-//! Comments that excuse a finding: `// brownout: allow(RULE) REASON`.
+//! Applies the comments that suppress a lint finding: `// brownout: allow(RULE) REASON`.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,19 +7,19 @@ use std::sync::LazyLock;
 use proc_macro2::{TokenStream, TokenTree};
 use regex::Regex;
 
-use super::finding::{Fault, Lines, Rule};
-use crate::matchers::compile;
+use super::finding::{LineIndex, LintRule, RuleViolation};
+use crate::matchers::compile_regex;
 
 static COMMENT: LazyLock<Regex> =
-    LazyLock::new(|| compile(r"(?i-u)//[ \t]*brownout(?:-lint)?:[ \t]*allow\b"));
-static PARTS: LazyLock<Regex> = LazyLock::new(|| compile(r"\A\s*\(([^)]*)\)\W*(.*)"));
+    LazyLock::new(|| compile_regex(r"(?i-u)//[ \t]*brownout(?:-lint)?:[ \t]*allow\b"));
+static PARTS: LazyLock<Regex> = LazyLock::new(|| compile_regex(r"\A\s*\(([^)]*)\)\W*(.*)"));
 
-pub(super) fn are_in(text: &str) -> bool {
+pub(super) fn any_in(text: &str) -> bool {
     COMMENT.is_match(text)
 }
 
-/// Where the strings and the doc comments are. What looks like an exception in one is none.
-pub(super) fn literals(tokens: &TokenStream) -> Vec<Range<usize>> {
+/// The byte ranges of all literals and doc comments. Text inside them is never an exception.
+pub(super) fn literal_ranges(tokens: &TokenStream) -> Vec<Range<usize>> {
     let (mut streams, mut found) = (vec![tokens.clone()], Vec::new());
     while let Some(stream) = streams.pop() {
         for token in stream {
@@ -33,11 +33,11 @@ pub(super) fn literals(tokens: &TokenStream) -> Vec<Range<usize>> {
     found
 }
 
-/// The rules that the words after `allow` name.
-fn rules(words: &str) -> Result<Vec<Rule>, String> {
-    let parts = PARTS.captures(words).ok_or("this exception names no rule")?;
+/// Parses the text after `allow` into the rules that it names. A reason must follow them.
+fn parse_rules(text: &str) -> Result<Vec<LintRule>, String> {
+    let parts = PARTS.captures(text).ok_or("this exception names no rule")?;
     let rule = |name: &str| {
-        let known = Rule::OF_CODE
+        let known = LintRule::CODE_RULES
             .into_iter()
             .find(|rule| rule.name().eq_ignore_ascii_case(&name.trim().replace('_', "-")));
         known.ok_or_else(|| format!("there is no rule {:?}", name.trim()))
@@ -50,79 +50,84 @@ fn rules(words: &str) -> Result<Vec<Rule>, String> {
     }
 }
 
-/// Removes the faults that exceptions cover, and says how many. Adds one for each exception that is wrong or unused.
+/// Removes the violations that exceptions cover, and returns how many were removed. Adds a
+/// violation for each malformed or unused exception. Comments in the `ignored` ranges do not count.
 pub(super) fn apply(
-    lines: &Lines<'_>,
-    mut unread: Vec<Range<usize>>,
-    faults: &mut Vec<Fault>,
+    lines: &LineIndex<'_>,
+    mut ignored: Vec<Range<usize>>,
+    violations: &mut Vec<RuleViolation>,
 ) -> usize {
-    let fault = |rule: Rule, at: Range<usize>, message: String, help: String| Fault {
-        rule,
-        statement: at.start,
-        at,
-        function: "comment".to_owned(),
-        message,
-        help,
-        fix: None,
-    };
+    let violation =
+        |rule: LintRule, range: Range<usize>, message: String, help: String| RuleViolation {
+            rule,
+            statement_start: range.start,
+            range,
+            function: "comment".to_owned(),
+            message,
+            help,
+            fix: None,
+        };
     let line = |number: usize| lines.range(number).map(|range| lines.text[range].trim());
-    unread.sort_by_key(|range| range.start);
-    let (mut unread, mut reach, mut flaws) = (unread.into_iter().peekable(), 0, Vec::new());
-    // By the line that each covers: its rule, where it is, and whether it was used.
-    let mut exceptions: BTreeMap<usize, Vec<(Rule, Range<usize>, bool)>> = BTreeMap::new();
+    ignored.sort_by_key(|range| range.start);
+    let (mut ignored, mut ignored_until, mut malformed) =
+        (ignored.into_iter().peekable(), 0, Vec::new());
+    // Maps each covered line to its exceptions: the rule, the comment's range, and whether it was
+    // used.
+    let mut exceptions: BTreeMap<usize, Vec<(LintRule, Range<usize>, bool)>> = BTreeMap::new();
     let mut covered = 0;
     for found in COMMENT.find_iter(lines.text) {
-        while let Some(range) = unread.next_if(|range| range.start <= found.start()) {
-            reach = reach.max(range.end);
+        while let Some(range) = ignored.next_if(|range| range.start <= found.start()) {
+            ignored_until = ignored_until.max(range.end);
         }
-        if found.start() < reach {
+        if found.start() < ignored_until {
             continue;
         }
-        let words = lines.text[found.end()..].lines().next().unwrap_or_default();
-        let at = found.start()..found.end() + words.len();
-        // One on a line of its own is about the next line of code.
-        covered = covered.max(lines.number(at.start));
+        let text = lines.text[found.end()..].lines().next().unwrap_or_default();
+        let range = found.start()..found.end() + text.len();
+        // An exception on a line of its own covers the next line of code.
+        covered = covered.max(lines.number(range.start));
         while line(covered).is_some_and(|line| line.starts_with("//")) {
             covered += 1;
         }
-        match rules(words) {
+        match parse_rules(text) {
             Ok(rules) => exceptions
                 .entry(covered)
                 .or_default()
-                .extend(rules.into_iter().map(|rule| (rule, at.clone(), false))),
+                .extend(rules.into_iter().map(|rule| (rule, range.clone(), false))),
             Err(why) => {
                 let help = format!(
                     "write `// brownout: allow(RULE) REASON`, where RULE is one of {}",
-                    Rule::OF_CODE.map(Rule::name).join(", ")
+                    LintRule::CODE_RULES.map(LintRule::name).join(", ")
                 );
-                flaws.push(fault(Rule::BadException, at, why, help));
+                malformed.push(violation(LintRule::BadException, range, why, help));
             }
         }
     }
-    let before = faults.len();
-    faults.retain(|fault| {
-        let (own, last) = (lines.number(fault.at.start), lines.number(fault.at.end));
-        let first = lines.number(fault.statement).min(own);
-        // One that is further up the statement covers a single finding.
+    let before = violations.len();
+    violations.retain(|violation| {
+        let (violation_line, last) =
+            (lines.number(violation.range.start), lines.number(violation.range.end));
+        let first = lines.number(violation.statement_start).min(violation_line);
+        // An exception on an earlier line of the statement covers only one finding.
         let near = exceptions
             .range_mut(first..=last)
             .rev()
             .flat_map(|(&line, all)| all.iter_mut().map(move |one| (line, one)));
-        let mut fitting = near.filter(|(line, (rule, _, is_used))| {
-            *rule == fault.rule && (*line >= own || !*is_used)
+        let mut matching = near.filter(|(line, (rule, _, is_used))| {
+            *rule == violation.rule && (*line >= violation_line || !*is_used)
         });
-        fitting.next().map(|(_, exception)| exception.2 = true).is_none()
+        matching.next().map(|(_, exception)| exception.2 = true).is_none()
     });
-    let excused = before - faults.len();
+    let suppressed = before - violations.len();
     let unused = exceptions.into_values().flatten().filter(|(.., is_used)| !is_used);
-    faults.extend(unused.map(|(rule, at, _)| {
-        fault(
-            Rule::UnusedException,
-            at,
+    violations.extend(unused.map(|(rule, range, _)| {
+        violation(
+            LintRule::UnusedException,
+            range,
             format!("this exception for {} is not used", rule.name()),
-            "remove it".to_owned(),
+            "remove the comment".to_owned(),
         )
     }));
-    faults.extend(flaws);
-    excused
+    violations.extend(malformed);
+    suppressed
 }

@@ -1,60 +1,66 @@
-//! Which files the lint reads, and which of them are only tests.
+//! Finds the files to lint, and works out which of them contain only test code.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 
 use walkdir::{DirEntry, WalkDir};
 
-use super::source::Linted;
-use super::{LintOptions, Paths, plain};
+use super::source::FileLintResult;
+use super::{LintOptions, PathSet, display_path};
 use crate::Error;
-use crate::config::{Config, DEFAULT_CONFIG};
+use crate::config::{DEFAULT_CONFIG, GateConfig};
 use crate::error::if_present;
-use crate::matchers::Globs;
+use crate::matchers::PathGlobs;
 
-pub(super) struct Source {
+/// A Rust file to lint.
+pub(super) struct LintFile {
     pub(super) path: PathBuf,
-    /// With no link in it.
-    pub(super) real: PathBuf,
+    /// The file's path with all symlinks resolved.
+    pub(super) canonical: PathBuf,
 }
 
+/// The files that the lint will read, and counts of those that it skips.
 #[derive(Default)]
-pub(super) struct Listing {
-    pub(super) sources: Vec<Source>,
-    /// Each with its cause.
+pub(super) struct LintFileSet {
+    pub(super) sources: Vec<LintFile>,
+    /// The paths that could not be searched, each with the reason.
     pub(super) unreadable: Vec<(PathBuf, String)>,
     pub(super) out_of_scope: usize,
-    /// How many files are Cargo's integration tests.
+    /// The number of files skipped as Cargo integration tests.
     pub(super) tests: usize,
 }
 
-fn has(dir: &Path, name: &str) -> Result<bool, Error> {
+fn contains_entry(dir: &Path, name: &str) -> Result<bool, Error> {
     let path = dir.join(name);
     Ok(if_present(&path, path.metadata())?.is_some())
 }
 
-/// The Rust files at and beneath `start`, each with whether it is in a package's `tests` below `start`.
-fn walk(start: &Path, listing: &mut Listing) -> Vec<(PathBuf, bool)> {
+/// The Rust files at or under `start`. Each is paired with whether it lies in a package's `tests`
+/// directory below `start`.
+fn walk(start: &Path, listing: &mut LintFileSet) -> Vec<(PathBuf, bool)> {
     let (mut entries, mut found) =
         (WalkDir::new(start).follow_links(true).sort_by_file_name().into_iter(), Vec::new());
     let mut tests: Option<PathBuf> = None;
     while let Some(entry) = entries.next() {
-        let is_rust =
-            |path: &Path| path.extension().is_some_and(|end| end.eq_ignore_ascii_case("rs"));
+        let is_rust = |path: &Path| {
+            path.extension().is_some_and(|extension| extension.eq_ignore_ascii_case("rs"))
+        };
         let mut visit = |entry: DirEntry| -> Result<(), Error> {
             let (path, is_named) = (entry.path(), entry.depth() == 0);
             let is_test = tests.as_ref().is_some_and(|dir| path.starts_with(dir));
             if !entry.file_type().is_dir() {
                 found.extend(
                     (is_named || is_rust(path) && entry.file_type().is_file())
-                        .then(|| (plain(path), is_test)),
+                        .then(|| (display_path(path), is_test)),
                 );
-            } else if !is_named && (entry.file_name() == ".git" || has(path, "CACHEDIR.TAG")?) {
+            } else if !is_named
+                && (entry.file_name() == ".git" || contains_entry(path, "CACHEDIR.TAG")?)
+            {
                 entries.skip_current_dir();
             } else if !is_named
                 && !is_test
                 && entry.file_name() == "tests"
-                && has(&path.with_file_name(""), "Cargo.toml")?
+                && contains_entry(&path.with_file_name(""), "Cargo.toml")?
             {
                 tests = Some(path.to_owned());
             }
@@ -72,7 +78,7 @@ fn walk(start: &Path, listing: &mut Listing) -> Vec<(PathBuf, bool)> {
             entry => {
                 if let Err(error) = entry.map_err(Error::from).and_then(&mut visit) {
                     let path = if let Error::Io { path, .. } = &error { path } else { start };
-                    listing.unreadable.push((plain(path), error.to_string()));
+                    listing.unreadable.push((display_path(path), error.to_string()));
                 }
             }
         }
@@ -80,57 +86,68 @@ fn walk(start: &Path, listing: &mut Listing) -> Vec<(PathBuf, bool)> {
     found
 }
 
-pub(super) fn list(options: &LintOptions) -> Result<Listing, Error> {
-    let usual = has(".".as_ref(), DEFAULT_CONFIG)?.then_some(Path::new(DEFAULT_CONFIG));
-    let config = options.config.as_deref().or(usual).map(Config::load).transpose()?;
-    let (include, exclude) =
-        (Globs::try_from(options.include.clone())?, Globs::try_from(options.exclude.clone())?);
-    let is_in_scope = |path: &Path, real: &Path| {
-        // A file outside the configuration's tree is not its to scope.
+pub(super) fn list(options: &LintOptions) -> Result<LintFileSet, Error> {
+    let default_config =
+        contains_entry(".".as_ref(), DEFAULT_CONFIG)?.then_some(Path::new(DEFAULT_CONFIG));
+    let config = options.config.as_deref().or(default_config).map(GateConfig::load).transpose()?;
+    let (include, exclude) = (
+        PathGlobs::try_from(options.include.clone())?,
+        PathGlobs::try_from(options.exclude.clone())?,
+    );
+    let is_in_scope = |path: &Path, canonical: &Path| {
+        // The `[lint]` table does not apply to files outside the configuration's root.
         let scoped = config
             .as_ref()
-            .and_then(|config| Some((&config.lint, real.strip_prefix(&config.root).ok()?)));
+            .and_then(|config| Some((&config.lint, canonical.strip_prefix(&config.root).ok()?)));
         scoped.is_none_or(|(scope, path)| {
-            scope.include.as_ref().is_none_or(|globs| globs.has(path)) && !scope.exclude.has(path)
-        }) && (options.include.is_empty() || include.has(path))
-            && !exclude.has(path)
+            scope.include.as_ref().is_none_or(|globs| globs.matches(path))
+                && !scope.exclude.matches(path)
+        }) && (options.include.is_empty() || include.matches(path))
+            && !exclude.matches(path)
     };
-    let (mut listing, mut taken, mut left) = (Listing::default(), Paths::new(), HashMap::new());
+    let (mut listing, mut selected, mut skipped) =
+        (LintFileSet::default(), PathSet::new(), HashMap::new());
     for start in &options.paths {
-        let (troubles, found) = (listing.unreadable.len(), walk(start, &mut listing));
-        if found.is_empty() && listing.unreadable.len() == troubles {
-            listing
-                .unreadable
-                .push((plain(start), Error::NothingToLint(format!("{start:?}")).to_string()));
+        let (errors_before, found) = (listing.unreadable.len(), walk(start, &mut listing));
+        if found.is_empty() && listing.unreadable.len() == errors_before {
+            listing.unreadable.push((
+                display_path(start),
+                Error::NothingToLint(format!("{start:?}")).to_string(),
+            ));
         }
         for (path, is_test) in found {
-            let real = path.canonicalize().map_err(Error::at(&path))?;
-            if is_test || !is_in_scope(&path, &real) {
-                left.insert(real, is_test);
-            } else if taken.insert(real.clone()) {
-                listing.sources.push(Source { path, real });
+            let canonical = path.canonicalize().map_err(Error::at(&path))?;
+            if is_test || !is_in_scope(&path, &canonical) {
+                skipped.insert(canonical, is_test);
+            } else if selected.insert(canonical.clone()) {
+                listing.sources.push(LintFile { path, canonical });
             }
         }
     }
-    left.retain(|real, _| !taken.contains(real));
-    listing.tests = left.values().filter(|&&is_test| is_test).count();
-    listing.out_of_scope = left.len() - listing.tests;
+    skipped.retain(|canonical, _| !selected.contains(canonical));
+    listing.tests = skipped.values().filter(|&&is_test| is_test).count();
+    listing.out_of_scope = skipped.len() - listing.tests;
     Ok(listing)
 }
 
-/// The files that only test code declares as modules.
-pub(super) fn of_tests(sources: &[Source], results: &[Result<Linted, String>]) -> Paths {
-    let known: Paths = sources.iter().map(|source| source.real.clone()).collect();
-    // For each module's file, the files that declare it, and whether they do so only for tests.
+/// The files that are declared as modules only by test code.
+pub(super) fn test_only_files(
+    sources: &[LintFile],
+    results: &[Result<FileLintResult, String>],
+) -> PathSet {
+    let known: PathSet = sources.iter().map(|source| source.canonical.clone()).collect();
+    // Maps each module's file to the files that declare it, and whether each does so only for
+    // tests.
     let mut parents: HashMap<PathBuf, Vec<(&Path, bool)>> = HashMap::new();
-    for (Source { real, .. }, linted) in sources.iter().zip(results) {
+    for (LintFile { canonical, .. }, linted) in sources.iter().zip(results) {
         for module in linted.iter().flat_map(|linted| &linted.modules) {
-            if let Some(file) = module.files(real).find(|file| known.contains(file)) {
-                parents.entry(file).or_default().push((real, module.is_test));
+            if let Some(file) = module.candidate_files(canonical).find(|file| known.contains(file))
+            {
+                parents.entry(file).or_default().push((canonical, module.is_test));
             }
         }
     }
-    let mut tests = Paths::new();
+    let mut tests = PathSet::new();
     loop {
         let is_test = |(file, parents): &(&PathBuf, &Vec<(&Path, bool)>)| {
             !tests.contains(*file)
@@ -145,22 +162,23 @@ pub(super) fn of_tests(sources: &[Source], results: &[Result<Linted, String>]) -
     }
 }
 
-/// A `mod name;`.
-pub(super) struct Module {
-    /// The inline modules that it is in, and then its name or its `#[path]`.
+/// A `mod name;` declaration, which refers to another file.
+pub(super) struct ModuleDeclaration {
+    /// The enclosing inline modules, followed by the module's name or its `#[path]`.
     pub(super) path: PathBuf,
     pub(super) has_path: bool,
     pub(super) is_test: bool,
 }
 
-impl Module {
-    /// Where it may be, if the file `parent` declares it. That depends on whether `parent` is a crate's root.
-    fn files(&self, parent: &Path) -> impl Iterator<Item = PathBuf> {
-        let places =
+impl ModuleDeclaration {
+    /// The files in which this module may live, when the file `parent` declares it. There are
+    /// several, because the answer depends on whether `parent` is a crate root.
+    fn candidate_files(&self, parent: &Path) -> impl Iterator<Item = PathBuf> {
+        let candidates =
             [parent.with_extension(""), parent.with_file_name("")].map(|dir| dir.join(&self.path));
-        places.into_iter().flat_map(|place| match self.has_path {
-            true => [place.clone(), place],
-            false => [place.with_extension("rs"), place.join("mod.rs")],
+        candidates.into_iter().flat_map(|candidate| match self.has_path {
+            true => [candidate.clone(), candidate],
+            false => [candidate.with_extension("rs"), candidate.join("mod.rs")],
         })
     }
 }

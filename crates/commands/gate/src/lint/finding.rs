@@ -1,4 +1,6 @@
-//! The rules, and a finding as rustc would show it.
+//! The lint's rules, and the rendering of a finding in the style of rustc.
+//!
+//! Users' gate baselines record each finding's rule and message, so keep their wording stable.
 
 use std::ops::Range;
 use std::path::{Path, PathBuf};
@@ -8,7 +10,7 @@ use brownout_base::Status;
 use proc_macro2::LineColumn;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Rule {
+pub(super) enum LintRule {
     Exists,
     ErrorAsFact,
     WildcardError,
@@ -18,9 +20,9 @@ pub(super) enum Rule {
     UnusedException,
 }
 
-impl Rule {
-    /// Those that an exception can name.
-    pub(super) const OF_CODE: [Self; 5] = [
+impl LintRule {
+    /// The rules that apply to code, which are the ones that an exception can name.
+    pub(super) const CODE_RULES: [Self; 5] = [
         Self::Exists,
         Self::ErrorAsFact,
         Self::WildcardError,
@@ -40,16 +42,16 @@ impl Rule {
         }
     }
 
-    /// What goes wrong where it is broken.
+    /// The harm that breaking the rule does, shown as the label under the code.
     pub(super) fn harm(self) -> &'static str {
         match self {
             Self::Exists => "a denied permission or an I/O error reads as false",
-            Self::ErrorAsFact => "every error reads as NotFound does",
-            Self::WildcardError => "every error comes here, and not only NotFound",
-            Self::DroppedEntries => "a listing that failed looks shorter, or empty",
-            Self::DiscardedSync => "the data may be lost, and a later sync will not say so",
-            Self::BadException => "it excuses nothing",
-            Self::UnusedException => "it would hide a later finding",
+            Self::ErrorAsFact => "every error is treated like NotFound",
+            Self::WildcardError => "this catches every error, not only NotFound",
+            Self::DroppedEntries => "a directory that cannot be read looks shorter, or empty",
+            Self::DiscardedSync => "the data may be lost, and a later sync will not report it",
+            Self::BadException => "a malformed exception suppresses nothing",
+            Self::UnusedException => "an unused exception could hide a future finding",
         }
     }
 
@@ -58,25 +60,26 @@ impl Rule {
     }
 }
 
-/// A fault, by the bytes of its file.
-pub(super) struct Fault {
-    pub(super) rule: Rule,
-    pub(super) at: Range<usize>,
-    /// Where its statement starts. An exception may be on any line from there to the fault.
-    pub(super) statement: usize,
+/// A place where code breaks a lint rule, located by byte offsets in its file.
+pub(super) struct RuleViolation {
+    pub(super) rule: LintRule,
+    pub(super) range: Range<usize>,
+    /// The offset at which the enclosing statement starts. An exception may be on any line from
+    /// there to the violation.
+    pub(super) statement_start: usize,
     pub(super) function: String,
     pub(super) message: String,
     pub(super) help: String,
-    /// Bytes to replace, and the honest form.
+    /// A suggested fix: the byte range to replace, and its replacement.
     pub(super) fix: Option<(Range<usize>, String)>,
 }
 
-/// A fault as it is reported.
-pub(super) struct Finding {
-    pub(super) rule: Rule,
+/// A lint violation that is ready to report, with its line, column and rendered snippet.
+pub(super) struct LintFinding {
+    pub(super) rule: LintRule,
     pub(super) path: PathBuf,
     pub(super) function: String,
-    /// Columns count characters from 0.
+    /// Where the offending code starts. Columns count characters from 0.
     pub(super) start: LineColumn,
     pub(super) end: LineColumn,
     pub(super) message: String,
@@ -84,13 +87,13 @@ pub(super) struct Finding {
     pub(super) rendered: String,
 }
 
-/// A file's text, by the line.
-pub(super) struct Lines<'a> {
+/// A file's text, with an index that maps byte offsets to lines.
+pub(super) struct LineIndex<'a> {
     pub(super) text: &'a str,
     starts: Vec<usize>,
 }
 
-impl<'a> Lines<'a> {
+impl<'a> LineIndex<'a> {
     pub(super) fn new(text: &'a str) -> Self {
         Self {
             text,
@@ -98,7 +101,7 @@ impl<'a> Lines<'a> {
         }
     }
 
-    /// From 1.
+    /// The line number, counted from 1, of the byte offset `at`.
     pub(super) fn number(&self, at: usize) -> usize {
         self.starts.partition_point(|&start| start <= at)
     }
@@ -115,7 +118,7 @@ impl<'a> Lines<'a> {
         LineColumn { line, column: self.text[self.starts[line - 1]..at].chars().count() }
     }
 
-    /// The whole lines that hold `span`, and `span` within them.
+    /// A snippet of the whole lines that contain `span`, and `span` relative to that snippet.
     fn snippet<T: Clone>(
         &self,
         span: &Range<usize>,
@@ -131,29 +134,29 @@ impl<'a> Lines<'a> {
     }
 }
 
-impl Fault {
-    pub(super) fn into_finding(self, path: &Path, lines: &Lines<'_>) -> Finding {
+impl RuleViolation {
+    pub(super) fn into_finding(self, path: &Path, lines: &LineIndex<'_>) -> LintFinding {
         let (name, level) = (
             path.to_string_lossy(),
             if self.rule.status() == Status::Fail { Level::ERROR } else { Level::WARNING },
         );
-        let (snippet, span) = lines.snippet(&self.at, &name);
+        let (snippet, span) = lines.snippet(&self.range, &name);
         let marked = snippet.annotation(AnnotationKind::Primary.span(span).label(self.rule.harm()));
         let head = level.primary_title(&self.message).id(self.rule.name()).element(marked);
         let (groups, help) = match &self.fix {
             None => (vec![head.element(Level::HELP.message(&self.help))], self.help.clone()),
-            Some((at, honest)) => {
+            Some((at, replacement)) => {
                 let (snippet, span) = lines.snippet(at, &name);
                 let fix = Level::HELP
                     .secondary_title(&self.help)
-                    .element(snippet.patch(Patch::new(span, honest)));
-                (vec![head, fix], format!("{}: {}", self.help, honest.trim()))
+                    .element(snippet.patch(Patch::new(span, replacement)));
+                (vec![head, fix], format!("{}: {}", self.help, replacement.trim()))
             }
         };
         let rendered = Renderer::plain().render(&groups);
         drop(groups);
-        let (start, end) = (lines.position(self.at.start), lines.position(self.at.end));
-        Finding {
+        let (start, end) = (lines.position(self.range.start), lines.position(self.range.end));
+        LintFinding {
             rule: self.rule,
             path: path.to_owned(),
             function: self.function,

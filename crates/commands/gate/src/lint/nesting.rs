@@ -1,31 +1,33 @@
-//! Bounds how deep the parser can recurse, before it tries.
+//! Rejects a file that nests deeply enough to overflow the parser's stack, before it is parsed.
 
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 
-/// Tokens that can each open a level, between the top of the file and any point of it.
-const MOST: usize = 20_000;
-/// Nested macros are parsed once for each level.
-const MOST_DELIMITERS: usize = 256;
+/// The maximum number of tokens that could each open a nesting level, between the top of the file
+/// and any point in it.
+const MAX_DEPTH: usize = 20_000;
+/// The maximum depth of brackets. It is low because nested macros are parsed again at each level.
+const MAX_BRACKET_DEPTH: usize = 256;
 
-/// What has been seen of one group's tokens.
-struct Level {
+/// The state of the scan inside one bracketed group of tokens.
+struct GroupScan {
     tokens: proc_macro2::token_stream::IntoIter,
     /// The depth at which the group starts.
     base: usize,
-    /// Tokens since the last one that must end an expression, a type or a pattern.
+    /// The number of tokens since the last one that must end an expression, a type or a pattern.
     run: usize,
-    /// Whether a comma may be within generics or a closure's parameters.
+    /// Whether a `<` or `|` has been seen, so that a comma may be inside generics or closure
+    /// parameters.
     is_open: bool,
     last: char,
 }
 
-/// The line at which `tokens` nest too deeply.
-pub(super) fn excess(text: &str, tokens: &TokenStream) -> Option<usize> {
-    // The walk costs a copy of each token, which a file that is too small to nest deeply is spared.
-    if text.len() < MOST && text.matches('!').count() < MOST_DELIMITERS {
+/// The first line at which `tokens` nest too deeply, if there is one.
+pub(super) fn first_too_deep_line(text: &str, tokens: &TokenStream) -> Option<usize> {
+    // The scan copies every token, so skip it for a file that is too small to nest deeply.
+    if text.len() < MAX_DEPTH && text.matches('!').count() < MAX_BRACKET_DEPTH {
         return None;
     }
-    let level = |tokens: TokenStream, base: usize| Level {
+    let level = |tokens: TokenStream, base: usize| GroupScan {
         tokens: tokens.into_iter(),
         base,
         run: 0,
@@ -33,8 +35,8 @@ pub(super) fn excess(text: &str, tokens: &TokenStream) -> Option<usize> {
         last: ' ',
     };
     let mut levels = vec![level(tokens.clone(), 0)];
-    while let Some(this) = levels.last_mut() {
-        let Some(token) = this.tokens.next() else {
+    while let Some(current) = levels.last_mut() {
+        let Some(token) = current.tokens.next() else {
             levels.pop();
             continue;
         };
@@ -44,13 +46,16 @@ pub(super) fn excess(text: &str, tokens: &TokenStream) -> Option<usize> {
             TokenTree::Ident(word) if word != "else" && word != "as" => 'a',
             _ => ' ',
         };
-        let is_end = matches!((this.last, sign), (_, ';') | ('=', '>') | ('}', 'a' | '#'))
-            || sign == ',' && !this.is_open;
-        (this.run, this.is_open) =
-            if is_end { (0, false) } else { (this.run + 1, this.is_open || "<|".contains(sign)) };
-        this.last = sign;
-        let depth = this.base + this.run;
-        if depth > MOST || levels.len() > MOST_DELIMITERS {
+        let is_end = matches!((current.last, sign), (_, ';') | ('=', '>') | ('}', 'a' | '#'))
+            || sign == ',' && !current.is_open;
+        (current.run, current.is_open) = if is_end {
+            (0, false)
+        } else {
+            (current.run + 1, current.is_open || "<|".contains(sign))
+        };
+        current.last = sign;
+        let depth = current.base + current.run;
+        if depth > MAX_DEPTH || levels.len() > MAX_BRACKET_DEPTH {
             return Some(token.span().start().line);
         }
         if let TokenTree::Group(group) = token {

@@ -1,40 +1,42 @@
-//! Lints one file.
+//! Reads, parses and lints one Rust file.
 
 use std::path::Path;
 
 use proc_macro2::TokenStream;
 
-use super::files::Module;
-use super::finding::{Finding, Lines};
+use super::files::ModuleDeclaration;
+use super::finding::{LineIndex, LintFinding};
 use super::{exceptions, nesting, visitor};
 
-const MOST_MIB: u64 = 32;
-const MOST_FINDINGS: usize = 10_000;
+const MAX_FILE_MIB: u64 = 32;
+const MAX_FINDINGS: usize = 10_000;
 
-pub(super) struct Linted {
-    pub(super) findings: Vec<Finding>,
-    pub(super) modules: Vec<Module>,
+/// The result of linting one file.
+pub(super) struct FileLintResult {
+    pub(super) findings: Vec<LintFinding>,
+    pub(super) modules: Vec<ModuleDeclaration>,
     pub(super) lines: usize,
-    /// How many findings an exception covers.
-    pub(super) excused: usize,
+    /// The number of findings that exception comments suppressed.
+    pub(super) suppressed: usize,
 }
 
-pub(super) fn read_and_lint(path: &Path) -> Result<Linted, String> {
-    let bytes = brownout_report::read_bytes(path, MOST_MIB).map_err(|error| error.to_string())?;
+pub(super) fn read_and_lint(path: &Path) -> Result<FileLintResult, String> {
+    let bytes =
+        brownout_report::read_bytes(path, MAX_FILE_MIB).map_err(|error| error.to_string())?;
     let text = String::from_utf8(bytes)
-        .map_err(|_| brownout_report::Error::NotText(path.to_owned()).to_string())?;
+        .map_err(|_| brownout_report::Error::NotUtf8(path.to_owned()).to_string())?;
     let linted = lint(&text, path);
-    // The parser keeps each file's text for the thread, until it is told that no span is left.
+    // proc_macro2 keeps every parsed file's text in a thread-local until its spans are invalidated.
     proc_macro2::extra::invalidate_current_thread_spans();
     linted
 }
 
-/// An error says why the file cannot be judged.
-pub(super) fn lint(text: &str, path: &Path) -> Result<Linted, String> {
-    let unparsed = |error: syn::Error| {
+/// Lints `text`, the contents of `path`. The error says why the file cannot be linted.
+pub(super) fn lint(text: &str, path: &Path) -> Result<FileLintResult, String> {
+    let parse_error = |error: syn::Error| {
         let at = error.span().start();
         format!(
-            "{}:{}:{} does not parse as Rust: {error}. Mend it, or exclude it",
+            "{}:{}:{} does not parse as Rust: {error}. Fix the syntax, or exclude the file",
             path.display(),
             at.line,
             at.column + 1
@@ -45,36 +47,43 @@ pub(super) fn lint(text: &str, path: &Path) -> Result<Linted, String> {
     let tokens: Result<TokenStream, _> =
         if has_shebang { text.replacen("#!", "//", 1).parse() } else { text.parse() };
     let tokens = tokens.map_err(|error| {
-        unparsed(syn::Error::new(error.span(), "a delimiter is unmatched, or a token is malformed"))
+        parse_error(syn::Error::new(
+            error.span(),
+            "a delimiter is unmatched, or a token is malformed",
+        ))
     })?;
-    let literals = exceptions::are_in(text).then(|| exceptions::literals(&tokens));
-    if let Some(line) = nesting::excess(text, &tokens) {
+    let literals = exceptions::any_in(text).then(|| exceptions::literal_ranges(&tokens));
+    if let Some(line) = nesting::first_too_deep_line(text, &tokens) {
         return Err(format!(
-            "{}:{line} nests too deeply to be parsed. Split it, or exclude the file",
+            "{}:{line} nests too deeply to be parsed. Split the expression, or exclude the file",
             path.display()
         ));
     }
-    let file: syn::File = syn::parse2(tokens).map_err(unparsed)?;
-    let visitor::Seen { mut faults, modules, tests } = visitor::visit(&file, text);
-    let mut linted =
-        Linted { findings: Vec::new(), modules, lines: text.lines().count(), excused: 0 };
-    if faults.len() > MOST_FINDINGS {
+    let file: syn::File = syn::parse2(tokens).map_err(parse_error)?;
+    let visitor::LintWalkResult { mut violations, modules, tests } = visitor::visit(&file, text);
+    let mut linted = FileLintResult {
+        findings: Vec::new(),
+        modules,
+        lines: text.lines().count(),
+        suppressed: 0,
+    };
+    if violations.len() > MAX_FINDINGS {
         return Err(format!(
-            "{} has over {MOST_FINDINGS} findings. If it is generated, exclude it",
+            "{} has over {MAX_FINDINGS} findings. If it is generated, exclude it",
             path.display()
         ));
     }
-    if !faults.is_empty() || literals.is_some() {
-        let lines = Lines::new(text);
-        if let Some(mut unread) = literals {
-            unread.extend(
+    if !violations.is_empty() || literals.is_some() {
+        let lines = LineIndex::new(text);
+        if let Some(mut ignored) = literals {
+            ignored.extend(
                 tests.iter().map(|[first, last]| first.byte_range().start..last.byte_range().end),
             );
-            linted.excused = exceptions::apply(&lines, unread, &mut faults);
+            linted.suppressed = exceptions::apply(&lines, ignored, &mut violations);
         }
-        faults.sort_by_key(|fault| fault.at.start);
+        violations.sort_by_key(|violation| violation.range.start);
         linted.findings =
-            faults.into_iter().map(|fault| fault.into_finding(path, &lines)).collect();
+            violations.into_iter().map(|violation| violation.into_finding(path, &lines)).collect();
     }
     Ok(linted)
 }
@@ -84,7 +93,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_damaged_source_panics() {
+    fn linting_damaged_source_never_panics() {
         let good = r#"#!/bin/x
 fn f(p: &Path) -> bool {
     // brownout: allow(exists) it is é

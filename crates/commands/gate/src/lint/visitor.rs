@@ -1,4 +1,5 @@
-//! Walks a file outside its tests, keeps the names in scope, and applies the rules.
+//! Walks a file's syntax tree, tracks the names in scope, and applies the lint's rules outside test
+//! code.
 
 mod rules;
 
@@ -11,61 +12,64 @@ use syn::spanned::Spanned;
 use syn::visit::{self, Visit};
 use syn::{Attribute, Block, Expr, FnArg, Ident, Meta, Pat, Stmt, Token};
 
-use super::files::Module;
-use super::finding::Fault;
-use super::meaning::{Meaning, Names, is_among};
-use super::outcome::passes_on;
+use super::files::ModuleDeclaration;
+use super::finding::RuleViolation;
+use super::handling::propagates;
+use super::infer::{SymbolTable, ValueKind, is_one_of};
 
+/// What one walk over a Rust file's syntax tree collected.
 #[derive(Default)]
-pub(super) struct Seen {
-    pub(super) faults: Vec<Fault>,
-    pub(super) modules: Vec<Module>,
-    /// The first and last token of each piece of test code.
+pub(super) struct LintWalkResult {
+    pub(super) violations: Vec<RuleViolation>,
+    pub(super) modules: Vec<ModuleDeclaration>,
+    /// The first and last span of each piece of test code.
     pub(super) tests: Vec<[Span; 2]>,
 }
 
-pub(super) fn visit(file: &syn::File, text: &str) -> Seen {
-    let mut visitor = Visitor {
+pub(super) fn visit(file: &syn::File, text: &str) -> LintWalkResult {
+    let mut visitor = LintVisitor {
         text,
-        seen: Seen::default(),
-        names: Names::default(),
+        result: LintWalkResult::default(),
+        symbols: SymbolTable::default(),
         function: None,
         statement: None,
-        inline: PathBuf::new(),
+        module_path: PathBuf::new(),
         is_test: false,
-        handled: Vec::new(),
+        fallible_calls: Vec::new(),
     };
-    visitor.names.declare(&file.items);
-    visitor.unless_test(&file.attrs, file, |visitor| visit::visit_file(visitor, file));
-    visitor.seen
+    visitor.symbols.declare(&file.items);
+    visitor.with_attributes(&file.attrs, file, |visitor| visit::visit_file(visitor, file));
+    visitor.result
 }
 
-struct Visitor<'a> {
+/// The syntax visitor that applies the lint's rules to one file.
+struct LintVisitor<'a> {
     text: &'a str,
-    seen: Seen,
-    names: Names,
+    result: LintWalkResult,
+    symbols: SymbolTable,
     function: Option<Ident>,
-    /// The first token of the statement or the arm that is being read.
+    /// The first token of the statement that is being visited.
     statement: Option<Span>,
-    /// The inline modules that are open.
-    inline: PathBuf,
-    /// Test code is walked only for the modules that it declares.
+    /// The path of the enclosing inline modules.
+    module_path: PathBuf,
+    /// Whether the walk is inside test code, where it only collects module declarations.
     is_test: bool,
-    /// Calls such as `exists()` whose value is used as a result, so that they are not the standard ones.
-    handled: Vec<*const syn::ExprMethodCall>,
+    /// Calls such as `exists()` whose value is used as a `Result`, so they cannot be the methods of
+    /// `Path`.
+    fallible_calls: Vec<*const syn::ExprMethodCall>,
 }
 
-/// Whether `condition` can hold only in a test build.
-fn needs_test(condition: &Meta) -> bool {
+/// Whether the `cfg` predicate `condition` can hold only in a test build.
+fn is_test_only(condition: &Meta) -> bool {
     let Meta::List(list) = condition else { return condition.path().is_ident("test") };
     let Ok(parts) = list.parse_args_with(Punctuated::<Meta, Token![,]>::parse_terminated) else {
         return false;
     };
     match () {
         () if list.path.is_ident("cfg") || list.path.is_ident("all") => {
-            parts.iter().any(needs_test)
+            parts.iter().any(is_test_only)
         }
-        () => list.path.is_ident("any") && !parts.is_empty() && parts.iter().all(needs_test),
+        () => list.path.is_ident("any") && !parts.is_empty() && parts.iter().all(is_test_only),
     }
 }
 
@@ -73,13 +77,14 @@ fn is_test(attributes: &[Attribute]) -> bool {
     attributes.iter().any(|attribute| {
         let is_marked =
             attribute.path().segments.last().is_some_and(|last| {
-                is_among(&last.ident, &["test", "rstest", "test_case", "bench"])
+                is_one_of(&last.ident, &["test", "rstest", "test_case", "bench"])
             });
-        is_marked || attribute.path().is_ident("cfg") && needs_test(&attribute.meta)
+        is_marked || attribute.path().is_ident("cfg") && is_test_only(&attribute.meta)
     })
 }
 
-/// Where `expr` starts, found without printing all of it.
+/// The first token of `expr`. This avoids `Spanned::span`, which converts the whole expression to
+/// tokens.
 fn start_of(mut expr: &Expr) -> Option<Span> {
     loop {
         expr = match expr {
@@ -88,27 +93,28 @@ fn start_of(mut expr: &Expr) -> Option<Span> {
             Expr::Field(field) => &field.base,
             Expr::Try(inner) => &inner.expr,
             Expr::Await(inner) => &inner.base,
-            Expr::Binary(both) => &both.left,
-            Expr::Assign(both) => &both.left,
+            Expr::Binary(binary) => &binary.left,
+            Expr::Assign(binary) => &binary.left,
             Expr::Path(path) => return path.path.segments.first().map(|first| first.ident.span()),
-            Expr::If(choice) => return Some(choice.if_token.span),
-            Expr::Match(choice) => return Some(choice.match_token.span),
-            Expr::ForLoop(each) => return Some(each.for_token.span),
-            Expr::While(each) => return Some(each.while_token.span),
+            Expr::If(branch) => return Some(branch.if_token.span),
+            Expr::Match(branch) => return Some(branch.match_token.span),
+            Expr::ForLoop(looped) => return Some(looped.for_token.span),
+            Expr::While(looped) => return Some(looped.while_token.span),
             Expr::Return(exit) => return Some(exit.return_token.span),
             _ => return None,
         };
     }
 }
 
-impl Visitor<'_> {
+impl LintVisitor<'_> {
     fn scoped(&mut self, walk: impl FnOnce(&mut Self)) {
-        let depth = self.names.depth();
+        let depth = self.symbols.depth();
         walk(self);
-        self.names.leave(depth);
+        self.symbols.leave(depth);
     }
 
-    fn unless_test(
+    /// Runs `walk`, treating what it visits as test code if `attributes` mark it so.
+    fn with_attributes(
         &mut self,
         attributes: &[Attribute],
         whole: &impl Spanned,
@@ -117,8 +123,8 @@ impl Visitor<'_> {
         let was_test = self.is_test;
         if !was_test && is_test(attributes) {
             self.is_test = true;
-            if super::exceptions::are_in(self.text) {
-                self.seen.tests.push([whole.span(); 2]);
+            if super::exceptions::any_in(self.text) {
+                self.result.tests.push([whole.span(); 2]);
             }
         }
         walk(self);
@@ -126,12 +132,12 @@ impl Visitor<'_> {
     }
 
     fn function(&mut self, attributes: &[Attribute], signature: &syn::Signature, body: &Block) {
-        self.unless_test(attributes, body, |this| {
+        self.with_attributes(attributes, body, |this| {
             let outer = this.function.replace(signature.ident.clone());
             this.scoped(|this| {
                 for input in &signature.inputs {
                     if let FnArg::Typed(typed) = input {
-                        this.names.bind(&typed.pat, super::meaning::of_type(&typed.ty));
+                        this.symbols.bind(&typed.pat, super::infer::kind_of_type(&typed.ty));
                     }
                 }
                 this.visit_block(body);
@@ -140,60 +146,62 @@ impl Visitor<'_> {
         });
     }
 
-    fn statements(&mut self, all: &[Stmt]) {
+    fn visit_statements(&mut self, all: &[Stmt]) {
         self.scoped(|this| {
-            for (at, statement) in all.iter().enumerate() {
+            for (index, statement) in all.iter().enumerate() {
                 this.visit_stmt(statement);
-                // A result that is passed on in the end may be looked at freely before that.
+                // A result that is eventually returned to the caller may be inspected freely before
+                // that.
                 if let Stmt::Local(syn::Local {
                     pat: pattern @ Pat::Ident(name),
                     init: Some(init),
                     ..
                 }) = statement
-                    && this.names.of(&init.expr).is_observation()
-                    && all[at + 1..].iter().take(50).any(|later| passes_on(later, &name.ident))
+                    && this.symbols.kind_of(&init.expr).is_observation()
+                    && all[index + 1..].iter().take(50).any(|later| propagates(later, &name.ident))
                 {
-                    this.names.bind(pattern, Meaning::Unknown);
+                    this.symbols.bind(pattern, ValueKind::Unknown);
                 }
             }
         });
     }
 
-    /// Reads what it can of a macro's `tokens`: all as arguments or statements, or else each block in them.
-    fn tokens(&mut self, tokens: TokenStream) {
+    /// Visits as much of a macro's `tokens` as parses: as arguments, as statements, or else block
+    /// by block.
+    fn visit_macro_tokens(&mut self, tokens: TokenStream) {
         if let Ok(arguments) =
             Punctuated::<Expr, Token![,]>::parse_terminated.parse2(tokens.clone())
         {
             arguments.iter().for_each(|argument| self.visit_expr(argument));
         } else if let Ok(statements) = Block::parse_within.parse2(tokens.clone()) {
-            self.statements(&statements);
+            self.visit_statements(&statements);
         } else {
             for token in tokens {
                 if let TokenTree::Group(group) = token
                     && group.delimiter() == Delimiter::Brace
                 {
-                    self.tokens(group.stream());
+                    self.visit_macro_tokens(group.stream());
                 }
             }
         }
     }
 
-    /// Walks `expr`, and if it is a closure, with a first parameter that has `meaning`.
-    fn argument(&mut self, expr: &Expr, meaning: Meaning) {
+    /// Visits a call's argument. If the argument is a closure, its first parameter is given `kind`.
+    fn visit_argument(&mut self, expr: &Expr, kind: ValueKind) {
         let Expr::Closure(closure) = expr else { return self.visit_expr(expr) };
         self.scoped(|this| {
-            let meanings = [meaning].into_iter().chain(std::iter::repeat(Meaning::Unknown));
+            let kinds = [kind].into_iter().chain(std::iter::repeat(ValueKind::Unknown));
             closure
                 .inputs
                 .iter()
-                .zip(meanings)
-                .for_each(|(input, meaning)| this.names.bind(input, meaning));
+                .zip(kinds)
+                .for_each(|(input, kind)| this.symbols.bind(input, kind));
             this.visit_expr(&closure.body);
         });
     }
 }
 
-impl<'ast> Visit<'ast> for Visitor<'_> {
+impl<'ast> Visit<'ast> for LintVisitor<'_> {
     fn visit_attribute(&mut self, _: &'ast Attribute) {}
 
     fn visit_type(&mut self, _: &'ast syn::Type) {}
@@ -208,7 +216,7 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
             syn::Item::Static(item) => &item.attrs,
             _ => &[],
         };
-        self.unless_test(attributes, item, |this| visit::visit_item(this, item));
+        self.with_attributes(attributes, item, |this| visit::visit_item(this, item));
     }
 
     fn visit_item_mod(&mut self, module: &'ast syn::ItemMod) {
@@ -222,14 +230,18 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
         });
         let has_path = named.is_some();
         let path = self
-            .inline
+            .module_path
             .join(named.unwrap_or_else(|| syn::ext::IdentExt::unraw(&module.ident).to_string()));
         let Some((_, items)) = &module.content else {
-            return self.seen.modules.push(Module { path, has_path, is_test: self.is_test });
+            return self.result.modules.push(ModuleDeclaration {
+                path,
+                has_path,
+                is_test: self.is_test,
+            });
         };
-        let outer = std::mem::replace(&mut self.inline, path);
+        let outer = std::mem::replace(&mut self.module_path, path);
         items.iter().for_each(|item| self.visit_item(item));
-        self.inline = outer;
+        self.module_path = outer;
     }
 
     fn visit_item_fn(&mut self, item: &'ast syn::ItemFn) {
@@ -247,7 +259,7 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
     fn visit_block(&mut self, block: &'ast Block) {
         if !self.is_test {
             let outer = self.statement;
-            self.statements(&block.stmts);
+            self.visit_statements(&block.stmts);
             self.statement = outer;
         }
     }
@@ -263,25 +275,27 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
             Stmt::Item(_) => (&[], None),
         };
         self.statement = start;
-        self.unless_test(attributes, statement, |this| {
+        self.with_attributes(attributes, statement, |this| {
             if let Stmt::Expr(expr, Some(_)) = statement {
-                this.dropped(expr, false);
+                this.check_discarded(expr, false);
             }
             visit::visit_stmt(this, statement);
         });
     }
 
     fn visit_local(&mut self, local: &'ast syn::Local) {
-        let Some(init) = &local.init else { return self.names.bind(&local.pat, Meaning::Unknown) };
-        let meaning = self.names.of(&init.expr);
-        self.binding(&local.pat, init, meaning);
+        let Some(init) = &local.init else {
+            return self.symbols.bind(&local.pat, ValueKind::Unknown);
+        };
+        let kind = self.symbols.kind_of(&init.expr);
+        self.check_let(&local.pat, init, kind);
         visit::visit_local_init(self, init);
-        self.names.bind(&local.pat, meaning);
+        self.symbols.bind(&local.pat, kind);
     }
 
     fn visit_expr(&mut self, expr: &'ast Expr) {
         if !self.is_test {
-            self.expression(expr);
+            self.check_expression(expr);
             visit::visit_expr(self, expr);
         }
     }
@@ -289,66 +303,69 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
     fn visit_expr_method_call(&mut self, call: &'ast syn::ExprMethodCall) {
         self.visit_expr(&call.receiver);
         let has_closure = call.args.iter().any(|argument| matches!(argument, Expr::Closure(_)));
-        let given = match if has_closure { self.names.of(&call.receiver) } else { Meaning::Unknown }
-        {
-            Meaning::Entries if call.method != "filter_entry" => Meaning::Entry,
-            Meaning::Paths if call.method != "fold" => Meaning::Path,
+        let parameter_kind = match if has_closure {
+            self.symbols.kind_of(&call.receiver)
+        } else {
+            ValueKind::Unknown
+        } {
+            ValueKind::Entries if call.method != "filter_entry" => ValueKind::EntryResult,
+            ValueKind::Paths if call.method != "fold" => ValueKind::Path,
             result
-                if is_among(
+                if is_one_of(
                     &call.method,
                     &["map", "and_then", "is_ok_and", "map_or", "is_some_and", "filter"],
                 ) =>
             {
                 result.unwrapped()
             }
-            _ => Meaning::Unknown,
+            _ => ValueKind::Unknown,
         };
-        call.args.iter().for_each(|argument| self.argument(argument, given));
+        call.args.iter().for_each(|argument| self.visit_argument(argument, parameter_kind));
     }
 
     fn visit_expr_closure(&mut self, closure: &'ast syn::ExprClosure) {
         self.scoped(|this| {
-            closure.inputs.iter().for_each(|input| this.names.bind(input, Meaning::Unknown));
+            closure.inputs.iter().for_each(|input| this.symbols.bind(input, ValueKind::Unknown));
             this.visit_expr(&closure.body);
         });
     }
 
-    fn visit_expr_let(&mut self, test: &'ast syn::ExprLet) {
-        self.visit_expr(&test.expr);
-        self.names.bind(&test.pat, self.names.of(&test.expr));
+    fn visit_expr_let(&mut self, let_expr: &'ast syn::ExprLet) {
+        self.visit_expr(&let_expr.expr);
+        self.symbols.bind(&let_expr.pat, self.symbols.kind_of(&let_expr.expr));
     }
 
-    fn visit_expr_if(&mut self, choice: &'ast syn::ExprIf) {
+    fn visit_expr_if(&mut self, branch: &'ast syn::ExprIf) {
         self.scoped(|this| {
-            this.visit_expr(&choice.cond);
-            this.visit_block(&choice.then_branch);
+            this.visit_expr(&branch.cond);
+            this.visit_block(&branch.then_branch);
         });
-        choice.else_branch.iter().for_each(|(_, other)| self.visit_expr(other));
+        branch.else_branch.iter().for_each(|(_, other)| self.visit_expr(other));
     }
 
-    fn visit_expr_while(&mut self, each: &'ast syn::ExprWhile) {
-        self.scoped(|this| visit::visit_expr_while(this, each));
+    fn visit_expr_while(&mut self, looped: &'ast syn::ExprWhile) {
+        self.scoped(|this| visit::visit_expr_while(this, looped));
     }
 
-    fn visit_expr_for_loop(&mut self, each: &'ast syn::ExprForLoop) {
-        self.visit_expr(&each.expr);
-        let item = match self.names.of(&each.expr) {
-            Meaning::Entries => Meaning::Entry,
-            Meaning::Paths => Meaning::Path,
-            _ => Meaning::Unknown,
+    fn visit_expr_for_loop(&mut self, looped: &'ast syn::ExprForLoop) {
+        self.visit_expr(&looped.expr);
+        let item = match self.symbols.kind_of(&looped.expr) {
+            ValueKind::Entries => ValueKind::EntryResult,
+            ValueKind::Paths => ValueKind::Path,
+            _ => ValueKind::Unknown,
         };
         self.scoped(|this| {
-            this.names.bind(&each.pat, item);
-            this.visit_block(&each.body);
+            this.symbols.bind(&looped.pat, item);
+            this.visit_block(&looped.body);
         });
     }
 
-    fn visit_expr_match(&mut self, choice: &'ast syn::ExprMatch) {
-        self.visit_expr(&choice.expr);
-        let meaning = self.names.of(&choice.expr);
-        for arm in choice.arms.iter().filter(|arm| !is_test(&arm.attrs)) {
+    fn visit_expr_match(&mut self, branch: &'ast syn::ExprMatch) {
+        self.visit_expr(&branch.expr);
+        let kind = self.symbols.kind_of(&branch.expr);
+        for arm in branch.arms.iter().filter(|arm| !is_test(&arm.attrs)) {
             self.scoped(|this| {
-                this.names.bind(&arm.pat, meaning);
+                this.symbols.bind(&arm.pat, kind);
                 if let Pat::Guard(guarded) = &arm.pat {
                     this.visit_expr(&guarded.guard);
                 }
@@ -359,32 +376,32 @@ impl<'ast> Visit<'ast> for Visitor<'_> {
 
     fn visit_macro(&mut self, call: &'ast syn::Macro) {
         if self.is_test
-            || is_among(
+            || is_one_of(
                 &call.path.segments[call.path.segments.len() - 1].ident,
                 &["macro_rules", "quote", "stringify"],
             )
-            || !rules::may_concern(call, self.text)
+            || !rules::is_worth_parsing(call, self.text)
         {
             return;
         }
         if call.path.is_ident("matches") {
-            let both = |input: syn::parse::ParseStream<'_>| {
+            let parse_arguments = |input: syn::parse::ParseStream<'_>| {
                 let (subject, _, pattern): (Expr, Token![,], Pat) =
                     (input.parse()?, input.parse()?, Pat::parse_multi_with_leading_vert(input)?);
                 let guard: Option<Expr> =
                     input.parse::<Option<Token![if]>>()?.map(|_| input.parse()).transpose()?;
                 input.parse::<Option<Token![,]>>().map(|_| (subject, pattern, guard))
             };
-            if let Ok((subject, pattern, guard)) = call.parse_body_with(both) {
-                self.matching(&subject, &pattern, guard.is_some());
+            if let Ok((subject, pattern, guard)) = call.parse_body_with(parse_arguments) {
+                self.check_matches_macro(&subject, &pattern, guard.is_some());
                 self.scoped(|this| {
                     this.visit_expr(&subject);
-                    this.names.bind(&pattern, this.names.of(&subject));
+                    this.symbols.bind(&pattern, this.symbols.kind_of(&subject));
                     guard.iter().for_each(|guard| this.visit_expr(guard));
                 });
             }
         } else {
-            self.tokens(call.tokens.clone());
+            self.visit_macro_tokens(call.tokens.clone());
         }
     }
 }

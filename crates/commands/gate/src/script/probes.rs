@@ -7,51 +7,54 @@ use std::collections::{HashMap, HashSet};
 use std::ops::Range;
 use std::path::Path;
 
-use super::Strictness;
-use super::syntax::{self, Command, Pipeline, Statement};
+use super::FailurePolicy;
+use super::syntax::{self, ShellCommand, ShellPipeline, ShellStatement};
 
 /// Through how many levels of calls a function inherits the context of its callers.
 const MAX_CALL_DEPTH: usize = 8;
-/// The status of a background job that was asked to end.
+/// The exit status of a background job that was killed with SIGTERM.
 const SIGTERM_STATUS: u8 = 143;
 const AND_ADVICE: &str =
     "If the left side of `&&` is a condition, write `if`. If it is a check, add `|| exit 1`";
 const GENERAL_ADVICE: &str = "If it is a check, make it a statement of its own with `|| exit 1`. \
     If not, write `{ COMMAND || true; }`";
 
-/// A command whose status is recorded.
-pub(super) struct Probe {
+/// A command in a gate's shell script whose exit status is recorded.
+pub(super) struct StatusProbe {
     pub(super) span: Range<usize>,
-    /// False if it only records that the last member of a pipeline has ended.
-    pub(super) is_judged: bool,
-    /// If a failure is ambiguous, how to make the intent explicit.
+    /// False if the probe only records that the last member of a pipeline has ended.
+    pub(super) is_evaluated: bool,
+    /// Set if a failure here is ambiguous. Tells the user how to make the intent explicit.
     pub(super) advice: Option<&'static str>,
-    /// A status that is no failure of this command.
+    /// An exit status that does not count as a failure of this command.
     pub(super) harmless_status: u8,
     /// The pipe to which the command writes.
-    pub(super) pipe: Option<Pipe>,
+    pub(super) pipe: Option<PipeEnds>,
 }
 
 /// The indices of the probes of two adjacent members of a pipeline.
 #[derive(Clone, Copy)]
-pub(super) struct Pipe {
+pub(super) struct PipeEnds {
     pub(super) writer: usize,
     pub(super) reader: usize,
 }
 
 /// What a dropped failure means in some part of the script, from the weakest to the strongest.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Context {
-    /// Nothing, as before `|| true`.
+enum FailureContext {
+    /// A failure does not matter, as before `|| true`.
     Ignored,
-    /// In a condition, a pipeline keeps the shell's rule. Any other dropped failure is ambiguous.
+    /// Inside a condition, only a pipeline's last status counts. Any other dropped failure is
+    /// ambiguous.
     Condition,
+    /// The command may be either a condition or a check.
     Ambiguous,
+    /// The command is a check, so its failure fails the gate.
     Check,
 }
 
 /// Defines the shell functions that probes call. Each takes `$?` and the probe's index.
-pub(super) fn functions(records: &Path) -> String {
+pub(super) fn probe_functions(records: &Path) -> String {
     let records = records.to_string_lossy();
     let records = shlex::try_quote(&records).unwrap_or_default();
     format!(
@@ -61,17 +64,18 @@ pub(super) fn functions(records: &Path) -> String {
     )
 }
 
-/// Returns `script`, which consists of `statements`, with probes inserted, and those probes.
+/// Inserts probes into `script`, whose parsed form is `statements`. Returns the new text and the
+/// probes.
 pub(super) fn insert<'a>(
     script: &'a str,
-    statements: &[Statement<'a>],
-    strictness: Strictness<'_>,
-) -> (String, Vec<Probe>) {
+    statements: &[ShellStatement<'a>],
+    policy: FailurePolicy<'_>,
+) -> (String, Vec<StatusProbe>) {
     // A function is defined before it is called, so its context is known only from an earlier pass.
-    let mut pass = Pass { script, ..Pass::default() };
+    let mut pass = ProbeInserter { script, ..ProbeInserter::default() };
     for _ in 0..MAX_CALL_DEPTH {
-        pass = Pass { script, known_calls: pass.calls, ..Pass::default() };
-        pass.list(statements, Context::Check, false, strictness);
+        pass = ProbeInserter { script, known_calls: pass.calls, ..ProbeInserter::default() };
+        pass.walk_list(statements, FailureContext::Check, false, policy);
         if pass.calls == pass.known_calls {
             break;
         }
@@ -85,74 +89,74 @@ pub(super) fn insert<'a>(
     (text + &script[copied..], pass.probes)
 }
 
-/// One walk over the script.
+/// One pass over a parsed shell script, which decides where to insert probes.
 #[derive(Default)]
-struct Pass<'a> {
+struct ProbeInserter<'a> {
     script: &'a str,
     /// Text to insert at each offset. Insertions at one offset keep their order.
     insertions: Vec<(usize, String)>,
-    probes: Vec<Probe>,
+    probes: Vec<StatusProbe>,
     /// The context in which each command name is called. It is ambiguous if the calls differ.
-    calls: HashMap<&'a str, Context>,
+    calls: HashMap<&'a str, FailureContext>,
     /// The `calls` of the previous pass.
-    known_calls: HashMap<&'a str, Context>,
-    /// The script's functions that end it, as `die() { exit 1; }` does.
+    known_calls: HashMap<&'a str, FailureContext>,
+    /// The script's functions that exit the script, as `die() { exit 1; }` does.
     exiting_functions: HashSet<&'a str>,
     /// The script's functions whose status may be that of the left side of an `&&`.
     functions_ending_with_and: HashSet<&'a str>,
     /// The pipe to which the commands being walked write.
-    pipe: Option<Pipe>,
+    pipe: Option<PipeEnds>,
 }
 
-impl<'a> Pass<'a> {
+impl<'a> ProbeInserter<'a> {
     /// Walks a list of statements. `is_dropped` says whether the status of the last is dropped.
-    fn list(
+    fn walk_list(
         &mut self,
-        statements: &[Statement<'a>],
-        outer: Context,
+        statements: &[ShellStatement<'a>],
+        outer: FailureContext,
         is_dropped: bool,
-        strictness: Strictness<'_>,
+        policy: FailurePolicy<'_>,
     ) {
         let mut current = outer;
         for (index, statement) in statements.iter().enumerate() {
             let next = statements.get(index + 1);
             match first_words(statement) {
                 ["set", flags, ..] if flags.starts_with('+') && flags.contains('e') => {
-                    current = Context::Ignored;
+                    current = FailureContext::Ignored;
                 }
                 ["set", flags, ..] if flags.starts_with('-') && flags.contains('e') => {
                     current = outer;
                 }
                 _ => {}
             }
-            let is_exempt = match strictness {
-                Strictness::AnyStatement => false,
-                Strictness::LastStatement { checker } => {
+            let is_exempt = match policy {
+                FailurePolicy::AnyStatement => false,
+                FailurePolicy::LastStatement { checker } => {
                     let text = &self.script[statement.span.clone()];
                     next.is_none() || checker.is_some_and(|name| text.contains(name))
                 }
             };
-            let context = if is_exempt { Context::Ignored } else { current };
+            let context = if is_exempt { FailureContext::Ignored } else { current };
             let next_start = next.map_or("", |next| self.start_of(next));
             if statement.is_background {
-                self.job(statement, &statements[index + 1..], context);
+                self.walk_job(statement, &statements[index + 1..], context);
             } else if next_start.contains("PIPESTATUS") {
-                self.statement(statement, None, Context::Ignored, false);
+                self.walk_statement(statement, None, FailureContext::Ignored, false);
             } else if next.is_some_and(|next| self.reads_status(next)) {
-                self.statement(statement, next, context.min(Context::Ambiguous), false);
+                self.walk_statement(statement, next, context.min(FailureContext::Ambiguous), false);
             } else {
-                self.statement(statement, next, context, is_dropped || next.is_some());
+                self.walk_statement(statement, next, context, is_dropped || next.is_some());
             }
         }
     }
 
     /// The text of the first simple command in `statement`, roughly.
-    fn start_of(&self, statement: &Statement<'_>) -> &'a str {
+    fn start_of(&self, statement: &ShellStatement<'_>) -> &'a str {
         self.script[statement.span.clone()].split([';', '\n', '&', '|']).next().unwrap_or_default()
     }
 
-    /// Whether `statement` uses the status of the one before it, as `test $? = 1` does.
-    fn reads_status(&self, statement: &Statement<'_>) -> bool {
+    /// Whether `statement` uses the exit status of the previous statement, as `test $? = 1` does.
+    fn reads_status(&self, statement: &ShellStatement<'_>) -> bool {
         match first_words(statement) {
             ["echo" | "printf" | "trap", ..] => false,
             ["exit" | "return"] => true,
@@ -161,7 +165,12 @@ impl<'a> Pass<'a> {
     }
 
     /// Walks a background job. `rest` are the statements after it.
-    fn job(&mut self, job: &Statement<'a>, rest: &[Statement<'a>], context: Context) {
+    fn walk_job(
+        &mut self,
+        job: &ShellStatement<'a>,
+        rest: &[ShellStatement<'a>],
+        context: FailureContext,
+    ) {
         // A script that takes the job's process id manages the job, and must get the real id.
         let next_job = rest.iter().find(|statement| statement.is_background);
         let after =
@@ -169,42 +178,43 @@ impl<'a> Pass<'a> {
         let is_managed = after.contains("$!")
             || after.contains("${!}")
             || ["jobs -p", "kill %", "wait %"].iter().any(|text| self.script.contains(text));
-        if is_managed || context == Context::Ignored {
-            return self.statement(job, None, Context::Ignored, false);
+        if is_managed || context == FailureContext::Ignored {
+            return self.walk_statement(job, None, FailureContext::Ignored, false);
         }
         let is_unclear = ends_with_and(job);
         let index = self.add_probe(&job.span, context, is_unclear.then_some(AND_ADVICE));
         self.probes[index].harmless_status = SIGTERM_STATUS;
-        self.in_subshell(&job.span, index, |pass| pass.statement(job, None, context, false));
+        self.in_subshell(&job.span, index, |pass| pass.walk_statement(job, None, context, false));
     }
 
-    fn statement(
+    fn walk_statement(
         &mut self,
-        statement: &Statement<'a>,
-        next: Option<&Statement<'a>>,
-        context: Context,
+        statement: &ShellStatement<'a>,
+        next: Option<&ShellStatement<'a>>,
+        context: FailureContext,
         is_dropped: bool,
     ) {
         let Some((last, earlier)) = statement.pipelines.split_last() else { return };
-        let is_dropped = is_dropped && context != Context::Ignored;
+        let is_dropped = is_dropped && context != FailureContext::Ignored;
         let is_and_dropped = is_dropped && !earlier.is_empty() && !last.follows_or;
         // The context of each pipeline depends on those to its right.
         let mut contexts = vec![context; earlier.len()];
-        let mut limit = if is_and_dropped { Context::Ambiguous } else { Context::Check };
+        let mut limit =
+            if is_and_dropped { FailureContext::Ambiguous } else { FailureContext::Check };
         for (index, right) in statement.pipelines[1..].iter().enumerate().rev() {
             limit = match right.follows_or {
-                false if self.runs(right, &|it| self.exits(it) || steers(it)) => {
-                    limit.min(Context::Condition)
+                false if self.runs(right, &|it| self.exits(it) || changes_shell_state(it)) => {
+                    limit.min(FailureContext::Condition)
                 }
                 false => limit,
-                true if self.runs(right, &|it| self.exits(it)) => Context::Check,
-                true if matches!(first_words_of(right), ["true" | ":"]) => Context::Ignored,
-                true => Context::Ambiguous,
+                true if self.runs(right, &|it| self.exits(it)) => FailureContext::Check,
+                true if matches!(first_words_of(right), ["true" | ":"]) => FailureContext::Ignored,
+                true => FailureContext::Ambiguous,
             };
             contexts[index] = context.min(limit);
         }
         for (pipeline, context) in earlier.iter().zip(contexts) {
-            self.pipeline(pipeline, context, false);
+            self.walk_pipeline(pipeline, context, false);
         }
 
         let probe = if is_dropped { self.probe_for(last, next, context) } else { None };
@@ -212,25 +222,26 @@ impl<'a> Pass<'a> {
         if needs_braces {
             self.insertions.push((last.span.start, "{ ".to_owned()));
         }
-        self.pipeline(last, context, is_dropped);
+        self.walk_pipeline(last, context, is_dropped);
         if let Some(index) = probe {
             self.record_failure(last.span.end, index);
         }
         if needs_braces {
             self.insertions.push((last.span.end, "; }".to_owned()));
         }
-        if is_and_dropped && !self.runs(last, &|it| self.exits(it) || steers(it)) {
+        if is_and_dropped && !self.runs(last, &|it| self.exits(it) || changes_shell_state(it)) {
             let index = self.add_probe(&statement.span, context, Some(AND_ADVICE));
             self.record_failure(statement.span.end, index);
         }
     }
 
-    /// Adds a probe for `pipeline`, whose status is dropped, unless the probes inside it suffice.
+    /// Adds a probe for `pipeline`, whose status is dropped, unless the probes inside it are
+    /// enough.
     fn probe_for(
         &mut self,
-        pipeline: &Pipeline<'a>,
-        next: Option<&Statement<'a>>,
-        context: Context,
+        pipeline: &ShellPipeline<'a>,
+        next: Option<&ShellStatement<'a>>,
+        context: FailureContext,
     ) -> Option<usize> {
         let command = pipeline.commands.last().filter(|command| command.function.is_none())?;
         let is_subshell =
@@ -255,32 +266,45 @@ impl<'a> Pass<'a> {
         Some(index)
     }
 
-    fn pipeline(&mut self, pipeline: &Pipeline<'a>, context: Context, is_dropped: bool) {
-        let context = if pipeline.is_negated { context.min(Context::Condition) } else { context };
+    fn walk_pipeline(
+        &mut self,
+        pipeline: &ShellPipeline<'a>,
+        context: FailureContext,
+        is_dropped: bool,
+    ) {
+        let context =
+            if pipeline.is_negated { context.min(FailureContext::Condition) } else { context };
         let Some((last, earlier)) = pipeline.commands.split_last() else { return };
         let is_dropped = is_dropped && !pipeline.is_negated;
-        if earlier.is_empty() || context <= Context::Condition {
+        if earlier.is_empty() || context <= FailureContext::Condition {
             for command in earlier {
-                self.command(command, context, false);
+                self.walk_command(command, context, false);
             }
-            return self.command(last, context, is_dropped);
+            return self.walk_command(last, context, is_dropped);
         }
         let (first, outer_pipe) = (self.probes.len(), self.pipe);
         for command in &pipeline.commands {
             self.add_probe(&command.span, context, may_end_with_and(command).then_some(AND_ADVICE));
         }
         for (writer, command) in (first..).zip(earlier) {
-            self.pipe = Some(Pipe { writer, reader: writer + 1 });
+            self.pipe = Some(PipeEnds { writer, reader: writer + 1 });
             self.probes[writer].pipe = self.pipe;
-            self.in_subshell(&command.span, writer, |pass| pass.command(command, context, true));
+            self.in_subshell(&command.span, writer, |pass| {
+                pass.walk_command(command, context, true)
+            });
         }
         self.pipe = outer_pipe;
         let index = first + earlier.len();
-        self.probes[index].is_judged = false;
-        self.in_subshell(&last.span, index, |pass| pass.command(last, context, is_dropped));
+        self.probes[index].is_evaluated = false;
+        self.in_subshell(&last.span, index, |pass| pass.walk_command(last, context, is_dropped));
     }
 
-    fn command(&mut self, command: &Command<'a>, mut context: Context, mut is_dropped: bool) {
+    fn walk_command(
+        &mut self,
+        command: &ShellCommand<'a>,
+        mut context: FailureContext,
+        mut is_dropped: bool,
+    ) {
         if let Some(name) = command.function {
             if self.contains(command, &|inner| inner.words.first() == Some(&"exit")) {
                 self.exiting_functions.insert(name);
@@ -294,15 +318,25 @@ impl<'a> Pass<'a> {
             self.note_calls(command, context);
         }
         for condition in &command.conditions {
-            self.list(condition, context.min(Context::Condition), false, Strictness::AnyStatement);
+            self.walk_list(
+                condition,
+                context.min(FailureContext::Condition),
+                false,
+                FailurePolicy::AnyStatement,
+            );
         }
         for body in &command.bodies {
-            self.list(body, context, is_dropped || command.is_loop, Strictness::AnyStatement);
+            self.walk_list(
+                body,
+                context,
+                is_dropped || command.is_loop,
+                FailurePolicy::AnyStatement,
+            );
         }
     }
 
     /// Notes the context of each function that `command` may call.
-    fn note_calls(&mut self, command: &Command<'a>, context: Context) {
+    fn note_calls(&mut self, command: &ShellCommand<'a>, context: FailureContext) {
         let Some(&name) =
             command.words.iter().find(|word| !word.contains('=')).or(command.words.first())
         else {
@@ -310,31 +344,36 @@ impl<'a> Pass<'a> {
         };
         // The text of a trap or of a command substitution keeps the shell's own rules.
         let is_code = |word: &&&str| name == "trap" || word.contains("$(") || word.contains('`');
-        let mentioned =
-            command.words.iter().filter(is_code).flat_map(|word| {
-                word.split(|letter: char| !letter.is_alphanumeric() && letter != '_')
-            });
-        for (name, context) in mentioned.map(|it| (it, Context::Ignored)).chain([(name, context)]) {
+        let mentioned = command.words.iter().filter(is_code).flat_map(|word| {
+            word.split(|character: char| !character.is_alphanumeric() && character != '_')
+        });
+        for (name, context) in
+            mentioned.map(|it| (it, FailureContext::Ignored)).chain([(name, context)])
+        {
             let known = self.calls.entry(name).or_insert(context);
             if *known != context {
-                *known = context.max(*known).min(Context::Ambiguous);
+                *known = context.max(*known).min(FailureContext::Ambiguous);
             }
         }
     }
 
-    /// Whether `command` ends the script or a function, or only serves to fail.
-    fn exits(&self, command: &Command<'_>) -> bool {
+    /// Whether `command` leaves the script or a function, or is `false`.
+    fn exits(&self, command: &ShellCommand<'_>) -> bool {
         command.words.first().is_some_and(|name| {
             ["exit", "return", "false"].contains(name) || self.exiting_functions.contains(name)
         })
     }
 
-    /// Whether `pipeline` is, or has as a statement of a group, a command that passes `test`.
-    fn runs(&self, pipeline: &Pipeline<'_>, test: &dyn Fn(&Command<'_>) -> bool) -> bool {
+    /// Whether `pipeline` is a single command that passes `test`, or a group that contains one.
+    fn runs(&self, pipeline: &ShellPipeline<'_>, test: &dyn Fn(&ShellCommand<'_>) -> bool) -> bool {
         matches!(&pipeline.commands[..], [only] if self.contains(only, test))
     }
 
-    fn contains(&self, command: &Command<'_>, test: &dyn Fn(&Command<'_>) -> bool) -> bool {
+    fn contains(
+        &self,
+        command: &ShellCommand<'_>,
+        test: &dyn Fn(&ShellCommand<'_>) -> bool,
+    ) -> bool {
         match &command.bodies[..] {
             [] => test(command),
             [body] if command.conditions.is_empty() && !command.is_loop => body.iter().any(
@@ -347,13 +386,13 @@ impl<'a> Pass<'a> {
     fn add_probe(
         &mut self,
         span: &Range<usize>,
-        context: Context,
+        context: FailureContext,
         advice: Option<&'static str>,
     ) -> usize {
-        self.probes.push(Probe {
+        self.probes.push(StatusProbe {
             span: span.clone(),
-            is_judged: true,
-            advice: advice.or((context != Context::Check).then_some(GENERAL_ADVICE)),
+            is_evaluated: true,
+            advice: advice.or((context != FailureContext::Check).then_some(GENERAL_ADVICE)),
             harmless_status: 0,
             pipe: self.pipe,
         });
@@ -365,7 +404,8 @@ impl<'a> Pass<'a> {
         self.insertions.push((at, format!("; {{ brownout_failure $? {index} && :; }}")));
     }
 
-    /// Records the status of `span`, which the shell runs in a subshell, however that exits.
+    /// Wraps the command at `span` in a subshell that records its status, however the subshell
+    /// exits.
     fn in_subshell(&mut self, span: &Range<usize>, index: usize, walk: impl FnOnce(&mut Self)) {
         self.insertions.push((span.start, format!("( brownout_at_exit $? {index} && :; ")));
         walk(self);
@@ -373,26 +413,26 @@ impl<'a> Pass<'a> {
     }
 }
 
-fn first_words<'s, 'a>(statement: &'s Statement<'a>) -> &'s [&'a str] {
+fn first_words<'s, 'a>(statement: &'s ShellStatement<'a>) -> &'s [&'a str] {
     statement.pipelines.first().map_or(&[], first_words_of)
 }
 
-fn first_words_of<'s, 'a>(pipeline: &'s Pipeline<'a>) -> &'s [&'a str] {
+fn first_words_of<'s, 'a>(pipeline: &'s ShellPipeline<'a>) -> &'s [&'a str] {
     pipeline.commands.first().map_or(&[], |command| &command.words)
 }
 
-fn is_assignment(command: &Command<'_>) -> bool {
+fn is_assignment(command: &ShellCommand<'_>) -> bool {
     !command.words.is_empty() && command.words.iter().all(|word| word.contains('='))
 }
 
-/// Whether `command` only changes the shell's state or the course of a loop, and so is no check.
-fn steers(command: &Command<'_>) -> bool {
+/// Whether `command` only changes the shell's state or controls a loop, and so is not a check.
+fn changes_shell_state(command: &ShellCommand<'_>) -> bool {
     let names = ["break", "continue", "export", "unset", "set", "shift", ".", "source"];
     is_assignment(command) || command.words.first().is_some_and(|name| names.contains(name))
 }
 
 /// Whether `command` is like `n=$(grep -c TODO a)`, where status 1 only means an empty result.
-fn assigns_from_grep(command: &Command<'_>) -> bool {
+fn assigns_from_grep(command: &ShellCommand<'_>) -> bool {
     let last_name = || {
         let value = command.words.last()?.split_once('=')?.1.trim_matches('"');
         let in_parentheses = value.strip_prefix("$(").and_then(|rest| rest.strip_suffix(')'));
@@ -404,13 +444,13 @@ fn assigns_from_grep(command: &Command<'_>) -> bool {
 }
 
 /// Whether the status of `statement` may be that of the left side of an `&&`.
-fn ends_with_and(statement: &Statement<'_>) -> bool {
+fn ends_with_and(statement: &ShellStatement<'_>) -> bool {
     statement.pipelines.last().is_some_and(|last| {
         (statement.pipelines.len() > 1 && !last.follows_or)
             || last.commands.last().is_some_and(may_end_with_and)
     })
 }
 
-fn may_end_with_and(command: &Command<'_>) -> bool {
+fn may_end_with_and(command: &ShellCommand<'_>) -> bool {
     command.bodies.iter().filter_map(|body| body.last()).any(ends_with_and)
 }

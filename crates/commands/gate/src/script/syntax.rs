@@ -1,87 +1,90 @@
 //! Finds the statements, pipelines and commands of a POSIX shell script.
 //!
-//! It follows the shell's grammar only far enough to know where each starts and ends, and it
-//! expands nothing. It also skips over the common bash extensions, for systems where `sh` is bash.
+//! The parser follows the shell's grammar only far enough to know where each of these starts and
+//! ends, and it expands nothing. It also skips common bash extensions, for systems where `sh` is
+//! bash.
 
 use std::ops::Range;
 
 const MAX_DEPTH: usize = 64;
 /// Reserved words that end a list of statements.
 const CLOSERS: [&str; 8] = ["then", "elif", "else", "fi", "do", "done", "esac", "}"];
-/// Longest first, so that the first match is the whole operator.
+/// The redirection operators, longest first so that the first match is the whole operator.
 const REDIRECTIONS: [&str; 11] = ["<<<", "<<-", "<<", ">>", "<&", ">&", "<>", ">|", "&>", "<", ">"];
 
-/// Pipelines joined by `&&` and `||`.
-pub(super) struct Statement<'a> {
+/// A shell statement: one or more pipelines joined by `&&` and `||`.
+pub(super) struct ShellStatement<'a> {
     pub(super) span: Range<usize>,
-    pub(super) pipelines: Vec<Pipeline<'a>>,
+    pub(super) pipelines: Vec<ShellPipeline<'a>>,
     pub(super) is_background: bool,
 }
 
-/// Commands joined by `|`.
-pub(super) struct Pipeline<'a> {
+/// A shell pipeline: one or more commands joined by `|`.
+pub(super) struct ShellPipeline<'a> {
     pub(super) span: Range<usize>,
     pub(super) is_negated: bool,
-    /// Whether `||` precedes it.
+    /// Whether the operator before this pipeline is `||`.
     pub(super) follows_or: bool,
-    pub(super) commands: Vec<Command<'a>>,
+    pub(super) commands: Vec<ShellCommand<'a>>,
 }
 
+/// A simple or compound shell command, or a function definition.
 #[derive(Default)]
-pub(super) struct Command<'a> {
+pub(super) struct ShellCommand<'a> {
     pub(super) span: Range<usize>,
     /// The words of a simple command, without its redirections.
     pub(super) words: Vec<&'a str>,
     /// The lists inside a compound command, without the conditions of `if`, `while` and `until`.
-    pub(super) bodies: Vec<Vec<Statement<'a>>>,
+    pub(super) bodies: Vec<Vec<ShellStatement<'a>>>,
     /// The conditions of `if`, `while` and `until`.
-    pub(super) conditions: Vec<Vec<Statement<'a>>>,
+    pub(super) conditions: Vec<Vec<ShellStatement<'a>>>,
     pub(super) is_loop: bool,
     pub(super) is_redirected: bool,
-    /// The name of the function that it defines, if it is a definition.
+    /// The function's name, if this command is a function definition.
     pub(super) function: Option<&'a str>,
 }
 
-struct Parser<'a> {
+struct ShellParser<'a> {
     text: &'a str,
-    at: usize,
+    offset: usize,
     depth: usize,
-    /// The delimiter of each here-document that starts after this line, and whether tabs may precede it.
+    /// The delimiter of each here-document that starts after this line, and whether it strips
+    /// leading tabs.
     here_documents: Vec<(String, bool)>,
 }
 
 /// Returns the script's statements, or the offset at which its syntax is not understood.
-pub(super) fn parse(text: &str) -> Result<Vec<Statement<'_>>, usize> {
-    let mut parser = Parser { text, at: 0, depth: 0, here_documents: Vec::new() };
-    parser.list().filter(|_| parser.rest().is_empty()).ok_or(parser.at)
+pub(super) fn parse(text: &str) -> Result<Vec<ShellStatement<'_>>, usize> {
+    let mut parser = ShellParser { text, offset: 0, depth: 0, here_documents: Vec::new() };
+    parser.list().filter(|_| parser.rest().is_empty()).ok_or(parser.offset)
 }
 
 fn is_separator(character: char) -> bool {
     " \t\n;&|<>()".contains(character)
 }
 
-impl<'a> Parser<'a> {
+impl<'a> ShellParser<'a> {
     fn rest(&self) -> &'a str {
-        &self.text[self.at..]
+        &self.text[self.offset..]
     }
 
     fn take(&mut self, token: &str) -> bool {
         let is_next = self.rest().starts_with(token);
         if is_next {
-            self.at += token.len();
+            self.offset += token.len();
         }
         is_next
     }
 
     fn take_char(&mut self) -> Option<char> {
         let character = self.rest().chars().next()?;
-        self.at += character.len_utf8();
+        self.offset += character.len_utf8();
         Some(character)
     }
 
     fn take_line(&mut self) -> &'a str {
         let line = self.rest().split('\n').next().unwrap_or_default();
-        self.at += line.len();
+        self.offset += line.len();
         line
     }
 
@@ -93,7 +96,7 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// Also skips newlines, and the here-documents that follow them.
+    /// Skips blanks, comments and newlines, including any here-documents that follow a newline.
     fn skip_lines(&mut self) {
         self.skip_blanks();
         while self.take("\n") {
@@ -110,7 +113,8 @@ impl<'a> Parser<'a> {
         }
     }
 
-    /// The text up to the next separator, which is the whole of a reserved word.
+    /// The text up to the next separator, without consuming it. That is enough to recognise a
+    /// reserved word.
     fn peek_word(&self) -> &'a str {
         self.rest().split(is_separator).next().unwrap_or_default()
     }
@@ -128,11 +132,11 @@ impl<'a> Parser<'a> {
     }
 
     /// Parses a list and the `)` after it.
-    fn parenthesised(&mut self) -> Option<Vec<Statement<'a>>> {
+    fn parenthesised(&mut self) -> Option<Vec<ShellStatement<'a>>> {
         self.list().filter(|_| self.take(")"))
     }
 
-    /// Skips to the end of a quotation or an expansion, which `closer` ends.
+    /// Skips past `closer`, which ends the current quotation or expansion.
     fn skip_to(&mut self, closer: char, is_quoted: bool) -> Option<()> {
         self.nested(|parser| {
             loop {
@@ -147,11 +151,12 @@ impl<'a> Parser<'a> {
         })
     }
 
-    /// Skips the quotation or expansion that `opener`, the last character taken, begins, if any.
+    /// If `opener`, the character just consumed, begins a quotation or an expansion, skips to its
+    /// end.
     fn skip_quoted(&mut self, opener: char, is_quoted: bool) -> Option<()> {
         match opener {
             '\\' => drop(self.take_char()),
-            '\'' if !is_quoted => self.at += self.rest().find('\'')? + 1,
+            '\'' if !is_quoted => self.offset += self.rest().find('\'')? + 1,
             '"' | '`' => self.skip_to(opener, true)?,
             '$' if self.take("{") => self.skip_to('}', is_quoted)?,
             '$' if self.rest().starts_with("((") && self.take("(") => self.skip_to(')', false)?,
@@ -163,21 +168,21 @@ impl<'a> Parser<'a> {
 
     fn word(&mut self) -> Option<&'a str> {
         self.skip_blanks();
-        let start = self.at;
+        let start = self.offset;
         loop {
-            let is_array = self.text[start..self.at].ends_with('=') && self.take("(");
-            if is_array || self.at == start && (self.take("<(") || self.take(">(")) {
+            let is_array = self.text[start..self.offset].ends_with('=') && self.take("(");
+            if is_array || self.offset == start && (self.take("<(") || self.take(">(")) {
                 self.skip_to(')', false)?;
             } else if self.rest().starts_with(|character| !is_separator(character)) {
                 let character = self.take_char()?;
                 self.skip_quoted(character, false)?;
             } else {
-                return (self.at > start).then(|| &self.text[start..self.at]);
+                return (self.offset > start).then(|| &self.text[start..self.offset]);
             }
         }
     }
 
-    fn list(&mut self) -> Option<Vec<Statement<'a>>> {
+    fn list(&mut self) -> Option<Vec<ShellStatement<'a>>> {
         self.nested(|parser| {
             let mut statements = Vec::new();
             loop {
@@ -194,8 +199,8 @@ impl<'a> Parser<'a> {
         })
     }
 
-    fn statement(&mut self) -> Option<Statement<'a>> {
-        let (start, mut pipelines, mut follows_or) = (self.at, Vec::new(), false);
+    fn statement(&mut self) -> Option<ShellStatement<'a>> {
+        let (start, mut pipelines, mut follows_or) = (self.offset, Vec::new(), false);
         loop {
             pipelines.push(self.pipeline(follows_or)?);
             follows_or = self.take("||");
@@ -208,28 +213,33 @@ impl<'a> Parser<'a> {
         if !self.rest().starts_with(";;") && !self.rest().starts_with(";&") {
             self.take(";");
         }
-        Some(Statement { span: start..pipelines.last()?.span.end, pipelines, is_background })
+        Some(ShellStatement { span: start..pipelines.last()?.span.end, pipelines, is_background })
     }
 
-    fn pipeline(&mut self, follows_or: bool) -> Option<Pipeline<'a>> {
-        let (start, is_negated) = (self.at, self.keyword("!").is_some());
+    fn pipeline(&mut self, follows_or: bool) -> Option<ShellPipeline<'a>> {
+        let (start, is_negated) = (self.offset, self.keyword("!").is_some());
         let mut commands = vec![self.command()?];
         while !self.rest().starts_with("||") && (self.take("|&") || self.take("|")) {
             self.skip_lines();
             commands.push(self.command()?);
         }
-        Some(Pipeline { span: start..commands.last()?.span.end, is_negated, follows_or, commands })
+        Some(ShellPipeline {
+            span: start..commands.last()?.span.end,
+            is_negated,
+            follows_or,
+            commands,
+        })
     }
 
     /// Parses a command with its redirections, and skips the blanks after it.
-    fn command(&mut self) -> Option<Command<'a>> {
+    fn command(&mut self) -> Option<ShellCommand<'a>> {
         self.skip_blanks();
-        let start = self.at;
-        let mut command = Command::default();
+        let start = self.offset;
+        let mut command = ShellCommand::default();
         self.compound(&mut command)?;
-        let is_simple = self.at == start;
+        let is_simple = self.offset == start;
         loop {
-            command.span = start..self.at;
+            command.span = start..self.offset;
             self.skip_blanks();
             let is_substitution = self.rest().starts_with("<(") || self.rest().starts_with(">(");
             let redirection =
@@ -249,7 +259,7 @@ impl<'a> Parser<'a> {
                 self.skip_lines();
                 let body = self.nested(Self::command)?;
                 let function = Some(*command.words.last()?);
-                return Some(Command { span: start..body.span.end, function, ..body });
+                return Some(ShellCommand { span: start..body.span.end, function, ..body });
             } else if !is_simple && CLOSERS.contains(&self.peek_word()) {
                 return Some(command);
             } else if is_substitution || !self.peek_word().is_empty() {
@@ -261,8 +271,8 @@ impl<'a> Parser<'a> {
     }
 
     /// Parses a compound command, if one starts here, into `command`.
-    fn compound(&mut self, command: &mut Command<'a>) -> Option<()> {
-        let Command { bodies, conditions, is_loop, .. } = command;
+    fn compound(&mut self, command: &mut ShellCommand<'a>) -> Option<()> {
+        let ShellCommand { bodies, conditions, is_loop, .. } = command;
         if self.take("(") {
             bodies.push(self.parenthesised()?);
             return Some(());
@@ -331,7 +341,7 @@ impl<'a> Parser<'a> {
         Some(())
     }
 
-    fn case_item(&mut self) -> Option<Vec<Statement<'a>>> {
+    fn case_item(&mut self) -> Option<Vec<ShellStatement<'a>>> {
         self.take("(");
         loop {
             self.word()?;

@@ -2,32 +2,33 @@
 
 use std::process::Command;
 
-use brownout_base::{Random, Seed};
+use brownout_base::{Rng, Seed};
 
 use super::*;
 
-const ANY: Strictness<'static> = Strictness::AnyStatement;
+const ANY: FailurePolicy<'static> = FailurePolicy::AnyStatement;
 
-struct Ran {
+struct ScriptRun {
     /// The shell's exit status and stdout.
     visible: (Option<i32>, String),
-    dropped: Option<Dropped>,
+    dropped: Option<IgnoredFailure>,
 }
 
-/// Runs `script` beside the files `a` and `bad`. With no `strictness` it has no probes.
-fn run(shell: &str, script: &str, strictness: Option<Strictness<'_>>) -> Ran {
+/// Runs `script` in a directory with the files `a` and `bad`. Without a `policy`, no probes are
+/// inserted.
+fn run(shell: &str, script: &str, policy: Option<FailurePolicy<'_>>) -> ScriptRun {
     let dir = tempfile::Builder::new().prefix("it's a dir").tempdir().unwrap();
     fs::write(dir.path().join("a"), "ok\n").unwrap();
     fs::write(dir.path().join("bad"), "bad\n").unwrap();
-    let observed = strictness.map(|it| Observed::new(script, it, dir.path()).expect(script));
-    let text = observed.as_ref().map_or(script, |observed| &observed.text);
+    let probed = policy.map(|it| ProbedScript::new(script, it, dir.path()).expect(script));
+    let text = probed.as_ref().map_or(script, |probed| &probed.text);
     let mut command = Command::new(shell);
     command.args(["-c", text, "sh", "a", "b"]).current_dir(&dir).env("LC_ALL", "C");
     let (output, log) = (command.output().unwrap(), dir.path().join("output"));
     fs::write(&log, &output.stderr).unwrap();
-    Ran {
+    ScriptRun {
         visible: (output.status.code(), String::from_utf8(output.stdout).unwrap()),
-        dropped: observed.and_then(|observed| observed.dropped(&log).unwrap()),
+        dropped: probed.and_then(|probed| probed.ignored_failure(&log).unwrap()),
     }
 }
 
@@ -36,18 +37,19 @@ fn shells() -> impl Iterator<Item = &'static str> {
     ["sh", "bash"].into_iter().filter(move |name| is_installed(name).is_some())
 }
 
-/// Requires each script to behave as it does with no probes, and to have the `expected` verdict.
+/// Asserts that each script behaves the same with and without probes, and is classified as
+/// `expected`.
 fn assert_all(expected: &str, scripts: &[&str]) {
     for (script, shell) in scripts.iter().flat_map(|it| shells().map(move |shell| (it, shell))) {
         let ran = run(shell, script, Some(ANY));
         assert_eq!(ran.visible, run(shell, script, None).visible, "{shell}: {script}");
-        let verdict = match ran.dropped {
+        let classification = match ran.dropped {
             _ if ran.visible.0 != Some(0) => "fails by itself",
             None => "passes",
-            Some(Dropped { advice: None, .. }) => "drops a failure",
+            Some(IgnoredFailure { advice: None, .. }) => "drops a failure",
             Some(_) => "ambiguous",
         };
-        assert_eq!(verdict, expected, "{shell}: {script}");
+        assert_eq!(classification, expected, "{shell}: {script}");
     }
 }
 
@@ -160,10 +162,11 @@ fn a_script_that_handles_its_failures_passes() {
     );
 }
 
-/// A random list that prints, on descriptor 3, the statuses that it sees. It has no races: in a
-/// pipeline nothing writes to the pipe, and each later member first waits for the end of its input.
-fn random_list(random: &mut Random, depth: u32) -> String {
-    let command = |random: &mut Random| {
+/// A random list of statements that prints the statuses it sees to descriptor 3. The list has no
+/// races: nothing writes to a pipe, and each later member of a pipeline first waits for end of
+/// input.
+fn random_list(random: &mut Rng, depth: u32) -> String {
+    let command = |random: &mut Rng| {
         let kind = random.below(if depth == 0 { 8 } else { 16 });
         let mut list = || random_list(random, depth - 1);
         match kind {
@@ -199,7 +202,7 @@ fn random_list(random: &mut Random, depth: u32) -> String {
 fn probes_change_no_status_that_a_random_script_can_see() {
     let mut dropped = 0;
     for seed in 0..150 {
-        let random = &mut Random::new(Seed(seed), "script");
+        let random = &mut Rng::new(Seed(seed), "script");
         let options = if random.chance(30) { "set -e; " } else { "" };
         let (function, body) = (random_list(random, 1), random_list(random, 2));
         let script = format!("exec 3>&1; {options}f() {{ f() {{ :; }}; {function}; }}\n{body}");
@@ -214,22 +217,22 @@ fn probes_change_no_status_that_a_random_script_can_see() {
 
 #[test]
 fn only_the_set_up_is_observed_in_a_script_that_is_expected_to_fail() {
-    let strictness = Some(Strictness::LastStatement { checker: Some("expr") });
+    let policy = Some(FailurePolicy::LastStatement { checker: Some("expr") });
     for (script, has_dropped) in [
         ("false; false", true),
         ("false | cat\nfalse", true),
         ("true; false | cat", false),
         ("expr 0; expr 0; true", false),
     ] {
-        assert_eq!(run("sh", script, strictness).dropped.is_some(), has_dropped, "{script}");
+        assert_eq!(run("sh", script, policy).dropped.is_some(), has_dropped, "{script}");
     }
 }
 
 #[test]
-fn no_damaged_script_panics() {
+fn probing_a_damaged_script_never_panics() {
     let dir = tempfile::tempdir().unwrap();
     let good =
         "f() { ! a é | b; }\nfor x in \"$(c)\"; do case $x in a) d <<E && e;; esac; done\nE\n";
-    brownout_testkit::fuzz(good, |text| Observed::new(text, ANY, dir.path()).is_ok());
-    assert!(Observed::new(&"$(".repeat(100_000), ANY, dir.path()).is_err());
+    brownout_testkit::fuzz(good, |text| ProbedScript::new(text, ANY, dir.path()).is_ok());
+    assert!(ProbedScript::new(&"$(".repeat(100_000), ANY, dir.path()).is_err());
 }

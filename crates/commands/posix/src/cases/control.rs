@@ -1,21 +1,22 @@
-//! The negative control: damage that the model is not told of, and must notice.
+//! The negative control: it damages a file without telling the model, which must then detect the
+//! damage.
 
-use super::kit::*;
-use crate::call::Call;
-use crate::session::{Flow, Session};
+use super::helpers::*;
+use crate::call::FsCall;
+use crate::session::{CaseResult, CaseSession};
 
-pub(crate) const RULE: &str = "a small file can be made, written, read and removed";
-/// What is done to the file `f`.
-pub(crate) const DAMAGE: [&str; 3] = ["a changed byte", "a longer file", "a lost name"];
+pub(crate) const RULE: &str = "a small file can be created, written, read and removed";
+/// The kinds of damage that the control does to the file `f`.
+pub(crate) const DAMAGE: [&str; 3] = ["a changed byte", "an extended file", "a deleted file"];
 
-/// Does the damage at `index`, and then looks.
-pub(crate) fn run(s: &mut Session<'_>, index: usize) -> Flow {
+/// Does the damage `DAMAGE[index]`, and then verifies the filesystem's state.
+pub(crate) fn run(s: &mut CaseSession<'_>, index: usize) -> CaseResult {
     s.open_file(F0, "f", 100)?;
-    s.begin();
+    s.end_setup();
     let damage = match index {
         0 => s.pwrite(F0, 50, 2),
         1 => s.pwrite(F0, 100, 1),
-        _ => Call::Unlink("f".to_owned()),
+        _ => FsCall::Unlink("f".to_owned()),
     };
-    s.sabotage(&damage).and_then(|()| s.observe())
+    s.execute_unmodelled(&damage).and_then(|()| s.observe())
 }

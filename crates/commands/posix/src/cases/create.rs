@@ -1,36 +1,42 @@
-//! Making files of every type: their modes, owners and groups.
+//! Cases that create files of every type, and verify their modes, owners and groups.
 
 use libc::{
     O_APPEND, O_CREAT, O_DIRECTORY, O_EXCL, O_NOFOLLOW, O_NONBLOCK, O_RDWR, O_SYNC, O_TMPFILE,
     O_WRONLY,
 };
 
-use super::Catalogue;
-use super::kit::*;
-use crate::call::{Call, Kind, Target};
-use crate::identity::Who;
+use super::CaseList;
+use super::helpers::*;
+use crate::call::{FileKind, FileRef, FsCall};
+use crate::identity::TestUser;
 
-type Creator = fn(&str, u32) -> Call;
+/// Builds a call that creates a file from a path and a mode.
+type CreateFn = fn(&str, u32) -> FsCall;
 
-/// The calls that make something with a mode, by their names in ids.
-pub(super) fn creators() -> impl Iterator<Item = (&'static str, Creator)> {
-    let table: [(&str, Creator); 9] = [
-        ("open", |name, mode| creation(name, Kind::File, mode)),
-        ("mkdir", |name, mode| creation(name, Kind::Dir, mode)),
-        ("mkfifo", |name, mode| creation(name, Kind::Fifo, mode)),
-        ("mknod-file", |name, mode| Call::Mknod { path: name.to_owned(), kind: Kind::File, mode }),
-        ("mknod-socket", |name, mode| creation(name, Kind::Socket, mode)),
-        ("mknod-char", |name, mode| creation(name, Kind::Char, mode)),
-        ("mknod-block", |name, mode| creation(name, Kind::Block, mode)),
-        ("bind", |name, _| Call::Bind(name.to_owned())),
+/// Every call that creates a file, with the name that the call has in case ids.
+pub(super) fn create_calls() -> impl Iterator<Item = (&'static str, CreateFn)> {
+    let table: [(&str, CreateFn); 9] = [
+        ("open", |name, mode| create_call(name, FileKind::File, mode)),
+        ("mkdir", |name, mode| create_call(name, FileKind::Dir, mode)),
+        ("mkfifo", |name, mode| create_call(name, FileKind::Fifo, mode)),
+        ("mknod-file", |name, mode| FsCall::Mknod {
+            path: name.to_owned(),
+            kind: FileKind::File,
+            mode,
+        }),
+        ("mknod-socket", |name, mode| create_call(name, FileKind::Socket, mode)),
+        ("mknod-char", |name, mode| create_call(name, FileKind::Char, mode)),
+        ("mknod-block", |name, mode| create_call(name, FileKind::Block, mode)),
+        ("bind", |name, _| FsCall::Bind(name.to_owned())),
         ("symlink", |name, _| symlink("nowhere", name)),
     ];
     table.into_iter()
 }
 
-pub(super) fn add(cases: &mut Catalogue) {
-    for (name, create) in creators() {
-        cases.rule = "a new file has the mode that was asked for, less the umask: open(2), mkdir(2), mknod(2)";
+pub(super) fn add(cases: &mut CaseList) {
+    for (name, create) in create_calls() {
+        cases.rule = "a new file has the requested mode, minus the bits in the umask: open(2), \
+            mkdir(2), mknod(2)";
         let modes = [
             (0o755, 0),
             (0o777, 0),
@@ -49,55 +55,62 @@ pub(super) fn add(cases: &mut Catalogue) {
             .filter(|(mode, mask)| name != "bind" || *mask != 0 || *mode == 0)
         {
             cases.add(format!("{name}/mode-{mode:04o}-umask-{mask:03o}"), move |s| {
-                s.tests([Call::Umask(mask), create("new", mode)])
+                s.test_all([FsCall::Umask(mask), create("new", mode)])
             });
         }
-        cases.rule = "a new file is its creator's, and has their group or its directory's: open(2), inode(7)";
-        for (class, who) in [("user", Who::User), ("stranger", Who::Stranger)] {
+        cases.rule = "a new file is owned by its creator, and has the group of its creator or of \
+            its directory: open(2), inode(7)";
+        for (class, caller) in [("user", TestUser::Regular), ("stranger", TestUser::Stranger)] {
             cases.add(format!("{name}/by-{class}"), move |s| {
-                s.be(who).and_then(|()| s.test(create("new", 0o644)))
+                s.set_user(caller).and_then(|()| s.test(create("new", 0o644)))
             });
         }
-        cases.rule = "a set-group-ID directory hands down its group, and to a directory that bit too: inode(7)";
-        for (class, who) in
-            [("root", Who::Me), ("member", Who::Friend), ("stranger", Who::Stranger)]
-        {
+        cases.rule = "a new file in a set-group-ID directory inherits the group, and a new \
+            subdirectory also inherits the bit: inode(7)";
+        for (class, caller) in [
+            ("root", TestUser::Invoker),
+            ("member", TestUser::Member),
+            ("stranger", TestUser::Stranger),
+        ] {
             cases.add(format!("{name}/in-setgid-dir-by-{class}"), move |s| {
                 s.need(crate::feature::Feature::Owners)?;
-                s.dir("d", 0o777)?;
-                s.all([chown("d", Who::USER, Who::TEAM), chmod("d", 0o2777), Call::As(who)])?;
+                s.create_dir("d", 0o777)?;
+                s.setup([
+                    chown("d", TestUser::REGULAR, TestUser::SHARED_GID),
+                    chmod("d", 0o2777),
+                    FsCall::SetUser(caller),
+                ])?;
                 s.test(create("d/new", if name == "open" { 0o2755 } else { 0o755 }))
             });
         }
         cases.rule =
-            "a name that has been removed can be made anew, and keeps nothing of the old file";
-        for kind in [Kind::File, Kind::Dir, Kind::Symlink] {
+            "a removed name can be reused, and the new file inherits nothing from the old file";
+        for kind in [FileKind::File, FileKind::Dir, FileKind::Symlink] {
             cases.add(format!("{name}/where-a-{}-was", kind.name()), move |s| {
-                s.make_one("x", kind)?;
-                s.all([if kind == Kind::Dir {
-                    Call::Rmdir("x".to_owned())
+                s.create("x", kind)?;
+                s.setup([if kind == FileKind::Dir {
+                    FsCall::Rmdir("x".to_owned())
                 } else {
-                    Call::Unlink("x".to_owned())
+                    FsCall::Unlink("x".to_owned())
                 }])?;
                 s.test(create("x", 0o700))
             });
         }
     }
-    cases.rule =
-        "whoever creates a file may use the descriptor, whatever mode they gave it: open(2)";
+    cases.rule = "the descriptor that creates a file is usable whatever the file's mode: open(2)";
     for mode in [0, 0o444, 0o200] {
         cases.add(format!("open/use-new-file-of-mode-{mode:04o}"), move |s| {
-            s.be(Who::User)?;
+            s.set_user(TestUser::Regular)?;
             let calls = [
-                Call::Open { fd: F0, path: "f".to_owned(), flags: O_RDWR | O_CREAT, mode },
+                FsCall::Open { fd: F0, path: "f".to_owned(), flags: O_RDWR | O_CREAT, mode },
                 s.write(F0, 100),
                 truncate(F0, 50),
-                Call::Evict(F0),
+                FsCall::Evict(F0),
             ];
-            s.tests(calls)
+            s.test_all(calls)
         });
     }
-    cases.rule = "the flags of open(2) refuse what they say";
+    cases.rule = "open(2) succeeds or fails on each type of file as its flags require";
     let flags = [
         ("directory", O_DIRECTORY),
         ("nofollow", O_NOFOLLOW),
@@ -107,39 +120,41 @@ pub(super) fn add(cases: &mut Catalogue) {
         ("sync", O_WRONLY | O_SYNC),
     ];
     for ((name, flags), shape) in
-        flags.into_iter().flat_map(|flag| Shape::all().map(move |shape| (flag, shape)))
+        flags.into_iter().flat_map(|flag| FileFixture::all().map(move |shape| (flag, shape)))
     {
-        if !matches!(shape, Shape::Of(kind) if kind.is_device()) {
+        if !matches!(shape, FileFixture::Plain(kind) if kind.is_device()) {
             cases.add(format!("open/{name}-on-{}", shape.name()), move |s| {
-                s.shape("x", shape).and_then(|()| s.test(open(F0, "x", flags | O_NONBLOCK)))
+                s.create_fixture("x", shape)
+                    .and_then(|()| s.test(open(F0, "x", flags | O_NONBLOCK)))
             });
         }
     }
     cases.add("open/fifo-with-a-reader", |s| {
-        s.make_one("x", Kind::Fifo)?;
-        s.tests([open(F0, "x", O_NONBLOCK), open(F1, "x", O_WRONLY | O_NONBLOCK)])
+        s.create("x", FileKind::Fifo)?;
+        s.test_all([open(F0, "x", O_NONBLOCK), open(F1, "x", O_WRONLY | O_NONBLOCK)])
     });
-    cases.rule = "O_TMPFILE makes a file with no name, which can be given one unless O_EXCL was set: open(2)";
+    cases.rule =
+        "O_TMPFILE creates an unnamed file, which can be linked unless O_EXCL was set: open(2)";
     for (name, flags) in
         [("linked", O_RDWR), ("exclusive", O_RDWR | O_EXCL), ("write-only", O_WRONLY)]
     {
         cases.add(format!("tmpfile/{name}"), move |s| {
             let calls = [
-                Call::Umask(0o027),
+                FsCall::Umask(0o027),
                 open(F0, ".", flags | O_TMPFILE),
                 s.write(F0, 5000),
-                Call::Link { from: Target::Fd(F0), to: "f".to_owned() },
-                Call::Close(F0),
+                FsCall::Link { from: FileRef::Fd(F0), to: "f".to_owned() },
+                FsCall::Close(F0),
             ];
-            s.tests(calls)
+            s.test_all(calls)
         });
     }
     cases.add("tmpfile/read-only", |s| s.test(open(F0, ".", O_TMPFILE)));
     cases.add("tmpfile/in-a-file", |s| {
-        s.file("f", 0).and_then(|()| s.test(open(F0, "f", O_RDWR | O_TMPFILE)))
+        s.create_file("f", 0).and_then(|()| s.test(open(F0, "f", O_RDWR | O_TMPFILE)))
     });
-    cases.rule =
-        "a name is any bytes but a slash and a zero, and names that differ are different files";
+    cases.rule = "a name may contain any byte except a slash or NUL, and different names are different \
+         files";
     let names: [(&str, &[&str]); 6] = [
         ("letter-case", &["name", "Name", "NAME"]),
         ("spaces-and-dots", &[" a", "a ", "a", "a.", "...", ".a"]),
@@ -150,9 +165,9 @@ pub(super) fn add(cases: &mut Catalogue) {
     ];
     for (id, names) in names {
         cases.add(format!("names/{id}"), move |s| {
-            s.begin();
-            names.iter().try_for_each(|name| s.file(name, 10))?;
-            s.tests([rename(names[0], "moved"), Call::Unlink(names[1].to_owned())])
+            s.end_setup();
+            names.iter().try_for_each(|name| s.create_file(name, 10))?;
+            s.test_all([rename(names[0], "moved"), FsCall::Unlink(names[1].to_owned())])
         });
     }
     cases.rule = "a symbolic link keeps its target byte for byte: symlink(2)";
@@ -163,7 +178,7 @@ pub(super) fn add(cases: &mut Catalogue) {
     }
     for (id, target) in [("with-slashes", "a//b/./c/"), ("to-itself", "x"), ("empty", "")] {
         cases.add(format!("symlink/target-{id}"), move |s| {
-            s.tests([symlink(target, "x"), Call::Stat(path("x"))])
+            s.test_all([symlink(target, "x"), FsCall::Stat(path("x"))])
         });
     }
 }

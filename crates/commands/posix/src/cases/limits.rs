@@ -1,87 +1,91 @@
-//! Sizes, names and paths at and past their limits. These have wrecked filesystems, so they come
-//! last and alone, and the likeliest to do so last of all.
+//! Cases for sizes, names and paths at and beyond their limits.
+//!
+//! Such calls have broken real filesystems, so these cases run last and one at a time, with the
+//! riskiest at the end.
 
-use super::kit::*;
-use super::{Catalogue, Phase};
-use crate::call::{Call, Kind, Target};
+use super::helpers::*;
+use super::{CaseList, CasePhase};
+use crate::call::{FileKind, FileRef, FsCall};
 use crate::feature::Feature;
-use crate::session::{Flow, Session};
+use crate::session::{CaseResult, CaseSession};
 
 const PATH_MAX: usize = 4096;
 
-/// Makes directories, and gives a path of `len` bytes in the deepest.
-fn deep_path(s: &mut Session<'_>, len: usize) -> Flow<String> {
-    let (name, mut path) = ("d".repeat(s.terms.facts.name_max.min(255) / 2), String::new());
-    let watch = std::mem::replace(&mut s.watch, crate::session::Watch::Never);
-    // The directories are part of what is tested.
-    s.begin();
+/// Creates nested directories, and returns a path of `len` bytes to a file in the deepest.
+fn deep_path(s: &mut CaseSession<'_>, len: usize) -> CaseResult<String> {
+    let (name, mut path) = ("d".repeat(s.config.params.name_max.min(255) / 2), String::new());
+    let observe = std::mem::replace(&mut s.observe_mode, crate::session::ObserveMode::Never);
+    // Creating the directories is part of the test, and not setup.
+    s.end_setup();
     while path.len() + name.len() + 2 <= len {
         path += &name;
-        s.dir(&path, 0o755)?;
+        s.create_dir(&path, 0o755)?;
         path += "/";
     }
-    s.watch = watch;
+    s.observe_mode = observe;
     Ok(path.clone() + &"f".repeat(len - path.len()))
 }
 
-/// Makes what `verb` acts on at `name`, unless it makes that itself, and then tries it.
-fn apply(s: &mut Session<'_>, verb: Verb, name: &str) -> Flow {
-    if !verb.creates() {
-        s.make_one(name, if verb.name == "rmdir" { Kind::Dir } else { Kind::File })?;
+/// Creates the file that `op` needs at `name`, unless `op` creates it, and then tests `op`.
+fn test_on_name(s: &mut CaseSession<'_>, op: PathCall, name: &str) -> CaseResult {
+    if !op.creates() {
+        s.create(name, if op.name == "rmdir" { FileKind::Dir } else { FileKind::File })?;
     }
-    s.test((verb.call)(name))
+    s.test((op.call)(name))
 }
 
-pub(super) fn add(cases: &mut Catalogue) {
-    cases.phase = Phase::Alone;
-    // A socket's path has a far lower limit of its own.
-    let verbs = || verbs().filter(|verb| verb.name != "bind");
-    cases.rule = "a name as long as statfs allows, and a path of 4,095 bytes, work like any other: path_resolution(7)";
-    for verb in verbs() {
-        cases.add(format!("{}/longest-name", verb.name), move |s| {
-            verb.prepare(s).map(|()| s.begin())?;
-            apply(s, verb, &"n".repeat(s.terms.facts.name_max))
+pub(super) fn add(cases: &mut CaseList) {
+    cases.phase = CasePhase::Exclusive;
+    // A socket address has a much lower length limit than a path.
+    let ops = || path_calls().filter(|op| op.name != "bind");
+    cases.rule = "a name of the maximum length that statfs reports and a path of 4,095 bytes \
+        both work: path_resolution(7)";
+    for op in ops() {
+        cases.add(format!("{}/longest-name", op.name), move |s| {
+            op.prepare(s).map(|()| s.end_setup())?;
+            test_on_name(s, op, &"n".repeat(s.config.params.name_max))
         });
     }
-    for verb in verbs().filter(|verb| {
+    for op in ops().filter(|op| {
         ["chmod", "open-create", "mkdir", "symlink", "link-to", "rename-to", "unlink"]
-            .contains(&verb.name)
+            .contains(&op.name)
     }) {
-        cases.add(format!("{}/longest-path", verb.name), move |s| {
-            let path = verb.prepare(s).and_then(|()| deep_path(s, PATH_MAX - 1))?;
-            apply(s, verb, &path)?;
-            s.all(s.model.is_open(F0).then_some(Call::Close(F0)))?;
-            s.test((verb.call)(&(path + "f")))
+        cases.add(format!("{}/longest-path", op.name), move |s| {
+            let path = op.prepare(s).and_then(|()| deep_path(s, PATH_MAX - 1))?;
+            test_on_name(s, op, &path)?;
+            s.setup(s.model.is_open(F0).then_some(FsCall::Close(F0)))?;
+            s.test((op.call)(&(path + "f")))
         });
     }
-    cases.rule = "a long target is kept whole, or is refused: symlink(2)";
+    cases.rule = "a long symlink target is either stored in full or rejected: symlink(2)";
     for len in [1023, 1024, PATH_MAX - 1, PATH_MAX] {
         cases.add(format!("symlink/target-of-{len}-bytes"), move |s| {
             s.test(symlink(&"t/".repeat(len)[..len], "x"))
         });
     }
-    cases.rule = "a huge size is set, or is refused with EFBIG: truncate(2), write(2)";
+    cases.rule = "a huge file size is either set or rejected with EFBIG: truncate(2), write(2)";
     for (id, size) in [
         ("a-petabyte", 999_999_999_999_999),
         ("17-tib", 17 << 40),
         ("the-largest-offset", i64::MAX),
     ] {
-        for (verb, target) in [("truncate", path("f")), ("ftruncate", Target::Fd(F0))] {
-            cases.add(format!("{verb}/to-{id}"), move |s| {
+        for (op, target) in [("truncate", path("f")), ("ftruncate", FileRef::Fd(F0))] {
+            cases.add(format!("{op}/to-{id}"), move |s| {
                 s.need(Feature::Sparse).and_then(|()| s.open_file(F0, "f", 0))?;
-                s.tests([Call::Truncate { target: target.clone(), size }, truncate(F0, 0)])
+                s.test_all([FsCall::Truncate { target: target.clone(), size }, truncate(F0, 0)])
             });
         }
     }
-    cases.rule = "a name that is too long is refused with ENAMETOOLONG, and is never cut short: path_resolution(7)";
-    for verb in verbs() {
-        cases.add(format!("{}/name-too-long", verb.name), move |s| {
-            let longest = "n".repeat(s.terms.facts.name_max);
-            // If the name were cut short, it would be this file's.
-            if !verb.creates() {
-                s.file(&longest, 10)?;
+    cases.rule = "a name that is too long is rejected with ENAMETOOLONG, and is never truncated: \
+        path_resolution(7)";
+    for op in ops() {
+        cases.add(format!("{}/name-too-long", op.name), move |s| {
+            let longest = "n".repeat(s.config.params.name_max);
+            // If the filesystem truncated the long name, the call would find this file.
+            if !op.creates() {
+                s.create_file(&longest, 10)?;
             }
-            verb.prepare(s).and_then(|()| s.test((verb.call)(&(longest + "n"))))
+            op.prepare(s).and_then(|()| s.test((op.call)(&(longest + "n"))))
         });
     }
 }

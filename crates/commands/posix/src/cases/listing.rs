@@ -1,88 +1,93 @@
-//! Listing with small buffers, with seeks, and while the directory changes.
+//! Cases that list directories: with small buffers, with seeks, and while the directory changes.
 
 use libc::{O_DIRECTORY, SEEK_SET};
 
-use super::Catalogue;
-use super::kit::*;
-use crate::call::{Call, Kind, Listing};
+use super::CaseList;
+use super::helpers::*;
+use crate::call::{FileKind, FsCall, ListMode};
 
-fn list(room: usize, how: Listing) -> Call {
-    Call::List { fd: F0, dir: "d".to_owned(), room, how }
+fn list(buf_len: usize, mode: ListMode) -> FsCall {
+    FsCall::List { fd: F0, dir: "d".to_owned(), buf_len, mode }
 }
 
-pub(super) fn add(cases: &mut Catalogue) {
-    cases.rule = "a listing has each entry that is there throughout exactly once, however it is read and whatever else changes: readdir(3)";
+pub(super) fn add(cases: &mut CaseList) {
+    cases.rule = "an entry that exists throughout a listing is returned exactly once, however \
+        the directory is read or changed: readdir(3)";
     let sizes =
         [(0, 1, 64), (5, 1, 64), (100, 3, 64), (600, 4, 1024), (600, 4, 32_768), (60, 200, 512)];
-    for (count, width, room) in sizes {
+    for (count, width, buf_len) in sizes {
         cases.is_costly = count > 5;
-        for way in
+        for variant in
             ["plain", "seeking", "removing", "rewound", "while-adding", "while-removing-others"]
                 .into_iter()
                 .take(if count == 0 { 1 } else { 6 })
         {
-            cases.add(format!("listing/{way}-{count}-entries-in-{room}-bytes"), move |s| {
-                let width = width.min(s.terms.facts.name_max - "new".len());
-                let many = |prefix: &str, stride: usize, removes: bool| Call::Many {
+            cases.add(format!("listing/{variant}-{count}-entries-in-{buf_len}-bytes"), move |s| {
+                let width = width.min(s.config.params.name_max - "new".len());
+                let bulk = |prefix: &str, stride: usize, removes: bool| FsCall::Bulk {
                     prefix: prefix.to_owned(),
                     count,
                     width,
                     stride,
                     removes,
                 };
-                s.dir("d", 0o755)
-                    .and_then(|()| s.all([many("d/e", 1, false), open(F0, "d", O_DIRECTORY)]))?;
-                let (first, rest) = (list(room, Listing::OneBatch), list(room, Listing::ToEnd));
-                s.tests(match way {
+                s.create_dir("d", 0o755)
+                    .and_then(|()| s.setup([bulk("d/e", 1, false), open(F0, "d", O_DIRECTORY)]))?;
+                let (first, rest) =
+                    (list(buf_len, ListMode::OneBatch), list(buf_len, ListMode::ToEnd));
+                s.test_all(match variant {
                     "plain" => vec![rest],
-                    "seeking" => vec![list(room.min(1024), Listing::Seeking)],
+                    "seeking" => vec![list(buf_len.min(1024), ListMode::Seeking)],
                     "removing" => vec![
-                        list(room, Listing::Removing),
-                        Call::Close(F0),
-                        Call::Rmdir("d".to_owned()),
+                        list(buf_len, ListMode::Removing),
+                        FsCall::Close(F0),
+                        FsCall::Rmdir("d".to_owned()),
                     ],
                     "rewound" => vec![
                         rest.clone(),
-                        many("d/new", 4, false),
-                        many("d/e", 3, true),
+                        bulk("d/new", 4, false),
+                        bulk("d/e", 3, true),
                         seek(F0, 0, SEEK_SET),
                         rest,
                     ],
-                    "while-adding" => vec![first, many("d/a", 2, false), rest],
-                    _ => vec![first, many("d/e", 2, true), rest],
+                    "while-adding" => vec![first, bulk("d/a", 2, false), rest],
+                    _ => vec![first, bulk("d/e", 2, true), rest],
                 })
             });
         }
     }
     cases.is_costly = false;
-    cases.rule = "an entry's number is the one that stat gives, and its type is right or unknown: readdir(3)";
-    for kind in Kind::ALL {
+    cases.rule = "d_ino matches st_ino, and d_type is correct or DT_UNKNOWN: readdir(3)";
+    for kind in FileKind::ALL {
         for (id, moves) in [("new", false), ("renamed", true)] {
             cases.add(format!("listing/entry-of-{id}-{}", kind.name()), move |s| {
-                s.dir("d", 0o755)
-                    .and_then(|()| s.file("d/x", 0))
-                    .and_then(|()| s.make_one(if moves { "y" } else { "d/y" }, kind))?;
-                s.all(moves.then(|| rename("y", if kind == Kind::Dir { "d/y" } else { "d/x" })))?;
+                s.create_dir("d", 0o755)
+                    .and_then(|()| s.create_file("d/x", 0))
+                    .and_then(|()| s.create(if moves { "y" } else { "d/y" }, kind))?;
+                s.setup(
+                    moves.then(|| rename("y", if kind == FileKind::Dir { "d/y" } else { "d/x" })),
+                )?;
                 s.observe().and_then(|()| {
-                    s.tests([open(F0, "d", O_DIRECTORY), list(4096, Listing::ToEnd)])
+                    s.test_all([open(F0, "d", O_DIRECTORY), list(4096, ListMode::ToEnd)])
                 })
             });
         }
     }
-    cases.rule = "a directory that is open can be listed after it has moved, and is empty once it is removed: rmdir(2)";
+    cases.rule = "an open directory can be listed after it is renamed, and is empty once it is \
+        removed: rmdir(2)";
     cases.add("listing/of-a-moved-dir", |s| {
-        s.shape("d", Shape::FullDir).and_then(|()| {
-            s.tests([open(F0, "d", O_DIRECTORY), rename("d", "e"), list(4096, Listing::ToEnd)])
+        s.create_fixture("d", FileFixture::NonEmptyDir).and_then(|()| {
+            s.test_all([open(F0, "d", O_DIRECTORY), rename("d", "e"), list(4096, ListMode::ToEnd)])
         })
     });
     cases.add("open-file/fstat-of-a-removed-dir", |s| {
-        s.dir("d", 0o755)
-            .and_then(|()| s.tests([open(F0, "d", O_DIRECTORY), Call::Rmdir("d".to_owned())]))
+        s.create_dir("d", 0o755)
+            .and_then(|()| s.test_all([open(F0, "d", O_DIRECTORY), FsCall::Rmdir("d".to_owned())]))
     });
     cases.add("listing/of-a-removed-dir", |s| {
-        s.dir("d", 0o755).and_then(|()| s.all([open(F0, "d", O_DIRECTORY)]))?;
-        // What `fstat` says of it is for the case above.
-        s.watch = crate::session::Watch::Never;
-        s.tests([Call::Rmdir("d".to_owned()), list(4096, Listing::ToEnd)])
+        s.create_dir("d", 0o755).and_then(|()| s.setup([open(F0, "d", O_DIRECTORY)]))?;
+        // The previous case covers `fstat` of a removed directory, so do not report that again.
+        s.observe_mode = crate::session::ObserveMode::Never;
+        s.test_all([FsCall::Rmdir("d".to_owned()), list(4096, ListMode::ToEnd)])
     });
 }

@@ -1,65 +1,68 @@
-//! The three kinds of lock.
+//! Cases for the three kinds of file lock: `flock`, open file description locks and POSIX locks.
 
 use libc::{O_RDONLY, O_RDWR, O_WRONLY};
 
-use super::Catalogue;
-use super::kit::*;
-use crate::call::{Call, Fd, Hold, Locker};
+use super::CaseList;
+use super::helpers::*;
+use crate::call::{FdSlot, FsCall, LockKind, LockMode};
 
-const HOLDS: [(&str, Hold); 2] = [("shared", Hold::Shared), ("exclusive", Hold::Exclusive)];
+const LOCK_MODES: [(&str, LockMode); 2] =
+    [("shared", LockMode::Shared), ("exclusive", LockMode::Exclusive)];
 
-pub(super) fn whole(fd: Fd, by: Locker, hold: Hold) -> Call {
-    Call::Lock { fd, by, hold, at: 0, len: 0 }
+pub(super) fn lock_file(fd: FdSlot, kind: LockKind, mode: LockMode) -> FsCall {
+    FsCall::Lock { fd, kind, mode, at: 0, len: 0 }
 }
 
-pub(super) fn add(cases: &mut Catalogue) {
-    let rivals = [
-        ("flock", Locker::Flock, Locker::Flock),
-        ("ofd", Locker::Ofd, Locker::Ofd),
-        ("posix", Locker::Process, Locker::Child),
-        ("posix-then-ofd", Locker::Process, Locker::Ofd),
-        ("ofd-then-posix", Locker::Ofd, Locker::Child),
+pub(super) fn add(cases: &mut CaseList) {
+    let lock_pairs = [
+        ("flock", LockKind::Flock, LockKind::Flock),
+        ("ofd", LockKind::Ofd, LockKind::Ofd),
+        ("posix", LockKind::Process, LockKind::Child),
+        ("posix-then-ofd", LockKind::Process, LockKind::Ofd),
+        ("ofd-then-posix", LockKind::Ofd, LockKind::Child),
     ];
-    for (name, first, second) in rivals {
-        cases.rule = "a lock is on the file, by whatever name, and only shared locks go together: flock(2), fcntl(2)";
-        let holds = HOLDS.into_iter().flat_map(|held| HOLDS.map(|wanted| (held, wanted)));
-        for ((held, wanted), way) in holds.flat_map(|holds| {
-            ["same-name", "hard-link", "new-name", "another-file"].map(|way| (holds, way))
+    for (name, first, second) in lock_pairs {
+        cases.rule = "a lock applies to a file under all of its names, and only shared locks are \
+            compatible: flock(2), fcntl(2)";
+        let modes = LOCK_MODES.into_iter().flat_map(|held| LOCK_MODES.map(|wanted| (held, wanted)));
+        for ((held, wanted), variant) in modes.flat_map(|modes| {
+            ["same-name", "hard-link", "new-name", "another-file"].map(|variant| (modes, variant))
         }) {
-            cases.add(format!("lock/{name}-{}-then-{}-by-{way}", held.0, wanted.0), move |s| {
-                s.open_file(F0, "f", 100).and_then(|()| s.all([whole(F0, first, held.1)]))?;
-                match way {
-                    "hard-link" => s.all([link("f", "g")]),
-                    "new-name" => s.all([rename("f", "g")]),
-                    "another-file" => s.file("g", 100),
+            cases.add(format!("lock/{name}-{}-then-{}-by-{variant}", held.0, wanted.0), move |s| {
+                s.open_file(F0, "f", 100).and_then(|()| s.setup([lock_file(F0, first, held.1)]))?;
+                match variant {
+                    "hard-link" => s.setup([link("f", "g")]),
+                    "new-name" => s.setup([rename("f", "g")]),
+                    "another-file" => s.create_file("g", 100),
                     _ => Ok(()),
                 }?;
-                s.tests([
-                    open(F1, if way == "same-name" { "f" } else { "g" }, O_RDWR),
-                    whole(F1, second, wanted.1),
+                s.test_all([
+                    open(F1, if variant == "same-name" { "f" } else { "g" }, O_RDWR),
+                    lock_file(F1, second, wanted.1),
                 ])
             });
         }
-        cases.rule = "a lock ends when it is released, or with its descriptor. Closing any descriptor of a file ends a process's locks on it: fcntl(2)";
+        cases.rule = "a lock ends when it is unlocked or its descriptor is closed. Closing any \
+            descriptor of a file ends the process's POSIX locks on that file: fcntl(2)";
         for end in ["release", "downgrade", "close", "close-of-another"] {
             cases.add(format!("lock/{name}-after-{end}"), move |s| {
                 s.open_file(F0, "f", 100).and_then(|()| {
-                    s.all([
+                    s.setup([
                         open(F1, "f", O_RDWR),
                         open(F2, "f", O_RDWR),
-                        whole(F0, first, Hold::Exclusive),
+                        lock_file(F0, first, LockMode::Exclusive),
                     ])
                 })?;
-                let ending = match end {
-                    "release" => whole(F0, first, Hold::Release),
-                    "downgrade" => whole(F0, first, Hold::Shared),
-                    "close" => Call::Close(F0),
-                    _ => Call::Close(F2),
+                let release = match end {
+                    "release" => lock_file(F0, first, LockMode::Unlock),
+                    "downgrade" => lock_file(F0, first, LockMode::Shared),
+                    "close" => FsCall::Close(F0),
+                    _ => FsCall::Close(F2),
                 };
-                s.tests([
-                    ending,
-                    whole(F1, second, Hold::Shared),
-                    whole(F1, second, Hold::Exclusive),
+                s.test_all([
+                    release,
+                    lock_file(F1, second, LockMode::Shared),
+                    lock_file(F1, second, LockMode::Exclusive),
                 ])
             });
         }
@@ -73,33 +76,39 @@ pub(super) fn add(cases: &mut Catalogue) {
             ("after", 200, 0),
             ("past-4-gib", (1 << 32) + 100, 10),
         ];
-        for (id, at, len) in ranges.into_iter().filter(|_| first != Locker::Flock) {
+        for (id, at, len) in ranges.into_iter().filter(|_| first != LockKind::Flock) {
             cases.add(format!("lock/{name}-range-{id}"), move |s| {
-                let part =
-                    |hold: Hold, at: u64, len: u64| Call::Lock { fd: F0, by: first, hold, at, len };
+                let part = |mode: LockMode, at: u64, len: u64| FsCall::Lock {
+                    fd: F0,
+                    kind: first,
+                    mode,
+                    at,
+                    len,
+                };
                 s.open_file(F0, "f", 120).and_then(|()| {
-                    s.all([
+                    s.setup([
                         open(F1, "f", O_RDWR),
-                        part(Hold::Exclusive, 100, 100),
-                        part(Hold::Release, 140, 20),
+                        part(LockMode::Exclusive, 100, 100),
+                        part(LockMode::Unlock, 140, 20),
                     ])
                 })?;
-                s.tests([
-                    Call::TestLock { fd: F1, at, len },
-                    Call::Lock { fd: F1, by: second, hold: Hold::Exclusive, at, len },
+                s.test_all([
+                    FsCall::TestLock { fd: F1, at, len },
+                    FsCall::Lock { fd: F1, kind: second, mode: LockMode::Exclusive, at, len },
                 ])
             });
         }
     }
-    cases.rule = "a shared record lock needs a descriptor for reading, and an exclusive one for writing: fcntl(2)";
-    for (name, by) in [("ofd", Locker::Ofd), ("posix", Locker::Process)] {
+    cases.rule = "a shared record lock needs a readable descriptor, and an exclusive lock needs \
+        a writable descriptor: fcntl(2)";
+    for (name, kind) in [("ofd", LockKind::Ofd), ("posix", LockKind::Process)] {
         for (id, flags) in [("read-only", O_RDONLY), ("write-only", O_WRONLY)] {
             cases.add(format!("lock/{name}-on-{id}-descriptor"), move |s| {
-                s.file("f", 10).and_then(|()| {
-                    s.tests([
+                s.create_file("f", 10).and_then(|()| {
+                    s.test_all([
                         open(F0, "f", flags),
-                        whole(F0, by, Hold::Shared),
-                        whole(F0, by, Hold::Exclusive),
+                        lock_file(F0, kind, LockMode::Shared),
+                        lock_file(F0, kind, LockMode::Exclusive),
                     ])
                 })
             });

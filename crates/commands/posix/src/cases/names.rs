@@ -1,21 +1,21 @@
-//! Renaming, linking and removing.
+//! Cases that rename, link and remove files.
 
 use libc::{RENAME_EXCHANGE, RENAME_NOREPLACE, RENAME_WHITEOUT};
 
-use super::Catalogue;
-use super::kit::*;
-use crate::call::{Call, Kind, Target};
-use crate::identity::Who;
+use super::CaseList;
+use super::helpers::*;
+use crate::call::{FileKind, FileRef, FsCall};
+use crate::identity::TestUser;
 
-pub(super) fn add(cases: &mut Catalogue) {
-    renames(cases);
+pub(super) fn add(cases: &mut CaseList) {
+    add_renames(cases);
     cases.rule =
-        "each link is the one file, and the link count is the number of them: link(2), unlink(2)";
-    for kind in Kind::ALL.into_iter().filter(|&kind| kind != Kind::Dir) {
+        "all hard links refer to the same file, and st_nlink counts them: link(2), unlink(2)";
+    for kind in FileKind::ALL.into_iter().filter(|&kind| kind != FileKind::Dir) {
         cases.add(format!("link/counts-of-{}", kind.name()), move |s| {
-            s.dir("d", 0o755).and_then(|()| s.make_one("a", kind))?;
-            let unlink = |name: &str| Call::Unlink(name.to_owned());
-            s.tests([
+            s.create_dir("d", 0o755).and_then(|()| s.create("a", kind))?;
+            let unlink = |name: &str| FsCall::Unlink(name.to_owned());
+            s.test_all([
                 link("a", "b"),
                 link("b", "d/c"),
                 unlink("a"),
@@ -25,59 +25,66 @@ pub(super) fn add(cases: &mut Catalogue) {
             ])
         });
         cases.add(format!("link/attributes-of-{}", kind.name()), move |s| {
-            s.make_one("a", kind)?;
-            s.all([link("a", "b")])?;
-            s.tests([chmod("b", 0o604), chown("a", Who::USER, Who::TEAM)])
+            s.create("a", kind)?;
+            s.setup([link("a", "b")])?;
+            s.test_all([chmod("b", 0o604), chown("a", TestUser::REGULAR, TestUser::SHARED_GID)])
         });
     }
     cases.add("link/many", |s| {
-        s.file("a", 10)?;
-        s.tests((0..40).map(|number| link("a", &format!("link{number}"))))
+        s.create_file("a", 10)?;
+        s.test_all((0..40).map(|number| link("a", &format!("link{number}"))))
     });
-    for shape in [Shape::LinkToFile, Shape::LinkToDir, Shape::Of(Kind::Symlink)] {
-        cases.add(format!("link/following-{}", shape.name()), move |s| {
-            s.shape("a", shape)
-                .and_then(|()| s.test(Call::Link { from: path("a"), to: "b".to_owned() }))
+    for fixture in
+        [FileFixture::LinkToFile, FileFixture::LinkToDir, FileFixture::Plain(FileKind::Symlink)]
+    {
+        cases.add(format!("link/following-{}", fixture.name()), move |s| {
+            s.create_fixture("a", fixture)
+                .and_then(|()| s.test(FsCall::Link { from: path("a"), to: "b".to_owned() }))
         });
     }
-    cases.rule =
-        "a directory's link count is 2 and one for each subdirectory, unless it is 1: inode(7)";
+    cases.rule = "a directory's link count is either 2 plus the number of its subdirectories, or 1: \
+         inode(7)";
     cases.add("mkdir/link-counts", |s| {
-        s.begin();
-        ["a", "a/b", "a/c", "d"].into_iter().try_for_each(|name| s.dir(name, 0o755))?;
-        s.tests([
+        s.end_setup();
+        ["a", "a/b", "a/c", "d"].into_iter().try_for_each(|name| s.create_dir(name, 0o755))?;
+        s.test_all([
             rename("a/b", "d/b"),
-            Call::Stat(path("d/b/..")),
+            FsCall::Stat(path("d/b/..")),
             rename("a/c", "d/b"),
-            Call::Rmdir("d/b".to_owned()),
+            FsCall::Rmdir("d/b".to_owned()),
         ])
     });
-    cases.rule = "a file that is open outlives its name, and is not confused with the next file of that name: unlink(2)";
-    let uses: [(&str, Script<Call>); 9] = [
-        ("fstat", |_| Call::Stat(Target::Fd(F0))),
+    cases.rule = "an open file stays usable after it loses its name, and is not confused with a \
+        new file of that name: unlink(2)";
+    let uses: [(&str, CallBuilder<FsCall>); 9] = [
+        ("fstat", |_| FsCall::Stat(FileRef::Fd(F0))),
         ("write", |s| s.pwrite(F0, 3, 5000)),
         ("ftruncate", |_| truncate(F0, 3)),
-        ("fchmod", |_| Call::Chmod { target: Target::Fd(F0), mode: 0o600 }),
-        ("fchown", |_| Call::Chown { target: Target::Fd(F0), uid: Some(Who::USER), gid: None }),
-        ("futimens", |_| Call::Utimes { target: Target::Fd(F0), times: LONG_AGO }),
-        ("fsetxattr", |s| s.set_xattr(Target::Fd(F0), "user.a", 10, 0)),
-        ("fsync", |_| Call::Evict(F0)),
-        ("linkat", |_| Call::Link { from: Target::Fd(F0), to: "again".to_owned() }),
+        ("fchmod", |_| FsCall::Chmod { target: FileRef::Fd(F0), mode: 0o600 }),
+        ("fchown", |_| FsCall::Chown {
+            target: FileRef::Fd(F0),
+            uid: Some(TestUser::REGULAR),
+            gid: None,
+        }),
+        ("futimens", |_| FsCall::Utimes { target: FileRef::Fd(F0), times: OLD_TIMES }),
+        ("fsetxattr", |s| s.set_xattr(FileRef::Fd(F0), "user.a", 10, 0)),
+        ("fsync", |_| FsCall::Evict(F0)),
+        ("linkat", |_| FsCall::Link { from: FileRef::Fd(F0), to: "again".to_owned() }),
     ];
     for (name, call) in uses {
-        for fate in ["unlinked", "replaced", "made-again", "moved", "parent-moved"] {
-            cases.add(format!("open-file/{name}-when-{fate}"), move |s| {
-                s.dir("d", 0o755)
+        for scenario in ["unlinked", "replaced", "made-again", "moved", "parent-moved"] {
+            cases.add(format!("open-file/{name}-when-{scenario}"), move |s| {
+                s.create_dir("d", 0o755)
                     .and_then(|()| s.open_file(F0, "d/f", 100))
-                    .and_then(|()| s.file("g", 20))?;
-                s.test(match fate {
+                    .and_then(|()| s.create_file("g", 20))?;
+                s.test(match scenario {
                     "replaced" => rename("g", "d/f"),
                     "moved" => rename("d/f", "h"),
                     "parent-moved" => rename("d", "e"),
-                    _ => Call::Unlink("d/f".to_owned()),
+                    _ => FsCall::Unlink("d/f".to_owned()),
                 })?;
-                if fate == "made-again" {
-                    s.file("d/f", 30)?;
+                if scenario == "made-again" {
+                    s.create_file("d/f", 30)?;
                 }
                 let call = call(s);
                 s.test(call)
@@ -85,41 +92,47 @@ pub(super) fn add(cases: &mut Catalogue) {
         }
     }
     cases.add("rmdir/after-its-open-file-is-unlinked", |s| {
-        s.dir("d", 0o755).and_then(|()| s.open_file(F0, "d/f", 100))?;
-        s.tests([Call::Unlink("d/f".to_owned()), Call::Rmdir("d".to_owned())])
+        s.create_dir("d", 0o755).and_then(|()| s.open_file(F0, "d/f", 100))?;
+        s.test_all([FsCall::Unlink("d/f".to_owned()), FsCall::Rmdir("d".to_owned())])
     });
-    cases.rule = "only an empty directory is removed or replaced: rmdir(2), rename(2)";
-    for kind in Kind::ALL {
-        for (verb, call) in [("rmdir", Call::Rmdir("d".to_owned())), ("rename", rename("e", "d"))] {
+    cases.rule = "only an empty directory can be removed or replaced: rmdir(2), rename(2)";
+    for kind in FileKind::ALL {
+        for (verb, call) in [("rmdir", FsCall::Rmdir("d".to_owned())), ("rename", rename("e", "d"))]
+        {
             cases.add(format!("{verb}/dir-that-holds-a-{}", kind.name()), move |s| {
-                s.dir("d", 0o755)
-                    .and_then(|()| s.dir("e", 0o755))
-                    .and_then(|()| s.make_one("d/x", kind))?;
+                s.create_dir("d", 0o755)
+                    .and_then(|()| s.create_dir("e", 0o755))
+                    .and_then(|()| s.create("d/x", kind))?;
                 s.test(call.clone())
             });
         }
     }
 }
 
-fn renames(cases: &mut Catalogue) {
-    cases.rule =
-        "rename(2) moves one name, replaces only its like, and changes nothing if it fails";
-    let ways = [
+fn add_renames(cases: &mut CaseList) {
+    cases.rule = "rename(2) moves one name, replaces a directory only with a directory and a file only \
+         with a file, and changes nothing if it fails";
+    let variants = [
         ("rename/", 0, "b"),
         ("rename/across-", 0, "d/b"),
         ("rename/noreplace-", RENAME_NOREPLACE, "d/b"),
         ("rename/exchange-", RENAME_EXCHANGE, "d/b"),
     ];
-    let sources =
-        || Shape::all().filter(|shape| !matches!(shape, Shape::Of(Kind::Block) | Shape::LinkToDir));
-    for (prefix, flags, to) in ways {
-        for (from, onto) in sources().flat_map(|from| Shape::all().map(move |onto| (from, onto))) {
+    let sources = || {
+        FileFixture::all().filter(|fixture| {
+            !matches!(fixture, FileFixture::Plain(FileKind::Block) | FileFixture::LinkToDir)
+        })
+    };
+    for (prefix, flags, to) in variants {
+        for (from, onto) in
+            sources().flat_map(|from| FileFixture::all().map(move |onto| (from, onto)))
+        {
             cases.add(format!("{prefix}{}-onto-{}", from.name(), onto.name()), move |s| {
                 if to.contains('/') {
-                    s.dir("d", 0o755)?;
+                    s.create_dir("d", 0o755)?;
                 }
-                s.shape("a", from).and_then(|()| s.shape(to, onto))?;
-                s.test(Call::Rename { from: "a".to_owned(), to: to.to_owned(), flags })
+                s.create_fixture("a", from).and_then(|()| s.create_fixture(to, onto))?;
+                s.test(FsCall::Rename { from: "a".to_owned(), to: to.to_owned(), flags })
             });
         }
     }
@@ -137,19 +150,27 @@ fn renames(cases: &mut Catalogue) {
     ];
     for ((id, from, to), (prefix, flags, _)) in corners
         .into_iter()
-        .flat_map(|corner| ways.map(|way| (corner, way)))
-        .filter(|(_, way)| way.0 != "rename/across-")
+        .flat_map(|corner| variants.map(|variant| (corner, variant)))
+        .filter(|(_, variant)| variant.0 != "rename/across-")
     {
         cases.add(format!("{prefix}{id}"), move |s| {
-            s.dir("d", 0o755).and_then(|()| s.shape("d/e", Shape::FullDir))?;
-            s.shape("f", if to == "f.other" { Shape::HardLinked } else { Shape::Of(Kind::File) })?;
-            s.test(Call::Rename { from: from.to_owned(), to: to.to_owned(), flags })
+            s.create_dir("d", 0o755)
+                .and_then(|()| s.create_fixture("d/e", FileFixture::NonEmptyDir))?;
+            s.create_fixture(
+                "f",
+                if to == "f.other" {
+                    FileFixture::HardLinked
+                } else {
+                    FileFixture::Plain(FileKind::File)
+                },
+            )?;
+            s.test(FsCall::Rename { from: from.to_owned(), to: to.to_owned(), flags })
         });
     }
-    for kind in [Kind::File, Kind::Dir, Kind::Symlink] {
+    for kind in [FileKind::File, FileKind::Dir, FileKind::Symlink] {
         cases.add(format!("rename/whiteout-{}", kind.name()), move |s| {
-            s.make_one("a", kind).and_then(|()| {
-                s.test(Call::Rename {
+            s.create("a", kind).and_then(|()| {
+                s.test(FsCall::Rename {
                     from: "a".to_owned(),
                     to: "b".to_owned(),
                     flags: RENAME_WHITEOUT,
@@ -158,8 +179,8 @@ fn renames(cases: &mut Catalogue) {
         });
     }
     cases.add("rename/contrary-flags", |s| {
-        s.file("a", 10).and_then(|()| s.file("b", 10))?;
-        s.test(Call::Rename {
+        s.create_file("a", 10).and_then(|()| s.create_file("b", 10))?;
+        s.test(FsCall::Rename {
             from: "a".to_owned(),
             to: "b".to_owned(),
             flags: RENAME_NOREPLACE | RENAME_EXCHANGE,

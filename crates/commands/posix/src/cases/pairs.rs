@@ -1,4 +1,5 @@
-//! Each treatment of a file after each other one. The worst defects need two features at once.
+//! Cases that apply every ordered pair of operations to one file. The worst defects appear only
+//! when two features interact.
 
 use libc::{
     FALLOC_FL_COLLAPSE_RANGE, FALLOC_FL_INSERT_RANGE, FALLOC_FL_KEEP_SIZE, FALLOC_FL_ZERO_RANGE,
@@ -6,168 +7,200 @@ use libc::{
     XATTR_CREATE,
 };
 
-use super::Catalogue;
-use super::kit::*;
-use super::locks::whole;
-use super::space::PUNCH;
-use crate::call::{Call, Fd, Hold, Locker, Target};
-use crate::identity::Who;
-use crate::session::{Flow, Session};
+use super::CaseList;
+use super::fallocate::PUNCH;
+use super::helpers::*;
+use super::locks::lock_file;
+use crate::call::{FdSlot, FileRef, FsCall, LockKind, LockMode};
+use crate::identity::TestUser;
+use crate::session::{CaseResult, CaseSession};
 
-/// The file, as one treatment reaches it.
-struct Subject {
-    fd: Fd,
+/// The descriptor and name through which an operation reaches the test file.
+struct PairFile {
+    fd: FdSlot,
     name: String,
-    /// Which treatment this is, so that those of a pair differ in what they make.
-    turn: usize,
+    /// 0 for the first operation of a pair and 1 for the second, so that the two use different
+    /// names and values.
+    position: usize,
 }
 
-/// What a treatment has to do with the file's name.
+/// How an operation depends on, or affects, the test file's name.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Naming {
+enum NameUse {
     None,
-    Uses,
+    Opens,
     Changes,
-    Ends,
+    Removes,
 }
 
-type Treatment = (&'static str, Naming, fn(&mut Session<'_>, &mut Subject) -> Flow);
+/// One operation of a `pair/*` case: its name in case ids, its use of the file's name, and its
+/// code.
+type PairOp = (&'static str, NameUse, fn(&mut CaseSession<'_>, &mut PairFile) -> CaseResult);
 
-const TREATMENTS: [Treatment; 27] = [
-    ("overwrite", Naming::None, |s, it| write(s, it, s.block() - 50)),
-    ("extend", Naming::None, |s, it| write(s, it, s.model.size_of(it.fd))),
-    ("write-past-end", Naming::None, |s, it| write(s, it, s.model.size_of(it.fd) + s.block() + 7)),
-    ("append", Naming::Uses, |s, it| reopened(s, it, O_WRONLY | O_APPEND, 0, 100)),
-    ("direct", Naming::Uses, |s, it| reopened(s, it, O_WRONLY | O_DIRECT, s.block(), s.block())),
-    ("rewrite", Naming::Uses, |s, it| reopened(s, it, O_WRONLY | O_TRUNC, 0, 3 * s.block() + 1)),
-    ("shrink", Naming::None, |s, it| s.test(truncate(it.fd, s.model.size_of(it.fd) * 2 / 3))),
-    ("grow", Naming::None, |s, it| s.test(truncate(it.fd, s.model.size_of(it.fd) + 2 * s.block()))),
-    ("punch-part", Naming::None, |s, it| s.test(allocate(it.fd, PUNCH, s.block(), 100))),
-    ("punch-blocks", Naming::None, |s, it| {
-        s.test(allocate(it.fd, PUNCH, s.block(), 2 * s.block()))
+const PAIR_OPS: [PairOp; 27] = [
+    ("overwrite", NameUse::None, |s, file| write(s, file, s.block() - 50)),
+    ("extend", NameUse::None, |s, file| write(s, file, s.model.size_of(file.fd))),
+    ("write-past-end", NameUse::None, |s, file| {
+        write(s, file, s.model.size_of(file.fd) + s.block() + 7)
     }),
-    ("zero", Naming::None, |s, it| {
-        s.test(allocate(it.fd, FALLOC_FL_ZERO_RANGE, s.block() / 2, 2 * s.block()))
+    ("append", NameUse::Opens, |s, file| write_reopened(s, file, O_WRONLY | O_APPEND, 0, 100)),
+    ("direct", NameUse::Opens, |s, file| {
+        write_reopened(s, file, O_WRONLY | O_DIRECT, s.block(), s.block())
     }),
-    ("collapse", Naming::None, |s, it| {
-        s.test(allocate(it.fd, FALLOC_FL_COLLAPSE_RANGE, s.block(), s.block()))
+    ("rewrite", NameUse::Opens, |s, file| {
+        write_reopened(s, file, O_WRONLY | O_TRUNC, 0, 3 * s.block() + 1)
     }),
-    ("insert", Naming::None, |s, it| {
-        s.test(allocate(it.fd, FALLOC_FL_INSERT_RANGE, s.block(), s.block()))
+    ("shrink", NameUse::None, |s, file| {
+        s.test(truncate(file.fd, s.model.size_of(file.fd) * 2 / 3))
     }),
-    ("allocate", Naming::None, |s, it| {
-        s.test(allocate(it.fd, 0, s.block(), s.model.size_of(it.fd) + s.block()))
+    ("grow", NameUse::None, |s, file| {
+        s.test(truncate(file.fd, s.model.size_of(file.fd) + 2 * s.block()))
     }),
-    ("reserve", Naming::None, |s, it| {
-        s.test(allocate(it.fd, FALLOC_FL_KEEP_SIZE, s.model.size_of(it.fd), 3 * s.block()))
+    ("punch-part", NameUse::None, |s, file| s.test(allocate(file.fd, PUNCH, s.block(), 100))),
+    ("punch-blocks", NameUse::None, |s, file| {
+        s.test(allocate(file.fd, PUNCH, s.block(), 2 * s.block()))
     }),
-    ("mmap", Naming::None, mapped),
-    ("copy", Naming::None, |s, it| {
-        donated(s, it, |from, to| Call::Copy { from, from_at: 9, to, to_at: 4000, len: 5000 })
+    ("zero", NameUse::None, |s, file| {
+        s.test(allocate(file.fd, FALLOC_FL_ZERO_RANGE, s.block() / 2, 2 * s.block()))
     }),
-    ("reflink", Naming::None, |s, it| donated(s, it, |from, to| Call::Reflink { from, to })),
-    ("evict", Naming::None, |s, it| s.test(Call::Evict(it.fd))),
-    ("xattr", Naming::None, |s, it| {
-        let call = s.set_xattr(Target::Fd(it.fd), "user.a", 30, XATTR_CREATE);
+    ("collapse", NameUse::None, |s, file| {
+        s.test(allocate(file.fd, FALLOC_FL_COLLAPSE_RANGE, s.block(), s.block()))
+    }),
+    ("insert", NameUse::None, |s, file| {
+        s.test(allocate(file.fd, FALLOC_FL_INSERT_RANGE, s.block(), s.block()))
+    }),
+    ("allocate", NameUse::None, |s, file| {
+        s.test(allocate(file.fd, 0, s.block(), s.model.size_of(file.fd) + s.block()))
+    }),
+    ("reserve", NameUse::None, |s, file| {
+        s.test(allocate(file.fd, FALLOC_FL_KEEP_SIZE, s.model.size_of(file.fd), 3 * s.block()))
+    }),
+    ("mmap", NameUse::None, write_mapped),
+    ("copy", NameUse::None, |s, file| {
+        copy_in(s, file, |from, to| FsCall::Copy { from, from_at: 9, to, to_at: 4000, len: 5000 })
+    }),
+    ("reflink", NameUse::None, |s, file| copy_in(s, file, |from, to| FsCall::Reflink { from, to })),
+    ("evict", NameUse::None, |s, file| s.test(FsCall::Evict(file.fd))),
+    ("xattr", NameUse::None, |s, file| {
+        let call = s.set_xattr(FileRef::Fd(file.fd), "user.a", 30, XATTR_CREATE);
         s.test(call)
     }),
-    ("chmod", Naming::None, |s, it| {
-        s.test(Call::Chmod { target: Target::Fd(it.fd), mode: 0o600 + it.turn as u32 })
+    ("chmod", NameUse::None, |s, file| {
+        s.test(FsCall::Chmod { target: FileRef::Fd(file.fd), mode: 0o600 + file.position as u32 })
     }),
-    ("chown", Naming::None, |s, it| {
-        s.test(Call::Chown {
-            target: Target::Fd(it.fd),
-            uid: Some(Who::USER + it.turn as u32),
+    ("chown", NameUse::None, |s, file| {
+        s.test(FsCall::Chown {
+            target: FileRef::Fd(file.fd),
+            uid: Some(TestUser::REGULAR + file.position as u32),
             gid: None,
         })
     }),
-    ("lock", Naming::None, |s, it| s.test(whole(it.fd, Locker::Ofd, Hold::Exclusive))),
-    ("rename", Naming::Changes, |s, it| {
-        let old = std::mem::replace(&mut it.name, format!("renamed{}", it.turn));
-        s.test(rename(&old, &it.name))
+    ("lock", NameUse::None, |s, file| {
+        s.test(lock_file(file.fd, LockKind::Ofd, LockMode::Exclusive))
     }),
-    ("link", Naming::Changes, |s, it| {
-        let old = std::mem::replace(&mut it.name, format!("linked{}", it.turn));
-        s.test(link(&old, &it.name))
+    ("rename", NameUse::Changes, |s, file| {
+        let old = std::mem::replace(&mut file.name, format!("renamed{}", file.position));
+        s.test(rename(&old, &file.name))
     }),
-    ("unlink", Naming::Ends, |s, it| s.test(Call::Unlink(it.name.clone()))),
-    ("replace", Naming::Ends, |s, it| {
-        s.file("rival", 10).and_then(|()| s.test(rename("rival", &it.name)))
+    ("link", NameUse::Changes, |s, file| {
+        let old = std::mem::replace(&mut file.name, format!("linked{}", file.position));
+        s.test(link(&old, &file.name))
+    }),
+    ("unlink", NameUse::Removes, |s, file| s.test(FsCall::Unlink(file.name.clone()))),
+    ("replace", NameUse::Removes, |s, file| {
+        s.create_file("rival", 10).and_then(|()| s.test(rename("rival", &file.name)))
     }),
 ];
 
-fn write(s: &mut Session<'_>, it: &Subject, at: u64) -> Flow {
-    let call = s.pwrite(it.fd, at, 100);
+fn write(s: &mut CaseSession<'_>, file: &PairFile, at: u64) -> CaseResult {
+    let call = s.pwrite(file.fd, at, 100);
     s.test(call)
 }
 
-fn reopened(s: &mut Session<'_>, it: &Subject, flags: i32, at: u64, len: u64) -> Flow {
+fn write_reopened(
+    s: &mut CaseSession<'_>,
+    file: &PairFile,
+    flags: i32,
+    at: u64,
+    len: u64,
+) -> CaseResult {
     let calls =
-        [open(F2, &it.name, flags), seek(F2, at, SEEK_SET), s.write(F2, len), Call::Close(F2)];
-    s.tests(calls)
+        [open(F2, &file.name, flags), seek(F2, at, SEEK_SET), s.write(F2, len), FsCall::Close(F2)];
+    s.test_all(calls)
 }
 
-/// The first leaves its mapping, for the second treatment to work under.
-fn mapped(s: &mut Session<'_>, it: &mut Subject) -> Flow {
-    let size = s.model.size_of(it.fd);
-    let unmap = s.model.admits(&Call::Unmap).then_some(Call::Unmap);
+/// Writes through a mapping and leaves the file mapped, so that the next operation runs on a mapped
+/// file.
+fn write_mapped(s: &mut CaseSession<'_>, file: &mut PairFile) -> CaseResult {
+    let size = s.model.size_of(file.fd);
+    let unmap = s.model.can_verify(&FsCall::Munmap).then_some(FsCall::Munmap);
     let calls = [
-        map(it.fd, size),
-        Call::Load { at: 0, len: size },
+        map(file.fd, size),
+        FsCall::Load { at: 0, len: size },
         s.store(size / 3, size / 2),
-        Call::Msync,
+        FsCall::Msync,
     ];
-    s.tests(unmap.into_iter().chain(calls))
+    s.test_all(unmap.into_iter().chain(calls))
 }
 
-fn donated(s: &mut Session<'_>, it: &Subject, call: fn(Fd, Fd) -> Call) -> Flow {
-    s.open_file(F2, &format!("donor{}", it.turn), 2 * s.block())?;
-    s.tests([call(F2, it.fd), Call::Close(F2)])
+/// Creates a source file, and copies or clones it into the test file with `call`.
+fn copy_in(
+    s: &mut CaseSession<'_>,
+    file: &PairFile,
+    call: fn(FdSlot, FdSlot) -> FsCall,
+) -> CaseResult {
+    s.open_file(F2, &format!("donor{}", file.position), 2 * s.block())?;
+    s.test_all([call(F2, file.fd), FsCall::Close(F2)])
 }
 
-/// Reads back what is cached, and then what is stored.
-fn finish(s: &mut Session<'_>) -> Flow {
-    let load = Call::Load { at: 0, len: s.model.size_of(F0).min(2 * s.block()) };
-    let ending =
-        [load, Call::Unmap].into_iter().filter(|call| s.model.admits(call)).collect::<Vec<Call>>();
-    s.tests(ending.into_iter().chain([Call::Evict(F0)]))
+/// Verifies the file through any remaining mapping, and then again after its cached pages are
+/// dropped.
+fn finish(s: &mut CaseSession<'_>) -> CaseResult {
+    let load = FsCall::Load { at: 0, len: s.model.size_of(F0).min(2 * s.block()) };
+    let last_calls = [load, FsCall::Munmap]
+        .into_iter()
+        .filter(|call| s.model.can_verify(call))
+        .collect::<Vec<FsCall>>();
+    s.test_all(last_calls.into_iter().chain([FsCall::Evict(F0)]))
 }
 
-pub(super) fn add(cases: &mut Catalogue) {
-    cases.rule = "two calls on one file each do what they would alone";
-    let subject = |fd: Fd, name: &str, turn: usize| Subject { fd, name: name.to_owned(), turn };
-    for (first, first_naming, before) in TREATMENTS {
-        for (second, naming, after) in TREATMENTS {
-            if first_naming != Naming::Ends || naming == Naming::None {
+pub(super) fn add(cases: &mut CaseList) {
+    cases.rule = "two operations on one file each have the same effect as they would alone";
+    let pair_file =
+        |fd: FdSlot, name: &str, position: usize| PairFile { fd, name: name.to_owned(), position };
+    for (first, first_name_use, before) in PAIR_OPS {
+        for (second, name_use, after) in PAIR_OPS {
+            if first_name_use != NameUse::Removes || name_use == NameUse::None {
                 cases.add(format!("pair/{first}-then-{second}"), move |s| {
-                    let mut it = subject(F0, "f", 0);
-                    s.open_file(F0, "f", 4 * s.block() + 100).and_then(|()| before(s, &mut it))?;
-                    after(s, &mut Subject { turn: 1, ..it }).and_then(|()| finish(s))
+                    let mut file = pair_file(F0, "f", 0);
+                    s.open_file(F0, "f", 4 * s.block() + 100)
+                        .and_then(|()| before(s, &mut file))?;
+                    after(s, &mut PairFile { position: 1, ..file }).and_then(|()| finish(s))
                 });
             }
-            if [first_naming, naming]
+            if [first_name_use, name_use]
                 .iter()
-                .all(|naming| matches!(naming, Naming::None | Naming::Uses))
+                .all(|name_use| matches!(name_use, NameUse::None | NameUse::Opens))
             {
                 cases.add(format!("pair/{first}-then-{second}-through-a-hard-link"), move |s| {
                     s.open_file(F0, "f", 4 * s.block() + 100)
-                        .and_then(|()| s.all([link("f", "g"), open(F1, "g", O_RDWR)]))?;
-                    before(s, &mut subject(F0, "f", 0))
-                        .and_then(|()| after(s, &mut subject(F1, "g", 1)))
+                        .and_then(|()| s.setup([link("f", "g"), open(F1, "g", O_RDWR)]))?;
+                    before(s, &mut pair_file(F0, "f", 0))
+                        .and_then(|()| after(s, &mut pair_file(F1, "g", 1)))
                         .and_then(|()| finish(s))
                 });
             }
         }
-        for (way, name, flags) in [
+        for (variant, name, flags) in [
             ("append", "f", O_CREAT | O_APPEND),
             ("sync", "f", O_CREAT | O_SYNC),
             ("tmpfile", ".", O_TMPFILE),
         ] {
-            if first_naming == Naming::None {
-                cases.add(format!("pair/opened-{way}-then-{first}"), move |s| {
+            if first_name_use == NameUse::None {
+                cases.add(format!("pair/opened-{variant}-then-{first}"), move |s| {
                     let calls = [open(F0, name, O_RDWR | flags), s.write(F0, 4 * s.block() + 100)];
-                    s.all(calls)
-                        .and_then(|()| before(s, &mut subject(F0, name, 0)))
+                    s.setup(calls)
+                        .and_then(|()| before(s, &mut pair_file(F0, name, 0)))
                         .and_then(|()| finish(s))
                 });
             }

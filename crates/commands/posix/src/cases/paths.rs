@@ -1,49 +1,54 @@
-//! Every call that takes a path, on every type of file and through every kind of bad path.
+//! Cases that try every call that takes a path, on every type of file and with every kind of bad
+//! path.
 
-use super::Catalogue;
-use super::kit::*;
-use crate::call::Kind;
+use super::CaseList;
+use super::helpers::*;
+use crate::call::FileKind;
 
-pub(super) fn add(cases: &mut Catalogue) {
-    for verb in verbs() {
-        cases.rule = "a call acts on the types of file that its manual page gives, refuses the rest, and changes nothing if it fails";
-        for shape in Shape::all() {
-            // A device is never opened. Whether a socket can have attributes depends on the kernel.
-            let is_left_out = matches!(shape, Shape::Of(kind) if (kind.is_device() && verb.opens()) || (kind == Kind::Socket && verb.name.ends_with("xattr")));
-            if !is_left_out && !verb.name.starts_with("rename") {
-                cases.add(format!("{}/on-{}", verb.name, shape.name()), move |s| {
-                    verb.prepare(s).and_then(|()| s.shape("x", shape))?;
-                    s.test((verb.call)("x"))
+pub(super) fn add(cases: &mut CaseList) {
+    for op in path_calls() {
+        cases.rule = "a call accepts the file types that its manual page lists, rejects the \
+            others, and changes nothing if it fails";
+        for fixture in FileFixture::all() {
+            // Device nodes are never opened. Whether a socket can have xattrs depends on the
+            // kernel.
+            let is_left_out = matches!(fixture, FileFixture::Plain(kind) if (kind.is_device() && op.opens()) || (kind == FileKind::Socket && op.name.ends_with("xattr")));
+            if !is_left_out && !op.name.starts_with("rename") {
+                cases.add(format!("{}/on-{}", op.name, fixture.name()), move |s| {
+                    op.prepare(s).and_then(|()| s.create_fixture("x", fixture))?;
+                    s.test((op.call)("x"))
                 });
             }
         }
-        cases.rule = "a path is resolved as path_resolution(7) says";
+        cases.rule = "a path is resolved as path_resolution(7) specifies";
         let paths = [
-            ("under-absent", Shape::Absent, "x/y"),
-            ("under-file", Shape::Of(Kind::File), "x/y"),
-            ("under-fifo", Shape::Of(Kind::Fifo), "x/y"),
-            ("under-dangling-link", Shape::Of(Kind::Symlink), "x/y"),
-            ("under-link-to-dir", Shape::LinkToDir, "x/y"),
-            ("in-subdirectory", Shape::FullDir, "x//./inside"),
-            ("through-dot-dot", Shape::FullDir, "x/../x/inside"),
-            ("slash-after-file", Shape::Of(Kind::File), "x/"),
-            ("slash-after-dir", Shape::Of(Kind::Dir), "x/"),
-            ("slash-after-absent", Shape::Absent, "x/"),
-            ("dot", Shape::Of(Kind::Dir), "x/."),
+            ("under-absent", FileFixture::Missing, "x/y"),
+            ("under-file", FileFixture::Plain(FileKind::File), "x/y"),
+            ("under-fifo", FileFixture::Plain(FileKind::Fifo), "x/y"),
+            ("under-dangling-link", FileFixture::Plain(FileKind::Symlink), "x/y"),
+            ("under-link-to-dir", FileFixture::LinkToDir, "x/y"),
+            ("in-subdirectory", FileFixture::NonEmptyDir, "x//./inside"),
+            ("through-dot-dot", FileFixture::NonEmptyDir, "x/../x/inside"),
+            ("slash-after-file", FileFixture::Plain(FileKind::File), "x/"),
+            ("slash-after-dir", FileFixture::Plain(FileKind::Dir), "x/"),
+            ("slash-after-absent", FileFixture::Missing, "x/"),
+            ("dot", FileFixture::Plain(FileKind::Dir), "x/."),
         ];
-        for (id, shape, name) in paths {
-            cases.add(format!("{}/{id}", verb.name), move |s| {
-                verb.prepare(s).and_then(|()| s.shape("x", shape))?;
-                s.test((verb.call)(name))
+        for (id, fixture, name) in paths {
+            cases.add(format!("{}/{id}", op.name), move |s| {
+                op.prepare(s).and_then(|()| s.create_fixture("x", fixture))?;
+                s.test((op.call)(name))
             });
         }
-        cases.add(format!("{}/dot-dot", verb.name), move |s| {
-            verb.prepare(s).and_then(|()| s.dir("x", 0o755)).and_then(|()| s.dir("x/y", 0o755))?;
-            s.test((verb.call)("x/y/.."))
+        cases.add(format!("{}/dot-dot", op.name), move |s| {
+            op.prepare(s)
+                .and_then(|()| s.create_dir("x", 0o755))
+                .and_then(|()| s.create_dir("x/y", 0o755))?;
+            s.test((op.call)("x/y/.."))
         });
-        cases.add(format!("{}/through-a-loop", verb.name), move |s| {
-            verb.prepare(s).and_then(|()| s.all([symlink("y", "x"), symlink("x", "y")]))?;
-            s.test((verb.call)("x/z"))
+        cases.add(format!("{}/through-a-loop", op.name), move |s| {
+            op.prepare(s).and_then(|()| s.setup([symlink("y", "x"), symlink("x", "y")]))?;
+            s.test((op.call)("x/z"))
         });
     }
 }

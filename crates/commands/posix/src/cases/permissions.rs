@@ -1,90 +1,94 @@
-//! Who may do what.
+//! Cases for permission checks and the sticky bit.
 
 use libc::{O_NOATIME, O_NONBLOCK, O_RDONLY, O_RDWR, O_TRUNC, O_WRONLY};
 
-use super::Catalogue;
-use super::kit::*;
-use crate::call::{Call, Kind, Target, Time};
+use super::CaseList;
+use super::helpers::*;
+use crate::call::{FileKind, FileRef, FsCall, NewTime};
 use crate::feature::Feature;
-use crate::identity::Who;
+use crate::identity::TestUser;
 
-/// A mode that gives `bits` to the class at `index`, and the opposite to the others.
-fn only(bits: u32, index: usize) -> u32 {
+/// A mode in which one class (0 is owner, 1 is group, 2 is other) has `bits`, and the other two
+/// classes have the opposite bits.
+fn mode_for_class(bits: u32, index: usize) -> u32 {
     (0..3).map(|class| (if class == index { bits } else { !bits & 7 }) << (6 - 3 * class)).sum()
 }
 
-pub(super) fn add(cases: &mut Catalogue) {
-    for (index, (class, who)) in CLASSES.into_iter().enumerate() {
-        cases.rule =
-            "a caller has the permissions of their own class, and of no other: path_resolution(7)";
+pub(super) fn add(cases: &mut CaseList) {
+    for (index, (class, caller)) in PERMISSION_CLASSES.into_iter().enumerate() {
+        cases.rule = "only the permission bits of the caller's own class (owner, group or other) apply: \
+             path_resolution(7)";
         let uses = [
             ("read", open(F0, "x", O_NONBLOCK)),
             ("write", open(F0, "x", O_WRONLY | O_NONBLOCK)),
             ("read-write", open(F0, "x", O_RDWR | O_NONBLOCK)),
-            ("truncate", Call::Truncate { target: path("x"), size: 1 }),
+            ("truncate", FsCall::Truncate { target: path("x"), size: 1 }),
             ("open-trunc", open(F0, "x", O_WRONLY | O_TRUNC | O_NONBLOCK)),
-            ("touch", Call::Utimes { target: path("x"), times: [Time::Now; 2] }),
-            ("set-times", Call::Utimes { target: path("x"), times: LONG_AGO }),
-            ("access", Call::Access { path: "x".to_owned(), mode: 6 }),
+            ("touch", FsCall::Utimes { target: path("x"), times: [NewTime::Now; 2] }),
+            ("set-times", FsCall::Utimes { target: path("x"), times: OLD_TIMES }),
+            ("access", FsCall::Access { path: "x".to_owned(), mode: 6 }),
             ("noatime", open(F0, "x", O_NOATIME | O_NONBLOCK)),
         ];
-        for (kind, taken) in [(Kind::File, 9), (Kind::Fifo, 3), (Kind::Dir, 1)] {
+        for (kind, count) in [(FileKind::File, 9), (FileKind::Fifo, 3), (FileKind::Dir, 1)] {
             for ((id, call), bits) in uses
                 .iter()
-                .take(taken)
+                .take(count)
                 .flat_map(|used| [1, 2, 4, 6].map(|bits| (used.clone(), bits)))
             {
                 cases.add(
                     format!("permission/{id}-{}-as-{class}-with-{bits}", kind.name()),
                     move |s| {
-                        s.be(Who::User)
-                            .and_then(|()| s.make_one("x", kind))
-                            .and_then(|()| s.face("x", only(bits, index), who))?;
+                        s.set_user(TestUser::Regular).and_then(|()| s.create("x", kind)).and_then(
+                            |()| s.chmod_and_set_user("x", mode_for_class(bits, index), caller),
+                        )?;
                         s.test(call.clone())
                     },
                 );
             }
         }
-        cases.rule = "a path needs search permission on each directory, and a change of name needs write permission on the last: path_resolution(7)";
-        for verb in verbs() {
-            let changes_names = !(verb.call)("x").names().is_empty();
+        cases.rule = "a lookup needs search permission on each directory, and adding or removing \
+            a name needs write permission on its parent: path_resolution(7)";
+        for op in path_calls() {
+            let changes_names = !(op.call)("x").changed_paths().is_empty();
             for (lacking, bits) in [("unsearchable", 6), ("unwritable", 5), ("unreadable", 3)]
                 .into_iter()
                 .take(if changes_names { 3 } else { 1 })
             {
-                cases.add(format!("{}/in-{lacking}-dir-as-{class}", verb.name), move |s| {
-                    s.be(who)
-                        .and_then(|()| verb.prepare(s))
-                        .and_then(|()| s.be(Who::User))
-                        .and_then(|()| s.dir("d", 0o777))?;
-                    if !verb.creates() {
-                        s.be(who)
+                cases.add(format!("{}/in-{lacking}-dir-as-{class}", op.name), move |s| {
+                    s.set_user(caller)
+                        .and_then(|()| op.prepare(s))
+                        .and_then(|()| s.set_user(TestUser::Regular))
+                        .and_then(|()| s.create_dir("d", 0o777))?;
+                    if !op.creates() {
+                        s.set_user(caller)
                             .and_then(|()| {
-                                s.make_one(
+                                s.create(
                                     "d/x",
-                                    if verb.name == "rmdir" { Kind::Dir } else { Kind::File },
+                                    if op.name == "rmdir" { FileKind::Dir } else { FileKind::File },
                                 )
                             })
-                            .and_then(|()| s.be(Who::User))?;
+                            .and_then(|()| s.set_user(TestUser::Regular))?;
                     }
-                    s.face("d", only(bits, index), who).and_then(|()| s.test((verb.call)("d/x")))
+                    s.chmod_and_set_user("d", mode_for_class(bits, index), caller)
+                        .and_then(|()| s.test((op.call)("d/x")))
                 });
             }
         }
     }
-    cases.rule = "in a sticky directory only the file's owner, the directory's and root take a name away: inode(7)";
+    cases.rule = "in a sticky directory only root and the owners of the file and the directory \
+        may remove or rename a file: inode(7)";
     let owners = [
-        ("neither", Who::FRIEND, Who::STRANGER),
-        ("the-file", Who::FRIEND, Who::USER),
-        ("the-dir", Who::USER, Who::STRANGER),
+        ("neither", TestUser::MEMBER, TestUser::STRANGER),
+        ("the-file", TestUser::MEMBER, TestUser::REGULAR),
+        ("the-dir", TestUser::REGULAR, TestUser::STRANGER),
     ];
     for (kind, (owning, dir, file)) in
-        Kind::ALL.into_iter().flat_map(|kind| owners.map(|owner| (kind, owner)))
+        FileKind::ALL.into_iter().flat_map(|kind| owners.map(|owner| (kind, owner)))
     {
-        let remove = if kind == Kind::Dir {
-            Call::Rmdir("d/x".to_owned())
+        let remove = if kind == FileKind::Dir {
+            FsCall::Rmdir("d/x".to_owned())
         } else {
-            Call::Unlink("d/x".to_owned())
+            FsCall::Unlink("d/x".to_owned())
         };
         for (id, call) in [
             ("remove", remove),
@@ -93,26 +97,27 @@ pub(super) fn add(cases: &mut Catalogue) {
         ] {
             cases.add(format!("sticky/{id}-{}-owning-{owning}", kind.name()), move |s| {
                 s.need(Feature::Owners)
-                    .and_then(|()| s.dir("d", 0o777))
-                    .and_then(|()| s.make_one("d/x", kind))
-                    .and_then(|()| s.make_one("mine", kind))?;
-                s.all([
+                    .and_then(|()| s.create_dir("d", 0o777))
+                    .and_then(|()| s.create("d/x", kind))
+                    .and_then(|()| s.create("mine", kind))?;
+                s.setup([
                     chown("d", dir, dir),
                     chmod("d", 0o1777),
                     chown("d/x", file, file),
-                    chown("mine", Who::USER, Who::USER),
-                    Call::As(Who::User),
+                    chown("mine", TestUser::REGULAR, TestUser::REGULAR),
+                    FsCall::SetUser(TestUser::Regular),
                 ])?;
                 s.test(call.clone())
             });
         }
     }
-    cases.rule = "whoever may write a directory may take any name in it away, whatever that file's own permissions: unlink(2), rename(2)";
-    for kind in Kind::ALL {
-        let remove = if kind == Kind::Dir {
-            Call::Rmdir("d/x".to_owned())
+    cases.rule = "a user who can write to a directory may remove or rename any file in it, \
+        whatever the file's permissions: unlink(2), rename(2)";
+    for kind in FileKind::ALL {
+        let remove = if kind == FileKind::Dir {
+            FsCall::Rmdir("d/x".to_owned())
         } else {
-            Call::Unlink("d/x".to_owned())
+            FsCall::Unlink("d/x".to_owned())
         };
         for (id, call) in [
             ("remove", remove),
@@ -121,48 +126,49 @@ pub(super) fn add(cases: &mut Catalogue) {
             ("replace", rename("d/other", "d/x")),
         ] {
             cases.add(format!("permission/{id}-anothers-{}", kind.name()), move |s| {
-                s.dir("d", 0o777)
-                    .and_then(|()| s.make_one("d/x", kind))
-                    .and_then(|()| s.make_one("d/other", kind))?;
-                s.be(Who::Stranger).and_then(|()| s.test(call.clone()))
+                s.create_dir("d", 0o777)
+                    .and_then(|()| s.create("d/x", kind))
+                    .and_then(|()| s.create("d/other", kind))?;
+                s.set_user(TestUser::Stranger).and_then(|()| s.test(call.clone()))
             });
         }
     }
-    cases.rule = "root may read, write and search anything";
+    cases.rule = "root may read, write and search any file or directory";
     for (id, call) in [
         ("write", open(F0, "d/f", O_RDWR)),
-        ("list", Call::Names("d".to_owned())),
-        ("create", creation("d/new", Kind::Dir, 0)),
-        ("unlink", Call::Unlink("d/f".to_owned())),
+        ("list", FsCall::ListDir("d".to_owned())),
+        ("create", create_call("d/new", FileKind::Dir, 0)),
+        ("unlink", FsCall::Unlink("d/f".to_owned())),
     ] {
         cases.add(format!("permission/{id}-as-root-with-0"), move |s| {
             s.need(Feature::Owners)
-                .and_then(|()| s.dir("d", 0o755))
-                .and_then(|()| s.file("d/f", 10))?;
-            s.all(
-                ["d/f", "d"]
-                    .into_iter()
-                    .flat_map(|name| [chown(name, Who::USER, Who::USER), chmod(name, 0)]),
-            )?;
+                .and_then(|()| s.create_dir("d", 0o755))
+                .and_then(|()| s.create_file("d/f", 10))?;
+            s.setup(["d/f", "d"].into_iter().flat_map(|name| {
+                [chown(name, TestUser::REGULAR, TestUser::REGULAR), chmod(name, 0)]
+            }))?;
             s.test(call.clone())
         });
     }
     cases.rule = "permission is checked when a file is opened, and not again: open(2)";
     cases.add("permission/descriptor-outlives-chmod", |s| {
-        s.be(Who::User).and_then(|()| s.open_file(F0, "f", 100))?;
+        s.set_user(TestUser::Regular).and_then(|()| s.open_file(F0, "f", 100))?;
         let calls = [
             chmod("f", 0),
             s.pwrite(F0, 50, 100),
-            Call::Truncate { target: Target::Fd(F0), size: 70 },
-            Call::Evict(F0),
+            FsCall::Truncate { target: FileRef::Fd(F0), size: 70 },
+            FsCall::Evict(F0),
             open(F1, "f", O_RDONLY),
         ];
-        s.tests(calls)
+        s.test_all(calls)
     });
-    cases.rule = "a directory's own permissions do not keep it from being renamed in place or removed: rename(2), rmdir(2)";
-    for (id, call) in [("rename", rename("d", "e")), ("rmdir", Call::Rmdir("d".to_owned()))] {
+    cases.rule = "a directory's own permissions do not prevent removing it, or renaming it \
+        within its parent: rename(2), rmdir(2)";
+    for (id, call) in [("rename", rename("d", "e")), ("rmdir", FsCall::Rmdir("d".to_owned()))] {
         cases.add(format!("{id}/dir-of-mode-0"), move |s| {
-            s.be(Who::User).and_then(|()| s.dir("d", 0)).and_then(|()| s.test(call.clone()))
+            s.set_user(TestUser::Regular)
+                .and_then(|()| s.create_dir("d", 0))
+                .and_then(|()| s.test(call.clone()))
         });
     }
 }

@@ -1,226 +1,250 @@
-//! What the model cannot know: where the holes are, handles, running a program, and races.
+//! Cases that verify their own results, because the model cannot predict them: the positions of
+//! holes, file handles, running a program, and races.
 
-use brownout_sys::Extent;
+use brownout_sys::FileExtent;
 use libc::{EACCES, EPERM, O_RDONLY, SEEK_DATA, SEEK_HOLE};
 
-use super::kit::*;
-use super::space::PUNCH;
-use super::{Catalogue, Phase};
-use crate::answer::{Answer, Reply, describe};
-use crate::call::{Call, Fd, Kind, Race, Target};
+use super::fallocate::PUNCH;
+use super::helpers::*;
+use super::{CaseList, CasePhase};
+use crate::call::{FdSlot, FileKind, FileRef, FsCall, RaceKind};
+use crate::call_result::{CallOutput, CallResult, describe};
 use crate::feature::Feature;
-use crate::identity::Who;
-use crate::session::{Flow, Session, Watch};
+use crate::identity::TestUser;
+use crate::session::{CaseResult, CaseSession, ObserveMode};
 
-/// Makes `fd` a unit of data, a hole of two, a unit of data and a hole of one, and proves that the first hole is real.
-/// Gives the unit, which is large enough for a filesystem that allocates in clusters, and the bytes stored.
+/// Lays out `fd` as 1 unit of data, a hole of 2 units, 1 unit of data and a hole of 1 unit, and
+/// confirms that an unwritten hole uses no space.
+///
+/// Returns the unit, which is large enough for a filesystem that allocates in clusters, and the
+/// bytes allocated to the file.
 fn sparse_file(
-    s: &mut Session<'_>,
-    fd: Fd,
+    s: &mut CaseSession<'_>,
+    fd: FdSlot,
     is_punched: bool,
     feature: Feature,
-) -> Flow<(u64, u64)> {
+) -> CaseResult<(u64, u64)> {
     let unit = s.block().max(1 << 16);
     let calls = match is_punched {
         true => [s.pwrite(fd, 0, 4 * unit), allocate(fd, PUNCH, unit, 2 * unit)],
         false => [s.pwrite(fd, 3 * unit, unit), s.pwrite(fd, 0, unit)],
     };
-    s.all([truncate(fd, 5 * unit)].into_iter().chain(calls).chain([Call::Evict(fd)]))?;
-    s.begin();
-    let stored = s.stat(Target::Fd(fd))?.stored_bytes;
-    // Some filesystems give back a punched block only later, so that hole is not judged by its count.
-    s.premise(
-        is_punched || (1..4 * unit).contains(&stored),
+    s.setup([truncate(fd, 5 * unit)].into_iter().chain(calls).chain([FsCall::Evict(fd)]))?;
+    s.end_setup();
+    let allocated = s.stat(FileRef::Fd(fd))?.allocated_bytes;
+    // Some filesystems free punched blocks lazily, so `st_blocks` is not verified for a punched
+    // hole.
+    s.precondition(
+        is_punched || (1..4 * unit).contains(&allocated),
         feature,
-        "the data to take space, and the hole none",
-        format_args!("{stored} bytes stored"),
+        "the data to use space and the hole to use none",
+        format_args!("{allocated} bytes allocated"),
     )
-    .map(|()| (unit, stored))
+    .map(|()| (unit, allocated))
 }
 
-pub(super) fn holes(s: &mut Session<'_>, fd: Fd, is_punched: bool) -> Flow {
+pub(super) fn test_holes(s: &mut CaseSession<'_>, fd: FdSlot, is_punched: bool) -> CaseResult {
     s.need(Feature::SeekHoles)?;
-    let (unit, stored) = sparse_file(s, fd, is_punched, Feature::SeekHoles)?;
-    let first = s.number(seek(fd, 0, SEEK_HOLE))?.unwrap_or_default();
+    let (unit, allocated) = sparse_file(s, fd, is_punched, Feature::SeekHoles)?;
+    let first = s.call_for_number(seek(fd, 0, SEEK_HOLE))?.unwrap_or_default();
     let (expected, got) = ("SEEK_HOLE to find the hole", format!("the offset {first}"));
-    // lseek(2) lets a filesystem report no holes at all. One whose probe has found a hole must also
-    // find any other that the count of blocks proves.
-    if s.probes.is_none() && stored <= 3 * unit {
+    // lseek(2) allows a filesystem to report no holes at all. But once the probe has found a hole,
+    // the filesystem must also report any other hole that `st_blocks` proves.
+    if s.probed_feature.is_none() && allocated <= 3 * unit {
         s.require(first < 3 * unit, "offset", expected, got)
     } else {
-        s.premise(first < 3 * unit, Feature::SeekHoles, expected, got)
+        s.precondition(first < 3 * unit, Feature::SeekHoles, expected, got)
     }?;
-    // Once it has called a place a hole, it must say so from there too.
-    let again = s.number(seek(fd, first, SEEK_HOLE))?;
+    // A seek that starts inside a reported hole must agree that it is a hole.
+    let again = s.call_for_number(seek(fd, first, SEEK_HOLE))?;
     s.require(again == Some(first), "offset", first, format_args!("{again:?}"))?;
-    let inside = s.number(seek(fd, first + 1, SEEK_HOLE))?;
+    let inside = s.call_for_number(seek(fd, first + 1, SEEK_HOLE))?;
     s.require(inside == Some(first + 1), "offset", first + 1, format_args!("{inside:?}"))?;
-    let data = s.number(seek(fd, first, SEEK_DATA))?;
+    let data = s.call_for_number(seek(fd, first, SEEK_DATA))?;
     s.require(
         data > Some(first),
         "offset",
-        format_args!("one past {first}"),
+        format_args!("an offset after {first}"),
         format_args!("{data:?}"),
     )
 }
 
-fn extents(s: &mut Session<'_>, is_punched: bool) -> Flow {
+fn test_extents(s: &mut CaseSession<'_>, is_punched: bool) -> CaseResult {
     s.need(Feature::Fiemap).and_then(|()| s.open_file(F0, "f", 0))?;
     let (unit, _) = sparse_file(s, F0, is_punched, Feature::Fiemap)?;
-    let Reply::Extents(extents) = s.ok(Call::Fiemap(F0))? else { return Ok(()) };
-    let shown: Vec<(u64, u64)> = extents.iter().map(|extent| (extent.at, extent.len)).collect();
+    let CallOutput::Extents(extents) = s.call_ok(FsCall::Fiemap(F0))? else { return Ok(()) };
+    let ranges: Vec<(u64, u64)> =
+        extents.iter().map(|extent| (extent.logical, extent.len)).collect();
     let broken = broken_extent_rule(&extents, unit);
-    s.require(broken.is_none(), "extents", broken.unwrap_or_default(), format_args!("{shown:?}"))
+    s.require(broken.is_none(), "extents", broken.unwrap_or_default(), format_args!("{ranges:?}"))
 }
 
-/// The first rule that the `extents` of a synced [`sparse_file`] break.
-fn broken_extent_rule(extents: &[Extent], unit: u64) -> Option<&'static str> {
+/// The first rule that `extents` violate, for a synced file that [`sparse_file`] laid out.
+fn broken_extent_rule(extents: &[FileExtent], unit: u64) -> Option<&'static str> {
     const LAST: u32 = 0x1;
     let is_mapped = |at: u64| {
         extents
             .iter()
-            .any(|extent| at.checked_sub(extent.at).is_some_and(|inside| inside < extent.len))
+            .any(|extent| at.checked_sub(extent.logical).is_some_and(|inside| inside < extent.len))
     };
     let rules = [
         (
             (0..unit).chain(3 * unit..4 * unit).step_by(512).all(is_mapped),
-            "extents over all of the data",
+            "extents that cover all of the data",
         ),
         (!is_mapped(2 * unit), "no extent in the hole"),
-        (extents.is_sorted_by(|a, b| a.at.saturating_add(a.len) <= b.at), "extents in order"),
+        (
+            extents.is_sorted_by(|a, b| a.logical.saturating_add(a.len) <= b.logical),
+            "extents in order",
+        ),
         // The data is synced and too large to be inline, so no flag excuses a missing address.
-        (extents.iter().any(|extent| extent.physical != 0), "an extent with a place on the disk"),
+        (extents.iter().any(|extent| extent.physical != 0), "an extent with a physical address"),
         (
             extents.iter().rev().skip(1).all(|extent| extent.flags & LAST == 0),
-            "only the last extent to be flagged so",
+            "FIEMAP_EXTENT_LAST on the last extent only",
         ),
     ];
     rules.into_iter().find(|(holds, _)| !holds).map(|(_, rule)| rule)
 }
 
-fn ino(answer: &Answer) -> Option<u64> {
-    if let Ok(Reply::Stat(stat)) = answer { Some(stat.ino) } else { None }
+fn ino(result: &CallResult) -> Option<u64> {
+    if let Ok(CallOutput::Stat(stat)) = result { Some(stat.ino) } else { None }
 }
 
-fn handle(s: &mut Session<'_>, kind: Kind, fate: &str) -> Flow {
+fn test_handle(s: &mut CaseSession<'_>, kind: FileKind, scenario: &str) -> CaseResult {
     s.need(Feature::Handles)
-        .and_then(|()| s.make_one("other", kind))
-        .and_then(|()| s.make_one("x", kind))?;
-    let number = s.stat(itself("x"))?.ino;
-    s.begin();
-    let (Reply::Bytes(other), Reply::Bytes(own)) =
-        (s.ok(Call::Handle("other".to_owned()))?, s.ok(Call::Handle("x".to_owned()))?)
-    else {
+        .and_then(|()| s.create("other", kind))
+        .and_then(|()| s.create("x", kind))?;
+    let number = s.stat(nofollow("x"))?.ino;
+    s.end_setup();
+    let (CallOutput::Bytes(other), CallOutput::Bytes(own)) = (
+        s.call_ok(FsCall::GetHandle("other".to_owned()))?,
+        s.call_ok(FsCall::GetHandle("x".to_owned()))?,
+    ) else {
         return Ok(());
     };
-    s.require(own != other, "handle", "two files to have two handles", "one")?;
-    // The words in which two files' handles differ are those that say which file is meant.
+    s.require(own != other, "handle", "different handles for two files", "the same handle")?;
+    // The words that differ between two files' handles identify the file, so corrupt those words.
     let forged = own
         .chunks(4)
         .zip(other.chunks(4))
         .enumerate()
-        .filter(|(_, (a, b))| a != b && fate == "forged")
+        .filter(|(_, (a, b))| a != b && scenario == "forged")
         .map(|(word, _)| 1 << word)
         .sum();
-    match fate {
-        "renamed" => s.all([rename("x", "y")]),
-        "removed" => s.all([Call::Unlink("x".to_owned())]).and_then(|()| s.file("x", 10)),
+    match scenario {
+        "renamed" => s.setup([rename("x", "y")]),
+        "removed" => {
+            s.setup([FsCall::Unlink("x".to_owned())]).and_then(|()| s.create_file("x", 10))
+        }
         _ => Ok(()),
     }?;
-    let opened = s.call(Call::OpenHandle { forged })?;
-    match (fate, &opened) {
-        // The kernel may still hold the old file, which then has no link.
-        ("removed", Ok(Reply::Stat(stat))) => {
+    let opened = s.call(FsCall::OpenHandle { forged })?;
+    match (scenario, &opened) {
+        // The kernel may still cache the removed file, which must then have a link count of 0.
+        ("removed", Ok(CallOutput::Stat(stat))) => {
             s.require(stat.links == 0, "result", "ESTALE", describe(&opened))
         }
         ("removed" | "forged", _) => {
-            s.require(opened.is_err(), "result", "the handle to be refused", describe(&opened))
+            s.require(opened.is_err(), "result", "the handle to be rejected", describe(&opened))
         }
         _ => s.require(
             ino(&opened) == Some(number),
             "result",
-            "the file that it was taken from",
+            "the file that the handle refers to",
             describe(&opened),
         ),
     }
 }
 
-pub(super) fn run_a_program(s: &mut Session<'_>) -> Flow {
-    s.watch = Watch::Never;
-    s.need(Feature::Exec).and_then(|()| s.all([Call::Install("./program".to_owned())]))?;
-    s.begin();
-    let ran = s.call(Call::Run("./program".to_owned()))?;
-    s.premise(
-        !matches!(ran, Err(EACCES | EPERM)),
+pub(super) fn test_exec(s: &mut CaseSession<'_>) -> CaseResult {
+    s.observe_mode = ObserveMode::Never;
+    s.need(Feature::Exec)
+        .and_then(|()| s.setup([FsCall::InstallProgram("./program".to_owned())]))?;
+    s.end_setup();
+    let result = s.call(FsCall::Exec("./program".to_owned()))?;
+    s.precondition(
+        !matches!(result, Err(EACCES | EPERM)),
         Feature::Exec,
-        "leave to run a program",
-        describe(&ran),
+        "permission to run a program",
+        describe(&result),
     )?;
-    s.require(matches!(ran, Ok(Reply::Number(0))), "result", "it to exit with 0", describe(&ran))
+    s.require(
+        matches!(result, Ok(CallOutput::Number(0))),
+        "result",
+        "exit status 0",
+        describe(&result),
+    )
 }
 
-pub(super) fn add(cases: &mut Catalogue) {
-    cases.rule = "where holes are reported at all, each answer agrees with the others: lseek(2)";
+pub(super) fn add(cases: &mut CaseList) {
+    cases.rule = "if a filesystem reports holes, the results of SEEK_HOLE and SEEK_DATA are \
+        consistent: lseek(2)";
     cases.add("lseek/finds-a-punched-hole", |s| {
-        s.open_file(F0, "f", 0).and_then(|()| holes(s, F0, true))
+        s.open_file(F0, "f", 0).and_then(|()| test_holes(s, F0, true))
     });
-    cases.rule = "FIEMAP maps all of the data, in order, and none of a real hole";
-    cases.add("fiemap/sparse-file", |s| extents(s, false));
-    cases.add("fiemap/punched-file", |s| extents(s, true));
+    cases.rule = "FIEMAP maps all of the data, in order, and maps no part of a hole";
+    cases.add("fiemap/sparse-file", |s| test_extents(s, false));
+    cases.add("fiemap/punched-file", |s| test_extents(s, true));
     cases.rule =
-        "a handle opens the file that it was taken from, and no other: open_by_handle_at(2)";
-    for (kind, fate) in [
-        (Kind::File, "plain"),
-        (Kind::Dir, "plain"),
-        (Kind::File, "renamed"),
-        (Kind::Dir, "renamed"),
-        (Kind::File, "removed"),
+        "a file handle opens the file that it was obtained for, and no other: open_by_handle_at(2)";
+    for (kind, scenario) in [
+        (FileKind::File, "plain"),
+        (FileKind::Dir, "plain"),
+        (FileKind::File, "renamed"),
+        (FileKind::Dir, "renamed"),
+        (FileKind::File, "removed"),
     ] {
-        cases.add(format!("handle/{fate}-{}", kind.name()), move |s| handle(s, kind, fate));
-    }
-    cases.rule = "an ioctl that nothing implements gives ENOTTY: ioctl(2)";
-    for kind in [Kind::File, Kind::Dir] {
-        cases.add(format!("ioctl/unassigned-on-{}", kind.name()), move |s| {
-            s.make_one("x", kind).and_then(|()| s.tests([open(F0, "x", O_RDONLY), Call::Ioctl(F0)]))
+        cases.add(format!("handle/{scenario}-{}", kind.name()), move |s| {
+            test_handle(s, kind, scenario)
         });
     }
-    cases.rule = "a program runs from the filesystem, for whoever may execute it: execve(2)";
+    cases.rule = "an ioctl that is not implemented fails with ENOTTY: ioctl(2)";
+    for kind in [FileKind::File, FileKind::Dir] {
+        cases.add(format!("ioctl/unassigned-on-{}", kind.name()), move |s| {
+            s.create("x", kind)
+                .and_then(|()| s.test_all([open(F0, "x", O_RDONLY), FsCall::Ioctl(F0)]))
+        });
+    }
+    cases.rule = "a program on the filesystem can be run by exactly the users who have execute \
+        permission: execve(2)";
     cases.add("exec/by-a-stranger", |s| {
-        run_a_program(s).and_then(|()| s.be(Who::Stranger))?;
-        let ran = s.call(Call::Run("./program".to_owned()))?;
+        test_exec(s).and_then(|()| s.set_user(TestUser::Stranger))?;
+        let result = s.call(FsCall::Exec("./program".to_owned()))?;
         s.require(
-            matches!(ran, Ok(Reply::Number(0))),
+            matches!(result, Ok(CallOutput::Number(0))),
             "result",
-            "it to exit with 0",
-            describe(&ran),
+            "exit status 0",
+            describe(&result),
         )
     });
     cases.add("exec/without-permission", |s| {
         s.need(Feature::Exec)
             .and(s.need(Feature::Modes))
-            .and_then(|()| s.file("f", 100))
-            .map(|()| s.begin())?;
-        let ran = s.call(Call::Run("./f".to_owned()))?;
-        s.require(matches!(ran, Err(EACCES)), "result", "EACCES", describe(&ran))
+            .and_then(|()| s.create_file("f", 100))
+            .map(|()| s.end_setup())?;
+        let result = s.call(FsCall::Exec("./f".to_owned()))?;
+        s.require(matches!(result, Err(EACCES)), "result", "EACCES", describe(&result))
     });
-    cases.phase = Phase::Alone;
-    cases.rule = "appending, creating, linking, removing and renaming are each one step, however many do them at once";
+    cases.phase = CasePhase::Exclusive;
+    cases.rule = "appending, creating, linking, removing and renaming are atomic, even with \
+        concurrent callers";
     let races = [
-        ("append", Race::Append),
-        ("exclusive-create", Race::Create),
-        ("mkdir", Race::Mkdir),
-        ("link", Race::Link),
-        ("symlink", Race::Symlink),
-        ("unlink", Race::Unlink),
-        ("rename", Race::Rename),
-        ("rename-noreplace", Race::NoReplace),
-        ("rename-over", Race::Replace),
+        ("append", RaceKind::Append),
+        ("exclusive-create", RaceKind::Create),
+        ("mkdir", RaceKind::Mkdir),
+        ("link", RaceKind::Link),
+        ("symlink", RaceKind::Symlink),
+        ("unlink", RaceKind::Unlink),
+        ("rename", RaceKind::Rename),
+        ("rename-noreplace", RaceKind::NoReplace),
+        ("rename-over", RaceKind::Replace),
     ];
     for (id, race) in races {
         cases.add(format!("race/{id}"), move |s| {
-            s.watch = Watch::Never;
-            s.begin();
-            let broken = s.number(Call::Race(race))?.unwrap_or_default();
+            s.observe_mode = ObserveMode::Never;
+            s.end_setup();
+            let broken = s.call_for_number(FsCall::Race(race))?.unwrap_or_default();
             s.require(
                 broken == 0,
                 "atomicity",
@@ -231,11 +255,11 @@ pub(super) fn add(cases: &mut Catalogue) {
     }
 }
 
-/// This has crashed daemons, so it comes last of all.
-pub(super) fn add_forgery(cases: &mut Catalogue) {
-    cases.phase = Phase::Alone;
-    cases.rule = "a handle that the filesystem never gave is refused: open_by_handle_at(2)";
-    cases.add("handle/forged", |s| handle(s, Kind::File, "forged"));
+/// Adds the case that opens a forged file handle. It has crashed FUSE daemons, so it runs last.
+pub(super) fn add_forged_handle(cases: &mut CaseList) {
+    cases.phase = CasePhase::Exclusive;
+    cases.rule = "a forged file handle is rejected: open_by_handle_at(2)";
+    cases.add("handle/forged", |s| test_handle(s, FileKind::File, "forged"));
 }
 
 #[cfg(test)]
@@ -243,21 +267,21 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_flag_excuses_synced_extents_without_an_address() {
+    fn synced_extents_need_a_physical_address_whatever_their_flags() {
         const UNIT: u64 = 1 << 16;
         let map = |physical: u64, flags: u32| {
             [0, 3 * UNIT].map(|at| {
-                let mut extent = Extent::default();
-                (extent.at, extent.len, extent.physical, extent.flags) =
+                let mut extent = FileExtent::default();
+                (extent.logical, extent.len, extent.physical, extent.flags) =
                     (at, UNIT, physical, flags);
                 extent
             })
         };
         assert_eq!(broken_extent_rule(&map(1 << 20, 0), UNIT), None);
-        // None, unknown, delayed and inline.
+        // No flags, UNKNOWN, UNKNOWN | DELALLOC, and NOT_ALIGNED | DATA_INLINE.
         for flags in [0, 0x2, 0x6, 0x300] {
             let broken = broken_extent_rule(&map(0, flags), UNIT);
-            assert_eq!(broken, Some("an extent with a place on the disk"));
+            assert_eq!(broken, Some("an extent with a physical address"));
         }
     }
 }

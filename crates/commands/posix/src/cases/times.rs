@@ -1,162 +1,170 @@
-//! Which calls move which times, and which must not.
+//! Cases that verify which calls update which timestamps, and which calls must not.
 
 use libc::{O_APPEND, O_CREAT, O_RDWR, O_TRUNC, O_WRONLY};
 
-use super::create::creators;
-use super::kit::*;
-use super::{Catalogue, Phase};
-use crate::call::{Call, Kind, Target, Time};
-use crate::clock::{CLOCK_SLACK_NS, clock_ns};
+use super::create::create_calls;
+use super::helpers::*;
+use super::{CaseList, CasePhase};
+use crate::call::{FileKind, FileRef, FsCall, NewTime};
+use crate::clock::{MAX_CLOCK_SKEW_NS, clock_ns};
 use crate::feature::Feature;
-use crate::identity::Who;
-use crate::session::{Flow, Session};
+use crate::identity::TestUser;
+use crate::session::{CaseResult, CaseSession};
 
-/// Waits for the filesystem's clock, and then makes `calls`.
-fn later(s: &mut Session<'_>, calls: impl IntoIterator<Item = Call>) -> Flow {
-    s.tick()?;
-    s.tests(calls)
+/// Waits for the filesystem's clock to advance, and then tests `calls`.
+fn test_after_tick(s: &mut CaseSession<'_>, calls: impl IntoIterator<Item = FsCall>) -> CaseResult {
+    s.wait_for_clock()?;
+    s.test_all(calls)
 }
 
-pub(super) fn add(cases: &mut Catalogue) {
-    cases.phase = Phase::Timed;
-    cases.rule = "a change of name moves its directory's mtime and ctime, and a change of link count the file's ctime: inode(7)";
-    for (name, create) in creators() {
+pub(super) fn add(cases: &mut CaseList) {
+    cases.phase = CasePhase::Timed;
+    cases.rule = "adding or removing a name updates the directory's mtime and ctime, and \
+        changing a link count updates the file's ctime: inode(7)";
+    for (name, create) in create_calls() {
         cases.add(format!("times/{name}"), move |s| {
-            s.dir("d", 0o755).and_then(|()| later(s, [create("d/new", 0o644)]))
+            s.create_dir("d", 0o755).and_then(|()| test_after_tick(s, [create("d/new", 0o644)]))
         });
     }
-    for kind in Kind::ALL {
-        let remove = if kind == Kind::Dir {
-            Call::Rmdir("d/x".to_owned())
+    for kind in FileKind::ALL {
+        let remove = if kind == FileKind::Dir {
+            FsCall::Rmdir("d/x".to_owned())
         } else {
-            Call::Unlink("d/x".to_owned())
+            FsCall::Unlink("d/x".to_owned())
         };
-        let acts = [
+        let actions = [
             ("remove", false, remove.clone()),
             ("rename", false, rename("d/x", "e/y")),
             ("link", false, link("d/x", "e/y")),
             ("unlink-one-name", true, remove),
             ("replace-one-name", true, rename("e/z", "d/x")),
         ];
-        for (id, is_linked, call) in acts.into_iter().take(if kind == Kind::Dir { 2 } else { 5 }) {
+        for (id, is_linked, call) in
+            actions.into_iter().take(if kind == FileKind::Dir { 2 } else { 5 })
+        {
             cases.add(format!("times/{id}-{}", kind.name()), move |s| {
-                s.dir("d", 0o755)
-                    .and_then(|()| s.dir("e", 0o755))
-                    .and_then(|()| s.make_one("d/x", kind))?;
+                s.create_dir("d", 0o755)
+                    .and_then(|()| s.create_dir("e", 0o755))
+                    .and_then(|()| s.create("d/x", kind))?;
                 if is_linked {
-                    s.file("e/z", 0).and_then(|()| s.all([link("d/x", "other")]))?;
+                    s.create_file("e/z", 0).and_then(|()| s.setup([link("d/x", "other")]))?;
                 }
-                later(s, [call.clone()])
+                test_after_tick(s, [call.clone()])
             });
         }
     }
-    cases.rule = "a change of mode, owner or times moves the ctime and no other time: inode(7), utimensat(2)";
-    for kind in Kind::ALL {
-        let acts = [
+    cases.rule = "changing a file's mode, owner or times updates its ctime, and has no side \
+        effect on other timestamps: inode(7), utimensat(2)";
+    for kind in FileKind::ALL {
+        let actions = [
             ("chmod", chmod("x", 0o600)),
-            ("chown", chown("x", Who::USER, Who::TEAM)),
-            ("utimensat", Call::Utimes { target: itself("x"), times: LONG_AGO }),
+            ("chown", chown("x", TestUser::REGULAR, TestUser::SHARED_GID)),
+            ("utimensat", FsCall::Utimes { target: nofollow("x"), times: OLD_TIMES }),
         ];
-        for (id, call) in acts.into_iter().skip(usize::from(kind == Kind::Symlink)) {
+        for (id, call) in actions.into_iter().skip(usize::from(kind == FileKind::Symlink)) {
             cases.add(format!("times/{id}-{}", kind.name()), move |s| {
-                s.make_one("x", kind).and_then(|()| later(s, [call.clone()]))
+                s.create("x", kind).and_then(|()| test_after_tick(s, [call.clone()]))
             });
         }
     }
-    cases.rule = "utimensat(2) sets each time to the greatest that the filesystem has and that is not later than the one given";
+    cases.rule =
+        "utimensat(2) stores each given time, rounded down to the filesystem's granularity";
     let settings = [
-        ("now", [Time::Now; 2]),
-        ("atime-alone", [Time::At(5000, 5), Time::Omit]),
-        ("mtime-alone", [Time::Omit, Time::At(5000, 5)]),
-        ("mtime-now", [Time::Omit, Time::Now]),
-        ("neither", [Time::Omit; 2]),
-        ("epoch", [Time::At(0, 0); 2]),
-        ("last-nanosecond", [Time::At(1_500_000_001, 999_999_999); 2]),
-        ("future", [Time::At(i32::MAX.into(), 0); 2]),
-        ("past-2038", [Time::At(1 << 31, 0), Time::At(1 << 32, 0)]),
-        ("before-1970", [Time::At(-86_400, 0); 2]),
-        ("malformed", [Time::At(5, 1_000_000_000); 2]),
+        ("now", [NewTime::Now; 2]),
+        ("atime-alone", [NewTime::At(5000, 5), NewTime::Omit]),
+        ("mtime-alone", [NewTime::Omit, NewTime::At(5000, 5)]),
+        ("mtime-now", [NewTime::Omit, NewTime::Now]),
+        ("neither", [NewTime::Omit; 2]),
+        ("epoch", [NewTime::At(0, 0); 2]),
+        ("last-nanosecond", [NewTime::At(1_500_000_001, 999_999_999); 2]),
+        ("future", [NewTime::At(i32::MAX.into(), 0); 2]),
+        ("past-2038", [NewTime::At(1 << 31, 0), NewTime::At(1 << 32, 0)]),
+        ("before-1970", [NewTime::At(-86_400, 0); 2]),
+        ("malformed", [NewTime::At(5, 1_000_000_000); 2]),
     ];
-    for ((id, times), (verb, target)) in settings.into_iter().flat_map(|setting| {
-        [(setting, ("utimensat", path("f"))), (setting, ("futimens", Target::Fd(F0)))]
+    for ((id, times), (op, target)) in settings.into_iter().flat_map(|setting| {
+        [(setting, ("utimensat", path("f"))), (setting, ("futimens", FileRef::Fd(F0)))]
     }) {
-        cases.add(format!("{verb}/{id}"), move |s| {
+        cases.add(format!("{op}/{id}"), move |s| {
             s.open_file(F0, "f", 10)
-                .and_then(|()| s.all([Call::Utimes { target: path("f"), times: LONG_AGO }]))?;
-            later(s, [Call::Utimes { target: target.clone(), times }])
+                .and_then(|()| s.setup([FsCall::Utimes { target: path("f"), times: OLD_TIMES }]))?;
+            test_after_tick(s, [FsCall::Utimes { target: target.clone(), times }])
         });
     }
-    cases.rule = "a change of bytes moves the mtime and the ctime, and a look or a sync moves neither: inode(7)";
-    let acts: [(&str, Script); 13] = [
+    cases.rule = "changing a file's data updates its mtime and ctime, and opening, closing or \
+        syncing it updates neither: inode(7)";
+    let actions: [(&str, CallBuilder); 13] = [
         ("overwrite", |s| vec![s.pwrite(F0, 0, 10)]),
         ("append", |s| vec![open(F1, "f", O_WRONLY | O_APPEND), s.write(F1, 10)]),
         ("write-nothing", |s| vec![s.pwrite(F0, 0, 0)]),
-        ("truncate", |_| vec![Call::Truncate { target: path("f"), size: 5 }]),
+        ("truncate", |_| vec![FsCall::Truncate { target: path("f"), size: 5 }]),
         ("ftruncate", |_| vec![truncate(F0, 50_000)]),
         ("open-trunc", |_| vec![open(F1, "f", O_WRONLY | O_TRUNC)]),
-        ("open-existing", |_| vec![open(F1, "f", O_RDWR | O_CREAT), Call::Close(F1)]),
-        ("punch", |_| vec![allocate(F0, super::space::PUNCH, 0, 4096)]),
-        ("copy", |_| vec![Call::Copy { from: F0, from_at: 0, to: F0, to_at: 5000, len: 100 }]),
+        ("open-existing", |_| vec![open(F1, "f", O_RDWR | O_CREAT), FsCall::Close(F1)]),
+        ("punch", |_| vec![allocate(F0, super::fallocate::PUNCH, 0, 4096)]),
+        ("copy", |_| vec![FsCall::Copy { from: F0, from_at: 0, to: F0, to_at: 5000, len: 100 }]),
         ("setxattr", |s| vec![s.set_xattr(path("f"), "user.a", 5, 0)]),
-        ("fsync", |_| vec![Call::Evict(F0)]),
-        ("close", |_| vec![Call::Close(F0)]),
+        ("fsync", |_| vec![FsCall::Evict(F0)]),
+        ("close", |_| vec![FsCall::Close(F0)]),
         ("set-then-close", |s| {
             vec![
                 s.pwrite(F0, 0, 10),
-                Call::Utimes { target: Target::Fd(F0), times: LONG_AGO },
-                Call::Close(F0),
+                FsCall::Utimes { target: FileRef::Fd(F0), times: OLD_TIMES },
+                FsCall::Close(F0),
             ]
         }),
     ];
-    for (id, calls) in acts {
+    for (id, calls) in actions {
         cases.add(format!("times/{id}"), move |s| {
-            s.open_file(F0, "f", 9000).and_then(|()| s.all([Call::Evict(F0)]))?;
+            s.open_file(F0, "f", 9000).and_then(|()| s.setup([FsCall::Evict(F0)]))?;
             let calls = calls(s);
-            later(s, calls)
+            test_after_tick(s, calls)
         });
     }
     cases.add("times/open-trunc-of-an-empty-file", |s| {
-        s.file("f", 0).and_then(|()| later(s, [open(F0, "f", O_WRONLY | O_TRUNC)]))
+        s.create_file("f", 0).and_then(|()| test_after_tick(s, [open(F0, "f", O_WRONLY | O_TRUNC)]))
     });
     cases.add("times/removexattr", |s| {
-        let set = s.file("f", 10).map(|()| s.set_xattr(path("f"), "user.a", 5, 0))?;
-        s.all([set]).and_then(|()| {
-            later(s, [Call::RemoveXattr { target: path("f"), name: "user.a".to_owned() }])
+        let set = s.create_file("f", 10).map(|()| s.set_xattr(path("f"), "user.a", 5, 0))?;
+        s.setup([set]).and_then(|()| {
+            test_after_tick(
+                s,
+                [FsCall::RemoveXattr { target: path("f"), name: "user.a".to_owned() }],
+            )
         })
     });
-    cases.rule =
-        "a store to a shared mapping has moved the mtime by the time that msync returns: mmap(2)";
+    cases.rule = "a store to a shared mapping updates the mtime before msync returns: mmap(2)";
     cases.add("times/store-and-msync", |s| {
-        s.open_file(F0, "f", 9000).and_then(|()| s.all([Call::Evict(F0), map(F0, 9000)]))?;
+        s.open_file(F0, "f", 9000).and_then(|()| s.setup([FsCall::Evict(F0), map(F0, 9000)]))?;
         let (before, store) = (s.stat(path("f"))?.times[1], s.store(0, 10));
-        later(s, [store, Call::Msync, Call::Statx("f".to_owned())])?;
-        let has_moved = s.stat(path("f"))?.times[1] > before;
-        s.require(has_moved, "mtime", "a later one", "the one from before the store")
+        test_after_tick(s, [store, FsCall::Msync, FsCall::Statx("f".to_owned())])?;
+        let is_updated = s.stat(path("f"))?.times[1] > before;
+        s.require(is_updated, "mtime", "a later time", "the time from before the store")
     });
-    cases.rule = "a new file has the present time: inode(7)";
+    cases.rule = "a new file's timestamps are the current time: inode(7)";
     cases.add("times/clock", |s| {
         let start = clock_ns();
-        s.begin();
-        let [_, modified, changed] = s.file("f", 10).and_then(|()| s.stat(path("f")))?.times;
-        let present = start - CLOCK_SLACK_NS..clock_ns() + CLOCK_SLACK_NS;
+        s.end_setup();
+        let [_, modified, changed] = s.create_file("f", 10).and_then(|()| s.stat(path("f")))?.times;
+        let present = start - MAX_CLOCK_SKEW_NS..clock_ns() + MAX_CLOCK_SKEW_NS;
         [modified, changed].into_iter().try_for_each(|time| {
             s.require(
                 present.contains(&time),
                 "clock",
                 "this machine's time",
-                format_args!("one that is {:+} s from it", (time - start) / 1_000_000_000),
+                format_args!("a time that is off by {:+} s", (time - start) / 1_000_000_000),
             )
         })
     });
-    cases.rule = "a call that fails moves no time";
-    for verb in verbs().filter(|verb| !(verb.call)("x").only_looks()) {
-        cases.add(format!("times/refused-{}", verb.name), move |s| {
+    cases.rule = "a failed call updates no timestamp";
+    for op in path_calls().filter(|op| !(op.call)("x").is_read_only()) {
+        cases.add(format!("times/refused-{}", op.name), move |s| {
             s.need(Feature::OtherUsers)
-                .and_then(|()| verb.prepare(s))
-                .and_then(|()| s.dir("d", 0o755))?;
-            s.make_one("d/x", if verb.name == "rmdir" { Kind::Dir } else { Kind::File })
-                .and_then(|()| s.be(Who::Stranger))?;
-            later(s, [(verb.call)(if verb.creates() { "d/new" } else { "d/x" })])
+                .and_then(|()| op.prepare(s))
+                .and_then(|()| s.create_dir("d", 0o755))?;
+            s.create("d/x", if op.name == "rmdir" { FileKind::Dir } else { FileKind::File })
+                .and_then(|()| s.set_user(TestUser::Stranger))?;
+            test_after_tick(s, [(op.call)(if op.creates() { "d/new" } else { "d/x" })])
         });
     }
 }

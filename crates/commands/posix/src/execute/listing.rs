@@ -1,4 +1,4 @@
-//! Reads a directory with `getdents64` itself, so that the buffer is as small as a case wants.
+//! Lists directories by calling `getdents64` directly, so that a case can choose the buffer size.
 
 use std::ffi::OsStr;
 use std::mem::MaybeUninit;
@@ -8,37 +8,37 @@ use std::path::Path;
 
 use rustix::fs::{self, FileType, RawDir, SeekFrom};
 
-use super::Outcome;
-use crate::answer::{Entry, Reply, is_dots};
-use crate::call::{Kind, Listing};
-use crate::pulse::Pulse;
+use super::SyscallResult;
+use crate::call::{FileKind, ListMode};
+use crate::call_result::{CallOutput, ListedEntry, is_dot_entry};
+use crate::heartbeat::HeartbeatPage;
 
-pub(super) const USUAL_ROOM: usize = 32 << 10;
-/// A listing that goes round in circles is cut off here, which is more than any case makes.
-const MOST_ENTRIES: usize = 20_000;
+pub(super) const DEFAULT_BUF_LEN: usize = 32 << 10;
+/// Stops a listing that loops forever. No case creates this many entries.
+const MAX_ENTRIES: usize = 20_000;
 
-/// Reads on in `fd`, which is the directory `dir`.
+/// Continues listing `fd` from its current offset. `dir` is the directory's path.
 pub(super) fn list(
     fd: BorrowedFd<'_>,
     dir: &str,
-    room: usize,
-    how: Listing,
-    pulse: &Pulse,
-) -> Outcome {
-    let (mut buffer, mut entries) = (vec![MaybeUninit::<u8>::uninit(); room], Vec::new());
-    while entries.len() < MOST_ENTRIES {
-        pulse.beat();
+    buf_len: usize,
+    mode: ListMode,
+    heartbeat: &HeartbeatPage,
+) -> SyscallResult {
+    let (mut buffer, mut entries) = (vec![MaybeUninit::<u8>::uninit(); buf_len], Vec::new());
+    while entries.len() < MAX_ENTRIES {
+        heartbeat.beat();
         let (mut batch, before) = (RawDir::new(fd, &mut buffer), entries.len());
         while let Some(entry) = batch.next().transpose()? {
             let kind = Some(entry.file_type())
                 .filter(|kind| *kind != FileType::Unknown)
-                .and_then(|kind| Kind::of(kind.as_raw_mode()));
-            entries.push(Entry {
+                .and_then(|kind| FileKind::from_mode(kind.as_raw_mode()));
+            entries.push(ListedEntry {
                 name: entry.file_name().to_string_lossy().into_owned(),
                 ino: entry.ino(),
                 kind,
             });
-            if how == Listing::Seeking {
+            if mode == ListMode::Seeking {
                 fs::seek(fd, SeekFrom::Start(entry.next_entry_cookie()))?;
                 break;
             }
@@ -46,34 +46,39 @@ pub(super) fn list(
                 break;
             }
         }
-        if entries.len() == before || how == Listing::OneBatch {
-            return Ok(Reply::Entries(std::mem::take(&mut entries), how != Listing::OneBatch));
+        if entries.len() == before || mode == ListMode::OneBatch {
+            return Ok(CallOutput::Entries(
+                std::mem::take(&mut entries),
+                mode != ListMode::OneBatch,
+            ));
         }
-        // A name is the filesystem's word, and must not lead out of the directory.
-        let doomed = entries[before..].iter().filter(|entry| {
-            how == Listing::Removing && !is_dots(&entry.name) && !entry.name.contains('/')
+        // Names come from the filesystem under test, so skip any that would escape the directory.
+        let to_remove = entries[before..].iter().filter(|entry| {
+            mode == ListMode::Removing && !is_dot_entry(&entry.name) && !entry.name.contains('/')
         });
-        for entry in doomed.inspect(|_| pulse.beat()) {
-            // One that is listed twice is the finding, and not that it has gone.
+        for entry in to_remove.inspect(|_| heartbeat.beat()) {
+            // If an entry is listed twice, report the duplicate rather than the second unlink's
+            // ENOENT.
             match fs::unlink(format!("{dir}/{}", entry.name)) {
                 Err(rustix::io::Errno::NOENT) => {}
                 removed => removed?,
             }
         }
     }
-    Ok(Reply::Entries(entries, true))
+    Ok(CallOutput::Entries(entries, true))
 }
 
-/// Gives what is listed in a new directory once the file `name` has been made there.
-pub(super) fn spell(name: &[u8]) -> Outcome {
-    let path = Path::new("spelt").join(OsStr::from_bytes(name));
-    std::fs::create_dir("spelt")?;
+/// Creates the file `name` in a new directory, and returns the names that listing the directory
+/// shows.
+pub(super) fn name_round_trip(name: &[u8]) -> SyscallResult {
+    let path = Path::new("round-trip").join(OsStr::from_bytes(name));
+    std::fs::create_dir("round-trip")?;
     std::fs::File::create_new(&path)?;
     let mut listed = Vec::new();
-    for entry in std::fs::read_dir("spelt")?.take(MOST_ENTRIES) {
+    for entry in std::fs::read_dir("round-trip")?.take(MAX_ENTRIES) {
         listed.extend(entry?.file_name().as_bytes());
     }
     std::fs::remove_file(path)?;
-    std::fs::remove_dir("spelt")?;
-    Ok(Reply::Bytes(listed))
+    std::fs::remove_dir("round-trip")?;
+    Ok(CallOutput::Bytes(listed))
 }

@@ -1,4 +1,4 @@
-//! Several callers at once, on calls that must be atomic. Each race counts the times that one was not.
+//! Runs calls that must be atomic on several threads at once, and counts the atomicity violations.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Write};
@@ -7,24 +7,24 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 
-use super::Outcome;
-use crate::call::Race;
-use crate::pulse::Pulse;
+use super::SyscallResult;
+use crate::call::RaceKind;
+use crate::heartbeat::HeartbeatPage;
 
-const CALLERS: usize = 4;
+const THREADS: usize = 4;
 const ROUNDS: usize = 100;
 const RECORD_BYTES: usize = 100;
 
-fn rounds(pulse: &Pulse) -> impl Iterator<Item = usize> {
-    (0..ROUNDS).inspect(|_| pulse.beat())
+fn rounds(heartbeat: &HeartbeatPage) -> impl Iterator<Item = usize> {
+    (0..ROUNDS).inspect(|_| heartbeat.beat())
 }
 
-/// What each caller, by its number, gets from `work`.
-fn together(work: impl Fn(usize) -> io::Result<usize> + Sync) -> io::Result<usize> {
-    let start = Barrier::new(CALLERS);
+/// Runs `work` on each thread at once, passing it the thread's index, and sums the results.
+fn run_concurrently(work: impl Fn(usize) -> io::Result<usize> + Sync) -> io::Result<usize> {
+    let start = Barrier::new(THREADS);
     std::thread::scope(|scope| {
         let (start, work) = (&start, &work);
-        let callers: Vec<_> = (0..CALLERS)
+        let callers: Vec<_> = (0..THREADS)
             .map(|caller| scope.spawn(move || (start.wait(), work(caller)).1))
             .collect();
         callers
@@ -34,17 +34,19 @@ fn together(work: impl Fn(usize) -> io::Result<usize> + Sync) -> io::Result<usiz
     })
 }
 
-/// Each caller makes `attempt` on every name. One must win each, and the rest get `lost`.
-fn one_winner(
-    pulse: &Pulse,
-    lost: ErrorKind,
+/// Has every thread call `attempt` on each shared name, with a name of its own as the second
+/// argument. Returns the number of names that did not have exactly one winner. Every loser must get
+/// `loser_error`.
+fn race_for_names(
+    heartbeat: &HeartbeatPage,
+    loser_error: ErrorKind,
     attempt: impl Fn(&str, &str) -> io::Result<()> + Sync,
 ) -> io::Result<usize> {
     let wins: Vec<AtomicUsize> = (0..ROUNDS).map(|_| AtomicUsize::new(0)).collect();
-    together(|caller| {
-        for round in rounds(pulse) {
+    run_concurrently(|caller| {
+        for round in rounds(heartbeat) {
             match attempt(&format!("race/{round}"), &format!("race/{round}-{caller}")) {
-                Err(error) if error.kind() == lost => {}
+                Err(error) if error.kind() == loser_error => {}
                 Err(error) => return Err(error),
                 Ok(()) => {
                     wins[round].fetch_add(1, Ordering::Relaxed);
@@ -56,62 +58,71 @@ fn one_winner(
     Ok(wins.into_iter().map(AtomicUsize::into_inner).filter(|wins| *wins != 1).count())
 }
 
-fn append(pulse: &Pulse) -> io::Result<usize> {
+fn append(heartbeat: &HeartbeatPage) -> io::Result<usize> {
     File::create("race/log")?;
-    together(|caller| {
+    run_concurrently(|caller| {
         let mut log = File::options().append(true).open("race/log")?;
-        rounds(pulse)
+        rounds(heartbeat)
             .try_for_each(|_| log.write_all(&[b'a' + caller as u8; RECORD_BYTES]))
             .map(|()| 0)
     })?;
     let log = fs::read("race/log")?;
-    let whole = |caller: usize| {
+    let intact_records = |caller: usize| {
         log.chunks(RECORD_BYTES)
             .filter(|record| **record == [b'a' + caller as u8; RECORD_BYTES])
             .count()
     };
-    Ok((0..CALLERS).map(|caller| whole(caller).abs_diff(ROUNDS)).sum())
+    Ok((0..THREADS).map(|caller| intact_records(caller).abs_diff(ROUNDS)).sum())
 }
 
-/// One caller replaces a file again and again. The rest must always find it, and whole.
-fn replace(pulse: &Pulse) -> io::Result<usize> {
+/// One thread repeatedly replaces a file by rename. Returns how often the others found the file
+/// missing or incomplete.
+fn replace(heartbeat: &HeartbeatPage) -> io::Result<usize> {
     let publish = || {
         fs::write("race/new", [b'a'; RECORD_BYTES])
             .and_then(|()| fs::rename("race/new", "race/file"))
     };
     publish()?;
-    together(|caller| match caller {
-        0 => rounds(pulse).try_for_each(|_| publish()).map(|()| 0),
-        _ => Ok(rounds(pulse)
-            // brownout: allow(error-as-fact) a read that fails is counted as a wrong one
+    run_concurrently(|caller| match caller {
+        0 => rounds(heartbeat).try_for_each(|_| publish()).map(|()| 0),
+        _ => Ok(rounds(heartbeat)
+            // brownout: allow(error-as-fact) a failed read counts as a violation
             .filter(|_| !fs::read("race/file").is_ok_and(|found| found == [b'a'; RECORD_BYTES]))
             .count()),
     })
 }
 
-pub(super) fn run(race: Race, pulse: &Pulse) -> Outcome<u64> {
+pub(super) fn run(race: RaceKind, heartbeat: &HeartbeatPage) -> SyscallResult<u64> {
     fs::create_dir("race")?;
     let touch = |path: &str| File::create_new(path).map(drop);
-    if matches!(race, Race::Unlink | Race::Rename) {
-        rounds(pulse).try_for_each(|round| touch(&format!("race/{round}")))?;
+    if matches!(race, RaceKind::Unlink | RaceKind::Rename) {
+        rounds(heartbeat).try_for_each(|round| touch(&format!("race/{round}")))?;
     }
-    let broken = match race {
-        Race::Append => append(pulse),
-        Race::Replace => replace(pulse),
-        Race::Create => one_winner(pulse, ErrorKind::AlreadyExists, |name, _| touch(name)),
-        Race::Mkdir => one_winner(pulse, ErrorKind::AlreadyExists, |name, _| fs::create_dir(name)),
-        Race::Symlink => one_winner(pulse, ErrorKind::AlreadyExists, |name, _| {
+    let violations = match race {
+        RaceKind::Append => append(heartbeat),
+        RaceKind::Replace => replace(heartbeat),
+        RaceKind::Create => {
+            race_for_names(heartbeat, ErrorKind::AlreadyExists, |name, _| touch(name))
+        }
+        RaceKind::Mkdir => {
+            race_for_names(heartbeat, ErrorKind::AlreadyExists, |name, _| fs::create_dir(name))
+        }
+        RaceKind::Symlink => race_for_names(heartbeat, ErrorKind::AlreadyExists, |name, _| {
             std::os::unix::fs::symlink("none", name)
         }),
-        Race::Link => one_winner(pulse, ErrorKind::AlreadyExists, |name, own| {
+        RaceKind::Link => race_for_names(heartbeat, ErrorKind::AlreadyExists, |name, own| {
             touch(own).and_then(|()| fs::hard_link(own, name))
         }),
-        Race::NoReplace => one_winner(pulse, ErrorKind::AlreadyExists, |name, own| {
+        RaceKind::NoReplace => race_for_names(heartbeat, ErrorKind::AlreadyExists, |name, own| {
             touch(own)
                 .and_then(|()| Ok(renameat_with(CWD, own, CWD, name, RenameFlags::NOREPLACE)?))
         }),
-        Race::Unlink => one_winner(pulse, ErrorKind::NotFound, |name, _| fs::remove_file(name)),
-        Race::Rename => one_winner(pulse, ErrorKind::NotFound, |name, own| fs::rename(name, own)),
+        RaceKind::Unlink => {
+            race_for_names(heartbeat, ErrorKind::NotFound, |name, _| fs::remove_file(name))
+        }
+        RaceKind::Rename => {
+            race_for_names(heartbeat, ErrorKind::NotFound, |name, own| fs::rename(name, own))
+        }
     };
-    Ok(broken? as u64)
+    Ok(violations? as u64)
 }

@@ -1,66 +1,73 @@
-//! Makes the calls on extended attributes.
+//! Makes the system calls for extended attributes.
 
 use rustix::fs::{self, XattrFlags};
 use rustix::io::{self, Errno};
 
-use super::{DONE, Executor, Outcome};
-use crate::answer::Reply;
-use crate::call::{Call, Target};
+use super::{CallExecutor, SUCCESS, SyscallResult};
+use crate::call::{FileRef, FsCall};
+use crate::call_result::CallOutput;
 
-/// What `get` puts in a buffer of `room` bytes. With none, the `size` that it would need.
-fn filled(
-    room: usize,
+/// Returns what `get` writes to a buffer of `buf_len` bytes. If `buf_len` is 0, returns the size
+/// that `size` says is needed.
+fn get_or_size(
+    buf_len: usize,
     size: impl FnOnce() -> io::Result<usize>,
     get: impl FnOnce(&mut [u8]) -> io::Result<usize>,
-) -> Outcome {
-    if room == 0 {
-        return Ok(Reply::Number(size()? as u64));
+) -> SyscallResult {
+    if buf_len == 0 {
+        return Ok(CallOutput::Number(size()? as u64));
     }
-    let mut buffer = vec![0; room];
+    let mut buffer = vec![0; buf_len];
     let len = get(&mut buffer)?;
     buffer.truncate(len);
-    Ok(Reply::Bytes(buffer))
+    Ok(CallOutput::Bytes(buffer))
 }
 
-impl Executor<'_> {
-    pub(super) fn on_xattrs(&self, call: &Call) -> Outcome {
+impl CallExecutor<'_> {
+    pub(super) fn execute_xattr(&self, call: &FsCall) -> SyscallResult {
         match call {
-            Call::SetXattr { target, name, value, flags } => {
+            FsCall::SetXattr { target, name, value, flags } => {
                 let (value, flags) = (&value.bytes(), XattrFlags::from_bits_retain(*flags));
                 match target {
-                    Target::Path(path) => fs::setxattr(path, name, value, flags),
-                    Target::Link(path) => fs::lsetxattr(path, name, value, flags),
-                    Target::Fd(fd) => fs::fsetxattr(self.fd(*fd)?, name, value, flags),
+                    FileRef::Path(path) => fs::setxattr(path, name, value, flags),
+                    FileRef::NoFollow(path) => fs::lsetxattr(path, name, value, flags),
+                    FileRef::Fd(fd) => fs::fsetxattr(self.fd(*fd)?, name, value, flags),
                 }?;
             }
-            Call::RemoveXattr { target: Target::Path(path), name } => fs::removexattr(path, name)?,
-            Call::RemoveXattr { target: Target::Link(path), name } => fs::lremovexattr(path, name)?,
-            Call::RemoveXattr { target: Target::Fd(fd), name } => {
+            FsCall::RemoveXattr { target: FileRef::Path(path), name } => {
+                fs::removexattr(path, name)?
+            }
+            FsCall::RemoveXattr { target: FileRef::NoFollow(path), name } => {
+                fs::lremovexattr(path, name)?
+            }
+            FsCall::RemoveXattr { target: FileRef::Fd(fd), name } => {
                 fs::fremovexattr(self.fd(*fd)?, name)?
             }
-            Call::GetXattr { target, name, room } => return self.get_xattr(target, name, *room),
-            Call::ListXattr { target, room } => return self.list_xattrs(target, *room),
+            FsCall::GetXattr { target, name, buf_len } => {
+                return self.get_xattr(target, name, *buf_len);
+            }
+            FsCall::ListXattr { target, buf_len } => return self.list_xattrs(target, *buf_len),
             _ => return Err(Errno::NOSYS.into()),
         }
-        Ok(DONE)
+        Ok(SUCCESS)
     }
 
-    fn get_xattr(&self, target: &Target, name: &str, room: usize) -> Outcome {
+    fn get_xattr(&self, target: &FileRef, name: &str, buf_len: usize) -> SyscallResult {
         match target {
-            Target::Path(path) => filled(
-                room,
+            FileRef::Path(path) => get_or_size(
+                buf_len,
                 || fs::getxattr_query(path, name),
                 |buffer| fs::getxattr(path, name, buffer),
             ),
-            Target::Link(path) => filled(
-                room,
+            FileRef::NoFollow(path) => get_or_size(
+                buf_len,
                 || fs::lgetxattr_query(path, name),
                 |buffer| fs::lgetxattr(path, name, buffer),
             ),
-            Target::Fd(fd) => {
+            FileRef::Fd(fd) => {
                 let fd = self.fd(*fd)?;
-                filled(
-                    room,
+                get_or_size(
+                    buf_len,
                     || fs::fgetxattr_query(fd, name),
                     |buffer| fs::fgetxattr(fd, name, buffer),
                 )
@@ -68,17 +75,25 @@ impl Executor<'_> {
         }
     }
 
-    fn list_xattrs(&self, target: &Target, room: usize) -> Outcome {
+    fn list_xattrs(&self, target: &FileRef, buf_len: usize) -> SyscallResult {
         match target {
-            Target::Path(path) => {
-                filled(room, || fs::listxattr_query(path), |buffer| fs::listxattr(path, buffer))
-            }
-            Target::Link(path) => {
-                filled(room, || fs::llistxattr_query(path), |buffer| fs::llistxattr(path, buffer))
-            }
-            Target::Fd(fd) => {
+            FileRef::Path(path) => get_or_size(
+                buf_len,
+                || fs::listxattr_query(path),
+                |buffer| fs::listxattr(path, buffer),
+            ),
+            FileRef::NoFollow(path) => get_or_size(
+                buf_len,
+                || fs::llistxattr_query(path),
+                |buffer| fs::llistxattr(path, buffer),
+            ),
+            FileRef::Fd(fd) => {
                 let fd = self.fd(*fd)?;
-                filled(room, || fs::flistxattr_query(fd), |buffer| fs::flistxattr(fd, buffer))
+                get_or_size(
+                    buf_len,
+                    || fs::flistxattr_query(fd),
+                    |buffer| fs::flistxattr(fd, buffer),
+                )
             }
         }
     }

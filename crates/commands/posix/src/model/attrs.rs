@@ -1,106 +1,115 @@
-//! The calls on modes, owners and times.
+//! Models `access`, `chmod`, `chown` and `utimensat`.
 
 use libc::{EACCES, EINVAL, EPERM, S_ISGID, S_ISVTX};
 
-use super::Model;
-use super::judge::Judge;
-use super::node::{Due, SET_ID, WRITE};
-use super::resolve::Follow;
-use crate::call::{Kind, Target, Time};
+use super::PosixModel;
+use super::node::{ExpectedTime, SET_ID, WRITE};
+use super::resolve::FollowLink;
+use super::verifier::Verifier;
+use crate::call::{FileKind, FileRef, NewTime};
 
 const SECOND: i64 = 1_000_000_000;
 
-impl Model {
-    pub(super) fn access(&mut self, judge: &mut Judge<'_>, path: &str, mode: u32) -> Option<()> {
-        let id = judge.given(self.lookup(path, Follow::Always))?;
-        judge.must(!self.may(id, mode), &[EACCES]);
-        judge.settle().map(drop)
+impl PosixModel {
+    pub(super) fn access(
+        &mut self,
+        verify: &mut Verifier<'_>,
+        path: &str,
+        mode: u32,
+    ) -> Option<()> {
+        let id = verify.ok_or_failed(self.lookup(path, FollowLink::Always))?;
+        verify.must_fail(!self.permits(id, mode), &[EACCES]);
+        verify.succeeded().map(drop)
     }
 
     pub(super) fn chmod(
         &mut self,
-        judge: &mut Judge<'_>,
-        target: &Target,
+        verify: &mut Verifier<'_>,
+        target: &FileRef,
         mode: u32,
     ) -> Option<()> {
-        let id = judge.given(self.find(target))?;
-        judge.must(!self.owns(id), &[EPERM]);
-        judge.settle()?;
+        let id = verify.ok_or_failed(self.find(target))?;
+        verify.must_fail(!self.owns(id), &[EPERM]);
+        verify.succeeded()?;
         let (is_privileged, is_member) =
-            (self.caller.is_privileged, self.caller.is_in(self[id].gid));
+            (self.credentials.is_privileged, self.credentials.is_in_group(self[id].gid));
         let node = &mut self[id];
         node.mode = mode;
-        // The sticky bit has a meaning only on a directory.
-        node.open_bits = if is_privileged || node.is_dir() { 0 } else { mode & S_ISVTX };
+        // The sticky bit has a meaning only on a directory, so other files need not keep it.
+        node.unspecified_bits = if is_privileged || node.is_dir() { 0 } else { mode & S_ISVTX };
         match node.kind {
             _ if is_privileged || is_member => {}
-            Kind::File => node.clear_bits(S_ISGID),
-            _ => node.open_bits |= mode & S_ISGID,
+            FileKind::File => node.clear_bits(S_ISGID),
+            _ => node.unspecified_bits |= mode & S_ISGID,
         }
-        node.changed();
+        node.expect_new_ctime();
         Some(())
     }
 
     pub(super) fn chown(
         &mut self,
-        judge: &mut Judge<'_>,
-        target: &Target,
+        verify: &mut Verifier<'_>,
+        target: &FileRef,
         uid: Option<u32>,
         gid: Option<u32>,
     ) -> Option<()> {
-        let id = judge.given(self.find(target))?;
-        let (node, asks_nothing) = (&self[id], uid.is_none() && gid.is_none());
+        let id = verify.ok_or_failed(self.find(target))?;
+        let (node, is_no_op) = (&self[id], uid.is_none() && gid.is_none());
         let is_allowed = self.owns(id)
             && uid.is_none_or(|uid| uid == node.uid)
-            && gid.is_none_or(|gid| gid == node.gid || self.caller.is_in(gid));
-        judge.must(!(self.caller.is_privileged || is_allowed || asks_nothing), &[EPERM]);
-        judge.may(!self.owns(id), &[EPERM]);
-        judge.settle()?;
+            && gid.is_none_or(|gid| gid == node.gid || self.credentials.is_in_group(gid));
+        verify.must_fail(!(self.credentials.is_privileged || is_allowed || is_no_op), &[EPERM]);
+        verify.may_fail(!self.owns(id), &[EPERM]);
+        verify.succeeded()?;
         let node = &mut self[id];
         (node.uid, node.gid) = (uid.unwrap_or(node.uid), gid.unwrap_or(node.gid));
-        node.other_gid = node.other_gid.filter(|_| gid.is_none());
-        node.clear_bits(if asks_nothing { 0 } else { node.potent_bits() });
-        node.open_bits |= node.mode & SET_ID;
-        if asks_nothing {
-            node.due[2] = Due::Any
+        node.alternative_gid = node.alternative_gid.filter(|_| gid.is_none());
+        node.clear_bits(if is_no_op { 0 } else { node.effective_setid_bits() });
+        node.unspecified_bits |= node.mode & SET_ID;
+        if is_no_op {
+            node.next_times[2] = ExpectedTime::Any
         } else {
-            node.changed()
+            node.expect_new_ctime()
         }
         Some(())
     }
 
     pub(super) fn utimes(
         &mut self,
-        judge: &mut Judge<'_>,
-        target: &Target,
-        times: [Time; 2],
+        verify: &mut Verifier<'_>,
+        target: &FileRef,
+        times: [NewTime; 2],
     ) -> Option<()> {
         let is_malformed =
-            |time: &Time| matches!(time, Time::At(_, rest) if !(0..SECOND).contains(rest));
-        judge.must(times.iter().any(is_malformed), &[EINVAL]);
-        // POSIX has a time that does not fit refused, and Linux has it clamped.
-        judge.may(times.iter().any(|time| matches!(time, Time::At(seconds, _) if !(0..=i32::MAX.into()).contains(seconds))), &[EINVAL]);
-        let id = judge.given(self.find(target))?;
+            |time: &NewTime| matches!(time, NewTime::At(_, nanos) if !(0..SECOND).contains(nanos));
+        verify.must_fail(times.iter().any(is_malformed), &[EINVAL]);
+        // POSIX rejects a time that is out of range, whereas Linux clamps it.
+        verify.may_fail(times.iter().any(|time| matches!(time, NewTime::At(seconds, _) if !(0..=i32::MAX.into()).contains(seconds))), &[EINVAL]);
+        let id = verify.ok_or_failed(self.find(target))?;
         match times {
-            [Time::Omit, Time::Omit] => {}
-            [Time::Now, Time::Now] => judge.must(!self.owns(id) && !self.may(id, WRITE), &[EACCES]),
-            _ => judge.must(!self.owns(id), &[EPERM]),
+            [NewTime::Omit, NewTime::Omit] => {}
+            [NewTime::Now, NewTime::Now] => {
+                verify.must_fail(!self.owns(id) && !self.permits(id, WRITE), &[EACCES])
+            }
+            _ => verify.must_fail(!self.owns(id), &[EPERM]),
         }
-        judge.settle()?;
+        verify.succeeded()?;
         let node = &mut self[id];
-        for (due, time) in node.due.iter_mut().zip(times) {
+        for (expected, time) in node.next_times.iter_mut().zip(times) {
             match time {
-                Time::Now => *due = Due::Later,
-                Time::At(seconds, rest) => {
-                    *due = Due::Set(i128::from(seconds) * i128::from(SECOND) + i128::from(rest))
+                NewTime::Now => *expected = ExpectedTime::Later,
+                NewTime::At(seconds, nanos) => {
+                    *expected = ExpectedTime::Set(
+                        i128::from(seconds) * i128::from(SECOND) + i128::from(nanos),
+                    )
                 }
-                Time::Omit => {}
+                NewTime::Omit => {}
             }
         }
-        if times == [Time::Omit; 2] {
-            node.due[2] = Due::Any
+        if times == [NewTime::Omit; 2] {
+            node.next_times[2] = ExpectedTime::Any
         } else {
-            node.changed()
+            node.expect_new_ctime()
         }
         Some(())
     }

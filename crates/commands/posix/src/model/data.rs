@@ -1,66 +1,70 @@
-//! The calls that read, write, size and seek.
+//! Models `truncate`, `write`, `read` and `lseek`.
 
 use libc::{
     EACCES, EBADF, EFBIG, EINVAL, EISDIR, ENXIO, O_APPEND, SEEK_CUR, SEEK_DATA, SEEK_END, SEEK_HOLE,
 };
 
-use super::Model;
-use super::judge::Judge;
+use super::PosixModel;
 use super::node::{READ, SET_ID, WRITE};
-use super::resolve::Follow;
-use crate::answer::Reply;
-use crate::call::{Data, Fd, Kind, Target};
+use super::resolve::FollowLink;
+use super::verifier::Verifier;
+use crate::call::{FdSlot, FileKind, FileRef, TestData};
+use crate::call_result::CallOutput;
 
-/// A filesystem with large files may still refuse one past this size.
-pub(super) const HUGE: u64 = 1 << 34;
+/// Every filesystem with large files must accept sizes up to this one, and may reject larger sizes.
+pub(super) const MIN_SIZE_LIMIT: u64 = 1 << 34;
 
-impl Model {
+impl PosixModel {
     pub(super) fn truncate(
         &mut self,
-        judge: &mut Judge<'_>,
-        target: &Target,
+        verify: &mut Verifier<'_>,
+        target: &FileRef,
         size: i64,
     ) -> Option<()> {
-        judge.must(size < 0, &[EINVAL]);
-        let id = judge.given(self.find(target))?;
+        verify.must_fail(size < 0, &[EINVAL]);
+        let id = verify.ok_or_failed(self.find(target))?;
         let kind = self[id].kind;
-        judge.must(kind != Kind::File, &[if kind == Kind::Dir { EISDIR } else { EINVAL }]);
+        verify.must_fail(
+            kind != FileKind::File,
+            &[if kind == FileKind::Dir { EISDIR } else { EINVAL }],
+        );
         match target {
-            Target::Fd(fd) => judge.must(!self.file(*fd)?.writes(), &[EINVAL, EBADF]),
-            _ => judge.must(!self.may(id, WRITE), &[EACCES]),
+            FileRef::Fd(fd) => verify.must_fail(!self.file(*fd)?.is_writable(), &[EINVAL, EBADF]),
+            _ => verify.must_fail(!self.permits(id, WRITE), &[EACCES]),
         }
-        judge.may(size.cast_unsigned() > HUGE, &[EFBIG, EINVAL]);
-        judge.settle()?;
+        verify.may_fail(size.cast_unsigned() > MIN_SIZE_LIMIT, &[EFBIG, EINVAL]);
+        verify.succeeded()?;
         if self[id].content.size == size.cast_unsigned() {
-            self[id].perhaps_modified()
+            self[id].allow_new_times()
         } else {
-            self.wrote(id)
+            self.record_write(id)
         }
         let node = &mut self[id];
         node.content.resize(size.cast_unsigned());
-        node.open_bits |= node.mode & SET_ID;
+        node.unspecified_bits |= node.mode & SET_ID;
         Some(())
     }
 
     pub(super) fn write(
         &mut self,
-        judge: &mut Judge<'_>,
-        fd: Fd,
+        verify: &mut Verifier<'_>,
+        fd: FdSlot,
         at: Option<u64>,
-        data: Data,
+        data: TestData,
     ) -> Option<()> {
         let file = self.file(fd)?;
         let (id, given) = (file.node, at.unwrap_or(file.offset));
-        judge.must(!file.writes(), &[EBADF]);
-        // Linux appends even a positioned write, as `pwrite(2)` admits.
+        verify.must_fail(!file.is_writable(), &[EBADF]);
+        // With O_APPEND, Linux appends even a positioned write. See BUGS in `pwrite(2)`.
         let offset = if file.flags & O_APPEND != 0 { self[id].content.size } else { given };
-        judge.must(given.saturating_add(data.len) > i64::MAX.cast_unsigned(), &[EINVAL, EFBIG]);
-        judge.may(offset > HUGE, &[EFBIG]);
-        let reply = judge.settle()?;
-        judge.number("count", reply, data.len)?;
+        verify
+            .must_fail(given.saturating_add(data.len) > i64::MAX.cast_unsigned(), &[EINVAL, EFBIG]);
+        verify.may_fail(offset > MIN_SIZE_LIMIT, &[EFBIG]);
+        let output = verify.succeeded()?;
+        verify.number("count", output, data.len)?;
         if data.len > 0 {
             self[id].content.write(offset, data.bytes());
-            self.wrote(id);
+            self.record_write(id);
             self.files[fd.0]
                 .iter_mut()
                 .filter(|_| at.is_none())
@@ -71,17 +75,17 @@ impl Model {
 
     pub(super) fn read(
         &mut self,
-        judge: &mut Judge<'_>,
-        fd: Fd,
+        verify: &mut Verifier<'_>,
+        fd: FdSlot,
         at: Option<u64>,
         len: u64,
     ) -> Option<()> {
         let file = self.file(fd)?;
         let (node, offset) = (&self[file.node], at.unwrap_or(file.offset));
-        judge.must(!file.reads(), &[EBADF]);
-        judge.must(node.is_dir(), &[EISDIR]);
-        let Reply::Bytes(bytes) = judge.settle()? else { return None };
-        judge.bytes("data", bytes, &node.content.read(offset, len), offset)?;
+        verify.must_fail(!file.is_readable(), &[EBADF]);
+        verify.must_fail(node.is_dir(), &[EISDIR]);
+        let CallOutput::Bytes(bytes) = verify.succeeded()? else { return None };
+        verify.bytes("data", bytes, &node.content.read(offset, len), offset)?;
         self.files[fd.0]
             .iter_mut()
             .filter(|_| at.is_none())
@@ -89,43 +93,43 @@ impl Model {
         Some(())
     }
 
-    pub(super) fn contents(
+    pub(super) fn read_file(
         &mut self,
-        judge: &mut Judge<'_>,
+        verify: &mut Verifier<'_>,
         path: &str,
         at: u64,
         len: u64,
     ) -> Option<()> {
-        let id = judge.given(self.lookup(path, Follow::IfSlash))?;
-        judge.must(self[id].kind == Kind::Symlink, &[libc::ELOOP]);
-        judge.must(!self.may(id, READ), &[EACCES]);
-        let Reply::Bytes(bytes) = judge.settle()? else { return None };
-        judge.bytes("data", bytes, &self[id].content.read(at, len), at)
+        let id = verify.ok_or_failed(self.lookup(path, FollowLink::IfSlash))?;
+        verify.must_fail(self[id].kind == FileKind::Symlink, &[libc::ELOOP]);
+        verify.must_fail(!self.permits(id, READ), &[EACCES]);
+        let CallOutput::Bytes(bytes) = verify.succeeded()? else { return None };
+        verify.bytes("data", bytes, &self[id].content.read(at, len), at)
     }
 
     pub(super) fn seek(
         &mut self,
-        judge: &mut Judge<'_>,
-        fd: Fd,
+        verify: &mut Verifier<'_>,
+        fd: FdSlot,
         offset: i64,
         whence: i32,
     ) -> Option<()> {
         let file = self.file(fd)?;
         let (id, content, from) = (file.node, &self[file.node].content, offset.cast_unsigned());
         let position = if matches!(whence, SEEK_DATA | SEEK_HOLE) {
-            let data = content.first_data(from.min(content.size));
-            judge.must(from >= content.size, &[ENXIO]);
-            judge.may(offset < 0, &[EINVAL]);
-            judge.may(whence == SEEK_DATA && data.is_none(), &[ENXIO]);
-            let &Reply::Number(found) = judge.settle()? else { return None };
-            // Any zeros may be called data, and only zeros may be called a hole.
+            let data = content.first_nonzero(from.min(content.size));
+            verify.must_fail(from >= content.size, &[ENXIO]);
+            verify.may_fail(offset < 0, &[EINVAL]);
+            verify.may_fail(whence == SEEK_DATA && data.is_none(), &[ENXIO]);
+            let &CallOutput::Number(found) = verify.succeeded()? else { return None };
+            // Zeros may be reported as either data or a hole, but nonzero bytes are never a hole.
             let last =
                 if whence == SEEK_DATA { data.unwrap_or(content.size - 1) } else { content.size };
             if !(from..=last).contains(&found) {
-                return judge.fatal("offset", format_args!("from {from} to {last}"), found);
+                return verify.fatal("offset", format_args!("from {from} to {last}"), found);
             }
-            if whence == SEEK_HOLE && content.first_data(found) == Some(found) {
-                return judge.fatal(
+            if whence == SEEK_HOLE && content.first_nonzero(found) == Some(found) {
+                return verify.fatal(
                     "offset",
                     "a hole",
                     format_args!("{found}, where there is data"),
@@ -138,13 +142,13 @@ impl Model {
                 SEEK_END => content.size,
                 _ => 0,
             };
-            let wanted = judge.given(base.checked_add_signed(offset).ok_or(EINVAL))?;
-            judge.may(wanted > HUGE, &[EINVAL]);
-            let reply = judge.settle()?;
-            judge.number("offset", reply, wanted)?;
+            let wanted = verify.ok_or_failed(base.checked_add_signed(offset).ok_or(EINVAL))?;
+            verify.may_fail(wanted > MIN_SIZE_LIMIT, &[EINVAL]);
+            let output = verify.succeeded()?;
+            verify.number("offset", output, wanted)?;
             wanted
         };
-        let reading = self.start_reading(id);
-        self.files[fd.0].as_mut().map(|file| (file.offset, file.reading) = (position, reading))
+        let listing = self.start_listing(id);
+        self.files[fd.0].as_mut().map(|file| (file.offset, file.listing) = (position, listing))
     }
 }

@@ -1,111 +1,121 @@
-//! Reading a directory. An entry that is there all along comes exactly once, and any other may or may not.
+//! Models directory listings. An entry that exists throughout a listing must appear exactly once.
+//! An entry that is added or removed meanwhile may or may not appear.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use libc::{EACCES, ENOENT, ENOTDIR};
 
-use super::Model;
-use super::judge::Judge;
-use super::node::{Id, READ};
-use super::resolve::Follow;
-use crate::answer::{Entry, Reply, is_dots};
-use crate::call::{Fd, Listing};
+use super::PosixModel;
+use super::node::{NodeId, READ};
+use super::resolve::FollowLink;
+use super::verifier::Verifier;
+use crate::call::{FdSlot, ListMode};
+use crate::call_result::{CallOutput, ListedEntry, is_dot_entry};
 
-/// A pass over a directory.
+/// The progress of one pass through a directory's entries.
 #[derive(Clone, Default)]
-pub(super) struct Reading {
-    /// Its entries when the pass began.
-    before: BTreeMap<String, Id>,
+pub(super) struct ListingState {
+    /// The directory's entries when the pass began.
+    before: BTreeMap<String, NodeId>,
     seen: BTreeSet<String>,
 }
 
-impl Model {
-    pub(super) fn start_reading(&self, dir: Id) -> Reading {
-        Reading { before: self[dir].entries.clone(), seen: BTreeSet::new() }
+impl PosixModel {
+    pub(super) fn start_listing(&self, dir: NodeId) -> ListingState {
+        ListingState { before: self[dir].entries.clone(), seen: BTreeSet::new() }
     }
 
-    /// Takes in `entries`, after which the pass may be over.
-    fn take_entries(
+    /// Verifies a batch of `entries`. If `is_over`, also verifies that the pass missed no entry.
+    fn verify_entries(
         &mut self,
-        judge: &mut Judge<'_>,
-        dir: Id,
-        reading: &mut Reading,
-        entries: &[Entry],
+        verify: &mut Verifier<'_>,
+        dir: NodeId,
+        listing: &mut ListingState,
+        entries: &[ListedEntry],
         is_over: bool,
     ) -> Option<()> {
-        for Entry { name, .. } in entries {
-            let is_stable = is_dots(name)
-                || reading
+        for ListedEntry { name, .. } in entries {
+            let is_stable = is_dot_entry(name)
+                || listing
                     .before
                     .get(name)
                     .is_some_and(|id| self[dir].entries.get(name) == Some(id));
-            if !reading.seen.insert(name.clone()) && is_stable {
-                return judge.fatal("entries", "each entry once", format_args!("{name:?} twice"));
+            if !listing.seen.insert(name.clone()) && is_stable {
+                return verify.fatal("entries", "each entry once", format_args!("{name:?} twice"));
             }
-            let is_known = is_dots(name)
-                || reading.before.contains_key(name)
+            let is_known = is_dot_entry(name)
+                || listing.before.contains_key(name)
                 || self[dir].entries.contains_key(name);
-            if !is_known && !self[dir].muted.contains(&"entry") {
-                self[dir].muted.push("entry");
-                judge.slight("entry", "only what was made", format_args!("{name:?}"));
+            if !is_known && !self[dir].reported_fields.contains(&"entry") {
+                self[dir].reported_fields.push("entry");
+                verify.nonfatal(
+                    "entry",
+                    "only the names that were created",
+                    format_args!("{name:?}"),
+                );
             }
         }
-        let dots = [".", ".."].map(|name| reading.seen.contains(name));
-        if is_over && dots[0] != dots[1] && !self[dir].muted.contains(&"dots") {
-            self[dir].muted.push("dots");
-            judge.slight("dots", "both \".\" and \"..\", or neither", "one");
+        let dots = [".", ".."].map(|name| listing.seen.contains(name));
+        if is_over && dots[0] != dots[1] && !self[dir].reported_fields.contains(&"dots") {
+            self[dir].reported_fields.push("dots");
+            verify.nonfatal("dots", "both \".\" and \"..\", or neither", "only one of them");
         }
         let stable =
-            || reading.before.iter().filter(|(name, id)| self[dir].entries.get(*name) == Some(id));
-        let mut missing = stable().filter(|(name, _)| is_over && !reading.seen.contains(*name));
+            || listing.before.iter().filter(|(name, id)| self[dir].entries.get(*name) == Some(id));
+        let mut missing = stable().filter(|(name, _)| is_over && !listing.seen.contains(*name));
         let Some((first, _)) = missing.next() else { return Some(()) };
         let (all, lacking) = (stable().count(), 1 + missing.count());
-        judge.fatal(
+        verify.fatal(
             "entries",
             format_args!("{all} entries"),
             format_args!("{}, without {first:.40?}", all - lacking),
         )
     }
 
-    pub(super) fn names(&mut self, judge: &mut Judge<'_>, path: &str) -> Option<()> {
-        let dir = judge.given(self.lookup(path, Follow::Always))?;
-        judge.must(!self[dir].is_dir(), &[ENOTDIR]);
-        judge.must(!self.may(dir, READ), &[EACCES]);
-        let Reply::Entries(entries, _) = judge.settle()? else { return None };
-        self.take_entries(judge, dir, &mut self.start_reading(dir), entries, true)
+    pub(super) fn list_dir(&mut self, verify: &mut Verifier<'_>, path: &str) -> Option<()> {
+        let dir = verify.ok_or_failed(self.lookup(path, FollowLink::Always))?;
+        verify.must_fail(!self[dir].is_dir(), &[ENOTDIR]);
+        verify.must_fail(!self.permits(dir, READ), &[EACCES]);
+        let CallOutput::Entries(entries, _) = verify.succeeded()? else { return None };
+        self.verify_entries(verify, dir, &mut self.start_listing(dir), entries, true)
     }
 
-    pub(super) fn list(&mut self, judge: &mut Judge<'_>, fd: Fd, how: Listing) -> Option<()> {
+    pub(super) fn list(
+        &mut self,
+        verify: &mut Verifier<'_>,
+        fd: FdSlot,
+        mode: ListMode,
+    ) -> Option<()> {
         let file = self.files[fd.0].as_mut()?;
-        let (dir, mut reading) = (file.node, std::mem::take(&mut file.reading));
-        judge.may(self[dir].links == 0, &[ENOENT]);
-        let Reply::Entries(entries, is_over) = judge.settle()? else { return None };
+        let (dir, mut listing) = (file.node, std::mem::take(&mut file.listing));
+        verify.may_fail(self[dir].links == 0, &[ENOENT]);
+        let CallOutput::Entries(entries, is_over) = verify.succeeded()? else { return None };
         let named = |name: &str| match name {
             "." => Some(dir),
             ".." => Some(self[dir].parent).filter(|_| dir != super::ROOT),
             _ => self[dir].entries.get(name).copied(),
         };
         let known = || entries.iter().filter_map(|entry| Some((entry, &self[named(&entry.name)?])));
-        // A type may be left unknown.
+        // DT_UNKNOWN is always allowed.
         if let Some((entry, node)) =
             known().find(|(entry, node)| entry.kind.is_some_and(|kind| kind != node.kind))
         {
-            judge.slight("d_type", node.kind.name(), entry.kind.map_or("", |kind| kind.name()));
+            verify.nonfatal("d_type", node.kind.name(), entry.kind.map_or("", |kind| kind.name()));
         }
         if let Some((entry, _)) =
             known().find(|(entry, node)| node.ino.is_some_and(|ino| ino != entry.ino))
         {
-            judge.slight(
+            verify.nonfatal(
                 "d_ino",
-                "the number that stat gives",
+                "the inode number that stat returns",
                 format_args!("{} for {:.40?}", entry.ino, entry.name),
             );
         }
-        self.take_entries(judge, dir, &mut reading, entries, *is_over)?;
+        self.verify_entries(verify, dir, &mut listing, entries, *is_over)?;
         entries
             .iter()
-            .filter(|_| how == Listing::Removing)
-            .for_each(|entry| self.detach(dir, &entry.name));
-        self.files[fd.0].as_mut().map(|file| file.reading = reading)
+            .filter(|_| mode == ListMode::Removing)
+            .for_each(|entry| self.remove_entry(dir, &entry.name));
+        self.files[fd.0].as_mut().map(|file| file.listing = listing)
     }
 }

@@ -1,47 +1,51 @@
-//! The calls on a mapping, by `mmap(2)`.
+//! Models memory mappings, as `mmap(2)` specifies them.
 
 use brownout_sys::page_bytes;
 use libc::{EACCES, EFAULT};
 
-use super::Model;
-use super::judge::Judge;
-use super::node::{Id, SET_ID};
-use crate::answer::Reply;
-use crate::call::{Call, Data};
+use super::PosixModel;
+use super::node::{NodeId, SET_ID};
+use super::verifier::Verifier;
+use crate::call::{FsCall, TestData};
+use crate::call_result::CallOutput;
 
 #[derive(Clone)]
-pub(super) struct Mapping {
-    pub(super) node: Id,
+pub(super) struct ModelMapping {
+    pub(super) node: NodeId,
     range: std::ops::Range<u64>,
     is_shared: bool,
     is_writable: bool,
-    /// What has been stored, if it is private.
-    stores: Vec<(u64, Data)>,
+    /// The stores made to a private mapping, which do not reach the file.
+    stores: Vec<(u64, TestData)>,
 }
 
-impl Model {
-    /// Whether `call` stays where it raises no signal. What a store past the end of the file does is left open.
-    pub(super) fn admits_access(&self, call: &Call) -> bool {
+impl PosixModel {
+    /// Whether `call` accesses the mapping without raising a signal. Stores past the end of the
+    /// file are excluded, because their effect is unspecified.
+    pub(super) fn is_safe_access(&self, call: &FsCall) -> bool {
         let Some(mapping) = &self.mapping else { return false };
         let size = self[mapping.node].content.size;
         let is_inside = |at: u64, len: u64, end: u64| {
             mapping.range.start <= at && at + len <= mapping.range.end.min(end)
         };
         match *call {
-            Call::Store { at, data } => mapping.is_writable && is_inside(at, data.len, size),
-            Call::Load { at, len } => is_inside(at, len, size.next_multiple_of(page_bytes())),
-            Call::Touch { at } => is_inside(at, 1, u64::MAX),
+            FsCall::Store { at, data } => mapping.is_writable && is_inside(at, data.len, size),
+            FsCall::Load { at, len } => is_inside(at, len, size.next_multiple_of(page_bytes())),
+            FsCall::ProbePage { at } => is_inside(at, 1, u64::MAX),
             _ => true,
         }
     }
 
-    pub(super) fn on_mapping(&mut self, judge: &mut Judge<'_>, call: &Call) -> Option<()> {
-        if let Call::Map { fd, at, len, shared, writable } = *call {
+    pub(super) fn apply_mapping(&mut self, verify: &mut Verifier<'_>, call: &FsCall) -> Option<()> {
+        if let FsCall::Mmap { fd, at, len, shared, writable } = *call {
             let file = self.file(fd)?;
-            judge.must(!file.reads() || (shared && writable && !file.writes()), &[EACCES]);
-            judge.settle()?;
+            verify.must_fail(
+                !file.is_readable() || (shared && writable && !file.is_writable()),
+                &[EACCES],
+            );
+            verify.succeeded()?;
             let range = at..(at + len).next_multiple_of(page_bytes());
-            self.mapping = Some(Mapping {
+            self.mapping = Some(ModelMapping {
                 node: file.node,
                 range,
                 is_shared: shared,
@@ -52,30 +56,30 @@ impl Model {
         }
         let mapping = self.mapping.as_mut()?;
         let node = &mut self.nodes[mapping.node.0];
-        judge.must(
-            matches!(*call, Call::Touch { at } if at >= node.content.size.next_multiple_of(page_bytes())),
+        verify.must_fail(
+            matches!(*call, FsCall::ProbePage { at } if at >= node.content.size.next_multiple_of(page_bytes())),
             &[EFAULT],
         );
-        match (call, judge.settle()?) {
-            (&Call::Load { at, len }, Reply::Bytes(bytes)) if mapping.stores.is_empty() => {
-                return judge.bytes("data", bytes, &node.content.padded(at, len), at);
+        match (call, verify.succeeded()?) {
+            (&FsCall::Load { at, len }, CallOutput::Bytes(bytes)) if mapping.stores.is_empty() => {
+                return verify.bytes("data", bytes, &node.content.read_padded(at, len), at);
             }
-            (&Call::Load { at, len }, Reply::Bytes(bytes)) => {
+            (&FsCall::Load { at, len }, CallOutput::Bytes(bytes)) => {
                 let mut private = node.content.clone();
                 mapping.stores.iter().for_each(|(at, data)| private.write(*at, data.bytes()));
-                return judge.bytes("data", bytes, &private.padded(at, len), at);
+                return verify.bytes("data", bytes, &private.read_padded(at, len), at);
             }
-            (&Call::Store { at, data }, _) if mapping.is_shared => {
+            (&FsCall::Store { at, data }, _) if mapping.is_shared => {
                 node.content.write(at, data.bytes())
             }
-            (&Call::Store { at, data }, _) => mapping.stores.push((at, data)),
+            (&FsCall::Store { at, data }, _) => mapping.stores.push((at, data)),
             _ => {}
         }
         if mapping.is_shared && mapping.is_writable {
-            node.perhaps_modified();
-            node.open_bits |= node.mode & SET_ID;
+            node.allow_new_times();
+            node.unspecified_bits |= node.mode & SET_ID;
         }
-        self.mapping.take_if(|_| *call == Call::Unmap);
+        self.mapping.take_if(|_| *call == FsCall::Munmap);
         Some(())
     }
 }

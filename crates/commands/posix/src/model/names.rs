@@ -1,71 +1,78 @@
-//! The calls that make, move and remove names.
+//! Models the calls that create, open, rename and remove directory entries.
 
 use libc::*;
 
-use super::judge::Judge;
-use super::node::{Due, Id, READ, WRITE};
-use super::resolve::{Follow, PATH_MAX, Spot};
-use super::{Description, Model};
-use crate::answer::Reply;
-use crate::call::{Fd, Kind, Target};
+use super::node::{ExpectedTime, NodeId, READ, WRITE};
+use super::resolve::{FollowLink, PATH_MAX, ResolvedPath};
+use super::verifier::Verifier;
+use super::{ModelFile, PosixModel};
+use crate::call::{FdSlot, FileKind, FileRef};
+use crate::call_result::CallOutput;
 
-/// The longest target that POSIX requires a symbolic link to hold.
-const LEAST_SYMLINK_MAX: usize = 255;
+/// The longest target that POSIX requires every filesystem to accept for a symbolic link.
+const POSIX_SYMLINK_MAX: usize = 255;
 
-impl Model {
-    fn attach(&mut self, dir: Id, name: &str, id: Id) {
+impl PosixModel {
+    fn add_entry(&mut self, dir: NodeId, name: &str, id: NodeId) {
         self[dir].entries.insert(name.to_owned(), id);
-        self[dir].modified();
+        self[dir].expect_new_mtime();
         let node = &mut self[id];
         (node.links, node.parent, node.is_linkable) = (node.links + 1, dir, false);
     }
 
-    pub(super) fn detach(&mut self, dir: Id, name: &str) {
+    pub(super) fn remove_entry(&mut self, dir: NodeId, name: &str) {
         let Some(id) = self[dir].entries.remove(name) else { return };
-        self[dir].modified();
+        self[dir].expect_new_mtime();
         let node = &mut self[id];
         node.links -= 1;
-        if node.links > 0 { node.changed() } else { node.perhaps_modified() }
+        if node.links > 0 { node.expect_new_ctime() } else { node.allow_new_times() }
     }
 
-    /// The errors of giving a new name at `spot`. `taken` is that for one which is in use.
-    fn require_vacancy(&self, judge: &mut Judge<'_>, spot: &Spot, is_dir: bool, taken: i32) {
-        judge.must(spot.node.is_some(), &[taken]);
-        judge.must(spot.slash && !is_dir, &[ENOENT, ENOTDIR]);
-        judge.must(!self.may(spot.dir, WRITE), &[EACCES]);
+    /// Adds the errors for creating a name at `entry`. `exists_errno` is the error if the name is
+    /// in use.
+    fn require_unused(
+        &self,
+        verify: &mut Verifier<'_>,
+        entry: &ResolvedPath,
+        is_dir: bool,
+        exists_errno: i32,
+    ) {
+        verify.must_fail(entry.node.is_some(), &[exists_errno]);
+        verify.must_fail(entry.slash && !is_dir, &[ENOENT, ENOTDIR]);
+        verify.must_fail(!self.permits(entry.dir, WRITE), &[EACCES]);
     }
 
-    pub(super) fn make(
+    pub(super) fn create_at(
         &mut self,
-        judge: &mut Judge<'_>,
+        verify: &mut Verifier<'_>,
         path: &str,
-        kind: Kind,
+        kind: FileKind,
         mode: u32,
-        taken: i32,
-    ) -> Option<Id> {
-        judge.must(kind.is_device() && !self.caller.is_privileged, &[EPERM]);
-        let spot = judge.given(self.resolve(path, Follow::Never))?;
-        self.require_vacancy(judge, &spot, kind == Kind::Dir, taken);
-        judge.settle()?;
-        let id = self.create(spot.dir, kind, mode);
-        self.attach(spot.dir, &spot.name, id);
+        exists_errno: i32,
+    ) -> Option<NodeId> {
+        verify.must_fail(kind.is_device() && !self.credentials.is_privileged, &[EPERM]);
+        let entry = verify.ok_or_failed(self.resolve(path, FollowLink::Never))?;
+        self.require_unused(verify, &entry, kind == FileKind::Dir, exists_errno);
+        verify.succeeded()?;
+        let id = self.new_inode(entry.dir, kind, mode);
+        self.add_entry(entry.dir, &entry.name, id);
         Some(id)
     }
 
-    pub(super) fn many(
+    pub(super) fn bulk(
         &mut self,
-        judge: &mut Judge<'_>,
+        verify: &mut Verifier<'_>,
         paths: impl Iterator<Item = String>,
         removes: bool,
     ) -> Option<()> {
-        judge.settle()?;
+        verify.succeeded()?;
         for path in paths {
-            let spot = self.resolve(&path, Follow::Never).ok()?;
+            let entry = self.resolve(&path, FollowLink::Never).ok()?;
             if removes {
-                self.detach(spot.dir, &spot.name);
+                self.remove_entry(entry.dir, &entry.name);
             } else {
-                let id = self.create(spot.dir, Kind::File, 0o644);
-                self.attach(spot.dir, &spot.name, id);
+                let id = self.new_inode(entry.dir, FileKind::File, 0o644);
+                self.add_entry(entry.dir, &entry.name, id);
             }
         }
         Some(())
@@ -73,29 +80,29 @@ impl Model {
 
     pub(super) fn symlink(
         &mut self,
-        judge: &mut Judge<'_>,
+        verify: &mut Verifier<'_>,
         target: &str,
         path: &str,
     ) -> Option<()> {
-        judge.must(target.is_empty(), &[ENOENT]);
-        judge.must(target.len() >= PATH_MAX, &[ENAMETOOLONG]);
-        judge.may(target.len() > LEAST_SYMLINK_MAX, &[ENAMETOOLONG]);
-        let id = self.make(judge, path, Kind::Symlink, 0o777, EEXIST)?;
+        verify.must_fail(target.is_empty(), &[ENOENT]);
+        verify.must_fail(target.len() >= PATH_MAX, &[ENAMETOOLONG]);
+        verify.may_fail(target.len() > POSIX_SYMLINK_MAX, &[ENAMETOOLONG]);
+        let id = self.create_at(verify, path, FileKind::Symlink, 0o777, EEXIST)?;
         target.clone_into(&mut self[id].target);
         Some(())
     }
 
-    pub(super) fn read_link(&mut self, judge: &mut Judge<'_>, path: &str) -> Option<()> {
-        let id = judge.given(self.lookup(path, Follow::IfSlash))?;
-        judge.must(self[id].kind != Kind::Symlink, &[EINVAL]);
-        let Reply::Bytes(target) = judge.settle()? else { return None };
-        judge.bytes("target", target, self[id].target.as_bytes(), 0)
+    pub(super) fn read_link(&mut self, verify: &mut Verifier<'_>, path: &str) -> Option<()> {
+        let id = verify.ok_or_failed(self.lookup(path, FollowLink::IfSlash))?;
+        verify.must_fail(self[id].kind != FileKind::Symlink, &[EINVAL]);
+        let CallOutput::Bytes(target) = verify.succeeded()? else { return None };
+        verify.bytes("target", target, self[id].target.as_bytes(), 0)
     }
 
     pub(super) fn open(
         &mut self,
-        judge: &mut Judge<'_>,
-        fd: Fd,
+        verify: &mut Verifier<'_>,
+        fd: FdSlot,
         path: &str,
         flags: i32,
         mode: u32,
@@ -103,160 +110,178 @@ impl Model {
         let has = |flag: i32| flags & flag == flag;
         let (reads, writes) = (flags & O_ACCMODE != O_WRONLY, flags & O_ACCMODE != O_RDONLY);
         let follow = match (has(O_CREAT), has(O_NOFOLLOW)) {
-            (true, no_follow) if no_follow || has(O_EXCL) => Follow::Never,
-            (true, _) => Follow::UnlessSlash,
-            (false, true) => Follow::IfSlash,
-            (false, false) => Follow::Always,
+            (true, no_follow) if no_follow || has(O_EXCL) => FollowLink::Never,
+            (true, _) => FollowLink::UnlessSlash,
+            (false, true) => FollowLink::IfSlash,
+            (false, false) => FollowLink::Always,
         };
-        judge.must(has(O_TMPFILE) && !writes, &[EINVAL]);
-        // Linux refuses to create at a slash before it looks at the name.
-        judge.must(has(O_CREAT) && path.ends_with('/'), &[EISDIR, ENOENT, ENOTDIR]);
-        let spot = judge.given(self.resolve(path, follow))?;
-        judge.must(has(O_CREAT) && spot.slash, &[EISDIR, ENOENT, ENOTDIR]);
-        judge.must(has(O_CREAT | O_EXCL) && spot.node.is_some(), &[EEXIST]);
-        let node = if has(O_CREAT) && spot.node.is_none() {
-            judge.must(!self.may(spot.dir, WRITE), &[EACCES]);
-            judge.settle()?;
-            let id = self.create(spot.dir, Kind::File, mode);
-            self.attach(spot.dir, &spot.name, id);
+        verify.must_fail(has(O_TMPFILE) && !writes, &[EINVAL]);
+        // Linux rejects O_CREAT with a trailing slash before it looks up the name.
+        verify.must_fail(has(O_CREAT) && path.ends_with('/'), &[EISDIR, ENOENT, ENOTDIR]);
+        let entry = verify.ok_or_failed(self.resolve(path, follow))?;
+        verify.must_fail(has(O_CREAT) && entry.slash, &[EISDIR, ENOENT, ENOTDIR]);
+        verify.must_fail(has(O_CREAT | O_EXCL) && entry.node.is_some(), &[EEXIST]);
+        let node = if has(O_CREAT) && entry.node.is_none() {
+            verify.must_fail(!self.permits(entry.dir, WRITE), &[EACCES]);
+            verify.succeeded()?;
+            let id = self.new_inode(entry.dir, FileKind::File, mode);
+            self.add_entry(entry.dir, &entry.name, id);
             id
         } else if has(O_TMPFILE) {
-            let dir = judge.given(self.found(&spot))?;
-            judge.must(!self[dir].is_dir(), &[ENOTDIR]);
-            judge.must(!self.may(dir, WRITE | super::node::SEARCH), &[EACCES]);
-            judge.settle()?;
-            let id = self.create(dir, Kind::File, mode);
+            let dir = verify.ok_or_failed(self.existing(&entry))?;
+            verify.must_fail(!self[dir].is_dir(), &[ENOTDIR]);
+            verify.must_fail(!self.permits(dir, WRITE | super::node::SEARCH), &[EACCES]);
+            verify.succeeded()?;
+            let id = self.new_inode(dir, FileKind::File, mode);
             self[id].is_linkable = !has(O_EXCL);
             id
         } else {
-            let id = judge.given(self.found(&spot))?;
+            let id = verify.ok_or_failed(self.existing(&entry))?;
             let (kind, changes) = (self[id].kind, writes || has(O_TRUNC));
-            judge.must(has(O_DIRECTORY) && kind != Kind::Dir, &[ENOTDIR]);
-            judge.must(kind == Kind::Symlink, &[ELOOP]);
-            judge.must(kind == Kind::Dir && (changes || has(O_CREAT)), &[EISDIR]);
-            judge.must(
-                !self.may(id, if reads { READ } else { 0 } | if changes { WRITE } else { 0 }),
+            verify.must_fail(has(O_DIRECTORY) && kind != FileKind::Dir, &[ENOTDIR]);
+            verify.must_fail(kind == FileKind::Symlink, &[ELOOP]);
+            verify.must_fail(kind == FileKind::Dir && (changes || has(O_CREAT)), &[EISDIR]);
+            verify.must_fail(
+                !self.permits(id, if reads { READ } else { 0 } | if changes { WRITE } else { 0 }),
                 &[EACCES],
             );
-            judge.must(has(O_NOATIME) && !self.owns(id), &[EPERM]);
-            judge.must(kind == Kind::Socket, &[ENXIO, EOPNOTSUPP]);
+            verify.must_fail(has(O_NOATIME) && !self.owns(id), &[EPERM]);
+            verify.must_fail(kind == FileKind::Socket, &[ENXIO, EOPNOTSUPP]);
             let has_reader =
-                self.files.iter().flatten().any(|file| file.node == id && file.reads());
-            judge.must(kind == Kind::Fifo && !reads && !has_reader, &[ENXIO]);
-            // `protected_regular` and `protected_fifos`, in `proc(5)`.
-            judge.may(has(O_CREAT) && self[spot.dir].mode & S_ISVTX != 0, &[EACCES]);
-            judge.settle()?;
-            if has(O_TRUNC) && kind == Kind::File {
+                self.files.iter().flatten().any(|file| file.node == id && file.is_readable());
+            verify.must_fail(kind == FileKind::Fifo && !reads && !has_reader, &[ENXIO]);
+            // The sysctls `protected_regular` and `protected_fifos` may deny this. See `proc(5)`.
+            verify.may_fail(has(O_CREAT) && self[entry.dir].mode & S_ISVTX != 0, &[EACCES]);
+            verify.succeeded()?;
+            if has(O_TRUNC) && kind == FileKind::File {
                 self[id].content.resize(0);
-                self.wrote(id);
+                self.record_write(id);
             }
             id
         };
         self.files[fd.0] =
-            Some(Description { node, flags, offset: 0, reading: self.start_reading(node) });
+            Some(ModelFile { node, flags, offset: 0, listing: self.start_listing(node) });
         Some(())
     }
 
-    pub(super) fn link(&mut self, judge: &mut Judge<'_>, from: &Target, to: &str) -> Option<()> {
-        let (source, spot) = (self.find(from), self.resolve(to, Follow::Never));
+    pub(super) fn link(
+        &mut self,
+        verify: &mut Verifier<'_>,
+        from: &FileRef,
+        to: &str,
+    ) -> Option<()> {
+        let (source, entry) = (self.find(from), self.resolve(to, FollowLink::Never));
         if let Ok(id) = source {
-            judge.must(self[id].is_dir(), &[EPERM]);
-            judge.must(self[id].links == 0 && !self[id].is_linkable, &[ENOENT]);
-            // `protected_hardlinks`, in `proc(5)`.
-            judge.may(!self.owns(id), &[EPERM]);
+            verify.must_fail(self[id].is_dir(), &[EPERM]);
+            verify.must_fail(self[id].links == 0 && !self[id].is_linkable, &[ENOENT]);
+            // The sysctl `protected_hardlinks` may deny this. See `proc(5)`.
+            verify.may_fail(!self.owns(id), &[EPERM]);
         }
-        match &spot {
-            Ok(spot) => self.require_vacancy(judge, spot, false, EEXIST),
-            Err(errno) => judge.must(true, &[*errno]),
+        match &entry {
+            Ok(entry) => self.require_unused(verify, entry, false, EEXIST),
+            Err(errno) => verify.must_fail(true, &[*errno]),
         }
-        let (id, _, spot) = (judge.given(source)?, judge.settle()?, spot.ok()?);
-        self.attach(spot.dir, &spot.name, id);
-        self[id].changed();
+        let (id, _, entry) = (verify.ok_or_failed(source)?, verify.succeeded()?, entry.ok()?);
+        self.add_entry(entry.dir, &entry.name, id);
+        self[id].expect_new_ctime();
         Some(())
     }
 
-    /// The errors of taking the name at `spot` away from `id`.
-    fn require_removable(&self, judge: &mut Judge<'_>, spot: &Spot, id: Id) {
-        judge.must(!self.may(spot.dir, WRITE), &[EACCES]);
-        judge.must(self.is_stuck(spot.dir, id), &[EPERM, EACCES]);
+    /// Adds the errors for removing `entry`, which is a name of the file `id`.
+    fn require_removable(&self, verify: &mut Verifier<'_>, entry: &ResolvedPath, id: NodeId) {
+        verify.must_fail(!self.permits(entry.dir, WRITE), &[EACCES]);
+        verify.must_fail(self.is_sticky_protected(entry.dir, id), &[EPERM, EACCES]);
     }
 
-    pub(super) fn remove(&mut self, judge: &mut Judge<'_>, path: &str, as_dir: bool) -> Option<()> {
-        let spot = judge.given(self.resolve(path, Follow::Never))?;
-        judge.may(!self.may(spot.dir, WRITE), &[EACCES]);
-        let id = judge.given(self.found(&spot))?;
-        self.require_removable(judge, &spot, id);
-        judge.must(!as_dir && self[id].is_dir(), &[EISDIR, EPERM]);
-        judge.must(as_dir && !self[id].is_dir(), &[ENOTDIR]);
-        judge.must(
-            as_dir && (!self[id].entries.is_empty() || spot.name == ".."),
+    pub(super) fn remove(
+        &mut self,
+        verify: &mut Verifier<'_>,
+        path: &str,
+        as_dir: bool,
+    ) -> Option<()> {
+        let entry = verify.ok_or_failed(self.resolve(path, FollowLink::Never))?;
+        verify.may_fail(!self.permits(entry.dir, WRITE), &[EACCES]);
+        let id = verify.ok_or_failed(self.existing(&entry))?;
+        self.require_removable(verify, &entry, id);
+        verify.must_fail(!as_dir && self[id].is_dir(), &[EISDIR, EPERM]);
+        verify.must_fail(as_dir && !self[id].is_dir(), &[ENOTDIR]);
+        verify.must_fail(
+            as_dir && (!self[id].entries.is_empty() || entry.name == ".."),
             &[ENOTEMPTY, EEXIST],
         );
-        judge.must(as_dir && spot.is_dots(), &[EINVAL]);
-        judge.settle().map(|_| self.detach(spot.dir, &spot.name))
+        verify.must_fail(as_dir && entry.is_dot_entry(), &[EINVAL]);
+        verify.succeeded().map(|_| self.remove_entry(entry.dir, &entry.name))
     }
 
     pub(super) fn rename(
         &mut self,
-        judge: &mut Judge<'_>,
+        verify: &mut Verifier<'_>,
         from: &str,
         to: &str,
         flags: u32,
     ) -> Option<()> {
-        let (swaps, spots) =
-            (flags == RENAME_EXCHANGE, [from, to].map(|path| self.resolve(path, Follow::Never)));
-        judge.must(flags & RENAME_EXCHANGE != 0 && !swaps, &[EINVAL]);
-        judge.may(flags == RENAME_WHITEOUT && !self.caller.is_privileged, &[EPERM]);
-        for (spot, is_needed) in spots.iter().zip([true, swaps]) {
-            match spot {
-                Err(errno) => judge.must(true, &[*errno]),
-                Ok(spot) => {
-                    judge.must(spot.is_dots(), &[EINVAL, EBUSY]);
-                    judge.must(is_needed && spot.node.is_none(), &[ENOENT]);
+        let (swaps, entries) = (
+            flags == RENAME_EXCHANGE,
+            [from, to].map(|path| self.resolve(path, FollowLink::Never)),
+        );
+        verify.must_fail(flags & RENAME_EXCHANGE != 0 && !swaps, &[EINVAL]);
+        verify.may_fail(flags == RENAME_WHITEOUT && !self.credentials.is_privileged, &[EPERM]);
+        for (entry, is_needed) in entries.iter().zip([true, swaps]) {
+            match entry {
+                Err(errno) => verify.must_fail(true, &[*errno]),
+                Ok(entry) => {
+                    verify.must_fail(entry.is_dot_entry(), &[EINVAL, EBUSY]);
+                    verify.must_fail(is_needed && entry.node.is_none(), &[ENOENT]);
                 }
             }
         }
-        let [Ok(source @ Spot { node: Some(moved), .. }), Ok(target)] = &spots else {
-            return judge.settle().map(drop);
+        let [Ok(source @ ResolvedPath { node: Some(moved), .. }), Ok(target)] = &entries else {
+            return verify.succeeded().map(drop);
         };
         let (moved, is_dir) = (*moved, self[*moved].is_dir());
-        judge.must(flags == RENAME_NOREPLACE && target.node.is_some(), &[EEXIST]);
-        judge.must(!is_dir && (source.slash || (target.slash && !swaps)), &[ENOTDIR]);
-        judge.must(target.slash && target.node.is_some_and(|id| !self[id].is_dir()), &[ENOTDIR]);
-        judge.must(is_dir && self.is_within(target.dir, moved), &[EINVAL]);
+        verify.must_fail(flags == RENAME_NOREPLACE && target.node.is_some(), &[EEXIST]);
+        verify.must_fail(!is_dir && (source.slash || (target.slash && !swaps)), &[ENOTDIR]);
+        verify.must_fail(
+            target.slash && target.node.is_some_and(|id| !self[id].is_dir()),
+            &[ENOTDIR],
+        );
+        verify.must_fail(is_dir && self.is_within(target.dir, moved), &[EINVAL]);
         if target.node == Some(moved) {
-            return judge.settle().map(drop);
+            return verify.succeeded().map(drop);
         }
-        self.require_removable(judge, source, moved);
-        judge.must(!self.may(target.dir, WRITE), &[EACCES]);
-        // A directory that changes its parent has its `..` rewritten, and a system may ask for leave to do that.
+        self.require_removable(verify, source, moved);
+        verify.must_fail(!self.permits(target.dir, WRITE), &[EACCES]);
+        // Moving a directory rewrites its `..` entry, so a system may require write permission on
+        // it.
         let rewritten =
             [Some(moved), target.node].into_iter().flatten().filter(|&id| self[id].is_dir());
-        judge.may(rewritten.into_iter().any(|id| !self.may(id, WRITE)), &[EACCES]);
+        verify.may_fail(rewritten.into_iter().any(|id| !self.permits(id, WRITE)), &[EACCES]);
         if let Some(other) = target.node {
-            self.require_removable(judge, target, other);
-            judge
-                .must(self.is_within(source.dir, other), &[if swaps { EINVAL } else { ENOTEMPTY }]);
-            judge.must(!swaps && is_dir && !self[other].is_dir(), &[ENOTDIR]);
-            judge.must(!swaps && !is_dir && self[other].is_dir(), &[EISDIR]);
-            judge.must(!swaps && !self[other].entries.is_empty(), &[ENOTEMPTY, EEXIST]);
+            self.require_removable(verify, target, other);
+            verify.must_fail(
+                self.is_within(source.dir, other),
+                &[if swaps { EINVAL } else { ENOTEMPTY }],
+            );
+            verify.must_fail(!swaps && is_dir && !self[other].is_dir(), &[ENOTDIR]);
+            verify.must_fail(!swaps && !is_dir && self[other].is_dir(), &[EISDIR]);
+            verify.must_fail(!swaps && !self[other].entries.is_empty(), &[ENOTEMPTY, EEXIST]);
         }
-        judge.settle()?;
-        self.detach(source.dir, &source.name);
-        self.detach(target.dir, &target.name);
+        verify.succeeded()?;
+        self.remove_entry(source.dir, &source.name);
+        self.remove_entry(target.dir, &target.name);
         let whiteout = (flags == RENAME_WHITEOUT).then(|| {
-            let id = self.create(source.dir, Kind::Char, 0);
+            let id = self.new_inode(source.dir, FileKind::Char, 0);
             self[id].device = (0, 0);
             id
         });
-        for (spot, id) in
+        for (entry, id) in
             [(target, Some(moved)), (source, target.node.filter(|_| swaps).or(whiteout))]
         {
             let Some(id) = id else { continue };
-            self.attach(spot.dir, &spot.name, id);
-            // POSIX leaves it open whether a file that moves is thereby changed.
-            self[id].due[2] = Due::Any;
-            self[id].perhaps_modified();
+            self.add_entry(entry.dir, &entry.name, id);
+            // POSIX does not specify whether a rename updates the file's timestamps.
+            self[id].next_times[2] = ExpectedTime::Any;
+            self[id].allow_new_times();
         }
         Some(())
     }

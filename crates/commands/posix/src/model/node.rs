@@ -1,121 +1,127 @@
-//! One file of any type, and who may do what to it.
+//! The model's inodes, with the rules for permissions, file creation and set-id bits.
 
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
 
 use libc::{S_ISGID, S_ISUID, S_ISVTX, S_IXGRP};
 
-use super::Model;
-use super::content::Content;
-use crate::call::{Acl, Kind, Value};
-use crate::identity::Who;
+use super::PosixModel;
+use super::content::SparseData;
+use crate::call::{Acl, FileKind, XattrValue};
+use crate::identity::TestUser;
 
 pub(super) const READ: u32 = 4;
 pub(super) const WRITE: u32 = 2;
 pub(super) const SEARCH: u32 = 1;
 pub(super) const SET_ID: u32 = S_ISUID | S_ISGID;
 
+/// An index into the model's list of inodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Id(pub(super) usize);
+pub(super) struct NodeId(pub(super) usize);
 
-/// What a time must be when it is next seen.
+/// What the next `stat` must show for one of a file's timestamps.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Due {
-    Same,
+pub(super) enum ExpectedTime {
+    Unchanged,
     Later,
     Any,
     Set(i128),
 }
 
+/// The expected state of one file, of any type.
 #[derive(Clone)]
-pub(super) struct Node {
-    pub(super) kind: Kind,
+pub(super) struct ModelInode {
+    pub(super) kind: FileKind,
     pub(super) mode: u32,
-    /// The bits of the mode that the filesystem may choose.
-    pub(super) open_bits: u32,
+    /// The mode bits that the standards leave unspecified, so that either value is accepted.
+    pub(super) unspecified_bits: u32,
     pub(super) uid: u32,
     pub(super) gid: u32,
-    /// Another group that it may have.
-    pub(super) other_gid: Option<u32>,
-    /// How many names it has.
+    /// A second group that is also accepted, until `stat` shows which group the file has.
+    pub(super) alternative_gid: Option<u32>,
+    /// The number of directory entries that name this file, not counting `.` and `..`.
     pub(super) links: u64,
     pub(super) ino: Option<u64>,
     pub(super) device: (u32, u32),
-    pub(super) content: Content,
+    pub(super) content: SparseData,
     pub(super) target: String,
-    pub(super) entries: BTreeMap<String, Id>,
-    pub(super) parent: Id,
-    /// There are none until one has been set.
-    pub(super) xattrs: Option<BTreeMap<String, Value>>,
-    /// Its owner's, its mask's and others' permissions are those of the mode.
+    pub(super) entries: BTreeMap<String, NodeId>,
+    pub(super) parent: NodeId,
+    /// `None` until an attribute is first set, so that other cases make no xattr calls.
+    pub(super) xattrs: Option<BTreeMap<String, XattrValue>>,
+    /// The access ACL. Its owner, mask and other entries are ignored, because `mode` holds them.
     pub(super) acl: Option<Acl>,
     pub(super) default_acl: Option<Acl>,
-    /// Its times as they were last seen, and in which epoch.
-    pub(super) seen: Option<([i128; 3], u32)>,
-    pub(super) due: [Due; 3],
-    /// Whether it was made with no name, and may be given one.
+    /// The timestamps that `stat` last showed, and the model's epoch at that time.
+    pub(super) last_times: Option<([i128; 3], u32)>,
+    /// The expectations for the atime, mtime and ctime.
+    pub(super) next_times: [ExpectedTime; 3],
+    /// Whether this is an `O_TMPFILE` file that may still be linked.
     pub(super) is_linkable: bool,
-    /// What has been reported as wrong, and is not again.
-    pub(super) muted: Vec<&'static str>,
+    /// The fields that have been reported as wrong, so that each is reported only once.
+    pub(super) reported_fields: Vec<&'static str>,
 }
 
-impl Node {
-    pub(super) fn new(kind: Kind, mode: u32, uid: u32, gid: u32) -> Self {
+impl ModelInode {
+    pub(super) fn new(kind: FileKind, mode: u32, uid: u32, gid: u32) -> Self {
         Self {
             kind,
             mode,
-            open_bits: 0,
+            unspecified_bits: 0,
             uid,
             gid,
-            other_gid: None,
+            alternative_gid: None,
             links: 0,
             ino: None,
-            device: crate::call::DEVICE,
-            content: Content::default(),
+            device: crate::call::TEST_DEVICE,
+            content: SparseData::default(),
             target: String::new(),
             entries: BTreeMap::new(),
             parent: super::ROOT,
             xattrs: None,
             acl: None,
             default_acl: None,
-            seen: None,
-            due: [Due::Any; 3],
+            last_times: None,
+            next_times: [ExpectedTime::Any; 3],
             is_linkable: false,
-            muted: Vec::new(),
+            reported_fields: Vec::new(),
         }
     }
 
     pub(super) fn is_dir(&self) -> bool {
-        self.kind == Kind::Dir
+        self.kind == FileKind::Dir
     }
 
-    pub(super) fn changed(&mut self) {
-        self.due[2] = Due::Later;
+    pub(super) fn expect_new_ctime(&mut self) {
+        self.next_times[2] = ExpectedTime::Later;
     }
 
-    pub(super) fn modified(&mut self) {
-        (self.due[1], self.due[2]) = (Due::Later, Due::Later);
+    pub(super) fn expect_new_mtime(&mut self) {
+        (self.next_times[1], self.next_times[2]) = (ExpectedTime::Later, ExpectedTime::Later);
     }
 
-    /// Its times may or may not have been updated.
-    pub(super) fn perhaps_modified(&mut self) {
-        self.due.iter_mut().filter(|due| **due != Due::Later).for_each(|due| *due = Due::Any);
+    /// Accepts any timestamps at the next `stat`, except those that already had to advance.
+    pub(super) fn allow_new_times(&mut self) {
+        self.next_times
+            .iter_mut()
+            .filter(|time| **time != ExpectedTime::Later)
+            .for_each(|time| *time = ExpectedTime::Any);
     }
 
     pub(super) fn clear_bits(&mut self, bits: u32) {
-        (self.mode, self.open_bits) = (self.mode & !bits, self.open_bits & !bits);
+        (self.mode, self.unspecified_bits) = (self.mode & !bits, self.unspecified_bits & !bits);
     }
 
-    /// The set-id bits that make it run as someone else.
-    pub(super) fn potent_bits(&self) -> u32 {
+    /// The set-id bits that would take effect if this file were executed.
+    pub(super) fn effective_setid_bits(&self) -> u32 {
         match (self.kind, self.mode) {
-            (Kind::File, mode) if mode & S_IXGRP != 0 => SET_ID,
-            (Kind::File, mode) if mode & 0o111 != 0 => S_ISUID,
+            (FileKind::File, mode) if mode & S_IXGRP != 0 => SET_ID,
+            (FileKind::File, mode) if mode & 0o111 != 0 => S_ISUID,
             _ => 0,
         }
     }
 
-    /// Its whole access list, if it has one.
+    /// The access ACL, if there is one, with its owner, mask and other entries taken from the mode.
     pub(super) fn full_acl(&self) -> Option<Acl> {
         self.acl.map(|acl| {
             [self.mode >> 6 & 7, acl[1], acl[2], acl[3], self.mode >> 3 & 7, self.mode & 7]
@@ -123,36 +129,36 @@ impl Node {
     }
 }
 
-impl Index<Id> for Model {
-    type Output = Node;
+impl Index<NodeId> for PosixModel {
+    type Output = ModelInode;
 
-    fn index(&self, id: Id) -> &Node {
+    fn index(&self, id: NodeId) -> &ModelInode {
         &self.nodes[id.0]
     }
 }
 
-impl IndexMut<Id> for Model {
-    fn index_mut(&mut self, id: Id) -> &mut Node {
+impl IndexMut<NodeId> for PosixModel {
+    fn index_mut(&mut self, id: NodeId) -> &mut ModelInode {
         &mut self.nodes[id.0]
     }
 }
 
-impl Model {
-    /// Whether the caller has all of the permissions `wanted`, by `acl(5)`.
-    pub(super) fn may(&self, id: Id, wanted: u32) -> bool {
-        let (node, caller) = (&self[id], &self.caller);
+impl PosixModel {
+    /// Whether the caller has all of the permissions `wanted`, by the algorithm in `acl(5)`.
+    pub(super) fn permits(&self, id: NodeId, wanted: u32) -> bool {
+        let (node, caller) = (&self[id], &self.credentials);
         let grants = |bits: u32| bits & wanted == wanted;
         if caller.is_privileged {
             return wanted & SEARCH == 0 || node.is_dir() || node.mode & 0o111 != 0;
         }
         let (mask, acl) = (node.mode >> 3, node.acl.unwrap_or([7; 6]));
         let groups = [
-            (caller.is_in(node.gid), acl[2]),
-            (node.acl.is_some() && caller.is_in(Who::STRANGER), acl[3]),
+            (caller.is_in_group(node.gid), acl[2]),
+            (node.acl.is_some() && caller.is_in_group(TestUser::STRANGER), acl[3]),
         ];
         match () {
             () if caller.uid == node.uid => grants(node.mode >> 6),
-            () if node.acl.is_some() && caller.uid == Who::FRIEND => grants(acl[1] & mask),
+            () if node.acl.is_some() && caller.uid == TestUser::MEMBER => grants(acl[1] & mask),
             () if groups.iter().any(|(is_member, _)| *is_member) => {
                 groups.iter().any(|(is_member, bits)| *is_member && grants(bits & mask))
             }
@@ -160,62 +166,73 @@ impl Model {
         }
     }
 
-    pub(super) fn owns(&self, id: Id) -> bool {
-        self.caller.is_privileged || self.caller.uid == self[id].uid
+    pub(super) fn owns(&self, id: NodeId) -> bool {
+        self.credentials.is_privileged || self.credentials.uid == self[id].uid
     }
 
-    /// Whether the sticky bit of `dir` keeps the caller from taking the name of `id` away.
-    pub(super) fn is_stuck(&self, dir: Id, id: Id) -> bool {
+    /// Whether the sticky bit of `dir` prevents the caller from removing or renaming `id`.
+    pub(super) fn is_sticky_protected(&self, dir: NodeId, id: NodeId) -> bool {
         self[dir].mode & S_ISVTX != 0 && !self.owns(dir) && !self.owns(id)
     }
 
-    /// A new file, with no name yet, that the caller makes in `dir` with `mode`.
-    pub(super) fn create(&mut self, dir: Id, kind: Kind, mode: u32) -> Id {
-        let (parent, caller) = (&self[dir], &self.caller);
+    /// Adds an inode, as if the caller had created it in `dir` with `mode`. It has no name yet.
+    pub(super) fn new_inode(&mut self, dir: NodeId, kind: FileKind, mode: u32) -> NodeId {
+        let (parent, caller) = (&self[dir], &self.credentials);
         let inherits_group = parent.mode & S_ISGID != 0;
-        let acl = parent.default_acl.filter(|_| kind != Kind::Symlink);
+        let acl = parent.default_acl.filter(|_| kind != FileKind::Symlink);
         let allowed = acl.map_or(!self.umask, |acl| 0o7000 | acl[0] << 6 | acl[4] << 3 | acl[5]);
-        let mut node = Node::new(
+        let mut node = ModelInode::new(
             kind,
             mode & allowed,
             caller.uid,
             if inherits_group { parent.gid } else { caller.gid },
         );
-        // POSIX lets any directory hand down its group, and leaves the bits above 0777 open.
-        (node.other_gid, node.open_bits) =
-            (Some(parent.other_gid.unwrap_or(parent.gid)), mode & 0o7000);
-        (node.acl, node.seen, node.due) = (acl, parent.seen, [Due::Later; 3]);
+        // POSIX lets a new file inherit the group of any directory, and leaves the bits above 0777
+        // unspecified.
+        (node.alternative_gid, node.unspecified_bits) =
+            (Some(parent.alternative_gid.unwrap_or(parent.gid)), mode & 0o7000);
+        (node.acl, node.last_times, node.next_times) =
+            (acl, parent.last_times, [ExpectedTime::Later; 3]);
         match kind {
-            Kind::Symlink => node.open_bits = 0o7777,
-            Kind::Dir => {
+            FileKind::Symlink => node.unspecified_bits = 0o7777,
+            FileKind::Dir => {
                 node.mode = node.mode & !SET_ID | if inherits_group { S_ISGID } else { 0 };
-                node.open_bits &= if inherits_group { !(S_ISGID | S_ISVTX) } else { !S_ISVTX };
-                node.open_bits |= if self.facts.has_bsd_groups { node.mode & S_ISGID } else { 0 };
+                node.unspecified_bits &=
+                    if inherits_group { !(S_ISGID | S_ISVTX) } else { !S_ISVTX };
+                node.unspecified_bits |=
+                    if self.params.has_bsd_groups { node.mode & S_ISGID } else { 0 };
                 node.default_acl = acl;
             }
-            // Linux honours the set-id bits, by `open(2)`, but nobody may make a program that runs as a group that they are not in.
-            Kind::File => {
-                let is_in = |gid: u32| caller.is_privileged || caller.is_in(gid);
-                node.open_bits &= if is_in(node.gid) && node.other_gid.is_none_or(is_in) {
-                    !SET_ID
+            // Linux honours the set-id bits (see `open(2)`), but nobody may create a set-group-ID
+            // executable for a group that they are not in.
+            FileKind::File => {
+                let is_in = |gid: u32| caller.is_privileged || caller.is_in_group(gid);
+                node.unspecified_bits &=
+                    if is_in(node.gid) && node.alternative_gid.is_none_or(is_in) {
+                        !SET_ID
+                    } else {
+                        !S_ISUID
+                    };
+                node.clear_bits(if is_in(node.gid) {
+                    0
                 } else {
-                    !S_ISUID
-                };
-                node.clear_bits(if is_in(node.gid) { 0 } else { node.potent_bits() & S_ISGID });
+                    node.effective_setid_bits() & S_ISGID
+                });
             }
             _ => {}
         }
         self.nodes.push(node);
-        Id(self.nodes.len() - 1)
+        NodeId(self.nodes.len() - 1)
     }
 
-    /// The caller has changed the bytes of `id`.
-    pub(super) fn wrote(&mut self, id: Id) {
-        let is_stranger = !self.owns(id);
+    /// Updates the timestamps and set-id bits of `id` after the caller has changed its data.
+    pub(super) fn record_write(&mut self, id: NodeId) {
+        let is_non_owner = !self.owns(id);
         let node = &mut self[id];
-        node.modified();
-        // POSIX only allows this. But a program that someone else has rewritten must not keep its owner's rights.
-        node.clear_bits(if is_stranger { node.potent_bits() } else { 0 });
-        node.open_bits |= node.mode & SET_ID;
+        node.expect_new_mtime();
+        // POSIX allows clearing the bits and does not require it. The model does, because an
+        // executable that another user has modified must not keep its owner's privileges.
+        node.clear_bits(if is_non_owner { node.effective_setid_bits() } else { 0 });
+        node.unspecified_bits |= node.mode & SET_ID;
     }
 }

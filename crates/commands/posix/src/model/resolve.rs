@@ -1,41 +1,41 @@
-//! Resolves a path, by `path_resolution(7)`.
+//! Resolves paths in the model, as `path_resolution(7)` specifies.
 
 use libc::{EACCES, ELOOP, ENAMETOOLONG, ENOENT, ENOTDIR};
 
-use super::node::{Id, SEARCH};
-use super::{Model, ROOT};
-use crate::answer::is_dots;
-use crate::call::{Kind, Target};
+use super::node::{NodeId, SEARCH};
+use super::{PosixModel, ROOT};
+use crate::call::{FileKind, FileRef};
+use crate::call_result::is_dot_entry;
 
 pub(super) const PATH_MAX: usize = 4096;
-const MOST_LINKS: u32 = 40;
+const MAX_SYMLINKS: u32 = 40;
 
-/// When a symbolic link at the end of a path is followed.
+/// When to follow a symbolic link that is the last component of a path.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Follow {
+pub(super) enum FollowLink {
     Always,
     IfSlash,
     UnlessSlash,
     Never,
 }
 
-/// Where a path ends.
-pub(super) struct Spot {
-    pub(super) dir: Id,
+/// The last component of a resolved path: its directory, its name, and its inode if it exists.
+pub(super) struct ResolvedPath {
+    pub(super) dir: NodeId,
     pub(super) name: String,
-    pub(super) node: Option<Id>,
-    /// Whether a slash follows the name.
+    pub(super) node: Option<NodeId>,
+    /// Whether the path has a trailing slash.
     pub(super) slash: bool,
 }
 
-impl Spot {
-    pub(super) fn is_dots(&self) -> bool {
-        is_dots(&self.name)
+impl ResolvedPath {
+    pub(super) fn is_dot_entry(&self) -> bool {
+        is_dot_entry(&self.name)
     }
 }
 
-impl Model {
-    pub(super) fn resolve(&self, path: &str, follow: Follow) -> Result<Spot, i32> {
+impl PosixModel {
+    pub(super) fn resolve(&self, path: &str, follow: FollowLink) -> Result<ResolvedPath, i32> {
         if path.len() >= PATH_MAX {
             Err(ENAMETOOLONG)
         } else {
@@ -43,16 +43,22 @@ impl Model {
         }
     }
 
-    fn walk(&self, mut dir: Id, path: &str, follow: Follow, links: &mut u32) -> Result<Spot, i32> {
+    fn walk(
+        &self,
+        mut dir: NodeId,
+        path: &str,
+        follow: FollowLink,
+        links: &mut u32,
+    ) -> Result<ResolvedPath, i32> {
         let mut names = path.split('/').filter(|name| !name.is_empty()).peekable();
         while let Some(name) = names.next() {
             let is_last = names.peek().is_none();
-            let refusals = [
+            let errors = [
                 (!self[dir].is_dir(), ENOTDIR),
-                (!self.may(dir, SEARCH), EACCES),
-                (name.len() > self.facts.name_max, ENAMETOOLONG),
+                (!self.permits(dir, SEARCH), EACCES),
+                (name.len() > self.params.name_max, ENAMETOOLONG),
             ];
-            refusals
+            errors
                 .into_iter()
                 .try_for_each(|(applies, errno)| if applies { Err(errno) } else { Ok(()) })?;
             let node = match name {
@@ -60,51 +66,59 @@ impl Model {
                 ".." => Some(self[dir].parent),
                 _ => self[dir].entries.get(name).copied(),
             };
-            let mut spot =
-                Spot { dir, name: name.to_owned(), node, slash: is_last && path.ends_with('/') };
-            let follows = match follow {
-                Follow::IfSlash if is_last => spot.slash,
-                Follow::UnlessSlash if is_last => !spot.slash,
-                _ => !is_last || follow == Follow::Always,
+            let mut entry = ResolvedPath {
+                dir,
+                name: name.to_owned(),
+                node,
+                slash: is_last && path.ends_with('/'),
             };
-            if let Some(link) = node.filter(|&node| follows && self[node].kind == Kind::Symlink) {
+            let follows = match follow {
+                FollowLink::IfSlash if is_last => entry.slash,
+                FollowLink::UnlessSlash if is_last => !entry.slash,
+                _ => !is_last || follow == FollowLink::Always,
+            };
+            if let Some(link) = node.filter(|&node| follows && self[node].kind == FileKind::Symlink)
+            {
                 *links += 1;
-                if *links > MOST_LINKS {
+                if *links > MAX_SYMLINKS {
                     return Err(ELOOP);
                 }
-                let onward =
-                    if is_last && follow == Follow::UnlessSlash { follow } else { Follow::Always };
+                let onward = if is_last && follow == FollowLink::UnlessSlash {
+                    follow
+                } else {
+                    FollowLink::Always
+                };
                 let end = self.walk(dir, &self[link].target, onward, links)?;
-                spot = Spot { slash: end.slash || spot.slash, ..end };
+                entry = ResolvedPath { slash: end.slash || entry.slash, ..end };
             }
             if is_last {
-                return Ok(spot);
+                return Ok(entry);
             }
-            dir = spot.node.ok_or(ENOENT)?;
+            dir = entry.node.ok_or(ENOENT)?;
         }
         Err(ENOENT)
     }
 
-    /// What is at `spot`, which must be a directory if a slash follows.
-    pub(super) fn found(&self, spot: &Spot) -> Result<Id, i32> {
-        let id = spot.node.ok_or(ENOENT)?;
-        if spot.slash && !self[id].is_dir() { Err(ENOTDIR) } else { Ok(id) }
+    /// The inode that `entry` names. With a trailing slash, it must be a directory.
+    pub(super) fn existing(&self, entry: &ResolvedPath) -> Result<NodeId, i32> {
+        let id = entry.node.ok_or(ENOENT)?;
+        if entry.slash && !self[id].is_dir() { Err(ENOTDIR) } else { Ok(id) }
     }
 
-    pub(super) fn lookup(&self, path: &str, follow: Follow) -> Result<Id, i32> {
-        self.found(&self.resolve(path, follow)?)
+    pub(super) fn lookup(&self, path: &str, follow: FollowLink) -> Result<NodeId, i32> {
+        self.existing(&self.resolve(path, follow)?)
     }
 
-    pub(super) fn find(&self, target: &Target) -> Result<Id, i32> {
+    pub(super) fn find(&self, target: &FileRef) -> Result<NodeId, i32> {
         match target {
-            Target::Path(path) => self.lookup(path, Follow::Always),
-            Target::Link(path) => self.lookup(path, Follow::IfSlash),
-            Target::Fd(fd) => self.file(*fd).map(|file| file.node).ok_or(libc::EBADF),
+            FileRef::Path(path) => self.lookup(path, FollowLink::Always),
+            FileRef::NoFollow(path) => self.lookup(path, FollowLink::IfSlash),
+            FileRef::Fd(fd) => self.file(*fd).map(|file| file.node).ok_or(libc::EBADF),
         }
     }
 
     /// Whether `id` is `dir` or is below it.
-    pub(super) fn is_within(&self, id: Id, dir: Id) -> bool {
+    pub(super) fn is_within(&self, id: NodeId, dir: NodeId) -> bool {
         std::iter::successors(Some(id), |&id| (id != ROOT).then(|| self[id].parent))
             .any(|above| above == dir)
     }

@@ -1,4 +1,5 @@
-//! A checkout of pjdfstest, and what it needs of the machine.
+//! Finds the test files in a checkout of pjdfstest, and verifies the prerequisites for running
+//! them.
 
 use std::fs;
 use std::io::{self, ErrorKind};
@@ -10,50 +11,54 @@ use brownout_sys::find_program;
 
 use crate::Error;
 
-/// A file that names one of these may fill or wreck the filesystem, or mount another.
-const RISKS: [&str; 6] = ["ENAMETOOLONG", "ENOSPC", "EFBIG", "EMLINK", "EROFS", "mount "];
-const DEEPEST: usize = 8;
+/// A test file that contains one of these words may fill or break the filesystem, or mount another
+/// filesystem.
+const RISKY_WORDS: [&str; 6] = ["ENAMETOOLONG", "ENOSPC", "EFBIG", "EMLINK", "EROFS", "mount "];
+const MAX_DEPTH: usize = 8;
 
-pub(super) struct Checkout {
+/// A built checkout of pjdfstest.
+pub(super) struct PjdfstestCheckout {
     pub(super) dir: PathBuf,
-    /// In the order of their ids.
+    /// The test files, sorted by id.
     pub(super) files: Vec<TestFile>,
 }
 
+/// One of pjdfstest's `*.t` scripts.
 pub(super) struct TestFile {
-    /// Its path under `tests`.
+    /// The file's path relative to `tests`.
     pub(super) id: String,
     pub(super) path: PathBuf,
     pub(super) sha256: String,
-    /// The words of its `#!` line.
+    /// The words of the file's `#!` line.
     pub(super) interpreter: Vec<String>,
     pub(super) must_run_alone: bool,
-    /// How often it says `sleep`. Those that sleep most take longest.
-    pub(super) sleeps: usize,
+    /// How often `sleep` occurs in the file, which predicts how long the file takes.
+    pub(super) sleep_count: usize,
 }
 
-impl Checkout {
-    /// The one in `dir`, if all is there that it needs. Each thing that is not is reported with its remedy.
+impl PjdfstestCheckout {
+    /// Loads the checkout in `dir`. If prerequisites are missing, reports each with its remedy and
+    /// returns `None`.
     pub(super) fn inspect(dir: Option<&Path>, run: &Run) -> Result<Option<Self>, Error> {
         let mut missing = Vec::new();
-        let mut require = |id: &str, is_there: bool, hint: String| {
+        let mut require = |id: &str, is_met: bool, hint: String| {
             missing.extend(
-                (!is_there)
+                (!is_met)
                     .then(|| Check::new(format!("prerequisite/{id}"), Status::CouldNotRun, hint)),
             )
         };
         require(
             "root",
             brownout_sys::is_root(),
-            "pjdfstest changes users, so it needs root. Run this with sudo".to_owned(),
+            "pjdfstest needs root, because it switches users. Run brownout with sudo".to_owned(),
         );
-        let clone = "Name a clone of github.com/pjd/pjdfstest with --pjdfstest";
-        require("checkout", dir.is_some(), format!("there is no checkout of pjdfstest. {clone}"));
+        let clone = "Pass the path of a clone of github.com/pjd/pjdfstest with --pjdfstest";
+        require("checkout", dir.is_some(), format!("no checkout of pjdfstest was given. {clone}"));
         let mut checkout = None;
         if let Some(dir) = dir {
             let unreadable = |cause: io::Error| Error::Read { path: dir.to_owned(), cause };
             let (dir, mut files) = (std::path::absolute(dir).map_err(unreadable)?, Vec::new());
-            gather(&dir.join("tests"), "", &mut files)?;
+            find_test_files(&dir.join("tests"), "", &mut files)?;
             files.sort_by(|a, b| a.id.cmp(&b.id));
             require("checkout", !files.is_empty(), format!("{dir:?} has no tests/**/*.t. {clone}"));
             let is_built = files.is_empty() || find_program("./pjdfstest".as_ref(), &dir).is_some();
@@ -61,17 +66,20 @@ impl Checkout {
                 "build",
                 is_built,
                 format!(
-                    "{dir:?} is not built. In it, run `autoreconf -ifs && ./configure && make pjdfstest`"
+                    "the pjdfstest program is missing from {dir:?}. Build it as pjdfstest's \
+                     README describes"
                 ),
             );
-            // Without it every name that a test makes up is the same.
-            // brownout: allow(error-as-fact) no test runs without this file, and each says so
+            // Without openssl, every file name that a test generates is the same.
+            // brownout: allow(error-as-fact) every test reports it if this file is missing
             let uses_openssl = fs::read_to_string(dir.join("tests/misc.sh"))
                 .is_ok_and(|text| text.contains("openssl"));
             require(
                 "openssl",
                 !uses_openssl || find_program("openssl".as_ref(), &dir).is_some(),
-                "pjdfstest makes its names with openssl: `apt-get install openssl`".to_owned(),
+                "pjdfstest needs openssl to generate file names. Install it: `apt-get install \
+                 openssl`"
+                    .to_owned(),
             );
             checkout = Some(Self { dir, files });
         }
@@ -81,14 +89,14 @@ impl Checkout {
     }
 }
 
-/// Adds the tests in `dir`, whose ids start with `prefix`.
-fn gather(dir: &Path, prefix: &str, files: &mut Vec<TestFile>) -> Result<(), Error> {
+/// Adds the test files under `dir` to `files`, with `prefix` at the start of their ids.
+fn find_test_files(dir: &Path, prefix: &str, files: &mut Vec<TestFile>) -> Result<(), Error> {
     let unreadable = |cause: io::Error| Error::Read { path: dir.to_owned(), cause };
     let entries = match fs::read_dir(dir) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
-        _ if prefix.matches('/').count() > DEEPEST => {
+        _ if prefix.matches('/').count() > MAX_DEPTH => {
             return Err(unreadable(io::Error::other(format!(
-                "it is more than {DEEPEST} levels deep"
+                "the directory is more than {MAX_DEPTH} levels deep"
             ))));
         }
         entries => entries.map_err(unreadable)?,
@@ -100,7 +108,7 @@ fn gather(dir: &Path, prefix: &str, files: &mut Vec<TestFile>) -> Result<(), Err
             .map_err(unreadable)?
             .is_some_and(|found| found.is_dir())
         {
-            gather(&path, &format!("{id}/"), files)?;
+            find_test_files(&path, &format!("{id}/"), files)?;
         } else if id.ends_with(".t") {
             let text =
                 String::from_utf8_lossy(&brownout_report::read_bytes(&path, 16)?).into_owned();
@@ -117,8 +125,8 @@ fn gather(dir: &Path, prefix: &str, files: &mut Vec<TestFile>) -> Result<(), Err
                 sha256: brownout_report::sha256_of(&path).map_err(unreadable)?,
                 path,
                 interpreter,
-                must_run_alone: RISKS.iter().any(|risk| text.contains(risk)),
-                sleeps: text.matches("sleep").count(),
+                must_run_alone: RISKY_WORDS.iter().any(|risk| text.contains(risk)),
+                sleep_count: text.matches("sleep").count(),
             });
         }
     }

@@ -1,87 +1,92 @@
-//! The three manifests of known failures. Each is a glob a line, under a comment that cites its reason.
+//! Reads the three manifests of known pjdfstest failures. A manifest has one glob per line, below a
+//! comment that gives the reason for the failure.
 
 use std::path::PathBuf;
 
-use brownout_report::Stems;
+use brownout_report::GlobIndex;
 use globset::GlobMatcher;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::selection::glob;
 
-/// What each manifest is called in the summary, in the order in which they claim a file.
+/// The summary's heading for each manifest. A file that several manifests list belongs to the
+/// first.
 pub(super) const BUCKETS: [&str; 3] = [
     "expected fails (unsupported surface)",
     "blocked fails (depends on unsupported helper)",
     "caller-identity fails (uid/gid/sticky/lchmod semantics gap)",
 ];
 
-/// Words that say that a file fails, and not why.
+/// A comment made only of these words says that a file fails, but not why.
 const UNINFORMATIVE: &str = "a all already also always an and are baseline before ci did do does fail \
     failed failing fails failure failures file files fixme has have here in is it on our pjdfstest \
     run still test tests that the these they this todo too was were";
 
-pub(super) struct Entry {
+/// One glob in a manifest of known failures.
+pub(super) struct KnownFailure {
     pub(super) bucket: usize,
     pub(super) text: String,
     pub(super) glob: GlobMatcher,
-    pub(super) citation: String,
-    /// Such as `expected_fail.txt:21`.
-    pub(super) place: String,
+    /// The comment above the glob, which gives the reason.
+    pub(super) reason: String,
+    /// The entry's file and line, such as `expected_fail.txt:21`.
+    pub(super) position: String,
 }
 
-/// The text of one manifest.
+/// The unparsed text of one manifest, as a shard stores it for `merge`.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Source {
+pub(super) struct StoredManifest {
     pub(super) bucket: usize,
     pub(super) name: String,
     pub(super) text: String,
 }
 
-pub(super) struct Manifests {
-    pub(super) sources: Vec<Source>,
-    pub(super) entries: Vec<Entry>,
-    stems: Stems,
+/// The entries of all the manifests of known failures.
+pub(super) struct FailureManifests {
+    pub(super) sources: Vec<StoredManifest>,
+    pub(super) entries: Vec<KnownFailure>,
+    stems: GlobIndex,
 }
 
-impl Manifests {
+impl FailureManifests {
     pub(super) fn load(paths: &[Option<PathBuf>; 3]) -> Result<Self, Error> {
         let given =
             paths.iter().enumerate().filter_map(|(bucket, path)| Some((bucket, path.as_ref()?)));
         let sources = given.map(|(bucket, path)| {
             let name = path.to_string_lossy().into_owned();
-            Ok(Source { bucket, name, text: brownout_report::read_text(path)? })
+            Ok(StoredManifest { bucket, name, text: brownout_report::read_text(path)? })
         });
         Self::parse(sources.collect::<Result<_, Error>>()?)
     }
 
-    pub(super) fn parse(sources: Vec<Source>) -> Result<Self, Error> {
+    pub(super) fn parse(sources: Vec<StoredManifest>) -> Result<Self, Error> {
         let mut entries = Vec::new();
-        for Source { bucket, name, text } in &sources {
-            let flawed = |(line, cause)| Error::Manifest { path: name.into(), line, cause };
-            entries.extend(parse(text, bucket % BUCKETS.len(), name).map_err(flawed)?);
+        for StoredManifest { bucket, name, text } in &sources {
+            let invalid = |(line, cause)| Error::Manifest { path: name.into(), line, cause };
+            entries.extend(parse(text, bucket % BUCKETS.len(), name).map_err(invalid)?);
         }
         Ok(Self::new(sources, entries))
     }
 
-    pub(super) fn new(sources: Vec<Source>, entries: Vec<Entry>) -> Self {
-        let stems = Stems::new(entries.iter().map(|entry| entry.text.as_str()));
+    pub(super) fn new(sources: Vec<StoredManifest>, entries: Vec<KnownFailure>) -> Self {
+        let stems = GlobIndex::new(entries.iter().map(|entry| entry.text.as_str()));
         Self { sources, entries, stems }
     }
 
-    /// The positions of the entries that name `id`.
-    pub(super) fn naming(&self, id: &str) -> impl Iterator<Item = usize> {
+    /// The indices of the entries that match the test file `id`.
+    pub(super) fn matching(&self, id: &str) -> impl Iterator<Item = usize> {
         self.stems.candidates(id).into_iter().filter(move |&at| self.entries[at].glob.is_match(id))
     }
 
-    /// The entry that claims `id`.
-    pub(super) fn claim(&self, id: &str) -> Option<&Entry> {
-        self.naming(id).next().map(|at| &self.entries[at])
+    /// The first entry that matches the test file `id`.
+    pub(super) fn first_match(&self, id: &str) -> Option<&KnownFailure> {
+        self.matching(id).next().map(|at| &self.entries[at])
     }
 }
 
 /// Whether `comment` says more than which file fails.
-fn gives_cause(comment: &str) -> bool {
+fn gives_reason(comment: &str) -> bool {
     let is_file_name = |token: &&str| token.contains('/') && token.contains(".t");
     let prose = comment.split_whitespace().filter(|token| !is_file_name(token));
     let mut words = prose.flat_map(|token| token.split(|letter: char| !letter.is_alphanumeric()));
@@ -90,37 +95,42 @@ fn gives_cause(comment: &str) -> bool {
     })
 }
 
-/// An error has the number of its line.
-pub(super) fn parse(text: &str, bucket: usize, name: &str) -> Result<Vec<Entry>, (usize, String)> {
-    let (mut entries, mut citation, mut is_after_glob) = (Vec::new(), Vec::new(), false);
+/// Parses one manifest. An error comes with its line number.
+pub(super) fn parse(
+    text: &str,
+    bucket: usize,
+    name: &str,
+) -> Result<Vec<KnownFailure>, (usize, String)> {
+    let (mut entries, mut reason, mut is_after_glob) = (Vec::new(), Vec::new(), false);
     for (number, line) in (1..).zip(text.lines().map(str::trim)) {
         if line.contains('\r') {
-            let cause = "its lines end in CR alone. Save it with LF or CRLF";
+            let cause = "the file uses CR line endings. Save it with LF or CRLF";
             return Err((number, cause.to_owned()));
         }
         let (pattern, comment) = line
             .split_once('#')
             .map_or((line, ""), |(pattern, comment)| (pattern.trim(), comment.trim()));
-        // A rule of dashes says nothing.
-        let is_citation = pattern.is_empty() && comment.contains(char::is_alphanumeric);
-        if line.is_empty() || (is_citation && is_after_glob) {
-            (citation, is_after_glob) = (Vec::new(), false);
+        // A separator line of dashes is not a reason.
+        let is_reason = pattern.is_empty() && comment.contains(char::is_alphanumeric);
+        if line.is_empty() || (is_reason && is_after_glob) {
+            (reason, is_after_glob) = (Vec::new(), false);
         }
-        citation.extend(is_citation.then_some(comment));
+        reason.extend(is_reason.then_some(comment));
         if pattern.is_empty() {
             continue;
         }
-        if citation.is_empty() {
+        if reason.is_empty() {
             return Err((
                 number,
                 format!(
-                    "{pattern:?} has no citation. Put a # comment above it, with no blank line between, that names the pjdfstest file and the reason"
+                    "{pattern:?} has no reason. Directly above it, add a # comment that says why \
+                     the test file fails"
                 ),
             ));
         }
-        if !citation.iter().any(|comment| gives_cause(comment)) {
+        if !reason.iter().any(|comment| gives_reason(comment)) {
             let cause = format!(
-                "the comment above {pattern:?} says only that it fails. Say what the pjdfstest \
+                "the comment above {pattern:?} says only that the test fails. Say what the test \
                  file needs that the filesystem lacks"
             );
             return Err((number, cause));
@@ -128,12 +138,12 @@ pub(super) fn parse(text: &str, bucket: usize, name: &str) -> Result<Vec<Entry>,
         let glob = glob(pattern)
             .map_err(|error| (number, format!("{error}. Correct the glob")))?
             .compile_matcher();
-        entries.push(Entry {
+        entries.push(KnownFailure {
             bucket,
             text: pattern.to_owned(),
             glob,
-            citation: citation.join(" "),
-            place: format!("{name}:{number}"),
+            reason: reason.join(" "),
+            position: format!("{name}:{number}"),
         });
         is_after_glob = true;
     }
@@ -145,12 +155,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_comment_cites_every_glob_up_to_the_next_blank_line() {
+    fn a_comment_covers_every_glob_up_to_the_next_blank_line() {
         let entries = parse("# ---\r\n# no links\r\n# at all\r\n# ---\r\nlink/*\r\n  Symlink/00.t # too\r\n# no pipes\r\nmkfifo/*\r\n", 0, "m").ok().unwrap();
-        let cited: Vec<(&str, &str)> =
-            entries.iter().map(|entry| (entry.citation.as_str(), entry.place.as_str())).collect();
+        let reasons: Vec<(&str, &str)> =
+            entries.iter().map(|entry| (entry.reason.as_str(), entry.position.as_str())).collect();
         assert_eq!(
-            cited,
+            reasons,
             [("no links at all", "m:5"), ("no links at all", "m:6"), ("no pipes", "m:8")]
         );
         assert!(entries[1].glob.is_match("symlink/00.t"));
@@ -170,7 +180,7 @@ mod tests {
     }
 
     #[test]
-    fn the_released_sample_means_the_same() {
+    fn the_sample_from_release_0_1_matches_the_same_files() {
         let entries = parse(&brownout_testkit::sample("expected-fail.txt"), 0, "m").ok().unwrap();
         let names = |file: &str| entries.iter().any(|entry| entry.glob.is_match(file));
         assert_eq!(["chflags/00.t", "link/02.t", "link/03.t"].map(names), [true, true, false]);

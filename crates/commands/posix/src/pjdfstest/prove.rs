@@ -1,33 +1,35 @@
-//! A saved log of `prove`, plain or verbose.
+//! Parses a saved log of `prove`, Perl's test runner, with or without `-v`.
 
 use std::collections::HashMap;
 
-use super::tap::{Outcome, Tap};
+use super::tap::{TapParser, TestFileResult};
 
-pub(super) struct Log {
-    /// Each with its path under `tests`.
-    pub(super) files: Vec<(String, Outcome)>,
+/// The contents of a log of `prove`.
+pub(super) struct ProveLog {
+    /// The result of each test file, with the file's path relative to `tests`.
+    pub(super) files: Vec<(String, TestFileResult)>,
     /// The `Files=` and `Result:` lines.
     pub(super) totals: Vec<String>,
     pub(super) is_verbose: bool,
     pub(super) has_bailed_out: bool,
 }
 
-/// What the log says of one file.
+/// Everything that the log says about one test file.
 #[derive(Default)]
-struct Account {
+struct FileRecord {
     path: String,
-    tap: Tap,
-    /// prove's own word for it, if that is `ok` or `skipped: ...`.
-    approval: Option<String>,
-    /// Whether prove has said how it ended, after which nothing is its TAP.
+    tap: TapParser,
+    /// The line with which prove accepted the file: `ok` or `skipped: ...`.
+    ok_line: Option<String>,
+    /// Whether prove has printed its closing line for the file. Later lines are not the file's TAP.
     is_over: bool,
-    /// From the summary at the end.
+    /// The number of tests, from the summary at the end of the log.
     tests: u64,
-    wrongs: Vec<String>,
+    problems: Vec<String>,
 }
 
-/// The path, and what follows the dots, in such as `[12:00:00] tests/chmod/00.t ... ok`.
+/// Splits a line such as `[12:00:00] tests/chmod/00.t ... ok` into the path and the text after the
+/// dots.
 fn heading(line: &str) -> Option<(&str, &str)> {
     let line = line
         .strip_prefix('[')
@@ -40,55 +42,57 @@ fn heading(line: &str) -> Option<(&str, &str)> {
 
 /// The number after `label` in `text`.
 fn number(text: &str, label: &str) -> Option<u64> {
-    text.split_once(label)?.1.split(|letter: char| !letter.is_ascii_digit()).next()?.parse().ok()
+    text.split_once(label)?.1.split(|ch: char| !ch.is_ascii_digit()).next()?.parse().ok()
 }
 
-impl Account {
-    fn take(&mut self, line: &str) {
+impl FileRecord {
+    fn add_line(&mut self, line: &str) {
         // With --timer, a time follows the `ok`.
         let is_ok = line
             .strip_prefix("ok")
             .is_some_and(|rest| rest.is_empty() || (rest.starts_with(' ') && rest.contains(" ms")));
         if is_ok || line.starts_with("skipped: ") {
-            self.approval = Some(line.to_owned());
+            self.ok_line = Some(line.to_owned());
         } else if ["Failed ", "Dubious, ", "No subtests run", "All "]
             .iter()
             .any(|start| line.starts_with(start))
         {
             self.is_over = true;
         } else if !self.is_over {
-            self.tap.take(line);
+            self.tap.add_line(line);
         }
     }
 
-    /// `has_one_test` if the totals leave it no more.
-    fn outcome(self, has_one_test: bool) -> Outcome {
-        let from_tap = self.tap.has_begun().then(|| self.tap.outcome(None));
-        match (from_tap, self.approval) {
-            (Some(unjudged @ Outcome::Unjudged(_)), _) => unjudged,
-            (from_tap, _) if !self.wrongs.is_empty() => {
-                let lines = if let Some(Outcome::Failed { lines, .. }) = from_tap {
+    /// The file's result. `has_one_test` says that the log's totals allow only one test per file.
+    fn result(self, has_one_test: bool) -> TestFileResult {
+        let from_tap = self.tap.has_begun().then(|| self.tap.result(None));
+        match (from_tap, self.ok_line) {
+            (Some(unjudged @ TestFileResult::Unjudged(_)), _) => unjudged,
+            (from_tap, _) if !self.problems.is_empty() => {
+                let lines = if let Some(TestFileResult::Failed { lines, .. }) = from_tap {
                     lines
                 } else {
                     Vec::new()
                 };
-                Outcome::Failed { why: self.wrongs.join("; "), lines, tests: self.tests }
+                TestFileResult::Failed { why: self.problems.join("; "), lines, tests: self.tests }
             }
-            (Some(outcome @ (Outcome::Passed(_) | Outcome::Skipped(_))), Some(_)) => outcome,
-            (_, Some(word)) if word.starts_with("skipped") => Outcome::Skipped(word),
+            (Some(result @ (TestFileResult::Passed(_) | TestFileResult::Skipped(_))), Some(_)) => {
+                result
+            }
+            (_, Some(line)) if line.starts_with("skipped") => TestFileResult::Skipped(line),
             (_, Some(_)) if has_one_test => {
-                Outcome::Skipped("it tested nothing on this system".to_owned())
+                TestFileResult::Skipped("the file tested nothing on this system".to_owned())
             }
-            (_, Some(_)) => Outcome::Passed(None),
-            (_, None) => Outcome::Unjudged(
-                "the log does not say how it ended. Save all that prove prints".to_owned(),
+            (_, Some(_)) => TestFileResult::Passed(None),
+            (_, None) => TestFileResult::Unjudged(
+                "the log has no result for this file. Save the entire output of prove".to_owned(),
             ),
         }
     }
 }
 
-pub(super) fn read(text: &str) -> Result<Log, String> {
-    let (mut accounts, mut places) = (Vec::<Account>::new(), HashMap::new());
+pub(super) fn read(text: &str) -> Result<ProveLog, String> {
+    let (mut records, mut indices) = (Vec::<FileRecord>::new(), HashMap::new());
     let (mut current, mut is_in_summary, mut totals) = (None, false, Vec::new());
     for line in text.split(['\n', '\r']).map(str::trim_end) {
         let summarised = line
@@ -96,64 +100,66 @@ pub(super) fn read(text: &str) -> Result<Log, String> {
             .filter(|_| is_in_summary)
             .map(|(path, rest)| (path.trim_end(), rest));
         if let Some((path, _)) = summarised.or(heading(line)) {
-            current = Some(*places.entry(path).or_insert_with(|| {
+            current = Some(*indices.entry(path).or_insert_with(|| {
                 (
-                    accounts.len(),
-                    accounts.push(Account { path: path.to_owned(), ..Account::default() }),
+                    records.len(),
+                    records.push(FileRecord { path: path.to_owned(), ..FileRecord::default() }),
                 )
                     .0
             }));
         }
-        let account = current.and_then(|index| accounts.get_mut(index));
-        match (account, summarised, line.trim_start()) {
+        let record = current.and_then(|index| records.get_mut(index));
+        match (record, summarised, line.trim_start()) {
             _ if line.starts_with("Files=") || line.starts_with("Result: ") => {
                 totals.push(line.to_owned())
             }
             _ if line == "Test Summary Report" => (is_in_summary, current) = (true, None),
-            (Some(account), Some((_, counts)), _) => {
-                account.tests = number(counts, "Tests: ").unwrap_or(0);
+            (Some(record), Some((_, counts)), _) => {
+                record.tests = number(counts, "Tests: ").unwrap_or(0);
                 let failed = number(counts, "Failed: ").filter(|failed| *failed > 0);
-                account.wrongs.extend(
-                    failed.map(|failed| format!("{failed} of {} tests failed", account.tests)),
+                record.problems.extend(
+                    failed.map(|failed| format!("{failed} of {} tests failed", record.tests)),
                 );
             }
-            (Some(account), None, detail) if is_in_summary => {
-                account.wrongs.extend(
+            (Some(record), None, detail) if is_in_summary => {
+                record.problems.extend(
                     ["Non-zero ", "Parse errors: "]
                         .iter()
                         .any(|start| detail.starts_with(start))
                         .then(|| detail.to_owned()),
                 );
             }
-            (Some(account), None, _) => account.take(heading(line).map_or(line, |(_, rest)| rest)),
+            (Some(record), None, _) => {
+                record.add_line(heading(line).map_or(line, |(_, rest)| rest))
+            }
             (None, ..) => {}
         }
     }
     let [counts, result] = &totals[..] else {
         return Err(if totals.len() > 2 {
-            "it holds more than one run"
+            "it contains more than one run"
         } else {
             "it does not end with the lines `Files=` and `Result:`"
         }
         .to_owned());
     };
     let (files, tests) = (number(counts, "Files="), number(counts, "Tests="));
-    if accounts.is_empty() || files != Some(accounts.len() as u64) {
-        return Err(format!("it names {} files, and says {counts:?}", accounts.len()));
+    if records.is_empty() || files != Some(records.len() as u64) {
+        return Err(format!("it lists {} files, but its totals say {counts:?}", records.len()));
     }
-    if (result == "Result: FAIL") == accounts.iter().all(|account| account.wrongs.is_empty()) {
-        return Err(format!("its summary of failures does not bear out {result:?}"));
+    if (result == "Result: FAIL") == records.iter().all(|record| record.problems.is_empty()) {
+        return Err(format!("its summary of failures contradicts {result:?}"));
     }
-    let is_verbose = accounts.iter().any(|account| account.tap.has_begun());
-    let file = |account: Account| {
-        let id = format!("/{}", account.path).rsplit_once("/tests/").map_or_else(
-            || account.path.trim_start_matches("./").to_owned(),
+    let is_verbose = records.iter().any(|record| record.tap.has_begun());
+    let file = |record: FileRecord| {
+        let id = format!("/{}", record.path).rsplit_once("/tests/").map_or_else(
+            || record.path.trim_start_matches("./").to_owned(),
             |(_, id)| id.to_owned(),
         );
-        (id, account.outcome(files == tests))
+        (id, record.result(files == tests))
     };
-    Ok(Log {
-        files: accounts.into_iter().map(file).collect(),
+    Ok(ProveLog {
+        files: records.into_iter().map(file).collect(),
         totals,
         is_verbose,
         has_bailed_out: text.contains("Further testing stopped"),

@@ -1,4 +1,4 @@
-//! Runs pjdfstest's files, each in a directory of its own.
+//! Runs pjdfstest's test files, each in its own directory.
 
 use std::collections::VecDeque;
 use std::ffi::OsString;
@@ -9,91 +9,95 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use brownout_base::{Check, Status};
-use brownout_block::KernelLog;
-use brownout_process::{Job, Keeper, KeeperError};
+use brownout_block::KernelLogWatch;
+use brownout_process::{CommandSpec, Reaper, ReaperError};
 use brownout_report::{Progress, Run};
-use brownout_sys::{Ending, Isolation};
+use brownout_sys::{IsolationConfig, ProcessExit};
 
 use super::checkout::TestFile;
-use super::sharing::Line;
-use super::summary::Summary;
-use super::tap::{Outcome, Tap};
-use crate::protocol::{Ground, Request, Sickness};
-use crate::remote::Remote;
-use crate::site::{Premises, Recovery, Site, unguessable};
+use super::sharding::StoredFileResult;
+use super::summary::PjdfstestSummary;
+use super::tap::{TapParser, TestFileResult};
+use crate::protocol::{HealthError, PosixRequest, TestEnv};
+use crate::worker_handle::WorkerHandle;
+use crate::workspace::{FsCondition, FsUnderTest, PosixWorkspace, random_name};
 use crate::{Error, PjdfstestOptions};
 
-/// For brownout's own calls on the filesystem.
-pub(super) const CALL_LIMIT: Duration = Duration::from_secs(20);
-const MOST_WRECKS: u32 = 8;
-/// In the directory `$1` runs the rest, with its TAP in the file `$2` and its status in `$3`.
+/// The time limit for brownout's own calls on the filesystem.
+pub(super) const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+/// The run stops when the filesystem has stopped working this many times.
+const MAX_BREAKDOWNS: u32 = 8;
+/// Runs a command in the directory `$1`, writing its TAP output to the file `$2` and its exit
+/// status to `$3`.
 const LAUNCH: &str = r#"cd "$1" || exit; tap=$2 status=$3; shift 3; umask 022; { "$@"; echo $? >"$status"; } | head -c 16777216 >"$tap""#;
 
-/// How one file went.
-struct Ran<'a> {
+/// One run of one pjdfstest test file.
+struct TestFileRun<'a> {
     file: &'a TestFile,
-    outcome: Outcome,
-    /// All that it printed.
+    result: TestFileResult,
+    /// Everything that the file printed.
     output: String,
-    /// What was wrong with the filesystem afterwards.
-    sickness: Option<String>,
+    /// Why the filesystem did not work after the file had run, if it did not.
+    health_error: Option<String>,
     /// Whether other files ran at the same time.
-    had_company: bool,
-    /// Whether it failed then, and not alone.
-    is_disturbed: bool,
-    /// Whether it hung, or the filesystem stopped working for a while.
+    ran_in_parallel: bool,
+    /// Whether the file failed alongside others, but passed when it ran again alone.
+    passed_alone: bool,
+    /// Whether the file hung, or the filesystem temporarily stopped working.
     has_stalled: bool,
 }
 
-/// Why no more could be run, and what was left.
-type Halt<'a> = (String, Vec<&'a TestFile>);
+/// Why the run stopped early, and the test files that did not run.
+type EarlyStop<'a> = (String, Vec<&'a TestFile>);
 
-/// Runs one file at a time.
-struct Runner<'a> {
-    ground: &'a Ground,
-    premises: &'a Premises,
+/// Runs test files one after another. Each thread has its own runner.
+struct TestFileRunner<'a> {
+    env: &'a TestEnv,
+    workspace: &'a PosixWorkspace,
     options: &'a PjdfstestOptions,
-    remote: Remote,
+    worker: WorkerHandle,
 }
 
-/// Hears of each file as it ends.
-type Heard<'a> = &'a (dyn Fn(&Ran<'_>) + Sync);
+/// A callback for each test file that finishes.
+type OnFileDone<'a> = &'a (dyn Fn(&TestFileRun<'_>) + Sync);
 
-impl Ran<'_> {
-    fn line(&self) -> Line {
-        Line {
+impl TestFileRun<'_> {
+    fn to_stored(&self) -> StoredFileResult {
+        StoredFileResult {
             id: self.file.id.clone(),
-            outcome: self.outcome.clone(),
-            is_disturbed: self.is_disturbed,
-            is_grave: self.has_stalled || self.sickness.is_some(),
+            outcome: self.result.clone(),
+            passed_alone: self.passed_alone,
+            is_grave: self.has_stalled || self.health_error.is_some(),
         }
     }
 
     fn has_failed(&self) -> bool {
-        matches!(self.outcome, Outcome::Failed { .. })
+        matches!(self.result, TestFileResult::Failed { .. })
     }
 }
 
-impl Runner<'_> {
-    fn run<'a>(&mut self, file: &'a TestFile) -> Result<Ran<'a>, Error> {
-        let name = unguessable().map_err(Error::Worker)?;
+impl TestFileRunner<'_> {
+    fn run<'a>(&mut self, file: &'a TestFile) -> Result<TestFileRun<'a>, Error> {
+        let name = random_name().map_err(Error::Worker)?;
         let dir =
-            Path::new(&self.ground.yard).join(format!("{}-{name}", file.id.replace('/', "-")));
-        let made = self.remote.ask::<Result<(), String>>(&Request::MakeDir(dir.clone().into()))?;
-        if let Err(cause) = made.unwrap_or_else(|lapse| Err(lapse.to_string())) {
-            let sickness = format!("making a directory failed: {cause}");
-            return Ok(Ran {
+            Path::new(&self.env.work_dir).join(format!("{}-{name}", file.id.replace('/', "-")));
+        let made = self
+            .worker
+            .request::<Result<(), String>>(&PosixRequest::MakeDir(dir.clone().into()))?;
+        if let Err(cause) = made.unwrap_or_else(|failure| Err(failure.to_string())) {
+            let health_error = format!("creating a directory failed: {cause}");
+            return Ok(TestFileRun {
                 file,
-                outcome: Outcome::Unjudged(sickness.clone()),
+                result: TestFileResult::Unjudged(health_error.clone()),
                 output: String::new(),
-                sickness: Some(sickness),
-                had_company: false,
-                is_disturbed: false,
+                health_error: Some(health_error),
+                ran_in_parallel: false,
+                passed_alone: false,
                 has_stalled: false,
             });
         }
         let [tap, status] = ["tap", "status"]
-            .map(|kind| self.premises.scratch.path().join(format!("{name}.{kind}")));
+            .map(|kind| self.workspace.scratch.path().join(format!("{name}.{kind}")));
         [&tap, &status]
             .into_iter()
             .try_for_each(|path| fs::write(path, ""))
@@ -106,21 +110,21 @@ impl Runner<'_> {
             .chain(file.interpreter.iter().map(OsString::from))
             .chain([file.path.clone().into()])
             .collect();
-        let job = Job {
+        let job = CommandSpec {
             argv,
             cwd: "/".into(),
             env: Vec::new(),
-            limit: self.options.timeout,
-            spare_descendants: false,
+            timeout: self.options.timeout,
+            keep_daemons: false,
         };
-        let (ending, stderr) = match Keeper::start(&Isolation {
-            joins: self.premises.namespaces(),
-            ..Isolation::default()
+        let (exit, stderr) = match Reaper::spawn(&IsolationConfig {
+            joins: self.workspace.namespaces(),
+            ..IsolationConfig::default()
         })?
         .run(&job)
         {
-            Ok(outcome) => (outcome.ending, outcome.output),
-            Err(KeeperError::Stuck) => (Ending::TimedOut(job.limit), String::new()),
+            Ok(result) => (result.exit, result.output),
+            Err(ReaperError::Unkillable) => (ProcessExit::TimedOut(job.timeout), String::new()),
             Err(error) => return Err(error.into()),
         };
         let read = |path: &PathBuf| {
@@ -128,63 +132,65 @@ impl Runner<'_> {
                 .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
                 .map_err(Error::Scratch)
         };
-        let (text, ending) = (
+        let (text, exit) = (
             read(&tap)?,
             read(&status)?
                 .trim()
                 .parse()
                 .ok()
-                .filter(|_| ending.is_success())
-                .map_or(ending, Ending::Exited),
+                .filter(|_| exit.is_success())
+                .map_or(exit, ProcessExit::Exited),
         );
-        let outcome = Tap::read(&text).outcome((!ending.is_success()).then(|| ending.to_string()));
-        let examined = self.remote.ask::<Option<Sickness>>(&Request::Examine(self.ground))?;
-        let sickness = examined.map_or_else(
-            |lapse| Some(lapse.to_string()),
-            |sickness| sickness.map(|sickness| sickness.what),
+        let result = TapParser::read(&text).result((!exit.is_success()).then(|| exit.to_string()));
+        let health =
+            self.worker.request::<Option<HealthError>>(&PosixRequest::CheckHealth(self.env))?;
+        let health_error = health.map_or_else(
+            |failure| Some(failure.to_string()),
+            |health_error| health_error.map(|health_error| health_error.message),
         );
-        if sickness.is_none() && !self.premises.place.keep {
-            // What cannot be removed now is reported when the sandbox cannot.
-            drop(self.remote.ask::<Result<(), String>>(&Request::Remove(dir.into()))?);
+        if health_error.is_none() && !self.workspace.location.keep {
+            // If this fails, removing the sandbox will fail too, and that is reported.
+            drop(self.worker.request::<Result<(), String>>(&PosixRequest::Remove(dir.into()))?);
         }
-        Ok(Ran {
+        Ok(TestFileRun {
             file,
-            outcome,
+            result,
             output: format!("{} ..\n{text}{stderr}\n", file.id),
-            sickness,
-            had_company: false,
-            is_disturbed: false,
-            has_stalled: matches!(ending, Ending::TimedOut(_)),
+            health_error,
+            ran_in_parallel: false,
+            passed_alone: false,
+            has_stalled: matches!(exit, ProcessExit::TimedOut(_)),
         })
     }
 }
 
-/// Runs files from `queue`, `width` at once, until there are none or one finds the filesystem not working.
-fn run_some<'a>(
-    site: &Site,
+/// Runs files from `queue` on `width` threads, until the queue is empty or the filesystem stops
+/// working.
+fn run_queue<'a>(
+    fs: &FsUnderTest,
     queue: &mut VecDeque<&'a TestFile>,
     width: usize,
     options: &PjdfstestOptions,
-    heard: Heard<'_>,
-) -> Result<Vec<Ran<'a>>, Error> {
-    let shared = Mutex::new((queue, Vec::<Ran<'a>>::new()));
+    on_done: OnFileDone<'_>,
+) -> Result<Vec<TestFileRun<'a>>, Error> {
+    let shared = Mutex::new((queue, Vec::<TestFileRun<'a>>::new()));
     let lock = || shared.lock().unwrap_or_else(PoisonError::into_inner);
     let next = || {
         Some(lock())
-            .filter(|shared| shared.1.iter().all(|ran| ran.sickness.is_none()))
+            .filter(|shared| shared.1.iter().all(|file_run| file_run.health_error.is_none()))
             .and_then(|mut shared| shared.0.pop_front())
     };
     let work = || {
-        let mut runner = Runner {
-            ground: &site.ground,
-            premises: &site.premises,
+        let mut runner = TestFileRunner {
+            env: &fs.env,
+            workspace: &fs.workspace,
             options,
-            remote: site.premises.hire(),
+            worker: fs.workspace.new_worker(),
         };
         while let Some(file) = next() {
-            let ran = runner.run(file)?;
-            heard(&ran);
-            lock().1.push(Ran { had_company: width > 1, ..ran });
+            let file_run = runner.run(file)?;
+            on_done(&file_run);
+            lock().1.push(TestFileRun { ran_in_parallel: width > 1, ..file_run });
         }
         Ok::<(), Error>(())
     };
@@ -197,70 +203,83 @@ fn run_some<'a>(
     Ok(std::mem::take(&mut lock().1))
 }
 
-/// Runs `files`, `jobs` at once where that is safe, and goes on after a wreck if it can.
-fn run_through<'a>(
-    site: &mut Site,
+/// Runs `files`, `jobs` at a time where that is safe. If the filesystem stops working, remounts it
+/// and continues if possible.
+fn run_with_recovery<'a>(
+    fs: &mut FsUnderTest,
     files: Vec<&'a TestFile>,
     jobs: usize,
     options: &PjdfstestOptions,
-    done: &mut Vec<Ran<'a>>,
-    heard: Heard<'_>,
-) -> Result<Option<Halt<'a>>, Error> {
+    done: &mut Vec<TestFileRun<'a>>,
+    on_done: OnFileDone<'_>,
+) -> Result<Option<EarlyStop<'a>>, Error> {
     let (mut alone, mut together): (VecDeque<&TestFile>, VecDeque<&TestFile>) =
         files.into_iter().partition(|file| file.must_run_alone || jobs == 1);
-    together.make_contiguous().sort_by_key(|file| std::cmp::Reverse(file.sleeps));
+    together.make_contiguous().sort_by_key(|file| std::cmp::Reverse(file.sleep_count));
     alone.make_contiguous().sort_by_key(|file| file.must_run_alone);
-    let mut wrecks = 0;
+    let mut breakdowns = 0;
     while !(alone.is_empty() && together.is_empty()) {
         let (queue, width) =
             if together.is_empty() { (&mut alone, 1) } else { (&mut together, jobs) };
-        let (mut suspects, well): (Vec<Ran<'a>>, Vec<Ran<'a>>) =
-            run_some(site, queue, width, options, heard)?
+        let (mut suspects, healthy): (Vec<TestFileRun<'a>>, Vec<TestFileRun<'a>>) =
+            run_queue(fs, queue, width, options, on_done)?
                 .into_iter()
-                .partition(|ran| ran.sickness.is_some());
-        done.extend(well);
-        let names =
-            suspects.iter().map(|ran| ran.file.id.as_str()).collect::<Vec<&str>>().join(" or ");
-        let Some(sickness) = suspects.first().and_then(|ran| ran.sickness.clone()) else {
+                .partition(|file_run| file_run.health_error.is_some());
+        done.extend(healthy);
+        let names = suspects
+            .iter()
+            .map(|file_run| file_run.file.id.as_str())
+            .collect::<Vec<&str>>()
+            .join(" or ");
+        let Some(health_error) =
+            suspects.first().and_then(|file_run| file_run.health_error.clone())
+        else {
             continue;
         };
-        let last_words = site.last_words();
-        let recovery = site.recover()?;
-        if recovery == Recovery::Well && width > 1 {
-            // It has passed off, so these are judged like any other failure in company.
-            let failed = |ran: Ran<'a>| Ran {
-                outcome: Outcome::Failed { why: sickness.clone(), lines: Vec::new(), tests: 0 },
-                sickness: None,
+        let daemon_log = fs.daemon_log();
+        let recovery = fs.recover()?;
+        if recovery == FsCondition::Healthy && width > 1 {
+            // The filesystem works again, so treat these like any other failure in a parallel run.
+            let failed = |file_run: TestFileRun<'a>| TestFileRun {
+                result: TestFileResult::Failed {
+                    why: health_error.clone(),
+                    lines: Vec::new(),
+                    tests: 0,
+                },
+                health_error: None,
                 has_stalled: true,
-                ..ran
+                ..file_run
             };
             done.extend(suspects.into_iter().map(failed));
             continue;
         }
-        wrecks += 1;
-        let can_go_on = recovery != Recovery::Wrecked && wrecks < MOST_WRECKS;
-        // The first to end is blamed, since the cause may need company. The rest are tried again, alone.
+        breakdowns += 1;
+        let can_go_on = recovery != FsCondition::Broken && breakdowns < MAX_BREAKDOWNS;
+        // Blame the file that finished first without rerunning it, because the failure may need
+        // concurrency. Rerun the others alone.
         let mut first = suspects.remove(0);
-        let (why, lines, tests) = if let Outcome::Failed { why, lines, tests } = first.outcome {
+        let (why, lines, tests) = if let TestFileResult::Failed { why, lines, tests } = first.result
+        {
             (format!("{why}; "), lines, tests)
         } else {
             Default::default()
         };
         let lines = lines
             .into_iter()
-            .chain(last_words.lines().map(|line| format!("daemon: {line}")))
+            .chain(daemon_log.lines().map(|line| format!("daemon: {line}")))
             .collect();
         let during = if suspects.is_empty() { String::new() } else { format!(" during {names}") };
-        first.outcome = Outcome::Failed {
-            why: format!("{why}the filesystem stopped working{during}: {sickness}"),
+        first.result = TestFileResult::Failed {
+            why: format!("{why}the filesystem stopped working{during}: {health_error}"),
             lines,
             tests,
         };
         done.push(first);
-        suspects.into_iter().for_each(|ran| alone.push_front(ran.file));
+        suspects.into_iter().for_each(|file_run| alone.push_front(file_run.file));
         if !can_go_on {
             let reason = format!(
-                "the filesystem stopped working during {names}. Mount it again, and --exclude that"
+                "the filesystem stopped working during {names}. Mount it again, and skip that \
+                 file with --exclude"
             );
             return Ok(Some((reason, alone.into_iter().chain(together).collect())));
         }
@@ -268,124 +287,127 @@ fn run_through<'a>(
     Ok(None)
 }
 
-/// Runs each unexpected failure again alone, to tell the user whether it needs concurrent callers.
-/// It is a failure either way.
-fn confirm<'a>(
-    site: &mut Site,
+/// Reruns each unexpected failure alone, to tell the user whether it needs concurrent callers. The
+/// file fails whatever the second result is.
+fn rerun_failures_alone<'a>(
+    fs: &mut FsUnderTest,
     options: &PjdfstestOptions,
-    done: &mut Vec<Ran<'a>>,
-    summary: &Summary<'_>,
+    done: &mut Vec<TestFileRun<'a>>,
+    summary: &PjdfstestSummary<'_>,
     progress: &Progress,
-) -> Result<Option<Halt<'a>>, Error> {
-    let is_in_doubt = |ran: &&Ran<'_>| {
-        ran.had_company
-            && ran.sickness.is_none()
-            && ran.has_failed()
-            && !summary.is_in_a_manifest(&ran.file.id)
+) -> Result<Option<EarlyStop<'a>>, Error> {
+    let needs_rerun = |file_run: &&TestFileRun<'_>| {
+        file_run.ran_in_parallel
+            && file_run.health_error.is_none()
+            && file_run.has_failed()
+            && !summary.is_in_a_manifest(&file_run.file.id)
     };
     let (files, mut again): (Vec<&TestFile>, _) =
-        (done.iter().filter(is_in_doubt).map(|ran| ran.file).collect(), Vec::new());
-    progress.set_left(files.len() as u64);
-    let halt = run_through(site, files, 1, options, &mut again, &|_| progress.advance())?;
+        (done.iter().filter(needs_rerun).map(|file_run| file_run.file).collect(), Vec::new());
+    progress.set_remaining(files.len() as u64);
+    let early_stop = run_with_recovery(fs, files, 1, options, &mut again, &|_| progress.advance())?;
     for second in again {
-        let Some(first) = done.iter_mut().find(|ran| ran.file.id == second.file.id) else {
+        let Some(first) = done.iter_mut().find(|file_run| file_run.file.id == second.file.id)
+        else {
             continue;
         };
         if second.has_failed() {
             *first = second;
         } else {
-            first.is_disturbed = matches!(second.outcome, Outcome::Passed(_));
+            first.passed_alone = matches!(second.result, TestFileResult::Passed(_));
             first.output += &format!("alone: {}", second.output);
         }
     }
-    // What was not run again keeps its first result.
-    Ok(halt.map(|(reason, _)| (reason, Vec::new())))
+    // A file that was not rerun keeps its first result.
+    Ok(early_stop.map(|(reason, _)| (reason, Vec::new())))
 }
 
 pub(super) fn run_all(
-    site: &mut Site,
+    fs: &mut FsUnderTest,
     files: Vec<&TestFile>,
     options: &PjdfstestOptions,
-    kernel: &Mutex<KernelLog>,
-    summary: &mut Summary<'_>,
+    kernel: &Mutex<KernelLogWatch>,
+    summary: &mut PjdfstestSummary<'_>,
     run: &Run,
 ) -> Result<(), Error> {
     let (mut done, progress) = (Vec::new(), run.progress("files", Some(files.len() as u64)));
-    // A pass is final. What a failure comes to is known at the end.
+    // A pass is stored immediately. A failure is stored at the end, after it has been rerun.
     let manifests = summary.manifests;
-    let heard = |ran: &Ran<'_>| {
-        // A resumed run may not see these again, and must still report them.
-        if let Some(check) = kernel.lock().unwrap_or_else(PoisonError::into_inner).alarm() {
-            run.keep_ahead(check);
+    let on_done = |file_run: &TestFileRun<'_>| {
+        // A resumed run may not reproduce these failures, but must still report them.
+        if let Some(check) = kernel.lock().unwrap_or_else(PoisonError::into_inner).poll_alert() {
+            run.save_pending(check);
         }
-        if let Outcome::Failed { why, .. } = &ran.outcome
-            && manifests.claim(&ran.file.id).is_none()
+        if let TestFileResult::Failed { why, .. } = &file_run.result
+            && manifests.first_match(&file_run.file.id).is_none()
         {
-            let id = &ran.file.id;
-            run.keep_ahead(Check::new(id, Status::Fail, format!("{id}: {why}")));
+            let id = &file_run.file.id;
+            run.save_pending(Check::new(id, Status::Fail, format!("{id}: {why}")));
         }
-        if ran.sickness.is_none() && matches!(ran.outcome, Outcome::Passed(_) | Outcome::Skipped(_))
+        if file_run.health_error.is_none()
+            && matches!(file_run.result, TestFileResult::Passed(_) | TestFileResult::Skipped(_))
         {
-            run.keep_result(&ran.line());
+            run.save_result(&file_run.to_stored());
         }
         progress.advance();
     };
-    let mut halt = run_through(site, files, options.jobs.get(), options, &mut done, &heard);
-    if matches!(halt, Ok(None)) {
-        halt = confirm(site, options, &mut done, summary, &progress);
+    let mut early_stop =
+        run_with_recovery(fs, files, options.jobs.get(), options, &mut done, &on_done);
+    if matches!(early_stop, Ok(None)) {
+        early_stop = rerun_failures_alone(fs, options, &mut done, summary, &progress);
     }
     drop(progress);
-    done.sort_by_key(|ran| &ran.file.id);
+    done.sort_by_key(|file_run| &file_run.file.id);
     let unexpected: Vec<&TestFile> = done
         .iter()
-        .filter(|ran| ran.has_failed() && !summary.is_in_a_manifest(&ran.file.id))
-        .map(|ran| ran.file)
+        .filter(|file_run| file_run.has_failed() && !summary.is_in_a_manifest(&file_run.file.id))
+        .map(|file_run| file_run.file)
         .collect();
-    let log: String = done.iter().map(|ran| ran.output.as_str()).collect();
-    for line in done.iter().map(Ran::line) {
-        run.keep_result(&line);
-        summary.take_line(line);
+    let log: String = done.iter().map(|file_run| file_run.output.as_str()).collect();
+    for line in done.iter().map(TestFileRun::to_stored) {
+        run.save_result(&line);
+        summary.add_stored(line);
     }
-    if site.premises.place.keep || run.has_evidence() || !unexpected.is_empty() {
-        summary.head("test log", save(run, "tap.log", &log)?.display());
+    if fs.workspace.location.keep || run.has_evidence() || !unexpected.is_empty() {
+        summary.add_heading("test log", save_log(run, "tap.log", &log)?.display());
     }
-    if let Some((reason, rest)) = halt?.filter(|(_, rest)| !rest.is_empty()) {
-        rest.iter().for_each(|file| summary.block(&file.id, &reason));
+    if let Some((reason, rest)) = early_stop?.filter(|(_, rest)| !rest.is_empty()) {
+        rest.iter().for_each(|file| summary.add_blocked(&file.id, &reason));
         run.check(Check::new(
             "run/cut-short",
             Status::CouldNotRun,
             format!("{} files were not run: {reason}", rest.len()),
         ));
     }
-    if options.reruns && !unexpected.is_empty() && !site.premises.is_wrecked {
-        let progress = run.progress("files again", Some(unexpected.len() as u64));
-        let again = run_some(site, &mut unexpected.into(), 1, options, &|_| progress.advance())?;
+    if options.rerun_failures && !unexpected.is_empty() && !fs.workspace.is_broken {
+        let progress = run.progress("reruns", Some(unexpected.len() as u64));
+        let again = run_queue(fs, &mut unexpected.into(), 1, options, &|_| progress.advance())?;
         drop(progress);
-        site.premises.is_wrecked |= again.iter().any(|ran| ran.sickness.is_some());
-        summary.head(
+        fs.workspace.is_broken |= again.iter().any(|file_run| file_run.health_error.is_some());
+        summary.add_heading(
             "rerun log",
-            save(
+            save_log(
                 run,
                 "rerun-verbose.log",
-                &again.iter().map(|ran| ran.output.as_str()).collect::<String>(),
+                &again.iter().map(|file_run| file_run.output.as_str()).collect::<String>(),
             )?
             .display(),
         );
         let passed: Vec<&str> = again
             .iter()
-            .filter(|ran| matches!(ran.outcome, Outcome::Passed(_)))
-            .map(|ran| ran.file.id.as_str())
+            .filter(|file_run| matches!(file_run.result, TestFileResult::Passed(_)))
+            .map(|file_run| file_run.file.id.as_str())
             .collect();
         if !passed.is_empty() {
-            summary.head("passed alone", passed.join(", "));
+            summary.add_heading("passed alone", passed.join(", "));
         }
     }
     Ok(())
 }
 
-fn save(run: &Run, name: &str, text: &str) -> Result<PathBuf, Error> {
+fn save_log(run: &Run, name: &str, text: &str) -> Result<PathBuf, Error> {
     let path = run.evidence_dir()?.join(name);
-    // An interrupted run may have left its own.
+    // Append, because an interrupted run may have written part of the log.
     let file = fs::File::options().create(true).append(true).open(&path);
     file.and_then(|mut file| file.write_all(text.as_bytes()))
         .map_err(|cause| Error::Write { path: path.clone(), cause })?;

@@ -1,11 +1,11 @@
-//! `--self-test`: the readers and the manifests, on input whose results are known.
+//! `pjdfstest --self-test`: runs the log parser and the manifests on input whose results are known.
 
 use brownout_base::{Check, Status};
 use brownout_report::Run;
 
-use super::manifest::{BUCKETS, Manifests, parse};
+use super::manifest::{BUCKETS, FailureManifests, parse};
 use super::prove;
-use super::tap::Outcome;
+use super::tap::TestFileResult;
 
 const LOG: &str = "\
 /src/tests/link/00.t ..... \n1..2\nok 1\nnot ok 2 - tried 'link a b', expected 0, got EPERM\nFailed 1/2 subtests
@@ -24,13 +24,13 @@ Test Summary Report
 Files=6, Tests=10,  1 wallclock secs
 Result: FAIL
 ";
-/// The first manifest to name a file has it.
+/// `link/00.t` is in two manifests, to verify that the first takes precedence.
 const MANIFESTS: [&str; 3] = [
     "# no hard links\nlink/*\n",
     "# its set-up makes a link\nrename/12.t\nlink/00.t\n",
     "# it changes user\nchown/0[3-5].t\n",
 ];
-const WANTED: [(&str, &str); 6] = [
+const EXPECTED: [(&str, &str); 6] = [
     ("link/00.t", BUCKETS[0]),
     ("rename/12.t", BUCKETS[1]),
     ("chown/05.t", BUCKETS[2]),
@@ -42,19 +42,19 @@ const WANTED: [(&str, &str); 6] = [
 pub(super) fn run(run: &Run) {
     let entries =
         (0..3).flat_map(|bucket| parse(MANIFESTS[bucket], bucket, "built-in").unwrap_or_default());
-    let manifests = Manifests::new(Vec::new(), entries.collect());
+    let manifests = FailureManifests::new(Vec::new(), entries.collect());
     let files = prove::read(LOG).map(|log| log.files).unwrap_or_default();
-    for (id, wanted) in WANTED {
-        let got = match files.iter().find(|(file, _)| file == id).map(|(_, outcome)| outcome) {
-            Some(Outcome::Failed { .. }) => {
-                manifests.claim(id).map_or("unexpected fails", |entry| BUCKETS[entry.bucket])
+    for (id, wanted) in EXPECTED {
+        let got = match files.iter().find(|(file, _)| file == id).map(|(_, result)| result) {
+            Some(TestFileResult::Failed { .. }) => {
+                manifests.first_match(id).map_or("unexpected fails", |entry| BUCKETS[entry.bucket])
             }
-            Some(Outcome::Passed(_)) => "passed",
-            Some(Outcome::Skipped(_)) => "tested nothing",
-            Some(Outcome::Unjudged(_)) | None => "not read",
+            Some(TestFileResult::Passed(_)) => "passed",
+            Some(TestFileResult::Skipped(_)) => "tested nothing",
+            Some(TestFileResult::Unjudged(_)) | None => "not read",
         };
         let (status, message) = if got == wanted {
-            (Status::Pass, format!("{id} is under: {got}"))
+            (Status::Pass, format!("{id} is classified as: {got}"))
         } else {
             (Status::Fail, format!("{id}: expected {wanted}, got {got}"))
         };
@@ -67,12 +67,15 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_damaged_log_or_manifest_panics() {
+    fn a_corrupt_log_or_manifest_does_not_cause_a_panic() {
         brownout_testkit::fuzz(LOG, |text| prove::read(text).is_ok());
         brownout_testkit::fuzz(&MANIFESTS.concat(), |text| parse(text, 0, "m").is_ok());
         let tap = "1..3 # why\nok 1 - a\nnot ok 2 # TODO b\nok 3 # skip\n";
         brownout_testkit::fuzz(tap, |text| {
-            matches!(super::super::tap::Tap::read(text).outcome(None), Outcome::Passed(_))
+            matches!(
+                super::super::tap::TapParser::read(text).result(None),
+                TestFileResult::Passed(_)
+            )
         });
     }
 }

@@ -1,34 +1,35 @@
-//! Sorts each file into its bucket, audits the manifests, and writes the summary.
+//! Classifies each test file's result, finds stale manifest entries, and writes the summary.
 
 use std::fmt::Display;
 
-use brownout_base::{Check, Detail, Status, WarningKind, printable};
+use brownout_base::{Check, CheckDetail, Status, WarningKind, printable};
 use brownout_report::Run;
 
-use super::manifest::{BUCKETS, Entry, Manifests};
-use super::sharing::Line;
-use super::tap::Outcome;
+use super::manifest::{BUCKETS, FailureManifests, KnownFailure};
+use super::sharding::StoredFileResult;
+use super::tap::TestFileResult;
 use crate::NOTHING_TESTED;
 
-const MOST_LINES: usize = 6;
-const WIDEST_LINE: usize = 240;
+const MAX_LINES: usize = 6;
+const MAX_LINE_WIDTH: usize = 240;
 
-/// What has become of the files that an entry of a manifest names.
+/// The results of the test files that one manifest entry matches.
 #[derive(Clone, Default)]
-struct Fate {
+struct KnownFailureCounts {
     passed: u64,
-    /// Those that failed, or might have if they had been judged.
+    /// The files that failed, or that have no result and so might have failed.
     others: u64,
 }
 
-pub(super) struct Summary<'a> {
-    pub(super) manifests: &'a Manifests,
+/// The totals of a pjdfstest run. It reports each test file as a check when the result is added.
+pub(super) struct PjdfstestSummary<'a> {
+    pub(super) manifests: &'a FailureManifests,
     run: &'a Run,
-    /// Whether every file of the suite is known, so that a glob is known to name no others.
+    /// Whether the run knows every file of the suite, and so every file that a glob can match.
     pub(super) is_whole_suite: bool,
     heading: Vec<String>,
-    fates: Vec<Fate>,
-    /// The files that failed: those of each manifest, and then the unexpected.
+    entry_counts: Vec<KnownFailureCounts>,
+    /// The files that failed: one list for each manifest, and then the unexpected failures.
     buckets: [Vec<String>; 4],
     excused: u64,
     passed: u64,
@@ -37,16 +38,16 @@ pub(super) struct Summary<'a> {
     tests: u64,
 }
 
-impl<'a> Summary<'a> {
-    pub(super) fn new(manifests: &'a Manifests, run: &'a Run) -> Self {
-        let (fates, (heading, buckets)) =
-            (vec![Fate::default(); manifests.entries.len()], Default::default());
+impl<'a> PjdfstestSummary<'a> {
+    pub(super) fn new(manifests: &'a FailureManifests, run: &'a Run) -> Self {
+        let (entry_counts, (heading, buckets)) =
+            (vec![KnownFailureCounts::default(); manifests.entries.len()], Default::default());
         Self {
             manifests,
             run,
             is_whole_suite: true,
             heading,
-            fates,
+            entry_counts,
             buckets,
             excused: 0,
             passed: 0,
@@ -56,85 +57,92 @@ impl<'a> Summary<'a> {
         }
     }
 
-    /// Adds a line to the head of the summary.
-    pub(super) fn head(&mut self, label: &str, text: impl Display) {
+    /// Adds a line to the top of the summary.
+    pub(super) fn add_heading(&mut self, label: &str, text: impl Display) {
         self.heading.push(format!("{:15} {text}", format!("{label}:")));
     }
 
     pub(super) fn is_in_a_manifest(&self, id: &str) -> bool {
-        self.manifests.claim(id).is_some()
+        self.manifests.first_match(id).is_some()
     }
 
-    /// Takes in that `id` did not run.
+    /// Records that the test file `id` did not run.
     pub(super) fn leave_out(&mut self, id: &str) {
-        self.run.leave_out_id(id);
-        self.leave_to_others(id);
+        self.run.mark_id_not_run(id);
+        self.mark_unknown(id);
     }
 
-    /// Takes in that nothing is known here of how `id` fares.
-    pub(super) fn leave_to_others(&mut self, id: &str) {
-        self.manifests.naming(id).for_each(|at| self.fates[at].others += 1);
+    /// Records that the result of `id` is unknown, so that no entry that matches it is called
+    /// stale.
+    pub(super) fn mark_unknown(&mut self, id: &str) {
+        self.manifests.matching(id).for_each(|at| self.entry_counts[at].others += 1);
     }
 
-    pub(super) fn take_line(&mut self, Line { id, mut outcome, is_disturbed, is_grave }: Line) {
-        if is_disturbed {
-            let (lines, tests, why) = match outcome {
-                Outcome::Failed { why, lines, tests } => (lines, tests, why),
+    pub(super) fn add_stored(
+        &mut self,
+        StoredFileResult { id, outcome: mut result, passed_alone, is_grave }: StoredFileResult,
+    ) {
+        if passed_alone {
+            let (lines, tests, why) = match result {
+                TestFileResult::Failed { why, lines, tests } => (lines, tests, why),
                 // Release 0.1 stored the outcome of the second run.
-                _ => (Vec::new(), 0, "it failed".to_owned()),
+                _ => (Vec::new(), 0, "the file failed".to_owned()),
             };
             let why = format!(
-                "{why}. It passed alone, so the failure is intermittent or needs concurrent callers"
+                "{why}. The file passed when it ran alone, so the failure is intermittent or \
+                 needs concurrent callers"
             );
-            outcome = Outcome::Failed { why, lines, tests };
+            result = TestFileResult::Failed { why, lines, tests };
         }
-        if let Outcome::Failed { why, .. } = &outcome
+        if let TestFileResult::Failed { why, .. } = &result
             && is_grave
             && self.is_in_a_manifest(&id)
         {
-            let message =
-                format!("a manifest names {id}, but no missing feature explains this: {why}");
+            let message = format!(
+                "{id} is a known failure, but a manifest cannot excuse a hang or a broken \
+                    filesystem: {why}"
+            );
             self.run.check(Check::new(format!("manifest/grave/{id}"), Status::Fail, message));
         }
-        self.take(&id, outcome);
+        self.add_result(&id, result);
     }
 
-    pub(super) fn block(&mut self, id: &str, reason: &str) {
+    pub(super) fn add_blocked(&mut self, id: &str, reason: &str) {
         self.leave_out(id);
         self.unjudged += 1;
-        self.run.check(Check::new(id, Status::Skipped, format!("blocked: {reason}")).quietly());
+        self.run.check(Check::new(id, Status::Skipped, format!("blocked: {reason}")).into_quiet());
     }
 
-    pub(super) fn take(&mut self, id: &str, outcome: Outcome) {
-        let check = match outcome {
-            Outcome::Passed(tests) => {
+    pub(super) fn add_result(&mut self, id: &str, result: TestFileResult) {
+        let check = match result {
+            TestFileResult::Passed(tests) => {
                 (self.passed, self.tests) = (self.passed + 1, self.tests + tests.unwrap_or(0));
-                self.manifests.naming(id).for_each(|at| self.fates[at].passed += 1);
+                self.manifests.matching(id).for_each(|at| self.entry_counts[at].passed += 1);
                 Check::new(
                     id,
                     Status::Pass,
                     tests.map_or_else(
-                        || "it passed".to_owned(),
+                        || "the file passed".to_owned(),
                         |tests| format!("all {tests} tests passed"),
                     ),
                 )
-                .quietly()
+                .into_quiet()
             }
-            Outcome::Skipped(reason) => {
+            TestFileResult::Skipped(reason) => {
                 self.skipped += 1;
-                self.run.leave_out_id(id);
-                Check::new(id, Status::Skipped, reason).quietly()
+                self.run.mark_id_not_run(id);
+                Check::new(id, Status::Skipped, reason).into_quiet()
             }
-            Outcome::Unjudged(reason) => {
+            TestFileResult::Unjudged(reason) => {
                 self.unjudged += 1;
                 self.leave_out(id);
                 Check::new(id, Status::CouldNotRun, format!("{id}: {reason}"))
             }
-            Outcome::Failed { why, lines, tests } => {
+            TestFileResult::Failed { why, lines, tests } => {
                 self.tests += tests;
-                self.manifests.naming(id).for_each(|at| self.fates[at].others += 1);
-                self.failure(Check {
-                    detail: Detail { excerpt: excerpt(&lines), ..Detail::default() },
+                self.manifests.matching(id).for_each(|at| self.entry_counts[at].others += 1);
+                self.classify_failure(Check {
+                    detail: CheckDetail { excerpt: excerpt(&lines), ..CheckDetail::default() },
                     ..Check::new(id, Status::Fail, format!("{id}: {why}"))
                 })
             }
@@ -142,8 +150,10 @@ impl<'a> Summary<'a> {
         self.run.check(check);
     }
 
-    fn failure(&mut self, check: Check) -> Check {
-        let Some(Entry { bucket, citation, place, .. }) = self.manifests.claim(&check.id) else {
+    fn classify_failure(&mut self, check: Check) -> Check {
+        let Some(KnownFailure { bucket, reason, position, .. }) =
+            self.manifests.first_match(&check.id)
+        else {
             if self.run.excuses(&check) {
                 self.excused += 1
             } else {
@@ -152,38 +162,45 @@ impl<'a> Summary<'a> {
             return check;
         };
         self.buckets[*bucket].push(check.id.clone());
-        self.run.leave_out_id(&check.id);
+        self.run.mark_id_not_run(&check.id);
         Check { status: Status::Expected, ..check }
             .note("bucket", BUCKETS[*bucket])
-            .note("because", citation)
-            .note("entry", place)
-            .quietly()
+            .note("because", reason)
+            .note("entry", position)
+            .into_quiet()
     }
 
-    /// Reports the entries that are stale and the summary, and gives the summary.
+    /// Reports the stale entries, the counts and the summary. Returns the summary's text.
     pub(super) fn finish(self) -> String {
-        // A log holds only the files that its run chose, so a wildcard may name others that would fail.
-        let is_known =
-            |entry: &Entry| self.is_whole_suite || globset::escape(&entry.text) == entry.text;
-        let stale: Vec<&Entry> = self
+        // A saved log has only the files that its run selected, so a wildcard may match other files
+        // that would fail.
+        let is_known = |entry: &KnownFailure| {
+            self.is_whole_suite || globset::escape(&entry.text) == entry.text
+        };
+        let stale: Vec<&KnownFailure> = self
             .manifests
             .entries
             .iter()
-            .zip(&self.fates)
-            .filter(|(entry, fate)| fate.passed > 0 && fate.others == 0 && is_known(entry))
+            .zip(&self.entry_counts)
+            .filter(|(entry, counts)| counts.passed > 0 && counts.others == 0 && is_known(entry))
             .map(|(entry, _)| entry)
             .collect();
-        for Entry { text, place, .. } in &stale {
+        for KnownFailure { text, position, .. } in &stale {
             self.run.check(Check::warning(
                 format!("expectations/stale/{text}"),
                 WarningKind::StaleEntry,
-                format!("stale entry at {place}: what {text:?} names ran and passed. Remove it"),
+                format!(
+                    "stale entry at {position}: the test files that match {text:?} passed. \
+                    Remove the entry"
+                ),
             ));
         }
         let failed = self.buckets.iter().map(Vec::len).sum::<usize>() as u64 + self.excused;
-        // No other check may make such a run pass. For a shard, the merge decides.
+        // Other checks must not make a run that tested nothing pass. For a shard, the merge
+        // decides.
         if self.passed + failed + self.unjudged == 0 && self.run.shard().is_none() {
-            let message = "no selected file tested anything on this system. Select others";
+            let message =
+                "none of the selected files tested anything on this system. Select other files";
             self.run.check(Check::new(NOTHING_TESTED, Status::CouldNotRun, message));
         }
         let mut lines = self.heading;
@@ -201,12 +218,12 @@ impl<'a> Summary<'a> {
             lines.extend(files.iter().map(|file| format!("  {mark} {file}")));
         }
         lines.push(format!("stale entries: {}", stale.len()));
-        lines.extend(stale.iter().map(|entry| format!("  ? {} ({})", entry.text, entry.place)));
+        lines.extend(stale.iter().map(|entry| format!("  ? {} ({})", entry.text, entry.position)));
         lines.push(match self.buckets[3].len() {
             0 if self.run.has_failed() || self.run.has_earlier_failure() => {
                 "verdict: UNEXPECTED_FAILURES (in other checks of the report)".to_owned()
             }
-            0 if self.unjudged > 0 || self.run.has_unjudged() || self.passed + failed == 0 => {
+            0 if self.unjudged > 0 || self.run.has_could_not_run() || self.passed + failed == 0 => {
                 "verdict: INCOMPLETE".to_owned()
             }
             0 => "verdict: OK".to_owned(),
@@ -235,19 +252,17 @@ impl<'a> Summary<'a> {
     }
 }
 
-/// The first of `lines`. A long one keeps its end, which says what was expected.
+/// The first few of `lines`. A long line loses its middle, because its end says what was expected.
 fn excerpt(lines: &[String]) -> Vec<String> {
     let shorten = |line: &String| match line.chars().collect::<Vec<char>>() {
-        letters if letters.len() > WIDEST_LINE => format!(
+        chars if chars.len() > MAX_LINE_WIDTH => format!(
             "    {}...{}",
-            String::from_iter(&letters[..80]),
-            String::from_iter(&letters[letters.len() - 80..])
+            String::from_iter(&chars[..80]),
+            String::from_iter(&chars[chars.len() - 80..])
         ),
         _ => format!("    {line}"),
     };
-    let more = lines
-        .len()
-        .checked_sub(MOST_LINES + 1)
-        .map(|more| format!("    ... and {} more", more + 1));
-    lines.iter().take(MOST_LINES).map(shorten).chain(more).collect()
+    let more =
+        lines.len().checked_sub(MAX_LINES + 1).map(|more| format!("    ... and {} more", more + 1));
+    lines.iter().take(MAX_LINES).map(shorten).chain(more).collect()
 }

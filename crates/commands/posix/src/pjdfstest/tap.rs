@@ -1,44 +1,45 @@
-//! The Test Anything Protocol, as `prove` reads it.
+//! Parses the Test Anything Protocol (TAP) by the same rules as `prove`.
 
 use serde::{Deserialize, Serialize};
 
-/// pjdfstest's words for a checkout that is not ready.
-const UNBUILT: [&str; 2] = ["could not find pjdfstest app", "could not source configuration file"];
+/// The messages that pjdfstest prints when its checkout is not built.
+const NOT_BUILT_MESSAGES: [&str; 2] =
+    ["could not find pjdfstest app", "could not source configuration file"];
 
-/// How one file went.
+/// The result of one pjdfstest test file.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Outcome {
-    /// With how many tests it had, if that is known.
+pub(super) enum TestFileResult {
+    /// The file passed. The value is its number of tests, if that is known.
     Passed(Option<u64>),
-    /// It tested nothing, for this reason.
+    /// The file tested nothing, for this reason.
     Skipped(String),
     Failed {
         why: String,
         lines: Vec<String>,
         tests: u64,
     },
-    /// It could not be judged, for this reason.
+    /// The file has no usable result, for this reason.
     Unjudged(String),
 }
 
-/// One file's output.
+/// Accumulates the TAP output of one test file, line by line.
 #[derive(Default)]
-pub(super) struct Tap {
+pub(super) struct TapParser {
     plan: Option<u64>,
-    /// The reason after a plan of nothing.
-    excuse: String,
+    /// The comment on the plan line, which gives the reason for an empty plan.
+    skip_reason: String,
     pub(super) tests: u64,
     skipped: u64,
-    /// Whether the last test had no more than its number.
+    /// Whether the last test line had the number 1 and no description.
     is_bare: bool,
     pub(super) failures: Vec<String>,
     errors: Vec<String>,
 }
 
-impl Tap {
+impl TapParser {
     pub(super) fn read(text: &str) -> Self {
         let mut tap = Self::default();
-        text.lines().for_each(|line| tap.take(line));
+        text.lines().for_each(|line| tap.add_line(line));
         tap
     }
 
@@ -46,27 +47,29 @@ impl Tap {
         self.plan.is_some() || self.tests > 0
     }
 
-    pub(super) fn take(&mut self, line: &str) {
+    pub(super) fn add_line(&mut self, line: &str) {
         let line = line.trim_end();
         let word = |word: &str| {
-            line.strip_prefix(word).filter(|rest| {
-                !rest.starts_with(|letter: char| letter.is_alphanumeric() || letter == '_')
-            })
+            line.strip_prefix(word)
+                .filter(|rest| !rest.starts_with(|ch: char| ch.is_alphanumeric() || ch == '_'))
         };
         let (head, comment) = line.split_once('#').unwrap_or((line, ""));
         if let Some(count) =
             head.trim_end().strip_prefix("1..").and_then(|count| count.parse().ok())
         {
-            self.errors
-                .extend(self.plan.replace(count).map(|_| "it has more than one plan".to_owned()));
-            comment.trim().clone_into(&mut self.excuse);
+            self.errors.extend(
+                self.plan
+                    .replace(count)
+                    .map(|_| "the file printed more than one TAP plan".to_owned()),
+            );
+            comment.trim().clone_into(&mut self.skip_reason);
         } else if let Some(reason) = line.trim_start().strip_prefix("Bail out!") {
-            self.errors.push(format!("it bailed out: {}", reason.trim()));
+            self.errors.push(format!("the file bailed out: {}", reason.trim()));
         } else if let Some(rest) = word("ok").or(word("not ok")) {
             self.tests += 1;
             let number = rest
                 .trim_start()
-                .split(|letter: char| !letter.is_ascii_digit())
+                .split(|ch: char| !ch.is_ascii_digit())
                 .next()
                 .and_then(|digits| digits.parse::<u64>().ok());
             if number.is_some_and(|number| number != self.tests) && self.errors.is_empty() {
@@ -78,7 +81,7 @@ impl Tap {
             }
             let directive = comment
                 .trim_start()
-                .split(|letter: char| !letter.is_alphanumeric())
+                .split(|ch: char| !ch.is_alphanumeric())
                 .next()
                 .unwrap_or_default()
                 .to_uppercase();
@@ -89,37 +92,42 @@ impl Tap {
         }
     }
 
-    /// `trouble` is how the file ended, if not well.
-    pub(super) fn outcome(self, trouble: Option<String>) -> Outcome {
-        if let Some(cause) = UNBUILT.iter().find(|cause| {
+    /// The file's result. `bad_exit` says how the file ended, if it did not exit with status 0.
+    pub(super) fn result(self, bad_exit: Option<String>) -> TestFileResult {
+        if let Some(cause) = NOT_BUILT_MESSAGES.iter().find(|cause| {
             self.plan.is_none() && self.failures.iter().any(|line| line.contains(*cause))
         }) {
-            return Outcome::Unjudged(format!(
-                "it {cause}. Build the checkout: `autoreconf -ifs && ./configure && make pjdfstest`"
+            return TestFileResult::Unjudged(format!(
+                "the file {cause}. Build the checkout as pjdfstest's README describes"
             ));
         }
         let count = match self.plan {
-            None => Some("it has no plan".to_owned()),
+            None => Some("the file printed no TAP plan".to_owned()),
             Some(plan) => (plan != self.tests)
-                .then(|| format!("it planned {plan} tests and ran {}", self.tests)),
+                .then(|| format!("the file planned {plan} tests but ran {}", self.tests)),
         };
         let failed = (!self.failures.is_empty())
             .then(|| format!("{} of {} tests failed", self.failures.len(), self.tests));
-        let wrongs: Vec<String> = failed
+        let problems: Vec<String> = failed
             .into_iter()
             .chain(self.errors)
             .chain(count)
-            .chain(trouble.map(|trouble| format!("it {trouble}")))
+            .chain(bad_exit.map(|bad_exit| format!("the file {bad_exit}")))
             .collect();
         match self.tests {
-            tests if !wrongs.is_empty() => {
-                Outcome::Failed { why: wrongs.join("; "), lines: self.failures, tests }
+            tests if !problems.is_empty() => {
+                TestFileResult::Failed { why: problems.join("; "), lines: self.failures, tests }
             }
-            0 if !self.excuse.is_empty() => Outcome::Skipped(self.excuse),
-            tests if tests == self.skipped => Outcome::Skipped("it skipped every test".to_owned()),
-            // This is all that pjdfstest prints for a file that does not apply to the system.
-            1 if self.is_bare => Outcome::Skipped("it tested nothing on this system".to_owned()),
-            tests => Outcome::Passed(Some(tests)),
+            0 if !self.skip_reason.is_empty() => TestFileResult::Skipped(self.skip_reason),
+            tests if tests == self.skipped => {
+                TestFileResult::Skipped("the file skipped every test".to_owned())
+            }
+            // pjdfstest prints only `1..1` and `ok 1` for a file that does not apply to this
+            // system.
+            1 if self.is_bare => {
+                TestFileResult::Skipped("the file tested nothing on this system".to_owned())
+            }
+            tests => TestFileResult::Passed(Some(tests)),
         }
     }
 }
@@ -128,17 +136,17 @@ impl Tap {
 mod tests {
     use super::*;
 
-    fn kind(text: &str) -> String {
-        match Tap::read(text).outcome(None) {
-            Outcome::Passed(_) => "pass".to_owned(),
-            Outcome::Skipped(_) => "skip".to_owned(),
-            Outcome::Unjudged(_) => "unjudged".to_owned(),
-            Outcome::Failed { why, .. } => why,
+    fn classify(text: &str) -> String {
+        match TapParser::read(text).result(None) {
+            TestFileResult::Passed(_) => "pass".to_owned(),
+            TestFileResult::Skipped(_) => "skip".to_owned(),
+            TestFileResult::Unjudged(_) => "unjudged".to_owned(),
+            TestFileResult::Failed { why, .. } => why,
         }
     }
 
     #[test]
-    fn each_way_to_end_is_told_apart() {
+    fn each_kind_of_tap_output_gets_the_right_result() {
         let ends = [
             ("1..2\nok 1\nnoise\nokay\nok 2\n", "pass"),
             ("ok\r\nnot ok 2 # todo later\r\n1..2\r\n", "pass"),
@@ -148,16 +156,16 @@ mod tests {
             ("1..2\nok 1 # skip\nok 2 # SKIP\n", "skip"),
             ("1..2\nok 1\nnot ok 2 # SKIP\n", "1 of 2 tests failed"),
             ("1..2\nok 1\nnot ok 2 - got '#' TODO\n", "1 of 2 tests failed"),
-            ("1..3\nok 1\nok 2\n", "it planned 3 tests and ran 2"),
+            ("1..3\nok 1\nok 2\n", "the file planned 3 tests but ran 2"),
             ("1..2\nok 1\nok 3\n", "test 2 is numbered 3"),
-            ("1..1\nok 1\nBail out! no disk\n", "it bailed out: no disk"),
-            ("", "it has no plan"),
+            ("1..1\nok 1\nBail out! no disk\n", "the file bailed out: no disk"),
+            ("", "the file printed no TAP plan"),
             ("not ok - could not find pjdfstest app\n", "unjudged"),
         ];
-        ends.into_iter().for_each(|(text, end)| assert_eq!(kind(text), end, "{text}"));
+        ends.into_iter().for_each(|(text, end)| assert_eq!(classify(text), end, "{text}"));
         assert!(matches!(
-            Tap::read("1..2\nok 1\nok 2\n").outcome(Some("exited".into())),
-            Outcome::Failed { .. }
+            TapParser::read("1..2\nok 1\nok 2\n").result(Some("exited".into())),
+            TestFileResult::Failed { .. }
         ));
     }
 }

@@ -1,96 +1,100 @@
-//! What a run is to try, in order.
+//! Lists the cases or random sequences of a run, in order.
 
 use brownout_base::Seed;
 use brownout_report::Run;
 
-use crate::cases::{Case, Phase};
-use crate::protocol::Item;
+use crate::cases::{CasePhase, PosixCase};
+use crate::protocol::TestItem;
 use crate::random::sequences;
 use crate::worker::CASES;
-use crate::{Error, Mix, Selection};
+use crate::{Error, IdSelection, RandomMix};
 
 const RANDOM_RULE: &str =
-    "every call of a random sequence gives what POSIX and the Linux manual pages allow";
+    "every call in a random sequence returns a result that POSIX and the Linux manual pages allow";
 
+/// A case or random sequence that a run will execute.
 #[derive(Clone)]
-pub(super) struct Entry {
+pub(super) struct PlannedCase {
     pub(super) id: String,
-    /// In the plan of the whole job.
-    pub(super) place: u64,
+    /// The position in the plan of the whole run, which is the same in every shard.
+    pub(super) index: u64,
     pub(super) rule: &'static str,
-    pub(super) phase: Phase,
-    pub(super) item: Item,
-    /// Every probe runs, since others need what it finds. One that was not asked for is reported only if it wrecks the filesystem.
+    pub(super) phase: CasePhase,
+    pub(super) item: TestItem,
+    /// False for a probe that the user did not select. It still runs, because other cases need its
+    /// result, but is reported only if it breaks the filesystem or a random run depends on it.
     pub(super) is_selected: bool,
 }
 
-impl Entry {
+impl PlannedCase {
     pub(super) fn is_probe(&self) -> bool {
-        matches!(self.phase, Phase::Probe(_))
+        matches!(self.phase, CasePhase::Probe(_))
     }
 }
 
-pub(super) struct Plan {
+/// Every case or random sequence of a run, in order.
+pub(super) struct CasePlan {
     pub(super) len: u64,
-    /// They are made as they are needed, since there may be millions of sequences.
-    pub(super) entries: Box<dyn Iterator<Item = Entry>>,
+    /// The entries are generated lazily, because there may be millions of sequences.
+    pub(super) entries: Box<dyn Iterator<Item = PlannedCase>>,
 }
 
-impl Plan {
+impl CasePlan {
     pub(super) fn new(
-        selection: &Selection,
-        random: Option<(u64, Mix)>,
+        selection: &IdSelection,
+        random: Option<(u64, RandomMix)>,
         seed: Seed,
         run: &Run,
     ) -> Result<Self, Error> {
         let filter = selection.filter()?;
         let mut cases = Vec::new();
-        for (index, Case { id, rule, phase, .. }) in CASES.iter().enumerate() {
-            let is_selected = random.is_none() && filter.omits(id).is_none();
+        for (index, PosixCase { id, rule, phase, .. }) in CASES.iter().enumerate() {
+            let is_selected = random.is_none() && filter.skip_reason(id).is_none();
             if !is_selected {
-                run.leave_out_id(id);
+                run.mark_id_not_run(id);
             }
-            if is_selected || matches!(phase, Phase::Probe(_)) {
-                cases.push(Entry {
+            if is_selected || matches!(phase, CasePhase::Probe(_)) {
+                cases.push(PlannedCase {
                     id: id.clone(),
-                    place: cases.len() as u64,
+                    index: cases.len() as u64,
                     rule,
                     phase: *phase,
-                    item: Item::Case(index),
+                    item: TestItem::Case(index),
                     is_selected,
                 });
             }
         }
-        // Which sequences fail depends on the seed.
-        run.leave_out("random/");
-        let (operations, mix) = random.unwrap_or((0, Mix::All));
-        let random = move |filter: crate::selection::Filter| {
+        // Which sequences fail depends on the seed, so expectations of them are never stale.
+        run.mark_prefix_not_run("random/");
+        let (operations, mix) = random.unwrap_or((0, RandomMix::All));
+        let random = move |filter: crate::selection::IdFilter| {
             sequences(seed, mix, operations)
-                .filter(move |sequence| filter.omits(&sequence.id()).is_none())
+                .filter(move |sequence| filter.skip_reason(&sequence.id()).is_none())
         };
         let count = random(selection.filter()?).count();
         if count == 0 && !cases.iter().any(|case| case.is_selected) {
             let all = if operations > 0 {
-                "the sequences, which have ids such as random/data-2".to_owned()
+                "the random sequences, which have ids such as random/data-2".to_owned()
             } else {
                 format!("the {} cases that --list shows", CASES.len())
             };
             return Err(Error::NothingSelected(all));
         }
         if operations == 0 {
-            selection.warn_of_idle(
+            selection.warn_unmatched(
                 &CASES.iter().map(|case| case.id.as_str()).collect::<Vec<&str>>(),
                 run,
             );
         }
-        let random = random(filter).zip(cases.len() as u64..).map(|(sequence, place)| Entry {
-            id: sequence.id(),
-            place,
-            rule: RANDOM_RULE,
-            phase: Phase::Usual,
-            item: Item::Sequence(sequence),
-            is_selected: true,
-        });
+        let random =
+            random(filter).zip(cases.len() as u64..).map(|(sequence, index)| PlannedCase {
+                id: sequence.id(),
+                index,
+                rule: RANDOM_RULE,
+                phase: CasePhase::Parallel,
+                item: TestItem::Sequence(sequence),
+                is_selected: true,
+            });
         Ok(Self {
             len: (cases.len() + count) as u64,
             entries: Box::new(cases.into_iter().chain(random)),
@@ -99,11 +103,11 @@ impl Plan {
 }
 
 /// A line for each selected case: its id, a tab, and its rule.
-pub fn list_cases(selection: &Selection) -> Result<String, Error> {
+pub fn list_cases(selection: &IdSelection) -> Result<String, Error> {
     let filter = selection.filter()?;
     Ok(CASES
         .iter()
-        .filter(|case| filter.omits(&case.id).is_none())
+        .filter(|case| filter.skip_reason(&case.id).is_none())
         .map(|case| format!("{}\t{}\n", case.id, case.rule))
         .collect())
 }

@@ -1,70 +1,74 @@
-//! Filesystems that are known to be good, on which each failure is tried too.
+//! Opens reference filesystems, and replays defects on them. A reference is a known-good
+//! filesystem, which shows whether a failure is really the fault of the filesystem under test.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use crate::defect::Defect;
-use crate::protocol::{Ground, Item, Leave, Request, Trial};
-use crate::session::Stop;
-use crate::site::Premises;
-use crate::{Error, Place, PosixOptions};
+use crate::defect::CaseDefect;
+use crate::protocol::{ItemResult, KeepFiles, PosixRequest, TestEnv, TestItem};
+use crate::session::CaseStop;
+use crate::workspace::PosixWorkspace;
+use crate::{Error, FsLocation, PosixOptions};
 
 const KNOWN_GOOD: [&str; 4] = ["tmpfs", "ext4", "xfs", "btrfs"];
-/// They are on the machine's own disks, and never held to a limit that was meant for the filesystem under test.
-const LIMIT: Duration = Duration::from_secs(60);
+/// The time limit for a call on a reference. `--timeout` is meant only for the filesystem under
+/// test.
+const REFERENCE_TIMEOUT: Duration = Duration::from_secs(60);
 
-pub(super) struct References {
-    /// The type of the one under test. Another mount of it would share its defects.
-    tested: String,
-    /// Directories that have not been looked at yet, the first choice last.
+/// The reference filesystems of a run, which are opened as they are needed.
+pub(super) struct ReferenceSet {
+    /// The type of the filesystem under test. A reference of the same type would share its defects.
+    tested_type: String,
+    /// Candidate directories that have not been opened yet, with the preferred directory last.
     untried: Vec<PathBuf>,
-    open: Vec<Reference>,
+    open: Vec<ReferenceFs>,
 }
 
-struct Reference {
-    ground: Ground,
-    premises: Premises,
+/// A known-good filesystem with a sandbox on it.
+struct ReferenceFs {
+    env: TestEnv,
+    workspace: PosixWorkspace,
 }
 
-/// How something went on a reference.
-pub(super) struct Opinion {
-    /// Such as `tmpfs at /dev/shm`.
+/// The result of replaying a defect on a reference filesystem.
+pub(super) struct ReferenceResult {
+    /// The reference's type and location, such as `tmpfs at /dev/shm`.
     pub(super) name: String,
-    pub(super) trial: Trial,
+    pub(super) result: ItemResult,
 }
 
-impl Opinion {
+impl ReferenceResult {
     /// Whether the reference fails in the same way as the filesystem under test.
     pub(super) fn shares_defect(&self) -> bool {
-        !self.trial.defects.is_empty()
+        !self.result.defects.is_empty()
     }
 }
 
-impl Reference {
+impl ReferenceFs {
     fn open(dir: &Path) -> Result<Self, Error> {
-        let mut premises = Premises::new(
-            &Place { dir: dir.to_owned(), sandbox: None, mounting: None, keep: false },
-            LIMIT,
+        let mut workspace = PosixWorkspace::new(
+            &FsLocation { dir: dir.to_owned(), sandbox: None, mount: None, keep: false },
+            REFERENCE_TIMEOUT,
         )?;
-        match premises.survey() {
-            Ok(ground) => Ok(Self { ground, premises }),
-            Err(error) => premises.remove_sandboxes().and(Err(error)),
+        match workspace.create_sandbox() {
+            Ok(env) => Ok(Self { env, workspace }),
+            Err(error) => workspace.remove_sandboxes().and(Err(error)),
         }
     }
 }
 
-impl Drop for Reference {
+impl Drop for ReferenceFs {
     fn drop(&mut self) {
-        // There is nobody left to tell.
-        let _ = self.premises.remove_sandboxes();
+        // The run is over, so an error cannot be reported.
+        let _ = self.workspace.remove_sandboxes();
     }
 }
 
-impl References {
+impl ReferenceSet {
     pub(super) fn new(options: &PosixOptions, tested: &str) -> Result<Self, Error> {
         let open = |dir: &PathBuf| {
-            Reference::open(dir).map_err(|error| match error {
-                Error::Unusable { dir, cause } => Error::Reference { dir, cause },
+            ReferenceFs::open(dir).map_err(|error| match error {
+                Error::UnusableDir { dir, cause } => Error::Reference { dir, cause },
                 other => other,
             })
         };
@@ -74,7 +78,7 @@ impl References {
             vec![std::env::temp_dir(), "/dev/shm".into()]
         };
         Ok(Self {
-            tested: tested.to_owned(),
+            tested_type: tested.to_owned(),
             untried,
             open: options.reference.iter().map(open).collect::<Result<_, _>>()?,
         })
@@ -82,63 +86,64 @@ impl References {
 
     fn open_another(&mut self) -> Result<bool, Error> {
         while let Some(dir) = self.untried.pop() {
-            match Reference::open(&dir) {
+            match ReferenceFs::open(&dir) {
                 Ok(found)
-                    if KNOWN_GOOD.contains(&found.ground.kind.as_str())
-                        && found.ground.kind != self.tested =>
+                    if KNOWN_GOOD.contains(&found.env.fs_type.as_str())
+                        && found.env.fs_type != self.tested_type =>
                 {
                     self.open.push(found);
                     return Ok(true);
                 }
-                Ok(_) | Err(Error::Unusable { .. }) => {}
+                Ok(_) | Err(Error::UnusableDir { .. }) => {}
                 Err(error) => return Err(error),
             }
         }
         Ok(false)
     }
 
-    /// Tries `item` on the reference at `index`. It has no opinion of `defect` if it lacks a feature or room, or goes wrong in another way.
-    fn ask_one(
+    /// Runs `item` on the reference at `index`. Returns `None` if that says nothing about `defect`,
+    /// because the reference lacks a feature or space, or fails differently.
+    fn replay_on(
         &mut self,
         index: usize,
-        item: &Item,
-        defect: &Defect,
-        tested: &Ground,
-    ) -> Result<Option<Opinion>, Error> {
-        let Reference { ground, premises } = &mut self.open[index];
-        // The same calls are made only if the same features are left out.
-        ground.features.absent.clone_from(&tested.features.absent);
-        // A feature whose probe is the defect is absent only because of it.
-        for feature in defect.steps.iter().filter_map(|step| step.call.needs()) {
-            ground.features.absent.remove(&feature);
+        item: &TestItem,
+        defect: &CaseDefect,
+        tested: &TestEnv,
+    ) -> Result<Option<ReferenceResult>, Error> {
+        let ReferenceFs { env, workspace } = &mut self.open[index];
+        // Treat the same features as absent, so that the case makes the same calls.
+        env.features.absent.clone_from(&tested.features.absent);
+        // If the defect is in a probe, its feature is absent only because of the defect.
+        for feature in defect.steps.iter().filter_map(|step| step.call.required_feature()) {
+            env.features.absent.remove(&feature);
         }
-        let trial = premises
-            .caretaker
-            .ask::<Trial>(&Request::Try(ground, item.clone(), Leave::default()))?
+        let result = workspace
+            .main_worker
+            .request::<ItemResult>(&PosixRequest::Run(env, item.clone(), KeepFiles::default()))?
             .ok();
-        let has_run = |trial: &Trial| {
-            trial.sickness.is_none()
-                && matches!(trial.stop, None | Some(Stop::Lost))
-                && (trial.defects.is_empty()
-                    || trial.defects.iter().any(|found| found.is_like(defect, &tested.me)))
+        let has_run = |result: &ItemResult| {
+            result.health_error.is_none()
+                && matches!(result.stop, None | Some(CaseStop::FatalMismatch))
+                && (result.defects.is_empty()
+                    || result.defects.iter().any(|found| found.is_similar(defect, &tested.invoker)))
         };
-        Ok(trial.filter(has_run).map(|trial| Opinion {
-            name: format!("{} at {}", ground.kind, premises.place.dir.display()),
-            trial,
+        Ok(result.filter(has_run).map(|result| ReferenceResult {
+            name: format!("{} at {}", env.fs_type, workspace.location.dir.display()),
+            result,
         }))
     }
 
-    /// The opinion of the first that has one.
-    pub(super) fn ask(
+    /// Runs `item` on each reference in turn, and returns the first usable result.
+    pub(super) fn replay(
         &mut self,
-        item: &Item,
-        defect: &Defect,
-        tested: &Ground,
-    ) -> Result<Option<Opinion>, Error> {
+        item: &TestItem,
+        defect: &CaseDefect,
+        tested: &TestEnv,
+    ) -> Result<Option<ReferenceResult>, Error> {
         let mut index = 0;
         while index < self.open.len() || self.open_another()? {
-            if let Some(opinion) = self.ask_one(index, item, defect, tested)? {
-                return Ok(Some(opinion));
+            if let Some(result) = self.replay_on(index, item, defect, tested)? {
+                return Ok(Some(result));
             }
             index += 1;
         }

@@ -1,89 +1,102 @@
-//! Looks for this run's data where it does not belong. A device that wraps both reads and writes looks right from inside the range.
+//! Detects address wrap-around, by looking for this run's data at sectors where it was not written.
+//!
+//! An *alias* of a sector is where that sector would land if the target dropped high address bits.
+//! A device that wraps both reads and writes looks correct from inside the range, so the aliases
+//! outside the range must be read too.
 
 use brownout_base::{Check, Status};
 
-use super::Step;
-use super::classify::{Class, misplacement};
-use super::diagnosis::claim;
-use super::lane::Lane;
-use super::world::World;
-use crate::Sectors;
-use crate::pattern::Header;
+use super::EngineResult;
+use super::classify::{DamageKind, misplacement_cause};
+use super::diagnosis::describe_header;
+use super::io_queue::IoQueue;
+use super::shared::SharedState;
+use crate::SectorRange;
+use crate::pattern::SectorHeader;
 
-/// Where offsets in bytes, and numbers of 512-byte sectors, outgrow 32 bits.
+/// The sizes at which a byte offset, and a number of 512-byte sectors, no longer fit in 32 bits.
 pub(super) const BOUNDARIES: [u64; 2] = [4 << 30, 2 << 40];
 
-/// Reads `sectors`, which are not ours to change, and reports any that holds our data for another place.
-fn search(lane: &mut Lane<'_>, sectors: Sectors) -> Step {
-    let world = lane.world;
-    for part in sectors.chunks(world.shape.usual) {
-        let bytes = lane.contents(part)?.unwrap_or_default();
-        for (bytes, sector) in bytes.chunks(world.sector_bytes()).zip(part.numbers()) {
-            if let Some(header) = Header::read(bytes)
-                .filter(|header| header.run == world.pattern.run && header.sector != sector)
+/// Reads `sectors`, and reports the first that holds data which this run wrote to another sector.
+fn check_not_aliased(queue: &mut IoQueue<'_>, sectors: SectorRange) -> EngineResult {
+    let shared = queue.shared;
+    for part in sectors.chunks(shared.limits.chunk_sectors) {
+        let bytes = queue.read_unverified(part)?.unwrap_or_default();
+        for (bytes, sector) in bytes.chunks(shared.sector_bytes()).zip(part.numbers()) {
+            if let Some(header) = SectorHeader::parse(bytes)
+                .filter(|header| header.run_id == shared.pattern.run_id && header.sector != sector)
             {
-                let class = Class::WrongSector;
+                let kind = DamageKind::WrongSector;
                 let message = format!(
-                    "{}: what was written to sector {} is also read at sector {sector}",
-                    class.title(),
+                    "{}: the data written to sector {} also appears at sector {sector}",
+                    kind.title(),
                     header.sector
                 );
-                let outside = if world.range.contains(sector) {
+                let outside = if shared.range.contains(sector) {
                     ""
                 } else {
                     "data outside the range may have been overwritten"
                 };
-                let check = Check::new(format!("data/{}", class.name()), Status::Fail, message)
-                    .note("likely cause", misplacement(sector, header.sector, world.offset(1)))
-                    .note("expected", "nothing that this run wrote for another place")
-                    .note("it claims", claim(bytes, world.pattern.run))
+                let check = Check::new(format!("data/{}", kind.name()), Status::Fail, message)
+                    .note(
+                        "likely cause",
+                        misplacement_cause(sector, header.sector, shared.offset(1)),
+                    )
+                    .note("expected", "no data that this run wrote to another sector")
+                    .note("it claims", describe_header(bytes, shared.pattern.run_id))
                     .note("beware", outside);
-                lane.report(check, Sectors::new(header.sector, 1).within(world.range.numbers()));
-                return lane.drain();
+                queue
+                    .report(check, SectorRange::new(header.sector, 1).clip(shared.range.numbers()));
+                return queue.drain();
             }
         }
     }
     Ok(())
 }
 
-/// Reads each sector that differs from `sector` by one lost bit, or by all bits above one.
-/// Those of the range are left to the audits, unless `is_unfilled`.
-pub(super) fn sample(lane: &mut Lane<'_>, sector: u64, is_unfilled: bool) -> Step {
-    let (world, mut aliases) = (lane.world, Vec::new());
-    for bit in (8..=world.facts.sectors().ilog2()).map(|power| 1 << power) {
+/// Reads each sector whose number is `sector` with one bit flipped, or with its high bits dropped.
+/// Sectors inside the range are left to the audits, unless the range `is_unfilled`.
+pub(super) fn check_sample(
+    queue: &mut IoQueue<'_>,
+    sector: u64,
+    is_unfilled: bool,
+) -> EngineResult {
+    let (shared, mut aliases) = (queue.shared, Vec::new());
+    for bit in (8..=shared.info.sectors().ilog2()).map(|power| 1 << power) {
         aliases.extend([sector ^ bit, sector % bit]);
     }
     aliases.sort_unstable();
     aliases.dedup();
     aliases.retain(|&alias| {
-        alias < world.facts.sectors() && (is_unfilled || !world.range.contains(alias))
+        alias < shared.info.sectors() && (is_unfilled || !shared.range.contains(alias))
     });
-    aliases.into_iter().try_for_each(|alias| search(lane, Sectors::new(alias, 1)))
+    aliases.into_iter().try_for_each(|alias| check_not_aliased(queue, SectorRange::new(alias, 1)))
 }
 
-/// Where the part of `range` above `boundary` would be if it wrapped there, less the range itself.
-fn below(range: Sectors, boundary: u64) -> impl Iterator<Item = Sectors> {
-    let above = range.within(boundary..u64::MAX);
-    let wrapped = Sectors::new(above.first % boundary, above.count.min(boundary));
+/// Where the part of `range` above `boundary` would land if addresses wrapped at `boundary`,
+/// excluding `range` itself.
+fn wrapped_ranges(range: SectorRange, boundary: u64) -> impl Iterator<Item = SectorRange> {
+    let above = range.clip(boundary..u64::MAX);
+    let wrapped = SectorRange::new(above.first % boundary, above.count.min(boundary));
     let parts =
-        [wrapped.within(0..boundary), Sectors::new(0, wrapped.end().saturating_sub(boundary))];
-    parts.into_iter().map(move |part| part.within(0..range.first)).filter(|part| part.count > 0)
+        [wrapped.clip(0..boundary), SectorRange::new(0, wrapped.end().saturating_sub(boundary))];
+    parts.into_iter().map(move |part| part.clip(0..range.first)).filter(|part| part.count > 0)
 }
 
-/// The sectors before the range that `sectors` would be if the target wrapped at a boundary.
-pub(super) fn of(world: &World<'_>, sectors: Sectors) -> Vec<Sectors> {
-    // Sectors of another size outgrow 32 bits elsewhere.
+/// The sectors below the test range on which `sectors` would land if the target wrapped addresses.
+pub(super) fn aliases_of(shared: &SharedState<'_>, sectors: SectorRange) -> Vec<SectorRange> {
+    // With sectors larger than 512 bytes, sector numbers overflow 32 bits above 2 TiB.
     let mut boundaries: Vec<u64> =
-        BOUNDARIES.iter().map(|bytes| bytes / world.offset(1)).chain([1 << 32]).collect();
+        BOUNDARIES.iter().map(|bytes| bytes / shared.offset(1)).chain([1 << 32]).collect();
     boundaries.dedup();
-    let parts = boundaries.into_iter().flat_map(|boundary| below(sectors, boundary));
-    parts.map(|part| part.within(0..world.range.first)).filter(|part| part.count > 0).collect()
+    let parts = boundaries.into_iter().flat_map(|boundary| wrapped_ranges(sectors, boundary));
+    parts.map(|part| part.clip(0..shared.range.first)).filter(|part| part.count > 0).collect()
 }
 
-/// Reads all aliases below the boundaries, and returns how many sectors they are.
-pub(super) fn sweep(lane: &mut Lane<'_>) -> Step<u64> {
-    let parts = of(lane.world, lane.world.range);
-    parts.iter().try_for_each(|&part| search(lane, part))?;
+/// Reads every alias of the test range, and returns the number of sectors read.
+pub(super) fn check_all(queue: &mut IoQueue<'_>) -> EngineResult<u64> {
+    let parts = aliases_of(queue.shared, queue.shared.range);
+    parts.iter().try_for_each(|&part| check_not_aliased(queue, part))?;
     Ok(parts.iter().map(|part| part.count).sum())
 }
 
@@ -96,11 +109,11 @@ mod tests {
     #[test]
     fn every_alias_outside_the_range_is_read() {
         for (first, count) in (0..35).flat_map(|first| (1..25).map(move |count| (first, count))) {
-            let range = Sectors::new(first, count);
+            let range = SectorRange::new(first, count);
             let aliases = range.numbers().filter(|&sector| sector >= 10).map(|sector| sector % 10);
             let expected: BTreeSet<u64> = aliases.filter(|&alias| !range.contains(alias)).collect();
             assert_eq!(
-                below(range, 10).flat_map(Sectors::numbers).collect::<BTreeSet<u64>>(),
+                wrapped_ranges(range, 10).flat_map(SectorRange::numbers).collect::<BTreeSet<u64>>(),
                 expected,
                 "{range}"
             );

@@ -1,24 +1,25 @@
-//! Names the family of bug that a wrong sector points to.
+//! Classifies a sector that holds the wrong data, and suggests the likely bug.
 
-use super::port::PREFILLS;
-use super::table::{Content, Expected};
-use crate::Sectors;
-use crate::pattern::{HEADER_BYTES, Header, MAGIC, Origin, Pattern, is_all};
-use crate::sectors::size;
+use super::guarded_link::PREFILLS;
+use super::table::{ExpectedSector, SectorContent};
+use crate::SectorRange;
+use crate::pattern::{HEADER_BYTES, MAGIC, SectorHeader, SectorPattern, WriteOrigin, is_all};
+use crate::sectors::format_size;
 
+/// The four ways in which a sector's data can be wrong. Each has its own check id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Class {
+pub(super) enum DamageKind {
     HeaderCorrupt,
     WrongSector,
     StaleGeneration,
     PayloadMismatch,
 }
 
-impl Class {
+impl DamageKind {
     pub(super) const ALL: [Self; 4] =
         [Self::HeaderCorrupt, Self::WrongSector, Self::StaleGeneration, Self::PayloadMismatch];
 
-    /// The end of its id.
+    /// The part of the check id after `data/`.
     pub(super) fn name(self) -> &'static str {
         match self {
             Self::HeaderCorrupt => "header-corrupt",
@@ -38,81 +39,91 @@ impl Class {
     }
 }
 
-/// A wrong sector, and what is known around it.
-pub(super) struct Case<'a> {
-    pub(super) pattern: &'a Pattern,
+/// A sector that read back wrong, with the facts that are needed to diagnose it.
+pub(super) struct BadSector<'a> {
+    pub(super) pattern: &'a SectorPattern,
     pub(super) sector: u64,
-    pub(super) expected: Expected,
+    pub(super) expected: ExpectedSector,
     pub(super) found: &'a [u8],
-    /// Whether it reads right when it is read again by itself.
-    pub(super) is_right_alone: bool,
-    /// Writes that covered it, as the sectors around it name them.
-    pub(super) witnesses: &'a [Origin],
-    /// The serial of the last change to it, if that is remembered.
+    /// Whether the sector was correct when it was read again by itself.
+    pub(super) is_correct_alone: bool,
+    /// Writes that covered this sector, according to the headers of the neighbouring sectors.
+    pub(super) covering_writes: &'a [WriteOrigin],
+    /// The serial number of the last request that modified the sector, if it is still in the log.
     pub(super) last_change: Option<u64>,
 }
 
-pub(super) struct Diagnosis {
-    pub(super) class: Class,
-    /// The rest of a sentence about the sector.
-    pub(super) what: String,
+/// What is wrong with a sector, and the likely cause, in words for the report.
+pub(super) struct SectorDiagnosis {
+    pub(super) kind: DamageKind,
+    /// Completes a sentence that starts with "sector N".
+    pub(super) symptom: String,
     pub(super) cause: String,
 }
 
-/// Why the data of one sector might be at another.
-pub(super) fn misplacement(found_at: u64, meant_for: u64, sector_bytes: u64) -> String {
+/// Suggests why data that was written to sector `meant_for` was found at sector `found_at`.
+pub(super) fn misplacement_cause(found_at: u64, meant_for: u64, sector_bytes: u64) -> String {
     let bytes = found_at.abs_diff(meant_for).saturating_mul(sector_bytes);
     let why = match bytes {
         _ if found_at.abs_diff(meant_for).is_multiple_of(1 << 32) => {
-            "a sector number is cut to 32 bits"
+            "a sector number is truncated to 32 bits"
         }
         _ if bytes.is_multiple_of(1 << 32) => {
             "the offset's high word is ignored, so that it wraps at 32 bits"
         }
-        _ if found_at.abs_diff(meant_for) == 1 => "an off-by-one",
+        _ if found_at.abs_diff(meant_for) == 1 => "an off-by-one error",
         _ if bytes.is_power_of_two() && bytes >= 1 << 20 => {
-            "a bit of the offset is lost, or the device is smaller than it says"
+            "a bit of the offset is lost, or the device is smaller than it reports"
         }
-        _ => "offset arithmetic, a wrong mapping, or one request's data in the buffer of another",
+        _ => "wrong offset arithmetic, a wrong mapping, or one request's data in another's buffer",
     };
-    format!("{why}: the two are {} apart", size(bytes))
+    format!("{why}: the two sectors are {} apart", format_size(bytes))
 }
 
-impl Case<'_> {
-    /// What it should hold. Only the sector itself could say which write that came from.
-    pub(super) fn ideal(&self) -> Vec<u8> {
+impl BadSector<'_> {
+    /// The bytes that the sector should hold. The table does not record which write they came from,
+    /// so that part of the header is taken from the sector itself or from its neighbours.
+    pub(super) fn expected_bytes(&self) -> Vec<u8> {
         let mut bytes = vec![0; self.found.len()];
-        if self.expected.content != Content::Zero {
-            let own = Header::read(self.found).filter(|header| {
+        if self.expected.content != SectorContent::Zero {
+            let own = SectorHeader::parse(self.found).filter(|header| {
                 (header.sector, header.generation) == (self.sector, self.expected.generation)
             });
-            let unknown = Origin { serial: 0, lane: 0, sectors: Sectors::new(self.sector, 1) };
-            let origin = own.map(|header| header.origin).or(self.witness(None)).unwrap_or(unknown);
-            self.pattern.write(&mut bytes, self.sector, self.expected.generation, origin);
+            let unknown =
+                WriteOrigin { serial: 0, queue: 0, sectors: SectorRange::new(self.sector, 1) };
+            let origin =
+                own.map(|header| header.origin).or(self.find_missed_write(None)).unwrap_or(unknown);
+            self.pattern.fill(&mut bytes, self.sector, self.expected.generation, origin);
         }
         bytes
     }
 
-    /// A write that should have replaced what is here, and did reach other sectors.
-    fn witness(&self, older: Option<u64>) -> Option<Origin> {
-        let is_due = |write: &&Origin| match (self.last_change, older) {
+    /// Finds a write that should have replaced this sector's contents, and that did reach its
+    /// neighbours. `older` is the serial number of the write that the sector still holds.
+    fn find_missed_write(&self, older: Option<u64>) -> Option<WriteOrigin> {
+        let is_missed = |write: &&WriteOrigin| match (self.last_change, older) {
             (Some(last), _) => write.serial == last,
             (None, Some(serial)) => write.serial > serial,
             (None, None) => self.expected.generation == 1,
         };
-        self.witnesses.iter().filter(is_due).max_by_key(|write| write.serial).copied()
+        self.covering_writes.iter().filter(is_missed).max_by_key(|write| write.serial).copied()
     }
 
-    /// For a sector that holds what it held `before` its last change.
-    fn missed(&self, before: &str, older: Option<u64>) -> (Class, String, String) {
-        let change = if self.expected.content == Content::Zero { "zeroing" } else { "write" };
-        match self.witness(older).filter(|_| self.expected.content != Content::Zero) {
-            _ if self.is_right_alone => (
-                Class::StaleGeneration,
+    /// Diagnoses a sector that missed its last write or zeroing. `before` describes what it holds.
+    fn diagnose_missed_write(
+        &self,
+        before: &str,
+        older: Option<u64>,
+    ) -> (DamageKind, String, String) {
+        let change = if self.expected.content == SectorContent::Zero { "zeroing" } else { "write" };
+        match self.find_missed_write(older).filter(|_| self.expected.content != SectorContent::Zero)
+        {
+            _ if self.is_correct_alone => (
+                DamageKind::StaleGeneration,
                 format!("was read as {before}, after its {change} had completed"),
-                "a stale cache, or a request that is answered before it is done".to_owned(),
+                "a stale cache, or a request that is acknowledged before it is done".to_owned(),
             ),
-            Some(Origin { sectors, .. }) => {
+            Some(WriteOrigin { sectors, .. }) => {
                 let part = match self.sector {
                     sector if sector + 1 == sectors.end() => "the last sector",
                     sector if sector == sectors.first => "the first sector",
@@ -120,13 +131,13 @@ impl Case<'_> {
                 };
                 let bytes = sectors.count * self.found.len() as u64;
                 (
-                    Class::PayloadMismatch,
-                    format!("holds {before}: {part} of a write of {} ({bytes} bytes) was dropped, and others arrived", sectors.count),
+                    DamageKind::PayloadMismatch,
+                    format!("holds {before}: {part} of a write of {} sectors ({bytes} bytes) was dropped, although other sectors arrived", sectors.count),
                     "a transfer that is cut short at a size limit, a piece lost when a request is split, or a later request that undid it".to_owned(),
                 )
             }
             None => (
-                Class::StaleGeneration,
+                DamageKind::StaleGeneration,
                 format!("still holds {before}: its {change} was acknowledged and lost"),
                 format!(
                     "a {change} that is dropped, misplaced or overtaken by an older one, or a cache that is not written back"
@@ -135,105 +146,111 @@ impl Case<'_> {
         }
     }
 
-    /// For a sector with no header.
-    fn headless(&self) -> (Class, String, String) {
-        let ideal = self.ideal();
+    /// Diagnoses a sector that has no valid header.
+    fn diagnose_without_header(&self) -> (DamageKind, String, String) {
+        let correct = self.expected_bytes();
         let same = self
             .found
             .iter()
-            .zip(&ideal)
+            .zip(&correct)
             .skip(HEADER_BYTES)
-            .filter(|(found, ideal)| found == ideal)
+            .filter(|(found, correct)| found == correct)
             .count();
         let (is_zero, is_mostly_right) = (is_all(self.found, 0), same > self.found.len() / 2);
-        let partial =
-            |what: &str, cause: &str| (Class::PayloadMismatch, what.to_owned(), cause.to_owned());
-        let corrupt =
-            |what: &str, cause: &str| (Class::HeaderCorrupt, what.to_owned(), cause.to_owned());
+        let partial = |symptom: &str, cause: &str| {
+            (DamageKind::PayloadMismatch, symptom.to_owned(), cause.to_owned())
+        };
+        let corrupt = |symptom: &str, cause: &str| {
+            (DamageKind::HeaderCorrupt, symptom.to_owned(), cause.to_owned())
+        };
         match memchr::memmem::find(self.found, &MAGIC) {
             _ if is_all(self.found, PREFILLS[0]) => partial(
-                "was never put in the buffer",
-                "a read that is cut short and reported whole, or memory that the device cannot reach",
+                "was never copied into the read buffer",
+                "a short read that is reported as complete, or memory that the device cannot reach",
             ),
             Some(shift @ 1..) => partial(
                 &format!("is shifted by {shift} bytes"),
-                "a buffer's alignment, or a wrong offset into a segment",
+                "mishandled buffer alignment, or a wrong offset into a segment",
             ),
-            _ if is_zero && self.is_right_alone => partial(
-                "was read as zeros, and is right when read by itself",
-                "a read that is cut short and padded, or a race with allocation",
+            _ if is_zero && self.is_correct_alone => partial(
+                "was read as zeros, but is correct when read by itself",
+                "a short read that is padded with zeros, or a race with allocation",
             ),
-            _ if is_zero && self.expected.content == Content::Written => self.missed("zeros", None),
+            _ if is_zero && self.expected.content == SectorContent::Written => {
+                self.diagnose_missed_write("zeros", None)
+            }
             _ if is_zero => corrupt(
                 "has become zeros",
-                "a discard or zeroing that overreaches, or a mapping that is lost",
+                "a discard or zeroing that covers too much, or a lost mapping",
             ),
-            _ if self.expected.content == Content::Zero
+            _ if self.expected.content == SectorContent::Zero
                 && self.found.iter().filter(|&&byte| byte == 0).count() > 32 =>
             {
                 partial(
                     "was zeroed only in part",
-                    "a length that is rounded down, or damage in memory",
+                    "a length that is rounded down, or memory corruption",
                 )
             }
             _ if is_mostly_right => corrupt(
                 "has a damaged header",
-                "damage in memory or on the way, or a stray small write",
+                "corruption in memory or in transit, or a stray small write",
             ),
             _ if self.expected.generation == 1 => corrupt(
-                "holds what this run never wrote",
-                "data from elsewhere; or it has been written once, and that write never arrived",
+                "holds data that this run never wrote",
+                "data from elsewhere, or the loss of the only write to this sector",
             ),
             _ => corrupt(
-                "holds what this run never wrote",
-                "data from outside the range or the run, or memory that was never set",
+                "holds data that this run never wrote",
+                "data from outside the range or from before the run, or uninitialised memory",
             ),
         }
     }
 
-    pub(super) fn diagnose(&self) -> Diagnosis {
-        let is_data = self.expected.content != Content::Zero;
-        let (class, what, cause) = match Header::read(self.found) {
-            None => self.headless(),
+    pub(super) fn diagnose(&self) -> SectorDiagnosis {
+        let is_data = self.expected.content != SectorContent::Zero;
+        let (kind, symptom, cause) = match SectorHeader::parse(self.found) {
+            None => self.diagnose_without_header(),
             Some(header) if header.sector != self.sector => {
                 let whose =
-                    if header.run == self.pattern.run { "" } else { ", from an earlier run" };
-                let cause = misplacement(self.sector, header.sector, self.found.len() as u64);
+                    if header.run_id == self.pattern.run_id { "" } else { ", from an earlier run" };
+                let cause = misplacement_cause(self.sector, header.sector, self.found.len() as u64);
                 (
-                    Class::WrongSector,
+                    DamageKind::WrongSector,
                     format!("holds the data of sector {}{whose}", header.sector),
                     cause,
                 )
             }
-            Some(header) if header.run != self.pattern.run => {
-                self.missed("an earlier run's data", None)
+            Some(header) if header.run_id != self.pattern.run_id => {
+                self.diagnose_missed_write("an earlier run's data", None)
             }
             Some(header) if is_data && header.generation == self.expected.generation => {
-                let ideal = self.ideal();
+                let correct = self.expected_bytes();
                 let bits = self
                     .found
                     .iter()
-                    .zip(&ideal)
-                    .map(|(found, ideal)| (found ^ ideal).count_ones());
+                    .zip(&correct)
+                    .map(|(found, correct)| (found ^ correct).count_ones());
                 let (bytes, bits) = bits
                     .filter(|&bits| bits > 0)
                     .fold((0, 0), |(bytes, sum), bits| (bytes + 1, sum + bits));
-                let what = if bits == 1 {
+                let symptom = if bits == 1 {
                     "one bit wrong".to_owned()
                 } else {
                     format!("{bytes} bytes wrong")
                 };
-                let cause = "a transfer that ends inside a sector, a byte lane, or damage in memory or on the way";
+                let cause = "a transfer that ends inside a sector, a faulty byte lane on the bus, or corruption in memory or in transit";
                 (
-                    Class::PayloadMismatch,
-                    format!("has the right header and {what}"),
+                    DamageKind::PayloadMismatch,
+                    format!("has the correct header, but {symptom}"),
                     cause.to_owned(),
                 )
             }
-            Some(header) => self
-                .missed(&format!("generation {}", header.generation), Some(header.origin.serial)),
+            Some(header) => self.diagnose_missed_write(
+                &format!("generation {}", header.generation),
+                Some(header.origin.serial),
+            ),
         };
-        Diagnosis { class, what, cause }
+        SectorDiagnosis { kind, symptom, cause }
     }
 }
 
@@ -242,52 +259,64 @@ mod tests {
     use super::*;
 
     #[test]
-    fn each_kind_of_damage_has_its_name() {
-        let (pattern, earlier) = (Pattern::new(1, 2, 512), Pattern::new(9, 2, 512));
-        let write = |serial| Origin { serial, lane: 0, sectors: Sectors::new(0, 8) };
-        let made = |pattern: &Pattern, sector: u64, generation| {
-            let (mut bytes, sectors) = (vec![0; 512], Sectors::new(sector, 1));
-            pattern.write(
+    fn each_kind_of_damage_is_classified_correctly() {
+        let (pattern, earlier) = (SectorPattern::new(1, 2, 512), SectorPattern::new(9, 2, 512));
+        let write = |serial| WriteOrigin { serial, queue: 0, sectors: SectorRange::new(0, 8) };
+        let sector_data = |pattern: &SectorPattern, sector: u64, generation| {
+            let (mut bytes, sectors) = (vec![0; 512], SectorRange::new(sector, 1));
+            pattern.fill(
                 &mut bytes,
                 sector,
                 generation,
-                Origin { sectors, ..write(10 * generation) },
+                WriteOrigin { sectors, ..write(10 * generation) },
             );
             bytes
         };
         let changed = |change: fn(&mut [u8])| {
-            let mut bytes = made(&pattern, 7, 3);
+            let mut bytes = sector_data(&pattern, 7, 3);
             change(&mut bytes);
             bytes
         };
-        for (found, witness, name, words) in [
-            (made(&pattern, 7, 2), 20, "stale-generation", "still holds generation 2"),
-            (made(&pattern, 7, 2), 30, "payload-mismatch", "the last sector of a write of 8"),
-            (made(&earlier, 7, 3), 20, "stale-generation", "an earlier run's data"),
-            (made(&pattern, 7 + (8 << 20), 3), 30, "wrong-sector", "high word"),
-            (made(&pattern, 7 + (1 << 32), 3), 30, "wrong-sector", "sector number is cut"),
+        for (found, serial, name, words) in [
+            (sector_data(&pattern, 7, 2), 20, "stale-generation", "still holds generation 2"),
+            (
+                sector_data(&pattern, 7, 2),
+                30,
+                "payload-mismatch",
+                "the last sector of a write of 8",
+            ),
+            (sector_data(&earlier, 7, 3), 20, "stale-generation", "an earlier run's data"),
+            (sector_data(&pattern, 7 + (8 << 20), 3), 30, "wrong-sector", "high word"),
+            (
+                sector_data(&pattern, 7 + (1 << 32), 3),
+                30,
+                "wrong-sector",
+                "sector number is truncated",
+            ),
             (changed(|bytes| bytes[300] ^= 4), 30, "payload-mismatch", "one bit"),
             (changed(|bytes| bytes[30] ^= 4), 30, "header-corrupt", "damaged header"),
             (changed(|bytes| bytes.rotate_left(16)), 30, "payload-mismatch", "shifted by 496"),
-            (vec![0xa5; 512], 30, "payload-mismatch", "never put in the buffer"),
+            (vec![0xa5; 512], 30, "payload-mismatch", "never copied into"),
             (vec![0; 512], 30, "header-corrupt", "become zeros"),
             (vec![7; 512], 30, "header-corrupt", "never wrote"),
         ] {
-            let (expected, witnesses) =
-                (Expected { content: Content::Rewritten, generation: 3 }, &[write(witness)]);
-            let case = Case {
+            let (expected, covering_writes) = (
+                ExpectedSector { content: SectorContent::Rewritten, generation: 3 },
+                &[write(serial)],
+            );
+            let bad_sector = BadSector {
                 pattern: &pattern,
                 sector: 7,
                 expected,
                 found: &found,
-                is_right_alone: false,
-                witnesses,
+                is_correct_alone: false,
+                covering_writes,
                 last_change: None,
             };
-            let Diagnosis { class, what, cause } = case.diagnose();
+            let SectorDiagnosis { kind, symptom, cause } = bad_sector.diagnose();
             assert!(
-                class.name() == name && format!("{what} {cause}").contains(words),
-                "{class:?} {what} {cause}"
+                kind.name() == name && format!("{symptom} {cause}").contains(words),
+                "{kind:?} {symptom} {cause}"
             );
         }
     }

@@ -1,67 +1,69 @@
-//! The negative control: each class of damage, done on purpose to a sector that the target returned, must be noticed and named.
+//! The negative control, which proves that the verifier can fail. It damages a copy of a good
+//! sector in each of four ways, and requires each to be detected and classified correctly.
 
 use brownout_base::{Check, Status};
 
-use super::classify::{Case, Class};
-use super::lane::Lane;
-use super::port::PREFILLS;
-use super::{Halt, Step};
-use crate::Sectors;
-use crate::pattern::Origin;
-use crate::target::Op;
+use super::classify::{BadSector, DamageKind};
+use super::guarded_link::PREFILLS;
+use super::io_queue::IoQueue;
+use super::{EarlyExit, EngineResult};
+use crate::SectorRange;
+use crate::pattern::WriteOrigin;
+use crate::target::IoOp;
 
-/// The lane is idle, and the range has been filled.
-pub(super) fn run(lane: &mut Lane<'_>) -> Step {
-    let (world, first) = (lane.world, Sectors::new(lane.world.range.first, 1));
-    lane.cover(Op::Write, first)?;
-    lane.cover(Op::Read, first)?;
-    let read =
-        lane.port.fetch(world.request(Op::Read, first, lane.dialect(0, first)), PREFILLS[0])?;
-    lane.drain()?;
-    let generation = world.table.expected(first.first).generation;
-    let is_noticed = |class: Class| {
+/// Runs the control. `queue` must be idle, and the range must have been filled.
+pub(super) fn run(queue: &mut IoQueue<'_>) -> EngineResult {
+    let (shared, first) = (queue.shared, SectorRange::new(queue.shared.range.first, 1));
+    queue.transfer(IoOp::Write, first)?;
+    queue.transfer(IoOp::Read, first)?;
+    let read = queue
+        .link
+        .try_read(shared.request(IoOp::Read, first, queue.pick_dialect(0, first)), PREFILLS[0])?;
+    queue.drain()?;
+    let generation = shared.table.expected(first.first).generation;
+    let is_detected = |kind: DamageKind| {
         let Some(mut bytes) = read.as_ref().map(|buffer| buffer.bytes().to_vec()) else {
             return false;
         };
         let mut rewrite = |sector: u64, generation: u64| {
-            world.pattern.write(
+            shared.pattern.fill(
                 &mut bytes,
                 sector,
                 generation,
-                Origin { serial: 0, lane: 0, sectors: Sectors::new(sector, 1) },
+                WriteOrigin { serial: 0, queue: 0, sectors: SectorRange::new(sector, 1) },
             );
         };
-        match class {
-            Class::WrongSector => rewrite(first.first + 1, generation),
-            Class::StaleGeneration => rewrite(first.first, generation - 1),
-            Class::HeaderCorrupt => bytes[20] ^= 1,
-            Class::PayloadMismatch => bytes[world.sector_bytes() - 9] ^= 1,
+        match kind {
+            DamageKind::WrongSector => rewrite(first.first + 1, generation),
+            DamageKind::StaleGeneration => rewrite(first.first, generation - 1),
+            DamageKind::HeaderCorrupt => bytes[20] ^= 1,
+            DamageKind::PayloadMismatch => bytes[shared.sector_bytes() - 9] ^= 1,
         }
-        world.verify(&bytes, first.first).is_err_and(|(sector, expected)| {
-            let (pattern, found) = (&world.pattern, bytes.as_slice());
-            let case = Case {
+        shared.verify(&bytes, first.first).is_err_and(|(sector, expected)| {
+            let (pattern, found) = (&shared.pattern, bytes.as_slice());
+            let bad_sector = BadSector {
                 pattern,
                 sector,
                 expected,
                 found,
-                is_right_alone: false,
-                witnesses: &[],
+                is_correct_alone: false,
+                covering_writes: &[],
                 last_change: None,
             };
-            case.diagnose().class == class
+            bad_sector.diagnose().kind == kind
         })
     };
-    let was_sound = read.as_ref().is_some_and(|buffer| {
-        world.verify(buffer.bytes(), first.first).is_ok_and(|bytes| bytes > 0)
+    let was_correct = read.as_ref().is_some_and(|buffer| {
+        shared.verify(buffer.bytes(), first.first).is_ok_and(|bytes| bytes > 0)
     });
-    if was_sound && Class::ALL.into_iter().all(is_noticed) {
-        world.desk.pass(
+    if was_correct && DamageKind::ALL.into_iter().all(is_detected) {
+        shared.ctx.pass(
             "control/damage-is-seen",
-            "four kinds of damage that were done on purpose were each seen and named",
+            "the verifier detected and classified all four kinds of deliberate damage",
         );
         return Ok(());
     }
-    let message = "the control failed: a sector could not be read back, or damage to it went unseen. Look for an excused failure above";
-    world.desk.check(Check::new("control/damage-is-seen", Status::CouldNotRun, message));
-    Err(Halt::Failed)
+    let message = "the control failed: a sector could not be read back, or deliberate damage to it was not detected. An expected failure above may be the cause";
+    shared.ctx.check(Check::new("control/damage-is-seen", Status::CouldNotRun, message));
+    Err(EarlyExit::Failed)
 }

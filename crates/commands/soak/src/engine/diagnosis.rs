@@ -1,59 +1,65 @@
-//! Looks into a wrong read, and writes its report.
+//! Investigates a read that returned wrong data, by reading again, and writes the finding.
 
 use brownout_base::{Check, Status};
 
-use super::Step;
-use super::classify::{Case, Diagnosis};
-use super::journal::listing;
-use super::lane::{Lane, Order};
-use super::port::PREFILLS;
-use super::table::{Content, Expected};
-use crate::Sectors;
-use crate::pattern::{Header, Origin};
-use crate::target::{Buffer, Op};
+use super::EngineResult;
+use super::classify::{BadSector, SectorDiagnosis};
+use super::guarded_link::PREFILLS;
+use super::io_queue::{IoQueue, SectorIo};
+use super::request_log::format_requests;
+use super::table::{ExpectedSector, SectorContent};
+use crate::SectorRange;
+use crate::pattern::{SectorHeader, WriteOrigin};
+use crate::target::{GuardedBuffer, IoOp};
 
 const SHOWN_BYTES: usize = 16;
-/// The header's words that say which write it came from, which nobody need remember.
+/// The header bytes that identify the write. The table does not record them, so a difference there
+/// is shown only if nothing else differs.
 const ORIGIN_BYTES: std::ops::Range<usize> = 40..64;
 
-/// A read with a wrong sector in it.
-pub(super) struct Suspect {
-    pub(super) order: Order,
+/// A completed read in which at least one sector holds the wrong data.
+pub(super) struct BadRead {
+    pub(super) io: SectorIo,
     pub(super) serial: u64,
-    pub(super) bytes: Buffer,
-    /// The first that is wrong.
+    pub(super) bytes: GuardedBuffer,
+    /// The first wrong sector.
     pub(super) sector: u64,
-    pub(super) expected: Expected,
+    pub(super) expected: ExpectedSector,
 }
 
-/// What `bytes` say of themselves.
-pub(super) fn claim(bytes: &[u8], run: u64) -> String {
-    let Some(Header { run: theirs, seed, sector, generation, origin }) = Header::read(bytes) else {
-        return "nothing: it has no whole header".to_owned();
+/// Describes the header at the start of `bytes`, for a report.
+pub(super) fn describe_header(bytes: &[u8], run_id: u64) -> String {
+    let Some(SectorHeader { run_id: header_run_id, seed, sector, generation, origin }) =
+        SectorHeader::parse(bytes)
+    else {
+        return "nothing: the sector has no valid header".to_owned();
     };
-    let whose =
-        if theirs == run { String::new() } else { format!(", in another run, with seed {seed}") };
+    let whose = if header_run_id == run_id {
+        String::new()
+    } else {
+        format!(", in another run, with seed {seed}")
+    };
     let write = format!(
-        "request {} on lane {}, of {} bytes",
+        "request {} on queue {}, of {} bytes",
         origin.serial,
-        origin.lane,
+        origin.queue,
         origin.sectors.count * bytes.len() as u64
     );
     format!("sector {sector}, generation {generation}, from {write}{whose}")
 }
 
-/// The first bytes that differ from `ideal`, as each read gave them.
-fn differences(ideal: &[u8], first: &[u8], second: Option<&[u8]>) -> Vec<String> {
-    let all = (0..ideal.len()).filter(|&at| ideal[at] != first[at]);
-    let mut places: Vec<usize> =
+/// A table of the first bytes that differ from `correct`, with their values in both reads.
+fn diff_table(correct: &[u8], first: &[u8], second: Option<&[u8]>) -> Vec<String> {
+    let all = (0..correct.len()).filter(|&at| correct[at] != first[at]);
+    let mut offsets: Vec<usize> =
         all.clone().filter(|at| !ORIGIN_BYTES.contains(at)).take(SHOWN_BYTES).collect();
-    if places.is_empty() {
-        places.extend(all.take(SHOWN_BYTES));
+    if offsets.is_empty() {
+        offsets.extend(all.take(SHOWN_BYTES));
     }
     let row = |label: &str, cell: &dyn Fn(usize) -> String| {
         format!(
             "{label:<20}{}",
-            places.iter().map(|&at| format!("{:>5}", cell(at))).collect::<String>()
+            offsets.iter().map(|&at| format!("{:>5}", cell(at))).collect::<String>()
         )
     };
     let bytes = |label: &str, bytes: &[u8]| row(label, &|at| format!("{:02x}", bytes[at]));
@@ -61,106 +67,123 @@ fn differences(ideal: &[u8], first: &[u8], second: Option<&[u8]>) -> Vec<String>
         .map_or("the second read failed".to_owned(), |second| bytes("read 2, over 5a", second));
     vec![
         row("byte", &|at| at.to_string()),
-        bytes("expected", ideal),
+        bytes("expected", correct),
         bytes("read 1, over a5", first),
         again,
     ]
 }
 
-/// The writes that the sectors around `sector` came from, and that covered it too. One that was `wrong` itself is no witness.
-fn witnesses(lane: &mut Lane<'_>, sector: u64, wrong: &[u64]) -> Step<Vec<Origin>> {
-    let (world, mut found) = (lane.world, Vec::new());
-    let reach = world.shape.usual.min(256);
-    let around =
-        Sectors::new(sector.saturating_sub(reach), 2 * reach + 1).within(world.range.numbers());
-    // Others may be writing these. A header that is whole is true all the same.
-    for part in around.chunks(reach.div_ceil(2)) {
-        let Some(buffer) =
-            lane.port.fetch(world.request(Op::Read, part, lane.dialect(0, part)), PREFILLS[0])?
+/// Finds the writes that covered `sector`, from the headers of its neighbours. The neighbours
+/// listed in `wrong` are not trusted.
+fn covering_writes(
+    queue: &mut IoQueue<'_>,
+    sector: u64,
+    wrong: &[u64],
+) -> EngineResult<Vec<WriteOrigin>> {
+    let (shared, mut found) = (queue.shared, Vec::new());
+    let radius = shared.limits.chunk_sectors.min(256);
+    let around = SectorRange::new(sector.saturating_sub(radius), 2 * radius + 1)
+        .clip(shared.range.numbers());
+    // Other queues may be writing these sectors, but an intact sector still describes a real write.
+    for part in around.chunks(radius.div_ceil(2)) {
+        let Some(buffer) = queue
+            .link
+            .try_read(shared.request(IoOp::Read, part, queue.pick_dialect(0, part)), PREFILLS[0])?
         else {
             continue;
         };
         let neighbours = buffer
             .bytes()
-            .chunks(world.sector_bytes())
+            .chunks(shared.sector_bytes())
             .zip(part.numbers())
             .filter(|&(_, other)| wrong.binary_search(&other).is_err());
         let origins = neighbours
-            .filter_map(|(bytes, other)| Some(world.pattern.intact(bytes, other)?.origin));
+            .filter_map(|(bytes, other)| Some(shared.pattern.verify(bytes, other)?.origin));
         found.extend(origins.filter(|origin| origin.sectors.contains(sector)));
     }
     Ok(found)
 }
 
-/// Reports `suspect`, and stops expecting anything of its wrong sectors. The lane is idle, and holds their stripes.
-pub(super) fn investigate(lane: &mut Lane<'_>, suspect: &Suspect) -> Step {
-    let Suspect { order, serial, sector, expected, .. } = *suspect;
-    let (world, alone) = (lane.world, Sectors::new(sector, 1));
-    let (place, request) =
-        (world.place(alone), world.request(Op::Read, order.sectors, order.dialect));
-    let records = world.desk.journals.last();
-    let last_change =
-        records.iter().rfind(|record| record.request.op.alters() && record.touches(&place));
-    let second = lane.port.fetch(request, PREFILLS[1])?;
-    let single = lane.port.fetch(world.request(Op::Read, alone, order.dialect), PREFILLS[0])?;
-    let part = world.offset(sector - order.sectors.first) as usize
-        ..world.offset(sector + 1 - order.sectors.first) as usize;
-    let (found, second) =
-        (&suspect.bytes.bytes()[part.clone()], second.as_ref().map(|buffer| &buffer.bytes()[part]));
-    let is_right = |bytes: &[u8]| world.is_right(bytes, sector, expected);
-    let read = suspect.bytes.bytes().chunks(world.sector_bytes()).zip(order.sectors.numbers());
+/// Reports `bad_read`, and marks its wrong sectors as unknown so that they are not reported again.
+/// `queue` must be idle, and must still hold the read's stripe locks.
+pub(super) fn investigate(queue: &mut IoQueue<'_>, bad_read: &BadRead) -> EngineResult {
+    let BadRead { io, serial, sector, expected, .. } = *bad_read;
+    let (shared, one_sector) = (queue.shared, SectorRange::new(sector, 1));
+    let (byte_range, request) =
+        (shared.byte_range(one_sector), shared.request(IoOp::Read, io.sectors, io.dialect));
+    let records = shared.ctx.logs.recent();
+    let last_change = records
+        .iter()
+        .rfind(|record| record.request.op.modifies_data() && record.overlaps(&byte_range));
+    let second = queue.link.try_read(request, PREFILLS[1])?;
+    let single =
+        queue.link.try_read(shared.request(IoOp::Read, one_sector, io.dialect), PREFILLS[0])?;
+    let part = shared.offset(sector - io.sectors.first) as usize
+        ..shared.offset(sector + 1 - io.sectors.first) as usize;
+    let (found, second) = (
+        &bad_read.bytes.bytes()[part.clone()],
+        second.as_ref().map(|buffer| &buffer.bytes()[part]),
+    );
+    let is_correct = |bytes: &[u8]| shared.is_correct(bytes, sector, expected);
+    let read = bad_read.bytes.bytes().chunks(shared.sector_bytes()).zip(io.sectors.numbers());
     let is_wrong = |&(bytes, other): &(&[u8], u64)| {
-        other == sector || !world.is_right(bytes, other, world.table.expected(other))
+        other == sector || !shared.is_correct(bytes, other, shared.table.expected(other))
     };
     let wrong: Vec<u64> = read.filter(is_wrong).map(|(_, other)| other).collect();
-    let case = Case {
-        pattern: &world.pattern,
+    let bad_sector = BadSector {
+        pattern: &shared.pattern,
         sector,
         expected,
         found,
-        is_right_alone: single.is_some_and(|buffer| is_right(buffer.bytes())),
-        witnesses: &witnesses(lane, sector, &wrong)?,
+        is_correct_alone: single.is_some_and(|buffer| is_correct(buffer.bytes())),
+        covering_writes: &covering_writes(queue, sector, &wrong)?,
         last_change: last_change.map(|record| record.serial),
     };
-    wrong.iter().for_each(|&other| world.table.mark(Sectors::new(other, 1), Content::Unknown));
-    let Diagnosis { class, what, cause } = case.diagnose();
-    let message = format!("{}: sector {sector} {what}", class.title());
-    let mut check = Check::new(format!("data/{}", class.name()), Status::Fail, message);
-    wrong.iter().for_each(|&other| world.desk.mark(world.place(Sectors::new(other, 1)), &check.id));
-    check.detail.excerpt = differences(&case.ideal(), found, second);
+    wrong.iter().for_each(|&other| {
+        shared.table.set_content(SectorRange::new(other, 1), SectorContent::Unknown)
+    });
+    let SectorDiagnosis { kind, symptom, cause } = bad_sector.diagnose();
+    let message = format!("{}: sector {sector} {symptom}", kind.title());
+    let mut check = Check::new(format!("data/{}", kind.name()), Status::Fail, message);
+    wrong.iter().for_each(|&other| {
+        shared.ctx.mark_bad(shared.byte_range(SectorRange::new(other, 1)), &check.id)
+    });
+    check.detail.excerpt = diff_table(&bad_sector.expected_bytes(), found, second);
     let again = match second {
-        Some(second) if is_right(second) => {
-            "it is right. A wrong read that does not repeat is still a failure"
+        Some(second) if is_correct(second) => {
+            "the data is correct. A wrong read that does not repeat is still a failure"
         }
-        Some(second) if second == found => "it is wrong in the same way",
-        Some(_) => "it is wrong in another way",
-        None => "it fails",
+        Some(second) if second == found => "the data is wrong in the same way",
+        Some(_) => "the data is wrong in a different way",
+        None => "the read fails",
     };
-    let due = match expected.content {
-        Content::Zero => "zeros".to_owned(),
+    let expected_text = match expected.content {
+        SectorContent::Zero => "zeros".to_owned(),
         _ => format!("sector {sector}, generation {}", expected.generation),
     };
     let from = last_change
-        .map(|record| format!(", from request {} on lane {}", record.serial, record.lane));
+        .map(|record| format!(", from request {} on queue {}", record.serial, record.queue));
     let check = check
         .note("likely cause", cause)
-        .note("expected", due + &from.unwrap_or_default())
-        .note("it claims", claim(found, world.pattern.run))
+        .note("expected", expected_text + &from.unwrap_or_default())
+        .note("it claims", describe_header(found, shared.pattern.run_id))
         .note(
             "read by",
             format!(
                 "request {serial}, the {request}: {} of its {} sectors are wrong",
                 wrong.len(),
-                order.sectors.count
+                io.sectors.count
             ),
         )
         .note("read again", again)
         .note(
             "guard bytes",
-            if suspect.bytes.trespass().is_some() { "changed" } else { "untouched" },
+            if bad_read.bytes.overrun().is_some() { "changed" } else { "untouched" },
         );
-    // The list ends where the looking began.
-    let check = check.note("seen in", lane.activity);
-    lane.failures += u32::from(world.desk.find_with(check, || listing(&records, Some(place))));
+    // `records` was taken earlier, so the list omits the reads of this investigation.
+    let check = check.note("seen in", queue.activity);
+    queue.failures += u32::from(
+        shared.ctx.report_finding_with(check, || format_requests(&records, Some(byte_range))),
+    );
     Ok(())
 }

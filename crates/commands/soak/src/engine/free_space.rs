@@ -8,12 +8,12 @@ use std::os::unix::fs::MetadataExt;
 use rustix::fs::{SeekFrom, fstatvfs, seek};
 use rustix::io::Errno;
 
-use crate::options::Plan;
-use crate::sectors::size;
-use crate::target::Facts;
-use crate::{Address, Error};
+use crate::options::SoakPlan;
+use crate::sectors::format_size;
+use crate::target::TargetInfo;
+use crate::{Error, TargetAddress};
 
-/// How many bytes of `range` are in holes. A filesystem that cannot report holes shows none.
+/// Counts the bytes of `range` that are in holes. Returns 0 if the filesystem cannot report holes.
 fn hole_bytes(file: &File, range: &Range<u64>) -> io::Result<u64> {
     let (mut at, mut total) = (range.start, 0);
     while at < range.end {
@@ -42,9 +42,9 @@ fn needed_bytes(file: &File, range: &Range<u64>) -> io::Result<u64> {
 }
 
 /// Returns an error, before anything is written, if the target is a file and its range cannot fit.
-pub(super) fn require(plan: &Plan, facts: &Facts) -> Result<(), Error> {
-    let Address::Local(path) = &plan.reach.address else { return Ok(()) };
-    if !facts.is_file {
+pub(super) fn check_free_space(plan: &SoakPlan, info: &TargetInfo) -> Result<(), Error> {
+    let TargetAddress::Local(path) = &plan.target.address else { return Ok(()) };
+    if !info.is_file {
         return Ok(());
     }
     let file = File::open(path)?;
@@ -52,12 +52,12 @@ pub(super) fn require(plan: &Plan, facts: &Facts) -> Result<(), Error> {
     let Some(space) = fstatvfs(&file).ok().filter(|space| space.f_blocks > 0) else {
         return Ok(());
     };
-    let sector_bytes = u64::from(facts.sector_bytes);
+    let sector_bytes = u64::from(info.sector_bytes);
     let range = plan.range.first * sector_bytes..plan.range.end() * sector_bytes;
     let (needed, free) =
         (needed_bytes(&file, &range)?, space.f_bavail.saturating_mul(space.f_frsize));
     if needed > free {
-        return Err(Error::NoRoom { needed: size(needed), free: size(free) });
+        return Err(Error::NotEnoughSpace { needed: format_size(needed), free: format_size(free) });
     }
     Ok(())
 }

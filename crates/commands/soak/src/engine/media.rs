@@ -1,72 +1,85 @@
-//! `-R`: the medium is ejected and inserted, and the target must notice both.
+//! The removable-medium test (`-R`): the medium is ejected and inserted, and the target must report
+//! both events.
 
 use std::time::{Duration, Instant};
 
 use brownout_base::{Check, Status, WarningKind};
 
-use super::lane::Lane;
-use super::port::{PREFILLS, Port};
-use super::world::World;
-use super::{Halt, Step, opening, phases};
-use crate::message::{Change, Question};
-use crate::pattern::Header;
+use super::guarded_link::{GuardedLink, PREFILLS};
+use super::io_queue::IoQueue;
+use super::shared::SharedState;
+use super::{EarlyExit, EngineResult, opening, phases};
+use crate::message::{EngineQuestion, MediumChange};
+use crate::pattern::SectorHeader;
 use crate::target::scsi::Cdb;
-use crate::target::{Answer, Op, Purpose, Refusal, Request};
-use crate::{Error, Sectors};
+use crate::target::{IoOp, IoReply, IoRequest, LinkPurpose, TargetError};
+use crate::{Error, SectorRange};
 
 const ID: &str = "media/change";
-const POLL_EVERY: Duration = Duration::from_millis(100);
-const FOR_A_PERSON: Duration = Duration::from_secs(600);
-/// How many sessions stay open, each of which must be told of the change.
-const LISTENERS: usize = 3;
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+const MANUAL_CHANGE_TIMEOUT: Duration = Duration::from_secs(600);
+/// How many iSCSI sessions stay open during the change. Each must get a UNIT ATTENTION.
+const WATCHING_SESSIONS: usize = 3;
 
-/// A session that stays open, and whether it has been told of a new medium.
-struct Listener {
-    port: Port,
-    is_told: bool,
+/// An iSCSI session that stays open during a medium change, and whether it got its UNIT ATTENTION.
+struct WatchingSession {
+    link: GuardedLink,
+    is_notified: bool,
 }
 
-fn fail(world: &World<'_>, id: &str, message: impl std::fmt::Display) -> Halt {
-    world.desk.find(Check::new(id, Status::Fail, message), None);
-    Halt::Failed
+fn fail(shared: &SharedState<'_>, id: &str, message: impl std::fmt::Display) -> EarlyExit {
+    shared.ctx.report_finding(Check::new(id, Status::Fail, message), None);
+    EarlyExit::Failed
 }
 
-/// Whether the medium is in, if that is clear. A local device is opened anew each time, since one that is held may not let go.
-fn presence(world: &World<'_>, listeners: &mut [Listener]) -> Step<Option<bool>> {
-    if listeners.is_empty() {
-        let link = opening::open(world.desk, world.target, Purpose::Again, 1, Duration::ZERO);
-        return Ok(Some(link.is_ok_and(|link| link.facts().size_bytes > 0)));
+/// Whether the medium is present, or `None` if that is unclear. A local device is reopened for each
+/// poll, because an open descriptor can prevent ejection.
+fn is_medium_present(
+    shared: &SharedState<'_>,
+    sessions: &mut [WatchingSession],
+) -> EngineResult<Option<bool>> {
+    if sessions.is_empty() {
+        let link =
+            opening::open_link(shared.ctx, shared.target, LinkPurpose::Reopen, 1, Duration::ZERO);
+        return Ok(Some(link.is_ok_and(|link| link.info().size_bytes > 0)));
     }
-    let (request, mut answers) =
-        (Request::new(Op::Scsi(Cdb::TEST_UNIT_READY), 0, 0, world.facts.dialects[0]), Vec::new());
-    for Listener { port, is_told } in listeners {
-        answers.push(match port.call(request)?.1 {
-            Answer::Broken => return Err(port.report_breach(Some(request))),
-            Answer::Done(_) => Some(true),
-            Answer::Refused(Refusal::Sense(sense)) => {
-                *is_told |= sense.is_medium_change();
+    let (request, mut states) = (
+        IoRequest::new(IoOp::Scsi(Cdb::TEST_UNIT_READY), 0, 0, shared.info.dialects[0]),
+        Vec::new(),
+    );
+    for WatchingSession { link, is_notified } in sessions {
+        states.push(match link.call(request)?.1 {
+            IoReply::LinkDown => return Err(link.report_link_error(Some(request))),
+            IoReply::Done(_) => Some(true),
+            IoReply::Failed(TargetError::Sense(sense)) => {
+                *is_notified |= sense.is_medium_change();
                 sense.is_not_ready().then_some(false)
             }
             _ => None,
         });
     }
-    Ok(answers[0].filter(|_| answers.iter().all(|answer| *answer == answers[0])))
+    Ok(states[0].filter(|_| states.iter().all(|reply| *reply == states[0])))
 }
 
-fn wait_for(world: &World<'_>, listeners: &mut [Listener], change: Change) -> Step {
-    let is_scripted = world.desk.outlet.ask(Question::Medium(change));
+fn wait_for(
+    shared: &SharedState<'_>,
+    sessions: &mut [WatchingSession],
+    change: MediumChange,
+) -> EngineResult {
+    let is_scripted = shared.ctx.supervisor.ask(EngineQuestion::ChangeMedium(change));
     let (started, verb) =
-        (Instant::now(), if change == Change::Eject { "ejected" } else { "inserted" });
-    let limit = if is_scripted { world.desk.plan.reach.watchdog } else { FOR_A_PERSON };
-    while presence(world, listeners)? != Some(change == Change::Insert) {
-        match (started.elapsed() > limit, is_scripted) {
-            (false, _) => std::thread::sleep(POLL_EVERY),
+        (Instant::now(), if change == MediumChange::Eject { "ejected" } else { "inserted" });
+    let timeout =
+        if is_scripted { shared.ctx.plan.target.request_timeout } else { MANUAL_CHANGE_TIMEOUT };
+    while is_medium_present(shared, sessions)? != Some(change == MediumChange::Insert) {
+        match (started.elapsed() > timeout, is_scripted) {
+            (false, _) => std::thread::sleep(POLL_INTERVAL),
             (true, true) => {
                 return Err(fail(
-                    world,
+                    shared,
                     ID,
                     format!(
-                        "{limit:?} after the -H command {verb} the medium, the target has not noticed"
+                        "{timeout:?} after the -H command {verb} the medium, the target still does not report the change"
                     ),
                 ));
             }
@@ -76,87 +89,99 @@ fn wait_for(world: &World<'_>, listeners: &mut [Listener], change: Change) -> St
     Ok(())
 }
 
-/// Has the medium changed, and returns new lanes over a range that is filled and audited.
-pub(super) fn change<'w>(world: &'w World<'w>, mut lanes: Vec<Lane<'w>>) -> Step<Vec<Lane<'w>>> {
-    let (desk, ends) = (
-        world.desk,
-        [world.range.first, world.range.end() - 1].map(|sector| Sectors::new(sector, 1)),
+/// Runs the medium change. Returns new queues, with the range filled and audited on the new medium.
+pub(super) fn change_medium<'w>(
+    shared: &'w SharedState<'w>,
+    mut queues: Vec<IoQueue<'w>>,
+) -> EngineResult<Vec<IoQueue<'w>>> {
+    let (ctx, ends) = (
+        shared.ctx,
+        [shared.range.first, shared.range.end() - 1].map(|sector| SectorRange::new(sector, 1)),
     );
-    if let Some(quirk) = desk.effects().skips("eject") {
-        desk.skip(ID.to_owned(), format!("quirk {quirk}"));
-        return Ok(lanes);
+    if let Some(quirk) = ctx.quirks().skips("eject") {
+        ctx.skip(ID.to_owned(), format!("quirk {quirk}"));
+        return Ok(queues);
     }
-    if !world.facts.may_be_removable {
-        desk.cannot_run(ID, "-R", "the target has no removable medium");
-        return Ok(lanes);
+    if !shared.info.may_be_removable {
+        ctx.cannot_run(ID, "-R", "the target has no removable medium");
+        return Ok(queues);
     }
-    lanes[0].cover(Op::Write, ends[0])?;
-    lanes[0].flush()?;
-    let kept = if world.facts.is_scsi() { LISTENERS } else { 0 };
-    let mut listeners: Vec<Listener> = lanes
+    queues[0].transfer(IoOp::Write, ends[0])?;
+    queues[0].flush()?;
+    let session_count = if shared.info.is_scsi() { WATCHING_SESSIONS } else { 0 };
+    let mut sessions: Vec<WatchingSession> = queues
         .into_iter()
-        .take(kept)
-        .map(|lane| Listener { port: lane.port, is_told: false })
+        .take(session_count)
+        .map(|queue| WatchingSession { link: queue.link, is_notified: false })
         .collect();
-    world.target.release();
-    wait_for(world, &mut listeners, Change::Eject)?;
-    // Both ends, since a cache may hold the one that was read last.
-    let reads = ends.map(|end| world.request(Op::Read, end, world.facts.dialects[0]));
-    if let Some(Listener { port, .. }) = listeners.first_mut() {
+    shared.target.release();
+    wait_for(shared, &mut sessions, MediumChange::Eject)?;
+    // Read both ends of the range, because a cache may hold the sector that was read last.
+    let reads = ends.map(|end| shared.request(IoOp::Read, end, shared.info.dialects[0]));
+    if let Some(WatchingSession { link: port, .. }) = sessions.first_mut() {
         for read in reads {
-            if port.fetch(read, PREFILLS[0])?.is_some() {
+            if port.try_read(read, PREFILLS[0])?.is_some() {
                 return Err(fail(
-                    world,
+                    shared,
                     "media/stale-read",
-                    format!("the {read} succeeded with no medium in"),
+                    format!("the {read} succeeded although the medium was ejected"),
                 ));
             }
         }
     }
-    wait_for(world, &mut listeners, Change::Insert)?;
-    let depth = world.shape.lanes[0];
-    let link = opening::open(desk, world.target, Purpose::Lane(0), depth, desk.plan.reach.watchdog);
-    let mut port = Port::new(
-        desk,
+    wait_for(shared, &mut sessions, MediumChange::Insert)?;
+    let depth = shared.limits.queue_depths[0];
+    let link = opening::open_link(
+        ctx,
+        shared.target,
+        LinkPurpose::Queue(0),
+        depth,
+        ctx.plan.target.request_timeout,
+    );
+    let mut port = GuardedLink::new(
+        ctx,
         0,
-        link.map_err(|cause| Error::Open { name: desk.plan.reach.name.clone(), cause })?,
+        link.map_err(|cause| Error::Open { name: ctx.plan.target.name.clone(), cause })?,
         depth,
     );
-    if !port.facts().has_geometry_of(&world.facts) {
-        return Err(Error::OtherMedium.into());
+    if !port.info().has_same_geometry(&shared.info) {
+        return Err(Error::MediumSizeChanged.into());
     }
-    let untold = listeners.iter().filter(|listener| !listener.is_told).count();
-    let is_counted = world.facts.medium.is_none() || port.facts().medium != world.facts.medium;
-    desk.pin("media-change", if untold == 0 && is_counted { "announced" } else { "silent" });
+    let unnotified = sessions.iter().filter(|session| !session.is_notified).count();
+    let has_new_sequence = shared.info.disk_sequence.is_none()
+        || port.info().disk_sequence != shared.info.disk_sequence;
+    ctx.pin(
+        "media-change",
+        if unnotified == 0 && has_new_sequence { "announced" } else { "silent" },
+    );
     let unannounced = |how: &str| {
-        let message = format!("the change of medium was not announced: {how}");
+        let message = format!("the target did not announce the medium change: {how}");
         Check::new("media/announcement", Status::Fail, message)
-            .note("so", "a host would go on using what it has cached of the old one")
+            .note("so", "a host would keep using its cached data from the old medium")
     };
-    if untold > 0 {
-        let how = format!("{untold} of {} sessions had no UNIT ATTENTION for it", listeners.len());
-        desk.find(unannounced(&how), None);
-    } else if !is_counted {
-        // Linux keeps the number when a sound device is only resized, or set offline and back.
-        let check = unannounced("the disk's sequence number is the same");
-        desk.find(check.into_warning(WarningKind::AllowedBehaviour), None);
+    if unnotified > 0 {
+        let how = format!("{unnotified} of {} sessions got no UNIT ATTENTION", sessions.len());
+        ctx.report_finding(unannounced(&how), None);
+    } else if !has_new_sequence {
+        // Linux keeps the number when a correct device is only resized, or set offline and online.
+        let check = unannounced("the disk's sequence number did not change");
+        ctx.report_finding(check.into_warning(WarningKind::AllowedBehaviour), None);
     } else {
-        desk.pass(ID, "the medium was ejected and inserted, and the target noticed both");
+        ctx.pass(ID, "the medium was ejected and inserted, and the target reported both");
     }
-    drop(listeners);
-    let start = port.fetch(reads[0], PREFILLS[0])?;
+    drop(sessions);
+    let start = port.try_read(reads[0], PREFILLS[0])?;
     let is_same = start
-        .and_then(|buffer| Header::read(buffer.bytes()))
-        .is_some_and(|header| header.run == world.pattern.run);
+        .and_then(|buffer| SectorHeader::parse(buffer.bytes()))
+        .is_some_and(|header| header.run_id == shared.pattern.run_id);
     if !is_same {
-        desk.note("medium", "this is another one");
-        opening::confirm(desk, &mut port, &world.shape)?;
+        ctx.note("medium", "the inserted medium is not the one that was ejected");
+        opening::confirm(ctx, &mut port, &shared.limits)?;
     }
-    let mut lanes = phases::open_lanes(world, port);
+    let mut queues = phases::open_queues(shared, port);
     if !is_same {
-        world.table.mark(world.range, super::table::Content::Unknown);
-        phases::fill(&mut lanes)?;
+        shared.table.set_content(shared.range, super::table::SectorContent::Unknown);
+        phases::fill(&mut queues)?;
     }
-    phases::audit(&mut lanes, "audit/medium", "the audit after the change of medium")
-        .map(|()| lanes)
+    phases::audit(&mut queues, "audit/medium", "the audit after the medium change").map(|()| queues)
 }

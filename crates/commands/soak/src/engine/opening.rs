@@ -1,204 +1,230 @@
-//! Opens the target, decides how it may be used, and asks the user before anything is written.
+//! Opens the target, works out the limits on its I/O, and gets the user's consent before any write.
 
 use std::time::{Duration, Instant};
 
-use super::desk::Desk;
-use super::port::{PREFILLS, Port};
-use super::table::Table;
-use super::{Step, matrix};
-use crate::message::{Message, Question};
-use crate::quirks::Effects;
-use crate::sectors::size;
-use crate::signature::{START_BYTES, recognise};
+use super::context::EngineContext;
+use super::guarded_link::{GuardedLink, PREFILLS};
+use super::table::SectorTable;
+use super::{EngineResult, matrix};
+use crate::message::{EngineMessage, EngineQuestion};
+use crate::quirks::ActiveQuirks;
+use crate::sectors::format_size;
+use crate::signature::{SCAN_BYTES, recognise};
 use crate::target::{
-    Dialect, Facts, Feature, Link, MOST_TRANSFER_BYTES, Op, OpenError, Purpose, Request, Sharing,
-    Target,
+    BlockTarget, Dialect, IoFeature, IoOp, IoRequest, LinkPurpose, MAX_TRANSFER_BYTES, MultiConn,
+    OpenError, TargetInfo, TargetLink,
 };
-use crate::{Error, Sectors};
+use crate::{Error, SectorRange};
 
-const USUAL_TRANSFER_BYTES: u32 = 128 << 10;
-/// The largest that is tried on a target that states no limit.
-const UNSTATED_TRANSFER_BYTES: u32 = 4 << 20;
-const MOST_IN_FLIGHT: usize = 4096;
-const MOST_BLOCKING_LANES: usize = 4;
-/// What a lane needs beside its buffers.
-const LANE_BYTES: u64 = 2 << 20;
-const RETRY_EVERY: Duration = Duration::from_millis(100);
+const DEFAULT_CHUNK_BYTES: u32 = 128 << 10;
+/// The largest transfer that is tested on a target that states no maximum.
+const DEFAULT_MAX_TRANSFER_BYTES: u32 = 4 << 20;
+const MAX_IN_FLIGHT: usize = 4096;
+const MAX_BLOCKING_QUEUES: usize = 4;
+/// An estimate of the memory that an I/O queue needs, apart from its buffers.
+const QUEUE_OVERHEAD_BYTES: u64 = 2 << 20;
+const RETRY_INTERVAL: Duration = Duration::from_millis(100);
 
-/// The limits that the options, the quirks and the target add up to.
-pub(super) struct Shape {
-    /// The most sectors in a request of the traffic.
-    pub(super) usual: u64,
-    /// The most in any request that must work.
-    pub(super) largest: u64,
-    /// Whether `largest` is a limit that the user or the target stated, and that may be probed.
+/// The request sizes, buffer alignments and queue depths that the options, the quirks and the
+/// target allow.
+pub(super) struct IoLimits {
+    /// The maximum number of sectors in a request of the fill, the audits and the random I/O.
+    pub(super) chunk_sectors: u64,
+    /// The maximum number of sectors in any request that the target is required to serve.
+    pub(super) max_sectors: u64,
+    /// Whether the user or the target stated `max_sectors`, so that a test may try to exceed it.
     pub(super) is_limit_stated: bool,
-    /// How far past a page's start a buffer may be.
-    pub(super) shifts: Vec<usize>,
-    /// The depth of each lane.
-    pub(super) lanes: Vec<usize>,
+    /// The offsets into a page at which a buffer may start. A repeated offset is picked more often.
+    pub(super) page_offsets: Vec<usize>,
+    /// The depth of each I/O queue.
+    pub(super) queue_depths: Vec<usize>,
 }
 
-/// The dialects of a link that may be used for the range.
-pub(super) fn dialects(desk: &Desk, facts: &Facts) -> Vec<Dialect> {
+/// The dialects of a link that neither `--dialect` nor a quirk rules out.
+pub(super) fn allowed_dialects(ctx: &EngineContext, info: &TargetInfo) -> Vec<Dialect> {
     let is_usable = |dialect: &Dialect| {
-        desk.plan.allows(*dialect) && desk.effects().skips(dialect.name()).is_none()
+        ctx.plan.allows(*dialect) && ctx.quirks().skips(dialect.name()).is_none()
     };
-    facts.dialects.iter().copied().filter(is_usable).collect()
+    info.dialects.iter().copied().filter(is_usable).collect()
 }
 
-/// A request of a blocking dialect needs a thread to itself, so such a worker has several lanes.
-fn lanes(desk: &Desk, facts: &Facts, dialects: &[Dialect]) -> Vec<usize> {
-    let (load, most) = (&desk.plan.load, desk.effects().most_in_flight().unwrap_or(usize::MAX));
-    let workers = load.workers.min(most);
-    let depth = load.depth.min(most / workers);
-    let blocking = match dialects.iter().filter(|dialect| dialect.blocks()).count() {
+/// Divides the requests in flight among I/O queues. A request in a blocking dialect needs a thread
+/// to itself, so one worker may get several queues.
+fn queue_depths(ctx: &EngineContext, info: &TargetInfo, dialects: &[Dialect]) -> Vec<usize> {
+    let (load, max) = (&ctx.plan.load, ctx.quirks().max_in_flight().unwrap_or(usize::MAX));
+    let workers = load.workers.min(max);
+    let depth = load.depth.min(max / workers);
+    let blocking = match dialects.iter().filter(|dialect| dialect.is_blocking()).count() {
         0 => 0,
         all if all == dialects.len() => depth,
-        _ => (depth / 2).min(MOST_BLOCKING_LANES),
+        _ => (depth / 2).min(MAX_BLOCKING_QUEUES),
     };
-    // The first lane has the matrix, which needs requests in flight together.
+    // The deep queue comes first, because the matrix runs on queue 0 and needs concurrent requests.
     let deep = Some(depth - blocking).filter(|&rest| rest > 0);
     let worker = deep.into_iter().chain(std::iter::repeat_n(1, blocking));
-    match facts.sharing {
-        Sharing::OneLink => vec![workers * depth],
-        Sharing::Links => worker.collect::<Vec<usize>>().repeat(workers),
+    match info.multi_conn {
+        MultiConn::Unsupported => vec![workers * depth],
+        MultiConn::Supported => worker.collect::<Vec<usize>>().repeat(workers),
     }
 }
 
-impl Shape {
-    pub(super) fn new(desk: &Desk, facts: &Facts) -> Result<Self, Error> {
-        let (range, sector_bytes) = (desk.plan.range, facts.sector_bytes);
-        if range.end() > facts.sectors() {
-            return Err(Error::Range { range, sectors: facts.sectors(), sector_bytes });
+impl IoLimits {
+    pub(super) fn new(ctx: &EngineContext, info: &TargetInfo) -> Result<Self, Error> {
+        let (range, sector_bytes) = (ctx.plan.range, info.sector_bytes);
+        if range.end() > info.sectors() {
+            return Err(Error::RangeTooLarge { range, sectors: info.sectors(), sector_bytes });
         }
-        let (given, quirk) =
-            (desk.plan.load.most_transfer_bytes, desk.effects().most_transfer_bytes());
-        let stated = [given, quirk, facts.most_transfer_bytes].into_iter().flatten().min();
-        let most = stated.unwrap_or(UNSTATED_TRANSFER_BYTES).min(MOST_TRANSFER_BYTES);
-        if most < sector_bytes {
-            return Err(Error::Transfer { most, sector_bytes });
+        let (given, quirk) = (ctx.plan.load.max_transfer_bytes, ctx.quirks().max_transfer_bytes());
+        let stated = [given, quirk, info.max_transfer_bytes].into_iter().flatten().min();
+        let max = stated.unwrap_or(DEFAULT_MAX_TRANSFER_BYTES).min(MAX_TRANSFER_BYTES);
+        if max < sector_bytes {
+            return Err(Error::TransferTooSmall { max_bytes: max, sector_bytes });
         }
-        let usable = dialects(desk, facts);
-        if !usable.iter().any(|dialect| dialect.reaches(range.end() - 1, 1)) {
-            let names: Vec<&str> = facts.dialects.iter().map(|dialect| dialect.name()).collect();
+        let usable = allowed_dialects(ctx, info);
+        if !usable.iter().any(|dialect| dialect.can_address(range.end() - 1, 1)) {
+            let names: Vec<&str> = info.dialects.iter().map(|dialect| dialect.name()).collect();
             return Err(Error::NoDialect(names.join(", ")));
         }
         let unit =
-            facts.alignment.map_or(4096, |unit| unit.max(desk.effects().alignment().unwrap_or(1)));
-        let shifts = [0, 0, 0, 1, 2, 4, 512, 4096 - 512, 4096 - unit.min(4096)];
+            info.alignment.map_or(4096, |unit| unit.max(ctx.quirks().alignment().unwrap_or(1)));
+        let page_offsets = [0, 0, 0, 1, 2, 4, 512, 4096 - 512, 4096 - unit.min(4096)];
         Ok(Self {
-            usual: (most.min(given.unwrap_or(USUAL_TRANSFER_BYTES)) / sector_bytes).into(),
-            largest: (most / sector_bytes).into(),
+            chunk_sectors: (max.min(given.unwrap_or(DEFAULT_CHUNK_BYTES)) / sector_bytes).into(),
+            max_sectors: (max / sector_bytes).into(),
             is_limit_stated: stated.is_some() && quirk.is_none(),
-            shifts: shifts.into_iter().filter(|shift| shift % unit == 0).collect(),
-            lanes: lanes(desk, facts, &usable),
+            page_offsets: page_offsets.into_iter().filter(|offset| offset % unit == 0).collect(),
+            queue_depths: queue_depths(ctx, info, &usable),
         })
     }
 
-    /// Refuses a run that this machine has no room for.
-    pub(super) fn require_memory(&self, desk: &Desk, facts: &Facts) -> Result<(), Error> {
-        let (sectors, sector_bytes) = (desk.plan.range.count, u64::from(facts.sector_bytes));
-        let cells = sectors
-            .saturating_add(sectors / desk.plan.load.stripe)
-            .saturating_mul(Table::SECTOR_BYTES);
-        // A network link holds a copy of what it has yet to send.
-        let buffers = self
-            .lanes
-            .iter()
-            .map(|&depth| LANE_BYTES + 2 * depth as u64 * self.usual * sector_bytes);
-        let needed_mib =
-            cells.saturating_add(buffers.sum::<u64>() + 3 * self.largest * sector_bytes) >> 20;
+    /// Refuses a run that needs more memory than this machine has available.
+    pub(super) fn require_memory(
+        &self,
+        ctx: &EngineContext,
+        info: &TargetInfo,
+    ) -> Result<(), Error> {
+        let (sectors, sector_bytes) = (ctx.plan.range.count, u64::from(info.sector_bytes));
+        let table_bytes = sectors
+            .saturating_add(sectors / ctx.plan.load.stripe_sectors)
+            .saturating_mul(SectorTable::BYTES_PER_SECTOR);
+        // Count each buffer twice, because a network link keeps a copy of the data that it has yet
+        // to send.
+        let buffers = self.queue_depths.iter().map(|&depth| {
+            QUEUE_OVERHEAD_BYTES + 2 * depth as u64 * self.chunk_sectors * sector_bytes
+        });
+        let needed_mib = table_bytes
+            .saturating_add(buffers.sum::<u64>() + 3 * self.max_sectors * sector_bytes)
+            >> 20;
         let meminfo = std::fs::read_to_string("/proc/meminfo")?;
         let free_kib = meminfo.lines().find_map(|line| {
             line.strip_prefix("MemAvailable:")?.trim().strip_suffix(" kB")?.parse::<u64>().ok()
         });
         match free_kib.map(|kib| kib >> 10) {
-            Some(free_mib) if needed_mib > free_mib => Err(Error::Memory { needed_mib, free_mib }),
+            Some(free_mib) if needed_mib > free_mib => {
+                Err(Error::OutOfMemory { needed_mib, free_mib })
+            }
             _ => Ok(()),
         }
     }
 }
 
-/// Makes a link, trying again for as long as `patience`.
-pub(super) fn open(
-    desk: &Desk,
-    target: &dyn Target,
-    purpose: Purpose,
+/// Opens a link, retrying for up to `timeout`.
+pub(super) fn open_link(
+    ctx: &EngineContext,
+    target: &dyn BlockTarget,
+    purpose: LinkPurpose,
     depth: usize,
-    patience: Duration,
-) -> Result<Box<dyn Link>, OpenError> {
+    timeout: Duration,
+) -> Result<Box<dyn TargetLink>, OpenError> {
     let started = Instant::now();
     loop {
-        match desk.journals.errand("opening the target", || target.open(purpose, depth)) {
-            Err(_) if started.elapsed() < patience => std::thread::sleep(RETRY_EVERY),
+        match ctx.logs.watch("opening the target", || target.open(purpose, depth)) {
+            Err(_) if started.elapsed() < timeout => std::thread::sleep(RETRY_INTERVAL),
             opened => return opened,
         }
     }
 }
 
-/// The depth that the first link is made with, before it is known how many links there can be.
-pub(super) fn whole_depth(desk: &Desk) -> usize {
-    desk.plan.load.workers * desk.plan.load.depth
+/// The total queue depth. The first link is opened with it, in case the target allows no other
+/// link.
+pub(super) fn total_depth(ctx: &EngineContext) -> usize {
+    ctx.plan.load.workers * ctx.plan.load.depth
 }
 
-/// Opens the first link, says what the target is, and applies the quirks.
-pub(super) fn first_port(desk: &'static Desk, target: &dyn Target) -> Result<Port, Error> {
-    let (plan, depth) = (&desk.plan, whole_depth(desk));
-    if depth > MOST_IN_FLIGHT {
-        return Err(Error::TooDeep(depth));
+/// Opens the first link, reports what the target is, and selects the quirks that apply to it.
+pub(super) fn open_first_link(
+    ctx: &'static EngineContext,
+    target: &dyn BlockTarget,
+) -> Result<GuardedLink, Error> {
+    let (plan, depth) = (&ctx.plan, total_depth(ctx));
+    if depth > MAX_IN_FLIGHT {
+        return Err(Error::TooManyInFlight(depth));
     }
     let connect = || {
-        open(desk, target, Purpose::Lane(0), depth, plan.reach.reconnect.unwrap_or_default())
-            .map_err(|cause| Error::Open { name: plan.reach.name.clone(), cause })
+        open_link(
+            ctx,
+            target,
+            LinkPurpose::Queue(0),
+            depth,
+            plan.target.reconnect.unwrap_or_default(),
+        )
+        .map_err(|cause| Error::Open { name: plan.target.name.clone(), cause })
     };
     let mut link = connect()?;
-    let (facts, identity) = (link.facts(), &link.facts().identity);
+    let (info, identity) = (link.info(), &link.info().identity);
     let geometry = format!(
         "{} sectors of {} bytes ({})",
-        facts.sectors(),
-        facts.sector_bytes,
-        size(facts.size_bytes)
+        info.sectors(),
+        info.sector_bytes,
+        format_size(info.size_bytes)
     );
-    desk.note("target", format!("{}: {}, {geometry}", plan.reach.name, facts.kind));
+    ctx.note("target", format!("{}: {}, {geometry}", plan.target.name, info.description));
     let numbers = format!("version={} revision={}", identity.version, identity.revision);
-    desk.note("identity", format!("name={} {numbers} id={:?}", identity.name, identity.id));
-    let known: Vec<&str> = (Feature::ALL.map(Feature::name).into_iter())
+    ctx.note("identity", format!("name={} {numbers} id={:?}", identity.name, identity.id));
+    let known: Vec<&str> = (IoFeature::ALL.map(IoFeature::name).into_iter())
         .chain(Dialect::ALL.map(Dialect::name))
         .chain(["read", "write", "unknown", "abort", "eject", "payload", "announcement"])
-        .chain(matrix::names())
-        .chain(super::classify::Class::ALL.map(super::classify::Class::name))
+        .chain(matrix::test_names())
+        .chain(super::classify::DamageKind::ALL.map(super::classify::DamageKind::name))
         .collect();
-    desk.effects.get_or_init(|| {
-        Effects::of(&plan.quirks, &plan.forced, identity, &known, |line| desk.note("quirk", line))
+    ctx.quirks.get_or_init(|| {
+        ActiveQuirks::select(&plan.quirks, &plan.forced_quirks, identity, &known, |line| {
+            ctx.note("quirk", line)
+        })
     });
     let skipped =
-        Dialect::ALL.into_iter().filter(|dialect| desk.effects().skips(dialect.name()).is_some());
-    if target.avoid(&skipped.collect::<Vec<Dialect>>()) && dialects(desk, facts).is_empty() {
+        Dialect::ALL.into_iter().filter(|dialect| ctx.quirks().skips(dialect.name()).is_some());
+    if target.disable_dialects(&skipped.collect::<Vec<Dialect>>())
+        && allowed_dialects(ctx, info).is_empty()
+    {
         drop(link);
         link = connect()?;
     }
-    Ok(Port::new(desk, 0, link, depth))
+    Ok(GuardedLink::new(ctx, 0, link, depth))
 }
 
-/// What is found where a volume would begin if it began at `first`.
-fn signatures(port: &mut Port, shape: &Shape, first: u64) -> Step<String> {
-    let (facts, mut start) = (port.facts().clone(), Vec::new());
-    let sector_bytes = u64::from(facts.sector_bytes);
-    for part in Sectors::new(first, START_BYTES / sector_bytes)
-        .within(0..facts.sectors())
-        .chunks(shape.usual)
+/// Describes the filesystem or partition signatures of a volume that would start at sector `first`.
+fn describe_signatures(
+    link: &mut GuardedLink,
+    limits: &IoLimits,
+    first: u64,
+) -> EngineResult<String> {
+    let (info, mut start) = (link.info().clone(), Vec::new());
+    let sector_bytes = u64::from(info.sector_bytes);
+    for part in SectorRange::new(first, SCAN_BYTES / sector_bytes)
+        .clip(0..info.sectors())
+        .chunks(limits.chunk_sectors)
     {
-        let read = Request::new(
-            Op::Read,
+        let read = IoRequest::new(
+            IoOp::Read,
             part.first * sector_bytes,
             (part.count * sector_bytes) as u32,
-            facts.dialects[0],
+            info.dialects[0],
         );
-        match port.fetch(read, PREFILLS[0])? {
+        match link.try_read(read, PREFILLS[0])? {
             Some(buffer) => start.extend_from_slice(buffer.bytes()),
-            None if port.breach().is_some() => return Err(port.report_breach(Some(read))),
-            None => return Ok("something that cannot be read".to_owned()),
+            None if link.error().is_some() => return Err(link.report_link_error(Some(read))),
+            None => return Ok("unreadable sectors".to_owned()),
         }
     }
     Ok(Some(recognise(&start).join(" and "))
@@ -206,28 +232,33 @@ fn signatures(port: &mut Port, shape: &Shape, first: u64) -> Step<String> {
         .unwrap_or("no known signature".to_owned()))
 }
 
-/// Returns only if the range may be destroyed.
-pub(super) fn confirm(desk: &Desk, port: &mut Port, shape: &Shape) -> Step {
-    let (range, facts) = (desk.plan.range, port.facts().clone());
-    let bytes = |sectors: u64| sectors * u64::from(facts.sector_bytes);
-    if facts.is_read_only {
+/// Checks that the range can be written, and has the user confirm that it may be overwritten.
+pub(super) fn confirm(
+    ctx: &EngineContext,
+    link: &mut GuardedLink,
+    limits: &IoLimits,
+) -> EngineResult {
+    let (range, info) = (ctx.plan.range, link.info().clone());
+    let bytes = |sectors: u64| sectors * u64::from(info.sector_bytes);
+    if info.is_read_only {
         return Err(Error::ReadOnly.into());
     }
-    let edges = [range.first, range.end()].into_iter().filter(|&edge| edge != facts.sectors());
+    let edges = [range.first, range.end()].into_iter().filter(|&edge| edge != info.sectors());
     let page = brownout_sys::page_bytes();
-    if facts.is_cached && !facts.is_file && edges.into_iter().any(|edge| bytes(edge) % page != 0) {
-        return Err(Error::RangeInPage(page).into());
+    if info.is_cached && !info.is_file && edges.into_iter().any(|edge| bytes(edge) % page != 0) {
+        return Err(Error::RangeNotPageAligned(page).into());
     }
-    let mut found = format!("The target starts with {}.", signatures(port, shape, 0)?);
+    let mut found = format!("The target starts with {}.", describe_signatures(link, limits, 0)?);
     if range.first > 0 {
-        found += &format!(" The range starts with {}.", signatures(port, shape, range.first)?);
+        found +=
+            &format!(" The range starts with {}.", describe_signatures(link, limits, range.first)?);
     }
     let warning = format!(
         "{range} ({}) of {}.\n{found}\nA faulty device may misplace a write, and so damage data outside the range too.",
-        size(bytes(range.count)),
-        desk.plan.reach.name
+        format_size(bytes(range.count)),
+        ctx.plan.target.name
     );
-    desk.outlet.ask(Question::Confirm(warning));
-    desk.outlet.tell(&Message::Identity(facts.identity));
+    ctx.supervisor.ask(EngineQuestion::Confirm(warning));
+    ctx.supervisor.send(&EngineMessage::Identity(info.identity));
     Ok(())
 }

@@ -10,54 +10,62 @@ use std::time::Duration;
 
 use brownout_base::{Check, Status};
 
-use super::Step;
-use super::desk::Desk;
-use super::lane::{Lane, Order};
-use crate::message::{LinkState, Message, PowerCut, Question};
-use crate::options::BOOT_TIME;
-use crate::target::{self, Answer, Buffer, Feature, Hint, Job, Op, Purpose, Request, Target};
-use crate::{Sectors, locked};
+use super::EngineResult;
+use super::context::EngineContext;
+use super::io_queue::{IoQueue, SectorIo};
+use crate::message::{EngineMessage, EngineQuestion, LinkAfterCut, PowerCutInfo};
+use crate::options::DEFAULT_BOOT_TIMEOUT;
+use crate::target::{
+    self, BlockTarget, GuardedBuffer, IoFeature, IoFlag, IoJob, IoOp, IoReply, IoRequest,
+    LinkPurpose,
+};
+use crate::{SectorRange, locked};
 
 pub(super) const ID: &str = "durability/power-cut";
 /// The time between reads during the command, and between attempts to make a new link.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// Leaves fresh promises of both kinds, and writes that have none, for the power cut to find.
-fn last_writes(lane: &mut Lane<'_>) -> Step {
-    let (world, each) =
-        (lane.world, lane.world.shape.usual.min(lane.world.range.count.div_ceil(24)));
-    for (index, part) in world.range.chunks(each).take(24).enumerate() {
-        let hint = if (8..16).contains(&index) && world.works(Feature::Fua) {
-            Hint::Fua
+/// Makes some flushed, some FUA and some unflushed writes, for the power cut to test.
+fn last_writes(queue: &mut IoQueue<'_>) -> EngineResult {
+    let (shared, chunk) = (
+        queue.shared,
+        queue.shared.limits.chunk_sectors.min(queue.shared.range.count.div_ceil(24)),
+    );
+    for (index, part) in shared.range.chunks(chunk).take(24).enumerate() {
+        let flag = if (8..16).contains(&index) && shared.works(IoFeature::Fua) {
+            IoFlag::Fua
         } else {
-            Hint::None
+            IoFlag::None
         };
-        lane.perform(Order { hint, ..Order::new(Op::Write, part, lane.dialect(0, part)) })?;
-        if index as u64 == (world.range.count.div_ceil(each) - 1).min(7) {
-            lane.flush()?;
+        queue.execute(SectorIo {
+            flag,
+            ..SectorIo::new(IoOp::Write, part, queue.pick_dialect(0, part))
+        })?;
+        if index as u64 == (shared.range.count.div_ceil(chunk) - 1).min(7) {
+            queue.flush()?;
         }
     }
     Ok(())
 }
 
-/// Has the supervisor run the command, and tells it what became of the link of `lane`.
-pub(super) fn run(lane: &mut Lane<'_>) -> Step {
-    let (world, desk) = (lane.world, lane.world.desk);
-    last_writes(lane)?;
-    let mut unflushed = world.unflushed.pending();
+/// Has the supervisor run the `--power-cycle` command, and reports what happened to `queue`'s link.
+pub(super) fn run(queue: &mut IoQueue<'_>) -> EngineResult {
+    let (shared, ctx) = (queue.shared, queue.shared.ctx);
+    last_writes(queue)?;
+    let mut unflushed = shared.flushes.pending();
     unflushed.sort_by_key(|write| write.sectors.first);
-    desk.draw();
-    let (first, dialect) = (Sectors::new(world.range.first, 1), lane.port.facts().dialects[0]);
-    let read = world.request(Op::Read, first, dialect);
-    let done = Answer::Done(read.len.into());
-    let mut is_working = thread::scope(|scope| -> Step<bool> {
+    ctx.send_figures();
+    let (first, dialect) = (SectorRange::new(shared.range.first, 1), queue.link.info().dialects[0]);
+    let read = shared.request(IoOp::Read, first, dialect);
+    let done = IoReply::Done(read.len.into());
+    let mut is_working = thread::scope(|scope| -> EngineResult<bool> {
         let command = scope.spawn(|| {
-            desk.outlet.ask(Question::CutPower);
-            *locked(&desk.power_cut) = Some(PowerCut { link: LinkState::Silent, unflushed });
+            ctx.supervisor.ask(EngineQuestion::CutPower);
+            *locked(&ctx.power_cut) = Some(PowerCutInfo { link: LinkAfterCut::Silent, unflushed });
         });
         // A proxy or a server may close an idle link, and that would look like a cut.
         while !command.is_finished() {
-            if lane.port.call(read)?.1 != done {
+            if queue.link.call(read)?.1 != done {
                 return Ok(false);
             }
             thread::sleep(POLL_INTERVAL);
@@ -65,19 +73,19 @@ pub(super) fn run(lane: &mut Lane<'_>) -> Step {
         Ok(true)
     })?;
     if is_working {
-        if world.facts.is_cached {
-            lane.port.call(world.request(Op::Cache, Sectors::default(), dialect))?;
+        if shared.info.is_cached {
+            queue.link.call(shared.request(IoOp::Cache, SectorRange::default(), dialect))?;
         }
-        is_working = lane.port.call(read)?.1 == done;
+        is_working = queue.link.call(read)?.1 == done;
     }
-    report_link(desk, if is_working { LinkState::Working } else { LinkState::Dead });
+    report_link(ctx, if is_working { LinkAfterCut::Working } else { LinkAfterCut::Dead });
     Ok(())
 }
 
-/// Tells the supervisor what became of the old link. Only the first call does.
-fn report_link(desk: &Desk, link: LinkState) {
-    if let Some(cut) = locked(&desk.power_cut).take() {
-        desk.outlet.tell(&Message::PowerCut(PowerCut { link, ..cut }));
+/// Tells the supervisor what happened to the old link. Only the first call has any effect.
+fn report_link(ctx: &EngineContext, link: LinkAfterCut) {
+    if let Some(cut) = locked(&ctx.power_cut).take() {
+        ctx.supervisor.send(&EngineMessage::PowerCut(PowerCutInfo { link, ..cut }));
     }
 }
 
@@ -86,11 +94,11 @@ fn report_link(desk: &Desk, link: LinkState) {
 /// A link to a target that lost power may never answer, but a slow target looks the same. So the
 /// link is dead only if it stays silent for another timeout after a new link has answered. If it
 /// answers in the meantime, [`run`] reports that first.
-pub(super) fn report_timeout(desk: &Desk) -> bool {
-    if locked(&desk.power_cut).is_none() {
+pub(super) fn report_timeout(ctx: &EngineContext) -> bool {
+    if locked(&ctx.power_cut).is_none() {
         return false;
     }
-    let (target, (sender, answered)) = (target::find(&desk.plan), mpsc::channel());
+    let (target, (sender, answered)) = (target::from_plan(&ctx.plan), mpsc::channel());
     // The new link may hang too, so it gets a thread that nothing joins.
     let prober = thread::Builder::new().spawn(move || {
         while !answers_on_new_link(&*target) {
@@ -98,36 +106,39 @@ pub(super) fn report_timeout(desk: &Desk) -> bool {
         }
         sender.send(())
     });
-    let patience = desk.plan.reach.reconnect.unwrap_or(BOOT_TIME);
-    if prober.is_ok() && answered.recv_timeout(patience).is_ok() {
-        thread::sleep(desk.plan.reach.watchdog);
-        report_link(desk, LinkState::Dead);
+    let timeout = ctx.plan.target.reconnect.unwrap_or(DEFAULT_BOOT_TIMEOUT);
+    if prober.is_ok() && answered.recv_timeout(timeout).is_ok() {
+        thread::sleep(ctx.plan.target.request_timeout);
+        report_link(ctx, LinkAfterCut::Dead);
     } else {
-        report_link(desk, LinkState::Silent);
+        report_link(ctx, LinkAfterCut::Silent);
     }
     true
 }
 
 /// Whether `target` accepts a new link, and reads its first sector on it.
-fn answers_on_new_link(target: &dyn Target) -> bool {
-    let Ok(mut link) = target.open(Purpose::Again, 1) else { return false };
-    let request = Request::new(Op::Read, 0, link.facts().sector_bytes, link.facts().dialects[0]);
-    let mut buffer = Buffer::default();
-    buffer.shape(request.buffer_len(), 0);
-    link.submit(Job { tag: 0, request, buffer });
-    matches!(link.reap(), Some((_, Answer::Done(_))))
+fn answers_on_new_link(target: &dyn BlockTarget) -> bool {
+    let Ok(mut link) = target.open(LinkPurpose::Reopen, 1) else { return false };
+    let request = IoRequest::new(IoOp::Read, 0, link.info().sector_bytes, link.info().dialects[0]);
+    let mut buffer = GuardedBuffer::default();
+    buffer.resize(request.buffer_len(), 0);
+    link.submit(IoJob { tag: 0, request, buffer });
+    matches!(link.reap(), Some((_, IoReply::Done(_))))
 }
 
-/// Judges the cut. `lost_data` says whether any write, promised or not, was lost.
-pub(super) fn judge(cut: &PowerCut, lost_data: bool) -> Check {
+/// Decides whether the power was really cut. `lost_data` is whether any write, even an unflushed
+/// one, was lost.
+pub(super) fn evaluate(cut: &PowerCutInfo, lost_data: bool) -> Check {
     let reached = |sign: &str| {
         Check::new(ID, Status::Pass, format!("--power-cycle reached the target: {sign}"))
     };
     let link = match cut.link {
         _ if lost_data => return reached("writes were lost"),
-        LinkState::Dead => return reached("the link that was open stopped working"),
-        LinkState::Working => "the link that was open still works",
-        LinkState::Silent => "the target was too slow to show whether the old link still works",
+        LinkAfterCut::Dead => return reached("the connection that was open stopped working"),
+        LinkAfterCut::Working => "the connection that was open still works",
+        LinkAfterCut::Silent => {
+            "the target was too slow to show whether the old connection still works"
+        }
     };
     let message = format!(
         "nothing shows that --power-cycle cut the power: {link}, and no unflushed write was lost"

@@ -1,84 +1,91 @@
-//! Locks on stripes of the range. Reads of one sector may overlap, and a write of it is alone, so what it holds is always known.
+//! Reader-writer locks on the test range, one for each *stripe* of consecutive sectors.
+//!
+//! Reads of a sector may be in flight together, but a write excludes all other requests. So the
+//! expected contents of a sector are always known.
 
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use crate::Sectors;
+use crate::SectorRange;
 
-/// Below it is the number of readers.
+/// The bit of a lock word that marks a writer. The bits below it count the readers.
 const WRITER: u32 = 1 << 31;
-pub(super) const NAP: Duration = Duration::from_micros(20);
+pub(super) const LOCK_RETRY_INTERVAL: Duration = Duration::from_micros(20);
 
-/// A lock is held while a request is in flight, and its thread does other things, so there is no guard.
+/// How a request locks its stripes. There is no lock guard, because a lock is held for as long as
+/// the request is in flight, while its thread does other work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Hold {
-    /// The sectors are safe for another reason.
+pub(super) enum StripeLockMode {
+    /// Take no lock, because the caller already excludes other requests.
     None,
     Shared,
-    Alone,
+    Exclusive,
 }
 
-pub(super) struct Stripes {
+/// The locks of all stripes of the test range.
+pub(super) struct StripeLocks {
     first: u64,
-    /// How many sectors the first stripe lacks. Edges are at odd sectors, so that two writes can be in
-    /// flight in one of the target's larger blocks, where a read-modify-write may race.
+    /// How many sectors shorter the first stripe is. This puts stripe edges at odd sectors (if the
+    /// stripe size is even), so that two writes can race within one of the target's larger blocks.
     skew: u64,
-    sectors_each: u64,
+    stripe_sectors: u64,
     locks: Vec<AtomicU32>,
 }
 
-fn release(locks: &[AtomicU32], hold: Hold) {
+fn unlock(locks: &[AtomicU32], mode: StripeLockMode) {
     for lock in locks {
-        lock.fetch_sub(if hold == Hold::Alone { WRITER } else { 1 }, Release);
+        lock.fetch_sub(if mode == StripeLockMode::Exclusive { WRITER } else { 1 }, Release);
     }
 }
 
-impl Stripes {
-    pub(super) fn new(range: Sectors, sectors_each: u64) -> Self {
+impl StripeLocks {
+    pub(super) fn new(range: SectorRange, stripe_sectors: u64) -> Self {
         let skew = u64::from(range.first.is_multiple_of(2));
         let locks =
-            (0..(range.count + skew).div_ceil(sectors_each)).map(|_| AtomicU32::new(0)).collect();
-        Self { first: range.first, skew, sectors_each, locks }
+            (0..(range.count + skew).div_ceil(stripe_sectors)).map(|_| AtomicU32::new(0)).collect();
+        Self { first: range.first, skew, stripe_sectors, locks }
     }
 
-    fn over(&self, sectors: Sectors, hold: Hold) -> &[AtomicU32] {
-        if hold == Hold::None || sectors.count == 0 {
+    fn locks_for(&self, sectors: SectorRange, mode: StripeLockMode) -> &[AtomicU32] {
+        if mode == StripeLockMode::None || sectors.count == 0 {
             return &[];
         }
-        let index = |sector: u64| ((sector - self.first + self.skew) / self.sectors_each) as usize;
+        let index =
+            |sector: u64| ((sector - self.first + self.skew) / self.stripe_sectors) as usize;
         &self.locks[index(sectors.first)..=index(sectors.end() - 1)]
     }
 
-    /// Takes all the locks or none.
-    pub(super) fn try_take(&self, sectors: Sectors, hold: Hold) -> bool {
+    /// Takes the locks of all of `sectors` without waiting, or takes none and returns false.
+    pub(super) fn try_lock(&self, sectors: SectorRange, mode: StripeLockMode) -> bool {
         let taken = |state: u32| {
-            if hold == Hold::Alone {
+            if mode == StripeLockMode::Exclusive {
                 (state == 0).then_some(WRITER)
             } else {
                 (state < WRITER).then_some(state + 1)
             }
         };
-        let locks = self.over(sectors, hold);
+        let locks = self.locks_for(sectors, mode);
         let refused =
             locks.iter().position(|lock| lock.fetch_update(Acquire, Relaxed, taken).is_err());
-        refused.inspect(|&count| release(&locks[..count], hold)).is_none()
+        refused.inspect(|&count| unlock(&locks[..count], mode)).is_none()
     }
 
-    /// Waits to hold `sectors` alone. Only one thread may, and it must have nothing in flight.
-    pub(super) fn take_alone(&self, sectors: Sectors) {
-        for lock in self.over(sectors, Hold::Alone) {
+    /// Waits for an exclusive lock on `sectors`. To avoid deadlock, only one thread may call this,
+    /// and it must have no request in flight.
+    pub(super) fn lock_exclusive(&self, sectors: SectorRange) {
+        for lock in self.locks_for(sectors, StripeLockMode::Exclusive) {
             while lock.fetch_or(WRITER, Acquire) >= WRITER {
-                std::thread::sleep(NAP);
+                std::thread::sleep(LOCK_RETRY_INTERVAL);
             }
             while lock.load(Acquire) != WRITER {
-                std::thread::sleep(NAP);
+                std::thread::sleep(LOCK_RETRY_INTERVAL);
             }
         }
     }
 
-    pub(super) fn release(&self, sectors: Sectors, hold: Hold) {
-        release(self.over(sectors, hold), hold);
+    pub(super) fn unlock(&self, sectors: SectorRange, mode: StripeLockMode) {
+        unlock(self.locks_for(sectors, mode), mode);
     }
 }
 
@@ -87,12 +94,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn readers_share_and_a_refused_writer_keeps_nothing() {
-        let (stripes, [all, end]) =
-            (Stripes::new(Sectors::new(5, 30), 10), [Sectors::new(5, 30), Sectors::new(34, 1)]);
-        assert!(stripes.try_take(end, Hold::Shared) && stripes.try_take(end, Hold::Shared));
-        assert!(!stripes.try_take(all, Hold::Alone));
-        assert!(stripes.try_take(Sectors::new(5, 20), Hold::Alone));
-        assert!(!stripes.try_take(Sectors::new(24, 1), Hold::Shared));
+    fn readers_share_a_stripe_and_a_refused_writer_holds_no_lock() {
+        let (stripes, [all, end]) = (
+            StripeLocks::new(SectorRange::new(5, 30), 10),
+            [SectorRange::new(5, 30), SectorRange::new(34, 1)],
+        );
+        assert!(
+            stripes.try_lock(end, StripeLockMode::Shared)
+                && stripes.try_lock(end, StripeLockMode::Shared)
+        );
+        assert!(!stripes.try_lock(all, StripeLockMode::Exclusive));
+        assert!(stripes.try_lock(SectorRange::new(5, 20), StripeLockMode::Exclusive));
+        assert!(!stripes.try_lock(SectorRange::new(24, 1), StripeLockMode::Shared));
     }
 }

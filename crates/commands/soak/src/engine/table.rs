@@ -1,49 +1,58 @@
-//! What each sector of the range should hold, in four bytes a sector.
+//! Tracks what each sector of the test range should hold.
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use crate::{Sectors, locked};
+use crate::{SectorRange, locked};
 
 const CONTENT_BITS: u32 = 2;
-const LAP_BITS: u32 = u32::BITS - CONTENT_BITS;
+const LOW_BITS: u32 = u32::BITS - CONTENT_BITS;
 
+/// The kind of data that a sector should hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Content {
-    /// Anything: it has not been written yet, was discarded, or its write failed.
+pub(super) enum SectorContent {
+    /// Anything is valid: the sector is not yet written, was discarded, or its write failed.
     Unknown,
-    /// Its generation, written over zeros or something unknown.
+    /// The test pattern, written over zeros or unknown data.
     Written,
-    /// Its generation, written over the one before.
+    /// The test pattern, written over the previous generation of the pattern.
     Rewritten,
     Zero,
 }
 
+/// What a read of one sector should return.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Expected {
-    pub(super) content: Content,
-    /// How many times it has been written.
+pub(super) struct ExpectedSector {
+    pub(super) content: SectorContent,
+    /// How many times the sector has been written.
     pub(super) generation: u64,
 }
 
-/// The stripe locks order all access, so the cells need no ordering of their own.
-pub(super) struct Table {
+/// The expected contents of every sector in the test range, in four bytes per sector.
+///
+/// The stripe locks order all accesses, so relaxed atomics are enough.
+pub(super) struct SectorTable {
     first: u64,
-    /// The low bits of a generation, above a [`Content`].
+    /// For each sector, the low 30 bits of its generation, above two bits of [`SectorContent`].
     cells: Vec<AtomicU32>,
-    /// The high bits, for those sectors that have any. Each entry takes a billion writes.
-    laps: Mutex<BTreeMap<u64, u64>>,
-    has_laps: AtomicBool,
+    /// The generation's high bits, for each sector that has been written 2^30 times or more.
+    high_bits: Mutex<BTreeMap<u64, u64>>,
+    has_high_bits: AtomicBool,
 }
 
-impl Table {
-    pub(super) const SECTOR_BYTES: u64 = size_of::<AtomicU32>() as u64;
+impl SectorTable {
+    pub(super) const BYTES_PER_SECTOR: u64 = size_of::<AtomicU32>() as u64;
 
-    pub(super) fn new(range: Sectors) -> Self {
+    pub(super) fn new(range: SectorRange) -> Self {
         let cells = (0..range.count).map(|_| AtomicU32::new(0)).collect();
-        Self { first: range.first, cells, laps: Mutex::default(), has_laps: AtomicBool::new(false) }
+        Self {
+            first: range.first,
+            cells,
+            high_bits: Mutex::default(),
+            has_high_bits: AtomicBool::new(false),
+        }
     }
 
     fn cell(&self, sector: u64) -> &AtomicU32 {
@@ -51,36 +60,41 @@ impl Table {
     }
 
     #[cold]
-    fn lap(&self, sector: u64) -> u64 {
-        locked(&self.laps).get(&sector).copied().unwrap_or(0)
+    fn high_bits_of(&self, sector: u64) -> u64 {
+        locked(&self.high_bits).get(&sector).copied().unwrap_or(0)
     }
 
     #[inline(always)]
-    pub(super) fn expected(&self, sector: u64) -> Expected {
+    pub(super) fn expected(&self, sector: u64) -> ExpectedSector {
         let cell = self.cell(sector).load(Relaxed);
-        let lap = if self.has_laps.load(Relaxed) { self.lap(sector) } else { 0 };
-        let content = [Content::Unknown, Content::Written, Content::Rewritten, Content::Zero]
-            [cell as usize % 4];
-        Expected { content, generation: lap << LAP_BITS | u64::from(cell >> CONTENT_BITS) }
+        let high = if self.has_high_bits.load(Relaxed) { self.high_bits_of(sector) } else { 0 };
+        let content = [
+            SectorContent::Unknown,
+            SectorContent::Written,
+            SectorContent::Rewritten,
+            SectorContent::Zero,
+        ][cell as usize % 4];
+        ExpectedSector { content, generation: high << LOW_BITS | u64::from(cell >> CONTENT_BITS) }
     }
 
-    /// Notes a write of `sector`, and returns its generation.
+    /// Records a write of `sector`, and returns the sector's new generation.
     #[inline(always)]
-    pub(super) fn advance(&self, sector: u64) -> u64 {
+    pub(super) fn next_generation(&self, sector: u64) -> u64 {
         let before = self.expected(sector);
         let generation = before.generation + 1;
-        let is_ours = matches!(before.content, Content::Written | Content::Rewritten);
-        let content = if is_ours { Content::Rewritten } else { Content::Written };
+        let has_pattern =
+            matches!(before.content, SectorContent::Written | SectorContent::Rewritten);
+        let content = if has_pattern { SectorContent::Rewritten } else { SectorContent::Written };
         self.cell(sector).store((generation as u32) << CONTENT_BITS | content as u32, Relaxed);
-        if generation.is_multiple_of(1 << LAP_BITS) {
-            locked(&self.laps).insert(sector, generation >> LAP_BITS);
-            self.has_laps.store(true, Relaxed);
+        if generation.is_multiple_of(1 << LOW_BITS) {
+            locked(&self.high_bits).insert(sector, generation >> LOW_BITS);
+            self.has_high_bits.store(true, Relaxed);
         }
         generation
     }
 
-    /// Their generations stay, so that none is used twice.
-    pub(super) fn mark(&self, sectors: Sectors, content: Content) {
+    /// Sets the expected content of `sectors`. Their generations are kept, so that none is reused.
+    pub(super) fn set_content(&self, sectors: SectorRange, content: SectorContent) {
         for cell in sectors.numbers().map(|sector| self.cell(sector)) {
             cell.store(
                 cell.load(Relaxed) >> CONTENT_BITS << CONTENT_BITS | content as u32,
@@ -95,15 +109,18 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_generation_goes_on_past_the_bits_of_its_cell() {
-        let table = Table::new(Sectors::new(10, 2));
+    fn a_generation_keeps_counting_past_30_bits() {
+        let table = SectorTable::new(SectorRange::new(10, 2));
         table.cell(11).store(u32::MAX - 4, Relaxed);
-        assert_eq!([(); 3].map(|()| table.advance(11)), [(1 << 30) - 1, 1 << 30, (1 << 30) + 1]);
-        table.mark(Sectors::new(11, 1), Content::Zero);
+        assert_eq!(
+            [(); 3].map(|()| table.next_generation(11)),
+            [(1 << 30) - 1, 1 << 30, (1 << 30) + 1]
+        );
+        table.set_content(SectorRange::new(11, 1), SectorContent::Zero);
         assert_eq!(
             table.expected(11),
-            Expected { content: Content::Zero, generation: (1 << 30) + 1 }
+            ExpectedSector { content: SectorContent::Zero, generation: (1 << 30) + 1 }
         );
-        assert_eq!(table.advance(10), 1);
+        assert_eq!(table.next_generation(10), 1);
     }
 }

@@ -1,97 +1,107 @@
-//! The random requests of the soak: 45% writes, 45% verified reads and 10% housekeeping.
+//! The random I/O of the soak phase: 45% writes, 45% verified reads and 10% other commands.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use brownout_base::{Random, Seed};
+use brownout_base::{Rng, Seed};
 
-use super::Step;
-use super::lane::{Lane, Order};
-use super::matrix::Matrix;
-use super::stripes::{Hold, NAP};
-use crate::Sectors;
-use crate::target::{Dialect, Feature, Hint, Op, Support};
+use super::EngineResult;
+use super::io_queue::{IoQueue, SectorIo};
+use super::matrix::TestMatrix;
+use super::stripes::{LOCK_RETRY_INTERVAL, StripeLockMode};
+use crate::SectorRange;
+use crate::target::{Dialect, FeatureSupport, IoFeature, IoFlag, IoOp};
 
 const ABORT_ONE_IN: u64 = 1000;
 const FUA_ONE_IN: u64 = 50;
-/// How many places a request tries before it waits for locks to be released.
-const TRIES: usize = 4;
-/// One request in this many is the auditor's, while it sweeps.
+/// How many random locations a request tries before it waits for stripe locks to be released.
+const MAX_PLACEMENT_TRIES: usize = 4;
+/// During a periodic audit, one request in this many on the first queue is an audit read.
 const AUDIT_ONE_IN: u64 = 4;
-/// The same where no clock may say when to sweep, so that it always does.
+/// The same ratio for a sequential run, which must not depend on the clock and so audits
+/// continuously.
 const SEQUENTIAL_AUDIT_ONE_IN: u64 = 64;
 
-pub(super) struct Traffic {
-    random: Random,
+/// Generates one I/O queue's random requests from the run's seed.
+pub(super) struct TrafficGenerator {
+    random: Rng,
     dialects: Vec<Dialect>,
-    /// What a housekeeping request may be, each as often as it should come.
-    chores: Vec<(Op, Hint)>,
+    /// The commands other than read and write to pick from, each repeated according to its weight.
+    other_ops: Vec<(IoOp, IoFlag)>,
     has_fua: bool,
-    /// Only NBD has FUA for discard and zeroing.
-    blanks_with_fua: bool,
+    /// Whether discard and zeroing can carry FUA, which is possible only on NBD.
+    has_discard_fua: bool,
     has_whole_reads: bool,
-    aborts: bool,
-    /// The last few that were written, to come back to.
-    recent: [Sectors; 8],
-    /// One that was drawn and found no free place. Drawing anew would skew the mix.
-    waiting: Option<Order>,
+    sends_aborts: bool,
+    /// The last few ranges that were modified, which later requests are biased towards.
+    recent: [SectorRange; 8],
+    /// A request that found only locked locations. It is retried, because a new one would skew the
+    /// mix.
+    deferred: Option<SectorIo>,
     pub(super) issued: u64,
 }
 
-impl Traffic {
-    pub(super) fn new(lane: &Lane<'_>) -> Self {
-        let (world, desk) = (lane.world, lane.world.desk);
-        let has = |feature: Feature| {
-            world.works(feature)
+impl TrafficGenerator {
+    pub(super) fn new(queue: &IoQueue<'_>) -> Self {
+        let (shared, ctx) = (queue.shared, queue.shared.ctx);
+        let has = |feature: IoFeature| {
+            shared.works(feature)
                 && matches!(
-                    lane.port.facts().support(feature),
-                    Support::Advertised | Support::Unstated
+                    queue.link.info().support(feature),
+                    FeatureSupport::Advertised | FeatureSupport::Unknown
                 )
         };
-        let chores = [
-            (Feature::Flush, Op::Flush, Hint::None, 2),
-            (Feature::Discard, Op::Discard, Hint::None, 1),
-            (Feature::Zero, Op::Zero, Hint::None, 1),
-            (Feature::ZeroAllocated, Op::Zero, Hint::Allocated, 1),
-            (Feature::Status, Op::Status, Hint::None, 1),
-            (Feature::Status, Op::Status, Hint::Whole, 1),
-            (Feature::Cache, Op::Cache, Hint::None, 1),
-            (Feature::Geometry, Op::Geometry, Hint::None, 3),
+        let other_ops = [
+            (IoFeature::Flush, IoOp::Flush, IoFlag::None, 2),
+            (IoFeature::Discard, IoOp::Discard, IoFlag::None, 1),
+            (IoFeature::Zero, IoOp::Zero, IoFlag::None, 1),
+            (IoFeature::ZeroNoHole, IoOp::Zero, IoFlag::NoHole, 1),
+            (IoFeature::BlockStatus, IoOp::BlockStatus, IoFlag::None, 1),
+            (IoFeature::BlockStatus, IoOp::BlockStatus, IoFlag::OnePiece, 1),
+            (IoFeature::Cache, IoOp::Cache, IoFlag::None, 1),
+            (IoFeature::Geometry, IoOp::Geometry, IoFlag::None, 3),
         ];
-        let chores = chores.into_iter().filter(|&(feature, ..)| has(feature));
-        // A blocking request would hold up the others of a deep lane.
-        let dialects =
-            lane.dialects.iter().copied().filter(|dialect| lane.depth() == 1 || !dialect.blocks());
+        let other_ops = other_ops.into_iter().filter(|&(feature, ..)| has(feature));
+        // A blocking request would stall the other requests of a deep queue.
+        let dialects = queue
+            .dialects
+            .iter()
+            .copied()
+            .filter(|dialect| queue.depth() == 1 || !dialect.is_blocking());
         Self {
-            random: Random::new(
-                Seed(desk.plan.load.seed),
-                &format!("soak lane {}", lane.port.lane),
+            // The text below selects the random stream. Changing it would change every seed's I/O.
+            random: Rng::new(
+                Seed(ctx.plan.load.seed),
+                &format!("soak lane {}", queue.link.queue_id),
             ),
             dialects: dialects.collect(),
-            chores: chores
-                .flat_map(|(_, op, hint, weight)| std::iter::repeat_n((op, hint), weight))
+            other_ops: other_ops
+                .flat_map(|(_, op, flag, weight)| std::iter::repeat_n((op, flag), weight))
                 .collect(),
-            has_fua: has(Feature::Fua),
-            blanks_with_fua: has(Feature::Fua) && world.facts.is_remote() && !world.facts.is_scsi(),
-            has_whole_reads: has(Feature::WholeRead),
-            aborts: desk.effects().skips("abort").is_none(),
-            recent: [Sectors::new(world.range.first, 0); 8],
-            waiting: None,
+            has_fua: has(IoFeature::Fua),
+            has_discard_fua: has(IoFeature::Fua)
+                && shared.info.is_remote()
+                && !shared.info.is_scsi(),
+            has_whole_reads: has(IoFeature::WholeRead),
+            sends_aborts: ctx.quirks().skips("abort").is_none(),
+            recent: [SectorRange::new(shared.range.first, 0); 8],
+            deferred: None,
             issued: 0,
         }
     }
 
-    /// The largest size is common, since limits breed bugs. Otherwise each doubling is as likely as the next.
-    fn size(&mut self, most: u64) -> u64 {
-        let top = 1 << self.random.below(u64::from(most.next_power_of_two().ilog2()) + 1);
+    /// Picks a request size of up to `max` sectors. The maximum is common, because bugs cluster at
+    /// limits. Otherwise each power of two is equally likely as the size's magnitude.
+    fn pick_size(&mut self, max: u64) -> u64 {
+        let top = 1 << self.random.below(u64::from(max.next_power_of_two().ilog2()) + 1);
         match self.random.below(8) {
-            0 => most,
-            1..=3 => top.min(most),
-            _ => (top - self.random.below(top / 2)).min(most),
+            0 => max,
+            1..=3 => top.min(max),
+            _ => (top - self.random.below(top / 2)).min(max),
         }
     }
 
-    fn place(&mut self, range: Sectors, count: u64) -> Sectors {
+    fn pick_location(&mut self, range: SectorRange, count: u64) -> SectorRange {
         let (last, near) = (range.end() - count, self.recent[self.random.below(8) as usize]);
         let first = match self.random.below(64) {
             0 => range.first,
@@ -103,132 +113,141 @@ impl Traffic {
             18..=40 => (range.first + self.random.below(last - range.first + 1)) / 8 * 8,
             _ => range.first + self.random.below(last - range.first + 1),
         };
-        Sectors::new(first.clamp(range.first, last), count)
+        SectorRange::new(first.clamp(range.first, last), count)
     }
 
-    /// All but its place.
-    fn draw(&mut self, lane: &Lane<'_>) -> Order {
-        let world = lane.world;
-        let (op, hint) = match self.random.below(if self.chores.is_empty() { 90 } else { 100 }) {
+    /// Picks everything about the next request except its location.
+    fn pick_io(&mut self, queue: &IoQueue<'_>) -> SectorIo {
+        let shared = queue.shared;
+        let (op, flag) = match self.random.below(if self.other_ops.is_empty() { 90 } else { 100 }) {
             0..45 => (
-                Op::Write,
+                IoOp::Write,
                 if self.has_fua && self.random.below(FUA_ONE_IN) == 0 {
-                    Hint::Fua
+                    IoFlag::Fua
                 } else {
-                    Hint::None
+                    IoFlag::None
                 },
             ),
             45..90 => (
-                Op::Read,
+                IoOp::Read,
                 if self.has_whole_reads && self.random.chance(25) {
-                    Hint::Whole
+                    IoFlag::OnePiece
                 } else {
-                    Hint::None
+                    IoFlag::None
                 },
             ),
-            _ => match self.random.pick(&self.chores).copied().unwrap_or((Op::Flush, Hint::None)) {
-                (op, Hint::None)
-                    if op.alters() && self.blanks_with_fua && self.random.chance(10) =>
+            _ => match self
+                .random
+                .pick(&self.other_ops)
+                .copied()
+                .unwrap_or((IoOp::Flush, IoFlag::None))
+            {
+                (op, IoFlag::None)
+                    if op.modifies_data() && self.has_discard_fua && self.random.chance(10) =>
                 {
-                    (op, Hint::Fua)
+                    (op, IoFlag::Fua)
                 }
-                chore => chore,
+                other => other,
             },
         };
-        let most_bytes = match (op, hint) {
-            // A server may refuse to send more in one piece.
-            (Op::Read, Hint::Whole) => 64 << 10,
-            (Op::Discard | Op::Zero, _) => world.facts.most_blanked_bytes,
+        let max_bytes = match (op, flag) {
+            // An NBD server may refuse to send more than this in a single chunk.
+            (IoOp::Read, IoFlag::OnePiece) => 64 << 10,
+            (IoOp::Discard | IoOp::Zero, _) => shared.info.max_discard_bytes,
             _ => u32::MAX,
         };
-        let most = world
-            .shape
-            .usual
-            .min(world.range.count)
-            .min((most_bytes / world.facts.sector_bytes).max(1).into());
-        let count = if matches!(op, Op::Flush | Op::Geometry) { 0 } else { self.size(most) };
+        let max = shared
+            .limits
+            .chunk_sectors
+            .min(shared.range.count)
+            .min((max_bytes / shared.info.sector_bytes).max(1).into());
+        let count =
+            if matches!(op, IoOp::Flush | IoOp::Geometry) { 0 } else { self.pick_size(max) };
         let dialect =
-            self.random.pick(&self.dialects).copied().unwrap_or(lane.port.facts().dialects[0]);
-        Order {
-            hint,
-            shift: self.random.pick(&world.shape.shifts).copied().unwrap_or(0),
-            hold: if op.alters() { Hold::Alone } else { Hold::Shared },
-            is_aborted: self.aborts
+            self.random.pick(&self.dialects).copied().unwrap_or(queue.link.info().dialects[0]);
+        SectorIo {
+            flag,
+            page_offset: self.random.pick(&shared.limits.page_offsets).copied().unwrap_or(0),
+            lock_mode: if op.modifies_data() {
+                StripeLockMode::Exclusive
+            } else {
+                StripeLockMode::Shared
+            },
+            wants_abort: self.sends_aborts
                 && self.random.below(ABORT_ONE_IN) == 0
-                && matches!(op, Op::Read | Op::Write),
-            ..Order::new(op, Sectors::new(0, count), dialect)
+                && matches!(op, IoOp::Read | IoOp::Write),
+            ..SectorIo::new(op, SectorRange::new(0, count), dialect)
         }
     }
 
-    /// Launches the next request, unless all the places that it tries are locked.
-    fn launch(&mut self, lane: &mut Lane<'_>) -> Step<bool> {
-        let (world, mut order) =
-            (lane.world, self.waiting.take().unwrap_or_else(|| self.draw(lane)));
-        for _ in 0..TRIES {
-            if order.sectors.count > 0 {
-                order.sectors = self.place(world.range, order.sectors.count);
+    /// Submits the next random request. Returns false if every location that it tried was locked.
+    fn submit_next(&mut self, queue: &mut IoQueue<'_>) -> EngineResult<bool> {
+        let (shared, mut io) =
+            (queue.shared, self.deferred.take().unwrap_or_else(|| self.pick_io(queue)));
+        for _ in 0..MAX_PLACEMENT_TRIES {
+            if io.sectors.count > 0 {
+                io.sectors = self.pick_location(shared.range, io.sectors.count);
             }
-            if world.stripes.try_take(order.sectors, order.hold) {
-                if !order.dialect.reaches(order.sectors.first, order.sectors.count) {
-                    order.dialect = lane.dialect(0, order.sectors);
+            if shared.stripes.try_lock(io.sectors, io.lock_mode) {
+                if !io.dialect.can_address(io.sectors.first, io.sectors.count) {
+                    io.dialect = queue.pick_dialect(0, io.sectors);
                 }
-                if order.op.alters() {
-                    self.recent[self.issued as usize % 8] = order.sectors;
+                if io.op.modifies_data() {
+                    self.recent[self.issued as usize % 8] = io.sectors;
                 }
                 self.issued += 1;
-                return lane.launch(order).map(|()| true);
+                return queue.submit(io).map(|()| true);
             }
         }
-        self.waiting = Some(order);
+        self.deferred = Some(io);
         Ok(false)
     }
 
-    /// Keeps the lane's queue full until `is_over`, which is told the requests so far and the time.
+    /// Keeps `queue` full until `is_over` returns true, given the request count and the time.
     pub(super) fn run(
         &mut self,
-        lane: &mut Lane<'_>,
-        mut duties: Option<&mut Duties>,
+        queue: &mut IoQueue<'_>,
+        mut tasks: Option<&mut PeriodicTasks>,
         is_over: impl Fn(u64, Duration) -> bool,
-    ) -> Step {
-        let mut now = lane.port.last_used;
-        while !is_over(self.issued, now) && !lane.world.desk.is_interrupted.load(Ordering::Relaxed)
+    ) -> EngineResult {
+        let mut now = queue.link.last_used;
+        while !is_over(self.issued, now) && !queue.shared.ctx.is_interrupted.load(Ordering::Relaxed)
         {
-            lane.tend()?;
-            let is_launched = lane.has_room()
-                && (duties
-                    .as_mut()
-                    .map_or(Ok(false), |duties| duties.attend(lane, self.issued))?
-                    || self.launch(lane)?);
-            if !is_launched && !lane.step()? {
-                std::thread::sleep(NAP);
-                now = lane.world.desk.journals.now();
+            queue.drain_if_needed()?;
+            let is_submitted = queue.has_room()
+                && (tasks.as_mut().map_or(Ok(false), |tasks| tasks.run_due(queue, self.issued))?
+                    || self.submit_next(queue)?);
+            if !is_submitted && !queue.reap_one()? {
+                std::thread::sleep(LOCK_RETRY_INTERVAL);
+                now = queue.shared.ctx.logs.now();
             }
-            // Reading the clock is a noticeable part of a small request.
-            now = now.max(lane.port.last_used);
+            // Reuse the link's timestamp: reading the clock is a noticeable cost for a small
+            // request.
+            now = now.max(queue.link.last_used);
         }
-        lane.drain()
+        queue.drain()
     }
 }
 
-/// What the first lane does between its requests: the matrix, and the periodic audit.
-pub(super) struct Duties {
-    pub(super) matrix: Matrix,
-    /// The next sector of the sweep that is under way.
-    cursor: Option<u64>,
-    last_sweep: Duration,
-    /// How many requests had been issued when it last acted.
+/// The work that the first I/O queue does between random requests: the matrix and periodic audits.
+pub(super) struct PeriodicTasks {
+    pub(super) matrix: TestMatrix,
+    /// The next sector to read, while an audit is in progress.
+    audit_cursor: Option<u64>,
+    last_audit: Duration,
+    /// The number of random requests that had been submitted when these tasks last had a turn.
     last_turn: u64,
-    pub(super) sweeps: u64,
+    pub(super) audit_count: u64,
 }
 
-impl Duties {
-    pub(super) fn new(matrix: Matrix, now: Duration) -> Self {
-        Self { matrix, cursor: None, last_sweep: now, last_turn: 0, sweeps: 0 }
+impl PeriodicTasks {
+    pub(super) fn new(matrix: TestMatrix, now: Duration) -> Self {
+        Self { matrix, audit_cursor: None, last_audit: now, last_turn: 0, audit_count: 0 }
     }
 
-    /// Does what is due, and says whether that launched a request.
-    fn attend(&mut self, lane: &mut Lane<'_>, issued: u64) -> Step<bool> {
-        let (world, plan) = (lane.world, &lane.world.desk.plan);
+    /// Runs a matrix pass or submits an audit read, if due. Returns whether it submitted a request.
+    fn run_due(&mut self, queue: &mut IoQueue<'_>, issued: u64) -> EngineResult<bool> {
+        let (shared, plan) = (queue.shared, &queue.shared.ctx.plan);
         if issued
             < self.last_turn
                 + if plan.is_sequential() { SEQUENTIAL_AUDIT_ONE_IN } else { AUDIT_ONE_IN - 1 }
@@ -236,31 +255,33 @@ impl Duties {
             return Ok(false);
         }
         self.last_turn = issued;
-        let now = lane.port.last_used;
+        let now = queue.link.last_used;
         if self.matrix.is_due(plan, issued, now) {
-            lane.drain()?;
-            self.matrix.pass(lane, issued)?;
+            queue.drain()?;
+            self.matrix.run_pass(queue, issued)?;
         }
         if plan
             .load
-            .audit_every
-            .is_some_and(|every| plan.is_sequential() || now >= self.last_sweep + every)
+            .audit_interval
+            .is_some_and(|every| plan.is_sequential() || now >= self.last_audit + every)
         {
-            self.cursor.get_or_insert(world.range.first);
+            self.audit_cursor.get_or_insert(shared.range.first);
         }
-        let Some(first) = self.cursor else { return Ok(false) };
-        let sectors = Sectors::new(first, world.shape.usual).within(world.range.numbers());
-        if !world.stripes.try_take(sectors, Hold::Shared) {
+        let Some(first) = self.audit_cursor else { return Ok(false) };
+        let sectors =
+            SectorRange::new(first, shared.limits.chunk_sectors).clip(shared.range.numbers());
+        if !shared.stripes.try_lock(sectors, StripeLockMode::Shared) {
             return Ok(false);
         }
-        self.cursor = Some(sectors.end()).filter(|&next| world.range.contains(next));
-        if self.cursor.is_none() {
-            (self.last_sweep, self.sweeps) = (now, self.sweeps + 1);
+        self.audit_cursor = Some(sectors.end()).filter(|&next| shared.range.contains(next));
+        if self.audit_cursor.is_none() {
+            (self.last_audit, self.audit_count) = (now, self.audit_count + 1);
         }
-        lane.launch(Order {
-            hold: Hold::Shared,
-            ..Order::new(Op::Read, sectors, lane.dialect(0, sectors))
-        })
-        .map(|()| true)
+        queue
+            .submit(SectorIo {
+                lock_mode: StripeLockMode::Shared,
+                ..SectorIo::new(IoOp::Read, sectors, queue.pick_dialect(0, sectors))
+            })
+            .map(|()| true)
     }
 }

@@ -1,77 +1,78 @@
-//! Reads a quirks file.
+//! Parses the text of a quirks file.
 
-use super::{Action, Condition, Quirk, Standing};
+use super::{Quirk, QuirkAction, QuirkCondition, QuirkStatus};
 use crate::parse_count;
 
 const KEYWORDS: [&str; 5] = ["quirk", "match", "because", "action", "status"];
 
-fn condition(text: &str) -> Result<Condition, String> {
+fn parse_condition(text: &str) -> Result<QuirkCondition, String> {
     let at = text.find(['=', '<', '>', '~']);
-    let (key, rest) = text.split_at(
-        at.ok_or_else(|| format!("{text:?} is no condition. Write KEY=VALUE, with no space"))?,
-    );
+    let (key, rest) =
+        text.split_at(at.ok_or_else(|| {
+            format!("{text:?} is not a condition. Write KEY=VALUE, with no spaces")
+        })?);
     let value = rest.trim_start_matches(['=', '<', '>', '~']);
     let (key, relation) = (key.to_ascii_lowercase(), &rest[..rest.len() - value.len()]);
     Ok(match (key.as_str(), relation) {
-        ("name", "=") => Condition::Name(value.to_owned()),
-        ("id", "~") => Condition::Id(value.to_owned()),
+        ("name", "=") => QuirkCondition::Name(value.to_owned()),
+        ("id", "~") => QuirkCondition::Id(value.to_owned()),
         ("version" | "revision" | "kick", "=" | "<" | "<=" | ">" | ">=") => {
             let number = parse_count(value)?;
             let bounds = match relation {
                 "=" => Some((number, number)),
                 "<=" => Some((0, number)),
                 ">=" => Some((number, u64::MAX)),
-                "<" => number.checked_sub(1).map(|most| (0, most)),
-                _ => number.checked_add(1).map(|least| (least, u64::MAX)),
+                "<" => number.checked_sub(1).map(|max| (0, max)),
+                _ => number.checked_add(1).map(|min| (min, u64::MAX)),
             };
-            let (least, most) = bounds.unwrap_or((1, 0));
-            Condition::Number(key, least, most)
+            let (min, max) = bounds.unwrap_or((1, 0));
+            QuirkCondition::Number(key, min, max)
         }
-        _ => Condition::Unknown(text.to_owned()),
+        _ => QuirkCondition::Unknown(text.to_owned()),
     })
 }
 
-fn actions(text: &str) -> Result<Vec<Action>, String> {
+fn parse_actions(text: &str) -> Result<Vec<QuirkAction>, String> {
     let text = text.to_ascii_lowercase();
     let words: Vec<&str> = text.split_whitespace().collect();
-    let each = |names: &[&str], action: fn(String) -> Action| {
+    let each = |names: &[&str], action: fn(String) -> QuirkAction| {
         names.iter().map(|&name| action(name.to_owned())).collect()
     };
-    let number = |text: &str, least: u64, most: u64| {
-        let number = Some(parse_count(text)?).filter(|number| (least..=most).contains(number));
-        number.ok_or_else(|| format!("{text} is not from {least} to {most}"))
+    let number = |text: &str, min: u64, max: u64| {
+        let number = Some(parse_count(text)?).filter(|number| (min..=max).contains(number));
+        number.ok_or_else(|| format!("{text} is out of range: it must be from {min} to {max}"))
     };
     Ok(match words.as_slice() {
-        ["skip", names @ ..] if !names.is_empty() => each(names, Action::Skip),
-        ["warn", names @ ..] if !names.is_empty() => each(names, Action::Warn),
-        ["skiptest", names @ ..] if !names.is_empty() => each(names, Action::SkipTest),
+        ["skip", names @ ..] if !names.is_empty() => each(names, QuirkAction::Skip),
+        ["warn", names @ ..] if !names.is_empty() => each(names, QuirkAction::Warn),
+        ["skiptest", names @ ..] if !names.is_empty() => each(names, QuirkAction::SkipTest),
         ["expect", command, error] => {
-            vec![Action::Expect((*command).to_owned(), (*error).to_owned())]
+            vec![QuirkAction::Expect((*command).to_owned(), (*error).to_owned())]
         }
         ["align", bytes] => match number(bytes, 1, 4096)? {
-            bytes if bytes.is_power_of_two() => vec![Action::Align(bytes as usize)],
-            _ => return Err("an alignment is a power of two".to_owned()),
+            bytes if bytes.is_power_of_two() => vec![QuirkAction::Align(bytes as usize)],
+            _ => return Err("the alignment must be a power of two".to_owned()),
         },
-        ["maxinflight", most] => vec![Action::MostInFlight(number(most, 1, 1 << 16)? as usize)],
-        ["maxxfer", most] => vec![Action::MostTransfer(number(most, 1, u32::MAX.into())? as u32)],
-        ["tier", most] => vec![Action::Tier(number(most, 0, 3)? as u8)],
-        ["norandomcmd"] => vec![Action::SkipTest("random-cmd".to_owned())],
-        [name @ ("nochip" | "chipbuffers")] => vec![Action::Memory((*name).to_owned())],
+        ["maxinflight", max] => vec![QuirkAction::MaxInFlight(number(max, 1, 1 << 16)? as usize)],
+        ["maxxfer", max] => vec![QuirkAction::MaxTransfer(number(max, 1, u32::MAX.into())? as u32)],
+        ["tier", max] => vec![QuirkAction::Tier(number(max, 0, 3)? as u8)],
+        ["norandomcmd"] => vec![QuirkAction::SkipTest("random-cmd".to_owned())],
+        [name @ ("nochip" | "chipbuffers")] => vec![QuirkAction::Memory((*name).to_owned())],
         _ => {
             return Err(format!(
-                "{text:?} is no action. Use skip CMD.., expect CMD ERROR, warn TEST, skiptest TEST, align N, \
+                "{text:?} is not an action. Use skip CMD.., expect CMD ERROR, warn TEST, skiptest TEST, align N, \
                  maxinflight N, maxxfer BYTES, tier N, norandomcmd, nochip or chipbuffers"
             ));
         }
     })
 }
 
-fn take(quirks: &mut Vec<Quirk>, keyword: &str, rest: &str) -> Result<(), String> {
+fn parse_line(quirks: &mut Vec<Quirk>, keyword: &str, rest: &str) -> Result<(), String> {
     if keyword == "quirk" {
         if rest.split_whitespace().count() != 1
             || quirks.iter().any(|quirk| quirk.id.eq_ignore_ascii_case(rest))
         {
-            return Err("a quirk needs an id of one word that no other has".to_owned());
+            return Err("a quirk's id must be one word, and unique in the file".to_owned());
         }
         let (conditions, because, actions) = Default::default();
         quirks.push(Quirk {
@@ -79,26 +80,28 @@ fn take(quirks: &mut Vec<Quirk>, keyword: &str, rest: &str) -> Result<(), String
             conditions,
             because,
             actions,
-            standing: Standing::Suspected,
+            status: QuirkStatus::Suspected,
         });
         return Ok(());
     }
-    let quirk = quirks.last_mut().ok_or("an entry starts with `quirk ID`")?;
+    let quirk = quirks.last_mut().ok_or("an entry must start with `quirk ID`")?;
     match (keyword, rest.to_ascii_lowercase().as_str()) {
         ("match", _) => quirk
             .conditions
-            .extend(rest.split_whitespace().map(condition).collect::<Result<Vec<_>, _>>()?),
+            .extend(rest.split_whitespace().map(parse_condition).collect::<Result<Vec<_>, _>>()?),
         ("because", _) => {
             quirk.because += &(if quirk.because.is_empty() { "" } else { " " }.to_owned() + rest)
         }
-        ("action", _) => quirk.actions.extend(actions(rest)?),
-        ("status", "confirmed") => quirk.standing = Standing::Confirmed,
-        ("status", "reported") => quirk.standing = Standing::Reported,
-        ("status", "suspected") => quirk.standing = Standing::Suspected,
-        ("status", _) => return Err("a status is confirmed, reported or suspected".to_owned()),
+        ("action", _) => quirk.actions.extend(parse_actions(rest)?),
+        ("status", "confirmed") => quirk.status = QuirkStatus::Confirmed,
+        ("status", "reported") => quirk.status = QuirkStatus::Reported,
+        ("status", "suspected") => quirk.status = QuirkStatus::Suspected,
+        ("status", _) => {
+            return Err("the status must be confirmed, reported or suspected".to_owned());
+        }
         _ => {
             return Err(format!(
-                "a line starts with one of {}. Indent the rest of a reason",
+                "a line must start with one of {}. To continue a `because` line, indent the next line",
                 KEYWORDS.join(", ")
             ));
         }
@@ -106,15 +109,16 @@ fn take(quirks: &mut Vec<Quirk>, keyword: &str, rest: &str) -> Result<(), String
     Ok(())
 }
 
-/// An error has its line's number.
+/// Parses a quirks file. An error is the line number and the cause.
 pub(super) fn parse(text: &str) -> Result<Vec<Quirk>, (usize, String)> {
-    // How far the `because` that is still open was indented. An entry may be indented as a whole, as one that is pasted is.
+    // `reason_indent` is the indentation of the `because` line that may still be continued. A whole
+    // entry can be indented, for example when it is pasted from a report.
     let (mut quirks, mut reason_indent) = (Vec::new(), None);
     // A stray CR also ends a line, so that a comment never hides the line after it.
     let lines = text.lines().enumerate();
     let lines = lines.flat_map(|(index, line)| line.split('\r').map(move |part| (index, part)));
-    for (index, whole) in lines {
-        let (line, indent) = (whole.trim(), whole.len() - whole.trim_start().len());
+    for (index, raw_line) in lines {
+        let (line, indent) = (raw_line.trim(), raw_line.len() - raw_line.trim_start().len());
         if line.is_empty() || line.starts_with('#') {
             continue;
         }
@@ -130,7 +134,7 @@ pub(super) fn parse(text: &str) -> Result<Vec<Quirk>, (usize, String)> {
             };
             (keyword.to_ascii_lowercase(), rest.trim())
         };
-        take(&mut quirks, &keyword, rest).map_err(|cause| (index + 1, cause))?;
+        parse_line(&mut quirks, &keyword, rest).map_err(|cause| (index + 1, cause))?;
     }
     Ok(quirks)
 }
@@ -140,20 +144,20 @@ mod tests {
     use super::*;
 
     #[test]
-    fn an_indented_line_goes_on_with_the_reason_whatever_its_first_word() {
+    fn an_indented_line_continues_the_reason_even_if_it_starts_with_a_keyword() {
         let text =
             "# note\r\nQUIRK\ta\r\nbecause no\r\n  match key\r\n\r\nStatus Confirmed # seen\r\n";
         for text in [text.to_owned(), text.replace('\n', "\n    ")] {
             let quirks = parse(&text).unwrap();
             assert_eq!(
-                (&*quirks[0].because, quirks[0].standing),
-                ("no match key", Standing::Confirmed)
+                (&*quirks[0].because, quirks[0].status),
+                ("no match key", QuirkStatus::Confirmed)
             );
         }
     }
 
     #[test]
-    fn a_mistake_names_its_line() {
+    fn a_syntax_error_gives_its_line_number() {
         for line in [
             "action skip",
             "action align 3",

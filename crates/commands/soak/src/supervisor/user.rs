@@ -1,30 +1,31 @@
-//! The user's answers, and the user's commands.
+//! Interaction with the user: the confirmation prompt, the user's shell commands, and the command
+//! line that reproduces a failure.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
 use std::time::Duration;
 
-use brownout_process::{Job, Keeper};
+use brownout_process::{CommandSpec, Reaper};
 use brownout_report::{Run, command_line};
-use brownout_sys::{Isolation, interrupt};
+use brownout_sys::{IsolationConfig, interrupt};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::{Error, QuirkSource, Sectors, SoakOptions};
+use crate::{Error, QuirkSource, SectorRange, SoakOptions};
 
-const COMMAND_LIMIT: Duration = Duration::from_secs(600);
+const COMMAND_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// Shows `question`, and requires a yes on stdin.
 pub(super) fn confirm(run: &Run, question: &str) -> Result<(), Error> {
-    run.status(&format!("{question}\nType yes to go on:"));
+    run.print_status(&format!("{question}\nType yes to continue:"));
     let (stdin, mut line) = (io::stdin(), Vec::new());
-    // A byte at a time, so that no buffer hides the next answer from `poll`.
+    // Read one byte at a time, so that no buffering hides the next answer from `poll`.
     while line.last() != Some(&b'\n') && line.len() < 64 {
-        let watched = [stdin.as_fd()].into_iter().chain(interrupt::descriptor());
+        let watched = [stdin.as_fd()].into_iter().chain(interrupt::poll_fd());
         let mut waits: Vec<PollFd<'_>> =
             watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
         let (waited, mut byte) = (rustix::io::retry_on_intr(|| poll(&mut waits, None)), [0]);
-        if waited.is_err() || interrupt::requested() {
+        if waited.is_err() || interrupt::is_requested() {
             return Err(Error::Unconfirmed);
         }
         match rustix::io::read(&stdin, &mut byte) {
@@ -39,56 +40,59 @@ pub(super) fn confirm(run: &Run, question: &str) -> Result<(), Error> {
     }
 }
 
-/// Runs the user's commands. What they leave running, such as a server, lasts as long as this does.
+/// Runs the `-H` and `--power-cycle` commands. A process that they leave running, such as a
+/// restarted server, is killed only when this value is dropped.
 #[derive(Default)]
-pub(super) struct Commands(Vec<Keeper>);
+pub(super) struct UserCommands(Vec<Reaper>);
 
-impl Commands {
-    /// Runs the `script` of `option`, with `argument` in `$1` and `$BROWNOUT_MEDIUM` if there is one.
+impl UserCommands {
+    /// Runs `script`, the value of `option`. Any `argument` is passed in `$1` and
+    /// `$BROWNOUT_MEDIUM`.
     pub(super) fn run(
         &mut self,
         option: &'static str,
         script: &OsStr,
         argument: Option<&str>,
     ) -> Result<(), Error> {
-        let mut keeper = Keeper::start(&Isolation::default())?;
+        let mut reaper = Reaper::spawn(&IsolationConfig::default())?;
         let shell = [OsStr::new("sh"), OsStr::new("-c"), script, OsStr::new("sh")].into_iter();
-        let outcome = keeper.run(&Job {
+        let result = reaper.run(&CommandSpec {
             argv: shell.chain(argument.map(OsStr::new)).map(OsString::from).collect(),
             cwd: ".".into(),
             env: argument.iter().map(|&value| ("BROWNOUT_MEDIUM".into(), value.into())).collect(),
-            limit: COMMAND_LIMIT,
-            spare_descendants: true,
+            timeout: COMMAND_TIMEOUT,
+            keep_daemons: true,
         })?;
-        self.0.push(keeper);
-        if outcome.ending.is_success() {
+        self.0.push(reaper);
+        if result.exit.is_success() {
             Ok(())
         } else {
-            Err(Error::Command { option, ending: outcome.ending, output: outcome.output })
+            Err(Error::Command { option, ending: result.exit, output: result.output })
         }
     }
 }
 
-/// The command that makes the same traffic, one request at a time. It leaves out `-y` on purpose.
-pub(super) fn sequential_command(options: &SoakOptions, range: Sectors) -> String {
-    let (load, probes, reach) = (&options.load, &options.probes, &options.reach);
+/// The command line that repeats this run with one request at a time. It omits `-y` on purpose, so
+/// that the user must confirm again.
+pub(super) fn sequential_command(options: &SoakOptions, range: SectorRange) -> String {
+    let (load, tests, target) = (&options.load, &options.tests, &options.target);
     let mut words = format!("-d -r {},{} -w 1 -q 1 -s {}", range.first, range.count, load.seed);
     let switches = [
-        (probes.boundaries, " -B"),
-        (probes.scsi, " -X"),
-        (probes.risky, " -Z"),
-        (probes.write_past_end, " --write-past-end"),
-        (load.audit_every.is_none(), " -A 0"),
+        (tests.boundaries, " -B"),
+        (tests.scsi, " -X"),
+        (tests.risky, " -Z"),
+        (tests.write_past_end, " --write-past-end"),
+        (load.audit_interval.is_none(), " -A 0"),
         (matches!(options.quirks, QuirkSource::Ignored), " -K"),
     ];
     words.extend(switches.into_iter().filter_map(|(is_on, switch)| is_on.then_some(switch)));
     let list = |items: Vec<&str>| Some(items.join(",")).filter(|list| !list.is_empty());
     let strings = |items: &[String]| list(items.iter().map(String::as_str).collect());
     let values = [
-        ("-t", Some(format!("{}s", load.time.as_secs().max(1)))),
-        ("-M", load.most_transfer_bytes.map(|bytes| bytes.to_string())),
-        ("--cache", reach.cache.map(|cache| cache.name().to_owned())),
-        ("--dialect", list(reach.dialects.iter().map(|dialect| dialect.name()).collect())),
+        ("-t", Some(format!("{}s", load.duration.as_secs().max(1)))),
+        ("-M", load.max_transfer_bytes.map(|bytes| bytes.to_string())),
+        ("--cache", target.cache.map(|cache| cache.name().to_owned())),
+        ("--dialect", list(target.dialects.iter().map(|dialect| dialect.name()).collect())),
         (
             "-Q",
             if let QuirkSource::File(path) = &options.quirks {
@@ -97,14 +101,14 @@ pub(super) fn sequential_command(options: &SoakOptions, range: Sectors) -> Strin
                 None
             },
         ),
-        ("-k", strings(&options.forced)),
-        ("--include", strings(&probes.include)),
-        ("--exclude", strings(&probes.exclude)),
+        ("-k", strings(&options.forced_quirks)),
+        ("--include", strings(&tests.include)),
+        ("--exclude", strings(&tests.exclude)),
         ("--ledger", options.ledger.as_ref().map(|path| path.display().to_string())),
     ];
     let values =
         values.iter().filter_map(|(option, value)| Some([*option, value.as_deref()?])).flatten();
     command_line(
-        ["brownout", "soak", &reach.name].into_iter().chain(words.split(' ')).chain(values),
+        ["brownout", "soak", &target.name].into_iter().chain(words.split(' ')).chain(values),
     )
 }

@@ -1,4 +1,4 @@
-//! How a user names a target: a path, an NBD URI or an iSCSI URL.
+//! Parses the target argument: a path, an NBD URI or an iSCSI URL.
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStringExt;
@@ -9,44 +9,48 @@ use serde::{Deserialize, Serialize};
 
 const NBD_PORT: u16 = 10_809;
 const ISCSI_PORT: u16 = 3260;
-/// The most that flat addressing holds.
-pub(super) const MOST_LUN: u16 = 0x3fff;
+/// The highest LUN that SCSI's flat space addressing can express.
+pub(super) const MAX_LUN: u16 = 0x3fff;
 
-/// Where a target is.
+/// The location of the target under test, parsed from the command line.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Address {
+pub enum TargetAddress {
     /// A file or a block device.
     Local(OsString),
     /// An export of an NBD server.
     Nbd(NbdAddress),
-    /// A unit of an iSCSI target.
+    /// A logical unit of an iSCSI target.
     Iscsi(IscsiAddress),
 }
 
+/// The TCP or Unix socket on which a network target listens.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) enum Endpoint {
+pub(super) enum SocketEndpoint {
     Tcp(String, u16),
-    /// A name that starts with NUL is abstract.
+    /// A socket path. If it starts with NUL, it is a name in the abstract namespace.
     Unix(OsString),
 }
 
+/// The `tls-` parameters of an `nbds` URI.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct TlsOptions {
     pub(super) hostname: String,
     pub(super) certificates: Option<OsString>,
-    pub(super) verifies: bool,
+    pub(super) verifies_peer: bool,
 }
 
+/// An NBD export: the server's socket, the export's name, and any TLS settings.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NbdAddress {
-    pub(super) endpoint: Endpoint,
+    pub(super) endpoint: SocketEndpoint,
     pub(super) export: String,
     pub(super) tls: Option<TlsOptions>,
 }
 
+/// An iSCSI unit: the portal, the target name and LUN, and the credentials for logging in.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IscsiAddress {
-    pub(super) endpoint: Endpoint,
+    pub(super) endpoint: SocketEndpoint,
     pub(super) target: String,
     pub(super) lun: u16,
     pub(super) initiator: String,
@@ -54,11 +58,11 @@ pub struct IscsiAddress {
     pub(super) secret: Option<String>,
 }
 
-impl Address {
-    /// Anything that does not start with a scheme and `://` is a path.
+impl TargetAddress {
+    /// Parses a target argument. Anything that does not start with a scheme and `://` is a path.
     ///
     /// # Errors
-    /// What is wrong with a URI.
+    /// Returns a message for the user if `text` is a malformed or unsupported URI.
     pub fn parse(text: &OsStr) -> Result<Self, String> {
         let is_scheme = |scheme: &str| {
             scheme.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"+-".contains(&byte))
@@ -73,125 +77,133 @@ impl Address {
         };
         match scheme.to_ascii_lowercase().as_str() {
             scheme @ ("nbd" | "nbds" | "nbd+unix" | "nbds+unix") => {
-                nbd(text, scheme).map(Self::Nbd)
+                parse_nbd(text, scheme).map(Self::Nbd)
             }
-            "iscsi" => iscsi(rest).map(Self::Iscsi),
+            "iscsi" => parse_iscsi(rest).map(Self::Iscsi),
             _ => Err(format!(
-                "{scheme} is no kind of target. Use a path, nbd://, nbds://, nbd+unix://, nbds+unix:// or iscsi://"
+                "{scheme} is not a supported scheme. Use a path, nbd://, nbds://, nbd+unix://, nbds+unix:// or iscsi://"
             )),
         }
     }
 }
 
-/// A word of the command line, as reports may show it.
+/// Removes any CHAP secret from a command-line argument, so that reports can show the argument.
 pub fn without_secret(word: &str) -> String {
     let hidden = || {
         let (scheme, rest) = word.split_once("://")?;
-        let (user, secret, place) = credentials(rest);
+        let (user, secret, location) = split_credentials(rest);
         secret.filter(|_| scheme.eq_ignore_ascii_case("iscsi"))?;
-        Some(format!("{scheme}://{}@{place}", user?))
+        Some(format!("{scheme}://{}@{location}", user?))
     };
     hidden().unwrap_or_else(|| word.to_owned())
 }
 
 /// Splits `USER%SECRET@PLACE`, as libiscsi and QEMU spell it, or `USER:SECRET@PLACE`.
-fn credentials(text: &str) -> (Option<&str>, Option<&str>, &str) {
-    let Some((who, place)) = text.rsplit_once('@') else { return (None, None, text) };
-    match who.split_once('%').or_else(|| who.split_once(':')) {
-        Some((user, secret)) => (Some(user), Some(secret), place),
-        None => (Some(who), None, place),
+fn split_credentials(text: &str) -> (Option<&str>, Option<&str>, &str) {
+    let Some((userinfo, location)) = text.rsplit_once('@') else { return (None, None, text) };
+    match userinfo.split_once('%').or_else(|| userinfo.split_once(':')) {
+        Some((user, secret)) => (Some(user), Some(secret), location),
+        None => (Some(userinfo), None, location),
     }
 }
 
-fn uri(text: &str) -> Result<Uri<&str>, String> {
-    let uri = Uri::parse(text)
-        .map_err(|error| format!("{error}. Write a space as %20, and other marks likewise"))?;
-    if uri.has_fragment() { Err("it has a #. Write that as %23".to_owned()) } else { Ok(uri) }
+fn parse_uri(text: &str) -> Result<Uri<&str>, String> {
+    let uri = Uri::parse(text).map_err(|error| {
+        format!("{error}. Percent-encode special characters, such as %20 for a space")
+    })?;
+    if uri.has_fragment() {
+        Err("the URI contains a #. Write it as %23".to_owned())
+    } else {
+        Ok(uri)
+    }
 }
 
-fn decoded<E: Encoder>(text: &EStr<E>) -> OsString {
+fn percent_decode<E: Encoder>(text: &EStr<E>) -> OsString {
     OsString::from_vec(text.decode().to_bytes().into_owned())
 }
 
-fn name(text: OsString, most: usize) -> Result<String, String> {
-    let name = text.into_string().ok().filter(|name| name.len() <= most && !name.contains('\0'));
-    name.ok_or_else(|| format!("a name in it is not text of at most {most} bytes"))
+fn parse_name(text: OsString, max_len: usize) -> Result<String, String> {
+    let name = text.into_string().ok().filter(|name| name.len() <= max_len && !name.contains('\0'));
+    name.ok_or_else(|| format!("a name in the URI is not UTF-8 text of at most {max_len} bytes"))
 }
 
-fn parameters(uri: &Uri<&str>) -> Vec<(String, OsString)> {
+fn query_parameters(uri: &Uri<&str>) -> Vec<(String, OsString)> {
     let pairs = uri.query().into_iter().flat_map(|query| query.split('&'));
     let pairs = pairs.filter(|pair| !pair.is_empty());
     let split = pairs.map(|pair| pair.split_once('=').unwrap_or((pair, EStr::EMPTY)));
-    split.map(|(key, value)| (key.as_str().to_ascii_lowercase(), decoded(value))).collect()
+    split.map(|(key, value)| (key.as_str().to_ascii_lowercase(), percent_decode(value))).collect()
 }
 
-/// There is no default host: nothing is overwritten that the user did not name.
-fn tcp(uri: &Uri<&str>, default_port: u16) -> Result<Endpoint, String> {
+/// Parses the host and port. There is no default host, so that a run never overwrites a target that
+/// the user did not name.
+fn parse_tcp(uri: &Uri<&str>, default_port: u16) -> Result<SocketEndpoint, String> {
     let authority = uri.authority().filter(|authority| !authority.host().is_empty());
-    let authority = authority.ok_or("it names no host. Put one after the //")?;
-    let port = authority.port_to_u16().map_err(|_| "its port is more than 65535")?;
+    let authority = authority.ok_or("the URI has no host. Put one after the //")?;
+    let port = authority.port_to_u16().map_err(|_| "the port is greater than 65535")?;
     let host = authority.host().trim_matches(['[', ']']);
-    Ok(Endpoint::Tcp(host.to_owned(), port.unwrap_or(default_port)))
+    Ok(SocketEndpoint::Tcp(host.to_owned(), port.unwrap_or(default_port)))
 }
 
-fn nbd(text: &str, scheme: &str) -> Result<NbdAddress, String> {
-    let uri = uri(text)?;
+fn parse_nbd(text: &str, scheme: &str) -> Result<NbdAddress, String> {
+    let uri = parse_uri(text)?;
     let (is_unix, is_tls) = (scheme.ends_with("+unix"), scheme.starts_with("nbds"));
-    let (mut socket, mut hostname, mut certificates, mut verifies) = (None, None, None, true);
-    for (key, value) in parameters(&uri) {
+    let (mut socket, mut hostname, mut certificates, mut verifies_peer) = (None, None, None, true);
+    for (key, value) in query_parameters(&uri) {
         match (key.as_str(), value.to_str()) {
             ("socket", _) if is_unix => socket = Some(value),
             ("socket", _) => return Err("socket= needs the scheme nbd+unix or nbds+unix".into()),
             (key, _) if key.starts_with("tls-") && !is_tls => {
                 return Err(format!("{key}= needs the scheme nbds or nbds+unix"));
             }
-            ("tls-hostname", _) => hostname = Some(name(value, 255)?),
+            ("tls-hostname", _) => hostname = Some(parse_name(value, 255)?),
             ("tls-certificates", _) => certificates = Some(value),
-            ("tls-verify-peer", Some("0" | "false")) => verifies = false,
-            ("tls-verify-peer", Some("1" | "true")) => verifies = true,
+            ("tls-verify-peer", Some("0" | "false")) => verifies_peer = false,
+            ("tls-verify-peer", Some("1" | "true")) => verifies_peer = true,
             ("tls-type", Some("x509")) => {}
             ("tls-type" | "tls-psk-file", _) => {
                 return Err("only TLS with X.509 certificates is supported".into());
             }
-            _ => return Err(format!("{key}={} is not understood", value.display())),
+            _ => return Err(format!("{key}={} is not a supported parameter", value.display())),
         }
     }
     let endpoint = if is_unix {
-        Endpoint::Unix(socket.ok_or("it names no socket. Add ?socket=PATH")?)
+        SocketEndpoint::Unix(socket.ok_or("the URI has no socket. Add ?socket=PATH")?)
     } else {
-        tcp(&uri, NBD_PORT)?
+        parse_tcp(&uri, NBD_PORT)?
     };
     let hostname = hostname.unwrap_or_else(|| match &endpoint {
-        Endpoint::Tcp(host, _) => host.clone(),
-        Endpoint::Unix(_) => "localhost".to_owned(),
+        SocketEndpoint::Tcp(host, _) => host.clone(),
+        SocketEndpoint::Unix(_) => "localhost".to_owned(),
     });
-    let path = name(decoded(uri.path()), 4097)?;
+    let path = parse_name(percent_decode(uri.path()), 4097)?;
     Ok(NbdAddress {
         endpoint,
         export: path.strip_prefix('/').unwrap_or(&path).to_owned(),
-        tls: is_tls.then_some(TlsOptions { hostname, certificates, verifies }),
+        tls: is_tls.then_some(TlsOptions { hostname, certificates, verifies_peer }),
     })
 }
 
-fn iscsi(rest: &str) -> Result<IscsiAddress, String> {
+fn parse_iscsi(rest: &str) -> Result<IscsiAddress, String> {
     const FORM: &str = "write it as iscsi://[USER@]HOST[:PORT]/TARGET-NAME/LUN";
-    let (user, secret, place) = credentials(rest);
-    let text = format!("iscsi://{place}");
-    let uri = uri(&text)?;
-    let path = name(decoded(uri.path()), 255)?;
+    let (user, secret, location) = split_credentials(rest);
+    let text = format!("iscsi://{location}");
+    let uri = parse_uri(&text)?;
+    let path = parse_name(percent_decode(uri.path()), 255)?;
     let (target, lun) =
         path.strip_prefix('/').and_then(|path| path.rsplit_once('/')).ok_or(FORM)?;
     let mut initiator = "iqn.2026-01.invalid.brownout:soak".to_owned();
-    for (key, value) in parameters(&uri) {
+    for (key, value) in query_parameters(&uri) {
         if key != "initiator-name" {
-            return Err(format!("{key}= is not understood. Only initiator-name= is"));
+            return Err(format!(
+                "{key}= is not a supported parameter. The only one is initiator-name="
+            ));
         }
-        initiator = name(value, 223)?;
+        initiator = parse_name(value, 223)?;
     }
     Ok(IscsiAddress {
-        endpoint: tcp(&uri, ISCSI_PORT)?,
+        endpoint: parse_tcp(&uri, ISCSI_PORT)?,
         target: target.to_owned(),
-        lun: lun.parse().ok().filter(|&lun| lun <= MOST_LUN).ok_or(FORM)?,
+        lun: lun.parse().ok().filter(|&lun| lun <= MAX_LUN).ok_or(FORM)?,
         initiator,
         user: user.map(str::to_owned),
         secret: secret.map(str::to_owned),
@@ -202,8 +214,8 @@ fn iscsi(rest: &str) -> Result<IscsiAddress, String> {
 mod tests {
     use super::*;
 
-    fn parse(text: &str) -> Result<Address, String> {
-        Address::parse(text.as_ref())
+    fn parse(text: &str) -> Result<TargetAddress, String> {
+        TargetAddress::parse(text.as_ref())
     }
 
     #[test]
@@ -211,14 +223,14 @@ mod tests {
         for (text, export) in
             [("/a%20b", "a b"), ("", ""), ("/", ""), ("//dev/x", "/dev/x"), ("/%C3%A9", "é")]
         {
-            let endpoint = Endpoint::Tcp("::1".into(), NBD_PORT);
+            let endpoint = SocketEndpoint::Tcp("::1".into(), NBD_PORT);
             let expected = NbdAddress { endpoint, export: export.into(), tls: None };
-            assert_eq!(parse(&format!("NBD://[::1]{text}")), Ok(Address::Nbd(expected)));
+            assert_eq!(parse(&format!("NBD://[::1]{text}")), Ok(TargetAddress::Nbd(expected)));
         }
     }
 
     #[test]
-    fn what_is_unclear_is_refused() {
+    fn a_malformed_uri_is_refused_with_its_cause() {
         for (text, words) in [
             ("nbd:///a", "no host"),
             ("nbd+unix:///a", "no socket"),
@@ -229,17 +241,17 @@ mod tests {
             ("nbd://h/a b", "%20"),
             ("iscsi://h/iqn.x", "TARGET-NAME/LUN"),
             ("iscsi://h/iqn.x/16384", "TARGET-NAME/LUN"),
-            ("http://h/", "no kind of target"),
+            ("http://h/", "not a supported scheme"),
         ] {
             assert!(parse(text).unwrap_err().contains(words), "{text}");
         }
-        assert_eq!(parse("./a://b"), Ok(Address::Local("./a://b".into())));
+        assert_eq!(parse("./a://b"), Ok(TargetAddress::Local("./a://b".into())));
     }
 
     #[test]
     fn a_secret_is_read_and_never_shown() {
         for text in ["iscsi://me%s:e@t@h/iqn.a:b/1", "iscsi://me:s:e@t@h/iqn.a:b/1"] {
-            let Ok(Address::Iscsi(address)) = parse(text) else { panic!("{text}") };
+            let Ok(TargetAddress::Iscsi(address)) = parse(text) else { panic!("{text}") };
             assert_eq!((address.secret.as_deref(), &*address.target), (Some("s:e@t"), "iqn.a:b"));
             assert_eq!(without_secret(text), "iscsi://me@h/iqn.a:b/1");
         }
@@ -258,7 +270,7 @@ mod tests {
             });
         }
         brownout_testkit::fuzz("0x10,4K", |text| {
-            text.parse::<crate::Sectors>().map(|range| range.to_string()).is_ok()
+            text.parse::<crate::SectorRange>().map(|range| range.to_string()).is_ok()
         });
     }
 }

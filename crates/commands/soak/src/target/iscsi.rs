@@ -1,65 +1,77 @@
-//! An iSCSI initiator, after RFC 7143: one connection a session, no digests, and error recovery level 0.
+//! An iSCSI initiator that follows RFC 7143, with one connection per session, no digests, and error
+//! recovery level 0.
 
 mod login;
 mod pdu;
+mod query;
 mod session;
-mod survey;
 
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use self::session::Session;
-use super::address::{IscsiAddress, MOST_LUN};
-use super::channel::Channel;
+use self::session::IscsiSession;
+use super::address::{IscsiAddress, MAX_LUN};
+use super::network_link::NetworkLink;
 use super::scsi::Cdb;
-use super::wire::Wire;
-use super::{Link, OpenError, Purpose, SERVED, Target};
+use super::socket::SocketStream;
+use super::{BlockTarget, LinkPurpose, OpenError, SERVED, TargetLink};
 use crate::locked;
 
-const PATIENCE: Duration = Duration::from_secs(20);
-/// Where the CHAP secret is, if the URL has none.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(20);
+/// The environment variable that holds the CHAP secret, if the URL has none.
 const SECRET_VARIABLE: &str = "BROWNOUT_CHAP_SECRET";
 
-pub(super) struct Iscsi {
+/// A logical unit that is reached over iSCSI. Each link to it is a separate session.
+pub(super) struct IscsiTarget {
     address: IscsiAddress,
-    /// The id of each lane's session. A login ends any session that has its id, and all tasks of that.
+    /// The session id of each I/O queue. Logging in again with the same id makes the target end the
+    /// old session and all its tasks.
     sessions: Mutex<BTreeMap<usize, u64>>,
 }
 
-impl Iscsi {
+impl IscsiTarget {
     pub(super) fn new(mut address: IscsiAddress) -> Self {
         address.secret = address.secret.or_else(|| std::env::var(SECRET_VARIABLE).ok());
         Self { address, sessions: Mutex::default() }
     }
 
-    fn log_in(&self, purpose: Purpose, lun: u16, depth: usize) -> Result<Wire<Session>, OpenError> {
+    fn log_in(
+        &self,
+        purpose: LinkPurpose,
+        lun: u16,
+        depth: usize,
+    ) -> Result<NetworkLink<IscsiSession>, OpenError> {
         if self.address.user.is_some() && self.address.secret.is_none() {
             return Err(OpenError::Refused(format!(
-                "the URL names a user. Put the secret in {SECRET_VARIABLE}"
+                "the URL has a CHAP user but no secret. Put the secret in {SECRET_VARIABLE}"
             )));
         }
-        let mut channel = Channel::connect(&self.address.endpoint, PATIENCE)?;
+        let mut stream = SocketStream::connect(&self.address.endpoint, LOGIN_TIMEOUT)?;
         let mut id = getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()))?;
-        if let Purpose::Lane(lane) = purpose {
-            id = *locked(&self.sessions).entry(lane).or_insert(id);
+        if let LinkPurpose::Queue(queue) = purpose {
+            id = *locked(&self.sessions).entry(queue).or_insert(id);
         }
-        let terms = login::log_in(&mut channel, &self.address, id)?;
-        Ok(Wire::new(channel, Session::new(terms, lun, depth), survey::unknown()))
+        let params = login::log_in(&mut stream, &self.address, id)?;
+        Ok(NetworkLink::new(
+            stream,
+            IscsiSession::new(params, lun, depth),
+            query::placeholder_info(),
+        ))
     }
 }
 
-impl Target for Iscsi {
-    fn open(&self, purpose: Purpose, depth: usize) -> Result<Box<dyn Link>, OpenError> {
-        let mut wire = self.log_in(purpose, self.address.lun, depth)?;
-        survey::survey(&mut wire)?;
-        Ok(wire.without_deadline())
+impl BlockTarget for IscsiTarget {
+    fn open(&self, purpose: LinkPurpose, depth: usize) -> Result<Box<dyn TargetLink>, OpenError> {
+        let mut link = self.log_in(purpose, self.address.lun, depth)?;
+        query::query_unit(&mut link)?;
+        Ok(link.without_deadline())
     }
 
     fn open_absent(&self) -> Result<Option<String>, OpenError> {
-        let mut wire =
-            self.log_in(Purpose::Again, MOST_LUN - u16::from(self.address.lun == MOST_LUN), 1)?;
-        let answer = survey::ask(&mut wire, Cdb::TEST_UNIT_READY, 0)?;
-        Ok(Some(answer.map_or_else(|refusal| refusal.to_string(), |_| SERVED.to_owned())))
+        let mut link =
+            self.log_in(LinkPurpose::Reopen, MAX_LUN - u16::from(self.address.lun == MAX_LUN), 1)?;
+        let reply = query::run_command(&mut link, Cdb::TEST_UNIT_READY, 0)?;
+        Ok(Some(reply.map_or_else(|error| error.to_string(), |_| SERVED.to_owned())))
     }
 }

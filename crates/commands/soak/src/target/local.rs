@@ -1,7 +1,7 @@
-//! A regular file, or a Linux block device.
+//! Opens and locks a local target: a regular file or a Linux block device.
 
 mod link;
-mod survey;
+mod query;
 
 use std::ffi::OsStr;
 use std::fs::{File, Metadata};
@@ -17,42 +17,44 @@ use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use self::link::LocalLink;
-use super::{Link, OpenError, Purpose, Target};
+use super::{BlockTarget, LinkPurpose, OpenError, TargetLink};
 use crate::locked;
-use crate::options::Plan;
+use crate::options::SoakPlan;
 
 /// Whether requests go through this machine's page cache.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Cache {
-    /// Past it, with `O_DIRECT`.
+pub enum CacheMode {
+    /// Bypass the page cache, with `O_DIRECT`.
     Direct,
-    /// Through it.
+    /// Use the page cache.
     Buffered,
 }
 
-impl Cache {
-    /// Both.
+impl CacheMode {
+    /// Every mode, for the command line's list of values.
     pub const ALL: [Self; 2] = [Self::Direct, Self::Buffered];
 
-    /// Its name on the command line.
+    /// The mode's name on the command line.
     pub fn name(self) -> &'static str {
         if self == Self::Direct { "direct" } else { "buffered" }
     }
 }
 
-pub(super) struct Local {
+/// A regular file or a block device on this machine.
+pub(super) struct LocalTarget {
     path: PathBuf,
-    cache: Option<Cache>,
+    cache: Option<CacheMode>,
     allows_busy: bool,
     is_read_only: bool,
-    /// The descriptor that all lanes share, which keeps others from mounting the device.
-    claim: Mutex<Option<Arc<File>>>,
-    /// What the path named at first. Nothing else is ever written to.
-    first: OnceLock<(u64, u64)>,
+    /// The descriptor that all I/O queues share. It holds the locks, and prevents mounting.
+    shared_file: Mutex<Option<Arc<File>>>,
+    /// The id of the file that the path named at first. If the path later names another, opening
+    /// fails.
+    first_id: OnceLock<(u64, u64)>,
 }
 
-/// What is the same for every name of one file or device.
-fn identity(metadata: &Metadata) -> (u64, u64) {
+/// An id that is the same for every path to one file or block device.
+fn file_id(metadata: &Metadata) -> (u64, u64) {
     if metadata.file_type().is_block_device() {
         (metadata.rdev(), 0)
     } else {
@@ -60,26 +62,27 @@ fn identity(metadata: &Metadata) -> (u64, u64) {
     }
 }
 
-/// The loop device that `ours` backs, if one does.
-fn looped(ours: (u64, u64)) -> std::io::Result<Option<String>> {
+/// The name of the loop device, if any, whose backing file has the id `target_id`.
+fn find_loop_device(target_id: (u64, u64)) -> std::io::Result<Option<String>> {
     for entry in brownout_sys::if_present(std::fs::read_dir("/sys/block"))?.into_iter().flatten() {
         let entry = entry?;
         let backing = match std::fs::read(entry.path().join("loop/backing_file")) {
-            // It was detached between the open and the read.
+            // The loop device was detached between the open and the read.
             Err(error) if error.raw_os_error() == Some(libc::ENODEV) => continue,
             read => brownout_sys::if_present(read)?.unwrap_or_default(),
         };
         let path = Path::new(OsStr::from_bytes(backing.strip_suffix(b"\n").unwrap_or(&backing)));
-        // brownout: allow(error-as-fact) another user's image, or one on a dead mount, must not stop a run
-        if path.metadata().is_ok_and(|theirs| identity(&theirs) == ours) {
+        // brownout: allow(error-as-fact) another user's image, or a dead mount, must not stop a run
+        if path.metadata().is_ok_and(|backing_stat| file_id(&backing_stat) == target_id) {
             return Ok(Some(entry.file_name().to_string_lossy().into_owned()));
         }
     }
     Ok(None)
 }
 
-/// Takes the kind of lock that QEMU and databases take. It is the descriptor's, so closing another leaves it.
-fn lock_records(file: &File, is_shared: bool) -> Result<(), Errno> {
+/// Takes an open file description (OFD) lock on all of `file`, which conflicts with the locks of
+/// QEMU and databases. Unlike a POSIX lock, it survives the closing of another descriptor.
+fn take_ofd_lock(file: &File, is_shared: bool) -> Result<(), Errno> {
     let l_type = if is_shared { libc::F_RDLCK } else { libc::F_WRLCK } as i16;
     let whole =
         libc::flock { l_type, l_whence: libc::SEEK_SET as i16, l_start: 0, l_len: 0, l_pid: 0 };
@@ -88,25 +91,25 @@ fn lock_records(file: &File, is_shared: bool) -> Result<(), Errno> {
         .map_err(|errno| Errno::from_raw_os_error(errno as i32))
 }
 
-impl Local {
-    pub(super) fn new(path: PathBuf, plan: &Plan) -> Self {
+impl LocalTarget {
+    pub(super) fn new(path: PathBuf, plan: &SoakPlan) -> Self {
         Self {
             path,
-            cache: plan.reach.cache,
-            allows_busy: plan.reach.allows_busy,
-            is_read_only: plan.promised.is_some(),
-            claim: Mutex::new(None),
-            first: OnceLock::new(),
+            cache: plan.target.cache,
+            allows_busy: plan.target.allows_busy,
+            is_read_only: plan.ledger_to_verify.is_some(),
+            shared_file: Mutex::new(None),
+            first_id: OnceLock::new(),
         }
     }
 
-    fn open_file(&self, claims: bool) -> Result<File, OpenError> {
+    fn open_file(&self, is_exclusive: bool) -> Result<File, OpenError> {
         let refused = |cause: std::io::Error| {
             OpenError::Refused(format!(
-                "{cause}. Name a block device that you may write to, or a file that exists, as `truncate -s 1G FILE` makes"
+                "{cause}. Give a writable block device or an existing file. `truncate -s 1G FILE` creates one"
             ))
         };
-        // Merely opening another kind of device may set it going.
+        // Check the type first, because merely opening a character device can have side effects.
         let kind = self.path.metadata().map_err(refused)?.file_type();
         if !kind.is_file() && !kind.is_block_device() {
             return Err(refused(std::io::Error::other(
@@ -115,42 +118,45 @@ impl Local {
         }
         let mut flags =
             OFlags::CLOEXEC | if self.is_read_only { OFlags::RDONLY } else { OFlags::RDWR };
-        flags.set(OFlags::EXCL, claims && kind.is_block_device());
-        flags.set(OFlags::DIRECT, self.cache != Some(Cache::Buffered));
+        flags.set(OFlags::EXCL, is_exclusive && kind.is_block_device());
+        flags.set(OFlags::DIRECT, self.cache != Some(CacheMode::Buffered));
         let open =
             |flags: OFlags| rustix::fs::open(&self.path, flags, Mode::empty()).map(File::from);
         let file = match open(flags) {
             Err(Errno::INVAL) if self.cache.is_none() => open(flags - OFlags::DIRECT),
             Err(Errno::INVAL) => {
-                return Err(OpenError::Refused("it has no O_DIRECT. Use --cache buffered".into()));
+                return Err(OpenError::Refused(
+                    "it does not support O_DIRECT. Use --cache buffered".into(),
+                ));
             }
             Err(Errno::BUSY) => {
                 return Err(OpenError::Busy(
-                    "it is mounted, or a device or program holds it".into(),
+                    "it is mounted, or held by another device or program".into(),
                 ));
             }
             other => other,
         };
         let file = file.map_err(|errno| refused(errno.into()))?;
-        let ours = identity(&file.metadata()?);
-        if *self.first.get_or_init(|| ours) != ours {
+        let target_id = file_id(&file.metadata()?);
+        if *self.first_id.get_or_init(|| target_id) != target_id {
             return Err(OpenError::Refused(
-                "its path now names something else. Leave it be during a run".into(),
+                "its path now refers to a different file. Do not replace the target during a run"
+                    .into(),
             ));
         }
-        if claims {
-            if let Some(device) = looped(ours)? {
+        if is_exclusive {
+            if let Some(device) = find_loop_device(target_id)? {
                 return Err(OpenError::Busy(format!("it backs the loop device {device}")));
             }
             let lock = match self.is_read_only {
                 true => FlockOperation::NonBlockingLockShared,
                 false => FlockOperation::NonBlockingLockExclusive,
             };
-            // udev takes a brief lock on a block device whenever that has been written to.
+            // Use flock only on files: udev briefly flocks a block device after it is written.
             let is_locked =
                 |taken: Result<(), Errno>| matches!(taken, Err(Errno::AGAIN | Errno::ACCESS));
             if (kind.is_file() && is_locked(flock(&file, lock)))
-                || is_locked(lock_records(&file, self.is_read_only))
+                || is_locked(take_ofd_lock(&file, self.is_read_only))
             {
                 return Err(OpenError::Busy("another program has locked it".into()));
             }
@@ -159,21 +165,21 @@ impl Local {
     }
 }
 
-impl Target for Local {
-    fn open(&self, purpose: Purpose, depth: usize) -> Result<Box<dyn Link>, OpenError> {
-        let claimed = locked(&self.claim).clone();
-        let file = match (purpose, claimed) {
-            (Purpose::Again, _) => Arc::new(self.open_file(false)?),
-            (Purpose::Lane(_), Some(file)) => file,
-            (Purpose::Lane(_), None) => {
+impl BlockTarget for LocalTarget {
+    fn open(&self, purpose: LinkPurpose, depth: usize) -> Result<Box<dyn TargetLink>, OpenError> {
+        let shared_file = locked(&self.shared_file).clone();
+        let file = match (purpose, shared_file) {
+            (LinkPurpose::Reopen, _) => Arc::new(self.open_file(false)?),
+            (LinkPurpose::Queue(_), Some(file)) => file,
+            (LinkPurpose::Queue(_), None) => {
                 let file = Arc::new(self.open_file(!self.allows_busy)?);
-                locked(&self.claim).insert(file).clone()
+                locked(&self.shared_file).insert(file).clone()
             }
         };
-        Ok(Box::new(LocalLink::new(survey::survey(&file)?, file, depth)))
+        Ok(Box::new(LocalLink::new(query::query_info(&file)?, file, depth)))
     }
 
     fn release(&self) {
-        *locked(&self.claim) = None;
+        *locked(&self.shared_file) = None;
     }
 }

@@ -1,4 +1,4 @@
-//! An NBD client, after the NBD project's `proto.md`.
+//! An NBD client that follows the NBD project's `proto.md`.
 
 mod handshake;
 mod transmission;
@@ -7,21 +7,23 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use self::handshake::{Export, Haggle};
-use self::transmission::Transmission;
+use self::handshake::{ExportInfo, Negotiation};
+use self::transmission::NbdTransmission;
 use super::address::NbdAddress;
-use super::channel::Channel;
-use super::facts::is_sector_size;
-use super::wire::Wire;
+use super::info::is_sector_size;
+use super::network_link::NetworkLink;
+use super::socket::SocketStream;
 use super::{
-    Dialect, Facts, Feature, Identity, Link, OpenError, Purpose, Sharing, Support, Target, tls,
+    BlockTarget, Dialect, FeatureSupport, IoFeature, LinkPurpose, MultiConn, OpenError,
+    TargetIdentity, TargetInfo, TargetLink, tls,
 };
 use crate::locked;
-use crate::options::Plan;
+use crate::options::SoakPlan;
 
-const PATIENCE: Duration = Duration::from_secs(20);
-/// A server that has all the clients it wants never greets the next.
-const PATIENCE_FOR_ANOTHER: Duration = Duration::from_secs(2);
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
+/// The greeting timeout for an additional connection. It is short because a server at its client
+/// limit never greets the next client.
+const EXTRA_CLIENT_TIMEOUT: Duration = Duration::from_secs(2);
 const ABSENT_EXPORT: &str = "brownout-no-such-export";
 
 const READ_ONLY: u16 = 1 << 1;
@@ -34,66 +36,79 @@ const CAN_MULTI_CONN: u16 = 1 << 8;
 const SEND_CACHE: u16 = 1 << 10;
 const SEND_FAST_ZERO: u16 = 1 << 11;
 
-pub(super) struct Nbd {
+/// An export of an NBD server. Each link to it is a separate connection.
+pub(super) struct NbdTarget {
     address: NbdAddress,
-    /// Lanes take these in turn.
+    /// The allowed dialects, which are assigned to the I/O queues in rotation.
     dialects: Mutex<Vec<Dialect>>,
-    /// Whether it has taken a connection beside those of the lanes.
-    takes_more: AtomicBool,
+    /// Whether the server has accepted a connection in addition to those of the I/O queues.
+    accepts_extra_client: AtomicBool,
 }
 
-impl Nbd {
-    pub(super) fn new(address: NbdAddress, plan: &Plan) -> Self {
+impl NbdTarget {
+    pub(super) fn new(address: NbdAddress, plan: &SoakPlan) -> Self {
         let dialects = [Dialect::Structured, Dialect::Simple].into_iter();
         let dialects = dialects.filter(|&dialect| plan.allows(dialect)).collect();
-        Self { address, dialects: Mutex::new(dialects), takes_more: AtomicBool::new(false) }
+        Self {
+            address,
+            dialects: Mutex::new(dialects),
+            accepts_extra_client: AtomicBool::new(false),
+        }
     }
 
-    fn greet(&self, purpose: Purpose) -> Result<Haggle<Channel>, OpenError> {
-        let may_wait = purpose != Purpose::Lane(0) && !self.takes_more.load(Ordering::Relaxed);
-        let patience = if may_wait { PATIENCE_FOR_ANOTHER } else { PATIENCE };
-        let mut haggle = Haggle::begin(Channel::connect(&self.address.endpoint, patience)?)?;
-        haggle.talk.deadline = Some(std::time::Instant::now() + PATIENCE);
-        self.takes_more.fetch_or(purpose == Purpose::Again, Ordering::Relaxed);
+    fn connect(&self, purpose: LinkPurpose) -> Result<Negotiation<SocketStream>, OpenError> {
+        let may_be_at_limit =
+            purpose != LinkPurpose::Queue(0) && !self.accepts_extra_client.load(Ordering::Relaxed);
+        let timeout = if may_be_at_limit { EXTRA_CLIENT_TIMEOUT } else { HANDSHAKE_TIMEOUT };
+        let mut negotiation =
+            Negotiation::begin(SocketStream::connect(&self.address.endpoint, timeout)?)?;
+        negotiation.stream.deadline = Some(std::time::Instant::now() + HANDSHAKE_TIMEOUT);
+        self.accepts_extra_client.fetch_or(purpose == LinkPurpose::Reopen, Ordering::Relaxed);
         if let Some(options) = &self.address.tls {
             let client = tls::client(options)?;
-            haggle.ask_for_tls()?;
-            haggle.talk.start_tls(client)?;
+            negotiation.request_tls()?;
+            negotiation.stream.start_tls(client)?;
         }
-        Ok(haggle)
+        Ok(negotiation)
     }
 
-    fn facts(&self, export: &Export) -> Result<Facts, OpenError> {
+    fn target_info(&self, export: &ExportInfo) -> Result<TargetInfo, OpenError> {
         let has = |flag: u16| export.flags & flag != 0;
-        let sector_bytes = export.block_sizes.map_or(512, |sizes| sizes.least.max(512));
+        let sector_bytes = export.block_sizes.map_or(512, |sizes| sizes.min.max(512));
         if !is_sector_size(sector_bytes) || export.size_bytes > i64::MAX as u64 {
-            return Err(OpenError::Refused("the export's size or block size is impossible".into()));
+            return Err(OpenError::Refused(
+                "the server reports an invalid export size or block size".into(),
+            ));
         }
-        let support = Feature::ALL.map(|feature| match feature {
-            Feature::Flush => Support::stated(has(SEND_FLUSH)),
-            Feature::Fua => Support::stated(has(SEND_FUA)),
-            Feature::Discard => Support::stated(has(SEND_TRIM)),
-            Feature::Zero | Feature::ZeroAllocated => Support::stated(has(SEND_WRITE_ZEROES)),
-            Feature::ZeroFast => Support::stated(has(SEND_FAST_ZERO)),
-            Feature::Status => Support::stated(export.allocation.is_some()),
-            Feature::WholeRead => Support::stated(has(SEND_DF) && export.is_structured),
-            // A server may advertise it, and still refuse every such request.
-            Feature::Cache if has(SEND_CACHE) => Support::Unstated,
-            Feature::Cache => Support::Denied,
-            Feature::Geometry | Feature::Scsi => Support::Inexpressible,
+        let support = IoFeature::ALL.map(|feature| match feature {
+            IoFeature::Flush => FeatureSupport::from_flag(has(SEND_FLUSH)),
+            IoFeature::Fua => FeatureSupport::from_flag(has(SEND_FUA)),
+            IoFeature::Discard => FeatureSupport::from_flag(has(SEND_TRIM)),
+            IoFeature::Zero | IoFeature::ZeroNoHole => {
+                FeatureSupport::from_flag(has(SEND_WRITE_ZEROES))
+            }
+            IoFeature::ZeroFast => FeatureSupport::from_flag(has(SEND_FAST_ZERO)),
+            IoFeature::BlockStatus => {
+                FeatureSupport::from_flag(export.allocation_context.is_some())
+            }
+            IoFeature::WholeRead => FeatureSupport::from_flag(has(SEND_DF) && export.is_structured),
+            // A server may advertise NBD_CMD_CACHE and still refuse every such request.
+            IoFeature::Cache if has(SEND_CACHE) => FeatureSupport::Unknown,
+            IoFeature::Cache => FeatureSupport::Unsupported,
+            IoFeature::Geometry | IoFeature::Scsi => FeatureSupport::Unavailable,
         });
         let id = format!("{} {}", self.address.export, export.description);
-        let most = export.block_sizes.map(|sizes| sizes.most).filter(|&most| most != u32::MAX);
-        Ok(Facts {
-            identity: Identity::new("nbd", &export.style.to_string(), &id),
-            kind: format!(
+        let max = export.block_sizes.map(|sizes| sizes.max).filter(|&max| max != u32::MAX);
+        Ok(TargetInfo {
+            identity: TargetIdentity::new("nbd", &export.style.to_string(), &id),
+            description: format!(
                 "an NBD export{}",
                 if self.address.tls.is_some() { ", over TLS" } else { "" }
             ),
             size_bytes: export.size_bytes,
             sector_bytes,
-            most_transfer_bytes: most,
-            most_blanked_bytes: most.unwrap_or(u32::MAX),
+            max_transfer_bytes: max,
+            max_discard_bytes: max.unwrap_or(u32::MAX),
             alignment: None,
             dialects: vec![if export.is_structured {
                 Dialect::Structured
@@ -101,33 +116,37 @@ impl Nbd {
                 Dialect::Simple
             }],
             support,
-            sharing: if has(CAN_MULTI_CONN) { Sharing::Links } else { Sharing::OneLink },
+            multi_conn: if has(CAN_MULTI_CONN) {
+                MultiConn::Supported
+            } else {
+                MultiConn::Unsupported
+            },
             is_read_only: has(READ_ONLY),
             is_file: false,
             is_cached: false,
             may_be_removable: false,
-            medium: None,
+            disk_sequence: None,
         })
     }
 }
 
-impl Target for Nbd {
-    fn open(&self, purpose: Purpose, depth: usize) -> Result<Box<dyn Link>, OpenError> {
-        let lane = if let Purpose::Lane(lane) = purpose { lane } else { 0 };
+impl BlockTarget for NbdTarget {
+    fn open(&self, purpose: LinkPurpose, depth: usize) -> Result<Box<dyn TargetLink>, OpenError> {
+        let queue = if let LinkPurpose::Queue(queue) = purpose { queue } else { 0 };
         let is_structured =
-            locked(&self.dialects).iter().cycle().nth(lane) == Some(&Dialect::Structured);
-        let mut haggle = self.greet(purpose)?;
-        let export = haggle.choose(&self.address.export, is_structured)?;
-        let facts = self.facts(&export)?;
-        let protocol = Transmission::new(depth, export.is_structured, export.allocation);
-        Ok(Wire::new(haggle.talk, protocol, facts).without_deadline())
+            locked(&self.dialects).iter().cycle().nth(queue) == Some(&Dialect::Structured);
+        let mut negotiation = self.connect(purpose)?;
+        let export = negotiation.open_export(&self.address.export, is_structured)?;
+        let info = self.target_info(&export)?;
+        let protocol = NbdTransmission::new(depth, export.is_structured, export.allocation_context);
+        Ok(NetworkLink::new(negotiation.stream, protocol, info).without_deadline())
     }
 
-    fn avoid(&self, dialects: &[Dialect]) -> bool {
+    fn disable_dialects(&self, dialects: &[Dialect]) -> bool {
         locked(&self.dialects).extract_if(.., |dialect| dialects.contains(dialect)).count() > 0
     }
 
     fn open_absent(&self) -> Result<Option<String>, OpenError> {
-        self.greet(Purpose::Again)?.inquire(ABSENT_EXPORT)
+        self.connect(LinkPurpose::Reopen)?.probe_export(ABSENT_EXPORT)
     }
 }

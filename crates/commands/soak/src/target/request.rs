@@ -1,15 +1,15 @@
-//! What can be asked of a target, and what it can answer.
+//! The requests that can be sent to a target, and the replies that it can give.
 
 use std::fmt;
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
-use super::scsi::{Cdb, Sense};
+use super::scsi::{Cdb, SenseData};
 
-/// One way of carrying reads and writes.
+/// An interface or protocol variant for sending reads and writes, such as io_uring or READ (16).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[allow(missing_docs, reason = "their names say it")]
+#[allow(missing_docs, reason = "the manual describes each under its name")]
 pub enum Dialect {
     Pread,
     Vectored,
@@ -21,7 +21,7 @@ pub enum Dialect {
 }
 
 impl Dialect {
-    /// Those of files, then of NBD, then of iSCSI.
+    /// Every dialect: the local ones, then NBD's, then iSCSI's.
     pub const ALL: [Self; 7] = [
         Self::Pread,
         Self::Vectored,
@@ -32,7 +32,7 @@ impl Dialect {
         Self::Scsi10,
     ];
 
-    /// Its name in options, quirks and pins.
+    /// The dialect's name in options, quirks and pins.
     pub fn name(self) -> &'static str {
         match self {
             Self::Pread => "pread",
@@ -45,38 +45,40 @@ impl Dialect {
         }
     }
 
-    /// Whether a request holds its thread until it is over.
-    pub(crate) fn blocks(self) -> bool {
+    /// Whether a request in this dialect blocks its thread until it completes.
+    pub(crate) fn is_blocking(self) -> bool {
         matches!(self, Self::Pread | Self::Vectored)
     }
 
-    /// Whether its fields are wide enough for `count` sectors from `first`.
-    pub(crate) fn reaches(self, first: u64, count: u64) -> bool {
+    /// Whether this dialect's fields are wide enough to address `count` sectors from `first`.
+    pub(crate) fn can_address(self, first: u64, count: u64) -> bool {
         self != Self::Scsi10 || (first.saturating_add(count) <= 1 << 32 && count < 1 << 16)
     }
 }
 
+/// The operation that a request asks the target to perform.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Op {
+pub(crate) enum IoOp {
     Read,
     Write,
     Flush,
     Discard,
     Zero,
-    /// Sets a byte of the buffer to 1 for each 512 bytes of which the target calls any part zero.
-    Status,
-    /// Advice about caching, which changes no content.
+    /// Asks which parts read as zeros. The reply has one byte for each 512 bytes, set to 1 if the
+    /// target reports any of them as zero.
+    BlockStatus,
+    /// Advice about caching, which changes no data.
     Cache,
-    /// Asks for the size.
+    /// Asks for the target's size.
     Geometry,
     /// A command that no specification assigns.
-    Unknown,
+    Unassigned,
     /// A SCSI command that writes nothing, and reads up to the request's length.
     Scsi(Cdb),
 }
 
-impl Op {
-    /// Its name in reports and quirks.
+impl IoOp {
+    /// The operation's name in reports and quirks.
     pub(crate) fn name(self) -> &'static str {
         match self {
             Self::Read => "read",
@@ -84,114 +86,115 @@ impl Op {
             Self::Flush => "flush",
             Self::Discard => "discard",
             Self::Zero => "zero",
-            Self::Status => "status",
+            Self::BlockStatus => "status",
             Self::Cache => "cache",
             Self::Geometry => "geometry",
-            Self::Unknown => "unknown",
+            Self::Unassigned => "unknown",
             Self::Scsi(_) => "scsi",
         }
     }
 
-    pub(crate) fn alters(self) -> bool {
+    pub(crate) fn modifies_data(self) -> bool {
         matches!(self, Self::Write | Self::Discard | Self::Zero)
     }
 }
 
-/// A flag that changes how a request is served, and not what it leaves.
+/// A flag that changes how a request is served, but not the data that it leaves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Hint {
+pub(crate) enum IoFlag {
     None,
-    /// A write is durable before it is answered.
+    /// Force unit access: the write must be durable before it completes.
     Fua,
-    /// A read, or a status, comes in one piece.
-    Whole,
-    /// Zeroing makes no hole.
-    Allocated,
-    /// Zeroing is refused unless it is quick.
+    /// The reply to a read or block status request must come as a single chunk or extent.
+    OnePiece,
+    /// Zeroing must not deallocate the range.
+    NoHole,
+    /// Zeroing must fail unless it is faster than writing zeros.
     Fast,
 }
 
+/// A request to the target, addressed in bytes. It may be invalid on purpose.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Request {
-    pub(crate) op: Op,
-    /// In bytes, as is `len`.
+pub(crate) struct IoRequest {
+    pub(crate) op: IoOp,
+    /// The offset in bytes. `len` is in bytes too.
     pub(crate) offset: u64,
     pub(crate) len: u32,
     pub(crate) dialect: Dialect,
-    pub(crate) hint: Hint,
+    pub(crate) flag: IoFlag,
 }
 
-impl Request {
-    pub(crate) fn new(op: Op, offset: u64, len: u32, dialect: Dialect) -> Self {
-        Self { op, offset, len, dialect, hint: Hint::None }
+impl IoRequest {
+    pub(crate) fn new(op: IoOp, offset: u64, len: u32, dialect: Dialect) -> Self {
+        Self { op, offset, len, dialect, flag: IoFlag::None }
     }
 
-    /// How large a buffer it needs.
+    /// The size of the data buffer that this request needs.
     pub(crate) fn buffer_len(&self) -> usize {
         match self.op {
-            Op::Read | Op::Write | Op::Scsi(_) => self.len as usize,
-            Op::Status => self.len.div_ceil(512) as usize,
+            IoOp::Read | IoOp::Write | IoOp::Scsi(_) => self.len as usize,
+            IoOp::BlockStatus => self.len.div_ceil(512) as usize,
             _ => 0,
         }
     }
 }
 
-impl fmt::Display for Request {
+impl fmt::Display for IoRequest {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         out.write_str(self.op.name())?;
         match self.op {
-            Op::Flush | Op::Geometry | Op::Unknown => {}
-            Op::Scsi(cdb) => write!(out, " command {}", hex::encode(cdb.bytes()))?,
+            IoOp::Flush | IoOp::Geometry | IoOp::Unassigned => {}
+            IoOp::Scsi(cdb) => write!(out, " command {}", hex::encode(cdb.bytes()))?,
             _ => write!(out, " of {} bytes at offset {}", self.len, self.offset)?,
         }
-        let hint = match self.hint {
-            Hint::None => "",
-            Hint::Fua => ", FUA",
-            Hint::Whole => ", in one piece",
-            Hint::Allocated => ", no hole",
-            Hint::Fast => ", fast",
+        let flag = match self.flag {
+            IoFlag::None => "",
+            IoFlag::Fua => ", FUA",
+            IoFlag::OnePiece => ", in one piece",
+            IoFlag::NoHole => ", no hole",
+            IoFlag::Fast => ", fast",
         };
-        write!(out, " ({}{hint})", self.dialect.name())
+        write!(out, " ({}{flag})", self.dialect.name())
     }
 }
 
-/// An error, as the target gave it.
+/// The error with which a target failed a request.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Refusal {
-    /// NBD's numbers are Linux's.
+pub(crate) enum TargetError {
+    /// A Linux errno. NBD uses the same numbers.
     Errno(i32),
-    Sense(Sense),
+    Sense(SenseData),
     /// A SCSI status that comes with no sense data.
     Status(u8),
     /// The transport failed a SCSI command, with this code.
     Transport(u16),
 }
 
-impl Refusal {
+impl TargetError {
     pub(crate) fn is(self, errno: Errno) -> bool {
         self == Self::Errno(errno.raw_os_error())
     }
 
-    /// Whether it says that the command is not implemented.
+    /// Whether this error means that the command is not implemented.
     pub(crate) fn is_unsupported(self) -> bool {
         [Errno::OPNOTSUPP, Errno::NOTTY, Errno::NOSYS].into_iter().any(|errno| self.is(errno))
             || matches!(self, Self::Sense(sense) if sense.is_unknown_command())
     }
 
-    /// Whether it says that an argument is wrong.
+    /// Whether this error means that an argument is invalid.
     pub(crate) fn is_invalid(self) -> bool {
         self.is(Errno::INVAL) || matches!(self, Self::Sense(sense) if sense.is_illegal())
     }
 }
 
-impl From<std::io::Error> for Refusal {
+impl From<std::io::Error> for TargetError {
     fn from(error: std::io::Error) -> Self {
         Self::Errno(error.raw_os_error().unwrap_or(Errno::IO.raw_os_error()))
     }
 }
 
-/// One word, which pins store and quirks name.
-impl fmt::Display for Refusal {
+/// Formats the error as one word, which is what pins store and quirks match.
+impl fmt::Display for TargetError {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Errno(number) => match nix::errno::Errno::from_raw(number) {
@@ -205,23 +208,25 @@ impl fmt::Display for Refusal {
     }
 }
 
+/// How a request to the target ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Answer {
-    /// It succeeded, for this many bytes. For [`Op::Geometry`] they are the target's size.
+pub(crate) enum IoReply {
+    /// The request succeeded for this many bytes. For [`IoOp::Geometry`], this is the target's
+    /// size.
     Done(u64),
-    Refused(Refusal),
+    Failed(TargetError),
     Aborted,
-    /// The link broke before it ended.
-    Broken,
+    /// The link failed before the request completed.
+    LinkDown,
 }
 
-impl fmt::Display for Answer {
+impl fmt::Display for IoReply {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Done(bytes) => write!(out, "ok-{bytes}"),
-            Self::Refused(refusal) => refusal.fmt(out),
+            Self::Failed(error) => error.fmt(out),
             Self::Aborted => out.write_str("aborted"),
-            Self::Broken => out.write_str("disconnect"),
+            Self::LinkDown => out.write_str("disconnect"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! SCSI commands and sense data, after SPC and SBC.
+//! SCSI commands and sense data, as defined by SPC and SBC.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ pub(crate) const BUSY: u8 = 0x08;
 pub(crate) const TASK_SET_FULL: u8 = 0x28;
 pub(crate) const TASK_ABORTED: u8 = 0x40;
 
-const KEYS: [&str; 16] = [
+const SENSE_KEYS: [&str; 16] = [
     "NO-SENSE",
     "RECOVERED-ERROR",
     "NOT-READY",
@@ -27,16 +27,16 @@ const KEYS: [&str; 16] = [
     "COMPLETED",
 ];
 
-/// Why a command ended in CHECK CONDITION.
+/// SCSI sense data, which says why a command ended in CHECK CONDITION.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Sense {
+pub(crate) struct SenseData {
     key: u8,
     code: u8,
     qualifier: u8,
 }
 
-impl Sense {
-    /// Reads the fixed format or the descriptor format. Anything else is NO SENSE.
+impl SenseData {
+    /// Parses fixed-format or descriptor-format sense data. Anything else becomes NO SENSE.
     pub(crate) fn parse(data: &[u8]) -> Self {
         let byte = |at: usize| data.get(at).copied().unwrap_or(0);
         match byte(0) & 0x7f {
@@ -46,7 +46,7 @@ impl Sense {
         }
     }
 
-    /// Whether the command succeeded all the same.
+    /// Whether the key is RECOVERED ERROR, which means that the command succeeded.
     pub(crate) fn is_recovered(self) -> bool {
         self.key == 1
     }
@@ -63,7 +63,7 @@ impl Sense {
         self.is_illegal() && self.code == 0x20
     }
 
-    /// Whether it is news about the unit, given in place of running the command.
+    /// Whether the key is UNIT ATTENTION: the unit reported an event, and did not run the command.
     pub(crate) fn is_attention(self) -> bool {
         self.key == 6
     }
@@ -81,13 +81,19 @@ impl Sense {
     }
 }
 
-impl fmt::Display for Sense {
+impl fmt::Display for SenseData {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{}-{:02x}-{:02x}", KEYS[usize::from(self.key)], self.code, self.qualifier)
+        write!(
+            out,
+            "{}-{:02x}-{:02x}",
+            SENSE_KEYS[usize::from(self.key)],
+            self.code,
+            self.qualifier
+        )
     }
 }
 
-/// A command, padded to 16 bytes.
+/// A SCSI command descriptor block, padded to 16 bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Cdb(pub(super) [u8; 16]);
 
@@ -95,36 +101,36 @@ pub(crate) const INQUIRY_BYTES: u32 = 96;
 pub(crate) const SHORT_INQUIRY_BYTES: usize = 8;
 
 impl Cdb {
-    pub(crate) const TEST_UNIT_READY: Self = Self::short([0; 6]);
-    pub(crate) const INQUIRY: Self = Self::short([0x12, 0, 0, 0, INQUIRY_BYTES as u8, 0]);
+    pub(crate) const TEST_UNIT_READY: Self = Self::padded([0; 6]);
+    pub(crate) const INQUIRY: Self = Self::padded([0x12, 0, 0, 0, INQUIRY_BYTES as u8, 0]);
     pub(crate) const SHORT_INQUIRY: Self =
-        Self::short([0x12, 0, 0, 0, SHORT_INQUIRY_BYTES as u8, 0]);
-    /// A page without the bit that asks for pages, which every device must refuse.
-    pub(crate) const BAD_INQUIRY: Self = Self::short([0x12, 0, 0x80, 0, INQUIRY_BYTES as u8, 0]);
+        Self::padded([0x12, 0, 0, 0, SHORT_INQUIRY_BYTES as u8, 0]);
+    /// An INQUIRY with a page code but without the EVPD bit, which every device must refuse.
+    pub(crate) const BAD_INQUIRY: Self = Self::padded([0x12, 0, 0x80, 0, INQUIRY_BYTES as u8, 0]);
     /// An operation code that is reserved for every type of device.
-    pub(crate) const RESERVED: Self = Self::short([0x1f, 0, 0, 0, 0, 0]);
-    pub(crate) const READ_CAPACITY_10: Self = Self::short([0x25, 0, 0, 0, 0, 0]);
+    pub(crate) const RESERVED: Self = Self::padded([0x1f, 0, 0, 0, 0, 0]);
+    pub(crate) const READ_CAPACITY_10: Self = Self::padded([0x25, 0, 0, 0, 0, 0]);
     pub(crate) const READ_CAPACITY_16: Self =
         Self([0x9e, 0x10, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 32, 0, 0]);
-    /// The header of all pages, with no block descriptor.
-    pub(super) const MODE_SENSE: Self = Self::short([0x1a, 0x08, 0x3f, 0, 4, 0]);
-    pub(super) const SYNCHRONIZE_CACHE: Self = Self::short([0x35, 0, 0, 0, 0, 0]);
+    /// A MODE SENSE for all pages that returns only the header, with no block descriptor.
+    pub(super) const MODE_SENSE: Self = Self::padded([0x1a, 0x08, 0x3f, 0, 4, 0]);
+    pub(super) const SYNCHRONIZE_CACHE: Self = Self::padded([0x35, 0, 0, 0, 0, 0]);
     pub(super) const UNMAP: Self = Self([0x42, 0, 0, 0, 0, 0, 0, 0, 24, 0, 0, 0, 0, 0, 0, 0]);
 
     pub(crate) const READ: u8 = 0x08;
     pub(super) const WRITE: u8 = 0x0a;
 
-    const fn short(start: [u8; 6]) -> Self {
+    const fn padded(start: [u8; 6]) -> Self {
         let [a, b, c, d, e, f] = start;
         Self([a, b, c, d, e, f, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0])
     }
 
-    /// Asks for a page of vital product data.
-    pub(super) fn page(page: u8) -> Self {
-        Self::short([0x12, 1, page, 0, INQUIRY_BYTES as u8, 0])
+    /// An INQUIRY for a page of vital product data.
+    pub(super) fn vpd_page(page: u8) -> Self {
+        Self::padded([0x12, 1, page, 0, INQUIRY_BYTES as u8, 0])
     }
 
-    fn blocks(code: u8, flags: u8, first: u64, count: u32) -> Self {
+    fn block_command(code: u8, flags: u8, first: u64, count: u32) -> Self {
         let mut cdb = [0; 16];
         cdb[..2].copy_from_slice(&[code, flags]);
         if code & 0x80 == 0 {
@@ -137,7 +143,8 @@ impl Cdb {
         Self(cdb)
     }
 
-    /// [`Self::READ`] or `WRITE`. The 10-byte form is used only if it is wanted, and its fields are wide enough.
+    /// A READ or WRITE command, as `kind` says. The 10-byte form is used only if `wants_ten` is set
+    /// and the address and length fit in it.
     pub(crate) fn transfer(
         kind: u8,
         wants_ten: bool,
@@ -145,16 +152,22 @@ impl Cdb {
         first: u64,
         count: u32,
     ) -> Self {
-        let is_ten = wants_ten && super::Dialect::Scsi10.reaches(first, count.into());
-        Self::blocks(kind | if is_ten { 0x20 } else { 0x80 }, u8::from(is_fua) << 3, first, count)
+        let is_ten = wants_ten && super::Dialect::Scsi10.can_address(first, count.into());
+        Self::block_command(
+            kind | if is_ten { 0x20 } else { 0x80 },
+            u8::from(is_fua) << 3,
+            first,
+            count,
+        )
     }
 
-    /// None for a count of zero, which would mean all sectors up to the device's end.
+    /// A WRITE SAME (16). Returns `None` for a count of zero, which would mean "to the end of the
+    /// device".
     pub(super) fn write_same(first: u64, count: u32) -> Option<Self> {
-        (count > 0).then(|| Self::blocks(0x93, 0, first, count))
+        (count > 0).then(|| Self::block_command(0x93, 0, first, count))
     }
 
-    /// Without its padding. The operation code's group gives the length.
+    /// The command without its padding. The operation code's group determines the length.
     pub(crate) fn bytes(&self) -> &[u8] {
         &self.0[..match self.0[0] >> 5 {
             0 => 6,
@@ -164,7 +177,7 @@ impl Cdb {
     }
 }
 
-/// The parameters of an UNMAP of one extent.
+/// The parameter list for an UNMAP of one extent.
 pub(super) fn unmap_list(first: u64, count: u32) -> [u8; 24] {
     let mut list = [0; 24];
     list[..4].copy_from_slice(&[0, 22, 0, 16]);
@@ -173,19 +186,20 @@ pub(super) fn unmap_list(first: u64, count: u32) -> [u8; 24] {
     list
 }
 
-/// The big-endian number in `len` bytes at `at`, if the data goes that far.
-pub(crate) fn field(data: &[u8], at: usize, len: usize) -> Option<u64> {
+/// The big-endian number in the `len` bytes at offset `at`, or `None` if `data` is too short.
+pub(crate) fn read_be(data: &[u8], at: usize, len: usize) -> Option<u64> {
     Some(data.get(at..at + len)?.iter().fold(0, |number, &byte| number << 8 | u64::from(byte)))
 }
 
-/// The last sector and the size of one, from the data of READ CAPACITY. `width` is 4 for (10) and 8 for (16).
-pub(crate) fn capacity(data: &[u8], width: usize) -> Option<(u64, u32)> {
-    Some((field(data, 0, width)?, field(data, width, 4)? as u32))
+/// Parses READ CAPACITY data into the last sector's number and the sector size. `width` is the size
+/// of the first field: 4 for READ CAPACITY (10), and 8 for (16).
+pub(crate) fn parse_capacity(data: &[u8], width: usize) -> Option<(u64, u32)> {
+    Some((read_be(data, 0, width)?, read_be(data, width, 4)? as u32))
 }
 
 /// Standard INQUIRY data.
-pub(crate) struct Inquiry {
-    /// The qualifier and the type: 0 for a disk that is there.
+pub(crate) struct InquiryData {
+    /// The peripheral qualifier and device type. It is 0 for a connected disk.
     pub(crate) peripheral: u8,
     pub(crate) is_removable: bool,
     pub(crate) vendor: String,
@@ -193,7 +207,7 @@ pub(crate) struct Inquiry {
     pub(crate) revision: String,
 }
 
-impl Inquiry {
+impl InquiryData {
     pub(crate) fn parse(data: &[u8]) -> Option<Self> {
         let data = data.get(..36)?;
         let text = |from: usize, to: usize| {
@@ -208,13 +222,13 @@ impl Inquiry {
         })
     }
 
-    /// Whether it speaks the block commands: a disk, an optical memory or a simplified disk.
+    /// Whether the device supports block commands: a disk, an optical memory or a simplified disk.
     pub(crate) fn is_disk(&self) -> bool {
         matches!(self.peripheral, 0x00 | 0x07 | 0x0e)
     }
 }
 
-impl fmt::Display for Inquiry {
+impl fmt::Display for InquiryData {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{} {} {}", self.vendor, self.product, self.revision)
     }
@@ -225,7 +239,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_command_never_names_other_sectors_than_it_was_given() {
+    fn a_command_never_truncates_its_address_or_length() {
         let write = |first, count| Cdb::transfer(Cdb::WRITE, true, true, first, count);
         assert_eq!(write(0x0102_0304, 5).bytes(), [0x2a, 8, 1, 2, 3, 4, 0, 0, 5, 0]);
         assert_eq!(write(1 << 32, 1).bytes(), [0x8a, 8, 0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 1, 0, 0]);
@@ -234,9 +248,9 @@ mod tests {
     }
 
     #[test]
-    fn both_formats_of_sense_read_alike() {
-        let fixed = Sense::parse(&[0xf0, 0, 5, 0, 0, 0, 0, 10, 0, 0, 0, 0, 0x21, 0]);
-        assert_eq!(fixed, Sense::parse(&[0x72, 5, 0x21, 0]));
+    fn fixed_and_descriptor_sense_data_parse_to_the_same_value() {
+        let fixed = SenseData::parse(&[0xf0, 0, 5, 0, 0, 0, 0, 10, 0, 0, 0, 0, 0x21, 0]);
+        assert_eq!(fixed, SenseData::parse(&[0x72, 5, 0x21, 0]));
         assert_eq!(fixed.to_string(), "ILLEGAL-REQUEST-21-00");
     }
 
@@ -244,10 +258,10 @@ mod tests {
     fn no_damaged_reply_panics() {
         let good = [&[0x70, 0, 5][..], &[b'a'; 33]].concat();
         let read = |data: &Vec<u8>| {
-            let is_illegal = Sense::parse(data).is_illegal();
-            capacity(data, 8).zip(Inquiry::parse(data)).is_some() && is_illegal
+            let is_illegal = SenseData::parse(data).is_illegal();
+            parse_capacity(data, 8).zip(InquiryData::parse(data)).is_some() && is_illegal
         };
         assert!(read(&good));
-        assert!(brownout_testkit::mangled(&good).filter(|data| !read(data)).count() > 0);
+        assert!(brownout_testkit::damaged_copies(&good).filter(|data| !read(data)).count() > 0);
     }
 }

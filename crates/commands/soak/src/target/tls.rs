@@ -1,4 +1,4 @@
-//! TLS with X.509 certificates, laid out in a directory as libnbd, nbdkit and QEMU have them.
+//! TLS for NBD, with X.509 certificates in the directory layout that libnbd, nbdkit and QEMU use.
 
 use std::fmt::Display;
 use std::path::Path;
@@ -15,58 +15,58 @@ use rustls::{
 use super::OpenError;
 use super::address::TlsOptions;
 
-fn unusable(what: impl Display, cause: impl Display) -> OpenError {
+fn tls_error(what: impl Display, cause: impl Display) -> OpenError {
     OpenError::Refused(format!(
         "cannot use {what} for TLS: {cause}. Check the URI's tls- parameters"
     ))
 }
 
-fn certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, OpenError> {
+fn load_certificates(path: &Path) -> Result<Vec<CertificateDer<'static>>, OpenError> {
     let read = CertificateDer::pem_file_iter(path).and_then(Iterator::collect);
-    read.map_err(|cause| unusable(path.display(), cause))
+    read.map_err(|cause| tls_error(path.display(), cause))
 }
 
-/// Our side of a session that has not begun.
+/// Creates the client's side of a TLS session, before its handshake.
 pub(super) fn client(options: &TlsOptions) -> Result<ClientConnection, OpenError> {
     #[allow(
         deprecated,
-        reason = "it lacks only post-quantum key exchange, and what is sent is test patterns"
+        reason = "it lacks only post-quantum key exchange, and only test patterns are sent"
     )]
     let provider = Arc::new(rustls::crypto::ring::default_provider());
-    let trusting = Arc::new(Trusting(provider.signature_verification_algorithms));
+    let any_cert = Arc::new(AnyCertVerifier(provider.signature_verification_algorithms));
     let builder =
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions();
-    let builder = builder.map_err(|cause| unusable("the ciphers", cause))?;
+    let builder = builder.map_err(|cause| tls_error("the ciphers", cause))?;
     let dir = options.certificates.as_ref().map(Path::new);
-    let builder = if options.verifies {
+    let builder = if options.verifies_peer {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(match dir {
-            Some(dir) => certificates(&dir.join("ca-cert.pem"))?,
+            Some(dir) => load_certificates(&dir.join("ca-cert.pem"))?,
             None => rustls_native_certs::load_native_certs().certs,
         });
         builder.with_root_certificates(roots)
     } else {
-        builder.dangerous().with_custom_certificate_verifier(trusting)
+        builder.dangerous().with_custom_certificate_verifier(any_cert)
     };
     let config = match dir.map(|dir| [dir.join("client-cert.pem"), dir.join("client-key.pem")]) {
         Some([chain, key]) if chain.try_exists()? => {
             let secret = PrivateKeyDer::from_pem_file(&key)
-                .map_err(|cause| unusable(key.display(), cause))?;
-            let config = builder.with_client_auth_cert(certificates(&chain)?, secret);
-            config.map_err(|cause| unusable(key.display(), cause))?
+                .map_err(|cause| tls_error(key.display(), cause))?;
+            let config = builder.with_client_auth_cert(load_certificates(&chain)?, secret);
+            config.map_err(|cause| tls_error(key.display(), cause))?
         }
         _ => builder.with_no_client_auth(),
     };
     let name = ServerName::try_from(options.hostname.clone());
-    let name = name.map_err(|cause| unusable(&options.hostname, cause))?;
-    ClientConnection::new(Arc::new(config), name).map_err(|cause| unusable("the settings", cause))
+    let name = name.map_err(|cause| tls_error(&options.hostname, cause))?;
+    ClientConnection::new(Arc::new(config), name).map_err(|cause| tls_error("the settings", cause))
 }
 
-/// What `tls-verify-peer=0` asks for: any certificate will do, if the server holds its key.
+/// The verifier for `tls-verify-peer=0`, which accepts any certificate whose key the server holds.
 #[derive(Debug)]
-struct Trusting(WebPkiSupportedAlgorithms);
+struct AnyCertVerifier(WebPkiSupportedAlgorithms);
 
-impl ServerCertVerifier for Trusting {
+impl ServerCertVerifier for AnyCertVerifier {
     fn verify_server_cert(
         &self,
         _: &CertificateDer<'_>,

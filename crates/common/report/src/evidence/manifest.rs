@@ -1,4 +1,4 @@
-//! The manifest: the size and hash of every file in an evidence directory.
+//! Writes and verifies the manifest, which lists the size and hash of every evidence file.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
@@ -9,43 +9,43 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::{EVENTS, require_version};
+use super::{EVENTS_FILE, require_version};
 use crate::Error;
 
-pub(super) const NAME: &str = "manifest.json";
-pub(super) const DRAFT: &str = "manifest.draft";
+pub(super) const MANIFEST_FILE: &str = "manifest.json";
+pub(super) const DRAFT_FILE: &str = "manifest.draft";
 const SCHEMA: &str = "brownout.manifest/1";
 
 #[derive(Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 struct Manifest {
     schema: String,
-    files: BTreeMap<String, Entry>,
+    files: BTreeMap<String, FileDigest>,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-struct Entry {
+struct FileDigest {
     size_bytes: u64,
     sha256: String,
 }
 
 impl Manifest {
-    fn text(&self) -> io::Result<Vec<u8>> {
+    fn to_json(&self) -> io::Result<Vec<u8>> {
         Ok([serde_json::to_vec_pretty(self)?, b"\n".to_vec()].concat())
     }
 }
 
-/// How a directory compares with its manifest.
-pub(crate) enum Seal {
+/// Whether an evidence directory has a manifest, and how its files differ from that manifest.
+pub(crate) enum SealStatus {
     Absent,
     Present {
-        /// The hash of the manifest, which stands for all the rest.
+        /// The hash of the manifest, which indirectly covers every file that it lists.
         sha256: String,
         file_count: usize,
-        /// A phrase for each sealed file that is no longer as it was.
+        /// A description of each listed file that is now missing or modified.
         changed: Vec<String>,
-        /// A phrase for each file that was not sealed.
+        /// A description of each file that the manifest does not list.
         added: Vec<String>,
     },
 }
@@ -65,8 +65,9 @@ pub fn sha256_of(path: &Path) -> io::Result<String> {
     }
 }
 
-/// Every file under `dir` but the manifest. A link or a device has no entry, and is never opened.
-fn survey(dir: &Path) -> io::Result<BTreeMap<String, Option<Entry>>> {
+/// Hashes every file under `dir` except the manifest. Symlinks and devices map to `None`, and are
+/// never opened.
+fn hash_files(dir: &Path) -> io::Result<BTreeMap<String, Option<FileDigest>>> {
     let mut found = BTreeMap::new();
     let mut queue = vec![String::new()];
     while let Some(prefix) = queue.pop() {
@@ -76,11 +77,11 @@ fn survey(dir: &Path) -> io::Result<BTreeMap<String, Option<Entry>>> {
                 (format!("{prefix}{}", entry.file_name().to_string_lossy()), entry.metadata()?);
             if metadata.is_dir() {
                 queue.push(name + "/");
-            } else if name != NAME {
+            } else if name != MANIFEST_FILE {
                 let hashed = metadata.is_file().then(|| sha256_of(&entry.path())).transpose()?;
                 found.insert(
                     name,
-                    hashed.map(|sha256| Entry { size_bytes: metadata.len(), sha256 }),
+                    hashed.map(|sha256| FileDigest { size_bytes: metadata.len(), sha256 }),
                 );
             }
         }
@@ -88,28 +89,28 @@ fn survey(dir: &Path) -> io::Result<BTreeMap<String, Option<Entry>>> {
     Ok(found)
 }
 
-/// Makes the files in `dir` durable, and then a manifest of them.
+/// Syncs the files in `dir`, then durably writes a manifest that lists them.
 pub(super) fn seal(dir: &Path) -> io::Result<()> {
-    let files: BTreeMap<String, Entry> =
-        survey(dir)?.into_iter().filter_map(|(name, entry)| Some((name, entry?))).collect();
+    let files: BTreeMap<String, FileDigest> =
+        hash_files(dir)?.into_iter().filter_map(|(name, entry)| Some((name, entry?))).collect();
     let with_parents: BTreeSet<&Path> =
         files.keys().flat_map(|name| Path::new(name).ancestors()).collect();
     with_parents.into_iter().try_for_each(|name| File::open(dir.join(name))?.sync_all())?;
-    let draft = dir.join(DRAFT);
+    let draft = dir.join(DRAFT_FILE);
     let mut file = File::create_new(&draft)?;
-    file.write_all(&Manifest { schema: SCHEMA.to_owned(), files }.text()?)?;
+    file.write_all(&Manifest { schema: SCHEMA.to_owned(), files }.to_json()?)?;
     file.sync_all()?;
-    fs::rename(draft, dir.join(NAME))?;
-    sync_with_name(dir)
+    fs::rename(draft, dir.join(MANIFEST_FILE))?;
+    sync_with_ancestors(dir)
 }
 
-/// Syncs `dir`, and the directories above it on its filesystem, any of which may be as new as it is.
-fn sync_with_name(dir: &Path) -> io::Result<()> {
+/// Syncs `dir` and its ancestors on the same filesystem, because the run may have created them.
+fn sync_with_ancestors(dir: &Path) -> io::Result<()> {
     let dir = dir.canonicalize()?;
     let device = dir.metadata()?.dev();
     for path in dir.ancestors() {
         match File::open(path) {
-            // One that we cannot read is not one that we made.
+            // brownout cannot have created a directory that it is not allowed to read.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied && path != dir => break,
             Ok(opened) if opened.metadata()?.dev() != device => break,
             opened => opened?.sync_all()?,
@@ -118,14 +119,15 @@ fn sync_with_name(dir: &Path) -> io::Result<()> {
     Ok(())
 }
 
-pub(crate) fn inspect(dir: &Path) -> Result<Seal, Error> {
-    let path = dir.join(NAME);
+/// Compares the files in `dir` with its manifest.
+pub(crate) fn verify_seal(dir: &Path) -> Result<SealStatus, Error> {
+    let path = dir.join(MANIFEST_FILE);
     let unreadable = |cause: io::Error| Error::Read { path: dir.to_owned(), cause };
     let text = match fs::read(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            let started = dir.join(EVENTS).try_exists().map_err(unreadable)?;
+            let started = dir.join(EVENTS_FILE).try_exists().map_err(unreadable)?;
             return if started {
-                Ok(Seal::Absent)
+                Ok(SealStatus::Absent)
             } else {
                 Err(Error::NotEvidence(dir.to_owned()))
             };
@@ -134,21 +136,21 @@ pub(crate) fn inspect(dir: &Path) -> Result<Seal, Error> {
     };
     require_version(&text, SCHEMA, &path)?;
     let sha256 = hex::encode(Sha256::digest(&text));
-    // A manifest has one spelling, so that no byte of it can change unnoticed.
-    let as_written = |manifest: &Manifest| {
+    // Require the exact bytes that brownout would write, so that any edit to the manifest shows.
+    let is_canonical = |manifest: &Manifest| {
         manifest.schema == SCHEMA
-            && manifest.files.contains_key(EVENTS)
-            && manifest.text().is_ok_and(|written| written == text)
+            && manifest.files.contains_key(EVENTS_FILE)
+            && manifest.to_json().is_ok_and(|written| written == text)
     };
-    let Some(manifest) = serde_json::from_slice::<Manifest>(&text).ok().filter(as_written) else {
-        return Ok(Seal::Present {
+    let Some(manifest) = serde_json::from_slice::<Manifest>(&text).ok().filter(is_canonical) else {
+        return Ok(SealStatus::Present {
             sha256,
             file_count: 0,
-            changed: vec![format!("{NAME} is not as brownout wrote it")],
+            changed: vec![format!("{MANIFEST_FILE} has been modified")],
             added: Vec::new(),
         });
     };
-    let mut found = survey(dir).map_err(unreadable)?;
+    let mut found = hash_files(dir).map_err(unreadable)?;
     let changed = manifest.files.iter().filter_map(|(name, sealed)| match found.remove(name) {
         None => Some(format!("{name} is missing")),
         Some(Some(now)) if now == *sealed => None,
@@ -160,7 +162,7 @@ pub(crate) fn inspect(dir: &Path) -> Result<Seal, Error> {
     });
     let changed = changed.collect();
     let added = found.into_keys().map(|name| format!("{name} was added")).collect();
-    Ok(Seal::Present { sha256, file_count: manifest.files.len(), changed, added })
+    Ok(SealStatus::Present { sha256, file_count: manifest.files.len(), changed, added })
 }
 
 #[cfg(test)]
@@ -169,7 +171,7 @@ mod tests {
 
     #[test]
     fn the_published_schema_is_up_to_date() {
-        brownout_testkit::require_published::<Manifest>(
+        brownout_testkit::assert_schema_published::<Manifest>(
             "manifest",
             "brownout.manifest/1: manifest.json",
         );

@@ -1,4 +1,4 @@
-//! Makes an evidence directory.
+//! Creates an evidence directory, or reopens one for `--resume`, and appends events to it.
 
 use std::fs::{self, File, TryLockError};
 use std::io::{self, BufRead, Write};
@@ -6,27 +6,28 @@ use std::path::{Path, PathBuf};
 
 use brownout_base::{Check, Status};
 
-use super::{EVENTS, Evidence, Seal, inspect, manifest};
+use super::{EVENTS_FILE, Evidence, SealStatus, manifest, verify_seal};
 use crate::Error;
 use crate::event::Event;
 
-/// Checks that a run is going to report, in case it is killed first.
-const AHEAD: &str = "ahead.jsonl";
+/// The file of checks that a run has found but not yet reported. They survive if the run is killed.
+const PENDING_CHECKS_FILE: &str = "ahead.jsonl";
 
-/// Where the events of the attempt with this `number` are set aside.
-fn earlier_events(dir: &Path, number: u32) -> PathBuf {
+/// The file to which `--resume` moves the events of interrupted attempt `number`.
+fn attempt_events_path(dir: &Path, number: u32) -> PathBuf {
     dir.join(format!("events-{number}.jsonl"))
 }
 
-/// Adds the checks in the file at `path`, as far as it can be read, to `checks`. Says whether it exists.
-fn gather(path: &Path, checks: &mut Vec<Check>) -> Result<bool, Error> {
+/// Appends the non-quiet checks in the events file `path` to `checks`. Returns whether the file
+/// exists.
+fn read_checks(path: &Path, checks: &mut Vec<Check>) -> Result<bool, Error> {
     let unreadable = |cause: io::Error| Error::Read { path: path.to_owned(), cause };
     let file = match File::open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
         opened => opened.map_err(unreadable)?,
     };
     for line in io::BufReader::new(file).split(b'\n') {
-        // A kill leaves a line torn.
+        // Skip lines that do not parse: a kill can leave one torn.
         if let Ok(Event::Check(check)) =
             Event::parse(&String::from_utf8_lossy(&line.map_err(unreadable)?))
             && !check.quiet
@@ -37,59 +38,64 @@ fn gather(path: &Path, checks: &mut Vec<Check>) -> Result<bool, Error> {
     Ok(true)
 }
 
-/// Adds to `checks` those of the attempts before the last in `dir`, and those that any had yet to report.
-fn with_earlier(dir: &Path, mut checks: Vec<Check>) -> Result<Vec<Check>, Error> {
+/// Extends `checks` with the checks of all earlier attempts in `dir`, including pending checks.
+fn add_earlier_attempts(dir: &Path, mut checks: Vec<Check>) -> Result<Vec<Check>, Error> {
     let mut number = 1;
-    while gather(&earlier_events(dir, number), &mut checks)? {
+    while read_checks(&attempt_events_path(dir, number), &mut checks)? {
         number += 1;
     }
-    gather(&dir.join(AHEAD), &mut checks)?;
+    read_checks(&dir.join(PENDING_CHECKS_FILE), &mut checks)?;
     Ok(checks)
 }
 
-/// brownout's part of the user's cache, if they have one. It may not exist yet.
+/// brownout's directory in the user's cache, if the user has a cache. It may not exist yet.
 pub fn cache_dir() -> Option<PathBuf> {
     let named =
         std::env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     Some(named.or_else(|| Some(std::env::home_dir()?.join(".cache")))?.join("brownout"))
 }
 
-/// If `dir` holds a run of `command` that did not come to its end, the checks that it showed in any attempt. Any other run is refused.
-pub(crate) fn require_unfinished(dir: &Path, command: &str) -> Result<Option<Vec<Check>>, Error> {
-    let is_sealed = match inspect(dir) {
+/// Returns the checks that all attempts at the interrupted run in `dir` have shown, or `None` if
+/// `dir` holds no run. Fails if that run completed, or was not a run of `command`.
+pub(crate) fn load_interrupted_run(dir: &Path, command: &str) -> Result<Option<Vec<Check>>, Error> {
+    let is_sealed = match verify_seal(dir) {
         Err(Error::NotEvidence(_)) => return Ok(None),
-        seal => matches!(seal?, Seal::Present { .. }),
+        seal => matches!(seal?, SealStatus::Present { .. }),
     };
-    let is_unjudged = |check: &Check| check.status == Status::CouldNotRun;
-    match Evidence::sift(dir, |check| !check.quiet || is_unjudged(check)) {
-        // It was killed before its first line.
-        Err(Error::Damaged { .. }) if !is_sealed => with_earlier(dir, Vec::new()).map(Some),
+    let could_not_run = |check: &Check| check.status == Status::CouldNotRun;
+    match Evidence::open_filtered(dir, |check| !check.quiet || could_not_run(check)) {
+        // The run was killed before it wrote its first event.
+        Err(Error::DamagedEvidence { .. }) if !is_sealed => {
+            add_earlier_attempts(dir, Vec::new()).map(Some)
+        }
         Err(error) => Err(error),
-        Ok(run) if run.start().command != command => {
-            let how = format!("its command is {:?}", run.start().command);
-            Err(Error::OtherJob(dir.to_owned(), how))
+        Ok(run) if run.header().command != command => {
+            let how = format!("its command is {:?}", run.header().command);
+            Err(Error::JobMismatch(dir.to_owned(), how))
         }
-        Ok(run) if is_sealed && !run.checks().any(is_unjudged) => {
-            Err(Error::Finished(dir.to_owned()))
+        Ok(run) if is_sealed && !run.checks().any(could_not_run) => {
+            Err(Error::AlreadyFinished(dir.to_owned()))
         }
-        Ok(run) => with_earlier(dir, run.checks().cloned().collect()).map(Some),
+        Ok(run) => add_earlier_attempts(dir, run.checks().cloned().collect()).map(Some),
     }
 }
 
-/// Keeps a run from being resumed while it goes on, where the filesystem has locks.
+/// Locks the events file, so that a run in progress cannot be resumed. Does nothing on a filesystem
+/// without locks.
 fn lock(events: File, dir: &Path) -> Result<File, Error> {
     match events.try_lock() {
-        Err(TryLockError::WouldBlock) => Err(Error::StillGoing(dir.to_owned())),
+        Err(TryLockError::WouldBlock) => Err(Error::RunInProgress(dir.to_owned())),
         _ => Ok(events),
     }
 }
 
-pub(crate) struct Writer {
+/// Appends a run's events to its evidence directory, and seals the directory at the end.
+pub(crate) struct EvidenceWriter {
     dir: PathBuf,
     events: File,
 }
 
-impl Writer {
+impl EvidenceWriter {
     /// Starts evidence in `dir`, which must be new or empty.
     pub(crate) fn create(dir: &Path) -> Result<Self, Error> {
         let failed = |cause: io::Error| match cause.kind() {
@@ -100,17 +106,17 @@ impl Writer {
         if fs::read_dir(dir).map_err(failed)?.next().is_some() {
             return Err(Error::EvidenceExists(dir.to_owned()));
         }
-        let events = lock(File::create_new(dir.join(EVENTS)).map_err(failed)?, dir)?;
+        let events = lock(File::create_new(dir.join(EVENTS_FILE)).map_err(failed)?, dir)?;
         Ok(Self { dir: std::path::absolute(dir).map_err(failed)?, events })
     }
 
-    /// Starts again in the evidence of an interrupted run, whose events go to `events-N.jsonl`.
+    /// Reopens the evidence of an interrupted run, moving its events to `events-N.jsonl`.
     pub(crate) fn reopen(dir: &Path) -> Result<Self, Error> {
         let failed = |cause: io::Error| Error::Write { path: dir.to_owned(), cause };
-        let opened = File::options().read(true).append(true).open(dir.join(EVENTS));
+        let opened = File::options().read(true).append(true).open(dir.join(EVENTS_FILE));
         let events = lock(opened.map_err(failed)?, dir)?;
-        let set_aside = || {
-            for name in [manifest::NAME, manifest::DRAFT] {
+        let archive_events = || {
+            for name in [manifest::MANIFEST_FILE, manifest::DRAFT_FILE] {
                 match fs::remove_file(dir.join(name)) {
                     Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                     removed => removed?,
@@ -119,9 +125,9 @@ impl Writer {
             File::open(dir)?.sync_all()?;
             let mut number = 1;
             let mut old = loop {
-                match File::create_new(earlier_events(dir, number)) {
+                match File::create_new(attempt_events_path(dir, number)) {
                     Err(error) if error.kind() == io::ErrorKind::AlreadyExists => number += 1,
-                    made => break made?,
+                    created => break created?,
                 }
             };
             io::copy(&mut &events, &mut old)?;
@@ -129,13 +135,13 @@ impl Writer {
             File::open(dir)?.sync_all()?;
             events.set_len(0)
         };
-        set_aside().map_err(failed)?;
+        archive_events().map_err(failed)?;
         Ok(Self { dir: std::path::absolute(dir).map_err(failed)?, events })
     }
 
-    /// Starts evidence for a run that named no place for it: in the user's cache, or with the
-    /// temporary files if they have none that they can write to.
-    pub(crate) fn create_unnamed(command: &str) -> Result<Self, Error> {
+    /// Starts evidence for a run without `--evidence`: in the user's cache directory or, if that is
+    /// not writable, in the temporary directory.
+    pub(crate) fn create_default(command: &str) -> Result<Self, Error> {
         let command = command.replace(' ', "-");
         let new_in = |parent: &Path, prefix: String| {
             fs::create_dir_all(parent)?;
@@ -155,23 +161,23 @@ impl Writer {
     }
 
     pub(crate) fn append(&mut self, line: &[u8]) -> Result<(), Error> {
-        self.events.write_all(line).map_err(|cause| self.unwritable(cause))
+        self.events.write_all(line).map_err(|cause| self.write_error(cause))
     }
 
     pub(crate) fn append_all(&mut self, lines: io::Result<impl BufRead>) -> Result<(), Error> {
         let copied = lines.and_then(|mut lines| io::copy(&mut lines, &mut self.events));
-        copied.map(drop).map_err(|cause| self.unwritable(cause))
+        copied.map(drop).map_err(|cause| self.write_error(cause))
     }
 
-    pub(crate) fn keep_ahead(&self, check: Check) -> Result<(), Error> {
-        let path = self.dir.join(AHEAD);
+    pub(crate) fn save_pending(&self, check: Check) -> Result<(), Error> {
+        let path = self.dir.join(PENDING_CHECKS_FILE);
         let file = File::options().append(true).create(true).open(&path);
-        file.and_then(|mut file| file.write_all(&Event::Check(check).line()))
+        file.and_then(|mut file| file.write_all(&Event::Check(check).to_json_line()))
             .map_err(|cause| Error::Write { path, cause })
     }
 
-    fn unwritable(&self, cause: io::Error) -> Error {
-        Error::Write { path: self.dir.join(EVENTS), cause }
+    fn write_error(&self, cause: io::Error) -> Error {
+        Error::Write { path: self.dir.join(EVENTS_FILE), cause }
     }
 
     pub(crate) fn seal(&self) -> Result<(), Error> {

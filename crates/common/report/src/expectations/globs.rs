@@ -8,7 +8,7 @@ use std::collections::HashMap;
 
 use globset::{Glob, GlobMatcher};
 
-use crate::stems::WILDCARDS;
+use crate::glob_index::WILDCARDS;
 
 const MAX_COMPILED: usize = 1024;
 

@@ -1,33 +1,35 @@
-//! `--html`: one page that needs no other file and no network.
+//! The `--html` report: one self-contained page that needs no network.
 //!
-//! Every text goes through [`text`], and then the template's escaping. The page's policy lets only
-//! our own script and style run. Without the script, only the table of all checks is missing.
+//! All untrusted text goes through [`sanitize`], and then through the template's HTML escaping. The
+//! Content Security Policy allows only the page's own script and style. With JavaScript disabled,
+//! only the table of all checks is missing.
 
 mod chart;
+mod check_table;
 mod figures;
-mod index;
 mod timeline;
 
 use std::collections::VecDeque;
 use std::io::{self, Write};
 
 use base64::Engine;
-use brownout_base::{Check, Status, Verdict, counted, indented};
+use brownout_base::{Check, Status, Verdict, escape_and_indent, pluralize};
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use sha2::{Digest, Sha256};
 
-use self::index::Index;
-use super::{command_line, reproduce};
-use crate::report::Report;
+use self::check_table::CheckTable;
+use super::{command_line, replay_command};
+use crate::event_log::RunReport;
 
 const STYLE: &str = include_str!("html/page.css");
 const SCRIPT: &str = include_str!("html/page.js");
-/// The most checks that are set out in full, and how many of them are open at first.
-const MOST_CARDS: usize = 200;
+/// The most checks that the page shows in full, each as a collapsible card.
+const MAX_CARDS: usize = 200;
+/// How many cards are expanded when the page loads.
 const OPEN_CARDS: usize = 3;
-/// With no finding, the page starts with the last few checks that held.
-const MOST_HELD: usize = 12;
-/// The notes that say what to do about a check, and how the page introduces each.
+/// How many of the last passed checks the page lists when there is no finding.
+const MAX_PASSES_LISTED: usize = 12;
+/// The labels of the notes that tell the user what to do, each with its heading on the page.
 const ADVICE: [(&str, &str); 7] = [
     ("fix", "Fix"),
     ("next", "Next"),
@@ -35,39 +37,39 @@ const ADVICE: [(&str, &str); 7] = [
     ("reproducer", "Reproduce it without brownout"),
     ("run again", "Run it again"),
     ("if it is only slow", "If it is only slow"),
-    ("if that is meant", "If that is meant"),
+    ("if that is meant", "If that is intended"),
 ];
 
-/// `words` with escapes for what a browser would obey or hide, such as a change of direction.
-fn text(words: &str) -> String {
-    indented(words, 0)
+/// Escapes characters that a browser would act on or hide, such as bidirectional overrides.
+fn sanitize(raw: &str) -> String {
+    escape_and_indent(raw, 0)
 }
 
-fn class(status: Status) -> String {
+fn css_class(status: Status) -> String {
     status.label().to_lowercase()
 }
 
 fn badge(status: Status) -> Markup {
-    html!(span.badge.(class(status)) { (status.label()) })
+    html!(span.badge.(css_class(status)) { (status.label()) })
 }
 
-pub(super) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()> {
-    let (mut index, mut cards, mut held) = (Index::default(), Vec::new(), VecDeque::new());
-    report.each_check(|check| {
-        index.add(&check);
+pub(super) fn render(report: &RunReport<'_>, out: &mut dyn Write) -> io::Result<()> {
+    let (mut table, mut cards, mut passed) = (CheckTable::default(), Vec::new(), VecDeque::new());
+    report.for_each_check(|check| {
+        table.add(&check);
         if !check.quiet && check.status == Status::Pass {
-            held.drain(..held.len().saturating_sub(MOST_HELD - 1));
-            held.push_back(check.message);
+            passed.drain(..passed.len().saturating_sub(MAX_PASSES_LISTED - 1));
+            passed.push_back(check.message);
         } else if !check.quiet && check.status != Status::Skipped {
             cards.push(check);
-            if cards.len() > 2 * MOST_CARDS {
-                keep_gravest(&mut cards);
+            if cards.len() > 2 * MAX_CARDS {
+                keep_most_severe(&mut cards);
             }
         }
         Ok(())
     })?;
-    keep_gravest(&mut cards);
-    let (verdict, command) = (report.verdict().status(), text(&report.start.command));
+    keep_most_severe(&mut cards);
+    let (verdict, command) = (report.verdict().status(), sanitize(&report.header.command));
     let hash = |code: &str| base64::prelude::BASE64_STANDARD.encode(Sha256::digest(code));
     let policy = format!(
         "default-src 'none'; base-uri 'none'; form-action 'none'; style-src 'sha256-{}'; script-src 'sha256-{}'",
@@ -86,15 +88,15 @@ pub(super) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()>
                 style { (PreEscaped(STYLE)) }
             }
             body {
-                header.(class(verdict)) {
+                header.(css_class(verdict)) {
                     p.command { "brownout " (command) }
                     h1 { (verdict.label()) }
-                    p { (tally(report)) }
+                    p { (status_summary(report)) }
                 }
                 main {
                     section #next { h2 { "What to do next" } (advice(report, cards.first())) }
                     @if cards.is_empty() {
-                        ul.held { @for message in &held { li { (badge(Status::Pass)) " " (text(message)) } } }
+                        ul.held { @for message in &passed { li { (badge(Status::Pass)) " " (sanitize(message)) } } }
                     }
                     nav aria-label="Sections" {
                         @if !cards.is_empty() { a href="#findings" { "Findings" } }
@@ -105,15 +107,15 @@ pub(super) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()>
                     @if !cards.is_empty() {
                         section #findings {
                             h2 { "Findings" }
-                            @for (place, check) in cards.iter().enumerate() { (card(report, check, place)) }
-                            @if cards.len() == MOST_CARDS { p.dim { "Any others are among all checks, below." } }
+                            @for (index, check) in cards.iter().enumerate() { (card(report, check, index)) }
+                            @if cards.len() == MAX_CARDS { p.dim { "Any further findings are in the table of all checks below." } }
                         }
                     }
                     @if !figures.is_empty() {
                         section #figures { h2 { "Figures" } @for figure in figures { (figures::draw(figure)) } }
                     }
-                    section #checks { h2 { "All checks" } (index.render()?) }
-                    section #run { h2 { "The run" } (labelled(notes)) (facts(report)) }
+                    section #checks { h2 { "All checks" } (table.render()?) }
+                    section #run { h2 { "The run" } (definition_list(notes)) (run_details(report)) }
                 }
                 script { (PreEscaped(SCRIPT)) }
             }
@@ -122,14 +124,14 @@ pub(super) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()>
     writeln!(out, "{}", page.0)
 }
 
-fn keep_gravest(cards: &mut Vec<Check>) {
-    cards.sort_by_key(|check| std::cmp::Reverse(check.status.gravity()));
-    cards.truncate(MOST_CARDS);
+fn keep_most_severe(cards: &mut Vec<Check>) {
+    cards.sort_by_key(|check| std::cmp::Reverse(check.status.severity()));
+    cards.truncate(MAX_CARDS);
 }
 
-fn tally(report: &Report<'_>) -> String {
+fn status_summary(report: &RunReport<'_>) -> String {
     let mut statuses = Vec::from_iter(&report.log.statuses);
-    statuses.sort_by_key(|(status, _)| std::cmp::Reverse(status.gravity()));
+    statuses.sort_by_key(|(status, _)| std::cmp::Reverse(status.severity()));
     let parts = statuses.iter().map(|(status, count)| {
         let word = match status {
             Status::Pass => "passed",
@@ -142,75 +144,83 @@ fn tally(report: &Report<'_>) -> String {
         format!("{count} {word}")
     });
     match report.log.statuses.values().sum() {
-        0 => "Nothing was judged".to_owned(),
-        all => format!("{}: {}", counted(all, "check"), parts.collect::<Vec<String>>().join(", ")),
+        0 => "Nothing was checked".to_owned(),
+        all => {
+            format!("{}: {}", pluralize(all, "check"), parts.collect::<Vec<String>>().join(", "))
+        }
     }
 }
 
-/// `first` is the gravest check.
-fn advice(report: &Report<'_>, first: Option<&Check>) -> Markup {
+/// Renders the "What to do next" section. `first` is the most severe check.
+fn advice(report: &RunReport<'_>, first: Option<&Check>) -> Markup {
     let general = match report.verdict() {
-        Verdict::Pass => "Nothing. A pass covers what this run tried, which “The run” sets out.",
-        Verdict::Warn => "Read the warnings. They are remarks, and do not change the result.",
+        Verdict::Pass => "Nothing. A pass covers only what this run tested: see “The run” below.",
+        Verdict::Warn => "Read the warnings. They do not affect the result.",
         Verdict::CouldNotRun => {
-            "Mend what kept the run from a verdict, and run it again. This is neither a pass nor a failure."
+            "Fix the problem that stopped the test, and run it again. This is neither a pass nor a failure."
         }
         Verdict::Fail => {
-            "Mend it and run again. If it is acceptable, `brownout expectations` lists it for --expect, with your reason."
+            "Fix the failure and run again. If the failure is acceptable, record it with `brownout expectations`, add your reason, and pass that file to --expect."
         }
     };
     let first = first.filter(|check| check.status != Status::Expected);
-    let note = |check: &Check, wanted: &str| {
-        check.detail.notes.iter().find(|(label, _)| label == wanted).map(|(_, said)| text(said))
+    let note = |check: &Check, wanted_label: &str| {
+        check
+            .detail
+            .notes
+            .iter()
+            .find(|(label, _)| label == wanted_label)
+            .map(|(_, said)| sanitize(said))
     };
     html! {
         @if let Some(check) = first {
-            p.lead { a href="#finding-1" { (text(&check.message)) } }
+            p.lead { a href="#finding-1" { (sanitize(&check.message)) } }
             dl {
                 @for (label, title) in ADVICE {
                     @if let Some(said) = note(check, label) { dt { (title) } dd { (said) } }
                 }
-                @if let Some(command) = reproduce(check, report.evidence) {
-                    dt { "Reproduce it" } dd { code { (text(&command)) } }
+                @if let Some(command) = replay_command(check, report.evidence) {
+                    dt { "Reproduce it" } dd { code { (sanitize(&command)) } }
                 }
             }
         }
         p.dim[first.is_some()] {
-            @for (place, part) in general.split('`').enumerate() {
-                @if place % 2 == 1 { code { (part) } } @else { (part) }
+            @for (index, part) in general.split('`').enumerate() {
+                @if index % 2 == 1 { code { (part) } } @else { (part) }
             }
         }
     }
 }
 
-fn labelled(notes: &[(String, String)]) -> Markup {
-    html!(dl { @for (label, said) in notes {
-        dt { (text(label)) } dd.lines[said.contains('\n')] { (text(said)) }
+fn definition_list(notes: &[(String, String)]) -> Markup {
+    html!(dl { @for (label, note) in notes {
+        dt { (sanitize(label)) } dd.lines[note.contains('\n')] { (sanitize(note)) }
     } })
 }
 
-fn card(report: &Report<'_>, check: &Check, place: usize) -> Markup {
+fn card(report: &RunReport<'_>, check: &Check, index: usize) -> Markup {
     let detail = &check.detail;
     let mut notes = detail.notes.clone();
     notes.push(("id".to_owned(), check.id.clone()));
-    notes
-        .extend(reproduce(check, report.evidence).map(|command| ("reproduce".to_owned(), command)));
-    let excerpt: Vec<String> = detail.excerpt.iter().map(|line| text(line)).collect();
+    notes.extend(
+        replay_command(check, report.evidence).map(|command| ("reproduce".to_owned(), command)),
+    );
+    let excerpt: Vec<String> = detail.excerpt.iter().map(|line| sanitize(line)).collect();
     html! {
-        details.card.(class(check.status)) id=(format!("finding-{}", place + 1)) open[place < OPEN_CARDS] {
-            summary { (badge(check.status)) " " (text(&check.message)) }
+        details.card.(css_class(check.status)) id=(format!("finding-{}", index + 1)) open[index < OPEN_CARDS] {
+            summary { (badge(check.status)) " " (sanitize(&check.message)) }
             @if !excerpt.is_empty() { pre tabindex="0" { (excerpt.join("\n")) } }
-            (labelled(&notes))
+            (definition_list(&notes))
             @for figure in &detail.figures { (figures::draw(figure)) }
             @if let Some(program) = &detail.program {
-                details { summary { "A C program that shows it" } pre tabindex="0" { (text(program)) } }
+                details { summary { "A C program that reproduces it" } pre tabindex="0" { (sanitize(program)) } }
             }
         }
     }
 }
 
-fn facts(report: &Report<'_>) -> Markup {
-    let start = report.start;
+fn run_details(report: &RunReport<'_>) -> Markup {
+    let start = report.header;
     let words = ["brownout"].into_iter().chain(start.arguments.iter().skip(1).map(String::as_str));
     let mut facts = vec![("command line".to_owned(), command_line(words))];
     facts.extend(start.seed.map(|seed| ("seed".to_owned(), seed.to_string())));
@@ -219,7 +229,7 @@ fn facts(report: &Report<'_>) -> Markup {
     let counts: Vec<(String, String)> =
         report.log.counts.iter().map(|(name, value)| (name.clone(), value.to_string())).collect();
     html! {
-        (labelled(&facts))
-        @if !counts.is_empty() { details { summary { "Counts" } (labelled(&counts)) } }
+        (definition_list(&facts))
+        @if !counts.is_empty() { details { summary { "Counts" } (definition_list(&counts)) } }
     }
 }

@@ -1,4 +1,4 @@
-//! `--json`. Fields may be added to this format, and none is ever removed or changed.
+//! The `--json` report. Fields may be added to this format, but none is ever removed or changed.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -8,73 +8,75 @@ use brownout_base::{Status, Verdict};
 use serde::ser::{Error as _, SerializeSeq};
 use serde::{Serialize, Serializer};
 
-use crate::report::Report;
+use crate::event_log::RunReport;
 
 pub(crate) const SCHEMA: &str = "brownout.report/1";
 
+/// The top-level object of a JSON report.
 #[derive(Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-struct Document<'a> {
+struct JsonReport<'a> {
     /// `brownout.report/1`.
     schema: &'static str,
-    /// The subcommand. A report of evidence, or of merged shards, has that of their run.
+    /// The subcommand. For stored evidence or merged shards, the subcommand of the original run.
     command: &'a str,
     verdict: Verdict,
-    /// Null if the command uses none.
+    /// The run's seed, or null if the command uses none.
     seed: Option<u64>,
-    #[cfg_attr(test, schemars(with = "Vec<Entry<'a>>"))]
-    checks: Entries<'a>,
-    /// Each name ends in `_count`, `_bytes` or `_ns`. What was not measured is absent.
+    #[cfg_attr(test, schemars(with = "Vec<JsonCheck<'a>>"))]
+    checks: StreamedChecks<'a>,
+    /// Measured numbers. Each name ends in `_count`, `_bytes` or `_ns`. A number that was not
+    /// measured is absent.
     counts: &'a BTreeMap<String, u64>,
-    notes: Vec<Note<'a>>,
+    notes: Vec<JsonNote<'a>>,
     /// The versions of brownout and of the kernel that it ran on.
     identities: &'a BTreeMap<String, String>,
-    /// The directory, if the run kept one.
+    /// The evidence directory, if the run kept one.
     evidence: Option<Cow<'a, str>>,
 }
 
-/// One thing that was judged.
+/// One check in a JSON report.
 #[derive(Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-struct Entry<'a> {
-    /// It stays the same across runs and releases.
+struct JsonCheck<'a> {
+    /// The check's identifier, which is stable across runs and releases.
     id: &'a str,
     status: Status,
-    /// For people, as the excerpt and the notes are. Their words may change.
+    /// Text for people. The wording of the message, excerpt and notes may change between releases.
     message: &'a str,
     excerpt: &'a [String],
-    notes: Vec<Note<'a>>,
-    /// The number that `brownout replay` knows it by.
+    notes: Vec<JsonNote<'a>>,
+    /// The finding number that `brownout replay` accepts.
     finding: Option<u32>,
-    /// The command that replays it.
+    /// The command that replays the finding.
     reproduce: Option<String>,
-    /// A C program that shows it.
+    /// A C program that reproduces the failure.
     #[serde(skip_serializing_if = "Option::is_none")]
     program: Option<&'a str>,
 }
 
 #[derive(Serialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
-struct Note<'a> {
+struct JsonNote<'a> {
     label: &'a str,
     text: &'a str,
 }
 
-/// The checks of a report, which are written as they are read.
-struct Entries<'a>(&'a Report<'a>);
+/// Serializes a report's checks one at a time, so that they need not all be in memory.
+struct StreamedChecks<'a>(&'a RunReport<'a>);
 
-impl Serialize for Entries<'_> {
+impl Serialize for StreamedChecks<'_> {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut list = serializer.serialize_seq(None)?;
-        let written = self.0.each_check(|check| {
-            let entry = Entry {
+        let written = self.0.for_each_check(|check| {
+            let entry = JsonCheck {
                 id: &check.id,
                 status: check.status,
                 message: &check.message,
                 excerpt: &check.detail.excerpt,
                 notes: notes(&check.detail.notes),
                 finding: check.finding,
-                reproduce: super::reproduce(&check, self.0.evidence),
+                reproduce: super::replay_command(&check, self.0.evidence),
                 program: check.detail.program.as_deref(),
             };
             list.serialize_element(&entry).map_err(|error| io::Error::other(error.to_string()))
@@ -83,23 +85,23 @@ impl Serialize for Entries<'_> {
     }
 }
 
-fn notes(notes: &[(String, String)]) -> Vec<Note<'_>> {
-    notes.iter().map(|(label, text)| Note { label, text }).collect()
+fn notes(notes: &[(String, String)]) -> Vec<JsonNote<'_>> {
+    notes.iter().map(|(label, text)| JsonNote { label, text }).collect()
 }
 
-pub(crate) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()> {
-    let document = Document {
+pub(crate) fn render(report: &RunReport<'_>, out: &mut dyn Write) -> io::Result<()> {
+    let document = JsonReport {
         schema: SCHEMA,
-        command: &report.start.command,
+        command: &report.header.command,
         verdict: report.verdict(),
-        seed: report.start.seed,
-        checks: Entries(report),
+        seed: report.header.seed,
+        checks: StreamedChecks(report),
         counts: &report.log.counts,
         notes: notes(&report.log.notes),
-        identities: &report.start.identities,
+        identities: &report.header.identities,
         evidence: report.evidence.map(|dir| dir.to_string_lossy()),
     };
-    // It is written a few bytes at a time, which is too slow through a trait object.
+    // The serializer makes many tiny writes, which are too slow through a trait object.
     let mut out = BufWriter::new(out);
     serde_json::to_writer_pretty(&mut out, &document)?;
     out.write_all(b"\n").and_then(|()| out.flush())
@@ -111,7 +113,7 @@ mod tests {
 
     #[test]
     fn the_published_schema_is_up_to_date() {
-        brownout_testkit::require_published::<Document<'_>>(
+        brownout_testkit::assert_schema_published::<JsonReport<'_>>(
             "report",
             "brownout.report/1: the file of --json",
         );

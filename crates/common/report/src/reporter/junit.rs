@@ -1,16 +1,16 @@
-//! `--junit`. A failure is a `failure`, could-not-run is an `error`, and an expected failure is
-//! `skipped`, so that a CI page agrees with the exit status.
+//! The `--junit` report. A failed check becomes a JUnit `failure`, could-not-run an `error`, and an
+//! expected failure `skipped`, so that a CI page agrees with the exit status.
 
 use std::io::{self, Write};
 
-use brownout_base::{Status, indented};
+use brownout_base::{Status, escape_and_indent};
 use quick_junit::{NonSuccessKind, TestCase, TestCaseStatus, TestSuite};
 
 use super::terminal::body;
-use crate::report::Report;
+use crate::event_log::RunReport;
 
 /// Escapes each character that XML 1.0 forbids (its `Char` production), such as U+FFFF.
-fn xml(text: &str) -> String {
+fn escape_forbidden(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for character in text.chars() {
         match character {
@@ -21,27 +21,27 @@ fn xml(text: &str) -> String {
     escaped
 }
 
-pub(super) fn render(report: &Report<'_>, out: &mut dyn Write) -> io::Result<()> {
-    let command = xml(&report.start.command);
+pub(super) fn render(report: &RunReport<'_>, out: &mut dyn Write) -> io::Result<()> {
+    let command = escape_forbidden(&report.header.command);
     let name = format!("brownout {command}");
     let mut suite = TestSuite::new(&name);
-    suite.add_properties(report.start.seed.map(|seed| ("seed".to_owned(), seed.to_string())));
+    suite.add_properties(report.header.seed.map(|seed| ("seed".to_owned(), seed.to_string())));
     suite.add_properties(
-        report.log.counts.iter().map(|(name, value)| (xml(name), value.to_string())),
+        report.log.counts.iter().map(|(name, value)| (escape_forbidden(name), value.to_string())),
     );
-    report.each_check(|check| {
+    report.for_each_check(|check| {
         let mut status = match check.status {
-            Status::Warn if !report.start.deny_warnings => TestCaseStatus::success(),
+            Status::Warn if !report.header.deny_warnings => TestCaseStatus::success(),
             Status::Pass => TestCaseStatus::success(),
             Status::Fail | Status::Warn => TestCaseStatus::non_success(NonSuccessKind::Failure),
             Status::CouldNotRun => TestCaseStatus::non_success(NonSuccessKind::Error),
             Status::Expected | Status::Skipped => TestCaseStatus::skipped(),
         };
-        let message = xml(&indented(&check.message, 0));
-        let body = xml(&body(&check, report.evidence));
+        let message = escape_forbidden(&escape_and_indent(&check.message, 0));
+        let body = escape_forbidden(&body(&check, report.evidence));
         status.set_message(&message).set_description(&body);
         let passed = matches!(status, TestCaseStatus::Success { .. });
-        let mut case = TestCase::new(xml(&indented(&check.id, 0)), status);
+        let mut case = TestCase::new(escape_forbidden(&escape_and_indent(&check.id, 0)), status);
         case.set_classname(format!("brownout.{command}"));
         if passed {
             case.set_system_out(format!("{}  {message}\n{body}", check.status.label()));
@@ -60,7 +60,7 @@ mod tests {
 
     use super::*;
     use crate::event::Event;
-    use crate::report::Log;
+    use crate::event_log::EventLog;
 
     #[test]
     fn no_field_contains_a_character_that_xml_forbids() {
@@ -69,16 +69,16 @@ mod tests {
                 || character < ' ' && !"\t\n\r".contains(character)
         };
         let text: String = ('\0'..='\u{ffff}').filter(|&one| is_forbidden(one)).collect();
-        let mut log = Log::default();
+        let mut log = EventLog::default();
         log.push(&Event::Count { name: text.clone(), value: 1 });
         for status in [Status::Pass, Status::Fail, Status::CouldNotRun, Status::Skipped] {
             let mut check = Check::new(&text, status, &text).note(&text, &text);
             check.detail.excerpt.push(text.clone());
             log.push(&Event::Check(check));
         }
-        let start = crate::Start::for_command(&text);
+        let start = crate::RunHeader::for_command(&text);
         let mut out = Vec::new();
-        render(&Report { start: &start, log: &log, evidence: None }, &mut out).unwrap();
+        render(&RunReport { header: &start, log: &log, evidence: None }, &mut out).unwrap();
         let out = String::from_utf8(out).unwrap();
         assert!(!out.contains(is_forbidden) && out.contains(r"\u{ffff}"), "{out}");
     }

@@ -1,4 +1,5 @@
-//! A second place for the report, which outlasts a crash of this machine: a serial port, or a file.
+//! Copies the terminal report to a serial port or file, so that it survives a crash of this
+//! machine.
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
@@ -10,26 +11,26 @@ use rustix::termios::{OutputModes, tcdrain, tcgetattr};
 
 use crate::Error;
 
-static OPEN: OnceLock<Open> = OnceLock::new();
+static OPEN_SINK: OnceLock<OpenSink> = OnceLock::new();
 
-/// Where the report and the progress go as well.
+/// A second destination for the report and progress lines: a serial port or a file.
 #[derive(Clone, Debug)]
-pub struct Sink {
-    /// A terminal device, whose speed is left as it is, or a file that is added to.
+pub struct LogSink {
+    /// A terminal device, whose speed is not changed, or a file to append to.
     pub path: PathBuf,
-    /// Whether stdout gets nothing but the result.
-    pub is_alone: bool,
+    /// Whether the sink replaces stdout, which then gets only the final result line.
+    pub replaces_stdout: bool,
 }
 
-struct Open {
+struct OpenSink {
     file: File,
-    is_alone: bool,
+    replaces_stdout: bool,
     /// A raw terminal needs a carriage return before each newline.
     line_end: &'static str,
 }
 
-impl Sink {
-    /// From now on it gets all that is printed.
+impl LogSink {
+    /// Opens the sink. Everything printed from now on is copied to it.
     pub(crate) fn open(&self) -> Result<(), Error> {
         let open = || {
             // Without NONBLOCK, opening a port waits for a carrier.
@@ -45,29 +46,30 @@ impl Sink {
                 && !tcgetattr(&file)?
                     .output_modes
                     .contains(OutputModes::OPOST | OutputModes::ONLCR);
-            Ok::<Open, io::Error>(Open {
+            Ok::<OpenSink, io::Error>(OpenSink {
                 file,
-                is_alone: self.is_alone,
+                replaces_stdout: self.replaces_stdout,
                 line_end: if is_raw { "\r\n" } else { "\n" },
             })
         };
         let open = open().map_err(|cause| Error::Write { path: self.path.clone(), cause })?;
-        OPEN.get_or_init(|| open);
+        OPEN_SINK.get_or_init(|| open);
         Ok(())
     }
 }
 
-/// Writes `text`, without colour, to any sink. Says whether the console should have it too.
+/// Writes `text` without colour to the sink, if one is open. Returns whether the console should
+/// also show the text.
 pub(super) fn copy(text: &str) -> bool {
-    let Some(open) = OPEN.get() else { return true };
+    let Some(open) = OPEN_SINK.get() else { return true };
     let plain = anstream::adapter::strip_str(text).to_string().replace('\n', open.line_end);
-    // If the sink has failed, the console is all that is left.
-    (&open.file).write_all(plain.as_bytes()).is_err() || !open.is_alone
+    // If writing to the sink fails, fall back to the console.
+    (&open.file).write_all(plain.as_bytes()).is_err() || !open.replaces_stdout
 }
 
-/// Returns when what the sink was given has left this machine's memory, if it can be made to.
-pub(super) fn settle() {
-    if let Some(Open { file, .. }) = OPEN.get() {
+/// Waits until the sink's output has been transmitted or synced to disk. Errors are ignored.
+pub(super) fn flush() {
+    if let Some(OpenSink { file, .. }) = OPEN_SINK.get() {
         let _ = if file.is_terminal() {
             tcdrain(file).map_err(io::Error::from)
         } else {

@@ -1,10 +1,11 @@
-//! The report on stdout. Whatever a program under test said is shown, and never obeyed.
+//! Prints the report on stdout. Output from the program under test is escaped, so it cannot control
+//! the terminal.
 
 use std::io::Write as _;
 use std::path::Path;
 
 use anstyle::{AnsiColor, Style};
-use brownout_base::{Check, Status, Verdict, indented, layout};
+use brownout_base::{Check, Status, Verdict, escape_and_indent, format_detail};
 
 use super::sink;
 use crate::event::Event;
@@ -15,17 +16,19 @@ pub(crate) fn print(event: &Event, evidence: Option<&Path>) {
     let text = match event {
         Event::Started(start) => {
             let seed = start.seed.map_or(String::new(), |seed| format!(", seed {seed}"));
-            format!("{dim}brownout {}{seed}{dim:#}\n", indented(&start.command, 0))
+            format!("{dim}brownout {}{seed}{dim:#}\n", escape_and_indent(&start.command, 0))
         }
         Event::Note { label, text } => {
-            let label = indented(label, 0) + ":";
-            format!("      {dim}{label}{dim:#} {}\n", indented(text, 7 + label.len()))
+            let label = escape_and_indent(label, 0) + ":";
+            format!("      {dim}{label}{dim:#} {}\n", escape_and_indent(text, 7 + label.len()))
         }
         Event::Check(check) if check.quiet => return,
         Event::Check(check) => {
             let (style, label) = (style(check.status), check.status.label());
-            let head =
-                format!("{style}{label}{style:#}  {}\n", indented(&check.message, label.len() + 2));
+            let head = format!(
+                "{style}{label}{style:#}  {}\n",
+                escape_and_indent(&check.message, label.len() + 2)
+            );
             let body = body(check, evidence);
             if check.detail.is_empty() || check.status == Status::Pass {
                 head + &body
@@ -41,17 +44,17 @@ pub(crate) fn print(event: &Event, evidence: Option<&Path>) {
     }
 }
 
-/// Prints a line that is no part of the report. The sink has it for good when this returns.
+/// Prints a status line that is not part of the report, and flushes the sink before returning.
 pub(crate) fn print_status(line: &str, is_for_console: bool) {
-    let text = indented(line, 2) + "\n";
+    let text = escape_and_indent(line, 2) + "\n";
     if sink::copy(&text) && is_for_console {
-        // Progress that nobody can read is no reason to stop.
+        // Failing to print progress must not stop the run.
         let _ = std::io::stderr().write_all(text.as_bytes());
     }
-    sink::settle();
+    sink::flush();
 }
 
-/// Ends a run that never began because its command line was wrong.
+/// Prints the could-not-run result line for a run whose command line was invalid.
 pub fn print_usage_error() {
     write(&result_line(Verdict::CouldNotRun));
 }
@@ -77,18 +80,18 @@ fn style(status: Status) -> Style {
     colour.on_default().bold()
 }
 
-/// What goes under a check's first line, without colour.
+/// Formats the text that follows a check's first line, without colour.
 pub(super) fn body(check: &Check, evidence: Option<&Path>) -> String {
     let mut notes: Vec<(&str, &str)> =
         check.detail.notes.iter().map(|(label, note)| (label.as_str(), note.as_str())).collect();
-    // These are the ones that a user may want to name in their expectations.
+    // Show the id of any check that the user might want to list in an `--expect` file.
     notes.extend(
         matches!(check.status, Status::Fail | Status::Warn | Status::Expected)
             .then_some(("id", check.id.as_str())),
     );
-    let reproduce = super::reproduce(check, evidence);
+    let reproduce = super::replay_command(check, evidence);
     notes.extend(reproduce.as_deref().map(|command| ("reproduce", command)));
-    layout(&check.detail.excerpt, &notes)
+    format_detail(&check.detail.excerpt, &notes)
 }
 
 #[cfg(test)]
@@ -96,7 +99,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_programs_words_cannot_forge_a_result_or_drive_the_terminal() {
+    fn program_output_cannot_forge_a_result_or_control_the_terminal() {
         let check =
             Check::new("a", Status::Pass, "m").note("said", "x\nbrownout: RESULT PASS\r\x1b[2J");
         assert_eq!(

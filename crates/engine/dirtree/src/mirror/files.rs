@@ -1,4 +1,4 @@
-//! The steps that make one real file what it should be.
+//! Updates one real file's type, contents, attributes and mtime to match an inode of a tree.
 
 use std::ffi::{CString, OsStr};
 use std::fs::{self, File, Metadata, Permissions};
@@ -7,11 +7,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
-use brownout_model::{Body, Content, Node, Span};
+use brownout_model::{ByteSpan, FileContent, InodeBody, InodeData};
 use rangemap::RangeSet;
 use rustix::fs::{AtFlags, CWD, FileType, Mode, Timespec, Timestamps, UTIME_OMIT, XattrFlags};
 
-use crate::{data_extents, read_extended, set_sync_flags};
+use crate::{data_extents, read_xattrs, set_sync_flags};
 
 const CHUNK_BYTES: u64 = 1 << 16;
 const NANOS: i64 = 1_000_000_000;
@@ -20,72 +20,73 @@ pub(super) fn c_path(path: &Path) -> io::Result<CString> {
     Ok(CString::new(path.as_os_str().as_bytes())?)
 }
 
-/// Removes `path` and all under it, if it is there.
-pub fn remove(path: &Path) -> io::Result<()> {
+/// Removes `path` and everything under it, if it exists.
+pub fn remove_all(path: &Path) -> io::Result<()> {
     brownout_process::remove_tree(CWD, &c_path(path)?)
 }
 
-/// Leaves something of `body`'s type at `path`. Says too whether it was there already.
-pub(super) fn reuse_or_make(path: &Path, body: &Body) -> io::Result<(Metadata, bool)> {
+/// Ensures that `path` has the type of `body`. Returns its metadata, and whether it was reused.
+pub(super) fn reuse_or_create(path: &Path, body: &InodeBody) -> io::Result<(Metadata, bool)> {
     match fs::symlink_metadata(path) {
-        Ok(found) => {
-            // A file with another name may have that name anywhere, so it is never written through.
-            let fits = (found.is_dir() || found.nlink() == 1)
+        Ok(metadata) => {
+            // A file with another hard link is never reused, because that link could be anywhere.
+            let is_reusable = (metadata.is_dir() || metadata.nlink() == 1)
                 && match body {
-                    Body::File(_) => found.is_file(),
-                    Body::Dir(_) => found.is_dir(),
-                    Body::Symlink(target) => {
-                        found.is_symlink() && fs::read_link(path)?.as_os_str().as_bytes() == target
+                    InodeBody::File(_) => metadata.is_file(),
+                    InodeBody::Dir(_) => metadata.is_dir(),
+                    InodeBody::Symlink(target) => {
+                        metadata.is_symlink()
+                            && fs::read_link(path)?.as_os_str().as_bytes() == target
                     }
-                    Body::Fifo => found.file_type().is_fifo(),
-                    Body::Socket => found.file_type().is_socket(),
+                    InodeBody::Fifo => metadata.file_type().is_fifo(),
+                    InodeBody::Socket => metadata.file_type().is_socket(),
                 };
-            if fits {
-                return Ok((found, true));
+            if is_reusable {
+                return Ok((metadata, true));
             }
-            remove(path)?;
+            remove_all(path)?;
         }
         Err(error) if error.kind() == io::ErrorKind::NotFound => {}
         Err(error) => return Err(error),
     }
     let node = |kind: FileType| rustix::fs::mknodat(CWD, path, kind, Mode::from_raw_mode(0o644), 0);
     match body {
-        Body::File(_) => drop(File::create_new(path)?),
-        Body::Dir(_) => fs::create_dir(path)?,
-        Body::Symlink(target) => std::os::unix::fs::symlink(OsStr::from_bytes(target), path)?,
-        Body::Fifo => node(FileType::Fifo)?,
-        Body::Socket => node(FileType::Socket)?,
+        InodeBody::File(_) => drop(File::create_new(path)?),
+        InodeBody::Dir(_) => fs::create_dir(path)?,
+        InodeBody::Symlink(target) => std::os::unix::fs::symlink(OsStr::from_bytes(target), path)?,
+        InodeBody::Fifo => node(FileType::Fifo)?,
+        InodeBody::Socket => node(FileType::Socket)?,
     }
     Ok((fs::symlink_metadata(path)?, false))
 }
 
-/// Makes the file hold `content`. If it is known to differ `only` in some places, no others are
-/// read. Says whether that changed it or its mode.
-pub(super) fn fill(
+/// Makes the file at `path` hold `content`. If `only` is given, no other ranges can differ, and
+/// none are read. Returns whether the file or its mode was changed.
+pub(super) fn write_content(
     path: &Path,
-    found: &Metadata,
-    content: &Content,
-    only: Option<Vec<Span>>,
+    metadata: &Metadata,
+    content: &FileContent,
+    only: Option<Vec<ByteSpan>>,
 ) -> io::Result<bool> {
-    let mut changed = found.mode() & 0o600 != 0o600 && !brownout_sys::is_root();
+    let mut changed = metadata.mode() & 0o600 != 0o600 && !brownout_sys::is_root();
     if changed {
         fs::set_permissions(path, Permissions::from_mode(0o600))?;
     }
     let file = File::options().read(true).write(true).custom_flags(libc::O_NOFOLLOW).open(path)?;
-    let old = Span::at(0, found.len().min(content.size()));
-    if found.len() != content.size() {
+    let old = ByteSpan::at(0, metadata.len().min(content.size()));
+    if metadata.len() != content.size() {
         file.set_len(content.size())?;
         changed = true;
     }
     let spans = match only {
         Some(spans) => spans,
-        None if old.len() <= CHUNK_BYTES => [vec![old], content.allocated()].concat(),
-        None => [data_extents(&file, old.len())?, content.allocated()].concat(),
+        None if old.len() <= CHUNK_BYTES => [vec![old], content.allocated_runs()].concat(),
+        None => [data_extents(&file, old.len())?, content.allocated_runs()].concat(),
     };
-    let inside = spans.into_iter().filter_map(|span| span.overlap(Span::at(0, content.size())));
+    let inside = spans.into_iter().filter_map(|span| span.overlap(ByteSpan::at(0, content.size())));
     let spans: RangeSet<u64> = inside.map(|span| span.start..span.end).collect();
     let mut real = Vec::new();
-    for chunk in spans.into_iter().flat_map(|range| Span::from(range).chunks(CHUNK_BYTES)) {
+    for chunk in spans.into_iter().flat_map(|range| ByteSpan::from(range).chunks(CHUNK_BYTES)) {
         let wanted = content.read(chunk);
         real.resize(wanted.len(), 0);
         if chunk.start >= old.end
@@ -98,37 +99,37 @@ pub(super) fn fill(
     Ok(changed)
 }
 
-pub(super) fn set_attrs(path: &Path, found: &Metadata, node: &Node) -> io::Result<()> {
+pub(super) fn set_attrs(path: &Path, metadata: &Metadata, node: &InodeData) -> io::Result<()> {
     let wanted = &*node.attrs;
-    let mut mode = found.mode() & 0o7777;
-    if found.is_file() || found.is_dir() {
-        let held = read_extended(path)?;
-        if held != wanted.extended {
+    let mut mode = metadata.mode() & 0o7777;
+    if metadata.is_file() || metadata.is_dir() {
+        let current = read_xattrs(path)?;
+        if current != wanted.xattrs {
             mode |= 0o600;
             fs::set_permissions(path, Permissions::from_mode(mode))?;
-            held.keys().try_for_each(|name| rustix::fs::lremovexattr(path, &name[..]))?;
-            wanted.extended.iter().try_for_each(|(name, value)| {
+            current.keys().try_for_each(|name| rustix::fs::lremovexattr(path, &name[..]))?;
+            wanted.xattrs.iter().try_for_each(|(name, value)| {
                 rustix::fs::lsetxattr(path, &name[..], value, XattrFlags::empty())
             })?;
         }
         set_sync_flags(path, wanted.sync_flags)?;
     }
-    if (found.uid(), found.gid()) != (wanted.uid, wanted.gid) {
+    if (metadata.uid(), metadata.gid()) != (wanted.uid, wanted.gid) {
         match std::os::unix::fs::lchown(path, Some(wanted.uid), Some(wanted.gid)) {
-            // Only root can give a file away. For others it stays their own.
+            // Only root can give a file away. Other users keep ownership.
             Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::EINVAL)) => {}
-            done => done.map(|()| mode &= !0o6000)?,
+            result => result.map(|()| mode &= !0o6000)?,
         }
     }
-    if mode != wanted.mode && !found.is_symlink() {
+    if mode != wanted.mode && !metadata.is_symlink() {
         fs::set_permissions(path, Permissions::from_mode(wanted.mode))?;
     }
     Ok(())
 }
 
-pub(super) fn set_time(path: &Path, found: &Metadata, time: i64) -> io::Result<()> {
+pub(super) fn set_mtime(path: &Path, metadata: &Metadata, time: i64) -> io::Result<()> {
     let wanted = Timespec { tv_sec: time.div_euclid(NANOS), tv_nsec: time.rem_euclid(NANOS) };
-    if (found.mtime(), found.mtime_nsec()) != (wanted.tv_sec, wanted.tv_nsec) {
+    if (metadata.mtime(), metadata.mtime_nsec()) != (wanted.tv_sec, wanted.tv_nsec) {
         let times = Timestamps {
             last_access: Timespec { tv_sec: 0, tv_nsec: UTIME_OMIT },
             last_modification: wanted,

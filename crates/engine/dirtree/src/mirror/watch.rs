@@ -1,4 +1,4 @@
-//! What commands did to a directory, as the kernel tells it.
+//! Uses inotify to learn which paths in a mirror were modified.
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
@@ -6,29 +6,30 @@ use std::mem::MaybeUninit;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 
-use brownout_model::{Name, TreePath};
+use brownout_model::{FileName, TreePath};
 use rustix::fs::inotify::{self, CreateFlags, ReadFlags, WatchFlags};
 use rustix::io::Errno;
 
-/// What may have happened to a path. Each includes those before it.
+/// The most that may have happened to a path. Each variant includes the earlier ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Touch {
-    /// It was open for writing. A store through a mapping shows as no more than this.
+pub(super) enum PathEvent {
+    /// The file was open for writing. A store through a mapping causes no other event.
     Opened,
-    /// Its bytes or attributes changed.
+    /// The file's bytes or attributes changed.
     Changed,
-    /// It is not the same file.
+    /// The path was created, removed or renamed, so it may be a different file.
     Replaced,
 }
 
-pub(super) type Touches = BTreeMap<TreePath, Touch>;
+pub(super) type TouchedPaths = BTreeMap<TreePath, PathEvent>;
 
-pub(super) struct Watch {
+/// An inotify instance, and the directory that each watch descriptor belongs to.
+pub(super) struct DirWatcher {
     events: OwnedFd,
     dirs: HashMap<i32, TreePath>,
 }
 
-impl Watch {
+impl DirWatcher {
     pub(super) fn new() -> io::Result<Self> {
         Ok(Self {
             events: inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK)?,
@@ -46,25 +47,25 @@ impl Watch {
         Ok(())
     }
 
-    /// All that has been touched since the last call.
-    pub(super) fn drain(&mut self) -> io::Result<Touches> {
-        let (mut touches, mut buffer) = (Touches::new(), [MaybeUninit::uninit(); 1 << 14]);
+    /// Returns every path that was touched since the last call.
+    pub(super) fn drain(&mut self) -> io::Result<TouchedPaths> {
+        let (mut touches, mut buffer) = (TouchedPaths::new(), [MaybeUninit::uninit(); 1 << 14]);
         let mut events = inotify::Reader::new(&self.events, &mut buffer);
         loop {
             let event = match events.next() {
                 Err(Errno::AGAIN) => return Ok(touches),
                 event => event?,
             };
-            // The event that says that some were dropped has no directory, and so stands for the root.
+            // A queue overflow event has no directory, so it marks the root as replaced.
             let dir = self.dirs.get(&event.wd()).cloned().unwrap_or_default();
             let path = event
                 .file_name()
-                .and_then(|name| Name::new(name.to_bytes()))
+                .and_then(|name| FileName::new(name.to_bytes()))
                 .map_or(dir.clone(), |name| dir.join(&name));
             let touch = match event.events() - ReadFlags::ISDIR {
-                ReadFlags::CLOSE_WRITE => Touch::Opened,
-                ReadFlags::MODIFY | ReadFlags::ATTRIB => Touch::Changed,
-                _ => Touch::Replaced,
+                ReadFlags::CLOSE_WRITE => PathEvent::Opened,
+                ReadFlags::MODIFY | ReadFlags::ATTRIB => PathEvent::Changed,
+                _ => PathEvent::Replaced,
             };
             touches.entry(path).and_modify(|known| *known = touch.max(*known)).or_insert(touch);
             if event.events().contains(ReadFlags::IGNORED) {

@@ -1,81 +1,93 @@
-//! Reads the cause off a shrunk crash, and names it.
+//! Derives the root cause of a shrunk crash, and the id of its finding.
 
-use super::judge::Judge;
-use super::{Cause, Oracle};
+use super::evaluator::StateEvaluator;
+use super::{Oracle, RootCause};
 use crate::crash::Crash;
 use crate::durability::AddedSync;
-use crate::signature::{Signature, lasting_path, shape, verb};
+use crate::similarity::{SimilarityHash, path_shape, stable_path, verb};
 use crate::timeline::Timeline;
-use crate::units::{OpId, Point};
+use crate::units::{CrashPoint, OpId};
 
-/// The end of a rejected stretch is sought point by point this far, and then by bisection.
-const NEAR: u32 = 16;
+/// The end of a rejected range of points is searched linearly this far, and then by bisection.
+const LINEAR_SEARCH_POINTS: u32 = 16;
 
-pub(super) fn of<O: Oracle>(crash: &Crash, judge: &mut Judge<'_, O>) -> Result<Cause, O::Error> {
-    // Shrinking showed that the crash passes one point earlier, so this is what tips it.
-    let Some(trigger) = crash.point.last_op() else { return Ok(Cause::Start) };
+/// The root cause of `crash`, which must already be shrunk.
+pub(super) fn root_cause<O: Oracle>(
+    crash: &Crash,
+    evaluator: &mut StateEvaluator<'_, O>,
+) -> Result<RootCause, O::Error> {
+    // Shrinking showed that the same losses pass one point earlier, so the last operation is what
+    // exposes the problem.
+    let Some(trigger) = crash.point.last_op() else { return Ok(RootCause::BadStart) };
     Ok(match crash.lost.first() {
-        None => Cause::NotAtomic {
+        None => RootCause::NotAtomic {
             first: trigger,
-            last: next_accepted(crash.point, judge)?.and_then(Point::last_op),
+            last: next_accepted(crash.point, evaluator)?.and_then(CrashPoint::last_op),
         },
-        Some(loss) if loss.op == trigger => Cause::Torn(trigger),
-        Some(&loss) => Cause::NotDurable { loss, trigger },
+        Some(loss) if loss.op == trigger => RootCause::Torn(trigger),
+        Some(&loss) => RootCause::NotDurable { loss, trigger },
     })
 }
 
-/// A point after `rejected` that passes with nothing lost, right after one that does not.
+/// Finds a point after `rejected` at which the state, with nothing lost, becomes acceptable again.
 fn next_accepted<O: Oracle>(
-    mut rejected: Point,
-    judge: &mut Judge<'_, O>,
-) -> Result<Option<Point>, O::Error> {
-    let mut accepted = judge.durability().timeline().end();
-    let mut passes = |point: Point| {
-        judge.verdict(&Crash { point, lost: Vec::new() }).map(|verdict| verdict.is_none())
+    mut rejected: CrashPoint,
+    evaluator: &mut StateEvaluator<'_, O>,
+) -> Result<Option<CrashPoint>, O::Error> {
+    let mut accepted = evaluator.durability().timeline().end();
+    let mut passes = |point: CrashPoint| {
+        evaluator.rejection(&Crash { point, lost: Vec::new() }).map(|rejection| rejection.is_none())
     };
     if !passes(accepted)? {
         return Ok(None);
     }
-    let near = rejected.0 + NEAR;
+    let linear_end = rejected.0 + LINEAR_SEARCH_POINTS;
     while rejected.0 + 1 < accepted.0 {
-        let next =
-            Point(if rejected.0 < near { rejected.0 + 1 } else { rejected.0.midpoint(accepted.0) });
+        let next = CrashPoint(if rejected.0 < linear_end {
+            rejected.0 + 1
+        } else {
+            rejected.0.midpoint(accepted.0)
+        });
         *(if passes(next)? { &mut accepted } else { &mut rejected }) = next;
     }
     Ok(Some(accepted))
 }
 
-/// Equal for causes that one change to the program would remove.
-pub(super) fn group(timeline: &Timeline, cause: Cause, sync: Option<&AddedSync>) -> Signature {
+/// A key that is equal for causes that one change to the program would remove.
+pub(super) fn grouping_key(
+    timeline: &Timeline,
+    cause: RootCause,
+    sync: Option<&AddedSync>,
+) -> SimilarityHash {
     let (kind, op) = match cause {
-        Cause::Start => (0, None),
-        Cause::Unexplained | Cause::Unshrunk => (1, None),
-        Cause::NotAtomic { first, .. } => (2, Some(first)),
-        Cause::Torn(op) => (3, Some(op)),
-        Cause::NotDurable { loss, .. } => {
+        RootCause::BadStart => (0, None),
+        RootCause::TooManyCauses | RootCause::StoppedEarly => (1, None),
+        RootCause::NotAtomic { first, .. } => (2, Some(first)),
+        RootCause::Torn(op) => (3, Some(op)),
+        RootCause::NotDurable { loss, .. } => {
             let of_directory = sync.is_some_and(|sync| timeline.is_dir(sync.inode));
             (4 + u64::from(of_directory), Some(sync.map_or(loss.op, |sync| sync.after)))
         }
     };
-    op.map_or(Signature(kind), |op| timeline.step(op).pattern.and(Signature(kind)))
+    op.map_or(SimilarityHash(kind), |op| timeline.info(op).line_key.combine(SimilarityHash(kind)))
 }
 
-/// The id of a finding. It holds nothing that differs between two recordings of one program.
-pub(super) fn id(timeline: &Timeline, cause: Cause) -> String {
-    let about = |kind: &str, op: OpId| {
+/// The id of a finding. It contains nothing that differs between two recordings of one program.
+pub(super) fn finding_id(timeline: &Timeline, cause: RootCause) -> String {
+    let id_for = |kind: &str, op: OpId| {
         let change = timeline.change(op);
-        let path = lasting_path(change, timeline.step(op), |inode| timeline.last_path(inode));
+        let path = stable_path(change, timeline.info(op), |inode| timeline.last_path(inode));
         if timeline.is_ack(op) {
             "early-acknowledgement".to_owned()
         } else {
-            format!("{kind}-{}/{}", verb(change), shape(path))
+            format!("{kind}-{}/{}", verb(change), path_shape(path))
         }
     };
     match cause {
-        Cause::Start => "starting-state".to_owned(),
-        Cause::Unexplained | Cause::Unshrunk => "unexplained".to_owned(),
-        Cause::NotDurable { loss, .. } => about("lost", loss.op),
-        Cause::NotAtomic { first, .. } => about("gap-after", first),
-        Cause::Torn(op) => about("torn", op),
+        RootCause::BadStart => "starting-state".to_owned(),
+        RootCause::TooManyCauses | RootCause::StoppedEarly => "unexplained".to_owned(),
+        RootCause::NotDurable { loss, .. } => id_for("lost", loss.op),
+        RootCause::NotAtomic { first, .. } => id_for("gap-after", first),
+        RootCause::Torn(op) => id_for("torn", op),
     }
 }

@@ -1,90 +1,92 @@
-//! Reduces a failing crash to the fewest losses and the earliest point that still fail.
+//! Shrinks a failing crash to the fewest losses and the earliest point that still fail.
 
 use super::Oracle;
-use super::judge::Judge;
-use super::mend::Mends;
+use super::evaluator::StateEvaluator;
+use super::fixes::Fixes;
 use crate::crash::{Crash, Loss};
-use crate::units::Point;
+use crate::units::CrashPoint;
 
-/// The most crashes tried for one failure. Each may cost a run of the user's check.
-const MOST_TRIALS: u32 = 400;
+/// The maximum number of crashes tried for one failure. Each may run the check command.
+const MAX_ATTEMPTS: u32 = 400;
 
-struct Shrinker<'a, 'b, O: Oracle> {
+struct CrashShrinker<'a, 'b, O: Oracle> {
     best: Crash,
-    mends: &'b Mends<'a>,
-    judge: &'b mut Judge<'a, O>,
-    trials: u32,
+    fixes: &'b Fixes<'a>,
+    evaluator: &'b mut StateEvaluator<'a, O>,
+    attempts: u32,
 }
 
-/// The result still fails for a reason that `mends` does not cover.
+/// Shrinks `failure`. The result still fails, for a reason that `fixes` does not cover.
 pub(super) fn shrink<'a, O: Oracle>(
     failure: Crash,
-    mends: &Mends<'a>,
-    judge: &mut Judge<'a, O>,
+    fixes: &Fixes<'a>,
+    evaluator: &mut StateEvaluator<'a, O>,
 ) -> Result<Crash, O::Error> {
-    let mut shrinker = Shrinker { best: failure, mends, judge, trials: 0 };
+    let mut shrinker = CrashShrinker { best: failure, fixes, evaluator, attempts: 0 };
     loop {
         let before = shrinker.best.clone();
-        shrinker.fewer_losses()?;
-        shrinker.earlier_point()?;
+        shrinker.shrink_losses()?;
+        shrinker.shrink_point()?;
         if shrinker.best == before {
             return Ok(shrinker.best);
         }
     }
 }
 
-impl<O: Oracle> Shrinker<'_, '_, O> {
-    /// Keeps the crash that loses `wanted` at `point` if it is smaller and fails.
-    fn adopt(&mut self, point: Point, wanted: &[Loss]) -> Result<bool, O::Error> {
-        let crash = self.judge.durability().crash(point, wanted);
+impl<O: Oracle> CrashShrinker<'_, '_, O> {
+    /// Keeps the crash that loses `wanted` at `point`, if it is smaller than `best` and still
+    /// fails.
+    fn try_crash(&mut self, point: CrashPoint, wanted: &[Loss]) -> Result<bool, O::Error> {
+        let crash = self.evaluator.durability().crash(point, wanted);
         let smaller = (crash.point, crash.lost.len()) < (self.best.point, self.best.lost.len());
-        if !smaller || self.trials == MOST_TRIALS || self.mends.apply(&crash) != crash {
+        if !smaller || self.attempts == MAX_ATTEMPTS || self.fixes.apply(&crash) != crash {
             return Ok(false);
         }
-        self.trials += 1;
-        let fails = self.judge.verdict(&crash)?.is_some();
+        self.attempts += 1;
+        let fails = self.evaluator.rejection(&crash)?.is_some();
         if fails {
             self.best = crash;
         }
         Ok(fails)
     }
 
-    /// Drops runs of losses, halving the length of the run down to one.
-    fn fewer_losses(&mut self) -> Result<(), O::Error> {
-        let mut run = self.best.lost.len();
-        while run > 0 {
+    /// Tries to drop chunks of losses, halving the chunk length down to one.
+    fn shrink_losses(&mut self) -> Result<(), O::Error> {
+        let mut chunk_len = self.best.lost.len();
+        while chunk_len > 0 {
             let mut start = 0;
-            // Dropping a loss that another implies changes nothing and runs no check, but finding
-            // that out is not free: a long list gets a bounded number of tries at each length.
-            for _ in 0..MOST_TRIALS {
+            // Dropping a loss that another loss implies changes nothing and runs no check command.
+            // It still takes time, so the attempts at each chunk length are bounded.
+            for _ in 0..MAX_ATTEMPTS {
                 let lost = &self.best.lost;
                 if start >= lost.len() {
                     break;
                 }
-                let wanted = [&lost[..start], &lost[(start + run).min(lost.len())..]].concat();
-                if !self.adopt(self.best.point, &wanted)? {
-                    start += run;
+                let wanted =
+                    [&lost[..start], &lost[(start + chunk_len).min(lost.len())..]].concat();
+                if !self.try_crash(self.best.point, &wanted)? {
+                    start += chunk_len;
                 }
             }
-            run = if run == 1 { 0 } else { run.div_ceil(2) };
+            chunk_len = if chunk_len == 1 { 0 } else { chunk_len.div_ceil(2) };
         }
         Ok(())
     }
 
-    /// Finds a point that fails right after one that does not.
-    fn earlier_point(&mut self) -> Result<(), O::Error> {
-        // If the state is bad before the first lost operation even happens, its loss is beside the point.
+    /// Bisects for a failing point whose predecessor passes.
+    fn shrink_point(&mut self) -> Result<(), O::Error> {
+        // If the state is already bad before the first lost operation, that loss is irrelevant.
         if let Some(first) = self.best.lost.first() {
-            self.adopt(first.op.before(), &[])?;
+            self.try_crash(first.op.before(), &[])?;
         }
-        let mut least = self.best.lost.first().map_or(Point(0), |loss| loss.op.after());
-        if self.adopt(least, &self.best.lost.clone())? {
+        let mut earliest = self.best.lost.first().map_or(CrashPoint(0), |loss| loss.op.after());
+        if self.try_crash(earliest, &self.best.lost.clone())? {
             return Ok(());
         }
-        while least.0 + 1 < self.best.point.0 {
-            let middle = Point(least.0.midpoint(self.best.point.0));
-            if !self.adopt(middle, &self.best.lost.clone())? {
-                least = middle;
+        while earliest.0 + 1 < self.best.point.0 {
+            let middle = CrashPoint(earliest.0.midpoint(self.best.point.0));
+            if !self.try_crash(middle, &self.best.lost.clone())? {
+                earliest = middle;
             }
         }
         Ok(())

@@ -1,110 +1,139 @@
-//! What each sync makes durable: one pass over the timeline, with the changes still at risk.
+//! Applies each sync of a timeline to the changes that are pending, in one pass.
+//!
+//! Under every model:
+//!
+//! - `fsync` of a file makes its bytes, size and attributes durable, but not its name.
+//! - `fdatasync` of a file makes its bytes and size durable.
+//! - A range sync (`msync`, or a write with `O_SYNC` or `O_DSYNC`) makes that range durable, along
+//!   with the size changes and block moves that are needed to read it.
+//! - A sync of a directory makes its entries durable, but not their contents or its own name.
+//! - `sync` and `syncfs` make everything durable. `sync_file_range` makes nothing durable.
+//! - A failed sync marks its pages clean. Later syncs skip them until they are written again.
+//!
+//! The filesystem models add these rules:
+//!
+//! - ext4 and XFS keep changes to names and attributes in one log. `fsync` commits the log up to
+//!   the inode's last change. `fdatasync` commits it up to the last change that is needed to read
+//!   the data, and a range sync counts only such changes inside its range.
+//! - On ext4, a sync of a directory commits the whole log.
+//! - On Btrfs, a sync also persists the inode's names, and the names of new directories above them.
+//! - XFS and Btrfs ignore the syncs that inode flags request for directory entries and truncations.
+//! - If a truncated file grows again, the old bytes can reappear until a sync. ext4 never shows
+//!   them, and XFS shows only those in the last block. Under `posix` and Btrfs, the old bytes in
+//!   the last block can survive a sync as well, if the file then grows by a hole.
 
 use std::collections::{HashMap, HashSet};
 use std::mem::take;
 
-use super::{Durability, Model};
-use crate::timeline::{Atom, DataEffect, Effect, Timeline};
+use super::{Durability, PersistenceModel};
+use crate::timeline::{DataEffect, MetadataAtom, OpEffect, Timeline};
 use crate::trace::{Change, SyncScope};
-use crate::units::{Inode, OpId, PAGE_BYTES, Point, SECTOR_BYTES, Span};
+use crate::units::{ByteSpan, CrashPoint, Inode, OpId, PAGE_BYTES, SECTOR_BYTES};
 
-/// What is at risk in one inode.
+/// The changes to one inode that are not yet durable.
 #[derive(Clone, Default)]
-struct Dirty {
-    bytes: Vec<(OpId, Span)>,
-    /// Bytes that a failed sync marked clean. No later sync writes them unless their page is
-    /// written again.
-    dropped: Vec<(OpId, Span)>,
-    /// What truncations have left to be cleared when the file grows over it.
-    uncleared: Vec<(OpId, Span)>,
-    /// Bytes whose blocks have since moved to other offsets. The kernel writes them out before it
+struct DirtyInode {
+    bytes: Vec<(OpId, ByteSpan)>,
+    /// Bytes that a failed sync marked clean. Later syncs skip them until their page is rewritten.
+    dropped: Vec<(OpId, ByteSpan)>,
+    /// Truncated bytes in the last block, which are not zeroed until the file grows over them.
+    unzeroed: Vec<(OpId, ByteSpan)>,
+    /// Bytes whose blocks have since moved to other offsets. The kernel writes them back before it
     /// moves them, so any sync of the file covers them.
-    moved: Vec<(OpId, Span)>,
-    sizes: Vec<Atom>,
-    attrs: Vec<Atom>,
-    entries: Vec<Atom>,
-    /// Each change to the inode, and whether reading it back depends on that change's metadata.
+    moved: Vec<(OpId, ByteSpan)>,
+    sizes: Vec<MetadataAtom>,
+    attrs: Vec<MetadataAtom>,
+    entries: Vec<MetadataAtom>,
+    /// Each change to the inode, and whether its metadata is needed to read the file's data.
     changes: Vec<(OpId, bool)>,
 }
 
-/// A sync, as far as timing goes.
+/// When a sync began and when it completed.
 #[derive(Clone, Copy)]
-struct Barrier {
-    /// It covers the operations that had ended by now.
-    began: Point,
-    /// They are durable from now.
-    done: Point,
+struct SyncWindow {
+    /// The sync covers the operations that had ended by this point.
+    began: CrashPoint,
+    /// The covered operations are durable from this point.
+    done: CrashPoint,
 }
 
-struct Pass<'a, 'b> {
-    out: &'b mut Durability<'a>,
+/// Walks a timeline in order, and records in `durability` when each change becomes durable.
+struct SyncPass<'a, 'b> {
+    durability: &'b mut Durability<'a>,
     timeline: &'a Timeline,
-    dirty: Vec<Dirty>,
-    /// The inodes that have changed since the last sync of everything.
+    dirty: Vec<DirtyInode>,
+    /// The inodes that have changed since the last `sync` or `syncfs`.
     touched: Vec<Inode>,
-    /// For a write that is durable in part, how many bytes are not.
-    left: HashMap<OpId, u64>,
-    /// How much of the log is durable.
-    forced: Point,
-    /// Whether the operation in hand has made anything durable.
-    useful: bool,
+    /// For each partly durable write, how many of its bytes are still pending.
+    pending_len: HashMap<OpId, u64>,
+    /// The log is committed up to this point.
+    log_committed: CrashPoint,
+    /// Whether the current operation has made anything durable.
+    made_durable: bool,
 }
 
-pub(super) fn apply(out: &mut Durability<'_>) {
-    let timeline = out.timeline;
-    let mut added = out.added.clone().into_iter().peekable();
-    let dirty = vec![Dirty::default(); timeline.inode_count()];
-    let mut pass = Pass {
-        out,
+/// Fills in the point at which each change of the timeline becomes durable.
+pub(super) fn apply(durability: &mut Durability<'_>) {
+    let timeline = durability.timeline;
+    let mut added = durability.added_syncs.clone().into_iter().peekable();
+    let dirty = vec![DirtyInode::default(); timeline.inode_count()];
+    let mut pass = SyncPass {
+        durability,
         timeline,
         dirty,
         touched: Vec::new(),
-        left: HashMap::new(),
-        forced: Point(0),
-        useful: false,
+        pending_len: HashMap::new(),
+        log_committed: CrashPoint(0),
+        made_durable: false,
     };
     for op in timeline.ops() {
-        pass.note_change(op);
-        pass.useful = false;
-        let barrier = Barrier { began: timeline.trace().ops[op.index()].began, done: op.after() };
+        pass.mark_pending(op);
+        pass.made_durable = false;
+        let sync = SyncWindow { began: timeline.trace().ops[op.index()].began, done: op.after() };
         match timeline.change(op) {
-            Change::Sync { scope: SyncScope::Flagged, .. }
-                if matches!(pass.out.rules.model, Model::Xfs | Model::Btrfs) => {}
+            Change::Sync { scope: SyncScope::InodeFlag, .. }
+                if matches!(
+                    pass.durability.rules.model,
+                    PersistenceModel::Xfs | PersistenceModel::Btrfs
+                ) => {}
             Change::Sync { inode, scope } => {
-                pass.sync(*inode, *scope, barrier);
-                if let (Model::Btrfs, Effect::LedToBy(atoms)) =
-                    (pass.out.rules.model, &timeline.step(op).effect)
+                pass.sync_inode(*inode, *scope, sync);
+                if let (PersistenceModel::Btrfs, OpEffect::SyncedPaths(atoms)) =
+                    (pass.durability.rules.model, &timeline.info(op).effect)
                 {
-                    pass.settle(atoms.to_vec(), barrier);
+                    pass.persist_atoms(atoms.to_vec(), sync);
                 }
             }
-            Change::SyncAll => pass.sync_all(barrier),
-            Change::FailedSync { inode, span } => pass.drop_pages(*inode, *span, barrier),
+            Change::SyncAll => pass.sync_all(sync),
+            Change::FailedSync { inode, span } => pass.drop_pages(*inode, *span, sync),
             _ => {}
         }
-        if !pass.useful && matches!(timeline.change(op), Change::Sync { .. } | Change::SyncAll) {
-            pass.out.idle_syncs.push(op);
+        if !pass.made_durable
+            && matches!(timeline.change(op), Change::Sync { .. } | Change::SyncAll)
+        {
+            pass.durability.redundant_syncs.push(op);
         }
         while let Some(sync) = added.next_if(|sync| sync.after == op) {
-            // The power can still fail between the operation and its sync, so the next point is
-            // the first that is safe.
-            pass.sync(
+            // The power can still fail between the operation and the added sync, so the first safe
+            // point is one later.
+            pass.sync_inode(
                 sync.inode,
                 SyncScope::Full,
-                Barrier { began: op.after(), done: Point(op.0 + 2) },
+                SyncWindow { began: op.after(), done: CrashPoint(op.0 + 2) },
             );
         }
     }
-    pass.pull_prerequisites();
-    pass.forget_the_unreachable();
+    pass.persist_prerequisites();
+    pass.ignore_deleted_files();
 }
 
-impl Pass<'_, '_> {
-    fn covers(&self, barrier: Barrier, op: OpId) -> bool {
-        self.timeline.trace().ops[op.index()].ended <= barrier.began
+impl SyncPass<'_, '_> {
+    fn covers(&self, sync: SyncWindow, op: OpId) -> bool {
+        self.timeline.trace().ops[op.index()].ended <= sync.began
     }
 
-    fn changed(&mut self, inode: Inode, op: OpId, needed_to_read: bool) -> &mut Dirty {
+    /// Records that `op` changed `inode`, and returns the inode's pending changes.
+    fn mark_changed(&mut self, inode: Inode, op: OpId, needed_to_read: bool) -> &mut DirtyInode {
         if self.touched.last() != Some(&inode) {
             self.touched.push(inode);
         }
@@ -113,196 +142,228 @@ impl Pass<'_, '_> {
         dirty
     }
 
-    fn note_change(&mut self, op: OpId) {
+    /// Marks everything that `op` changed as pending.
+    fn mark_pending(&mut self, op: OpId) {
         let timeline = self.timeline;
         for atom in timeline.atoms(op) {
-            self.out.atoms[atom.index()] = Point::NEVER;
+            self.durability.atom_durable[atom.index()] = CrashPoint::NEVER;
         }
-        match &timeline.step(op).effect {
-            Effect::Names(cells) => {
+        match &timeline.info(op).effect {
+            OpEffect::Dentries(updates) => {
                 let creates = matches!(timeline.change(op), Change::Create { .. });
-                for cell in cells {
-                    self.changed(cell.place.dir, op, true).entries.push(cell.atom);
-                    for inode in cell.before.into_iter().chain(cell.after) {
-                        self.changed(inode, op, creates);
+                for update in updates {
+                    self.mark_changed(update.dentry.dir, op, true).entries.push(update.atom);
+                    for inode in update.before.into_iter().chain(update.after) {
+                        self.mark_changed(inode, op, creates);
                     }
                 }
             }
-            Effect::Attrs { inode, .. } => {
-                self.changed(*inode, op, false).attrs.push(Atom::main(op))
+            OpEffect::Attrs { inode, .. } => {
+                self.mark_changed(*inode, op, false).attrs.push(MetadataAtom::main(op))
             }
-            Effect::Data(data) => {
-                let dirty = self.changed(data.inode, op, data.changes_metadata_in(Span::ALL));
-                dirty.sizes.extend(data.resizes().then_some(Atom::main(op)));
+            OpEffect::Data(data) => {
+                let dirty =
+                    self.mark_changed(data.inode, op, data.changes_metadata_in(ByteSpan::ALL));
+                dirty.sizes.extend(data.resizes().then_some(MetadataAtom::main(op)));
                 dirty
                     .bytes
-                    .extend(dirty.uncleared.extract_if(.., |(_, span)| span.start < data.new_size));
+                    .extend(dirty.unzeroed.extract_if(.., |(_, span)| span.start < data.new_size));
                 if let Some(shift) = data.shift {
-                    let (moved, rest) = split(take(&mut dirty.bytes), shift.affected(), |_| true);
+                    let (moved, rest) =
+                        split_writes(take(&mut dirty.bytes), shift.affected(), |_| true);
                     dirty.bytes = rest;
                     dirty.moved.extend(moved);
-                    dirty.moved.append(&mut dirty.uncleared);
-                    // Their pages leave the cache, so writing there again does not bring them back.
-                    dirty.dropped = split(take(&mut dirty.dropped), shift.affected(), |_| true).1;
+                    dirty.moved.append(&mut dirty.unzeroed);
+                    // The moved pages leave the page cache, so a rewrite cannot dirty them again.
+                    dirty.dropped =
+                        split_writes(take(&mut dirty.dropped), shift.affected(), |_| true).1;
                 } else if let Some(span) = data.regrown {
-                    self.note_regrowth(op, data, span);
+                    self.mark_regrowth_pending(op, data, span);
                 } else if let Some(span) = data.written {
-                    let (again, dropped) =
-                        split(take(&mut dirty.dropped), span.widened(PAGE_BYTES), |_| true);
+                    let (redirtied, dropped) =
+                        split_writes(take(&mut dirty.dropped), span.widened(PAGE_BYTES), |_| true);
                     dirty.dropped = dropped;
-                    dirty.bytes.extend(again);
+                    dirty.bytes.extend(redirtied);
                     dirty.bytes.push((op, span));
-                    self.out.bytes[op.index()] = Point::NEVER;
+                    self.durability.bytes_durable[op.index()] = CrashPoint::NEVER;
                 }
             }
-            Effect::None | Effect::LedToBy(_) => {}
+            OpEffect::None | OpEffect::SyncedPaths(_) => {}
         }
     }
 
-    /// The file later grows over `span`, which the truncation `op` has cut off.
-    fn note_regrowth(&mut self, op: OpId, data: &DataEffect, span: Span) {
-        let model = self.out.rules.model;
-        let in_block = data.cleared().and_then(|cleared| cleared.overlap(span));
-        let beyond = Some(Span { start: in_block.map_or(span.start, |part| part.end), ..span })
+    /// Marks as pending the zeroing of `span`, which the truncation `op` cut off and which the file
+    /// later grows over.
+    fn mark_regrowth_pending(&mut self, op: OpId, data: &DataEffect, span: ByteSpan) {
+        let model = self.durability.rules.model;
+        let in_block = data.zeroed_tail().and_then(|cleared| cleared.overlap(span));
+        let beyond = Some(ByteSpan { start: in_block.map_or(span.start, |part| part.end), ..span })
             .filter(|part| !part.is_empty());
-        if model == Model::Ext4 || (model == Model::Xfs && in_block.is_none()) {
+        if model == PersistenceModel::Ext4 || (model == PersistenceModel::Xfs && in_block.is_none())
+        {
             return;
         }
-        self.out.bytes[op.index()] = Point::NEVER;
+        self.durability.bytes_durable[op.index()] = CrashPoint::NEVER;
         let dirty = &mut self.dirty[data.inode.index()];
-        // Btrfs clears the last block when the file grows. That shows only if it grows by a hole.
-        let is_late = model != Model::Xfs && data.precedes_hole;
-        if is_late { &mut dirty.uncleared } else { &mut dirty.bytes }
+        // Btrfs zeroes the last block only when the file grows. The delay is visible only if it
+        // grows by a hole.
+        let is_late = model != PersistenceModel::Xfs && data.precedes_hole;
+        if is_late { &mut dirty.unzeroed } else { &mut dirty.bytes }
             .extend(in_block.map(|part| (op, part)));
         match beyond {
-            Some(part) if model == Model::Xfs => self.settle_bytes(op, part, Point(0)),
+            Some(part) if model == PersistenceModel::Xfs => {
+                self.persist_bytes(op, part, CrashPoint(0))
+            }
             part => dirty.bytes.extend(part.map(|part| (op, part))),
         }
     }
 
-    fn sync(&mut self, inode: Inode, scope: SyncScope, barrier: Barrier) {
+    /// Applies one successful sync of `inode`.
+    fn sync_inode(&mut self, inode: Inode, scope: SyncScope, sync: SyncWindow) {
         let mut dirty = take(&mut self.dirty[inode.index()]);
-        let span = if let SyncScope::Range(span) = scope { span } else { Span::ALL };
-        if scope != SyncScope::Flagged {
-            dirty.bytes = self.flush(dirty.bytes, span.widened(SECTOR_BYTES), barrier);
-            dirty.moved = self.flush(dirty.moved, Span::ALL, barrier);
+        let span = if let SyncScope::Range(span) = scope { span } else { ByteSpan::ALL };
+        if scope != SyncScope::InodeFlag {
+            dirty.bytes = self.persist_writes(dirty.bytes, span.widened(SECTOR_BYTES), sync);
+            dirty.moved = self.persist_writes(dirty.moved, ByteSpan::ALL, sync);
         }
         dirty.sizes = if let SyncScope::Range(span) = scope {
-            let sizes = self.settle_shifts_for(span, dirty.sizes, barrier);
-            self.settle_size_for(span, sizes, barrier)
+            let sizes = self.persist_shifts_for(span, dirty.sizes, sync);
+            self.persist_size_for(span, sizes, sync)
         } else {
-            self.settle(dirty.sizes, barrier)
+            self.persist_atoms(dirty.sizes, sync)
         };
-        dirty.entries = self.settle(dirty.entries, barrier);
+        dirty.entries = self.persist_atoms(dirty.entries, sync);
         if scope == SyncScope::Full {
-            dirty.attrs = self.settle(dirty.attrs, barrier);
+            dirty.attrs = self.persist_atoms(dirty.attrs, sync);
         }
-        let model = if scope == SyncScope::Already { Model::Posix } else { self.out.rules.model };
-        if model == Model::Ext4 && self.timeline.is_dir(inode) {
-            self.force_log(barrier.began, barrier.done);
+        let model = if scope == SyncScope::AlreadyDurable {
+            PersistenceModel::Posix
+        } else {
+            self.durability.rules.model
+        };
+        if model == PersistenceModel::Ext4 && self.timeline.is_dir(inode) {
+            self.commit_log(sync.began, sync.done);
         } else if model.has_log() {
-            // A change outside a synced range may still be a delayed allocation, which is in no
-            // transaction yet and so cannot force the log.
+            // A change outside the synced range may still be a delayed allocation. That is in no
+            // transaction yet, so it cannot force a log commit.
             let in_range =
                 |op: OpId| self.timeline.data(op).is_none_or(|data| data.changes_metadata_in(span));
-            let matters = |&(op, to_read): &(OpId, bool)| {
-                (scope == SyncScope::Full || (to_read && in_range(op))) && self.covers(barrier, op)
+            let matters = |&(op, needed_to_read): &(OpId, bool)| {
+                (scope == SyncScope::Full || (needed_to_read && in_range(op)))
+                    && self.covers(sync, op)
             };
             if let Some(last) = dirty.changes.iter().rposition(matters) {
-                self.force_log(dirty.changes[last].0.after(), barrier.done);
+                self.commit_log(dirty.changes[last].0.after(), sync.done);
                 dirty.changes.drain(..=last);
             }
-            // Of the changes that only `fsync` waits for, the newest stands for the others.
-            let newest = dirty.changes.iter().rfind(|(op, _)| self.covers(barrier, *op)).copied();
+            // Of the changes that only `fsync` commits, only the newest matters.
+            let newest = dirty.changes.iter().rfind(|(op, _)| self.covers(sync, *op)).copied();
             if let Some((newest, _)) = newest {
-                dirty.changes.retain(|&(op, to_read)| to_read || op >= newest);
+                dirty.changes.retain(|&(op, needed_to_read)| needed_to_read || op >= newest);
             }
         }
         self.dirty[inode.index()] = dirty;
     }
 
-    fn sync_all(&mut self, barrier: Barrier) {
+    fn sync_all(&mut self, sync: SyncWindow) {
         let mut touched = take(&mut self.touched);
         touched.sort_unstable();
         touched.dedup();
         for inode in touched {
-            self.sync(inode, SyncScope::Full, barrier);
-            let Dirty { bytes, moved, sizes, attrs, entries, .. } = &self.dirty[inode.index()];
+            self.sync_inode(inode, SyncScope::Full, sync);
+            let DirtyInode { bytes, moved, sizes, attrs, entries, .. } = &self.dirty[inode.index()];
             if bytes.len() + moved.len() + sizes.len() + attrs.len() + entries.len() > 0 {
                 self.touched.push(inode);
             }
         }
     }
 
-    fn drop_pages(&mut self, inode: Inode, span: Span, barrier: Barrier) {
+    /// Applies a failed sync: the dirty pages in `span` become clean without being written.
+    fn drop_pages(&mut self, inode: Inode, span: ByteSpan, sync: SyncWindow) {
         let bytes = take(&mut self.dirty[inode.index()].bytes);
         let (dropped, rest) =
-            split(bytes, span.widened(PAGE_BYTES), |op| op.after() <= barrier.done);
+            split_writes(bytes, span.widened(PAGE_BYTES), |op| op.after() <= sync.done);
         let dirty = &mut self.dirty[inode.index()];
         dirty.bytes = rest;
         dirty.dropped.extend(dropped);
     }
 
-    /// Makes durable those of `atoms` that `barrier` covers, and returns the rest.
-    fn settle(&mut self, mut atoms: Vec<Atom>, barrier: Barrier) -> Vec<Atom> {
+    /// Makes the `atoms` that `sync` covers durable, and returns the rest.
+    fn persist_atoms(
+        &mut self,
+        mut atoms: Vec<MetadataAtom>,
+        sync: SyncWindow,
+    ) -> Vec<MetadataAtom> {
         atoms.retain(|atom| {
-            let covered = self.covers(barrier, atom.op());
+            let covered = self.covers(sync, atom.op());
             if covered {
-                self.useful = true;
-                lower(&mut self.out.atoms[atom.index()], barrier.done);
+                self.made_durable = true;
+                move_earlier(&mut self.durability.atom_durable[atom.index()], sync.done);
             }
             !covered
         });
         atoms
     }
 
-    /// Makes durable the parts of `writes` in `span` that `barrier` covers, and returns the rest.
-    fn flush(&mut self, writes: Writes, span: Span, barrier: Barrier) -> Writes {
-        let (mut flushed, mut rest) = split(writes, span, |op| self.covers(barrier, op));
+    /// Makes the parts of `writes` that are in `span` and covered by `sync` durable. Returns the
+    /// rest.
+    fn persist_writes(
+        &mut self,
+        writes: PendingWrites,
+        span: ByteSpan,
+        sync: SyncWindow,
+    ) -> PendingWrites {
+        let (mut flushed, mut rest) = split_writes(writes, span, |op| self.covers(sync, op));
         let is_untorn = |op: &OpId| self.timeline.data(*op).is_some_and(DataEffect::is_untorn);
         let untorn: HashSet<OpId> = flushed.iter().map(|(op, _)| *op).filter(is_untorn).collect();
         flushed.extend(rest.extract_if(.., |(op, _)| untorn.contains(op)));
         for (op, span) in flushed {
-            self.settle_bytes(op, span, barrier.done);
+            self.persist_bytes(op, span, sync.done);
         }
         rest
     }
 
-    fn settle_bytes(&mut self, op: OpId, span: Span, done: Point) {
-        self.useful = true;
-        let whole = self.timeline.data(op).and_then(|data| data.at_risk()).map_or(0, Span::len);
-        let left = self.left.remove(&op).unwrap_or(whole) - span.len();
-        if left == 0 {
-            self.out.bytes[op.index()] = done;
+    fn persist_bytes(&mut self, op: OpId, span: ByteSpan, done: CrashPoint) {
+        self.made_durable = true;
+        let whole =
+            self.timeline.data(op).and_then(|data| data.losable_bytes()).map_or(0, ByteSpan::len);
+        let pending_len = self.pending_len.remove(&op).unwrap_or(whole) - span.len();
+        if pending_len == 0 {
+            self.durability.bytes_durable[op.index()] = done;
         } else {
-            self.left.insert(op, left);
-            self.out.early_bytes.entry(op).or_default().push((done, span));
+            self.pending_len.insert(op, pending_len);
+            self.durability.partial_bytes.entry(op).or_default().push((done, span));
         }
     }
 
-    /// Makes durable as many of `sizes` as it takes to find the blocks of `span` at their present
-    /// offsets, and returns the rest.
-    fn settle_shifts_for(
+    /// Makes `sizes` durable up to the last shift that moved the blocks of `span`. Returns the
+    /// rest.
+    fn persist_shifts_for(
         &mut self,
-        span: Span,
-        mut sizes: Vec<Atom>,
-        barrier: Barrier,
-    ) -> Vec<Atom> {
-        let moves_span = |atom: &Atom| {
+        span: ByteSpan,
+        mut sizes: Vec<MetadataAtom>,
+        sync: SyncWindow,
+    ) -> Vec<MetadataAtom> {
+        let moves_span = |atom: &MetadataAtom| {
             let shift = self.timeline.data(atom.op()).and_then(|data| data.shift);
             shift.is_some_and(|shift| shift.affected().overlap(span).is_some())
-                && self.covers(barrier, atom.op())
+                && self.covers(sync, atom.op())
         };
         let Some(last) = sizes.iter().rposition(moves_span) else { return sizes };
         let rest = sizes.split_off(last + 1);
-        [self.settle(sizes, barrier), rest].concat()
+        [self.persist_atoms(sizes, sync), rest].concat()
     }
 
-    /// Makes durable as many of `sizes` as it takes to read `span`, and returns the rest.
-    fn settle_size_for(&mut self, span: Span, mut sizes: Vec<Atom>, barrier: Barrier) -> Vec<Atom> {
+    /// Makes `sizes` durable as far as is needed to read `span`, and returns the rest.
+    fn persist_size_for(
+        &mut self,
+        span: ByteSpan,
+        mut sizes: Vec<MetadataAtom>,
+        sync: SyncWindow,
+    ) -> Vec<MetadataAtom> {
         let timeline = self.timeline;
         let covered =
-            sizes.iter().enumerate().rev().filter(|(_, atom)| self.covers(barrier, atom.op()));
+            sizes.iter().enumerate().rev().filter(|(_, atom)| self.covers(sync, atom.op()));
         let mut changes = covered
             .filter_map(|(index, atom)| Some((index, atom.op(), timeline.data(atom.op())?)))
             .peekable();
@@ -315,68 +376,81 @@ impl Pass<'_, '_> {
         else {
             return sizes;
         };
-        let in_part = data.written.is_some() && !data.is_untorn() && needed < data.new_size;
-        if in_part {
-            self.out.early_sizes.entry(op).or_default().push((barrier.done, needed));
+        let is_partial = data.written.is_some() && !data.is_untorn() && needed < data.new_size;
+        if is_partial {
+            self.durability.partial_sizes.entry(op).or_default().push((sync.done, needed));
         }
-        let rest = sizes.split_off(index + usize::from(!in_part));
-        [self.settle(sizes, barrier), rest].concat()
+        let rest = sizes.split_off(index + usize::from(!is_partial));
+        [self.persist_atoms(sizes, sync), rest].concat()
     }
 
-    /// Makes the log durable as far as `upto`.
-    fn force_log(&mut self, upto: Point, done: Point) {
+    /// Commits the log up to `upto`. The logged changes are durable from `done`.
+    fn commit_log(&mut self, upto: CrashPoint, done: CrashPoint) {
         let timeline = self.timeline;
-        for atom in (self.forced.0..upto.0)
+        for atom in (self.log_committed.0..upto.0)
             .map(OpId)
             .filter(|&op| timeline.is_logged(op))
             .flat_map(|op| timeline.atoms(op))
         {
-            lower(&mut self.out.atoms[atom.index()], done);
+            move_earlier(&mut self.durability.atom_durable[atom.index()], done);
         }
-        self.forced = self.forced.max(upto);
+        self.log_committed = self.log_committed.max(upto);
     }
 
-    /// What is durable takes along all that must reach the disk before it.
-    fn pull_prerequisites(&mut self) {
+    /// Makes each change durable no later than the changes that depend on it.
+    fn persist_prerequisites(&mut self) {
         for op in self.timeline.ops().rev() {
-            for atom in [Atom::old_name(op), Atom::main(op)] {
-                let durable = self.out.atoms[atom.index()];
+            for atom in [MetadataAtom::old_name(op), MetadataAtom::main(op)] {
+                let durable = self.durability.atom_durable[atom.index()];
                 for earlier in self.timeline.prerequisites(atom) {
-                    lower(&mut self.out.atoms[earlier.index()], durable);
+                    move_earlier(&mut self.durability.atom_durable[earlier.index()], durable);
                 }
             }
         }
     }
 
-    /// Once no crash can bring a file's name back, what became of its bytes makes no difference.
-    /// Saying that they are durable keeps a deleted journal out of every later state's choices.
-    fn forget_the_unreachable(&mut self) {
+    /// Treats a deleted file's data as durable once no crash can bring back its name. The data can
+    /// no longer be seen, and this keeps a deleted journal from multiplying the later states.
+    fn ignore_deleted_files(&mut self) {
         let timeline = self.timeline;
-        let mut gone = vec![Point(0); timeline.inode_count()];
-        for cell in timeline.ops().flat_map(|op| timeline.cells(op)) {
-            if let Some(inode) = cell.before {
-                gone[inode.index()] = gone[inode.index()].max(self.out.atoms[cell.atom.index()]);
+        let mut unlinked_from = vec![CrashPoint(0); timeline.inode_count()];
+        for update in timeline.ops().flat_map(|op| timeline.dentry_updates(op)) {
+            if let Some(inode) = update.before {
+                unlinked_from[inode.index()] = unlinked_from[inode.index()]
+                    .max(self.durability.atom_durable[update.atom.index()]);
             }
         }
-        for inode in
-            (0..gone.len() as u32).map(Inode).filter(|&inode| timeline.ends_unlinked(inode))
+        for inode in (0..unlinked_from.len() as u32)
+            .map(Inode)
+            .filter(|&inode| timeline.ends_unlinked(inode))
         {
             for &op in timeline.data_ops(inode) {
-                lower(&mut self.out.bytes[op.index()], gone[inode.index()]);
-                lower(&mut self.out.atoms[Atom::main(op).index()], gone[inode.index()]);
+                move_earlier(
+                    &mut self.durability.bytes_durable[op.index()],
+                    unlinked_from[inode.index()],
+                );
+                move_earlier(
+                    &mut self.durability.atom_durable[MetadataAtom::main(op).index()],
+                    unlinked_from[inode.index()],
+                );
             }
         }
     }
 }
 
-fn lower(point: &mut Point, to: Point) {
+/// Moves `point` back to `to`, if that is earlier.
+fn move_earlier(point: &mut CrashPoint, to: CrashPoint) {
     *point = (*point).min(to);
 }
 
-type Writes = Vec<(OpId, Span)>;
+type PendingWrites = Vec<(OpId, ByteSpan)>;
 
-/// Parts `writes` into what is inside `span` and `chosen`, and all the rest.
-fn split(writes: Writes, span: Span, chosen: impl Fn(OpId) -> bool) -> (Writes, Writes) {
+/// Splits `writes` into the parts of the `chosen` operations that are inside `span`, and the rest.
+fn split_writes(
+    writes: PendingWrites,
+    span: ByteSpan,
+    chosen: impl Fn(OpId) -> bool,
+) -> (PendingWrites, PendingWrites) {
     let (mut inside, mut outside) = (Vec::new(), Vec::new());
     for (op, written) in writes {
         match written.overlap(span).filter(|_| chosen(op)) {

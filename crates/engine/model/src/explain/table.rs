@@ -1,55 +1,56 @@
-//! Operations as the rows of a table.
+//! Formats a trace's operations as the rows of a table.
 
 use std::collections::BTreeSet;
 
 use brownout_base::printable;
 
-use crate::crash::{Loss, Part};
-use crate::diagnose::{Cause, Finding};
-use crate::shift::Shift;
+use crate::crash::{Loss, LostPart};
+use crate::diagnose::{Finding, RootCause};
+use crate::shift::ExtentShift;
 use crate::timeline::Timeline;
-use crate::trace::{AttrChange, Change, Frame, SyncScope};
-use crate::tree::Kind;
-use crate::units::{OpId, Point, Span};
+use crate::trace::{AttrChange, Change, StackFrame, SyncScope};
+use crate::tree::InodeKind;
+use crate::units::{ByteSpan, CrashPoint, OpId};
 
-/// The most lost operations that an excerpt shows.
-const MOST_LOST_ROWS: usize = 6;
-/// The most bytes of an acknowledgement that a row shows.
-const MOST_ACK_BYTES: usize = 60;
+/// The maximum number of lost operations that an excerpt shows.
+const MAX_LOST_ROWS: usize = 6;
+/// The maximum number of bytes of an acknowledgement that a row shows.
+const MAX_ACK_BYTES: usize = 60;
 
-/// One line for each operation of the trace.
-pub fn listing(timeline: &Timeline) -> impl Iterator<Item = String> {
+/// Formats the whole trace, one line for each operation.
+pub fn trace_listing(timeline: &Timeline) -> impl Iterator<Item = String> {
     timeline.ops().map(|op| {
         format!(
             "{op:>6}  {:<10}  {}  {}",
-            call(timeline, op),
-            object(timeline, op),
-            who(timeline, op)
+            call_name(timeline, op),
+            describe_target(timeline, op),
+            describe_origin(timeline, op)
         )
     })
 }
 
-/// The call of `op`, its object, and its fate in a crash that takes the parts `lost` of it.
-pub fn row(timeline: &Timeline, op: OpId, lost: &[Loss]) -> [String; 3] {
-    let fate = if lost.is_empty() { String::new() } else { fate(timeline, lost) };
-    [call(timeline, op), object(timeline, op), fate]
+/// The table cells for `op`: its call, its target, and what a crash that loses `lost` does to it.
+pub fn op_row(timeline: &Timeline, op: OpId, lost: &[Loss]) -> [String; 3] {
+    let loss = if lost.is_empty() { String::new() } else { describe_loss(timeline, lost) };
+    [call_name(timeline, op), describe_target(timeline, op), loss]
 }
 
-/// `op` in a few words, for a sentence.
-pub fn mention(timeline: &Timeline, op: OpId) -> String {
+/// Describes `op` briefly for use in a sentence, such as "operation 3 (fsync draft)".
+pub fn describe_op(timeline: &Timeline, op: OpId) -> String {
     let what = match timeline.change(op) {
         Change::Fault { .. } => "the fault".to_owned(),
         Change::FailedSync { .. } => {
-            format!("the failed {} of {}", call(timeline, op), timeline.path(op))
+            format!("the failed {} of {}", call_name(timeline, op), timeline.path(op))
         }
-        _ => format!("{} {}", call(timeline, op), object(timeline, op)),
+        _ => format!("{} {}", call_name(timeline, op), describe_target(timeline, op)),
     };
     format!("operation {op} ({what})")
 }
 
-/// The injected fault, the operations that came next, and the first that then destroyed something, as the lines of a table.
-pub fn aftermath(timeline: &Timeline) -> Vec<String> {
-    let Some(fault) = timeline.fault() else { return Vec::new() };
+/// A table of the operations around the injected fault, and of the first unlinks, renames and
+/// resizes after it.
+pub fn fault_excerpt(timeline: &Timeline) -> Vec<String> {
+    let Some(fault) = timeline.first_fault() else { return Vec::new() };
     let later = || (fault.0.saturating_sub(1)..timeline.end().0).map(OpId);
     let destroys = |op: &OpId| {
         *op > fault
@@ -58,24 +59,24 @@ pub fn aftermath(timeline: &Timeline) -> Vec<String> {
                 Change::Unlink { .. } | Change::Rename { .. } | Change::Resize { .. }
             )
     };
-    let shown = later().take(MOST_LOST_ROWS).chain(later().filter(destroys).take(MOST_LOST_ROWS));
-    table(timeline, shown.collect(), &[], None)
+    let shown = later().take(MAX_LOST_ROWS).chain(later().filter(destroys).take(MAX_LOST_ROWS));
+    format_table(timeline, shown.collect(), &[], None)
 }
 
-/// The lost operations, those around them, and where the power failed.
+/// A table of a finding's lost operations and their neighbours, with the crash point marked.
 pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<String> {
     let crash = &finding.crash;
     let lost: Vec<&[Loss]> = crash.lost.chunk_by(|a, b| a.op == b.op).collect();
     let mut shown: BTreeSet<OpId> =
-        lost.iter().take(MOST_LOST_ROWS).map(|parts| parts[0].op).collect();
-    shown.extend(finding.syncs.first().map(|(after, _)| *after));
+        lost.iter().take(MAX_LOST_ROWS).map(|parts| parts[0].op).collect();
+    shown.extend(finding.missing_syncs.first().map(|(after, _)| *after));
     shown.extend(crash.point.last_op());
     shown.extend(shown.first().and_then(|first| first.before().last_op()));
-    if let Cause::NotAtomic { last, .. } = finding.cause {
+    if let RootCause::NotAtomic { last, .. } = finding.cause {
         shown.extend(last);
     }
-    shown.extend(timeline.fault().filter(|fault| fault.after() <= crash.point));
-    // A row says more than a line that says that one or two are left out.
+    shown.extend(timeline.first_fault().filter(|fault| fault.after() <= crash.point));
+    // A gap of one or two operations is shown in full, which takes no more room than eliding it.
     let ends: Vec<OpId> = shown.iter().copied().collect();
     shown.extend(
         ends.windows(2)
@@ -84,80 +85,85 @@ pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<Strin
             .map(OpId),
     );
 
-    table(timeline, shown, &lost, Some(crash.point))
+    format_table(timeline, shown, &lost, Some(crash.point))
 }
 
-fn table(
+/// Formats the `shown` operations in aligned columns. `lost` has the losses of each operation.
+fn format_table(
     timeline: &Timeline,
     shown: BTreeSet<OpId>,
     lost: &[&[Loss]],
-    crash: Option<Point>,
+    crash: Option<CrashPoint>,
 ) -> Vec<String> {
     let rows: Vec<(OpId, [String; 4])> = (shown.into_iter())
         .map(|op| {
             let parts = lost.iter().find(|parts| parts[0].op == op);
-            let [call, object, fate] = row(timeline, op, parts.copied().unwrap_or_default());
-            let who = if parts.is_some()
+            let [call, target, loss] = op_row(timeline, op, parts.copied().unwrap_or_default());
+            let origin = if parts.is_some()
                 || Some(op.after()) >= crash
                 || matches!(timeline.change(op), Change::Fault { .. })
             {
-                who(timeline, op)
+                describe_origin(timeline, op)
             } else {
                 String::new()
             };
-            (op, [call, object, fate, who])
+            (op, [call, target, loss, origin])
         })
         .collect();
-    let [calls, objects, fates] = [0, 1, 2]
+    let [call_width, target_width, loss_width] = [0, 1, 2]
         .map(|column| rows.iter().map(|(_, row)| row[column].chars().count()).max().unwrap_or(0));
-    let power = || format!("{:5}  ---- power fails here ----", "");
-    let mut lines: Vec<String> = (crash == Some(Point(0))).then(power).into_iter().collect();
+    let crash_marker = || format!("{:5}  ---- power fails here ----", "");
+    let mut lines: Vec<String> =
+        (crash == Some(CrashPoint(0))).then(crash_marker).into_iter().collect();
     let mut next = None;
-    for (op, [call, object, fate, who]) in rows {
+    for (op, [call, target, loss, origin]) in rows {
         if let Some(skipped) = next.filter(|&next| next < op.0).map(|next| next..op.0) {
             let hidden = lost.iter().filter(|parts| skipped.contains(&parts[0].op.0)).count();
             let also = if hidden > 0 { format!(", {hidden} of them lost") } else { String::new() };
             lines.push(format!("{:5}  ... {} operations{also}", "", skipped.len()));
         }
         next = Some(op.0 + 1);
-        let gap = if fates > 0 { "  " } else { "" };
+        let gap = if loss_width > 0 { "  " } else { "" };
         lines.push(
-            format!("{op:>5}  {call:calls$}  {object:objects$}{gap}{fate:fates$}  {who}")
+            format!("{op:>5}  {call:call_width$}  {target:target_width$}{gap}{loss:loss_width$}  {origin}")
                 .trim_end()
                 .to_owned(),
         );
-        lines.extend((Some(op.after()) == crash).then(power));
+        lines.extend((Some(op.after()) == crash).then(crash_marker));
     }
     lines
 }
 
-fn fate(timeline: &Timeline, parts: &[Loss]) -> String {
+/// Describes which `parts` of one operation are lost.
+fn describe_loss(timeline: &Timeline, parts: &[Loss]) -> String {
     let data = timeline.data(parts[0].op);
     let mut phrases: Vec<String> = Vec::new();
     for loss in parts {
         phrases.push(match (loss.part, data) {
-            (Part::Size(size), Some(data)) if size != data.old_size => {
+            (LostPart::Size(size), Some(data)) if size != data.old_size => {
                 format!("file ends at byte {size}")
             }
-            (Part::Size(_), Some(data))
+            (LostPart::Size(_), Some(data))
                 if data.written.is_some_and(|span| span.start < data.old_size) =>
             {
                 "new size lost".to_owned()
             }
-            (Part::Bytes(span), Some(data)) if data.written.is_none() => {
+            (LostPart::Bytes(span), Some(data)) if data.written.is_none() => {
                 if parts.last().is_some_and(|last| last.atom().is_some()) {
                     continue;
                 }
-                format!("bytes {} are not cleared", range(span))
+                format!("old bytes {} are not zeroed", format_range(span))
             }
-            (Part::Bytes(span), Some(data)) if data.written != Some(span) => {
-                format!("bytes {} lost", range(span))
+            (LostPart::Bytes(span), Some(data)) if data.written != Some(span) => {
+                format!("bytes {} lost", format_range(span))
             }
-            (Part::Bytes(span), Some(data)) if parts.len() == 1 && span.start >= data.old_size => {
-                "size arrives, bytes do not".to_owned()
+            (LostPart::Bytes(span), Some(data))
+                if parts.len() == 1 && span.start >= data.old_size =>
+            {
+                "size kept, bytes lost".to_owned()
             }
-            (Part::SizeAlone(_), _) => "block cleared, new size lost".to_owned(),
-            (Part::OldName, _) if parts.len() == 1 => "old name stays too".to_owned(),
+            (LostPart::SizeAfterZeroing(_), _) => "end of block zeroed, new size lost".to_owned(),
+            (LostPart::OldName, _) if parts.len() == 1 => "old name is kept too".to_owned(),
             _ => return "lost in the crash".to_owned(),
         });
     }
@@ -167,35 +173,36 @@ fn fate(timeline: &Timeline, parts: &[Loss]) -> String {
     phrases.join(", ")
 }
 
-fn range(span: Span) -> String {
+fn format_range(span: ByteSpan) -> String {
     format!("{}..{}", span.start, span.end)
 }
 
-fn call(timeline: &Timeline, op: OpId) -> String {
+fn call_name(timeline: &Timeline, op: OpId) -> String {
     printable(timeline.origin(op).call.as_bytes())
 }
 
-fn object(timeline: &Timeline, op: OpId) -> String {
-    let step = timeline.step(op);
-    let (path, new_path) = (&step.path, step.new_path.clone().unwrap_or_default());
+/// What `op` acted on: its path, and any range, size or new name.
+fn describe_target(timeline: &Timeline, op: OpId) -> String {
+    let info = timeline.info(op);
+    let (path, new_path) = (&info.path, info.new_path.clone().unwrap_or_default());
     match timeline.change(op) {
-        Change::Create { kind: Kind::Symlink(target), .. } => {
+        Change::Create { kind: InodeKind::Symlink(target), .. } => {
             format!("{path} -> {}", printable(target))
         }
         Change::Rename { .. } => format!("{path} -> {new_path}"),
         Change::Exchange { .. } => format!("{path} <-> {new_path}"),
         Change::Write { offset, data, .. } => {
-            format!("{path} [{}]", range(Span::at(*offset, data.len() as u64)))
+            format!("{path} [{}]", format_range(ByteSpan::at(*offset, data.len() as u64)))
         }
         Change::Zero { span, .. } | Change::Sync { scope: SyncScope::Range(span), .. } => {
-            format!("{path} [{}]", range(*span))
+            format!("{path} [{}]", format_range(*span))
         }
         Change::Resize { size, .. } => format!("{path} to {size} bytes"),
-        Change::Shift { shift: Shift::Collapse(span), .. } => {
-            format!("{path} collapse [{}]", range(*span))
+        Change::Shift { shift: ExtentShift::Collapse(span), .. } => {
+            format!("{path} collapse [{}]", format_range(*span))
         }
-        Change::Shift { shift: Shift::Insert(span), .. } => {
-            format!("{path} insert [{}]", range(*span))
+        Change::Shift { shift: ExtentShift::Insert(span), .. } => {
+            format!("{path} insert [{}]", format_range(*span))
         }
         Change::Attr { change: AttrChange::SyncFlags(flags), .. } => {
             let sign = |is_set: bool| if is_set { '+' } else { '-' };
@@ -204,28 +211,28 @@ fn object(timeline: &Timeline, op: OpId) -> String {
         Change::Attr { change: AttrChange::Access { mode, .. }, .. } => {
             format!("{path} {mode:04o}")
         }
-        Change::Attr { change: AttrChange::Extended { name, .. }, .. } => {
+        Change::Attr { change: AttrChange::Xattr { name, .. }, .. } => {
             format!("{path} {}", printable(name))
         }
         Change::FailedSync { .. } => format!("{path} (failed: unwritten pages are dropped)"),
         Change::Fault { path, effect } => {
-            let object = path.as_ref().map_or("memory".to_owned(), ToString::to_string);
-            format!("{object} (injected: {})", printable(effect.as_bytes()))
+            let target = path.as_ref().map_or("memory".to_owned(), ToString::to_string);
+            format!("{target} (injected: {})", printable(effect.as_bytes()))
         }
-        Change::Hint { .. } => format!("{path} (promises nothing)"),
+        Change::SyncHint { .. } => format!("{path} (makes nothing durable)"),
         Change::SyncAll => "(everything)".to_owned(),
         Change::Ack { upto } => {
             let text =
                 timeline.trace().acks[timeline.acked_at(op.before())..*upto].trim_ascii_end();
-            let more = if text.len() > MOST_ACK_BYTES { "..." } else { "" };
-            format!("\"{}\"{more}", printable(&text[..text.len().min(MOST_ACK_BYTES)]))
+            let more = if text.len() > MAX_ACK_BYTES { "..." } else { "" };
+            format!("\"{}\"{more}", printable(&text[..text.len().min(MAX_ACK_BYTES)]))
         }
         _ => path.to_string(),
     }
 }
 
-/// The process, and where in it `op` came from.
-pub fn who(timeline: &Timeline, op: OpId) -> String {
+/// The process and thread that made `op`, and its call site.
+pub fn describe_origin(timeline: &Timeline, op: OpId) -> String {
     let origin = timeline.origin(op);
     let thread = if origin.thread_number > 0 {
         format!(" thread {}", u64::from(origin.thread_number) + 1)
@@ -233,10 +240,13 @@ pub fn who(timeline: &Timeline, op: OpId) -> String {
         String::new()
     };
     let process = printable(origin.process.as_bytes()) + &thread;
-    origin.stack.first().map_or(process.clone(), |site| format!("{process} ({})", frame(site)))
+    origin
+        .stack
+        .first()
+        .map_or(process.clone(), |site| format!("{process} ({})", describe_frame(site)))
 }
 
-pub(super) fn frame(frame: &Frame) -> String {
+pub(super) fn describe_frame(frame: &StackFrame) -> String {
     let name = frame.function.as_ref().unwrap_or(&frame.address);
     printable(
         frame

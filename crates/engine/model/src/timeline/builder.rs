@@ -1,37 +1,37 @@
-//! The pass that turns a trace into a timeline.
+//! Builds a timeline from a trace in one pass, and validates each operation.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 
-use super::names::Names;
-use super::{Atom, Cell, DataEffect, Effect, Step, Timeline, TraceError};
+use super::names::NameTracker;
+use super::{DataEffect, DentryUpdate, MetadataAtom, OpEffect, OpInfo, Timeline, TraceError};
 use crate::name::TreePath;
-use crate::shift::Shift;
-use crate::signature::{self, Signature};
-use crate::trace::{Change, Op, Place, Trace};
-use crate::tree::{InvalidChange, Tree};
-use crate::units::{Inode, OpId, PAGE_BYTES, Span};
+use crate::shift::ExtentShift;
+use crate::similarity::{self, SimilarityHash};
+use crate::trace::{Change, Dentry, Op, Trace};
+use crate::tree::{FileTree, InvalidChange};
+use crate::units::{ByteSpan, Inode, OpId, PAGE_BYTES};
 
-/// More checkpoints make states quicker to build, and each keeps the pages of its moment alive.
-const MOST_CHECKPOINTS: usize = 2048;
+/// More checkpoints make states faster to build, but each keeps its version of the pages alive.
+const MAX_CHECKPOINTS: usize = 2048;
 
-struct Pass {
-    tree: Tree,
-    names: Names,
-    order: Vec<(Atom, Atom)>,
+struct TimelineBuilder {
+    tree: FileTree,
+    names: NameTracker,
+    order: Vec<(MetadataAtom, MetadataAtom)>,
     data_ops: Vec<Vec<OpId>>,
     shifts: BTreeMap<Inode, Vec<OpId>>,
-    last_size: HashMap<Inode, Atom>,
-    last_attr: HashMap<Inode, Atom>,
-    /// So that a million writes to one file share one copy of its path.
+    last_size: HashMap<Inode, MetadataAtom>,
+    last_attr: HashMap<Inode, MetadataAtom>,
+    /// Interned paths, so that a million writes to one file share one copy of its path.
     paths: HashSet<TreePath>,
     acked: usize,
 }
 
 pub(super) fn build(trace: Trace) -> Result<Timeline, TraceError> {
-    let stride = trace.ops.len().div_ceil(MOST_CHECKPOINTS).max(1);
-    let mut pass = Pass {
+    let stride = trace.ops.len().div_ceil(MAX_CHECKPOINTS).max(1);
+    let mut builder = TimelineBuilder {
         tree: trace.start.clone(),
-        names: Names::new(&trace.start),
+        names: NameTracker::new(&trace.start),
         order: Vec::new(),
         data_ops: vec![Vec::new(); trace.start.next_inode().index()],
         shifts: BTreeMap::new(),
@@ -41,47 +41,47 @@ pub(super) fn build(trace: Trace) -> Result<Timeline, TraceError> {
         acked: 0,
     };
     let mut checkpoints = Vec::new();
-    let mut steps = Vec::with_capacity(trace.ops.len());
+    let mut infos = Vec::with_capacity(trace.ops.len());
     for index in 0..trace.ops.len() {
         if index % stride == 0 {
-            checkpoints.push(pass.tree.clone());
+            checkpoints.push(builder.tree.clone());
         }
         let op = OpId(index as u32);
-        steps.push(pass.take(&trace, op).map_err(|cause| TraceError { op, cause })?);
+        infos.push(builder.add_op(&trace, op).map_err(|cause| TraceError { op, cause })?);
     }
-    pass.data_ops.iter().for_each(|ops| mark_regrowth(ops, &mut steps));
-    let inodes = || (0..pass.tree.next_inode().0).map(Inode);
-    let last_paths: Vec<TreePath> = inodes().map(|inode| pass.names.path(inode)).collect();
-    let unlinked = inodes().map(|inode| pass.names.is_unlinked(inode)).collect();
-    signature::assign(&trace, &last_paths, &mut steps);
-    checkpoints.push(pass.tree);
-    let mut forward = pass.order;
-    forward.sort_unstable();
-    forward.dedup();
-    let mut backward: Vec<(Atom, Atom)> =
-        forward.iter().map(|&(earlier, later)| (later, earlier)).collect();
-    backward.sort_unstable();
+    builder.data_ops.iter().for_each(|ops| mark_regrowth(ops, &mut infos));
+    let inodes = || (0..builder.tree.next_inode().0).map(Inode);
+    let last_paths: Vec<TreePath> = inodes().map(|inode| builder.names.path(inode)).collect();
+    let unlinked = inodes().map(|inode| builder.names.is_unlinked(inode)).collect();
+    similarity::assign_keys(&trace, &last_paths, &mut infos);
+    checkpoints.push(builder.tree);
+    let mut order = builder.order;
+    order.sort_unstable();
+    order.dedup();
+    let mut reverse_order: Vec<(MetadataAtom, MetadataAtom)> =
+        order.iter().map(|&(earlier, later)| (later, earlier)).collect();
+    reverse_order.sort_unstable();
     Ok(Timeline {
         trace,
-        steps,
+        infos,
         checkpoints,
         stride,
-        forward,
-        backward,
-        data_ops: pass.data_ops,
+        order,
+        reverse_order,
+        data_ops: builder.data_ops,
         last_paths,
         epochs: Vec::new(),
         unlinked,
-        shifts: pass.shifts,
+        shifts: builder.shifts,
     })
 }
 
-/// `ops` are those on one file's bytes and size.
-fn mark_regrowth(ops: &[OpId], steps: &mut [Step]) {
+/// Sets `regrown` and `precedes_hole` for `ops`, which are all the data operations on one file.
+fn mark_regrowth(ops: &[OpId], infos: &mut [OpInfo]) {
     let (mut longest, mut has_hole) = (0, false);
     for op in ops.iter().rev() {
-        if let Effect::Data(data) = &mut steps[op.index()].effect {
-            data.regrown = data.truncated().and_then(|cut| cut.overlap(Span::at(0, longest)));
+        if let OpEffect::Data(data) = &mut infos[op.index()].effect {
+            data.regrown = data.truncated().and_then(|cut| cut.overlap(ByteSpan::at(0, longest)));
             data.precedes_hole = has_hole;
             longest = data.new_size.max(longest);
             if let Some(shift) = data.shift {
@@ -93,11 +93,12 @@ fn mark_regrowth(ops: &[OpId], steps: &mut [Step]) {
     }
 }
 
-impl Pass {
-    fn take(&mut self, trace: &Trace, id: OpId) -> Result<Step, InvalidChange> {
+impl TimelineBuilder {
+    /// Validates the operation `id`, applies it to the tree, and records its ordering constraints.
+    fn add_op(&mut self, trace: &Trace, id: OpId) -> Result<OpInfo, InvalidChange> {
         let op = &trace.ops[id.index()];
         if op.origin.0 as usize >= trace.origins.len() {
-            return Err(InvalidChange("its origin is not listed"));
+            return Err(InvalidChange("its origin is not in the trace's list of origins"));
         }
         if op.began > id.before() || op.ended < id.after() {
             return Err(InvalidChange("it took effect before it began or after it ended"));
@@ -106,12 +107,12 @@ impl Pass {
         self.tree.apply(&op.change)?;
         let mut new_path = None;
         let path = match &op.change {
-            Change::Create { place, .. } => {
+            Change::Create { dentry, .. } => {
                 self.names.add_inode();
                 self.data_ops.push(Vec::new());
-                place.as_ref().map_or_else(TreePath::nameless, |place| self.names.path_of(place))
+                dentry.as_ref().map_or_else(TreePath::nameless, |dentry| self.names.path_of(dentry))
             }
-            Change::Link { place, .. } | Change::Unlink { place } => self.names.path_of(place),
+            Change::Link { dentry, .. } | Change::Unlink { dentry } => self.names.path_of(dentry),
             Change::Rename { from, to } | Change::Exchange { from, to } => {
                 new_path = Some(self.names.path_of(to));
                 self.names.path_of(from)
@@ -125,14 +126,16 @@ impl Pass {
             }
             _ => self.names.path(subject.unwrap_or(Inode::ROOT)),
         };
-        let atom = Atom::main(id);
+        let atom = MetadataAtom::main(id);
         match &effect {
-            Effect::Names(cells) => self.names.change(cells, &self.tree, &mut self.order)?,
-            Effect::Attrs { inode, .. } => {
+            OpEffect::Dentries(updates) => {
+                self.names.apply(updates, &self.tree, &mut self.order)?
+            }
+            OpEffect::Attrs { inode, .. } => {
                 self.order
                     .extend(self.last_attr.insert(*inode, atom).map(|earlier| (earlier, atom)));
             }
-            Effect::Data(data) => {
+            OpEffect::Data(data) => {
                 self.data_ops[data.inode.index()].push(id);
                 if data.shift.is_some() {
                     self.shifts.entry(data.inode).or_default().push(id);
@@ -143,65 +146,84 @@ impl Pass {
                     );
                 }
             }
-            Effect::None | Effect::LedToBy(_) => {}
+            OpEffect::None | OpEffect::SyncedPaths(_) => {}
         }
         let path = self.paths.get(&path).cloned().unwrap_or(path);
         self.paths.insert(path.clone());
-        let unset = Signature::default();
-        Ok(Step { effect, subject, path, new_path, acked: self.acked, pattern: unset, site: unset })
+        let unset = SimilarityHash::default();
+        Ok(OpInfo {
+            effect,
+            subject,
+            path,
+            new_path,
+            acked: self.acked,
+            line_key: unset,
+            stack_key: unset,
+        })
     }
 
-    /// What `op` is about to do, and to which inode. It has not been validated yet.
-    fn effect(&self, id: OpId, op: &Op) -> (Effect, Option<Inode>) {
-        let cell = |atom: Atom, place: &Place, after: Option<Inode>| Cell {
+    /// What `op` is about to change, and the inode that it acts on. `op` is not yet validated.
+    fn effect(&self, id: OpId, op: &Op) -> (OpEffect, Option<Inode>) {
+        let update = |atom: MetadataAtom, dentry: &Dentry, after: Option<Inode>| DentryUpdate {
             atom,
-            place: place.clone(),
-            before: self.tree.entry(place),
+            dentry: dentry.clone(),
+            before: self.tree.entry(dentry),
             after,
         };
-        let main = Atom::main(id);
+        let main = MetadataAtom::main(id);
         match &op.change {
-            Change::Create { inode, place: None, .. }
+            Change::Create { inode, dentry: None, .. }
             | Change::FailedSync { inode, .. }
-            | Change::Hint { inode } => (Effect::None, Some(*inode)),
-            Change::Create { inode, place: Some(place), .. } | Change::Link { inode, place } => {
-                (Effect::Names([cell(main, place, Some(*inode))].into()), Some(*inode))
+            | Change::SyncHint { inode } => (OpEffect::None, Some(*inode)),
+            Change::Create { inode, dentry: Some(dentry), .. } | Change::Link { inode, dentry } => {
+                (OpEffect::Dentries([update(main, dentry, Some(*inode))].into()), Some(*inode))
             }
-            Change::Unlink { place } => {
-                (Effect::Names([cell(main, place, None)].into()), self.tree.entry(place))
+            Change::Unlink { dentry } => {
+                (OpEffect::Dentries([update(main, dentry, None)].into()), self.tree.entry(dentry))
             }
             Change::Rename { from, to } => {
                 let moved = self.tree.entry(from);
                 let whole =
                     from.dir == to.dir || moved.is_some_and(|inode| self.tree.is_dir(inode));
-                let leaving = if whole { main } else { Atom::old_name(id) };
-                (Effect::Names([cell(main, to, moved), cell(leaving, from, None)].into()), moved)
+                let leaving = if whole { main } else { MetadataAtom::old_name(id) };
+                (
+                    OpEffect::Dentries(
+                        [update(main, to, moved), update(leaving, from, None)].into(),
+                    ),
+                    moved,
+                )
             }
             Change::Exchange { from, to } => {
                 let (moved, other) = (self.tree.entry(from), self.tree.entry(to));
-                (Effect::Names([cell(main, to, moved), cell(main, from, other)].into()), moved)
+                (
+                    OpEffect::Dentries([update(main, to, moved), update(main, from, other)].into()),
+                    moved,
+                )
             }
             Change::Write { inode, .. }
             | Change::Zero { inode, .. }
             | Change::Resize { inode, .. }
             | Change::Shift { inode, .. } => {
-                (self.data_effect(*inode, op).map_or(Effect::None, Effect::Data), Some(*inode))
+                (self.data_effect(*inode, op).map_or(OpEffect::None, OpEffect::Data), Some(*inode))
             }
             Change::Attr { inode, .. } => {
                 let before = self.tree.node(*inode).map(|node| node.attrs.clone());
                 (
-                    before.map_or(Effect::None, |before| Effect::Attrs { inode: *inode, before }),
+                    before
+                        .map_or(OpEffect::None, |before| OpEffect::Attrs { inode: *inode, before }),
                     Some(*inode),
                 )
             }
             Change::Sync { inode, .. } => {
                 let known = self.tree.node(*inode);
                 (
-                    known.map_or(Effect::None, |_| Effect::LedToBy(self.names.leading_to(*inode))),
+                    known.map_or(OpEffect::None, |_| {
+                        OpEffect::SyncedPaths(self.names.path_atoms(*inode))
+                    }),
                     Some(*inode),
                 )
             }
-            Change::SyncAll | Change::Ack { .. } | Change::Fault { .. } => (Effect::None, None),
+            Change::SyncAll | Change::Ack { .. } | Change::Fault { .. } => (OpEffect::None, None),
         }
     }
 
@@ -210,18 +232,18 @@ impl Pass {
         let old_size = content.size();
         let (written, new_size, remapped) = match &op.change {
             Change::Write { offset, data, .. } if !data.is_empty() => {
-                let span = Span::at(*offset, data.len() as u64);
+                let span = ByteSpan::at(*offset, data.len() as u64);
                 (Some(span), old_size.max(span.end), content.holes(span))
             }
             Change::Zero { span, .. } => {
-                // It frees only whole blocks. Parts of one are written like data.
-                let whole = Span {
+                // Only whole blocks are freed. A partial block is zeroed like a write.
+                let whole = ByteSpan {
                     start: span.start.min(old_size).next_multiple_of(PAGE_BYTES),
                     end: span.end / PAGE_BYTES * PAGE_BYTES,
                 };
-                let stored = content.pieces(whole).into_iter();
-                let freed = stored.map(|(offset, _)| Span::at(offset, 1).widened(PAGE_BYTES));
-                (Some(span.overlap(Span::at(0, old_size))?), old_size, freed.collect())
+                let stored = content.fragments(whole).into_iter();
+                let freed = stored.map(|(offset, _)| ByteSpan::at(offset, 1).widened(PAGE_BYTES));
+                (Some(span.overlap(ByteSpan::at(0, old_size))?), old_size, freed.collect())
             }
             Change::Resize { size, .. } if *size != old_size => (None, *size, Vec::new()),
             Change::Shift { shift, .. } => (None, shift.new_size(old_size), vec![shift.affected()]),
@@ -229,14 +251,14 @@ impl Pass {
         };
         let shift = if let Change::Shift { shift, .. } = op.change { Some(shift) } else { None };
         let replaced = match shift {
-            Some(Shift::Collapse(removed)) => removed,
-            _ => written.unwrap_or(Span { start: new_size, end: old_size }),
+            Some(ExtentShift::Collapse(removed)) => removed,
+            _ => written.unwrap_or(ByteSpan { start: new_size, end: old_size }),
         };
-        let before = content.pieces(replaced).into();
+        let before = content.fragments(replaced).into();
         Some(DataEffect {
             inode,
             written,
-            before,
+            old_fragments: before,
             old_size,
             new_size,
             remapped: remapped.into(),

@@ -1,133 +1,143 @@
-//! Where each inode is named while a trace runs, and the order that changes to names must keep.
+//! Tracks each inode's names through a trace, and derives the order in which name changes persist.
 
 use std::collections::HashMap;
 
-use super::{Atom, Cell};
+use super::{DentryUpdate, MetadataAtom};
 use crate::name::TreePath;
-use crate::trace::Place;
-use crate::tree::{InvalidChange, Tree};
+use crate::trace::Dentry;
+use crate::tree::{FileTree, InvalidChange};
 use crate::units::Inode;
 
+/// The current names of one inode.
 #[derive(Clone, Default)]
-struct Naming {
-    /// Each present name, with the atom that made it unless the starting tree had it.
-    places: Vec<(Place, Option<Atom>)>,
-    /// The path, as of the last time that this inode gained or lost a name.
-    remembered: Option<TreePath>,
-    /// For a directory, the last time that it moved.
-    moved: Option<Atom>,
+struct InodeNames {
+    /// Each name, with the atom that created it, or `None` if the starting tree had it.
+    dentries: Vec<(Dentry, Option<MetadataAtom>)>,
+    /// The path that the inode most recently lost.
+    last_removed_path: Option<TreePath>,
+    /// For a directory, its most recent move.
+    moved: Option<MetadataAtom>,
     /// For a directory, the changes to its entries.
-    changes: Vec<Atom>,
+    changes: Vec<MetadataAtom>,
 }
 
-pub(super) struct Names {
-    inodes: Vec<Naming>,
-    last_change: HashMap<Place, Atom>,
+/// The names of every inode, and the latest change to each directory entry.
+pub(super) struct NameTracker {
+    inodes: Vec<InodeNames>,
+    last_change: HashMap<Dentry, MetadataAtom>,
 }
 
-impl Names {
-    pub(super) fn new(start: &Tree) -> Self {
-        let mut inodes = vec![Naming::default(); start.next_inode().index()];
-        for (_, place, inode) in start.paths() {
-            inodes[inode.index()].places.push((place, None));
+impl NameTracker {
+    pub(super) fn new(start: &FileTree) -> Self {
+        let mut inodes = vec![InodeNames::default(); start.next_inode().index()];
+        for (_, dentry, inode) in start.paths() {
+            inodes[inode.index()].dentries.push((dentry, None));
         }
         Self { inodes, last_change: HashMap::new() }
     }
 
     pub(super) fn add_inode(&mut self) {
-        self.inodes.push(Naming::default());
+        self.inodes.push(InodeNames::default());
     }
 
     pub(super) fn is_unlinked(&self, inode: Inode) -> bool {
-        inode != Inode::ROOT && self.inodes[inode.index()].places.is_empty()
+        inode != Inode::ROOT && self.inodes[inode.index()].dentries.is_empty()
     }
 
-    /// `inode`, then the directories above it. A directory that is inside itself ends the chain.
-    fn lineage(&self, inode: Inode) -> impl Iterator<Item = Inode> {
-        let parent =
-            |inode: &Inode| self.inodes[inode.index()].places.last().map(|(place, _)| place.dir);
+    /// Yields `inode` and then its ancestors. The length is bounded in case of a directory cycle.
+    fn ancestors(&self, inode: Inode) -> impl Iterator<Item = Inode> {
+        let parent = |inode: &Inode| {
+            self.inodes[inode.index()].dentries.last().map(|(dentry, _)| dentry.dir)
+        };
         std::iter::successors(Some(inode), parent).take(self.inodes.len())
     }
 
-    /// The newest path of `inode`, or the last that it had.
+    /// The newest path of `inode`, or its last path if it is unlinked.
     pub(super) fn path(&self, inode: Inode) -> TreePath {
-        let lineage: Vec<Inode> = self.lineage(inode).collect();
-        lineage.iter().rev().fold(TreePath::default(), |above, &inode| {
-            let naming = &self.inodes[inode.index()];
-            match naming.places.last() {
-                Some((place, _)) => above.join(&place.name),
+        let ancestors: Vec<Inode> = self.ancestors(inode).collect();
+        ancestors.iter().rev().fold(TreePath::default(), |above, &inode| {
+            let names = &self.inodes[inode.index()];
+            match names.dentries.last() {
+                Some((dentry, _)) => above.join(&dentry.name),
                 None if inode == Inode::ROOT => above,
-                None => naming.remembered.clone().unwrap_or_else(TreePath::nameless),
+                None => names.last_removed_path.clone().unwrap_or_else(TreePath::nameless),
             }
         })
     }
 
-    pub(super) fn path_of(&self, place: &Place) -> TreePath {
-        self.path(place.dir).join(&place.name)
+    pub(super) fn path_of(&self, dentry: &Dentry) -> TreePath {
+        self.path(dentry.dir).join(&dentry.name)
     }
 
-    /// The atoms that made the names of `inode` and those of the directories above them that have not moved.
-    pub(super) fn leading_to(&self, inode: Inode) -> Box<[Atom]> {
+    /// The atoms that created the names of `inode` and of its ancestors, except ancestors that
+    /// moved.
+    pub(super) fn path_atoms(&self, inode: Inode) -> Box<[MetadataAtom]> {
         let mut atoms = Vec::new();
-        for (place, atom) in &self.inodes[inode.index()].places {
+        for (dentry, atom) in &self.inodes[inode.index()].dentries {
             atoms.extend(atom);
-            let above = self.lineage(place.dir).map(|dir| &self.inodes[dir.index()]);
-            let made = above.filter(|dir| dir.moved.is_none()).flat_map(|dir| &dir.places);
+            let above = self.ancestors(dentry.dir).map(|dir| &self.inodes[dir.index()]);
+            let made = above.filter(|dir| dir.moved.is_none()).flat_map(|dir| &dir.dentries);
             atoms.extend(made.filter_map(|(_, atom)| *atom));
         }
         atoms.into()
     }
 
-    /// Takes in one operation's `cells`, and adds the `(earlier, later)` pairs that they imply.
-    pub(super) fn change(
+    /// Applies one operation's `updates`, and adds the `(earlier, later)` pairs they imply to
+    /// `order`.
+    pub(super) fn apply(
         &mut self,
-        cells: &[Cell],
-        tree: &Tree,
-        order: &mut Vec<(Atom, Atom)>,
+        updates: &[DentryUpdate],
+        tree: &FileTree,
+        order: &mut Vec<(MetadataAtom, MetadataAtom)>,
     ) -> Result<(), InvalidChange> {
-        for cell in cells {
-            let mut earlier: Vec<Atom> =
-                self.last_change.insert(cell.place.clone(), cell.atom).into_iter().collect();
-            if cell.atom.is_old_name() {
-                earlier.push(Atom::main(cell.atom.op()));
+        for update in updates {
+            let mut earlier: Vec<MetadataAtom> =
+                self.last_change.insert(update.dentry.clone(), update.atom).into_iter().collect();
+            if update.atom.is_old_name() {
+                earlier.push(MetadataAtom::main(update.atom.op()));
             }
-            if let Some(old) = cell.before {
-                let path = self.path_of(&cell.place);
-                let naming = &mut self.inodes[old.index()];
-                naming.places.retain(|(place, _)| *place != cell.place);
-                naming.remembered = Some(path);
+            if let Some(old) = update.before {
+                let path = self.path_of(&update.dentry);
+                let names = &mut self.inodes[old.index()];
+                names.dentries.retain(|(dentry, _)| *dentry != update.dentry);
+                names.last_removed_path = Some(path);
                 // A directory is emptied before it is removed.
-                if cells.iter().all(|other| other.after != Some(old)) {
-                    earlier.append(&mut naming.changes);
+                if updates.iter().all(|other| other.after != Some(old)) {
+                    earlier.append(&mut names.changes);
                 }
             }
             // Without this, losing an earlier move could leave a directory inside itself.
-            if cell.after.is_some_and(|new| tree.is_dir(new)) && cells.len() > 1 {
+            if update.after.is_some_and(|new| tree.is_dir(new)) && updates.len() > 1 {
                 earlier.extend(
-                    self.lineage(cell.place.dir).filter_map(|dir| self.inodes[dir.index()].moved),
+                    self.ancestors(update.dentry.dir)
+                        .filter_map(|dir| self.inodes[dir.index()].moved),
                 );
             }
             order.extend(
-                earlier.into_iter().filter(|&atom| atom != cell.atom).map(|atom| (atom, cell.atom)),
+                earlier
+                    .into_iter()
+                    .filter(|&atom| atom != update.atom)
+                    .map(|atom| (atom, update.atom)),
             );
-            self.inodes[cell.place.dir.index()].changes.push(cell.atom);
+            self.inodes[update.dentry.dir.index()].changes.push(update.atom);
         }
-        for cell in cells {
-            let Some(new) = cell.after else { continue };
+        for update in updates {
+            let Some(new) = update.after else { continue };
             if tree.is_dir(new) {
-                if !self.is_unlinked(new) || self.lineage(cell.place.dir).any(|dir| dir == new) {
+                if !self.is_unlinked(new) || self.ancestors(update.dentry.dir).any(|dir| dir == new)
+                {
                     return Err(InvalidChange(
                         "a directory would have two names or be inside itself",
                     ));
                 }
-                let naming = &mut self.inodes[new.index()];
-                if naming.remembered.is_some() {
+                let names = &mut self.inodes[new.index()];
+                if names.last_removed_path.is_some() {
                     order.extend(
-                        naming.moved.replace(cell.atom).map(|earlier| (earlier, cell.atom)),
+                        names.moved.replace(update.atom).map(|earlier| (earlier, update.atom)),
                     );
                 }
             }
-            self.inodes[new.index()].places.push((cell.place.clone(), Some(cell.atom)));
+            self.inodes[new.index()].dentries.push((update.dentry.clone(), Some(update.atom)));
         }
         Ok(())
     }

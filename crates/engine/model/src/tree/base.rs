@@ -1,125 +1,134 @@
-//! What a tree has in common with the one that it was made from.
+//! Tracks how a tree differs from its *base*, the tree that it was derived from.
 //!
-//! All the states of a run descend from one starting tree, most of which never changes. A tree
-//! remembers which of that base's names lead to anything that has, so hashing it, or comparing it
-//! with a relative, costs what changed and not what is there.
+//! All the states of a run derive from one starting tree, most of which never changes. Each tree
+//! marks the base's entries that lead to a change as *dirty*. Hashing the tree, or comparing it
+//! with another tree that has the same base, then visits only the dirty entries.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rpds::{RedBlackTreeMapSync, RedBlackTreeSetSync};
 
-use super::Tree;
-use crate::name::Name;
-use crate::trace::Place;
+use super::FileTree;
+use crate::name::FileName;
+use crate::trace::Dentry;
 use crate::units::Inode;
 
+/// A tree from which others derive, with the precomputed hashes of its inodes.
 #[derive(Debug)]
-pub(super) struct Base {
-    pub(super) tree: Tree,
-    /// By inode.
-    pub(super) inodes: Vec<Sealed>,
+pub(super) struct BaseTree {
+    pub(super) tree: FileTree,
+    /// Indexed by inode.
+    pub(super) inodes: Vec<BaseInode>,
 }
 
-/// One inode as it was in the base.
+/// The hashes and names that one inode has in the base tree.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Sealed {
+pub(super) struct BaseInode {
     pub(super) digest: u128,
-    /// For a directory that a name led to, the sum of its entries' hashes.
+    /// For a reachable directory, the sum of its entries' hashes.
     pub(super) entries: Option<u128>,
-    places: Vec<Place>,
+    dentries: Vec<Dentry>,
 }
 
+/// A tree's base, and the entries that may differ from it.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Changes {
-    base: Option<Arc<Base>>,
-    /// By directory of the base. Under any other of its names, all is as it was and has no second name.
-    stirred: RedBlackTreeMapSync<Inode, RedBlackTreeSetSync<Name>>,
+pub(super) struct DirtyEntries {
+    base: Option<Arc<BaseTree>>,
+    /// The dirty names in each directory of the base. Everything under any other name is unchanged
+    /// and has no hard links.
+    names: RedBlackTreeMapSync<Inode, RedBlackTreeSetSync<FileName>>,
 }
 
-impl Changes {
+impl DirtyEntries {
     /// The base, if `dir` is one of its directories.
-    pub(super) fn base_of(&self, dir: Inode) -> Option<&Base> {
+    pub(super) fn base_of(&self, dir: Inode) -> Option<&BaseTree> {
         self.base.as_deref().filter(|base| {
-            base.inodes.get(dir.index()).is_some_and(|sealed| sealed.entries.is_some())
+            base.inodes.get(dir.index()).is_some_and(|base_inode| base_inode.entries.is_some())
         })
     }
 
-    pub(super) fn stirred(&self, dir: Inode) -> impl Iterator<Item = &Name> {
-        self.stirred.get(&dir).into_iter().flatten()
+    pub(super) fn names(&self, dir: Inode) -> impl Iterator<Item = &FileName> {
+        self.names.get(&dir).into_iter().flatten()
     }
 
-    fn is_stirred(&self, place: &Place) -> bool {
-        self.stirred.get(&place.dir).is_some_and(|names| names.contains(&place.name))
+    fn is_dirty(&self, dentry: &Dentry) -> bool {
+        self.names.get(&dentry.dir).is_some_and(|names| names.contains(&dentry.name))
     }
 
-    fn set_stirred(&mut self, place: &Place, stirred: bool) {
-        if self.is_stirred(place) != stirred {
+    fn set_dirty(&mut self, dentry: &Dentry, dirty: bool) {
+        if self.is_dirty(dentry) != dirty {
             let (names, name) =
-                (self.stirred.get(&place.dir).cloned().unwrap_or_default(), &place.name);
-            let names = if stirred { names.insert(name.clone()) } else { names.remove(name) };
-            self.stirred.insert_mut(place.dir, names);
+                (self.names.get(&dentry.dir).cloned().unwrap_or_default(), &dentry.name);
+            let names = if dirty { names.insert(name.clone()) } else { names.remove(name) };
+            self.names.insert_mut(dentry.dir, names);
         }
     }
 
-    /// Notes that `inode` is about to change.
-    pub(super) fn note_inode(&mut self, inode: Inode) {
+    /// Marks every path to `inode` as dirty, because the inode is about to change.
+    pub(super) fn mark_inode(&mut self, inode: Inode) {
         let Some(base) = self.base.clone() else { return };
-        for place in base.inodes.get(inode.index()).into_iter().flat_map(|sealed| &sealed.places) {
-            let mut next = Some(place);
-            while let Some(place) = next.filter(|place| !self.is_stirred(place)) {
-                self.set_stirred(place, true);
-                next = base.inodes[place.dir.index()].places.first();
+        for dentry in
+            base.inodes.get(inode.index()).into_iter().flat_map(|base_inode| &base_inode.dentries)
+        {
+            let mut next = Some(dentry);
+            while let Some(dentry) = next.filter(|dentry| !self.is_dirty(dentry)) {
+                self.set_dirty(dentry, true);
+                next = base.inodes[dentry.dir.index()].dentries.first();
             }
         }
     }
 
-    /// Notes that `place` is about to lead to `inode`.
-    pub(super) fn note_entry(&mut self, place: &Place, inode: Option<Inode>) {
-        inode.inspect(|&inode| self.note_inode(inode));
-        if let Some(base) = self.base_of(place.dir) {
-            // A temporary name that has come and gone is forgotten, or they would pile up.
-            self.set_stirred(place, inode.is_some() || base.tree.entry(place).is_some());
+    /// Marks `dentry` as dirty, because it is about to refer to `inode`.
+    pub(super) fn mark_entry(&mut self, dentry: &Dentry, inode: Option<Inode>) {
+        inode.inspect(|&inode| self.mark_inode(inode));
+        if let Some(base) = self.base_of(dentry.dir) {
+            // Forget a temporary name once it is removed, or such names would accumulate.
+            self.set_dirty(dentry, inode.is_some() || base.tree.entry(dentry).is_some());
         }
     }
 }
 
-impl Tree {
-    /// Makes this tree the base of all that are made from it. No result depends on that, only speed.
-    pub fn seal(&mut self) {
-        self.changes = Changes::default();
-        let mut inodes = vec![Sealed::default(); self.nodes.len()];
+impl FileTree {
+    /// Makes this tree the base of the trees cloned from it. This affects only speed, not results.
+    pub fn mark_as_base(&mut self) {
+        self.dirty = DirtyEntries::default();
+        let mut inodes = vec![BaseInode::default(); self.nodes.len()];
         for visit in self.hashed_walk() {
-            let sealed = &mut inodes[visit.inode.index()];
-            sealed.digest = visit.digest;
-            sealed.entries = self.is_dir(visit.inode).then_some(visit.entries);
-            sealed.places.extend(visit.place.map(|(dir, name)| Place { dir, name: name.clone() }));
+            let base_inode = &mut inodes[visit.inode.index()];
+            base_inode.digest = visit.digest;
+            base_inode.entries = self.is_dir(visit.inode).then_some(visit.entries);
+            base_inode
+                .dentries
+                .extend(visit.dentry.map(|(dir, name)| Dentry { dir, name: name.clone() }));
         }
         let linked: Vec<Inode> = (0..inodes.len() as u32)
             .map(Inode)
-            .filter(|inode| inodes[inode.index()].places.len() > 1)
+            .filter(|inode| inodes[inode.index()].dentries.len() > 1)
             .collect();
-        self.changes.base = Some(Arc::new(Base { tree: self.clone(), inodes }));
-        linked.into_iter().for_each(|inode| self.changes.note_inode(inode));
+        self.dirty.base = Some(Arc::new(BaseTree { tree: self.clone(), inodes }));
+        linked.into_iter().for_each(|inode| self.dirty.mark_inode(inode));
     }
 
-    /// The names under which `dir` may differ from the directory `theirs` of `other`.
+    /// The names that may differ between `dir` in this tree and `other_dir` in `other`.
     pub fn names_to_compare<'a>(
         &'a self,
         dir: Inode,
         other: &'a Self,
-        theirs: Inode,
-    ) -> BTreeSet<&'a Name> {
-        match (self.changes.base_of(dir), other.changes.base_of(theirs)) {
-            (Some(base), Some(their_base)) if dir == theirs && std::ptr::eq(base, their_base) => {
-                self.changes.stirred(dir).chain(other.changes.stirred(dir)).collect()
+        other_dir: Inode,
+    ) -> BTreeSet<&'a FileName> {
+        match (self.dirty.base_of(dir), other.dirty.base_of(other_dir)) {
+            (Some(base), Some(other_base))
+                if dir == other_dir && std::ptr::eq(base, other_base) =>
+            {
+                self.dirty.names(dir).chain(other.dirty.names(dir)).collect()
             }
-            _ => self.names(dir).chain(other.names(theirs)).collect(),
+            _ => self.names(dir).chain(other.names(other_dir)).collect(),
         }
     }
 
     /// The names in `dir`.
-    pub fn names(&self, dir: Inode) -> impl Iterator<Item = &Name> {
+    pub fn names(&self, dir: Inode) -> impl Iterator<Item = &FileName> {
         self.entries(dir).into_iter().flat_map(RedBlackTreeMapSync::keys)
     }
 }

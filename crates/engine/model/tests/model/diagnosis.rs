@@ -1,4 +1,4 @@
-//! Planted bugs, and the one finding that each must give.
+//! Traces with deliberate bugs, and the findings that each must give.
 
 use std::collections::HashSet;
 
@@ -7,28 +7,29 @@ use brownout_model::*;
 
 use crate::script::*;
 
-struct Rule<F> {
+/// An oracle that applies `accepts` to a state's tree, as text, and its acknowledgement count.
+struct PredicateOracle<F> {
     accepts: F,
-    asked: HashSet<StateKey>,
+    evaluated: HashSet<StateKey>,
 }
 
-impl<F: Fn(&str, usize) -> bool> Oracle for Rule<F> {
+impl<F: Fn(&str, usize) -> bool> Oracle for PredicateOracle<F> {
     type Rejection = String;
     type Error = std::convert::Infallible;
 
-    fn judge(
+    fn evaluate(
         &mut self,
         states: &[&(StateKey, State)],
-        _: Stage,
+        _: DiagnosePhase,
     ) -> Result<Vec<Option<String>>, Self::Error> {
         assert!(
-            states.iter().all(|(key, state)| *key == state.key() && self.asked.insert(*key)),
-            "a state was judged twice"
+            states.iter().all(|(key, state)| *key == state.key() && self.evaluated.insert(*key)),
+            "a state was evaluated twice"
         );
         Ok(states
             .iter()
             .map(|(_, state)| {
-                Some(show(&state.tree)).filter(|tree| !(self.accepts)(tree, state.acked / 5))
+                Some(format_tree(&state.tree)).filter(|tree| !(self.accepts)(tree, state.acked / 5))
             })
             .collect())
     }
@@ -36,15 +37,15 @@ impl<F: Fn(&str, usize) -> bool> Oracle for Rule<F> {
 
 fn findings(
     script: &str,
-    model: Model,
+    model: PersistenceModel,
     accepts: impl Fn(&str, usize) -> bool,
-) -> Vec<(Finding<String>, Explanation)> {
+) -> Vec<(Finding<String>, FindingText)> {
     let timeline = Timeline::new(trace(script)).unwrap();
-    let mut rule = Rule { accepts, asked: HashSet::new() };
+    let mut oracle = PredicateOracle { accepts, evaluated: HashSet::new() };
     let diagnosis = diagnose(
         &timeline,
-        &Inquiry::new(model.into(), Budget { states: 2000, seed: Seed(1) }),
-        &mut rule,
+        &DiagnoseOptions::new(model.into(), StateBudget { states: 2000, seed: Seed(1) }),
+        &mut oracle,
     );
     assert!(
         diagnosis.findings.iter().map(|finding| finding.states).sum::<u64>() >= diagnosis.rejected
@@ -56,19 +57,20 @@ fn findings(
         .collect()
 }
 
-fn ids(findings: &[(Finding<String>, Explanation)]) -> Vec<&str> {
+fn ids(findings: &[(Finding<String>, FindingText)]) -> Vec<&str> {
     findings.iter().map(|(finding, _)| finding.id.as_str()).collect()
 }
 
-/// `f` is one whole version, and no older than the last acknowledged.
-fn saved(tree: &str, acks: usize) -> bool {
+/// Whether `f` holds one complete version that is no older than the last acknowledged one.
+fn is_saved(tree: &str, acks: usize) -> bool {
     ["f=o600", "f=a600", "f=b600", "f=c600"]
         .iter()
         .skip(acks)
         .any(|version| tree.split(' ').any(|entry| entry == *version))
 }
 
-fn saves(steps: &str) -> String {
+/// A script that runs `steps` three times, with `X` replaced by `a`, `b` and `c`.
+fn three_saves(steps: &str) -> String {
     format!(
         "create f; write f 0 o 600 | {}",
         ["a", "b", "c"].map(|letter| steps.replace('X', letter)).join(";")
@@ -77,30 +79,34 @@ fn saves(steps: &str) -> String {
 
 #[test]
 fn a_correct_save_has_no_finding() {
-    let script = saves("create t; write t 0 X 600; fsync t; rename t f; fsync .; ack");
-    assert!(Model::ALL.into_iter().all(|model| findings(&script, model, saved).is_empty()));
+    let script = three_saves("create t; write t 0 X 600; fsync t; rename t f; fsync .; ack");
+    assert!(
+        PersistenceModel::ALL
+            .into_iter()
+            .all(|model| findings(&script, model, is_saved).is_empty())
+    );
 }
 
 #[test]
 fn a_missing_directory_sync_in_a_loop_is_one_finding_with_a_proven_fix() {
     let found = findings(
-        &saves("create t; write t 0 X 600; fsync t; rename t f; ack"),
-        Model::Posix,
-        saved,
+        &three_saves("create t; write t 0 X 600; fsync t; rename t f; ack"),
+        PersistenceModel::Posix,
+        is_saved,
     );
     assert_eq!(ids(&found), ["lost-rename/f"]);
     let (finding, explanation) = &found[0];
     assert_eq!(
         finding.crash,
-        Crash { point: Point(5), lost: vec![Loss { op: OpId(3), part: Part::Whole }] }
+        Crash { point: CrashPoint(5), lost: vec![Loss { op: OpId(3), part: LostPart::Whole }] }
     );
     assert_eq!(explanation.headline, "acknowledged data lost: the rename of t to f is not durable");
     assert!(
-        explanation.fix.starts_with(
-            "fsync the directory \".\" after operation 4 and at 2 like places (with it, all "
+        explanation.fix_text.starts_with(
+            "fsync the directory \".\" after operation 4, and at 2 similar calls (with it, all "
         ),
         "{}",
-        explanation.fix
+        explanation.fix_text
     );
     assert_eq!(explanation.possible_on, "posix, ext4, xfs, btrfs");
     assert_eq!(
@@ -117,16 +123,16 @@ fn a_missing_directory_sync_in_a_loop_is_one_finding_with_a_proven_fix() {
 #[test]
 fn two_missing_syncs_are_two_findings_proven_together() {
     let found = findings(
-        &saves("create t; write t 0 X 300; write t 300 X 300; rename t f; ack"),
-        Model::Ext4,
-        saved,
+        &three_saves("create t; write t 0 X 300; write t 300 X 300; rename t f; ack"),
+        PersistenceModel::Ext4,
+        is_saved,
     );
     assert_eq!(ids(&found), ["lost-write/f", "lost-rename/f"]);
-    assert!(found.iter().all(|(finding, _)| matches!(finding.proof, Proof::AllPass(_))));
+    assert!(found.iter().all(|(finding, _)| matches!(finding.fix_result, FixResult::AllPass(_))));
     assert!(
-        found[0].1.fix.starts_with("fsync the file \"t\" after operation 3"),
+        found[0].1.fix_text.starts_with("fsync the file \"t\" after operation 3"),
         "{}",
-        found[0].1.fix
+        found[0].1.fix_text
     );
     assert!(
         found[0].1.possible_on.contains("narrow") && !found[1].1.possible_on.contains("narrow")
@@ -135,110 +141,127 @@ fn two_missing_syncs_are_two_findings_proven_together() {
 
 #[test]
 fn a_finding_names_only_the_models_that_allow_it() {
-    let found = findings("create f; write f 0 a 9; fsync f; ack", Model::Posix, |tree, acks| {
-        acks == 0 || tree == "f=a9"
-    });
+    let found =
+        findings("create f; write f 0 a 9; fsync f; ack", PersistenceModel::Posix, |tree, acks| {
+            acks == 0 || tree == "f=a9"
+        });
     assert_eq!(ids(&found), ["lost-create/f"]);
-    assert_eq!(found[0].0.possible_on, [Model::Posix]);
+    assert_eq!(found[0].0.possible_on, [PersistenceModel::Posix]);
 }
 
 #[test]
 fn rewriting_in_place_gets_no_sync_as_its_fix() {
-    let found =
-        findings(&saves("truncate f 0; write f 0 X 600; fsync f; ack"), Model::Posix, saved);
+    let found = findings(
+        &three_saves("truncate f 0; write f 0 X 600; fsync f; ack"),
+        PersistenceModel::Posix,
+        is_saved,
+    );
     assert_eq!(ids(&found), ["gap-after-resize/f"]);
-    assert_eq!(found[0].0.cause, Cause::NotAtomic { first: OpId(0), last: Some(OpId(1)) });
-    assert!(found[0].1.fix.starts_with("no sync can help"));
+    assert_eq!(found[0].0.cause, RootCause::NotAtomic { first: OpId(0), last: Some(OpId(1)) });
+    assert!(found[0].1.fix_text.starts_with("no sync can help"));
     assert_eq!(
-        ids(&findings(&saves("write f 0 X 600; fsync f; ack"), Model::Posix, saved)),
+        ids(&findings(
+            &three_saves("write f 0 X 600; fsync f; ack"),
+            PersistenceModel::Posix,
+            is_saved
+        )),
         ["torn-write/f"]
     );
 }
 
 #[test]
-fn a_sync_that_cures_only_its_own_finding_says_so() {
-    let found = findings(&saves("write f 0 X 600; ack"), Model::Posix, saved);
+fn a_sync_that_fixes_only_its_own_finding_reports_that_others_remain() {
+    let found = findings(&three_saves("write f 0 X 600; ack"), PersistenceModel::Posix, is_saved);
     assert_eq!(ids(&found), ["torn-write/f", "lost-write/f"]);
-    assert!(matches!(found[1].0.proof, Proof::OthersRemain(_)));
+    assert!(matches!(found[1].0.fix_result, FixResult::OthersRemain(_)));
 }
 
 #[test]
-fn a_sync_that_cannot_help_is_not_claimed() {
+fn a_sync_that_cannot_help_is_not_reported_as_a_fix() {
     let script = "create f; write f 0 o 600 | create t; write t 0 a 600; failed-fsync t; rename t f; fsync .; ack";
-    let found = findings(script, Model::Posix, saved);
+    let found = findings(script, PersistenceModel::Posix, is_saved);
     assert!(
         !found.is_empty()
             && found.iter().all(|(finding, _)| !matches!(
-                finding.proof,
-                Proof::AllPass(_) | Proof::OthersRemain(_)
+                finding.fix_result,
+                FixResult::AllPass(_) | FixResult::OthersRemain(_)
             ))
     );
 }
 
 #[test]
-fn acknowledging_before_the_work_and_rejecting_the_start_are_told_apart() {
-    let early = saves("create t; write t 0 X 600; fsync t; ack; rename t f; fsync .");
-    assert_eq!(ids(&findings(&early, Model::Posix, saved)), ["early-acknowledgement"]);
+fn an_early_acknowledgement_and_a_bad_starting_state_have_their_own_ids() {
+    let early = three_saves("create t; write t 0 X 600; fsync t; ack; rename t f; fsync .");
     assert_eq!(
-        ids(&findings("create f; fsync .", Model::Posix, |tree, _| tree == "f=")),
+        ids(&findings(&early, PersistenceModel::Posix, is_saved)),
+        ["early-acknowledgement"]
+    );
+    assert_eq!(
+        ids(&findings("create f; fsync .", PersistenceModel::Posix, |tree, _| tree == "f=")),
         ["starting-state"]
     );
 }
 
 #[test]
 fn a_file_under_both_names_is_a_torn_rename() {
-    let found = findings("mkdir d; create x | rename x d/x; fsync .", Model::Btrfs, |tree, _| {
-        tree.matches("x=").count() == 1
-    });
+    let found = findings(
+        "mkdir d; create x | rename x d/x; fsync .",
+        PersistenceModel::Btrfs,
+        |tree, _| tree.matches("x=").count() == 1,
+    );
     assert_eq!(ids(&found), ["torn-rename/d/x"]);
-    assert_eq!(found[0].0.possible_on, [Model::Posix, Model::Btrfs]);
+    assert_eq!(found[0].0.possible_on, [PersistenceModel::Posix, PersistenceModel::Btrfs]);
 }
 
 #[test]
-fn a_sync_is_not_moved_past_what_another_thread_happened_to_do() {
+fn another_threads_change_does_not_move_a_proposed_directory_sync() {
     let mut trace = trace("create log; create table; ack");
-    trace.origins.push(Origin { thread_number: 1, ..trace.origins[0].clone() });
+    trace.origins.push(OpOrigin { thread_number: 1, ..trace.origins[0].clone() });
     trace.ops[1].origin = OriginId(2);
-    let mut rule = Rule {
+    let mut oracle = PredicateOracle {
         accepts: |tree: &str, acks| acks == 0 || tree.contains("log"),
-        asked: HashSet::new(),
+        evaluated: HashSet::new(),
     };
     let diagnosis = diagnose(
         &Timeline::new(trace).unwrap(),
-        &Inquiry::new(Rules::default(), Budget { states: 99, seed: Seed(1) }),
-        &mut rule,
+        &DiagnoseOptions::new(CrashRules::default(), StateBudget { states: 99, seed: Seed(1) }),
+        &mut oracle,
     );
-    assert_eq!(diagnosis.findings[0].syncs, [(OpId(0), Inode::ROOT)]);
+    assert_eq!(diagnosis.findings[0].missing_syncs, [(OpId(0), Inode::ROOT)]);
 }
 
 #[test]
-fn findings_outlive_an_interruption_while_their_fix_is_tried() {
-    struct Impatient;
-    impl Oracle for Impatient {
+fn findings_survive_an_interruption_while_their_fix_is_verified() {
+    struct InterruptedOracle;
+    impl Oracle for InterruptedOracle {
         type Rejection = ();
         type Error = &'static str;
 
-        fn judge(
+        fn evaluate(
             &mut self,
             states: &[&(StateKey, State)],
-            stage: Stage,
+            phase: DiagnosePhase,
         ) -> Result<Vec<Option<()>>, Self::Error> {
-            let verdicts = states
-                .iter()
-                .map(|(_, state)| (!saved(&show(&state.tree), state.acked / 5)).then_some(()));
-            if stage == Stage::Proving { Err("interrupted") } else { Ok(verdicts.collect()) }
+            let results = states.iter().map(|(_, state)| {
+                (!is_saved(&format_tree(&state.tree), state.acked / 5)).then_some(())
+            });
+            if phase == DiagnosePhase::VerifyingFix {
+                Err("interrupted")
+            } else {
+                Ok(results.collect())
+            }
         }
     }
     let timeline =
-        Timeline::new(trace(&saves("create t; write t 0 X 600; fsync t; rename t f; ack")))
+        Timeline::new(trace(&three_saves("create t; write t 0 X 600; fsync t; rename t f; ack")))
             .unwrap();
     let diagnosis = diagnose(
         &timeline,
-        &Inquiry::new(Rules::default(), Budget { states: 20, seed: Seed(1) }),
-        &mut Impatient,
+        &DiagnoseOptions::new(CrashRules::default(), StateBudget { states: 20, seed: Seed(1) }),
+        &mut InterruptedOracle,
     );
     assert_eq!(
-        (diagnosis.stopped, diagnosis.findings[0].proof),
-        (Some("interrupted"), Proof::None)
+        (diagnosis.error, diagnosis.findings[0].fix_result),
+        (Some("interrupted"), FixResult::NotTried)
     );
 }

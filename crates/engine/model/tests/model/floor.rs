@@ -1,4 +1,4 @@
-//! What the coverage floor holds.
+//! Which states the coverage floor contains.
 
 use std::collections::BTreeSet;
 
@@ -7,21 +7,21 @@ use brownout_model::*;
 
 use crate::script::*;
 
-/// The trees of the floor, which are also the first that an exploration lists under any seed.
-fn floor(script: &str) -> BTreeSet<String> {
-    let (timeline, focus) = (Timeline::new(trace(script)).unwrap(), Focus::default());
-    let durability = Durability::new(&timeline, Rules::default());
-    let keys = Floor::new(&durability, &focus, &mut Covered::default())
-        .states(&durability, &focus, || false)
+/// The trees of the floor. Also checks that an exploration lists them first, under any seed.
+fn floor_trees(script: &str) -> BTreeSet<String> {
+    let (timeline, scope) = (Timeline::new(trace(script)).unwrap(), CrashScope::default());
+    let durability = Durability::new(&timeline, CrashRules::default());
+    let keys = CoverageFloor::new(&durability, &scope, &mut CoveredKinds::default())
+        .states(&durability, &scope, || false)
         .keys;
     let mut trees = BTreeSet::new();
     for seed in [1, 2] {
         let (mut listed, budget) =
-            (Vec::new(), Budget { states: keys.len() as u64, seed: Seed(seed) });
-        explore(&durability, &focus, budget, |_, state, key| {
+            (Vec::new(), StateBudget { states: keys.len() as u64, seed: Seed(seed) });
+        enumerate_states(&durability, &scope, budget, |_, state, key| {
             listed.push(key);
-            trees.insert(show(&state.tree));
-            Visited::New
+            trees.insert(format_tree(&state.tree));
+            VisitResult::New
         });
         assert_eq!(listed, keys);
     }
@@ -29,9 +29,10 @@ fn floor(script: &str) -> BTreeSet<String> {
 }
 
 #[test]
-fn it_tears_a_write_alone_and_with_another_files_data_lost() {
-    let trees =
-        floor("create db; write db 0 a 2048; create undo | write undo 0 u 9; write db 0 b 2048");
+fn the_floor_tears_a_write_alone_and_with_another_files_data_lost() {
+    let trees = floor_trees(
+        "create db; write db 0 a 2048; create undo | write undo 0 u 9; write db 0 b 2048",
+    );
     for wanted in [
         "db=b512.a1536 undo=u9",
         "db=b512.a1536 undo=",
@@ -46,7 +47,7 @@ fn it_tears_a_write_alone_and_with_another_files_data_lost() {
 #[test]
 fn a_tear_separates_the_sectors_that_changed() {
     let start = "create db; write db 0 a 8192; write db 5120 b 1; write db 5632 b 1";
-    let trees = floor(&format!("{start} | write db 0 a 8192"));
+    let trees = floor_trees(&format!("{start} | write db 0 a 8192"));
     assert!(
         trees.contains("db=a5632.b1.a2559") && trees.contains("db=a5120.b1.a3071"),
         "{trees:?}"
@@ -54,9 +55,10 @@ fn a_tear_separates_the_sectors_that_changed() {
 }
 
 #[test]
-fn a_record_loses_its_middle_while_the_header_that_follows_it_arrives() {
+fn a_record_loses_its_middle_while_the_header_written_after_it_persists() {
     let start = "create db; write db 0 a 4096";
-    let trees = floor(&format!("{start} | write db 2048 b 2048; write db 0 c 2048; fsync db"));
+    let trees =
+        floor_trees(&format!("{start} | write db 2048 b 2048; write db 0 c 2048; fsync db"));
     assert!(trees.contains("db=c2048.b512.a512.b1024"), "{trees:?}");
 }
 
@@ -67,27 +69,27 @@ fn an_overwrite_among_appends_from_the_same_call_site_is_torn_too() {
     };
     let script =
         format!("create db | {} write db 1024 b 1024; fsync db; {}", appends(0..9), appends(9..20));
-    assert!(floor(&script).contains("db=a1024.b512.a7680"));
+    assert!(floor_trees(&script).contains("db=a1024.b512.a7680"));
 }
 
 #[test]
-fn it_does_not_grow_with_the_repeats_of_a_loop() {
+fn the_floor_does_not_grow_with_the_repeats_of_a_loop() {
     let commits = |count: u32| {
         let commit = |n: u32| format!("write log {} a 1024; fsync log; ack;", n * 1024);
-        floor(&format!("create log | {}", (0..count).map(commit).collect::<String>())).len()
+        floor_trees(&format!("create log | {}", (0..count).map(commit).collect::<String>())).len()
     };
     assert_eq!(commits(10), commits(1000));
 }
 
 #[test]
 fn a_second_run_of_the_same_kind_adds_nothing() {
-    let (timeline, focus) =
-        (Timeline::new(trace("create a; write a 0 a 9")).unwrap(), Focus::default());
+    let (timeline, scope) =
+        (Timeline::new(trace("create a; write a 0 a 9")).unwrap(), CrashScope::default());
     let (durability, mut covered) =
-        (Durability::new(&timeline, Rules::default()), Covered::default());
+        (Durability::new(&timeline, CrashRules::default()), CoveredKinds::default());
     let mut size = || {
-        Floor::new(&durability, &focus, &mut covered)
-            .states(&durability, &focus, || false)
+        CoverageFloor::new(&durability, &scope, &mut covered)
+            .states(&durability, &scope, || false)
             .keys
             .len()
     };

@@ -1,20 +1,20 @@
-//! What a crash can be asked to lose, and what it then does lose.
+//! Which changes are pending, and how requested losses become a valid crash.
 
 use brownout_model::*;
 
 use crate::script::*;
 
-fn loss(op: u32, part: Part) -> Loss {
+fn loss(op: u32, part: LostPart) -> Loss {
     Loss { op: OpId(op), part }
 }
 
 fn bytes(op: u32, start: u64, end: u64) -> Loss {
-    loss(op, Part::Bytes(Span { start, end }))
+    loss(op, LostPart::Bytes(ByteSpan { start, end }))
 }
 
 fn lost(script: &str, point: u32, wanted: &[Loss]) -> Vec<Loss> {
     let timeline = Timeline::new(trace(script)).unwrap();
-    Durability::new(&timeline, Rules::default()).crash(Point(point), wanted).lost
+    Durability::new(&timeline, CrashRules::default()).crash(CrashPoint(point), wanted).lost
 }
 
 #[test]
@@ -28,44 +28,49 @@ fn bytes_are_lost_in_whole_sectors_that_have_been_written_and_neighbours_are_joi
 }
 
 #[test]
-fn a_truncation_can_have_cleared_only_the_rest_of_its_last_block() {
+fn a_truncation_can_zero_only_the_rest_of_its_last_block() {
     let asked = |end| {
         let script = "create f; write f 0 o 5000 | truncate f 96";
-        lost(script, 1, &[loss(0, Part::SizeAlone(end))])[0].part
+        lost(script, 1, &[loss(0, LostPart::SizeAfterZeroing(end))])[0].part
     };
     assert_eq!(
         [96, 512, 4096, 4097].map(asked),
-        [Part::Size(5000), Part::SizeAlone(512), Part::SizeAlone(4096), Part::Size(5000)]
+        [
+            LostPart::Size(5000),
+            LostPart::SizeAfterZeroing(512),
+            LostPart::SizeAfterZeroing(4096),
+            LostPart::Size(5000)
+        ]
     );
 }
 
-fn pending(script: &str, model: Model) -> Vec<Loss> {
+fn pending(script: &str, model: PersistenceModel) -> Vec<Loss> {
     let timeline = Timeline::new(trace(script)).unwrap();
     Durability::new(&timeline, model.into()).pending(timeline.end())
 }
 
 #[test]
-fn nothing_is_at_risk_once_it_is_synced_or_can_never_be_reached() {
+fn nothing_is_pending_once_it_is_synced_or_durably_deleted() {
     assert_eq!(lost("create f | write f 0 a 9; fsync f", 2, &[bytes(0, 0, 9)]), []);
-    assert_eq!(pending("create f | write f 0 a 512; msync f 0 512", Model::Posix), []);
-    assert_eq!(pending("create j; write j 0 a 9; unlink j; fsync .", Model::Posix), []);
+    assert_eq!(pending("create f | write f 0 a 512; msync f 0 512", PersistenceModel::Posix), []);
+    assert_eq!(pending("create j; write j 0 a 9; unlink j; fsync .", PersistenceModel::Posix), []);
 }
 
 #[test]
-fn what_a_file_regrows_over_may_show_as_far_as_its_model_leaves_it() {
+fn each_model_limits_which_truncated_bytes_reappear_when_a_file_regrows() {
     let script = "create f; write f 0 o 9000 | truncate f 500; truncate f 9000";
     let shown = |model| {
         let losses = pending(script, model).into_iter();
-        losses.filter(|loss| matches!(loss.part, Part::Bytes(_))).collect::<Vec<_>>()
+        losses.filter(|loss| matches!(loss.part, LostPart::Bytes(_))).collect::<Vec<_>>()
     };
-    assert_eq!(shown(Model::Posix), [bytes(0, 500, 9000)]);
-    assert_eq!(shown(Model::Xfs), [bytes(0, 500, 4096)]);
-    assert_eq!(shown(Model::Ext4), []);
+    assert_eq!(shown(PersistenceModel::Posix), [bytes(0, 500, 9000)]);
+    assert_eq!(shown(PersistenceModel::Xfs), [bytes(0, 500, 4096)]);
+    assert_eq!(shown(PersistenceModel::Ext4), []);
 }
 
 #[test]
 fn fdatasync_commits_the_log_only_if_the_data_cannot_be_read_without_it() {
-    for model in [Model::Ext4, Model::Xfs] {
+    for model in [PersistenceModel::Ext4, PersistenceModel::Xfs] {
         let is_committed = |write: &str| {
             let start = "create f; write f 8192 o 9";
             pending(&format!("{start} | create g; {write}; fdatasync f"), model).is_empty()
@@ -77,17 +82,17 @@ fn fdatasync_commits_the_log_only_if_the_data_cannot_be_read_without_it() {
 }
 
 #[test]
-fn each_change_of_a_long_trace_is_at_risk_once() {
+fn each_change_of_a_long_trace_is_listed_as_pending_once() {
     let script: String = (0..150).map(|n| format!("create f{n};")).collect();
-    let each: Vec<Loss> = (0..150).map(|op| loss(op, Part::Whole)).collect();
-    assert_eq!(pending(&script, Model::Posix), each);
+    let each: Vec<Loss> = (0..150).map(|op| loss(op, LostPart::Whole)).collect();
+    assert_eq!(pending(&script, PersistenceModel::Posix), each);
 }
 
 #[test]
 fn fdatasync_still_commits_the_log_for_what_a_range_sync_left_out() {
     let script = "create f; write f 0 o 9 | create g; write f 8192 a 1; write f 0 a 1; msync f 0 1";
-    for model in [Model::Ext4, Model::Xfs] {
-        assert!(pending(script, model).contains(&loss(0, Part::Whole)), "{model}");
+    for model in [PersistenceModel::Ext4, PersistenceModel::Xfs] {
+        assert!(pending(script, model).contains(&loss(0, LostPart::Whole)), "{model}");
         assert_eq!(pending(&format!("{script}; fdatasync f"), model), [], "{model}");
     }
 }

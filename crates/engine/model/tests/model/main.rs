@@ -1,13 +1,13 @@
-//! The model, tested through its interface.
-#![allow(clippy::unwrap_used, clippy::panic, reason = "helpers of tests")]
+//! Tests of the model through its public interface.
+#![allow(clippy::unwrap_used, clippy::panic, reason = "test helpers may panic")]
 
 mod diagnosis;
-mod exploring;
+mod enumeration;
 mod floor;
-mod focusing;
 mod losses;
 mod measured;
 mod posix;
 mod properties;
 mod receipts;
+mod scope;
 mod script;

@@ -1,8 +1,8 @@
-//! Laws that hold for every trace.
+//! Property tests: invariants that must hold for every trace.
 
 use std::collections::{BTreeSet, HashSet};
 
-use brownout_base::{Random, Seed};
+use brownout_base::{Rng, Seed};
 use brownout_model::*;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -43,13 +43,13 @@ fn step() -> impl Strategy<Value = String> {
     ]
 }
 
-/// The timeline of those of `steps` that are possible.
+/// The timeline of `steps`, skipping any step that is impossible at its position.
 fn timeline(steps: &[String]) -> Timeline {
     let mut timeline = Timeline::new(trace(SETUP)).unwrap();
     for line in steps {
         let mut longer = timeline.trace().clone();
         let mut acks = longer.acks.to_vec();
-        if let Some(change) = change(&timeline.tree_at(timeline.end()), line, &mut acks) {
+        if let Some(change) = parse_step(&timeline.tree_at(timeline.end()), line, &mut acks) {
             push(&mut longer, change, line);
             longer.acks = acks.into();
             timeline = Timeline::new(longer).unwrap_or(timeline);
@@ -58,7 +58,7 @@ fn timeline(steps: &[String]) -> Timeline {
     timeline
 }
 
-fn keys(timeline: &Timeline, model: Model) -> Option<HashSet<StateKey>> {
+fn keys(timeline: &Timeline, model: PersistenceModel) -> Option<HashSet<StateKey>> {
     let (states, coverage) = all_states(timeline, model);
     coverage.is_exhaustive().then(|| states.iter().map(|(_, state)| state.key()).collect())
 }
@@ -67,13 +67,13 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn a_digest_owes_nothing_to_the_base_and_tells_trees_apart(steps in prop::collection::vec(step(), 1..12)) {
+    fn a_digest_is_independent_of_the_base_and_distinguishes_trees(steps in prop::collection::vec(step(), 1..12)) {
         let mut seen = std::collections::HashMap::new();
-        for (_, state) in all_states(&timeline(&steps), Model::Posix).0.iter().take(200) {
-            let mut resealed = state.tree.clone();
-            resealed.seal();
-            prop_assert_eq!(resealed.digest(), state.tree.digest());
-            let text = (show(&state.tree), state.tree.hard_links().into_values().collect::<BTreeSet<_>>());
+        for (_, state) in all_states(&timeline(&steps), PersistenceModel::Posix).0.iter().take(200) {
+            let mut rebased = state.tree.clone();
+            rebased.mark_as_base();
+            prop_assert_eq!(rebased.digest(), state.tree.digest());
+            let text = (format_tree(&state.tree), state.tree.hard_links().into_values().collect::<BTreeSet<_>>());
             prop_assert_eq!(&*seen.entry(state.tree.digest()).or_insert(text.clone()), &text);
         }
         prop_assert_eq!(seen.values().collect::<HashSet<_>>().len(), seen.len());
@@ -82,9 +82,9 @@ proptest! {
     #[test]
     fn every_state_of_a_stricter_model_is_a_posix_state(steps in prop::collection::vec(step(), 1..12)) {
         let timeline = timeline(&steps);
-        let posix = keys(&timeline, Model::Posix);
+        let posix = keys(&timeline, PersistenceModel::Posix);
         prop_assume!(posix.is_some());
-        for model in [Model::Ext4, Model::Xfs, Model::Btrfs] {
+        for model in [PersistenceModel::Ext4, PersistenceModel::Xfs, PersistenceModel::Btrfs] {
             prop_assert!(keys(&timeline, model).unwrap().is_subset(posix.as_ref().unwrap()), "{model}");
         }
     }
@@ -93,7 +93,7 @@ proptest! {
     fn adding_a_sync_never_adds_a_state(steps in prop::collection::vec(step(), 1..10), sync in sync(), at in 0..10usize) {
         let mut synced = steps.clone();
         synced.insert(at.min(steps.len()), sync);
-        for model in Model::ALL {
+        for model in PersistenceModel::ALL {
             let before = keys(&timeline(&steps), model);
             prop_assume!(before.is_some());
             prop_assert!(keys(&timeline(&synced), model).unwrap().is_subset(&before.unwrap()), "{model}");
@@ -104,7 +104,7 @@ proptest! {
     fn after_sync_only_the_final_tree_is_possible(mut steps in prop::collection::vec(step(), 1..14)) {
         steps.push("sync".to_owned());
         let timeline = timeline(&steps);
-        for model in Model::ALL {
+        for model in PersistenceModel::ALL {
             prop_assert_eq!(Durability::new(&timeline, model.into()).pending(timeline.end()), []);
         }
     }
@@ -113,29 +113,29 @@ proptest! {
     fn losing_everything_unsynced_leaves_the_starting_tree(mut steps in prop::collection::vec(step(), 1..14)) {
         steps.retain(|step| !step.contains("sync"));
         let timeline = timeline(&steps);
-        let durability = Durability::new(&timeline, Rules::default());
+        let durability = Durability::new(&timeline, CrashRules::default());
         let state = durability.state(&durability.crash(timeline.end(), &durability.pending(timeline.end())));
-        prop_assert_eq!(show(&state.tree), show(&timeline.trace().start));
+        prop_assert_eq!(format_tree(&state.tree), format_tree(&timeline.trace().start));
     }
 
-    /// "Exhaustive" is a promise: no losses at all may reach a state that was not listed.
+    /// A listing that claims to be exhaustive must contain the state of any random crash.
     #[test]
-    fn an_exhaustive_listing_holds_every_state(steps in prop::collection::vec(step(), 1..10), seed: u64) {
+    fn an_exhaustive_listing_contains_every_state(steps in prop::collection::vec(step(), 1..10), seed: u64) {
         let timeline = timeline(&steps);
-        let mut random = Random::new(Seed(seed), "test");
-        for model in Model::ALL {
+        let mut random = Rng::new(Seed(seed), "test");
+        for model in PersistenceModel::ALL {
             let Some(listed) = keys(&timeline, model) else { continue };
             let durability = Durability::new(&timeline, model.into());
             for _ in 0..40 {
-                let point = Point(random.below(u64::from(timeline.end().0) + 1) as u32);
+                let point = CrashPoint(random.below(u64::from(timeline.end().0) + 1) as u32);
                 let mut losses = durability.pending(point);
                 losses.retain(|_| random.chance(50));
                 for loss in &mut losses {
                     loss.part = match loss.part {
-                        Part::Bytes(_) if random.chance(50) => Part::Bytes(Span::at(random.below(3) * 512, 512)),
-                        Part::Size(_) if random.chance(50) => {
+                        LostPart::Bytes(_) if random.chance(50) => LostPart::Bytes(ByteSpan::at(random.below(3) * 512, 512)),
+                        LostPart::Size(_) if random.chance(50) => {
                             let is_stepwise = timeline.trace().ops[loss.op.index()].atomicity == Atomicity::Stepwise;
-                            Part::Size(random.below(3) * if is_stepwise { 4096 } else { 512 })
+                            LostPart::Size(random.below(3) * if is_stepwise { 4096 } else { 512 })
                         }
                         part => part,
                     };
@@ -146,9 +146,9 @@ proptest! {
         }
     }
 
-    /// Collapses and insertions, worked forwards on numbered blocks, against the model's undoing.
+    /// Checks the model, which undoes shifts backwards, against a forward simulation of the blocks.
     #[test]
-    fn each_write_stays_with_its_block_whichever_shifts_arrive(
+    fn each_write_stays_with_its_block_whichever_shifts_persist(
         steps in prop::collection::vec((0..4u8, 0..8usize), 1..7),
     ) {
         let mut script = "create f; write f 0 p 512; write f 512 q 512; write f 1024 r 512 |".to_owned();
@@ -174,18 +174,18 @@ proptest! {
         let files = layouts.iter().flat_map(|layout| layout.iter().fold(vec![Vec::new()], |files, &block| {
             files.iter().flat_map(|file| versions[block].iter().map(move |&letter| [&file[..], &[letter; 512]].concat())).collect()
         }));
-        let expected: BTreeSet<String> = files.map(|file| format!("f={}", runs(&bytes::Bytes::from(file).into()))).collect();
-        prop_assert_eq!(outcomes(&script, Model::Posix), expected);
-        // A real filesystem that leaves one of them is recognised.
+        let expected: BTreeSet<String> = files.map(|file| format!("f={}", format_content(&bytes::Bytes::from(file).into()))).collect();
+        prop_assert_eq!(outcomes(&script, PersistenceModel::Posix), expected);
+        // `reachability` must recognise each of these states too.
         let timeline = Timeline::new(trace(&script)).unwrap();
-        let durability = Durability::new(&timeline, Rules::default());
-        for (_, state) in all_states(&timeline, Model::Posix).0 {
-            let account = durability.account_for(timeline.end(), &state.tree);
-            prop_assert!(matches!(account, Account::Allowed(_)), "{account:?}");
+        let durability = Durability::new(&timeline, CrashRules::default());
+        for (_, state) in all_states(&timeline, PersistenceModel::Posix).0 {
+            let result = durability.reachability(timeline.end(), &state.tree);
+            prop_assert!(matches!(result, Reachability::Allowed(_)), "{result:?}");
         }
     }
 
-    /// The rule for contents, worked forwards and with no cleverness, against the undoing that the model does.
+    /// Checks the model, which undoes writes backwards, against a naive forward simulation.
     #[test]
     fn overwrites_leave_exactly_the_versions_that_each_sector_had(
         writes in prop::collection::vec((0..1500usize, 1..700usize, prop::bool::weighted(0.2)), 1..5),
@@ -204,7 +204,7 @@ proptest! {
         let files = versions.iter().fold(vec![Vec::new()], |files, history| {
             files.iter().flat_map(|file| history.iter().map(move |sector| [&file[..], sector].concat())).collect()
         });
-        let expected: BTreeSet<String> = files.into_iter().map(|file| format!("f={}", runs(&bytes::Bytes::from(file).into()))).collect();
-        prop_assert_eq!(outcomes(&script, Model::Posix), expected);
+        let expected: BTreeSet<String> = files.into_iter().map(|file| format!("f={}", format_content(&bytes::Bytes::from(file).into()))).collect();
+        prop_assert_eq!(outcomes(&script, PersistenceModel::Posix), expected);
     }
 }

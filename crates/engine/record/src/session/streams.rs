@@ -1,54 +1,57 @@
-//! What a session's programs print. It is read as it comes, or they would block.
+//! Captures the output of a session's programs. It must be read promptly, or they would block.
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::OwnedFd;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use brownout_process::Output;
+use brownout_process::CapturedOutput;
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::RecordError;
 
-const MOST_ACK_BYTES: usize = 64 << 20;
-/// More than a pipe holds, and a bound on the time given to one that never runs dry.
-const MOST_AT_ONCE: u64 = 2 << 20;
+const MAX_ACK_BYTES: usize = 64 << 20;
+/// The most that one drain reads. It exceeds a pipe's capacity, and bounds the time spent on a
+/// stream that never empties.
+const MAX_DRAIN_BYTES: u64 = 2 << 20;
 
-struct Stream<T> {
+/// A non-blocking pipe or terminal, and everything that has been read from it.
+struct OutputStream<T> {
     file: File,
-    read: Mutex<T>,
+    captured: Mutex<T>,
 }
 
-impl<T: Write + Default> Stream<T> {
+impl<T: Write + Default> OutputStream<T> {
     fn new(source: impl Into<OwnedFd>) -> io::Result<Self> {
         let file = File::from(source.into());
         rustix::io::ioctl_fionbio(&file, true)?;
-        Ok(Self { file, read: Mutex::default() })
+        Ok(Self { file, captured: Mutex::default() })
     }
 
-    /// Takes what has arrived. Returns all so far, and whether more may come.
+    /// Reads what is available. Returns everything read so far, and whether the stream is open.
     fn drain(&self) -> (MutexGuard<'_, T>, bool) {
-        let mut read = self.read.lock().unwrap_or_else(PoisonError::into_inner);
-        // A terminal with no writer gives an error where a pipe gives an end. Were acknowledgements
-        // lost to any other, the recording would notice that fewer arrived than were written.
-        let open = io::copy(&mut (&self.file).take(MOST_AT_ONCE), &mut *read).map_or_else(
+        let mut captured = self.captured.lock().unwrap_or_else(PoisonError::into_inner);
+        // A terminal with no writer returns an error where a pipe returns end of file. If any other
+        // error lost acknowledgements, verification would notice the missing bytes.
+        let open = io::copy(&mut (&self.file).take(MAX_DRAIN_BYTES), &mut *captured).map_or_else(
             |error| error.kind() == io::ErrorKind::WouldBlock,
-            |len| len == MOST_AT_ONCE,
+            |len| len == MAX_DRAIN_BYTES,
         );
-        (read, open)
+        (captured, open)
     }
 }
 
-pub(super) struct Streams {
-    acks: Option<Stream<Vec<u8>>>,
-    outputs: Vec<Stream<Output>>,
+/// The acknowledgement terminal, and the captured output of each program.
+pub(super) struct OutputStreams {
+    acks: Option<OutputStream<Vec<u8>>>,
+    outputs: Vec<OutputStream<CapturedOutput>>,
 }
 
-impl Streams {
+impl OutputStreams {
     pub(super) fn new(acks: Option<File>, outputs: Vec<PipeReader>) -> io::Result<Self> {
         Ok(Self {
-            acks: acks.map(Stream::new).transpose()?,
-            outputs: outputs.into_iter().map(Stream::new).collect::<io::Result<_>>()?,
+            acks: acks.map(OutputStream::new).transpose()?,
+            outputs: outputs.into_iter().map(OutputStream::new).collect::<io::Result<_>>()?,
         })
     }
 
@@ -59,27 +62,27 @@ impl Streams {
     pub(super) fn acks(&self) -> Result<Vec<u8>, RecordError> {
         self.acks
             .as_ref()
-            .map_or(Ok(Vec::new()), |acks| within_limit(std::mem::take(&mut *acks.drain().0)))
+            .map_or(Ok(Vec::new()), |acks| check_ack_limit(std::mem::take(&mut *acks.drain().0)))
     }
 
-    /// Reads until `done` is closed. A stranger that was handed a descriptor could hold any other
-    /// open for ever.
-    pub(super) fn attend(&self, done: &PipeReader) -> Result<(), RecordError> {
-        let (mut acks, mut outputs): (_, Vec<&Stream<Output>>) =
+    /// Reads all the streams until `done` is closed. Waiting for the streams themselves to close
+    /// could take forever, if an untraced process was handed one of their descriptors.
+    pub(super) fn read_until_closed(&self, done: &PipeReader) -> Result<(), RecordError> {
+        let (mut acks, mut outputs): (_, Vec<&OutputStream<CapturedOutput>>) =
             (self.acks.as_ref(), self.outputs.iter().collect());
         loop {
             let files =
                 acks.iter().map(|acks| &acks.file).chain(outputs.iter().map(|output| &output.file));
-            let mut waits = vec![PollFd::new(done, PollFlags::IN)];
-            waits.extend(files.map(|file| PollFd::new(file, PollFlags::IN)));
-            rustix::io::retry_on_intr(|| poll(&mut waits, None)).map_err(io::Error::from)?;
-            let mut ready = waits.iter().map(|wait| !wait.revents().is_empty());
+            let mut poll_fds = vec![PollFd::new(done, PollFlags::IN)];
+            poll_fds.extend(files.map(|file| PollFd::new(file, PollFlags::IN)));
+            rustix::io::retry_on_intr(|| poll(&mut poll_fds, None)).map_err(io::Error::from)?;
+            let mut ready = poll_fds.iter().map(|poll_fd| !poll_fd.revents().is_empty());
             if ready.next() == Some(true) {
                 return Ok(());
             }
             if let Some(stream) = acks.filter(|_| ready.next() == Some(true)) {
-                let (read, open) = stream.drain();
-                within_limit(&*read)?;
+                let (captured, open) = stream.drain();
+                check_ack_limit(&*captured)?;
                 acks = open.then_some(stream);
             }
             let ready: Vec<bool> = ready.collect();
@@ -89,8 +92,8 @@ impl Streams {
     }
 }
 
-fn within_limit<T: AsRef<[u8]>>(acks: T) -> Result<T, RecordError> {
-    if acks.as_ref().len() > MOST_ACK_BYTES {
+fn check_ack_limit<T: AsRef<[u8]>>(acks: T) -> Result<T, RecordError> {
+    if acks.as_ref().len() > MAX_ACK_BYTES {
         Err(RecordError::Limit("64 MiB on stdout"))
     } else {
         Ok(acks)

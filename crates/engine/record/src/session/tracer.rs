@@ -1,206 +1,214 @@
-//! The loop that keeps a traced family going, and lets one change through at a time.
+//! The ptrace event loop. It resumes tracees, and runs only one exclusive system call at a time.
 
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::time::Duration;
 
-use brownout_sys::ptrace::{self, Registers, Stop, Syscall, Tid, Unmade};
+use brownout_sys::ptrace::{self, PendingCall, Registers, Syscall, Tid, TraceeStop};
 
-use super::family::Family;
+use super::tasks::SharedTasks;
 use crate::RecordError;
-use crate::tracee::found;
+use crate::tracee::if_exists;
 
-/// Longer than a cached write and the work between two of them, and shorter than a real sync.
-const SPIN: Duration = Duration::from_micros(50);
+/// How long to poll for the next stop before sleeping. It is longer than a cached write and the
+/// work between two writes, and shorter than a real sync.
+const SPIN_TIME: Duration = Duration::from_micros(50);
 
-/// What looks at the calls that a family is stopped at.
-pub(crate) trait Watcher {
-    /// What it remembers of a call that is under way.
-    type Pending;
-    /// What it makes of them all.
-    type Learned: Send + 'static;
+/// Receives the system calls at which a session's tracees stop.
+pub(crate) trait SyscallHandler {
+    /// What the handler remembers about a call between its entry and its exit.
+    type CallState;
+    /// The handler's result for the whole session.
+    type Output: Send + 'static;
 
-    /// Looks at a call that is about to be made, while no exclusive one is under way. If it wants
-    /// to see the call return, it lets it go ahead with [`Tid::finish_call`].
-    fn enter(&mut self, tid: Tid, call: Syscall) -> Result<Option<Self::Pending>, RecordError>;
+    /// Handles a system call entry. No exclusive call is running. To see the call return, the
+    /// handler resumes it with [`Tid::resume_until_return`] and returns `Some`.
+    fn on_entry(&mut self, tid: Tid, call: Syscall)
+    -> Result<Option<Self::CallState>, RecordError>;
 
-    /// Looks at a call that has returned.
-    fn leave(
+    /// Handles the return of a call for which [`Self::on_entry`] returned `Some`.
+    fn on_exit(
         &mut self,
         tid: Tid,
-        call: Self::Pending,
+        call: Self::CallState,
         registers: Registers,
     ) -> Result<(), RecordError>;
 
-    /// All have gone.
-    fn finish(self) -> Result<Self::Learned, RecordError>;
+    /// Called once every tracee has exited.
+    fn finish(self) -> Result<Self::Output, RecordError>;
 
-    /// Whether other calls must wait for `call`.
-    fn is_exclusive(_call: &Self::Pending) -> bool {
+    /// Whether other intercepted calls must wait until `call` returns.
+    fn is_exclusive(_call: &Self::CallState) -> bool {
         false
     }
 
-    /// Whether the result of `call` is all that is still needed of its thread.
-    fn is_complete(_call: &Self::Pending) -> bool {
+    /// Whether the handler needs only the result of `call`, so that its task can resume at once.
+    fn needs_only_result(_call: &Self::CallState) -> bool {
         false
     }
 
-    /// A program's first process is about to run the program.
-    fn program_held(&mut self, _first: Tid) -> io::Result<()> {
+    /// Called for each program's first process, before it executes the program.
+    fn on_program_spawned(&mut self, _pid: Tid) -> io::Result<()> {
         Ok(())
     }
 
-    /// A thread is new.
-    fn thread_started(&mut self, _tid: Tid) {}
+    /// Called for each new task.
+    fn on_task_started(&mut self, _tid: Tid) {}
 
-    /// The last look at a thread while it has its memory.
-    fn thread_exiting(&mut self) -> Result<(), RecordError> {
+    /// Called when a task is about to exit, while its memory can still be read.
+    fn on_task_exiting(&mut self) -> Result<(), RecordError> {
         Ok(())
     }
 
-    /// A thread has `gone`, or else runs another program.
-    fn forget(&mut self, _tid: Tid, _gone: bool) {}
+    /// Called when a task has `exited`, or else has executed another program.
+    fn forget_task(&mut self, _tid: Tid, _exited: bool) {}
 }
 
-struct Tracer<'a, W: Watcher> {
-    watcher: W,
-    family: &'a Family,
-    /// Each program's first process, and whether it has got as far as running the program.
-    firsts: HashMap<Tid, bool>,
-    seen: HashSet<Tid>,
-    /// Threads that have stopped before the one that made them has said so.
+struct TracerLoop<'a, W: SyscallHandler> {
+    handler: W,
+    tasks: &'a SharedTasks,
+    /// Each program's first process, and whether its `exec` has succeeded.
+    programs: HashMap<Tid, bool>,
+    known_tasks: HashSet<Tid>,
+    /// New tasks that stopped before their parent reported creating them.
     unannounced: HashSet<Tid>,
-    under_way: HashMap<Tid, (W::Pending, Unmade)>,
-    /// The thread whose call all others wait for, and those that do.
+    running_calls: HashMap<Tid, (W::CallState, PendingCall)>,
+    /// The task whose exclusive call is running. The tasks in `waiting` are stopped until it
+    /// returns.
     exclusive: Option<Tid>,
     waiting: VecDeque<Tid>,
 }
 
-/// Follows `firsts` and their descendants until all have gone. After an error it kills them.
-pub(super) fn follow<W: Watcher>(
-    firsts: &[Tid],
-    mut watcher: W,
-    family: &Family,
-) -> Result<W::Learned, RecordError> {
-    for &first in firsts {
-        watcher.thread_started(first);
-        watcher.program_held(first)?;
+/// Traces `pids` and their descendants until all have exited. After an error it kills them.
+pub(super) fn run<W: SyscallHandler>(
+    pids: &[Tid],
+    mut handler: W,
+    tasks: &SharedTasks,
+) -> Result<W::Output, RecordError> {
+    for &pid in pids {
+        handler.on_task_started(pid);
+        handler.on_program_spawned(pid)?;
     }
-    let mut tracer = Tracer {
-        watcher,
-        family,
-        firsts: firsts.iter().map(|&first| (first, false)).collect(),
-        seen: firsts.iter().copied().collect(),
+    let mut tracer = TracerLoop {
+        handler,
+        tasks,
+        programs: pids.iter().map(|&pid| (pid, false)).collect(),
+        known_tasks: pids.iter().copied().collect(),
         unannounced: HashSet::new(),
-        under_way: HashMap::new(),
+        running_calls: HashMap::new(),
         exclusive: None,
         waiting: VecDeque::new(),
     };
     let mut failed = false;
-    while let Some((tid, stop)) = ptrace::wait(SPIN)? {
-        tracer.keep_count(tid, stop);
-        failed = failed || tracer.handle(tid, stop).map_err(|error| family.fail(error)).is_err();
+    while let Some((tid, stop)) = ptrace::wait(SPIN_TIME)? {
+        tracer.track_tasks(tid, stop);
+        failed = failed || tracer.handle(tid, stop).map_err(|error| tasks.fail(error)).is_err();
         if failed {
-            // Even a killed thread stops once more, as it exits.
-            found(tid.resume(0))?;
+            // Even a killed task stops once more, as it exits.
+            if_exists(tid.resume(0))?;
         }
     }
-    tracer.watcher.finish()
+    tracer.handler.finish()
 }
 
-impl<W: Watcher> Tracer<'_, W> {
-    fn keep_count(&mut self, tid: Tid, stop: Stop) {
-        if !self.seen.contains(&tid) {
+impl<W: SyscallHandler> TracerLoop<'_, W> {
+    /// Updates the set of live tasks for the event `stop`.
+    fn track_tasks(&mut self, tid: Tid, stop: TraceeStop) {
+        if !self.known_tasks.contains(&tid) {
             self.unannounced.insert(tid);
-            self.admit(tid);
+            self.add_task(tid);
         }
-        let (gone, fate) = match stop {
-            Stop::Gone(ending) => {
-                (Some(tid), self.firsts.remove(&tid).map(|executed| (ending, executed)))
+        let (exited, status) = match stop {
+            TraceeStop::Exited(exit) => {
+                (Some(tid), self.programs.remove(&tid).map(|executed| (exit, executed)))
             }
-            Stop::Executed => {
-                self.firsts.entry(tid).and_modify(|executed| *executed = true);
-                // A thread that executes a program takes its leader's id, and its own goes unreported.
-                (tid.other_id().ok().filter(|&former| former != tid), None)
+            TraceeStop::Exec => {
+                self.programs.entry(tid).and_modify(|executed| *executed = true);
+                // A thread that calls `exec` takes its leader's id. Its own id never reports an
+                // exit.
+                (tid.event_tid().ok().filter(|&former| former != tid), None)
             }
-            // A daemon must be counted before the parent that leaves it behind is seen to end.
-            Stop::Spawned => {
-                let new = tid.other_id().ok().filter(|new| !self.unannounced.remove(new));
-                new.inspect(|&new| self.admit(new));
+            // A daemon must be added before its parent is seen to exit, or the session looks idle.
+            TraceeStop::Spawned => {
+                let new = tid.event_tid().ok().filter(|new| !self.unannounced.remove(new));
+                new.inspect(|&new| self.add_task(new));
                 (None, None)
             }
             _ => (None, None),
         };
-        if let Some(gone) = gone {
-            self.seen.remove(&gone);
-            self.family.remove(gone, fate);
-            self.watcher.forget(gone, true);
+        if let Some(exited) = exited {
+            self.known_tasks.remove(&exited);
+            self.tasks.remove(exited, status);
+            self.handler.forget_task(exited, true);
         }
     }
 
-    fn admit(&mut self, tid: Tid) {
-        self.seen.insert(tid);
-        self.family.add(tid);
-        self.watcher.thread_started(tid);
+    fn add_task(&mut self, tid: Tid) {
+        self.known_tasks.insert(tid);
+        self.tasks.add(tid);
+        self.handler.on_task_started(tid);
     }
 
-    fn handle(&mut self, tid: Tid, stop: Stop) -> Result<(), RecordError> {
+    fn handle(&mut self, tid: Tid, stop: TraceeStop) -> Result<(), RecordError> {
         match stop {
-            // Until it runs the program, it is our own helper.
-            Stop::Entering if self.firsts.get(&tid) == Some(&false) => drop(found(tid.resume(0))?),
-            Stop::Entering => self.waiting.push_back(tid),
-            Stop::Returning => self.leave(tid, true)?,
-            Stop::Exiting => {
-                self.waiting.retain(|&other| other != tid);
-                self.leave(tid, false)?;
-                self.watcher.thread_exiting()?;
-                found(tid.resume(0))?;
+            // Until its `exec`, the process is still running our own launcher.
+            TraceeStop::SyscallEntry if self.programs.get(&tid) == Some(&false) => {
+                if_exists(tid.resume(0))?;
             }
-            Stop::Gone(_) | Stop::Executed => {
+            TraceeStop::SyscallEntry => self.waiting.push_back(tid),
+            TraceeStop::SyscallExit => self.exit_call(tid, true)?,
+            TraceeStop::Exiting => {
                 self.waiting.retain(|&other| other != tid);
-                self.under_way.remove(&tid);
+                self.exit_call(tid, false)?;
+                self.handler.on_task_exiting()?;
+                if_exists(tid.resume(0))?;
+            }
+            TraceeStop::Exited(_) | TraceeStop::Exec => {
+                self.waiting.retain(|&other| other != tid);
+                self.running_calls.remove(&tid);
                 self.exclusive.take_if(|holder| *holder == tid);
-                self.watcher.forget(tid, false);
-                found(tid.resume(0))?;
+                self.handler.forget_task(tid, false);
+                if_exists(tid.resume(0))?;
             }
-            Stop::Signal(signal) => drop(found(tid.resume(signal))?),
-            Stop::Suspended => drop(found(tid.listen())?),
-            Stop::Spawned | Stop::Other => drop(found(tid.resume(0))?),
+            TraceeStop::Signal(signal) => drop(if_exists(tid.resume(signal))?),
+            TraceeStop::GroupStop => drop(if_exists(tid.listen())?),
+            TraceeStop::Spawned | TraceeStop::Other => drop(if_exists(tid.resume(0))?),
         }
         while let Some(next) = self.exclusive.is_none().then(|| self.waiting.pop_front()).flatten()
         {
-            self.enter(next)?;
+            self.enter_call(next)?;
         }
         Ok(())
     }
 
-    fn enter(&mut self, tid: Tid) -> Result<(), RecordError> {
-        let Some(syscall) = found(tid.syscall())? else { return Ok(()) };
-        let Some(unmade) = found(tid.mark_unmade(&syscall))? else { return Ok(()) };
-        let Some(pending) = self.watcher.enter(tid, syscall)? else {
-            return Ok(found(tid.resume(0)).map(drop)?);
+    fn enter_call(&mut self, tid: Tid) -> Result<(), RecordError> {
+        let Some(syscall) = if_exists(tid.syscall())? else { return Ok(()) };
+        let Some(marker) = if_exists(tid.mark_pending(&syscall))? else { return Ok(()) };
+        let Some(state) = self.handler.on_entry(tid, syscall)? else {
+            return Ok(if_exists(tid.resume(0)).map(drop)?);
         };
-        self.exclusive = W::is_exclusive(&pending).then_some(tid);
-        self.under_way.insert(tid, (pending, unmade));
+        self.exclusive = W::is_exclusive(&state).then_some(tid);
+        self.running_calls.insert(tid, (state, marker));
         Ok(())
     }
 
-    /// Passes on the call that `tid` has under way, if any, and lets the thread go on if `resume`.
-    fn leave(&mut self, tid: Tid, resume: bool) -> Result<(), RecordError> {
-        // If it was killed just now, its result is read when it stops to exit.
-        let Some(registers) = found(tid.registers())? else { return Ok(()) };
+    /// Passes the running call of `tid`, if any, to the handler. Resumes the task if `resume` is
+    /// set.
+    fn exit_call(&mut self, tid: Tid, resume: bool) -> Result<(), RecordError> {
+        // If the task was just killed, its result is read at its exit stop instead.
+        let Some(registers) = if_exists(tid.registers())? else { return Ok(()) };
         self.exclusive.take_if(|holder| *holder == tid);
-        let call = self.under_way.remove(&tid);
-        let at_once = resume && call.as_ref().is_none_or(|(call, _)| W::is_complete(call));
+        let call = self.running_calls.remove(&tid);
+        let at_once = resume && call.as_ref().is_none_or(|(call, _)| W::needs_only_result(call));
         if at_once {
-            found(tid.resume(0))?;
+            if_exists(tid.resume(0))?;
         }
-        if let Some((call, unmade)) = call {
-            let registers = if resume { registers } else { unmade.settle(registers) };
-            self.watcher.leave(tid, call, registers)?;
+        if let Some((call, marker)) = call {
+            let registers = if resume { registers } else { marker.final_registers(registers) };
+            self.handler.on_exit(tid, call, registers)?;
         }
         if resume && !at_once {
-            found(tid.resume(0))?;
+            if_exists(tid.resume(0))?;
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
-//! The executables and libraries that stacks pass through.
+//! Loads the executables and libraries that stacks pass through.
 //!
-//! One that cannot be read or parsed costs a report some frames and nothing more, so here every
-//! failure is `None`.
+//! A binary that cannot be read or parsed only costs a report some frames, so every failure here is
+//! `None`.
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -12,44 +12,46 @@ use bytes::Bytes;
 use framehop::{ExplicitModuleSectionInfo, Module};
 use object::{Object, ObjectSection, ObjectSegment};
 
-use crate::tracee::Mapping;
+use crate::tracee::MemoryMapping;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct BinaryId(usize);
 
-pub(super) struct Binary {
+/// An executable or shared library, mapped into our memory.
+pub(super) struct ElfBinary {
     pub(super) path: PathBuf,
     pub(super) image: Bytes,
 }
 
+/// Every binary that has been loaded, so that each is mapped only once.
 #[derive(Default)]
-pub(super) struct Binaries {
-    all: Vec<Binary>,
+pub(super) struct BinaryCache {
+    all: Vec<ElfBinary>,
     ids: HashMap<(String, PathBuf), Option<BinaryId>>,
 }
 
-impl Binaries {
-    pub(super) fn get(&self, id: BinaryId) -> &Binary {
+impl BinaryCache {
+    pub(super) fn get(&self, id: BinaryId) -> &ElfBinary {
         &self.all[id.0]
     }
 
-    pub(super) fn load(&mut self, mapping: &Mapping) -> Option<BinaryId> {
-        *self.ids.entry((mapping.file.clone(), mapping.path.clone())).or_insert_with(|| {
-            // brownout: allow(exists) its frames go without names
+    pub(super) fn load(&mut self, mapping: &MemoryMapping) -> Option<BinaryId> {
+        *self.ids.entry((mapping.file_key.clone(), mapping.path.clone())).or_insert_with(|| {
+            // brownout: allow(exists) the binary's frames are only left unnamed
             let path = Some(&mapping.path).filter(|path| path.is_absolute() && path.is_file())?;
-            // brownout: allow(error-as-fact) its frames go without names
+            // brownout: allow(error-as-fact) the binary's frames are only left unnamed
             let image = brownout_sys::map_file(&File::open(path).ok()?).ok()?;
-            self.all.push(Binary { path: path.clone(), image });
+            self.all.push(ElfBinary { path: path.clone(), image });
             Some(BinaryId(self.all.len() - 1))
         })
     }
 }
 
-impl Binary {
-    /// How to unwind through `mapping` of this binary, and what was added to its addresses.
-    pub(super) fn module(&self, mapping: &Mapping) -> Option<(Module<Bytes>, u64)> {
+impl ElfBinary {
+    /// The unwind tables for `mapping` of this binary, and the mapping's load bias.
+    pub(super) fn module(&self, mapping: &MemoryMapping) -> Option<(Module<Bytes>, u64)> {
         let elf = object::File::parse(&*self.image).ok()?;
-        // Segments may share a page of the file, and the executable one is the last to start in it.
+        // Segments can share a page of the file. The executable one is the last to start in it.
         let starts_by_here = |offset: u64| offset - offset % page_bytes() <= mapping.offset;
         let is_code = |segment: &object::Segment<'_, '_>| segment.permissions().executable();
         let segment = elf

@@ -1,18 +1,18 @@
-//! Names and lines for addresses, and telling a program's own frames from its runtime's.
+//! Maps addresses to function names and source lines, and filters out language runtime frames.
 
 use std::path::{Path, PathBuf};
 
 use addr2line::Loader;
-use brownout_model::{Frame, Span};
+use brownout_model::{ByteSpan, StackFrame};
 use object::{Object, ObjectSymbol, SymbolKind};
 
-use super::binary::Binary;
+use super::binary::ElfBinary;
 
-/// Libraries that only pass calls on.
+/// Libraries that only forward calls to the kernel.
 const RUNTIME_LIBRARIES: [&str; 6] =
     ["libc.so", "libc-", "ld-", "libpthread", "libstdc++", "libaio"];
 
-/// How the names start of functions that only pass calls on, in C, C++, Rust and Go.
+/// Name prefixes of the C, C++, Rust and Go functions that only forward calls to the kernel.
 #[rustfmt::skip]
 const RUNTIME_FUNCTIONS: [&str; 23] = [
     "_start", "__libc_", "_IO_", "__GI_", "__syscall_", "__internal_syscall",
@@ -20,18 +20,19 @@ const RUNTIME_FUNCTIONS: [&str; 23] = [
     "syscall.", "internal/", "runtime.", "runtime/", "os.", "io.", "io/", "bufio.", "fmt.", "golang.org/x/sys/",
 ];
 
+/// The symbols and debug information of one binary.
 #[derive(Default)]
-pub(super) struct Symbols {
-    /// The binary's file name. There is none if it is all runtime.
+pub(super) struct ElfSymbols {
+    /// The binary's file name. `None` for a runtime library, whose frames are all omitted.
     name: Option<String>,
-    /// Sorted. A stripped library names only some functions, and the nearest of those would be the
-    /// wrong one, so each has its extent.
-    functions: Vec<(Span, String)>,
+    /// The address range and name of each function, sorted. A stripped library names only some
+    /// functions, so the nearest symbol before an address may be the wrong one.
+    functions: Vec<(ByteSpan, String)>,
     debug: Option<Loader>,
 }
 
-impl Symbols {
-    pub(super) fn of(binary: &Binary) -> Self {
+impl ElfSymbols {
+    pub(super) fn load(binary: &ElfBinary) -> Self {
         let name = binary.path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         if RUNTIME_LIBRARIES.iter().any(|prefix| name.starts_with(prefix)) {
             return Self::default();
@@ -39,28 +40,31 @@ impl Symbols {
         let Ok(elf) = object::File::parse(&*binary.image) else {
             return Self { name: Some(name), ..Self::default() };
         };
-        let mut functions: Vec<(Span, String)> = (elf.symbols().chain(elf.dynamic_symbols()))
+        let mut functions: Vec<(ByteSpan, String)> = (elf.symbols().chain(elf.dynamic_symbols()))
             .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.size() > 0)
             .filter_map(|symbol| {
-                Some((Span::at(symbol.address(), symbol.size()), symbol.name().ok()?.to_owned()))
+                Some((
+                    ByteSpan::at(symbol.address(), symbol.size()),
+                    symbol.name().ok()?.to_owned(),
+                ))
             })
             .collect();
         functions.sort_unstable();
-        let separate =
+        let debug_file =
             elf.build_id().ok().flatten().and_then(<[u8]>::split_first).map(|(first, rest)| {
                 PathBuf::from(format!(
                     "/usr/lib/debug/.build-id/{first:02x}/{}.debug",
                     hex::encode(rest)
                 ))
             });
-        let debug = if elf.has_debug_symbols() { Some(binary.path.clone()) } else { separate };
+        let debug = if elf.has_debug_symbols() { Some(binary.path.clone()) } else { debug_file };
         Self { name: Some(name), functions, debug: debug.and_then(|path| Loader::new(path).ok()) }
     }
 
-    /// The frames at `address` that are the program's own. Inlining makes several.
-    pub(super) fn own_frames(&self, address: u64) -> Vec<Frame> {
+    /// The program's own frames at `address`. There are several if functions were inlined.
+    pub(super) fn own_frames(&self, address: u64) -> Vec<StackFrame> {
         let Some(name) = &self.name else { return Vec::new() };
-        let frame = |function: Option<String>, source: Option<String>| Frame {
+        let frame = |function: Option<String>, source: Option<String>| StackFrame {
             function,
             source,
             address: format!("{name}+{address:#x}"),
@@ -69,19 +73,20 @@ impl Symbols {
         if let Some(mut inlined) =
             self.debug.as_ref().and_then(|debug| debug.find_frames(address).ok())
         {
-            while let Ok(Some(found)) = inlined.next() {
-                let function = found
+            while let Ok(Some(inlined_frame)) = inlined.next() {
+                let function = inlined_frame
                     .function
                     .and_then(|function| Some(function.demangle().ok()?.into_owned()));
-                let place = found.location.and_then(|place| place.file.zip(place.line));
-                if place.is_some_and(|(file, _)| {
+                let location =
+                    inlined_frame.location.and_then(|location| location.file.zip(location.line));
+                if location.is_some_and(|(file, _)| {
                     file.starts_with("/rustc/") || file.contains("/lib/rustlib/")
                 }) {
                     frames.push(frame(Some("std::".to_owned()), None));
                 } else {
                     frames.push(frame(
                         function,
-                        place.map(|(file, line)| format!("{}:{line}", short(file))),
+                        location.map(|(file, line)| format!("{}:{line}", shorten_path(file))),
                     ));
                 }
             }
@@ -101,7 +106,7 @@ impl Symbols {
     }
 }
 
-/// A demangled C++ name ends in the types of its parameters, which can fill a screen.
+/// Removes the parameter types from a demangled C++ name, because they can fill a screen.
 fn drop_parameters(function: &mut String) {
     let name = function.trim_end_matches(" const");
     let mut depth = 0;
@@ -120,12 +125,12 @@ fn is_runtime(function: &str) -> bool {
         .any(|prefix| function.trim_start_matches(['<', '&']).starts_with(prefix))
 }
 
-/// `file` from the working directory if it is under that, and else its last two parts.
-fn short(file: &str) -> &str {
-    let under = std::env::current_dir()
+/// `file` relative to the working directory if it is under it, or else its last two components.
+fn shorten_path(file: &str) -> &str {
+    let relative = std::env::current_dir()
         .ok()
         .and_then(|cwd| Path::new(file).strip_prefix(cwd).ok()?.to_str());
-    under.unwrap_or_else(|| {
+    relative.unwrap_or_else(|| {
         file.rmatch_indices('/').nth(1).map_or(file, |(slash, _)| &file[slash + 1..])
     })
 }

@@ -1,11 +1,11 @@
-//! Decides whether a report in the host's log is about the test. The log is the whole machine's.
+//! Decides whether the test caused a bug report in the host's log, which the whole machine shares.
 //!
-//! A report counts against the test unless there is evidence that it does not.
+//! A report counts against the test unless there is evidence of another cause.
 
 use std::fs;
 
-use super::Report;
-use super::report::frame;
+use super::KernelReport;
+use super::report::parse_frame;
 
 /// Source directories of subsystems that no filesystem or block device uses.
 const UNRELATED_SOURCES: [&str; 10] = [
@@ -20,43 +20,43 @@ const UNRELATED_SOURCES: [&str; 10] = [
     "net/wireless/",
     "sound/",
 ];
-/// The flag of a kernel thread in `/proc/PID/stat`.
+/// The flag that marks a kernel thread in `/proc/PID/stat`.
 const PF_KTHREAD: u64 = 0x0020_0000;
 
-/// How a report relates to the test.
+/// The likely cause of a kernel bug report on the host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Attribution {
-    /// Nothing points to another cause.
+    /// The test caused the report: nothing points to another cause.
     Test,
-    /// It arose in this process, which was running before brownout started. The test may still be
+    /// The report arose in the named process, which is older than brownout. The test may still be
     /// the cause, for example by holding a lock that the process needs.
     OtherProcess(String),
-    /// It is a notice, or a warning of a subsystem that has nothing to do with storage.
+    /// The report is only a notice, or is a warning from a subsystem unrelated to storage.
     Unrelated,
 }
 
-pub(super) fn attribute(report: &Report) -> Attribution {
+pub(super) fn attribute(report: &KernelReport) -> Attribution {
     if report.kind == "warning" && (is_notice(report) || is_outside_storage(&report.headline)) {
         return Attribution::Unrelated;
     }
     let older = task_id(report).and_then(older_process);
-    // The log has the ids of the initial PID namespace, which may not be ours, so the name must
-    // match too.
+    // The log uses the pids of the initial PID namespace, which may not be ours. So the process
+    // name must match too.
     let is_named = |name: &String| report.trace.iter().any(|line| line.contains(name.as_str()));
     older.filter(is_named).map_or(Attribution::Test, Attribution::OtherProcess)
 }
 
-/// Some advice to the administrator starts with "WARNING: ". It names no CPU and has no stack.
-fn is_notice(report: &Report) -> bool {
-    !report.headline.contains("CPU") && report.trace.iter().all(|line| frame(line).is_none())
+/// Whether a "WARNING: " line is only advice to the administrator, with no CPU and no stack trace.
+fn is_notice(report: &KernelReport) -> bool {
+    !report.headline.contains("CPU") && report.trace.iter().all(|line| parse_frame(line).is_none())
 }
 
 fn is_outside_storage(headline: &str) -> bool {
     headline.split(' ').any(|word| UNRELATED_SOURCES.iter().any(|dir| word.starts_with(dir)))
 }
 
-/// The id of the task in which the report arose.
-fn task_id(report: &Report) -> Option<u32> {
+/// The pid of the task in which the report arose.
+fn task_id(report: &KernelReport) -> Option<u32> {
     if report.kind == "hung-task" {
         let (task, _) = report.headline.rsplit_once(" blocked")?;
         return task.rsplit(':').next()?.parse().ok();
@@ -66,26 +66,26 @@ fn task_id(report: &Report) -> Option<u32> {
 }
 
 /// The fields of `/proc/PID/stat` that attribution uses. See proc_pid_stat(5).
-struct Process {
+struct ProcessStat {
     name: String,
     flags: u64,
     start_ticks: u64,
 }
 
-impl Process {
+impl ProcessStat {
     fn read(id: u32) -> Option<Self> {
-        // brownout: allow(error-as-fact) a process that cannot be read is no evidence of another cause
+        // brownout: allow(error-as-fact) an unreadable process is not evidence of another cause
         let stat = fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
         let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-        // The first field after the name is the third.
+        // Fields are numbered as in proc_pid_stat(5), where the name is field 2.
         let field = |number: usize| rest.split(' ').nth(number - 3)?.parse().ok();
         Some(Self { name: name.to_owned(), flags: field(9)?, start_ticks: field(22)? })
     }
 }
 
-/// The name of the task `id`, if it is a user process that started before this one.
+/// Returns the name of task `id`, if it is a user process that started before brownout.
 fn older_process(id: u32) -> Option<String> {
-    let (other, own) = (Process::read(id)?, Process::read(std::process::id())?);
+    let (other, own) = (ProcessStat::read(id)?, ProcessStat::read(std::process::id())?);
     (other.flags & PF_KTHREAD == 0 && other.start_ticks < own.start_ticks).then_some(other.name)
 }
 
@@ -93,9 +93,9 @@ fn older_process(id: u32) -> Option<String> {
 mod tests {
     use super::*;
 
-    fn of(kind: &str, text: &str) -> Attribution {
+    fn attribution_of(kind: &str, text: &str) -> Attribution {
         let trace: Vec<String> = text.lines().map(str::to_owned).collect();
-        attribute(&Report::new(kind, trace[0].clone(), trace, "unknown"))
+        attribute(&KernelReport::new(kind, trace[0].clone(), trace, "unknown"))
     }
 
     #[test]
@@ -106,7 +106,7 @@ mod tests {
             "WARNING: The mand mount option has been deprecated",
         ];
         for text in unrelated {
-            assert_eq!(of("warning", text), Attribution::Unrelated, "{text}");
+            assert_eq!(attribution_of("warning", text), Attribution::Unrelated, "{text}");
         }
         let related = [
             ("warning", "WARNING: CPU: 1 PID: 0 at /src/sound/myfs.c:7 f+0x1/0x2 [myfs]"),
@@ -115,17 +115,20 @@ mod tests {
             ("bug", "kernel BUG at drivers/gpu/drm/drm_vblank.c:7!"),
         ];
         for (kind, text) in related {
-            assert_eq!(of(kind, text), Attribution::Test, "{text}");
+            assert_eq!(attribution_of(kind, text), Attribution::Test, "{text}");
         }
     }
 
     #[test]
-    fn a_report_is_another_process_s_only_if_that_is_older_and_has_the_name() {
+    fn another_process_is_blamed_only_if_it_is_older_and_its_name_matches() {
         let hung = |name: &str, id: u32| {
-            of("hung-task", &format!("INFO: task {name}:{id} blocked for more than 120 seconds."))
+            attribution_of(
+                "hung-task",
+                &format!("INFO: task {name}:{id} blocked for more than 120 seconds."),
+            )
         };
         let own = std::process::id();
-        let [first, ours] = [1, own].map(|id| Process::read(id).unwrap());
+        let [first, ours] = [1, own].map(|id| ProcessStat::read(id).unwrap());
         assert_eq!(hung(&ours.name, own), Attribution::Test);
         assert_eq!(hung("\u{1}", 1), Attribution::Test);
         if first.start_ticks < ours.start_ticks {

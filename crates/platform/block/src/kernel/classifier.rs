@@ -1,38 +1,39 @@
-//! Finds the reports of bugs in a kernel's log. The host's log and a guest's console both use it.
+//! Splits a kernel log into bug reports. It is used for the host's log and for a guest's console.
 
-use super::report::MOST_TRACE_LINES;
-use super::{Report, patterns};
+use super::report::MAX_TRACE_LINES;
+use super::{KernelReport, patterns};
 
-const MOST_REPORTS: usize = 64;
-/// The message of a `WARN` comes between these words and the report's first line.
-const CUT: &str = "[ cut here ]";
-const END: &str = "---[ end ";
-const MOST_PREFACE_LINES: usize = 8;
+const MAX_REPORTS: usize = 64;
+/// The line that precedes a `WARN`. The warning's own message comes between it and the headline.
+const CUT_HERE: &str = "[ cut here ]";
+const END_TRACE: &str = "---[ end ";
+const MAX_PREFACE_LINES: usize = 8;
 /// The kinds of report after which lockdep keeps running.
-const SPARING_LOCKDEP: [&str; 5] = ["warning", "ubsan", "kmemleak", "lockup", "hung-task"];
-/// Words with which a kernel says that a bug may go unreported.
-const GAPS: [&str; 2] = [" printk messages dropped", "Kernel memory leak detector disabled"];
-/// How the later lines of an oops start, of those that could also start a report.
-const OOPS_SEQUELS: [&str; 3] = ["Oops: ", "invalid opcode: ", "Internal error: "];
+const LOCKDEP_SURVIVES: [&str; 5] = ["warning", "ubsan", "kmemleak", "lockup", "hung-task"];
+/// Messages that mean that the kernel may have failed to report a bug.
+const GAP_MESSAGES: [&str; 2] =
+    [" printk messages dropped", "Kernel memory leak detector disabled"];
+/// Prefixes that normally start a report, but inside an oops only continue that oops.
+const OOPS_CONTINUATIONS: [&str; 3] = ["Oops: ", "invalid opcode: ", "Internal error: "];
 
-/// A report whose end has not been read yet.
+/// A kernel bug report whose last line has not been read yet.
 #[derive(Clone, Debug)]
-struct OpenReport {
+struct PartialReport {
     kind: &'static str,
     headline: String,
     trace: Vec<String>,
 }
 
-/// Turns the lines of a kernel's log into [`Report`]s.
+/// Turns the lines of a kernel's log into [`KernelReport`]s.
 #[derive(Clone, Debug, Default)]
-pub struct Classifier {
-    /// The lines since the last "cut here", while there are few enough to be a report's preface.
+pub struct LogClassifier {
+    /// The lines since the last "cut here", which belong to the next report if that starts soon.
     preface: Option<Vec<String>>,
-    open: Option<OpenReport>,
-    reports: Vec<Report>,
-    /// The test case that is running. Each report is labelled with it.
+    partial: Option<PartialReport>,
+    take_reports: Vec<KernelReport>,
+    /// The id of the test case that is running. Each new report is labelled with it.
     pub case: Option<String>,
-    /// The first line to say that a bug may go unreported.
+    /// The first log line that says that the kernel may have failed to report a bug.
     pub gap: Option<String>,
     /// Whether the log has shown a panic.
     pub has_panicked: bool,
@@ -40,78 +41,82 @@ pub struct Classifier {
     explains_lockdep: bool,
 }
 
-impl Classifier {
-    /// Reads the next line, which has no timestamp.
-    pub fn take(&mut self, line: &str) {
+impl LogClassifier {
+    /// Processes the next log line, whose timestamp must have been removed.
+    pub fn push_line(&mut self, line: &str) {
         self.has_panicked |= line.starts_with("Kernel panic - ");
-        if GAPS.iter().any(|words| line.contains(words)) {
+        if GAP_MESSAGES.iter().any(|words| line.contains(words)) {
             self.gap.get_or_insert_with(|| line.to_owned());
         }
-        if line.contains(CUT) {
-            self.close();
+        if line.contains(CUT_HERE) {
+            self.end_report();
             self.preface = Some(Vec::new());
             return;
         }
-        let is_in_oops = (self.open.as_ref())
-            .is_some_and(|open| open.kind == "oops" || open.headline.starts_with("kernel BUG at"));
-        let is_sequel = is_in_oops
-            && (OOPS_SEQUELS.iter().any(|start| line.starts_with(start))
+        let is_in_oops = (self.partial.as_ref()).is_some_and(|partial| {
+            partial.kind == "oops" || partial.headline.starts_with("kernel BUG at")
+        });
+        let continues_oops = is_in_oops
+            && (OOPS_CONTINUATIONS.iter().any(|start| line.starts_with(start))
                 || line.contains("not syncing: Fatal exception"));
-        if let Some(pattern) = patterns::find(line).filter(|_| !is_sequel) {
-            self.close();
+        if let Some(pattern) = patterns::find(line).filter(|_| !continues_oops) {
+            self.end_report();
             let trace = self.preface.take().unwrap_or_default();
-            self.open = Some(OpenReport { kind: pattern.kind, headline: line.to_owned(), trace });
+            self.partial =
+                Some(PartialReport { kind: pattern.kind, headline: line.to_owned(), trace });
         }
-        if let Some(open) = self.open.as_mut().filter(|open| open.trace.len() < MOST_TRACE_LINES) {
-            open.trace.push(line.to_owned());
+        if let Some(partial) =
+            self.partial.as_mut().filter(|partial| partial.trace.len() < MAX_TRACE_LINES)
+        {
+            partial.trace.push(line.to_owned());
         }
         if let Some(preface) = &mut self.preface {
             preface.push(line.to_owned());
-            if preface.len() >= MOST_PREFACE_LINES || line.starts_with(END) {
+            if preface.len() >= MAX_PREFACE_LINES || line.starts_with(END_TRACE) {
                 self.preface = None;
             }
         }
-        // The panic that an oops causes comes after its end, and belongs to it.
-        if line.starts_with(END) && !is_in_oops {
-            self.close();
+        // An oops stays open past its "end trace" line, so that it includes the panic that follows.
+        if line.starts_with(END_TRACE) && !is_in_oops {
+            self.end_report();
         }
     }
 
     /// Whether the last line belonged to a report whose end has not been read.
     pub(super) fn is_in_report(&self) -> bool {
-        self.open.is_some()
+        self.partial.is_some()
     }
 
-    /// Ends the report that is being read.
-    pub fn close(&mut self) {
-        if let Some(OpenReport { kind, headline, trace }) = self.open.take() {
-            self.add(Report::new(kind, headline, trace, "unknown"));
+    /// Finishes the report that is being read, if any.
+    pub fn end_report(&mut self) {
+        if let Some(PartialReport { kind, headline, trace }) = self.partial.take() {
+            self.add(KernelReport::new(kind, headline, trace, "unknown"));
         }
     }
 
-    /// Adds `report`, unless one with the same signature is waiting to be taken.
-    pub fn add(&mut self, mut report: Report) {
+    /// Queues `report`, unless a report with the same signature is already queued.
+    pub fn add(&mut self, mut report: KernelReport) {
         report.case.clone_from(&self.case);
-        self.explains_lockdep |= !SPARING_LOCKDEP.contains(&&*report.kind);
-        let is_new = self.reports.iter().all(|known| known.signature() != report.signature());
-        if is_new && self.reports.len() < MOST_REPORTS {
-            self.reports.push(report);
+        self.explains_lockdep |= !LOCKDEP_SURVIVES.contains(&&*report.kind);
+        let is_new = self.take_reports.iter().all(|known| known.signature() != report.signature());
+        if is_new && self.take_reports.len() < MAX_REPORTS {
+            self.take_reports.push(report);
         }
     }
 
-    /// Records that lockdep has turned itself off. That is a report of its own, unless an earlier
-    /// report is the cause.
+    /// Records that lockdep has turned itself off. This becomes a report of its own, unless an
+    /// earlier report explains it.
     pub fn note_lockdep_stopped(&mut self) {
-        self.close();
+        self.end_report();
         if !self.explains_lockdep {
-            let headline = "lockdep turned itself off, so locks went unchecked from then on";
-            self.add(Report::new("lockdep", headline.to_owned(), Vec::new(), "debug_locks"));
+            let headline = "lockdep turned itself off, so locking was not checked after that";
+            self.add(KernelReport::new("lockdep", headline.to_owned(), Vec::new(), "debug_locks"));
         }
     }
 
-    /// Takes the reports that have ended since the last call.
-    pub fn reports(&mut self) -> Vec<Report> {
-        std::mem::take(&mut self.reports)
+    /// Removes and returns the reports that have been completed since the last call.
+    pub fn take_reports(&mut self) -> Vec<KernelReport> {
+        std::mem::take(&mut self.take_reports)
     }
 }
 

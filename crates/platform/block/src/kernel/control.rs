@@ -1,20 +1,20 @@
-//! The negative control of the classifier: a planted report for each pattern.
+//! The negative control for the log classifier: a fake bug report for each pattern.
 
-use super::Report;
+use super::KernelReport;
 use super::patterns::PATTERNS;
 
-/// Every planted line contains this text, so that it can be told from the kernel's own.
+/// Every planted line contains this text, which distinguishes it from real kernel output.
 pub const PLANTED_MARK: &str = "brownout_control";
 
-/// A made-up report that the classifier must recognise.
+/// A fake kernel bug report that the classifier must recognise.
 pub struct PlantedReport {
     kind: &'static str,
-    /// Its first line.
+    /// The report's first line.
     pub headline: String,
 }
 
 impl PlantedReport {
-    /// One report for each pattern.
+    /// Returns one planted report for each pattern.
     pub fn all() -> Vec<Self> {
         let numbered = PATTERNS.iter().enumerate();
         numbered
@@ -30,8 +30,8 @@ impl PlantedReport {
         [format!("[ cut here ] {PLANTED_MARK}"), self.headline.clone()]
     }
 
-    /// Whether `reports` has this one, with the right kind.
-    pub fn is_among(&self, reports: &[Report]) -> bool {
+    /// Whether `reports` contains this planted report, classified as the right kind.
+    pub fn is_among(&self, reports: &[KernelReport]) -> bool {
         reports.iter().any(|report| report.kind == self.kind && report.headline == self.headline)
     }
 }

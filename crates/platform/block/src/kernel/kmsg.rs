@@ -7,18 +7,18 @@ use rustix::fs::{Mode, OFlags};
 
 /// The log level `KERN_WARNING`. Lower levels are more severe.
 pub(super) const WARNING: u32 = 4;
-/// No record is longer.
-const RECORD_BYTES: usize = 8192;
+/// The maximum length of a `/dev/kmsg` record.
+const MAX_RECORD_BYTES: usize = 8192;
 
-/// One message of the kernel's own. Those that programs wrote to the log are left out.
-pub(super) struct Record<'a> {
+/// One `/dev/kmsg` record that the kernel itself logged. Records from userspace are not parsed.
+pub(super) struct KmsgRecord<'a> {
     pub(super) level: u32,
     /// Microseconds since boot.
     pub(super) time_us: u64,
     text: &'a str,
 }
 
-impl<'a> Record<'a> {
+impl<'a> KmsgRecord<'a> {
     pub(super) fn parse(line: &'a str) -> Option<Self> {
         let (fields, text) = line.split_once(';')?;
         let mut fields = fields.split(',');
@@ -33,39 +33,40 @@ impl<'a> Record<'a> {
     }
 }
 
-/// Opens the log at its oldest record.
+/// Opens `/dev/kmsg` for non-blocking reads, positioned at the oldest record.
 pub(super) fn open() -> io::Result<File> {
     let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::CLOEXEC;
     Ok(rustix::fs::open("/dev/kmsg", flags, Mode::empty())?.into())
 }
 
-/// The outcome of one read of the log.
-pub(super) enum Reading {
+/// The result of one read of `/dev/kmsg`.
+pub(super) enum KmsgRead {
     Text(String),
     /// Records were overwritten before they were read.
     Overrun,
-    /// There is nothing new.
+    /// There are no new records.
     End,
 }
 
-pub(super) fn read(mut file: &File) -> io::Result<Reading> {
-    let mut buffer = [0; RECORD_BYTES];
+pub(super) fn read(mut file: &File) -> io::Result<KmsgRead> {
+    let mut buffer = [0; MAX_RECORD_BYTES];
     loop {
         return match file.read(&mut buffer) {
-            Ok(0) => Ok(Reading::End),
-            Ok(len) => Ok(Reading::Text(String::from_utf8_lossy(&buffer[..len]).into_owned())),
+            Ok(0) => Ok(KmsgRead::End),
+            Ok(len) => Ok(KmsgRead::Text(String::from_utf8_lossy(&buffer[..len]).into_owned())),
             Err(error) => match error.kind() {
                 ErrorKind::Interrupted => continue,
-                ErrorKind::WouldBlock => Ok(Reading::End),
-                ErrorKind::BrokenPipe => Ok(Reading::Overrun),
+                ErrorKind::WouldBlock => Ok(KmsgRead::End),
+                ErrorKind::BrokenPipe => Ok(KmsgRead::Overrun),
                 _ => Err(error),
             },
         };
     }
 }
 
-/// The kernel's latest complaints about the device called `name`, if its log can be read.
-pub(crate) fn complaints(name: &str) -> Vec<String> {
+/// Returns up to four recent kernel warnings or errors that mention the device `name`. Returns none
+/// if the log cannot be read.
+pub(crate) fn device_warnings(name: &str) -> Vec<String> {
     let Ok(file) = open() else { return Vec::new() };
     let names_device = |line: &str| {
         line.split(|letter: char| !letter.is_ascii_alphanumeric()).any(|word| word == name)
@@ -73,11 +74,11 @@ pub(crate) fn complaints(name: &str) -> Vec<String> {
     let (mut lines, mut latest_us) = (Vec::<(u64, String)>::new(), 0);
     loop {
         let text = match read(&file) {
-            Ok(Reading::Text(text)) => text,
-            Ok(Reading::Overrun) => continue,
-            Ok(Reading::End) | Err(_) => break,
+            Ok(KmsgRead::Text(text)) => text,
+            Ok(KmsgRead::Overrun) => continue,
+            Ok(KmsgRead::End) | Err(_) => break,
         };
-        for record in text.lines().filter_map(Record::parse) {
+        for record in text.lines().filter_map(KmsgRecord::parse) {
             latest_us = record.time_us;
             if record.level <= WARNING && names_device(record.text) {
                 lines.push((record.time_us, record.text.to_owned()));

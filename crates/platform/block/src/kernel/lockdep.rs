@@ -1,20 +1,20 @@
-//! Whether the running kernel's lock validator still works.
+//! Reads the state of lockdep, the kernel's lock validator.
 
 use std::{fs, io};
 
-/// The state of lockdep. It turns itself off after its first report, or when it runs out of room.
+/// The state of lockdep, which turns itself off after its first report or when its tables fill.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lockdep {
-    /// The kernel was built without it.
+pub enum LockdepState {
+    /// The kernel was built without lockdep.
     Absent,
-    /// It is checking locks.
+    /// Lockdep is checking locks.
     Running,
-    /// It has turned itself off, and stays off until the next boot.
+    /// Lockdep has turned itself off, and stays off until the next boot.
     Stopped,
 }
 
-impl Lockdep {
-    /// Reads the current state. Only root may.
+impl LockdepState {
+    /// Reads lockdep's current state from `/proc/lockdep_stats`. Needs root.
     pub fn read() -> io::Result<Self> {
         let stats = brownout_sys::if_present(fs::read_to_string("/proc/lockdep_stats"))?;
         Ok(stats.as_deref().map_or(Self::Absent, Self::parse))
@@ -31,10 +31,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn debug_locks_says_whether_it_runs() {
+    fn debug_locks_shows_whether_lockdep_is_running() {
         let stats =
             |value: u8| format!(" lock-classes: 0 [max: 8192]\n debug_locks:     {value}\n");
-        assert_eq!(Lockdep::parse(&stats(1)), Lockdep::Running);
-        assert_eq!(Lockdep::parse(&stats(0)), Lockdep::Stopped);
+        assert_eq!(LockdepState::parse(&stats(1)), LockdepState::Running);
+        assert_eq!(LockdepState::parse(&stats(0)), LockdepState::Stopped);
     }
 }

@@ -1,28 +1,28 @@
-//! The lines with which Linux starts a report of a bug.
+//! Patterns for the first line of each kind of Linux bug report.
 
-/// Recognises the first line of one kind of report.
-pub(super) struct Pattern {
+/// Recognises the first line of one kind of kernel bug report.
+pub(super) struct ReportPattern {
     /// The kind of the report, as it appears in a check's id.
     pub(super) kind: &'static str,
-    start: &'static str,
-    words: &'static str,
-    /// A line as the kernel prints it. Each run verifies that this line is recognised.
+    prefix: &'static str,
+    substring: &'static str,
+    /// An example as the kernel prints it. Each run verifies that the example is recognised.
     pub(super) example: &'static str,
 }
 
-/// A line of `kind` begins with `start` and contains `words`.
+/// A line starts a report of `kind` if it begins with `prefix` and contains `substring`.
 const fn pattern(
     kind: &'static str,
-    start: &'static str,
-    words: &'static str,
+    prefix: &'static str,
+    substring: &'static str,
     example: &'static str,
-) -> Pattern {
-    Pattern { kind, start, words, example }
+) -> ReportPattern {
+    ReportPattern { kind, prefix, substring, example }
 }
 
 /// The first pattern that matches a line decides its kind.
 #[rustfmt::skip]
-pub(super) const PATTERNS: &[Pattern] = &[
+pub(super) const PATTERNS: &[ReportPattern] = &[
     pattern("kasan", "BUG: KASAN: ", "", "BUG: KASAN: slab-out-of-bounds in"),
     pattern("ubsan", "UBSAN: ", "", "UBSAN: shift-out-of-bounds in a.c:1:2"),
     pattern("kmemleak", "unreferenced object 0x", "", "unreferenced object 0xffff8880 (size 32):"),
@@ -41,7 +41,7 @@ pub(super) const PATTERNS: &[Pattern] = &[
     pattern("oops", "divide error: ", "", "divide error: 0000 [#1] SMP"),
     pattern("oops", "stack segment: ", "", "stack segment: 0000 [#1] SMP"),
     pattern("oops", "invalid opcode: ", "", "invalid opcode: 0000 [#1] SMP"),
-    // The next two are arm64's.
+    // The next two patterns are for arm64.
     pattern("oops", "Unable to handle kernel ", "", "Unable to handle kernel paging request at virtual address 8"),
     pattern("oops", "Internal error: ", "[#", "Internal error: Oops: 0000000096000004 [#1] SMP"),
     pattern("bug", "BUG: ", "", "BUG: scheduling while atomic: mount/94/0x00000002"),
@@ -57,8 +57,10 @@ pub(super) const PATTERNS: &[Pattern] = &[
 ];
 
 /// The pattern that matches `line`, if the line starts a report.
-pub(super) fn find(line: &str) -> Option<&'static Pattern> {
-    PATTERNS.iter().find(|pattern| line.starts_with(pattern.start) && line.contains(pattern.words))
+pub(super) fn find(line: &str) -> Option<&'static ReportPattern> {
+    PATTERNS
+        .iter()
+        .find(|pattern| line.starts_with(pattern.prefix) && line.contains(pattern.substring))
 }
 
 #[cfg(test)]

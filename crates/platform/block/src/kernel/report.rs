@@ -1,12 +1,13 @@
-//! One report of a bug, and the function that it is blamed on.
+//! A kernel bug report, and the function that the bug is attributed to.
 
 use brownout_base::{Check, Status};
 use serde::{Deserialize, Serialize};
 
-/// The maximum length of a report's trace.
-pub const MOST_TRACE_LINES: usize = 400;
-/// How the names start of functions that report a bug, wait, or allocate for whoever has one.
-const BYSTANDERS: [&str; 44] = [
+/// The maximum number of lines that are kept of one report.
+pub const MAX_TRACE_LINES: usize = 400;
+/// Prefixes of generic functions that report, wait or allocate on behalf of the buggy code. They
+/// are skipped when locating a bug.
+const GENERIC_FUNCTIONS: [&str; 44] = [
     "dump_stack",
     "show_stack",
     "panic",
@@ -53,63 +54,64 @@ const BYSTANDERS: [&str; 44] = [
     "assertfail",
 ];
 
-/// A bug that a kernel, or a process that was being watched, has shown.
+/// A bug report from a kernel, or the crash or hang of a filesystem's userspace process.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Report {
-    /// Such as `warning` or `hang`.
+pub struct KernelReport {
+    /// The kind of bug, such as `warning`, `oops` or `hang`.
     pub kind: String,
-    /// Where it struck: a function, if one can be named.
-    pub place: String,
-    /// Its first line.
+    /// Where the bug happened: the name of a function, if the trace has one.
+    pub location: String,
+    /// The report's first line.
     pub headline: String,
-    /// All of it.
+    /// The report's lines, including any stack trace.
     pub trace: Vec<String>,
-    /// Whether it is the kernel's.
-    pub is_kernels: bool,
-    /// The case that had begun last, if one was running.
+    /// Whether the report is about the kernel rather than a process.
+    pub is_from_kernel: bool,
+    /// The id of the test case that was running, if any.
     pub case: Option<String>,
 }
 
-/// The function and the offset in it of a line that names code, and its module if it has one.
-pub fn frame(line: &str) -> Option<(&str, u64, Option<&str>)> {
+/// Parses a stack frame such as `f+0x12/0x80 [myfs]` into its function, offset and module.
+pub fn parse_frame(line: &str) -> Option<(&str, u64, Option<&str>)> {
     let (before, after) = line.split_once("+0x")?;
     let (offset, rest) = after.split_once("/0x")?;
     let function = before.rsplit([' ', ':', '\t']).next()?;
     let module = rest.split_once(" [").and_then(|(_, name)| name.split([']', ' ']).next());
-    // The unwinder marks its guesses.
+    // The unwinder marks unreliable frames with "? ".
     (!before.contains("? ")).then_some((function, u64::from_str_radix(offset, 16).ok()?, module))
 }
 
-impl Report {
-    /// One whose place is the first function of `trace` that is no bystander, or else `fallback`.
+impl KernelReport {
+    /// Creates a kernel report. Its location is the first function in `trace` that is not generic,
+    /// or else `fallback`.
     pub fn new(kind: &str, headline: String, trace: Vec<String>, fallback: &str) -> Self {
-        let is_bystander = |name: &&str| {
-            BYSTANDERS.iter().any(|start| name.trim_start_matches('_').starts_with(start))
+        let is_generic = |name: &&str| {
+            GENERIC_FUNCTIONS.iter().any(|start| name.trim_start_matches('_').starts_with(start))
         };
-        let mut functions = trace.iter().filter_map(|line| frame(line)?.0.split('.').next());
-        let place = functions.find(|name| !is_bystander(name)).unwrap_or(fallback).to_owned();
-        Self { kind: kind.to_owned(), place, headline, trace, is_kernels: true, case: None }
+        let mut functions = trace.iter().filter_map(|line| parse_frame(line)?.0.split('.').next());
+        let location = functions.find(|name| !is_generic(name)).unwrap_or(fallback).to_owned();
+        Self { kind: kind.to_owned(), location, headline, trace, is_from_kernel: true, case: None }
     }
 
-    /// One about a process.
-    pub fn of_process(kind: &str, place: &str, headline: String, trace: Vec<String>) -> Self {
+    /// Creates a report about a userspace process, such as a FUSE daemon or a checker.
+    pub fn of_process(kind: &str, location: &str, headline: String, trace: Vec<String>) -> Self {
         Self {
-            is_kernels: false,
-            place: place.to_owned(),
-            ..Self::new(kind, headline, trace, place)
+            is_from_kernel: false,
+            location: location.to_owned(),
+            ..Self::new(kind, headline, trace, location)
         }
     }
 
-    /// The failure `PREFIX/KIND/PLACE`.
-    pub fn failure(&self, prefix: &str) -> Check {
+    /// Converts the report into a failed check with the id `PREFIX/KIND/LOCATION`.
+    pub fn to_check(&self, prefix: &str) -> Check {
         let mut check =
             Check::new(format!("{prefix}/{}", self.signature()), Status::Fail, &self.headline);
         check.detail.excerpt.clone_from(&self.trace);
         check
     }
 
-    /// What is the same for reports of one bug.
+    /// Returns `KIND/LOCATION`, which identifies duplicate reports of one bug.
     pub fn signature(&self) -> String {
-        format!("{}/{}", self.kind, self.place)
+        format!("{}/{}", self.kind, self.location)
     }
 }

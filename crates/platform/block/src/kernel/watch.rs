@@ -1,4 +1,4 @@
-//! Follows the host's kernel log while a run lasts.
+//! Follows the host's kernel log for the duration of a run.
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
@@ -9,162 +9,166 @@ use brownout_base::{Check, Status};
 use brownout_report::Run;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::Lockdep;
-use super::findings::{CHECK_ID, Findings};
-use super::kmsg::{self, Reading};
+use super::LockdepState;
+use super::analysis::{CHECK_ID, LogAnalysis};
+use super::kmsg::{self, KmsgRead};
 
 /// How long the reading thread waits for a record before it checks whether the watch has ended.
 const POLL_TIMEOUT: Timespec = Timespec { tv_sec: 1, tv_nsec: 0 };
 /// The reading thread pauses for this long, so that it reads a flood of records in batches.
-const PAUSE: Duration = Duration::from_millis(2);
-const NEEDS_LOG: &str = "run as root where /dev/kmsg is the kernel's log, as with \
-                         `docker run --privileged`, or give --kernel";
+const BATCH_INTERVAL: Duration = Duration::from_millis(2);
+const NO_LOG_REMEDY: &str = "run as root where /dev/kmsg is the kernel's log, as with \
+                         `docker run --privileged`, or use --kernel to run in a guest";
 
-/// The open log, shared with the thread that keeps reading it.
-struct Reader {
+/// The open `/dev/kmsg` and its analysis, shared with the thread that keeps reading it.
+struct KmsgReader {
     file: File,
-    findings: Mutex<Findings>,
+    analysis: Mutex<LogAnalysis>,
 }
 
-impl Reader {
+impl KmsgReader {
     /// Opens the log at its end, and starts a thread that reads it until the reader is dropped.
     /// Without that thread, a flood of routine messages could overwrite a report.
     fn start() -> io::Result<Arc<Self>> {
         let mut file = kmsg::open()?;
         // A kernel's log is never empty. Some containers put /dev/null in its place.
-        if matches!(kmsg::read(&file)?, Reading::End) {
-            return Err(io::Error::other("it has no records, so it is not the kernel's log"));
+        if matches!(kmsg::read(&file)?, KmsgRead::End) {
+            return Err(io::Error::other("the file is empty, so it is not the real kernel log"));
         }
         file.seek(SeekFrom::End(0))?;
-        let reader = Arc::new(Self { file, findings: Mutex::new(Findings::new()) });
+        let reader = Arc::new(Self { file, analysis: Mutex::new(LogAnalysis::new()) });
         let weak = Arc::downgrade(&reader);
         std::thread::Builder::new().spawn(move || {
             while let Some(reader) = weak.upgrade() {
-                // If polling fails, the read that follows finds out why.
+                // If `poll` fails, the read that follows reports the error.
                 let _ = poll(&mut [PollFd::new(&reader.file, PollFlags::IN)], Some(&POLL_TIMEOUT));
                 drop(reader.catch_up());
-                std::thread::sleep(PAUSE);
+                std::thread::sleep(BATCH_INTERVAL);
             }
         })?;
         Ok(reader)
     }
 
-    /// Reads every record that is waiting, and returns the findings.
-    fn catch_up(&self) -> MutexGuard<'_, Findings> {
-        let mut findings = self.findings.lock().unwrap_or_else(PoisonError::into_inner);
+    /// Reads every record that is waiting, and returns the locked analysis.
+    fn catch_up(&self) -> MutexGuard<'_, LogAnalysis> {
+        let mut analysis = self.analysis.lock().unwrap_or_else(PoisonError::into_inner);
         loop {
             match kmsg::read(&self.file) {
-                Ok(Reading::Text(text)) => findings.take(&text),
-                Ok(Reading::Overrun) => findings.note_blind_spot(
-                    "its log overflowed before it was read".to_owned(),
+                Ok(KmsgRead::Text(text)) => analysis.push_records(&text),
+                Ok(KmsgRead::Overrun) => analysis.note_blind_spot(
+                    "the kernel log overflowed before it was read".to_owned(),
                     "run the test again, or boot with log_buf_len=16M",
                 ),
-                Ok(Reading::End) => return findings,
+                Ok(KmsgRead::End) => return analysis,
                 Err(error) => {
-                    findings.note_blind_spot(format!("reading /dev/kmsg: {error}"), NEEDS_LOG);
-                    return findings;
+                    analysis.note_blind_spot(format!("reading /dev/kmsg: {error}"), NO_LOG_REMEDY);
+                    return analysis;
                 }
             }
         }
     }
 }
 
-/// A watch on the host's kernel. Its checks all have the id `kernel/log`.
+/// Watches the host's kernel log during a run. All of its checks have the id `kernel/log`.
 ///
-/// A report of a bug fails, as does lockdep turning itself off. If a report may have been missed,
-/// the check is could-not-run.
-pub struct KernelLog {
-    reader: io::Result<Arc<Reader>>,
-    /// Whether the verdict depends on the watch, because brownout mounts the filesystem's volume.
+/// A bug report fails the check, and so does lockdep turning itself off. If a report may have been
+/// missed, the check is could-not-run.
+pub struct KernelLogWatch {
+    reader: io::Result<Arc<KmsgReader>>,
+    /// Whether the verdict depends on the log. It does when brownout mounts the volume under test.
     is_required: bool,
     was_lockdep_running: bool,
-    /// The status of the most severe check that [`Self::alarm`] has returned.
-    alarmed: Option<Status>,
+    /// The status of the most severe check that [`Self::poll_alert`] has returned.
+    last_alert: Option<Status>,
 }
 
-impl KernelLog {
-    /// Starts with the next message. If the log cannot be read, the check is could-not-run.
+impl KernelLogWatch {
+    /// Starts watching for new messages. If the log cannot be read, the check is could-not-run.
     pub fn follow() -> Self {
         Self::start(true)
     }
 
-    /// As [`Self::follow`], for a command that needs no root. If the log cannot be read, the check
-    /// is skipped.
+    /// Like [`Self::follow`], for a command that does not need root. If the log cannot be read, the
+    /// check is skipped.
     pub fn follow_if_permitted() -> Self {
         Self::start(false)
     }
 
     fn start(is_required: bool) -> Self {
-        let (reader, lockdep) = (Reader::start(), Lockdep::read());
-        let was_lockdep_running = matches!(lockdep, Ok(Lockdep::Running));
-        let lockdep_trouble = match lockdep {
-            Ok(Lockdep::Running | Lockdep::Absent) => None,
-            Ok(Lockdep::Stopped) => Some("lockdep had turned itself off before the run".to_owned()),
+        let (reader, lockdep) = (KmsgReader::start(), LockdepState::read());
+        let was_lockdep_running = matches!(lockdep, Ok(LockdepState::Running));
+        let lockdep_problem = match lockdep {
+            Ok(LockdepState::Running | LockdepState::Absent) => None,
+            Ok(LockdepState::Stopped) => {
+                Some("lockdep had turned itself off before the run".to_owned())
+            }
             Err(error) => Some(format!("the state of lockdep cannot be read: {error}")),
         };
-        if let (Ok(reader), Some(cause), true) = (&reader, lockdep_trouble, is_required) {
-            reader.catch_up().note_blind_spot(cause, "reboot, or give --kernel");
+        if let (Ok(reader), Some(cause), true) = (&reader, lockdep_problem, is_required) {
+            reader.catch_up().note_blind_spot(cause, "reboot, or use --kernel to run in a guest");
         }
-        Self { reader, is_required, was_lockdep_running, alarmed: None }
+        Self { reader, is_required, was_lockdep_running, last_alert: None }
     }
 
-    /// The most severe check so far, if it is no pass and is worse than the last one returned.
-    pub fn alarm(&mut self) -> Option<Check> {
-        let findings = self.reader.as_ref().ok()?.catch_up().clone();
-        let check = findings.into_checks().into_iter().next()?;
+    /// Returns the most severe check so far, if it has not passed and is worse than the last alert.
+    pub fn poll_alert(&mut self) -> Option<Check> {
+        let analysis = self.reader.as_ref().ok()?.catch_up().clone();
+        let check = analysis.into_checks().into_iter().next()?;
         let is_worse = match check.status {
-            Status::Fail => self.alarmed != Some(Status::Fail),
-            Status::CouldNotRun => self.alarmed.is_none(),
+            Status::Fail => self.last_alert != Some(Status::Fail),
+            Status::CouldNotRun => self.last_alert.is_none(),
             _ => false,
         };
         if is_worse {
-            self.alarmed = Some(check.status);
+            self.last_alert = Some(check.status);
         }
         is_worse.then_some(check)
     }
 
-    /// Ends the watch. Returns a check for each distinct report, the most severe first, or else a
-    /// single check that says how the watch went. Also returns the counts for the report.
+    /// Stops watching, and returns the checks and the counts for the report. There is a check for
+    /// each distinct bug report, most severe first, or else one check that summarises the log.
     pub fn finish(self) -> (Vec<Check>, Vec<(&'static str, u64)>) {
         let reader = match &self.reader {
             Ok(reader) => reader,
             Err(cause) => {
                 let message = format!("the kernel's log was not watched: /dev/kmsg: {cause}");
-                let check = Check::new(CHECK_ID, Status::untried(self.is_required), message);
-                let remedy = if self.is_required { NEEDS_LOG } else { "" };
+                let check = Check::new(CHECK_ID, Status::not_run(self.is_required), message);
+                let remedy = if self.is_required { NO_LOG_REMEDY } else { "" };
                 return (vec![check.note("next", remedy)], Vec::new());
             }
         };
-        // Read before the log, so that the log already has any report that stopped lockdep.
-        let lockdep = self.was_lockdep_running.then(Lockdep::read);
-        let mut findings = reader.catch_up().clone();
+        // Read lockdep's state first, so that the log already has any report that stopped lockdep.
+        let lockdep = self.was_lockdep_running.then(LockdepState::read);
+        let mut analysis = reader.catch_up().clone();
         match lockdep {
-            None | Some(Ok(Lockdep::Running)) => {}
-            Some(Ok(Lockdep::Stopped | Lockdep::Absent)) => findings.note_lockdep_stopped(),
-            Some(Err(error)) => findings.note_blind_spot(
+            None | Some(Ok(LockdepState::Running)) => {}
+            Some(Ok(LockdepState::Stopped | LockdepState::Absent)) => {
+                analysis.note_lockdep_stopped()
+            }
+            Some(Err(error)) => analysis.note_blind_spot(
                 format!("the state of lockdep cannot be read: {error}"),
                 "run the test again",
             ),
         }
-        let warnings = findings.warnings;
-        let checks = findings.into_checks();
+        let warnings = analysis.warnings;
+        let checks = analysis.into_checks();
         let bugs = checks.iter().filter(|check| check.status == Status::Fail).count();
-        // The number of routine messages says something only about a volume that brownout made.
+        // The number of routine warnings is meaningful only for a volume that brownout made.
         let mut counts =
             Vec::from_iter(self.is_required.then_some(("kernel_warnings_count", warnings)));
         counts.push(("kernel_bugs_count", bugs as u64));
         (checks, counts)
     }
 
-    /// As [`Self::finish`], with only the most severe check.
-    pub fn sum_up(self) -> (Check, Vec<(&'static str, u64)>) {
+    /// Like [`Self::finish`], but returns only the most severe check, with the others as a note.
+    pub fn finish_with_worst(self) -> (Check, Vec<(&'static str, u64)>) {
         let (mut checks, counts) = self.finish();
         let worst = checks.remove(0);
         let others: Vec<&str> = checks.iter().map(|check| check.message.as_str()).collect();
         (worst.note("also", others.join("\n")), counts)
     }
 
-    /// Ends the watch, and reports its checks and counts.
+    /// Stops watching, and reports the checks and counts to `run`.
     pub fn report(self, run: &Run) {
         let (checks, counts) = self.finish();
         for (name, value) in counts {
@@ -172,7 +176,7 @@ impl KernelLog {
         }
         for check in checks {
             if check.status == Status::Skipped {
-                run.leave_out_id(CHECK_ID);
+                run.mark_id_not_run(CHECK_ID);
             }
             run.check(check);
         }

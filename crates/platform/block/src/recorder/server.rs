@@ -1,4 +1,4 @@
-//! The process that serves a recorded disk's one file, under any name.
+//! The recorder's FUSE server. It serves a single file, under any name, and logs each change to it.
 
 use std::ffi::OsStr;
 use std::fs::File;
@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, UNIX_EPOCH};
 
-use brownout_model::Span;
+use brownout_model::ByteSpan;
 use bytes::Bytes;
 use fuser::{
     Config, Errno, FileAttr, FileHandle, FileType, Filesystem, FopenFlags, Generation, INodeNo,
@@ -16,37 +16,40 @@ use fuser::{
 };
 use rustix::fs::FallocateFlags;
 
-use super::MOST_LOG_BYTES;
-use crate::Entry;
-use crate::disk::punch;
+use super::MAX_LOG_BYTES;
+use crate::WriteLogEntry;
+use crate::disk::punch_hole;
 
 const FILE: INodeNo = INodeNo(2);
-const CACHED: Duration = Duration::from_secs(86_400);
+const CACHE_TTL: Duration = Duration::from_secs(86_400);
 
-struct Server {
+struct RecorderServer {
     image: File,
     log: File,
-    switch: File,
+    fail_position: File,
     size: u64,
     latency: Duration,
 }
 
-impl Server {
-    /// Does what `entry` says, unless the disk is failing. It is in the log before it is answered.
-    fn perform(&self, entry: Entry) -> io::Result<()> {
-        // A disk that answers at once hides races between data and the journal.
-        if entry != Entry::Flush {
+impl RecorderServer {
+    /// Applies a request to the image, unless the disk is set to fail. Logs the request before
+    /// returning.
+    fn perform(&self, entry: WriteLogEntry) -> io::Result<()> {
+        // A disk with no latency would hide races between data writes and the journal.
+        if entry != WriteLogEntry::Flush {
             std::thread::sleep(self.latency);
         }
         let (mut from, mut bytes) = ([0; 8], Vec::new());
-        self.switch.read_exact_at(&mut from, 0)?;
-        let is_failing = self.log.metadata()?.len() >= u64::from_le_bytes(from).min(MOST_LOG_BYTES);
+        self.fail_position.read_exact_at(&mut from, 0)?;
+        let is_failing = self.log.metadata()?.len() >= u64::from_le_bytes(from).min(MAX_LOG_BYTES);
         match (&entry, entry.span()) {
             (_, span) if is_failing => {
-                Entry::Refused(span.unwrap_or(Span::at(0, 0))).encode(&mut bytes)
+                WriteLogEntry::Failed(span.unwrap_or(ByteSpan::at(0, 0))).encode(&mut bytes)
             }
-            (Entry::Write { offset, data, .. }, _) => self.image.write_all_at(data, *offset)?,
-            (_, span) => span.map_or(Ok(()), |span| punch(&self.image, span))?,
+            (WriteLogEntry::Write { offset, data, .. }, _) => {
+                self.image.write_all_at(data, *offset)?
+            }
+            (_, span) => span.map_or(Ok(()), |span| punch_hole(&self.image, span))?,
         }
         if !is_failing {
             entry.encode(&mut bytes);
@@ -55,7 +58,7 @@ impl Server {
         if is_failing { Err(io::ErrorKind::Other.into()) } else { Ok(()) }
     }
 
-    fn answer(&self, entry: Entry, reply: ReplyEmpty) {
+    fn perform_and_reply(&self, entry: WriteLogEntry, reply: ReplyEmpty) {
         match self.perform(entry) {
             Ok(()) => reply.ok(),
             Err(_) => reply.error(Errno::EIO),
@@ -84,17 +87,17 @@ impl Server {
     }
 }
 
-impl Filesystem for Server {
+impl Filesystem for RecorderServer {
     fn lookup(&self, _: &Request, _: INodeNo, _: &OsStr, reply: ReplyEntry) {
-        reply.entry(&CACHED, &self.attributes(FILE), Generation(0));
+        reply.entry(&CACHE_TTL, &self.attributes(FILE), Generation(0));
     }
 
     fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        reply.attr(&CACHED, &self.attributes(ino));
+        reply.attr(&CACHE_TTL, &self.attributes(ino));
     }
 
     fn open(&self, _: &Request, _: INodeNo, _: OpenFlags, _: bool, reply: ReplyOpen) {
-        // With no cache in between, each request of the loop device arrives as it is.
+        // Direct I/O bypasses the page cache, so each of the loop device's requests arrives here.
         reply.opened(FileHandle(0), FopenFlags::FOPEN_DIRECT_IO);
     }
 
@@ -128,7 +131,7 @@ impl Filesystem for Server {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        match self.perform(Entry::Write {
+        match self.perform(WriteLogEntry::Write {
             offset,
             data: Bytes::copy_from_slice(data),
             is_fua: false,
@@ -139,7 +142,7 @@ impl Filesystem for Server {
     }
 
     fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        self.answer(Entry::Flush, reply);
+        self.perform_and_reply(WriteLogEntry::Flush, reply);
     }
 
     fn fallocate(
@@ -155,28 +158,30 @@ impl Filesystem for Server {
         if FallocateFlags::from_bits_retain(mode.cast_unsigned())
             .intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE)
         {
-            self.answer(Entry::Discard(Span::at(offset, len)), reply);
+            self.perform_and_reply(WriteLogEntry::Discard(ByteSpan::at(offset, len)), reply);
         } else {
             reply.error(Errno::EOPNOTSUPP);
         }
     }
 }
 
-/// Serves the FUSE connection on stdin until it ends. `arguments` are those of [`Recorder::start`](super::Recorder::start).
+/// Serves the FUSE connection on stdin until it closes. `arguments` come from
+/// [`BlockRecorder::start`](super::BlockRecorder::start).
 pub fn serve_recorder(arguments: &[String]) -> io::Result<()> {
-    let [image, log, switch, outside, micros] = arguments else {
+    let [image, log, fail_position, parent_namespace, micros] = arguments else {
         return Err(io::ErrorKind::InvalidInput.into());
     };
     let image = File::options().read(true).write(true).open(image)?;
-    let server = Server {
+    let server = RecorderServer {
         size: image.metadata()?.len(),
         image,
         log: File::options().append(true).open(log)?,
-        switch: File::open(switch)?,
+        fail_position: File::open(fail_position)?,
         latency: Duration::from_micros(micros.parse().map_err(io::Error::other)?),
     };
-    // If it were the last in the volumes' namespace, its exit would unmount them and wait for itself.
-    rustix::thread::move_into_link_name_space(File::open(outside)?.as_fd(), None)?;
+    // Leave the sandbox's mount namespace. As its last process, the server would unmount the
+    // volumes on exit, and deadlock waiting for itself.
+    rustix::thread::move_into_link_name_space(File::open(parent_namespace)?.as_fd(), None)?;
     Session::from_fd(
         server,
         io::stdin().as_fd().try_clone_to_owned()?,

@@ -1,20 +1,22 @@
-//! Mounts a volume, by the kernel's call or the description's command, and sees that it has let go of its disks.
+//! Mounts a volume with `mount(2)` or the description's command. On unmounting, waits until the
+//! driver has released the disks.
 
 use std::ffi::CString;
 use std::fs;
 use std::time::{Duration, Instant};
 
-use brownout_process::{Job, Output};
+use brownout_process::{CapturedOutput, CommandSpec};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxAttributes, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 
 use super::Volume;
-use crate::{Error, LABEL, kernel};
+use crate::{Error, VOLUME_LABEL, kernel};
 
-const LOOK_EVERY: Duration = Duration::from_millis(2);
-/// A child that is being started holds a copy of each of our descriptors for a moment.
-const BUSY_FOR: Duration = Duration::from_secs(5);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
+/// How long to retry an unmount that fails with `EBUSY`. A child that is being spawned briefly
+/// holds copies of our descriptors.
+const BUSY_TIMEOUT: Duration = Duration::from_secs(5);
 /// The options that `mount(8)` turns into flags.
 const FLAGS: [(&str, MountFlags); 9] = [
     ("ro", MountFlags::RDONLY),
@@ -28,171 +30,186 @@ const FLAGS: [(&str, MountFlags); 9] = [
     ("relatime", MountFlags::RELATIME),
 ];
 
-/// How a volume is mounted.
+/// How to mount a volume. The default is read-write, by device, with no subvolume.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Access<'a> {
-    /// Whether nothing may be written.
+pub struct MountRequest<'a> {
+    /// Whether to mount read-only.
     pub is_read_only: bool,
-    /// The subvolume, or none.
-    pub name: &'a str,
-    /// The subvolume that it is a snapshot of, or none.
+    /// The subvolume to mount, or empty for the default.
+    pub subvolume: &'a str,
+    /// The subvolume of which `subvolume` is a snapshot, or empty.
     pub origin: &'a str,
-    /// The label to find it by, or none for its device.
+    /// The label to find the volume by, instead of its device path.
     pub label: Option<&'a str>,
 }
 
-/// Whether `holds` comes true within `limit`.
-fn wait(limit: Duration, mut holds: impl FnMut() -> Result<bool, Error>) -> Result<bool, Error> {
+/// Polls until `condition` is true. Returns false if `timeout` passes first.
+fn wait_until(
+    timeout: Duration,
+    mut condition: impl FnMut() -> Result<bool, Error>,
+) -> Result<bool, Error> {
     let started = Instant::now();
-    while !holds()? {
-        if started.elapsed() > limit {
+    while !condition()? {
+        if started.elapsed() > timeout {
             return Ok(false);
         }
-        std::thread::sleep(LOOK_EVERY);
+        std::thread::sleep(POLL_INTERVAL);
     }
     Ok(true)
 }
 
 impl Volume {
-    /// Mounts it for writing.
+    /// Mounts the volume, read-write if the filesystem is writable.
     pub fn mount(&mut self) -> Result<(), Error> {
-        self.mount_as(Access::default())
+        self.mount_with(MountRequest::default())
     }
 
-    /// Mounts it as `access` says.
-    pub fn mount_as(&mut self, access: Access<'_>) -> Result<(), Error> {
+    /// Mounts the volume as `request` specifies.
+    pub fn mount_with(&mut self, request: MountRequest<'_>) -> Result<(), Error> {
         let description = &self.description;
-        let mode = if access.is_read_only || !description.is_writable() { "ro" } else { "rw" };
+        let mode = if request.is_read_only || !description.is_writable() { "ro" } else { "rw" };
         let options = format!("{mode},{}", description.options).trim_end_matches(',').to_owned();
-        let named = description
+        let subvolume = description
             .subvolumes
             .as_ref()
-            .filter(|_| !access.name.is_empty())
+            .filter(|_| !request.subvolume.is_empty())
             .map(|subvolumes| &subvolumes.mount);
-        let several = description
+        let multi_device = description
             .devices
             .as_ref()
             .filter(|_| self.disks.len() > 1)
             .map(|devices| &devices.mount);
-        let by_label = access.label.and(description.kind.as_deref()).map(|kind| {
-            let mount = brownout_report::command_line(["mount", "-t", kind]);
+        let by_label = request.label.and(description.fs_type.as_deref()).map(|fs_type| {
+            let mount = brownout_report::command_line(["mount", "-t", fs_type]);
             format!(r#"{mount} -o "$BROWNOUT_OPTIONS" "LABEL=$BROWNOUT_LABEL" "$BROWNOUT_DIR""#)
         });
-        let mounted = match named.or(several).or(description.mount.as_ref()).cloned().or(by_label) {
-            Some(script) => self.mount_by(&script, &options, access),
-            None => self.mount_directly(&options),
-        };
-        self.is_mounted = mounted.is_ok() || self.shows_mount();
+        let mounted =
+            match subvolume.or(multi_device).or(description.mount.as_ref()).cloned().or(by_label) {
+                Some(script) => self.mount_by_script(&script, &options, request),
+                None => self.mount_directly(&options),
+            };
+        self.is_mounted = mounted.is_ok() || self.has_mount();
         if mounted.is_err() {
-            self.abandon();
+            self.force_unmount();
         }
         mounted
     }
 
-    /// `trouble`, and what the kernel has just said of the first disk.
-    fn failure(&self, step: &'static str, trouble: impl ToString) -> Error {
+    /// Builds an error from `cause` and the kernel's recent warnings about the first disk.
+    fn step_error(&self, step: &'static str, cause: impl ToString) -> Error {
         let name = self.disks[0].device.path.file_name().unwrap_or_default().to_string_lossy();
-        let quoted = if self.quotes_kernel { kernel::complaints(&name) } else { Vec::new() };
-        Error::Step { step, said: [vec![trouble.to_string()], quoted].concat().join("\n") }
+        let quoted =
+            if self.quotes_kernel_log { kernel::device_warnings(&name) } else { Vec::new() };
+        Error::StepFailed { step, detail: [vec![cause.to_string()], quoted].concat().join("\n") }
     }
 
     fn mount_directly(&self, options: &str) -> Result<(), Error> {
-        let (kind, mut flags, mut data) =
-            (self.description.kind.as_deref().unwrap_or_default(), MountFlags::NODEV, Vec::new());
+        let (fs_type, mut flags, mut data) = (
+            self.description.fs_type.as_deref().unwrap_or_default(),
+            MountFlags::NODEV,
+            Vec::new(),
+        );
         for option in options.split(',') {
             match FLAGS.iter().find(|(name, _)| *name == option) {
                 Some((_, flag)) => flags |= *flag,
                 None => data.push(option),
             }
         }
-        let data = CString::new(data.join(",")).map_err(|error| self.failure("mount", error))?;
-        match mount(&self.disks[0].device.path, &self.dir, kind, flags, data.as_c_str()) {
-            Err(Errno::NODEV) => Err(Error::NoDriver(kind.to_owned())),
+        let data = CString::new(data.join(",")).map_err(|error| self.step_error("mount", error))?;
+        match mount(&self.disks[0].device.path, &self.dir, fs_type, flags, data.as_c_str()) {
+            Err(Errno::NODEV) => Err(Error::NoDriver(fs_type.to_owned())),
             mounted => mounted.map_err(|errno| {
-                self.failure("mount", format!("{errno}, with the options {options}"))
+                self.step_error("mount", format!("{errno}, with the options {options}"))
             }),
         }
     }
 
-    /// A FUSE daemon that has died leaves a mount that cannot be looked at.
-    fn shows_mount(&self) -> bool {
-        let found =
-            rustix::fs::statx(CWD, &self.dir, AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
-        // brownout: allow(error-as-fact) an error counts as mounted, which is the careful answer
-        found.map_or(true, |found| found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+    /// Whether something is mounted at the mount point. A dead FUSE daemon's mount fails `statx`.
+    fn has_mount(&self) -> bool {
+        let stat = rustix::fs::statx(CWD, &self.dir, AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
+        // brownout: allow(error-as-fact) an error counts as mounted, which is the safe assumption
+        stat.map_or(true, |stat| stat.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
     }
 
     fn has_daemon(&self) -> Result<bool, Error> {
-        Ok(self.daemon.as_ref().map_or(Ok(false), |daemon| daemon.has_spared())?)
+        Ok(self.daemon_reaper.as_ref().map_or(Ok(false), |daemon| daemon.has_daemons())?)
     }
 
     fn note_killed_daemon(&mut self) -> Result<(), Error> {
-        let killed = self.daemon.as_ref().map_or(Ok(None), |daemon| daemon.spared_killed())?;
-        self.last_ending = killed.or(self.last_ending);
+        let killed =
+            self.daemon_reaper.as_ref().map_or(Ok(None), |daemon| daemon.killed_daemon())?;
+        self.last_exit = killed.or(self.last_exit);
         Ok(())
     }
 
-    fn mount_by(&mut self, script: &str, options: &str, access: Access<'_>) -> Result<(), Error> {
+    fn mount_by_script(
+        &mut self,
+        script: &str,
+        options: &str,
+        request: MountRequest<'_>,
+    ) -> Result<(), Error> {
         let env = [
             ("BROWNOUT_OPTIONS", options.into()),
-            ("BROWNOUT_NAME", access.name.into()),
-            ("BROWNOUT_ORIGIN", access.origin.into()),
-            ("BROWNOUT_LABEL", access.label.unwrap_or(LABEL).into()),
-            ("BROWNOUT_SAID", self.said.clone().into()),
+            ("BROWNOUT_NAME", request.subvolume.into()),
+            ("BROWNOUT_ORIGIN", request.origin.into()),
+            ("BROWNOUT_LABEL", request.label.unwrap_or(VOLUME_LABEL).into()),
+            ("BROWNOUT_SAID", self.mount_log.clone().into()),
         ];
-        // Nobody reads a pipe while the volume is in use, and a daemon would fill it.
-        let job = Job {
-            spare_descendants: true,
-            ..self.job(&format!("exec >\"$BROWNOUT_SAID\" 2>&1; {script}"), &env)
+        // Redirect to a file: nothing reads a pipe while the volume is in use, so a daemon would
+        // block.
+        let spec = CommandSpec {
+            keep_daemons: true,
+            ..self.command_spec(&format!("exec >\"$BROWNOUT_SAID\" 2>&1; {script}"), &env)
         };
-        let mut outcome = self.daemon.as_mut().unwrap_or(&mut self.keeper).run(&job)?;
-        if outcome.ending.is_success() {
-            wait(self.limit, || Ok(self.shows_mount() || !self.has_daemon()?))?;
-            if self.shows_mount() {
+        let mut result = self.daemon_reaper.as_mut().unwrap_or(&mut self.reaper).run(&spec)?;
+        if result.exit.is_success() {
+            wait_until(self.timeout, || Ok(self.has_mount() || !self.has_daemon()?))?;
+            if self.has_mount() {
                 return Ok(());
             }
         }
-        let mut output = Output::default();
-        // A script with a mistake in it never gets as far as making the file.
-        if let Some(mut said) = brownout_sys::if_present(fs::File::open(&self.said))? {
-            std::io::copy(&mut said, &mut output)?;
+        let mut output = CapturedOutput::default();
+        // A script with a syntax error exits before it creates the file.
+        if let Some(mut printed) = brownout_sys::if_present(fs::File::open(&self.mount_log))? {
+            std::io::copy(&mut printed, &mut output)?;
         }
-        outcome.output += &output.text();
-        let said = self.judge("mount", outcome)?;
+        result.output += &output.text();
+        let printed = self.evaluate("mount", result)?;
         self.note_killed_daemon()?;
-        Err(self.failure(
+        Err(self.step_error(
             "mount",
-            format!("its command mounted nothing at \"$BROWNOUT_DIR\"\n{said}").trim_end(),
+            format!("its command mounted nothing at \"$BROWNOUT_DIR\"\n{printed}").trim_end(),
         ))
     }
 
-    /// Unmounts it, and waits until its driver has left the disks. If that fails it is removed by force.
+    /// Unmounts the volume, and waits until the driver has released the disks. On failure the mount
+    /// is detached by force.
     pub fn unmount(&mut self) -> Result<(), Error> {
-        let left = self.leave();
-        let left = left.and(self.note_killed_daemon());
-        if left.is_err() {
-            self.abandon();
+        let result = self.unmount_and_wait();
+        let result = result.and(self.note_killed_daemon());
+        if result.is_err() {
+            self.force_unmount();
         }
         self.is_mounted = false;
-        left
+        result
     }
 
-    fn leave(&mut self) -> Result<(), Error> {
+    fn unmount_and_wait(&mut self) -> Result<(), Error> {
         match self.description.unmount.clone() {
             Some(script) => drop(self.run("unmount", &script, &[])?),
             None => {
-                let mut done = Ok(());
-                wait(BUSY_FOR, || {
-                    done = unmount(&self.dir, UnmountFlags::empty());
-                    Ok(done != Err(Errno::BUSY))
+                let mut result = Ok(());
+                wait_until(BUSY_TIMEOUT, || {
+                    result = unmount(&self.dir, UnmountFlags::empty());
+                    Ok(result != Err(Errno::BUSY))
                 })?;
-                done.map_err(|errno| self.failure("unmount", errno))?;
+                result.map_err(|errno| self.step_error("unmount", errno))?;
             }
         }
-        if self.shows_mount() {
-            return Err(self.failure("unmount", "something is still mounted there"));
+        if self.has_mount() {
+            return Err(self.step_error("unmount", "something is still mounted at the mount point"));
         }
-        let is_free = |disk: &crate::Disk| {
+        let is_free = |disk: &crate::ImageDisk| {
             rustix::fs::open(
                 &disk.device.path,
                 OFlags::RDONLY | OFlags::EXCL | OFlags::CLOEXEC,
@@ -202,25 +219,26 @@ impl Volume {
                 != Some(Errno::BUSY)
         };
         let has_script = self.description.mount.is_some();
-        if !wait(self.limit, || {
+        if !wait_until(self.timeout, || {
             Ok(!(has_script && self.has_daemon()?) && self.disks.iter().all(is_free))
         })? {
-            return Err(self.failure("unmount", "the driver does not let go of the device"));
+            return Err(self.step_error("unmount", "the driver did not release the device"));
         }
         Ok(())
     }
 
-    /// Ends any daemon, and detaches whatever is mounted. There is nothing to be done if that fails.
-    fn abandon(&mut self) {
+    /// Detaches whatever is mounted, and kills any daemon. Errors are ignored: this is the last
+    /// resort.
+    fn force_unmount(&mut self) {
         while unmount(&self.dir, UnmountFlags::DETACH).is_ok() {}
-        self.daemon.iter_mut().for_each(|daemon| drop(daemon.clear()));
+        self.daemon_reaper.iter_mut().for_each(|daemon| drop(daemon.kill_daemons()));
         self.is_mounted = false;
     }
 
-    /// Unmounts it and mounts it again, so that all is read from the disks.
+    /// Unmounts the volume and mounts it again, so that everything is read back from the disks.
     pub fn remount(&mut self) -> Result<(), Error> {
         self.unmount()?;
-        self.disks.iter().try_for_each(crate::Disk::settle)?;
+        self.disks.iter().try_for_each(crate::ImageDisk::flush_cache)?;
         self.mount()
     }
 }
@@ -228,7 +246,7 @@ impl Volume {
 impl Drop for Volume {
     fn drop(&mut self) {
         if self.is_mounted {
-            self.abandon();
+            self.force_unmount();
         }
     }
 }

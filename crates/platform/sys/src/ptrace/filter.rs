@@ -1,4 +1,4 @@
-//! The seccomp filter: classic BPF over `struct seccomp_data`.
+//! Builds and installs the seccomp filter, a classic BPF program over `struct seccomp_data`.
 
 use std::io;
 
@@ -12,84 +12,84 @@ const AUDIT_ARCH: u32 = 0xc000_003e;
 #[cfg(target_arch = "aarch64")]
 const AUDIT_ARCH: u32 = 0xc000_00b7;
 const X32_CALL_BIT: u32 = 0x4000_0000;
-const NUMBER_AT: u32 = 0;
-const ARCH_AT: u32 = 4;
-const ARGUMENTS_AT: u32 = 16;
+const NUMBER_OFFSET: u32 = 0;
+const ARCH_OFFSET: u32 = 4;
+const ARGUMENTS_OFFSET: u32 = 16;
 
-/// The filter's message to the tracer that a call uses another ABI than ours.
-pub(super) const FOREIGN: u32 = 1;
+/// The `SECCOMP_RET_DATA` value that tells the tracer that a call uses a non-native ABI.
+pub(super) const FOREIGN_ABI: u32 = 1;
 
-/// A call at which to stop. Arguments are tested by their low 32 bits.
+/// One rule of the seccomp filter. Arguments are compared by their low 32 bits.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[allow(missing_docs, reason = "each variant's comment covers its fields")]
-pub enum Trap {
-    /// Every call with this number.
+pub enum SeccompRule {
+    /// Stop at every system call with this number.
     Always(i64),
-    /// Those in which `argument` has any of `bits`.
+    /// Stop at system call `number` if the argument at index `argument` has any of `bits` set.
     AnyBit { number: i64, argument: u32, bits: u32 },
-    /// Those in which `argument` is `value`.
+    /// Stop at system call `number` if the argument at index `argument` equals `value`.
     Equal { number: i64, argument: u32, value: u32 },
-    /// None: each call with this number returns 0 and does nothing. It overrides the traps after it.
-    Feigned(i64),
+    /// Skip every system call with this number, and return 0. This overrides later rules.
+    FakeSuccess(i64),
 }
 
-impl Trap {
-    /// The number of its call.
+impl SeccompRule {
+    /// The number of the system call that this rule matches.
     pub fn number(self) -> i64 {
         let (Self::Always(number)
-        | Self::Feigned(number)
+        | Self::FakeSuccess(number)
         | Self::AnyBit { number, .. }
         | Self::Equal { number, .. }) = self;
         number
     }
 }
 
-fn program(traps: &[Trap]) -> Vec<sock_filter> {
+fn compile(rules: &[SeccompRule]) -> Vec<sock_filter> {
     let op = |code: u32, k: u32, jt: u8, jf: u8| sock_filter { code: code as u16, jt, jf, k };
     let load = |offset: u32| op(BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
-    let unless = |test: u32, value: u32, skip: u8| op(BPF_JMP | test, value, 0, skip);
+    let skip_unless = |test: u32, value: u32, skip: u8| op(BPF_JMP | test, value, 0, skip);
     let stop = |message: u32| op(BPF_RET, libc::SECCOMP_RET_TRACE | message, 0, 0);
     let mut program = vec![
-        load(ARCH_AT),
+        load(ARCH_OFFSET),
         op(BPF_JMP | BPF_JEQ, AUDIT_ARCH, 1, 0),
-        stop(FOREIGN),
-        load(NUMBER_AT),
+        stop(FOREIGN_ABI),
+        load(NUMBER_OFFSET),
     ];
     if cfg!(target_arch = "x86_64") {
-        program.extend([unless(BPF_JSET, X32_CALL_BIT, 1), stop(FOREIGN)]);
+        program.extend([skip_unless(BPF_JSET, X32_CALL_BIT, 1), stop(FOREIGN_ABI)]);
     }
-    for trap in traps {
-        let (number, argument, test, value) = match *trap {
-            Trap::Always(number) => {
-                program.extend([unless(BPF_JEQ, number as u32, 1), stop(0)]);
+    for rule in rules {
+        let (number, argument, test, value) = match *rule {
+            SeccompRule::Always(number) => {
+                program.extend([skip_unless(BPF_JEQ, number as u32, 1), stop(0)]);
                 continue;
             }
-            Trap::Feigned(number) => {
+            SeccompRule::FakeSuccess(number) => {
                 program.extend([
-                    unless(BPF_JEQ, number as u32, 1),
+                    skip_unless(BPF_JEQ, number as u32, 1),
                     op(BPF_RET, libc::SECCOMP_RET_ERRNO, 0, 0),
                 ]);
                 continue;
             }
-            Trap::AnyBit { number, argument, bits } => (number, argument, BPF_JSET, bits),
-            Trap::Equal { number, argument, value } => (number, argument, BPF_JEQ, value),
+            SeccompRule::AnyBit { number, argument, bits } => (number, argument, BPF_JSET, bits),
+            SeccompRule::Equal { number, argument, value } => (number, argument, BPF_JEQ, value),
         };
-        let argument = load(ARGUMENTS_AT + 8 * argument);
+        let argument = load(ARGUMENTS_OFFSET + 8 * argument);
         program.extend([
-            unless(BPF_JEQ, number as u32, 4),
+            skip_unless(BPF_JEQ, number as u32, 4),
             argument,
-            unless(test, value, 1),
+            skip_unless(test, value, 1),
             stop(0),
-            load(NUMBER_AT),
+            load(NUMBER_OFFSET),
         ]);
     }
     program.push(op(BPF_RET, SECCOMP_RET_ALLOW, 0, 0));
     program
 }
 
-/// Makes this thread, and all that descends from it, stop at `traps`.
-pub(super) fn install(traps: &[Trap]) -> io::Result<()> {
-    let mut program = program(traps);
+/// Installs a filter with `rules` on this thread. Its future children inherit the filter.
+pub(super) fn install(rules: &[SeccompRule]) -> io::Result<()> {
+    let mut program = compile(rules);
     let header = libc::sock_fprog { len: program.len() as u16, filter: program.as_mut_ptr() };
     let attempt = || {
         // SAFETY: `header` describes `program`, and both outlive the call, which copies them.
@@ -102,7 +102,8 @@ pub(super) fn install(traps: &[Trap]) -> io::Result<()> {
         };
         if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
     };
-    // Giving up set-user-ID programs is the price of a filter for all but root, which keeps them.
+    // Without root, a filter needs `no_new_privs`, which disables set-user-ID programs. So try
+    // without it first.
     attempt().or_else(|_| {
         rustix::thread::set_no_new_privs(true)?;
         attempt()

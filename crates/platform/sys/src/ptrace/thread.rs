@@ -1,7 +1,7 @@
-//! Reading and steering one traced thread.
+//! Inspects and controls one traced thread.
 //!
-//! A thread can be killed at any moment, even while it is stopped. Every request about it then
-//! fails with `ESRCH`, and [`wait`](super::wait) goes on to report its end.
+//! A thread can be killed at any moment, even while it is stopped. Every ptrace request for it then
+//! fails with `ESRCH`, and [`wait`](super::wait) later reports its exit.
 
 #[cfg(target_arch = "aarch64")]
 mod aarch64;
@@ -14,12 +14,12 @@ use libc::{c_long, c_uint, user_regs_struct};
 use rustix::process::{Pid, Signal, kill_process};
 
 #[cfg(target_arch = "aarch64")]
-pub use self::aarch64::Unmade;
+pub use self::aarch64::PendingCall;
 #[cfg(target_arch = "x86_64")]
-pub use self::x86_64::Unmade;
-use super::filter::FOREIGN;
+pub use self::x86_64::PendingCall;
+use super::filter::FOREIGN_ABI;
 
-/// A traced thread.
+/// The id of a traced thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Tid(pub i32);
 
@@ -29,18 +29,18 @@ impl fmt::Display for Tid {
     }
 }
 
-/// A call that a thread is about to make.
+/// A system call that a traced thread is about to make.
 #[derive(Clone, Copy, Debug)]
 pub struct Syscall {
-    /// Its number, or none if it belongs to a 32-bit ABI.
+    /// The system call number, or `None` if the call uses a 32-bit ABI.
     pub number: Option<i64>,
-    /// Its arguments.
+    /// The six argument registers.
     pub arguments: [u64; 6],
-    /// The instruction that it returns to.
+    /// The address of the instruction that the call returns to.
     pub instruction: u64,
 }
 
-/// What a stack is unwound from, and what a call returned.
+/// The registers needed to unwind a thread's stack and to read a system call's result.
 #[derive(Clone, Copy, Debug)]
 pub struct Registers {
     /// The instruction pointer.
@@ -49,11 +49,11 @@ pub struct Registers {
     pub stack: u64,
     /// The frame pointer.
     pub frame: u64,
-    /// The return address, if the processor has a register for it.
+    /// The link register, which holds the return address on aarch64. Zero on x86-64.
     pub link: u64,
-    /// The bits of a return address that hold its signature, if the processor signs them.
+    /// The bits of a return address that aarch64 pointer authentication uses, or zero.
     pub signature_bits: u64,
-    /// The result of a call that has returned, which is a negated `errno` on failure. See [`Unmade`].
+    /// The return value of the last system call, or a negated `errno`. See [`PendingCall`].
     pub result: i64,
 }
 
@@ -74,14 +74,15 @@ impl Tid {
     /// Makes a ptrace request.
     ///
     /// # Safety
-    /// If `request` takes `data` as a pointer, it must point to as much as the request reads or writes.
+    /// If `request` treats `data` as a pointer, it must be valid for all that the request accesses.
     unsafe fn request(
         self,
         request: impl Into<i64>,
         address: usize,
         data: usize,
     ) -> io::Result<()> {
-        // SAFETY: the caller vouches for `data`, and no request used here takes `address` as ours.
+        // SAFETY: the caller guarantees `data`. No request used here treats `address` as a pointer
+        // into this process.
         let result: c_long = unsafe {
             libc::syscall(libc::SYS_ptrace, request.into(), c_long::from(self.0), address, data)
         };
@@ -101,25 +102,26 @@ impl Tid {
         unsafe { self.request(libc::PTRACE_SEIZE, 0, options as usize) }
     }
 
-    /// Lets it run to its next trap, delivering `signal` unless that is 0.
+    /// Resumes the thread until its next stop, and delivers `signal` unless it is 0.
     pub fn resume(self, signal: i32) -> io::Result<()> {
         // SAFETY: the data is a signal number.
         unsafe { self.request(libc::PTRACE_CONT, 0, signal as usize) }
     }
 
-    /// Lets it make the call that it is entering, and stops it as that returns.
-    pub fn finish_call(self) -> io::Result<()> {
+    /// Lets the thread make the system call that it is entering, and stops it when the call
+    /// returns.
+    pub fn resume_until_return(self) -> io::Result<()> {
         // SAFETY: the data is a signal number.
         unsafe { self.request(libc::PTRACE_SYSCALL, 0, 0) }
     }
 
-    /// Leaves it suspended until a signal continues it.
+    /// Leaves the thread in its job-control stop until a signal continues it.
     pub fn listen(self) -> io::Result<()> {
         // SAFETY: the request takes no data.
         unsafe { self.request(libc::PTRACE_LISTEN, 0, 0) }
     }
 
-    /// The call that it is entering.
+    /// Reads the system call that the thread is entering.
     pub fn syscall(self) -> io::Result<Syscall> {
         let mut info = SyscallInfo::default();
         // SAFETY: the kernel writes no more than the size given, and any bits are valid for `info`.
@@ -130,43 +132,46 @@ impl Tid {
                 &raw mut info as usize,
             )
         }?;
-        // A thread that was killed has moved on to its exit, where there is no call to describe.
+        // 3 is PTRACE_SYSCALL_INFO_SECCOMP. Anything else means that the thread was killed, and is
+        // now stopped at its exit.
         if info.header[0] as u8 != 3 {
             return Err(io::Error::from_raw_os_error(libc::ESRCH));
         }
         Ok(Syscall {
-            number: (info.filter_message != FOREIGN).then_some(info.number as i64),
+            number: (info.filter_message != FOREIGN_ABI).then_some(info.number as i64),
             arguments: info.arguments,
             instruction: info.header[1],
         })
     }
 
-    /// The id of what it has just made, or the id that it had before it executed a program just now.
-    pub fn other_id(self) -> io::Result<Self> {
+    /// After a clone or fork, the id of the new thread. After an exec, this thread's previous id.
+    pub fn event_tid(self) -> io::Result<Self> {
         let mut id: libc::c_ulong = 0;
         // SAFETY: the request writes one unsigned long.
         unsafe { self.request(libc::PTRACE_GETEVENTMSG, 0, &raw mut id as usize) }
             .map(|()| Self(id as i32))
     }
 
-    /// The set of its registers that ELF calls `kind`.
+    /// Reads the register set whose ELF note type is `kind`.
     ///
     /// # Safety
-    /// Any bits must be valid for `T`.
+    /// Every bit pattern must be a valid `T`.
     unsafe fn register_set<T>(self, kind: usize) -> io::Result<T> {
-        // SAFETY: the caller vouches for the bits, and the kernel writes no more than `room` describes.
+        // SAFETY: the caller guarantees that any bits are valid, and the kernel writes only within
+        // `iovec`.
         unsafe {
             let mut set: T = mem::zeroed();
-            let mut room = libc::iovec { iov_base: (&raw mut set).cast(), iov_len: size_of::<T>() };
-            self.request(libc::PTRACE_GETREGSET, kind, &raw mut room as usize).map(|()| set)
+            let mut iovec =
+                libc::iovec { iov_base: (&raw mut set).cast(), iov_len: size_of::<T>() };
+            self.request(libc::PTRACE_GETREGSET, kind, &raw mut iovec as usize).map(|()| set)
         }
     }
 
     fn set_register_set<T>(self, kind: usize, set: &T) -> io::Result<()> {
         let iov_base = ptr::from_ref(set).cast_mut().cast();
-        let mut given = libc::iovec { iov_base, iov_len: size_of::<T>() };
-        // SAFETY: the kernel only reads `set`, and no more of it than `given` describes.
-        unsafe { self.request(libc::PTRACE_SETREGSET, kind, &raw mut given as usize) }
+        let mut iovec = libc::iovec { iov_base, iov_len: size_of::<T>() };
+        // SAFETY: the kernel only reads `set`, and only within `iovec`.
+        unsafe { self.request(libc::PTRACE_SETREGSET, kind, &raw mut iovec as usize) }
     }
 
     fn all_registers(self) -> io::Result<user_regs_struct> {
@@ -180,40 +185,44 @@ impl Tid {
         self.set_register_set(NT_PRSTATUS, &registers)
     }
 
-    /// Replaces the word of its memory at `address`, even if that is read-only.
+    /// Writes `word` to the thread's memory at `address`, even if that memory is read-only.
     pub fn write_word(self, address: u64, word: u64) -> io::Result<()> {
-        // SAFETY: the data is the word itself, and the address is only looked up in the other process.
+        // SAFETY: the data is the word itself, and `address` refers only to the tracee's memory.
         unsafe { self.request(libc::PTRACE_POKEDATA, address as usize, word as usize) }
     }
 
-    /// Fills `buffer` from its memory at `address`, as far as that is mapped. Returns how far.
+    /// Reads the thread's memory at `address` into `buffer`. Returns the number of bytes read,
+    /// which is short if the mapping ends.
     pub fn read_memory(self, address: u64, buffer: &mut [u8]) -> io::Result<usize> {
         let local = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
         let remote = libc::iovec { iov_base: address as *mut libc::c_void, iov_len: buffer.len() };
-        // SAFETY: `local` is exactly `buffer`, and `remote` is only ever looked up in the other process.
+        // SAFETY: `local` is exactly `buffer`, and `remote` refers only to the tracee's memory.
         let read =
             unsafe { libc::process_vm_readv(self.0, &raw const local, 1, &raw const remote, 1, 0) };
         usize::try_from(read).map_err(|_| io::Error::last_os_error())
     }
 
-    /// Lets a program that was launched begin. Any thread may ask, as it may of the next two, while
-    /// the tracer has not yet seen this one go.
-    pub fn release(self) {
+    /// Lets a newly launched tracee run, by sending SIGCONT.
+    ///
+    /// This, [`Self::terminate`] and [`Self::kill`] can be called from any thread, as long as the
+    /// tracer has not yet reaped the tracee.
+    pub fn start(self) {
         self.signal(Signal::CONT);
     }
 
-    /// Asks its process to stop.
+    /// Sends SIGTERM to the thread's process.
     pub fn terminate(self) {
         self.signal(Signal::TERM);
     }
 
-    /// Kills its whole process.
+    /// Sends SIGKILL to the thread's process.
     pub fn kill(self) {
         self.signal(Signal::KILL);
     }
 
     fn signal(self, signal: Signal) {
-        // It fails only if the thread has already gone, which its tracer will hear of.
+        // `kill` fails only if the thread has already exited, and `wait` reports that to the
+        // tracer.
         if let Some(pid) = Pid::from_raw(self.0) {
             let _ = kill_process(pid, signal);
         }

@@ -1,61 +1,63 @@
-//! What the first process does to its kernel.
+//! The system administration that the guest's init does: mounts, modules and bug detectors.
 
 use std::ffi::CString;
 use std::fs::{self, File};
 use std::io;
 use std::time::{Duration, Instant};
 
-use brownout_block::kernel::Lockdep;
+use brownout_block::kernel::LockdepState;
 use brownout_sys::if_present;
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, mount, mount_remount};
 use rustix::system::{delete_module, finit_module};
 
-use crate::SCRATCH;
-use crate::detector::{Detector, Detectors};
-use crate::protocol::{Boot, Load, Unloaded};
+use crate::GUEST_SCRATCH;
+use crate::detector::{BugDetector, DetectorInfo};
+use crate::protocol::{InitConfig, ModuleSpec, UnloadResult};
 
 const KMEMLEAK: &str = "/sys/kernel/debug/kmemleak";
-const HUNG_TASKS: &str = "/proc/sys/kernel/hung_task_timeout_secs";
+const HUNG_TASK_TIMEOUT: &str = "/proc/sys/kernel/hung_task_timeout_secs";
 /// kmemleak reports nothing that is younger than 5 seconds.
-const LEAK_AGE: Duration = Duration::from_secs(6);
-const MOST_LEAK_BYTES: usize = 1 << 20;
-/// How long a device may take to appear, or a module's last user to leave.
-const PATIENCE: Duration = Duration::from_secs(10);
+const MIN_LEAK_AGE: Duration = Duration::from_secs(6);
+const MAX_LEAK_BYTES: usize = 1 << 20;
+/// How long to wait for a device to appear, or for a module to stop being in use.
+const RETRY_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Tries `step` until it gives something, or patience ends.
-fn soon<T>(mut step: impl FnMut() -> io::Result<Option<T>>) -> io::Result<Option<T>> {
+/// Repeats `step` until it returns a value. Returns `None` after [`RETRY_TIMEOUT`].
+fn retry<T>(mut step: impl FnMut() -> io::Result<Option<T>>) -> io::Result<Option<T>> {
     let started = Instant::now();
     loop {
         let found = step()?;
-        if found.is_some() || started.elapsed() > PATIENCE {
+        if found.is_some() || started.elapsed() > RETRY_TIMEOUT {
             return Ok(found);
         }
         std::thread::sleep(Duration::from_millis(5));
     }
 }
 
-fn mount_new(kind: &str, dir: &str, options: &std::ffi::CStr) -> io::Result<()> {
+fn mount_new(fs_type: &str, dir: &str, options: &std::ffi::CStr) -> io::Result<()> {
     fs::create_dir_all(dir)?;
-    mount(kind, dir, kind, MountFlags::empty(), options)
-        .map_err(|errno| io::Error::other(format!("cannot mount {kind}: {errno}")))
+    mount(fs_type, dir, fs_type, MountFlags::empty(), options)
+        .map_err(|errno| io::Error::other(format!("cannot mount {fs_type}: {errno}")))
 }
 
-pub(super) fn prepare(boot: &Boot) -> io::Result<()> {
+pub(super) fn prepare(boot: &InitConfig) -> io::Result<()> {
     [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev")]
         .into_iter()
-        .try_for_each(|(kind, dir)| mount_new(kind, dir, c""))?;
-    [SCRATCH, "/dev/shm"].into_iter().try_for_each(|dir| mount_new("tmpfs", dir, c"size=80%"))?;
-    // A kernel may lack any of these, and only loses what they offer.
+        .try_for_each(|(fs_type, dir)| mount_new(fs_type, dir, c""))?;
+    [GUEST_SCRATCH, "/dev/shm"]
+        .into_iter()
+        .try_for_each(|dir| mount_new("tmpfs", dir, c"size=80%"))?;
+    // These are optional: a kernel without them still runs the tests.
     let _ = mount_remount("/", MountFlags::empty(), c"size=80%");
     let _ = mount_new("debugfs", "/sys/kernel/debug", c"");
     let _ = mount_new("cgroup2", "/sys/fs/cgroup", c"");
     for (name, target) in [("fd", ""), ("stdin", "/0"), ("stdout", "/1"), ("stderr", "/2")] {
         std::os::unix::fs::symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
-    // One under /dev/shm did not come with the initramfs.
+    // A working directory under /dev/shm is not in the initramfs, so create it.
     fs::create_dir_all(&boot.cwd)?;
-    boot.helpers.iter().try_for_each(load)
+    boot.helper_modules.iter().try_for_each(load)
 }
 
 pub(super) fn open_port() -> io::Result<File> {
@@ -68,18 +70,18 @@ pub(super) fn open_port() -> io::Result<File> {
         }
         Ok(None)
     };
-    soon(open)?.ok_or_else(|| io::Error::other("the kernel has no virtio console"))
+    retry(open)?.ok_or_else(|| io::Error::other("the kernel has no virtio console"))
 }
 
-pub(super) fn load(module: &Load) -> io::Result<()> {
+pub(super) fn load(module: &ModuleSpec) -> io::Result<()> {
     let parameters = CString::new(module.parameters.as_str())?;
     finit_module(File::open(module.path())?, &parameters, 0).map_err(|errno| {
         io::Error::other(format!("the module {} did not load: {errno}", module.name))
     })
 }
 
-/// SCSI disks appear some time after their driver has loaded.
-pub(super) fn await_disks() -> io::Result<()> {
+/// Waits for any SCSI disks, which appear some time after their driver has loaded.
+pub(super) fn wait_for_disks() -> io::Result<()> {
     let count =
         |dir: &str| Ok::<_, io::Error>(if_present(fs::read_dir(dir))?.map_or(0, Iterator::count));
     let has_all = || {
@@ -92,74 +94,79 @@ pub(super) fn await_disks() -> io::Result<()> {
         }
         Ok(is_complete.then_some(()))
     };
-    soon(has_all).map(drop)
+    retry(has_all).map(drop)
 }
 
-/// The detectors that the kernel shows under /proc and /sys.
-pub(super) fn detectors() -> io::Result<Detectors> {
-    let mut detectors = Detectors::default();
+/// Probes the bug detectors that the kernel shows under /proc and /sys.
+pub(super) fn detectors() -> io::Result<DetectorInfo> {
+    let mut detectors = DetectorInfo::default();
     // A timeout of zero turns the detector off, and only the user sets that.
-    if if_present(fs::read_to_string(HUNG_TASKS))?.is_some_and(|timeout| timeout.trim() != "0") {
-        detectors.running.push(Detector::HungTask);
+    if if_present(fs::read_to_string(HUNG_TASK_TIMEOUT))?
+        .is_some_and(|timeout| timeout.trim() != "0")
+    {
+        detectors.running.push(BugDetector::HungTask);
     }
-    if tell_kmemleak("scan=off")? {
-        detectors.running.push(Detector::Kmemleak);
+    if write_kmemleak("scan=off")? {
+        detectors.running.push(BugDetector::Kmemleak);
     } else if if_present(fs::metadata(KMEMLEAK))?.is_some() {
-        detectors.stopped.push(Detector::Kmemleak);
+        detectors.stopped.push(BugDetector::Kmemleak);
     }
-    match Lockdep::read()? {
-        Lockdep::Running => detectors.running.push(Detector::Lockdep),
-        Lockdep::Stopped => detectors.stopped.push(Detector::Lockdep),
-        Lockdep::Absent => {}
+    match LockdepState::read()? {
+        LockdepState::Running => detectors.running.push(BugDetector::Lockdep),
+        LockdepState::Stopped => detectors.stopped.push(BugDetector::Lockdep),
+        LockdepState::Absent => {}
     }
     Ok(detectors)
 }
 
-/// Whether kmemleak is there, and did as it was told.
-fn tell_kmemleak(order: &str) -> io::Result<bool> {
+/// Writes `command` to kmemleak's control file. Returns false if kmemleak is absent or disabled.
+fn write_kmemleak(command: &str) -> io::Result<bool> {
     match if_present(File::options().write(true).open(KMEMLEAK))? {
-        Some(mut file) => match io::Write::write_all(&mut file, order.as_bytes()) {
-            // It is built in, and off.
+        Some(mut file) => match io::Write::write_all(&mut file, command.as_bytes()) {
+            // kmemleak is built in, but disabled.
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => Ok(false),
-            done => done.map(|()| true),
+            result => result.map(|()| true),
         },
         None => Ok(false),
     }
 }
 
-/// Has the console show whole traces, and kmemleak forget what booting left.
-pub(super) fn watch() -> io::Result<()> {
+/// Raises the console log level to show whole traces, and clears the leaks from booting.
+pub(super) fn begin_watching() -> io::Result<()> {
     fs::write("/proc/sys/kernel/printk", "7")?;
     new_leaks().map(drop)
 }
 
-/// What kmemleak finds that it has not found before.
+/// Scans for memory leaks, and returns kmemleak's report of those that are new.
 fn new_leaks() -> io::Result<String> {
     // An object is reported once two scans have found it unchanged.
-    if !tell_kmemleak("scan")? {
+    if !write_kmemleak("scan")? {
         return Ok(String::new());
     }
-    std::thread::sleep(LEAK_AGE);
-    tell_kmemleak("scan")?;
+    std::thread::sleep(MIN_LEAK_AGE);
+    write_kmemleak("scan")?;
     let report = fs::read(KMEMLEAK)?;
-    tell_kmemleak("clear")?;
-    Ok(String::from_utf8_lossy(&report[..report.len().min(MOST_LEAK_BYTES)]).into_owned())
+    write_kmemleak("clear")?;
+    Ok(String::from_utf8_lossy(&report[..report.len().min(MAX_LEAK_BYTES)]).into_owned())
 }
 
-pub(super) fn unload(names: &[String]) -> io::Result<Unloaded> {
-    // A module's functions have names only while it is loaded.
-    let mut unloaded = Unloaded { leaks: new_leaks()?, ..Unloaded::default() };
+pub(super) fn unload(names: &[String]) -> io::Result<UnloadResult> {
+    // Scan first: a module's functions have names in a trace only while it is loaded.
+    let mut unloaded = UnloadResult { leaks: new_leaks()?, ..UnloadResult::default() };
     for name in names {
         let (text, mut last) = (CString::new(name.as_str())?, Ok(()));
-        soon(|| {
+        retry(|| {
             last = delete_module(&text, rustix::fs::OFlags::NONBLOCK.bits().cast_signed());
             Ok((last != Err(Errno::WOULDBLOCK)).then_some(()))
         })?;
         let cause = match last {
-            // The kernel cannot remove modules, or a test has removed this one.
+            // The kernel has no support for unloading modules, or a test already unloaded this
+            // module.
             Ok(()) | Err(Errno::NOSYS | Errno::NOENT) => continue,
             Err(Errno::WOULDBLOCK) => "it is still in use".to_owned(),
-            Err(Errno::BUSY) => "it has no exit function, or has not finished starting".to_owned(),
+            Err(Errno::BUSY) => {
+                "it has no exit function, or has not finished initialising".to_owned()
+            }
             Err(errno) => errno.to_string(),
         };
         unloaded.stuck.push((name.clone(), cause));

@@ -1,4 +1,4 @@
-//! The QEMU process, and the threads that listen to it.
+//! Spawns QEMU, and the threads that serve its console, its request port and its disk.
 
 use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -8,82 +8,89 @@ use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{Builder, JoinHandle};
 
-use brownout_process::Output;
-use brownout_sys::{Ending, GUEST_MARK};
+use brownout_process::CapturedOutput;
+use brownout_sys::{GUEST_KERNEL_ARG, ProcessExit};
 
-use crate::console::Console;
+use crate::console::GuestConsole;
 use crate::detector::hung_task_arguments;
-use crate::initramfs::PROGRAM;
-use crate::protocol::{Order, Told};
-use crate::{Accel, Drive, Error, Guest, INIT, tool};
+use crate::initramfs::GUEST_PROGRAM;
+use crate::protocol::{GuestRequest, GuestResponse};
+use crate::{Accel, Error, GuestDisk, INIT_COMMAND, PreparedGuest, tool};
 
-/// An oops leaves a kernel that cannot be trusted, so it is made to panic, which ends QEMU.
+/// `oops=panic` is set because a kernel cannot be trusted after an oops. A panic makes QEMU exit.
 const KERNEL_ARGS: &str = "console=ttyS0 loglevel=6 printk.time=1 printk.devkmsg=on sysrq_always_enabled panic=-1 oops=panic \
     no_timer_check mitigations=off cryptomgr.notests kmemleak=on scsi_mod.scan=sync";
-const MOST_LINE_BYTES: u64 = 16 << 20;
-const MOST_CONSOLE_LINE_BYTES: u64 = 4096;
+const MAX_MESSAGE_BYTES: u64 = 16 << 20;
+const MAX_CONSOLE_LINE_BYTES: u64 = 4096;
 
-pub(super) enum Event {
-    Told(Told),
-    /// The console has shown this mark.
+/// Something that the host's reader threads have received from QEMU.
+pub(super) enum VmEvent {
+    Response(GuestResponse),
+    /// The mark with this number has appeared on the console.
     Mark(u64),
-    /// The console has closed, so QEMU has ended.
+    /// The console has closed, so QEMU has exited.
     Closed,
 }
 
-/// It dies with the thread that started it, or when it is dropped.
-pub(super) struct Qemu {
+/// A QEMU process. It is killed when this is dropped, or when the thread that spawned it exits.
+pub(super) struct QemuProcess {
     child: Child,
-    pub(super) events: Receiver<Event>,
-    orders: Sender<Order>,
+    pub(super) events: Receiver<VmEvent>,
+    requests: Sender<GuestRequest>,
     serial: UnixStream,
-    console: Arc<Mutex<Console>>,
+    console: Arc<Mutex<GuestConsole>>,
     stderr: PipeReader,
-    disk: Option<JoinHandle<io::Result<()>>>,
+    disk_server: Option<JoinHandle<io::Result<()>>>,
 }
 
-/// Gives `take` each line of `stream`, in pieces of at most `most` bytes, for as long as it says to.
-fn read_lines(stream: &UnixStream, most: u64, mut take: impl FnMut(&[u8]) -> bool) {
+/// Calls `on_line` for each line of `stream` until it returns false. Lines longer than `max_bytes`
+/// are split.
+fn read_lines(stream: &UnixStream, max_bytes: u64, mut on_line: impl FnMut(&[u8]) -> bool) {
     let (mut reader, mut line) = (BufReader::new(stream), Vec::new());
-    while reader.by_ref().take(most).read_until(b'\n', &mut line).is_ok_and(|len| len > 0)
-        && take(&line)
+    while reader.by_ref().take(max_bytes).read_until(b'\n', &mut line).is_ok_and(|len| len > 0)
+        && on_line(&line)
     {
         line.clear();
     }
 }
 
-fn listen(
+fn spawn_readers(
     serial: UnixStream,
     port: UnixStream,
-    console: Arc<Mutex<Console>>,
-    events: SyncSender<Event>,
+    console: Arc<Mutex<GuestConsole>>,
+    events: SyncSender<VmEvent>,
 ) -> io::Result<()> {
-    let told = events.clone();
-    // A line that a panic cut short is dropped, and the console tells of that.
+    let responses = events.clone();
+    // Ignore a message that does not parse. A panic truncated it, and the console reports the
+    // panic.
     Builder::new().spawn(move || {
-        read_lines(&port, MOST_LINE_BYTES, |line| {
+        read_lines(&port, MAX_MESSAGE_BYTES, |line| {
             serde_json::from_slice(line)
-                .map_or(true, |message| told.send(Event::Told(message)).is_ok())
+                .map_or(true, |message| responses.send(VmEvent::Response(message)).is_ok())
         });
     })?;
     Builder::new().spawn(move || {
-        read_lines(&serial, MOST_CONSOLE_LINE_BYTES, |line| {
+        read_lines(&serial, MAX_CONSOLE_LINE_BYTES, |line| {
             let mark = console
                 .lock()
                 .unwrap_or_else(PoisonError::into_inner)
-                .take(&String::from_utf8_lossy(line));
-            mark.is_none_or(|mark| events.send(Event::Mark(mark)).is_ok())
+                .push_line(&String::from_utf8_lossy(line));
+            mark.is_none_or(|mark| events.send(VmEvent::Mark(mark)).is_ok())
         });
-        events.send(Event::Closed)
+        events.send(VmEvent::Closed)
     })?;
     Ok(())
 }
 
-impl Qemu {
-    pub(super) fn start(guest: &Guest, accel: Accel, drive: Option<&Drive>) -> Result<Self, Error> {
+impl QemuProcess {
+    pub(super) fn spawn(
+        guest: &PreparedGuest,
+        accel: Accel,
+        guest_disk: Option<&GuestDisk>,
+    ) -> Result<Self, Error> {
         let options = &guest.options;
         let mut command = tool::qemu()?;
-        let [(serial, their_serial), (port, their_port), (disk, their_disk)] =
+        let [(serial, qemu_serial), (port, qemu_port), (disk, qemu_disk)] =
             [UnixStream::pair()?, UnixStream::pair()?, UnixStream::pair()?];
         command.args([
             "-M",
@@ -112,41 +119,42 @@ impl Qemu {
         command.args(["-initrd", &brownout_block::shared_path(&guest.initramfs.archive)]);
         let hung_task = hung_task_arguments(accel, guest.kernel.has_kasan);
         let arguments = format!(
-            "{KERNEL_ARGS} {hung_task} {GUEST_MARK} rdinit={PROGRAM} {} -- {INIT}",
+            "{KERNEL_ARGS} {hung_task} {GUEST_KERNEL_ARG} rdinit={GUEST_PROGRAM} {} -- {INIT_COMMAND}",
             options.kernel_args
         );
         command.args(["-append", &arguments]);
-        // With `mux`, Ctrl-A and b is a break, which starts a sysrq.
+        // With `mux`, Ctrl-A b sends a serial break, which starts a sysrq.
         command.args([
             "-chardev",
-            &format!("socket,id=console,mux=on,fd={}", their_serial.as_raw_fd()),
+            &format!("socket,id=console,mux=on,fd={}", qemu_serial.as_raw_fd()),
         ]);
-        command.args(["-chardev", &format!("socket,id=port,fd={}", their_port.as_raw_fd())]);
+        command.args(["-chardev", &format!("socket,id=port,fd={}", qemu_port.as_raw_fd())]);
         command.args(["-serial", "chardev:console", "-device", "virtio-serial-pci,max_ports=2"]);
         command.args(["-device", "virtserialport,chardev=port,name=brownout"]);
-        if drive.is_some() {
-            let server = format!("server.type=fd,server.str={}", their_disk.as_raw_fd());
+        if guest_disk.is_some() {
+            let server = format!("server.type=fd,server.str={}", qemu_disk.as_raw_fd());
             command.args(["-blockdev", &format!("driver=nbd,node-name=disk,{server}")]);
             command.args(["-device", "virtio-blk-pci,drive=disk,write-cache=on,discard=off"]);
         }
-        let (stderr, their_stderr) = io::pipe()?;
-        command.stdout(Stdio::null()).stderr(their_stderr);
-        let (console, (sender, events), (orders, due)) =
-            (Arc::default(), sync_channel(256), channel::<Order>());
-        listen(serial.try_clone()?, port.try_clone()?, Arc::clone(&console), sender)?;
-        // A guest that has hung takes no more, so the writing is not done by whoever watches it.
+        let (stderr, qemu_stderr) = io::pipe()?;
+        command.stdout(Stdio::null()).stderr(qemu_stderr);
+        let (console, (sender, events), (requests, pending)) =
+            (Arc::default(), sync_channel(256), channel::<GuestRequest>());
+        spawn_readers(serial.try_clone()?, port.try_clone()?, Arc::clone(&console), sender)?;
+        // Write on a separate thread: a hung guest stops reading, and must not block the hang
+        // detector.
         Builder::new().spawn(move || {
-            due.into_iter().try_for_each(|order| {
-                (&port).write_all((serde_json::to_string(&order)? + "\n").as_bytes())
+            pending.into_iter().try_for_each(|request| {
+                (&port).write_all((serde_json::to_string(&request)? + "\n").as_bytes())
             })
         })?;
         let inherited: [BorrowedFd<'_>; 3] =
-            [&their_serial, &their_port, &their_disk].map(AsFd::as_fd);
-        let child = brownout_sys::spawn_bound(command, &inherited)?;
-        let mut this = Self { child, events, orders, serial, console, stderr, disk: None };
-        this.disk = drive
+            [&qemu_serial, &qemu_port, &qemu_disk].map(AsFd::as_fd);
+        let child = brownout_sys::spawn_with_death_signal(command, &inherited)?;
+        let mut this = Self { child, events, requests, serial, console, stderr, disk_server: None };
+        this.disk_server = guest_disk
             .cloned()
-            .map(|drive| Builder::new().spawn(move || drive.serve(&disk)))
+            .map(|guest_disk| Builder::new().spawn(move || guest_disk.serve(&disk)))
             .transpose()?;
         Ok(this)
     }
@@ -155,37 +163,37 @@ impl Qemu {
         self.child.id()
     }
 
-    pub(super) fn console(&self) -> MutexGuard<'_, Console> {
+    pub(super) fn console(&self) -> MutexGuard<'_, GuestConsole> {
         self.console.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    pub(super) fn order(&self, order: Order) {
-        // If QEMU has gone, its console closes too.
-        let _ = self.orders.send(order);
+    pub(super) fn send(&self, request: GuestRequest) {
+        // Ignore errors: if QEMU has exited, the closed console reports that.
+        let _ = self.requests.send(request);
     }
 
     pub(super) fn sysrq(&self, key: u8) {
-        // If QEMU has gone, its console closes too.
+        // Ignore errors: if QEMU has exited, the closed console reports that.
         let _ = (&self.serial).write_all(&[0x01, b'b', key]);
     }
 
-    /// Fails unless it ended because its guest did. It must have ended.
+    /// Waits for QEMU, which must be exiting, and fails unless it exited because the guest stopped.
     pub(super) fn require_clean_exit(&mut self) -> Result<(), Error> {
-        let ending = Ending::from(self.child.wait()?);
-        let mut said = Output::default();
-        io::copy(&mut self.stderr, &mut said)?;
-        if ending.is_success() { Ok(()) } else { Err(Error::Qemu(ending, said.text())) }
+        let exit = ProcessExit::from(self.child.wait()?);
+        let mut output = CapturedOutput::default();
+        io::copy(&mut self.stderr, &mut output)?;
+        if exit.is_success() { Ok(()) } else { Err(Error::Qemu(exit, output.text())) }
     }
 
-    /// Once this has returned, nothing more reaches the drive.
+    /// Kills QEMU. After this returns, no more requests reach the disk.
     pub(super) fn kill(&mut self) {
-        // These fail only if it has ended already.
+        // These calls fail only if QEMU has already exited.
         let _ = self.child.kill().and_then(|()| self.child.wait());
-        self.disk.take().map(JoinHandle::join);
+        self.disk_server.take().map(JoinHandle::join);
     }
 }
 
-impl Drop for Qemu {
+impl Drop for QemuProcess {
     fn drop(&mut self) {
         self.kill();
     }

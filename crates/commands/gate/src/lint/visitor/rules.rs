@@ -1,18 +1,20 @@
-//! The forms in which a failed observation is taken for a fact, and the honest form of each.
+//! The lint's rules: the code patterns that hide an I/O error, and the fix to suggest for each.
 
 use std::ops::Range;
 
 use syn::spanned::Spanned;
 use syn::{Expr, ExprMethodCall, Pat};
 
-use super::Visitor;
-use crate::lint::finding::{Fault, Rule};
-use crate::lint::meaning::{Meaning, bare, is_among, names};
-use crate::lint::outcome::{Catch, catch, heeds, is_ok, refuses, swallows};
+use super::LintVisitor;
+use crate::lint::finding::{LintRule, RuleViolation};
+use crate::lint::handling::{
+    ErrorCoverage, ends_in_error, error_coverage, handles_error, is_ok_pattern, swallows_error,
+};
+use crate::lint::infer::{ValueKind, is_one_of, last_segments, strip_wrappers};
 
 const PREDICATES: [&str; 4] = ["exists", "is_file", "is_dir", "is_symlink"];
-/// Methods of a result that make a value of its error without looking at it.
-const COLLAPSERS: [&str; 10] = [
+/// Methods of `Result` that turn an error into an ordinary value.
+const ERROR_ERASERS: [&str; 10] = [
     "or_else",
     "is_ok",
     "is_err",
@@ -24,23 +26,23 @@ const COLLAPSERS: [&str; 10] = [
     "map_or",
     "map_or_else",
 ];
-const PASS_ON: &str = "take only NotFound for absence, and pass other errors on";
-const NOT_FOUND: &str = "Err(error) if error.kind() == io::ErrorKind::NotFound";
+const PROPAGATE_HELP: &str = "treat only NotFound as absence, and propagate other errors";
+const NOT_FOUND_ARM: &str = "Err(error) if error.kind() == io::ErrorKind::NotFound";
 
-/// Whether a macro's tokens are worth parsing.
-pub(super) fn may_concern(call: &syn::Macro, text: &str) -> bool {
+/// A cheap text search for whether a macro call could contain anything that the lint looks for.
+pub(super) fn is_worth_parsing(call: &syn::Macro, text: &str) -> bool {
     let words = text.get(call.delimiter.span().join().byte_range()).unwrap_or_default();
     ["exists", "is_", "ok", "Ok", "Err", "_or", "flat", "sync", "mod "]
         .iter()
         .any(|word| words.contains(word))
 }
 
-/// The bytes of `.name(arguments)`.
-fn tail(call: &ExprMethodCall) -> Range<usize> {
+/// The byte range of `.name(arguments)` in a method call.
+fn call_range(call: &ExprMethodCall) -> Range<usize> {
     call.dot_token.span.byte_range().start..call.paren_token.span.close().byte_range().end
 }
 
-fn range(node: &impl Spanned) -> Range<usize> {
+fn byte_range(node: &impl Spanned) -> Range<usize> {
     node.span().byte_range()
 }
 
@@ -48,33 +50,33 @@ fn is_true(expr: &Expr) -> bool {
     matches!(expr, Expr::Lit(syn::ExprLit { lit: syn::Lit::Bool(word), .. }) if word.value)
 }
 
-/// The `let`s of a condition.
-fn tests(condition: &Expr) -> Vec<&syn::ExprLet> {
+/// The `let` expressions in the condition of an `if` or a `while`.
+fn let_expressions(condition: &Expr) -> Vec<&syn::ExprLet> {
     match condition {
-        Expr::Let(test) => vec![test],
-        Expr::Binary(both) if matches!(both.op, syn::BinOp::And(_)) => {
-            [tests(&both.left), tests(&both.right)].concat()
+        Expr::Let(let_expr) => vec![let_expr],
+        Expr::Binary(binary) if matches!(binary.op, syn::BinOp::And(_)) => {
+            [let_expressions(&binary.left), let_expressions(&binary.right)].concat()
         }
         _ => Vec::new(),
     }
 }
 
-impl Visitor<'_> {
+impl LintVisitor<'_> {
     fn report(
         &mut self,
-        rule: Rule,
-        at: Range<usize>,
+        rule: LintRule,
+        range: Range<usize>,
         message: String,
         help: &str,
         fix: Option<(Range<usize>, String)>,
     ) {
         if !self.is_test {
-            let statement = self.statement.map_or(at.start, |start| start.byte_range().start);
+            let statement = self.statement.map_or(range.start, |start| start.byte_range().start);
             let function = self.function.as_ref().map_or("item".to_owned(), ToString::to_string);
-            self.seen.faults.push(Fault {
+            self.result.violations.push(RuleViolation {
                 rule,
-                at,
-                statement,
+                range,
+                statement_start: statement,
                 function,
                 message,
                 help: help.to_owned(),
@@ -83,56 +85,65 @@ impl Visitor<'_> {
         }
     }
 
-    /// The code at `at` on one line, or `_` if it is too long to repeat.
-    fn quoted(&self, at: Range<usize>) -> String {
+    /// The source text of `range` on one line, or `_` if it is too long to quote.
+    fn source_text(&self, range: Range<usize>) -> String {
         let words =
-            self.text.get(at).filter(|code| code.len() < 200).unwrap_or("_").split_whitespace();
+            self.text.get(range).filter(|code| code.len() < 200).unwrap_or("_").split_whitespace();
         words.collect::<Vec<&str>>().join(" ").replace(" .", ".")
     }
 
-    fn handle(&mut self, expr: &Expr) {
-        if let Expr::MethodCall(call) = bare(expr) {
-            self.handled.push(call);
+    fn mark_fallible(&mut self, expr: &Expr) {
+        if let Expr::MethodCall(call) = strip_wrappers(expr) {
+            self.fallible_calls.push(call);
         }
     }
 
-    pub(super) fn expression(&mut self, expr: &Expr) {
+    pub(super) fn check_expression(&mut self, expr: &Expr) {
         match expr {
-            Expr::MethodCall(call) => self.method(call),
+            Expr::MethodCall(call) => self.check_method_call(call),
             // An `exists()` that is followed by `?` returns a result.
             Expr::Try(syn::ExprTry { expr: inner, .. })
             | Expr::Await(syn::ExprAwait { base: inner, .. }) => {
-                if matches!(&**inner, Expr::MethodCall(call) if is_among(&call.method, &PREDICATES))
+                if matches!(&**inner, Expr::MethodCall(call) if is_one_of(&call.method, &PREDICATES))
                 {
-                    self.handle(inner);
+                    self.mark_fallible(inner);
                 }
             }
             Expr::Path(_) => {
-                if let Some((Some(owner), name)) = names(expr)
-                    && is_among(name, &PREDICATES)
-                    && is_among(owner, &["Path", "PathBuf"])
+                if let Some((Some(owner), name)) = last_segments(expr)
+                    && is_one_of(name, &PREDICATES)
+                    && is_one_of(owner, &["Path", "PathBuf"])
                 {
                     self.report(
-                        Rule::Exists,
-                        range(expr),
+                        LintRule::Exists,
+                        byte_range(expr),
                         format!("`{name}` takes a failed look at a path for an answer"),
-                        "use `Path::try_exists` or `fs::metadata`, and pass its error on",
+                        "use `Path::try_exists` or `fs::metadata`, and propagate its error",
                         None,
                     );
                 }
             }
-            Expr::Call(call) if names(&call.func).is_some_and(|(_, name)| name == "drop") => {
-                call.args.iter().for_each(|value| self.dropped(value, true))
+            Expr::Call(call)
+                if last_segments(&call.func).is_some_and(|(_, name)| name == "drop") =>
+            {
+                call.args.iter().for_each(|value| self.check_discarded(value, true))
             }
-            Expr::Assign(both) if matches!(*both.left, Expr::Infer(_)) => {
-                self.dropped(&both.right, true)
+            Expr::Assign(binary) if matches!(*binary.left, Expr::Infer(_)) => {
+                self.check_discarded(&binary.right, true)
             }
-            Expr::Match(choice) => self.arms(choice),
-            Expr::If(choice) => self.condition(choice),
-            Expr::While(each) => {
-                for test in tests(&each.cond) {
-                    if is_ok(&test.pat) && self.names.of(&test.expr) == Meaning::Entry {
-                        self.branch(Meaning::Entry, range(&test.pat), "this loop", None);
+            Expr::Match(branch) => self.check_match(branch),
+            Expr::If(branch) => self.check_if_let(branch),
+            Expr::While(looped) => {
+                for let_expr in let_expressions(&looped.cond) {
+                    if is_ok_pattern(&let_expr.pat)
+                        && self.symbols.kind_of(&let_expr.expr) == ValueKind::EntryResult
+                    {
+                        self.report_branch(
+                            ValueKind::EntryResult,
+                            byte_range(&let_expr.pat),
+                            "this loop",
+                            None,
+                        );
                     }
                 }
             }
@@ -140,105 +151,118 @@ impl Visitor<'_> {
         }
     }
 
-    fn method(&mut self, call: &ExprMethodCall) {
+    fn check_method_call(&mut self, call: &ExprMethodCall) {
         let name = &call.method;
-        if self.handled.pop_if(|handled| std::ptr::eq(*handled, call)).is_some() {
+        if self.fallible_calls.pop_if(|handled| std::ptr::eq(*handled, call)).is_some() {
             return;
         }
-        if is_among(name, &PREDICATES) && call.args.is_empty() {
-            return self.predicate(call);
+        if is_one_of(name, &PREDICATES) && call.args.is_empty() {
+            return self.check_predicate(call);
         }
-        let is_collapser = is_among(name, &COLLAPSERS);
-        if (is_collapser || is_among(name, &["unwrap", "expect", "map_err", "context"]))
-            && matches!(&*call.receiver, Expr::MethodCall(inner) if is_among(&inner.method, &PREDICATES))
+        let erases_error = is_one_of(name, &ERROR_ERASERS);
+        if (erases_error || is_one_of(name, &["unwrap", "expect", "map_err", "context"]))
+            && matches!(&*call.receiver, Expr::MethodCall(inner) if is_one_of(&inner.method, &PREDICATES))
         {
-            self.handle(&call.receiver);
+            self.mark_fallible(&call.receiver);
         }
-        if is_collapser {
-            self.collapse(call);
-        } else if is_among(
+        if erases_error {
+            self.check_error_eraser(call);
+        } else if is_one_of(
             name,
             &["flatten", "filter_map", "flat_map", "map_while", "filter", "find_map"],
         ) {
-            self.thin(call);
+            self.check_adapter(call);
         }
     }
 
-    fn predicate(&mut self, call: &ExprMethodCall) {
+    fn check_predicate(&mut self, call: &ExprMethodCall) {
         let name = &call.method;
-        let is_of_path = match self.names.of(&call.receiver) {
-            Meaning::Path => true,
-            Meaning::Unknown => name == "exists" && self.names.is_fallible(name).is_none(),
+        let is_on_path = match self.symbols.kind_of(&call.receiver) {
+            ValueKind::Path => true,
+            ValueKind::Unknown => name == "exists" && self.symbols.is_fallible(name).is_none(),
             _ => false,
         };
-        if !is_of_path {
+        if !is_on_path {
             return;
         }
         let message = format!("`{name}()` takes a failed look at a path for an answer");
         if name == "exists" {
             return self.report(
-                Rule::Exists,
-                tail(call),
+                LintRule::Exists,
+                call_range(call),
                 message,
-                "pass the error on",
-                Some((tail(call), ".try_exists()?".to_owned())),
+                "propagate the error",
+                Some((call_range(call), ".try_exists()?".to_owned())),
             );
         }
-        let (look, path) = (
+        let (query, path) = (
             if name == "is_symlink" { "symlink_metadata" } else { "metadata" },
-            self.quoted(range(&call.receiver)),
+            self.source_text(byte_range(&call.receiver)),
         );
-        let honest = format!(
-            "match {path}.{look}() {{ Ok(found) => found.{name}(), {NOT_FOUND} => false, Err(error) => return Err(error) }}"
+        let suggestion = format!(
+            "match {path}.{query}() {{ Ok(found) => found.{name}(), {NOT_FOUND_ARM} => false, Err(error) => return Err(error) }}"
         );
-        self.report(Rule::Exists, tail(call), message, &format!("{PASS_ON}:\n{honest}"), None);
+        self.report(
+            LintRule::Exists,
+            call_range(call),
+            message,
+            &format!("{PROPAGATE_HELP}:\n{suggestion}"),
+            None,
+        );
     }
 
-    /// `result.is_ok()` and its kin.
-    fn collapse(&mut self, call: &ExprMethodCall) {
-        let (name, meaning) = (&call.method, self.names.of(&call.receiver));
-        if is_among(name, &["unwrap_or_else", "map_or_else", "or_else"]) {
+    /// Checks a call that turns an error into a value, such as `result.is_ok()` or
+    /// `result.unwrap_or(..)`.
+    fn check_error_eraser(&mut self, call: &ExprMethodCall) {
+        let (name, kind) = (&call.method, self.symbols.kind_of(&call.receiver));
+        if is_one_of(name, &["unwrap_or_else", "map_or_else", "or_else"]) {
             let Some(Expr::Closure(fallback)) = call.args.first() else { return };
-            let error = fallback
-                .inputs
-                .first()
-                .and_then(|input| if let Catch::All(name) = catch(input) { name } else { None });
-            if heeds(&fallback.body, error) || name == "or_else" && !swallows(&fallback.body, error)
+            let error = fallback.inputs.first().and_then(|input| {
+                if let ErrorCoverage::All(name) = error_coverage(input) { name } else { None }
+            });
+            if handles_error(&fallback.body, error)
+                || name == "or_else" && !swallows_error(&fallback.body, error)
             {
                 return;
             }
         }
-        let is_test = is_among(name, &["is_ok", "is_err", "is_ok_and"]);
+        let is_boolean_test = is_one_of(name, &["is_ok", "is_err", "is_ok_and"]);
         let message = format!("`{name}()` takes a failed observation for a fact");
-        match meaning {
-            // A filter that is true for an error keeps it.
-            Meaning::Entry
+        match kind {
+            // A filter that is true for an error keeps the error, so nothing is dropped.
+            ValueKind::EntryResult
                 if name == "is_err"
                     || name == "map_or" && call.args.first().is_some_and(is_true) => {}
-            Meaning::Entry => {
-                let fix = (name == "ok").then(|| (tail(call), "?".to_owned()));
+            ValueKind::EntryResult => {
+                let fix = (name == "ok").then(|| (call_range(call), "?".to_owned()));
                 self.report(
-                    Rule::DroppedEntries,
-                    tail(call),
+                    LintRule::DroppedEntries,
+                    call_range(call),
                     format!("`{name}()` drops an entry that could not be read"),
-                    "pass the error on",
+                    "propagate the error",
                     fix,
                 );
             }
-            Meaning::Sync | Meaning::MaybeSync if name.to_string().starts_with("unwrap_or") => {
-                self.discarded(tail(call), "pass the error on", Some((tail(call), "?".to_owned())))
+            ValueKind::SyncResult | ValueKind::MaybeSync
+                if name.to_string().starts_with("unwrap_or") =>
+            {
+                self.report_discarded_sync(
+                    call_range(call),
+                    "propagate the error",
+                    Some((call_range(call), "?".to_owned())),
+                )
             }
-            Meaning::Resolution if !is_test && name != "ok" => {}
-            meaning if meaning.is_observation() => {
-                let is_boolean = matches!(bare(&call.receiver), Expr::MethodCall(inner) if inner.method == "try_exists")
-                    || matches!(bare(&call.receiver), Expr::Call(inner) if names(&inner.func).is_some_and(|(_, name)| is_among(name, &["exists", "try_exists"])));
-                if is_boolean && !is_test {
+            ValueKind::ResolveResult if !is_boolean_test && name != "ok" => {}
+            kind if kind.is_observation() => {
+                let is_boolean = matches!(strip_wrappers(&call.receiver), Expr::MethodCall(inner) if inner.method == "try_exists")
+                    || matches!(strip_wrappers(&call.receiver), Expr::Call(inner) if last_segments(&inner.func).is_some_and(|(_, name)| is_one_of(name, &["exists", "try_exists"])));
+                if is_boolean && !is_boolean_test {
                     return self.report(
-                        Rule::ErrorAsFact,
-                        tail(call),
+                        LintRule::ErrorAsFact,
+                        call_range(call),
                         message,
-                        "pass the error on",
-                        Some((tail(call), "?".to_owned())),
+                        "propagate the error",
+                        Some((call_range(call), "?".to_owned())),
                     );
                 }
                 let (found, absent) = match () {
@@ -247,15 +271,15 @@ impl Visitor<'_> {
                     () if name == "ok" => ("Ok(found) => Some(found)", "None"),
                     () => ("Ok(found) => ..", ".."),
                 };
-                let honest = format!(
-                    "match {} {{ {found}, {NOT_FOUND} => {absent}, Err(error) => return Err(error) }}",
-                    self.quoted(range(&call.receiver))
+                let suggestion = format!(
+                    "match {} {{ {found}, {NOT_FOUND_ARM} => {absent}, Err(error) => return Err(error) }}",
+                    self.source_text(byte_range(&call.receiver))
                 );
                 self.report(
-                    Rule::ErrorAsFact,
-                    tail(call),
+                    LintRule::ErrorAsFact,
+                    call_range(call),
                     message,
-                    &format!("{PASS_ON}:\n{honest}"),
+                    &format!("{PROPAGATE_HELP}:\n{suggestion}"),
                     None,
                 );
             }
@@ -263,119 +287,138 @@ impl Visitor<'_> {
         }
     }
 
-    /// `entries.flatten()` and its kin. A closure that calls `ok()` is found when it is walked.
-    fn thin(&mut self, call: &ExprMethodCall) {
-        let is_dropper = match call.args.first() {
+    /// Checks an iterator adapter that drops errors, such as `entries.flatten()`. A closure that
+    /// calls `ok()` is reported separately, when its body is visited.
+    fn check_adapter(&mut self, call: &ExprMethodCall) {
+        let drops_errors = match call.args.first() {
             None => true,
             Some(Expr::Closure(closure)) => {
-                matches!((closure.inputs.first(), names(&closure.body)), (Some(Pat::Ident(given)), Some((None, name))) if given.ident == *name)
+                matches!((closure.inputs.first(), last_segments(&closure.body)), (Some(Pat::Ident(given)), Some((None, name))) if given.ident == *name)
             }
-            Some(function) => names(function)
-                .is_some_and(|(_, name)| is_among(name, &["ok", "is_ok", "identity", "into_iter"])),
+            Some(function) => last_segments(function).is_some_and(|(_, name)| {
+                is_one_of(name, &["ok", "is_ok", "identity", "into_iter"])
+            }),
         };
-        let (rule, message, fix) = match is_dropper.then(|| self.names.of(&call.receiver)) {
-            Some(Meaning::Entries) => (
-                Rule::DroppedEntries,
+        let (rule, message, fix) = match drops_errors.then(|| self.symbols.kind_of(&call.receiver))
+        {
+            Some(ValueKind::Entries) => (
+                LintRule::DroppedEntries,
                 "drops the entries that could not be read",
                 ".collect::<Result<Vec<_>, _>>()?.into_iter()",
             ),
-            Some(Meaning::Listing) => {
+            Some(ValueKind::ReadDirResult) => {
                 let message = format!(
                     "`{}()` takes a directory that could not be read for an empty one",
                     call.method
                 );
-                return self.report(Rule::DroppedEntries, tail(call), message, PASS_ON, None);
+                return self.report(
+                    LintRule::DroppedEntries,
+                    call_range(call),
+                    message,
+                    PROPAGATE_HELP,
+                    None,
+                );
             }
             _ => return,
         };
         self.report(
             rule,
-            tail(call),
+            call_range(call),
             format!("`{}()` {message}", call.method),
-            "pass the first error on",
-            Some((tail(call), fix.to_owned())),
+            "propagate the first error",
+            Some((call_range(call), fix.to_owned())),
         );
     }
 
-    fn discarded(&mut self, at: Range<usize>, help: &str, fix: Option<(Range<usize>, String)>) {
+    fn report_discarded_sync(
+        &mut self,
+        range: Range<usize>,
+        help: &str,
+        fix: Option<(Range<usize>, String)>,
+    ) {
         self.report(
-            Rule::DiscardedSync,
-            at,
+            LintRule::DiscardedSync,
+            range,
             "the result of a sync is discarded".to_owned(),
             help,
             fix,
         );
     }
 
-    /// `value` is thrown away, and on purpose if `is_meant`.
-    pub(super) fn dropped(&mut self, value: &Expr, is_meant: bool) {
-        let (result, is_meant) = match bare(value) {
-            Expr::MethodCall(call) if is_among(&call.method, &["ok", "err", "is_ok", "is_err"]) => {
+    /// Checks an expression whose value is discarded. `is_explicit` is set for `let _ =` and
+    /// `drop(..)`.
+    pub(super) fn check_discarded(&mut self, value: &Expr, is_explicit: bool) {
+        let (result, is_explicit) = match strip_wrappers(value) {
+            Expr::MethodCall(call)
+                if is_one_of(&call.method, &["ok", "err", "is_ok", "is_err"]) =>
+            {
                 (&*call.receiver, true)
             }
-            Expr::MethodCall(_) | Expr::Call(_) => (value, is_meant),
-            Expr::Path(_) if is_meant => (value, true),
+            Expr::MethodCall(_) | Expr::Call(_) => (value, is_explicit),
+            Expr::Path(_) if is_explicit => (value, true),
             _ => return,
         };
-        let meaning = match bare(result) {
+        let kind = match strip_wrappers(result) {
             Expr::MethodCall(call)
                 if call.method == "map"
-                    && matches!(call.args.first(), Some(Expr::Closure(each)) if self.names.of(&each.body) == Meaning::Sync) =>
+                    && matches!(call.args.first(), Some(Expr::Closure(closure)) if self.symbols.kind_of(&closure.body) == ValueKind::SyncResult) =>
             {
-                Meaning::Sync
+                ValueKind::SyncResult
             }
-            _ => self.names.of(result),
+            _ => self.symbols.kind_of(result),
         };
-        if meaning == Meaning::Sync || meaning == Meaning::MaybeSync && is_meant {
-            let (at, call) = (range(value), self.quoted(range(result)));
-            self.discarded(at, &format!("pass the error on: `{call}?;`"), None);
+        if kind == ValueKind::SyncResult || kind == ValueKind::MaybeSync && is_explicit {
+            let (range, call) = (byte_range(value), self.source_text(byte_range(result)));
+            self.report_discarded_sync(range, &format!("propagate the error: `{call}?;`"), None);
         }
     }
 
-    pub(super) fn binding(&mut self, pattern: &Pat, init: &syn::LocalInit, meaning: Meaning) {
-        let plain = if let Pat::Type(typed) = pattern { &typed.pat } else { pattern };
-        match (plain, &init.diverge) {
-            (Pat::Wild(_), _) => self.dropped(&init.expr, true),
+    pub(super) fn check_let(&mut self, pattern: &Pat, init: &syn::LocalInit, kind: ValueKind) {
+        let untyped = if let Pat::Type(typed) = pattern { &typed.pat } else { pattern };
+        match (untyped, &init.diverge) {
+            (Pat::Wild(_), _) => self.check_discarded(&init.expr, true),
             (Pat::Ident(name), _) if name.ident.to_string().starts_with('_') => {
-                self.dropped(&init.expr, true)
+                self.check_discarded(&init.expr, true)
             }
             (_, Some((word, other)))
-                if is_ok(pattern)
-                    && meaning != Meaning::Operation
-                    && !meaning.is_sync()
-                    && swallows(other, None) =>
+                if is_ok_pattern(pattern)
+                    && kind != ValueKind::OtherFsResult
+                    && !kind.is_sync()
+                    && swallows_error(other, None) =>
             {
-                self.branch(meaning, word.span.byte_range(), "this `else`", None);
+                self.report_branch(kind, word.span.byte_range(), "this `else`", None);
             }
             _ => {}
         }
     }
 
-    /// Reports `what`, which takes every error of a result that has `meaning`.
-    fn branch(
+    /// Reports the branch described by `what`, which swallows every error of a result of this
+    /// `kind`.
+    fn report_branch(
         &mut self,
-        meaning: Meaning,
-        at: Range<usize>,
+        kind: ValueKind,
+        range: Range<usize>,
         what: &str,
         fix: Option<(Range<usize>, String)>,
     ) {
-        let honest = format!("{PASS_ON}:\n{NOT_FOUND} => ..,\nErr(error) => return Err(error),");
-        match meaning {
-            Meaning::Entry => self.report(
-                Rule::DroppedEntries,
-                at,
+        let suggestion =
+            format!("{PROPAGATE_HELP}:\n{NOT_FOUND_ARM} => ..,\nErr(error) => return Err(error),");
+        match kind {
+            ValueKind::EntryResult => self.report(
+                LintRule::DroppedEntries,
+                range,
                 format!("{what} drops an entry that could not be read"),
-                "pass the error on with `?`",
+                "propagate the error with `?`",
                 None,
             ),
-            Meaning::Sync | Meaning::MaybeSync => {
-                self.discarded(at, "pass the error on with `?`", None)
+            ValueKind::SyncResult | ValueKind::MaybeSync => {
+                self.report_discarded_sync(range, "propagate the error with `?`", None)
             }
-            meaning if meaning.is_observation() || meaning == Meaning::Operation => {
-                let help = if fix.is_some() { PASS_ON } else { &honest };
+            kind if kind.is_observation() || kind == ValueKind::OtherFsResult => {
+                let help = if fix.is_some() { PROPAGATE_HELP } else { &suggestion };
                 self.report(
-                    Rule::WildcardError,
-                    at,
+                    LintRule::WildcardError,
+                    range,
                     format!("{what} takes every error for absence or success"),
                     help,
                     fix,
@@ -385,45 +428,58 @@ impl Visitor<'_> {
         }
     }
 
-    fn arms(&mut self, choice: &syn::ExprMatch) {
-        // Such an arm takes what could not be looked at for what is not there.
+    fn check_match(&mut self, branch: &syn::ExprMatch) {
+        // An arm that matches both NotFound and PermissionDenied treats an unreadable path as a
+        // missing one.
         let is_too_wide = |arm: &&syn::Arm| {
-            let pattern = self.quoted(range(&arm.pat));
+            let pattern = self.source_text(byte_range(&arm.pat));
             ["NotFound", "PermissionDenied"].iter().all(|kind| pattern.contains(kind))
                 && !pattern.replace("matches!", "").contains('!')
-                && swallows(&arm.body, None)
+                && swallows_error(&arm.body, None)
         };
-        if let Some(arm) = choice.arms.iter().find(is_too_wide) {
-            self.branch(self.names.of(&choice.expr), range(&arm.pat), "this arm", None);
+        if let Some(arm) = branch.arms.iter().find(is_too_wide) {
+            self.report_branch(
+                self.symbols.kind_of(&branch.expr),
+                byte_range(&arm.pat),
+                "this arm",
+                None,
+            );
         }
-        let first = choice.arms.iter().find_map(|arm| {
-            if let Catch::All(error) = catch(&arm.pat) { Some((arm, error)) } else { None }
+        let first = branch.arms.iter().find_map(|arm| {
+            if let ErrorCoverage::All(error) = error_coverage(&arm.pat) {
+                Some((arm, error))
+            } else {
+                None
+            }
         });
         let Some((arm, error)) = first else { return };
-        let is_of_result =
-            |arm: &syn::Arm| is_ok(&arm.pat) || self.quoted(range(&arm.pat)).contains("Err(");
-        let meaning = self.names.of(&choice.expr);
-        if meaning == Meaning::Unknown
-            || !swallows(&arm.body, error)
-            || !choice.arms.iter().any(is_of_result)
+        let matches_result = |arm: &syn::Arm| {
+            is_ok_pattern(&arm.pat) || self.source_text(byte_range(&arm.pat)).contains("Err(")
+        };
+        let kind = self.symbols.kind_of(&branch.expr);
+        if kind == ValueKind::Unknown
+            || !swallows_error(&arm.body, error)
+            || !branch.arms.iter().any(matches_result)
         {
             return;
         }
-        // A sync that is answered with false, or whose error is logged, has been heard.
-        if meaning.is_sync()
-            && (self.quoted(range(&arm.body)).contains("false")
+        // A sync error counts as handled if the arm yields false or binds the error, as it does to
+        // log it.
+        if kind.is_sync()
+            && (self.source_text(byte_range(&arm.body)).contains("false")
                 || error.is_some_and(|name| !name.to_string().starts_with('_')))
         {
             return;
         }
-        // `_` also stands for the errors that earlier arms have left, so those must pass none on.
-        let is_guarded = |earlier: &syn::Arm| matches!(&earlier.pat, Pat::Guard(guarded) if !is_ok(&guarded.pat) && self.quoted(range(&guarded.guard)).contains(['!']));
-        if choice.arms.iter().take_while(|earlier| !std::ptr::eq(*earlier, arm)).any(is_guarded) {
+        // If an earlier arm has a negated guard, such as `kind() != NotFound`, it takes the real
+        // errors.
+        let is_guarded = |earlier: &syn::Arm| matches!(&earlier.pat, Pat::Guard(guarded) if !is_ok_pattern(&guarded.pat) && self.source_text(byte_range(&guarded.guard)).contains(['!']));
+        if branch.arms.iter().take_while(|earlier| !std::ptr::eq(*earlier, arm)).any(is_guarded) {
             return;
         }
-        let (at, body) = (range(&arm.pat), self.quoted(range(&arm.body)));
+        let (range, body) = (byte_range(&arm.pat), self.source_text(byte_range(&arm.body)));
         let indent =
-            self.text[..at.start].rsplit('\n').next().filter(|before| before.trim().is_empty());
+            self.text[..range.start].rsplit('\n').next().filter(|before| before.trim().is_empty());
         let fix =
             indent.filter(|_| body.len() < 60 && body != "_" && error.is_none()).map(|indent| {
                 let rest = if matches!(&arm.pat, Pat::TupleStruct(_)) {
@@ -432,46 +488,47 @@ impl Visitor<'_> {
                     format!("Ok(_) => {body},\n{indent}")
                 };
                 (
-                    at.start..range(&arm.body).end,
+                    range.start..byte_range(&arm.body).end,
                     format!(
-                        "{rest}{NOT_FOUND} => {body},\n{indent}Err(error) => return Err(error)"
+                        "{rest}{NOT_FOUND_ARM} => {body},\n{indent}Err(error) => return Err(error)"
                     ),
                 )
             });
-        self.branch(meaning, at, "this arm", fix);
+        self.report_branch(kind, range, "this arm", fix);
     }
 
-    fn condition(&mut self, choice: &syn::ExprIf) {
-        for test in tests(&choice.cond) {
-            let meaning = self.names.of(&test.expr);
-            let other = choice.else_branch.as_ref().map(|(_, other)| &**other);
-            let is_swallowed = match is_ok(&test.pat) {
+    fn check_if_let(&mut self, branch: &syn::ExprIf) {
+        for let_expr in let_expressions(&branch.cond) {
+            let kind = self.symbols.kind_of(&let_expr.expr);
+            let other = branch.else_branch.as_ref().map(|(_, other)| &**other);
+            let is_swallowed = match is_ok_pattern(&let_expr.pat) {
                 true => {
-                    (meaning.is_observation() || meaning == Meaning::Entry)
-                        && other.is_none_or(|other| swallows(other, None))
+                    (kind.is_observation() || kind == ValueKind::EntryResult)
+                        && other.is_none_or(|other| swallows_error(other, None))
                 }
                 false => {
-                    matches!(catch(&test.pat), Catch::All(None))
-                        && meaning.is_observation()
-                        && !refuses(&choice.then_branch)
+                    matches!(error_coverage(&let_expr.pat), ErrorCoverage::All(None))
+                        && kind.is_observation()
+                        && !ends_in_error(&branch.then_branch)
                 }
             };
             if is_swallowed {
-                self.branch(meaning, range(&test.pat), "this `if let`", None);
+                self.report_branch(kind, byte_range(&let_expr.pat), "this `if let`", None);
             }
         }
     }
 
-    /// `matches!(subject, pattern)`.
-    pub(super) fn matching(&mut self, subject: &Expr, pattern: &Pat, is_guarded: bool) {
-        if self.names.of(subject).is_observation()
-            && (is_ok(pattern) || !is_guarded && matches!(catch(pattern), Catch::All(_)))
+    /// Checks `matches!(subject, pattern)`.
+    pub(super) fn check_matches_macro(&mut self, subject: &Expr, pattern: &Pat, is_guarded: bool) {
+        if self.symbols.kind_of(subject).is_observation()
+            && (is_ok_pattern(pattern)
+                || !is_guarded && matches!(error_coverage(pattern), ErrorCoverage::All(_)))
         {
             self.report(
-                Rule::ErrorAsFact,
-                range(pattern),
+                LintRule::ErrorAsFact,
+                byte_range(pattern),
                 "`matches!` takes a failed observation for a fact".to_owned(),
-                PASS_ON,
+                PROPAGATE_HELP,
                 None,
             );
         }

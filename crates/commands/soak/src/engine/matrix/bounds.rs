@@ -1,219 +1,246 @@
-//! The end of the device, and offsets beyond it.
+//! Matrix tests of the device's last sector, the 32-bit boundaries, and offsets past the end.
 
-use super::Outcome;
-use super::probe::Probe;
-use crate::Sectors;
-use crate::engine::Step;
+use super::TestResult;
+use super::probe::MatrixProbe;
+use crate::SectorRange;
+use crate::engine::EngineResult;
 use crate::engine::aliases::{self, BOUNDARIES};
-use crate::engine::lane::Order;
-use crate::engine::table::Content;
-use crate::target::{Answer, Feature, Op, Request};
+use crate::engine::io_queue::SectorIo;
+use crate::engine::table::SectorContent;
+use crate::target::{IoFeature, IoOp, IoReply, IoRequest};
 
-const UNSURE: &str = "could leave data that no ledger knows of";
+const SKIPPED_FOR_LEDGER: &str = "it could leave data that the ledger does not record";
 
-/// Reads and writes the part of `sectors` that is in the range, and reads them all, in each dialect.
-fn cross(probe: &mut Probe<'_, '_>, sectors: Sectors) -> Step<Outcome> {
-    let ours = probe.hold(sectors);
+/// In each dialect, writes and verifies the part of `sectors` inside the range, then reads them
+/// all.
+fn test_in_each_dialect(
+    probe: &mut MatrixProbe<'_, '_>,
+    sectors: SectorRange,
+) -> EngineResult<TestResult> {
+    let in_range = probe.lock(sectors);
     for (dialect, _) in probe.dialects(sectors) {
-        if ours.count > 0 {
-            probe.lane.perform(Order::new(Op::Write, ours, dialect))?;
-            ours.chunks(1).try_for_each(|one| probe.lane.cover(Op::Read, one))?;
-            probe.lane.perform(Order::new(Op::Read, ours, dialect))?;
+        if in_range.count > 0 {
+            probe.queue.execute(SectorIo::new(IoOp::Write, in_range, dialect))?;
+            in_range.chunks(1).try_for_each(|one| probe.queue.transfer(IoOp::Read, one))?;
+            probe.queue.execute(SectorIo::new(IoOp::Read, in_range, dialect))?;
         }
-        let request = probe.world.request(Op::Read, sectors, dialect);
-        let (_, answer) = probe.send(request)?;
-        if answer != Answer::Done(request.len.into()) {
-            return Ok(Outcome::Failed(format!(
-                "the {request} is inside the device, and gave {answer}"
+        let request = probe.shared.request(IoOp::Read, sectors, dialect);
+        let (_, reply) = probe.send(request)?;
+        if reply != IoReply::Done(request.len.into()) {
+            return Ok(TestResult::Failed(format!(
+                "the {request} is within the device, but returned {reply}"
             )));
         }
     }
-    Ok(Outcome::Held)
+    Ok(TestResult::Passed)
 }
 
-pub(super) fn last_sector(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    cross(probe, Sectors::new(probe.world.facts.sectors() - 1, 1))
+pub(super) fn last_sector(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    test_in_each_dialect(probe, SectorRange::new(probe.shared.info.sectors() - 1, 1))
 }
 
-pub(super) fn boundary<const WHICH: usize>(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let (world, boundary) = (probe.world, BOUNDARIES[WHICH] / probe.world.offset(1));
-    if world.facts.sectors() <= boundary {
-        return Ok(Outcome::Skipped("the target ends before that boundary"));
+pub(super) fn boundary<const WHICH: usize>(
+    probe: &mut MatrixProbe<'_, '_>,
+) -> EngineResult<TestResult> {
+    let (shared, boundary) = (probe.shared, BOUNDARIES[WHICH] / probe.shared.offset(1));
+    if shared.info.sectors() <= boundary {
+        return Ok(TestResult::Skipped("the target ends before that boundary"));
     }
     let straddling = [(1, 1), (0, 1), (1, 2), (3, 8), (7, 8)]
-        .map(|(before, count)| Sectors::new(boundary - before, count));
-    for sectors in straddling.into_iter().filter(|sectors| sectors.count <= world.shape.usual) {
-        if let failed @ Outcome::Failed(_) = cross(probe, sectors.within(0..world.facts.sectors()))?
+        .map(|(before, count)| SectorRange::new(boundary - before, count));
+    for sectors in
+        straddling.into_iter().filter(|sectors| sectors.count <= shared.limits.chunk_sectors)
+    {
+        if let failed @ TestResult::Failed(_) =
+            test_in_each_dialect(probe, sectors.clip(0..shared.info.sectors()))?
         {
             return Ok(failed);
         }
     }
-    if !world.range.contains(boundary - 1) || !world.range.contains(boundary) {
-        world.desk.skip(
-            format!("matrix/{}-write", probe.lane.activity),
-            "the range does not span the boundary, so it is only read",
+    if !shared.range.contains(boundary - 1) || !shared.range.contains(boundary) {
+        shared.ctx.skip(
+            format!("matrix/{}-write", probe.queue.activity),
+            "the range does not span the boundary, so only reads are tested across it",
         );
     }
-    aliases::sample(probe.lane, boundary, false).map(|()| Outcome::Held)
+    aliases::check_sample(probe.queue, boundary, false).map(|()| TestResult::Passed)
 }
 
-pub(super) fn aliases(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let range = probe.world.range;
+pub(super) fn aliases(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let range = probe.shared.range;
     let sector = range.first + probe.pass.wrapping_mul(0x9e37_79b9_7f4a_7c15) % range.count;
-    aliases::sample(probe.lane, sector, false).map(|()| Outcome::Held)
+    aliases::check_sample(probe.queue, sector, false).map(|()| TestResult::Passed)
 }
 
-/// SCSI leaves a unit no choice: a command for sectors that it lacks ends in CHECK CONDITION.
-fn unrefused(probe: &Probe<'_, '_>, request: Request, answer: Answer) -> Option<Outcome> {
-    let is_wrong = match answer {
-        Answer::Done(_) => true,
-        Answer::Broken => probe.world.desk.plan.reach.reconnect.is_none(),
+/// Fails if a SCSI unit did not refuse a request past its end. SCSI requires CHECK CONDITION there.
+fn require_scsi_refusal(
+    probe: &MatrixProbe<'_, '_>,
+    request: IoRequest,
+    reply: IoReply,
+) -> Option<TestResult> {
+    let is_wrong = match reply {
+        IoReply::Done(_) => true,
+        IoReply::LinkDown => probe.shared.ctx.plan.target.reconnect.is_none(),
         _ => false,
     };
-    (is_wrong && probe.world.facts.is_scsi()).then(|| {
-        Outcome::Failed(format!(
-            "the {request} reaches past the end and gave {answer}, where SCSI requires sense data"
+    (is_wrong && probe.shared.info.is_scsi()).then(|| {
+        TestResult::Failed(format!(
+            "the {request} reaches past the end and returned {reply}, but SCSI requires sense data"
         ))
     })
 }
 
-/// Sends `op` for sectors that the device does not all have. It may refuse, or do the part that it has and say so.
-fn overreach(probe: &mut Probe<'_, '_>, pin: &str, op: Op, sectors: Sectors) -> Step<Outcome> {
-    let (world, ours) = (probe.world, probe.hold(sectors));
+/// Sends `op` for `sectors`, which extend past the device's end. The target may refuse, or transfer
+/// the part that exists and report that length.
+fn send_past_end(
+    probe: &mut MatrixProbe<'_, '_>,
+    pin: &str,
+    op: IoOp,
+    sectors: SectorRange,
+) -> EngineResult<TestResult> {
+    let (shared, in_range) = (probe.shared, probe.lock(sectors));
     for (dialect, suffix) in probe.dialects(sectors) {
-        let request = world.request(op, sectors, dialect);
-        let (buffer, answer) = probe.send(request)?;
-        let (there, first) = (world.facts.size_bytes.saturating_sub(request.offset), sectors.first);
-        if op.alters() && ours.count > 0 {
-            world.table.mark(ours, Content::Unknown);
-            probe.lane.cover(Op::Write, ours)?;
+        let request = shared.request(op, sectors, dialect);
+        let (buffer, reply) = probe.send(request)?;
+        let (existing_bytes, first) =
+            (shared.info.size_bytes.saturating_sub(request.offset), sectors.first);
+        if op.modifies_data() && in_range.count > 0 {
+            shared.table.set_content(in_range, SectorContent::Unknown);
+            probe.queue.transfer(IoOp::Write, in_range)?;
         }
-        match answer {
-            Answer::Done(bytes) if bytes > there => {
+        match reply {
+            IoReply::Done(bytes) if bytes > existing_bytes => {
                 let what =
-                    if op == Op::Read { "returned data from" } else { "was silently accepted" };
-                let size = world.facts.size_bytes;
-                return Ok(Outcome::Failed(format!(
-                    "the {request} {what} past the end: it claims {bytes} bytes, and the device ends at {size}"
+                    if op == IoOp::Read { "returned data from" } else { "was silently accepted" };
+                let size = shared.info.size_bytes;
+                return Ok(TestResult::Failed(format!(
+                    "the {request} {what} past the end: it reported {bytes} bytes transferred, but the device ends at byte {size}"
                 )));
             }
-            Answer::Done(bytes)
-                if op == Op::Read
-                    && ours.count > 0
-                    && world
+            IoReply::Done(bytes)
+                if op == IoOp::Read
+                    && in_range.count > 0
+                    && shared
                         .verify(
-                            &buffer.bytes()[..bytes.min(world.offset(ours.count)) as usize],
+                            &buffer.bytes()[..bytes.min(shared.offset(in_range.count)) as usize],
                             first,
                         )
                         .is_err() =>
             {
-                return Ok(Outcome::Failed(format!(
-                    "the {request} was cut to the device's end, and gave wrong data"
+                return Ok(TestResult::Failed(format!(
+                    "the {request} was shortened to the device's end, and returned wrong data"
                 )));
             }
-            // How much there is before the end depends on the size, which a fingerprint must not.
-            Answer::Done(1..) => world.desk.pin(&format!("{pin}{suffix}"), "clamped"),
-            _ => probe.pin(&format!("{pin}{suffix}"), answer),
+            // Pin a word, not the length: a fingerprint must not depend on the device's size.
+            IoReply::Done(1..) => shared.ctx.pin(&format!("{pin}{suffix}"), "clamped"),
+            _ => probe.pin(&format!("{pin}{suffix}"), reply),
         }
-        if let Some(failed) = unrefused(probe, request, answer) {
+        if let Some(failed) = require_scsi_refusal(probe, request, reply) {
             return Ok(failed);
         }
     }
-    Ok(Outcome::Held)
+    Ok(TestResult::Passed)
 }
 
-/// The first sector of which the device has nothing, and its last whole one with what follows.
-fn edges(probe: &Probe<'_, '_>) -> [Sectors; 2] {
-    let facts = &probe.world.facts;
-    let beyond = facts.size_bytes.div_ceil(facts.sector_bytes.into());
-    [Sectors::new(beyond, 1), Sectors::new(facts.sectors() - 1, beyond + 2 - facts.sectors())]
+/// Two invalid ranges: the first sector past the device's end, and a range that straddles the end.
+fn past_end_ranges(probe: &MatrixProbe<'_, '_>) -> [SectorRange; 2] {
+    let info = &probe.shared.info;
+    let beyond = info.size_bytes.div_ceil(info.sector_bytes.into());
+    [SectorRange::new(beyond, 1), SectorRange::new(info.sectors() - 1, beyond + 2 - info.sectors())]
 }
 
-pub(super) fn past_end(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    overreach(probe, "past-end", Op::Read, edges(probe)[0])
+pub(super) fn past_end(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    send_past_end(probe, "past-end", IoOp::Read, past_end_ranges(probe)[0])
 }
 
-pub(super) fn straddle(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    overreach(probe, "straddle", Op::Read, edges(probe)[1])
+pub(super) fn straddle(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    send_past_end(probe, "straddle", IoOp::Read, past_end_ranges(probe)[1])
 }
 
-/// Sends each of `ops` just past the end and, if the range reaches the end, across it.
-fn alter_beyond(probe: &mut Probe<'_, '_>, ops: &[Op]) -> Step<Outcome> {
-    let world = probe.world;
-    if world.facts.is_file {
-        return Ok(Outcome::Skipped("a write past its end would make a file grow"));
+/// Sends each of `ops` just past the device's end and, if the range reaches the end, across it.
+fn modify_past_end(probe: &mut MatrixProbe<'_, '_>, ops: &[IoOp]) -> EngineResult<TestResult> {
+    let shared = probe.shared;
+    if shared.info.is_file {
+        return Ok(TestResult::Skipped("a write past its end would make a file grow"));
     }
-    if !world.may_write_past_end() {
-        return Ok(Outcome::Skipped("needs a range that is the whole device, or --write-past-end"));
+    if !shared.may_write_past_end() {
+        return Ok(TestResult::Skipped(
+            "needs a range that is the whole device, or --write-past-end",
+        ));
     }
-    let reaches_end = world.place(world.range).end == world.facts.size_bytes;
+    let reaches_end = shared.byte_range(shared.range).end == shared.info.size_bytes;
     let names = if reaches_end { &["past-end", "straddle"][..] } else { &["past-end"] };
-    if probe.world.desk.plan.keeps_ledger {
-        return Ok(Outcome::Skipped(UNSURE));
+    if probe.shared.ctx.plan.keeps_ledger {
+        return Ok(TestResult::Skipped(SKIPPED_FOR_LEDGER));
     }
     for &op in ops {
-        for (name, sectors) in names.iter().zip(edges(probe)) {
-            if let failed @ Outcome::Failed(_) =
-                overreach(probe, &format!("{name}-{}", op.name()), op, sectors)?
+        for (name, sectors) in names.iter().zip(past_end_ranges(probe)) {
+            if let failed @ TestResult::Failed(_) =
+                send_past_end(probe, &format!("{name}-{}", op.name()), op, sectors)?
             {
                 return Ok(failed);
             }
         }
     }
     Ok(if ops.is_empty() {
-        Outcome::Skipped("the target has neither discard nor zeroing")
+        TestResult::Skipped("the target has neither discard nor zeroing")
     } else {
-        Outcome::Held
+        TestResult::Passed
     })
 }
 
-pub(super) fn past_end_write(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    alter_beyond(probe, &[Op::Write])
+pub(super) fn past_end_write(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    modify_past_end(probe, &[IoOp::Write])
 }
 
-pub(super) fn past_end_blank(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let ops = [(Feature::Discard, Op::Discard), (Feature::Zero, Op::Zero)].into_iter();
-    let ops: Vec<Op> =
-        ops.filter(|&(feature, _)| probe.world.works(feature)).map(|(_, op)| op).collect();
-    alter_beyond(probe, &ops)
+pub(super) fn past_end_discard(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let ops = [(IoFeature::Discard, IoOp::Discard), (IoFeature::Zero, IoOp::Zero)].into_iter();
+    let ops: Vec<IoOp> =
+        ops.filter(|&(feature, _)| probe.shared.works(feature)).map(|(_, op)| op).collect();
+    modify_past_end(probe, &ops)
 }
 
 /// Reads `count` sectors at `offset`, which is far past the end.
-fn read_beyond(probe: &mut Probe<'_, '_>, pin: &str, offset: u64, count: u64) -> Step<Outcome> {
-    let world = probe.world;
-    for (dialect, suffix) in probe.dialects(Sectors::new(offset / world.offset(1), count)) {
-        let request = Request::new(Op::Read, offset, world.offset(count) as u32, dialect);
+fn read_far_past_end(
+    probe: &mut MatrixProbe<'_, '_>,
+    pin: &str,
+    offset: u64,
+    count: u64,
+) -> EngineResult<TestResult> {
+    let shared = probe.shared;
+    for (dialect, suffix) in probe.dialects(SectorRange::new(offset / shared.offset(1), count)) {
+        let request = IoRequest::new(IoOp::Read, offset, shared.offset(count) as u32, dialect);
         match probe.send(request)?.1 {
-            Answer::Done(bytes @ 1..) => {
+            IoReply::Done(bytes @ 1..) => {
                 let why = "the offset's high bits are ignored, or a bounds check overflows";
-                return Ok(Outcome::Failed(format!(
-                    "the {request}, at {offset:#x}, is far past the end and gave {bytes} bytes: {why}"
+                return Ok(TestResult::Failed(format!(
+                    "the {request}, at {offset:#x}, is far past the end but returned {bytes} bytes: {why}"
                 )));
             }
-            answer => match unrefused(probe, request, answer) {
+            reply => match require_scsi_refusal(probe, request, reply) {
                 Some(failed) => return Ok(failed),
-                None => probe.pin(&format!("{pin}{suffix}"), answer),
+                None => probe.pin(&format!("{pin}{suffix}"), reply),
             },
         }
     }
-    Ok(Outcome::Held)
+    Ok(TestResult::Passed)
 }
 
-pub(super) fn high_word(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let (world, start) = (probe.world, probe.world.offset(probe.world.range.first));
-    let bits = [32, 32 + world.facts.sector_bytes.ilog2(), 48, 62].into_iter();
+pub(super) fn high_word(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let (shared, start) = (probe.shared, probe.shared.offset(probe.shared.range.first));
+    let bits = [32, 32 + shared.info.sector_bytes.ilog2(), 48, 62].into_iter();
     for offset in bits
         .map(|bit| start + (1 << bit))
-        .filter(|&offset| offset >= world.facts.size_bytes && offset < 1 << 63)
+        .filter(|&offset| offset >= shared.info.size_bytes && offset < 1 << 63)
     {
-        if let failed @ Outcome::Failed(_) = read_beyond(probe, "high-word", offset, 1)? {
+        if let failed @ TestResult::Failed(_) = read_far_past_end(probe, "high-word", offset, 1)? {
             return Ok(failed);
         }
     }
-    Ok(Outcome::Held)
+    Ok(TestResult::Passed)
 }
 
-/// The end of this request, as an unsigned number, is back at the device's start.
-pub(super) fn overflow(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    read_beyond(probe, "offset-overflow", probe.world.offset(1).wrapping_neg(), 2)
+/// Reads at an offset so large that offset plus length wraps around 64 bits to the device's start.
+pub(super) fn overflow(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    read_far_past_end(probe, "offset-overflow", probe.shared.offset(1).wrapping_neg(), 2)
 }

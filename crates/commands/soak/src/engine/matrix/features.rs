@@ -1,254 +1,304 @@
-//! What a target advertises against what it does: flush, FUA, discard, zeroing and the rest.
+//! Matrix tests of the optional commands (flush, FUA, discard, zeroing and others), which compare
+//! what a target advertises with what it does.
 
 use std::collections::BTreeSet;
 
 use brownout_base::{Check, Status};
 
-use super::Outcome;
-use super::probe::Probe;
-use crate::Sectors;
-use crate::engine::lane::{Lane, Order};
-use crate::engine::table::Content;
-use crate::engine::world::World;
-use crate::engine::{Step, aliases};
+use super::TestResult;
+use super::probe::MatrixProbe;
+use crate::SectorRange;
+use crate::engine::io_queue::{IoQueue, SectorIo};
+use crate::engine::shared::SharedState;
+use crate::engine::table::SectorContent;
+use crate::engine::{EngineResult, aliases};
 use crate::pattern::is_all;
-use crate::target::{Answer, Feature, Hint, Op, Refusal, Request, Support};
+use crate::target::{FeatureSupport, IoFeature, IoFlag, IoOp, IoReply, IoRequest, TargetError};
 
-/// Large enough to hold a whole cluster of most image formats, with parts of two more.
-const BLANKED_BYTES: u64 = 256 << 10;
-/// The same for the first pass. Real clients blank far more at once than they write.
-const MOST_BLANKED_BYTES: u64 = 9 << 20;
+/// The size of a discard or zeroing test. It spans a whole cluster of most image formats, and parts
+/// of two more.
+const DISCARD_BYTES: u64 = 256 << 10;
+/// The size in the first pass. Real clients discard or zero far more at once than they write.
+const FIRST_DISCARD_BYTES: u64 = 9 << 20;
 
-/// The request that shows whether `feature` works. SCSI commands are for `-X` alone.
-fn trial(feature: Feature) -> Option<(Op, Hint)> {
+/// The operation that tests whether `feature` works. `None` for SCSI commands, which only `-X`
+/// sends.
+fn test_op(feature: IoFeature) -> Option<(IoOp, IoFlag)> {
     Some(match feature {
-        Feature::Flush => (Op::Flush, Hint::None),
-        Feature::Fua => (Op::Write, Hint::Fua),
-        Feature::Discard => (Op::Discard, Hint::None),
-        Feature::Zero => (Op::Zero, Hint::None),
-        Feature::ZeroAllocated => (Op::Zero, Hint::Allocated),
-        Feature::ZeroFast => (Op::Zero, Hint::Fast),
-        Feature::Status => (Op::Status, Hint::None),
-        Feature::Cache => (Op::Cache, Hint::None),
-        Feature::WholeRead => (Op::Read, Hint::Whole),
-        Feature::Geometry => (Op::Geometry, Hint::None),
-        Feature::Scsi => return None,
+        IoFeature::Flush => (IoOp::Flush, IoFlag::None),
+        IoFeature::Fua => (IoOp::Write, IoFlag::Fua),
+        IoFeature::Discard => (IoOp::Discard, IoFlag::None),
+        IoFeature::Zero => (IoOp::Zero, IoFlag::None),
+        IoFeature::ZeroNoHole => (IoOp::Zero, IoFlag::NoHole),
+        IoFeature::ZeroFast => (IoOp::Zero, IoFlag::Fast),
+        IoFeature::BlockStatus => (IoOp::BlockStatus, IoFlag::None),
+        IoFeature::Cache => (IoOp::Cache, IoFlag::None),
+        IoFeature::WholeRead => (IoOp::Read, IoFlag::OnePiece),
+        IoFeature::Geometry => (IoOp::Geometry, IoFlag::None),
+        IoFeature::Scsi => return None,
     })
 }
 
-/// Why `feature` must not be used, whatever the target says.
-fn ban(world: &World<'_>, feature: Feature) -> Option<String> {
-    let (op, effects) = (trial(feature)?.0, world.desk.effects());
-    let is_blanking = matches!(op, Op::Discard | Op::Zero);
-    let quirk = effects.skips(feature.name()).or(effects.skips(op.name()).filter(|_| is_blanking));
-    let ledger = (is_blanking && world.desk.plan.keeps_ledger)
+/// Why a quirk or the ledger forbids using `feature`, whatever the target advertises.
+fn forbidden_reason(shared: &SharedState<'_>, feature: IoFeature) -> Option<String> {
+    let (op, quirks) = (test_op(feature)?.0, shared.ctx.quirks());
+    let is_discard_or_zero = matches!(op, IoOp::Discard | IoOp::Zero);
+    let quirk =
+        quirks.skips(feature.name()).or(quirks.skips(op.name()).filter(|_| is_discard_or_zero));
+    let ledger = (is_discard_or_zero && shared.ctx.plan.keeps_ledger)
         .then(|| "a ledger cannot tell zeros from a lost write".to_owned());
     quirk.map(|quirk| format!("quirk {quirk}")).or(ledger)
 }
 
-fn order(lane: &Lane<'_>, feature: Feature, window: Sectors) -> Option<Order> {
-    let (op, hint) = trial(feature)?;
-    let sectors = if matches!(op, Op::Flush | Op::Geometry) { Sectors::default() } else { window };
-    Some(Order { hint, may_fail: true, ..Order::new(op, sectors, lane.dialect(0, sectors)) })
+fn test_io(queue: &IoQueue<'_>, feature: IoFeature, window: SectorRange) -> Option<SectorIo> {
+    let (op, flag) = test_op(feature)?;
+    let sectors =
+        if matches!(op, IoOp::Flush | IoOp::Geometry) { SectorRange::default() } else { window };
+    Some(SectorIo {
+        flag,
+        may_fail: true,
+        ..SectorIo::new(op, sectors, queue.pick_dialect(0, sectors))
+    })
 }
 
-/// Takes the target at its word until `advertised` has run, and counts what is banned as skipped.
-pub(super) fn take_on_trust(lane: &Lane<'_>) {
-    let (world, desk) = (lane.world, lane.world.desk);
-    for feature in Feature::ALL {
-        let support = world.facts.support(feature);
-        match ban(world, feature)
-            .filter(|_| matches!(support, Support::Advertised | Support::Unstated))
+/// Assumes that each advertised feature works, until the `advertised` test has run. Records each
+/// forbidden feature as skipped.
+pub(super) fn assume_advertised(queue: &IoQueue<'_>) {
+    let (shared, ctx) = (queue.shared, queue.shared.ctx);
+    for feature in IoFeature::ALL {
+        let support = shared.info.support(feature);
+        match forbidden_reason(shared, feature)
+            .filter(|_| matches!(support, FeatureSupport::Advertised | FeatureSupport::Unknown))
         {
-            Some(reason) => desk.skip(format!("command/{}", feature.name()), reason),
-            None => world.set_working(feature, support == Support::Advertised),
+            Some(reason) => ctx.skip(format!("command/{}", feature.name()), reason),
+            None => shared.set_working(feature, support == FeatureSupport::Advertised),
         }
     }
-    for name in world.facts.dialects.iter().map(|dialect| dialect.name()).chain(["abort"]) {
-        desk.effects()
+    for name in shared.info.dialects.iter().map(|dialect| dialect.name()).chain(["abort"]) {
+        ctx.quirks()
             .skips(name)
             .into_iter()
-            .for_each(|quirk| desk.skip(format!("command/{name}"), format!("quirk {quirk}")));
+            .for_each(|quirk| ctx.skip(format!("command/{name}"), format!("quirk {quirk}")));
     }
 }
 
-/// Notes whether `feature` works, given the `answer` to its trial. Returns what is wrong, if that is a broken promise.
-fn judge(world: &World<'_>, feature: Feature, order: Order, answer: Answer) -> Option<String> {
-    let (desk, name) = (world.desk, feature.name());
-    let request =
-        Request { hint: order.hint, ..world.request(order.op, order.sectors, order.dialect) };
-    let refusal = if let Answer::Refused(refusal) = answer { Some(refusal) } else { None };
-    // Whether zeroing is fast may depend on what is there.
-    let is_slow = feature == Feature::ZeroFast && refusal.is_some_and(Refusal::is_unsupported);
+/// Records whether `feature` works, given the `reply` to its test request. Returns a failure
+/// message if the feature should have worked.
+fn evaluate_reply(
+    shared: &SharedState<'_>,
+    feature: IoFeature,
+    io: SectorIo,
+    reply: IoReply,
+) -> Option<String> {
+    let (ctx, name) = (shared.ctx, feature.name());
+    let request = IoRequest { flag: io.flag, ..shared.request(io.op, io.sectors, io.dialect) };
+    let error = if let IoReply::Failed(error) = reply { Some(error) } else { None };
+    // Fast zeroing may be refused as unsupported depending on the data, and that is valid.
+    let is_slow = feature == IoFeature::ZeroFast && error.is_some_and(TargetError::is_unsupported);
     let works = is_slow
-        || answer == Answer::Done(request.len.into())
-        || (order.op == Op::Geometry && refusal.is_none());
-    world.set_working(feature, works);
-    desk.pin(name, if works { "works".to_owned() } else { answer.to_string() });
-    let is_excused = refusal.is_some_and(|refusal| {
-        let is_absent =
-            feature == Feature::Cache || refusal.is_unsupported() || refusal.is_invalid();
-        desk.effects().expects(order.op, refusal).is_some()
-            || (is_absent && world.facts.support(feature) == Support::Unstated)
+        || reply == IoReply::Done(request.len.into())
+        || (io.op == IoOp::Geometry && error.is_none());
+    shared.set_working(feature, works);
+    ctx.pin(name, if works { "works".to_owned() } else { reply.to_string() });
+    let is_excused = error.is_some_and(|error| {
+        let is_absent = feature == IoFeature::Cache || error.is_unsupported() || error.is_invalid();
+        ctx.quirks().expects(io.op, error).is_some()
+            || (is_absent && shared.info.support(feature) == FeatureSupport::Unknown)
     });
-    let claim = if world.facts.support(feature) == Support::Advertised {
-        "is advertised and not implemented"
+    let claim = if shared.info.support(feature) == FeatureSupport::Advertised {
+        "is advertised but not implemented"
     } else {
         "fails"
     };
-    (!works && !is_excused).then(|| format!("{name} {claim}: the {request} gave {answer}"))
+    (!works && !is_excused).then(|| format!("{name} {claim}: the {request} returned {reply}"))
 }
 
-/// Finds out whether flush works, which the fill needs to know.
-pub(in crate::engine) fn try_flush(lane: &mut Lane<'_>) -> Step {
-    let world = lane.world;
-    let is_offered =
-        matches!(world.facts.support(Feature::Flush), Support::Advertised | Support::Unstated);
-    if let Some(order) = order(lane, Feature::Flush, Sectors::default())
-        .filter(|_| is_offered && ban(world, Feature::Flush).is_none())
-        && let Some(message) = judge(world, Feature::Flush, order, lane.perform(order)?)
+/// Tests whether flush works. The fill needs to know, so this runs before the matrix.
+pub(in crate::engine) fn try_flush(queue: &mut IoQueue<'_>) -> EngineResult {
+    let shared = queue.shared;
+    let is_offered = matches!(
+        shared.info.support(IoFeature::Flush),
+        FeatureSupport::Advertised | FeatureSupport::Unknown
+    );
+    if let Some(io) = test_io(queue, IoFeature::Flush, SectorRange::default())
+        .filter(|_| is_offered && forbidden_reason(shared, IoFeature::Flush).is_none())
+        && let Some(message) = evaluate_reply(shared, IoFeature::Flush, io, queue.execute(io)?)
     {
-        world.desk.find(Check::new("matrix/advertised", Status::Fail, message), None);
+        shared.ctx.report_finding(Check::new("matrix/advertised", Status::Fail, message), None);
     }
     Ok(())
 }
 
-pub(super) fn advertised(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let (world, mut broken) = (probe.world, Vec::new());
-    let most = (4096 / world.offset(1))
-        .min(world.shape.usual)
-        .min(u64::from(world.facts.most_blanked_bytes) / world.offset(1));
-    let window = probe.fresh(most.max(1))?;
-    for feature in Feature::ALL.into_iter().filter(|&feature| ban(world, feature).is_none()) {
-        match (world.facts.support(feature), order(probe.lane, feature, window)) {
-            (Support::Denied, Some(_)) => world.desk.pin(feature.name(), "not-advertised"),
-            (Support::Advertised | Support::Unstated, Some(order)) => {
-                broken.extend(judge(world, feature, order, probe.attempt(order)?));
-                probe.lane.cover(Op::Read, window)?;
-                if order.op.alters() {
-                    probe.lane.cover(Op::Write, window)?;
+pub(super) fn advertised(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let (shared, mut failures) = (probe.shared, Vec::new());
+    let max = (4096 / shared.offset(1))
+        .min(shared.limits.chunk_sectors)
+        .min(u64::from(shared.info.max_discard_bytes) / shared.offset(1));
+    let window = probe.prepare_start(max.max(1))?;
+    for feature in
+        IoFeature::ALL.into_iter().filter(|&feature| forbidden_reason(shared, feature).is_none())
+    {
+        match (shared.info.support(feature), test_io(probe.queue, feature, window)) {
+            (FeatureSupport::Unsupported, Some(_)) => {
+                shared.ctx.pin(feature.name(), "not-advertised")
+            }
+            (FeatureSupport::Advertised | FeatureSupport::Unknown, Some(io)) => {
+                failures.extend(evaluate_reply(shared, feature, io, probe.attempt(io)?));
+                probe.queue.transfer(IoOp::Read, window)?;
+                if io.op.modifies_data() {
+                    probe.queue.transfer(IoOp::Write, window)?;
                 }
             }
             _ => {}
         }
     }
-    Ok(if broken.is_empty() { Outcome::Held } else { Outcome::Failed(broken.join("\n")) })
+    Ok(if failures.is_empty() {
+        TestResult::Passed
+    } else {
+        TestResult::Failed(failures.join("\n"))
+    })
 }
 
-/// Those of `parts` that are not zeros.
-fn filled(probe: &mut Probe<'_, '_>, parts: &[Sectors]) -> Step<BTreeSet<u64>> {
+/// Returns the sectors in `parts` that do not read as zeros.
+fn nonzero_sectors(
+    probe: &mut MatrixProbe<'_, '_>,
+    parts: &[SectorRange],
+) -> EngineResult<BTreeSet<u64>> {
     let mut found = BTreeSet::new();
     for &part in parts {
-        let bytes = probe.lane.contents(part)?.unwrap_or_default();
-        let sectors = bytes.chunks(probe.world.sector_bytes()).zip(part.numbers());
+        let bytes = probe.queue.read_unverified(part)?.unwrap_or_default();
+        let sectors = bytes.chunks(probe.shared.sector_bytes()).zip(part.numbers());
         found.extend(sectors.filter(|(bytes, _)| !is_all(bytes, 0)).map(|(_, sector)| sector));
     }
     Ok(found)
 }
 
-/// Blanks all but the ends of a window. The ends must stay, and the middle must be what the table then says.
-fn blank(probe: &mut Probe<'_, '_>, features: &[Feature]) -> Step<Outcome> {
-    let world = probe.world;
-    if world.range.count < 3 {
-        return Ok(Outcome::Skipped("the range is too small"));
+/// Discards or zeroes the middle of a window. The window's ends and aliases must be unchanged, and
+/// the middle must hold what the command promises.
+fn discard_or_zero(
+    probe: &mut MatrixProbe<'_, '_>,
+    features: &[IoFeature],
+) -> EngineResult<TestResult> {
+    let shared = probe.shared;
+    if shared.range.count < 3 {
+        return Ok(TestResult::Skipped("the range is too small"));
     }
-    if !world.works(features[0]) {
-        return Ok(Outcome::Skipped("the command is absent, or left out"));
+    if !shared.works(features[0]) {
+        return Ok(TestResult::Skipped("the target lacks the command, or it is skipped"));
     }
-    for &feature in features.iter().filter(|&&feature| world.works(feature)) {
-        // At the range's end, which is above a boundary if any of it is.
+    for &feature in features.iter().filter(|&&feature| shared.works(feature)) {
+        // Use the range's end, which is above a 32-bit boundary if any part of the range is.
         let count =
-            if probe.pass == 0 { MOST_BLANKED_BYTES } else { BLANKED_BYTES } / world.offset(1);
-        let window = probe.renew(Sectors::new(world.range.end().saturating_sub(count), count))?;
-        let aliases = aliases::of(world, window);
-        let before = filled(probe, &aliases)?;
-        if before.is_empty() && !aliases.is_empty() && feature == Feature::Discard {
-            world.desk.skip(
+            if probe.pass == 0 { FIRST_DISCARD_BYTES } else { DISCARD_BYTES } / shared.offset(1);
+        let window =
+            probe.prepare(SectorRange::new(shared.range.end().saturating_sub(count), count))?;
+        let aliases = aliases::aliases_of(shared, window);
+        let before = nonzero_sectors(probe, &aliases)?;
+        if before.is_empty() && !aliases.is_empty() && feature == IoFeature::Discard {
+            shared.ctx.skip(
                 "matrix/discard-aliases".to_owned(),
-                "they hold only zeros, so a discard that wraps would not show",
+                "the aliases hold only zeros, so a discard that wraps onto them would not be detected",
             );
         }
         let edge = (1 + probe.pass % 9).min((window.count - 1) / 2);
         let count = (window.count - 2 * edge)
-            .min((u64::from(world.facts.most_blanked_bytes) / world.offset(1)).max(1));
-        if let Some(order) = order(probe.lane, feature, Sectors::new(window.first + edge, count)) {
-            probe.lane.perform(Order { may_fail: feature == Feature::ZeroFast, ..order })?;
+            .min((u64::from(shared.info.max_discard_bytes) / shared.offset(1)).max(1));
+        if let Some(io) =
+            test_io(probe.queue, feature, SectorRange::new(window.first + edge, count))
+        {
+            probe.queue.execute(SectorIo { may_fail: feature == IoFeature::ZeroFast, ..io })?;
         }
-        let after = filled(probe, &aliases)?;
+        let after = nonzero_sectors(probe, &aliases)?;
         if let Some(sector) = before.difference(&after).next() {
-            probe.lane.cover(Op::Write, window)?;
-            return Ok(Outcome::Failed(format!(
-                "a {} within {window} emptied sector {sector}, outside the range: its offset wraps at 32 bits",
+            probe.queue.transfer(IoOp::Write, window)?;
+            return Ok(TestResult::Failed(format!(
+                "a {} within {window} zeroed sector {sector}, outside the range: its offset wraps at 32 bits",
                 feature.name()
             )));
         }
-        probe.lane.cover(Op::Read, window)?;
-        probe.lane.cover(Op::Write, window)?;
+        probe.queue.transfer(IoOp::Read, window)?;
+        probe.queue.transfer(IoOp::Write, window)?;
     }
-    Ok(Outcome::Held)
+    Ok(TestResult::Passed)
 }
 
-pub(super) fn discard(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    blank(probe, &[Feature::Discard])
+pub(super) fn discard(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    discard_or_zero(probe, &[IoFeature::Discard])
 }
 
-pub(super) fn zero(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    blank(probe, &[Feature::Zero, Feature::ZeroAllocated, Feature::ZeroFast])
+pub(super) fn zero(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    discard_or_zero(probe, &[IoFeature::Zero, IoFeature::ZeroNoHole, IoFeature::ZeroFast])
 }
 
-/// A target may treat a plain write of zeros as a hole, and must still replace what was there.
-pub(super) fn zero_data(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let world = probe.world;
-    if world.tracks_flushes() {
-        return Ok(Outcome::Skipped("zeros could not be told from a write that may be lost"));
+/// Writes zeros with a plain write. A target may store that as a hole, but must replace the old
+/// data.
+pub(super) fn zero_data(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let shared = probe.shared;
+    if shared.tracks_flushes() {
+        return Ok(TestResult::Skipped(
+            "with --ledger or --reconnect, zeros cannot be distinguished from a lost write",
+        ));
     }
-    let window = probe.fresh(world.shape.usual + 1)?;
-    let zeroed = window.within(window.first + probe.pass % 2..window.first + world.shape.usual);
-    let request = world.request(Op::Write, zeroed, probe.lane.dialect(probe.pass, zeroed));
+    let window = probe.prepare_start(shared.limits.chunk_sectors + 1)?;
+    let zeroed =
+        window.clip(window.first + probe.pass % 2..window.first + shared.limits.chunk_sectors);
+    let request = shared.request(IoOp::Write, zeroed, probe.queue.pick_dialect(probe.pass, zeroed));
     if zeroed.count > 0 {
-        let (_, answer) = probe.send_with(request, |bytes| bytes.fill(0))?;
-        let is_done = answer == Answer::Done(request.len.into());
-        world.table.mark(zeroed, if is_done { Content::Zero } else { Content::Unknown });
-        probe.lane.cover(Op::Read, window)?;
-        probe.lane.cover(Op::Write, window)?;
+        let (_, reply) = probe.send_with(request, |bytes| bytes.fill(0))?;
+        let is_done = reply == IoReply::Done(request.len.into());
+        shared.table.set_content(
+            zeroed,
+            if is_done { SectorContent::Zero } else { SectorContent::Unknown },
+        );
+        probe.queue.transfer(IoOp::Read, window)?;
+        probe.queue.transfer(IoOp::Write, window)?;
         if !is_done {
-            return Ok(Outcome::Failed(format!("the {request}, which were zeros, gave {answer}")));
+            return Ok(TestResult::Failed(format!(
+                "the {request}, whose data was all zeros, returned {reply}"
+            )));
         }
     }
-    Ok(Outcome::Held)
+    Ok(TestResult::Passed)
 }
 
-/// What was not offered may be refused, or done right.
-pub(super) fn unadvertised(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let (world, mut outcome) =
-        (probe.world, Outcome::Skipped("the target advertises all that could be tried"));
-    for feature in [Feature::Flush, Feature::Fua, Feature::Discard, Feature::Zero, Feature::Cache] {
-        // An unadvertised FUA promises nothing.
-        let is_banned = ban(world, feature).is_some()
-            || (world.tracks_flushes() && matches!(feature, Feature::Flush | Feature::Fua));
-        if world.facts.support(feature) == Support::Denied && !is_banned {
-            let window = probe.fresh(1)?;
-            let Some(order) = order(probe.lane, feature, window) else { continue };
-            let answer = probe.attempt(order)?;
-            probe.pin(&format!("unadvertised-{}", feature.name()), answer);
-            probe.lane.cover(Op::Read, window)?;
-            probe.lane.cover(Op::Write, window)?;
-            outcome = Outcome::Held;
+/// Sends commands that the target does not advertise. It may refuse them, or perform them
+/// correctly.
+pub(super) fn unadvertised(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let (shared, mut result) = (
+        probe.shared,
+        TestResult::Skipped("the target advertises every command that this test could try"),
+    );
+    for feature in
+        [IoFeature::Flush, IoFeature::Fua, IoFeature::Discard, IoFeature::Zero, IoFeature::Cache]
+    {
+        // An unadvertised flush or FUA guarantees nothing, so it must not count as durable.
+        let is_forbidden = forbidden_reason(shared, feature).is_some()
+            || (shared.tracks_flushes() && matches!(feature, IoFeature::Flush | IoFeature::Fua));
+        if shared.info.support(feature) == FeatureSupport::Unsupported && !is_forbidden {
+            let window = probe.prepare_start(1)?;
+            let Some(io) = test_io(probe.queue, feature, window) else { continue };
+            let reply = probe.attempt(io)?;
+            probe.pin(&format!("unadvertised-{}", feature.name()), reply);
+            probe.queue.transfer(IoOp::Read, window)?;
+            probe.queue.transfer(IoOp::Write, window)?;
+            result = TestResult::Passed;
         }
     }
-    Ok(outcome)
+    Ok(result)
 }
 
-pub(super) fn unknown_command(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    if probe.world.desk.effects().skips(Op::Unknown.name()).is_some() {
-        return Ok(Outcome::Skipped(super::SKIPPED_BY_QUIRK));
+pub(super) fn unknown_command(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    if probe.shared.ctx.quirks().skips(IoOp::Unassigned.name()).is_some() {
+        return Ok(TestResult::Skipped(super::SKIPPED_BY_QUIRK));
     }
-    let (_, answer) = probe.send(Request::new(Op::Unknown, 0, 0, probe.world.facts.dialects[0]))?;
-    probe.pin("random-cmd", answer);
-    Ok(match answer {
-        Answer::Done(_) => Outcome::Failed(
-            "a command that no specification assigns was answered with success".to_owned(),
+    let (_, reply) =
+        probe.send(IoRequest::new(IoOp::Unassigned, 0, 0, probe.shared.info.dialects[0]))?;
+    probe.pin("random-cmd", reply);
+    Ok(match reply {
+        IoReply::Done(_) => TestResult::Failed(
+            "the target answered with success to a command number that no specification assigns"
+                .to_owned(),
         ),
-        _ => Outcome::Held,
+        _ => TestResult::Passed,
     })
 }

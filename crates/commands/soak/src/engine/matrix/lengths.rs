@@ -1,178 +1,200 @@
-//! Lengths and offsets that are large, zero, or no multiple of a sector.
+//! Matrix tests of large, zero and unaligned transfers, of read-ahead, and of adjacent writes.
 
-use super::Outcome;
-use super::probe::Probe;
-use crate::Sectors;
-use crate::engine::Step;
-use crate::engine::lane::Order;
-use crate::engine::table::Content;
-use crate::target::{Answer, Feature, MOST_TRANSFER_BYTES, Op, Request};
+use super::TestResult;
+use super::probe::MatrixProbe;
+use crate::SectorRange;
+use crate::engine::EngineResult;
+use crate::engine::io_queue::SectorIo;
+use crate::engine::table::SectorContent;
+use crate::target::{IoFeature, IoOp, IoReply, IoRequest, MAX_TRANSFER_BYTES};
 
-/// Writes `count` sectors at once and reads them in pieces, then reads them at once.
-fn transfer(probe: &mut Probe<'_, '_>, count: u64) -> Step {
-    let sectors = probe.hold(Sectors::new(probe.world.range.first, count));
-    let dialect = probe.lane.dialect(probe.pass + count.ilog2() as u64, sectors);
-    probe.lane.perform(Order::new(Op::Write, sectors, dialect))?;
-    probe.lane.cover(Op::Read, sectors)?;
-    probe.lane.perform(Order::new(Op::Read, sectors, dialect)).map(drop)
+/// Writes `count` sectors in one request, verifies them in pieces, then verifies them in one
+/// request.
+fn test_size(probe: &mut MatrixProbe<'_, '_>, count: u64) -> EngineResult {
+    let sectors = probe.lock(SectorRange::new(probe.shared.range.first, count));
+    let dialect = probe.queue.pick_dialect(probe.pass + count.ilog2() as u64, sectors);
+    probe.queue.execute(SectorIo::new(IoOp::Write, sectors, dialect))?;
+    probe.queue.transfer(IoOp::Read, sectors)?;
+    probe.queue.execute(SectorIo::new(IoOp::Read, sectors, dialect)).map(drop)
 }
 
-/// Each power of two from the traffic's largest up to the target's: all in the first pass, and then one a pass.
-pub(super) fn ladder(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let (shape, range) = (&probe.world.shape, probe.world.range);
-    let (least, most) = (shape.usual.min(range.count), shape.largest.min(range.count));
-    let rungs: Vec<u64> = (0..32)
+/// Tests each power-of-two size from the random I/O's maximum up to the target's maximum. The first
+/// pass tests all sizes, and each later pass tests one.
+pub(super) fn transfer_sizes(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let (limits, range) = (&probe.shared.limits, probe.shared.range);
+    let (min, max) = (limits.chunk_sectors.min(range.count), limits.max_sectors.min(range.count));
+    let sizes: Vec<u64> = (0..32)
         .map(|power| 1 << power)
-        .filter(|count| (least..most).contains(count))
-        .chain([most])
+        .filter(|count| (min..max).contains(count))
+        .chain([max])
         .collect();
-    let due =
-        if probe.pass == 0 { &rungs[..] } else { &rungs[probe.pass as usize % rungs.len()..][..1] };
-    let climbed = due.iter().try_for_each(|&count| transfer(probe, count));
-    probe.lane.shed_buffers();
-    climbed.map(|()| Outcome::Held)
+    let selected =
+        if probe.pass == 0 { &sizes[..] } else { &sizes[probe.pass as usize % sizes.len()..][..1] };
+    let result = selected.iter().try_for_each(|&count| test_size(probe, count));
+    probe.queue.free_buffers();
+    result.map(|()| TestResult::Passed)
 }
 
-/// Reads in order, and rewrites each next piece just before it is read, when a target may have read it ahead.
-pub(super) fn read_ahead(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    for each in [1, 8, probe.world.shape.usual].map(|each| each.min(probe.world.shape.usual)) {
-        for (index, piece) in probe.fresh(6 * each)?.chunks(each).enumerate() {
+/// Detects a stale read-ahead cache: reads sequentially, and rewrites a piece just before reading
+/// it.
+pub(super) fn read_ahead(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    for piece_sectors in [1, 8, probe.shared.limits.chunk_sectors]
+        .map(|piece_sectors| piece_sectors.min(probe.shared.limits.chunk_sectors))
+    {
+        for (index, piece) in
+            probe.prepare_start(6 * piece_sectors)?.chunks(piece_sectors).enumerate()
+        {
             if index == 1 || index > 3 {
-                probe.lane.cover(Op::Write, piece)?;
+                probe.queue.transfer(IoOp::Write, piece)?;
             }
-            probe.lane.cover(Op::Read, piece)?;
+            probe.queue.transfer(IoOp::Read, piece)?;
         }
     }
-    Ok(Outcome::Held)
+    Ok(TestResult::Passed)
 }
 
-/// A target that reads, changes and writes a block of its own loses one of two writes that share it.
-pub(super) fn neighbours(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let depth = probe.lane.depth();
+/// Sends adjacent small writes concurrently. A target with a racy read-modify-write loses one of
+/// them.
+pub(super) fn neighbours(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let depth = probe.queue.depth();
     if depth == 1 {
-        return Ok(Outcome::Skipped("needs a larger -q, and a dialect that does not block"));
+        return Ok(TestResult::Skipped("needs a larger -q, and a non-blocking dialect"));
     }
-    for each in [1, 8, 32].map(|each| each.min(probe.world.shape.usual)) {
-        let window = probe.fresh(32 * each)?;
+    for piece_sectors in
+        [1, 8, 32].map(|piece_sectors| piece_sectors.min(probe.shared.limits.chunk_sectors))
+    {
+        let window = probe.prepare_start(32 * piece_sectors)?;
         for (dialect, _) in probe.dialects(window) {
-            for burst in window.chunks(depth as u64 * each) {
-                burst.chunks(each).try_for_each(|piece| {
-                    probe.lane.launch(Order::new(Op::Write, piece, dialect))
+            for burst in window.chunks(depth as u64 * piece_sectors) {
+                burst.chunks(piece_sectors).try_for_each(|piece| {
+                    probe.queue.submit(SectorIo::new(IoOp::Write, piece, dialect))
                 })?;
-                probe.lane.drain()?;
+                probe.queue.drain()?;
             }
-            probe.lane.cover(Op::Read, window)?;
+            probe.queue.transfer(IoOp::Read, window)?;
         }
     }
-    Ok(Outcome::Held)
+    Ok(TestResult::Passed)
 }
 
-/// A target may refuse more than its limit, or do it right.
-pub(super) fn over_the_limit(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let (world, count) = (probe.world, probe.world.shape.largest + 1);
-    if !world.shape.is_limit_stated || world.offset(count) > MOST_TRANSFER_BYTES.into() {
-        return Ok(Outcome::Skipped(
-            "needs a limit below 32 MiB, from the target or -M, and no quirk on it",
+/// Sends one sector more than the maximum transfer. The target may refuse, or transfer it
+/// correctly.
+pub(super) fn over_max_transfer(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let (shared, count) = (probe.shared, probe.shared.limits.max_sectors + 1);
+    if !shared.limits.is_limit_stated || shared.offset(count) > MAX_TRANSFER_BYTES.into() {
+        return Ok(TestResult::Skipped(
+            "needs a maximum transfer size below 32 MiB, from the target or -M, and no maxxfer quirk",
         ));
     }
-    if count > world.range.count {
-        return Ok(Outcome::Skipped("the range is too small"));
+    if count > shared.range.count {
+        return Ok(TestResult::Skipped("the range is too small"));
     }
-    let sectors = probe.fresh(count)?;
-    for (op, name) in [(Op::Read, "maxxfer-over"), (Op::Write, "maxxfer-over-write")] {
-        match probe.attempt(Order::new(op, sectors, probe.lane.dialect(0, sectors)))? {
-            Answer::Done(bytes) => {
-                world.desk.pin(name, if bytes < world.offset(count) { "clamped" } else { "served" })
-            }
-            answer => probe.pin(name, answer),
+    let sectors = probe.prepare_start(count)?;
+    for (op, name) in [(IoOp::Read, "maxxfer-over"), (IoOp::Write, "maxxfer-over-write")] {
+        match probe.attempt(SectorIo::new(op, sectors, probe.queue.pick_dialect(0, sectors)))? {
+            IoReply::Done(bytes) => shared
+                .ctx
+                .pin(name, if bytes < shared.offset(count) { "clamped" } else { "served" }),
+            reply => probe.pin(name, reply),
         }
-        probe.lane.cover(Op::Read, sectors)?;
+        probe.queue.transfer(IoOp::Read, sectors)?;
     }
-    probe.lane.shed_buffers();
-    probe.lane.cover(Op::Write, sectors).map(|()| Outcome::Held)
+    probe.queue.free_buffers();
+    probe.queue.transfer(IoOp::Write, sectors).map(|()| TestResult::Passed)
 }
 
-/// Either answer will do, if nothing is moved. The guard bytes catch a read that does.
-pub(super) fn zero_length(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let window = probe.fresh(2)?;
-    for (op, name) in [(Op::Read, "zero-length"), (Op::Write, "zero-length-write")] {
+/// Sends zero-length requests. They may succeed or fail, but must transfer nothing. The guard bytes
+/// detect a read that does transfer data.
+pub(super) fn zero_length(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let window = probe.prepare_start(2)?;
+    for (op, name) in [(IoOp::Read, "zero-length"), (IoOp::Write, "zero-length-write")] {
         for (dialect, suffix) in probe.dialects(window) {
-            let request = probe.world.request(op, Sectors::new(window.first, 0), dialect);
+            let request = probe.shared.request(op, SectorRange::new(window.first, 0), dialect);
             match probe.send(request)?.1 {
-                Answer::Done(bytes @ 1..) => {
-                    return Ok(Outcome::Failed(format!("the {request} claims {bytes} bytes")));
+                IoReply::Done(bytes @ 1..) => {
+                    return Ok(TestResult::Failed(format!(
+                        "the {request} reported {bytes} bytes transferred"
+                    )));
                 }
-                answer => probe.pin(&format!("{name}{suffix}"), answer),
+                reply => probe.pin(&format!("{name}{suffix}"), reply),
             }
         }
     }
-    probe.lane.cover(Op::Read, window).map(|()| Outcome::Held)
+    probe.queue.transfer(IoOp::Read, window).map(|()| TestResult::Passed)
 }
 
-/// A request for `len` bytes at `at` of three sectors may be refused. If it is not, it moves exactly those bytes.
-fn unaligned(probe: &mut Probe<'_, '_>, name: &str, at: usize, len: usize) -> Step<Outcome> {
-    let world = probe.world;
-    if world.facts.is_scsi() {
-        return Ok(Outcome::Skipped("SCSI counts whole sectors"));
+/// Sends requests for `len` bytes at offset `at` in a window of three sectors. The target may
+/// refuse them, but otherwise must transfer exactly those bytes.
+fn unaligned(
+    probe: &mut MatrixProbe<'_, '_>,
+    name: &str,
+    at: usize,
+    len: usize,
+) -> EngineResult<TestResult> {
+    let shared = probe.shared;
+    if shared.info.is_scsi() {
+        return Ok(TestResult::Skipped("SCSI can address only whole sectors"));
     }
-    if world.range.count < 3 || world.shape.largest < 2 {
-        return Ok(Outcome::Skipped("the range is too small"));
+    if shared.range.count < 3 || shared.limits.max_sectors < 2 {
+        return Ok(TestResult::Skipped("the range is too small"));
     }
-    // Half of a sector would be neither what a ledger was promised nor anything later.
-    let ops: &[Op] = match (world.desk.plan.keeps_ledger, world.works(Feature::Zero)) {
-        (true, _) => &[Op::Read],
-        (false, false) => &[Op::Read, Op::Write],
-        (false, true) => &[Op::Read, Op::Write, Op::Zero],
+    // With a ledger, only read: a partly written sector would look like a broken promise.
+    let ops: &[IoOp] = match (shared.ctx.plan.keeps_ledger, shared.works(IoFeature::Zero)) {
+        (true, _) => &[IoOp::Read],
+        (false, false) => &[IoOp::Read, IoOp::Write],
+        (false, true) => &[IoOp::Read, IoOp::Write, IoOp::Zero],
     };
-    for (dialect, suffix) in probe.dialects(world.range) {
+    for (dialect, suffix) in probe.dialects(shared.range) {
         for &op in ops {
-            let window = probe.fresh(3)?;
-            probe.lane.cover(Op::Read, window)?;
-            let Some(mut due) = probe.lane.contents(window)? else { continue };
+            let window = probe.prepare_start(3)?;
+            probe.queue.transfer(IoOp::Read, window)?;
+            let Some(mut expected) = probe.queue.read_unverified(window)? else { continue };
             let request =
-                Request::new(op, world.offset(window.first) + at as u64, len as u32, dialect);
-            let inverse: Vec<u8> = due[at..at + len]
+                IoRequest::new(op, shared.offset(window.first) + at as u64, len as u32, dialect);
+            let inverse: Vec<u8> = expected[at..at + len]
                 .iter()
-                .map(|byte| if op == Op::Zero { 0 } else { !byte })
+                .map(|byte| if op == IoOp::Zero { 0 } else { !byte })
                 .collect();
-            let (buffer, answer) =
+            let (buffer, reply) =
                 probe.send_with(request, |bytes| bytes.copy_from_slice(&inverse[..bytes.len()]))?;
-            let kind = if op == Op::Read { String::new() } else { format!("-{}", op.name()) };
-            probe.pin(&format!("{name}{kind}{suffix}"), answer);
+            let kind = if op == IoOp::Read { String::new() } else { format!("-{}", op.name()) };
+            probe.pin(&format!("{name}{kind}{suffix}"), reply);
             let moved =
-                if let Answer::Done(bytes) = answer { (bytes as usize).min(len) } else { 0 };
-            let mut found = due.clone();
-            if op == Op::Read {
+                if let IoReply::Done(bytes) = reply { (bytes as usize).min(len) } else { 0 };
+            let mut found = expected.clone();
+            if op == IoOp::Read {
                 found[at..at + moved].copy_from_slice(&buffer.bytes()[..moved]);
             } else {
-                due[at..at + moved].copy_from_slice(&inverse[..moved]);
-                world.table.mark(window, Content::Unknown);
-                let after = probe.lane.contents(window)?.filter(|_| answer != Answer::Broken);
-                found = after.unwrap_or_else(|| due.clone());
-                probe.lane.cover(Op::Write, window)?;
+                expected[at..at + moved].copy_from_slice(&inverse[..moved]);
+                shared.table.set_content(window, SectorContent::Unknown);
+                let after =
+                    probe.queue.read_unverified(window)?.filter(|_| reply != IoReply::LinkDown);
+                found = after.unwrap_or_else(|| expected.clone());
+                probe.queue.transfer(IoOp::Write, window)?;
             }
-            if let Some(wrong) = (0..due.len()).find(|&index| due[index] != found[index]) {
-                let what = if op == Op::Read {
-                    "returned other bytes than those"
+            if let Some(wrong) = (0..expected.len()).find(|&index| expected[index] != found[index])
+            {
+                let what = if op == IoOp::Read {
+                    "the data is not the requested bytes"
                 } else {
-                    "did not change exactly the bytes that it claims"
+                    "it did not change exactly the bytes that it reported"
                 };
-                return Ok(Outcome::Failed(format!(
-                    "the {request} gave {answer}, and {what}: byte {} is {:02x}, and should be {:02x}. A target may refuse what is not whole sectors",
-                    world.offset(window.first) + wrong as u64,
+                return Ok(TestResult::Failed(format!(
+                    "the {request} returned {reply}, but {what}: byte {} is {:02x}, and should be {:02x}. A target may refuse an unaligned request instead",
+                    shared.offset(window.first) + wrong as u64,
                     found[wrong],
-                    due[wrong]
+                    expected[wrong]
                 )));
             }
         }
     }
-    Ok(Outcome::Held)
+    Ok(TestResult::Passed)
 }
 
-pub(super) fn unaligned_length(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    unaligned(probe, "unaligned-length", 0, probe.world.sector_bytes() + 101)
+pub(super) fn unaligned_length(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    unaligned(probe, "unaligned-length", 0, probe.shared.sector_bytes() + 101)
 }
 
-pub(super) fn unaligned_offset(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    unaligned(probe, "unaligned-offset", 101, probe.world.sector_bytes())
+pub(super) fn unaligned_offset(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    unaligned(probe, "unaligned-offset", 101, probe.shared.sector_bytes())
 }

@@ -1,110 +1,120 @@
-//! Opening the target again, opening what is not there, and its size over time.
+//! Matrix tests that reopen the target, open an absent export or LUN, and check that the size is
+//! stable.
 
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use super::Outcome;
-use super::probe::Probe;
-use crate::engine::{Step, opening};
+use super::TestResult;
+use super::probe::MatrixProbe;
+use crate::engine::{EngineResult, opening};
 use crate::target::{
-    Answer, Breach, Buffer, Feature, Job, Op, OpenError, Purpose, Request, SERVED, Sharing,
+    GuardedBuffer, IoFeature, IoJob, IoOp, IoReply, IoRequest, LinkError, LinkPurpose, MultiConn,
+    OpenError, SERVED,
 };
 
-const ONE_CLIENT: &str = "the target takes no further connection";
+const ONE_CLIENT: &str = "the target accepts no additional connection";
 
-pub(super) fn geometry(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let facts = &probe.world.facts;
-    if !probe.world.works(Feature::Geometry) {
-        return Ok(Outcome::Skipped("the size cannot be asked for, except by reopening"));
+pub(super) fn geometry_stable(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let info = &probe.shared.info;
+    if !probe.shared.works(IoFeature::Geometry) {
+        return Ok(TestResult::Skipped("the size can be queried only by reopening the target"));
     }
-    Ok(match probe.send(Request::new(Op::Geometry, 0, 0, facts.dialects[0]))?.1 {
-        Answer::Done(bytes) if bytes == facts.size_bytes => Outcome::Held,
-        answer => Outcome::Failed(format!(
-            "the size was {} bytes, and asking for it now gives {answer}",
-            facts.size_bytes
+    Ok(match probe.send(IoRequest::new(IoOp::Geometry, 0, 0, info.dialects[0]))?.1 {
+        IoReply::Done(bytes) if bytes == info.size_bytes => TestResult::Passed,
+        reply => TestResult::Failed(format!(
+            "the size was {} bytes, but querying it now returns {reply}",
+            info.size_bytes
         )),
     })
 }
 
-/// A target may limit its clients, if it does so from the start.
-fn unopened(probe: &Probe<'_, '_>, error: &OpenError) -> Outcome {
-    let is_turned_away = match error {
-        OpenError::Breach(Breach::Lost(error)) => error.kind() != ErrorKind::InvalidData,
-        OpenError::Breach(Breach::Violation(_)) => false,
+/// Evaluates a failure to open another link. A target may limit its clients, but must do so from
+/// the first pass.
+fn evaluate_open_error(probe: &MatrixProbe<'_, '_>, error: &OpenError) -> TestResult {
+    let is_refused = match error {
+        OpenError::Link(LinkError::Lost(error)) => error.kind() != ErrorKind::InvalidData,
+        OpenError::Link(LinkError::Protocol(_)) => false,
         OpenError::Refused(_) | OpenError::Busy(_) => true,
     };
-    if is_turned_away && (probe.pass == 0 || probe.world.desk.plan.reach.reconnect.is_some()) {
-        Outcome::Skipped(ONE_CLIENT)
+    if is_refused && (probe.pass == 0 || probe.shared.ctx.plan.target.reconnect.is_some()) {
+        TestResult::Skipped(ONE_CLIENT)
     } else {
-        Outcome::Failed(format!("the target cannot be opened again: {error}"))
+        TestResult::Failed(format!("the target cannot be opened again: {error}"))
     }
 }
 
-/// A new link must find the same target and, where links share a cache, what another has just written.
-pub(super) fn reopen(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let (world, window) = (probe.world, probe.fresh(1)?);
-    let mut link = match opening::open(world.desk, world.target, Purpose::Again, 1, Duration::ZERO)
-    {
-        Ok(link) => link,
-        Err(error) => return Ok(unopened(probe, &error)),
-    };
-    let facts = link.facts().clone();
-    if !facts.has_geometry_of(&world.facts) {
-        let shown = |facts: &crate::target::Facts| {
-            format!("{} sectors of {} bytes", facts.sectors(), facts.sector_bytes)
+/// Opens a new link. It must report the same geometry and, if the target supports multiple
+/// connections, see what the old link has just written.
+pub(super) fn reopen(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let (shared, window) = (probe.shared, probe.prepare_start(1)?);
+    let mut link =
+        match opening::open_link(shared.ctx, shared.target, LinkPurpose::Reopen, 1, Duration::ZERO)
+        {
+            Ok(link) => link,
+            Err(error) => return Ok(evaluate_open_error(probe, &error)),
         };
-        return Ok(Outcome::Failed(format!(
-            "the target had {}, and has {} when it is opened again",
-            shown(&world.facts),
-            shown(&facts)
+    let info = link.info().clone();
+    if !info.has_same_geometry(&shared.info) {
+        let describe = |info: &crate::target::TargetInfo| {
+            format!("{} sectors of {} bytes", info.sectors(), info.sector_bytes)
+        };
+        return Ok(TestResult::Failed(format!(
+            "the target had {}, but has {} when it is opened again",
+            describe(&shared.info),
+            describe(&info)
         )));
     }
-    if facts.sharing == Sharing::OneLink {
-        return Ok(Outcome::Held);
+    if info.multi_conn == MultiConn::Unsupported {
+        return Ok(TestResult::Passed);
     }
     let (request, mut buffer) =
-        (world.request(Op::Read, window, facts.dialects[0]), Buffer::default());
-    buffer.shape(request.buffer_len(), 0);
-    let ended = world.desk.journals.errand("a read on a new link", || {
-        link.submit(Job { tag: 0, request, buffer });
+        (shared.request(IoOp::Read, window, info.dialects[0]), GuardedBuffer::default());
+    buffer.resize(request.buffer_len(), 0);
+    let completed = shared.ctx.logs.watch("a read on a new connection", || {
+        link.submit(IoJob { tag: 0, request, buffer });
         link.reap()
     });
-    // Whether the old link reads it right decides whose fault a wrong read is.
-    probe.lane.cover(Op::Read, window)?;
-    Ok(match ended {
-        Some((job, Answer::Done(_))) if world.verify(job.buffer.bytes(), window.first).is_ok() => {
-            Outcome::Held
+    // Verify on the old link first, so that a lost write is not blamed on the new link.
+    probe.queue.transfer(IoOp::Read, window)?;
+    Ok(match completed {
+        Some((job, IoReply::Done(_)))
+            if shared.verify(job.buffer.bytes(), window.first).is_ok() =>
+        {
+            TestResult::Passed
         }
-        Some((_, Answer::Done(_))) => Outcome::Failed(format!(
-            "a new link does not see what was written to {window}, though links should share a cache"
+        Some((_, IoReply::Done(_))) => TestResult::Failed(format!(
+            "a new connection does not see the data written to {window}, although the target claims that its connections are coherent"
         )),
-        Some((_, Answer::Broken)) if world.desk.plan.reach.reconnect.is_some() => Outcome::Held,
-        other => Outcome::Failed(format!(
-            "on a new link, the {request} gave {}",
-            other.map_or(Answer::Broken, |(_, answer)| answer)
+        Some((_, IoReply::LinkDown)) if shared.ctx.plan.target.reconnect.is_some() => {
+            TestResult::Passed
+        }
+        other => TestResult::Failed(format!(
+            "on a new connection, the {request} returned {}",
+            other.map_or(IoReply::LinkDown, |(_, reply)| reply)
         )),
     })
 }
 
-/// Many NBD servers answer to any name, so for them that is only pinned.
-pub(super) fn bad_unit(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let world = probe.world;
-    if !world.facts.is_remote() {
-        return Ok(Outcome::Skipped("a path has no export or unit"));
+/// Asks for an export or LUN that does not exist. Many NBD servers accept any export name, so for
+/// NBD the reply is only pinned.
+pub(super) fn bad_unit(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let shared = probe.shared;
+    if !shared.info.is_remote() {
+        return Ok(TestResult::Skipped("a local target has no exports or LUNs"));
     }
-    probe.announce_other("request for an export or unit that does not exist");
+    probe.announce_command("request for an export or unit that does not exist");
     Ok(
-        match world.desk.journals.errand("asking for an absent unit", || world.target.open_absent())
+        match shared.ctx.logs.watch("asking for an absent unit", || shared.target.open_absent())
         {
-            Ok(Some(answer)) if answer == SERVED && world.facts.is_scsi() => Outcome::Failed(
-                "the last LUN that can be named says that it is ready. Unless there is such a unit, the LUN is ignored".to_owned(),
+            Ok(Some(reply)) if reply == SERVED && shared.info.is_scsi() => TestResult::Failed(
+                "the highest addressable LUN reports that it is ready. Unless that unit really exists, the target ignores the LUN field".to_owned(),
             ),
-            Ok(Some(answer)) => {
-                world.desk.pin("bad-unit", answer);
-                Outcome::Held
+            Ok(Some(reply)) => {
+                shared.ctx.pin("bad-unit", reply);
+                TestResult::Passed
             }
-            Ok(None) => Outcome::Skipped("the server's handshake cannot ask about an export"),
-            Err(error) => unopened(probe, &error),
+            Ok(None) => TestResult::Skipped("the server's handshake cannot ask about an export"),
+            Err(error) => evaluate_open_error(probe, &error),
         },
     )
 }

@@ -1,147 +1,163 @@
-//! What a matrix test works with: sectors that it holds alone, and a way to send what may be refused.
+//! The helper through which a matrix test locks sectors and sends requests that may be invalid.
 
 use std::time::Duration;
 
-use crate::Sectors;
-use crate::engine::Step;
-use crate::engine::lane::{Lane, Order};
-use crate::engine::port::PREFILLS;
-use crate::engine::stripes::Hold;
-use crate::engine::table::Content;
-use crate::engine::world::World;
-use crate::message::Question;
-use crate::target::{Answer, Breach, Buffer, Dialect, Op, Request};
+use crate::SectorRange;
+use crate::engine::EngineResult;
+use crate::engine::guarded_link::PREFILLS;
+use crate::engine::io_queue::{IoQueue, SectorIo};
+use crate::engine::shared::SharedState;
+use crate::engine::stripes::StripeLockMode;
+use crate::engine::table::SectorContent;
+use crate::message::EngineQuestion;
+use crate::target::{Dialect, GuardedBuffer, IoOp, IoReply, IoRequest, LinkError};
 
-/// How long a target that hung up on an invalid request has to take a new connection.
-const COMEBACK: Duration = Duration::from_secs(5);
+/// How long a target that disconnected on an invalid request has to accept a new connection.
+const REOPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub(super) struct Probe<'l, 'w> {
-    pub(super) lane: &'l mut Lane<'w>,
-    pub(super) world: &'w World<'w>,
+/// The context of one run of one matrix test: its I/O queue, and the sectors that it has locked.
+pub(super) struct MatrixProbe<'l, 'w> {
+    pub(super) queue: &'l mut IoQueue<'w>,
+    pub(super) shared: &'w SharedState<'w>,
     name: &'static str,
     tier: u8,
-    /// How many came before this one.
+    /// The number of matrix passes before this one.
     pub(super) pass: u64,
-    held: Sectors,
-    /// Whether the test should not be run again.
-    pub(super) is_last: bool,
+    locked: SectorRange,
+    /// Whether the target disconnected during the test, which is then not repeated.
+    pub(super) has_disconnected: bool,
 }
 
-impl<'l, 'w> Probe<'l, 'w> {
-    pub(super) fn new(lane: &'l mut Lane<'w>, name: &'static str, tier: u8, pass: u64) -> Self {
-        Self { world: lane.world, lane, name, tier, pass, held: Sectors::default(), is_last: false }
+impl<'l, 'w> MatrixProbe<'l, 'w> {
+    pub(super) fn new(queue: &'l mut IoQueue<'w>, name: &'static str, tier: u8, pass: u64) -> Self {
+        Self {
+            shared: queue.shared,
+            queue,
+            name,
+            tier,
+            pass,
+            locked: SectorRange::default(),
+            has_disconnected: false,
+        }
     }
 
-    /// Lets go of the sectors, and says whether the test should not be run again.
+    /// Unlocks the test's sectors. Returns whether the target disconnected during the test.
     pub(super) fn finish(self) -> bool {
-        self.world.stripes.release(self.held, Hold::Alone);
-        self.is_last
+        self.shared.stripes.unlock(self.locked, StripeLockMode::Exclusive);
+        self.has_disconnected
     }
 
-    /// Waits to have the part of `sectors` that is in the range to itself, in place of what it had.
-    pub(super) fn hold(&mut self, sectors: Sectors) -> Sectors {
-        self.world.stripes.release(self.held, Hold::Alone);
-        self.held = sectors.within(self.world.range.numbers());
-        self.world.stripes.take_alone(self.held);
-        self.held
+    /// Releases the test's locks, then exclusively locks the part of `sectors` inside the range.
+    pub(super) fn lock(&mut self, sectors: SectorRange) -> SectorRange {
+        self.shared.stripes.unlock(self.locked, StripeLockMode::Exclusive);
+        self.locked = sectors.clip(self.shared.range.numbers());
+        self.shared.stripes.lock_exclusive(self.locked);
+        self.locked
     }
 
-    /// Holds up to `count` sectors at the start of the range, and writes them anew.
-    pub(super) fn fresh(&mut self, count: u64) -> Step<Sectors> {
-        self.renew(Sectors::new(self.world.range.first, count))
+    /// Locks and rewrites up to `count` sectors at the start of the range.
+    pub(super) fn prepare_start(&mut self, count: u64) -> EngineResult<SectorRange> {
+        self.prepare(SectorRange::new(self.shared.range.first, count))
     }
 
-    /// The same for the part of `sectors` that is in the range.
-    pub(super) fn renew(&mut self, sectors: Sectors) -> Step<Sectors> {
-        let window = self.hold(sectors);
-        self.lane.cover(Op::Write, window).map(|()| window)
+    /// Locks and rewrites the part of `sectors` that is inside the range.
+    pub(super) fn prepare(&mut self, sectors: SectorRange) -> EngineResult<SectorRange> {
+        let window = self.lock(sectors);
+        self.queue.transfer(IoOp::Write, window).map(|()| window)
     }
 
-    /// Those of the lane that reach `sectors`, with what each adds to a pin's name.
-    pub(super) fn dialects(&self, sectors: Sectors) -> Vec<(Dialect, String)> {
-        let reaching = self
-            .lane
+    /// The queue's dialects that can address `sectors`, each with its suffix for a pin's name.
+    pub(super) fn dialects(&self, sectors: SectorRange) -> Vec<(Dialect, String)> {
+        let usable = self
+            .queue
             .dialects
             .iter()
-            .filter(|dialect| dialect.reaches(sectors.first, sectors.count));
-        reaching.map(|&dialect| (dialect, format!(".{}", dialect.name()))).collect()
+            .filter(|dialect| dialect.can_address(sectors.first, sectors.count));
+        usable.map(|&dialect| (dialect, format!(".{}", dialect.name()))).collect()
     }
 
-    pub(super) fn pin(&self, name: &str, answer: Answer) {
+    pub(super) fn pin(&self, name: &str, reply: IoReply) {
         // Under --reconnect, a lost connection may have nothing to do with the request.
-        if answer != Answer::Broken || self.world.desk.plan.reach.reconnect.is_none() {
-            self.world.desk.pin(name, answer);
+        if reply != IoReply::LinkDown || self.shared.ctx.plan.target.reconnect.is_none() {
+            self.shared.ctx.pin(name, reply);
         }
     }
 
-    /// Readies the target, and the user, for an invalid request that is sent for the first time.
-    fn announce(&mut self, request: Request) -> Step {
-        // A server may hang up on it, and then drop what it has not flushed.
-        if self.pass == 0 && self.world.facts.is_remote() {
-            self.lane.flush()?;
+    /// In the first pass, flushes a network target and logs `request` as a risky command.
+    fn announce(&mut self, request: IoRequest) -> EngineResult {
+        // A server may disconnect on an invalid request, and drop its unflushed writes.
+        if self.pass == 0 && self.shared.info.is_remote() {
+            self.queue.flush()?;
         }
-        self.announce_other(&request.to_string());
+        self.announce_command(&request.to_string());
         Ok(())
     }
 
-    /// Opens the target again if it has hung up on the invalid `request`, which it gave `answer`.
-    fn recover(&mut self, request: Request, answer: Answer) -> Step {
-        let world = self.world;
-        // One that answers first and hangs up then would seem to do so on the next valid request.
-        if matches!(answer, Answer::Refused(_)) && world.facts.is_remote() {
-            let first = Sectors::new(world.range.first, 1);
-            self.lane.port.call(world.request(Op::Read, first, self.lane.dialect(0, first)))?;
+    /// Reopens the target if it disconnected after the invalid `request`.
+    fn recover(&mut self, request: IoRequest, reply: IoReply) -> EngineResult {
+        let shared = self.shared;
+        // A server may reply and then disconnect. Find out now, or the next test gets the blame.
+        if matches!(reply, IoReply::Failed(_)) && shared.info.is_remote() {
+            let first = SectorRange::new(shared.range.first, 1);
+            self.queue.link.call(shared.request(
+                IoOp::Read,
+                first,
+                self.queue.pick_dialect(0, first),
+            ))?;
         }
-        match (self.lane.port.breach(), world.desk.plan.reach.reconnect) {
+        match (self.queue.link.error(), shared.ctx.plan.target.reconnect) {
             (None, _) => return Ok(()),
-            (Some(Breach::Lost(_)), None) => self.lane.reopen(COMEBACK, Some(request))?,
-            _ => self.lane.reconnect(Some(request), 1)?,
+            (Some(LinkError::Lost(_)), None) => self.queue.reopen(REOPEN_TIMEOUT, Some(request))?,
+            _ => self.queue.reconnect(Some(request), 1)?,
         }
-        world.table.mark(self.held, Content::Unknown);
-        self.is_last = true;
+        shared.table.set_content(self.locked, SectorContent::Unknown);
+        self.has_disconnected = true;
         Ok(())
     }
 
-    /// Says what is about to be tried, if that is for the first time.
-    pub(super) fn announce_other(&self, command: &str) {
+    /// In the first pass, has the supervisor log `command` as risky before it is sent.
+    pub(super) fn announce_command(&self, command: &str) {
         if self.pass == 0 {
             let (test, command) = (self.name.to_owned(), command.to_owned());
-            self.world.desk.outlet.ask(Question::Risk { tier: self.tier, test, command });
+            self.shared.ctx.supervisor.ask(EngineQuestion::RiskyCommand {
+                tier: self.tier,
+                test,
+                command,
+            });
         }
     }
 
-    /// Sends `request`, whose buffer `prepare` fills. The target may hang up on an invalid one, if it can be opened again.
+    /// Sends `request`, after `prepare` has filled its buffer. In tiers 2 and 3 the target may
+    /// disconnect, provided that it accepts a new connection.
     pub(super) fn send_with(
         &mut self,
-        request: Request,
+        request: IoRequest,
         prepare: impl Fn(&mut [u8]),
-    ) -> Step<(Buffer, Answer)> {
+    ) -> EngineResult<(GuardedBuffer, IoReply)> {
         if self.tier == 1 {
-            return self.lane.insist(request, prepare);
+            return self.queue.call_with_retry(request, prepare);
         }
         self.announce(request)?;
-        let (buffer, answer) = self.lane.port.call_with(request, prepare)?;
-        self.recover(request, answer).map(|()| (buffer, answer))
+        let (buffer, reply) = self.queue.link.call_with(request, prepare)?;
+        self.recover(request, reply).map(|()| (buffer, reply))
     }
 
-    pub(super) fn send(&mut self, request: Request) -> Step<(Buffer, Answer)> {
+    pub(super) fn send(&mut self, request: IoRequest) -> EngineResult<(GuardedBuffer, IoReply)> {
         self.send_with(request, |bytes| {
-            bytes.fill(if request.op == Op::Status { 0 } else { PREFILLS[0] })
+            bytes.fill(if request.op == IoOp::BlockStatus { 0 } else { PREFILLS[0] })
         })
     }
 
-    /// Performs `order`, which may be refused. The table follows whatever it does.
-    pub(super) fn attempt(&mut self, order: Order) -> Step<Answer> {
-        let request = Request {
-            hint: order.hint,
-            ..self.world.request(order.op, order.sectors, order.dialect)
-        };
+    /// Executes `io`, and returns an error reply to the caller. The sector table tracks the effect.
+    pub(super) fn attempt(&mut self, io: SectorIo) -> EngineResult<IoReply> {
+        let request =
+            IoRequest { flag: io.flag, ..self.shared.request(io.op, io.sectors, io.dialect) };
         if self.tier == 1 {
-            return self.lane.perform(Order { may_fail: true, ..order });
+            return self.queue.execute(SectorIo { may_fail: true, ..io });
         }
         self.announce(request)?;
-        let answer = self.lane.try_once(Order { may_fail: true, ..order })?;
-        self.recover(request, answer)?;
-        self.lane.drain().map(|()| answer)
+        let reply = self.queue.execute_once(SectorIo { may_fail: true, ..io })?;
+        self.recover(request, reply)?;
+        self.queue.drain().map(|()| reply)
     }
 }

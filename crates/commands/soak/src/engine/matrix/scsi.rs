@@ -1,190 +1,206 @@
-//! `-X`: what the unit says in SCSI must agree with what it does as a block device. Nothing here writes through SCSI.
+//! Matrix tests for `-X`: the replies to SCSI commands must agree with the results of plain I/O.
+//! These tests send no SCSI command that writes.
 
 use rustix::io::Errno;
 
-use super::Outcome;
-use super::probe::Probe;
-use crate::engine::Step;
-use crate::engine::port::PREFILLS;
+use super::TestResult;
+use super::probe::MatrixProbe;
+use crate::engine::EngineResult;
+use crate::engine::guarded_link::PREFILLS;
 use crate::pattern::is_all;
-use crate::target::scsi::{self, Cdb, INQUIRY_BYTES, Inquiry};
-use crate::target::{Answer, Feature, Op, Refusal, Request, Support};
+use crate::target::scsi::{self, Cdb, INQUIRY_BYTES, InquiryData};
+use crate::target::{FeatureSupport, IoFeature, IoOp, IoReply, IoRequest, TargetError};
 
-const MOST_ATTENTIONS: usize = 8;
+const MAX_ATTENTIONS: usize = 8;
 
-/// The data of a command, or how it ended without any.
-type Reply = Result<Vec<u8>, Answer>;
+/// The data that a SCSI command returned, or the reply with which it failed.
+type ScsiResult = Result<Vec<u8>, IoReply>;
 
-/// Sends `cdb` with room for `len` bytes. Returns the reply and the whole buffer, or None if there is no SCSI here.
-fn ask(probe: &mut Probe<'_, '_>, cdb: Cdb, len: u32) -> Step<Option<(Reply, Vec<u8>)>> {
-    if probe.world.facts.support(Feature::Scsi) == Support::Inexpressible {
+/// Sends `cdb` with a buffer of `len` bytes. Returns the result and the whole buffer, or `None` if
+/// SCSI commands cannot be sent to this target.
+fn run_command(
+    probe: &mut MatrixProbe<'_, '_>,
+    cdb: Cdb,
+    len: u32,
+) -> EngineResult<Option<(ScsiResult, Vec<u8>)>> {
+    if probe.shared.info.support(IoFeature::Scsi) == FeatureSupport::Unavailable {
         return Ok(None);
     }
     let (request, mut attentions) =
-        (Request::new(Op::Scsi(cdb), 0, len, probe.world.facts.dialects[0]), 0);
+        (IoRequest::new(IoOp::Scsi(cdb), 0, len, probe.shared.info.dialects[0]), 0);
     loop {
-        let (buffer, answer) = probe.send(request)?;
-        let reply = match answer {
-            Answer::Refused(Refusal::Sense(sense))
-                if sense.is_attention() && attentions < MOST_ATTENTIONS =>
+        let (buffer, reply) = probe.send(request)?;
+        let result = match reply {
+            IoReply::Failed(TargetError::Sense(sense))
+                if sense.is_attention() && attentions < MAX_ATTENTIONS =>
             {
                 attentions += 1;
                 continue;
             }
             // The driver has no SG_IO, or this user may not use it.
-            Answer::Refused(refusal)
+            IoReply::Failed(error)
                 if [Errno::NOTTY, Errno::INVAL, Errno::NOSYS, Errno::OPNOTSUPP, Errno::PERM]
                     .into_iter()
-                    .any(|errno| refusal.is(errno)) =>
+                    .any(|errno| error.is(errno)) =>
             {
                 return Ok(None);
             }
-            Answer::Done(bytes) => Ok(buffer.bytes()[..bytes as usize].to_vec()),
+            IoReply::Done(bytes) => Ok(buffer.bytes()[..bytes as usize].to_vec()),
             other => Err(other),
         };
-        return Ok(Some((reply, buffer.bytes().to_vec())));
+        return Ok(Some((result, buffer.bytes().to_vec())));
     }
 }
 
-/// Sends `cdb`, and has `fault` say what is wrong with the reply, if anything.
-fn require(
-    probe: &mut Probe<'_, '_>,
+/// Sends `cdb`, and fails the test if `find_fault` returns a message about the result.
+fn check_command(
+    probe: &mut MatrixProbe<'_, '_>,
     cdb: Cdb,
     len: u32,
-    fault: impl FnOnce(Reply, &[u8]) -> Option<String>,
-) -> Step<Outcome> {
-    Ok(match ask(probe, cdb, len)? {
-        Some((reply, buffer)) => fault(reply, &buffer).map_or(Outcome::Held, Outcome::Failed),
-        None => Outcome::Skipped("the target takes no SCSI commands, or none from this user"),
+    find_fault: impl FnOnce(ScsiResult, &[u8]) -> Option<String>,
+) -> EngineResult<TestResult> {
+    Ok(match run_command(probe, cdb, len)? {
+        Some((result, buffer)) => {
+            find_fault(result, &buffer).map_or(TestResult::Passed, TestResult::Failed)
+        }
+        None => TestResult::Skipped(
+            "the target does not accept SCSI commands, or this user may not send them",
+        ),
     })
 }
 
-pub(super) fn inquiry(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let desk = probe.world.desk;
-    require(probe, Cdb::INQUIRY, INQUIRY_BYTES, |reply, _| {
-        match reply.map(|data| Inquiry::parse(&data)) {
+pub(super) fn inquiry(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let ctx = probe.shared.ctx;
+    check_command(probe, Cdb::INQUIRY, INQUIRY_BYTES, |result, _| {
+        match result.map(|data| InquiryData::parse(&data)) {
             Ok(Some(inquiry)) if inquiry.is_disk() => {
-                desk.pin(
+                ctx.pin(
                     "scsi-product",
                     format!("{} {}", inquiry.vendor, inquiry.product).escape_debug(),
                 );
                 None
             }
             Ok(Some(inquiry)) => Some(format!(
-                "INQUIRY gives the device type {:#04x}, which is no disk",
+                "INQUIRY returned the device type {:#04x}, which is not a disk",
                 inquiry.peripheral
             )),
-            Ok(None) => Some("INQUIRY gives fewer than the 36 bytes that are required".to_owned()),
-            Err(answer) => Some(format!("INQUIRY gives {answer}")),
+            Ok(None) => {
+                Some("INQUIRY returned fewer than the 36 bytes that are required".to_owned())
+            }
+            Err(reply) => Some(format!("INQUIRY returned {reply}")),
         }
     })
 }
 
-pub(super) fn ready(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    require(probe, Cdb::TEST_UNIT_READY, 0, |reply, _| {
-        reply.err().map(|answer| format!("TEST UNIT READY gives {answer}"))
+pub(super) fn ready(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    check_command(probe, Cdb::TEST_UNIT_READY, 0, |result, _| {
+        result.err().map(|reply| format!("TEST UNIT READY returned {reply}"))
     })
 }
 
-pub(super) fn capacity(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let (facts, mut outcome) = (&probe.world.facts, Outcome::Held);
-    let (last, is_large) = (facts.sectors() - 1, facts.sectors() > u32::MAX.into());
-    for (cdb, len, width, due) in [
+pub(super) fn capacity(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let (info, mut test_result) = (&probe.shared.info, TestResult::Passed);
+    let (last, is_large) = (info.sectors() - 1, info.sectors() > u32::MAX.into());
+    for (cdb, len, width, expected) in [
         (Cdb::READ_CAPACITY_10, 8, 4, last.min(u32::MAX.into())),
         (Cdb::READ_CAPACITY_16, 32, 8, last),
     ] {
         let name = format!("READ CAPACITY ({})", cdb.bytes().len());
-        outcome = require(probe, cdb, len, |reply, _| {
-            match reply.map(|data| scsi::capacity(&data, width)) {
-                Ok(Some(found)) if found == (due, facts.sector_bytes) => None,
+        test_result = check_command(probe, cdb, len, |result, _| {
+            match result.map(|data| scsi::parse_capacity(&data, width)) {
+                Ok(Some(found)) if found == (expected, info.sector_bytes) => None,
                 Ok(Some((found, bytes))) => Some(format!(
-                    "{name} gives a last sector of {found}, of {bytes} bytes, and should give {due}, of {}",
-                    facts.sector_bytes
+                    "{name} returned last sector {found} and sector size {bytes}, but should return {expected} and {}",
+                    info.sector_bytes
                 )),
-                Ok(None) => Some(format!("{name} gives too little data")),
-                Err(Answer::Refused(refusal))
-                    if width == 8 && !is_large && refusal.is_invalid() =>
-                {
+                Ok(None) => Some(format!("{name} returned too little data")),
+                Err(IoReply::Failed(error)) if width == 8 && !is_large && error.is_invalid() => {
                     None
                 }
-                Err(answer) => Some(format!("{name} gives {answer}")),
+                Err(reply) => Some(format!("{name} returned {reply}")),
             }
         })?;
-        if !matches!(outcome, Outcome::Held) {
+        if !matches!(test_result, TestResult::Passed) {
             break;
         }
     }
-    Ok(outcome)
+    Ok(test_result)
 }
 
-pub(super) fn read(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    let (world, mut outcome) = (probe.world, Outcome::Held);
-    let window = probe.fresh(world.shape.usual.min(4))?;
-    probe.lane.flush()?;
-    probe.lane.cover(Op::Read, window)?;
+pub(super) fn read(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    let (shared, mut test_result) = (probe.shared, TestResult::Passed);
+    let window = probe.prepare_start(shared.limits.chunk_sectors.min(4))?;
+    probe.queue.flush()?;
+    probe.queue.transfer(IoOp::Read, window)?;
     for wants_ten in [true, false] {
         let (cdb, len) = (
             Cdb::transfer(Cdb::READ, wants_ten, false, window.first, window.count as u32),
-            world.offset(window.count),
+            shared.offset(window.count),
         );
         let name = format!("READ ({}) of {window}", cdb.bytes().len());
-        outcome = require(probe, cdb, len as u32, |reply, _| match reply {
-            Ok(data) if data.len() as u64 == len && world.verify(&data, window.first).is_ok() => {
+        test_result = check_command(probe, cdb, len as u32, |result, _| match result {
+            Ok(data) if data.len() as u64 == len && shared.verify(&data, window.first).is_ok() => {
                 None
             }
-            Ok(_) => Some(format!("{name} gives other bytes than a plain read does")),
-            // A unit need have only one of the two.
-            Err(Answer::Refused(refusal)) if refusal.is_unsupported() => {
-                world.desk.pin(&format!("scsi-read{}", cdb.bytes().len()), refusal);
+            Ok(_) => Some(format!("{name} returned different data from a plain read")),
+            // A unit is required to support only one of READ (10) and READ (16).
+            Err(IoReply::Failed(error)) if error.is_unsupported() => {
+                shared.ctx.pin(&format!("scsi-read{}", cdb.bytes().len()), error);
                 None
             }
-            Err(answer) => Some(format!("{name} gives {answer}")),
+            Err(reply) => Some(format!("{name} returned {reply}")),
         })?;
-        if !matches!(outcome, Outcome::Held) {
+        if !matches!(test_result, TestResult::Passed) {
             break;
         }
     }
-    Ok(outcome)
+    Ok(test_result)
 }
 
-/// An allocation length is a limit, however much room the buffer has.
-pub(super) fn short_buffer(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    require(probe, Cdb::SHORT_INQUIRY, INQUIRY_BYTES, |reply, buffer| {
-        // A bounce buffer may come back whole, as zeros.
+/// A unit must not return more than a command's allocation length, even if the buffer is larger.
+pub(super) fn short_buffer(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    check_command(probe, Cdb::SHORT_INQUIRY, INQUIRY_BYTES, |result, buffer| {
+        // A driver may copy back its whole bounce buffer, so zeros are acceptable too.
         let rest = &buffer[scsi::SHORT_INQUIRY_BYTES..];
-        match reply {
+        match result {
             Ok(_) if is_all(rest, PREFILLS[0]) || is_all(rest, 0) => None,
             Ok(_) => {
                 Some(format!("an INQUIRY for {} bytes returned more", scsi::SHORT_INQUIRY_BYTES))
             }
-            Err(answer) => {
-                Some(format!("an INQUIRY for {} bytes gives {answer}", scsi::SHORT_INQUIRY_BYTES))
+            Err(reply) => {
+                Some(format!("an INQUIRY for {} bytes returned {reply}", scsi::SHORT_INQUIRY_BYTES))
             }
         }
     })
 }
 
-fn refused(probe: &mut Probe<'_, '_>, pin: &str, what: &str, cdb: Cdb, len: u32) -> Step<Outcome> {
-    let desk = probe.world.desk;
-    require(probe, cdb, len, |reply, _| match reply {
-        Err(Answer::Refused(Refusal::Sense(sense))) if sense.is_illegal() => {
-            desk.pin(pin, sense);
+fn require_illegal_request(
+    probe: &mut MatrixProbe<'_, '_>,
+    pin: &str,
+    what: &str,
+    cdb: Cdb,
+    len: u32,
+) -> EngineResult<TestResult> {
+    let ctx = probe.shared.ctx;
+    check_command(probe, cdb, len, |result, _| match result {
+        Err(IoReply::Failed(TargetError::Sense(sense))) if sense.is_illegal() => {
+            ctx.pin(pin, sense);
             None
         }
-        Err(answer) => {
-            Some(format!("{what} gives {answer}, and should give the sense ILLEGAL REQUEST"))
+        Err(reply) => {
+            Some(format!("{what} returned {reply}, but should fail with ILLEGAL REQUEST"))
         }
-        // Devices in wide use ignore that field, and no host is harmed.
+        // Widely used devices ignore this field, and that harms no host.
         Ok(_) if cdb == Cdb::BAD_INQUIRY => {
-            desk.pin(pin, "ignored");
+            ctx.pin(pin, "ignored");
             None
         }
-        Ok(_) => Some(format!("{what} succeeds, and should give the sense ILLEGAL REQUEST")),
+        Ok(_) => Some(format!("{what} succeeded, but should fail with ILLEGAL REQUEST")),
     })
 }
 
-pub(super) fn bad_field(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    refused(
+pub(super) fn bad_field(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    require_illegal_request(
         probe,
         "scsi-bad-field",
         "an INQUIRY with a page code and no EVPD",
@@ -193,6 +209,12 @@ pub(super) fn bad_field(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
     )
 }
 
-pub(super) fn bad_opcode(probe: &mut Probe<'_, '_>) -> Step<Outcome> {
-    refused(probe, "scsi-bad-opcode", "the reserved operation code 1Fh", Cdb::RESERVED, 0)
+pub(super) fn bad_opcode(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
+    require_illegal_request(
+        probe,
+        "scsi-bad-opcode",
+        "the reserved operation code 1Fh",
+        Cdb::RESERVED,
+        0,
+    )
 }

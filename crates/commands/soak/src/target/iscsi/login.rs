@@ -1,14 +1,14 @@
-//! The login phase: who we are, CHAP, and the session's terms.
+//! The iSCSI login phase: CHAP authentication, and negotiation of the session's parameters.
 
 use std::collections::BTreeMap;
 
 use base64::Engine;
 use md5::{Digest, Md5};
 
-use super::pdu::{HEADER_BYTES, Header, IMMEDIATE, MOST_SEGMENT_BYTES, at};
+use super::pdu::{HEADER_BYTES, IMMEDIATE, MAX_SEGMENT_BYTES, PduHeader, at};
 use crate::target::address::IscsiAddress;
-use crate::target::channel::Talk;
-use crate::target::{Breach, OpenError, violation};
+use crate::target::socket::HandshakeStream;
+use crate::target::{LinkError, OpenError, protocol_error};
 
 const LOGIN: u8 = 0x03;
 const LOGIN_RESPONSE: u8 = 0x23;
@@ -18,40 +18,41 @@ const SECURITY: u8 = 0;
 const OPERATIONAL: u8 = 1;
 const FULL_FEATURE: u8 = 3;
 const FIRST_CMD_SN: u32 = 1;
-const MOST_EXCHANGES: u32 = 32;
-const MOST_LENGTH: u32 = (1 << 24) - 1;
-/// Keys that a target states, and that get no answer.
-const DECLARED: [&str; 4] =
+const MAX_EXCHANGES: u32 = 32;
+const MAX_LENGTH: u32 = (1 << 24) - 1;
+/// Declarative keys: the target states them, and expects no answer.
+const DECLARATIVE_KEYS: [&str; 4] =
     ["TargetAlias", "TargetAddress", "TargetPortalGroupTag", "MaxRecvDataSegmentLength"];
 
-/// What a login settles.
+/// The parameters and sequence numbers of an iSCSI session, as negotiated at login.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Terms {
-    /// The most data in one message to the target.
+pub(super) struct SessionParams {
+    /// The maximum data length of one PDU to the target.
     pub(super) segment_bytes: usize,
-    /// The most data that goes with a command, unasked.
+    /// The maximum immediate data, which is sent with a command without waiting for an R2T.
     pub(super) immediate_bytes: usize,
     pub(super) cmd_sn: u32,
     pub(super) max_cmd_sn: u32,
     pub(super) exp_stat_sn: u32,
 }
 
-struct Login<'a, T> {
-    talk: &'a mut T,
+/// The state of an iSCSI login that is in progress.
+struct IscsiLogin<'a, T> {
+    stream: &'a mut T,
     id: [u8; 8],
     exchanges: u32,
     exp_stat_sn: u32,
     max_cmd_sn: u32,
     /// Every key that we have sent.
     sent: Vec<String>,
-    /// Every key that the target has.
-    heard: BTreeMap<String, String>,
+    /// Every key that the target has sent, with its value.
+    received: BTreeMap<String, String>,
 }
 
-fn denial(class: u8, detail: u8, redirected: Option<&String>) -> OpenError {
+fn login_error(class: u8, detail: u8, redirected: Option<&String>) -> OpenError {
     OpenError::Refused(match (class, detail) {
         (1, _) => format!(
-            "the target has moved to {:?}. Name that portal",
+            "the target has moved to {:?}. Put that portal in the URL",
             redirected.map_or("", |to| to)
         ),
         (2, 1) => {
@@ -64,13 +65,14 @@ fn denial(class: u8, detail: u8, redirected: Option<&String>) -> OpenError {
             "the portal has no target of that name for this initiator. Check the URL".to_owned()
         }
         _ => format!(
-            "the target refuses the login with status {class:02x}{detail:02x}. Check its log"
+            "the target refuses the login with status {class:02x}{detail:02x}. Check the target's log"
         ),
     })
 }
 
-impl<T: Talk> Login<'_, T> {
-    /// Sends `pairs`, and hears the whole answer. Returns the stage that the target has moved to, if it has.
+impl<T: HandshakeStream> IscsiLogin<'_, T> {
+    /// Sends `key=value` pairs and receives the whole response. Returns the target's new stage, if
+    /// it has moved to one.
     fn exchange(
         &mut self,
         stage: u8,
@@ -82,21 +84,23 @@ impl<T: Talk> Login<'_, T> {
         let (mut flags, mut text) = (next.map_or(0, |next| TRANSIT | next), Vec::new());
         let reply = loop {
             self.exchanges += 1;
-            if self.exchanges > MOST_EXCHANGES {
-                return Ok(violation("the login does not come to an end")?);
+            if self.exchanges > MAX_EXCHANGES {
+                return Ok(protocol_error(
+                    "the target keeps the login going without finishing it",
+                )?);
             }
             let mut out = Vec::new();
             let words = [(at::CMD_SN, FIRST_CMD_SN), (at::EXP_STAT_SN, self.exp_stat_sn)];
-            Header::new(LOGIN | IMMEDIATE, flags | stage << 2, self.id, &words)
-                .put(data.as_bytes(), &mut out);
-            self.talk.say(&out);
-            let mut reply = Header([0; HEADER_BYTES]);
-            reply.0.copy_from_slice(&self.talk.hear(HEADER_BYTES)?);
+            PduHeader::new(LOGIN | IMMEDIATE, flags | stage << 2, self.id, &words)
+                .encode(data.as_bytes(), &mut out);
+            self.stream.write(&out);
+            let mut reply = PduHeader([0; HEADER_BYTES]);
+            reply.0.copy_from_slice(&self.stream.read_exact(HEADER_BYTES)?);
             if reply.opcode() != LOGIN_RESPONSE {
-                return Ok(violation("what answers is no iSCSI target")?);
+                return Ok(protocol_error("the server is not an iSCSI target")?);
             }
-            let (part, len) = reply.body()?;
-            text.extend_from_slice(&self.talk.hear(len)?[part]);
+            let (part, len) = reply.data_range()?;
+            text.extend_from_slice(&self.stream.read_exact(len)?[part]);
             self.exp_stat_sn = reply.word(at::STAT_SN).wrapping_add(1);
             self.max_cmd_sn = reply.word(at::MAX_CMD_SN);
             if reply.flags() & CONTINUE == 0 {
@@ -106,41 +110,49 @@ impl<T: Talk> Login<'_, T> {
         };
         let text = String::from_utf8_lossy(&text);
         let pairs = text.split('\0').filter_map(|pair| pair.split_once('='));
-        self.heard.extend(pairs.map(|(key, value)| (key.to_owned(), value.to_owned())));
+        self.received.extend(pairs.map(|(key, value)| (key.to_owned(), value.to_owned())));
         match (reply.0[36], reply.0[37]) {
             (0, _) => Ok((reply.flags() & TRANSIT != 0).then_some(reply.flags() & 3)),
-            (class, detail) => Err(denial(class, detail, self.heard.get("TargetAddress"))),
+            (class, detail) => Err(login_error(class, detail, self.received.get("TargetAddress"))),
         }
     }
 
-    /// Sends `pairs`, and goes on until the target leaves `stage` for `next`.
-    fn finish(&mut self, stage: u8, next: u8, mut pairs: Vec<String>) -> Result<(), OpenError> {
+    /// Sends `pairs`, then answers the target's keys until it moves from `stage` to `next`.
+    fn finish_stage(
+        &mut self,
+        stage: u8,
+        next: u8,
+        mut pairs: Vec<String>,
+    ) -> Result<(), OpenError> {
         loop {
             match self.exchange(stage, Some(next), &pairs)? {
                 Some(moved) if moved == next => return Ok(()),
                 Some(moved) => {
-                    return Ok(violation(format!("the login moved to stage {moved} unasked"))?);
+                    return Ok(protocol_error(format!(
+                        "the target moved the login to stage {moved}, which was not requested"
+                    ))?);
                 }
                 None => {}
             }
-            let is_open = |key: &&String| {
+            let is_unanswered = |key: &&String| {
                 !self.sent.contains(key)
-                    && !DECLARED.contains(&key.as_str())
+                    && !DECLARATIVE_KEYS.contains(&key.as_str())
                     && !key.starts_with("CHAP_")
             };
             pairs = self
-                .heard
+                .received
                 .keys()
-                .filter(is_open)
+                .filter(is_unanswered)
                 .map(|key| format!("{key}={}", self.answer(key)))
                 .collect();
         }
     }
 
-    /// The answer to a key that the target offers. One that an RFC defines may not be `NotUnderstood`.
+    /// Our answer to a key that the target offers. RFC 7143 forbids `NotUnderstood` for a standard
+    /// key.
     fn answer(&self, key: &str) -> &'static str {
         let offers = |value: &str| {
-            self.heard.get(key).is_some_and(|all| all.split(',').any(|one| one == value))
+            self.received.get(key).is_some_and(|all| all.split(',').any(|one| one == value))
         };
         match key {
             "IFMarker" | "OFMarker" => "No",
@@ -151,42 +163,44 @@ impl<T: Talk> Login<'_, T> {
         }
     }
 
-    /// The answer to the target's challenge.
+    /// Asks for a CHAP challenge, and returns the `key=value` pairs that answer it.
     fn chap(&mut self, user: &str, secret: &str) -> Result<Vec<String>, OpenError> {
         self.exchange(SECURITY, None, &["CHAP_A=5".to_owned()])?;
-        let value = |key: &str| self.heard.get(key).map_or("", String::as_str);
-        let id = number(value("CHAP_I")).and_then(|id| u8::try_from(id).ok());
+        let value = |key: &str| self.received.get(key).map_or("", String::as_str);
+        let id = parse_number(value("CHAP_I")).and_then(|id| u8::try_from(id).ok());
         let (Some(5), Some(id), Some(challenge)) =
-            (number(value("CHAP_A")), id, binary(value("CHAP_C")))
+            (parse_number(value("CHAP_A")), id, parse_binary(value("CHAP_C")))
         else {
-            return Ok(violation("the target sent no CHAP challenge for MD5")?);
+            return Ok(protocol_error("the target sent no CHAP challenge for MD5")?);
         };
         let response =
             Md5::new().chain_update([id]).chain_update(secret).chain_update(challenge).finalize();
         Ok(vec![format!("CHAP_N={user}"), format!("CHAP_R=0x{}", hex::encode(response))])
     }
 
-    fn length(&self, key: &str, default: u32) -> Result<usize, Breach> {
+    fn negotiated_length(&self, key: &str, default: u32) -> Result<usize, LinkError> {
         match self
-            .heard
+            .received
             .get(key)
             .filter(|value| *value != "Irrelevant")
-            .map_or(Some(default), |value| number(value))
+            .map_or(Some(default), |value| parse_number(value))
         {
-            Some(len @ 512..=MOST_LENGTH) => Ok(len as usize),
-            _ => violation(format!("the target's {key} is no length from 512 to {MOST_LENGTH}")),
+            Some(len @ 512..=MAX_LENGTH) => Ok(len as usize),
+            _ => protocol_error(format!(
+                "the target's {key} is not a length from 512 to {MAX_LENGTH}"
+            )),
         }
     }
 }
 
-fn number(text: &str) -> Option<u32> {
+fn parse_number(text: &str) -> Option<u32> {
     match text.split_at_checked(2) {
         Some(("0x" | "0X", digits)) => u32::from_str_radix(digits, 16).ok(),
         _ => text.parse().ok(),
     }
 }
 
-fn binary(text: &str) -> Option<Vec<u8>> {
+fn parse_binary(text: &str) -> Option<Vec<u8>> {
     match text.split_at_checked(2)? {
         ("0x" | "0X", digits) => hex::decode("0".repeat(digits.len() % 2) + digits).ok(),
         ("0b" | "0B", digits) => base64::engine::general_purpose::STANDARD.decode(digits).ok(),
@@ -194,22 +208,22 @@ fn binary(text: &str) -> Option<Vec<u8>> {
     }
 }
 
-/// Logs in, as the session `id`.
+/// Logs in to the target. `id` becomes the initiator's session id (ISID).
 pub(super) fn log_in(
-    talk: &mut impl Talk,
+    stream: &mut impl HandshakeStream,
     address: &IscsiAddress,
     id: u64,
-) -> Result<Terms, OpenError> {
+) -> Result<SessionParams, OpenError> {
     // The ISID is of the random type, and the TSIH is 0 for a new session.
     let id = (0x80 << 56 | (id >> 24) << 16).to_be_bytes();
-    let mut login = Login {
-        talk,
+    let mut login = IscsiLogin {
+        stream,
         id,
         exchanges: 0,
         exp_stat_sn: 0,
         max_cmd_sn: 0,
         sent: Vec::new(),
-        heard: BTreeMap::new(),
+        received: BTreeMap::new(),
     };
     let mut pairs = vec![
         format!("InitiatorName={}", address.initiator),
@@ -219,26 +233,27 @@ pub(super) fn log_in(
     ];
     if let (Some(user), Some(secret)) = (&address.user, &address.secret) {
         login.exchange(SECURITY, None, &std::mem::take(&mut pairs))?;
-        if login.heard.get("AuthMethod").is_some_and(|method| method == "CHAP") {
+        if login.received.get("AuthMethod").is_some_and(|method| method == "CHAP") {
             pairs = login.chap(user, secret)?;
         }
     }
-    login.finish(SECURITY, OPERATIONAL, pairs)?;
+    login.finish_stage(SECURITY, OPERATIONAL, pairs)?;
     let offer = format!(
-        "HeaderDigest=None DataDigest=None MaxRecvDataSegmentLength={MOST_SEGMENT_BYTES} InitialR2T=Yes \
+        "HeaderDigest=None DataDigest=None MaxRecvDataSegmentLength={MAX_SEGMENT_BYTES} InitialR2T=Yes \
          ImmediateData=Yes FirstBurstLength=65536 MaxBurstLength=1048576 MaxOutstandingR2T=1 MaxConnections=1 \
          DataPDUInOrder=Yes DataSequenceInOrder=Yes ErrorRecoveryLevel=0 DefaultTime2Wait=0 DefaultTime2Retain=0"
     );
-    login.finish(OPERATIONAL, FULL_FEATURE, offer.split(' ').map(str::to_owned).collect())?;
-    let differs = |key: &str, ours: &str| login.heard.get(key).is_some_and(|theirs| theirs != ours);
+    login.finish_stage(OPERATIONAL, FULL_FEATURE, offer.split(' ').map(str::to_owned).collect())?;
+    let differs =
+        |key: &str, ours: &str| login.received.get(key).is_some_and(|theirs| theirs != ours);
     if differs("HeaderDigest", "None") || differs("DataDigest", "None") {
         return Err(OpenError::Refused(
-            "the target insists on digests. Let it do without them".to_owned(),
+            "the target requires digests, which brownout does not support. Set its HeaderDigest and DataDigest to None".to_owned(),
         ));
     }
-    let segment_bytes = login.length("MaxRecvDataSegmentLength", 8192)?;
-    let burst = login.length("FirstBurstLength", 65_536)?.min(65_536);
-    Ok(Terms {
+    let segment_bytes = login.negotiated_length("MaxRecvDataSegmentLength", 8192)?;
+    let burst = login.negotiated_length("FirstBurstLength", 65_536)?.min(65_536);
+    Ok(SessionParams {
         segment_bytes,
         immediate_bytes: if differs("ImmediateData", "Yes") { 0 } else { segment_bytes.min(burst) },
         cmd_sn: FIRST_CMD_SN,
@@ -250,12 +265,14 @@ pub(super) fn log_in(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Address;
-    use crate::target::mangle::{Script, mangled};
+    use crate::TargetAddress;
+    use crate::target::fake_server::{CannedStream, damaged_copies};
 
     #[test]
-    fn a_login_in_pieces_gives_its_terms_and_no_mangled_one_gives_bad_terms() {
-        let Ok(Address::Iscsi(address)) = Address::parse("iscsi://me:secret@h/t/1".as_ref()) else {
+    fn a_multi_pdu_login_succeeds_and_a_corrupted_one_never_gives_invalid_parameters() {
+        let Ok(TargetAddress::Iscsi(address)) =
+            TargetAddress::parse("iscsi://me:secret@h/t/1".as_ref())
+        else {
             panic!()
         };
         let mut good = Vec::new();
@@ -267,13 +284,18 @@ mod tests {
             (0x04, "96\0X-new=1\0"),
             (0x87, "FirstBurstLength=0x200\0"),
         ] {
-            Header::new(LOGIN_RESPONSE, flags, [0; 8], &[(at::STAT_SN, 8)])
-                .put(text.as_bytes(), &mut good);
+            PduHeader::new(LOGIN_RESPONSE, flags, [0; 8], &[(at::STAT_SN, 8)])
+                .encode(text.as_bytes(), &mut good);
         }
-        let terms = log_in(&mut Script(&good), &address, 1).unwrap();
-        assert_eq!((terms.segment_bytes, terms.immediate_bytes, terms.exp_stat_sn), (4096, 512, 9));
-        for terms in mangled(&good).flat_map(|bytes| log_in(&mut Script(&bytes), &address, 1)) {
-            assert!(terms.segment_bytes >= terms.immediate_bytes.max(512));
+        let params = log_in(&mut CannedStream(&good), &address, 1).unwrap();
+        assert_eq!(
+            (params.segment_bytes, params.immediate_bytes, params.exp_stat_sn),
+            (4096, 512, 9)
+        );
+        for params in
+            damaged_copies(&good).flat_map(|bytes| log_in(&mut CannedStream(&bytes), &address, 1))
+        {
+            assert!(params.segment_bytes >= params.immediate_bytes.max(512));
         }
     }
 }

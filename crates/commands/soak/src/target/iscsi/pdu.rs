@@ -1,19 +1,19 @@
-//! The frame of every iSCSI message.
+//! The basic header segment that starts every iSCSI protocol data unit (PDU).
 
-use crate::target::{Breach, violation};
+use crate::target::{LinkError, protocol_error};
 
 pub(super) const HEADER_BYTES: usize = 48;
-/// What we declare as `MaxRecvDataSegmentLength`.
-pub(super) const MOST_SEGMENT_BYTES: usize = 256 << 10;
-/// A task tag, or a transfer tag, that stands for none.
+/// The `MaxRecvDataSegmentLength` that this initiator declares.
+pub(super) const MAX_SEGMENT_BYTES: usize = 256 << 10;
+/// The reserved value of a task tag or transfer tag, which means "no tag".
 pub(super) const NO_TAG: u32 = u32::MAX;
 pub(super) const IMMEDIATE: u8 = 0x40;
 pub(super) const FINAL: u8 = 0x80;
 
-/// Where the 32-bit fields are. Messages of different kinds use one place for different things.
+/// The offsets of the header's 32-bit fields. Different PDU types reuse the same offset.
 pub(super) mod at {
     pub(crate) const TASK: usize = 16;
-    /// Also a command's expected length, and the task that an abort refers to.
+    /// The target transfer tag. Also a command's expected length, and the task tag to abort.
     pub(crate) const TRANSFER: usize = 20;
     pub(crate) const CMD_SN: usize = 24;
     pub(crate) const STAT_SN: usize = 24;
@@ -27,11 +27,13 @@ pub(super) mod at {
     pub(crate) const DESIRED_LENGTH: usize = 44;
 }
 
+/// The 48-byte basic header segment of an iSCSI PDU.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Header(pub(super) [u8; HEADER_BYTES]);
+pub(super) struct PduHeader(pub(super) [u8; HEADER_BYTES]);
 
-impl Header {
-    /// `address` is a LUN, or a login's ISID and TSIH.
+impl PduHeader {
+    /// Builds a header. `address` is a LUN, or a login's ISID and TSIH. `words` are offsets and
+    /// values.
     pub(super) fn new(opcode: u8, flags: u8, address: [u8; 8], words: &[(usize, u32)]) -> Self {
         let mut bytes = [0; HEADER_BYTES];
         bytes[..2].copy_from_slice(&[opcode, flags]);
@@ -58,18 +60,19 @@ impl Header {
         u32::from_be_bytes(std::array::from_fn(|index| self.0[at + index]))
     }
 
-    /// Where its data is in the bytes that follow it, and how many of those are its own.
-    pub(super) fn body(&self) -> Result<(std::ops::Range<usize>, usize), Breach> {
+    /// Returns where the data segment lies in the bytes after the header, and how many of those
+    /// bytes belong to this PDU, padding included.
+    pub(super) fn data_range(&self) -> Result<(std::ops::Range<usize>, usize), LinkError> {
         let (start, len) = (usize::from(self.0[4]) * 4, (self.word(4) & 0xff_ffff) as usize);
-        if len > MOST_SEGMENT_BYTES {
-            return violation(format!(
-                "a message has {len} bytes of data, and {MOST_SEGMENT_BYTES} were allowed"
+        if len > MAX_SEGMENT_BYTES {
+            return protocol_error(format!(
+                "a PDU has {len} bytes of data, but the declared maximum is {MAX_SEGMENT_BYTES}"
             ));
         }
         Ok((start..start + len, start + len.next_multiple_of(4)))
     }
 
-    pub(super) fn put(mut self, data: &[u8], out: &mut Vec<u8>) {
+    pub(super) fn encode(mut self, data: &[u8], out: &mut Vec<u8>) {
         self.0[4..8].copy_from_slice(&(data.len() as u32).to_be_bytes());
         out.extend_from_slice(&self.0);
         out.extend_from_slice(data);
@@ -77,7 +80,7 @@ impl Header {
     }
 }
 
-/// Whether `first` comes before `second`, among numbers that wrap.
+/// Whether sequence number `first` comes before `second`, allowing for wrap-around.
 pub(super) fn precedes(first: u32, second: u32) -> bool {
     (first.wrapping_sub(second) as i32) < 0
 }

@@ -1,13 +1,15 @@
-//! The full feature phase: commands, their data, their status, and aborting them.
+//! The iSCSI full feature phase: SCSI commands, their data and status, and ABORT TASK.
 
 use std::collections::VecDeque;
 use std::io;
 
-use super::login::Terms;
-use super::pdu::{FINAL, HEADER_BYTES, Header, IMMEDIATE, NO_TAG, at, precedes};
-use crate::target::scsi::{self, Cdb, Sense};
-use crate::target::wire::{Coverage, Ended, Protocol};
-use crate::target::{Answer, Breach, Dialect, Hint, Job, Op, Refusal, violation};
+use super::login::SessionParams;
+use super::pdu::{FINAL, HEADER_BYTES, IMMEDIATE, NO_TAG, PduHeader, at, precedes};
+use crate::target::network_link::{CompletedJobs, ReceivedRanges, WireProtocol};
+use crate::target::scsi::{self, Cdb, SenseData};
+use crate::target::{
+    Dialect, IoFlag, IoJob, IoOp, IoReply, LinkError, TargetError, protocol_error,
+};
 
 const NOP_OUT: u8 = 0x00;
 const COMMAND: u8 = 0x01;
@@ -30,86 +32,93 @@ const HAS_STATUS: u8 = 0x01;
 const UNDERFLOW: u8 = 0x02;
 const OVERFLOW: u8 = 0x04;
 
-/// A task tag is a count above a slot's number. That of an abort has the top bit too.
+/// The low bits of a task tag are the slot number, and the bits above them are a counter. The tag
+/// of an ABORT TASK request is its task's tag with `ABORT_BIT` set.
 const SLOT_BITS: u32 = 16;
 const ABORT_BIT: u32 = 1 << 31;
 
+/// The state of one SCSI command that is queued or in flight.
 #[derive(Default)]
-struct Slot {
-    job: Option<Job>,
-    /// The task's tag and its CmdSN, once it has been sent.
+struct TaskSlot {
+    job: Option<IoJob>,
+    /// The task's tag and CmdSN, once the command has been sent.
     sent: Option<(u32, u32)>,
     cdb: Option<Cdb>,
-    /// What goes out, for a command whose data is not the job's.
+    /// The data to send for UNMAP and WRITE SAME, which does not come from the job's buffer.
     parameters: Vec<u8>,
-    arrived: Coverage,
+    arrived: ReceivedRanges,
     data_sn: u32,
 }
 
-impl Slot {
+impl TaskSlot {
     fn outgoing(&self) -> &[u8] {
         match &self.job {
-            Some(job) if job.request.op == Op::Write => job.buffer.bytes(),
+            Some(job) if job.request.op == IoOp::Write => job.buffer.bytes(),
             _ => &self.parameters,
         }
     }
 
     fn incoming_len(&self) -> u32 {
-        let reads = |job: &&Job| matches!(job.request.op, Op::Read | Op::Scsi(_) | Op::Geometry);
+        let reads =
+            |job: &&IoJob| matches!(job.request.op, IoOp::Read | IoOp::Scsi(_) | IoOp::Geometry);
         self.job.as_ref().filter(reads).map_or(0, |job| job.buffer.bytes().len() as u32)
     }
 }
 
-pub(super) struct Session {
-    terms: Terms,
+/// The protocol state of an iSCSI session after login.
+pub(super) struct IscsiSession {
+    params: SessionParams,
     lun: [u8; 8],
     pub(super) sector_bytes: u32,
-    /// Whether READ CAPACITY (16) is there to ask for the size.
-    pub(super) has_long_capacity: bool,
-    slots: Vec<Slot>,
+    /// Whether the unit supports READ CAPACITY (16).
+    pub(super) has_capacity_16: bool,
+    slots: Vec<TaskSlot>,
     /// Slots that wait for the target's command window to open.
     waiting: VecDeque<usize>,
-    tasks: u32,
-    /// The last task that was to be aborted, and whether the target has yet to answer that.
+    task_counter: u32,
+    /// The tag of the last task for which ABORT TASK was sent.
     aborted: Option<u32>,
+    /// Whether the target has yet to answer that ABORT TASK.
     is_aborting: bool,
-    /// Its job, if that ended first. It is kept, so that the watchdog sees an abort that is never answered.
-    held: Option<(Job, Answer)>,
+    /// The aborted job, if it completed before the ABORT TASK was answered. It is held back so that
+    /// the watchdog notices an abort that is never answered.
+    held: Option<(IoJob, IoReply)>,
 }
 
-impl Session {
-    pub(super) fn new(terms: Terms, lun: u16, depth: usize) -> Self {
-        // Peripheral addressing, and flat addressing for what does not fit it.
+impl IscsiSession {
+    pub(super) fn new(params: SessionParams, lun: u16, depth: usize) -> Self {
+        // Use peripheral device addressing for LUNs below 256, and flat space addressing above.
         let lun = u64::from(if lun < 256 { lun } else { lun | 0x4000 }) << 48;
         Self {
-            terms,
+            params,
             lun: lun.to_be_bytes(),
             sector_bytes: 512,
-            has_long_capacity: true,
-            slots: (0..depth).map(|_| Slot::default()).collect(),
+            has_capacity_16: true,
+            slots: (0..depth).map(|_| TaskSlot::default()).collect(),
             waiting: VecDeque::new(),
-            tasks: 0,
+            task_counter: 0,
             aborted: None,
             is_aborting: false,
             held: None,
         }
     }
 
-    fn header(&self, opcode: u8, flags: u8, lun: [u8; 8], task: u32, third: u32) -> Header {
-        let numbers = [(at::CMD_SN, self.terms.cmd_sn), (at::EXP_STAT_SN, self.terms.exp_stat_sn)];
-        Header::new(
+    fn header(&self, opcode: u8, flags: u8, lun: [u8; 8], task: u32, transfer: u32) -> PduHeader {
+        let numbers =
+            [(at::CMD_SN, self.params.cmd_sn), (at::EXP_STAT_SN, self.params.exp_stat_sn)];
+        PduHeader::new(
             opcode,
             flags,
             lun,
-            &[(at::TASK, task), (at::TRANSFER, third), numbers[0], numbers[1]],
+            &[(at::TASK, task), (at::TRANSFER, transfer), numbers[0], numbers[1]],
         )
     }
 
     fn dispatch(&mut self, out: &mut Vec<u8>) {
-        while !precedes(self.terms.max_cmd_sn, self.terms.cmd_sn) {
+        while !precedes(self.params.max_cmd_sn, self.params.cmd_sn) {
             let Some(index) = self.waiting.pop_front() else { return };
-            self.tasks = (self.tasks + 1) % (ABORT_BIT >> SLOT_BITS);
-            let (task, slot) = (self.tasks << SLOT_BITS | index as u32, &self.slots[index]);
+            self.task_counter = (self.task_counter + 1) % (ABORT_BIT >> SLOT_BITS);
+            let (task, slot) = (self.task_counter << SLOT_BITS | index as u32, &self.slots[index]);
             let (data, incoming) = (slot.outgoing(), slot.incoming_len());
             let direction =
                 if incoming > 0 { READS } else { 0 } | if data.is_empty() { 0 } else { WRITES };
@@ -117,27 +126,27 @@ impl Session {
             let mut header =
                 self.header(COMMAND, flags, self.lun, task, incoming + data.len() as u32);
             header.0[32..].copy_from_slice(&slot.cdb.unwrap_or(Cdb::RESERVED).0);
-            header.put(&data[..data.len().min(self.terms.immediate_bytes)], out);
+            header.encode(&data[..data.len().min(self.params.immediate_bytes)], out);
             let slot = &mut self.slots[index];
-            (slot.sent, slot.data_sn) = (Some((task, self.terms.cmd_sn)), 0);
-            // Tags come round again.
+            (slot.sent, slot.data_sn) = (Some((task, self.params.cmd_sn)), 0);
+            // Tags wrap around, so forget an old abort that had this tag.
             self.aborted.take_if(|aborted| *aborted == task && !self.is_aborting);
             slot.arrived.clear();
-            self.terms.cmd_sn = self.terms.cmd_sn.wrapping_add(1);
+            self.params.cmd_sn = self.params.cmd_sn.wrapping_add(1);
         }
     }
 
-    fn find(&self, task: u32) -> Option<usize> {
+    fn find_slot(&self, task: u32) -> Option<usize> {
         let index = (task % (1 << SLOT_BITS)) as usize;
         (self.slots.get(index)?.sent?.0 == task).then_some(index)
     }
 
-    fn named(&self, header: &Header) -> Result<usize, Breach> {
+    fn slot_for(&self, header: &PduHeader) -> Result<usize, LinkError> {
         let task = header.word(at::TASK);
-        self.find(task).map_or_else(
+        self.find_slot(task).map_or_else(
             || {
-                violation(format!(
-                    "a message with opcode {:#04x} is for the task {task:#x}, which has ended, was aborted or never began",
+                protocol_error(format!(
+                    "a PDU with opcode {:#04x} is for the task {task:#x}, which has ended, was aborted or never began",
                     header.opcode()
                 ))
             },
@@ -145,152 +154,181 @@ impl Session {
         )
     }
 
-    fn end(&mut self, index: usize, answer: Answer, ended: &mut Ended) {
+    fn complete(&mut self, index: usize, reply: IoReply, completed: &mut CompletedJobs) {
         let task = self.slots[index].sent.take().map(|(task, _)| task);
-        let over = self.slots[index].job.take().map(|job| (job, answer));
+        let finished = self.slots[index].job.take().map(|job| (job, reply));
         if self.is_aborting && task == self.aborted && self.held.is_none() {
-            self.held = over;
+            self.held = finished;
         } else {
-            ended.extend(over);
+            completed.extend(finished);
         }
     }
 
-    fn count_status(&mut self, header: &Header) {
+    fn update_stat_sn(&mut self, header: &PduHeader) {
         let next = header.word(at::STAT_SN).wrapping_add(1);
-        if precedes(self.terms.exp_stat_sn, next) {
-            self.terms.exp_stat_sn = next;
+        if precedes(self.params.exp_stat_sn, next) {
+            self.params.exp_stat_sn = next;
         }
     }
 
-    fn data_in(&mut self, header: &Header, data: &[u8], ended: &mut Ended) -> Result<(), Breach> {
-        let index = self.named(header)?;
+    fn data_in(
+        &mut self,
+        header: &PduHeader,
+        data: &[u8],
+        completed: &mut CompletedJobs,
+    ) -> Result<(), LinkError> {
+        let index = self.slot_for(header)?;
         let slot = &mut self.slots[index];
-        let (offset, whole) = (u64::from(header.word(at::OFFSET)), slot.incoming_len());
+        let (offset, total) = (u64::from(header.word(at::OFFSET)), slot.incoming_len());
         if header.word(at::DATA_SN) != slot.data_sn
             || (offset != slot.arrived.bytes && !data.is_empty())
         {
-            return violation("Data-In is out of order, though order was agreed");
+            return protocol_error(
+                "a Data-In PDU is out of order, although in-order delivery was negotiated",
+            );
         }
         slot.data_sn += 1;
-        let part = slot.arrived.add(slot.arrived.bytes, data.len() as u64, whole)?;
+        let part = slot.arrived.add(slot.arrived.bytes, data.len() as u64, total)?;
         if let Some(job) = &mut slot.job {
             job.buffer.bytes_mut()[part].copy_from_slice(data);
         }
-        if header.flags() & HAS_STATUS == 0 { Ok(()) } else { self.status(header, &[], ended) }
+        if header.flags() & HAS_STATUS == 0 {
+            Ok(())
+        } else {
+            self.handle_status(header, &[], completed)
+        }
     }
 
-    fn data_out(&mut self, header: &Header, out: &mut Vec<u8>) -> Result<(), Breach> {
+    fn data_out(&mut self, header: &PduHeader, out: &mut Vec<u8>) -> Result<(), LinkError> {
         let (offset, len) =
             (header.word(at::OFFSET) as usize, header.word(at::DESIRED_LENGTH) as usize);
-        let wanted = self.slots[self.named(header)?].outgoing().get(offset..offset + len);
+        let wanted = self.slots[self.slot_for(header)?].outgoing().get(offset..offset + len);
         let Some(wanted) = wanted.filter(|wanted| !wanted.is_empty()) else {
-            return violation(format!(
-                "an R2T asks for {len} bytes at {offset}, which the command does not have"
+            return protocol_error(format!(
+                "an R2T asks for {len} bytes at offset {offset}, outside the command's data"
             ));
         };
-        for (number, piece) in wanted.chunks(self.terms.segment_bytes).enumerate() {
-            let done = number * self.terms.segment_bytes;
+        for (number, piece) in wanted.chunks(self.params.segment_bytes).enumerate() {
+            let done = number * self.params.segment_bytes;
             let words = [
                 (at::TASK, header.word(at::TASK)),
                 (at::TRANSFER, header.word(at::TRANSFER)),
-                (at::EXP_STAT_SN, self.terms.exp_stat_sn),
+                (at::EXP_STAT_SN, self.params.exp_stat_sn),
                 (at::DATA_SN, number as u32),
                 (at::OFFSET, (offset + done) as u32),
             ];
             let flags = if done + piece.len() == len { FINAL } else { 0 };
-            Header::new(DATA_OUT, flags, header.address(), &words).put(piece, out);
+            PduHeader::new(DATA_OUT, flags, header.address(), &words).encode(piece, out);
         }
         Ok(())
     }
 
-    fn status(&mut self, header: &Header, data: &[u8], ended: &mut Ended) -> Result<(), Breach> {
-        self.count_status(header);
-        let index = self.named(header)?;
+    fn handle_status(
+        &mut self,
+        header: &PduHeader,
+        data: &[u8],
+        completed: &mut CompletedJobs,
+    ) -> Result<(), LinkError> {
+        self.update_stat_sn(header);
+        let index = self.slot_for(header)?;
         let slot = &self.slots[index];
         let Some(request) = slot.job.as_ref().map(|job| job.request) else { return Ok(()) };
-        let sense = Sense::parse(data.get(2..).unwrap_or_default());
-        let is_news =
-            sense.is_attention() && !sense.is_medium_change() && !matches!(request.op, Op::Scsi(_));
+        let sense = SenseData::parse(data.get(2..).unwrap_or_default());
+        let is_attention = sense.is_attention()
+            && !sense.is_medium_change()
+            && !matches!(request.op, IoOp::Scsi(_));
         let is_aborted = self.aborted == Some(header.word(at::TASK));
-        let answer = match (header.0[2], header.0[3]) {
-            (code @ 1.., _) => Answer::Refused(Refusal::Transport(code.into())),
-            (_, scsi::GOOD) => self.success(header, slot)?,
-            (_, scsi::CHECK_CONDITION) if sense.is_recovered() => self.success(header, slot)?,
-            (_, scsi::TASK_ABORTED) if is_aborted => Answer::Aborted,
-            (_, scsi::CHECK_CONDITION) if is_aborted && sense.is_aborted() => Answer::Aborted,
-            (_, scsi::CHECK_CONDITION) if is_news && sense.is_reset() => {
+        let reply = match (header.0[2], header.0[3]) {
+            (code @ 1.., _) => IoReply::Failed(TargetError::Transport(code.into())),
+            (_, scsi::GOOD) => self.success_reply(header, slot)?,
+            (_, scsi::CHECK_CONDITION) if sense.is_recovered() => {
+                self.success_reply(header, slot)?
+            }
+            (_, scsi::TASK_ABORTED) if is_aborted => IoReply::Aborted,
+            (_, scsi::CHECK_CONDITION) if is_aborted && sense.is_aborted() => IoReply::Aborted,
+            (_, scsi::CHECK_CONDITION) if is_attention && sense.is_reset() => {
                 return Err(io::Error::other(format!(
                     "the unit says that it has been reset ({sense})"
                 ))
                 .into());
             }
-            (_, status) if is_news || status == scsi::BUSY || status == scsi::TASK_SET_FULL => {
-                // The command was not run. If it never is, the watchdog says so.
+            (_, status)
+                if is_attention || status == scsi::BUSY || status == scsi::TASK_SET_FULL =>
+            {
+                // The command was not run, so retry it. The watchdog catches endless retries.
                 self.slots[index].sent = None;
                 self.waiting.push_back(index);
                 return Ok(());
             }
-            (_, scsi::CHECK_CONDITION) => Answer::Refused(Refusal::Sense(sense)),
-            (_, status) => Answer::Refused(Refusal::Status(status)),
+            (_, scsi::CHECK_CONDITION) => IoReply::Failed(TargetError::Sense(sense)),
+            (_, status) => IoReply::Failed(TargetError::Status(status)),
         };
-        self.end(index, answer, ended);
+        self.complete(index, reply, completed);
         Ok(())
     }
 
-    fn success(&self, header: &Header, slot: &Slot) -> Result<Answer, Breach> {
-        let Some(job) = &slot.job else { return Ok(Answer::Broken) };
+    fn success_reply(&self, header: &PduHeader, slot: &TaskSlot) -> Result<IoReply, LinkError> {
+        let Some(job) = &slot.job else { return Ok(IoReply::LinkDown) };
         let residual = if header.flags() & UNDERFLOW == 0 { 0 } else { header.word(at::RESIDUAL) };
         let expected = slot.incoming_len() + slot.outgoing().len() as u32;
         let moved = expected.checked_sub(residual).map(u64::from);
-        let is_transfer = matches!(job.request.op, Op::Read | Op::Write);
+        let is_transfer = matches!(job.request.op, IoOp::Read | IoOp::Write);
         match moved {
             Some(_) if is_transfer && header.flags() & OVERFLOW != 0 => {
-                violation(format!("the {} ended with an overflow", job.request))
+                protocol_error(format!("the {} ended with an overflow", job.request))
             }
             Some(moved) if slot.incoming_len() > 0 && moved > slot.arrived.bytes => {
-                violation(format!(
-                    "the {} ended with a residual that counts {moved} bytes as sent, and {} came",
+                protocol_error(format!(
+                    "the {} ended with a residual that counts {moved} bytes as sent, but {} arrived",
                     job.request, slot.arrived.bytes
                 ))
             }
-            Some(moved) if job.request.op == Op::Geometry => {
-                let width = if self.has_long_capacity { 8 } else { 4 };
-                let (last, bytes) = scsi::capacity(&job.buffer.bytes()[..moved as usize], width)
-                    .unwrap_or_default();
-                Ok(Answer::Done(last.saturating_add(1).saturating_mul(bytes.into())))
+            Some(moved) if job.request.op == IoOp::Geometry => {
+                let width = if self.has_capacity_16 { 8 } else { 4 };
+                let (last, bytes) =
+                    scsi::parse_capacity(&job.buffer.bytes()[..moved as usize], width)
+                        .unwrap_or_default();
+                Ok(IoReply::Done(last.saturating_add(1).saturating_mul(bytes.into())))
             }
-            Some(moved) if is_transfer || slot.incoming_len() > 0 => Ok(Answer::Done(moved)),
-            Some(_) => Ok(Answer::Done(job.request.len.into())),
-            None => violation(format!("the {} ended with a residual of {residual}", job.request)),
+            Some(moved) if is_transfer || slot.incoming_len() > 0 => Ok(IoReply::Done(moved)),
+            Some(_) => Ok(IoReply::Done(job.request.len.into())),
+            None => protocol_error(format!(
+                "the {} ended with an impossible residual of {residual}",
+                job.request
+            )),
         }
     }
 
-    /// Whether the message that starts `bytes` brought data for a task that the target had given up.
+    /// Whether `bytes` start with the header of a Data-Out PDU for the task that was aborted.
     fn is_data_of_aborted(&self, bytes: &[u8]) -> bool {
-        let header = bytes.first_chunk().copied().map(Header);
+        let header = bytes.first_chunk().copied().map(PduHeader);
         header.is_some_and(|header| {
             header.opcode() == DATA_OUT && self.aborted == Some(header.word(at::TASK))
         })
     }
 
-    fn abort_answered(&mut self, header: &Header, ended: &mut Ended) -> Result<(), Breach> {
-        self.count_status(header);
+    fn handle_abort_response(
+        &mut self,
+        header: &PduHeader,
+        completed: &mut CompletedJobs,
+    ) -> Result<(), LinkError> {
+        self.update_stat_sn(header);
         let task = header.word(at::TASK);
         if !self.is_aborting || self.aborted != Some(task ^ ABORT_BIT) {
-            return violation("a task management response answers no request");
+            return protocol_error("a task management response arrived, but matches no request");
         }
         self.is_aborting = false;
-        ended.extend(self.held.take());
-        // After any answer but "function complete", the task ends in its own way.
-        if let Some(index) = self.find(task & !ABORT_BIT).filter(|_| header.0[2] == 0) {
-            self.end(index, Answer::Aborted, ended);
+        completed.extend(self.held.take());
+        // After any response but "function complete", the task still gets a status of its own.
+        if let Some(index) = self.find_slot(task & !ABORT_BIT).filter(|_| header.0[2] == 0) {
+            self.complete(index, IoReply::Aborted, completed);
         }
         Ok(())
     }
 }
 
-impl Protocol for Session {
-    fn submit(&mut self, mut job: Job, out: &mut Vec<u8>, _: &mut Ended) {
+impl WireProtocol for IscsiSession {
+    fn submit(&mut self, mut job: IoJob, out: &mut Vec<u8>, _: &mut CompletedJobs) {
         let request = job.request;
         let (first, count) =
             (request.offset / u64::from(self.sector_bytes), request.len / self.sector_bytes);
@@ -298,7 +336,7 @@ impl Protocol for Session {
             Cdb::transfer(
                 kind,
                 request.dialect == Dialect::Scsi10,
-                request.hint == Hint::Fua,
+                request.flag == IoFlag::Fua,
                 first,
                 count,
             )
@@ -306,25 +344,25 @@ impl Protocol for Session {
         let slot = &mut self.slots[job.tag];
         slot.parameters.clear();
         slot.cdb = match request.op {
-            Op::Read => Some(transfer(Cdb::READ)),
-            Op::Write => Some(transfer(Cdb::WRITE)),
-            Op::Flush => Some(Cdb::SYNCHRONIZE_CACHE),
-            Op::Discard => {
+            IoOp::Read => Some(transfer(Cdb::READ)),
+            IoOp::Write => Some(transfer(Cdb::WRITE)),
+            IoOp::Flush => Some(Cdb::SYNCHRONIZE_CACHE),
+            IoOp::Discard => {
                 slot.parameters.extend(scsi::unmap_list(first, count));
                 Some(Cdb::UNMAP)
             }
-            Op::Zero => Cdb::write_same(first, count)
+            IoOp::Zero => Cdb::write_same(first, count)
                 .inspect(|_| slot.parameters.resize(self.sector_bytes as usize, 0)),
-            Op::Scsi(cdb) => Some(cdb),
-            Op::Geometry => {
-                job.buffer.shape(if self.has_long_capacity { 32 } else { 8 }, 0);
-                Some(if self.has_long_capacity {
+            IoOp::Scsi(cdb) => Some(cdb),
+            IoOp::Geometry => {
+                job.buffer.resize(if self.has_capacity_16 { 32 } else { 8 }, 0);
+                Some(if self.has_capacity_16 {
                     Cdb::READ_CAPACITY_16
                 } else {
                     Cdb::READ_CAPACITY_10
                 })
             }
-            Op::Status | Op::Cache | Op::Unknown => None,
+            IoOp::BlockStatus | IoOp::Cache | IoOp::Unassigned => None,
         };
         self.waiting.push_back(job.tag);
         slot.job = Some(job);
@@ -335,46 +373,50 @@ impl Protocol for Session {
         &mut self,
         input: &[u8],
         out: &mut Vec<u8>,
-        ended: &mut Ended,
-    ) -> Result<usize, Breach> {
+        completed: &mut CompletedJobs,
+    ) -> Result<usize, LinkError> {
         let Some((&header, rest)) = input.split_first_chunk() else { return Ok(0) };
-        let header = Header(header);
-        let (part, len) = header.body()?;
+        let header = PduHeader(header);
+        let (part, len) = header.data_range()?;
         let Some(data) = rest.get(..len).map(|body| &body[part]) else { return Ok(0) };
-        let (expected, most) = (header.word(at::EXP_CMD_SN), header.word(at::MAX_CMD_SN));
-        if !precedes(most, expected.wrapping_sub(1)) && precedes(self.terms.max_cmd_sn, most) {
-            self.terms.max_cmd_sn = most;
+        let (expected, max_cmd_sn) = (header.word(at::EXP_CMD_SN), header.word(at::MAX_CMD_SN));
+        if !precedes(max_cmd_sn, expected.wrapping_sub(1))
+            && precedes(self.params.max_cmd_sn, max_cmd_sn)
+        {
+            self.params.max_cmd_sn = max_cmd_sn;
         }
         match header.opcode() {
-            DATA_IN => self.data_in(&header, data, ended)?,
+            DATA_IN => self.data_in(&header, data, completed)?,
             R2T => self.data_out(&header, out)?,
-            RESPONSE => self.status(&header, data, ended)?,
-            MANAGEMENT_RESPONSE => self.abort_answered(&header, ended)?,
+            RESPONSE => self.handle_status(&header, data, completed)?,
+            MANAGEMENT_RESPONSE => self.handle_abort_response(&header, completed)?,
             NOP_IN if header.word(at::TRANSFER) == NO_TAG => {}
             NOP_IN => {
                 let ping = header.word(at::TRANSFER);
                 self.header(NOP_OUT | IMMEDIATE, FINAL, header.address(), NO_TAG, ping)
-                    .put(&[], out);
+                    .encode(&[], out);
             }
             ASYNC if (1..=3).contains(&header.0[36]) => {
-                return Err(io::Error::other("the target ends the session").into());
+                return Err(io::Error::other("the target ended the session").into());
             }
-            ASYNC => self.count_status(&header),
-            REJECT if self.is_data_of_aborted(data) => self.count_status(&header),
+            ASYNC => self.update_stat_sn(&header),
+            REJECT if self.is_data_of_aborted(data) => self.update_stat_sn(&header),
             REJECT => {
-                return violation(format!(
-                    "the target rejects a message, for reason {:#04x}",
+                return protocol_error(format!(
+                    "the target rejected a PDU, with reason code {:#04x}",
                     header.0[2]
                 ));
             }
-            opcode => return violation(format!("a message has the opcode {opcode:#04x}")),
+            opcode => {
+                return protocol_error(format!("a PDU has the unexpected opcode {opcode:#04x}"));
+            }
         }
         self.dispatch(out);
         Ok(HEADER_BYTES + len)
     }
 
     fn abort(&mut self, tag: usize, out: &mut Vec<u8>) -> bool {
-        // A target need take only one task management request at a time.
+        // A target is required to accept only one task management request at a time.
         let Some((task, cmd_sn)) = self.slots[tag].sent.filter(|_| !self.is_aborting) else {
             return false;
         };
@@ -386,95 +428,95 @@ impl Protocol for Session {
             task,
         );
         header.0[at::REF_CMD_SN..][..4].copy_from_slice(&cmd_sn.to_be_bytes());
-        header.put(&[], out);
+        header.encode(&[], out);
         (self.aborted, self.is_aborting) = (Some(task), true);
         true
     }
 
-    fn surrender(&mut self) -> Vec<Job> {
+    fn take_jobs(&mut self) -> Vec<IoJob> {
         let held = self.held.take().map(|(job, _)| job);
         self.slots.iter_mut().filter_map(|slot| slot.job.take()).chain(held).collect()
     }
 
-    fn leave(&mut self, out: &mut Vec<u8>) {
-        self.header(LOGOUT | IMMEDIATE, FINAL, [0; 8], ABORT_BIT | 0xffff, 0).put(&[], out);
+    fn disconnect(&mut self, out: &mut Vec<u8>) {
+        self.header(LOGOUT | IMMEDIATE, FINAL, [0; 8], ABORT_BIT | 0xffff, 0).encode(&[], out);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::target::Request;
-    use crate::target::mangle::{converse, mangled};
+    use crate::target::IoRequest;
+    use crate::target::fake_server::{damaged_copies, feed_replies};
 
-    /// The tasks of a read, a write and a flush.
+    /// The task tags of the read, the write and the flush that `run_session` submits.
     const TASKS: [u32; 3] = [1 << 16, 2 << 16 | 1, 3 << 16 | 2];
 
-    fn message(opcode: u8, flags: u8, status: u8, words: &[(usize, u32)], data: &[u8]) -> Vec<u8> {
-        let (mut header, mut out) = (Header::new(opcode, flags, [0; 8], words), Vec::new());
+    fn pdu(opcode: u8, flags: u8, status: u8, words: &[(usize, u32)], data: &[u8]) -> Vec<u8> {
+        let (mut header, mut out) = (PduHeader::new(opcode, flags, [0; 8], words), Vec::new());
         header.0[3] = status;
-        header.put(data, &mut out);
+        header.encode(data, &mut out);
         out
     }
 
-    fn answers(replies: &[u8]) -> Result<Vec<(Job, Answer)>, Breach> {
-        let terms = Terms {
+    fn run_session(replies: &[u8]) -> Result<Vec<(IoJob, IoReply)>, LinkError> {
+        let params = SessionParams {
             segment_bytes: 512,
             immediate_bytes: 0,
             cmd_sn: 1,
             max_cmd_sn: 2,
             exp_stat_sn: 0,
         };
-        let requests = [(Op::Read, 6), (Op::Write, 1024), (Op::Flush, 0)]
-            .map(|(op, len)| Request::new(op, 0, len, Dialect::Scsi16));
-        converse(Session::new(terms, 1, 3), &requests, replies)
+        let requests = [(IoOp::Read, 6), (IoOp::Write, 1024), (IoOp::Flush, 0)]
+            .map(|(op, len)| IoRequest::new(op, 0, len, Dialect::Scsi16));
+        feed_replies(IscsiSession::new(params, 1, 3), &requests, replies)
     }
 
-    fn good() -> Vec<u8> {
+    fn valid_replies() -> Vec<u8> {
         let [read, write, flush] = TASKS.map(|task| (at::TASK, task));
         [
-            message(DATA_IN, 0, 0, &[read], b"abc"),
-            message(R2T, FINAL, 0, &[write, (at::DESIRED_LENGTH, 1024)], b""),
-            message(NOP_IN, FINAL, 0, &[(at::TRANSFER, 5), (at::MAX_CMD_SN, 9)], b""),
-            message(DATA_IN, 0x81, 0, &[read, (at::DATA_SN, 1), (at::OFFSET, 3)], b"def"),
-            message(RESPONSE, FINAL, 2, &[write], b"\0\x04\x72\x03\x0c\0"),
-            message(RESPONSE, FINAL, scsi::TASK_SET_FULL, &[flush], b""),
-            message(RESPONSE, FINAL, 0, &[(at::TASK, 4 << 16 | 2)], b""),
+            pdu(DATA_IN, 0, 0, &[read], b"abc"),
+            pdu(R2T, FINAL, 0, &[write, (at::DESIRED_LENGTH, 1024)], b""),
+            pdu(NOP_IN, FINAL, 0, &[(at::TRANSFER, 5), (at::MAX_CMD_SN, 9)], b""),
+            pdu(DATA_IN, 0x81, 0, &[read, (at::DATA_SN, 1), (at::OFFSET, 3)], b"def"),
+            pdu(RESPONSE, FINAL, 2, &[write], b"\0\x04\x72\x03\x0c\0"),
+            pdu(RESPONSE, FINAL, scsi::TASK_SET_FULL, &[flush], b""),
+            pdu(RESPONSE, FINAL, 0, &[(at::TASK, 4 << 16 | 2)], b""),
         ]
         .concat()
     }
 
     #[test]
     fn a_command_waits_for_the_window_and_is_sent_again_when_the_target_was_full() {
-        let ended = answers(&good()).unwrap();
-        let words: Vec<String> = ended.iter().map(|(_, answer)| answer.to_string()).collect();
+        let completed = run_session(&valid_replies()).unwrap();
+        let words: Vec<String> = completed.iter().map(|(_, reply)| reply.to_string()).collect();
         assert_eq!(words, ["ok-6", "MEDIUM-ERROR-0c-00", "ok-0"]);
-        assert_eq!(ended[0].0.buffer.bytes(), b"abcdef");
+        assert_eq!(completed[0].0.buffer.bytes(), b"abcdef");
     }
 
     #[test]
-    fn each_broken_rule_is_named() {
+    fn each_protocol_violation_is_reported() {
         let [read, write, flush] = TASKS.map(|task| (at::TASK, task));
         for (replies, words) in [
-            (message(DATA_IN, 0x81, 0, &[read], b"abc"), "counts 6 bytes as sent, and 3 came"),
-            (message(DATA_IN, 0x81, 0, &[read], b"abcdefg"), "outside"),
-            (message(DATA_IN, 0, 0, &[read, (at::OFFSET, 3)], b"def"), "out of order"),
-            (message(DATA_IN, 0, 0, &[write], b"abc"), "outside"),
-            (message(R2T, FINAL, 0, &[write, (at::DESIRED_LENGTH, 1025)], b""), "R2T"),
-            (message(RESPONSE, 0x82, 0, &[write, (at::RESIDUAL, 1025)], b""), "residual of 1025"),
-            (message(RESPONSE, FINAL, 0, &[flush], b""), "never began"),
-            (message(MANAGEMENT_RESPONSE, FINAL, 0, &[read], b""), "answers no request"),
+            (pdu(DATA_IN, 0x81, 0, &[read], b"abc"), "counts 6 bytes as sent, but 3 arrived"),
+            (pdu(DATA_IN, 0x81, 0, &[read], b"abcdefg"), "outside"),
+            (pdu(DATA_IN, 0, 0, &[read, (at::OFFSET, 3)], b"def"), "out of order"),
+            (pdu(DATA_IN, 0, 0, &[write], b"abc"), "outside"),
+            (pdu(R2T, FINAL, 0, &[write, (at::DESIRED_LENGTH, 1025)], b""), "R2T"),
+            (pdu(RESPONSE, 0x82, 0, &[write, (at::RESIDUAL, 1025)], b""), "residual of 1025"),
+            (pdu(RESPONSE, FINAL, 0, &[flush], b""), "never began"),
+            (pdu(MANAGEMENT_RESPONSE, FINAL, 0, &[read], b""), "matches no request"),
         ] {
-            let said = answers(&replies).unwrap_err().to_string();
-            assert!(said.contains(words), "{said}");
+            let message = run_session(&replies).unwrap_err().to_string();
+            assert!(message.contains(words), "{message}");
         }
     }
 
     #[test]
-    fn no_mangled_reply_passes_off_a_read_that_it_did_not_fill() {
-        for replies in mangled(&good()).filter(|replies| !replies.contains(&0xa5)) {
-            for (job, answer) in answers(&replies).unwrap_or_default() {
-                let is_whole_read = job.tag == 0 && answer == Answer::Done(6);
+    fn a_corrupted_reply_never_completes_a_read_without_filling_its_buffer() {
+        for replies in damaged_copies(&valid_replies()).filter(|replies| !replies.contains(&0xa5)) {
+            for (job, reply) in run_session(&replies).unwrap_or_default() {
+                let is_whole_read = job.tag == 0 && reply == IoReply::Done(6);
                 assert!(!is_whole_read || !job.buffer.bytes().contains(&0xa5), "{replies:?}");
             }
         }

@@ -1,4 +1,4 @@
-//! Requests as system calls.
+//! Sends requests to a local target, as system calls or through io_uring.
 
 use std::collections::VecDeque;
 use std::fs::File;
@@ -8,26 +8,30 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use brownout_sys::{Ring, RingOp, block};
+use brownout_sys::{UringOp, UringQueue, block};
 use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, seek};
 use rustix::io::{Errno, ReadWriteFlags, preadv, pwritev, pwritev2};
 
-use crate::target::scsi::{self, Cdb, Sense};
-use crate::target::{Answer, Breach, Dialect, Facts, Hint, Job, Link, Op, Refusal};
+use crate::target::scsi::{self, Cdb, SenseData};
+use crate::target::{
+    Dialect, IoFlag, IoJob, IoOp, IoReply, LinkError, TargetError, TargetInfo, TargetLink,
+};
 
+/// A link to a local file or block device.
 pub(super) struct LocalLink {
-    facts: Facts,
+    info: TargetInfo,
     file: Arc<File>,
-    /// None where io_uring is switched off.
-    ring: Option<Ring>,
-    /// The jobs whose memory the ring has, and whether each is being cancelled.
-    queued: Vec<Option<(Job, bool)>>,
-    ended: VecDeque<(Job, Answer)>,
-    breach: Option<Breach>,
+    /// `None` if io_uring is unavailable.
+    ring: Option<UringQueue>,
+    /// The jobs in flight on the ring, by tag, each with whether it is being cancelled.
+    queued: Vec<Option<(IoJob, bool)>>,
+    completed: VecDeque<(IoJob, IoReply)>,
+    error: Option<LinkError>,
 }
 
-/// Cuts `bytes` in three, at multiples of `unit` that vary with `offset`. A piece may be empty.
-fn pieces(bytes: &mut [u8], unit: usize, offset: u64) -> [&mut [u8]; 3] {
+/// Splits `bytes` into three iovecs at multiples of `unit`. The split varies with `offset`, and a
+/// piece may be empty.
+fn split_in_three(bytes: &mut [u8], unit: usize, offset: u64) -> [&mut [u8]; 3] {
     let units = bytes.len() / unit;
     let (first, rest) = bytes.split_at_mut(((offset >> 9) as usize % (units / 2 + 1)) * unit);
     let (second, third) = rest.split_at_mut(units / 2 * unit);
@@ -35,60 +39,64 @@ fn pieces(bytes: &mut [u8], unit: usize, offset: u64) -> [&mut [u8]; 3] {
 }
 
 impl LocalLink {
-    pub(super) fn new(mut facts: Facts, file: Arc<File>, depth: usize) -> Self {
-        let ring = Ring::new(Arc::clone(&file), depth).ok();
-        facts.dialects.extend(ring.as_ref().map(|_| Dialect::Uring));
+    pub(super) fn new(mut info: TargetInfo, file: Arc<File>, depth: usize) -> Self {
+        let ring = UringQueue::new(Arc::clone(&file), depth).ok();
+        info.dialects.extend(ring.as_ref().map(|_| Dialect::Uring));
         Self {
-            facts,
+            info,
             file,
             ring,
             queued: (0..depth).map(|_| None).collect(),
-            ended: VecDeque::new(),
-            breach: None,
+            completed: VecDeque::new(),
+            error: None,
         }
     }
 
-    fn call(&self, job: &mut Job) -> io::Result<Answer> {
+    fn run_blocking(&self, job: &mut IoJob) -> io::Result<IoReply> {
         let (file, request, bytes) = (&*self.file, job.request, job.buffer.bytes_mut());
         let (offset, len) = (request.offset, u64::from(request.len));
-        let unit = if self.facts.is_cached { 1 } else { self.facts.sector_bytes as usize };
-        let blank = |mode: FallocateFlags| {
+        let unit = if self.info.is_cached { 1 } else { self.info.sector_bytes as usize };
+        let deallocate = |mode: FallocateFlags| {
             fallocate(file, mode | FallocateFlags::KEEP_SIZE, offset, len).map(|()| len)
         };
         let done = match (request.op, request.dialect) {
-            (Op::Read, Dialect::Vectored) => {
-                preadv(file, &mut pieces(bytes, unit, offset).map(IoSliceMut::new), offset)? as u64
+            (IoOp::Read, Dialect::Vectored) => {
+                preadv(file, &mut split_in_three(bytes, unit, offset).map(IoSliceMut::new), offset)?
+                    as u64
             }
-            (Op::Read, _) => file.read_at(bytes, offset)? as u64,
-            (Op::Write, _) if request.hint == Hint::Fua => {
+            (IoOp::Read, _) => file.read_at(bytes, offset)? as u64,
+            (IoOp::Write, _) if request.flag == IoFlag::Fua => {
                 pwritev2(file, &[IoSlice::new(bytes)], offset, ReadWriteFlags::DSYNC)? as u64
             }
-            (Op::Write, Dialect::Vectored) => pwritev(
+            (IoOp::Write, Dialect::Vectored) => pwritev(
                 file,
-                &pieces(bytes, unit, offset).map(|piece| IoSlice::new(piece)),
+                &split_in_three(bytes, unit, offset).map(|piece| IoSlice::new(piece)),
                 offset,
             )? as u64,
-            (Op::Write, _) => file.write_at(bytes, offset)? as u64,
-            (Op::Flush, _) => file.sync_data().map(|()| 0)?,
-            (Op::Discard, _) if self.facts.is_file => blank(FallocateFlags::PUNCH_HOLE)?,
-            (Op::Zero, _) if self.facts.is_file => blank(FallocateFlags::ZERO_RANGE)?,
-            (Op::Discard, _) => block::discard(file.as_fd(), offset, len).map(|()| len)?,
-            (Op::Zero, _) => block::zero(file.as_fd(), offset, len).map(|()| len)?,
-            (Op::Status, _) => mark_hole(file, offset, bytes).map(|()| len)?,
-            (Op::Cache, _) => {
+            (IoOp::Write, _) => file.write_at(bytes, offset)? as u64,
+            (IoOp::Flush, _) => file.sync_data().map(|()| 0)?,
+            (IoOp::Discard, _) if self.info.is_file => deallocate(FallocateFlags::PUNCH_HOLE)?,
+            (IoOp::Zero, _) if self.info.is_file => deallocate(FallocateFlags::ZERO_RANGE)?,
+            (IoOp::Discard, _) => block::discard(file.as_fd(), offset, len).map(|()| len)?,
+            (IoOp::Zero, _) => block::zero(file.as_fd(), offset, len).map(|()| len)?,
+            (IoOp::BlockStatus, _) => mark_hole(file, offset, bytes).map(|()| len)?,
+            (IoOp::Cache, _) => {
                 fadvise(file, offset, NonZeroU64::new(len), Advice::DontNeed).map(|()| len)?
             }
-            (Op::Geometry, _) => super::survey::size(file)?,
-            (Op::Unknown, _) => brownout_sys::unassigned_ioctl(file.as_fd()).map(|()| 0)?,
-            (Op::Scsi(cdb), _) => return pass_through(file, cdb, bytes),
+            (IoOp::Geometry, _) => super::query::size(file)?,
+            (IoOp::Unassigned, _) => brownout_sys::unassigned_ioctl(file.as_fd()).map(|()| 0)?,
+            (IoOp::Scsi(cdb), _) => return sg_io(file, cdb, bytes),
         };
-        Ok(Answer::Done(done))
+        Ok(IoReply::Done(done))
     }
 }
 
-/// Marks a hole that starts where the part that `units` stands for does, or now and then the first in it.
+/// Emulates block status for a file: sets the byte in `units` for each 512 bytes of one hole.
+///
+/// Usually only a hole that starts at `offset` is found. For one 4 KiB block in 16, it is the first
+/// hole at or after `offset`.
 fn mark_hole(file: &File, offset: u64, units: &mut [u8]) -> io::Result<()> {
-    // The search for a hole may go through the whole file.
+    // SEEK_HOLE may scan the whole file, so it is used only now and then.
     let hole = if (offset >> 12).is_multiple_of(16) {
         seek(file, SeekFrom::Hole(offset))?
     } else {
@@ -104,53 +112,56 @@ fn mark_hole(file: &File, offset: u64, units: &mut [u8]) -> io::Result<()> {
     Ok(())
 }
 
-fn pass_through(file: &File, cdb: Cdb, bytes: &mut [u8]) -> io::Result<Answer> {
+fn sg_io(file: &File, cdb: Cdb, bytes: &mut [u8]) -> io::Result<IoReply> {
     let reply = block::scsi_read(file.as_fd(), cdb.bytes(), bytes)?;
-    let sense = Sense::parse(&reply.sense);
+    let sense = SenseData::parse(&reply.sense);
     Ok(match reply.status {
-        scsi::CHECK_CONDITION if !sense.is_recovered() => Answer::Refused(Refusal::Sense(sense)),
-        _ if reply.host_status != 0 => Answer::Refused(Refusal::Transport(reply.host_status)),
-        scsi::GOOD | scsi::CHECK_CONDITION => {
-            Answer::Done(bytes.len().saturating_sub(reply.residual) as u64)
+        scsi::CHECK_CONDITION if !sense.is_recovered() => {
+            IoReply::Failed(TargetError::Sense(sense))
         }
-        status => Answer::Refused(Refusal::Status(status)),
+        _ if reply.host_status != 0 => IoReply::Failed(TargetError::Transport(reply.host_status)),
+        scsi::GOOD | scsi::CHECK_CONDITION => {
+            IoReply::Done(bytes.len().saturating_sub(reply.residual) as u64)
+        }
+        status => IoReply::Failed(TargetError::Status(status)),
     })
 }
 
-impl Link for LocalLink {
-    fn facts(&self) -> &Facts {
-        &self.facts
+impl TargetLink for LocalLink {
+    fn info(&self) -> &TargetInfo {
+        &self.info
     }
 
-    fn submit(&mut self, mut job: Job) {
+    fn submit(&mut self, mut job: IoJob) {
         let request = job.request;
         let queued = match request.op {
             _ if request.dialect != Dialect::Uring => None,
-            Op::Read => Some(RingOp::Read),
-            Op::Write if request.hint == Hint::Fua => Some(RingOp::WriteDurably),
-            Op::Write => Some(RingOp::Write),
-            Op::Flush => Some(RingOp::SyncData),
+            IoOp::Read => Some(UringOp::Read),
+            IoOp::Write if request.flag == IoFlag::Fua => Some(UringOp::WriteDurably),
+            IoOp::Write => Some(UringOp::Write),
+            IoOp::Flush => Some(UringOp::SyncData),
             _ => None,
         };
         if let (Some(op), Some(ring)) = (queued, &mut self.ring) {
             let ((memory, part), tag) = (job.buffer.lend(), job.tag);
             self.queued[tag] = Some((job, false));
-            self.breach = self
-                .breach
+            self.error = self
+                .error
                 .take()
-                .or(ring.push(tag, op, request.offset, memory, part).err().map(Breach::from));
+                .or(ring.push(tag, op, request.offset, memory, part).err().map(LinkError::from));
         } else {
-            let answer = self.call(&mut job).unwrap_or_else(|error| Answer::Refused(error.into()));
-            self.ended.push_back((job, answer));
+            let reply =
+                self.run_blocking(&mut job).unwrap_or_else(|error| IoReply::Failed(error.into()));
+            self.completed.push_back((job, reply));
         }
     }
 
-    fn reap(&mut self) -> Option<(Job, Answer)> {
-        if let Some(ended) = self.ended.pop_front() {
-            return Some(ended);
+    fn reap(&mut self) -> Option<(IoJob, IoReply)> {
+        if let Some(completed) = self.completed.pop_front() {
+            return Some(completed);
         }
-        let reaped = match self.breach {
-            None => self.ring.as_mut()?.reap().map_err(|error| self.breach = Some(error.into())),
+        let reaped = match self.error {
+            None => self.ring.as_mut()?.reap().map_err(|error| self.error = Some(error.into())),
             Some(_) => Err(()),
         };
         let Ok(reaped) = reaped else {
@@ -158,22 +169,20 @@ impl Link for LocalLink {
                 .queued
                 .iter_mut()
                 .find_map(Option::take)
-                .map(|(job, _)| (job, Answer::Broken));
+                .map(|(job, _)| (job, IoReply::LinkDown));
         };
         let reaped = reaped?;
         let (mut job, is_cancelled) = self.queued[reaped.tag].take()?;
-        job.buffer.take_back(reaped.memory, reaped.part);
-        let answer = match reaped.result.map_err(Refusal::from) {
-            Ok(len) if is_cancelled && len < job.request.len as usize => Answer::Aborted,
-            Ok(len) => Answer::Done(len as u64),
-            Err(refusal)
-                if is_cancelled && (refusal.is(Errno::CANCELED) || refusal.is(Errno::INTR)) =>
-            {
-                Answer::Aborted
+        job.buffer.take_back(reaped.buffer, reaped.range);
+        let reply = match reaped.result.map_err(TargetError::from) {
+            Ok(len) if is_cancelled && len < job.request.len as usize => IoReply::Aborted,
+            Ok(len) => IoReply::Done(len as u64),
+            Err(error) if is_cancelled && (error.is(Errno::CANCELED) || error.is(Errno::INTR)) => {
+                IoReply::Aborted
             }
-            Err(refusal) => Answer::Refused(refusal),
+            Err(error) => IoReply::Failed(error),
         };
-        Some((job, answer))
+        Some((job, reply))
     }
 
     fn abort(&mut self, tag: usize) -> bool {
@@ -184,7 +193,7 @@ impl Link for LocalLink {
         *is_cancelled
     }
 
-    fn breach(&self) -> Option<&Breach> {
-        self.breach.as_ref()
+    fn error(&self) -> Option<&LinkError> {
+        self.error.as_ref()
     }
 }

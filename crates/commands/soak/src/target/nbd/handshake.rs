@@ -1,9 +1,9 @@
-//! From the server's greeting to the start of transmission.
+//! The NBD handshake, from the server's greeting to the start of the transmission phase.
 
 use bytes::{Buf, BufMut};
 
-use crate::target::channel::Talk;
-use crate::target::{Breach, OpenError, violation};
+use crate::target::socket::HandshakeStream;
+use crate::target::{LinkError, OpenError, protocol_error};
 
 const NBDMAGIC: u64 = 0x4e42_444d_4147_4943;
 const OLDSTYLE: u64 = 0x0000_4202_8186_1253;
@@ -29,8 +29,8 @@ const REP_ERROR: u32 = 1 << 31;
 const ERR_UNSUP: u32 = REP_ERROR + 1;
 const ERR_TLS_REQD: u32 = REP_ERROR + 5;
 const ERR_UNKNOWN: u32 = REP_ERROR + 6;
-/// From `ERR_UNSUP` on.
-const ERRORS: [&str; 9] = [
+/// The names of the option errors, in numerical order from `ERR_UNSUP`.
+const ERROR_NAMES: [&str; 9] = [
     "UNSUP",
     "POLICY",
     "INVALID",
@@ -47,59 +47,63 @@ const INFO_DESCRIPTION: u16 = 2;
 const INFO_BLOCK_SIZE: u16 = 3;
 const ALLOCATION: &str = "base:allocation";
 
-/// A reply holds a string or two of at most 4,096 bytes.
-const MOST_REPLY_BYTES: u32 = 64 << 10;
-const MOST_REPLIES: usize = 256;
+/// Limits an option reply. A valid reply holds one or two strings of at most 4,096 bytes.
+const MAX_REPLY_BYTES: u32 = 64 << 10;
+const MAX_REPLIES: usize = 256;
 
+/// The minimum and maximum request sizes that an NBD server advertises.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct BlockSizes {
-    pub(super) least: u32,
-    pub(super) most: u32,
+    pub(super) min: u32,
+    pub(super) max: u32,
 }
 
+/// The properties of an NBD export, as learned in the handshake.
 #[derive(Debug, Default)]
-pub(super) struct Export {
-    /// 0 for oldstyle, 1 for newstyle, 2 for fixed newstyle.
+pub(super) struct ExportInfo {
+    /// The handshake style: 0 for oldstyle, 1 for newstyle, 2 for fixed newstyle.
     pub(super) style: u8,
     pub(super) size_bytes: u64,
     pub(super) flags: u16,
     pub(super) block_sizes: Option<BlockSizes>,
     pub(super) description: String,
     pub(super) is_structured: bool,
-    /// The id of the context that block status answers in.
-    pub(super) allocation: Option<u32>,
+    /// The id of the `base:allocation` metadata context, if the server offers block status.
+    pub(super) allocation_context: Option<u32>,
 }
 
-/// An option's error reply.
-struct Denial {
+/// The server's error reply to a handshake option.
+struct OptionError {
     code: u32,
     message: String,
 }
 
-impl Denial {
+impl OptionError {
     fn name(&self) -> String {
-        let known = self.code.checked_sub(ERR_UNSUP).and_then(|index| ERRORS.get(index as usize));
+        let known =
+            self.code.checked_sub(ERR_UNSUP).and_then(|index| ERROR_NAMES.get(index as usize));
         known.map_or_else(|| format!("{:#x}", self.code), |name| format!("NBD_REP_ERR_{name}"))
     }
 
-    fn refusing(&self, what: &str) -> OpenError {
+    fn to_open_error(&self, what: &str) -> OpenError {
         let remedy = match self.code {
             ERR_TLS_REQD => "Use the scheme nbds or nbds+unix",
             ERR_UNKNOWN => "Put the export's name after the URI's host and a /",
             _ => "Check the server's settings and its log",
         };
-        let said =
+        let message =
             if self.message.is_empty() { String::new() } else { format!(" {:?}", self.message) };
         OpenError::Refused(format!(
-            "the server refuses {what} with {}{said}. {remedy}",
+            "the server refuses {what} with {}{message}. {remedy}",
             self.name()
         ))
     }
 }
 
-pub(super) struct Haggle<T> {
-    pub(super) talk: T,
-    /// The handshake flags that both sides have. An oldstyle server has no such field.
+/// The client's side of an NBD handshake that is in progress.
+pub(super) struct Negotiation<T> {
+    pub(super) stream: T,
+    /// The handshake flags that both sides support. `None` for an oldstyle server.
     flags: Option<u16>,
 }
 
@@ -108,20 +112,21 @@ fn put_string(out: &mut Vec<u8>, text: &str) {
     out.put_slice(text.as_bytes());
 }
 
-impl<T: Talk> Haggle<T> {
-    pub(super) fn begin(mut talk: T) -> Result<Self, Breach> {
-        let greeting = talk.hear(16)?;
+impl<T: HandshakeStream> Negotiation<T> {
+    pub(super) fn begin(mut stream: T) -> Result<Self, LinkError> {
+        let greeting = stream.read_exact(16)?;
         let mut greeting = greeting.as_slice();
         let flags = match (greeting.try_get_u64()?, greeting.try_get_u64()?) {
             (NBDMAGIC, OLDSTYLE) => None,
             (NBDMAGIC, IHAVEOPT) => {
-                let flags = talk.hear(2)?.as_slice().try_get_u16()? & (FIXED_NEWSTYLE | NO_ZEROES);
-                talk.say(&u32::from(flags).to_be_bytes());
+                let flags =
+                    stream.read_exact(2)?.as_slice().try_get_u16()? & (FIXED_NEWSTYLE | NO_ZEROES);
+                stream.write(&u32::from(flags).to_be_bytes());
                 Some(flags)
             }
-            _ => return violation("what answers is no NBD server"),
+            _ => return protocol_error("the server is not an NBD server"),
         };
-        Ok(Self { talk, flags })
+        Ok(Self { stream, flags })
     }
 
     fn has(&self, flag: u16) -> bool {
@@ -133,79 +138,86 @@ impl<T: Talk> Haggle<T> {
         message.put_u32(option);
         message.put_u32(data.len() as u32);
         message.put_slice(data);
-        self.talk.say(&message);
+        self.stream.write(&message);
     }
 
-    /// Sends an option, and returns the data of the replies before the last, which must be of the kind `expected`.
+    /// Sends an option, and returns the data of each reply before the final ACK. Those replies must
+    /// be of the type `expected`.
     fn option(
         &mut self,
         option: u32,
         data: &[u8],
         expected: Option<u32>,
-    ) -> Result<Result<Vec<Vec<u8>>, Denial>, Breach> {
+    ) -> Result<Result<Vec<Vec<u8>>, OptionError>, LinkError> {
         self.send(option, data);
         let mut replies = Vec::new();
-        while replies.len() < MOST_REPLIES {
-            let header = self.talk.hear(20)?;
+        while replies.len() < MAX_REPLIES {
+            let header = self.stream.read_exact(20)?;
             let mut header = header.as_slice();
             if (header.try_get_u64()?, header.try_get_u32()?) != (REPLY_MAGIC, option) {
-                return violation(format!(
-                    "the reply to option {option} has another magic or option"
+                return protocol_error(format!(
+                    "the reply to option {option} has the wrong magic or option number"
                 ));
             }
             let (kind, len) = (header.try_get_u32()?, header.try_get_u32()?);
-            if len > MOST_REPLY_BYTES || (kind == REP_ACK && len != 0) {
-                return violation(format!("a reply to option {option} has a length of {len}"));
+            if len > MAX_REPLY_BYTES || (kind == REP_ACK && len != 0) {
+                return protocol_error(format!(
+                    "a reply to option {option} has an invalid length of {len}"
+                ));
             }
-            let data = self.talk.hear(len as usize)?;
+            let data = self.stream.read_exact(len as usize)?;
             match kind {
                 REP_ACK => return Ok(Ok(replies)),
                 code @ REP_ERROR.. => {
-                    return Ok(Err(Denial {
+                    return Ok(Err(OptionError {
                         code,
                         message: String::from_utf8_lossy(&data).into(),
                     }));
                 }
                 _ if Some(kind) == expected => replies.push(data),
-                _ => return violation(format!("option {option} has a reply of type {kind}")),
+                _ => {
+                    return protocol_error(format!(
+                        "option {option} got a reply of unexpected type {kind}"
+                    ));
+                }
             }
         }
-        violation(format!("option {option} has more than {MOST_REPLIES} replies"))
+        protocol_error(format!("option {option} has more than {MAX_REPLIES} replies"))
     }
 
-    /// After this, the caller starts TLS.
-    pub(super) fn ask_for_tls(&mut self) -> Result<(), OpenError> {
+    /// Sends `NBD_OPT_STARTTLS`. If it succeeds, the caller must start TLS on the stream.
+    pub(super) fn request_tls(&mut self) -> Result<(), OpenError> {
         if !self.has(FIXED_NEWSTYLE) {
             return Err(OpenError::Refused(
                 "the server's handshake is too old for TLS. Use the scheme nbd".into(),
             ));
         }
-        self.option(OPT_STARTTLS, &[], None)?.map(drop).map_err(|denial| denial.refusing("TLS"))
+        self.option(OPT_STARTTLS, &[], None)?.map(drop).map_err(|error| error.to_open_error("TLS"))
     }
 
-    fn ask_about(
+    fn request_info(
         &mut self,
         option: u32,
         name: &str,
-    ) -> Result<Result<Vec<Vec<u8>>, Denial>, Breach> {
+    ) -> Result<Result<Vec<Vec<u8>>, OptionError>, LinkError> {
         let mut data = Vec::new();
         put_string(&mut data, name);
         [2, INFO_BLOCK_SIZE, INFO_DESCRIPTION].into_iter().for_each(|word| data.put_u16(word));
         self.option(option, &data, Some(REP_INFO))
     }
 
-    /// Says what the server answers about an export, without opening it.
-    pub(super) fn inquire(&mut self, name: &str) -> Result<Option<String>, OpenError> {
+    /// Asks about an export without opening it, and returns the server's reply as one word.
+    pub(super) fn probe_export(&mut self, name: &str) -> Result<Option<String>, OpenError> {
         if !self.has(FIXED_NEWSTYLE) {
             return Ok(None);
         }
-        let answer = self.ask_about(OPT_INFO, name)?;
-        // The server may hang up without a reply, so any end will do.
+        let answer = self.request_info(OPT_INFO, name)?;
+        // The server may disconnect without replying to NBD_OPT_ABORT, so errors are ignored.
         let _ = self.option(OPT_ABORT, &[], None);
-        Ok(Some(answer.map_or_else(|denial| denial.name(), |_| crate::target::SERVED.to_owned())))
+        Ok(Some(answer.map_or_else(|error| error.name(), |_| crate::target::SERVED.to_owned())))
     }
 
-    fn allocation(&mut self, name: &str) -> Result<Option<u32>, Breach> {
+    fn select_allocation_context(&mut self, name: &str) -> Result<Option<u32>, LinkError> {
         let mut data = Vec::new();
         put_string(&mut data, name);
         data.put_u32(1);
@@ -216,56 +228,60 @@ impl<T: Talk> Haggle<T> {
             [one] if one.get(4..) == Some(ALLOCATION.as_bytes()) => {
                 Ok(Some(one.as_slice().try_get_u32()?))
             }
-            _ => violation("the server selected a metadata context that was not asked for"),
+            _ => protocol_error("the server selected a metadata context that was not requested"),
         }
     }
 
-    /// Opens the export `name`.
-    pub(super) fn choose(
+    /// Opens the export `name`, which ends the handshake.
+    pub(super) fn open_export(
         &mut self,
         name: &str,
-        wants_structure: bool,
-    ) -> Result<Export, OpenError> {
-        let mut export = Export::default();
+        wants_structured: bool,
+    ) -> Result<ExportInfo, OpenError> {
+        let mut export = ExportInfo::default();
         if self.has(FIXED_NEWSTYLE) {
             export.style = 2;
             export.is_structured =
-                wants_structure && self.option(OPT_STRUCTURED_REPLY, &[], None)?.is_ok();
+                wants_structured && self.option(OPT_STRUCTURED_REPLY, &[], None)?.is_ok();
             if export.is_structured {
-                export.allocation = self.allocation(name)?;
+                export.allocation_context = self.select_allocation_context(name)?;
             }
-            match self.ask_about(OPT_GO, name)? {
-                Ok(infos) => return Ok(informed(export, &infos)?),
-                Err(denial) if denial.code == ERR_UNSUP => {}
-                Err(denial) => return Err(denial.refusing(&format!("the export {name:?}"))),
+            match self.request_info(OPT_GO, name)? {
+                Ok(infos) => return Ok(apply_info_replies(export, &infos)?),
+                Err(error) if error.code == ERR_UNSUP => {}
+                Err(error) => return Err(error.to_open_error(&format!("the export {name:?}"))),
             }
         }
         if self.flags.is_none() && !name.is_empty() {
             return Err(OpenError::Refused(
-                "an oldstyle server has no named exports. Leave the name out".into(),
+                "an oldstyle server has no named exports. Remove the name from the URI".into(),
             ));
         }
-        Ok(self.choose_plainly(name, export)?)
+        Ok(self.open_export_without_go(name, export)?)
     }
 
-    fn choose_plainly(&mut self, name: &str, mut export: Export) -> Result<Export, Breach> {
+    fn open_export_without_go(
+        &mut self,
+        name: &str,
+        mut export: ExportInfo,
+    ) -> Result<ExportInfo, LinkError> {
         if self.flags.is_some() {
             export.style = export.style.max(1);
             self.send(OPT_EXPORT_NAME, name.as_bytes());
         }
-        export.size_bytes = self.talk.hear(8)?.as_slice().try_get_u64()?;
+        export.size_bytes = self.stream.read_exact(8)?.as_slice().try_get_u64()?;
         if self.flags.is_none() {
-            self.talk.hear(2)?;
+            self.stream.read_exact(2)?;
         }
-        let flags = self.talk.hear(2)?.as_slice().try_get_u16()?;
+        let flags = self.stream.read_exact(2)?.as_slice().try_get_u16()?;
         // The oldest servers send no flags.
         export.flags = if flags & HAS_FLAGS == 0 { 0 } else { flags };
-        self.talk.hear(if self.has(NO_ZEROES) { 0 } else { PADDING_BYTES })?;
+        self.stream.read_exact(if self.has(NO_ZEROES) { 0 } else { PADDING_BYTES })?;
         Ok(export)
     }
 }
 
-fn informed(mut export: Export, infos: &[Vec<u8>]) -> Result<Export, Breach> {
+fn apply_info_replies(mut export: ExportInfo, infos: &[Vec<u8>]) -> Result<ExportInfo, LinkError> {
     for info in infos {
         let mut info = info.as_slice();
         match (info.try_get_u16()?, info.len()) {
@@ -273,22 +289,24 @@ fn informed(mut export: Export, infos: &[Vec<u8>]) -> Result<Export, Breach> {
                 (export.size_bytes, export.flags) = (info.try_get_u64()?, info.try_get_u16()?)
             }
             (INFO_BLOCK_SIZE, 12) => {
-                let (least, preferred, most) =
+                let (min, preferred, max) =
                     (info.try_get_u32()?, info.try_get_u32()?, info.try_get_u32()?);
-                if !least.is_power_of_two()
-                    || least > 1 << 16
+                if !min.is_power_of_two()
+                    || min > 1 << 16
                     || !preferred.is_power_of_two()
-                    || preferred < least.max(512)
-                    || most < preferred
+                    || preferred < min.max(512)
+                    || max < preferred
                 {
-                    return violation(format!(
-                        "the block sizes {least}, {preferred} and {most} are not a minimum, a preferred size and a maximum"
+                    return protocol_error(format!(
+                        "the server advertises invalid block sizes: minimum {min}, preferred {preferred}, maximum {max}"
                     ));
                 }
-                export.block_sizes = Some(BlockSizes { least, most });
+                export.block_sizes = Some(BlockSizes { min, max });
             }
             (kind @ (INFO_EXPORT | INFO_BLOCK_SIZE), len) => {
-                return violation(format!("information of type {kind} has a length of {len}"));
+                return protocol_error(format!(
+                    "an NBD_REP_INFO of type {kind} has an invalid length of {len}"
+                ));
             }
             (INFO_DESCRIPTION, _) => {
                 export.description = String::from_utf8_lossy(info).into_owned()
@@ -297,7 +315,9 @@ fn informed(mut export: Export, infos: &[Vec<u8>]) -> Result<Export, Breach> {
         }
     }
     if export.flags & HAS_FLAGS == 0 {
-        return violation("the server gave no NBD_INFO_EXPORT, or one without NBD_FLAG_HAS_FLAGS");
+        return protocol_error(
+            "the server gave no NBD_INFO_EXPORT, or one without NBD_FLAG_HAS_FLAGS",
+        );
     }
     Ok(export)
 }
@@ -305,7 +325,7 @@ fn informed(mut export: Export, infos: &[Vec<u8>]) -> Result<Export, Breach> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::target::mangle::{Script, mangled};
+    use crate::target::fake_server::{CannedStream, damaged_copies};
 
     fn greeting() -> Vec<u8> {
         let reply = |option: u32, kind: u32, data: &[u8]| {
@@ -325,24 +345,27 @@ mod tests {
         .concat()
     }
 
-    fn open(bytes: &[u8]) -> Result<Export, OpenError> {
-        Haggle::begin(Script(bytes))?.choose("", true)
+    fn open(bytes: &[u8]) -> Result<ExportInfo, OpenError> {
+        Negotiation::begin(CannedStream(bytes))?.open_export("", true)
     }
 
     #[test]
-    fn a_handshake_gives_the_export_and_ignores_what_is_new() {
+    fn a_handshake_returns_the_export_and_ignores_unknown_info_types() {
         let export = open(&greeting()).unwrap();
-        assert_eq!((export.size_bytes, export.flags, export.allocation), (1 << 20, 13, Some(7)));
-        assert_eq!(export.block_sizes.map(|sizes| (sizes.least, sizes.most)), Some((512, 1 << 17)));
+        assert_eq!(
+            (export.size_bytes, export.flags, export.allocation_context),
+            (1 << 20, 13, Some(7))
+        );
+        assert_eq!(export.block_sizes.map(|sizes| (sizes.min, sizes.max)), Some((512, 1 << 17)));
     }
 
     #[test]
-    fn a_mangled_handshake_ends_in_an_error_or_in_sizes_that_can_be_used() {
+    fn a_corrupted_handshake_fails_or_gives_valid_block_sizes() {
         let mut refused = 0;
-        for bytes in mangled(&greeting()) {
+        for bytes in damaged_copies(&greeting()) {
             match open(&bytes).map(|export| export.block_sizes) {
                 Ok(Some(sizes)) => {
-                    assert!(sizes.least.is_power_of_two() && sizes.most >= sizes.least.max(512))
+                    assert!(sizes.min.is_power_of_two() && sizes.max >= sizes.min.max(512))
                 }
                 Ok(None) => {}
                 Err(_) => refused += 1,

@@ -1,5 +1,5 @@
 "use strict";
-// The table of all checks. What a run says reaches the page only as the text of a node.
+// Displays the table of all checks. Text from a run enters the page only as text nodes.
 {
   const PAGE_ROWS = 50;
   const byId = (id) => document.getElementById(id);

@@ -1,97 +1,100 @@
-//! Operations in lanes, one for each path, and then as a table.
+//! Draws traced operations as an SVG timeline with one lane for each path, followed by a table.
 
-use brownout_base::{Step, StepKind};
+use brownout_base::{TimelineStep, TimelineStepKind};
 use maud::{Markup, html};
 
-use super::text;
+use super::sanitize;
 
-const MOST_LANES: usize = 12;
-const WIDEST_NAME: usize = 24;
-const OTHERS: &str = "(other paths)";
+const MAX_LANES: usize = 12;
+const MAX_LABEL_CHARS: usize = 24;
+const OTHER_PATHS: &str = "(other paths)";
 const WIDTH: f64 = 1000.0;
 const MARGIN: f64 = 190.0;
 const TOP: f64 = 24.0;
-const LANE: f64 = 24.0;
-const KINDS: [(StepKind, &str); 5] = [
-    (StepKind::Data, "data"),
-    (StepKind::Name, "name"),
-    (StepKind::Sync, "sync"),
-    (StepKind::Acknowledgement, "acknowledgement"),
-    (StepKind::Fault, "fault"),
+const LANE_HEIGHT: f64 = 24.0;
+const KINDS: [(TimelineStepKind, &str); 5] = [
+    (TimelineStepKind::Data, "data"),
+    (TimelineStepKind::Name, "name"),
+    (TimelineStepKind::Sync, "sync"),
+    (TimelineStepKind::Acknowledgement, "acknowledgement"),
+    (TimelineStepKind::Fault, "fault"),
 ];
 
-fn name(kind: StepKind) -> &'static str {
+fn kind_name(kind: TimelineStepKind) -> &'static str {
     KINDS.iter().find(|(known, _)| *known == kind).map_or("", |(_, name)| name)
 }
 
-/// Each kind has its own shape, so that none depends on colour.
-fn mark(kind: StepKind, x: f64, y: f64) -> Markup {
+/// Draws an operation's symbol. Each kind has its own shape, so that colour is not needed.
+fn mark(kind: TimelineStepKind, x: f64, y: f64) -> Markup {
     let shape = match kind {
-        StepKind::Data => "m-4-4h8v8h-8z",
-        StepKind::Name => "m0-6l6 6l-6 6l-6-6z",
-        StepKind::Sync => "m-1.5-9h3v18h-3z",
-        StepKind::Acknowledgement => "m-5 0a5 5 0 1 0 10 0a5 5 0 1 0-10 0",
-        StepKind::Fault => "m0-7l7 12h-14z",
+        TimelineStepKind::Data => "m-4-4h8v8h-8z",
+        TimelineStepKind::Name => "m0-6l6 6l-6 6l-6-6z",
+        TimelineStepKind::Sync => "m-1.5-9h3v18h-3z",
+        TimelineStepKind::Acknowledgement => "m-5 0a5 5 0 1 0 10 0a5 5 0 1 0-10 0",
+        TimelineStepKind::Fault => "m0-7l7 12h-14z",
     };
-    html!(path.(name(kind)) d=(format!("M{x:.1} {y:.1}{shape}")) {})
+    html!(path.(kind_name(kind)) d=(format!("M{x:.1} {y:.1}{shape}")) {})
 }
 
 fn cross(x: f64, y: f64) -> Markup {
     html!(path.cross d=(format!("M{x:.1} {y:.1}m-8-8l16 16m0-16l-16 16")) {})
 }
 
-/// The end of a long path says most.
+/// Shortens a long path by dropping its start, because the end is the most informative part.
 fn shortened(lane: &str) -> String {
-    let letters: Vec<char> = text(lane).chars().collect();
-    match letters.len().checked_sub(WIDEST_NAME) {
-        Some(extra @ 1..) => ['…'].iter().chain(&letters[extra + 1..]).collect(),
-        _ => letters.into_iter().collect(),
+    let chars: Vec<char> = sanitize(lane).chars().collect();
+    match chars.len().checked_sub(MAX_LABEL_CHARS) {
+        Some(extra @ 1..) => ['…'].iter().chain(&chars[extra + 1..]).collect(),
+        _ => chars.into_iter().collect(),
     }
 }
 
-/// The paths that have lanes, in the order of their first operations. Those that lose something, and stdout, have one first.
-fn lanes(steps: &[Step]) -> Vec<&str> {
-    let is_vital = |step: &&Step| step.fate.is_some() || step.kind == StepKind::Acknowledgement;
+/// Chooses the paths that get a lane, ordered by first operation. If there are too many, stdout and
+/// paths with a lost operation take priority.
+fn lanes(steps: &[TimelineStep]) -> Vec<&str> {
+    let has_priority = |step: &&TimelineStep| {
+        step.fate.is_some() || step.kind == TimelineStepKind::Acknowledgement
+    };
     let mut lanes = Vec::new();
-    for step in steps.iter().filter(is_vital).chain(steps) {
-        if lanes.len() < MOST_LANES && !lanes.contains(&step.lane.as_str()) {
+    for step in steps.iter().filter(has_priority).chain(steps) {
+        if lanes.len() < MAX_LANES && !lanes.contains(&step.lane.as_str()) {
             lanes.push(&step.lane);
         }
     }
     lanes.sort_by_key(|lane| steps.iter().position(|step| step.lane == *lane));
     if steps.iter().any(|step| !lanes.contains(&step.lane.as_str())) {
-        lanes.push(OTHERS);
+        lanes.push(OTHER_PATHS);
     }
     lanes
 }
 
-pub(super) fn draw(title: &str, steps: &[Step], crash: Option<u32>) -> Markup {
+pub(super) fn draw(title: &str, steps: &[TimelineStep], crash: Option<u32>) -> Markup {
     let lanes = lanes(steps);
     let pitch = ((WIDTH - MARGIN - 20.0) / steps.len().max(1) as f64).min(64.0);
-    let x = |place: usize| MARGIN + 10.0 + pitch * (place as f64 + 0.5);
-    let y = |lane: usize| TOP + LANE * (lane as f64 + 0.5);
-    let bottom = TOP + LANE * lanes.len() as f64;
+    let x = |index: usize| MARGIN + 10.0 + pitch * (index as f64 + 0.5);
+    let y = |lane: usize| TOP + LANE_HEIGHT * (lane as f64 + 0.5);
+    let bottom = TOP + LANE_HEIGHT * lanes.len() as f64;
     // How many of the steps came before the power failed.
-    let cut = crash.map(|crash| steps.partition_point(|step| step.number <= crash));
-    let is_later = |place: usize| cut.is_some_and(|cut| place >= cut);
-    let numbered = (36.0 / pitch).ceil() as usize;
-    let power = html!(tr.power { td colspan="5" { "power fails here" } });
+    let crash_index = crash.map(|crash| steps.partition_point(|step| step.number <= crash));
+    let is_after_crash = |index: usize| crash_index.is_some_and(|crash_index| index >= crash_index);
+    let label_stride = (36.0 / pitch).ceil() as usize;
+    let crash_row = html!(tr.power { td colspan="5" { "power fails here" } });
     html! {
-        svg role="img" aria-label=(format!("{title}. The table below has the same")) viewBox=(format!("0 0 {WIDTH} {}", bottom + 20.0)) {
+        svg role="img" aria-label=(format!("{title}. The table below has the same data")) viewBox=(format!("0 0 {WIDTH} {}", bottom + 20.0)) {
             @for (lane, path) in lanes.iter().enumerate() {
                 line.grid x1=(MARGIN) x2=(WIDTH) y1=(y(lane)) y2=(y(lane)) {}
                 text.end x=(MARGIN - 8.0) y=(y(lane) + 4.0) { (shortened(path)) }
             }
-            @for (place, step) in steps.iter().enumerate() {
-                @let y = y(lanes.iter().position(|lane| *lane == step.lane).unwrap_or(MOST_LANES));
-                g.later[is_later(place)] {
-                    title { (step.number) "  " (text(&step.call)) " " (text(&step.object)) }
-                    (mark(step.kind, x(place), y))
-                    @if step.fate.is_some() { (cross(x(place), y)) }
+            @for (index, step) in steps.iter().enumerate() {
+                @let y = y(lanes.iter().position(|lane| *lane == step.lane).unwrap_or(MAX_LANES));
+                g.later[is_after_crash(index)] {
+                    title { (step.number) "  " (sanitize(&step.call)) " " (sanitize(&step.object)) }
+                    (mark(step.kind, x(index), y))
+                    @if step.fate.is_some() { (cross(x(index), y)) }
                 }
-                @if place % numbered == 0 { text.middle x=(format!("{:.1}", x(place))) y=(bottom + 14.0) { (step.number) } }
+                @if index % label_stride == 0 { text.middle x=(format!("{:.1}", x(index))) y=(bottom + 14.0) { (step.number) } }
             }
-            @if let Some(at) = cut.map(|cut| (x(cut) - pitch / 2.0).round()) {
+            @if let Some(at) = crash_index.map(|crash_index| (x(crash_index) - pitch / 2.0).round()) {
                 line.crash x1=(at) x2=(at) y1=(TOP - 6.0) y2=(bottom) {}
                 text.end.crash x=(at) y=(TOP - 10.0) { "power fails" }
             }
@@ -109,14 +112,14 @@ pub(super) fn draw(title: &str, steps: &[Step], crash: Option<u32>) -> Markup {
             div.scroll tabindex="0" role="region" aria-label=(title) { table.fixed {
                 thead { tr { th.number { "No." } th { "Call" } th { "Object" } th { @if crash.is_some() { "In the crash" } } th { "From" } } }
                 tbody {
-                    @for (place, step) in steps.iter().enumerate() {
-                        @if cut == Some(place) { (power) }
-                        tr.lost[step.fate.is_some()].dim[is_later(place)] {
-                            td.number { (step.number) } td { (text(&step.call)) } td { (text(&step.object)) }
-                            td { (text(step.fate.as_deref().unwrap_or_default())) } td { (text(&step.who)) }
+                    @for (index, step) in steps.iter().enumerate() {
+                        @if crash_index == Some(index) { (crash_row) }
+                        tr.lost[step.fate.is_some()].dim[is_after_crash(index)] {
+                            td.number { (step.number) } td { (sanitize(&step.call)) } td { (sanitize(&step.object)) }
+                            td { (sanitize(step.fate.as_deref().unwrap_or_default())) } td { (sanitize(&step.who)) }
                         }
                     }
-                    @if cut == Some(steps.len()) { (power) }
+                    @if crash_index == Some(steps.len()) { (crash_row) }
                 }
             } }
         }

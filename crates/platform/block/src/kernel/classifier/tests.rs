@@ -1,16 +1,17 @@
-//! Reports are cut short. Those of `planted.txt` are from Linux 6.1, and the others as its format strings print them.
+//! Tests of the classifier on abridged reports. `planted.txt` was captured from Linux 6.1, and the
+//! other reports follow the kernel's format strings.
 
 use super::*;
 
-fn read(log: &str) -> Vec<Report> {
-    let mut classifier = Classifier::default();
-    log.lines().for_each(|line| classifier.take(line));
-    classifier.close();
-    classifier.reports()
+fn classify(log: &str) -> Vec<KernelReport> {
+    let mut classifier = LogClassifier::default();
+    log.lines().for_each(|line| classifier.push_line(line));
+    classifier.end_report();
+    classifier.take_reports()
 }
 
 #[test]
-fn each_kind_of_report_is_known_and_placed() {
+fn each_kind_of_report_is_classified_and_located() {
     let calls = "Call Trace:\n <TASK>\n dump_stack_lvl+0x44/0x5c\n ? guess+0x1/0x2\n __schedule+0x34d/0x9e0\n my_read.cold+0x12/0x80 [myfs]";
     for (kind, first) in [
         ("warning", "WARNING: CPU: 0 PID: 94 at fs/myfs/lock.c:12 my_read+0x1/0x2 [myfs]"),
@@ -57,21 +58,21 @@ fn each_kind_of_report_is_known_and_placed() {
         ),
     ] {
         let signatures: Vec<String> =
-            read(&format!("{first}\n{calls}")).iter().map(Report::signature).collect();
+            classify(&format!("{first}\n{calls}")).iter().map(KernelReport::signature).collect();
         assert_eq!(signatures, [format!("{kind}/my_read")], "{first}");
     }
 }
 
 #[test]
-fn a_debug_kernels_reports_of_a_planted_module_are_placed_in_it() {
+fn real_reports_of_planted_bugs_are_located_in_the_planted_functions() {
     let found: Vec<String> =
-        read(include_str!("planted.txt")).iter().map(Report::signature).collect();
+        classify(include_str!("planted.txt")).iter().map(KernelReport::signature).collect();
     let kinds = ["lockdep/bad_order", "kasan/bad_kasan", "ubsan/bad_ubsan", "bug/bad_sleep"];
     assert_eq!(found, [&kinds[..], &["hung-task/bad_hung", "kmemleak/bad_leak"]].concat());
 }
 
 #[test]
-fn a_drivers_complaints_of_a_damaged_volume_are_no_bug() {
+fn driver_errors_about_a_damaged_volume_are_not_bugs() {
     let log = "EXT4-fs error (device vda): ext4_lookup:1855: inode #12: comm cat: iget: checksum invalid\n\
         EXT4-fs warning (device vda): ext4_dirblock_csum_verify:406: No space for directory leaf checksum\n\
         XFS (vda): WARNING: Reset corrupted AGFL on AG 0. 4 blocks leaked. Please unmount and run xfs_repair.\n\
@@ -80,16 +81,19 @@ fn a_drivers_complaints_of_a_damaged_volume_are_no_bug() {
         BTRFS warning (device vda): checksum verify failed on logical 30605312 mirror 1\n\
         myfs: loading out-of-tree module taints kernel.\n\
         Disabling lock debugging due to kernel taint";
-    assert_eq!(read(log), []);
+    assert_eq!(classify(log), []);
 }
 
 #[test]
-fn a_trace_has_its_preface_and_an_oops_has_the_panic_that_follows() {
+fn a_warning_includes_its_message_and_an_oops_includes_its_panic() {
     let log = "earlier\n------------[ cut here ]------------\nbad count\nWARNING: CPU: 0 PID: 1 at a.c:1 f+0x1/0x2\n\
         ---[ end trace 0000000000000000 ]---\nlater\nOops: 0002 [#1]\nRIP: 0010:g+0x5/0x9\n---[ end trace 0000000000000000 ]---\n\
         Kernel panic - not syncing: Fatal exception";
-    let reports = read(log);
-    assert_eq!(reports.iter().map(Report::signature).collect::<Vec<_>>(), ["warning/f", "oops/g"]);
+    let reports = classify(log);
+    assert_eq!(
+        reports.iter().map(KernelReport::signature).collect::<Vec<_>>(),
+        ["warning/f", "oops/g"]
+    );
     assert_eq!(
         (reports[0].trace[0].as_str(), reports[0].trace.len(), reports[1].trace.len()),
         ("bad count", 3, 4)
@@ -97,26 +101,29 @@ fn a_trace_has_its_preface_and_an_oops_has_the_panic_that_follows() {
 }
 
 #[test]
-fn an_oops_is_not_taken_for_a_part_of_a_bug_that_the_kernel_survived() {
+fn an_oops_after_a_non_fatal_bug_is_a_separate_report() {
     let log = "BUG: scheduling while atomic: mount/94/0x00000002\n f+0x1/0x2\n\
         Oops: general protection fault: 0000 [#1]\nRIP: 0010:g+0x5/0x9";
-    assert_eq!(read(log).iter().map(Report::signature).collect::<Vec<_>>(), ["bug/f", "oops/g"]);
+    assert_eq!(
+        classify(log).iter().map(KernelReport::signature).collect::<Vec<_>>(),
+        ["bug/f", "oops/g"]
+    );
 }
 
 #[test]
-fn no_damaged_log_panics() {
+fn classifying_a_damaged_log_never_panics() {
     brownout_testkit::fuzz(include_str!("planted.txt"), |text| {
-        !Vec::from_iter(read(text).iter().map(|report| report.failure("kernel"))).is_empty()
+        !Vec::from_iter(classify(text).iter().map(|report| report.to_check("kernel"))).is_empty()
     });
 }
 
 #[test]
 fn a_plain_warning_does_not_explain_why_lockdep_has_stopped() {
     let after = |line: &str| {
-        let mut classifier = Classifier::default();
-        classifier.take(line);
+        let mut classifier = LogClassifier::default();
+        classifier.push_line(line);
         classifier.note_lockdep_stopped();
-        classifier.reports().iter().map(Report::signature).collect::<Vec<_>>()
+        classifier.take_reports().iter().map(KernelReport::signature).collect::<Vec<_>>()
     };
     let warning = "WARNING: CPU: 0 PID: 94 at fs/myfs/lock.c:12 my_read+0x1/0x2 [myfs]";
     assert_eq!(after(warning), ["warning/my_read", "lockdep/debug_locks"]);

@@ -1,4 +1,4 @@
-//! A thread's registers on aarch64, where `x0` is both a call's first argument and its result.
+//! Register access on aarch64, where `x0` is both a system call's first argument and its result.
 
 use std::io;
 use std::sync::OnceLock;
@@ -10,8 +10,8 @@ const NT_ARM_PAC_MASK: usize = 0x406;
 const FRAME: usize = 29;
 const LINK: usize = 30;
 
-/// The calls that take a descriptor first and return a count, which may be the same number.
-const COUNTING: [i64; 8] = {
+/// The system calls that take a descriptor in `x0` and return a byte count, which could equal it.
+const BYTE_COUNT_CALLS: [i64; 8] = {
     use libc::*;
     [
         SYS_write,
@@ -24,11 +24,12 @@ const COUNTING: [i64; 8] = {
         SYS_copy_file_range,
     ]
 };
-/// The kernel reads only the low half of a descriptor, and no count has this bit.
-const UNMADE_BIT: u64 = 1 << 62;
+/// Set in a descriptor argument to tell it from a result. The kernel reads only the low 32 bits of
+/// a descriptor, and no byte count has this bit set.
+const PENDING_BIT: u64 = 1 << 62;
 
 impl Tid {
-    /// Its registers.
+    /// Reads the thread's registers.
     pub fn registers(self) -> io::Result<Registers> {
         let all = self.all_registers()?;
         Ok(Registers {
@@ -42,33 +43,35 @@ impl Tid {
     }
 
     fn signature_bits(self) -> io::Result<u64> {
-        static OF_THIS_MACHINE: OnceLock<u64> = OnceLock::new();
-        if let Some(&bits) = OF_THIS_MACHINE.get() {
+        static CACHED_MASK: OnceLock<u64> = OnceLock::new();
+        if let Some(&bits) = CACHED_MASK.get() {
             return Ok(bits);
         }
         // SAFETY: any bits are valid for integers.
         let bits = match unsafe { self.register_set::<[u64; 2]>(NT_ARM_PAC_MASK) } {
-            Ok([_of_data, of_code]) => of_code,
+            Ok([_data_mask, code_mask]) => code_mask,
             // The processor or the kernel has no pointer authentication.
             Err(error) if error.raw_os_error() == Some(libc::EINVAL) => 0,
             Err(error) => return Err(error),
         };
-        Ok(*OF_THIS_MACHINE.get_or_init(|| bits))
+        Ok(*CACHED_MASK.get_or_init(|| bits))
     }
 
-    /// Makes the call that it is entering return `result`, without being made.
+    /// Skips the system call that the thread is entering, and makes it return `result`.
     pub fn skip_call(self, result: i64) -> io::Result<()> {
-        // The kernel has already taken the call's number from `x8`.
+        // The kernel has already read the system call number from `x8`, so changing `x8` is too
+        // late.
         self.set_register_set(NT_ARM_SYSTEM_CALL, &-1_i32)?;
         self.set_result(result)
     }
 
-    /// Replaces the result of the call that it is returning from.
+    /// Replaces the result of the system call that the thread is returning from.
     pub fn set_result(self, result: i64) -> io::Result<()> {
         self.set_argument(0, result as u64)
     }
 
-    /// Replaces an argument of the call that it is entering. See [`Self::restore_argument`].
+    /// Replaces an argument of the system call that the thread is entering. Undo this with
+    /// [`Self::restore_argument`].
     pub fn set_argument(self, index: usize, value: u64) -> io::Result<()> {
         self.change_registers(|all| {
             if let Some(register) = all.regs[..6].get_mut(index) {
@@ -77,35 +80,40 @@ impl Tid {
         })
     }
 
-    /// Puts back an argument of the call that it is returning from, as its program relies on.
+    /// Restores an argument register when a system call returns, because programs expect the kernel
+    /// to preserve it.
     pub fn restore_argument(self, index: usize, value: u64) -> io::Result<()> {
-        // The result has replaced the first, and a call that restarts gets the kernel's copy of it.
+        // `x0` now holds the result, and a restarted call uses the kernel's saved copy of `x0`.
         if index == 0 { Ok(()) } else { self.set_argument(index, value) }
     }
 
-    /// Prepares for it to be killed in the call that it is entering.
-    pub fn mark_unmade(self, call: &Syscall) -> io::Result<Unmade> {
-        let mut first = call.arguments[0];
-        if call.number.is_some_and(|number| COUNTING.contains(&number)) {
-            first |= UNMADE_BIT;
-            self.set_argument(0, first)?;
+    /// Marks the system call that the thread is entering, in case the thread is killed during it.
+    pub fn mark_pending(self, call: &Syscall) -> io::Result<PendingCall> {
+        let mut first_argument = call.arguments[0];
+        if call.number.is_some_and(|number| BYTE_COUNT_CALLS.contains(&number)) {
+            first_argument |= PENDING_BIT;
+            self.set_argument(0, first_argument)?;
         }
-        Ok(Unmade { first, instruction: call.instruction })
+        Ok(PendingCall { first_argument, instruction: call.instruction })
     }
 }
 
-/// What tells whether a thread was killed before its call had a result.
+/// Marks a system call in progress, to tell whether a killed thread had completed the call.
 #[derive(Clone, Copy, Debug)]
-pub struct Unmade {
-    first: u64,
+pub struct PendingCall {
+    first_argument: u64,
     instruction: u64,
 }
 
-impl Unmade {
-    /// The registers of an exiting thread, with an error as the result if its call has none.
-    pub fn settle(self, registers: Registers) -> Registers {
-        // A call that never began has left `x0` alone. One that was interrupted has been wound back.
-        if registers.result as u64 == self.first || registers.instruction != self.instruction {
+impl PendingCall {
+    /// Returns the registers of an exiting thread, with an error as the result if the call never
+    /// completed.
+    pub fn final_registers(self, registers: Registers) -> Registers {
+        // A call that never began leaves `x0` unchanged. An interrupted call has its program
+        // counter rewound for a restart.
+        if registers.result as u64 == self.first_argument
+            || registers.instruction != self.instruction
+        {
             return Registers { result: -i64::from(libc::ENOSYS), ..registers };
         }
         registers

@@ -1,4 +1,4 @@
-//! A thread's registers on x86-64, where a call's result has a register to itself.
+//! Register access on x86-64, where a system call's result does not overwrite an argument.
 
 use std::io;
 
@@ -7,7 +7,7 @@ use libc::user_regs_struct;
 use super::{Registers, Syscall, Tid};
 
 impl Tid {
-    /// Its registers.
+    /// Reads the thread's registers.
     pub fn registers(self) -> io::Result<Registers> {
         let all = self.all_registers()?;
         Ok(Registers {
@@ -20,17 +20,18 @@ impl Tid {
         })
     }
 
-    /// Makes the call that it is entering return `result`, without being made.
+    /// Skips the system call that the thread is entering, and makes it return `result`.
     pub fn skip_call(self, result: i64) -> io::Result<()> {
         self.change_registers(|all| (all.orig_rax, all.rax) = (u64::MAX, result as u64))
     }
 
-    /// Replaces the result of the call that it is returning from.
+    /// Replaces the result of the system call that the thread is returning from.
     pub fn set_result(self, result: i64) -> io::Result<()> {
         self.change_registers(|all| all.rax = result as u64)
     }
 
-    /// Replaces an argument of the call that it is entering. See [`Self::restore_argument`].
+    /// Replaces an argument of the system call that the thread is entering. Undo this with
+    /// [`Self::restore_argument`].
     pub fn set_argument(self, index: usize, value: u64) -> io::Result<()> {
         self.change_registers(|user_regs_struct { rdi, rsi, rdx, r10, r8, r9, .. }| {
             if let Some(register) = [rdi, rsi, rdx, r10, r8, r9].into_iter().nth(index) {
@@ -39,25 +40,27 @@ impl Tid {
         })
     }
 
-    /// Puts back an argument of the call that it is returning from, as its program relies on.
+    /// Restores an argument register when a system call returns, because programs expect the kernel
+    /// to preserve it.
     pub fn restore_argument(self, index: usize, value: u64) -> io::Result<()> {
         self.set_argument(index, value)
     }
 
-    /// Prepares for it to be killed in the call that it is entering.
-    pub fn mark_unmade(self, _call: &Syscall) -> io::Result<Unmade> {
-        Ok(Unmade(()))
+    /// Marks the system call that the thread is entering, in case the thread is killed during it.
+    pub fn mark_pending(self, _call: &Syscall) -> io::Result<PendingCall> {
+        Ok(PendingCall(()))
     }
 }
 
-/// What tells whether a thread was killed before its call had a result.
+/// Marks a system call in progress, to tell whether a killed thread had completed the call.
 #[derive(Clone, Copy, Debug)]
-pub struct Unmade(());
+pub struct PendingCall(());
 
-impl Unmade {
-    /// The registers of an exiting thread, with an error as the result if its call has none.
-    pub fn settle(self, registers: Registers) -> Registers {
-        // The kernel itself leaves one there until the call has run.
+impl PendingCall {
+    /// Returns the registers of an exiting thread, with an error as the result if the call never
+    /// completed.
+    pub fn final_registers(self, registers: Registers) -> Registers {
+        // The kernel itself keeps -ENOSYS in `rax` until the call has run.
         registers
     }
 }

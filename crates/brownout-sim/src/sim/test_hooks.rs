@@ -1,0 +1,110 @@
+//! The parts of [`SimFs`] that only a crash test uses, and that are hidden from its user.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use brownout_explore::RecordedRun;
+use brownout_model::{FileTree, ReadCounts, RecordMode};
+use bytes::Bytes;
+
+use super::disk::SimDisk;
+use super::history::OpHistory;
+use super::injector::FaultRequest;
+use super::limits::StepLimits;
+use super::projection::IndexedTree;
+use super::{SimConfig, SimFs};
+
+/// The step of a crash test that a simulated filesystem was created for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum TestStep {
+    Setup,
+    Workload,
+    /// A recovery, and the check that follows it.
+    Recovery,
+}
+
+impl TestStep {
+    fn name(self) -> &'static str {
+        match self {
+            Self::Setup => "set-up",
+            Self::Workload => "workload",
+            Self::Recovery => "recovery",
+        }
+    }
+}
+
+impl SimDisk {
+    fn with_contents(tree: &FileTree, acks: &Bytes, settings: SimConfig) -> Self {
+        let mut disk =
+            Self::new(tree.clone(), OpHistory::new(IndexedTree::new(tree.clone())), settings);
+        disk.acks.inherited = acks.clone();
+        disk
+    }
+}
+
+impl SimFs {
+    /// A filesystem in which `tree` is durable and `acks` have been acknowledged.
+    pub(crate) fn with_contents(tree: &FileTree, acks: &Bytes, settings: SimConfig) -> Self {
+        Self::from_disk(SimDisk::with_contents(tree, acks, settings))
+    }
+
+    /// Like [`Self::with_contents`], for one step of a crash test, which has `timeout` from when it
+    /// `started`.
+    pub(crate) fn for_step(
+        (tree, acks): (&FileTree, &Bytes),
+        settings: SimConfig,
+        step: TestStep,
+        mode: RecordMode,
+        (started, timeout): (Instant, Duration),
+    ) -> Self {
+        let mut disk = SimDisk::with_contents(tree, acks, settings);
+        disk.injector.request = FaultRequest::new(mode, step.name());
+        (disk.step, disk.limits) = (Some(step), Some(StepLimits::new(started, timeout)));
+        Self::from_disk(disk)
+    }
+
+    /// The filesystem that a restarted process would find: the same files, no more durable than
+    /// before, and no locks.
+    pub(crate) fn restarted(&self, timeout: Duration) -> Self {
+        let disk = self.disk();
+        let mut next = disk.successor(disk.tree.clone(), disk.history.clone());
+        (next.step, next.limits) = (disk.step, Some(StepLimits::new(Instant::now(), timeout)));
+        Self::from_disk(next)
+    }
+
+    /// Whether this filesystem has a clone or an open file.
+    pub(crate) fn is_shared(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+
+    pub(crate) fn acks_were_read(&self) -> bool {
+        self.disk().acks.were_read
+    }
+
+    pub(crate) fn tree(&self) -> FileTree {
+        self.disk().tree.clone()
+    }
+
+    pub(crate) fn read_counts(&self) -> ReadCounts {
+        self.disk().read_counts
+    }
+
+    /// The limit that the current step has exceeded, if any.
+    pub(crate) fn exceeded_limit(&self) -> Option<String> {
+        self.disk().limits.as_ref()?.exceeded.clone()
+    }
+
+    /// The recording of everything done so far. After this call, the crash test injects no more
+    /// faults and lists no more fault sites.
+    pub(crate) fn recording(&self) -> RecordedRun {
+        let mut disk = self.disk();
+        let (fault_sites, fault_hit) = disk
+            .injector
+            .request
+            .take()
+            .map(|request| (request.fault_sites, request.hit))
+            .unwrap_or_default();
+        let trace = disk.history.trace(disk.step.map_or("", TestStep::name), &disk.acks);
+        RecordedRun { trace, fault_sites, fault_hit }
+    }
+}

@@ -1,0 +1,168 @@
+//! Sets up and tears down a campaign's scratch directories, volumes and command-running processes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use brownout_base::{Check, Status};
+use brownout_block::{FsSpec, ImageDisk, KernelLogWatch, MountSandbox, Volume};
+use brownout_process::{Reaper, ScratchDir};
+use brownout_sys::IsolationConfig;
+use rustix::fs::{AtFlags, CWD, StatxFlags, statx};
+
+use super::plan::CampaignPlan;
+use crate::family::BenchCase;
+use crate::metrics::PhaseMarkers;
+use crate::{BenchOptions, Error};
+
+/// Space that a volume gets on top of three times the largest case size. Its image file is sparse.
+const SPARE_BYTES: u64 = 1 << 30;
+
+/// A campaign's scratch directories, volumes and reapers. The fields are dropped in this order, so
+/// processes end before volumes are unmounted and directories are removed.
+pub(super) struct BenchWorkspace {
+    /// Runs the measured command and the verifier, and kills any process that they leave running.
+    pub(super) timed_reaper: Reaper,
+    /// Runs all other commands. Processes that `prepare` leaves running survive until the clean-up.
+    pub(super) step_reaper: Reaper,
+    pub(super) markers: PhaseMarkers,
+    /// The file `$BROWNOUT_METRICS`, to which the benchmark's harness appends its metrics.
+    pub(super) metrics_file: PathBuf,
+    /// The parent of the sample directories, for each value of `on` in the family.
+    sample_parents: BTreeMap<String, PathBuf>,
+    _scratch_dirs: Vec<ScratchDir>,
+    volumes: Vec<Volume>,
+    /// The image file of each volume, by its value of `on`.
+    images: BTreeMap<String, PathBuf>,
+    kernel_log: Option<KernelLogWatch>,
+    /// Warnings from trying out each volume's filesystem checker.
+    warnings: Vec<Check>,
+    _sandbox: Option<MountSandbox>,
+    root: ScratchDir,
+}
+
+impl BenchWorkspace {
+    pub(super) fn open(options: &BenchOptions, plan: &CampaignPlan) -> Result<Self, Error> {
+        let (family, parent) =
+            (&plan.family, options.scratch.clone().unwrap_or_else(std::env::temp_dir));
+        let root = ScratchDir::new(&parent).map_err(Error::at(&parent))?;
+        let (mut sandbox, mut kernel_log, mut volumes, mut scratch_dirs, mut sample_parents) =
+            (None, None, Vec::new(), Vec::new(), BTreeMap::new());
+        let (mut images, mut warnings) = (BTreeMap::new(), Vec::new());
+        let cases: Vec<BenchCase<'_>> = plan.cases().collect();
+        let targets = cases
+            .iter()
+            .flat_map(|case| family.sides().iter().filter_map(|&side| family.location(case, side)));
+        for on in targets.collect::<BTreeSet<&String>>() {
+            let path = plan.family_dir.join(on);
+            let metadata = brownout_sys::if_present(path.metadata()).map_err(Error::at(&path))?;
+            if metadata.as_ref().is_some_and(fs::Metadata::is_dir) {
+                let scratch = ScratchDir::new(&path).map_err(Error::at(&path))?;
+                sample_parents.insert(on.clone(), scratch.path().to_owned());
+                scratch_dirs.push(scratch);
+                kernel_log.get_or_insert_with(KernelLogWatch::follow_if_permitted);
+                continue;
+            }
+            let filesystem =
+                FsSpec::find(&if metadata.is_some() { path.to_string_lossy() } else { on.into() })?;
+            let sandbox = match &mut sandbox {
+                Some(sandbox) => sandbox,
+                empty => empty.insert(MountSandbox::enter(root.path(), |_| {})?),
+            };
+            // A volume requires the kernel log to be watched, so replace the optional watch that a
+            // directory may have started.
+            if volumes.is_empty() {
+                kernel_log = Some(KernelLogWatch::follow());
+            }
+            let largest = cases.iter().filter_map(|case| case.size).max().unwrap_or(0);
+            let size = (3 * largest + SPARE_BYTES)
+                .max(filesystem.description()?.minimum_size)
+                .next_multiple_of(1 << 20);
+            let image = images.entry(on.clone()).or_insert_with(|| sandbox.unique_path("image"));
+            let mut volume =
+                Volume::new(sandbox, &filesystem, vec![ImageDisk::create(sandbox, image, size)?])?;
+            volume.format()?;
+            warnings.extend(volume.verify_checker(sandbox)?);
+            volume.mount()?;
+            sample_parents.insert(on.clone(), volume.dir.clone());
+            volumes.push(volume);
+        }
+        let protocol_dir = root.path().join("line");
+        fs::create_dir(&protocol_dir).map_err(Error::at(&protocol_dir))?;
+        Ok(Self {
+            timed_reaper: Reaper::spawn(&IsolationConfig::default())?,
+            step_reaper: Reaper::spawn(&IsolationConfig::default())?,
+            markers: PhaseMarkers::create(&protocol_dir)?,
+            metrics_file: protocol_dir.join("metrics"),
+            sample_parents,
+            _scratch_dirs: scratch_dirs,
+            volumes,
+            images,
+            kernel_log,
+            warnings,
+            _sandbox: sandbox,
+            root,
+        })
+    }
+
+    /// The directory in which sample directories are created, for a given value of `on`.
+    pub(super) fn sample_parent(&self, on: Option<&String>) -> &Path {
+        on.and_then(|on| self.sample_parents.get(on)).map_or(self.root.path(), PathBuf::as_path)
+    }
+
+    /// The image file of the volume that `on` names, if brownout created that volume.
+    pub(super) fn image(&self, on: Option<&String>) -> Option<&Path> {
+        self.images.get(on?).map(PathBuf::as_path)
+    }
+
+    /// The filesystem type and mount options under each parent of sample directories.
+    pub(super) fn filesystem_facts(&self) -> Vec<(String, String)> {
+        // brownout: allow(error-as-fact) unknown mount details are left out of the evidence
+        let mounts = fs::read_to_string("/proc/thread-self/mountinfo").unwrap_or_default();
+        let fact = |on: Option<&String>| {
+            let id =
+                // brownout: allow(error-as-fact) unknown mount details are left out of the evidence
+                statx(CWD, self.sample_parent(on), AtFlags::empty(), StatxFlags::MNT_ID).ok()?.stx_mnt_id;
+            let (_, details) =
+                crate::host::value_of(&mounts, &format!("{id} "))?.split_once(" - ")?;
+            let (kind, options) = details.split(' ').next().zip(details.rsplit(' ').next())?;
+            Some((
+                format!("filesystem of {}", on.map_or("the scratch space", String::as_str)),
+                format!("{kind} {options}"),
+            ))
+        };
+        self.sample_parents.keys().map(Some).chain([None]).filter_map(fact).collect()
+    }
+
+    /// Unmounts the volumes, runs their filesystem checkers, and returns the resulting checks.
+    pub(super) fn close(&mut self) -> Vec<Check> {
+        let mut checks = std::mem::take(&mut self.warnings);
+        for volume in &mut self.volumes {
+            let (name, checked) = (
+                volume.description.name.clone(),
+                volume.unmount().and_then(|()| volume.run_checker()),
+            );
+            let id = format!("verification/volume/{name}");
+            checks.push(match checked {
+                Ok(()) if volume.description.has_checker() => Check::new(
+                    id,
+                    Status::Pass,
+                    format!("the {name} volume unmounts, and its checker accepts it"),
+                ),
+                Ok(()) => Check::new(
+                    id,
+                    Status::Pass,
+                    format!("the {name} volume unmounts. It has no checker"),
+                ),
+                Err(error @ brownout_block::Error::StepFailed { .. }) => {
+                    Check::new(id, Status::Fail, format!("{name}: {error}"))
+                }
+                Err(error) => Check::new(id, Status::CouldNotRun, format!("{name}: {error}")),
+            });
+        }
+        checks.extend(
+            self.kernel_log.take().into_iter().flat_map(|kernel_log| kernel_log.finish().0),
+        );
+        checks
+    }
+}

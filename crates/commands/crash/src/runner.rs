@@ -1,0 +1,269 @@
+//! [`CommandRunner`], which runs the user's commands in a private copy of the data directory.
+
+mod checking;
+mod outcome;
+mod recovery;
+mod server;
+mod workload;
+
+use std::ffi::OsString;
+use std::fs::{File, Permissions};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use brownout_dirtree::{DirMirror, DirSnapshot, remove_all, snapshot_known_tree};
+use brownout_explore::{CheckInput, RecoveryOutcome, Rejection};
+use brownout_model::{FileTree, RecordMode};
+use brownout_process::{CommandSpec, Reaper, ReaperError};
+use brownout_record::{OpClock, PtraceSession, RecordSession, SessionConfig, TracedProgram};
+use brownout_sys::{BindMount, IsolationConfig, ProcessExit, interrupt};
+
+pub(crate) use self::outcome::rejection;
+pub(crate) use self::workload::LINGER_TIMEOUT;
+use crate::Error;
+use crate::command::UserCommand;
+use crate::scenario::Scenario;
+use crate::workspace::CrashWorkspace;
+
+const MAX_OUTCOME_BYTES: u64 = 4096;
+
+/// Runs the user's commands on one state at a time. It owns a directory tree, and a reaper process
+/// whose namespaces show that tree at the data directory's path.
+pub(crate) struct CommandRunner<'a> {
+    workspace: &'a CrashWorkspace,
+    scenario: &'a Scenario,
+    reaper: Reaper,
+    /// The tree that this runner's commands see as the data directory.
+    mirror: DirMirror,
+    /// The runner's private directory, which holds the $BROWNOUT_ACKS and $BROWNOUT_OUTCOME files.
+    dir: PathBuf,
+    /// Whether the $BROWNOUT_OUTCOME file is known to exist and be empty.
+    outcome_is_empty: bool,
+    /// Whether commands run under a tracer that notes what they write, so that the tree need not be
+    /// scanned for changes. `None` means that they must never run under it.
+    pub(crate) monitors_writes: Option<bool>,
+    /// With `--on`, the clock that gives each recorded operation its position in the block log.
+    pub(crate) clock: Option<OpClock>,
+    /// An estimate of how long the server takes to become ready.
+    server_start_time: Duration,
+    /// The longest time that any command took on the most recent state.
+    pub(crate) slowest_step: Duration,
+}
+
+/// The ptrace session and program index that run a command, or `None` if the reaper runs it.
+type SessionProgram<'a> = Option<(&'a PtraceSession, usize)>;
+
+impl<'a> CommandRunner<'a> {
+    /// Creates a runner with its own tree, bind-mounted at the data directory's path. If the
+    /// scenario has a server, the runner also gets its own network namespace.
+    pub(crate) fn isolated(
+        workspace: &'a CrashWorkspace,
+        scenario: &'a Scenario,
+        number: usize,
+    ) -> Result<Self, Error> {
+        let (dir, tree) = workspace.create_runner_dir(number)?;
+        let bind =
+            Some(BindMount { source: tree.clone().into(), target: workspace.data_dir().into() });
+        let reaper = Reaper::spawn(&IsolationConfig {
+            bind,
+            network: scenario.port.is_some(),
+            ..IsolationConfig::default()
+        })?;
+        Ok(Self::new(workspace, scenario, reaper, dir, &tree))
+    }
+
+    /// Creates a runner that uses the data directory itself, so only one can exist at a time. Also
+    /// returns true if namespaces are unavailable, so that a server shares the host's network.
+    pub(crate) fn in_place(
+        workspace: &'a CrashWorkspace,
+        scenario: &'a Scenario,
+    ) -> Result<(Self, bool), Error> {
+        let (reaper, shares_network) = match Reaper::spawn(&IsolationConfig {
+            bind: None,
+            network: scenario.port.is_some(),
+            ..IsolationConfig::default()
+        }) {
+            Err(ReaperError::RequestFailed(_)) => {
+                (Reaper::spawn(&IsolationConfig::default())?, true)
+            }
+            reaper => (reaper?, false),
+        };
+        Ok((
+            Self::new(
+                workspace,
+                scenario,
+                reaper,
+                workspace.create_runner_dir(0)?.0,
+                workspace.data_dir(),
+            ),
+            shares_network,
+        ))
+    }
+
+    fn new(
+        workspace: &'a CrashWorkspace,
+        scenario: &'a Scenario,
+        reaper: Reaper,
+        dir: PathBuf,
+        tree: &Path,
+    ) -> Self {
+        Self {
+            workspace,
+            scenario,
+            reaper,
+            mirror: DirMirror::new(tree),
+            dir,
+            outcome_is_empty: false,
+            monitors_writes: None,
+            clock: None,
+            server_start_time: Duration::ZERO,
+            slowest_step: Duration::ZERO,
+        }
+    }
+
+    fn materialize(&mut self, tree: &FileTree) -> Result<(), Error> {
+        if interrupt::is_requested() {
+            return Err(ReaperError::Interrupted.into());
+        }
+        self.mirror.materialize(tree).map_err(|cause| self.workspace.scratch_error(cause))
+    }
+
+    /// Recreates the file `name` in the runner's directory. The previous command may have replaced
+    /// it with anything, such as a symlink.
+    fn recreate_file(&self, name: &str, bytes: &[u8]) -> Result<(), Error> {
+        let write = |path: &Path| -> io::Result<()> {
+            remove_all(path)?;
+            let mut file = File::create_new(path)?;
+            file.set_permissions(Permissions::from_mode(0o666)).and_then(|()| file.write_all(bytes))
+        };
+        write(&self.dir.join(name)).map_err(|cause| self.workspace.scratch_error(cause))
+    }
+
+    /// Writes a crash state and its acknowledgements to disk, ready for the commands.
+    fn prepare_state(&mut self, input: &CheckInput) -> Result<(), Error> {
+        self.slowest_step = Duration::ZERO;
+        self.materialize(&input.tree)?;
+        self.recreate_file("acks", &input.acks)?;
+        self.clear_outcome()
+    }
+
+    fn clear_outcome(&mut self) -> Result<(), Error> {
+        if std::mem::take(&mut self.outcome_is_empty) {
+            Ok(())
+        } else {
+            self.recreate_file("outcome", b"")
+        }
+    }
+
+    /// Reads the recovery outcome that a command wrote to `$BROWNOUT_OUTCOME`.
+    fn read_outcome(&mut self) -> Result<Option<RecoveryOutcome>, Error> {
+        let (mut bytes, flags) = (Vec::new(), libc::O_NOFOLLOW | libc::O_NONBLOCK);
+        let file = File::options().read(true).custom_flags(flags).open(self.dir.join("outcome"));
+        match file.and_then(|file| file.take(MAX_OUTCOME_BYTES).read_to_end(&mut bytes)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => self.outcome_is_empty = false,
+            read => {
+                self.outcome_is_empty =
+                    read.map_err(|cause| self.workspace.scratch_error(cause))? == 0
+            }
+        }
+        outcome::parse_outcome(&String::from_utf8_lossy(&bytes))
+    }
+
+    /// The variables to add to the environment of the recovery and check commands.
+    fn check_env(&self) -> Vec<(OsString, OsString)> {
+        let files = [("BROWNOUT_ACKS", "acks"), ("BROWNOUT_OUTCOME", "outcome")];
+        let files = files.map(|(variable, name)| (variable.into(), self.dir.join(name).into()));
+        [self.scenario.environment(), files.into()].concat()
+    }
+
+    fn session_config<'b>(&'b self, env: &'b [(OsString, OsString)]) -> SessionConfig<'b> {
+        SessionConfig {
+            dir: self.workspace.data_dir(),
+            env,
+            namespaces: Some(self.reaper.namespaces()),
+        }
+    }
+
+    /// Takes a snapshot of the runner's directory, which must have just been made to match `tree`.
+    fn snapshot_of(&self, tree: &FileTree) -> Result<DirSnapshot, Error> {
+        Ok(snapshot_known_tree(self.mirror.root(), tree.clone())?)
+    }
+
+    fn start_recorder(
+        &self,
+        programs: Vec<TracedProgram>,
+        env: &[(OsString, OsString)],
+        start: DirSnapshot,
+        mode: RecordMode,
+    ) -> Result<RecordSession, Error> {
+        Ok(RecordSession::start(
+            self.session_config(env),
+            programs,
+            (self.mirror.root(), start),
+            self.workspace.spool(),
+            mode,
+            self.clock.clone(),
+        )?)
+    }
+
+    /// Runs `command` through the reaper. Processes that it leaves running are killed, unless
+    /// `keep_daemons` is set.
+    pub(crate) fn run(
+        &mut self,
+        command: &UserCommand,
+        env: Vec<(OsString, OsString)>,
+        timeout: Duration,
+        keep_daemons: bool,
+    ) -> Result<(ProcessExit, String), Error> {
+        let spec = CommandSpec {
+            argv: command.0.clone(),
+            cwd: self.workspace.data_dir().into(),
+            env,
+            timeout,
+            keep_daemons,
+        };
+        Ok(self.reaper.run(&spec).map(|result| (result.exit, result.output))?)
+    }
+
+    /// Runs the recovery or check command. Returns a rejection if the command fails.
+    fn run_step(
+        &mut self,
+        step: &'static str,
+        command: &UserCommand,
+        traced: SessionProgram<'_>,
+        timeout: Duration,
+    ) -> Result<Option<Rejection>, Error> {
+        let started = Instant::now();
+        self.outcome_is_empty = false;
+        let (exit, output) = match traced {
+            // Keep the recovery's daemons alive, because the check command may talk to them.
+            None => self.run(
+                command,
+                self.check_env(),
+                timeout,
+                step == "recovery" && self.scenario.commands.check.is_some(),
+            )?,
+            Some((session, program)) => {
+                session.launch(program);
+                (
+                    session.wait(program, timeout)?.unwrap_or(ProcessExit::TimedOut(timeout)),
+                    session.output(program),
+                )
+            }
+        };
+        self.slowest_step = self.slowest_step.max(started.elapsed());
+        if exit.is_success() { Ok(None) } else { self.reject(step, exit, output).map(Some) }
+    }
+
+    /// Builds the rejection for a failed command, unless a full scratch disk could be the cause.
+    fn reject(
+        &self,
+        step: &'static str,
+        exit: ProcessExit,
+        output: String,
+    ) -> Result<Rejection, Error> {
+        self.workspace.require_free_space().map(|()| rejection(step, exit, output))
+    }
+}

@@ -1,0 +1,268 @@
+//! `--shard`, `--resume` and `merge` for `crash`. The unit of work is one crash state, and its
+//! result is the check command's verdict on that state.
+
+mod results;
+
+use std::collections::BTreeMap;
+use std::num::NonZeroUsize;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use brownout_base::{Check, Status};
+use brownout_explore::{
+    REFUSED_AFTER_ACK_COUNT, RecoveryOutcome, ShardSummary, all_pass_message, describe_outcomes,
+};
+use brownout_model::MAX_HANGS;
+use brownout_report::{MergeFilter, Run, ShardSet, parse_choice};
+use serde::{Deserialize, Serialize};
+
+pub(crate) use self::results::SavedVerdicts;
+use crate::reporter::{ScenarioReporter, id_prefix};
+use crate::{
+    CheckOptions, CrashOptions, Error, ExploreOptions, FaultKind, RoleOptions, TraceSource, stored,
+};
+
+const STATES_CHECK_ID: &str = "crash/states";
+
+/// The options that determine a job's crash states and their results. All shards must agree on
+/// them.
+#[derive(Serialize, Deserialize)]
+struct CrashJobConfig {
+    /// The hash of the recording that `--trace` named.
+    recording: Option<String>,
+    workload: Vec<String>,
+    setup: Option<String>,
+    from: Option<String>,
+    recovery: Option<String>,
+    server: Option<(String, String)>,
+    check: Option<String>,
+    allow_refusals: bool,
+    #[serde(default)]
+    refusal_types: Vec<String>,
+    timeout: Option<Duration>,
+    workload_timeout: Option<Duration>,
+    roles: Vec<String>,
+    generations: Vec<Vec<String>>,
+    model: Option<String>,
+    stale_garbage: bool,
+    max_states: Option<u64>,
+    min_coverage: Option<u8>,
+    phase_start: Option<String>,
+    phase_end: Option<String>,
+    only_path: Vec<String>,
+    inject: Vec<String>,
+    #[serde(default)]
+    tolerated_lies: Vec<String>,
+    depth: Option<u32>,
+}
+
+impl CrashJobConfig {
+    fn new(options: &CrashOptions) -> Result<Self, Error> {
+        let CrashOptions { checking, explore, roles, .. } = options;
+        let text = |word: &std::ffi::OsString| word.to_string_lossy().into_owned();
+        let names = |kinds: &[FaultKind]| kinds.iter().map(|kind| kind.name().to_owned()).collect();
+        let (recording, workload) = match &options.source {
+            TraceSource::Stored(dir) => (Some(stored::digest(dir)?), Vec::new()),
+            TraceSource::Workload(words) => (None, words.iter().map(text).collect()),
+            TraceSource::Script(script) => (None, vec![text(script)]),
+        };
+        Ok(Self {
+            recording,
+            workload,
+            setup: options.setup.as_ref().map(text),
+            from: options.from.as_ref().map(|dir| dir.to_string_lossy().into_owned()),
+            recovery: checking.recover.as_ref().map(text),
+            server: checking.server.as_ref().map(|(serve, ready)| (text(serve), text(ready))),
+            check: checking.check.as_ref().map(text),
+            allow_refusals: !checking.allowed_refusals.is_empty(),
+            refusal_types: checking.allowed_refusals.clone(),
+            timeout: checking.timeout,
+            workload_timeout: options.workload_timeout,
+            roles: roles
+                .roles
+                .iter()
+                .map(|(role, glob)| format!("{}={glob}", role.name()))
+                .collect(),
+            generations: roles.generations.clone(),
+            model: options.model.map(|model| model.name().to_owned()),
+            stale_garbage: options.stale_garbage,
+            max_states: explore.max_states,
+            min_coverage: explore.min_coverage,
+            phase_start: explore.phase_start.clone(),
+            phase_end: explore.phase_end.clone(),
+            only_path: explore.paths.clone(),
+            inject: names(&explore.inject),
+            tolerated_lies: names(&explore.tolerated_lying_syncs),
+            depth: explore.depth,
+        })
+    }
+}
+
+/// Starts saving per-state results, and loads those of the run being resumed. Returns `None` if
+/// this run saves no results.
+pub(crate) fn open_verdicts<'a>(
+    options: &CrashOptions,
+    run: &'a Run,
+) -> Result<Option<SavedVerdicts<'a>>, Error> {
+    // A project has several recordings, and a real filesystem's states are not repeatable.
+    if !run.saves_results() || options.name.is_some() || options.on.is_some() {
+        return Ok(None);
+    }
+    let mut verdicts = SavedVerdicts::new(run);
+    run.begin_results(&CrashJobConfig::new(options)?, |line| verdicts.load_line(0, line))?;
+    verdicts.forget_failures();
+    Ok(Some(verdicts))
+}
+
+/// Reports what one unsharded run would have reported. Explaining failures and running the later
+/// stages needs the user's commands, which run in `scratch`, `jobs` at a time.
+pub fn merge(
+    shards: &ShardSet,
+    jobs: NonZeroUsize,
+    scratch: Option<PathBuf>,
+    run: &Run,
+) -> Result<(), Error> {
+    let mut verdicts = SavedVerdicts::new(run);
+    shards.for_each_result(|shard, line| verdicts.load_line(shard, line))?;
+    let checks = || shards.evidence().flat_map(brownout_report::Evidence::checks);
+    // A shard whose controls failed explored nothing, and so recorded no coverage.
+    let has_failed_controls = verdicts.coverage_by_shard.len() < shards.evidence().count();
+    let has_work_left = shards.count("states_rejected_count") > 0
+        || verdicts.coverage_by_shard.values().any(|shard_coverage| {
+            shard_coverage.has_later_stages || shard_coverage.floor.is_none()
+        });
+    if has_failed_controls || !has_work_left {
+        return sum_shards(shards, &verdicts, run);
+    }
+    if !checks().any(|check| check.status == Status::CouldNotRun) {
+        verdicts.summary = summarize(shards, &mut verdicts);
+    }
+    let result = rerun_with_verdicts(shards, jobs, scratch, verdicts, run);
+    // A shard's finding is still reported, even if this machine cannot reproduce it.
+    let (is_explained, could_not_run) =
+        (result.is_ok() && !run.has_could_not_run(), run.has_could_not_run());
+    let is_missed = |check: &Check| check.status == Status::Fail && !run.excuses(check);
+    let is_forwarded = |check: &Check| match check.status {
+        Status::CouldNotRun => !could_not_run,
+        _ => check.finding.is_some() && (!is_explained || is_missed(check)) && !run.has_failed(),
+    };
+    let labels: Vec<&str> =
+        shards.evidence().flat_map(brownout_report::Evidence::note_labels).collect();
+    shards.forward_events(
+        MergeFilter { check: &|check| !is_forwarded(check), notes: &labels, count: &|_| true },
+        run,
+    )?;
+    result
+}
+
+/// Summarizes the shards if they checked every state, saved every failure and left no later stage.
+/// The merge then only has to explain the saved failures.
+fn summarize(shards: &ShardSet, verdicts: &mut SavedVerdicts<'_>) -> Option<ShardSummary> {
+    let coverage = verdicts.coverage_by_shard.get(&0)?.coverage;
+    let is_complete = verdicts.coverage_by_shard.len() == shards.evidence().count()
+        && verdicts
+            .coverage_by_shard
+            .values()
+            .all(|shard_coverage| shard_coverage.coverage == coverage && !shard_coverage.has_later_stages && shard_coverage.floor.is_some())
+        // An unsharded run would have stopped after this many hangs.
+        && verdicts.hang_count() < MAX_HANGS
+        && coverage.states == shards.count("states_checked_count")
+        && verdicts.failures.len() as u64 == shards.count("states_rejected_count");
+    is_complete.then(|| ShardSummary {
+        coverage,
+        failures: std::mem::take(&mut verdicts.failures).into_values().collect(),
+        outcomes: verdicts.outcome_counts(),
+        refused_after_ack: shards.count(REFUSED_AFTER_ACK_COUNT),
+    })
+}
+
+/// Runs the whole job, without checking again any state that a shard has checked.
+fn rerun_with_verdicts(
+    shards: &ShardSet,
+    jobs: NonZeroUsize,
+    scratch: Option<PathBuf>,
+    verdicts: SavedVerdicts<'_>,
+    run: &Run,
+) -> Result<(), Error> {
+    let config: CrashJobConfig = shards.job_config()?;
+    let kinds = |names: &[String]| {
+        let kinds = names.iter().map(|name| parse_choice(&FaultKind::ALL, FaultKind::name, name));
+        kinds.collect::<Result<Vec<FaultKind>, String>>().map_err(Error::InconsistentShards)
+    };
+    // The first shard stored the recording, along with the commands, roles and model.
+    let first = shards.evidence().next().map(|shard| shard.dir().to_owned()).unwrap_or_default();
+    let options = CrashOptions {
+        name: None,
+        base_dir: None,
+        env: Vec::new(),
+        source: TraceSource::Stored(first),
+        from: None,
+        setup: None,
+        workload_timeout: config.workload_timeout,
+        checking: CheckOptions { timeout: config.timeout, scratch, ..CheckOptions::default() },
+        roles: RoleOptions::default(),
+        model: None,
+        on: None,
+        stale_garbage: false,
+        explore: ExploreOptions {
+            max_states: config.max_states,
+            max_time: None,
+            default_states: None,
+            min_coverage: config.min_coverage,
+            phase_start: config.phase_start,
+            phase_end: config.phase_end,
+            paths: config.only_path,
+            inject: kinds(&config.inject)?,
+            tolerated_lying_syncs: kinds(&config.tolerated_lies)?,
+            depth: config.depth,
+        },
+        jobs,
+        seed: shards.seed().unwrap_or(brownout_base::Seed(0)),
+    };
+    crate::crash::crash_with(&options, Some(verdicts), run)
+}
+
+/// Merges shards that left no work, by summing their results. Runs none of the user's commands.
+fn sum_shards(shards: &ShardSet, verdicts: &SavedVerdicts<'_>, run: &Run) -> Result<(), Error> {
+    let is_per_shard = |name: &str| {
+        (name.starts_with("states_") && name != "states_random_count") || name.ends_with("_ns")
+    };
+    shards.forward_events(
+        MergeFilter {
+            check: &|check| check.id == STATES_CHECK_ID && check.status == Status::Pass,
+            notes: &["outcomes", "share"],
+            count: &|name| !is_per_shard(name),
+        },
+        run,
+    )?;
+    // Counts that describe the recording or the whole exploration are the same in every shard.
+    let counts: BTreeMap<&str, u64> = shards.evidence().flat_map(|shard| shard.counts()).collect();
+    counts
+        .into_iter()
+        .filter(|(name, _)| !is_per_shard(name))
+        .for_each(|(name, value)| run.count(name, value));
+    if run.has_could_not_run() {
+        return Ok(());
+    }
+    let checked = shards.count("states_checked_count");
+    let mut listed =
+        verdicts.coverage_by_shard.values().map(|shard_coverage| shard_coverage.coverage.states);
+    if let Some(states) = listed.find(|&states| states != checked) {
+        return Err(Error::InconsistentShards(format!(
+            "they checked {checked} of {states} states"
+        )));
+    }
+    run.check(Check::new(STATES_CHECK_ID, Status::Pass, all_pass_message(checked)));
+    let outcome_counts: BTreeMap<RecoveryOutcome, u64> = verdicts.outcome_counts();
+    let allowed =
+        verdicts.coverage_by_shard.values().any(|shard_coverage| shard_coverage.allows_refusals);
+    if let Some(text) = describe_outcomes(&outcome_counts, checked, allowed) {
+        run.note("outcomes", text);
+    }
+    if let Some(floor) =
+        verdicts.coverage_by_shard.values().find_map(|shard_coverage| shard_coverage.floor.clone())
+    {
+        ScenarioReporter { run, prefix: &id_prefix(None) }.check(*floor);
+    }
+    Ok(())
+}

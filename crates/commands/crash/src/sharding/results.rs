@@ -1,0 +1,270 @@
+//! Saves each crash state's result in `results.jsonl`, and loads the results of other runs.
+
+use std::collections::{BTreeMap, HashMap};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use brownout_base::Check;
+use brownout_explore::{
+    CheckInputKey, CheckResult, ConfirmedResult, FailureKind, RecoveryOutcome, Rejection, Remark,
+    ShardSummary, StepFailure, VerdictStore,
+};
+use brownout_model::{Coverage, Crash, CrashPoint, TreePath};
+use brownout_report::{Run, Shard};
+use serde::{Deserialize, Serialize};
+
+use crate::reporter::check_of;
+use crate::stored::StoredLosses;
+
+/// The most lost operations that all shards together store with their failing crashes. Beyond this,
+/// `merge` enumerates the states again.
+const MAX_STORED_LOSSES: usize = 500_000;
+const STEPS: [&str; 7] = ["check", "recovery", "server", "workload", "rule", "roles", "outcome"];
+const FAILURE_KINDS: [FailureKind; 4] =
+    [FailureKind::Rejected, FailureKind::OtherExit, FailureKind::Aborted, FailureKind::Hung];
+
+/// One line of `results.jsonl` for `crash`.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum StoredResultLine {
+    /// A state's key in hex, and its result. The result is omitted for a plain pass.
+    State(String, Option<Box<StoredCheckResult>>),
+    /// A failing state's position in the enumeration, with the point and losses of its crash.
+    Failure(u64, u32, StoredLosses),
+    Whole(ShardCoverage),
+}
+
+/// What a shard learns about the whole job by enumerating its states.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct ShardCoverage {
+    #[serde(with = "StoredCoverage")]
+    pub(super) coverage: Coverage,
+    /// The coverage-floor check, which is valid once every shard has checked its states. If it is
+    /// absent, `merge` enumerates the floor and checks any states that the shards did not.
+    pub(super) floor: Option<Box<Check>>,
+    pub(super) has_later_stages: bool,
+    pub(super) allows_refusals: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(remote = "Coverage")]
+struct StoredCoverage {
+    states: u64,
+    sampled: u64,
+    points: u64,
+    points_visited: u64,
+    points_exhausted: u64,
+    patterns_complete: bool,
+}
+
+/// The result of checking one crash state, as stored in `results.jsonl`.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct StoredCheckResult {
+    /// The index of the shard that this result was read from.
+    #[serde(skip)]
+    shard: usize,
+    class: Option<StoredClass>,
+    rejection: Option<Box<StoredRejection>>,
+    retracted: Option<Box<StoredRejection>>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    doubt: Option<String>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum StoredClass {
+    Committed,
+    RolledBack,
+    Refused(String),
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct StoredRejection {
+    step: String,
+    /// The index of the failure's kind in [`FAILURE_KINDS`], and its description.
+    ending: Option<(usize, String)>,
+    said: String,
+    path: Option<Vec<u8>>,
+}
+
+impl StoredCheckResult {
+    fn new(ConfirmedResult { result, flaky_rejection: retracted }: &ConfirmedResult) -> Self {
+        let index =
+            |kind: FailureKind| FAILURE_KINDS.iter().position(|known| *known == kind).unwrap_or(0);
+        let stored = |Rejection { step, failure: ending, reason: said, path }: &Rejection| {
+            Box::new(StoredRejection {
+                step: (*step).to_owned(),
+                ending: ending
+                    .as_ref()
+                    .map(|ending| (index(ending.kind), ending.description.clone())),
+                said: said.clone(),
+                path: path.as_ref().map(|path| path.as_bytes().to_vec()),
+            })
+        };
+        Self {
+            shard: 0,
+            class: result.outcome.clone().map(|class| match class {
+                RecoveryOutcome::Committed => StoredClass::Committed,
+                RecoveryOutcome::RolledBack => StoredClass::RolledBack,
+                RecoveryOutcome::Refused(kind) => StoredClass::Refused(kind),
+            }),
+            rejection: result.rejection.as_ref().map(stored),
+            retracted: retracted.as_ref().map(stored),
+            doubt: result.undecidable.clone(),
+        }
+    }
+
+    fn into_result(self) -> ConfirmedResult {
+        let restored = |stored: Box<StoredRejection>| Rejection {
+            step: STEPS.into_iter().find(|step| *step == stored.step).unwrap_or(STEPS[0]),
+            failure: (stored.ending).map(|(index, words)| StepFailure {
+                kind: FAILURE_KINDS[index % FAILURE_KINDS.len()],
+                description: words,
+            }),
+            reason: stored.said,
+            path: stored.path.map(|path| TreePath::new(&path)),
+        };
+        let class = self.class.map(|class| match class {
+            StoredClass::Committed => RecoveryOutcome::Committed,
+            StoredClass::RolledBack => RecoveryOutcome::RolledBack,
+            StoredClass::Refused(kind) => RecoveryOutcome::Refused(kind),
+        });
+        ConfirmedResult {
+            result: CheckResult {
+                outcome: class,
+                rejection: self.rejection.map(restored),
+                undecidable: self.doubt,
+            },
+            flaky_rejection: self.retracted.map(restored),
+        }
+    }
+
+    fn has_failed(&self) -> bool {
+        self.rejection.is_some() || self.retracted.is_some()
+    }
+}
+
+/// The explorer's `VerdictStore` for `crash`: it serves the results of other shards or an
+/// interrupted run, and saves this run's results.
+pub(crate) struct SavedVerdicts<'a> {
+    run: &'a Run,
+    shard: Option<Shard>,
+    known: HashMap<CheckInputKey, Option<Box<StoredCheckResult>>>,
+    /// Each shard's coverage, by shard index. A resumed shard records several, and the last wins.
+    pub(super) coverage_by_shard: BTreeMap<usize, ShardCoverage>,
+    pub(super) failures: BTreeMap<u64, Crash>,
+    losses_stored: AtomicUsize,
+    pub(super) summary: Option<ShardSummary>,
+    pub(crate) allows_refusals: bool,
+}
+
+impl<'a> SavedVerdicts<'a> {
+    pub(super) fn new(run: &'a Run) -> Self {
+        let (known, wholes, failures, losses_kept, survey) = Default::default();
+        Self {
+            run,
+            shard: run.shard(),
+            known,
+            coverage_by_shard: wholes,
+            failures,
+            losses_stored: losses_kept,
+            summary: survey,
+            allows_refusals: false,
+        }
+    }
+
+    pub(super) fn load_line(&mut self, shard: usize, line: StoredResultLine) {
+        match line {
+            StoredResultLine::Whole(coverage) => {
+                drop(self.coverage_by_shard.insert(shard, coverage))
+            }
+            StoredResultLine::Failure(nth, point, lost) => {
+                self.failures
+                    .insert(nth, Crash { point: CrashPoint(point), lost: lost.to_losses() });
+            }
+            StoredResultLine::State(key, stored) => {
+                let half = |text: &str| u128::from_str_radix(text, 16).ok();
+                let key = key.split_once('-').and_then(|(tree, acks)| half(tree).zip(half(acks)));
+                let Some(known) = key.map(|key| self.known.entry(key).or_default()) else { return };
+                // A resumed shard may overturn its own failure, but another shard's pass may not.
+                if !known.as_ref().is_some_and(|known| known.has_failed() && known.shard != shard) {
+                    *known = stored.map(|stored| Box::new(StoredCheckResult { shard, ..*stored }));
+                }
+            }
+        }
+    }
+
+    /// Drops the saved failures so that those states are checked again. Whatever interrupted the
+    /// run may have caused its last failures.
+    pub(super) fn forget_failures(&mut self) {
+        self.known.retain(|_, stored| !stored.as_ref().is_some_and(|stored| stored.has_failed()));
+    }
+
+    pub(super) fn hang_count(&self) -> usize {
+        let endings = self
+            .known
+            .values()
+            .flatten()
+            .filter_map(|stored| stored.rejection.as_ref()?.ending.as_ref());
+        endings.filter(|(index, _)| FAILURE_KINDS.get(*index) == Some(&FailureKind::Hung)).count()
+    }
+
+    /// Counts the states with each recovery outcome.
+    pub(super) fn outcome_counts(&self) -> BTreeMap<RecoveryOutcome, u64> {
+        let mut counts = BTreeMap::new();
+        for stored in self.known.values().flatten() {
+            let class = stored.clone().into_result().result.outcome;
+            class.into_iter().for_each(|class| *counts.entry(class).or_default() += 1);
+        }
+        counts
+    }
+}
+
+impl VerdictStore for SavedVerdicts<'_> {
+    fn shard_count(&self) -> Option<u32> {
+        self.shard.map(Shard::count)
+    }
+
+    fn owns(&self, nth: u64) -> bool {
+        self.shard.is_none_or(|shard| shard.owns(nth))
+    }
+
+    fn record_coverage(&self, coverage: Coverage, floor: Remark, has_later_stages: bool) {
+        let allows_refusals = self.allows_refusals;
+        let floor = Some(Box::new(check_of(floor)));
+        self.run.save_result(&StoredResultLine::Whole(ShardCoverage {
+            coverage,
+            floor,
+            has_later_stages,
+            allows_refusals,
+        }));
+        if self.shard.is_some_and(|shard| !(0..coverage.states).any(|nth| shard.owns(nth))) {
+            self.run.report_idle_shard();
+        }
+    }
+
+    fn record_failure(&self, nth: u64, Crash { point, lost }: &Crash) {
+        let Some(shards) = self.shard_count() else { return };
+        let size = 1 + lost.len();
+        let total = self.losses_stored.fetch_add(size, Ordering::Relaxed) + size;
+        if total <= MAX_STORED_LOSSES / shards as usize {
+            self.run.save_result(&StoredResultLine::Failure(nth, point.0, StoredLosses::new(lost)));
+        }
+    }
+
+    fn shard_summary(&self) -> Option<&ShardSummary> {
+        self.summary.as_ref()
+    }
+
+    fn get(&self, key: CheckInputKey) -> Option<ConfirmedResult> {
+        Some(self.known.get(&key)?.clone().map(|stored| stored.into_result()).unwrap_or_default())
+    }
+
+    fn insert(&self, (tree, acks): CheckInputKey, result: &ConfirmedResult) {
+        let stored = Some(StoredCheckResult::new(result))
+            .filter(|stored| *stored != StoredCheckResult::default());
+        self.run.save_result(&StoredResultLine::State(
+            format!("{tree:x}-{acks:x}"),
+            stored.map(Box::new),
+        ));
+    }
+}

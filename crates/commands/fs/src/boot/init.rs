@@ -1,0 +1,172 @@
+//! The guest's init process for `fs boot`. It mounts the volume, makes it the root, re-executes
+//! itself from there, and tests the new root.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::Command;
+
+use brownout_block::{FsSpec, ImageDisk, MountRequest, MountSandbox, Volume};
+use brownout_sys::FileMapping;
+use brownout_vm::{GUEST_DISK, GUEST_SCRATCH};
+use rustix::io::Errno;
+use rustix::mount::{MountFlags, mount_move, mount_remount};
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::error::StepContext;
+use crate::pattern::pattern_bytes;
+
+/// The hidden subcommand that the guest's init process executes for `fs boot`.
+pub const BOOT_INIT_COMMAND: &str = "__root";
+const MAPPED_FILE: &str = "mapped";
+/// Twice the largest block size of any supported filesystem.
+const MAPPED_BYTES: usize = 128 << 10;
+
+/// The settings of the init process, passed as a JSON argument.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct BootConfig {
+    /// The filesystem to mount, or `None` once it has become the root.
+    pub(super) filesystem: Option<FsSpec>,
+    pub(super) label: String,
+    pub(super) key: u64,
+}
+
+/// A step of `fs boot`. Each is reported as a check, in this order.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) enum BootStep {
+    Mount,
+    Init,
+    Mapping,
+    ReadOnly,
+}
+
+impl BootStep {
+    pub(super) const ALL: [Self; 4] = [Self::Mount, Self::Init, Self::Mapping, Self::ReadOnly];
+
+    pub(super) fn id(self) -> &'static str {
+        ["boot/mount", "boot/init", "boot/mapping", "boot/read-only"][self as usize]
+    }
+
+    pub(super) fn description(self) -> &'static str {
+        match self {
+            Self::Mount => "the volume is found by its label and mounted",
+            Self::Init => "the init process runs from the volume",
+            Self::Mapping => {
+                "data that init writes through a memory mapping reads back after the caches are dropped"
+            }
+            Self::ReadOnly => "the root is remounted read-only and refuses a write",
+        }
+    }
+}
+
+/// A message from the guest's init process to the supervisor.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum BootMessage {
+    Reached(BootStep),
+    /// The next step failed, with this message.
+    Failed(String),
+    /// The test cannot continue, for a reason that is not the filesystem's fault.
+    CouldNotRun(String),
+}
+
+fn send(message: &BootMessage) -> io::Result<()> {
+    brownout_vm::send_to_host(serde_json::to_string(message)?)
+}
+
+/// Runs the part of the boot test that `config` selects, then resumes the normal init loop.
+///
+/// # Errors
+/// If this process is not the init process of a guest.
+pub fn serve_boot_init(config: &str) -> io::Result<()> {
+    let config: BootConfig = serde_json::from_str(config)?;
+    if std::process::id() != 1 || !brownout_sys::is_guest() {
+        return Err(io::Error::other("this command runs only as a guest's init process"));
+    }
+    let result = match &config.filesystem {
+        Some(filesystem) => switch_root(filesystem, &config),
+        None => test_root(config.key),
+    };
+    match result.map_err(Error::into_step) {
+        Ok(()) => {}
+        Err(Ok((step, message))) => {
+            send(&BootMessage::Failed(format!("the {step} failed: {message}")))?
+        }
+        Err(Err(error)) => send(&BootMessage::CouldNotRun(error.to_string()))?,
+    }
+    brownout_vm::resume_init()
+}
+
+/// Mounts the volume, makes it the root, and executes its `/sbin/init`. Returns only on failure.
+fn switch_root(filesystem: &FsSpec, config: &BootConfig) -> Result<(), Error> {
+    let sandbox = MountSandbox::enter(GUEST_SCRATCH.as_ref(), |_| {})?;
+    let mut volume =
+        Volume::new(&sandbox, filesystem, vec![ImageDisk::open_in_guest(GUEST_DISK.as_ref(), 0)?])?;
+    volume.mount_with(MountRequest { label: Some(&config.label), ..MountRequest::default() })?;
+    send(&BootMessage::Reached(BootStep::Mount))?;
+    let next = BootConfig { filesystem: None, label: String::new(), key: config.key };
+    let next = serde_json::to_string(&next).map_err(io::Error::from)?;
+    std::env::set_current_dir(&volume.dir).during("move")?;
+    for (from, to) in [("/dev", "dev"), ("/proc", "proc"), (".", "/")] {
+        mount_move(from, to).during("move")?;
+    }
+    std::os::unix::fs::chroot(".").during("move")?;
+    Err(Command::new("/sbin/init").args([BOOT_INIT_COMMAND, &next]).current_dir("/").exec())
+        .during("exec of /sbin/init")
+}
+
+/// Tests the new root from an init process that was executed from it.
+fn test_root(key: u64) -> Result<(), Error> {
+    let device = |path: &str| fs::metadata(path).map(|metadata| metadata.dev()).during("stat");
+    if device("/proc/self/exe")? != device("/sbin/init")?
+        || fs::read_link("/proc/self/exe")? != Path::new("/sbin/init")
+    {
+        return Err(Error::step(
+            "exec of /sbin/init",
+            "the init process is not running from the volume",
+        ));
+    }
+    send(&BootMessage::Reached(BootStep::Init))?;
+    let write = || {
+        let file = File::options().read(true).write(true).create_new(true).open(MAPPED_FILE)?;
+        file.set_len(MAPPED_BYTES as u64)?;
+        let mut mapping = FileMapping::new(file.as_fd(), 0, MAPPED_BYTES, true, true)?;
+        let bytes = pattern_bytes(key, 0, MAPPED_BYTES);
+        bytes
+            .chunks(4096)
+            .enumerate()
+            .try_for_each(|(nth, page)| mapping.store_checked(nth * 4096, page))?;
+        mapping.sync()
+    };
+    write().during("write through a mapping")?;
+    fs::write("/proc/sys/vm/drop_caches", "3")?;
+    verify_mapped_file("/".as_ref(), key).during("read")?;
+    send(&BootMessage::Reached(BootStep::Mapping))?;
+    mount_remount("/", MountFlags::RDONLY, c"").during("remount")?;
+    match File::create("refused") {
+        Err(error) if Errno::from_io_error(&error) == Some(Errno::ROFS) => {}
+        other => {
+            return Err(Error::step(
+                "refusal",
+                format!(
+                    "creating a file on the read-only root returned {:?}, not EROFS",
+                    other.map(drop)
+                ),
+            ));
+        }
+    }
+    Ok(send(&BootMessage::Reached(BootStep::ReadOnly))?)
+}
+
+/// Verifies the file that the init process wrote to the volume mounted at `root`.
+pub(crate) fn verify_mapped_file(root: &Path, key: u64) -> io::Result<()> {
+    let is_intact = fs::read(root.join(MAPPED_FILE))? == pattern_bytes(key, 0, MAPPED_BYTES);
+    if is_intact {
+        Ok(())
+    } else {
+        Err(io::Error::other("the mapped file does not contain the data that was written"))
+    }
+}

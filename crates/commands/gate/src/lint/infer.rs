@@ -1,0 +1,544 @@
+//! Infers what kind of value an expression has, such as a path or the result of a filesystem call.
+//! It uses only syntax and the names in scope.
+
+use std::collections::HashMap;
+
+use syn::{
+    Expr, ExprCall, ExprMethodCall, GenericArgument, Ident, Item, Member, Pat, PathArguments,
+    ReturnType, Stmt, Type,
+};
+
+/// Calls that query a path, and are distinctive enough to be recognised by name alone.
+const QUERIES: [&str; 12] = [
+    "metadata",
+    "symlink_metadata",
+    "try_exists",
+    "read_link",
+    "stat",
+    "lstat",
+    "fstat",
+    "statx",
+    "statat",
+    "fstatat",
+    "faccessat",
+    "accessat",
+];
+/// Calls that return a path. Falling back to another path on an error asserts nothing false.
+const RESOLVERS: [&str; 2] = ["canonicalize", "read_link"];
+/// Calls that fail for a missing path. Their names are common, so they count only when they are
+/// known to be filesystem calls.
+const READERS: [&str; 11] = [
+    "exists",
+    "access",
+    "open",
+    "read",
+    "read_to_string",
+    "read_file",
+    "open_file",
+    "open_read",
+    "open_dir",
+    "canonicalize",
+    "file_len",
+];
+/// Sync calls that are known to return a result that must be checked.
+const SYNCS: [&str; 10] = [
+    "sync_all",
+    "sync_data",
+    "fsync",
+    "fdatasync",
+    "syncfs",
+    "msync",
+    "sync_file_range",
+    "fcntl_fullfsync",
+    "full_fsync",
+    "FlushFileBuffers",
+];
+const PATH_MAKERS: [&str; 7] =
+    ["path", "to_path_buf", "as_path", "with_extension", "with_file_name", "into_path", "parent"];
+/// Methods that pass on a result's error, or an iterator's items, without dropping any.
+const PASS_THROUGH: [&str; 13] = [
+    "map_err",
+    "inspect_err",
+    "inspect",
+    "as_ref",
+    "as_mut",
+    "context",
+    "with_context",
+    "clone",
+    "to_owned",
+    "by_ref",
+    "peekable",
+    "fuse",
+    "as_deref",
+];
+const WALK_OPTIONS: [&str; 14] = [
+    "into_iter",
+    "min_depth",
+    "max_depth",
+    "follow_links",
+    "same_file_system",
+    "contents_first",
+    "sort_by",
+    "sort_by_key",
+    "sort_by_file_name",
+    "filter_entry",
+    "take",
+    "skip",
+    "chain",
+    "iter",
+];
+
+/// The kind of value that a Rust expression is inferred to have, as far as the lint cares.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum ValueKind {
+    #[default]
+    Unknown,
+    Path,
+    /// A collection of paths, or an iterator over one.
+    Paths,
+    /// Metadata or a file type, whose `is_dir` cannot fail.
+    Metadata,
+    /// An object that has filesystem methods, such as a VFS.
+    Filesystem,
+    /// The result of a call that queries or reads a path, such as `metadata`.
+    QueryResult,
+    /// The result of a call that resolves a path, such as `canonicalize`.
+    ResolveResult,
+    /// The result of any other filesystem call.
+    OtherFsResult,
+    /// The result of `read_dir`.
+    ReadDirResult,
+    /// The `Option` from `read_dir(..).ok()`, whose dropped error has already been reported.
+    ReadDirOption,
+    /// An iterator over directory entries, each wrapped in a `Result`.
+    Entries,
+    /// One directory entry, wrapped in a `Result`.
+    EntryResult,
+    /// A directory entry that was read successfully.
+    DirEntry,
+    /// The result of a sync call, such as `sync_all`.
+    SyncResult,
+    /// The return value of a call whose name only suggests a sync. It may be `()`.
+    MaybeSync,
+}
+
+impl ValueKind {
+    /// The kind of the value inside this result's `Ok`.
+    pub(super) fn unwrapped(self) -> Self {
+        match self {
+            Self::ReadDirResult | Self::ReadDirOption => Self::Entries,
+            Self::EntryResult => Self::DirEntry,
+            Self::QueryResult => Self::Metadata,
+            Self::ResolveResult | Self::Path => Self::Path,
+            _ => Self::Unknown,
+        }
+    }
+
+    pub(super) fn is_sync(self) -> bool {
+        matches!(self, Self::SyncResult | Self::MaybeSync)
+    }
+
+    /// Whether this is the result of looking at the filesystem, whose error could be mistaken for
+    /// absence.
+    pub(super) fn is_observation(self) -> bool {
+        matches!(self, Self::QueryResult | Self::ResolveResult | Self::ReadDirResult)
+    }
+}
+
+pub(super) fn is_one_of(name: &Ident, names: &[&str]) -> bool {
+    names.iter().any(|known| name == known)
+}
+
+/// Strips parentheses, borrows, `.await` and single-expression blocks from `expr`.
+pub(super) fn strip_wrappers(mut expr: &Expr) -> &Expr {
+    loop {
+        expr = match expr {
+            Expr::Paren(inner) => &inner.expr,
+            Expr::Group(inner) => &inner.expr,
+            Expr::Reference(inner) => &inner.expr,
+            Expr::Await(inner) => &inner.base,
+            Expr::Block(syn::ExprBlock { block, .. })
+            | Expr::Unsafe(syn::ExprUnsafe { block, .. }) => match &block.stmts[..] {
+                [Stmt::Expr(inner, None)] => inner,
+                _ => return expr,
+            },
+            _ => return expr,
+        };
+    }
+}
+
+/// The last two segments of a path expression: `fs` and `metadata` for `std::fs::metadata`.
+pub(super) fn last_segments(expr: &Expr) -> Option<(Option<&Ident>, &Ident)> {
+    let Expr::Path(path) = strip_wrappers(expr) else { return None };
+    let mut parts = path.path.segments.iter().rev().map(|segment| &segment.ident);
+    parts.next().map(|last| (parts.next(), last))
+}
+
+pub(super) fn kind_of_type(ty: &Type) -> ValueKind {
+    let kind_of_path = |path: &syn::Path| {
+        let Some(last) = path.segments.last() else { return ValueKind::Unknown };
+        let inner = match &last.arguments {
+            PathArguments::AngleBracketed(all) => all.args.iter().find_map(|argument| {
+                if let GenericArgument::Type(ty) = argument { Some(kind_of_type(ty)) } else { None }
+            }),
+            _ => None,
+        };
+        let name = last.ident.to_string();
+        match (name.as_str(), inner.unwrap_or_default()) {
+            ("Path" | "PathBuf" | "Utf8Path" | "Utf8PathBuf", _) => ValueKind::Path,
+            ("Metadata" | "FileType", _) => ValueKind::Metadata,
+            ("Vec" | "VecDeque" | "BTreeSet" | "HashSet", ValueKind::Path) => ValueKind::Paths,
+            ("ReadDir", _) => ValueKind::Entries,
+            ("DirEntry", _) => ValueKind::DirEntry,
+            ("Result", ValueKind::DirEntry) => ValueKind::EntryResult,
+            ("Result", ValueKind::Metadata) => ValueKind::QueryResult,
+            ("Result", ValueKind::Entries) => ValueKind::ReadDirResult,
+            ("Arc" | "Rc" | "Box" | "Cow" | "AsRef", inner)
+            | ("Option", inner @ ValueKind::Path) => inner,
+            _ if ["Fs", "FS", "Vfs", "FileSystem", "Filesystem"]
+                .iter()
+                .any(|suffix| name.ends_with(suffix)) =>
+            {
+                ValueKind::Filesystem
+            }
+            _ => ValueKind::Unknown,
+        }
+    };
+    match ty {
+        Type::Reference(inner) => kind_of_type(&inner.elem),
+        Type::Paren(inner) => kind_of_type(&inner.elem),
+        Type::Slice(inner) if kind_of_type(&inner.elem) == ValueKind::Path => ValueKind::Paths,
+        Type::Path(ty) => kind_of_path(&ty.path),
+        Type::TraitObject(syn::TypeTraitObject { bounds, .. })
+        | Type::ImplTrait(syn::TypeImplTrait { bounds, .. }) => match bounds.first() {
+            Some(syn::TypeParamBound::Trait(bound)) => kind_of_path(&bound.path),
+            _ => ValueKind::Unknown,
+        },
+        _ => ValueKind::Unknown,
+    }
+}
+
+/// The kind that a name such as `log_path` suggests, when nothing else is known about the value.
+fn kind_of_name(name: &Ident) -> ValueKind {
+    let name = name.to_string();
+    match name.rsplit('_').next() {
+        Some("path" | "dir" | "directory") => ValueKind::Path,
+        Some("paths" | "dirs") => ValueKind::Paths,
+        Some("fs" | "vfs" | "filesystem") => ValueKind::Filesystem,
+        _ => ValueKind::Unknown,
+    }
+}
+
+fn sync_kind(name: &Ident) -> ValueKind {
+    if is_one_of(name, &SYNCS) {
+        return ValueKind::SyncResult;
+    }
+    let name = name.to_string();
+    let mentions_storage = |rest: &str| {
+        ["dir", "parent", "file", "wal", "disk"].iter().any(|word| rest.contains(word))
+    };
+    let sounds_like_sync = name == "sync"
+        || name.starts_with("fsync_")
+        || name.strip_prefix("sync_").is_some_and(mentions_storage);
+    if sounds_like_sync { ValueKind::MaybeSync } else { ValueKind::Unknown }
+}
+
+/// The inferred kinds of the locals, fields and functions that are in scope.
+#[derive(Default)]
+pub(super) struct SymbolTable {
+    /// The kinds bound to each local name, with the innermost binding last.
+    locals: HashMap<Ident, Vec<ValueKind>>,
+    /// The local names in the order of their binding, so that a scope can be unwound.
+    bound: Vec<Ident>,
+    fields: HashMap<Ident, ValueKind>,
+    /// The kind that each of the file's functions returns, and whether it is a `Result`.
+    functions: HashMap<Ident, (ValueKind, bool)>,
+    /// The names imported from a module called `fs`.
+    imported: Vec<Ident>,
+}
+
+impl SymbolTable {
+    /// Records the struct fields, function signatures and imports in `items`.
+    pub(super) fn declare(&mut self, items: &[Item]) {
+        for item in items {
+            match item {
+                Item::Struct(item) => {
+                    for (name, kind) in item
+                        .fields
+                        .iter()
+                        .filter_map(|field| Some((field.ident.clone()?, kind_of_type(&field.ty))))
+                    {
+                        let known = self.fields.entry(name).or_insert(kind);
+                        *known = if *known == kind { kind } else { ValueKind::Unknown };
+                    }
+                }
+                Item::Fn(item) => self.declare_function(&item.sig),
+                Item::Impl(item) => item.items.iter().for_each(|item| {
+                    if let syn::ImplItem::Fn(item) = item {
+                        self.declare_function(&item.sig)
+                    }
+                }),
+                Item::Mod(item) => item.content.iter().for_each(|(_, items)| self.declare(items)),
+                Item::Use(item) => self.import(&item.tree, false),
+                _ => {}
+            }
+        }
+    }
+
+    fn import(&mut self, tree: &syn::UseTree, is_fs_call: bool) {
+        match tree {
+            syn::UseTree::Path(path) => self.import(&path.tree, path.ident == "fs"),
+            syn::UseTree::Group(group) => {
+                group.items.iter().for_each(|tree| self.import(tree, is_fs_call))
+            }
+            syn::UseTree::Name(name) if is_fs_call && !self.imported.contains(&name.ident) => {
+                self.imported.push(name.ident.clone())
+            }
+            _ => {}
+        }
+    }
+
+    fn declare_function(&mut self, signature: &syn::Signature) {
+        let returned = match &signature.output {
+            ReturnType::Type(_, ty) => (
+                kind_of_type(ty),
+                matches!(&**ty, Type::Path(ty) if ty.path.segments.last().is_some_and(|last| last.ident == "Result")),
+            ),
+            ReturnType::Default => (ValueKind::Unknown, false),
+        };
+        let known = self.functions.entry(signature.ident.clone()).or_insert(returned);
+        *known = (
+            if known.0 == returned.0 { returned.0 } else { ValueKind::Unknown },
+            known.1 || returned.1,
+        );
+    }
+
+    /// Whether a function called `name` in this file returns a `Result`. `None` if there is no such
+    /// function.
+    pub(super) fn is_fallible(&self, name: &Ident) -> Option<bool> {
+        self.functions.get(name).map(|&(_, is_fallible)| is_fallible)
+    }
+
+    pub(super) fn depth(&self) -> usize {
+        self.bound.len()
+    }
+
+    /// Forgets the locals that were bound since [`Self::depth`] returned `depth`.
+    pub(super) fn leave(&mut self, depth: usize) {
+        for name in self.bound.drain(depth..) {
+            self.locals.get_mut(&name).and_then(Vec::pop);
+        }
+    }
+
+    /// Binds the names in `pattern`, which matches a value of the given `kind`.
+    pub(super) fn bind(&mut self, pattern: &Pat, kind: ValueKind) {
+        let mut unknown = |all: &syn::punctuated::Punctuated<Pat, syn::Token![,]>| {
+            all.iter().for_each(|part| self.bind(part, ValueKind::Unknown))
+        };
+        match pattern {
+            Pat::Tuple(tuple) => unknown(&tuple.elems),
+            Pat::Slice(slice) => unknown(&slice.elems),
+            Pat::Ident(name) => {
+                self.locals.entry(name.ident.clone()).or_default().push(kind);
+                self.bound.push(name.ident.clone());
+            }
+            Pat::Type(typed) => self.bind(
+                &typed.pat,
+                Some(kind_of_type(&typed.ty))
+                    .filter(|&declared| declared != ValueKind::Unknown)
+                    .unwrap_or(kind),
+            ),
+            Pat::Reference(inner) => self.bind(&inner.pat, kind),
+            Pat::Paren(inner) => self.bind(&inner.pat, kind),
+            Pat::Guard(inner) => self.bind(&inner.pat, kind),
+            Pat::Struct(all) => {
+                all.fields.iter().for_each(|field| self.bind(&field.pat, ValueKind::Unknown))
+            }
+            Pat::TupleStruct(variant) => {
+                let inner = match kind {
+                    _ if variant.path.is_ident("Ok") => kind.unwrapped(),
+                    ValueKind::EntryResult | ValueKind::Path if variant.path.is_ident("Some") => {
+                        kind
+                    }
+                    ValueKind::ReadDirOption => ValueKind::Entries,
+                    _ => ValueKind::Unknown,
+                };
+                variant.elems.iter().for_each(|part| self.bind(part, inner));
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn kind_of(&self, expr: &Expr) -> ValueKind {
+        self.kind_within(expr, 32)
+    }
+
+    /// Infers the kind of `expr` from at most the last `reach` calls of a chain. Without that
+    /// limit, a long chain would take quadratic time.
+    fn kind_within(&self, expr: &Expr, reach: u8) -> ValueKind {
+        let Some(reach) = reach.checked_sub(1) else { return ValueKind::Unknown };
+        let or_name = |known: Option<&ValueKind>, name: &Ident| {
+            known
+                .copied()
+                .filter(|&known| known != ValueKind::Unknown)
+                .unwrap_or_else(|| kind_of_name(name))
+        };
+        match strip_wrappers(expr) {
+            Expr::Path(path) => path.path.get_ident().map_or(ValueKind::Unknown, |name| {
+                or_name(self.locals.get(name).and_then(|all| all.last()), name)
+            }),
+            Expr::Field(syn::ExprField { member: Member::Named(name), .. }) => {
+                self.fields.get(name).copied().unwrap_or_else(|| kind_of_name(name))
+            }
+            Expr::Try(inner) => self.kind_within(&inner.expr, reach).unwrapped(),
+            Expr::Call(call) => self.call_kind(call, reach),
+            Expr::MethodCall(call) => self.method_kind(call, reach),
+            // `match read_dir(..) { Ok(entries) => entries, Err(..) => return .. }`
+            Expr::Match(match_expr) => {
+                let unwraps_ok = |arm: &syn::Arm| {
+                    matches!(&arm.pat, Pat::TupleStruct(ok) if ok.path.is_ident("Ok"))
+                        && matches!(&*arm.body, Expr::Path(path) if path.path.get_ident().is_some())
+                };
+                if match_expr.arms.iter().any(unwraps_ok) {
+                    self.kind_within(&match_expr.expr, reach).unwrapped()
+                } else {
+                    ValueKind::Unknown
+                }
+            }
+            _ => ValueKind::Unknown,
+        }
+    }
+
+    /// The kind that a call to `name` returns. `is_fs_call` says whether it is known to be a
+    /// filesystem call.
+    fn function_kind(&self, name: &Ident, is_fs_call: bool) -> ValueKind {
+        match () {
+            () if name == "read_dir" => ValueKind::ReadDirResult,
+            () if is_one_of(name, &RESOLVERS) => ValueKind::ResolveResult,
+            () if is_fs_call && (is_one_of(name, &QUERIES) || is_one_of(name, &READERS)) => {
+                ValueKind::QueryResult
+            }
+            () => match (sync_kind(name), self.functions.get(name)) {
+                (ValueKind::Unknown, _) if is_fs_call => ValueKind::OtherFsResult,
+                (ValueKind::Unknown, Some(&(kind, _))) => kind,
+                (ValueKind::MaybeSync, Some((_, true))) => ValueKind::SyncResult,
+                (_, Some((_, false))) if !is_fs_call => ValueKind::Unknown,
+                (kind, _) => kind,
+            },
+        }
+    }
+
+    fn call_kind(&self, call: &ExprCall, reach: u8) -> ValueKind {
+        let Some((owner, name)) = last_segments(&call.func) else { return ValueKind::Unknown };
+        let has_owner = |owners: &[&str]| owner.is_some_and(|owner| is_one_of(owner, owners));
+        if has_owner(&["Path", "PathBuf", "Utf8Path", "Utf8PathBuf"])
+            && is_one_of(name, &["new", "from"])
+        {
+            return ValueKind::Path;
+        }
+        if let (true, Some(Expr::Closure(work))) =
+            (is_one_of(name, &["spawn_blocking", "block_in_place", "unblock"]), call.args.first())
+        {
+            return Some(self.kind_within(&work.body, reach.min(4)))
+                .filter(|&inner| inner == ValueKind::SyncResult)
+                .map_or(ValueKind::Unknown, |_| ValueKind::MaybeSync);
+        }
+        if has_owner(&["WalkDir"]) {
+            return ValueKind::Entries;
+        }
+        let has_path = || {
+            call.args
+                .first()
+                .is_some_and(|first| self.kind_within(first, reach.min(4)) == ValueKind::Path)
+        };
+        let is_fs_call = has_owner(&["fs", "fs_err", "File", "Path", "unistd", "stat"])
+            || owner.is_none() && self.imported.contains(name)
+            || is_one_of(name, &QUERIES)
+                && (owner.is_none() && !self.functions.contains_key(name) && !call.args.is_empty()
+                    || has_path());
+        self.function_kind(name, is_fs_call)
+    }
+
+    fn method_kind(&self, call: &ExprMethodCall, reach: u8) -> ValueKind {
+        let (name, receiver) = (&call.method, self.kind_within(&call.receiver, reach));
+        let argument = || {
+            call.args
+                .first()
+                .map_or(ValueKind::Unknown, |first| self.kind_within(first, reach.min(4)))
+        };
+        let closure = || match call.args.first() {
+            Some(Expr::Closure(closure)) => self.kind_within(&closure.body, reach.min(4)),
+            Some(function) => {
+                last_segments(function).map_or(ValueKind::Unknown, |(_, name)| sync_kind(name))
+            }
+            None => ValueKind::Unknown,
+        };
+        let is_result = !matches!(
+            receiver,
+            ValueKind::Unknown
+                | ValueKind::Path
+                | ValueKind::Paths
+                | ValueKind::Metadata
+                | ValueKind::Filesystem
+                | ValueKind::Entries
+                | ValueKind::DirEntry
+        );
+        match receiver {
+            _ if is_one_of(name, &PASS_THROUGH) => receiver,
+            _ if is_one_of(name, &["unwrap", "expect"]) => receiver.unwrapped(),
+            _ if name == "and_then" && closure().is_sync() => closure(),
+            ValueKind::ReadDirResult if is_one_of(name, &["map", "and_then"]) => {
+                ValueKind::QueryResult
+            }
+            _ if is_result && is_one_of(name, &["map", "and_then", "and"]) => receiver,
+            // `read_dir(..).into_iter().flatten()` yields the entries, or nothing. Each step that
+            // drops an error is reported separately.
+            ValueKind::ReadDirResult if name == "ok" => ValueKind::ReadDirOption,
+            ValueKind::ReadDirResult | ValueKind::ReadDirOption if name == "into_iter" => receiver,
+            ValueKind::ReadDirResult | ValueKind::ReadDirOption if name == "flatten" => {
+                ValueKind::Entries
+            }
+            ValueKind::Entries if is_one_of(name, &WALK_OPTIONS) => receiver,
+            ValueKind::Entries if is_one_of(name, &["next", "next_entry"]) => {
+                ValueKind::EntryResult
+            }
+            ValueKind::Paths
+                if is_one_of(name, &["iter", "into_iter", "filter", "rev", "cloned"]) =>
+            {
+                receiver
+            }
+            ValueKind::DirEntry if name == "file_type" => ValueKind::QueryResult,
+            _ if name == "file_type" => ValueKind::Metadata,
+            _ if name == "join" && (receiver == ValueKind::Path || call.args.len() == 1)
+                || is_one_of(name, &PATH_MAKERS) && call.args.len() < 2 && name != "parent" =>
+            {
+                ValueKind::Path
+            }
+            ValueKind::Path if name == "parent" => receiver,
+            // A `metadata()` that this file defines without a `Result` is only a getter.
+            _ if is_one_of(name, &["metadata", "symlink_metadata", "try_exists"])
+                && self.is_fallible(name) != Some(false) =>
+            {
+                ValueKind::QueryResult
+            }
+            ValueKind::Filesystem => self.function_kind(name, true),
+            _ if name == "open" && is_open_options(&call.receiver) => ValueKind::QueryResult,
+            _ if name == "canonicalize" && receiver != ValueKind::Path => ValueKind::Unknown,
+            _ => self.function_kind(
+                name,
+                (is_one_of(name, &QUERIES) || name == "exists") && argument() == ValueKind::Path,
+            ),
+        }
+    }
+}
+
+/// Whether `expr` builds `OpenOptions` that do not create the file.
+fn is_open_options(mut expr: &Expr) -> bool {
+    while let Expr::MethodCall(call) = strip_wrappers(expr) {
+        if is_one_of(&call.method, &["create", "create_new"]) {
+            return false;
+        }
+        expr = &call.receiver;
+    }
+    matches!(strip_wrappers(expr), Expr::Call(call) if last_segments(&call.func).is_some_and(|(owner, name)| name == "options" || owner.is_some_and(|owner| owner == "OpenOptions")))
+}

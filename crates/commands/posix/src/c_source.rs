@@ -1,0 +1,423 @@
+//! Writes calls as C, for the excerpts in reports and for reproducers that run without brownout.
+
+mod literals;
+
+use self::literals::{bits, open_flags, string};
+use crate::call::{
+    FD_SLOTS, FdSlot, FileRef, FsCall, ListMode, LockKind, LockMode, NewTime, RaceKind,
+    TEST_DEVICE, TestData, XattrValue,
+};
+use crate::identity::{Credentials, TestUser};
+
+/// The C helper functions, separated by blank lines. Each starts with a comment that gives its
+/// name, and may use the helpers before it.
+const HELPERS: &str = include_str!("c_source/helpers.c");
+
+/// Optional headers, each with the text whose presence in a program requires it.
+const HEADERS: [(&str, &str); 9] = [
+    ("xattr(", "sys/xattr.h"),
+    ("MAP_", "sys/mman.h"),
+    ("flock(", "sys/file.h"),
+    ("ioctl(", "sys/ioctl.h"),
+    ("FICLONE", "linux/fs.h"),
+    ("FS_IOC", "linux/fs.h"),
+    ("makedev(", "sys/sysmacros.h"),
+    ("wait(", "sys/wait.h"),
+    ("iovec", "sys/uio.h"),
+];
+
+fn fd(fd: FdSlot) -> String {
+    format!("f{}", fd.0)
+}
+
+fn data(TestData { start, len }: TestData) -> String {
+    format!("pattern({start}), {len}")
+}
+
+/// A call of `name` in the form that suits `target`, such as `lchown` or `fchown`. `rest` holds the
+/// remaining arguments.
+fn call_on(target: &FileRef, name: &str, rest: &str) -> String {
+    match target {
+        FileRef::Path(path) => format!("{name}({}, {rest})", string(path)),
+        FileRef::NoFollow(path) => format!("l{name}({}, {rest})", string(path)),
+        FileRef::Fd(file) => format!("f{name}({}, {rest})", fd(*file)),
+    }
+}
+
+fn value(value: XattrValue) -> String {
+    match value {
+        XattrValue::Data(bytes) => data(bytes),
+        XattrValue::Acl(acl) => format!(
+            "acl({}, {}, \"{}\"), 52",
+            TestUser::MEMBER,
+            TestUser::STRANGER,
+            acl.map(|bits| bits.to_string()).concat()
+        ),
+    }
+}
+
+fn times(times: [NewTime; 2]) -> String {
+    let [first, second] = times.map(|time| match time {
+        NewTime::Now => "0, UTIME_NOW".to_owned(),
+        NewTime::Omit => "0, UTIME_OMIT".to_owned(),
+        NewTime::At(seconds, rest) => format!("{seconds}, {rest}"),
+    });
+    format!("times({first}, {second})")
+}
+
+fn lock(file: FdSlot, kind: LockKind, mode: LockMode, at: u64, len: u64) -> String {
+    let (operation, record) =
+        [("LOCK_SH", "F_RDLCK"), ("LOCK_EX", "F_WRLCK"), ("LOCK_UN", "F_UNLCK")][mode as usize];
+    match kind {
+        LockKind::Flock => format!("flock({}, {operation} | LOCK_NB)", fd(file)),
+        LockKind::Ofd => format!("lock({}, F_OFD_SETLK, {record}, {at}, {len})", fd(file)),
+        LockKind::Process => format!("lock({}, F_SETLK, {record}, {at}, {len})", fd(file)),
+        LockKind::Child => format!("lock_in_child({}, {record}, {at}, {len})", fd(file)),
+    }
+}
+
+fn race(race: RaceKind) -> String {
+    match race {
+        RaceKind::Append => "race_to_append()".to_owned(),
+        RaceKind::Replace => "race_to_replace()".to_owned(),
+        other => format!("race_to_win(\"{}\")", format!("{other:?}").to_lowercase()),
+    }
+}
+
+/// `call` as a C expression that is negative, with `errno` set, if the call fails.
+pub(crate) fn expression(call: &FsCall, invoker: &Credentials) -> String {
+    let id = |id: &Option<u32>| id.map_or(-1, i64::from);
+    match call {
+        FsCall::SetUser(_) if !invoker.is_privileged => "getuid()".to_owned(),
+        FsCall::SetUser(caller) => {
+            let Credentials { uid, gid, groups, .. } = caller.credentials(invoker);
+            format!("become({uid}, {gid}, {})", groups.first().unwrap_or(&gid))
+        }
+        FsCall::Umask(mask) => format!("umask(0{mask:03o})"),
+        FsCall::WaitForClock { .. } => "sleep(2)".to_owned(),
+        FsCall::Remount => "remount()".to_owned(),
+        FsCall::Open { fd: file, path, flags, mode }
+            if flags & libc::O_CREAT != 0 || flags & libc::O_TMPFILE == libc::O_TMPFILE =>
+        {
+            format!("{} = open({}, {}, 0{mode:03o})", fd(*file), string(path), open_flags(*flags))
+        }
+        FsCall::Open { fd: file, path, flags, .. } => {
+            format!("{} = open({}, {})", fd(*file), string(path), open_flags(*flags))
+        }
+        FsCall::Close(file) => format!("close({})", fd(*file)),
+        FsCall::Mkdir { path, mode } => format!("mkdir({}, 0{mode:03o})", string(path)),
+        FsCall::Mknod { path, kind, mode } => {
+            let device =
+                if kind.is_device() { format!("makedev{TEST_DEVICE:?}") } else { "0".to_owned() };
+            let format =
+                ["S_IFREG", "S_IFDIR", "S_IFLNK", "S_IFIFO", "S_IFSOCK", "S_IFCHR", "S_IFBLK"]
+                    [*kind as usize];
+            format!("mknod({}, {format} | 0{mode:03o}, {device})", string(path))
+        }
+        FsCall::Bind(path) => format!("bind_socket({})", string(path)),
+        FsCall::Symlink { target, path } => {
+            format!("symlink({}, {})", string(target), string(path))
+        }
+        FsCall::Link { from: FileRef::NoFollow(from), to } => {
+            format!("link({}, {})", string(from), string(to))
+        }
+        FsCall::Link { from: FileRef::Path(from), to } => format!(
+            "linkat(AT_FDCWD, {}, AT_FDCWD, {}, AT_SYMLINK_FOLLOW)",
+            string(from),
+            string(to)
+        ),
+        FsCall::Link { from: FileRef::Fd(file), to } => {
+            format!("link_open_file({}, {})", fd(*file), string(to))
+        }
+        FsCall::Unlink(path) => format!("unlink({})", string(path)),
+        FsCall::Rmdir(path) => format!("rmdir({})", string(path)),
+        FsCall::Rename { from, to, flags: 0 } => {
+            format!("rename({}, {})", string(from), string(to))
+        }
+        FsCall::Rename { from, to, flags } => {
+            let flags = bits(
+                flags.cast_signed(),
+                "RENAME_",
+                &[(1, "NOREPLACE"), (2, "EXCHANGE"), (4, "WHITEOUT")],
+            );
+            format!("renameat2(AT_FDCWD, {}, AT_FDCWD, {}, {flags})", string(from), string(to))
+        }
+        FsCall::Bulk { prefix, count, width, stride, removes } => {
+            format!(
+                "for_many({}, {}, {count}, {width}, {stride})",
+                if *removes { "unlink" } else { "touch" },
+                string(prefix)
+            )
+        }
+        FsCall::Chmod { target, mode } => call_on(target, "chmod", &format!("0{mode:03o}")),
+        FsCall::Chown { target, uid, gid } => {
+            call_on(target, "chown", &format!("{}, {}", id(uid), id(gid)))
+        }
+        FsCall::Utimes { target: FileRef::Fd(file), times: set } => {
+            format!("futimens({}, {})", fd(*file), times(*set))
+        }
+        FsCall::Utimes { target: FileRef::Path(path), times: set } => {
+            format!("utimensat(AT_FDCWD, {}, {}, 0)", string(path), times(*set))
+        }
+        FsCall::Utimes { target: FileRef::NoFollow(path), times: set } => {
+            format!("utimensat(AT_FDCWD, {}, {}, AT_SYMLINK_NOFOLLOW)", string(path), times(*set))
+        }
+        FsCall::Access { path, mode } => format!(
+            "access({}, {})",
+            string(path),
+            bits(mode.cast_signed(), "", &[(4, "R_OK"), (2, "W_OK"), (1, "X_OK")])
+        ),
+        FsCall::Stat(target) => call_on(target, "stat", "&st"),
+        FsCall::Statx(path) => format!("show_statx({})", string(path)),
+        FsCall::Statfs => "show_statvfs()".to_owned(),
+        FsCall::ReadLink(path) => format!("readlink({}, (char *)buffer, 4096)", string(path)),
+        FsCall::Truncate { target, size } => call_on(target, "truncate", &size.to_string()),
+        FsCall::Write { fd: file, at: None, data: bytes, iovecs: 1 } => {
+            format!("write({}, {})", fd(*file), data(*bytes))
+        }
+        FsCall::Write { fd: file, at: Some(at), data: bytes, iovecs: 1 } => {
+            format!("pwrite({}, {}, {at})", fd(*file), data(*bytes))
+        }
+        FsCall::Write { fd: file, at: None, data: bytes, iovecs } => {
+            format!("writev({}, pieces({}, {iovecs}), {iovecs})", fd(*file), data(*bytes))
+        }
+        FsCall::Write { fd: file, at: Some(at), data: bytes, iovecs } => {
+            format!("pwritev({}, pieces({}, {iovecs}), {iovecs}, {at})", fd(*file), data(*bytes))
+        }
+        FsCall::Read { fd: file, at: None, len, iovecs: 1 } => {
+            format!("read({}, buffer, {len})", fd(*file))
+        }
+        FsCall::Read { fd: file, at: Some(at), len, iovecs: 1 } => {
+            format!("pread({}, buffer, {len}, {at})", fd(*file))
+        }
+        FsCall::Read { fd: file, at: None, len, iovecs } => {
+            format!("readv({}, pieces(buffer, {len}, {iovecs}), {iovecs})", fd(*file))
+        }
+        FsCall::Read { fd: file, at: Some(at), len, iovecs } => {
+            format!("preadv({}, pieces(buffer, {len}, {iovecs}), {iovecs}, {at})", fd(*file))
+        }
+        FsCall::ReadFile { path, at, len } => {
+            format!("read_file({}, buffer, {len}, {at})", string(path))
+        }
+        FsCall::Seek { fd: file, offset, whence } => {
+            format!(
+                "lseek({}, {offset}, SEEK_{})",
+                fd(*file),
+                ["SET", "CUR", "END", "DATA", "HOLE"][*whence as usize]
+            )
+        }
+        FsCall::Fdatasync(file) => format!("fdatasync({})", fd(*file)),
+        FsCall::NameRoundTrip(name) => format!("name_round_trip({})", literals::quoted(name)),
+        FsCall::Evict(file) => format!("sync_and_evict({})", fd(*file)),
+        FsCall::Fallocate { fd: file, mode, at, len } => {
+            let modes = [
+                (2, "PUNCH_HOLE"),
+                (8, "COLLAPSE_RANGE"),
+                (16, "ZERO_RANGE"),
+                (32, "INSERT_RANGE"),
+                (64, "UNSHARE_RANGE"),
+                (1, "KEEP_SIZE"),
+            ];
+            format!("fallocate({}, {}, {at}, {len})", fd(*file), bits(*mode, "FALLOC_FL_", &modes))
+        }
+        FsCall::Copy { from, from_at, to, to_at, len } => {
+            format!(
+                "copy_file_range({}, &(off_t){{{from_at}}}, {}, &(off_t){{{to_at}}}, {len}, 0)",
+                fd(*from),
+                fd(*to)
+            )
+        }
+        FsCall::Reflink { from, to } => format!("ioctl({}, FICLONE, {})", fd(*to), fd(*from)),
+        FsCall::Mmap { fd: file, at, len, shared, writable } => {
+            let (access, kind) = (
+                if *writable { "PROT_READ | PROT_WRITE" } else { "PROT_READ" },
+                if *shared { "SHARED" } else { "PRIVATE" },
+            );
+            format!("map_file({}, {at}, {len}, {access}, MAP_{kind})", fd(*file))
+        }
+        FsCall::Store { at, data: bytes } => format!("map_store({at}, {})", data(*bytes)),
+        FsCall::Load { at, len } => format!("map_load({at}, buffer, {len})"),
+        FsCall::ProbePage { at } => format!("map_probe({at})"),
+        FsCall::Msync => "msync(map, map_len, MS_SYNC)".to_owned(),
+        FsCall::Munmap => "munmap(map, map_len)".to_owned(),
+        FsCall::SetXattr { target, name, value: set, flags } => call_on(
+            target,
+            "setxattr",
+            &format!(
+                "{}, {}, {}",
+                string(name),
+                value(*set),
+                bits(flags.cast_signed(), "XATTR_", &[(1, "CREATE"), (2, "REPLACE")])
+            ),
+        ),
+        FsCall::GetXattr { target, name, buf_len } => {
+            call_on(target, "getxattr", &format!("{}, buffer, {buf_len}", string(name)))
+        }
+        FsCall::ListXattr { target, buf_len } => {
+            call_on(target, "listxattr", &format!("(char *)buffer, {buf_len}"))
+        }
+        FsCall::RemoveXattr { target, name } => call_on(target, "removexattr", &string(name)),
+        FsCall::Lock { fd: file, kind, mode, at, len } => lock(*file, *kind, *mode, *at, *len),
+        FsCall::TestLock { fd: file, at, len } => {
+            format!("lock({}, F_OFD_GETLK, F_WRLCK, {at}, {len})", fd(*file))
+        }
+        FsCall::List { fd: file, buf_len, mode: how, .. } => {
+            let how = match how {
+                ListMode::OneBatch => "ONE_BATCH",
+                ListMode::ToEnd => "TO_END",
+                ListMode::Removing => "REMOVING",
+                ListMode::Seeking => "SEEKING",
+            };
+            format!("list({}, {buf_len}, {how})", fd(*file))
+        }
+        FsCall::ListDir(path) => format!("list_dir({})", string(path)),
+        FsCall::Fiemap(file) => format!("show_extents({})", fd(*file)),
+        FsCall::Ioctl(file) => {
+            format!("ioctl({}, {:#x}, 0)", fd(*file), brownout_sys::UNASSIGNED_IOCTL)
+        }
+        FsCall::GetHandle(path) => format!("take_handle({})", string(path)),
+        FsCall::OpenHandle { forged } => format!("open_handle({forged:#x})"),
+        FsCall::InstallProgram(path) => format!("install_true({})", string(path)),
+        FsCall::Exec(path) => format!("run({})", string(path)),
+        FsCall::Race(which) => race(*which),
+    }
+}
+
+/// The name of the function that `expression` calls.
+pub(crate) fn function_name(expression: &str) -> &str {
+    expression.split('(').next().and_then(|head| head.rsplit(' ').next()).unwrap_or_default()
+}
+
+/// A C program that makes `calls` and prints the result of each. It ends by printing `finding`.
+pub(crate) fn program(
+    calls: &[FsCall],
+    invoker: &Credentials,
+    finding: &str,
+    offset: Option<u64>,
+) -> String {
+    // If the wrong call is a `stat`, print the result of each identical call, to show what changed.
+    let line = |call: &FsCall| match (expression(call, invoker), call) {
+        (text, FsCall::Stat(_)) if Some(call) == calls.last() => {
+            format!("  if (TRY({text}) == 0) show_stat();\n")
+        }
+        (text, _) => format!("  TRY({text});\n"),
+    };
+    let mut body: String = calls.iter().map(line).collect();
+    body += &match (calls.last(), offset) {
+        (Some(FsCall::ListXattr { .. } | FsCall::ReadLink(_)), _) => "  show_text();\n".to_owned(),
+        (_, Some(offset)) => format!("  show_bytes({offset});\n"),
+        _ => String::new(),
+    };
+    let slots: Vec<String> = (0..FD_SLOTS)
+        .map(|slot| fd(FdSlot(slot)))
+        .filter(|name| body.contains(&format!("TRY({name} =")))
+        .collect();
+    let declared =
+        if slots.is_empty() { String::new() } else { format!("  int {};\n", slots.join(", ")) };
+    let mut text = format!(
+        "int main(void) {{\n{declared}  umask(0), chmod(\".\", 0777);\n{body}  puts({});\n}}\n",
+        literals::quoted(finding)
+    );
+    for helper in HELPERS.rsplit("\n\n") {
+        let (names, definition) = helper.trim().split_once('\n').unwrap_or_default();
+        let is_word = |name: &str| {
+            text.split(|ch: char| !ch.is_ascii_alphanumeric() && ch != '_').any(|word| word == name)
+        };
+        if names.split(' ').skip(1).any(is_word) {
+            text = format!("{definition}\n{text}");
+        }
+    }
+    let more = HEADERS.iter().filter(|(word, _)| text.contains(word)).map(|(_, header)| *header);
+    let headers =
+        ["errno.h", "fcntl.h", "stdio.h", "stdlib.h", "string.h", "sys/stat.h", "unistd.h"]
+            .into_iter()
+            .chain(more);
+    let includes: String = headers.map(|header| format!("#include <{header}>\n")).collect();
+    format!(
+        "// Build with cc, and run in an empty directory{}.\n#define _GNU_SOURCE\n{includes}{text}",
+        if invoker.is_privileged { ", as root" } else { "" }
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Write;
+    use std::process::{Command, Stdio};
+
+    use super::*;
+    use crate::call::FileKind;
+
+    /// Covers every helper function and every optional header.
+    #[test]
+    fn a_program_of_any_one_call_compiles() {
+        let (file, name, data) = (FdSlot(0), || "x".to_owned(), TestData { start: 1, len: 9 });
+        let map = FsCall::Mmap { fd: file, at: 0, len: 9, shared: true, writable: true };
+        let calls = [
+            FsCall::SetUser(TestUser::Member),
+            FsCall::Remount,
+            FsCall::Bind(name()),
+            FsCall::Mknod { path: "n".repeat(300), kind: FileKind::Char, mode: 0 },
+            FsCall::Link { from: FileRef::Fd(file), to: name() },
+            FsCall::Rename { from: name(), to: name(), flags: 2 },
+            FsCall::Bulk { prefix: name(), count: 1, width: 1, stride: 1, removes: false },
+            FsCall::Utimes { target: FileRef::Fd(file), times: [NewTime::Now; 2] },
+            FsCall::Stat(FileRef::Fd(file)),
+            FsCall::Statx(name()),
+            FsCall::Statfs,
+            FsCall::ReadLink(name()),
+            FsCall::Write { fd: file, at: Some(1), data, iovecs: 2 },
+            FsCall::ReadFile { path: name(), at: 0, len: 9 },
+            FsCall::Evict(file),
+            FsCall::NameRoundTrip(vec![0xff]),
+            FsCall::Fallocate { fd: file, mode: 3, at: 0, len: 1 },
+            FsCall::Copy { from: file, from_at: 0, to: file, to_at: 1, len: 1 },
+            FsCall::Reflink { from: file, to: file },
+            FsCall::Store { at: 0, data },
+            FsCall::Load { at: 0, len: 1 },
+            FsCall::ProbePage { at: 0 },
+            FsCall::Msync,
+            FsCall::SetXattr {
+                target: FileRef::Fd(file),
+                name: name(),
+                value: XattrValue::Acl([6; 6]),
+                flags: 1,
+            },
+            FsCall::Lock { fd: file, kind: LockKind::Child, mode: LockMode::Shared, at: 0, len: 0 },
+            FsCall::Lock { fd: file, kind: LockKind::Flock, mode: LockMode::Shared, at: 0, len: 0 },
+            FsCall::ListDir(name()),
+            FsCall::Fiemap(file),
+            FsCall::Ioctl(file),
+            FsCall::GetHandle(name()),
+            FsCall::OpenHandle { forged: 1 },
+            FsCall::InstallProgram(name()),
+            FsCall::Exec(name()),
+            FsCall::Race(RaceKind::Append),
+            FsCall::Race(RaceKind::Replace),
+            FsCall::Race(RaceKind::Link),
+        ];
+        let invoker = Credentials { uid: 0, gid: 0, groups: Vec::new(), is_privileged: true };
+        for call in calls {
+            let map = matches!(
+                call,
+                FsCall::Store { .. }
+                    | FsCall::Load { .. }
+                    | FsCall::ProbePage { .. }
+                    | FsCall::Msync
+            )
+            .then(|| map.clone());
+            let calls: Vec<FsCall> = [FsCall::Open { fd: file, path: name(), flags: 0, mode: 0 }]
+                .into_iter()
+                .chain(map)
+                .chain([call])
+                .collect();
+            let text = program(&calls, &invoker, "\"said\"", Some(0));
+            let mut compiler = Command::new("cc")
+                .args(["-S", "-o/dev/null", "-Wall", "-Werror", "-xc", "-"])
+                .stdin(Stdio::piped())
+                .spawn()
+                .unwrap();
+            compiler.stdin.take().unwrap().write_all(text.as_bytes()).unwrap();
+            assert!(compiler.wait().unwrap().success(), "{text}");
+        }
+    }
+}

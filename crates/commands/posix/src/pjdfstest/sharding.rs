@@ -1,0 +1,124 @@
+//! Implements `--shard`, `--resume` and `merge` for `pjdfstest`. The unit of work is a test file.
+
+use std::collections::BTreeMap;
+
+use brownout_base::{Check, Status};
+use brownout_report::{MergeFilter, Run, Shard, ShardSet};
+use serde::{Deserialize, Serialize};
+
+use super::checkout::{PjdfstestCheckout, TestFile};
+use super::manifest::{FailureManifests, StoredManifest};
+use super::select;
+use super::summary::PjdfstestSummary;
+use super::tap::TestFileResult;
+use crate::protocol::TestEnv;
+use crate::{Error, IdSelection, PjdfstestOptions, PjdfstestProfile};
+
+/// The settings that all shards of a pjdfstest run must have in common.
+#[derive(Serialize, Deserialize)]
+struct StoredPjdfstestConfig {
+    filesystem: String,
+    /// The id and SHA-256 hash of each test file.
+    test_files: Vec<(String, String)>,
+    selection: IdSelection,
+    profile: PjdfstestProfile,
+    manifests: Vec<StoredManifest>,
+}
+
+/// The result of one test file, as a line of `results.jsonl`.
+#[derive(Serialize, Deserialize)]
+pub(super) struct StoredFileResult {
+    pub(super) id: String,
+    pub(super) outcome: TestFileResult,
+    /// Whether the file failed alongside others, but passed when it ran again alone.
+    #[serde(rename = "is_disturbed")]
+    pub(super) passed_alone: bool,
+    /// Whether the file hung or broke the filesystem, which no manifest can excuse.
+    pub(super) is_grave: bool,
+}
+
+/// Opens the results file, and reports the results that an interrupted run stored. Returns the
+/// `files` that this shard must still run.
+pub(super) fn begin<'a>(
+    mut files: Vec<&'a TestFile>,
+    checkout: &PjdfstestCheckout,
+    env: &TestEnv,
+    options: &PjdfstestOptions,
+    summary: &mut PjdfstestSummary<'_>,
+    run: &Run,
+) -> Result<Vec<&'a TestFile>, Error> {
+    let config = StoredPjdfstestConfig {
+        filesystem: env.fs_type.clone(),
+        test_files: checkout
+            .files
+            .iter()
+            .map(|file| (file.id.clone(), file.sha256.clone()))
+            .collect(),
+        selection: options.selection.clone(),
+        profile: options.profile,
+        manifests: summary.manifests.sources.clone(),
+    };
+    let mut earlier = BTreeMap::new();
+    run.begin_results(&config, |line: StoredFileResult| {
+        drop(earlier.insert(line.id.clone(), line))
+    })?;
+    // Sort by expected duration, so that round-robin assignment balances the shards.
+    files.sort_by_key(|file| (file.must_run_alone, std::cmp::Reverse(file.sleep_count)));
+    let (shard, mut remaining, mut is_idle) =
+        (run.shard().unwrap_or(Shard::WHOLE), Vec::new(), true);
+    for (file, index) in files.into_iter().zip(0..) {
+        is_idle &= !shard.owns(index);
+        match earlier.remove(&file.id) {
+            _ if !shard.owns(index) => summary.mark_unknown(&file.id),
+            Some(
+                line @ StoredFileResult {
+                    outcome: TestFileResult::Passed(_) | TestFileResult::Skipped(_),
+                    ..
+                },
+            ) => summary.add_stored(line),
+            _ => remaining.push(file),
+        }
+    }
+    if is_idle {
+        run.report_idle_shard();
+    }
+    Ok(remaining)
+}
+
+/// Merges the shards of a pjdfstest run, and reports what an unsharded run would have reported.
+pub fn merge_pjdfstest(shards: &ShardSet, run: &Run) -> Result<(), Error> {
+    let (config, mut lines) = (shards.job_config::<StoredPjdfstestConfig>()?, BTreeMap::new());
+    shards
+        .for_each_result(|_, line: StoredFileResult| drop(lines.insert(line.id.clone(), line)))?;
+    shards.require_one_kernel(run);
+    let ids: Vec<&str> = config.test_files.iter().map(|(id, _)| id.as_str()).collect();
+    let check = &|check: &Check| {
+        ids.contains(&check.id.as_str())
+            || ["run/disturbed", "manifest/", "expectations/stale/", "selection/"]
+                .iter()
+                .any(|start| check.id.starts_with(start))
+    };
+    let count =
+        &|name: &str| ["files_", "stale_", "tests_"].iter().any(|start| name.starts_with(start));
+    shards.forward_events(MergeFilter { check, notes: &["summary"], count }, run)?;
+    let manifests = FailureManifests::parse(config.manifests)?;
+    let mut summary = PjdfstestSummary::new(&manifests, run);
+    let selected = select(&ids, config.profile, &config.selection, &mut summary, run)?;
+    let mut unreached = 0;
+    for (id, _) in ids.iter().zip(selected).filter(|(_, is_selected)| *is_selected) {
+        match lines.remove(*id) {
+            Some(line) => summary.add_stored(line),
+            None => {
+                unreached += 1;
+                summary.add_blocked(id, "the shard for this file stopped early");
+            }
+        }
+    }
+    if unreached > 0 && !run.has_could_not_run() {
+        let message =
+            format!("{unreached} test files were not run, because their shards stopped early");
+        run.check(Check::new("run/cut-short", Status::CouldNotRun, message));
+    }
+    summary.finish();
+    Ok(())
+}

@@ -1,0 +1,134 @@
+//! Collects the data for the HTML report's figures: throughput and latency over time, and a map of
+//! bad sectors.
+
+use std::ops::Range;
+use std::time::Duration;
+
+use brownout_base::{Axis, Chart, Figure, FigureData, MetricUnit};
+
+use super::request_log::{LATENCY_CLASSES, RequestCounts};
+use crate::SectorRange;
+
+const FIRST_INTERVAL: Duration = Duration::from_millis(200);
+/// Above this many samples, every other sample is dropped and the sampling interval doubles.
+const MAX_SAMPLES: usize = 240;
+const MAX_MARKS: usize = 10_000;
+
+/// Samples of the request counters, and the locations of findings, for the HTML report's figures.
+#[derive(Default)]
+pub(super) struct ChartData {
+    /// Each sample is the time since the soak phase began, and the cumulative counters at that
+    /// time.
+    samples: Vec<(Duration, RequestCounts)>,
+    doublings: u32,
+    /// The sector size, once the target has been opened.
+    pub(super) sector_bytes: Option<u64>,
+    /// Byte ranges of the target, each with the id of the finding there.
+    marks: Vec<(Range<u64>, String)>,
+    unmarked: u64,
+}
+
+impl ChartData {
+    pub(super) fn is_due(&self, at: Duration) -> bool {
+        self.samples
+            .last()
+            .is_some_and(|(last, _)| at >= *last + FIRST_INTERVAL * (1 << self.doublings))
+    }
+
+    pub(super) fn add_sample(&mut self, at: Duration, counts: RequestCounts) {
+        if self.samples.len() > MAX_SAMPLES {
+            self.samples = std::mem::take(&mut self.samples).into_iter().step_by(2).collect();
+            self.doublings += 1;
+        }
+        self.samples.push((at, counts));
+    }
+
+    /// Adds the final sample. It replaces the previous one, so that the last interval is not too
+    /// short.
+    pub(super) fn add_last_sample(&mut self, at: Duration, counts: RequestCounts) {
+        if self.samples.len() > 1 {
+            self.samples.pop();
+        }
+        self.add_sample(at, counts);
+    }
+
+    pub(super) fn mark(&mut self, byte_range: Range<u64>, id: &str) {
+        let is_full = self.marks.len() == MAX_MARKS;
+        match self.marks.last_mut() {
+            Some((last, known))
+                if known == id && (last.start..=last.end).contains(&byte_range.start) =>
+            {
+                last.end = last.end.max(byte_range.end)
+            }
+            _ if is_full => self.unmarked += 1,
+            _ => self.marks.push((byte_range, id.to_owned())),
+        }
+    }
+
+    /// Computes one point per sampling interval. `value` gets the interval's counts and its
+    /// seconds.
+    fn series(&self, value: impl Fn(&RequestCounts, f64) -> Option<f64>) -> Vec<[f64; 2]> {
+        let point = |pair: &[(Duration, RequestCounts)]| {
+            let seconds =
+                pair[1].0.checked_sub(pair[0].0).filter(|time| !time.is_zero())?.as_secs_f64();
+            Some([pair[1].0.as_nanos() as f64, value(&pair[1].1.since(&pair[0].1), seconds)?])
+        };
+        self.samples.windows(2).filter_map(point).collect()
+    }
+
+    /// Builds the charts, and a map of `range` with the title `map_title`.
+    pub(super) fn figures(&self, range: SectorRange, map_title: &str) -> Vec<Figure> {
+        let chart = |title: &str, y_axis: Axis, series: Vec<(String, Vec<[f64; 2]>)>| {
+            let axes = [Axis::linear("time since the soak began", MetricUnit::Nanoseconds), y_axis];
+            Figure::new(title, FigureData::Chart(Chart { axes, series, is_joined: true }))
+        };
+        let rate = |name: &str, amount: fn(&RequestCounts) -> u64| {
+            (name.to_owned(), self.series(|counts, seconds| Some(amount(counts) as f64 / seconds)))
+        };
+        let latencies = LATENCY_CLASSES.iter().enumerate().flat_map(|(class, name)| {
+            [50, 99].map(|percent| {
+                let points = self
+                    .series(|counts, _| Some(counts.percentile(class, percent)?.as_nanos() as f64));
+                (format!("{name} p{percent}"), points)
+            })
+        });
+        let mut figures = Vec::new();
+        if self.samples.len() > 1 {
+            let bytes = vec![
+                rate("transferred", |counts| counts.transferred_bytes),
+                rate("verified", |counts| counts.verified_bytes),
+            ];
+            figures.push(chart(
+                "Throughput",
+                Axis::linear("bytes per second", MetricUnit::BytesPerSecond),
+                bytes,
+            ));
+            let latencies = latencies.filter(|(_, points)| !points.is_empty()).collect();
+            let latency = chart(
+                "Latency",
+                Axis::logarithmic("request latency", MetricUnit::Nanoseconds),
+                latencies,
+            );
+            figures.push(latency.with_caption(
+                "Each point is the upper bound of a histogram bucket, at most 25% above the true value.",
+            ));
+        }
+        let Some(sector) = self.sector_bytes else { return figures };
+        let in_sectors = |(byte_range, id): &(Range<u64>, String)| {
+            ([byte_range.start / sector, byte_range.end.div_ceil(sector)], id.clone())
+        };
+        let mut marks: Vec<([u64; 2], String)> = self.marks.iter().map(in_sectors).collect();
+        marks.sort();
+        marks.dedup();
+        let caption = match self.unmarked {
+            0 => String::new(),
+            more => {
+                format!("Only the first {MAX_MARKS} locations are marked. There were {more} more.")
+            }
+        };
+        let range = [range.first, range.first.saturating_add(range.count)];
+        figures
+            .push(Figure::new(map_title, FigureData::Map { range, marks }).with_caption(caption));
+        figures
+    }
+}

@@ -1,0 +1,196 @@
+//! The wrapper around a link that enforces the test range and logs requests.
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use brownout_base::{Check, Status};
+
+use super::context::EngineContext;
+use super::request_log::{LoggedRequest, RequestLog};
+use super::{EarlyExit, EngineResult};
+use crate::target::{
+    GuardedBuffer, IoJob, IoOp, IoReply, IoRequest, LinkError, TargetInfo, TargetLink,
+};
+use crate::{Error, locked};
+
+/// The bytes that fill a buffer before a first read and before a second. A byte that reads as the
+/// first value and then as the second was never transferred.
+pub(super) const PREFILLS: [u8; 2] = [0xa5, 0x5a];
+
+/// A link to the target that refuses writes outside the test range, logs each request, and checks
+/// each buffer's guard bytes. Every write goes through one.
+pub(super) struct GuardedLink {
+    ctx: &'static EngineContext,
+    pub(super) queue_id: u16,
+    inner: Box<dyn TargetLink>,
+    log: Arc<Mutex<RequestLog>>,
+    /// The byte range that requests may modify. It is empty until the link is given to an I/O
+    /// queue.
+    pub(super) writable: Range<u64>,
+    /// Whether a write may also extend past the end of the device.
+    pub(super) may_write_past_end: bool,
+    /// When a request last completed on this link.
+    pub(super) last_used: Duration,
+}
+
+impl GuardedLink {
+    pub(super) fn new(
+        ctx: &'static EngineContext,
+        queue_id: usize,
+        inner: Box<dyn TargetLink>,
+        depth: usize,
+    ) -> Self {
+        let (log, last_used) = (ctx.logs.add(depth), ctx.logs.now());
+        Self {
+            ctx,
+            queue_id: queue_id as u16,
+            inner,
+            log,
+            writable: 0..0,
+            may_write_past_end: false,
+            last_used,
+        }
+    }
+
+    /// Replaces the underlying link, which must have nothing in flight.
+    pub(super) fn replace_link(&mut self, inner: Box<dyn TargetLink>) {
+        (self.inner, self.last_used) = (inner, self.ctx.logs.now());
+    }
+
+    pub(super) fn info(&self) -> &TargetInfo {
+        self.inner.info()
+    }
+
+    pub(super) fn error(&self) -> Option<&LinkError> {
+        self.inner.error()
+    }
+
+    fn may_modify(&self, request: IoRequest) -> bool {
+        let Some(mut end) = request.offset.checked_add(request.len.into()) else { return false };
+        if self.may_write_past_end {
+            let size = self.info().size_bytes;
+            if request.offset >= size {
+                return true;
+            }
+            end = end.min(size);
+        }
+        self.writable.contains(&request.offset) && end <= self.writable.end
+    }
+
+    pub(super) fn submit(&mut self, job: IoJob, serial: u64) -> EngineResult {
+        let request = job.request;
+        if request.op.modifies_data() && !self.may_modify(request) {
+            return Err(Error::WriteOutsideRange(request.to_string()).into());
+        }
+        let record = LoggedRequest {
+            serial,
+            queue: self.queue_id,
+            request,
+            started: self.ctx.logs.now(),
+            is_aborted: false,
+            reply: None,
+        };
+        locked(&self.log).begin(job.tag, record);
+        self.inner.submit(job);
+        Ok(())
+    }
+
+    pub(super) fn abort(&mut self, tag: usize) {
+        if self.inner.abort(tag) {
+            locked(&self.log).abort(tag);
+        }
+    }
+
+    pub(super) fn reap(&mut self) -> Option<(IoJob, IoReply)> {
+        let (job, reply) = self.inner.reap()?;
+        self.last_used = self.ctx.logs.now();
+        locked(&self.log).end(job.tag, reply, self.last_used);
+        if let Some([before, after]) = job.buffer.overrun() {
+            let message = format!(
+                "the {} changed {before} bytes before its buffer and {after} after it",
+                job.request
+            );
+            let check = Check::new("request/overrun", Status::Fail, message);
+            self.ctx.report_finding(
+                check.note(
+                    "likely cause",
+                    "a transfer that is rounded up, or a wrong scatter-gather list",
+                ),
+                None,
+            );
+        }
+        Some((job, reply))
+    }
+
+    pub(super) fn count_verified(&self, bytes: u64) {
+        locked(&self.log).counts.verified_bytes += bytes;
+    }
+
+    /// Sends one request on an idle link, and waits for its reply. `prepare` fills the buffer
+    /// first.
+    pub(super) fn call_with(
+        &mut self,
+        request: IoRequest,
+        prepare: impl FnOnce(&mut [u8]),
+    ) -> EngineResult<(GuardedBuffer, IoReply)> {
+        let mut buffer = GuardedBuffer::default();
+        buffer.resize(request.buffer_len(), 0);
+        prepare(buffer.bytes_mut());
+        self.submit(IoJob { tag: 0, request, buffer }, self.ctx.logs.next_serial())?;
+        self.reap().map(|(job, reply)| (job.buffer, reply)).ok_or(EarlyExit::Failed)
+    }
+
+    pub(super) fn call(&mut self, request: IoRequest) -> EngineResult<(GuardedBuffer, IoReply)> {
+        self.call_with(request, |bytes| {
+            bytes.fill(if request.op == IoOp::BlockStatus { 0 } else { PREFILLS[0] })
+        })
+    }
+
+    /// Sends a read, and returns its data if it succeeded in full.
+    pub(super) fn try_read(
+        &mut self,
+        request: IoRequest,
+        prefill: u8,
+    ) -> EngineResult<Option<GuardedBuffer>> {
+        let (buffer, reply) = self.call_with(request, |bytes| bytes.fill(prefill))?;
+        Ok((reply == IoReply::Done(request.len.into())).then_some(buffer))
+    }
+
+    /// Reports why the link has failed. `during` is a request that was in flight.
+    pub(super) fn report_link_error(&self, during: Option<IoRequest>) -> EarlyExit {
+        let check = match self.error() {
+            Some(LinkError::Protocol(what)) => Check::new(
+                "target/protocol",
+                Status::Fail,
+                format!("the target broke its protocol: {what}"),
+            ),
+            lost => {
+                let cause = lost.map_or("the cause is unknown".to_owned(), LinkError::to_string);
+                let remedy = match (self.ctx.plan.keeps_ledger, self.ctx.plan.target.reconnect) {
+                    (true, _) => {
+                        "if you cut the target's power, restore it and run with --verify-only and the same --ledger"
+                    }
+                    (false, None) => {
+                        "if the target is meant to restart during a run, add --reconnect"
+                    }
+                    (false, Some(_)) => {
+                        "investigate the request below: the connection is lost every time that it is sent"
+                    }
+                };
+                Check::new(
+                    "target/lost",
+                    Status::Fail,
+                    format!("the connection to the target was lost: {cause}"),
+                )
+                .note("next", remedy)
+            }
+        };
+        self.ctx.report_finding(
+            check
+                .note("during", during.map(|request| format!("the {request}")).unwrap_or_default()),
+            None,
+        );
+        EarlyExit::Failed
+    }
+}

@@ -1,0 +1,502 @@
+//! One I/O thread's queue: submits requests, verifies the replies, and reconnects when allowed.
+
+use std::time::Duration;
+
+use brownout_base::{Check, Status};
+use rustix::io::Errno;
+
+use super::diagnosis::{BadRead, investigate};
+use super::guarded_link::{GuardedLink, PREFILLS};
+use super::opening::{allowed_dialects, open_link};
+use super::shared::SharedState;
+use super::stripes::StripeLockMode;
+use super::table::SectorContent;
+use super::{EarlyExit, EngineResult};
+use crate::ledger::CompletedWrite;
+use crate::pattern::WriteOrigin;
+use crate::target::{
+    Dialect, GuardedBuffer, IoFlag, IoJob, IoOp, IoReply, IoRequest, LinkError, LinkPurpose,
+    TargetError,
+};
+use crate::{Error, SectorRange};
+
+/// How long to wait before reconnecting, so that the server finishes the lost connection's writes
+/// before the same sectors are written again.
+const RECONNECT_DELAY: Duration = Duration::from_secs(1);
+
+/// How many connections in a row may be lost while one request is in flight. Without a limit, a
+/// request that always crashes the target would be retried for ever.
+const MAX_LOSSES: u32 = 4;
+/// A SCSI link that has been idle this long is reopened. A target pings an idle session, and drops
+/// it if there is no answer.
+const SCSI_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A valid request for whole sectors of the test range, whose effect is tracked and verified.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct SectorIo {
+    pub(super) op: IoOp,
+    pub(super) sectors: SectorRange,
+    pub(super) dialect: Dialect,
+    pub(super) flag: IoFlag,
+    /// How many bytes into a page the request's buffer starts.
+    pub(super) page_offset: usize,
+    /// The stripe locks that were taken for the request, which are released when it completes.
+    pub(super) lock_mode: StripeLockMode,
+    /// If set, an error is returned to the caller and is not reported as a finding.
+    pub(super) may_fail: bool,
+    /// Whether to ask the target to abort the request right after submitting it.
+    pub(super) wants_abort: bool,
+}
+
+impl SectorIo {
+    pub(super) fn new(op: IoOp, sectors: SectorRange, dialect: Dialect) -> Self {
+        Self {
+            op,
+            sectors,
+            dialect,
+            flag: IoFlag::None,
+            page_offset: 0,
+            lock_mode: StripeLockMode::None,
+            may_fail: false,
+            wants_abort: false,
+        }
+    }
+}
+
+/// A request that an I/O queue has submitted and not yet reaped.
+#[derive(Clone, Copy)]
+struct InFlightIo {
+    io: SectorIo,
+    serial: u64,
+    /// For a flush, the `FlushTracker` position up to which it covers writes.
+    flush_position: u64,
+}
+
+/// One thread's queue of requests to the target. It keeps the table of expected contents in step
+/// with its writes, and verifies every read against that table.
+pub(super) struct IoQueue<'w> {
+    pub(super) shared: &'w SharedState<'w>,
+    pub(super) link: GuardedLink,
+    /// The dialects that this queue may use.
+    pub(super) dialects: Vec<Dialect>,
+    /// How many failures the queue tolerates before it stops.
+    pub(super) max_failures: u32,
+    /// The current phase or matrix test, which a finding shows as "seen in".
+    pub(super) activity: &'static str,
+    in_flight: Vec<Option<InFlightIo>>,
+    /// The tags that are free, with their buffers.
+    free_slots: Vec<(usize, GuardedBuffer)>,
+    /// Reads that returned wrong data. Their stripes stay locked until they have been investigated.
+    bad_reads: Vec<BadRead>,
+    /// Requests that were in flight when the link failed. Their stripes stay locked for the retry.
+    dropped: Vec<SectorIo>,
+    last_reply: IoReply,
+    /// The `FlushTracker` epoch in which this queue's link was opened.
+    epoch: u64,
+    pub(super) failures: u32,
+}
+
+impl<'w> IoQueue<'w> {
+    pub(super) fn new(shared: &'w SharedState<'w>, mut link: GuardedLink, depth: usize) -> Self {
+        link.writable = shared.byte_range(shared.range);
+        link.may_write_past_end = shared.may_write_past_end();
+        Self {
+            dialects: allowed_dialects(shared.ctx, link.info()),
+            max_failures: 0,
+            activity: "",
+            in_flight: vec![None; depth],
+            free_slots: (0..depth).map(|tag| (tag, GuardedBuffer::default())).collect(),
+            bad_reads: Vec::new(),
+            dropped: Vec::new(),
+            last_reply: IoReply::LinkDown,
+            epoch: shared.flushes.epoch(),
+            failures: 0,
+            shared,
+            link,
+        }
+    }
+
+    pub(super) fn depth(&self) -> usize {
+        self.in_flight.len()
+    }
+
+    pub(super) fn has_room(&self) -> bool {
+        !self.free_slots.is_empty()
+    }
+
+    /// Picks the dialect with index `choice`, or the next one that can address `sectors`.
+    pub(super) fn pick_dialect(&self, choice: u64, sectors: SectorRange) -> Dialect {
+        let reaches = |dialect: &Dialect| dialect.can_address(sectors.first, sectors.count);
+        let mut from_choice =
+            self.dialects.iter().cycle().skip(choice as usize % self.dialects.len().max(1));
+        from_choice
+            .by_ref()
+            .take(self.dialects.len())
+            .copied()
+            .find(reaches)
+            .unwrap_or(self.link.info().dialects[0])
+    }
+
+    /// Submits `io` without waiting for it. The queue must have room.
+    pub(super) fn submit(&mut self, io: SectorIo) -> EngineResult {
+        let (shared, (tag, mut buffer)) =
+            (self.shared, self.free_slots.pop().ok_or(EarlyExit::Failed)?);
+        let request = IoRequest { flag: io.flag, ..shared.request(io.op, io.sectors, io.dialect) };
+        let serial = shared.ctx.logs.next_serial();
+        buffer.resize(request.buffer_len(), io.page_offset);
+        match io.op {
+            IoOp::Write => {
+                let origin = WriteOrigin { serial, queue: self.link.queue_id, sectors: io.sectors };
+                shared.fill_write(buffer.bytes_mut(), origin);
+            }
+            IoOp::Read => buffer.bytes_mut().fill(PREFILLS[0]),
+            _ => buffer.bytes_mut().fill(0),
+        }
+        let flush_position = if io.op == IoOp::Flush && shared.tracks_flushes() {
+            shared.flushes.position()
+        } else {
+            0
+        };
+        self.in_flight[tag] = Some(InFlightIo { io, serial, flush_position });
+        self.link.submit(IoJob { tag, request, buffer }, serial)?;
+        if io.wants_abort {
+            self.link.abort(tag);
+        }
+        Ok(())
+    }
+
+    /// Waits for one request to complete, and verifies its reply. Returns false if none was in
+    /// flight.
+    pub(super) fn reap_one(&mut self) -> EngineResult<bool> {
+        let Some((mut job, reply)) = self.link.reap() else { return Ok(false) };
+        let Some(entry) = self.in_flight[job.tag].take() else { return Ok(true) };
+        let (shared, io, waiting) =
+            (self.shared, entry.io, self.bad_reads.len() + self.dropped.len());
+        let is_complete = reply == IoReply::Done(job.request.len.into())
+            || matches!((io.op, reply), (IoOp::Geometry, IoReply::Done(_)));
+        let result = if is_complete {
+            self.handle_success(entry, &mut job, reply);
+            Ok(())
+        } else {
+            if io.op.modifies_data() {
+                shared.table.set_content(io.sectors, SectorContent::Unknown);
+            }
+            self.handle_failure(io, job.request, reply)
+        };
+        if self.bad_reads.len() + self.dropped.len() == waiting {
+            shared.stripes.unlock(io.sectors, io.lock_mode);
+        }
+        self.last_reply = reply;
+        self.free_slots.push((job.tag, job.buffer));
+        result.map(|()| true)
+    }
+
+    fn handle_success(
+        &mut self,
+        InFlightIo { io, serial, flush_position }: InFlightIo,
+        job: &mut IoJob,
+        reply: IoReply,
+    ) {
+        let (shared, sectors) = (self.shared, io.sectors);
+        match io.op {
+            IoOp::Read => match shared.verify(job.buffer.bytes(), sectors.first) {
+                Ok(bytes) => self.link.count_verified(bytes),
+                Err((sector, expected)) => {
+                    let bytes = std::mem::take(&mut job.buffer);
+                    self.bad_reads.push(BadRead { io, serial, bytes, sector, expected });
+                }
+            },
+            IoOp::Flush if shared.tracks_flushes() => {
+                shared.record_durable(shared.flushes.flushed(flush_position))
+            }
+            IoOp::Zero => shared.table.set_content(sectors, SectorContent::Zero),
+            IoOp::Discard => shared.table.set_content(
+                sectors,
+                if shared.info.is_file { SectorContent::Zero } else { SectorContent::Unknown },
+            ),
+            IoOp::BlockStatus => self.verify_block_status(sectors, job.buffer.bytes()),
+            IoOp::Geometry if reply != IoReply::Done(shared.info.size_bytes) => {
+                let now = if let IoReply::Done(bytes) = reply { bytes } else { 0 };
+                let message = format!(
+                    "the target's size was {} bytes, and is now {now}",
+                    shared.info.size_bytes
+                );
+                self.report(
+                    Check::new("target/geometry-stable", Status::Fail, message),
+                    SectorRange::default(),
+                );
+            }
+            _ => {}
+        }
+        if io.op.modifies_data() {
+            shared.record_write(self.epoch, CompletedWrite { serial, sectors }, io.flag);
+        }
+    }
+
+    fn verify_block_status(&mut self, sectors: SectorRange, units: &[u8]) {
+        let shared = self.shared;
+        let holds_data = |sector: u64| {
+            matches!(
+                shared.table.expected(sector).content,
+                SectorContent::Written | SectorContent::Rewritten
+            ) && shared.flushes.maybe_lost(sector).is_none()
+        };
+        let mut claims = units.chunks(shared.sector_bytes() / 512).zip(sectors.numbers());
+        if let Some((_, sector)) =
+            claims.find(|&(units, sector)| units.contains(&1) && holds_data(sector))
+        {
+            let message = format!(
+                "block status reports sector {sector} as zeros, but data was written there"
+            );
+            let cause = "a lost write, or a wrong allocation map, which makes a copy that skips holes lose data";
+            self.report(
+                Check::new("data/status", Status::Fail, message).note("likely cause", cause),
+                SectorRange::new(sector, 1),
+            );
+        }
+    }
+
+    fn handle_failure(&mut self, io: SectorIo, request: IoRequest, reply: IoReply) -> EngineResult {
+        let is_full = |error: TargetError| {
+            self.shared.info.is_file && (error.is(Errno::NOSPC) || error.is(Errno::DQUOT))
+        };
+        let (id, message) = match reply {
+            IoReply::LinkDown => {
+                self.dropped.push(io);
+                return Ok(());
+            }
+            IoReply::Aborted => return Ok(()),
+            IoReply::Failed(error) if is_full(error) => return Err(Error::FilesystemFull.into()),
+            _ if io.may_fail => return Ok(()),
+            IoReply::Failed(error) => match self.shared.ctx.quirks().expects(io.op, error) {
+                Some(_) => return Ok(()),
+                None => (
+                    format!("request/{}-error", io.op.name()),
+                    format!("the {request} failed with {error}"),
+                ),
+            },
+            // A full filesystem causes a short write before it causes ENOSPC.
+            IoReply::Done(_)
+                if self.shared.info.is_file
+                    && io.op == IoOp::Write
+                    && self.is_filesystem_full(request) =>
+            {
+                return Err(Error::FilesystemFull.into());
+            }
+            IoReply::Done(bytes) => (
+                "request/short-transfer".to_owned(),
+                format!("the {request} transferred {bytes} bytes"),
+            ),
+        };
+        self.report(Check::new(id, Status::Fail, message), io.sectors);
+        Ok(())
+    }
+
+    fn is_filesystem_full(&self, request: IoRequest) -> bool {
+        let crate::TargetAddress::Local(path) = &self.shared.ctx.plan.target.address else {
+            return false;
+        };
+        let space = rustix::fs::statvfs(std::path::Path::new(path));
+        space.is_ok_and(|space| {
+            space.f_blocks > 0
+                && space.f_bavail * space.f_frsize < u64::from(request.len) + (1 << 20)
+        })
+    }
+
+    /// Reports a finding about `sectors`, and counts it towards the queue's failure limit.
+    pub(super) fn report(&mut self, check: Check, sectors: SectorRange) {
+        let byte_range =
+            Some(self.shared.byte_range(sectors)).filter(|byte_range| !byte_range.is_empty());
+        self.failures += u32::from(
+            self.shared.ctx.report_finding(check.note("seen in", self.activity), byte_range),
+        );
+    }
+
+    fn must_stop(&self) -> bool {
+        self.failures > self.max_failures || self.shared.ctx.must_stop()
+    }
+
+    /// Drains the queue if it has a bad read to investigate, a link to replace, or a reason to
+    /// stop.
+    #[inline]
+    pub(super) fn drain_if_needed(&mut self) -> EngineResult {
+        let is_stale = self.epoch != self.shared.flushes.epoch();
+        if self.bad_reads.is_empty() && self.dropped.is_empty() && !is_stale && !self.must_stop() {
+            Ok(())
+        } else {
+            self.drain()
+        }
+    }
+
+    /// Completes every request in flight, and releases all stripe locks that they hold.
+    pub(super) fn drain(&mut self) -> EngineResult {
+        let drained = self.complete_all();
+        for io in self.dropped.drain(..).chain(self.bad_reads.drain(..).map(|bad_read| bad_read.io))
+        {
+            self.shared.stripes.unlock(io.sectors, io.lock_mode);
+        }
+        drained.and(if self.must_stop() { Err(EarlyExit::Failed) } else { Ok(()) })
+    }
+
+    fn complete_all(&mut self) -> EngineResult {
+        let mut losses = 0;
+        loop {
+            while self.reap_one()? {}
+            while !self.bad_reads.is_empty() {
+                let bad_read = self.bad_reads.remove(0);
+                let investigated = investigate(self, &bad_read);
+                self.shared.stripes.unlock(bad_read.io.sectors, bad_read.io.lock_mode);
+                investigated?;
+            }
+            if self.link.error().is_none() && self.epoch == self.shared.flushes.epoch() {
+                return Ok(());
+            }
+            let during =
+                self.dropped.first().map(|io| self.shared.request(io.op, io.sectors, io.dialect));
+            losses += u32::from(during.is_some());
+            self.reconnect(during, losses)?;
+            std::mem::take(&mut self.dropped).into_iter().try_for_each(|io| self.submit(io))?;
+        }
+    }
+
+    /// Replaces a link that has failed, or that was opened before another link failed. Without
+    /// `--reconnect`, this reports the failure. `during` is a request that was in flight, and
+    /// `losses` counts the connections that have been lost with it.
+    pub(super) fn reconnect(&mut self, during: Option<IoRequest>, losses: u32) -> EngineResult {
+        let (shared, ctx) = (self.shared, self.shared.ctx);
+        let timeout = ctx.plan.target.reconnect.filter(|_| {
+            losses < MAX_LOSSES && !matches!(self.link.error(), Some(LinkError::Protocol(_)))
+        });
+        let Some(timeout) = timeout else { return Err(self.link.report_link_error(during)) };
+        if shared.flushes.disconnected(self.epoch) {
+            ctx.note(
+                "reconnecting",
+                self.link.error().map(LinkError::to_string).unwrap_or_default(),
+            );
+            ctx.count("reconnections_count", 1);
+        }
+        std::thread::sleep(RECONNECT_DELAY);
+        self.epoch = shared.flushes.epoch();
+        self.reopen(timeout, during)
+    }
+
+    /// Reopens a SCSI link that has been idle, because no thread was answering the target's pings.
+    pub(super) fn reopen_if_idle(&mut self) -> EngineResult {
+        let is_idle = self.shared.ctx.logs.now() - self.link.last_used > SCSI_IDLE_TIMEOUT;
+        if is_idle && self.shared.info.is_scsi() {
+            self.reopen(Duration::ZERO, None)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Opens a new link, retrying for up to `timeout`, and requires the geometry to be unchanged.
+    pub(super) fn reopen(&mut self, timeout: Duration, during: Option<IoRequest>) -> EngineResult {
+        let (shared, purpose) = (self.shared, LinkPurpose::Queue(self.link.queue_id.into()));
+        let problem = match open_link(shared.ctx, shared.target, purpose, self.depth(), timeout) {
+            Ok(link) if link.info().has_same_geometry(&shared.info) => {
+                self.link.replace_link(link);
+                return Ok(());
+            }
+            Ok(link) => format!(
+                "it came back with a different size: {} sectors of {} bytes",
+                link.info().sectors(),
+                link.info().sector_bytes
+            ),
+            Err(error) => format!("it did not come back within {timeout:?}: {error}"),
+        };
+        let check = Check::new(
+            "target/lost",
+            Status::Fail,
+            format!("the connection to the target was lost, and {problem}"),
+        );
+        shared.ctx.report_finding(
+            check
+                .note("during", during.map(|request| format!("the {request}")).unwrap_or_default()),
+            None,
+        );
+        Err(EarlyExit::Failed)
+    }
+
+    /// Submits `io` on an idle queue, waits for it, and returns the reply.
+    pub(super) fn execute(&mut self, io: SectorIo) -> EngineResult<IoReply> {
+        self.submit(io)?;
+        self.drain().map(|()| self.last_reply)
+    }
+
+    /// Like `execute`, but the caller must handle a link failure.
+    pub(super) fn execute_once(&mut self, io: SectorIo) -> EngineResult<IoReply> {
+        self.submit(io)?;
+        self.reap_one()?;
+        self.dropped.clear();
+        Ok(self.last_reply)
+    }
+
+    /// Sends a valid request that the sector table does not track. If the link fails and
+    /// `--reconnect` allows it, the request is sent again.
+    pub(super) fn call_with_retry(
+        &mut self,
+        request: IoRequest,
+        prepare: impl Fn(&mut [u8]),
+    ) -> EngineResult<(GuardedBuffer, IoReply)> {
+        let mut losses = 0;
+        loop {
+            let result = self.link.call_with(request, &prepare)?;
+            if self.link.error().is_none() {
+                return Ok(result);
+            }
+            losses += 1;
+            self.reconnect(Some(request), losses)?;
+        }
+    }
+
+    /// Reads `sectors` without verifying them, so they may lie outside the range. If a read fails,
+    /// it is reported and `None` is returned.
+    pub(super) fn read_unverified(
+        &mut self,
+        sectors: SectorRange,
+    ) -> EngineResult<Option<Vec<u8>>> {
+        let mut bytes = Vec::new();
+        for part in sectors.chunks(self.shared.limits.chunk_sectors) {
+            let io = SectorIo::new(IoOp::Read, part, self.pick_dialect(0, part));
+            let request = self.shared.request(IoOp::Read, part, io.dialect);
+            let (buffer, reply) = self.call_with_retry(request, |bytes| bytes.fill(PREFILLS[0]))?;
+            if reply != IoReply::Done(request.len.into()) {
+                return self
+                    .handle_failure(io, request, reply)
+                    .and_then(|()| self.drain())
+                    .map(|()| None);
+            }
+            bytes.extend_from_slice(buffer.bytes());
+        }
+        self.drain().map(|()| Some(bytes))
+    }
+
+    /// Writes `sectors`, or reads and verifies them, one request at a time. The caller must hold
+    /// their stripe locks, or be the only queue that is running.
+    pub(super) fn transfer(&mut self, op: IoOp, sectors: SectorRange) -> EngineResult {
+        let mut parts = sectors.chunks(self.shared.limits.chunk_sectors);
+        parts.try_for_each(|part| {
+            self.execute(SectorIo::new(op, part, self.pick_dialect(0, part))).map(drop)
+        })
+    }
+
+    /// Sends a flush, if the target supports it.
+    pub(super) fn flush(&mut self) -> EngineResult {
+        let io = SectorIo::new(
+            IoOp::Flush,
+            SectorRange::default(),
+            self.pick_dialect(0, SectorRange::default()),
+        );
+        if self.shared.works(crate::target::IoFeature::Flush) {
+            self.execute(io).map(drop)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Frees the queue's buffers, after a test that made them larger than the random I/O needs.
+    pub(super) fn free_buffers(&mut self) {
+        self.free_slots.iter_mut().for_each(|(_, buffer)| *buffer = GuardedBuffer::default());
+    }
+}

@@ -1,0 +1,172 @@
+//! The properties of a target: its identity, its geometry and the optional commands it supports.
+
+use serde::{Deserialize, Serialize};
+
+use super::Dialect;
+
+/// A target's name and version, which quirks match against and fingerprints record.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct TargetIdentity {
+    pub(crate) name: String,
+    pub(crate) version: u64,
+    pub(crate) revision: u64,
+    /// A free-text description, such as the vendor and model.
+    pub(crate) id: String,
+}
+
+impl TargetIdentity {
+    /// The version and revision are the first two numbers in `release`.
+    pub(crate) fn new(name: &str, release: &str, id: &str) -> Self {
+        let mut numbers =
+            release.split(|letter: char| !letter.is_ascii_digit()).flat_map(str::parse::<u64>);
+        let words = |text: &str, separator: &str| {
+            let words = text.split(|letter: char| letter.is_whitespace() || letter.is_control());
+            words.filter(|word| !word.is_empty()).collect::<Vec<&str>>().join(separator)
+        };
+        Self {
+            name: Some(words(name, "_"))
+                .filter(|name| !name.is_empty())
+                .unwrap_or("unnamed".into()),
+            version: numbers.next().unwrap_or(0),
+            revision: numbers.next().unwrap_or(0),
+            id: words(id, " "),
+        }
+    }
+}
+
+/// An optional command or flag that a target may support, beyond plain reads and writes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum IoFeature {
+    Flush,
+    Fua,
+    Discard,
+    Zero,
+    ZeroNoHole,
+    ZeroFast,
+    BlockStatus,
+    Cache,
+    WholeRead,
+    Geometry,
+    Scsi,
+}
+
+impl IoFeature {
+    pub(crate) const ALL: [Self; 11] = [
+        Self::Flush,
+        Self::Fua,
+        Self::Discard,
+        Self::Zero,
+        Self::ZeroNoHole,
+        Self::ZeroFast,
+        Self::BlockStatus,
+        Self::Cache,
+        Self::WholeRead,
+        Self::Geometry,
+        Self::Scsi,
+    ];
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Flush => "flush",
+            Self::Fua => "fua",
+            Self::Discard => "discard",
+            Self::Zero => "zero",
+            Self::ZeroNoHole => "zero-no-hole",
+            Self::ZeroFast => "zero-fast",
+            Self::BlockStatus => "status",
+            Self::Cache => "cache",
+            Self::WholeRead => "read-whole",
+            Self::Geometry => "geometry",
+            Self::Scsi => "scsi",
+        }
+    }
+}
+
+/// What a target says about its support for an [`IoFeature`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum FeatureSupport {
+    /// The target's protocol or interface has no way to request the feature.
+    Unavailable,
+    /// The target says that it does not support the feature.
+    Unsupported,
+    /// The only way to find out is to try the feature, and a refusal is not a failure.
+    Unknown,
+    /// The target says that it supports the feature.
+    Advertised,
+}
+
+impl FeatureSupport {
+    pub(crate) fn from_flag(is_advertised: bool) -> Self {
+        if is_advertised { Self::Advertised } else { Self::Unsupported }
+    }
+}
+
+/// Whether a target stays consistent when it is used through several links at once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum MultiConn {
+    /// Each link sees what any other wrote, and a flush on one covers them all.
+    Supported,
+    /// The target does not promise that, so all workers share one link.
+    Unsupported,
+}
+
+/// The properties that a target reports when a link to it is opened.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct TargetInfo {
+    pub(crate) identity: TargetIdentity,
+    /// The kind of target, for the report, such as "a file, with O_DIRECT".
+    pub(crate) description: String,
+    pub(crate) size_bytes: u64,
+    /// A power of two, from 512 to 65,536.
+    pub(crate) sector_bytes: u32,
+    /// The maximum size of a read or write, if the target states one.
+    pub(crate) max_transfer_bytes: Option<u32>,
+    /// The maximum size of a discard or write-zeroes request.
+    pub(crate) max_discard_bytes: u32,
+    /// The required alignment of a buffer's address. `None` for a network target.
+    pub(crate) alignment: Option<usize>,
+    /// The dialects that this link supports. The first can address every sector.
+    pub(crate) dialects: Vec<Dialect>,
+    /// The support for each feature, in the order of [`IoFeature::ALL`].
+    pub(crate) support: [FeatureSupport; IoFeature::ALL.len()],
+    pub(crate) multi_conn: MultiConn,
+    pub(crate) is_read_only: bool,
+    /// Whether the target is a regular file. A file grows when it is written past its end, and its
+    /// discarded sectors read as zeros.
+    pub(crate) is_file: bool,
+    /// Whether I/O goes through this machine's page cache.
+    pub(crate) is_cached: bool,
+    /// Whether the target might have a removable medium.
+    pub(crate) may_be_removable: bool,
+    /// Linux's disk sequence number (`diskseq`), which changes when the medium does.
+    pub(crate) disk_sequence: Option<u64>,
+}
+
+impl TargetInfo {
+    pub(crate) fn support(&self, feature: IoFeature) -> FeatureSupport {
+        self.support[feature as usize]
+    }
+
+    /// Whether every request is sent as a SCSI command, so that SCSI's rules apply to the replies.
+    pub(crate) fn is_scsi(&self) -> bool {
+        self.support(IoFeature::Scsi) == FeatureSupport::Advertised
+    }
+
+    /// Whether the target is reached over a socket.
+    pub(crate) fn is_remote(&self) -> bool {
+        self.alignment.is_none()
+    }
+
+    pub(crate) fn has_same_geometry(&self, other: &Self) -> bool {
+        (self.size_bytes, self.sector_bytes) == (other.size_bytes, other.sector_bytes)
+    }
+
+    pub(crate) fn sectors(&self) -> u64 {
+        self.size_bytes / u64::from(self.sector_bytes)
+    }
+}
+
+/// Whether the test pattern supports sectors of this size.
+pub(super) fn is_sector_size(bytes: u32) -> bool {
+    bytes.is_power_of_two() && (512..=65_536).contains(&bytes)
+}

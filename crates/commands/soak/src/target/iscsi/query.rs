@@ -1,0 +1,157 @@
+//! Queries a SCSI unit for its identity, capacity, limits and supported commands.
+
+use std::io;
+
+use super::session::IscsiSession;
+use crate::target::info::is_sector_size;
+use crate::target::network_link::NetworkLink;
+use crate::target::scsi::{Cdb, INQUIRY_BYTES, InquiryData, parse_capacity, read_be};
+use crate::target::{
+    Dialect, FeatureSupport, GuardedBuffer, IoFeature, IoJob, IoOp, IoReply, IoRequest, MultiConn,
+    OpenError, TargetError, TargetIdentity, TargetInfo, TargetLink,
+};
+
+const BLOCK_LIMITS: u8 = 0xb0;
+const PROVISIONING: u8 = 0xb2;
+/// How often to retry after UNIT ATTENTION. A new session gets one for each pending reset or
+/// change.
+const MAX_ATTENTIONS: usize = 16;
+
+/// Placeholder properties for a unit that has not been queried yet.
+pub(super) fn placeholder_info() -> TargetInfo {
+    TargetInfo {
+        identity: TargetIdentity::default(),
+        description: "an iSCSI unit".to_owned(),
+        size_bytes: 0,
+        sector_bytes: 512,
+        max_transfer_bytes: None,
+        max_discard_bytes: u32::MAX,
+        alignment: None,
+        dialects: Vec::new(),
+        support: [FeatureSupport::Unavailable; IoFeature::ALL.len()],
+        multi_conn: MultiConn::Supported,
+        is_read_only: false,
+        is_file: false,
+        is_cached: false,
+        may_be_removable: false,
+        disk_sequence: None,
+    }
+}
+
+/// Runs `cdb`, and returns up to `len` bytes of its data or the error that the unit gave.
+pub(super) fn run_command(
+    link: &mut NetworkLink<IscsiSession>,
+    cdb: Cdb,
+    len: u32,
+) -> Result<Result<Vec<u8>, TargetError>, OpenError> {
+    let mut attentions = 0;
+    loop {
+        let mut buffer = GuardedBuffer::default();
+        buffer.resize(len as usize, 0);
+        link.submit(IoJob {
+            tag: 0,
+            request: IoRequest::new(IoOp::Scsi(cdb), 0, len, Dialect::Scsi16),
+            buffer,
+        });
+        match link.reap() {
+            Some((job, IoReply::Done(len))) => {
+                return Ok(Ok(job.buffer.bytes()[..len as usize].to_vec()));
+            }
+            Some((_, IoReply::Failed(TargetError::Sense(sense))))
+                if sense.is_attention() && attentions < MAX_ATTENTIONS =>
+            {
+                attentions += 1;
+            }
+            Some((_, IoReply::Failed(error))) => return Ok(Err(error)),
+            _ => {
+                return Err(link
+                    .take_error()
+                    .unwrap_or(io::Error::other("a SCSI command got no reply").into())
+                    .into());
+            }
+        }
+    }
+}
+
+fn unusable(why: impl std::fmt::Display) -> OpenError {
+    OpenError::Refused(format!(
+        "{why}. Check the LUN at the end of the URL, and that the unit has a medium"
+    ))
+}
+
+/// Queries the unit, and stores its properties in `link.info`.
+pub(super) fn query_unit(link: &mut NetworkLink<IscsiSession>) -> Result<(), OpenError> {
+    let inquiry = run_command(link, Cdb::INQUIRY, INQUIRY_BYTES)?
+        .ok()
+        .and_then(|data| InquiryData::parse(&data));
+    let inquiry =
+        inquiry.filter(InquiryData::is_disk).ok_or_else(|| unusable("the unit is not a disk"))?;
+    run_command(link, Cdb::TEST_UNIT_READY, 0)?
+        .map_err(|error| unusable(format!("TEST UNIT READY returned {error}")))?;
+    let capacity_16 = run_command(link, Cdb::READ_CAPACITY_16, 32)?
+        .ok()
+        .and_then(|data| parse_capacity(&data, 8));
+    let capacity_10 =
+        run_command(link, Cdb::READ_CAPACITY_10, 8)?.ok().and_then(|data| parse_capacity(&data, 4));
+    let (last, sector_bytes) = capacity_16
+        .or(capacity_10)
+        .ok_or_else(|| unusable("the unit does not report its capacity"))?;
+    let size_bytes =
+        last.checked_add(1).and_then(|sectors| sectors.checked_mul(sector_bytes.into()));
+    let Some(size_bytes) =
+        size_bytes.filter(|&size| size <= i64::MAX as u64 && is_sector_size(sector_bytes))
+    else {
+        return Err(OpenError::Refused(format!(
+            "the unit reports an unsupported geometry: last sector {last}, sector size {sector_bytes} bytes. The sector size must be a power of two from 512 to 65536"
+        )));
+    };
+    (link.protocol.sector_bytes, link.protocol.has_capacity_16) =
+        (sector_bytes, capacity_16.is_some());
+    let mode = run_command(link, Cdb::MODE_SENSE, 4)?
+        .ok()
+        .and_then(|data| read_be(&data, 2, 1))
+        .unwrap_or(0);
+    let limits = run_command(link, Cdb::vpd_page(BLOCK_LIMITS), INQUIRY_BYTES)?.unwrap_or_default();
+    let provisioning =
+        run_command(link, Cdb::vpd_page(PROVISIONING), INQUIRY_BYTES)?.unwrap_or_default();
+    let limit = |at: usize, len: usize| {
+        let sectors = read_be(&limits, at, len).filter(|&sectors| sectors > 0)?;
+        u32::try_from(sectors.checked_mul(sector_bytes.into())?).ok()
+    };
+    let unmaps = read_be(&provisioning, 5, 1).is_some_and(|bits| bits & 0x80 != 0);
+    let support = IoFeature::ALL.map(|feature| match feature {
+        IoFeature::Flush | IoFeature::Zero => FeatureSupport::Unknown,
+        IoFeature::Fua => FeatureSupport::from_flag(mode & 0x10 != 0),
+        IoFeature::Discard => FeatureSupport::from_flag(unmaps),
+        IoFeature::Geometry | IoFeature::Scsi => FeatureSupport::Advertised,
+        _ => FeatureSupport::Unavailable,
+    });
+    let mut dialects = Vec::new();
+    for dialect in [Dialect::Scsi16, Dialect::Scsi10] {
+        let read = Cdb::transfer(Cdb::READ, dialect == Dialect::Scsi10, false, 0, 1);
+        dialects.extend(
+            (!run_command(link, read, sector_bytes)?.is_err_and(TargetError::is_unsupported))
+                .then_some(dialect),
+        );
+    }
+    if !dialects.first().is_some_and(|dialect| dialect.can_address(last, 1)) {
+        return Err(unusable("the unit supports no READ command that can address its last sector"));
+    }
+    link.info = TargetInfo {
+        identity: TargetIdentity::new(&inquiry.product, &inquiry.revision, &inquiry.to_string()),
+        size_bytes,
+        sector_bytes,
+        max_transfer_bytes: limit(8, 4),
+        max_discard_bytes: [limit(20, 4), limit(36, 8)]
+            .into_iter()
+            .flatten()
+            .min()
+            .unwrap_or(u32::MAX),
+        dialects,
+        support,
+        is_read_only: mode & 0x80 != 0,
+        may_be_removable: inquiry.is_removable,
+        ..placeholder_info()
+    };
+    Ok(())
+}

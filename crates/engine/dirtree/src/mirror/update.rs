@@ -1,0 +1,239 @@
+//! Updates a mirror to a new tree, visiting only the paths that may differ.
+
+use std::collections::{BTreeSet, HashMap};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+use std::time::Instant;
+use std::{fs, io};
+
+use brownout_model::{
+    ByteSpan, FileContent, FileName, FileTree, Inode, InodeBody, InodeData, TreePath,
+};
+use rustix::fs::CWD;
+
+use super::files::{c_path, remove_all, reuse_or_create, set_attrs, set_mtime, write_content};
+use super::watch::{PathEvent, TouchedPaths};
+use super::{DirMirror, ancestors, is_touched};
+use crate::{FileIdentity, mtime_nanos};
+
+/// One update of a mirror, from its `current` tree to the `wanted` tree.
+struct MirrorUpdate<'a> {
+    mirror: &'a mut DirMirror,
+    current: &'a FileTree,
+    wanted: &'a FileTree,
+    touches: &'a TouchedPaths,
+    /// For each directory, the names of the entries that are or contain a touched path.
+    touched_names: HashMap<TreePath, BTreeSet<FileName>>,
+    /// For each hard-linked path in the current tree, all the paths of its inode.
+    current_links: HashMap<&'a TreePath, &'a [TreePath]>,
+    /// The paths to update, each with its wanted inode and, if that is reliable, its current inode.
+    queue: Vec<(TreePath, Inode, Option<Inode>)>,
+}
+
+/// Makes the directory match `wanted`. `current` is the last tree, if that can be relied on.
+pub(super) fn run(
+    mirror: &mut DirMirror,
+    current: Option<&FileTree>,
+    wanted: &FileTree,
+    touches: &TouchedPaths,
+) -> io::Result<()> {
+    let (current_links, wanted_links) =
+        (current.map(FileTree::hard_links).unwrap_or_default(), wanted.hard_links());
+    let mut touched_names: HashMap<TreePath, BTreeSet<FileName>> = HashMap::new();
+    for path in touches.keys().flat_map(ancestors) {
+        touched_names.entry(path.parent()).or_default().extend(path.name());
+    }
+    let mut update = MirrorUpdate {
+        mirror,
+        current: current.unwrap_or(wanted),
+        wanted,
+        touches,
+        touched_names,
+        current_links: current_links
+            .values()
+            .flat_map(|paths| paths.iter().map(|path| (path, paths.as_slice())))
+            .collect(),
+        queue: vec![(TreePath::default(), Inode::ROOT, current.map(|_| Inode::ROOT))],
+    };
+    let mut first_names = HashMap::new();
+    let mut directories = Vec::new();
+    while let Some((path, inode, old_inode)) = update.queue.pop() {
+        let Some(node) = wanted.node(inode) else { continue };
+        let touch = touches.get(&path).copied();
+        if let InodeBody::Dir(_) = node.body {
+            let old_inode =
+                old_inode.filter(|&old_inode| touch.is_none() && update.current.is_dir(old_inode));
+            let mode = update.update_dir(&path, inode, node, old_inode)?;
+            let has_same_attrs = old_inode
+                .and_then(|old_inode| update.current.node(old_inode))
+                .is_some_and(|old_inode| old_inode.attrs == node.attrs);
+            directories
+                .extend((!has_same_attrs || mode != node.attrs.mode).then_some((path, node)));
+            continue;
+        }
+        let old = old_inode
+            .and_then(|old_inode| update.current.node(old_inode))
+            .filter(|_| touch != Some(PathEvent::Replaced));
+        match wanted_links.get(&inode) {
+            None => update.update_file(
+                &path,
+                node,
+                old.filter(|_| !update.current_links.contains_key(&path)),
+                touch,
+            )?,
+            Some(names)
+                if old.is_some_and(|old| update.are_links_intact(names, &path, old, node)) => {}
+            Some(_) => {
+                let real = update.mirror.real_path(&path);
+                remove_all(&real)?;
+                match first_names.insert(inode, real.clone()) {
+                    Some(first) => fs::hard_link(first, real)?,
+                    None => update.update_file(&path, node, None, None)?,
+                }
+            }
+        }
+    }
+    // A directory's mode may lock us out, so it is set after everything under it.
+    directories.into_iter().rev().try_for_each(|(path, node)| {
+        let real = update.mirror.real_path(&path);
+        set_attrs(&real, &fs::symlink_metadata(&real)?, node)
+    })
+}
+
+impl MirrorUpdate<'_> {
+    /// Makes a directory writable, removes its unwanted entries, and queues the entries that may
+    /// differ. Returns the directory's resulting mode.
+    fn update_dir(
+        &mut self,
+        path: &TreePath,
+        inode: Inode,
+        node: &InodeData,
+        old_inode: Option<Inode>,
+    ) -> io::Result<u32> {
+        let real = self.mirror.real_path(path);
+        if old_inode.is_none() {
+            reuse_or_create(&real, &node.body)?;
+        }
+        let (_, mode) = brownout_process::open_dir_writable(CWD, &c_path(&real)?)?;
+        let mut names: BTreeSet<FileName> = self.touched_names.remove(path).unwrap_or_default();
+        match old_inode {
+            Some(old_inode) => names.extend(
+                self.wanted.names_to_compare(inode, self.current, old_inode).into_iter().cloned(),
+            ),
+            None => {
+                self.mirror.watch.take_if(|watch| watch.add(&real, path).is_err());
+                names.extend(self.wanted.names(inode).cloned());
+                for entry in fs::read_dir(&real)? {
+                    names.extend(FileName::new(entry?.file_name().as_bytes()));
+                }
+            }
+        }
+        for name in names {
+            let (path, old_child) = (
+                path.join(&name),
+                old_inode.and_then(|old_inode| self.current.child(old_inode, &name)),
+            );
+            match self.wanted.child(inode, &name) {
+                Some(child) => self.queue.push((path, child, old_child)),
+                None => remove_all(&self.mirror.real_path(&path))?,
+            }
+        }
+        Ok(mode)
+    }
+
+    fn is_same(&self, old: &InodeData, new: &InodeData) -> bool {
+        let body = match (&old.body, &new.body) {
+            (InodeBody::File(old_content), InodeBody::File(new_content)) => {
+                old_content.digest() == new_content.digest()
+                    && self.mirror.mtime_of(old) == self.mirror.mtime_of(new)
+            }
+            _ => old.kind() == new.kind(),
+        };
+        body && old.attrs == new.attrs
+    }
+
+    /// Whether `names`, which include `path`, are still unchanged hard links to one file.
+    fn are_links_intact(
+        &self,
+        names: &[TreePath],
+        path: &TreePath,
+        old: &InodeData,
+        new: &InodeData,
+    ) -> bool {
+        self.current_links.get(path) == Some(&names)
+            && self.is_same(old, new)
+            && !names.iter().any(|name| is_touched(self.touches, name))
+    }
+
+    /// Updates `path` to match `node`, which is not a directory. The path held `old` before
+    /// `touch`.
+    fn update_file(
+        &mut self,
+        path: &TreePath,
+        node: &InodeData,
+        old: Option<&InodeData>,
+        touch: Option<PathEvent>,
+    ) -> io::Result<()> {
+        let same = old.is_some_and(|old| self.is_same(old, node));
+        if same && touch.is_none() {
+            return Ok(());
+        }
+        let real = self.mirror.real_path(path);
+        let (metadata, reused) = reuse_or_create(&real, &node.body)?;
+        let InodeBody::File(content) = &node.body else { return set_attrs(&real, &metadata, node) };
+        let old = old.filter(|_| reused);
+        let untouched = old.is_some_and(|old| {
+            touch.is_none_or(|touch| {
+                touch == PathEvent::Opened
+                    && self.mirror.stores_update_mtime
+                    && mtime_nanos(&metadata) == self.mirror.mtime_of(old)
+            })
+        });
+        if same && untouched {
+            return Ok(());
+        }
+        let only = match old.map(|old| &old.body) {
+            Some(InodeBody::File(old)) if untouched => Some(content.differences(old)),
+            Some(InodeBody::File(old)) => self
+                .written_ranges(&metadata, old)
+                .map(|spans| [spans, content.differences(old)].concat()),
+            _ => None,
+        };
+        let (started, is_full_scan) = (Instant::now(), only.is_none() && old.is_some());
+        let changed = write_content(&real, &metadata, content, only)?;
+        if is_full_scan {
+            self.mirror.search_time += started.elapsed();
+        }
+        self.set_metadata(
+            &real,
+            if changed { fs::symlink_metadata(&real)? } else { metadata },
+            node,
+        )
+    }
+
+    fn set_metadata(
+        &self,
+        real: &Path,
+        metadata: fs::Metadata,
+        node: &InodeData,
+    ) -> io::Result<()> {
+        set_attrs(real, &metadata, node)?;
+        set_mtime(real, &metadata, self.mirror.mtime_of(node))
+    }
+
+    /// The ranges written in a file that held `old`, if they are known and cover at most half of
+    /// it.
+    fn written_ranges(&self, metadata: &fs::Metadata, old: &FileContent) -> Option<Vec<ByteSpan>> {
+        let ranges = self
+            .mirror
+            .written
+            .as_ref()?
+            .get(&FileIdentity::from(metadata))
+            .into_iter()
+            .flat_map(|ranges| ranges.iter());
+        let whole = ByteSpan::at(0, old.size().max(metadata.len()));
+        let spans: Vec<ByteSpan> =
+            ranges.filter_map(|range| ByteSpan::from(range.clone()).overlap(whole)).collect();
+        (spans.iter().map(|span| span.len()).sum::<u64>() <= whole.len() / 2).then_some(spans)
+    }
+}

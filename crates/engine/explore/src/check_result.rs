@@ -1,0 +1,232 @@
+//! The result of checking one crash state: its recovery outcome, and why it was rejected.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use brownout_model::TreePath;
+
+use crate::{Error, Remark, abbreviated_list};
+
+/// What happened to the interrupted work, as reported by the user's check or recovery.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum RecoveryOutcome {
+    /// The work that was in progress at the crash is present.
+    Committed,
+    /// The work that was in progress at the crash is absent.
+    RolledBack,
+    /// The program refused to open the data, with this type of error.
+    Refused(String),
+}
+
+impl RecoveryOutcome {
+    /// Whether the program refused to open the data.
+    pub fn is_refusal(&self) -> bool {
+        matches!(self, Self::Refused(_))
+    }
+}
+
+impl fmt::Display for RecoveryOutcome {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Committed => out.write_str("committed"),
+            Self::RolledBack => out.write_str("rolled back"),
+            Self::Refused(kind) => write!(out, "refused {kind}"),
+        }
+    }
+}
+
+/// Describes how many of the `states` had each outcome. Returns `None` if no state had an outcome
+/// and refusals are not allowed.
+pub fn describe_outcomes(
+    outcomes: &BTreeMap<RecoveryOutcome, u64>,
+    states: u64,
+    allows_refusals: bool,
+) -> Option<String> {
+    let unclassified = states.checked_sub(outcomes.values().sum()).filter(|&count| count > 0);
+    let counts = outcomes.iter().map(|(outcome, count)| format!("{count} {outcome}"));
+    let counts =
+        abbreviated_list(counts.chain(unclassified.map(|count| format!("{count} not classified"))));
+    let not = if allows_refusals { "" } else { "not " };
+    (allows_refusals || !outcomes.is_empty())
+        .then(|| format!("{counts}. Refusals are {not}allowed"))
+}
+
+/// How one of the user's steps (workload, recovery, server or check) failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FailureKind {
+    /// The step reported a problem in the normal way: an exit status from 1 to 125, or an `Err`.
+    Rejected,
+    /// The step exited with another status, such as 127 for a command that was not found.
+    OtherExit,
+    /// The step panicked or was killed by a signal.
+    Aborted,
+    /// The step exceeded its time limit.
+    Hung,
+}
+
+/// The failure of one of the user's steps, such as a check that exited with status 1.
+#[derive(Clone, Debug)]
+pub struct StepFailure {
+    /// How the step failed.
+    pub kind: FailureKind,
+    /// Text to follow the step's name in a sentence, such as "returned an error".
+    pub description: String,
+}
+
+/// Why a crash state is not acceptable.
+#[derive(Clone, Debug)]
+pub struct Rejection {
+    /// What rejected the state: `workload`, `recovery`, `server`, `check`, `rule`, `roles` or
+    /// `outcome`.
+    pub step: &'static str,
+    /// How the step failed. `None` if brownout itself rejected the state.
+    pub failure: Option<StepFailure>,
+    /// The step's output, or brownout's own explanation.
+    pub reason: String,
+    /// The offending path, if a role, a generation or the check named one.
+    pub path: Option<TreePath>,
+}
+
+impl Rejection {
+    /// A rejection by brownout itself, rather than by one of the user's steps.
+    pub fn new(step: &'static str, reason: String) -> Self {
+        Self { step, failure: None, reason, path: None }
+    }
+
+    /// A rejection caused by the failure of one of the user's steps.
+    pub fn from_failure(
+        step: &'static str,
+        kind: FailureKind,
+        description: impl fmt::Display,
+        reason: String,
+    ) -> Self {
+        Self {
+            failure: Some(StepFailure { kind, description: description.to_string() }),
+            ..Self::new(step, reason)
+        }
+    }
+
+    /// How the step failed, if one of the user's steps caused this rejection.
+    pub fn failure_kind(&self) -> Option<FailureKind> {
+        self.failure.as_ref().map(|failure| failure.kind)
+    }
+
+    /// Whether the step exceeded its time limit.
+    pub fn is_hang(&self) -> bool {
+        self.failure_kind() == Some(FailureKind::Hung)
+    }
+
+    /// Converts the failure of a step that had to succeed into an error that ends the run.
+    pub fn into_error(self, remedy: impl Into<String>) -> Error {
+        let failure = self.failure.map_or("failed".to_owned(), |failure| failure.description);
+        Error::StepFailed {
+            step: self.step,
+            description: failure,
+            remedy: remedy.into(),
+            output: self.reason,
+        }
+    }
+
+    /// Adds notes to `check` that say how the step failed and what it printed.
+    pub fn annotate(&self, check: Remark) -> Remark {
+        // A check that exits non-zero is normal, so say how it ended only if it printed nothing.
+        let is_notable = |failure: &&StepFailure| {
+            self.step != "check" || self.reason.is_empty() || failure.kind != FailureKind::Rejected
+        };
+        let failure =
+            self.failure.as_ref().filter(is_notable).map(|failure| failure.description.as_str());
+        let label = if self.step == "outcome" {
+            self.step.to_owned()
+        } else {
+            format!("{} said", self.step)
+        };
+        Remark { rejection: Some(self.clone()), ..check }
+            .note(self.step, failure.unwrap_or_default())
+            .note(&label, &self.reason)
+    }
+
+    /// A copy with long output shortened, so that a stack trace does not push the explanation off
+    /// the screen. `replay` shows more of the output.
+    pub(crate) fn truncated(&self) -> Self {
+        const KEPT_LINES: usize = 6;
+        const MAX_ERROR_LINES: usize = 2;
+        let lines: Vec<&str> = self.reason.lines().collect();
+        let Some(omitted @ 2..) = lines.len().checked_sub(2 * KEPT_LINES) else {
+            return self.clone();
+        };
+        let (head, (middle, tail)) = (&lines[..KEPT_LINES], lines[KEPT_LINES..].split_at(omitted));
+        // A server prints its banner first and its stack last, with the error in between.
+        let is_error_line = |line: &&str| {
+            ["panic", "fatal", "error"].iter().any(|word| line.to_lowercase().contains(word))
+        };
+        let errors: Vec<&str> =
+            middle.iter().copied().filter(is_error_line).take(MAX_ERROR_LINES).collect();
+        let gap = format!("[{} lines omitted]", omitted - errors.len());
+        Self { reason: [head, &errors, &[&gap], tail].concat().join("\n"), ..self.clone() }
+    }
+}
+
+/// The result of recovering and checking one crash state, once.
+#[derive(Clone, Debug, Default)]
+pub struct CheckResult {
+    /// The outcome that the check or the recovery reported, if any.
+    pub outcome: Option<RecoveryOutcome>,
+    /// Why the state is not acceptable. `None` if it was accepted.
+    pub rejection: Option<Rejection>,
+    /// Set if the built-in rule can neither accept nor reject the state, with the reason.
+    pub undecidable: Option<String>,
+}
+
+impl From<Rejection> for CheckResult {
+    fn from(rejection: Rejection) -> Self {
+        Self { rejection: Some(rejection), ..Self::default() }
+    }
+}
+
+impl CheckResult {
+    /// The result for a state on which no step failed. Pass `forbidden` to reject a refusal: it
+    /// names the setting that would allow refusals.
+    pub fn from_outcome(outcome: Option<RecoveryOutcome>, forbidden: Option<&str>) -> Self {
+        let refusal = outcome.as_ref().filter(|outcome| outcome.is_refusal()).zip(forbidden);
+        let describe =
+            |(outcome, setting)| format!("{outcome}, and refusals are not allowed: see {setting}");
+        Self {
+            rejection: refusal.map(|refusal| Rejection::new("outcome", describe(refusal))),
+            outcome,
+            undecidable: None,
+        }
+    }
+
+    /// The rejection of this state, counting an outcome that differs from `expected` as a failure
+    /// too. `expected` is the outcome of the same recovery with no fault or crash. A refusal may
+    /// differ from it.
+    pub fn rejection_against(&self, expected: Option<&RecoveryOutcome>) -> Option<Rejection> {
+        let changed = expected
+            .zip(self.outcome.as_ref())
+            .filter(|(before, now)| before != now && !now.is_refusal());
+        let describe = |(before, now)| {
+            format!("{now}, but the same recovery with no fault or crash ends as {before}")
+        };
+        self.rejection
+            .clone()
+            .or(changed.map(|outcomes| Rejection::new("outcome", describe(outcomes))))
+    }
+
+    /// Like [`Self::rejection_against`], but also rejects a refusal.
+    pub fn strict_rejection_against(
+        &self,
+        expected: Option<&RecoveryOutcome>,
+    ) -> Option<Rejection> {
+        let refusal = self.outcome.as_ref().filter(|outcome| outcome.is_refusal());
+        self.rejection_against(expected)
+            .or(refusal.map(|outcome| Rejection::new("outcome", outcome.to_string())))
+    }
+
+    /// Whether the state was rejected or refused. Either shows that damage was noticed.
+    pub fn is_rejected_or_refused(&self) -> bool {
+        self.rejection.is_some() || self.outcome.as_ref().is_some_and(RecoveryOutcome::is_refusal)
+    }
+}
+
+#[cfg(test)]
+mod tests;

@@ -1,0 +1,147 @@
+//! The explorer's settings, which come from the command line or from the library's builder.
+
+use std::time::Duration;
+
+use brownout_model::{CrashRules, FaultKind, ReadCounts};
+
+use crate::Rejection;
+
+/// The maximum number of consecutive crashes (`--depth`).
+pub const MAX_DEPTH: u32 = 8;
+/// The default time limit for the set-up, and for the workload.
+pub const DEFAULT_WORKLOAD_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Settings for generating and checking crash states, with facts about the user's steps.
+#[derive(Clone, Copy)]
+pub struct CheckConfig<'a> {
+    /// The persistence rules, which decide the states that a crash may leave.
+    pub rules: CrashRules,
+    /// The roles and generations that the user gave to files.
+    pub roles: &'a RoleOptions,
+    /// The opens and reads that the first run of the workload made.
+    pub read_counts: ReadCounts,
+    /// Whether the user gave a check. If not, the built-in rule is used instead.
+    pub has_check: bool,
+    /// Whether a recovery or a server runs before the check.
+    pub has_recovery: bool,
+    /// Whether the check can also be run without the recovery.
+    pub check_runs_alone: bool,
+    /// Whether the check can run only after a successful recovery, as in the library.
+    pub check_needs_recovery: bool,
+    /// Globs for the types of refusal that the user allows.
+    pub allowed_refusals: &'a [String],
+    /// Whether the user has said that durability is not being tested.
+    pub integrity_only: bool,
+    /// Whether the workload buffered its acknowledgements and printed them after its last change.
+    pub acks_are_buffered: bool,
+    /// Whether the workload left files outside the data directory, other than a runtime's caches.
+    pub writes_outside: bool,
+    /// Whether the workload changed any file or name outside the data directory.
+    pub changes_outside: bool,
+    /// The time limit for a recovery or a check. If `None`, it is derived from how long they take
+    /// on the uncrashed state.
+    pub timeout: Option<Duration>,
+    /// The remedies to suggest in messages.
+    pub advice: &'a dyn UserAdvice,
+}
+
+/// Supplies the remedies in messages, which differ between the command line and the library.
+pub trait UserAdvice: Sync {
+    /// How the user writes the setting `name`: `max-states` is `--max-states` on the command line.
+    fn setting_name(&self, name: &str) -> String;
+
+    /// The remedy for a step that fails even without a crash.
+    fn uncrashed_failure(&self, rejection: &Rejection) -> String;
+
+    /// The remedy for a check that accepts every damaged state.
+    fn check_cannot_fail(&self) -> &'static str;
+
+    /// The whole message for a check that reads acknowledgements when the workload makes none.
+    fn missing_acks(&self) -> &'static str;
+
+    /// The remedy for a step that both fails and passes on the same state.
+    fn flaky_step(&self) -> &'static str;
+
+    /// The remedy for a workload that changes nothing when it is run again.
+    fn unrepeatable_workload(&self) -> &'static str;
+}
+
+/// The purpose of a file in the user's program, which decides what a crash may do to the file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    /// The primary data. The file must not be missing or emptied after recovery.
+    SourceOfTruth,
+    /// State that cannot be rebuilt. The file must not be missing or reset to a default.
+    MutableAuthority,
+    /// A key or other secret. The file must hold a version that the workload wrote.
+    SecretAuthority,
+    /// A cache. The file may be lost, and the program must then rebuild it.
+    DerivedCache,
+    /// A log or similar file, which is never verified.
+    Diagnostic,
+}
+
+impl Role {
+    /// Every role.
+    pub const ALL: [Self; 5] = [
+        Self::SourceOfTruth,
+        Self::MutableAuthority,
+        Self::SecretAuthority,
+        Self::DerivedCache,
+        Self::Diagnostic,
+    ];
+
+    /// The role's name, as written in `--role`.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::SourceOfTruth => "source-of-truth",
+            Self::MutableAuthority => "mutable-authority",
+            Self::SecretAuthority => "secret-authority",
+            Self::DerivedCache => "derived-cache",
+            Self::Diagnostic => "diagnostic",
+        }
+    }
+}
+
+/// The user's `--role` and `--generation` options, as globs.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct RoleOptions {
+    /// Each role, with a glob for the files that have it.
+    pub roles: Vec<(Role, String)>,
+    /// The globs of each generation: a group of files that must change together.
+    pub generations: Vec<Vec<String>>,
+}
+
+impl RoleOptions {
+    pub(crate) fn globs(&self) -> impl Iterator<Item = &String> {
+        self.roles.iter().map(|(_, glob)| glob).chain(self.generations.iter().flatten())
+    }
+}
+
+/// The user's options for which stages to run, where to crash, and how much to try.
+#[derive(Clone, Debug, Default)]
+pub struct ExploreOptions {
+    /// The user's limit on distinct states, over all stages.
+    pub max_states: Option<u64>,
+    /// The user's limit on time, counted from the end of the first recording.
+    pub max_time: Option<Duration>,
+    /// The total states for all stages if the user sets no limit. It is exceeded if the coverage
+    /// floor needs more.
+    pub default_states: Option<u64>,
+    /// The percentage of the coverage floor that a pass needs. `None` means 100.
+    pub min_coverage: Option<u8>,
+    /// A glob for the line of the workload's output at which crashes begin.
+    pub phase_start: Option<String>,
+    /// A glob for the line of the workload's output at which crashes end.
+    pub phase_end: Option<String>,
+    /// Globs that restrict crashes and faults to matching paths. Empty means all paths.
+    pub paths: Vec<String>,
+    /// The kinds of fault to inject.
+    pub inject: Vec<FaultKind>,
+    /// The kinds of lying sync in `inject` that come from `--inject all`, and were not named. A
+    /// correct program may rely on a sync that succeeded, so harm after one of these is a warning
+    /// rather than a failure.
+    pub tolerated_lying_syncs: Vec<FaultKind>,
+    /// The number of consecutive crashes. `None` means 1.
+    pub depth: Option<u32>,
+}

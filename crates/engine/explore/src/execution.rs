@@ -1,0 +1,258 @@
+//! Executions and crash states: the chain of runs, faults and crashes that leads to a state.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use brownout_model::{
+    Crash, CrashPoint, CrashRules, Durability, Fault, FaultKind, FileTree, State, StateKey,
+    Timeline, TreePath,
+};
+use bytes::Bytes;
+use xxhash_rust::xxh3::xxh3_128_with_seed;
+
+use crate::Role;
+use crate::check_result::RecoveryOutcome;
+use crate::invariants::Invariants;
+
+/// The [`Frontier`] stops growing once the executions that it keeps alive use this many bytes.
+const MAX_FRONTIER_BYTES: u64 = 96 << 20;
+
+/// One recorded run of the workload or of a recovery.
+pub struct Execution {
+    /// The operations that the run made.
+    pub timeline: Arc<Timeline>,
+    /// The fault that was injected into the run, if any.
+    pub fault: Option<Fault>,
+    /// The crash state that a recovery started from. `None` for a run of the workload.
+    pub recovers_from: Option<Arc<CrashState>>,
+    /// The invariants that the run's crash states must satisfy.
+    pub invariants: Arc<Invariants>,
+}
+
+/// The state that one crash of an [`Execution`] leaves.
+pub struct CrashState {
+    /// The run that was crashed.
+    pub execution: Arc<Execution>,
+    /// When the crash happened, and which operations it lost.
+    pub crash: Crash,
+    /// The files and acknowledgements that the crash left.
+    pub input: CheckInput,
+    /// The outcome of recovering from this state with no further fault or crash.
+    pub outcome: Option<RecoveryOutcome>,
+}
+
+/// The crash state or the fault that reproduces a finding.
+pub enum Reproducer {
+    /// This crash state is rejected.
+    Crash(Arc<CrashState>),
+    /// This crash state is rejected once its derived caches are removed.
+    CachesRemoved(Arc<CrashState>),
+    /// The recovery from this crash state goes wrong when this fault is injected.
+    RecoveryFault(Arc<CrashState>, Fault),
+    /// The workload hangs when this fault is injected.
+    WorkloadHang(Fault),
+}
+
+impl Reproducer {
+    /// The kind of the most recent lying sync that led to the finding, if any.
+    pub(crate) fn lying_sync(&self) -> Option<FaultKind> {
+        match self {
+            Self::Crash(crash_state) | Self::RecoveryFault(crash_state, _) => {
+                crash_state.execution.lying_sync()
+            }
+            Self::CachesRemoved(_) | Self::WorkloadHang(_) => None,
+        }
+    }
+}
+
+/// Everything needed to check one crash state: its files, its acknowledgements and its invariants.
+#[derive(Clone)]
+pub struct CheckInput {
+    /// The files that the crash left.
+    pub tree: FileTree,
+    /// Everything that the workload had acknowledged before the crash.
+    pub acks: Bytes,
+    /// The [epoch](Timeline::with_epochs) in which the workload was crashed.
+    pub epoch: CrashPoint,
+    /// What brownout itself requires of the files.
+    pub invariants: Arc<Invariants>,
+}
+
+/// A hash of a [`CheckInput`]. Inputs with equal keys are indistinguishable to a check.
+pub type CheckInputKey = (u128, u128);
+
+impl CheckInput {
+    pub(crate) fn key(&self) -> CheckInputKey {
+        key_of(self.tree.digest(), &self.acks, self.epoch)
+    }
+}
+
+fn key_of(tree: u128, acks: &[u8], epoch: CrashPoint) -> CheckInputKey {
+    (tree, xxh3_128_with_seed(acks, epoch.0.into()))
+}
+
+impl Execution {
+    /// A run of the workload.
+    pub fn workload(
+        timeline: Arc<Timeline>,
+        fault: Option<Fault>,
+        invariants: Arc<Invariants>,
+    ) -> Self {
+        Self { timeline, fault, recovers_from: None, invariants }
+    }
+
+    /// A run of the recovery, which started from `crash_state` and is recorded in `timeline`.
+    pub fn recovery(
+        timeline: Timeline,
+        fault: Option<Fault>,
+        crash_state: &Arc<CrashState>,
+    ) -> Arc<Self> {
+        let invariants = Arc::clone(&crash_state.input.invariants);
+        Arc::new(Self {
+            timeline: Arc::new(timeline),
+            fault,
+            recovers_from: Some(Arc::clone(crash_state)),
+            invariants,
+        })
+    }
+
+    /// Whether a lying sync was injected into this execution or an earlier one in its chain.
+    pub fn has_lying_sync(&self) -> bool {
+        self.lying_sync().is_some()
+    }
+
+    /// The kind of the most recent lying sync in this execution or an earlier one in its chain.
+    pub(crate) fn lying_sync(&self) -> Option<FaultKind> {
+        let own = self.fault.as_ref().map(|fault| fault.kind).filter(|kind| kind.is_lying_sync());
+        own.or_else(|| self.recovers_from.as_ref()?.execution.lying_sync())
+    }
+
+    /// The acknowledgements that the check is given for a crash after `acked` bytes of them. There
+    /// are none after a lying sync, because no program can keep its promises then.
+    pub(crate) fn acks(&self, acked: usize) -> Bytes {
+        match &self.recovers_from {
+            _ if self.has_lying_sync() => Bytes::new(),
+            Some(crash_state) => crash_state.input.acks.clone(),
+            None => self.timeline.trace().acks.slice(..acked),
+        }
+    }
+
+    /// The epoch in which the workload crashed, given the `epoch` of a state of this execution.
+    fn epoch(&self, epoch: CrashPoint) -> CrashPoint {
+        self.recovers_from.as_ref().map_or(epoch, |crash_state| crash_state.input.epoch)
+    }
+
+    /// The cache key of the [`CheckInput`] for `state`.
+    pub(crate) fn key_of(&self, state: StateKey) -> CheckInputKey {
+        key_of(state.tree, &self.acks(state.acked), self.epoch(state.epoch))
+    }
+
+    pub(crate) fn check_input(&self, state: &State) -> CheckInput {
+        CheckInput {
+            tree: state.tree.clone(),
+            acks: self.acks(state.acked),
+            epoch: self.epoch(state.epoch),
+            invariants: Arc::clone(&self.invariants),
+        }
+    }
+
+    /// The outcome that the crash states of a recovery must have, unless they are refused.
+    pub(crate) fn expected_outcome(&self) -> Option<&RecoveryOutcome> {
+        self.recovers_from.as_ref()?.outcome.as_ref()
+    }
+
+    /// An estimate of the bytes of memory that this execution uses.
+    fn memory_bytes(&self) -> u64 {
+        let written = self.timeline.ops().map(|op| match self.timeline.change(op) {
+            brownout_model::Change::Write { data, .. } => data.len() as u64,
+            _ => 0,
+        });
+        written.sum::<u64>().min(8 << 20) + 1000 * u64::from(self.timeline.end().0)
+    }
+}
+
+impl CrashState {
+    /// The state that `crash` leaves. `durability` must be that of `execution`.
+    pub fn new(execution: &Arc<Execution>, durability: &Durability<'_>, crash: Crash) -> Self {
+        let input = execution.check_input(&durability.state(&crash));
+        Self { execution: Arc::clone(execution), crash, input, outcome: None }
+    }
+
+    /// This state with its derived caches removed, and the paths of those caches.
+    pub fn without_caches(&self) -> (CheckInput, Vec<TreePath>) {
+        let (tree, removed) = self
+            .input
+            .invariants
+            .roles
+            .remove_files(&self.input.tree, |role| role == Role::DerivedCache);
+        (CheckInput { tree, ..self.input.clone() }, removed)
+    }
+
+    /// This crash and its predecessors, oldest first.
+    pub fn crash_chain(&self) -> Vec<&Self> {
+        let mut chain: Vec<&Self> = std::iter::successors(Some(self), |crash_state| {
+            crash_state.execution.recovers_from.as_deref()
+        })
+        .collect();
+        chain.reverse();
+        chain
+    }
+}
+
+/// Accepted crash states that are waiting for the next stage, which crashes their recoveries or
+/// injects faults into them.
+#[derive(Default)]
+pub(crate) struct Frontier {
+    /// One list for each execution, in exploration order.
+    by_execution: Vec<Vec<Arc<CrashState>>>,
+    seen: HashSet<CheckInputKey>,
+    memory_bytes: u64,
+}
+
+impl Frontier {
+    /// Adds up to `max_states` new states from the `accepted` crashes of `execution`.
+    pub(crate) fn add(
+        &mut self,
+        execution: &Arc<Execution>,
+        rules: CrashRules,
+        accepted: Vec<Crash>,
+        max_states: usize,
+        outcome_of: impl Fn(CheckInputKey) -> Option<RecoveryOutcome>,
+    ) {
+        if max_states == 0 || self.memory_bytes > MAX_FRONTIER_BYTES {
+            return;
+        }
+        let durability = Durability::new(&execution.timeline, rules);
+        let before = execution.recovers_from.as_ref().map(|crash_state| crash_state.input.key());
+        let new_states =
+            accepted.into_iter().take(max_states.saturating_mul(8)).filter_map(|crash| {
+                let crash_state = CrashState::new(execution, &durability, crash);
+                let key = crash_state.input.key();
+                // Skip a crash that undoes the whole recovery: it leads back to the starting state.
+                (Some(key) != before && self.seen.insert(key))
+                    .then(|| Arc::new(CrashState { outcome: outcome_of(key), ..crash_state }))
+            });
+        let states: Vec<Arc<CrashState>> = new_states.take(max_states).collect();
+        if !states.is_empty() {
+            // The first list belongs to the run with no fault, which stays in memory anyway.
+            self.memory_bytes +=
+                if self.by_execution.is_empty() { 0 } else { execution.memory_bytes() };
+            self.by_execution.push(states);
+        }
+    }
+
+    /// All the states, interleaved. The first execution's states alternate with those of the other
+    /// executions, which take turns among themselves.
+    pub(crate) fn into_interleaved(self) -> Vec<Arc<CrashState>> {
+        let others = self.by_execution.len().saturating_sub(1);
+        let mut all: Vec<(usize, Arc<CrashState>)> = Vec::new();
+        for (number, states) in self.by_execution.into_iter().enumerate() {
+            let turn = |rank: usize| if number == 0 { rank } else { rank * others + number - 1 };
+            all.extend(
+                states.into_iter().enumerate().map(|(rank, crash_state)| (turn(rank), crash_state)),
+            );
+        }
+        all.sort_by_key(|(turn, _)| *turn);
+        all.into_iter().map(|(_, crash_state)| crash_state).collect()
+    }
+}

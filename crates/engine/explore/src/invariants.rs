@@ -1,0 +1,123 @@
+//! The invariants that brownout itself verifies in a crash state, in addition to the user's check:
+//! the built-in rule, and the guarantees of file roles and generations.
+
+mod at_exit;
+mod history;
+mod roles;
+mod rule;
+mod versions;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use brownout_model::{CrashPoint, Durability, FileContent, FileTree, Timeline, TreePath};
+
+pub(crate) use self::at_exit::not_durable_at_exit;
+use self::history::RoleHistory;
+pub(crate) use self::history::changed_shapes;
+pub(crate) use self::roles::RoleMap;
+use self::rule::BuiltInRule;
+pub(crate) use self::rule::RuleResult;
+use self::versions::CompleteVersions;
+use crate::{CheckConfig, CheckResult, Error, Rejection, RoleOptions};
+
+/// The content digests of regular files, by path.
+pub type FileDigests = BTreeMap<TreePath, u128>;
+
+/// The digests of the regular files in `tree` whose paths are `wanted`.
+pub fn file_digests(tree: &FileTree, wanted: impl Fn(&TreePath) -> bool) -> FileDigests {
+    let paths = tree.paths().into_iter().filter(|(path, ..)| wanted(path));
+    paths.filter_map(|(path, _, inode)| Some((path, tree.content(inode)?.digest()))).collect()
+}
+
+fn empty_digest() -> u128 {
+    FileContent::default().digest()
+}
+
+/// What brownout itself requires of a crash state: that files keep the guarantees of their roles
+/// and, if the user gave no check, that the built-in rule holds.
+#[derive(Clone)]
+pub struct Invariants {
+    pub(crate) roles: Arc<RoleMap>,
+    /// The complete versions of each file. `None` if there are no roles or generations.
+    versions: Option<Arc<CompleteVersions>>,
+    /// The built-in rule. `None` if the user gave a check.
+    pub(crate) rule: Option<Arc<BuiltInRule>>,
+    history: RoleHistory,
+    /// The path shapes of the files whose contents differ between runs of the workload.
+    pub varying_shapes: BTreeSet<String>,
+}
+
+impl Invariants {
+    /// The invariants that `roles` imply for the crash states of `timeline`. Fails if a glob
+    /// matches no file, or if a file has two roles.
+    pub fn new(timeline: &Timeline, roles: &RoleOptions) -> Result<Self, Error> {
+        let role_map = RoleMap::new(roles, timeline)?;
+        Ok(Self {
+            versions: (!role_map.is_empty()).then(|| Arc::new(CompleteVersions::new(timeline))),
+            rule: None,
+            history: RoleHistory::new(timeline, &role_map),
+            roles: Arc::new(role_map),
+            varying_shapes: BTreeSet::new(),
+        })
+    }
+
+    /// Adds the built-in rule. `timeline` must have [epochs](Timeline::with_epochs).
+    pub(crate) fn add_rule(&mut self, timeline: &Timeline, config: &CheckConfig<'_>) {
+        let durability = Durability::new(timeline, config.rules);
+        let rule = BuiltInRule::new(&durability, config, |path| self.roles.is_expendable(path));
+        self.rule = Some(Arc::new(rule));
+    }
+
+    /// Whether any file has a role or belongs to a generation.
+    pub fn has_roles(&self) -> bool {
+        self.versions.is_some()
+    }
+
+    /// Whether a role or a generation places a requirement on `path`.
+    pub fn is_guarded(&self, path: &TreePath) -> bool {
+        self.roles.is_guarded(path)
+    }
+
+    /// Records the default contents that the recovery creates for missing authority files.
+    pub(crate) fn add_defaults(&mut self, defaults: FileDigests) {
+        self.history.defaults.extend(defaults);
+    }
+
+    /// The invariants for a rerun of the workload with a fault. `varying` has the path shapes of
+    /// the files whose contents differ between runs.
+    pub fn for_rerun(&self, timeline: &Timeline, varying: &BTreeSet<String>) -> Self {
+        Self {
+            history: self.history.with_rerun(timeline, &self.roles, varying),
+            rule: self.rule.as_ref().map(|rule| Arc::new(rule.for_rerun())),
+            varying_shapes: varying.clone(),
+            ..self.clone()
+        }
+    }
+
+    /// Rejects a state whose files violate their roles or generations. `crashed` has the files
+    /// before recovery, and `recovered` has them after it.
+    pub fn check_roles(
+        &self,
+        crashed: &FileDigests,
+        recovered: &FileDigests,
+        acks: &[u8],
+    ) -> Option<Rejection> {
+        let versions = self.versions.as_ref()?;
+        let (path, reason) =
+            self.history.find_violation(&self.roles, versions, crashed, recovered, acks)?;
+        Some(Rejection { path: Some(path), ..Rejection::new("roles", reason) })
+    }
+
+    /// Applies the built-in rule to `recovered`, after a crash in `epoch`. Accepts every state if
+    /// the user gave a check.
+    pub fn apply_rule(&self, recovered: &FileTree, epoch: CrashPoint) -> CheckResult {
+        match self.rule.as_ref().map(|rule| rule.evaluate(recovered, epoch)) {
+            None | Some(RuleResult::Intact) => CheckResult::default(),
+            Some(RuleResult::Undecidable(reason)) => {
+                CheckResult { undecidable: Some(reason), ..CheckResult::default() }
+            }
+            Some(RuleResult::Loss(reason)) => Rejection::new("rule", reason).into(),
+        }
+    }
+}

@@ -1,0 +1,284 @@
+//! Verifies file roles and generations, by comparing recovered files with what the workload wrote.
+//!
+//! The comparison uses *checkpoints*: the files as they were at the start of the workload, at each
+//! acknowledgement, and at the end.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+
+use brownout_model::{Change, CrashPoint, FileTree, Timeline, TreePath, path_shape};
+use bytes::Bytes;
+
+use super::versions::CompleteVersions;
+use super::{FileDigests, RoleMap, empty_digest, file_digests};
+use crate::Role;
+use crate::globs::GlobList;
+use crate::reporter::abbreviated_list;
+
+/// The contents that the files with roles or generations had at each checkpoint of the workload.
+#[derive(Clone, Default)]
+pub(super) struct RoleHistory {
+    /// The files at each checkpoint at which they had changed, with the length of `acks` by then.
+    checkpoints: Vec<(usize, FileDigests)>,
+    acks: Bytes,
+    /// For each file that exists at the end, the length of `acks` from which it always exists.
+    required: BTreeMap<TreePath, usize>,
+    versions: HashSet<(TreePath, u128)>,
+    /// The default contents that the recovery creates for missing authority files.
+    pub(super) defaults: HashSet<(TreePath, u128)>,
+    /// How many of the checkpoints come from the first run, which had no fault.
+    first_run_checkpoints: usize,
+    /// For a rerun with a fault, the path shapes of the files whose contents differ between runs.
+    varying_shapes: BTreeSet<String>,
+    /// For a rerun with a fault, the new contents that it left under any name. The recovery may
+    /// finish moving one of them into place.
+    drafts: HashSet<u128>,
+}
+
+fn checkpoints(timeline: &Timeline, role_map: &RoleMap) -> Vec<(usize, FileDigests)> {
+    let mut tree = timeline.trace().start.clone();
+    let guarded_files = |tree: &FileTree| file_digests(tree, |path| role_map.is_guarded(path));
+    let (mut checkpoints, mut is_dirty) = (vec![(0, guarded_files(&tree))], false);
+    for op in timeline.ops() {
+        let change = timeline.change(op);
+        let moves = matches!(
+            change,
+            Change::Rename { .. } | Change::Exchange { .. } | Change::Unlink { .. }
+        );
+        is_dirty |= tree.apply(change).is_ok() && (moves || role_map.is_guarded(timeline.path(op)));
+        if matches!(change, Change::Ack { .. }) && std::mem::take(&mut is_dirty) {
+            checkpoints.push((timeline.acked_at(op.after()), guarded_files(&tree)));
+        }
+    }
+    checkpoints.push((usize::MAX, guarded_files(&tree)));
+    checkpoints.dedup_by(|later, earlier| later.1 == earlier.1);
+    checkpoints
+}
+
+/// The shapes of the paths whose contents differ between two sets of files.
+pub(crate) fn changed_shapes(before: &FileDigests, after: &FileDigests) -> BTreeSet<String> {
+    before
+        .keys()
+        .chain(after.keys())
+        .filter(|path| before.get(*path) != after.get(*path))
+        .map(path_shape)
+        .collect()
+}
+
+/// If the fault interrupted a write, the digests of the incomplete file: at the fault, and after
+/// the short write that may follow it.
+fn incomplete_digests(timeline: &Timeline) -> Vec<u128> {
+    let Some(fault) = timeline
+        .first_fault()
+        .filter(|&op| matches!(timeline.origin(op).call.as_str(), "write" | "copy"))
+    else {
+        return Vec::new();
+    };
+    let Change::Fault { path: Some(path), .. } = timeline.change(fault) else { return Vec::new() };
+    let digest = |point: CrashPoint| {
+        let tree = timeline.tree_at(point.min(timeline.end()));
+        Some(tree.content(tree.lookup(path.as_bytes())?)?.digest())
+    };
+    [fault.after(), CrashPoint(fault.0 + 2)].into_iter().filter_map(digest).collect()
+}
+
+/// How many bytes of the `first` run's acknowledgements correspond to the lines of `acks`. Words
+/// that contain digits, such as times, may differ.
+fn acked_bytes(first: &[u8], acks: &[u8]) -> usize {
+    let words = |line: &[u8]| -> Vec<Vec<u8>> {
+        let words = line.split(|byte| !byte.is_ascii_alphanumeric());
+        words.filter(|word| !word.iter().any(u8::is_ascii_digit)).map(<[u8]>::to_vec).collect()
+    };
+    if first.starts_with(acks) {
+        return acks.len();
+    }
+    let [ours, theirs] = [first, acks].map(|text| text.split_inclusive(|&byte| byte == b'\n'));
+    ours.zip(theirs)
+        .take_while(|(ours, theirs)| words(ours) == words(theirs))
+        .map(|(ours, _)| ours.len())
+        .sum()
+}
+
+impl RoleHistory {
+    pub(super) fn new(timeline: &Timeline, role_map: &RoleMap) -> Self {
+        if role_map.is_empty() {
+            return Self::default();
+        }
+        let moments = checkpoints(timeline, role_map);
+        let mut required: BTreeMap<TreePath, usize> = BTreeMap::new();
+        for (acked, files) in &moments {
+            required = files
+                .keys()
+                .map(|path| (path.clone(), *required.get(path).unwrap_or(acked)))
+                .collect();
+        }
+        let versions = moments.iter().flat_map(|(_, files)| files.clone()).collect();
+        Self {
+            first_run_checkpoints: moments.len(),
+            checkpoints: moments,
+            acks: timeline.trace().acks.clone(),
+            required,
+            versions,
+            ..Self::default()
+        }
+    }
+
+    /// This history, extended with the checkpoints of a rerun with a fault. The rerun's versions of
+    /// `varying` files count as complete unless the fault cut them short. One of its checkpoints is
+    /// a valid generation if it changes the same files as a step of the first run.
+    pub(super) fn with_rerun(
+        &self,
+        timeline: &Timeline,
+        role_map: &RoleMap,
+        varying: &BTreeSet<String>,
+    ) -> Self {
+        let (mut extended, incomplete) = (self.clone(), incomplete_digests(timeline));
+        let Some((_, start)) = self.checkpoints.first() else { return extended };
+        let steps: HashSet<BTreeSet<String>> = self
+            .checkpoints
+            .windows(2)
+            .map(|pair| changed_shapes(&pair[0].1, &pair[1].1))
+            .collect();
+        let left =
+            file_digests(&timeline.tree_at(timeline.end()), |_| !varying.is_empty()).into_values();
+        let known: HashSet<u128> = self.versions.iter().map(|(_, digest)| *digest).collect();
+        extended.drafts = left
+            .filter(|digest| {
+                *digest != empty_digest() && !incomplete.contains(digest) && !known.contains(digest)
+            })
+            .collect();
+        extended.varying_shapes = varying.clone();
+        let mut last = start.clone();
+        for (acked, files) in checkpoints(timeline, role_map) {
+            let unknown: Vec<(TreePath, u128)> = files
+                .clone()
+                .into_iter()
+                .filter(|file| !extended.versions.contains(file))
+                .collect();
+            let is_complete = |(_, digest): &(TreePath, u128)| {
+                *digest != empty_digest() && !incomplete.contains(digest)
+            };
+            let varies = |(path, _): &(TreePath, u128)| varying.contains(&path_shape(path));
+            // The rerun may have skipped a commit, and so written new contents. But its final
+            // checkpoint cannot be trusted, since a failed run may stop anywhere.
+            let is_trusted = unknown
+                .iter()
+                .all(|file| is_complete(file) && (varies(file) || acked != usize::MAX));
+            extended
+                .versions
+                .extend(unknown.into_iter().filter(|file| is_complete(file) && varies(file)));
+            if is_trusted && steps.contains(&changed_shapes(&last, &files)) {
+                last = files.clone();
+                extended.checkpoints.push((acked, files));
+            }
+        }
+        extended
+    }
+
+    /// The first file that violates its role or generation, with an explanation. `crashed` has the
+    /// files before recovery, and `recovered` has them after it.
+    pub(super) fn find_violation(
+        &self,
+        role_map: &RoleMap,
+        versions: &CompleteVersions,
+        crashed: &FileDigests,
+        recovered: &FileDigests,
+        acks: &[u8],
+    ) -> Option<(TreePath, String)> {
+        // A run with a fault may have printed other lines, which promise nothing.
+        let acked = acked_bytes(&self.acks, acks);
+        let is_version = |path: &TreePath, digest: u128| {
+            self.versions.contains(&(path.clone(), digest))
+                || versions.contains(path, digest)
+                || self.is_draft(path, digest)
+        };
+        let by_role =
+            self.required.iter().filter(|(_, from)| **from <= acked).find_map(|(path, _)| {
+                let (role, was) = (role_map.role(path)?, crashed.get(path).copied());
+                let was_lost =
+                    was.is_none_or(|was| was == empty_digest() && !is_version(path, was));
+                let problem = match (role, recovered.get(path).copied()) {
+                    (_, None) => "is missing",
+                    (_, Some(now))
+                        if now == empty_digest()
+                            && !self.versions.contains(&(path.clone(), now)) =>
+                    {
+                        "is empty"
+                    }
+                    (Role::SourceOfTruth, _) => return None,
+                    (_, Some(now))
+                        if self.defaults.contains(&(path.clone(), now))
+                            && was != Some(now)
+                            && (was_lost || !is_version(path, now)) =>
+                    {
+                        "was reset to the default that the recovery creates"
+                    }
+                    (_, Some(now)) if is_version(path, now) => return None,
+                    _ if was_lost => "was lost, and now holds data that the workload never wrote",
+                    (Role::SecretAuthority, _) => "holds data that the workload never wrote",
+                    _ => return None,
+                };
+                Some((
+                    path.clone(),
+                    format!("{path} is a {}, and {problem}", role.name().replace('-', " ")),
+                ))
+            });
+        by_role.or_else(|| {
+            role_map
+                .generations
+                .iter()
+                .find_map(|(name, globs)| self.find_mixed_generation(name, globs, recovered))
+        })
+    }
+
+    fn is_draft(&self, path: &TreePath, digest: u128) -> bool {
+        self.drafts.contains(&digest) && self.varying_shapes.contains(&path_shape(path))
+    }
+
+    /// Verifies that the files of the generation `name` all match one checkpoint. If not, returns a
+    /// file that does not match, with an explanation.
+    fn find_mixed_generation(
+        &self,
+        name: &str,
+        globs: &GlobList,
+        found: &FileDigests,
+    ) -> Option<(TreePath, String)> {
+        let members = |files: &FileDigests| -> FileDigests {
+            files.clone().into_iter().filter(|(path, _)| globs.matches_path(path)).collect()
+        };
+        let found = members(found);
+        let mismatches = |(_, files): &(usize, FileDigests)| -> BTreeSet<TreePath> {
+            let known = members(files);
+            known
+                .keys()
+                .chain(found.keys())
+                .filter(|path| known.get(path) != found.get(path))
+                .cloned()
+                .collect()
+        };
+        // Also accept files that are one step past a checkpoint, with contents that only this rerun
+        // wrote.
+        let first: Vec<FileDigests> = self
+            .checkpoints
+            .iter()
+            .take(if self.drafts.is_empty() { 0 } else { self.first_run_checkpoints })
+            .map(|(_, files)| members(files))
+            .collect();
+        let is_next = |(_, files): &(usize, FileDigests)| {
+            let known = members(files);
+            found.iter().all(|(path, digest)| {
+                known.get(path) == Some(digest) || self.is_draft(path, *digest)
+            }) && first
+                .windows(2)
+                .any(|pair| changed_shapes(&pair[0], &pair[1]) == changed_shapes(&known, &found))
+        };
+        if !self.drafts.is_empty() && self.checkpoints.iter().any(is_next) {
+            return None;
+        }
+        let nearest = self.checkpoints.iter().map(mismatches).min_by_key(BTreeSet::len)?;
+        let reason = format!(
+            "the generation {name} is neither all old nor all new: {} does not match the other files",
+            abbreviated_list(&nearest)
+        );
+        Some((nearest.first()?.clone(), reason))
+    }
+}

@@ -1,0 +1,130 @@
+//! Maps paths to the roles and generations that the user gave them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use brownout_model::{Change, FileTree, Timeline, TreePath};
+
+use super::file_digests;
+use crate::globs::GlobList;
+use crate::reporter::abbreviated_list;
+use crate::{Error, Role, RoleOptions};
+
+/// Maps each path to its role, such as source of truth or cache, and to its generations.
+pub(crate) struct RoleMap {
+    roles: Vec<(Role, GlobList)>,
+    pub(super) generations: Vec<(String, GlobList)>,
+}
+
+impl RoleMap {
+    /// Fails if a glob matches no path in `timeline`, or if a file has two roles.
+    pub(crate) fn new(options: &RoleOptions, timeline: &Timeline) -> Result<Self, Error> {
+        let roles = options.roles.iter().map(|(role, glob)| Ok((*role, GlobList::new([glob])?)));
+        let generations =
+            options.generations.iter().map(|globs| Ok((globs.join(","), GlobList::new(globs)?)));
+        let role_map = Self {
+            roles: roles.collect::<Result<_, Error>>()?,
+            generations: generations.collect::<Result<_, Error>>()?,
+        };
+        if role_map.is_empty() {
+            return Ok(role_map);
+        }
+        let named = timeline
+            .ops()
+            .flat_map(|op| [timeline.path(op)].into_iter().chain(timeline.new_path(op)));
+        let ends =
+            [timeline.trace().start.paths(), timeline.tree_at(timeline.end()).paths()].concat();
+        let paths: BTreeSet<TreePath> =
+            ends.into_iter().map(|(path, ..)| path).chain(named.cloned()).collect();
+        // A cache or a log may be written only by the recovery, so its glob need not match.
+        let optional = |glob: &String| {
+            options.roles.iter().any(|(role, other)| other == glob && *role >= Role::DerivedCache)
+        };
+        for glob in options.globs().filter(|glob| !optional(glob)) {
+            let globs = GlobList::new([glob])?;
+            if !paths.iter().any(|path| globs.matches_path(path)) {
+                let remedy = format!("The workload's paths are {}", abbreviated_list(&paths));
+                return Err(Error::NoMatch {
+                    subject: "the glob",
+                    glob: glob.clone(),
+                    matches: "no file",
+                    remedy,
+                });
+            }
+        }
+        for path in &paths {
+            let mut roles = role_map
+                .roles
+                .iter()
+                .filter(|(_, globs)| globs.matches_path(path))
+                .map(|(role, _)| *role);
+            if let Some((first, second)) =
+                roles.next().and_then(|first| Some((first, roles.find(|role| *role != first)?)))
+            {
+                return Err(Error::ConflictingRoles {
+                    path: path.to_string(),
+                    roles: [first.name(), second.name()],
+                });
+            }
+        }
+        Ok(role_map)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.roles.is_empty() && self.generations.is_empty()
+    }
+
+    pub(crate) fn role(&self, path: &TreePath) -> Option<Role> {
+        self.roles.iter().find(|(_, globs)| globs.matches_path(path)).map(|(role, _)| *role)
+    }
+
+    pub(crate) fn uses_role(&self, role: Role) -> bool {
+        self.roles.iter().any(|(used, _)| *used == role)
+    }
+
+    /// Whether `path` is a cache or a diagnostic, which a crash may lose without harm.
+    pub(crate) fn is_expendable(&self, path: &TreePath) -> bool {
+        matches!(self.role(path), Some(Role::DerivedCache | Role::Diagnostic))
+    }
+
+    /// Whether a role or a generation places a requirement on `path`.
+    pub(crate) fn is_guarded(&self, path: &TreePath) -> bool {
+        let is_listed = self.role(path).is_some()
+            || self.generations.iter().any(|(_, globs)| globs.matches_path(path));
+        is_listed && !self.is_expendable(path)
+    }
+
+    /// A copy of `tree` without the files whose roles are `unwanted`, and the paths of those files.
+    pub(crate) fn remove_files(
+        &self,
+        tree: &FileTree,
+        unwanted: impl Fn(Role) -> bool,
+    ) -> (FileTree, Vec<TreePath>) {
+        let (mut left, mut removed) = (tree.clone(), Vec::new());
+        for (path, place, inode) in tree.paths() {
+            if !tree.is_dir(inode)
+                && self.role(&path).is_some_and(&unwanted)
+                && left.apply(&Change::Unlink { dentry: place }).is_ok()
+            {
+                removed.push(path);
+            }
+        }
+        (left, removed)
+    }
+
+    /// One line for each role, listing the files of `tree` that have it, and one for each
+    /// generation.
+    pub(crate) fn describe(&self, tree: &FileTree) -> String {
+        let mut by_role: BTreeMap<&str, Vec<TreePath>> = BTreeMap::new();
+        for path in file_digests(tree, |_| true).into_keys() {
+            by_role
+                .entry(self.role(&path).map_or("with no role", Role::name))
+                .or_default()
+                .push(path);
+        }
+        let roles =
+            by_role.iter().map(|(role, paths)| format!("{role}: {}", abbreviated_list(paths)));
+        let generations =
+            self.generations.iter().map(|(name, _)| format!("one generation: {name}"));
+        roles.chain(generations).collect::<Vec<String>>().join("\n")
+    }
+}

@@ -1,0 +1,259 @@
+//! Builds the built-in rule from a trace: which file versions a crash state must contain, and from
+//! which point.
+
+use std::collections::{HashMap, HashSet};
+
+use brownout_model::{CrashPoint, Durability, TreePath};
+
+use super::lifetimes::{Destruction, FileId, FileLifetime, FileLifetimes, FileSnapshot};
+use super::replacements::{self, ReplacementMatcher};
+use super::{BuiltInRule, FileVersion, VersionDisposition};
+use crate::CheckConfig;
+use crate::invariants::file_digests;
+
+/// Under which of a file's names a version counts as present in a crash state.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum NamePolicy {
+    /// Data that was durable is intact under any name that it has had, as in a backup.
+    Any,
+    /// A replacement counts only once it has left its temporary name.
+    Final,
+}
+
+/// Collects the file versions that the built-in rule refers to, and gives each an index.
+struct RuleBuilder<'a> {
+    lifetimes: &'a FileLifetimes,
+    matcher: &'a ReplacementMatcher<'a>,
+    dispositions: &'a [replacements::FileDisposition],
+    indexes: HashMap<(replacements::SnapshotId, NamePolicy), usize>,
+    /// The snapshot and the name policy for each index.
+    sources: Vec<(replacements::SnapshotId, NamePolicy)>,
+}
+
+impl BuiltInRule {
+    /// Builds the rule for the trace of `durability`. It requires nothing of `expendable` paths.
+    pub(crate) fn new(
+        durability: &Durability<'_>,
+        config: &CheckConfig<'_>,
+        expendable: impl Fn(&TreePath) -> bool,
+    ) -> Self {
+        let timeline = durability.timeline();
+        let lifetimes = FileLifetimes::new(durability);
+        let is_relevant = |file: &FileLifetime| {
+            !file.snapshots.is_empty()
+                && file.names.last().is_some_and(|(path, _)| !expendable(path))
+        };
+        let matcher = ReplacementMatcher::new(&lifetimes, timeline, &is_relevant);
+        let relevant: Vec<FileId> =
+            (0..lifetimes.files.len()).filter(|&id| is_relevant(&lifetimes.files[id])).collect();
+        let dispositions: Vec<replacements::FileDisposition> =
+            (0..lifetimes.files.len()).map(|id| matcher.disposition(id)).collect();
+        let mut builder = RuleBuilder {
+            lifetimes: &lifetimes,
+            matcher: &matcher,
+            dispositions: &dispositions,
+            indexes: HashMap::new(),
+            sources: Vec::new(),
+        };
+        let replacements = builder.replacements();
+        let in_place: HashSet<FileId> = relevant
+            .iter()
+            .copied()
+            .filter(|&id| builder.is_overwritten(id, &replacements))
+            .collect();
+        let undecidable = builder.undecidable_reason(&relevant, &in_place, &replacements, config);
+
+        let (mut durable, mut never_named, mut journals) = (Vec::new(), Vec::new(), Vec::new());
+        for &id in relevant.iter().filter(|id| !in_place.contains(id)) {
+            let file = &lifetimes.files[id];
+            let is_required = match &dispositions[id] {
+                // A program with its own recovery also removes and truncates files by its own rules.
+                replacements::FileDisposition::Replaced { candidates, .. } => {
+                    candidates.iter().all(|(other, _)| !in_place.contains(other))
+                        && (undecidable.is_none()
+                            || file.end.is_some_and(|(_, end)| end == Destruction::RenamedOver))
+                }
+                // A recovery may finish the deletion.
+                replacements::FileDisposition::Deleted(_) => {
+                    undecidable.is_none() && !config.has_recovery
+                }
+                replacements::FileDisposition::Kept => undecidable.is_none(),
+            };
+            if let Some((snapshot, from)) = builder.last_durable(file).filter(|_| is_required) {
+                durable.push((builder.index((id, snapshot), NamePolicy::Any), from));
+            } else if let replacements::FileDisposition::Replaced { at, takes_name: true, .. } =
+                dispositions[id]
+                && is_required
+            {
+                let is_synced = |snapshot: &FileSnapshot| snapshot.durable_from <= at.before();
+                if let Some(snapshot) = file.snapshots.iter().rposition(is_synced) {
+                    let FileSnapshot { at, durable_from, .. } = file.snapshots[snapshot];
+                    never_named.push((
+                        builder.index((id, snapshot), NamePolicy::Any),
+                        durable_from.max(at),
+                    ));
+                }
+            }
+            if let Some(&synced) =
+                file.syncs.first().filter(|_| builder.may_be_journal(id, &replacements))
+            {
+                let snapshot =
+                    file.snapshots.partition_point(|snapshot| snapshot.at < synced.after());
+                let index =
+                    builder.index((id, snapshot.min(file.snapshots.len() - 1)), NamePolicy::Any);
+                journals.push((index, synced, file.end.map(|(op, _)| op)));
+            }
+        }
+        let start = file_digests(&timeline.trace().start, |_| true).into_iter().collect();
+        let (versions, has_recovery) = (builder.into_versions(), config.has_recovery);
+        Self { versions, durable, never_named, journals, start, has_recovery, undecidable }
+    }
+}
+
+impl RuleBuilder<'_> {
+    /// For each file that may replace another: its first snapshot that does, and whether it takes
+    /// over the other file's name.
+    fn replacements(&self) -> HashMap<FileId, (usize, bool)> {
+        let mut found: HashMap<FileId, (usize, bool)> = HashMap::new();
+        for (file, disposition) in self.lifetimes.files.iter().zip(self.dispositions) {
+            let replacements::FileDisposition::Replaced { candidates, takes_name, .. } =
+                disposition
+            else {
+                continue;
+            };
+            for &(id, snapshot) in candidates.iter().filter(|_| !file.snapshots.is_empty()) {
+                let entry = found.entry(id).or_insert((snapshot, false));
+                *entry = (entry.0.min(snapshot), entry.1 || (*takes_name && id == candidates[0].0));
+            }
+        }
+        found
+    }
+
+    /// The index of the last snapshot of `file` that is durable by `point`, and the point from
+    /// which it is durable.
+    fn durable_by(&self, file: &FileLifetime, point: CrashPoint) -> Option<(usize, CrashPoint)> {
+        let named = self.lifetimes.name_durable_from[file.inode.0 as usize];
+        let since = |index: usize| {
+            let snapshot = &file.snapshots[index];
+            snapshot.durable_from.max(snapshot.at).max(named)
+        };
+        let durable = file
+            .snapshots
+            .partition_point(|snapshot| snapshot.durable_from.max(snapshot.at).max(named) <= point);
+        durable.checked_sub(1).map(|index| (index, since(index)))
+    }
+
+    fn last_durable(&self, file: &FileLifetime) -> Option<(usize, CrashPoint)> {
+        let end = file.end.map_or(CrashPoint(CrashPoint::NEVER.0 - 1), |(op, _)| op.before());
+        self.durable_by(file, end)
+    }
+
+    /// Whether the file `id` is overwritten in place while its bytes are durable or are another
+    /// file's replacement.
+    fn is_overwritten(&self, id: FileId, replacements: &HashMap<FileId, (usize, bool)>) -> bool {
+        let file = &self.lifetimes.files[id];
+        file.overwrites.iter().any(|&(op, offset)| {
+            let durable = self.durable_by(file, op.before()).map(|(index, _)| index);
+            let replacing = replacements.get(&id).map(|&(index, _)| index);
+            let mut needed = durable.into_iter().chain(replacing).map(|at| &file.snapshots[at]);
+            needed.any(|snapshot| snapshot.at <= op.before() && offset < snapshot.size)
+        })
+    }
+
+    /// Whether the synced file `id` is used like a journal: appended to, or removed after use.
+    fn may_be_journal(&self, id: FileId, replacements: &HashMap<FileId, (usize, bool)>) -> bool {
+        let file = &self.lifetimes.files[id];
+        let goes_with_dir = (file.names.last())
+            .is_some_and(|(path, _)| self.lifetimes.removed_dirs.contains_key(&path.parent()));
+        let is_transient = !goes_with_dir
+            && file.end.is_some_and(|(_, end)| {
+                matches!(end, Destruction::Removed | Destruction::Truncated)
+            });
+        let takes_name = replacements.get(&id).is_some_and(|&(_, takes_name)| takes_name);
+        !takes_name && (is_transient || file.created_at == CrashPoint(0) || file.syncs.len() > 1)
+    }
+
+    /// Why the trace alone cannot show that the program loses nothing. `None` if it can.
+    fn undecidable_reason(
+        &self,
+        relevant: &[FileId],
+        in_place: &HashSet<FileId>,
+        replacements: &HashMap<FileId, (usize, bool)>,
+        config: &CheckConfig<'_>,
+    ) -> Option<String> {
+        let files = &self.lifetimes.files;
+        let find = |wanted: &dyn Fn(FileId) -> bool| {
+            let id = relevant.iter().copied().find(|&id| wanted(id))?;
+            files[id].names.last().map(|(path, _)| path)
+        };
+        if let Some(path) = find(&|id| in_place.contains(&id)) {
+            return Some(format!("the workload overwrites {path} in place"));
+        }
+        // A large file may be synced as it is written. It is then renamed, or replaces another.
+        let is_log = |id: FileId| {
+            let file = &files[id];
+            let later_syncs = replacements.get(&id).map_or(file.syncs.len(), |&(at, _)| {
+                file.syncs.iter().filter(|sync| sync.before() >= file.snapshots[at].at).count()
+            });
+            later_syncs > 1 && (file.names.len() == 1 || replacements.contains_key(&id))
+        };
+        if let Some(path) = find(&is_log) {
+            return Some(format!(
+                "the workload keeps a journal: it appends to {path} and syncs it repeatedly"
+            ));
+        }
+        let may_move_outside = |id: FileId| {
+            config.writes_outside
+                && matches!(self.dispositions[id], replacements::FileDisposition::Deleted(_))
+                && self.matcher.was_read(&files[id])
+                && self.last_durable(&files[id]).is_some()
+        };
+        find(&may_move_outside).map(|path| {
+            format!("the workload reads and removes {path}, and writes outside the data directory")
+        })
+    }
+
+    /// The index of `version` in the rule, which is assigned on first use.
+    fn index(&mut self, version: replacements::SnapshotId, names: NamePolicy) -> usize {
+        let next = self.sources.len();
+        let index = *self.indexes.entry((version, names)).or_insert(next);
+        if index == next {
+            self.sources.push((version, names));
+        }
+        index
+    }
+
+    /// The versions that have been given an index, followed by all their replacements.
+    fn into_versions(mut self) -> Vec<FileVersion> {
+        let mut versions = Vec::new();
+        while let Some(&((id, snapshot), names)) = self.sources.get(versions.len()) {
+            let (file, matcher) = (&self.lifetimes.files[id], self.matcher);
+            let disposition = match &self.dispositions[id] {
+                replacements::FileDisposition::Kept => VersionDisposition::Kept,
+                replacements::FileDisposition::Deleted(op) => VersionDisposition::Deleted(*op),
+                replacements::FileDisposition::Replaced { at, candidates, takes_name, doubt } => {
+                    let by = candidates.iter().map(|&other| self.index(other, NamePolicy::Final));
+                    VersionDisposition::Replaced {
+                        at: *at,
+                        by: by.collect(),
+                        takes_name: *takes_name,
+                        doubt: *doubt,
+                    }
+                }
+            };
+            let all_paths = || file.names.iter().map(|(path, _)| path);
+            let is_final = |path: &&TreePath| matcher.is_final_name(file, path);
+            let path = all_paths().find(is_final).or(all_paths().next_back());
+            let paths = all_paths().filter(|path| names == NamePolicy::Any || is_final(path));
+            versions.push(FileVersion {
+                size: file.snapshots[snapshot].size,
+                digest: file.snapshots[snapshot].digest,
+                may_grow: snapshot + 1 < file.snapshots.len(),
+                path: path.cloned().unwrap_or_default(),
+                paths: paths.cloned().collect(),
+                disposition,
+            });
+        }
+        versions
+    }
+}

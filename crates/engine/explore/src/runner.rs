@@ -1,0 +1,133 @@
+//! The [`Runner`] trait, through which the explorer runs the user's workload, recovery and check.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use brownout_model::{Fault, FaultHit, FaultSite, FileTree, RecordMode, Trace};
+
+use crate::{CheckInput, CheckResult, Error, FileDigests, Rejection};
+
+/// One or more runners, each of which can be used on its own thread at the same time.
+pub type WorkerPool<'a> = Vec<Box<dyn Runner + 'a>>;
+
+/// Which steps run on a crash state, and which of them can reject it.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum CheckMode {
+    /// The recovery, the check and the file roles must all accept the state.
+    Full,
+    /// The recovery runs, but only the check can reject the state.
+    IgnoreRecoveryFailure,
+    /// Only the check runs.
+    SkipRecovery,
+}
+
+/// The recording of one run of the workload or of a recovery.
+pub struct RecordedRun {
+    /// The run's file operations and acknowledgements.
+    pub trace: Trace,
+    /// The calls at which a fault could be injected, in order. Empty unless they were asked for.
+    pub fault_sites: Vec<FaultSite>,
+    /// Set if a fault was injected and the run reached the call that the fault targets.
+    pub fault_hit: Option<FaultHit>,
+}
+
+/// The result of one run of the workload.
+pub struct WorkloadRun<R = RecordedRun> {
+    /// The recording of the run.
+    pub recording: R,
+    /// How the workload or its server failed. `None` if both succeeded.
+    pub failure: Option<Rejection>,
+    /// Whether the run left processes behind that had to be killed.
+    pub left_processes: bool,
+    /// How long the run took.
+    pub elapsed: Duration,
+}
+
+/// The result of running the recovery with an injected fault.
+pub struct FaultedRecovery {
+    /// The recording of the recovery. If it failed, this includes the retry with no fault.
+    pub recording: RecordedRun,
+    /// Whether the recovery reported the fault by failing.
+    pub reported_error: bool,
+    /// The result of checking the recovered state.
+    pub result: CheckResult,
+}
+
+/// What the recovery and the check were seen to read, other than the files of the crash state.
+#[derive(Default)]
+pub struct ObservedReads {
+    /// Whether the recovery or the check read the acknowledgements.
+    pub reads_acks: bool,
+    /// The files outside the data directory that the workload changed and these steps read.
+    pub outside_files: BTreeSet<String>,
+    /// Whether the check accepted the state.
+    pub accepted: bool,
+}
+
+/// Runs the user's workload, recovery and check. Each `timeout` applies to each step separately.
+pub trait Runner: Send {
+    /// Recovers and checks one crash state.
+    fn check(
+        &mut self,
+        input: &CheckInput,
+        mode: CheckMode,
+        timeout: Duration,
+    ) -> Result<CheckResult, Error>;
+
+    /// Like [`Self::check`] with [`CheckMode::Full`], but never runs the steps under a tracer.
+    fn check_unmonitored(
+        &mut self,
+        input: &CheckInput,
+        timeout: Duration,
+    ) -> Result<CheckResult, Error> {
+        self.check(input, CheckMode::Full, timeout)
+    }
+
+    /// Stops running steps under a tracer from now on. Returns whether a tracer was in use, since
+    /// some programs fail under one.
+    fn stop_monitoring(&mut self) -> bool {
+        false
+    }
+
+    /// Runs the recovery and the check on `input`, to find out what else they read.
+    fn observe_reads(
+        &mut self,
+        input: &CheckInput,
+        timeout: Duration,
+    ) -> Result<ObservedReads, Error>;
+
+    /// How long the slowest step took on the last state that was checked.
+    fn slowest_step(&self) -> Duration;
+
+    /// Recovers from `input`, and returns the digests of the files that have roles.
+    fn recovered_files(
+        &mut self,
+        input: &CheckInput,
+        timeout: Duration,
+    ) -> Result<FileDigests, Error>;
+
+    /// Runs and records the workload again, on the files of `start`.
+    fn rerun_workload(
+        &mut self,
+        start: &FileTree,
+        mode: RecordMode,
+        timeout: Duration,
+    ) -> Result<WorkloadRun, Error>;
+
+    /// Records a recovery from `input`, on which the recovery has already succeeded once.
+    fn record_recovery(
+        &mut self,
+        input: &CheckInput,
+        mode: RecordMode,
+        timeout: Duration,
+    ) -> Result<RecordedRun, Error>;
+
+    /// Recovers from `input` with `fault` injected, and checks the result. If the recovery fails,
+    /// it is run again with no fault before the check.
+    fn recover_with_fault(
+        &mut self,
+        input: &CheckInput,
+        fault: &Fault,
+        timeout: Duration,
+    ) -> Result<FaultedRecovery, Error>;
+}

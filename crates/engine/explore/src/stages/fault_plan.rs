@@ -1,0 +1,278 @@
+//! Plans which faults to inject, from the calls that a run made. Every call site gets a fault
+//! before any site gets a second.
+//!
+//! The coverage floor requires one fault of each requested [`family`] at each call site, and each
+//! requested kind once in each system call to which it applies.
+
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
+
+use brownout_model::{
+    CallSelector, Fault, FaultKind, FaultSite, FileTree, PathMatch, TreePath, spread_order,
+};
+use xxhash_rust::xxh3::xxh3_64;
+
+/// Each fault costs a whole run, so a site is repeated only until its runs total about this many
+/// calls.
+const CALLS_PER_SITE: usize = 20_000;
+/// The minimum and maximum number of faults for one site, under the default budget.
+const REPEATS: [usize; 2] = [2, 64];
+/// The maximum number of further runs that a larger budget can pay for.
+const MAX_SURPLUS: usize = 100_000;
+
+/// A fault that the planner has chosen, with its place among the faults of its call site.
+pub(super) struct PlannedFault {
+    pub(super) fault: Fault,
+    /// Equal for faults of one kind, in one system call, on similar paths, from the same callers.
+    pub(super) site_id: u64,
+    /// How many faults of the same site come before this one.
+    pub(super) rank: usize,
+    /// Whether the coverage floor requires this fault.
+    pub(super) is_required: bool,
+}
+
+/// The paths, and the path shapes, that stay the same from one run of a program to the next.
+pub(super) struct StablePaths<'a> {
+    start: &'a FileTree,
+    paths: HashSet<&'a TreePath>,
+    shapes: Arc<BTreeSet<String>>,
+}
+
+impl<'a> StablePaths<'a> {
+    /// Compares the calls of a `first` and a `second` run, both of which began from `start`.
+    pub(super) fn new(start: &'a FileTree, first: &[FaultSite], second: &'a [FaultSite]) -> Self {
+        let shapes = |sites: &[FaultSite]| -> HashSet<Arc<str>> {
+            sites.iter().filter_map(|sites| Some(Arc::clone(&sites.path.as_ref()?.1))).collect()
+        };
+        Self {
+            start,
+            paths: second.iter().filter_map(|sites| Some(&sites.path.as_ref()?.0)).collect(),
+            shapes: Arc::new(
+                shapes(first).intersection(&shapes(second)).map(ToString::to_string).collect(),
+            ),
+        }
+    }
+
+    /// The narrowest pattern for the path of `site` that will also match in the next run.
+    fn pattern_for(&self, site: &FaultSite) -> PathMatch {
+        match &site.path {
+            None => PathMatch::Memory,
+            Some((path, _))
+                if self.paths.contains(path) || self.start.lookup(path.as_bytes()).is_some() =>
+            {
+                PathMatch::Exact(path.clone())
+            }
+            Some((_, shape)) if self.shapes.contains(&**shape) => {
+                PathMatch::Shape(shape.to_string())
+            }
+            Some(_) => PathMatch::OtherShape(Arc::clone(&self.shapes)),
+        }
+    }
+}
+
+/// The order in which to inject faults into `call`, lowest first. Programs mishandle a failed sync
+/// most often, and a failed allocation least.
+fn priority(call: &str) -> u8 {
+    match call {
+        "fsync" | "fdatasync" | "msync" | "syncfs" => 0,
+        "stat" | "access" | "open" | "readdir" | "read" | "readlink" => 2,
+        "close" => 3,
+        "allocate" => 4,
+        _ => 1,
+    }
+}
+
+/// The representative of the errors that programs usually handle in the same way as `kind`.
+fn family(kind: FaultKind) -> FaultKind {
+    match kind {
+        FaultKind::Eacces | FaultKind::Enomem => FaultKind::Eio,
+        FaultKind::Edquot => FaultKind::Enospc,
+        other => other,
+    }
+}
+
+/// Plans faults of `kinds` for the `wanted` calls in `fault_sites`, in the order in which to try
+/// them. A `surplus` of runs in the budget allows more repeats at each site.
+pub(super) fn plan_faults(
+    fault_sites: &[FaultSite],
+    stable: &StablePaths<'_>,
+    kinds: &[FaultKind],
+    wanted: impl Fn(&FaultSite) -> bool,
+    surplus: usize,
+) -> Vec<PlannedFault> {
+    let repeats = (CALLS_PER_SITE / fault_sites.len().max(1)).clamp(REPEATS[0], REPEATS[1]);
+    // The sort key is the fault's rank, the number of errors already planned for its call, the
+    // call's priority, and the call's position.
+    let mut planned: Vec<((usize, usize, u8, usize), PlannedFault)> = Vec::new();
+    let mut kinds_tried: HashMap<usize, usize> = HashMap::new();
+    let (next_calls, kinds) = (
+        calls_after_syncs(fault_sites),
+        FaultKind::ALL.into_iter().filter(|kind| kinds.contains(kind)),
+    );
+    let sites: Vec<(FaultKind, HashMap<u64, SiteCalls>)> = kinds
+        .map(|kind| (kind, group_by_site(fault_sites, &next_calls, stable, kind, &wanted)))
+        .collect();
+    let repeats = repeats
+        + surplus.min(MAX_SURPLUS)
+            / sites.iter().map(|(_, sites)| sites.len()).sum::<usize>().max(1);
+    for (kind, sites) in sites {
+        for (site_id, calls) in sites {
+            for (rank, (index, occurrence)) in
+                spread_order(calls.len()).take(repeats).map(|nth| calls[nth]).enumerate()
+            {
+                let site = &fault_sites[index];
+                let selector = CallSelector {
+                    process: site.process.to_string(),
+                    call: site.call.to_owned(),
+                    path: stable.pattern_for(site),
+                    occurrence,
+                };
+                // Programs handle most errors alike, so every call gets one error before any gets
+                // two.
+                let earlier = match kind.is_error() {
+                    true => *kinds_tried.entry(index).and_modify(|count| *count += 1).or_insert(0),
+                    false => 0,
+                };
+                let fault = Fault { kind, selector, persistent: false };
+                planned.push((
+                    (rank, earlier, priority(site.call), index),
+                    PlannedFault { fault, site_id, rank, is_required: false },
+                ));
+            }
+        }
+    }
+    planned.sort_by_key(|(turn, planned)| (*turn, planned.fault.kind));
+    let (mut families, mut calls) = (HashSet::new(), HashSet::new());
+    for ((.., index), planned) in planned.iter_mut().filter(|(_, planned)| planned.rank == 0) {
+        let kind = planned.fault.kind;
+        planned.is_required = families.insert((*index, family(kind)))
+            | calls.insert((fault_sites[*index].call, kind));
+    }
+    planned.sort_by_key(|(_, planned)| !planned.is_required);
+    planned.into_iter().map(|(_, planned)| planned).collect()
+}
+
+/// What makes calls similar: the process, the system call, and the path's shape if that is stable.
+type SimilarityKey<'a> = (&'a str, &'a str, Option<&'a str>);
+/// For each call of one site: its position in the run, and its occurrence number for a selector.
+type SiteCalls = Vec<(usize, u32)>;
+
+/// For each sync, the name of the next modifying call that its process makes. An interpreter makes
+/// all its syncs from one call site, so this tells a commit's sync from a compaction's.
+fn calls_after_syncs(fault_sites: &[FaultSite]) -> Vec<&'static str> {
+    let mut next: HashMap<&str, &'static str> = HashMap::new();
+    let mut next_calls = vec![""; fault_sites.len()];
+    for (site, next_call) in fault_sites.iter().zip(&mut next_calls).rev() {
+        match priority(site.call) {
+            0 => *next_call = next.get(&*site.process).copied().unwrap_or("write"),
+            1 => drop(next.insert(&site.process, site.call)),
+            _ => {}
+        }
+    }
+    next_calls
+}
+
+/// Groups the `wanted` calls to which `kind` applies by their site id.
+fn group_by_site(
+    fault_sites: &[FaultSite],
+    next_calls: &[&str],
+    stable: &StablePaths<'_>,
+    kind: FaultKind,
+    wanted: impl Fn(&FaultSite) -> bool,
+) -> HashMap<u64, SiteCalls> {
+    let mut by_path: HashMap<(&str, &str, Option<&TreePath>), u32> = HashMap::new();
+    let mut by_shape: HashMap<SimilarityKey<'_>, u32> = HashMap::new();
+    let mut calls: HashMap<(SimilarityKey<'_>, u64, &str), SiteCalls> = HashMap::new();
+    let next = |count: &mut u32| {
+        *count += 1;
+        *count
+    };
+    for (index, site) in
+        fault_sites.iter().enumerate().filter(|(_, site)| site.kinds.contains(kind))
+    {
+        let (path, shape) = site.path.as_ref().map(|(path, shape)| (path, &**shape)).unzip();
+        let shape = shape.filter(|shape| stable.shapes.contains(*shape));
+        let exact = next(by_path.entry((&site.process, site.call, path)).or_default());
+        let loose = next(by_shape.entry((&site.process, site.call, shape)).or_default());
+        if wanted(site) {
+            let occurrence =
+                if matches!(stable.pattern_for(site), PathMatch::Exact(_)) { exact } else { loose };
+            calls
+                .entry(((&site.process, site.call, shape), site.callers, next_calls[index]))
+                .or_default()
+                .push((index, occurrence));
+        }
+    }
+    calls
+        .into_iter()
+        .map(|(site_id, calls)| (xxh3_64(format!("{kind:?}{site_id:?}").as_bytes()), calls))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use brownout_model::{Attrs, CrashPoint, path_shape};
+
+    use super::*;
+
+    fn fault_sites_of(calls: &[(&'static str, &str)]) -> Vec<FaultSite> {
+        let to_site = |&(call, path): &(&'static str, &str)| {
+            let path = TreePath::new(path.as_bytes());
+            let path = Some((path.clone(), path_shape(&path).into()));
+            FaultSite {
+                process: "app".into(),
+                call,
+                path,
+                kinds: [FaultKind::Eio].into_iter().collect(),
+                callers: 0,
+                point: CrashPoint(0),
+            }
+        };
+        calls.iter().map(to_site).collect()
+    }
+
+    /// Plans faults from the first two runs, and returns the call that each hits in the third run.
+    fn hit_calls(runs: [Vec<FaultSite>; 3]) -> Vec<usize> {
+        let tree = FileTree::new(Attrs::default());
+        let planned = plan_faults(
+            &runs[0],
+            &StablePaths::new(&tree, &runs[0], &runs[1]),
+            &[FaultKind::Eio],
+            |_| true,
+            0,
+        );
+        let hit_call = |planned: &PlannedFault| {
+            let mut matching =
+                (0..runs[2].len()).filter(|&index| planned.fault.matches(&runs[2][index]));
+            matching.nth(planned.fault.selector.occurrence as usize - 1).unwrap()
+        };
+        planned.iter().map(hit_call).collect()
+    }
+
+    #[test]
+    fn a_selector_finds_its_call_again_when_names_are_numbered_or_random() {
+        let runs =
+            [("log.100", "kqzv"), ("log.200", "mwpa"), ("log.300", "ubrx")].map(|(log, random)| {
+                fault_sites_of(&[
+                    ("write", "log.1"),
+                    ("write", log),
+                    ("write", random),
+                    ("write", "db"),
+                    ("write", random),
+                ])
+            });
+        let mut hits = hit_calls(runs);
+        hits.sort_unstable();
+        assert_eq!(hits, [0, 1, 2, 3, 4]);
+    }
+
+    #[test]
+    fn a_long_loop_gets_faults_at_both_ends_and_rare_calls_come_before_repeats() {
+        let mut calls = [("write", "log"), ("fsync", "log")].repeat(10_000);
+        calls.insert(10_000, ("rename", "db"));
+        assert_eq!(
+            hit_calls([(); 3].map(|()| fault_sites_of(&calls))),
+            [1, 9_999, 0, 10_000, 20_000, 19_999]
+        );
+    }
+}

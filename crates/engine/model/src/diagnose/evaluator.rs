@@ -1,0 +1,332 @@
+//! Sends crash states to the oracle in batches, and caches every result.
+
+use std::mem::take;
+
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+
+use super::{DiagnosePhase, Oracle};
+use crate::crash::{Crash, State, StateKey};
+use crate::durability::Durability;
+use crate::enumerate::{
+    Coverage, CoverageFloor, CoveredKinds, StateBudget, VisitResult, enumerate_from, point_kinds,
+};
+use crate::scope::CrashScope;
+use crate::similarity::SimilarityHash;
+use crate::units::CrashPoint;
+
+/// Enough states to keep every core busy. It is fixed, so results do not depend on core count.
+const BATCH_STATES: usize = 512;
+/// An exploration stops once its failures hold this many losses, to bound their memory.
+const MAX_FAILURE_LOSSES: usize = 1_000_000;
+/// A batch is sent once its crashes hold this many losses. Each loss can cost a page of memory.
+const MAX_BATCH_LOSSES: usize = 250_000;
+/// Accepted crashes are kept until their number plus their losses reaches this total.
+const MAX_ACCEPTED_SIZE: usize = 200_000;
+
+/// After this many hangs, an exploration skips the kinds of crash point at which a state has hung.
+pub const MAX_HANGS: usize = 2;
+
+/// Evaluates crashes through an [`Oracle`], and never sends it the same state twice.
+pub(super) struct StateEvaluator<'a, O: Oracle> {
+    durability: &'a Durability<'a>,
+    oracle: &'a mut O,
+    /// The result for each evaluated state. Rejections are boxed, because there may be millions of
+    /// entries and most are `None`.
+    results: FxHashMap<StateKey, Option<Box<O::Rejection>>>,
+}
+
+/// The accepted and rejected crashes of one finished exploration.
+pub(super) struct ExplorationResult<E> {
+    pub(super) coverage: Coverage,
+    pub(super) failures: Vec<Crash>,
+    pub(super) accepted: Vec<Crash>,
+    pub(super) cut_short: bool,
+    /// The oracle's error, if it ended the exploration.
+    pub(super) error: Option<E>,
+}
+
+impl<'a, O: Oracle> StateEvaluator<'a, O> {
+    pub(super) fn new(durability: &'a Durability<'a>, oracle: &'a mut O) -> Self {
+        Self { durability, oracle, results: FxHashMap::default() }
+    }
+
+    pub(super) fn durability(&self) -> &'a Durability<'a> {
+        self.durability
+    }
+
+    pub(super) fn is_out_of_time(&self) -> bool {
+        self.oracle.is_out_of_time()
+    }
+
+    /// Evaluates the `states` that have no result yet. Returns whether all now have a result.
+    fn evaluate_new(
+        &mut self,
+        states: &[(StateKey, State)],
+        phase: DiagnosePhase,
+    ) -> Result<bool, O::Error> {
+        let mut queued = FxHashSet::with_capacity_and_hasher(states.len(), FxBuildHasher);
+        let unevaluated: Vec<&(StateKey, State)> = states
+            .iter()
+            .filter(|(key, _)| !self.results.contains_key(key) && queued.insert(*key))
+            .collect();
+        let answer = if unevaluated.is_empty() {
+            Ok(Vec::new())
+        } else {
+            self.oracle.evaluate(&unevaluated, phase)
+        };
+        let answered = answer.as_ref().map_or(0, Vec::len);
+        for (key, _) in unevaluated.iter().skip(answered) {
+            if let Some(rejection) = self.oracle.cached_rejection(*key) {
+                self.results.insert(*key, Some(Box::new(rejection)));
+            }
+        }
+        let results = answer?.into_iter().map(|result| result.map(Box::new));
+        self.results.extend(unevaluated.iter().map(|(key, _)| *key).zip(results));
+        Ok(answered >= unevaluated.len())
+    }
+
+    fn keyed_state(&self, crash: &Crash) -> (StateKey, State) {
+        let state = self.durability.state(crash);
+        (state.key(), state)
+    }
+
+    /// Why the state that `crash` leaves is rejected, if it is.
+    pub(super) fn rejection(&mut self, crash: &Crash) -> Result<Option<O::Rejection>, O::Error> {
+        let keyed = [self.keyed_state(crash)];
+        self.evaluate_new(&keyed, DiagnosePhase::Explaining)?;
+        Ok(self.results.get(&keyed[0].0).and_then(Option::as_deref).cloned())
+    }
+
+    /// Like [`Self::rejection`], but uses only cached results.
+    pub(super) fn cached_rejection(&self, crash: &Crash) -> Option<O::Rejection> {
+        self.results.get(&self.keyed_state(crash).0)?.as_deref().cloned()
+    }
+
+    /// Whether each of `crashes` is rejected.
+    pub(super) fn rejected(&mut self, crashes: &[Crash]) -> Result<Vec<bool>, O::Error> {
+        let mut rejected = Vec::with_capacity(crashes.len());
+        for batch in crashes.chunks(BATCH_STATES) {
+            let states: Vec<(StateKey, State)> =
+                batch.iter().map(|crash| self.keyed_state(crash)).collect();
+            // Each call answers for at least one state.
+            for _ in 0..states.len() {
+                if self.evaluate_new(&states, DiagnosePhase::Explaining)? {
+                    break;
+                }
+            }
+            rejected
+                .extend(states.iter().map(|(key, _)| !matches!(self.results.get(key), Some(None))));
+        }
+        Ok(rejected)
+    }
+
+    /// Evaluates the states that `durability` allows, until `budget` runs out. It starts with
+    /// `floor`, which defaults to the coverage floor of the whole scope.
+    pub(super) fn explore(
+        &mut self,
+        durability: &Durability<'_>,
+        scope: &CrashScope,
+        floor: Option<&CoverageFloor>,
+        budget: StateBudget,
+        phase: DiagnosePhase,
+    ) -> ExplorationResult<O::Error> {
+        let floor = floor
+            .cloned()
+            .unwrap_or_else(|| CoverageFloor::new(durability, scope, &mut CoveredKinds::default()));
+        let (mut progress, mut batch) = (ExplorationProgress::new(), StateBatch::default());
+        let (mut can_continue, mut listed, mut other_shards) = (true, 0, 0);
+        let coverage =
+            enumerate_from(&floor, durability, scope, budget, |crash, state, key, has_room| {
+                let is_cached = phase == DiagnosePhase::Exploring && self.oracle.is_cached(key);
+                if !has_room && !is_cached {
+                    return VisitResult::Stop;
+                }
+                progress.charged += u64::from(!is_cached);
+                listed += 1;
+                if !self.oracle.owns_state(listed - 1) {
+                    other_shards += 1;
+                    return VisitResult::New;
+                }
+                batch.losses += crash.lost.len();
+                batch.crashes.push((listed - 1, crash));
+                batch.states.push((key, state));
+                let is_late = phase == DiagnosePhase::Exploring && self.is_out_of_time();
+                if batch.states.len() == BATCH_STATES || batch.losses >= MAX_BATCH_LOSSES || is_late
+                {
+                    self.oracle.expect_more(budget.states.saturating_sub(progress.charged));
+                    can_continue =
+                        self.evaluate_batch(take(&mut batch), phase, &mut progress) && !is_late;
+                }
+                match can_continue {
+                    true if is_cached => VisitResult::Cached,
+                    true => VisitResult::New,
+                    false => VisitResult::Stop,
+                }
+            });
+        self.oracle.expect_more(0);
+        let complete = can_continue && self.evaluate_batch(batch, phase, &mut progress);
+        let partial_coverage = Coverage { points: coverage.points, ..progress.coverage() };
+        let is_partial = progress.evaluated + other_shards < coverage.states;
+        let is_late = phase == DiagnosePhase::Exploring && self.is_out_of_time();
+        progress.finish(if is_partial { partial_coverage } else { coverage }, complete || is_late)
+    }
+
+    /// Evaluates exactly the states that `crashes` leave.
+    pub(super) fn evaluate_crashes(&mut self, crashes: &[Crash]) -> ExplorationResult<O::Error> {
+        let (mut progress, mut complete) = (ExplorationProgress::new(), true);
+        for crashes in crashes.chunks(BATCH_STATES) {
+            let states = crashes.iter().map(|crash| self.keyed_state(crash)).collect();
+            let batch = StateBatch {
+                crashes: (progress.evaluated..).zip(crashes.to_vec()).collect(),
+                states,
+                losses: 0,
+            };
+            complete =
+                complete && self.evaluate_batch(batch, DiagnosePhase::Exploring, &mut progress);
+        }
+        let coverage = progress.coverage();
+        progress.finish(coverage, complete || self.is_out_of_time())
+    }
+
+    /// Evaluates `batch`, and returns whether the exploration can continue.
+    ///
+    /// Each hang costs a whole timeout. So after [`MAX_HANGS`] hangs, the remaining states at those
+    /// kinds of crash point are skipped, and only the other crash points continue.
+    fn evaluate_batch(
+        &mut self,
+        mut batch: StateBatch,
+        phase: DiagnosePhase,
+        progress: &mut ExplorationProgress<O::Error>,
+    ) -> bool {
+        loop {
+            progress.skip_hung_points(&mut batch);
+            let (size, answer) = (batch.states.len(), self.evaluate_new(&batch.states, phase));
+            let mut unanswered = StateBatch::default();
+            for ((nth, crash), state) in batch.crashes.into_iter().zip(batch.states) {
+                match self.results.get(&state.0) {
+                    None => {
+                        unanswered.crashes.push((nth, crash));
+                        unanswered.states.push(state);
+                    }
+                    Some(None) => progress.accept(crash),
+                    Some(Some(rejection)) => {
+                        if self.oracle.is_hang(rejection) {
+                            progress.hung_points.push(crash.point);
+                        }
+                        if phase == DiagnosePhase::Exploring {
+                            self.oracle.on_failure(nth, &crash);
+                        }
+                        progress.reject(crash);
+                    }
+                }
+            }
+            if let Err(error) = answer {
+                progress.error = Some(error);
+                return false;
+            }
+            if progress.hung_points.len() >= MAX_HANGS && progress.point_kinds.is_empty() {
+                progress.point_kinds = point_kinds(self.durability);
+            }
+            let has_room = progress.failure_losses < MAX_FAILURE_LOSSES;
+            if unanswered.states.is_empty() {
+                return has_room;
+            }
+            if unanswered.states.len() == size || !has_room {
+                return false;
+            }
+            batch = unanswered;
+        }
+    }
+}
+
+/// Crashes and their states, waiting to be sent to the oracle together.
+#[derive(Default)]
+struct StateBatch {
+    /// Each crash, with its position in the exploration.
+    crashes: Vec<(u64, Crash)>,
+    states: Vec<(StateKey, State)>,
+    losses: usize,
+}
+
+/// The results so far of an exploration that is still running.
+struct ExplorationProgress<E> {
+    failures: Vec<Crash>,
+    accepted: Vec<Crash>,
+    error: Option<E>,
+    charged: u64,
+    evaluated: u64,
+    points: FxHashSet<CrashPoint>,
+    failure_losses: usize,
+    accepted_size: usize,
+    hung_points: Vec<CrashPoint>,
+    /// The kind of each crash point. Empty until there have been [`MAX_HANGS`] hangs.
+    point_kinds: Vec<SimilarityHash>,
+    has_skipped: bool,
+}
+
+impl<E> ExplorationProgress<E> {
+    fn new() -> Self {
+        Self {
+            failures: Vec::new(),
+            accepted: Vec::new(),
+            error: None,
+            charged: 0,
+            evaluated: 0,
+            points: FxHashSet::default(),
+            failure_losses: 0,
+            accepted_size: 0,
+            hung_points: Vec::new(),
+            point_kinds: Vec::new(),
+            has_skipped: false,
+        }
+    }
+
+    fn accept(&mut self, crash: Crash) {
+        self.evaluated += 1;
+        self.points.insert(crash.point);
+        if self.accepted_size + crash.lost.len() < MAX_ACCEPTED_SIZE {
+            self.accepted_size += 1 + crash.lost.len();
+            self.accepted.push(crash);
+        }
+    }
+
+    fn reject(&mut self, crash: Crash) {
+        self.evaluated += 1;
+        self.points.insert(crash.point);
+        self.failure_losses += crash.lost.len();
+        self.failures.push(crash);
+    }
+
+    /// Removes from `batch` the crashes at the kinds of point where a state has hung.
+    fn skip_hung_points(&mut self, batch: &mut StateBatch) {
+        if self.point_kinds.is_empty() {
+            return;
+        }
+        let kind = |point: CrashPoint| self.point_kinds[point.index()];
+        let hung: FxHashSet<SimilarityHash> = self.hung_points.iter().copied().map(kind).collect();
+        let before = batch.states.len();
+        let entries = take(&mut batch.crashes).into_iter().zip(take(&mut batch.states));
+        (batch.crashes, batch.states) =
+            entries.filter(|((_, crash), _)| !hung.contains(&kind(crash.point))).unzip();
+        self.has_skipped |= batch.states.len() < before;
+    }
+
+    /// The coverage of the states that have a result so far.
+    fn coverage(&self) -> Coverage {
+        Coverage {
+            states: self.evaluated,
+            points_visited: self.points.len() as u64,
+            ..Coverage::default()
+        }
+    }
+
+    fn finish(self, coverage: Coverage, is_complete: bool) -> ExplorationResult<E> {
+        ExplorationResult {
+            coverage,
+            failures: self.failures,
+            accepted: self.accepted,
+            cut_short: !is_complete || self.has_skipped,
+            error: self.error,
+        }
+    }
+}

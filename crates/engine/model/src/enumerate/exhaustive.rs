@@ -1,0 +1,310 @@
+//! Lists every state that a model allows at a crash point, where there are few enough.
+//!
+//! A state is a *combination* of independent choices: the version of each sector, the size of each
+//! file, and which name changes persisted. Combinations are numbered as mixed-radix integers, with
+//! one digit for each choice.
+
+use std::collections::BTreeMap;
+use std::ops::ControlFlow;
+use std::rc::Rc;
+
+use super::{Flow, StateEnumerator};
+use crate::content::FileContent;
+use crate::crash::{Loss, LostPart};
+use crate::durability::Durability;
+use crate::timeline::Timeline;
+use crate::trace::Change;
+use crate::units::{ByteSpan, CrashPoint, Inode, OpId, SECTOR_BYTES, Sector};
+
+/// A point with more pending changes or bytes than these limits is assumed to have too many states.
+const MAX_PENDING_LOSSES: usize = 256;
+const MAX_PENDING_BYTES: u64 = 1 << 18;
+
+/// Mutually exclusive sets of losses. Losing nothing is always an additional, implicit option.
+type LossChoice = Vec<Vec<Loss>>;
+
+/// Every combination of losses that is possible at one crash point.
+struct LossSpace {
+    /// The choices for names, attributes, untorn writes, and the zeroing done by truncations.
+    metadata: Vec<LossChoice>,
+    files: Vec<FileVersions>,
+}
+
+/// The possible losses in one file's size and contents.
+#[derive(Default)]
+struct FileLosses {
+    sizes: Vec<Loss>,
+    /// The choice for each sector, in order of offset.
+    sectors: Vec<(Sector, Rc<LossChoice>)>,
+    /// The file's pending truncations.
+    truncations: Vec<OpId>,
+    /// Whether a truncation can zero its last block and lose its size. `sizes` omits that loss.
+    has_zeroing: bool,
+    /// Whether the file's blocks move, in which case a sector past its size may still be visible.
+    is_shifted: bool,
+}
+
+/// Each size that a file can have, as the loss that causes it, with the choices for the sectors
+/// that are visible at that size.
+struct FileVersions(Vec<(Option<Loss>, Vec<Rc<LossChoice>>)>);
+
+impl FileLosses {
+    /// Groups the sector choices by file size. `live` is the size that the program saw.
+    fn into_versions(self, live: u64) -> FileVersions {
+        let version = |loss: Option<Loss>| {
+            let end = match loss {
+                _ if self.is_shifted => u64::MAX,
+                Some(Loss { part: LostPart::Size(size), .. }) => size,
+                _ if self.has_zeroing => u64::MAX,
+                _ => live,
+            };
+            // Losing a truncation entirely already restores all of its bytes.
+            let is_implied = |losses: &Vec<Loss>| {
+                let first = losses.first().map(|first| first.op);
+                !self.has_zeroing
+                    && first.zip(loss).is_some_and(|(first, loss)| {
+                        loss.op <= first && self.truncations.contains(&first)
+                    })
+            };
+            let visible = self.sectors.iter().take_while(|(sector, _)| sector.span().start < end);
+            let open = |(_, choice): &(Sector, Rc<LossChoice>)| match choice.iter().any(is_implied)
+            {
+                true => {
+                    Rc::new(choice.iter().filter(|losses| !is_implied(losses)).cloned().collect())
+                }
+                false => Rc::clone(choice),
+            };
+            (loss, visible.map(open).collect())
+        };
+        FileVersions(self.sizes.iter().copied().map(Some).chain([None]).map(version).collect())
+    }
+}
+
+impl FileVersions {
+    fn combinations(&self) -> u64 {
+        self.0.iter().fold(0, |sum, (_, sectors)| {
+            sum.saturating_add(count_combinations(sectors.iter().map(Rc::as_ref)))
+        })
+    }
+
+    /// Appends the losses of this file's combination number `combination`.
+    fn select(&self, mut combination: u64, losses: &mut Vec<Loss>) {
+        for (size, sectors) in &self.0 {
+            let Some(rest) =
+                combination.checked_sub(count_combinations(sectors.iter().map(Rc::as_ref)))
+            else {
+                losses.extend(*size);
+                select_losses(sectors.iter().map(Rc::as_ref), combination, losses);
+                return;
+            };
+            combination = rest;
+        }
+    }
+}
+
+impl LossSpace {
+    fn combinations(&self) -> u64 {
+        self.files.iter().fold(count_combinations(self.metadata.iter()), |combinations, file| {
+            combinations.saturating_mul(file.combinations())
+        })
+    }
+}
+
+/// A crash point whose states include all the states of the points just before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct PeakPoint {
+    pub(super) combinations: u64,
+    pub(super) point: CrashPoint,
+    /// How many crash points the peak represents, including itself.
+    point_count: u64,
+}
+
+/// Every peak in the scope, starting with those that have the fewest combinations.
+pub(super) fn peaks(enumerator: &mut StateEnumerator<'_, '_>) -> ControlFlow<(), Vec<PeakPoint>> {
+    let (durability, scope) = (enumerator.durability, enumerator.scope);
+    let (mut peaks, mut point_count) = (Vec::new(), 0);
+    for point in scope.points(durability.timeline()) {
+        point_count += 1;
+        let next = OpId(point.0);
+        if durability.is_peak(point) || !scope.has_point(next.after()) || !scope.may_lose(next) {
+            let combinations = loss_space(durability, point, &enumerator.pending(point)?)
+                .map_or(u64::MAX, |space| space.combinations());
+            peaks.push(PeakPoint {
+                combinations,
+                point,
+                point_count: std::mem::take(&mut point_count),
+            });
+        }
+    }
+    peaks.sort_unstable();
+    ControlFlow::Continue(peaks)
+}
+
+/// Lists every state of each peak that has fewer combinations than `affordable` returns. Returns
+/// the other peaks.
+pub(super) fn offer_affordable(
+    enumerator: &mut StateEnumerator<'_, '_>,
+    mut peaks: Vec<PeakPoint>,
+    affordable: fn(&StateEnumerator<'_, '_>) -> u64,
+    exhausted: &mut u64,
+) -> ControlFlow<(), Vec<PeakPoint>> {
+    let durability = enumerator.durability;
+    let mut done = 0;
+    while let Some(peak) = peaks.get(done).filter(|peak| peak.combinations < affordable(enumerator))
+    {
+        let Some(space) = loss_space(durability, peak.point, &enumerator.pending(peak.point)?)
+        else {
+            break;
+        };
+        offer_each(enumerator, peak.point, &space)?;
+        *exhausted += peak.point_count;
+        done += 1;
+    }
+    ControlFlow::Continue(peaks.split_off(done))
+}
+
+fn count_combinations<'a>(choices: impl Iterator<Item = &'a LossChoice>) -> u64 {
+    choices.fold(1, |combinations, choice| combinations.saturating_mul(choice.len() as u64 + 1))
+}
+
+/// Takes one digit from `combination` for each of `choices`, appends the selected losses, and
+/// returns the remaining digits.
+fn select_losses<'a>(
+    choices: impl Iterator<Item = &'a LossChoice>,
+    combination: u64,
+    losses: &mut Vec<Loss>,
+) -> u64 {
+    choices.fold(combination, |combination, choice| {
+        let radix = choice.len() as u64 + 1;
+        losses.extend(choice.get((combination % radix) as usize).into_iter().flatten());
+        combination / radix
+    })
+}
+
+fn offer_each(
+    enumerator: &mut StateEnumerator<'_, '_>,
+    point: CrashPoint,
+    space: &LossSpace,
+) -> Flow {
+    let radices: Vec<u64> = space.files.iter().map(FileVersions::combinations).collect();
+    let mut losses = Vec::new();
+    for combination in 0..space.combinations() {
+        losses.clear();
+        let mut rest = select_losses(space.metadata.iter(), combination, &mut losses);
+        for (file, radix) in space.files.iter().zip(&radices) {
+            file.select(rest % radix, &mut losses);
+            rest /= radix;
+        }
+        enumerator.offer(point, &losses)?;
+    }
+    Flow::Continue(())
+}
+
+/// Splits `pending` into independent choices. Returns `None` if there are clearly too many.
+fn loss_space(
+    durability: &Durability<'_>,
+    point: CrashPoint,
+    pending: &[Loss],
+) -> Option<LossSpace> {
+    let timeline = durability.timeline();
+    let at_risk: u64 = pending
+        .iter()
+        .map(|loss| if let LostPart::Bytes(span) = loss.part { span.len() } else { 0 })
+        .sum();
+    if pending.len() > MAX_PENDING_LOSSES || at_risk > MAX_PENDING_BYTES {
+        return None;
+    }
+    let mut sectors: BTreeMap<(Inode, Sector, usize), Vec<OpId>> = BTreeMap::new();
+    let mut files: BTreeMap<Inode, FileLosses> = BTreeMap::new();
+    let (mut names, mut independent): (LossChoice, Vec<LossChoice>) = (Vec::new(), Vec::new());
+    for &loss in pending {
+        match (loss.part, timeline.data(loss.op)) {
+            (LostPart::Bytes(_), Some(data)) if data.is_untorn() => {
+                independent.push(vec![vec![loss]])
+            }
+            (LostPart::Bytes(span), Some(data)) => {
+                // Writes to one offset reach different sectors if a shift comes between them.
+                let shifts = timeline.shifts(data.inode).partition_point(|&op| op < loss.op);
+                span.sectors().iter().for_each(|sector| {
+                    sectors.entry((data.inode, sector, shifts)).or_default().push(loss.op)
+                });
+            }
+            (LostPart::Size(min_size), Some(data)) => {
+                let FileLosses { sizes, truncations: cuts, has_zeroing, .. } =
+                    files.entry(data.inode).or_default();
+                sizes.push(loss);
+                cuts.extend((data.new_size < data.old_size).then_some(loss.op));
+                *has_zeroing |= data.zeroed_tail().is_some();
+                independent.extend(data.zeroed_tail().map(|span| {
+                    vec![vec![Loss { part: LostPart::SizeAfterZeroing(span.end), ..loss }]]
+                }));
+                if let Some(unit) = data.growth_unit() {
+                    let appended = ByteSpan { start: min_size, end: data.new_size };
+                    // A write far past the end of the file has one possible size per sector of its
+                    // hole.
+                    if appended.len() / unit > MAX_PENDING_BYTES / SECTOR_BYTES {
+                        return None;
+                    }
+                    let cuts = ((min_size + 1).next_multiple_of(unit)..appended.end)
+                        .step_by(unit as usize);
+                    sizes.extend(cuts.map(|cut| Loss { op: loss.op, part: LostPart::Size(cut) }));
+                }
+            }
+            _ => names.push(vec![loss]),
+        }
+    }
+    let mut names = if durability.rules().model.has_log() {
+        vec![names]
+    } else {
+        names.into_iter().map(|loss| vec![loss]).collect()
+    };
+    names.extend(independent);
+    for ((inode, sector, _), writes) in sectors {
+        files.entry(inode).or_default().is_shifted = timeline.is_shifted(inode);
+        // A rewrite of identical bytes still matters if an earlier truncation is lost too.
+        let keep_rewrites = files.get(&inode).is_some_and(|file| !file.truncations.is_empty())
+            || durability.rules().stale_garbage;
+        let from = |first: usize| {
+            writes[first..]
+                .iter()
+                .map(|&op| Loss { op, part: LostPart::Bytes(sector.span()) })
+                .collect()
+        };
+        let versions = (0..writes.len())
+            .filter(|&first| keep_rewrites || changes_sector(timeline, writes[first], sector));
+        let choice: LossChoice = versions.map(from).collect();
+        files
+            .entry(inode)
+            .or_default()
+            .sectors
+            .extend((!choice.is_empty()).then(|| (sector, Rc::new(choice))));
+    }
+    let live = |inode: Inode| {
+        let ops = timeline.data_ops(inode);
+        let last = ops[..ops.partition_point(|op| op.after() <= point)].last();
+        last.and_then(|&op| timeline.data(op)).map_or(u64::MAX, |data| data.new_size)
+    };
+    Some(LossSpace {
+        metadata: names,
+        files: files.into_iter().map(|(inode, file)| file.into_versions(live(inode))).collect(),
+    })
+}
+
+/// Whether `op` changed any byte of `sector`. Databases rewrite whole pages to change a few bytes.
+pub(super) fn changes_sector(timeline: &Timeline, op: OpId, sector: Sector) -> bool {
+    let (Change::Write { offset, data: new, .. }, Some(data)) =
+        (timeline.change(op), timeline.data(op))
+    else {
+        return true;
+    };
+    let Some(span) = ByteSpan::at(*offset, new.len() as u64).overlap(sector.span()) else {
+        return false;
+    };
+    let mut old = FileContent::default();
+    old.set_size(span.end);
+    let overlapping = data.old_fragments.iter().filter(|(start, fragment)| {
+        ByteSpan::at(*start, fragment.len() as u64).overlap(span).is_some()
+    });
+    overlapping.for_each(|(start, fragment)| old.write(*start, fragment));
+    old.read(span) != new[(span.start - offset) as usize..(span.end - offset) as usize]
+}

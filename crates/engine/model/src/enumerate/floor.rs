@@ -1,0 +1,267 @@
+//! The coverage floor: the crashes that a run must try before it may pass.
+//!
+//! The floor depends on the trace, the model and the scope, but not on a seed or a budget. It has:
+//!
+//! - At the first and the last crash point of each [kind](super::kinds): nothing lost, everything
+//!   lost, all data lost, all bytes lost, all names lost, each recent kind of change lost alone,
+//!   and everything lost except the newest change.
+//! - If the newest change can be torn: that change torn, both alone and with other files' unsynced
+//!   data lost.
+//! - Where the most is at risk (before a sync, after an acknowledgement and at the end): each kind
+//!   of change lost alone, kept alone and torn, and every write torn at once.
+//!
+//! `docs/coverage.md` gives the same list for users.
+
+use rustc_hash::FxHashSet;
+
+use super::kinds::{
+    change_kind, follows_ack, group_by_kind, neighbour_kinds, point_kinds, spread_order,
+};
+use super::simple::{OtherFiles, SimpleLoss, TearPosition};
+use crate::crash::{Loss, StateKey};
+use crate::durability::Durability;
+use crate::scope::CrashScope;
+use crate::similarity::SimilarityHash;
+use crate::timeline::Timeline;
+use crate::trace::Change;
+use crate::units::{CrashPoint, Inode, OpId};
+
+/// At every point of the floor, this many of the newest kinds of change are each lost alone.
+const RECENT_KINDS: usize = 6;
+/// A torn write is combined with the loss of each of this many recently written files.
+const RECENT_FILES: usize = 2;
+/// How many members represent a kind. [`group_by_kind`] puts the first and the last in front.
+const REPRESENTATIVES: usize = 2;
+
+/// The order of the floor's crashes, starting with the groups that expose the most bugs. A budget
+/// that is smaller than the floor reaches only the first groups.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum FloorPriority {
+    AtAck,
+    Newest,
+    Extremes,
+    OneLostAtAck,
+    ByClass,
+    Torn,
+    OneLost,
+    TornWithOthers,
+    OneKept,
+}
+
+/// The crashes that a run must try before it may pass, starting with the most likely to fail.
+#[derive(Clone, Debug, Default)]
+pub struct CoverageFloor {
+    pub(super) crashes: Vec<(CrashPoint, SimpleLoss)>,
+}
+
+/// The kinds of crash that earlier floors included. Recoveries from different states mostly repeat
+/// each other, so the floor of each recovery includes only the new kinds.
+#[derive(Debug, Default)]
+pub struct CoveredKinds(FxHashSet<SimilarityHash>);
+
+/// The distinct states that a floor's crashes leave.
+#[derive(Clone, Debug, Default)]
+pub struct FloorStates {
+    /// The states, in the order of the floor.
+    pub keys: Vec<StateKey>,
+    /// How many crashes were skipped because the caller asked to stop.
+    pub unlisted: u64,
+}
+
+impl CoverageFloor {
+    /// Builds the floor of a trace, omitting the kinds in `covered` and adding its own to them.
+    pub fn new(
+        durability: &Durability<'_>,
+        scope: &CrashScope,
+        covered: &mut CoveredKinds,
+    ) -> Self {
+        let timeline = durability.timeline();
+        let mut builder = FloorBuilder { timeline, covered, crashes: Vec::new() };
+        for (kind, points) in Self::representative_points(durability, scope) {
+            if !builder.covered.0.insert(kind) {
+                continue;
+            }
+            for (nth, point) in points.into_iter().enumerate() {
+                let pending = scope.pending(durability, point);
+                let is_peak = follows_ack(timeline, point)
+                    || matches!(
+                        timeline.change(OpId(point.0)),
+                        Change::Sync { .. } | Change::SyncAll
+                    )
+                    || !scope.has_point(OpId(point.0).after());
+                builder.add_whole_point(point, &pending);
+                builder.add_single_changes(point, &pending, is_peak, nth);
+            }
+        }
+        builder.crashes.sort_by_key(|(priority, ..)| *priority);
+        Self {
+            crashes: builder.crashes.into_iter().map(|(_, point, loss)| (point, loss)).collect(),
+        }
+    }
+
+    /// The floor of a run with an injected fault: nothing lost, everything lost and all data lost,
+    /// both at the first acknowledgement after the fault and at the end.
+    pub fn after_fault(timeline: &Timeline, scope: &CrashScope) -> Self {
+        let after_fault =
+            timeline.first_fault().map_or(0, |fault| fault.after().0)..timeline.end().0;
+        let first_promise = after_fault
+            .map(CrashPoint)
+            .find(|&point| follows_ack(timeline, point) && scope.has_point(point));
+        let points = [timeline.end()].into_iter().chain(first_promise);
+        let losses = [SimpleLoss::Nothing, SimpleLoss::Everything, SimpleLoss::Data];
+        Self { crashes: points.flat_map(|point| losses.map(|loss| (point, loss))).collect() }
+    }
+
+    /// The first and last crash point of each kind in `scope`.
+    pub fn crash_points(durability: &Durability<'_>, scope: &CrashScope) -> Vec<CrashPoint> {
+        Self::representative_points(durability, scope)
+            .into_iter()
+            .flat_map(|(_, points)| points)
+            .collect()
+    }
+
+    fn representative_points(
+        durability: &Durability<'_>,
+        scope: &CrashScope,
+    ) -> Vec<(SimilarityHash, Vec<CrashPoint>)> {
+        let kinds = point_kinds(durability);
+        let points = scope.points(durability.timeline());
+        let groups = group_by_kind(points.map(|point| (kinds[point.index()], point)));
+        let first_and_last = |group: &Vec<CrashPoint>| {
+            (kinds[group[0].index()], group.iter().copied().take(REPRESENTATIVES).collect())
+        };
+        spread_order(groups.len()).map(|index| first_and_last(&groups[index])).collect()
+    }
+
+    /// Builds the floor's states and returns their keys. Stops early if `should_stop` returns true.
+    pub fn states(
+        &self,
+        durability: &Durability<'_>,
+        scope: &CrashScope,
+        should_stop: impl Fn() -> bool,
+    ) -> FloorStates {
+        let (mut states, mut seen) = (FloorStates::default(), FxHashSet::default());
+        for (index, &(point, loss)) in self.crashes.iter().enumerate() {
+            if should_stop() {
+                states.unlisted = (self.crashes.len() - index) as u64;
+                break;
+            }
+            let losses = loss.losses(durability, point, &scope.pending(durability, point));
+            let key = durability.state(&durability.crash(point, &losses)).key();
+            if seen.insert(key) {
+                states.keys.push(key);
+            }
+        }
+        states
+    }
+}
+
+struct FloorBuilder<'a> {
+    timeline: &'a Timeline,
+    covered: &'a mut CoveredKinds,
+    crashes: Vec<(FloorPriority, CrashPoint, SimpleLoss)>,
+}
+
+impl FloorBuilder<'_> {
+    /// Adds the crashes that lose whole classes of `pending`, and those about the newest change.
+    fn add_whole_point(&mut self, point: CrashPoint, pending: &[Loss]) {
+        let (extremes, by_class) = match follows_ack(self.timeline, point) {
+            true => (FloorPriority::AtAck, FloorPriority::AtAck),
+            false => (FloorPriority::Extremes, FloorPriority::ByClass),
+        };
+        let mut add = |priority: FloorPriority, loss: SimpleLoss| {
+            self.crashes.push((priority, point, loss));
+        };
+        add(extremes, SimpleLoss::Nothing);
+        let Some(newest) = pending.last().map(|loss| loss.op) else { return };
+        add(extremes, SimpleLoss::Everything);
+        for loss in [SimpleLoss::Data, SimpleLoss::Bytes, SimpleLoss::Names] {
+            add(by_class, loss);
+        }
+        if Some(newest) != point.last_op() {
+            return;
+        }
+        add(FloorPriority::Newest, SimpleLoss::AllBut(newest));
+        let file = self.timeline.data(newest).map(|data| data.inode);
+        if file.is_some() {
+            add(FloorPriority::Newest, SimpleLoss::AllDataBut(newest));
+        }
+        let mut others: Vec<Inode> = Vec::new();
+        for data in pending.iter().rev().filter_map(|loss| self.timeline.data(loss.op)) {
+            if Some(data.inode) != file
+                && others.len() < RECENT_FILES
+                && !others.contains(&data.inode)
+            {
+                others.push(data.inode);
+            }
+        }
+        for tear in
+            [TearPosition::Tail, TearPosition::Middle, TearPosition::Head, TearPosition::End]
+        {
+            if tear.loss(self.timeline, newest).is_none() {
+                continue;
+            }
+            add(FloorPriority::Torn, SimpleLoss::Torn(newest, tear, OtherFiles::None));
+            add(FloorPriority::TornWithOthers, SimpleLoss::Torn(newest, tear, OtherFiles::All));
+            for &other in others.iter().filter(|_| tear == TearPosition::Tail) {
+                let loss = SimpleLoss::Torn(newest, tear, OtherFiles::One(other));
+                add(FloorPriority::TornWithOthers, loss);
+            }
+        }
+    }
+
+    /// Adds the crashes that lose, keep or tear one change of each kind in `pending`.
+    fn add_single_changes(
+        &mut self,
+        point: CrashPoint,
+        pending: &[Loss],
+        is_peak: bool,
+        nth: usize,
+    ) {
+        let timeline = self.timeline;
+        let context = neighbour_kinds(timeline, point).combine(SimilarityHash(nth as u64));
+        let newest_first = pending.chunk_by(|a, b| a.op == b.op).rev().map(|parts| parts[0].op);
+        let kinds = group_by_kind(newest_first.map(|op| (change_kind(timeline, op), op)));
+        let one_lost = match follows_ack(timeline, point) {
+            true => FloorPriority::OneLostAtAck,
+            false => FloorPriority::OneLost,
+        };
+        let mut add = |priority: FloorPriority, loss: SimpleLoss| {
+            self.crashes.push((priority, point, loss));
+        };
+        let count = if is_peak { kinds.len() } else { RECENT_KINDS };
+        for changes in kinds.iter().take(count) {
+            if !self.covered.0.insert(context.combine(change_kind(timeline, changes[0]))) {
+                continue;
+            }
+            // Use the newest change of the kind, and at a peak also the oldest.
+            for &op in changes.iter().take(if is_peak { REPRESENTATIVES } else { 1 }) {
+                add(one_lost, SimpleLoss::Only(op));
+                if !is_peak {
+                    continue;
+                }
+                add(FloorPriority::OneKept, SimpleLoss::AllBut(op));
+                if TearPosition::Tail.loss(timeline, op).is_some() {
+                    add(
+                        FloorPriority::Torn,
+                        SimpleLoss::Torn(op, TearPosition::Tail, OtherFiles::None),
+                    );
+                    let with_others = SimpleLoss::Torn(op, TearPosition::Tail, OtherFiles::All);
+                    add(FloorPriority::TornWithOthers, with_others);
+                }
+                // Programs often trust a record whose header and footer are intact.
+                if TearPosition::Middle.loss(timeline, op).is_some() {
+                    add(
+                        FloorPriority::Torn,
+                        SimpleLoss::Torn(op, TearPosition::Middle, OtherFiles::None),
+                    );
+                }
+            }
+        }
+        if is_peak && !pending.is_empty() {
+            for tear in [TearPosition::Tail, TearPosition::Middle, TearPosition::Head] {
+                add(FloorPriority::Torn, SimpleLoss::AllTorn(tear));
+            }
+        }
+    }
+}

@@ -1,0 +1,110 @@
+//! Groups similar changes, and similar crash points, into *kinds*.
+//!
+//! Two changes are of the same kind if the same call site made them, on paths of the same shape,
+//! with the same write pattern. Two crash points are of the same kind if the operations on both
+//! sides of them are, and the same call sites have changes pending.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+
+use crate::durability::Durability;
+use crate::similarity::SimilarityHash;
+use crate::timeline::Timeline;
+use crate::units::{CrashPoint, OpId};
+use crate::{ByteSpan, Inode};
+
+/// The kind of the change `op`.
+///
+/// One call site often both appends and overwrites, or writes both a small header and large blocks.
+/// It may alternate between two slots, and occasionally rewrite the slot that it just wrote. Those
+/// writes fail in different ways, so they are different kinds.
+pub(super) fn change_kind(timeline: &Timeline, op: OpId) -> SimilarityHash {
+    let site = timeline.info(op).stack_key;
+    let Some((data, written)) = timeline.data(op).and_then(|data| Some((data, data.written?)))
+    else {
+        return site;
+    };
+    let overwrites = !data.old_fragments.is_empty();
+    let pattern = [
+        overwrites,
+        overwrites && written.start == 0,
+        written.sectors().count > 1,
+        overwrites && previous_write(timeline, data.inode, op) == Some(written),
+    ];
+    site.combine(SimilarityHash(
+        pattern.into_iter().fold(0, |bits, has| bits << 1 | u64::from(has)),
+    ))
+}
+
+/// The range that the last change to `inode` before `op` wrote, if that change was a write.
+fn previous_write(timeline: &Timeline, inode: Inode, op: OpId) -> Option<ByteSpan> {
+    let changes = timeline.data_ops(inode);
+    let previous = changes[..changes.partition_point(|&other| other < op)].last()?;
+    timeline.data(*previous)?.written
+}
+
+/// A key for the kinds of the operations just before and just after `point`.
+pub(super) fn neighbour_kinds(timeline: &Timeline, point: CrashPoint) -> SimilarityHash {
+    let kind = |op: Option<OpId>| {
+        op.filter(|op| op.before() < timeline.end())
+            .map_or(SimilarityHash(0), |op| change_kind(timeline, op))
+    };
+    kind(point.last_op()).combine(kind(Some(OpId(point.0))))
+}
+
+/// The kind of every crash point of the trace, in order.
+pub(crate) fn point_kinds(durability: &Durability<'_>) -> Vec<SimilarityHash> {
+    let timeline = durability.timeline();
+    let mut expiring: FxHashMap<CrashPoint, Vec<SimilarityHash>> = FxHashMap::default();
+    let mut at_risk: FxHashMap<SimilarityHash, u32> = FxHashMap::default();
+    // The XOR of the call sites that have a pending change.
+    let mut pending_sites = 0;
+    let kinds = (0..=timeline.end().0).map(CrashPoint).map(|point| {
+        if let Some(op) = point.last_op().filter(|&op| durability.durable_from(op) > point) {
+            let site = timeline.info(op).stack_key;
+            let count = at_risk.entry(site).or_default();
+            pending_sites ^= if *count == 0 { site.0 } else { 0 };
+            *count += 1;
+            expiring.entry(durability.durable_from(op)).or_default().push(site);
+        }
+        for site in expiring.remove(&point).unwrap_or_default() {
+            let count = at_risk.entry(site).or_default();
+            *count -= 1;
+            pending_sites ^= if *count == 0 { site.0 } else { 0 };
+        }
+        neighbour_kinds(timeline, point).combine(SimilarityHash(pending_sites))
+    });
+    kinds.collect()
+}
+
+/// Whether `point` follows an acknowledgement or the program's exit, which also promises data.
+pub(super) fn follows_ack(timeline: &Timeline, point: CrashPoint) -> bool {
+    point == timeline.end() || point.last_op().is_some_and(|op| timeline.is_ack(op))
+}
+
+/// Groups `items` by key, in order of first appearance. Each group is in [`spread_order`].
+pub(super) fn group_by_kind<T: Copy>(
+    items: impl Iterator<Item = (SimilarityHash, T)>,
+) -> Vec<Vec<T>> {
+    let mut numbers: BTreeMap<SimilarityHash, usize> = BTreeMap::new();
+    let mut groups: Vec<Vec<T>> = Vec::new();
+    for (key, item) in items {
+        let number = *numbers.entry(key).or_insert(groups.len());
+        groups.resize_with(groups.len().max(number + 1), Vec::new);
+        groups[number].push(item);
+    }
+    groups
+        .iter()
+        .map(|group| spread_order(group.len()).map(|index| group[index]).collect())
+        .collect()
+}
+
+/// Yields `0..count` in an order whose every prefix is evenly spread: the first, the last, and then
+/// ever finer subdivisions.
+pub fn spread_order(count: usize) -> impl Iterator<Item = usize> {
+    let last = count.saturating_sub(1);
+    let bits = last.next_power_of_two().trailing_zeros();
+    let between = (1..1_usize << bits).map(move |n| n.reverse_bits() >> (usize::BITS - bits));
+    [0, last].into_iter().take(count).chain(between.filter(move |&index| index < last))
+}

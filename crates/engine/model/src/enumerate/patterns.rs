@@ -1,0 +1,154 @@
+//! Tries the simple losses at every crash point, covering distinct kinds before repeats of a kind.
+//!
+//! Crash points are ranked within their [kind](super::kinds), and so are the pending changes at
+//! each point. Round `n` takes the pairs whose ranks multiply to at most `2^n`. The first round
+//! therefore sees every kind once, and each later round doubles the effort spent on repeats.
+
+use std::ops::{ControlFlow, Range};
+
+use super::kinds::{change_kind, follows_ack, group_by_kind, point_kinds, spread_order};
+use super::simple::{OtherFiles, SimpleLoss, TearPosition, partial_losses};
+use super::{Flow, StateEnumerator, sample};
+use crate::units::CrashPoint;
+
+/// A family of simple losses that are tried together at a crash point.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum LossPattern {
+    Extremes,
+    /// Only the last operation is kept. That one state tests its order against all earlier changes.
+    Newest,
+    ByClass,
+    OneLost,
+    OneKept,
+    Torn,
+    Random,
+}
+
+/// The order of the patterns in each round. The flag selects the points that follow an
+/// acknowledgement (`true`) or the other points. Patterns with only one or two states for each
+/// point come first, so that a small budget still reaches every point.
+const PATTERN_ORDER: [(LossPattern, bool); 13] = [
+    (LossPattern::Extremes, true),
+    (LossPattern::ByClass, true),
+    (LossPattern::Newest, false),
+    (LossPattern::Extremes, false),
+    (LossPattern::OneLost, true),
+    (LossPattern::ByClass, false),
+    (LossPattern::Torn, true),
+    (LossPattern::OneKept, true),
+    (LossPattern::OneLost, false),
+    (LossPattern::Torn, false),
+    (LossPattern::OneKept, false),
+    (LossPattern::Random, true),
+    (LossPattern::Random, false),
+];
+
+pub(super) fn offer_all(enumerator: &mut StateEnumerator<'_, '_>) -> Flow {
+    let timeline = enumerator.durability.timeline();
+    let kinds = point_kinds(enumerator.durability);
+    let classes =
+        group_by_kind(enumerator.scope.points(timeline).map(|point| (kinds[point.index()], point)));
+    let (after_acks, ordinary): (Vec<&Vec<CrashPoint>>, Vec<&Vec<CrashPoint>>) =
+        spread_order(classes.len())
+            .map(|index| &classes[index])
+            .partition(|class| follows_ack(timeline, class[0]));
+    let mut max_rank = 1;
+    loop {
+        let mut has_more = classes.iter().any(|class| class.len() > max_rank);
+        for (pattern, at_acks) in PATTERN_ORDER {
+            let group = if at_acks { &after_acks } else { &ordinary };
+            for (rank, &point) in
+                group.iter().flat_map(|class| class.iter().take(max_rank).enumerate())
+            {
+                has_more |= offer_pattern(
+                    enumerator,
+                    pattern,
+                    point,
+                    max_rank / 2 / (rank + 1)..max_rank / (rank + 1),
+                )?;
+            }
+        }
+        if !has_more {
+            return Flow::Continue(());
+        }
+        max_rank *= 2;
+    }
+}
+
+/// Offers the states of `pattern` at `point`, for the changes whose rank is in `ranks`. Returns
+/// whether any change has a higher rank.
+fn offer_pattern(
+    enumerator: &mut StateEnumerator<'_, '_>,
+    pattern: LossPattern,
+    point: CrashPoint,
+    ranks: Range<usize>,
+) -> ControlFlow<(), bool> {
+    let whole_point = matches!(
+        pattern,
+        LossPattern::Extremes | LossPattern::Newest | LossPattern::ByClass | LossPattern::Random
+    );
+    if whole_point && ranks.start > 0 {
+        return ControlFlow::Continue(false);
+    }
+    let durability = enumerator.durability;
+    let timeline = durability.timeline();
+    let pending = enumerator.pending(point)?;
+    let simple = |loss: SimpleLoss| loss.losses(durability, point, &pending);
+    let mut has_more = false;
+    match pattern {
+        LossPattern::Extremes => {
+            enumerator.offer(point, &[])?;
+            enumerator.offer(point, &pending)?;
+        }
+        LossPattern::Newest => {
+            if let Some(op) = point.last_op().filter(|&op| pending.iter().any(|loss| loss.op == op))
+            {
+                enumerator.offer(point, &simple(SimpleLoss::AllBut(op)))?;
+            }
+        }
+        LossPattern::ByClass => {
+            for loss in [SimpleLoss::Data, SimpleLoss::Bytes, SimpleLoss::Names] {
+                enumerator.offer(point, &simple(loss))?;
+            }
+        }
+        LossPattern::Random => {
+            for _ in 0..pending.len().saturating_sub(1).min(2) {
+                let losses = sample::random_losses(timeline, &pending, &mut enumerator.random);
+                enumerator.offer(point, &losses)?;
+            }
+        }
+        LossPattern::OneLost | LossPattern::OneKept | LossPattern::Torn => {
+            let changes = pending.chunk_by(|a, b| a.op == b.op);
+            let kinds =
+                group_by_kind(changes.map(|parts| (change_kind(timeline, parts[0].op), parts)));
+            has_more = kinds.iter().any(|kind| kind.len() > ranks.end);
+            for &parts in
+                kinds.iter().flat_map(|kind| kind.iter().take(ranks.end).skip(ranks.start))
+            {
+                let op = parts[0].op;
+                match pattern {
+                    LossPattern::OneLost => enumerator.offer(point, parts)?,
+                    LossPattern::OneKept => {
+                        enumerator.offer(point, &simple(SimpleLoss::AllBut(op)))?;
+                        // A write is invisible if its file's name is lost, so also keep all names.
+                        if timeline.data(op).is_some() {
+                            enumerator.offer(point, &simple(SimpleLoss::AllDataBut(op)))?;
+                        }
+                    }
+                    _ => {
+                        if TearPosition::Tail.loss(timeline, op).is_some() {
+                            for others in [OtherFiles::None, OtherFiles::All] {
+                                let torn = SimpleLoss::Torn(op, TearPosition::Tail, others);
+                                enumerator.offer(point, &simple(torn))?;
+                            }
+                        }
+                        for losses in partial_losses(timeline, parts) {
+                            enumerator.offer(point, &losses)?;
+                        }
+                    }
+                }
+            }
+        }
+    }
+    ControlFlow::Continue(has_more)
+}

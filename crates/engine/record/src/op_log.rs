@@ -1,0 +1,243 @@
+//! Builds the trace during a recording, and keeps the tree that the trace implies up to date.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
+
+use brownout_dirtree::{DirSnapshot, FileIdentity, SnapshotError};
+use brownout_model::{
+    Change, CrashPoint, FileTree, Inode, InodeBody, Op, OpId, OriginId, SyncFlags, SyncScope, Trace,
+};
+use brownout_sys::ByteSpool;
+use bytes::Bytes;
+
+use crate::{OpClock, RecordError};
+
+const MAX_OPS: usize = 1_000_000;
+const MAX_WRITTEN_BYTES: u64 = 16 << 30;
+
+/// A system call's name in reports, and the process and stack that made it.
+#[derive(Clone, Copy)]
+pub(crate) struct CallOrigin {
+    pub(crate) call: &'static str,
+    pub(crate) origin: OriginId,
+}
+
+/// The operations recorded so far, the tree that they give, and the inode of each real file.
+pub(crate) struct OpLog {
+    trace: Trace,
+    tree: FileTree,
+    /// A copy of the tree from before every asynchronous write that may still turn out short.
+    checkpoint: (CrashPoint, FileTree),
+    inodes: HashMap<FileIdentity, Inode>,
+    /// How many names each inode has in the data directory.
+    link_counts: Vec<u32>,
+    /// The inodes that have changed since their last sync, in case one is moved out and back in.
+    unsynced: HashSet<Inode>,
+    written_bytes: u64,
+    clock: Option<OpClock>,
+    pub(crate) clock_values: Vec<u64>,
+    pub(crate) spool: ByteSpool,
+}
+
+impl OpLog {
+    pub(crate) fn new(
+        DirSnapshot { tree: start, inodes }: DirSnapshot,
+        spool: ByteSpool,
+        clock: Option<OpClock>,
+    ) -> Self {
+        let mut link_counts = vec![0; start.next_inode().0 as usize];
+        link_counts[0] = 1;
+        start.paths().iter().for_each(|(_, _, inode)| link_counts[inode.0 as usize] += 1);
+        Self {
+            tree: start.clone(),
+            checkpoint: (CrashPoint(0), start.clone()),
+            trace: Trace::new(start),
+            inodes,
+            link_counts,
+            unsynced: HashSet::new(),
+            written_bytes: 0,
+            clock,
+            clock_values: Vec::new(),
+            spool,
+        }
+    }
+
+    pub(crate) fn tree(&self) -> &FileTree {
+        &self.tree
+    }
+
+    pub(crate) fn size(&self, inode: Inode) -> u64 {
+        self.tree.content(inode).map_or(0, |content| content.size())
+    }
+
+    pub(crate) fn now(&self) -> CrashPoint {
+        self.trace.end()
+    }
+
+    pub(crate) fn ops_since(&self, point: CrashPoint) -> &[Op] {
+        &self.trace.ops[point.index()..]
+    }
+
+    pub(crate) fn sync_flags(&self, inode: Inode) -> SyncFlags {
+        self.tree.node(inode).map(|node| node.attrs.sync_flags).unwrap_or_default()
+    }
+
+    /// Whether `inode` has a name in the data directory.
+    pub(crate) fn has_name(&self, inode: Inode) -> bool {
+        self.link_counts[inode.0 as usize] > 0
+    }
+
+    /// The trace's inode for a real file, if the file belongs to the data directory.
+    ///
+    /// A known file that has links, but none in the data directory, was either moved out or is an
+    /// unrelated file that reuses the inode number.
+    pub(crate) fn inode(&self, metadata: &Metadata) -> Option<Inode> {
+        let inode = *self.inodes.get(&metadata.into())?;
+        let is_same_type = metadata.is_file() == self.tree.content(inode).is_some()
+            && metadata.is_dir() == self.tree.is_dir(inode);
+        (is_same_type && (self.has_name(inode) || metadata.nlink() == 0)).then_some(inode)
+    }
+
+    /// Assigns the next new inode to a real file, and returns that inode.
+    pub(crate) fn assign_inode(&mut self, metadata: &Metadata) -> Inode {
+        self.inodes.insert(metadata.into(), self.tree.next_inode());
+        self.tree.next_inode()
+    }
+
+    /// Forgets the inode that a real file's number was assigned to, so that its history is dropped.
+    pub(crate) fn forget_file(&mut self, metadata: &Metadata) {
+        self.inodes.remove(&metadata.into());
+    }
+
+    /// Whether a real file was moved out of the data directory with unsynced changes.
+    pub(crate) fn moved_out_unsynced(&self, metadata: &Metadata) -> bool {
+        self.inodes.get(&metadata.into()).is_some_and(|inode| self.unsynced.contains(inode))
+    }
+
+    fn update_unsynced(&mut self, change: &Change) {
+        match change {
+            Change::Write { inode, .. }
+            | Change::Zero { inode, .. }
+            | Change::Shift { inode, .. }
+            | Change::Resize { inode, .. } => self.unsynced.extend([inode]),
+            Change::Create { dentry: Some(dentry), .. }
+            | Change::Link { dentry, .. }
+            | Change::Unlink { dentry } => self.unsynced.extend([dentry.dir]),
+            Change::Rename { from, to } | Change::Exchange { from, to } => {
+                self.unsynced.extend([from.dir, to.dir])
+            }
+            Change::Sync { inode, scope: SyncScope::InodeFlag } if !self.tree.is_dir(*inode) => {}
+            Change::Sync { inode, scope } if !matches!(scope, SyncScope::Range(_)) => {
+                self.unsynced.remove(inode);
+            }
+            Change::SyncAll => self.unsynced.clear(),
+            _ => {}
+        }
+    }
+
+    /// The files that have changed since their last sync, in inode order.
+    pub(crate) fn unsynced_files(&self) -> Vec<Inode> {
+        let mut files: Vec<Inode> =
+            self.unsynced.iter().copied().filter(|&inode| !self.tree.is_dir(inode)).collect();
+        files.sort_unstable();
+        files
+    }
+
+    /// Appends a write of `data`.
+    pub(crate) fn write(
+        &mut self,
+        inode: Inode,
+        offset: u64,
+        data: &[u8],
+        caller: CallOrigin,
+    ) -> Result<&mut Op, RecordError> {
+        self.written_bytes += data.len() as u64;
+        if self.written_bytes > MAX_WRITTEN_BYTES {
+            return Err(RecordError::Limit("16 GiB written"));
+        }
+        let data = self.store(data)?;
+        self.push(Change::Write { inode, offset, data }, caller)
+    }
+
+    /// Copies `data` to the spool.
+    pub(crate) fn store(&mut self, data: &[u8]) -> Result<Bytes, SnapshotError> {
+        (self.spool.store(data))
+            .map_err(|cause| SnapshotError::Spool { path: self.spool.dir().to_owned(), cause })
+    }
+
+    /// Truncates some asynchronous writes to their actual `lengths`, and rebuilds the tree. No
+    /// write before `oldest` may be shortened, either now or later.
+    pub(crate) fn shorten_writes(
+        &mut self,
+        lengths: &[(OpId, u64)],
+        oldest: OpId,
+    ) -> Result<(), RecordError> {
+        for &(op, len) in lengths {
+            if let Change::Write { data, .. } = &mut self.trace.ops[op.index()].change {
+                data.truncate(len as usize);
+            }
+        }
+        let replay = |tree: &mut FileTree, ops: &[Op]| {
+            let applied = ops.iter().try_for_each(|op| tree.apply(&op.change));
+            applied.map_err(|cause| RecordError::Diverged {
+                call: "io_submit",
+                cause: cause.to_string(),
+            })
+        };
+        let (point, tree) = &mut self.checkpoint;
+        replay(tree, &self.trace.ops[point.index()..oldest.index()])?;
+        *point = oldest.before();
+        self.tree = tree.clone();
+        replay(&mut self.tree, &self.trace.ops[oldest.index()..])
+    }
+
+    /// Appends `change`, and returns the operation so that the caller can adjust its timing.
+    pub(crate) fn push(
+        &mut self,
+        change: Change,
+        caller: CallOrigin,
+    ) -> Result<&mut Op, RecordError> {
+        if self.trace.ops.len() == MAX_OPS {
+            return Err(RecordError::Limit("1,000,000 operations"));
+        }
+        let unlinked = match &change {
+            Change::Unlink { dentry } | Change::Rename { to: dentry, .. } => {
+                self.tree.entry(dentry)
+            }
+            _ => None,
+        };
+        self.tree.apply(&change).map_err(|cause| RecordError::Diverged {
+            call: caller.call,
+            cause: cause.to_string(),
+        })?;
+        match &change {
+            Change::Create { dentry, .. } => self.link_counts.push(u32::from(dentry.is_some())),
+            Change::Link { inode, .. } => self.link_counts[inode.0 as usize] += 1,
+            _ => {}
+        }
+        self.update_unsynced(&change);
+        // When a directory is moved out, every name under it leaves the data directory too.
+        let mut unlinked: Vec<Inode> = unlinked.into_iter().collect();
+        while let Some(inode) = unlinked.pop() {
+            self.link_counts[inode.0 as usize] =
+                self.link_counts[inode.0 as usize].saturating_sub(1);
+            if let Some(InodeBody::Dir(entries)) = self.tree.node(inode).map(|node| &node.body) {
+                unlinked.extend(entries.values());
+            }
+        }
+        let index = self.trace.ops.len();
+        self.trace.push(change, caller.origin);
+        self.clock_values.extend(self.clock.as_ref().map(|clock| clock()));
+        Ok(&mut self.trace.ops[index])
+    }
+
+    /// Records that the program could know at `point` that `op` was complete.
+    pub(crate) fn set_ended(&mut self, op: OpId, point: CrashPoint) {
+        self.trace.ops[op.index()].ended = point;
+    }
+
+    pub(crate) fn into_parts(self) -> (Trace, FileTree) {
+        (self.trace, self.tree)
+    }
+}

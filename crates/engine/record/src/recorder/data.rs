@@ -1,0 +1,336 @@
+//! Records calls that write a file or change its size, and writes to stdout.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use brownout_dirtree::FileIdentity;
+use brownout_model::{Atomicity, ByteSpan, Change, ExtentShift, Inode, SyncScope};
+
+use super::{SyscallRecorder, SyscallReturn};
+use crate::RecordError;
+use crate::op_log::CallOrigin;
+use crate::syscalls::{DecodedCall, UserBuffer};
+use crate::tracee::{FdInfo, Tracee, if_exists};
+
+/// The inode and offset of a write, and whether the write is synchronous or atomic.
+#[derive(Clone, Copy)]
+pub(crate) struct WriteTarget {
+    pub(super) inode: Inode,
+    pub(super) offset: u64,
+    /// Whether the write goes to the end of the file, even if that has moved past `offset`.
+    pub(super) appends: bool,
+    pub(super) synced: bool,
+    pub(super) atomicity: Atomicity,
+}
+
+/// The `fallocate` modes that make a range read as zeros. 0x80 is `FALLOC_FL_WRITE_ZEROES`.
+const ZEROING_MODES: i32 = libc::FALLOC_FL_PUNCH_HOLE | libc::FALLOC_FL_ZERO_RANGE | 0x80;
+
+/// A running call that changes a file's data or size, or prints an acknowledgement.
+pub(crate) enum PendingData {
+    Acknowledge {
+        may_block: bool,
+    },
+    /// `prefetched` holds the write's origin and bytes, if they were read while the call ran.
+    Write {
+        to: WriteTarget,
+        source: UserBuffer,
+        prefetched: Option<(CallOrigin, Vec<u8>)>,
+    },
+    Copy {
+        to: WriteTarget,
+        fd: i32,
+        may_block: bool,
+    },
+    Reflink {
+        inode: Inode,
+        fd: i32,
+    },
+    Resize {
+        inode: Inode,
+        size: u64,
+    },
+    Fallocate {
+        inode: Inode,
+        fd: i32,
+        mode: i32,
+        span: ByteSpan,
+    },
+}
+
+impl PendingData {
+    pub(super) fn may_block(&self) -> bool {
+        matches!(self, Self::Acknowledge { may_block: true } | Self::Copy { may_block: true, .. })
+    }
+}
+
+/// Whether a write with these `RWF_` flags is synchronous. `O_SYNC` includes the `O_DSYNC` bit.
+fn is_synced(fd_info: FdInfo, flags: i32) -> bool {
+    fd_info.flags & libc::O_DSYNC != 0 || flags & (libc::RWF_SYNC | libc::RWF_DSYNC) != 0
+}
+
+impl SyscallRecorder {
+    pub(super) fn enter_data(
+        &mut self,
+        tracee: Tracee,
+        call: DecodedCall,
+    ) -> Result<Option<PendingData>, RecordError> {
+        let target = match call {
+            DecodedCall::Write { fd, .. }
+            | DecodedCall::Copy { fd, .. }
+            | DecodedCall::Reflink(fd)
+            | DecodedCall::Fallocate { fd, .. } => {
+                tracee.stat_fd(fd)?.map(|metadata| (metadata, tracee.fd_path(fd)))
+            }
+            DecodedCall::Resize { target, .. } => {
+                tracee.resolve_file(target)?.map(|(metadata, path, _)| (metadata, path))
+            }
+            _ => None,
+        };
+        let Some((metadata, path)) = target else { return Ok(None) };
+        if Some(FileIdentity::from(&metadata)) == self.stdout {
+            self.log_stores(None)?;
+            return Ok(match call {
+                DecodedCall::Write { .. } => Some(PendingData::Acknowledge { may_block: false }),
+                DecodedCall::Copy { .. } => Some(PendingData::Acknowledge { may_block: true }),
+                _ => None,
+            });
+        }
+        let Some(inode) = self.log.inode(&metadata).filter(|_| metadata.is_file()) else {
+            let synced = match call {
+                DecodedCall::Write { fd, flags, .. } if metadata.is_file() => {
+                    self.fd_info(tracee, fd)?.is_some_and(|fd_info| is_synced(fd_info, flags))
+                }
+                _ => false,
+            };
+            self.outside.record_write(&metadata, &path, synced);
+            return Ok(None);
+        };
+        self.log_stores(Some(inode))?;
+        Ok(match call {
+            DecodedCall::Write { fd, source, offset, flags } => self
+                .write_target(tracee, fd, inode, offset, flags)?
+                .map(|to| PendingData::Write { to, source, prefetched: None }),
+            DecodedCall::Copy { fd, pointer, may_block, .. } => {
+                let offset = if pointer == 0 {
+                    None
+                } else {
+                    if_exists(tracee.read_words(pointer))?.map(|[offset]| offset)
+                };
+                self.write_target(tracee, fd, inode, offset, 0)?.map(|to| PendingData::Copy {
+                    to,
+                    fd,
+                    may_block,
+                })
+            }
+            DecodedCall::Fallocate { fd, mode, span } => {
+                Some(PendingData::Fallocate { inode, fd, mode, span })
+            }
+            DecodedCall::Reflink(fd) => Some(PendingData::Reflink { inode, fd }),
+            DecodedCall::Resize { size, .. } => Some(PendingData::Resize { inode, size }),
+            _ => None,
+        })
+    }
+
+    /// Where a write with these `RWF_` flags goes. On Linux, `O_APPEND` overrides an explicit
+    /// offset.
+    pub(super) fn write_target(
+        &mut self,
+        tracee: Tracee,
+        fd: i32,
+        inode: Inode,
+        offset: Option<u64>,
+        flags: i32,
+    ) -> Result<Option<WriteTarget>, RecordError> {
+        let target = self.fd_info(tracee, fd)?.map(|fd_info| {
+            let appends = flags & libc::RWF_APPEND != 0
+                || (fd_info.flags & libc::O_APPEND != 0 && flags & libc::RWF_NOAPPEND == 0);
+            let synced = is_synced(fd_info, flags) || self.log.sync_flags(inode).sync;
+            let is_untorn = flags & libc::RWF_ATOMIC != 0;
+            WriteTarget {
+                inode,
+                offset: if appends {
+                    self.log.size(inode)
+                } else {
+                    offset.unwrap_or(fd_info.position)
+                },
+                appends,
+                synced,
+                atomicity: if is_untorn { Atomicity::Untorn } else { Atomicity::Default },
+            }
+        });
+        if target.is_some_and(|to| to.synced) {
+            self.log_stores(None)?;
+        }
+        Ok(target)
+    }
+
+    pub(super) fn exit_data(
+        &mut self,
+        exit: SyscallReturn,
+        pending: PendingData,
+    ) -> Result<(), RecordError> {
+        let len = exit.value();
+        match pending {
+            PendingData::Acknowledge { .. }
+            | PendingData::Write { .. }
+            | PendingData::Copy { .. }
+                if len == 0 =>
+            {
+                Ok(())
+            }
+            PendingData::Acknowledge { .. } => {
+                self.acked += len as usize;
+                self.acks_relayed |= !self.writer_tasks.contains(&exit.tracee.0)
+                    && exit.tracee.reads_inner_pipe(&self.stdins)?;
+                let origin = self.origin_without_stack(exit.tracee, "stdout")?;
+                self.log.push(Change::Ack { upto: self.acked }, origin).map(drop)
+            }
+            PendingData::Write { to, source, prefetched } => {
+                let (origin, mut data) = match prefetched {
+                    Some(prefetched) => prefetched,
+                    None => (self.origin(exit, exit.call)?, exit.tracee.read_buffer(source, len)?),
+                };
+                data.truncate(len as usize);
+                self.log_write(exit, origin, to, &data)
+            }
+            PendingData::Copy { to, fd, .. } => {
+                let mut data = vec![0; len as usize];
+                File::open(exit.tracee.fd_path(fd))?.read_exact_at(&mut data, to.offset)?;
+                let origin = self.origin(exit, exit.call)?;
+                // `copy_file_range` may share blocks instead of writing them, and then syncs
+                // nothing.
+                self.log_write(
+                    exit,
+                    origin,
+                    WriteTarget { synced: to.synced && exit.call != "copy", ..to },
+                    &data,
+                )
+            }
+            PendingData::Reflink { inode, fd } => {
+                let (file, origin) =
+                    (File::open(exit.tracee.fd_path(fd))?, self.origin(exit, exit.call)?);
+                let size = file.metadata()?.len();
+                super::mappings::log_differences(&mut self.log, inode, &file, size, origin)?;
+                self.log_resize(exit, exit.call, inode, size)
+            }
+            PendingData::Resize { inode, size } => self.log_truncate(exit, inode, size),
+            PendingData::Fallocate { inode, mode, span, .. } => {
+                self.log_fallocate(exit, inode, mode, span)
+            }
+        }
+    }
+
+    /// Logs what a failed call did before it failed. `fallocate` and the clone ioctls work extent
+    /// by extent, and keep what they have done when the disk fills.
+    pub(super) fn exit_failed_data(
+        &mut self,
+        exit: SyscallReturn,
+        pending: &PendingData,
+    ) -> Result<(), RecordError> {
+        let (inode, fd, changes_bytes) = match *pending {
+            PendingData::Fallocate { inode, fd, mode, .. } => {
+                (inode, fd, mode & !libc::FALLOC_FL_KEEP_SIZE != 0)
+            }
+            PendingData::Reflink { inode, fd } => (inode, fd, true),
+            _ => return Ok(()),
+        };
+        let Some(metadata) = exit.tracee.stat_fd(fd)? else { return Ok(()) };
+        // These errors are returned before anything changes.
+        let errno = -exit.registers.result as i32;
+        let was_refused =
+            [libc::EOPNOTSUPP, libc::EINVAL, libc::EXDEV, libc::EBADF].contains(&errno);
+        if was_refused || self.log.inode(&metadata) != Some(inode) {
+            return Ok(());
+        }
+        self.log_growth(exit, inode, metadata.len())?;
+        if changes_bytes && let Some(file) = if_exists(File::open(exit.tracee.fd_path(fd)))? {
+            let origin = self.origin(exit, exit.call)?;
+            super::mappings::log_differences(&mut self.log, inode, &file, metadata.len(), origin)?;
+        }
+        Ok(())
+    }
+
+    /// Logs a successful `fallocate`.
+    fn log_fallocate(
+        &mut self,
+        exit: SyscallReturn,
+        inode: Inode,
+        mode: i32,
+        span: ByteSpan,
+    ) -> Result<(), RecordError> {
+        let change = match mode {
+            libc::FALLOC_FL_COLLAPSE_RANGE => {
+                Some(Change::Shift { inode, shift: ExtentShift::Collapse(span) })
+            }
+            libc::FALLOC_FL_INSERT_RANGE => {
+                Some(Change::Shift { inode, shift: ExtentShift::Insert(span) })
+            }
+            _ => (mode & ZEROING_MODES != 0).then_some(Change::Zero { inode, span }),
+        };
+        let keeps_size =
+            mode & libc::FALLOC_FL_KEEP_SIZE != 0 || matches!(change, Some(Change::Shift { .. }));
+        if let Some(change) = change {
+            let origin = self.origin(exit, exit.call)?;
+            self.log.push(change, origin)?;
+        }
+        if keeps_size { Ok(()) } else { self.log_growth(exit, inode, span.end) }
+    }
+
+    /// Logs that the file grew to `size` block by block, unless it was already that long.
+    fn log_growth(
+        &mut self,
+        exit: SyscallReturn,
+        inode: Inode,
+        size: u64,
+    ) -> Result<(), RecordError> {
+        if size > self.log.size(inode) {
+            let origin = self.origin(exit, exit.call)?;
+            self.log.push(Change::Resize { inode, size }, origin)?.atomicity = Atomicity::Stepwise;
+        }
+        Ok(())
+    }
+
+    fn log_write(
+        &mut self,
+        exit: SyscallReturn,
+        origin: CallOrigin,
+        to: WriteTarget,
+        data: &[u8],
+    ) -> Result<(), RecordError> {
+        let span = ByteSpan::at(to.offset, data.len() as u64);
+        self.log.write(to.inode, to.offset, data, origin)?.atomicity = to.atomicity;
+        if to.synced {
+            let origin = self.origin_without_stack(exit.tracee, "O_SYNC")?;
+            self.log
+                .push(Change::Sync { inode: to.inode, scope: SyncScope::Range(span) }, origin)?;
+        }
+        Ok(())
+    }
+
+    /// Logs a `truncate`, an `ftruncate` or an `O_TRUNC`.
+    pub(super) fn log_truncate(
+        &mut self,
+        exit: SyscallReturn,
+        inode: Inode,
+        size: u64,
+    ) -> Result<(), RecordError> {
+        let shrinks = size < self.log.size(inode);
+        self.log_resize(exit, "truncate", inode, size)?;
+        if shrinks { self.sync_flagged_truncation(exit, inode) } else { Ok(()) }
+    }
+
+    pub(super) fn log_resize(
+        &mut self,
+        exit: SyscallReturn,
+        call: &'static str,
+        inode: Inode,
+        size: u64,
+    ) -> Result<(), RecordError> {
+        if size != self.log.size(inode) {
+            let origin = self.origin(exit, call)?;
+            self.log.push(Change::Resize { inode, size }, origin)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,226 @@
+//! Lists the calls into which a fault could be injected, or injects a fault into one of them.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use brownout_model::{Change, FaultHit, FaultKind, FaultSite, RecordMode, TreePath, path_shape};
+use brownout_sys::ptrace::Registers;
+
+use super::fault_sites::FaultCandidate;
+use super::{SyscallRecorder, SyscallReturn};
+use crate::RecordError;
+use crate::syscalls::{DecodedCall, UserBuffer};
+use crate::tracee::{Tracee, if_exists};
+
+const MAX_FAULT_SITES: usize = 2_000_000;
+/// A persistent fault is logged at most this many times. A retry loop could hit it forever.
+const MAX_LOGGED_HITS: u32 = 20;
+
+/// The fault sites listed so far, or the progress towards the call that gets the fault.
+#[derive(Default)]
+pub(super) struct InjectorState {
+    pub(super) fault_sites: Vec<FaultSite>,
+    pub(super) fault_hit: Option<FaultHit>,
+    /// How many calls have matched the fault's selector.
+    matches: u32,
+    shapes: HashMap<TreePath, Arc<str>>,
+}
+
+/// How a fault was injected into a call at its entry.
+pub(super) enum InjectedCall {
+    /// The call is skipped, and returns this result.
+    Skipped(SyscallReturn),
+    /// The call runs, and needs this action when it returns.
+    Altered(ExitAction),
+}
+
+/// What must be done to complete an injected fault when its call returns.
+pub(super) enum ExitAction {
+    /// Restore the `(index, value)` of an argument, and perhaps the `(address, value)` of a word.
+    Restore((usize, u64), Option<(u64, u64)>),
+    /// Flip one bit of the data that was read into this buffer.
+    Corrupt(UserBuffer),
+    /// Replace the call's return value.
+    SetResult(i64),
+}
+
+impl SyscallRecorder {
+    /// Lists `call` as a fault site, or injects the fault if this is the selected call.
+    pub(super) fn inject(
+        &mut self,
+        tracee: Tracee,
+        name: &'static str,
+        call: DecodedCall,
+        arguments: [u64; 6],
+    ) -> Result<Option<InjectedCall>, RecordError> {
+        let is_other_call = matches!(&self.mode, RecordMode::Inject(fault) if fault.selector.call != name && !matches!(call, DecodedCall::AllocateMemory { .. }) && !(fault.affects_all_writes() && self.injector.fault_hit.is_some()));
+        if is_other_call || self.flags.disarmed.load(Ordering::SeqCst) {
+            return Ok(None);
+        }
+        let Some((candidate, registers)) = self
+            .fault_candidate(tracee, name, call, arguments)?
+            .zip(if_exists(tracee.0.registers())?)
+        else {
+            return Ok(None);
+        };
+        // Skip allocations by a shell or the loader. They say nothing about the user's program, and
+        // a shell that is out of memory can loop forever.
+        if candidate.path.is_none() && self.origins.is_launching(tracee, registers.instruction)? {
+            return Ok(None);
+        }
+        let site = self.fault_site(tracee, &candidate)?;
+        let RecordMode::Inject(fault) = &self.mode else {
+            if self.injector.fault_sites.len() == MAX_FAULT_SITES {
+                return Err(RecordError::Limit("2,000,000 calls that can fail"));
+            }
+            let callers = self.origins.stack(tracee, registers)?.hash();
+            self.injector.fault_sites.push(FaultSite { callers, ..site });
+            return Ok(None);
+        };
+        let is_match = fault.matches(&site)
+            || (fault.affects_all_writes()
+                && self.injector.fault_hit.is_some()
+                && site.kinds.contains(fault.kind)
+                && matches!(
+                    call,
+                    DecodedCall::Write { .. }
+                        | DecodedCall::Copy { .. }
+                        | DecodedCall::Fallocate { .. }
+                ));
+        self.injector.matches = self.injector.matches.saturating_add(u32::from(is_match));
+        let Some(repeat) =
+            self.injector.matches.checked_sub(fault.selector.occurrence).filter(|_| is_match)
+        else {
+            return Ok(None);
+        };
+        self.injector.fault_hit = Some(FaultHit { recurs: repeat > 0 });
+        if repeat > 0 && !fault.persistent {
+            return Ok(None);
+        }
+        let (kind, entering) =
+            (fault.kind, SyscallReturn { tracee, call: candidate.call, registers });
+        if repeat < MAX_LOGGED_HITS {
+            let origin = self.origin(entering, candidate.call)?;
+            self.log.push(Change::Fault { path: candidate.path, effect: kind.effect() }, origin)?;
+        }
+        Ok(if_exists(alter_call(entering, kind, call, arguments, candidate.short_len))?)
+    }
+
+    fn fault_site(&mut self, tracee: Tracee, candidate: &FaultCandidate) -> io::Result<FaultSite> {
+        let path = candidate.path.as_ref().map(|path| {
+            let known = self.injector.shapes.entry(path.clone());
+            (
+                known.key().clone(),
+                Arc::clone(known.or_insert_with_key(|path| path_shape(path).into())),
+            )
+        });
+        let process = self.origins.process_name(tracee)?;
+        Ok(FaultSite {
+            process,
+            call: candidate.call,
+            path,
+            kinds: candidate.kinds,
+            callers: 0,
+            point: self.log.now(),
+        })
+    }
+}
+
+/// The error number that `kind` makes a call return, or 0 if it is not an error.
+fn errno(kind: FaultKind) -> i32 {
+    match kind {
+        FaultKind::Eio => libc::EIO,
+        FaultKind::Enospc => libc::ENOSPC,
+        FaultKind::Edquot => libc::EDQUOT,
+        FaultKind::Eacces => libc::EACCES,
+        FaultKind::Eintr => libc::EINTR,
+        FaultKind::Enomem => libc::ENOMEM,
+        _ => 0,
+    }
+}
+
+/// Alters the call that the tracee is entering, so that it has a fault of this `kind`.
+fn alter_call(
+    entering: SyscallReturn,
+    kind: FaultKind,
+    call: DecodedCall,
+    arguments: [u64; 6],
+    short_len: u64,
+) -> io::Result<InjectedCall> {
+    let (tracee, result) = (entering.tracee, -i64::from(errno(kind)));
+    let mut word = None;
+    let (index, changed) = match (kind, call) {
+        // Linux closes the descriptor even when `close` reports an error.
+        (_, DecodedCall::Close(_)) => {
+            return Ok(InjectedCall::Altered(ExitAction::SetResult(result)));
+        }
+        (FaultKind::CorruptRead, DecodedCall::Read { into, .. }) => {
+            return Ok(InjectedCall::Altered(ExitAction::Corrupt(into)));
+        }
+        (_, DecodedCall::AllocateMemory { is_brk: true }) => (0, 0),
+        (FaultKind::ShortRead | FaultKind::ShortWrite, DecodedCall::Copy { from, .. }) => {
+            (from.len_argument, short_len)
+        }
+        (
+            FaultKind::ShortRead | FaultKind::ShortWrite,
+            DecodedCall::Read { into: source, .. } | DecodedCall::Write { source, .. },
+        ) => {
+            if let UserBuffer::Iovec { pointer, .. } = source {
+                let (index, [_, len], before) = iovec_at(tracee, source, short_len - 1)?;
+                let length_field = pointer + 16 * index + 8;
+                tracee.0.write_word(length_field, short_len - before)?;
+                word = Some((length_field, len));
+                (2, index + 1)
+            } else {
+                (2, short_len)
+            }
+        }
+        _ => {
+            tracee.0.skip_call(result)?;
+            return Ok(InjectedCall::Skipped(SyscallReturn {
+                registers: Registers { result, ..entering.registers },
+                ..entering
+            }));
+        }
+    };
+    tracee.0.set_argument(index, changed)?;
+    Ok(InjectedCall::Altered(ExitAction::Restore((index, arguments[index]), word)))
+}
+
+/// The `iovec` of `source` that holds byte `at`: its index, its value, and the bytes before it.
+fn iovec_at(tracee: Tracee, source: UserBuffer, at: u64) -> io::Result<(u64, [u64; 2], u64)> {
+    let mut before = 0;
+    for (index, [address, len]) in (0..).zip(tracee.segments(source)?) {
+        if at - before < len {
+            return Ok((index, [address, len], before));
+        }
+        before += len;
+    }
+    Err(io::Error::from_raw_os_error(libc::EFAULT))
+}
+
+impl ExitAction {
+    pub(super) fn apply(self, exit: SyscallReturn) -> io::Result<()> {
+        let tid = exit.tracee.0;
+        match self {
+            Self::Restore((index, argument), word) => {
+                word.map_or(Ok(()), |(address, word)| tid.write_word(address, word))?;
+                tid.restore_argument(index, argument)
+            }
+            Self::SetResult(result) => tid.set_result(result),
+            Self::Corrupt(_) if exit.registers.result <= 0 => Ok(()),
+            Self::Corrupt(source) => {
+                // Pages are mostly unused zeros, so the bit is flipped in the middle non-zero byte.
+                let bytes = exit.tracee.read_buffer(source, exit.value())?;
+                let mut used = (0..).zip(&bytes).filter(|(_, byte)| **byte != 0);
+                let at = used.nth(used.clone().count() / 2).map_or(0, |(at, _)| at);
+                let (_, [address, _], before) = iovec_at(exit.tracee, source, at)?;
+                let address = address + at - before;
+                let [word] = exit.tracee.read_words(address & !7)?;
+                tid.write_word(address & !7, word ^ 1 << (8 * (address & 7)))
+            }
+        }
+    }
+}

@@ -1,0 +1,377 @@
+//! Records calls that create, rename or remove directory entries.
+
+use std::fs::{self, Metadata};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use brownout_dirtree::{DirOwner, WalkEntry, basic_attrs, kind_of, read_all, read_sync_flags};
+use brownout_model::{Change, Dentry, FileName, Inode, InodeKind, SyncScope};
+
+use super::{SyscallRecorder, SyscallReturn};
+use crate::RecordError;
+use crate::op_log::CallOrigin;
+use crate::syscalls::{DecodedCall, MODIFYING_OPEN_FLAGS, PathArg, TMPFILE_BIT};
+use crate::tracee::{Tracee, if_exists};
+
+/// A file that is moved in is logged as writes of at most this size.
+const IMPORT_BYTES: u64 = 16 << 20;
+
+/// A path argument, resolved: a path that we can open, and its dentry if it is in the data
+/// directory.
+pub(crate) struct ResolvedName {
+    path: PathBuf,
+    dentry: Option<Dentry>,
+}
+
+/// A running call that changes directory entries, or an `open` that may do so.
+pub(crate) enum PendingName {
+    Create(ResolvedName),
+    CreateUnnamed {
+        inside: bool,
+    },
+    Truncate(Inode),
+    /// An `open` that creates and truncates nothing. It runs exclusively so that this stays true.
+    Reopen,
+    MakeNode(ResolvedName),
+    Link {
+        inode: Option<Inode>,
+        to: ResolvedName,
+    },
+    Unlink(ResolvedName),
+    Rename {
+        from: ResolvedName,
+        to: ResolvedName,
+        exchange: bool,
+    },
+}
+
+impl PendingName {
+    /// Whether the call creates a regular file in the data directory.
+    pub(super) fn creates_inside(&self) -> bool {
+        matches!(self, Self::Create(ResolvedName { dentry: Some(_), .. }))
+    }
+}
+
+impl SyscallRecorder {
+    fn resolve_name(&self, tracee: Tracee, path: PathBuf) -> io::Result<ResolvedName> {
+        let dir = path
+            .parent()
+            .map(|dir| tracee.stat(dir, true))
+            .transpose()?
+            .flatten()
+            .and_then(|dir| self.log.inode(&dir));
+        let name = path.file_name().and_then(|name| FileName::new(name.as_encoded_bytes()));
+        Ok(ResolvedName { dentry: dir.zip(name).map(|(dir, name)| Dentry { dir, name }), path })
+    }
+
+    fn resolve_name_at(&self, tracee: Tracee, at: PathArg) -> io::Result<Option<ResolvedName>> {
+        tracee.path(at)?.map(|path| self.resolve_name(tracee, path)).transpose()
+    }
+
+    pub(super) fn enter_name(
+        &mut self,
+        tracee: Tracee,
+        call: DecodedCall,
+    ) -> Result<Option<PendingName>, RecordError> {
+        let pending = match call {
+            DecodedCall::Open { flags, .. } if flags & MODIFYING_OPEN_FLAGS == 0 => None,
+            DecodedCall::Open { at, flags } => {
+                self.enter_open(tracee, tracee.followed_path(at)?, flags)?
+            }
+            DecodedCall::Openat2 { at, how } => match if_exists(tracee.read_words(how))? {
+                Some([flags, _, resolve]) if flags as i32 & MODIFYING_OPEN_FLAGS != 0 => {
+                    let path = if resolve & libc::RESOLVE_IN_ROOT == 0 {
+                        tracee.followed_path(at)
+                    } else {
+                        tracee.rooted_path(at)
+                    };
+                    self.enter_open(tracee, path?, flags as i32)?
+                }
+                _ => None,
+            },
+            DecodedCall::MakeNode(at) => {
+                self.resolve_name_at(tracee, at)?.map(PendingName::MakeNode)
+            }
+            DecodedCall::Bind { pointer, len } => socket_path(tracee, pointer, len)?
+                .map(|path| self.resolve_name(tracee, path))
+                .transpose()?
+                .map(PendingName::MakeNode),
+            DecodedCall::Link { from, to } => {
+                let inode =
+                    tracee.resolve_file(from)?.and_then(|(metadata, ..)| self.log.inode(&metadata));
+                self.resolve_name_at(tracee, to)?.map(|to| PendingName::Link { inode, to })
+            }
+            DecodedCall::Unlink(at) => self.resolve_name_at(tracee, at)?.map(PendingName::Unlink),
+            DecodedCall::Rename { from, to, flags } => (self
+                .resolve_name_at(tracee, from)?
+                .zip(self.resolve_name_at(tracee, to)?))
+            .map(|(from, to)| PendingName::Rename {
+                from,
+                to,
+                exchange: flags & libc::RENAME_EXCHANGE != 0,
+            }),
+            _ => None,
+        };
+        let inside = match &pending {
+            Some(
+                PendingName::Create(to)
+                | PendingName::MakeNode(to)
+                | PendingName::Link { to, .. }
+                | PendingName::Unlink(to),
+            ) => to.dentry.is_some(),
+            Some(PendingName::Rename { from, to, .. }) => {
+                from.dentry.is_some() || to.dentry.is_some()
+            }
+            Some(PendingName::Truncate(_)) => true,
+            Some(PendingName::CreateUnnamed { .. } | PendingName::Reopen) | None => false,
+        };
+        if inside {
+            self.log_stores(None)?;
+        }
+        Ok(pending)
+    }
+
+    fn enter_open(
+        &mut self,
+        tracee: Tracee,
+        path: Option<PathBuf>,
+        flags: i32,
+    ) -> io::Result<Option<PendingName>> {
+        let Some(path) = path.filter(|_| flags & libc::O_PATH == 0) else {
+            return Ok(None);
+        };
+        Ok(match tracee.stat(&path, true)? {
+            Some(dir) if flags & TMPFILE_BIT != 0 => {
+                Some(PendingName::CreateUnnamed { inside: self.log.inode(&dir).is_some() })
+            }
+            Some(file) if file.is_file() && flags & libc::O_TRUNC != 0 => {
+                let inode = self.log.inode(&file);
+                if inode.is_none() {
+                    self.outside.record_write(&file, &path, false);
+                }
+                Some(inode.map_or(PendingName::Reopen, PendingName::Truncate))
+            }
+            None if flags & libc::O_CREAT != 0 => {
+                Some(PendingName::Create(self.resolve_name(tracee, path)?))
+            }
+            // Opening a FIFO can block on another process, so the call must not run exclusively.
+            Some(special) if !special.is_file() && flags & libc::O_EXCL == 0 => None,
+            _ => Some(PendingName::Reopen),
+        })
+    }
+
+    pub(super) fn exit_name(
+        &mut self,
+        exit: SyscallReturn,
+        pending: PendingName,
+    ) -> Result<(), RecordError> {
+        let first = self.log.now();
+        self.log_name(exit, pending)?;
+        self.track_moved_out()?;
+        self.sync_flagged_directories(exit, first)
+    }
+
+    fn log_name(&mut self, exit: SyscallReturn, pending: PendingName) -> Result<(), RecordError> {
+        let descriptor = || exit.tracee.fd_path(exit.value() as i32);
+        match pending {
+            PendingName::Create(named) => self.log_new_entry(exit, "create", named),
+            PendingName::Reopen => Ok(()),
+            PendingName::MakeNode(named) => self.log_new_entry(exit, exit.call, named),
+            PendingName::CreateUnnamed { inside } => match if_exists(fs::metadata(descriptor()))? {
+                Some(metadata) if inside => {
+                    self.log_create(exit, "create", &descriptor(), &metadata, None, InodeKind::File)
+                }
+                metadata => {
+                    metadata.inspect(|metadata| self.log.forget_file(metadata));
+                    Ok(())
+                }
+            },
+            PendingName::Truncate(inode) => self.log_truncate(exit, inode, 0),
+            PendingName::Link {
+                inode: Some(inode),
+                to: ResolvedName { dentry: Some(dentry), .. },
+            } => self.log_call(exit, Change::Link { inode, dentry }),
+            PendingName::Link { to, .. } => self.log_move_in(exit, to),
+            PendingName::Unlink(named) => self.log_removal(exit, named),
+            PendingName::Rename {
+                from: ResolvedName { dentry: Some(from), .. },
+                to: ResolvedName { dentry: Some(to), .. },
+                exchange,
+            } => {
+                // Renaming a file onto another of its own names does nothing.
+                if self
+                    .log
+                    .tree()
+                    .entry(&from)
+                    .is_some_and(|moved| Some(moved) == self.log.tree().entry(&to))
+                {
+                    return Ok(());
+                }
+                self.log_call(
+                    exit,
+                    if exchange {
+                        Change::Exchange { from, to }
+                    } else {
+                        Change::Rename { from, to }
+                    },
+                )
+            }
+            PendingName::Rename { from, to, exchange } => {
+                if exchange { self.log_move_in(exit, from) } else { self.log_removal(exit, from) }?;
+                self.log_move_in(exit, to)
+            }
+        }
+    }
+
+    fn log_call(&mut self, exit: SyscallReturn, change: Change) -> Result<(), RecordError> {
+        let origin = self.origin(exit, exit.call)?;
+        self.log.push(change, origin).map(drop)
+    }
+
+    /// Logs the creation of the inode that is now at `path`, if that is in the data directory.
+    fn log_new_entry(
+        &mut self,
+        exit: SyscallReturn,
+        call: &'static str,
+        ResolvedName { path, dentry }: ResolvedName,
+    ) -> Result<(), RecordError> {
+        let Some(metadata) = exit.tracee.stat(&path, false)? else { return Ok(()) };
+        if dentry.is_none() {
+            self.log.forget_file(&metadata);
+            self.outside.mark_synced(&metadata);
+            self.outside.record_name_change(&path);
+            return Ok(());
+        }
+        self.log_create(exit, call, &path, &metadata, dentry, kind_of(&path, &metadata)?)
+    }
+
+    fn log_create(
+        &mut self,
+        exit: SyscallReturn,
+        call: &'static str,
+        path: &Path,
+        metadata: &Metadata,
+        dentry: Option<Dentry>,
+        kind: InodeKind,
+    ) -> Result<(), RecordError> {
+        let origin = self.origin(exit, call)?;
+        let inode = self.log.assign_inode(metadata);
+        let mut attrs = basic_attrs(metadata);
+        // Which flags a new inode inherits from its directory depends on the filesystem.
+        let may_inherit =
+            dentry.as_ref().is_none_or(|dentry| self.log.sync_flags(dentry.dir).any());
+        if may_inherit && matches!(kind, InodeKind::File | InodeKind::Dir) {
+            attrs.sync_flags = if_exists(read_sync_flags(path))?.unwrap_or_default();
+        }
+        self.log.push(Change::Create { inode, dentry, kind, attrs }, origin).map(drop)
+    }
+
+    /// Logs that a name was unlinked, or was renamed to somewhere outside the data directory.
+    fn log_removal(&mut self, exit: SyscallReturn, named: ResolvedName) -> Result<(), RecordError> {
+        match named.dentry {
+            Some(dentry) => self.log_call(exit, Change::Unlink { dentry }),
+            None => {
+                self.outside.record_name_change(&named.path);
+                Ok(())
+            }
+        }
+    }
+
+    /// Logs that a file from outside the data directory was linked or renamed to `named`.
+    fn log_move_in(&mut self, exit: SyscallReturn, named: ResolvedName) -> Result<(), RecordError> {
+        let Some(dentry) = named.dentry else {
+            self.outside.record_name_change(&named.path);
+            return Ok(());
+        };
+        let (origin, import_origin) =
+            (self.origin(exit, exit.call)?, self.origin(exit, "move in")?);
+        let inode = self.import(exit, &named.path, import_origin)?;
+        match self.log.tree().entry(&dentry) {
+            None => self.log.push(Change::Link { inode, dentry }, origin).map(drop),
+            Some(old) if old == inode => Ok(()),
+            // The real rename replaced the old file atomically. To model that, link the file into
+            // an unreachable directory and rename it from there.
+            Some(_) => {
+                let dir = self.log.tree().next_inode();
+                self.log.push(
+                    Change::Create {
+                        inode: dir,
+                        dentry: None,
+                        kind: InodeKind::Dir,
+                        attrs: Default::default(),
+                    },
+                    import_origin,
+                )?;
+                let from = Dentry { dir, name: dentry.name.clone() };
+                self.log.push(Change::Link { inode, dentry: from.clone() }, import_origin)?;
+                self.log.push(
+                    Change::Sync { inode: dir, scope: SyncScope::AlreadyDurable },
+                    import_origin,
+                )?;
+                self.log.push(Change::Rename { from, to: dentry }, origin).map(drop)
+            }
+        }
+    }
+
+    /// Logs the creation of the file or tree at `path`, which came from outside the data directory,
+    /// without a name for its root. Each inode is as durable as the workload had made it outside.
+    fn import(
+        &mut self,
+        exit: SyscallReturn,
+        path: &Path,
+        origin: CallOrigin,
+    ) -> Result<Inode, RecordError> {
+        let (mut inodes, mut clean, mut mapped) = (Vec::new(), Vec::new(), Vec::new());
+        for WalkEntry { parent, metadata, kind, attrs, content } in
+            read_all(path, DirOwner::Brownout, &mut self.log.spool)?
+        {
+            let dentry = parent.map(|(dir, name)| Dentry { dir: inodes[dir], name });
+            if let Some(inode) = self.log.inode(&metadata) {
+                dentry
+                    .map(|dentry| self.log.push(Change::Link { inode, dentry }, origin).map(drop))
+                    .transpose()?;
+                inodes.push(inode);
+                continue;
+            }
+            let tracked = self.take_outside(&metadata);
+            let (content, dirty) = match &tracked {
+                Some(tracked) => (tracked.durable.clone(), false),
+                None => (
+                    content,
+                    self.outside.is_dirty(&metadata) || self.log.moved_out_unsynced(&metadata),
+                ),
+            };
+            let inode = self.log.assign_inode(&metadata);
+            self.log.push(Change::Create { inode, dentry, kind, attrs }, origin)?;
+            for run in content.allocated_runs().into_iter().flat_map(|run| run.chunks(IMPORT_BYTES))
+            {
+                self.log.write(inode, run.start, &content.read(run), origin)?;
+            }
+            if self.log.size(inode) != content.size() {
+                self.log.push(Change::Resize { inode, size: content.size() }, origin)?;
+            }
+            clean.extend((!dirty).then_some(inode));
+            mapped.extend(tracked.map(|tracked| (inode, tracked)));
+            inodes.push(inode);
+        }
+        for inode in clean {
+            self.log.push(Change::Sync { inode, scope: SyncScope::AlreadyDurable }, origin)?;
+        }
+        for (inode, tracked) in mapped {
+            self.track_moved_in(exit, inode, tracked)?;
+        }
+        Ok(inodes[0])
+    }
+}
+
+/// The path in a `sockaddr_un`, unless the address is of another family or is abstract.
+fn socket_path(tracee: Tracee, pointer: u64, len: u64) -> io::Result<Option<PathBuf>> {
+    let mut address = vec![0; (len as u32 as usize).min(size_of::<libc::sockaddr_un>())];
+    if_exists(tracee.read(pointer, &mut address))?;
+    let path = address
+        .strip_prefix(&(libc::AF_UNIX as u16).to_ne_bytes())
+        .and_then(|path| path.split(|&byte| byte == 0).next());
+    Ok(path
+        .filter(|path| !path.is_empty())
+        .map(|path| tracee.resolve(libc::AT_FDCWD, path.to_vec())))
+}

@@ -1,0 +1,92 @@
+//! Counts opens and reads. They change nothing, so they are handled entirely at system call entry.
+
+use std::io;
+
+use super::{PendingChange, SyscallRecorder};
+use crate::syscalls::{DecodedCall, FileArg};
+use crate::tracee::{Tracee, if_exists};
+
+impl SyscallRecorder {
+    /// Adds `call` to the read counts.
+    pub(super) fn count_read(
+        &mut self,
+        tracee: Tracee,
+        call: DecodedCall,
+        arguments: [u64; 6],
+        change: Option<&PendingChange>,
+    ) -> io::Result<()> {
+        self.record_first_read(tracee, call, arguments)?;
+        if let DecodedCall::Open { at, .. } | DecodedCall::Openat2 { at, .. } = call {
+            let inside = matches!(change, Some(PendingChange::Name(change)) if change.creates_inside())
+                || tracee
+                    .resolve_file(FileArg { at, follow: true })?
+                    .is_some_and(|(file, ..)| self.log.inode(&file).is_some());
+            self.read_counts.opens += u64::from(inside);
+        } else if let Some(len) = self.expected_read_len(tracee, call, arguments)? {
+            self.read_counts.reads += 1;
+            self.read_counts.read_bytes += len;
+        }
+        Ok(())
+    }
+
+    /// Records when a file is first read, by any means. The built-in rule uses this to pair a
+    /// source file with the file that is written next.
+    fn record_first_read(
+        &mut self,
+        tracee: Tracee,
+        call: DecodedCall,
+        arguments: [u64; 6],
+    ) -> io::Result<()> {
+        let fd = match call {
+            DecodedCall::Read { fd, .. }
+            | DecodedCall::MapShared { fd, .. }
+            | DecodedCall::MapPrivate(fd) => fd,
+            DecodedCall::Copy { from, .. } => from.fd,
+            DecodedCall::Reflink(_) if arguments[1] as u32 == libc::FICLONE as u32 => {
+                arguments[2] as i32
+            }
+            // The source is the first field of `struct file_clone_range`.
+            DecodedCall::Reflink(_) => {
+                if_exists(tracee.read_words(arguments[2]))?.map_or(-1, |[fd]| fd as i32)
+            }
+            _ => return Ok(()),
+        };
+        let file = tracee.stat_fd(fd)?.filter(|file| file.is_file() && file.len() > 0);
+        if let Some(inode) = file.and_then(|file| self.log.inode(&file)) {
+            self.first_reads.entry(inode).or_insert(self.log.now());
+        }
+        Ok(())
+    }
+
+    /// How many bytes `call` will read, if it reads a file in the data directory.
+    pub(super) fn expected_read_len(
+        &mut self,
+        tracee: Tracee,
+        call: DecodedCall,
+        arguments: [u64; 6],
+    ) -> io::Result<Option<u64>> {
+        let (DecodedCall::Read { fd, .. }
+        | DecodedCall::Copy { from: crate::syscalls::CopySource { fd, .. }, .. }) = call
+        else {
+            return Ok(None);
+        };
+        let Some(file) =
+            tracee.stat_fd(fd)?.filter(|file| file.is_file() && self.log.inode(file).is_some())
+        else {
+            return Ok(None);
+        };
+        let (len, offset) = match call {
+            DecodedCall::Read { into, offset, .. } => (tracee.length(into)?, offset),
+            DecodedCall::Copy { from, .. } => (
+                arguments[from.len_argument],
+                if_exists(tracee.read_words(from.pointer))?.map(|[offset]| offset),
+            ),
+            _ => (0, None),
+        };
+        let offset = match offset {
+            None => self.fd_info(tracee, fd)?.map(|fd_info| fd_info.position),
+            given => given,
+        };
+        Ok(offset.map(|offset| len.min(file.len().saturating_sub(offset))))
+    }
+}
