@@ -16,6 +16,9 @@ use clap::Parser;
 use crate::args::{BenchTask, Cli, Command, DEMO_ROLE, MergeRunArgs};
 
 fn main() -> ExitCode {
+    if let Err(error) = brownout_process::init_logging() {
+        return usage_error(|| writeln!(std::io::stderr(), "{error}"));
+    }
     if let Some(status) = brownout_process::run_if_helper() {
         return status;
     }

@@ -33,5 +33,6 @@ mod reports;
 mod safety;
 mod servers;
 mod shards;
+mod snapshot;
 mod soak;
 mod support;

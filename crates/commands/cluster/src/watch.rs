@@ -7,8 +7,8 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Status};
-use brownout_report::{Progress, Run, require_complete_shard};
+use brownout_base::{Check, Progress, Status};
+use brownout_report::{Run, require_complete_shard};
 use brownout_sys::interrupt;
 
 use crate::slurm::{self, SlurmTask};
@@ -112,7 +112,7 @@ impl ShardMonitor<'_> {
 
     fn show_status(&mut self, line: String) {
         if line != self.last_status {
-            self.progress.suspend(|| self.run.print_status(&line));
+            self.run.print_status(&line);
             self.last_status = line;
         }
     }
@@ -216,8 +216,7 @@ impl ShardMonitor<'_> {
                 ),
             ),
         };
-        self.progress
-            .suspend(|| self.run.check(Check { quiet: self.failed > MAX_SHOWN_FAILURES, ..check }));
+        self.run.check(Check { quiet: self.failed > MAX_SHOWN_FAILURES, ..check });
     }
 }
 

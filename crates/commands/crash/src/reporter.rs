@@ -64,7 +64,7 @@ impl Reporter for ScenarioReporter<'_> {
     }
 }
 
-struct Bar(brownout_report::Progress);
+struct Bar(brownout_base::Progress);
 
 impl ProgressBar for Bar {
     fn advance(&self) {
@@ -76,7 +76,7 @@ impl ProgressBar for Bar {
     }
 
     fn suspend(&self, print: Box<dyn FnOnce() + '_>) {
-        self.0.suspend(print);
+        print();
     }
 }
 

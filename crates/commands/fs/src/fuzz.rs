@@ -12,11 +12,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Status, pluralize};
+use brownout_base::{Check, Progress, Status, pluralize};
 use brownout_block::{FsSpec, memory_file, read_image, shared_path, write_image};
 use brownout_model::FileContent;
 use brownout_process::Reaper;
-use brownout_report::Progress;
 use brownout_sys::IsolationConfig;
 use brownout_vm::KernelReport;
 
@@ -325,7 +324,7 @@ impl Fuzzer<'_> {
 
     fn finish(self, elapsed: Duration, is_complete: bool) -> Result<(), Error> {
         let (task, run) = (self.task, self.context.run);
-        self.progress.suspend(|| self.state().summary.report(task, elapsed, is_complete, run));
+        self.state().summary.report(task, elapsed, is_complete, run);
         self.save_log()
     }
 }

@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use brownout_process::{CapturedOutput, Subprocess};
+use brownout_process::{CapturedOutput, OldSubprocess};
 use brownout_sys::{ProcessExit, interrupt};
 use brownout_vm::{PollResult, Vm};
 use serde::Serialize;
@@ -16,7 +16,7 @@ const GRACE_PERIOD: Duration = Duration::from_secs(2);
 
 /// A child process, on the host or in a guest, that sends messages of type `M`.
 pub(crate) enum RemoteProcess<'g, M> {
-    Host { process: Subprocess<M>, last_message: Instant, timeout: Duration },
+    Host { process: OldSubprocess<M>, last_message: Instant, timeout: Duration },
     Guest { machine: Box<Vm<'g>>, output: CapturedOutput },
 }
 
@@ -44,7 +44,7 @@ impl<'g, M: DeserializeOwned + Send + 'static> RemoteProcess<'g, M> {
         let timeout = timeout + GRACE_PERIOD;
         let Some(mut machine) = machine else {
             return Ok(Self::Host {
-                process: Subprocess::spawn(subcommand, plan)?,
+                process: OldSubprocess::spawn(subcommand, plan)?,
                 last_message: Instant::now(),
                 timeout,
             });

@@ -9,10 +9,10 @@ use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Status, WarningKind};
+use brownout_base::{Check, Progress, Status, WarningKind};
 use brownout_block::KernelLogWatch;
-use brownout_process::Subprocess;
-use brownout_report::{Progress, Run};
+use brownout_process::OldSubprocess;
+use brownout_report::Run;
 use brownout_sys::LoopDeviceId;
 use brownout_vm::{GUEST_SCRATCH, KernelReport, PreparedGuest, Vm};
 
@@ -219,7 +219,7 @@ impl EngineSupervisor<'_, '_> {
     }
 
     /// Stops the engine on the host, and waits for its loop devices to detach.
-    fn stop_engine(&mut self, mut engine: Subprocess<FsMessage>) {
+    fn stop_engine(&mut self, mut engine: OldSubprocess<FsMessage>) {
         let has_exited = engine.shut_down().is_some();
         let started = Instant::now();
         while has_exited
@@ -331,7 +331,7 @@ impl EngineSupervisor<'_, '_> {
 
     fn print(&mut self, print: impl FnOnce(&mut RepeatSummary<'_>)) {
         match &self.progress {
-            Some(progress) => progress.suspend(|| print(self.summary)),
+            Some(_) => print(self.summary),
             None => print(self.summary),
         }
     }

@@ -215,12 +215,8 @@ impl SuiteRunner<'_> {
         // A successful control says nothing about the filesystem, so it is only a note and cannot
         // make a run pass.
         if undetected.is_empty() {
-            self.reporter.progress.suspend(|| {
-                self.run.note(
-                    "control",
-                    "brownout damaged a file deliberately, and detected the damage",
-                )
-            });
+            self.run
+                .note("control", "brownout damaged a file deliberately, and detected the damage");
         } else {
             let message = format!(
                 "the negative control failed: brownout could not cause and detect {}. Check that \

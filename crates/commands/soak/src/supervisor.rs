@@ -5,7 +5,7 @@ pub(crate) mod files;
 mod user;
 
 use brownout_base::{Check, Status};
-use brownout_process::Subprocess;
+use brownout_process::OldSubprocess;
 use brownout_report::Run;
 use brownout_sys::interrupt;
 
@@ -126,7 +126,7 @@ impl SoakSupervisor<'_> {
     }
 
     fn run_engine(&mut self, plan: &SoakPlan) -> Result<EngineExit, Error> {
-        let mut engine = Subprocess::spawn(crate::ENGINE_COMMAND, plan)?;
+        let mut engine = OldSubprocess::spawn(crate::ENGINE_COMMAND, plan)?;
         let end = self.handle_messages(&mut engine);
         if engine.kill().is_none() {
             self.run.note(
@@ -142,7 +142,7 @@ impl SoakSupervisor<'_> {
 
     fn handle_messages(
         &mut self,
-        engine: &mut Subprocess<EngineMessage>,
+        engine: &mut OldSubprocess<EngineMessage>,
     ) -> Result<EngineExit, Error> {
         let (run, mut is_soaking, mut is_stopping) = (self.run, false, false);
         loop {

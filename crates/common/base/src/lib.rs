@@ -3,20 +3,28 @@
 //! - A [`Check`] is one judged item in a report, and its [`Status`] is its result.
 //! - A [`Verdict`] combines the statuses of all checks in a run, and decides the exit status.
 //! - A [`Figure`] is a table or chart for the HTML report, attached to a check or to the run.
+//! - Work reports its checks, notes and progress as [`Event`]s, through a [`Reporter`].
+//! - A [`ThreadPool`] runs jobs in parallel, and [`ddmin`] shrinks a failing list of steps.
 //! - A [`Seed`] determines every random choice in a run, through one [`Rng`] for each purpose.
 
 mod check;
+mod event;
 mod figure;
 mod layout;
+mod parallel;
 mod random;
+mod shrink;
 mod text;
 mod verdict;
 
 pub use check::{Check, CheckDetail};
+pub use event::{Event, EventSink, Progress, ProgressUpdate, Reporter};
 pub use figure::{
     Axis, Chart, Figure, FigureData, MetricUnit, TableCell, TimelineStep, TimelineStepKind,
 };
 pub use layout::{escape_and_indent, format_detail};
+pub use parallel::{ThreadPool, join};
 pub use random::{Rng, Seed};
+pub use shrink::{RemovalOrder, RetestResult, ddmin};
 pub use text::{abbreviated_list, pluralize, printable};
 pub use verdict::{Status, Verdict, WarningKind};

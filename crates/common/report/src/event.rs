@@ -12,7 +12,7 @@ pub(crate) const SCHEMA: &str = "brownout.events/1";
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(tag = "event", rename_all = "kebab-case")]
-pub(crate) enum Event {
+pub(crate) enum StoredEvent {
     /// The first event of every run.
     Started(RunHeader),
     /// Information for the user that does not affect the verdict.
@@ -42,7 +42,7 @@ pub(crate) enum Event {
     },
 }
 
-impl Event {
+impl StoredEvent {
     /// Serializes the event as one line of JSON, including the newline.
     pub(crate) fn to_json_line(&self) -> Vec<u8> {
         // Serialization fails only for maps with non-string keys, and events contain none.
@@ -111,7 +111,7 @@ mod tests {
 
     #[test]
     fn the_published_schema_is_up_to_date() {
-        brownout_testkit::assert_schema_published::<Event>(
+        brownout_testkit::assert_schema_published::<StoredEvent>(
             "event",
             "brownout.events/1: a line of events.jsonl",
         );

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use brownout_base::{Check, Figure, Status, Verdict};
 
-use crate::event::{Event, RunHeader};
+use crate::event::{RunHeader, StoredEvent};
 
 /// The most bytes of events kept in memory. A run can have a million checks, so the rest go to a
 /// temporary file.
@@ -30,15 +30,15 @@ pub(crate) struct EventLog {
 
 impl EventLog {
     /// Adds `event`, and returns its JSON line.
-    pub(crate) fn push(&mut self, event: &Event) -> &[u8] {
+    pub(crate) fn push(&mut self, event: &StoredEvent) -> &[u8] {
         match event {
-            Event::Check(check) => {
+            StoredEvent::Check(check) => {
                 *self.statuses.entry(check.status).or_default() += 1;
                 self.findings += u32::from(check.finding.is_some());
             }
-            Event::Note { label, text } => self.notes.push((label.clone(), text.clone())),
-            Event::Figure(figure) => self.figures.push(figure.clone()),
-            Event::Count { name, value } => {
+            StoredEvent::Note { label, text } => self.notes.push((label.clone(), text.clone())),
+            StoredEvent::Figure(figure) => self.figures.push(figure.clone()),
+            StoredEvent::Count { name, value } => {
                 let sum = self.counts.entry(name.clone()).or_default();
                 *sum = sum.saturating_add(*value);
             }
@@ -70,8 +70,11 @@ impl EventLog {
         Ok(Box::new(BufReader::with_capacity(1 << 16, file.take(*len)).chain(&self.buffer[..])))
     }
 
-    pub(crate) fn events(&self) -> io::Result<impl Iterator<Item = io::Result<Event>>> {
-        Ok(self.json_lines()?.lines().map(|line| Event::parse(&line?).map_err(io::Error::from)))
+    pub(crate) fn events(&self) -> io::Result<impl Iterator<Item = io::Result<StoredEvent>>> {
+        Ok(self
+            .json_lines()?
+            .lines()
+            .map(|line| StoredEvent::parse(&line?).map_err(io::Error::from)))
     }
 
     pub(crate) fn has(&self, status: Status) -> bool {
@@ -101,7 +104,7 @@ impl RunReport<'_> {
         mut visit: impl FnMut(Check) -> io::Result<()>,
     ) -> io::Result<()> {
         self.log.events()?.try_for_each(|event| match event? {
-            Event::Check(check) => visit(check),
+            StoredEvent::Check(check) => visit(check),
             _ => Ok(()),
         })
     }
@@ -124,12 +127,12 @@ mod tests {
     fn spilled_checks_can_be_read_back_in_order_repeatedly() {
         let (mut log, long) = (EventLog::default(), "m".repeat(1 << 20));
         for number in 0..40 {
-            log.push(&Event::Check(Check::new(number.to_string(), Status::Pass, &long)));
+            log.push(&StoredEvent::Check(Check::new(number.to_string(), Status::Pass, &long)));
         }
         assert!(log.buffer.len() < MAX_BUFFERED_BYTES);
         for _ in 0..2 {
             let ids = log.events().unwrap().map(|event| match event.unwrap() {
-                Event::Check(check) => check.id,
+                StoredEvent::Check(check) => check.id,
                 other => panic!("{other:?}"),
             });
             assert!(ids.eq((0..40).map(|number| number.to_string())));

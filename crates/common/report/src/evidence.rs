@@ -20,7 +20,7 @@ pub(crate) use self::manifest::{SealStatus, verify_seal};
 pub use self::writer::cache_dir;
 pub(crate) use self::writer::{EvidenceWriter, load_interrupted_run};
 use crate::Error;
-use crate::event::{Event, RunHeader, SCHEMA};
+use crate::event::{RunHeader, SCHEMA, StoredEvent};
 
 const EVENTS_FILE: &str = "events.jsonl";
 
@@ -49,7 +49,7 @@ pub struct Evidence {
     manifest_hash: Option<String>,
     header: RunHeader,
     /// Every event after the initial `Started` event.
-    events: Vec<Event>,
+    events: Vec<StoredEvent>,
 }
 
 impl Evidence {
@@ -80,8 +80,8 @@ impl Evidence {
         }
         let mut events = Vec::new();
         for (line, number) in lines.zip(1..) {
-            match Event::parse(&String::from_utf8_lossy(&line.map_err(unreadable)?)) {
-                Ok(Event::Check(check)) if !keep(&check) => {}
+            match StoredEvent::parse(&String::from_utf8_lossy(&line.map_err(unreadable)?)) {
+                Ok(StoredEvent::Check(check)) if !keep(&check) => {}
                 Ok(event) => events.push(event),
                 // A kill can tear the last line, and a power failure can tear any unsynced line.
                 Err(_) if matches!(seal, SealStatus::Absent) => break,
@@ -91,9 +91,11 @@ impl Evidence {
             }
         }
         // Without a manifest the events are unverified, so the run counts as unfinished.
-        events.pop_if(|last| matches!((last, &seal), (Event::Finished { .. }, SealStatus::Absent)));
+        events.pop_if(|last| {
+            matches!((last, &seal), (StoredEvent::Finished { .. }, SealStatus::Absent))
+        });
         let mut events = events.into_iter();
-        let Some(Event::Started(start)) = events.next() else {
+        let Some(StoredEvent::Started(start)) = events.next() else {
             return Err(damaged(format!("{EVENTS_FILE} has no start")));
         };
         let seal = if let SealStatus::Present { sha256, .. } = seal { Some(sha256) } else { None };
@@ -130,7 +132,7 @@ impl Evidence {
     /// The checks that the run reported, in order.
     pub fn checks(&self) -> impl Iterator<Item = &Check> {
         self.events.iter().filter_map(|event| match event {
-            Event::Check(check) => Some(check),
+            StoredEvent::Check(check) => Some(check),
             _ => None,
         })
     }
@@ -139,7 +141,7 @@ impl Evidence {
     pub fn counts(&self) -> BTreeMap<&str, u64> {
         let mut counts = BTreeMap::<&str, u64>::new();
         for event in &self.events {
-            if let Event::Count { name, value } = event {
+            if let StoredEvent::Count { name, value } = event {
                 let sum = counts.entry(name).or_default();
                 *sum = sum.saturating_add(*value);
             }
@@ -150,7 +152,7 @@ impl Evidence {
     /// The labels of the run's notes.
     pub fn note_labels(&self) -> impl Iterator<Item = &str> {
         self.events.iter().filter_map(|event| match event {
-            Event::Note { label, .. } => Some(label.as_str()),
+            StoredEvent::Note { label, .. } => Some(label.as_str()),
             _ => None,
         })
     }
@@ -214,7 +216,7 @@ impl Evidence {
         }
     }
 
-    pub(crate) fn events(&self) -> &[Event] {
+    pub(crate) fn events(&self) -> &[StoredEvent] {
         &self.events
     }
 }

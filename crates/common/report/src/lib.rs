@@ -35,7 +35,7 @@ pub use glob_index::GlobIndex;
 pub use input::{ConfigError, convert_bare_crs, parse_toml, read_bytes, read_text};
 pub use merge::{MergeFilter, ShardSet, merge, require_complete_shard};
 pub use relay::{CASE_LOG_PREFIX, CRASHED_CASES_VAR, RelayMessage};
-pub use reporter::{LogSink, Progress, ReportPaths, command_line, print_usage_error};
+pub use reporter::{LogSink, ReportPaths, command_line, print_usage_error};
 pub use results::{RESULTS_FILE, resumed_seed};
 pub use run::{Run, RunOptions};
 pub use seed::random_seed;

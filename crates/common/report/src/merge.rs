@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use brownout_base::{Check, Seed, Status, Verdict, abbreviated_list, pluralize};
 use serde::de::DeserializeOwned;
 
-use crate::event::{Event, ShardTrailer};
+use crate::event::{ShardTrailer, StoredEvent};
 use crate::evidence::Evidence;
 use crate::results::{self, JobHeader, RESULTS_FILE};
 use crate::run::{ERROR_CHECK_ID, IDLE_CHECK_ID};
@@ -67,7 +67,7 @@ fn open_shard(dir: &Path) -> Result<(JobHeader, Shard, Evidence, ShardTrailer), 
         return Err(unfinished("it was killed, or is still running"));
     }
     let trailer = evidence.events().iter().find_map(|event| match event {
-        Event::Shard(trailer) => Some(trailer.clone()),
+        StoredEvent::Shard(trailer) => Some(trailer.clone()),
         _ => None,
     });
     let trailer = trailer.ok_or_else(|| Error::NotAShard(dir.to_owned()))?;
@@ -208,7 +208,7 @@ impl ShardSet {
     /// Forwards the shards' events to `run`, except those that the command recomputes. Keeps the
     /// first note with each label, and the most severe check with each id.
     pub fn forward_events(&self, recomputed: MergeFilter<'_>, run: &Run) -> Result<(), Error> {
-        let (mut forwarded, mut ids) = (Vec::<(usize, Event)>::new(), HashMap::new());
+        let (mut forwarded, mut ids) = (Vec::<(usize, StoredEvent)>::new(), HashMap::new());
         let (mut labels, mut reported_by) =
             (HashMap::new(), HashMap::<&str, BTreeSet<usize>>::new());
         for (shard_index, shard) in self.evidence().enumerate() {
@@ -219,10 +219,10 @@ impl ShardSet {
         for (shard_index, shard) in self.evidence().enumerate() {
             for event in shard.events() {
                 match event {
-                    Event::Count { name, value } if !(recomputed.count)(name) => {
+                    StoredEvent::Count { name, value } if !(recomputed.count)(name) => {
                         run.count(name, *value)
                     }
-                    Event::Note { label, .. }
+                    StoredEvent::Note { label, .. }
                         if !["shard", "resumed"]
                             .iter()
                             .chain(recomputed.notes)
@@ -231,10 +231,10 @@ impl ShardSet {
                     {
                         forwarded.push((shard_index, event.clone()))
                     }
-                    Event::Figure(figure) if shard_index == 0 && !run.has_figures() => {
-                        forwarded.push((shard_index, Event::Figure(figure.clone())))
+                    StoredEvent::Figure(figure) if shard_index == 0 && !run.has_figures() => {
+                        forwarded.push((shard_index, StoredEvent::Figure(figure.clone())))
                     }
-                    Event::Check(check) if check.id != IDLE_CHECK_ID => {
+                    StoredEvent::Check(check) if check.id != IDLE_CHECK_ID => {
                         let check = check.clone().unexcused();
                         // A check passes for the whole job only if every shard reported it.
                         let is_partial =
@@ -248,10 +248,10 @@ impl ShardSet {
                         let key = (check.id.clone(), run.excuses(&check));
                         let at = *ids.entry(key).or_insert(forwarded.len());
                         match forwarded.get_mut(at) {
-                            Some((_, Event::Check(known)))
+                            Some((_, StoredEvent::Check(known)))
                                 if known.status.severity() >= check.status.severity() => {}
-                            Some(slot) => *slot = (shard_index, Event::Check(check)),
-                            None => forwarded.push((shard_index, Event::Check(check))),
+                            Some(slot) => *slot = (shard_index, StoredEvent::Check(check)),
+                            None => forwarded.push((shard_index, StoredEvent::Check(check))),
                         }
                     }
                     _ => {}
@@ -265,13 +265,18 @@ impl ShardSet {
 
     /// Reports an `event` from the shard at `shard_index`. For a finding, also copies that shard's
     /// evidence into the merged evidence.
-    fn forward_event(&self, shard_index: usize, event: Event, run: &Run) -> Result<(), Error> {
+    fn forward_event(
+        &self,
+        shard_index: usize,
+        event: StoredEvent,
+        run: &Run,
+    ) -> Result<(), Error> {
         let (evidence, trailer) = &self.shards[shard_index];
         let relocate = |text: &str, to: &Path| text.replace(&trailer.dir, &to.to_string_lossy());
         match event {
-            Event::Note { label, text } => run.note(&label, relocate(&text, evidence.dir())),
-            Event::Figure(figure) => run.figure(figure),
-            Event::Check(mut check) => {
+            StoredEvent::Note { label, text } => run.note(&label, relocate(&text, evidence.dir())),
+            StoredEvent::Figure(figure) => run.figure(figure),
+            StoredEvent::Check(mut check) => {
                 let (name, mut shard_dir) =
                     (format!("shard-{}", shard_index + 1), evidence.dir().to_owned());
                 if let Some(finding) = check.finding {

@@ -13,11 +13,11 @@ use std::path::{Path, PathBuf};
 
 use brownout_base::Check;
 
-pub use self::progress::Progress;
+pub(crate) use self::progress::ProgressDisplay;
 pub use self::sink::LogSink;
 pub use self::terminal::print_usage_error;
 use crate::Error;
-use crate::event::{Event, RunHeader};
+use crate::event::{RunHeader, StoredEvent};
 use crate::event_log::{EventLog, RunReport, unfinished_check};
 
 /// The paths of the report files that the user requested.
@@ -45,7 +45,7 @@ impl ReportPaths {
         let message = "the run did not start: its command line was rejected, or it was killed. \
                        See what brownout printed, and run it again";
         let mut log = EventLog::default();
-        log.push(&Event::Check(Check { message: message.to_owned(), ..unfinished_check() }));
+        log.push(&StoredEvent::Check(Check { message: message.to_owned(), ..unfinished_check() }));
         self.write(&RunReport {
             header: &RunHeader::for_command(command),
             log: &log,

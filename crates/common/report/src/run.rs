@@ -5,18 +5,20 @@ mod sharding;
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
+use std::ops::Deref;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use brownout_base::{Check, Figure, Seed, Status, Verdict};
+use brownout_base::{Check, Event, EventSink, Reporter, Seed, Status, Verdict};
+use parking_lot::{Mutex, MutexGuard};
 
 pub(crate) use self::sharding::IDLE_CHECK_ID;
 use self::sharding::ShardingState;
-use crate::event::{Event, RunHeader, SCHEMA};
+use crate::event::{RunHeader, SCHEMA, StoredEvent};
 use crate::event_log::{EventLog, RunReport, unfinished_check};
 use crate::evidence::{EvidenceWriter, load_interrupted_run};
 use crate::expectations::Expectations;
-use crate::reporter::{LogSink, Progress, ReportPaths, terminal};
+use crate::reporter::{LogSink, ProgressDisplay, ReportPaths, terminal};
 use crate::{Error, RelayMessage, Shard};
 
 /// The id of the could-not-run check that reports an error returned by a command.
@@ -51,8 +53,38 @@ pub struct RunOptions {
     pub is_relayed: bool,
 }
 
-/// The handle through which a command reports its results. Any thread may use it.
-pub struct Run(Mutex<RunState>);
+/// One run of a command, with its expectations, evidence and reports. Any thread may use it.
+///
+/// A run dereferences to the [`Reporter`] through which the command reports its results.
+pub struct Run {
+    sink: Arc<RunSink>,
+    reporter: Reporter,
+}
+
+impl Deref for Run {
+    type Target = Reporter;
+
+    fn deref(&self) -> &Reporter {
+        &self.reporter
+    }
+}
+
+/// Receives the events of a [`Run`].
+struct RunSink(Mutex<RunState>);
+
+impl EventSink for RunSink {
+    fn accept(&self, event: Event) {
+        self.0.lock().accept(event);
+    }
+
+    fn has_failed(&self) -> bool {
+        self.0.lock().log.has(Status::Fail)
+    }
+
+    fn has_expectations(&self) -> bool {
+        self.0.lock().expectations.were_given()
+    }
+}
 
 /// The mutable state behind a [`Run`].
 struct RunState {
@@ -62,6 +94,7 @@ struct RunState {
     outputs: ReportPaths,
     evidence: Option<EvidenceWriter>,
     sharding: ShardingState,
+    progress: ProgressDisplay,
     /// The first error in storing an event or a result. Nothing more is stored after it.
     storage_error: Option<Error>,
     is_relayed: bool,
@@ -98,10 +131,11 @@ impl Run {
             identities,
         };
         if !is_relayed {
-            terminal::print(&Event::Started(header.clone()), None);
+            terminal::print(&StoredEvent::Started(header.clone()), None);
         }
         let expectations = Expectations::default();
-        let run = Self(Mutex::new(RunState {
+        let sink = Arc::new(RunSink(Mutex::new(RunState {
+            progress: ProgressDisplay::default(),
             header,
             log: EventLog::default(),
             sharding: ShardingState::new(
@@ -113,7 +147,8 @@ impl Run {
             evidence: None,
             storage_error: None,
             is_relayed,
-        }));
+        })));
+        let run = Self { reporter: Reporter::new(sink.clone()), sink };
         let prepared = run
             .state()
             .prepare(expect.as_deref(), evidence.as_deref(), resume.as_deref())
@@ -129,43 +164,12 @@ impl Run {
     }
 
     fn state(&self) -> MutexGuard<'_, RunState> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Reports `check`, after applying the user's expectations. A check that can be replayed gets
-    /// the next finding number.
-    pub fn check(&self, mut check: Check) {
-        let state = &mut *self.state();
-        check.status = check.status.effective(check.warning_kind);
-        let can_replay = check.replay.is_some() || check.origin.is_some();
-        check.finding = can_replay.then_some(state.log.findings + 1);
-        state.relay(|| RelayMessage::Check(check.clone()));
-        state.sharding.drop_repeated(&check, &state.expectations);
-        let check = state.expectations.apply(check);
-        state.emit(Event::Check(check));
-    }
-
-    /// Reports information that does not affect the verdict.
-    pub fn note(&self, label: &str, text: impl Display) {
-        self.state().relay(|| RelayMessage::Note(label.to_owned(), text.to_string()));
-        self.state().emit(Event::Note { label: label.to_owned(), text: text.to_string() });
-    }
-
-    /// Adds `figure` to the HTML report.
-    pub fn figure(&self, figure: Figure) {
-        let mut state = self.state();
-        state.relay(|| RelayMessage::Figure(figure.clone()));
-        state.emit(Event::Figure(figure));
-    }
-
-    /// Prints a status line on stderr and to the log sink. The line appears in no report.
-    pub fn print_status(&self, line: &str) {
-        terminal::print_status(line, true);
+        self.sink.0.lock()
     }
 
     /// Writes a line to the log sink and flushes it. Also prints the line on stderr if `is_shown`.
     pub fn log_to_sink(&self, line: &str, is_shown: bool) {
-        terminal::print_status(line, is_shown);
+        self.state().progress.suspend(|| terminal::print_status(line, is_shown));
     }
 
     /// In a guest, logs that test case `id` is starting, or with "" that no case is running.
@@ -175,33 +179,9 @@ impl Run {
         !is_relayed || crate::relay::begin_case(id)
     }
 
-    /// Adds `value` to the report's count called `name`, which ends in `_count`, `_bytes` or `_ns`.
-    pub fn count(&self, name: &str, value: u64) {
-        self.state().relay(|| RelayMessage::Count(name.to_owned(), value));
-        self.state().emit(Event::Count { name: name.to_owned(), value });
-    }
-
-    /// Records that no check whose id starts with `prefix` was run, so that expectations for those
-    /// checks are not reported as stale.
-    pub fn mark_prefix_not_run(&self, prefix: &str) {
-        self.state().relay(|| RelayMessage::PrefixNotRun(prefix.to_owned()));
-        self.state().expectations.mark_prefix_not_run(prefix);
-    }
-
-    /// Records that the check `id` was not run, so that an expectation for it is not stale.
-    pub fn mark_id_not_run(&self, id: &str) {
-        self.state().relay(|| RelayMessage::IdNotRun(id.to_owned()));
-        self.state().expectations.mark_id_not_run(id);
-    }
-
     /// Whether the user's expectations would excuse `check`.
     pub fn excuses(&self, check: &Check) -> bool {
         self.state().expectations.excuses(check)
-    }
-
-    /// Whether the user has given expectations.
-    pub fn has_expectations(&self) -> bool {
-        self.state().expectations.were_given()
     }
 
     /// Loads the expectations in `text`, read from `path`, unless the user passed `--expect`.
@@ -213,11 +193,6 @@ impl Run {
         Ok(())
     }
 
-    /// Whether any check has failed without being excused by an expectation.
-    pub fn has_failed(&self) -> bool {
-        self.state().log.has(Status::Fail)
-    }
-
     pub(crate) fn has_figures(&self) -> bool {
         !self.state().log.figures.is_empty()
     }
@@ -225,12 +200,6 @@ impl Run {
     /// Whether any check has been reported as could-not-run.
     pub fn has_could_not_run(&self) -> bool {
         self.state().log.has(Status::CouldNotRun)
-    }
-
-    /// Starts a progress bar for `total` units of work. Drop or suspend it before reporting
-    /// anything.
-    pub fn progress(&self, title: &str, total: Option<u64>) -> Progress {
-        Progress::new(title, total)
     }
 
     /// Whether this run has an evidence directory yet.
@@ -246,6 +215,50 @@ impl Run {
 }
 
 impl RunState {
+    fn accept(&mut self, event: Event) {
+        match event {
+            Event::Check(check) => self.accept_check(*check),
+            Event::Note { label, text } => {
+                self.relay(|| RelayMessage::Note(label.clone(), text.clone()));
+                self.emit(StoredEvent::Note { label, text });
+            }
+            Event::Count { name, value } => {
+                tracing::debug!(name, value, "count");
+                self.relay(|| RelayMessage::Count(name.clone(), value));
+                self.emit(StoredEvent::Count { name, value });
+            }
+            Event::Figure(figure) => {
+                self.relay(|| RelayMessage::Figure(figure.clone()));
+                self.emit(StoredEvent::Figure(figure));
+            }
+            Event::StatusLine(line) => {
+                self.progress.suspend(|| terminal::print_status(&line, true))
+            }
+            Event::PrefixNotRun(prefix) => {
+                self.expectations.mark_prefix_not_run(&prefix);
+                self.relay(|| RelayMessage::PrefixNotRun(prefix));
+            }
+            Event::IdNotRun(id) => {
+                self.expectations.mark_id_not_run(&id);
+                self.relay(|| RelayMessage::IdNotRun(id));
+            }
+            Event::Progress(id, update) => self.progress.apply(id, update),
+        }
+    }
+
+    /// Records `check`, after applying the user's expectations. A check that can be replayed gets
+    /// the next finding number.
+    fn accept_check(&mut self, mut check: Check) {
+        check.status = check.status.effective(check.warning_kind);
+        tracing::debug!(id = check.id, status = ?check.status, "check");
+        let can_replay = check.replay.is_some() || check.origin.is_some();
+        check.finding = can_replay.then_some(self.log.findings + 1);
+        self.relay(|| RelayMessage::Check(check.clone()));
+        self.sharding.drop_repeated(&check, &self.expectations);
+        let check = self.expectations.apply(check);
+        self.emit(StoredEvent::Check(check));
+    }
+
     fn relay(&self, message: impl FnOnce() -> RelayMessage) {
         if self.is_relayed {
             message().send();
@@ -268,7 +281,7 @@ impl RunState {
         // Overwrite the report files first, so that an older report is never mistaken for this
         // run's.
         let mut log = EventLog::default();
-        log.push(&Event::Check(unfinished_check()));
+        log.push(&StoredEvent::Check(unfinished_check()));
         self.outputs.write(&RunReport { header: &self.header, log: &log, evidence: None })?;
         if let Some(path) = expect {
             self.expectations = Expectations::load(path)?;
@@ -302,23 +315,25 @@ impl RunState {
 
     /// Writes the events so far to `writer`, and keeps it for later events. Returns its directory.
     fn attach_evidence(&mut self, mut writer: EvidenceWriter) -> Result<PathBuf, Error> {
-        writer.append(&Event::Started(self.header.clone()).to_json_line())?;
+        writer.append(&StoredEvent::Started(self.header.clone()).to_json_line())?;
         writer.append_all(self.log.json_lines())?;
         self.relay(|| RelayMessage::EvidenceDir(writer.dir().to_owned()));
         Ok(self.evidence.insert(writer).dir().to_owned())
     }
 
-    fn emit(&mut self, event: Event) {
+    fn emit(&mut self, event: StoredEvent) {
         let line = self.log.push(&event);
         if let Some(writer) = self.evidence.as_mut().filter(|_| self.storage_error.is_none()) {
             self.storage_error = writer.append(line).err();
         }
         if !self.is_relayed {
-            terminal::print(&event, self.evidence.as_ref().map(EvidenceWriter::dir));
+            let evidence = self.evidence.as_ref().map(EvidenceWriter::dir);
+            self.progress.suspend(|| terminal::print(&event, evidence));
         }
     }
 
     fn finish(&mut self) -> Verdict {
+        self.progress = ProgressDisplay::default();
         if self.is_relayed {
             return self.log.verdict(&self.header);
         }
@@ -331,11 +346,11 @@ impl RunState {
                 .expectations
                 .stale_warnings()
                 .into_iter()
-                .for_each(|check| self.emit(Event::Check(check))),
+                .for_each(|check| self.emit(StoredEvent::Check(check))),
         }
         let dir = self.evidence.as_ref().map(|writer| writer.dir().to_owned());
         if let Some(mut writer) = self.evidence.take() {
-            let last = Event::Finished { verdict: self.log.verdict(&self.header) };
+            let last = StoredEvent::Finished { verdict: self.log.verdict(&self.header) };
             match self
                 .storage_error
                 .take()
@@ -344,15 +359,17 @@ impl RunState {
                 .and_then(|()| writer.seal())
             {
                 Ok(()) => terminal::print(
-                    &Event::Note {
+                    &StoredEvent::Note {
                         label: "evidence".to_owned(),
                         text: writer.dir().display().to_string(),
                     },
                     None,
                 ),
-                Err(error) => {
-                    self.emit(Event::Check(Check::new("run/evidence", Status::CouldNotRun, error)))
-                }
+                Err(error) => self.emit(StoredEvent::Check(Check::new(
+                    "run/evidence",
+                    Status::CouldNotRun,
+                    error,
+                ))),
             }
         }
         write_reports_and_verdict(&self.header, &mut self.log, &mut self.outputs, dir.as_deref())
@@ -368,11 +385,11 @@ pub(crate) fn write_reports_and_verdict(
 ) -> Verdict {
     // Each failed write removes one path from `outputs`, so this loop terminates.
     while let Err(error) = outputs.write(&RunReport { header, log, evidence }) {
-        let check = Event::Check(Check::new("run/report", Status::CouldNotRun, error));
+        let check = StoredEvent::Check(Check::new("run/report", Status::CouldNotRun, error));
         terminal::print(&check, None);
         log.push(&check);
     }
     let verdict = log.verdict(header);
-    terminal::print(&Event::Finished { verdict }, None);
+    terminal::print(&StoredEvent::Finished { verdict }, None);
     verdict
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use brownout_base::{Check, Status, Verdict};
 
 use crate::Error;
-use crate::event::Event;
+use crate::event::StoredEvent;
 use crate::event_log::{EventLog, unfinished_check};
 use crate::evidence::{Evidence, SealStatus, verify_seal};
 use crate::reporter::terminal;
@@ -19,17 +19,20 @@ pub fn report(dir: &Path, mut options: RunOptions) -> Verdict {
     };
     let mut header = evidence.header().clone();
     header.deny_warnings |= options.deny_warnings;
-    terminal::print(&Event::Started(header.clone()), None);
+    terminal::print(&StoredEvent::Started(header.clone()), None);
     let mut log = load_event_log(&evidence, |event| terminal::print(event, Some(dir)));
     write_reports_and_verdict(&header, &mut log, &mut options.outputs, Some(dir))
 }
 
 /// Builds the event log of a stored run, calling `on_event` for each event. An unfinished run gets
 /// a could-not-run check at the end.
-pub(crate) fn load_event_log(evidence: &Evidence, mut on_event: impl FnMut(&Event)) -> EventLog {
-    let (mut log, unfinished) = (EventLog::default(), Event::Check(unfinished_check()));
+pub(crate) fn load_event_log(
+    evidence: &Evidence,
+    mut on_event: impl FnMut(&StoredEvent),
+) -> EventLog {
+    let (mut log, unfinished) = (EventLog::default(), StoredEvent::Check(unfinished_check()));
     let (events, end) = match evidence.events() {
-        [events @ .., Event::Finished { .. }] => (events, None),
+        [events @ .., StoredEvent::Finished { .. }] => (events, None),
         events => (events, Some(&unfinished)),
     };
     for event in events.iter().chain(end) {

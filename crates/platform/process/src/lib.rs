@@ -3,7 +3,8 @@
 //! - A [`Reaper`] runs an external command, given as a [`CommandSpec`], with a timeout. It returns
 //!   a [`CommandResult`] and kills any processes that the command leaves behind.
 //! - A [`Subprocess`] runs part of brownout in a child process and exchanges messages with it, so
-//!   that a hung driver cannot hang the main process.
+//!   that a hung driver cannot hang the main process. Its [`Transport`] is a [`LocalProcess`] or a
+//!   guest. The child answers through a [`Parent`], and calls [`heartbeat`] while it works.
 //! - [`CapturedOutput`] keeps a bounded amount of a child's output.
 //! - A [`ScratchDir`] is a temporary directory. If its run is killed, a later run removes it.
 //!
@@ -13,13 +14,21 @@
 //! This crate is internal to brownout, and has no stable API.
 
 mod helper;
+mod local;
+mod logging;
+mod old_subprocess;
 mod output;
+mod parent;
 mod reaper;
 mod scratch;
 mod subprocess;
 
 pub use helper::run_if_helper;
+pub use local::LocalProcess;
+pub use logging::{InvalidLogLevel, LOG_VARIABLE, init_logging};
+pub use old_subprocess::OldSubprocess;
 pub use output::CapturedOutput;
+pub use parent::{Parent, heartbeat};
 pub use reaper::{CommandResult, CommandSpec, Reaper, ReaperError, parent_of};
 pub use scratch::{ScratchDir, open_dir_writable, remove_tree, remove_tree_while};
-pub use subprocess::Subprocess;
+pub use subprocess::{ChildStop, PollResult, Received, Subprocess, SubprocessError, Transport};

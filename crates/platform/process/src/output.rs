@@ -26,16 +26,21 @@ impl CapturedOutput {
             self.head.iter().chain(gap.as_bytes()).chain(&self.tail).copied().collect();
         String::from_utf8_lossy(&bytes).trim_end().trim_start_matches(['\r', '\n']).to_owned()
     }
-}
 
-impl Write for CapturedOutput {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+    /// Appends `bytes` to the output.
+    pub fn push(&mut self, bytes: &[u8]) {
         let (head, rest) = bytes.split_at(bytes.len().min(MAX_BYTES_PER_END - self.head.len()));
         self.head.extend_from_slice(head);
         self.tail.extend(rest);
         let excess = self.tail.len().saturating_sub(MAX_BYTES_PER_END);
         self.tail.drain(..excess);
         self.skipped += excess;
+    }
+}
+
+impl Write for CapturedOutput {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.push(bytes);
         Ok(bytes.len())
     }
 

@@ -123,7 +123,7 @@ impl Fuzzer<'_> {
         if context.run.excuses(&check)
             || self.state().summary.signatures.len() > MAX_SHRUNK_FINDINGS
         {
-            self.progress.suspend(|| context.run.check(check));
+            context.run.check(check);
             return Ok(());
         }
         // Save the finding now, in case the run is killed while shrinking it.
@@ -162,7 +162,7 @@ impl Fuzzer<'_> {
                 .note("kept", path.display()),
             Err(error) => check.note("not kept", error),
         };
-        self.progress.suspend(|| context.run.check(check));
+        context.run.check(check);
         shrunk.map(drop)
     }
 

@@ -99,6 +99,6 @@ impl Fuzzer<'_> {
             .collect();
         let check =
             Check::new("fuzz/wedged", Status::Fail, message).note("image", images.join("\n"));
-        self.progress.suspend(|| self.context.run.check(check));
+        self.context.run.check(check);
     }
 }

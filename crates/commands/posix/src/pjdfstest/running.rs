@@ -8,10 +8,10 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
-use brownout_base::{Check, Status};
+use brownout_base::{Check, Progress, Status};
 use brownout_block::KernelLogWatch;
 use brownout_process::{CommandSpec, Reaper, ReaperError};
-use brownout_report::{Progress, Run};
+use brownout_report::Run;
 use brownout_sys::{IsolationConfig, ProcessExit};
 
 use super::checkout::TestFile;

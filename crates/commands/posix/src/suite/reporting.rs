@@ -1,8 +1,8 @@
 //! Turns case results into checks, in the order of the plan. It does not touch the filesystem, so
 //! `merge` uses it too.
 
-use brownout_base::{Check, Status};
-use brownout_report::{Progress, Run, command_line};
+use brownout_base::{Check, Progress, Status};
+use brownout_report::{Run, command_line};
 
 use super::causes::CauseIndex;
 use super::plan::PlannedCase;
@@ -27,11 +27,7 @@ impl<'a> CaseReporter<'a> {
     }
 
     pub(super) fn report(&self, check: Check) {
-        if check.quiet {
-            self.run.check(check)
-        } else {
-            self.progress.suspend(|| self.run.check(check))
-        }
+        if check.quiet { self.run.check(check) } else { self.run.check(check) }
     }
 
     pub(super) fn add_result(

@@ -2,7 +2,8 @@
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use brownout_report::{Progress, Run};
+use brownout_base::Progress;
+use brownout_report::Run;
 
 use super::plan::PlannedCase;
 use crate::Error;

@@ -8,7 +8,7 @@ use brownout_base::{Check, Status};
 
 use super::{EVENTS_FILE, Evidence, SealStatus, manifest, verify_seal};
 use crate::Error;
-use crate::event::Event;
+use crate::event::StoredEvent;
 
 /// The file of checks that a run has found but not yet reported. They survive if the run is killed.
 const PENDING_CHECKS_FILE: &str = "ahead.jsonl";
@@ -28,8 +28,8 @@ fn read_checks(path: &Path, checks: &mut Vec<Check>) -> Result<bool, Error> {
     };
     for line in io::BufReader::new(file).split(b'\n') {
         // Skip lines that do not parse: a kill can leave one torn.
-        if let Ok(Event::Check(check)) =
-            Event::parse(&String::from_utf8_lossy(&line.map_err(unreadable)?))
+        if let Ok(StoredEvent::Check(check)) =
+            StoredEvent::parse(&String::from_utf8_lossy(&line.map_err(unreadable)?))
             && !check.quiet
         {
             checks.push(check);
@@ -172,7 +172,7 @@ impl EvidenceWriter {
     pub(crate) fn save_pending(&self, check: Check) -> Result<(), Error> {
         let path = self.dir.join(PENDING_CHECKS_FILE);
         let file = File::options().append(true).create(true).open(&path);
-        file.and_then(|mut file| file.write_all(&Event::Check(check).to_json_line()))
+        file.and_then(|mut file| file.write_all(&StoredEvent::Check(check).to_json_line()))
             .map_err(|cause| Error::Write { path, cause })
     }
 

@@ -59,7 +59,7 @@ mod tests {
     use brownout_base::Check;
 
     use super::*;
-    use crate::event::Event;
+    use crate::event::StoredEvent;
     use crate::event_log::EventLog;
 
     #[test]
@@ -70,11 +70,11 @@ mod tests {
         };
         let text: String = ('\0'..='\u{ffff}').filter(|&one| is_forbidden(one)).collect();
         let mut log = EventLog::default();
-        log.push(&Event::Count { name: text.clone(), value: 1 });
+        log.push(&StoredEvent::Count { name: text.clone(), value: 1 });
         for status in [Status::Pass, Status::Fail, Status::CouldNotRun, Status::Skipped] {
             let mut check = Check::new(&text, status, &text).note(&text, &text);
             check.detail.excerpt.push(text.clone());
-            log.push(&Event::Check(check));
+            log.push(&StoredEvent::Check(check));
         }
         let start = crate::RunHeader::for_command(&text);
         let mut out = Vec::new();

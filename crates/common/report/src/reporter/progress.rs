@@ -2,18 +2,52 @@
 
 use std::fmt;
 use std::io::{self, IsTerminal, Write};
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use brownout_base::ProgressUpdate;
 use indicatif::{HumanDuration, ProgressBar, ProgressState, ProgressStyle};
 
 const LOG_INTERVAL_SECONDS: u64 = 30;
 
+/// Shows the progress of the stage that started last, if it is still running.
+#[derive(Debug, Default)]
+pub(crate) struct ProgressDisplay(Option<StageBar>);
+
+impl ProgressDisplay {
+    /// Applies `update` to the bar `id`. An update to a bar that has been replaced is ignored.
+    pub(crate) fn apply(&mut self, id: u64, update: ProgressUpdate) {
+        match (update, self.0.as_mut().filter(|stage| stage.id == id)) {
+            (ProgressUpdate::Started { activity, total }, _) => {
+                tracing::debug!(activity, total, "a stage begins");
+                // Clear the old bar before the new one is drawn.
+                self.0 = None;
+                self.0 = Some(StageBar::new(id, &activity, total));
+            }
+            (ProgressUpdate::Advanced(units), Some(stage)) => stage.advance(units),
+            (ProgressUpdate::Remaining(units), Some(stage)) => {
+                stage.bar.set_length(stage.bar.position().saturating_add(units));
+            }
+            (ProgressUpdate::Finished, Some(_)) => self.0 = None,
+            (_, None) => {}
+        }
+    }
+
+    /// Hides the bar while `print` runs.
+    pub(crate) fn suspend(&self, print: impl FnOnce()) {
+        match &self.0 {
+            Some(stage) => stage.bar.suspend(print),
+            None => print(),
+        }
+    }
+}
+
 /// The progress bar for one stage of a run. Dropping it clears the bar.
 #[derive(Debug)]
-pub struct Progress {
+struct StageBar {
+    id: u64,
     bar: ProgressBar,
-    lines_logged: AtomicU64,
+    /// How many log intervals had passed when the last progress line was printed.
+    logged_intervals: u64,
 }
 
 /// Estimates the remaining time from the average rate of the whole stage. Using the recent rate
@@ -26,8 +60,8 @@ fn estimate(elapsed: Duration, done: u64, total: u64) -> String {
     )
 }
 
-impl Progress {
-    pub(crate) fn new(title: &str, total: Option<u64>) -> Self {
+impl StageBar {
+    fn new(id: u64, title: &str, total: Option<u64>) -> Self {
         let template = match total {
             Some(_) => "{msg} [{bar:30}] {pos}/{len}, {left}",
             None => "{msg} {spinner} {pos} in {elapsed}",
@@ -44,25 +78,14 @@ impl Progress {
         if !bar.is_hidden() {
             bar.enable_steady_tick(Duration::from_millis(200));
         }
-        Self { bar, lines_logged: AtomicU64::new(0) }
+        Self { id, bar, logged_intervals: 0 }
     }
 
-    /// Adjusts the total so that `remaining` units are left.
-    pub fn set_remaining(&self, remaining: u64) {
-        self.bar.set_length(self.bar.position().saturating_add(remaining));
-    }
-
-    /// Hides the bar while `print` runs.
-    pub fn suspend(&self, print: impl FnOnce()) {
-        self.bar.suspend(print);
-    }
-
-    /// Counts one more unit as done.
-    pub fn advance(&self) {
-        self.bar.inc(1);
+    fn advance(&mut self, units: u64) {
+        self.bar.inc(units);
         let due = self.bar.elapsed().as_secs() / LOG_INTERVAL_SECONDS;
-        if self.lines_logged.fetch_max(due, Ordering::Relaxed) < due && !io::stderr().is_terminal()
-        {
+        if self.logged_intervals < due && !io::stderr().is_terminal() {
+            self.logged_intervals = due;
             let left = self.bar.length().map(|total| {
                 format!("/{total}, {}", estimate(self.bar.elapsed(), self.bar.position(), total))
             });
@@ -78,7 +101,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for StageBar {
     fn drop(&mut self) {
         self.bar.finish_and_clear();
     }

@@ -8,22 +8,22 @@ use anstyle::{AnsiColor, Style};
 use brownout_base::{Check, Status, Verdict, escape_and_indent, format_detail};
 
 use super::sink;
-use crate::event::Event;
+use crate::event::StoredEvent;
 
 /// Prints `event`. `evidence` is where the run's findings can be replayed from.
-pub(crate) fn print(event: &Event, evidence: Option<&Path>) {
+pub(crate) fn print(event: &StoredEvent, evidence: Option<&Path>) {
     let dim = Style::new().dimmed();
     let text = match event {
-        Event::Started(start) => {
+        StoredEvent::Started(start) => {
             let seed = start.seed.map_or(String::new(), |seed| format!(", seed {seed}"));
             format!("{dim}brownout {}{seed}{dim:#}\n", escape_and_indent(&start.command, 0))
         }
-        Event::Note { label, text } => {
+        StoredEvent::Note { label, text } => {
             let label = escape_and_indent(label, 0) + ":";
             format!("      {dim}{label}{dim:#} {}\n", escape_and_indent(text, 7 + label.len()))
         }
-        Event::Check(check) if check.quiet => return,
-        Event::Check(check) => {
+        StoredEvent::Check(check) if check.quiet => return,
+        StoredEvent::Check(check) => {
             let (style, label) = (style(check.status), check.status.label());
             let head = format!(
                 "{style}{label}{style:#}  {}\n",
@@ -36,10 +36,10 @@ pub(crate) fn print(event: &Event, evidence: Option<&Path>) {
                 format!("\n{head}{body}\n")
             }
         }
-        Event::Count { .. } | Event::Figure(_) | Event::Shard(_) => return,
-        Event::Finished { verdict } => result_line(*verdict),
+        StoredEvent::Count { .. } | StoredEvent::Figure(_) | StoredEvent::Shard(_) => return,
+        StoredEvent::Finished { verdict } => result_line(*verdict),
     };
-    if sink::copy(&text) || matches!(event, Event::Finished { .. }) {
+    if sink::copy(&text) || matches!(event, StoredEvent::Finished { .. }) {
         write(&text);
     }
 }

@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Map;
 
 use super::{Run, RunState};
-use crate::event::Event;
+use crate::event::StoredEvent;
 use crate::evidence::EvidenceWriter;
 use crate::expectations::Expectations;
 use crate::results::{self, JobHeader, ResultsWriter};
@@ -126,7 +126,7 @@ impl Run {
                 "{} already saved. Units that failed are run again",
                 pluralize(count, "result")
             );
-            state.emit(Event::Note { label: "resumed".to_owned(), text });
+            state.emit(StoredEvent::Note { label: "resumed".to_owned(), text });
         }
         Ok(())
     }
@@ -197,7 +197,7 @@ impl RunState {
                 );
             }
             let check = self.expectations.apply(check);
-            self.emit(Event::Check(check));
+            self.emit(StoredEvent::Check(check));
         }
     }
 
@@ -205,8 +205,8 @@ impl RunState {
     pub(super) fn finish_shard(&mut self, shard: Shard) {
         let dir = self.evidence.as_ref().map(|writer| writer.dir().to_string_lossy().into_owned());
         let trailer = self.expectations.trailer(dir.unwrap_or_default());
-        self.emit(Event::Shard(trailer));
+        self.emit(StoredEvent::Shard(trailer));
         let text = format!("{shard}. Run `brownout merge` for the verdict of the whole job");
-        self.emit(Event::Note { label: "shard".to_owned(), text });
+        self.emit(StoredEvent::Note { label: "shard".to_owned(), text });
     }
 }
