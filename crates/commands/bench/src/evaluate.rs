@@ -202,7 +202,7 @@ fn completeness_check(campaign: &BenchCampaign, samples: &CaseSamples<'_>) -> Ch
         let message = format!(
             "{}: the case needs {}, but has only {count} valid",
             case.id,
-            pluralize(campaign.header.pairs_count.into(), noun)
+            pluralize(campaign.header.pairs_count, noun)
         );
         Check::new(id, Status::CouldNotRun, message).note(CLASS_LABEL, INVALID_EVIDENCE)
     };

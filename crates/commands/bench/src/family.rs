@@ -10,9 +10,9 @@ use std::path::Path;
 use std::time::Duration;
 
 pub(crate) use brownout_report::ConfigError;
-use brownout_report::{parse_size, parse_time};
-use serde::de::{DeserializeOwned, Error as _};
-use serde::{Deserialize, Deserializer, Serialize};
+use brownout_report::{ByteSize, PositiveDuration};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
 use toml::Spanned;
 
 pub(crate) use self::gate::{GateBound, MetricGate, RegressionTolerance};
@@ -303,31 +303,6 @@ impl TryFrom<String> for NonEmptyText {
 
     fn try_from(text: String) -> Result<Self, &'static str> {
         if text.trim().is_empty() { Err("this value must not be empty") } else { Ok(Self(text)) }
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct PositiveDuration(pub(crate) Duration);
-
-impl<'de> Deserialize<'de> for PositiveDuration {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        match parse_time(&String::deserialize(deserializer)?).map_err(D::Error::custom)? {
-            Duration::ZERO => Err(D::Error::custom("the time must be greater than zero")),
-            time => Ok(Self(time)),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct ByteSize(pub(crate) u64);
-
-impl<'de> Deserialize<'de> for ByteSize {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = match toml::Value::deserialize(deserializer)? {
-            toml::Value::String(text) => text,
-            other => other.to_string(),
-        };
-        parse_size(&text).map(Self).map_err(D::Error::custom)
     }
 }
 

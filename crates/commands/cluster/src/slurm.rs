@@ -1,11 +1,10 @@
 //! Runs Slurm's `sbatch`, `squeue` and `scancel`, and parses their output.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, Read, Seek};
+use std::io::ErrorKind;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::{ClusterJob, Error};
 
@@ -39,44 +38,23 @@ pub(crate) struct SlurmTask {
 
 /// Runs a Slurm command to completion, even after Ctrl-C, and returns its stdout.
 fn run_slurm(program: &'static str, arguments: &[String]) -> Result<String, Error> {
-    let run = || -> io::Result<Result<String, String>> {
-        let [stdout, stderr] = [tempfile::tempfile()?, tempfile::tempfile()?];
-        let mut command = Command::new(program);
-        command.args(arguments).stdin(Stdio::null());
-        // The user's default filters in these variables could hide our tasks.
-        for (name, _) in std::env::vars_os() {
-            if [&b"SQUEUE_"[..], b"SCANCEL_"]
-                .iter()
-                .any(|start| name.as_encoded_bytes().starts_with(start))
-            {
-                command.env_remove(name);
-            }
+    let mut command = Command::new(program);
+    command.args(arguments).stdin(Stdio::null());
+    // The user's default filters in these variables could hide our tasks.
+    for (name, _) in std::env::vars_os() {
+        if ["SQUEUE_", "SCANCEL_"].iter().any(|start| name.to_string_lossy().starts_with(start)) {
+            command.env_remove(name);
         }
-        command.stdout(stdout.try_clone()?).stderr(stderr.try_clone()?);
-        let mut child = brownout_sys::spawn_with_death_signal(command, &[])?;
-        let started = Instant::now();
-        let status = loop {
-            match child.try_wait()? {
-                Some(status) => break status,
-                None if started.elapsed() < COMMAND_TIMEOUT => {
-                    std::thread::sleep(Duration::from_millis(10))
-                }
-                None => {
-                    child.kill().and_then(|()| child.wait())?;
-                    return Ok(Err(format!("it did not finish within {COMMAND_TIMEOUT:?}")));
-                }
-            }
-        };
-        let read = |mut file: File| -> io::Result<String> {
-            let mut bytes = Vec::new();
-            file.rewind().and_then(|()| file.take(MAX_OUTPUT_BYTES).read_to_end(&mut bytes))?;
-            Ok(String::from_utf8_lossy(&bytes).trim().to_owned())
-        };
-        Ok(if status.success() { Ok(read(stdout)?) } else { Err(read(stderr)?) })
-    };
-    run()
-        .map_err(|cause| Error::NoSlurm(program, cause))?
-        .map_err(|stderr| Error::Slurm(program, stderr))
+    }
+    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
+    match brownout_sys::output_with_timeout(command, COMMAND_TIMEOUT, MAX_OUTPUT_BYTES) {
+        Ok(output) if output.status.success() => Ok(text(&output.stdout)),
+        Ok(output) => Err(Error::Slurm(program, text(&output.stderr))),
+        Err(cause) if matches!(cause.kind(), ErrorKind::TimedOut | ErrorKind::FileTooLarge) => {
+            Err(Error::Slurm(program, cause.to_string()))
+        }
+        Err(cause) => Err(Error::NoSlurm(program, cause)),
+    }
 }
 
 /// Formats shard numbers for `--array`: `[1, 2, 3, 7]` becomes `1-3,7`.

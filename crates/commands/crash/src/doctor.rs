@@ -27,10 +27,7 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
         let (status, message) =
             result.map_or_else(|remedy| (on_failure, remedy), |message| (Status::Pass, message));
         let check = Check::new(format!("doctor/{id}"), status, message);
-        run.check(match status {
-            Status::Warn => check.into_warning(WarningKind::Information),
-            _ => check,
-        });
+        run.check(check.with_warning_kind(WarningKind::Information));
         status == Status::Pass
     };
     let workspace = CrashWorkspace::new(scratch)?;

@@ -77,12 +77,10 @@ impl CrashWorkspace {
 
     /// Fails if the disk is full. Call this before reporting a command's failure as a finding.
     pub(crate) fn require_free_space(&self) -> Result<(), Error> {
-        let disk = rustix::fs::statvfs(self.scratch.path())
-            .map_err(|cause| self.scratch_error(cause.into()))?;
-        let free = if brownout_sys::is_root() { disk.f_bfree } else { disk.f_bavail };
-        // A filesystem with no fixed number of blocks or inodes reports a total of zero.
-        let full = (disk.f_blocks > 0 && free.saturating_mul(disk.f_frsize) < MIN_FREE_BYTES)
-            || (disk.f_files > 0 && disk.f_ffree == 0);
+        let space = brownout_sys::free_space(self.scratch.path())
+            .map_err(|cause| self.scratch_error(cause))?;
+        let free = if brownout_sys::is_root() { space.bytes } else { space.unreserved_bytes };
+        let full = free < MIN_FREE_BYTES || space.inodes == 0;
         if full { Err(Error::ScratchFull(self.scratch.path().to_owned())) } else { Ok(()) }
     }
 }

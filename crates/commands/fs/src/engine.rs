@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Rng, Seed, Status};
+use brownout_base::{Check, Rng, Seed, Status, abbreviated_lines};
 use brownout_block::{FsDescription, ImageDisk, MountSandbox, Volume};
 use rustix::fs::Mode;
 
@@ -219,15 +219,10 @@ impl FsEngine {
 
     /// Fails unless the scratch directory has `bytes` free, plus a margin.
     pub(crate) fn require_scratch_space(&self, bytes: u64) -> Result<(), Error> {
-        let stats = rustix::fs::statvfs(self.sandbox.dir())
-            .map_err(|cause| self.sandbox.scratch_error(cause.into()))?;
-        let (needed, free) =
-            ((bytes >> 20) + 64, stats.f_bfree.saturating_mul(stats.f_frsize) >> 20);
-        if stats.f_blocks > 0 && free < needed {
-            Err(Error::NoScratchSpace { needed, free })
-        } else {
-            Ok(())
-        }
+        let space = brownout_sys::free_space(self.sandbox.dir())
+            .map_err(|cause| self.sandbox.scratch_error(cause))?;
+        let (needed, free) = ((bytes >> 20) + 64, space.bytes >> 20);
+        if free < needed { Err(Error::NoScratchSpace { needed, free }) } else { Ok(()) }
     }
 
     /// Creates a formatted, unmounted volume on `disks` disks of `size` bytes each.
@@ -307,9 +302,6 @@ pub(crate) fn failed_check(id: String, headline: &str, detail: &str) -> Check {
     let mut lines = detail.lines().filter(|line| !line.trim().is_empty());
     let mut check =
         Check::new(id, Status::Fail, format!("{headline}: {}", lines.next().unwrap_or_default()));
-    check.detail.excerpt = lines.by_ref().take(MAX_LINES).map(str::to_owned).collect();
-    check.detail.excerpt.extend(
-        Some(lines.count()).filter(|&more| more > 0).map(|more| format!("and {more} more")),
-    );
+    check.detail.excerpt = abbreviated_lines(lines, MAX_LINES);
     check
 }

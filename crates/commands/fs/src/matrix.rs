@@ -231,7 +231,7 @@ impl MatrixRunner<'_> {
             let message = format!(
                 "{}, {}: {} recovered every synced file{checked}",
                 cell.event(),
-                pluralize(repeat.into(), "time"),
+                pluralize(repeat, "time"),
                 self.implementations.join(" and ")
             );
             run.check(Check::new(id, Status::Pass, message).note("the cuts", summaries.join("\n")));

@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 
-use brownout_base::{Check, Status, WarningKind};
+use brownout_base::{Check, Status, WarningKind, pluralize};
 use brownout_process::ScratchDir;
 use brownout_report::sha256_of;
 
@@ -17,7 +17,7 @@ use crate::script::FailurePolicy;
 use crate::shell::{ShellContext, ShellOutput, ShellRunner};
 use crate::tools::ToolSpec;
 use crate::tree::RepoTree;
-use crate::{Error, builtin, counted};
+use crate::{Error, builtin};
 
 /// The repository and options that all the gates of one run share.
 pub(crate) struct GateContext<'a> {
@@ -155,9 +155,9 @@ impl<'a> GateAttempt<'a> {
         };
         if gate.files.is_some() {
             if files < minimum {
-                return Err(Error::TooFew { found: counted(files, "file"), minimum });
+                return Err(Error::TooFew { found: pluralize(files, "file"), minimum });
             }
-            facts.insert(0, counted(files, "file"));
+            facts.insert(0, pluralize(files, "file"));
         }
         self.require_finished_checker(&output)?;
         facts.extend(self.try_controls(&output, false)?);
@@ -243,7 +243,7 @@ impl<'a> GateAttempt<'a> {
         }
         let message = format!(
             "recorded {} in {}",
-            counted(findings.total(), "finding"),
+            pluralize(findings.total(), "finding"),
             baseline.file.display()
         );
         baseline.write(self.shared.root, hash, findings).map(|()| GateResult::Passed(vec![message]))

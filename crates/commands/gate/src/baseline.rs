@@ -6,14 +6,15 @@ use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use brownout_base::pluralize;
 use brownout_report::{parse_toml, read_bytes};
 use brownout_sys::ProcessExit;
 use serde::{Deserialize, Serialize};
 
+use crate::Error;
 use crate::error::if_present;
 use crate::matchers::OutputPattern;
 use crate::shell::ShellOutput;
-use crate::{Error, counted};
 
 const MAX_FILE_MIB: u64 = 128;
 const MAX_SHOWN: usize = 20;
@@ -145,7 +146,7 @@ impl FindingCounts {
         });
         (more > 0).then(|| {
             lines.fold(
-                format!("has {} beyond its baseline", counted(more, "finding")),
+                format!("has {} beyond its baseline", pluralize(more, "finding")),
                 |all, line| all + &line,
             )
         })
@@ -154,7 +155,7 @@ impl FindingCounts {
     /// Describes findings that do not exceed `recorded`, and says if the baseline could be
     /// tightened.
     pub(crate) fn summary(&self, recorded: &Self) -> String {
-        let all = counted(self.total(), "known finding");
+        let all = pluralize(self.total(), "known finding");
         match recorded.total().saturating_sub(self.total()) {
             0 => all,
             gone => format!(

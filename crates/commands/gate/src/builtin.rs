@@ -13,16 +13,18 @@ mod provenance;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
+use brownout_base::pluralize;
+
 pub(crate) use self::absence::AbsenceGate;
 pub(crate) use self::citations::CitationsGate;
 pub(crate) use self::history::HistoryGate;
 pub(crate) use self::inventory::InventoryGate;
 pub(crate) use self::provenance::ProvenanceGate;
+use crate::Error;
 use crate::evaluate::GateResult;
 use crate::matchers::PathGlobs;
 use crate::shell::ShellRunner;
 use crate::tree::RepoTree;
-use crate::{Error, counted};
 
 const MAX_SHOWN: usize = 50;
 const MAX_NAMED: usize = 10;
@@ -44,8 +46,8 @@ pub(crate) struct DocumentScan {
 impl DocumentScan {
     /// Records that `count` items called `noun` were checked. Checking none is an error.
     fn count_checked(&mut self, count: usize, noun: &str) -> Result<(), Error> {
-        self.facts.push(counted(count, noun));
-        self.first_population.get_or_insert_with(|| (count, counted(count, noun)));
+        self.facts.push(pluralize(count, noun));
+        self.first_population.get_or_insert_with(|| (count, pluralize(count, noun)));
         if count == 0 {
             Err(Error::NothingToCheck(format!("the gate found no {noun}")))
         } else {
@@ -92,7 +94,7 @@ pub(crate) fn run(
         builtin.scan(tree, shell)?;
     if !problems.is_empty() {
         let head =
-            format!("found {} among {}", counted(problems.len(), "problem"), facts.join(", "));
+            format!("found {} among {}", pluralize(problems.len(), "problem"), facts.join(", "));
         return Ok(GateResult::Failed(
             problems.iter().take(MAX_SHOWN).fold(head, |all, problem| all + "\n" + problem),
         ));
@@ -118,7 +120,7 @@ pub(crate) fn run(
     }
     facts.push(format!(
         "and the {} that its control planted were found",
-        counted(faults.len(), "fault")
+        pluralize(faults.len(), "fault")
     ));
     Ok(GateResult::Passed(facts))
 }

@@ -4,9 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
-use brownout_report::{ConfigError, parse_toml, read_text};
+use brownout_report::{ConfigError, PositiveDuration, parse_toml, read_text};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 use toml::Spanned;
@@ -35,7 +34,7 @@ pub(crate) struct GateConfig {
     /// The root of the tree to check, relative to this file's directory. `load` makes it absolute.
     #[serde(default)]
     pub(crate) root: PathBuf,
-    pub(crate) budget: Option<ConfigDuration>,
+    pub(crate) budget: Option<PositiveDuration>,
     #[serde(default, rename = "gate")]
     pub(crate) gates: Vec<Spanned<GateSpec>>,
     #[serde(default)]
@@ -88,17 +87,6 @@ impl TryFrom<String> for GateLane {
     }
 }
 
-#[derive(Clone, Copy, Deserialize)]
-#[serde(try_from = "String")]
-pub(crate) struct ConfigDuration(pub(crate) Duration);
-
-impl TryFrom<String> for ConfigDuration {
-    type Error = String;
-    fn try_from(text: String) -> Result<Self, String> {
-        brownout_report::parse_nonzero_time(&text).map(Self)
-    }
-}
-
 /// A `[[gate]]` table: a command or a built-in check, with the controls that show it can fail.
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "kebab-case")]
@@ -113,7 +101,7 @@ pub(crate) struct GateSpec {
     /// Whether the gate must run while no other gate does.
     #[serde(default)]
     pub(crate) alone: bool,
-    pub(crate) timeout: Option<ConfigDuration>,
+    pub(crate) timeout: Option<PositiveDuration>,
     #[serde(default)]
     pub(crate) env: BTreeMap<String, String>,
     #[serde(default)]

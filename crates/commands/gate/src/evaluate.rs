@@ -1,12 +1,13 @@
 //! Decides whether a gate's command passed, from its exit status and its output.
 
+use brownout_base::pluralize;
 use serde::Deserialize;
 
+use crate::Error;
 use crate::baseline::FindingCounts;
 use crate::config::GateSpec;
 use crate::matchers::OutputPattern;
 use crate::shell::ShellOutput;
-use crate::{Error, counted};
 
 /// A gate's `count` table: how many checks its command must report, and the pattern that counts
 /// them.
@@ -113,11 +114,11 @@ pub(crate) fn evaluate(
             let bound = if count.is_exact { "exactly" } else { "at least" };
             return Ok(GateResult::Failed(format!(
                 "made {}, but must make {bound} {}",
-                counted(made, "check"),
+                pluralize(made, "check"),
                 count.minimum
             )));
         }
-        facts.push(counted(made, "check"));
+        facts.push(pluralize(made, "check"));
     }
     if let Some(pattern) = gate.must_say.iter().find(|pattern| !pattern.regex.is_match(&text)) {
         return Ok(GateResult::Failed(format!(

@@ -34,11 +34,3 @@ pub use config::{DEFAULT_CONFIG, GateLane};
 pub use error::Error;
 pub use lint::{LintOptions, lint};
 pub use run::{GateOptions, GateTask, gate};
-
-/// Formats `count` with `noun`, adding an "s" unless the count is 1.
-fn counted(count: impl TryInto<u64>, noun: &str) -> String {
-    match count.try_into().unwrap_or(u64::MAX) {
-        1 => format!("1 {noun}"),
-        count => format!("{count} {noun}s"),
-    }
-}

@@ -20,7 +20,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Instant;
 
-use brownout_base::{Check, Status, WarningKind};
+use brownout_base::{Check, Status, WarningKind, pluralize};
 use brownout_process::ReaperError;
 use brownout_report::Run;
 use brownout_sys::interrupt;
@@ -28,7 +28,7 @@ use brownout_sys::interrupt;
 use self::files::LintFile;
 use self::finding::{LintFinding, LintRule};
 use self::source::FileLintResult;
-use crate::{Error, counted};
+use crate::Error;
 
 /// The stack size of each lint thread. Only as much is touched as the code nests, and [`nesting`]
 /// bounds that.
@@ -111,9 +111,9 @@ pub fn lint(options: &LintOptions, run: &Run) -> Result<(), Error> {
     let failures = findings.iter().filter(|finding| finding.rule.status() == Status::Fail).count();
     let summary = format!(
         "{} in {} of {}",
-        counted(failures, "finding"),
-        counted(lines, "line"),
-        counted(linted_files, "file")
+        pluralize(failures, "finding"),
+        pluralize(lines, "line"),
+        pluralize(linted_files, "file")
     );
     match failures + unlinted.len() {
         0 => run.check(Check::new("lint/files", Status::Pass, summary)),
@@ -127,7 +127,7 @@ pub fn lint(options: &LintOptions, run: &Run) -> Result<(), Error> {
     let skipped: Vec<String> = skipped
         .iter()
         .filter(|(count, ..)| *count > 0)
-        .map(|&(count, noun, why)| format!("{} {why}", counted(count, noun)))
+        .map(|&(count, noun, why)| format!("{} {why}", pluralize(count, noun)))
         .collect();
     if !skipped.is_empty() {
         run.note("spared", skipped.join(", "));

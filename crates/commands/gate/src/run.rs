@@ -8,16 +8,15 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, mpsc};
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Status, WarningKind};
-use brownout_report::{Run, sha256_of};
-use globset::GlobBuilder;
+use brownout_base::{Check, Status, WarningKind, pluralize};
+use brownout_report::{Run, name_glob, sha256_of};
 use toml::Spanned;
 
 use crate::attempt::{GateAttempt, GateContext, GateReport, check_id};
 use crate::config::{GateConfig, GateLane, GateSpec};
 use crate::error::if_present;
 use crate::shell::{RunBudget, ShellRunner};
-use crate::{Error, counted, hook};
+use crate::{Error, hook};
 
 /// What `brownout gate` does with the selected gates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -62,7 +61,7 @@ fn matching_names<'a>(
 ) -> Result<BTreeSet<&'a str>, Error> {
     let (names, mut matched) = (|| gates.iter().map(|gate| gate.name.as_str()), BTreeSet::new());
     for name in globs {
-        let glob = GlobBuilder::new(name).case_insensitive(true).build()?.compile_matcher();
+        let glob = name_glob(name)?.compile_matcher();
         if !names().any(|name| glob.is_match(name)) {
             return Err(Error::NoSuchGate {
                 name: name.clone(),
@@ -309,7 +308,7 @@ impl GateRunner<'_> {
         });
         let rate = format!(
             "of {}, {} passed, {failed} failed{} and {unjudged} could not run",
-            counted(statuses.len(), "run"),
+            pluralize(statuses.len(), "run"),
             judged - failed,
             percentage.unwrap_or_default()
         );
@@ -341,7 +340,7 @@ impl GateSummary {
         let [passed, warned, failed, unjudged] =
             [Status::Pass, Status::Warn, Status::Fail, Status::CouldNotRun]
                 .map(|status| count_status(&self.statuses, status));
-        run.note("summary", format!("of {}, {passed} passed, {warned} warned, {failed} failed and {unjudged} could not run", counted(gates.len(), "gate")));
+        run.note("summary", format!("of {}, {passed} passed, {warned} warned, {failed} failed and {unjudged} could not run", pluralize(gates.len(), "gate")));
         if !unqualified.is_empty() {
             run.note("unqualified", unqualified.join(", "));
         }

@@ -1,6 +1,7 @@
 //! Selects cases and test files by `--include` and `--exclude`.
 
-use globset::{Glob, GlobBuilder, GlobSet, GlobSetBuilder};
+use brownout_report::name_glob;
+use globset::{GlobSet, GlobSetBuilder};
 use serde::{Deserialize, Serialize};
 
 /// The `--include` and `--exclude` globs. A `*` also matches a slash, and case is ignored.
@@ -22,16 +23,12 @@ pub(crate) enum SkipReason {
 /// The compiled include and exclude globs of an [`IdSelection`].
 pub(crate) struct IdFilter([GlobSet; 2]);
 
-pub(crate) fn glob(text: &str) -> Result<Glob, globset::Error> {
-    GlobBuilder::new(text).case_insensitive(true).build()
-}
-
 impl IdSelection {
     pub(crate) fn filter(&self) -> Result<IdFilter, globset::Error> {
         let set = |globs: &[String]| {
             let mut set = GlobSetBuilder::new();
             for text in globs {
-                set.add(glob(text)?);
+                set.add(name_glob(text)?);
             }
             set.build()
         };
@@ -41,7 +38,7 @@ impl IdSelection {
     /// The `--include` globs that match none of `ids`, which are probably typos.
     pub(crate) fn unmatched_includes<'a>(&'a self, ids: &[&str]) -> Vec<&'a String> {
         let is_unmatched = |text: &&String| {
-            glob(text)
+            name_glob(text)
                 .map(|glob| glob.compile_matcher())
                 .is_ok_and(|glob| !ids.iter().any(|id| glob.is_match(id)))
         };

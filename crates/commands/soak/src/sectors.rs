@@ -87,17 +87,6 @@ pub fn parse_count(text: &str) -> Result<u64, String> {
     })
 }
 
-/// Formats a number of bytes for a report, such as `1.5 GiB`.
-pub(crate) fn format_size(bytes: u64) -> String {
-    let power = (bytes.max(1).ilog2() / 10) as usize;
-    let scaled = format!("{:.1}", bytes as f64 / (1u64 << (10 * power)) as f64);
-    format!(
-        "{} {}",
-        scaled.trim_end_matches(".0"),
-        ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"][power]
-    )
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

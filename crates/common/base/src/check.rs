@@ -103,6 +103,12 @@ impl Check {
         Self { status: Status::Warn, warning_kind: Some(kind), ..self }
     }
 
+    /// Gives this check `kind` if it is a warning. Any other check is returned unchanged.
+    #[must_use]
+    pub fn with_warning_kind(self, kind: WarningKind) -> Self {
+        if self.status == Status::Warn { self.into_warning(kind) } else { self }
+    }
+
     /// Whether this check was carried over from an interrupted run by `--resume`.
     pub fn is_carried_over(&self) -> bool {
         self.detail.notes.iter().any(|(label, _)| label == Self::EARLIER_LABEL)

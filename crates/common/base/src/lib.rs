@@ -26,5 +26,5 @@ pub use layout::{escape_and_indent, format_detail};
 pub use parallel::{ThreadPool, join};
 pub use random::{Rng, Seed};
 pub use shrink::{RemovalOrder, RetestResult, ddmin};
-pub use text::{abbreviated_list, pluralize, printable};
+pub use text::{abbreviated_lines, abbreviated_list, pluralize, printable};
 pub use verdict::{Status, Verdict, WarningKind};

@@ -3,22 +3,34 @@
 use std::fmt::{Display, Write as _};
 
 /// Formats `count` followed by `noun` in the singular or plural, as in "1 file" and "2 entries".
-pub fn pluralize(count: u64, noun: &str) -> String {
-    match (count, noun.strip_suffix('y')) {
+pub fn pluralize(count: impl TryInto<u64>, noun: &str) -> String {
+    match (count.try_into().unwrap_or(u64::MAX), noun.strip_suffix('y')) {
         (1, _) => format!("1 {noun}"),
-        (_, Some(stem)) if !stem.ends_with('a') => format!("{count} {stem}ies"),
-        _ => format!("{count} {noun}s"),
+        (count, Some(stem)) if !stem.ends_with(['a', 'e']) => format!("{count} {stem}ies"),
+        (count, _) => format!("{count} {noun}s"),
     }
+}
+
+/// Returns the first `max` of `items` as lines, followed by "and N more" if there are others.
+pub fn abbreviated_lines<T: Display>(
+    items: impl IntoIterator<Item = T>,
+    max: usize,
+) -> Vec<String> {
+    let mut items = items.into_iter();
+    let mut lines: Vec<String> = items.by_ref().take(max).map(|item| item.to_string()).collect();
+    if let more @ 1.. = items.count() {
+        lines.push(format!("and {more} more"));
+    }
+    lines
 }
 
 /// Joins the first five of `items` with commas, and adds "and N more" for the rest.
 pub fn abbreviated_list<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     const MAX_SHOWN: usize = 5;
-    let mut items = items.into_iter();
-    let shown: Vec<String> = items.by_ref().take(MAX_SHOWN).map(|item| item.to_string()).collect();
-    match items.count() {
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
+    let mut shown = abbreviated_lines(items, MAX_SHOWN);
+    match shown.split_off(shown.len().min(MAX_SHOWN)).pop() {
+        Some(more) => format!("{} {more}", shown.join(", ")),
+        None => shown.join(", "),
     }
 }
 
@@ -47,6 +59,16 @@ pub fn printable(bytes: &[u8]) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn counts_and_long_lists_read_as_english() {
+        assert_eq!(
+            [pluralize(1, "key"), pluralize(2, "key"), pluralize(0, "entry")],
+            ["1 key", "2 keys", "0 entries"]
+        );
+        assert_eq!(abbreviated_lines(1..=3, 2), ["1", "2", "and 1 more"]);
+        assert_eq!([1..=2, 1..=7].map(abbreviated_list), ["1, 2", "1, 2, 3, 4, 5 and 2 more"]);
+    }
 
     #[test]
     fn control_characters_and_invalid_utf8_are_escaped() {

@@ -1,9 +1,17 @@
-//! Indexes globs by their literal prefix, so that a lookup tries only a few of many globs.
+//! Parses the globs that select tests and gates by name, and indexes many globs by their literal
+//! prefix so that a lookup tries only a few.
 
 use std::collections::{BTreeMap, HashMap};
 
+use globset::{Glob, GlobBuilder};
+
 /// The characters that start special syntax in a glob.
 pub(crate) const WILDCARDS: [char; 5] = ['*', '?', '[', '{', '\\'];
+
+/// Parses a glob for the names of tests or gates. It ignores case, and `*` also matches `/`.
+pub fn name_glob(text: &str) -> Result<Glob, globset::Error> {
+    GlobBuilder::new(text).case_insensitive(true).build()
+}
 
 /// An index over a list of globs. It maps each literal prefix (the text before the first wildcard)
 /// to positions in the list, grouped by prefix length.

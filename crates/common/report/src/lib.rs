@@ -31,7 +31,7 @@ pub use adoption::{compare, write_expectations};
 pub use error::Error;
 pub use event::RunHeader;
 pub use evidence::{Evidence, cache_dir, require_version, sha256_of};
-pub use glob_index::GlobIndex;
+pub use glob_index::{GlobIndex, name_glob};
 pub use input::{ConfigError, convert_bare_crs, parse_toml, read_bytes, read_text};
 pub use merge::{MergeFilter, ShardSet, merge, require_complete_shard};
 pub use relay::{CASE_LOG_PREFIX, CRASHED_CASES_VAR, RelayMessage};
@@ -41,4 +41,7 @@ pub use run::{Run, RunOptions};
 pub use seed::random_seed;
 pub use shard::Shard;
 pub use stored_run::{report, verify};
-pub use units::{parse_choice, parse_nonzero_time, parse_size, parse_time};
+pub use units::{
+    ByteSize, PositiveDuration, format_size, parse_choice, parse_nonzero_time, parse_size,
+    parse_time,
+};

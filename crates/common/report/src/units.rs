@@ -1,8 +1,10 @@
-//! Parses times, sizes and named values, so that every option and file accepts the same syntax.
+//! Parses and formats times, sizes and named values, so that every option and file uses one syntax.
 
 use std::time::Duration;
 
 use brownout_model::MAX_FILE_BYTES;
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
 
 /// Parses a time such as `90s` or `2m`, which may be zero. A bare number is seconds.
 pub fn parse_time(text: &str) -> Result<Duration, String> {
@@ -42,6 +44,38 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
             "{text:?} is not a valid size below 1024T. Use a value such as 4096, 64K, 300M or 2G"
         )
     })
+}
+
+/// Formats a number of bytes for a report, such as `1.5 GiB`.
+pub fn format_size(bytes: u64) -> String {
+    const UNITS: [&str; 7] = ["bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"];
+    let power = (bytes.max(1).ilog2() / 10) as usize;
+    let scaled = format!("{:.1}", bytes as f64 / (1_u64 << (10 * power)) as f64);
+    format!("{} {}", scaled.trim_end_matches(".0"), UNITS[power])
+}
+
+/// A time in a TOML file, written as [`parse_nonzero_time`] accepts it.
+#[derive(Clone, Copy, Debug)]
+pub struct PositiveDuration(pub Duration);
+
+impl<'de> Deserialize<'de> for PositiveDuration {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        parse_nonzero_time(&String::deserialize(deserializer)?).map(Self).map_err(D::Error::custom)
+    }
+}
+
+/// A size in a TOML file: an integer, or a string that [`parse_size`] accepts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ByteSize(pub u64);
+
+impl<'de> Deserialize<'de> for ByteSize {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let text = match toml::Value::deserialize(deserializer)? {
+            toml::Value::String(text) => text,
+            other => other.to_string(),
+        };
+        parse_size(&text).map(Self).map_err(D::Error::custom)
+    }
 }
 
 /// Returns the element of `all` whose `name` is `given`, ignoring ASCII case.

@@ -14,7 +14,7 @@ mod floor;
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 
-use brownout_base::Rng;
+use brownout_base::{Rng, abbreviated_lines};
 use brownout_model::{ByteSpan, CrashPoint, FileContent};
 
 use crate::{WriteLog, WriteLogEntry};
@@ -175,19 +175,13 @@ impl BlockTrace {
             }
         };
         let in_flight = self.in_flight(crash);
-        let mut lost: Vec<String> = in_flight.iter().copied().filter_map(line).collect();
+        let lost: Vec<String> = in_flight.iter().copied().filter_map(line).collect();
         let when = format!("in flight after entry {} of {}", crash.flushed, self.log.entries.len());
         let heading = match in_flight.len() {
             0 => format!("none: no write was {when}"),
             all => format!("{} of the {all} {when}", lost.len()),
         };
-        let more = lost.len().saturating_sub(MAX_LISTED_WRITES);
-        lost.truncate(MAX_LISTED_WRITES);
-        [heading]
-            .into_iter()
-            .chain(lost)
-            .chain((more > 0).then(|| format!("and {more} more")))
-            .collect()
+        [vec![heading], abbreviated_lines(lost, MAX_LISTED_WRITES)].concat()
     }
 
     /// Returns the `minimal` crash plus a random selection of its writes in flight, with at most

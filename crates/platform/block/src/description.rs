@@ -6,7 +6,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use brownout_model::{ByteSpan, PersistenceModel};
-use brownout_report::parse_size;
+use brownout_report::ByteSize;
 use rustix::io::Errno;
 use serde::de::{Error as _, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
@@ -203,16 +203,11 @@ impl Default for FsDescription {
 }
 
 fn size<'d, D: Deserializer<'d>>(input: D) -> Result<u64, D::Error> {
-    match toml::Value::deserialize(input)? {
-        toml::Value::String(text) => parse_size(&text),
-        other => parse_size(&other.to_string()),
-    }
-    .map_err(D::Error::custom)
+    Ok(ByteSize::deserialize(input)?.0)
 }
 
 fn sizes<'d, D: Deserializer<'d>>(input: D) -> Result<Vec<u64>, D::Error> {
-    let values = Vec::<toml::Value>::deserialize(input)?.into_iter();
-    values.map(|value| size(value).map_err(D::Error::custom)).collect()
+    Ok(Vec::<ByteSize>::deserialize(input)?.into_iter().map(|size| size.0).collect())
 }
 
 fn errors<'d, D: Deserializer<'d>>(input: D) -> Result<Vec<Errno>, D::Error> {

@@ -65,10 +65,9 @@ impl MountSandbox {
     /// Fails if the scratch space has under 32 MiB free. A volume may then fail for lack of space,
     /// which says nothing about the filesystem under test.
     pub fn require_free_space(&self) -> Result<(), Error> {
-        let stats =
-            rustix::fs::statvfs(&self.dir).map_err(|cause| self.scratch_error(cause.into()))?;
-        let is_full = stats.f_blocks > 0 && stats.f_bfree.saturating_mul(stats.f_frsize) < 32 << 20;
-        if is_full {
+        let space =
+            brownout_sys::free_space(&self.dir).map_err(|cause| self.scratch_error(cause))?;
+        if space.bytes < 32 << 20 {
             Err(self.scratch_error(std::io::ErrorKind::StorageFull.into()))
         } else {
             Ok(())

@@ -31,6 +31,28 @@ pub fn kernel_release() -> String {
     rustix::system::uname().release().to_string_lossy().into_owned()
 }
 
+/// The free space of a filesystem. A resource that has no fixed total, as on some FUSE
+/// filesystems, is reported as `u64::MAX`.
+#[derive(Clone, Copy, Debug)]
+pub struct FreeSpace {
+    /// The free bytes, including those that are reserved for root.
+    pub bytes: u64,
+    /// The free bytes that any user may fill.
+    pub unreserved_bytes: u64,
+    /// The number of free inodes.
+    pub inodes: u64,
+}
+
+/// The free space of the filesystem that holds `path`.
+pub fn free_space(path: impl AsRef<Path>) -> io::Result<FreeSpace> {
+    let stats = rustix::fs::statvfs(path.as_ref())?;
+    let bytes = |blocks: u64| {
+        if stats.f_blocks == 0 { u64::MAX } else { blocks.saturating_mul(stats.f_frsize) }
+    };
+    let inodes = if stats.f_files == 0 { u64::MAX } else { stats.f_ffree };
+    Ok(FreeSpace { bytes: bytes(stats.f_bfree), unreserved_bytes: bytes(stats.f_bavail), inodes })
+}
+
 /// The path of the running brownout binary.
 pub fn current_exe() -> io::Result<PathBuf> {
     std::env::current_exe()

@@ -35,6 +35,7 @@ mod simd;
 mod spawn;
 mod spool;
 mod terminal;
+mod tool;
 mod uring;
 mod wait;
 
@@ -45,8 +46,8 @@ pub use files::{
 };
 pub use helper::{LAUNCH_HELPER, helper_command};
 pub use host::{
-    GUEST_KERNEL_ARG, current_exe, find_program, if_present, is_guest, is_root, kernel_release,
-    page_bytes,
+    FreeSpace, GUEST_KERNEL_ARG, current_exe, find_program, free_space, if_present, is_guest,
+    is_root, kernel_release, page_bytes,
 };
 pub use loop_device::{BlockDevice, LoopDeviceId};
 pub use mapping::FileMapping;
@@ -55,5 +56,6 @@ pub use simd::with_avx2;
 pub use spawn::spawn_with_death_signal;
 pub use spool::{ByteSpool, map_file};
 pub use terminal::raw_terminal;
+pub use tool::output_with_timeout;
 pub use uring::{UringCompletion, UringOp, UringQueue};
 pub use wait::{ResourceUsage, reap, reap_orphans};

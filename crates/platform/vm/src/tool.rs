@@ -1,13 +1,12 @@
 //! Finds and runs the host programs that prepare a guest, such as QEMU, `ldd` and `xz`.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use brownout_block::memory_file;
-use rustix::process::{Pid, Signal, kill_process_group};
 
 use crate::Error;
 
@@ -49,29 +48,8 @@ pub(crate) fn command(program: &'static str, package: &'static str) -> Result<Co
 }
 
 /// Runs `command` until it exits, with limits on its time and output.
-pub(crate) fn output(mut command: Command) -> io::Result<Output> {
-    let (started, files) = (Instant::now(), [memory_file(0)?, memory_file(0)?]);
-    command.stdout(files[0].try_clone()?).stderr(files[1].try_clone()?);
-    let mut child = brownout_sys::spawn_with_death_signal(command, &[])?;
-    let status = loop {
-        if let Some(status) = child.try_wait()? {
-            break status;
-        }
-        let printed = files[0].metadata()?.len() + files[1].metadata()?.len();
-        if started.elapsed() > TOOL_TIMEOUT || printed > MAX_OUTPUT_BYTES {
-            kill_process_group(Pid::from_child(&child), Signal::KILL)?;
-            child.wait()?;
-            return Err(io::Error::other(
-                "a tool exceeded the limit of 10 minutes or 4 GiB of output",
-            ));
-        }
-        std::thread::sleep(Duration::from_millis(2));
-    };
-    let [stdout, stderr] = files.map(|mut file| {
-        let mut bytes = Vec::new();
-        file.rewind().and_then(|()| file.read_to_end(&mut bytes)).map(|_| bytes)
-    });
-    Ok(Output { status, stdout: stdout?, stderr: stderr? })
+pub(crate) fn output(command: Command) -> io::Result<Output> {
+    brownout_sys::output_with_timeout(command, TOOL_TIMEOUT, MAX_OUTPUT_BYTES)
 }
 
 /// Runs `command`, in which `program` unpacks `path`, and returns its stdout.

@@ -4,7 +4,7 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use brownout_base::{Rng, Status};
+use brownout_base::{Rng, Status, abbreviated_lines};
 use brownout_block::{AfterWriteError, FsCapability, WriteLogEntry};
 use brownout_model::{ByteSpan, FileContent};
 use rustix::fs::StatVfsMountFlags;
@@ -44,13 +44,7 @@ fn changed_blocks(before: &FileContent, after: &FileContent, unit: u64) -> Strin
         (first, last) if first == last => first.to_string(),
         (first, last) => format!("{first}-{last}"),
     };
-    let runs = before.differences(after);
-    let more = if runs.len() > MAX_LISTED {
-        format!(" and {} more ranges", runs.len() - MAX_LISTED)
-    } else {
-        String::new()
-    };
-    runs.iter().take(MAX_LISTED).map(name).collect::<Vec<String>>().join(", ") + &more
+    abbreviated_lines(before.differences(after).iter().map(name), MAX_LISTED).join(", ")
 }
 
 /// Reruns one workload with the disk failing from different points.

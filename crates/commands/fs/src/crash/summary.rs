@@ -87,7 +87,7 @@ impl WorkloadSummary {
                 ", until the limit of findings was reached".to_owned()
             }
             (WorkloadStopReason::Exhausted, Some(length)) => {
-                format!(": every sequence of up to {}", pluralize(length.into(), "operation"))
+                format!(": every sequence of up to {}", pluralize(length, "operation"))
             }
             (WorkloadStopReason::Exhausted, None) => String::new(),
             (WorkloadStopReason::OutOfStates, _) => ". Raise --max-states for more".to_owned(),

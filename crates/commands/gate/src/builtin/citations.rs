@@ -7,15 +7,16 @@ use std::ffi::OsStr;
 use std::path::{Component, Path, PathBuf};
 use std::sync::LazyLock;
 
+use brownout_base::pluralize;
 use regex::Regex;
 use serde::Deserialize;
 
 use super::prose::{sentences, split_code_blocks};
 use super::{BuiltinGate, DocumentScan, PLANTED, PlantedFault, first_match};
+use crate::Error;
 use crate::matchers::{PathGlobs, Shorthand, compile_regex};
 use crate::shell::ShellRunner;
 use crate::tree::RepoTree;
-use crate::{Error, counted};
 
 /// Matches a citation such as `io.c:3-5`. URLs are matched first, so that a port is not mistaken
 /// for a line number.
@@ -133,7 +134,7 @@ impl<'a> FileIndex<'a> {
         else {
             return Ok(Some(format!(
                 "is outside the file, which has {}",
-                counted(lines.len(), "line")
+                pluralize(lines.len(), "line")
             )));
         };
         let has_symbol = |line: &String| contains_word(line, symbols);

@@ -5,16 +5,17 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 
+use brownout_base::pluralize;
 use brownout_report::sha256_of;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
 
 use super::{BuiltinGate, DocumentScan, PLANTED, PlantedFault, with_new_file};
+use crate::Error;
 use crate::error::if_present;
 use crate::matchers::{PathGlobs, Shorthand};
 use crate::shell::ShellRunner;
 use crate::tree::RepoTree;
-use crate::{Error, counted};
 
 /// The built-in gate that checks a table of where each file came from.
 #[derive(Deserialize)]
@@ -165,7 +166,7 @@ impl BuiltinGate for ProvenanceGate {
         match self.originals {
             Some(_) => scan.note_count(carried, "carried and compared"),
             None if carried > 0 => {
-                scan.unverified = Some(Error::NoOrigin(counted(carried, "carried file")));
+                scan.unverified = Some(Error::NoOrigin(pluralize(carried, "carried file")));
             }
             None => {}
         }

@@ -3,12 +3,11 @@
 
 use std::path::PathBuf;
 
-use brownout_report::GlobIndex;
+use brownout_report::{GlobIndex, name_glob};
 use globset::GlobMatcher;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
-use crate::selection::glob;
 
 /// The summary's heading for each manifest. A file that several manifests list belongs to the
 /// first.
@@ -135,7 +134,7 @@ pub(super) fn parse(
             );
             return Err((number, cause));
         }
-        let glob = glob(pattern)
+        let glob = name_glob(pattern)
             .map_err(|error| (number, format!("{error}. Correct the glob")))?
             .compile_matcher();
         entries.push(KnownFailure {

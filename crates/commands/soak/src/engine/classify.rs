@@ -1,10 +1,11 @@
 //! Classifies a sector that holds the wrong data, and suggests the likely bug.
 
+use brownout_report::format_size;
+
 use super::guarded_link::PREFILLS;
 use super::table::{ExpectedSector, SectorContent};
 use crate::SectorRange;
 use crate::pattern::{HEADER_BYTES, MAGIC, SectorHeader, SectorPattern, WriteOrigin, is_all};
-use crate::sectors::format_size;
 
 /// The four ways in which a sector's data can be wrong. Each has its own check id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

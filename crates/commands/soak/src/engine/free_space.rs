@@ -5,11 +5,11 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
-use rustix::fs::{SeekFrom, fstatvfs, seek};
+use brownout_report::format_size;
+use rustix::fs::{SeekFrom, seek};
 use rustix::io::Errno;
 
 use crate::options::SoakPlan;
-use crate::sectors::format_size;
 use crate::target::TargetInfo;
 use crate::{Error, TargetAddress};
 
@@ -48,14 +48,11 @@ pub(super) fn check_free_space(plan: &SoakPlan, info: &TargetInfo) -> Result<(),
         return Ok(());
     }
     let file = File::open(path)?;
-    // A FUSE filesystem may not implement statfs, or may report no blocks at all.
-    let Some(space) = fstatvfs(&file).ok().filter(|space| space.f_blocks > 0) else {
-        return Ok(());
-    };
+    // A FUSE filesystem may not implement statfs.
+    let Ok(space) = brownout_sys::free_space(path) else { return Ok(()) };
     let sector_bytes = u64::from(info.sector_bytes);
     let range = plan.range.first * sector_bytes..plan.range.end() * sector_bytes;
-    let (needed, free) =
-        (needed_bytes(&file, &range)?, space.f_bavail.saturating_mul(space.f_frsize));
+    let (needed, free) = (needed_bytes(&file, &range)?, space.unreserved_bytes);
     if needed > free {
         return Err(Error::NotEnoughSpace { needed: format_size(needed), free: format_size(free) });
     }

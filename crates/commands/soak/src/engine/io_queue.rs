@@ -296,11 +296,8 @@ impl<'w> IoQueue<'w> {
         let crate::TargetAddress::Local(path) = &self.shared.ctx.plan.target.address else {
             return false;
         };
-        let space = rustix::fs::statvfs(std::path::Path::new(path));
-        space.is_ok_and(|space| {
-            space.f_blocks > 0
-                && space.f_bavail * space.f_frsize < u64::from(request.len) + (1 << 20)
-        })
+        let needed = u64::from(request.len) + (1 << 20);
+        brownout_sys::free_space(path).is_ok_and(|space| space.unreserved_bytes < needed)
     }
 
     /// Reports a finding about `sectors`, and counts it towards the queue's failure limit.

@@ -15,7 +15,8 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use brownout_base::{Check, Status, pluralize};
-use globset::{GlobBuilder, GlobMatcher};
+use brownout_report::name_glob;
+use globset::GlobMatcher;
 
 pub(super) use self::features::try_flush;
 use self::probe::MatrixProbe;
@@ -118,9 +119,7 @@ pub(super) struct TestMatrix {
 
 fn matchers(globs: &[String]) -> Result<Vec<GlobMatcher>, Error> {
     let matcher = |text: &String| {
-        let glob = GlobBuilder::new(text.strip_prefix("matrix/").unwrap_or(text))
-            .case_insensitive(true)
-            .build()
+        let glob = name_glob(text.strip_prefix("matrix/").unwrap_or(text))
             .map_err(|error| Error::Glob(error.to_string()))?;
         let matcher = Some(glob.compile_matcher())
             .filter(|matcher| test_names().any(|name| matcher.is_match(name)));

@@ -4,13 +4,13 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use brownout_base::{Check, Status, pluralize};
+use brownout_report::format_size;
 
 use super::context::EngineContext;
 use super::power_cut;
 use super::request_log::{LATENCY_CLASSES, RequestCounts};
 use crate::locked;
 use crate::message::EngineMessage;
-use crate::sectors::format_size;
 
 const TICK: Duration = Duration::from_millis(50);
 const STATUS_INTERVAL: Duration = Duration::from_secs(10);

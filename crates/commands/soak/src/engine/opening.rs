@@ -2,13 +2,14 @@
 
 use std::time::{Duration, Instant};
 
+use brownout_report::format_size;
+
 use super::context::EngineContext;
 use super::guarded_link::{GuardedLink, PREFILLS};
 use super::table::SectorTable;
 use super::{EngineResult, matrix};
 use crate::message::{EngineMessage, EngineQuestion};
 use crate::quirks::ActiveQuirks;
-use crate::sectors::format_size;
 use crate::signature::{SCAN_BYTES, recognise};
 use crate::target::{
     BlockTarget, Dialect, IoFeature, IoOp, IoRequest, LinkPurpose, MAX_TRANSFER_BYTES, MultiConn,

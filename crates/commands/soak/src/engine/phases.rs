@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use brownout_base::{Check, Status, WarningKind, pluralize};
+use brownout_report::format_size;
 
 use super::context::EngineContext;
 use super::guarded_link::GuardedLink;
@@ -16,7 +17,6 @@ use super::{EarlyExit, EngineResult, aliases, control, free_space, media, monito
 use crate::fingerprint::{Fingerprint, SECTOR_SIZE_PIN};
 use crate::ledger::LedgerHeader;
 use crate::message::{EngineMessage, EngineQuestion};
-use crate::sectors::format_size;
 use crate::target::{
     BlockTarget, FeatureSupport, IoFeature, IoOp, LinkError, LinkPurpose, MultiConn, OpenError,
 };

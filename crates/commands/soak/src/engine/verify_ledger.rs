@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use brownout_base::{Check, Status, WarningKind, pluralize};
+use brownout_report::format_size;
 
 use super::context::EngineContext;
 use super::diagnosis::describe_header;
@@ -12,7 +13,6 @@ use super::opening::{self, IoLimits};
 use super::{EngineResult, power_cut};
 use crate::ledger::{CompletedWrite, LedgerContents, LedgerHeader};
 use crate::pattern::{SectorHeader, SectorPattern};
-use crate::sectors::format_size;
 use crate::target::{BlockTarget, IoOp, IoReply, IoRequest};
 use crate::{Error, SectorRange};
 
