@@ -3,13 +3,14 @@
 mod faults;
 mod history;
 
-use brownout_model::{Diagnosis, Fault, Finding, Timeline, callers, explain, fault_excerpt};
+use brownout_model::{Diagnosis, Fault, Finding, Timeline};
 
 pub use self::faults::fault_clause;
 pub(crate) use self::faults::{describe_target, fault_id};
 pub(crate) use self::history::{describe_history, describe_last_intact};
 use crate::check_result::Rejection;
 use crate::execution::CrashState;
+use crate::explain::{callers, explain, fault_excerpt};
 use crate::{Error, Remark, Status, WarningKind};
 
 /// The id of a finding in a recovery, given the `id` that it would have in the workload.

@@ -21,6 +21,7 @@ mod controls;
 mod damage;
 mod error;
 mod execution;
+mod explain;
 mod findings;
 mod globs;
 mod input_control;
@@ -41,6 +42,7 @@ pub use config::{
 pub use controls::run_controls;
 pub use error::Error;
 pub use execution::{CheckInput, CheckInputKey, CrashState, Execution, Reproducer};
+pub use explain::{describe_origin, op_row, trace_listing};
 pub use findings::fault_clause;
 pub use globs::GlobList;
 pub use invariants::{FileDigests, Invariants, file_digests};

@@ -1,7 +1,8 @@
 //! Reports the workload's I/O counts (opens, reads, writes, syncs) and its redundant syncs.
 
-use brownout_model::{IoReceipt, ReadCounts, Timeline, describe_op, describe_origin};
+use brownout_model::{IoReceipt, ReadCounts, Timeline};
 
+use crate::explain::{describe_op, describe_origin};
 use crate::reporter::{ReporterRef, pluralize};
 
 const MAX_REDUNDANT_SHOWN: usize = 5;

@@ -422,6 +422,12 @@ impl Explorer<'_> {
             options,
             &mut ExecutionOracle { checker: &mut self.checker, execution },
         );
+        self.checker.counts.in_other_shards += diagnosis.unselected;
+        if let Some(store) = self.config.store {
+            for (position, crash) in &diagnosis.failures {
+                store.record_failure(*position, crash);
+            }
+        }
         self.checker.pause_at = None;
         self.enumeration_time += started.elapsed().saturating_sub(self.checker.counts.busy - busy);
         self.cut_short |= matches!(diagnosis.error, None | Some(Error::OutOfTime))

@@ -20,19 +20,18 @@ use self::evaluator::StateEvaluator;
 use self::fixes::Fixes;
 pub use self::safe_point::last_safe_point;
 use crate::crash::{Crash, Loss, State, StateKey};
-use crate::durability::{AddedSync, CrashRules, Durability, PersistenceModel};
+use crate::durability::{CrashRules, Durability, PersistenceModel};
 use crate::enumerate::{Coverage, CoverageFloor, StateBudget};
 use crate::scope::CrashScope;
 use crate::similarity::SimilarityHash;
-use crate::timeline::Timeline;
+use crate::timeline::{DataEffect, Timeline};
 use crate::units::{Inode, OpId};
 
 /// Failures that are still unexplained after this many shrinks are reported as one finding.
 const MAX_SHRINKS: u32 = 40;
 /// The maximum number of times that the trace is explored again with more proposed syncs.
 const MAX_FIX_ROUNDS: u32 = 3;
-/// The maximum number of states in which to verify a fix. Many shards may have searched for the
-/// failures, but only one machine verifies the fix.
+/// The maximum number of states in which to verify a fix, however many the search covered.
 const MAX_FIX_STATES: u64 = 20_000;
 
 /// The step of [`diagnose`] for which states are being evaluated.
@@ -60,19 +59,17 @@ pub trait Oracle {
     fn evaluate(
         &mut self,
         states: &[&(StateKey, State)],
-        stage: DiagnosePhase,
+        phase: DiagnosePhase,
     ) -> Result<Vec<Option<Self::Rejection>>, Self::Error>;
 
     /// Announces that at most `states` more states follow the next batch, for a time estimate.
     fn expect_more(&mut self, _states: u64) {}
 
-    /// Whether this oracle, rather than another shard, evaluates an exploration's `nth` state.
-    fn owns_state(&mut self, _nth: u64) -> bool {
+    /// Whether to evaluate the state at `position` in the first exploration. A state that is not
+    /// selected still counts against the budget, so the order of the others does not change.
+    fn selects(&self, _position: u64) -> bool {
         true
     }
-
-    /// Called when the `nth` state of the first exploration, which `crash` leaves, is rejected.
-    fn on_failure(&mut self, _nth: u64, _crash: &Crash) {}
 
     /// Whether the result for a state is cached. A cached state is not charged to the budget.
     fn is_cached(&self, _state: StateKey) -> bool {
@@ -189,6 +186,26 @@ pub struct Finding<R> {
     pub fix_result: FixResult,
 }
 
+impl<R> Finding<R> {
+    /// Whether the crash loses only data whose writeback ext4 starts early (`auto_da_alloc`): data
+    /// in a file that replaces another by rename, or that was first truncated to zero.
+    pub fn is_narrow_on_ext4(&self, timeline: &Timeline) -> bool {
+        let RootCause::NotDurable { loss, trigger } = self.cause else { return false };
+        let Some(&DataEffect { inode, written: Some(_), .. }) = timeline.data(loss.op) else {
+            return false;
+        };
+        let is_in_file =
+            |loss: &Loss| timeline.data(loss.op).is_some_and(|data| data.inode == inode);
+        let replaces = |op: u32| timeline.replacing_inode(OpId(op)) == Some(inode);
+        let empties =
+            |&op: &OpId| op < loss.op && timeline.data(op).is_some_and(|data| data.new_size == 0);
+        self.possible_on.contains(&PersistenceModel::Ext4)
+            && self.crash.lost.iter().all(is_in_file)
+            && ((loss.op.0..=trigger.0).any(replaces)
+                || timeline.data_ops(inode).iter().any(empties))
+    }
+}
+
 /// The result of [`diagnose`].
 #[derive(Clone, Debug)]
 pub struct Diagnosis<R, E> {
@@ -196,6 +213,10 @@ pub struct Diagnosis<R, E> {
     pub coverage: Coverage,
     /// How many states the first exploration rejected.
     pub rejected: u64,
+    /// The crash that leaves each of those states, with its position in the exploration.
+    pub failures: Vec<(u64, Crash)>,
+    /// How many states the oracle did not [select](Oracle::selects).
+    pub unselected: u64,
     /// The crashes whose states were accepted, in order, up to a memory limit.
     pub accepted: Vec<Crash>,
     /// Whether states were skipped or left unexplained, because of hangs, limits or an error.
@@ -204,6 +225,21 @@ pub struct Diagnosis<R, E> {
     pub findings: Vec<Finding<R>>,
     /// The oracle's error, if it stopped the diagnosis. Failures found before it are kept.
     pub error: Option<E>,
+}
+
+impl<R, E> Default for Diagnosis<R, E> {
+    fn default() -> Self {
+        Self {
+            coverage: Coverage::default(),
+            rejected: 0,
+            failures: Vec::new(),
+            unselected: 0,
+            accepted: Vec::new(),
+            cut_short: false,
+            findings: Vec::new(),
+            error: None,
+        }
+    }
 }
 
 /// The state of a diagnosis while it assigns failures to findings.
@@ -225,74 +261,49 @@ pub fn diagnose<O: Oracle>(
 ) -> Diagnosis<O::Rejection, O::Error> {
     let base = Durability::new(timeline, options.rules);
     let mut evaluator = StateEvaluator::new(&base, oracle);
-    let first = match &options.crashes {
+    let mut diagnosis = match &options.crashes {
         Some(crashes) => evaluator.evaluate_crashes(crashes),
-        None => {
-            let floor = options.floor.as_ref();
-            evaluator.explore(
-                &base,
-                &options.scope,
-                floor,
-                options.budget,
-                DiagnosePhase::Exploring,
-            )
-        }
+        None => evaluator.explore(&base, options, DiagnosePhase::Exploring),
     };
-    let mut diagnosis = Diagnosis {
-        coverage: first.coverage,
-        rejected: first.failures.len() as u64,
-        accepted: first.accepted,
-        cut_short: first.cut_short,
-        error: first.error,
-        findings: Vec::new(),
-    };
-    if first.failures.is_empty() {
+    if diagnosis.failures.is_empty() {
         return diagnosis;
     }
-    let fixes = Fixes::new(&base);
+    // If time ran out, the fix is verified on as many states as the first exploration reached.
+    let allowed = if evaluator.is_out_of_time() { 0 } else { options.budget.states };
+    let mut fix_options = DiagnoseOptions {
+        scope: options.scope.clone(),
+        ..DiagnoseOptions::new(options.rules, options.budget)
+    };
+    fix_options.budget.states = allowed.max(diagnosis.coverage.states).min(MAX_FIX_STATES);
     let mut diagnoser = Diagnoser {
         evaluator,
-        fixes,
+        fixes: Fixes::new(&base),
         findings: Vec::new(),
         finding_by_cause: HashMap::new(),
         shrinks_left: MAX_SHRINKS,
-        unexplained: first.failures,
-    };
-    // If time ran out, the fix is verified on as many states as the first exploration reached.
-    let states = if diagnoser.evaluator.is_out_of_time() {
-        first.coverage.states
-    } else {
-        options.budget.states
-    };
-    let budget = StateBudget {
-        states: states.max(first.coverage.states).min(MAX_FIX_STATES),
-        ..options.budget
+        unexplained: diagnosis.failures.iter().map(|(_, crash)| crash.clone()).collect(),
     };
     let mut fix_result = FixResult::NotTried;
     if diagnosis.error.is_none() {
-        match diagnoser.explain(true) {
-            Ok(_) if options.verify_fixes => match diagnoser.verify_fixes(&options.scope, budget) {
-                Ok(result) => fix_result = result,
-                Err(error) => diagnosis.error = Some(error),
-            },
-            Ok(_) => {}
+        diagnosis.error = diagnoser.explain(true).err();
+    }
+    if diagnosis.error.is_none() && options.verify_fixes {
+        match diagnoser.verify_fixes(&fix_options) {
+            Ok(result) => fix_result = result,
             Err(error) => diagnosis.error = Some(error),
         }
     }
     diagnosis.cut_short |= !diagnoser.unexplained.is_empty();
     diagnoser.report_remaining();
     diagnosis.findings = diagnoser.findings;
-    diagnosis.findings.sort_by_key(|finding| {
-        (
-            matches!(finding.cause, RootCause::TooManyCauses | RootCause::StoppedEarly),
-            finding.crash.point,
-        )
+    diagnosis.findings.sort_by_key(|Finding { cause, crash, .. }| {
+        (matches!(cause, RootCause::TooManyCauses | RootCause::StoppedEarly), crash.point)
     });
     let mut repeats: HashMap<String, u32> = HashMap::new();
     for finding in &mut diagnosis.findings {
-        finding.fix_result =
-            if finding.missing_syncs.is_empty() { FixResult::NotTried } else { fix_result };
-
+        if !finding.missing_syncs.is_empty() {
+            finding.fix_result = fix_result;
+        }
         let nth = repeats.entry(finding.id.clone()).and_modify(|nth| *nth += 1).or_insert(1);
         if *nth > 1 {
             finding.id = format!("{}/{nth}", finding.id);
@@ -343,11 +354,10 @@ impl<O: Oracle> Diagnoser<'_, O> {
                 self.drop_fixed()?;
                 index
             };
-            if let Some(finding) = index
-                .map(|index| &mut self.findings[index])
-                .filter(|finding| count_states || finding.states == 0)
+            if let Some(index) = index
+                && (count_states || self.findings[index].states == 0)
             {
-                finding.states += (before - self.unexplained.len()) as u64;
+                self.findings[index].states += (before - self.unexplained.len()) as u64;
             }
         }
         Ok(has_new_cause)
@@ -362,18 +372,28 @@ impl<O: Oracle> Diagnoser<'_, O> {
             let states = self.unexplained.len() as u64;
             let crash = self.unexplained.swap_remove(simplest);
             let Some(rejection) = self.evaluator.cached_rejection(&crash) else { continue };
-            let durability = self.evaluator.durability();
-            self.findings.push(Finding {
-                id: cause::finding_id(durability.timeline(), RootCause::StoppedEarly),
-                cause: RootCause::StoppedEarly,
-                crash,
-                rejection,
-                states,
-                possible_on: vec![durability.rules().model],
-                missing_syncs: Vec::new(),
-                fix_result: FixResult::NotTried,
-            });
+            let finding = self.new_finding(crash, RootCause::StoppedEarly, rejection);
+            self.findings.push(Finding { states, ..finding });
             return;
+        }
+    }
+
+    fn new_finding(
+        &self,
+        crash: Crash,
+        cause: RootCause,
+        rejection: O::Rejection,
+    ) -> Finding<O::Rejection> {
+        let durability = self.evaluator.durability();
+        Finding {
+            id: cause::finding_id(durability.timeline(), cause),
+            cause,
+            crash,
+            rejection,
+            states: 0,
+            possible_on: vec![durability.rules().model],
+            missing_syncs: Vec::new(),
+            fix_result: FixResult::NotTried,
         }
     }
 
@@ -386,31 +406,15 @@ impl<O: Oracle> Diagnoser<'_, O> {
         let timeline = self.evaluator.durability().timeline();
         let Some(rejection) = self.evaluator.rejection(&crash)? else { return Ok(None) };
         let syncs = self.fixes.add(cause);
-        let index = *self
-            .finding_by_cause
-            .entry(cause::grouping_key(timeline, cause, syncs.first()))
-            .or_insert(self.findings.len());
+        let key = cause::grouping_key(timeline, cause, syncs.first());
+        let index = *self.finding_by_cause.entry(key).or_insert(self.findings.len());
         let is_new = index == self.findings.len();
         if is_new {
-            let id = cause::finding_id(timeline, cause);
             // The finding is stored first, so that it survives an oracle error in `possible_on`.
-            let (possible_on, syncs) =
-                (vec![self.evaluator.durability().rules().model], Vec::new());
-            self.findings.push(Finding {
-                id,
-                cause,
-                crash,
-                rejection,
-                states: 0,
-                possible_on,
-                missing_syncs: syncs,
-                fix_result: FixResult::NotTried,
-            });
+            self.findings.push(self.new_finding(crash, cause, rejection));
         }
         let finding = &mut self.findings[index];
-        finding
-            .missing_syncs
-            .extend(syncs.iter().map(|&AddedSync { after, inode }| (after, inode)));
+        finding.missing_syncs.extend(syncs.iter().map(|sync| (sync.after, sync.inode)));
         if is_new {
             finding.possible_on = possible_on(&finding.crash, &mut self.evaluator)?;
         }
@@ -428,16 +432,11 @@ impl<O: Oracle> Diagnoser<'_, O> {
     }
 
     /// Explores again with the proposed syncs, and explains any new failures that this exposes.
-    fn verify_fixes(
-        &mut self,
-        scope: &CrashScope,
-        budget: StateBudget,
-    ) -> Result<FixResult, O::Error> {
+    fn verify_fixes(&mut self, options: &DiagnoseOptions) -> Result<FixResult, O::Error> {
         for _ in 0..MAX_FIX_ROUNDS {
             let Some(fixed) = self.fixes.with_syncs() else { break };
-            let exploration =
-                self.evaluator.explore(fixed, scope, None, budget, DiagnosePhase::VerifyingFix);
-            self.unexplained = exploration.failures;
+            let exploration = self.evaluator.explore(fixed, options, DiagnosePhase::VerifyingFix);
+            self.unexplained = exploration.failures.into_iter().map(|(_, crash)| crash).collect();
             if let Some(error) = exploration.error {
                 return Err(error);
             }
@@ -446,11 +445,10 @@ impl<O: Oracle> Diagnoser<'_, O> {
                 return Ok(FixResult::AllPass(exploration.coverage));
             }
             if !self.explain(false)? {
-                return Ok(if exploration.cut_short {
-                    FixResult::Unproven
-                } else {
-                    FixResult::OthersRemain(states)
-                });
+                if exploration.cut_short {
+                    break;
+                }
+                return Ok(FixResult::OthersRemain(states));
             }
             if self.findings.iter().any(|finding| finding.cause == RootCause::TooManyCauses) {
                 break;

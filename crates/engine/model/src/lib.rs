@@ -19,7 +19,7 @@ mod crash;
 mod diagnose;
 mod durability;
 mod enumerate;
-mod explain;
+
 mod fault;
 mod name;
 mod reachability;
@@ -43,10 +43,6 @@ pub use enumerate::{
     Coverage, CoverageFloor, CoveredKinds, FloorStates, StateBudget, VisitResult, enumerate_states,
     random_crash, spread_order,
 };
-pub use explain::{
-    FindingText, callers, describe_op, describe_origin, explain, fault_excerpt, op_row,
-    trace_listing,
-};
 pub use fault::{
     CallSelector, Fault, FaultHit, FaultKind, FaultKindSet, FaultSite, PathMatch, RecordMode,
 };
@@ -56,7 +52,7 @@ pub use receipt::{IoReceipt, ReadCounts};
 pub use scope::CrashScope;
 pub use shift::ExtentShift;
 pub use similarity::path_shape;
-pub use timeline::{Timeline, TraceError};
+pub use timeline::{DataEffect, Timeline, TraceError};
 pub use trace::{
     Atomicity, AttrChange, Change, Dentry, Op, OpOrigin, OriginId, StackFrame, SyncScope, Trace,
 };

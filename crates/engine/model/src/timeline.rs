@@ -66,14 +66,17 @@ pub(crate) struct DentryUpdate {
 
 /// A change to a file's bytes or size.
 #[derive(Clone, Debug)]
-pub(crate) struct DataEffect {
-    pub(crate) inode: Inode,
+pub struct DataEffect {
+    /// The file that changed.
+    pub inode: Inode,
     /// The range that was written. `None` if only the size or the layout changed.
-    pub(crate) written: Option<ByteSpan>,
+    pub written: Option<ByteSpan>,
     /// The old fragments that were overwritten, truncated or collapsed away, with their offsets.
     pub(crate) old_fragments: Box<[(u64, Bytes)]>,
-    pub(crate) old_size: u64,
-    pub(crate) new_size: u64,
+    /// The size before the operation.
+    pub old_size: u64,
+    /// The size after the operation.
+    pub new_size: u64,
     /// The ranges in which the filesystem had to allocate, free or move blocks.
     pub(crate) remapped: Box<[ByteSpan]>,
     /// How the blocks moved, if the operation is a collapse or an insertion.
@@ -86,8 +89,14 @@ pub(crate) struct DataEffect {
 }
 
 impl DataEffect {
-    pub(crate) fn resizes(&self) -> bool {
+    /// Whether the operation changed the file's size.
+    pub fn resizes(&self) -> bool {
         self.old_size != self.new_size
+    }
+
+    /// Whether the operation made the file shorter.
+    pub fn shrinks(&self) -> bool {
+        self.new_size < self.old_size
     }
 
     /// Whether reading `span` back after a crash depends on metadata that this operation changed.
@@ -212,10 +221,8 @@ impl Timeline {
     pub fn with_epochs(mut self) -> Self {
         let ends_epoch = |&op: &OpId| match self.change(op) {
             Change::Sync { .. } | Change::SyncAll | Change::Unlink { .. } => true,
-            Change::Rename { .. } => {
-                self.dentry_updates(op).first().is_some_and(|to| to.before.is_some())
-            }
-            _ => self.data(op).is_some_and(|data| data.new_size < data.old_size),
+            Change::Rename { .. } => self.replacing_inode(op).is_some(),
+            _ => self.data(op).is_some_and(DataEffect::shrinks),
         };
         self.epochs = self.ops().filter(ends_epoch).map(OpId::after).collect();
         self
@@ -263,12 +270,24 @@ impl Timeline {
         self.info(op).new_path.as_ref()
     }
 
+    /// The inode that `op` acted on.
+    pub fn subject(&self, op: OpId) -> Option<Inode> {
+        self.info(op).subject
+    }
+
+    /// The path of `inode` right after `op`, which changed the inode or one of its entries.
+    pub fn path_after(&self, op: OpId, inode: Inode) -> TreePath {
+        let path = self.path(op);
+        match self.dentry_updates(op) {
+            [] => path.clone(),
+            [first, ..] if first.dentry.dir == inode => self.new_path(op).unwrap_or(path).parent(),
+            _ => path.parent(),
+        }
+    }
+
     /// Whether `op` changed a name, an attribute, a size or a byte.
     pub fn changes_tree(&self, op: OpId) -> bool {
-        matches!(
-            self.info(op).effect,
-            OpEffect::Dentries(_) | OpEffect::Attrs { .. } | OpEffect::Data(_)
-        )
+        self.is_logged(op) || self.data(op).is_some()
     }
 
     /// Every operation, in order.
@@ -307,7 +326,8 @@ impl Timeline {
         &self.infos[op.index()]
     }
 
-    pub(crate) fn data(&self, op: OpId) -> Option<&DataEffect> {
+    /// How `op` changed a file's bytes or size, if it did.
+    pub fn data(&self, op: OpId) -> Option<&DataEffect> {
         match &self.info(op).effect {
             OpEffect::Data(data) => Some(data),
             _ => None,
@@ -323,6 +343,14 @@ impl Timeline {
         }
     }
 
+    /// The inode that `op` moved, if `op` is a rename that replaced another inode.
+    pub(crate) fn replacing_inode(&self, op: OpId) -> Option<Inode> {
+        match (self.change(op), self.dentry_updates(op)) {
+            (Change::Rename { .. }, [to, ..]) if to.before.is_some() => to.after,
+            _ => None,
+        }
+    }
+
     pub(crate) fn dentry_updates(&self, op: OpId) -> &[DentryUpdate] {
         match &self.info(op).effect {
             OpEffect::Dentries(updates) => updates,
@@ -330,11 +358,13 @@ impl Timeline {
         }
     }
 
-    pub(crate) fn is_ack(&self, op: OpId) -> bool {
+    /// Whether `op` is an acknowledgement.
+    pub fn is_ack(&self, op: OpId) -> bool {
         matches!(self.change(op), Change::Ack { .. })
     }
 
-    pub(crate) fn is_dir(&self, inode: Inode) -> bool {
+    /// Whether `inode` is a directory.
+    pub fn is_dir(&self, inode: Inode) -> bool {
         // The last checkpoint is the final tree, which has every inode.
         self.checkpoints.last().is_some_and(|tree| tree.is_dir(inode))
     }

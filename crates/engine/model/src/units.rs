@@ -65,6 +65,20 @@ impl CrashPoint {
         self.0 as usize
     }
 
+    /// Bisects between `self` and `end` for a point that `is_past` accepts, right after one that it
+    /// does not. It is assumed to accept `end` and not `self`.
+    pub(crate) fn bisect<E>(
+        mut self,
+        mut end: Self,
+        mut is_past: impl FnMut(Self) -> Result<bool, E>,
+    ) -> Result<Self, E> {
+        while self.0 + 1 < end.0 {
+            let middle = Self(self.0.midpoint(end.0));
+            if is_past(middle)? { end = middle } else { self = middle }
+        }
+        Ok(end)
+    }
+
     /// The operation that ends at this point.
     pub fn last_op(self) -> Option<OpId> {
         self.0.checked_sub(1).map(OpId)

@@ -4,9 +4,10 @@ use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::Path;
 
+use brownout_explore::trace_listing;
 use brownout_model::{
     Atomicity, AttrChange, Attrs, ByteSpan, Change, Dentry, ExtentShift, FileTree, Inode,
-    InodeKind, SyncFlags, SyncScope, Timeline, trace_listing,
+    InodeKind, SyncFlags, SyncScope, Timeline,
 };
 use serde::Serialize;
 

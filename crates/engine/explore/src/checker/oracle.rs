@@ -4,7 +4,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
-use brownout_model::{Crash, DiagnosePhase, MAX_HANGS, Oracle, State, StateKey};
+use brownout_model::{DiagnosePhase, MAX_HANGS, Oracle, State, StateKey};
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::{BatchResult, Checker, has_passed};
@@ -55,14 +55,8 @@ impl Oracle for ExecutionOracle<'_, '_> {
         self.checker.states_to_come = states / u64::from(shards);
     }
 
-    fn owns_state(&mut self, index: u64) -> bool {
-        let is_ours = self.checker.store.is_none_or(|store| store.owns(index));
-        self.checker.counts.in_other_shards += u64::from(!is_ours);
-        is_ours
-    }
-
-    fn on_failure(&mut self, index: u64, crash: &Crash) {
-        self.checker.store.inspect(|store| store.record_failure(index, crash));
+    fn selects(&self, position: u64) -> bool {
+        self.checker.store.is_none_or(|store| store.owns(position))
     }
 
     fn is_cached(&self, state: StateKey) -> bool {

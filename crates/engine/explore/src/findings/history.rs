@@ -1,12 +1,13 @@
 //! Describes the sequence of faults and crashes that led to a failure.
 
-use brownout_model::{Crash, Durability, OpId, Timeline, describe_op};
+use brownout_model::{Crash, Durability, OpId, Timeline};
 
 use super::faults;
 use crate::Error;
 use crate::check_result::Rejection;
 use crate::checker::{Checker, ExecutionOracle};
 use crate::execution::{CrashState, Execution};
+use crate::explain::describe_op;
 use crate::reporter::abbreviated_list;
 
 pub(super) const INTACT_BEFORE_RECOVERY: &str =

@@ -6,13 +6,14 @@ use std::sync::Arc;
 use brownout_base::pluralize;
 use brownout_model::{
     CoverageFloor, Crash, CrashPoint, CrashRules, DiagnoseOptions, DiagnosePhase, Durability,
-    FileTree, Oracle, State, StateBudget, StateKey, Timeline, describe_op,
+    FileTree, Oracle, State, StateBudget, StateKey, Timeline,
 };
 
 use super::filter::CrashFilter;
 use super::{Explorer, all_pass_message};
 use crate::checker::ExecutionOracle;
 use crate::execution::{CheckInputKey, Execution, Reproducer};
+use crate::explain::describe_op;
 use crate::{Error, ExploreOptions, Remark, Status, findings};
 
 /// The state that a real filesystem left after one simulated power cut.

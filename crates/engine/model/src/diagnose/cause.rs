@@ -31,26 +31,21 @@ pub(super) fn root_cause<O: Oracle>(
 
 /// Finds a point after `rejected` at which the state, with nothing lost, becomes acceptable again.
 fn next_accepted<O: Oracle>(
-    mut rejected: CrashPoint,
+    rejected: CrashPoint,
     evaluator: &mut StateEvaluator<'_, O>,
 ) -> Result<Option<CrashPoint>, O::Error> {
-    let mut accepted = evaluator.durability().timeline().end();
-    let mut passes = |point: CrashPoint| {
-        evaluator.rejection(&Crash { point, lost: Vec::new() }).map(|rejection| rejection.is_none())
-    };
-    if !passes(accepted)? {
+    let end = evaluator.durability().timeline().end();
+    let mut passes = |point| Ok(evaluator.rejection(&Crash { point, lost: Vec::new() })?.is_none());
+    if !passes(end)? {
         return Ok(None);
     }
-    let linear_end = rejected.0 + LINEAR_SEARCH_POINTS;
-    while rejected.0 + 1 < accepted.0 {
-        let next = CrashPoint(if rejected.0 < linear_end {
-            rejected.0 + 1
-        } else {
-            rejected.0.midpoint(accepted.0)
-        });
-        *(if passes(next)? { &mut accepted } else { &mut rejected }) = next;
+    let linear_end = end.0.min(rejected.0 + LINEAR_SEARCH_POINTS);
+    for point in (rejected.0 + 1..=linear_end).map(CrashPoint) {
+        if passes(point)? {
+            return Ok(Some(point));
+        }
     }
-    Ok(Some(accepted))
+    CrashPoint(linear_end).bisect(end, passes).map(Some)
 }
 
 /// A key that is equal for causes that one change to the program would remove.

@@ -4,13 +4,10 @@ use std::mem::take;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::{DiagnosePhase, Oracle};
+use super::{DiagnoseOptions, DiagnosePhase, Diagnosis, Oracle};
 use crate::crash::{Crash, State, StateKey};
 use crate::durability::Durability;
-use crate::enumerate::{
-    Coverage, CoverageFloor, CoveredKinds, StateBudget, VisitResult, enumerate_from, point_kinds,
-};
-use crate::scope::CrashScope;
+use crate::enumerate::{CoverageFloor, CoveredKinds, VisitResult, enumerate_from, point_kinds};
 use crate::similarity::SimilarityHash;
 use crate::units::CrashPoint;
 
@@ -33,16 +30,6 @@ pub(super) struct StateEvaluator<'a, O: Oracle> {
     /// The result for each evaluated state. Rejections are boxed, because there may be millions of
     /// entries and most are `None`.
     results: FxHashMap<StateKey, Option<Box<O::Rejection>>>,
-}
-
-/// The accepted and rejected crashes of one finished exploration.
-pub(super) struct ExplorationResult<E> {
-    pub(super) coverage: Coverage,
-    pub(super) failures: Vec<Crash>,
-    pub(super) accepted: Vec<Crash>,
-    pub(super) cut_short: bool,
-    /// The oracle's error, if it ended the exploration.
-    pub(super) error: Option<E>,
 }
 
 impl<'a, O: Oracle> StateEvaluator<'a, O> {
@@ -120,72 +107,74 @@ impl<'a, O: Oracle> StateEvaluator<'a, O> {
         Ok(rejected)
     }
 
-    /// Evaluates the states that `durability` allows, until `budget` runs out. It starts with
-    /// `floor`, which defaults to the coverage floor of the whole scope.
+    /// Evaluates the states that `durability` allows, until the budget runs out. The result has no
+    /// findings yet.
     pub(super) fn explore(
         &mut self,
         durability: &Durability<'_>,
-        scope: &CrashScope,
-        floor: Option<&CoverageFloor>,
-        budget: StateBudget,
+        options: &DiagnoseOptions,
         phase: DiagnosePhase,
-    ) -> ExplorationResult<O::Error> {
-        let floor = floor
-            .cloned()
-            .unwrap_or_else(|| CoverageFloor::new(durability, scope, &mut CoveredKinds::default()));
-        let (mut progress, mut batch) = (ExplorationProgress::new(), StateBatch::default());
-        let (mut can_continue, mut listed, mut other_shards) = (true, 0, 0);
-        let coverage =
-            enumerate_from(&floor, durability, scope, budget, |crash, state, key, has_room| {
-                let is_cached = phase == DiagnosePhase::Exploring && self.oracle.is_cached(key);
-                if !has_room && !is_cached {
-                    return VisitResult::Stop;
-                }
-                progress.charged += u64::from(!is_cached);
-                listed += 1;
-                if !self.oracle.owns_state(listed - 1) {
-                    other_shards += 1;
-                    return VisitResult::New;
-                }
-                batch.losses += crash.lost.len();
-                batch.crashes.push((listed - 1, crash));
-                batch.states.push((key, state));
-                let is_late = phase == DiagnosePhase::Exploring && self.is_out_of_time();
-                if batch.states.len() == BATCH_STATES || batch.losses >= MAX_BATCH_LOSSES || is_late
-                {
-                    self.oracle.expect_more(budget.states.saturating_sub(progress.charged));
-                    can_continue =
-                        self.evaluate_batch(take(&mut batch), phase, &mut progress) && !is_late;
-                }
-                match can_continue {
-                    true if is_cached => VisitResult::Cached,
-                    true => VisitResult::New,
-                    false => VisitResult::Stop,
-                }
-            });
+    ) -> Diagnosis<O::Rejection, O::Error> {
+        let DiagnoseOptions { scope, budget, floor, .. } = options;
+        let whole_floor = || CoverageFloor::new(durability, scope, &mut CoveredKinds::default());
+        let floor = floor.clone().unwrap_or_else(whole_floor);
+        let is_first = phase == DiagnosePhase::Exploring;
+        let mut progress = ExplorationProgress::new();
+        let mut batch = StateBatch::default();
+        let (mut listed, mut charged) = (0, 0);
+        let mut can_continue = true;
+        let visit = |crash: Crash, state: State, key: StateKey, has_room: bool| {
+            let is_cached = is_first && self.oracle.is_cached(key);
+            if !has_room && !is_cached {
+                return VisitResult::Stop;
+            }
+            let position = listed;
+            listed += 1;
+            charged += u64::from(!is_cached);
+            if is_first && !self.oracle.selects(position) {
+                progress.result.unselected += 1;
+                return VisitResult::New;
+            }
+            batch.losses += crash.lost.len();
+            batch.crashes.push((position, crash));
+            batch.states.push((key, state));
+            let is_late = is_first && self.is_out_of_time();
+            if batch.states.len() == BATCH_STATES || batch.losses >= MAX_BATCH_LOSSES || is_late {
+                self.oracle.expect_more(budget.states.saturating_sub(charged));
+                can_continue =
+                    self.evaluate_batch(take(&mut batch), phase, &mut progress) && !is_late;
+            }
+            match can_continue {
+                true if is_cached => VisitResult::Cached,
+                true => VisitResult::New,
+                false => VisitResult::Stop,
+            }
+        };
+        let coverage = enumerate_from(&floor, durability, scope, *budget, visit);
         self.oracle.expect_more(0);
-        let complete = can_continue && self.evaluate_batch(batch, phase, &mut progress);
-        let partial_coverage = Coverage { points: coverage.points, ..progress.coverage() };
-        let is_partial = progress.evaluated + other_shards < coverage.states;
-        let is_late = phase == DiagnosePhase::Exploring && self.is_out_of_time();
-        progress.finish(if is_partial { partial_coverage } else { coverage }, complete || is_late)
+        let is_complete = can_continue && self.evaluate_batch(batch, phase, &mut progress);
+        let mut result = progress.finish(is_complete || (is_first && self.is_out_of_time()));
+        // If some listed states got no result, only the others count as covered.
+        if result.coverage.states + result.unselected >= coverage.states {
+            result.coverage = coverage;
+        }
+        result.coverage.points = coverage.points;
+        result
     }
 
-    /// Evaluates exactly the states that `crashes` leave.
-    pub(super) fn evaluate_crashes(&mut self, crashes: &[Crash]) -> ExplorationResult<O::Error> {
-        let (mut progress, mut complete) = (ExplorationProgress::new(), true);
-        for crashes in crashes.chunks(BATCH_STATES) {
+    /// Evaluates exactly the states that `crashes` leave. The result has no findings yet.
+    pub(super) fn evaluate_crashes(
+        &mut self,
+        crashes: &[Crash],
+    ) -> Diagnosis<O::Rejection, O::Error> {
+        let mut progress = ExplorationProgress::new();
+        let is_complete = crashes.chunks(BATCH_STATES).all(|crashes| {
             let states = crashes.iter().map(|crash| self.keyed_state(crash)).collect();
-            let batch = StateBatch {
-                crashes: (progress.evaluated..).zip(crashes.to_vec()).collect(),
-                states,
-                losses: 0,
-            };
-            complete =
-                complete && self.evaluate_batch(batch, DiagnosePhase::Exploring, &mut progress);
-        }
-        let coverage = progress.coverage();
-        progress.finish(coverage, complete || self.is_out_of_time())
+            let crashes = (progress.result.coverage.states..).zip(crashes.to_vec()).collect();
+            let batch = StateBatch { crashes, states, losses: 0 };
+            self.evaluate_batch(batch, DiagnosePhase::Exploring, &mut progress)
+        });
+        progress.finish(is_complete || self.is_out_of_time())
     }
 
     /// Evaluates `batch`, and returns whether the exploration can continue.
@@ -196,32 +185,26 @@ impl<'a, O: Oracle> StateEvaluator<'a, O> {
         &mut self,
         mut batch: StateBatch,
         phase: DiagnosePhase,
-        progress: &mut ExplorationProgress<O::Error>,
+        progress: &mut ExplorationProgress<O>,
     ) -> bool {
         loop {
             progress.skip_hung_points(&mut batch);
-            let (size, answer) = (batch.states.len(), self.evaluate_new(&batch.states, phase));
+            let size = batch.states.len();
+            let answer = self.evaluate_new(&batch.states, phase);
             let mut unanswered = StateBatch::default();
-            for ((nth, crash), state) in batch.crashes.into_iter().zip(batch.states) {
-                match self.results.get(&state.0) {
-                    None => {
-                        unanswered.crashes.push((nth, crash));
-                        unanswered.states.push(state);
-                    }
-                    Some(None) => progress.accept(crash),
-                    Some(Some(rejection)) => {
-                        if self.oracle.is_hang(rejection) {
-                            progress.hung_points.push(crash.point);
-                        }
-                        if phase == DiagnosePhase::Exploring {
-                            self.oracle.on_failure(nth, &crash);
-                        }
-                        progress.reject(crash);
-                    }
+            for ((position, crash), state) in batch.crashes.into_iter().zip(batch.states) {
+                let Some(rejection) = self.results.get(&state.0) else {
+                    unanswered.crashes.push((position, crash));
+                    unanswered.states.push(state);
+                    continue;
+                };
+                if rejection.as_ref().is_some_and(|rejection| self.oracle.is_hang(rejection)) {
+                    progress.hung_points.push(crash.point);
                 }
+                progress.add(position, crash, rejection.is_some());
             }
             if let Err(error) = answer {
-                progress.error = Some(error);
+                progress.result.error = Some(error);
                 return false;
             }
             if progress.hung_points.len() >= MAX_HANGS && progress.point_kinds.is_empty() {
@@ -249,52 +232,39 @@ struct StateBatch {
 }
 
 /// The results so far of an exploration that is still running.
-struct ExplorationProgress<E> {
-    failures: Vec<Crash>,
-    accepted: Vec<Crash>,
-    error: Option<E>,
-    charged: u64,
-    evaluated: u64,
+struct ExplorationProgress<O: Oracle> {
+    result: Diagnosis<O::Rejection, O::Error>,
     points: FxHashSet<CrashPoint>,
     failure_losses: usize,
     accepted_size: usize,
     hung_points: Vec<CrashPoint>,
     /// The kind of each crash point. Empty until there have been [`MAX_HANGS`] hangs.
     point_kinds: Vec<SimilarityHash>,
-    has_skipped: bool,
 }
 
-impl<E> ExplorationProgress<E> {
+impl<O: Oracle> ExplorationProgress<O> {
     fn new() -> Self {
         Self {
-            failures: Vec::new(),
-            accepted: Vec::new(),
-            error: None,
-            charged: 0,
-            evaluated: 0,
+            result: Diagnosis::default(),
             points: FxHashSet::default(),
             failure_losses: 0,
             accepted_size: 0,
             hung_points: Vec::new(),
             point_kinds: Vec::new(),
-            has_skipped: false,
         }
     }
 
-    fn accept(&mut self, crash: Crash) {
-        self.evaluated += 1;
+    fn add(&mut self, position: u64, crash: Crash, is_rejected: bool) {
+        self.result.coverage.states += 1;
         self.points.insert(crash.point);
-        if self.accepted_size + crash.lost.len() < MAX_ACCEPTED_SIZE {
+        if is_rejected {
+            self.failure_losses += crash.lost.len();
+            self.result.rejected += 1;
+            self.result.failures.push((position, crash));
+        } else if self.accepted_size + crash.lost.len() < MAX_ACCEPTED_SIZE {
             self.accepted_size += 1 + crash.lost.len();
-            self.accepted.push(crash);
+            self.result.accepted.push(crash);
         }
-    }
-
-    fn reject(&mut self, crash: Crash) {
-        self.evaluated += 1;
-        self.points.insert(crash.point);
-        self.failure_losses += crash.lost.len();
-        self.failures.push(crash);
     }
 
     /// Removes from `batch` the crashes at the kinds of point where a state has hung.
@@ -308,25 +278,12 @@ impl<E> ExplorationProgress<E> {
         let entries = take(&mut batch.crashes).into_iter().zip(take(&mut batch.states));
         (batch.crashes, batch.states) =
             entries.filter(|((_, crash), _)| !hung.contains(&kind(crash.point))).unzip();
-        self.has_skipped |= batch.states.len() < before;
+        self.result.cut_short |= batch.states.len() < before;
     }
 
-    /// The coverage of the states that have a result so far.
-    fn coverage(&self) -> Coverage {
-        Coverage {
-            states: self.evaluated,
-            points_visited: self.points.len() as u64,
-            ..Coverage::default()
-        }
-    }
-
-    fn finish(self, coverage: Coverage, is_complete: bool) -> ExplorationResult<E> {
-        ExplorationResult {
-            coverage,
-            failures: self.failures,
-            accepted: self.accepted,
-            cut_short: !is_complete || self.has_skipped,
-            error: self.error,
-        }
+    fn finish(mut self, is_complete: bool) -> Diagnosis<O::Rejection, O::Error> {
+        self.result.coverage.points_visited = self.points.len() as u64;
+        self.result.cut_short |= !is_complete;
+        self.result
     }
 }

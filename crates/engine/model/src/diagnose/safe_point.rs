@@ -34,9 +34,7 @@ pub fn last_safe_point<O: Oracle>(
         (not_safe, safe) =
             (safe, safe.saturating_sub(if distance < LINEAR_SEARCH_POINTS { 1 } else { distance }));
     }
-    while safe + 1 < not_safe {
-        let middle = safe.midpoint(not_safe);
-        *(if is_safe(middle)? { &mut safe } else { &mut not_safe }) = middle;
-    }
-    Ok(Some(CrashPoint(safe)))
+    let first_unsafe = CrashPoint(safe)
+        .bisect(CrashPoint(not_safe), |point| is_safe(point.0).map(|safe| !safe))?;
+    Ok(Some(CrashPoint(first_unsafe.0 - 1)))
 }

@@ -1,5 +1,7 @@
 //! Shrinks a failing crash to the fewest losses and the earliest point that still fail.
 
+use brownout_base::{RemovalOrder, RetestResult, ddmin};
+
 use super::Oracle;
 use super::evaluator::StateEvaluator;
 use super::fixes::Fixes;
@@ -50,26 +52,14 @@ impl<O: Oracle> CrashShrinker<'_, '_, O> {
         Ok(fails)
     }
 
-    /// Tries to drop chunks of losses, halving the chunk length down to one.
     fn shrink_losses(&mut self) -> Result<(), O::Error> {
-        let mut chunk_len = self.best.lost.len();
-        while chunk_len > 0 {
-            let mut start = 0;
-            // Dropping a loss that another loss implies changes nothing and runs no check command.
-            // It still takes time, so the attempts at each chunk length are bounded.
-            for _ in 0..MAX_ATTEMPTS {
-                let lost = &self.best.lost;
-                if start >= lost.len() {
-                    break;
-                }
-                let wanted =
-                    [&lost[..start], &lost[(start + chunk_len).min(lost.len())..]].concat();
-                if !self.try_crash(self.best.point, &wanted)? {
-                    start += chunk_len;
-                }
-            }
-            chunk_len = if chunk_len == 1 { 0 } else { chunk_len.div_ceil(2) };
-        }
+        ddmin(self.best.lost.clone(), RemovalOrder::FirstToLast, |wanted| {
+            Ok(match self.try_crash(self.best.point, &wanted)? {
+                true => RetestResult::StillFails(self.best.lost.clone()),
+                false if self.attempts == MAX_ATTEMPTS => RetestResult::Stop,
+                false => RetestResult::NotReproduced,
+            })
+        })?;
         Ok(())
     }
 
@@ -79,15 +69,11 @@ impl<O: Oracle> CrashShrinker<'_, '_, O> {
         if let Some(first) = self.best.lost.first() {
             self.try_crash(first.op.before(), &[])?;
         }
-        let mut earliest = self.best.lost.first().map_or(CrashPoint(0), |loss| loss.op.after());
-        if self.try_crash(earliest, &self.best.lost.clone())? {
-            return Ok(());
-        }
-        while earliest.0 + 1 < self.best.point.0 {
-            let middle = CrashPoint(earliest.0.midpoint(self.best.point.0));
-            if !self.try_crash(middle, &self.best.lost.clone())? {
-                earliest = middle;
-            }
+        let earliest = self.best.lost.first().map_or(CrashPoint(0), |loss| loss.op.after());
+        let latest = self.best.point;
+        let mut fails_at = |point| self.try_crash(point, &self.best.lost.clone());
+        if !fails_at(earliest)? {
+            earliest.bisect(latest, fails_at)?;
         }
         Ok(())
     }

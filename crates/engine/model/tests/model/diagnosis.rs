@@ -5,76 +5,11 @@ use std::collections::HashSet;
 use brownout_base::Seed;
 use brownout_model::*;
 
+use crate::oracle::*;
 use crate::script::*;
 
-/// An oracle that applies `accepts` to a state's tree, as text, and its acknowledgement count.
-struct PredicateOracle<F> {
-    accepts: F,
-    evaluated: HashSet<StateKey>,
-}
-
-impl<F: Fn(&str, usize) -> bool> Oracle for PredicateOracle<F> {
-    type Rejection = String;
-    type Error = std::convert::Infallible;
-
-    fn evaluate(
-        &mut self,
-        states: &[&(StateKey, State)],
-        _: DiagnosePhase,
-    ) -> Result<Vec<Option<String>>, Self::Error> {
-        assert!(
-            states.iter().all(|(key, state)| *key == state.key() && self.evaluated.insert(*key)),
-            "a state was evaluated twice"
-        );
-        Ok(states
-            .iter()
-            .map(|(_, state)| {
-                Some(format_tree(&state.tree)).filter(|tree| !(self.accepts)(tree, state.acked / 5))
-            })
-            .collect())
-    }
-}
-
-fn findings(
-    script: &str,
-    model: PersistenceModel,
-    accepts: impl Fn(&str, usize) -> bool,
-) -> Vec<(Finding<String>, FindingText)> {
-    let timeline = Timeline::new(trace(script)).unwrap();
-    let mut oracle = PredicateOracle { accepts, evaluated: HashSet::new() };
-    let diagnosis = diagnose(
-        &timeline,
-        &DiagnoseOptions::new(model.into(), StateBudget { states: 2000, seed: Seed(1) }),
-        &mut oracle,
-    );
-    assert!(
-        diagnosis.findings.iter().map(|finding| finding.states).sum::<u64>() >= diagnosis.rejected
-    );
-    diagnosis
-        .findings
-        .iter()
-        .map(|finding| (finding.clone(), explain(&timeline, finding, &diagnosis.findings)))
-        .collect()
-}
-
-fn ids(findings: &[(Finding<String>, FindingText)]) -> Vec<&str> {
-    findings.iter().map(|(finding, _)| finding.id.as_str()).collect()
-}
-
-/// Whether `f` holds one complete version that is no older than the last acknowledged one.
-fn is_saved(tree: &str, acks: usize) -> bool {
-    ["f=o600", "f=a600", "f=b600", "f=c600"]
-        .iter()
-        .skip(acks)
-        .any(|version| tree.split(' ').any(|entry| entry == *version))
-}
-
-/// A script that runs `steps` three times, with `X` replaced by `a`, `b` and `c`.
-fn three_saves(steps: &str) -> String {
-    format!(
-        "create f; write f 0 o 600 | {}",
-        ["a", "b", "c"].map(|letter| steps.replace('X', letter)).join(";")
-    )
+fn ids(findings: &[Finding<String>]) -> Vec<&str> {
+    findings.iter().map(|finding| finding.id.as_str()).collect()
 }
 
 #[test]
@@ -95,29 +30,14 @@ fn a_missing_directory_sync_in_a_loop_is_one_finding_with_a_proven_fix() {
         is_saved,
     );
     assert_eq!(ids(&found), ["lost-rename/f"]);
-    let (finding, explanation) = &found[0];
+    let finding = &found[0];
     assert_eq!(
         finding.crash,
         Crash { point: CrashPoint(5), lost: vec![Loss { op: OpId(3), part: LostPart::Whole }] }
     );
-    assert_eq!(explanation.headline, "acknowledged data lost: the rename of t to f is not durable");
-    assert!(
-        explanation.fix_text.starts_with(
-            "fsync the directory \".\" after operation 4, and at 2 similar calls (with it, all "
-        ),
-        "{}",
-        explanation.fix_text
-    );
-    assert_eq!(explanation.possible_on, "posix, ext4, xfs, btrfs");
-    assert_eq!(
-        explanation.excerpt,
-        [
-            "    3  fsync   t",
-            "    4  rename  t -> f  lost in the crash  test",
-            "    5  ack     \"done\"                     test",
-            "       ---- power fails here ----"
-        ]
-    );
+    assert_eq!(finding.missing_syncs, [3, 8, 13].map(|op| (OpId(op), Inode::ROOT)));
+    assert_eq!(finding.possible_on, PersistenceModel::ALL);
+    assert!(matches!(finding.fix_result, FixResult::AllPass(_)));
 }
 
 #[test]
@@ -128,15 +48,8 @@ fn two_missing_syncs_are_two_findings_proven_together() {
         is_saved,
     );
     assert_eq!(ids(&found), ["lost-write/f", "lost-rename/f"]);
-    assert!(found.iter().all(|(finding, _)| matches!(finding.fix_result, FixResult::AllPass(_))));
-    assert!(
-        found[0].1.fix_text.starts_with("fsync the file \"t\" after operation 3"),
-        "{}",
-        found[0].1.fix_text
-    );
-    assert!(
-        found[0].1.possible_on.contains("narrow") && !found[1].1.possible_on.contains("narrow")
-    );
+    assert!(found.iter().all(|finding| matches!(finding.fix_result, FixResult::AllPass(_))));
+    assert_eq!(found[0].missing_syncs[0].0, OpId(2));
 }
 
 #[test]
@@ -146,7 +59,7 @@ fn a_finding_names_only_the_models_that_allow_it() {
             acks == 0 || tree == "f=a9"
         });
     assert_eq!(ids(&found), ["lost-create/f"]);
-    assert_eq!(found[0].0.possible_on, [PersistenceModel::Posix]);
+    assert_eq!(found[0].possible_on, [PersistenceModel::Posix]);
 }
 
 #[test]
@@ -157,8 +70,8 @@ fn rewriting_in_place_gets_no_sync_as_its_fix() {
         is_saved,
     );
     assert_eq!(ids(&found), ["gap-after-resize/f"]);
-    assert_eq!(found[0].0.cause, RootCause::NotAtomic { first: OpId(0), last: Some(OpId(1)) });
-    assert!(found[0].1.fix_text.starts_with("no sync can help"));
+    assert_eq!(found[0].cause, RootCause::NotAtomic { first: OpId(0), last: Some(OpId(1)) });
+    assert_eq!(found[0].missing_syncs, []);
     assert_eq!(
         ids(&findings(
             &three_saves("write f 0 X 600; fsync f; ack"),
@@ -173,7 +86,7 @@ fn rewriting_in_place_gets_no_sync_as_its_fix() {
 fn a_sync_that_fixes_only_its_own_finding_reports_that_others_remain() {
     let found = findings(&three_saves("write f 0 X 600; ack"), PersistenceModel::Posix, is_saved);
     assert_eq!(ids(&found), ["torn-write/f", "lost-write/f"]);
-    assert!(matches!(found[1].0.fix_result, FixResult::OthersRemain(_)));
+    assert!(matches!(found[1].fix_result, FixResult::OthersRemain(_)));
 }
 
 #[test]
@@ -182,7 +95,7 @@ fn a_sync_that_cannot_help_is_not_reported_as_a_fix() {
     let found = findings(script, PersistenceModel::Posix, is_saved);
     assert!(
         !found.is_empty()
-            && found.iter().all(|(finding, _)| !matches!(
+            && found.iter().all(|finding| !matches!(
                 finding.fix_result,
                 FixResult::AllPass(_) | FixResult::OthersRemain(_)
             ))
@@ -210,7 +123,7 @@ fn a_file_under_both_names_is_a_torn_rename() {
         |tree, _| tree.matches("x=").count() == 1,
     );
     assert_eq!(ids(&found), ["torn-rename/d/x"]);
-    assert_eq!(found[0].0.possible_on, [PersistenceModel::Posix, PersistenceModel::Btrfs]);
+    assert_eq!(found[0].possible_on, [PersistenceModel::Posix, PersistenceModel::Btrfs]);
 }
 
 #[test]

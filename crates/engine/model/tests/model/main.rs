@@ -6,6 +6,7 @@ mod enumeration;
 mod floor;
 mod losses;
 mod measured;
+mod oracle;
 mod posix;
 mod properties;
 mod receipts;

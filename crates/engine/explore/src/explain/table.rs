@@ -3,29 +3,22 @@
 use std::collections::BTreeSet;
 
 use brownout_base::printable;
-
-use crate::crash::{Loss, LostPart};
-use crate::diagnose::{Finding, RootCause};
-use crate::shift::ExtentShift;
-use crate::timeline::Timeline;
-use crate::trace::{AttrChange, Change, StackFrame, SyncScope};
-use crate::tree::InodeKind;
-use crate::units::{ByteSpan, CrashPoint, OpId};
+use brownout_model::{
+    AttrChange, ByteSpan, Change, CrashPoint, ExtentShift, Finding, InodeKind, Loss, LostPart,
+    OpId, RootCause, StackFrame, SyncScope, Timeline,
+};
 
 /// The maximum number of lost operations that an excerpt shows.
 const MAX_LOST_ROWS: usize = 6;
 /// The maximum number of bytes of an acknowledgement that a row shows.
 const MAX_ACK_BYTES: usize = 60;
+const CRASH_MARKER: &str = "       ---- power fails here ----";
 
 /// Formats the whole trace, one line for each operation.
 pub fn trace_listing(timeline: &Timeline) -> impl Iterator<Item = String> {
     timeline.ops().map(|op| {
-        format!(
-            "{op:>6}  {:<10}  {}  {}",
-            call_name(timeline, op),
-            describe_target(timeline, op),
-            describe_origin(timeline, op)
-        )
+        let [call, target, _] = op_row(timeline, op, &[]);
+        format!("{op:>6}  {call:<10}  {target}  {}", describe_origin(timeline, op))
     })
 }
 
@@ -36,7 +29,7 @@ pub fn op_row(timeline: &Timeline, op: OpId, lost: &[Loss]) -> [String; 3] {
 }
 
 /// Describes `op` briefly for use in a sentence, such as "operation 3 (fsync draft)".
-pub fn describe_op(timeline: &Timeline, op: OpId) -> String {
+pub(crate) fn describe_op(timeline: &Timeline, op: OpId) -> String {
     let what = match timeline.change(op) {
         Change::Fault { .. } => "the fault".to_owned(),
         Change::FailedSync { .. } => {
@@ -49,7 +42,7 @@ pub fn describe_op(timeline: &Timeline, op: OpId) -> String {
 
 /// A table of the operations around the injected fault, and of the first unlinks, renames and
 /// resizes after it.
-pub fn fault_excerpt(timeline: &Timeline) -> Vec<String> {
+pub(crate) fn fault_excerpt(timeline: &Timeline) -> Vec<String> {
     let Some(fault) = timeline.first_fault() else { return Vec::new() };
     let later = || (fault.0.saturating_sub(1)..timeline.end().0).map(OpId);
     let destroys = |op: &OpId| {
@@ -78,13 +71,9 @@ pub(super) fn excerpt<R>(timeline: &Timeline, finding: &Finding<R>) -> Vec<Strin
     shown.extend(timeline.first_fault().filter(|fault| fault.after() <= crash.point));
     // A gap of one or two operations is shown in full, which takes no more room than eliding it.
     let ends: Vec<OpId> = shown.iter().copied().collect();
-    shown.extend(
-        ends.windows(2)
-            .filter(|pair| pair[1].0 - pair[0].0 <= 3)
-            .flat_map(|pair| pair[0].0..pair[1].0)
-            .map(OpId),
-    );
-
+    for pair in ends.windows(2).filter(|pair| pair[1].0 - pair[0].0 <= 3) {
+        shown.extend((pair[0].0..pair[1].0).map(OpId));
+    }
     format_table(timeline, shown, &lost, Some(crash.point))
 }
 
@@ -95,26 +84,21 @@ fn format_table(
     lost: &[&[Loss]],
     crash: Option<CrashPoint>,
 ) -> Vec<String> {
-    let rows: Vec<(OpId, [String; 4])> = (shown.into_iter())
-        .map(|op| {
-            let parts = lost.iter().find(|parts| parts[0].op == op);
-            let [call, target, loss] = op_row(timeline, op, parts.copied().unwrap_or_default());
-            let origin = if parts.is_some()
-                || Some(op.after()) >= crash
-                || matches!(timeline.change(op), Change::Fault { .. })
-            {
-                describe_origin(timeline, op)
-            } else {
-                String::new()
-            };
-            (op, [call, target, loss, origin])
-        })
-        .collect();
+    let mut rows = Vec::new();
+    for op in shown {
+        let parts = lost.iter().find(|parts| parts[0].op == op).copied().unwrap_or_default();
+        let [call, target, loss] = op_row(timeline, op, parts);
+        let is_fault = matches!(timeline.change(op), Change::Fault { .. });
+        let shows_origin = !parts.is_empty() || Some(op.after()) >= crash || is_fault;
+        let origin = if shows_origin { describe_origin(timeline, op) } else { String::new() };
+        rows.push((op, [call, target, loss, origin]));
+    }
     let [call_width, target_width, loss_width] = [0, 1, 2]
         .map(|column| rows.iter().map(|(_, row)| row[column].chars().count()).max().unwrap_or(0));
-    let crash_marker = || format!("{:5}  ---- power fails here ----", "");
-    let mut lines: Vec<String> =
-        (crash == Some(CrashPoint(0))).then(crash_marker).into_iter().collect();
+    let mut lines = Vec::new();
+    if crash == Some(CrashPoint(0)) {
+        lines.push(CRASH_MARKER.to_owned());
+    }
     let mut next = None;
     for (op, [call, target, loss, origin]) in rows {
         if let Some(skipped) = next.filter(|&next| next < op.0).map(|next| next..op.0) {
@@ -124,12 +108,11 @@ fn format_table(
         }
         next = Some(op.0 + 1);
         let gap = if loss_width > 0 { "  " } else { "" };
-        lines.push(
-            format!("{op:>5}  {call:call_width$}  {target:target_width$}{gap}{loss:loss_width$}  {origin}")
-                .trim_end()
-                .to_owned(),
-        );
-        lines.extend((Some(op.after()) == crash).then(crash_marker));
+        let cells = format!("{call:call_width$}  {target:target_width$}{gap}{loss:loss_width$}");
+        lines.push(format!("{op:>5}  {cells}  {origin}").trim_end().to_owned());
+        if crash == Some(op.after()) {
+            lines.push(CRASH_MARKER.to_owned());
+        }
     }
     lines
 }
@@ -149,7 +132,7 @@ fn describe_loss(timeline: &Timeline, parts: &[Loss]) -> String {
                 "new size lost".to_owned()
             }
             (LostPart::Bytes(span), Some(data)) if data.written.is_none() => {
-                if parts.last().is_some_and(|last| last.atom().is_some()) {
+                if parts.last().is_some_and(|last| !matches!(last.part, LostPart::Bytes(_))) {
                     continue;
                 }
                 format!("old bytes {} are not zeroed", format_range(span))
@@ -183,8 +166,8 @@ fn call_name(timeline: &Timeline, op: OpId) -> String {
 
 /// What `op` acted on: its path, and any range, size or new name.
 fn describe_target(timeline: &Timeline, op: OpId) -> String {
-    let info = timeline.info(op);
-    let (path, new_path) = (&info.path, info.new_path.clone().unwrap_or_default());
+    let path = timeline.path(op);
+    let new_path = timeline.new_path(op).unwrap_or(path);
     match timeline.change(op) {
         Change::Create { kind: InodeKind::Symlink(target), .. } => {
             format!("{path} -> {}", printable(target))
@@ -234,25 +217,20 @@ fn describe_target(timeline: &Timeline, op: OpId) -> String {
 /// The process and thread that made `op`, and its call site.
 pub fn describe_origin(timeline: &Timeline, op: OpId) -> String {
     let origin = timeline.origin(op);
-    let thread = if origin.thread_number > 0 {
-        format!(" thread {}", u64::from(origin.thread_number) + 1)
-    } else {
-        String::new()
-    };
-    let process = printable(origin.process.as_bytes()) + &thread;
-    origin
-        .stack
-        .first()
-        .map_or(process.clone(), |site| format!("{process} ({})", describe_frame(site)))
+    let mut text = printable(origin.process.as_bytes());
+    if origin.thread_number > 0 {
+        text += &format!(" thread {}", u64::from(origin.thread_number) + 1);
+    }
+    if let Some(site) = origin.stack.first() {
+        text += &format!(" ({})", describe_frame(site));
+    }
+    text
 }
 
 pub(super) fn describe_frame(frame: &StackFrame) -> String {
     let name = frame.function.as_ref().unwrap_or(&frame.address);
-    printable(
-        frame
-            .source
-            .as_ref()
-            .map_or(name.clone(), |source| format!("{name} at {source}"))
-            .as_bytes(),
-    )
+    match &frame.source {
+        Some(source) => printable(format!("{name} at {source}").as_bytes()),
+        None => printable(name.as_bytes()),
+    }
 }

@@ -1,0 +1,216 @@
+//! Writes the report text for a finding, using the user's own paths.
+
+mod table;
+
+#[cfg(test)]
+mod tests;
+
+use brownout_base::pluralize;
+use brownout_model::{
+    AttrChange, Change, DataEffect, ExtentShift, Finding, FixResult, InodeKind, Loss, LostPart,
+    OpId, RootCause, Timeline,
+};
+
+pub(crate) use self::table::{describe_op, fault_excerpt};
+pub use self::table::{describe_origin, op_row, trace_listing};
+
+/// The report text for one finding, apart from the oracle's own message.
+pub(crate) struct FindingText {
+    /// One line that says what is wrong.
+    pub(crate) headline: String,
+    /// The relevant operations, as the lines of a table.
+    pub(crate) excerpt: Vec<String>,
+    /// The functions that called the faulty operation's call site, innermost first.
+    pub(crate) callers: Vec<String>,
+    /// The proposed fix, and whether it was shown to work.
+    pub(crate) fix_text: String,
+    /// The models that allow the crash, separated by commas.
+    pub(crate) possible_on: String,
+}
+
+/// Writes the report text for `finding`, which is one of `findings`.
+pub(crate) fn explain<R>(
+    timeline: &Timeline,
+    finding: &Finding<R>,
+    findings: &[Finding<R>],
+) -> FindingText {
+    let faulty_op = match finding.cause {
+        RootCause::NotDurable { loss, .. } => Some(loss.op),
+        RootCause::NotAtomic { first: op, .. } | RootCause::Torn(op) => Some(op),
+        RootCause::BadStart | RootCause::TooManyCauses | RootCause::StoppedEarly => None,
+    };
+    let models: Vec<&str> = finding.possible_on.iter().map(|model| model.name()).collect();
+    let mut possible_on = models.join(", ");
+    if finding.is_narrow_on_ext4(timeline) {
+        possible_on += " (on ext4 the window is narrow: writeback starts early here)";
+    }
+    FindingText {
+        headline: headline(timeline, finding),
+        excerpt: table::excerpt(timeline, finding),
+        callers: faulty_op.map_or_else(Vec::new, |op| callers(timeline, op)),
+        fix_text: fix_text(timeline, finding, findings),
+        possible_on,
+    }
+}
+
+fn headline<R>(timeline: &Timeline, finding: &Finding<R>) -> String {
+    let noun = |op: OpId| noun_phrase(timeline, op);
+    match finding.cause {
+        RootCause::BadStart => {
+            "the starting state fails the check, before the workload has changed anything".into()
+        }
+        RootCause::TooManyCauses => {
+            "more states fail, with too many different causes to analyse them all".into()
+        }
+        RootCause::StoppedEarly => {
+            let when = match finding.crash.point.last_op() {
+                Some(op) => format!("after {}", noun(op)),
+                None => "at the start".into(),
+            };
+            format!("a crash {when} leaves a bad state. The run stopped before the cause was found")
+        }
+        RootCause::NotDurable { loss, trigger } if timeline.is_ack(trigger) => {
+            let lost = loss_phrase(timeline, loss) + &final_name_suffix(timeline, loss.op);
+            format!("acknowledged data lost: {lost} is not durable")
+        }
+        RootCause::NotDurable { loss, trigger } => {
+            let mut lost = loss_phrase(timeline, loss);
+            if timeline.subject(loss.op) != timeline.subject(trigger) {
+                lost += &final_name_suffix(timeline, loss.op);
+            }
+            let mut later = noun(trigger);
+            if later == lost && matches!(timeline.change(trigger), Change::Write { .. }) {
+                later = format!("write {trigger} to {}", timeline.path(trigger));
+                lost = format!("write {} to {}", loss.op, timeline.path(loss.op));
+            }
+            format!("out of order: {later} can reach the disk before {lost}")
+        }
+        RootCause::NotAtomic { first, last } if timeline.is_ack(first) => {
+            if last.is_some_and(|last| timeline.is_ack(last)) {
+                return "the check fails on a partly printed acknowledgement".into();
+            }
+            let work = last.map_or("the work".into(), noun);
+            format!("acknowledged too early: the acknowledgement comes before {work}")
+        }
+        RootCause::NotAtomic { first, last: Some(last) } => {
+            let [first, last] = [first, last].map(noun);
+            format!("not atomic: a crash between {first} and {last} leaves a bad state")
+        }
+        RootCause::NotAtomic { first, last: None } => {
+            format!("every state after {} fails the check", noun(first))
+        }
+        RootCause::Torn(op) => format!("torn: only part of {} may reach the disk", noun(op)),
+    }
+}
+
+/// The named functions that called the call site of `op`, innermost first.
+pub(crate) fn callers(timeline: &Timeline, op: OpId) -> Vec<String> {
+    let outer = timeline.origin(op).stack.iter().skip(1);
+    outer.filter(|frame| frame.function.is_some()).map(table::describe_frame).collect()
+}
+
+/// Describes `op` as a noun phrase, such as "the rename of draft to state".
+fn noun_phrase(timeline: &Timeline, op: OpId) -> String {
+    let path = timeline.path(op);
+    let new_path = timeline.new_path(op).unwrap_or(path);
+    let words = match timeline.change(op) {
+        Change::Ack { .. } => return "the acknowledgement".into(),
+        Change::Fault { .. } => return "the fault".into(),
+        Change::Rename { .. } => return format!("the rename of {path} to {new_path}"),
+        Change::Exchange { .. } => return format!("the exchange of {path} and {new_path}"),
+        Change::Create { kind: InodeKind::Dir, .. } => "the creation of the directory",
+        Change::Create { .. } => "the creation of",
+        Change::Link { .. } => "the new link",
+        Change::Unlink { .. } => "the removal of",
+        Change::Write { .. } => "the write to",
+        Change::Zero { .. } => "the hole punched in",
+        Change::Resize { .. } if timeline.data(op).is_some_and(DataEffect::shrinks) => {
+            "the truncation of"
+        }
+        Change::Resize { .. } => "the new size of",
+        Change::Shift { shift: ExtentShift::Collapse(_), .. } => "the range removed from",
+        Change::Shift { shift: ExtentShift::Insert(_), .. } => "the range inserted in",
+        Change::Attr { change: AttrChange::SyncFlags(_), .. } => "the inode flags of",
+        Change::Attr { change: AttrChange::Access { .. }, .. } => "the mode or owner of",
+        Change::Attr { change: AttrChange::Mtime(_), .. } => "the modification time of",
+        Change::Attr { change: AttrChange::Xattr { .. }, .. } => "an extended attribute of",
+        Change::Sync { .. }
+        | Change::SyncAll
+        | Change::FailedSync { .. }
+        | Change::SyncHint { .. } => "the sync of",
+    };
+    format!("{words} {path}")
+}
+
+fn loss_phrase(timeline: &Timeline, loss: Loss) -> String {
+    match loss.part {
+        LostPart::OldName => format!("the removal of the old name {}", timeline.path(loss.op)),
+        _ => noun_phrase(timeline, loss.op),
+    }
+}
+
+/// For a write to a file that is later renamed, a suffix that gives the file's final name.
+fn final_name_suffix(timeline: &Timeline, op: OpId) -> String {
+    match timeline.data(op).map(|data| timeline.last_path(data.inode)) {
+        Some(last) if last != timeline.path(op) => format!(" (later named {last})"),
+        _ => String::new(),
+    }
+}
+
+fn fix_text<R>(timeline: &Timeline, finding: &Finding<R>, findings: &[Finding<R>]) -> String {
+    let Some(&(after, inode)) = finding.missing_syncs.first() else {
+        return advice(timeline, finding.cause).to_owned();
+    };
+    let kind = if timeline.is_dir(inode) { "directory" } else { "file" };
+    let path = timeline.path_after(after, inode);
+    let mut sync = format!("fsync the {kind} \"{path}\" after operation {after}");
+    if let repeats @ 1.. = finding.missing_syncs.len() as u64 - 1 {
+        sync += &format!(", and at {}", pluralize(repeats, "similar call"));
+    }
+    let is_only_fix = findings.iter().filter(|other| !other.missing_syncs.is_empty()).count() == 1;
+    let with = if is_only_fix { "with it" } else { "with it and the other syncs proposed here" };
+    match finding.fix_result {
+        FixResult::AllPass(coverage) => {
+            let caveat = if coverage.is_exhaustive() { "" } else { "; these are a sample" };
+            format!("{sync} ({with}, all {} states pass{caveat})", coverage.states)
+        }
+        FixResult::OthersRemain(states) => format!(
+            "{sync} ({with}, none of the {states} states fails this way, but other findings remain)"
+        ),
+        FixResult::NotTried => format!("{sync} (this fix was not tested)"),
+        FixResult::Unproven => format!("no fix was confirmed: states still fail if you {sync}"),
+    }
+}
+
+/// The usual remedy for a cause that has no sync to propose.
+fn advice(timeline: &Timeline, cause: RootCause) -> &'static str {
+    match cause {
+        RootCause::BadStart => {
+            "make the check accept the starting state when nothing has been acknowledged"
+        }
+        RootCause::NotAtomic { first, last: Some(last) }
+            if timeline.is_ack(first) && timeline.is_ack(last) =>
+        {
+            "print each acknowledgement in one write, or make the check ignore an unterminated last line"
+        }
+        RootCause::NotAtomic { first, .. } if timeline.is_ack(first) => {
+            "print the acknowledgement only after the work is done and synced"
+        }
+        RootCause::NotAtomic { .. } => {
+            "no sync can help: write a new file, fsync it and rename it into place, or make recovery finish or undo the change"
+        }
+        RootCause::Torn(op) if timeline.data(op).is_none() => {
+            "no sync can help: make recovery handle a file that has both its old and its new name"
+        }
+        RootCause::Torn(op) if timeline.data(op).is_some_and(DataEffect::resizes) => {
+            "no sync can help: a file can grow before its new bytes reach the disk. Detect the damage with a checksum, or write a new file and rename it"
+        }
+        RootCause::Torn(_) => {
+            "no sync can help: a write is atomic only within one 512-byte sector. Detect the damage with a checksum, or write a new file and rename it"
+        }
+        RootCause::StoppedEarly => "run again with more time to find the cause and a tested fix",
+        RootCause::NotDurable { .. } | RootCause::TooManyCauses => {
+            "fix the other findings, then run again"
+        }
+    }
+}
