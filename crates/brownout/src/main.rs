@@ -22,9 +22,13 @@ fn main() -> ExitCode {
     if let Some(status) = brownout_process::run_if_helper() {
         return status;
     }
+    let is_child_run = match brownout_report::connect_to_parent() {
+        Ok(is_child_run) => is_child_run,
+        Err(error) => return helper_error(&error),
+    };
     let parsed = Cli::try_parse();
     let wants_help = parsed.as_ref().is_err_and(|error| !error.use_stderr());
-    if !wants_help {
+    if !wants_help && !is_child_run {
         old_reports::invalidate(&std::env::args_os().skip(1).collect::<Vec<_>>());
     }
     let command = match parsed {

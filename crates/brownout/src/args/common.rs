@@ -169,9 +169,12 @@ pub(crate) fn parse_globs(text: &str) -> Result<GlobsArg, String> {
     if globs.iter().any(String::is_empty) { Err("a glob is empty".to_owned()) } else { Ok(globs) }
 }
 
-/// Returns the `given` seed, or else a random one. Inside a guest, the default is the host's seed.
+/// Returns the `given` seed, or else a random one. A child run takes its parent's seed.
 pub(crate) fn seed_or_random(given: Option<u64>) -> Result<Seed, Error> {
-    given.map(Seed).or_else(brownout_vm::relayed_seed).map_or_else(brownout_report::random_seed, Ok)
+    given
+        .map(Seed)
+        .or_else(brownout_report::inherited_seed)
+        .map_or_else(brownout_report::random_seed, Ok)
 }
 
 pub(crate) fn cores() -> NonZeroUsize {

@@ -6,6 +6,7 @@ mod workspace;
 
 use std::time::{Duration, Instant};
 
+use brownout_block::kernel::begin_case;
 use brownout_report::Run;
 
 use self::plan::CampaignPlan;
@@ -26,9 +27,9 @@ pub fn bench(options: &BenchOptions, run: &Run) -> Result<(), Error> {
     if options.selection == CaseSelection::SelfCheck {
         return plan.self_check(run);
     }
-    run.begin_case("volume/before");
+    begin_case("volume/before");
     let mut workspace = BenchWorkspace::open(options, &plan)?;
-    run.begin_case("");
+    begin_case("");
     let evidence = (plan.form != FamilyOrigin::Quick || run.has_evidence())
         .then(|| run.evidence_dir())
         .transpose()?;
@@ -47,7 +48,7 @@ pub fn bench(options: &BenchOptions, run: &Run) -> Result<(), Error> {
         .try_for_each(|case| measure_case(&mut runner, &case, run))
         .and_then(|()| runner.record_custody());
     let rows = runner.log.rows;
-    run.begin_case("volume/afterwards");
+    begin_case("volume/afterwards");
     extra_checks.extend(finished.is_ok().then(|| workspace.close()).into_iter().flatten());
     let campaign = BenchCampaign { header, family: plan.family, rows };
     let admission = crate::evaluate::evaluate(&campaign, extra_checks, run);

@@ -4,7 +4,8 @@ mod init;
 
 use brownout_base::{Check, Status};
 use brownout_block::VOLUME_LABEL;
-use brownout_vm::{PollResult, Vm};
+use brownout_process::{PollResult, Transport};
+use brownout_vm::Vm;
 
 pub(crate) use self::init::verify_mapped_file;
 pub use self::init::{BOOT_INIT_COMMAND, serve_boot_init};
@@ -122,7 +123,7 @@ fn boot_from_label<'a>(
     machine.replace_init(vec![BOOT_INIT_COMMAND.to_owned(), config], plan.filesystem.limit);
     let (mut reached, mut error, mut is_up) = (Vec::new(), None, true);
     while is_up && error.is_none() && reached.len() < BootStep::ALL.len() {
-        match machine.receive()? {
+        match machine.poll_line()? {
             PollResult::Line(line) => {
                 match serde_json::from_str(&line).map_err(std::io::Error::from)? {
                     BootMessage::Reached(milestone) => reached.push(milestone),
@@ -130,8 +131,8 @@ fn boot_from_label<'a>(
                     BootMessage::CouldNotRun(cause) => return Err(Error::FromChild(cause)),
                 }
             }
-            PollResult::Down | PollResult::Exited(_) => is_up = false,
-            PollResult::Pending => {}
+            PollResult::Stopped(_) => is_up = false,
+            PollResult::Idle => {}
         }
     }
     context.report_kernel(&machine.wait_for_reports()?, "booting from the volume");

@@ -3,9 +3,9 @@
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use brownout_process::{CapturedOutput, OldSubprocess};
+use brownout_process::{CapturedOutput, ChildStop, OldSubprocess, PollResult, Transport};
 use brownout_sys::{ProcessExit, interrupt};
-use brownout_vm::{PollResult, Vm};
+use brownout_vm::Vm;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -50,7 +50,7 @@ impl<'g, M: DeserializeOwned + Send + 'static> RemoteProcess<'g, M> {
             });
         };
         machine.spawn_brownout(vec![subcommand.to_owned()], Vec::new(), timeout);
-        machine.send(&serde_json::to_string(plan).map_err(std::io::Error::from)?);
+        machine.send_line(&serde_json::to_string(plan).map_err(std::io::Error::from)?);
         Ok(Self::Guest { machine: Box::new(machine), output: CapturedOutput::default() })
     }
 
@@ -60,7 +60,7 @@ impl<'g, M: DeserializeOwned + Send + 'static> RemoteProcess<'g, M> {
                 process.send(line);
                 *last_message = Instant::now();
             }
-            Self::Guest { machine, .. } => machine.send(line),
+            Self::Guest { machine, .. } => machine.send_line(line),
         }
     }
 
@@ -82,14 +82,16 @@ impl<'g, M: DeserializeOwned + Send + 'static> RemoteProcess<'g, M> {
                 None if last_message.elapsed() < *timeout => RemoteEvent::Pending,
                 None => RemoteEvent::Hung(process.id()),
             },
-            Self::Guest { machine, output } => match machine.receive()? {
+            Self::Guest { machine, output } => match machine.poll_line()? {
                 PollResult::Line(line) => match serde_json::from_str(&line) {
                     Ok(message) => RemoteEvent::Message(message),
                     Err(_) => writeln!(output, "{line}").map(|()| RemoteEvent::Pending)?,
                 },
-                PollResult::Exited(exit) => RemoteEvent::Exited(exit, output.text()),
-                PollResult::Pending => RemoteEvent::Pending,
-                PollResult::Down => RemoteEvent::GuestDown,
+                PollResult::Stopped(ChildStop::Exited(exit)) => {
+                    RemoteEvent::Exited(exit, output.text())
+                }
+                PollResult::Idle => RemoteEvent::Pending,
+                PollResult::Stopped(_) => RemoteEvent::GuestDown,
             },
         })
     }

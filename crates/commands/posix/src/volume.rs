@@ -2,6 +2,7 @@
 //! description.
 
 use brownout_base::{Check, Status};
+use brownout_block::kernel::begin_case;
 use brownout_block::{FsSpec, ImageDisk, KernelLogWatch, MountSandbox, Volume};
 use brownout_report::Run;
 
@@ -55,17 +56,17 @@ fn test_volume(
         filesystem,
         vec![ImageDisk::create(&sandbox, &sandbox.unique_path("image"), size)?],
     )?;
-    run.begin_case("volume/before");
+    begin_case("volume/before");
     volume.format()?;
     volume.verify_checker(&sandbox)?.into_iter().for_each(|warning| run.check(warning));
     volume.mount()?;
-    run.begin_case("");
+    begin_case("");
     let location = FsLocation { dir: volume.dir.clone(), ..options.location.clone() };
     let checked =
         if volume.description.has_checker() { ", and passes the filesystem's checker" } else { "" };
     let mut tested = TestVolume { volume, is_mounted: true };
     run_suite(&PosixOptions { location, ..options.clone() }, Some(&mut tested), log, run)?;
-    run.begin_case("volume/afterwards");
+    begin_case("volume/afterwards");
     run.check(match tested.unmount_and_check() {
         Ok(()) if !tested.is_mounted => Check::new(
             "volume/afterwards",

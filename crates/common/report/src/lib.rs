@@ -5,6 +5,8 @@
 //! report files ([`ReportPaths`]) and the evidence directory. [`Evidence`] reads that directory
 //! back, so every report can be rebuilt from it.
 //!
+//! A child process can do the work of a run and forward its events: see [`ChildRun`].
+//!
 //! A long job can be split into [`Shard`]s. Each shard saves the result of every unit of work that
 //! it owns, and `brownout merge` opens all the shards as a [`ShardSet`] to combine them. `--resume`
 //! uses the same saved results to skip finished work.
@@ -18,7 +20,6 @@ mod expectations;
 mod glob_index;
 mod input;
 mod merge;
-mod relay;
 mod reporter;
 mod results;
 mod run;
@@ -34,9 +35,9 @@ pub use evidence::{Evidence, cache_dir, require_version, sha256_of};
 pub use glob_index::{GlobIndex, name_glob};
 pub use input::{ConfigError, convert_bare_crs, parse_toml, read_bytes, read_text};
 pub use merge::{MergeFilter, ShardSet, merge, require_complete_shard};
-pub use relay::{CASE_LOG_PREFIX, CRASHED_CASES_VAR, RelayMessage};
 pub use reporter::{LogSink, ReportPaths, command_line, print_usage_error};
 pub use results::{RESULTS_FILE, resumed_seed};
+pub use run::child::{ChildRun, PARENT_VARIABLE, RunMessage, connect_to_parent, inherited_seed};
 pub use run::{Run, RunOptions};
 pub use seed::random_seed;
 pub use shard::Shard;

@@ -1,6 +1,7 @@
 //! [`Run`], which receives a command's results, routes them to the reporters and decides the
 //! verdict.
 
+pub(crate) mod child;
 mod sharding;
 
 use std::collections::BTreeMap;
@@ -12,6 +13,7 @@ use std::sync::Arc;
 use brownout_base::{Check, Event, EventSink, Reporter, Seed, Status, Verdict};
 use parking_lot::{Mutex, MutexGuard};
 
+use self::child::parent_run;
 pub(crate) use self::sharding::IDLE_CHECK_ID;
 use self::sharding::ShardingState;
 use crate::event::{RunHeader, SCHEMA, StoredEvent};
@@ -19,7 +21,7 @@ use crate::event_log::{EventLog, RunReport, unfinished_check};
 use crate::evidence::{EvidenceWriter, load_interrupted_run};
 use crate::expectations::Expectations;
 use crate::reporter::{LogSink, ProgressDisplay, ReportPaths, terminal};
-use crate::{Error, RelayMessage, Shard};
+use crate::{Error, Shard};
 
 /// The id of the could-not-run check that reports an error returned by a command.
 pub(crate) const ERROR_CHECK_ID: &str = "run/error";
@@ -49,8 +51,6 @@ pub struct RunOptions {
     pub expect: Option<PathBuf>,
     /// A second destination for everything that is printed.
     pub sink: Option<LogSink>,
-    /// Whether this run is inside a VM guest, and relays its events to a run on the host.
-    pub is_relayed: bool,
 }
 
 /// One run of a command, with its expectations, evidence and reports. Any thread may use it.
@@ -74,7 +74,11 @@ struct RunSink(Mutex<RunState>);
 
 impl EventSink for RunSink {
     fn accept(&self, event: Event) {
-        self.0.lock().accept(event);
+        let mut state = self.0.lock();
+        match parent_run() {
+            Some(parent) => state.forward(parent, event),
+            None => state.accept(event),
+        }
     }
 
     fn has_failed(&self) -> bool {
@@ -97,7 +101,8 @@ struct RunState {
     progress: ProgressDisplay,
     /// The first error in storing an event or a result. Nothing more is stored after it.
     storage_error: Option<Error>,
-    is_relayed: bool,
+    /// The evidence directory that the parent gave, if this is a child run.
+    parent_evidence: Option<PathBuf>,
 }
 
 impl Run {
@@ -107,60 +112,53 @@ impl Run {
         options: RunOptions,
         body: impl FnOnce(&Self) -> Result<(), E>,
     ) -> Verdict {
-        let RunOptions {
-            command,
-            arguments,
-            seed,
-            identities,
-            deny_warnings,
-            outputs,
-            evidence,
-            shard,
-            resume,
-            expect,
-            sink,
-            is_relayed,
-        } = options;
-        let opened = sink.as_ref().map_or(Ok(()), LogSink::open);
+        let run = Self::new(&options);
+        if let Some(parent) = parent_run() {
+            return run.execute_as_child(parent, &options, body);
+        }
+        let opened = match &options.sink {
+            Some(sink) => sink.open(),
+            None => Ok(()),
+        };
+        terminal::print(&StoredEvent::Started(run.state().header.clone()), None);
+        let prepared = run.state().prepare(&options).and(opened);
+        match prepared {
+            Ok(()) => run.report_error(body(&run)),
+            Err(error) => run.report_error(Err(error)),
+        }
+        run.state().finish()
+    }
+
+    fn new(options: &RunOptions) -> Self {
         let header = RunHeader {
             schema: SCHEMA.to_owned(),
-            command,
-            arguments,
-            seed: seed.map(|seed| seed.0),
-            deny_warnings,
-            identities,
+            command: options.command.clone(),
+            arguments: options.arguments.clone(),
+            seed: options.seed.map(|seed| seed.0),
+            deny_warnings: options.deny_warnings,
+            identities: options.identities.clone(),
         };
-        if !is_relayed {
-            terminal::print(&StoredEvent::Started(header.clone()), None);
-        }
-        let expectations = Expectations::default();
+        let saves_results =
+            options.shard.is_some() || options.evidence.is_some() || options.resume.is_some();
         let sink = Arc::new(RunSink(Mutex::new(RunState {
-            progress: ProgressDisplay::default(),
             header,
             log: EventLog::default(),
-            sharding: ShardingState::new(
-                shard,
-                shard.is_some() || evidence.is_some() || resume.is_some(),
-            ),
-            expectations,
-            outputs,
+            expectations: Expectations::default(),
+            outputs: options.outputs.clone(),
             evidence: None,
+            sharding: ShardingState::new(options.shard, saves_results),
+            progress: ProgressDisplay::default(),
             storage_error: None,
-            is_relayed,
+            parent_evidence: None,
         })));
-        let run = Self { reporter: Reporter::new(sink.clone()), sink };
-        let prepared = run
-            .state()
-            .prepare(expect.as_deref(), evidence.as_deref(), resume.as_deref())
-            .and(opened);
-        if let Err(cause) = prepared
-            .map_err(|error| error.to_string())
-            .and_then(|()| body(&run).map_err(|error| error.to_string()))
-        {
-            run.check(Check::new(ERROR_CHECK_ID, Status::CouldNotRun, cause));
+        Self { reporter: Reporter::new(sink.clone()), sink }
+    }
+
+    /// Reports the error in `result`, if there is one, as a could-not-run check.
+    fn report_error(&self, result: Result<(), impl Display>) {
+        if let Err(error) = result {
+            self.simple_check(ERROR_CHECK_ID, Status::CouldNotRun, error);
         }
-        run.state().relay(|| RelayMessage::Finished);
-        run.state().finish()
     }
 
     fn state(&self) -> MutexGuard<'_, RunState> {
@@ -170,13 +168,6 @@ impl Run {
     /// Writes a line to the log sink and flushes it. Also prints the line on stderr if `is_shown`.
     pub fn log_to_sink(&self, line: &str, is_shown: bool) {
         self.state().progress.suspend(|| terminal::print_status(line, is_shown));
-    }
-
-    /// In a guest, logs that test case `id` is starting, or with "" that no case is running.
-    /// Returns false if the case crashed an earlier boot and must be skipped.
-    pub fn begin_case(&self, id: &str) -> bool {
-        let is_relayed = self.state().is_relayed;
-        !is_relayed || crate::relay::begin_case(id)
     }
 
     /// Whether the user's expectations would excuse `check`.
@@ -204,13 +195,17 @@ impl Run {
 
     /// Whether this run has an evidence directory yet.
     pub fn has_evidence(&self) -> bool {
-        self.state().evidence.is_some()
+        let state = self.state();
+        state.evidence.is_some() || state.parent_evidence.is_some()
     }
 
     /// Returns the evidence directory, to which the command may add files. If the user gave no
     /// `--evidence`, this creates one, because every finding must be replayable.
     pub fn evidence_dir(&self) -> Result<PathBuf, Error> {
-        self.state().evidence_dir()
+        match parent_run() {
+            Some(parent) => self.state().child_evidence_dir(parent),
+            None => self.state().evidence_dir(),
+        }
     }
 }
 
@@ -218,30 +213,17 @@ impl RunState {
     fn accept(&mut self, event: Event) {
         match event {
             Event::Check(check) => self.accept_check(*check),
-            Event::Note { label, text } => {
-                self.relay(|| RelayMessage::Note(label.clone(), text.clone()));
-                self.emit(StoredEvent::Note { label, text });
-            }
+            Event::Note { label, text } => self.emit(StoredEvent::Note { label, text }),
             Event::Count { name, value } => {
                 tracing::debug!(name, value, "count");
-                self.relay(|| RelayMessage::Count(name.clone(), value));
                 self.emit(StoredEvent::Count { name, value });
             }
-            Event::Figure(figure) => {
-                self.relay(|| RelayMessage::Figure(figure.clone()));
-                self.emit(StoredEvent::Figure(figure));
-            }
+            Event::Figure(figure) => self.emit(StoredEvent::Figure(figure)),
             Event::StatusLine(line) => {
                 self.progress.suspend(|| terminal::print_status(&line, true))
             }
-            Event::PrefixNotRun(prefix) => {
-                self.expectations.mark_prefix_not_run(&prefix);
-                self.relay(|| RelayMessage::PrefixNotRun(prefix));
-            }
-            Event::IdNotRun(id) => {
-                self.expectations.mark_id_not_run(&id);
-                self.relay(|| RelayMessage::IdNotRun(id));
-            }
+            Event::PrefixNotRun(prefix) => self.expectations.mark_prefix_not_run(&prefix),
+            Event::IdNotRun(id) => self.expectations.mark_id_not_run(&id),
             Event::Progress(id, update) => self.progress.apply(id, update),
         }
     }
@@ -253,24 +235,14 @@ impl RunState {
         tracing::debug!(id = check.id, status = ?check.status, "check");
         let can_replay = check.replay.is_some() || check.origin.is_some();
         check.finding = can_replay.then_some(self.log.findings + 1);
-        self.relay(|| RelayMessage::Check(check.clone()));
         self.sharding.drop_repeated(&check, &self.expectations);
         let check = self.expectations.apply(check);
         self.emit(StoredEvent::Check(check));
     }
 
-    fn relay(&self, message: impl FnOnce() -> RelayMessage) {
-        if self.is_relayed {
-            message().send();
-        }
-    }
-
-    fn prepare(
-        &mut self,
-        expect: Option<&Path>,
-        evidence: Option<&Path>,
-        resume: Option<&Path>,
-    ) -> Result<(), Error> {
+    fn prepare(&mut self, options: &RunOptions) -> Result<(), Error> {
+        let evidence = options.evidence.as_deref();
+        let resume = options.resume.as_deref();
         let absolute = |path: &Path| std::path::absolute(path).ok();
         let inside = (self.outputs.paths().filter_map(absolute))
             .find(|path| evidence.and_then(absolute).is_some_and(|dir| path.starts_with(dir)));
@@ -283,11 +255,10 @@ impl RunState {
         let mut log = EventLog::default();
         log.push(&StoredEvent::Check(unfinished_check()));
         self.outputs.write(&RunReport { header: &self.header, log: &log, evidence: None })?;
-        if let Some(path) = expect {
+        if let Some(path) = &options.expect {
             self.expectations = Expectations::load(path)?;
         }
         let earlier_checks = match resume {
-            Some(_) if self.is_relayed => Some(Vec::new()),
             Some(dir) => load_interrupted_run(dir, &self.header.command)?,
             None => None,
         };
@@ -296,7 +267,7 @@ impl RunState {
             self.sharding.resume(dir, earlier_checks)?;
         }
         match evidence {
-            Some(dir) if self.is_relayed || !is_resumed => {
+            Some(dir) if !is_resumed => {
                 self.attach_evidence(EvidenceWriter::create(dir)?).map(drop)
             }
             Some(dir) if self.sharding.resumed.is_none() => {
@@ -317,7 +288,6 @@ impl RunState {
     fn attach_evidence(&mut self, mut writer: EvidenceWriter) -> Result<PathBuf, Error> {
         writer.append(&StoredEvent::Started(self.header.clone()).to_json_line())?;
         writer.append_all(self.log.json_lines())?;
-        self.relay(|| RelayMessage::EvidenceDir(writer.dir().to_owned()));
         Ok(self.evidence.insert(writer).dir().to_owned())
     }
 
@@ -326,17 +296,12 @@ impl RunState {
         if let Some(writer) = self.evidence.as_mut().filter(|_| self.storage_error.is_none()) {
             self.storage_error = writer.append(line).err();
         }
-        if !self.is_relayed {
-            let evidence = self.evidence.as_ref().map(EvidenceWriter::dir);
-            self.progress.suspend(|| terminal::print(&event, evidence));
-        }
+        let evidence = self.evidence.as_ref().map(EvidenceWriter::dir);
+        self.progress.suspend(|| terminal::print(&event, evidence));
     }
 
     fn finish(&mut self) -> Verdict {
         self.progress = ProgressDisplay::default();
-        if self.is_relayed {
-            return self.log.verdict(&self.header);
-        }
         self.report_carried_over();
         match self.sharding.shard {
             Some(shard) => self.finish_shard(shard),

@@ -6,6 +6,7 @@
 
 mod analysis;
 mod attribution;
+mod case;
 mod classifier;
 mod control;
 mod kmsg;
@@ -14,6 +15,8 @@ mod patterns;
 mod report;
 mod watch;
 
+pub use analysis::KERNEL_LOG_CHECK_ID;
+pub use case::{CASE_LOG_PREFIX, FATAL_CASES_VARIABLE, begin_case};
 pub use classifier::LogClassifier;
 pub use control::{PLANTED_MARK, PlantedReport};
 pub(crate) use kmsg::device_warnings;

@@ -7,8 +7,7 @@ pub(crate) mod symbolize;
 
 use std::collections::VecDeque;
 
-use brownout_block::kernel::{LogClassifier, MAX_TRACE_LINES, PLANTED_MARK};
-use brownout_report::CASE_LOG_PREFIX;
+use brownout_block::kernel::{CASE_LOG_PREFIX, LogClassifier, MAX_TRACE_LINES, PLANTED_MARK};
 
 use crate::protocol::{LOCKDEP_STOPPED, MARK_PREFIX};
 
@@ -24,6 +23,8 @@ pub(crate) struct GuestConsole {
     lines_since_marks: (usize, usize),
     /// Whether lockdep was running when the test began, so that it must keep running.
     requires_lockdep: bool,
+    /// Whether the test has begun, so that the kernel's bug reports count.
+    pub(crate) is_watched: bool,
 }
 
 /// Removes the timestamp and caller id that the kernel may put at the start of `line`.
@@ -75,6 +76,7 @@ impl GuestConsole {
     pub(crate) fn begin_test(&mut self, is_lockdep_running: bool) {
         self.classifier = LogClassifier::default();
         self.requires_lockdep = is_lockdep_running;
+        self.is_watched = true;
     }
 
     /// Returns the lines after the last line that contains `text`.

@@ -182,11 +182,11 @@ impl PreparedGuest {
         missing.map_or(Ok(()), |detector| Err(Error::NoDetector(detector.name())))
     }
 
-    /// Saves the console log of a finished boot. If `was_watched`, also saves its uncollected bug
+    /// Saves the console log of a finished boot. If its test had begun, also saves its uncollected bug
     /// reports.
-    pub(crate) fn save_console(&self, console: &mut GuestConsole, was_watched: bool) {
+    pub(crate) fn save_console(&self, console: &mut GuestConsole) {
         let history = &mut *self.history();
-        if was_watched {
+        if console.is_watched {
             history.unreported.extend(console.classifier.take_reports());
             history.gap = history.gap.take().or(console.classifier.gap.take());
         }

@@ -10,7 +10,8 @@ use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
 use brownout_block::kernel::PlantedReport;
-use brownout_sys::{ProcessExit, interrupt};
+use brownout_process::{ChildStop, LOG_VARIABLE, PollResult, Transport};
+use brownout_sys::interrupt;
 
 use self::hang_detector::{HangDetector, HangKind, HangLimits};
 use self::qemu::{QemuProcess, VmEvent};
@@ -28,20 +29,30 @@ const KVM_PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 const CONSOLE_SETTLE_TIME: Duration = Duration::from_millis(600);
 const SYSRQ_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The result of polling the brownout process that runs inside a [`Vm`].
-#[derive(Debug)]
-pub enum PollResult {
-    /// The process printed this line.
-    Line(String),
-    /// The process has ended.
-    Exited(ProcessExit),
-    /// Nothing has happened yet.
-    Pending,
-    /// The kernel has died or hung, and the VM is off. The VM's bug reports say why.
+/// What a [`Vm`] is doing.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum VmState {
+    /// Only init is running.
+    Ready,
+    /// Init has spawned a brownout, which has not exited yet.
+    RunningCommand,
+    /// The kernel has died or hung, or QEMU has been killed.
     Down,
 }
 
-/// A running QEMU guest. It must stay on the thread that booted it, and dropping it kills QEMU.
+/// What shows that a busy guest is making progress.
+#[derive(Default)]
+enum ProgressSign {
+    /// Only a message or a line of output.
+    #[default]
+    Output,
+    /// Init's heartbeats too, unless the test case is the same as at the last heartbeat.
+    Heartbeats { last_case: Option<String> },
+}
+
+/// A running QEMU guest, which is also the [`Transport`] to the brownout that runs inside it.
+///
+/// It must stay on the thread that booted it, and dropping it kills QEMU.
 pub struct Vm<'g> {
     guest: &'g PreparedGuest,
     qemu: QemuProcess,
@@ -49,18 +60,11 @@ pub struct Vm<'g> {
     hang_detector: HangDetector,
     /// How long the guest may be silent before it counts as hung.
     timeout: Duration,
-    /// Whether init's heartbeats count as progress, so that a busy command may stay silent for
-    /// longer.
-    accepts_heartbeats: bool,
-    /// The test case that was running at the last heartbeat.
-    last_case: Option<String>,
-    /// Whether the test has begun, so that the kernel's bug reports count.
-    is_watched: bool,
+    progress_sign: ProgressSign,
     /// Output and exits that arrived while waiting for a different event.
     backlog: VecDeque<PollResult>,
     marks: u64,
-    is_running: bool,
-    is_down: bool,
+    state: VmState,
 }
 
 impl<'g> Vm<'g> {
@@ -78,18 +82,15 @@ impl<'g> Vm<'g> {
             disk: disk.cloned(),
             hang_detector: HangDetector::new(),
             timeout: INIT_TIMEOUT,
-            accepts_heartbeats: false,
-            last_case: None,
-            is_watched: false,
+            progress_sign: ProgressSign::Output,
             backlog: VecDeque::new(),
             marks: 0,
-            is_running: false,
-            is_down: false,
+            state: VmState::Ready,
         };
         let detectors = loop {
             let event = this.poll_event();
             let is_console_empty = this.qemu.console().log.is_empty();
-            let has_failed = this.is_down || matches!(event, Err(Error::Qemu(..)));
+            let has_failed = this.is_down() || matches!(event, Err(Error::Qemu(..)));
             if is_kvm_probe
                 && is_console_empty
                 && (has_failed || started.elapsed() > KVM_PROBE_TIMEOUT)
@@ -98,7 +99,7 @@ impl<'g> Vm<'g> {
             }
             match event? {
                 Some(VmEvent::Response(GuestResponse::Ready(detectors))) => break detectors,
-                _ if this.is_down => {
+                _ if this.is_down() => {
                     let has_hung = this.take_reports().iter().any(|report| report.kind == "hang");
                     let how =
                         if has_hung { "it hung" } else { "it stopped before brownout could start" };
@@ -110,7 +111,7 @@ impl<'g> Vm<'g> {
         this.verify_console()?;
         guest.note_detectors(&detectors)?;
         this.qemu.console().begin_test(detectors.running.contains(&BugDetector::Lockdep));
-        this.is_watched = true;
+
         for path in &guest.initramfs.sparse {
             let (file, relative) =
                 (File::open(path).map_err(Error::file(path))?, path.strip_prefix("/"));
@@ -143,7 +144,7 @@ impl<'g> Vm<'g> {
             self.qemu.send(GuestRequest::Log(line));
         }
         let seen = self.wait_for_reports()?;
-        let is_verified = !self.is_down && planted.iter().all(|report| report.is_among(&seen));
+        let is_verified = !self.is_down() && planted.iter().all(|report| report.is_among(&seen));
         if is_verified { Ok(()) } else { Err(Error::ConsoleUnverified) }
     }
 
@@ -152,12 +153,12 @@ impl<'g> Vm<'g> {
         if interrupt::is_requested() {
             return Err(Error::Interrupted);
         }
-        if self.is_down {
+        if self.is_down() {
             return Ok(None);
         }
         match self.qemu.events.recv_timeout(POLL_INTERVAL) {
             Ok(VmEvent::Closed) | Err(RecvTimeoutError::Disconnected) => {
-                self.is_down = true;
+                self.state = VmState::Down;
                 self.qemu.require_clean_exit()?;
                 self.qemu.kill();
                 let mut console = self.qemu.console();
@@ -174,15 +175,7 @@ impl<'g> Vm<'g> {
                 std::thread::sleep(CONSOLE_SETTLE_TIME);
                 return Err(Error::InGuest(message, self.qemu.console().tail()));
             }
-            Ok(VmEvent::Response(GuestResponse::Heartbeat)) if self.accepts_heartbeats => {
-                // A command may be busy for any length of time, but not within a single test case.
-                let case = self.current_case();
-                if case.is_none() || case != self.last_case {
-                    self.hang_detector.note_progress();
-                }
-                self.last_case = case;
-            }
-            Ok(VmEvent::Response(GuestResponse::Heartbeat)) => self.check_for_hang()?,
+            Ok(VmEvent::Response(GuestResponse::Heartbeat)) => self.on_heartbeat()?,
             Ok(event) => {
                 self.hang_detector = HangDetector::new();
                 return Ok(Some(event));
@@ -190,6 +183,19 @@ impl<'g> Vm<'g> {
             Err(RecvTimeoutError::Timeout) => self.check_for_hang()?,
         }
         Ok(None)
+    }
+
+    fn on_heartbeat(&mut self) -> Result<(), Error> {
+        let case = self.current_case();
+        let ProgressSign::Heartbeats { last_case } = &mut self.progress_sign else {
+            return self.check_for_hang();
+        };
+        // A command may be busy for any length of time, but not within a single test case.
+        if case.is_none() || case != *last_case {
+            self.hang_detector.note_progress();
+        }
+        *last_case = case;
+        Ok(())
     }
 
     /// If the guest has hung, collects stack traces with sysrq, kills it, and records a report.
@@ -246,22 +252,35 @@ impl<'g> Vm<'g> {
         mut pick: impl FnMut(VmEvent) -> Option<T>,
     ) -> Result<Option<T>, Error> {
         self.hang_detector = HangDetector::new();
-        let accepted_heartbeats = std::mem::take(&mut self.accepts_heartbeats);
+        let progress_sign = std::mem::take(&mut self.progress_sign);
         let mut picked = None;
-        while picked.is_none() && !self.is_down {
-            match self.poll_event()? {
-                Some(VmEvent::Response(GuestResponse::Line(line))) => {
-                    self.backlog.push_back(PollResult::Line(line))
-                }
-                Some(VmEvent::Response(GuestResponse::Exited(exit))) => {
-                    self.is_running = false;
-                    self.backlog.push_back(PollResult::Exited(exit));
-                }
-                event => picked = event.and_then(&mut pick),
-            }
+        while picked.is_none() && !self.is_down() {
+            picked = self.poll_and_queue_output()?.and_then(&mut pick);
         }
-        self.accepts_heartbeats = accepted_heartbeats;
+        self.progress_sign = progress_sign;
         Ok(picked)
+    }
+
+    /// Like [`Self::poll_event`], but puts the command's output and exit in the backlog.
+    fn poll_and_queue_output(&mut self) -> Result<Option<VmEvent>, Error> {
+        match self.poll_event()? {
+            Some(VmEvent::Response(GuestResponse::Line(line))) => {
+                self.backlog.push_back(PollResult::Line(line))
+            }
+            Some(VmEvent::Response(GuestResponse::Exited(exit))) => {
+                self.state = VmState::Ready;
+                self.backlog.push_back(PollResult::Stopped(ChildStop::Exited(exit)));
+            }
+            event => return Ok(event),
+        }
+        Ok(None)
+    }
+
+    /// Starts to count silence afresh, with `timeout` as the limit.
+    fn restart_timeout(&mut self, timeout: Duration) {
+        self.timeout = timeout;
+        self.progress_sign = ProgressSign::Output;
+        self.hang_detector = HangDetector::new();
     }
 
     /// Spawns brownout in the guest with `arguments`. It counts as hung if it is idle and silent
@@ -269,48 +288,31 @@ impl<'g> Vm<'g> {
     pub fn spawn_brownout(
         &mut self,
         arguments: Vec<String>,
-        variables: Vec<(String, String)>,
+        mut variables: Vec<(String, String)>,
         timeout: Duration,
     ) {
-        (self.timeout, self.accepts_heartbeats) = (timeout, false);
-        (self.hang_detector, self.is_running) = (HangDetector::new(), true);
+        if let Ok(level) = std::env::var(LOG_VARIABLE) {
+            variables.push((LOG_VARIABLE.to_owned(), level));
+        }
+        tracing::debug!(?arguments, "starting brownout in the guest");
+        self.restart_timeout(timeout);
+        if !self.is_down() {
+            self.state = VmState::RunningCommand;
+        }
         self.qemu.send(GuestRequest::Spawn(arguments, variables));
     }
 
     /// Lets the guest's brownout work silently for any length of time. It counts as hung only if it
     /// is idle, is stuck in one test case, or init's heartbeats stop.
     pub(crate) fn allow_silence(&mut self) {
-        self.accepts_heartbeats = true;
+        self.progress_sign = ProgressSign::Heartbeats { last_case: None };
     }
 
     /// Makes init execute brownout with `arguments`. That command must end by calling
     /// [`resume_init`](crate::resume_init).
     pub fn replace_init(&mut self, arguments: Vec<String>, timeout: Duration) {
-        (self.timeout, self.accepts_heartbeats, self.hang_detector) =
-            (timeout, false, HangDetector::new());
+        self.restart_timeout(timeout);
         self.qemu.send(GuestRequest::Exec(arguments));
-    }
-
-    /// Writes `line` to the stdin of the guest's brownout.
-    pub fn send(&mut self, line: &str) {
-        self.hang_detector = HangDetector::new();
-        self.qemu.send(GuestRequest::Stdin(Some(line.to_owned())));
-    }
-
-    /// Waits briefly for the next line from the guest's brownout, or for its exit.
-    pub fn receive(&mut self) -> Result<PollResult, Error> {
-        if let Some(polled) = self.backlog.pop_front() {
-            return Ok(polled);
-        }
-        Ok(match self.poll_event()? {
-            Some(VmEvent::Response(GuestResponse::Line(line))) => PollResult::Line(line),
-            Some(VmEvent::Response(GuestResponse::Exited(exit))) => {
-                self.is_running = false;
-                PollResult::Exited(exit)
-            }
-            _ if self.is_down => PollResult::Down,
-            _ => PollResult::Pending,
-        })
     }
 
     /// Removes and returns the kernel bug reports that have been read completely so far.
@@ -361,7 +363,7 @@ impl<'g> Vm<'g> {
 
     /// Whether the kernel has died or hung, or the VM has been killed.
     pub fn is_down(&self) -> bool {
-        self.is_down
+        self.state == VmState::Down
     }
 
     /// Makes the guest's kernel panic immediately, with sysrq-c.
@@ -371,7 +373,7 @@ impl<'g> Vm<'g> {
 
     /// Kills QEMU immediately. The disk keeps every write that it has received.
     pub fn kill(&mut self) {
-        self.is_down = true;
+        self.state = VmState::Down;
         self.qemu.kill();
         self.qemu.console().classifier.end_report();
     }
@@ -379,10 +381,11 @@ impl<'g> Vm<'g> {
     /// Stops the guest's brownout, unloads the modules under test, and scans for leaks. Returns the
     /// remaining bug reports.
     pub fn shut_down(mut self) -> Result<Vec<KernelReport>, Error> {
-        (self.timeout, self.accepts_heartbeats, self.hang_detector) =
-            (self.timeout.min(INIT_TIMEOUT), false, HangDetector::new());
+        self.restart_timeout(self.timeout.min(INIT_TIMEOUT));
         self.qemu.send(GuestRequest::Stdin(None));
-        while self.is_running && !matches!(self.receive()?, PollResult::Down) {}
+        while self.state == VmState::RunningCommand {
+            self.poll_and_queue_output()?;
+        }
         self.timeout = INIT_TIMEOUT;
         self.qemu.send(GuestRequest::UnloadModules(self.guest.removable.clone()));
         let unloaded = self.wait_for(|event| {
@@ -412,9 +415,29 @@ impl<'g> Vm<'g> {
     }
 }
 
+impl Transport for Vm<'_> {
+    type Error = Error;
+
+    fn send_line(&mut self, line: &str) {
+        self.hang_detector = HangDetector::new();
+        self.qemu.send(GuestRequest::Stdin(Some(line.to_owned())));
+    }
+
+    fn poll_line(&mut self) -> Result<PollResult, Error> {
+        if self.backlog.is_empty() {
+            self.poll_and_queue_output()?;
+        }
+        Ok(match self.backlog.pop_front() {
+            Some(polled) => polled,
+            None if self.is_down() => PollResult::Stopped(ChildStop::GuestDown),
+            None => PollResult::Idle,
+        })
+    }
+}
+
 impl Drop for Vm<'_> {
     fn drop(&mut self) {
         self.kill();
-        self.guest.save_console(&mut self.qemu.console(), self.is_watched);
+        self.guest.save_console(&mut self.qemu.console());
     }
 }

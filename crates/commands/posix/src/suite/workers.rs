@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use brownout_base::Progress;
+use brownout_block::kernel::begin_case;
 use brownout_report::Run;
 
 use super::plan::PlannedCase;
@@ -97,7 +98,7 @@ impl CaseWorkers {
             loop {
                 let index = next.fetch_add(1, Ordering::Relaxed);
                 let Some(entry) = batch.get(index) else { return Ok::<_, Error>(done) };
-                let response = if run.begin_case(&entry.id) {
+                let response = if begin_case(&entry.id) {
                     handle.request(&PosixRequest::Run(env, entry.item.clone(), keep))?
                 } else {
                     Ok(ItemResult { stop: Some(CaseStop::KernelCrashed), ..ItemResult::default() })
@@ -126,7 +127,7 @@ impl CaseWorkers {
             }
             Ok::<(), Error>(())
         })?;
-        run.begin_case("");
+        begin_case("");
         Ok(attempts)
     }
 }

@@ -9,12 +9,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Map;
 
+use super::child::{RunMessage, parent_run};
 use super::{Run, RunState};
 use crate::event::StoredEvent;
 use crate::evidence::EvidenceWriter;
 use crate::expectations::Expectations;
 use crate::results::{self, JobHeader, ResultsWriter};
-use crate::{Error, RelayMessage, Shard};
+use crate::{Error, Shard};
 
 /// The id of the warning that a shard reports when it has no work.
 pub(crate) const IDLE_CHECK_ID: &str = "shard/idle";
@@ -94,40 +95,36 @@ impl Run {
         let config = serde_json::to_value(config)
             .and_then(serde_json::from_value::<Map<_, _>>)
             .map_err(Error::JobConfig)?;
-        state.relay(|| RelayMessage::JobConfig(config.clone()));
+        if let Some(parent) = parent_run() {
+            return state.forward_job_config(parent, config, visit);
+        }
         let job =
             JobHeader::new(&state.header.command, state.header.seed, state.sharding.shard, config);
         let Some((dir, earlier)) = state.sharding.resumed.clone() else {
-            if !state.is_relayed {
-                let results = ResultsWriter::open(&state.evidence_dir()?, 0)?;
-                state.sharding.results.insert(results).append(&job)?;
-            }
-            return Ok(());
+            let results = ResultsWriter::open(&state.evidence_dir()?, 0)?;
+            return state.sharding.results.insert(results).append(&job);
         };
         earlier.require_same_release(&dir)?;
-        // In a guest, the host compares the configurations, because it knows more of the settings.
-        let job = if state.is_relayed { earlier.clone() } else { job };
         let other_shard = earlier.shard.filter(|_| earlier.shard != job.shard);
         if let Some(how) =
             job.difference(&earlier).or(other_shard.map(|shard| format!("it is shard {shard}")))
         {
             return Err(Error::JobMismatch(dir, how));
         }
-        let writer = (!state.is_relayed).then(|| EvidenceWriter::reopen(&dir)).transpose()?;
+        let writer = EvidenceWriter::reopen(&dir)?;
         let mut count = 0;
         let (len, _) = results::read(&dir, |result| {
             count += 1;
             visit(result);
         })?;
-        if let Some(writer) = writer {
-            state.attach_evidence(writer)?;
-            state.sharding.results = Some(ResultsWriter::open(&dir, len)?);
-            let text = format!(
-                "{} already saved. Units that failed are run again",
-                pluralize(count, "result")
-            );
-            state.emit(StoredEvent::Note { label: "resumed".to_owned(), text });
-        }
+
+        state.attach_evidence(writer)?;
+        state.sharding.results = Some(ResultsWriter::open(&dir, len)?);
+        let text = format!(
+            "{} already saved. Units that failed are run again",
+            pluralize(count, "result")
+        );
+        state.emit(StoredEvent::Note { label: "resumed".to_owned(), text });
         Ok(())
     }
 
@@ -135,8 +132,10 @@ impl Run {
     /// same unit replaces an earlier one.
     pub fn save_result(&self, result: &impl Serialize) {
         let state = &mut *self.state();
-        if state.sharding.saves_results {
-            state.relay(|| RelayMessage::Result(serde_json::json!(result)));
+        if state.sharding.saves_results
+            && let Some(parent) = parent_run()
+        {
+            parent.send(&RunMessage::Result(serde_json::json!(result)));
         }
         if let Some(results) =
             state.sharding.results.as_mut().filter(|_| state.storage_error.is_none())

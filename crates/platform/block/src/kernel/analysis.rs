@@ -6,7 +6,8 @@ use super::attribution::{Attribution, attribute};
 use super::kmsg::{KmsgRecord, WARNING};
 use super::{KernelReport, LogClassifier, PlantedReport};
 
-pub(super) const CHECK_ID: &str = "kernel/log";
+/// The id of the checks that report on a kernel's log as a whole.
+pub const KERNEL_LOG_CHECK_ID: &str = "kernel/log";
 /// Many reports have no end marker, so a report is closed this many microseconds after it starts.
 const MAX_REPORT_US: u64 = 5_000_000;
 const MAX_REPORTS: usize = 64;
@@ -115,7 +116,7 @@ impl LogAnalysis {
                 }
                 Attribution::Test => {
                     let message = format!("the kernel reported a bug during the run: {headline}");
-                    Check::new(CHECK_ID, Status::Fail, message).note(
+                    Check::new(KERNEL_LOG_CHECK_ID, Status::Fail, message).note(
                         "beware",
                         "the whole machine shares the kernel log. If something else may be the cause, \
                          run the test again with --kernel",
@@ -126,7 +127,7 @@ impl LogAnalysis {
                         "the kernel reported a bug in the process {name}, which brownout did not \
                          start, so the test may or may not be the cause: {headline}"
                     );
-                    Check::new(CHECK_ID, Status::CouldNotRun, message)
+                    Check::new(KERNEL_LOG_CHECK_ID, Status::CouldNotRun, message)
                         .note("next", "run the test again, or use --kernel to run in a guest")
                 }
             };
@@ -137,12 +138,14 @@ impl LogAnalysis {
         checks.sort_by_key(|check| check.status != Status::Fail);
         if let Some((cause, remedy)) = &self.blind_spot {
             let message = format!("a kernel bug may have been missed: {cause}");
-            checks.push(Check::new(CHECK_ID, Status::CouldNotRun, message).note("next", remedy));
+            checks.push(
+                Check::new(KERNEL_LOG_CHECK_ID, Status::CouldNotRun, message).note("next", remedy),
+            );
         }
         if checks.is_empty() {
             let warnings = pluralize(self.warnings, "warning or error message");
             let message = format!("the kernel reported no bug, and logged {warnings}");
-            let check = Check::new(CHECK_ID, Status::Pass, message);
+            let check = Check::new(KERNEL_LOG_CHECK_ID, Status::Pass, message);
             checks.push(check.note("unrelated to storage", unrelated.join("\n")));
         }
         checks

@@ -10,7 +10,7 @@ use brownout_report::Run;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::LockdepState;
-use super::analysis::{CHECK_ID, LogAnalysis};
+use super::analysis::{KERNEL_LOG_CHECK_ID, LogAnalysis};
 use super::kmsg::{self, KmsgRead};
 
 /// How long the reading thread waits for a record before it checks whether the watch has ended.
@@ -132,7 +132,8 @@ impl KernelLogWatch {
             Ok(reader) => reader,
             Err(cause) => {
                 let message = format!("the kernel's log was not watched: /dev/kmsg: {cause}");
-                let check = Check::new(CHECK_ID, Status::not_run(self.is_required), message);
+                let check =
+                    Check::new(KERNEL_LOG_CHECK_ID, Status::not_run(self.is_required), message);
                 let remedy = if self.is_required { NO_LOG_REMEDY } else { "" };
                 return (vec![check.note("next", remedy)], Vec::new());
             }
@@ -176,7 +177,7 @@ impl KernelLogWatch {
         }
         for check in checks {
             if check.status == Status::Skipped {
-                run.mark_id_not_run(CHECK_ID);
+                run.mark_id_not_run(KERNEL_LOG_CHECK_ID);
             }
             run.check(check);
         }
