@@ -7,12 +7,13 @@
 //! - A [`BlockRecorder`] logs a disk's writes and flushes as a [`WriteLog`]. A [`RecordingVolume`]
 //!   is a volume on a recorded disk.
 //! - A [`BlockTrace`] is a write log with its starting image. Each [`BlockCrash`] of a trace yields
-//!   one image that a power loss could leave.
+//!   one image that a power loss could leave. A [`CrashImageLoop`] mounts such images in parallel.
 //! - [`kernel`] watches the kernel's log for bug reports.
 //!
 //! This crate is internal to brownout, and has no stable API.
 
 mod checker;
+mod crash_images;
 mod crashes;
 mod damage;
 mod description;
@@ -26,6 +27,7 @@ mod recording_volume;
 mod sandbox;
 mod volume;
 
+pub use crash_images::CrashImageLoop;
 pub use crashes::{BlockCrash, BlockTrace};
 pub use description::{
     AfterWriteError, DiskFaults, FsCapability, FsDescription, FsHeader, FsSpec, SubvolumeCommands,
