@@ -88,6 +88,29 @@ pub struct CrashOptions {
     pub seed: Seed,
 }
 
+impl CrashOptions {
+    /// Returns the default options for testing `source`.
+    pub fn new(source: TraceSource, jobs: NonZeroUsize, seed: Seed) -> Self {
+        Self {
+            name: None,
+            base_dir: None,
+            env: Vec::new(),
+            source,
+            from: None,
+            setup: None,
+            workload_timeout: None,
+            checking: CheckOptions::default(),
+            roles: RoleOptions::default(),
+            model: None,
+            on: None,
+            stale_garbage: false,
+            explore: ExploreOptions::default(),
+            jobs,
+            seed,
+        }
+    }
+}
+
 /// The options of `brownout replay`.
 #[derive(Clone, Debug)]
 pub struct ReplayOptions {

@@ -1,7 +1,6 @@
 //! `brownout run`: runs the named crash scenarios in a project file.
 
 mod file;
-mod settings;
 
 use std::num::NonZeroUsize;
 use std::path::PathBuf;
@@ -9,9 +8,8 @@ use std::time::Duration;
 
 use brownout_base::{Seed, Status};
 use brownout_explore::abbreviated_list;
-use brownout_report::Run;
+use brownout_report::{Run, nearest_name};
 
-use self::file::ProjectFile;
 use crate::reporter::{ScenarioReporter, id_prefix};
 use crate::{CrashOptions, Error, crash};
 
@@ -63,11 +61,11 @@ pub struct ProjectOptions {
 
 /// Runs the selected scenarios in file order. An error in one scenario does not stop the others.
 pub fn run_project(options: &ProjectOptions, run: &Run) -> Result<(), Error> {
-    let ProjectFile { scenarios } = ProjectFile::read(options)?;
+    let scenarios = file::read_scenarios(options)?;
     let name_of = |scenario: &CrashOptions| scenario.name.clone().unwrap_or_default();
     let names: Vec<String> = scenarios.iter().map(name_of).collect();
     if let Some(unknown) = options.names.iter().find(|name| !names.contains(name)) {
-        let nearest = file::nearest(unknown, names.iter().map(String::as_str));
+        let nearest = nearest_name(unknown, names.iter().map(String::as_str));
         let cause = format!(
             "there is no scenario {unknown:?}. Did you mean {nearest:?}? The scenarios are {}",
             abbreviated_list(&names)

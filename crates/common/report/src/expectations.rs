@@ -11,8 +11,8 @@ use toml::Spanned;
 
 use self::globs::GlobCache;
 use crate::event::ShardTrailer;
-use crate::input::{ConfigError, parse_toml, read_text_up_to};
-use crate::{Error, GlobIndex};
+use crate::input::read_text_up_to;
+use crate::{ConfigError, Error, GlobIndex, OneOrMany, parse_toml};
 
 pub(crate) const VERSION: u32 = 1;
 const MAX_FILE_MIB: u64 = 16;
@@ -31,16 +31,9 @@ struct StoredExpectations {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct StoredExpectation {
-    id: IdPatterns,
+    id: OneOrMany,
     reason: Spanned<String>,
     observed: Option<String>,
-}
-
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "an id or a glob in quotes, or a list of them")]
-enum IdPatterns {
-    One(String),
-    Many(Vec<String>),
 }
 
 /// A known failure: one check id or glob, with the user's reason for accepting it.
@@ -89,19 +82,17 @@ impl Expectations {
         let has_reasons = |stored: &StoredExpectations| {
             let blank = stored.expect.iter().find(|entry| entry.reason.get_ref().trim().is_empty());
             let cause = "this entry has an empty reason. Say why the failure is acceptable";
-            blank.map_or(Ok(()), |entry| {
-                Err(ConfigError(entry.reason.span().start, cause.to_owned()))
-            })
+            match blank {
+                Some(entry) => Err(ConfigError(entry.reason.span().start, cause.to_owned())),
+                None => Ok(()),
+            }
         };
-        let (stored, mut entries) = (parse_toml(text, path, true, has_reasons)?, Vec::new());
+        let stored = parse_toml(text, path, true, has_reasons)?;
+        let mut entries = Vec::new();
         for StoredExpectation { id, reason, observed } in stored.expect {
-            let ids = match id {
-                IdPatterns::One(id) => vec![id],
-                IdPatterns::Many(ids) => ids,
-            };
             let reason: Arc<str> = reason.into_inner().into();
             let observed: Option<Arc<str>> = observed.map(Arc::from);
-            entries.extend(ids.into_iter().map(|id| Expectation {
+            entries.extend(id.into_vec().into_iter().map(|id| Expectation {
                 id,
                 reason: reason.clone(),
                 observed: observed.clone(),

@@ -1,25 +1,27 @@
-//! Reads and parses the text files that users pass to brownout, with size limits.
+//! Reads the text files that users pass to brownout, with size limits.
 
 use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use serde::Deserialize;
-use serde::de::DeserializeOwned;
-use toml::Spanned;
-
 use crate::Error;
+
+const BYTE_ORDER_MARK: &[u8] = "\u{feff}".as_bytes();
 
 /// Reads the file `path` and strips any byte-order mark. Fails if it is larger than `max_mib` MiB.
 pub fn read_bytes(path: &Path, max_mib: u64) -> Result<Vec<u8>, Error> {
-    let (mut bytes, max_bytes) = (Vec::new(), max_mib << 20);
-    let read = File::open(path).and_then(|file| file.take(max_bytes + 1).read_to_end(&mut bytes));
-    match read {
-        Ok(len) if len as u64 > max_bytes => return Err(Error::TooLarge(path.to_owned(), max_mib)),
-        Ok(_) => Ok(bytes.strip_prefix("\u{feff}".as_bytes()).map(<[u8]>::to_vec).unwrap_or(bytes)),
-        Err(cause) => Err(cause),
+    let max_bytes = max_mib << 20;
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(max_bytes + 1).read_to_end(&mut bytes))
+        .map_err(|cause| Error::Read { path: path.to_owned(), cause })?;
+    if bytes.len() as u64 > max_bytes {
+        return Err(Error::TooLarge(path.to_owned(), max_mib));
     }
-    .map_err(|cause| Error::Read { path: path.to_owned(), cause })
+    if bytes.starts_with(BYTE_ORDER_MARK) {
+        bytes.drain(..BYTE_ORDER_MARK.len());
+    }
+    Ok(bytes)
 }
 
 /// Reads a UTF-8 configuration file of at most 1 MiB.
@@ -47,47 +49,6 @@ pub fn convert_bare_crs(mut bytes: Vec<u8>) -> Vec<u8> {
         }
     }
     bytes
-}
-
-/// An error in a configuration file: its byte offset, and a description.
-#[derive(Debug)]
-pub struct ConfigError(pub usize, pub String);
-
-/// Parses a TOML file of format version 1, then passes the result to `validate`. The `version` key
-/// may be omitted unless `needs_version` is set.
-pub fn parse_toml<T: DeserializeOwned>(
-    text: &str,
-    path: &Path,
-    needs_version: bool,
-    validate: impl FnOnce(&T) -> Result<(), ConfigError>,
-) -> Result<T, Error> {
-    #[derive(Deserialize)]
-    struct VersionField {
-        version: Option<Spanned<u32>>,
-    }
-    // The TOML parser would keep carriage returns inside a multi-line command.
-    let text = &text.replace("\r\n", "\n");
-    let config_error = |error: toml::de::Error| {
-        ConfigError(error.span().map_or(0, |span| span.start), error.message().to_owned())
-    };
-    let read = || match toml::from_str::<VersionField>(text).map_err(config_error)?.version {
-        None if needs_version => Err(ConfigError(
-            0,
-            "the `version` key is missing. Start the file with `version = 1`, in lower case"
-                .to_owned(),
-        )),
-        Some(version) if *version.get_ref() != 1 => Err(ConfigError(
-            version.span().start,
-            "this brownout reads only version 1. Use a newer brownout".to_owned(),
-        )),
-        _ => toml::from_str(text)
-            .map_err(config_error)
-            .and_then(|read| validate(&read).map(|()| read)),
-    };
-    read().map_err(|ConfigError(at, cause)| {
-        let line = 1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count();
-        Error::Malformed { path: path.to_owned(), line, cause }
-    })
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@
 //! uses the same saved results to skip finished work.
 
 mod adoption;
+mod config;
 mod error;
 mod event;
 mod event_log;
@@ -29,11 +30,12 @@ mod stored_run;
 mod units;
 
 pub use adoption::{compare, write_expectations};
+pub use config::{ConfigError, OneOrMany, nearest_name, parse_toml};
 pub use error::Error;
 pub use event::RunHeader;
 pub use evidence::{Evidence, cache_dir, require_version, sha256_of};
 pub use glob_index::{GlobIndex, name_glob};
-pub use input::{ConfigError, convert_bare_crs, parse_toml, read_bytes, read_text};
+pub use input::{convert_bare_crs, read_bytes, read_text};
 pub use merge::{MergeFilter, ShardSet, merge, require_complete_shard};
 pub use reporter::{LogSink, ReportPaths, command_line, print_usage_error};
 pub use results::{RESULTS_FILE, resumed_seed};

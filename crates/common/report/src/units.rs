@@ -54,13 +54,13 @@ pub fn format_size(bytes: u64) -> String {
     format!("{} {}", scaled.trim_end_matches(".0"), UNITS[power])
 }
 
-/// A time in a TOML file, written as [`parse_nonzero_time`] accepts it.
+/// A time in a TOML file: a number of seconds, or a string that [`parse_nonzero_time`] accepts.
 #[derive(Clone, Copy, Debug)]
 pub struct PositiveDuration(pub Duration);
 
 impl<'de> Deserialize<'de> for PositiveDuration {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        parse_nonzero_time(&String::deserialize(deserializer)?).map(Self).map_err(D::Error::custom)
+        parse_nonzero_time(&value_text(deserializer)?).map(Self).map_err(D::Error::custom)
     }
 }
 
@@ -70,12 +70,16 @@ pub struct ByteSize(pub u64);
 
 impl<'de> Deserialize<'de> for ByteSize {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = match toml::Value::deserialize(deserializer)? {
-            toml::Value::String(text) => text,
-            other => other.to_string(),
-        };
-        parse_size(&text).map(Self).map_err(D::Error::custom)
+        parse_size(&value_text(deserializer)?).map(Self).map_err(D::Error::custom)
     }
+}
+
+/// Reads a TOML string, or any other TOML value as it is written.
+fn value_text<'de, D: Deserializer<'de>>(deserializer: D) -> Result<String, D::Error> {
+    Ok(match toml::Value::deserialize(deserializer)? {
+        toml::Value::String(text) => text,
+        other => other.to_string(),
+    })
 }
 
 /// Returns the element of `all` whose `name` is `given`, ignoring ASCII case.

@@ -6,14 +6,13 @@ use std::path::Path;
 use std::time::Duration;
 
 use brownout_model::{ByteSpan, PersistenceModel};
-use brownout_report::ByteSize;
+use brownout_report::{ByteSize, parse_choice, parse_toml};
 use rustix::io::Errno;
 use serde::de::{Error as _, IntoDeserializer};
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Error;
 
-const VERSION: i64 = 1;
 /// The label that brownout gives to every volume that it formats.
 pub const VOLUME_LABEL: &str = "BROWNOUT";
 const BUILT_IN: [(&str, &str); 11] = [
@@ -118,7 +117,8 @@ pub struct MultiDeviceCommands {
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 #[allow(missing_docs, reason = "docs/descriptions.md documents each field")]
 pub struct FsDescription {
-    version: i64,
+    #[serde(rename = "version")]
+    _version: u32,
     pub name: String,
     #[serde(rename = "type")]
     pub(crate) fs_type: Option<String>,
@@ -165,7 +165,7 @@ pub struct FsDescription {
 impl Default for FsDescription {
     fn default() -> Self {
         Self {
-            version: 0,
+            _version: 0,
             name: String::new(),
             fs_type: None,
             options: String::new(),
@@ -222,14 +222,7 @@ fn errors<'d, D: Deserializer<'d>>(input: D) -> Result<Vec<Errno>, D::Error> {
 
 fn model<'d, D: Deserializer<'d>>(input: D) -> Result<PersistenceModel, D::Error> {
     let name = String::deserialize(input)?;
-    let model =
-        PersistenceModel::ALL.into_iter().find(|model| model.name().eq_ignore_ascii_case(&name));
-    model.ok_or_else(|| {
-        D::Error::custom(format!(
-            "the model must be one of {}",
-            PersistenceModel::ALL.map(PersistenceModel::name).join(", ")
-        ))
-    })
+    parse_choice(&PersistenceModel::ALL, PersistenceModel::name, &name).map_err(D::Error::custom)
 }
 
 /// Deserializes a list of enum variants, ignoring letter case.
@@ -240,19 +233,13 @@ fn names<'d, D: Deserializer<'d>, T: Deserialize<'d>>(input: D) -> Result<Vec<T>
 
 impl FsDescription {
     fn parse(text: &str) -> Result<Self, String> {
-        // TOML would keep the carriage returns inside a multi-line command.
-        let text = &text.replace("\r\n", "\n");
-        let table: toml::Table = toml::from_str(text).map_err(|error| error.to_string())?;
-        match table.get("version").and_then(toml::Value::as_integer) {
-            Some(VERSION) => {}
-            Some(other) if other > VERSION => {
-                return Err(format!(
-                    "it has format version {other}, which is too new. Use a newer brownout"
-                ));
+        let this: Self = match parse_toml(text, Path::new(""), true, |_| Ok(())) {
+            Ok(this) => this,
+            Err(brownout_report::Error::Malformed { line, cause, .. }) => {
+                return Err(format!("line {line}: {cause}"));
             }
-            _ => return Err(format!("it needs the line `version = {VERSION}`")),
-        }
-        let this: Self = toml::from_str(text).map_err(|error| error.to_string())?;
+            Err(error) => return Err(error.to_string()),
+        };
         let has_valid_length = |header: &FsHeader| (1..=1 << 20).contains(&header.length);
         let rules = [
             (this.name.is_empty(), "it needs a `name`"),
@@ -288,10 +275,10 @@ impl FsDescription {
                 "`devices.count` must be from 2 to 16",
             ),
         ];
-        rules
-            .into_iter()
-            .find(|(is_broken, _)| *is_broken)
-            .map_or(Ok(this), |(_, cause)| Err(cause.to_owned()))
+        match rules.into_iter().find(|(is_broken, _)| *is_broken) {
+            Some((_, cause)) => Err(cause.to_owned()),
+            None => Ok(this),
+        }
     }
 
     /// Whether the filesystem has `capability`, which is assumed unless `lacks` lists it.
@@ -448,9 +435,8 @@ impl FsSpec {
 
     /// Parses the description, and applies the user's mount options and disk faults to it.
     pub fn description(&self) -> Result<FsDescription, Error> {
-        let mut description = FsDescription::parse(&self.text).map_err(|cause| {
-            Error::BadDescription { name: self.given.clone(), cause: cause.trim_end().to_owned() }
-        })?;
+        let mut description = FsDescription::parse(&self.text)
+            .map_err(|cause| Error::BadDescription { name: self.given.clone(), cause })?;
         // `errors=remount-ro` goes last, so that it overrides the superblock and earlier options.
         // Only in a guest can the user choose another value.
         let is_user_choice = self.options.contains("errors=") && brownout_sys::is_guest();

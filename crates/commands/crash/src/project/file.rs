@@ -1,158 +1,301 @@
-//! Reads a project file. Every table is validated, whichever profile is being run.
+//! The layout of a project file, and its conversion to the options of `brownout crash`.
 
-use std::fs::File;
-use std::io::Read;
-use std::ops::Range;
+use std::collections::BTreeMap;
+use std::ffi::OsString;
 use std::path::Path;
 
+use brownout_model::{FaultKind, PersistenceModel};
+use brownout_report::{
+    ConfigError, OneOrMany, PositiveDuration, parse_choice, parse_toml, read_text,
+};
+use serde::Deserialize;
+use serde::de::IgnoredAny;
 use toml::Spanned;
-use toml::de::{DeString, DeTable, DeValue};
 
-use super::settings::{KEYS, ScenarioBuilder};
 use super::{Profile, ProjectOptions};
 use crate::options::is_scenario_name;
-use crate::{CrashOptions, Error};
+use crate::{
+    ANY_REFUSAL, CheckOptions, CrashOptions, Error, ExploreOptions, InjectItem, MAX_DEPTH, Role,
+    RoleOptions, TraceSource,
+};
 
-const VERSION: &str = "1";
-const MAX_FILE_BYTES: u64 = 1 << 20;
-
-pub(super) type TomlKey<'a> = Spanned<DeString<'a>>;
-pub(super) type TomlValue<'a> = Spanned<DeValue<'a>>;
-
-/// An error in the project file: its byte range, and a description.
-pub(super) struct ProjectError(pub(super) Range<usize>, pub(super) String);
-
-/// The scenarios of a project file, each resolved to the options of one `crash` run.
-pub(super) struct ProjectFile {
-    pub(super) scenarios: Vec<CrashOptions>,
+/// The parts of `brownout.toml` that `brownout run` uses.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[allow(dead_code, reason = "the ignored keys belong to `brownout gate` and `brownout lint`")]
+struct ProjectFile {
+    profile: ProfileTables,
+    scenario: BTreeMap<Spanned<String>, ScenarioTable>,
+    version: IgnoredAny,
+    gate: IgnoredAny,
+    lint: IgnoredAny,
+    root: IgnoredAny,
+    budget: IgnoredAny,
 }
 
-/// Returns the name in `valid` that is most similar to the misspelt name `given`.
-pub(super) fn nearest<'a>(given: &str, valid: impl Iterator<Item = &'a str>) -> &'a str {
-    let given: String = given.to_lowercase().replace('_', "-").chars().take(100).collect();
-    let similarity = |key: &str| {
-        strsim::normalized_damerau_levenshtein(&given, key) + strsim::jaro_winkler(&given, key)
-    };
-    valid.max_by(|a, b| similarity(a).total_cmp(&similarity(b))).unwrap_or_default()
+/// The `[profile.P]` tables, which apply to every scenario.
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct ProfileTables {
+    quick: Option<Box<ScenarioTable>>,
+    thorough: Option<Box<ScenarioTable>>,
 }
 
-pub(super) fn table<'a, 'b>(value: &'a TomlValue<'b>) -> Result<&'a DeTable<'b>, ProjectError> {
-    value.get_ref().as_table().ok_or_else(|| {
-        ProjectError(
-            value.span(),
-            format!("expected a table, found {}", value.get_ref().type_str()),
-        )
-    })
+/// The keys of one `[scenario.NAME]`, `[scenario.NAME.P]` or `[profile.P]` table.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields, rename_all = "kebab-case")]
+struct ScenarioTable {
+    workload: Option<OneOrMany>,
+    from: Option<String>,
+    setup: Option<String>,
+    recover: Option<String>,
+    serve: Option<String>,
+    ready: Option<String>,
+    check: Option<String>,
+    #[serde(default)]
+    env: BTreeMap<Spanned<String>, String>,
+    allow_refusals: Option<AllowRefusals>,
+    roles: Option<RoleTable>,
+    generations: Option<Vec<Vec<String>>>,
+    model: Option<ModelName>,
+    stale_garbage: Option<bool>,
+    inject: Option<InjectList>,
+    depth: Option<InRange<1, MAX_DEPTH>>,
+    max_states: Option<InRange<2, { u32::MAX }>>,
+    max_time: Option<PositiveDuration>,
+    min_coverage: Option<InRange<0, 100>>,
+    phase_start: Option<String>,
+    phase_end: Option<String>,
+    only_paths: Option<OneOrMany>,
+    timeout: Option<PositiveDuration>,
+    workload_timeout: Option<PositiveDuration>,
+    /// Only a `[scenario.NAME]` table may have a subtable for each profile.
+    quick: Option<Box<Self>>,
+    thorough: Option<Box<Self>>,
 }
 
-/// Returns the entries of `table` in file order. Fails if `valid` is given and lacks one of the
-/// keys.
-pub(super) fn entries<'a, 'b>(
-    table: &'a DeTable<'b>,
-    valid: Option<&[&str]>,
-) -> Result<Vec<(&'a TomlKey<'b>, &'a TomlValue<'b>)>, ProjectError> {
-    let mut entries: Vec<(&TomlKey<'_>, &TomlValue<'_>)> = table.iter().collect();
-    entries.sort_by_key(|(key, _)| key.span().start);
-    let unknown = valid.and_then(|valid| {
-        Some((valid, entries.iter().find(|(key, _)| !valid.contains(&&**key.get_ref()))?.0))
-    });
-    let Some((valid, key)) = unknown else { return Ok(entries) };
-    let nearest = nearest(key.get_ref(), valid.iter().copied());
-    Err(ProjectError(
-        key.span(),
-        format!("unknown key {:?}. Did you mean {nearest:?}?", key.get_ref()),
-    ))
+#[derive(Clone, Deserialize)]
+#[serde(untagged, expecting = "expected true, false, or an array of error types")]
+enum AllowRefusals {
+    Any(bool),
+    Types(Vec<String>),
 }
 
-impl ProjectFile {
-    pub(super) fn read(options: &ProjectOptions) -> Result<Self, Error> {
-        let unusable = |cause: String| Error::Project { path: options.file.clone(), cause };
-        let mut text = String::new();
-        let read = File::open(&options.file)
-            .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text));
-        read.map_err(|cause| {
-            unusable(format!(
-                "{cause}. Create the file as UTF-8 text, or pass another file with --config"
-            ))
-        })?;
-        if text.len() as u64 > MAX_FILE_BYTES {
-            return Err(unusable(
-                "it is larger than 1 MiB. Move long commands into scripts".to_owned(),
-            ));
+/// The `roles` table, as pairs of a role and a glob.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "BTreeMap<String, OneOrMany>")]
+struct RoleTable(Vec<(Role, String)>);
+
+impl TryFrom<BTreeMap<String, OneOrMany>> for RoleTable {
+    type Error = String;
+
+    fn try_from(table: BTreeMap<String, OneOrMany>) -> Result<Self, String> {
+        let mut roles = Vec::new();
+        for (name, globs) in table {
+            let role = parse_choice(&Role::ALL, Role::name, &name)?;
+            roles.extend(globs.into_vec().into_iter().map(|glob| (role, glob)));
         }
-        // The TOML parser would keep carriage returns inside a multi-line command.
-        let text = text.replace("\r\n", "\n");
-        let file =
-            std::path::absolute(&options.file).map_err(|cause| unusable(cause.to_string()))?;
-        Self::parse(&text, file.parent().unwrap_or(&file), options).map_err(
-            |ProjectError(span, cause)| {
-                let line = 1 + text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
-                unusable(format!("line {line}: {cause}"))
-            },
-        )
+        Ok(Self(roles))
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+struct ModelName(PersistenceModel);
+
+impl TryFrom<String> for ModelName {
+    type Error = String;
+
+    fn try_from(name: String) -> Result<Self, String> {
+        parse_choice(&PersistenceModel::ALL, PersistenceModel::name, &name).map(Self)
+    }
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "OneOrMany")]
+struct InjectList(Vec<InjectItem>);
+
+impl TryFrom<OneOrMany> for InjectList {
+    type Error = String;
+
+    fn try_from(lists: OneOrMany) -> Result<Self, String> {
+        let lists = lists.into_vec();
+        let items = lists.iter().flat_map(|list| list.split(',')).map(InjectItem::parse);
+        items.collect::<Result<_, _>>().map(Self)
+    }
+}
+
+/// A whole number from `MIN` to `MAX`.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "i64")]
+struct InRange<const MIN: u32, const MAX: u32>(u32);
+
+impl<const MIN: u32, const MAX: u32> TryFrom<i64> for InRange<MIN, MAX> {
+    type Error = String;
+
+    fn try_from(number: i64) -> Result<Self, String> {
+        match u32::try_from(number) {
+            Ok(number) if (MIN..=MAX).contains(&number) => Ok(Self(number)),
+            _ => Err(format!("the value must be from {MIN} to {MAX}")),
+        }
+    }
+}
+
+/// Reads the project file, and returns the options of each scenario in file order. Every table is
+/// validated, whichever profile is being run.
+pub(super) fn read_scenarios(options: &ProjectOptions) -> Result<Vec<CrashOptions>, Error> {
+    let path = &options.file;
+    let absolute = std::path::absolute(path)
+        .map_err(|cause| brownout_report::Error::Read { path: path.clone(), cause })?;
+    let base_dir = absolute.parent().unwrap_or(&absolute);
+    let mut scenarios = Vec::new();
+    parse_toml(&read_text(path)?, path, false, |file: &ProjectFile| {
+        if file.scenario.is_empty() {
+            let cause =
+                "there is no scenario. Add a table such as [scenario.save] with a `workload`";
+            return Err(ConfigError(0, cause.to_owned()));
+        }
+        let mut tables = Vec::from_iter(&file.scenario);
+        tables.sort_by_key(|(name, _)| name.span().start);
+        for (name, own) in tables {
+            let profiles = [
+                (Profile::Quick, &file.profile.quick, &own.quick),
+                (Profile::Thorough, &file.profile.thorough, &own.thorough),
+            ];
+            for (profile, shared, specific) in profiles {
+                let layers = ScenarioLayers {
+                    shared: shared.as_deref(),
+                    own,
+                    specific: specific.as_deref(),
+                };
+                layers.validate(name)?;
+                if profile == options.profile {
+                    scenarios.push(layers.to_options(name.get_ref(), base_dir, options));
+                }
+            }
+        }
+        Ok(())
+    })?;
+    Ok(scenarios)
+}
+
+/// The tables that apply to one scenario under one profile. Each overrides those before it.
+struct ScenarioLayers<'a> {
+    shared: Option<&'a ScenarioTable>,
+    own: &'a ScenarioTable,
+    specific: Option<&'a ScenarioTable>,
+}
+
+impl ScenarioLayers<'_> {
+    fn tables(&self) -> impl Iterator<Item = &ScenarioTable> {
+        [self.shared, Some(self.own), self.specific].into_iter().flatten()
     }
 
-    fn parse(text: &str, base_dir: &Path, options: &ProjectOptions) -> Result<Self, ProjectError> {
-        let top = DeTable::parse(text)
-            .map_err(|error| {
-                ProjectError(error.span().unwrap_or_default(), error.message().to_owned())
-            })?
-            .into_inner();
-        if let Some(version) = top.get("version").filter(|version| {
-            version.get_ref().as_integer().is_none_or(|number| number.as_str() != VERSION)
-        }) {
-            return Err(ProjectError(
-                version.span(),
-                format!(
-                    "this brownout reads only `version = {VERSION}`. For a later version, use a newer brownout"
-                ),
-            ));
-        }
-        // The last four are for `brownout gate` and `brownout lint`.
-        entries(&top, Some(&["version", "profile", "scenario", "gate", "lint", "root", "budget"]))?;
-        if !top.contains_key("version") {
-            return Err(ProjectError(
-                0..0,
-                format!("the `version` key is missing. Start the file with `version = {VERSION}`"),
-            ));
-        }
-        let (empty, profile_names) = (DeTable::new(), Profile::ALL.map(Profile::name));
-        let section = |name: &str| top.get(name).map_or(Ok(&empty), table);
-        let profiles = section("profile")?;
-        entries(profiles, Some(&profile_names))?;
-        let mut scenarios = Vec::new();
-        for (name, scenario) in entries(section("scenario")?, None)? {
-            if !is_scenario_name(name.get_ref()) {
-                return Err(ProjectError(
-                    name.span(),
-                    "a scenario's name must have 1 to 100 letters, digits, `-` or `_`".to_owned(),
-                ));
-            }
-            let own = table(scenario)?;
-            for profile in Profile::ALL {
-                let mut builder = ScenarioBuilder::new(name.get_ref(), base_dir, profile, options);
-                let for_profile = |tables: &DeTable<'_>, builder: &mut ScenarioBuilder| {
-                    tables
-                        .get(profile.name())
-                        .map_or(Ok(()), |value| builder.apply(entries(table(value)?, Some(&KEYS))?))
-                };
-                for_profile(profiles, &mut builder)?;
-                builder.apply(entries(own, Some(&[&KEYS[..], &profile_names].concat()))?)?;
-                for_profile(own, &mut builder)?;
-                let scenario = builder.finish(options).map_err(|cause| {
-                    ProjectError(name.span(), format!("the scenario {:?} {cause}", name.get_ref()))
-                })?;
-                scenarios.extend((profile == options.profile).then_some(scenario));
+    /// The value of `key` in the last table that sets it.
+    fn get<T: Clone>(&self, key: impl Fn(&ScenarioTable) -> &Option<T>) -> Option<T> {
+        self.tables().filter_map(|table| key(table).as_ref()).last().cloned()
+    }
+
+    fn validate(&self, name: &Spanned<String>) -> Result<(), ConfigError> {
+        for (variable, value) in self.tables().flat_map(|table| &table.env) {
+            let text = variable.get_ref();
+            if text.is_empty() || text.contains(['=', '\0']) || value.contains('\0') {
+                let cause =
+                    "an environment variable needs a name without `=`, and may not contain NUL";
+                return Err(ConfigError(variable.span().start, cause.to_owned()));
             }
         }
-        if scenarios.is_empty() {
-            return Err(ProjectError(
-                0..0,
-                "there is no scenario. Add a table such as [scenario.save] with a `workload`"
-                    .to_owned(),
-            ));
+        let mut profile_tables = [self.shared, self.specific].into_iter().flatten();
+        let cause = if !is_scenario_name(name.get_ref()) {
+            "needs a name of 1 to 100 letters, digits, `-` or `_`"
+        } else if profile_tables.any(|table| table.quick.is_some() || table.thorough.is_some()) {
+            "has a profile's table inside another profile's table"
+        } else if self.get(|table| &table.workload).is_none_or(|argv| argv.into_vec().is_empty()) {
+            "has no `workload`"
+        } else if self.get(|table| &table.serve).is_some()
+            != self.get(|table| &table.ready).is_some()
+        {
+            "must have both `serve` and `ready`, or neither"
+        } else {
+            return Ok(());
+        };
+        Err(ConfigError(name.span().start, format!("the scenario {:?} {cause}", name.get_ref())))
+    }
+
+    fn to_options(&self, name: &str, base_dir: &Path, given: &ProjectOptions) -> CrashOptions {
+        let source = match self.get(|table| &table.workload) {
+            Some(OneOrMany::Many(argv)) => {
+                TraceSource::Workload(argv.iter().map(Into::into).collect())
+            }
+            Some(OneOrMany::One(script)) => TraceSource::Script(script.into()),
+            None => TraceSource::Workload(Vec::new()),
+        };
+        let mut env = vec![("BROWNOUT_PROJECT".into(), base_dir.into())];
+        for (variable, value) in self.tables().flat_map(|table| &table.env) {
+            env.push((variable.get_ref().into(), value.into()));
         }
-        Ok(Self { scenarios })
+        let serve = self.get(|table| &table.serve).map(OsString::from);
+        let checking = CheckOptions {
+            recover: self.get(|table| &table.recover).map(OsString::from),
+            server: serve.zip(self.get(|table| &table.ready).map(OsString::from)),
+            check: self.get(|table| &table.check).map(OsString::from),
+            allowed_refusals: match self.get(|table| &table.allow_refusals) {
+                Some(AllowRefusals::Types(globs)) => globs,
+                Some(AllowRefusals::Any(true)) => vec![ANY_REFUSAL.to_owned()],
+                Some(AllowRefusals::Any(false)) | None => Vec::new(),
+            },
+            timeout: self.get(|table| &table.timeout).map(|time| time.0),
+            scratch: given.scratch.clone(),
+        };
+        CrashOptions {
+            name: Some(name.to_owned()),
+            base_dir: Some(base_dir.to_owned()),
+            env,
+            from: self.get(|table| &table.from).map(|dir| base_dir.join(dir)),
+            setup: self.get(|table| &table.setup).map(OsString::from),
+            workload_timeout: self.get(|table| &table.workload_timeout).map(|time| time.0),
+            roles: RoleOptions {
+                roles: self.get(|table| &table.roles).map_or(Vec::new(), |roles| roles.0),
+                generations: self.get(|table| &table.generations).unwrap_or_default(),
+            },
+            model: self.get(|table| &table.model).map(|model| model.0),
+            stale_garbage: self.get(|table| &table.stale_garbage).unwrap_or(false),
+            explore: self.explore_options(given, &checking),
+            checking,
+            ..CrashOptions::new(source, given.jobs, given.seed)
+        }
+    }
+
+    /// Combines the tables with the profile's defaults and the command line's overrides.
+    fn explore_options(&self, given: &ProjectOptions, checking: &CheckOptions) -> ExploreOptions {
+        let is_thorough = given.profile == Profile::Thorough;
+        let min_coverage = self.get(|table| &table.min_coverage).map(|percent| percent.0 as u8);
+        let mut explore = ExploreOptions {
+            max_states: given.max_states,
+            max_time: given.max_time,
+            default_states: Some(if is_thorough { 20_000 } else { 500 }),
+            min_coverage: given.min_coverage.or(min_coverage),
+            phase_start: self.get(|table| &table.phase_start),
+            phase_end: self.get(|table| &table.phase_end),
+            paths: self.get(|table| &table.only_paths).map_or(Vec::new(), OneOrMany::into_vec),
+            depth: self.get(|table| &table.depth).map(|depth| depth.0),
+            ..ExploreOptions::default()
+        };
+        if given.max_states.is_none() && given.max_time.is_none() {
+            explore.max_states = self.get(|table| &table.max_states).map(|states| states.0.into());
+            explore.max_time = self.get(|table| &table.max_time).map(|time| time.0);
+        }
+        if let Some(InjectList(items)) = self.get(|table| &table.inject) {
+            InjectItem::apply(&items, &mut explore);
+        } else if is_thorough {
+            // A correct program need not survive corrupt reads or lying syncs, so those are opt-in.
+            explore.inject = FaultKind::ALL.into();
+            explore.inject.retain(|kind| !kind.is_lying_sync() && *kind != FaultKind::CorruptRead);
+        }
+        if is_thorough && (checking.recover.is_some() || checking.server.is_some()) {
+            explore.depth.get_or_insert(2);
+        }
+        explore
     }
 }
 
@@ -160,21 +303,38 @@ impl ProjectFile {
 mod tests {
     use super::*;
 
+    fn read(path: &Path, profile: Profile) -> Result<Vec<CrashOptions>, Error> {
+        read_scenarios(&ProjectOptions {
+            file: path.to_owned(),
+            names: Vec::new(),
+            profile,
+            max_states: None,
+            max_time: None,
+            min_coverage: None,
+            scratch: None,
+            jobs: std::num::NonZeroUsize::MIN,
+            seed: brownout_base::Seed(1),
+        })
+    }
+
+    #[test]
+    fn scenarios_keep_their_order_and_the_most_specific_table_wins() {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let text = "[[gate]]\nname = 'g'\n\
+                    [profile.thorough]\ndepth = 3\nmax-time = 90\nenv.A = '1'\n\
+                    [scenario.z.thorough]\ndepth = 5\ninject = 'eio,enospc'\n\
+                    [scenario.z]\nworkload = 'true'\ndepth = 4\nenv.B = '2'\n\
+                    [scenario.a]\nworkload = ['true']\n";
+        std::fs::write(&file, text).unwrap();
+        let [z, a] = &read(file.path(), Profile::Thorough).unwrap()[..] else { panic!() };
+        assert_eq!((z.explore.depth, a.explore.depth), (Some(5), Some(3)));
+        assert_eq!((z.explore.inject.len(), a.explore.inject.len(), z.env.len()), (2, 8, 3));
+        assert_eq!(a.explore.max_time, Some(std::time::Duration::from_secs(90)));
+        assert_eq!(read(file.path(), Profile::Quick).unwrap()[0].explore.depth, Some(4));
+    }
+
     #[test]
     fn a_damaged_project_file_never_panics() {
-        brownout_testkit::fuzz_file("brownout.toml", |path| {
-            let options = ProjectOptions {
-                file: path.to_owned(),
-                names: Vec::new(),
-                profile: Profile::ALL[0],
-                max_states: None,
-                max_time: None,
-                min_coverage: None,
-                scratch: None,
-                jobs: std::num::NonZeroUsize::MIN,
-                seed: brownout_base::Seed(1),
-            };
-            ProjectFile::read(&options).is_ok()
-        });
+        brownout_testkit::fuzz_file("brownout.toml", |path| read(path, Profile::Quick).is_ok());
     }
 }
