@@ -13,10 +13,11 @@ use brownout_explore::{
     REFUSED_AFTER_ACK_COUNT, RecoveryOutcome, ShardSummary, all_pass_message, describe_outcomes,
 };
 use brownout_model::MAX_HANGS;
-use brownout_report::{MergeFilter, Run, ShardSet, parse_choice};
+use brownout_report::{Evidence, MergeFilter, Run, ShardSet, parse_choice};
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::results::SavedVerdicts;
+use self::results::StateResults;
 use crate::reporter::{ScenarioReporter, id_prefix};
 use crate::{
     CheckOptions, CrashOptions, Error, ExploreOptions, FaultKind, RoleOptions, TraceSource, stored,
@@ -108,10 +109,8 @@ pub(crate) fn open_verdicts<'a>(
     if !run.saves_results() || options.name.is_some() || options.on.is_some() {
         return Ok(None);
     }
-    let mut verdicts = SavedVerdicts::new(run);
-    run.begin_results(&CrashJobConfig::new(options)?, |line| verdicts.load_line(0, line))?;
-    verdicts.forget_failures();
-    Ok(Some(verdicts))
+    let earlier = run.open_results(&CrashJobConfig::new(options)?)?;
+    Ok(Some(SavedVerdicts::new(run, earlier, None)))
 }
 
 /// Reports what one unsharded run would have reported. Explaining failures and running the later
@@ -122,22 +121,22 @@ pub fn merge(
     scratch: Option<PathBuf>,
     run: &Run,
 ) -> Result<(), Error> {
-    let mut verdicts = SavedVerdicts::new(run);
-    shards.for_each_result(|shard, line| verdicts.load_line(shard, line))?;
-    let checks = || shards.evidence().flat_map(brownout_report::Evidence::checks);
+    let (config, mut results) = shards.load::<StateResults>(run)?;
+    let checks = || shards.evidence().flat_map(Evidence::checks);
     // A shard whose controls failed explored nothing, and so recorded no coverage.
-    let has_failed_controls = verdicts.coverage_by_shard.len() < shards.evidence().count();
+    let has_failed_controls = results.coverage_by_shard.len() < shards.shard_count();
     let has_work_left = shards.count("states_rejected_count") > 0
-        || verdicts.coverage_by_shard.values().any(|shard_coverage| {
-            shard_coverage.has_later_stages || shard_coverage.floor.is_none()
-        });
+        || results
+            .coverage_by_shard
+            .values()
+            .any(|shard| shard.has_later_stages || shard.floor.is_none());
     if has_failed_controls || !has_work_left {
-        return sum_shards(shards, &verdicts, run);
+        return sum_shards(shards, &results, run);
     }
-    if !checks().any(|check| check.status == Status::CouldNotRun) {
-        verdicts.summary = summarize(shards, &mut verdicts);
-    }
-    let result = rerun_with_verdicts(shards, jobs, scratch, verdicts, run);
+    let is_trusted = !checks().any(|check| check.status == Status::CouldNotRun);
+    let summary = if is_trusted { summarize(shards, &mut results) } else { None };
+    let verdicts = SavedVerdicts::new(run, results, summary);
+    let result = rerun_with_verdicts(shards, config, jobs, scratch, verdicts, run);
     // A shard's finding is still reported, even if this machine cannot reproduce it.
     let (is_explained, could_not_run) =
         (result.is_ok() && !run.has_could_not_run(), run.has_could_not_run());
@@ -146,8 +145,7 @@ pub fn merge(
         Status::CouldNotRun => !could_not_run,
         _ => check.finding.is_some() && (!is_explained || is_missed(check)) && !run.has_failed(),
     };
-    let labels: Vec<&str> =
-        shards.evidence().flat_map(brownout_report::Evidence::note_labels).collect();
+    let labels: Vec<&str> = shards.evidence().flat_map(Evidence::note_labels).collect();
     shards.forward_events(
         MergeFilter { check: &|check| !is_forwarded(check), notes: &labels, count: &|_| true },
         run,
@@ -157,21 +155,21 @@ pub fn merge(
 
 /// Summarizes the shards if they checked every state, saved every failure and left no later stage.
 /// The merge then only has to explain the saved failures.
-fn summarize(shards: &ShardSet, verdicts: &mut SavedVerdicts<'_>) -> Option<ShardSummary> {
-    let coverage = verdicts.coverage_by_shard.get(&0)?.coverage;
-    let is_complete = verdicts.coverage_by_shard.len() == shards.evidence().count()
-        && verdicts
+fn summarize(shards: &ShardSet, results: &mut StateResults) -> Option<ShardSummary> {
+    let coverage = results.coverage_by_shard.get(&0)?.coverage;
+    let is_complete = results.coverage_by_shard.len() == shards.shard_count()
+        && results
             .coverage_by_shard
             .values()
-            .all(|shard_coverage| shard_coverage.coverage == coverage && !shard_coverage.has_later_stages && shard_coverage.floor.is_some())
+            .all(|shard| shard.coverage == coverage && !shard.has_later_stages && shard.floor.is_some())
         // An unsharded run would have stopped after this many hangs.
-        && verdicts.hang_count() < MAX_HANGS
+        && results.hang_count() < MAX_HANGS
         && coverage.states == shards.count("states_checked_count")
-        && verdicts.failures.len() as u64 == shards.count("states_rejected_count");
+        && results.failures.len() as u64 == shards.count("states_rejected_count");
     is_complete.then(|| ShardSummary {
         coverage,
-        failures: std::mem::take(&mut verdicts.failures).into_values().collect(),
-        outcomes: verdicts.outcome_counts(),
+        failures: std::mem::take(&mut results.failures).into_values().collect(),
+        outcomes: results.outcome_counts(),
         refused_after_ack: shards.count(REFUSED_AFTER_ACK_COUNT),
     })
 }
@@ -179,12 +177,12 @@ fn summarize(shards: &ShardSet, verdicts: &mut SavedVerdicts<'_>) -> Option<Shar
 /// Runs the whole job, without checking again any state that a shard has checked.
 fn rerun_with_verdicts(
     shards: &ShardSet,
+    config: CrashJobConfig,
     jobs: NonZeroUsize,
     scratch: Option<PathBuf>,
     verdicts: SavedVerdicts<'_>,
     run: &Run,
 ) -> Result<(), Error> {
-    let config: CrashJobConfig = shards.job_config()?;
     let kinds = |names: &[String]| {
         let kinds = names.iter().map(|name| parse_choice(&FaultKind::ALL, FaultKind::name, name));
         kinds.collect::<Result<Vec<FaultKind>, String>>().map_err(Error::InconsistentShards)
@@ -223,7 +221,7 @@ fn rerun_with_verdicts(
 }
 
 /// Merges shards that left no work, by summing their results. Runs none of the user's commands.
-fn sum_shards(shards: &ShardSet, verdicts: &SavedVerdicts<'_>, run: &Run) -> Result<(), Error> {
+fn sum_shards(shards: &ShardSet, results: &StateResults, run: &Run) -> Result<(), Error> {
     let is_per_shard = |name: &str| {
         (name.starts_with("states_") && name != "states_random_count") || name.ends_with("_ns")
     };
@@ -237,31 +235,28 @@ fn sum_shards(shards: &ShardSet, verdicts: &SavedVerdicts<'_>, run: &Run) -> Res
     )?;
     // Counts that describe the recording or the whole exploration are the same in every shard.
     let counts: BTreeMap<&str, u64> = shards.evidence().flat_map(|shard| shard.counts()).collect();
-    counts
-        .into_iter()
-        .filter(|(name, _)| !is_per_shard(name))
-        .for_each(|(name, value)| run.count(name, value));
+    for (name, value) in counts {
+        if !is_per_shard(name) {
+            run.count(name, value);
+        }
+    }
     if run.has_could_not_run() {
         return Ok(());
     }
     let checked = shards.count("states_checked_count");
-    let mut listed =
-        verdicts.coverage_by_shard.values().map(|shard_coverage| shard_coverage.coverage.states);
+    let mut listed = results.coverage_by_shard.values().map(|shard| shard.coverage.states);
     if let Some(states) = listed.find(|&states| states != checked) {
         return Err(Error::InconsistentShards(format!(
             "they checked {checked} of {states} states"
         )));
     }
     run.check(Check::new(STATES_CHECK_ID, Status::Pass, all_pass_message(checked)));
-    let outcome_counts: BTreeMap<RecoveryOutcome, u64> = verdicts.outcome_counts();
-    let allowed =
-        verdicts.coverage_by_shard.values().any(|shard_coverage| shard_coverage.allows_refusals);
+    let outcome_counts: BTreeMap<RecoveryOutcome, u64> = results.outcome_counts();
+    let allowed = results.coverage_by_shard.values().any(|shard| shard.allows_refusals);
     if let Some(text) = describe_outcomes(&outcome_counts, checked, allowed) {
         run.note("outcomes", text);
     }
-    if let Some(floor) =
-        verdicts.coverage_by_shard.values().find_map(|shard_coverage| shard_coverage.floor.clone())
-    {
+    if let Some(floor) = results.coverage_by_shard.values().find_map(|shard| shard.floor.clone()) {
         ScenarioReporter { run, prefix: &id_prefix(None) }.check(*floor);
     }
     Ok(())

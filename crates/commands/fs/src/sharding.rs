@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::Duration;
 
-use brownout_base::{Check, Status};
+use brownout_base::Status;
 use brownout_block::FsSpec;
-use brownout_report::{MergeFilter, Run, Shard, ShardSet};
+use brownout_report::{JobResults, MergeFilter, Run, Shard, ShardSet};
 use brownout_vm::GuestOptions;
 use serde::{Deserialize, Serialize};
 
@@ -41,6 +41,42 @@ pub(crate) enum StoredUnitResult {
     Floor(u32, FloorCounts),
     /// A fuzzed image: its index, its result, and the signatures of its findings.
     Image(u64, FuzzResult, Vec<String>),
+}
+
+/// The saved results of all shards, or of an interrupted run.
+#[derive(Default)]
+struct UnitResults {
+    /// By unit number.
+    passed: BTreeMap<u64, FsStateCounts>,
+    images: BTreeMap<u64, (FuzzResult, Vec<String>)>,
+    /// By shard index.
+    totals: BTreeMap<u32, WorkloadSummary>,
+    log_shards: BTreeMap<u32, (u64, bool)>,
+    floors: BTreeMap<u32, FloorCounts>,
+}
+
+impl JobResults for UnitResults {
+    type Config = StoredFsConfig;
+    type Line = StoredUnitResult;
+    const TESTS_KERNEL: bool = true;
+
+    fn add(&mut self, _shard: usize, line: StoredUnitResult) {
+        match line {
+            StoredUnitResult::Passed(unit, counts) => drop(self.passed.insert(unit, counts)),
+            StoredUnitResult::Floor(shard, counts) => drop(self.floors.insert(shard, counts)),
+            StoredUnitResult::Totals(shard, totals) => drop(self.totals.insert(shard, totals)),
+            StoredUnitResult::Cuts(shard, findings, has_stopped) => {
+                self.log_shards.insert(shard, (findings, has_stopped));
+            }
+            StoredUnitResult::Image(index, result, signatures) => {
+                self.images.insert(index, (result, signatures));
+            }
+        }
+    }
+
+    fn keep_reusable(&mut self) {
+        self.images.retain(|_, (result, _)| *result != FuzzResult::Finding);
+    }
 }
 
 /// The work units that one run must do: its shard's units, minus any finished before a resume.
@@ -90,19 +126,11 @@ impl WorkAssignment {
             inputs: inputs.into_iter().map(hash).collect::<Result<_, _>>()?,
             task,
         };
-        let (mut passed, mut images) = (BTreeMap::new(), BTreeMap::new());
-        run.begin_results(&config, |line| match line {
-            StoredUnitResult::Passed(unit, counts) => drop(passed.insert(unit, counts)),
-            StoredUnitResult::Image(index, result, _) => drop(images.insert(index, result)),
-            StoredUnitResult::Totals(..)
-            | StoredUnitResult::Cuts(..)
-            | StoredUnitResult::Floor(..) => {}
-        })?;
-        images.retain(|_, result| *result != FuzzResult::Finding);
+        let UnitResults { passed, images, .. } = run.open_results(&config)?;
         Ok(Self {
             shard: run.shard(),
             passed: passed.into_iter().collect(),
-            images: images.into_iter().collect(),
+            images: images.into_iter().map(|(index, (result, _))| (index, result)).collect(),
         })
     }
 }
@@ -112,22 +140,8 @@ impl WorkAssignment {
 /// # Errors
 /// If the shards' results cannot be read, or no shard tested anything.
 pub fn merge(shards: &ShardSet, run: &Run) -> Result<(), Error> {
-    let (config, count) = (shards.job_config::<StoredFsConfig>()?, shards.evidence().count());
-    let (mut totals, mut log_shards, mut images) =
-        (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
-    let mut floors = BTreeMap::new();
-    shards.for_each_result(|_, line| match line {
-        StoredUnitResult::Floor(shard, value) => drop(floors.insert(shard, value)),
-        StoredUnitResult::Totals(shard, value) => drop(totals.insert(shard, value)),
-        StoredUnitResult::Cuts(shard, findings, has_stopped) => {
-            log_shards.insert(shard, (findings, has_stopped));
-        }
-        StoredUnitResult::Image(index, result, signatures) => {
-            drop(images.insert(index, (result, signatures)))
-        }
-        StoredUnitResult::Passed(..) => {}
-    })?;
-    shards.require_one_kernel(run);
+    let (config, UnitResults { totals, log_shards, images, floors, .. }) = shards.load(run)?;
+    let count = shards.shard_count();
     let derived = MergeFilter {
         check: &|check| {
             ["crash/states", "crash/undecided", FLOOR_CHECK, "fuzz/images"]
@@ -160,11 +174,11 @@ pub fn merge(shards: &ShardSet, run: &Run) -> Result<(), Error> {
             is_complete
         }
         FsTask::Fuzz(task) => {
-            let (mut summary, is_complete) =
-                (FuzzSummary::default(), images.len() as u64 == task.images);
-            images
-                .into_iter()
-                .for_each(|(index, (result, signatures))| summary.add(index, result, &signatures));
+            let is_complete = images.len() as u64 == task.images;
+            let mut summary = FuzzSummary::default();
+            for (index, (result, signatures)) in images {
+                summary.add(index, result, &signatures);
+            }
             summary.report(task, Duration::from_nanos(shards.count("fuzz_ns")), is_complete, run);
             is_complete
         }
@@ -182,9 +196,9 @@ pub fn merge(shards: &ShardSet, run: &Run) -> Result<(), Error> {
         }
         run.check(check);
     }
-    if (!is_complete || (has_stopped && !run.has_failed())) && !run.has_could_not_run() {
+    if !is_complete || (has_stopped && !run.has_failed()) {
         let message = "a shard stopped early, so part of the work was not tried. Run that shard again, with --expect for the known failures";
-        run.check(Check::new("run/cut-short", Status::CouldNotRun, message));
+        ShardSet::report_cut_short(run, message);
     }
     Ok(())
 }

@@ -38,7 +38,7 @@ pub use glob_index::{GlobIndex, name_glob};
 pub use input::{convert_bare_crs, read_bytes, read_text};
 pub use merge::{MergeFilter, ShardSet, merge, require_complete_shard};
 pub use reporter::{LogSink, ReportPaths, command_line, print_usage_error};
-pub use results::{RESULTS_FILE, resumed_seed};
+pub use results::{JobResults, RESULTS_FILE, resumed_seed};
 pub use run::child::{ChildRun, PARENT_VARIABLE, RunMessage, connect_to_parent, inherited_seed};
 pub use run::{Run, RunOptions};
 pub use seed::random_seed;

@@ -8,11 +8,10 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
 use brownout_base::{Check, Seed, Status, Verdict, abbreviated_list, pluralize};
-use serde::de::DeserializeOwned;
 
 use crate::event::{ShardTrailer, StoredEvent};
 use crate::evidence::Evidence;
-use crate::results::{self, JobHeader, RESULTS_FILE};
+use crate::results::{self, JobHeader, JobResults, RESULTS_FILE};
 use crate::run::{ERROR_CHECK_ID, IDLE_CHECK_ID};
 use crate::{Error, Run, RunOptions, Shard};
 
@@ -90,19 +89,17 @@ impl ShardSet {
     }
 
     fn open(dirs: &[PathBuf]) -> Result<Self, Error> {
-        let (mut first, mut members) = (None, BTreeMap::<u32, (Evidence, ShardTrailer)>::new());
+        let mut first = None;
+        let mut members = BTreeMap::<u32, (Evidence, ShardTrailer)>::new();
         for dir in dirs {
             let (job, shard, evidence, trailer) = open_shard(dir)?;
             let (known, _, expectations, known_dir) = first
                 .get_or_insert_with(|| (job.clone(), shard, trailer.expectations.clone(), dir));
             let expectations_differ = (trailer.expectations != *expectations)
                 .then(|| "its --expect file differs".to_owned());
-            if let Some(how) = known.difference(&job).or(expectations_differ) {
-                return Err(Error::ShardMismatch {
-                    dir: dir.clone(),
-                    first: (*known_dir).clone(),
-                    difference: how,
-                });
+            if let Some(difference) = known.difference(&job).or(expectations_differ) {
+                let first = (*known_dir).clone();
+                return Err(Error::ShardMismatch { dir: dir.clone(), first, difference });
             }
             if let Some((other, _)) = members.insert(shard.index(), (evidence, trailer)) {
                 return Err(Error::DuplicateShard(shard, other.dir().to_owned(), dir.clone()));
@@ -137,25 +134,34 @@ impl ShardSet {
         Vec::from_iter(kernels.map(String::as_str).collect::<BTreeSet<&str>>())
     }
 
-    /// The job configuration that the shards passed to [`Run::begin_results`].
-    pub fn job_config<T: DeserializeOwned>(&self) -> Result<T, Error> {
-        serde_json::from_value(self.job.config.clone().into()).map_err(Error::JobConfig)
+    /// Reads the job's configuration, and the saved results of every shard.
+    pub fn load<R: JobResults>(&self, run: &Run) -> Result<(R::Config, R), Error> {
+        let config =
+            serde_json::from_value(self.job.config.clone().into()).map_err(Error::JobConfig)?;
+        let mut results = R::default();
+        for (index, shard) in self.evidence().enumerate() {
+            let (len, is_complete) = results::read(shard.dir(), |line| results.add(index, line))?;
+            if !is_complete {
+                let cause = format!("{RESULTS_FILE} cannot be read after byte {len}");
+                return Err(Error::DamagedEvidence { dir: shard.dir().to_owned(), cause });
+            }
+        }
+        if R::TESTS_KERNEL {
+            self.require_one_kernel(run);
+        }
+        Ok((config, results))
     }
 
-    /// Calls `visit` with each saved result of each shard, and that shard's zero-based index.
-    pub fn for_each_result<R: DeserializeOwned>(
-        &self,
-        mut visit: impl FnMut(usize, R),
-    ) -> Result<(), Error> {
-        self.evidence().enumerate().try_for_each(|(index, shard)| {
-            match results::read(shard.dir(), |result| visit(index, result))? {
-                (_, true) => Ok(()),
-                (len, false) => Err(Error::DamagedEvidence {
-                    dir: shard.dir().to_owned(),
-                    cause: format!("{RESULTS_FILE} cannot be read after byte {len}"),
-                }),
-            }
-        })
+    /// The number of shards in the job.
+    pub fn shard_count(&self) -> usize {
+        self.shards.len()
+    }
+
+    /// Reports that some shard left work undone, unless the merge is already could-not-run.
+    pub fn report_cut_short(run: &Run, message: impl std::fmt::Display) {
+        if !run.has_could_not_run() {
+            run.simple_check("run/cut-short", Status::CouldNotRun, message);
+        }
     }
 
     /// The sum over all shards of the count called `name`.
@@ -188,10 +194,9 @@ impl ShardSet {
         Ok(())
     }
 
-    /// Reports could-not-run if the shards ran on different kernels. Use this for tests of kernel
-    /// behaviour. A guest's kernel is part of the job configuration, which has already been
-    /// compared.
-    pub fn require_one_kernel(&self, run: &Run) {
+    /// Reports could-not-run if the shards ran on different kernels. A guest's kernel is part of
+    /// the job configuration, which has already been compared.
+    fn require_one_kernel(&self, run: &Run) {
         if self.job.config.get("guest").is_some_and(|guest| !guest.is_null()) {
             return;
         }
@@ -201,66 +206,63 @@ impl ShardSet {
                  Run every shard on the same kernel",
                 kernels.join(", ")
             );
-            run.check(Check::new("shard/kernels", Status::CouldNotRun, message));
+            run.simple_check("shard/kernels", Status::CouldNotRun, message);
         }
     }
 
     /// Forwards the shards' events to `run`, except those that the command recomputes. Keeps the
     /// first note with each label, and the most severe check with each id.
     pub fn forward_events(&self, recomputed: MergeFilter<'_>, run: &Run) -> Result<(), Error> {
-        let (mut forwarded, mut ids) = (Vec::<(usize, StoredEvent)>::new(), HashMap::new());
-        let (mut labels, mut reported_by) =
-            (HashMap::new(), HashMap::<&str, BTreeSet<usize>>::new());
+        let mut reported_by = HashMap::<&str, BTreeSet<usize>>::new();
         for (shard_index, shard) in self.evidence().enumerate() {
             for check in shard.checks() {
                 reported_by.entry(&check.id).or_default().insert(shard_index);
             }
         }
+        let mut forwarded: Vec<(usize, StoredEvent)> = Vec::new();
+        let mut check_positions = HashMap::new();
+        let mut first_shard_of_label = HashMap::new();
         for (shard_index, shard) in self.evidence().enumerate() {
             for event in shard.events() {
-                match event {
-                    StoredEvent::Count { name, value } if !(recomputed.count)(name) => {
-                        run.count(name, *value)
+                let is_forwarded = match event {
+                    StoredEvent::Count { name, .. } => !(recomputed.count)(name),
+                    StoredEvent::Note { label, .. } => {
+                        !matches!(label.as_str(), "shard" | "resumed")
+                            && !recomputed.notes.contains(&label.as_str())
+                            && *first_shard_of_label.entry(label).or_insert(shard_index)
+                                == shard_index
                     }
-                    StoredEvent::Note { label, .. }
-                        if !["shard", "resumed"]
-                            .iter()
-                            .chain(recomputed.notes)
-                            .any(|l| l == label)
-                            && *labels.entry(label).or_insert(shard_index) == shard_index =>
-                    {
-                        forwarded.push((shard_index, event.clone()))
-                    }
-                    StoredEvent::Figure(figure) if shard_index == 0 && !run.has_figures() => {
-                        forwarded.push((shard_index, StoredEvent::Figure(figure.clone())))
-                    }
-                    StoredEvent::Check(check) if check.id != IDLE_CHECK_ID => {
-                        let check = check.clone().unexcused();
-                        // A check passes for the whole job only if every shard reported it.
-                        let is_partial =
-                            || reported_by[check.id.as_str()].len() < self.shards.len();
-                        if ((recomputed.check)(&check) && !check.is_carried_over())
-                            || (check.status == Status::Pass && is_partial())
-                        {
-                            continue;
-                        }
-                        // Two failures with one id are both kept if only one is excused.
-                        let key = (check.id.clone(), run.excuses(&check));
-                        let at = *ids.entry(key).or_insert(forwarded.len());
-                        match forwarded.get_mut(at) {
-                            Some((_, StoredEvent::Check(known)))
-                                if known.status.severity() >= check.status.severity() => {}
-                            Some(slot) => *slot = (shard_index, StoredEvent::Check(check)),
-                            None => forwarded.push((shard_index, StoredEvent::Check(check))),
-                        }
-                    }
-                    _ => {}
+                    StoredEvent::Figure(_) => shard_index == 0 && !run.has_figures(),
+                    _ => false,
+                };
+                if is_forwarded {
+                    forwarded.push((shard_index, event.clone()));
+                }
+                let StoredEvent::Check(check) = event else { continue };
+                let check = check.clone().unexcused();
+                // A check passes for the whole job only if every shard reported it.
+                let is_partial = reported_by[check.id.as_str()].len() < self.shards.len();
+                if check.id == IDLE_CHECK_ID
+                    || ((recomputed.check)(&check) && !check.is_carried_over())
+                    || (check.status == Status::Pass && is_partial)
+                {
+                    continue;
+                }
+                // Two failures with one id are both kept if only one is excused.
+                let key = (check.id.clone(), run.excuses(&check));
+                let position = *check_positions.entry(key).or_insert(forwarded.len());
+                match forwarded.get_mut(position) {
+                    Some((_, StoredEvent::Check(known)))
+                        if known.status.severity() >= check.status.severity() => {}
+                    Some(slot) => *slot = (shard_index, StoredEvent::Check(check)),
+                    None => forwarded.push((shard_index, StoredEvent::Check(check))),
                 }
             }
         }
-        forwarded
-            .into_iter()
-            .try_for_each(|(shard_index, event)| self.forward_event(shard_index, event, run))
+        for (shard_index, event) in forwarded {
+            self.forward_event(shard_index, event, run)?;
+        }
+        Ok(())
     }
 
     /// Reports an `event` from the shard at `shard_index`. For a finding, also copies that shard's
@@ -275,20 +277,19 @@ impl ShardSet {
         let relocate = |text: &str, to: &Path| text.replace(&trailer.dir, &to.to_string_lossy());
         match event {
             StoredEvent::Note { label, text } => run.note(&label, relocate(&text, evidence.dir())),
+            StoredEvent::Count { name, value } => run.count(&name, value),
             StoredEvent::Figure(figure) => run.figure(figure),
             StoredEvent::Check(mut check) => {
-                let (name, mut shard_dir) =
-                    (format!("shard-{}", shard_index + 1), evidence.dir().to_owned());
+                let mut shard_dir = evidence.dir().to_owned();
                 if let Some(finding) = check.finding {
+                    let name = format!("shard-{}", shard_index + 1);
                     shard_dir = run.evidence_dir()?.join(&name);
                     evidence.copy_to(&shard_dir)?;
                     (check.origin, check.replay) = (Some((name, finding)), None);
                 }
-                check
-                    .detail
-                    .notes
-                    .iter_mut()
-                    .for_each(|(_, text)| *text = relocate(text, &shard_dir));
+                for (_, text) in &mut check.detail.notes {
+                    *text = relocate(text, &shard_dir);
+                }
                 run.check(check);
             }
             _ => {}

@@ -14,11 +14,43 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::evidence::require_version;
-use crate::{Error, Shard};
+use crate::{Error, Run, Shard};
 
 /// The name of the results file in an evidence directory.
 pub const RESULTS_FILE: &str = "results.jsonl";
 const SCHEMA: &str = "brownout.results/1";
+
+/// The saved results of a command that supports `--shard`, `--resume` and `merge`.
+///
+/// The command calls [`Run::open_results`] before its work, and [`Run::save_result`] after each
+/// unit. Its merge starts with [`ShardSet::load`](crate::ShardSet::load).
+pub trait JobResults: Default {
+    /// Every setting, apart from the seed, that determines the units of work and their results.
+    /// Shards can be merged, and a run resumed, only if these settings match.
+    type Config: Serialize + DeserializeOwned;
+    /// One line of `results.jsonl`.
+    type Line: DeserializeOwned;
+    /// Whether the job tests the kernel, so that all its shards must run on the same one.
+    const TESTS_KERNEL: bool;
+
+    /// Adds a `line` from the shard with the zero-based index `shard`. Lines come in the order in
+    /// which they were saved, so a later result for a unit must replace an earlier one.
+    fn add(&mut self, shard: usize, line: Self::Line);
+
+    /// Drops the results of the units that a resumed run must do again, such as those that failed.
+    fn keep_reusable(&mut self);
+}
+
+impl Run {
+    /// Starts the results file of the job `config`. Returns the reusable results of the run that
+    /// is being resumed, which are empty for a new run.
+    pub fn open_results<R: JobResults>(&self, config: &R::Config) -> Result<R, Error> {
+        let mut results = R::default();
+        self.begin_results(config, |line| results.add(0, line))?;
+        results.keep_reusable();
+        Ok(results)
+    }
+}
 
 /// The first line of `results.jsonl`. It identifies the job, so that only matching runs are resumed
 /// or merged.

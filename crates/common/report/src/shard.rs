@@ -44,6 +44,11 @@ impl Shard {
         (unit % count + start) % count + 1 == u64::from(self.index)
     }
 
+    /// Whether this shard owns none of the units of a job that has `units` in all.
+    pub fn is_idle(self, units: u64) -> bool {
+        !(0..units).any(|unit| self.owns(unit))
+    }
+
     /// This shard's portion of the budget `total`. The portions of all shards add up to `total`.
     pub fn share_of(self, total: u64) -> u64 {
         let count = u64::from(self.count);

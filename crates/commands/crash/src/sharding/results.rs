@@ -9,9 +9,10 @@ use brownout_explore::{
     ShardSummary, StepFailure, VerdictStore,
 };
 use brownout_model::{Coverage, Crash, CrashPoint, TreePath};
-use brownout_report::{Run, Shard};
+use brownout_report::{JobResults, Run, Shard};
 use serde::{Deserialize, Serialize};
 
+use super::CrashJobConfig;
 use crate::reporter::check_of;
 use crate::stored::StoredLosses;
 
@@ -143,36 +144,21 @@ impl StoredCheckResult {
     }
 }
 
-/// The explorer's `VerdictStore` for `crash`: it serves the results of other shards or an
-/// interrupted run, and saves this run's results.
-pub(crate) struct SavedVerdicts<'a> {
-    run: &'a Run,
-    shard: Option<Shard>,
+/// The saved results of all shards, or of an interrupted run.
+#[derive(Default)]
+pub(super) struct StateResults {
     known: HashMap<CheckInputKey, Option<Box<StoredCheckResult>>>,
     /// Each shard's coverage, by shard index. A resumed shard records several, and the last wins.
     pub(super) coverage_by_shard: BTreeMap<usize, ShardCoverage>,
     pub(super) failures: BTreeMap<u64, Crash>,
-    losses_stored: AtomicUsize,
-    pub(super) summary: Option<ShardSummary>,
-    pub(crate) allows_refusals: bool,
 }
 
-impl<'a> SavedVerdicts<'a> {
-    pub(super) fn new(run: &'a Run) -> Self {
-        let (known, wholes, failures, losses_kept, survey) = Default::default();
-        Self {
-            run,
-            shard: run.shard(),
-            known,
-            coverage_by_shard: wholes,
-            failures,
-            losses_stored: losses_kept,
-            summary: survey,
-            allows_refusals: false,
-        }
-    }
+impl JobResults for StateResults {
+    type Config = CrashJobConfig;
+    type Line = StoredResultLine;
+    const TESTS_KERNEL: bool = false;
 
-    pub(super) fn load_line(&mut self, shard: usize, line: StoredResultLine) {
+    fn add(&mut self, shard: usize, line: StoredResultLine) {
         match line {
             StoredResultLine::Whole(coverage) => {
                 drop(self.coverage_by_shard.insert(shard, coverage))
@@ -193,12 +179,13 @@ impl<'a> SavedVerdicts<'a> {
         }
     }
 
-    /// Drops the saved failures so that those states are checked again. Whatever interrupted the
-    /// run may have caused its last failures.
-    pub(super) fn forget_failures(&mut self) {
+    /// Whatever interrupted the run may have caused its last failures, so all are checked again.
+    fn keep_reusable(&mut self) {
         self.known.retain(|_, stored| !stored.as_ref().is_some_and(|stored| stored.has_failed()));
     }
+}
 
+impl StateResults {
     pub(super) fn hang_count(&self) -> usize {
         let endings = self
             .known
@@ -212,10 +199,29 @@ impl<'a> SavedVerdicts<'a> {
     pub(super) fn outcome_counts(&self) -> BTreeMap<RecoveryOutcome, u64> {
         let mut counts = BTreeMap::new();
         for stored in self.known.values().flatten() {
-            let class = stored.clone().into_result().result.outcome;
-            class.into_iter().for_each(|class| *counts.entry(class).or_default() += 1);
+            if let Some(outcome) = stored.clone().into_result().result.outcome {
+                *counts.entry(outcome).or_default() += 1;
+            }
         }
         counts
+    }
+}
+
+/// The explorer's `VerdictStore` for `crash`: it serves the results of other shards or an
+/// interrupted run, and saves this run's results.
+pub(crate) struct SavedVerdicts<'a> {
+    run: &'a Run,
+    shard: Option<Shard>,
+    earlier: StateResults,
+    losses_stored: AtomicUsize,
+    summary: Option<ShardSummary>,
+    pub(crate) allows_refusals: bool,
+}
+
+impl<'a> SavedVerdicts<'a> {
+    pub(super) fn new(run: &'a Run, earlier: StateResults, summary: Option<ShardSummary>) -> Self {
+        let losses_stored = AtomicUsize::new(0);
+        Self { run, shard: run.shard(), earlier, losses_stored, summary, allows_refusals: false }
     }
 }
 
@@ -237,7 +243,7 @@ impl VerdictStore for SavedVerdicts<'_> {
             has_later_stages,
             allows_refusals,
         }));
-        if self.shard.is_some_and(|shard| !(0..coverage.states).any(|nth| shard.owns(nth))) {
+        if self.shard.is_some_and(|shard| shard.is_idle(coverage.states)) {
             self.run.report_idle_shard();
         }
     }
@@ -256,7 +262,14 @@ impl VerdictStore for SavedVerdicts<'_> {
     }
 
     fn get(&self, key: CheckInputKey) -> Option<ConfirmedResult> {
-        Some(self.known.get(&key)?.clone().map(|stored| stored.into_result()).unwrap_or_default())
+        Some(
+            self.earlier
+                .known
+                .get(&key)?
+                .clone()
+                .map(|stored| stored.into_result())
+                .unwrap_or_default(),
+        )
     }
 
     fn insert(&self, (tree, acks): CheckInputKey, result: &ConfirmedResult) {

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use brownout_base::{Check, Status};
-use brownout_report::{MergeFilter, Run, Shard, ShardSet};
+use brownout_base::Check;
+use brownout_report::{JobResults, MergeFilter, Run, Shard, ShardSet};
 use serde::{Deserialize, Serialize};
 
 use super::checkout::{PjdfstestCheckout, TestFile};
@@ -37,6 +37,25 @@ pub(super) struct StoredFileResult {
     pub(super) is_grave: bool,
 }
 
+/// The saved result of each test file, by its id.
+#[derive(Default)]
+struct FileResults(BTreeMap<String, StoredFileResult>);
+
+impl JobResults for FileResults {
+    type Config = StoredPjdfstestConfig;
+    type Line = StoredFileResult;
+    const TESTS_KERNEL: bool = true;
+
+    fn add(&mut self, _shard: usize, line: StoredFileResult) {
+        self.0.insert(line.id.clone(), line);
+    }
+
+    fn keep_reusable(&mut self) {
+        use TestFileResult::{Passed, Skipped};
+        self.0.retain(|_, line| matches!(line.outcome, Passed(_) | Skipped(_)));
+    }
+}
+
 /// Opens the results file, and reports the results that an interrupted run stored. Returns the
 /// `files` that this shard must still run.
 pub(super) fn begin<'a>(
@@ -47,50 +66,35 @@ pub(super) fn begin<'a>(
     summary: &mut PjdfstestSummary<'_>,
     run: &Run,
 ) -> Result<Vec<&'a TestFile>, Error> {
+    let test_files = checkout.files.iter().map(|file| (file.id.clone(), file.sha256.clone()));
     let config = StoredPjdfstestConfig {
         filesystem: env.fs_type.clone(),
-        test_files: checkout
-            .files
-            .iter()
-            .map(|file| (file.id.clone(), file.sha256.clone()))
-            .collect(),
+        test_files: test_files.collect(),
         selection: options.selection.clone(),
         profile: options.profile,
         manifests: summary.manifests.sources.clone(),
     };
-    let mut earlier = BTreeMap::new();
-    run.begin_results(&config, |line: StoredFileResult| {
-        drop(earlier.insert(line.id.clone(), line))
-    })?;
+    let FileResults(mut earlier) = run.open_results(&config)?;
     // Sort by expected duration, so that round-robin assignment balances the shards.
     files.sort_by_key(|file| (file.must_run_alone, std::cmp::Reverse(file.sleep_count)));
-    let (shard, mut remaining, mut is_idle) =
-        (run.shard().unwrap_or(Shard::WHOLE), Vec::new(), true);
+    let shard = run.shard().unwrap_or(Shard::WHOLE);
+    if shard.is_idle(files.len() as u64) {
+        run.report_idle_shard();
+    }
+    let mut remaining = Vec::new();
     for (file, index) in files.into_iter().zip(0..) {
-        is_idle &= !shard.owns(index);
         match earlier.remove(&file.id) {
             _ if !shard.owns(index) => summary.mark_unknown(&file.id),
-            Some(
-                line @ StoredFileResult {
-                    outcome: TestFileResult::Passed(_) | TestFileResult::Skipped(_),
-                    ..
-                },
-            ) => summary.add_stored(line),
-            _ => remaining.push(file),
+            Some(line) => summary.add_stored(line),
+            None => remaining.push(file),
         }
-    }
-    if is_idle {
-        run.report_idle_shard();
     }
     Ok(remaining)
 }
 
 /// Merges the shards of a pjdfstest run, and reports what an unsharded run would have reported.
 pub fn merge_pjdfstest(shards: &ShardSet, run: &Run) -> Result<(), Error> {
-    let (config, mut lines) = (shards.job_config::<StoredPjdfstestConfig>()?, BTreeMap::new());
-    shards
-        .for_each_result(|_, line: StoredFileResult| drop(lines.insert(line.id.clone(), line)))?;
-    shards.require_one_kernel(run);
+    let (config, FileResults(mut lines)) = shards.load(run)?;
     let ids: Vec<&str> = config.test_files.iter().map(|(id, _)| id.as_str()).collect();
     let check = &|check: &Check| {
         ids.contains(&check.id.as_str())
@@ -114,10 +118,10 @@ pub fn merge_pjdfstest(shards: &ShardSet, run: &Run) -> Result<(), Error> {
             }
         }
     }
-    if unreached > 0 && !run.has_could_not_run() {
+    if unreached > 0 {
         let message =
             format!("{unreached} test files were not run, because their shards stopped early");
-        run.check(Check::new("run/cut-short", Status::CouldNotRun, message));
+        ShardSet::report_cut_short(run, message);
     }
     summary.finish();
     Ok(())

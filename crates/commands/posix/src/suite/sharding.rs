@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use brownout_base::{Check, Seed, Status};
 use brownout_block::FsSpec;
-use brownout_report::{MergeFilter, Run, ShardSet};
+use brownout_report::{JobResults, MergeFilter, Run, ShardSet};
 use serde::{Deserialize, Serialize};
 
 use super::plan::CasePlan;
@@ -20,7 +20,7 @@ use crate::{Error, IdSelection, PosixOptions, RandomMix};
 /// The settings that all shards of a `posix` run must have in common. The directory is not among
 /// them, because it may differ between machines.
 #[derive(Serialize, Deserialize)]
-struct StoredPosixConfig {
+pub(super) struct StoredPosixConfig {
     filesystem: String,
     /// The text of the filesystem description that `--on` names.
     description: Option<String>,
@@ -47,14 +47,10 @@ pub(super) struct LoadedResults {
 impl LoadedResults {
     /// Opens the results file. When resuming, returns the stored results that can be reused.
     pub(super) fn begin(options: &PosixOptions, env: &TestEnv, run: &Run) -> Result<Self, Error> {
+        let description = options.on.as_deref().map(FsSpec::find).transpose()?;
         let config = StoredPosixConfig {
             filesystem: env.fs_type.clone(),
-            description: options
-                .on
-                .as_deref()
-                .map(FsSpec::find)
-                .transpose()?
-                .map(|found| found.text),
+            description: description.map(|found| found.text),
             is_mounted_by_us: options.location.mount.is_some(),
             is_privileged: env.invoker.is_privileged,
             selection: options.selection.clone(),
@@ -62,14 +58,22 @@ impl LoadedResults {
             promised: env.features.promised.iter().copied().collect(),
             declared_absent: env.features.declared_absent.iter().copied().collect(),
         };
-        let mut this = Self::default();
-        run.begin_results(&config, |line| this.add(0, line))?;
+        let results = run.open_results(&config)?;
         if run.resumed_dir().is_some() {
             run.save_result(&<StoredCaseLine>::Resumed);
         }
-        this.cases.retain(|_, stored| stored.is_reusable());
-        Ok(this)
+        Ok(results)
     }
+
+    pub(super) fn take(&mut self, index: u64) -> Option<StoredCaseResult> {
+        self.cases.remove(&index)
+    }
+}
+
+impl JobResults for LoadedResults {
+    type Config = StoredPosixConfig;
+    type Line = StoredCaseLine;
+    const TESTS_KERNEL: bool = true;
 
     fn add(&mut self, shard: usize, line: StoredCaseLine) {
         match line {
@@ -85,22 +89,20 @@ impl LoadedResults {
         }
     }
 
-    pub(super) fn take(&mut self, index: u64) -> Option<StoredCaseResult> {
-        self.cases.remove(&index)
+    fn keep_reusable(&mut self) {
+        self.cases.retain(|_, stored| stored.is_reusable());
     }
 }
 
 /// Merges the shards of a `posix` run, and reports what an unsharded run would have reported.
 pub fn merge_posix(shards: &ShardSet, run: &Run) -> Result<(), Error> {
-    let (config, mut results) =
-        (shards.job_config::<StoredPosixConfig>()?, LoadedResults::default());
-    shards.for_each_result(|shard, line| results.add(shard, line))?;
+    let (config, mut results) = shards.load::<LoadedResults>(run)?;
     let mut breakdowns: Vec<(u64, StoredCaseResult)> =
         std::mem::take(&mut results.breakdowns).into_values().flatten().collect();
     // The map keeps the last result for each index, so sort results with a defect last.
     breakdowns.sort_by_key(|(_, breakdown)| breakdown.has_defect());
     let mut breakdowns = BTreeMap::from_iter(breakdowns);
-    shards.require_one_kernel(run);
+
     // The checks of cases are rebuilt below, and have a `rule` note. The control's check also has
     // that note, but is copied unchanged.
     let is_of_a_case = |check: &Check| {
@@ -124,12 +126,12 @@ pub fn merge_posix(shards: &ShardSet, run: &Run) -> Result<(), Error> {
         let breakdown = breakdowns.remove(&entry.index);
         // A breakdown in another shard replaces a pass, and is reported in addition to a failure.
         let own = results.take(entry.index).filter(|own| breakdown.is_none() || own.has_defect());
-        match (own, breakdown) {
-            (None, None) => unreached.push(entry),
-            (own, breakdown) => own
-                .into_iter()
-                .chain(breakdown)
-                .try_for_each(|stored| reporter.add_result(&entry, stored))?,
+        if own.is_none() && breakdown.is_none() {
+            unreached.push(entry);
+            continue;
+        }
+        for stored in [own, breakdown].into_iter().flatten() {
+            reporter.add_result(&entry, stored)?;
         }
     }
     reporter.report_unrun(

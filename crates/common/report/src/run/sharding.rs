@@ -83,7 +83,7 @@ impl Run {
     ///
     /// `config` is a struct of every setting, apart from the seed, that determines the units of
     /// work and their results.
-    pub fn begin_results<R: DeserializeOwned>(
+    pub(crate) fn begin_results<R: DeserializeOwned>(
         &self,
         config: &impl Serialize,
         mut visit: impl FnMut(R),
