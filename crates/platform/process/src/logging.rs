@@ -31,6 +31,8 @@ pub fn init_logging() -> Result<(), InvalidLogLevel> {
         .with_max_level(level)
         .with_timer(ProcessAndTime)
         .with_writer(|| LogWriter)
+        // Reporting a failed write would panic if stderr is closed.
+        .log_internal_errors(false)
         .finish();
     // This fails only if the log has already been started.
     let _ = tracing::subscriber::set_global_default(subscriber);

@@ -73,6 +73,11 @@ impl<Request: DeserializeOwned, Response: Serialize> Parent<Request, Response> {
         write_message(&ChildMessage::Response(response));
     }
 
+    /// Like [`Self::send`], but returns an error if the parent has gone.
+    pub(crate) fn try_send(self, response: &Response) -> io::Result<()> {
+        try_write_message(&ChildMessage::Response(response))
+    }
+
     /// Returns a reporter whose events go to the parent.
     pub fn reporter(self) -> Reporter {
         Reporter::new(Arc::new(ParentSink))
@@ -95,13 +100,14 @@ fn read_message<T: DeserializeOwned>() -> io::Result<Option<T>> {
     }
 }
 
+fn try_write_message(message: &ChildMessage<impl Serialize>) -> io::Result<()> {
+    let json = serde_json::to_string(message)?;
+    io::stdout().write_all(format!("{MESSAGE_MARK}{json}\n").as_bytes())
+}
+
 /// Writes `message`, or exits: a parent that missed a message must not see a normal end.
 fn write_message(message: &ChildMessage<impl Serialize>) {
-    let written = match serde_json::to_string(message) {
-        Ok(json) => io::stdout().write_all(format!("{MESSAGE_MARK}{json}\n").as_bytes()),
-        Err(error) => Err(error.into()),
-    };
-    if let Err(error) = written {
+    if let Err(error) = try_write_message(message) {
         // The parent shows this text, unless it has gone.
         let _ = writeln!(io::stderr(), "cannot send a message to the parent process: {error}");
         exit_without_parent();

@@ -9,25 +9,23 @@ mod descendants;
 mod server;
 
 use std::ffi::OsString;
-use std::io::{self, BufRead, BufReader, PipeReader, Write};
+use std::io;
 use std::net::Shutdown;
-use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
-use std::process::{Child, Stdio};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::Weak;
 use std::time::Duration;
 
 use brownout_sys::{
-    IsolationConfig, ProcessExit, ProcessNamespaces, ResourceUsage, helper_command, interrupt,
+    IsolationConfig, ProcessExit, ProcessNamespaces, ResourceUsage, helper_command,
 };
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use serde::de::DeserializeOwned;
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 pub use self::descendants::parent_of;
 pub(crate) use self::server::serve;
-use crate::helper;
+use crate::helper::REAPER_HELPER;
+use crate::{ChildStop, LocalProcess, Subprocess, SubprocessError};
 
 /// How long a reaper may take to kill a command that has timed out, or to shut down.
 const KILL_TIMEOUT: Duration = Duration::from_secs(30);
@@ -35,8 +33,21 @@ const KILL_TIMEOUT: Duration = Duration::from_secs(30);
 /// The request socket of every reaper that this process has spawned.
 static REQUEST_SOCKETS: Mutex<Vec<Weak<UnixStream>>> = Mutex::new(Vec::new());
 
-/// The path of a file for a command's output, and the maximum number of bytes to write to it.
-type OutputLog = (OsString, u64);
+#[derive(Debug, Serialize, Deserialize)]
+enum ReaperRequest {
+    Run(CommandSpec, Option<OutputLog>),
+    KillDaemons,
+}
+
+/// The reaper's answer, or the text of its error. Only a `Run` request has a result.
+type ReaperResponse = Result<Option<CommandResult>, String>;
+
+/// A file that receives the start of a command's output.
+#[derive(Debug, Serialize, Deserialize)]
+struct OutputLog {
+    path: OsString,
+    max_bytes: u64,
+}
 
 /// A command for a [`Reaper`] to run. Its stdin is empty, and its stdout and stderr are captured
 /// together.
@@ -90,42 +101,36 @@ pub enum ReaperError {
     Unkillable,
 }
 
+impl From<SubprocessError> for ReaperError {
+    fn from(error: SubprocessError) -> Self {
+        match error {
+            SubprocessError::Interrupted => Self::Interrupted,
+            SubprocessError::Io(cause) => Self::Io(cause),
+        }
+    }
+}
+
 /// A handle to a helper process that runs commands and kills their leftover descendants. Dropping
 /// the handle stops the helper and everything that it started.
 #[derive(Debug)]
 pub struct Reaper {
-    child: Child,
-    requests: Arc<UnixStream>,
-    replies: BufReader<PipeReader>,
+    process: Subprocess<ReaperRequest, ReaperResponse>,
     is_stuck: bool,
-    is_interruptible: bool,
 }
 
 impl Reaper {
     /// Spawns a reaper. Fails if `isolation` needs namespaces or mounts that the system forbids.
     pub fn spawn(isolation: &IsolationConfig) -> Result<Self, ReaperError> {
-        let mut command = helper_command(helper::REAPER_HELPER);
-        command.arg(serde_json::to_string(isolation).map_err(io::Error::from)?);
-        let (replies, child_stdout) = io::pipe()?;
-        let (requests, child_stdin) = UnixStream::pair()?;
-        let child = command
-            .stdin(OwnedFd::from(child_stdin))
-            .stdout(child_stdout)
-            .stderr(Stdio::null())
-            .spawn()?;
-        drop(command);
-        let mut reaper = Self {
-            child,
-            requests: requests.into(),
-            replies: BufReader::new(replies),
-            is_stuck: false,
-            is_interruptible: true,
-        };
-        let mut sockets = REQUEST_SOCKETS.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut transport = LocalProcess::spawn_command(helper_command(REAPER_HELPER), None)?;
+        // A reaper that was killed could not kill its descendants.
+        transport.kills_on_drop = false;
+        let mut sockets = REQUEST_SOCKETS.lock();
         sockets.retain(|socket| socket.strong_count() > 0);
-        sockets.push(Arc::downgrade(&reaper.requests));
+        sockets.push(transport.stdin_handle());
         drop(sockets);
-        reaper.read_reply::<()>(None)?;
+        let mut reaper =
+            Self { process: Subprocess::connect(transport, isolation)?, is_stuck: false };
+        reaper.wait_for_response()?;
         Ok(reaper)
     }
 
@@ -134,28 +139,30 @@ impl Reaper {
     /// Exiting normally has the same effect. But a process cannot finish exiting while one of its
     /// threads waits for a FUSE daemon that a reaper is keeping alive.
     pub fn shut_down_all() {
-        let sockets = REQUEST_SOCKETS.lock().unwrap_or_else(PoisonError::into_inner);
-        sockets.iter().filter_map(Weak::upgrade).for_each(|socket| close_requests(&socket));
+        for socket in REQUEST_SOCKETS.lock().iter().filter_map(Weak::upgrade) {
+            // This fails only if the reaper has already exited.
+            let _ = socket.shutdown(Shutdown::Write);
+        }
     }
 
     /// The reaper's process id.
     pub fn id(&self) -> u32 {
-        self.child.id()
+        self.process.transport.id()
     }
 
     /// The namespaces in which the reaper's commands run.
     pub fn namespaces(&self) -> ProcessNamespaces {
-        ProcessNamespaces(self.child.id())
+        ProcessNamespaces(self.id())
     }
 
     /// Keeps this reaper usable after Ctrl-C, so that it can run cleanup commands.
     pub fn ignore_interrupts(&mut self) {
-        self.is_interruptible = false;
+        self.process.transport.ignores_interrupts = true;
     }
 
     /// Runs a command, and waits until it exits or times out.
     pub fn run(&mut self, spec: &CommandSpec) -> Result<CommandResult, ReaperError> {
-        self.request(Some(spec), None)
+        self.run_with(spec, None)
     }
 
     /// Like [`Self::run`], and also writes the first `max_bytes` of the output to the file `log`.
@@ -165,82 +172,66 @@ impl Reaper {
         log: &Path,
         max_bytes: u64,
     ) -> Result<CommandResult, ReaperError> {
-        self.request(Some(spec), Some((log.into(), max_bytes)))
+        self.run_with(spec, Some(OutputLog { path: log.into(), max_bytes }))
     }
 
     /// Whether any process kept by [`CommandSpec::keep_daemons`] is still running.
     pub fn has_daemons(&self) -> io::Result<bool> {
-        Ok(descendants::children(self.child.id())?.iter().any(|(_, is_alive)| *is_alive))
+        Ok(descendants::children(self.id())?.iter().any(descendants::is_alive))
     }
 
     /// If a signal has killed a kept daemon since the last command, returns how that daemon ended.
     pub fn killed_daemon(&self) -> io::Result<Option<ProcessExit>> {
-        let dead =
-            descendants::children(self.child.id())?.into_iter().filter(|(_, is_alive)| !is_alive);
-        Ok(dead
-            .filter_map(|(pid, _)| descendants::zombie_exit(pid))
-            .find(|exit| exit.is_abnormal()))
+        let children = descendants::children(self.id())?;
+        Ok(children.iter().filter_map(descendants::zombie_exit).find(|exit| exit.is_abnormal()))
     }
 
     /// Kills the processes kept by [`CommandSpec::keep_daemons`].
     pub fn kill_daemons(&mut self) -> Result<(), ReaperError> {
-        self.request(None, None)
+        self.request(&ReaperRequest::KillDaemons, Duration::ZERO).map(drop)
     }
 
-    fn request<T: DeserializeOwned>(
+    fn run_with(
         &mut self,
-        spec: Option<&CommandSpec>,
+        spec: &CommandSpec,
         log: Option<OutputLog>,
-    ) -> Result<T, ReaperError> {
-        let request = serde_json::to_string(&(spec, log)).map_err(io::Error::from)? + "\n";
-        (&*self.requests).write_all(request.as_bytes())?;
-        self.read_reply(Some(
-            spec.map_or(KILL_TIMEOUT, |spec| spec.timeout.saturating_add(KILL_TIMEOUT)),
-        ))
+    ) -> Result<CommandResult, ReaperError> {
+        let result = self.request(&ReaperRequest::Run(spec.clone(), log), spec.timeout)?;
+        Ok(result.ok_or_else(|| io::Error::other("it sent no result"))?)
     }
 
-    fn read_reply<T: DeserializeOwned>(
+    fn request(
         &mut self,
-        timeout: Option<Duration>,
-    ) -> Result<T, ReaperError> {
-        let mut poll_fds = vec![PollFd::new(self.replies.get_ref(), PollFlags::IN)];
-        poll_fds.extend(
-            interrupt::poll_fd()
-                .filter(|_| self.is_interruptible)
-                .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)),
-        );
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
-        self.is_stuck |= rustix::io::retry_on_intr(|| poll(&mut poll_fds, timeout.as_ref()))
-            .map_err(io::Error::from)?
-            == 0;
+        request: &ReaperRequest,
+        timeout: Duration,
+    ) -> Result<Option<CommandResult>, ReaperError> {
         if self.is_stuck {
             return Err(ReaperError::Unkillable);
         }
-        if self.is_interruptible && interrupt::is_requested() {
-            return Err(ReaperError::Interrupted);
-        }
-        let mut line = String::new();
-        self.replies.read_line(&mut line)?;
-        serde_json::from_str::<Result<T, String>>(&line)
-            .map_err(io::Error::from)?
-            .map_err(ReaperError::RequestFailed)
+        self.process.transport.timeout = Some(timeout.saturating_add(KILL_TIMEOUT));
+        self.process.send(request)?;
+        self.wait_for_response()
     }
-}
 
-fn close_requests(socket: &UnixStream) {
-    // `shutdown` fails only if the reaper has already exited.
-    let _ = socket.shutdown(Shutdown::Write);
+    fn wait_for_response(&mut self) -> Result<Option<CommandResult>, ReaperError> {
+        match self.process.wait_for_response()? {
+            Ok(response) => response.map_err(ReaperError::RequestFailed),
+            Err(ChildStop::Exited(exit)) => {
+                let cause = format!("it {exit} {}", self.process.output());
+                Err(io::Error::other(cause.trim_end()).into())
+            }
+            Err(ChildStop::Hung { .. } | ChildStop::GuestDown) => {
+                self.is_stuck = true;
+                Err(ReaperError::Unkillable)
+            }
+        }
+    }
 }
 
 impl Drop for Reaper {
     fn drop(&mut self) {
-        // On end of input the reaper kills its descendants and exits, which closes the reply pipe.
-        close_requests(&self.requests);
-        let mut hangup = [PollFd::new(self.replies.get_ref(), PollFlags::empty())];
-        let timeout =
-            Timespec::try_from(if self.is_stuck { Duration::ZERO } else { KILL_TIMEOUT }).ok();
-        if rustix::io::retry_on_intr(|| poll(&mut hangup, timeout.as_ref())) == Ok(1) {
-            let _ = self.child.wait();
-        }
+        // On end of input the reaper kills its descendants and exits.
+        let timeout = if self.is_stuck { Duration::ZERO } else { KILL_TIMEOUT };
+        self.process.transport.close_and_wait(timeout);
     }
 }

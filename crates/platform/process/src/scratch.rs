@@ -29,13 +29,10 @@ impl ScratchDir {
     /// Creates a scratch directory in `parent`, and removes any that killed runs left there.
     pub fn new(parent: &Path) -> io::Result<Self> {
         let parent = parent.canonicalize()?;
-        // brownout: allow(dropped-entries) a directory that cannot be listed may still be writable
-        fs::read_dir(&parent)
-            .into_iter()
-            .flatten()
-            // brownout: allow(dropped-entries) a later run removes whatever is missed now
-            .flatten()
-            .for_each(|entry| remove_if_abandoned(&entry.path()));
+        // brownout: allow(dropped-entries) a later run removes whatever cannot be listed now
+        for entry in fs::read_dir(&parent).into_iter().flatten().flatten() {
+            remove_if_abandoned(&entry.path());
+        }
         let dir = tempfile::Builder::new()
             .prefix(PREFIX)
             .permissions(Permissions::from_mode(MODE))
@@ -174,7 +171,8 @@ fn remove_files(
 ) -> io::Result<Vec<CString>> {
     let mut subdirectories = Vec::new();
     for entry in Dir::read_from(dir)? {
-        let entry = before_entry().and(Ok(entry?))?;
+        let entry = entry?;
+        before_entry()?;
         if ![c".", c".."].contains(&entry.file_name()) {
             match rustix::fs::unlinkat(dir, entry.file_name(), AtFlags::empty()) {
                 Err(Errno::ISDIR) => subdirectories.push(entry.file_name().to_owned()),

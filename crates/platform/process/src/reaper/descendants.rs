@@ -6,6 +6,8 @@ use std::time::Duration;
 use std::{fs, io};
 
 use brownout_sys::ProcessExit;
+use procfs::FromRead;
+use procfs::process::Stat;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, wait};
 
@@ -14,8 +16,8 @@ pub(super) fn kill_all() -> io::Result<()> {
     while any_running()? {
         // A child's pid is not reused until we reap it, so these signals cannot hit another
         // process.
-        for (child, _) in children(std::process::id())? {
-            kill_process(child, Signal::KILL)?;
+        for child in children(std::process::id())? {
+            kill_process(Pid::from_raw(child.pid).ok_or(Errno::SRCH)?, Signal::KILL)?;
         }
         std::thread::sleep(Duration::from_millis(1));
     }
@@ -24,6 +26,7 @@ pub(super) fn kill_all() -> io::Result<()> {
 
 /// Whether SIGKILL is pending for this process's parent.
 pub(super) fn is_parent_killed() -> bool {
+    // `procfs` rejects the status of a process whose name is not UTF-8.
     let status = fs::read(format!("/proc/{}/status", std::os::unix::process::parent_id()))
         // brownout: allow(error-as-fact) the caller checks again within a second
         .unwrap_or_default();
@@ -34,38 +37,39 @@ pub(super) fn is_parent_killed() -> bool {
     pending.is_some_and(|signals| signals >> (libc::SIGKILL - 1) & 1 == 1)
 }
 
-/// The fields of `/proc/PID/stat` that follow the process's name.
-fn stat_fields(pid: u32) -> Option<String> {
-    // The process name can contain any character, and ends at the last `)`.
+fn read_stat(pid: u32) -> Option<Stat> {
     // brownout: allow(error-as-fact) /proc can hide other users' processes, but never ours
-    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
-    str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok().map(str::to_owned)
+    Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 
 /// Returns the parent of process `pid`, and whether `pid` is alive rather than a zombie. `None` if
 /// the process no longer exists.
 pub fn parent_of(pid: u32) -> Option<(u32, bool)> {
-    let rest = stat_fields(pid)?;
-    let mut fields = rest.split_whitespace();
-    let state = fields.next()?;
-    Some((fields.next()?.parse().ok()?, state != "Z"))
+    read_stat(pid).map(|stat| (stat.ppid.cast_unsigned(), is_alive(&stat)))
 }
 
-/// Returns how the zombie `pid` ended, or `None` if it has been reaped.
-pub(super) fn zombie_exit(pid: Pid) -> Option<ProcessExit> {
-    let rest = stat_fields(pid.as_raw_pid().cast_unsigned())?;
-    // `exit_code` is field 52, and the name is field 2.
-    Some(ExitStatus::from_raw(rest.split_whitespace().nth(49)?.parse().ok()?).into())
+pub(super) fn is_alive(process: &Stat) -> bool {
+    process.state != 'Z'
 }
 
-/// Lists the children of process `parent`, and whether each is alive rather than a zombie.
-pub(super) fn children(parent: u32) -> io::Result<Vec<(Pid, bool)>> {
-    let child = |entry: fs::DirEntry| {
-        let pid: u32 = entry.file_name().to_str()?.parse().ok()?;
-        let (_, is_alive) = parent_of(pid).filter(|&(found, _)| found == parent)?;
-        Some((Pid::from_raw(pid.cast_signed())?, is_alive))
-    };
-    fs::read_dir("/proc")?.filter_map(|entry| entry.map(child).transpose()).collect()
+/// Returns how `process` ended, if it is a zombie.
+pub(super) fn zombie_exit(process: &Stat) -> Option<ProcessExit> {
+    let status = process.exit_code.filter(|_| !is_alive(process))?;
+    Some(ExitStatus::from_raw(status).into())
+}
+
+/// Lists the children of process `parent`, including zombies.
+pub(super) fn children(parent: u32) -> io::Result<Vec<Stat>> {
+    let mut children = Vec::new();
+    for entry in fs::read_dir("/proc")? {
+        if let Ok(pid) = entry?.file_name().to_string_lossy().parse()
+            && let Some(stat) = read_stat(pid)
+            && stat.ppid.cast_unsigned() == parent
+        {
+            children.push(stat);
+        }
+    }
+    Ok(children)
 }
 
 /// Reaps the children that have exited, and returns whether any child is still running.

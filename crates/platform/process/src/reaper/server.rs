@@ -1,9 +1,8 @@
 //! The single-threaded main loop of the reaper process.
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -11,90 +10,112 @@ use std::time::{Duration, Instant};
 use brownout_sys::{IsolationConfig, ProcessExit};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, getpid, pidfd_open};
-use serde::Serialize;
 
-use super::{CommandResult, CommandSpec, OutputLog, descendants};
-use crate::CapturedOutput;
+use super::{CommandResult, CommandSpec, OutputLog, ReaperRequest, ReaperResponse, descendants};
+use crate::{CapturedOutput, Parent};
 
 /// How often orphans are reaped during a command. A command that waits for its daemon to disappear
 /// sees a zombie until then.
 const REAP_INTERVAL: Duration = Duration::from_millis(50);
 
-pub(crate) fn serve(arguments: &[OsString]) -> io::Result<()> {
-    let served = serve_requests(arguments);
+pub(crate) fn serve() -> io::Result<()> {
+    let served = serve_requests();
     descendants::kill_all().and(served)
 }
 
-fn serve_requests(arguments: &[OsString]) -> io::Result<()> {
-    reply(prepare(arguments))?;
-    // The output pipes of kept daemons, which would get SIGPIPE if these were closed.
-    let mut daemon_pipes: Vec<PipeReader> = Vec::new();
-    while wait_for_request(&mut daemon_pipes)?
-        && let Some(request) = io::stdin().lines().next()
+fn serve_requests() -> io::Result<()> {
+    let (parent, isolation) = Parent::<ReaperRequest, ReaperResponse>::connect()?;
+    // `Parent::send` would exit if brownout has gone, and so leave the daemons running.
+    let reply = |result: io::Result<_>| parent.try_send(&result.map_err(|error| error.to_string()));
+    reply(prepare(&isolation).map(|()| None))?;
+    let mut pipes = OutputPipes(Vec::new());
+    while wait_for_request(&mut pipes)?
+        && let Some(request) = parent.receive()?
     {
-        let (spec, log): (Option<CommandSpec>, Option<OutputLog>) =
-            serde_json::from_str(&request?)?;
-        let result = spec.as_ref().map(|spec| run(spec, log, &mut daemon_pipes)).transpose();
-        let succeeded = matches!(&result, Ok(Some(result)) if result.exit.is_success());
-        if !(succeeded && spec.is_some_and(|spec| spec.keep_daemons)) {
+        let (result, keeps_daemons) = match request {
+            ReaperRequest::Run(spec, log) => {
+                let result = run(&spec, log, &mut pipes);
+                let has_succeeded = result.as_ref().is_ok_and(|result| result.exit.is_success());
+                (result.map(Some), has_succeeded && spec.keep_daemons)
+            }
+            ReaperRequest::KillDaemons => (Ok(None), false),
+        };
+        if !keeps_daemons {
             descendants::kill_all()?;
-            daemon_pipes.clear();
+            pipes.0.clear();
         }
         reply(result)?;
     }
     Ok(())
 }
 
-/// Waits for the next request, and discards the daemons' output so that they do not block.
-///
-/// Returns false if brownout has a pending SIGKILL. Its socket would never close if one of its
-/// threads is waiting for a FUSE daemon that this reaper keeps alive.
-fn wait_for_request(daemon_pipes: &mut Vec<PipeReader>) -> io::Result<bool> {
-    let (stdin, second) = (io::stdin(), Timespec { tv_sec: 1, tv_nsec: 0 });
-    loop {
-        let watched = [stdin.as_fd()].into_iter().chain(daemon_pipes.iter().map(AsFd::as_fd));
-        let mut poll_fds: Vec<PollFd<'_>> =
-            watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        rustix::io::retry_on_intr(|| poll(&mut poll_fds, Some(&second)))?;
-        let ready: Vec<bool> = poll_fds.iter().map(|wait| !wait.revents().is_empty()).collect();
-        let mut ready = ready.into_iter();
-        if ready.next() == Some(true) {
-            return Ok(true);
+fn prepare(isolation: &IsolationConfig) -> io::Result<()> {
+    // In a new session, the reaper survives a signal to brownout's process group, and cleans up.
+    rustix::process::setsid()?;
+    rustix::process::set_child_subreaper(Some(getpid()))?;
+    isolation.enter()
+}
+
+/// The output pipes of the running command and of kept daemons. A daemon would get SIGPIPE if its
+/// pipe were closed, and would block if the pipe were not read.
+struct OutputPipes(Vec<PipeReader>);
+
+impl OutputPipes {
+    /// Waits up to `timeout` until a pipe or one of `others` is readable. Returns whether each of
+    /// `others` is, followed by each pipe.
+    fn poll(&self, others: &[BorrowedFd<'_>], timeout: Duration) -> io::Result<Vec<bool>> {
+        let fds = others.iter().copied().chain(self.0.iter().map(AsFd::as_fd));
+        let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
+        let timeout = Timespec::try_from(timeout).map_err(io::Error::other)?;
+        rustix::io::retry_on_intr(|| poll(&mut fds, Some(&timeout)))?;
+        Ok(fds.iter().map(|fd| !fd.revents().is_empty()).collect())
+    }
+
+    /// Passes the contents of each `ready` pipe to `on_output`, and closes the pipes that have
+    /// ended. One read empties a pipe, so nothing that a command wrote before exiting is missed.
+    fn read(
+        &mut self,
+        ready: &[bool],
+        mut on_output: impl FnMut(&[u8]) -> io::Result<()>,
+    ) -> io::Result<()> {
+        for index in (0..ready.len()).rev().filter(|&index| ready[index]) {
+            let mut buffer = [0; 1 << 16];
+            match self.0[index].read(&mut buffer) {
+                Ok(len @ 1..) => on_output(&buffer[..len])?,
+                Ok(0) | Err(_) => drop(self.0.remove(index)),
+            }
         }
-        if descendants::is_parent_killed() {
-            return Ok(false);
-        }
-        daemon_pipes.retain_mut(|pipe| {
-            ready.next() != Some(true) || pipe.read(&mut [0; 1 << 16]).is_ok_and(|len| len > 0)
-        });
+        Ok(())
     }
 }
 
-fn reply<T: Serialize>(result: io::Result<T>) -> io::Result<()> {
-    let line = serde_json::to_string(&result.map_err(|error| error.to_string()))? + "\n";
-    io::stdout().write_all(line.as_bytes())
-}
-
-fn prepare(arguments: &[OsString]) -> io::Result<()> {
-    // Start a new session, so that a signal to brownout's process group leaves us alive to clean
-    // up.
-    rustix::process::setsid()?;
-    rustix::process::set_child_subreaper(Some(getpid()))?;
-    let isolation = arguments.first().ok_or(io::ErrorKind::InvalidInput)?;
-    serde_json::from_slice::<IsolationConfig>(isolation.as_encoded_bytes())?.enter()
+/// Waits for the next request, and discards the daemons' output meanwhile.
+///
+/// Returns false if brownout has a pending SIGKILL. Its socket would never close if one of its
+/// threads is waiting for a FUSE daemon that this reaper keeps alive.
+fn wait_for_request(pipes: &mut OutputPipes) -> io::Result<bool> {
+    loop {
+        let ready = pipes.poll(&[io::stdin().as_fd()], Duration::from_secs(1))?;
+        if ready[0] || descendants::is_parent_killed() {
+            return Ok(ready[0]);
+        }
+        pipes.read(&ready[1..], |_| Ok(()))?;
+    }
 }
 
 fn run(
     spec: &CommandSpec,
     log: Option<OutputLog>,
-    daemon_pipes: &mut Vec<PipeReader>,
+    pipes: &mut OutputPipes,
 ) -> io::Result<CommandResult> {
-    let mut log = log
-        .map(|(path, max_bytes)| File::create(path).map(|file| (file, max_bytes)))
-        .transpose()?;
-    let mut logged = Ok(());
+    tracing::debug!(argv = ?spec.argv, cwd = ?spec.cwd, "running a command");
+    let mut log = match log {
+        Some(OutputLog { path, max_bytes }) => Some((File::create(path)?, max_bytes)),
+        None => None,
+    };
     let (program, arguments) = spec.argv.split_first().ok_or(io::ErrorKind::InvalidInput)?;
     let (pipe, writer) = io::pipe()?;
+    pipes.0.push(pipe);
     let mut command = Command::new(program);
     command.args(arguments).current_dir(&spec.cwd).envs(spec.env.iter().cloned()).process_group(0);
     command.stdin(Stdio::null()).stdout(writer.try_clone()?).stderr(writer);
@@ -104,57 +125,31 @@ fn run(
     })?;
     // `command` still holds the pipe's write end, so the child's exit wakes `poll` only once.
     let pidfd = pidfd_open(Pid::from_child(&child), PidfdFlags::empty())?;
-    let (stdin, mut output) = (io::stdin(), CapturedOutput::default());
-    let (mut pipe, mut buffer) = (Some(pipe), [0; 1 << 16]);
+    let mut output = CapturedOutput::default();
     let (exit, usage, elapsed) = loop {
         let Some(left) = spec.timeout.checked_sub(started.elapsed()) else {
             break (ProcessExit::TimedOut(spec.timeout), None, started.elapsed());
         };
-        let watched = [stdin.as_fd(), pidfd.as_fd()]
-            .into_iter()
-            .chain(pipe.iter().chain(&*daemon_pipes).map(AsFd::as_fd));
-        let mut poll_fds: Vec<PollFd<'_>> =
-            watched.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
-        let poll_timeout = Timespec::try_from(left.min(REAP_INTERVAL)).ok();
-        rustix::io::retry_on_intr(|| poll(&mut poll_fds, poll_timeout.as_ref()))?;
+        let ready = pipes.poll(&[io::stdin().as_fd(), pidfd.as_fd()], left.min(REAP_INTERVAL))?;
         let elapsed = started.elapsed();
-        let ready: Vec<bool> = poll_fds.iter().map(|wait| !wait.revents().is_empty()).collect();
-        let mut ready = ready.into_iter();
-        let (is_stdin_closed, exited) = (ready.next() == Some(true), ready.next() == Some(true));
+        let (is_stdin_closed, has_exited) = (ready[0], ready[1]);
         if is_stdin_closed {
             return Err(io::ErrorKind::BrokenPipe.into());
         }
-        // One read empties a pipe, so nothing that the command wrote before exiting is missed. The
-        // pipes of earlier daemons are read too, or the daemons would block when they filled.
-        let mut stays_open = |pipe: &mut PipeReader| {
-            ready.next() != Some(true)
-                || pipe
-                    .read(&mut buffer)
-                    .inspect(|&len| {
-                        if let Some((file, remaining)) = log.as_mut().filter(|_| logged.is_ok()) {
-                            let len = (len as u64).min(*remaining);
-                            *remaining -= len;
-                            logged = file.write_all(&buffer[..len as usize]);
-                        }
-                    })
-                    .and_then(|len| output.write(&buffer[..len]))
-                    .is_ok_and(|len| len > 0)
-        };
-        pipe.take_if(|pipe| !stays_open(pipe));
-        daemon_pipes.retain_mut(stays_open);
-        if exited {
+        pipes.read(&ready[2..], |bytes| {
+            output.push(bytes);
+            let Some((file, remaining)) = &mut log else { return Ok(()) };
+            let len = (bytes.len() as u64).min(*remaining);
+            *remaining -= len;
+            file.write_all(&bytes[..len as usize])
+        })?;
+        if has_exited {
             let (exit, usage) = brownout_sys::reap(child)?;
             break (exit, Some(usage), elapsed);
         }
         brownout_sys::reap_orphans(&child)?;
     };
-    daemon_pipes.extend(pipe);
-    logged?;
-    Ok(CommandResult {
-        exit,
-        output: output.text(),
-        elapsed,
-        usage,
-        left_running: descendants::any_running()?,
-    })
+    tracing::debug!(?elapsed, "the command {exit}");
+    let left_running = descendants::any_running()?;
+    Ok(CommandResult { exit, output: output.text(), elapsed, usage, left_running })
 }
