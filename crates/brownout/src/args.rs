@@ -14,7 +14,7 @@ use std::path::PathBuf;
 
 use brownout_crash::DemoStep;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 pub(crate) use self::bench::BenchTask;
 use self::bench::{BenchArgs, ExportArgs};
@@ -30,6 +30,17 @@ use self::soak::SoakArgs;
 
 pub(crate) const DEMO_ROLE: &str = "__demo";
 
+/// The headings of `brownout --help`, each with its commands.
+const COMMAND_GROUPS: [(&str, &[&str]); 7] = [
+    ("Test a program", &["crash", "run"]),
+    ("Test a filesystem", &["posix", "pjdfstest", "fs"]),
+    ("Test a block device", &["soak"]),
+    ("Check code and speed", &["bench", "gate", "lint"]),
+    ("Split a long run", &["cluster", "merge"]),
+    ("Use a run's results", &["replay", "report", "compare", "expectations", "verify"]),
+    ("Get started", &["demo", "doctor", "completions"]),
+];
+
 /// Tries to break storage software, and shows its evidence.
 #[derive(Debug, Parser)]
 #[command(
@@ -40,6 +51,27 @@ pub(crate) const DEMO_ROLE: &str = "__demo";
 pub(crate) struct Cli {
     #[command(subcommand)]
     pub(crate) command: Command,
+}
+
+impl Cli {
+    /// Parses this process's arguments. clap cannot group subcommands in its help, so the list of
+    /// commands is written into the help template.
+    pub(crate) fn parse_arguments() -> Result<Self, clap::Error> {
+        let cli = Self::command();
+        let (bold, header) = (cli.get_styles().get_literal(), cli.get_styles().get_header());
+        let mut template = "{about}\n\n{usage-heading} {usage}\n\n".to_owned();
+        for (heading, names) in COMMAND_GROUPS {
+            template += &format!("{header}{heading}:{header:#}\n");
+            for name in names {
+                let about = cli.find_subcommand(name).and_then(clap::Command::get_about);
+                template +=
+                    &format!("  {bold}{name:14}{bold:#}{}\n", about.cloned().unwrap_or_default());
+            }
+            template.push('\n');
+        }
+        template += &format!("{header}Options:{header:#}\n{{options}}{{after-help}}");
+        Self::from_arg_matches(&cli.help_template(template).try_get_matches()?)
+    }
 }
 
 #[derive(Debug, Subcommand)]
@@ -54,8 +86,7 @@ pub(crate) enum Command {
     Pjdfstest(Box<PjdfstestArgs>),
     /// Verify a block device, NBD server or iSCSI target under load (destroys data)
     Soak(Box<SoakArgs>),
-    /// Test a filesystem against power cuts, disk errors, a full volume and corruption (needs root
-    /// or --kernel)
+    /// Test a filesystem against power cuts, disk errors, a full volume and corruption
     Fs {
         #[command(subcommand)]
         command: Box<FsCommand>,
@@ -142,7 +173,13 @@ pub(crate) enum Command {
         /// The shell to complete for
         shell: clap_complete::Shell,
     },
-    // The remaining commands are internal: packaging, or brownout itself, runs them.
+    #[command(flatten)]
+    Internal(InternalCommand),
+}
+
+// The hidden commands, which packaging or brownout itself runs.
+#[derive(Debug, Subcommand)]
+pub(crate) enum InternalCommand {
     #[command(name = "__manual", hide = true)]
     Manual { dir: PathBuf },
     #[command(name = brownout_posix::WORKER, hide = true)]

@@ -5,19 +5,41 @@ mod args;
 mod manual;
 mod old_reports;
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 use brownout_base::Verdict;
 use brownout_bench::ExportOptions;
 use brownout_report::{Evidence, Run, ShardSet};
-use clap::Parser;
 
-use crate::args::{BenchTask, Cli, Command, DEMO_ROLE, MergeRunArgs};
+use crate::args::{BenchTask, Cli, Command, DEMO_ROLE, InternalCommand, MergeRunArgs};
+
+type AnyError = Box<dyn std::error::Error>;
+
+/// The crate whose command wrote an evidence directory, and so can replay or merge it.
+#[derive(PartialEq)]
+enum EvidenceOwner {
+    Crash,
+    Posix,
+    Pjdfstest,
+    Fs,
+}
+
+impl EvidenceOwner {
+    fn of(command: &str) -> Self {
+        match command {
+            "posix" => Self::Posix,
+            "pjdfstest" => Self::Pjdfstest,
+            _ if command.starts_with("fs ") => Self::Fs,
+            // `run` and `demo` write the evidence of `crash`, which also refuses any other.
+            _ => Self::Crash,
+        }
+    }
+}
 
 fn main() -> ExitCode {
     if let Err(error) = brownout_process::init_logging() {
-        return usage_error(|| writeln!(std::io::stderr(), "{error}"));
+        return usage_error(|| writeln!(io::stderr(), "{error}"));
     }
     if let Some(status) = brownout_process::run_if_helper() {
         return status;
@@ -26,62 +48,44 @@ fn main() -> ExitCode {
         Ok(is_child_run) => is_child_run,
         Err(error) => return helper_error(&error),
     };
-    let parsed = Cli::try_parse();
+    let parsed = Cli::parse_arguments();
     let wants_help = parsed.as_ref().is_err_and(|error| !error.use_stderr());
     if !wants_help && !is_child_run {
         old_reports::invalidate(&std::env::args_os().skip(1).collect::<Vec<_>>());
     }
-    let command = match parsed {
-        Ok(cli) => cli.command,
+    match parsed {
+        Ok(cli) => dispatch(cli.command)
+            .unwrap_or_else(|error| usage_error(|| writeln!(io::stderr(), "{error}"))),
         Err(error) if wants_help => error.exit(),
-        Err(error) => return usage_error(|| error.print()),
-    };
-    let finish = |result: std::io::Result<()>| {
-        result.map_or_else(|error| helper_error(&error), |()| ExitCode::SUCCESS)
-    };
-    match &command {
-        Command::DemoRole { role } => return finish(brownout_crash::run_demo_step(*role)),
-        Command::PosixWorker => return finish(brownout_posix::serve()),
-        Command::SoakEngine => return finish(brownout_soak::serve()),
-        Command::FsEngine => return finish(brownout_fs::serve_engine()),
-        Command::FsAgent => return finish(brownout_fs::serve_agent()),
-        Command::FsWriter { dir, key } => return finish(brownout_fs::serve_writer(dir, *key)),
-        Command::BootInit { config } => return finish(brownout_fs::serve_boot_init(config)),
-        Command::GuestInit { .. } => return finish(brownout_vm::init()),
-        Command::StorageHarness { part } => return finish(brownout_bench::run_harness(part)),
-        Command::ThawGuard { dir } => return finish(brownout_fs::serve_thaw_guard(dir)),
-        Command::BlockRecorder { arguments } => {
-            return finish(brownout_block::serve_recorder(arguments));
-        }
-        Command::Completions { shell } => {
-            return print_text(Ok::<_, &str>(manual::completions(*shell)));
-        }
-        Command::Manual { dir } => {
-            return print_text(manual::write_pages(dir).map(|()| String::new()));
-        }
-        Command::Posix(args) => {
-            if let Some(selection) = args.list_selection() {
-                return print_text(brownout_posix::list_cases(&selection));
-            }
-        }
-        Command::Fs { command } => {
-            if let Some(text) = command.describe_text() {
-                return print_text(text);
-            }
-        }
-        _ => {}
-    }
-    match brownout_sys::interrupt::install_handlers()
-        .map_err(Into::into)
-        .and_then(|()| dispatch(command))
-    {
-        Ok(verdict) => verdict.exit_code().into(),
-        Err(error) => usage_error(|| writeln!(std::io::stderr(), "{error}")),
+        Err(error) => usage_error(|| error.print()),
     }
 }
 
-fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
-    Ok(match command {
+fn run_internal(command: InternalCommand) -> Result<ExitCode, AnyError> {
+    let result = match command {
+        InternalCommand::Manual { dir } => Ok(manual::write_pages(&dir)?),
+        InternalCommand::DemoRole { role } => brownout_crash::run_demo_step(role),
+        InternalCommand::PosixWorker => brownout_posix::serve(),
+        InternalCommand::SoakEngine => brownout_soak::serve(),
+        InternalCommand::FsEngine => brownout_fs::serve_engine(),
+        InternalCommand::FsAgent => brownout_fs::serve_agent(),
+        InternalCommand::FsWriter { dir, key } => brownout_fs::serve_writer(&dir, key),
+        InternalCommand::BootInit { config } => brownout_fs::serve_boot_init(&config),
+        InternalCommand::GuestInit { .. } => brownout_vm::init(),
+        InternalCommand::StorageHarness { part } => brownout_bench::run_harness(&part),
+        InternalCommand::ThawGuard { dir } => brownout_fs::serve_thaw_guard(&dir),
+        InternalCommand::BlockRecorder { arguments } => brownout_block::serve_recorder(&arguments),
+    };
+    Ok(result.map_or_else(|error| helper_error(&error), |()| ExitCode::SUCCESS))
+}
+
+fn dispatch(command: Command) -> Result<ExitCode, AnyError> {
+    if !matches!(command, Command::Internal(_)) {
+        brownout_sys::interrupt::install_handlers()?;
+    }
+    let verdict = match command {
+        Command::Internal(command) => return run_internal(command),
+        Command::Completions { shell } => return print_text(&manual::completions(shell)),
         Command::Crash(args) => {
             let (run, options) = args.into_options()?;
             Run::execute(run, |run| brownout_crash::crash(&options, run))
@@ -91,6 +95,9 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             Run::execute(run, |run| brownout_crash::run_project(&options, run))
         }
         Command::Posix(args) => {
+            if let Some(selection) = args.list_selection() {
+                return print_text(&brownout_posix::list_cases(&selection)?);
+            }
             let (run, guest_command, (options, on)) = args.into_options()?;
             brownout_vm::execute(run, guest_command, |run| match on {
                 Some(filesystem) => brownout_posix::posix_on(&filesystem, &options, run),
@@ -106,6 +113,9 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             brownout_vm::execute(run, guest_command, |run| brownout_soak::soak(&options, run))
         }
         Command::Fs { command } => {
+            if let Some(text) = command.describe_text() {
+                return print_text(&text?);
+            }
             let (run, options) = command.into_options()?;
             Run::execute(run, |run| brownout_fs::run_fs(&options?, run))
         }
@@ -134,7 +144,7 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
         }
         Command::Cluster(args) => {
             let (run, (job, merge_args)) = args.into_options()?;
-            Run::execute(run, |run| -> Result<(), Box<dyn std::error::Error>> {
+            Run::execute(run, |run| -> Result<(), AnyError> {
                 let job = job?;
                 let dirs = brownout_cluster::run_shards(&job, run)?;
                 merge(&ShardSet::open_for_run(&dirs, run)?, merge_args, run)?;
@@ -152,20 +162,16 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
             })
         }
         Command::Replay { args, guest } => {
-            let ((run, dir, options), guest) = (args.into_options(), guest.into_options());
-            Run::execute(run, |run| -> Result<(), Box<dyn std::error::Error>> {
+            let (run, dir, options) = args.into_options();
+            let guest = guest.into_options();
+            Run::execute(run, |run| -> Result<(), AnyError> {
                 let evidence = Evidence::open(&dir)?;
-                if evidence.header().command.starts_with("fs ") {
+                if EvidenceOwner::of(&evidence.header().command) == EvidenceOwner::Fs {
                     if options.has_crash_only_options() {
                         return Err(brownout_fs::Error::ReplayOptions.into());
                     }
-                    return Ok(brownout_fs::replay(
-                        &evidence,
-                        options.finding,
-                        options.checking.scratch,
-                        guest,
-                        run,
-                    )?);
+                    let (finding, scratch) = (options.finding, options.checking.scratch);
+                    return Ok(brownout_fs::replay(&evidence, finding, scratch, guest, run)?);
                 }
                 if guest.is_some() {
                     return Err(
@@ -175,8 +181,9 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                 Ok(brownout_crash::replay(&evidence, &options, run)?)
             })
         }
-        Command::Report { evidence, claims, reports, exports: tables } => {
-            let (options, exports) = (reports.into_options("report"), ExportOptions::from(tables));
+        Command::Report { evidence, claims, reports, exports } => {
+            let options = reports.into_options("report");
+            let exports = ExportOptions::from(exports);
             let dir = evidence.unwrap_or_default();
             match claims {
                 Some(claims) => Run::execute(options, |run| {
@@ -194,68 +201,48 @@ fn dispatch(command: Command) -> Result<Verdict, Box<dyn std::error::Error>> {
                 brownout_bench::verify_sources(&evidence, sources.as_deref(), run)
             })
         }
-        Command::Doctor { scratch, reports } => Run::execute(
-            reports.into_options("doctor"),
-            |run| -> Result<(), Box<dyn std::error::Error>> {
+        Command::Doctor { scratch, reports } => {
+            Run::execute(reports.into_options("doctor"), |run| -> Result<(), AnyError> {
                 let scratch = scratch.scratch.as_deref();
                 brownout_crash::doctor(scratch, run)?;
                 brownout_vm::doctor(run);
                 Ok(brownout_block::doctor(scratch, run)?)
-            },
-        ),
+            })
+        }
         Command::Demo { seed_and_jobs, reports } => {
             let (seed, jobs) = seed_and_jobs.resolve()?;
             let options =
                 brownout_report::RunOptions { seed: Some(seed), ..reports.into_options("demo") };
             Run::execute(options, |run| brownout_crash::demo(DEMO_ROLE, seed, jobs, run))
         }
-        Command::DemoRole { .. }
-        | Command::Completions { .. }
-        | Command::Manual { .. }
-        | Command::PosixWorker
-        | Command::SoakEngine
-        | Command::FsEngine
-        | Command::FsAgent
-        | Command::FsWriter { .. }
-        | Command::BootInit { .. }
-        | Command::GuestInit { .. }
-        | Command::StorageHarness { .. }
-        | Command::ThawGuard { .. }
-        | Command::BlockRecorder { .. } => Verdict::CouldNotRun,
-    })
+    };
+    Ok(verdict.exit_code().into())
 }
 
-fn merge(
-    shards: &ShardSet,
-    merge_args: MergeRunArgs,
-    run: &Run,
-) -> Result<(), Box<dyn std::error::Error>> {
+fn merge(shards: &ShardSet, merge_args: MergeRunArgs, run: &Run) -> Result<(), AnyError> {
     let (jobs, scratch) = merge_args.resolve();
-    match shards.command() {
-        "crash" => brownout_crash::merge(shards, jobs, scratch, run)?,
-        "posix" => brownout_posix::merge_posix(shards, run)?,
-        "pjdfstest" => brownout_posix::merge_pjdfstest(shards, run)?,
-        _ => brownout_fs::merge(shards, run)?,
+    match EvidenceOwner::of(shards.command()) {
+        EvidenceOwner::Crash => brownout_crash::merge(shards, jobs, scratch, run)?,
+        EvidenceOwner::Posix => brownout_posix::merge_posix(shards, run)?,
+        EvidenceOwner::Pjdfstest => brownout_posix::merge_pjdfstest(shards, run)?,
+        EvidenceOwner::Fs => brownout_fs::merge(shards, run)?,
     }
     Ok(())
 }
 
 /// Finishes a command that only prints `text`, and has no verdict.
-fn print_text(text: Result<String, impl std::fmt::Display>) -> ExitCode {
-    match text {
-        Ok(text) => match std::io::stdout().write_all(text.as_bytes()) {
-            // A closed pipe is not an error: a reader such as `head` has seen enough.
-            Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-                usage_error(|| writeln!(std::io::stderr(), "cannot write the output: {error}"))
-            }
-            _ => ExitCode::SUCCESS,
-        },
-        Err(error) => usage_error(|| writeln!(std::io::stderr(), "{error}")),
+fn print_text(text: &str) -> Result<ExitCode, AnyError> {
+    match io::stdout().write_all(text.as_bytes()) {
+        // A closed pipe is not an error: a reader such as `head` has seen enough.
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+            Err(format!("cannot write the output: {error}").into())
+        }
+        _ => Ok(ExitCode::SUCCESS),
     }
 }
 
 /// Calls `explain` to print why the run cannot start, then prints the could-not-run verdict.
-fn usage_error(explain: impl FnOnce() -> std::io::Result<()>) -> ExitCode {
+fn usage_error(explain: impl FnOnce() -> io::Result<()>) -> ExitCode {
     // Even if stderr is closed, the exit status and the last line of stdout give the verdict.
     let _ = explain();
     brownout_report::print_usage_error();
@@ -263,7 +250,7 @@ fn usage_error(explain: impl FnOnce() -> std::io::Result<()>) -> ExitCode {
 }
 
 /// Prints the error of a hidden helper command, for its parent process to read.
-fn helper_error(error: &std::io::Error) -> ExitCode {
-    let _ = writeln!(std::io::stderr(), "{error}");
+fn helper_error(error: &io::Error) -> ExitCode {
+    let _ = writeln!(io::stderr(), "{error}");
     ExitCode::FAILURE
 }
