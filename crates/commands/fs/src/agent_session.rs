@@ -202,7 +202,7 @@ impl<'a> AgentSession<'a> {
         };
         let mut reports = agent.machine().map_or(Ok(Vec::new()), Vm::wait_for_reports)?;
         if let (Some(role), [report]) = (self.userspace_role, &mut reports[..])
-            && report.kind == "hang"
+            && report.kind == brownout_vm::BugKind::Hang
         {
             let headline = format!("the {role} hung: {}", report.headline);
             *report = KernelReport::of_process(role, "hang", headline, report.trace.clone());

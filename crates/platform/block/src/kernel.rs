@@ -21,5 +21,5 @@ pub use classifier::LogClassifier;
 pub use control::{PLANTED_MARK, PlantedReport};
 pub(crate) use kmsg::device_warnings;
 pub use lockdep::LockdepState;
-pub use report::{KernelReport, MAX_TRACE_LINES, parse_frame};
+pub use report::{BugKind, KernelReport, MAX_TRACE_LINES, parse_frame};
 pub use watch::KernelLogWatch;

@@ -43,7 +43,9 @@ pub struct ProcessNamespaces(pub u32);
 impl IsolationConfig {
     /// Moves this process into the configured namespaces. The process must be single-threaded.
     pub fn enter(&self) -> io::Result<()> {
-        self.joins.map_or(Ok(()), ProcessNamespaces::join)?;
+        if let Some(namespaces) = self.joins {
+            namespaces.join()?;
+        }
         let (uid, gid) = (geteuid(), getegid());
         let mut flags = UnshareFlags::empty();
         flags.set(UnshareFlags::NEWNS, self.bind.is_some() || self.mounts);
@@ -110,9 +112,10 @@ impl ProcessNamespaces {
                 to_join.push(File::open(theirs)?);
             }
         }
-        to_join
-            .iter()
-            .try_for_each(|namespace| Ok(move_into_link_name_space(namespace.as_fd(), None)?))
+        for namespace in to_join {
+            move_into_link_name_space(namespace.as_fd(), None)?;
+        }
+        Ok(())
     }
 }
 
@@ -120,18 +123,13 @@ impl ProcessNamespaces {
 pub fn free_port() -> io::Result<u16> {
     const PORTS: std::ops::Range<u32> = 20_000..30_000;
     // The search starts from the pid, so that concurrent runs do not pick the same port.
-    let port = |step: u32| {
-        (PORTS.start
-            + (std::process::id().wrapping_mul(97).wrapping_add(step)) % PORTS.len() as u32)
-            as u16
-    };
-    let mut attempts = (0..200).map(|step| TcpListener::bind((Ipv4Addr::LOCALHOST, port(step))));
-    let is_in_use = |attempt: &io::Result<TcpListener>| {
-        attempt.as_ref().is_err_and(|error| error.kind() == io::ErrorKind::AddrInUse)
-    };
-    Ok(attempts
-        .find(|attempt| !is_in_use(attempt))
-        .ok_or(io::ErrorKind::AddrInUse)??
-        .local_addr()?
-        .port())
+    let first = std::process::id().wrapping_mul(97);
+    for step in 0..200 {
+        let port = (PORTS.start + first.wrapping_add(step) % PORTS.len() as u32) as u16;
+        match TcpListener::bind((Ipv4Addr::LOCALHOST, port)) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            bound => return bound.map(|_| port),
+        }
+    }
+    Err(io::ErrorKind::AddrInUse.into())
 }

@@ -8,12 +8,13 @@ use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, Once, PoisonError, Weak};
+use std::sync::{Arc, Once, Weak};
 use std::time::Duration;
 use std::{fs, io};
 
 use bytes::Bytes;
 use memmap2::{MmapOptions, MmapRaw, UncheckedAdvice};
+use parking_lot::Mutex;
 
 /// A spool stores this many bytes on the heap before it starts using files.
 const MAX_HEAP_BYTES: usize = 8 << 20;
@@ -33,7 +34,7 @@ fn map(file: &File, len: usize) -> io::Result<Arc<MmapRaw>> {
     static EVICTION_THREAD: Once = Once::new();
     let mapping = Arc::new(MmapOptions::new().len(len).map_raw_read_only(file)?);
     if len > MAX_HEAP_BYTES {
-        MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner).push(Arc::downgrade(&mapping));
+        MAPPINGS.lock().push(Arc::downgrade(&mapping));
         // If the thread cannot be spawned, the mappings still work and only use more memory.
         EVICTION_THREAD.call_once(|| drop(std::thread::Builder::new().spawn(evict_pages_forever)));
     }
@@ -48,7 +49,7 @@ fn evict_pages_forever() {
     loop {
         std::thread::sleep(EVICT_INTERVAL);
         if resident() > Some(MAX_RESIDENT_BYTES / crate::page_bytes()) {
-            MAPPINGS.lock().unwrap_or_else(PoisonError::into_inner).retain(|mapping| {
+            MAPPINGS.lock().retain(|mapping| {
                 // SAFETY: the mapping is shared and read-only, so an evicted page is read back with
                 // the same contents.
                 let advise = |mapping: Arc<MmapRaw>| unsafe {

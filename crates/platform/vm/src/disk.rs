@@ -6,12 +6,13 @@
 use std::collections::BTreeSet;
 use std::io::{self, BufReader, Read, Write};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use brownout_block::{BlockTrace, WriteLog, WriteLogEntry};
 use brownout_model::{ByteSpan, FileContent, PAGE_BYTES};
 use bytes::{Buf, BufMut, Bytes};
+use parking_lot::Mutex;
 
 /// The device path of a [`GuestDisk`] inside the guest.
 pub const GUEST_DISK: &str = "/dev/vda";
@@ -97,40 +98,37 @@ fn receive(from: &mut impl Read, len: u32) -> io::Result<Bytes> {
 }
 
 impl GuestDisk {
-    fn state(&self) -> MutexGuard<'_, DiskState> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Resets the disk, and loads `image` into it. A running VM still sees the size that it booted
     /// with.
     pub fn load(&self, image: &FileContent) {
-        *self.state() =
+        *self.state.lock() =
             DiskState { flushed: image.clone(), current: image.clone(), ..DiskState::default() };
     }
 
     /// The disk's current contents, including unflushed writes.
     pub fn content(&self) -> FileContent {
-        self.state().current.clone()
+        self.state.lock().current.clone()
     }
 
     /// The offsets of the pages that have been read since the last [`Self::load`].
     pub fn pages_read(&self) -> Vec<u64> {
-        self.state().pages_read.iter().copied().collect()
+        self.state.lock().pages_read.iter().copied().collect()
     }
 
     /// Makes the disk stop answering requests when `trigger` matches.
     pub fn stop_at(&self, trigger: StopTrigger) {
-        self.state().trigger = Some(trigger);
+        self.state.lock().trigger = Some(trigger);
     }
 
     /// Whether the disk has stopped at its trigger.
     pub fn is_stopped(&self) -> bool {
-        self.state().is_stopped
+        self.state.lock().is_stopped
     }
 
     /// Returns a trace of the unflushed writes, starting from the contents at the last flush.
     pub fn trace(&self, atomic_unit: u64) -> BlockTrace {
-        let (state, mut log) = (self.state(), WriteLog::default());
+        let state = self.state.lock();
+        let mut log = WriteLog::default();
         log.entries.clone_from(&state.unflushed);
         BlockTrace::new(state.flushed.clone(), log, atomic_unit, true)
     }
@@ -167,7 +165,7 @@ impl GuestDisk {
             reply.put_u32(SIMPLE_REPLY);
             reply.put_u32(0);
             reply.put_u64(cookie);
-            let mut state = self.state();
+            let mut state = self.state.lock();
             if state.is_stopped || entry.is_some_and(|entry| !state.apply(entry)) {
                 continue;
             }
@@ -214,10 +212,12 @@ mod tests {
         disk.load(&blank);
         let write =
             |offset| WriteLogEntry::Write { offset, data: vec![1; 512].into(), is_fua: false };
-        assert!(disk.state().apply(write(0)) && disk.state().apply(WriteLogEntry::Flush));
+        assert!(disk.state.lock().apply(write(0)) && disk.state.lock().apply(WriteLogEntry::Flush));
         disk.stop_at(StopTrigger::Flush);
-        assert!(disk.state().apply(WriteLogEntry::Flush) && disk.state().apply(write(4096)));
-        assert!(!disk.state().apply(WriteLogEntry::Flush) && disk.is_stopped());
+        assert!(
+            disk.state.lock().apply(WriteLogEntry::Flush) && disk.state.lock().apply(write(4096))
+        );
+        assert!(!disk.state.lock().apply(WriteLogEntry::Flush) && disk.is_stopped());
         let trace = disk.trace(512);
         let first_bytes =
             |crash| [0, 4096].map(|at| trace.image(&crash).read(ByteSpan::at(at, 1))[0]);

@@ -1,19 +1,21 @@
 //! Prepares a guest once per run, boots it on demand, and summarises what its boots reported.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::fs::{self, File};
+use std::io::Write;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use brownout_base::{Check, Status, pluralize};
-use brownout_report::Run;
+use brownout_block::kernel::KERNEL_LOG_CHECK_ID;
+use brownout_report::{Run, sha256_of};
+use parking_lot::Mutex;
 
 use crate::console::GuestConsole;
 use crate::detector::{BugDetector, DetectorInfo};
 use crate::initramfs::{Initramfs, own_libraries};
 use crate::kernel::{self, KernelImage};
-use crate::modules::ModuleResolver;
+use crate::modules::{KernelModule, ModuleResolver};
 use crate::protocol::{InitConfig, ModuleSpec};
 use crate::{Accel, Error, GuestDisk, GuestNeeds, GuestOptions, KernelReport, Vm, console, tool};
 
@@ -29,7 +31,7 @@ pub struct PreparedGuest {
     pub(crate) drivers: Vec<ModuleSpec>,
     /// The names of the modules under test, in the order in which they are unloaded.
     pub(crate) removable: Vec<String>,
-    module_files: Vec<(String, PathBuf)>,
+    module_files: HashMap<String, PathBuf>,
     /// SHA-256 lines for the kernel and each module under test. Different builds can share a
     /// release string.
     hashes: String,
@@ -70,67 +72,57 @@ impl PreparedGuest {
         tool::qemu()?;
         let kernel = KernelImage::find(&options.kernel)?;
         let mut modules = ModuleResolver::new(&kernel)?;
-        let user_modules: Vec<String> = options
-            .modules
-            .iter()
-            .map(|given| modules.register(given))
-            .collect::<Result<_, _>>()?;
-        let tested: Vec<String> = user_modules
-            .into_iter()
-            .chain(needs.drivers.iter().map(|name| name.replace('-', "_")))
-            .collect();
+        let mut tested = Vec::new();
+        for given in &options.modules {
+            tested.push(modules.register(given)?);
+        }
+        tested.extend(needs.drivers.iter().map(|name| name.replace('-', "_")));
         let helpers =
             needs.helper_modules.iter().filter(|name| !tested.iter().any(|tested| tested == *name));
-        TRANSPORT_MODULES.iter().chain(helpers).try_for_each(|name| modules.add(name))?;
-        let early = modules.load_order.len();
-        tested.iter().try_for_each(|name| modules.add(name))?;
-        let chosen = modules.load_order;
-        let mut helpers: Vec<ModuleSpec> =
-            chosen.iter().map(|module| module.spec.clone()).collect();
-        let drivers = helpers.split_off(early);
-        let names = drivers.iter().rev().map(|load| load.name.clone());
+        for name in TRANSPORT_MODULES.iter().chain(helpers) {
+            modules.add(name)?;
+        }
+        let helper_count = modules.load_order.len();
+        for name in &tested {
+            modules.add(name)?;
+        }
+        let modules = modules.load_order;
+        let (helpers, drivers) = modules.split_at(helper_count);
         for path in &options.with {
             fs::symlink_metadata(path).map_err(Error::file(path))?;
         }
         needs.files.extend(options.with.iter().cloned());
         needs.commands.extend(options.before_load.clone());
-        let boot = InitConfig {
-            helper_modules: helpers,
+        let specs = |modules: &[KernelModule]| modules.iter().map(|it| it.spec.clone()).collect();
+        let config = InitConfig {
+            helper_modules: specs(helpers),
             libraries: own_libraries()?,
             cwd: std::env::current_dir()?,
             path: tool::search_path(),
         };
-        let removable: Vec<String> = names.filter(|name| tested.contains(name)).collect();
-        let under_test = chosen.iter().filter(|module| removable.contains(&module.spec.name));
-        let files = under_test.map(|module| (module.spec.name.as_str(), &module.path));
-        let line = |(name, path): (&str, &PathBuf)| {
-            let hash = brownout_report::sha256_of(path).map_err(Error::file(path))?;
-            Ok(format!("{hash}  {name}"))
-        };
-        let lines = [("kernel", &kernel.image)].into_iter().chain(files).map(line);
+        let hash = |path: &Path| sha256_of(path).map_err(Error::file(path));
+        let mut hashes = format!("{}  kernel", hash(&kernel.image)?);
+        let mut removable = Vec::new();
+        for module in drivers.iter().filter(|module| tested.contains(&module.spec.name)) {
+            hashes += &format!("\n{}  {}", hash(&module.path)?, module.spec.name);
+            removable.insert(0, module.spec.name.clone());
+        }
         Ok(Self {
-            hashes: lines.collect::<Result<Vec<String>, Error>>()?.join("\n"),
-            initramfs: Initramfs::build(&boot, &needs, &chosen, options.memory_bytes / 3)?,
+            initramfs: Initramfs::build(&config, &needs, &modules, options.memory_bytes / 3)?,
             options: options.clone(),
+            drivers: specs(drivers),
+            module_files: modules.into_iter().map(|it| (it.spec.name, it.path)).collect(),
+            hashes,
             removable,
-            module_files: chosen
-                .into_iter()
-                .map(|module| (module.spec.name, module.path))
-                .collect(),
             kernel,
-            drivers,
             prepare_time: started.elapsed(),
             history: Mutex::default(),
         })
     }
 
-    fn history(&self) -> MutexGuard<'_, BootHistory> {
-        self.history.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Boots the guest with `disk` attached, and loads its modules.
     pub fn boot(&self, disk: Option<&GuestDisk>) -> Result<Vm<'_>, Error> {
-        let mut accel = self.history().accel.unwrap_or(self.options.accel);
+        let mut accel = self.history.lock().accel.unwrap_or(self.options.accel);
         if accel == Accel::Auto {
             let marker = kvm_failure_marker()?;
             // brownout: allow(error-as-fact) if KVM is unusable for any reason, emulation is used
@@ -138,10 +130,10 @@ impl PreparedGuest {
                 && !kernel::path_exists(&marker)?
             {
                 if let Some(vm) = Vm::boot(self, Accel::Kvm, disk, true)? {
-                    self.history().accel = Some(Accel::Kvm);
+                    self.history.lock().accel = Some(Accel::Kvm);
                     return Ok(vm);
                 }
-                self.history().accel = Some(Accel::Tcg);
+                self.history.lock().accel = Some(Accel::Tcg);
                 // Blame KVM only if the guest does boot under emulation.
                 let vm = self.boot(disk)?;
                 // If the marker cannot be written, the next run merely tries KVM again.
@@ -151,16 +143,17 @@ impl PreparedGuest {
             }
             accel = Accel::Tcg;
         }
-        self.history().accel = Some(accel);
+        self.history.lock().accel = Some(accel);
         Vm::boot(self, accel, disk, false)?.ok_or(Error::KernelDied)
     }
 
     pub(crate) fn note_boot(&self, took: Duration) {
-        self.history().boot_times.push(took);
+        tracing::debug!(?took, "the guest has booted");
+        self.history.lock().boot_times.push(took);
     }
 
     pub(crate) fn has_booted(&self) -> bool {
-        !self.history().boot_times.is_empty()
+        !self.history.lock().boot_times.is_empty()
     }
 
     /// Records the detectors of a boot. Fails if one that the user requires is not running.
@@ -169,7 +162,7 @@ impl PreparedGuest {
             let argument = format!("{}=off", detector.name());
             self.options.kernel_args.split_whitespace().any(|word| word == argument)
         };
-        let mut history = self.history();
+        let mut history = self.history.lock();
         history.running.clone_from(&detectors.running);
         for detector in &detectors.stopped {
             if !is_turned_off_by_user(detector) && !history.stopped.contains(detector) {
@@ -179,40 +172,42 @@ impl PreparedGuest {
         drop(history);
         let missing =
             self.options.required_detectors.iter().find(|detector| !self.has_detector(**detector));
-        missing.map_or(Ok(()), |detector| Err(Error::NoDetector(detector.name())))
+        match missing {
+            Some(detector) => Err(Error::NoDetector(detector.name())),
+            None => Ok(()),
+        }
     }
 
-    /// Saves the console log of a finished boot. If its test had begun, also saves its uncollected bug
-    /// reports.
+    /// Saves the console log of a finished boot. If its test had begun, also saves its uncollected
+    /// bug reports.
     pub(crate) fn save_console(&self, console: &mut GuestConsole) {
-        let history = &mut *self.history();
+        let history = &mut *self.history.lock();
         if console.is_watched {
             history.unreported.extend(console.classifier.take_reports());
             history.gap = history.gap.take().or(console.classifier.gap.take());
         }
         let log = &mut history.log;
-        log.extend(["---- a boot ----".to_owned()].into_iter().chain(console.log.drain(..)));
+        log.push_back("---- a boot ----".to_owned());
+        log.append(&mut console.log);
         log.drain(..log.len().saturating_sub(MAX_LOG_LINES));
     }
 
     fn has_detector(&self, detector: BugDetector) -> bool {
         match detector.text_in_image() {
             Some(text) => self.kernel.contains_text(text),
-            None => self.history().running.contains(&detector),
+            None => self.history.lock().running.contains(&detector),
         }
     }
 
     /// Converts `report` into a failed check with the id `PREFIX/KIND/LOCATION`, and adds source
     /// locations to its trace.
     pub fn to_check(&self, prefix: &str, report: &KernelReport) -> Check {
-        self.history().signatures.extend(report.is_from_kernel.then(|| report.signature()));
+        if report.is_from_kernel {
+            self.history.lock().signatures.insert(report.signature());
+        }
         let mut check = report.to_check(prefix);
         console::symbolize::annotate(&mut check.detail.excerpt, |module| match module {
-            Some(name) => self
-                .module_files
-                .iter()
-                .find(|(known, _)| known == name)
-                .map(|(_, path)| path.as_path()),
+            Some(name) => self.module_files.get(name).map(PathBuf::as_path),
             None => self.kernel.elf.as_deref(),
         });
         check
@@ -225,7 +220,7 @@ impl PreparedGuest {
             // An expectation can excuse one line of a function and not another, so that is in the
             // key.
             let key = (report.signature(), run.excuses(&report.to_check("kernel")));
-            if self.history().reported.insert(key) {
+            if self.history.lock().reported.insert(key) {
                 let case = report.case.as_ref().map(|id| format!("the case {id} ran"));
                 run.check(
                     self.to_check("kernel", report)
@@ -238,47 +233,40 @@ impl PreparedGuest {
     /// Reports the kernel, the boots and the state of the bug detectors. Every [`Vm`] of this guest
     /// must have been dropped.
     pub fn report_summary(&self, run: &Run) -> Result<(), Error> {
-        let unreported = std::mem::take(&mut self.history().unreported);
+        let unreported = std::mem::take(&mut self.history.lock().unreported);
         self.report_bugs(run, &unreported, "the guest was stopping");
-        let stopped = self.history().stopped.clone();
+        let stopped = self.history.lock().stopped.clone();
         let is_lacking =
             |detector: &BugDetector| !self.has_detector(*detector) && !stopped.contains(detector);
         let lacking: Vec<&str> =
             BugDetector::ALL.into_iter().filter(is_lacking).map(BugDetector::name).collect();
-        let history = self.history();
+        let history = self.history.lock();
         if run.has_evidence() || !history.signatures.is_empty() {
             let path = run.evidence_dir()?.join("console.log");
             let text: String = history.log.iter().flat_map(|line| [line, "\n"]).collect();
             // Append, because a replay of several findings uses a separate guest for each.
             let file = File::options().create(true).append(true).open(&path);
-            file.and_then(|mut file| std::io::Write::write_all(&mut file, text.as_bytes()))
+            file.and_then(|mut file| file.write_all(text.as_bytes()))
                 .map_err(Error::file(&path))?;
         }
         let Some(&first) = history.boot_times.first() else { return Ok(()) };
         let how = if history.accel == Some(Accel::Kvm) { "with KVM" } else { "under emulation" };
         let boots = pluralize(history.boot_times.len() as u64, "boot");
+        let (release, ready) = (&self.kernel.release, self.prepare_time + first);
         run.note(
             "guest",
-            format!(
-                "Linux {} {how}: {boots}, the first ready in {:.1?}",
-                self.kernel.release,
-                self.prepare_time + first
-            ),
+            format!("Linux {release} {how}: {boots}, the first ready in {ready:.1?}"),
         );
         run.note("sha256", &self.hashes);
         if !lacking.is_empty() {
-            run.note(
-                "unavailable",
-                format!("this kernel lacks these bug detectors: {}", lacking.join(", ")),
-            );
+            let names = lacking.join(", ");
+            run.note("unavailable", format!("this kernel lacks these bug detectors: {names}"));
         }
         for name in lacking {
             let id = format!("kernel/{name}");
             run.mark_prefix_not_run(&id);
-            run.check(
-                Check::new(id, Status::Skipped, "this kernel does not have the detector")
-                    .into_quiet(),
-            );
+            let check = Check::new(id, Status::Skipped, "this kernel does not have the detector");
+            run.check(check.into_quiet());
         }
         for name in stopped.into_iter().map(BugDetector::name) {
             let message = format!("the kernel has {name}, but it turned off before the test began");
@@ -288,7 +276,7 @@ impl PreparedGuest {
             run.check(check.note("next", remedy));
         }
         run.count("guest_boots_count", history.boot_times.len() as u64);
-        run.count("guest_ready_ns", (self.prepare_time + first).as_nanos() as u64);
+        run.count("guest_ready_ns", ready.as_nanos() as u64);
         run.count("kernel_bugs_count", history.signatures.len() as u64);
         if let Some(line) = &history.gap {
             let message =
@@ -298,7 +286,7 @@ impl PreparedGuest {
         } else if history.signatures.is_empty() {
             let message =
                 "the kernel reported no bug, and brownout detected a planted report of each kind";
-            run.check(Check::new("kernel/log", Status::Pass, message));
+            run.simple_check(KERNEL_LOG_CHECK_ID, Status::Pass, message);
         }
         Ok(())
     }

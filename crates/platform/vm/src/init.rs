@@ -8,10 +8,11 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
-use std::sync::{Mutex, OnceLock, PoisonError};
+use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
 
 use brownout_block::kernel::LockdepState;
+use parking_lot::Mutex;
 use walkdir::WalkDir;
 
 use self::child::InitChildren;
@@ -37,17 +38,15 @@ fn port() -> io::Result<&'static File> {
 fn send(response: &GuestResponse) -> io::Result<()> {
     static SEND_LOCK: Mutex<()> = Mutex::new(());
     let line = serde_json::to_string(response)? + "\n";
-    let _guard = SEND_LOCK.lock().unwrap_or_else(PoisonError::into_inner);
+    let _guard = SEND_LOCK.lock();
     port()?.write_all(line.as_bytes())
 }
 
 fn require_pid_1() -> io::Result<()> {
-    let is_pid_1 = std::process::id() == 1;
-    if is_pid_1 {
-        Ok(())
-    } else {
-        Err(io::Error::other("this command can run only as a guest's init process"))
+    if std::process::id() != 1 {
+        return Err(io::Error::other("this command can run only as a guest's init process"));
     }
+    Ok(())
 }
 
 /// Sends a line of output to the host, from a command that init has replaced itself with.
@@ -59,25 +58,20 @@ pub fn send_to_host(line: String) -> io::Result<()> {
 /// error.
 pub fn init() -> io::Result<()> {
     require_pid_1()?;
-    let boot: InitConfig = serde_json::from_slice(&fs::read(INIT_CONFIG)?)?;
-    system::prepare(&boot)?;
+    let config: InitConfig = serde_json::from_slice(&fs::read(INIT_CONFIG)?)?;
+    system::prepare(&config)?;
     send(&GuestResponse::Ready(system::detectors()?))?;
-    serve(&boot)
+    serve(&config)
 }
 
 /// Goes back to serving the host's requests, from a command that init has replaced itself with.
 pub fn resume_init() -> io::Result<()> {
     require_pid_1()?;
     let path = std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
-    serve(&InitConfig {
-        helper_modules: Vec::new(),
-        libraries: Vec::new(),
-        cwd: std::env::current_dir()?,
-        path,
-    })
+    serve(&InitConfig { cwd: std::env::current_dir()?, path, ..InitConfig::default() })
 }
 
-fn serve(boot: &InitConfig) -> io::Result<()> {
+fn serve(config: &InitConfig) -> io::Result<()> {
     let mut children = InitChildren::start_reaping()?;
     let requests = BufReader::new(port()?).lines();
     std::thread::Builder::new().spawn(|| {
@@ -86,17 +80,17 @@ fn serve(boot: &InitConfig) -> io::Result<()> {
         }
     })?;
     for line in requests {
-        if let Err(error) = handle_request(serde_json::from_str(&line?)?, boot, &mut children) {
+        if let Err(error) = handle_request(serde_json::from_str(&line?)?, config, &mut children) {
             send(&GuestResponse::Failed(error.to_string()))?;
         }
     }
     Ok(())
 }
 
-fn command(program: &str, boot: &InitConfig) -> io::Result<Command> {
+fn command(program: &str, config: &InitConfig) -> io::Result<Command> {
     let mut command = Command::new(program);
-    command.env("PATH", std::env::join_paths(&boot.path).map_err(io::Error::other)?);
-    command.env("HOME", "/root").env("TMPDIR", crate::GUEST_SCRATCH).current_dir(&boot.cwd);
+    command.env("PATH", std::env::join_paths(&config.path).map_err(io::Error::other)?);
+    command.env("HOME", "/root").env("TMPDIR", crate::GUEST_SCRATCH).current_dir(&config.cwd);
     Ok(command)
 }
 
@@ -107,7 +101,7 @@ fn log(text: &str) -> io::Result<()> {
 
 fn handle_request(
     request: GuestRequest,
-    boot: &InitConfig,
+    config: &InitConfig,
     children: &mut InitChildren,
 ) -> io::Result<()> {
     match request {
@@ -120,7 +114,7 @@ fn handle_request(
         GuestRequest::LoadModules(before, modules) => {
             system::begin_watching()?;
             if let Some(script) = before {
-                let (exit, output) = children.run(command("sh", boot)?.args(["-c", &script]))?;
+                let (exit, output) = children.run(command("sh", config)?.args(["-c", &script]))?;
                 if !exit.is_success() {
                     return Err(io::Error::other(format!("--before-load {exit}: {output}")));
                 }
@@ -133,9 +127,11 @@ fn handle_request(
             chunk.write_under("/".as_ref())?.set_modified(SystemTime::UNIX_EPOCH)
         }
         GuestRequest::Spawn(arguments, variables) => {
-            children.start(command(GUEST_PROGRAM, boot)?.args(arguments).envs(variables))
+            children.start(command(GUEST_PROGRAM, config)?.args(arguments).envs(variables))
         }
-        GuestRequest::Exec(arguments) => Err(command(GUEST_PROGRAM, boot)?.args(arguments).exec()),
+        GuestRequest::Exec(arguments) => {
+            Err(command(GUEST_PROGRAM, config)?.args(arguments).exec())
+        }
         GuestRequest::Stdin(line) => {
             children.write_stdin(line);
             Ok(())

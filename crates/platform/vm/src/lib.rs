@@ -28,7 +28,7 @@ mod protocol;
 mod tool;
 mod transfer;
 
-pub use brownout_block::kernel::KernelReport;
+pub use brownout_block::kernel::{BugKind, KernelReport};
 pub use detector::BugDetector;
 pub use disk::{GUEST_DISK, GuestDisk, StopTrigger};
 pub use doctor::doctor;

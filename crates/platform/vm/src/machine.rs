@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::mpsc::RecvTimeoutError;
 use std::time::{Duration, Instant};
 
-use brownout_block::kernel::PlantedReport;
+use brownout_block::kernel::{BugKind, PlantedReport};
 use brownout_process::{ChildStop, LOG_VARIABLE, PollResult, Transport};
 use brownout_sys::interrupt;
 
@@ -80,7 +80,7 @@ impl<'g> Vm<'g> {
             guest,
             qemu: QemuProcess::spawn(guest, accel, disk)?,
             disk: disk.cloned(),
-            hang_detector: HangDetector::new(),
+            hang_detector: HangDetector::default(),
             timeout: INIT_TIMEOUT,
             progress_sign: ProgressSign::Output,
             backlog: VecDeque::new(),
@@ -100,7 +100,8 @@ impl<'g> Vm<'g> {
             match event? {
                 Some(VmEvent::Response(GuestResponse::Ready(detectors))) => break detectors,
                 _ if this.is_down() => {
-                    let has_hung = this.take_reports().iter().any(|report| report.kind == "hang");
+                    let has_hung =
+                        this.take_reports().iter().any(|report| report.kind == BugKind::Hang);
                     let how =
                         if has_hung { "it hung" } else { "it stopped before brownout could start" };
                     return Err(Error::Unbootable(how, this.qemu.console().tail()));
@@ -113,9 +114,8 @@ impl<'g> Vm<'g> {
         this.qemu.console().begin_test(detectors.running.contains(&BugDetector::Lockdep));
 
         for path in &guest.initramfs.sparse {
-            let (file, relative) =
-                (File::open(path).map_err(Error::file(path))?, path.strip_prefix("/"));
-            transfer::send_file(&file, relative.unwrap_or(path), |chunk| {
+            let file = File::open(path).map_err(Error::file(path))?;
+            transfer::send_file(&file, path.strip_prefix("/").unwrap_or(path), |chunk| {
                 this.qemu.send(GuestRequest::PutChunk(chunk));
                 Ok::<(), Error>(())
             })?;
@@ -167,7 +167,12 @@ impl<'g> Vm<'g> {
                     let trace = console.tail().lines().map(str::to_owned).collect();
                     let headline =
                         "the guest turned off or restarted, with no panic message".to_owned();
-                    console.classifier.add(KernelReport::new("reset", headline, trace, "unknown"));
+                    console.classifier.add(KernelReport::new(
+                        BugKind::Reset,
+                        headline,
+                        trace,
+                        "unknown",
+                    ));
                 }
             }
             Ok(VmEvent::Response(GuestResponse::Failed(message))) => {
@@ -177,7 +182,7 @@ impl<'g> Vm<'g> {
             }
             Ok(VmEvent::Response(GuestResponse::Heartbeat)) => self.on_heartbeat()?,
             Ok(event) => {
-                self.hang_detector = HangDetector::new();
+                self.hang_detector = HangDetector::default();
                 return Ok(Some(event));
             }
             Err(RecvTimeoutError::Timeout) => self.check_for_hang()?,
@@ -202,29 +207,20 @@ impl<'g> Vm<'g> {
     fn check_for_hang(&mut self) -> Result<(), Error> {
         let requests = self.disk.as_ref().map_or(0, GuestDisk::requests);
         let limits = HangLimits::new(self.timeout, self.guest.kernel.has_kasan);
-        let (headline, fallback) = match self.hang_detector.poll(self.qemu.id(), requests, limits) {
-            None => return Ok(()),
-            Some(HangKind::HostOverloaded) => return Err(Error::HostOverloaded),
-            Some(HangKind::Idle) => (
-                format!(
-                    "the guest hung: it used neither its CPU nor its disk for {:?}",
-                    self.timeout
-                ),
-                "idle",
-            ),
-            Some(HangKind::Busy) => (
-                format!("the guest hung: it was busy for {:?} and made no progress", limits.busy),
-                "busy",
-            ),
+        let Some(kind) = self.hang_detector.poll(self.qemu.id(), requests, limits) else {
+            return Ok(());
         };
-        let mut report = KernelReport::new(
-            "hang",
-            headline,
-            self.run_sysrq(b'w', "Show Blocked State"),
-            fallback,
-        );
+        let HangLimits { idle, busy } = limits;
+        let (symptom, location) = match kind {
+            HangKind::HostOverloaded => return Err(Error::HostOverloaded),
+            HangKind::Idle => (format!("used neither its CPU nor its disk for {idle:?}"), "idle"),
+            HangKind::Busy => (format!("was busy for {busy:?} and made no progress"), "busy"),
+        };
+        let headline = format!("the guest hung: it {symptom}");
+        let blocked_tasks = self.run_sysrq(b'w', "Show Blocked State");
+        let mut report = KernelReport::new(BugKind::Hang, headline, blocked_tasks, location);
         // A busy loop is sampled at a different function each time, so this trace sets no location.
-        if fallback == "busy" {
+        if kind == HangKind::Busy {
             report.trace.extend(self.run_sysrq(b'l', "Show backtrace of all active CPUs"));
         }
         self.kill();
@@ -251,7 +247,7 @@ impl<'g> Vm<'g> {
         &mut self,
         mut pick: impl FnMut(VmEvent) -> Option<T>,
     ) -> Result<Option<T>, Error> {
-        self.hang_detector = HangDetector::new();
+        self.hang_detector = HangDetector::default();
         let progress_sign = std::mem::take(&mut self.progress_sign);
         let mut picked = None;
         while picked.is_none() && !self.is_down() {
@@ -280,7 +276,7 @@ impl<'g> Vm<'g> {
     fn restart_timeout(&mut self, timeout: Duration) {
         self.timeout = timeout;
         self.progress_sign = ProgressSign::Output;
-        self.hang_detector = HangDetector::new();
+        self.hang_detector = HangDetector::default();
     }
 
     /// Spawns brownout in the guest with `arguments`. It counts as hung if it is idle and silent
@@ -388,21 +384,15 @@ impl<'g> Vm<'g> {
         }
         self.timeout = INIT_TIMEOUT;
         self.qemu.send(GuestRequest::UnloadModules(self.guest.removable.clone()));
-        let unloaded = self.wait_for(|event| {
-            if let VmEvent::Response(GuestResponse::Unloaded(found)) = event {
-                Some(found)
-            } else {
-                None
-            }
+        let unloaded = self.wait_for(|event| match event {
+            VmEvent::Response(GuestResponse::Unloaded(result)) => Some(result),
+            _ => None,
         })?;
-        let (unloaded, mut reports) = (unloaded.unwrap_or_default(), self.wait_for_reports()?);
+        let unloaded = unloaded.unwrap_or_default();
+        let mut reports = self.wait_for_reports()?;
         for (name, cause) in unloaded.stuck {
-            reports.push(KernelReport::new(
-                "rmmod",
-                format!("the module {name} cannot be removed: {cause}"),
-                Vec::new(),
-                &name,
-            ));
+            let headline = format!("the module {name} cannot be removed: {cause}");
+            reports.push(KernelReport::new(BugKind::Rmmod, headline, Vec::new(), &name));
         }
         let mut console = self.qemu.console();
         for line in unloaded.leaks.lines() {
@@ -419,7 +409,7 @@ impl Transport for Vm<'_> {
     type Error = Error;
 
     fn send_line(&mut self, line: &str) {
-        self.hang_detector = HangDetector::new();
+        self.hang_detector = HangDetector::default();
         self.qemu.send(GuestRequest::Stdin(Some(line.to_owned())));
     }
 

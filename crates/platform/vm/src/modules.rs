@@ -66,7 +66,9 @@ impl<'a> ModuleResolver<'a> {
         if let Some(root) = &kernel.module_root {
             for entry in WalkDir::new(root).sort_by_file_name() {
                 let path = entry.map_err(|cause| Error::file(root)(cause.into()))?.into_path();
-                files.extend(name_of(&path).map(|name| (name, path)));
+                if let Some(name) = name_of(&path) {
+                    files.insert(name, path);
+                }
             }
         }
         let (parameters, visited, load_order) = Default::default();
@@ -148,6 +150,9 @@ impl<'a> ModuleResolver<'a> {
         let parameters = self.parameters.get(&name).cloned().unwrap_or_default();
         let companion = COMPANIONS.iter().find(|(module, _)| *module == name);
         self.load_order.push(KernelModule { spec: ModuleSpec { name, parameters }, path, bytes });
-        companion.map_or(Ok(()), |(_, companion)| self.add(companion))
+        if let Some((_, companion)) = companion {
+            self.add(companion)?;
+        }
+        Ok(())
     }
 }

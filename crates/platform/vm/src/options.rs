@@ -78,6 +78,9 @@ impl GuestOptions {
         pairs.extend(self.with.iter().map(|path| ("--with", text(path))));
         pairs.push(("--memory", format!("{}M", self.memory_bytes >> 20)));
         pairs.push(("--cpus", self.cpus.to_string()));
+        if self.accel != Accel::Auto {
+            pairs.push(("--accel", self.accel.name().to_owned()));
+        }
         let required = self.required_detectors.iter();
         pairs.extend(required.map(|detector| ("--require-detector", detector.name().to_owned())));
         let given = pairs.iter().filter(|(_, value)| !value.is_empty());
@@ -112,7 +115,10 @@ impl GuestNeeds {
     /// Like [`Self::add_description`], and also copies the description's file, which the command
     /// reads again in the guest.
     pub fn add_filesystem(&mut self, filesystem: &FsSpec) -> Result<(), brownout_block::Error> {
-        self.files.extend(filesystem.is_from_file().then(|| filesystem.given.clone().into()));
-        filesystem.description().map(|description| self.add_description(&description))
+        if filesystem.is_from_file() {
+            self.files.push(filesystem.given.clone().into());
+        }
+        self.add_description(&filesystem.description()?);
+        Ok(())
     }
 }

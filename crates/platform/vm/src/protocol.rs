@@ -29,7 +29,7 @@ impl ModuleSpec {
 }
 
 /// The settings that the guest's init needs before it can receive requests.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(crate) struct InitConfig {
     pub(crate) helper_modules: Vec<ModuleSpec>,
     /// The shared libraries that the brownout binary needs.

@@ -2,10 +2,10 @@
 //!
 //! A report counts against the test unless there is evidence of another cause.
 
-use std::fs;
+use procfs::process::{Process, Stat, StatFlags};
 
-use super::KernelReport;
 use super::report::parse_frame;
+use super::{BugKind, KernelReport};
 
 /// Source directories of subsystems that no filesystem or block device uses.
 const UNRELATED_SOURCES: [&str; 10] = [
@@ -20,8 +20,6 @@ const UNRELATED_SOURCES: [&str; 10] = [
     "net/wireless/",
     "sound/",
 ];
-/// The flag that marks a kernel thread in `/proc/PID/stat`.
-const PF_KTHREAD: u64 = 0x0020_0000;
 
 /// The likely cause of a kernel bug report on the host.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,7 +34,9 @@ pub(super) enum Attribution {
 }
 
 pub(super) fn attribute(report: &KernelReport) -> Attribution {
-    if report.kind == "warning" && (is_notice(report) || is_outside_storage(&report.headline)) {
+    if report.kind == BugKind::Warning
+        && (is_notice(report) || is_outside_storage(&report.headline))
+    {
         return Attribution::Unrelated;
     }
     let older = task_id(report).and_then(older_process);
@@ -57,7 +57,7 @@ fn is_outside_storage(headline: &str) -> bool {
 
 /// The pid of the task in which the report arose.
 fn task_id(report: &KernelReport) -> Option<u32> {
-    if report.kind == "hung-task" {
+    if report.kind == BugKind::HungTask {
         let (task, _) = report.headline.rsplit_once(" blocked")?;
         return task.rsplit(':').next()?.parse().ok();
     }
@@ -65,35 +65,23 @@ fn task_id(report: &KernelReport) -> Option<u32> {
     rest.split(' ').next()?.parse().ok()
 }
 
-/// The fields of `/proc/PID/stat` that attribution uses. See proc_pid_stat(5).
-struct ProcessStat {
-    name: String,
-    flags: u64,
-    start_ticks: u64,
-}
-
-impl ProcessStat {
-    fn read(id: u32) -> Option<Self> {
-        // brownout: allow(error-as-fact) an unreadable process is not evidence of another cause
-        let stat = fs::read_to_string(format!("/proc/{id}/stat")).ok()?;
-        let (name, rest) = stat.split_once('(')?.1.rsplit_once(") ")?;
-        // Fields are numbered as in proc_pid_stat(5), where the name is field 2.
-        let field = |number: usize| rest.split(' ').nth(number - 3)?.parse().ok();
-        Some(Self { name: name.to_owned(), flags: field(9)?, start_ticks: field(22)? })
-    }
+fn read_stat(id: u32) -> Option<Stat> {
+    // brownout: allow(error-as-fact) an unreadable process is not evidence of another cause
+    Process::new(id.cast_signed()).and_then(|process| process.stat()).ok()
 }
 
 /// Returns the name of task `id`, if it is a user process that started before brownout.
 fn older_process(id: u32) -> Option<String> {
-    let (other, own) = (ProcessStat::read(id)?, ProcessStat::read(std::process::id())?);
-    (other.flags & PF_KTHREAD == 0 && other.start_ticks < own.start_ticks).then_some(other.name)
+    let (other, own) = (read_stat(id)?, read_stat(std::process::id())?);
+    let is_kernel_thread = other.flags & StatFlags::PF_KTHREAD.bits() != 0;
+    (!is_kernel_thread && other.starttime < own.starttime).then_some(other.comm)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn attribution_of(kind: &str, text: &str) -> Attribution {
+    fn attribution_of(kind: BugKind, text: &str) -> Attribution {
         let trace: Vec<String> = text.lines().map(str::to_owned).collect();
         attribute(&KernelReport::new(kind, trace[0].clone(), trace, "unknown"))
     }
@@ -106,13 +94,13 @@ mod tests {
             "WARNING: The mand mount option has been deprecated",
         ];
         for text in unrelated {
-            assert_eq!(attribution_of("warning", text), Attribution::Unrelated, "{text}");
+            assert_eq!(attribution_of(BugKind::Warning, text), Attribution::Unrelated, "{text}");
         }
         let related = [
-            ("warning", "WARNING: CPU: 1 PID: 0 at /src/sound/myfs.c:7 f+0x1/0x2 [myfs]"),
-            ("warning", "WARNING: CPU: 1 PID: 0 at mm/page_alloc.c:7 f+0x1/0x2"),
-            ("warning", "WARNING: stack recursion on stack type 1\n f+0x1/0x2"),
-            ("bug", "kernel BUG at drivers/gpu/drm/drm_vblank.c:7!"),
+            (BugKind::Warning, "WARNING: CPU: 1 PID: 0 at /src/sound/myfs.c:7 f+0x1/0x2 [myfs]"),
+            (BugKind::Warning, "WARNING: CPU: 1 PID: 0 at mm/page_alloc.c:7 f+0x1/0x2"),
+            (BugKind::Warning, "WARNING: stack recursion on stack type 1\n f+0x1/0x2"),
+            (BugKind::Bug, "kernel BUG at drivers/gpu/drm/drm_vblank.c:7!"),
         ];
         for (kind, text) in related {
             assert_eq!(attribution_of(kind, text), Attribution::Test, "{text}");
@@ -123,16 +111,16 @@ mod tests {
     fn another_process_is_blamed_only_if_it_is_older_and_its_name_matches() {
         let hung = |name: &str, id: u32| {
             attribution_of(
-                "hung-task",
+                BugKind::HungTask,
                 &format!("INFO: task {name}:{id} blocked for more than 120 seconds."),
             )
         };
         let own = std::process::id();
-        let [first, ours] = [1, own].map(|id| ProcessStat::read(id).unwrap());
-        assert_eq!(hung(&ours.name, own), Attribution::Test);
+        let [first, ours] = [1, own].map(|id| read_stat(id).unwrap());
+        assert_eq!(hung(&ours.comm, own), Attribution::Test);
         assert_eq!(hung("\u{1}", 1), Attribution::Test);
-        if first.start_ticks < ours.start_ticks {
-            assert_eq!(hung(&first.name, 1), Attribution::OtherProcess(first.name));
+        if first.starttime < ours.starttime {
+            assert_eq!(hung(&first.comm, 1), Attribution::OtherProcess(first.comm));
         }
     }
 }

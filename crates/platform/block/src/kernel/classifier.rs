@@ -1,7 +1,7 @@
 //! Splits a kernel log into bug reports. It is used for the host's log and for a guest's console.
 
 use super::report::MAX_TRACE_LINES;
-use super::{KernelReport, patterns};
+use super::{BugKind, KernelReport, patterns};
 
 const MAX_REPORTS: usize = 64;
 /// The line that precedes a `WARN`. The warning's own message comes between it and the headline.
@@ -9,7 +9,8 @@ const CUT_HERE: &str = "[ cut here ]";
 const END_TRACE: &str = "---[ end ";
 const MAX_PREFACE_LINES: usize = 8;
 /// The kinds of report after which lockdep keeps running.
-const LOCKDEP_SURVIVES: [&str; 5] = ["warning", "ubsan", "kmemleak", "lockup", "hung-task"];
+const LOCKDEP_SURVIVES: [BugKind; 5] =
+    [BugKind::Warning, BugKind::Ubsan, BugKind::Kmemleak, BugKind::Lockup, BugKind::HungTask];
 /// Messages that mean that the kernel may have failed to report a bug.
 const GAP_MESSAGES: [&str; 2] =
     [" printk messages dropped", "Kernel memory leak detector disabled"];
@@ -19,7 +20,7 @@ const OOPS_CONTINUATIONS: [&str; 3] = ["Oops: ", "invalid opcode: ", "Internal e
 /// A kernel bug report whose last line has not been read yet.
 #[derive(Clone, Debug)]
 struct PartialReport {
-    kind: &'static str,
+    kind: BugKind,
     headline: String,
     trace: Vec<String>,
 }
@@ -30,7 +31,7 @@ pub struct LogClassifier {
     /// The lines since the last "cut here", which belong to the next report if that starts soon.
     preface: Option<Vec<String>>,
     partial: Option<PartialReport>,
-    take_reports: Vec<KernelReport>,
+    reports: Vec<KernelReport>,
     /// The id of the test case that is running. Each new report is labelled with it.
     pub case: Option<String>,
     /// The first log line that says that the kernel may have failed to report a bug.
@@ -54,19 +55,22 @@ impl LogClassifier {
             return;
         }
         let is_in_oops = (self.partial.as_ref()).is_some_and(|partial| {
-            partial.kind == "oops" || partial.headline.starts_with("kernel BUG at")
+            partial.kind == BugKind::Oops || partial.headline.starts_with("kernel BUG at")
         });
         let continues_oops = is_in_oops
             && (OOPS_CONTINUATIONS.iter().any(|start| line.starts_with(start))
                 || line.contains("not syncing: Fatal exception"));
-        if let Some(pattern) = patterns::find(line).filter(|_| !continues_oops) {
+        if !continues_oops && let Some(pattern) = patterns::find(line) {
             self.end_report();
             let trace = self.preface.take().unwrap_or_default();
-            self.partial =
-                Some(PartialReport { kind: pattern.kind, headline: line.to_owned(), trace });
+            self.partial = Some(PartialReport {
+                kind: pattern.kind.clone(),
+                headline: line.to_owned(),
+                trace,
+            });
         }
-        if let Some(partial) =
-            self.partial.as_mut().filter(|partial| partial.trace.len() < MAX_TRACE_LINES)
+        if let Some(partial) = &mut self.partial
+            && partial.trace.len() < MAX_TRACE_LINES
         {
             partial.trace.push(line.to_owned());
         }
@@ -97,10 +101,10 @@ impl LogClassifier {
     /// Queues `report`, unless a report with the same signature is already queued.
     pub fn add(&mut self, mut report: KernelReport) {
         report.case.clone_from(&self.case);
-        self.explains_lockdep |= !LOCKDEP_SURVIVES.contains(&&*report.kind);
-        let is_new = self.take_reports.iter().all(|known| known.signature() != report.signature());
-        if is_new && self.take_reports.len() < MAX_REPORTS {
-            self.take_reports.push(report);
+        self.explains_lockdep |= !LOCKDEP_SURVIVES.contains(&report.kind);
+        let is_new = self.reports.iter().all(|known| known.signature() != report.signature());
+        if is_new && self.reports.len() < MAX_REPORTS {
+            self.reports.push(report);
         }
     }
 
@@ -110,13 +114,18 @@ impl LogClassifier {
         self.end_report();
         if !self.explains_lockdep {
             let headline = "lockdep turned itself off, so locking was not checked after that";
-            self.add(KernelReport::new("lockdep", headline.to_owned(), Vec::new(), "debug_locks"));
+            self.add(KernelReport::new(
+                BugKind::Lockdep,
+                headline.to_owned(),
+                Vec::new(),
+                "debug_locks",
+            ));
         }
     }
 
     /// Removes and returns the reports that have been completed since the last call.
     pub fn take_reports(&mut self) -> Vec<KernelReport> {
-        std::mem::take(&mut self.take_reports)
+        std::mem::take(&mut self.reports)
     }
 }
 

@@ -1,14 +1,14 @@
 //! The negative control for the log classifier: a fake bug report for each pattern.
 
-use super::KernelReport;
 use super::patterns::PATTERNS;
+use super::{BugKind, KernelReport};
 
 /// Every planted line contains this text, which distinguishes it from real kernel output.
 pub const PLANTED_MARK: &str = "brownout_control";
 
 /// A fake kernel bug report that the classifier must recognise.
 pub struct PlantedReport {
-    kind: &'static str,
+    kind: BugKind,
     /// The report's first line.
     pub headline: String,
 }
@@ -19,7 +19,7 @@ impl PlantedReport {
         let numbered = PATTERNS.iter().enumerate();
         numbered
             .map(|(index, pattern)| Self {
-                kind: pattern.kind,
+                kind: pattern.kind.clone(),
                 headline: format!("{} {PLANTED_MARK}_{index}+0x0/0x1", pattern.example),
             })
             .collect()

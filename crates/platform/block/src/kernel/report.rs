@@ -7,58 +7,60 @@ use serde::{Deserialize, Serialize};
 pub const MAX_TRACE_LINES: usize = 400;
 /// Prefixes of generic functions that report, wait or allocate on behalf of the buggy code. They
 /// are skipped when locating a bug.
-const GENERIC_FUNCTIONS: [&str; 44] = [
-    "dump_stack",
-    "show_stack",
-    "panic",
-    "vpanic",
-    "schedule",
-    "io_schedule",
-    "kasan",
-    "asan",
-    "ubsan",
-    "print_",
-    "check_",
-    "lock_",
-    "validate_chain",
-    "mark_lock",
-    "might_",
-    "mutex_",
-    "rwsem_",
-    "down",
-    "raw_spin",
-    "wait_for_",
-    "wait_on_",
-    "folio_wait",
-    "bit_wait",
-    "out_of_line_",
-    "percpu_",
-    "kmalloc",
-    "kmem",
-    "kzalloc",
-    "kfree",
-    "slab_",
-    "vmalloc",
-    "warn",
-    "report_bug",
-    "handle_bug",
-    "exc_",
-    "asm_",
-    "memcpy",
-    "memset",
-    "memmove",
-    "fortify_",
-    "list_",
-    "refcount_",
-    "assfail",
-    "assertfail",
-];
+const GENERIC_FUNCTIONS: &str = "dump_stack show_stack panic vpanic schedule io_schedule \
+    kasan asan ubsan print_ check_ lock_ validate_chain mark_lock might_ mutex_ rwsem_ down \
+    raw_spin wait_for_ wait_on_ folio_wait bit_wait out_of_line_ percpu_ kmalloc kmem kzalloc \
+    kfree slab_ vmalloc warn report_bug handle_bug exc_ asm_ memcpy memset memmove fortify_ \
+    list_ refcount_ assfail assertfail";
+
+/// The kind of a [`KernelReport`]. `docs/kernel.md` and `docs/guests.md` describe each kind.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[allow(missing_docs, reason = "the manual documents the variants")]
+pub enum BugKind {
+    Warning,
+    Bug,
+    Oops,
+    Panic,
+    Lockup,
+    HungTask,
+    Lockdep,
+    Kasan,
+    Ubsan,
+    Kmemleak,
+    Hang,
+    Reset,
+    Rmmod,
+    /// A userspace process with this role, such as `driver` or `checker`, crashed or hung.
+    Process(String),
+}
+
+impl BugKind {
+    /// The kind's name in a check id.
+    pub fn name(&self) -> &str {
+        match self {
+            Self::Warning => "warning",
+            Self::Bug => "bug",
+            Self::Oops => "oops",
+            Self::Panic => "panic",
+            Self::Lockup => "lockup",
+            Self::HungTask => "hung-task",
+            Self::Lockdep => "lockdep",
+            Self::Kasan => "kasan",
+            Self::Ubsan => "ubsan",
+            Self::Kmemleak => "kmemleak",
+            Self::Hang => "hang",
+            Self::Reset => "reset",
+            Self::Rmmod => "rmmod",
+            Self::Process(role) => role,
+        }
+    }
+}
 
 /// A bug report from a kernel, or the crash or hang of a filesystem's userspace process.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct KernelReport {
-    /// The kind of bug, such as `warning`, `oops` or `hang`.
-    pub kind: String,
+    /// The kind of bug.
+    pub kind: BugKind,
     /// Where the bug happened: the name of a function, if the trace has one.
     pub location: String,
     /// The report's first line.
@@ -84,22 +86,20 @@ pub fn parse_frame(line: &str) -> Option<(&str, u64, Option<&str>)> {
 impl KernelReport {
     /// Creates a kernel report. Its location is the first function in `trace` that is not generic,
     /// or else `fallback`.
-    pub fn new(kind: &str, headline: String, trace: Vec<String>, fallback: &str) -> Self {
+    pub fn new(kind: BugKind, headline: String, trace: Vec<String>, fallback: &str) -> Self {
         let is_generic = |name: &&str| {
-            GENERIC_FUNCTIONS.iter().any(|start| name.trim_start_matches('_').starts_with(start))
+            let name = name.trim_start_matches('_');
+            GENERIC_FUNCTIONS.split(' ').any(|prefix| name.starts_with(prefix))
         };
         let mut functions = trace.iter().filter_map(|line| parse_frame(line)?.0.split('.').next());
         let location = functions.find(|name| !is_generic(name)).unwrap_or(fallback).to_owned();
-        Self { kind: kind.to_owned(), location, headline, trace, is_from_kernel: true, case: None }
+        Self { kind, location, headline, trace, is_from_kernel: true, case: None }
     }
 
     /// Creates a report about a userspace process, such as a FUSE daemon or a checker.
-    pub fn of_process(kind: &str, location: &str, headline: String, trace: Vec<String>) -> Self {
-        Self {
-            is_from_kernel: false,
-            location: location.to_owned(),
-            ..Self::new(kind, headline, trace, location)
-        }
+    pub fn of_process(role: &str, location: &str, headline: String, trace: Vec<String>) -> Self {
+        let (kind, location) = (BugKind::Process(role.to_owned()), location.to_owned());
+        Self { kind, location, headline, trace, is_from_kernel: false, case: None }
     }
 
     /// Converts the report into a failed check with the id `PREFIX/KIND/LOCATION`.
@@ -112,6 +112,6 @@ impl KernelReport {
 
     /// Returns `KIND/LOCATION`, which identifies duplicate reports of one bug.
     pub fn signature(&self) -> String {
-        format!("{}/{}", self.kind, self.location)
+        format!("{}/{}", self.kind.name(), self.location)
     }
 }

@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, Seek, SeekFrom};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use brownout_base::{Check, Status};
 use brownout_report::Run;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::LockdepState;
@@ -51,7 +52,7 @@ impl KmsgReader {
 
     /// Reads every record that is waiting, and returns the locked analysis.
     fn catch_up(&self) -> MutexGuard<'_, LogAnalysis> {
-        let mut analysis = self.analysis.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut analysis = self.analysis.lock();
         loop {
             match kmsg::read(&self.file) {
                 Ok(KmsgRead::Text(text)) => analysis.push_records(&text),
@@ -155,8 +156,10 @@ impl KernelLogWatch {
         let checks = analysis.into_checks();
         let bugs = checks.iter().filter(|check| check.status == Status::Fail).count();
         // The number of routine warnings is meaningful only for a volume that brownout made.
-        let mut counts =
-            Vec::from_iter(self.is_required.then_some(("kernel_warnings_count", warnings)));
+        let mut counts = Vec::new();
+        if self.is_required {
+            counts.push(("kernel_warnings_count", warnings));
+        }
         counts.push(("kernel_bugs_count", bugs as u64));
         (checks, counts)
     }

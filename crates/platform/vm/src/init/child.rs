@@ -3,12 +3,13 @@
 use std::io::{self, BufRead, BufReader, PipeReader, Write};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{ChildStdin, Command, ExitStatus, Stdio};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
-use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
 use brownout_process::CapturedOutput;
 use brownout_sys::ProcessExit;
+use parking_lot::Mutex;
 use rustix::process::{Pid, WaitOptions, wait};
 
 use super::send;
@@ -34,7 +35,7 @@ impl InitChildren {
                     std::thread::sleep(POLL_INTERVAL);
                     continue;
                 };
-                let mut awaited = shared.lock().unwrap_or_else(PoisonError::into_inner);
+                let mut awaited = shared.lock();
                 if let Some((_, waiter)) = awaited.take_if(|(child, _)| *child == pid) {
                     // The receiver may have been dropped.
                     let _ = waiter.send(ExitStatus::from_raw(status.as_raw()).into());
@@ -45,14 +46,16 @@ impl InitChildren {
     }
 
     fn spawn(&mut self, command: &mut Command) -> io::Result<(PipeReader, Receiver<ProcessExit>)> {
-        let ((reader, writer), (sender, exit)) = (io::pipe()?, channel());
-        let mut awaited = self.awaited.lock().unwrap_or_else(PoisonError::into_inner);
+        let (reader, writer) = io::pipe()?;
+        let (sender, exit) = channel();
+        let mut awaited = self.awaited.lock();
         let child =
             command.stdin(Stdio::piped()).stdout(writer.try_clone()?).stderr(writer).spawn();
         // `command` holds the pipe's write end, which would keep the reader from seeing EOF.
         command.stdout(Stdio::null()).stderr(Stdio::null());
         let mut child = child?;
-        (*awaited, self.stdin) = (Some((Pid::from_child(&child), sender)), child.stdin.take());
+        *awaited = Some((Pid::from_child(&child), sender));
+        self.stdin = child.stdin.take();
         Ok((reader, exit))
     }
 

@@ -1,7 +1,8 @@
 //! Distinguishes a hung guest from a slow guest, and from a host that is too busy to run it.
 
-use std::fs;
 use std::time::{Duration, Instant};
+
+use procfs::process::Process;
 
 const SAMPLE_INTERVAL: Duration = Duration::from_millis(500);
 /// The host counts as overloaded if a guest has not received its `busy` limit of run time within
@@ -46,26 +47,23 @@ impl QemuSample {
     /// Sums the scheduler statistics of QEMU's threads. A thread that cannot be read has exited.
     fn read(pid: u32, requests: u64) -> Self {
         let mut sample = Self { requests, ..Self::default() };
+        let threads = Process::new(pid.cast_signed()).and_then(|process| process.tasks());
         // brownout: allow(dropped-entries) QEMU's threads come and go
-        for thread in fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten() {
-            // brownout: allow(error-as-fact) QEMU's threads come and go
-            let read =
-                |name: &str| fs::read_to_string(thread.path().join(name)).unwrap_or_default();
-            let (schedstat, status) = (read("schedstat"), read("status"));
-            let mut times =
-                schedstat.split(' ').map(|ns| Duration::from_nanos(ns.parse().unwrap_or(0)));
-            sample.cpu_time += times.next().unwrap_or_default();
-            sample.run_queue_time += times.next().unwrap_or_default();
-            sample.is_stopped |= status.contains("State:\tT");
+        for thread in threads.into_iter().flatten().flatten() {
+            if let Ok(times) = thread.schedstat() {
+                sample.cpu_time += Duration::from_nanos(times.sum_exec_runtime);
+                sample.run_queue_time += Duration::from_nanos(times.run_delay);
+            }
+            sample.is_stopped |= thread.stat().is_ok_and(|stat| stat.state == 'T');
         }
         sample
     }
 }
 
 /// Samples QEMU's activity while a guest is silent, to decide whether the guest has hung.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct HangDetector {
-    sampled_at: Instant,
+    sampled_at: Option<Instant>,
     last: Option<QemuSample>,
     /// How long the guest has been silent.
     silent_time: Duration,
@@ -76,30 +74,22 @@ pub(super) struct HangDetector {
 }
 
 impl HangDetector {
-    pub(super) fn new() -> Self {
-        let (silent_time, available_time, idle) = Default::default();
-        Self {
-            sampled_at: Instant::now(),
-            last: None,
-            silent_time,
-            available_time,
-            idle_time: idle,
-        }
-    }
-
     /// Restarts the busy timeout, because the guest is making progress. The idle timeout continues.
     pub(super) fn note_progress(&mut self) {
-        (self.silent_time, self.available_time) = Default::default();
+        self.silent_time = Duration::ZERO;
+        self.available_time = Duration::ZERO;
     }
 
     /// Samples the QEMU process `pid`, whose disk has served `requests` requests. Returns the kind
     /// of hang once a limit is exceeded.
     pub(super) fn poll(&mut self, pid: u32, requests: u64, limits: HangLimits) -> Option<HangKind> {
+        let elapsed = self.sampled_at.get_or_insert_with(Instant::now).elapsed();
+        if elapsed < SAMPLE_INTERVAL {
+            return None;
+        }
+        self.sampled_at = Some(Instant::now());
         // Cap the interval, so that time in which brownout itself was stopped does not count.
-        let elapsed = Some(self.sampled_at.elapsed())
-            .filter(|&elapsed| elapsed >= SAMPLE_INTERVAL)?
-            .min(4 * SAMPLE_INTERVAL);
-        self.sampled_at = Instant::now();
+        let elapsed = elapsed.min(4 * SAMPLE_INTERVAL);
         self.add_sample(QemuSample::read(pid, requests), elapsed, limits)
     }
 
@@ -110,10 +100,8 @@ impl HangDetector {
         limits: HangLimits,
     ) -> Option<HangKind> {
         let last = self.last.replace(now)?;
-        let (ran, waited) = (
-            now.cpu_time.saturating_sub(last.cpu_time),
-            now.run_queue_time.saturating_sub(last.run_queue_time),
-        );
+        let ran = now.cpu_time.saturating_sub(last.cpu_time);
+        let waited = now.run_queue_time.saturating_sub(last.run_queue_time);
         // A host kernel without schedstats always reports zero, which must not look like idleness.
         let is_resting = ran + waited < elapsed / 5 && !now.cpu_time.is_zero();
         let is_idle = is_resting && now.requests == last.requests && !now.is_stopped;
@@ -124,16 +112,15 @@ impl HangDetector {
             (_, true) => Duration::ZERO,
             _ => elapsed.saturating_sub(waited).max(ran.min(elapsed)),
         };
-        let hangs = [
-            (self.idle_time, limits.idle, HangKind::Idle),
-            (self.available_time, limits.busy, HangKind::Busy),
-            (
-                self.silent_time,
-                limits.busy.saturating_mul(OVERLOAD_FACTOR),
-                HangKind::HostOverloaded,
-            ),
-        ];
-        hangs.into_iter().find(|(time, limit, _)| time >= limit).map(|(.., kind)| kind)
+        if self.idle_time >= limits.idle {
+            Some(HangKind::Idle)
+        } else if self.available_time >= limits.busy {
+            Some(HangKind::Busy)
+        } else if self.silent_time >= limits.busy.saturating_mul(OVERLOAD_FACTOR) {
+            Some(HangKind::HostOverloaded)
+        } else {
+            None
+        }
     }
 }
 
@@ -144,7 +131,7 @@ mod tests {
     /// Simulates a guest with this activity each second and a 10-second limit. Returns the second
     /// at which a hang is detected, and its kind.
     fn first_hang(ran_ms: u64, waited_ms: u64, requests: u64, is_stopped: bool) -> (u64, HangKind) {
-        let (mut detector, ms) = (HangDetector::new(), Duration::from_millis);
+        let (mut detector, ms) = (HangDetector::default(), Duration::from_millis);
         let second = |nth: u64| {
             let now = QemuSample {
                 cpu_time: ms(ran_ms * nth),

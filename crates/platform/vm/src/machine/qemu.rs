@@ -1,15 +1,16 @@
 //! Spawns QEMU, and the threads that serve its console, its request port and its disk.
 
 use std::io::{self, BufRead, BufReader, PipeReader, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::net::UnixStream;
 use std::process::{Child, Stdio};
+use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, SyncSender, channel, sync_channel};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{Builder, JoinHandle};
 
 use brownout_process::CapturedOutput;
 use brownout_sys::{GUEST_KERNEL_ARG, ProcessExit};
+use parking_lot::{Mutex, MutexGuard};
 
 use crate::console::GuestConsole;
 use crate::detector::hung_task_arguments;
@@ -20,6 +21,7 @@ use crate::{Accel, Error, GuestDisk, INIT_COMMAND, PreparedGuest, tool};
 /// `oops=panic` is set because a kernel cannot be trusted after an oops. A panic makes QEMU exit.
 const KERNEL_ARGS: &str = "console=ttyS0 loglevel=6 printk.time=1 printk.devkmsg=on sysrq_always_enabled panic=-1 oops=panic \
     no_timer_check mitigations=off cryptomgr.notests kmemleak=on scsi_mod.scan=sync";
+const MACHINE_ARGS: &str = "-M pc -nodefaults -no-user-config -nic none -no-reboot -display none";
 const MAX_MESSAGE_BYTES: u64 = 16 << 20;
 const MAX_CONSOLE_LINE_BYTES: u64 = 4096;
 
@@ -71,10 +73,7 @@ fn spawn_readers(
     })?;
     Builder::new().spawn(move || {
         read_lines(&serial, MAX_CONSOLE_LINE_BYTES, |line| {
-            let mark = console
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .push_line(&String::from_utf8_lossy(line));
+            let mark = console.lock().push_line(&String::from_utf8_lossy(line));
             mark.is_none_or(|mark| events.send(VmEvent::Mark(mark)).is_ok())
         });
         events.send(VmEvent::Closed)
@@ -92,29 +91,10 @@ impl QemuProcess {
         let mut command = tool::qemu()?;
         let [(serial, qemu_serial), (port, qemu_port), (disk, qemu_disk)] =
             [UnixStream::pair()?, UnixStream::pair()?, UnixStream::pair()?];
-        command.args([
-            "-M",
-            "pc",
-            "-nodefaults",
-            "-no-user-config",
-            "-nic",
-            "none",
-            "-no-reboot",
-            "-display",
-            "none",
-        ]);
-        command.args([
-            "-accel",
-            accel.name(),
-            "-cpu",
-            if accel == Accel::Kvm { "host" } else { "max,la57=off" },
-        ]);
-        command.args([
-            "-m",
-            &(options.memory_bytes >> 20).to_string(),
-            "-smp",
-            &options.cpus.to_string(),
-        ]);
+        let cpu = if accel == Accel::Kvm { "host" } else { "max,la57=off" };
+        command.args(MACHINE_ARGS.split(' ')).args(["-accel", accel.name(), "-cpu", cpu]);
+        command.arg("-m").arg((options.memory_bytes >> 20).to_string());
+        command.arg("-smp").arg(options.cpus.to_string());
         command.arg("-kernel").arg(std::path::absolute(&guest.kernel.image)?);
         command.args(["-initrd", &brownout_block::shared_path(&guest.initramfs.archive)]);
         let hung_task = hung_task_arguments(accel, guest.kernel.has_kasan);
@@ -124,10 +104,8 @@ impl QemuProcess {
         );
         command.args(["-append", &arguments]);
         // With `mux`, Ctrl-A b sends a serial break, which starts a sysrq.
-        command.args([
-            "-chardev",
-            &format!("socket,id=console,mux=on,fd={}", qemu_serial.as_raw_fd()),
-        ]);
+        let console_socket = format!("socket,id=console,mux=on,fd={}", qemu_serial.as_raw_fd());
+        command.args(["-chardev", &console_socket]);
         command.args(["-chardev", &format!("socket,id=port,fd={}", qemu_port.as_raw_fd())]);
         command.args(["-serial", "chardev:console", "-device", "virtio-serial-pci,max_ports=2"]);
         command.args(["-device", "virtserialport,chardev=port,name=brownout"]);
@@ -138,8 +116,9 @@ impl QemuProcess {
         }
         let (stderr, qemu_stderr) = io::pipe()?;
         command.stdout(Stdio::null()).stderr(qemu_stderr);
-        let (console, (sender, events), (requests, pending)) =
-            (Arc::default(), sync_channel(256), channel::<GuestRequest>());
+        let console = Arc::default();
+        let (sender, events) = sync_channel(256);
+        let (requests, pending) = channel::<GuestRequest>();
         spawn_readers(serial.try_clone()?, port.try_clone()?, Arc::clone(&console), sender)?;
         // Write on a separate thread: a hung guest stops reading, and must not block the hang
         // detector.
@@ -148,14 +127,13 @@ impl QemuProcess {
                 (&port).write_all((serde_json::to_string(&request)? + "\n").as_bytes())
             })
         })?;
-        let inherited: [BorrowedFd<'_>; 3] =
-            [&qemu_serial, &qemu_port, &qemu_disk].map(AsFd::as_fd);
+        tracing::debug!(?command, "starting QEMU");
+        let inherited = [&qemu_serial, &qemu_port, &qemu_disk].map(AsFd::as_fd);
         let child = brownout_sys::spawn_with_death_signal(command, &inherited)?;
         let mut this = Self { child, events, requests, serial, console, stderr, disk_server: None };
-        this.disk_server = guest_disk
-            .cloned()
-            .map(|guest_disk| Builder::new().spawn(move || guest_disk.serve(&disk)))
-            .transpose()?;
+        if let Some(guest_disk) = guest_disk.cloned() {
+            this.disk_server = Some(Builder::new().spawn(move || guest_disk.serve(&disk))?);
+        }
         Ok(this)
     }
 
@@ -164,7 +142,7 @@ impl QemuProcess {
     }
 
     pub(super) fn console(&self) -> MutexGuard<'_, GuestConsole> {
-        self.console.lock().unwrap_or_else(PoisonError::into_inner)
+        self.console.lock()
     }
 
     pub(super) fn send(&self, request: GuestRequest) {
@@ -189,7 +167,10 @@ impl QemuProcess {
     pub(super) fn kill(&mut self) {
         // These calls fail only if QEMU has already exited.
         let _ = self.child.kill().and_then(|()| self.child.wait());
-        self.disk_server.take().map(JoinHandle::join);
+        if let Some(server) = self.disk_server.take() {
+            // The server always ends with an error, when QEMU disconnects.
+            drop(server.join());
+        }
     }
 }
 
