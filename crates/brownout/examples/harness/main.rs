@@ -32,13 +32,11 @@ fn timed(count: u64, work: impl FnOnce()) {
 }
 
 fn on_all_cores(work: impl Fn(u64) + Sync) {
+    let work = &work;
     thread::scope(|scope| {
-        (0..cores()).for_each(|core| {
-            drop(scope.spawn({
-                let work = &work;
-                move || work(core)
-            }))
-        })
+        for core in 0..cores() {
+            scope.spawn(move || work(core));
+        }
     });
 }
 
@@ -73,9 +71,9 @@ fn write_pages(commits: u64) {
     let (db, mut random) =
         (fs::File::options().write(true).open("db").unwrap(), Rng::new(Seed(1), "pages"));
     for commit in 1..=commits {
-        (0..3).for_each(|_| {
-            db.write_all_at(&random.bytes(4096), 4096 * (1 + random.below(255))).unwrap()
-        });
+        for _ in 0..3 {
+            db.write_all_at(&random.bytes(4096), 4096 * (1 + random.below(255))).unwrap();
+        }
         db.sync_data().unwrap();
         println!("committed {commit}");
     }

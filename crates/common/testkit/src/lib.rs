@@ -44,7 +44,9 @@ pub fn damaged_copies(good: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     let mut random = Rng::new(Seed(1), "mangle");
     (0..case_count(20_000)).map(move |_| {
         let mut bytes = good.to_vec();
-        (0..=random.below(3)).for_each(|_| damage_bytes(&mut bytes, &mut random));
+        for _ in 0..=random.below(3) {
+            damage_bytes(&mut bytes, &mut random);
+        }
         bytes
     })
 }
@@ -91,7 +93,9 @@ pub fn fuzz(good: &str, mut parse: impl FnMut(&str) -> bool) {
     let mut random = Rng::new(Seed(1), "fuzz");
     for _ in 0..case_count(500) {
         let mut text = good.to_owned();
-        (0..=random.below(3)).for_each(|_| text = damage_text(&text, &mut random));
+        for _ in 0..=random.below(3) {
+            text = damage_text(&text, &mut random);
+        }
         if random.chance(10) {
             text = text.chars().take(random.below(text.len() as u64 + 1) as usize).collect();
         }

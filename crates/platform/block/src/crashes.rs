@@ -35,6 +35,12 @@ pub struct BlockCrash {
 }
 
 impl BlockCrash {
+    /// The parts of the write at log entry `index` that persisted.
+    fn parts_of(&self, index: usize) -> impl Iterator<Item = ByteSpan> {
+        let rest = &self.persisted[self.persisted.partition_point(|(write, _)| *write < index)..];
+        rest.iter().take_while(move |(write, _)| *write == index).map(|(_, part)| *part)
+    }
+
     /// Returns the crash points of a file-level trace at which this power loss could have happened.
     /// `log_lengths[i]` is the length of the write log when operation `i` finished.
     pub fn crash_points(&self, log_lengths: &[usize]) -> RangeInclusive<CrashPoint> {
@@ -72,12 +78,16 @@ impl BlockTrace {
     /// Creates a trace whose writes tear only at multiples of `unit`. Unless `may_reorder` is set,
     /// writes persist whole and in order.
     pub fn new(start: FileContent, log: WriteLog, unit: u64, may_reorder: bool) -> Self {
-        let (mut image, mut flushed) = (start.clone(), vec![(0, start)]);
+        let mut image = start.clone();
+        let mut flushed_images = vec![(0, start)];
         for (index, entry) in log.entries.iter().enumerate() {
-            entry.span().into_iter().for_each(|span| apply(&mut image, entry, span));
-            flushed.extend((*entry == WriteLogEntry::Flush).then(|| (index + 1, image.clone())));
+            if let Some(span) = entry.span() {
+                apply(&mut image, entry, span);
+            } else if *entry == WriteLogEntry::Flush {
+                flushed_images.push((index + 1, image.clone()));
+            }
         }
-        Self { log, may_reorder, atomic_unit: unit, flushed_images: flushed }
+        Self { log, may_reorder, atomic_unit: unit, flushed_images }
     }
 
     fn writes(&self, from: usize, to: usize) -> Vec<(usize, ByteSpan)> {
@@ -115,38 +125,23 @@ impl BlockTrace {
             [self.flushed_images.partition_point(|(first, _)| *first < crash.flushed)]
         .1
         .clone();
-        crash
-            .persisted
-            .iter()
-            .for_each(|&(index, part)| apply(&mut image, &self.log.entries[index], part));
+        for &(index, part) in &crash.persisted {
+            apply(&mut image, &self.log.entries[index], part);
+        }
         image
     }
 
     /// Lists the writes in flight at `crash`, as (log index, number of bytes that persisted).
     pub fn in_flight(&self, crash: &BlockCrash) -> Vec<(usize, u64)> {
-        let arrived = |index: usize| {
-            let parts = crash.persisted
-                [crash.persisted.partition_point(|(persisted, _)| *persisted < index)..]
-                .iter();
-            parts.take_while(|(persisted, _)| *persisted == index).map(|(_, part)| part.len()).sum()
-        };
-        self.writes(crash.flushed, crash.end)
-            .into_iter()
-            .map(|(index, _)| (index, arrived(index)))
-            .collect()
+        let writes = self.writes(crash.flushed, crash.end).into_iter();
+        writes.map(|(index, _)| (index, crash.parts_of(index).map(ByteSpan::len).sum())).collect()
     }
 
     /// Whether `crash` leaves every atomic unit whole. Adjacent writes can share a unit, because
     /// the loop driver may split one request into several writes.
     fn is_possible(&self, crash: &BlockCrash) -> bool {
-        let has = |index: usize, byte: u64| {
-            let parts = crash.persisted
-                [crash.persisted.partition_point(|(persisted, _)| *persisted < index)..]
-                .iter();
-            parts
-                .take_while(|(persisted, _)| *persisted == index)
-                .any(|(_, part)| (part.start..part.end).contains(&byte))
-        };
+        let has =
+            |index, byte| crash.parts_of(index).any(|part| (part.start..part.end).contains(&byte));
         self.writes(crash.flushed, crash.end).windows(2).all(|pair| {
             let ((first, left), (second, right)) = (pair[0], pair[1]);
             left.end != right.start
@@ -207,8 +202,8 @@ impl BlockTrace {
                 let pieces =
                     span.widened(unit).chunks(unit).filter_map(|piece| piece.overlap(span));
                 persisted.extend(pieces.filter(|_| random.chance(50)).map(|piece| (index, piece)));
-            } else {
-                persisted.extend((is_kept || is_required).then_some((index, span)));
+            } else if is_kept || is_required {
+                persisted.push((index, span));
             }
         }
         BlockCrash { persisted, ..*minimal }

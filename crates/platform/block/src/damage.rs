@@ -47,7 +47,9 @@ impl FsDescription {
         // Keep the start of the disk, or a checker may scan the whole disk for a backup superblock.
         let start = self.header_spans(image).map(|span| span.start).min()?;
         for span in self.header_spans(image).chain([ByteSpan::at(0, start)]) {
-            image.fragments(span).iter().for_each(|(offset, piece)| damaged.write(*offset, piece));
+            for (offset, piece) in image.fragments(span) {
+                damaged.write(offset, &piece);
+            }
         }
         (damaged.digest() != image.digest()).then_some(damaged)
     }

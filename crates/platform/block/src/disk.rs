@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU32, Ordering};
 
+use brownout_dirtree::data_extents;
 use brownout_model::{ByteSpan, FileContent, PAGE_BYTES};
 use brownout_sys::BlockDevice;
 use bytes::Bytes;
@@ -42,18 +43,14 @@ pub fn memory_file(size: u64) -> io::Result<File> {
 }
 
 pub(crate) fn punch_hole(file: &File, span: ByteSpan) -> io::Result<()> {
-    Ok(fallocate(
-        file,
-        FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
-        span.start,
-        span.len(),
-    )?)
+    let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    Ok(fallocate(file, flags, span.start, span.len())?)
 }
 
 /// Reads `file` into memory. Holes and all-zero pages take no space.
 pub fn read_image(file: &File) -> io::Result<FileContent> {
     let (size, mut content, mut stored) = (file.metadata()?.len(), FileContent::default(), 0);
-    let extents = brownout_dirtree::data_extents(file, size)?.into_iter();
+    let extents = data_extents(file, size)?.into_iter();
     let mut bytes = Vec::new();
     for chunk in extents
         .filter_map(|extent| extent.widened(PAGE_BYTES).overlap(ByteSpan::at(0, size)))
@@ -94,16 +91,15 @@ pub fn replace_image(content: &FileContent, file: &File) -> io::Result<()> {
 
 /// Copies `from` into the empty file `to`, preserving holes.
 pub fn copy_image(from: &File, to: &File) -> io::Result<()> {
-    let (size, mut bytes) = (from.metadata()?.len(), Vec::new());
+    let size = from.metadata()?.len();
     to.set_len(size)?;
-    brownout_dirtree::data_extents(from, size)?
-        .into_iter()
-        .flat_map(|extent| extent.chunks(CHUNK_BYTES))
-        .try_for_each(|chunk| {
-            bytes.resize(chunk.len() as usize, 0);
-            from.read_exact_at(&mut bytes, chunk.start)?;
-            to.write_all_at(&bytes, chunk.start)
-        })
+    let mut bytes = Vec::new();
+    for chunk in data_extents(from, size)?.into_iter().flat_map(|run| run.chunks(CHUNK_BYTES)) {
+        bytes.resize(chunk.len() as usize, 0);
+        from.read_exact_at(&mut bytes, chunk.start)?;
+        to.write_all_at(&bytes, chunk.start)?;
+    }
+    Ok(())
 }
 
 impl ImageDisk {

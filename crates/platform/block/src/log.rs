@@ -60,12 +60,8 @@ impl WriteLogEntry {
             Self::Flush => (none, FLUSH, &[], &[]),
             Self::Mark(text) => (none, MARK, &text[..text.len().min(SECTOR_BYTES - 32)], &[]),
         };
-        for word in [
-            span.start / SECTOR_BYTES as u64,
-            span.len() / SECTOR_BYTES as u64,
-            flags,
-            mark.len() as u64,
-        ] {
+        let sectors = |bytes| bytes / SECTOR_BYTES as u64;
+        for word in [sectors(span.start), sectors(span.len()), flags, mark.len() as u64] {
             out.put_u64_le(word);
         }
         out.put_slice(mark);
@@ -77,12 +73,10 @@ impl WriteLogEntry {
 impl fmt::Display for WriteLogEntry {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Write { offset, data, is_fua } => write!(
-                out,
-                "write of {} bytes at {offset}{}",
-                data.len(),
-                if *is_fua { ", FUA" } else { "" }
-            ),
+            Self::Write { offset, data, is_fua } => {
+                let fua = if *is_fua { ", FUA" } else { "" };
+                write!(out, "write of {} bytes at {offset}{fua}", data.len())
+            }
             Self::Discard(span) => write!(out, "discard of {} bytes at {}", span.len(), span.start),
             Self::Failed(span) => {
                 write!(out, "failed write of {} bytes at {}", span.len(), span.start)
@@ -167,9 +161,10 @@ impl WriteLog {
                 }),
             };
             // When an entry has both the flush flag and data, the flush happens first.
-            log.entries.extend(
-                (flags & FLUSH != 0).then_some(WriteLogEntry::Flush).into_iter().chain(entry),
-            );
+            if flags & FLUSH != 0 {
+                log.entries.push(WriteLogEntry::Flush);
+            }
+            log.entries.extend(entry);
             log.ends.resize(log.entries.len(), (total_len - rest.len()) as u64);
             found += 1;
         }
@@ -188,15 +183,16 @@ impl WriteLog {
 
     /// Encodes the log as a dm-log-writes file, omitting failed requests.
     pub fn encode(&self) -> Vec<u8> {
-        let (succeeded, mut out) = (
-            self.entries.iter().filter(|entry| !matches!(entry, WriteLogEntry::Failed(_))),
-            Vec::new(),
-        );
-        [MAGIC, VERSION, succeeded.clone().count() as u64, SECTOR_BYTES as u64]
-            .into_iter()
-            .for_each(|word| out.put_u64_le(word));
+        let succeeded =
+            self.entries.iter().filter(|entry| !matches!(entry, WriteLogEntry::Failed(_)));
+        let mut out = Vec::new();
+        for word in [MAGIC, VERSION, succeeded.clone().count() as u64, SECTOR_BYTES as u64] {
+            out.put_u64_le(word);
+        }
         out.resize(SECTOR_BYTES, 0);
-        succeeded.for_each(|entry| entry.encode(&mut out));
+        for entry in succeeded {
+            entry.encode(&mut out);
+        }
         out
     }
 }

@@ -6,6 +6,7 @@
 
 mod server;
 
+use std::ffi::CString;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
@@ -42,10 +43,9 @@ impl BlockRecorder {
         size: u64,
         latency: Duration,
     ) -> Result<(Self, ImageDisk), Error> {
-        let (image, this) = (
-            memory_file(size)?,
-            Self { log: memory_file(0)?.into(), fail_position: memory_file(8)?.into(), size },
-        );
+        let image = memory_file(size)?;
+        let this =
+            Self { log: memory_file(0)?.into(), fail_position: memory_file(8)?.into(), size };
         this.fail_from(None)?;
         let served = this.spawn_server(sandbox, &image, latency).map_err(Error::Recorder)?;
         Ok((this, ImageDisk { device: sandbox.attach_loop(&served, false)?, image, size }))
@@ -59,33 +59,19 @@ impl BlockRecorder {
         image: &File,
         latency: Duration,
     ) -> io::Result<File> {
-        let (path, fuse) = (
-            sandbox.unique_path("recorded"),
-            File::options().read(true).write(true).open("/dev/fuse")?,
-        );
+        let fuse = File::options().read(true).write(true).open("/dev/fuse")?;
+        let path = sandbox.unique_path("recorded");
         std::fs::create_dir(&path)?;
-        let options = std::ffi::CString::new(format!(
-            "fd={},rootmode=40000,user_id=0,group_id=0",
-            fuse.as_raw_fd()
-        ))?;
-        mount(
-            "brownout",
-            &path,
-            "fuse",
-            MountFlags::NODEV | MountFlags::NOSUID,
-            options.as_c_str(),
-        )?;
+        let options = format!("fd={},rootmode=40000,user_id=0,group_id=0", fuse.as_raw_fd());
+        let flags = MountFlags::NODEV | MountFlags::NOSUID;
+        mount("brownout", &path, "fuse", flags, CString::new(options)?.as_c_str())?;
         let mut command = brownout_sys::helper_command(RECORDER_COMMAND);
         command
             .args([image, &self.log, &self.fail_position].map(shared_path))
             .args([sandbox.parent_namespace(), latency.as_micros().to_string()]);
         // The server needs its own process group: after Ctrl-C it must still serve the unmount.
-        let spawned = command
-            .stdin(fuse)
-            .stdout(Stdio::null())
-            .stderr(Stdio::null())
-            .process_group(0)
-            .spawn();
+        command.stdin(fuse).stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+        let spawned = command.spawn();
         drop(command);
         let served = spawned.and_then(|mut child| {
             std::thread::Builder::new().spawn(move || child.wait())?;

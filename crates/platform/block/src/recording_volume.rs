@@ -81,9 +81,9 @@ impl RecordingVolume {
         let may_reorder = description.may_mount_damaged()
             || (self.fsync_flushes && syncs.into_iter().all(is_flushed));
         if description.drops_flushes {
-            let flushes = log.entries.iter_mut().filter(|entry| **entry == WriteLogEntry::Flush);
-            flushes
-                .for_each(|flush| *flush = WriteLogEntry::Mark("a flush that was dropped".into()));
+            for flush in log.entries.iter_mut().filter(|entry| **entry == WriteLogEntry::Flush) {
+                *flush = WriteLogEntry::Mark("a flush that was dropped".into());
+            }
         }
         Ok(BlockTrace::new(start.clone(), log, description.atomic_unit, may_reorder))
     }

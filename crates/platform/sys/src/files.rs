@@ -130,12 +130,10 @@ impl FileHandle {
     /// Opens the handle on the filesystem of the working directory. It uses `O_PATH`, so the file
     /// is neither read nor changed.
     pub fn open_path(&self) -> io::Result<OwnedFd> {
-        let mut raw = RawFileHandle {
-            len: self.bytes.len().min(MAX_HANDLE_BYTES) as u32,
-            kind: self.kind,
-            bytes: [0; MAX_HANDLE_BYTES],
-        };
-        raw.bytes.iter_mut().zip(&self.bytes).for_each(|(to, from)| *to = *from);
+        let len = self.bytes.len().min(MAX_HANDLE_BYTES);
+        let mut raw =
+            RawFileHandle { len: len as u32, kind: self.kind, bytes: [0; MAX_HANDLE_BYTES] };
+        raw.bytes[..len].copy_from_slice(&self.bytes[..len]);
         // SAFETY: `raw` outlives the call and holds as many bytes as it declares. The returned
         // descriptor is new, so nothing else owns it.
         unsafe {

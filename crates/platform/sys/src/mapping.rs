@@ -31,17 +31,9 @@ impl FileMapping {
         is_writable: bool,
     ) -> io::Result<Self> {
         let access = if is_writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        let flags = if is_shared { MapFlags::SHARED } else { MapFlags::PRIVATE };
         // SAFETY: the kernel chooses the address, so no existing mapping is replaced.
-        let start = unsafe {
-            mmap(
-                ptr::null_mut(),
-                len,
-                access,
-                if is_shared { MapFlags::SHARED } else { MapFlags::PRIVATE },
-                fd,
-                offset,
-            )
-        }?;
+        let start = unsafe { mmap(ptr::null_mut(), len, access, flags, fd, offset) }?;
         Ok(Self {
             start: NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?,
             len: len.next_multiple_of(page_size()),
@@ -78,7 +70,8 @@ impl FileMapping {
     /// Tests that the byte at `offset` is readable. The kernel does the read, so a fault returns
     /// `EFAULT` instead of raising `SIGBUS`.
     pub fn probe(&self, offset: usize) -> io::Result<()> {
-        let (from, (_reader, writer)) = (self.address(offset, 1)?, io::pipe()?);
+        let from = self.address(offset, 1)?;
+        let (_reader, writer) = io::pipe()?;
         // SAFETY: `write(2)` only reads the address, and the kernel validates it.
         if unsafe { libc::write(writer.as_raw_fd(), from.cast(), 1) } < 0 {
             Err(io::Error::last_os_error())
@@ -90,7 +83,8 @@ impl FileMapping {
     /// Copies `page`, at most 4096 bytes, into the mapping at `offset`. The kernel does the copy,
     /// so a fault returns `EFAULT` instead of raising `SIGBUS`.
     pub fn store_checked(&mut self, offset: usize, page: &[u8]) -> io::Result<()> {
-        let (to, (reader, mut writer)) = (self.address(offset, page.len())?, io::pipe()?);
+        let to = self.address(offset, page.len())?;
+        let (reader, mut writer) = io::pipe()?;
         io::Write::write_all(&mut writer, &page[..page.len().min(4096)])?;
         drop(writer);
         // SAFETY: the target is inside the mapping, no reference to it exists, and the kernel

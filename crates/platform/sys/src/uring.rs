@@ -82,11 +82,8 @@ impl UringQueue {
         else {
             return Err(io::ErrorKind::InvalidInput.into());
         };
-        let (fd, start, len) = (
-            Fd(self.file.as_raw_fd()),
-            bytes.as_mut_ptr(),
-            bytes.len().min(u32::MAX as usize) as u32,
-        );
+        let fd = Fd(self.file.as_raw_fd());
+        let (start, len) = (bytes.as_mut_ptr(), bytes.len().min(u32::MAX as usize) as u32);
         let write = opcode::Write::new(fd, start, len).offset(offset);
         let entry: squeue::Entry = match op {
             UringOp::Read => opcode::Read::new(fd, start, len).offset(offset).build(),
@@ -145,6 +142,9 @@ impl UringQueue {
 
 impl Drop for UringQueue {
     fn drop(&mut self) {
-        self.slots.drain(..).flatten().for_each(|request| std::mem::forget(request.buffer));
+        // The kernel may still be using these buffers.
+        for request in self.slots.drain(..).flatten() {
+            std::mem::forget(request.buffer);
+        }
     }
 }

@@ -9,6 +9,7 @@ use rustix::process::{Pid, WaitOptions};
 use serde::{Deserialize, Serialize};
 
 use crate::ProcessExit;
+use crate::files::check_errno;
 
 /// The CPU time and memory that a process and its reaped descendants used.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -28,9 +29,7 @@ pub fn reap(child: Child) -> io::Result<(ProcessExit, ResourceUsage)> {
     // SAFETY: `rusage` is all integers, and the call writes only it and `status`.
     let rusage = unsafe {
         let mut rusage: libc::rusage = std::mem::zeroed();
-        if libc::wait4(child.id().cast_signed(), &raw mut status, 0, &raw mut rusage) < 0 {
-            return Err(io::Error::last_os_error());
-        }
+        check_errno(libc::wait4(child.id().cast_signed(), &raw mut status, 0, &raw mut rusage))?;
         rusage
     };
     let time = |time: libc::timeval| {
@@ -51,15 +50,8 @@ pub fn reap_orphans(main_child: &Child) -> io::Result<()> {
         // no child has exited.
         let pid = unsafe {
             let mut info: libc::siginfo_t = std::mem::zeroed();
-            if libc::waitid(
-                libc::P_ALL,
-                0,
-                &raw mut info,
-                libc::WEXITED | libc::WNOHANG | libc::WNOWAIT,
-            ) < 0
-            {
-                return Err(io::Error::last_os_error());
-            }
+            let options = libc::WEXITED | libc::WNOHANG | libc::WNOWAIT;
+            check_errno(libc::waitid(libc::P_ALL, 0, &raw mut info, options))?;
             info.si_pid()
         };
         let Some(orphan) = Pid::from_raw(pid).filter(|&pid| pid != Pid::from_child(main_child))

@@ -49,15 +49,16 @@ fn without_debug_information(program: Bytes) -> Bytes {
 /// Inside a guest, installs brownout and its libraries on the volume mounted at `root`, with
 /// brownout as `/sbin/init`.
 pub fn install_self(root: &Path) -> io::Result<()> {
-    let boot: InitConfig = serde_json::from_slice(&fs::read(INIT_CONFIG)?)?;
-    let libraries = boot.libraries.iter().map(|library| (library.as_path(), library.as_path()));
+    let config: InitConfig = serde_json::from_slice(&fs::read(INIT_CONFIG)?)?;
+    let libraries = config.libraries.iter().map(|library| (library.as_path(), library.as_path()));
     for (from, to) in libraries.chain([(Path::new(GUEST_PROGRAM), Path::new("/sbin/init"))]) {
         let to = root.join(to.strip_prefix("/").unwrap_or(to));
-        to.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::create_dir_all(to.with_file_name(""))?;
         io::copy(&mut File::open(from)?, &mut File::create(&to)?)?;
         fs::set_permissions(&to, fs::Permissions::from_mode(0o755))?;
     }
-    ["dev", "proc"].into_iter().try_for_each(|dir| fs::create_dir(root.join(dir)))
+    fs::create_dir(root.join("dev"))?;
+    fs::create_dir(root.join("proc"))
 }
 
 /// The shared libraries that the brownout binary needs.
@@ -102,17 +103,23 @@ impl CpioWriter {
 impl Initramfs {
     /// Builds the initramfs. Fails if it would be larger than `max_bytes`.
     pub(crate) fn build(
-        boot: &InitConfig,
+        config: &InitConfig,
         needs: &GuestNeeds,
         modules: &[KernelModule],
         max_bytes: u64,
     ) -> Result<Self, Error> {
-        let mut files = FileSet::new(&boot.cwd, &needs.extra_dir)?;
-        let own = boot.libraries.iter().map(PathBuf::as_path);
-        own.chain(CONFIG_FILES.map(Path::new)).try_for_each(|path| files.add(path).map(drop))?;
-        needs.files.iter().try_for_each(|path| files.add_tree(path))?;
+        let mut files = FileSet::new(&config.cwd, &needs.extra_dir)?;
+        for path in config.libraries.iter().map(PathBuf::as_path).chain(CONFIG_FILES.map(Path::new))
+        {
+            files.add(path)?;
+        }
+        for path in &needs.files {
+            files.add_tree(path)?;
+        }
         files.add_named_in("sh /bin/sh")?;
-        needs.commands.iter().try_for_each(|command| files.add_named_in(command))?;
+        for command in &needs.commands {
+            files.add_named_in(command)?;
+        }
 
         // The cpio format stores sizes in 32 bits.
         let (limit, file) = (max_bytes.min(u32::MAX.into()), brownout_block::memory_file(0)?);
@@ -122,18 +129,10 @@ impl Initramfs {
             max_bytes: limit,
             entries: 0,
         };
-        let dirs = [
-            "/.brownout",
-            "/.brownout/modules",
-            GUEST_SCRATCH,
-            "/dev",
-            "/etc",
-            "/proc",
-            "/sys",
-            "/root",
-            "/run",
-        ];
-        dirs.into_iter().try_for_each(|dir| archive.add(dir, DIRECTORY | 0o755, &[]))?;
+        let system_dirs = ["/dev", "/etc", "/proc", "/sys", "/root", "/run"];
+        for dir in ["/.brownout", "/.brownout/modules", GUEST_SCRATCH].iter().chain(&system_dirs) {
+            archive.add(dir, DIRECTORY | 0o755, &[])?;
+        }
         archive.add("/tmp", DIRECTORY | 0o1777, &[])?;
         archive.add_with("/dev/console".as_ref(), CHAR_DEVICE | 0o600, &[], |node| {
             node.rdev_major(5).rdev_minor(1)
@@ -142,7 +141,7 @@ impl Initramfs {
         archive.add(
             INIT_CONFIG,
             FILE | 0o644,
-            &serde_json::to_vec(boot).map_err(io::Error::from)?,
+            &serde_json::to_vec(config).map_err(io::Error::from)?,
         )?;
         let program = brownout_sys::map_file(&File::open(OWN_EXE)?)?;
         archive.add(GUEST_PROGRAM, FILE | 0o755, &without_debug_information(program))?;

@@ -122,3 +122,16 @@ impl GuestNeeds {
         Ok(())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_command_line_keeps_a_chosen_accelerator() {
+        let json = r#"{"kernel": "k", "modules": [], "kernel_args": "", "with": [],
+            "memory_bytes": 268435456, "cpus": 1, "accel": "tcg"}"#;
+        let options: GuestOptions = serde_json::from_str(json).unwrap();
+        assert_eq!(options.command_line(), "--kernel k --memory 256M --cpus 1 --accel tcg");
+    }
+}

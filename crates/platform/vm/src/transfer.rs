@@ -47,7 +47,7 @@ impl FileChunk {
             )));
         }
         let path: PathBuf = root.components().chain(self.path.components()).collect();
-        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::create_dir_all(path.with_file_name(""))?;
         let is_first = self.data.is_empty();
         let file = File::options().write(true).create(is_first).truncate(is_first).open(path)?;
         file.set_len(self.size)?;

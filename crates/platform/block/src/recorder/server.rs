@@ -42,20 +42,18 @@ impl RecorderServer {
         let (mut from, mut bytes) = ([0; 8], Vec::new());
         self.fail_position.read_exact_at(&mut from, 0)?;
         let is_failing = self.log.metadata()?.len() >= u64::from_le_bytes(from).min(MAX_LOG_BYTES);
-        match (&entry, entry.span()) {
-            (_, span) if is_failing => {
-                WriteLogEntry::Failed(span.unwrap_or(ByteSpan::at(0, 0))).encode(&mut bytes)
-            }
-            (WriteLogEntry::Write { offset, data, .. }, _) => {
-                self.image.write_all_at(data, *offset)?
-            }
-            (_, span) => span.map_or(Ok(()), |span| punch_hole(&self.image, span))?,
+        if is_failing {
+            WriteLogEntry::Failed(entry.span().unwrap_or(ByteSpan::at(0, 0))).encode(&mut bytes);
+            (&self.log).write_all(&bytes)?;
+            return Err(io::ErrorKind::Other.into());
         }
-        if !is_failing {
-            entry.encode(&mut bytes);
+        match &entry {
+            WriteLogEntry::Write { offset, data, .. } => self.image.write_all_at(data, *offset)?,
+            WriteLogEntry::Discard(span) => punch_hole(&self.image, *span)?,
+            _ => {}
         }
-        (&self.log).write_all(&bytes)?;
-        if is_failing { Err(io::ErrorKind::Other.into()) } else { Ok(()) }
+        entry.encode(&mut bytes);
+        (&self.log).write_all(&bytes)
     }
 
     fn perform_and_reply(&self, entry: WriteLogEntry, reply: ReplyEmpty) {
@@ -131,11 +129,9 @@ impl Filesystem for RecorderServer {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        match self.perform(WriteLogEntry::Write {
-            offset,
-            data: Bytes::copy_from_slice(data),
-            is_fua: false,
-        }) {
+        let entry =
+            WriteLogEntry::Write { offset, data: Bytes::copy_from_slice(data), is_fua: false };
+        match self.perform(entry) {
             Ok(()) => reply.written(data.len() as u32),
             Err(_) => reply.error(Errno::EIO),
         }
@@ -182,11 +178,6 @@ pub fn serve_recorder(arguments: &[String]) -> io::Result<()> {
     // Leave the sandbox's mount namespace. As its last process, the server would unmount the
     // volumes on exit, and deadlock waiting for itself.
     rustix::thread::move_into_link_name_space(File::open(parent_namespace)?.as_fd(), None)?;
-    Session::from_fd(
-        server,
-        io::stdin().as_fd().try_clone_to_owned()?,
-        SessionACL::All,
-        Config::default(),
-    )?
-    .run()
+    let fuse = io::stdin().as_fd().try_clone_to_owned()?;
+    Session::from_fd(server, fuse, SessionACL::All, Config::default())?.run()
 }

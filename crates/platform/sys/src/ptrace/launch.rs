@@ -82,7 +82,7 @@ pub fn become_tracee(arguments: &[OsString]) -> io::Error {
         let (rules, namespaces): (Vec<SeccompRule>, Option<ProcessNamespaces>) =
             serde_json::from_slice(rules.as_encoded_bytes())?;
         // Joining a user namespace clears the parent-death signal, so join first.
-        let joined = namespaces.map_or(Ok(()), ProcessNamespaces::join);
+        let joined = namespaces.map(ProcessNamespaces::join).transpose();
         // The parent-death signal kills this process if the tracer dies before attaching.
         rustix::process::set_parent_process_death_signal(Some(Signal::KILL))?;
         if parent.to_str() != Some(&Pid::as_raw(getppid()).to_string()) {

@@ -41,13 +41,12 @@ fn mount_new(fs_type: &str, dir: &str, options: &std::ffi::CStr) -> io::Result<(
         .map_err(|errno| io::Error::other(format!("cannot mount {fs_type}: {errno}")))
 }
 
-pub(super) fn prepare(boot: &InitConfig) -> io::Result<()> {
-    [("proc", "/proc"), ("sysfs", "/sys"), ("devtmpfs", "/dev")]
-        .into_iter()
-        .try_for_each(|(fs_type, dir)| mount_new(fs_type, dir, c""))?;
-    [GUEST_SCRATCH, "/dev/shm"]
-        .into_iter()
-        .try_for_each(|dir| mount_new("tmpfs", dir, c"size=80%"))?;
+pub(super) fn prepare(config: &InitConfig) -> io::Result<()> {
+    mount_new("proc", "/proc", c"")?;
+    mount_new("sysfs", "/sys", c"")?;
+    mount_new("devtmpfs", "/dev", c"")?;
+    mount_new("tmpfs", GUEST_SCRATCH, c"size=80%")?;
+    mount_new("tmpfs", "/dev/shm", c"size=80%")?;
     // These are optional: a kernel without them still runs the tests.
     let _ = mount_remount("/", MountFlags::empty(), c"size=80%");
     let _ = mount_new("debugfs", "/sys/kernel/debug", c"");
@@ -56,8 +55,8 @@ pub(super) fn prepare(boot: &InitConfig) -> io::Result<()> {
         std::os::unix::fs::symlink(format!("/proc/self/fd{target}"), format!("/dev/{name}"))?;
     }
     // A working directory under /dev/shm is not in the initramfs, so create it.
-    fs::create_dir_all(&boot.cwd)?;
-    boot.helper_modules.iter().try_for_each(load)
+    fs::create_dir_all(&config.cwd)?;
+    config.helper_modules.iter().try_for_each(load)
 }
 
 pub(super) fn open_port() -> io::Result<File> {

@@ -5,7 +5,9 @@ use super::*;
 
 fn classify(log: &str) -> Vec<KernelReport> {
     let mut classifier = LogClassifier::default();
-    log.lines().for_each(|line| classifier.push_line(line));
+    for line in log.lines() {
+        classifier.push_line(line);
+    }
     classifier.end_report();
     classifier.take_reports()
 }
