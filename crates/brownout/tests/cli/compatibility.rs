@@ -14,11 +14,14 @@ use crate::support::{BROWNOUT, RunOutput, TestEnv};
 fn collect_options(env: &TestEnv, command: &str, lines: &mut BTreeSet<String>) {
     let help = env.command(BROWNOUT).args(command.split_whitespace()).arg("-h").output().unwrap();
     let (help, mut section) = (String::from_utf8(help.stdout).unwrap(), "");
+    // The top-level help lists its commands under several headings.
+    let is_command_list =
+        |section: &str| section == "Commands:" || (command.is_empty() && section != "Options:");
     for line in help.lines() {
         let head = line.trim().split("  ").next().unwrap();
         if !line.starts_with(' ') {
             section = line;
-        } else if section == "Commands:" && !line.starts_with("   ") && head != "help" {
+        } else if is_command_list(section) && !line.starts_with("   ") && head != "help" {
             collect_options(env, format!("{command} {head}").trim(), lines);
         } else if head.starts_with('-')
             && !line.starts_with("       ")
@@ -126,32 +129,32 @@ fn released_configuration_files_keep_their_meaning() {
         .says("fingerprint");
 }
 
+/// The names of the workspace's crates that the crate in `dir` needs outside its tests.
+fn internal_dependencies(dir: &Path) -> Vec<String> {
+    let manifest = fs::read_to_string(dir.join("Cargo.toml")).unwrap();
+    let lines = manifest.lines().take_while(|line| *line != "[dev-dependencies]");
+    let names = lines.filter_map(|line| line.strip_prefix("brownout-")?.split(['.', ' ']).next());
+    names.map(str::to_owned).collect()
+}
+
 #[test]
-fn each_crate_uses_only_those_below_it_and_no_instrument_uses_another() {
-    const INSTRUMENTS: [&str; 7] = ["crash", "posix", "soak", "fs", "bench", "gate", "cluster"];
+fn only_the_binary_uses_a_command_and_the_library_uses_no_platform_crate() {
     let crates = Path::new(env!("CARGO_MANIFEST_DIR")).with_file_name("");
-    let map = fs::read_to_string(crates.join("../ARCHITECTURE.md")).unwrap();
-    let order: Vec<&str> =
-        map.lines().filter_map(|line| line.strip_prefix("| `")?.split('`').next()).collect();
-    assert_eq!(
-        order.len(),
-        fs::read_dir(&crates)
-            .unwrap()
-            .filter(|entry| entry.as_ref().unwrap().path().is_dir())
-            .count()
-    );
-    let is_instrument = |name: &str| INSTRUMENTS.contains(&name.trim_start_matches("brownout-"));
-    for (place, name) in order.iter().enumerate() {
-        let manifest = fs::read_to_string(crates.join(name).join("Cargo.toml")).unwrap();
-        let lines = manifest.lines().take_while(|line| *line != "[dev-dependencies]");
-        for used in lines
-            .filter(|line| line.starts_with("brownout"))
-            .filter_map(|line| line.split(['.', ' ']).next())
-        {
-            assert!(
-                order[place + 1..].contains(&used) && !(is_instrument(name) && is_instrument(used)),
-                "{name} uses {used}"
-            );
+    let mut dirs = BTreeMap::from([("sim".to_owned(), ("library", crates.join("brownout-sim")))]);
+    for layer in ["commands", "engine", "platform", "common"] {
+        for entry in fs::read_dir(crates.join(layer)).unwrap().map(Result::unwrap) {
+            dirs.insert(entry.file_name().into_string().unwrap(), (layer, entry.path()));
         }
+    }
+    for (name, (_, dir)) in &dirs {
+        for used in internal_dependencies(dir) {
+            assert_ne!(dirs[&used].0, "commands", "{name} uses {used}");
+        }
+    }
+    let mut library_crates = vec!["sim".to_owned()];
+    while let Some(name) = library_crates.pop() {
+        let (layer, dir) = &dirs[&name];
+        assert_ne!(*layer, "platform", "the library uses {name}");
+        library_crates.extend(internal_dependencies(dir));
     }
 }

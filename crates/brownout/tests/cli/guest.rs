@@ -7,17 +7,23 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Stdio};
 
+use crate::snapshot::assert_snapshot;
 use crate::support::{
     BROWNOUT, RunOutput, TestEnv, eventually, has_program, is_available, is_root,
 };
 
 /// A test directory in which `kernel.deb` is the kernel package. All tests share one unpacked copy.
 fn guest_env() -> Option<TestEnv> {
-    cfg!(target_arch = "x86_64").then_some(())?;
     let kernel = std::env::var_os("BROWNOUT_TEST_KERNEL");
     let wanted = "a Debian kernel package in BROWNOUT_TEST_KERNEL";
-    (is_available(kernel.is_some(), wanted) && has_program("qemu-system-x86_64")).then_some(())?;
-    let (env, shared) = (TestEnv::new(), Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels"));
+    if cfg!(not(target_arch = "x86_64"))
+        || !is_available(kernel.is_some(), wanted)
+        || !has_program("qemu-system-x86_64")
+    {
+        return None;
+    }
+    let env = TestEnv::new();
+    let shared = Path::new(env!("CARGO_TARGET_TMPDIR")).join("kernels");
     fs::create_dir_all(&shared)
         .and_then(|()| fs::create_dir_all(env.path("cache/brownout")))
         .unwrap();
@@ -43,13 +49,9 @@ impl TestEnv {
 
     /// Starts a run that sleeps in its guest. Returns the process and the `/proc` directory of its
     /// QEMU.
-    fn spawn_sleeping_guest(&self, options: &[&str]) -> (Child, PathBuf) {
+    fn spawn_sleeping_guest(&self) -> (Child, PathBuf) {
         let mut command = self.command(BROWNOUT);
-        command
-            .args(["fs", "run", "ext4"])
-            .args(GUEST_ARGS)
-            .args(options)
-            .args(["--", "sleep", "1000"]);
+        command.args(["fs", "run", "ext4"]).args(GUEST_ARGS).args(["--", "sleep", "1000"]);
         let (child, mut qemu) = (command.stdout(Stdio::piped()).spawn().unwrap(), None);
         eventually("QEMU starts", || {
             let children =
@@ -68,31 +70,35 @@ impl TestEnv {
 #[cfg(not(target_arch = "x86_64"))]
 fn guests_are_refused_on_other_architectures() {
     for line in ["fs boot ext4", "fs crash ext4", "fs fuzz ext4", "posix --on ext4"] {
-        TestEnv::new().guest(line, &[]).is("COULD-NOT-RUN").says("needs an x86-64 machine");
+        TestEnv::new().run_in_guest(line, &[]).is("COULD-NOT-RUN").says("needs an x86-64 machine");
     }
 }
 
 #[test]
 fn a_guest_that_cannot_boot_is_could_not_run_with_the_cause() {
     let Some(env) = guest_env() else { return };
-    let refused = |more: &[&str], message: &str| {
-        drop(env.run_in_guest("fs boot ext4", more).is("COULD-NOT-RUN").says(message))
-    };
-    refused(&["--module", "nonesuch"], "has no module \"nonesuch\"");
     fs::write(env.path("text.ko"), "text").unwrap();
-    refused(&["--module", "text.ko"], "is no kernel module");
-    refused(&["--require-detector", "hung-task,kasan"], "names kasan");
-    refused(&["--with", "absent"], "absent");
-    refused(&["--kernel-args", "rdinit=/absent"], "Unable to mount root fs");
-    env.fs("boot ext4 --kernel text.ko", &[]).is("COULD-NOT-RUN").says("is no x86-64 kernel");
-    env.run_in_guest("fs boot fuse2fs", &[]).is("COULD-NOT-RUN").says("cannot be a root");
-    env.run_in_guest("fs matrix ext4 --cells torn", &[])
+    let mut messages = Vec::new();
+    for line in [
+        "fs boot ext4 --module nonesuch",
+        "fs boot ext4 --module text.ko",
+        "fs boot ext4 --require-detector hung-task,kasan",
+        "fs boot ext4 --with absent",
+        "fs boot fuse2fs",
+        "fs matrix ext4 --cells torn",
+        "posix .",
+        "soak disk.img -d -r 0,1K",
+    ] {
+        let run = env.run_in_guest(line, &[]).is("COULD-NOT-RUN");
+        let message = if run.json.is_null() { run.text.clone() } else { run.problems() };
+        messages.push(format!("$ {line}\n{}", message.trim_end()));
+    }
+    messages.push(env.fs("boot ext4 --kernel text.ko", &[]).is("COULD-NOT-RUN").problems());
+    let release = regex::Regex::new(r"Linux \d\S+").unwrap();
+    assert_snapshot(&release.replace_all(&messages.join("\n"), "Linux [release]"));
+    env.run_in_guest("fs boot ext4 --kernel-args rdinit=/absent", &[])
         .is("COULD-NOT-RUN")
-        .says("nothing to test");
-    env.run_in_guest("posix .", &[]).is("COULD-NOT-RUN").says("--on or --mount");
-    env.run_in_guest("soak disk.img -d -r 0,1K", &[])
-        .is("COULD-NOT-RUN")
-        .says("a device of the guest's");
+        .says("Unable to mount root fs");
     if is_root() {
         let hidden = r#"mount --bind /dev/null "$(command -v qemu-system-x86_64)" && exec "$@""#;
         let mut command = env.command("unshare");
@@ -106,7 +112,7 @@ fn a_guest_that_cannot_boot_is_could_not_run_with_the_cause() {
 #[test]
 fn qemu_does_not_outlive_a_brownout_that_is_killed() {
     let Some(env) = guest_env() else { return };
-    let (mut child, qemu) = env.spawn_sleeping_guest(&[]);
+    let (mut child, qemu) = env.spawn_sleeping_guest();
     child.kill().and_then(|()| child.wait()).unwrap();
     eventually("QEMU ends", || {
         fs::read_to_string(qemu.join("status")).map_or(true, |status| status.contains("zombie"))
@@ -116,15 +122,10 @@ fn qemu_does_not_outlive_a_brownout_that_is_killed() {
 #[test]
 fn a_killed_qemu_is_could_not_run_and_not_a_finding() {
     let Some(env) = guest_env() else { return };
-    let (child, qemu) = env.spawn_sleeping_guest(&[]);
-    assert!(
-        env.command("sh")
-            .args(["-c", "kill -9 $0"])
-            .arg(qemu.file_name().unwrap())
-            .status()
-            .unwrap()
-            .success()
-    );
+    let (child, qemu) = env.spawn_sleeping_guest();
+    let mut kill = env.command("sh");
+    kill.args(["-c", "kill -9 $0"]).arg(qemu.file_name().unwrap());
+    assert!(kill.status().unwrap().success());
     env.verify_output(child.wait_with_output().unwrap())
         .is("COULD-NOT-RUN")
         .says("QEMU was killed by SIGKILL");

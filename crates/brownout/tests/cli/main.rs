@@ -23,6 +23,7 @@ mod html;
 mod inputs;
 mod large;
 mod lint;
+mod logging;
 mod manual;
 mod outcomes;
 mod pjdfstest;

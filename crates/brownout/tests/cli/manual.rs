@@ -1,5 +1,6 @@
 //! Tests of the man pages and shell completions.
 
+use crate::snapshot::assert_snapshot;
 use crate::support::*;
 
 fn stdout(env: &TestEnv, arguments: &[&str]) -> String {
@@ -12,20 +13,20 @@ fn stdout(env: &TestEnv, arguments: &[&str]) -> String {
 fn man_pages_and_completions_have_every_visible_command_and_no_hidden_command() {
     let env = TestEnv::new();
     let help = stdout(&env, &["--help"]);
-    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
-    let commands: Vec<&str> = listed
-        .take_while(|line| !line.is_empty())
-        .filter_map(|line| line.strip_prefix("  ")?.split(' ').next())
-        .filter(|name| !["", "help"].contains(name))
-        .collect();
-    assert!(commands.contains(&"crash") && commands.contains(&"completions"), "{help}");
+    assert_snapshot(&help);
+    let listed = help.lines().take_while(|line| *line != "Options:");
+    let commands: Vec<&str> =
+        listed.filter_map(|line| line.strip_prefix("  ")?.split(' ').next()).collect();
 
     stdout(&env, &["__manual", "man/man1"]);
     for command in &commands {
         assert!(env.read(&format!("man/man1/brownout-{command}.1")).contains(".SH SYNOPSIS"));
     }
+    // The help lists its commands by group, so check that no command is missing from the groups.
+    let main_page = env.read("man/man1/brownout.1");
+    assert_eq!(main_page.matches("\nbrownout\\-").count(), commands.len(), "{main_page}");
     assert!(env.read("man/man1/brownout-fs-crash.1").contains(r"\-\-max\-states"));
-    assert!(!env.read("man/man1/brownout.1").contains("__"));
+    assert!(!main_page.contains("__"));
     let mut pages = std::fs::read_dir(env.path("man/man1")).unwrap();
     assert!(pages.all(|page| !page.unwrap().file_name().to_string_lossy().contains("__")));
 

@@ -4,6 +4,7 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 
 use super::{GUEST_ARGS, guest_env};
+use crate::logging::is_logged_by_a_child;
 use crate::support::{BROWNOUT, is_root};
 
 #[test]
@@ -14,30 +15,13 @@ fn an_ordinary_user_fuzzes_ext4() {
     for (from, to) in [(env.path("kernel.deb"), "own.deb"), (BROWNOUT.into(), "brownout")] {
         assert!(env.command("cp").arg(from).arg(to).status().unwrap().success());
     }
-    ["", "tmp"]
-        .iter()
-        .for_each(|dir| fs::set_permissions(env.path(dir), Permissions::from_mode(0o777)).unwrap());
+    for dir in ["", "tmp"] {
+        fs::set_permissions(env.path(dir), Permissions::from_mode(0o777)).unwrap();
+    }
     let mut command = env.command("setpriv");
-    command.args([
-        "--reuid=65534",
-        "--regid=65534",
-        "--clear-groups",
-        "./brownout",
-        "fs",
-        "fuzz",
-        "ext4",
-    ]);
-    command.args([
-        "--kernel",
-        "own.deb",
-        "--images",
-        "12",
-        "--write",
-        "--seed",
-        "1",
-        "--json",
-        "report.json",
-    ]);
+    command.args(["--reuid=65534", "--regid=65534", "--clear-groups", "./brownout"]);
+    let line = "fs fuzz ext4 --kernel own.deb --images 12 --write --seed 1 --json report.json";
+    command.args(line.split(' '));
     let ran =
         env.run_command(command.args(&GUEST_ARGS[2..]).env("PATH", "/usr/bin:/bin")).is("PASS");
     assert!(ran.count("images_count") == 12 && ran.count("guest_boots_count") == 1);
@@ -114,9 +98,9 @@ fn a_damaged_fixture_is_mounted_in_a_guest() {
     assert!(env.command("mkfs.ext4").args(["-q", "f.img"]).status().unwrap().success());
     assert!(env.command("cp").args(["f.img", "sound.img"]).status().unwrap().success());
     image.write_all_at(&[0; 2], 1080).unwrap();
-    ["f", "sound"]
-        .iter()
-        .for_each(|stem| fs::write(env.path(format!("{stem}.manifest")), "# refuse").unwrap());
+    for name in ["f.manifest", "sound.manifest"] {
+        fs::write(env.path(name), "# refuse").unwrap();
+    }
     let ran = env.run_in_guest("fs fixtures ext4 f.manifest sound.manifest", &[]);
     assert!(ran.fails_with(&["fixtures/sound/refusal"]).ids("pass").contains(&"fixtures/f"));
 }
@@ -152,8 +136,14 @@ fn scsi_debug_is_soaked_with_scsi_commands_and_a_change_of_medium() {
 }
 
 #[test]
-fn a_benchmark_runs_in_a_guest_and_is_reported_once() {
+fn a_benchmark_in_a_guest_is_reported_once_and_its_log_and_evidence_reach_the_host() {
     let Some(env) = guest_env() else { return };
-    let ran = env.run_in_guest("bench --baseline true --candidate false", &[]).is("COULD-NOT-RUN");
-    assert_eq!(ran.says("exited with status 1").text.matches("RESULT").count(), 1);
+    let mut command = env.command(BROWNOUT);
+    command
+        .args("bench --baseline true --candidate false --evidence e".split(' '))
+        .args(GUEST_ARGS);
+    let ran = env.run_command(command.env("BROWNOUT_LOG", "debug")).is("COULD-NOT-RUN");
+    assert!(is_logged_by_a_child(&ran, "running a command"), "{}", ran.text);
+    assert!(env.path("e/campaign.json").exists() && env.path("e/console.log").exists());
+    assert_eq!(ran.says("exited with status 1").text.matches("brownout: RESULT").count(), 1);
 }

@@ -2,36 +2,43 @@
 
 use std::fs;
 use std::path::Path;
+use std::sync::OnceLock;
 
 use super::guest_env;
 use crate::support::{TestEnv, has_program, is_available};
 
 const DESCRIPTION: &str = "version = 1\nname = 'plantedfs'\ntype = 'plantedfs'\npack = 'false'\nheaders = [{ offset = 0, length = 8 }]";
 
-/// Builds `plantedfs.ko` in a test directory. Also returns the kernel release that it was built
-/// for.
-fn build_module() -> Option<(TestEnv, String)> {
+/// Returns a test directory that has `plantedfs.ko`, and the kernel release that it is built for.
+fn env_with_module() -> Option<(TestEnv, String)> {
+    static MODULE: OnceLock<Vec<u8>> = OnceLock::new();
     let env = guest_env().filter(|_| has_program("make") && has_program("addr2line"))?;
     let package =
         env.command("dpkg-deb").args(["-f", "kernel.deb", "Package"]).output().unwrap().stdout;
     let release = String::from_utf8(package).unwrap().trim().replace("linux-image-", "");
     let headers = format!("/usr/src/linux-headers-{release}");
     is_available(Path::new(&headers).exists(), &headers).then_some(())?;
+    let module = MODULE.get_or_init(|| build_module(&env, &headers));
+    fs::write(env.path("plantedfs.ko"), module).unwrap();
+    Some((env, release))
+}
+
+fn build_module(env: &TestEnv, headers: &str) -> Vec<u8> {
     fs::write(env.path("plantedfs.c"), include_str!("../../programs/plantedfs/plantedfs.c"))
         .unwrap();
     fs::write(env.path("Kbuild"), "obj-m := plantedfs.o\nccflags-y := -g\n").unwrap();
     let made = env
         .command("make")
-        .args(["-C", &headers, &format!("M={}", env.path_string("")), "modules"])
+        .args(["-C", headers, &format!("M={}", env.path_string("")), "modules"])
         .output()
         .unwrap();
     assert!(made.status.success(), "{}", String::from_utf8_lossy(&made.stderr));
-    Some((env, release))
+    fs::read(env.path("plantedfs.ko")).unwrap()
 }
 
 #[test]
 fn a_warning_a_panic_and_a_hang_are_each_traced_to_their_byte_and_the_run_goes_on() {
-    let Some((env, _)) = build_module() else { return };
+    let Some((env, _)) = env_with_module() else { return };
     fs::write(env.path("own.toml"), DESCRIPTION).unwrap();
     fs::write(env.path("seed.img"), format!("PLANTED!wph{}", "-".repeat(30))).unwrap();
     let line = "fs fuzz own.toml --module plantedfs.ko --from seed.img --images 8 --seed 694 --timeout 1s --evidence e";
@@ -56,7 +63,7 @@ fn a_warning_a_panic_and_a_hang_are_each_traced_to_their_byte_and_the_run_goes_o
 
 #[test]
 fn bugs_at_load_test_and_unload_are_found_and_a_mismatched_module_is_refused() {
-    let Some((env, release)) = build_module() else { return };
+    let Some((env, release)) = env_with_module() else { return };
     fs::write(
         env.path("known.toml"),
         "version = 1\n[[expect]]\nid = 'kernel/warning/*'\nreason = 'planted'",
@@ -69,7 +76,7 @@ fn bugs_at_load_test_and_unload_are_found_and_a_mismatched_module_is_refused() {
         "test ! -e /sys/module/plantedfs",
     ];
     let ran = env.run_in_guest(
-        "posix --on ext4 --include rmdir/* --exclude */*/* --expect known.toml --seed 7",
+        "posix --on ext4 --include rmdir/* --exclude */*/* --expect known.toml --seed 7 --evidence e",
         &more,
     );
     let ran = ran.fails_with(&["kernel/panic/planted_trap", "kernel/rmmod/plantedfs"]);
@@ -78,11 +85,13 @@ fn bugs_at_load_test_and_unload_are_found_and_a_mismatched_module_is_refused() {
         ran.ids("expected").len() == 1 && ran.ids("pass").iter().any(|id| id.starts_with("rmdir/"))
     );
 
-    let (mut module, magic) =
-        (fs::read(env.path("plantedfs.ko")).unwrap(), format!("vermagic={release}"));
+    assert!(env.read("e/results.jsonl").contains("rmdir/"));
+
+    let mut module = fs::read(env.path("plantedfs.ko")).unwrap();
+    let magic = format!("vermagic={release}");
     let at = module.windows(magic.len()).position(|bytes| bytes == magic.as_bytes()).unwrap();
     module[at + "vermagic=".len()] = b'1';
     fs::write(env.path("other.ko"), module).unwrap();
-    let both = format!("built for Linux 1{}, and the kernel is {release}", &release[1..]);
+    let both = format!("built for Linux 1{}, but the guest kernel is {release}", &release[1..]);
     env.run_in_guest("fs fuzz ext4 --module other.ko", &[]).is("COULD-NOT-RUN").says(&both);
 }
