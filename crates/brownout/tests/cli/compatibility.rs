@@ -13,7 +13,10 @@ use crate::support::{BROWNOUT, RunOutput, TestEnv};
 /// subcommands.
 fn collect_options(env: &TestEnv, command: &str, lines: &mut BTreeSet<String>) {
     let help = env.command(BROWNOUT).args(command.split_whitespace()).arg("-h").output().unwrap();
-    let (help, mut section) = (String::from_utf8(help.stdout).unwrap(), "");
+    // Join each wrapped description to its option, because it can end with the option's aliases.
+    let continuation = regex::Regex::new(r"\n {7,}").unwrap();
+    let help = continuation.replace_all(str::from_utf8(&help.stdout).unwrap(), "  ");
+    let mut section = "";
     // The top-level help lists its commands under several headings.
     let is_command_list =
         |section: &str| section == "Commands:" || (command.is_empty() && section != "Options:");
@@ -23,10 +26,7 @@ fn collect_options(env: &TestEnv, command: &str, lines: &mut BTreeSet<String>) {
             section = line;
         } else if is_command_list(section) && !line.starts_with("   ") && head != "help" {
             collect_options(env, format!("{command} {head}").trim(), lines);
-        } else if head.starts_with('-')
-            && !line.starts_with("       ")
-            && !section.starts_with("Example")
-        {
+        } else if head.starts_with('-') && !section.starts_with("Example") {
             let (names, value) = head.split_once(['<', '[']).unwrap_or((head, ""));
             // An optional value is written `--name[=<VALUE>]`, and the option also stands alone.
             let value =
@@ -48,7 +48,9 @@ fn every_released_option_is_still_offered_and_one_name_takes_one_kind_of_value()
     let mut offered = BTreeSet::new();
     collect_options(&TestEnv::new(), "", &mut offered);
     let released = sample("options.txt");
-    let gone: Vec<&str> = released.lines().filter(|line| !offered.contains(*line)).collect();
+    // One released line is only a command, with no option.
+    let options = released.lines().filter(|line| line.contains('-'));
+    let gone: Vec<&str> = options.filter(|line| !offered.contains(*line)).collect();
     assert!(gone.is_empty() && released.lines().count() > 500, "{gone:?}");
 
     let mut values = BTreeMap::<&str, BTreeSet<&str>>::new();

@@ -38,7 +38,7 @@ pub(super) fn is_parent_killed() -> bool {
 }
 
 fn read_stat(pid: u32) -> Option<Stat> {
-    // brownout: allow(error-as-fact) /proc can hide other users' processes, but never ours
+    // /proc can hide other users' processes, but never ours, so an error means that it has gone.
     Stat::from_file(format!("/proc/{pid}/stat")).ok()
 }
 

@@ -48,7 +48,7 @@ impl QemuSample {
     fn read(pid: u32, requests: u64) -> Self {
         let mut sample = Self { requests, ..Self::default() };
         let threads = Process::new(pid.cast_signed()).and_then(|process| process.tasks());
-        // brownout: allow(dropped-entries) QEMU's threads come and go
+
         for thread in threads.into_iter().flatten().flatten() {
             if let Ok(times) = thread.schedstat() {
                 sample.cpu_time += Duration::from_nanos(times.sum_exec_runtime);
