@@ -23,6 +23,7 @@ use std::panic::Location;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use brownout_base::{Rng, Seed};
+use brownout_explore::Step;
 use brownout_model::{
     Attrs, Change, CrashScope, Durability, FileTree, StateBudget, VisitResult, enumerate_states,
     random_crash,
@@ -35,7 +36,6 @@ use self::history::OpHistory;
 use self::projection::IndexedTree;
 pub use self::settings::Model;
 pub(crate) use self::settings::SimConfig;
-pub(crate) use self::test_hooks::TestStep;
 pub(crate) use self::walk::os_string;
 
 /// Which of the changes that are not yet durable a simulated power loss discards.
@@ -148,7 +148,7 @@ impl SimFs {
             !line.contains('\n'),
             "an acknowledgement must be one line, and this is not: {line:?}"
         );
-        let is_allowed = self.disk().step.is_none_or(|step| step == TestStep::Workload);
+        let is_allowed = self.disk().step.is_none_or(|step| step == Step::Workload);
         assert!(
             is_allowed,
             "only the workload can acknowledge. Use `acknowledged` to read its acknowledgements"
@@ -184,7 +184,7 @@ impl SimFs {
     /// the workload.
     #[track_caller]
     pub fn inject(&self, fault: Fault) -> Injection {
-        let is_setup = self.disk().step == Some(TestStep::Setup);
+        let is_setup = self.disk().step == Some(Step::Setup);
         assert!(
             !is_setup,
             "a fault injected in the set-up would be discarded. Inject it in the workload or the recovery"

@@ -90,13 +90,6 @@ impl Report {
     }
 }
 
-/// The files and acknowledgements of a finding's crash state.
-#[derive(Clone)]
-pub(super) struct CrashedFiles {
-    pub(super) tree: FileTree,
-    pub(super) acks: Bytes,
-}
-
 /// One cause of failure, shrunk to the smallest crash that shows it. It displays as its
 /// explanation.
 #[derive(Clone)]
@@ -107,7 +100,8 @@ pub struct Finding {
     pub(super) operation: Option<u64>,
     pub(super) illegal: Option<IllegalNamespace>,
     pub(super) settings: SimConfig,
-    pub(super) crashed: Option<CrashedFiles>,
+    /// The files and the acknowledgements that the last crash left.
+    pub(super) crashed: Option<(FileTree, Bytes)>,
 }
 
 impl Finding {
@@ -152,9 +146,8 @@ impl Finding {
     /// The files as the finding's last crash left them, to inspect or to recover under a debugger.
     /// `None` for a workload that hangs.
     pub fn state(&self) -> Option<SimFs> {
-        self.crashed
-            .as_ref()
-            .map(|crashed| SimFs::with_contents(&crashed.tree, &crashed.acks, self.settings))
+        let (tree, acks) = self.crashed.as_ref()?;
+        Some(SimFs::with_contents(tree, acks, self.settings))
     }
 }
 

@@ -1,11 +1,10 @@
 //! Builds a [`Report`] from what the explorer reports.
 
-use std::cell::RefCell;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use brownout_base::{escape_and_indent, format_detail};
-use brownout_explore::{Remark, Reporter, Reproducer, Status};
+use brownout_base::{Check, Event, EventSink, Status, escape_and_indent, format_detail};
+use brownout_explore::{FindingReport, Rejection, Reproducer};
 
-use super::report::CrashedFiles;
 use super::{Finding, IllegalNamespace, Report, Verdict};
 use crate::Model;
 use crate::sim::{SimConfig, os_string};
@@ -15,141 +14,126 @@ const WINDOWS_FIX: &str = "there is no directory sync on Windows. Sync a file on
 
 /// Collects the explorer's checks, notes and findings into a [`Report`].
 pub(super) struct ReportBuilder {
-    report: RefCell<Report>,
-    settings: SimConfig,
-    replay: String,
+    report: Mutex<Report>,
+    pub(super) settings: SimConfig,
+    /// The command that repeats the test.
+    pub(super) replay: String,
     /// Whether the user chose the kinds of fault. Only then is a kind that never applied reported.
     has_explicit_faults: bool,
 }
 
+/// The illegal namespace that `rejection` reports, if it names a path.
+fn illegal_namespace(rejection: &Rejection) -> Option<IllegalNamespace> {
+    let path = os_string(rejection.path.as_ref()?.as_bytes());
+    // A check's own `IllegalNamespace` arrives as formatted text, so take the explanation from that.
+    let parts = rejection.reason.split_once("illegal namespace at ");
+    let explanation = parts.and_then(|(_, rest)| Some(rest.split_once(": ")?.1));
+    Some(IllegalNamespace::new(path, explanation.unwrap_or(&rejection.reason)))
+}
+
 impl ReportBuilder {
-    pub(super) fn new(settings: SimConfig, replay: &str, has_explicit_faults: bool) -> Self {
-        let report = Report {
+    pub(super) fn new(settings: SimConfig, replay: String, has_explicit_faults: bool) -> Self {
+        let report = Mutex::new(Report {
             verdict: Verdict::Pass,
             seed: settings.seed,
             text: format!("brownout-sim, seed {}\n", settings.seed),
             findings: Vec::new(),
             counts: Vec::new(),
-        };
-        Self {
-            report: RefCell::new(report),
-            settings,
-            replay: replay.to_owned(),
-            has_explicit_faults,
-        }
+        });
+        Self { report, settings, replay, has_explicit_faults }
     }
 
-    /// Adds `check` to the report, and returns its text.
-    fn add(&self, check: &Remark, is_finding: bool) -> String {
-        let (label, verdict) = match check.status {
-            Status::Pass => ("PASS", Verdict::Pass),
-            Status::Skipped => ("SKIPPED", Verdict::Pass),
-            Status::Warn(_) => ("WARN", Verdict::Warn),
-            Status::CouldNotRun => ("COULD-NOT-RUN", Verdict::CouldNotRun),
-            Status::Fail => ("FAIL", Verdict::Fail),
-        };
+    fn report(&self) -> MutexGuard<'_, Report> {
+        self.report.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The text of `check` in the report.
+    fn format(&self, check: &Check) -> String {
+        // The explorer knows the Windows model only as Btrfs with no directory syncs.
+        let is_windows = self.settings.model == Model::Windows;
+        let notes = check.detail.notes.iter().map(|(label, text)| match label.as_str() {
+            "possible on" if is_windows => ("possible on", "windows"),
+            "fix" if is_windows && text.starts_with("fsync the directory") => ("fix", WINDOWS_FIX),
+            label => (label, text.as_str()),
+        });
+        let body = format_detail(&check.detail.excerpt, &notes.collect::<Vec<(&str, &str)>>());
+        let label = check.status.label();
+        format!("{label}  {}\n{body}", escape_and_indent(&check.message, label.len() + 2))
+    }
+
+    /// Adds `finding` to the report's findings, and returns its check with the notes on replaying.
+    pub(super) fn add_finding(&self, finding: FindingReport) -> Check {
+        let FindingReport { check, rejection, reproducer, .. } = finding;
         let id = format!("crash/{}", check.id);
-        let notes =
-            check.notes.iter().map(|(label, text)| match (self.settings.model, label.as_str()) {
-                (Model::Windows, "possible on") => ("possible on", "windows"),
-                (Model::Windows, "fix") if text.starts_with("fsync the directory") => {
-                    ("fix", WINDOWS_FIX)
-                }
-                (_, label) => (label, text.as_str()),
-            });
-        let more = [("id", id.as_str()), ("reproduce", self.replay.as_str())]
-            .into_iter()
-            .filter(|_| is_finding);
-        let body = format_detail(&check.excerpt, &notes.chain(more).collect::<Vec<(&str, &str)>>());
-        let text =
-            format!("{label}  {}\n{body}", escape_and_indent(&check.message, label.len() + 2));
-        let mut report = self.report.borrow_mut();
-        report.text += &if body.is_empty() { text.clone() } else { format!("\n{text}\n") };
-        report.verdict = std::cmp::max_by_key(report.verdict, verdict, |verdict| *verdict as u8);
-        text
-    }
-
-    pub(super) fn add_finding(&self, check: Remark, reproducer: &Reproducer) {
-        let text = self.add(&check, true);
-        let (crash, input) = match reproducer {
-            Reproducer::Crash(state) | Reproducer::RecoveryFault(state, _) => {
-                (Some(&state.crash), Some(state.input.clone()))
-            }
-            Reproducer::CachesRemoved(state) => {
-                (Some(&state.crash), Some(state.without_caches().0))
-            }
-            Reproducer::WorkloadHang(_) => (None, None),
-        };
-        let operation = crash
+        let check = check.note("id", &id).note("reproduce", &self.replay);
+        let crash = reproducer.as_ref().and_then(Reproducer::crash_state).map(|state| &state.crash);
+        let op = crash
             .and_then(|crash| crash.lost.first().map(|loss| loss.op).or(crash.point.last_op()));
-        let illegal = check.rejection.and_then(|rejection| {
-            // A check's own `IllegalNamespace` arrives as formatted text, so take the explanation
-            // from that.
-            let parts = rejection
-                .reason
-                .split_once("illegal namespace at ")
-                .and_then(|(_, rest)| rest.split_once(": "));
-            Some(IllegalNamespace::new(
-                os_string(rejection.path?.as_bytes()),
-                parts.map_or(&*rejection.reason, |(_, why)| why),
-            ))
-        });
-        self.report.borrow_mut().findings.push(Finding {
-            id: format!("crash/{}", check.id),
-            is_warning: matches!(check.status, Status::Warn(_)),
-            text,
-            operation: operation.map(|op| u64::from(op.0) + 1),
-            illegal,
+        let input = reproducer.as_ref().and_then(Reproducer::input);
+        let finding = Finding {
+            id,
+            is_warning: check.status == Status::Warn,
+            text: self.format(&check),
+            operation: op.map(|op| u64::from(op.0) + 1),
+            illegal: illegal_namespace(&rejection),
             settings: self.settings,
-            crashed: input.map(|input| CrashedFiles { tree: input.tree, acks: input.acks }),
-        });
+            crashed: input.map(|input| (input.tree, input.acks)),
+        };
+        self.report().findings.push(finding);
+        check
     }
 
-    /// Completes the report. `error` is what ended the test early, if anything did.
-    pub(super) fn finish(self, error: Option<String>, deny_warnings: bool) -> Report {
-        error.inspect(|error| self.check(Remark::new("run", Status::CouldNotRun, error)));
-        let mut report = self.report.into_inner();
+    fn add_check(&self, check: &Check) {
+        if !self.has_explicit_faults
+            && check.id == "inject/kinds"
+            && check.status == Status::Skipped
+        {
+            return;
+        }
+        let verdict = match check.status {
+            Status::Pass | Status::Skipped | Status::Expected => Verdict::Pass,
+            Status::Warn => Verdict::Warn,
+            Status::CouldNotRun => Verdict::CouldNotRun,
+            Status::Fail => Verdict::Fail,
+        };
+        let (text, mut report) = (self.format(check), self.report());
+        report.text += &if check.detail.is_empty() { text } else { format!("\n{text}\n") };
+        report.verdict = std::cmp::max_by_key(report.verdict, verdict, |verdict| *verdict as u8);
+    }
+
+    pub(super) fn finish(&self, deny_warnings: bool) -> Report {
+        let mut report = self.report().clone();
         if deny_warnings && report.verdict == Verdict::Warn {
             report.verdict = Verdict::Fail;
         }
-        let label = match report.verdict {
-            Verdict::Pass => "PASS",
-            Verdict::Warn => "WARN",
-            Verdict::CouldNotRun => "COULD-NOT-RUN",
-            Verdict::Fail => "FAIL",
+        let status = match report.verdict {
+            Verdict::Pass => Status::Pass,
+            Verdict::Warn => Status::Warn,
+            Verdict::CouldNotRun => Status::CouldNotRun,
+            Verdict::Fail => Status::Fail,
         };
-        report.text += &format!("brownout: RESULT {label}\n");
+        report.text += &format!("brownout: RESULT {}\n", status.label());
         report
     }
 }
 
-impl Reporter for ReportBuilder {
-    fn check(&self, check: Remark) {
-        if self.has_explicit_faults || check.id != "inject/kinds" || check.status != Status::Skipped
-        {
-            self.add(&check, false);
+impl EventSink for ReportBuilder {
+    fn accept(&self, event: Event) {
+        match event {
+            Event::Check(check) => self.add_check(&check),
+            Event::Note { label, mut text } => {
+                if self.settings.model == Model::Windows {
+                    text = text.replace("under btrfs", "under windows");
+                }
+                let text = escape_and_indent(&text, label.len() + 8);
+                self.report().text += &format!("      {label}: {text}\n");
+            }
+            Event::Count { name, value } => self.report().counts.push((name, value)),
+            _ => {}
         }
     }
 
-    fn note(&self, label: &str, text: String) {
-        let text = if self.settings.model == Model::Windows {
-            text.replace("under btrfs", "under windows")
-        } else {
-            text
-        };
-        self.report.borrow_mut().text +=
-            &format!("      {label}: {}\n", escape_and_indent(&text, label.len() + 8));
-    }
-
-    fn count(&self, name: &str, value: u64) {
-        self.report.borrow_mut().counts.push((name.to_owned(), value));
-    }
-
     fn has_failed(&self) -> bool {
-        self.report.borrow().verdict == Verdict::Fail
-    }
-
-    fn has_expectations(&self) -> bool {
-        false
+        self.report().verdict == Verdict::Fail
     }
 }

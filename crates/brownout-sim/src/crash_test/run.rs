@@ -6,17 +6,16 @@ use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use std::{env, thread};
 
-use brownout_base::Seed;
+use brownout_base::{Check, Reporter, Seed, Status, WarningKind};
 use brownout_explore::{
-    CheckConfig, DEFAULT_WORKLOAD_TIMEOUT, ExploreConfig, ExploreOptions, GlobList, MAX_DEPTH,
-    Rejection, Remark, Reporter, ReporterRef, RoleOptions, Runner, Status, UserAdvice, WarningKind,
-    WorkerPool, WorkloadRun, explore,
+    Advice, CheckConfig, CheckKind, Checker, DEFAULT_WORKLOAD_TIMEOUT, ExploreConfig,
+    ExploreOptions, GlobList, MAX_DEPTH, Rejection, RoleOptions, Runner, WorkloadRun, explore,
 };
-use brownout_model::{Attrs, FileTree, RecordMode, Timeline};
+use brownout_model::{RecordMode, Timeline};
 
 use super::report_builder::ReportBuilder;
 use super::runner::{ClosureRunner, ObservedBehaviour};
-use super::step::{StepError, silence_step_panics};
+use super::step::silence_step_panics;
 use super::watchdog::{RunnerHeartbeat, watch};
 use super::{CrashTest, Report};
 use crate::sim::SimConfig;
@@ -40,30 +39,32 @@ pub(super) fn run_test<T>(test: &CrashTest<'_, T>) -> Report {
         Some("main") | None => format!("{SEED_VARIABLE}={}", settings.seed),
         Some(test) => format!("{SEED_VARIABLE}={} cargo test {test}", settings.seed),
     };
-    let builder = ReportBuilder::new(settings, &replay, test.has_explicit_faults);
-    let ran = seed.and_then(|_| validate(test)).and_then(|()| {
-        let heartbeats: Vec<RunnerHeartbeat> =
-            std::iter::repeat_with(RunnerHeartbeat::default).take(test.jobs).collect();
+    let builder = Arc::new(ReportBuilder::new(settings, replay, test.has_explicit_faults));
+    let reporter = Reporter::new(builder.clone());
+    let result = seed.and_then(|_| validate(test)).and_then(|()| {
+        let heartbeats: Vec<_> = (0..test.jobs).map(|_| RunnerHeartbeat::default()).collect();
+        let (heartbeats, builder) = (&heartbeats, &*builder);
         thread::scope(|scope| {
-            let ((_running, done), heartbeats, replay) = (mpsc::channel(), &heartbeats, &replay);
+            let (_running, done) = mpsc::channel();
+            let watchdog = move || watch(heartbeats, &done, &builder.replay);
             // If the platform has no threads, the test runs without a watchdog.
-            let _ = thread::Builder::new()
-                .spawn_scoped(scope, move || watch(heartbeats, &done, replay));
-            record_and_explore(test, settings, heartbeats, &builder)
+            let _ = thread::Builder::new().spawn_scoped(scope, watchdog);
+            record_and_explore(test, heartbeats, builder, &reporter)
         })
     });
-    builder.finish(ran.err().map(|error| error.to_string()), test.deny_warnings)
+    if let Err(error) = result {
+        reporter.simple_check("run", Status::CouldNotRun, error);
+    }
+    builder.finish(test.deny_warnings)
 }
 
 fn choose_seed(fixed: Option<u64>) -> Result<u64, CannotRun> {
     let Some(given) = env::var_os(SEED_VARIABLE).filter(|given| !given.is_empty()) else {
         return Ok(fixed.unwrap_or_else(|| RandomState::new().hash_one(()) >> 11));
     };
+    let remedy = "Set it to the number in a report, or unset it";
     let seed = given.to_string_lossy().trim().parse();
-    seed.map_err(|_| {
-        format!("{SEED_VARIABLE} is {given:?}. Set it to the number in a report, or unset it")
-            .into()
-    })
+    Ok(seed.map_err(|_| format!("{SEED_VARIABLE} is {given:?}. {remedy}"))?)
 }
 
 fn validate<T>(test: &CrashTest<'_, T>) -> Result<(), CannotRun> {
@@ -81,7 +82,10 @@ fn validate<T>(test: &CrashTest<'_, T>) -> Result<(), CannotRun> {
             "a `generation` must have at least one glob",
         ),
     ];
-    rules.into_iter().find(|(holds, _)| !holds).map_or(Ok(()), |(_, rule)| Err(rule.into()))
+    match rules.into_iter().find(|(holds, _)| !holds) {
+        Some((_, rule)) => Err(rule.into()),
+        None => Ok(()),
+    }
 }
 
 fn must_succeed(rejection: Rejection) -> CannotRun {
@@ -94,132 +98,77 @@ fn must_succeed(rejection: Rejection) -> CannotRun {
 
 fn record_and_explore<T>(
     test: &CrashTest<'_, T>,
-    settings: SimConfig,
     heartbeats: &[RunnerHeartbeat],
     builder: &ReportBuilder,
+    reporter: &Reporter,
 ) -> Result<(), CannotRun> {
-    let (refusals, observed) =
-        (&GlobList::new(&test.allowed_refusals)?, &ObservedBehaviour::default());
+    let allowed_refusals = &GlobList::new(&test.allowed_refusals)?;
+    let (steps, observed, started) = (&test.steps, &ObservedBehaviour::default(), Instant::now());
     let new_runner = |heartbeat| ClosureRunner {
-        steps: &test.steps,
-        settings,
-        allowed_refusals: refusals,
+        steps,
+        builder,
+        allowed_refusals,
         observed,
         heartbeat,
-        started: Instant::now(),
+        started,
     };
-    let (mut first, timeout) = (
-        new_runner(&heartbeats[0]),
-        test.timeout.unwrap_or_default().max(DEFAULT_WORKLOAD_TIMEOUT),
-    );
-    let mut start = first
-        .set_up(FileTree::new(Attrs::default()), timeout)
-        .map_err(|error: Box<StepError>| must_succeed(error.rejection))?;
+    let mut runners: Vec<_> = heartbeats.iter().map(new_runner).collect();
+    let timeout = test.timeout.unwrap_or_default().max(DEFAULT_WORKLOAD_TIMEOUT);
+    let mut start = runners[0].set_up(timeout).map_err(|error| must_succeed(error.rejection))?;
     if start.next_inode().0 > MIN_INDEXED_INODES {
         start.mark_as_base();
     }
     let (WorkloadRun { recording, failure, left_processes, .. }, read_counts) =
-        first.run_workload(&start, RecordMode::Baseline, timeout);
-    failure.map_or(Ok(()), |failure| Err(must_succeed(failure)))?;
+        runners[0].run_workload(&start, RecordMode::Baseline, timeout);
+    if let Some(failure) = failure {
+        return Err(must_succeed(failure));
+    }
     if left_processes {
         observed.leaks_filesystem.store(true, Ordering::Relaxed);
         let message = "the filesystem is still in use one second after the workload returned, and \
                        later changes to it are not tested. Join the workload's threads and drop \
                        its files. Every point is crashed, so a clean shutdown hides nothing";
-        builder.check(Remark::new(
+        reporter.check(Check::warning(
             "recording/left-running",
-            Status::Warn(WarningKind::AllowedBehaviour),
+            WarningKind::AllowedBehaviour,
             message,
         ));
     }
     let timeline = Arc::new(Timeline::new(recording.trace)?);
-    if !timeline.ops().any(|op| timeline.changes_tree(op)) {
+    if !timeline.has_changes() {
         let message = "the workload changed nothing, so there is nothing to crash. Have it use \
                        the filesystem that it is given";
         return Err(message.into());
     }
     let check_config = CheckConfig {
-        rules: settings.rules(),
+        rules: builder.settings.rules(),
         roles: &test.roles,
         read_counts,
-        has_check: true,
+        kind: CheckKind::OfRecoveredValue,
         has_recovery: true,
-        check_runs_alone: false,
-        check_needs_recovery: true,
         allowed_refusals: &test.allowed_refusals,
         integrity_only: test.integrity_only,
         acks_are_buffered: false,
         writes_outside: false,
         changes_outside: false,
         timeout: test.timeout,
-        advice: &LibraryAdvice,
     };
-    let config = ExploreConfig {
-        real_crashes: None,
-        store: None,
-        options: &test.options,
-        started: Instant::now(),
-        seed: Seed(settings.seed),
-        workload_timeout: test.timeout,
-    };
-    let runners: WorkerPool<'_> = heartbeats
-        .iter()
-        .map(|heartbeat| Box::new(new_runner(heartbeat)) as Box<dyn Runner>)
-        .collect();
-    let controls_passed = explore(
-        &timeline,
-        check_config,
-        config,
-        |_| Ok(runners),
-        ReporterRef(builder),
-        &mut |finding, reproducer| builder.add_finding(finding, reproducer),
-    )?;
-    if !controls_passed || builder.has_failed() {
+    let mut config = ExploreConfig::new(&test.options, Seed(builder.settings.seed));
+    config.workload_timeout = test.timeout;
+    let checker = Checker::new(&mut runners, check_config, reporter);
+    if !explore(&timeline, checker, config)? || reporter.has_failed() || test.integrity_only {
         return Ok(());
     }
-    let has_roles = test.roles != RoleOptions::default();
-    let mistake =
-        match (!timeline.trace().acks.is_empty(), observed.reads_acks.load(Ordering::Relaxed)) {
-            _ if test.integrity_only => return Ok(()),
-            (true, false) if !has_roles => {
-                "the workload acknowledges, and the check never calls `fs.acknowledged()`"
-            }
-            // The controls tried only a few states, and the check may read acknowledgements in others.
-            (false, true) => return Err(LibraryAdvice.missing_acks().into()),
-            _ => return Ok(()),
-        };
-    Err(format!("{mistake}, so no loss could be detected. Fix that, or call `integrity_only`")
-        .into())
-}
-
-/// Remedies that name the methods of [`CrashTest`], rather than command-line options.
-struct LibraryAdvice;
-
-impl UserAdvice for LibraryAdvice {
-    fn setting_name(&self, name: &str) -> String {
-        format!("`{}`", name.trim_start_matches("workload-").replace('-', "_"))
-    }
-
-    fn uncrashed_failure(&self, _: &Rejection) -> String {
-        "It must succeed on the files that the workload leaves, with all of its acknowledgements."
-            .to_owned()
-    }
-
-    fn check_cannot_fail(&self) -> &'static str {
-        "Make it compare the recovered data with `fs.acknowledged()`, and return an error when \
-         the data is wrong"
-    }
-
-    fn missing_acks(&self) -> &'static str {
-        "the check reads the acknowledgements, but the workload never calls `fs.acknowledge(..)` \
-         after a change, so no loss could be detected. Fix that, or call `integrity_only`"
-    }
-
-    fn flaky_step(&self) -> &'static str {
-        "Make it depend only on the filesystem that it is given"
-    }
-
-    fn unrepeatable_workload(&self) -> &'static str {
-        "Make it make the same changes on every run"
+    // The controls tried only a few states, and the check may read acknowledgements in others.
+    let has_acks = !timeline.trace().acks.is_empty();
+    match (has_acks, observed.reads_acks.load(Ordering::Relaxed)) {
+        (false, true) => Err(runners[0].advise(Advice::MissingAcks).into()),
+        (true, false) if test.roles == RoleOptions::default() => {
+            let message = "the workload acknowledges, and the check never calls \
+                           `fs.acknowledged()`, so no loss could be detected. Fix that, or call \
+                           `integrity_only`";
+            Err(message.into())
+        }
+        _ => Ok(()),
     }
 }

@@ -3,18 +3,19 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use brownout_base::Check;
 use brownout_explore::{
-    CheckInput, CheckMode, CheckResult, Error, FaultedRecovery, FileDigests, GlobList,
-    ObservedReads, RecordedRun, RecoveryOutcome, Runner, WorkloadRun, fault_clause, file_digests,
+    Advice, CheckInput, CheckMode, CheckResult, Error, FaultedRecovery, FileDigests, FindingReport,
+    GlobList, ObservedReads, RecordedRun, RecoveryOutcome, Runner, Step, WorkloadRun, fault_clause,
 };
-use brownout_model::{Fault, FileTree, ReadCounts, RecordMode};
+use brownout_model::{Attrs, Fault, FileTree, ReadCounts, RecordMode};
 use bytes::Bytes;
 
+use super::report_builder::ReportBuilder;
 use super::step::{StepError, run_step};
 use super::watchdog::RunnerHeartbeat;
 use super::{Outcome, StepResult};
 use crate::SimFs;
-use crate::sim::{SimConfig, TestStep};
 
 /// How long the workload's threads may keep using the filesystem after the workload returns.
 const THREAD_EXIT_TIMEOUT: Duration = Duration::from_secs(1);
@@ -41,7 +42,7 @@ pub(super) struct ObservedBehaviour {
 /// The library's [`Runner`], which calls the user's closures on simulated filesystems.
 pub(super) struct ClosureRunner<'a, T> {
     pub(super) steps: &'a UserSteps<'a, T>,
-    pub(super) settings: SimConfig,
+    pub(super) builder: &'a ReportBuilder,
     /// The types of refusal that are allowed.
     pub(super) allowed_refusals: &'a GlobList,
     pub(super) observed: &'a ObservedBehaviour,
@@ -50,7 +51,7 @@ pub(super) struct ClosureRunner<'a, T> {
     pub(super) started: Instant,
 }
 
-fn describe_faulted_run(step: &str, mode: &RecordMode) -> Option<String> {
+fn describe_faulted_run(step: Step, mode: &RecordMode) -> Option<String> {
     let RecordMode::Inject(fault) = mode else { return None };
     Some(format!("the {step} in which {}", fault_clause(fault, None)))
 }
@@ -58,34 +59,39 @@ fn describe_faulted_run(step: &str, mode: &RecordMode) -> Option<String> {
 /// Drops the value that a recovery returned, and returns the recovery's error if it failed. `Drop`
 /// is the user's code too, so it runs as a step, but its failures are ignored.
 fn drop_recovered<T>(recovered: Result<T, Box<StepError>>, fs: &SimFs) -> Option<Box<StepError>> {
-    let close = |recovered: T| {
+    let recovered = match recovered {
+        Ok(recovered) => recovered,
+        Err(error) => return Some(error),
+    };
+    let _ = run_step(Step::Recovery, fs, || {
         drop(recovered);
         Ok(())
-    };
-    recovered.map(|recovered| run_step("recovery", fs, || close(recovered))).err()
+    });
+    None
 }
 
 impl<T> ClosureRunner<'_, T> {
     fn new_fs(
         &mut self,
-        state: (&FileTree, &Bytes),
-        step: TestStep,
+        tree: &FileTree,
+        acks: &Bytes,
+        step: Step,
         mode: RecordMode,
         timeout: Duration,
     ) -> SimFs {
         self.started = Instant::now();
-        SimFs::for_step(state, self.settings, step, mode, (self.started, timeout))
+        let fs = SimFs::with_contents(tree, acks, self.builder.settings);
+        fs.begin_step(step, mode, self.started, timeout);
+        fs
     }
 
-    /// Runs the user's set-up on the `empty` tree, and returns the files that it leaves.
-    pub(super) fn set_up(
-        &mut self,
-        empty: FileTree,
-        timeout: Duration,
-    ) -> Result<FileTree, Box<StepError>> {
+    /// Runs the user's set-up on an empty filesystem, and returns the files that it leaves.
+    pub(super) fn set_up(&mut self, timeout: Duration) -> Result<FileTree, Box<StepError>> {
+        let empty = FileTree::new(Attrs::default());
         let Some(setup) = &self.steps.setup else { return Ok(empty) };
-        let fs = self.new_fs((&empty, &Bytes::new()), TestStep::Setup, RecordMode::Plain, timeout);
-        self.heartbeat.during(None, || run_step("set-up", &fs, || setup(&fs))).map(|()| fs.tree())
+        let fs = self.new_fs(&empty, &Bytes::new(), Step::Setup, RecordMode::Plain, timeout);
+        self.heartbeat.during(None, || run_step(Step::Setup, &fs, || setup(&fs)))?;
+        Ok(fs.tree())
     }
 
     pub(super) fn run_workload(
@@ -94,13 +100,10 @@ impl<T> ClosureRunner<'_, T> {
         mode: RecordMode,
         timeout: Duration,
     ) -> (WorkloadRun, ReadCounts) {
-        let (description, fs) = (
-            describe_faulted_run("workload", &mode),
-            self.new_fs((start, &Bytes::new()), TestStep::Workload, mode, timeout),
-        );
-        let result = self
-            .heartbeat
-            .during(description, || run_step("workload", &fs, || (self.steps.workload)(&fs)));
+        let description = describe_faulted_run(Step::Workload, &mode);
+        let fs = self.new_fs(start, &Bytes::new(), Step::Workload, mode, timeout);
+        let run = || run_step(Step::Workload, &fs, || (self.steps.workload)(&fs));
+        let failure = self.heartbeat.during(description, run).err().map(|error| error.rejection);
         let ended = Instant::now();
         while fs.is_shared()
             && !self.observed.leaks_filesystem.load(Ordering::Relaxed)
@@ -108,25 +111,19 @@ impl<T> ClosureRunner<'_, T> {
         {
             std::thread::sleep(Duration::from_micros(200));
         }
-        let (failure, elapsed) =
-            (result.err().map(|error| error.rejection), self.started.elapsed());
+        let (elapsed, left_processes) = (self.started.elapsed(), fs.is_shared());
         (
-            WorkloadRun {
-                recording: fs.recording(),
-                failure,
-                left_processes: fs.is_shared(),
-                elapsed,
-            },
+            WorkloadRun { recording: fs.recording(), failure, left_processes, elapsed },
             fs.read_counts(),
         )
     }
 
     fn recovery_fs(&mut self, input: &CheckInput, mode: RecordMode, timeout: Duration) -> SimFs {
-        self.new_fs((&input.tree, &input.acks), TestStep::Recovery, mode, timeout)
+        self.new_fs(&input.tree, &input.acks, Step::Recovery, mode, timeout)
     }
 
     fn recover(&self, fs: &SimFs) -> Result<T, Box<StepError>> {
-        run_step("recovery", fs, || (self.steps.recover)(fs))
+        run_step(Step::Recovery, fs, || (self.steps.recover)(fs))
     }
 
     fn result_of_error(&self, error: StepError) -> CheckResult {
@@ -146,31 +143,32 @@ impl<T> ClosureRunner<'_, T> {
         recovered: Result<T, Box<StepError>>,
         fs: &SimFs,
         input: &CheckInput,
-        check_mode: CheckMode,
+        mode: CheckMode,
     ) -> CheckResult {
         let recovered = match recovered {
             Ok(recovered) => recovered,
-            Err(error) if check_mode == CheckMode::Full => return self.result_of_error(*error),
+            Err(error) if mode.is_full() => return self.result_of_error(*error),
             Err(_) => return CheckResult::default(),
         };
         // The check may change the files, so the roles are verified first.
         let invariants = &input.invariants;
-        let by_roles = (check_mode == CheckMode::Full && invariants.has_roles()).then(|| {
-            let [crashed, now] = [&input.tree, &fs.tree()]
-                .map(|tree| file_digests(tree, |path| invariants.is_guarded(path)));
-            invariants.check_roles(&crashed, &now, &input.acks)
-        });
-        let outcome = run_step("check", fs, || (self.steps.check)(recovered, fs));
+        let mut rejection = None;
+        if mode.is_full() && invariants.has_roles() {
+            let [crashed, now] =
+                [&input.tree, &fs.tree()].map(|tree| invariants.guarded_files(tree));
+            rejection = invariants.check_roles(&crashed, &now, &input.acks);
+        }
+        let outcome = run_step(Step::Check, fs, || (self.steps.check)(recovered, fs));
         if !self.observed.reads_acks.load(Ordering::Relaxed) && fs.acks_were_read() {
             self.observed.reads_acks.store(true, Ordering::Relaxed);
         }
-        let recovery_outcome = match outcome {
+        let outcome = match outcome {
             Ok(Outcome::Committed) => Some(RecoveryOutcome::Committed),
             Ok(Outcome::RolledBack) => Some(RecoveryOutcome::RolledBack),
             Ok(Outcome::Accepted) => None,
             Err(error) => return self.result_of_error(*error),
         };
-        CheckResult { outcome: recovery_outcome, rejection: by_roles.flatten(), undecidable: None }
+        CheckResult { outcome, rejection, undecidable: None }
     }
 }
 
@@ -178,13 +176,13 @@ impl<T> Runner for ClosureRunner<'_, T> {
     fn check(
         &mut self,
         input: &CheckInput,
-        check_mode: CheckMode,
+        mode: CheckMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
         let fs = self.recovery_fs(input, RecordMode::Plain, timeout);
         Ok(self
             .heartbeat
-            .during(None, || self.check_recovered(self.recover(&fs), &fs, input, check_mode)))
+            .during(None, || self.check_recovered(self.recover(&fs), &fs, input, mode)))
     }
 
     fn observe_reads(
@@ -192,11 +190,10 @@ impl<T> Runner for ClosureRunner<'_, T> {
         input: &CheckInput,
         timeout: Duration,
     ) -> Result<ObservedReads, Error> {
-        self.check(input, CheckMode::IgnoreRecoveryFailure, timeout)?;
-        Ok(ObservedReads {
-            reads_acks: self.observed.reads_acks.load(Ordering::Relaxed),
-            ..ObservedReads::default()
-        })
+        let result = self.check(input, CheckMode::IgnoreRecoveryFailure, timeout)?;
+        let reads_acks = self.observed.reads_acks.load(Ordering::Relaxed);
+        let accepted = !result.is_rejected_or_refused();
+        Ok(ObservedReads { reads_acks, accepted, ..ObservedReads::default() })
     }
 
     fn slowest_step(&self) -> Duration {
@@ -212,7 +209,7 @@ impl<T> Runner for ClosureRunner<'_, T> {
         Ok(self.heartbeat.during(None, || {
             let (recovered, tree) = (self.recover(&fs), fs.tree());
             drop_recovered(recovered, &fs);
-            file_digests(&tree, |path| input.invariants.is_guarded(path))
+            input.invariants.guarded_files(&tree)
         }))
     }
 
@@ -238,9 +235,10 @@ impl<T> Runner for ClosureRunner<'_, T> {
         });
         let remedy = "It had recovered from the same state before. Make it depend only on the \
                       filesystem that it is given.";
-        error
-            .filter(|error| error.refusal.is_none())
-            .map_or(Ok(recording), |error| Err(error.rejection.into_error(remedy)))
+        match error {
+            Some(error) if error.refusal.is_none() => Err(error.rejection.into_error(remedy)),
+            _ => Ok(recording),
+        }
     }
 
     fn recover_with_fault(
@@ -250,22 +248,47 @@ impl<T> Runner for ClosureRunner<'_, T> {
         timeout: Duration,
     ) -> Result<FaultedRecovery, Error> {
         let mode = RecordMode::Inject(fault.clone());
-        let (description, mut fs) =
-            (describe_faulted_run("recovery", &mode), self.recovery_fs(input, mode, timeout));
+        let description = describe_faulted_run(Step::Recovery, &mode);
+        let mut fs = self.recovery_fs(input, mode, timeout);
         Ok(self.heartbeat.during(description, || {
             let mut recovered = self.recover(&fs);
             let mut recording = fs.recording();
-            let reported = recovered.as_ref().is_err_and(|error| !error.rejection.is_hang());
-            if reported {
+            let reported_error = recovered.as_ref().is_err_and(|error| !error.rejection.is_hang());
+            if reported_error {
                 fs = fs.restarted(timeout);
                 recovered = self.recover(&fs);
                 recording.trace = fs.recording().trace;
             }
-            FaultedRecovery {
-                recording,
-                reported_error: reported,
-                result: self.check_recovered(recovered, &fs, input, CheckMode::Full),
-            }
+            let result = self.check_recovered(recovered, &fs, input, CheckMode::Full);
+            FaultedRecovery { recording, reported_error, result }
         }))
+    }
+
+    fn save_finding(&mut self, finding: FindingReport) -> Check {
+        self.builder.add_finding(finding)
+    }
+
+    fn advise(&self, advice: Advice) -> String {
+        let text = match advice {
+            Advice::Setting(name) => {
+                return format!("`{}`", name.trim_start_matches("workload-").replace('-', "_"));
+            }
+            Advice::FailsUncrashed(_) => {
+                "It must succeed on the files that the workload leaves, with all of its \
+                 acknowledgements."
+            }
+            Advice::CheckCannotFail => {
+                "Make it compare the recovered data with `fs.acknowledged()`, and return an error \
+                 when the data is wrong"
+            }
+            Advice::MissingAcks => {
+                "the check reads the acknowledgements, but the workload never calls \
+                 `fs.acknowledge(..)` after a change, so no loss could be detected. Fix that, or \
+                 call `integrity_only`"
+            }
+            Advice::FlakyStep => "Make it depend only on the filesystem that it is given",
+            Advice::UnrepeatableWorkload => "Have it make the same changes on every run",
+        };
+        text.to_owned()
     }
 }

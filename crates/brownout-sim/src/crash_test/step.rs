@@ -7,7 +7,7 @@ use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Once;
 
-use brownout_explore::{FailureKind, Rejection};
+use brownout_explore::{FailureKind, Rejection, Step};
 use brownout_model::TreePath;
 
 use super::{IllegalNamespace, Refusal, StepResult};
@@ -41,62 +41,60 @@ pub(super) fn silence_step_panics() {
     });
 }
 
-/// Runs `body`, which is the user's step `name` on `fs`, and catches its errors and panics.
+/// Runs `body`, which is the user's `step` on `fs`, and catches its errors and panics.
 pub(super) fn run_step<R>(
-    name: &'static str,
+    step: Step,
     fs: &SimFs,
     body: impl FnOnce() -> StepResult<R>,
 ) -> Result<R, Box<StepError>> {
     let outer = IN_STEP.replace(true);
     let result =
-        panic::catch_unwind(AssertUnwindSafe(|| body().map_err(|error| step_error(name, &*error))));
+        panic::catch_unwind(AssertUnwindSafe(|| body().map_err(|error| step_error(step, &*error))));
     IN_STEP.set(outer);
-    let rejection = match (fs.exceeded_limit(), result) {
-        // A step that exceeded a limit has hung, even if it caught the unwinding or another thread
-        // did.
-        (Some(exceeded), _) => {
-            Rejection::from_failure(name, FailureKind::Hung, exceeded, String::new())
-        }
+    let (kind, description, output) = match (fs.exceeded_limit(), result) {
+        // A step that exceeded a limit has hung, even if it or another thread caught the unwinding.
+        (Some(exceeded), _) => (FailureKind::Hung, exceeded, String::new()),
         (None, Ok(result)) => return result,
-        (None, Err(panic)) => Rejection::from_failure(
-            name,
+        (None, Err(panic)) => (
             FailureKind::Aborted,
             format!("panicked{}", PANICKED_AT.take()),
             panic_message(&*panic),
         ),
     };
+    let rejection = Rejection::from_failure(step, kind, description, output);
     Err(Box::new(StepError { rejection, refusal: None }))
 }
 
 fn panic_message(panic: &(dyn Any + Send)) -> String {
-    let text = panic
-        .downcast_ref::<String>()
-        .map(String::as_str)
-        .or(panic.downcast_ref::<&str>().copied());
-    text.unwrap_or_default().to_owned()
+    match panic.downcast_ref::<&str>() {
+        Some(text) => (*text).to_owned(),
+        None => panic.downcast_ref::<String>().cloned().unwrap_or_default(),
+    }
 }
 
-fn step_error(name: &'static str, error: &(dyn Error + 'static)) -> Box<StepError> {
+fn step_error(step: Step, error: &(dyn Error + 'static)) -> Box<StepError> {
     // `io::Error::source` skips the error that it wraps, so use `get_ref` instead.
     let chain =
         std::iter::successors(Some(error), |&error| match error.downcast_ref::<io::Error>() {
             Some(error) => error.get_ref().map(|inner| inner as &dyn Error),
             None => error.source(),
         });
-    let (mut reason, mut refusal, mut path) = (String::new(), None, None);
+    let mut rejection =
+        Rejection::from_failure(step, FailureKind::Rejected, "returned an error", String::new());
+    let mut refusal = None;
     for error in chain {
-        refusal =
-            refusal.or(error.downcast_ref::<Refusal>().map(|refusal| refusal.kind().to_owned()));
-        let illegal = error.downcast_ref::<IllegalNamespace>().map(IllegalNamespace::path);
-        path = path.or(illegal.map(|path| TreePath::new(path.as_os_str().as_encoded_bytes())));
-        let text = error.to_string();
+        if let Some(found) = error.downcast_ref::<Refusal>() {
+            refusal.get_or_insert_with(|| found.kind().to_owned());
+        }
+        if let Some(illegal) = error.downcast_ref::<IllegalNamespace>() {
+            rejection
+                .path
+                .get_or_insert(TreePath::new(illegal.path().as_os_str().as_encoded_bytes()));
+        }
+        let (reason, text) = (&mut rejection.reason, error.to_string());
         if !reason.contains(&text) {
-            reason = if reason.is_empty() { text } else { format!("{reason}: {text}") };
+            *reason = if reason.is_empty() { text } else { format!("{reason}: {text}") };
         }
     }
-    let rejection = Rejection {
-        path,
-        ..Rejection::from_failure(name, FailureKind::Rejected, "returned an error", reason)
-    };
     Box::new(StepError { rejection, refusal })
 }

@@ -3,6 +3,7 @@
 use std::io;
 use std::panic::Location;
 
+use brownout_explore::Step;
 use brownout_model::{Change, CrashPoint, Durability, FileContent, FileTree, ReadCounts, TreePath};
 
 use super::fault::InjectedEffect;
@@ -11,7 +12,7 @@ use super::history::{AckLog, LoggedOp, OpHistory};
 use super::injector::{FaultInjector, SimCall};
 use super::limits::StepLimits;
 use super::projection::{IndexedTree, ReducedTrace};
-use super::{SimConfig, TestStep, walk};
+use super::{SimConfig, walk};
 use crate::Call;
 
 /// The history is compacted when it has doubled in length and has at least this many operations.
@@ -39,7 +40,7 @@ pub(super) struct SimDisk {
     pub(super) caller: &'static Location<'static>,
     /// The step of a crash test that this filesystem is for. A step needs its whole history, so the
     /// history is not compacted.
-    pub(super) step: Option<TestStep>,
+    pub(super) step: Option<Step>,
     pub(super) limits: Option<StepLimits>,
     compact_at: CrashPoint,
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_explore::RecordedRun;
+use brownout_explore::{RecordedRun, Step};
 use brownout_model::{FileTree, ReadCounts, RecordMode};
 use bytes::Bytes;
 
@@ -14,53 +14,28 @@ use super::limits::StepLimits;
 use super::projection::IndexedTree;
 use super::{SimConfig, SimFs};
 
-/// The step of a crash test that a simulated filesystem was created for.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum TestStep {
-    Setup,
-    Workload,
-    /// A recovery, and the check that follows it.
-    Recovery,
-}
-
-impl TestStep {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Setup => "set-up",
-            Self::Workload => "workload",
-            Self::Recovery => "recovery",
-        }
-    }
-}
-
-impl SimDisk {
-    fn with_contents(tree: &FileTree, acks: &Bytes, settings: SimConfig) -> Self {
-        let mut disk =
-            Self::new(tree.clone(), OpHistory::new(IndexedTree::new(tree.clone())), settings);
-        disk.acks.inherited = acks.clone();
-        disk
-    }
-}
-
 impl SimFs {
     /// A filesystem in which `tree` is durable and `acks` have been acknowledged.
     pub(crate) fn with_contents(tree: &FileTree, acks: &Bytes, settings: SimConfig) -> Self {
-        Self::from_disk(SimDisk::with_contents(tree, acks, settings))
+        let history = OpHistory::new(IndexedTree::new(tree.clone()));
+        let mut disk = SimDisk::new(tree.clone(), history, settings);
+        disk.acks.inherited = acks.clone();
+        Self::from_disk(disk)
     }
 
-    /// Like [`Self::with_contents`], for one step of a crash test, which has `timeout` from when it
-    /// `started`.
-    pub(crate) fn for_step(
-        (tree, acks): (&FileTree, &Bytes),
-        settings: SimConfig,
-        step: TestStep,
+    /// Prepares this new filesystem for one `step` of a crash test, which has `timeout` from when it
+    /// `started`. The check uses the filesystem of the recovery.
+    pub(crate) fn begin_step(
+        &self,
+        step: Step,
         mode: RecordMode,
-        (started, timeout): (Instant, Duration),
-    ) -> Self {
-        let mut disk = SimDisk::with_contents(tree, acks, settings);
+        started: Instant,
+        timeout: Duration,
+    ) {
+        let mut disk = self.disk();
         disk.injector.request = FaultRequest::new(mode, step.name());
-        (disk.step, disk.limits) = (Some(step), Some(StepLimits::new(started, timeout)));
-        Self::from_disk(disk)
+        disk.step = Some(step);
+        disk.limits = Some(StepLimits::new(started, timeout));
     }
 
     /// The filesystem that a restarted process would find: the same files, no more durable than
@@ -68,7 +43,8 @@ impl SimFs {
     pub(crate) fn restarted(&self, timeout: Duration) -> Self {
         let disk = self.disk();
         let mut next = disk.successor(disk.tree.clone(), disk.history.clone());
-        (next.step, next.limits) = (disk.step, Some(StepLimits::new(Instant::now(), timeout)));
+        next.step = disk.step;
+        next.limits = Some(StepLimits::new(Instant::now(), timeout));
         Self::from_disk(next)
     }
 
@@ -98,13 +74,11 @@ impl SimFs {
     /// faults and lists no more fault sites.
     pub(crate) fn recording(&self) -> RecordedRun {
         let mut disk = self.disk();
-        let (fault_sites, fault_hit) = disk
-            .injector
-            .request
-            .take()
-            .map(|request| (request.fault_sites, request.hit))
-            .unwrap_or_default();
-        let trace = disk.history.trace(disk.step.map_or("", TestStep::name), &disk.acks);
+        let (fault_sites, fault_hit) = match disk.injector.request.take() {
+            Some(request) => (request.fault_sites, request.hit),
+            None => (Vec::new(), None),
+        };
+        let trace = disk.history.trace(disk.step.map_or("", Step::name), &disk.acks);
         RecordedRun { trace, fault_sites, fault_hit }
     }
 }

@@ -7,11 +7,11 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Status};
+use brownout_base::{Reporter, Status};
 use brownout_block::KernelLogWatch;
 use brownout_explore::{
-    DEFAULT_WORKLOAD_TIMEOUT, ExploreConfig, RealCrashState, RealCrashes, Remark, Reproducer,
-    VerdictStore, explore,
+    Checker, DEFAULT_WORKLOAD_TIMEOUT, EarlierResults, ExploreConfig, RealCrashState, RealCrashes,
+    explore,
 };
 use brownout_model::Timeline;
 use brownout_process::{ReaperError, ScratchDir};
@@ -19,17 +19,18 @@ use brownout_report::Run;
 use brownout_sys::interrupt;
 
 use crate::command::{ProgramResolver, ServerCommands, UserCommand};
+use crate::evidence::EvidenceWriter;
 use crate::real_fs::{Watchdog, WorkloadBlockLog, WorkloadVolume};
 use crate::recording::{
     FirstRecording, RecordingCaveat, copy_start_tree, record_workload, run_setup,
 };
-use crate::reporter::{ScenarioReporter, finding_check, id_prefix};
-use crate::scenario::Scenario;
-use crate::sharding::{self, SavedVerdicts};
+use crate::runner::CommandRunner;
+use crate::scenario::{Scenario, scenario_reporter};
+use crate::sharding::{self, ResultWriter};
 use crate::stdin::StdinRecorder;
 use crate::stored::{self, TraceArchive};
 use crate::workspace::CrashWorkspace;
-use crate::{CrashOptions, Error, Role, RoleOptions, TraceSource, figures, pool};
+use crate::{CrashOptions, Error, Role, RoleOptions, TraceSource, figures};
 
 /// A recording that is ready to explore, with the workspace and scenario that belong to it.
 struct PreparedTest {
@@ -49,10 +50,10 @@ pub fn crash(options: &CrashOptions, run: &Run) -> Result<(), Error> {
 /// Like [`crash`], but reuses the verdicts in `merged` instead of checking those states again.
 pub(crate) fn crash_with(
     options: &CrashOptions,
-    merged: Option<SavedVerdicts<'_>>,
+    merged: Option<EarlierResults>,
     run: &Run,
 ) -> Result<(), Error> {
-    let reporter = ScenarioReporter { run, prefix: &id_prefix(options.name.as_deref()) };
+    let reporter = &scenario_reporter(run, options.name.as_deref());
     reporter.count("states_checked_count", 0);
     let timeout = options.workload_timeout.unwrap_or(DEFAULT_WORKLOAD_TIMEOUT);
     let watchdog = options
@@ -62,14 +63,15 @@ pub(crate) fn crash_with(
         .transpose()
         .map_err(ReaperError::from)?;
     let kernel = options.on.as_ref().map(|_| KernelLogWatch::follow());
-    let prepared = prepare(options, reporter, &|| watchdog.iter().for_each(Watchdog::heartbeat));
+    let prepared =
+        prepare(options, run, reporter, &|| watchdog.iter().for_each(Watchdog::heartbeat));
     // The real filesystem is no longer used after this: the checks run on copies of its files.
     if let Some(kernel) = kernel {
         kernel.report(run);
     }
     watchdog.map_or(Ok(()), Watchdog::stop)?;
     let (recorded, states) = prepared?;
-    explore_and_report(options, reporter, recorded, states.as_deref(), merged)
+    explore_and_report(options, run, reporter, recorded, states.as_deref(), merged)
 }
 
 /// The evidence directory that holds an interrupted run's recording. A resumed run must reuse it,
@@ -82,10 +84,11 @@ fn resumed_recording(options: &CrashOptions, run: &Run) -> Option<PathBuf> {
 /// filesystem's crash states. Calls `heartbeat` after each step.
 fn prepare(
     options: &CrashOptions,
-    reporter: ScenarioReporter<'_>,
+    run: &Run,
+    reporter: &Reporter,
     heartbeat: &(dyn Fn() + Sync),
 ) -> Result<(PreparedTest, Option<Vec<RealCrashState>>), Error> {
-    let resumed = resumed_recording(options, reporter.run).map(TraceSource::Stored);
+    let resumed = resumed_recording(options, run).map(TraceSource::Stored);
     let subject = resumed.as_ref().unwrap_or(&options.source);
     let PreparedTest { workspace, mut timeline, mut scenario, mut blocks, ready_at } = match subject
     {
@@ -95,7 +98,7 @@ fn prepare(
         TraceSource::Script(script) => {
             record(|resolver| UserCommand::shell(script, resolver), options, reporter, heartbeat)?
         }
-        TraceSource::Stored(dir) => load_recording(dir, options, reporter)?,
+        TraceSource::Stored(dir) => load_recording(dir, options, run, reporter)?,
     };
     // After a new recording, check with exactly the server command that was recorded.
     let server =
@@ -103,7 +106,7 @@ fn prepare(
     scenario.commands = scenario.commands.with_overrides(
         &options.checking,
         options.base_dir.as_deref(),
-        &timeline.tree_at(timeline.end()),
+        &timeline.final_tree(),
     );
     scenario.commands.server = server.or(scenario.commands.server);
     if scenario.commands.server.is_some() {
@@ -140,17 +143,13 @@ fn prepare(
 /// Explores the crash states of `recorded`, and reports and stores each finding.
 fn explore_and_report(
     options: &CrashOptions,
-    reporter: ScenarioReporter<'_>,
+    run: &Run,
+    reporter: &Reporter,
     recorded: PreparedTest,
     states: Option<&[RealCrashState]>,
-    merged: Option<SavedVerdicts<'_>>,
+    merged: Option<EarlierResults>,
 ) -> Result<(), Error> {
-    let (run, PreparedTest { workspace, timeline, scenario, blocks, ready_at }) =
-        (reporter.run, recorded);
-    let save_image = |state: usize| {
-        blocks.as_ref().map(|blocks| blocks.save_image(state, run)).unwrap_or_default()
-    };
-
+    let PreparedTest { workspace, timeline, scenario, blocks, ready_at } = recorded;
     let timeline = Arc::new(timeline);
     let mut archive = TraceArchive::new(run, options.name.as_deref(), &scenario, &timeline);
     // Only the first shard stores the recording, and does so before any result that depends on it.
@@ -160,24 +159,22 @@ fn explore_and_report(
     {
         archive.save_first()?;
     }
-    let mut verdicts =
-        if merged.is_some() { merged } else { sharding::open_verdicts(options, run)? };
-    if let Some(verdicts) = &mut verdicts {
-        verdicts.allows_refusals = !scenario.commands.allowed_refusals.is_empty();
-    }
+    let earlier = if merged.is_some() { merged } else { sharding::open_results(options, run)? };
+    let shard = run.shard().filter(|_| earlier.is_some());
     if stores_trace && !archive.is_saved() {
         archive.resume(run.evidence_dir()?);
     }
     let title = options.name.as_ref().map_or(String::new(), |name| format!("{name}: "));
-    figures::trace_figures(&timeline, &title).into_iter().for_each(|figure| run.figure(figure));
-    let mut storage_error = None;
-    // Report a finding even if its evidence cannot be stored.
-    let mut on_finding = |finding: Remark, reproducer: &Reproducer| {
-        let replay = archive
-            .save_finding(reproducer)
-            .map_err(|error| storage_error.get_or_insert(error))
-            .ok();
-        reporter.check(Check { replay, ..finding_check(finding, reproducer) });
+    for figure in figures::trace_figures(&timeline, &title) {
+        run.figure(figure);
+    }
+    let allows_refusals = !scenario.commands.allowed_refusals.is_empty();
+    let evidence = EvidenceWriter {
+        run,
+        archive: archive.into(),
+        blocks: blocks.as_ref(),
+        results: earlier.is_some().then(|| ResultWriter::new(run, allows_refusals)),
+        error: None.into(),
     };
     let config = ExploreConfig {
         options: &options.explore,
@@ -188,38 +185,36 @@ fn explore_and_report(
             filesystem: &blocks.name,
             states,
             floor_images: blocks.floor_images,
-            save_image: &save_image,
         }),
-        store: verdicts.as_ref().map(|verdicts| verdicts as &dyn VerdictStore),
+        shard,
+        earlier: earlier.as_ref(),
     };
-    let check_config = pool::check_config(&scenario, options.checking.timeout);
-    let spawn_runners = |records: bool| {
-        Ok(pool::spawn_runners(&workspace, &scenario, &timeline, options.jobs, records, run)?)
-    };
-    explore(
-        &timeline,
-        check_config,
-        config,
-        spawn_runners,
-        brownout_explore::ReporterRef(&reporter),
-        &mut on_finding,
-    )?;
-    if archive.is_saved()
-        && scenario.roles.roles.iter().any(|(role, _)| *role == Role::SecretAuthority)
-    {
-        run.note(
-            "secrets",
-            "the evidence contains every file in the data directory, including the secret-authority files",
-        );
+    let records =
+        shard.is_none() && options.explore.records_again(scenario.commands.has_recovery());
+    let mut runners =
+        CommandRunner::pool(&workspace, &scenario, &timeline, options.jobs, records, run)?;
+    for runner in &mut runners {
+        runner.evidence = Some(&evidence);
     }
-    storage_error.map_or(Ok(()), Err)
+    let check_config = scenario.check_config(options.checking.timeout);
+    explore(&timeline, Checker::new(&mut runners, check_config, reporter), config)?;
+    let has_secrets = scenario.roles.roles.iter().any(|(role, _)| *role == Role::SecretAuthority);
+    if has_secrets && evidence.archive.lock().is_saved() {
+        let text = "the evidence contains every file in the data directory, including the \
+                    secret-authority files";
+        run.note("secrets", text);
+    }
+    match evidence.error.lock().take() {
+        Some(error) => Err(error),
+        None => Ok(()),
+    }
 }
 
 /// Creates a workspace, runs the set-up, and records the workload.
 fn record(
     workload: impl FnOnce(ProgramResolver<'_>) -> UserCommand,
     options: &CrashOptions,
-    reporter: ScenarioReporter<'_>,
+    reporter: &Reporter,
     heartbeat: &dyn Fn(),
 ) -> Result<PreparedTest, Error> {
     let workspace = CrashWorkspace::new(options.checking.scratch.as_deref())?;
@@ -319,9 +314,9 @@ fn wait_for_workspace(
 fn load_recording(
     dir: &Path,
     options: &CrashOptions,
-    reporter: ScenarioReporter<'_>,
+    run: &Run,
+    reporter: &Reporter,
 ) -> Result<PreparedTest, Error> {
-    let run = reporter.run;
     let (timeline, mut scenario) = stored::open(dir)?;
     let workspace =
         wait_for_workspace(&mut scenario, &timeline, options.checking.scratch.as_deref(), run)?;
@@ -329,13 +324,15 @@ fn load_recording(
         "trace",
         format!("{} operations recorded from {}", timeline.end().0, scenario.workload.display()),
     );
-    scenario.caveats.iter().for_each(|caveat| caveat.report(reporter));
+    for caveat in &scenario.caveats {
+        caveat.report(reporter);
+    }
     if scenario.outside_files.is_empty()
         && scenario.caveats.iter().any(RecordingCaveat::is_outside_write)
     {
         let message = "this recording does not list the files that the workload wrote outside the \
                        data directory, so brownout cannot verify that the check does not read them. Record the workload again";
-        reporter.report("control/outside-data", Status::CouldNotRun, message);
+        reporter.simple_check("control/outside-data", Status::CouldNotRun, message);
     }
     if (options.setup.is_some() || options.from.is_some()) && run.resumed_dir().is_none() {
         run.note(

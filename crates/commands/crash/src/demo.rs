@@ -8,21 +8,40 @@ mod ledger;
 use std::num::NonZeroUsize;
 use std::process::Stdio;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use brownout_base::{Check, Seed, Status};
-use brownout_explore::{ExploreConfig, explore};
+use brownout_base::{Event, EventSink, Reporter, Seed, Status};
+use brownout_explore::{Checker, ExploreConfig, explore};
 use brownout_report::Run;
 
 pub use self::ledger::{DemoStep, run_demo_step};
 use crate::command::{CheckCommands, UserCommand};
 use crate::recording::{FirstRecording, record_workload, run_setup};
-use crate::reporter::{ScenarioReporter, finding_check};
+use crate::runner::CommandRunner;
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
-use crate::{Error, ExploreOptions, pool};
+use crate::{Error, ExploreOptions};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
+
+/// Reports each failure as expected, since the demo's bug is planted.
+struct PlantedBug {
+    reporter: Reporter,
+    is_found: AtomicBool,
+}
+
+impl EventSink for PlantedBug {
+    fn accept(&self, mut event: Event) {
+        if let Event::Check(check) = &mut event
+            && check.status == Status::Fail
+        {
+            check.status = Status::Expected;
+            self.is_found.store(true, Ordering::Relaxed);
+        }
+        self.reporter.report(event);
+    }
+}
 
 /// Tests the buggy and the fixed version of the demo program. `step_command` is the hidden
 /// subcommand that calls [`run_demo_step`].
@@ -31,60 +50,42 @@ pub fn demo(step_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
     let command = |step: DemoStep| {
         UserCommand(vec![program.clone().into(), step_command.into(), step.name().into()])
     };
-    let config = ExploreConfig {
-        options: &ExploreOptions::default(),
-        started: Instant::now(),
-        seed,
-        workload_timeout: None,
-        real_crashes: None,
-        store: None,
-    };
-    // Reports findings with `status`, and returns their number, or `None` if a control failed.
-    let test = |step: DemoStep,
-                reporter: ScenarioReporter<'_>,
-                status: Status|
-     -> Result<Option<u32>, Error> {
-        let (workspace, steps) = (
-            CrashWorkspace::new(None)?,
-            CheckCommands { check: Some(command(DemoStep::Check)), ..CheckCommands::default() },
-        );
-        let scenario = Scenario {
+    // Returns whether the controls passed.
+    let test = |step: DemoStep, reporter: &Reporter| -> Result<bool, Error> {
+        let workspace = CrashWorkspace::new(None)?;
+        let check = Some(command(DemoStep::Check));
+        let mut scenario = Scenario {
             workload: command(step),
             data_dir: workspace.data_dir().to_owned(),
-            commands: steps,
+            commands: CheckCommands { check, ..CheckCommands::default() },
             ..Scenario::default()
         };
         run_setup(&workspace, &scenario, &command(DemoStep::Setup), TIMEOUT)?;
-        let FirstRecording { timeline, read_counts: reading, .. } =
+        let FirstRecording { timeline, read_counts, .. } =
             record_workload(&workspace, &scenario, Stdio::null(), TIMEOUT, None, reporter)?;
-        let mut findings = 0;
-        let (scenario, timeline) =
-            (Scenario { read_counts: reading, ..scenario }, Arc::new(timeline));
-        let controls_passed = explore(
-            &timeline,
-            pool::check_config(&scenario, None),
-            config,
-            |records| {
-                Ok(pool::spawn_runners(&workspace, &scenario, &timeline, jobs, records, run)?)
-            },
-            brownout_explore::ReporterRef(&reporter),
-            &mut |finding, reproducer| {
-                findings += 1;
-                reporter.check(Check { status, ..finding_check(finding, reproducer) });
-            },
-        )?;
-        Ok(controls_passed.then_some(findings))
+        scenario.read_counts = read_counts;
+        let options = ExploreOptions::default();
+        let mut runners = CommandRunner::pool(&workspace, &scenario, &timeline, jobs, false, run)?;
+        let checker = Checker::new(&mut runners, scenario.check_config(None), reporter);
+        Ok(explore(&Arc::new(timeline), checker, ExploreConfig::new(&options, seed))?)
     };
 
-    run.note("bug", "a program saves a ledger the usual way: write a new file, fsync it, rename it into place, print \"saved\"");
-    let reporter = ScenarioReporter { run, prefix: "demo/bug" };
-    let Some(findings) = test(DemoStep::Save, reporter, Status::Expected)? else { return Ok(()) };
-    if findings == 0 {
-        reporter.check(Check::new("found", Status::Fail, "brownout did not find the demo's planted bug. Do not rely on brownout on this machine, and please report this"));
+    let text = "a program saves a ledger the usual way: write a new file, fsync it, rename it into \
+                place, print \"saved\"";
+    run.note("bug", text);
+    let bug =
+        Arc::new(PlantedBug { reporter: run.with_id_prefix("demo/bug"), is_found: false.into() });
+    if !test(DemoStep::Save, &Reporter::new(bug.clone()))? {
+        return Ok(());
+    }
+    if !bug.is_found.load(Ordering::Relaxed) {
+        let message = "brownout did not find the demo's planted bug. Do not rely on brownout on \
+                       this machine, and please report this";
+        bug.reporter.simple_check("found", Status::Fail, message);
     }
 
     run.note("fix", "the same program, with an fsync of the directory after the rename");
-    test(DemoStep::SaveDurably, ScenarioReporter { run, prefix: "demo/fix" }, Status::Fail)?;
+    test(DemoStep::SaveDurably, &run.with_id_prefix("demo/fix"))?;
     run.note(
         "next",
         "test a program of your own: brownout crash --setup CMD --check CMD -- PROGRAM",

@@ -64,7 +64,7 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
 
     let record = || {
         let start = snapshot(workspace.data_dir(), DirOwner::Brownout, &mut workspace.spool())?;
-        CommandRunner::in_place(&workspace, &scenario)?.0.record_workload(
+        CommandRunner::in_place(&workspace, &scenario)?.record_workload(
             start,
             Stdio::null(),
             RecordMode::Baseline,

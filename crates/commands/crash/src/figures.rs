@@ -4,9 +4,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use brownout_base::{
-    Figure, FigureData, Status, TableCell, TimelineStep, TimelineStepKind, pluralize, printable,
+    Figure, FigureData, Status, TableCell, TimelineStep, TimelineStepKind, abbreviated_list,
+    pluralize, printable,
 };
-use brownout_explore::{CrashState, Reproducer, abbreviated_list, describe_origin, op_row};
+use brownout_explore::{CrashState, Reproducer, describe_origin, op_row};
 use brownout_model::{Change, FileTree, InodeBody, InodeData, Loss, OpId, Timeline, TreePath};
 
 const MAX_STEPS: usize = 1000;

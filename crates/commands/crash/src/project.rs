@@ -6,11 +6,10 @@ use std::num::NonZeroUsize;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use brownout_base::{Seed, Status};
-use brownout_explore::abbreviated_list;
+use brownout_base::{Seed, Status, abbreviated_list};
 use brownout_report::{Run, nearest_name};
 
-use crate::reporter::{ScenarioReporter, id_prefix};
+use crate::scenario::scenario_reporter;
 use crate::{CrashOptions, Error, crash};
 
 /// How much effort `brownout run` spends on each scenario.
@@ -73,19 +72,15 @@ pub fn run_project(options: &ProjectOptions, run: &Run) -> Result<(), Error> {
         return Err(Error::Project { path: options.file.clone(), cause });
     }
     for (scenario, name) in scenarios.iter().zip(&names) {
-        let prefix = id_prefix(Some(name));
+        let reporter = scenario_reporter(run, Some(name));
         if !options.names.is_empty() && !options.names.contains(name) {
-            run.mark_prefix_not_run(&format!("{prefix}/"));
+            reporter.mark_prefix_not_run("");
             continue;
         }
         run.note("scenario", format!("{name}, {}", options.profile.name()));
         match crash(scenario, run) {
             Err(error) if brownout_sys::interrupt::is_requested() => return Err(error),
-            Err(error) => ScenarioReporter { run, prefix: &prefix }.report(
-                "error",
-                Status::CouldNotRun,
-                error,
-            ),
+            Err(error) => reporter.simple_check("error", Status::CouldNotRun, error),
             Ok(()) => {}
         }
     }

@@ -33,7 +33,6 @@ use brownout_sys::interrupt;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
 pub(crate) use self::watchdog::Watchdog;
-use crate::reporter::ScenarioReporter;
 use crate::workspace::CrashWorkspace;
 use crate::{CrashOptions, Error, RealFsOptions};
 
@@ -250,7 +249,7 @@ impl WorkloadBlockLog {
         timeline: &Timeline,
         rules: CrashRules,
         (options, started): (&CrashOptions, Instant),
-        (reporter, heartbeat): (ScenarioReporter<'_>, &(dyn Fn() + Sync)),
+        (reporter, heartbeat): (&brownout_base::Reporter, &(dyn Fn() + Sync)),
     ) -> Result<Vec<RealCrashState>, Error> {
         let (explore, jobs) = (&options.explore, options.jobs);
         let (crashes, floor_size) = self.choose_crashes(timeline, rules, options)?;
@@ -265,7 +264,7 @@ impl WorkloadBlockLog {
             AtomicUsize::new(0),
             std::sync::Mutex::new(HashSet::new()),
         );
-        let progress = reporter.run.progress("mounting crash images", Some(crashes.len() as u64));
+        let progress = reporter.progress("mounting crash images", Some(crashes.len() as u64));
         let work = || -> Result<Vec<(usize, RealCrashState)>, Error> {
             let (mut volume, mut states) = (
                 Volume::new(
@@ -332,7 +331,7 @@ impl WorkloadBlockLog {
             self.name,
             self.block_trace.log.entries.len()
         );
-        reporter.report("recording/blocks", Status::Pass, message);
+        reporter.simple_check("recording/blocks", Status::Pass, message);
         self.crashes = found.iter().map(|(index, _)| crashes[*index].clone()).collect();
         Ok(found.into_iter().map(|(_, state)| state).collect())
     }

@@ -9,9 +9,9 @@ use std::process::Stdio;
 use std::time::Duration;
 use std::{fs, io};
 
-use brownout_base::{Check, Status, WarningKind, printable};
+use brownout_base::{Check, Reporter, Status, WarningKind, abbreviated_list, printable};
 use brownout_dirtree::{DirMirror, DirOwner, snapshot};
-use brownout_explore::{Rejection, WorkloadRun, abbreviated_list};
+use brownout_explore::{Rejection, Step, WorkloadRun};
 use brownout_model::{
     Change, InodeBody, InodeData, InodeKind, OpId, ReadCounts, RecordMode, Timeline,
 };
@@ -20,7 +20,6 @@ use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::command::UserCommand;
-use crate::reporter::ScenarioReporter;
 use crate::runner::{CommandRunner, LINGER_TIMEOUT, rejection};
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
@@ -60,15 +59,15 @@ impl RecordingCaveat {
         self.name == OUTSIDE_WRITES
     }
 
-    pub(crate) fn report(&self, reporter: ScenarioReporter<'_>) {
+    pub(crate) fn report(&self, reporter: &Reporter) {
         let id = format!("recording/{}", self.name);
         match self.name.as_str() {
-            _ if !self.warns => reporter.run.note(&self.name, &self.text),
+            _ if !self.warns => reporter.note(&self.name, &self.text),
             // These only warn: a control later tests whether the check command depends on them.
             OUTSIDE_WRITES | LATE_ACKS => {
                 reporter.check(Check::warning(id, WarningKind::AllowedBehaviour, &self.text));
             }
-            _ => reporter.report(&id, Status::CouldNotRun, &self.text),
+            _ => reporter.simple_check(&id, Status::CouldNotRun, &self.text),
         }
     }
 }
@@ -123,28 +122,24 @@ pub(crate) fn run_setup(
     setup: &UserCommand,
     timeout: Duration,
 ) -> Result<(), Error> {
-    let (exit, output) = CommandRunner::in_place(workspace, scenario)?.0.run(
-        setup,
-        scenario.environment(),
-        timeout,
-        false,
-    )?;
+    let mut runner = CommandRunner::in_place(workspace, scenario)?;
+    let (exit, output) = runner.run(setup, scenario.environment(), timeout, false)?;
     if exit.is_success() {
         return Ok(());
     }
     workspace.require_free_space()?;
-    Err(command_error(rejection("set-up", exit, output), setup))
+    Err(command_error(rejection(Step::Setup, exit, output), setup))
 }
 
 /// Builds the error, with a remedy, for a command that failed before any crash was simulated.
 fn command_error(failure: Rejection, command: &UserCommand) -> Error {
     let remedy = match (failure.is_hang(), failure.step) {
-        (true, "server") => {
+        (true, Step::Server) => {
             "Check that --ready succeeds once the server is up, or raise --workload-timeout."
                 .to_owned()
         }
         (true, _) => "If it needs longer, raise --workload-timeout.".to_owned(),
-        (_, "server") => {
+        (_, Step::Server) => {
             format!(
                 "Fix the --serve command: the server must keep running until brownout stops it.{}",
                 command.path_hint()
@@ -177,24 +172,24 @@ pub(crate) fn record_workload(
     stdin: Stdio,
     timeout: Duration,
     clock: Option<OpClock>,
-    reporter: ScenarioReporter<'_>,
+    reporter: &Reporter,
 ) -> Result<FirstRecording, Error> {
-    let progress = reporter.run.progress("recording", None);
-    let (mut worker, shares_network) = CommandRunner::in_place(workspace, scenario)?;
-    worker.clock = clock;
+    let progress = reporter.progress("recording", None);
+    let mut runner = CommandRunner::in_place(workspace, scenario)?;
+    runner.clock = clock;
     let server = scenario.commands.server.as_ref();
     let probe = server
-        .filter(|_| shares_network)
-        .map(|server| worker.run(&server.ready, scenario.environment(), PROBE_TIMEOUT, false));
+        .filter(|_| runner.shares_network)
+        .map(|server| runner.run(&server.ready, scenario.environment(), PROBE_TIMEOUT, false));
     let ready_too_soon = probe.transpose()?.is_some_and(|(exit, _)| exit.is_success());
     let mounts = mount_points(workspace)?;
     let start = snapshot(workspace.data_dir(), DirOwner::Brownout, &mut workspace.spool())?;
     let WorkloadRun { recording, failure, left_processes, elapsed } =
-        worker.record_workload(start, stdin, RecordMode::Baseline, timeout)?;
+        runner.record_workload(start, stdin, RecordMode::Baseline, timeout)?;
     drop(progress);
     if let Some(failure) = failure {
         let command = server
-            .filter(|_| failure.step == "server")
+            .filter(|_| failure.step == Step::Server)
             .map_or(&scenario.workload, |server| &server.serve);
         return Err(command_error(failure, command));
     }
@@ -205,7 +200,7 @@ pub(crate) fn record_workload(
     let is_outside =
         |path: &PathBuf| server.is_none() || !new_mounts.iter().any(|dir| path.starts_with(dir));
     remaining.retain(is_outside);
-    if !timeline.ops().any(|op| timeline.changes_tree(op)) {
+    if !timeline.has_changes() {
         let elsewhere =
             Some(format_paths(&[remaining, transient].concat())).filter(|paths| !paths.is_empty());
         return Err(Error::NoChanges(
@@ -219,7 +214,7 @@ pub(crate) fn record_workload(
         timeline.end().0,
         abbreviated_list(processes)
     );
-    reporter.report("recording", Status::Pass, message);
+    reporter.simple_check("recording", Status::Pass, message);
     reporter.count("recording_ns", elapsed.as_nanos() as u64);
 
     let mut caveats = Vec::new();

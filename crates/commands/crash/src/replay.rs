@@ -5,19 +5,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::{fs, io};
 
-use brownout_base::{Check, Status};
+use brownout_base::{Check, Status, WarningKind};
 use brownout_dirtree::DirMirror;
-use brownout_explore::{
-    CheckInput, CheckMode, Checker, CrashState, DEFAULT_WORKLOAD_TIMEOUT, Invariants,
-    MAX_FAULT_RETRIES, RecoveryOutcome, Rejection, Remark, Reproducer, WarningKind, hang_timeout,
-    run_controls, run_recovery_with_fault, run_workload_with_fault,
-};
-use brownout_model::{FileTree, RecordMode, Timeline};
+use brownout_explore::{Checker, Invariants, ReplayResult};
+use brownout_model::FileTree;
 use brownout_report::{Evidence, Run, command_line};
 
-use crate::reporter::{ScenarioReporter, check_of, id_prefix};
+use crate::runner::CommandRunner;
+use crate::scenario::scenario_reporter;
 use crate::stored::{self, StoredReproducer};
-use crate::{Error, ReplayOptions, pool};
+use crate::{Error, ReplayOptions};
 
 /// The labels of notes that describe how a finding arose. A replay copies these unchanged.
 const COPIED_NOTES: [&str; 2] = ["first fault", "recovery fault"];
@@ -51,7 +48,7 @@ fn replay_scenario(
     };
     if let Some(dir) = keep_in {
         let invariants = Arc::new(Invariants::new(&timeline, &scenario.roles)?);
-        let input = starting_state(&rebuild(&first.1, &invariants, scenario.rules)?);
+        let input = rebuild(&first.1, &invariants, scenario.rules)?.input();
         let (tree, acks) = input
             .as_ref()
             .map_or((&timeline.trace().start, &[][..]), |input| (&input.tree, &input.acks));
@@ -68,137 +65,50 @@ fn replay_scenario(
         );
     }
     let workspace = scenario.recreate_workspace(&timeline, options.checking.scratch.as_deref())?;
-    scenario.commands = scenario.commands.with_overrides(
-        &options.checking,
-        None,
-        &timeline.tree_at(timeline.end()),
-    );
+    scenario.commands =
+        scenario.commands.with_overrides(&options.checking, None, &timeline.final_tree());
     if scenario.commands.server.is_some() {
         scenario.allocate_port()?;
     }
     let records = chosen.iter().any(|(_, stored)| stored.injects());
-    let runners =
-        pool::spawn_runners(&workspace, &scenario, &timeline, NonZeroUsize::MIN, records, run)?;
-    let reporter =
-        brownout_explore::ReporterRef(&ScenarioReporter { run, prefix: &id_prefix(name) });
+    let mut runners =
+        CommandRunner::pool(&workspace, &scenario, &timeline, NonZeroUsize::MIN, records, run)?;
+    let reporter = scenario_reporter(run, name);
     let mut checker =
-        Checker::new(runners, pool::check_config(&scenario, options.checking.timeout), reporter);
+        Checker::new(&mut runners, scenario.check_config(options.checking.timeout), &reporter);
     // Run the controls first: a broken check command would appear to reproduce every finding.
-    let Some(invariants) = run_controls(&timeline, &mut checker, reporter)? else {
-        return Ok(());
-    };
+    let Some(invariants) = checker.run_controls(&timeline)? else { return Ok(()) };
     for (check, stored) in chosen {
         let reproducer = rebuild(stored, &invariants, scenario.rules)?;
-        run.check(match replay_finding(&reproducer, &timeline, &mut checker)? {
-            ReplayResult::Fails(rejection) => {
-                let notes = check.detail.notes.iter().filter(|(label, _)| COPIED_NOTES.contains(&label.as_str())).cloned().collect();
-                let repeated = Remark::new(&check.id, replay_status(check), &check.message);
-                check_of(rejection.annotate(Remark { excerpt: check.detail.excerpt.clone(), notes, ..repeated }))
-            }
-            ReplayResult::Passes => Check::new(&check.id, Status::Pass, format!("this state now passes. The finding was: {}", check.message)),
-            ReplayResult::FaultNotHit => {
-                let message = format!("the fault never fired, because the program no longer makes that call. Run `crash` again. The finding was: {}", check.message);
-                Check::new(&check.id, Status::CouldNotRun, message)
-            }
-        });
+        run.check(replayed_check(check, checker.replay(&reproducer, &timeline.trace().start)?));
         run.count("states_checked_count", 1);
     }
     Ok(())
 }
 
-/// The status to report when the finding `check` fails again. A finding that was only a warning or
-/// could-not-run keeps that status.
-fn replay_status(check: &Check) -> brownout_explore::Status {
-    match check.excused.unwrap_or(check.status) {
-        Status::Warn => brownout_explore::Status::Warn(WarningKind::AllowedBehaviour),
-        Status::CouldNotRun => brownout_explore::Status::CouldNotRun,
-        _ => brownout_explore::Status::Fail,
-    }
-}
-
-/// The crash state that `reproducer` starts from, or `None` if it involves no crash.
-fn starting_state(reproducer: &Reproducer) -> Option<CheckInput> {
-    match reproducer {
-        Reproducer::Crash(state) | Reproducer::RecoveryFault(state, _) => Some(state.input.clone()),
-        Reproducer::CachesRemoved(state) => Some(state.without_caches().0),
-        Reproducer::WorkloadHang(_) => None,
-    }
-}
-
-/// What happened when a finding was replayed.
-enum ReplayResult {
-    Fails(Rejection),
-    Passes,
-    FaultNotHit,
-}
-
-/// Runs the commands that `reproducer` needs, injecting its fault if it has one.
-fn replay_finding(
-    reproducer: &Reproducer,
-    timeline: &Timeline,
-    checker: &mut Checker<'_>,
-) -> Result<ReplayResult, Error> {
-    let mut outcome_of = |state: Option<&CrashState>| -> Result<Option<RecoveryOutcome>, Error> {
-        Ok(state
-            .map(|state| checker.check_once(&state.input, CheckMode::Full))
-            .transpose()?
-            .and_then(|result| result.outcome))
-    };
-    let (rejection, fired) = match reproducer {
-        Reproducer::Crash(state) => {
-            let outcome = outcome_of(state.execution.recovers_from.as_deref())?;
-            (
-                checker
-                    .check_once(&state.input, CheckMode::Full)?
-                    .rejection_against(outcome.as_ref()),
-                true,
-            )
-        }
-        Reproducer::CachesRemoved(state) => {
-            let outcome = outcome_of(Some(state))?;
-            (
-                checker
-                    .check_once(&state.without_caches().0, CheckMode::Full)?
-                    .strict_rejection_against(outcome.as_ref()),
-                true,
-            )
-        }
-        Reproducer::RecoveryFault(state, fault) => {
-            let (outcome, timeout) = (outcome_of(Some(state))?, checker.step_timeout);
-            let (mut rejection, mut fired) = (None, false);
-            for _ in 0..MAX_FAULT_RETRIES {
-                if rejection.is_none() {
-                    let recovery =
-                        run_recovery_with_fault(checker.runner()?, state, fault, timeout)?;
-                    fired |= recovery
-                        .as_ref()
-                        .is_ok_and(|recovery| recovery.recording.fault_hit.is_some());
-                    rejection = recovery.map_or_else(Some, |recovery| {
-                        recovery.result.rejection_against(outcome.as_ref())
-                    });
-                }
-            }
-            (rejection, fired)
-        }
-        Reproducer::WorkloadHang(fault) => {
-            let start = &timeline.trace().start;
-            let normal_time = checker
-                .runner()?
-                .rerun_workload(start, RecordMode::Plain, DEFAULT_WORKLOAD_TIMEOUT)?
-                .elapsed;
-            let timeout = hang_timeout(normal_time).max(checker.step_timeout);
-            match run_workload_with_fault(checker.runner()?, start, fault, timeout, None)? {
-                Ok(done) => {
-                    (done.failure.filter(Rejection::is_hang), done.recording.fault_hit.is_some())
-                }
-                Err(over_limit) => (Some(over_limit), true),
-            }
+/// The check to report for the stored finding `original`, whose replay had `result`.
+fn replayed_check(original: &Check, result: ReplayResult) -> Check {
+    let Check { id, message, detail, .. } = original;
+    let (status, now) = match result {
+        ReplayResult::Passes => (Status::Pass, "this state now passes"),
+        ReplayResult::FaultNotHit => (
+            Status::CouldNotRun,
+            "the fault never fired, because the program no longer makes that call. Run `crash` again",
+        ),
+        ReplayResult::Fails(rejection) => {
+            // A finding that was only a warning or could-not-run keeps that status.
+            let mut check = match original.excused.unwrap_or(original.status) {
+                Status::Warn => Check::warning(id, WarningKind::AllowedBehaviour, message),
+                Status::CouldNotRun => Check::new(id, Status::CouldNotRun, message),
+                _ => Check::new(id, Status::Fail, message),
+            };
+            check.detail.excerpt.clone_from(&detail.excerpt);
+            check.detail.notes.clone_from(&detail.notes);
+            check.detail.notes.retain(|(label, _)| COPIED_NOTES.contains(&label.as_str()));
+            return rejection.annotate(check);
         }
     };
-    Ok(rejection.map_or(
-        if fired { ReplayResult::Passes } else { ReplayResult::FaultNotHit },
-        ReplayResult::Fails,
-    ))
+    Check::new(id, status, format!("{now}. The finding was: {message}"))
 }
 
 /// Writes a crash state and its acknowledgements to `dir` for `--keep-in`. `dir` must be empty.

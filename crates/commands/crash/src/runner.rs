@@ -1,7 +1,9 @@
 //! [`CommandRunner`], which runs the user's commands in a private copy of the data directory.
 
 mod checking;
+mod explorer;
 mod outcome;
+mod pool;
 mod recovery;
 mod server;
 mod workload;
@@ -14,16 +16,17 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use brownout_dirtree::{DirMirror, DirSnapshot, remove_all, snapshot_known_tree};
-use brownout_explore::{CheckInput, RecoveryOutcome, Rejection};
+use brownout_explore::{CheckInput, RecoveryOutcome, Rejection, Step};
 use brownout_model::{FileTree, RecordMode};
 use brownout_process::{CommandSpec, Reaper, ReaperError};
 use brownout_record::{OpClock, PtraceSession, RecordSession, SessionConfig, TracedProgram};
-use brownout_sys::{BindMount, IsolationConfig, ProcessExit, interrupt};
+use brownout_sys::{ProcessExit, interrupt};
 
 pub(crate) use self::outcome::rejection;
 pub(crate) use self::workload::LINGER_TIMEOUT;
 use crate::Error;
 use crate::command::UserCommand;
+use crate::evidence::EvidenceWriter;
 use crate::scenario::Scenario;
 use crate::workspace::CrashWorkspace;
 
@@ -41,88 +44,38 @@ pub(crate) struct CommandRunner<'a> {
     dir: PathBuf,
     /// Whether the $BROWNOUT_OUTCOME file is known to exist and be empty.
     outcome_is_empty: bool,
-    /// Whether commands run under a tracer that notes what they write, so that the tree need not be
-    /// scanned for changes. `None` means that they must never run under it.
-    pub(crate) monitors_writes: Option<bool>,
+    write_monitor: WriteMonitor,
+    /// Whether a server must use the host's network, because namespaces are unavailable.
+    pub(crate) shares_network: bool,
+    /// Where findings and results are saved, if they are.
+    pub(crate) evidence: Option<&'a EvidenceWriter<'a>>,
     /// With `--on`, the clock that gives each recorded operation its position in the block log.
     pub(crate) clock: Option<OpClock>,
     /// An estimate of how long the server takes to become ready.
     server_start_time: Duration,
     /// The longest time that any command took on the most recent state.
-    pub(crate) slowest_step: Duration,
+    slowest_step: Duration,
 }
 
-/// The ptrace session and program index that run a command, or `None` if the reaper runs it.
-type SessionProgram<'a> = Option<(&'a PtraceSession, usize)>;
+/// Whether commands run under a tracer that notes what they write, so that the tree need not be
+/// scanned for changes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum WriteMonitor {
+    /// The tracer must never be used.
+    Forbidden,
+    /// The tracer will be used once scanning proves slow.
+    Available,
+    InUse,
+}
 
-impl<'a> CommandRunner<'a> {
-    /// Creates a runner with its own tree, bind-mounted at the data directory's path. If the
-    /// scenario has a server, the runner also gets its own network namespace.
-    pub(crate) fn isolated(
-        workspace: &'a CrashWorkspace,
-        scenario: &'a Scenario,
-        number: usize,
-    ) -> Result<Self, Error> {
-        let (dir, tree) = workspace.create_runner_dir(number)?;
-        let bind =
-            Some(BindMount { source: tree.clone().into(), target: workspace.data_dir().into() });
-        let reaper = Reaper::spawn(&IsolationConfig {
-            bind,
-            network: scenario.port.is_some(),
-            ..IsolationConfig::default()
-        })?;
-        Ok(Self::new(workspace, scenario, reaper, dir, &tree))
-    }
+/// One of the programs of a ptrace session.
+#[derive(Clone, Copy)]
+struct SessionProgram<'a> {
+    session: &'a PtraceSession,
+    index: usize,
+}
 
-    /// Creates a runner that uses the data directory itself, so only one can exist at a time. Also
-    /// returns true if namespaces are unavailable, so that a server shares the host's network.
-    pub(crate) fn in_place(
-        workspace: &'a CrashWorkspace,
-        scenario: &'a Scenario,
-    ) -> Result<(Self, bool), Error> {
-        let (reaper, shares_network) = match Reaper::spawn(&IsolationConfig {
-            bind: None,
-            network: scenario.port.is_some(),
-            ..IsolationConfig::default()
-        }) {
-            Err(ReaperError::RequestFailed(_)) => {
-                (Reaper::spawn(&IsolationConfig::default())?, true)
-            }
-            reaper => (reaper?, false),
-        };
-        Ok((
-            Self::new(
-                workspace,
-                scenario,
-                reaper,
-                workspace.create_runner_dir(0)?.0,
-                workspace.data_dir(),
-            ),
-            shares_network,
-        ))
-    }
-
-    fn new(
-        workspace: &'a CrashWorkspace,
-        scenario: &'a Scenario,
-        reaper: Reaper,
-        dir: PathBuf,
-        tree: &Path,
-    ) -> Self {
-        Self {
-            workspace,
-            scenario,
-            reaper,
-            mirror: DirMirror::new(tree),
-            dir,
-            outcome_is_empty: false,
-            monitors_writes: None,
-            clock: None,
-            server_start_time: Duration::ZERO,
-            slowest_step: Duration::ZERO,
-        }
-    }
-
+impl CommandRunner<'_> {
     fn materialize(&mut self, tree: &FileTree) -> Result<(), Error> {
         if interrupt::is_requested() {
             return Err(ReaperError::Interrupted.into());
@@ -227,43 +180,35 @@ impl<'a> CommandRunner<'a> {
         Ok(self.reaper.run(&spec).map(|result| (result.exit, result.output))?)
     }
 
-    /// Runs the recovery or check command. Returns a rejection if the command fails.
+    /// Runs the recovery or check command, in a ptrace session if it is `traced`. Returns a rejection if the command fails.
     fn run_step(
         &mut self,
-        step: &'static str,
+        step: Step,
         command: &UserCommand,
-        traced: SessionProgram<'_>,
+        traced: Option<SessionProgram<'_>>,
         timeout: Duration,
     ) -> Result<Option<Rejection>, Error> {
         let started = Instant::now();
         self.outcome_is_empty = false;
         let (exit, output) = match traced {
             // Keep the recovery's daemons alive, because the check command may talk to them.
-            None => self.run(
-                command,
-                self.check_env(),
-                timeout,
-                step == "recovery" && self.scenario.commands.check.is_some(),
-            )?,
-            Some((session, program)) => {
-                session.launch(program);
-                (
-                    session.wait(program, timeout)?.unwrap_or(ProcessExit::TimedOut(timeout)),
-                    session.output(program),
-                )
+            None => {
+                let keep_daemons = step == Step::Recovery && self.scenario.commands.check.is_some();
+                self.run(command, self.check_env(), timeout, keep_daemons)?
+            }
+            Some(SessionProgram { session, index }) => {
+                session.launch(index);
+                let exit = session.wait(index, timeout)?.unwrap_or(ProcessExit::TimedOut(timeout));
+                (exit, session.output(index))
             }
         };
         self.slowest_step = self.slowest_step.max(started.elapsed());
+        tracing::debug!(%step, %exit, elapsed = ?started.elapsed(), "ran a command");
         if exit.is_success() { Ok(None) } else { self.reject(step, exit, output).map(Some) }
     }
 
     /// Builds the rejection for a failed command, unless a full scratch disk could be the cause.
-    fn reject(
-        &self,
-        step: &'static str,
-        exit: ProcessExit,
-        output: String,
-    ) -> Result<Rejection, Error> {
+    fn reject(&self, step: Step, exit: ProcessExit, output: String) -> Result<Rejection, Error> {
         self.workspace.require_free_space().map(|()| rejection(step, exit, output))
     }
 }

@@ -2,7 +2,10 @@
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use brownout_base::Reporter;
+use brownout_explore::{CheckConfig, CheckKind};
 use brownout_model::{ByteSpan, Change, CrashRules, InodeBody, InodeKind, ReadCounts, Timeline};
 use bytes::Bytes;
 
@@ -10,6 +13,11 @@ use crate::command::{CheckCommands, UserCommand};
 use crate::recording::RecordingCaveat;
 use crate::workspace::CrashWorkspace;
 use crate::{Error, RoleOptions};
+
+/// The reporter for a scenario. Its check ids begin with `crash/`, or `crash/NAME/` in a project.
+pub(crate) fn scenario_reporter(run: &Reporter, name: Option<&str>) -> Reporter {
+    run.with_id_prefix(&name.map_or("crash".to_owned(), |name| format!("crash/{name}")))
+}
 
 /// One crash test: its workload, environment and data directory, and how its states are checked.
 #[derive(Default)]
@@ -43,6 +51,29 @@ impl Scenario {
             .chain([("PWD".into(), self.data_dir.clone().into())])
             .chain(port)
             .collect()
+    }
+
+    /// The explorer's settings for checking this scenario's states. `timeout` limits each command.
+    pub(crate) fn check_config(&self, timeout: Option<Duration>) -> CheckConfig<'_> {
+        let commands = &self.commands;
+        // A check command that needs a server would fail on every state if it ran without one.
+        let can_run_alone = commands.recover.is_some() && commands.server.is_none();
+        CheckConfig {
+            rules: self.rules,
+            roles: &self.roles,
+            read_counts: self.read_counts,
+            kind: match commands.check {
+                Some(_) => CheckKind::Command { can_run_alone },
+                None => CheckKind::BuiltInRule,
+            },
+            has_recovery: commands.has_recovery(),
+            allowed_refusals: &commands.allowed_refusals,
+            integrity_only: false,
+            acks_are_buffered: self.caveats.iter().any(RecordingCaveat::is_buffering),
+            writes_outside: self.caveats.iter().any(RecordingCaveat::is_outside_write),
+            changes_outside: !self.outside_files.is_empty(),
+            timeout,
+        }
     }
 
     /// Picks a free port for the server, unless the scenario already has one.

@@ -10,15 +10,16 @@ use std::time::Duration;
 
 use brownout_base::{Check, Status};
 use brownout_explore::{
-    REFUSED_AFTER_ACK_COUNT, RecoveryOutcome, ShardSummary, all_pass_message, describe_outcomes,
+    EarlierResults, REFUSED_AFTER_ACK_COUNT, RecoveryOutcome, ShardSummary, all_pass_message,
+    describe_outcomes,
 };
 use brownout_model::MAX_HANGS;
 use brownout_report::{Evidence, MergeFilter, Run, ShardSet, parse_choice};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::results::SavedVerdicts;
+pub(crate) use self::results::ResultWriter;
 use self::results::StateResults;
-use crate::reporter::{ScenarioReporter, id_prefix};
+use crate::scenario::scenario_reporter;
 use crate::{
     CheckOptions, CrashOptions, Error, ExploreOptions, FaultKind, RoleOptions, TraceSource, stored,
 };
@@ -101,16 +102,16 @@ impl CrashJobConfig {
 
 /// Starts saving per-state results, and loads those of the run being resumed. Returns `None` if
 /// this run saves no results.
-pub(crate) fn open_verdicts<'a>(
+pub(crate) fn open_results(
     options: &CrashOptions,
-    run: &'a Run,
-) -> Result<Option<SavedVerdicts<'a>>, Error> {
+    run: &Run,
+) -> Result<Option<EarlierResults>, Error> {
     // A project has several recordings, and a real filesystem's states are not repeatable.
     if !run.saves_results() || options.name.is_some() || options.on.is_some() {
         return Ok(None);
     }
-    let earlier = run.open_results(&CrashJobConfig::new(options)?)?;
-    Ok(Some(SavedVerdicts::new(run, earlier, None)))
+    let earlier: StateResults = run.open_results(&CrashJobConfig::new(options)?)?;
+    Ok(Some(earlier.into_earlier(None)))
 }
 
 /// Reports what one unsharded run would have reported. Explaining failures and running the later
@@ -135,7 +136,7 @@ pub fn merge(
     }
     let is_trusted = !checks().any(|check| check.status == Status::CouldNotRun);
     let summary = if is_trusted { summarize(shards, &mut results) } else { None };
-    let verdicts = SavedVerdicts::new(run, results, summary);
+    let verdicts = results.into_earlier(summary);
     let result = rerun_with_verdicts(shards, config, jobs, scratch, verdicts, run);
     // A shard's finding is still reported, even if this machine cannot reproduce it.
     let (is_explained, could_not_run) =
@@ -180,7 +181,7 @@ fn rerun_with_verdicts(
     config: CrashJobConfig,
     jobs: NonZeroUsize,
     scratch: Option<PathBuf>,
-    verdicts: SavedVerdicts<'_>,
+    verdicts: EarlierResults,
     run: &Run,
 ) -> Result<(), Error> {
     let kinds = |names: &[String]| {
@@ -257,7 +258,7 @@ fn sum_shards(shards: &ShardSet, results: &StateResults, run: &Run) -> Result<()
         run.note("outcomes", text);
     }
     if let Some(floor) = results.coverage_by_shard.values().find_map(|shard| shard.floor.clone()) {
-        ScenarioReporter { run, prefix: &id_prefix(None) }.check(*floor);
+        scenario_reporter(run, None).check(*floor);
     }
     Ok(())
 }

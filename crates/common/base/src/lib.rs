@@ -13,6 +13,7 @@ mod figure;
 mod layout;
 mod parallel;
 mod random;
+mod shard;
 mod shrink;
 mod text;
 mod verdict;
@@ -25,6 +26,7 @@ pub use figure::{
 pub use layout::{escape_and_indent, format_detail};
 pub use parallel::{ThreadPool, join};
 pub use random::{Rng, Seed};
+pub use shard::Shard;
 pub use shrink::{RemovalOrder, RetestResult, ddmin};
 pub use text::{abbreviated_lines, abbreviated_list, pluralize, printable};
 pub use verdict::{Status, Verdict, WarningKind};

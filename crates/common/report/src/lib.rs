@@ -25,11 +25,11 @@ mod reporter;
 mod results;
 mod run;
 mod seed;
-mod shard;
 mod stored_run;
 mod units;
 
 pub use adoption::{compare, write_expectations};
+pub use brownout_base::Shard;
 pub use config::{ConfigError, OneOrMany, nearest_name, parse_toml};
 pub use error::Error;
 pub use event::RunHeader;
@@ -42,7 +42,6 @@ pub use results::{JobResults, RESULTS_FILE, resumed_seed};
 pub use run::child::{ChildRun, PARENT_VARIABLE, RunMessage, connect_to_parent, inherited_seed};
 pub use run::{Run, RunOptions};
 pub use seed::random_seed;
-pub use shard::Shard;
 pub use stored_run::{report, verify};
 pub use units::{
     ByteSize, PositiveDuration, format_size, parse_choice, parse_nonzero_time, parse_size,

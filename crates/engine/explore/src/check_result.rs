@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
+use brownout_base::{Check, abbreviated_list};
 use brownout_model::TreePath;
 
-use crate::{Error, Remark, abbreviated_list};
+use crate::Error;
 
 /// What happened to the interrupted work, as reported by the user's check or recovery.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -51,6 +52,52 @@ pub fn describe_outcomes(
         .then(|| format!("{counts}. Refusals are {not}allowed"))
 }
 
+/// One of the user's steps, or one of brownout's own tests of a crash state.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Step {
+    /// The user's set-up, which prepares the data.
+    Setup,
+    /// The user's workload.
+    Workload,
+    /// The user's recovery.
+    Recovery,
+    /// The user's server.
+    Server,
+    /// The user's command that tests whether the server is ready.
+    ReadyCommand,
+    /// The user's check.
+    Check,
+    /// The built-in rule.
+    Rule,
+    /// The guarantees of the file roles and generations.
+    Roles,
+    /// The rule that a recovery must not refuse the data or change its outcome.
+    Outcome,
+}
+
+impl Step {
+    /// The step's name in reports and in stored results.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Setup => "set-up",
+            Self::Workload => "workload",
+            Self::Recovery => "recovery",
+            Self::Server => "server",
+            Self::ReadyCommand => "ready command",
+            Self::Check => "check",
+            Self::Rule => "rule",
+            Self::Roles => "roles",
+            Self::Outcome => "outcome",
+        }
+    }
+}
+
+impl fmt::Display for Step {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.name())
+    }
+}
+
 /// How one of the user's steps (workload, recovery, server or check) failed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum FailureKind {
@@ -76,9 +123,8 @@ pub struct StepFailure {
 /// Why a crash state is not acceptable.
 #[derive(Clone, Debug)]
 pub struct Rejection {
-    /// What rejected the state: `workload`, `recovery`, `server`, `check`, `rule`, `roles` or
-    /// `outcome`.
-    pub step: &'static str,
+    /// What rejected the state.
+    pub step: Step,
     /// How the step failed. `None` if brownout itself rejected the state.
     pub failure: Option<StepFailure>,
     /// The step's output, or brownout's own explanation.
@@ -89,21 +135,19 @@ pub struct Rejection {
 
 impl Rejection {
     /// A rejection by brownout itself, rather than by one of the user's steps.
-    pub fn new(step: &'static str, reason: String) -> Self {
+    pub fn new(step: Step, reason: String) -> Self {
         Self { step, failure: None, reason, path: None }
     }
 
     /// A rejection caused by the failure of one of the user's steps.
     pub fn from_failure(
-        step: &'static str,
+        step: Step,
         kind: FailureKind,
         description: impl fmt::Display,
         reason: String,
     ) -> Self {
-        Self {
-            failure: Some(StepFailure { kind, description: description.to_string() }),
-            ..Self::new(step, reason)
-        }
+        let failure = StepFailure { kind, description: description.to_string() };
+        Self { failure: Some(failure), ..Self::new(step, reason) }
     }
 
     /// How the step failed, if one of the user's steps caused this rejection.
@@ -118,31 +162,24 @@ impl Rejection {
 
     /// Converts the failure of a step that had to succeed into an error that ends the run.
     pub fn into_error(self, remedy: impl Into<String>) -> Error {
-        let failure = self.failure.map_or("failed".to_owned(), |failure| failure.description);
-        Error::StepFailed {
-            step: self.step,
-            description: failure,
-            remedy: remedy.into(),
-            output: self.reason,
-        }
+        let Self { step, failure, reason: output, .. } = self;
+        let description = failure.map_or("failed".to_owned(), |failure| failure.description);
+        Error::StepFailed { step, description, remedy: remedy.into(), output }
     }
 
     /// Adds notes to `check` that say how the step failed and what it printed.
-    pub fn annotate(&self, check: Remark) -> Remark {
+    pub fn annotate(&self, mut check: Check) -> Check {
+        let Self { step, reason, .. } = self;
         // A check that exits non-zero is normal, so say how it ended only if it printed nothing.
-        let is_notable = |failure: &&StepFailure| {
-            self.step != "check" || self.reason.is_empty() || failure.kind != FailureKind::Rejected
-        };
-        let failure =
-            self.failure.as_ref().filter(is_notable).map(|failure| failure.description.as_str());
-        let label = if self.step == "outcome" {
-            self.step.to_owned()
-        } else {
-            format!("{} said", self.step)
-        };
-        Remark { rejection: Some(self.clone()), ..check }
-            .note(self.step, failure.unwrap_or_default())
-            .note(&label, &self.reason)
+        if let Some(StepFailure { kind, description }) = &self.failure
+            && (*step != Step::Check || reason.is_empty() || *kind != FailureKind::Rejected)
+        {
+            check = check.note(step.name(), description);
+        }
+        match step {
+            Step::Outcome => check.note(step.name(), reason),
+            _ => check.note(&format!("{step} said"), reason),
+        }
     }
 
     /// A copy with long output shortened, so that a stack trace does not push the explanation off
@@ -187,39 +224,43 @@ impl CheckResult {
     /// The result for a state on which no step failed. Pass `forbidden` to reject a refusal: it
     /// names the setting that would allow refusals.
     pub fn from_outcome(outcome: Option<RecoveryOutcome>, forbidden: Option<&str>) -> Self {
-        let refusal = outcome.as_ref().filter(|outcome| outcome.is_refusal()).zip(forbidden);
-        let describe =
-            |(outcome, setting)| format!("{outcome}, and refusals are not allowed: see {setting}");
-        Self {
-            rejection: refusal.map(|refusal| Rejection::new("outcome", describe(refusal))),
-            outcome,
-            undecidable: None,
+        let mut result = Self { outcome, ..Self::default() };
+        if let (Some(mut refusal), Some(setting)) = (result.refusal(), forbidden) {
+            refusal.reason += &format!(", and refusals are not allowed: see {setting}");
+            result.rejection = Some(refusal);
         }
+        result
+    }
+
+    /// The program's refusal to open the data, as a rejection.
+    pub(crate) fn refusal(&self) -> Option<Rejection> {
+        let outcome = self.outcome.as_ref().filter(|outcome| outcome.is_refusal())?;
+        Some(Rejection::new(Step::Outcome, outcome.to_string()))
     }
 
     /// The rejection of this state, counting an outcome that differs from `expected` as a failure
     /// too. `expected` is the outcome of the same recovery with no fault or crash. A refusal may
     /// differ from it.
-    pub fn rejection_against(&self, expected: Option<&RecoveryOutcome>) -> Option<Rejection> {
-        let changed = expected
-            .zip(self.outcome.as_ref())
-            .filter(|(before, now)| before != now && !now.is_refusal());
-        let describe = |(before, now)| {
-            format!("{now}, but the same recovery with no fault or crash ends as {before}")
-        };
-        self.rejection
-            .clone()
-            .or(changed.map(|outcomes| Rejection::new("outcome", describe(outcomes))))
-    }
-
-    /// Like [`Self::rejection_against`], but also rejects a refusal.
-    pub fn strict_rejection_against(
+    pub(crate) fn rejection_against(
         &self,
         expected: Option<&RecoveryOutcome>,
     ) -> Option<Rejection> {
-        let refusal = self.outcome.as_ref().filter(|outcome| outcome.is_refusal());
-        self.rejection_against(expected)
-            .or(refusal.map(|outcome| Rejection::new("outcome", outcome.to_string())))
+        match (&self.rejection, &self.outcome, expected) {
+            (None, Some(now), Some(before)) if now != before && !now.is_refusal() => {
+                let reason =
+                    format!("{now}, but the same recovery with no fault or crash ends as {before}");
+                Some(Rejection::new(Step::Outcome, reason))
+            }
+            _ => self.rejection.clone(),
+        }
+    }
+
+    /// Like [`Self::rejection_against`], but also rejects a refusal.
+    pub(crate) fn strict_rejection_against(
+        &self,
+        expected: Option<&RecoveryOutcome>,
+    ) -> Option<Rejection> {
+        self.rejection_against(expected).or(self.refusal())
     }
 
     /// Whether the state was rejected or refused. Either shows that damage was noticed.

@@ -3,29 +3,28 @@
 mod oracle;
 
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use brownout_base::{Progress, Reporter, Shard, ThreadPool};
 use brownout_model::DiagnosePhase;
 use rustc_hash::FxHashMap;
 
 pub(crate) use self::oracle::ExecutionOracle;
-use crate::check_result::{CheckResult, RecoveryOutcome, Rejection};
-use crate::execution::{CheckInput, CheckInputKey};
-use crate::runner::{CheckMode, Runner};
-use crate::{CheckConfig, Error, ProgressBar, ReporterRef, VerdictStore, WorkerPool};
+use crate::{
+    Advice, CheckConfig, CheckInput, CheckInputKey, CheckMode, CheckResult, EarlierResults, Error,
+    RecoveryOutcome, Rejection, Runner,
+};
 
 /// The default time limit for a step on the uncrashed state, before its usual time is known.
 const INITIAL_STEP_TIMEOUT: Duration = Duration::from_secs(120);
 /// A step has hung once it takes this many times its usual time, and at least `MIN_HANG_TIMEOUT`.
 const HANG_FACTOR: u32 = 20;
 const MIN_HANG_TIMEOUT: Duration = Duration::from_secs(5);
-/// How many times a finding is checked again with nothing else running: normally, and once the
-/// check has been seen to be flaky.
-const RECHECK_COUNTS: [u32; 2] = [1, 10];
+/// Once the check has been flaky, a finding is checked this many more times rather than once.
+const FLAKY_RECHECKS: u32 = 10;
 
 /// The time after which a step that usually takes `usual` counts as hung.
-pub fn hang_timeout(usual: Duration) -> Duration {
+pub(crate) fn hang_timeout(usual: Duration) -> Duration {
     usual.saturating_mul(HANG_FACTOR).max(MIN_HANG_TIMEOUT)
 }
 
@@ -34,44 +33,23 @@ pub(crate) fn has_passed(deadline: Option<Instant>) -> bool {
     deadline.is_some_and(|deadline| Instant::now() >= deadline)
 }
 
-/// The results of running a function on many items in parallel.
-pub(crate) struct BatchResult<R> {
-    /// Each result with the index of its item, sorted by index.
-    pub(crate) results: Vec<(usize, R)>,
-    /// The error that stopped the work early, if any.
-    pub(crate) error: Option<Error>,
-}
-
-impl<R> BatchResult<R> {
-    /// The results in order, up to the first item that has no result. Running out of time is not an
-    /// error here.
-    pub(crate) fn into_prefix(self) -> Result<Vec<R>, Error> {
-        match self.error {
-            None | Some(Error::OutOfTime) => Ok((0..)
-                .zip(self.results)
-                .map_while(|(wanted, (index, result))| (index == wanted).then_some(result))
-                .collect()),
-            Some(error) => Err(error),
-        }
-    }
-}
-
 /// Checks crash states on a pool of runners, and caches every result.
 pub struct Checker<'a> {
     pub(crate) config: CheckConfig<'a>,
-    runners: WorkerPool<'a>,
+    pub(crate) runners: Vec<&'a mut dyn Runner>,
+    pub(crate) reporter: &'a Reporter,
     /// The time limit for one recovery or one check.
-    pub step_timeout: Duration,
+    pub(crate) step_timeout: Duration,
     /// When the current stage must stop looking for failures.
     pub(crate) stage_deadline: Option<Instant>,
     /// When to pause the current exploration, so that time remains to explain its failures.
     pub(crate) pause_at: Option<Instant>,
     /// When `--max-time` expires. No step starts after this.
     pub(crate) run_deadline: Option<Instant>,
-    pub(crate) store: Option<&'a dyn VerdictStore>,
-    reporter: ReporterRef<'a>,
+    pub(crate) shard: Option<Shard>,
+    pub(crate) earlier: Option<&'a EarlierResults>,
     /// The progress bar and the phase that it shows. A bar with no phase stays until it is cleared.
-    progress: Option<(Option<DiagnosePhase>, Box<dyn ProgressBar>)>,
+    progress: Option<(Option<DiagnosePhase>, Progress)>,
     /// The number of states that may follow the next batch, for the progress bar.
     states_to_come: u64,
     /// The result of each checked state. A pass with no outcome is stored as `None` to save memory,
@@ -94,46 +72,61 @@ pub(crate) struct StateCounts {
     pub(crate) explored: u64,
     /// The number of explored states that were rejected.
     pub(crate) rejected: u64,
+    /// The totals for the current stage alone.
+    pub(crate) stage: StageCounts,
     /// The number of explored states with each recovery outcome.
     pub(crate) outcomes: BTreeMap<RecoveryOutcome, u64>,
     /// The number of states that ended in an allowed refusal although they had acknowledgements.
     pub(crate) refused_after_ack: u64,
     /// The reason for the first state that the built-in rule could not decide.
     pub(crate) undecidable: Option<String>,
-    /// The number of checked states whose result came from another run's [`VerdictStore`].
+    /// The number of checked states whose result came from another run.
     pub(crate) reused: u64,
     /// The number of states that were skipped because they belong to other shards.
     pub(crate) in_other_shards: u64,
 }
 
+/// The numbers of states that one stage has explored and rejected, and of its findings.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct StageCounts {
+    pub(crate) explored: u64,
+    pub(crate) rejected: u64,
+    pub(crate) findings: u64,
+}
+
 impl StateCounts {
     pub(crate) fn add_explored(&mut self, result: &CheckResult) {
+        let rejected = u64::from(result.rejection.is_some());
         self.explored += 1;
-        self.undecidable = self.undecidable.take().or_else(|| result.undecidable.clone());
-        self.rejected += u64::from(result.rejection.is_some());
-        result
-            .outcome
-            .iter()
-            .for_each(|outcome| *self.outcomes.entry(outcome.clone()).or_default() += 1);
+        self.rejected += rejected;
+        self.stage.explored += 1;
+        self.stage.rejected += rejected;
+        if self.undecidable.is_none() {
+            self.undecidable.clone_from(&result.undecidable);
+        }
+        if let Some(outcome) = &result.outcome {
+            *self.outcomes.entry(outcome.clone()).or_default() += 1;
+        }
     }
 }
 
 impl<'a> Checker<'a> {
-    /// Creates a checker. `runners` must not be empty.
+    /// Creates a checker that uses one thread for each of `runners`, which must not be empty.
     pub fn new(
-        runners: WorkerPool<'a>,
+        runners: &'a mut [impl Runner],
         config: CheckConfig<'a>,
-        reporter: ReporterRef<'a>,
+        reporter: &'a Reporter,
     ) -> Self {
         Self {
             config,
-            runners,
+            runners: runners.iter_mut().map(|runner| runner as &mut dyn Runner).collect(),
+            reporter,
             step_timeout: config.timeout.unwrap_or(INITIAL_STEP_TIMEOUT),
             stage_deadline: None,
             pause_at: None,
             run_deadline: None,
-            store: None,
-            reporter,
+            shard: None,
+            earlier: None,
             progress: None,
             states_to_come: 0,
             cache: FxHashMap::default(),
@@ -143,28 +136,27 @@ impl<'a> Checker<'a> {
     }
 
     /// Borrows one runner, to run a step with nothing else running.
-    pub fn runner(&mut self) -> Result<&mut dyn Runner, Error> {
+    pub(crate) fn runner(&mut self) -> Result<&mut dyn Runner, Error> {
         if self.is_run_expired() { Err(Error::OutOfTime) } else { Ok(&mut *self.runners[0]) }
     }
 
+    pub(crate) fn advise(&self, advice: Advice) -> String {
+        self.runners[0].advise(advice)
+    }
+
+    /// How the user writes the setting `name`, such as `--max-states` for `max-states`.
+    pub(crate) fn setting_name(&self, name: &'static str) -> String {
+        self.advise(Advice::Setting(name))
+    }
+
     /// Checks `input` once, with nothing else running and without using the cache.
-    pub fn check_once(
+    pub(crate) fn check_once(
         &mut self,
         input: &CheckInput,
         mode: CheckMode,
     ) -> Result<CheckResult, Error> {
         let timeout = self.step_timeout;
-        match mode {
-            CheckMode::Full => self.runner()?.check_unmonitored(input, timeout),
-            _ => self.runner()?.check(input, mode, timeout),
-        }
-    }
-
-    /// Derives the step timeout from how long the last state took, unless the user has set one.
-    pub(crate) fn calibrate_timeout(&mut self) {
-        if self.config.timeout.is_none() {
-            self.step_timeout = hang_timeout(self.runners[0].slowest_step());
-        }
+        self.runner()?.check(input, mode, timeout)
     }
 
     /// Checks the rejected `input` again with nothing else running, and returns whether it is
@@ -175,9 +167,9 @@ impl<'a> Checker<'a> {
         outcome: Option<&RecoveryOutcome>,
         rejection: &Rejection,
     ) -> Result<bool, Error> {
-        for _ in
-            0..RECHECK_COUNTS[usize::from(!self.counts.flakes.is_empty() && !rejection.is_hang())]
-        {
+        let is_suspect = !self.counts.flakes.is_empty() && !rejection.is_hang();
+        let rechecks = if is_suspect { FLAKY_RECHECKS } else { 1 };
+        for _ in 0..rechecks {
             if self.check_once(input, CheckMode::Full)?.rejection_against(outcome).is_none() {
                 self.counts.flakes.push(rejection.clone());
                 return Ok(false);
@@ -186,15 +178,9 @@ impl<'a> Checker<'a> {
         Ok(true)
     }
 
-    pub(crate) fn is_rejected(&self, key: CheckInputKey) -> bool {
-        self.cache
-            .get(&key)
-            .and_then(Option::as_ref)
-            .is_some_and(|result| result.rejection.is_some())
-    }
-
-    pub(crate) fn outcome_of(&self, key: CheckInputKey) -> Option<RecoveryOutcome> {
-        self.cache.get(&key)?.as_ref()?.outcome.clone()
+    /// The cached result of a state, unless it is unchecked or is a pass with no outcome.
+    pub(crate) fn result_of(&self, key: CheckInputKey) -> Option<&CheckResult> {
+        self.cache.get(&key)?.as_deref()
     }
 
     pub(crate) fn is_checked(&self, key: CheckInputKey) -> bool {
@@ -211,94 +197,57 @@ impl<'a> Checker<'a> {
         has_passed(self.run_deadline)
     }
 
-    /// Shows a progress bar that counts the items of [`Self::run_parallel`], until
-    /// [`Self::clear_progress`].
+    /// Shows a progress bar that counts all parallel work, until [`Self::clear_progress`].
     pub(crate) fn start_progress(&mut self, label: &str) {
-        self.progress = None;
-        self.progress = self.reporter.0.progress(label, None).map(|progress| (None, progress));
+        self.progress = Some((None, self.reporter.progress(label, None)));
     }
 
-    /// Hides the progress bar while `print` runs.
-    pub(crate) fn suspend_progress(&self, print: impl FnOnce()) {
-        match &self.progress {
-            Some((_, progress)) => progress.suspend(Box::new(print)),
-            None => print(),
-        }
-    }
-
-    /// Removes the progress bar, so that reports can be printed.
     pub(crate) fn clear_progress(&mut self) {
         self.progress = None;
     }
 
-    /// Runs `work` on each of `items`, in order, on all runners. Stops at an error, when
-    /// `--max-time` expires, or when `should_stop` returns true. `should_stop` never prevents the
-    /// first item.
-    pub(crate) fn run_parallel<T: Sync, R: Send>(
+    /// Runs `work` on the first `items` in parallel, and returns their results in order. No item is
+    /// started after an error, after `--max-time`, or once `should_stop` returns true.
+    fn run_parallel<T: Sync, R: Send>(
         &mut self,
         items: &[T],
         should_stop: impl Fn() -> bool + Sync,
         work: impl Fn(&mut dyn Runner, &T) -> Result<R, Error> + Sync,
-    ) -> BatchResult<R> {
-        let (started, next) = (Instant::now(), AtomicUsize::new(0));
-        let (progress, deadline) = (self.progress.as_ref(), self.run_deadline);
-        let run_items = |runner: &mut dyn Runner| -> BatchResult<R> {
-            let mut done = BatchResult { results: Vec::new(), error: None };
-            while next.load(Ordering::Relaxed) == 0 || !should_stop() {
-                let index = next.fetch_add(1, Ordering::Relaxed);
-                let Some(item) = items.get(index) else { break };
-                match if has_passed(deadline) { Err(Error::OutOfTime) } else { work(runner, item) }
-                {
-                    Ok(result) => done.results.push((index, result)),
-                    Err(error) => {
-                        next.store(items.len(), Ordering::Relaxed);
-                        done.error = Some(error);
-                        break;
-                    }
-                }
-                if let Some((_, progress)) = progress {
-                    progress.advance();
-                }
+    ) -> Result<Vec<Result<R, Error>>, Error> {
+        let started = Instant::now();
+        let run_item = |runner: &mut &'a mut dyn Runner, item: &T| {
+            if has_passed(self.run_deadline) {
+                return Err(Error::OutOfTime);
             }
-            done
-        };
-        let parts: Vec<BatchResult<R>> = match &mut self.runners[..] {
-            [only] => vec![run_items(&mut **only)],
-            runners => std::thread::scope(|scope| {
-                let threads: Vec<_> = runners
-                    .iter_mut()
-                    .take(items.len())
-                    .map(|runner| scope.spawn(|| run_items(&mut **runner)))
-                    .collect();
-                threads
-                    .into_iter()
-                    .map(|thread| {
-                        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                    })
-                    .collect()
-            }),
-        };
-        let mut all = BatchResult { results: Vec::new(), error: None };
-        for part in parts {
-            all.results.extend(part.results);
-            // Running out of time must not hide a real error.
-            if matches!(all.error, None | Some(Error::OutOfTime)) {
-                all.error = part.error.or(all.error);
+            let result = work(&mut **runner, item)?;
+            if let Some((_, progress)) = &self.progress {
+                progress.advance();
             }
-        }
-        all.results.sort_unstable_by_key(|(index, _)| *index);
+            Ok(result)
+        };
+        let pool = ThreadPool::new(&mut self.runners);
+        let results = pool.map_until(items, run_item, |result| result.is_err() || should_stop());
         self.counts.busy += started.elapsed();
-        all
+        results.map_err(Error::Thread)
     }
 
-    /// Like [`Self::run_parallel`], but stops at the stage's deadline. Returns the results of the
-    /// leading items that finished.
-    pub(crate) fn run_until_deadline<T: Sync, R: Send>(
+    /// Runs `work` on `items` in parallel until `deadline`, and returns the results of the leading
+    /// items that finished. Running out of time is not an error here.
+    pub(crate) fn run_until<T: Sync, R: Send>(
         &mut self,
+        deadline: Option<Instant>,
         items: &[T],
         work: impl Fn(&mut dyn Runner, &T) -> Result<R, Error> + Sync,
     ) -> Result<Vec<R>, Error> {
-        let deadline = self.stage_deadline;
-        self.run_parallel(items, || has_passed(deadline), work).into_prefix()
+        let mut finished = Vec::new();
+        let mut is_late = false;
+        for result in self.run_parallel(items, || has_passed(deadline), work)? {
+            match result {
+                Ok(result) if !is_late => finished.push(result),
+                Ok(_) | Err(Error::OutOfTime) => is_late = true,
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(finished)
     }
 }

@@ -4,12 +4,25 @@ use std::time::Duration;
 
 use brownout_model::{CrashRules, FaultKind, ReadCounts};
 
-use crate::Rejection;
-
 /// The maximum number of consecutive crashes (`--depth`).
 pub const MAX_DEPTH: u32 = 8;
 /// The default time limit for the set-up, and for the workload.
 pub const DEFAULT_WORKLOAD_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// What decides whether a crash state is acceptable.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum CheckKind {
+    /// The built-in rule, because the user gave no check.
+    #[default]
+    BuiltInRule,
+    /// The user's check command, which reads the files.
+    Command {
+        /// Whether there is a recovery, and the command can also be run without it.
+        can_run_alone: bool,
+    },
+    /// The user's check of the value that a successful recovery returns, as in the library.
+    OfRecoveredValue,
+}
 
 /// Settings for generating and checking crash states, with facts about the user's steps.
 #[derive(Clone, Copy)]
@@ -20,14 +33,10 @@ pub struct CheckConfig<'a> {
     pub roles: &'a RoleOptions,
     /// The opens and reads that the first run of the workload made.
     pub read_counts: ReadCounts,
-    /// Whether the user gave a check. If not, the built-in rule is used instead.
-    pub has_check: bool,
+    /// What checks each state.
+    pub kind: CheckKind,
     /// Whether a recovery or a server runs before the check.
     pub has_recovery: bool,
-    /// Whether the check can also be run without the recovery.
-    pub check_runs_alone: bool,
-    /// Whether the check can run only after a successful recovery, as in the library.
-    pub check_needs_recovery: bool,
     /// Globs for the types of refusal that the user allows.
     pub allowed_refusals: &'a [String],
     /// Whether the user has said that durability is not being tested.
@@ -41,29 +50,13 @@ pub struct CheckConfig<'a> {
     /// The time limit for a recovery or a check. If `None`, it is derived from how long they take
     /// on the uncrashed state.
     pub timeout: Option<Duration>,
-    /// The remedies to suggest in messages.
-    pub advice: &'a dyn UserAdvice,
 }
 
-/// Supplies the remedies in messages, which differ between the command line and the library.
-pub trait UserAdvice: Sync {
-    /// How the user writes the setting `name`: `max-states` is `--max-states` on the command line.
-    fn setting_name(&self, name: &str) -> String;
-
-    /// The remedy for a step that fails even without a crash.
-    fn uncrashed_failure(&self, rejection: &Rejection) -> String;
-
-    /// The remedy for a check that accepts every damaged state.
-    fn check_cannot_fail(&self) -> &'static str;
-
-    /// The whole message for a check that reads acknowledgements when the workload makes none.
-    fn missing_acks(&self) -> &'static str;
-
-    /// The remedy for a step that both fails and passes on the same state.
-    fn flaky_step(&self) -> &'static str;
-
-    /// The remedy for a workload that changes nothing when it is run again.
-    fn unrepeatable_workload(&self) -> &'static str;
+impl CheckConfig<'_> {
+    /// Whether the user gave a check, so that the built-in rule is not used.
+    pub(crate) fn has_check(&self) -> bool {
+        self.kind != CheckKind::BuiltInRule
+    }
 }
 
 /// The purpose of a file in the user's program, which decides what a crash may do to the file.
@@ -144,4 +137,12 @@ pub struct ExploreOptions {
     pub tolerated_lying_syncs: Vec<FaultKind>,
     /// The number of consecutive crashes. `None` means 1.
     pub depth: Option<u32>,
+}
+
+impl ExploreOptions {
+    /// Whether any stage may record the workload or a recovery again. `has_recovery` says whether
+    /// there is a recovery.
+    pub fn records_again(&self, has_recovery: bool) -> bool {
+        !self.inject.is_empty() || (has_recovery && self.depth.is_some_and(|depth| depth > 1))
+    }
 }

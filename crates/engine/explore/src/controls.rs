@@ -1,186 +1,307 @@
 //! The controls: before any crash state is checked, they show that the check accepts the uncrashed
 //! result and rejects a damaged one.
 
+mod damage;
+mod inputs;
+
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use brownout_model::{Change, FileTree, Inode, Timeline, TreePath};
+use brownout_base::{Check, Status, abbreviated_list};
+use brownout_model::{Change, FileTree, Timeline};
 
-use crate::check_result::Rejection;
-use crate::checker::Checker;
-use crate::damage::{emptied, garbled, slightly_damaged, zeroed};
-use crate::execution::CheckInput;
-use crate::invariants::{FileDigests, Invariants, RuleResult, file_digests};
-use crate::reporter::{ReporterRef, abbreviated_list};
-use crate::runner::CheckMode;
-use crate::{Error, Remark, Role, Status, UserAdvice};
+use self::damage::{emptied, garbled, slightly_damaged, zeroed};
+use crate::checker::hang_timeout;
+use crate::invariants::RuleResult;
+use crate::{
+    Advice, CheckInput, CheckKind, CheckMode, Checker, Error, FileDigests, Invariants, Rejection,
+    Role, Step, file_digests,
+};
 
-/// Runs and reports the controls. Returns the invariants for the crash states, or `None` if a
-/// control failed and the run cannot go on.
-pub fn run_controls(
-    timeline: &Timeline,
-    checker: &mut Checker<'_>,
-    reporter: ReporterRef<'_>,
-) -> Result<Option<Arc<Invariants>>, Error> {
-    let (config, last) = (checker.config, timeline.tree_at(timeline.end()));
-    let has_check = config.has_check;
-    let subject = if has_check { "check" } else { "built-in rule" };
-    let mut invariants = Invariants::new(timeline, config.roles)?;
-    if !has_check {
-        invariants.add_rule(timeline, &config);
-    }
-    let invariants = Arc::new(invariants);
-    let required_from = invariants.rule.as_ref().and_then(|rule| rule.first_required_point());
-    if let Some(rule) = &invariants.rule {
-        let nothing_durable = "the workload makes no file durable and starts with none";
-        let reason =
-            rule.undecidable.as_deref().or(required_from.is_none().then_some(nothing_durable));
-        if let Some(reason) = reason {
-            reporter.check(undecidable(reason));
-        }
-        if required_from.is_none() {
-            return Ok(None);
-        }
-    }
-    // Damaged states get every acknowledgement. With fewer, a correct check may accept an empty
-    // directory.
-    let input = |tree: FileTree| CheckInput {
-        tree,
-        acks: timeline.trace().acks.clone(),
-        epoch: timeline.epoch_at(timeline.end()),
-        invariants: Arc::clone(&invariants),
-    };
-    let uncrashed = checker.check_once(&input(last.clone()), CheckMode::Full)?;
-    let refusal = uncrashed
-        .outcome
-        .filter(|outcome| outcome.is_refusal())
-        .map(|outcome| Rejection::new("outcome", outcome.to_string()));
-    if let Some(rejection) = refusal.or(uncrashed.rejection) {
-        let advice = uncrashed_advice(&rejection, config.advice);
-        reporter.check(rejection.annotate(Remark::new(
-            "control/uncrashed",
-            Status::CouldNotRun,
-            advice,
-        )));
-        return Ok(None);
-    }
-    checker.calibrate_timeout();
-    reporter.report(
-        "control/uncrashed",
-        Status::Pass,
-        format!("the {subject} accepts the uncrashed result"),
-    );
+/// The first kind of damage that was detected. It decides which further controls are needed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum DetectedDamage {
+    /// The check rejects garbage, so it reads the contents of files.
+    Garbage,
+    /// The check rejects missing files, or some slight damage.
+    Other,
+    /// The check rejects the starting tree, so it tests durability.
+    StartingTree,
+    /// The check accepts all damage, but the file roles do not.
+    OnlyByRoles,
+}
 
-    let first = &timeline.trace().start;
-    let empty = || emptied(&last);
-    let damages: [(&str, &dyn Fn() -> FileTree); 4] = [
-        ("every file overwritten with garbage", &|| garbled(&last)),
-        ("an empty directory", &empty),
-        ("the starting tree", &|| first.clone()),
-        ("the starting tree overwritten with garbage", &|| garbled(first)),
-    ];
-    let mut rejected = None;
-    for (index, (damage, tree)) in damages.into_iter().enumerate() {
-        // Use a point at which the built-in rule requires data: the workload may delete it all by
-        // the end.
-        let epoch = required_from.unwrap_or(timeline.epoch_at(timeline.end()));
-        if check_rejects(checker, &CheckInput { epoch, ..input(tree()) })? {
-            rejected = Some((index, format!("the {subject} rejects a damaged result ({damage})")));
-            break;
+/// The state of the controls for one recording.
+pub(crate) struct Controls<'a, 'b> {
+    checker: &'a mut Checker<'b>,
+    timeline: &'a Timeline,
+    /// The files that the workload leaves when it is not crashed.
+    last: FileTree,
+    pub(crate) invariants: Arc<Invariants>,
+}
+
+impl Checker<'_> {
+    /// Runs and reports the controls. Returns the invariants for the crash states, or `None` if a
+    /// control failed and the run cannot go on.
+    pub fn run_controls(&mut self, timeline: &Timeline) -> Result<Option<Arc<Invariants>>, Error> {
+        let mut controls = Controls::new(self, timeline)?;
+        Ok(controls.run()?.then_some(controls.invariants))
+    }
+}
+
+impl<'a, 'b> Controls<'a, 'b> {
+    pub(crate) fn new(checker: &'a mut Checker<'b>, timeline: &'a Timeline) -> Result<Self, Error> {
+        let mut invariants = Invariants::new(timeline, checker.config.roles)?;
+        if !checker.config.has_check() {
+            invariants.add_rule(timeline, &checker.config);
         }
+        Ok(Self {
+            checker,
+            timeline,
+            last: timeline.final_tree(),
+            invariants: Arc::new(invariants),
+        })
     }
-    // If the recovery fails on all of those, the check never ran. Try damage that is less severe.
-    if config.check_needs_recovery && rejected.is_none() {
-        for (damage, tree) in slightly_damaged(&last) {
-            if check_rejects(checker, &input(tree))? {
-                rejected = Some((1, format!("the check rejects a damaged result ({damage})")));
-                break;
-            }
+
+    /// Runs and reports the controls, and returns whether the run can go on.
+    pub(crate) fn run(&mut self) -> Result<bool, Error> {
+        let reporter = self.checker.reporter;
+        if !self.rule_requires_data() || !self.accepts_uncrashed()? {
+            return Ok(false);
         }
-    }
-    // A check that cannot fail is acceptable if the file roles detect the damage instead.
-    let by_roles =
-        || invariants.check_roles(&FileDigests::new(), &FileDigests::new(), &timeline.trace().acks);
-    let roles_suffice = || {
-        by_roles().map(|_| (1, "the roles reject a damaged result (an empty directory)".to_owned()))
-    };
-    // The built-in rule may find every loss undecidable. It has still noticed the damage.
-    if let Some((rule, epoch)) =
-        invariants.rule.as_ref().zip(required_from).filter(|_| rejected.is_none())
-        && let RuleResult::Undecidable(reason) = rule.evaluate(&empty(), epoch)
-    {
-        let message = format!("the built-in rule notices a damaged result: {reason}");
-        rejected = Some((1, message));
-    }
-    let cannot_fail = rejected.is_none();
-    let Some((index, message)) = rejected.or_else(roles_suffice) else {
-        let advice = match has_check {
-            true => config.advice.check_cannot_fail(),
-            false => "The recovery rebuilds every file: give a --check",
+        let Some((detected, message)) = self.find_detected_damage()? else {
+            reporter.simple_check("control/damaged", Status::CouldNotRun, self.cannot_fail());
+            return Ok(false);
         };
-        let message = format!(
-            "the {subject} cannot fail: it {} garbage in every file, an empty directory and the \
-             starting tree. {advice}",
-            if config.check_needs_recovery {
-                "accepts whatever the recovery makes of"
-            } else {
-                "accepts"
-            }
-        );
-        reporter.report("control/damaged", Status::CouldNotRun, message);
-        return Ok(None);
-    };
-    reporter.report("control/damaged", Status::Pass, message);
-    // The contents of a file with a role are verified by that role, so the check may ignore them.
-    let mut unguarded = written_files(timeline, &last, &invariants);
-    unguarded.retain(|path| !invariants.is_guarded(path));
-    if has_check && index > 0 && !unguarded.is_empty() {
-        let mut notices = |tree: FileTree| -> Result<bool, Error> {
-            let input = input(tree);
-            match config.check_needs_recovery {
-                true => Ok(checker.check_once(&input, CheckMode::Full)?.is_rejected_or_refused()),
-                false => check_rejects(checker, &input),
-            }
+        reporter.simple_check("control/damaged", Status::Pass, message);
+        if self.checker.config.has_check() {
+            self.verify_reads_contents(detected)?;
+            self.note_integrity_only(detected)?;
+        }
+        self.learn_defaults()?;
+        Ok(true)
+    }
+
+    fn subject(&self) -> &'static str {
+        if self.checker.config.has_check() { "check" } else { "built-in rule" }
+    }
+
+    /// `tree` with every acknowledgement. With fewer, a correct check may accept an empty directory.
+    fn input(&self, tree: FileTree) -> CheckInput {
+        CheckInput {
+            tree,
+            acks: self.timeline.trace().acks.clone(),
+            epoch: self.timeline.epoch_at(self.timeline.end()),
+            invariants: Arc::clone(&self.invariants),
+        }
+    }
+
+    /// Whether any step rejects or refuses `tree`.
+    fn is_noticed(&mut self, tree: FileTree) -> Result<bool, Error> {
+        let input = self.input(tree);
+        Ok(self.checker.check_once(&input, CheckMode::Full)?.is_rejected_or_refused())
+    }
+
+    /// Whether the check itself rejects `input`. The recovery may refuse damaged data or start
+    /// afresh, and neither shows that the check can fail.
+    fn check_rejects(&mut self, input: CheckInput) -> Result<bool, Error> {
+        let can_run_alone = self.checker.config.kind == CheckKind::Command { can_run_alone: true };
+        let mut rejects = |mode| -> Result<bool, Error> {
+            Ok(self.checker.check_once(&input, mode)?.is_rejected_or_refused())
         };
-        let is_noticed =
-            notices(zeroed(&last))? || (config.check_needs_recovery && notices(garbled(&last))?);
-        if cannot_fail || !is_noticed {
+        Ok(rejects(CheckMode::IgnoreRecoveryFailure)?
+            || (can_run_alone && rejects(CheckMode::SkipRecovery)?))
+    }
+
+    /// Reports a trace that the built-in rule cannot pass. Returns false if the rule has no data to
+    /// protect, so that it cannot fail either.
+    fn rule_requires_data(&self) -> bool {
+        let Some(rule) = &self.invariants.rule else { return true };
+        let requires_data = rule.first_required_point().is_some();
+        let reason = match &rule.undecidable {
+            Some(reason) => reason.as_str(),
+            None if requires_data => return true,
+            None => "the workload makes no file durable and starts with none",
+        };
+        self.checker.reporter.check(undecidable(reason));
+        requires_data
+    }
+
+    /// Verifies that the uncrashed result passes, and derives the step timeout from how long that
+    /// took, unless the user has set one.
+    fn accepts_uncrashed(&mut self) -> Result<bool, Error> {
+        const ID: &str = "control/uncrashed";
+        let reporter = self.checker.reporter;
+        let input = self.input(self.last.clone());
+        let result = self.checker.check_once(&input, CheckMode::Full)?;
+        if let Some(rejection) = result.refusal().or(result.rejection) {
+            let check = Check::new(ID, Status::CouldNotRun, self.fails_uncrashed(&rejection));
+            reporter.check(rejection.annotate(check));
+            return Ok(false);
+        }
+        if self.checker.config.timeout.is_none() {
+            self.checker.step_timeout = hang_timeout(self.checker.runners[0].slowest_step());
+        }
+        let message = format!("the {} accepts the uncrashed result", self.subject());
+        reporter.simple_check(ID, Status::Pass, message);
+        Ok(true)
+    }
+
+    fn fails_uncrashed(&self, rejection: &Rejection) -> String {
+        let remedy = match rejection.step {
+            Step::Outcome => {
+                return "the uncrashed result is refused, so a refusal after a crash would mean \
+                        nothing. Fix the program or the check"
+                    .to_owned();
+            }
+            Step::Roles => {
+                return "the uncrashed result violates the file roles. Give no role or generation \
+                        to a file that the recovery rewrites"
+                    .to_owned();
+            }
+            _ if rejection.is_hang() => {
+                format!("If it needs longer, raise {}.", self.checker.setting_name("timeout"))
+            }
+            step => self.checker.advise(Advice::FailsUncrashed(step)),
+        };
+        format!(
+            "the {} fails on the uncrashed result, so a failure after a crash would mean nothing. \
+             {remedy}",
+            rejection.step
+        )
+    }
+
+    /// Tries damaged trees until one is rejected. Returns its kind, and the message that says so.
+    fn find_detected_damage(&mut self) -> Result<Option<(DetectedDamage, String)>, Error> {
+        use DetectedDamage::{Garbage, OnlyByRoles, Other, StartingTree};
+        let (trace, last) = (self.timeline.trace(), self.last.clone());
+        let rejects =
+            |subject: &str, damage: &str| format!("the {subject} a damaged result ({damage})");
+        let subject = format!("{} rejects", self.subject());
+        // Use a point at which the built-in rule requires data: the workload may delete it all.
+        let rule = self.invariants.rule.clone();
+        let required_from = rule.as_ref().and_then(|rule| rule.first_required_point());
+        let epoch = required_from.unwrap_or(self.timeline.epoch_at(self.timeline.end()));
+        let damages: [(DetectedDamage, &str, &dyn Fn() -> FileTree); 4] = [
+            (Garbage, "every file overwritten with garbage", &|| garbled(&last)),
+            (Other, "an empty directory", &|| emptied(&last)),
+            (StartingTree, "the starting tree", &|| trace.start.clone()),
+            (StartingTree, "the starting tree overwritten with garbage", &|| garbled(&trace.start)),
+        ];
+        for (kind, damage, tree) in damages {
+            if self.check_rejects(CheckInput { epoch, ..self.input(tree()) })? {
+                return Ok(Some((kind, rejects(&subject, damage))));
+            }
+        }
+        // If the recovery fails on all of those, the check never ran. Try less severe damage.
+        if self.checker.config.kind == CheckKind::OfRecoveredValue {
+            for (damage, tree) in slightly_damaged(&last) {
+                if self.check_rejects(self.input(tree))? {
+                    return Ok(Some((Other, rejects(&subject, &damage))));
+                }
+            }
+        }
+        // The built-in rule may find every loss undecidable. It has still noticed the damage.
+        if let Some(rule) = rule
+            && let RuleResult::Undecidable(reason) = rule.evaluate(&emptied(&last), epoch)
+        {
+            let message = format!("the built-in rule notices a damaged result: {reason}");
+            return Ok(Some((Other, message)));
+        }
+        // A check that cannot fail is acceptable if the file roles detect the damage instead.
+        let no_files = FileDigests::new();
+        let violation = self.invariants.check_roles(&no_files, &no_files, &trace.acks);
+        Ok(violation.map(|_| (OnlyByRoles, rejects("roles reject", "an empty directory"))))
+    }
+
+    fn cannot_fail(&self) -> String {
+        let remedy = self.checker.advise(Advice::CheckCannotFail);
+        let (accepts, remedy) = match self.checker.config.kind {
+            CheckKind::BuiltInRule => {
+                ("accepts", "The recovery rebuilds every file: give a --check")
+            }
+            CheckKind::Command { .. } => ("accepts", &*remedy),
+            CheckKind::OfRecoveredValue => ("accepts whatever the recovery makes of", &*remedy),
+        };
+        format!(
+            "the {} cannot fail: it {accepts} garbage in every file, an empty directory and the \
+             starting tree. {remedy}",
+            self.subject()
+        )
+    }
+
+    /// Reports a check that does not look at the contents of the files that the workload wrote.
+    fn verify_reads_contents(&mut self, detected: DetectedDamage) -> Result<(), Error> {
+        let mut written = HashSet::new();
+        for op in self.timeline.ops() {
+            if let Change::Write { inode, .. } = self.timeline.change(op) {
+                written.insert(*inode);
+            }
+        }
+        // A role either verifies a file's contents, or says that they do not matter.
+        let roles = &self.invariants.roles;
+        let mut files = self.last.paths();
+        files.retain(|(path, _, inode)| {
+            written.contains(inode) && !roles.is_expendable(path) && !roles.is_guarded(path)
+        });
+        if detected == DetectedDamage::Garbage || files.is_empty() {
+            return Ok(());
+        }
+        let is_noticed = if self.checker.config.kind == CheckKind::OfRecoveredValue {
+            self.is_noticed(zeroed(&self.last))? || self.is_noticed(garbled(&self.last))?
+        } else {
+            self.check_rejects(self.input(zeroed(&self.last)))?
+        };
+        if detected == DetectedDamage::OnlyByRoles || !is_noticed {
             let message = format!(
-                "the check accepts garbage and zeros in every file, so it cannot see a lost or torn \
-                 write to {}. Make it compare contents, or give those files the role diagnostic",
-                abbreviated_list(&unguarded)
+                "the check accepts garbage and zeros in every file, so it cannot see a lost or \
+                 torn write to {}. Make it compare contents, or give those files the role \
+                 diagnostic",
+                abbreviated_list(files.iter().map(|(path, ..)| path))
             );
-            reporter.report("control/contents", Status::CouldNotRun, message);
+            self.checker.reporter.simple_check("control/contents", Status::CouldNotRun, message);
         }
+        Ok(())
     }
-    if has_check
-        && index < 2
-        && first.digest() != last.digest()
-        && !checker.check_once(&input(first.clone()), CheckMode::Full)?.is_rejected_or_refused()
-    {
-        let text = "the check accepts the starting tree even after the workload has finished, so \
-                    it tests integrity but not durability";
-        reporter.note("scope", text);
+
+    /// Notes a check that would accept the loss of everything that the workload did.
+    fn note_integrity_only(&mut self, detected: DetectedDamage) -> Result<(), Error> {
+        let start = &self.timeline.trace().start;
+        if detected != DetectedDamage::StartingTree
+            && start.digest() != self.last.digest()
+            && !self.is_noticed(start.clone())?
+        {
+            let text = "the check accepts the starting tree even after the workload has finished, \
+                        so it tests integrity but not durability";
+            self.checker.reporter.note("scope", text);
+        }
+        Ok(())
     }
-    let (mut learned, role_map, timeout) =
-        (Invariants::clone(&invariants), &invariants.roles, checker.step_timeout);
-    let is_authority = |role: Role| matches!(role, Role::MutableAuthority | Role::SecretAuthority);
-    if Role::ALL.into_iter().any(|role| is_authority(role) && role_map.uses_role(role)) {
-        // Learn the defaults: what the recovery creates in an empty directory, and what it creates
-        // for a missing authority file, unless that restores the real contents.
-        learned.add_defaults(checker.runner()?.recovered_files(&input(empty()), timeout)?);
-        let (real, without_authorities) =
-            (file_digests(&last, |_| true), input(role_map.remove_files(&last, is_authority).0));
-        let created = checker.runner()?.recovered_files(&without_authorities, timeout)?.into_iter();
-        learned.add_defaults(
-            created.filter(|(path, digest)| real.get(path) != Some(digest)).collect(),
-        );
+
+    /// Learns the default contents of authority files: what the recovery creates in an empty
+    /// directory, and what it creates for a missing file, unless that restores the real contents.
+    fn learn_defaults(&mut self) -> Result<(), Error> {
+        const AUTHORITIES: [Role; 2] = [Role::MutableAuthority, Role::SecretAuthority];
+        let roles = &self.invariants.roles;
+        if !AUTHORITIES.into_iter().any(|role| roles.uses_role(role)) {
+            return Ok(());
+        }
+        let empty = self.input(emptied(&self.last));
+        let partial = self.input(roles.remove_files(&self.last, &AUTHORITIES).0);
+        let timeout = self.checker.step_timeout;
+        let from_nothing = self.checker.runner()?.recovered_files(&empty, timeout)?;
+        let mut recreated = self.checker.runner()?.recovered_files(&partial, timeout)?;
+        let real = file_digests(&self.last, |_| true);
+        recreated.retain(|path, digest| real.get(path) != Some(digest));
+        let invariants = Arc::make_mut(&mut self.invariants);
+        invariants.add_defaults(from_nothing);
+        invariants.add_defaults(recreated);
+        Ok(())
     }
-    Ok(Some(Arc::new(learned)))
 }
 
 /// The could-not-run result for a run with no `--check` that the built-in rule cannot decide.
-pub(crate) fn undecidable(reason: &str) -> Remark {
+pub(crate) fn undecidable(reason: &str) -> Check {
     let message = format!(
         "the trace alone cannot tell whether a crash loses data: {reason}. Only the program \
          knows what it can recover, so give a --check"
@@ -189,50 +310,7 @@ pub(crate) fn undecidable(reason: &str) -> Remark {
         "--check './app dump > found && [ $(wc -l < found) -ge $(wc -l < \"$BROWNOUT_ACKS\") ]'";
     let recipe = "have the workload print one line after each commit. The check opens the data as \
                   the program does after a restart, and exits 0 if every printed commit is there";
-    Remark::new("undecidable", Status::CouldNotRun, message)
+    Check::new("undecidable", Status::CouldNotRun, message)
         .note("how", recipe)
         .note("example", example)
-}
-
-/// The files in the final tree `last` that the workload wrote to, except caches and diagnostics.
-fn written_files(timeline: &Timeline, last: &FileTree, invariants: &Invariants) -> Vec<TreePath> {
-    let written: HashSet<Inode> = (timeline.ops())
-        .filter_map(|op| match timeline.change(op) {
-            Change::Write { inode, .. } => Some(*inode),
-            _ => None,
-        })
-        .collect();
-    let files = last.paths().into_iter().filter(|(_, _, inode)| written.contains(inode));
-    files.map(|(path, ..)| path).filter(|path| !invariants.roles.is_expendable(path)).collect()
-}
-
-/// Whether the check itself rejects `input`. The recovery may refuse damaged data or start afresh,
-/// and neither shows that the check can fail.
-fn check_rejects(checker: &mut Checker<'_>, input: &CheckInput) -> Result<bool, Error> {
-    let alone = checker.config.check_runs_alone;
-    Ok(checker.check_once(input, CheckMode::IgnoreRecoveryFailure)?.is_rejected_or_refused()
-        || (alone && checker.check_once(input, CheckMode::SkipRecovery)?.is_rejected_or_refused()))
-}
-
-fn uncrashed_advice(rejection: &Rejection, user_advice: &dyn UserAdvice) -> String {
-    let advice = match rejection.step {
-        "outcome" => {
-            return "the uncrashed result is refused, so a refusal after a crash would mean \
-                    nothing. Fix the program or the check"
-                .to_owned();
-        }
-        "roles" => {
-            return "the uncrashed result violates the file roles. Give no role or generation to \
-                    a file that the recovery rewrites"
-                .to_owned();
-        }
-        _ if rejection.is_hang() => {
-            format!("If it needs longer, raise {}.", user_advice.setting_name("timeout"))
-        }
-        _ => user_advice.uncrashed_failure(rejection),
-    };
-    format!(
-        "the {} fails on the uncrashed result, so a failure after a crash would mean nothing. {advice}",
-        rejection.step
-    )
 }

@@ -12,13 +12,13 @@ pub enum Error {
     #[error("{cause}")]
     LimitExceeded { limit: &'static str, cause: BoxedError },
     #[error("the {step} {description}. {remedy}{}", output_suffix(.output))]
-    StepFailed { step: &'static str, description: String, remedy: String, output: String },
+    StepFailed { step: crate::Step, description: String, remedy: String, output: String },
     #[error("the recording is inconsistent: {0}. Please report this")]
     InconsistentTrace(#[from] brownout_model::TraceError),
     #[error("{0}. To match a literal bracket or brace in a glob, put it in brackets, as in [[]")]
     Glob(#[from] globset::Error),
-    #[error("{subject} {glob:?} matches {matches}, so it would test nothing. {remedy}")]
-    NoMatch { subject: &'static str, glob: String, matches: &'static str, remedy: String },
+    #[error("{problem}, so it would test nothing. {remedy}")]
+    NoMatch { problem: String, remedy: String },
     #[error(
         "no crash point is both in the chosen phase and on the chosen paths. Widen one of them"
     )]
@@ -28,6 +28,8 @@ pub enum Error {
     /// `--max-time` has expired. The stages stop, and the coverage floor decides the verdict.
     #[error("the time limit has passed")]
     OutOfTime,
+    #[error("cannot start a thread: {0}. Use fewer jobs")]
+    Thread(std::io::Error),
     #[error("faults cannot be injected: {0}")]
     Unrepeatable(String),
 }

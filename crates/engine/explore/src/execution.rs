@@ -4,15 +4,12 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use brownout_model::{
-    Crash, CrashPoint, CrashRules, Durability, Fault, FaultKind, FileTree, State, StateKey,
-    Timeline, TreePath,
+    Crash, CrashPoint, Durability, Fault, FaultKind, FileTree, State, StateKey, Timeline, TreePath,
 };
 use bytes::Bytes;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
-use crate::Role;
-use crate::check_result::RecoveryOutcome;
-use crate::invariants::Invariants;
+use crate::{Checker, Invariants, RecoveryOutcome, Role};
 
 /// The [`Frontier`] stops growing once the executions that it keeps alive use this many bytes.
 const MAX_FRONTIER_BYTES: u64 = 96 << 20;
@@ -54,12 +51,28 @@ pub enum Reproducer {
 }
 
 impl Reproducer {
+    /// The finding's last crash. `None` for a workload that hangs.
+    pub fn crash_state(&self) -> Option<&CrashState> {
+        match self {
+            Self::Crash(state) | Self::CachesRemoved(state) | Self::RecoveryFault(state, _) => {
+                Some(state)
+            }
+            Self::WorkloadHang(_) => None,
+        }
+    }
+
+    /// The files and acknowledgements on which the finding's last recovery runs, if it has one.
+    pub fn input(&self) -> Option<CheckInput> {
+        match self {
+            Self::CachesRemoved(state) => Some(state.without_caches().0),
+            _ => Some(self.crash_state()?.input.clone()),
+        }
+    }
+
     /// The kind of the most recent lying sync that led to the finding, if any.
     pub(crate) fn lying_sync(&self) -> Option<FaultKind> {
         match self {
-            Self::Crash(crash_state) | Self::RecoveryFault(crash_state, _) => {
-                crash_state.execution.lying_sync()
-            }
+            Self::Crash(state) | Self::RecoveryFault(state, _) => state.execution.lying_sync(),
             Self::CachesRemoved(_) | Self::WorkloadHang(_) => None,
         }
     }
@@ -101,17 +114,18 @@ impl Execution {
         Self { timeline, fault, recovers_from: None, invariants }
     }
 
-    /// A run of the recovery, which started from `crash_state` and is recorded in `timeline`.
+    /// A run of the recovery, which started from `state` and is recorded in `timeline`. The
+    /// timeline begins with all of `state` durable, as after a power loss.
     pub fn recovery(
         timeline: Timeline,
         fault: Option<Fault>,
-        crash_state: &Arc<CrashState>,
+        state: &Arc<CrashState>,
     ) -> Arc<Self> {
-        let invariants = Arc::clone(&crash_state.input.invariants);
+        let invariants = Arc::clone(&state.input.invariants);
         Arc::new(Self {
             timeline: Arc::new(timeline),
             fault,
-            recovers_from: Some(Arc::clone(crash_state)),
+            recovers_from: Some(Arc::clone(state)),
             invariants,
         })
     }
@@ -132,14 +146,14 @@ impl Execution {
     pub(crate) fn acks(&self, acked: usize) -> Bytes {
         match &self.recovers_from {
             _ if self.has_lying_sync() => Bytes::new(),
-            Some(crash_state) => crash_state.input.acks.clone(),
+            Some(state) => state.input.acks.clone(),
             None => self.timeline.trace().acks.slice(..acked),
         }
     }
 
     /// The epoch in which the workload crashed, given the `epoch` of a state of this execution.
     fn epoch(&self, epoch: CrashPoint) -> CrashPoint {
-        self.recovers_from.as_ref().map_or(epoch, |crash_state| crash_state.input.epoch)
+        self.recovers_from.as_ref().map_or(epoch, |state| state.input.epoch)
     }
 
     /// The cache key of the [`CheckInput`] for `state`.
@@ -180,20 +194,16 @@ impl CrashState {
 
     /// This state with its derived caches removed, and the paths of those caches.
     pub fn without_caches(&self) -> (CheckInput, Vec<TreePath>) {
-        let (tree, removed) = self
-            .input
-            .invariants
-            .roles
-            .remove_files(&self.input.tree, |role| role == Role::DerivedCache);
+        let roles = &self.input.invariants.roles;
+        let (tree, removed) = roles.remove_files(&self.input.tree, &[Role::DerivedCache]);
         (CheckInput { tree, ..self.input.clone() }, removed)
     }
 
     /// This crash and its predecessors, oldest first.
     pub fn crash_chain(&self) -> Vec<&Self> {
-        let mut chain: Vec<&Self> = std::iter::successors(Some(self), |crash_state| {
-            crash_state.execution.recovers_from.as_deref()
-        })
-        .collect();
+        let mut chain: Vec<&Self> =
+            std::iter::successors(Some(self), |state| state.execution.recovers_from.as_deref())
+                .collect();
         chain.reverse();
         chain
     }
@@ -214,25 +224,28 @@ impl Frontier {
     pub(crate) fn add(
         &mut self,
         execution: &Arc<Execution>,
-        rules: CrashRules,
-        accepted: Vec<Crash>,
+        accepted: &[Crash],
         max_states: usize,
-        outcome_of: impl Fn(CheckInputKey) -> Option<RecoveryOutcome>,
+        checker: &Checker<'_>,
     ) {
         if max_states == 0 || self.memory_bytes > MAX_FRONTIER_BYTES {
             return;
         }
-        let durability = Durability::new(&execution.timeline, rules);
-        let before = execution.recovers_from.as_ref().map(|crash_state| crash_state.input.key());
-        let new_states =
-            accepted.into_iter().take(max_states.saturating_mul(8)).filter_map(|crash| {
-                let crash_state = CrashState::new(execution, &durability, crash);
-                let key = crash_state.input.key();
-                // Skip a crash that undoes the whole recovery: it leads back to the starting state.
-                (Some(key) != before && self.seen.insert(key))
-                    .then(|| Arc::new(CrashState { outcome: outcome_of(key), ..crash_state }))
-            });
-        let states: Vec<Arc<CrashState>> = new_states.take(max_states).collect();
+        let durability = Durability::new(&execution.timeline, checker.config.rules);
+        let before = execution.recovers_from.as_ref().map(|state| state.input.key());
+        let mut states = Vec::new();
+        for crash in accepted.iter().take(max_states.saturating_mul(8)) {
+            let state = CrashState::new(execution, &durability, crash.clone());
+            let key = state.input.key();
+            // Skip a crash that undoes the whole recovery: it leads back to the starting state.
+            if Some(key) != before && self.seen.insert(key) {
+                let outcome = checker.result_of(key).and_then(|result| result.outcome.clone());
+                states.push(Arc::new(CrashState { outcome, ..state }));
+            }
+            if states.len() == max_states {
+                break;
+            }
+        }
         if !states.is_empty() {
             // The first list belongs to the run with no fault, which stays in memory anyway.
             self.memory_bytes +=
@@ -248,11 +261,9 @@ impl Frontier {
         let mut all: Vec<(usize, Arc<CrashState>)> = Vec::new();
         for (number, states) in self.by_execution.into_iter().enumerate() {
             let turn = |rank: usize| if number == 0 { rank } else { rank * others + number - 1 };
-            all.extend(
-                states.into_iter().enumerate().map(|(rank, crash_state)| (turn(rank), crash_state)),
-            );
+            all.extend(states.into_iter().enumerate().map(|(rank, state)| (turn(rank), state)));
         }
         all.sort_by_key(|(turn, _)| *turn);
-        all.into_iter().map(|(_, crash_state)| crash_state).collect()
+        all.into_iter().map(|(_, state)| state).collect()
     }
 }

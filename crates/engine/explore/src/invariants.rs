@@ -19,15 +19,33 @@ pub(crate) use self::roles::RoleMap;
 use self::rule::BuiltInRule;
 pub(crate) use self::rule::RuleResult;
 use self::versions::CompleteVersions;
-use crate::{CheckConfig, CheckResult, Error, Rejection, RoleOptions};
+use crate::{CheckConfig, CheckResult, Error, Rejection, RoleOptions, Step};
 
 /// The content digests of regular files, by path.
 pub type FileDigests = BTreeMap<TreePath, u128>;
 
 /// The digests of the regular files in `tree` whose paths are `wanted`.
-pub fn file_digests(tree: &FileTree, wanted: impl Fn(&TreePath) -> bool) -> FileDigests {
+pub(crate) fn file_digests(tree: &FileTree, wanted: impl Fn(&TreePath) -> bool) -> FileDigests {
     let paths = tree.paths().into_iter().filter(|(path, ..)| wanted(path));
     paths.filter_map(|(path, _, inode)| Some((path, tree.content(inode)?.digest()))).collect()
+}
+
+/// Every path that an operation of `timeline` names.
+pub(crate) fn touched_paths(timeline: &Timeline) -> impl Iterator<Item = &TreePath> {
+    timeline.ops().flat_map(|op| [timeline.path(op)].into_iter().chain(timeline.new_path(op)))
+}
+
+/// The paths that exist at the start or at the end of `timeline`.
+fn permanent_paths(timeline: &Timeline) -> BTreeSet<TreePath> {
+    let entries = [timeline.trace().start.paths(), timeline.final_tree().paths()];
+    entries.into_iter().flatten().map(|(path, ..)| path).collect()
+}
+
+/// The words of `line` that contain no digit. Counters, times and hashes vary from run to run.
+pub(crate) fn line_pattern(line: &[u8]) -> Vec<u8> {
+    let words = line.split(|byte| byte.is_ascii() && !byte.is_ascii_alphanumeric());
+    let fixed = words.filter(|word| !word.is_empty() && !word.iter().any(u8::is_ascii_digit));
+    fixed.collect::<Vec<&[u8]>>().join(&b' ')
 }
 
 fn empty_digest() -> u128 {
@@ -79,6 +97,14 @@ impl Invariants {
         self.roles.is_guarded(path)
     }
 
+    /// The digests of the files in `tree` on which a role or a generation places a requirement.
+    pub fn guarded_files(&self, tree: &FileTree) -> FileDigests {
+        if !self.has_roles() {
+            return FileDigests::new();
+        }
+        file_digests(tree, |path| self.is_guarded(path))
+    }
+
     /// Records the default contents that the recovery creates for missing authority files.
     pub(crate) fn add_defaults(&mut self, defaults: FileDigests) {
         self.history.defaults.extend(defaults);
@@ -106,7 +132,7 @@ impl Invariants {
         let versions = self.versions.as_ref()?;
         let (path, reason) =
             self.history.find_violation(&self.roles, versions, crashed, recovered, acks)?;
-        Some(Rejection { path: Some(path), ..Rejection::new("roles", reason) })
+        Some(Rejection { path: Some(path), ..Rejection::new(Step::Roles, reason) })
     }
 
     /// Applies the built-in rule to `recovered`, after a crash in `epoch`. Accepts every state if
@@ -117,7 +143,7 @@ impl Invariants {
             Some(RuleResult::Undecidable(reason)) => {
                 CheckResult { undecidable: Some(reason), ..CheckResult::default() }
             }
-            Some(RuleResult::Loss(reason)) => Rejection::new("rule", reason).into(),
+            Some(RuleResult::Loss(reason)) => Rejection::new(Step::Rule, reason).into(),
         }
     }
 }

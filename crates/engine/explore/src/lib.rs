@@ -4,56 +4,53 @@
 //! - [`explore`] is the entry point. It first runs the *controls*, which show that the user's check
 //!   can both pass and fail. It then crashes the workload, injects faults into the workload,
 //!   crashes the recovery, and injects faults into the recovery.
-//! - A [`Runner`] runs the user's workload, recovery and check, which are called *steps*. `brownout
-//!   crash` implements it with processes, and `brownout-sim` with closures. This crate does no I/O
-//!   of its own.
+//! - A [`Runner`] runs the user's workload, recovery and check, which are called *steps*, and saves
+//!   what reproduces a finding. `brownout crash` implements it with processes, and `brownout-sim`
+//!   with closures. This crate does no I/O of its own.
 //! - An [`Execution`] is one recorded run of the workload or of a recovery, and a [`CrashState`] is
 //!   what one crash of that run leaves. A recovery starts from a crash state, so a failure that
 //!   needs several crashes is a chain of executions and crash states.
 //! - The [`Checker`] gives each [`CheckInput`] (files and acknowledgements) to a runner, and caches
 //!   the [`CheckResult`]. A state must also satisfy brownout's own [`Invariants`].
-//! - A [`Reporter`] receives the results. Each finding comes with a [`Reproducer`].
+//! - The results leave as events, through a [`Reporter`](brownout_base::Reporter). Each finding has a
+//!   [`Reproducer`], which [`Checker::replay`] runs again.
 
 mod check_result;
 mod checker;
 mod config;
 mod controls;
-mod damage;
 mod error;
 mod execution;
 mod explain;
 mod findings;
 mod globs;
-mod input_control;
 mod invariants;
 mod receipt;
-mod reporter;
+mod replay;
 mod runner;
+mod saved_results;
 mod stages;
-mod verdict_store;
 
 pub use check_result::{
-    CheckResult, FailureKind, RecoveryOutcome, Rejection, StepFailure, describe_outcomes,
+    CheckResult, FailureKind, RecoveryOutcome, Rejection, Step, StepFailure, describe_outcomes,
 };
-pub use checker::{Checker, hang_timeout};
+pub use checker::Checker;
 pub use config::{
-    CheckConfig, DEFAULT_WORKLOAD_TIMEOUT, ExploreOptions, MAX_DEPTH, Role, RoleOptions, UserAdvice,
+    CheckConfig, CheckKind, DEFAULT_WORKLOAD_TIMEOUT, ExploreOptions, MAX_DEPTH, Role, RoleOptions,
 };
-pub use controls::run_controls;
 pub use error::Error;
 pub use execution::{CheckInput, CheckInputKey, CrashState, Execution, Reproducer};
 pub use explain::{describe_origin, op_row, trace_listing};
-pub use findings::fault_clause;
+pub use findings::{FindingReport, fault_clause};
 pub use globs::GlobList;
-pub use invariants::{FileDigests, Invariants, file_digests};
-pub use reporter::{
-    ProgressBar, Remark, Reporter, ReporterRef, Status, WarningKind, abbreviated_list, pluralize,
-};
+use invariants::file_digests;
+pub use invariants::{FileDigests, Invariants};
+pub use replay::ReplayResult;
 pub use runner::{
-    CheckMode, FaultedRecovery, ObservedReads, RecordedRun, Runner, WorkerPool, WorkloadRun,
+    Advice, CheckMode, FaultedRecovery, ObservedReads, RecordedRun, Runner, WorkloadRun,
 };
+pub use saved_results::{ConfirmedResult, EarlierResults, SavedResult, ShardSummary};
 pub use stages::{
-    ExploreConfig, MAX_FAULT_RETRIES, REFUSED_AFTER_ACK_COUNT, RealCrashState, RealCrashes,
-    all_pass_message, explore, floor_points, run_recovery_with_fault, run_workload_with_fault,
+    ExploreConfig, REFUSED_AFTER_ACK_COUNT, RealCrashState, RealCrashes, all_pass_message, explore,
+    floor_points,
 };
-pub use verdict_store::{ConfirmedResult, ShardSummary, VerdictStore};

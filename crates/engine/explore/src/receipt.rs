@@ -1,13 +1,13 @@
 //! Reports the workload's I/O counts (opens, reads, writes, syncs) and its redundant syncs.
 
+use brownout_base::{Reporter, pluralize};
 use brownout_model::{IoReceipt, ReadCounts, Timeline};
 
 use crate::explain::{describe_op, describe_origin};
-use crate::reporter::{ReporterRef, pluralize};
 
 const MAX_REDUNDANT_SHOWN: usize = 5;
 
-pub(crate) fn report(timeline: &Timeline, reads: ReadCounts, reporter: ReporterRef<'_>) {
+pub(crate) fn report(timeline: &Timeline, reads: ReadCounts, reporter: &Reporter) {
     let receipt = IoReceipt::new(timeline);
     let redundant: u64 = receipt.redundant_syncs.iter().map(|(_, count)| count).sum();
     for (name, value) in [
@@ -36,25 +36,21 @@ pub(crate) fn report(timeline: &Timeline, reads: ReadCounts, reporter: ReporterR
         pluralize(receipt.file_syncs, "file sync"),
         pluralize(receipt.directory_syncs, "directory sync"),
     ];
-    work.extend(
-        (receipt.filesystem_syncs > 0)
-            .then(|| pluralize(receipt.filesystem_syncs, "filesystem sync")),
-    );
+    if receipt.filesystem_syncs > 0 {
+        work.push(pluralize(receipt.filesystem_syncs, "filesystem sync"));
+    }
     work.extend([pluralize(receipt.renames, "rename"), pluralize(receipt.removes, "remove")]);
     reporter.note("work", work.join(", "));
     if redundant > 0 {
-        let lines = receipt.redundant_syncs.iter().take(MAX_REDUNDANT_SHOWN).map(|&(op, count)| {
-            let similar =
-                if count > 1 { format!(", and {} similar", count - 1) } else { String::new() };
-            format!("\n{} by {}{similar}", describe_op(timeline, op), describe_origin(timeline, op))
-        });
-        reporter.note(
-            "idle",
-            format!(
-                "{} made nothing durable in this run:{}",
-                pluralize(redundant, "sync"),
-                lines.collect::<String>()
-            ),
-        );
+        let mut text =
+            format!("{} made nothing durable in this run:", pluralize(redundant, "sync"));
+        for &(op, count) in receipt.redundant_syncs.iter().take(MAX_REDUNDANT_SHOWN) {
+            text +=
+                &format!("\n{} by {}", describe_op(timeline, op), describe_origin(timeline, op));
+            if count > 1 {
+                text += &format!(", and {} similar", count - 1);
+            }
+        }
+        reporter.note("idle", text);
     }
 }

@@ -1,24 +1,34 @@
-//! The [`Runner`] trait, through which the explorer runs the user's workload, recovery and check.
+//! The [`Runner`] trait, which is the explorer's only way to act on the outside world.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use brownout_base::Check;
 use brownout_model::{Fault, FaultHit, FaultSite, FileTree, RecordMode, Trace};
 
-use crate::{CheckInput, CheckResult, Error, FileDigests, Rejection};
-
-/// One or more runners, each of which can be used on its own thread at the same time.
-pub type WorkerPool<'a> = Vec<Box<dyn Runner + 'a>>;
+use crate::{
+    CheckInput, CheckResult, Error, FileDigests, FindingReport, Rejection, SavedResult, Step,
+};
 
 /// Which steps run on a crash state, and which of them can reject it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum CheckMode {
     /// The recovery, the check and the file roles must all accept the state.
     Full,
+    /// Like `Full`, but the runner may trace the steps if that saves time. Some programs fail under
+    /// a tracer, so a rejection must be confirmed with `Full`.
+    Monitored,
     /// The recovery runs, but only the check can reject the state.
     IgnoreRecoveryFailure,
     /// Only the check runs.
     SkipRecovery,
+}
+
+impl CheckMode {
+    /// Whether the recovery and the file roles can reject the state, as well as the check.
+    pub fn is_full(self) -> bool {
+        matches!(self, Self::Full | Self::Monitored)
+    }
 }
 
 /// The recording of one run of the workload or of a recovery.
@@ -64,7 +74,27 @@ pub struct ObservedReads {
     pub accepted: bool,
 }
 
+/// A part of a message whose wording depends on how the user supplies their steps.
+#[derive(Clone, Copy)]
+pub enum Advice {
+    /// How the user writes this setting: `max-states` is `--max-states` on the command line.
+    Setting(&'static str),
+    /// The remedy for a step that fails even without a crash.
+    FailsUncrashed(Step),
+    /// The remedy for a check that accepts every damaged state.
+    CheckCannotFail,
+    /// The whole message for a check that reads acknowledgements when the workload makes none.
+    MissingAcks,
+    /// The remedy for a step that both fails and passes on the same state.
+    FlakyStep,
+    /// The remedy for a workload that changes nothing when it is run again.
+    UnrepeatableWorkload,
+}
+
 /// Runs the user's workload, recovery and check. Each `timeout` applies to each step separately.
+///
+/// The explorer borrows one runner for each thread, so a runner may keep processes and files from
+/// one state to the next, and from one exploration to the next.
 pub trait Runner: Send {
     /// Recovers and checks one crash state.
     fn check(
@@ -74,17 +104,7 @@ pub trait Runner: Send {
         timeout: Duration,
     ) -> Result<CheckResult, Error>;
 
-    /// Like [`Self::check`] with [`CheckMode::Full`], but never runs the steps under a tracer.
-    fn check_unmonitored(
-        &mut self,
-        input: &CheckInput,
-        timeout: Duration,
-    ) -> Result<CheckResult, Error> {
-        self.check(input, CheckMode::Full, timeout)
-    }
-
-    /// Stops running steps under a tracer from now on. Returns whether a tracer was in use, since
-    /// some programs fail under one.
+    /// Stops tracing in [`CheckMode::Monitored`] from now on. Returns whether a tracer was in use.
     fn stop_monitoring(&mut self) -> bool {
         false
     }
@@ -130,4 +150,14 @@ pub trait Runner: Send {
         fault: &Fault,
         timeout: Duration,
     ) -> Result<FaultedRecovery, Error>;
+
+    /// Saves whatever is needed to run the steps of `finding` again, and returns the check that the
+    /// explorer should report for it.
+    fn save_finding(&mut self, finding: FindingReport) -> Check;
+
+    /// Saves `result`, if this run is one that can be merged or resumed.
+    fn save_result(&self, _result: SavedResult<'_>) {}
+
+    /// The text of `advice` for this runner's users.
+    fn advise(&self, advice: Advice) -> String;
 }

@@ -27,40 +27,38 @@ mod usual_lines;
 mod workload_faults;
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap, HashSet};
-use std::rc::Rc;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use brownout_base::Seed;
+use brownout_base::{Check, Reporter, Seed, Shard, Status, WarningKind};
 use brownout_model::{
-    CoverageFloor, CoveredKinds, Crash, CrashScope, DiagnoseOptions, Diagnosis, Durability,
-    FaultKind, Finding, FloorStates, RootCause, Timeline, diagnose,
+    CoverageFloor, CoveredKinds, Crash, CrashScope, DiagnoseOptions, Durability, Finding,
+    FloorStates, RootCause, StateBudget, Timeline, diagnose,
 };
 
 use self::budget::StageBudget;
-use self::coverage::FloorProgress;
-use self::fault_schedule::FaultSchedule;
+use self::coverage::{FloorProgress, FloorUnit};
+use self::fault_schedule::FaultProgress;
 use self::filter::CrashFilter;
 pub use self::first_crash::all_pass_message;
 use self::later_crashes::LaterCrashStage;
 pub use self::real_crashes::{RealCrashState, RealCrashes, floor_points};
-pub use self::recovery_faults::{MAX_FAULT_RETRIES, run_recovery_with_fault};
+pub(crate) use self::recovery_faults::{MAX_FAULT_RETRIES, run_recovery_with_fault};
 pub use self::summary::REFUSED_AFTER_ACK_COUNT;
-use self::workload_faults::WorkloadBaseline;
-pub use self::workload_faults::run_workload_with_fault;
-use crate::check_result::Rejection;
-use crate::checker::{Checker, ExecutionOracle};
-use crate::execution::{CheckInputKey, CrashState, Execution, Frontier, Reproducer};
-use crate::input_control::check_inputs;
-use crate::reporter::ReporterRef;
+pub(crate) use self::workload_faults::run_workload_with_fault;
+use crate::checker::{ExecutionOracle, StageCounts};
+use crate::controls::Controls;
+use crate::execution::Frontier;
 use crate::{
-    CheckConfig, Error, ExploreOptions, Invariants, RecordedRun, Remark, Role, Status,
-    VerdictStore, WarningKind, WorkerPool, controls, receipt,
+    CheckInputKey, Checker, CrashState, EarlierResults, Error, Execution, ExploreOptions,
+    FindingReport, Invariants, Rejection, Reproducer, Role, SavedResult, findings, receipt,
 };
 
+type Diagnosis = brownout_model::Diagnosis<Rejection, Error>;
+
 /// The maximum number of crash states that one execution passes on to the recovery stages.
-const MAX_FRONTIER_STATES: u64 = 4000;
+const MAX_FRONTIER_STATES: usize = 4000;
 
 /// The settings for one call of [`explore`].
 #[derive(Clone, Copy)]
@@ -75,19 +73,35 @@ pub struct ExploreConfig<'a> {
     pub workload_timeout: Option<Duration>,
     /// With `--on`, the states that a real filesystem left. They replace the model's first crashes.
     pub real_crashes: Option<RealCrashes<'a>>,
-    /// The results that this run shares with other shards or runs.
-    pub store: Option<&'a dyn VerdictStore>,
+    /// The part of the first stage to run, if this run is a shard. A shard runs no later stage.
+    pub shard: Option<Shard>,
+    /// The results of other shards, or of an interrupted run.
+    pub earlier: Option<&'a EarlierResults>,
 }
 
-/// Receives each finding, with the state or fault that reproduces it.
-pub(crate) type FindingSink<'a> = &'a mut dyn FnMut(Remark, &Reproducer);
+impl<'a> ExploreConfig<'a> {
+    /// Settings for an unsharded run on the model's crashes, whose time counts from now.
+    pub fn new(options: &'a ExploreOptions, seed: Seed) -> Self {
+        let started = Instant::now();
+        Self {
+            options,
+            started,
+            seed,
+            workload_timeout: None,
+            real_crashes: None,
+            shard: None,
+            earlier: None,
+        }
+    }
+}
 
 /// The state of one crash test while its stages run.
 struct Explorer<'a> {
     checker: Checker<'a>,
     config: ExploreConfig<'a>,
-    reporter: ReporterRef<'a>,
-    sink: FindingSink<'a>,
+    reporter: &'a Reporter,
+    /// The recorded run of the workload, with no fault.
+    base: Arc<Execution>,
     filter: CrashFilter,
     budget: StageBudget,
     floor: FloorProgress,
@@ -95,15 +109,9 @@ struct Explorer<'a> {
     floor_keys: HashSet<CheckInputKey>,
     /// The kinds of crash point in recoveries that are already in the coverage floor.
     covered_in_recovery: CoveredKinds,
-    /// The fault sites in recoveries that are already in the coverage floor.
-    required_recovery_sites: HashSet<u64>,
-    /// The progress of each fault stage, by check id.
-    fault_schedules: HashMap<String, FaultSchedule>,
+    faults: FaultProgress,
     /// The progress of crashing recoveries, by the number of earlier crashes.
     later_crashes: HashMap<u32, LaterCrashStage>,
-    baseline: Option<Rc<WorkloadBaseline>>,
-    /// The lines that the workload has printed only under a fault.
-    fault_only_lines: BTreeSet<String>,
     /// Whether a finding has been reported that the user has not excused.
     has_failure: bool,
     /// An error that occurred while confirming a finding. It is returned after the finding is
@@ -115,99 +123,70 @@ struct Explorer<'a> {
     frontier: Frontier,
     /// The maximum number of states that one execution may add to the frontier.
     frontier_limit: usize,
-    /// The kinds of fault that have fired at least once.
-    fired_kinds: BTreeSet<FaultKind>,
-    /// The kinds of fault that were injected at least once into a call that was never made.
-    unfired_kinds: BTreeSet<FaultKind>,
     /// Whether an exploration stopped early or skipped states.
     cut_short: bool,
-    /// Whether the budget ran out before every fault site had been tried.
-    has_untried_sites: bool,
     /// The time spent generating states, as opposed to checking them.
     enumeration_time: Duration,
     /// The number of operations in the longest recovery recorded so far.
     longest_recovery: Option<usize>,
 }
 
-/// Runs the controls and, if they pass, every stage that `config` asks for. Returns whether the
-/// controls passed. `spawn_runners` is told whether its runners will need to record.
+/// Runs the controls and, if they pass, every stage that `config` asks for, with the runners of
+/// `checker`. Returns whether the controls passed.
 pub fn explore<'a>(
     timeline: &Arc<Timeline>,
-    check_config: CheckConfig<'a>,
+    mut checker: Checker<'a>,
     config: ExploreConfig<'a>,
-    spawn_runners: impl FnOnce(bool) -> Result<WorkerPool<'a>, Error>,
-    reporter: ReporterRef<'a>,
-    sink: FindingSink<'a>,
 ) -> Result<bool, Error> {
-    receipt::report(timeline, check_config.read_counts, reporter);
-    if !check_config.has_check {
+    let (reporter, options) = (checker.reporter, config.options);
+    receipt::report(timeline, checker.config.read_counts, reporter);
+    if !checker.config.has_check() {
         let caveat = "there is no --check, so a built-in rule looks for durable data that a crash \
-                      destroys before its replacement is durable. It knows nothing of what was promised";
+                      destroys before its replacement is durable. It knows nothing of what was \
+                      promised";
         reporter.note("heuristic", caveat);
     }
-    let filter = CrashFilter::new(config.options, timeline, check_config.rules)?;
-    let (injects, asked_depth) =
-        (!config.options.inject.is_empty(), config.options.depth.unwrap_or(1));
+    let filter = CrashFilter::new(options, timeline, checker.config.rules)?;
+    let injects = !options.inject.is_empty();
+    let asked_depth = options.depth.unwrap_or(1);
     // With no recovery step, there is nothing to run after the first crash.
-    let depth = if check_config.has_recovery { asked_depth } else { 0 };
+    let depth = if checker.config.has_recovery { asked_depth } else { 0 };
     let recovery_stages = depth.saturating_sub(1) + u32::from(injects) * depth;
-    let is_shard = config.store.and_then(VerdictStore::shard_count).is_some();
-    let mut checker = Checker::new(
-        spawn_runners(!is_shard && (injects || recovery_stages > 0))?,
-        check_config,
-        reporter,
-    );
-    checker.store = config.store;
     let budget =
-        StageBudget::new(config.options, 1 + u32::from(injects) + recovery_stages, config.started);
+        StageBudget::new(options, 1 + u32::from(injects) + recovery_stages, config.started);
+    checker.shard = config.shard;
+    checker.earlier = config.earlier;
     checker.run_deadline = budget.deadline();
-    let Some(invariants) = run_all_controls(timeline, &mut checker, reporter)? else {
-        return Ok(false);
-    };
-    if !invariants.roles.is_empty() {
-        reporter.note("roles", invariants.roles.describe(&timeline.tree_at(timeline.end())));
+    let Some(invariants) = run_all_controls(timeline, &mut checker)? else { return Ok(false) };
+    if invariants.has_roles() {
+        reporter.note("roles", invariants.roles.describe(&timeline.final_tree()));
     }
     let has_caches = invariants.roles.uses_role(Role::DerivedCache);
-    let frontier_limit = if is_shard {
-        0
-    } else if recovery_stages > 0 {
-        MAX_FRONTIER_STATES as usize
-    } else {
-        usize::from(has_caches) * caches::MAX_CACHE_STATES
-    };
     let mut explorer = Explorer {
         checker,
         config,
         reporter,
-        sink,
+        base: Arc::new(Execution::workload(Arc::clone(timeline), None, invariants)),
         filter,
         budget,
-        floor: FloorProgress::new(config.options.min_coverage),
+        floor: FloorProgress::new(options.min_coverage),
         floor_keys: HashSet::new(),
         covered_in_recovery: CoveredKinds::default(),
-        required_recovery_sites: HashSet::new(),
-        fault_schedules: HashMap::new(),
+        faults: FaultProgress::default(),
         later_crashes: HashMap::new(),
-        baseline: None,
-        fault_only_lines: BTreeSet::new(),
         has_failure: false,
         deferred_error: None,
         reported_ids: HashSet::new(),
         frontier: Frontier::default(),
-        frontier_limit,
-        fired_kinds: BTreeSet::new(),
-        unfired_kinds: BTreeSet::new(),
+        frontier_limit: 0,
         cut_short: false,
-        has_untried_sites: false,
         enumeration_time: Duration::ZERO,
         longest_recovery: None,
     };
-    let base = Arc::new(Execution::workload(Arc::clone(timeline), None, invariants));
-    let finished = match config.store.filter(|_| is_shard) {
-        Some(store) => {
-            explorer.run_shard(&base, store, injects || recovery_stages > 0 || has_caches)
-        }
-        None => explorer.run_stages(&base, depth),
+    let finished = match config.shard {
+        Some(_) => explorer.run_shard(injects || recovery_stages > 0 || has_caches),
+        None if recovery_stages > 0 => explorer.run_stages(depth, MAX_FRONTIER_STATES),
+        None => explorer.run_stages(depth, if has_caches { caches::MAX_CACHE_STATES } else { 0 }),
     };
     explorer.checker.clear_progress();
     explorer.report_totals();
@@ -215,17 +194,18 @@ pub fn explore<'a>(
     if depth == 0 && asked_depth > 1 {
         let message = "--depth has no recovery to crash: only --recover and --serve are recorded. \
                        Move the code that opens the data into one of them";
-        reporter.report("recovery/depth", Status::CouldNotRun, message);
+        reporter.simple_check("recovery/depth", Status::CouldNotRun, message);
     }
-    for (part, ran) in [("inject/", injects), ("recovery/", recovery_stages > 0)] {
-        if !ran {
-            reporter.0.mark_not_run(part);
+    if !injects {
+        reporter.mark_prefix_not_run("inject/");
+    }
+    if recovery_stages == 0 {
+        reporter.mark_prefix_not_run("recovery/");
+    }
+    if config.shard.is_none() {
+        if injects {
+            explorer.report_fault_kinds();
         }
-    }
-    if injects && !is_shard {
-        explorer.report_fault_kinds();
-    }
-    if !is_shard {
         reporter.check(explorer.floor_check());
     }
     Ok(true)
@@ -236,63 +216,56 @@ pub fn explore<'a>(
 fn run_all_controls(
     timeline: &Timeline,
     checker: &mut Checker<'_>,
-    reporter: ReporterRef<'_>,
 ) -> Result<Option<Arc<Invariants>>, Error> {
-    let mut run = || match controls::run_controls(timeline, checker, reporter)? {
-        Some(invariants) if check_inputs(timeline, &invariants, checker, reporter)? => {
-            Ok(Some(invariants))
-        }
-        _ => Ok(None),
-    };
-    match run() {
+    let mut controls = Controls::new(checker, timeline)?;
+    match controls.run().and_then(|passed| Ok(passed && controls.verify_inputs()?)) {
         Err(Error::OutOfTime) => {
-            let setting = checker.config.advice.setting_name("max-time");
             let message = format!(
-                "{setting} ended the run during the controls, below the coverage floor: no crash \
-                 state was checked. Raise the limit, or remove it"
+                "{} ended the run during the controls, below the coverage floor: no crash state \
+                 was checked. Raise the limit, or remove it",
+                checker.setting_name("max-time")
             );
-            reporter.report(coverage::FLOOR_CHECK_ID, Status::CouldNotRun, message);
+            checker.reporter.simple_check(coverage::FLOOR_CHECK_ID, Status::CouldNotRun, message);
             Ok(None)
         }
-        prepared => prepared,
+        passed => Ok(passed?.then_some(controls.invariants)),
     }
 }
 
 impl Explorer<'_> {
     /// Runs every stage. Under a user's limit the stages run twice: first only for their coverage
     /// floors, and then for their shares of the budget.
-    fn run_stages(&mut self, base: &Arc<Execution>, depth: u32) -> Result<(), Error> {
+    fn run_stages(&mut self, depth: u32, frontier_limit: usize) -> Result<(), Error> {
         let injects = !self.config.options.inject.is_empty();
-        let passes: &[bool] =
-            if self.budget.must_try_floors_first() { &[true, false] } else { &[false] };
-        let (mut first, real_crashes) = match self.config.real_crashes {
-            Some(real) => (None, self.run_real_crashes(base, real)?),
-            None => (Some(self.plan_first_crash(base)), Vec::new()),
+        let passes = if self.budget.must_try_floors_first() { 2 } else { 1 };
+        let (mut first, mut accepted) = match self.config.real_crashes {
+            Some(real) => (None, self.run_real_crashes(real)?),
+            None => (Some(self.plan_first_crash()), Vec::new()),
         };
-        let frontier_limit = self.frontier_limit;
-        for (pass, &is_floor_only) in passes.iter().enumerate() {
-            (self.budget.is_floor_only, self.frontier_limit) = (is_floor_only, frontier_limit);
-            match &mut first {
-                Some(stage) => self.run_first_crash(base, stage)?,
-                None => self.add_to_frontier(base, real_crashes.clone(), usize::MAX),
+        for pass in 1..=passes {
+            self.budget.is_floor_only = pass < passes;
+            self.frontier_limit = frontier_limit;
+            if let Some(stage) = &mut first {
+                self.run_first_crash(stage)?;
+                accepted.clone_from(&stage.accepted);
             }
+            self.add_to_frontier(&Arc::clone(&self.base), &accepted, usize::MAX);
             if injects {
-                self.run_workload_faults(base)?;
+                self.run_workload_faults()?;
             }
             let mut frontier = self.take_frontier();
-            if pass == 0 && base.invariants.roles.uses_role(Role::DerivedCache) {
+            if pass == 1 && self.base.invariants.roles.uses_role(Role::DerivedCache) {
                 self.check_without_caches(&frontier)?;
             }
             for level in 1..=depth {
-                let is_last = level == depth;
                 if level + 1 == depth && !injects {
                     self.frontier_limit = 0;
                 }
-                if !is_last {
+                if level < depth {
                     self.run_later_crashes(&frontier, level)?;
                 }
                 if injects {
-                    self.run_recovery_faults(&frontier, level, !is_last)?;
+                    self.run_recovery_faults(&frontier, level, level < depth)?;
                 }
                 frontier = self.take_frontier();
             }
@@ -302,32 +275,64 @@ impl Explorer<'_> {
 
     /// Runs this shard's part of the first stage. The later stages cannot be sharded, because each
     /// run that they record depends on all earlier results.
-    fn run_shard(
-        &mut self,
-        base: &Arc<Execution>,
-        store: &dyn VerdictStore,
-        has_later_stages: bool,
-    ) -> Result<(), Error> {
-        let mut stage = self.plan_first_crash(base);
-        self.run_first_crash(base, &mut stage)?;
+    fn run_shard(&mut self, has_later_stages: bool) -> Result<(), Error> {
+        let mut stage = self.plan_first_crash();
+        self.run_first_crash(&mut stage)?;
         // The budget covers the whole job, so count the states that the other shards check.
         self.budget.spend(self.checker.counts.in_other_shards);
-        store.record_coverage(stage.coverage, self.floor_check(), has_later_stages);
-        let rest = if has_later_stages {
-            ". The stages after the first crash run during the merge"
-        } else {
-            ""
-        };
-        self.reporter.note(
-            "share",
-            format!("this shard checked {} of those states{rest}", self.checker.counts.explored),
-        );
+        let (coverage, floor) = (stage.coverage, &self.floor_check());
+        self.checker.runners[0].save_result(SavedResult::Coverage {
+            coverage,
+            floor,
+            has_later_stages,
+        });
+        let mut text =
+            format!("this shard checked {} of those states", self.checker.counts.explored);
+        if has_later_stages {
+            text += ". The stages after the first crash run during the merge";
+        }
+        self.reporter.note("share", text);
         Ok(())
     }
 
-    /// Gives the next stage its share of the budget.
-    fn begin_stage(&mut self) {
+    /// Gives the next stage its share of the budget. `counts` are its totals from an earlier pass.
+    fn begin_stage(&mut self, counts: StageCounts) {
         self.checker.stage_deadline = self.budget.begin_stage();
+        self.checker.counts.stage = counts;
+    }
+
+    /// Whether the stage should exceed its share of the budget to complete the `units` of the
+    /// coverage floor. It never exceeds a user's limit, and a failed run needs no floor.
+    fn must_exceed_share(&self, units: &[FloorUnit]) -> bool {
+        !self.has_failure
+            && self.budget.limit() > 0
+            && !self.checker.is_run_expired()
+            && units.iter().any(|&unit| self.floor.shortfall(unit) > 0)
+    }
+
+    /// Whether the stage's share of the budget has both states and time left.
+    fn has_share_left(&self) -> bool {
+        self.budget.share() > 0 && !self.checker.is_stage_expired()
+    }
+
+    /// The advice to raise the limit that ended the current stage.
+    fn raise_limit(&self) -> String {
+        let name = if self.checker.is_stage_expired() { "max-time" } else { "max-states" };
+        format!(". Raise {} for more", self.checker.setting_name(name))
+    }
+
+    fn durability<'e>(&self, execution: &'e Execution) -> Durability<'e> {
+        Durability::new(&execution.timeline, self.checker.config.rules)
+    }
+
+    /// Adds up to `max_states` states from the `accepted` crashes of `execution` to the frontier.
+    fn add_to_frontier(
+        &mut self,
+        execution: &Arc<Execution>,
+        accepted: &[Crash],
+        max_states: usize,
+    ) {
+        self.frontier.add(execution, accepted, max_states.min(self.frontier_limit), &self.checker);
     }
 
     /// Takes the accepted states for the next stage. States in the coverage floor come first, and
@@ -335,13 +340,14 @@ impl Explorer<'_> {
     fn take_frontier(&mut self) -> Vec<Arc<CrashState>> {
         let mut frontier = std::mem::take(&mut self.frontier).into_interleaved();
         frontier.sort_by_cached_key(|state| {
-            Reverse(self.is_in_floor(state).then(|| state.input.acks.len()))
+            Reverse(self.floor_keys.contains(&state.input.key()).then_some(state.input.acks.len()))
         });
         frontier
     }
 
-    fn is_in_floor(&self, state: &CrashState) -> bool {
-        self.floor_keys.contains(&state.input.key())
+    /// How many of the leading states of `frontier` are in the coverage floor.
+    fn floor_prefix(&self, frontier: &[Arc<CrashState>]) -> usize {
+        frontier.iter().take_while(|state| self.floor_keys.contains(&state.input.key())).count()
     }
 
     /// Builds the states in the coverage `floor` of `execution`, until `--max-time` expires.
@@ -361,71 +367,37 @@ impl Explorer<'_> {
 
     /// How many of the floor `states` of `execution` have been checked.
     fn count_checked(&self, execution: &Execution, states: &FloorStates) -> u64 {
-        let judged =
-            states.keys.iter().filter(|&&key| self.checker.is_checked(execution.key_of(key)));
-        judged.count() as u64
+        let keys = states.keys.iter().map(|&key| execution.key_of(key));
+        keys.filter(|&key| self.checker.is_checked(key)).count() as u64
     }
 
-    /// Whether the stage should exceed its share of the budget to complete the parts of the
-    /// coverage floor named by `units`. It never exceeds a user's limit, and a failed run needs no
-    /// floor.
-    fn must_exceed_share(&self, units: &[&str]) -> bool {
-        !self.has_failure
-            && self.budget.limit() > 0
-            && !self.checker.is_run_expired()
-            && units.iter().any(|unit| self.floor.shortfall(unit) > 0)
-    }
-
-    fn record_recovery_size(&mut self, recording: &RecordedRun) {
-        self.longest_recovery = self.longest_recovery.max(Some(recording.trace.ops.len()));
-    }
-
-    fn setting_name(&self, name: &str) -> String {
-        self.checker.config.advice.setting_name(name)
-    }
-
-    /// Whether the stage's share of the budget has both states and time left.
-    fn has_share_left(&self) -> bool {
-        self.budget.share() > 0 && !self.checker.is_stage_expired()
-    }
-
-    /// Checks up to `states` new crash states of `execution` within `scope`, starting with those of
-    /// `floor`, and diagnoses the failures.
-    fn explore_crashes(
-        &mut self,
-        execution: &Execution,
+    /// Options to check up to `states` new crash states within `scope`, starting with those of
+    /// `floor`, without verifying fixes.
+    fn diagnose_options(
+        &self,
         scope: &CrashScope,
         floor: &CoverageFloor,
         states: u64,
-        verify_fixes: bool,
-    ) -> Diagnosis<Rejection, Error> {
-        let options = DiagnoseOptions {
-            rules: self.checker.config.rules,
+    ) -> DiagnoseOptions {
+        let budget = StateBudget { states, seed: self.config.seed };
+        DiagnoseOptions {
             scope: scope.clone(),
-            budget: brownout_model::StateBudget { states, seed: self.config.seed },
             floor: Some(floor.clone()),
-            verify_fixes,
-            crashes: None,
-        };
-        self.run_diagnosis(execution, &options)
+            verify_fixes: false,
+            ..DiagnoseOptions::new(self.checker.config.rules, budget)
+        }
     }
 
-    fn run_diagnosis(
-        &mut self,
-        execution: &Execution,
-        options: &DiagnoseOptions,
-    ) -> Diagnosis<Rejection, Error> {
+    /// Checks crash states of `execution`, and finds the causes of the failures.
+    fn diagnose(&mut self, execution: &Execution, options: DiagnoseOptions) -> Diagnosis {
         let (started, busy) = (Instant::now(), self.checker.counts.busy);
         self.checker.pause_at = None;
-        let diagnosis = diagnose(
-            &execution.timeline,
-            options,
-            &mut ExecutionOracle { checker: &mut self.checker, execution },
-        );
-        self.checker.counts.in_other_shards += diagnosis.unselected;
-        if let Some(store) = self.config.store {
+        let oracle = &mut ExecutionOracle { checker: &mut self.checker, execution };
+        let diagnosis = diagnose(&execution.timeline, &options, oracle);
+        if self.config.shard.is_some() {
+            self.checker.counts.in_other_shards += diagnosis.unselected;
             for (position, crash) in &diagnosis.failures {
-                store.record_failure(*position, crash);
+                self.checker.runners[0].save_result(SavedResult::Failure(*position, crash));
             }
         }
         self.checker.pause_at = None;
@@ -450,63 +422,63 @@ impl Explorer<'_> {
         finding.cause == RootCause::StoppedEarly && !self.reported_ids.is_empty()
     }
 
-    /// Downgrades `check` to could-not-run if the cause of `finding` is unknown and the user has
-    /// listed expected failures. With no cause there is no id to match, so the failure may be
-    /// expected.
-    fn downgrade_if_maybe_expected(&self, check: Remark, finding: &Finding<Rejection>) -> Remark {
-        if finding.cause != RootCause::StoppedEarly || !self.reporter.0.has_expectations() {
-            return check;
-        }
-        Remark { status: Status::CouldNotRun, ..check }
-            .note("expected", "unknown, because the cause of this failure was not found")
-    }
-
-    /// Checks the crash state of `finding` again with nothing else running, and returns it unless
-    /// it now passes. If the run has `stopped`, the finding stands without another check.
-    fn confirm_finding(
+    /// Reports `finding`, a crash of `execution`, under `id`, unless it passes when it is checked
+    /// again with nothing else running. `real_state` is the nearest state of a real filesystem.
+    fn report_crash(
         &mut self,
         execution: &Arc<Execution>,
+        id: String,
         finding: &Finding<Rejection>,
-        stopped: bool,
-    ) -> Option<Arc<CrashState>> {
-        let durability = Durability::new(&execution.timeline, self.checker.config.rules);
-        let state = CrashState::new(execution, &durability, finding.crash.clone());
-        if !stopped && self.deferred_error.is_none() {
-            match self.checker.confirm_rejection(
-                &state.input,
-                execution.expected_outcome(),
-                &finding.rejection,
-            ) {
+        diagnosis: &Diagnosis,
+        real_state: Option<usize>,
+    ) {
+        if self.reported_ids.contains(&id) {
+            return;
+        }
+        let rejection = finding.rejection.clone();
+        let state = CrashState::new(execution, &self.durability(execution), finding.crash.clone());
+        // If the run has stopped, the finding stands without another check.
+        if diagnosis.error.is_none() && self.deferred_error.is_none() {
+            let expected = execution.expected_outcome();
+            match self.checker.confirm_rejection(&state.input, expected, &rejection) {
                 Ok(true) => {}
-                Ok(false) => return None,
+                Ok(false) => return,
                 Err(error) => self.deferred_error = Some(error),
             }
         }
-        Some(Arc::new(state))
-    }
-
-    /// Adds up to `max_states` states from the `accepted` crashes of `execution` to the frontier.
-    fn add_to_frontier(
-        &mut self,
-        execution: &Arc<Execution>,
-        accepted: Vec<Crash>,
-        max_states: usize,
-    ) {
-        let (checker, max_states) = (&self.checker, max_states.min(self.frontier_limit));
-        self.frontier.add(execution, checker.config.rules, accepted, max_states, |key| {
-            checker.outcome_of(key)
-        });
-    }
-
-    fn report_finding(&mut self, mut check: Remark, reproducer: &Reproducer) {
-        let is_tolerated =
-            |lie: FaultKind| self.config.options.tolerated_lying_syncs.contains(&lie);
-        if reproducer.lying_sync().is_some_and(is_tolerated) {
-            check.status = Status::Warn(WarningKind::AllowedBehaviour);
+        let all = &diagnosis.findings;
+        let mut check = if Arc::ptr_eq(execution, &self.base) {
+            let states = self.checker.counts.stage.explored;
+            findings::crash_check(&execution.timeline, finding, all, states)
+        } else {
+            let intact = findings::describe_last_intact(&mut self.checker, execution, &state.crash);
+            findings::compound_check(id, &state, finding, all, &intact)
+        };
+        if execution.fault.is_some() {
+            check = self.downgrade_for_fault_only_lines(check, &state);
         }
-        self.reported_ids.insert(check.id.clone());
-        let is_failure = check.status == Status::Fail;
-        self.checker.suspend_progress(|| (self.sink)(check, reproducer));
-        self.has_failure |= is_failure && self.reporter.0.has_failed();
+        // With no cause there is no id to match, so this may be a failure that the user expects.
+        if finding.cause == RootCause::StoppedEarly && self.reporter.has_expectations() {
+            check = Check { status: Status::CouldNotRun, ..check }
+                .note("expected", "unknown, because the cause of this failure was not found");
+        }
+        let report = FindingReport::new(check, rejection, Reproducer::Crash(Arc::new(state)));
+        self.report_finding(FindingReport { real_state, ..report });
+    }
+
+    /// Has a runner save `finding`, and reports it, unless its id has been reported already.
+    fn report_finding(&mut self, mut finding: FindingReport) {
+        if !self.reported_ids.insert(finding.check.id.clone()) {
+            return;
+        }
+        let lying_sync = finding.reproducer.as_ref().and_then(Reproducer::lying_sync);
+        if lying_sync.is_some_and(|kind| self.config.options.tolerated_lying_syncs.contains(&kind))
+        {
+            finding.check = finding.check.into_warning(WarningKind::AllowedBehaviour);
+        }
+        let is_failure = finding.check.status == Status::Fail;
+        self.checker.counts.stage.findings += 1;
+        self.reporter.check(self.checker.runners[0].save_finding(finding));
+        self.has_failure |= is_failure && self.reporter.has_failed();
     }
 }

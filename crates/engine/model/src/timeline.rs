@@ -285,6 +285,16 @@ impl Timeline {
         }
     }
 
+    /// The tree that the program left at the end of the trace.
+    pub fn final_tree(&self) -> FileTree {
+        self.tree_at(self.end())
+    }
+
+    /// Whether any operation changed the tree.
+    pub fn has_changes(&self) -> bool {
+        self.ops().any(|op| self.changes_tree(op))
+    }
+
     /// Whether `op` changed a name, an attribute, a size or a byte.
     pub fn changes_tree(&self, op: OpId) -> bool {
         self.is_logged(op) || self.data(op).is_some()

@@ -3,15 +3,14 @@
 use std::time::Duration;
 
 use brownout_base::printable;
-use brownout_dirtree::{DirOwner, snapshot};
+use brownout_dirtree::{DirOwner, file_digests, snapshot};
 use brownout_explore::{
     CheckInput, CheckMode, CheckResult, FailureKind, FileDigests, GlobList, ObservedReads,
-    RecoveryOutcome, Rejection, file_digests,
+    RecoveryOutcome, Rejection, Step,
 };
 use brownout_record::{InputSession, PtraceSession, TracedProgram, UnrecordedSession};
 
-use super::CommandRunner;
-use super::server::server_failure;
+use super::{CommandRunner, SessionProgram, WriteMonitor};
 use crate::Error;
 use crate::command::{CheckCommands, UserCommand};
 
@@ -28,251 +27,220 @@ const SERVER_EXIT_TIMEOUT: Duration = Duration::from_millis(20);
 pub(super) struct ProgramIds {
     recover: Option<usize>,
     server: Option<usize>,
-    run_check: Option<usize>,
-}
-
-fn add_program(programs: &mut Vec<TracedProgram>, command: Option<&UserCommand>) -> Option<usize> {
-    programs.push(TracedProgram::new(&command?.0));
-    Some(programs.len() - 1)
+    check: Option<usize>,
 }
 
 impl ProgramIds {
-    /// Adds the recovery and the server to `programs`.
-    pub(super) fn for_recovery(
+    /// Adds the recovery and the server to `programs`, and the check command too if `with_check`.
+    pub(super) fn add(
         commands: &CheckCommands,
+        with_check: bool,
         programs: &mut Vec<TracedProgram>,
     ) -> Self {
-        let server = commands.server.as_ref().map(|server| &server.serve);
+        let mut add = |command: Option<&UserCommand>| {
+            programs.push(TracedProgram::new(&command?.0));
+            Some(programs.len() - 1)
+        };
         Self {
-            recover: add_program(programs, commands.recover.as_ref()),
-            server: add_program(programs, server),
-            run_check: None,
+            recover: add(commands.recover.as_ref()),
+            server: add(commands.server.as_ref().map(|server| &server.serve)),
+            check: if with_check { add(commands.check.as_ref()) } else { None },
         }
+    }
+
+    pub(super) fn in_session(self, session: &PtraceSession) -> Launcher<'_> {
+        Launcher { session: Some(session), ids: self }
+    }
+}
+
+/// Says which commands run in a ptrace session. The reaper runs the others, and by default all.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Launcher<'a> {
+    session: Option<&'a PtraceSession>,
+    ids: ProgramIds,
+}
+
+impl<'a> Launcher<'a> {
+    fn program(self, index: Option<usize>) -> Option<SessionProgram<'a>> {
+        Some(SessionProgram { session: self.session?, index: index? })
     }
 }
 
 impl CommandRunner<'_> {
-    pub(crate) fn check_state(
+    pub(super) fn check_state(
         &mut self,
         input: &CheckInput,
         mode: CheckMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
         let commands = &self.scenario.commands;
-        if commands.check.is_none() && (!commands.has_recovery() || mode == CheckMode::SkipRecovery)
-        {
-            let invariants = &input.invariants;
-            let files = || file_digests(&input.tree, |path| invariants.is_guarded(path));
-            let files = if invariants.has_roles() { files() } else { FileDigests::new() };
-            return Ok(match invariants.check_roles(&files, &files, &input.acks) {
+        let recovers = commands.has_recovery() && mode != CheckMode::SkipRecovery;
+        if commands.check.is_none() && !recovers {
+            // No command runs, so the state need not be written to disk.
+            let files = input.invariants.guarded_files(&input.tree);
+            return Ok(match input.invariants.check_roles(&files, &files, &input.acks) {
                 Some(rejection) => rejection.into(),
-                None => invariants.apply_rule(&input.tree, input.epoch),
+                None => input.invariants.apply_rule(&input.tree, input.epoch),
             });
         }
         let last_step = self.slowest_step;
         self.prepare_state(input)?;
-        let slow = self.mirror.search_time > SLOW_SCAN.max(last_step);
-        self.monitors_writes = self.monitors_writes.map(|is_monitored| is_monitored || slow);
-        let is_monitored = self.monitors_writes == Some(true) && mode == CheckMode::Full;
-        if mode == CheckMode::SkipRecovery || (commands.server.is_none() && !is_monitored) {
-            return self.recover_and_check(input, None, ProgramIds::default(), mode, timeout);
+        let is_monitored = mode == CheckMode::Monitored && self.should_monitor(last_step);
+        // A server needs a session, which can stop it and all its processes.
+        let has_server = recovers && commands.server.is_some();
+        if !is_monitored && !has_server {
+            return self.recover_and_check(input, Launcher::default(), mode, timeout);
         }
         let (mut programs, env) = (Vec::new(), self.check_env());
-        let mut ids = ProgramIds::for_recovery(commands, &mut programs);
-        ids.run_check =
-            add_program(&mut programs, commands.check.as_ref().filter(|_| is_monitored));
-        let supervisor =
-            UnrecordedSession::start(self.session_config(&env), programs, is_monitored)?;
+        let ids = ProgramIds::add(commands, is_monitored, &mut programs);
+        let traced = UnrecordedSession::start(self.session_config(&env), programs, is_monitored)?;
         let result =
-            self.recover_and_check(input, Some(&supervisor.session), ids, mode, timeout)?;
-        if let Some(written) = supervisor.finish()? {
+            self.recover_and_check(input, ids.in_session(&traced.session), mode, timeout)?;
+        if let Some(written) = traced.finish()? {
             self.mirror.set_written_ranges(written);
         }
         Ok(result)
     }
 
+    /// Whether to run the commands under the write monitor, given how long the `last_step` took.
+    fn should_monitor(&mut self, last_step: Duration) -> bool {
+        let is_scan_slow = self.mirror.search_time > SLOW_SCAN.max(last_step);
+        if self.write_monitor == WriteMonitor::Available && is_scan_slow {
+            self.write_monitor = WriteMonitor::InUse;
+        }
+        self.write_monitor == WriteMonitor::InUse
+    }
+
     /// Runs the recovery and check commands on `input` under a tracer, to see which files they
     /// read.
-    pub(crate) fn trace_reads(
+    pub(super) fn trace_reads(
         &mut self,
         input: &CheckInput,
         timeout: Duration,
     ) -> Result<ObservedReads, Error> {
         self.prepare_state(input)?;
-        let (commands, env, mut programs) = (&self.scenario.commands, self.check_env(), Vec::new());
-        let mut ids = ProgramIds::for_recovery(commands, &mut programs);
-        ids.run_check = add_program(&mut programs, commands.check.as_ref());
-        let acks = self
-            .dir
-            .join("acks")
-            .canonicalize()
-            .map_err(|cause| self.workspace.scratch_error(cause))?;
+        let (mut programs, env) = (Vec::new(), self.check_env());
+        let ids = ProgramIds::add(&self.scenario.commands, true, &mut programs);
+        let acks = self.dir.join("acks").canonicalize();
+        let acks = acks.map_err(|cause| self.workspace.scratch_error(cause))?;
         let watched = self.scenario.outside_files.iter().cloned().chain([acks.clone()]);
-        let watch = InputSession::start(self.session_config(&env), programs, watched)?;
-        let result = self.recover_and_check(
-            input,
-            Some(&watch.session),
-            ids,
-            CheckMode::IgnoreRecoveryFailure,
-            timeout,
-        )?;
-        let mut read = watch.finish()?;
-        Ok(ObservedReads {
-            reads_acks: read.remove(&acks),
-            accepted: !result.is_rejected_or_refused(),
-            outside_files: read
-                .iter()
-                .map(|path| printable(path.as_os_str().as_encoded_bytes()))
-                .collect(),
-        })
+        let traced = InputSession::start(self.session_config(&env), programs, watched)?;
+        let launcher = ids.in_session(&traced.session);
+        let result =
+            self.recover_and_check(input, launcher, CheckMode::IgnoreRecoveryFailure, timeout)?;
+        let mut read = traced.finish()?;
+        let reads_acks = read.remove(&acks);
+        let outside_files =
+            read.iter().map(|path| printable(path.as_os_str().as_encoded_bytes())).collect();
+        Ok(ObservedReads { reads_acks, outside_files, accepted: !result.is_rejected_or_refused() })
     }
 
-    pub(crate) fn file_digests(&self, input: &CheckInput) -> Result<FileDigests, Error> {
-        Ok(brownout_dirtree::file_digests(self.mirror.root(), |path| {
-            input.invariants.is_guarded(path)
-        })?)
+    /// The digests of the files on disk on which a role or a generation places a requirement.
+    pub(super) fn guarded_files(&self, input: &CheckInput) -> Result<FileDigests, Error> {
+        Ok(file_digests(self.mirror.root(), |path| input.invariants.is_guarded(path))?)
     }
 
     fn recover_and_check(
         &mut self,
         input: &CheckInput,
-        session: Option<&PtraceSession>,
-        ids: ProgramIds,
+        launcher: Launcher<'_>,
         mode: CheckMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
-        let early_result = if mode == CheckMode::SkipRecovery {
-            None
-        } else {
-            self.recover(session, ids, timeout)?
-        };
-        match early_result.filter(|_| mode == CheckMode::Full) {
-            Some(result) => self.kill_leftovers(session).map(|()| result),
-            None => self.run_check(input, session, ids, mode, timeout),
+        if mode != CheckMode::SkipRecovery
+            && let Some(result) = self.recover(launcher, timeout)?
+            && mode.is_full()
+        {
+            // No check command will follow, so kill whatever the recovery left running.
+            match launcher.session {
+                Some(session) => self.shut_down(session)?,
+                None => self.reaper.kill_daemons()?,
+            }
+            return Ok(result);
         }
-    }
-
-    /// Kills any processes that the recovery left running, when no check command will follow.
-    fn kill_leftovers(&mut self, session: Option<&PtraceSession>) -> Result<(), Error> {
-        match session {
-            Some(session) => self.shut_down(session),
-            None => Ok(self.reaper.kill_daemons()?),
-        }
+        self.check_recovered(input, launcher, mode, timeout)
     }
 
     /// Runs the recovery command and starts the server. Returns the state's result if either one
     /// fails or refuses the state, and `None` if the check should go ahead.
     pub(super) fn recover(
         &mut self,
-        session: Option<&PtraceSession>,
-        ids: ProgramIds,
+        launcher: Launcher<'_>,
         timeout: Duration,
     ) -> Result<Option<CheckResult>, Error> {
         let commands = &self.scenario.commands;
-        let mut failure = None;
+        let (mut failure, mut is_refused) = (None, false);
         if let Some(recover) = &commands.recover {
-            failure = self.run_step("recovery", recover, session.zip(ids.recover), timeout)?;
+            let traced = launcher.program(launcher.ids.recover);
+            failure = self.run_step(Step::Recovery, recover, traced, timeout)?;
+            is_refused = self.read_outcome()?.is_some_and(|outcome| outcome.is_refusal());
         }
-        let refused = commands.recover.is_some()
-            && self.read_outcome()?.is_some_and(|outcome| outcome.is_refusal());
-        if let Some((server, program)) = commands
-            .server
-            .as_ref()
-            .zip(session.zip(ids.server))
-            .filter(|_| failure.is_none() && !refused)
+        if let (Some(server), Some(program)) =
+            (&commands.server, launcher.program(launcher.ids.server))
+            && failure.is_none()
+            && !is_refused
         {
             failure = self.start_server(program, &server.ready, &self.check_env(), timeout)?;
         }
-        // A refusal counts only if the program exited normally, with any status, and named its
-        // error.
-        let orderly = failure.as_ref().is_none_or(|failure| {
-            matches!(failure.failure_kind(), Some(FailureKind::Rejected | FailureKind::OtherExit))
-        });
-        let outcome = if refused || failure.is_some() { self.read_outcome()? } else { None };
-        Ok(match outcome.filter(|outcome| outcome.is_refusal() && orderly) {
-            Some(refusal) => Some(self.outcome_result(Some(refusal))?),
-            None => failure.map(Into::into),
-        })
+        if failure.is_none() && !is_refused {
+            return Ok(None);
+        }
+        // A refusal counts only if the program exited normally, with any status.
+        let kind = failure.as_ref().and_then(Rejection::failure_kind);
+        let is_orderly = !matches!(kind, Some(FailureKind::Aborted | FailureKind::Hung));
+        match self.read_outcome()? {
+            Some(outcome) if outcome.is_refusal() && is_orderly => {
+                self.outcome_result(Some(outcome)).map(Some)
+            }
+            _ => Ok(failure.map(Into::into)),
+        }
     }
 
     /// Builds the result for a recovery outcome. A refusal is rejected unless the user allowed its
     /// type.
     fn outcome_result(&self, outcome: Option<RecoveryOutcome>) -> Result<CheckResult, Error> {
+        let allowed = &self.scenario.commands.allowed_refusals;
         let is_allowed = match &outcome {
             Some(RecoveryOutcome::Refused(kind)) => {
-                GlobList::new(&self.scenario.commands.allowed_refusals)?
-                    .matches_text(kind.as_bytes())
+                GlobList::new(allowed)?.matches_text(kind.as_bytes())
             }
             _ => true,
         };
         Ok(CheckResult::from_outcome(outcome, (!is_allowed).then_some("--allow-refusals")))
     }
 
-    /// Checks a state that has been recovered, and then stops the server.
-    pub(super) fn run_check(
+    /// Checks a state that has been recovered: the check command or the built-in rule, and the file
+    /// roles. Stops the server.
+    pub(super) fn check_recovered(
         &mut self,
         input: &CheckInput,
-        session: Option<&PtraceSession>,
-        ids: ProgramIds,
+        launcher: Launcher<'_>,
         mode: CheckMode,
         timeout: Duration,
     ) -> Result<CheckResult, Error> {
         let (commands, invariants) = (&self.scenario.commands, &input.invariants);
-        let has_roles =
-            invariants.has_roles() && (mode == CheckMode::Full || commands.check.is_none());
-        let crashed = if has_roles {
-            file_digests(&input.tree, |path| invariants.is_guarded(path))
-        } else {
-            FileDigests::new()
-        };
+        let has_roles = invariants.has_roles() && (mode.is_full() || commands.check.is_none());
+        let crashed = invariants.guarded_files(&input.tree);
         let check_roles =
-            |recovered: &FileDigests| invariants.check_roles(&crashed, recovered, &input.acks);
-        // The check command may modify files, so verify their roles first, unless a server is
-        // running.
-        let at_rest = commands.recover.is_some() && commands.server.is_none();
-        let before =
-            if has_roles && at_rest { check_roles(&self.file_digests(input)?) } else { None };
-        let mut failure = commands
-            .check
-            .as_ref()
-            .map(|check| self.run_step("check", check, session.zip(ids.run_check), timeout))
-            .transpose()?
-            .flatten();
-        // If the check failed because the server died, blame the server.
-        if let Some((session, server)) =
-            session.zip(ids.server).filter(|_| failure.is_some() && mode == CheckMode::Full)
-        {
-            let died = server_failure(session, server, SERVER_EXIT_TIMEOUT)?;
-            failure = died
-                .map(|exit| self.reject("server", exit, session.output(server)))
-                .transpose()?
-                .or(failure);
-            // A daemonized server has no exit status, so look for a session with no processes left.
-            if died.is_none() && session.wait_idle(Duration::ZERO)? {
-                failure = failure.map(|failure| {
-                    Rejection::new(
-                        "server",
-                        format!(
-                            "[the server had stopped, and the check failed] {}",
-                            failure.reason
-                        ),
-                    )
-                });
-            }
+            |files: &FileDigests| invariants.check_roles(&crashed, files, &input.acks);
+        // The check command may modify files, so read them first, unless a server has them open.
+        let is_at_rest = commands.recover.is_some() && commands.server.is_none();
+        let before = if has_roles && is_at_rest { Some(self.guarded_files(input)?) } else { None };
+        let failure = self.run_check_command(launcher, mode, timeout)?;
+        if let Some(session) = launcher.session {
+            self.shut_down(session)?;
         }
-        session.map(|session| self.shut_down(session)).transpose()?;
         if let Some(failure) = failure {
             return Ok(failure.into());
         }
         let outcome = self.read_outcome()?;
         let mut result = self.outcome_result(outcome)?;
         if has_roles && !result.is_rejected_or_refused() {
-            result.rejection = match (at_rest, commands.server.is_some()) {
-                (true, _) => before,
-                (_, true) => check_roles(&self.file_digests(input)?),
-                // With no recovery command, the check may have repaired the data by opening it.
-                _ if check_roles(&crashed).is_some() => check_roles(&self.file_digests(input)?),
-                _ => None,
+            result.rejection = match before {
+                Some(files) => check_roles(&files),
+                // With no recovery, the files on disk matter only if the check had to repair them.
+                None if commands.server.is_none() && check_roles(&crashed).is_none() => None,
+                None => check_roles(&self.guarded_files(input)?),
             };
         }
         if commands.check.is_none() && !result.is_rejected_or_refused() {
@@ -282,5 +250,32 @@ impl CommandRunner<'_> {
             result = CheckResult { outcome: result.outcome, ..by_rule };
         }
         Ok(result)
+    }
+
+    /// Runs the check command, if there is one. If it fails because the server has died, the
+    /// rejection blames the server.
+    fn run_check_command(
+        &mut self,
+        launcher: Launcher<'_>,
+        mode: CheckMode,
+        timeout: Duration,
+    ) -> Result<Option<Rejection>, Error> {
+        let Some(check) = &self.scenario.commands.check else { return Ok(None) };
+        let failure =
+            self.run_step(Step::Check, check, launcher.program(launcher.ids.check), timeout)?;
+        if let (Some(failure), Some(server)) = (&failure, launcher.program(launcher.ids.server))
+            && mode.is_full()
+        {
+            if let Some(exit) = server.failure_within(SERVER_EXIT_TIMEOUT)? {
+                return self.reject(Step::Server, exit, server.output()).map(Some);
+            }
+            // A daemonized server has no exit status, so look for a session with no processes left.
+            if server.session.wait_idle(Duration::ZERO)? {
+                let reason =
+                    format!("[the server had stopped, and the check failed] {}", failure.reason);
+                return Ok(Some(Rejection::new(Step::Server, reason)));
+            }
+        }
+        Ok(failure)
     }
 }

@@ -2,141 +2,119 @@
 
 use std::time::Duration;
 
-use brownout_explore::{CheckInput, CheckMode, CheckResult, FaultedRecovery, Rejection};
+use brownout_explore::{CheckInput, CheckMode, CheckResult, FaultedRecovery, Rejection, Step};
 use brownout_model::{Fault, RecordMode};
 use brownout_record::{PtraceSession, Recording};
 
 use super::CommandRunner;
-use super::checking::ProgramIds;
+use super::checking::{Launcher, ProgramIds};
+use super::explorer::to_recorded_run;
 use crate::Error;
-use crate::pool::to_recorded_run;
 
 impl CommandRunner<'_> {
-    /// Records the recovery from `input`, up to the moment when its server is ready. The recovery
-    /// is known to succeed without the recorder.
-    pub(crate) fn recorded_recovery(
+    /// Records the recovery from `input`, up to the moment when its server is ready. Returns the
+    /// rejection instead if the recovery fails.
+    pub(super) fn try_recording(
         &mut self,
         input: &CheckInput,
         mode: RecordMode,
         timeout: Duration,
-    ) -> Result<Recording, Error> {
-        let (recording, failure) = self.try_recording(input, mode.clone(), timeout)?;
-        let (recording, failure) = match failure {
-            Some(_) => self.try_recording(input, mode, timeout.saturating_mul(2))?,
-            None => (recording, None),
-        };
-        let Some(failure) = failure else { return Ok(recording) };
-        let remedy = "The recovery succeeded on this state before, and fails only under the recorder. If it needs longer, raise --timeout; \
-                      if it uses a leak sanitizer, turn that off.";
-        Err(failure.into_error(remedy).into())
-    }
-
-    fn try_recording(
-        &mut self,
-        input: &CheckInput,
-        mode: RecordMode,
-        timeout: Duration,
-    ) -> Result<(Recording, Option<Rejection>), Error> {
+    ) -> Result<Result<Recording, Rejection>, Error> {
         self.prepare_state(input)?;
         let mut programs = Vec::new();
-        let ids = ProgramIds::for_recovery(&self.scenario.commands, &mut programs);
-        let recorder =
-            self.start_recorder(programs, &self.check_env(), self.snapshot_of(&input.tree)?, mode)?;
-        let failure = self
-            .recover(Some(&recorder.session), ids, timeout)?
-            .and_then(|result| result.rejection);
-        // The server's shutdown is recorded so that the trace can be verified, but it gets no
-        // faults.
+        let ids = ProgramIds::add(&self.scenario.commands, false, &mut programs);
+        let start = self.snapshot_of(&input.tree)?;
+        let recorder = self.start_recorder(programs, &self.check_env(), start, mode)?;
+        let result = self.recover(ids.in_session(&recorder.session), timeout)?;
+        // The server's shutdown gets no faults, but is recorded so that the trace can be verified.
         recorder.disarm();
         self.shut_down(&recorder.session)?;
-        Ok((recorder.finish()?, failure))
+        let recording = recorder.finish()?;
+        Ok(match result.and_then(|result| result.rejection) {
+            Some(failure) => Err(failure),
+            None => Ok(recording),
+        })
     }
 
     /// Runs the recovery on `input` with `fault` injected. If the recovery reports success, the
     /// state is checked at once. Otherwise the recovery runs again without a fault, and then the
     /// check.
-    pub(crate) fn faulted_recovery(
+    pub(super) fn faulted_recovery(
         &mut self,
         input: &CheckInput,
         fault: &Fault,
         timeout: Duration,
     ) -> Result<FaultedRecovery, Error> {
         self.prepare_state(input)?;
+        let commands = &self.scenario.commands;
         let mut programs = Vec::new();
-        let [first, second] =
-            [(); 2].map(|()| ProgramIds::for_recovery(&self.scenario.commands, &mut programs));
-        let start = self.snapshot_of(&input.tree)?;
-        let recorder = self.start_recorder(
-            programs,
-            &self.check_env(),
-            start,
-            RecordMode::Inject(fault.clone()),
-        )?;
+        let ids = [(); 2].map(|()| ProgramIds::add(commands, false, &mut programs));
+        let (start, mode) = (self.snapshot_of(&input.tree)?, RecordMode::Inject(fault.clone()));
+        let recorder = self.start_recorder(programs, &self.check_env(), start, mode)?;
         let session = &recorder.session;
-        let mut first_failure = self.recover(Some(session), first, timeout)?;
+        let [first, second] = ids.map(|ids| ids.in_session(session));
+        let mut early_result = self.recover(first, timeout)?;
         recorder.disarm();
-        if let Some(hung) = first_failure
-            .take_if(|result| result.rejection.as_ref().is_some_and(Rejection::is_hang))
-        {
+        let hangs =
+            |result: &mut CheckResult| result.rejection.as_ref().is_some_and(Rejection::is_hang);
+        if let Some(result) = early_result.take_if(hangs) {
             recorder.stop_recording();
-            return Ok(FaultedRecovery {
-                recording: to_recorded_run(recorder.finish()?),
-                reported_error: first_failure.is_some(),
-                result: hung,
-            });
+            let recording = to_recorded_run(recorder.finish()?);
+            return Ok(FaultedRecovery { recording, reported_error: false, result });
         }
-        let early_result = if first_failure.is_some() {
-            self.recover_again(session, second, timeout)?
-        } else {
-            None
-        };
+        let mut reported_error = early_result.is_some();
+        if reported_error {
+            early_result = self.recover_again(session, second, timeout)?;
+        }
         if session.wait_idle(Duration::ZERO)?
-            && (self.scenario.commands.server.is_none() || early_result.is_some())
+            && (commands.server.is_none() || early_result.is_some())
         {
-            let recording = recorder.finish()?;
-            let result = early_result.map_or_else(
-                || self.run_check(input, None, ProgramIds::default(), CheckMode::Full, timeout),
-                Ok,
-            )?;
-            return Ok(FaultedRecovery {
-                recording: to_recorded_run(recording),
-                reported_error: first_failure.is_some(),
-                result,
-            });
+            let recording = to_recorded_run(recorder.finish()?);
+            let result = self.check_unless(early_result, input, Launcher::default(), timeout)?;
+            return Ok(FaultedRecovery { recording, reported_error, result });
         }
         // The check command must talk to the processes that are still running, but is not recorded.
         recorder.stop_recording();
-        let mut result = early_result.map_or_else(
-            || self.run_check(input, Some(session), first, CheckMode::Full, timeout),
-            Ok,
-        )?;
+        let mut result = self.check_unless(early_result, input, first, timeout)?;
         // A server can report that it is ready, and only afterwards abort because of the fault.
-        if first_failure.is_none()
-            && result.rejection.as_ref().is_some_and(|failure| failure.step == "server")
+        if !reported_error
+            && result.rejection.as_ref().is_some_and(|failure| failure.step == Step::Server)
         {
-            first_failure = Some(result);
+            reported_error = true;
             let early_result = self.recover_again(session, second, timeout)?;
-            result = early_result.map_or_else(
-                || self.run_check(input, Some(session), second, CheckMode::Full, timeout),
-                Ok,
-            )?;
+            result = self.check_unless(early_result, input, second, timeout)?;
         }
         self.shut_down(session)?;
         Ok(FaultedRecovery {
             recording: to_recorded_run(recorder.finish()?),
-            reported_error: first_failure.is_some(),
+            reported_error,
             result,
         })
     }
 
+    /// Kills what is left of a failed recovery in `session`, and runs the recovery again.
     fn recover_again(
         &mut self,
         session: &PtraceSession,
-        ids: ProgramIds,
+        launcher: Launcher<'_>,
         timeout: Duration,
     ) -> Result<Option<CheckResult>, Error> {
         session.kill_tracees()?;
         self.clear_outcome()?;
-        self.recover(Some(session), ids, timeout)
+        self.recover(launcher, timeout)
+    }
+
+    /// Checks the recovered state, unless the recovery has already given its `early_result`.
+    fn check_unless(
+        &mut self,
+        early_result: Option<CheckResult>,
+        input: &CheckInput,
+        launcher: Launcher<'_>,
+        timeout: Duration,
+    ) -> Result<CheckResult, Error> {
+        match early_result {
+            Some(result) => Ok(result),
+            None => self.check_recovered(input, launcher, CheckMode::Full, timeout),
+        }
     }
 }

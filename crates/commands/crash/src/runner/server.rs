@@ -3,11 +3,11 @@
 use std::ffi::OsString;
 use std::time::{Duration, Instant};
 
-use brownout_explore::Rejection;
+use brownout_explore::{Rejection, Step};
 use brownout_record::PtraceSession;
 use brownout_sys::ProcessExit;
 
-use super::CommandRunner;
+use super::{CommandRunner, SessionProgram, rejection};
 use crate::Error;
 use crate::command::UserCommand;
 use crate::recording::RecordingCaveat;
@@ -20,16 +20,19 @@ const PAUSE_DIVISOR: u32 = 12;
 /// The first attempt of the ready command comes after this fraction of the last start-up time.
 const FIRST_PAUSE_FRACTION: f64 = 0.95;
 /// The shortest and the longest pause between attempts of the ready command.
-const PAUSE_RANGE: [Duration; 2] = [Duration::from_millis(2), Duration::from_millis(250)];
+const MIN_PAUSE: Duration = Duration::from_millis(2);
+const MAX_PAUSE: Duration = Duration::from_millis(250);
 
-/// Returns the server's exit status if it fails `within` the given time. An exit with status 0 is
-/// not a failure, because the server may have daemonized.
-pub(super) fn server_failure(
-    session: &PtraceSession,
-    server: usize,
-    within: Duration,
-) -> Result<Option<ProcessExit>, Error> {
-    Ok(session.wait(server, within)?.filter(|exit| !exit.is_success()))
+impl SessionProgram<'_> {
+    /// Returns the server's exit status if it fails within `time`. An exit with status 0 is not a
+    /// failure, because the server may have daemonized.
+    pub(super) fn failure_within(self, time: Duration) -> Result<Option<ProcessExit>, Error> {
+        Ok(self.session.wait(self.index, time)?.filter(|exit| !exit.is_success()))
+    }
+
+    pub(super) fn output(self) -> String {
+        self.session.output(self.index)
+    }
 }
 
 impl CommandRunner<'_> {
@@ -37,54 +40,51 @@ impl CommandRunner<'_> {
     /// server exits or never becomes ready.
     pub(super) fn start_server(
         &mut self,
-        (session, server): (&PtraceSession, usize),
+        server: SessionProgram<'_>,
         ready: &UserCommand,
         env: &[(OsString, OsString)],
         timeout: Duration,
     ) -> Result<Option<Rejection>, Error> {
         let started = Instant::now();
-        session.launch(server);
+        let SessionProgram { session, index } = server;
+        session.launch(index);
         // Each poll spawns processes that slow the server, so delay the first until it may succeed.
         let mut pause = self.server_start_time.mul_f64(FIRST_PAUSE_FRACTION);
         let (exit, ready_output) = loop {
-            session
-                .wait(server, pause)?
-                .filter(|exit| exit.is_success())
-                .inspect(|_| std::thread::sleep(pause));
+            // A server that has daemonized returns from the wait at once.
+            if session.wait(index, pause)?.is_some_and(|exit| exit.is_success()) {
+                std::thread::sleep(pause);
+            }
             let polled_at = started.elapsed();
             let (ready_exit, output) =
                 self.run(ready, env.to_vec(), timeout.saturating_sub(started.elapsed()), false)?;
-            let server_exit = session.wait(server, Duration::ZERO)?;
-            pause = (started.elapsed() / PAUSE_DIVISOR).clamp(PAUSE_RANGE[0], PAUSE_RANGE[1]);
+            let server_exit = session.wait(index, Duration::ZERO)?;
+            pause = (started.elapsed() / PAUSE_DIVISOR).clamp(MIN_PAUSE, MAX_PAUSE);
             match server_exit {
                 Some(exit) if !exit.is_success() || session.wait_idle(Duration::ZERO)? => {
                     break (exit, String::new());
                 }
                 _ if ready_exit.is_success() => {
-                    self.server_start_time = polled_at
-                        .min(self.server_start_time * 3 / 2 + PAUSE_RANGE[0])
-                        .min(PAUSE_RANGE[1]);
+                    self.server_start_time =
+                        polled_at.min(self.server_start_time * 3 / 2 + MIN_PAUSE).min(MAX_PAUSE);
                     self.slowest_step = self.slowest_step.max(started.elapsed());
                     return Ok(None);
                 }
                 // The shell could not execute the ready command, so waiting longer is pointless.
                 _ if matches!(ready_exit, ProcessExit::Exited(126 | 127)) => {
                     let remedy = format!("Fix the --ready command.{}", ready.path_hint());
-                    return Err(super::rejection("ready command", ready_exit, output)
-                        .into_error(remedy)
-                        .into());
+                    let failure = rejection(Step::ReadyCommand, ready_exit, output);
+                    return Err(failure.into_error(remedy).into());
                 }
                 _ if started.elapsed() >= timeout => {
-                    break (
-                        ProcessExit::TimedOut(timeout),
-                        format!("\n[the server never became ready] {output}"),
-                    );
+                    let output = format!("\n[the server never became ready] {output}");
+                    break (ProcessExit::TimedOut(timeout), output);
                 }
                 _ => {}
             }
         };
-        self.reject("server", exit, (session.output(server) + &ready_output).trim().to_owned())
-            .map(Some)
+        let output = server.output() + &ready_output;
+        self.reject(Step::Server, exit, output.trim().to_owned()).map(Some)
     }
 
     /// Stops the server and kills all remaining processes, after a state has been checked.

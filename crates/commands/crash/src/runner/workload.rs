@@ -4,14 +4,13 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use brownout_dirtree::DirSnapshot;
-use brownout_explore::{Rejection, WorkloadRun};
-use brownout_model::{FileTree, RecordMode};
+use brownout_explore::{Rejection, Step, WorkloadRun};
+use brownout_model::RecordMode;
 use brownout_record::{PtraceSession, Recording, TracedProgram};
 use brownout_sys::ProcessExit;
 
-use super::CommandRunner;
-use super::server::{self, server_failure};
-use crate::{Error, stdin};
+use super::{CommandRunner, SessionProgram, server};
+use crate::Error;
 
 /// How long background processes may outlive the workload, and how long a client may outlive its
 /// server.
@@ -21,22 +20,6 @@ const WORKLOAD: usize = 0;
 const SERVER: usize = 1;
 
 impl CommandRunner<'_> {
-    /// Records the workload again, starting from the tree `start`.
-    pub(crate) fn record_workload_from(
-        &mut self,
-        start: &FileTree,
-        mode: RecordMode,
-        timeout: Duration,
-    ) -> Result<WorkloadRun<Recording>, Error> {
-        self.materialize(start)?;
-        self.record_workload(
-            self.snapshot_of(start)?,
-            stdin::from_bytes(&self.scenario.stdin, &self.dir)?,
-            mode,
-            timeout,
-        )
-    }
-
     /// Records the workload in the runner's tree, whose snapshot is `start`. The trace is verified
     /// against the final tree, unless a command hung.
     pub(crate) fn record_workload(
@@ -49,30 +32,27 @@ impl CommandRunner<'_> {
         let (scenario, env) = (self.scenario, self.scenario.environment());
         let mut programs =
             vec![TracedProgram { argv: scenario.workload.0.clone(), stdin, acknowledges: true }];
-        programs.extend(
-            scenario.commands.server.as_ref().map(|server| TracedProgram::new(&server.serve.0)),
-        );
-        let (recorder, started) =
-            (self.start_recorder(programs, &env, start, mode)?, Instant::now());
-        let session = &recorder.session;
-        let server_start = scenario
-            .commands
-            .server
-            .as_ref()
-            .map(|server| self.start_server((session, SERVER), &server.ready, &env, timeout));
-        let failure = match server_start.transpose()?.flatten() {
-            None => self.wait_for_workload(session, timeout)?,
-            failure => failure,
-        };
+        let server = scenario.commands.server.as_ref();
+        if let Some(server) = server {
+            programs.push(TracedProgram::new(&server.serve.0));
+        }
+        let recorder = self.start_recorder(programs, &env, start, mode)?;
+        let (session, started) = (&recorder.session, Instant::now());
+        let mut failure = None;
+        if let Some(server) = server {
+            let program = SessionProgram { session, index: SERVER };
+            failure = self.start_server(program, &server.ready, &env, timeout)?;
+        }
+        if failure.is_none() {
+            failure = self.wait_for_workload(session, timeout)?;
+        }
         let left_processes = match &failure {
             Some(failure) if failure.is_hang() => {
                 recorder.stop_recording();
                 false
             }
             // The server's shutdown is recorded and crashed too, because it may save data then.
-            _ if scenario.commands.server.is_some() => {
-                !session.terminate_tracees(server::SHUTDOWN_TIMEOUT)?
-            }
+            _ if server.is_some() => !session.terminate_tracees(server::SHUTDOWN_TIMEOUT)?,
             _ => !session.wait_idle(LINGER_TIMEOUT)?,
         };
         let elapsed = started.elapsed();
@@ -86,34 +66,28 @@ impl CommandRunner<'_> {
         timeout: Duration,
     ) -> Result<Option<Rejection>, Error> {
         let (started, mut server_died_at) = (Instant::now(), None);
+        let server = SessionProgram { session, index: SERVER };
         session.launch(WORKLOAD);
         loop {
-            let exit = session.wait(WORKLOAD, POLL_INTERVAL.min(timeout))?;
-            let exit =
-                exit.or((started.elapsed() > timeout).then_some(ProcessExit::TimedOut(timeout)));
-            let server = self
-                .scenario
-                .commands
-                .server
-                .as_ref()
-                .map(|_| server_failure(session, SERVER, Duration::ZERO))
-                .transpose()?
-                .flatten();
-            match (exit, server) {
-                // A client that is waiting for a dead server has not hung: report the server's
-                // failure.
-                (_, Some(server_exit))
-                    if exit.is_some()
-                        || server_died_at.get_or_insert_with(Instant::now).elapsed()
-                            > LINGER_TIMEOUT =>
-                {
-                    return self.reject("server", server_exit, session.output(SERVER)).map(Some);
+            let mut exit = session.wait(WORKLOAD, POLL_INTERVAL.min(timeout))?;
+            if exit.is_none() && started.elapsed() > timeout {
+                exit = Some(ProcessExit::TimedOut(timeout));
+            }
+            // A client that is waiting for a dead server has not hung: report the server's failure.
+            if self.scenario.commands.server.is_some()
+                && let Some(server_exit) = server.failure_within(Duration::ZERO)?
+            {
+                let died_at = server_died_at.get_or_insert_with(Instant::now);
+                if exit.is_some() || died_at.elapsed() > LINGER_TIMEOUT {
+                    return self.reject(Step::Server, server_exit, server.output()).map(Some);
                 }
-                (Some(exit), _) if exit.is_success() => return Ok(None),
-                (Some(exit), _) => {
-                    return self.reject("workload", exit, session.output(WORKLOAD)).map(Some);
+            }
+            match exit {
+                Some(exit) if exit.is_success() => return Ok(None),
+                Some(exit) => {
+                    return self.reject(Step::Workload, exit, session.output(WORKLOAD)).map(Some);
                 }
-                (None, _) => {}
+                None => {}
             }
         }
     }

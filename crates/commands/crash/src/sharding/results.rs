@@ -5,21 +5,28 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use brownout_base::Check;
 use brownout_explore::{
-    CheckInputKey, CheckResult, ConfirmedResult, FailureKind, RecoveryOutcome, Rejection, Remark,
-    ShardSummary, StepFailure, VerdictStore,
+    CheckInputKey, CheckResult, ConfirmedResult, EarlierResults, FailureKind, RecoveryOutcome,
+    Rejection, SavedResult, ShardSummary, Step, StepFailure,
 };
 use brownout_model::{Coverage, Crash, CrashPoint, TreePath};
 use brownout_report::{JobResults, Run, Shard};
 use serde::{Deserialize, Serialize};
 
 use super::CrashJobConfig;
-use crate::reporter::check_of;
 use crate::stored::StoredLosses;
 
 /// The most lost operations that all shards together store with their failing crashes. Beyond this,
 /// `merge` enumerates the states again.
 const MAX_STORED_LOSSES: usize = 500_000;
-const STEPS: [&str; 7] = ["check", "recovery", "server", "workload", "rule", "roles", "outcome"];
+const STEPS: [Step; 7] = [
+    Step::Check,
+    Step::Recovery,
+    Step::Server,
+    Step::Workload,
+    Step::Rule,
+    Step::Roles,
+    Step::Outcome,
+];
 const FAILURE_KINDS: [FailureKind; 4] =
     [FailureKind::Rejected, FailureKind::OtherExit, FailureKind::Aborted, FailureKind::Hung];
 
@@ -93,7 +100,7 @@ impl StoredCheckResult {
             |kind: FailureKind| FAILURE_KINDS.iter().position(|known| *known == kind).unwrap_or(0);
         let stored = |Rejection { step, failure: ending, reason: said, path }: &Rejection| {
             Box::new(StoredRejection {
-                step: (*step).to_owned(),
+                step: step.name().to_owned(),
                 ending: ending
                     .as_ref()
                     .map(|ending| (index(ending.kind), ending.description.clone())),
@@ -116,7 +123,7 @@ impl StoredCheckResult {
 
     fn into_result(self) -> ConfirmedResult {
         let restored = |stored: Box<StoredRejection>| Rejection {
-            step: STEPS.into_iter().find(|step| *step == stored.step).unwrap_or(STEPS[0]),
+            step: STEPS.into_iter().find(|step| step.name() == stored.step).unwrap_or(STEPS[0]),
             failure: (stored.ending).map(|(index, words)| StepFailure {
                 kind: FAILURE_KINDS[index % FAILURE_KINDS.len()],
                 description: words,
@@ -186,6 +193,13 @@ impl JobResults for StateResults {
 }
 
 impl StateResults {
+    /// Converts these results for the explorer.
+    pub(super) fn into_earlier(self, summary: Option<ShardSummary>) -> EarlierResults {
+        let restore = |stored: Box<StoredCheckResult>| Box::new(stored.into_result());
+        let states = self.known.into_iter().map(|(key, stored)| (key, stored.map(restore)));
+        EarlierResults { states: states.collect(), summary }
+    }
+
     pub(super) fn hang_count(&self) -> usize {
         let endings = self
             .known
@@ -207,77 +221,46 @@ impl StateResults {
     }
 }
 
-/// The explorer's `VerdictStore` for `crash`: it serves the results of other shards or an
-/// interrupted run, and saves this run's results.
-pub(crate) struct SavedVerdicts<'a> {
+/// Saves this run's results in `results.jsonl`, for a merge or a resumed run.
+pub(crate) struct ResultWriter<'a> {
     run: &'a Run,
-    shard: Option<Shard>,
-    earlier: StateResults,
+    allows_refusals: bool,
     losses_stored: AtomicUsize,
-    summary: Option<ShardSummary>,
-    pub(crate) allows_refusals: bool,
 }
 
-impl<'a> SavedVerdicts<'a> {
-    pub(super) fn new(run: &'a Run, earlier: StateResults, summary: Option<ShardSummary>) -> Self {
-        let losses_stored = AtomicUsize::new(0);
-        Self { run, shard: run.shard(), earlier, losses_stored, summary, allows_refusals: false }
-    }
-}
-
-impl VerdictStore for SavedVerdicts<'_> {
-    fn shard_count(&self) -> Option<u32> {
-        self.shard.map(Shard::count)
+impl<'a> ResultWriter<'a> {
+    pub(crate) fn new(run: &'a Run, allows_refusals: bool) -> Self {
+        Self { run, allows_refusals, losses_stored: AtomicUsize::new(0) }
     }
 
-    fn owns(&self, nth: u64) -> bool {
-        self.shard.is_none_or(|shard| shard.owns(nth))
-    }
-
-    fn record_coverage(&self, coverage: Coverage, floor: Remark, has_later_stages: bool) {
-        let allows_refusals = self.allows_refusals;
-        let floor = Some(Box::new(check_of(floor)));
-        self.run.save_result(&StoredResultLine::Whole(ShardCoverage {
-            coverage,
-            floor,
-            has_later_stages,
-            allows_refusals,
-        }));
-        if self.shard.is_some_and(|shard| shard.is_idle(coverage.states)) {
-            self.run.report_idle_shard();
+    pub(crate) fn save(&self, result: SavedResult<'_>) {
+        let Self { run, allows_refusals, .. } = *self;
+        let shard = run.shard().unwrap_or(Shard::WHOLE);
+        match result {
+            SavedResult::State((tree, acks), result) => {
+                let stored = StoredCheckResult::new(result);
+                let stored = (stored != StoredCheckResult::default()).then(|| Box::new(stored));
+                run.save_result(&StoredResultLine::State(format!("{tree:x}-{acks:x}"), stored));
+            }
+            SavedResult::Failure(nth, Crash { point, lost }) => {
+                let size = 1 + lost.len();
+                let total = self.losses_stored.fetch_add(size, Ordering::Relaxed) + size;
+                if total <= MAX_STORED_LOSSES / shard.count() as usize {
+                    run.save_result(&StoredResultLine::Failure(
+                        nth,
+                        point.0,
+                        StoredLosses::new(lost),
+                    ));
+                }
+            }
+            SavedResult::Coverage { coverage, floor, has_later_stages } => {
+                let floor = Some(Box::new(floor.clone()));
+                let whole = ShardCoverage { coverage, floor, has_later_stages, allows_refusals };
+                run.save_result(&StoredResultLine::Whole(whole));
+                if shard.is_idle(coverage.states) {
+                    run.report_idle_shard();
+                }
+            }
         }
-    }
-
-    fn record_failure(&self, nth: u64, Crash { point, lost }: &Crash) {
-        let Some(shards) = self.shard_count() else { return };
-        let size = 1 + lost.len();
-        let total = self.losses_stored.fetch_add(size, Ordering::Relaxed) + size;
-        if total <= MAX_STORED_LOSSES / shards as usize {
-            self.run.save_result(&StoredResultLine::Failure(nth, point.0, StoredLosses::new(lost)));
-        }
-    }
-
-    fn shard_summary(&self) -> Option<&ShardSummary> {
-        self.summary.as_ref()
-    }
-
-    fn get(&self, key: CheckInputKey) -> Option<ConfirmedResult> {
-        Some(
-            self.earlier
-                .known
-                .get(&key)?
-                .clone()
-                .map(|stored| stored.into_result())
-                .unwrap_or_default(),
-        )
-    }
-
-    fn insert(&self, (tree, acks): CheckInputKey, result: &ConfirmedResult) {
-        let stored = Some(StoredCheckResult::new(result))
-            .filter(|stored| *stored != StoredCheckResult::default());
-        self.run.save_result(&StoredResultLine::State(
-            format!("{tree:x}-{acks:x}"),
-            stored.map(Box::new),
-        ));
     }
 }

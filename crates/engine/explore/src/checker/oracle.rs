@@ -4,14 +4,15 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
+use brownout_base::Shard;
 use brownout_model::{DiagnosePhase, MAX_HANGS, Oracle, State, StateKey};
 use rustc_hash::{FxBuildHasher, FxHashSet};
 
-use super::{BatchResult, Checker, has_passed};
-use crate::check_result::Rejection;
-use crate::execution::{CheckInput, CheckInputKey, Execution};
-use crate::runner::{CheckMode, Runner};
-use crate::{ConfirmedResult, Error, VerdictStore};
+use super::{Checker, has_passed};
+use crate::{
+    CheckInput, CheckInputKey, CheckMode, ConfirmedResult, Error, Execution, Rejection, Runner,
+    SavedResult,
+};
 
 /// Evaluates the crash states of one execution for the model's diagnosis, using the [`Checker`].
 pub(crate) struct ExecutionOracle<'a, 'b> {
@@ -39,24 +40,18 @@ impl Oracle for ExecutionOracle<'_, '_> {
         if !unchecked.is_empty() {
             self.checker.check_batch(self.execution, &unchecked, phase)?;
         }
-        let confirmed =
-            |key: &CheckInputKey| {
-                Some(
-                    self.checker.cache.get(key)?.as_ref().and_then(|cached| {
-                        cached.rejection_against(self.execution.expected_outcome())
-                    }),
-                )
-            };
-        Ok(keys.iter().map_while(confirmed).collect())
+        let expected = self.execution.expected_outcome();
+        let cached = keys.iter().map_while(|key| self.checker.cache.get(key));
+        Ok(cached.map(|result| result.as_ref()?.rejection_against(expected)).collect())
     }
 
     fn expect_more(&mut self, states: u64) {
-        let shards = self.checker.store.and_then(VerdictStore::shard_count).unwrap_or(1);
+        let shards = self.checker.shard.map_or(1, Shard::count);
         self.checker.states_to_come = states / u64::from(shards);
     }
 
     fn selects(&self, position: u64) -> bool {
-        self.checker.store.is_none_or(|store| store.owns(position))
+        self.checker.shard.is_none_or(|shard| shard.owns(position))
     }
 
     fn is_cached(&self, state: StateKey) -> bool {
@@ -64,8 +59,8 @@ impl Oracle for ExecutionOracle<'_, '_> {
     }
 
     fn cached_rejection(&self, state: StateKey) -> Option<Rejection> {
-        let cached = self.checker.cache.get(&self.execution.key_of(state))?;
-        cached.as_ref()?.rejection_against(self.execution.expected_outcome())
+        let result = self.checker.result_of(self.execution.key_of(state))?;
+        result.rejection_against(self.execution.expected_outcome())
     }
 
     fn is_hang(&self, rejection: &Rejection) -> bool {
@@ -87,107 +82,105 @@ impl Checker<'_> {
         phase: DiagnosePhase,
     ) -> Result<(), Error> {
         self.show_progress(phase, states.len());
+        let is_exploring = phase == DiagnosePhase::Exploring;
         // Once hangs are known to be real, a state that hangs is not retried with a longer timeout.
-        let retries_hangs =
-            self.hangs < if phase == DiagnosePhase::Explaining { 1 } else { MAX_HANGS };
-        let (timeout, run_deadline, hangs) =
-            (self.step_timeout, self.run_deadline, AtomicUsize::new(0));
+        let known_hangs = if phase == DiagnosePhase::Explaining { 1 } else { MAX_HANGS };
+        let limits = RecheckLimits {
+            timeout: self.step_timeout,
+            retries_hangs: self.hangs < known_hangs,
+            deadline: self.run_deadline,
+        };
         let pause: OnceLock<Instant> = self.pause_at.map_or_else(OnceLock::new, OnceLock::from);
         let deadline = self.stage_deadline;
-        let is_late = || has_passed(deadline) || has_passed(pause.get().copied());
-        if phase == DiagnosePhase::Exploring && is_late() {
+        let is_late = || is_exploring && (has_passed(deadline) || has_passed(pause.get().copied()));
+        if is_late() {
             return Ok(());
         }
-        let should_stop = || {
-            hangs.load(Ordering::Relaxed) >= MAX_HANGS
-                || (phase == DiagnosePhase::Exploring && is_late())
-        };
-        let store = self.store;
-        // A merge counts every result that a shard stores as an explored state, so a shard must not
-        // store the states that it checks while shrinking.
-        let writable_store = store
-            .filter(|store| phase == DiagnosePhase::Exploring || store.shard_count().is_none());
-        let BatchResult { results, error } =
-            self.run_parallel(states, should_stop, |runner, (key, state)| {
-                let stored = store.and_then(|store| store.get(*key));
-                let is_reused = stored.is_some();
-                let confirmed = match stored {
-                    Some(result) => result,
-                    None => check_and_confirm(
-                        runner,
-                        &execution.check_input(state),
-                        timeout,
-                        retries_hangs,
-                        run_deadline,
-                    )
-                    .inspect(|result| {
-                        writable_store
-                            .iter()
-                            .for_each(|writable_store| writable_store.insert(*key, result))
-                    })?,
-                };
-                hangs.fetch_add(usize::from(confirmed.is_hang()), Ordering::Relaxed);
-                // After the first failure, explore for only half of the remaining time. The rest is for
-                // explaining the failure.
-                if let Some(run_deadline) =
-                    run_deadline.filter(|_| confirmed.result.rejection.is_some())
-                {
-                    let now = Instant::now();
-                    pause.get_or_init(|| now + run_deadline.saturating_duration_since(now) / 2);
-                }
-                Ok((confirmed, is_reused))
-            });
+        let hangs = AtomicUsize::new(0);
+        let should_stop = || hangs.load(Ordering::Relaxed) >= MAX_HANGS || is_late();
+        let earlier = self.earlier;
+        // A merge counts every result that a shard saves as an explored state, so a shard must not
+        // save the states that it checks while shrinking.
+        let saves_results = is_exploring || self.shard.is_none();
+        let results = self.run_parallel(states, should_stop, |runner, (key, state)| {
+            let known = earlier.and_then(|earlier| earlier.states.get(key));
+            let confirmed = match known {
+                Some(result) => result.as_deref().cloned().unwrap_or_default(),
+                None => check_and_confirm(runner, &execution.check_input(state), &limits)?,
+            };
+            if known.is_none() && saves_results {
+                runner.save_result(SavedResult::State(*key, &confirmed));
+            }
+            hangs.fetch_add(usize::from(confirmed.is_hang()), Ordering::Relaxed);
+            // After the first failure, keep half of the remaining time for explaining it.
+            if let Some(end) = limits.deadline
+                && confirmed.result.rejection.is_some()
+            {
+                let now = Instant::now();
+                pause.get_or_init(|| now + end.saturating_duration_since(now) / 2);
+            }
+            Ok((confirmed, known.is_some()))
+        })?;
         self.pause_at = pause.into_inner();
         // The results are in order, so stopping at the same hang gives the same answer on any
         // number of cores.
-        let before = self.hangs;
-        for (index, (confirmed, is_reused)) in results {
-            let (key, state) = &states[index];
-            if self.hangs - before == MAX_HANGS {
-                break;
-            }
+        let last_hang = self.hangs + MAX_HANGS;
+        let mut status = Ok(());
+        for ((key, state), result) in states.iter().zip(results) {
+            let (confirmed, is_reused) = match result {
+                Ok(result) if self.hangs < last_hang => result,
+                Ok(_) => continue,
+                // Running out of time ends an exploration normally, and must not hide a real error.
+                Err(Error::OutOfTime) if is_exploring || status.is_err() => continue,
+                Err(error) => {
+                    status = Err(error);
+                    continue;
+                }
+            };
             self.hangs += usize::from(confirmed.is_hang());
+            let ConfirmedResult { result, flaky_rejection } = confirmed;
             self.counts.checked += 1;
             self.counts.reused += u64::from(is_reused);
-            self.counts.flakes.extend(confirmed.flaky_rejection);
-            if phase == DiagnosePhase::Exploring {
-                self.counts.add_explored(&confirmed.result);
-                let is_refused = confirmed.result.is_rejected_or_refused()
-                    && confirmed.result.rejection.is_none();
-                self.counts.refused_after_ack +=
-                    u64::from(is_refused && !execution.acks(state.acked).is_empty());
+            self.counts.flakes.extend(flaky_rejection);
+            if is_exploring {
+                self.counts.add_explored(&result);
+                let is_allowed_refusal =
+                    result.is_rejected_or_refused() && result.rejection.is_none();
+                if is_allowed_refusal && !execution.acks(state.acked).is_empty() {
+                    self.counts.refused_after_ack += 1;
+                }
             }
-            let is_plain =
-                confirmed.result.outcome.is_none() && confirmed.result.rejection.is_none();
-            self.cache.insert(*key, (!is_plain).then(|| Box::new(confirmed.result)));
+            let is_plain = result.outcome.is_none() && result.rejection.is_none();
+            self.cache.insert(*key, (!is_plain).then(|| Box::new(result)));
         }
-        match error {
-            Some(Error::OutOfTime) if phase == DiagnosePhase::Exploring => Ok(()),
-            error => error.map_or(Ok(()), Err),
-        }
+        status
     }
 
     fn show_progress(&mut self, phase: DiagnosePhase, batch: usize) {
-        if matches!(self.progress, Some((None, _))) {
-            return;
-        }
-        let remaining =
-            Some(batch as u64 + self.states_to_come).filter(|_| self.stage_deadline.is_none());
+        let remaining = self.stage_deadline.is_none().then_some(batch as u64 + self.states_to_come);
         let (label, remaining) = match phase {
             DiagnosePhase::Exploring => ("checking states", remaining),
             DiagnosePhase::Explaining => ("shrinking failures", None),
             DiagnosePhase::VerifyingFix => ("verifying the fix", remaining),
         };
-        self.progress.take_if(|(current, _)| *current != Some(phase));
-        if self.progress.is_none() {
-            self.progress =
-                self.reporter.0.progress(label, remaining).map(|progress| (Some(phase), progress));
+        match &self.progress {
+            Some((None, _)) => {}
+            Some((Some(shown), progress)) if *shown == phase => {
+                if let Some(remaining) = remaining {
+                    progress.set_remaining(remaining);
+                }
+            }
+            _ => self.progress = Some((Some(phase), self.reporter.progress(label, remaining))),
         }
-        self.progress
-            .as_ref()
-            .zip(remaining)
-            .inspect(|((_, progress), remaining)| progress.set_remaining(*remaining));
     }
+}
+
+/// The time limits for checking a state, and for checking it again if it is rejected.
+struct RecheckLimits {
+    timeout: Duration,
+    retries_hangs: bool,
+    /// When `--max-time` expires.
+    deadline: Option<Instant>,
 }
 
 /// Checks `input`, and checks it again if it is rejected. The second result stands, unless the time
@@ -195,27 +188,24 @@ impl Checker<'_> {
 fn check_and_confirm(
     runner: &mut dyn Runner,
     input: &CheckInput,
-    timeout: Duration,
-    retries_hangs: bool,
-    run_deadline: Option<Instant>,
+    limits: &RecheckLimits,
 ) -> Result<ConfirmedResult, Error> {
-    let first = runner.check(input, CheckMode::Full, timeout)?;
-
-    let Some(rejection) =
-        first.rejection.clone().filter(|rejection| retries_hangs || !rejection.is_hang())
-    else {
+    let first = runner.check(input, CheckMode::Monitored, limits.timeout)?;
+    let is_hang = first.rejection.as_ref().is_some_and(Rejection::is_hang);
+    if first.rejection.is_none() || (is_hang && !limits.retries_hangs) {
         return Ok(ConfirmedResult { result: first, flaky_rejection: None });
-    };
-    if has_passed(run_deadline) {
+    }
+    if has_passed(limits.deadline) {
         // A hang may be mere slowness, and a check may fail only under the tracer. Neither can be
         // trusted without a second try.
-        return match rejection.is_hang() || runner.stop_monitoring() {
-            true => Err(Error::OutOfTime),
-            false => Ok(ConfirmedResult { result: first, flaky_rejection: None }),
-        };
+        if is_hang || runner.stop_monitoring() {
+            return Err(Error::OutOfTime);
+        }
+        return Ok(ConfirmedResult { result: first, flaky_rejection: None });
     }
-    let second = runner.check_unmonitored(input, timeout.saturating_mul(2))?;
+    let second = runner.check(input, CheckMode::Full, limits.timeout.saturating_mul(2))?;
     // The check is not flaky if the tracer made it fail, or if it only needed more time.
-    let flaky = second.rejection.is_none() && !runner.stop_monitoring() && !rejection.is_hang();
-    Ok(ConfirmedResult { result: second, flaky_rejection: flaky.then_some(rejection) })
+    let is_flaky = second.rejection.is_none() && !runner.stop_monitoring() && !is_hang;
+    let flaky_rejection = if is_flaky { first.rejection } else { None };
+    Ok(ConfirmedResult { result: second, flaky_rejection })
 }

@@ -1,30 +1,22 @@
 //! Lists the changes that a crash can still undo after the workload has exited.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 
 use brownout_model::{Change, Durability, Loss, LostPart, TreePath};
+
+use super::{RoleMap, permanent_paths};
 
 /// The maximum number of paths that are tested for the list of changes that are not durable.
 const MAX_LISTED_PATHS: usize = 50;
 
-/// Describes each included path that a crash after the workload's exit could still change.
-pub(crate) fn not_durable_at_exit(
-    durability: &Durability<'_>,
-    is_included: impl Fn(&TreePath) -> bool,
-) -> Vec<String> {
+/// Describes each path, other than a cache or a log, that a crash after the workload's exit could still change.
+pub(crate) fn not_durable_at_exit(durability: &Durability<'_>, roles: &RoleMap) -> Vec<String> {
     let timeline = durability.timeline();
-    let last = timeline.tree_at(timeline.end());
-    let permanent: HashSet<TreePath> = timeline
-        .trace()
-        .start
-        .paths()
-        .into_iter()
-        .chain(last.paths())
-        .map(|(path, ..)| path)
-        .collect();
+    let permanent = permanent_paths(timeline);
     let mut at_risk: BTreeMap<&TreePath, (BTreeSet<&str>, Vec<Loss>)> = BTreeMap::new();
     for loss in durability.pending(timeline.end()) {
-        let (path, kind) = match timeline.change(loss.op) {
+        let change = timeline.change(loss.op);
+        let (path, kind) = match change {
             Change::Write { inode, .. }
             | Change::Zero { inode, .. }
             | Change::Shift { inode, .. }
@@ -34,25 +26,22 @@ pub(crate) fn not_durable_at_exit(
             _ if loss.part == LostPart::OldName => (timeline.path(loss.op), "removal"),
             _ => (timeline.new_path(loss.op).unwrap_or(timeline.path(loss.op)), "name"),
         };
-        if (permanent.contains(path) || kind == "removal") && is_included(path) {
+        let is_removal = matches!(change, Change::Unlink { .. }) || loss.part == LostPart::OldName;
+        if (permanent.contains(path) || is_removal) && !roles.is_expendable(path) {
             let (kinds, losses) = at_risk.entry(path).or_default();
             kinds.insert(kind);
             losses.push(loss);
         }
     }
-    let digest = last.digest();
-    let changes_tree = |losses: &[Loss]| {
-        durability.state(&durability.crash(timeline.end(), losses)).tree.digest() != digest
-    };
-    let listed =
-        at_risk.iter().take(MAX_LISTED_PATHS).filter(|(_, (_, losses))| changes_tree(losses));
-    let lines = listed.map(|(path, (kinds, _))| {
-        format!("{path}: {}", kinds.iter().copied().collect::<Vec<&str>>().join(", "))
-    });
+    let digest = timeline.final_tree().digest();
+    let mut lines = Vec::new();
+    for (path, (kinds, losses)) in at_risk.iter().take(MAX_LISTED_PATHS) {
+        if durability.state(&durability.crash(timeline.end(), losses)).tree.digest() != digest {
+            lines.push(format!("{path}: {}", Vec::from_iter(kinds.iter().copied()).join(", ")));
+        }
+    }
+    if at_risk.len() > MAX_LISTED_PATHS {
+        lines.push(format!("and up to {} more paths", at_risk.len() - MAX_LISTED_PATHS));
+    }
     lines
-        .chain(
-            (at_risk.len() > MAX_LISTED_PATHS)
-                .then(|| format!("and up to {} more paths", at_risk.len() - MAX_LISTED_PATHS)),
-        )
-        .collect()
 }

@@ -5,14 +5,14 @@
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
+use brownout_base::abbreviated_list;
 use brownout_model::{Change, CrashPoint, FileTree, Timeline, TreePath, path_shape};
 use bytes::Bytes;
 
 use super::versions::CompleteVersions;
-use super::{FileDigests, RoleMap, empty_digest, file_digests};
+use super::{FileDigests, RoleMap, empty_digest, file_digests, line_pattern};
 use crate::Role;
 use crate::globs::GlobList;
-use crate::reporter::abbreviated_list;
 
 /// The contents that the files with roles or generations had at each checkpoint of the workload.
 #[derive(Clone, Default)]
@@ -56,23 +56,21 @@ fn checkpoints(timeline: &Timeline, role_map: &RoleMap) -> Vec<(usize, FileDiges
 
 /// The shapes of the paths whose contents differ between two sets of files.
 pub(crate) fn changed_shapes(before: &FileDigests, after: &FileDigests) -> BTreeSet<String> {
-    before
-        .keys()
-        .chain(after.keys())
-        .filter(|path| before.get(*path) != after.get(*path))
-        .map(path_shape)
-        .collect()
+    changed_paths(before, after).map(path_shape).collect()
+}
+
+fn changed_paths<'a>(
+    before: &'a FileDigests,
+    after: &'a FileDigests,
+) -> impl Iterator<Item = &'a TreePath> {
+    before.keys().chain(after.keys()).filter(|path| before.get(*path) != after.get(*path))
 }
 
 /// If the fault interrupted a write, the digests of the incomplete file: at the fault, and after
 /// the short write that may follow it.
 fn incomplete_digests(timeline: &Timeline) -> Vec<u128> {
-    let Some(fault) = timeline
-        .first_fault()
-        .filter(|&op| matches!(timeline.origin(op).call.as_str(), "write" | "copy"))
-    else {
-        return Vec::new();
-    };
+    let is_write = |op: &_| matches!(timeline.origin(*op).call.as_str(), "write" | "copy");
+    let Some(fault) = timeline.first_fault().filter(is_write) else { return Vec::new() };
     let Change::Fault { path: Some(path), .. } = timeline.change(fault) else { return Vec::new() };
     let digest = |point: CrashPoint| {
         let tree = timeline.tree_at(point.min(timeline.end()));
@@ -84,16 +82,12 @@ fn incomplete_digests(timeline: &Timeline) -> Vec<u128> {
 /// How many bytes of the `first` run's acknowledgements correspond to the lines of `acks`. Words
 /// that contain digits, such as times, may differ.
 fn acked_bytes(first: &[u8], acks: &[u8]) -> usize {
-    let words = |line: &[u8]| -> Vec<Vec<u8>> {
-        let words = line.split(|byte| !byte.is_ascii_alphanumeric());
-        words.filter(|word| !word.iter().any(u8::is_ascii_digit)).map(<[u8]>::to_vec).collect()
-    };
     if first.starts_with(acks) {
         return acks.len();
     }
     let [ours, theirs] = [first, acks].map(|text| text.split_inclusive(|&byte| byte == b'\n'));
     ours.zip(theirs)
-        .take_while(|(ours, theirs)| words(ours) == words(theirs))
+        .take_while(|(ours, theirs)| line_pattern(ours) == line_pattern(theirs))
         .map(|(ours, _)| ours.len())
         .sum()
 }
@@ -103,18 +97,18 @@ impl RoleHistory {
         if role_map.is_empty() {
             return Self::default();
         }
-        let moments = checkpoints(timeline, role_map);
+        let first_run = checkpoints(timeline, role_map);
         let mut required: BTreeMap<TreePath, usize> = BTreeMap::new();
-        for (acked, files) in &moments {
+        for (acked, files) in &first_run {
             required = files
                 .keys()
                 .map(|path| (path.clone(), *required.get(path).unwrap_or(acked)))
                 .collect();
         }
-        let versions = moments.iter().flat_map(|(_, files)| files.clone()).collect();
+        let versions = first_run.iter().flat_map(|(_, files)| files.clone()).collect();
         Self {
-            first_run_checkpoints: moments.len(),
-            checkpoints: moments,
+            first_run_checkpoints: first_run.len(),
+            checkpoints: first_run,
             acks: timeline.trace().acks.clone(),
             required,
             versions,
@@ -133,39 +127,27 @@ impl RoleHistory {
     ) -> Self {
         let (mut extended, incomplete) = (self.clone(), incomplete_digests(timeline));
         let Some((_, start)) = self.checkpoints.first() else { return extended };
-        let steps: HashSet<BTreeSet<String>> = self
-            .checkpoints
-            .windows(2)
-            .map(|pair| changed_shapes(&pair[0].1, &pair[1].1))
-            .collect();
-        let left =
-            file_digests(&timeline.tree_at(timeline.end()), |_| !varying.is_empty()).into_values();
+        let pairs = self.checkpoints.windows(2);
+        let steps: HashSet<_> = pairs.map(|pair| changed_shapes(&pair[0].1, &pair[1].1)).collect();
+        let is_complete = |digest: &u128| *digest != empty_digest() && !incomplete.contains(digest);
+        let left = file_digests(&timeline.final_tree(), |_| !varying.is_empty()).into_values();
         let known: HashSet<u128> = self.versions.iter().map(|(_, digest)| *digest).collect();
-        extended.drafts = left
-            .filter(|digest| {
-                *digest != empty_digest() && !incomplete.contains(digest) && !known.contains(digest)
-            })
-            .collect();
+        extended.drafts =
+            left.filter(|digest| is_complete(digest) && !known.contains(digest)).collect();
         extended.varying_shapes = varying.clone();
         let mut last = start.clone();
         for (acked, files) in checkpoints(timeline, role_map) {
-            let unknown: Vec<(TreePath, u128)> = files
-                .clone()
-                .into_iter()
-                .filter(|file| !extended.versions.contains(file))
-                .collect();
-            let is_complete = |(_, digest): &(TreePath, u128)| {
-                *digest != empty_digest() && !incomplete.contains(digest)
-            };
-            let varies = |(path, _): &(TreePath, u128)| varying.contains(&path_shape(path));
-            // The rerun may have skipped a commit, and so written new contents. But its final
-            // checkpoint cannot be trusted, since a failed run may stop anywhere.
-            let is_trusted = unknown
-                .iter()
-                .all(|file| is_complete(file) && (varies(file) || acked != usize::MAX));
-            extended
-                .versions
-                .extend(unknown.into_iter().filter(|file| is_complete(file) && varies(file)));
+            let mut is_trusted = true;
+            for (path, digest) in &files {
+                let version = (path.clone(), *digest);
+                if is_complete(digest) && varying.contains(&path_shape(path)) {
+                    extended.versions.insert(version);
+                } else if !extended.versions.contains(&version) {
+                    // The rerun may have skipped a commit, and so written new contents. But its
+                    // final checkpoint cannot be trusted, since a failed run may stop anywhere.
+                    is_trusted &= is_complete(digest) && acked != usize::MAX;
+                }
+            }
             if is_trusted && steps.contains(&changed_shapes(&last, &files)) {
                 last = files.clone();
                 extended.checkpoints.push((acked, files));
@@ -186,48 +168,34 @@ impl RoleHistory {
     ) -> Option<(TreePath, String)> {
         // A run with a fault may have printed other lines, which promise nothing.
         let acked = acked_bytes(&self.acks, acks);
-        let is_version = |path: &TreePath, digest: u128| {
-            self.versions.contains(&(path.clone(), digest))
-                || versions.contains(path, digest)
-                || self.is_draft(path, digest)
-        };
-        let by_role =
-            self.required.iter().filter(|(_, from)| **from <= acked).find_map(|(path, _)| {
-                let (role, was) = (role_map.role(path)?, crashed.get(path).copied());
-                let was_lost =
-                    was.is_none_or(|was| was == empty_digest() && !is_version(path, was));
-                let problem = match (role, recovered.get(path).copied()) {
-                    (_, None) => "is missing",
-                    (_, Some(now))
-                        if now == empty_digest()
-                            && !self.versions.contains(&(path.clone(), now)) =>
-                    {
-                        "is empty"
-                    }
-                    (Role::SourceOfTruth, _) => return None,
-                    (_, Some(now))
-                        if self.defaults.contains(&(path.clone(), now))
-                            && was != Some(now)
-                            && (was_lost || !is_version(path, now)) =>
-                    {
-                        "was reset to the default that the recovery creates"
-                    }
-                    (_, Some(now)) if is_version(path, now) => return None,
-                    _ if was_lost => "was lost, and now holds data that the workload never wrote",
-                    (Role::SecretAuthority, _) => "holds data that the workload never wrote",
-                    _ => return None,
-                };
-                Some((
-                    path.clone(),
-                    format!("{path} is a {}, and {problem}", role.name().replace('-', " ")),
-                ))
-            });
-        by_role.or_else(|| {
-            role_map
-                .generations
-                .iter()
-                .find_map(|(name, globs)| self.find_mixed_generation(name, globs, recovered))
-        })
+        for (path, _) in self.required.iter().filter(|(_, from)| **from <= acked) {
+            let Some(role) = role_map.role(path) else { continue };
+            let is_in = |set: &HashSet<_>, digest: u128| set.contains(&(path.clone(), digest));
+            let is_version = |digest: u128| {
+                is_in(&self.versions, digest)
+                    || versions.contains(path, digest)
+                    || self.is_draft(path, digest)
+            };
+            let was = crashed.get(path).copied();
+            let was_lost = was.is_none_or(|was| was == empty_digest() && !is_version(was));
+            let is_reset = |now: u128| {
+                is_in(&self.defaults, now) && was != Some(now) && (was_lost || !is_version(now))
+            };
+            let problem = match recovered.get(path).copied() {
+                None => "is missing",
+                Some(now) if now == empty_digest() && !is_in(&self.versions, now) => "is empty",
+                _ if role == Role::SourceOfTruth => continue,
+                Some(now) if is_reset(now) => "was reset to the default that the recovery creates",
+                Some(now) if is_version(now) => continue,
+                _ if was_lost => "was lost, and now holds data that the workload never wrote",
+                _ if role == Role::SecretAuthority => "holds data that the workload never wrote",
+                _ => continue,
+            };
+            let role = role.name().replace('-', " ");
+            return Some((path.clone(), format!("{path} is a {role}, and {problem}")));
+        }
+        let mut generations = role_map.generations.iter();
+        generations.find_map(|(name, globs)| self.find_mixed_generation(name, globs, recovered))
     }
 
     fn is_draft(&self, path: &TreePath, digest: u128) -> bool {
@@ -246,37 +214,27 @@ impl RoleHistory {
             files.clone().into_iter().filter(|(path, _)| globs.matches_path(path)).collect()
         };
         let found = members(found);
-        let mismatches = |(_, files): &(usize, FileDigests)| -> BTreeSet<TreePath> {
-            let known = members(files);
-            known
-                .keys()
-                .chain(found.keys())
-                .filter(|path| known.get(path) != found.get(path))
-                .cloned()
-                .collect()
-        };
+        let known: Vec<FileDigests> =
+            self.checkpoints.iter().map(|(_, files)| members(files)).collect();
         // Also accept files that are one step past a checkpoint, with contents that only this rerun
         // wrote.
-        let first: Vec<FileDigests> = self
-            .checkpoints
-            .iter()
-            .take(if self.drafts.is_empty() { 0 } else { self.first_run_checkpoints })
-            .map(|(_, files)| members(files))
-            .collect();
-        let is_next = |(_, files): &(usize, FileDigests)| {
-            let known = members(files);
-            found.iter().all(|(path, digest)| {
-                known.get(path) == Some(digest) || self.is_draft(path, *digest)
-            }) && first
-                .windows(2)
-                .any(|pair| changed_shapes(&pair[0], &pair[1]) == changed_shapes(&known, &found))
+        let is_one_step_after = |files: &FileDigests| {
+            let is_explained = |(path, digest): (_, &u128)| {
+                files.get(path) == Some(digest) || self.is_draft(path, *digest)
+            };
+            let step = changed_shapes(files, &found);
+            let mut first_run = known[..self.first_run_checkpoints].windows(2);
+            found.iter().all(is_explained)
+                && first_run.any(|pair| changed_shapes(&pair[0], &pair[1]) == step)
         };
-        if !self.drafts.is_empty() && self.checkpoints.iter().any(is_next) {
+        if !self.drafts.is_empty() && known.iter().any(is_one_step_after) {
             return None;
         }
-        let nearest = self.checkpoints.iter().map(mismatches).min_by_key(BTreeSet::len)?;
+        let mismatches = known.iter().map(|files| changed_paths(files, &found).cloned().collect());
+        let nearest: BTreeSet<TreePath> = mismatches.min_by_key(BTreeSet::len)?;
         let reason = format!(
-            "the generation {name} is neither all old nor all new: {} does not match the other files",
+            "the generation {name} is neither all old nor all new: {} does not match the other \
+             files",
             abbreviated_list(&nearest)
         );
         Some((nearest.first()?.clone(), reason))

@@ -1,12 +1,12 @@
 //! Maps paths to the roles and generations that the user gave them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
+use brownout_base::abbreviated_list;
 use brownout_model::{Change, FileTree, Timeline, TreePath};
 
-use super::file_digests;
+use super::{file_digests, permanent_paths, touched_paths};
 use crate::globs::GlobList;
-use crate::reporter::abbreviated_list;
 use crate::{Error, Role, RoleOptions};
 
 /// Maps each path to its role, such as source of truth or cache, and to its generations.
@@ -28,13 +28,8 @@ impl RoleMap {
         if role_map.is_empty() {
             return Ok(role_map);
         }
-        let named = timeline
-            .ops()
-            .flat_map(|op| [timeline.path(op)].into_iter().chain(timeline.new_path(op)));
-        let ends =
-            [timeline.trace().start.paths(), timeline.tree_at(timeline.end()).paths()].concat();
-        let paths: BTreeSet<TreePath> =
-            ends.into_iter().map(|(path, ..)| path).chain(named.cloned()).collect();
+        let mut paths = permanent_paths(timeline);
+        paths.extend(touched_paths(timeline).cloned());
         // A cache or a log may be written only by the recovery, so its glob need not match.
         let optional = |glob: &String| {
             options.roles.iter().any(|(role, other)| other == glob && *role >= Role::DerivedCache)
@@ -43,27 +38,17 @@ impl RoleMap {
             let globs = GlobList::new([glob])?;
             if !paths.iter().any(|path| globs.matches_path(path)) {
                 let remedy = format!("The workload's paths are {}", abbreviated_list(&paths));
-                return Err(Error::NoMatch {
-                    subject: "the glob",
-                    glob: glob.clone(),
-                    matches: "no file",
-                    remedy,
-                });
+                let problem = format!("the glob {glob:?} matches no file");
+                return Err(Error::NoMatch { problem, remedy });
             }
         }
         for path in &paths {
-            let mut roles = role_map
-                .roles
-                .iter()
-                .filter(|(_, globs)| globs.matches_path(path))
-                .map(|(role, _)| *role);
-            if let Some((first, second)) =
-                roles.next().and_then(|first| Some((first, roles.find(|role| *role != first)?)))
+            let mut roles = role_map.roles_of(path);
+            if let Some(first) = roles.next()
+                && let Some(second) = roles.find(|role| *role != first)
             {
-                return Err(Error::ConflictingRoles {
-                    path: path.to_string(),
-                    roles: [first.name(), second.name()],
-                });
+                let (path, roles) = (path.to_string(), [first.name(), second.name()]);
+                return Err(Error::ConflictingRoles { path, roles });
             }
         }
         Ok(role_map)
@@ -74,7 +59,11 @@ impl RoleMap {
     }
 
     pub(crate) fn role(&self, path: &TreePath) -> Option<Role> {
-        self.roles.iter().find(|(_, globs)| globs.matches_path(path)).map(|(role, _)| *role)
+        self.roles_of(path).next()
+    }
+
+    fn roles_of(&self, path: &TreePath) -> impl Iterator<Item = Role> {
+        self.roles.iter().filter(|(_, globs)| globs.matches_path(path)).map(|(role, _)| *role)
     }
 
     pub(crate) fn uses_role(&self, role: Role) -> bool {
@@ -97,13 +86,13 @@ impl RoleMap {
     pub(crate) fn remove_files(
         &self,
         tree: &FileTree,
-        unwanted: impl Fn(Role) -> bool,
+        unwanted: &[Role],
     ) -> (FileTree, Vec<TreePath>) {
         let (mut left, mut removed) = (tree.clone(), Vec::new());
-        for (path, place, inode) in tree.paths() {
+        for (path, dentry, inode) in tree.paths() {
             if !tree.is_dir(inode)
-                && self.role(&path).is_some_and(&unwanted)
-                && left.apply(&Change::Unlink { dentry: place }).is_ok()
+                && self.role(&path).is_some_and(|role| unwanted.contains(&role))
+                && left.apply(&Change::Unlink { dentry }).is_ok()
             {
                 removed.push(path);
             }
@@ -116,10 +105,8 @@ impl RoleMap {
     pub(crate) fn describe(&self, tree: &FileTree) -> String {
         let mut by_role: BTreeMap<&str, Vec<TreePath>> = BTreeMap::new();
         for path in file_digests(tree, |_| true).into_keys() {
-            by_role
-                .entry(self.role(&path).map_or("with no role", Role::name))
-                .or_default()
-                .push(path);
+            let role = self.role(&path).map_or("with no role", Role::name);
+            by_role.entry(role).or_default().push(path);
         }
         let roles =
             by_role.iter().map(|(role, paths)| format!("{role}: {}", abbreviated_list(paths)));

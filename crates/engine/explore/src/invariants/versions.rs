@@ -10,86 +10,73 @@ use brownout_model::{Change, FileTree, Inode, SyncScope, Timeline, TreePath};
 pub(super) struct CompleteVersions(HashMap<TreePath, HashSet<u128>>);
 
 fn regular_files(tree: &FileTree) -> impl Iterator<Item = (TreePath, Inode)> {
-    tree.paths()
-        .into_iter()
-        .filter(|(_, _, inode)| tree.content(*inode).is_some())
-        .map(|(path, _, inode)| (path, inode))
+    let files = tree.paths().into_iter().filter(|(_, _, inode)| tree.content(*inode).is_some());
+    files.map(|(path, _, inode)| (path, inode))
 }
 
 impl CompleteVersions {
     /// A version is complete if the file had it at the start, at the end or at an acknowledgement,
     /// or when the file was synced, renamed, linked, removed or truncated to zero.
     pub(super) fn new(timeline: &Timeline) -> Self {
-        let (mut tree, last) = (timeline.trace().start.clone(), timeline.tree_at(timeline.end()));
+        let mut tree = timeline.trace().start.clone();
         let mut names: HashSet<(TreePath, Inode)> =
-            regular_files(&tree).chain(regular_files(&last)).collect();
+            regular_files(&tree).chain(regular_files(&timeline.final_tree())).collect();
         let mut files: HashMap<TreePath, HashSet<u128>> =
             names.iter().map(|(path, _)| (path.clone(), HashSet::new())).collect();
         let mut versions: HashMap<Inode, HashSet<u128>> = HashMap::new();
-        let mut snapshot = |tree: &FileTree, inodes: &mut dyn Iterator<Item = Inode>| {
-            inodes.for_each(|inode| {
-                versions
-                    .entry(inode)
-                    .or_default()
-                    .extend(tree.content(inode).map(|content| content.digest()))
-            });
+        let mut snapshot = |tree: &FileTree, inodes: Vec<Inode>| {
+            for inode in inodes {
+                if let Some(content) = tree.content(inode) {
+                    versions.entry(inode).or_default().insert(content.digest());
+                }
+            }
         };
-        snapshot(&tree, &mut regular_files(&tree).map(|(_, inode)| inode));
+        snapshot(&tree, regular_files(&tree).map(|(_, inode)| inode).collect());
         let mut written: HashSet<Inode> = HashSet::new();
         for op in timeline.ops() {
             let change = timeline.change(op);
-            match change {
-                Change::Ack { .. } | Change::SyncAll => snapshot(&tree, &mut written.drain()),
+            let completed = match change {
+                Change::Ack { .. } | Change::SyncAll => written.drain().collect(),
                 Change::Sync { inode, scope: SyncScope::Full | SyncScope::Data }
                 | Change::Resize { inode, size: 0 }
-                | Change::Link { inode, .. } => {
-                    snapshot(&tree, &mut [*inode].into_iter());
-                }
-                Change::Unlink { dentry: place } => {
-                    snapshot(&tree, &mut tree.entry(place).into_iter())
-                }
+                | Change::Link { inode, .. } => vec![*inode],
+                Change::Unlink { dentry } => Vec::from_iter(tree.entry(dentry)),
                 Change::Rename { from, to } | Change::Exchange { from, to } => {
-                    snapshot(&tree, &mut tree.entry(from).into_iter().chain(tree.entry(to)))
+                    [from, to].into_iter().filter_map(|dentry| tree.entry(dentry)).collect()
                 }
-                _ => {}
-            }
+                _ => Vec::new(),
+            };
+            snapshot(&tree, completed);
             if tree.apply(change).is_err() {
                 break;
             }
-            match change {
-                Change::Create { inode, .. }
-                | Change::Write { inode, .. }
-                | Change::Zero { inode, .. }
-                | Change::Shift { inode, .. }
-                | Change::Resize { inode, .. } => {
-                    written.insert(*inode);
-                }
-                _ => {}
+            if let Change::Create { inode, .. }
+            | Change::Write { inode, .. }
+            | Change::Zero { inode, .. }
+            | Change::Shift { inode, .. }
+            | Change::Resize { inode, .. } = change
+            {
+                written.insert(*inode);
             }
-            if matches!(
-                change,
-                Change::Create { .. }
-                    | Change::Link { .. }
-                    | Change::Rename { .. }
-                    | Change::Exchange { .. }
-            ) {
-                for path in [timeline.path(op)].into_iter().chain(timeline.new_path(op)) {
-                    match tree.lookup(path.as_bytes()) {
-                        Some(dir)
-                            if tree.is_dir(dir) && !matches!(change, Change::Create { .. }) =>
-                        {
-                            names.extend(regular_files(&tree))
-                        }
-                        inode => names.extend(inode.map(|inode| (path.clone(), inode))),
-                    }
+            let is_move = match change {
+                Change::Create { .. } => false,
+                Change::Link { .. } | Change::Rename { .. } | Change::Exchange { .. } => true,
+                _ => continue,
+            };
+            for path in [timeline.path(op)].into_iter().chain(timeline.new_path(op)) {
+                match tree.lookup(path.as_bytes()) {
+                    // Moving a directory gives a new name to every file in it.
+                    Some(dir) if is_move && tree.is_dir(dir) => names.extend(regular_files(&tree)),
+                    Some(inode) => drop(names.insert((path.clone(), inode))),
+                    None => {}
                 }
             }
         }
-        snapshot(&tree, &mut written.drain());
+        snapshot(&tree, written.drain().collect());
         for (path, inode) in names {
-            files
-                .entry(path)
-                .and_modify(|file| file.extend(versions.get(&inode).into_iter().flatten()));
+            if let (Some(file), Some(digests)) = (files.get_mut(&path), versions.get(&inode)) {
+                file.extend(digests);
+            }
         }
         Self(files)
     }

@@ -5,144 +5,146 @@
 //! | Stage | Its floor |
 //! |---|---|
 //! | Crashes | The states of [`brownout_model::CoverageFloor`] |
-//! | Faults | The faults that [`super::planner`] requires, each followed by a few crashes of its run |
+//! | Faults | The faults that [`super::fault_plan`] requires, each followed by a few crashes of its run |
 //! | Later crashes | The recovery from each state of the previous floor, at each new kind of crash point |
 //! | Faults in recovery | The required faults of those recoveries, at each new site |
 
-use std::time::Duration;
+use std::collections::BTreeMap;
 
-use crate::{Remark, Status, UserAdvice, pluralize};
+use brownout_base::{Check, Status, WarningKind, pluralize};
+
+use super::Explorer;
 
 pub(super) const FLOOR_CHECK_ID: &str = "coverage/floor";
 
-/// One stage's part of the coverage floor, and how much of it has been tried.
-pub(super) struct FloorPart {
-    /// What this part counts, in the plural, such as `crash states`.
-    unit: String,
-    /// How many units the floor requires.
-    pub(super) required: u64,
-    /// How many of the required units have been tried.
-    pub(super) tried: u64,
-    /// The maximum number of states that trying one unit costs, if that is known.
-    cost: Option<u64>,
+/// What one part of the coverage floor counts.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum FloorUnit {
+    CrashStates,
+    CrashImages,
+    ImageStates,
+    WorkloadFaults,
+    StatesWithoutCaches,
+    Recoveries,
+    RecoveryCrashStates,
+    RecoveryScans,
+    RecoveryFaults,
 }
 
-/// Why a run ended before it reached the coverage floor.
-pub(super) enum StopReason {
-    /// `--max-states` ran out, after this many states.
-    States(u64),
-    /// `--max-time` expired. One state took this long on average.
-    Time(Duration),
-    /// States were skipped, because of hangs or of very many failures.
-    Failures,
+impl FloorUnit {
+    fn label(self) -> &'static str {
+        match self {
+            Self::CrashStates => "crash states",
+            Self::CrashImages => "crash images",
+            Self::ImageStates => "states of those images",
+            Self::WorkloadFaults => "faults in the workload",
+            Self::StatesWithoutCaches => "states without their caches",
+            Self::Recoveries => "recoveries",
+            Self::RecoveryCrashStates => "states of a crashed recovery",
+            Self::RecoveryScans => "recoveries searched for faults",
+            Self::RecoveryFaults => "faults in recovery",
+        }
+    }
+
+    /// An estimate of how many states of the budget it costs to try one unit.
+    fn cost(self) -> u64 {
+        match self {
+            Self::StatesWithoutCaches => 0,
+            // Three losses at each of two crash points.
+            Self::WorkloadFaults => 6,
+            _ => 1,
+        }
+    }
+}
+
+/// How many units one part of the coverage floor requires, and how many have been tried.
+#[derive(Default)]
+pub(super) struct FloorPart {
+    pub(super) required: u64,
+    pub(super) tried: u64,
 }
 
 /// A whole run's progress towards each part of the coverage floor.
 pub(super) struct FloorProgress {
     /// The percentage of each part that a pass needs.
     percent: u64,
-    parts: Vec<FloorPart>,
+    parts: BTreeMap<FloorUnit, FloorPart>,
 }
 
 impl FloorProgress {
     pub(super) fn new(percent: Option<u8>) -> Self {
-        Self { percent: percent.map_or(100, u64::from), parts: Vec::new() }
+        Self { percent: percent.map_or(100, u64::from), parts: BTreeMap::new() }
     }
 
-    /// The part that counts `unit`, which is created empty on first use.
-    pub(super) fn part(&mut self, unit: &str, cost: Option<u64>) -> &mut FloorPart {
-        let known = self.parts.iter().position(|part| part.unit == unit);
-        let index = known.unwrap_or(self.parts.len());
-        if known.is_none() {
-            self.parts.push(FloorPart { unit: unit.to_owned(), required: 0, tried: 0, cost });
-        }
-        &mut self.parts[index]
-    }
-
-    fn shortfall_of(&self, part: &FloorPart) -> u64 {
-        (part.required * self.percent).div_ceil(100).saturating_sub(part.tried)
+    pub(super) fn part(&mut self, unit: FloorUnit) -> &mut FloorPart {
+        self.parts.entry(unit).or_default()
     }
 
     /// How many more of `unit` a pass needs.
-    pub(super) fn shortfall(&self, unit: &str) -> u64 {
-        let part = self.parts.iter().find(|part| part.unit == unit);
-        part.map_or(0, |part| self.shortfall_of(part))
+    pub(super) fn shortfall(&self, unit: FloorUnit) -> u64 {
+        let Some(part) = self.parts.get(&unit) else { return 0 };
+        (part.required * self.percent).div_ceil(100).saturating_sub(part.tried)
     }
+}
 
-    /// The report's result for the coverage floor. A run that `has_failed` need not reach the
-    /// floor.
-    pub(super) fn check(
-        &self,
-        reason: &StopReason,
-        has_failed: bool,
-        advice: &dyn UserAdvice,
-    ) -> Remark {
-        let parts = || self.parts.iter().filter(|part| part.required > 0);
-        let tried: Vec<String> = parts()
-            .map(|part| match part.tried < part.required {
-                true => format!("{} of {} {}", part.tried, part.required, part.unit),
-                false => format!("all {} {}", part.required, part.unit),
-            })
-            .collect();
-        let (tried, min_coverage) = (tried.join(", "), advice.setting_name("min-coverage"));
-        if parts().all(|part| part.tried >= part.required) {
-            return Remark::new(
-                FLOOR_CHECK_ID,
-                Status::Pass,
-                format!("the coverage floor is reached: {tried}"),
-            );
+impl Explorer<'_> {
+    /// The report's result for whether the run has tried enough to pass.
+    pub(super) fn floor_check(&self) -> Check {
+        let parts = || self.floor.parts.iter().filter(|(_, part)| part.required > 0);
+        let describe = |(unit, FloorPart { required, tried }): (&FloorUnit, &FloorPart)| {
+            let amount = if tried < required { format!("{tried} of") } else { "all".to_owned() };
+            format!("{amount} {required} {}", unit.label())
+        };
+        let tried = parts().map(describe).collect::<Vec<String>>().join(", ");
+        if parts().all(|(_, part)| part.tried >= part.required) {
+            let message = format!("the coverage floor is reached: {tried}");
+            return Check::new(FLOOR_CHECK_ID, Status::Pass, message);
         }
-        if has_failed {
+        if self.has_failure {
             let message =
                 format!("the run failed before it reached the coverage floor: it tried {tried}");
-            return Remark::new(FLOOR_CHECK_ID, Status::Skipped, message);
+            return Check::new(FLOOR_CHECK_ID, Status::Skipped, message);
         }
-        let is_enough = parts().all(|part| self.shortfall_of(part) == 0);
-        if is_enough && parts().any(|part| part.tried > 0) {
+        let setting = self.checker.setting_name("min-coverage");
+        let is_enough = parts().all(|(&unit, _)| self.floor.shortfall(unit) == 0);
+        if is_enough && parts().any(|(_, part)| part.tried > 0) {
             let message = format!(
-                "{min_coverage} accepts this run, which is below the coverage floor: it tried {tried}"
+                "{setting} accepts this run, which is below the coverage floor: it tried {tried}"
             );
-            return Remark::new(
-                FLOOR_CHECK_ID,
-                Status::Warn(crate::WarningKind::AcceptedByUser),
-                message,
-            );
+            return Check::warning(FLOOR_CHECK_ID, WarningKind::AcceptedByUser, message);
         }
-        let (cause, remedy) = self.advice(reason, advice);
+        let (cause, needed) = self.describe_shortfall();
         let message =
             format!("{cause} below the coverage floor, so it cannot pass: it tried {tried}");
-        Remark::new(FLOOR_CHECK_ID, Status::CouldNotRun, message).note("needed", remedy).note(
-            "or",
-            format!("narrow the test to a phase or some paths, or accept less with {min_coverage}"),
-        )
+        let or = format!("narrow the test to a phase or some paths, or accept less with {setting}");
+        Check::new(FLOOR_CHECK_ID, Status::CouldNotRun, message)
+            .note("needed", needed)
+            .note("or", or)
     }
 
     /// Text for why the run ended, and for what would let it reach the floor.
-    fn advice(&self, reason: &StopReason, advice: &dyn UserAdvice) -> (String, String) {
-        let short = || self.parts.iter().filter(|part| self.shortfall_of(part) > 0);
-        let states: u64 =
-            short().map(|part| self.shortfall_of(part) * part.cost.unwrap_or(1)).sum();
+    fn describe_shortfall(&self) -> (String, String) {
+        let units = self.floor.parts.keys();
+        let states =
+            units.map(|&unit| self.floor.shortfall(unit) * unit.cost()).sum::<u64>().max(1);
         // A later stage's floor grows with the states that the earlier stages reach.
-        let is_exact = self.parts.len() == 1 && short().all(|part| part.cost == Some(1));
-        let about = if is_exact { "" } else { "about " };
-        let more = format!("{about}{}", pluralize(states.max(1), "more state"));
-        match reason {
-            StopReason::States(spent) => {
-                let setting = advice.setting_name("max-states");
-                let total = spent + states.max(1);
-                let remedy = format!("{more}. Raise {setting} to {about}{total}, or remove it");
-                (format!("{setting} ended the run"), remedy)
-            }
-            StopReason::Time(per_state) => {
-                let setting = advice.setting_name("max-time");
-                let seconds = (per_state.as_secs_f64() * states as f64).ceil().max(1.0);
-                let remedy = format!("{more}, or about {seconds} s. Raise {setting}, or remove it");
-                (format!("{setting} ended the run"), remedy)
-            }
-            StopReason::Failures => (
-                "the run ended".to_owned(),
-                format!("{more}, which were skipped because of the failures above. Fix those"),
-            ),
+        let about = if self.floor.parts.len() == 1 { "" } else { "about " };
+        let more = format!("{about}{}", pluralize(states, "more state"));
+        if self.budget.limit() == 0 {
+            let setting = self.checker.setting_name("max-states");
+            let total = self.budget.spent + states;
+            let needed = format!("{more}. Raise {setting} to {about}{total}, or remove it");
+            (format!("{setting} ended the run"), needed)
+        } else if self.checker.is_run_expired() {
+            let (setting, counts) = (self.checker.setting_name("max-time"), &self.checker.counts);
+            let per_state = counts.busy.as_secs_f64() / counts.checked.max(1) as f64;
+            let seconds = (per_state * states as f64).ceil().max(1.0);
+            let needed = format!("{more}, or about {seconds} s. Raise {setting}, or remove it");
+            (format!("{setting} ended the run"), needed)
+        } else {
+            let needed =
+                format!("{more}, which were skipped because of the failures above. Fix those");
+            ("the run ended".to_owned(), needed)
         }
     }
 }

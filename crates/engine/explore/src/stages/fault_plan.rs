@@ -5,6 +5,7 @@
 //! requested kind once in each system call to which it applies.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::hash::Hash;
 use std::sync::Arc;
 
 use brownout_model::{
@@ -16,7 +17,8 @@ use xxhash_rust::xxh3::xxh3_64;
 /// calls.
 const CALLS_PER_SITE: usize = 20_000;
 /// The minimum and maximum number of faults for one site, under the default budget.
-const REPEATS: [usize; 2] = [2, 64];
+const MIN_REPEATS: usize = 2;
+const MAX_REPEATS: usize = 64;
 /// The maximum number of further runs that a larger budget can pay for.
 const MAX_SURPLUS: usize = 100_000;
 
@@ -42,11 +44,11 @@ impl<'a> StablePaths<'a> {
     /// Compares the calls of a `first` and a `second` run, both of which began from `start`.
     pub(super) fn new(start: &'a FileTree, first: &[FaultSite], second: &'a [FaultSite]) -> Self {
         let shapes = |sites: &[FaultSite]| -> HashSet<Arc<str>> {
-            sites.iter().filter_map(|sites| Some(Arc::clone(&sites.path.as_ref()?.1))).collect()
+            sites.iter().filter_map(|site| Some(Arc::clone(&site.path.as_ref()?.1))).collect()
         };
         Self {
             start,
-            paths: second.iter().filter_map(|sites| Some(&sites.path.as_ref()?.0)).collect(),
+            paths: second.iter().filter_map(|site| Some(&site.path.as_ref()?.0)).collect(),
             shapes: Arc::new(
                 shapes(first).intersection(&shapes(second)).map(ToString::to_string).collect(),
             ),
@@ -68,6 +70,11 @@ impl<'a> StablePaths<'a> {
             Some(_) => PathMatch::OtherShape(Arc::clone(&self.shapes)),
         }
     }
+}
+
+/// Counts one more use of `key`, and returns the number of earlier uses.
+pub(super) fn next_count<K: Hash + Eq>(counts: &mut HashMap<K, usize>, key: K) -> usize {
+    *counts.entry(key).and_modify(|count| *count += 1).or_insert(0)
 }
 
 /// The order in which to inject faults into `call`, lowest first. Programs mishandle a failed sync
@@ -100,45 +107,33 @@ pub(super) fn plan_faults(
     wanted: impl Fn(&FaultSite) -> bool,
     surplus: usize,
 ) -> Vec<PlannedFault> {
-    let repeats = (CALLS_PER_SITE / fault_sites.len().max(1)).clamp(REPEATS[0], REPEATS[1]);
+    let next_calls = calls_after_syncs(fault_sites);
+    let mut sites: Vec<(FaultKind, u64, SiteCalls)> = Vec::new();
+    for kind in FaultKind::ALL.into_iter().filter(|kind| kinds.contains(kind)) {
+        let groups = group_by_site(fault_sites, &next_calls, stable, kind, &wanted);
+        sites.extend(groups.into_iter().map(|(site_id, calls)| (kind, site_id, calls)));
+    }
+    let usual = (CALLS_PER_SITE / fault_sites.len().max(1)).clamp(MIN_REPEATS, MAX_REPEATS);
+    let repeats = usual + surplus.min(MAX_SURPLUS) / sites.len().max(1);
     // The sort key is the fault's rank, the number of errors already planned for its call, the
     // call's priority, and the call's position.
     let mut planned: Vec<((usize, usize, u8, usize), PlannedFault)> = Vec::new();
-    let mut kinds_tried: HashMap<usize, usize> = HashMap::new();
-    let (next_calls, kinds) = (
-        calls_after_syncs(fault_sites),
-        FaultKind::ALL.into_iter().filter(|kind| kinds.contains(kind)),
-    );
-    let sites: Vec<(FaultKind, HashMap<u64, SiteCalls>)> = kinds
-        .map(|kind| (kind, group_by_site(fault_sites, &next_calls, stable, kind, &wanted)))
-        .collect();
-    let repeats = repeats
-        + surplus.min(MAX_SURPLUS)
-            / sites.iter().map(|(_, sites)| sites.len()).sum::<usize>().max(1);
-    for (kind, sites) in sites {
-        for (site_id, calls) in sites {
-            for (rank, (index, occurrence)) in
-                spread_order(calls.len()).take(repeats).map(|nth| calls[nth]).enumerate()
-            {
-                let site = &fault_sites[index];
-                let selector = CallSelector {
-                    process: site.process.to_string(),
-                    call: site.call.to_owned(),
-                    path: stable.pattern_for(site),
-                    occurrence,
-                };
-                // Programs handle most errors alike, so every call gets one error before any gets
-                // two.
-                let earlier = match kind.is_error() {
-                    true => *kinds_tried.entry(index).and_modify(|count| *count += 1).or_insert(0),
-                    false => 0,
-                };
-                let fault = Fault { kind, selector, persistent: false };
-                planned.push((
-                    (rank, earlier, priority(site.call), index),
-                    PlannedFault { fault, site_id, rank, is_required: false },
-                ));
-            }
+    let mut errors = HashMap::new();
+    for (kind, site_id, calls) in sites {
+        for (rank, nth) in spread_order(calls.len()).take(repeats).enumerate() {
+            let (index, occurrence) = calls[nth];
+            let site = &fault_sites[index];
+            let selector = CallSelector {
+                process: site.process.to_string(),
+                call: site.call.to_owned(),
+                path: stable.pattern_for(site),
+                occurrence,
+            };
+            // Programs handle most errors alike, so every call gets one before any gets two.
+            let earlier = if kind.is_error() { next_count(&mut errors, index) } else { 0 };
+            let fault = Fault { kind, selector, persistent: false };
+            let turn = (rank, earlier, priority(site.call), index);
+            planned.push((turn, PlannedFault { fault, site_id, rank, is_required: false }));
         }
     }
     planned.sort_by_key(|(turn, planned)| (*turn, planned.fault.kind));
@@ -152,8 +147,6 @@ pub(super) fn plan_faults(
     planned.into_iter().map(|(_, planned)| planned).collect()
 }
 
-/// What makes calls similar: the process, the system call, and the path's shape if that is stable.
-type SimilarityKey<'a> = (&'a str, &'a str, Option<&'a str>);
 /// For each call of one site: its position in the run, and its occurrence number for a selector.
 type SiteCalls = Vec<(usize, u32)>;
 
@@ -180,33 +173,27 @@ fn group_by_site(
     kind: FaultKind,
     wanted: impl Fn(&FaultSite) -> bool,
 ) -> HashMap<u64, SiteCalls> {
-    let mut by_path: HashMap<(&str, &str, Option<&TreePath>), u32> = HashMap::new();
-    let mut by_shape: HashMap<SimilarityKey<'_>, u32> = HashMap::new();
-    let mut calls: HashMap<(SimilarityKey<'_>, u64, &str), SiteCalls> = HashMap::new();
-    let next = |count: &mut u32| {
-        *count += 1;
-        *count
-    };
+    let (mut by_path, mut by_shape) = (HashMap::new(), HashMap::new());
+    let mut calls: HashMap<u64, SiteCalls> = HashMap::new();
+    let mut site_ids = HashMap::new();
     for (index, site) in
         fault_sites.iter().enumerate().filter(|(_, site)| site.kinds.contains(kind))
     {
         let (path, shape) = site.path.as_ref().map(|(path, shape)| (path, &**shape)).unzip();
-        let shape = shape.filter(|shape| stable.shapes.contains(*shape));
-        let exact = next(by_path.entry((&site.process, site.call, path)).or_default());
-        let loose = next(by_shape.entry((&site.process, site.call, shape)).or_default());
+        let similar =
+            (&*site.process, site.call, shape.filter(|shape| stable.shapes.contains(*shape)));
+        let exact = next_count(&mut by_path, (&*site.process, site.call, path));
+        let loose = next_count(&mut by_shape, similar);
         if wanted(site) {
-            let occurrence =
+            let earlier =
                 if matches!(stable.pattern_for(site), PathMatch::Exact(_)) { exact } else { loose };
-            calls
-                .entry(((&site.process, site.call, shape), site.callers, next_calls[index]))
-                .or_default()
-                .push((index, occurrence));
+            let key = (similar, site.callers, next_calls[index]);
+            let hash = || xxh3_64(format!("{kind:?}{key:?}").as_bytes());
+            let site_id = *site_ids.entry(key).or_insert_with(hash);
+            calls.entry(site_id).or_default().push((index, earlier as u32 + 1));
         }
     }
     calls
-        .into_iter()
-        .map(|(site_id, calls)| (xxh3_64(format!("{kind:?}{site_id:?}").as_bytes()), calls))
-        .collect()
 }
 
 #[cfg(test)]

@@ -1,20 +1,22 @@
 //! Schedules the faults of one stage: which to inject next, and what the earlier ones did.
 
-use std::collections::{HashSet, VecDeque};
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::rc::Rc;
 use std::sync::Arc;
 
+use brownout_base::{Check, Status, abbreviated_list, pluralize};
 use brownout_model::{Fault, FaultHit, FaultKind};
 
-use super::Explorer;
-use crate::check_result::Rejection;
-use crate::execution::{CheckInputKey, CrashState};
-use crate::reporter::{abbreviated_list, pluralize};
-use crate::{Error, Remark, Status, findings};
+use super::workload_faults::WorkloadBaseline;
+use super::{Explorer, FloorUnit};
+use crate::checker::StageCounts;
+use crate::{CheckInputKey, CrashState, Error, Rejection, Step, findings};
 
 /// While filling a batch, at most this many times its size in faults may be postponed.
 const LOOKAHEAD: usize = 4;
 /// The minimum and maximum number of new crash states to check for one run with a fault.
-const STATES_PER_RUN: [u64; 2] = [3, 500];
+const MIN_STATES_PER_RUN: u64 = 3;
+const MAX_STATES_PER_RUN: u64 = 500;
 
 /// How many runs to record in one batch, given the number of `operations` in the longest run so
 /// far. This bounds memory use. It does not depend on the number of cores, so neither do the
@@ -33,28 +35,48 @@ pub(super) struct ScheduledFault {
     /// Whether the coverage floor requires this fault.
     pub(super) is_required: bool,
     /// The crash state that the recovery starts from. `None` for a fault in the workload.
-    pub(super) crash_state: Option<Arc<CrashState>>,
+    pub(super) state: Option<Arc<CrashState>>,
 }
 
 impl ScheduledFault {
     fn key(&self) -> (Fault, Option<CheckInputKey>) {
-        (self.fault.clone(), self.crash_state.as_ref().map(|state| state.input.key()))
+        (self.fault.clone(), self.state.as_ref().map(|state| state.input.key()))
     }
 
     /// The id that a finding caused by this fault would have.
     pub(super) fn finding_id(&self) -> String {
         let after_lying_sync =
-            self.crash_state.as_ref().is_some_and(|state| state.execution.has_lying_sync());
-        findings::fault_id(&self.fault, self.crash_state.is_some(), after_lying_sync)
+            self.state.as_ref().is_some_and(|state| state.execution.has_lying_sync());
+        findings::fault_id(&self.fault, self.state.is_some(), after_lying_sync)
     }
+}
+
+/// The progress of all the stages that inject faults.
+#[derive(Default)]
+pub(super) struct FaultProgress {
+    /// The schedule of the stage that is running.
+    pub(super) schedule: FaultSchedule,
+    /// The schedules that earlier passes left, by [`FaultSchedule::level`].
+    pub(super) paused: HashMap<u32, FaultSchedule>,
+    pub(super) baseline: Option<Rc<WorkloadBaseline>>,
+    /// The lines that the workload has printed only under a fault.
+    pub(super) fault_only_lines: BTreeSet<String>,
+    /// The fault sites in recoveries that are already in the coverage floor.
+    pub(super) required_recovery_sites: HashSet<u64>,
+    /// The kinds of fault that have fired at least once.
+    pub(super) fired_kinds: BTreeSet<FaultKind>,
+    /// The kinds of fault that were injected at least once into a call that was never made.
+    pub(super) unfired_kinds: BTreeSet<FaultKind>,
+    /// Whether the budget ran out before every fault site had been tried.
+    pub(super) has_untried_sites: bool,
 }
 
 /// The queue of faults that one stage has still to inject, and the results of those already
 /// injected.
 #[derive(Default)]
 pub(super) struct FaultSchedule {
-    /// The name of this stage's part of the coverage floor.
-    pub(super) unit: String,
+    /// The number of crashes before the runs that get these faults. It is 0 for the workload.
+    level: u32,
     queue: VecDeque<ScheduledFault>,
     /// How many faults in the queue and the current batch are the first for their site.
     first_faults_left: u64,
@@ -67,18 +89,16 @@ pub(super) struct FaultSchedule {
     reported_errors: u64,
     /// Descriptions of the faults whose call was never made.
     unfired: Vec<String>,
-    findings: u64,
     /// Whether any fault was skipped because a similar fault already has a finding.
     has_skipped: bool,
     /// The sites that the coverage floor requires and that have not been tried yet.
     required_sites: HashSet<u64>,
-    /// The numbers of crash states that this stage has explored and rejected.
-    states: (u64, u64),
+    counts: StageCounts,
 }
 
 impl FaultSchedule {
-    pub(super) fn new(unit: String) -> Self {
-        Self { unit, ..Self::default() }
+    fn unit(&self) -> FloorUnit {
+        if self.level == 0 { FloorUnit::WorkloadFaults } else { FloorUnit::RecoveryFaults }
     }
 
     /// Replaces the queue. Faults that the coverage floor requires go first, including any that an
@@ -91,7 +111,9 @@ impl FaultSchedule {
         let mut left_over = self.required_sites.clone();
         for attempt in &mut attempts {
             attempt.is_required |= left_over.remove(&attempt.site_id);
-            self.required_sites.extend(attempt.is_required.then_some(attempt.site_id));
+            if attempt.is_required {
+                self.required_sites.insert(attempt.site_id);
+            }
         }
         attempts.sort_by_key(|attempt| !attempt.is_required);
         self.first_faults_left =
@@ -100,11 +122,10 @@ impl FaultSchedule {
         self.sites.extend(sites);
     }
 
-    /// Records that `attempt` has been tested as far as the coverage floor requires.
-    pub(super) fn mark_covered(&mut self, attempt: &ScheduledFault) {
-        if attempt.is_required {
-            self.required_sites.remove(&attempt.site_id);
-        }
+    /// Records that `attempt` has been tested as far as the coverage floor requires. Returns whether
+    /// that adds to the floor's progress.
+    fn mark_covered(&mut self, attempt: &ScheduledFault) -> bool {
+        attempt.is_required && self.required_sites.remove(&attempt.site_id)
     }
 
     pub(super) fn has_fired(&self, attempt: &ScheduledFault) -> bool {
@@ -138,58 +159,30 @@ impl FaultSchedule {
                 postponed.push(attempt);
             }
         }
-        postponed.into_iter().rev().for_each(|attempt| self.queue.push_front(attempt));
+        for attempt in postponed.into_iter().rev() {
+            self.queue.push_front(attempt);
+        }
         batch
     }
 
-    /// Records the result of injecting `attempt`, and returns whether its fault fired. If the call
-    /// recurred, also schedules a persistent version of the fault.
-    pub(super) fn record_result(
-        &mut self,
-        attempt: &ScheduledFault,
-        hit: Option<FaultHit>,
-        reported: bool,
-    ) -> bool {
-        self.first_faults_left -= u64::from(attempt.is_first_at_site);
-        let Some(FaultHit { recurs }) = hit else {
-            self.unfired.push(findings::describe_target(&attempt.fault));
-            return false;
-        };
-        self.tried_sites.insert(attempt.site_id);
-        self.reported_errors += u64::from(self.fired.insert(attempt.key()) & reported);
-        // EINTR is never made persistent: a correct program may retry an interrupted call forever.
-        if recurs && !attempt.fault.persistent && attempt.fault.kind != FaultKind::Eintr {
-            let persistent = ScheduledFault {
-                fault: Fault { persistent: true, ..attempt.fault.clone() },
-                crash_state: attempt.crash_state.clone(),
-                is_required: false,
-                ..*attempt
-            };
-            self.first_faults_left += u64::from(attempt.is_first_at_site);
-            // The persistent version of a site's first fault waits only until every site has had a
-            // turn.
-            let ahead = self
-                .queue
-                .iter()
-                .take(self.sites.len())
-                .take_while(|other| other.is_first_at_site)
-                .count();
-            let required = self.queue.partition_point(|other| other.is_required);
-            self.queue.insert(
-                if attempt.is_first_at_site { ahead.max(required) } else { self.queue.len() },
-                persistent,
-            );
+    /// Schedules a persistent version of `attempt`. For a site's first fault, it waits only until
+    /// every site has had a turn.
+    fn add_persistent(&mut self, attempt: &ScheduledFault) {
+        let mut persistent = ScheduledFault { is_required: false, ..attempt.clone() };
+        persistent.fault.persistent = true;
+        if !attempt.is_first_at_site {
+            return self.queue.push_back(persistent);
         }
-        true
-    }
-
-    pub(super) fn count_finding(&mut self) {
-        self.findings += 1;
+        self.first_faults_left += 1;
+        let upcoming = self.queue.iter().take(self.sites.len());
+        let ahead = upcoming.take_while(|other| other.is_first_at_site).count();
+        let required = self.queue.partition_point(|other| other.is_required);
+        self.queue.insert(ahead.max(required), persistent);
     }
 
     /// Whether `remaining` states are enough to give every site a fault and also crash each run.
     pub(super) fn can_afford_crashes(&self, remaining: u64) -> bool {
-        remaining > self.first_faults_left * (1 + STATES_PER_RUN[0])
+        remaining > self.first_faults_left * (1 + MIN_STATES_PER_RUN)
     }
 
     /// How many of the `remaining` states to spend on crashing the run of `attempt`. The first
@@ -200,14 +193,14 @@ impl FaultSchedule {
         } else {
             remaining / (self.queue.len() as u64 + 1)
         };
-        fair.clamp(STATES_PER_RUN[0], STATES_PER_RUN[1]).min(remaining)
+        fair.clamp(MIN_STATES_PER_RUN, MAX_STATES_PER_RUN).min(remaining)
     }
 }
 
 /// Converts the error for a run that exceeded the recorder's limits into a rejection. Under a
 /// fault, such a run is taken to be an endless loop.
 pub(super) fn limit_as_rejection<T>(
-    step: &'static str,
+    step: Step,
     result: Result<T, Error>,
 ) -> Result<Result<T, Rejection>, Error> {
     match result {
@@ -218,38 +211,56 @@ pub(super) fn limit_as_rejection<T>(
     }
 }
 
+/// The check id of the fault stage at `level`, and the name of what it injects faults into.
+pub(super) fn stage_names(level: u32) -> (String, String) {
+    match level {
+        0 => ("inject/workload".to_owned(), "the workload".to_owned()),
+        1 => ("recovery/faults".to_owned(), "the recovery".to_owned()),
+        _ => (format!("recovery/faults/{level}"), format!("the recovery from {level} crashes")),
+    }
+}
+
 impl Explorer<'_> {
-    /// Injects the faults of `schedule` by calling `try_batch` on batches of up to `size()`, for as
-    /// long as the coverage floor needs them or the stage's share lasts.
-    pub(super) fn run_schedule(
-        &mut self,
-        schedule: &mut FaultSchedule,
-        size: impl Fn(&Self) -> usize,
-        mut try_batch: impl FnMut(&mut Self, &mut FaultSchedule, &[ScheduledFault]) -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let before = (self.checker.counts.explored, self.checker.counts.rejected);
-        loop {
-            let exceeds_share = schedule.queue.front().is_some_and(|next| next.is_required)
-                && self.must_exceed_share(&[&schedule.unit]);
-            let room = match exceeds_share {
-                true => self.floor.shortfall(&schedule.unit).min(self.budget.limit()),
-                false if self.has_share_left() => self.budget.share(),
-                false => break,
-            };
-            let size = size(self).min(usize::try_from(room).unwrap_or(usize::MAX));
-            let required = schedule.required_sites.len();
-            let batch = schedule.next_batch(size, exceeds_share, &self.reported_ids);
-            let result = try_batch(self, schedule, &batch);
-            self.floor.part(&schedule.unit, None).tried +=
-                (required - schedule.required_sites.len()) as u64;
-            result?;
-            if batch.is_empty() && !exceeds_share {
-                break;
-            }
+    /// Starts or resumes the fault stage at `level`. Returns whether this is its first pass.
+    pub(super) fn begin_fault_stage(&mut self, level: u32) -> bool {
+        let paused = self.faults.paused.remove(&level);
+        let is_first_pass = paused.is_none();
+        self.faults.schedule =
+            paused.unwrap_or(FaultSchedule { level, ..FaultSchedule::default() });
+        self.begin_stage(self.faults.schedule.counts);
+        is_first_pass
+    }
+
+    /// Reports the current fault stage, unless it has a second pass to come.
+    pub(super) fn end_fault_stage(&mut self) {
+        let mut schedule = std::mem::take(&mut self.faults.schedule);
+        schedule.counts = self.checker.counts.stage;
+        if !self.budget.is_floor_only {
+            self.report_schedule(&schedule);
         }
-        schedule.states.0 += self.checker.counts.explored - before.0;
-        schedule.states.1 += self.checker.counts.rejected - before.1;
-        Ok(())
+        self.faults.paused.insert(schedule.level, schedule);
+    }
+
+    /// The next batch of up to `max_size` faults, for as long as the coverage floor needs them or
+    /// the stage's share lasts.
+    pub(super) fn next_faults(&mut self, max_size: usize) -> Option<Vec<ScheduledFault>> {
+        let unit = self.faults.schedule.unit();
+        let is_required = self.faults.schedule.queue.front()?.is_required;
+        let exceeds_share = is_required && self.must_exceed_share(&[unit]);
+        let room = if exceeds_share {
+            self.floor.shortfall(unit).min(self.budget.limit())
+        } else if self.has_share_left() {
+            self.budget.share()
+        } else {
+            return None;
+        };
+        let size = room.min(max_size as u64) as usize;
+        let schedule = &mut self.faults.schedule;
+        let required = schedule.required_sites.len();
+        let batch = schedule.next_batch(size, exceeds_share, &self.reported_ids);
+        // A fault that is skipped because a similar one has a finding counts as tried.
+        self.floor.part(unit).tried += (required - schedule.required_sites.len()) as u64;
+        Some(batch)
     }
 
     /// Whether the budget still has a state for `attempt`.
@@ -257,53 +268,68 @@ impl Explorer<'_> {
         (if attempt.is_required { self.budget.limit() } else { self.budget.share() }) > 0
     }
 
-    /// Reports the results of injecting faults into `subject`, under the check `id`.
-    pub(super) fn report_schedule(&mut self, schedule: &FaultSchedule, id: &str, subject: &str) {
-        self.checker.clear_progress();
-        let (reporter, (states, rejected), fired) =
-            (self.reporter, schedule.states, schedule.fired.len() as u64);
-        let (sites, reached, unfired) = (
-            schedule.sites.len() as u64,
-            schedule.tried_sites.len() as u64,
-            schedule.unfired.len() as u64,
-        );
-        for (name, value) in [
-            ("faults_fired_count", fired),
-            ("faults_reported_count", schedule.reported_errors),
-            ("faults_unfired_count", unfired),
-            ("fault_sites_count", sites),
-            ("fault_sites_reached_count", reached),
-        ] {
-            reporter.count(name, value);
+    /// Records that `attempt` has been tested as far as the coverage floor requires.
+    pub(super) fn mark_covered(&mut self, attempt: &ScheduledFault) {
+        let schedule = &mut self.faults.schedule;
+        self.floor.part(schedule.unit()).tried += u64::from(schedule.mark_covered(attempt));
+    }
+
+    /// Records the result of injecting `attempt`, and returns whether its fault fired.
+    pub(super) fn record_fault_result(
+        &mut self,
+        attempt: &ScheduledFault,
+        hit: Option<FaultHit>,
+        reported_error: bool,
+    ) -> bool {
+        let (schedule, fault) = (&mut self.faults.schedule, &attempt.fault);
+        schedule.first_faults_left -= u64::from(attempt.is_first_at_site);
+        let Some(FaultHit { recurs }) = hit else {
+            self.faults.unfired_kinds.insert(fault.kind);
+            schedule.unfired.push(findings::describe_target(fault));
+            return false;
+        };
+        self.faults.fired_kinds.insert(fault.kind);
+        schedule.tried_sites.insert(attempt.site_id);
+        if schedule.fired.insert(attempt.key()) && reported_error {
+            schedule.reported_errors += 1;
         }
+        // EINTR is never made persistent: a correct program may retry an interrupted call forever.
+        if recurs && !fault.persistent && fault.kind != FaultKind::Eintr {
+            schedule.add_persistent(attempt);
+        }
+        true
+    }
+
+    fn report_schedule(&mut self, schedule: &FaultSchedule) {
+        self.checker.clear_progress();
+        let reporter = self.reporter;
+        let (id, subject) = stage_names(schedule.level);
+        let report = |status: Status, message: String| reporter.simple_check(&id, status, message);
+        let fired = schedule.fired.len() as u64;
+        let unfired = schedule.unfired.len() as u64;
+        let sites = schedule.sites.len() as u64;
+        let reached = schedule.tried_sites.len() as u64;
+        reporter.count("faults_fired_count", fired);
+        reporter.count("faults_reported_count", schedule.reported_errors);
+        reporter.count("faults_unfired_count", unfired);
+        reporter.count("fault_sites_count", sites);
+        reporter.count("fault_sites_reached_count", reached);
         if sites == 0 && self.checker.is_run_expired() {
-            self.has_untried_sites = true;
-            return reporter.report(
-                id,
-                Status::Skipped,
-                format!("no time was left for faults in {subject}"),
-            );
+            self.faults.has_untried_sites = true;
+            return report(Status::Skipped, format!("no time was left for faults in {subject}"));
         }
         if sites == 0 {
-            return reporter.report(
-                id,
-                Status::Skipped,
-                format!("{subject} makes no call to which the chosen faults apply"),
-            );
+            let message = format!("{subject} makes no call to which the chosen faults apply");
+            return report(Status::Skipped, message);
         }
         let has_untried_sites = reached < sites && !self.has_share_left();
-        self.has_untried_sites |= has_untried_sites;
-        let (reporter, counts) = (self.reporter, &self.checker.counts);
-        let more = if has_untried_sites {
-            format!(". Raise {} for more", self.tightest_limit())
-        } else {
-            String::new()
-        };
-        let faults = pluralize(fired, "fault");
+        self.faults.has_untried_sites |= has_untried_sites;
+        let mut faults = pluralize(fired, "fault");
         let text = format!(
-            "{faults} into {subject}, at {reached} of {sites} sites. It reported an error for {} \
-             of them{more}",
-            schedule.reported_errors
+            "{faults} into {subject}, at {reached} of {}. It reported an error for {} of them{}",
+            pluralize(sites, "site"),
+            schedule.reported_errors,
+            if has_untried_sites { self.raise_limit() } else { String::new() }
         );
         reporter.note("injected", text);
         if unfired > 0 {
@@ -311,40 +337,31 @@ impl Explorer<'_> {
                 "{} never fired, because the rerun did not make the targeted call",
                 pluralize(unfired, "fault")
             );
-            reporter.check(
-                Remark::new(format!("{id}/unfired"), Status::Skipped, message)
-                    .note("calls", abbreviated_list(&schedule.unfired)),
-            );
+            let check = Check::new(format!("{id}/unfired"), Status::Skipped, message);
+            reporter.check(check.note("calls", abbreviated_list(&schedule.unfired)));
         }
         if fired == 0 && !schedule.has_skipped {
-            // If the budget ran out first, the coverage floor decides whether the run can still
-            // pass.
+            // If the budget ran out first, the coverage floor decides whether the run can pass.
             let (status, remedy) = match unfired {
-                0 => (Status::Skipped, format!("Raise {}", self.tightest_limit())),
-                _ => (Status::CouldNotRun, "Make it repeat the same calls on every run".to_owned()),
+                0 => (Status::Skipped, self.raise_limit()),
+                _ => (Status::CouldNotRun, ". Make it repeat the same calls on every run".into()),
             };
-            reporter.report(id, status, format!("no fault fired in {subject}. {remedy}"));
-        } else if schedule.findings == 0 && counts.flakes.is_empty() {
-            let qualifier =
-                if schedule.has_skipped { " other than those reported above" } else { "" };
-            let qualifier = if has_untried_sites {
-                format!("{qualifier}, with {} sites left untried", sites - reached)
-            } else {
-                qualifier.to_owned()
-            };
-            let how = match (states, rejected) {
+            report(status, format!("no fault fired in {subject}{remedy}"));
+        } else if schedule.counts.findings == 0 && self.checker.counts.flakes.is_empty() {
+            if schedule.has_skipped {
+                faults += " other than those reported above";
+            }
+            if has_untried_sites {
+                faults += &format!(", with {} left untried", pluralize(sites - reached, "site"));
+            }
+            let StageCounts { explored, rejected, .. } = schedule.counts;
+            let states = pluralize(explored, "new state");
+            let how = match (explored, rejected) {
                 (0, _) => "every resulting state had already been checked".to_owned(),
-                (_, 0) => format!("{} checked", pluralize(states, "new state")),
-                _ => format!(
-                    "of {}, {rejected} fail for causes that are reported above",
-                    pluralize(states, "new state")
-                ),
+                (_, 0) => format!("{states} checked"),
+                _ => format!("of {states}, {rejected} fail for causes that are reported above"),
             };
-            reporter.report(
-                id,
-                Status::Pass,
-                format!("{subject} survives {faults}{qualifier}: {how}"),
-            );
+            report(Status::Pass, format!("{subject} survives {faults}: {how}"));
         }
     }
 }

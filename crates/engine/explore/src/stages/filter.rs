@@ -3,27 +3,36 @@
 
 use std::collections::{BTreeSet, HashSet};
 
-use brownout_base::printable;
+use brownout_base::{abbreviated_list, printable};
 use brownout_model::{CrashRules, CrashScope, Durability, FaultSite, Timeline, TreePath};
 
 use crate::globs::GlobList;
-use crate::reporter::abbreviated_list;
+use crate::invariants::touched_paths;
 use crate::{Error, ExploreOptions};
 
 /// Restricts crashes and faults to the phase of the workload and the paths that the user chose.
-#[derive(Clone)]
 pub(super) struct CrashFilter {
     phase_start: Option<GlobList>,
     phase_end: Option<GlobList>,
     paths: Option<GlobList>,
     rules: CrashRules,
-    /// The restriction as text for the report. Empty if nothing is restricted.
+    /// The restriction as clauses for the report, each after a space. Empty if nothing is restricted.
     pub(super) description: String,
 }
 
-/// Every path that an operation of `timeline` names.
-fn touched_paths(timeline: &Timeline) -> impl Iterator<Item = &TreePath> {
-    timeline.ops().flat_map(|op| [timeline.path(op)].into_iter().chain(timeline.new_path(op)))
+/// The globs for the phase marker `glob`, which must match a line of the workload's output.
+fn phase_marker(option: &str, glob: &str, timeline: &Timeline) -> Result<GlobList, Error> {
+    let lines = timeline.trace().acks.split(|&byte| byte == b'\n').map(<[u8]>::trim_ascii);
+    let lines = lines.filter(|line| !line.is_empty());
+    let globs = GlobList::for_lines(glob)?;
+    if lines.clone().any(|line| globs.matches_text(line)) {
+        return Ok(globs);
+    }
+    let printed = abbreviated_list(lines.map(|line| format!("\"{}\"", printable(line))));
+    Err(Error::NoMatch {
+        problem: format!("{option} {glob:?} matches no line of the workload's output"),
+        remedy: format!("It must match a whole line, and the workload printed [{printed}]"),
+    })
 }
 
 impl CrashFilter {
@@ -33,69 +42,38 @@ impl CrashFilter {
         timeline: &Timeline,
         rules: CrashRules,
     ) -> Result<Self, Error> {
-        let lines = || {
-            timeline
-                .trace()
-                .acks
-                .split(|&byte| byte == b'\n')
-                .map(<[u8]>::trim_ascii)
-                .filter(|line| !line.is_empty())
-        };
-        let marker = |subject: &'static str, glob: &String| {
-            let globs = GlobList::for_lines(glob)?;
-            if lines().any(|line| globs.matches_text(line)) {
-                return Ok(globs);
-            }
-            let remedy = format!(
-                "It must match a whole line, and the workload printed [{}]",
-                abbreviated_list(lines().map(|line| format!("\"{}\"", printable(line))))
-            );
-            Err(Error::NoMatch {
-                subject,
-                glob: glob.clone(),
-                matches: "no line of the workload's output",
-                remedy,
-            })
+        let mut filter = Self {
+            phase_start: None,
+            phase_end: None,
+            paths: None,
+            rules,
+            description: String::new(),
         };
         let changed = || touched_paths(timeline).filter(|path| !path.as_bytes().is_empty());
         for glob in &options.paths {
             let globs = GlobList::new([glob])?;
             if !changed().any(|path| globs.matches_path(path)) {
-                let remedy = format!(
-                    "The workload changed {}",
-                    abbreviated_list(changed().collect::<BTreeSet<&TreePath>>())
-                );
+                let changed = abbreviated_list(changed().collect::<BTreeSet<&TreePath>>());
                 return Err(Error::NoMatch {
-                    subject: "--only-path",
-                    glob: glob.clone(),
-                    matches: "no path that the workload changes",
-                    remedy,
+                    problem: format!(
+                        "--only-path {glob:?} matches no path that the workload changes"
+                    ),
+                    remedy: format!("The workload changed {changed}"),
                 });
             }
         }
-        let clauses = [
-            options.phase_start.as_ref().map(|glob| format!("from the line {glob:?}")),
-            options.phase_end.as_ref().map(|glob| format!("up to the line {glob:?}")),
-            (!options.paths.is_empty())
-                .then(|| format!("on the paths {}", options.paths.join(", "))),
-        ];
-        let filter = Self {
-            phase_start: options
-                .phase_start
-                .as_ref()
-                .map(|glob| marker("--phase-start", glob))
-                .transpose()?,
-            phase_end: options
-                .phase_end
-                .as_ref()
-                .map(|glob| marker("--phase-end", glob))
-                .transpose()?,
-            paths: (!options.paths.is_empty())
-                .then(|| GlobList::new(&options.paths))
-                .transpose()?,
-            rules,
-            description: clauses.into_iter().flatten().collect::<Vec<String>>().join(" "),
-        };
+        if let Some(glob) = &options.phase_start {
+            filter.phase_start = Some(phase_marker("--phase-start", glob, timeline)?);
+            filter.description += &format!(" from the line {glob:?}");
+        }
+        if let Some(glob) = &options.phase_end {
+            filter.phase_end = Some(phase_marker("--phase-end", glob, timeline)?);
+            filter.description += &format!(" up to the line {glob:?}");
+        }
+        if !options.paths.is_empty() {
+            filter.paths = Some(GlobList::new(&options.paths)?);
+            filter.description += &format!(" on the paths {}", options.paths.join(", "));
+        }
         let has_point = filter.workload_scope(timeline).points(timeline).next().is_some();
         if has_point { Ok(filter) } else { Err(Error::EmptyFilter) }
     }
@@ -146,23 +124,20 @@ impl CrashFilter {
         // A file also depends on its directory, and on a temporary file that is renamed to it.
         let mut related: HashSet<TreePath> = HashSet::new();
         if let Some(paths) = &self.paths {
-            let renames = timeline
-                .ops()
-                .filter(|&op| timeline.new_path(op).is_some_and(|path| paths.matches_path(path)));
+            let is_chosen = |path: &&TreePath| paths.matches_path(path);
+            let renames =
+                timeline.ops().filter(|&op| timeline.new_path(op).filter(is_chosen).is_some());
             related.extend(renames.map(|op| timeline.path(op).clone()));
-            related.extend(
-                touched_paths(timeline)
-                    .filter(|path| paths.matches_path(path))
-                    .map(TreePath::parent),
-            );
+            related.extend(touched_paths(timeline).filter(is_chosen).map(TreePath::parent));
         }
         move |site| {
-            let is_on = |paths: &GlobList| {
-                site.path
-                    .as_ref()
-                    .is_some_and(|(path, _)| paths.matches_path(path) || related.contains(path))
+            let is_on_chosen_path = match (&self.paths, &site.path) {
+                (Some(paths), Some((path, _))) => {
+                    paths.matches_path(path) || related.contains(path)
+                }
+                (paths, _) => paths.is_none(),
             };
-            phases.has_point(site.point) && self.paths.as_ref().is_none_or(is_on)
+            phases.has_point(site.point) && is_on_chosen_path
         }
     }
 }

@@ -2,114 +2,104 @@
 
 use std::sync::Arc;
 
+use brownout_base::{Check, Status, WarningKind, pluralize};
 use brownout_model::{
-    Coverage, CoverageFloor, CoveredKinds, Crash, CrashScope, DiagnoseOptions, Diagnosis,
-    Durability, FloorStates, StateBudget,
+    Coverage, CoverageFloor, CoveredKinds, Crash, CrashScope, DiagnoseOptions, FloorStates,
 };
 
-use super::Explorer;
 use super::budget::DEFAULT_STATES;
-use crate::check_result::Rejection;
-use crate::execution::{Execution, Reproducer};
+use super::{Diagnosis, Explorer, FloorUnit};
+use crate::checker::StageCounts;
 use crate::invariants::not_durable_at_exit;
-use crate::{Error, Remark, ShardSummary, Status, VerdictStore, WarningKind, findings};
+use crate::{Error, ShardSummary};
 
-/// The name of this stage's part of the coverage floor.
-const UNIT: &str = "crash states";
+const UNIT: FloorUnit = FloorUnit::CrashStates;
 
 /// The report's message for a run in which all `states` pass.
 pub fn all_pass_message(states: u64) -> String {
-    format!("all {states} states pass")
+    if states == 1 {
+        "the only state passes".to_owned()
+    } else {
+        format!("all {states} states pass")
+    }
 }
 
 /// The progress of the stage that crashes the workload. A run with a limit enters this stage twice:
 /// once for its coverage floor, and once for its share of the budget.
+#[derive(Default)]
 pub(super) struct FirstCrashStage {
     scope: CrashScope,
     floor: CoverageFloor,
     floor_states: FloorStates,
     pub(super) coverage: Coverage,
-    accepted: Vec<Crash>,
-    explored: u64,
+    pub(super) accepted: Vec<Crash>,
+    counts: StageCounts,
     has_rejected: bool,
     cut_short: bool,
     is_reported: bool,
 }
 
 impl Explorer<'_> {
-    pub(super) fn plan_first_crash(&mut self, base: &Execution) -> FirstCrashStage {
+    pub(super) fn plan_first_crash(&mut self) -> FirstCrashStage {
+        let base = Arc::clone(&self.base);
         let scope = self.filter.workload_scope(&base.timeline);
-        let durability = Durability::new(&base.timeline, self.checker.config.rules);
+        let durability = self.durability(&base);
         let floor = CoverageFloor::new(&durability, &scope, &mut CoveredKinds::default());
-        let floor_states = self.build_floor_states(base, &durability, &scope, &floor);
-        self.floor.part(UNIT, Some(1)).required =
-            floor_states.keys.len() as u64 + floor_states.unlisted;
-        FirstCrashStage {
-            coverage: Coverage {
-                points: scope.points(&base.timeline).count() as u64,
-                ..Coverage::default()
-            },
-            scope,
-            floor,
-            floor_states,
-            accepted: Vec::new(),
-            explored: 0,
-            has_rejected: false,
-            cut_short: false,
-            is_reported: false,
-        }
+        let floor_states = self.build_floor_states(&base, &durability, &scope, &floor);
+        self.floor.part(UNIT).required = floor_states.keys.len() as u64 + floor_states.unlisted;
+        let points = scope.points(&base.timeline).count() as u64;
+        let coverage = Coverage { points, ..Coverage::default() };
+        FirstCrashStage { scope, floor, floor_states, coverage, ..FirstCrashStage::default() }
     }
 
-    pub(super) fn run_first_crash(
-        &mut self,
-        base: &Arc<Execution>,
-        stage: &mut FirstCrashStage,
-    ) -> Result<(), Error> {
-        if !stage.is_reported {
-            self.begin_stage();
-            match self.config.store.and_then(VerdictStore::shard_summary) {
-                Some(summary) => self.merge_shards(base, stage, summary)?,
-                None if self.budget.is_floor_only => self.try_first_floor(base, stage)?,
-                None => self.spend_first_share(base, stage)?,
-            }
+    pub(super) fn run_first_crash(&mut self, stage: &mut FirstCrashStage) -> Result<(), Error> {
+        if stage.is_reported {
+            return Ok(());
         }
-        self.add_to_frontier(base, stage.accepted.clone(), usize::MAX);
+        self.begin_stage(stage.counts);
+        match self.config.earlier.and_then(|earlier| earlier.summary.as_ref()) {
+            Some(summary) => self.merge_shards(stage, summary)?,
+            None if self.budget.is_floor_only => self.try_first_floor(stage)?,
+            None => self.spend_first_share(stage)?,
+        }
+        stage.counts = self.checker.counts.stage;
         Ok(())
     }
 
-    /// Checks up to `states` new crash states, and adds them to the progress of `stage`.
+    /// Checks up to `states` new crash states, and adds them to the progress of `stage`. Also
+    /// returns how many it checked.
     fn explore_first(
         &mut self,
-        base: &Execution,
         stage: &mut FirstCrashStage,
         states: u64,
         verify_fixes: bool,
-    ) -> Diagnosis<Rejection, Error> {
+    ) -> (Diagnosis, u64) {
+        let base = Arc::clone(&self.base);
         let before = self.checker.counts.explored;
-        let mut diagnosis =
-            self.explore_crashes(base, &stage.scope, &stage.floor, states, verify_fixes);
-        let fresh = self.checker.counts.explored - before;
+        let options = self.diagnose_options(&stage.scope, &stage.floor, states);
+        let mut diagnosis = self.diagnose(&base, DiagnoseOptions { verify_fixes, ..options });
+        let counts = &self.checker.counts;
+        let fresh = counts.explored - before;
         self.budget.spend(fresh);
-        stage.explored += fresh;
         stage.has_rejected |= diagnosis.rejected > 0;
         stage.cut_short = diagnosis.cut_short;
         // Each exploration enumerates the earlier states again, unless it runs out of time first.
         let (earlier, latest) = (stage.coverage, diagnosis.coverage);
         stage.coverage = Coverage {
-            states: stage.explored + self.checker.counts.in_other_shards,
+            states: counts.stage.explored + counts.in_other_shards,
             points_visited: earlier.points_visited.max(latest.points_visited),
             ..if earlier.states > 0 && !latest.patterns_complete { earlier } else { latest }
         };
         if diagnosis.accepted.len() > stage.accepted.len() {
             stage.accepted = std::mem::take(&mut diagnosis.accepted);
         }
-        self.floor.part(UNIT, Some(1)).tried = match self.checker.counts.in_other_shards {
-            0 => self.count_checked(base, &stage.floor_states),
+        self.floor.part(UNIT).tried = match counts.in_other_shards {
+            0 => self.count_checked(&base, &stage.floor_states),
             // The floor's states are enumerated first, and the other shards check their parts of
             // them.
             _ => stage.coverage.states.min(stage.floor_states.keys.len() as u64),
         };
-        diagnosis
+        (diagnosis, fresh)
     }
 
     /// How many more states this stage may check for its coverage floor.
@@ -122,24 +112,19 @@ impl Explorer<'_> {
     }
 
     /// Tries only the coverage floor, in the first pass of a run with a limit.
-    fn try_first_floor(
-        &mut self,
-        base: &Arc<Execution>,
-        stage: &mut FirstCrashStage,
-    ) -> Result<(), Error> {
+    fn try_first_floor(&mut self, stage: &mut FirstCrashStage) -> Result<(), Error> {
         let is_timed = self.budget.deadline().is_some();
         // Under `--max-time`, a failure pauses the exploration so that it can be explained. If the
         // user expects that failure, the rest of the floor is still needed.
         while let states @ 1.. = self.first_floor_allowance() {
-            let explored = stage.explored;
-            let diagnosis = self.explore_first(base, stage, states, is_timed);
+            let (diagnosis, fresh) = self.explore_first(stage, states, is_timed);
             if diagnosis.rejected > 0 && diagnosis.error.is_none() && !is_timed {
                 // The later stages need to know what fails with no fault.
                 self.checker.stage_deadline = self.budget.take_share();
-                return self.spend_first_share(base, stage);
+                return self.spend_first_share(stage);
             }
-            let is_last = stage.explored == explored || diagnosis.cut_short;
-            self.report_first_findings(base, stage, diagnosis)?;
+            let is_last = fresh == 0 || diagnosis.cut_short;
+            self.report_first_findings(diagnosis)?;
             if is_last || self.has_failure {
                 break;
             }
@@ -151,118 +136,94 @@ impl Explorer<'_> {
     ///
     /// Enumeration needs a number of states, so a share of time is spent in rounds that double in
     /// size.
-    fn spend_first_share(
-        &mut self,
-        base: &Arc<Execution>,
-        stage: &mut FirstCrashStage,
-    ) -> Result<(), Error> {
+    fn spend_first_share(&mut self, stage: &mut FirstCrashStage) -> Result<(), Error> {
         let is_timed = self.budget.deadline().is_some();
         let mut round = if is_timed { DEFAULT_STATES } else { u64::MAX };
         // A fix must be verified on all states, so a shard leaves that to the merge.
-        let verify_fixes = self.config.store.and_then(VerdictStore::shard_count).is_none();
+        let verify_fixes = self.config.shard.is_none();
         let mut last = None;
         while !is_timed || (self.has_share_left() && !(stage.has_rejected && self.has_failure)) {
             let states = self.first_floor_allowance().max(round.min(self.budget.share()));
-            let explored = stage.explored;
-            let diagnosis = self.explore_first(base, stage, states, verify_fixes);
-            let is_last = stage.explored - explored < round
+            let (diagnosis, fresh) = self.explore_first(stage, states, verify_fixes);
+            let is_last = fresh < round
                 || diagnosis.rejected > 0
                 || diagnosis.error.is_some()
                 || diagnosis.coverage.is_exhaustive();
-            (last, round) = (Some(diagnosis), round.saturating_mul(2));
+            last = Some(diagnosis);
+            round = round.saturating_mul(2);
             if is_last {
                 break;
             }
         }
-        self.report_first_stage(base, stage);
-        last.map_or(Ok(()), |diagnosis| self.report_first_findings(base, stage, diagnosis))
+        self.report_first_stage(stage);
+        match last {
+            Some(diagnosis) => self.report_first_findings(diagnosis),
+            None => Ok(()),
+        }
     }
 
     /// For a merge: diagnoses the failures in the shards' `summary`, and counts the shards' states
     /// as explored.
     fn merge_shards(
         &mut self,
-        base: &Arc<Execution>,
         stage: &mut FirstCrashStage,
         summary: &ShardSummary,
     ) -> Result<(), Error> {
-        let rules = self.checker.config.rules;
-        let durability = Durability::new(&base.timeline, rules);
+        let (base, states) = (Arc::clone(&self.base), summary.coverage.states);
+        let durability = self.durability(&base);
         let failures =
             summary.failures.iter().map(|crash| durability.crash(crash.point, &crash.lost));
-        let options = DiagnoseOptions {
-            scope: stage.scope.clone(),
-            crashes: Some(failures.collect()),
-            ..DiagnoseOptions::new(
-                rules,
-                StateBudget { states: summary.coverage.states, seed: self.config.seed },
-            )
-        };
-        let diagnosis = self.run_diagnosis(base, &options);
+        let options = self.diagnose_options(&stage.scope, &stage.floor, states);
+        let crashes = Some(failures.collect());
+        let diagnosis =
+            self.diagnose(&base, DiagnoseOptions { crashes, verify_fixes: true, ..options });
         let counts = &mut self.checker.counts;
-        counts.explored = summary.coverage.states;
-        counts.checked = counts.explored + counts.checked - counts.reused;
-        (counts.outcomes, counts.refused_after_ack) =
-            (summary.outcomes.clone(), summary.refused_after_ack);
-        self.budget.spend(summary.coverage.states);
-        (stage.coverage, stage.explored) = (summary.coverage, summary.coverage.states);
-        (stage.has_rejected, stage.cut_short) = (diagnosis.rejected > 0, diagnosis.cut_short);
-        let floor = self.floor.part(UNIT, Some(1));
-        floor.tried = floor.required.min(stage.explored);
-        self.report_first_stage(base, stage);
-        self.report_first_findings(base, stage, diagnosis)
+        counts.explored = states;
+        counts.stage.explored = states;
+        counts.checked = states + counts.checked - counts.reused;
+        counts.outcomes.clone_from(&summary.outcomes);
+        counts.refused_after_ack = summary.refused_after_ack;
+        self.budget.spend(states);
+        stage.coverage = summary.coverage;
+        stage.has_rejected = diagnosis.rejected > 0;
+        stage.cut_short = diagnosis.cut_short;
+        let floor = self.floor.part(UNIT);
+        floor.tried = floor.required.min(states);
+        self.report_first_stage(stage);
+        self.report_first_findings(diagnosis)
     }
 
-    /// Reports each new finding of `diagnosis` that still fails when it is checked alone.
-    fn report_first_findings(
-        &mut self,
-        base: &Arc<Execution>,
-        stage: &FirstCrashStage,
-        diagnosis: Diagnosis<Rejection, Error>,
-    ) -> Result<(), Error> {
+    fn report_first_findings(&mut self, diagnosis: Diagnosis) -> Result<(), Error> {
         self.checker.clear_progress();
+        let base = Arc::clone(&self.base);
         for finding in &diagnosis.findings {
-            if !self.reported_ids.contains(&finding.id)
-                && let Some(state) = self.confirm_finding(base, finding, diagnosis.error.is_some())
-            {
-                let check =
-                    findings::crash_finding(&base.timeline, finding, &diagnosis, stage.explored);
-                self.report_finding(
-                    self.downgrade_if_maybe_expected(check, finding),
-                    &Reproducer::Crash(state),
-                );
-            }
+            self.report_crash(&base, finding.id.clone(), finding, &diagnosis, None);
         }
         self.propagate_error(diagnosis.error)
     }
 
-    fn report_first_stage(&mut self, base: &Execution, stage: &mut FirstCrashStage) {
+    fn report_first_stage(&mut self, stage: &mut FirstCrashStage) {
         stage.is_reported = true;
         self.checker.clear_progress();
         self.report_coverage(stage);
         let counts = &self.checker.counts;
         let is_clear =
             !stage.has_rejected && counts.flakes.is_empty() && counts.undecidable.is_none();
-        if is_clear && stage.explored > 0 {
-            self.reporter.report("states", Status::Pass, all_pass_message(stage.explored));
+        if is_clear && counts.stage.explored > 0 {
+            let message = all_pass_message(counts.stage.explored);
+            self.reporter.simple_check("states", Status::Pass, message);
         }
-        self.report_durable_at_exit(base);
+        self.report_durable_at_exit();
     }
 
     fn report_coverage(&self, stage: &FirstCrashStage) {
-        let Coverage {
-            states,
-            sampled,
-            points,
-            points_visited,
-            points_exhausted,
-            patterns_complete,
-        } = stage.coverage;
+        let Coverage { states, sampled, points, points_visited, points_exhausted, .. } =
+            stage.coverage;
         let how = if stage.cut_short {
             "before the exploration stopped early".to_owned()
         } else if stage.coverage.is_exhaustive() {
             format!("exhaustive: every state that the model allows, at all {points} crash points")
-        } else if patterns_complete {
+        } else if stage.coverage.patterns_complete {
             format!(
                 "sampled: every simple loss at all {points} crash points, then {sampled} random \
                  states. Every state was checked at {points_exhausted} of the points"
@@ -270,20 +231,17 @@ impl Explorer<'_> {
         } else {
             format!(
                 "sampled: some simple losses at {points_visited} of {points} crash points, with \
-                 distinct call sites before repeats. Raise {} for more",
-                self.tightest_limit()
+                 distinct call sites before repeats{}",
+                self.raise_limit()
             )
         };
         if !self.filter.description.is_empty() {
-            self.reporter.note(
-                "only",
-                format!("crashes and faults are tried only {}", self.filter.description),
-            );
+            let text = format!("crashes and faults are tried only{}", self.filter.description);
+            self.reporter.note("only", text);
         }
-        self.reporter.note(
-            "explored",
-            format!("{states} distinct states under {}, {how}", self.checker.config.rules.model),
-        );
+        let (states, model) =
+            (pluralize(states, "distinct state"), self.checker.config.rules.model);
+        self.reporter.note("explored", format!("{states} under {model}, {how}"));
         for (name, value) in [
             ("states_random_count", sampled),
             ("crash_points_count", points),
@@ -294,29 +252,21 @@ impl Explorer<'_> {
         }
     }
 
-    /// The name of the option that limited the current stage: `--max-time` or `--max-states`.
-    pub(super) fn tightest_limit(&self) -> String {
-        self.setting_name(if self.checker.is_stage_expired() { "max-time" } else { "max-states" })
-    }
-
     /// If there is no check, reports the changes that a crash after the workload's exit can still
     /// undo.
-    pub(super) fn report_durable_at_exit(&self, base: &Execution) {
-        if self.checker.config.has_check {
+    pub(super) fn report_durable_at_exit(&self) {
+        const ID: &str = "durable-at-exit";
+        if self.checker.config.has_check() {
             return;
         }
-        let durability = Durability::new(&base.timeline, self.checker.config.rules);
-        let lines =
-            not_durable_at_exit(&durability, |path| !base.invariants.roles.is_expendable(path));
-        let (status, message) = match lines.is_empty() {
-            true => (Status::Pass, "every change is durable when the workload exits"),
-            false => (
-                Status::Warn(WarningKind::AllowedBehaviour),
-                "a crash after the workload has exited can still undo some of its changes",
-            ),
-        };
-        self.reporter.check(
-            Remark::new("durable-at-exit", status, message).note("not durable", lines.join("\n")),
-        );
+        let lines = not_durable_at_exit(&self.durability(&self.base), &self.base.invariants.roles);
+        self.reporter.check(if lines.is_empty() {
+            Check::new(ID, Status::Pass, "every change is durable when the workload exits")
+        } else {
+            let message =
+                "a crash after the workload has exited can still undo some of its changes";
+            Check::warning(ID, WarningKind::AllowedBehaviour, message)
+                .note("not durable", lines.join("\n"))
+        });
     }
 }

@@ -4,22 +4,21 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use brownout_base::Status;
 use brownout_model::{Crash, Fault, FaultHit, FaultKind, RecordMode, Timeline};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Explorer;
-use super::fault_plan::{PlannedFault, StablePaths, plan_faults};
-use super::fault_schedule::{FaultSchedule, ScheduledFault, batch_size, limit_as_rejection};
+use super::fault_plan::{PlannedFault, StablePaths, next_count, plan_faults};
+use super::fault_schedule::{ScheduledFault, batch_size, limit_as_rejection, stage_names};
 use super::filter::CrashFilter;
-use crate::check_result::{CheckResult, Rejection};
-use crate::checker::has_passed;
-use crate::execution::{CrashState, Execution, Reproducer};
-use crate::runner::{FaultedRecovery, Runner};
-use crate::{Error, findings};
+use super::{Explorer, FloorUnit};
+use crate::checker::{StageCounts, has_passed};
+use crate::findings::{FailedRecovery, INTACT_BEFORE_RECOVERY, describe_last_intact};
+use crate::{
+    CheckResult, CrashState, Error, Execution, FaultedRecovery, FindingReport, Rejection,
+    Reproducer, Runner, Step,
+};
 
-/// The names of this stage's two parts of the coverage floor.
-const FAULTS_UNIT: &str = "faults in recovery";
-const SCANS_UNIT: &str = "recoveries searched for faults";
 /// Recoveries are scanned for fault sites in batches of this size.
 const SCAN_BATCH_SIZE: usize = 32;
 /// Scanning for fault sites uses at most one part in this many of the stage's states and time.
@@ -27,17 +26,17 @@ const SCAN_DIVISOR: u32 = 4;
 const MAX_SCHEDULED_FAULTS: u64 = 100_000;
 /// How many times a recovery is rerun to reproduce a failure under a fault. In a threaded program,
 /// the fault lands a little differently each time.
-pub const MAX_FAULT_RETRIES: u32 = 3;
+pub(crate) const MAX_FAULT_RETRIES: u32 = 3;
 
 /// Recovers from `state` with `fault` injected. A run that exceeds the recorder's limits has no
 /// recording, and gives only a rejection.
-pub fn run_recovery_with_fault(
+pub(crate) fn run_recovery_with_fault(
     runner: &mut dyn Runner,
     state: &CrashState,
     fault: &Fault,
     timeout: Duration,
 ) -> Result<Result<FaultedRecovery, Rejection>, Error> {
-    limit_as_rejection("recovery", runner.recover_with_fault(&state.input, fault, timeout))
+    limit_as_rejection(Step::Recovery, runner.recover_with_fault(&state.input, fault, timeout))
 }
 
 /// Records the recovery from `state` to find its fault sites. Returns the faults to inject, and a
@@ -49,31 +48,18 @@ fn scan_recovery(
     filter: &CrashFilter,
     timeout: Duration,
 ) -> Result<(Vec<PlannedFault>, u64), Error> {
-    let (tree, first) = (
-        &state.input.tree,
-        runner.record_recovery(&state.input, RecordMode::ListFaultSites, timeout)?,
-    );
-    let all_known = first
-        .fault_sites
-        .iter()
-        .filter_map(|site| site.path.as_ref())
-        .all(|(path, _)| tree.lookup(path.as_bytes()).is_some());
-    let second = (!all_known)
-        .then(|| runner.record_recovery(&state.input, RecordMode::ListFaultSites, timeout))
-        .transpose()?;
-    let stable = StablePaths::new(
-        tree,
-        &first.fault_sites,
-        second.as_ref().map_or(&first.fault_sites, |second| &second.fault_sites),
-    );
+    let tree = &state.input.tree;
+    let mut record = || runner.record_recovery(&state.input, RecordMode::ListFaultSites, timeout);
+    let first = record()?;
+    // A second run shows which of the paths that the recovery creates are the same each time.
+    let mut paths = first.fault_sites.iter().filter_map(|site| site.path.as_ref());
+    let creates_paths = paths.any(|(path, _)| tree.lookup(path.as_bytes()).is_none());
+    let second = if creates_paths { Some(record()?.fault_sites) } else { None };
+    let fault_sites = &first.fault_sites;
+    let stable = StablePaths::new(tree, fault_sites, second.as_ref().unwrap_or(fault_sites));
     let timeline = Timeline::new(first.trace)?;
-    let planned = plan_faults(
-        &first.fault_sites,
-        &stable,
-        kinds,
-        filter.fault_predicate(&timeline, false),
-        0,
-    );
+    let planned =
+        plan_faults(fault_sites, &stable, kinds, filter.fault_predicate(&timeline, false), 0);
     let sites: BTreeSet<u64> =
         planned.iter().map(|planned| planned.site_id).chain([timeline.call_sites_hash()]).collect();
     Ok((planned, xxh3_64(&sites.into_iter().flat_map(u64::to_le_bytes).collect::<Vec<u8>>())))
@@ -88,59 +74,46 @@ impl Explorer<'_> {
         level: u32,
         also_crash: bool,
     ) -> Result<(), Error> {
-        self.begin_stage();
-        let (id, subject) = match level {
-            1 => ("recovery/faults".to_owned(), "the recovery".to_owned()),
-            _ => (format!("recovery/faults/{level}"), format!("the recovery from {level} crashes")),
-        };
-        let known = self.fault_schedules.remove(&id);
-        if frontier.is_empty() && known.is_none() {
+        if frontier.is_empty() && !self.faults.paused.contains_key(&level) {
+            self.begin_stage(StageCounts::default());
             if !self.budget.is_floor_only {
+                let (id, subject) = stage_names(level);
                 let message =
                     format!("no fault was injected into {subject}, because no new state passed");
-                self.reporter.report(&id, crate::Status::Skipped, message);
+                self.reporter.simple_check(id, Status::Skipped, message);
             }
             return Ok(());
         }
+        let is_first_pass = self.begin_fault_stage(level);
         self.checker.start_progress("injecting faults into recovery");
-        let is_first_pass = known.is_none();
-        let mut schedule = known.unwrap_or_else(|| FaultSchedule::new(FAULTS_UNIT.to_owned()));
-        self.plan_recovery_faults(&mut schedule, frontier, also_crash, is_first_pass)?;
-        let (timeout, size) =
-            (self.checker.step_timeout, |this: &Self| batch_size(this.longest_recovery));
-        self.run_schedule(&mut schedule, size, |this, schedule, batch| {
+        let floor_size = if is_first_pass { self.floor_prefix(frontier) } else { 0 };
+        self.plan_recovery_faults(frontier, floor_size, also_crash)?;
+        let (timeout, deadline) = (self.checker.step_timeout, self.checker.stage_deadline);
+        while let Some(batch) = self.next_faults(batch_size(self.longest_recovery)) {
             let cases: Vec<(&ScheduledFault, &Arc<CrashState>)> = batch
                 .iter()
-                .filter_map(|attempt| Some((attempt, attempt.crash_state.as_ref()?)))
+                .filter_map(|attempt| Some((attempt, attempt.state.as_ref()?)))
                 .collect();
-            let runs = this.checker.run_until_deadline(&cases, |runner, (attempt, state)| {
+            let runs = self.checker.run_until(deadline, &cases, |runner, (attempt, state)| {
                 run_recovery_with_fault(runner, state, &attempt.fault, timeout)
             })?;
             for ((attempt, state), run) in cases.into_iter().zip(runs) {
-                if !this.has_budget_for(attempt) {
+                if !self.has_budget_for(attempt) {
                     break;
                 }
-                this.budget.spend(1);
-                if let Ok(run) = &run {
-                    this.record_recovery_size(&run.recording);
-                }
-                let passed = this.evaluate_recovery(schedule, attempt, state, run)?;
-                let is_tried = match passed.filter(|_| also_crash) {
-                    Some(execution) => {
-                        this.crash_faulted_recovery(&execution, schedule, attempt)?
+                self.budget.spend(1);
+                let is_covered = match self.evaluate_recovery(attempt, state, run)? {
+                    Some(execution) if also_crash => {
+                        self.crash_faulted_recovery(&execution, attempt)?
                     }
-                    None => true,
+                    _ => true,
                 };
-                if is_tried {
-                    schedule.mark_covered(attempt);
+                if is_covered {
+                    self.mark_covered(attempt);
                 }
             }
-            Ok(())
-        })?;
-        if !self.budget.is_floor_only {
-            self.report_schedule(&schedule, &id, &subject);
         }
-        self.fault_schedules.insert(id, schedule);
+        self.end_fault_stage();
         Ok(())
     }
 
@@ -149,105 +122,73 @@ impl Explorer<'_> {
     fn crash_faulted_recovery(
         &mut self,
         execution: &Arc<Execution>,
-        schedule: &mut FaultSchedule,
         attempt: &ScheduledFault,
     ) -> Result<bool, Error> {
         // Every site gets a fault before states are spent on crashing. But a lying sync has no
         // visible effect without a crash.
-        let (is_lying_sync, timeline) = (attempt.fault.kind.is_lying_sync(), &execution.timeline);
-        let is_worth_it = is_lying_sync || schedule.can_afford_crashes(self.budget.share());
-        if !is_worth_it || !timeline.ops().any(|op| timeline.changes_tree(op)) {
+        let is_lying_sync = attempt.fault.kind.is_lying_sync();
+        let is_worth_it =
+            is_lying_sync || self.faults.schedule.can_afford_crashes(self.budget.share());
+        if !is_worth_it || !execution.timeline.has_changes() {
             return Ok(true);
         }
-        let allowance = schedule.state_allowance(attempt, self.budget.share());
-        let attempt =
-            ScheduledFault { is_required: attempt.is_required && is_lying_sync, ..attempt.clone() };
-        self.crash_faulted_run(
-            execution,
-            self.filter.recovery_scope(timeline),
-            allowance,
-            schedule,
-            &attempt,
-        )
+        let is_required = attempt.is_required && is_lying_sync;
+        let scope = self.filter.recovery_scope(&execution.timeline);
+        self.crash_faulted_run(execution, scope, &ScheduledFault { is_required, ..attempt.clone() })
     }
 
-    /// Fills `schedule` with faults for the recoveries from `frontier`. Each site comes first, then
-    /// each site on each distinct code path of the recovery, and then the repeats.
+    /// Schedules faults for the recoveries from `frontier`, whose first `floor_size` states are in
+    /// the coverage floor. Each site comes first, then each site on each distinct code path of the
+    /// recovery, and then the repeats.
     fn plan_recovery_faults(
         &mut self,
-        schedule: &mut FaultSchedule,
         frontier: &[Arc<CrashState>],
+        floor_size: usize,
         also_crash: bool,
-        is_first_pass: bool,
     ) -> Result<(), Error> {
         // A lying sync has no effect unless the power fails after it.
-        let kinds: Vec<FaultKind> = self
-            .config
-            .options
-            .inject
-            .iter()
-            .copied()
-            .filter(|kind| also_crash || !kind.is_lying_sync())
-            .collect();
-        let floor_size = match is_first_pass {
-            true => frontier.iter().take_while(|state| self.is_in_floor(state)).count(),
-            false => 0,
-        };
-        self.floor.part(SCANS_UNIT, None).required += floor_size as u64;
-        let (filter, timeout) = (self.filter.clone(), self.checker.step_timeout);
+        let mut kinds = self.config.options.inject.clone();
+        kinds.retain(|kind| also_crash || !kind.is_lying_sync());
+        self.floor.part(FloorUnit::RecoveryScans).required += floor_size as u64;
+        let timeout = self.checker.step_timeout;
         let room = self.budget.share().min(MAX_SCHEDULED_FAULTS) as usize;
-        let until = self.checker.stage_deadline.map(|deadline| {
-            Instant::now() + deadline.saturating_duration_since(Instant::now()) / SCAN_DIVISOR
-        });
+        let now = Instant::now();
+        let scan_time = |end: Instant| now + end.saturating_duration_since(now) / SCAN_DIVISOR;
+        let scan_deadline = self.checker.stage_deadline.map(scan_time);
         let mut attempts: Vec<((bool, usize, usize), ScheduledFault)> = Vec::new();
-        let mut by_code_path: HashMap<(u64, u64, usize), usize> = HashMap::new();
-        let mut by_site: HashMap<(u64, usize), usize> = HashMap::new();
+        let (mut by_code_path, mut by_site) = (HashMap::new(), HashMap::new());
         let (mut sites, mut required, mut next) = (HashSet::new(), 0, 0);
         loop {
-            let exceeds_share = next < floor_size && self.must_exceed_share(&[SCANS_UNIT]);
-            let last = match exceeds_share {
-                true => floor_size,
-                false if has_passed(until) => break,
-                false => frontier.len().min(room.div_ceil(SCAN_DIVISOR as usize)),
-            };
-            let Some(batch) =
-                frontier.get(next..last.min(next + SCAN_BATCH_SIZE)).filter(|_| next < last)
-            else {
+            let (end, deadline) =
+                if next < floor_size && self.must_exceed_share(&[FloorUnit::RecoveryScans]) {
+                    (floor_size, None)
+                } else {
+                    (frontier.len().min(room.div_ceil(SCAN_DIVISOR as usize)), scan_deadline)
+                };
+            if next >= end || has_passed(deadline) {
                 break;
-            };
-            let scans = self.checker.run_parallel(
-                batch,
-                || !exceeds_share && has_passed(until),
-                |runner, state| scan_recovery(runner, state, &kinds, &filter, timeout),
-            );
-            for (state, (planned, code_path)) in batch.iter().zip(scans.into_prefix()?) {
+            }
+            let (batch, filter) = (&frontier[next..end.min(next + SCAN_BATCH_SIZE)], &self.filter);
+            let scans = self.checker.run_until(deadline, batch, |runner, state| {
+                scan_recovery(runner, state, &kinds, filter, timeout)
+            })?;
+            for (state, (planned, code_path)) in batch.iter().zip(scans) {
                 let is_in_floor = next < floor_size;
-                self.floor.part(SCANS_UNIT, None).tried += u64::from(is_in_floor);
+                self.floor.part(FloorUnit::RecoveryScans).tried += u64::from(is_in_floor);
                 next += 1;
                 for PlannedFault { fault, site_id, rank, is_required } in planned {
-                    let round = rank
-                        + *by_code_path
-                            .entry((site_id, code_path, rank))
-                            .and_modify(|count| *count += 1)
-                            .or_insert(0);
-                    let turn = *by_site
-                        .entry((site_id, round))
-                        .and_modify(|count| *count += 1)
-                        .or_insert(0);
+                    let round = rank + next_count(&mut by_code_path, (site_id, code_path, rank));
+                    let turn = next_count(&mut by_site, (site_id, round));
                     sites.insert(site_id);
-                    let is_required =
-                        is_required && is_in_floor && self.required_recovery_sites.insert(site_id);
+                    let is_required = is_required
+                        && is_in_floor
+                        && self.faults.required_recovery_sites.insert(site_id);
                     required += usize::from(is_required);
-                    let state = Some(Arc::clone(state));
-                    let attempt = ScheduledFault {
-                        fault,
-                        site_id,
-                        is_first_at_site: round == 0,
-                        is_required,
-                        crash_state: state,
-                    };
+                    let (is_first_at_site, state) = (round == 0, Some(Arc::clone(state)));
+                    let attempt =
+                        ScheduledFault { fault, site_id, is_first_at_site, is_required, state };
                     // A fault that fired in the floor pass is repeated only to crash its recovery.
-                    if also_crash || !schedule.has_fired(&attempt) {
+                    if also_crash || !self.faults.schedule.has_fired(&attempt) {
                         attempts.push(((!is_required, round, turn), attempt));
                     }
                 }
@@ -255,8 +196,9 @@ impl Explorer<'_> {
             attempts.sort_by_key(|(turn, _)| *turn);
             attempts.truncate(required + 2 * room);
         }
-        self.floor.part(FAULTS_UNIT, Some(1)).required += required as u64;
-        schedule.refill(attempts.into_iter().map(|(_, attempt)| attempt).collect(), sites);
+        self.floor.part(FloorUnit::RecoveryFaults).required += required as u64;
+        let attempts = attempts.into_iter().map(|(_, attempt)| attempt).collect();
+        self.faults.schedule.refill(attempts, sites);
         Ok(())
     }
 
@@ -264,59 +206,49 @@ impl Explorer<'_> {
     /// if the fault fired and the result was accepted.
     fn evaluate_recovery(
         &mut self,
-        schedule: &mut FaultSchedule,
         attempt: &ScheduledFault,
         state: &Arc<CrashState>,
         run: Result<FaultedRecovery, Rejection>,
     ) -> Result<Option<Arc<Execution>>, Error> {
-        let (hit, reported, result) = match &run {
-            Ok(run) => (run.recording.fault_hit, run.reported_error, run.result.clone()),
-            Err(rejection) => {
-                (Some(FaultHit { recurs: false }), false, CheckResult::from(rejection.clone()))
+        let (trace, hit, reported_error, result) = match run {
+            Ok(FaultedRecovery { recording, reported_error, result }) => {
+                self.longest_recovery = self.longest_recovery.max(Some(recording.trace.ops.len()));
+                (Some(recording.trace), recording.fault_hit, reported_error, result)
             }
+            Err(over_limit) => (None, Some(FaultHit { recurs: false }), false, over_limit.into()),
         };
-        if !self.record_fault_result(schedule, attempt, hit, reported) {
+        if !self.record_fault_result(attempt, hit, reported_error) {
             return Ok(None);
         }
-        let is_new = !self.reported_ids.contains(&attempt.finding_id());
-        let rejection = match result.rejection_against(state.outcome.as_ref()) {
-            Some(rejection)
-                if is_new && !self.failure_reproduces(state, &attempt.fault, &rejection)? =>
-            {
-                return Ok(None);
-            }
-            rejection => rejection,
-        };
+        let (fault, id) = (&attempt.fault, attempt.finding_id());
+        let is_new = !self.reported_ids.contains(&id);
+        let rejection = result.rejection_against(state.outcome.as_ref());
+        if let Some(rejection) = &rejection
+            && is_new
+            && !self.failure_reproduces(state, fault, rejection)?
+        {
+            return Ok(None);
+        }
         self.checker.counts.checked += 1;
         self.checker.counts.add_explored(&CheckResult { rejection: rejection.clone(), ..result });
-        let execution = run.ok().map(|run| Timeline::new(run.recording.trace)).transpose()?;
-        let execution = execution
-            .map(|timeline| Execution::recovery(timeline, Some(attempt.fault.clone()), state));
+        let timeline = trace.map(Timeline::new).transpose()?;
+        let execution =
+            timeline.map(|timeline| Execution::recovery(timeline, Some(fault.clone()), state));
         let Some(rejection) = rejection else { return Ok(execution) };
-        if !is_new {
-            return Ok(None);
+        if is_new {
+            let intact = match &execution {
+                Some(execution) if !rejection.is_hang() => {
+                    let at_end = Crash { point: execution.timeline.end(), lost: Vec::new() };
+                    describe_last_intact(&mut self.checker, execution, &at_end)
+                }
+                _ => INTACT_BEFORE_RECOVERY.to_owned(),
+            };
+            let timeline = execution.as_ref().map(|execution| &*execution.timeline);
+            let failed = FailedRecovery { state, fault, timeline, reported_error };
+            let check = failed.into_check(id, &rejection, &intact);
+            let reproducer = Reproducer::RecoveryFault(Arc::clone(state), fault.clone());
+            self.report_finding(FindingReport::new(check, rejection, reproducer));
         }
-        let at_end = |execution: &Arc<Execution>| {
-            findings::describe_last_intact(
-                &mut self.checker,
-                execution,
-                &Crash { point: execution.timeline.end(), lost: Vec::new() },
-            )
-        };
-        let intact = execution.as_ref().filter(|_| !rejection.is_hang()).map(at_end);
-        let context = findings::RecoveryFaultInfo {
-            state,
-            fault: &attempt.fault,
-            timeline: execution.as_ref().map(|execution| &*execution.timeline),
-            reported,
-        };
-        let check =
-            findings::recovery_fault_finding(attempt.finding_id(), context, &rejection, intact);
-        self.report_fault_finding(
-            schedule,
-            check,
-            &Reproducer::RecoveryFault(Arc::clone(state), attempt.fault.clone()),
-        );
         Ok(None)
     }
 
@@ -328,19 +260,20 @@ impl Explorer<'_> {
         rejection: &Rejection,
     ) -> Result<bool, Error> {
         let timeout = self.checker.step_timeout.saturating_mul(2);
-        for _ in 0..if rejection.is_hang() { 1 } else { MAX_FAULT_RETRIES } {
-            // With no time left for a retry, a failure that was seen once stands, unless it is a
-            // hang.
-            let Ok(runner) = self.checker.runner() else { return Ok(!rejection.is_hang()) };
-            let run = run_recovery_with_fault(runner, state, fault, timeout)?;
-            if run
-                .map_or(true, |run| run.result.rejection_against(state.outcome.as_ref()).is_some())
-            {
-                return Ok(true);
+        let is_hang = rejection.is_hang();
+        let retries = if is_hang { 1 } else { MAX_FAULT_RETRIES };
+        for _ in 0..retries {
+            // With no time left to retry, a failure that was seen once stands, unless it is a hang.
+            let Ok(runner) = self.checker.runner() else { return Ok(!is_hang) };
+            match run_recovery_with_fault(runner, state, fault, timeout)? {
+                Ok(run) if run.result.rejection_against(state.outcome.as_ref()).is_none() => {}
+                _ => return Ok(true),
             }
         }
         // A hang that goes away with a longer timeout was only slowness, so it is not flaky.
-        self.checker.counts.flakes.extend((!rejection.is_hang()).then(|| rejection.clone()));
+        if !is_hang {
+            self.checker.counts.flakes.push(rejection.clone());
+        }
         Ok(false)
     }
 }

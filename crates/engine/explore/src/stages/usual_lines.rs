@@ -5,18 +5,14 @@
 
 use std::collections::HashSet;
 
+use brownout_base::printable;
 use bytes::Bytes;
+
+use crate::invariants::line_pattern;
 
 /// The patterns of the lines that the workload prints with no fault. `None` if they vary between
 /// runs.
 pub(super) struct UsualLines(Option<HashSet<Vec<u8>>>);
-
-/// The words of `line` that contain no digit. Counters, times and hashes vary from run to run.
-fn line_pattern(line: &[u8]) -> Vec<u8> {
-    let words = line.split(|byte| byte.is_ascii() && !byte.is_ascii_alphanumeric());
-    let fixed = words.filter(|word| !word.is_empty() && !word.iter().any(u8::is_ascii_digit));
-    fixed.collect::<Vec<&[u8]>>().join(&b' ')
-}
 
 fn lines(acks: &[u8]) -> impl Iterator<Item = &[u8]> {
     acks.split_inclusive(|&byte| byte == b'\n')
@@ -40,9 +36,10 @@ impl UsualLines {
         })
     }
 
-    /// The lines of `acks` that no run without a fault printed.
-    pub(super) fn unusual<'a>(&self, acks: &'a [u8]) -> Vec<&'a [u8]> {
-        lines(acks).filter(|line| self.is_unusual(line)).map(<[u8]>::trim_ascii).collect()
+    /// The lines of `acks` that no run without a fault printed, each in quotes.
+    pub(super) fn unusual(&self, acks: &[u8]) -> Vec<String> {
+        let unusual = lines(acks).filter(|line| self.is_unusual(line));
+        unusual.map(|line| format!("\"{}\"", printable(line.trim_ascii()))).collect()
     }
 
     /// `acks` without the lines that are printed only under a fault.

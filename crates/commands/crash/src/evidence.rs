@@ -1,0 +1,40 @@
+//! Saves what the explorer finds: the recordings that replay each finding, and each state's result.
+
+use brownout_base::Check;
+use brownout_explore::FindingReport;
+use brownout_report::Run;
+use parking_lot::Mutex;
+
+use crate::Error;
+use crate::real_fs::WorkloadBlockLog;
+use crate::sharding::ResultWriter;
+use crate::stored::TraceArchive;
+
+/// Writes one scenario's findings and results to the run's evidence. All its runners share it.
+pub(crate) struct EvidenceWriter<'a> {
+    pub(crate) run: &'a Run,
+    pub(crate) archive: Mutex<TraceArchive<'a>>,
+    /// With `--on`, the block log from which crash images are made.
+    pub(crate) blocks: Option<&'a WorkloadBlockLog>,
+    /// Set if the run can be merged or resumed.
+    pub(crate) results: Option<ResultWriter<'a>>,
+    /// The first error in saving a finding. The finding is still reported.
+    pub(crate) error: Mutex<Option<Error>>,
+}
+
+impl EvidenceWriter<'_> {
+    /// Saves what reproduces `finding`, and returns its check with a reference to that.
+    pub(crate) fn save_finding(&self, finding: FindingReport) -> Check {
+        let mut check = finding.check;
+        if let (Some(blocks), Some(state)) = (self.blocks, finding.real_state) {
+            check = check.note("real image", blocks.save_image(state, self.run));
+        }
+        if let Some(reproducer) = &finding.reproducer {
+            match self.archive.lock().save_finding(reproducer) {
+                Ok(replay) => check.replay = Some(replay),
+                Err(error) => _ = self.error.lock().get_or_insert(error),
+            }
+        }
+        check
+    }
+}

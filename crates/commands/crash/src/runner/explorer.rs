@@ -1,0 +1,157 @@
+//! Implements the explorer's [`Runner`] trait with the user's commands.
+
+use std::time::Duration;
+
+use brownout_base::Check;
+use brownout_explore::{
+    Advice, CheckInput, CheckMode, CheckResult, Error, FaultedRecovery, FileDigests, FindingReport,
+    ObservedReads, RecordedRun, Runner, SavedResult, Step, WorkloadRun,
+};
+use brownout_model::{Fault, FileTree, RecordMode};
+use brownout_record::Recording;
+
+use super::{CommandRunner, WriteMonitor};
+use crate::{figures, stdin};
+
+/// Keeps the parts of `recording` that the explorer needs.
+pub(super) fn to_recorded_run(
+    Recording { trace, fault_sites, fault_hit, .. }: Recording,
+) -> RecordedRun {
+    RecordedRun { trace, fault_sites, fault_hit }
+}
+
+impl Runner for CommandRunner<'_> {
+    fn check(
+        &mut self,
+        input: &CheckInput,
+        mode: CheckMode,
+        timeout: Duration,
+    ) -> Result<CheckResult, Error> {
+        Ok(self.check_state(input, mode, timeout)?)
+    }
+
+    fn stop_monitoring(&mut self) -> bool {
+        let was_in_use = self.write_monitor == WriteMonitor::InUse;
+        if was_in_use {
+            self.write_monitor = WriteMonitor::Forbidden;
+        }
+        was_in_use
+    }
+
+    fn observe_reads(
+        &mut self,
+        input: &CheckInput,
+        timeout: Duration,
+    ) -> Result<ObservedReads, Error> {
+        Ok(self.trace_reads(input, timeout)?)
+    }
+
+    fn slowest_step(&self) -> Duration {
+        self.slowest_step
+    }
+
+    fn recovered_files(
+        &mut self,
+        input: &CheckInput,
+        timeout: Duration,
+    ) -> Result<FileDigests, Error> {
+        self.check_state(input, CheckMode::IgnoreRecoveryFailure, timeout)?;
+        Ok(self.guarded_files(input)?)
+    }
+
+    fn rerun_workload(
+        &mut self,
+        start: &FileTree,
+        mode: RecordMode,
+        timeout: Duration,
+    ) -> Result<WorkloadRun, Error> {
+        self.materialize(start)?;
+        let stdin = stdin::from_bytes(&self.scenario.stdin, &self.dir)?;
+        let WorkloadRun { recording, failure, left_processes, elapsed } =
+            self.record_workload(self.snapshot_of(start)?, stdin, mode, timeout)?;
+        Ok(WorkloadRun { recording: to_recorded_run(recording), failure, left_processes, elapsed })
+    }
+
+    fn record_recovery(
+        &mut self,
+        input: &CheckInput,
+        mode: RecordMode,
+        timeout: Duration,
+    ) -> Result<RecordedRun, Error> {
+        let recording = match self.try_recording(input, mode.clone(), timeout)? {
+            Ok(recording) => Ok(recording),
+            Err(_) => self.try_recording(input, mode, timeout.saturating_mul(2))?,
+        };
+        let remedy = "The recovery succeeded on this state before, and fails only under the \
+                      recorder. If it needs longer, raise --timeout; if it uses a leak sanitizer, \
+                      turn that off.";
+        recording.map(to_recorded_run).map_err(|failure| failure.into_error(remedy))
+    }
+
+    fn recover_with_fault(
+        &mut self,
+        input: &CheckInput,
+        fault: &Fault,
+        timeout: Duration,
+    ) -> Result<FaultedRecovery, Error> {
+        Ok(self.faulted_recovery(input, fault, timeout)?)
+    }
+
+    fn save_finding(&mut self, mut finding: FindingReport) -> Check {
+        if let Some(reproducer) = &finding.reproducer {
+            finding.check.detail.figures = figures::finding_figures(reproducer);
+        }
+        match self.evidence {
+            Some(evidence) => evidence.save_finding(finding),
+            None => finding.check,
+        }
+    }
+
+    fn save_result(&self, result: SavedResult<'_>) {
+        if let Some(results) = self.evidence.and_then(|evidence| evidence.results.as_ref()) {
+            results.save(result);
+        }
+    }
+
+    fn advise(&self, advice: Advice) -> String {
+        let commands = &self.scenario.commands;
+        let text = match advice {
+            Advice::Setting(name) => return format!("--{name}"),
+            Advice::FailsUncrashed(Step::Server) => {
+                "The server must be able to restart on the data that it left, and keep running \
+                 until brownout stops it."
+            }
+            Advice::FailsUncrashed(step) => match (step, &commands.recover, &commands.check) {
+                (Step::Recovery, Some(command), _) | (Step::Check, _, Some(command)) => {
+                    return format!(
+                        "The command runs in the data directory, with the workload's output in the \
+                         file $BROWNOUT_ACKS, and must exit 0 on correct data.{}",
+                        command.path_hint()
+                    );
+                }
+                _ => {
+                    "The built-in rule cannot evaluate the changes that your recovery makes. Add a \
+                     --check command."
+                }
+            },
+            Advice::CheckCannotFail => {
+                "Make the check read the data, compare it with $BROWNOUT_ACKS, and exit non-zero \
+                 when the data is wrong"
+            }
+            Advice::MissingAcks => {
+                "the check reads $BROWNOUT_ACKS, and the workload printed nothing after its first \
+                 change, so no data loss could be detected. Make the workload print a line to \
+                 stdout, not to stderr, after each commit. If it promises nothing, remove \
+                 $BROWNOUT_ACKS from the check"
+            }
+            Advice::FlakyStep => {
+                "Make the command depend only on the data directory and $BROWNOUT_ACKS. If \
+                 parallel copies interfere with each other, use --jobs 1"
+            }
+            Advice::UnrepeatableWorkload => {
+                "If the workload reads stdin, record it with --inject so that its input is saved"
+            }
+        };
+        text.to_owned()
+    }
+}

@@ -1,0 +1,113 @@
+//! Creates [`CommandRunner`]s: isolated from each other if the machine allows, and otherwise one.
+
+use std::num::NonZeroUsize;
+use std::time::Duration;
+
+use brownout_base::Reporter;
+use brownout_dirtree::DirMirror;
+use brownout_model::Timeline;
+use brownout_process::{Reaper, ReaperError};
+use brownout_sys::{BindMount, IsolationConfig};
+
+use super::{CommandRunner, WriteMonitor};
+use crate::Error;
+use crate::scenario::Scenario;
+use crate::workspace::CrashWorkspace;
+
+impl<'a> CommandRunner<'a> {
+    /// Creates `jobs` runners, or a single one if runners cannot be isolated from each other.
+    /// `records` says whether any runner will have to record a workload or a recovery.
+    pub(crate) fn pool(
+        workspace: &'a CrashWorkspace,
+        scenario: &'a Scenario,
+        timeline: &Timeline,
+        jobs: NonZeroUsize,
+        records: bool,
+        reporter: &Reporter,
+    ) -> Result<Vec<Self>, Error> {
+        let serial = |reason: &str| {
+            if jobs.get() > 1 {
+                reporter.note("serial", format!("{reason}, so states are checked one at a time"));
+            }
+            Self::in_place(workspace, scenario)
+        };
+        let has_absolute_links = scenario.has_absolute_links(timeline);
+        let has_commands = scenario.commands.check.is_some() || scenario.commands.has_recovery();
+        let mut runners = if !has_commands && !records {
+            vec![Self::in_place(workspace, scenario)?]
+        } else if has_absolute_links && records {
+            vec![serial("a symbolic link contains the data directory's absolute path")?]
+        } else {
+            match (0..jobs.get())
+                .map(|number| Self::isolated(workspace, scenario, number))
+                .collect()
+            {
+                Err(Error::Reaper(ReaperError::RequestFailed(cause))) => {
+                    vec![serial(&format!("namespaces are not permitted here ({cause})"))?]
+                }
+                runners => runners?,
+            }
+        };
+        if !has_absolute_links {
+            for runner in &mut runners {
+                runner.write_monitor = WriteMonitor::Available;
+            }
+        }
+        Ok(runners)
+    }
+
+    /// Creates a runner with its own tree, bind-mounted at the data directory's path. If the
+    /// scenario has a server, the runner also gets its own network namespace.
+    pub(crate) fn isolated(
+        workspace: &'a CrashWorkspace,
+        scenario: &'a Scenario,
+        number: usize,
+    ) -> Result<Self, Error> {
+        Self::new(workspace, scenario, Some(number), scenario.port.is_some())
+    }
+
+    /// Creates a runner that uses the data directory itself, so only one can exist at a time.
+    pub(crate) fn in_place(
+        workspace: &'a CrashWorkspace,
+        scenario: &'a Scenario,
+    ) -> Result<Self, Error> {
+        match Self::new(workspace, scenario, None, scenario.port.is_some()) {
+            Err(Error::Reaper(ReaperError::RequestFailed(_))) => {
+                Self::new(workspace, scenario, None, false)
+            }
+            runner => runner,
+        }
+    }
+
+    /// Creates a runner that has the private tree `number` if that is given, and its own network
+    /// namespace if `network` is set.
+    fn new(
+        workspace: &'a CrashWorkspace,
+        scenario: &'a Scenario,
+        number: Option<usize>,
+        network: bool,
+    ) -> Result<Self, Error> {
+        let (dir, own_tree) = workspace.create_runner_dir(number.unwrap_or(0))?;
+        let tree = if number.is_some() { &own_tree } else { workspace.data_dir() };
+        let bind =
+            number.map(|_| BindMount { source: tree.into(), target: workspace.data_dir().into() });
+        Ok(Self {
+            workspace,
+            scenario,
+            reaper: Reaper::spawn(&IsolationConfig {
+                bind,
+                network,
+                ..IsolationConfig::default()
+            })?,
+            mirror: DirMirror::new(tree),
+            dir,
+            outcome_is_empty: false,
+            write_monitor: WriteMonitor::Forbidden,
+            shares_network: !network,
+            evidence: None,
+            clock: None,
+            server_start_time: Duration::ZERO,
+            slowest_step: Duration::ZERO,
+        })
+    }
+}

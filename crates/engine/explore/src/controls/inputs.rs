@@ -1,0 +1,72 @@
+//! A control on what the check reads. It stops a run whose check depends on data outside the crash
+//! state, or on acknowledgements that the workload did not deliver.
+//!
+//! It runs before any state is explored, because a false FAIL would outrank its could-not-run.
+
+use brownout_base::{Status, abbreviated_list};
+use brownout_model::{Change, CrashPoint, FileTree};
+
+use super::Controls;
+use super::damage::{emptied, garbled};
+use crate::{Advice, Error, ObservedReads};
+
+impl Controls<'_, '_> {
+    /// Observes what the recovery and the check read. Returns whether their results can be trusted.
+    pub(crate) fn verify_inputs(&mut self) -> Result<bool, Error> {
+        let (config, timeline) = (self.checker.config, self.timeline);
+        // A banner that is printed before the first change acknowledges nothing.
+        let mut after_change = timeline.ops().skip_while(|&op| !timeline.changes_tree(op));
+        let has_acks = after_change.any(|op| matches!(timeline.change(op), Change::Ack { .. }));
+        let lacks_acks = !has_acks && config.has_check() && !config.integrity_only;
+        let has_late_acks = config.acks_are_buffered && config.has_check();
+        let may_read_outside =
+            config.changes_outside && (config.has_check() || config.has_recovery);
+        if !(lacks_acks || has_late_acks || may_read_outside) {
+            return Ok(true);
+        }
+        // Try several states: a check often reads more only if the data is old or needs recovery.
+        let middle = timeline.tree_at(CrashPoint(timeline.end().0 / 2));
+        let mut observed = Vec::new();
+        for tree in [self.last.clone(), timeline.trace().start.clone(), middle] {
+            observed.push(self.observe_reads(tree)?);
+        }
+        if may_read_outside {
+            for tree in [garbled(&self.last), emptied(&self.last)] {
+                // Ignore a check that fails on damage: it may read a log only to print it.
+                let reads = self.observe_reads(tree)?;
+                if reads.accepted {
+                    observed.push(reads);
+                }
+            }
+        }
+        let reads_acks = observed.iter().any(|reads| reads.reads_acks);
+        let outside_files: std::collections::BTreeSet<String> =
+            observed.into_iter().flat_map(|reads| reads.outside_files).collect();
+        let (id, message) = if !outside_files.is_empty() {
+            let message = format!(
+                "the workload changes {} outside the data directory, and the recovery or the \
+                 check reads it. Crashes are not simulated there, so the results would be wrong. \
+                 Move it into the data directory",
+                abbreviated_list(outside_files)
+            );
+            ("control/outside-data", message)
+        } else if reads_acks && lacks_acks {
+            ("control/acknowledgements", self.checker.advise(Advice::MissingAcks))
+        } else if reads_acks && has_late_acks {
+            let message = "the check reads the acknowledgements, but the workload buffered them \
+                           until its work was done, so no loss could be detected. Have the \
+                           workload print directly, and flush after each commit";
+            ("control/acknowledgements", message.to_owned())
+        } else {
+            return Ok(true);
+        };
+        self.checker.reporter.simple_check(id, Status::CouldNotRun, message);
+        Ok(false)
+    }
+
+    fn observe_reads(&mut self, tree: FileTree) -> Result<ObservedReads, Error> {
+        let input = self.input(tree);
+        let timeout = self.checker.step_timeout.saturating_mul(2);
+        self.checker.runner()?.observe_reads(&input, timeout)
+    }
+}

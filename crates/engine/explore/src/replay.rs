@@ -1,0 +1,86 @@
+//! Runs the steps of a stored finding again, to see whether it still fails.
+
+use brownout_model::{FileTree, RecordMode};
+
+use crate::checker::hang_timeout;
+use crate::stages::{MAX_FAULT_RETRIES, run_recovery_with_fault, run_workload_with_fault};
+use crate::{
+    CheckMode, Checker, CrashState, DEFAULT_WORKLOAD_TIMEOUT, Error, RecoveryOutcome, Rejection,
+    Reproducer,
+};
+
+/// What happened when a finding was replayed.
+pub enum ReplayResult {
+    /// The finding still fails, for this reason.
+    Fails(Rejection),
+    /// The finding's state now passes.
+    Passes,
+    /// The program no longer makes the call that the finding's fault targets.
+    FaultNotHit,
+}
+
+impl Checker<'_> {
+    /// Runs the steps that `reproducer` needs, and injects its fault if it has one. `start` holds
+    /// the files that the workload starts from.
+    pub fn replay(
+        &mut self,
+        reproducer: &Reproducer,
+        start: &FileTree,
+    ) -> Result<ReplayResult, Error> {
+        let mut was_hit = true;
+        let rejection = match reproducer {
+            Reproducer::Crash(state) => {
+                let expected = match &state.execution.recovers_from {
+                    Some(earlier) => self.plain_outcome(earlier)?,
+                    None => None,
+                };
+                self.check_once(&state.input, CheckMode::Full)?.rejection_against(expected.as_ref())
+            }
+            Reproducer::CachesRemoved(state) => {
+                let expected = self.plain_outcome(state)?;
+                let result = self.check_once(&state.without_caches().0, CheckMode::Full)?;
+                result.strict_rejection_against(expected.as_ref())
+            }
+            Reproducer::RecoveryFault(state, fault) => {
+                let expected = self.plain_outcome(state)?;
+                let timeout = self.step_timeout;
+                was_hit = false;
+                for _ in 0..MAX_FAULT_RETRIES {
+                    let run = match run_recovery_with_fault(self.runner()?, state, fault, timeout)?
+                    {
+                        Ok(run) => run,
+                        Err(over_limit) => return Ok(ReplayResult::Fails(over_limit)),
+                    };
+                    if let Some(rejection) = run.result.rejection_against(expected.as_ref()) {
+                        return Ok(ReplayResult::Fails(rejection));
+                    }
+                    was_hit |= run.recording.fault_hit.is_some();
+                }
+                None
+            }
+            Reproducer::WorkloadHang(fault) => {
+                let runner = self.runner()?;
+                let plain =
+                    runner.rerun_workload(start, RecordMode::Plain, DEFAULT_WORKLOAD_TIMEOUT)?;
+                let timeout = hang_timeout(plain.elapsed).max(self.step_timeout);
+                match run_workload_with_fault(self.runner()?, start, fault, timeout, None)? {
+                    Ok(run) => {
+                        was_hit = run.recording.fault_hit.is_some();
+                        run.failure.filter(Rejection::is_hang)
+                    }
+                    Err(over_limit) => Some(over_limit),
+                }
+            }
+        };
+        Ok(match rejection {
+            Some(rejection) => ReplayResult::Fails(rejection),
+            None if was_hit => ReplayResult::Passes,
+            None => ReplayResult::FaultNotHit,
+        })
+    }
+
+    /// The outcome of recovering from `state` with no fault or crash.
+    fn plain_outcome(&mut self, state: &CrashState) -> Result<Option<RecoveryOutcome>, Error> {
+        Ok(self.check_once(&state.input, CheckMode::Full)?.outcome)
+    }
+}
