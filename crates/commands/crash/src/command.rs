@@ -18,25 +18,19 @@ pub(crate) struct UserCommand(pub(crate) Vec<OsString>);
 impl UserCommand {
     /// Builds a command from `argv`, making the program's path absolute if `resolver` finds it.
     pub(crate) fn program(argv: &[OsString], resolver: ProgramResolver<'_>) -> Self {
-        let program = argv
-            .first()
-            .map(|program| resolver.resolve(program).map_or(program.clone(), Into::into));
-        Self(program.into_iter().chain(argv.iter().skip(1).cloned()).collect())
+        let mut argv = argv.to_vec();
+        if let Some(path) = argv.first().and_then(|program| resolver.resolve(program)) {
+            argv[0] = path.into();
+        }
+        Self(argv)
     }
 
     /// Builds a `sh -c` command, resolving the script's first word as [`Self::program`] does.
     pub(crate) fn shell(script: &OsStr, resolver: ProgramResolver<'_>) -> Self {
         let resolved = script.to_str().and_then(|script| {
             let first = script.split_whitespace().next()?;
-            Some(
-                script
-                    .replacen(
-                        first,
-                        &command_line([resolver.resolve(first.as_ref())?.to_str()?]),
-                        1,
-                    )
-                    .into(),
-            )
+            let path = resolver.resolve(first.as_ref())?;
+            Some(script.replacen(first, &command_line([path.to_str()?]), 1).into())
         });
         Self(vec![SHELL.into(), "-c".into(), resolved.unwrap_or_else(|| script.to_owned())])
     }
@@ -45,13 +39,10 @@ impl UserCommand {
     pub(crate) fn display(&self) -> String {
         match self.0.as_slice() {
             [shell, _, script] if shell == SHELL => script.to_string_lossy().into_owned(),
-            argv => command_line(
-                argv.iter()
-                    .map(|word| word.to_string_lossy())
-                    .collect::<Vec<_>>()
-                    .iter()
-                    .map(AsRef::as_ref),
-            ),
+            argv => {
+                let words: Vec<_> = argv.iter().map(|word| word.to_string_lossy()).collect();
+                command_line(words.iter().map(AsRef::as_ref))
+            }
         }
     }
 
@@ -83,13 +74,13 @@ pub(crate) struct ProgramResolver<'a> {
 
 impl ProgramResolver<'_> {
     fn resolve(self, program: &OsStr) -> Option<PathBuf> {
-        let (path, found) =
-            (Path::new(program), self.base_dir.unwrap_or(Path::new("")).join(program));
+        let path = Path::new(program);
+        let found = self.base_dir.unwrap_or(Path::new("")).join(program);
         let is_users_file = path.is_relative()
             && program.as_encoded_bytes().contains(&b'/')
             && found.is_file()
             && !(self.in_data)(path);
-        is_users_file.then(|| std::path::absolute(found).ok()).flatten()
+        if is_users_file { std::path::absolute(found).ok() } else { None }
     }
 }
 
@@ -131,7 +122,7 @@ impl CheckCommands {
 
     /// Replaces each command that `options` also gives. `tree` is the workload's final tree.
     pub(crate) fn with_overrides(
-        self,
+        mut self,
         options: &CheckOptions,
         base_dir: Option<&Path>,
         tree: &FileTree,
@@ -144,19 +135,15 @@ impl CheckCommands {
         let given = |script: &Option<OsString>| {
             script.as_deref().map(|script| UserCommand::shell(script, resolver))
         };
+        let server = options.server.as_ref().map(|server| ServerCommands::new(server, resolver));
+        if !options.allowed_refusals.is_empty() {
+            self.allowed_refusals.clone_from(&options.allowed_refusals);
+        }
         Self {
             recover: given(&options.recover).or(self.recover),
-            server: options
-                .server
-                .as_ref()
-                .map(|server| ServerCommands::new(server, resolver))
-                .or(self.server),
+            server: server.or(self.server),
             check: given(&options.check).or(self.check),
-            allowed_refusals: if options.allowed_refusals.is_empty() {
-                self.allowed_refusals
-            } else {
-                options.allowed_refusals.clone()
-            },
+            ..self
         }
     }
 }

@@ -41,7 +41,7 @@ pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario), Error> {
         {
             let real = dir
                 .canonicalize()
-                .map_err(|cause| brownout_report::Error::Read { path: dir.to_owned(), cause })?;
+                .map_err(brownout_report::Error::reading(dir))?;
             load(
                 &Evidence::open(real.parent().unwrap_or(&real))?,
                 real.file_name().and_then(|name| name.to_str()),
@@ -55,8 +55,7 @@ pub(crate) fn open(dir: &Path) -> Result<(Timeline, Scenario), Error> {
 pub(crate) fn digest(dir: &Path) -> Result<String, Error> {
     let hashes = ["jsonl", "bin"].map(|extension| {
         let path = dir.join(TRACE_STEM).with_extension(extension);
-        brownout_report::sha256_of(&path)
-            .map_err(|cause| brownout_report::Error::Read { path, cause })
+        brownout_report::sha256_of(&path).map_err(brownout_report::Error::reading(&path))
     });
     Ok(hashes.into_iter().collect::<Result<_, _>>()?)
 }
@@ -96,8 +95,7 @@ impl<'a> TraceArchive<'a> {
             return Ok(dir.clone());
         }
         let dir = self.run.evidence_dir()?.join(self.name.unwrap_or_default());
-        fs::create_dir_all(&dir)
-            .map_err(|cause| brownout_report::Error::Write { path: dir.clone(), cause })?;
+        fs::create_dir_all(&dir).map_err(brownout_report::Error::writing(&dir))?;
         write::save(&dir.join(TRACE_STEM), self.first, Some(self.scenario))?;
         Ok(self.dir.insert(dir).clone())
     }

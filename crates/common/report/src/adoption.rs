@@ -53,23 +53,16 @@ pub fn write_expectations(from: &Path, to: &Path, run: &Run) -> Result<(), Error
             _ => Error::Write { path: to.to_owned(), cause },
         }
     })?;
-    let (checks, blank) = (
-        groups.values().map(Vec::len).sum::<usize>(),
-        groups.keys().filter(|(_, reason)| reason.is_empty()).count(),
+    let blank = groups.keys().filter(|(_, reason)| reason.is_empty()).count();
+    let message = format!(
+        "wrote {} for {}, with {} to fill in",
+        pluralize(groups.len() as u64, "entry"),
+        pluralize(groups.values().flatten().count() as u64, "check"),
+        pluralize(blank as u64, "reason")
     );
-    let [entries, checks, reasons] =
-        [(groups.len(), "entry"), (checks, "check"), (blank, "reason")]
-            .map(|(count, noun)| pluralize(count as u64, noun));
-    let message = format!("wrote {entries} for {checks}, with {reasons} to fill in");
-    let usage = command_line(
-        ["brownout"]
-            .into_iter()
-            .chain(report.command.split(' '))
-            .chain(["--expect", &to.to_string_lossy()]),
-    );
-    run.check(
-        Check::new("expectations/written", Status::Pass, message).note("next", usage + " ..."),
-    );
+    let file = command_line([&*to.to_string_lossy()]);
+    let usage = format!("brownout {} --expect {file} ...", report.command);
+    run.check(Check::new("expectations/written", Status::Pass, message).note("next", usage));
     let could_not_run =
         report.checks.iter().filter(|check| check.status == Status::CouldNotRun).count();
     if could_not_run > 0 {
@@ -82,79 +75,84 @@ pub fn write_expectations(from: &Path, to: &Path, run: &Run) -> Result<(), Error
     Ok(())
 }
 
+/// How a check's result differs between two runs.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum ResultChange {
+    Fixed,
+    NewlyFailing,
+    NoLongerJudged,
+    StillFailing,
+}
+
+impl ResultChange {
+    /// Every change, with the stem of its count's name.
+    const NAMES: [(Self, &str); 4] = [
+        (Self::Fixed, "fixed"),
+        (Self::NewlyFailing, "newly_failing"),
+        (Self::NoLongerJudged, "no_longer_judged"),
+        (Self::StillFailing, "still_failing"),
+    ];
+}
+
 /// Reports how the run `after` differs from the run `before`. A newly failing check is a failure.
 pub fn compare(before: &Path, after: &Path, run: &Run) -> Result<(), Error> {
-    let (old, new) = (StoredReport::read(before)?, StoredReport::read(after)?);
+    use ResultChange::{Fixed, NewlyFailing, NoLongerJudged, StillFailing};
+    let old = StoredReport::read(before)?;
+    let new = StoredReport::read(after)?;
     if old.command != new.command {
         return Err(Error::CommandMismatch(old.command, new.command));
     }
-    let mut earlier: HashMap<&str, &StoredCheck> =
+    let mut unmatched: HashMap<&str, &StoredCheck> =
         old.checks.iter().map(|check| (check.id.as_str(), check)).collect();
-    let mut counts: BTreeMap<&str, u64> =
-        ["newly_failing", "fixed", "no_longer_judged", "still_failing"]
-            .map(|kind| (kind, 0))
-            .into();
+    let mut counts = [0; ResultChange::NAMES.len()];
     let mut causes = HashSet::new();
-    let mut report_change = |kind: &'static str,
-                             status: Status,
-                             check: &StoredCheck,
-                             change: &str| {
-        let is_repeat = !causes
-            .insert((kind, check.note(Check::CAUSE_LABEL).unwrap_or(&check.message).to_owned()));
-        let count = counts.entry(kind).or_default();
-        *count += 1;
-        let quiet =
-            is_repeat || (*count > MAX_CHANGES_SHOWN && check.note(Check::CAUSE_LABEL).is_none());
+    let mut report = |change: ResultChange, status: Status, check: &StoredCheck, text: &str| {
+        counts[change as usize] += 1;
+        if change == StillFailing {
+            return;
+        }
+        let cause = check.note(Check::CAUSE_LABEL);
+        let is_repeat = !causes.insert((change, cause.unwrap_or(&check.message).to_owned()));
         run.check(Check {
-            quiet,
+            quiet: is_repeat || (counts[change as usize] > MAX_CHANGES_SHOWN && cause.is_none()),
             warning_kind: (status == Status::Warn).then_some(WarningKind::Information),
-            ..Check::new(&check.id, status, format!("{} {change}: {}", check.id, check.message))
+            ..Check::new(&check.id, status, format!("{} {text}: {}", check.id, check.message))
         });
     };
-    let mut still_failing = 0;
     for now in &new.checks {
-        let was = earlier.remove(now.id.as_str());
-        match (was, now.status) {
-            (Some(was), _) if was.has_failed() && now.has_failed() => still_failing += 1,
-            _ if now.has_failed() => report_change("newly_failing", Status::Fail, now, "now fails"),
+        match (unmatched.remove(now.id.as_str()), now.status) {
+            (Some(was), _) if was.has_failed() && now.has_failed() => {
+                report(StillFailing, Status::Fail, now, "")
+            }
+            _ if now.has_failed() => report(NewlyFailing, Status::Fail, now, "now fails"),
             (Some(was), Status::Pass) if was.has_failed() => {
-                report_change("fixed", Status::Pass, was, "no longer fails")
+                report(Fixed, Status::Pass, was, "no longer fails")
             }
             (Some(was), Status::Skipped) if was.was_evaluated() => {
-                report_change("no_longer_judged", Status::Warn, now, "is now skipped")
+                report(NoLongerJudged, Status::Warn, now, "is now skipped")
             }
-            (_, Status::CouldNotRun) => {
-                report_change("no_longer_judged", Status::CouldNotRun, now, "could not run")
-            }
+            (_, Status::CouldNotRun) => report(NoLongerJudged, now.status, now, "could not run"),
             _ => {}
         }
     }
-    for was in old.checks.iter().filter(|check| earlier.contains_key(check.id.as_str())) {
-        match was.status {
-            // Some commands report a check only when it fails, so a missing check may be a fixed
-            // one.
-            Status::Fail | Status::Expected => report_change(
-                "no_longer_judged",
-                Status::Warn,
-                was,
-                "failed in the earlier run and is missing from the later one",
-            ),
-            Status::Pass => report_change(
-                "no_longer_judged",
-                Status::Warn,
-                was,
-                "passed in the earlier run and is missing from the later one",
-            ),
-            _ => {}
-        }
+    for was in old.checks.iter().filter(|check| unmatched.contains_key(check.id.as_str())) {
+        // Some commands report a check only when it fails, so a missing check may have been fixed.
+        let result = match was.status {
+            Status::Fail | Status::Expected => "failed",
+            Status::Pass => "passed",
+            _ => continue,
+        };
+        let text = format!("{result} in the earlier run and is missing from the later one");
+        report(NoLongerJudged, Status::Warn, was, &text);
     }
-    counts.insert("still_failing", still_failing);
-    counts.iter().for_each(|(kind, count)| run.count(&format!("{kind}_count"), *count));
-    let summary: Vec<String> =
-        counts.iter().map(|(kind, count)| format!("{count} {}", kind.replace('_', " "))).collect();
-    let summary = format!("{} checks compared: {}", new.checks.len(), summary.join(", "));
-    match counts["newly_failing"] {
-        0 => run.check(Check::new("compare/summary", Status::Pass, summary)),
+    let mut parts = Vec::new();
+    for (change, name) in ResultChange::NAMES {
+        run.count(&format!("{name}_count"), counts[change as usize]);
+        parts.push(format!("{} {}", counts[change as usize], name.replace('_', " ")));
+    }
+    let summary = format!("{} checks compared: {}", new.checks.len(), parts.join(", "));
+    match counts[NewlyFailing as usize] {
+        0 => run.simple_check("compare/summary", Status::Pass, summary),
         _ => run.note("summary", summary),
     }
     Ok(())

@@ -1,7 +1,7 @@
 //! Errors in starting a run, reading the user's files, and writing or reading evidence.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::Shard;
 
@@ -93,4 +93,16 @@ pub enum Error {
     NoFindings(PathBuf),
     #[error("cannot get a random seed from the system: {0}. Pass one with --seed")]
     NoSeed(getrandom::Error),
+}
+
+impl Error {
+    /// Returns a function that wraps an error in reading `path`.
+    pub fn reading(path: &Path) -> impl Fn(io::Error) -> Self + Copy {
+        move |cause| Self::Read { path: path.to_owned(), cause }
+    }
+
+    /// Returns a function that wraps an error in writing `path`.
+    pub fn writing(path: &Path) -> impl Fn(io::Error) -> Self + Copy {
+        move |cause| Self::Write { path: path.to_owned(), cause }
+    }
 }

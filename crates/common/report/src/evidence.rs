@@ -65,7 +65,7 @@ impl Evidence {
     ) -> Result<Self, Error> {
         let damaged = |cause: String| Error::DamagedEvidence { dir: dir.to_owned(), cause };
         let path = dir.join(EVENTS_FILE);
-        let unreadable = |cause: io::Error| Error::Read { path: path.clone(), cause };
+        let unreadable = Error::reading(&path);
         let seal = verify_seal(dir)?;
         let mut lines =
             BufReader::new(File::open(&path).map_err(unreadable)?).split(b'\n').peekable();

@@ -54,11 +54,8 @@ impl Expectation {
     fn excuses(&self, check: &Check, globs: &GlobCache) -> bool {
         let mut texts =
             [&check.message].into_iter().chain(check.detail.notes.iter().map(|(_, text)| text));
-        self.matches_id(&check.id, globs)
-            && self
-                .observed
-                .as_deref()
-                .is_none_or(|observed| texts.any(|text| text.contains(observed)))
+        let is_observed = |observed: &str| texts.any(|text| text.contains(observed));
+        self.matches_id(&check.id, globs) && self.observed.as_deref().is_none_or(is_observed)
     }
 }
 
@@ -139,7 +136,9 @@ impl Expectations {
 
     pub(crate) fn mark_prefix_not_run(&mut self, prefix: &str) {
         self.trailer.prefixes_left_out.push(prefix.to_owned());
-        self.entries.iter_mut().for_each(|entry| entry.used |= entry.id.starts_with(prefix));
+        for entry in &mut self.entries {
+            entry.used |= entry.id.starts_with(prefix);
+        }
     }
 
     pub(crate) fn mark_id_not_run(&mut self, id: &str) {
@@ -187,23 +186,16 @@ mod tests {
 
     #[test]
     fn an_entry_excuses_only_the_failure_that_it_describes_and_is_stale_otherwise() {
-        assert_eq!(
-            status(FILE, "crash/lost-unlink/j", Status::Fail, "1 acked, 0 present"),
-            (Status::Expected, 0)
-        );
-        assert_eq!(status(FILE, "crash/lost-unlink/j", Status::Fail, "corrupt"), (Status::Fail, 1));
-        assert_eq!(
-            status(FILE, "crash/torn-write/j", Status::Fail, "0 present"),
-            (Status::Fail, 1)
-        );
-        assert_eq!(
-            status(FILE, "crash/lost-unlink/j", Status::Pass, "0 present"),
-            (Status::Pass, 1)
-        );
-        assert_eq!(
-            status(FILE, "crash/lost-unlink/j", Status::CouldNotRun, "0 present"),
-            (Status::CouldNotRun, 1)
-        );
+        use Status::{CouldNotRun, Expected, Fail, Pass};
+        for (id, reported, output, expected) in [
+            ("crash/lost-unlink/j", Fail, "1 acked, 0 present", (Expected, 0)),
+            ("crash/lost-unlink/j", Fail, "corrupt", (Fail, 1)),
+            ("crash/torn-write/j", Fail, "0 present", (Fail, 1)),
+            ("crash/lost-unlink/j", Pass, "0 present", (Pass, 1)),
+            ("crash/lost-unlink/j", CouldNotRun, "0 present", (CouldNotRun, 1)),
+        ] {
+            assert_eq!(status(FILE, id, reported, output), expected, "{id} {output}");
+        }
     }
 
     const THREE_IDS: &str =

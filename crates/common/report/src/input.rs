@@ -14,7 +14,7 @@ pub fn read_bytes(path: &Path, max_mib: u64) -> Result<Vec<u8>, Error> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take(max_bytes + 1).read_to_end(&mut bytes))
-        .map_err(|cause| Error::Read { path: path.to_owned(), cause })?;
+        .map_err(Error::reading(path))?;
     if bytes.len() as u64 > max_bytes {
         return Err(Error::TooLarge(path.to_owned(), max_mib));
     }

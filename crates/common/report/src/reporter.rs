@@ -46,11 +46,8 @@ impl ReportPaths {
                        See what brownout printed, and run it again";
         let mut log = EventLog::default();
         log.push(&StoredEvent::Check(Check { message: message.to_owned(), ..unfinished_check() }));
-        self.write(&RunReport {
-            header: &RunHeader::for_command(command),
-            log: &log,
-            evidence: None,
-        })
+        let header = &RunHeader::for_command(command);
+        self.write(&RunReport { header, log: &log, evidence: None })
     }
 
     /// Writes every report file, even if one fails. A path that fails is removed from `self`, so
@@ -58,11 +55,12 @@ impl ReportPaths {
     pub(crate) fn write(&mut self, report: &RunReport<'_>) -> Result<(), Error> {
         let write = |slot: &mut Option<PathBuf>, render: RenderFn| {
             let Some(path) = slot.take() else { return Ok(()) };
-            let file = File::create(&path).map(|file| BufWriter::with_capacity(1 << 16, file));
-            match file.and_then(|mut file| render(report, &mut file).and_then(|()| file.flush())) {
-                Ok(()) => *slot = Some(path),
-                Err(cause) => return Err(Error::Write { path, cause }),
-            }
+            let mut file = BufWriter::with_capacity(
+                1 << 16,
+                File::create(&path).map_err(Error::writing(&path))?,
+            );
+            render(report, &mut file).and_then(|()| file.flush()).map_err(Error::writing(&path))?;
+            *slot = Some(path);
             Ok(())
         };
         write(&mut self.json, json::render)
@@ -79,10 +77,6 @@ pub fn command_line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
 
 /// The command that replays `check`.
 fn replay_command(check: &Check, evidence: Option<&Path>) -> Option<String> {
-    Some(command_line([
-        "brownout",
-        "replay",
-        &evidence?.to_string_lossy(),
-        &check.finding?.to_string(),
-    ]))
+    let number = check.finding?;
+    Some(format!("brownout replay {} {number}", command_line([&*evidence?.to_string_lossy()])))
 }

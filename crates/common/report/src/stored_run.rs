@@ -48,16 +48,14 @@ pub fn verify(dir: &Path, run: &Run) -> Result<(), Error> {
         return Err(Error::Unsealed(dir.to_owned()));
     };
     let differences = [changed, added].concat();
-    run.check(if differences.is_empty() {
+    let id = "evidence/intact";
+    if differences.is_empty() {
         let message = format!("the evidence is intact: all {file_count} files match the manifest");
-        Check::new("evidence/intact", Status::Pass, message).note("manifest sha256", sha256)
+        run.check(Check::new(id, Status::Pass, message).note("manifest sha256", sha256));
     } else {
-        Check::new(
-            "evidence/intact",
-            Status::Fail,
-            format!("the evidence was changed: {}", differences.join("; ")),
-        )
-    });
+        let message = format!("the evidence was changed: {}", differences.join("; "));
+        run.simple_check(id, Status::Fail, message);
+    }
     Ok(())
 }
 
@@ -73,10 +71,9 @@ mod tests {
                 let Ok(evidence) = Evidence::open(&path.with_file_name("")) else { return false };
                 let [json, junit, html] =
                     ["json", "xml", "html"].map(|name| Some(out.path().join(name)));
-                [&json, &junit, &html]
-                    .into_iter()
-                    .flatten()
-                    .for_each(|path| drop(std::fs::remove_file(path)));
+                for path in [&json, &junit, &html].into_iter().flatten() {
+                    drop(std::fs::remove_file(path));
+                }
                 let log = &load_event_log(&evidence, |_| {});
                 let report =
                     crate::event_log::RunReport { header: evidence.header(), log, evidence: None };

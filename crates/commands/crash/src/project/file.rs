@@ -145,8 +145,7 @@ impl<const MIN: u32, const MAX: u32> TryFrom<i64> for InRange<MIN, MAX> {
 /// validated, whichever profile is being run.
 pub(super) fn read_scenarios(options: &ProjectOptions) -> Result<Vec<CrashOptions>, Error> {
     let path = &options.file;
-    let absolute = std::path::absolute(path)
-        .map_err(|cause| brownout_report::Error::Read { path: path.clone(), cause })?;
+    let absolute = std::path::absolute(path).map_err(brownout_report::Error::reading(path))?;
     let base_dir = absolute.parent().unwrap_or(&absolute);
     let mut scenarios = Vec::new();
     parse_toml(&read_text(path)?, path, false, |file: &ProjectFile| {

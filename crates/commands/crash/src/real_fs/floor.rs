@@ -35,10 +35,8 @@ pub(super) fn crashes(
                 // Adding a write fails if no real disk could leave the resulting image.
                 let is_durable = minimal.persisted.iter().any(|&(index, _)| index == first);
                 if let Some(&(last, _)) = in_flight[1..].last().filter(|_| !is_durable) {
-                    partial.extend(block_trace.with_write(
-                        &BlockCrash { persisted: in_flight[1..].to_vec(), ..minimal },
-                        last,
-                    ));
+                    let rest = BlockCrash { persisted: in_flight[1..].to_vec(), ..minimal };
+                    partial.extend(block_trace.with_write(&rest, last));
                 }
                 partial.push(complete);
             }

@@ -12,7 +12,10 @@ use brownout_model::{
 use brownout_report::Evidence;
 use bytes::Bytes;
 
-use super::format::{self, SCHEMA, StoredBytes, StoredRange, StoredTraceHeader, StoredTraceLine};
+use super::format::{
+    SCHEMA, StoredAtomicity, StoredAttrs, StoredBytes, StoredChange, StoredDentry, StoredFrame,
+    StoredInodeKind, StoredRange, StoredTraceHeader, StoredTraceLine,
+};
 use super::{TRACE_STEM, rerun_name};
 use crate::Error;
 use crate::scenario::Scenario;
@@ -28,16 +31,13 @@ type FormatError = Box<dyn std::error::Error>;
 pub(crate) fn load(evidence: &Evidence, name: Option<&str>) -> Result<(Timeline, Scenario), Error> {
     read(evidence, name, TRACE_STEM, |reader, header, lines| {
         let stored = header.scenario.ok_or("the scenario is missing")?;
-        let Some(StoredTraceLine::Inode {
-            kind: format::StoredInodeKind::Dir, attrs: root, ..
-        }) = lines.next().transpose()?
+        let Some(StoredTraceLine::Inode { kind: StoredInodeKind::Dir, attrs, .. }) =
+            lines.next().transpose()?
         else {
             return Err("the first inode is not the data directory".into());
         };
-        let (mut trace, stdin) = (
-            reader.trace(FileTree::new(attrs(root)), header.acks, lines)?,
-            reader.fetch(stored.stdin)?,
-        );
+        let mut trace = reader.trace(FileTree::new(model_attrs(attrs)), header.acks, lines)?;
+        let stdin = reader.fetch(stored.stdin)?;
         trace.start.mark_as_base();
         trace.first_reads = (header.first_reads).map(|reads| {
             reads.into_iter().map(|(inode, at)| (Inode(inode), CrashPoint(at))).collect()
@@ -108,48 +108,32 @@ impl TraceReader {
         let mut named_dirs = HashSet::new();
         loop {
             match lines.next().ok_or("the file is truncated")?? {
-                StoredTraceLine::Inode {
-                    kind: stored_kind,
-                    attrs: stored_attrs,
-                    size,
-                    runs,
-                    zeros,
-                } => {
+                StoredTraceLine::Inode { kind, attrs, size, runs, zeros } => {
                     let inode = trace.start.next_inode();
                     trace.start.apply(&Change::Create {
                         inode,
                         dentry: None,
-                        kind: kind(stored_kind),
-                        attrs: attrs(stored_attrs),
+                        kind: inode_kind(kind),
+                        attrs: model_attrs(attrs),
                     })?;
                     trace.start.set_content(inode, self.content(size, runs, zeros)?);
                 }
-                StoredTraceLine::Name { place: at, inode } => {
-                    let (place, inode) = (dentry(at)?, Inode(inode));
-                    let attached = place.dir == Inode::ROOT || named_dirs.contains(&place.dir);
+                StoredTraceLine::Name { place, inode } => {
+                    let dentry = dentry(place)?;
+                    let inode = Inode(inode);
+                    let attached = dentry.dir == Inode::ROOT || named_dirs.contains(&dentry.dir);
                     if !attached
                         || (trace.start.is_dir(inode)
                             && (inode == Inode::ROOT || !named_dirs.insert(inode)))
                     {
                         return Err("the directories do not form a tree".into());
                     }
-                    trace.start.apply(&Change::Link { inode, dentry: place })?;
+                    trace.start.apply(&Change::Link { inode, dentry })?;
                 }
                 StoredTraceLine::Origin { call, process, process_number, thread_number, stack } => {
-                    let stack = stack.into_iter().map(
-                        |format::StoredFrame { function, source, address }| StackFrame {
-                            function,
-                            source,
-                            address,
-                        },
-                    );
-                    trace.origins.push(OpOrigin {
-                        call,
-                        process,
-                        process_number,
-                        thread_number,
-                        stack: stack.collect(),
-                    });
+                    let stack = stack.into_iter().map(stack_frame).collect();
+                    let origin = OpOrigin { call, process, process_number, thread_number, stack };
+                    trace.origins.push(origin);
                 }
                 StoredTraceLine::Op { change, origin, overlap, atomicity } => {
                     let (began, ended) = overlap.unwrap_or((trace.end().0, trace.end().0 + 1));
@@ -160,8 +144,8 @@ impl TraceReader {
                         ended: CrashPoint(ended),
                         atomicity: match atomicity {
                             None => Atomicity::Default,
-                            Some(format::StoredAtomicity::Untorn) => Atomicity::Untorn,
-                            Some(format::StoredAtomicity::Stepwise) => Atomicity::Stepwise,
+                            Some(StoredAtomicity::Untorn) => Atomicity::Untorn,
+                            Some(StoredAtomicity::Stepwise) => Atomicity::Stepwise,
                         },
                     });
                 }
@@ -182,14 +166,11 @@ impl TraceReader {
         zeros: Vec<StoredRange>,
     ) -> Result<FileContent, FormatError> {
         let mut content = FileContent::default();
-        content.set_size(span((0, size))?.end);
-        if zeros
-            .iter()
-            .try_fold(0, |sum: u64, &(start, end)| {
-                sum.checked_add(end.checked_sub(start).filter(|_| end <= size)?)
-            })
-            .is_none_or(|sum| sum > MAX_ZERO_BYTES)
-        {
+        content.set_size(checked_span((0, size))?.end);
+        let total_zeros = zeros.iter().try_fold(0, |sum: u64, &(start, end)| {
+            sum.checked_add(end.checked_sub(start).filter(|_| end <= size)?)
+        });
+        if total_zeros.is_none_or(|sum| sum > MAX_ZERO_BYTES) {
             return Err("a file has an invalid range of zeros".into());
         }
         for chunk in
@@ -207,73 +188,74 @@ impl TraceReader {
         Ok(content)
     }
 
-    fn change(&self, stored: format::StoredChange) -> Result<Change, FormatError> {
-        use format::StoredChange as Stored;
+    fn change(&self, stored: StoredChange) -> Result<Change, FormatError> {
         let attr = |inode: u32, change: AttrChange| Change::Attr { inode: Inode(inode), change };
         let sync = |inode: u32, scope: SyncScope| Change::Sync { inode: Inode(inode), scope };
         Ok(match stored {
-            Stored::Create { inode, place: at, kind: stored_kind, attrs: stored_attrs } => {
-                Change::Create {
-                    inode: Inode(inode),
-                    dentry: at.map(dentry).transpose()?,
-                    kind: kind(stored_kind),
-                    attrs: attrs(stored_attrs),
-                }
+            StoredChange::Create { inode, place, kind, attrs } => Change::Create {
+                inode: Inode(inode),
+                dentry: place.map(dentry).transpose()?,
+                kind: inode_kind(kind),
+                attrs: model_attrs(attrs),
+            },
+            StoredChange::Link { inode, place } => {
+                Change::Link { inode: Inode(inode), dentry: dentry(place)? }
             }
-            Stored::Link { inode, place: at } => {
-                Change::Link { inode: Inode(inode), dentry: dentry(at)? }
+            StoredChange::Unlink { place } => Change::Unlink { dentry: dentry(place)? },
+            StoredChange::Rename { from, to } => {
+                Change::Rename { from: dentry(from)?, to: dentry(to)? }
             }
-            Stored::Unlink { place: at } => Change::Unlink { dentry: dentry(at)? },
-            Stored::Rename { from, to } => Change::Rename { from: dentry(from)?, to: dentry(to)? },
-            Stored::Exchange { from, to } => {
+            StoredChange::Exchange { from, to } => {
                 Change::Exchange { from: dentry(from)?, to: dentry(to)? }
             }
-            Stored::Write { inode, offset, data } => {
+            StoredChange::Write { inode, offset, data } => {
                 Change::Write { inode: Inode(inode), offset, data: self.fetch(data)? }
             }
-            Stored::Zero { inode, span: range } => {
-                Change::Zero { inode: Inode(inode), span: clamped_span(range) }
+            StoredChange::Zero { inode, span } => {
+                Change::Zero { inode: Inode(inode), span: clamped_span(span) }
             }
-            Stored::Resize { inode, size } => Change::Resize { inode: Inode(inode), size },
-            Stored::Collapse { inode, span: range } => {
-                Change::Shift { inode: Inode(inode), shift: ExtentShift::Collapse(span(range)?) }
-            }
-            Stored::Insert { inode, span: range } => {
-                Change::Shift { inode: Inode(inode), shift: ExtentShift::Insert(span(range)?) }
-            }
-            Stored::SetAccess { inode, mode, uid, gid } => {
+            StoredChange::Resize { inode, size } => Change::Resize { inode: Inode(inode), size },
+            StoredChange::Collapse { inode, span } => Change::Shift {
+                inode: Inode(inode),
+                shift: ExtentShift::Collapse(checked_span(span)?),
+            },
+            StoredChange::Insert { inode, span } => Change::Shift {
+                inode: Inode(inode),
+                shift: ExtentShift::Insert(checked_span(span)?),
+            },
+            StoredChange::SetAccess { inode, mode, uid, gid } => {
                 attr(inode, AttrChange::Access { mode, uid, gid })
             }
-            Stored::SetModified { inode, modified_ns } => {
+            StoredChange::SetModified { inode, modified_ns } => {
                 attr(inode, AttrChange::Mtime(modified_ns))
             }
-            Stored::SetExtended { inode, name, value } => {
+            StoredChange::SetExtended { inode, name, value } => {
                 attr(inode, AttrChange::Xattr { name: bytes(name), value: value.map(bytes) })
             }
-            Stored::SetSyncFlags { inode, sync, dirsync } => {
+            StoredChange::SetSyncFlags { inode, sync, dirsync } => {
                 attr(inode, AttrChange::SyncFlags(SyncFlags { sync, dirsync }))
             }
-            Stored::Sync { inode } => sync(inode, SyncScope::Full),
-            Stored::SyncData { inode } => sync(inode, SyncScope::Data),
-            Stored::SyncRange { inode, span: range } => {
-                sync(inode, SyncScope::Range(clamped_span(range)))
+            StoredChange::Sync { inode } => sync(inode, SyncScope::Full),
+            StoredChange::SyncData { inode } => sync(inode, SyncScope::Data),
+            StoredChange::SyncRange { inode, span } => {
+                sync(inode, SyncScope::Range(clamped_span(span)))
             }
-            Stored::AlreadyDurable { inode } => sync(inode, SyncScope::AlreadyDurable),
-            Stored::SyncByFlag { inode } => sync(inode, SyncScope::InodeFlag),
-            Stored::SyncAll => Change::SyncAll,
-            Stored::FailedSync { inode, span: range } => {
-                Change::FailedSync { inode: Inode(inode), span: clamped_span(range) }
+            StoredChange::AlreadyDurable { inode } => sync(inode, SyncScope::AlreadyDurable),
+            StoredChange::SyncByFlag { inode } => sync(inode, SyncScope::InodeFlag),
+            StoredChange::SyncAll => Change::SyncAll,
+            StoredChange::FailedSync { inode, span } => {
+                Change::FailedSync { inode: Inode(inode), span: clamped_span(span) }
             }
-            Stored::Hint { inode } => Change::SyncHint { inode: Inode(inode) },
-            Stored::Fault { path, effect } => {
+            StoredChange::Hint { inode } => Change::SyncHint { inode: Inode(inode) },
+            StoredChange::Fault { path, effect } => {
                 Change::Fault { path: path.map(|path| TreePath::new(&path.into_bytes())), effect }
             }
-            Stored::Ack { upto } => Change::Ack { upto },
+            StoredChange::Ack { upto } => Change::Ack { upto },
         })
     }
 }
 
-fn span((start, end): StoredRange) -> Result<ByteSpan, FormatError> {
+fn checked_span((start, end): StoredRange) -> Result<ByteSpan, FormatError> {
     if end > MAX_FILE_BYTES {
         Err("a file is too large".into())
     } else {
@@ -289,32 +271,36 @@ fn bytes(text: StoredBytes) -> Bytes {
     text.into_bytes().into()
 }
 
-fn dentry((dir, name): format::StoredDentry) -> Result<Dentry, FormatError> {
+fn dentry((dir, name): StoredDentry) -> Result<Dentry, FormatError> {
     Ok(Dentry {
         dir: Inode(dir),
         name: FileName::new(&name.into_bytes()).ok_or("a file name is invalid")?,
     })
 }
 
-fn kind(kind: format::StoredInodeKind) -> InodeKind {
+fn stack_frame(StoredFrame { function, source, address }: StoredFrame) -> StackFrame {
+    StackFrame { function, source, address }
+}
+
+fn inode_kind(kind: StoredInodeKind) -> InodeKind {
     match kind {
-        format::StoredInodeKind::File => InodeKind::File,
-        format::StoredInodeKind::Dir => InodeKind::Dir,
-        format::StoredInodeKind::Symlink(target) => InodeKind::Symlink(bytes(target)),
-        format::StoredInodeKind::Fifo => InodeKind::Fifo,
-        format::StoredInodeKind::Socket => InodeKind::Socket,
+        StoredInodeKind::File => InodeKind::File,
+        StoredInodeKind::Dir => InodeKind::Dir,
+        StoredInodeKind::Symlink(target) => InodeKind::Symlink(bytes(target)),
+        StoredInodeKind::Fifo => InodeKind::Fifo,
+        StoredInodeKind::Socket => InodeKind::Socket,
     }
 }
 
-fn attrs(attrs: format::StoredAttrs) -> Attrs {
-    let extended =
+fn model_attrs(attrs: StoredAttrs) -> Attrs {
+    let xattrs =
         attrs.extended.into_iter().map(|(name, value)| (bytes(name), bytes(value))).collect();
     Attrs {
         mode: attrs.mode,
         uid: attrs.uid,
         gid: attrs.gid,
         mtime: attrs.modified_ns,
-        xattrs: extended,
+        xattrs,
         sync_flags: SyncFlags { sync: attrs.sync, dirsync: attrs.dirsync },
     }
 }

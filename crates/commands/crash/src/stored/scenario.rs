@@ -7,17 +7,17 @@ use brownout_model::{CrashRules, PersistenceModel, ReadCounts};
 use brownout_report::parse_choice;
 use bytes::Bytes;
 
-use super::format::{self, StoredArgv, StoredBytes, StoredRange};
+use super::format::{StoredArgv, StoredBytes, StoredRange, StoredRoles, StoredScenario};
 use crate::command::{CheckCommands, ServerCommands, UserCommand};
 use crate::scenario::Scenario;
 use crate::{ANY_REFUSAL, Role, RoleOptions};
 
 /// Converts `scenario` for storage. `stdin` is the range of `trace.bin` that holds its stdin.
-pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> format::StoredScenario {
+pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> StoredScenario {
     let text = |word: &OsStr| StoredBytes::new(word.as_encoded_bytes());
     let words = |command: &UserCommand| command.0.iter().map(|word| text(word)).collect();
     let (commands, read_counts) = (&scenario.commands, scenario.read_counts);
-    format::StoredScenario {
+    StoredScenario {
         workload: words(&scenario.workload),
         program_sha256: scenario.program_sha256.clone(),
         stdin,
@@ -29,7 +29,7 @@ pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> format::Stor
         check: commands.check.as_ref().map(words),
         allow_refusals: !commands.allowed_refusals.is_empty(),
         refusal_types: commands.allowed_refusals.clone(),
-        roles: format::StoredRoles {
+        roles: StoredRoles {
             roles: (scenario.roles.roles.iter())
                 .map(|(role, glob)| (role.name().to_owned(), glob.clone()))
                 .collect(),
@@ -45,10 +45,7 @@ pub(super) fn to_stored(scenario: &Scenario, stdin: StoredRange) -> format::Stor
     }
 }
 
-pub(super) fn from_stored(
-    stored: format::StoredScenario,
-    stdin: Bytes,
-) -> Result<Scenario, String> {
+pub(super) fn from_stored(stored: StoredScenario, stdin: Bytes) -> Result<Scenario, String> {
     let word = |text: StoredBytes| OsString::from_vec(text.into_bytes());
     let command = |words: StoredArgv| UserCommand(words.into_iter().map(word).collect());
     Ok(Scenario {

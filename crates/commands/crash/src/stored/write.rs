@@ -7,11 +7,14 @@ use std::path::Path;
 use brownout_explore::trace_listing;
 use brownout_model::{
     Atomicity, AttrChange, Attrs, ByteSpan, Change, Dentry, ExtentShift, FileTree, Inode,
-    InodeKind, SyncFlags, SyncScope, Timeline,
+    InodeKind, OpOrigin, StackFrame, SyncFlags, SyncScope, Timeline,
 };
 use serde::Serialize;
 
-use super::format::{self, SCHEMA, StoredBytes, StoredRange, StoredTraceHeader, StoredTraceLine};
+use super::format::{
+    SCHEMA, StoredAtomicity, StoredAttrs, StoredBytes, StoredChange, StoredDentry, StoredFrame,
+    StoredInodeKind, StoredRange, StoredTraceHeader, StoredTraceLine,
+};
 use crate::Error;
 use crate::scenario::Scenario;
 
@@ -33,7 +36,7 @@ pub(super) fn save(
         TraceWriter { index: index?, bytes: bytes?, bytes_written: 0 }
             .write_trace(timeline, scenario)
     };
-    Ok(write().map_err(|cause| brownout_report::Error::Write { path: stem.to_owned(), cause })?)
+    Ok(write().map_err(brownout_report::Error::writing(stem))?)
 }
 
 /// Writes a trace's lines to the `.jsonl` file, and the data that they refer to in the `.bin` file.
@@ -73,18 +76,11 @@ impl TraceWriter {
             self.write_tree(&trace.start)?;
         }
         for origin in trace.origins.iter().cloned() {
-            let stack = origin.stack.into_iter().map(|frame| format::StoredFrame {
-                function: frame.function,
-                source: frame.source,
-                address: frame.address,
-            });
-            self.write_line(&StoredTraceLine::Origin {
-                call: origin.call,
-                process: origin.process,
-                process_number: origin.process_number,
-                thread_number: origin.thread_number,
-                stack: stack.collect(),
-            })?;
+            let OpOrigin { call, process, process_number, thread_number, stack } = origin;
+            let stack = stack.into_iter().map(stored_frame).collect();
+            let line =
+                StoredTraceLine::Origin { call, process, process_number, thread_number, stack };
+            self.write_line(&line)?;
         }
         for (id, op) in timeline.ops().zip(&trace.ops) {
             let overlap = ((op.began, op.ended) != (id.before(), id.after()))
@@ -92,15 +88,11 @@ impl TraceWriter {
             let change = self.change(&op.change)?;
             let atomicity = match op.atomicity {
                 Atomicity::Default => None,
-                Atomicity::Untorn => Some(format::StoredAtomicity::Untorn),
-                Atomicity::Stepwise => Some(format::StoredAtomicity::Stepwise),
+                Atomicity::Untorn => Some(StoredAtomicity::Untorn),
+                Atomicity::Stepwise => Some(StoredAtomicity::Stepwise),
             };
-            self.write_line(&StoredTraceLine::Op {
-                change,
-                origin: op.origin.0,
-                overlap,
-                atomicity,
-            })?;
+            let origin = op.origin.0;
+            self.write_line(&StoredTraceLine::Op { change, origin, overlap, atomicity })?;
         }
         self.bytes.flush()?;
         self.write_line(&StoredTraceLine::End)?;
@@ -108,9 +100,8 @@ impl TraceWriter {
     }
 
     fn write_tree(&mut self, tree: &FileTree) -> io::Result<()> {
-        for (inode, node) in
-            (0..tree.next_inode().0).map(Inode).filter_map(|inode| Some((inode, tree.node(inode)?)))
-        {
+        for inode in (0..tree.next_inode().0).map(Inode) {
+            let Some(node) = tree.node(inode) else { continue };
             let content = tree.content(inode).cloned().unwrap_or_default();
             let pieces =
                 content.nonzero_runs().into_iter().flat_map(|run| run.chunks(MAX_RUN_BYTES));
@@ -126,96 +117,100 @@ impl TraceWriter {
                 zeros,
             })?;
         }
-        tree.paths().iter().try_for_each(|(_, at, inode)| {
-            self.write_line(&StoredTraceLine::Name { place: stored_dentry(at), inode: inode.0 })
+        tree.paths().iter().try_for_each(|(_, dentry, inode)| {
+            self.write_line(&StoredTraceLine::Name { place: stored_dentry(dentry), inode: inode.0 })
         })
     }
 
-    fn change(&mut self, change: &Change) -> io::Result<format::StoredChange> {
-        use format::StoredChange as Stored;
+    fn change(&mut self, change: &Change) -> io::Result<StoredChange> {
         let range = |span: &ByteSpan| (span.start, span.end);
         Ok(match change {
-            Change::Create { inode, dentry: at, kind: what, attrs: with } => Stored::Create {
+            Change::Create { inode, dentry, kind, attrs } => StoredChange::Create {
                 inode: inode.0,
-                place: at.as_ref().map(stored_dentry),
-                kind: stored_kind(what),
-                attrs: stored_attrs(with),
+                place: dentry.as_ref().map(stored_dentry),
+                kind: stored_kind(kind),
+                attrs: stored_attrs(attrs),
             },
-            Change::Link { inode, dentry: at } => {
-                Stored::Link { inode: inode.0, place: stored_dentry(at) }
+            Change::Link { inode, dentry } => {
+                StoredChange::Link { inode: inode.0, place: stored_dentry(dentry) }
             }
-            Change::Unlink { dentry: at } => Stored::Unlink { place: stored_dentry(at) },
+            Change::Unlink { dentry } => StoredChange::Unlink { place: stored_dentry(dentry) },
             Change::Rename { from, to } => {
-                Stored::Rename { from: stored_dentry(from), to: stored_dentry(to) }
+                StoredChange::Rename { from: stored_dentry(from), to: stored_dentry(to) }
             }
             Change::Exchange { from, to } => {
-                Stored::Exchange { from: stored_dentry(from), to: stored_dentry(to) }
+                StoredChange::Exchange { from: stored_dentry(from), to: stored_dentry(to) }
             }
-            Change::Write { inode, offset, data } => {
-                Stored::Write { inode: inode.0, offset: *offset, data: self.append_bytes(data)? }
+            Change::Write { inode, offset, data } => StoredChange::Write {
+                inode: inode.0,
+                offset: *offset,
+                data: self.append_bytes(data)?,
+            },
+            Change::Zero { inode, span } => {
+                StoredChange::Zero { inode: inode.0, span: range(span) }
             }
-            Change::Zero { inode, span } => Stored::Zero { inode: inode.0, span: range(span) },
-            Change::Resize { inode, size } => Stored::Resize { inode: inode.0, size: *size },
+            Change::Resize { inode, size } => StoredChange::Resize { inode: inode.0, size: *size },
             &Change::Shift { inode: Inode(inode), shift } => match shift {
-                ExtentShift::Collapse(span) => Stored::Collapse { inode, span: range(&span) },
-                ExtentShift::Insert(span) => Stored::Insert { inode, span: range(&span) },
+                ExtentShift::Collapse(span) => StoredChange::Collapse { inode, span: range(&span) },
+                ExtentShift::Insert(span) => StoredChange::Insert { inode, span: range(&span) },
             },
             &Change::Attr { inode: Inode(inode), ref change } => match change {
                 &AttrChange::Access { mode, uid, gid } => {
-                    Stored::SetAccess { inode, mode, uid, gid }
+                    StoredChange::SetAccess { inode, mode, uid, gid }
                 }
-                &AttrChange::Mtime(modified_ns) => Stored::SetModified { inode, modified_ns },
+                &AttrChange::Mtime(modified_ns) => StoredChange::SetModified { inode, modified_ns },
                 &AttrChange::SyncFlags(SyncFlags { sync, dirsync }) => {
-                    Stored::SetSyncFlags { inode, sync, dirsync }
+                    StoredChange::SetSyncFlags { inode, sync, dirsync }
                 }
-                AttrChange::Xattr { name, value } => Stored::SetExtended {
+                AttrChange::Xattr { name, value } => StoredChange::SetExtended {
                     inode,
                     name: StoredBytes::new(name),
                     value: value.as_deref().map(StoredBytes::new),
                 },
             },
             &Change::Sync { inode: Inode(inode), scope } => match scope {
-                SyncScope::Full => Stored::Sync { inode },
-                SyncScope::Data => Stored::SyncData { inode },
-                SyncScope::Range(span) => Stored::SyncRange { inode, span: range(&span) },
-                SyncScope::AlreadyDurable => Stored::AlreadyDurable { inode },
-                SyncScope::InodeFlag => Stored::SyncByFlag { inode },
+                SyncScope::Full => StoredChange::Sync { inode },
+                SyncScope::Data => StoredChange::SyncData { inode },
+                SyncScope::Range(span) => StoredChange::SyncRange { inode, span: range(&span) },
+                SyncScope::AlreadyDurable => StoredChange::AlreadyDurable { inode },
+                SyncScope::InodeFlag => StoredChange::SyncByFlag { inode },
             },
-            Change::SyncAll => Stored::SyncAll,
+            Change::SyncAll => StoredChange::SyncAll,
             Change::FailedSync { inode, span } => {
-                Stored::FailedSync { inode: inode.0, span: range(span) }
+                StoredChange::FailedSync { inode: inode.0, span: range(span) }
             }
-            Change::SyncHint { inode } => Stored::Hint { inode: inode.0 },
-            Change::Fault { path, effect } => Stored::Fault {
+            Change::SyncHint { inode } => StoredChange::Hint { inode: inode.0 },
+            Change::Fault { path, effect } => StoredChange::Fault {
                 path: path.as_ref().map(|path| StoredBytes::new(path.as_bytes())),
                 effect: effect.clone(),
             },
-            Change::Ack { upto } => Stored::Ack { upto: *upto },
+            Change::Ack { upto } => StoredChange::Ack { upto: *upto },
         })
     }
 }
 
-fn stored_dentry(place: &Dentry) -> format::StoredDentry {
+fn stored_dentry(place: &Dentry) -> StoredDentry {
     (place.dir.0, StoredBytes::new(place.name.as_bytes()))
 }
 
-fn stored_kind(kind: &InodeKind) -> format::StoredInodeKind {
+fn stored_frame(StackFrame { function, source, address }: StackFrame) -> StoredFrame {
+    StoredFrame { function, source, address }
+}
+
+fn stored_kind(kind: &InodeKind) -> StoredInodeKind {
     match kind {
-        InodeKind::File => format::StoredInodeKind::File,
-        InodeKind::Dir => format::StoredInodeKind::Dir,
-        InodeKind::Symlink(target) => format::StoredInodeKind::Symlink(StoredBytes::new(target)),
-        InodeKind::Fifo => format::StoredInodeKind::Fifo,
-        InodeKind::Socket => format::StoredInodeKind::Socket,
+        InodeKind::File => StoredInodeKind::File,
+        InodeKind::Dir => StoredInodeKind::Dir,
+        InodeKind::Symlink(target) => StoredInodeKind::Symlink(StoredBytes::new(target)),
+        InodeKind::Fifo => StoredInodeKind::Fifo,
+        InodeKind::Socket => StoredInodeKind::Socket,
     }
 }
 
-fn stored_attrs(attrs: &Attrs) -> format::StoredAttrs {
-    let extended = attrs
-        .xattrs
-        .iter()
-        .map(|(name, value)| (StoredBytes::new(name), StoredBytes::new(value)))
-        .collect();
-    format::StoredAttrs {
+fn stored_attrs(attrs: &Attrs) -> StoredAttrs {
+    let stored = |bytes: &[u8]| StoredBytes::new(bytes);
+    let extended = attrs.xattrs.iter().map(|(name, value)| (stored(name), stored(value))).collect();
+    StoredAttrs {
         mode: attrs.mode,
         uid: attrs.uid,
         gid: attrs.gid,

@@ -1,19 +1,17 @@
 //! Reads the checks of an earlier run from its JSON report or its evidence directory.
 
-use std::fs::File;
-use std::io::Read;
 use std::path::Path;
 
 use brownout_base::Status;
 use serde::Deserialize;
 
-use crate::Error;
 use crate::event_log::{RunReport, unfinished_check};
 use crate::evidence::{Evidence, require_version};
 use crate::reporter::json::{SCHEMA, render};
 use crate::stored_run::load_event_log;
+use crate::{Error, read_bytes};
 
-const MAX_REPORT_BYTES: u64 = 512 << 20;
+const MAX_REPORT_MIB: u64 = 512;
 
 /// The parts of a JSON report that `brownout expectations` and `brownout compare` need.
 #[derive(Deserialize)]
@@ -43,23 +41,19 @@ impl StoredReport {
     pub(super) fn read(path: &Path) -> Result<Self, Error> {
         let not_a_report = |cause: String| Error::NotAReport { path: path.to_owned(), cause };
         // brownout: allow(exists) if the path is inaccessible, opening it reports the error
-        let text = if path.is_dir() {
+        let json = if path.is_dir() {
             let evidence = Evidence::open(path)?;
-            let (log, mut text) = (load_event_log(&evidence, |_| {}), Vec::new());
-            render(&RunReport { header: evidence.header(), log: &log, evidence: None }, &mut text)
-                .and_then(|()| std::io::read_to_string(&text[..]))
+            let log = &load_event_log(&evidence, |_| {});
+            let mut json = Vec::new();
+            render(&RunReport { header: evidence.header(), log, evidence: None }, &mut json)
+                .map_err(Error::reading(path))?;
+            json
         } else {
-            File::open(path)
-                .and_then(|file| std::io::read_to_string(file.take(MAX_REPORT_BYTES + 1)))
+            read_bytes(path, MAX_REPORT_MIB)?
         };
-        let text = text.map_err(|cause| Error::Read { path: path.to_owned(), cause })?;
-        if text.len() as u64 > MAX_REPORT_BYTES {
-            return Err(not_a_report("it is larger than 512 MiB".to_owned()));
-        }
-        let text = text.trim_start_matches('\u{feff}');
-        require_version(text.as_bytes(), SCHEMA, path)?;
+        require_version(&json, SCHEMA, path)?;
         let report: Self =
-            serde_json::from_str(text).map_err(|error| not_a_report(error.to_string()))?;
+            serde_json::from_slice(&json).map_err(|error| not_a_report(error.to_string()))?;
         if report.schema != SCHEMA {
             return Err(not_a_report(format!("its schema is {:?}", report.schema)));
         }

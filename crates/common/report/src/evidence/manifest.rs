@@ -73,16 +73,14 @@ fn hash_files(dir: &Path) -> io::Result<BTreeMap<String, Option<FileDigest>>> {
     while let Some(prefix) = queue.pop() {
         for entry in fs::read_dir(dir.join(&prefix))? {
             let entry = entry?;
-            let (name, metadata) =
-                (format!("{prefix}{}", entry.file_name().to_string_lossy()), entry.metadata()?);
+            let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
+            let metadata = entry.metadata()?;
             if metadata.is_dir() {
                 queue.push(name + "/");
             } else if name != MANIFEST_FILE {
-                let hashed = metadata.is_file().then(|| sha256_of(&entry.path())).transpose()?;
-                found.insert(
-                    name,
-                    hashed.map(|sha256| FileDigest { size_bytes: metadata.len(), sha256 }),
-                );
+                let sha256 = metadata.is_file().then(|| sha256_of(&entry.path())).transpose()?;
+                let size_bytes = metadata.len();
+                found.insert(name, sha256.map(|sha256| FileDigest { size_bytes, sha256 }));
             }
         }
     }
@@ -122,7 +120,7 @@ fn sync_with_ancestors(dir: &Path) -> io::Result<()> {
 /// Compares the files in `dir` with its manifest.
 pub(crate) fn verify_seal(dir: &Path) -> Result<SealStatus, Error> {
     let path = dir.join(MANIFEST_FILE);
-    let unreadable = |cause: io::Error| Error::Read { path: dir.to_owned(), cause };
+    let unreadable = Error::reading(dir);
     let text = match fs::read(&path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             let started = dir.join(EVENTS_FILE).try_exists().map_err(unreadable)?;
@@ -132,7 +130,7 @@ pub(crate) fn verify_seal(dir: &Path) -> Result<SealStatus, Error> {
                 Err(Error::NotEvidence(dir.to_owned()))
             };
         }
-        read => read.map_err(|cause| Error::Read { path: path.clone(), cause })?,
+        read => read.map_err(Error::reading(&path))?,
     };
     require_version(&text, SCHEMA, &path)?;
     let sha256 = hex::encode(Sha256::digest(&text));

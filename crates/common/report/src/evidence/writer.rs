@@ -21,7 +21,7 @@ fn attempt_events_path(dir: &Path, number: u32) -> PathBuf {
 /// Appends the non-quiet checks in the events file `path` to `checks`. Returns whether the file
 /// exists.
 fn read_checks(path: &Path, checks: &mut Vec<Check>) -> Result<bool, Error> {
-    let unreadable = |cause: io::Error| Error::Read { path: path.to_owned(), cause };
+    let unreadable = Error::reading(path);
     let file = match File::open(path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(false),
         opened => opened.map_err(unreadable)?,
@@ -112,7 +112,7 @@ impl EvidenceWriter {
 
     /// Reopens the evidence of an interrupted run, moving its events to `events-N.jsonl`.
     pub(crate) fn reopen(dir: &Path) -> Result<Self, Error> {
-        let failed = |cause: io::Error| Error::Write { path: dir.to_owned(), cause };
+        let failed = Error::writing(dir);
         let opened = File::options().read(true).append(true).open(dir.join(EVENTS_FILE));
         let events = lock(opened.map_err(failed)?, dir)?;
         let archive_events = || {
@@ -173,7 +173,7 @@ impl EvidenceWriter {
         let path = self.dir.join(PENDING_CHECKS_FILE);
         let file = File::options().append(true).create(true).open(&path);
         file.and_then(|mut file| file.write_all(&StoredEvent::Check(check).to_json_line()))
-            .map_err(|cause| Error::Write { path, cause })
+            .map_err(Error::writing(&path))
     }
 
     fn write_error(&self, cause: io::Error) -> Error {
@@ -181,6 +181,6 @@ impl EvidenceWriter {
     }
 
     pub(crate) fn seal(&self) -> Result<(), Error> {
-        manifest::seal(&self.dir).map_err(|cause| Error::Write { path: self.dir.clone(), cause })
+        manifest::seal(&self.dir).map_err(Error::writing(&self.dir))
     }
 }
