@@ -3,6 +3,7 @@
 use std::fs;
 
 use crate::posix::FaultFs;
+use crate::snapshot::assert_snapshot;
 use crate::support::TestEnv;
 
 const CASES: [&str; 2] = ["--include", "rmdir/dir-that*,xattr/create-*"];
@@ -11,8 +12,8 @@ const CASES: [&str; 2] = ["--include", "rmdir/dir-that*,xattr/create-*"];
 fn generated_expectations_need_reasons_and_go_stale_after_a_fix() {
     let Some(fs) = FaultFs::new() else { return };
     fs.posix("rmdir-errno", &[&CASES[..], &["--evidence", "first"]].concat()).is("FAIL");
-    fs.0.run(&["expectations", "first"]).is("PASS").says("1 entry for 7 checks");
-    fs.0.run(&["expectations", "first"]).is("COULD-NOT-RUN").says("already exists");
+    fs.0.run(&["expectations", "first"]).is("PASS").snapshot_all();
+    fs.0.run(&["expectations", "first"]).is("COULD-NOT-RUN").snapshot();
     let expect = ["--expect", "expectations.toml"];
     let again = |fault: &str| fs.posix(fault, &[CASES, expect].concat());
     again("rmdir-errno").is("COULD-NOT-RUN").says("empty reason");
@@ -50,7 +51,7 @@ fn compare_fails_only_for_newly_failing_checks() {
         "posix",
         &[("a", "fail"), ("b", "pass"), ("c", "expected"), ("d", "skipped")],
     );
-    let ran = env.run(&["compare", "old", "new"]).fails_with(&["a"]).says("b no longer fails");
+    let ran = env.run(&["compare", "old", "new"]).fails_with(&["a"]).snapshot_all();
     assert_eq!(
         (ran.ids("warn"), ran.count("still_failing_count"), ran.count("fixed_count")),
         (vec!["d", "e"], 1, 1)
@@ -59,14 +60,9 @@ fn compare_fails_only_for_newly_failing_checks() {
     write_report(&env, "other", "crash", &[("a", "pass")]);
     write_report(&env, "killed", "posix", &[("a", "pass"), ("run/unfinished", "could-not-run")]);
     fs::write(env.path("junk"), "{").unwrap();
-    for (name, words) in [
-        ("other", "one command"),
-        ("killed", "did not finish"),
-        ("junk", "is no report"),
-        ("absent", "cannot read"),
-    ] {
-        env.run(&["compare", "old", name]).is("COULD-NOT-RUN").says(words);
-    }
+    let errors = ["other", "killed", "junk", "absent"]
+        .map(|name| env.run(&["compare", "old", name]).is("COULD-NOT-RUN").problems());
+    assert_snapshot(&errors.join("\n"));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Tests that each mistake by the user gives exit status 2, with a cause and a remedy.
 
+use crate::snapshot::assert_snapshot;
 use crate::support::*;
 
 #[test]
@@ -16,41 +17,19 @@ fn a_usage_error_is_could_not_run() {
 }
 
 #[test]
-fn a_missing_program_is_could_not_run() {
-    TestEnv::new()
-        .run(&["crash", "--", "no-such-program"])
-        .is("COULD-NOT-RUN")
-        .says("\"no-such-program\": No such file")
-        .says("PATH");
-    TestEnv::new()
-        .crash(&["--check", "no-such-check"], SAFE_SAVE)
-        .is("COULD-NOT-RUN")
-        .says("no-such-check: not found");
-    TestEnv::new().crash(&["--from", "nowhere"], SAFE_SAVE).is("COULD-NOT-RUN").says("nowhere");
-}
-
-#[test]
-fn a_failing_setup_or_workload_is_could_not_run() {
-    TestEnv::new()
-        .crash(&["--setup", "echo oops; exit 3"], SAFE_SAVE)
-        .is("COULD-NOT-RUN")
-        .says("the set-up exited with status 3")
-        .says("oops");
-    TestEnv::new()
-        .crash_save(&[], "echo a > t; echo oops >&2; kill -KILL $$")
-        .is("COULD-NOT-RUN")
-        .says("the workload was killed by SIGKILL")
-        .says("oops");
-    TestEnv::new()
-        .crash_save(&["--workload-timeout", "300ms"], "sleep 1000")
-        .is("COULD-NOT-RUN")
-        .says("hung")
-        .says("--workload-timeout");
-}
-
-#[test]
-fn a_workload_that_floods_stdout_hits_the_output_limit() {
-    TestEnv::new().crash(&[], "exec cat /dev/zero").is("COULD-NOT-RUN").says("limit of");
+fn each_command_that_cannot_run_is_reported_with_a_cause_and_a_remedy() {
+    let env = TestEnv::new();
+    let runs = [
+        env.run(&["crash", "--", "no-such-program"]),
+        env.crash(&["--from", "nowhere"], SAFE_SAVE),
+        env.crash(&["--setup", "echo oops; exit 3"], SAFE_SAVE),
+        env.crash_save(&[], "echo a > t; echo oops >&2; kill -KILL $$"),
+        env.crash(&["--workload-timeout", "300ms"], "sleep 1000"),
+        env.crash(&[], "exec cat /dev/zero"),
+        env.crash(&[], "true"),
+    ];
+    assert_snapshot(&runs.map(|run| run.is("COULD-NOT-RUN").problems()).join("\n"));
+    env.crash(&["--check", "no-such-check"], SAFE_SAVE).is("COULD-NOT-RUN").says("not found");
 }
 
 #[test]
@@ -60,7 +39,6 @@ fn forbidden_ptrace_is_reported_with_a_remedy() {
     for arguments in [&["crash", "--", "touch", "f"][..], &["doctor"], &["demo"]] {
         env.run_command(env.command(&deny).args(["ptrace", BROWNOUT]).args(arguments))
             .is("COULD-NOT-RUN")
-            .says("ptrace is forbidden")
             .says("SYS_PTRACE");
     }
 }

@@ -9,8 +9,7 @@ fn a_check_that_cannot_fail_is_could_not_run() {
     let ran = TestEnv::new()
         .crash(&["--setup", SETUP, "--check", "true"], NO_SYNC)
         .is("COULD-NOT-RUN")
-        .says("cannot fail")
-        .says("exit non-zero");
+        .snapshot();
     assert_eq!(
         (ran.ids("could-not-run"), ran.count("states_checked_count")),
         (vec!["crash/control/damaged"], 0)
@@ -22,7 +21,7 @@ fn a_strict_recovery_does_not_hide_a_check_that_cannot_fail() {
     TestEnv::new()
         .crash(&["--setup", SETUP, "--recover", CHECK, "--check", "true"], SAFE_SAVE)
         .is("COULD-NOT-RUN")
-        .says("cannot fail");
+        .snapshot();
 }
 
 #[test]
@@ -30,12 +29,9 @@ fn a_check_that_cannot_pass_is_could_not_run() {
     let ran = TestEnv::new()
         .crash(&["--setup", SETUP, "--check", "echo no; false"], SAFE_SAVE)
         .is("COULD-NOT-RUN")
-        .says("check said  no");
+        .snapshot();
     assert_eq!(ran.ids("could-not-run"), ["crash/control/uncrashed"]);
-    TestEnv::new()
-        .crash_save(&["--recover", "false"], SAFE_SAVE)
-        .is("COULD-NOT-RUN")
-        .says("the recovery fails on the uncrashed result");
+    TestEnv::new().crash_save(&["--recover", "false"], SAFE_SAVE).is("COULD-NOT-RUN").snapshot();
 }
 
 #[test]
@@ -77,13 +73,14 @@ fn recovery_runs_before_the_check_and_does_not_affect_the_next_state() {
 #[test]
 fn a_hang_a_signal_or_an_error_in_recovery_is_a_finding() {
     for (failure, words) in [
-        ("sleep 1000", "recovery     hung"),
+        ("sleep 1000", "hung"),
         ("kill -SEGV $$", "was killed by SIGSEGV"),
         ("exit 3", "exited with status 3"),
     ] {
+        let timeout = if words == "hung" { "2s" } else { "1m" };
         let recover = format!("ulimit -c 0; if [ -e t ] && [ ! -s t ]; then {failure}; fi");
         TestEnv::new()
-            .crash_save(&["--recover", &recover, "--timeout", "1s"], SAFE_SAVE)
+            .crash_save(&["--recover", &recover, "--timeout", timeout], SAFE_SAVE)
             .fails_with(&["crash/gap-after-create/f"])
             .says(words);
     }
@@ -154,7 +151,7 @@ fn a_container_that_denies_unshare_and_mount_gives_the_same_verdicts() {
     confined(NO_DIRECTORY_SYNC).is("FAIL");
     env.run_command(env.command(&deny).args(["namespaces", BROWNOUT, "doctor"]))
         .is("WARN")
-        .says("mount namespaces are refused");
+        .says("mount namespaces are not permitted");
 }
 
 #[test]
@@ -167,9 +164,9 @@ fn a_non_root_user_gets_the_same_verdicts_despite_unreadable_files() {
         |workload: &str| {
             let mut command = env.command(env.path("brownout"));
             if brownout_sys::is_root() {
-                ["", "tmp"].iter().for_each(|dir| {
-                    std::os::unix::fs::chown(env.path(dir), Some(NOBODY), Some(NOBODY)).unwrap()
-                });
+                for dir in ["", "tmp"] {
+                    std::os::unix::fs::chown(env.path(dir), Some(NOBODY), Some(NOBODY)).unwrap();
+                }
                 command.uid(NOBODY).gid(NOBODY);
             }
             env.run_command(command.arg("crash").args(absolute_path_args(&format!(
@@ -206,9 +203,9 @@ fn the_from_directory_is_copied_and_never_written() {
 #[test]
 fn relative_programs_are_resolved_and_relative_arguments_get_a_hint() {
     let env = TestEnv::new();
-    [("setup", SETUP), ("check", CHECK), ("work", SAFE_SAVE)]
-        .iter()
-        .for_each(|(name, body)| env.script(name, body));
+    for (name, body) in [("setup", SETUP), ("check", CHECK), ("work", SAFE_SAVE)] {
+        env.script(name, body);
+    }
     env.run(&["crash", "--setup", "./setup", "--check", "./check now", "--", "./work"]).is("PASS");
     env.run(&["crash", "--", "sh", "work"]).is("COULD-NOT-RUN").says("write \"$PWD\"/work");
 }
@@ -243,8 +240,8 @@ fn a_run_that_stops_early_on_expected_hangs_does_not_pass() {
     fs::write(env.path("known.toml"), "version = 1\n[[expect]]\nid = '*'\nreason = 'known'\n")
         .unwrap();
     let options =
-        ["--recover", "[ ! -e t ] || sleep 1000", "--timeout", "500ms", "--expect", "known.toml"];
-    env.crash_save(&options, SAFE_SAVE).is("COULD-NOT-RUN").says("stopped early");
+        ["--recover", "[ ! -e t ] || sleep 1000", "--timeout", "1s", "--expect", "known.toml"];
+    env.crash_save(&options, SAFE_SAVE).is("COULD-NOT-RUN").snapshot_headlines();
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use crate::snapshot::assert_snapshot;
 use crate::support::*;
 
 fn failing_run() -> (TestEnv, RunOutput) {
@@ -38,7 +39,7 @@ fn a_passing_run_keeps_evidence_only_on_request() {
     assert!(!env.path("cache").exists());
     env.crash_save(&["--evidence", "ev"], SAFE_SAVE).is("PASS");
     env.run(&["report", "ev"]).is("PASS");
-    env.run(&["replay", "ev"]).is("COULD-NOT-RUN").says("no finding");
+    env.run(&["replay", "ev"]).is("COULD-NOT-RUN").snapshot();
 }
 
 #[test]
@@ -50,12 +51,10 @@ fn replay_can_keep_the_tree_and_try_a_new_recovery() {
         ["kept/data/f", "kept/data/t", "kept/acks"].map(|name| env.read(name)),
         ["old\n", "new\n", "saved\n"]
     );
-    env.run(&["replay", "ev", "2", "--keep-in", "kept"])
-        .is("COULD-NOT-RUN")
-        .says("a new directory");
+    env.run(&["replay", "ev", "2", "--keep-in", "kept"]).is("COULD-NOT-RUN").snapshot();
     env.run(&["replay", "ev", "2", "--recover", "[ ! -s t ] || mv t f"]).is("PASS");
     env.run(&["replay", "ev", "2", "--check", "/no/such/check"]).is("COULD-NOT-RUN");
-    env.run(&["replay", "ev", "3"]).is("COULD-NOT-RUN").says("from 1 to 2");
+    env.run(&["replay", "ev", "3"]).is("COULD-NOT-RUN").snapshot();
     env.run(&["verify", "ev"]).is("PASS");
 }
 
@@ -103,7 +102,7 @@ fn every_kind_of_operation_survives_a_round_trip_through_evidence() {
 #[test]
 fn evidence_is_never_overwritten() {
     let (env, _) = failing_run();
-    env.crash_save(&["--evidence", "ev"], SAFE_SAVE).is("COULD-NOT-RUN").says("never overwritten");
+    env.crash_save(&["--evidence", "ev"], SAFE_SAVE).is("COULD-NOT-RUN").snapshot();
     env.run(&["verify", "ev"]).is("PASS");
 }
 
@@ -124,7 +123,7 @@ fn verify_notices_any_change_to_any_file() {
     }
     env.run(&["verify", "ev"]).is("PASS");
     fs::rename(env.path("ev/trace.txt"), env.path("ev/other")).unwrap();
-    env.run(&["verify", "ev"]).is("FAIL").says("trace.txt is missing").says("other was added");
+    env.run(&["verify", "ev"]).is("FAIL").snapshot();
 }
 
 const EVIDENCE_READERS: [&[&str]; 3] =
@@ -132,40 +131,39 @@ const EVIDENCE_READERS: [&[&str]; 3] =
 
 #[test]
 fn truncated_evidence_is_could_not_run() {
+    let (env, _) = failing_run();
     for name in ["events.jsonl", "trace.jsonl", "trace.bin", "manifest.json"] {
-        let (env, _) = failing_run();
-        let file = fs::File::options().write(true).open(env.path("ev").join(name)).unwrap();
-        file.set_len(file.metadata().unwrap().len() / 2).unwrap();
-        EVIDENCE_READERS.iter().for_each(|reader| {
-            drop(env.run(reader).is("COULD-NOT-RUN").says(name).says("Restore it"))
-        });
+        let path = env.path("ev").join(name);
+        let original = fs::read(&path).unwrap();
+        fs::write(&path, &original[..original.len() / 2]).unwrap();
+        for reader in EVIDENCE_READERS {
+            env.run(reader).is("COULD-NOT-RUN").says(name);
+        }
+        fs::write(&path, original).unwrap();
     }
 }
 
 #[test]
 fn newer_evidence_asks_for_a_newer_brownout() {
-    for (name, format) in
-        [("manifest.json", "manifest/"), ("events.jsonl", "events/"), ("trace.jsonl", "trace/")]
-    {
-        let (env, _) = failing_run();
-        let path = format!("ev/{name}");
-        fs::write(
-            env.path(&path),
-            env.read(&path).replacen(
-                &format!("brownout.{format}1"),
-                &format!("brownout.{format}2"),
-                1,
-            ),
-        )
-        .unwrap();
-        if name == "trace.jsonl" {
+    let (env, _) = failing_run();
+    let mut errors = Vec::new();
+    for (format, name, readers) in [
+        ("manifest", "ev/manifest.json", &EVIDENCE_READERS[..]),
+        ("events", "ev/events.jsonl", &EVIDENCE_READERS),
+        ("trace", "ev/trace.jsonl", &EVIDENCE_READERS[1..]),
+    ] {
+        if format == "trace" {
+            // The manifest would reveal the change before the trace is read.
             fs::remove_file(env.path("ev/manifest.json")).unwrap();
         }
-        EVIDENCE_READERS
-            .iter()
-            .skip(usize::from(name == "trace.jsonl"))
-            .for_each(|reader| drop(env.run(reader).is("COULD-NOT-RUN").says("newer brownout")));
+        let original = env.read(name);
+        let [old, new] = [1, 2].map(|version| format!("brownout.{format}/{version}"));
+        fs::write(env.path(name), original.replacen(&old, &new, 1)).unwrap();
+        errors.extend(readers.iter().map(|reader| env.run(reader).is("COULD-NOT-RUN").problems()));
+        fs::write(env.path(name), original).unwrap();
     }
+    errors.dedup();
+    assert_snapshot(&errors.join("\n"));
 }
 
 #[test]
@@ -188,10 +186,9 @@ fn a_malformed_trace_is_rejected() {
 #[test]
 fn a_directory_that_is_not_evidence_is_could_not_run() {
     let env = TestEnv::new();
-    EVIDENCE_READERS
-        .iter()
-        .chain([&&["verify", "ev"][..]])
-        .for_each(|reader| drop(env.run(reader).is("COULD-NOT-RUN").says("--evidence")));
+    for reader in EVIDENCE_READERS.into_iter().chain([&["verify", "ev"][..]]) {
+        env.run(reader).is("COULD-NOT-RUN").says("--evidence");
+    }
 }
 
 #[test]
@@ -234,5 +231,5 @@ fn a_report_may_not_go_inside_the_evidence() {
     TestEnv::new()
         .crash_save(&["--evidence", "ev", "--junit", "ev/r.xml"], SAFE_SAVE)
         .is("COULD-NOT-RUN")
-        .says("beside it");
+        .snapshot();
 }

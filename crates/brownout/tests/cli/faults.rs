@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
+use crate::snapshot::assert_snapshot;
 use crate::support::{
     BROWNOUT, CHECK, NO_DIRECTORY_SYNC, RunOutput, SAFE_SAVE, SETUP, TestEnv, has_program,
 };
@@ -22,12 +23,15 @@ fn test_append(env: &TestEnv, bug: &str, options: &[&str]) -> RunOutput {
 }
 
 fn env_with_append() -> Option<TestEnv> {
-    has_program("cc").then(TestEnv::new).inspect(|env| drop(env.compile("append")))
+    let env = has_program("cc").then(TestEnv::new)?;
+    env.compile("append");
+    Some(env)
 }
 
 #[test]
 fn each_kind_of_fault_finds_its_planted_bug() {
     let Some(env) = env_with_append() else { return };
+    let mut headlines = String::new();
     for (kind, bug, id) in [
         ("eio", "sync", "failed-fsync/temporary"),
         ("eio", "sync-again", "failed-fsync/temporary"),
@@ -43,10 +47,14 @@ fn each_kind_of_fault_finds_its_planted_bug() {
         ("corrupt-read", "trusting", "corrupt-read/f"),
     ] {
         let (id, evidence) = (format!("crash/inject/{id}"), format!("{kind}-{bug}"));
-        test_append(&env, bug, &[]).is("PASS");
-        test_append(&env, bug, &["--inject", kind, "--evidence", &evidence]).fails_with(&[&id]);
+        let ran = test_append(&env, bug, &["--inject", kind, "--evidence", &evidence]);
+        // The bug needs its fault: crashes alone find nothing.
+        assert!(ran.ids("pass").contains(&"crash/states"), "{}", ran.text);
+        headlines += &format!("{}\n", ran.problems().lines().next().unwrap());
+        ran.fails_with(&[&id]);
         env.run(&["replay", &evidence]).fails_with(&[&id]);
     }
+    assert_snapshot(&headlines);
 }
 
 #[test]
@@ -82,9 +90,8 @@ fn a_lying_sync_voids_the_acknowledgements_and_fails_only_if_it_is_named() {
 #[test]
 fn a_workload_that_retries_for_ever_is_reported_as_hung() {
     let Some(env) = env_with_append() else { return };
-    let ran = test_append(&env, "insist", &["--inject", "edquot", "--workload-timeout", "1"]);
-    ran.fails_with(&["crash/inject/failed-write/temporary"])
-        .says("fails with EDQUOT from then on, the workload hangs");
+    let ran = test_append(&env, "insist", &["--inject", "edquot", "--workload-timeout", "2"]);
+    ran.fails_with(&["crash/inject/failed-write/temporary"]).snapshot_headlines();
 }
 
 #[test]
@@ -115,9 +122,7 @@ fn a_call_gets_only_errors_that_it_can_return_and_only_in_the_data_directory() {
 #[test]
 fn a_fault_that_never_fires_prevents_a_pass() {
     let env = TestEnv::new();
-    env.crash_save(&["--inject", "short-read"], SAFE_SAVE)
-        .is("COULD-NOT-RUN")
-        .says("no fault fired");
+    env.crash_save(&["--inject", "short-read"], SAFE_SAVE).is("COULD-NOT-RUN").snapshot_headlines();
     // Only the first three runs (the recording, and two that list fault sites) create `extra`.
     let nondeterministic = format!(
         "set -e; echo >> {0}; [ $(wc -l < {0}) -gt 3 ] || mkdir extra; {SAFE_SAVE}",
@@ -138,10 +143,10 @@ fn a_fault_that_never_fires_prevents_a_pass() {
 fn a_workload_that_cannot_run_twice_cannot_have_faults_injected() {
     let env = TestEnv::new();
     let once = format!("mkdir {} || exit; {SAFE_SAVE}", env.path_string("once"));
-    env.crash_save(&["--inject", "eio"], &once).is("COULD-NOT-RUN").says("ran again with no fault");
+    env.crash_save(&["--inject", "eio"], &once).is("COULD-NOT-RUN").snapshot_headlines();
     env.crash(&["--inject", "eio"], "set -e; date +%N > t; sync t; mv t f; sync .")
         .is("COULD-NOT-RUN")
-        .says("Give a --check");
+        .snapshot_headlines();
 }
 
 #[test]
@@ -149,7 +154,7 @@ fn the_built_in_rule_detects_damage_from_an_ignored_error() {
     let test =
         |workload: &str| TestEnv::new().crash(&["--setup", SETUP, "--inject", "enospc"], workload);
     test(&format!("set -e; {SAFE_SAVE}")).is("PASS");
-    test(SAFE_SAVE).is("FAIL").says("when the write of t fails with ENOSPC");
+    test(SAFE_SAVE).is("FAIL").snapshot_headlines();
 }
 
 #[test]
@@ -220,10 +225,7 @@ fn one_budget_bounds_all_stages_for_any_number_of_jobs() {
 #[test]
 fn a_full_disk_stays_full_when_the_workload_tries_another_file() {
     let workload = "set -e; if echo new > t; then sync t; mv t f; else echo new > u || true; sync u; mv u f; fi; sync .; echo saved";
-    TestEnv::new()
-        .crash_save(&["--inject", "enospc"], workload)
-        .is("FAIL")
-        .says("the write of t fails with ENOSPC from then on");
+    TestEnv::new().crash_save(&["--inject", "enospc"], workload).is("FAIL").snapshot_headlines();
 }
 
 #[test]

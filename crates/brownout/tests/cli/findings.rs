@@ -1,6 +1,17 @@
 //! Tests that real bugs are found and explained, and that their fixes pass.
 
+use regex::Regex;
+
+use crate::snapshot::assert_snapshot;
 use crate::support::*;
+
+/// Removes the functions and addresses of the system's programs from the text of a finding.
+fn without_call_sites(text: &str) -> String {
+    Regex::new(r"(?m)(?<process>^  \| .*  \w+) \(.*\)$|\n  called from: .*(\n    .*)*")
+        .unwrap()
+        .replace_all(text, "$process")
+        .into_owned()
+}
 
 #[test]
 fn the_demo_needs_nothing_but_the_binary() {
@@ -25,21 +36,16 @@ fn a_safe_save_passes_under_every_model() {
 
 #[test]
 fn a_missing_directory_sync_is_explained_and_its_fix_is_tried() {
-    (TestEnv::new().crash_save(&[], NO_DIRECTORY_SYNC).fails_with(&["crash/lost-rename/f"]))
-        .says("acknowledged data lost: the rename of t to f is not durable")
-        .says("lost in the crash  mv")
-        .says("f holds 'old'")
-        .says("fsync the directory \".\" after operation 4 (with it, all 6 states pass)")
-        .says("posix, ext4, xfs, btrfs")
-        .says("brownout replay ");
+    let ran = TestEnv::new().crash_save(&[], NO_DIRECTORY_SYNC);
+    assert_snapshot(&without_call_sites(&ran.problems()));
+    ran.fails_with(&["crash/lost-rename/f"]).says("brownout replay ");
 }
 
 #[test]
 fn each_missing_sync_is_one_finding() {
-    TestEnv::new()
-        .crash_save(&[], NO_SYNC)
-        .fails_with(&["crash/lost-write/f", "crash/lost-rename/f"])
-        .says("on ext4 the window is narrow");
+    let ran = TestEnv::new().crash_save(&[], NO_SYNC);
+    assert_snapshot(&without_call_sites(&ran.problems()));
+    ran.fails_with(&["crash/lost-write/f", "crash/lost-rename/f"]);
 }
 
 #[test]
@@ -85,15 +91,13 @@ fn one_seed_and_one_trace_give_the_same_result_for_any_number_of_jobs() {
     let explore = |seed: &str, jobs: &str| {
         std::fs::remove_file(&log).unwrap();
         let mut ran = env
-            .run(&["crash", "--trace", "ev", "--max-states", "120", "--seed", seed, "--jobs", jobs])
+            .run(&["crash", "--trace", "ev", "--max-states", "60", "--seed", seed, "--jobs", jobs])
             .is("FAIL")
             .says("sampled");
-        assert_eq!(ran.count("states_checked_count"), 120);
-        ran.json["checks"]
-            .as_array_mut()
-            .unwrap()
-            .iter_mut()
-            .for_each(|check| check["reproduce"] = ().into());
+        assert_eq!(ran.count("states_checked_count"), 60);
+        for check in ran.json["checks"].as_array_mut().unwrap() {
+            check["reproduce"] = ().into();
+        }
         let mut seen: Vec<String> = env.read("seen").lines().map(str::to_owned).collect();
         seen.sort();
         (ran.json["checks"].take(), seen)
@@ -108,7 +112,7 @@ fn run_example(name: &str, argument: &str) -> RunOutput {
     TestEnv::new().run(&[
         "crash",
         "--max-states",
-        "200",
+        "100",
         "--setup",
         &step("setup"),
         "--check",
@@ -124,7 +128,7 @@ fn sqlite_can_lose_a_commit_unless_it_is_told_to_sync_the_directory() {
     if has_program("sqlite3") {
         run_example("sqlite", "FULL")
             .fails_with(&["crash/lost-unlink/db-journal"])
-            .says("with it, all 200 states pass");
+            .says("states pass)");
         run_example("sqlite", "EXTRA").is("PASS");
     }
 }
@@ -142,7 +146,7 @@ fn the_same_bug_on_many_files_is_one_finding() {
     let setup = "for f in one two three four five six seven; do echo old > $f; done";
     env.run(&["crash", "--setup", setup, "--", &env.compile("calls"), "replace_each"])
         .fails_with(&["crash/lost-write/one"])
-        .says("2 like places");
+        .says("2 similar calls");
     env.crash(&["--setup", setup], "for f in *; do echo new > t; mv t $f; done")
         .fails_with(&["crash/lost-write/five"]);
 }

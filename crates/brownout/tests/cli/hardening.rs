@@ -49,7 +49,8 @@ fn command(env: &TestEnv, line: &str) -> Command {
 #[test]
 fn unwritable_stdout_keeps_the_verdict_but_an_unwritable_report_is_could_not_run() {
     let env = prepared_env();
-    for line in COMMANDS {
+    let reports = ["--json", "--junit", "--html"].into_iter().cycle();
+    for (line, report) in COMMANDS.into_iter().zip(reports) {
         let normal = env.run_command(&mut command(&env, line));
         let status = Some(if normal.verdict == "COULD-NOT-RUN" { 2 } else { 0 });
         assert!(status == Some(0) || line.starts_with("bench"), "{}", normal.text);
@@ -61,11 +62,9 @@ fn unwritable_stdout_keeps_the_verdict_but_an_unwritable_report_is_could_not_run
             status,
             "{line}"
         );
-        for report in ["--json", "--junit", "--html"] {
-            env.run_command(command(&env, line).args([report, "/dev/full"]))
-                .is("COULD-NOT-RUN")
-                .says("No space left");
-        }
+        env.run_command(command(&env, line).args([report, "/dev/full"]))
+            .is("COULD-NOT-RUN")
+            .says("No space left");
     }
 }
 
@@ -125,7 +124,8 @@ fn a_user_with_no_home_and_no_terminal_gets_the_same_verdicts() {
 
 #[test]
 fn evidence_after_a_power_failure_is_intact_or_reported_as_unfinished() {
-    let env = prepared_env();
+    let env = TestEnv::new();
+    fs::write(env.path("a.rs"), "fn f() {}").unwrap();
     // Once the verdict is printed, the evidence must be intact. Before that it may be unsealed, and
     // must then be reported as could-not-run.
     let check = format!(

@@ -41,7 +41,7 @@ fn a_crash_page_leads_with_the_fix_draws_the_loss_and_escapes_markup() {
     assert!(next.contains("fsync the directory") && next.contains("brownout replay"), "{next}");
     assert!(browser.texts("#findings tr.lost").concat().contains("t -> f"));
     assert_eq!(browser.texts("#findings line.crash").len(), 1);
-    assert!(browser.texts("#findings td.fail").concat().contains("other bytes within 0..4"));
+    assert!(browser.texts("#findings td.fail").concat().contains("different bytes within 0..4"));
     assert!(browser.texts("#figures td").contains(&hostile.to_owned()));
     let escaped = markup.replace('\u{202e}', "\\u{202e}");
     assert!(
@@ -62,7 +62,7 @@ fn a_crash_page_leads_with_the_fix_draws_the_loss_and_escapes_markup() {
     // A run with no check command still shows its trace, and a run that never began has a page too.
     env.crash(&["--html", "bare.html"], "echo new > t; sync t .");
     browser.open(&env, "bare.html");
-    assert_eq!(browser.texts("#figures h3"), ["The trace", "The paths that it touches"]);
+    assert_eq!(browser.texts("#figures h3"), ["The trace", "The paths that the trace touches"]);
     assert_eq!(browser.texts("#figures figure > svg path.sync").len(), 2);
     env.run(&["verify", "nowhere", "--html", "never.html"]);
     browser.open(&env, "never.html");

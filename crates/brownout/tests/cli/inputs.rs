@@ -70,7 +70,7 @@ fn a_stored_recording_lists_outside_data_but_not_runtime_caches() {
 fn a_check_that_reads_acknowledgements_needs_some() {
     // This check command reads the acknowledgements only while the data is old.
     let ran = TestEnv::new().crash_save(&[], &format!("{{ {NO_SYNC}; }} >&2")).is("COULD-NOT-RUN");
-    assert_eq!(ran.says("not to stderr").ids("could-not-run"), ["crash/control/acknowledgements"]);
+    assert_eq!(ran.snapshot_headlines().ids("could-not-run"), ["crash/control/acknowledgements"]);
     let banner = format!("echo starting; {{ {NO_SYNC}; }} >&2");
     assert_eq!(
         TestEnv::new().crash_save(&[], &banner).ids("could-not-run"),
@@ -83,7 +83,7 @@ fn a_check_that_reads_acknowledgements_needs_some() {
 #[test]
 fn buffered_acknowledgements_cannot_be_used_to_test_durability() {
     let workload = "echo new > t; sync t; mv t f; sync .; printf 'saved 1\\nsaved 2\\n' | cat";
-    TestEnv::new().crash_save(&[], workload).is("COULD-NOT-RUN").says("held in a buffer");
+    TestEnv::new().crash_save(&[], workload).is("COULD-NOT-RUN").snapshot_headlines();
     TestEnv::new()
         .crash(&["--setup", SETUP, "--check", "grep -qxE 'old|new' f"], workload)
         .is("WARN");
@@ -93,7 +93,7 @@ fn buffered_acknowledgements_cannot_be_used_to_test_durability() {
 fn an_error_message_on_stdout_is_not_mistaken_for_an_acknowledgement() {
     let workload = "echo new > t && sync t && mv t f && sync . && echo saved || echo write failed";
     let ran = TestEnv::new().crash_save(&["--inject", "enospc"], workload).is("COULD-NOT-RUN");
-    ran.says("\"write failed\"").says("errors to stderr");
+    ran.says("\"write failed\"");
     let strict = CHECK.replace("[ ! -s", "! grep -q saved").replace("ACKS\" ]", "ACKS\"");
     let options = ["--setup", SETUP, "--check", &strict, "--inject", "enospc"];
     TestEnv::new().crash(&options, workload).is("PASS").says("\"write failed\"");

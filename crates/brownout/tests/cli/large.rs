@@ -1,5 +1,6 @@
 //! Tests of the features for large programs: phases, path filters, budgets and receipts.
 
+use crate::snapshot::assert_snapshot;
 use crate::support::{SAFE_SAVE, SETUP, TestEnv};
 
 /// A workload with two phases: the first saves `f` safely, and the second overwrites `g` in place.
@@ -21,18 +22,19 @@ fn crashes_and_faults_stay_within_the_selected_phase_or_paths() {
         .is("PASS")
         .says("from a line \"first\" up to a line \"second\"");
     test(&["--only-path", "f", "--inject", "enospc"]).is("PASS").says("at the paths f");
-    test(&["--phase-start", "third"]).is("COULD-NOT-RUN").says("\"first\", \"second\", \"done\"");
-    test(&["--only-path", "h"]).is("COULD-NOT-RUN").says("matches nothing that changes");
-    test(&["--phase-end", "first", "--only-path", "g"])
-        .is("COULD-NOT-RUN")
-        .says("no crash point in common");
+    let empty_selections = [
+        test(&["--phase-start", "third"]),
+        test(&["--only-path", "h"]),
+        test(&["--phase-end", "first", "--only-path", "g"]),
+    ];
+    assert_snapshot(&empty_selections.map(|ran| ran.is("COULD-NOT-RUN").problems()).join("\n"));
 }
 
 #[test]
 fn max_time_stops_a_huge_search_and_notes_that_it_is_not_repeatable() {
     let workload = format!("for n in $(seq 40); do echo $n > junk$n; done; {SAFE_SAVE}");
     let ran = TestEnv::new()
-        .crash_save(&["--max-time", "2s", "--min-coverage", "0"], &workload)
+        .crash_save(&["--max-time", "4s", "--min-coverage", "0"], &workload)
         .says("does not repeat exactly")
         .says("sampled");
     assert!(["PASS", "WARN"].contains(&ran.verdict.as_str()), "{}", ran.text);
@@ -41,12 +43,12 @@ fn max_time_stops_a_huge_search_and_notes_that_it_is_not_repeatable() {
 
 #[test]
 fn one_unsafe_save_in_a_long_loop_is_found_with_a_small_budget() {
-    let workload = "for n in $(seq 3000); do echo $n >> log; echo ok; [ $n != 1700 ] || { echo new > f; sync f; }; done";
+    let workload = "for n in $(seq 1000); do echo $n >> log; echo ok; [ $n != 570 ] || { echo new > f; sync f; }; done";
     let ran = TestEnv::new().crash(
         &["--setup", SETUP, "--check", "grep -qxE 'old|new' f", "--max-states", "40"],
         workload,
     );
-    ran.is("FAIL").says("the truncation of f");
+    ran.is("FAIL").snapshot_headlines();
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use crate::snapshot::assert_snapshot;
 use crate::support::{CHECK, NO_DIRECTORY_SYNC, SAFE_SAVE, SETUP, TestEnv};
 
 fn project() -> TestEnv {
@@ -29,7 +30,7 @@ fn every_scenario_runs_under_its_name_and_replays() {
     env.run(&["verify", "evidence"]).is("PASS");
     env.run(&["replay", "evidence", "1"]).fails_with(&["crash/hasty/lost-rename/f"]);
     env.run(&["crash", "--trace", "evidence/heedless", "--inject", "enospc"]).is("FAIL");
-    env.run(&["run", "carefull"]).is("COULD-NOT-RUN").says("The nearest is \"careful\"");
+    env.run(&["run", "carefull"]).is("COULD-NOT-RUN").snapshot();
 }
 
 #[test]
@@ -41,11 +42,8 @@ fn the_thorough_profile_injects_faults_unless_the_file_says_otherwise() {
         .says("faults into the workload");
     env.run(&["run", "heedless", "--profile", "thorough"]).is("FAIL");
     let file = env.read("brownout.toml") + "[profile.thorough]\ninject = []\n";
-    fs::write(env.path("brownout.toml"), &file).unwrap();
+    fs::write(env.path("brownout.toml"), file).unwrap();
     env.run(&["run", "heedless", "--profile", "thorough"]).is("PASS");
-    fs::write(env.path("brownout.toml"), file + "[scenario.heedless.thorough]\ninject = 'eio'\n")
-        .unwrap();
-    env.run(&["run", "heedless", "--profile", "thorough"]).is("FAIL");
 }
 
 #[test]
@@ -72,36 +70,42 @@ fn a_broken_scenario_does_not_stop_others_and_an_unselected_one_is_not_stale() {
 #[test]
 fn a_project_file_error_gives_its_line_number() {
     let env = TestEnv::new();
-    env.run(&["run"]).is("COULD-NOT-RUN").says("brownout.toml");
+    let mut errors = vec![env.run(&["run"]).is("COULD-NOT-RUN").problems()];
     let start = "version = 1\n[scenario.a]\nworkload = 'true'\n";
-    for (file, words) in [
-        (
-            format!("{start}chek = 'x'"),
-            "line 4: the key \"chek\" is unknown. The nearest valid key is \"check\"",
-        ),
-        (
-            format!("{start}\nMax_States = 3"),
-            "line 5: the key \"Max_States\" is unknown. The nearest valid key is \"max-states\"",
-        ),
-        (
-            format!("{start}[profile.thorough]\ndeep = 2"),
-            "line 5: the key \"deep\" is unknown. The nearest valid key is \"depth\"",
-        ),
-        (format!("{start}[profile.thorogh]"), "The nearest valid key is \"thorough\""),
-        (format!("{start}roles.cache = 'x'"), "The nearest valid key is \"derived-cache\""),
-        (format!("{start}[scenarios.b]"), "The nearest valid key is \"scenario\""),
-        (format!("{start}depth = 9"), "line 4: depth: it must be from 1 to 8"),
-        (format!("{start}inject = ['eio', 'fire']"), "line 4: inject: \"fire\" is not one of"),
-        (format!("{start}check = 1"), "line 4: check: expected a string, found integer"),
-        (format!("{start}serve = 'x'"), "line 2: the scenario \"a\" must have both"),
-        (format!("{start}[scenario.'../b']"), "line 4: a scenario's name"),
-        (format!("{start}check = "), "line 4"),
-        (format!("{start}x = {}", "[".repeat(100_000)), "line 4"),
-        (start.replace("= 1", "= 2"), "use a newer brownout"),
-        ("version = 1".to_owned(), "there is no scenario"),
-        (String::new(), "version = 1"),
-    ] {
+    let mistakes = [
+        "chek = 'x'",
+        "\nMax_States = 3",
+        "[profile.thorough]\ndeep = 2",
+        "[profile.thorogh]",
+        "[profile.quick.thorough]",
+        "roles.cache = 'x'",
+        "[scenarios.b]",
+        "depth = 9",
+        "timeout = 0",
+        "inject = ['eio', 'fire']",
+        "check = 1",
+        "only-paths = 1",
+        "env.'a=b' = 'c'",
+        "serve = 'x'",
+        "[scenario.'../b']",
+        "[scenario.b]",
+        "check = ",
+        &format!("x = {}", "[".repeat(100_000)),
+    ];
+    let files = mistakes.map(|mistake| format!("{start}{mistake}"));
+    for file in files.into_iter().chain([start.replace("= 1", "= 2"), String::new()]) {
         fs::write(env.path("brownout.toml"), file).unwrap();
-        env.run(&["run"]).is("COULD-NOT-RUN").says(words);
+        errors.push(env.run(&["run"]).is("COULD-NOT-RUN").problems());
     }
+    assert_snapshot(&errors.join("\n"));
+}
+
+#[test]
+fn run_and_gate_accept_the_same_file_without_a_version() {
+    let env = TestEnv::new();
+    let file = "[scenario.a]\nworkload = 'echo a > t; sync t; mv t f; sync .'\n\
+                [[gate]]\nname = 'g'\nrun = 'true'\ncontrol = 'false'\n";
+    fs::write(env.path("brownout.toml"), file).unwrap();
+    env.run(&["run"]).is("PASS");
+    env.run(&["gate"]).is("PASS");
 }

@@ -54,7 +54,7 @@ fn a_report_that_cannot_be_written_stops_the_run_before_it_starts() {
     let env = TestEnv::new();
     env.crash_save(&["--junit", "no/such/dir.xml"], &format!("touch {}", env.path_string("ran")))
         .is("COULD-NOT-RUN")
-        .says("no/such/dir.xml");
+        .snapshot();
     assert!(!env.path("ran").exists());
 }
 
@@ -94,7 +94,7 @@ fn an_expected_failure_passes_with_its_reason_and_is_stale_once_it_is_fixed() {
         .says("the manual allows it");
     assert_eq!(ran.ids("expected"), ["crash/lost-rename/f"]);
     env.crash_save(&["--expect", "known.toml"], NO_SYNC).fails_with(&["crash/lost-write/f"]);
-    env.crash_save(&["--expect", "known.toml"], SAFE_SAVE).is("WARN").says("stale expectation");
+    env.crash_save(&["--expect", "known.toml"], SAFE_SAVE).is("WARN").snapshot();
     env.crash_save(&["--expect", "known.toml", "--deny-warnings"], SAFE_SAVE).is("FAIL");
 }
 
@@ -102,7 +102,7 @@ fn an_expected_failure_passes_with_its_reason_and_is_stale_once_it_is_fixed() {
 fn an_expectation_needs_a_reason() {
     let env = TestEnv::new();
     fs::write(env.path("known.toml"), "version = 1\n[[expect]]\nid = '*'\n").unwrap();
-    env.crash_save(&["--expect", "known.toml"], NO_SYNC).is("COULD-NOT-RUN").says("reason");
+    env.crash_save(&["--expect", "known.toml"], NO_SYNC).is("COULD-NOT-RUN").snapshot();
 }
 
 #[test]

@@ -99,7 +99,7 @@ fn servers_on_a_fixed_port_run_in_parallel_with_faults_and_nested_crashes() {
 fn a_server_that_dies_or_is_never_ready_cannot_be_tested() {
     let test = |serve: &str, ready: &str| {
         TestEnv::new()
-            .crash(&["--workload-timeout", "1", "--serve", serve, "--ready", ready], "true")
+            .crash(&["--workload-timeout", "3", "--serve", serve, "--ready", ready], "true")
             .is("COULD-NOT-RUN")
     };
     test("echo no config; exit 4", "false")

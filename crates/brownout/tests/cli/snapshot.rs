@@ -64,6 +64,15 @@ impl RunOutput {
         self
     }
 
+    /// Like [`Self::snapshot`], but without excerpts and notes, which may name code addresses.
+    #[track_caller]
+    pub(crate) fn snapshot_headlines(self) -> Self {
+        let problems = self.problems();
+        let headlines = problems.lines().filter(|line| !line.starts_with(' '));
+        assert_snapshot(&headlines.collect::<Vec<_>>().join("\n"));
+        self
+    }
+
     /// Returns the text of each check that did not pass or get skipped.
     #[track_caller]
     pub(crate) fn problems(&self) -> String {

@@ -15,7 +15,7 @@ fn a_real_filesystem_confirms_a_finding_with_an_image_and_passes_its_fix() {
     let ran = env
         .crash_save(&["--on", "ext4", "--size", "32M", "--evidence", "e"], NO_DIRECTORY_SYNC)
         .fails_with(&["crash/lost-rename/f"]);
-    let image = ran.note("crash/lost-rename/f", "real image").split(',').next().unwrap();
+    let image = ran.note("crash/lost-rename/f", "real image").split(" (mount").next().unwrap();
     let look = format!("cp {image} copy; mkdir m; mount -o loop copy m && grep -x old m/data/f");
     assert!(
         env.command("unshare")

@@ -71,7 +71,7 @@ fn crash_on_a_hung_driver_cleans_up_after_a_timeout_or_a_kill() {
     std::os::unix::fs::symlink("x".repeat(60), env.path("from/link")).unwrap();
     let options =
         ["--on", "own.toml", "--size", "32M", "--from", "from", "--workload-timeout", "2s"];
-    env.crash(&options, "true").is("COULD-NOT-RUN").says("has not answered");
+    env.crash(&options, "true").is("COULD-NOT-RUN").says("has not responded");
     let mut child = spawn_brownout(env, "crash --on own.toml --size 32M --from from -- true");
     let call = format!("/proc/{}/syscall", child.id());
     let is_linking = |call: String| ["88 ", "266 "].iter().any(|number| call.starts_with(number));
