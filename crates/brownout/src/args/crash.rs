@@ -190,11 +190,8 @@ impl CrashArgs {
             ..ExploreOptions::default()
         };
         InjectItem::apply(&self.inject, &mut explore);
+        let source = self.trace.map_or(TraceSource::Workload(self.workload), TraceSource::Stored);
         let options = CrashOptions {
-            name: None,
-            base_dir: None,
-            env: Vec::new(),
-            source: self.trace.map_or(TraceSource::Workload(self.workload), TraceSource::Stored),
             from: self.from,
             setup: self.setup,
             workload_timeout: self.workload_timeout,
@@ -208,8 +205,7 @@ impl CrashArgs {
             }),
             stale_garbage: self.stale_garbage,
             explore,
-            jobs,
-            seed,
+            ..CrashOptions::new(source, jobs, seed)
         };
         Ok((self.sharding.apply(self.evidence_args.into_options("crash", Some(seed))), options))
     }

@@ -4,10 +4,7 @@
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use brownout_model::FileTree;
 use brownout_report::command_line;
-
-use crate::CheckOptions;
 
 const SHELL: &str = "/bin/sh";
 
@@ -118,32 +115,5 @@ impl CheckCommands {
     /// Whether a recovery command or a server runs on a state before it is checked.
     pub(crate) fn has_recovery(&self) -> bool {
         self.recover.is_some() || self.server.is_some()
-    }
-
-    /// Replaces each command that `options` also gives. `tree` is the workload's final tree.
-    pub(crate) fn with_overrides(
-        mut self,
-        options: &CheckOptions,
-        base_dir: Option<&Path>,
-        tree: &FileTree,
-    ) -> Self {
-        let in_data = |path: &Path| {
-            tree.lookup(path.strip_prefix(".").unwrap_or(path).as_os_str().as_encoded_bytes())
-                .is_some()
-        };
-        let resolver = ProgramResolver { base_dir, in_data: &in_data };
-        let given = |script: &Option<OsString>| {
-            script.as_deref().map(|script| UserCommand::shell(script, resolver))
-        };
-        let server = options.server.as_ref().map(|server| ServerCommands::new(server, resolver));
-        if !options.allowed_refusals.is_empty() {
-            self.allowed_refusals.clone_from(&options.allowed_refusals);
-        }
-        Self {
-            recover: given(&options.recover).or(self.recover),
-            server: server.or(self.server),
-            check: given(&options.check).or(self.check),
-            ..self
-        }
     }
 }

@@ -61,9 +61,8 @@ pub fn demo(step_command: &str, seed: Seed, jobs: NonZeroUsize, run: &Run) -> Re
             ..Scenario::default()
         };
         run_setup(&workspace, &scenario, &command(DemoStep::Setup), TIMEOUT)?;
-        let FirstRecording { timeline, read_counts, .. } =
-            record_workload(&workspace, &scenario, Stdio::null(), TIMEOUT, None, reporter)?;
-        scenario.read_counts = read_counts;
+        let FirstRecording { timeline, .. } =
+            record_workload(&workspace, &mut scenario, Stdio::null(), TIMEOUT, None, reporter)?;
         let options = ExploreOptions::default();
         let mut runners = CommandRunner::pool(&workspace, &scenario, &timeline, jobs, false, run)?;
         let checker = Checker::new(&mut runners, scenario.check_config(None), reporter);

@@ -44,32 +44,20 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
     ]);
     let mut scenario =
         Scenario { workload, data_dir: workspace.data_dir().to_owned(), ..Scenario::default() };
-    let shell = run_setup(
-        &workspace,
-        &scenario,
-        &UserCommand::shell(
-            "exit 0".as_ref(),
-            ProgramResolver { base_dir: None, in_data: &|_| true },
-        ),
-        TIMEOUT,
-    );
-    let shell = shell.map(|()| {
-        "commands can be run with /bin/sh, and killed with all their descendants".to_owned()
-    });
-    ready &= report(
-        "shell",
-        shell.map_err(|error| format!("{error}. Install a POSIX shell: `apt-get install dash`")),
-        Status::CouldNotRun,
-    );
+    let resolver = ProgramResolver { base_dir: None, in_data: &|_| true };
+    let exit = UserCommand::shell("exit 0".as_ref(), resolver);
+    let shell = match run_setup(&workspace, &scenario, &exit, TIMEOUT) {
+        Ok(()) => {
+            Ok("commands can be run with /bin/sh, and killed with all their descendants".into())
+        }
+        Err(error) => Err(format!("{error}. Install a POSIX shell: `apt-get install dash`")),
+    };
+    ready &= report("shell", shell, Status::CouldNotRun);
 
     let record = || {
         let start = snapshot(workspace.data_dir(), DirOwner::Brownout, &mut workspace.spool())?;
-        CommandRunner::in_place(&workspace, &scenario)?.record_workload(
-            start,
-            Stdio::null(),
-            RecordMode::Baseline,
-            TIMEOUT,
-        )
+        let mut runner = CommandRunner::in_place(&workspace, &scenario)?;
+        runner.record_workload(start, Stdio::null(), RecordMode::Baseline, TIMEOUT)
     };
     let traced = match record() {
         Ok(WorkloadRun { recording, failure: None, .. }) if !recording.trace.ops.is_empty() => {
@@ -95,14 +83,12 @@ pub fn doctor(scratch: Option<&Path>, run: &Run) -> Result<(), Error> {
         report(id, isolated, Status::Warn);
         scenario.allocate_port()?;
     }
-    run.note(
-        "crash",
-        if ready {
-            "this machine can run crash, replay and demo"
-        } else {
-            "this machine cannot run crash, replay or demo yet"
-        },
-    );
+    let ability = if ready {
+        "can run crash, replay and demo"
+    } else {
+        "cannot run crash, replay or demo yet"
+    };
+    run.note("crash", format!("this machine {ability}"));
     Ok(())
 }
 

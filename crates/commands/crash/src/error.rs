@@ -4,8 +4,9 @@ use std::io;
 use std::path::PathBuf;
 
 use brownout_dirtree::SnapshotError;
-use brownout_process::ReaperError;
+use brownout_process::{ReaperError, SubprocessError};
 use brownout_record::RecordError;
+use brownout_sys::ProcessExit;
 
 /// An error that stops a crash test. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
@@ -21,6 +22,10 @@ pub enum Error {
     Snapshot(#[from] SnapshotError),
     #[error(transparent)]
     Reaper(#[from] ReaperError),
+    #[error(transparent)]
+    Subprocess(#[from] SubprocessError),
+    #[error("the process that runs the test on the real filesystem {0}. Please report this\n{1}")]
+    ChildFailed(ProcessExit, String),
     #[error(transparent)]
     Volume(#[from] brownout_block::Error),
     #[error(

@@ -6,7 +6,7 @@ use brownout_report::Run;
 use parking_lot::Mutex;
 
 use crate::Error;
-use crate::real_fs::WorkloadBlockLog;
+use crate::real_fs::{MountedImages, WorkloadBlockLog};
 use crate::sharding::ResultWriter;
 use crate::stored::TraceArchive;
 
@@ -14,8 +14,8 @@ use crate::stored::TraceArchive;
 pub(crate) struct EvidenceWriter<'a> {
     pub(crate) run: &'a Run,
     pub(crate) archive: Mutex<TraceArchive<'a>>,
-    /// With `--on`, the block log from which crash images are made.
-    pub(crate) blocks: Option<&'a WorkloadBlockLog>,
+    /// With `--on`, the block log and the crash images that were made from it.
+    pub(crate) real_fs: Option<(&'a WorkloadBlockLog, &'a MountedImages)>,
     /// Set if the run can be merged or resumed.
     pub(crate) results: Option<ResultWriter<'a>>,
     /// The first error in saving a finding. The finding is still reported.
@@ -26,8 +26,8 @@ impl EvidenceWriter<'_> {
     /// Saves what reproduces `finding`, and returns its check with a reference to that.
     pub(crate) fn save_finding(&self, finding: FindingReport) -> Check {
         let mut check = finding.check;
-        if let (Some(blocks), Some(state)) = (self.blocks, finding.real_state) {
-            check = check.note("real image", blocks.save_image(state, self.run));
+        if let (Some((blocks, images)), Some(state)) = (self.real_fs, finding.real_state) {
+            check = check.note("real image", blocks.save_image(images, state, self.run));
         }
         if let Some(reproducer) = &finding.reproducer {
             match self.archive.lock().save_finding(reproducer) {

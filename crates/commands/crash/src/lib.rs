@@ -10,6 +10,7 @@
 //!   job has its own.
 //! - A `TraceArchive` saves traces in the evidence, for [`replay`] and `--trace`.
 
+mod caveat;
 mod command;
 mod crash;
 mod demo;
@@ -18,6 +19,7 @@ mod error;
 mod evidence;
 mod figures;
 mod options;
+mod prepare;
 mod project;
 mod real_fs;
 mod recording;

@@ -6,33 +6,33 @@
 //! failure can be explained in terms of the workload's operations.
 
 mod floor;
-mod watchdog;
+mod supervisor;
 
 use std::collections::HashSet;
 use std::fs::{self, File};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::{Duration, Instant};
 
-use brownout_base::{Rng, Status};
+use brownout_base::{Reporter, Rng, Status};
 use brownout_block::{
-    BlockCrash, BlockTrace, DEFAULT_LATENCY, FsSpec, ImageDisk, MountSandbox, RecordingVolume,
+    BlockCrash, BlockTrace, CrashImageLoop, DEFAULT_LATENCY, FsSpec, MountSandbox, RecordingVolume,
     Volume, write_image,
 };
 use brownout_dirtree::{DirOwner, snapshot};
-use brownout_explore::{RealCrashState, floor_points};
+use brownout_explore::{RealCrashState, RealCrashes, floor_points};
 use brownout_model::{
     Change, CrashPoint, CrashRules, Durability, FileContent, FileTree, OpId, PersistenceModel,
     Reachability, Timeline,
 };
-use brownout_process::ReaperError;
+use brownout_process::{SubprocessError, heartbeat};
 use brownout_record::OpClock;
 use brownout_report::Run;
 use brownout_sys::interrupt;
+use parking_lot::Mutex;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
-pub(crate) use self::watchdog::Watchdog;
+pub(crate) use self::supervisor::run_in_child;
+use crate::prepare::PreparedTest;
 use crate::workspace::CrashWorkspace;
 use crate::{CrashOptions, Error, RealFsOptions};
 
@@ -69,17 +69,29 @@ impl Drop for BindMountGuard {
 pub(crate) struct WorkloadBlockLog {
     sandbox: MountSandbox,
     filesystem: FsSpec,
-    pub(crate) name: String,
+    name: String,
     pub(crate) model: PersistenceModel,
-    mounts_clones: bool,
     size: u64,
     block_trace: BlockTrace,
     /// For each traced operation, the number of entries in the block log when it finished.
     log_positions: Vec<usize>,
-    /// For each distinct crash state, one block-level crash that produces it.
+}
+
+/// The distinct states that mounting a workload's crash images revealed.
+pub(crate) struct MountedImages {
+    filesystem: String,
+    states: Vec<RealCrashState>,
+    /// For each state, one block-level crash that produces it.
     crashes: Vec<BlockCrash>,
     /// The number of images in the coverage floor, and how many of those were mounted.
-    pub(crate) floor_images: (u64, u64),
+    floor_images: (u64, u64),
+}
+
+impl MountedImages {
+    pub(crate) fn as_real_crashes(&self) -> RealCrashes<'_> {
+        let Self { filesystem, states, floor_images, .. } = self;
+        RealCrashes { filesystem, states, floor_images: *floor_images }
+    }
 }
 
 impl WorkloadVolume {
@@ -158,21 +170,17 @@ impl WorkloadVolume {
         {
             return Err(Error::WritesNotRecorded);
         }
-        let (clock_values, description) = (
-            clock_values.iter().map(|&stamp| block_trace.log.count_at(stamp)).collect(),
-            &self.recording.volume.description,
-        );
+        heartbeat();
+        let log_positions = clock_values.iter().map(|&at| block_trace.log.count_at(at)).collect();
+        let description = &self.recording.volume.description;
         Ok(WorkloadBlockLog {
             name: description.name.clone(),
             model: description.model,
-            mounts_clones: description.mounts_clones,
             size: last.size(),
             sandbox: self.sandbox,
             filesystem: self.filesystem,
             block_trace,
-            log_positions: clock_values,
-            crashes: Vec::new(),
-            floor_images: (0, 0),
+            log_positions,
         })
     }
 }
@@ -185,15 +193,12 @@ fn match_to_model(
     is_in_floor: bool,
 ) -> RealCrashState {
     let timeline = durability.timeline();
-    let later = (point.0..=timeline.end().0.min(point.0 + LOOK_AHEAD))
+    let mut later = (point.0..=timeline.end().0.min(point.0 + LOOK_AHEAD))
         .map(CrashPoint)
         .take_while(|&later| timeline.acked_at(later) == timeline.acked_at(point));
-    let model_crash = later.into_iter().find_map(|point| {
-        if let Reachability::Allowed(model_crash) = durability.reachability(point, tree) {
-            Some(model_crash)
-        } else {
-            None
-        }
+    let model_crash = later.find_map(|point| match durability.reachability(point, tree) {
+        Reachability::Allowed(crash) => Some(crash),
+        _ => None,
     });
     RealCrashState { point, model_crash: model_crash.ok_or_else(|| tree.clone()), is_in_floor }
 }
@@ -210,9 +215,12 @@ impl WorkloadBlockLog {
             brownout_block::Error::StepFailed { .. } => Error::FsRecoveryFailed(error.to_string()),
             other => other.into(),
         };
-        volume.mount_image(&self.block_trace.image(crash)).map_err(classify)?;
-        let read = snapshot(&volume.dir.join(DATA_DIR), DirOwner::Brownout, &mut workspace.spool());
-        volume.unmount().map_err(classify)?;
+        let read_tree = |volume: &mut Volume| {
+            snapshot(&volume.dir.join(DATA_DIR), DirOwner::Brownout, &mut workspace.spool())
+        };
+        let image = self.block_trace.image(crash);
+        let (read, unmounted) = volume.inspect_image(&image, read_tree).map_err(classify)?;
+        unmounted.map_err(classify)?;
         Ok(read.map_err(|error| Error::FsRecoveryFailed(error.to_string()))?.tree)
     }
 
@@ -230,9 +238,8 @@ impl WorkloadBlockLog {
         let floor_size = crashes.len();
         let required =
             (floor_size * usize::from(explore.min_coverage.unwrap_or(100))).div_ceil(100);
-        let max_images = explore
-            .max_states
-            .map_or(DEFAULT_IMAGES.max(required), |max_images| max_images as usize);
+        let max_images =
+            explore.max_states.map_or(DEFAULT_IMAGES.max(required), |max| max as usize);
         let in_floor: HashSet<BlockCrash> = crashes.iter().cloned().collect();
         let sample =
             self.block_trace.sample_crashes(0, max_images, &mut Rng::new(options.seed, "images"));
@@ -241,117 +248,84 @@ impl WorkloadBlockLog {
         Ok((crashes, floor_size))
     }
 
-    /// Mounts the crash images and returns their distinct states. `--max-time` counts from
-    /// `started`.
-    pub(crate) fn collect_states(
-        &mut self,
-        workspace: &CrashWorkspace,
-        timeline: &Timeline,
-        rules: CrashRules,
-        (options, started): (&CrashOptions, Instant),
-        (reporter, heartbeat): (&brownout_base::Reporter, &(dyn Fn() + Sync)),
-    ) -> Result<Vec<RealCrashState>, Error> {
-        let (explore, jobs) = (&options.explore, options.jobs);
-        let (crashes, floor_size) = self.choose_crashes(timeline, rules, options)?;
-        // Images beyond the coverage floor may use only half the time, leaving the rest for checks.
-        let has_time = |index: usize| {
-            let limit = |time: Duration| if index < floor_size { time } else { time / 2 };
-            explore.max_time.is_none_or(|time| started.elapsed() < limit(time))
-        };
-        let mounted = AtomicUsize::new(0);
-        let (durability, next, seen) = (
-            Durability::new(timeline, rules),
-            AtomicUsize::new(0),
-            std::sync::Mutex::new(HashSet::new()),
-        );
+    /// Mounts the crash images of `test`, and returns their distinct states.
+    pub(crate) fn mount_images(
+        &self,
+        test: &PreparedTest,
+        options: &CrashOptions,
+        reporter: &Reporter,
+    ) -> Result<MountedImages, Error> {
+        let PreparedTest { workspace, timeline, scenario, ready_at, .. } = test;
+        let (crashes, floor_size) = self.choose_crashes(timeline, scenario.rules, options)?;
+        let durability = Durability::new(timeline, scenario.rules);
+        let seen = Mutex::new(HashSet::new());
         let progress = reporter.progress("mounting crash images", Some(crashes.len() as u64));
-        let work = || -> Result<Vec<(usize, RealCrashState)>, Error> {
-            let (mut volume, mut states) = (
-                Volume::new(
-                    &self.sandbox,
-                    &self.filesystem,
-                    vec![ImageDisk::in_memory(&self.sandbox, self.size)?],
-                )?,
-                Vec::new(),
-            );
-            while has_time(next.load(Ordering::Relaxed))
-                && let index = next.fetch_add(1, Ordering::Relaxed)
-                && let Some(crash) = crashes.get(index)
-            {
-                if interrupt::is_requested() {
-                    return Err(ReaperError::Interrupted.into());
-                }
-                let (tree, points) = (
-                    self.mount_and_read(workspace, &mut volume, crash)?,
-                    crash.crash_points(&self.log_positions),
-                );
-                let is_new = |point: &CrashPoint| {
-                    seen.lock().is_ok_and(|mut seen| {
-                        seen.insert((
-                            tree.digest(),
-                            timeline.acked_at(*point),
-                            timeline.epoch_at(*point),
-                        ))
-                    })
-                };
-                states.extend([*points.end(), *points.start()].into_iter().filter(is_new).map(
-                    |point| (index, match_to_model(&durability, point, &tree, index < floor_size)),
-                ));
-                mounted.fetch_add(1, Ordering::Relaxed);
-                progress.advance();
-                heartbeat();
+        let new_states = |volume: &mut Volume, &(index, crash): &(usize, &BlockCrash)| {
+            if interrupt::is_requested() {
+                return Err(Error::from(SubprocessError::Interrupted));
             }
-            Ok(states)
+            // Images beyond the floor may use only half the time, leaving the rest for checks.
+            let is_in_floor = index < floor_size;
+            let spent = ready_at.elapsed() * if is_in_floor { 1 } else { 2 };
+            if options.explore.max_time.is_some_and(|max_time| spent >= max_time) {
+                return Ok(None);
+            }
+            let tree = self.mount_and_read(workspace, volume, crash)?;
+            let points = crash.crash_points(&self.log_positions);
+            let mut states = Vec::new();
+            for point in [*points.end(), *points.start()] {
+                let key = (tree.digest(), timeline.acked_at(point), timeline.epoch_at(point));
+                if seen.lock().insert(key) {
+                    states.push((index, match_to_model(&durability, point, &tree, is_in_floor)));
+                }
+            }
+            progress.advance();
+            Ok(Some(states))
         };
-        let threads_wanted =
-            if self.mounts_clones { (jobs.get() * 4).min(crashes.len()).min(64) } else { 1 };
-        let shares: Result<Vec<_>, Error> = std::thread::scope(|scope| {
-            let work = || work().inspect_err(|_| next.store(crashes.len(), Ordering::Relaxed));
-            let threads: Vec<_> = (0..threads_wanted).map(|_| scope.spawn(work)).collect();
-            threads
-                .into_iter()
-                .map(|thread| {
-                    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                })
-                .collect()
-        });
+        let image_loop = CrashImageLoop {
+            sandbox: &self.sandbox,
+            filesystem: &self.filesystem,
+            image_bytes: self.size,
+            max_threads: (options.jobs.get() * 4).min(64),
+        };
+        let per_image = image_loop.run(&Vec::from_iter(crashes.iter().enumerate()), new_states)?;
         drop(progress);
-        let mut found: Vec<(usize, RealCrashState)> = shares?.into_iter().flatten().collect();
-        found.sort_by_key(|(index, state)| (!state.is_in_floor, state.point, *index));
-        let images = mounted.into_inner();
-        self.floor_images = (floor_size as u64, images.min(floor_size) as u64);
+        let images = per_image.len();
         reporter.count("images_mounted_count", images as u64);
-        let order = if self.block_trace.may_reorder {
-            ""
-        } else {
-            ". A sync did not flush the disk, so writes are not reordered"
-        };
-        let message = format!(
-            "replaying {}'s {} block writes and flushes reproduces the disk image, and {images} crash images were mounted{order}",
+        let mut message = format!(
+            "replaying {}'s {} block writes and flushes reproduces the disk image, and {images} \
+             crash images were mounted",
             self.name,
             self.block_trace.log.entries.len()
         );
+        if !self.block_trace.may_reorder {
+            message += ". A sync did not flush the disk, so writes are not reordered";
+        }
         reporter.simple_check("recording/blocks", Status::Pass, message);
-        self.crashes = found.iter().map(|(index, _)| crashes[*index].clone()).collect();
-        Ok(found.into_iter().map(|(_, state)| state).collect())
+        let mut found: Vec<(usize, RealCrashState)> = per_image.into_iter().flatten().collect();
+        found.sort_by_key(|(index, state)| (!state.is_in_floor, state.point, *index));
+        Ok(MountedImages {
+            filesystem: self.name.clone(),
+            crashes: found.iter().map(|(index, _)| crashes[*index].clone()).collect(),
+            states: found.into_iter().map(|(_, state)| state).collect(),
+            floor_images: (floor_size as u64, images.min(floor_size) as u64),
+        })
     }
 
     /// Saves the disk image of `state` in the evidence. Returns a note with its path and lost
     /// writes.
-    pub(crate) fn save_image(&self, state: usize, run: &Run) -> String {
-        let crash = &self.crashes[state];
-        let write = |dir: &Path| {
-            let path = dir.join(format!("{}-state-{}.img", self.name.replace('/', "-"), state + 1));
-            let written = File::create(&path)
-                .and_then(|file| write_image(&self.block_trace.image(crash), &file));
-            written.map_or_else(
-                |cause| format!("the image cannot be saved: {cause}"),
-                |()| format!("{} (mount it, and look in \"{DATA_DIR}\")", path.display()),
-            )
+    pub(crate) fn save_image(&self, images: &MountedImages, state: usize, run: &Run) -> String {
+        let crash = &images.crashes[state];
+        let save = || -> Result<PathBuf, Box<dyn std::error::Error>> {
+            let name = format!("{}-state-{}.img", self.name.replace('/', "-"), state + 1);
+            let path = run.evidence_dir()?.join(name);
+            write_image(&self.block_trace.image(crash), &File::create(&path)?)?;
+            Ok(path)
         };
-        let saved = run
-            .evidence_dir()
-            .map_or_else(|error| format!("the image cannot be saved: {error}"), |dir| write(&dir));
+        let saved = match save() {
+            Ok(path) => format!("{} (mount it, and look in \"{DATA_DIR}\")", path.display()),
+            Err(error) => format!("the image cannot be saved: {error}"),
+        };
         format!("{saved}\nlost writes: {}", self.block_trace.describe_losses(crash).join("\n"))
     }
 }

@@ -39,7 +39,8 @@ fn replay_scenario(
     keep_in: Option<&Path>,
     run: &Run,
 ) -> Result<(), Error> {
-    let (first, name) = (&chosen[0], chosen[0].1.scenario.as_deref());
+    let (first_check, first) = &chosen[0];
+    let name = first.scenario.as_deref();
     let (timeline, mut scenario) = stored::load(evidence, name)?;
     let has_check = options.checking.check.is_some() || scenario.commands.check.is_some();
     let timeline = Arc::new(if has_check { timeline } else { timeline.with_epochs() });
@@ -48,7 +49,7 @@ fn replay_scenario(
     };
     if let Some(dir) = keep_in {
         let invariants = Arc::new(Invariants::new(&timeline, &scenario.roles)?);
-        let input = rebuild(&first.1, &invariants, scenario.rules)?.input();
+        let input = rebuild(first, &invariants, scenario.rules)?.input();
         let (tree, acks) = input
             .as_ref()
             .map_or((&timeline.trace().start, &[][..]), |input| (&input.tree, &input.acks));
@@ -56,20 +57,12 @@ fn replay_scenario(
             .map_err(|cause| Error::KeepIn { path: dir.to_owned(), cause })?;
         let [data, acks] =
             ["data", "acks"].map(|name| command_line([&*dir.join(name).to_string_lossy()]));
-        let number = first.0.finding.unwrap_or(1);
-        run.note(
-            "kept",
-            format!(
-                "finding {number}, in its crashed state: cd {data} && export BROWNOUT_ACKS={acks}"
-            ),
-        );
+        let number = first_check.finding.unwrap_or(1);
+        let command = format!("cd {data} && export BROWNOUT_ACKS={acks}");
+        run.note("kept", format!("finding {number}, in its crashed state: {command}"));
     }
     let workspace = scenario.recreate_workspace(&timeline, options.checking.scratch.as_deref())?;
-    scenario.commands =
-        scenario.commands.with_overrides(&options.checking, None, &timeline.final_tree());
-    if scenario.commands.server.is_some() {
-        scenario.allocate_port()?;
-    }
+    scenario.override_commands(&options.checking, None, &timeline)?;
     let records = chosen.iter().any(|(_, stored)| stored.injects());
     let mut runners =
         CommandRunner::pool(&workspace, &scenario, &timeline, NonZeroUsize::MIN, records, run)?;

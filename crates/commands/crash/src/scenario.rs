@@ -6,13 +6,15 @@ use std::time::Duration;
 
 use brownout_base::Reporter;
 use brownout_explore::{CheckConfig, CheckKind};
-use brownout_model::{ByteSpan, Change, CrashRules, InodeBody, InodeKind, ReadCounts, Timeline};
+use brownout_model::{
+    ByteSpan, Change, CrashRules, InodeBody, InodeData, InodeKind, ReadCounts, Timeline, Trace,
+};
 use bytes::Bytes;
 
-use crate::command::{CheckCommands, UserCommand};
-use crate::recording::RecordingCaveat;
+use crate::caveat::{CaveatKind, RecordingCaveat};
+use crate::command::{CheckCommands, ProgramResolver, ServerCommands, UserCommand};
 use crate::workspace::CrashWorkspace;
-use crate::{Error, RoleOptions};
+use crate::{CheckOptions, Error, RoleOptions};
 
 /// The reporter for a scenario. Its check ids begin with `crash/`, or `crash/NAME/` in a project.
 pub(crate) fn scenario_reporter(run: &Reporter, name: Option<&str>) -> Reporter {
@@ -44,13 +46,51 @@ pub(crate) struct Scenario {
 impl Scenario {
     /// The variables to add to every command's environment.
     pub(crate) fn environment(&self) -> Vec<(OsString, OsString)> {
-        let port = self.port.map(|port| ("BROWNOUT_PORT".into(), port.to_string().into()));
-        self.env
-            .iter()
-            .cloned()
-            .chain([("PWD".into(), self.data_dir.clone().into())])
-            .chain(port)
-            .collect()
+        let mut env = self.env.clone();
+        env.push(("PWD".into(), self.data_dir.clone().into()));
+        if let Some(port) = self.port {
+            env.push(("BROWNOUT_PORT".into(), port.to_string().into()));
+        }
+        env
+    }
+
+    pub(crate) fn has_caveat(&self, kind: CaveatKind) -> bool {
+        self.caveats.iter().any(|caveat| caveat.is(kind))
+    }
+
+    pub(crate) fn report_caveats(&self, reporter: &Reporter) {
+        for caveat in &self.caveats {
+            caveat.report(reporter);
+        }
+    }
+
+    /// Replaces each command that `options` also gives, and picks a port if there is a server.
+    pub(crate) fn override_commands(
+        &mut self,
+        options: &CheckOptions,
+        base_dir: Option<&Path>,
+        timeline: &Timeline,
+    ) -> Result<(), Error> {
+        let tree = timeline.final_tree();
+        let in_data = |path: &Path| {
+            let path = path.strip_prefix(".").unwrap_or(path);
+            tree.lookup(path.as_os_str().as_encoded_bytes()).is_some()
+        };
+        let resolver = ProgramResolver { base_dir, in_data: &in_data };
+        let commands = &mut self.commands;
+        if let Some(script) = &options.recover {
+            commands.recover = Some(UserCommand::shell(script, resolver));
+        }
+        if let Some(scripts) = &options.server {
+            commands.server = Some(ServerCommands::new(scripts, resolver));
+        }
+        if let Some(script) = &options.check {
+            commands.check = Some(UserCommand::shell(script, resolver));
+        }
+        if !options.allowed_refusals.is_empty() {
+            commands.allowed_refusals.clone_from(&options.allowed_refusals);
+        }
+        if commands.server.is_some() { self.allocate_port() } else { Ok(()) }
     }
 
     /// The explorer's settings for checking this scenario's states. `timeout` limits each command.
@@ -69,8 +109,8 @@ impl Scenario {
             has_recovery: commands.has_recovery(),
             allowed_refusals: &commands.allowed_refusals,
             integrity_only: false,
-            acks_are_buffered: self.caveats.iter().any(RecordingCaveat::is_buffering),
-            writes_outside: self.caveats.iter().any(RecordingCaveat::is_outside_write),
+            acks_are_buffered: self.has_caveat(CaveatKind::BufferedAcks),
+            writes_outside: self.has_caveat(CaveatKind::OutsideWrites),
             changes_outside: !self.outside_files.is_empty(),
             timeout,
         }
@@ -78,8 +118,9 @@ impl Scenario {
 
     /// Picks a free port for the server, unless the scenario already has one.
     pub(crate) fn allocate_port(&mut self) -> Result<(), Error> {
-        self.port =
-            Some(self.port.map_or_else(brownout_sys::free_port, Ok).map_err(Error::NoFreePort)?);
+        if self.port.is_none() {
+            self.port = Some(brownout_sys::free_port().map_err(Error::NoFreePort)?);
+        }
         Ok(())
     }
 
@@ -90,7 +131,8 @@ impl Scenario {
         timeline: &Timeline,
         scratch: Option<&Path>,
     ) -> Result<CrashWorkspace, Error> {
-        let needed = || trace_contains(timeline, self.data_dir.as_os_str().as_encoded_bytes());
+        let path = self.data_dir.as_os_str().as_encoded_bytes();
+        let needed = || trace_contains(timeline.trace(), path);
         let workspace = match scratch {
             Some(_) if !needed() => CrashWorkspace::new(scratch)?,
             _ => CrashWorkspace::recreate(&self.data_dir).or_else(|error| {
@@ -104,41 +146,45 @@ impl Scenario {
     /// Whether a symlink points into the data directory by an absolute path. A tracer outside a
     /// runner's mount namespace would follow such a link into the wrong tree.
     pub(crate) fn has_absolute_links(&self, timeline: &Timeline) -> bool {
-        let trace = timeline.trace();
-        let at_start = trace
-            .start
-            .paths()
-            .into_iter()
-            .filter_map(|(_, _, inode)| Some(trace.start.node(inode)?.kind()));
-        let created = trace.ops.iter().filter_map(|op| {
-            if let Change::Create { kind, .. } = &op.change { Some(kind.clone()) } else { None }
-        });
         let data_dir = self.data_dir.as_os_str().as_encoded_bytes();
-        at_start
-            .chain(created)
-            .any(|kind| matches!(kind, InodeKind::Symlink(target) if target.starts_with(data_dir)))
+        symlink_targets(timeline.trace()).any(|target| target.starts_with(data_dir))
     }
 }
 
-/// Whether any file, symlink or acknowledgement in the trace contains `text` verbatim.
-fn trace_contains(timeline: &Timeline, text: &[u8]) -> bool {
+/// The inodes of the tree from which `trace` starts.
+fn start_inodes(trace: &Trace) -> impl Iterator<Item = &InodeData> {
+    trace.start.paths().into_iter().filter_map(|(_, _, inode)| trace.start.node(inode))
+}
+
+/// The target of every symlink that is in the starting tree or is created later.
+fn symlink_targets(trace: &Trace) -> impl Iterator<Item = &Bytes> {
+    let at_start = start_inodes(trace).filter_map(|node| match &node.body {
+        InodeBody::Symlink(target) => Some(target),
+        _ => None,
+    });
+    at_start.chain(trace.ops.iter().filter_map(|op| match &op.change {
+        Change::Create { kind: InodeKind::Symlink(target), .. } => Some(target),
+        _ => None,
+    }))
+}
+
+/// Whether any file, symlink or acknowledgement in `trace` contains `text` verbatim.
+fn trace_contains(trace: &Trace, text: &[u8]) -> bool {
     let finder = memchr::memmem::Finder::new(text);
     let contains = |bytes: &[u8]| finder.find(bytes).is_some();
-    let trace = timeline.trace();
-    let in_start =
-        trace.start.paths().into_iter().filter_map(|(_, _, inode)| trace.start.node(inode)).any(
-            |node| match &node.body {
-                InodeBody::File(content) => {
-                    let chunks =
-                        content.nonzero_runs().into_iter().flat_map(|run| run.chunks(1 << 20));
-                    chunks
-                        .map(|chunk| ByteSpan::at(chunk.start, chunk.len() + text.len() as u64))
-                        .any(|chunk| contains(&content.read(chunk)))
-                }
-                InodeBody::Symlink(target) => contains(target),
-                _ => false,
-            },
-        );
-    let written = |change: &Change| matches!(change, Change::Write { data, .. } | Change::Create { kind: InodeKind::Symlink(data), .. } if contains(data));
-    in_start || contains(&trace.acks) || trace.ops.iter().any(|op| written(&op.change))
+    let file_contains = |node: &InodeData| {
+        let InodeBody::File(content) = &node.body else { return false };
+        let mut chunks = content.nonzero_runs().into_iter().flat_map(|run| run.chunks(1 << 20));
+        // Each read overlaps the next chunk, in case `text` crosses the boundary.
+        let overlap = text.len() as u64;
+        chunks
+            .any(|chunk| contains(&content.read(ByteSpan::at(chunk.start, chunk.len() + overlap))))
+    };
+    contains(&trace.acks)
+        || symlink_targets(trace).any(|target| contains(target))
+        || start_inodes(trace).any(file_contains)
+        || trace
+            .ops
+            .iter()
+            .any(|op| matches!(&op.change, Change::Write { data, .. } if contains(data)))
 }

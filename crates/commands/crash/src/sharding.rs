@@ -20,9 +20,7 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::results::ResultWriter;
 use self::results::StateResults;
 use crate::scenario::scenario_reporter;
-use crate::{
-    CheckOptions, CrashOptions, Error, ExploreOptions, FaultKind, RoleOptions, TraceSource, stored,
-};
+use crate::{CheckOptions, CrashOptions, Error, ExploreOptions, FaultKind, TraceSource, stored};
 
 const STATES_CHECK_ID: &str = "crash/states";
 
@@ -191,18 +189,8 @@ fn rerun_with_verdicts(
     // The first shard stored the recording, along with the commands, roles and model.
     let first = shards.evidence().next().map(|shard| shard.dir().to_owned()).unwrap_or_default();
     let options = CrashOptions {
-        name: None,
-        base_dir: None,
-        env: Vec::new(),
-        source: TraceSource::Stored(first),
-        from: None,
-        setup: None,
         workload_timeout: config.workload_timeout,
         checking: CheckOptions { timeout: config.timeout, scratch, ..CheckOptions::default() },
-        roles: RoleOptions::default(),
-        model: None,
-        on: None,
-        stale_garbage: false,
         explore: ExploreOptions {
             max_states: config.max_states,
             max_time: None,
@@ -215,8 +203,11 @@ fn rerun_with_verdicts(
             tolerated_lying_syncs: kinds(&config.tolerated_lies)?,
             depth: config.depth,
         },
-        jobs,
-        seed: shards.seed().unwrap_or(brownout_base::Seed(0)),
+        ..CrashOptions::new(
+            TraceSource::Stored(first),
+            jobs,
+            shards.seed().unwrap_or(brownout_base::Seed(0)),
+        )
     };
     crate::crash::crash_with(&options, Some(verdicts), run)
 }

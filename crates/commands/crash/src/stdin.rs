@@ -1,10 +1,15 @@
 //! Saves and replays the workload's stdin, which must be the same every time the workload runs.
 
+use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek, Write};
+use std::os::fd::AsFd;
 use std::process::Stdio;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 
+use brownout_report::Run;
 use bytes::Bytes;
+use parking_lot::Mutex;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, getppid, pidfd_getfd, pidfd_open};
 
 use crate::Error;
 
@@ -14,21 +19,37 @@ const MAX_STDIN_BYTES: usize = 64 << 20;
 #[derive(Default)]
 pub(crate) struct StdinRecorder(Arc<Mutex<Vec<u8>>>);
 
+/// Opens the stdin that the user gave to brownout. A child run must take it from its parent.
+fn users_stdin(run: &Run) -> io::Result<File> {
+    if !run.is_child() {
+        return Ok(io::stdin().as_fd().try_clone_to_owned()?.into());
+    }
+    let parent = getppid().unwrap_or(Pid::INIT);
+    let pidfd = pidfd_open(parent, PidfdFlags::empty());
+    match pidfd.and_then(|pidfd| pidfd_getfd(pidfd, 0, PidfdGetfdFlags::empty())) {
+        Ok(stdin) => Ok(stdin.into()),
+        // `pidfd_getfd` needs Linux 5.6, and a container may forbid it.
+        Err(_) => File::open(format!("/proc/{}/fd/0", parent.as_raw_nonzero())),
+    }
+}
+
 impl StdinRecorder {
     /// Returns the workload's stdin: brownout's own, or `/dev/null` if that is a terminal. With
     /// `save`, the input is also copied.
-    pub(crate) fn open(&self, save: bool) -> Result<Stdio, Error> {
-        if io::stdin().is_terminal() {
+    pub(crate) fn open(&self, save: bool, run: &Run) -> Result<Stdio, Error> {
+        let mut input = users_stdin(run).map_err(Error::Stdin)?;
+        if input.is_terminal() {
             return Ok(Stdio::null());
         } else if !save {
-            return Ok(Stdio::inherit());
+            return Ok(input.into());
         }
-        let ((reader, mut writer), copy) = (io::pipe().map_err(Error::Stdin)?, Arc::clone(&self.0));
+        let (reader, mut writer) = io::pipe().map_err(Error::Stdin)?;
+        let copy = Arc::clone(&self.0);
         // The thread is never joined, because stdin may never be closed.
         let forward = move || -> io::Result<()> {
             let mut buffer = vec![0; 1 << 16];
-            while let len @ 1.. = io::stdin().read(&mut buffer)? {
-                let mut copy = copy.lock().unwrap_or_else(PoisonError::into_inner);
+            while let len @ 1.. = input.read(&mut buffer)? {
+                let mut copy = copy.lock();
                 if copy.len() <= MAX_STDIN_BYTES {
                     copy.extend_from_slice(&buffer[..len]);
                 }
@@ -42,7 +63,7 @@ impl StdinRecorder {
     }
 
     pub(crate) fn into_bytes(self) -> Result<Bytes, Error> {
-        let copy = std::mem::take(&mut *self.0.lock().unwrap_or_else(PoisonError::into_inner));
+        let copy = std::mem::take(&mut *self.0.lock());
         if copy.len() > MAX_STDIN_BYTES {
             Err(Error::Stdin(io::Error::other("the input is larger than 64 MiB")))
         } else {

@@ -102,8 +102,13 @@ impl Expectations {
         Ok(Self { entries, index, globs: GlobCache::default(), trailer })
     }
 
+    /// The text of the user's file, if there is one.
+    pub(crate) fn text(&self) -> Option<&str> {
+        self.trailer.expectations.as_deref()
+    }
+
     pub(crate) fn were_given(&self) -> bool {
-        self.trailer.expectations.is_some()
+        self.text().is_some()
     }
 
     /// The indices of the entries that might excuse `check`. Could-not-run is never excused,

@@ -48,7 +48,7 @@ pub fn execute<E: Display>(
     else {
         return Run::execute(options, command);
     };
-    needs.files.extend(options.expect.iter().chain(&outputs).cloned());
+    needs.files.extend(outputs.iter().cloned());
     if let Some(dir) = &options.resume {
         needs.files.push(dir.join(RESULTS_FILE));
     }
@@ -133,6 +133,7 @@ impl<'a> EventRelay<'a> {
                     self.evidence = Some(run.evidence_dir()?);
                     child.send(&GUEST_EVIDENCE.into())?;
                 }
+                Received::Response(RunMessage::Unmounted) => {}
                 Received::Response(RunMessage::Finished) => has_finished = true,
                 Received::Output(line) => run.print_status(&line),
                 Received::Idle => {}

@@ -1,7 +1,7 @@
 //! Tests of `crash --on`, which crashes a program on a real filesystem.
 
 use super::root_env;
-use crate::support::{CHECK, NO_DIRECTORY_SYNC, SAFE_SAVE};
+use crate::support::{BROWNOUT, CHECK, NO_DIRECTORY_SYNC, SAFE_SAVE, SETUP};
 
 #[test]
 fn a_real_filesystem_confirms_a_finding_with_an_image_and_passes_its_fix() {
@@ -42,4 +42,17 @@ fn the_power_can_fail_after_a_workload_that_syncs_nothing() {
     std::fs::write(env.path("from/f"), "old").unwrap();
     let options = ["--on", "ext4", "--size", "32M", "--from", "from", "--check", CHECK];
     env.crash(&options, "rm f; echo new > f; echo saved").is("FAIL").says("f holds ''");
+}
+
+#[test]
+fn the_workload_reads_the_users_stdin_and_expectations_apply() {
+    let Some(env) = root_env(&[]) else { return };
+    std::fs::write(env.path("input"), NO_DIRECTORY_SYNC).unwrap();
+    let known = "version = 1\n[[expect]]\nid = 'crash/lost-rename/f'\nreason = 'known'\n";
+    std::fs::write(env.path("known.toml"), known).unwrap();
+    let mut command = env.command(BROWNOUT);
+    command.args("crash --on ext4 --size 32M --expect known.toml --json report.json".split(' '));
+    command.args(["--setup", SETUP, "--check", CHECK, "--", "sh"]);
+    let ran = env.run_command(command.stdin(std::fs::File::open(env.path("input")).unwrap()));
+    assert_eq!(ran.is("PASS").ids("expected"), ["crash/lost-rename/f"]);
 }

@@ -73,9 +73,13 @@ fn crash_on_a_hung_driver_cleans_up_after_a_timeout_or_a_kill() {
         ["--on", "own.toml", "--size", "32M", "--from", "from", "--workload-timeout", "2s"];
     env.crash(&options, "true").is("COULD-NOT-RUN").says("has not responded");
     let mut child = spawn_brownout(env, "crash --on own.toml --size 32M --from from -- true");
-    let call = format!("/proc/{}/syscall", child.id());
-    let is_linking = |call: String| ["88 ", "266 "].iter().any(|number| call.starts_with(number));
-    eventually("the hang", || fs::read_to_string(&call).is_ok_and(is_linking));
+    // The main process never touches the volume: its child is the one that hangs.
+    let children = format!("/proc/{0}/task/{0}/children", child.id());
+    let is_linking = |pid: &str| {
+        let call = fs::read_to_string(format!("/proc/{pid}/syscall")).unwrap_or_default();
+        ["88 ", "266 "].iter().any(|number| call.starts_with(number))
+    };
+    eventually("the hang", || fs::read_to_string(&children).unwrap().split(' ').any(is_linking));
     child.kill().unwrap();
     eventually("the end of every process", || processes(env).is_empty());
     child.wait().unwrap();

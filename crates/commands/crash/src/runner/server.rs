@@ -9,8 +9,8 @@ use brownout_sys::ProcessExit;
 
 use super::{CommandRunner, SessionProgram, rejection};
 use crate::Error;
+use crate::caveat::CaveatKind;
 use crate::command::UserCommand;
-use crate::recording::RecordingCaveat;
 
 /// How long a server may take to exit after SIGTERM. It gets SIGTERM first because SIGKILL can
 /// leave shared memory behind.
@@ -90,7 +90,7 @@ impl CommandRunner<'_> {
     /// Stops the server and kills all remaining processes, after a state has been checked.
     pub(super) fn shut_down(&mut self, session: &PtraceSession) -> Result<(), Error> {
         if self.scenario.commands.server.is_some()
-            && !self.scenario.caveats.iter().any(RecordingCaveat::is_server_ignoring_sigterm)
+            && !self.scenario.has_caveat(CaveatKind::ServerIgnoresSigterm)
         {
             session.terminate_tracees(SHUTDOWN_TIMEOUT)?;
         }

@@ -73,7 +73,7 @@ pub(super) struct StoredScenario {
     pub(super) roles: StoredRoles,
     pub(super) model: String,
     pub(super) stale_garbage: bool,
-    pub(super) caveats: Vec<crate::recording::RecordingCaveat>,
+    pub(super) caveats: Vec<crate::caveat::RecordingCaveat>,
     /// The files that the workload left outside the data directory.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) outside_files: Vec<StoredBytes>,

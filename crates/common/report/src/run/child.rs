@@ -24,8 +24,16 @@ use crate::{Error, results};
 /// process id, so that it has no effect on the child's own descendants.
 pub const PARENT_VARIABLE: &str = "BROWNOUT_PARENT_RUN";
 
-/// The connection to the parent and the parent's seed, if this process is a child run.
-static PARENT: OnceLock<(ParentRun, Option<u64>)> = OnceLock::new();
+/// The connection to the parent and the parent's settings, if this process is a child run.
+static PARENT: OnceLock<(ParentRun, InheritedConfig)> = OnceLock::new();
+
+/// The settings that a child run cannot get from the command line.
+#[derive(Serialize, Deserialize)]
+struct InheritedConfig {
+    seed: Option<u64>,
+    /// The text of the `--expect` file, which may have been a pipe.
+    expectations: Option<String>,
+}
 
 /// A child run's handle to its parent. The only request is the path of the evidence directory.
 pub(super) type ParentRun = Parent<PathBuf, RunMessage>;
@@ -42,6 +50,8 @@ pub enum RunMessage {
     Result(Value),
     /// The child is waiting for the path of the directory in which to write its evidence files.
     NeedsEvidenceDir,
+    /// The child no longer uses a filesystem that could hang it.
+    Unmounted,
     /// The command has returned.
     Finished,
 }
@@ -59,7 +69,7 @@ pub fn connect_to_parent() -> io::Result<bool> {
 
 /// The parent's seed, if this process is a child run.
 pub fn inherited_seed() -> Option<Seed> {
-    PARENT.get()?.1.map(Seed)
+    PARENT.get()?.1.seed.map(Seed)
 }
 
 pub(super) fn parent_run() -> Option<ParentRun> {
@@ -69,8 +79,23 @@ pub(super) fn parent_run() -> Option<ParentRun> {
 impl Run {
     /// Connects to the child run that has just been started behind `transport`.
     pub fn connect_child<T: Transport>(&self, transport: T) -> Result<ChildRun<T>, T::Error> {
-        let seed = self.state().header.seed;
-        Subprocess::connect(transport, &seed)
+        let state = self.state();
+        let expectations = state.expectations.text().map(str::to_owned);
+        let config = InheritedConfig { seed: state.header.seed, expectations };
+        drop(state);
+        Subprocess::connect(transport, &config)
+    }
+
+    /// Whether this run is a child run, which forwards its events to a parent.
+    pub fn is_child(&self) -> bool {
+        parent_run().is_some()
+    }
+
+    /// Sends [`RunMessage::Unmounted`], if this is a child run.
+    pub fn report_unmounted(&self) {
+        if let Some(parent) = parent_run() {
+            parent.send(&RunMessage::Unmounted);
+        }
     }
 
     /// Starts the results file for a child run that has sent [`RunMessage::JobConfig`].
@@ -98,8 +123,8 @@ impl Run {
 
 impl RunState {
     fn prepare_child(&mut self, parent: ParentRun, options: &RunOptions) -> Result<(), Error> {
-        if let Some(path) = &options.expect {
-            self.expectations = Expectations::load(path)?;
+        if let Some(text) = PARENT.get().and_then(|(_, config)| config.expectations.as_ref()) {
+            self.expectations = Expectations::parse(text, "--expect".as_ref())?;
         }
         if let Some(dir) = &options.resume {
             self.sharding.resume(dir, Vec::new())?;
