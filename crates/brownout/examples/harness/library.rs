@@ -37,8 +37,8 @@ pub(crate) fn time_copies(is_fork: bool, files: u32) {
 pub(crate) fn time_calls(uses_real_fs: bool) {
     const ROUNDS: u64 = 1000;
     let (dir, page) = (dir(), [7; 4096]);
-    let (a, b, file) =
-        (dir.join("a"), dir.join("b"), fs::File::create_new(dir.join("pages")).unwrap());
+    let (a, b) = (dir.join("a"), dir.join("b"));
+    let file = fs::File::create_new(dir.join("pages")).unwrap();
     let with_real_fs = || -> io::Result<()> {
         File::write_all_at(&file, &page, 0).and(File::read_exact_at(&file, &mut [0; 4096], 0))?;
         RealFs.write(&a, page).and(RealFs.rename(&a, &b)).and(RealFs.sync_dir(&dir))?;

@@ -68,8 +68,8 @@ fn bare_loop(states: u64, check: &str) {
 /// A database-like workload. Each commit rewrites three pages in the first megabyte of `db`, syncs,
 /// and prints a line.
 fn write_pages(commits: u64) {
-    let (db, mut random) =
-        (fs::File::options().write(true).open("db").unwrap(), Rng::new(Seed(1), "pages"));
+    let db = fs::File::options().write(true).open("db").unwrap();
+    let mut random = Rng::new(Seed(1), "pages");
     for commit in 1..=commits {
         for _ in 0..3 {
             db.write_all_at(&random.bytes(4096), 4096 * (1 + random.below(255))).unwrap();
@@ -95,8 +95,8 @@ fn noisy_neighbour() {
     on_all_cores(|core| {
         let mut random = Rng::new(Seed(core), "neighbour");
         while process_start.elapsed().as_secs() < 3600 {
-            let ([busy, idle], started) =
-                ([(); 2].map(|()| Duration::from_millis(random.below(2000))), Instant::now());
+            let [busy, idle] = [(); 2].map(|()| Duration::from_millis(random.below(2000)));
+            let started = Instant::now();
             while started.elapsed() < busy {
                 spin(1000);
             }

@@ -3,31 +3,15 @@
 //! `docs/descriptions.md` documents the format.
 
 use std::path::Path;
-use std::time::Duration;
 
 use brownout_model::{ByteSpan, PersistenceModel};
 use brownout_report::{ByteSize, parse_choice, parse_toml};
 use rustix::io::Errno;
 use serde::de::{Error as _, IntoDeserializer};
-use serde::{Deserialize, Deserializer, Serialize};
-
-use crate::Error;
+use serde::{Deserialize, Deserializer};
 
 /// The label that brownout gives to every volume that it formats.
 pub const VOLUME_LABEL: &str = "BROWNOUT";
-const BUILT_IN: [(&str, &str); 11] = [
-    ("ext4", include_str!("../descriptions/ext4.toml")),
-    ("xfs", include_str!("../descriptions/xfs.toml")),
-    ("btrfs", include_str!("../descriptions/btrfs.toml")),
-    ("fuse2fs", include_str!("../descriptions/fuse2fs.toml")),
-    ("e2fsprogs", include_str!("../descriptions/e2fsprogs.toml")),
-    ("f2fs", include_str!("../descriptions/f2fs.toml")),
-    ("vfat", include_str!("../descriptions/vfat.toml")),
-    ("exfat", include_str!("../descriptions/exfat.toml")),
-    ("squashfs", include_str!("../descriptions/squashfs.toml")),
-    ("erofs", include_str!("../descriptions/erofs.toml")),
-    ("hammer2", include_str!("../descriptions/hammer2.toml")),
-];
 /// Expectation files that list the known defects of Linux filesystems, by filesystem name.
 const KNOWN_DEFECTS: [(&str, &str); 3] = [
     ("ext4", include_str!("../known-defects/ext4.toml")),
@@ -232,7 +216,7 @@ fn names<'d, D: Deserializer<'d>, T: Deserialize<'d>>(input: D) -> Result<Vec<T>
 }
 
 impl FsDescription {
-    fn parse(text: &str) -> Result<Self, String> {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
         let this: Self = match parse_toml(text, Path::new(""), true, |_| Ok(())) {
             Ok(this) => this,
             Err(brownout_report::Error::Malformed { line, cause, .. }) => {
@@ -355,124 +339,9 @@ impl FsDescription {
     }
 }
 
-/// The ways in which a simulated disk breaks the guarantees that a filesystem relies on.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct DiskFaults {
-    /// The size at which the disk tears writes, overriding the description's `atomic-unit`.
-    pub atomic_unit: Option<u64>,
-    /// Whether the disk acknowledges flushes without making anything durable.
-    pub drops_flushes: bool,
-}
-
-/// The user's choice of filesystem: a description, mount options, a volume size and disk faults.
-///
-/// It embeds the description's text, so it can be sent to a guest or stored for replay.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct FsSpec {
-    /// The built-in name or the file path that the user gave.
-    pub given: String,
-    /// The description's TOML text.
-    pub text: String,
-    /// Mount options to add to those in the description.
-    pub options: String,
-    /// The volume size in bytes, if the user set one.
-    pub size: Option<u64>,
-    /// The timeout for each of the description's commands.
-    pub limit: Duration,
-    /// The faults of the simulated disk under the filesystem.
-    #[serde(default)]
-    pub hardware: DiskFaults,
-}
-
-impl FsSpec {
-    /// Loads the built-in description called `name`, or else the description file at that path.
-    pub fn find(name: &str) -> Result<Self, Error> {
-        let text = match BUILT_IN.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) {
-            Some((_, text)) => (*text).to_owned(),
-            // brownout: allow(error-as-fact) reading the file then reports the real error
-            None if Path::new(name).try_exists().unwrap_or(true) => {
-                brownout_report::read_text(name.as_ref())?
-            }
-            None => {
-                return Err(Error::UnknownFilesystem(
-                    name.to_owned(),
-                    BUILT_IN.map(|(known, _)| known).join(", "),
-                ));
-            }
-        };
-        let this = Self {
-            given: name.to_owned(),
-            text,
-            options: String::new(),
-            size: None,
-            limit: Duration::from_secs(300),
-            hardware: DiskFaults::default(),
-        };
-        this.description().map(|_| this)
-    }
-
-    /// Whether the description came from a file rather than being built in.
-    pub fn is_from_file(&self) -> bool {
-        !BUILT_IN.iter().any(|(known, _)| known.eq_ignore_ascii_case(&self.given))
-    }
-
-    /// The volume size to use: the user's size, or else the larger of `min_bytes` and the
-    /// description's minimum.
-    pub fn size_for(&self, description: &FsDescription, min_bytes: u64) -> u64 {
-        self.size.unwrap_or(description.minimum_size.max(min_bytes)).next_multiple_of(4096)
-    }
-
-    /// Fails if the user's size is below the description's minimum, where mkfs may silently omit
-    /// the journal.
-    pub fn validate_size(&self) -> Result<(), Error> {
-        let min_bytes = self.description()?.minimum_size;
-        if self.size.is_some_and(|size| size < min_bytes) {
-            Err(Error::BelowMinimum(min_bytes))
-        } else {
-            Ok(())
-        }
-    }
-
-    /// Parses the description, and applies the user's mount options and disk faults to it.
-    pub fn description(&self) -> Result<FsDescription, Error> {
-        let mut description = FsDescription::parse(&self.text)
-            .map_err(|cause| Error::BadDescription { name: self.given.clone(), cause })?;
-        // `errors=remount-ro` goes last, so that it overrides the superblock and earlier options.
-        // Only in a guest can the user choose another value.
-        let is_user_choice = self.options.contains("errors=") && brownout_sys::is_guest();
-        let guard = (description.is_ext() && !is_user_choice).then_some("errors=remount-ro");
-        description.atomic_unit = self.hardware.atomic_unit.unwrap_or(description.atomic_unit);
-        description.drops_flushes = self.hardware.drops_flushes;
-        let options =
-            [description.options.as_str(), &self.options, guard.unwrap_or_default()].join(",");
-        description.options = options
-            .split(',')
-            .map(str::trim)
-            .filter(|option| !option.is_empty())
-            .collect::<Vec<&str>>()
-            .join(",");
-        if description.options.split(',').any(|option| option.ends_with("=panic")) {
-            return Err(Error::PanicOption(description.options));
-        }
-        Ok(description)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn each_built_in_description_parses_and_has_its_name() {
-        for (name, _) in BUILT_IN {
-            assert_eq!(
-                FsSpec::find(&name.to_uppercase()).unwrap().description().unwrap().name,
-                name
-            );
-            let description = FsSpec::find(name).unwrap().description().unwrap();
-            assert_eq!(description.obsolete_capabilities().count(), 0);
-        }
-    }
 
     #[test]
     fn parsing_a_damaged_description_never_panics() {

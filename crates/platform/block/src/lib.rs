@@ -25,13 +25,13 @@ mod log;
 mod recorder;
 mod recording_volume;
 mod sandbox;
+mod spec;
 mod volume;
 
 pub use crash_images::CrashImageLoop;
 pub use crashes::{BlockCrash, BlockTrace};
 pub use description::{
-    AfterWriteError, DiskFaults, FsCapability, FsDescription, FsHeader, FsSpec, SubvolumeCommands,
-    VOLUME_LABEL,
+    AfterWriteError, FsCapability, FsDescription, FsHeader, SubvolumeCommands, VOLUME_LABEL,
 };
 pub use disk::{ImageDisk, copy_image, memory_file, read_image, replace_image, write_image};
 pub use doctor::doctor;
@@ -41,4 +41,5 @@ pub use log::{WriteLog, WriteLogEntry};
 pub use recorder::{BlockRecorder, RECORDER_COMMAND, serve_recorder};
 pub use recording_volume::{DEFAULT_LATENCY, RecordingVolume};
 pub use sandbox::{MountSandbox, create_scratch, shared_path};
+pub use spec::{DiskFaults, FsSpec};
 pub use volume::{MountRequest, Volume};

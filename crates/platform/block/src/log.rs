@@ -101,20 +101,30 @@ impl WriteLog {
     pub fn parse(bytes: &Bytes, size: u64) -> Result<Self, Error> {
         let mut header = bytes.clone();
         let mut word = || header.try_get_u64_le().unwrap_or(0);
-        let (magic, version, count, sector_bytes) =
-            (word(), word(), word(), word() as u32 as usize);
-        let cause = match (magic, version) {
-            (MAGIC, VERSION) if sector_bytes.is_power_of_two() && (SECTOR_BYTES..=bytes.len()).contains(&sector_bytes) => {
-                let (log, found) = Self::read(bytes.slice(sector_bytes..), sector_bytes, count, size, FLUSH | FUA | DISCARD | MARK | METADATA)?;
-                if found == count {
-                    return Ok(log);
-                }
-                format!("it ends after {found} of its {count} entries. Copy the whole file")
-            }
-            (MAGIC, _) => format!("it has version {version} and a sector size of {sector_bytes}. Only version 1, with a power-of-two sector size from 512, is supported"),
-            _ => "it does not start with the dm-log-writes header. If it is compressed, decompress it".to_owned(),
-        };
-        Err(Error::BadLog(cause))
+        let [magic, version, count] = [word(), word(), word()];
+        let sector_bytes = word() as u32 as usize;
+        let invalid = |cause: String| Err(Error::BadLog(cause));
+        if magic != MAGIC {
+            return invalid("it does not start with the dm-log-writes header. If it is compressed, decompress it".to_owned());
+        }
+        if version != VERSION
+            || !sector_bytes.is_power_of_two()
+            || !(SECTOR_BYTES..=bytes.len()).contains(&sector_bytes)
+        {
+            return invalid(format!(
+                "it has version {version} and a sector size of {sector_bytes}. Only version 1, \
+                 with a power-of-two sector size from 512, is supported"
+            ));
+        }
+        let flags = FLUSH | FUA | DISCARD | MARK | METADATA;
+        let (log, found) =
+            Self::read(bytes.slice(sector_bytes..), sector_bytes, count, size, flags)?;
+        if found != count {
+            return invalid(format!(
+                "it ends after {found} of its {count} entries. Copy the whole file"
+            ));
+        }
+        Ok(log)
     }
 
     /// Parses the headerless log that a [`BlockRecorder`](crate::BlockRecorder) writes.

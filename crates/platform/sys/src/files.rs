@@ -7,6 +7,7 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, IntoRawFd, OwnedFd};
 /// An ioctl number that no Linux driver or filesystem uses. It encodes no argument size.
 pub const UNASSIGNED_IOCTL: u32 = 0xe77f;
 const FS_IOC_FIEMAP: u32 = 0xc020_660b;
+const FIEMAP_FLAG_SYNC: u32 = 1;
 const MAX_EXTENTS: usize = 256;
 const MAX_HANDLE_BYTES: usize = 128;
 
@@ -80,7 +81,7 @@ pub fn extents_from(fd: BorrowedFd<'_>, offset: u64) -> io::Result<Vec<FileExten
     }
     let mut request = Fiemap {
         range: [offset, u64::MAX - offset],
-        flags: 1,
+        flags: FIEMAP_FLAG_SYNC,
         mapped: 0,
         capacity: [MAX_EXTENTS as u32, 0],
         extents: [FileExtent::default(); MAX_EXTENTS],

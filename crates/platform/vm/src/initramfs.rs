@@ -150,10 +150,10 @@ impl Initramfs {
         }
         let (mut sparse, mut inodes) = (Vec::new(), HashMap::new());
         for (path, metadata) in files.finish()? {
-            let (is_first, mut data) =
-                (!inodes.contains_key(&(metadata.dev(), metadata.ino())), Bytes::new());
-            let inode =
-                *inodes.entry((metadata.dev(), metadata.ino())).or_insert(archive.entries + 1);
+            let host_inode = (metadata.dev(), metadata.ino());
+            let is_first = !inodes.contains_key(&host_inode);
+            let inode = *inodes.entry(host_inode).or_insert(archive.entries + 1);
+            let mut data = Bytes::new();
             if metadata.is_symlink() {
                 let target = fs::read_link(&path).map_err(Error::file(&path))?;
                 data = target.into_os_string().into_encoded_bytes().into();

@@ -46,8 +46,8 @@ pub(crate) fn cache_dir() -> PathBuf {
 
 /// Returns the cache directory for the contents of `source`. On a cache miss, `make` fills it.
 fn cached(source: &Path, make: impl FnOnce(&Path) -> Result<(), Error>) -> Result<PathBuf, Error> {
-    let (cache, hash) =
-        (cache_dir(), brownout_report::sha256_of(source).map_err(Error::file(source))?);
+    let hash = brownout_report::sha256_of(source).map_err(Error::file(source))?;
+    let cache = cache_dir();
     let dir = cache.join(&hash[..32]);
     if !path_exists(&dir)? {
         let new = fs::create_dir_all(&cache).and_then(|()| tempfile::tempdir_in(&cache));
