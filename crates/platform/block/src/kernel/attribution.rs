@@ -66,7 +66,7 @@ fn task_id(report: &KernelReport) -> Option<u32> {
 }
 
 fn read_stat(id: u32) -> Option<Stat> {
-    // brownout: allow(error-as-fact) an unreadable process is not evidence of another cause
+    // An unreadable process is not evidence of another cause.
     Process::new(id.cast_signed()).and_then(|process| process.stat()).ok()
 }
 
