@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use brownout_report::{LogSink, RunOptions, parse_nonzero_time};
 use brownout_soak::{
-    CacheMode, Dialect, LoadOptions, QuirkSource, SectorRange, SoakMode, SoakOptions,
-    TargetAddress, TargetOptions, TestOptions, parse_count, without_secret,
+    CacheMode, Dialect, LbaRange, LoadOptions, QuirkSource, SoakMode, SoakOptions, TargetAddress,
+    TargetOptions, TestOptions, parse_count, without_secret,
 };
 use brownout_vm::{GuestCommand, GuestNeeds};
 use clap::{Args, ValueEnum, value_parser};
@@ -208,7 +208,7 @@ pub(crate) struct SoakArgs {
     /// The range to overwrite, in sectors. K, M and G multiply by powers of 1024, and 0x is
     /// hexadecimal
     #[arg(short, long, value_name = "START,LEN", required_unless_present_any = ["resume", "verify_only"])]
-    range: Option<SectorRange>,
+    range: Option<LbaRange>,
     /// Do not ask for confirmation before writing
     #[arg(short, long)]
     yes: bool,

@@ -3,7 +3,7 @@
 use std::io;
 use std::path::PathBuf;
 
-use crate::SectorRange;
+use crate::LbaRange;
 use crate::target::OpenError;
 
 /// Why `brownout soak` could not run. Each message gives the cause and the remedy.
@@ -19,7 +19,7 @@ pub enum Error {
     #[error(
         "the range ({range}) does not fit in the target, which has {sectors} sectors of {sector_bytes} bytes. Note that -r counts sectors, not bytes"
     )]
-    RangeTooLarge { range: SectorRange, sectors: u64, sector_bytes: u32 },
+    RangeTooLarge { range: LbaRange, sectors: u64, sector_bytes: u32 },
     #[error(
         "the range starts or ends inside a page, and buffered I/O would write that whole page. Align it to {0} bytes, or use --cache direct"
     )]

@@ -13,7 +13,7 @@ use rangemap::RangeMap;
 use serde::{Deserialize, Serialize};
 
 use crate::supervisor::files::{replace_file, require_file_type};
-use crate::{Error, SectorRange};
+use crate::{Error, LbaRange};
 
 const FORMAT_PREFIX: &str = "brownout.ledger/";
 const FORMAT: &str = "brownout.ledger/1";
@@ -29,7 +29,7 @@ pub(crate) struct LedgerHeader {
     pub(crate) run_id: u64,
     pub(crate) seed: u64,
     pub(crate) sector_bytes: u32,
-    pub(crate) range: SectorRange,
+    pub(crate) range: LbaRange,
 }
 
 /// A write that the target has completed: its serial number in the run, and the sectors it covered.
@@ -38,7 +38,7 @@ pub(crate) struct LedgerHeader {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct CompletedWrite {
     pub(crate) serial: u64,
-    pub(crate) sectors: SectorRange,
+    pub(crate) sectors: LbaRange,
 }
 
 /// A ledger's header and the latest promise for each sector, sorted by sector.
@@ -76,7 +76,7 @@ impl Ledger {
     fn promises(&self) -> impl Iterator<Item = CompletedWrite> {
         self.serials.iter().map(|(numbers, &serial)| CompletedWrite {
             serial,
-            sectors: SectorRange::new(numbers.start, numbers.end - numbers.start),
+            sectors: LbaRange::new(numbers.start, numbers.end - numbers.start),
         })
     }
 
@@ -119,7 +119,7 @@ impl Ledger {
                         run_id,
                         seed,
                         sector_bytes,
-                        range: SectorRange::new(first, count),
+                        range: LbaRange::new(first, count),
                     };
                     ledger = Some(Self { header, serials: RangeMap::new() });
                 }
@@ -130,8 +130,7 @@ impl Ledger {
                     if !range.contains(first) || !(1..=range.end() - first).contains(&count) {
                         return Err(damaged());
                     }
-                    ledger
-                        .insert(CompletedWrite { serial, sectors: SectorRange::new(first, count) });
+                    ledger.insert(CompletedWrite { serial, sectors: LbaRange::new(first, count) });
                 }
                 word if word.starts_with(FORMAT_PREFIX) => {
                     return Err(syntax_error("this ledger's format is too new. Upgrade brownout"));
@@ -255,14 +254,14 @@ mod tests {
     #[test]
     fn the_file_is_compacted_during_a_long_run() {
         let dir = tempfile::tempdir().unwrap();
-        let (path, range) = (dir.path().join("ledger"), SectorRange::new(0, 10));
+        let (path, range) = (dir.path().join("ledger"), LbaRange::new(0, 10));
         let mut writer = LedgerWriter::create(
             &path,
             LedgerHeader { run_id: 1, seed: 2, sector_bytes: 512, range },
         )
         .unwrap();
         let promises = (1..=110_000)
-            .map(|serial| CompletedWrite { serial, sectors: SectorRange::new(serial % 10, 1) });
+            .map(|serial| CompletedWrite { serial, sectors: LbaRange::new(serial % 10, 1) });
         promises
             .collect::<Vec<CompletedWrite>>()
             .chunks(1000)

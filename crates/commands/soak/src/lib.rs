@@ -31,7 +31,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use engine::serve;
 pub use error::Error;
 pub use options::{LoadOptions, QuirkSource, SoakMode, SoakOptions, TargetOptions, TestOptions};
-pub use sectors::{SectorRange, parse_count};
+pub use sectors::{LbaRange, parse_count};
 pub use supervisor::soak;
 pub use target::{CacheMode, Dialect, TargetAddress, without_secret};
 

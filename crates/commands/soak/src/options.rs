@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use crate::ledger::LedgerContents;
 use crate::message::PowerCutInfo;
 use crate::quirks::Quirk;
-use crate::{CacheMode, Dialect, SectorRange, TargetAddress};
+use crate::{CacheMode, Dialect, LbaRange, TargetAddress};
 
 /// How long a target may take to come back after `--power-cycle`, unless `--reconnect` is given.
 pub(crate) const DEFAULT_BOOT_TIMEOUT: Duration = Duration::from_secs(60);
@@ -19,10 +19,10 @@ pub(crate) const DEFAULT_BOOT_TIMEOUT: Duration = Duration::from_secs(60);
 #[derive(Clone, Debug)]
 pub enum SoakMode {
     /// Overwrite and test this range of sectors.
-    Soak(SectorRange),
+    Soak(LbaRange),
     /// `--verify-only`: check the target against this ledger. A range, if given, must be the
     /// ledger's.
-    Verify(PathBuf, Option<SectorRange>),
+    Verify(PathBuf, Option<LbaRange>),
     /// `--name-suspect`: read this breadcrumb file, and name the command that preceded a crash.
     NameSuspect(PathBuf),
 }
@@ -145,7 +145,7 @@ pub struct SoakOptions {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct SoakPlan {
     pub(crate) target: TargetOptions,
-    pub(crate) range: SectorRange,
+    pub(crate) range: LbaRange,
     pub(crate) load: LoadOptions,
     pub(crate) tests: TestOptions,
     pub(crate) quirks: Vec<Quirk>,

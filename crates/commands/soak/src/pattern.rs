@@ -7,7 +7,7 @@
 
 use brownout_base::{Rng, Seed};
 
-use crate::SectorRange;
+use crate::LbaRange;
 
 /// The first bytes of every sector. The last of them is the version of the sector format.
 pub(crate) const MAGIC: [u8; 8] = *b"BROWNSK1";
@@ -21,7 +21,7 @@ pub(crate) struct WriteOrigin {
     /// number.
     pub(crate) serial: u64,
     pub(crate) queue: u16,
-    pub(crate) sectors: SectorRange,
+    pub(crate) sectors: LbaRange,
 }
 
 /// The first 64 bytes of a written sector, which say where and when the sector was written.
@@ -86,7 +86,7 @@ impl SectorHeader {
         let words = load(sector.first_chunk()?);
         let [magic, run_id, seed, sector, generation, serial, packed, sum] = words;
         let [count, index] = [packed, packed >> FIELD_BITS].map(|field| field % (1 << FIELD_BITS));
-        let sectors = SectorRange::new(
+        let sectors = LbaRange::new(
             sector.checked_sub(index).filter(|first| first.checked_add(count).is_some())?,
             count,
         );
@@ -165,7 +165,7 @@ impl SectorPattern {
     /// The generation of each 512-byte piece of a sector, or `None` if the payload of any piece is
     /// damaged. The header and the last word are not checked.
     pub(crate) fn piece_generations(&self, bytes: &[u8], sector: u64) -> Option<Vec<u64>> {
-        let (mut expected, sectors) = (vec![0; bytes.len()], SectorRange::new(sector, 1));
+        let (mut expected, sectors) = (vec![0; bytes.len()], LbaRange::new(sector, 1));
         let pieces = (0..bytes.len()).step_by(512).map(|start| {
             let (from, to) = (start.max(HEADER_BYTES), (start + 512).min(bytes.len() - 8));
             let noise = self.noise[(from - HEADER_BYTES) / 64];
@@ -216,7 +216,7 @@ mod tests {
     use super::*;
 
     fn sector_data(pattern: &SectorPattern, sector: u64, generation: u64) -> Vec<u8> {
-        let (mut bytes, sectors) = (vec![0; 512], SectorRange::new(sector / 2 * 2, 9));
+        let (mut bytes, sectors) = (vec![0; 512], LbaRange::new(sector / 2 * 2, 9));
         pattern.fill(&mut bytes, sector, generation, WriteOrigin { serial: 77, queue: 3, sectors });
         bytes
     }
@@ -228,7 +228,7 @@ mod tests {
         let header = pattern.verify(&bytes, 1 << 40 | 1).unwrap();
         assert_eq!(
             (header.generation, header.origin.sectors),
-            (1 << 33, SectorRange::new(1 << 40, 9))
+            (1 << 33, LbaRange::new(1 << 40, 9))
         );
         for bit in 0..4096 {
             bytes[bit / 8] ^= 1 << (bit % 8);

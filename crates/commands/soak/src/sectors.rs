@@ -8,12 +8,12 @@ use serde::{Deserialize, Serialize};
 
 /// A range of consecutive sectors, given by its first sector and its length.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct SectorRange {
+pub struct LbaRange {
     pub(crate) first: u64,
     pub(crate) count: u64,
 }
 
-impl SectorRange {
+impl LbaRange {
     pub(crate) fn new(first: u64, count: u64) -> Self {
         Self { first, count }
     }
@@ -44,7 +44,7 @@ impl SectorRange {
     }
 }
 
-impl fmt::Display for SectorRange {
+impl fmt::Display for LbaRange {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.count {
             0 | 1 => write!(out, "sector {}", self.first),
@@ -54,7 +54,7 @@ impl fmt::Display for SectorRange {
 }
 
 /// Parses `START,LEN`.
-impl FromStr for SectorRange {
+impl FromStr for LbaRange {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -93,12 +93,12 @@ mod tests {
 
     #[test]
     fn range_suffixes_are_powers_of_1024_and_bad_ranges_are_refused() {
-        assert_eq!("0x200, 2k".parse(), Ok(SectorRange::new(512, 2048)));
-        assert_eq!("1G,0x10M".parse(), Ok(SectorRange::new(1 << 30, 16 << 20)));
+        assert_eq!("0x200, 2k".parse(), Ok(LbaRange::new(512, 2048)));
+        assert_eq!("1G,0x10M".parse(), Ok(LbaRange::new(1 << 30, 16 << 20)));
         for bad in
             ["5", "1,0", "-1,4", "1,", "1,2,3", "1.5K,1", "0xffffffffffffffff,1", "1,99999999999G"]
         {
-            assert!(bad.parse::<SectorRange>().is_err(), "{bad}");
+            assert!(bad.parse::<LbaRange>().is_err(), "{bad}");
         }
     }
 }

@@ -15,7 +15,7 @@ use crate::fingerprint::Fingerprint;
 use crate::ledger::{Ledger, LedgerContents, LedgerWriter};
 use crate::message::{EngineMessage, EngineQuestion, MediumChange, NO, PowerCutInfo, STOP, YES};
 use crate::options::SoakPlan;
-use crate::{Error, SectorRange, SoakMode, SoakOptions, quirks};
+use crate::{Error, LbaRange, SoakMode, SoakOptions, quirks};
 
 /// How many recent requests a finding shows. The evidence directory gets the full list.
 const SHOWN_OPERATIONS: usize = 8;
@@ -33,7 +33,7 @@ enum EngineExit {
 struct SoakSupervisor<'a> {
     options: &'a SoakOptions,
     run: &'a Run,
-    range: SectorRange,
+    range: LbaRange,
     breadcrumbs: Option<BreadcrumbLog>,
     ledger: Option<LedgerWriter>,
     saved_fingerprint: Option<Fingerprint>,

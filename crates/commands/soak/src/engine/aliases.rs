@@ -11,14 +11,14 @@ use super::classify::{DamageKind, misplacement_cause};
 use super::diagnosis::describe_header;
 use super::io_queue::IoQueue;
 use super::shared::SharedState;
-use crate::SectorRange;
+use crate::LbaRange;
 use crate::pattern::SectorHeader;
 
 /// The sizes at which a byte offset, and a number of 512-byte sectors, no longer fit in 32 bits.
 pub(super) const BOUNDARIES: [u64; 2] = [4 << 30, 2 << 40];
 
 /// Reads `sectors`, and reports the first that holds data which this run wrote to another sector.
-fn check_not_aliased(queue: &mut IoQueue<'_>, sectors: SectorRange) -> EngineResult {
+fn check_not_aliased(queue: &mut IoQueue<'_>, sectors: LbaRange) -> EngineResult {
     let shared = queue.shared;
     for part in sectors.chunks(shared.limits.chunk_sectors) {
         let bytes = queue.read_unverified(part)?.unwrap_or_default();
@@ -45,8 +45,7 @@ fn check_not_aliased(queue: &mut IoQueue<'_>, sectors: SectorRange) -> EngineRes
                     .note("expected", "no data that this run wrote to another sector")
                     .note("it claims", describe_header(bytes, shared.pattern.run_id))
                     .note("beware", outside);
-                queue
-                    .report(check, SectorRange::new(header.sector, 1).clip(shared.range.numbers()));
+                queue.report(check, LbaRange::new(header.sector, 1).clip(shared.range.numbers()));
                 return queue.drain();
             }
         }
@@ -70,21 +69,21 @@ pub(super) fn check_sample(
     aliases.retain(|&alias| {
         alias < shared.info.sectors() && (is_unfilled || !shared.range.contains(alias))
     });
-    aliases.into_iter().try_for_each(|alias| check_not_aliased(queue, SectorRange::new(alias, 1)))
+    aliases.into_iter().try_for_each(|alias| check_not_aliased(queue, LbaRange::new(alias, 1)))
 }
 
 /// Where the part of `range` above `boundary` would land if addresses wrapped at `boundary`,
 /// excluding `range` itself.
-fn wrapped_ranges(range: SectorRange, boundary: u64) -> impl Iterator<Item = SectorRange> {
+fn wrapped_ranges(range: LbaRange, boundary: u64) -> impl Iterator<Item = LbaRange> {
     let above = range.clip(boundary..u64::MAX);
-    let wrapped = SectorRange::new(above.first % boundary, above.count.min(boundary));
+    let wrapped = LbaRange::new(above.first % boundary, above.count.min(boundary));
     let parts =
-        [wrapped.clip(0..boundary), SectorRange::new(0, wrapped.end().saturating_sub(boundary))];
+        [wrapped.clip(0..boundary), LbaRange::new(0, wrapped.end().saturating_sub(boundary))];
     parts.into_iter().map(move |part| part.clip(0..range.first)).filter(|part| part.count > 0)
 }
 
 /// The sectors below the test range on which `sectors` would land if the target wrapped addresses.
-pub(super) fn aliases_of(shared: &SharedState<'_>, sectors: SectorRange) -> Vec<SectorRange> {
+pub(super) fn aliases_of(shared: &SharedState<'_>, sectors: LbaRange) -> Vec<LbaRange> {
     // With sectors larger than 512 bytes, sector numbers overflow 32 bits above 2 TiB.
     let mut boundaries: Vec<u64> =
         BOUNDARIES.iter().map(|bytes| bytes / shared.offset(1)).chain([1 << 32]).collect();
@@ -109,11 +108,11 @@ mod tests {
     #[test]
     fn every_alias_outside_the_range_is_read() {
         for (first, count) in (0..35).flat_map(|first| (1..25).map(move |count| (first, count))) {
-            let range = SectorRange::new(first, count);
+            let range = LbaRange::new(first, count);
             let aliases = range.numbers().filter(|&sector| sector >= 10).map(|sector| sector % 10);
             let expected: BTreeSet<u64> = aliases.filter(|&alias| !range.contains(alias)).collect();
             assert_eq!(
-                wrapped_ranges(range, 10).flat_map(SectorRange::numbers).collect::<BTreeSet<u64>>(),
+                wrapped_ranges(range, 10).flat_map(LbaRange::numbers).collect::<BTreeSet<u64>>(),
                 expected,
                 "{range}"
             );

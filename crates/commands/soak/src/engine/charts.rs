@@ -7,7 +7,7 @@ use std::time::Duration;
 use brownout_base::{Axis, Chart, Figure, FigureData, MetricUnit};
 
 use super::request_log::{LATENCY_CLASSES, RequestCounts};
-use crate::SectorRange;
+use crate::LbaRange;
 
 const FIRST_INTERVAL: Duration = Duration::from_millis(200);
 /// Above this many samples, every other sample is dropped and the sampling interval doubles.
@@ -77,7 +77,7 @@ impl ChartData {
     }
 
     /// Builds the charts, and a map of `range` with the title `map_title`.
-    pub(super) fn figures(&self, range: SectorRange, map_title: &str) -> Vec<Figure> {
+    pub(super) fn figures(&self, range: LbaRange, map_title: &str) -> Vec<Figure> {
         let chart = |title: &str, y_axis: Axis, series: Vec<(String, Vec<[f64; 2]>)>| {
             let axes = [Axis::linear("time since the soak began", MetricUnit::Nanoseconds), y_axis];
             Figure::new(title, FigureData::Chart(Chart { axes, series, is_joined: true }))

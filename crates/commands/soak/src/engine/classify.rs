@@ -4,7 +4,7 @@ use brownout_report::format_size;
 
 use super::guarded_link::PREFILLS;
 use super::table::{ExpectedSector, SectorContent};
-use crate::SectorRange;
+use crate::LbaRange;
 use crate::pattern::{HEADER_BYTES, MAGIC, SectorHeader, SectorPattern, WriteOrigin, is_all};
 
 /// The four ways in which a sector's data can be wrong. Each has its own check id.
@@ -91,7 +91,7 @@ impl BadSector<'_> {
                 (header.sector, header.generation) == (self.sector, self.expected.generation)
             });
             let unknown =
-                WriteOrigin { serial: 0, queue: 0, sectors: SectorRange::new(self.sector, 1) };
+                WriteOrigin { serial: 0, queue: 0, sectors: LbaRange::new(self.sector, 1) };
             let origin =
                 own.map(|header| header.origin).or(self.find_missed_write(None)).unwrap_or(unknown);
             self.pattern.fill(&mut bytes, self.sector, self.expected.generation, origin);
@@ -262,9 +262,9 @@ mod tests {
     #[test]
     fn each_kind_of_damage_is_classified_correctly() {
         let (pattern, earlier) = (SectorPattern::new(1, 2, 512), SectorPattern::new(9, 2, 512));
-        let write = |serial| WriteOrigin { serial, queue: 0, sectors: SectorRange::new(0, 8) };
+        let write = |serial| WriteOrigin { serial, queue: 0, sectors: LbaRange::new(0, 8) };
         let sector_data = |pattern: &SectorPattern, sector: u64, generation| {
-            let (mut bytes, sectors) = (vec![0; 512], SectorRange::new(sector, 1));
+            let (mut bytes, sectors) = (vec![0; 512], LbaRange::new(sector, 1));
             pattern.fill(
                 &mut bytes,
                 sector,

@@ -7,13 +7,13 @@ use super::classify::{BadSector, DamageKind};
 use super::guarded_link::PREFILLS;
 use super::io_queue::IoQueue;
 use super::{EarlyExit, EngineResult};
-use crate::SectorRange;
+use crate::LbaRange;
 use crate::pattern::WriteOrigin;
 use crate::target::IoOp;
 
 /// Runs the control. `queue` must be idle, and the range must have been filled.
 pub(super) fn run(queue: &mut IoQueue<'_>) -> EngineResult {
-    let (shared, first) = (queue.shared, SectorRange::new(queue.shared.range.first, 1));
+    let (shared, first) = (queue.shared, LbaRange::new(queue.shared.range.first, 1));
     queue.transfer(IoOp::Write, first)?;
     queue.transfer(IoOp::Read, first)?;
     let read = queue
@@ -30,7 +30,7 @@ pub(super) fn run(queue: &mut IoQueue<'_>) -> EngineResult {
                 &mut bytes,
                 sector,
                 generation,
-                WriteOrigin { serial: 0, queue: 0, sectors: SectorRange::new(sector, 1) },
+                WriteOrigin { serial: 0, queue: 0, sectors: LbaRange::new(sector, 1) },
             );
         };
         match kind {

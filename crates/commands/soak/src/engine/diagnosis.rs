@@ -8,7 +8,7 @@ use super::guarded_link::PREFILLS;
 use super::io_queue::{IoQueue, SectorIo};
 use super::request_log::format_requests;
 use super::table::{ExpectedSector, SectorContent};
-use crate::SectorRange;
+use crate::LbaRange;
 use crate::pattern::{SectorHeader, WriteOrigin};
 use crate::target::{GuardedBuffer, IoOp};
 
@@ -82,8 +82,8 @@ fn covering_writes(
 ) -> EngineResult<Vec<WriteOrigin>> {
     let (shared, mut found) = (queue.shared, Vec::new());
     let radius = shared.limits.chunk_sectors.min(256);
-    let around = SectorRange::new(sector.saturating_sub(radius), 2 * radius + 1)
-        .clip(shared.range.numbers());
+    let around =
+        LbaRange::new(sector.saturating_sub(radius), 2 * radius + 1).clip(shared.range.numbers());
     // Other queues may be writing these sectors, but an intact sector still describes a real write.
     for part in around.chunks(radius.div_ceil(2)) {
         let Some(buffer) = queue
@@ -108,7 +108,7 @@ fn covering_writes(
 /// `queue` must be idle, and must still hold the read's stripe locks.
 pub(super) fn investigate(queue: &mut IoQueue<'_>, bad_read: &BadRead) -> EngineResult {
     let BadRead { io, serial, sector, expected, .. } = *bad_read;
-    let (shared, one_sector) = (queue.shared, SectorRange::new(sector, 1));
+    let (shared, one_sector) = (queue.shared, LbaRange::new(sector, 1));
     let (byte_range, request) =
         (shared.byte_range(one_sector), shared.request(IoOp::Read, io.sectors, io.dialect));
     let records = shared.ctx.logs.recent();
@@ -140,13 +140,13 @@ pub(super) fn investigate(queue: &mut IoQueue<'_>, bad_read: &BadRead) -> Engine
         last_change: last_change.map(|record| record.serial),
     };
     wrong.iter().for_each(|&other| {
-        shared.table.set_content(SectorRange::new(other, 1), SectorContent::Unknown)
+        shared.table.set_content(LbaRange::new(other, 1), SectorContent::Unknown)
     });
     let SectorDiagnosis { kind, symptom, cause } = bad_sector.diagnose();
     let message = format!("{}: sector {sector} {symptom}", kind.title());
     let mut check = Check::new(format!("data/{}", kind.name()), Status::Fail, message);
     wrong.iter().for_each(|&other| {
-        shared.ctx.mark_bad(shared.byte_range(SectorRange::new(other, 1)), &check.id)
+        shared.ctx.mark_bad(shared.byte_range(LbaRange::new(other, 1)), &check.id)
     });
     check.detail.excerpt = diff_table(&bad_sector.expected_bytes(), found, second);
     let again = match second {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use rangemap::RangeSet;
 
 use crate::ledger::CompletedWrite;
-use crate::{SectorRange, locked};
+use crate::{LbaRange, locked};
 
 /// The writes that are not yet known to be durable. A flush covers only the writes that completed
 /// before it was sent.
@@ -78,11 +78,11 @@ impl FlushTracker {
     }
 
     /// If the last write to `sector` may be lost, returns the range of such sectors around it.
-    pub(super) fn maybe_lost(&self, sector: u64) -> Option<SectorRange> {
+    pub(super) fn maybe_lost(&self, sector: u64) -> Option<LbaRange> {
         locked(&self.state)
             .maybe_lost
             .get(&sector)
-            .map(|run| SectorRange::new(run.start, run.end - run.start))
+            .map(|run| LbaRange::new(run.start, run.end - run.start))
     }
 }
 
@@ -91,7 +91,7 @@ mod tests {
     use super::*;
 
     fn write(serial: u64) -> CompletedWrite {
-        CompletedWrite { serial, sectors: SectorRange::new(serial * 10, 1) }
+        CompletedWrite { serial, sectors: LbaRange::new(serial * 10, 1) }
     }
 
     #[test]

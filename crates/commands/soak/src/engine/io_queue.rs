@@ -18,7 +18,7 @@ use crate::target::{
     Dialect, GuardedBuffer, IoFlag, IoJob, IoOp, IoReply, IoRequest, LinkError, LinkPurpose,
     TargetError,
 };
-use crate::{Error, SectorRange};
+use crate::{Error, LbaRange};
 
 /// How long to wait before reconnecting, so that the server finishes the lost connection's writes
 /// before the same sectors are written again.
@@ -35,7 +35,7 @@ const SCSI_IDLE_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Clone, Copy, Debug)]
 pub(super) struct SectorIo {
     pub(super) op: IoOp,
-    pub(super) sectors: SectorRange,
+    pub(super) sectors: LbaRange,
     pub(super) dialect: Dialect,
     pub(super) flag: IoFlag,
     /// How many bytes into a page the request's buffer starts.
@@ -49,7 +49,7 @@ pub(super) struct SectorIo {
 }
 
 impl SectorIo {
-    pub(super) fn new(op: IoOp, sectors: SectorRange, dialect: Dialect) -> Self {
+    pub(super) fn new(op: IoOp, sectors: LbaRange, dialect: Dialect) -> Self {
         Self {
             op,
             sectors,
@@ -125,7 +125,7 @@ impl<'w> IoQueue<'w> {
     }
 
     /// Picks the dialect with index `choice`, or the next one that can address `sectors`.
-    pub(super) fn pick_dialect(&self, choice: u64, sectors: SectorRange) -> Dialect {
+    pub(super) fn pick_dialect(&self, choice: u64, sectors: LbaRange) -> Dialect {
         let reaches = |dialect: &Dialect| dialect.can_address(sectors.first, sectors.count);
         let mut from_choice =
             self.dialects.iter().cycle().skip(choice as usize % self.dialects.len().max(1));
@@ -223,7 +223,7 @@ impl<'w> IoQueue<'w> {
                 );
                 self.report(
                     Check::new("target/geometry-stable", Status::Fail, message),
-                    SectorRange::default(),
+                    LbaRange::default(),
                 );
             }
             _ => {}
@@ -233,7 +233,7 @@ impl<'w> IoQueue<'w> {
         }
     }
 
-    fn verify_block_status(&mut self, sectors: SectorRange, units: &[u8]) {
+    fn verify_block_status(&mut self, sectors: LbaRange, units: &[u8]) {
         let shared = self.shared;
         let holds_data = |sector: u64| {
             matches!(
@@ -251,7 +251,7 @@ impl<'w> IoQueue<'w> {
             let cause = "a lost write, or a wrong allocation map, which makes a copy that skips holes lose data";
             self.report(
                 Check::new("data/status", Status::Fail, message).note("likely cause", cause),
-                SectorRange::new(sector, 1),
+                LbaRange::new(sector, 1),
             );
         }
     }
@@ -301,7 +301,7 @@ impl<'w> IoQueue<'w> {
     }
 
     /// Reports a finding about `sectors`, and counts it towards the queue's failure limit.
-    pub(super) fn report(&mut self, check: Check, sectors: SectorRange) {
+    pub(super) fn report(&mut self, check: Check, sectors: LbaRange) {
         let byte_range =
             Some(self.shared.byte_range(sectors)).filter(|byte_range| !byte_range.is_empty());
         self.failures += u32::from(
@@ -449,10 +449,7 @@ impl<'w> IoQueue<'w> {
 
     /// Reads `sectors` without verifying them, so they may lie outside the range. If a read fails,
     /// it is reported and `None` is returned.
-    pub(super) fn read_unverified(
-        &mut self,
-        sectors: SectorRange,
-    ) -> EngineResult<Option<Vec<u8>>> {
+    pub(super) fn read_unverified(&mut self, sectors: LbaRange) -> EngineResult<Option<Vec<u8>>> {
         let mut bytes = Vec::new();
         for part in sectors.chunks(self.shared.limits.chunk_sectors) {
             let io = SectorIo::new(IoOp::Read, part, self.pick_dialect(0, part));
@@ -471,7 +468,7 @@ impl<'w> IoQueue<'w> {
 
     /// Writes `sectors`, or reads and verifies them, one request at a time. The caller must hold
     /// their stripe locks, or be the only queue that is running.
-    pub(super) fn transfer(&mut self, op: IoOp, sectors: SectorRange) -> EngineResult {
+    pub(super) fn transfer(&mut self, op: IoOp, sectors: LbaRange) -> EngineResult {
         let mut parts = sectors.chunks(self.shared.limits.chunk_sectors);
         parts.try_for_each(|part| {
             self.execute(SectorIo::new(op, part, self.pick_dialect(0, part))).map(drop)
@@ -482,8 +479,8 @@ impl<'w> IoQueue<'w> {
     pub(super) fn flush(&mut self) -> EngineResult {
         let io = SectorIo::new(
             IoOp::Flush,
-            SectorRange::default(),
-            self.pick_dialect(0, SectorRange::default()),
+            LbaRange::default(),
+            self.pick_dialect(0, LbaRange::default()),
         );
         if self.shared.works(crate::target::IoFeature::Flush) {
             self.execute(io).map(drop)

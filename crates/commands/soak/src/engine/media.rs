@@ -13,7 +13,7 @@ use crate::message::{EngineQuestion, MediumChange};
 use crate::pattern::SectorHeader;
 use crate::target::scsi::Cdb;
 use crate::target::{IoOp, IoReply, IoRequest, LinkPurpose, TargetError};
-use crate::{Error, SectorRange};
+use crate::{Error, LbaRange};
 
 const ID: &str = "media/change";
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -96,7 +96,7 @@ pub(super) fn change_medium<'w>(
 ) -> EngineResult<Vec<IoQueue<'w>>> {
     let (ctx, ends) = (
         shared.ctx,
-        [shared.range.first, shared.range.end() - 1].map(|sector| SectorRange::new(sector, 1)),
+        [shared.range.first, shared.range.end() - 1].map(|sector| LbaRange::new(sector, 1)),
     );
     if let Some(quirk) = ctx.quirks().skips("eject") {
         ctx.skip(ID.to_owned(), format!("quirk {quirk}"));

@@ -15,7 +15,7 @@ use crate::target::{
     BlockTarget, Dialect, IoFeature, IoOp, IoRequest, LinkPurpose, MAX_TRANSFER_BYTES, MultiConn,
     OpenError, TargetInfo, TargetLink,
 };
-use crate::{Error, SectorRange};
+use crate::{Error, LbaRange};
 
 const DEFAULT_CHUNK_BYTES: u32 = 128 << 10;
 /// The largest transfer that is tested on a target that states no maximum.
@@ -212,7 +212,7 @@ fn describe_signatures(
 ) -> EngineResult<String> {
     let (info, mut start) = (link.info().clone(), Vec::new());
     let sector_bytes = u64::from(info.sector_bytes);
-    for part in SectorRange::new(first, SCAN_BYTES / sector_bytes)
+    for part in LbaRange::new(first, SCAN_BYTES / sector_bytes)
         .clip(0..info.sectors())
         .chunks(limits.chunk_sectors)
     {

@@ -20,7 +20,7 @@ use crate::message::{EngineMessage, EngineQuestion};
 use crate::target::{
     BlockTarget, FeatureSupport, IoFeature, IoOp, LinkError, LinkPurpose, MultiConn, OpenError,
 };
-use crate::{Dialect, Error, SectorRange, locked};
+use crate::{Dialect, Error, LbaRange, locked};
 
 /// The fill flushes after this many bytes, so that no single flush is slow enough to look like a
 /// hang.
@@ -69,7 +69,7 @@ fn run_in_parallel<'w>(
 fn sweep(
     queues: &mut [IoQueue<'_>],
     op: IoOp,
-    sectors: SectorRange,
+    sectors: LbaRange,
     activity: &'static str,
 ) -> EngineResult {
     let next = AtomicU64::new(0);
@@ -92,7 +92,7 @@ fn sweep(
                 }
                 let index = next.fetch_add(1, Ordering::Relaxed);
                 let part =
-                    SectorRange::new(sectors.first + index * chunk, chunk).clip(sectors.numbers());
+                    LbaRange::new(sectors.first + index * chunk, chunk).clip(sectors.numbers());
                 if part.count == 0 {
                     return queue.drain();
                 }
@@ -126,7 +126,7 @@ pub(super) fn fill(queues: &mut [IoQueue<'_>]) -> EngineResult {
         // Write one sector first and look for it elsewhere, to limit the damage if the device
         // wraps.
         rest.count -= 1;
-        queue.transfer(IoOp::Write, SectorRange::new(rest.end(), 1))?;
+        queue.transfer(IoOp::Write, LbaRange::new(rest.end(), 1))?;
         queue.flush()?;
         aliases::check_sample(queue, rest.end(), true)?;
     }
@@ -141,7 +141,7 @@ pub(super) fn audit(queues: &mut [IoQueue<'_>], id: &str, activity: &'static str
     if shared.info.is_cached {
         queue.link.call(shared.request(
             IoOp::Cache,
-            SectorRange::default(),
+            LbaRange::default(),
             shared.info.dialects[0],
         ))?;
     }

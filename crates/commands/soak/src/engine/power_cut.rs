@@ -19,7 +19,7 @@ use crate::target::{
     self, BlockTarget, GuardedBuffer, IoFeature, IoFlag, IoJob, IoOp, IoReply, IoRequest,
     LinkPurpose,
 };
-use crate::{SectorRange, locked};
+use crate::{LbaRange, locked};
 
 pub(super) const ID: &str = "durability/power-cut";
 /// The time between reads during the command, and between attempts to make a new link.
@@ -55,7 +55,7 @@ pub(super) fn run(queue: &mut IoQueue<'_>) -> EngineResult {
     let mut unflushed = shared.flushes.pending();
     unflushed.sort_by_key(|write| write.sectors.first);
     ctx.send_figures();
-    let (first, dialect) = (SectorRange::new(shared.range.first, 1), queue.link.info().dialects[0]);
+    let (first, dialect) = (LbaRange::new(shared.range.first, 1), queue.link.info().dialects[0]);
     let read = shared.request(IoOp::Read, first, dialect);
     let done = IoReply::Done(read.len.into());
     let mut is_working = thread::scope(|scope| -> EngineResult<bool> {
@@ -74,7 +74,7 @@ pub(super) fn run(queue: &mut IoQueue<'_>) -> EngineResult {
     })?;
     if is_working {
         if shared.info.is_cached {
-            queue.link.call(shared.request(IoOp::Cache, SectorRange::default(), dialect))?;
+            queue.link.call(shared.request(IoOp::Cache, LbaRange::default(), dialect))?;
         }
         is_working = queue.link.call(read)?.1 == done;
     }

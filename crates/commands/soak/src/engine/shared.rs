@@ -9,7 +9,7 @@ use super::flush_tracker::FlushTracker;
 use super::opening::IoLimits;
 use super::stripes::StripeLocks;
 use super::table::{ExpectedSector, SectorContent, SectorTable};
-use crate::SectorRange;
+use crate::LbaRange;
 use crate::ledger::CompletedWrite;
 use crate::message::{EngineMessage, EngineQuestion};
 use crate::pattern::{SectorHeader, SectorPattern, WriteOrigin, is_all};
@@ -23,7 +23,7 @@ pub(super) struct SharedState<'t> {
     /// The target's properties, as the first link reported them.
     pub(super) info: TargetInfo,
     pub(super) limits: IoLimits,
-    pub(super) range: SectorRange,
+    pub(super) range: LbaRange,
     pub(super) pattern: SectorPattern,
     pub(super) table: SectorTable,
     pub(super) stripes: StripeLocks,
@@ -64,11 +64,11 @@ impl<'t> SharedState<'t> {
         sector * u64::from(self.info.sector_bytes)
     }
 
-    pub(super) fn byte_range(&self, sectors: SectorRange) -> std::ops::Range<u64> {
+    pub(super) fn byte_range(&self, sectors: LbaRange) -> std::ops::Range<u64> {
         self.offset(sectors.first)..self.offset(sectors.end())
     }
 
-    pub(super) fn request(&self, op: IoOp, sectors: SectorRange, dialect: Dialect) -> IoRequest {
+    pub(super) fn request(&self, op: IoOp, sectors: LbaRange, dialect: Dialect) -> IoRequest {
         IoRequest::new(op, self.offset(sectors.first), self.offset(sectors.count) as u32, dialect)
     }
 

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
-use crate::SectorRange;
+use crate::LbaRange;
 
 /// The bit of a lock word that marks a writer. The bits below it count the readers.
 const WRITER: u32 = 1 << 31;
@@ -40,14 +40,14 @@ fn unlock(locks: &[AtomicU32], mode: StripeLockMode) {
 }
 
 impl StripeLocks {
-    pub(super) fn new(range: SectorRange, stripe_sectors: u64) -> Self {
+    pub(super) fn new(range: LbaRange, stripe_sectors: u64) -> Self {
         let skew = u64::from(range.first.is_multiple_of(2));
         let locks =
             (0..(range.count + skew).div_ceil(stripe_sectors)).map(|_| AtomicU32::new(0)).collect();
         Self { first: range.first, skew, stripe_sectors, locks }
     }
 
-    fn locks_for(&self, sectors: SectorRange, mode: StripeLockMode) -> &[AtomicU32] {
+    fn locks_for(&self, sectors: LbaRange, mode: StripeLockMode) -> &[AtomicU32] {
         if mode == StripeLockMode::None || sectors.count == 0 {
             return &[];
         }
@@ -57,7 +57,7 @@ impl StripeLocks {
     }
 
     /// Takes the locks of all of `sectors` without waiting, or takes none and returns false.
-    pub(super) fn try_lock(&self, sectors: SectorRange, mode: StripeLockMode) -> bool {
+    pub(super) fn try_lock(&self, sectors: LbaRange, mode: StripeLockMode) -> bool {
         let taken = |state: u32| {
             if mode == StripeLockMode::Exclusive {
                 (state == 0).then_some(WRITER)
@@ -73,7 +73,7 @@ impl StripeLocks {
 
     /// Waits for an exclusive lock on `sectors`. To avoid deadlock, only one thread may call this,
     /// and it must have no request in flight.
-    pub(super) fn lock_exclusive(&self, sectors: SectorRange) {
+    pub(super) fn lock_exclusive(&self, sectors: LbaRange) {
         for lock in self.locks_for(sectors, StripeLockMode::Exclusive) {
             while lock.fetch_or(WRITER, Acquire) >= WRITER {
                 std::thread::sleep(LOCK_RETRY_INTERVAL);
@@ -84,7 +84,7 @@ impl StripeLocks {
         }
     }
 
-    pub(super) fn unlock(&self, sectors: SectorRange, mode: StripeLockMode) {
+    pub(super) fn unlock(&self, sectors: LbaRange, mode: StripeLockMode) {
         unlock(self.locks_for(sectors, mode), mode);
     }
 }
@@ -96,15 +96,15 @@ mod tests {
     #[test]
     fn readers_share_a_stripe_and_a_refused_writer_holds_no_lock() {
         let (stripes, [all, end]) = (
-            StripeLocks::new(SectorRange::new(5, 30), 10),
-            [SectorRange::new(5, 30), SectorRange::new(34, 1)],
+            StripeLocks::new(LbaRange::new(5, 30), 10),
+            [LbaRange::new(5, 30), LbaRange::new(34, 1)],
         );
         assert!(
             stripes.try_lock(end, StripeLockMode::Shared)
                 && stripes.try_lock(end, StripeLockMode::Shared)
         );
         assert!(!stripes.try_lock(all, StripeLockMode::Exclusive));
-        assert!(stripes.try_lock(SectorRange::new(5, 20), StripeLockMode::Exclusive));
-        assert!(!stripes.try_lock(SectorRange::new(24, 1), StripeLockMode::Shared));
+        assert!(stripes.try_lock(LbaRange::new(5, 20), StripeLockMode::Exclusive));
+        assert!(!stripes.try_lock(LbaRange::new(24, 1), StripeLockMode::Shared));
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use crate::{SectorRange, locked};
+use crate::{LbaRange, locked};
 
 const CONTENT_BITS: u32 = 2;
 const LOW_BITS: u32 = u32::BITS - CONTENT_BITS;
@@ -45,7 +45,7 @@ pub(super) struct SectorTable {
 impl SectorTable {
     pub(super) const BYTES_PER_SECTOR: u64 = size_of::<AtomicU32>() as u64;
 
-    pub(super) fn new(range: SectorRange) -> Self {
+    pub(super) fn new(range: LbaRange) -> Self {
         let cells = (0..range.count).map(|_| AtomicU32::new(0)).collect();
         Self {
             first: range.first,
@@ -94,7 +94,7 @@ impl SectorTable {
     }
 
     /// Sets the expected content of `sectors`. Their generations are kept, so that none is reused.
-    pub(super) fn set_content(&self, sectors: SectorRange, content: SectorContent) {
+    pub(super) fn set_content(&self, sectors: LbaRange, content: SectorContent) {
         for cell in sectors.numbers().map(|sector| self.cell(sector)) {
             cell.store(
                 cell.load(Relaxed) >> CONTENT_BITS << CONTENT_BITS | content as u32,
@@ -110,13 +110,13 @@ mod tests {
 
     #[test]
     fn a_generation_keeps_counting_past_30_bits() {
-        let table = SectorTable::new(SectorRange::new(10, 2));
+        let table = SectorTable::new(LbaRange::new(10, 2));
         table.cell(11).store(u32::MAX - 4, Relaxed);
         assert_eq!(
             [(); 3].map(|()| table.next_generation(11)),
             [(1 << 30) - 1, 1 << 30, (1 << 30) + 1]
         );
-        table.set_content(SectorRange::new(11, 1), SectorContent::Zero);
+        table.set_content(LbaRange::new(11, 1), SectorContent::Zero);
         assert_eq!(
             table.expected(11),
             ExpectedSector { content: SectorContent::Zero, generation: (1 << 30) + 1 }

@@ -9,7 +9,7 @@ use super::EngineResult;
 use super::io_queue::{IoQueue, SectorIo};
 use super::matrix::TestMatrix;
 use super::stripes::{LOCK_RETRY_INTERVAL, StripeLockMode};
-use crate::SectorRange;
+use crate::LbaRange;
 use crate::target::{Dialect, FeatureSupport, IoFeature, IoFlag, IoOp};
 
 const ABORT_ONE_IN: u64 = 1000;
@@ -34,7 +34,7 @@ pub(super) struct TrafficGenerator {
     has_whole_reads: bool,
     sends_aborts: bool,
     /// The last few ranges that were modified, which later requests are biased towards.
-    recent: [SectorRange; 8],
+    recent: [LbaRange; 8],
     /// A request that found only locked locations. It is retried, because a new one would skew the
     /// mix.
     deferred: Option<SectorIo>,
@@ -84,7 +84,7 @@ impl TrafficGenerator {
                 && !shared.info.is_scsi(),
             has_whole_reads: has(IoFeature::WholeRead),
             sends_aborts: ctx.quirks().skips("abort").is_none(),
-            recent: [SectorRange::new(shared.range.first, 0); 8],
+            recent: [LbaRange::new(shared.range.first, 0); 8],
             deferred: None,
             issued: 0,
         }
@@ -101,7 +101,7 @@ impl TrafficGenerator {
         }
     }
 
-    fn pick_location(&mut self, range: SectorRange, count: u64) -> SectorRange {
+    fn pick_location(&mut self, range: LbaRange, count: u64) -> LbaRange {
         let (last, near) = (range.end() - count, self.recent[self.random.below(8) as usize]);
         let first = match self.random.below(64) {
             0 => range.first,
@@ -113,7 +113,7 @@ impl TrafficGenerator {
             18..=40 => (range.first + self.random.below(last - range.first + 1)) / 8 * 8,
             _ => range.first + self.random.below(last - range.first + 1),
         };
-        SectorRange::new(first.clamp(range.first, last), count)
+        LbaRange::new(first.clamp(range.first, last), count)
     }
 
     /// Picks everything about the next request except its location.
@@ -176,7 +176,7 @@ impl TrafficGenerator {
             wants_abort: self.sends_aborts
                 && self.random.below(ABORT_ONE_IN) == 0
                 && matches!(op, IoOp::Read | IoOp::Write),
-            ..SectorIo::new(op, SectorRange::new(0, count), dialect)
+            ..SectorIo::new(op, LbaRange::new(0, count), dialect)
         }
     }
 
@@ -269,7 +269,7 @@ impl PeriodicTasks {
         }
         let Some(first) = self.audit_cursor else { return Ok(false) };
         let sectors =
-            SectorRange::new(first, shared.limits.chunk_sectors).clip(shared.range.numbers());
+            LbaRange::new(first, shared.limits.chunk_sectors).clip(shared.range.numbers());
         if !shared.stripes.try_lock(sectors, StripeLockMode::Shared) {
             return Ok(false);
         }

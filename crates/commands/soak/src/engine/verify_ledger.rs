@@ -14,7 +14,7 @@ use super::{EngineResult, power_cut};
 use crate::ledger::{CompletedWrite, LedgerContents, LedgerHeader};
 use crate::pattern::{SectorHeader, SectorPattern};
 use crate::target::{BlockTarget, IoOp, IoReply, IoRequest};
-use crate::{Error, SectorRange};
+use crate::{Error, LbaRange};
 
 /// More requests than any run makes. A serial number this far past the promised one is corruption.
 const MAX_SERIAL_GAP: u64 = 1 << 44;
@@ -162,7 +162,7 @@ fn verify_promises(
     let (sector_bytes, dialect) = (u64::from(link.info().sector_bytes), link.info().dialects[0]);
     let (mut losses, mut intact_bytes, mut control_passed) = (BTreeMap::new(), 0, None);
     for batch in batches(promises, max) {
-        let read = SectorRange::new(
+        let read = LbaRange::new(
             batch[0].sectors.first,
             batch[batch.len() - 1].sectors.end() - batch[0].sectors.first,
         );
@@ -284,7 +284,7 @@ mod tests {
                 &mut bytes,
                 4,
                 serial,
-                WriteOrigin { serial, queue: 0, sectors: SectorRange::new(4, 1) },
+                WriteOrigin { serial, queue: 0, sectors: LbaRange::new(4, 1) },
             );
             bytes
         };

@@ -11,7 +11,7 @@ use brownout_report::{Run, command_line};
 use brownout_sys::{IsolationConfig, interrupt};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::{Error, QuirkSource, SectorRange, SoakOptions};
+use crate::{Error, LbaRange, QuirkSource, SoakOptions};
 
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -74,7 +74,7 @@ impl UserCommands {
 
 /// The command line that repeats this run with one request at a time. It omits `-y` on purpose, so
 /// that the user must confirm again.
-pub(super) fn sequential_command(options: &SoakOptions, range: SectorRange) -> String {
+pub(super) fn sequential_command(options: &SoakOptions, range: LbaRange) -> String {
     let (load, tests, target) = (&options.load, &options.tests, &options.target);
     let mut words = format!("-d -r {},{} -w 1 -q 1 -s {}", range.first, range.count, load.seed);
     let switches = [

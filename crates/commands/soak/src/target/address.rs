@@ -270,7 +270,7 @@ mod tests {
             });
         }
         brownout_testkit::fuzz("0x10,4K", |text| {
-            text.parse::<crate::SectorRange>().map(|range| range.to_string()).is_ok()
+            text.parse::<crate::LbaRange>().map(|range| range.to_string()).is_ok()
         });
     }
 }

@@ -2,7 +2,7 @@
 
 use super::TestResult;
 use super::probe::MatrixProbe;
-use crate::SectorRange;
+use crate::LbaRange;
 use crate::engine::EngineResult;
 use crate::engine::aliases::{self, BOUNDARIES};
 use crate::engine::io_queue::SectorIo;
@@ -15,7 +15,7 @@ const SKIPPED_FOR_LEDGER: &str = "it could leave data that the ledger does not r
 /// all.
 fn test_in_each_dialect(
     probe: &mut MatrixProbe<'_, '_>,
-    sectors: SectorRange,
+    sectors: LbaRange,
 ) -> EngineResult<TestResult> {
     let in_range = probe.lock(sectors);
     for (dialect, _) in probe.dialects(sectors) {
@@ -36,7 +36,7 @@ fn test_in_each_dialect(
 }
 
 pub(super) fn last_sector(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
-    test_in_each_dialect(probe, SectorRange::new(probe.shared.info.sectors() - 1, 1))
+    test_in_each_dialect(probe, LbaRange::new(probe.shared.info.sectors() - 1, 1))
 }
 
 pub(super) fn boundary<const WHICH: usize>(
@@ -47,7 +47,7 @@ pub(super) fn boundary<const WHICH: usize>(
         return Ok(TestResult::Skipped("the target ends before that boundary"));
     }
     let straddling = [(1, 1), (0, 1), (1, 2), (3, 8), (7, 8)]
-        .map(|(before, count)| SectorRange::new(boundary - before, count));
+        .map(|(before, count)| LbaRange::new(boundary - before, count));
     for sectors in
         straddling.into_iter().filter(|sectors| sectors.count <= shared.limits.chunk_sectors)
     {
@@ -96,7 +96,7 @@ fn send_past_end(
     probe: &mut MatrixProbe<'_, '_>,
     pin: &str,
     op: IoOp,
-    sectors: SectorRange,
+    sectors: LbaRange,
 ) -> EngineResult<TestResult> {
     let (shared, in_range) = (probe.shared, probe.lock(sectors));
     for (dialect, suffix) in probe.dialects(sectors) {
@@ -143,10 +143,10 @@ fn send_past_end(
 }
 
 /// Two invalid ranges: the first sector past the device's end, and a range that straddles the end.
-fn past_end_ranges(probe: &MatrixProbe<'_, '_>) -> [SectorRange; 2] {
+fn past_end_ranges(probe: &MatrixProbe<'_, '_>) -> [LbaRange; 2] {
     let info = &probe.shared.info;
     let beyond = info.size_bytes.div_ceil(info.sector_bytes.into());
-    [SectorRange::new(beyond, 1), SectorRange::new(info.sectors() - 1, beyond + 2 - info.sectors())]
+    [LbaRange::new(beyond, 1), LbaRange::new(info.sectors() - 1, beyond + 2 - info.sectors())]
 }
 
 pub(super) fn past_end(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
@@ -208,7 +208,7 @@ fn read_far_past_end(
     count: u64,
 ) -> EngineResult<TestResult> {
     let shared = probe.shared;
-    for (dialect, suffix) in probe.dialects(SectorRange::new(offset / shared.offset(1), count)) {
+    for (dialect, suffix) in probe.dialects(LbaRange::new(offset / shared.offset(1), count)) {
         let request = IoRequest::new(IoOp::Read, offset, shared.offset(count) as u32, dialect);
         match probe.send(request)?.1 {
             IoReply::Done(bytes @ 1..) => {

@@ -7,7 +7,7 @@ use brownout_base::{Check, Status};
 
 use super::TestResult;
 use super::probe::MatrixProbe;
-use crate::SectorRange;
+use crate::LbaRange;
 use crate::engine::io_queue::{IoQueue, SectorIo};
 use crate::engine::shared::SharedState;
 use crate::engine::table::SectorContent;
@@ -50,10 +50,10 @@ fn forbidden_reason(shared: &SharedState<'_>, feature: IoFeature) -> Option<Stri
     quirk.map(|quirk| format!("quirk {quirk}")).or(ledger)
 }
 
-fn test_io(queue: &IoQueue<'_>, feature: IoFeature, window: SectorRange) -> Option<SectorIo> {
+fn test_io(queue: &IoQueue<'_>, feature: IoFeature, window: LbaRange) -> Option<SectorIo> {
     let (op, flag) = test_op(feature)?;
     let sectors =
-        if matches!(op, IoOp::Flush | IoOp::Geometry) { SectorRange::default() } else { window };
+        if matches!(op, IoOp::Flush | IoOp::Geometry) { LbaRange::default() } else { window };
     Some(SectorIo {
         flag,
         may_fail: true,
@@ -120,7 +120,7 @@ pub(in crate::engine) fn try_flush(queue: &mut IoQueue<'_>) -> EngineResult {
         shared.info.support(IoFeature::Flush),
         FeatureSupport::Advertised | FeatureSupport::Unknown
     );
-    if let Some(io) = test_io(queue, IoFeature::Flush, SectorRange::default())
+    if let Some(io) = test_io(queue, IoFeature::Flush, LbaRange::default())
         .filter(|_| is_offered && forbidden_reason(shared, IoFeature::Flush).is_none())
         && let Some(message) = evaluate_reply(shared, IoFeature::Flush, io, queue.execute(io)?)
     {
@@ -162,7 +162,7 @@ pub(super) fn advertised(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestRe
 /// Returns the sectors in `parts` that do not read as zeros.
 fn nonzero_sectors(
     probe: &mut MatrixProbe<'_, '_>,
-    parts: &[SectorRange],
+    parts: &[LbaRange],
 ) -> EngineResult<BTreeSet<u64>> {
     let mut found = BTreeSet::new();
     for &part in parts {
@@ -191,7 +191,7 @@ fn discard_or_zero(
         let count =
             if probe.pass == 0 { FIRST_DISCARD_BYTES } else { DISCARD_BYTES } / shared.offset(1);
         let window =
-            probe.prepare(SectorRange::new(shared.range.end().saturating_sub(count), count))?;
+            probe.prepare(LbaRange::new(shared.range.end().saturating_sub(count), count))?;
         let aliases = aliases::aliases_of(shared, window);
         let before = nonzero_sectors(probe, &aliases)?;
         if before.is_empty() && !aliases.is_empty() && feature == IoFeature::Discard {
@@ -203,9 +203,7 @@ fn discard_or_zero(
         let edge = (1 + probe.pass % 9).min((window.count - 1) / 2);
         let count = (window.count - 2 * edge)
             .min((u64::from(shared.info.max_discard_bytes) / shared.offset(1)).max(1));
-        if let Some(io) =
-            test_io(probe.queue, feature, SectorRange::new(window.first + edge, count))
-        {
+        if let Some(io) = test_io(probe.queue, feature, LbaRange::new(window.first + edge, count)) {
             probe.queue.execute(SectorIo { may_fail: feature == IoFeature::ZeroFast, ..io })?;
         }
         let after = nonzero_sectors(probe, &aliases)?;

@@ -2,7 +2,7 @@
 
 use super::TestResult;
 use super::probe::MatrixProbe;
-use crate::SectorRange;
+use crate::LbaRange;
 use crate::engine::EngineResult;
 use crate::engine::io_queue::SectorIo;
 use crate::engine::table::SectorContent;
@@ -11,7 +11,7 @@ use crate::target::{IoFeature, IoOp, IoReply, IoRequest, MAX_TRANSFER_BYTES};
 /// Writes `count` sectors in one request, verifies them in pieces, then verifies them in one
 /// request.
 fn test_size(probe: &mut MatrixProbe<'_, '_>, count: u64) -> EngineResult {
-    let sectors = probe.lock(SectorRange::new(probe.shared.range.first, count));
+    let sectors = probe.lock(LbaRange::new(probe.shared.range.first, count));
     let dialect = probe.queue.pick_dialect(probe.pass + count.ilog2() as u64, sectors);
     probe.queue.execute(SectorIo::new(IoOp::Write, sectors, dialect))?;
     probe.queue.transfer(IoOp::Read, sectors)?;
@@ -109,7 +109,7 @@ pub(super) fn zero_length(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestR
     let window = probe.prepare_start(2)?;
     for (op, name) in [(IoOp::Read, "zero-length"), (IoOp::Write, "zero-length-write")] {
         for (dialect, suffix) in probe.dialects(window) {
-            let request = probe.shared.request(op, SectorRange::new(window.first, 0), dialect);
+            let request = probe.shared.request(op, LbaRange::new(window.first, 0), dialect);
             match probe.send(request)?.1 {
                 IoReply::Done(bytes @ 1..) => {
                     return Ok(TestResult::Failed(format!(

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::SectorRange;
+use crate::LbaRange;
 use crate::engine::EngineResult;
 use crate::engine::guarded_link::PREFILLS;
 use crate::engine::io_queue::{IoQueue, SectorIo};
@@ -23,7 +23,7 @@ pub(super) struct MatrixProbe<'l, 'w> {
     tier: u8,
     /// The number of matrix passes before this one.
     pub(super) pass: u64,
-    locked: SectorRange,
+    locked: LbaRange,
     /// Whether the target disconnected during the test, which is then not repeated.
     pub(super) has_disconnected: bool,
 }
@@ -36,7 +36,7 @@ impl<'l, 'w> MatrixProbe<'l, 'w> {
             name,
             tier,
             pass,
-            locked: SectorRange::default(),
+            locked: LbaRange::default(),
             has_disconnected: false,
         }
     }
@@ -48,7 +48,7 @@ impl<'l, 'w> MatrixProbe<'l, 'w> {
     }
 
     /// Releases the test's locks, then exclusively locks the part of `sectors` inside the range.
-    pub(super) fn lock(&mut self, sectors: SectorRange) -> SectorRange {
+    pub(super) fn lock(&mut self, sectors: LbaRange) -> LbaRange {
         self.shared.stripes.unlock(self.locked, StripeLockMode::Exclusive);
         self.locked = sectors.clip(self.shared.range.numbers());
         self.shared.stripes.lock_exclusive(self.locked);
@@ -56,18 +56,18 @@ impl<'l, 'w> MatrixProbe<'l, 'w> {
     }
 
     /// Locks and rewrites up to `count` sectors at the start of the range.
-    pub(super) fn prepare_start(&mut self, count: u64) -> EngineResult<SectorRange> {
-        self.prepare(SectorRange::new(self.shared.range.first, count))
+    pub(super) fn prepare_start(&mut self, count: u64) -> EngineResult<LbaRange> {
+        self.prepare(LbaRange::new(self.shared.range.first, count))
     }
 
     /// Locks and rewrites the part of `sectors` that is inside the range.
-    pub(super) fn prepare(&mut self, sectors: SectorRange) -> EngineResult<SectorRange> {
+    pub(super) fn prepare(&mut self, sectors: LbaRange) -> EngineResult<LbaRange> {
         let window = self.lock(sectors);
         self.queue.transfer(IoOp::Write, window).map(|()| window)
     }
 
     /// The queue's dialects that can address `sectors`, each with its suffix for a pin's name.
-    pub(super) fn dialects(&self, sectors: SectorRange) -> Vec<(Dialect, String)> {
+    pub(super) fn dialects(&self, sectors: LbaRange) -> Vec<(Dialect, String)> {
         let usable = self
             .queue
             .dialects
@@ -98,7 +98,7 @@ impl<'l, 'w> MatrixProbe<'l, 'w> {
         let shared = self.shared;
         // A server may reply and then disconnect. Find out now, or the next test gets the blame.
         if matches!(reply, IoReply::Failed(_)) && shared.info.is_remote() {
-            let first = SectorRange::new(shared.range.first, 1);
+            let first = LbaRange::new(shared.range.first, 1);
             self.queue.link.call(shared.request(
                 IoOp::Read,
                 first,
