@@ -16,35 +16,30 @@ const ID: &str = "resume/suspect";
 const FORMAT_PREFIX: &str = "brownout.crumbs/";
 const FORMAT: &str = "brownout.crumbs/1";
 
-/// The open breadcrumb file, which is synced after every line.
-pub(crate) struct BreadcrumbLog {
-    path: PathBuf,
-    file: File,
-}
+/// The breadcrumb file and its path, or nothing if `-P` was not given. Every line is synced.
+pub(crate) struct BreadcrumbLog(Option<(File, PathBuf)>);
 
 impl BreadcrumbLog {
     /// Opens the breadcrumb file for appending, so that the lines of earlier runs are kept.
-    pub(crate) fn open(path: &Path) -> Result<Self, Error> {
+    pub(crate) fn open(path: Option<&Path>) -> Result<Self, Error> {
+        let Some(path) = path else { return Ok(Self(None)) };
         require_file_type(path, FORMAT_PREFIX, "breadcrumb file")?;
-        let file = OpenOptions::new().create(true).append(true).open(path);
-        let file = file.and_then(|file| sync_parent(path).map(|()| file));
-        let file = file.map_err(|cause| Error::Write { path: path.to_owned(), cause })?;
-        Ok(Self { path: path.to_owned(), file })
+        let write_error = |cause| Error::Write { path: path.to_owned(), cause };
+        let file = OpenOptions::new().create(true).append(true).open(path).map_err(write_error)?;
+        sync_parent(path).map_err(write_error)?;
+        Ok(Self(Some((file, path.to_owned()))))
     }
 
     fn append(&mut self, line: &str) -> Result<(), Error> {
-        let written = self
-            .file
-            .write_all(format!("{line}\n").as_bytes())
-            .and_then(|()| self.file.sync_data());
-        written.map_err(|cause| Error::Write { path: self.path.clone(), cause })
+        let Some((file, path)) = &mut self.0 else { return Ok(()) };
+        let written =
+            file.write_all(format!("{line}\n").as_bytes()).and_then(|()| file.sync_data());
+        written.map_err(|cause| Error::Write { path: path.clone(), cause })
     }
 
     /// Starts this run's section. The leading newline ends any partial line that a crash left.
-    pub(crate) fn begin(
-        &mut self,
-        TargetIdentity { name, version, revision, .. }: &TargetIdentity,
-    ) -> Result<(), Error> {
+    pub(crate) fn begin(&mut self, identity: &TargetIdentity) -> Result<(), Error> {
+        let TargetIdentity { name, version, revision, .. } = identity;
         self.append(&format!("\n{FORMAT} name={name} version={version} revision={revision}"))
     }
 

@@ -17,12 +17,14 @@ mod flush_tracker;
 mod free_space;
 mod guarded_link;
 mod io_queue;
+mod limits;
 mod matrix;
 mod media;
 mod monitor;
 mod opening;
 mod phases;
 mod power_cut;
+mod request_counts;
 mod request_log;
 mod shared;
 mod stripes;
@@ -31,13 +33,15 @@ mod table;
 mod traffic;
 mod verify_ledger;
 
-use std::io;
-use std::sync::atomic::Ordering;
+use std::sync::mpsc;
+use std::{io, process, thread};
+
+use brownout_process::Parent;
 
 use self::context::EngineContext;
+use self::supervisor_pipe::SupervisorPipe;
 use crate::Error;
-use crate::message::{STOP, YES};
-use crate::options::SoakPlan;
+use crate::message::{EngineExit, SupervisorMessage};
 
 /// Why a phase of the run stopped before it was done.
 #[derive(Debug)]
@@ -62,35 +66,34 @@ impl From<Error> for EarlyExit {
 /// # Errors
 /// Returns an error if stdin does not start with a plan, or if a thread cannot be spawned.
 pub fn serve() -> io::Result<()> {
-    let plan: SoakPlan =
-        serde_json::from_str(&io::stdin().lines().next().unwrap_or(Ok(String::new()))?)?;
-    let (sender, answers) = std::sync::mpsc::channel();
-    let ctx: &'static EngineContext = Box::leak(Box::new(EngineContext::new(plan, answers)));
+    let (parent, plan) = Parent::connect()?;
+    let (reply_sender, replies) = mpsc::channel();
+    let ctx = &*Box::leak(Box::new(EngineContext::new(plan, SupervisorPipe::new(parent, replies))));
     let hook = std::panic::take_hook();
     // Exit on any panic, or the other threads would wait for ever for the panicked thread's locks.
     std::panic::set_hook(Box::new(move |info| {
         hook(info);
-        std::process::exit(1)
+        process::exit(1)
     }));
-    std::thread::Builder::new().spawn(move || {
-        for line in io::stdin().lines().map_while(Result::ok) {
-            match line.as_str() {
-                STOP => ctx.is_interrupted.store(true, Ordering::Relaxed),
-                answer => drop(sender.send(answer == YES)),
+    thread::Builder::new().spawn(move || {
+        while let Ok(Some(message)) = parent.receive() {
+            match message {
+                SupervisorMessage::Stop => ctx.interrupt(),
+                reply => drop(reply_sender.send(reply)),
             }
         }
-        std::process::exit(1)
+        // Nothing more may be written to the target once the supervisor has exited.
+        process::exit(1)
     })?;
-    std::thread::Builder::new().spawn(move || {
-        let target = crate::target::from_plan(&ctx.plan);
+    thread::Builder::new().spawn(move || {
         let result = match &ctx.plan.ledger_to_verify {
-            Some(promised) => verify_ledger::verify(ctx, &*target, promised),
-            None => phases::run(ctx, &*target),
+            Some(ledger) => verify_ledger::verify(ctx, ledger),
+            None => phases::run(ctx),
         };
         ctx.finish(match result {
-            Ok(()) => Ok(true),
-            Err(EarlyExit::Failed) => Ok(false),
-            Err(EarlyExit::Error(error)) => Err(error.to_string()),
+            Ok(()) => EngineExit::Complete,
+            Err(EarlyExit::Failed) => EngineExit::StoppedEarly,
+            Err(EarlyExit::Error(error)) => EngineExit::Error(error.to_string()),
         });
     })?;
     monitor::run_watchdog(ctx);

@@ -72,6 +72,8 @@ pub enum Error {
     Command { option: &'static str, ending: brownout_sys::ProcessExit, output: String },
     #[error(transparent)]
     Reaper(#[from] brownout_process::ReaperError),
+    #[error(transparent)]
+    Subprocess(#[from] brownout_process::SubprocessError),
     #[error("{path:?}, line {line}: {cause}")]
     Syntax { path: PathBuf, line: usize, cause: String },
     #[error("{path:?} is not a {kind}, so brownout will not read or overwrite it. Check the path")]

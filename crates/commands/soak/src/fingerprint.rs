@@ -8,6 +8,7 @@ use brownout_report::Run;
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
+use crate::supervisor::files::require_file_type;
 use crate::target::TargetIdentity;
 
 const FORMAT_PREFIX: &str = "brownout.fingerprint/";
@@ -31,21 +32,19 @@ impl Fingerprint {
     pub(crate) fn to_text(&self) -> String {
         let TargetIdentity { name, version, revision, id } = &self.identity;
         let sector_bytes = self.pins.get(SECTOR_SIZE_PIN).map_or("", String::as_str);
-        let head = [
+        let mut lines = vec![
             format!("# {FORMAT}"),
             format!("driver {name} version {version}.{revision}"),
             format!("idstring: {id}"),
             format!("geometry: sector size {sector_bytes}"),
             format!("dialects: {}", self.dialects.join(" ")),
         ];
+        if let Some(hash) = &self.settings_hash {
+            lines.push(format!("settings: {hash}"));
+        }
         let pins = self.pins.iter().filter(|(name, _)| *name != SECTOR_SIZE_PIN);
-        let pins = pins.map(|(name, answer)| format!("pin {name} = {answer}"));
-        let settings = self.settings_hash.iter().map(|hash| format!("settings: {hash}"));
-        head.into_iter()
-            .chain(settings)
-            .chain(pins)
-            .map(|line| line.trim_end().to_owned() + "\n")
-            .collect()
+        lines.extend(pins.map(|(name, answer)| format!("pin {name} = {answer}")));
+        lines.iter().map(|line| line.trim_end().to_owned() + "\n").collect()
     }
 
     /// Lists the pins, grouped by answer. A pin's dialect is shown only where the dialects
@@ -63,6 +62,16 @@ impl Fingerprint {
         let lines =
             by_answer.iter().map(|(answer, names)| format!("{answer}: {}", names.join(", ")));
         lines.collect::<Vec<String>>().join("\n")
+    }
+
+    /// Refuses `path` if it holds anything other than a fingerprint, which a run would overwrite.
+    pub(crate) fn check_path(path: &Path) -> Result<(), Error> {
+        require_file_type(path, "#", "fingerprint")?;
+        // devsoak's fingerprints start with a comment of their own, as scripts do.
+        if require_file_type(path, &format!("# {FORMAT_PREFIX}"), "fingerprint").is_err() {
+            Self::load(path)?;
+        }
+        Ok(())
     }
 
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {

@@ -115,12 +115,8 @@ impl Ledger {
                         parse_numbers(rest).ok_or_else(damaged)?;
                     let sector_bytes = u32::try_from(sector_bytes).map_err(|_| damaged())?;
                     first.checked_add(count).filter(|_| count > 0).ok_or_else(damaged)?;
-                    let header = LedgerHeader {
-                        run_id,
-                        seed,
-                        sector_bytes,
-                        range: LbaRange::new(first, count),
-                    };
+                    let range = LbaRange::new(first, count);
+                    let header = LedgerHeader { run_id, seed, sector_bytes, range };
                     ledger = Some(Self { header, serials: RangeMap::new() });
                 }
                 PROMISED => {
@@ -195,7 +191,9 @@ impl LedgerWriter {
 
     pub(crate) fn record(&mut self, promises: &[CompletedWrite]) -> Result<(), Error> {
         self.append(&promises.iter().copied().map(format_promise).collect::<String>())?;
-        promises.iter().for_each(|&promise| self.ledger.insert(promise));
+        for &promise in promises {
+            self.ledger.insert(promise);
+        }
         self.lines += promises.len();
         if self.file.is_some()
             && self.lines > 2 * self.ledger.serials.len() + COMPACTION_SLACK_LINES
@@ -207,11 +205,12 @@ impl LedgerWriter {
 
     /// Syncs the ledger file if a line has waited `SYNC_INTERVAL`, or at once if `force` is set.
     pub(crate) fn sync(&mut self, force: bool) -> Result<(), Error> {
-        match (
-            self.unsynced_since.take_if(|since| force || since.elapsed() >= SYNC_INTERVAL),
-            &self.file,
-        ) {
-            (Some(_), Some(file)) => file.sync_data().map_err(|cause| self.write_error(cause)),
+        let is_due = self
+            .unsynced_since
+            .take_if(|since| force || since.elapsed() >= SYNC_INTERVAL)
+            .is_some();
+        match &self.file {
+            Some(file) if is_due => file.sync_data().map_err(|cause| self.write_error(cause)),
             _ => Ok(()),
         }
     }
@@ -224,21 +223,16 @@ mod tests {
     fn load(text: &str) -> Result<Vec<(u64, u64, u64)>, Error> {
         let file = tempfile::NamedTempFile::new().unwrap();
         std::fs::write(&file, text).unwrap();
-        let ledger = Ledger::load(file.path())?;
-        Ok(ledger
-            .promises()
-            .map(|promise| (promise.serial, promise.sectors.first, promise.sectors.count))
-            .collect())
+        let promises = Ledger::load(file.path())?.contents().promises;
+        Ok(promises.iter().map(|it| (it.serial, it.sectors.first, it.sectors.count)).collect())
     }
 
     #[test]
     fn loading_keeps_the_latest_promise_per_sector_and_ignores_a_torn_last_line() {
         let text = "brownout soak\nbrownout.ledger/1 1 2 512 10 90\r\npromised 9 12 2\n\npromised 4 10 10\n";
         for end in ["", "promised 99 10 1", "promised 99 1\0\0\0 10 1\n"] {
-            assert_eq!(
-                load(&format!("{text}{end}")).unwrap(),
-                [(4, 10, 2), (9, 12, 2), (4, 14, 6)]
-            );
+            let promises = load(&format!("{text}{end}")).unwrap();
+            assert_eq!(promises, [(4, 10, 2), (9, 12, 2), (4, 14, 6)]);
         }
         for bad in [
             "promised 5 9 2\n",
@@ -255,22 +249,14 @@ mod tests {
     fn the_file_is_compacted_during_a_long_run() {
         let dir = tempfile::tempdir().unwrap();
         let (path, range) = (dir.path().join("ledger"), LbaRange::new(0, 10));
-        let mut writer = LedgerWriter::create(
-            &path,
-            LedgerHeader { run_id: 1, seed: 2, sector_bytes: 512, range },
-        )
-        .unwrap();
-        let promises = (1..=110_000)
-            .map(|serial| CompletedWrite { serial, sectors: LbaRange::new(serial % 10, 1) });
-        promises
-            .collect::<Vec<CompletedWrite>>()
-            .chunks(1000)
-            .for_each(|batch| writer.record(batch).unwrap());
+        let header = LedgerHeader { run_id: 1, seed: 2, sector_bytes: 512, range };
+        let mut writer = LedgerWriter::create(&path, header).unwrap();
+        let write = |serial| CompletedWrite { serial, sectors: LbaRange::one(serial % 10) };
+        for batch in (1..=110_000).map(write).collect::<Vec<_>>().chunks(1000) {
+            writer.record(batch).unwrap();
+        }
         assert!(std::fs::read_to_string(&path).unwrap().lines().count() < 10_000);
-        assert_eq!(
-            Ledger::load(&path).unwrap().contents().promises,
-            writer.ledger.contents().promises
-        );
+        assert!(Ledger::load(&path).unwrap().promises().eq(writer.ledger.promises()));
     }
 
     #[test]

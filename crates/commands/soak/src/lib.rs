@@ -26,8 +26,6 @@ mod signature;
 mod supervisor;
 mod target;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
 pub use engine::serve;
 pub use error::Error;
 pub use options::{LoadOptions, QuirkSource, SoakMode, SoakOptions, TargetOptions, TestOptions};
@@ -37,7 +35,3 @@ pub use target::{CacheMode, Dialect, TargetAddress, without_secret};
 
 /// The name of the hidden subcommand that runs the engine, by calling [`serve`].
 pub const ENGINE_COMMAND: &str = "__soak";
-
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}

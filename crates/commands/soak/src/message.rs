@@ -1,19 +1,11 @@
-//! The messages between the engine and its supervisor.
-//!
-//! The engine sends each message as a line of JSON. The supervisor answers a question with a line
-//! that says yes or no.
+//! The messages between the engine and its supervisor, other than the events of the report.
 
-use brownout_base::{Check, Figure};
+use brownout_base::Check;
 use serde::{Deserialize, Serialize};
 
 use crate::fingerprint::Fingerprint;
 use crate::ledger::{CompletedWrite, LedgerHeader};
 use crate::target::TargetIdentity;
-
-pub(crate) const YES: &str = "yes";
-pub(crate) const NO: &str = "no";
-/// Tells the engine to end the soak phase and run the final audit. It can be sent at any time.
-pub(crate) const STOP: &str = "stop";
 
 /// A step of the removable-medium test (`-R`).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,45 +33,60 @@ pub(crate) struct PowerCutInfo {
     pub(crate) unflushed: Vec<CompletedWrite>,
 }
 
+/// How the work of one engine process ended.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum EngineExit {
+    Complete,
+    /// A failure stopped the run before it had done all that was asked.
+    StoppedEarly,
+    /// `--power-cycle` has run, so a second engine must now verify the ledger.
+    PowerCut(PowerCutInfo),
+    /// The run could not continue, for this reason.
+    Error(String),
+}
+
 /// A message from the engine process to its supervisor.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum EngineMessage {
-    Check(Check),
-    Note(String, String),
-    Count(String, u64),
-    Figure(Figure),
-    Status(String),
     Identity(TargetIdentity),
     /// The soak phase has begun. From now on, Ctrl-C leads to a final audit and a verdict.
     SoakStarted,
     /// The named matrix test sent its risky commands, and this machine did not crash.
     Survived(String),
-    /// Tells the supervisor to start a new ledger.
-    StartLedger(LedgerHeader),
     /// A flush or FUA has made these writes durable, so they go in the ledger.
     Promised(Vec<CompletedWrite>),
     Fingerprint(Fingerprint),
-    Question(EngineQuestion),
-    /// The last message of an engine whose target was power-cycled.
-    PowerCut(PowerCutInfo),
-    /// The engine's last message: whether the run did all that was asked, or why it could not run.
-    Finished(Result<bool, String>),
+    Request(EngineRequest),
+    /// The engine's last message.
+    Finished(EngineExit),
 }
 
-/// A message after which the engine's thread waits for the supervisor to answer yes or no.
+/// A task for the supervisor. The engine's thread waits until the task has been done.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum EngineQuestion {
-    /// Report this finding, with its list of recent requests. Yes means an unexpected failure.
-    Finding(Box<Check>, Vec<String>),
+pub(crate) enum EngineRequest {
+    /// Report this finding, with its list of recent requests.
+    Report(Box<Check>, Vec<String>),
     /// Show this warning, and get the user's consent to overwrite the range.
     Confirm(String),
     /// Log this risky command durably in the breadcrumb file, before it is sent to the target.
-    RiskyCommand { tier: u8, test: String, command: String },
-    /// Answer once every earlier message has been handled.
+    LogRisk { tier: u8, test: String, command: String },
+    /// Replace the ledger file with an empty ledger for this run.
+    StartLedger(LedgerHeader),
+    /// Do nothing. The reply shows that every earlier message has been handled.
     Barrier,
-    /// Change the medium. Yes means that the `-H` command did so, and no that the user was asked
-    /// to.
+    /// Run the `-H` command, or ask the user to change the medium.
     ChangeMedium(MediumChange),
-    /// Run the `--power-cycle` command, and answer when it has finished.
+    /// Run the `--power-cycle` command.
     CutPower,
+}
+
+/// A message from the supervisor to the engine.
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum SupervisorMessage {
+    /// The engine's request has been done.
+    Done,
+    /// The finding has been reported, and is a failure that no expectation excuses.
+    ReportedFailure,
+    /// End the soak phase and run the final audit. This can be sent at any time.
+    Stop,
 }

@@ -153,6 +153,7 @@ pub(crate) struct SoakPlan {
     pub(crate) is_verbose: bool,
     pub(crate) keeps_ledger: bool,
     pub(crate) cycles_power: bool,
+    pub(crate) has_medium_hook: bool,
     /// If set, the engine only verifies this ledger against the target, and writes nothing.
     pub(crate) ledger_to_verify: Option<LedgerContents>,
     /// What was observed during `--power-cycle`, if the ledger is being verified after it.

@@ -24,6 +24,13 @@ pub(crate) struct WriteOrigin {
     pub(crate) sectors: LbaRange,
 }
 
+impl WriteOrigin {
+    /// A placeholder origin for `sector`, for when the real write does not matter.
+    pub(crate) fn unknown(sector: u64) -> Self {
+        Self { serial: 0, queue: 0, sectors: LbaRange::one(sector) }
+    }
+}
+
 /// The first 64 bytes of a written sector, which say where and when the sector was written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SectorHeader {
@@ -165,18 +172,13 @@ impl SectorPattern {
     /// The generation of each 512-byte piece of a sector, or `None` if the payload of any piece is
     /// damaged. The header and the last word are not checked.
     pub(crate) fn piece_generations(&self, bytes: &[u8], sector: u64) -> Option<Vec<u64>> {
-        let (mut expected, sectors) = (vec![0; bytes.len()], LbaRange::new(sector, 1));
+        let mut expected = vec![0; bytes.len()];
         let pieces = (0..bytes.len()).step_by(512).map(|start| {
             let (from, to) = (start.max(HEADER_BYTES), (start + 512).min(bytes.len() - 8));
             let noise = self.noise[(from - HEADER_BYTES) / 64];
             let key = [0, 1].map(|half| word(bytes, from / 8 + half).wrapping_sub(noise[half]));
             let generation = key[1] ^ mix(key[0]) ^ mix(sector ^ self.seed);
-            self.fill(
-                &mut expected,
-                sector,
-                generation,
-                WriteOrigin { serial: 0, queue: 0, sectors },
-            );
+            self.fill(&mut expected, sector, generation, WriteOrigin::unknown(sector));
             (expected[from..to] == bytes[from..to]).then_some(generation)
         });
         pieces.collect()

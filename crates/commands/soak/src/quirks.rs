@@ -8,6 +8,7 @@ mod parse;
 
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::target::{IoOp, TargetError, TargetIdentity};
@@ -92,10 +93,11 @@ pub(crate) fn load(
                 .find(|path| path.try_exists().unwrap_or(true))
         }
     };
-    let quirks = path.as_ref().map_or(Ok(Vec::new()), |path| {
-        let parsed = parse::parse(&brownout_report::read_text(path)?);
-        parsed.map_err(|(line, cause)| Error::Syntax { path: path.clone(), line, cause })
-    })?;
+    let mut quirks = Vec::new();
+    if let Some(path) = &path {
+        let syntax_error = |(line, cause)| Error::Syntax { path: path.clone(), line, cause };
+        quirks = parse::parse(&brownout_report::read_text(path)?).map_err(syntax_error)?;
+    }
     match forced.iter().find(|id| !quirks.iter().any(|quirk| quirk.id.eq_ignore_ascii_case(id))) {
         Some(id) => Err(Error::NoSuchQuirk(id.clone())),
         None => Ok((quirks, path)),
@@ -119,13 +121,23 @@ impl QuirkCondition {
 
 /// Whether `pattern`, which may end in `*`, matches `name` or its Amiga equivalent.
 fn name_matches(pattern: &str, name: &str) -> bool {
-    let aliases = AMIGA_COMMANDS
-        .iter()
-        .filter(|&&(_, local_name)| local_name == name)
-        .map(|&(amiga, _)| amiga);
-    aliases.chain([name]).any(|name| {
+    let matches = |name: &str| {
         pattern.strip_suffix('*').map_or(name == pattern, |start| name.starts_with(start))
-    })
+    };
+    matches(name) || AMIGA_COMMANDS.iter().any(|&(amiga, ours)| ours == name && matches(amiga))
+}
+
+impl QuirkAction {
+    /// The name in this action, if it matches none of the `known` commands and tests.
+    fn unused_name(&self, known: &[&str]) -> Option<&str> {
+        match self {
+            Self::Skip(name) | Self::Expect(name, _) | Self::Warn(name) | Self::SkipTest(name) => {
+                (!known.iter().any(|known| name_matches(name, known))).then_some(name)
+            }
+            Self::Memory(name) => Some(name),
+            _ => None,
+        }
+    }
 }
 
 /// The quirk actions that apply to this run's target, each with the id of its quirk.
@@ -142,8 +154,8 @@ impl ActiveQuirks {
         known: &[&str],
         mut notify: impl FnMut(String),
     ) -> Self {
-        let (kernel, mut active) =
-            (TargetIdentity::new("", &brownout_sys::kernel_release(), "").version, Vec::new());
+        let kernel = TargetIdentity::new("", &brownout_sys::kernel_release(), "").version;
+        let mut active = Vec::new();
         for Quirk { id, conditions, because, actions, status } in quirks {
             let is_forced = forced.iter().any(|forced| forced.eq_ignore_ascii_case(id));
             let unknown =
@@ -153,8 +165,9 @@ impl ActiveQuirks {
                     "{id} can never apply: {text} is not a condition on name, id, version, revision or kick"
                 ));
             } else if !conditions.iter().all(|condition| condition.matches(identity, kernel)) {
-                is_forced
-                    .then(|| notify(format!("{id} is not applied: it does not match this target")));
+                if is_forced {
+                    notify(format!("{id} is not applied: it does not match this target"));
+                }
             } else if !is_forced && *status != QuirkStatus::Confirmed {
                 let status =
                     if *status == QuirkStatus::Reported { "reported" } else { "suspected" };
@@ -162,22 +175,13 @@ impl ActiveQuirks {
                     "{id} matches this target, but its status is only {status}. Apply it with -k {id}"
                 ));
             } else {
-                let unused = actions.iter().filter_map(|action| match action {
-                    QuirkAction::Skip(name)
-                    | QuirkAction::Expect(name, _)
-                    | QuirkAction::Warn(name)
-                    | QuirkAction::SkipTest(name) => Some(name.as_str())
-                        .filter(|pattern| !known.iter().any(|name| name_matches(pattern, name))),
-                    QuirkAction::Memory(name) => Some(name),
-                    _ => None,
-                });
-                let unused = unused.collect::<Vec<&str>>().join(" ");
-                let unused = if unused.is_empty() {
-                    unused
-                } else {
-                    format!("\nThese names have no effect here: {unused}")
-                };
-                notify(format!("{id} applies. {because}{unused}"));
+                let unused: Vec<&str> =
+                    actions.iter().filter_map(|it| it.unused_name(known)).collect();
+                let mut line = format!("{id} applies. {because}");
+                if !unused.is_empty() {
+                    line += &format!("\nThese names have no effect here: {}", unused.join(" "));
+                }
+                notify(line);
                 active.extend(actions.iter().map(|action| (id.clone(), action.clone())));
             }
         }
@@ -191,9 +195,7 @@ impl ActiveQuirks {
 
     /// The id of the quirk, if any, that skips the command or dialect `name`.
     pub(crate) fn skips(&self, name: &str) -> Option<&str> {
-        self.find_quirk(
-            |action| matches!(action, QuirkAction::Skip(pattern) if name_matches(pattern, name)),
-        )
+        self.find_quirk(|it| matches!(it, QuirkAction::Skip(glob) if name_matches(glob, name)))
     }
 
     pub(crate) fn skips_test(&self, name: &str, tier: u8) -> Option<&str> {
@@ -206,49 +208,50 @@ impl ActiveQuirks {
 
     /// The id of the quirk, if any, that turns a failure of the test `name` into a warning.
     pub(crate) fn warns(&self, name: &str) -> Option<&str> {
-        self.find_quirk(
-            |action| matches!(action, QuirkAction::Warn(pattern) if name_matches(pattern, name)),
-        )
+        self.find_quirk(|it| matches!(it, QuirkAction::Warn(glob) if name_matches(glob, name)))
     }
 
     /// The id of the quirk, if any, that accepts `error` as the reply to `op`.
     pub(crate) fn expects(&self, op: IoOp, error: TargetError) -> Option<&str> {
         let matches_error = |expected: &str| match expected {
-            "ioerr_nocmd" | "-3" => error.is_unsupported() || error.is(rustix::io::Errno::INVAL),
+            "ioerr_nocmd" | "-3" => error.is_unsupported() || error.is(Errno::INVAL),
             "ioerr_badlength" | "-4" | "ioerr_badaddress" | "-5" => error.is_invalid(),
-            "enotsup" => error.is(rustix::io::Errno::OPNOTSUPP),
+            "enotsup" => error.is(Errno::OPNOTSUPP),
             _ => {
                 expected.parse().map(TargetError::Errno) == Ok(error)
                     || name_matches(expected, &error.to_string().to_lowercase())
             }
         };
-        self.find_quirk(|action| matches!(action, QuirkAction::Expect(command, expected) if name_matches(command, op.name()) && matches_error(expected)))
+        self.find_quirk(|action| match action {
+            QuirkAction::Expect(command, expected) => {
+                name_matches(command, op.name()) && matches_error(expected)
+            }
+            _ => false,
+        })
     }
 
-    fn values<T>(&self, pick: impl Fn(&QuirkAction) -> Option<T>) -> impl Iterator<Item = T> {
-        self.0.iter().filter_map(move |(_, action)| pick(action))
+    /// The strictest of each limit that the active quirks set.
+    pub(crate) fn limits(&self) -> QuirkLimits {
+        let mut limits = QuirkLimits { alignment: 1, in_flight: usize::MAX, transfer_bytes: None };
+        for (_, action) in &self.0 {
+            match *action {
+                QuirkAction::Align(bytes) => limits.alignment = limits.alignment.max(bytes),
+                QuirkAction::MaxInFlight(max) => limits.in_flight = limits.in_flight.min(max),
+                QuirkAction::MaxTransfer(max) => {
+                    limits.transfer_bytes = Some(limits.transfer_bytes.unwrap_or(max).min(max))
+                }
+                _ => {}
+            }
+        }
+        limits
     }
+}
 
-    pub(crate) fn alignment(&self) -> Option<usize> {
-        self.values(
-            |action| if let QuirkAction::Align(bytes) = action { Some(*bytes) } else { None },
-        )
-        .max()
-    }
-
-    pub(crate) fn max_in_flight(&self) -> Option<usize> {
-        self.values(
-            |action| if let QuirkAction::MaxInFlight(max) = action { Some(*max) } else { None },
-        )
-        .min()
-    }
-
-    pub(crate) fn max_transfer_bytes(&self) -> Option<u32> {
-        self.values(
-            |action| if let QuirkAction::MaxTransfer(max) = action { Some(*max) } else { None },
-        )
-        .min()
-    }
+/// The minimum buffer alignment, and the maximum load, that quirks allow.
+pub(crate) struct QuirkLimits {
+    pub(crate) alignment: usize,
+    pub(crate) in_flight: usize,
+    pub(crate) transfer_bytes: Option<u32>,
 }
 
 #[cfg(test)]
@@ -256,16 +259,11 @@ mod tests {
     use super::*;
 
     fn select_quirks(text: &str, forced: &[&str]) -> (ActiveQuirks, String) {
-        let (forced, mut notes) =
-            (forced.iter().map(|&id| id.to_owned()).collect::<Vec<String>>(), String::new());
+        let forced: Vec<String> = forced.iter().map(|&id| id.to_owned()).collect();
         let identity = TargetIdentity::new("Loop", "6.12.3", "Acme Disk");
-        let quirks = parse::parse(text).unwrap();
-        (
-            ActiveQuirks::select(&quirks, &forced, &identity, &["flush", "zero"], |line| {
-                notes += &line
-            }),
-            notes,
-        )
+        let (quirks, mut notes) = (parse::parse(text).unwrap(), String::new());
+        let notify = |line: String| notes += &line;
+        (ActiveQuirks::select(&quirks, &forced, &identity, &["flush", "zero"], notify), notes)
     }
 
     #[test]
@@ -280,10 +278,8 @@ mod tests {
             ("name=loop", "", "", false),
             ("name=loop", "", "Q", true),
         ] {
-            let (active, _) = select_quirks(
-                &format!("quirk q\nmatch {conditions}\naction skip CMD_UP*\n{status}"),
-                &[forced],
-            );
+            let text = format!("quirk q\nmatch {conditions}\naction skip CMD_UP*\n{status}");
+            let (active, _) = select_quirks(&text, &[forced]);
             assert_eq!(active.skips("flush").is_some(), applies, "{conditions}");
             assert_eq!(active.skips("zero"), None);
         }
@@ -295,13 +291,11 @@ mod tests {
             quirk b\naction align 2\naction maxxfer 4096\naction tier 1\naction maxinflight 3\n\
             action expect TD_FORMAT IOERR_NOCMD\naction nochip\naction skip TD_SEEK64";
         let (active, notes) = select_quirks(text, &["a", "b"]);
-        assert_eq!(active.alignment(), Some(4));
-        assert_eq!((active.max_transfer_bytes(), active.max_in_flight()), (Some(4096), Some(1)));
+        let QuirkLimits { alignment, in_flight, transfer_bytes } = active.limits();
+        assert_eq!((alignment, in_flight, transfer_bytes), (4, 1, Some(4096)));
         assert_eq!([1, 2].map(|tier| active.skips_test("any", tier)), [None, Some("b")]);
-        assert_eq!(
-            [95, 5].map(|errno| active.expects(IoOp::Zero, TargetError::Errno(errno))),
-            [Some("b"), None]
-        );
+        let expects = |errno| active.expects(IoOp::Zero, TargetError::Errno(errno));
+        assert_eq!([95, 5].map(expects), [Some("b"), None]);
         assert!(notes.ends_with("have no effect here: nochip td_seek64"), "{notes}");
     }
 

@@ -7,13 +7,19 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 /// A range of consecutive sectors, given by its first sector and its length.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LbaRange {
     pub(crate) first: u64,
     pub(crate) count: u64,
 }
 
 impl LbaRange {
+    pub(crate) const EMPTY: Self = Self { first: 0, count: 0 };
+
+    pub(crate) fn one(sector: u64) -> Self {
+        Self::new(sector, 1)
+    }
+
     pub(crate) fn new(first: u64, count: u64) -> Self {
         Self { first, count }
     }

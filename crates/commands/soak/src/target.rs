@@ -22,7 +22,7 @@ use std::io;
 
 pub use self::address::{TargetAddress, without_secret};
 pub(crate) use self::buffer::GuardedBuffer;
-pub(crate) use self::info::{FeatureSupport, IoFeature, MultiConn, TargetIdentity, TargetInfo};
+pub(crate) use self::info::{FeatureSupport, IoFeature, TargetIdentity, TargetInfo};
 pub use self::local::CacheMode;
 pub use self::request::Dialect;
 pub(crate) use self::request::{IoFlag, IoOp, IoReply, IoRequest, TargetError};
@@ -31,8 +31,14 @@ use crate::options::SoakPlan;
 /// The maximum size of one request. The NBD protocol lets a server disconnect on a larger one.
 pub(crate) const MAX_TRANSFER_BYTES: u32 = 32 << 20;
 
-/// What [`BlockTarget::open_absent`] returns if the target serves the export or LUN after all.
-pub(crate) const SERVED: &str = "served";
+/// A target's reply to a request for an export or LUN that does not exist.
+pub(crate) enum AbsentUnitReply {
+    /// The target's protocol or handshake has no such request.
+    CannotAsk,
+    Served,
+    /// The target refused, with the error of this name.
+    Refused(String),
+}
 
 /// A request with its data buffer. The link owns it from `submit` until `reap` returns it.
 #[derive(Debug)]
@@ -41,6 +47,15 @@ pub(crate) struct IoJob {
     pub(crate) tag: usize,
     pub(crate) request: IoRequest,
     pub(crate) buffer: GuardedBuffer,
+}
+
+impl IoJob {
+    /// A job with a new buffer of zeros, aligned to a page.
+    pub(crate) fn new(tag: usize, request: IoRequest) -> Self {
+        let mut buffer = GuardedBuffer::default();
+        buffer.resize(request.buffer_len(), 0);
+        Self { tag, request, buffer }
+    }
 }
 
 /// Why a link to the target has failed, and can carry no more requests.
@@ -90,10 +105,9 @@ pub(crate) trait BlockTarget: Send + Sync {
     /// Opens a link that can have up to `depth` requests in flight.
     fn open(&self, purpose: LinkPurpose, depth: usize) -> Result<Box<dyn TargetLink>, OpenError>;
 
-    /// Asks for an export or LUN that does not exist, and returns the reply as one word. Returns
-    /// `None` if this kind of target cannot be asked.
-    fn open_absent(&self) -> Result<Option<String>, OpenError> {
-        Ok(None)
+    /// Asks for an export or LUN that does not exist.
+    fn open_absent(&self) -> Result<AbsentUnitReply, OpenError> {
+        Ok(AbsentUnitReply::CannotAsk)
     }
 
     /// Stops new links from negotiating any of `dialects`. Returns whether that changes anything.
@@ -122,6 +136,16 @@ pub(crate) trait TargetLink: Send {
 
     /// Why the link has failed, if it has.
     fn error(&self) -> Option<&LinkError>;
+
+    /// Sends `request`, which must not modify data, on an idle link and waits for its reply.
+    fn call(&mut self, request: IoRequest) -> (GuardedBuffer, IoReply) {
+        debug_assert!(!request.op.modifies_data(), "a write must go through a GuardedLink");
+        self.submit(IoJob::new(0, request));
+        match self.reap() {
+            Some((job, reply)) => (job.buffer, reply),
+            None => (GuardedBuffer::default(), IoReply::LinkDown),
+        }
+    }
 }
 
 /// Creates the target that `plan` names, without opening it.

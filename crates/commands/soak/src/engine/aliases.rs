@@ -4,8 +4,6 @@
 //! A device that wraps both reads and writes looks correct from inside the range, so the aliases
 //! outside the range must be read too.
 
-use brownout_base::{Check, Status};
-
 use super::EngineResult;
 use super::classify::{DamageKind, misplacement_cause};
 use super::diagnosis::describe_header;
@@ -18,36 +16,28 @@ use crate::pattern::SectorHeader;
 pub(super) const BOUNDARIES: [u64; 2] = [4 << 30, 2 << 40];
 
 /// Reads `sectors`, and reports the first that holds data which this run wrote to another sector.
-fn check_not_aliased(queue: &mut IoQueue<'_>, sectors: LbaRange) -> EngineResult {
+fn check_not_aliased(queue: &mut IoQueue, sectors: LbaRange) -> EngineResult {
     let shared = queue.shared;
     for part in sectors.chunks(shared.limits.chunk_sectors) {
         let bytes = queue.read_unverified(part)?.unwrap_or_default();
-        for (bytes, sector) in bytes.chunks(shared.sector_bytes()).zip(part.numbers()) {
-            if let Some(header) = SectorHeader::parse(bytes)
-                .filter(|header| header.run_id == shared.pattern.run_id && header.sector != sector)
-            {
-                let kind = DamageKind::WrongSector;
-                let message = format!(
-                    "{}: the data written to sector {} also appears at sector {sector}",
-                    kind.title(),
-                    header.sector
-                );
-                let outside = if shared.range.contains(sector) {
-                    ""
-                } else {
-                    "data outside the range may have been overwritten"
-                };
-                let check = Check::new(format!("data/{}", kind.name()), Status::Fail, message)
-                    .note(
-                        "likely cause",
-                        misplacement_cause(sector, header.sector, shared.offset(1)),
-                    )
-                    .note("expected", "no data that this run wrote to another sector")
-                    .note("it claims", describe_header(bytes, shared.pattern.run_id))
-                    .note("beware", outside);
-                queue.report(check, LbaRange::new(header.sector, 1).clip(shared.range.numbers()));
-                return queue.drain();
+        for (bytes, sector) in shared.split(&bytes, part) {
+            let Some(header) = SectorHeader::parse(bytes) else { continue };
+            if header.run_id != shared.pattern.run_id || header.sector == sector {
+                continue;
             }
+            let (kind, source) = (DamageKind::WrongSector, header.sector);
+            let symptom =
+                format!("the data written to sector {source} also appears at sector {sector}");
+            let mut check = kind
+                .failure(&symptom)
+                .note("likely cause", misplacement_cause(sector, source, shared.offset(1)))
+                .note("expected", "no data that this run wrote to another sector")
+                .note("it claims", describe_header(bytes, shared.pattern.run_id));
+            if !shared.range.contains(sector) {
+                check = check.note("beware", "data outside the range may have been overwritten");
+            }
+            queue.report(check, LbaRange::one(source).clip(shared.range.numbers()));
+            return queue.drain();
         }
     }
     Ok(())
@@ -55,11 +45,7 @@ fn check_not_aliased(queue: &mut IoQueue<'_>, sectors: LbaRange) -> EngineResult
 
 /// Reads each sector whose number is `sector` with one bit flipped, or with its high bits dropped.
 /// Sectors inside the range are left to the audits, unless the range `is_unfilled`.
-pub(super) fn check_sample(
-    queue: &mut IoQueue<'_>,
-    sector: u64,
-    is_unfilled: bool,
-) -> EngineResult {
+pub(super) fn check_sample(queue: &mut IoQueue, sector: u64, is_unfilled: bool) -> EngineResult {
     let (shared, mut aliases) = (queue.shared, Vec::new());
     for bit in (8..=shared.info.sectors().ilog2()).map(|power| 1 << power) {
         aliases.extend([sector ^ bit, sector % bit]);
@@ -69,7 +55,7 @@ pub(super) fn check_sample(
     aliases.retain(|&alias| {
         alias < shared.info.sectors() && (is_unfilled || !shared.range.contains(alias))
     });
-    aliases.into_iter().try_for_each(|alias| check_not_aliased(queue, LbaRange::new(alias, 1)))
+    aliases.into_iter().try_for_each(|alias| check_not_aliased(queue, LbaRange::one(alias)))
 }
 
 /// Where the part of `range` above `boundary` would land if addresses wrapped at `boundary`,
@@ -83,7 +69,7 @@ fn wrapped_ranges(range: LbaRange, boundary: u64) -> impl Iterator<Item = LbaRan
 }
 
 /// The sectors below the test range on which `sectors` would land if the target wrapped addresses.
-pub(super) fn aliases_of(shared: &SharedState<'_>, sectors: LbaRange) -> Vec<LbaRange> {
+pub(super) fn aliases_of(shared: &SharedState, sectors: LbaRange) -> Vec<LbaRange> {
     // With sectors larger than 512 bytes, sector numbers overflow 32 bits above 2 TiB.
     let mut boundaries: Vec<u64> =
         BOUNDARIES.iter().map(|bytes| bytes / shared.offset(1)).chain([1 << 32]).collect();
@@ -93,7 +79,7 @@ pub(super) fn aliases_of(shared: &SharedState<'_>, sectors: LbaRange) -> Vec<Lba
 }
 
 /// Reads every alias of the test range, and returns the number of sectors read.
-pub(super) fn check_all(queue: &mut IoQueue<'_>) -> EngineResult<u64> {
+pub(super) fn check_all(queue: &mut IoQueue) -> EngineResult<u64> {
     let parts = aliases_of(queue.shared, queue.shared.range);
     parts.iter().try_for_each(|&part| check_not_aliased(queue, part))?;
     Ok(parts.iter().map(|part| part.count).sum())

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use brownout_base::{Axis, Chart, Figure, FigureData, MetricUnit};
 
-use super::request_log::{LATENCY_CLASSES, RequestCounts};
+use super::request_counts::{LATENCY_CLASSES, RequestCounts};
 use crate::LbaRange;
 
 const FIRST_INTERVAL: Duration = Duration::from_millis(200);
@@ -28,11 +28,17 @@ pub(super) struct ChartData {
     unmarked: u64,
 }
 
+/// The requests that completed between two samples.
+struct Interval {
+    end_ns: f64,
+    seconds: f64,
+    counts: RequestCounts,
+}
+
 impl ChartData {
     pub(super) fn is_due(&self, at: Duration) -> bool {
-        self.samples
-            .last()
-            .is_some_and(|(last, _)| at >= *last + FIRST_INTERVAL * (1 << self.doublings))
+        let interval = FIRST_INTERVAL * (1 << self.doublings);
+        self.samples.last().is_some_and(|(last, _)| at >= *last + interval)
     }
 
     pub(super) fn add_sample(&mut self, at: Duration, counts: RequestCounts) {
@@ -65,54 +71,50 @@ impl ChartData {
         }
     }
 
-    /// Computes one point per sampling interval. `value` gets the interval's counts and its
-    /// seconds.
-    fn series(&self, value: impl Fn(&RequestCounts, f64) -> Option<f64>) -> Vec<[f64; 2]> {
-        let point = |pair: &[(Duration, RequestCounts)]| {
-            let seconds =
-                pair[1].0.checked_sub(pair[0].0).filter(|time| !time.is_zero())?.as_secs_f64();
-            Some([pair[1].0.as_nanos() as f64, value(&pair[1].1.since(&pair[0].1), seconds)?])
-        };
-        self.samples.windows(2).filter_map(point).collect()
+    fn intervals(&self) -> Vec<Interval> {
+        let pairs = self.samples.iter().zip(&self.samples[1..]).filter(|(old, new)| old.0 < new.0);
+        let interval = pairs.map(|((start, before), (end, after))| Interval {
+            end_ns: end.as_nanos() as f64,
+            seconds: (*end - *start).as_secs_f64(),
+            counts: after.since(before),
+        });
+        interval.collect()
     }
 
-    /// Builds the charts, and a map of `range` with the title `map_title`.
-    pub(super) fn figures(&self, range: LbaRange, map_title: &str) -> Vec<Figure> {
+    fn charts(&self) -> Vec<Figure> {
         let chart = |title: &str, y_axis: Axis, series: Vec<(String, Vec<[f64; 2]>)>| {
             let axes = [Axis::linear("time since the soak began", MetricUnit::Nanoseconds), y_axis];
             Figure::new(title, FigureData::Chart(Chart { axes, series, is_joined: true }))
         };
+        let intervals = self.intervals();
         let rate = |name: &str, amount: fn(&RequestCounts) -> u64| {
-            (name.to_owned(), self.series(|counts, seconds| Some(amount(counts) as f64 / seconds)))
+            let point = |it: &Interval| [it.end_ns, amount(&it.counts) as f64 / it.seconds];
+            (name.to_owned(), intervals.iter().map(point).collect())
         };
-        let latencies = LATENCY_CLASSES.iter().enumerate().flat_map(|(class, name)| {
-            [50, 99].map(|percent| {
-                let points = self
-                    .series(|counts, _| Some(counts.percentile(class, percent)?.as_nanos() as f64));
-                (format!("{name} p{percent}"), points)
-            })
-        });
-        let mut figures = Vec::new();
-        if self.samples.len() > 1 {
-            let bytes = vec![
-                rate("transferred", |counts| counts.transferred_bytes),
-                rate("verified", |counts| counts.verified_bytes),
-            ];
-            figures.push(chart(
-                "Throughput",
-                Axis::linear("bytes per second", MetricUnit::BytesPerSecond),
-                bytes,
-            ));
-            let latencies = latencies.filter(|(_, points)| !points.is_empty()).collect();
-            let latency = chart(
-                "Latency",
-                Axis::logarithmic("request latency", MetricUnit::Nanoseconds),
-                latencies,
-            );
-            figures.push(latency.with_caption(
-                "Each point is the upper bound of a histogram bucket, at most 25% above the true value.",
-            ));
+        let rates = vec![
+            rate("transferred", |counts| counts.transferred_bytes),
+            rate("verified", |counts| counts.verified_bytes),
+        ];
+        let mut latencies = Vec::new();
+        for (class, name) in LATENCY_CLASSES.iter().enumerate() {
+            for percent in [50, 99] {
+                let point = |it: &Interval| {
+                    Some([it.end_ns, it.counts.percentile(class, percent)?.as_nanos() as f64])
+                };
+                let points: Vec<[f64; 2]> = intervals.iter().filter_map(point).collect();
+                if !points.is_empty() {
+                    latencies.push((format!("{name} p{percent}"), points));
+                }
+            }
         }
+        let rate_axis = Axis::linear("bytes per second", MetricUnit::BytesPerSecond);
+        let latency_axis = Axis::logarithmic("request latency", MetricUnit::Nanoseconds);
+        vec![chart("Throughput", rate_axis, rates), chart("Latency", latency_axis, latencies)]
+    }
+
+    /// Builds the charts, and a map of `range` with the title `map_title`.
+    pub(super) fn figures(&self, range: LbaRange, map_title: &str) -> Vec<Figure> {
+        let mut figures = if self.samples.len() > 1 { self.charts() } else { Vec::new() };
         let Some(sector) = self.sector_bytes else { return figures };
         let in_sectors = |(byte_range, id): &(Range<u64>, String)| {
             ([byte_range.start / sector, byte_range.end.div_ceil(sector)], id.clone())
@@ -126,9 +128,8 @@ impl ChartData {
                 format!("Only the first {MAX_MARKS} locations are marked. There were {more} more.")
             }
         };
-        let range = [range.first, range.first.saturating_add(range.count)];
-        figures
-            .push(Figure::new(map_title, FigureData::Map { range, marks }).with_caption(caption));
+        let map = FigureData::Map { range: [range.first, range.end()], marks };
+        figures.push(Figure::new(map_title, map).with_caption(caption));
         figures
     }
 }

@@ -1,10 +1,11 @@
 //! Classifies a sector that holds the wrong data, and suggests the likely bug.
 
+use brownout_base::Check;
 use brownout_report::format_size;
 
+use super::context::failure;
 use super::guarded_link::PREFILLS;
 use super::table::{ExpectedSector, SectorContent};
-use crate::LbaRange;
 use crate::pattern::{HEADER_BYTES, MAGIC, SectorHeader, SectorPattern, WriteOrigin, is_all};
 
 /// The four ways in which a sector's data can be wrong. Each has its own check id.
@@ -30,13 +31,19 @@ impl DamageKind {
         }
     }
 
-    pub(super) fn title(self) -> &'static str {
-        match self {
+    /// The finding for this kind of damage.
+    pub(super) fn failure(self, symptom: &str) -> Check {
+        let title = match self {
             Self::HeaderCorrupt => "header corrupt (foreign data)",
             Self::WrongSector => "wrong sector (offset bug)",
             Self::StaleGeneration => "stale generation (lost write)",
             Self::PayloadMismatch => "payload mismatch (partial transfer)",
-        }
+        };
+        failure(&format!("data/{}", self.name()), format!("{title}: {symptom}"))
+    }
+
+    fn diagnosis(self, symptom: &str, cause: &str) -> SectorDiagnosis {
+        SectorDiagnosis { kind: self, symptom: symptom.to_owned(), cause: cause.to_owned() }
     }
 }
 
@@ -81,7 +88,18 @@ pub(super) fn misplacement_cause(found_at: u64, meant_for: u64, sector_bytes: u6
     format!("{why}: the two sectors are {} apart", format_size(bytes))
 }
 
-impl BadSector<'_> {
+impl<'a> BadSector<'a> {
+    /// A bad sector of which nothing more is known.
+    pub(super) fn new(
+        pattern: &'a SectorPattern,
+        sector: u64,
+        expected: ExpectedSector,
+        found: &'a [u8],
+    ) -> Self {
+        let (is_correct_alone, covering_writes, last_change) = (false, &[][..], None);
+        Self { pattern, sector, expected, found, is_correct_alone, covering_writes, last_change }
+    }
+
     /// The bytes that the sector should hold. The table does not record which write they came from,
     /// so that part of the header is taken from the sector itself or from its neighbours.
     pub(super) fn expected_bytes(&self) -> Vec<u8> {
@@ -90,10 +108,8 @@ impl BadSector<'_> {
             let own = SectorHeader::parse(self.found).filter(|header| {
                 (header.sector, header.generation) == (self.sector, self.expected.generation)
             });
-            let unknown =
-                WriteOrigin { serial: 0, queue: 0, sectors: LbaRange::new(self.sector, 1) };
-            let origin =
-                own.map(|header| header.origin).or(self.find_missed_write(None)).unwrap_or(unknown);
+            let origin = own.map(|header| header.origin).or(self.find_missed_write(None));
+            let origin = origin.unwrap_or(WriteOrigin::unknown(self.sector));
             self.pattern.fill(&mut bytes, self.sector, self.expected.generation, origin);
         }
         bytes
@@ -111,59 +127,44 @@ impl BadSector<'_> {
     }
 
     /// Diagnoses a sector that missed its last write or zeroing. `before` describes what it holds.
-    fn diagnose_missed_write(
-        &self,
-        before: &str,
-        older: Option<u64>,
-    ) -> (DamageKind, String, String) {
-        let change = if self.expected.content == SectorContent::Zero { "zeroing" } else { "write" };
-        match self.find_missed_write(older).filter(|_| self.expected.content != SectorContent::Zero)
-        {
-            _ if self.is_correct_alone => (
-                DamageKind::StaleGeneration,
-                format!("was read as {before}, after its {change} had completed"),
-                "a stale cache, or a request that is acknowledged before it is done".to_owned(),
-            ),
-            Some(WriteOrigin { sectors, .. }) => {
-                let part = match self.sector {
-                    sector if sector + 1 == sectors.end() => "the last sector",
-                    sector if sector == sectors.first => "the first sector",
-                    _ => "an inner sector",
-                };
-                let bytes = sectors.count * self.found.len() as u64;
-                (
-                    DamageKind::PayloadMismatch,
-                    format!("holds {before}: {part} of a write of {} sectors ({bytes} bytes) was dropped, although other sectors arrived", sectors.count),
-                    "a transfer that is cut short at a size limit, a piece lost when a request is split, or a later request that undid it".to_owned(),
-                )
-            }
-            None => (
-                DamageKind::StaleGeneration,
-                format!("still holds {before}: its {change} was acknowledged and lost"),
-                format!(
-                    "a {change} that is dropped, misplaced or overtaken by an older one, or a cache that is not written back"
-                ),
-            ),
+    fn diagnose_missed_write(&self, before: &str, older: Option<u64>) -> SectorDiagnosis {
+        let is_zeroing = self.expected.content == SectorContent::Zero;
+        let change = if is_zeroing { "zeroing" } else { "write" };
+        if self.is_correct_alone {
+            let symptom = format!("was read as {before}, after its {change} had completed");
+            let cause = "a stale cache, or a request that is acknowledged before it is done";
+            return DamageKind::StaleGeneration.diagnosis(&symptom, cause);
         }
+        let Some(WriteOrigin { sectors, .. }) =
+            self.find_missed_write(older).filter(|_| !is_zeroing)
+        else {
+            let symptom = format!("still holds {before}: its {change} was acknowledged and lost");
+            let cause = format!(
+                "a {change} that is dropped, misplaced or overtaken by an older one, or a cache that is not written back"
+            );
+            return DamageKind::StaleGeneration.diagnosis(&symptom, &cause);
+        };
+        let part = match self.sector {
+            sector if sector + 1 == sectors.end() => "the last sector",
+            sector if sector == sectors.first => "the first sector",
+            _ => "an inner sector",
+        };
+        let (count, bytes) = (sectors.count, sectors.count * self.found.len() as u64);
+        let symptom = format!(
+            "holds {before}: {part} of a write of {count} sectors ({bytes} bytes) was dropped, although other sectors arrived"
+        );
+        let cause = "a transfer that is cut short at a size limit, a piece lost when a request is split, or a later request that undid it";
+        DamageKind::PayloadMismatch.diagnosis(&symptom, cause)
     }
 
     /// Diagnoses a sector that has no valid header.
-    fn diagnose_without_header(&self) -> (DamageKind, String, String) {
+    fn diagnose_without_header(&self) -> SectorDiagnosis {
         let correct = self.expected_bytes();
-        let same = self
-            .found
-            .iter()
-            .zip(&correct)
-            .skip(HEADER_BYTES)
-            .filter(|(found, correct)| found == correct)
-            .count();
+        let same =
+            (HEADER_BYTES..correct.len()).filter(|&at| self.found[at] == correct[at]).count();
         let (is_zero, is_mostly_right) = (is_all(self.found, 0), same > self.found.len() / 2);
-        let partial = |symptom: &str, cause: &str| {
-            (DamageKind::PayloadMismatch, symptom.to_owned(), cause.to_owned())
-        };
-        let corrupt = |symptom: &str, cause: &str| {
-            (DamageKind::HeaderCorrupt, symptom.to_owned(), cause.to_owned())
-        };
+        let partial = |symptom: &str, cause| DamageKind::PayloadMismatch.diagnosis(symptom, cause);
+        let corrupt = |symptom: &str, cause| DamageKind::HeaderCorrupt.diagnosis(symptom, cause);
         match memchr::memmem::find(self.found, &MAGIC) {
             _ if is_all(self.found, PREFILLS[0]) => partial(
                 "was never copied into the read buffer",
@@ -208,117 +209,75 @@ impl BadSector<'_> {
     }
 
     pub(super) fn diagnose(&self) -> SectorDiagnosis {
-        let is_data = self.expected.content != SectorContent::Zero;
-        let (kind, symptom, cause) = match SectorHeader::parse(self.found) {
-            None => self.diagnose_without_header(),
-            Some(header) if header.sector != self.sector => {
-                let whose =
-                    if header.run_id == self.pattern.run_id { "" } else { ", from an earlier run" };
-                let cause = misplacement_cause(self.sector, header.sector, self.found.len() as u64);
-                (
-                    DamageKind::WrongSector,
-                    format!("holds the data of sector {}{whose}", header.sector),
-                    cause,
-                )
-            }
-            Some(header) if header.run_id != self.pattern.run_id => {
-                self.diagnose_missed_write("an earlier run's data", None)
-            }
-            Some(header) if is_data && header.generation == self.expected.generation => {
-                let correct = self.expected_bytes();
-                let bits = self
-                    .found
-                    .iter()
-                    .zip(&correct)
-                    .map(|(found, correct)| (found ^ correct).count_ones());
-                let (bytes, bits) = bits
-                    .filter(|&bits| bits > 0)
-                    .fold((0, 0), |(bytes, sum), bits| (bytes + 1, sum + bits));
-                let symptom = if bits == 1 {
-                    "one bit wrong".to_owned()
-                } else {
-                    format!("{bytes} bytes wrong")
-                };
-                let cause = "a transfer that ends inside a sector, a faulty byte lane on the bus, or corruption in memory or in transit";
-                (
-                    DamageKind::PayloadMismatch,
-                    format!("has the correct header, but {symptom}"),
-                    cause.to_owned(),
-                )
-            }
-            Some(header) => self.diagnose_missed_write(
-                &format!("generation {}", header.generation),
-                Some(header.origin.serial),
-            ),
+        let Some(header) = SectorHeader::parse(self.found) else {
+            return self.diagnose_without_header();
         };
-        SectorDiagnosis { kind, symptom, cause }
+        let is_this_run = header.run_id == self.pattern.run_id;
+        if header.sector != self.sector {
+            let whose = if is_this_run { "" } else { ", from an earlier run" };
+            let symptom = format!("holds the data of sector {}{whose}", header.sector);
+            let cause = misplacement_cause(self.sector, header.sector, self.found.len() as u64);
+            return DamageKind::WrongSector.diagnosis(&symptom, &cause);
+        }
+        if !is_this_run {
+            return self.diagnose_missed_write("an earlier run's data", None);
+        }
+        let is_zeroed = self.expected.content == SectorContent::Zero;
+        if is_zeroed || header.generation != self.expected.generation {
+            let before = format!("generation {}", header.generation);
+            return self.diagnose_missed_write(&before, Some(header.origin.serial));
+        }
+        let flipped = self.found.iter().zip(self.expected_bytes()).map(|(found, it)| found ^ it);
+        let symptom = match flipped.filter(|&bits| bits != 0).collect::<Vec<u8>>()[..] {
+            [bits] if bits.is_power_of_two() => "one bit wrong".to_owned(),
+            ref wrong => format!("{} bytes wrong", wrong.len()),
+        };
+        let cause = "a transfer that ends inside a sector, a faulty byte lane on the bus, or corruption in memory or in transit";
+        DamageKind::PayloadMismatch
+            .diagnosis(&format!("has the correct header, but {symptom}"), cause)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::DamageKind::{HeaderCorrupt, PayloadMismatch, StaleGeneration, WrongSector};
     use super::*;
+    use crate::LbaRange;
 
     #[test]
     fn each_kind_of_damage_is_classified_correctly() {
         let (pattern, earlier) = (SectorPattern::new(1, 2, 512), SectorPattern::new(9, 2, 512));
-        let write = |serial| WriteOrigin { serial, queue: 0, sectors: LbaRange::new(0, 8) };
-        let sector_data = |pattern: &SectorPattern, sector: u64, generation| {
-            let (mut bytes, sectors) = (vec![0; 512], LbaRange::new(sector, 1));
-            pattern.fill(
-                &mut bytes,
-                sector,
-                generation,
-                WriteOrigin { sectors, ..write(10 * generation) },
-            );
+        let data = |pattern: &SectorPattern, sector: u64, generation: u64| {
+            let mut bytes = vec![0; 512];
+            let origin = WriteOrigin { serial: 10 * generation, ..WriteOrigin::unknown(sector) };
+            pattern.fill(&mut bytes, sector, generation, origin);
             bytes
         };
         let changed = |change: fn(&mut [u8])| {
-            let mut bytes = sector_data(&pattern, 7, 3);
+            let mut bytes = data(&pattern, 7, 3);
             change(&mut bytes);
             bytes
         };
-        for (found, serial, name, words) in [
-            (sector_data(&pattern, 7, 2), 20, "stale-generation", "still holds generation 2"),
-            (
-                sector_data(&pattern, 7, 2),
-                30,
-                "payload-mismatch",
-                "the last sector of a write of 8",
-            ),
-            (sector_data(&earlier, 7, 3), 20, "stale-generation", "an earlier run's data"),
-            (sector_data(&pattern, 7 + (8 << 20), 3), 30, "wrong-sector", "high word"),
-            (
-                sector_data(&pattern, 7 + (1 << 32), 3),
-                30,
-                "wrong-sector",
-                "sector number is truncated",
-            ),
-            (changed(|bytes| bytes[300] ^= 4), 30, "payload-mismatch", "one bit"),
-            (changed(|bytes| bytes[30] ^= 4), 30, "header-corrupt", "damaged header"),
-            (changed(|bytes| bytes.rotate_left(16)), 30, "payload-mismatch", "shifted by 496"),
-            (vec![0xa5; 512], 30, "payload-mismatch", "never copied into"),
-            (vec![0; 512], 30, "header-corrupt", "become zeros"),
-            (vec![7; 512], 30, "header-corrupt", "never wrote"),
+        for (found, serial, kind, words) in [
+            (data(&pattern, 7, 2), 20, StaleGeneration, "still holds generation 2"),
+            (data(&pattern, 7, 2), 30, PayloadMismatch, "the last sector of a write of 8"),
+            (data(&earlier, 7, 3), 20, StaleGeneration, "an earlier run's data"),
+            (data(&pattern, 7 + (8 << 20), 3), 30, WrongSector, "high word"),
+            (data(&pattern, 7 + (1 << 32), 3), 30, WrongSector, "number is truncated"),
+            (changed(|bytes| bytes[300] ^= 4), 30, PayloadMismatch, "one bit"),
+            (changed(|bytes| bytes[30] ^= 4), 30, HeaderCorrupt, "damaged header"),
+            (changed(|bytes| bytes.rotate_left(16)), 30, PayloadMismatch, "shifted by 496"),
+            (vec![0xa5; 512], 30, PayloadMismatch, "never copied into"),
+            (vec![0; 512], 30, HeaderCorrupt, "become zeros"),
+            (vec![7; 512], 30, HeaderCorrupt, "never wrote"),
         ] {
-            let (expected, covering_writes) = (
-                ExpectedSector { content: SectorContent::Rewritten, generation: 3 },
-                &[write(serial)],
-            );
-            let bad_sector = BadSector {
-                pattern: &pattern,
-                sector: 7,
-                expected,
-                found: &found,
-                is_correct_alone: false,
-                covering_writes,
-                last_change: None,
-            };
-            let SectorDiagnosis { kind, symptom, cause } = bad_sector.diagnose();
-            assert!(
-                kind.name() == name && format!("{symptom} {cause}").contains(words),
-                "{kind:?} {symptom} {cause}"
-            );
+            let expected = ExpectedSector { content: SectorContent::Rewritten, generation: 3 };
+            let covering_writes = &[WriteOrigin { serial, queue: 0, sectors: LbaRange::new(0, 8) }];
+            let sector =
+                BadSector { covering_writes, ..BadSector::new(&pattern, 7, expected, &found) };
+            let diagnosis = sector.diagnose();
+            let text = format!("{} {}", diagnosis.symptom, diagnosis.cause);
+            assert!(diagnosis.kind == kind && text.contains(words), "{kind:?} {text}");
         }
     }
 }

@@ -2,35 +2,45 @@
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::mpsc::Receiver;
-use std::sync::{Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
-use brownout_base::{Check, Status, WarningKind};
+use brownout_base::{Check, Reporter, Status, WarningKind};
+use parking_lot::Mutex;
 
 use super::charts::ChartData;
 use super::request_log::{RequestLogs, format_requests};
 use super::supervisor_pipe::SupervisorPipe;
-use crate::locked;
-use crate::message::{EngineMessage, EngineQuestion, PowerCutInfo};
+use crate::message::{EngineExit, EngineMessage, EngineRequest, PowerCutInfo, SupervisorMessage};
 use crate::options::SoakPlan;
 use crate::quirks::ActiveQuirks;
+use crate::target::{self, BlockTarget, LinkPurpose, OpenError, TargetLink};
+
+const OPEN_RETRY_INTERVAL: Duration = Duration::from_millis(100);
+
+/// A failing check, to which notes can be added before it is reported as a finding.
+pub(super) fn failure(id: &str, message: impl Display) -> Check {
+    Check::new(id, Status::Fail, message)
+}
 
 /// The state that all engine threads share from the start, before the target is opened: the plan,
-/// the pipe to the supervisor, the request logs, and everything that has been reported.
+/// the request logs, and everything that has been reported. It derefs to the engine's `Reporter`.
 pub(super) struct EngineContext {
     pub(super) plan: SoakPlan,
-    pub(super) supervisor: SupervisorPipe,
+    pub(super) target: Box<dyn BlockTarget>,
+    pub(super) supervisor: Arc<SupervisorPipe>,
+    reporter: Reporter,
     pub(super) logs: RequestLogs,
     pub(super) charts: Mutex<ChartData>,
     /// The quirks that apply. They are set once the target's identity is known.
     pub(super) quirks: OnceLock<ActiveQuirks>,
-    pub(super) is_interrupted: AtomicBool,
+    is_interrupted: AtomicBool,
     /// Set while a link is being tested after `--power-cycle`.
     pub(super) power_cut: Mutex<Option<PowerCutInfo>>,
     /// The number of findings so far, including warnings and repeats.
-    pub(super) error_count: AtomicU64,
+    error_count: AtomicU64,
     has_failed: AtomicBool,
     /// For each id that has been reported, whether it is a failure.
     findings: Mutex<BTreeMap<String, bool>>,
@@ -39,11 +49,22 @@ pub(super) struct EngineContext {
     skips: Mutex<BTreeMap<String, String>>,
 }
 
+impl Deref for EngineContext {
+    type Target = Reporter;
+
+    fn deref(&self) -> &Reporter {
+        &self.reporter
+    }
+}
+
 impl EngineContext {
-    pub(super) fn new(plan: SoakPlan, answers: Receiver<bool>) -> Self {
+    pub(super) fn new(plan: SoakPlan, supervisor: SupervisorPipe) -> Self {
+        let supervisor = Arc::new(supervisor);
         Self {
+            target: target::from_plan(&plan),
             plan,
-            supervisor: SupervisorPipe::new(answers),
+            reporter: Reporter::new(supervisor.clone()),
+            supervisor,
             logs: RequestLogs::new(),
             charts: Mutex::default(),
             quirks: OnceLock::new(),
@@ -61,40 +82,55 @@ impl EngineContext {
         self.quirks.get_or_init(ActiveQuirks::default)
     }
 
-    pub(super) fn note(&self, label: &str, text: impl Display) {
-        self.supervisor.send(&EngineMessage::Note(label.to_owned(), text.to_string()));
+    pub(super) fn interrupt(&self) {
+        self.is_interrupted.store(true, Ordering::Relaxed);
     }
 
-    pub(super) fn count(&self, name: &str, value: u64) {
-        self.supervisor.send(&EngineMessage::Count(name.to_owned(), value));
+    pub(super) fn is_interrupted(&self) -> bool {
+        self.is_interrupted.load(Ordering::Relaxed)
     }
 
-    pub(super) fn check(&self, check: Check) {
-        self.supervisor.send(&EngineMessage::Check(check));
+    pub(super) fn error_count(&self) -> u64 {
+        self.error_count.load(Ordering::Relaxed)
     }
 
-    pub(super) fn pass(&self, id: &str, message: impl Display) {
-        self.check(Check::new(id, Status::Pass, message));
+    /// Opens a link under the watchdog, retrying for up to `timeout`.
+    pub(super) fn open_link(
+        &self,
+        purpose: LinkPurpose,
+        depth: usize,
+        timeout: Duration,
+    ) -> Result<Box<dyn TargetLink>, OpenError> {
+        let started = Instant::now();
+        loop {
+            let link = self.logs.watch("opening the target", || self.target.open(purpose, depth));
+            tracing::debug!(?purpose, depth, error = ?link.as_ref().err(), "opened a link");
+            if link.is_ok() || started.elapsed() >= timeout {
+                return link;
+            }
+            std::thread::sleep(OPEN_RETRY_INTERVAL);
+        }
     }
 
     /// Marks `bytes` on the HTML report's map of bad sectors, as the location of the finding `id`.
     pub(super) fn mark_bad(&self, bytes: Range<u64>, id: &str) {
-        locked(&self.charts).mark(bytes, id);
+        self.charts.lock().mark(bytes, id);
     }
 
     /// Sends the charts and the map. This must come before the engine's last message.
     pub(super) fn send_figures(&self) {
         let map =
             if self.plan.ledger_to_verify.is_some() { "Broken promises" } else { "Bad sectors" };
-        let figures = locked(&self.charts).figures(self.plan.range, map);
-        figures.into_iter().for_each(|figure| self.supervisor.send(&EngineMessage::Figure(figure)));
+        let figures = self.charts.lock().figures(self.plan.range, map);
+        for figure in figures {
+            self.figure(figure);
+        }
     }
 
-    /// Sends the engine's last message: whether the run did all that was asked, or why it could not
-    /// run.
-    pub(super) fn finish(&self, result: Result<bool, String>) {
+    /// Sends the figures, and the engine's last message.
+    pub(super) fn finish(&self, exit: EngineExit) {
         self.send_figures();
-        self.supervisor.send(&EngineMessage::Finished(result));
+        self.supervisor.send(&EngineMessage::Finished(exit));
     }
 
     /// Whether a failure has been found and `-e` asks the run to stop at the first.
@@ -103,13 +139,20 @@ impl EngineContext {
     }
 
     pub(super) fn has_reported(&self, id: &str) -> bool {
-        locked(&self.findings).contains_key(id)
+        self.findings.lock().contains_key(id)
+    }
+
+    /// Reports a finding that has no notes and concerns no particular sectors.
+    pub(super) fn fail(&self, id: &str, message: impl Display) {
+        self.report_finding(failure(id, message), None);
     }
 
     /// Reports a finding about the byte range `bytes`, unless its id was already reported. Returns
     /// whether it is a failure, which it is not if a quirk or an expectation excuses it.
     pub(super) fn report_finding(&self, check: Check, bytes: Option<Range<u64>>) -> bool {
-        bytes.iter().for_each(|bytes| self.mark_bad(bytes.clone(), &check.id));
+        if let Some(bytes) = &bytes {
+            self.mark_bad(bytes.clone(), &check.id);
+        }
         self.report_finding_with(check, || format_requests(&self.logs.recent(), bytes))
     }
 
@@ -120,24 +163,26 @@ impl EngineContext {
         operations: impl FnOnce() -> Vec<String>,
     ) -> bool {
         self.error_count.fetch_add(1, Ordering::Relaxed);
-        let mut findings = locked(&self.findings);
+        let mut findings = self.findings.lock();
         if let Some(&is_failure) = findings.get(&check.id) {
             return is_failure;
         }
         let id = check.id.clone();
         let name = id.split_once('/').map_or("", |(_, name)| name);
-        // In devsoak's quirks, the test that compares data is called `payload`.
-        let mut names = [name].into_iter().chain(id.starts_with("data/").then_some("payload"));
-        if let Some(quirk) = names.find_map(|name| self.quirks().warns(name)) {
-            check = if id.starts_with("data/") {
-                check.note("quirk", format!("{quirk} cannot excuse wrong data. Only --expect can"))
-            } else {
-                check.into_warning(WarningKind::AcceptedByUser).note("quirk", quirk)
-            };
+        let quirks = self.quirks();
+        if id.starts_with("data/") {
+            // In devsoak's quirks, the test that compares data is called `payload`.
+            if let Some(quirk) = quirks.warns(name).or(quirks.warns("payload")) {
+                let text = format!("{quirk} cannot excuse wrong data. Only --expect can");
+                check = check.note("quirk", text);
+            }
+        } else if let Some(quirk) = quirks.warns(name) {
+            check = check.into_warning(WarningKind::AcceptedByUser).note("quirk", quirk);
         }
-        let is_failure = self.supervisor.ask(EngineQuestion::Finding(check.into(), operations()));
+        let reply = self.supervisor.call(EngineRequest::Report(check.into(), operations()));
+        let is_failure = reply == SupervisorMessage::ReportedFailure;
         self.has_failed.fetch_or(is_failure, Ordering::Relaxed);
-        findings.insert(id.clone(), is_failure);
+        findings.insert(id, is_failure);
         is_failure
     }
 
@@ -145,20 +190,19 @@ impl EngineContext {
     /// if the answer for `name` changes during the run.
     pub(super) fn pin(&self, name: &str, answer: impl Display) {
         let answer = answer.to_string();
-        let mut pins = locked(&self.pins);
+        let mut pins = self.pins.lock();
         match pins.get(name).cloned() {
             Some(first) if first != answer => {
                 drop(pins);
                 let message = format!(
                     "the target's answer to the same request changed during the run: {name} was {first}, and is now {answer}"
                 );
-                self.report_finding(Check::new(format!("pin/{name}"), Status::Fail, message), None);
+                self.fail(&format!("pin/{name}"), message);
             }
             Some(_) => {}
             None => {
                 if self.plan.is_verbose {
-                    self.supervisor
-                        .send(&EngineMessage::Status(format!("pinned {name} = {answer}")));
+                    self.print_status(&format!("pinned {name} = {answer}"));
                 }
                 pins.insert(name.to_owned(), answer);
             }
@@ -166,11 +210,11 @@ impl EngineContext {
     }
 
     pub(super) fn pins(&self) -> BTreeMap<String, String> {
-        locked(&self.pins).clone()
+        self.pins.lock().clone()
     }
 
-    pub(super) fn skip(&self, id: String, reason: impl Display) {
-        locked(&self.skips).insert(id, reason.to_string());
+    pub(super) fn skip(&self, id: &str, reason: impl Display) {
+        self.skips.lock().insert(id.to_owned(), reason.to_string());
     }
 
     /// Reports that the test `id`, which the user asked for with `option`, could not run.
@@ -182,9 +226,10 @@ impl EngineContext {
 
     /// Reports each skipped test, and adds a note that groups them by reason.
     pub(super) fn report_skips(&self) {
-        let skips = std::mem::take(&mut *locked(&self.skips));
+        let skips = std::mem::take(&mut *self.skips.lock());
         let mut by_reason: BTreeMap<&str, Vec<&str>> = BTreeMap::new();
         for (id, reason) in &skips {
+            self.mark_id_not_run(id);
             self.check(Check::new(id, Status::Skipped, reason).into_quiet());
             by_reason.entry(reason).or_default().push(id.strip_prefix("matrix/").unwrap_or(id));
         }

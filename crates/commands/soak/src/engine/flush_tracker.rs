@@ -1,13 +1,12 @@
 //! Tracks which completed writes have not been flushed yet.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use parking_lot::Mutex;
 use rangemap::RangeSet;
 
 use crate::ledger::CompletedWrite;
-use crate::{LbaRange, locked};
 
 /// The writes that are not yet known to be durable. A flush covers only the writes that completed
 /// before it was sent.
@@ -36,29 +35,31 @@ impl FlushTracker {
     /// Records a write that completed on a link of `epoch`. The caller must still hold its stripe
     /// locks.
     pub(super) fn completed(&self, epoch: u64, write: CompletedWrite, is_durable: bool) {
-        let mut state = locked(&self.state);
+        let mut state = self.state.lock();
         if !is_durable && epoch != self.epoch() {
             return state.maybe_lost.insert(write.sectors.numbers());
         }
         state.maybe_lost.remove(write.sectors.numbers());
-        state.writes.extend((!is_durable).then_some(write));
+        if !is_durable {
+            state.writes.push_back(write);
+        }
     }
 
     /// The current position in the sequence of writes. A flush sent now covers all writes before
     /// it.
     pub(super) fn position(&self) -> u64 {
-        let state = locked(&self.state);
+        let state = self.state.lock();
         state.removed + state.writes.len() as u64
     }
 
     /// The writes that no flush has covered.
     pub(super) fn pending(&self) -> Vec<CompletedWrite> {
-        locked(&self.state).writes.iter().copied().collect()
+        self.state.lock().writes.iter().copied().collect()
     }
 
     /// Removes and returns the writes covered by a successful flush that was sent at `position`.
     pub(super) fn flushed(&self, position: u64) -> Vec<CompletedWrite> {
-        let mut state = locked(&self.state);
+        let mut state = self.state.lock();
         let covered = position.saturating_sub(state.removed);
         state.removed += covered;
         state.writes.drain(..covered as usize).collect()
@@ -67,7 +68,7 @@ impl FlushTracker {
     /// Records the loss of a link of `epoch`. Returns false if another link's loss already ended
     /// that epoch.
     pub(super) fn disconnected(&self, epoch: u64) -> bool {
-        let UnflushedWrites { writes, removed, maybe_lost } = &mut *locked(&self.state);
+        let UnflushedWrites { writes, removed, maybe_lost } = &mut *self.state.lock();
         let is_first = epoch == self.epoch();
         if is_first {
             self.epoch.store(epoch + 1, Ordering::Release);
@@ -77,18 +78,16 @@ impl FlushTracker {
         is_first
     }
 
-    /// If the last write to `sector` may be lost, returns the range of such sectors around it.
-    pub(super) fn maybe_lost(&self, sector: u64) -> Option<LbaRange> {
-        locked(&self.state)
-            .maybe_lost
-            .get(&sector)
-            .map(|run| LbaRange::new(run.start, run.end - run.start))
+    /// Whether the last write to `sector` was unflushed when a connection was lost.
+    pub(super) fn may_be_lost(&self, sector: u64) -> bool {
+        self.state.lock().maybe_lost.contains(&sector)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::LbaRange;
 
     fn write(serial: u64) -> CompletedWrite {
         CompletedWrite { serial, sectors: LbaRange::new(serial * 10, 1) }
@@ -114,6 +113,6 @@ mod tests {
         tracker.completed(0, write(2), false);
         assert_eq!(tracker.flushed(tracker.position()), []);
         tracker.completed(1, write(1), false);
-        assert_eq!([10, 20].map(|sector| tracker.maybe_lost(sector).is_some()), [false, true]);
+        assert_eq!([10, 20].map(|sector| tracker.may_be_lost(sector)), [false, true]);
     }
 }

@@ -50,8 +50,7 @@ pub(super) fn check_free_space(plan: &SoakPlan, info: &TargetInfo) -> Result<(),
     let file = File::open(path)?;
     // A FUSE filesystem may not implement statfs.
     let Ok(space) = brownout_sys::free_space(path) else { return Ok(()) };
-    let sector_bytes = u64::from(info.sector_bytes);
-    let range = plan.range.first * sector_bytes..plan.range.end() * sector_bytes;
+    let range = info.offset(plan.range.first)..info.offset(plan.range.end());
     let (needed, free) = (needed_bytes(&file, &range)?, space.unreserved_bytes);
     if needed > free {
         return Err(Error::NotEnoughSpace { needed: format_size(needed), free: format_size(free) });

@@ -1,22 +1,28 @@
 //! The wrapper around a link that enforces the test range and logs requests.
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
-use brownout_base::{Check, Status};
+use brownout_base::Check;
+use parking_lot::Mutex;
 
-use super::context::EngineContext;
+use super::context::{EngineContext, failure};
 use super::request_log::{LoggedRequest, RequestLog};
 use super::{EarlyExit, EngineResult};
+use crate::Error;
 use crate::target::{
-    GuardedBuffer, IoJob, IoOp, IoReply, IoRequest, LinkError, TargetInfo, TargetLink,
+    GuardedBuffer, IoJob, IoOp, IoReply, IoRequest, LinkError, LinkPurpose, TargetInfo, TargetLink,
 };
-use crate::{Error, locked};
 
 /// The bytes that fill a buffer before a first read and before a second. A byte that reads as the
 /// first value and then as the second was never transferred.
 pub(super) const PREFILLS: [u8; 2] = [0xa5, 0x5a];
+
+/// Fills the buffer of `request` with what it must hold before the target transfers any data.
+pub(super) fn prefill(request: IoRequest, bytes: &mut [u8]) {
+    bytes.fill(if request.op == IoOp::BlockStatus { 0 } else { PREFILLS[0] });
+}
 
 /// A link to the target that refuses writes outside the test range, logs each request, and checks
 /// each buffer's guard bytes. Every write goes through one.
@@ -41,15 +47,26 @@ impl GuardedLink {
         inner: Box<dyn TargetLink>,
         depth: usize,
     ) -> Self {
-        let (log, last_used) = (ctx.logs.add(depth), ctx.logs.now());
         Self {
             ctx,
             queue_id: queue_id as u16,
             inner,
-            log,
+            log: ctx.logs.add(depth),
             writable: 0..0,
             may_write_past_end: false,
-            last_used,
+            last_used: ctx.logs.now(),
+        }
+    }
+
+    /// Opens the link of queue 0, retrying for up to `timeout`.
+    pub(super) fn open_first(
+        ctx: &'static EngineContext,
+        depth: usize,
+        timeout: Duration,
+    ) -> Result<Self, Error> {
+        match ctx.open_link(LinkPurpose::Queue(0), depth, timeout) {
+            Ok(link) => Ok(Self::new(ctx, 0, link, depth)),
+            Err(cause) => Err(Error::Open { name: ctx.plan.target.name.clone(), cause }),
         }
     }
 
@@ -91,40 +108,35 @@ impl GuardedLink {
             is_aborted: false,
             reply: None,
         };
-        locked(&self.log).begin(job.tag, record);
+        self.log.lock().begin(job.tag, record);
         self.inner.submit(job);
         Ok(())
     }
 
     pub(super) fn abort(&mut self, tag: usize) {
         if self.inner.abort(tag) {
-            locked(&self.log).abort(tag);
+            self.log.lock().abort(tag);
         }
     }
 
     pub(super) fn reap(&mut self) -> Option<(IoJob, IoReply)> {
         let (job, reply) = self.inner.reap()?;
         self.last_used = self.ctx.logs.now();
-        locked(&self.log).end(job.tag, reply, self.last_used);
+        self.log.lock().end(job.tag, reply, self.last_used);
         if let Some([before, after]) = job.buffer.overrun() {
+            let request = job.request;
             let message = format!(
-                "the {} changed {before} bytes before its buffer and {after} after it",
-                job.request
+                "the {request} changed {before} bytes before its buffer and {after} after it"
             );
-            let check = Check::new("request/overrun", Status::Fail, message);
-            self.ctx.report_finding(
-                check.note(
-                    "likely cause",
-                    "a transfer that is rounded up, or a wrong scatter-gather list",
-                ),
-                None,
-            );
+            let cause = "a transfer that is rounded up, or a wrong scatter-gather list";
+            let check = failure("request/overrun", message).note("likely cause", cause);
+            self.ctx.report_finding(check, None);
         }
         Some((job, reply))
     }
 
     pub(super) fn count_verified(&self, bytes: u64) {
-        locked(&self.log).counts.verified_bytes += bytes;
+        self.log.lock().counts.verified_bytes += bytes;
     }
 
     /// Sends one request on an idle link, and waits for its reply. `prepare` fills the buffer
@@ -134,63 +146,57 @@ impl GuardedLink {
         request: IoRequest,
         prepare: impl FnOnce(&mut [u8]),
     ) -> EngineResult<(GuardedBuffer, IoReply)> {
-        let mut buffer = GuardedBuffer::default();
-        buffer.resize(request.buffer_len(), 0);
-        prepare(buffer.bytes_mut());
-        self.submit(IoJob { tag: 0, request, buffer }, self.ctx.logs.next_serial())?;
+        let mut job = IoJob::new(0, request);
+        prepare(job.buffer.bytes_mut());
+        self.submit(job, self.ctx.logs.next_serial())?;
         self.reap().map(|(job, reply)| (job.buffer, reply)).ok_or(EarlyExit::Failed)
     }
 
     pub(super) fn call(&mut self, request: IoRequest) -> EngineResult<(GuardedBuffer, IoReply)> {
-        self.call_with(request, |bytes| {
-            bytes.fill(if request.op == IoOp::BlockStatus { 0 } else { PREFILLS[0] })
-        })
+        self.call_with(request, |bytes| prefill(request, bytes))
     }
 
     /// Sends a read, and returns its data if it succeeded in full.
-    pub(super) fn try_read(
-        &mut self,
-        request: IoRequest,
-        prefill: u8,
-    ) -> EngineResult<Option<GuardedBuffer>> {
-        let (buffer, reply) = self.call_with(request, |bytes| bytes.fill(prefill))?;
-        Ok((reply == IoReply::Done(request.len.into())).then_some(buffer))
+    pub(super) fn try_read(&mut self, request: IoRequest) -> EngineResult<Option<GuardedBuffer>> {
+        let (buffer, reply) = self.call(request)?;
+        Ok(reply.completes(request).then_some(buffer))
+    }
+
+    /// Drops the target's data from this machine's page cache, if I/O goes through that.
+    pub(super) fn drop_page_cache(&mut self) -> EngineResult {
+        if self.info().is_cached {
+            self.call(self.info().command(IoOp::Cache, 0))?;
+        }
+        Ok(())
     }
 
     /// Reports why the link has failed. `during` is a request that was in flight.
     pub(super) fn report_link_error(&self, during: Option<IoRequest>) -> EarlyExit {
+        let plan = &self.ctx.plan;
+        let remedy = if plan.keeps_ledger {
+            "if you cut the target's power, restore it and run with --verify-only and the same --ledger"
+        } else if plan.target.reconnect.is_none() {
+            "if the target is meant to restart during a run, add --reconnect"
+        } else {
+            "investigate the request below: the connection is lost every time that it is sent"
+        };
         let check = match self.error() {
-            Some(LinkError::Protocol(what)) => Check::new(
-                "target/protocol",
-                Status::Fail,
-                format!("the target broke its protocol: {what}"),
-            ),
+            Some(LinkError::Protocol(what)) => {
+                failure("target/protocol", format!("the target broke its protocol: {what}"))
+            }
             lost => {
                 let cause = lost.map_or("the cause is unknown".to_owned(), LinkError::to_string);
-                let remedy = match (self.ctx.plan.keeps_ledger, self.ctx.plan.target.reconnect) {
-                    (true, _) => {
-                        "if you cut the target's power, restore it and run with --verify-only and the same --ledger"
-                    }
-                    (false, None) => {
-                        "if the target is meant to restart during a run, add --reconnect"
-                    }
-                    (false, Some(_)) => {
-                        "investigate the request below: the connection is lost every time that it is sent"
-                    }
-                };
-                Check::new(
-                    "target/lost",
-                    Status::Fail,
-                    format!("the connection to the target was lost: {cause}"),
-                )
-                .note("next", remedy)
+                let message = format!("the connection to the target was lost: {cause}");
+                failure("target/lost", message).note("next", remedy)
             }
         };
-        self.ctx.report_finding(
-            check
-                .note("during", during.map(|request| format!("the {request}")).unwrap_or_default()),
-            None,
-        );
+        self.report_link_failure(check, during)
+    }
+
+    /// Reports `check`, a finding that ends the use of this link.
+    pub(super) fn report_link_failure(&self, check: Check, during: Option<IoRequest>) -> EarlyExit {
+        let during = during.map(|request| format!("the {request}")).unwrap_or_default();
+        self.ctx.report_finding(check.note("during", during), None);
         EarlyExit::Failed
     }
 }

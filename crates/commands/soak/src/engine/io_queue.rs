@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use brownout_base::{Check, Status};
-use rustix::io::Errno;
+use brownout_base::Check;
 
+use super::context::failure;
 use super::diagnosis::{BadRead, investigate};
-use super::guarded_link::{GuardedLink, PREFILLS};
-use super::opening::{allowed_dialects, open_link};
+use super::guarded_link::{GuardedLink, prefill};
+use super::limits::allowed_dialects;
 use super::shared::SharedState;
 use super::stripes::StripeLockMode;
 use super::table::SectorContent;
@@ -15,10 +15,10 @@ use super::{EarlyExit, EngineResult};
 use crate::ledger::CompletedWrite;
 use crate::pattern::WriteOrigin;
 use crate::target::{
-    Dialect, GuardedBuffer, IoFlag, IoJob, IoOp, IoReply, IoRequest, LinkError, LinkPurpose,
-    TargetError,
+    Dialect, GuardedBuffer, IoFeature, IoFlag, IoJob, IoOp, IoReply, IoRequest, LinkError,
+    LinkPurpose,
 };
-use crate::{Error, LbaRange};
+use crate::{Error, LbaRange, TargetAddress};
 
 /// How long to wait before reconnecting, so that the server finishes the lost connection's writes
 /// before the same sectors are written again.
@@ -74,8 +74,8 @@ struct InFlightIo {
 
 /// One thread's queue of requests to the target. It keeps the table of expected contents in step
 /// with its writes, and verifies every read against that table.
-pub(super) struct IoQueue<'w> {
-    pub(super) shared: &'w SharedState<'w>,
+pub(super) struct IoQueue {
+    pub(super) shared: &'static SharedState,
     pub(super) link: GuardedLink,
     /// The dialects that this queue may use.
     pub(super) dialects: Vec<Dialect>,
@@ -96,8 +96,8 @@ pub(super) struct IoQueue<'w> {
     pub(super) failures: u32,
 }
 
-impl<'w> IoQueue<'w> {
-    pub(super) fn new(shared: &'w SharedState<'w>, mut link: GuardedLink, depth: usize) -> Self {
+impl IoQueue {
+    pub(super) fn new(shared: &'static SharedState, mut link: GuardedLink, depth: usize) -> Self {
         link.writable = shared.byte_range(shared.range);
         link.may_write_past_end = shared.may_write_past_end();
         Self {
@@ -126,37 +126,36 @@ impl<'w> IoQueue<'w> {
 
     /// Picks the dialect with index `choice`, or the next one that can address `sectors`.
     pub(super) fn pick_dialect(&self, choice: u64, sectors: LbaRange) -> Dialect {
-        let reaches = |dialect: &Dialect| dialect.can_address(sectors.first, sectors.count);
-        let mut from_choice =
-            self.dialects.iter().cycle().skip(choice as usize % self.dialects.len().max(1));
-        from_choice
-            .by_ref()
-            .take(self.dialects.len())
-            .copied()
-            .find(reaches)
-            .unwrap_or(self.link.info().dialects[0])
+        let count = self.dialects.len();
+        let rotated =
+            (0..count).map(|step| self.dialects[(choice as usize % count + step) % count]);
+        let mut usable = rotated.filter(|it| it.can_address(sectors.first, sectors.count));
+        usable.next().unwrap_or(self.link.info().dialects[0])
+    }
+
+    /// A request for `sectors` in the first dialect that can address them.
+    pub(super) fn io(&self, op: IoOp, sectors: LbaRange) -> SectorIo {
+        SectorIo::new(op, sectors, self.pick_dialect(0, sectors))
+    }
+
+    pub(super) fn request(&self, op: IoOp, sectors: LbaRange) -> IoRequest {
+        self.shared.request_for(self.io(op, sectors))
     }
 
     /// Submits `io` without waiting for it. The queue must have room.
     pub(super) fn submit(&mut self, io: SectorIo) -> EngineResult {
-        let (shared, (tag, mut buffer)) =
-            (self.shared, self.free_slots.pop().ok_or(EarlyExit::Failed)?);
-        let request = IoRequest { flag: io.flag, ..shared.request(io.op, io.sectors, io.dialect) };
+        let shared = self.shared;
+        let (tag, mut buffer) = self.free_slots.pop().ok_or(EarlyExit::Failed)?;
+        let request = shared.request_for(io);
         let serial = shared.ctx.logs.next_serial();
         buffer.resize(request.buffer_len(), io.page_offset);
-        match io.op {
-            IoOp::Write => {
-                let origin = WriteOrigin { serial, queue: self.link.queue_id, sectors: io.sectors };
-                shared.fill_write(buffer.bytes_mut(), origin);
-            }
-            IoOp::Read => buffer.bytes_mut().fill(PREFILLS[0]),
-            _ => buffer.bytes_mut().fill(0),
-        }
-        let flush_position = if io.op == IoOp::Flush && shared.tracks_flushes() {
-            shared.flushes.position()
+        if io.op == IoOp::Write {
+            let origin = WriteOrigin { serial, queue: self.link.queue_id, sectors: io.sectors };
+            shared.fill_write(buffer.bytes_mut(), origin);
         } else {
-            0
-        };
+            prefill(request, buffer.bytes_mut());
+        }
+        let flush_position = if io.op == IoOp::Flush { shared.flushes.position() } else { 0 };
         self.in_flight[tag] = Some(InFlightIo { io, serial, flush_position });
         self.link.submit(IoJob { tag, request, buffer }, serial)?;
         if io.wants_abort {
@@ -170,11 +169,10 @@ impl<'w> IoQueue<'w> {
     pub(super) fn reap_one(&mut self) -> EngineResult<bool> {
         let Some((mut job, reply)) = self.link.reap() else { return Ok(false) };
         let Some(entry) = self.in_flight[job.tag].take() else { return Ok(true) };
-        let (shared, io, waiting) =
-            (self.shared, entry.io, self.bad_reads.len() + self.dropped.len());
-        let is_complete = reply == IoReply::Done(job.request.len.into())
-            || matches!((io.op, reply), (IoOp::Geometry, IoReply::Done(_)));
-        let result = if is_complete {
+        let (shared, io) = (self.shared, entry.io);
+        let waiting = self.bad_reads.len() + self.dropped.len();
+        let is_size = matches!((io.op, reply), (IoOp::Geometry, IoReply::Done(_)));
+        let result = if is_size || reply.completes(job.request) {
             self.handle_success(entry, &mut job, reply);
             Ok(())
         } else {
@@ -191,12 +189,8 @@ impl<'w> IoQueue<'w> {
         result.map(|()| true)
     }
 
-    fn handle_success(
-        &mut self,
-        InFlightIo { io, serial, flush_position }: InFlightIo,
-        job: &mut IoJob,
-        reply: IoReply,
-    ) {
+    fn handle_success(&mut self, entry: InFlightIo, job: &mut IoJob, reply: IoReply) {
+        let InFlightIo { io, serial, flush_position } = entry;
         let (shared, sectors) = (self.shared, io.sectors);
         match io.op {
             IoOp::Read => match shared.verify(job.buffer.bytes(), sectors.first) {
@@ -210,21 +204,15 @@ impl<'w> IoQueue<'w> {
                 shared.record_durable(shared.flushes.flushed(flush_position))
             }
             IoOp::Zero => shared.table.set_content(sectors, SectorContent::Zero),
-            IoOp::Discard => shared.table.set_content(
-                sectors,
-                if shared.info.is_file { SectorContent::Zero } else { SectorContent::Unknown },
-            ),
+            IoOp::Discard if shared.info.is_file => {
+                shared.table.set_content(sectors, SectorContent::Zero)
+            }
+            IoOp::Discard => shared.table.set_content(sectors, SectorContent::Unknown),
             IoOp::BlockStatus => self.verify_block_status(sectors, job.buffer.bytes()),
             IoOp::Geometry if reply != IoReply::Done(shared.info.size_bytes) => {
-                let now = if let IoReply::Done(bytes) = reply { bytes } else { 0 };
-                let message = format!(
-                    "the target's size was {} bytes, and is now {now}",
-                    shared.info.size_bytes
-                );
-                self.report(
-                    Check::new("target/geometry-stable", Status::Fail, message),
-                    LbaRange::default(),
-                );
+                let (old, new) = (shared.info.size_bytes, reply.bytes());
+                let message = format!("the target's size was {old} bytes, and is now {new}");
+                self.report(failure("target/geometry-stable", message), LbaRange::EMPTY);
             }
             _ => {}
         }
@@ -236,10 +224,8 @@ impl<'w> IoQueue<'w> {
     fn verify_block_status(&mut self, sectors: LbaRange, units: &[u8]) {
         let shared = self.shared;
         let holds_data = |sector: u64| {
-            matches!(
-                shared.table.expected(sector).content,
-                SectorContent::Written | SectorContent::Rewritten
-            ) && shared.flushes.maybe_lost(sector).is_none()
+            shared.table.expected(sector).content.is_pattern()
+                && !shared.flushes.may_be_lost(sector)
         };
         let mut claims = units.chunks(shared.sector_bytes() / 512).zip(sectors.numbers());
         if let Some((_, sector)) =
@@ -249,64 +235,57 @@ impl<'w> IoQueue<'w> {
                 "block status reports sector {sector} as zeros, but data was written there"
             );
             let cause = "a lost write, or a wrong allocation map, which makes a copy that skips holes lose data";
-            self.report(
-                Check::new("data/status", Status::Fail, message).note("likely cause", cause),
-                LbaRange::new(sector, 1),
-            );
+            let check = failure("data/status", message).note("likely cause", cause);
+            self.report(check, LbaRange::one(sector));
         }
     }
 
     fn handle_failure(&mut self, io: SectorIo, request: IoRequest, reply: IoReply) -> EngineResult {
-        let is_full = |error: TargetError| {
-            self.shared.info.is_file && (error.is(Errno::NOSPC) || error.is(Errno::DQUOT))
-        };
-        let (id, message) = match reply {
+        tracing::debug!(%request, %reply, "a request did not complete");
+        let is_file = self.shared.info.is_file;
+        let check = match reply {
             IoReply::LinkDown => {
                 self.dropped.push(io);
                 return Ok(());
             }
             IoReply::Aborted => return Ok(()),
-            IoReply::Failed(error) if is_full(error) => return Err(Error::FilesystemFull.into()),
+            IoReply::Failed(error) if is_file && error.is_no_space() => {
+                return Err(Error::FilesystemFull.into());
+            }
             _ if io.may_fail => return Ok(()),
-            IoReply::Failed(error) => match self.shared.ctx.quirks().expects(io.op, error) {
-                Some(_) => return Ok(()),
-                None => (
-                    format!("request/{}-error", io.op.name()),
-                    format!("the {request} failed with {error}"),
-                ),
-            },
+            IoReply::Failed(error) if self.shared.ctx.quirks().expects(io.op, error).is_some() => {
+                return Ok(());
+            }
+            IoReply::Failed(error) => {
+                let id = format!("request/{}-error", io.op.name());
+                failure(&id, format!("the {request} failed with {error}"))
+            }
             // A full filesystem causes a short write before it causes ENOSPC.
             IoReply::Done(_)
-                if self.shared.info.is_file
-                    && io.op == IoOp::Write
-                    && self.is_filesystem_full(request) =>
+                if is_file && io.op == IoOp::Write && self.is_filesystem_full(request) =>
             {
                 return Err(Error::FilesystemFull.into());
             }
-            IoReply::Done(bytes) => (
-                "request/short-transfer".to_owned(),
+            IoReply::Done(bytes) => failure(
+                "request/short-transfer",
                 format!("the {request} transferred {bytes} bytes"),
             ),
         };
-        self.report(Check::new(id, Status::Fail, message), io.sectors);
+        self.report(check, io.sectors);
         Ok(())
     }
 
     fn is_filesystem_full(&self, request: IoRequest) -> bool {
-        let crate::TargetAddress::Local(path) = &self.shared.ctx.plan.target.address else {
-            return false;
-        };
+        let TargetAddress::Local(path) = &self.shared.ctx.plan.target.address else { return false };
         let needed = u64::from(request.len) + (1 << 20);
         brownout_sys::free_space(path).is_ok_and(|space| space.unreserved_bytes < needed)
     }
 
     /// Reports a finding about `sectors`, and counts it towards the queue's failure limit.
     pub(super) fn report(&mut self, check: Check, sectors: LbaRange) {
-        let byte_range =
-            Some(self.shared.byte_range(sectors)).filter(|byte_range| !byte_range.is_empty());
-        self.failures += u32::from(
-            self.shared.ctx.report_finding(check.note("seen in", self.activity), byte_range),
-        );
+        let bytes = (sectors.count > 0).then(|| self.shared.byte_range(sectors));
+        let check = check.note("seen in", self.activity);
+        self.failures += u32::from(self.shared.ctx.report_finding(check, bytes));
     }
 
     fn must_stop(&self) -> bool {
@@ -348,8 +327,7 @@ impl<'w> IoQueue<'w> {
             if self.link.error().is_none() && self.epoch == self.shared.flushes.epoch() {
                 return Ok(());
             }
-            let during =
-                self.dropped.first().map(|io| self.shared.request(io.op, io.sectors, io.dialect));
+            let during = self.dropped.first().map(|&io| self.shared.request_for(io));
             losses += u32::from(during.is_some());
             self.reconnect(during, losses)?;
             std::mem::take(&mut self.dropped).into_iter().try_for_each(|io| self.submit(io))?;
@@ -366,10 +344,8 @@ impl<'w> IoQueue<'w> {
         });
         let Some(timeout) = timeout else { return Err(self.link.report_link_error(during)) };
         if shared.flushes.disconnected(self.epoch) {
-            ctx.note(
-                "reconnecting",
-                self.link.error().map(LinkError::to_string).unwrap_or_default(),
-            );
+            let cause = self.link.error().map(LinkError::to_string).unwrap_or_default();
+            ctx.note("reconnecting", cause);
             ctx.count("reconnections_count", 1);
         }
         std::thread::sleep(RECONNECT_DELAY);
@@ -390,29 +366,16 @@ impl<'w> IoQueue<'w> {
     /// Opens a new link, retrying for up to `timeout`, and requires the geometry to be unchanged.
     pub(super) fn reopen(&mut self, timeout: Duration, during: Option<IoRequest>) -> EngineResult {
         let (shared, purpose) = (self.shared, LinkPurpose::Queue(self.link.queue_id.into()));
-        let problem = match open_link(shared.ctx, shared.target, purpose, self.depth(), timeout) {
+        let problem = match shared.ctx.open_link(purpose, self.depth(), timeout) {
             Ok(link) if link.info().has_same_geometry(&shared.info) => {
                 self.link.replace_link(link);
                 return Ok(());
             }
-            Ok(link) => format!(
-                "it came back with a different size: {} sectors of {} bytes",
-                link.info().sectors(),
-                link.info().sector_bytes
-            ),
+            Ok(link) => format!("it came back with a different size: {}", link.info().geometry()),
             Err(error) => format!("it did not come back within {timeout:?}: {error}"),
         };
-        let check = Check::new(
-            "target/lost",
-            Status::Fail,
-            format!("the connection to the target was lost, and {problem}"),
-        );
-        shared.ctx.report_finding(
-            check
-                .note("during", during.map(|request| format!("the {request}")).unwrap_or_default()),
-            None,
-        );
-        Err(EarlyExit::Failed)
+        let message = format!("the connection to the target was lost, and {problem}");
+        Err(self.link.report_link_failure(failure("target/lost", message), during))
     }
 
     /// Submits `io` on an idle queue, waits for it, and returns the reply.
@@ -452,45 +415,47 @@ impl<'w> IoQueue<'w> {
     pub(super) fn read_unverified(&mut self, sectors: LbaRange) -> EngineResult<Option<Vec<u8>>> {
         let mut bytes = Vec::new();
         for part in sectors.chunks(self.shared.limits.chunk_sectors) {
-            let io = SectorIo::new(IoOp::Read, part, self.pick_dialect(0, part));
-            let request = self.shared.request(IoOp::Read, part, io.dialect);
-            let (buffer, reply) = self.call_with_retry(request, |bytes| bytes.fill(PREFILLS[0]))?;
-            if reply != IoReply::Done(request.len.into()) {
-                return self
-                    .handle_failure(io, request, reply)
-                    .and_then(|()| self.drain())
-                    .map(|()| None);
+            let request = self.request(IoOp::Read, part);
+            let (buffer, reply) = self.call_with_retry(request, |bytes| prefill(request, bytes))?;
+            if !reply.completes(request) {
+                self.handle_failure(self.io(IoOp::Read, part), request, reply)?;
+                return self.drain().map(|()| None);
             }
             bytes.extend_from_slice(buffer.bytes());
         }
         self.drain().map(|()| Some(bytes))
     }
 
-    /// Writes `sectors`, or reads and verifies them, one request at a time. The caller must hold
-    /// their stripe locks, or be the only queue that is running.
-    pub(super) fn transfer(&mut self, op: IoOp, sectors: LbaRange) -> EngineResult {
-        let mut parts = sectors.chunks(self.shared.limits.chunk_sectors);
-        parts.try_for_each(|part| {
-            self.execute(SectorIo::new(op, part, self.pick_dialect(0, part))).map(drop)
-        })
+    /// Writes `sectors`, one request at a time. The caller must hold their stripe locks, or be the
+    /// only queue that is running.
+    pub(super) fn write(&mut self, sectors: LbaRange) -> EngineResult {
+        self.transfer(IoOp::Write, sectors)
+    }
+
+    /// Reads and verifies `sectors`, under the same conditions as `write`.
+    pub(super) fn verify(&mut self, sectors: LbaRange) -> EngineResult {
+        self.transfer(IoOp::Read, sectors)
+    }
+
+    fn transfer(&mut self, op: IoOp, sectors: LbaRange) -> EngineResult {
+        for part in sectors.chunks(self.shared.limits.chunk_sectors) {
+            self.execute(self.io(op, part))?;
+        }
+        Ok(())
     }
 
     /// Sends a flush, if the target supports it.
     pub(super) fn flush(&mut self) -> EngineResult {
-        let io = SectorIo::new(
-            IoOp::Flush,
-            LbaRange::default(),
-            self.pick_dialect(0, LbaRange::default()),
-        );
-        if self.shared.works(crate::target::IoFeature::Flush) {
-            self.execute(io).map(drop)
-        } else {
-            Ok(())
+        if self.shared.works(IoFeature::Flush) {
+            self.execute(self.io(IoOp::Flush, LbaRange::EMPTY))?;
         }
+        Ok(())
     }
 
     /// Frees the queue's buffers, after a test that made them larger than the random I/O needs.
     pub(super) fn free_buffers(&mut self) {
-        self.free_slots.iter_mut().for_each(|(_, buffer)| *buffer = GuardedBuffer::default());
+        for (_, buffer) in &mut self.free_slots {
+            *buffer = GuardedBuffer::default();
+        }
     }
 }

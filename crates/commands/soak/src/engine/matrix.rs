@@ -23,6 +23,7 @@ use self::probe::MatrixProbe;
 use self::requested::RequestedTests;
 use super::context::EngineContext;
 use super::io_queue::IoQueue;
+use super::shared::SharedState;
 use super::{EarlyExit, EngineResult};
 use crate::Error;
 use crate::message::EngineMessage;
@@ -34,14 +35,31 @@ const PAUSE_FACTOR: u32 = 20;
 /// A sequential run must not depend on the clock, so it runs a pass after this many requests.
 const SEQUENTIAL_PASS_REQUESTS: u64 = 20_000;
 
-const SKIPPED_BY_QUIRK: &str = "a quirk skips the command";
-
-/// The result of running one matrix test once.
-enum TestResult {
-    Passed,
+/// Why one run of a matrix test did not pass.
+enum TestStop {
     /// The test cannot run on this target, for this reason.
     Skipped(&'static str),
+    SkippedByQuirk,
     Failed(String),
+    /// The whole pass must stop.
+    Exit(EarlyExit),
+}
+
+impl From<EarlyExit> for TestStop {
+    fn from(exit: EarlyExit) -> Self {
+        Self::Exit(exit)
+    }
+}
+
+/// The result of a matrix test, or of one of its steps.
+type TestResult<T = ()> = Result<T, TestStop>;
+
+fn fail<T>(message: impl Into<String>) -> TestResult<T> {
+    Err(TestStop::Failed(message.into()))
+}
+
+fn skip<T>(reason: &'static str) -> TestResult<T> {
+    Err(TestStop::Skipped(reason))
 }
 
 /// The option that must be given for a matrix test to run, apart from `-Z` for tier 3.
@@ -53,7 +71,7 @@ enum TestSwitch {
 }
 
 /// The function that runs one matrix test.
-type TestFn = fn(&mut MatrixProbe<'_, '_>) -> EngineResult<TestResult>;
+type TestFn = fn(&mut MatrixProbe<'_>) -> TestResult;
 
 /// Each test's name, tier, required option and function, in the order in which the tests run.
 const TESTS: [(&str, u8, TestSwitch, TestFn); 33] = [
@@ -117,35 +135,30 @@ pub(super) struct TestMatrix {
     next_request: u64,
 }
 
-fn matchers(globs: &[String]) -> Result<Vec<GlobMatcher>, Error> {
-    let matcher = |text: &String| {
-        let glob = name_glob(text.strip_prefix("matrix/").unwrap_or(text))
-            .map_err(|error| Error::Glob(error.to_string()))?;
-        let matcher = Some(glob.compile_matcher())
-            .filter(|matcher| test_names().any(|name| matcher.is_match(name)));
-        matcher.ok_or_else(|| {
-            Error::Glob(format!(
-                "{text:?} matches none of the tests: {}",
-                test_names().collect::<Vec<&str>>().join(", ")
-            ))
-        })
-    };
-    globs.iter().map(matcher).collect()
+/// Compiles an `--include` or `--exclude` glob, which must match at least one test.
+fn matcher(text: &str) -> Result<GlobMatcher, Error> {
+    let glob = name_glob(text.strip_prefix("matrix/").unwrap_or(text));
+    let matcher = glob.map_err(|error| Error::Glob(error.to_string()))?.compile_matcher();
+    if !test_names().any(|name| matcher.is_match(name)) {
+        let names = test_names().collect::<Vec<&str>>().join(", ");
+        return Err(Error::Glob(format!("{text:?} matches none of the tests: {names}")));
+    }
+    Ok(matcher)
 }
 
 impl TestMatrix {
     /// Selects the tests that the options ask for and that no quirk skips.
-    pub(super) fn new(queue: &IoQueue<'_>) -> Result<Self, Error> {
-        let (ctx, options) = (queue.shared.ctx, &queue.shared.ctx.plan.tests);
+    pub(super) fn new(shared: &SharedState) -> Result<Self, Error> {
+        let (ctx, options) = (shared.ctx, &shared.ctx.plan.tests);
+        let matchers = |globs: &[String]| -> Result<Vec<GlobMatcher>, Error> {
+            globs.iter().map(|glob| matcher(glob)).collect()
+        };
         let (include, exclude) = (matchers(&options.include)?, matchers(&options.exclude)?);
         let (mut tests, mut untried) = (Vec::new(), BTreeMap::new());
         for (name, tier, switch, run) in TESTS {
             let is_among =
                 |matchers: &[GlobMatcher]| matchers.iter().any(|matcher| matcher.is_match(name));
-            let quirk = ctx
-                .quirks()
-                .skips_test(name, tier)
-                .or(ctx.quirks().skips("scsi").filter(|_| switch == TestSwitch::Scsi));
+            let scsi_quirk = ctx.quirks().skips("scsi").filter(|_| switch == TestSwitch::Scsi);
             let missing_option = match switch {
                 TestSwitch::Boundaries if !options.boundaries => Some("needs -B"),
                 TestSwitch::Scsi if !options.scsi => Some("needs -X"),
@@ -153,16 +166,16 @@ impl TestMatrix {
             };
             let id = format!("matrix/{name}");
             if is_among(&exclude) || !(include.is_empty() || is_among(&include)) {
-                ctx.skip(id, "not selected");
+                ctx.skip(&id, "not selected");
             } else if let Some(reason) = missing_option {
                 untried.insert(name, reason);
-            } else if let Some(quirk) = quirk {
-                ctx.skip(id, format!("quirk {quirk}"));
+            } else if let Some(quirk) = ctx.quirks().skips_test(name, tier).or(scsi_quirk) {
+                ctx.skip(&id, format!("quirk {quirk}"));
             } else {
                 tests.push(MatrixTest { name, tier, run, times_passed: 0, is_retired: false });
             }
         }
-        features::assume_advertised(queue);
+        features::assume_advertised(shared);
         let requested = requested::requested_tests(options, &include);
         Ok(Self {
             tests,
@@ -180,28 +193,27 @@ impl TestMatrix {
 
     /// Runs each test once on `queue`, which must be idle and has submitted `issued` random
     /// requests. The other queues keep running.
-    pub(super) fn run_pass(&mut self, queue: &mut IoQueue<'_>, issued: u64) -> EngineResult {
+    pub(super) fn run_pass(&mut self, queue: &mut IoQueue, issued: u64) -> EngineResult {
         let (ctx, activity) = (queue.shared.ctx, queue.activity);
         let began = ctx.logs.now();
         for test in self.tests.iter_mut().filter(|test| !test.is_retired) {
             queue.activity = test.name;
             let mut probe = MatrixProbe::new(queue, test.name, test.tier, self.passes);
-            let (result, has_disconnected) = ((test.run)(&mut probe), probe.finish());
-            let (result, id) = (result?, format!("matrix/{}", test.name));
-            if self.passes == 0 && test.tier > 1 {
-                ctx.supervisor.send(&EngineMessage::Survived(test.name.to_owned()));
-            }
-            test.is_retired = has_disconnected || !matches!(result, TestResult::Passed);
+            let result = (test.run)(&mut probe);
+            test.is_retired = probe.finish() || result.is_err();
+            let id = format!("matrix/{}", test.name);
             match result {
-                TestResult::Passed => test.times_passed += 1,
-                TestResult::Skipped(_) if test.times_passed > 0 => {}
-                TestResult::Skipped(SKIPPED_BY_QUIRK) => ctx.skip(id, SKIPPED_BY_QUIRK),
-                TestResult::Skipped(reason) => {
+                Ok(()) => test.times_passed += 1,
+                Err(TestStop::Exit(exit)) => return Err(exit),
+                Err(TestStop::Failed(message)) => ctx.fail(&id, message),
+                Err(TestStop::SkippedByQuirk) => ctx.skip(&id, "a quirk skips the command"),
+                Err(TestStop::Skipped(_)) if test.times_passed > 0 => {}
+                Err(TestStop::Skipped(reason)) => {
                     self.untried.insert(test.name, reason);
                 }
-                TestResult::Failed(message) => {
-                    ctx.report_finding(Check::new(id, Status::Fail, message), None);
-                }
+            }
+            if self.passes == 0 && test.tier > 1 {
+                ctx.supervisor.send(&EngineMessage::Survived(test.name.to_owned()));
             }
             if ctx.must_stop() {
                 return Err(EarlyExit::Failed);
@@ -209,11 +221,10 @@ impl TestMatrix {
         }
         self.report_unmet_requests(ctx);
         let now = ctx.logs.now();
-        (queue.activity, self.passes) = (activity, self.passes + 1);
-        (self.next_time, self.next_request) = (
-            now + PASS_INTERVAL.max((now - began) * PAUSE_FACTOR),
-            issued + SEQUENTIAL_PASS_REQUESTS,
-        );
+        queue.activity = activity;
+        self.passes += 1;
+        self.next_time = now + PASS_INTERVAL.max((now - began) * PAUSE_FACTOR);
+        self.next_request = issued + SEQUENTIAL_PASS_REQUESTS;
         Ok(())
     }
 
@@ -236,27 +247,20 @@ impl TestMatrix {
 
     pub(super) fn report(&self, ctx: &EngineContext) {
         for (name, reason) in &self.untried {
-            ctx.skip(format!("matrix/{name}"), reason);
+            ctx.skip(&format!("matrix/{name}"), reason);
         }
         let mut passed = 0;
-        for MatrixTest { name, times_passed, .. } in
-            self.tests.iter().filter(|test| test.times_passed > 0)
-        {
+        for &MatrixTest { name, times_passed, .. } in &self.tests {
             let id = format!("matrix/{name}");
-            if !ctx.has_reported(&id) {
-                let check = Check::new(
-                    id,
-                    Status::Pass,
-                    format!("{name} passed {}", pluralize(*times_passed, "time")),
-                );
+            if times_passed > 0 && !ctx.has_reported(&id) {
+                let message = format!("{name} passed {}", pluralize(times_passed, "time"));
+                let check = Check::new(id, Status::Pass, message);
                 ctx.check(Check { quiet: !ctx.plan.is_verbose, ..check });
                 passed += 1;
             }
         }
         ctx.count("matrix_passes_count", self.passes);
-        ctx.note(
-            "matrix",
-            format!("{} passed, in {}", pluralize(passed, "test"), pluralize(self.passes, "round")),
-        );
+        let rounds = pluralize(self.passes, "round");
+        ctx.note("matrix", format!("{} passed, in {rounds}", pluralize(passed, "test")));
     }
 }

@@ -1,16 +1,15 @@
 //! The engine's main thread: the watchdog that reports hangs, and the periodic status line.
 
-use std::sync::atomic::Ordering;
+use std::ops::Range;
 use std::time::Duration;
 
-use brownout_base::{Check, Status, pluralize};
+use brownout_base::{Check, pluralize};
 use brownout_report::format_size;
 
-use super::context::EngineContext;
+use super::context::{EngineContext, failure};
 use super::power_cut;
-use super::request_log::{LATENCY_CLASSES, RequestCounts};
-use crate::locked;
-use crate::message::EngineMessage;
+use super::request_counts::RequestCounts;
+use crate::message::{EngineExit, EngineMessage};
 
 const TICK: Duration = Duration::from_millis(50);
 const STATUS_INTERVAL: Duration = Duration::from_secs(10);
@@ -19,33 +18,22 @@ const MIN_OPEN_TIMEOUT: Duration = Duration::from_secs(45);
 /// If one tick takes this long, this process was stopped, and the delay is not the target's fault.
 const STALL_THRESHOLD: Duration = Duration::from_secs(1);
 
-/// Formats the throughput and the latency percentiles of `counts`, which took `time`.
-pub(super) fn format_rates(counts: &RequestCounts, time: Duration) -> [String; 2] {
-    let seconds = time.as_secs_f64().max(1e-9);
-    let latency = |(class, name): (usize, &&str)| {
-        Some(format!(
-            "{name} p50 {:.1?} p99 {:.1?}",
-            counts.percentile(class, 50)?,
-            counts.percentile(class, 99)?
-        ))
-    };
-    [
-        format!(
-            "{:.0} ops/s, {:.1} MB/s",
-            counts.operations as f64 / seconds,
-            counts.transferred_bytes as f64 / 1e6 / seconds
-        ),
-        LATENCY_CLASSES.iter().enumerate().filter_map(latency).collect::<Vec<String>>().join(", "),
-    ]
+/// Starts measuring the soak phase, and returns the time at which it began.
+pub(super) fn start_soak(ctx: &EngineContext) -> Duration {
+    ctx.supervisor.send(&EngineMessage::SoakStarted);
+    let (began, counts) = (ctx.logs.now(), ctx.logs.total_counts());
+    ctx.charts.lock().add_sample(Duration::ZERO, counts.clone());
+    *ctx.logs.soak_start.lock() = Some((began, counts));
+    began
 }
 
 /// Reports the counts of the soak phase, and returns them with its duration. Returns `None` if the
 /// phase has not begun or was already reported.
 pub(super) fn report_soak_counts(ctx: &EngineContext) -> Option<(RequestCounts, Duration)> {
-    let (began, before) = locked(&ctx.logs.soak_start).take()?;
+    let (began, before) = ctx.logs.soak_start.lock().take()?;
     let (all, time) = (ctx.logs.total_counts(), ctx.logs.now() - began);
     let counts = all.since(&before);
-    locked(&ctx.charts).add_last_sample(time, all);
+    ctx.charts.lock().add_last_sample(time, all);
     ctx.count("operations_count", counts.operations);
     ctx.count("verified_bytes", counts.verified_bytes);
     ctx.count("transferred_bytes", counts.transferred_bytes);
@@ -55,52 +43,38 @@ pub(super) fn report_soak_counts(ctx: &EngineContext) -> Option<(RequestCounts, 
 }
 
 /// Finds a request or other operation that has timed out. Time before `timer_start` does not count.
-fn find_hang(
-    ctx: &EngineContext,
-    timer_start: Duration,
-) -> Option<(Check, Option<std::ops::Range<u64>>)> {
-    let (timeout, in_flight) = (ctx.plan.target.request_timeout, ctx.logs.in_flight());
-    let is_late = |began: Duration, timeout: Duration| {
-        ctx.logs.now().saturating_sub(began.max(timer_start)) > timeout
-    };
-    let check = |message: String| Check::new("request/hang", Status::Fail, message);
-    let Some(oldest) = in_flight.first().filter(|oldest| is_late(oldest.started, timeout)) else {
-        let (watched, timeout) = (locked(&ctx.logs.watched), timeout.max(MIN_OPEN_TIMEOUT));
-        let (what, _) = watched.iter().find(|(_, began)| is_late(*began, timeout))?;
-        return Some((check(format!("hang: {what} has not returned after {timeout:?}")), None));
+fn find_hang(ctx: &EngineContext, timer_start: Duration) -> Option<(Check, Option<Range<u64>>)> {
+    const ID: &str = "request/hang";
+    let timeout = ctx.plan.target.request_timeout;
+    let waited = |began: Duration| ctx.logs.now().saturating_sub(began.max(timer_start));
+    let in_flight = ctx.logs.in_flight();
+    let Some(oldest) = in_flight.first().filter(|oldest| waited(oldest.started) > timeout) else {
+        let timeout = timeout.max(MIN_OPEN_TIMEOUT);
+        let (what, _) =
+            *ctx.logs.watched.lock().iter().find(|(_, began)| waited(*began) > timeout)?;
+        return Some((
+            failure(ID, format!("hang: {what} has not returned after {timeout:?}")),
+            None,
+        ));
     };
     let waiting: Vec<String> =
         in_flight.iter().skip(1).take(8).map(|record| record.request.to_string()).collect();
-    let bytes: u64 = in_flight.iter().map(|record| record.request.buffer_len() as u64).sum();
+    let size = format_size(in_flight.iter().map(|it| it.request.buffer_len() as u64).sum());
     let abort = if oldest.is_aborted { ", or the request to abort it," } else { "" };
-    let check =
-        check(format!("hang: the {}{abort} has had no reply for {timeout:?}", oldest.request))
-            .note("request", format!("number {}, on queue {}", oldest.serial, oldest.queue))
-            .note(
-                "in flight",
-                format!(
-                    "{}, with {}",
-                    pluralize(in_flight.len() as u64, "request"),
-                    format_size(bytes)
-                ),
-            )
-            .note("behind it", waiting.join("\n"))
-            .note(
-                "likely cause",
-                "a lost completion or a deadlock. If the device is only slow, raise -W",
-            );
-    Some((
-        check,
-        Some(
-            oldest.request.offset..oldest.request.offset.saturating_add(oldest.request.len.into()),
-        ),
-    ))
+    let message = format!("hang: the {}{abort} has had no reply for {timeout:?}", oldest.request);
+    let cause = "a lost completion or a deadlock. If the device is only slow, raise -W";
+    let check = failure(ID, message)
+        .note("request", format!("number {}, on queue {}", oldest.serial, oldest.queue))
+        .note("in flight", format!("{}, with {size}", pluralize(in_flight.len(), "request")))
+        .note("behind it", waiting.join("\n"))
+        .note("likely cause", cause);
+    Some((check, Some(oldest.request.byte_range())))
 }
 
 /// Runs the watchdog and the status line. Returns only after it has reported a hang.
 pub(super) fn run_watchdog(ctx: &EngineContext) {
     let (mut timer_start, mut last) = (Duration::ZERO, Duration::ZERO);
-    let mut last_status = (Duration::ZERO, RequestCounts::ZERO);
+    let (mut status_time, mut status_counts) = (Duration::ZERO, RequestCounts::new());
     let mut blocked_since = None;
     loop {
         std::thread::sleep(TICK);
@@ -118,32 +92,30 @@ pub(super) fn run_watchdog(ctx: &EngineContext) {
             }
             ctx.report_finding(check, bytes);
             report_soak_counts(ctx);
-            return ctx.finish(Ok(false));
+            return ctx.finish(EngineExit::StoppedEarly);
         }
         let soaking =
-            locked(&ctx.logs.soak_start).as_ref().map(|(began, _)| now.saturating_sub(*began));
-        if let Some(at) = soaking.filter(|at| locked(&ctx.charts).is_due(*at)) {
+            ctx.logs.soak_start.lock().as_ref().map(|(began, _)| now.saturating_sub(*began));
+        if let Some(at) = soaking.filter(|at| ctx.charts.lock().is_due(*at)) {
             let counts = ctx.logs.total_counts();
-            locked(&ctx.charts).add_sample(at, counts);
+            ctx.charts.lock().add_sample(at, counts);
         }
-        if now - last_status.0 >= STATUS_INTERVAL {
-            let (counts, in_flight) = (ctx.logs.total_counts(), ctx.logs.in_flight().len());
-            let recent = counts.since(&last_status.1);
-            let ([rates, latencies], errors) = (
-                format_rates(&recent, now - last_status.0),
-                ctx.error_count.load(Ordering::Relaxed),
-            );
+        if now - status_time >= STATUS_INTERVAL {
+            let counts = ctx.logs.total_counts();
+            let recent = counts.since(&status_counts);
+            let in_flight = ctx.logs.in_flight().len();
             // Do not print a status line over a prompt that the user has yet to answer.
-            if recent.operations > 0 && blocked_since.is_none_or(|since| now - since < stall)
-                || in_flight > 0
-            {
-                let (at, errors) = (now.as_secs(), pluralize(errors, "error"));
-                let latencies = if latencies.is_empty() { "no replies" } else { &latencies };
-                ctx.supervisor.send(&EngineMessage::Status(format!(
-                    "{at:>5}s  {rates}, {in_flight} in flight; {latencies}; {errors}"
-                )));
+            let is_prompting = blocked_since.is_some_and(|since| now - since >= stall);
+            if in_flight > 0 || (recent.operations > 0 && !is_prompting) {
+                ctx.print_status(&format!(
+                    "{:>5}s  {}, {in_flight} in flight; {}; {}",
+                    now.as_secs(),
+                    recent.format_rates(now - status_time),
+                    recent.format_latencies(),
+                    pluralize(ctx.error_count(), "error")
+                ));
             }
-            last_status = (now, counts);
+            (status_time, status_counts) = (now, counts);
         }
     }
 }

@@ -13,34 +13,23 @@ use brownout_base::{Check, Status};
 use super::EngineResult;
 use super::context::EngineContext;
 use super::io_queue::{IoQueue, SectorIo};
-use crate::message::{EngineMessage, EngineQuestion, LinkAfterCut, PowerCutInfo};
+use crate::LbaRange;
+use crate::message::{EngineExit, EngineMessage, EngineRequest, LinkAfterCut, PowerCutInfo};
 use crate::options::DEFAULT_BOOT_TIMEOUT;
-use crate::target::{
-    self, BlockTarget, GuardedBuffer, IoFeature, IoFlag, IoJob, IoOp, IoReply, IoRequest,
-    LinkPurpose,
-};
-use crate::{LbaRange, locked};
+use crate::target::{self, BlockTarget, IoFeature, IoFlag, IoOp, IoReply, LinkPurpose};
 
 pub(super) const ID: &str = "durability/power-cut";
 /// The time between reads during the command, and between attempts to make a new link.
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// Makes some flushed, some FUA and some unflushed writes, for the power cut to test.
-fn last_writes(queue: &mut IoQueue<'_>) -> EngineResult {
-    let (shared, chunk) = (
-        queue.shared,
-        queue.shared.limits.chunk_sectors.min(queue.shared.range.count.div_ceil(24)),
-    );
+fn last_writes(queue: &mut IoQueue) -> EngineResult {
+    let shared = queue.shared;
+    let chunk = shared.limits.chunk_sectors.min(shared.range.count.div_ceil(24));
     for (index, part) in shared.range.chunks(chunk).take(24).enumerate() {
-        let flag = if (8..16).contains(&index) && shared.works(IoFeature::Fua) {
-            IoFlag::Fua
-        } else {
-            IoFlag::None
-        };
-        queue.execute(SectorIo {
-            flag,
-            ..SectorIo::new(IoOp::Write, part, queue.pick_dialect(0, part))
-        })?;
+        let uses_fua = (8..16).contains(&index) && shared.works(IoFeature::Fua);
+        let flag = if uses_fua { IoFlag::Fua } else { IoFlag::None };
+        queue.execute(SectorIo { flag, ..queue.io(IoOp::Write, part) })?;
         if index as u64 == (shared.range.count.div_ceil(chunk) - 1).min(7) {
             queue.flush()?;
         }
@@ -49,23 +38,21 @@ fn last_writes(queue: &mut IoQueue<'_>) -> EngineResult {
 }
 
 /// Has the supervisor run the `--power-cycle` command, and reports what happened to `queue`'s link.
-pub(super) fn run(queue: &mut IoQueue<'_>) -> EngineResult {
+pub(super) fn run(queue: &mut IoQueue) -> EngineResult {
     let (shared, ctx) = (queue.shared, queue.shared.ctx);
     last_writes(queue)?;
     let mut unflushed = shared.flushes.pending();
     unflushed.sort_by_key(|write| write.sectors.first);
     ctx.send_figures();
-    let (first, dialect) = (LbaRange::new(shared.range.first, 1), queue.link.info().dialects[0]);
-    let read = shared.request(IoOp::Read, first, dialect);
-    let done = IoReply::Done(read.len.into());
+    let read = queue.link.info().read(LbaRange::one(shared.range.first));
     let mut is_working = thread::scope(|scope| -> EngineResult<bool> {
         let command = scope.spawn(|| {
-            ctx.supervisor.ask(EngineQuestion::CutPower);
-            *locked(&ctx.power_cut) = Some(PowerCutInfo { link: LinkAfterCut::Silent, unflushed });
+            ctx.supervisor.call(EngineRequest::CutPower);
+            *ctx.power_cut.lock() = Some(PowerCutInfo { link: LinkAfterCut::Silent, unflushed });
         });
         // A proxy or a server may close an idle link, and that would look like a cut.
         while !command.is_finished() {
-            if queue.link.call(read)?.1 != done {
+            if queue.link.try_read(read)?.is_none() {
                 return Ok(false);
             }
             thread::sleep(POLL_INTERVAL);
@@ -73,10 +60,8 @@ pub(super) fn run(queue: &mut IoQueue<'_>) -> EngineResult {
         Ok(true)
     })?;
     if is_working {
-        if shared.info.is_cached {
-            queue.link.call(shared.request(IoOp::Cache, LbaRange::default(), dialect))?;
-        }
-        is_working = queue.link.call(read)?.1 == done;
+        queue.link.drop_page_cache()?;
+        is_working = queue.link.try_read(read)?.is_some();
     }
     report_link(ctx, if is_working { LinkAfterCut::Working } else { LinkAfterCut::Dead });
     Ok(())
@@ -84,8 +69,9 @@ pub(super) fn run(queue: &mut IoQueue<'_>) -> EngineResult {
 
 /// Tells the supervisor what happened to the old link. Only the first call has any effect.
 fn report_link(ctx: &EngineContext, link: LinkAfterCut) {
-    if let Some(cut) = locked(&ctx.power_cut).take() {
-        ctx.supervisor.send(&EngineMessage::PowerCut(PowerCutInfo { link, ..cut }));
+    if let Some(cut) = ctx.power_cut.lock().take() {
+        let exit = EngineExit::PowerCut(PowerCutInfo { link, ..cut });
+        ctx.supervisor.send(&EngineMessage::Finished(exit));
     }
 }
 
@@ -95,10 +81,11 @@ fn report_link(ctx: &EngineContext, link: LinkAfterCut) {
 /// link is dead only if it stays silent for another timeout after a new link has answered. If it
 /// answers in the meantime, [`run`] reports that first.
 pub(super) fn report_timeout(ctx: &EngineContext) -> bool {
-    if locked(&ctx.power_cut).is_none() {
+    if ctx.power_cut.lock().is_none() {
         return false;
     }
-    let (target, (sender, answered)) = (target::from_plan(&ctx.plan), mpsc::channel());
+    let target = target::from_plan(&ctx.plan);
+    let (sender, answered) = mpsc::channel();
     // The new link may hang too, so it gets a thread that nothing joins.
     let prober = thread::Builder::new().spawn(move || {
         while !answers_on_new_link(&*target) {
@@ -119,11 +106,8 @@ pub(super) fn report_timeout(ctx: &EngineContext) -> bool {
 /// Whether `target` accepts a new link, and reads its first sector on it.
 fn answers_on_new_link(target: &dyn BlockTarget) -> bool {
     let Ok(mut link) = target.open(LinkPurpose::Reopen, 1) else { return false };
-    let request = IoRequest::new(IoOp::Read, 0, link.info().sector_bytes, link.info().dialects[0]);
-    let mut buffer = GuardedBuffer::default();
-    buffer.resize(request.buffer_len(), 0);
-    link.submit(IoJob { tag: 0, request, buffer });
-    matches!(link.reap(), Some((_, IoReply::Done(_))))
+    let read = link.info().read(LbaRange::one(0));
+    matches!(link.call(read).1, IoReply::Done(_))
 }
 
 /// Decides whether the power was really cut. `lost_data` is whether any write, even an unflushed

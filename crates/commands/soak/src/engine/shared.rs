@@ -6,20 +6,21 @@ use brownout_sys::with_avx2;
 
 use super::context::EngineContext;
 use super::flush_tracker::FlushTracker;
-use super::opening::IoLimits;
+use super::io_queue::SectorIo;
+use super::limits::IoLimits;
 use super::stripes::StripeLocks;
 use super::table::{ExpectedSector, SectorContent, SectorTable};
 use crate::LbaRange;
 use crate::ledger::CompletedWrite;
-use crate::message::{EngineMessage, EngineQuestion};
+use crate::message::{EngineMessage, EngineRequest};
 use crate::pattern::{SectorHeader, SectorPattern, WriteOrigin, is_all};
-use crate::target::{BlockTarget, Dialect, IoFeature, IoFlag, IoOp, IoRequest, TargetInfo};
+use crate::target::{Dialect, IoFeature, IoFlag, IoOp, IoRequest, TargetInfo};
 
 /// The open target as every I/O queue sees it: its properties and limits, the expected contents of
 /// the test range, and the locks on that range.
-pub(super) struct SharedState<'t> {
+pub(super) struct SharedState {
     pub(super) ctx: &'static EngineContext,
-    pub(super) target: &'t dyn BlockTarget,
+
     /// The target's properties, as the first link reported them.
     pub(super) info: TargetInfo,
     pub(super) limits: IoLimits,
@@ -32,10 +33,10 @@ pub(super) struct SharedState<'t> {
     working: AtomicU32,
 }
 
-impl<'t> SharedState<'t> {
+impl SharedState {
     pub(super) fn new(
         ctx: &'static EngineContext,
-        target: &'t dyn BlockTarget,
+
         info: TargetInfo,
         limits: IoLimits,
         run_id: u64,
@@ -48,7 +49,6 @@ impl<'t> SharedState<'t> {
             flushes: FlushTracker::default(),
             working: AtomicU32::new(0),
             ctx,
-            target,
             info,
             limits,
             range,
@@ -61,7 +61,7 @@ impl<'t> SharedState<'t> {
 
     /// The byte offset of `sector`, which is also the size of that many sectors.
     pub(super) fn offset(&self, sector: u64) -> u64 {
-        sector * u64::from(self.info.sector_bytes)
+        self.info.offset(sector)
     }
 
     pub(super) fn byte_range(&self, sectors: LbaRange) -> std::ops::Range<u64> {
@@ -70,6 +70,23 @@ impl<'t> SharedState<'t> {
 
     pub(super) fn request(&self, op: IoOp, sectors: LbaRange, dialect: Dialect) -> IoRequest {
         IoRequest::new(op, self.offset(sectors.first), self.offset(sectors.count) as u32, dialect)
+    }
+
+    pub(super) fn request_for(&self, io: SectorIo) -> IoRequest {
+        IoRequest { flag: io.flag, ..self.request(io.op, io.sectors, io.dialect) }
+    }
+
+    /// Splits `bytes`, the data of `sectors`, into each sector's data and number.
+    pub(super) fn split<'b>(
+        &self,
+        bytes: &'b [u8],
+        sectors: LbaRange,
+    ) -> impl Iterator<Item = (&'b [u8], u64)> + use<'b> {
+        bytes.chunks(self.sector_bytes()).zip(sectors.numbers())
+    }
+
+    pub(super) fn may_reconnect(&self) -> bool {
+        self.ctx.plan.target.reconnect.is_some()
     }
 
     /// Whether a write past the end is allowed. A faulty device may put it anywhere, so the user
@@ -129,8 +146,7 @@ impl<'t> SharedState<'t> {
     fn may_be_lost(&self, bytes: &[u8], sector: u64) -> bool {
         let is_misplaced =
             |header: SectorHeader| header.run_id == self.pattern.run_id && header.sector != sector;
-        self.flushes.maybe_lost(sector).is_some()
-            && !SectorHeader::parse(bytes).is_some_and(is_misplaced)
+        self.flushes.may_be_lost(sector) && !SectorHeader::parse(bytes).is_some_and(is_misplaced)
     }
 
     /// Fills `bytes` with the next generation of each sector that the write `origin` covers.
@@ -149,18 +165,15 @@ impl<'t> SharedState<'t> {
 
     /// Whether the run needs to know which writes have been flushed.
     pub(super) fn tracks_flushes(&self) -> bool {
-        self.ctx.plan.keeps_ledger || self.ctx.plan.target.reconnect.is_some()
+        self.ctx.plan.keeps_ledger || self.may_reconnect()
     }
 
     /// Records a write, discard or zeroing that succeeded on a link of `epoch`.
     pub(super) fn record_write(&self, epoch: u64, change: CompletedWrite, flag: IoFlag) {
         if self.tracks_flushes() {
             // A target without flush is assumed to have no cache, so it may not lose the write.
-            self.flushes.completed(
-                epoch,
-                change,
-                flag == IoFlag::Fua || !self.works(IoFeature::Flush),
-            );
+            let is_durable = flag == IoFlag::Fua || !self.works(IoFeature::Flush);
+            self.flushes.completed(epoch, change, is_durable);
         }
         if flag == IoFlag::Fua && self.ctx.plan.keeps_ledger {
             self.record_durable(vec![change]);
@@ -173,7 +186,7 @@ impl<'t> SharedState<'t> {
             self.ctx.supervisor.send(&EngineMessage::Promised(promises));
             // Under `brownout crash`, a promise counts only once it is printed, so wait for that.
             if self.ctx.plan.is_sequential() {
-                self.ctx.supervisor.ask(EngineQuestion::Barrier);
+                self.ctx.supervisor.call(EngineRequest::Barrier);
             }
         }
     }

@@ -58,17 +58,18 @@ impl StripeLocks {
 
     /// Takes the locks of all of `sectors` without waiting, or takes none and returns false.
     pub(super) fn try_lock(&self, sectors: LbaRange, mode: StripeLockMode) -> bool {
-        let taken = |state: u32| {
-            if mode == StripeLockMode::Exclusive {
-                (state == 0).then_some(WRITER)
-            } else {
-                (state < WRITER).then_some(state + 1)
-            }
+        let take = |state: u32| match mode {
+            StripeLockMode::Exclusive => (state == 0).then_some(WRITER),
+            _ => (state < WRITER).then_some(state + 1),
         };
         let locks = self.locks_for(sectors, mode);
-        let refused =
-            locks.iter().position(|lock| lock.fetch_update(Acquire, Relaxed, taken).is_err());
-        refused.inspect(|&count| unlock(&locks[..count], mode)).is_none()
+        for (taken, lock) in locks.iter().enumerate() {
+            if lock.fetch_update(Acquire, Relaxed, take).is_err() {
+                unlock(&locks[..taken], mode);
+                return false;
+            }
+        }
+        true
     }
 
     /// Waits for an exclusive lock on `sectors`. To avoid deadlock, only one thread may call this,
@@ -95,16 +96,12 @@ mod tests {
 
     #[test]
     fn readers_share_a_stripe_and_a_refused_writer_holds_no_lock() {
-        let (stripes, [all, end]) = (
-            StripeLocks::new(LbaRange::new(5, 30), 10),
-            [LbaRange::new(5, 30), LbaRange::new(34, 1)],
-        );
-        assert!(
-            stripes.try_lock(end, StripeLockMode::Shared)
-                && stripes.try_lock(end, StripeLockMode::Shared)
-        );
-        assert!(!stripes.try_lock(all, StripeLockMode::Exclusive));
-        assert!(stripes.try_lock(LbaRange::new(5, 20), StripeLockMode::Exclusive));
-        assert!(!stripes.try_lock(LbaRange::new(24, 1), StripeLockMode::Shared));
+        use StripeLockMode::{Exclusive, Shared};
+        let (all, end) = (LbaRange::new(5, 30), LbaRange::one(34));
+        let stripes = StripeLocks::new(all, 10);
+        assert!(stripes.try_lock(end, Shared) && stripes.try_lock(end, Shared));
+        assert!(!stripes.try_lock(all, Exclusive));
+        assert!(stripes.try_lock(LbaRange::new(5, 20), Exclusive));
+        assert!(!stripes.try_lock(LbaRange::one(24), Shared));
     }
 }

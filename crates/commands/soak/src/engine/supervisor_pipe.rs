@@ -1,51 +1,60 @@
-//! The engine's end of the pipe to its supervisor.
+//! The engine's end of the connection to its supervisor.
 
-use std::io::Write;
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::Receiver;
 
-use crate::locked;
-use crate::message::{EngineMessage, EngineQuestion};
+use brownout_base::{Event, EventSink};
+use brownout_process::Parent;
+use parking_lot::Mutex;
 
-/// Sends messages and questions from any engine thread to the supervisor process.
+use crate::message::{EngineMessage, EngineRequest, SupervisorMessage};
+
+/// Sends events, messages and requests from any engine thread to the supervisor process, and tracks
+/// whether a thread is blocked on it.
 pub(super) struct SupervisorPipe {
-    /// The supervisor's answers. Holding the lock ensures that only one question is open at a time.
-    answers: Mutex<Receiver<bool>>,
-    waiting: AtomicU32,
+    parent: Parent<SupervisorMessage, EngineMessage>,
+    /// Holding this lock ensures that only one request is open at a time.
+    replies: Mutex<Receiver<SupervisorMessage>>,
+    blocked_threads: AtomicU32,
 }
 
 impl SupervisorPipe {
-    pub(super) fn new(answers: Receiver<bool>) -> Self {
-        Self { answers: Mutex::new(answers), waiting: AtomicU32::new(0) }
+    pub(super) fn new(
+        parent: Parent<SupervisorMessage, EngineMessage>,
+        replies: Receiver<SupervisorMessage>,
+    ) -> Self {
+        Self { parent, replies: Mutex::new(replies), blocked_threads: AtomicU32::new(0) }
     }
 
     /// Whether a thread is blocked on the supervisor, and so may not have reaped a completed
     /// request.
     pub(super) fn is_blocked(&self) -> bool {
-        self.waiting.load(Ordering::Relaxed) > 0
+        self.blocked_threads.load(Ordering::Relaxed) > 0
     }
 
-    fn waiting<T>(&self, work: impl FnOnce() -> T) -> T {
-        self.waiting.fetch_add(1, Ordering::Relaxed);
-        let done = work();
-        self.waiting.fetch_sub(1, Ordering::Relaxed);
-        done
+    fn blocking<T>(&self, work: impl FnOnce() -> T) -> T {
+        self.blocked_threads.fetch_add(1, Ordering::Relaxed);
+        let result = work();
+        self.blocked_threads.fetch_sub(1, Ordering::Relaxed);
+        result
     }
 
     pub(super) fn send(&self, message: &EngineMessage) {
-        let line = serde_json::to_string(message).map(|line| line + "\n").unwrap_or_default();
-        if self.waiting(|| std::io::stdout().write_all(line.as_bytes())).is_err() {
-            // Nothing more may be written to the target once the supervisor has exited.
-            std::process::exit(1);
-        }
+        self.blocking(|| self.parent.send(message));
     }
 
-    pub(super) fn ask(&self, question: EngineQuestion) -> bool {
-        self.waiting(|| {
-            let answers = locked(&self.answers);
-            self.send(&EngineMessage::Question(question));
-            answers.recv().unwrap_or_else(|_| std::process::exit(1))
+    /// Sends `request`, and waits until the supervisor has done it.
+    pub(super) fn call(&self, request: EngineRequest) -> SupervisorMessage {
+        self.blocking(|| {
+            let replies = self.replies.lock();
+            self.parent.send(&EngineMessage::Request(request));
+            replies.recv().unwrap_or_else(|_| std::process::exit(1))
         })
+    }
+}
+
+impl EventSink for SupervisorPipe {
+    fn accept(&self, event: Event) {
+        self.blocking(|| self.parent.reporter().report(event));
     }
 }

@@ -1,11 +1,12 @@
 //! Tracks what each sector of the test range should hold.
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
-use crate::{LbaRange, locked};
+use parking_lot::Mutex;
+
+use crate::LbaRange;
 
 const CONTENT_BITS: u32 = 2;
 const LOW_BITS: u32 = u32::BITS - CONTENT_BITS;
@@ -20,6 +21,16 @@ pub(super) enum SectorContent {
     /// The test pattern, written over the previous generation of the pattern.
     Rewritten,
     Zero,
+}
+
+/// Each kind of content, indexed by its two bits in a cell.
+const CONTENTS: [SectorContent; 4] =
+    [SectorContent::Unknown, SectorContent::Written, SectorContent::Rewritten, SectorContent::Zero];
+
+impl SectorContent {
+    pub(super) fn is_pattern(self) -> bool {
+        matches!(self, Self::Written | Self::Rewritten)
+    }
 }
 
 /// What a read of one sector should return.
@@ -61,19 +72,14 @@ impl SectorTable {
 
     #[cold]
     fn high_bits_of(&self, sector: u64) -> u64 {
-        locked(&self.high_bits).get(&sector).copied().unwrap_or(0)
+        self.high_bits.lock().get(&sector).copied().unwrap_or(0)
     }
 
     #[inline(always)]
     pub(super) fn expected(&self, sector: u64) -> ExpectedSector {
         let cell = self.cell(sector).load(Relaxed);
         let high = if self.has_high_bits.load(Relaxed) { self.high_bits_of(sector) } else { 0 };
-        let content = [
-            SectorContent::Unknown,
-            SectorContent::Written,
-            SectorContent::Rewritten,
-            SectorContent::Zero,
-        ][cell as usize % 4];
+        let content = CONTENTS[cell as usize % 4];
         ExpectedSector { content, generation: high << LOW_BITS | u64::from(cell >> CONTENT_BITS) }
     }
 
@@ -82,12 +88,11 @@ impl SectorTable {
     pub(super) fn next_generation(&self, sector: u64) -> u64 {
         let before = self.expected(sector);
         let generation = before.generation + 1;
-        let has_pattern =
-            matches!(before.content, SectorContent::Written | SectorContent::Rewritten);
+        let has_pattern = before.content.is_pattern();
         let content = if has_pattern { SectorContent::Rewritten } else { SectorContent::Written };
         self.cell(sector).store((generation as u32) << CONTENT_BITS | content as u32, Relaxed);
         if generation.is_multiple_of(1 << LOW_BITS) {
-            locked(&self.high_bits).insert(sector, generation >> LOW_BITS);
+            self.high_bits.lock().insert(sector, generation >> LOW_BITS);
             self.has_high_bits.store(true, Relaxed);
         }
         generation
@@ -96,10 +101,8 @@ impl SectorTable {
     /// Sets the expected content of `sectors`. Their generations are kept, so that none is reused.
     pub(super) fn set_content(&self, sectors: LbaRange, content: SectorContent) {
         for cell in sectors.numbers().map(|sector| self.cell(sector)) {
-            cell.store(
-                cell.load(Relaxed) >> CONTENT_BITS << CONTENT_BITS | content as u32,
-                Relaxed,
-            );
+            let generation = cell.load(Relaxed) >> CONTENT_BITS;
+            cell.store(generation << CONTENT_BITS | content as u32, Relaxed);
         }
     }
 }
@@ -112,11 +115,9 @@ mod tests {
     fn a_generation_keeps_counting_past_30_bits() {
         let table = SectorTable::new(LbaRange::new(10, 2));
         table.cell(11).store(u32::MAX - 4, Relaxed);
-        assert_eq!(
-            [(); 3].map(|()| table.next_generation(11)),
-            [(1 << 30) - 1, 1 << 30, (1 << 30) + 1]
-        );
-        table.set_content(LbaRange::new(11, 1), SectorContent::Zero);
+        let generations = [(); 3].map(|()| table.next_generation(11));
+        assert_eq!(generations, [(1 << 30) - 1, 1 << 30, (1 << 30) + 1]);
+        table.set_content(LbaRange::one(11), SectorContent::Zero);
         assert_eq!(
             table.expected(11),
             ExpectedSector { content: SectorContent::Zero, generation: (1 << 30) + 1 }

@@ -1,6 +1,5 @@
 //! The random I/O of the soak phase: 45% writes, 45% verified reads and 10% other commands.
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use brownout_base::{Rng, Seed};
@@ -10,7 +9,7 @@ use super::io_queue::{IoQueue, SectorIo};
 use super::matrix::TestMatrix;
 use super::stripes::{LOCK_RETRY_INTERVAL, StripeLockMode};
 use crate::LbaRange;
-use crate::target::{Dialect, FeatureSupport, IoFeature, IoFlag, IoOp};
+use crate::target::{Dialect, IoFeature, IoFlag, IoOp};
 
 const ABORT_ONE_IN: u64 = 1000;
 const FUA_ONE_IN: u64 = 50;
@@ -21,6 +20,18 @@ const AUDIT_ONE_IN: u64 = 4;
 /// The same ratio for a sequential run, which must not depend on the clock and so audits
 /// continuously.
 const SEQUENTIAL_AUDIT_ONE_IN: u64 = 64;
+
+/// The commands other than read and write, each with the feature that it needs and its weight.
+const OTHER_OPS: [(IoFeature, IoOp, IoFlag, usize); 8] = [
+    (IoFeature::Flush, IoOp::Flush, IoFlag::None, 2),
+    (IoFeature::Discard, IoOp::Discard, IoFlag::None, 1),
+    (IoFeature::Zero, IoOp::Zero, IoFlag::None, 1),
+    (IoFeature::ZeroNoHole, IoOp::Zero, IoFlag::NoHole, 1),
+    (IoFeature::BlockStatus, IoOp::BlockStatus, IoFlag::None, 1),
+    (IoFeature::BlockStatus, IoOp::BlockStatus, IoFlag::OnePiece, 1),
+    (IoFeature::Cache, IoOp::Cache, IoFlag::None, 1),
+    (IoFeature::Geometry, IoOp::Geometry, IoFlag::None, 3),
+];
 
 /// Generates one I/O queue's random requests from the run's seed.
 pub(super) struct TrafficGenerator {
@@ -42,46 +53,29 @@ pub(super) struct TrafficGenerator {
 }
 
 impl TrafficGenerator {
-    pub(super) fn new(queue: &IoQueue<'_>) -> Self {
+    pub(super) fn new(queue: &IoQueue) -> Self {
         let (shared, ctx) = (queue.shared, queue.shared.ctx);
         let has = |feature: IoFeature| {
-            shared.works(feature)
-                && matches!(
-                    queue.link.info().support(feature),
-                    FeatureSupport::Advertised | FeatureSupport::Unknown
-                )
+            shared.works(feature) && queue.link.info().support(feature).is_possible()
         };
-        let other_ops = [
-            (IoFeature::Flush, IoOp::Flush, IoFlag::None, 2),
-            (IoFeature::Discard, IoOp::Discard, IoFlag::None, 1),
-            (IoFeature::Zero, IoOp::Zero, IoFlag::None, 1),
-            (IoFeature::ZeroNoHole, IoOp::Zero, IoFlag::NoHole, 1),
-            (IoFeature::BlockStatus, IoOp::BlockStatus, IoFlag::None, 1),
-            (IoFeature::BlockStatus, IoOp::BlockStatus, IoFlag::OnePiece, 1),
-            (IoFeature::Cache, IoOp::Cache, IoFlag::None, 1),
-            (IoFeature::Geometry, IoOp::Geometry, IoFlag::None, 3),
-        ];
-        let other_ops = other_ops.into_iter().filter(|&(feature, ..)| has(feature));
+        let mut other_ops = Vec::new();
+        for (feature, op, flag, weight) in OTHER_OPS {
+            if has(feature) {
+                other_ops.extend(vec![(op, flag); weight]);
+            }
+        }
         // A blocking request would stall the other requests of a deep queue.
-        let dialects = queue
-            .dialects
-            .iter()
-            .copied()
-            .filter(|dialect| queue.depth() == 1 || !dialect.is_blocking());
+        let mut dialects = queue.dialects.clone();
+        dialects.retain(|dialect| queue.depth() == 1 || !dialect.is_blocking());
+        // This text selects the random stream. Changing it would change every seed's I/O.
+        let purpose = format!("soak lane {}", queue.link.queue_id);
+        let is_nbd = shared.info.is_remote() && !shared.info.is_scsi();
         Self {
-            // The text below selects the random stream. Changing it would change every seed's I/O.
-            random: Rng::new(
-                Seed(ctx.plan.load.seed),
-                &format!("soak lane {}", queue.link.queue_id),
-            ),
-            dialects: dialects.collect(),
-            other_ops: other_ops
-                .flat_map(|(_, op, flag, weight)| std::iter::repeat_n((op, flag), weight))
-                .collect(),
+            random: Rng::new(Seed(ctx.plan.load.seed), &purpose),
+            dialects,
+            other_ops,
             has_fua: has(IoFeature::Fua),
-            has_discard_fua: has(IoFeature::Fua)
-                && shared.info.is_remote()
-                && !shared.info.is_scsi(),
+            has_discard_fua: has(IoFeature::Fua) && is_nbd,
             has_whole_reads: has(IoFeature::WholeRead),
             sends_aborts: ctx.quirks().skips("abort").is_none(),
             recent: [LbaRange::new(shared.range.first, 0); 8],
@@ -116,53 +110,35 @@ impl TrafficGenerator {
         LbaRange::new(first.clamp(range.first, last), count)
     }
 
+    fn pick_op(&mut self) -> (IoOp, IoFlag) {
+        let random = &mut self.random;
+        match random.below(if self.other_ops.is_empty() { 90 } else { 100 }) {
+            0..45 if self.has_fua && random.below(FUA_ONE_IN) == 0 => (IoOp::Write, IoFlag::Fua),
+            0..45 => (IoOp::Write, IoFlag::None),
+            45..90 if self.has_whole_reads && random.chance(25) => (IoOp::Read, IoFlag::OnePiece),
+            45..90 => (IoOp::Read, IoFlag::None),
+            _ => {
+                let (op, flag) =
+                    *random.pick(&self.other_ops).unwrap_or(&(IoOp::Flush, IoFlag::None));
+                let allows_fua = flag == IoFlag::None && op.modifies_data() && self.has_discard_fua;
+                (op, if allows_fua && random.chance(10) { IoFlag::Fua } else { flag })
+            }
+        }
+    }
+
     /// Picks everything about the next request except its location.
-    fn pick_io(&mut self, queue: &IoQueue<'_>) -> SectorIo {
+    fn pick_io(&mut self, queue: &IoQueue) -> SectorIo {
         let shared = queue.shared;
-        let (op, flag) = match self.random.below(if self.other_ops.is_empty() { 90 } else { 100 }) {
-            0..45 => (
-                IoOp::Write,
-                if self.has_fua && self.random.below(FUA_ONE_IN) == 0 {
-                    IoFlag::Fua
-                } else {
-                    IoFlag::None
-                },
-            ),
-            45..90 => (
-                IoOp::Read,
-                if self.has_whole_reads && self.random.chance(25) {
-                    IoFlag::OnePiece
-                } else {
-                    IoFlag::None
-                },
-            ),
-            _ => match self
-                .random
-                .pick(&self.other_ops)
-                .copied()
-                .unwrap_or((IoOp::Flush, IoFlag::None))
-            {
-                (op, IoFlag::None)
-                    if op.modifies_data() && self.has_discard_fua && self.random.chance(10) =>
-                {
-                    (op, IoFlag::Fua)
-                }
-                other => other,
-            },
-        };
+        let (op, flag) = self.pick_op();
         let max_bytes = match (op, flag) {
             // An NBD server may refuse to send more than this in a single chunk.
             (IoOp::Read, IoFlag::OnePiece) => 64 << 10,
             (IoOp::Discard | IoOp::Zero, _) => shared.info.max_discard_bytes,
             _ => u32::MAX,
         };
-        let max = shared
-            .limits
-            .chunk_sectors
-            .min(shared.range.count)
-            .min((max_bytes / shared.info.sector_bytes).max(1).into());
+        let max = u64::from(max_bytes / shared.info.sector_bytes).clamp(1, shared.range.count);
         let count =
-            if matches!(op, IoOp::Flush | IoOp::Geometry) { 0 } else { self.pick_size(max) };
+            if op.has_range() { self.pick_size(max.min(shared.limits.chunk_sectors)) } else { 0 };
         let dialect =
             self.random.pick(&self.dialects).copied().unwrap_or(queue.link.info().dialects[0]);
         SectorIo {
@@ -181,9 +157,9 @@ impl TrafficGenerator {
     }
 
     /// Submits the next random request. Returns false if every location that it tried was locked.
-    fn submit_next(&mut self, queue: &mut IoQueue<'_>) -> EngineResult<bool> {
-        let (shared, mut io) =
-            (queue.shared, self.deferred.take().unwrap_or_else(|| self.pick_io(queue)));
+    fn submit_next(&mut self, queue: &mut IoQueue) -> EngineResult<bool> {
+        let shared = queue.shared;
+        let mut io = self.deferred.take().unwrap_or_else(|| self.pick_io(queue));
         for _ in 0..MAX_PLACEMENT_TRIES {
             if io.sectors.count > 0 {
                 io.sectors = self.pick_location(shared.range, io.sectors.count);
@@ -206,17 +182,18 @@ impl TrafficGenerator {
     /// Keeps `queue` full until `is_over` returns true, given the request count and the time.
     pub(super) fn run(
         &mut self,
-        queue: &mut IoQueue<'_>,
+        queue: &mut IoQueue,
         mut tasks: Option<&mut PeriodicTasks>,
         is_over: impl Fn(u64, Duration) -> bool,
     ) -> EngineResult {
         let mut now = queue.link.last_used;
-        while !is_over(self.issued, now) && !queue.shared.ctx.is_interrupted.load(Ordering::Relaxed)
-        {
+        while !is_over(self.issued, now) && !queue.shared.ctx.is_interrupted() {
             queue.drain_if_needed()?;
-            let is_submitted = queue.has_room()
-                && (tasks.as_mut().map_or(Ok(false), |tasks| tasks.run_due(queue, self.issued))?
-                    || self.submit_next(queue)?);
+            let is_submitted = match &mut tasks {
+                _ if !queue.has_room() => false,
+                Some(tasks) => tasks.run_due(queue, self.issued)? || self.submit_next(queue)?,
+                None => self.submit_next(queue)?,
+            };
             if !is_submitted && !queue.reap_one()? {
                 std::thread::sleep(LOCK_RETRY_INTERVAL);
                 now = queue.shared.ctx.logs.now();
@@ -246,12 +223,10 @@ impl PeriodicTasks {
     }
 
     /// Runs a matrix pass or submits an audit read, if due. Returns whether it submitted a request.
-    fn run_due(&mut self, queue: &mut IoQueue<'_>, issued: u64) -> EngineResult<bool> {
+    fn run_due(&mut self, queue: &mut IoQueue, issued: u64) -> EngineResult<bool> {
         let (shared, plan) = (queue.shared, &queue.shared.ctx.plan);
-        if issued
-            < self.last_turn
-                + if plan.is_sequential() { SEQUENTIAL_AUDIT_ONE_IN } else { AUDIT_ONE_IN - 1 }
-        {
+        let gap = if plan.is_sequential() { SEQUENTIAL_AUDIT_ONE_IN } else { AUDIT_ONE_IN - 1 };
+        if issued < self.last_turn + gap {
             return Ok(false);
         }
         self.last_turn = issued;
@@ -260,10 +235,8 @@ impl PeriodicTasks {
             queue.drain()?;
             self.matrix.run_pass(queue, issued)?;
         }
-        if plan
-            .load
-            .audit_interval
-            .is_some_and(|every| plan.is_sequential() || now >= self.last_audit + every)
+        if let Some(interval) = plan.load.audit_interval
+            && (plan.is_sequential() || now >= self.last_audit + interval)
         {
             self.audit_cursor.get_or_insert(shared.range.first);
         }
@@ -275,13 +248,10 @@ impl PeriodicTasks {
         }
         self.audit_cursor = Some(sectors.end()).filter(|&next| shared.range.contains(next));
         if self.audit_cursor.is_none() {
-            (self.last_audit, self.audit_count) = (now, self.audit_count + 1);
+            self.last_audit = now;
+            self.audit_count += 1;
         }
-        queue
-            .submit(SectorIo {
-                lock_mode: StripeLockMode::Shared,
-                ..SectorIo::new(IoOp::Read, sectors, queue.pick_dialect(0, sectors))
-            })
-            .map(|()| true)
+        let io = SectorIo { lock_mode: StripeLockMode::Shared, ..queue.io(IoOp::Read, sectors) };
+        queue.submit(io).map(|()| true)
     }
 }

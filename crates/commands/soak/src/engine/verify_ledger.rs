@@ -6,14 +6,15 @@ use std::collections::BTreeMap;
 use brownout_base::{Check, Status, WarningKind, pluralize};
 use brownout_report::format_size;
 
-use super::context::EngineContext;
+use super::context::{EngineContext, failure};
 use super::diagnosis::describe_header;
-use super::guarded_link::{GuardedLink, PREFILLS};
-use super::opening::{self, IoLimits};
-use super::{EngineResult, power_cut};
+use super::guarded_link::GuardedLink;
+use super::limits::IoLimits;
+use super::{EngineResult, opening, power_cut};
 use crate::ledger::{CompletedWrite, LedgerContents, LedgerHeader};
-use crate::pattern::{SectorHeader, SectorPattern};
-use crate::target::{BlockTarget, IoOp, IoReply, IoRequest};
+use crate::message::EngineRequest;
+use crate::pattern::{SectorHeader, SectorPattern, is_all};
+use crate::target::IoReply;
 use crate::{Error, LbaRange};
 
 /// More requests than any run makes. A serial number this far past the promised one is corruption.
@@ -71,12 +72,20 @@ fn verify_sector(
         {
             BrokenPromise::Torn
         }
-        None if crate::pattern::is_all(bytes, 0) => BrokenPromise::LostWrite,
+        None if is_all(bytes, 0) => BrokenPromise::LostWrite,
         _ => BrokenPromise::Damaged,
     })
 }
 
-fn report(ctx: &EngineContext, loss: BrokenPromise, (count, first): (u64, Check)) {
+/// The sectors that broke their promise in one way: how many, and the first of them.
+struct BrokenSectors {
+    count: u64,
+    first: u64,
+    promised_serial: u64,
+    found: String,
+}
+
+fn finding(loss: BrokenPromise, sectors: &BrokenSectors) -> Check {
     let (what, cause) = match loss {
         BrokenPromise::LostWrite => (
             "lost a write that a flush or FUA had made durable",
@@ -99,18 +108,15 @@ fn report(ctx: &EngineContext, loss: BrokenPromise, (count, first): (u64, Check)
             "the power failed during a write, and this target does not write a sector atomically",
         ),
     };
-    let mut check = Check {
-        id: loss.id().to_owned(),
-        message: format!("{} {what}", pluralize(count, "sector")),
-        ..first
-    };
-    if loss == BrokenPromise::Torn {
-        check = check.into_warning(WarningKind::AllowedBehaviour);
+    let check = failure(loss.id(), format!("{} {what}", pluralize(sectors.count, "sector")))
+        .note("the first", format!("sector {}", sectors.first))
+        .note("promised", format!("request {}, or a later one", sectors.promised_serial))
+        .note("it claims", &sectors.found)
+        .note("likely cause", cause);
+    match loss {
+        BrokenPromise::Torn => check.into_warning(WarningKind::AllowedBehaviour),
+        _ => check,
     }
-    ctx.supervisor.ask(crate::message::EngineQuestion::Finding(
-        check.note("likely cause", cause).into(),
-        Vec::new(),
-    ));
 }
 
 /// Groups `promises` into batches that each fit in one read of at most `max` sectors.
@@ -127,144 +133,117 @@ fn batches(promises: &[CompletedWrite], max: u64) -> impl Iterator<Item = Vec<Co
     })
 }
 
-/// Whether any of the unflushed `writes` is missing from the target, which proves a real power cut.
-fn has_lost_any(
-    link: &mut GuardedLink,
-    pattern: &SectorPattern,
-    writes: &[CompletedWrite],
-    max: u64,
-) -> EngineResult<bool> {
-    let (sector_bytes, dialect) = (u64::from(link.info().sector_bytes), link.info().dialects[0]);
-    for write in writes {
-        for part in write.sectors.chunks(max) {
-            let (offset, len) = (part.first * sector_bytes, (part.count * sector_bytes) as u32);
-            let read = IoRequest::new(IoOp::Read, offset, len, dialect);
-            let Some(buffer) = link.try_read(read, PREFILLS[0])? else { continue };
-            let mut sectors = buffer.bytes().chunks(sector_bytes as usize).zip(part.numbers());
-            if sectors.any(|(bytes, sector)| {
-                verify_sector(pattern, bytes, sector, write.serial).is_some()
-            }) {
-                return Ok(true);
+/// The negative control: whether the verifier rejects a damaged copy of an intact sector, and
+/// rejects the sector itself when a later write is promised.
+fn control_passes(pattern: &SectorPattern, bytes: &[u8], sector: u64, serial: u64) -> bool {
+    let damaged = [&bytes[..100], &[!bytes[100]], &bytes[101..]].concat();
+    let later = pattern.serial_at_end(bytes) + 1;
+    verify_sector(pattern, &damaged, sector, serial) == Some(BrokenPromise::Damaged)
+        && verify_sector(pattern, bytes, sector, later) == Some(BrokenPromise::LostWrite)
+}
+
+/// Reads sectors from the target, and compares them with the writes that they should hold.
+struct LedgerVerifier {
+    link: GuardedLink,
+    pattern: SectorPattern,
+    chunk_sectors: u64,
+}
+
+impl LedgerVerifier {
+    /// Whether any of the unflushed `writes` is missing, which proves a real power cut.
+    fn has_lost_any(&mut self, writes: &[CompletedWrite]) -> EngineResult<bool> {
+        let sector_bytes = self.link.info().sector_bytes as usize;
+        for write in writes {
+            for part in write.sectors.chunks(self.chunk_sectors) {
+                let Some(buffer) = self.link.try_read(self.link.info().read(part))? else {
+                    continue;
+                };
+                for (bytes, sector) in buffer.bytes().chunks(sector_bytes).zip(part.numbers()) {
+                    if verify_sector(&self.pattern, bytes, sector, write.serial).is_some() {
+                        return Ok(true);
+                    }
+                }
             }
         }
+        Ok(false)
     }
-    Ok(false)
+
+    /// Verifies and reports `promises`. Returns whether any was broken.
+    fn verify(&mut self, ctx: &EngineContext, promises: &[CompletedWrite]) -> EngineResult<bool> {
+        let (info, pattern) = (self.link.info().clone(), &self.pattern);
+        let mut losses = BTreeMap::new();
+        let mut intact = 0;
+        let mut has_control_failed = false;
+        for batch in batches(promises, self.chunk_sectors) {
+            let start = batch[0].sectors.first;
+            let request =
+                info.read(LbaRange::new(start, batch[batch.len() - 1].sectors.end() - start));
+            let (buffer, reply) = self.link.call(request)?;
+            if reply == IoReply::LinkDown {
+                return Err(self.link.report_link_error(Some(request)));
+            }
+            let is_read = reply.completes(request);
+            for CompletedWrite { serial, sectors } in batch {
+                for sector in sectors.numbers() {
+                    let at = info.offset(sector - start) as usize;
+                    let bytes = &buffer.bytes()[at..][..info.sector_bytes as usize];
+                    let loss = match is_read {
+                        true => verify_sector(pattern, bytes, sector, serial),
+                        false => Some(BrokenPromise::Unreadable),
+                    };
+                    let Some(loss) = loss else {
+                        has_control_failed |=
+                            intact == 0 && !control_passes(pattern, bytes, sector, serial);
+                        intact += 1;
+                        continue;
+                    };
+                    ctx.mark_bad(info.offset(sector)..info.offset(sector + 1), loss.id());
+                    let broken = losses.entry(loss).or_insert_with(|| {
+                        let found = match is_read {
+                            true => describe_header(bytes, pattern.run_id),
+                            false => format!("nothing: the {request} returned {reply}"),
+                        };
+                        BrokenSectors { count: 0, first: sector, promised_serial: serial, found }
+                    });
+                    broken.count += 1;
+                }
+            }
+        }
+        ctx.count("promised_bytes", info.offset(promises.iter().map(|it| it.sectors.count).sum()));
+        ctx.count("kept_bytes", info.offset(intact));
+        if has_control_failed {
+            let message = "the verifier did not detect deliberate damage to a sector. This is a bug in brownout: please report it";
+            ctx.simple_check("durability/control", Status::CouldNotRun, message);
+        } else if losses.is_empty() {
+            let size = format_size(info.offset(intact));
+            let message = format!("all {size} that flush or FUA made durable is intact");
+            ctx.simple_check("durability/promises", Status::Pass, message);
+        }
+        for (&loss, sectors) in &losses {
+            ctx.supervisor.call(EngineRequest::Report(finding(loss, sectors).into(), Vec::new()));
+        }
+        Ok(!losses.is_empty())
+    }
 }
 
-/// Verifies and reports `promises`. Returns whether any was broken.
-fn verify_promises(
-    ctx: &EngineContext,
-    link: &mut GuardedLink,
-    pattern: &SectorPattern,
-    promises: &[CompletedWrite],
-    max: u64,
-) -> EngineResult<bool> {
-    let (sector_bytes, dialect) = (u64::from(link.info().sector_bytes), link.info().dialects[0]);
-    let (mut losses, mut intact_bytes, mut control_passed) = (BTreeMap::new(), 0, None);
-    for batch in batches(promises, max) {
-        let read = LbaRange::new(
-            batch[0].sectors.first,
-            batch[batch.len() - 1].sectors.end() - batch[0].sectors.first,
-        );
-        let request = IoRequest::new(
-            IoOp::Read,
-            read.first * sector_bytes,
-            (read.count * sector_bytes) as u32,
-            dialect,
-        );
-        let (buffer, reply) = link.call(request)?;
-        if reply == IoReply::LinkDown {
-            return Err(link.report_link_error(Some(request)));
-        }
-        for (sector, serial) in batch
-            .iter()
-            .flat_map(|promise| promise.sectors.numbers().map(|sector| (sector, promise.serial)))
-        {
-            let bytes = &buffer.bytes()[((sector - read.first) * sector_bytes) as usize..]
-                [..sector_bytes as usize];
-            let is_read = reply == IoReply::Done(request.len.into());
-            let Some(loss) = (if is_read {
-                verify_sector(pattern, bytes, sector, serial)
-            } else {
-                Some(BrokenPromise::Unreadable)
-            }) else {
-                intact_bytes += sector_bytes;
-                control_passed.get_or_insert_with(|| {
-                    let damaged = [&bytes[..100], &[!bytes[100]], &bytes[101..]].concat();
-                    let later = pattern.serial_at_end(bytes) + 1;
-                    verify_sector(pattern, &damaged, sector, serial) == Some(BrokenPromise::Damaged)
-                        && verify_sector(pattern, bytes, sector, later)
-                            == Some(BrokenPromise::LostWrite)
-                });
-                continue;
-            };
-            let first = || {
-                let found = if is_read {
-                    describe_header(bytes, pattern.run_id)
-                } else {
-                    format!("nothing: the {request} returned {reply}")
-                };
-                let check =
-                    Check::new("", Status::Fail, "").note("the first", format!("sector {sector}"));
-                (
-                    0,
-                    check
-                        .note("promised", format!("request {serial}, or a later one"))
-                        .note("it claims", found),
-                )
-            };
-            ctx.mark_bad(sector * sector_bytes..(sector + 1) * sector_bytes, loss.id());
-            losses.entry(loss).or_insert_with(first).0 += 1;
-        }
-    }
-    ctx.count(
-        "promised_bytes",
-        promises.iter().map(|promise| promise.sectors.count * sector_bytes).sum(),
-    );
-    ctx.count("kept_bytes", intact_bytes);
-    if control_passed == Some(false) {
-        ctx.check(Check::new(
-            "durability/control",
-            Status::CouldNotRun,
-            "the verifier did not detect deliberate damage to a sector. This is a bug in brownout: please report it",
-        ));
-    } else if losses.is_empty() {
-        ctx.pass(
-            "durability/promises",
-            format!("all {} that flush or FUA made durable is intact", format_size(intact_bytes)),
-        );
-    }
-    let is_broken = !losses.is_empty();
-    losses.into_iter().for_each(|(loss, found)| report(ctx, loss, found));
-    Ok(is_broken)
-}
-
-pub(super) fn verify(
-    ctx: &'static EngineContext,
-    target: &dyn BlockTarget,
-    ledger: &LedgerContents,
-) -> EngineResult {
+pub(super) fn verify(ctx: &'static EngineContext, ledger: &LedgerContents) -> EngineResult {
     let LedgerHeader { run_id, seed, sector_bytes, .. } = ledger.header;
     if ledger.promises.is_empty() {
         return Err(Error::EmptyLedger.into());
     }
-    let mut link = opening::open_first_link(ctx, target)?;
-    let info = link.info().clone();
-    if info.sector_bytes != sector_bytes {
+    let mut link = opening::open_first_link(ctx)?;
+    if link.info().sector_bytes != sector_bytes {
         return Err(Error::LedgerMismatch(format!("sectors of {sector_bytes} bytes")).into());
     }
-    let limits = IoLimits::new(ctx, &info)?;
-    crate::locked(&ctx.charts).sector_bytes = Some(sector_bytes.into());
-    if info.is_cached {
-        link.call(IoRequest::new(IoOp::Cache, 0, 0, info.dialects[0]))?;
-    }
+    let chunk_sectors = IoLimits::new(ctx, link.info())?.chunk_sectors;
+    ctx.charts.lock().sector_bytes = Some(sector_bytes.into());
+    link.drop_page_cache()?;
     ctx.note("scope", "this result is only as strong as the power cut. Killing a server leaves its machine's page cache intact, which tests only a crash of the process");
     let pattern = SectorPattern::new(run_id, seed, sector_bytes);
-    let is_broken =
-        verify_promises(ctx, &mut link, &pattern, &ledger.promises, limits.chunk_sectors)?;
+    let mut verifier = LedgerVerifier { link, pattern, chunk_sectors };
+    let is_broken = verifier.verify(ctx, &ledger.promises)?;
     if let Some(cut) = &ctx.plan.power_cut {
-        let lost_data =
-            is_broken || has_lost_any(&mut link, &pattern, &cut.unflushed, limits.chunk_sectors)?;
+        let lost_data = is_broken || verifier.has_lost_any(&cut.unflushed)?;
         ctx.check(power_cut::evaluate(cut, lost_data));
     }
     Ok(())
@@ -278,34 +257,21 @@ mod tests {
     #[test]
     fn a_tear_is_excused_only_between_writes_that_are_both_new_enough() {
         let pattern = SectorPattern::new(1 << 60, 2, 1024);
-        let sector_data = |serial: u64| {
+        let data = |serial: u64| {
             let mut bytes = vec![0; 1024];
-            pattern.fill(
-                &mut bytes,
-                4,
-                serial,
-                WriteOrigin { serial, queue: 0, sectors: LbaRange::new(4, 1) },
-            );
+            pattern.fill(&mut bytes, 4, serial, WriteOrigin { serial, ..WriteOrigin::unknown(4) });
             bytes
         };
-        for (start, end, loss) in [
-            (5, 5, None),
-            (6, 6, None),
-            (4, 4, Some(BrokenPromise::LostWrite)),
-            (5, 6, Some(BrokenPromise::Torn)),
-            (5, 4, Some(BrokenPromise::Damaged)),
+        for (start, tear, end, loss) in [
+            (5, 512, 5, None),
+            (6, 512, 6, None),
+            (4, 512, 4, Some(BrokenPromise::LostWrite)),
+            (5, 512, 6, Some(BrokenPromise::Torn)),
+            (5, 512, 4, Some(BrokenPromise::Damaged)),
+            (5, 300, 6, Some(BrokenPromise::Damaged)),
         ] {
-            assert_eq!(
-                verify_sector(
-                    &pattern,
-                    &[&sector_data(start)[..512], &sector_data(end)[512..]].concat(),
-                    4,
-                    5
-                ),
-                loss
-            );
+            let bytes = [&data(start)[..tear], &data(end)[tear..]].concat();
+            assert_eq!(verify_sector(&pattern, &bytes, 4, 5), loss);
         }
-        let inside = [&sector_data(5)[..300], &sector_data(6)[300..]].concat();
-        assert_eq!(verify_sector(&pattern, &inside, 4, 5), Some(BrokenPromise::Damaged));
     }
 }

@@ -1,6 +1,6 @@
 //! Writes soak's output files durably, and refuses to overwrite unrelated files or the target.
 
-use std::fs::{File, Permissions};
+use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::Path;
@@ -37,22 +37,21 @@ pub(crate) fn require_file_type(
     marker: &str,
     kind: &'static str,
 ) -> Result<(), Error> {
-    let has_marker = || {
+    let is_replaceable = || -> io::Result<bool> {
+        // If the file is absent, its directory must exist.
+        let Some(metadata) = brownout_sys::if_present(path.metadata())? else {
+            return parent(path).metadata().map(|_| true);
+        };
+        if !metadata.is_file() {
+            return Ok(false);
+        }
         let mut start = Vec::new();
-        let is_file = path.metadata()?.is_file()
-            && File::open(path)?.take(64).read_to_end(&mut start).map(|_| true)?;
-        Ok::<bool, io::Error>(
-            is_file
-                && (start.is_empty() || start.trim_ascii_start().starts_with(marker.as_bytes())),
-        )
+        File::open(path)?.take(64).read_to_end(&mut start)?;
+        Ok(start.is_empty() || start.trim_ascii_start().starts_with(marker.as_bytes()))
     };
-    match has_marker() {
+    match is_replaceable() {
         Ok(true) => Ok(()),
         Ok(false) => Err(Error::WrongFileType { path: path.to_owned(), kind }),
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => parent(path)
-            .metadata()
-            .map(drop)
-            .map_err(|cause| Error::Write { path: path.to_owned(), cause }),
         Err(cause) => Err(Error::Write { path: path.to_owned(), cause }),
     }
 }
@@ -65,9 +64,12 @@ impl TargetAddress {
     pub fn check_output_path(&self, output: &Path) -> Result<(), Error> {
         // brownout: allow(wildcard-error) a path that fails stat fails again when it is written
         let Ok(output_stat) = output.metadata() else { return Ok(()) };
-        let is_target = matches!(self, Self::Local(path) if Path::new(path).metadata()
+        let id = |stat: &Metadata| (stat.dev(), stat.ino());
+        let is_target = match self {
             // brownout: allow(error-as-fact) a target that fails stat is refused when it is opened
-            .is_ok_and(|target_stat| (target_stat.dev(), target_stat.ino()) == (output_stat.dev(), output_stat.ino())));
+            Self::Local(path) => fs::metadata(path).is_ok_and(|stat| id(&stat) == id(&output_stat)),
+            Self::Nbd(_) | Self::Iscsi(_) => false,
+        };
         if is_target || output_stat.file_type().is_block_device() {
             Err(Error::OutputOnTarget(output.to_owned()))
         } else {

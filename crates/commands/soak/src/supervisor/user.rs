@@ -11,7 +11,7 @@ use brownout_report::{Run, command_line};
 use brownout_sys::{IsolationConfig, interrupt};
 use rustix::event::{PollFd, PollFlags, poll};
 
-use crate::{Error, LbaRange, QuirkSource, SoakOptions};
+use crate::{Dialect, Error, LbaRange, QuirkSource, SoakOptions};
 
 const COMMAND_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -54,6 +54,7 @@ impl UserCommands {
         script: &OsStr,
         argument: Option<&str>,
     ) -> Result<(), Error> {
+        tracing::debug!(option, ?script, "running the user's command");
         let mut reaper = Reaper::spawn(&IsolationConfig::default())?;
         let shell = [OsStr::new("sh"), OsStr::new("-c"), script, OsStr::new("sh")].into_iter();
         let result = reaper.run(&CommandSpec {
@@ -64,51 +65,57 @@ impl UserCommands {
             keep_daemons: true,
         })?;
         self.0.push(reaper);
-        if result.exit.is_success() {
-            Ok(())
-        } else {
-            Err(Error::Command { option, ending: result.exit, output: result.output })
+        if !result.exit.is_success() {
+            return Err(Error::Command { option, ending: result.exit, output: result.output });
         }
+        Ok(())
     }
 }
 
 /// The command line that repeats this run with one request at a time. It omits `-y` on purpose, so
 /// that the user must confirm again.
 pub(super) fn sequential_command(options: &SoakOptions, range: LbaRange) -> String {
-    let (load, tests, target) = (&options.load, &options.tests, &options.target);
-    let mut words = format!("-d -r {},{} -w 1 -q 1 -s {}", range.first, range.count, load.seed);
-    let switches = [
-        (tests.boundaries, " -B"),
-        (tests.scsi, " -X"),
-        (tests.risky, " -Z"),
-        (tests.write_past_end, " --write-past-end"),
-        (load.audit_interval.is_none(), " -A 0"),
-        (matches!(options.quirks, QuirkSource::Ignored), " -K"),
-    ];
-    words.extend(switches.into_iter().filter_map(|(is_on, switch)| is_on.then_some(switch)));
-    let list = |items: Vec<&str>| Some(items.join(",")).filter(|list| !list.is_empty());
-    let strings = |items: &[String]| list(items.iter().map(String::as_str).collect());
+    let SoakOptions { load, tests, target, .. } = options;
+    let fixed = format!("-d -r {},{} -w 1 -q 1 -s {}", range.first, range.count, load.seed);
+    let mut words = vec!["brownout", "soak", &target.name];
+    words.extend(fixed.split(' '));
+    for (is_on, switch) in [
+        (tests.boundaries, "-B"),
+        (tests.scsi, "-X"),
+        (tests.risky, "-Z"),
+        (tests.write_past_end, "--write-past-end"),
+        (load.audit_interval.is_none(), "-A0"),
+        (matches!(options.quirks, QuirkSource::Ignored), "-K"),
+    ] {
+        if is_on {
+            words.push(switch);
+        }
+    }
+    let seconds = |time: Duration| format!("{}s", time.as_secs().max(1));
+    let quirks_file = match &options.quirks {
+        QuirkSource::File(path) => Some(path.display().to_string()),
+        _ => None,
+    };
     let values = [
-        ("-t", Some(format!("{}s", load.duration.as_secs().max(1)))),
+        ("-t", Some(seconds(load.duration))),
+        ("--operations", load.operations.map(|count| count.to_string())),
+        ("-W", Some(seconds(target.request_timeout))),
+        ("--reconnect", target.reconnect.map(seconds)),
         ("-M", load.max_transfer_bytes.map(|bytes| bytes.to_string())),
         ("--cache", target.cache.map(|cache| cache.name().to_owned())),
-        ("--dialect", list(target.dialects.iter().map(|dialect| dialect.name()).collect())),
-        (
-            "-Q",
-            if let QuirkSource::File(path) = &options.quirks {
-                Some(path.display().to_string())
-            } else {
-                None
-            },
-        ),
-        ("-k", strings(&options.forced_quirks)),
-        ("--include", strings(&tests.include)),
-        ("--exclude", strings(&tests.exclude)),
+        ("--dialect", Some(Dialect::join(&target.dialects, ","))),
+        ("-Q", quirks_file),
+        ("-k", Some(options.forced_quirks.join(","))),
+        ("--include", Some(tests.include.join(","))),
+        ("--exclude", Some(tests.exclude.join(","))),
         ("--ledger", options.ledger.as_ref().map(|path| path.display().to_string())),
     ];
-    let values =
-        values.iter().filter_map(|(option, value)| Some([*option, value.as_deref()?])).flatten();
-    command_line(
-        ["brownout", "soak", &target.name].into_iter().chain(words.split(' ')).chain(values),
-    )
+    for (option, value) in &values {
+        if let Some(value) = value
+            && !value.is_empty()
+        {
+            words.extend([*option, value.as_str()]);
+        }
+    }
+    command_line(words)
 }

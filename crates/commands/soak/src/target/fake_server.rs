@@ -6,7 +6,7 @@ pub(super) use brownout_testkit::damaged_copies;
 
 use super::network_link::{CompletedJobs, WireProtocol};
 use super::socket::HandshakeStream;
-use super::{GuardedBuffer, IoJob, IoReply, IoRequest, LinkError};
+use super::{IoJob, IoReply, IoRequest, LinkError};
 
 /// A stream that returns these bytes, and ignores whatever is written to it.
 pub(super) struct CannedStream<'a>(pub(super) &'a [u8]);
@@ -29,10 +29,9 @@ pub(super) fn feed_replies(
 ) -> Result<Vec<(IoJob, IoReply)>, LinkError> {
     let (mut out, mut completed) = (Vec::new(), CompletedJobs::new());
     for (tag, &request) in requests.iter().enumerate() {
-        let mut buffer = GuardedBuffer::default();
-        buffer.resize(request.buffer_len(), 0);
-        buffer.bytes_mut().fill(0xa5);
-        protocol.submit(IoJob { tag, request, buffer }, &mut out, &mut completed);
+        let mut job = IoJob::new(tag, request);
+        job.buffer.bytes_mut().fill(0xa5);
+        protocol.submit(job, &mut out, &mut completed);
     }
     let (mut start, mut end) = (0, 0);
     let result = loop {

@@ -2,7 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Dialect;
+use super::{Dialect, IoFlag, IoOp, IoRequest};
+use crate::LbaRange;
 
 /// A target's name and version, which quirks match against and fingerprints record.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,6 +81,23 @@ impl IoFeature {
             Self::Scsi => "scsi",
         }
     }
+
+    /// The operation and flag of a request that uses this feature. `None` for SCSI commands.
+    pub(crate) fn op(self) -> Option<(IoOp, IoFlag)> {
+        Some(match self {
+            Self::Flush => (IoOp::Flush, IoFlag::None),
+            Self::Fua => (IoOp::Write, IoFlag::Fua),
+            Self::Discard => (IoOp::Discard, IoFlag::None),
+            Self::Zero => (IoOp::Zero, IoFlag::None),
+            Self::ZeroNoHole => (IoOp::Zero, IoFlag::NoHole),
+            Self::ZeroFast => (IoOp::Zero, IoFlag::Fast),
+            Self::BlockStatus => (IoOp::BlockStatus, IoFlag::None),
+            Self::Cache => (IoOp::Cache, IoFlag::None),
+            Self::WholeRead => (IoOp::Read, IoFlag::OnePiece),
+            Self::Geometry => (IoOp::Geometry, IoFlag::None),
+            Self::Scsi => return None,
+        })
+    }
 }
 
 /// What a target says about its support for an [`IoFeature`].
@@ -96,18 +114,14 @@ pub(crate) enum FeatureSupport {
 }
 
 impl FeatureSupport {
+    /// Whether the feature may work, and so is worth trying.
+    pub(crate) fn is_possible(self) -> bool {
+        matches!(self, Self::Advertised | Self::Unknown)
+    }
+
     pub(crate) fn from_flag(is_advertised: bool) -> Self {
         if is_advertised { Self::Advertised } else { Self::Unsupported }
     }
-}
-
-/// Whether a target stays consistent when it is used through several links at once.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum MultiConn {
-    /// Each link sees what any other wrote, and a flush on one covers them all.
-    Supported,
-    /// The target does not promise that, so all workers share one link.
-    Unsupported,
 }
 
 /// The properties that a target reports when a link to it is opened.
@@ -129,7 +143,9 @@ pub(crate) struct TargetInfo {
     pub(crate) dialects: Vec<Dialect>,
     /// The support for each feature, in the order of [`IoFeature::ALL`].
     pub(crate) support: [FeatureSupport; IoFeature::ALL.len()],
-    pub(crate) multi_conn: MultiConn,
+    /// Whether each link sees what any other wrote, and a flush on one covers them all. If not,
+    /// all workers share one link.
+    pub(crate) has_multi_conn: bool,
     pub(crate) is_read_only: bool,
     /// Whether the target is a regular file. A file grows when it is written past its end, and its
     /// discarded sectors read as zeros.
@@ -159,6 +175,26 @@ impl TargetInfo {
 
     pub(crate) fn has_same_geometry(&self, other: &Self) -> bool {
         (self.size_bytes, self.sector_bytes) == (other.size_bytes, other.sector_bytes)
+    }
+
+    pub(crate) fn geometry(&self) -> String {
+        format!("{} sectors of {} bytes", self.sectors(), self.sector_bytes)
+    }
+
+    /// The byte offset of `sector`, which is also the size of that many sectors.
+    pub(crate) fn offset(&self, sector: u64) -> u64 {
+        sector * u64::from(self.sector_bytes)
+    }
+
+    /// A read of `sectors` in the link's first dialect.
+    pub(crate) fn read(&self, sectors: LbaRange) -> IoRequest {
+        let len = self.offset(sectors.count) as u32;
+        IoRequest::new(IoOp::Read, self.offset(sectors.first), len, self.dialects[0])
+    }
+
+    /// A request that addresses no sectors, with a buffer of `len` bytes.
+    pub(crate) fn command(&self, op: IoOp, len: u32) -> IoRequest {
+        IoRequest::new(op, 0, len, self.dialects[0])
     }
 
     pub(crate) fn sectors(&self) -> u64 {

@@ -7,16 +7,16 @@ mod query;
 mod session;
 
 use std::collections::BTreeMap;
-use std::sync::Mutex;
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use self::session::IscsiSession;
 use super::address::{IscsiAddress, MAX_LUN};
 use super::network_link::NetworkLink;
 use super::scsi::Cdb;
 use super::socket::SocketStream;
-use super::{BlockTarget, LinkPurpose, OpenError, SERVED, TargetLink};
-use crate::locked;
+use super::{AbsentUnitReply, BlockTarget, LinkPurpose, OpenError, TargetLink};
 
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(20);
 /// The environment variable that holds the CHAP secret, if the URL has none.
@@ -50,7 +50,7 @@ impl IscsiTarget {
         let mut stream = SocketStream::connect(&self.address.endpoint, LOGIN_TIMEOUT)?;
         let mut id = getrandom::u64().map_err(|error| std::io::Error::other(error.to_string()))?;
         if let LinkPurpose::Queue(queue) = purpose {
-            id = *locked(&self.sessions).entry(queue).or_insert(id);
+            id = *self.sessions.lock().entry(queue).or_insert(id);
         }
         let params = login::log_in(&mut stream, &self.address, id)?;
         Ok(NetworkLink::new(
@@ -68,10 +68,12 @@ impl BlockTarget for IscsiTarget {
         Ok(link.without_deadline())
     }
 
-    fn open_absent(&self) -> Result<Option<String>, OpenError> {
+    fn open_absent(&self) -> Result<AbsentUnitReply, OpenError> {
         let mut link =
             self.log_in(LinkPurpose::Reopen, MAX_LUN - u16::from(self.address.lun == MAX_LUN), 1)?;
-        let reply = query::run_command(&mut link, Cdb::TEST_UNIT_READY, 0)?;
-        Ok(Some(reply.map_or_else(|error| error.to_string(), |_| SERVED.to_owned())))
+        Ok(match query::run_command(&mut link, Cdb::TEST_UNIT_READY, 0)? {
+            Ok(_) => AbsentUnitReply::Served,
+            Err(error) => AbsentUnitReply::Refused(error.to_string()),
+        })
     }
 }

@@ -8,17 +8,17 @@ use std::fs::{File, Metadata};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::sync::{Arc, OnceLock};
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
+use parking_lot::Mutex;
 use rustix::fs::{FlockOperation, Mode, OFlags, flock};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
 use self::link::LocalLink;
 use super::{BlockTarget, LinkPurpose, OpenError, TargetLink};
-use crate::locked;
 use crate::options::SoakPlan;
 
 /// Whether requests go through this machine's page cache.
@@ -167,19 +167,19 @@ impl LocalTarget {
 
 impl BlockTarget for LocalTarget {
     fn open(&self, purpose: LinkPurpose, depth: usize) -> Result<Box<dyn TargetLink>, OpenError> {
-        let shared_file = locked(&self.shared_file).clone();
+        let shared_file = self.shared_file.lock().clone();
         let file = match (purpose, shared_file) {
             (LinkPurpose::Reopen, _) => Arc::new(self.open_file(false)?),
             (LinkPurpose::Queue(_), Some(file)) => file,
             (LinkPurpose::Queue(_), None) => {
                 let file = Arc::new(self.open_file(!self.allows_busy)?);
-                locked(&self.shared_file).insert(file).clone()
+                self.shared_file.lock().insert(file).clone()
             }
         };
         Ok(Box::new(LocalLink::new(query::query_info(&file)?, file, depth)))
     }
 
     fn release(&self) {
-        *locked(&self.shared_file) = None;
+        *self.shared_file.lock() = None;
     }
 }

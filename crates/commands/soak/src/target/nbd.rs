@@ -3,9 +3,10 @@
 mod handshake;
 mod transmission;
 
-use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use self::handshake::{ExportInfo, Negotiation};
 use self::transmission::NbdTransmission;
@@ -14,10 +15,9 @@ use super::info::is_sector_size;
 use super::network_link::NetworkLink;
 use super::socket::SocketStream;
 use super::{
-    BlockTarget, Dialect, FeatureSupport, IoFeature, LinkPurpose, MultiConn, OpenError,
+    AbsentUnitReply, BlockTarget, Dialect, FeatureSupport, IoFeature, LinkPurpose, OpenError,
     TargetIdentity, TargetInfo, TargetLink, tls,
 };
-use crate::locked;
 use crate::options::SoakPlan;
 
 const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(20);
@@ -99,28 +99,19 @@ impl NbdTarget {
         });
         let id = format!("{} {}", self.address.export, export.description);
         let max = export.block_sizes.map(|sizes| sizes.max).filter(|&max| max != u32::MAX);
+        let transport = if self.address.tls.is_some() { ", over TLS" } else { "" };
+        let dialect = if export.is_structured { Dialect::Structured } else { Dialect::Simple };
         Ok(TargetInfo {
             identity: TargetIdentity::new("nbd", &export.style.to_string(), &id),
-            description: format!(
-                "an NBD export{}",
-                if self.address.tls.is_some() { ", over TLS" } else { "" }
-            ),
+            description: format!("an NBD export{transport}"),
             size_bytes: export.size_bytes,
             sector_bytes,
             max_transfer_bytes: max,
             max_discard_bytes: max.unwrap_or(u32::MAX),
             alignment: None,
-            dialects: vec![if export.is_structured {
-                Dialect::Structured
-            } else {
-                Dialect::Simple
-            }],
+            dialects: vec![dialect],
             support,
-            multi_conn: if has(CAN_MULTI_CONN) {
-                MultiConn::Supported
-            } else {
-                MultiConn::Unsupported
-            },
+            has_multi_conn: has(CAN_MULTI_CONN),
             is_read_only: has(READ_ONLY),
             is_file: false,
             is_cached: false,
@@ -134,7 +125,7 @@ impl BlockTarget for NbdTarget {
     fn open(&self, purpose: LinkPurpose, depth: usize) -> Result<Box<dyn TargetLink>, OpenError> {
         let queue = if let LinkPurpose::Queue(queue) = purpose { queue } else { 0 };
         let is_structured =
-            locked(&self.dialects).iter().cycle().nth(queue) == Some(&Dialect::Structured);
+            self.dialects.lock().iter().cycle().nth(queue) == Some(&Dialect::Structured);
         let mut negotiation = self.connect(purpose)?;
         let export = negotiation.open_export(&self.address.export, is_structured)?;
         let info = self.target_info(&export)?;
@@ -143,10 +134,10 @@ impl BlockTarget for NbdTarget {
     }
 
     fn disable_dialects(&self, dialects: &[Dialect]) -> bool {
-        locked(&self.dialects).extract_if(.., |dialect| dialects.contains(dialect)).count() > 0
+        self.dialects.lock().extract_if(.., |dialect| dialects.contains(dialect)).count() > 0
     }
 
-    fn open_absent(&self) -> Result<Option<String>, OpenError> {
+    fn open_absent(&self) -> Result<AbsentUnitReply, OpenError> {
         self.connect(LinkPurpose::Reopen)?.probe_export(ABSENT_EXPORT)
     }
 }

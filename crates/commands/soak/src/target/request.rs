@@ -1,6 +1,7 @@
 //! The requests that can be sent to a target, and the replies that it can give.
 
 use std::fmt;
+use std::ops::Range;
 
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
@@ -45,6 +46,10 @@ impl Dialect {
         }
     }
 
+    pub(crate) fn join(dialects: &[Self], separator: &str) -> String {
+        dialects.iter().map(|dialect| dialect.name()).collect::<Vec<&str>>().join(separator)
+    }
+
     /// Whether a request in this dialect blocks its thread until it completes.
     pub(crate) fn is_blocking(self) -> bool {
         matches!(self, Self::Pread | Self::Vectored)
@@ -53,6 +58,12 @@ impl Dialect {
     /// Whether this dialect's fields are wide enough to address `count` sectors from `first`.
     pub(crate) fn can_address(self, first: u64, count: u64) -> bool {
         self != Self::Scsi10 || (first.saturating_add(count) <= 1 << 32 && count < 1 << 16)
+    }
+}
+
+impl fmt::Display for Dialect {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str(self.name())
     }
 }
 
@@ -94,6 +105,11 @@ impl IoOp {
         }
     }
 
+    /// Whether the operation applies to a range of the target, and not to the target as a whole.
+    pub(crate) fn has_range(self) -> bool {
+        !matches!(self, Self::Flush | Self::Geometry | Self::Unassigned | Self::Scsi(_))
+    }
+
     pub(crate) fn modifies_data(self) -> bool {
         matches!(self, Self::Write | Self::Discard | Self::Zero)
     }
@@ -127,6 +143,10 @@ pub(crate) struct IoRequest {
 impl IoRequest {
     pub(crate) fn new(op: IoOp, offset: u64, len: u32, dialect: Dialect) -> Self {
         Self { op, offset, len, dialect, flag: IoFlag::None }
+    }
+
+    pub(crate) fn byte_range(&self) -> Range<u64> {
+        self.offset..self.offset.saturating_add(self.len.into())
     }
 
     /// The size of the data buffer that this request needs.
@@ -175,6 +195,10 @@ impl TargetError {
         self == Self::Errno(errno.raw_os_error())
     }
 
+    pub(crate) fn is_no_space(self) -> bool {
+        self.is(Errno::NOSPC) || self.is(Errno::DQUOT)
+    }
+
     /// Whether this error means that the command is not implemented.
     pub(crate) fn is_unsupported(self) -> bool {
         [Errno::OPNOTSUPP, Errno::NOTTY, Errno::NOSYS].into_iter().any(|errno| self.is(errno))
@@ -218,6 +242,18 @@ pub(crate) enum IoReply {
     Aborted,
     /// The link failed before the request completed.
     LinkDown,
+}
+
+impl IoReply {
+    /// Whether `request` succeeded for its whole length.
+    pub(crate) fn completes(self, request: IoRequest) -> bool {
+        self == Self::Done(request.len.into())
+    }
+
+    /// The number of bytes that the target reported, which is 0 if the request failed.
+    pub(crate) fn bytes(self) -> u64 {
+        if let Self::Done(bytes) = self { bytes } else { 0 }
+    }
 }
 
 impl fmt::Display for IoReply {

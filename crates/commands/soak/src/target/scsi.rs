@@ -2,6 +2,11 @@
 
 use std::fmt;
 
+use super::{GuardedBuffer, IoReply, TargetError};
+
+/// How often to retry after UNIT ATTENTION. A new session gets one for each reset or change.
+const MAX_ATTENTIONS: usize = 16;
+
 pub(crate) const GOOD: u8 = 0x00;
 pub(crate) const CHECK_CONDITION: u8 = 0x02;
 pub(crate) const BUSY: u8 = 0x08;
@@ -91,6 +96,19 @@ impl fmt::Display for SenseData {
             self.qualifier
         )
     }
+}
+
+/// Calls `send` until the unit answers with something other than UNIT ATTENTION.
+pub(crate) fn retry_attentions<E>(
+    mut send: impl FnMut() -> Result<(GuardedBuffer, IoReply), E>,
+) -> Result<(GuardedBuffer, IoReply), E> {
+    for _ in 0..MAX_ATTENTIONS {
+        match send()? {
+            (_, IoReply::Failed(TargetError::Sense(sense))) if sense.is_attention() => {}
+            completed => return Ok(completed),
+        }
+    }
+    send()
 }
 
 /// A SCSI command descriptor block, padded to 16 bytes.

@@ -84,11 +84,11 @@ impl SocketStream {
                 UnixStream::connect_addr(&address)?.into()
             }
             SocketEndpoint::Tcp(host, port) => {
-                let none = Err(io::Error::other("the host has no address"));
-                let mut addresses = (host.as_str(), *port).to_socket_addrs()?;
-                let stream = addresses.by_ref().fold(none, |earlier, address| {
-                    earlier.or_else(|_| TcpStream::connect_timeout(&address, timeout))
-                })?;
+                let mut stream = Err(io::Error::other("the host has no address"));
+                for address in (host.as_str(), *port).to_socket_addrs()? {
+                    stream = stream.or_else(|_| TcpStream::connect_timeout(&address, timeout));
+                }
+                let stream = stream?;
                 stream.set_nodelay(true)?;
                 stream.into()
             }
@@ -129,7 +129,11 @@ impl SocketStream {
             let rest = &self.outgoing[self.sent..];
             let written = match &mut self.tls {
                 None if rest.is_empty() => break,
-                None => unless_blocked(self.socket.write(rest))?.inspect(|len| self.sent += len),
+                None => {
+                    let written = unless_blocked(self.socket.write(rest))?;
+                    self.sent += written.unwrap_or(0);
+                    written
+                }
                 Some(tls) => {
                     self.sent += tls.writer().write(rest)?;
                     if !tls.wants_write() {

@@ -4,117 +4,86 @@
 use std::io::ErrorKind;
 use std::time::Duration;
 
-use super::TestResult;
 use super::probe::MatrixProbe;
-use crate::engine::{EngineResult, opening};
-use crate::target::{
-    GuardedBuffer, IoFeature, IoJob, IoOp, IoReply, IoRequest, LinkError, LinkPurpose, MultiConn,
-    OpenError, SERVED,
-};
+use super::{TestResult, TestStop, fail, skip};
+use crate::target::{AbsentUnitReply, IoFeature, IoOp, IoReply, LinkError, LinkPurpose, OpenError};
 
-const ONE_CLIENT: &str = "the target accepts no additional connection";
-
-pub(super) fn geometry_stable(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
-    let info = &probe.shared.info;
+pub(super) fn geometry_stable(probe: &mut MatrixProbe<'_>) -> TestResult {
     if !probe.shared.works(IoFeature::Geometry) {
-        return Ok(TestResult::Skipped("the size can be queried only by reopening the target"));
+        return skip("the size can be queried only by reopening the target");
     }
-    Ok(match probe.send(IoRequest::new(IoOp::Geometry, 0, 0, info.dialects[0]))?.1 {
-        IoReply::Done(bytes) if bytes == info.size_bytes => TestResult::Passed,
-        reply => TestResult::Failed(format!(
-            "the size was {} bytes, but querying it now returns {reply}",
-            info.size_bytes
-        )),
-    })
+    let size = probe.shared.info.size_bytes;
+    let (_, reply) = probe.send(probe.shared.info.command(IoOp::Geometry, 0))?;
+    if reply != IoReply::Done(size) {
+        return fail(format!("the size was {size} bytes, but querying it now returns {reply}"));
+    }
+    Ok(())
 }
 
 /// Evaluates a failure to open another link. A target may limit its clients, but must do so from
 /// the first pass.
-fn evaluate_open_error(probe: &MatrixProbe<'_, '_>, error: &OpenError) -> TestResult {
+fn evaluate_open_error(probe: &MatrixProbe<'_>, error: &OpenError) -> TestStop {
     let is_refused = match error {
         OpenError::Link(LinkError::Lost(error)) => error.kind() != ErrorKind::InvalidData,
         OpenError::Link(LinkError::Protocol(_)) => false,
         OpenError::Refused(_) | OpenError::Busy(_) => true,
     };
-    if is_refused && (probe.pass == 0 || probe.shared.ctx.plan.target.reconnect.is_some()) {
-        TestResult::Skipped(ONE_CLIENT)
+    if is_refused && (probe.pass == 0 || probe.shared.may_reconnect()) {
+        TestStop::Skipped("the target accepts no additional connection")
     } else {
-        TestResult::Failed(format!("the target cannot be opened again: {error}"))
+        TestStop::Failed(format!("the target cannot be opened again: {error}"))
     }
 }
 
 /// Opens a new link. It must report the same geometry and, if the target supports multiple
 /// connections, see what the old link has just written.
-pub(super) fn reopen(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
-    let (shared, window) = (probe.shared, probe.prepare_start(1)?);
-    let mut link =
-        match opening::open_link(shared.ctx, shared.target, LinkPurpose::Reopen, 1, Duration::ZERO)
-        {
-            Ok(link) => link,
-            Err(error) => return Ok(evaluate_open_error(probe, &error)),
-        };
-    let info = link.info().clone();
-    if !info.has_same_geometry(&shared.info) {
-        let describe = |info: &crate::target::TargetInfo| {
-            format!("{} sectors of {} bytes", info.sectors(), info.sector_bytes)
-        };
-        return Ok(TestResult::Failed(format!(
-            "the target had {}, but has {} when it is opened again",
-            describe(&shared.info),
-            describe(&info)
-        )));
+pub(super) fn reopen(probe: &mut MatrixProbe<'_>) -> TestResult {
+    let shared = probe.shared;
+    let window = probe.prepare_start(1)?;
+    let link = shared.ctx.open_link(LinkPurpose::Reopen, 1, Duration::ZERO);
+    let mut link = link.map_err(|error| evaluate_open_error(probe, &error))?;
+    if !link.info().has_same_geometry(&shared.info) {
+        let (old, new) = (shared.info.geometry(), link.info().geometry());
+        return fail(format!("the target had {old}, but has {new} when it is opened again"));
     }
-    if info.multi_conn == MultiConn::Unsupported {
-        return Ok(TestResult::Passed);
+    if !link.info().has_multi_conn {
+        return Ok(());
     }
-    let (request, mut buffer) =
-        (shared.request(IoOp::Read, window, info.dialects[0]), GuardedBuffer::default());
-    buffer.resize(request.buffer_len(), 0);
-    let completed = shared.ctx.logs.watch("a read on a new connection", || {
-        link.submit(IoJob { tag: 0, request, buffer });
-        link.reap()
-    });
+    let request = link.info().read(window);
+    let (buffer, reply) =
+        shared.ctx.logs.watch("a read on a new connection", || link.call(request));
     // Verify on the old link first, so that a lost write is not blamed on the new link.
-    probe.queue.transfer(IoOp::Read, window)?;
-    Ok(match completed {
-        Some((job, IoReply::Done(_)))
-            if shared.verify(job.buffer.bytes(), window.first).is_ok() =>
-        {
-            TestResult::Passed
-        }
-        Some((_, IoReply::Done(_))) => TestResult::Failed(format!(
+    probe.queue.verify(window)?;
+    match reply {
+        IoReply::Done(_) if shared.verify(buffer.bytes(), window.first).is_ok() => Ok(()),
+        IoReply::Done(_) => fail(format!(
             "a new connection does not see the data written to {window}, although the target claims that its connections are coherent"
         )),
-        Some((_, IoReply::LinkDown)) if shared.ctx.plan.target.reconnect.is_some() => {
-            TestResult::Passed
-        }
-        other => TestResult::Failed(format!(
-            "on a new connection, the {request} returned {}",
-            other.map_or(IoReply::LinkDown, |(_, reply)| reply)
-        )),
-    })
+        IoReply::LinkDown if shared.may_reconnect() => Ok(()),
+        _ => fail(format!("on a new connection, the {request} returned {reply}")),
+    }
 }
 
 /// Asks for an export or LUN that does not exist. Many NBD servers accept any export name, so for
 /// NBD the reply is only pinned.
-pub(super) fn bad_unit(probe: &mut MatrixProbe<'_, '_>) -> EngineResult<TestResult> {
-    let shared = probe.shared;
-    if !shared.info.is_remote() {
-        return Ok(TestResult::Skipped("a local target has no exports or LUNs"));
+pub(super) fn bad_unit(probe: &mut MatrixProbe<'_>) -> TestResult {
+    let ctx = probe.shared.ctx;
+    if !probe.shared.info.is_remote() {
+        return skip("a local target has no exports or LUNs");
     }
     probe.announce_command("request for an export or unit that does not exist");
-    Ok(
-        match shared.ctx.logs.watch("asking for an absent unit", || shared.target.open_absent())
-        {
-            Ok(Some(reply)) if reply == SERVED && shared.info.is_scsi() => TestResult::Failed(
-                "the highest addressable LUN reports that it is ready. Unless that unit really exists, the target ignores the LUN field".to_owned(),
-            ),
-            Ok(Some(reply)) => {
-                shared.ctx.pin("bad-unit", reply);
-                TestResult::Passed
-            }
-            Ok(None) => TestResult::Skipped("the server's handshake cannot ask about an export"),
-            Err(error) => evaluate_open_error(probe, &error),
-        },
-    )
+    let reply = ctx.logs.watch("asking for an absent unit", || ctx.target.open_absent());
+    match reply.map_err(|error| evaluate_open_error(probe, &error))? {
+        AbsentUnitReply::CannotAsk => {
+            return skip("the server's handshake cannot ask about an export");
+        }
+        AbsentUnitReply::Served if probe.shared.info.is_scsi() => {
+            return fail(
+                "the highest addressable LUN reports that it is ready. Unless that unit really exists, the target ignores the LUN field",
+            );
+        }
+        AbsentUnitReply::Served => ctx.pin("bad-unit", "served"),
+        AbsentUnitReply::Refused(error) => ctx.pin("bad-unit", error),
+    }
+    Ok(())
 }

@@ -4,39 +4,39 @@ use std::time::Duration;
 
 use crate::LbaRange;
 use crate::engine::EngineResult;
-use crate::engine::guarded_link::PREFILLS;
+use crate::engine::guarded_link::prefill;
 use crate::engine::io_queue::{IoQueue, SectorIo};
 use crate::engine::shared::SharedState;
 use crate::engine::stripes::StripeLockMode;
 use crate::engine::table::SectorContent;
-use crate::message::EngineQuestion;
+use crate::message::EngineRequest;
 use crate::target::{Dialect, GuardedBuffer, IoOp, IoReply, IoRequest, LinkError};
 
 /// How long a target that disconnected on an invalid request has to accept a new connection.
 const REOPEN_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// The context of one run of one matrix test: its I/O queue, and the sectors that it has locked.
-pub(super) struct MatrixProbe<'l, 'w> {
-    pub(super) queue: &'l mut IoQueue<'w>,
-    pub(super) shared: &'w SharedState<'w>,
-    name: &'static str,
+pub(super) struct MatrixProbe<'q> {
+    pub(super) queue: &'q mut IoQueue,
+    pub(super) shared: &'static SharedState,
+    pub(super) name: &'static str,
     tier: u8,
     /// The number of matrix passes before this one.
     pub(super) pass: u64,
     locked: LbaRange,
     /// Whether the target disconnected during the test, which is then not repeated.
-    pub(super) has_disconnected: bool,
+    has_disconnected: bool,
 }
 
-impl<'l, 'w> MatrixProbe<'l, 'w> {
-    pub(super) fn new(queue: &'l mut IoQueue<'w>, name: &'static str, tier: u8, pass: u64) -> Self {
+impl<'q> MatrixProbe<'q> {
+    pub(super) fn new(queue: &'q mut IoQueue, name: &'static str, tier: u8, pass: u64) -> Self {
         Self {
             shared: queue.shared,
             queue,
             name,
             tier,
             pass,
-            locked: LbaRange::default(),
+            locked: LbaRange::EMPTY,
             has_disconnected: false,
         }
     }
@@ -63,22 +63,24 @@ impl<'l, 'w> MatrixProbe<'l, 'w> {
     /// Locks and rewrites the part of `sectors` that is inside the range.
     pub(super) fn prepare(&mut self, sectors: LbaRange) -> EngineResult<LbaRange> {
         let window = self.lock(sectors);
-        self.queue.transfer(IoOp::Write, window).map(|()| window)
+        self.queue.write(window).map(|()| window)
     }
 
-    /// The queue's dialects that can address `sectors`, each with its suffix for a pin's name.
-    pub(super) fn dialects(&self, sectors: LbaRange) -> Vec<(Dialect, String)> {
-        let usable = self
-            .queue
-            .dialects
-            .iter()
-            .filter(|dialect| dialect.can_address(sectors.first, sectors.count));
-        usable.map(|&dialect| (dialect, format!(".{}", dialect.name()))).collect()
+    pub(super) fn verify_and_rewrite(&mut self, sectors: LbaRange) -> EngineResult {
+        self.queue.verify(sectors)?;
+        self.queue.write(sectors)
+    }
+
+    /// The queue's dialects that can address `sectors`.
+    pub(super) fn dialects(&self, sectors: LbaRange) -> Vec<Dialect> {
+        let mut dialects = self.queue.dialects.clone();
+        dialects.retain(|dialect| dialect.can_address(sectors.first, sectors.count));
+        dialects
     }
 
     pub(super) fn pin(&self, name: &str, reply: IoReply) {
         // Under --reconnect, a lost connection may have nothing to do with the request.
-        if reply != IoReply::LinkDown || self.shared.ctx.plan.target.reconnect.is_none() {
+        if reply != IoReply::LinkDown || !self.shared.may_reconnect() {
             self.shared.ctx.pin(name, reply);
         }
     }
@@ -98,12 +100,8 @@ impl<'l, 'w> MatrixProbe<'l, 'w> {
         let shared = self.shared;
         // A server may reply and then disconnect. Find out now, or the next test gets the blame.
         if matches!(reply, IoReply::Failed(_)) && shared.info.is_remote() {
-            let first = LbaRange::new(shared.range.first, 1);
-            self.queue.link.call(shared.request(
-                IoOp::Read,
-                first,
-                self.queue.pick_dialect(0, first),
-            ))?;
+            let first = LbaRange::one(shared.range.first);
+            self.queue.link.call(self.queue.request(IoOp::Read, first))?;
         }
         match (self.queue.link.error(), shared.ctx.plan.target.reconnect) {
             (None, _) => return Ok(()),
@@ -118,12 +116,8 @@ impl<'l, 'w> MatrixProbe<'l, 'w> {
     /// In the first pass, has the supervisor log `command` as risky before it is sent.
     pub(super) fn announce_command(&self, command: &str) {
         if self.pass == 0 {
-            let (test, command) = (self.name.to_owned(), command.to_owned());
-            self.shared.ctx.supervisor.ask(EngineQuestion::RiskyCommand {
-                tier: self.tier,
-                test,
-                command,
-            });
+            let (tier, test, command) = (self.tier, self.name.to_owned(), command.to_owned());
+            self.shared.ctx.supervisor.call(EngineRequest::LogRisk { tier, test, command });
         }
     }
 
@@ -143,15 +137,12 @@ impl<'l, 'w> MatrixProbe<'l, 'w> {
     }
 
     pub(super) fn send(&mut self, request: IoRequest) -> EngineResult<(GuardedBuffer, IoReply)> {
-        self.send_with(request, |bytes| {
-            bytes.fill(if request.op == IoOp::BlockStatus { 0 } else { PREFILLS[0] })
-        })
+        self.send_with(request, |bytes| prefill(request, bytes))
     }
 
     /// Executes `io`, and returns an error reply to the caller. The sector table tracks the effect.
     pub(super) fn attempt(&mut self, io: SectorIo) -> EngineResult<IoReply> {
-        let request =
-            IoRequest { flag: io.flag, ..self.shared.request(io.op, io.sectors, io.dialect) };
+        let request = self.shared.request_for(io);
         if self.tier == 1 {
             return self.queue.execute(SectorIo { may_fail: true, ..io });
         }

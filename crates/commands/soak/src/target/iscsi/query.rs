@@ -5,17 +5,16 @@ use std::io;
 use super::session::IscsiSession;
 use crate::target::info::is_sector_size;
 use crate::target::network_link::NetworkLink;
-use crate::target::scsi::{Cdb, INQUIRY_BYTES, InquiryData, parse_capacity, read_be};
+use crate::target::scsi::{
+    Cdb, INQUIRY_BYTES, InquiryData, parse_capacity, read_be, retry_attentions,
+};
 use crate::target::{
-    Dialect, FeatureSupport, GuardedBuffer, IoFeature, IoJob, IoOp, IoReply, IoRequest, MultiConn,
-    OpenError, TargetError, TargetIdentity, TargetInfo, TargetLink,
+    Dialect, FeatureSupport, IoFeature, IoOp, IoReply, IoRequest, OpenError, TargetError,
+    TargetIdentity, TargetInfo, TargetLink,
 };
 
 const BLOCK_LIMITS: u8 = 0xb0;
 const PROVISIONING: u8 = 0xb2;
-/// How often to retry after UNIT ATTENTION. A new session gets one for each pending reset or
-/// change.
-const MAX_ATTENTIONS: usize = 16;
 
 /// Placeholder properties for a unit that has not been queried yet.
 pub(super) fn placeholder_info() -> TargetInfo {
@@ -29,7 +28,7 @@ pub(super) fn placeholder_info() -> TargetInfo {
         alignment: None,
         dialects: Vec::new(),
         support: [FeatureSupport::Unavailable; IoFeature::ALL.len()],
-        multi_conn: MultiConn::Supported,
+        has_multi_conn: true,
         is_read_only: false,
         is_file: false,
         is_cached: false,
@@ -44,31 +43,13 @@ pub(super) fn run_command(
     cdb: Cdb,
     len: u32,
 ) -> Result<Result<Vec<u8>, TargetError>, OpenError> {
-    let mut attentions = 0;
-    loop {
-        let mut buffer = GuardedBuffer::default();
-        buffer.resize(len as usize, 0);
-        link.submit(IoJob {
-            tag: 0,
-            request: IoRequest::new(IoOp::Scsi(cdb), 0, len, Dialect::Scsi16),
-            buffer,
-        });
-        match link.reap() {
-            Some((job, IoReply::Done(len))) => {
-                return Ok(Ok(job.buffer.bytes()[..len as usize].to_vec()));
-            }
-            Some((_, IoReply::Failed(TargetError::Sense(sense))))
-                if sense.is_attention() && attentions < MAX_ATTENTIONS =>
-            {
-                attentions += 1;
-            }
-            Some((_, IoReply::Failed(error))) => return Ok(Err(error)),
-            _ => {
-                return Err(link
-                    .take_error()
-                    .unwrap_or(io::Error::other("a SCSI command got no reply").into())
-                    .into());
-            }
+    let request = IoRequest::new(IoOp::Scsi(cdb), 0, len, Dialect::Scsi16);
+    match retry_attentions(|| Ok::<_, OpenError>(link.call(request)))? {
+        (buffer, IoReply::Done(len)) => Ok(Ok(buffer.bytes()[..len as usize].to_vec())),
+        (_, IoReply::Failed(error)) => Ok(Err(error)),
+        (_, IoReply::Aborted | IoReply::LinkDown) => {
+            let no_reply = io::Error::other("a SCSI command got no reply").into();
+            Err(link.take_error().unwrap_or(no_reply).into())
         }
     }
 }
@@ -129,10 +110,9 @@ pub(super) fn query_unit(link: &mut NetworkLink<IscsiSession>) -> Result<(), Ope
     let mut dialects = Vec::new();
     for dialect in [Dialect::Scsi16, Dialect::Scsi10] {
         let read = Cdb::transfer(Cdb::READ, dialect == Dialect::Scsi10, false, 0, 1);
-        dialects.extend(
-            (!run_command(link, read, sector_bytes)?.is_err_and(TargetError::is_unsupported))
-                .then_some(dialect),
-        );
+        if !run_command(link, read, sector_bytes)?.is_err_and(TargetError::is_unsupported) {
+            dialects.push(dialect);
+        }
     }
     if !dialects.first().is_some_and(|dialect| dialect.can_address(last, 1)) {
         return Err(unusable("the unit supports no READ command that can address its last sector"));

@@ -143,15 +143,13 @@ impl IscsiSession {
 
     fn slot_for(&self, header: &PduHeader) -> Result<usize, LinkError> {
         let task = header.word(at::TASK);
-        self.find_slot(task).map_or_else(
-            || {
-                protocol_error(format!(
-                    "a PDU with opcode {:#04x} is for the task {task:#x}, which has ended, was aborted or never began",
-                    header.opcode()
-                ))
-            },
-            Ok,
-        )
+        let Some(index) = self.find_slot(task) else {
+            let opcode = header.opcode();
+            return protocol_error(format!(
+                "a PDU with opcode {opcode:#04x} is for the task {task:#x}, which has ended, was aborted or never began"
+            ));
+        };
+        Ok(index)
     }
 
     fn complete(&mut self, index: usize, reply: IoReply, completed: &mut CompletedJobs) {
@@ -247,10 +245,8 @@ impl IscsiSession {
             (_, scsi::TASK_ABORTED) if is_aborted => IoReply::Aborted,
             (_, scsi::CHECK_CONDITION) if is_aborted && sense.is_aborted() => IoReply::Aborted,
             (_, scsi::CHECK_CONDITION) if is_attention && sense.is_reset() => {
-                return Err(io::Error::other(format!(
-                    "the unit says that it has been reset ({sense})"
-                ))
-                .into());
+                let message = format!("the unit says that it has been reset ({sense})");
+                return Err(io::Error::other(message).into());
             }
             (_, status)
                 if is_attention || status == scsi::BUSY || status == scsi::TASK_SET_FULL =>
@@ -332,15 +328,8 @@ impl WireProtocol for IscsiSession {
         let request = job.request;
         let (first, count) =
             (request.offset / u64::from(self.sector_bytes), request.len / self.sector_bytes);
-        let transfer = |kind: u8| {
-            Cdb::transfer(
-                kind,
-                request.dialect == Dialect::Scsi10,
-                request.flag == IoFlag::Fua,
-                first,
-                count,
-            )
-        };
+        let (wants_ten, is_fua) = (request.dialect == Dialect::Scsi10, request.flag == IoFlag::Fua);
+        let transfer = |kind: u8| Cdb::transfer(kind, wants_ten, is_fua, first, count);
         let slot = &mut self.slots[job.tag];
         slot.parameters.clear();
         slot.cdb = match request.op {
@@ -351,18 +340,21 @@ impl WireProtocol for IscsiSession {
                 slot.parameters.extend(scsi::unmap_list(first, count));
                 Some(Cdb::UNMAP)
             }
-            IoOp::Zero => Cdb::write_same(first, count)
-                .inspect(|_| slot.parameters.resize(self.sector_bytes as usize, 0)),
+            IoOp::Zero if count > 0 => {
+                slot.parameters.resize(self.sector_bytes as usize, 0);
+                Cdb::write_same(first, count)
+            }
             IoOp::Scsi(cdb) => Some(cdb),
             IoOp::Geometry => {
-                job.buffer.resize(if self.has_capacity_16 { 32 } else { 8 }, 0);
-                Some(if self.has_capacity_16 {
-                    Cdb::READ_CAPACITY_16
+                let (cdb, len) = if self.has_capacity_16 {
+                    (Cdb::READ_CAPACITY_16, 32)
                 } else {
-                    Cdb::READ_CAPACITY_10
-                })
+                    (Cdb::READ_CAPACITY_10, 8)
+                };
+                job.buffer.resize(len, 0);
+                Some(cdb)
             }
-            IoOp::BlockStatus | IoOp::Cache | IoOp::Unassigned => None,
+            IoOp::Zero | IoOp::BlockStatus | IoOp::Cache | IoOp::Unassigned => None,
         };
         self.waiting.push_back(job.tag);
         slot.job = Some(job);
@@ -420,13 +412,8 @@ impl WireProtocol for IscsiSession {
         let Some((task, cmd_sn)) = self.slots[tag].sent.filter(|_| !self.is_aborting) else {
             return false;
         };
-        let mut header = self.header(
-            MANAGEMENT | IMMEDIATE,
-            FINAL | ABORT_TASK,
-            self.lun,
-            task | ABORT_BIT,
-            task,
-        );
+        let (opcode, flags) = (MANAGEMENT | IMMEDIATE, FINAL | ABORT_TASK);
+        let mut header = self.header(opcode, flags, self.lun, task | ABORT_BIT, task);
         header.0[at::REF_CMD_SN..][..4].copy_from_slice(&cmd_sn.to_be_bytes());
         header.encode(&[], out);
         (self.aborted, self.is_aborting) = (Some(task), true);

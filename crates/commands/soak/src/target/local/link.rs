@@ -41,15 +41,11 @@ fn split_in_three(bytes: &mut [u8], unit: usize, offset: u64) -> [&mut [u8]; 3] 
 impl LocalLink {
     pub(super) fn new(mut info: TargetInfo, file: Arc<File>, depth: usize) -> Self {
         let ring = UringQueue::new(Arc::clone(&file), depth).ok();
-        info.dialects.extend(ring.as_ref().map(|_| Dialect::Uring));
-        Self {
-            info,
-            file,
-            ring,
-            queued: (0..depth).map(|_| None).collect(),
-            completed: VecDeque::new(),
-            error: None,
+        if ring.is_some() {
+            info.dialects.push(Dialect::Uring);
         }
+        let queued = (0..depth).map(|_| None).collect();
+        Self { info, file, ring, queued, completed: VecDeque::new(), error: None }
     }
 
     fn run_blocking(&self, job: &mut IoJob) -> io::Result<IoReply> {
@@ -145,10 +141,9 @@ impl TargetLink for LocalLink {
         if let (Some(op), Some(ring)) = (queued, &mut self.ring) {
             let ((memory, part), tag) = (job.buffer.lend(), job.tag);
             self.queued[tag] = Some((job, false));
-            self.error = self
-                .error
-                .take()
-                .or(ring.push(tag, op, request.offset, memory, part).err().map(LinkError::from));
+            if let Err(error) = ring.push(tag, op, request.offset, memory, part) {
+                self.error.get_or_insert(error.into());
+            }
         } else {
             let reply =
                 self.run_blocking(&mut job).unwrap_or_else(|error| IoReply::Failed(error.into()));
@@ -160,18 +155,17 @@ impl TargetLink for LocalLink {
         if let Some(completed) = self.completed.pop_front() {
             return Some(completed);
         }
-        let reaped = match self.error {
-            None => self.ring.as_mut()?.reap().map_err(|error| self.error = Some(error.into())),
-            Some(_) => Err(()),
+        if self.error.is_some() {
+            let (job, _) = self.queued.iter_mut().find_map(Option::take)?;
+            return Some((job, IoReply::LinkDown));
+        }
+        let reaped = match self.ring.as_mut()?.reap() {
+            Ok(reaped) => reaped?,
+            Err(error) => {
+                self.error = Some(error.into());
+                return self.reap();
+            }
         };
-        let Ok(reaped) = reaped else {
-            return self
-                .queued
-                .iter_mut()
-                .find_map(Option::take)
-                .map(|(job, _)| (job, IoReply::LinkDown));
-        };
-        let reaped = reaped?;
         let (mut job, is_cancelled) = self.queued[reaped.tag].take()?;
         job.buffer.take_back(reaped.buffer, reaped.range);
         let reply = match reaped.result.map_err(TargetError::from) {

@@ -11,8 +11,7 @@ use rustix::fs::{
 
 use crate::target::info::is_sector_size;
 use crate::target::{
-    Dialect, FeatureSupport, GuardedBuffer, IoFeature, MultiConn, OpenError, TargetIdentity,
-    TargetInfo,
+    Dialect, FeatureSupport, GuardedBuffer, IoFeature, OpenError, TargetIdentity, TargetInfo,
 };
 
 /// A block device's directory in sysfs.
@@ -137,7 +136,7 @@ pub(super) fn query_info(file: &File) -> Result<TargetInfo, OpenError> {
         alignment: Some(alignment as usize),
         dialects: vec![Dialect::Pread, Dialect::Vectored],
         support,
-        multi_conn: MultiConn::Supported,
+        has_multi_conn: true,
         is_read_only: !is_file && sysfs.number("ro") == Some(1),
         is_file,
         is_cached: !is_direct,

@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut};
 
 use crate::target::socket::HandshakeStream;
-use crate::target::{LinkError, OpenError, protocol_error};
+use crate::target::{AbsentUnitReply, LinkError, OpenError, protocol_error};
 
 const NBDMAGIC: u64 = 0x4e42_444d_4147_4943;
 const OLDSTYLE: u64 = 0x0000_4202_8186_1253;
@@ -71,6 +71,9 @@ pub(super) struct ExportInfo {
     /// The id of the `base:allocation` metadata context, if the server offers block status.
     pub(super) allocation_context: Option<u32>,
 }
+
+/// The data of each reply to a handshake option, or the server's refusal.
+type OptionReply = Result<Vec<Vec<u8>>, OptionError>;
 
 /// The server's error reply to a handshake option.
 struct OptionError {
@@ -148,7 +151,7 @@ impl<T: HandshakeStream> Negotiation<T> {
         option: u32,
         data: &[u8],
         expected: Option<u32>,
-    ) -> Result<Result<Vec<Vec<u8>>, OptionError>, LinkError> {
+    ) -> Result<OptionReply, LinkError> {
         self.send(option, data);
         let mut replies = Vec::new();
         while replies.len() < MAX_REPLIES {
@@ -169,10 +172,8 @@ impl<T: HandshakeStream> Negotiation<T> {
             match kind {
                 REP_ACK => return Ok(Ok(replies)),
                 code @ REP_ERROR.. => {
-                    return Ok(Err(OptionError {
-                        code,
-                        message: String::from_utf8_lossy(&data).into(),
-                    }));
+                    let message = String::from_utf8_lossy(&data).into();
+                    return Ok(Err(OptionError { code, message }));
                 }
                 _ if Some(kind) == expected => replies.push(data),
                 _ => {
@@ -195,26 +196,25 @@ impl<T: HandshakeStream> Negotiation<T> {
         self.option(OPT_STARTTLS, &[], None)?.map(drop).map_err(|error| error.to_open_error("TLS"))
     }
 
-    fn request_info(
-        &mut self,
-        option: u32,
-        name: &str,
-    ) -> Result<Result<Vec<Vec<u8>>, OptionError>, LinkError> {
+    fn request_info(&mut self, option: u32, name: &str) -> Result<OptionReply, LinkError> {
         let mut data = Vec::new();
         put_string(&mut data, name);
-        [2, INFO_BLOCK_SIZE, INFO_DESCRIPTION].into_iter().for_each(|word| data.put_u16(word));
+        data.put_slice(&[2, INFO_BLOCK_SIZE, INFO_DESCRIPTION].map(u16::to_be_bytes).concat());
         self.option(option, &data, Some(REP_INFO))
     }
 
-    /// Asks about an export without opening it, and returns the server's reply as one word.
-    pub(super) fn probe_export(&mut self, name: &str) -> Result<Option<String>, OpenError> {
+    /// Asks about an export without opening it.
+    pub(super) fn probe_export(&mut self, name: &str) -> Result<AbsentUnitReply, OpenError> {
         if !self.has(FIXED_NEWSTYLE) {
-            return Ok(None);
+            return Ok(AbsentUnitReply::CannotAsk);
         }
         let answer = self.request_info(OPT_INFO, name)?;
         // The server may disconnect without replying to NBD_OPT_ABORT, so errors are ignored.
         let _ = self.option(OPT_ABORT, &[], None);
-        Ok(Some(answer.map_or_else(|error| error.name(), |_| crate::target::SERVED.to_owned())))
+        Ok(match answer {
+            Ok(_) => AbsentUnitReply::Served,
+            Err(error) => AbsentUnitReply::Refused(error.name()),
+        })
     }
 
     fn select_allocation_context(&mut self, name: &str) -> Result<Option<u32>, LinkError> {
