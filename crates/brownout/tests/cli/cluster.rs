@@ -130,11 +130,9 @@ fn a_job_survives_cancellation_and_a_lost_shard_and_then_merges() {
     let first = slurm.spawn_cluster("--shards 3 --dir shared", &words);
     held();
     let second = slurm.spawn_cluster("--shards 3 --dir shared", &words).wait_with_output().unwrap();
-    env.verify_output(second).is("COULD-NOT-RUN").says("is watching");
+    env.verify_output(second).is("COULD-NOT-RUN").snapshot();
     slurm.shell_output(&format!("kill -INT {}", first.id()));
-    env.verify_output(first.wait_with_output().unwrap())
-        .is("COULD-NOT-RUN")
-        .says("the job is cancelled");
+    env.verify_output(first.wait_with_output().unwrap()).is("COULD-NOT-RUN").snapshot();
     eventually("an empty queue", || slurm.shell_output("squeue -h").is_empty());
 
     let again = slurm.spawn_cluster("--shards 3 --dir shared", &words);
@@ -144,23 +142,23 @@ fn a_job_survives_cancellation_and_a_lost_shard_and_then_merges() {
     let ran = env
         .verify_output(again.wait_with_output().unwrap())
         .matches_run(&whole, &["shards_", "crash/recording"])
-        .says("shard 2 is lost");
+        .says("resubmitting shard 2");
     assert_eq!(ran.count("shards_resubmitted_count"), 1);
-    assert!(env.read("shared/shard-2.log").contains("resumed: after"));
+    assert!(env.read("shared/shard-2.log").contains("already saved"));
     let nodes = ["log1", "log2", "log3"].map(|log| env.read(log)).concat();
     assert!(nodes.contains("one") && nodes.contains("two"));
 
     let ended = |options: &str, words: &[&str]| {
         env.verify_output(slurm.spawn_cluster(options, words).wait_with_output().unwrap())
     };
-    ended("--shards 3 --dir shared", &words).is("COULD-NOT-RUN").says("is over");
-    ended("--shards 2 --dir shared", &words).is("COULD-NOT-RUN").says("another job");
+    ended("--shards 3 --dir shared", &words).is("COULD-NOT-RUN").snapshot();
+    ended("--shards 2 --dir shared", &words).is("COULD-NOT-RUN").snapshot();
     ended("--shards 1 --dir a --sbatch=--partition=none", &words)
         .is("COULD-NOT-RUN")
         .says("nvalid partition");
     let lost = ended("--shards 1 --dir b --attempts 2", &["posix", "nowhere"]).is("COULD-NOT-RUN");
     assert!(lost.note("cluster/shard-1", "it said").contains("cannot test"));
-    lost.says("after attempt 2");
+    lost.says("by attempt 2");
 }
 
 #[test]

@@ -10,6 +10,7 @@ use serde_json::Value;
 use crate::fs::fuzz::{IS_MARKED, MARKING_REPAIR};
 use crate::pjdfstest::{MANIFEST_OPTIONS, add_file, write_fake_suite};
 use crate::posix::{FaultFs, TMPFS};
+use crate::snapshot::assert_snapshot;
 use crate::support::{
     BROWNOUT, CHECK, NO_SYNC, RunOutput, SAFE_SAVE, TestEnv, eventually, is_root,
 };
@@ -168,7 +169,7 @@ fn an_excused_failure_does_not_cancel_another_with_its_id_from_before_a_resume()
     };
     test("grave").is("FAIL");
     fs::remove_file(env.path("e/manifest.json")).unwrap();
-    test("mild").is("FAIL").says("and not since");
+    test("mild").is("FAIL").says("not seen again since");
 }
 
 #[test]
@@ -200,28 +201,30 @@ fn a_shard_that_is_missing_repeated_foreign_unfinished_or_changed_is_refused() {
     env.crash_save(&["--evidence", "e", "--seed", "1"], SAFE_SAVE);
     env.crash_save(&["--evidence", "again", "--seed", "1"], SAFE_SAVE);
     env.shard_and_merge("s", 2, &["crash", "--trace", "e"], &[]).is("PASS");
-    let refused = |dirs: &[&str], words: &str| {
-        env.run(&[&["merge"], dirs].concat()).is("COULD-NOT-RUN").says(words)
+    let mut errors = String::new();
+    let mut refused = |dirs: &[&str]| {
+        let ran = env.run(&[&["merge"], dirs].concat()).is("COULD-NOT-RUN");
+        errors += &format!("merge {}\n{}\n\n", dirs.join(" "), ran.problems());
     };
-    refused(&["s-2"], "shards are missing: 1/2");
-    refused(&["s-1", "s-2", "s-1"], "shard 1/2 is repeated");
-    refused(&["s-1", "s-2", "e"], "not the evidence of a shard");
-    refused(&["s-1", "tmp"], "holds no events.jsonl");
+    refused(&["s-2"]);
+    refused(&["s-1", "s-2", "s-1"]);
+    refused(&["s-1", "s-2", "e"]);
+    refused(&["s-1", "tmp"]);
     fs::write(env.path("known"), "version = 1").unwrap();
-    for (number, (options, words)) in [
-        ("--trace again --shard 2/2", "differs in its recording"),
-        ("--trace e --shard 2/3", "its number of shards is 3, not 2"),
-        ("--trace e --shard 2/2 --seed 2", "its seed is 2, not 1"),
-        ("--trace e --shard 2/2 --model ext4", "its model is \"ext4\""),
-        ("--trace e --shard 2/2 --max-states 3", "its max states is 3"),
-        ("--trace e --shard 2/2 --expect known", "differs in its expectations"),
+    for (number, options) in [
+        "--trace again --shard 2/2",
+        "--trace e --shard 2/3",
+        "--trace e --shard 2/2 --seed 2",
+        "--trace e --shard 2/2 --model ext4",
+        "--trace e --shard 2/2 --max-states 3",
+        "--trace e --shard 2/2 --expect known",
     ]
     .into_iter()
     .enumerate()
     {
         let dir = format!("foreign-{number}");
         env.run_with(&["crash", "--evidence", &dir], &options.split(' ').collect::<Vec<_>>());
-        refused(&["s-1", &dir], words);
+        refused(&["s-1", &dir]);
     }
     env.run(&["crash", "--trace", "e", "--shard", "2/2", "--check", "true", "--evidence", "blind"]);
     env.run(&[
@@ -235,15 +238,17 @@ fn a_shard_that_is_missing_repeated_foreign_unfinished_or_changed_is_refused() {
         "--evidence",
         "blind-too",
     ]);
-    refused(&["blind", "blind-too"], "cannot fail");
+    let blind = env.run(&["merge", "blind", "blind-too"]).is("COULD-NOT-RUN");
+    assert!(blind.ids("could-not-run")[0].starts_with("crash/control/"));
     fs::write(env.path("s-2/results.jsonl"), env.read("s-2/results.jsonl").lines().next().unwrap())
         .unwrap();
-    refused(&["s-1", "s-2"], "results.jsonl is truncated");
+    refused(&["s-1", "s-2"]);
     fs::remove_file(env.path("s-2/manifest.json")).unwrap();
-    refused(&["s-1", "s-2"], "did not finish");
-    env.crash_save(&["--shard", "1/2"], SAFE_SAVE).is("COULD-NOT-RUN").says("shards need --trace");
+    refused(&["s-1", "s-2"]);
+    assert_snapshot(&errors);
+    env.crash_save(&["--shard", "1/2"], SAFE_SAVE).is("COULD-NOT-RUN").snapshot();
     // A shard with nothing to do warns, and does not fail the merged job.
-    env.run(&["crash", "--trace", "e", "--shard", "900/1000"]).is("WARN").says("nothing to do");
+    env.run(&["crash", "--trace", "e", "--shard", "900/1000"]).is("WARN").snapshot();
     env.shard_and_merge(
         "few",
         3,
@@ -282,11 +287,11 @@ fn a_killed_crash_run_resumes_with_its_own_recording_and_seed() {
         .unwrap();
     let resume = |more: &[&str]| env.run(&[&start[..], more, &workload].concat());
     let before = env.read("e/events.jsonl");
-    resume(&["--model", "xfs"]).is("COULD-NOT-RUN").says("of another job: its model");
+    resume(&["--model", "xfs"]).is("COULD-NOT-RUN").says("its model is");
     assert_eq!(env.read("e/events.jsonl"), before);
 
     fs::remove_file(&log).unwrap();
-    let resumed = resume(&[]).is("PASS").says("resumed: after");
+    let resumed = resume(&[]).is("PASS").says("already saved");
     assert!(env.read("log").len() as u64 <= resumed.count("states_checked_count") - 5);
     assert_eq!(env.read("e/events-1.jsonl"), before);
     let seed = resumed.json["seed"].to_string();
@@ -385,7 +390,7 @@ fn shards_of_fs_crash_share_the_budget_and_their_findings_replay() {
         .says("all 41 states mount");
     let words = [&words[..], &["--evidence", "e", "--resume"]].concat();
     env.kill_after_results(1, &words);
-    env.run_with(&words, &[]).matches_run(&whole, &varying).says("resumed: after");
+    env.run_with(&words, &[]).matches_run(&whole, &varying).says("already saved");
 
     let words = [
         "fs",
@@ -428,12 +433,12 @@ fn shards_on_different_filesystems_are_refused_and_a_failure_survives_a_resume()
     };
     shard("text-names", "1/2", "a");
     shard("", "2/2", "b");
-    env.run(&["merge", "a", "b"]).is("COULD-NOT-RUN").says("to have byte-names");
+    env.run(&["merge", "a", "b"]).is("COULD-NOT-RUN").says("supports byte-names");
 
     shard("rmdir-errno", "1/1", "c").is("FAIL");
     for _ in 0..2 {
         fs::remove_file(env.path("c/manifest.json")).unwrap();
-        shard("", "1/1", "c").fails_with(&["rmdir/on-nonempty-dir"]).says("and not since");
+        shard("", "1/1", "c").fails_with(&["rmdir/on-nonempty-dir"]).says("not seen again since");
     }
     // Simulate an attempt that was killed before it repeated the previous attempt's failure.
     fs::remove_file(env.path("c/manifest.json")).unwrap();
@@ -493,7 +498,7 @@ fn shards_of_fs_fuzz_merge_into_the_same_counts_and_findings() {
     env.run(&["replay", "m"]).fails_with(&["fuzz/checker/sigabrt"]);
     let words = [&words[..], &["--evidence", "e", "--resume"]].concat();
     env.kill_after_results(5, &words);
-    env.run_with(&words, &[]).matches_run(&whole, &[]).says("resumed: after");
+    env.run_with(&words, &[]).matches_run(&whole, &[]).says("already saved");
 }
 
 #[test]
@@ -512,5 +517,5 @@ fn a_finding_of_fs_fuzz_survives_a_kill_while_it_is_shrunk() {
         command.args(&words).env("TMPDIR", env.path("")).stdout(Stdio::null()).spawn().unwrap();
     eventually("the second try", || env.path("held").exists());
     child.kill().and_then(|()| child.wait()).unwrap();
-    env.run_with(&words, &[]).fails_with(&["fuzz/checker/sigabrt"]).says("and not since");
+    env.run_with(&words, &[]).fails_with(&["fuzz/checker/sigabrt"]).says("not seen again since");
 }

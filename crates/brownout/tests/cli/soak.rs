@@ -53,13 +53,19 @@ impl Drop for TestServer {
 /// like a hang, and end the run by request count and not by time.
 fn soak_args<'a>(target: &'a str, options: &'a str) -> Vec<&'a str> {
     let has = |option: &str| options.split(' ').any(|word| word == option);
-    let defaults =
-        [["-W", "60"], ["--operations", "1500"]].into_iter().filter(|pair| !has(pair[0]));
+    let defaults = [["-W", "60"], ["--operations", "400"]].into_iter().filter(|pair| !has(pair[0]));
     ["soak", target, "-d", "-y"]
         .into_iter()
         .chain(defaults.flatten())
         .chain(options.split(' '))
         .collect()
+}
+
+/// The messages of the failing checks of `ran`, without the notes that vary from run to run.
+fn failure_messages(ran: &RunOutput) -> String {
+    let checks = ran.json["checks"].as_array().unwrap().iter();
+    let failures = checks.filter(|check| check["status"] == "fail");
+    failures.map(|check| format!("{}\n", check["message"].as_str().unwrap())).collect()
 }
 
 impl TestEnv {

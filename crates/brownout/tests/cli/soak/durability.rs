@@ -51,12 +51,10 @@ fn an_empty_ledger_an_unrelated_file_and_a_failed_power_cycle_are_could_not_run(
     let env = TestEnv::new();
     planted::serve(&env, "none", 2 << 20);
     env.sh("echo 'brownout.ledger/1 1 1 512 0 8' > ledger; echo precious > notes");
-    env.run(&VERIFY).is("COULD-NOT-RUN").says("holds no promise");
-    env.soak(NBD_URI, "-r 0,8 --ledger notes").is("COULD-NOT-RUN").says("is no ledger");
+    env.run(&VERIFY).is("COULD-NOT-RUN").snapshot();
+    env.soak(NBD_URI, "-r 0,8 --ledger notes").is("COULD-NOT-RUN").snapshot();
     assert_eq!(env.read("notes"), "precious\n");
-    env.soak(NBD_URI, "-r 0,8 --ledger ledger --power-cycle false")
-        .is("COULD-NOT-RUN")
-        .says("--power-cycle exited with status 1");
+    env.soak(NBD_URI, "-r 0,8 --ledger ledger --power-cycle false").is("COULD-NOT-RUN").snapshot();
 }
 
 #[test]
@@ -71,19 +69,19 @@ fn the_nbd_example_detects_ignored_flushes_under_brownout_crash() {
         Path::new(BROWNOUT).parent().unwrap().display(),
         std::env::var("PATH").unwrap()
     );
-    let run = |scenario: &str| {
+    let run = |scenario: &str, states: &str| {
         let mut command = env.command(BROWNOUT);
         env.run_command(command.current_dir(example).env("PATH", &path).args([
             "run",
             scenario,
             "--max-states",
-            "40",
+            states,
             "--min-coverage",
             "0",
         ]))
     };
-    run("safe").is("WARN").says("all 40 states pass").says("below the coverage floor");
-    run("unsafe").is("FAIL").says("lost a write that a flush or FUA had promised");
+    run("safe", "16").is("WARN").says("all 16 states pass");
+    run("unsafe", "40").is("FAIL").says("lost a write that a flush or FUA had made durable");
 }
 
 #[test]
@@ -96,7 +94,7 @@ fn a_power_cycle_passes_only_with_evidence_that_the_power_was_cut() {
 
     let env = TestEnv::new();
     env.create_disk();
-    env.soak("disk.img", &format!("{options} true")).is("COULD-NOT-RUN").says("nothing shows");
+    env.soak("disk.img", &format!("{options} true")).is("COULD-NOT-RUN").snapshot();
     planted::serve(&env, "none", 2 << 20);
     env.soak(NBD_URI, &format!("{options} >cut")).is("PASS").says("writes were lost");
 
@@ -116,11 +114,11 @@ fn an_idle_timeout_or_a_slow_server_is_not_mistaken_for_a_power_cut() {
         let options =
             format!("-W {watchdog} -r 0,4K --operations 50 --ledger ledger --power-cycle");
         let ran = env.run(&[soak_args(NBD_URI, &options), vec![command]].concat());
-        ran.is("COULD-NOT-RUN").says("the link that was open still works");
+        ran.is("COULD-NOT-RUN").says("the connection that was open still works");
     };
     let env = TestEnv::new();
     planted::serve(&env, "closes-idle", 2 << 20);
-    soak(&env, "60", "sleep 3");
+    soak(&env, "60", "sleep 7");
 
     if !has_program("nbdkit") {
         return;

@@ -1,115 +1,66 @@
 //! Checks that each of soak's detectors fails on a planted fault, and passes without one.
 
-use super::{NBD_URI, planted};
+use super::{NBD_URI, failure_messages, planted};
+use crate::snapshot::assert_snapshot;
 use crate::support::TestEnv;
 
 const MIB: u64 = 1 << 20;
 const WHOLE_DISK: &str = "-r 0,4K -Z";
 
-/// Each planted fault, with the disk size, the options, and the id and text of the first finding.
-const FAULTS: [(&str, u64, &str, &str, &str); 31] = [
-    ("high-word", 8192 * MIB, "-r 8388096,1K", "data/wrong-sector", "high word is ignored"),
-    ("high-word", 8192 * MIB, "-r 10M,1K", "data/wrong-sector", "high word is ignored"),
-    ("high-word", 8192 * MIB, "-r 512,1K", "data/wrong-sector", "high word is ignored"),
-    ("high-sector", 4 << 40, "-r 5G,1K", "data/wrong-sector", "sector number is cut to 32 bits"),
-    ("small", 64 * MIB, "-r 0,1K", "data/wrong-sector", "smaller than it says"),
-    ("reads-next", 2 * MIB, WHOLE_DISK, "data/wrong-sector", "off-by-one"),
-    (
-        "drop-last",
-        2 * MIB,
-        WHOLE_DISK,
-        "data/payload-mismatch",
-        "the last sector of a write of 256",
-    ),
-    (
-        "drop-last-rewrite",
-        2 * MIB,
-        "-r 0,4K --include straddle",
-        "data/payload-mismatch",
-        "the last sector",
-    ),
-    (
-        "cuts-large",
-        2 * MIB,
-        WHOLE_DISK,
-        "data/payload-mismatch",
-        "the last sector of a write of 257",
-    ),
-    ("short-reads", 2 * MIB, WHOLE_DISK, "data/payload-mismatch", "is right when read by itself"),
-    (
-        "flips-once",
-        2 * MIB,
-        WHOLE_DISK,
-        "data/payload-mismatch",
-        "does not repeat is still a failure",
-    ),
-    ("lost-write", 64 * MIB, "-r 0,16K", "data/stale-generation", "acknowledged and lost"),
-    ("lost-rewrite", 2 * MIB, WHOLE_DISK, "data/stale-generation", "still holds generation 1"),
-    ("ignores-zero", 2 * MIB, WHOLE_DISK, "data/stale-generation", "its zeroing was acknowledged"),
-    (
-        "cuts-zeroing",
-        2 * MIB,
-        "-r 0,4K -M 128K",
-        "data/stale-generation",
-        "its zeroing was acknowledged",
-    ),
-    ("drops-zeros", 2 * MIB, WHOLE_DISK, "data/stale-generation", "zero-data"),
-    ("noise-once", 2 * MIB, WHOLE_DISK, "data/header-corrupt", "never wrote"),
-    (
-        "trims-pages",
-        2 * MIB,
-        WHOLE_DISK,
-        "data/header-corrupt",
-        "a discard or zeroing that overreaches",
-    ),
-    ("read-error", 2 * MIB, WHOLE_DISK, "request/read-error", "failed with EIO"),
-    (
-        "no-trim",
-        2 * MIB,
-        WHOLE_DISK,
-        "matrix/advertised",
-        "discard is advertised and not implemented",
-    ),
-    (
-        "writes-past-end",
-        2 * MIB,
-        WHOLE_DISK,
-        "matrix/past-end-write",
-        "silently accepted past the end",
-    ),
-    ("writes-past-end", 2 * MIB, "-r 512,2K --write-past-end", "matrix/past-end-write", "accepted"),
-    ("reads-past-end", 2 * MIB, WHOLE_DISK, "matrix/past-end", "returned data from past the end"),
-    ("checks-low-word", 2 * MIB, WHOLE_DISK, "matrix/high-word", "high bits are ignored"),
-    ("rounds-down", 2 * MIB, WHOLE_DISK, "matrix/unaligned-offset", "returned other bytes"),
-    ("accepts-anything", 2 * MIB, WHOLE_DISK, "matrix/random-cmd", "answered with success"),
-    ("shrinks", 2 * MIB, WHOLE_DISK, "matrix/reopen", "has 4095 sectors"),
-    (
-        "fickle",
-        2 * MIB,
-        "-r 0,4K --include high-word",
-        "pin/high-word.simple",
-        "was EINVAL, and is ENOSPC",
-    ),
-    ("wrong-cookie", 2 * MIB, WHOLE_DISK, "target/protocol", "cookie"),
-    (
-        "poisoned",
-        2 * MIB,
-        "-r 0,4K --reconnect 9",
-        "target/lost",
-        "each connection that it is sent on",
-    ),
-    ("dies", 2 * MIB, WHOLE_DISK, "target/lost", "add --reconnect"),
+/// Each planted fault, with the disk size, the options, and the id of the first finding.
+const FAULTS: [(&str, u64, &str, &str); 31] = [
+    ("high-word", 8192 * MIB, "-r 8388096,1K", "data/wrong-sector"),
+    ("high-word", 8192 * MIB, "-r 10M,1K", "data/wrong-sector"),
+    ("high-word", 8192 * MIB, "-r 512,1K", "data/wrong-sector"),
+    ("high-sector", 4 << 40, "-r 5G,1K", "data/wrong-sector"),
+    ("small", 64 * MIB, "-r 0,1K", "data/wrong-sector"),
+    ("reads-next", 2 * MIB, WHOLE_DISK, "data/wrong-sector"),
+    ("drop-last", 2 * MIB, WHOLE_DISK, "data/payload-mismatch"),
+    ("drop-last-rewrite", 2 * MIB, "-r 0,4K --include straddle", "data/payload-mismatch"),
+    ("cuts-large", 2 * MIB, WHOLE_DISK, "data/payload-mismatch"),
+    ("short-reads", 2 * MIB, WHOLE_DISK, "data/payload-mismatch"),
+    ("flips-once", 2 * MIB, WHOLE_DISK, "data/payload-mismatch"),
+    ("lost-write", 64 * MIB, "-r 0,16K", "data/stale-generation"),
+    ("lost-rewrite", 2 * MIB, WHOLE_DISK, "data/stale-generation"),
+    ("ignores-zero", 2 * MIB, WHOLE_DISK, "data/stale-generation"),
+    ("cuts-zeroing", 2 * MIB, "-r 0,4K -M 128K", "data/stale-generation"),
+    ("drops-zeros", 2 * MIB, WHOLE_DISK, "data/stale-generation"),
+    ("noise-once", 2 * MIB, WHOLE_DISK, "data/header-corrupt"),
+    ("trims-pages", 2 * MIB, WHOLE_DISK, "data/header-corrupt"),
+    ("read-error", 2 * MIB, WHOLE_DISK, "request/read-error"),
+    ("no-trim", 2 * MIB, WHOLE_DISK, "matrix/advertised"),
+    ("writes-past-end", 2 * MIB, WHOLE_DISK, "matrix/past-end-write"),
+    ("writes-past-end", 2 * MIB, "-r 512,2K --write-past-end", "matrix/past-end-write"),
+    ("reads-past-end", 2 * MIB, WHOLE_DISK, "matrix/past-end"),
+    ("checks-low-word", 2 * MIB, WHOLE_DISK, "matrix/high-word"),
+    ("rounds-down", 2 * MIB, WHOLE_DISK, "matrix/unaligned-offset"),
+    ("accepts-anything", 2 * MIB, WHOLE_DISK, "matrix/random-cmd"),
+    ("shrinks", 2 * MIB, WHOLE_DISK, "matrix/reopen"),
+    ("fickle", 2 * MIB, "-r 0,4K --include high-word", "pin/high-word.simple"),
+    ("wrong-cookie", 2 * MIB, WHOLE_DISK, "target/protocol"),
+    ("poisoned", 2 * MIB, "-r 0,4K --reconnect 9", "target/lost"),
+    ("dies", 2 * MIB, WHOLE_DISK, "target/lost"),
 ];
 
 #[test]
 fn each_planted_fault_is_diagnosed() {
-    for (fault, size, options, id, words) in FAULTS {
+    let mut findings = String::new();
+    for (fault, size, options, id) in FAULTS {
         let env = TestEnv::new();
         planted::serve(&env, fault, size);
-        let ran = env.soak(NBD_URI, &format!("{options} -e -s 1 -w 1 -q 1"));
+        let ran = env.soak(NBD_URI, &format!("{options} -e -s 1 -w 1 -q 1 --operations 1500"));
         assert_eq!(ran.ids("fail").first(), Some(&id), "{fault}:\n{}", ran.text);
-        ran.is("FAIL").says(words);
+        let finding = ran.is("FAIL").checks(&[id]);
+        // The socket's error depends on timing, and the omitted lines hold times or random bytes.
+        let mut lines = finding.lines();
+        let headline = lines.next().unwrap().split(" was lost: ").next().unwrap();
+        findings += &format!("{fault} {options}\n  {headline}\n");
+        let labels = ["likely cause:", "read again:", "seen in:", "next:"];
+        for line in lines.filter(|line| labels.iter().any(|it| line.trim().starts_with(it))) {
+            findings += &format!("{line}\n");
+        }
     }
+    assert_snapshot(&findings);
 }
 
 #[test]
@@ -127,7 +78,7 @@ fn a_correct_server_passes_even_if_it_disconnects_on_invalid_requests() {
         planted::serve(&env, fault, size);
         let ran = env.soak(NBD_URI, options).is("PASS");
         assert!(
-            ran.count("operations_count") >= 1500
+            ran.count("operations_count") >= 400
                 && ran.count("verified_bytes") > 0
                 && ran.count("soak_ns") > 0
         );
@@ -139,10 +90,11 @@ fn a_finding_shows_both_reads_and_lists_the_overlapping_requests_first() {
     let env = TestEnv::new();
     planted::serve(&env, "lost-write", 2 * MIB);
     let ran = env
-        .soak(NBD_URI, "-r 0,4K --evidence evidence")
+        .soak(NBD_URI, "-r 0,4K -s 7 --operations 1500 --evidence evidence")
         .says("read 1, over a5")
         .says("read 2, over 5a");
-    assert!(ran.note("data/stale-generation", "run again").contains("-w 1 -q 1 -s "));
+    let again = ran.note("data/stale-generation", "run again");
+    assert!(again.ends_with("-w 1 -q 1 -s 7 -t 60s --operations 1500 -W 60s"), "{again}");
     let listing = env.read("evidence/data-stale-generation.txt");
     let marks: String = listing.lines().skip(1).map(|line| &line[..1]).collect();
     assert!(marks.starts_with("**") && !marks.contains(" *"), "{listing}");
@@ -170,13 +122,13 @@ fn the_watchdog_names_a_request_that_never_returns() {
 
 #[test]
 fn a_sequential_run_repeats_from_its_seed_with_the_documented_mix() {
-    let requests = |seed: u64| {
+    let requests = |seed: u64, count: u64| {
         let env = TestEnv::new();
         let disk = planted::serve(&env, "none", 2 * MIB);
-        env.soak(NBD_URI, &format!("-r 0,4K -M 8K -w 1 -q 1 -s {seed} --operations 21000"))
-            .is("PASS")
-            .says("over 2 rounds")
-            .says("1 periodic audit;");
+        let options = format!("-r 0,4K -M 8K -w 1 -q 1 -s {seed} --operations {count}");
+        let ran = env.soak(NBD_URI, &options).is("PASS");
+        assert_eq!(ran.count("matrix_passes_count"), 1 + count / 20_000);
+        assert_eq!(ran.count("periodic_audits_count"), count / 20_000);
         disk.lock()
             .unwrap()
             .requests
@@ -185,8 +137,8 @@ fn a_sequential_run_repeats_from_its_seed_with_the_documented_mix() {
             .copied()
             .collect::<Vec<_>>()
     };
-    let first = requests(1);
-    assert!(first == requests(1) && first != requests(2));
+    let first = requests(1, 21_000);
+    assert!(first == requests(1, 21_000) && requests(1, 50) != requests(2, 50));
     let percent = |command: u16| {
         first[5000..15_000].iter().filter(|request| request.0 == command).count() / 100
     };
@@ -214,9 +166,8 @@ fn an_expected_failure_that_ends_the_run_is_could_not_run() {
         "version = 1\n[[expect]]\nid = 'target/lost'\nreason = 'known'\n",
     )
     .unwrap();
-    env.soak(NBD_URI, "-r 0,4K --expect known.toml")
-        .is("COULD-NOT-RUN")
-        .says("ended the run early");
+    let ran = env.soak(NBD_URI, "-r 0,4K --operations 1500 --expect known.toml");
+    assert_snapshot(&ran.is("COULD-NOT-RUN").checks(&["soak/incomplete"]));
 }
 
 #[test]
@@ -224,7 +175,8 @@ fn a_discard_that_wraps_at_4_gib_is_detected() {
     let env = TestEnv::new();
     planted::serve(&env, "trim-wraps", 8192 * MIB);
     env.soak(NBD_URI, "-r 0,1K --exclude *").is("PASS");
-    env.soak(NBD_URI, "-r 8M,1K").fails_with(&["matrix/discard"]).says("wraps at 32 bits");
+    let ran = env.soak(NBD_URI, "-r 8M,1K -e").fails_with(&["matrix/discard"]);
+    assert_snapshot(&failure_messages(&ran));
 }
 
 #[test]

@@ -162,7 +162,7 @@ fn wrong_capacity_sense_data_and_residuals_are_detected() {
     tgt.env
         .soak(&wrong_capacity, "-r 0,1K -X")
         .fails_with(&["matrix/scsi-capacity"])
-        .says("should give 8191");
+        .says("should return 8191");
     let wrong_sense = tgt.proxy_url(|message| {
         if message[0] == 0x21 && message.get(52) == Some(&5) {
             message[52] = 4;
@@ -179,7 +179,7 @@ fn wrong_capacity_sense_data_and_residuals_are_detected() {
     tgt.env
         .soak(&unclamped, "-r 0,1K")
         .fails_with(&["target/protocol"])
-        .says("counts 512 bytes as sent, and 0 came");
+        .says("counts 512 bytes as sent, but 0 arrived");
 }
 
 #[test]

@@ -4,6 +4,7 @@ use std::fs::{self, File};
 use std::process::Stdio;
 
 use super::{ALL_OPTIONS, soak_args};
+use crate::snapshot::assert_snapshot;
 use crate::support::{BROWNOUT, TestEnv, eventually, has_program, is_root};
 
 /// A loop device over `disk.img`.
@@ -84,8 +85,8 @@ fn a_mounted_device_is_refused_and_an_unkillable_request_does_not_delay_the_verd
         .is("COULD-NOT-RUN")
         .says("it is mounted");
     let frozen = "truncate -s 1M mnt/f; fsfreeze -f mnt; trap 'fsfreeze -u mnt' EXIT
-        said=$($0 soak mnt/f -d -y -r 0,8 -W 1); status=$?; echo \"$said\"; exit $status";
-    mounted(frozen).is("FAIL").says("hang: the write of").says("cannot end until");
+        said=$($0 soak mnt/f -d -y -r 0,8 -W 5); status=$?; echo \"$said\"; exit $status";
+    mounted(frozen).is("FAIL").says("hang: the write of").says("cannot exit until");
 }
 
 #[test]
@@ -108,17 +109,23 @@ fn nothing_is_written_without_consent_and_the_prompt_describes_the_target() {
         .says("starts with XFS")
         .says("may misplace a write")
         .says("8192 sectors of 512");
-    for (options, words) in [
-        ("-r 8K,1", "-r counts sectors"),
-        ("-r 0,0", "holds no sector"),
-        ("-r 0,8 --dialect simple", "none of the target's dialects"),
-        ("-r 0,8 --include nothing", "matches none of"),
-        ("-r 0,8 -P disk.img", "is the target"),
-        ("-r 0,8 -o ser", "--sink"),
-        ("-r 0,8 -w 64 -q 256", "the limit is 4096"),
+    let mut errors = String::new();
+    for options in [
+        "-r 8K,1",
+        "-r 0,0",
+        "-r 0,8 --include nothing",
+        "-r 0,8 -P disk.img",
+        "-r 0,8 -w 64 -q 256",
     ] {
-        answered("yes", &format!("-d {options}")).is("COULD-NOT-RUN").says(words);
+        let ran = answered("yes", &format!("-d {options}")).is("COULD-NOT-RUN");
+        let error =
+            ran.text.lines().find(|line| line.starts_with("error") || line.starts_with("COULD"));
+        errors += &format!("{options}\n  {}\n", error.unwrap_or(&ran.text));
     }
+    assert_snapshot(&errors);
+    // The list of dialects depends on whether this machine has io_uring.
+    answered("yes", "-d -r 0,8 --dialect simple").is("COULD-NOT-RUN").says("target's dialects");
+    answered("yes", "-d -r 0,8 -o ser").is("COULD-NOT-RUN").says("--sink");
     let holder = File::open(env.path("disk.img")).unwrap();
     holder.lock().unwrap();
     answered("yes", "-d -r 0,8").is("COULD-NOT-RUN").says("locked it");
@@ -137,7 +144,7 @@ fn a_truncated_file_fails_and_a_full_filesystem_is_could_not_run() {
     env.sh("truncate -s 3M disk.img");
     env.verify_output(soak.wait_with_output().unwrap())
         .is("FAIL")
-        .says("size was 4194304 bytes, and is 3145728");
+        .says("size was 4194304 bytes, and is now 3145728");
     if is_root() {
         let script = "mkdir small; mount -t tmpfs -o size=1M none small; truncate -s 4M small/f
             $0 soak small/f -d -y -r 0,8K -W 60 || test $? = 2; test $(stat -c %b small/f) = 0

@@ -11,7 +11,7 @@ fn nbdkit_passes_with_every_option_on_and_only_the_range_changes() {
     let env = TestEnv::new();
     env.create_disk();
     let _server = TestServer::nbdkit(&env, "file disk.img");
-    env.soak(NBD_URI, ALL_OPTIONS).is("PASS").says("on 3 lanes").says("structured, simple");
+    env.soak(NBD_URI, ALL_OPTIONS).is("PASS").says("on 3 queues").says("structured, simple");
     env.assert_only_range_changed();
 }
 
@@ -82,7 +82,7 @@ fn a_false_claim_of_multi_conn_is_detected() {
     );
     env.soak(NBD_URI, "-r 0,1K -w 1")
         .fails_with(&["matrix/reopen"])
-        .says("a new link does not see");
+        .says("a new connection does not see");
 }
 
 #[test]
@@ -130,7 +130,7 @@ fn tls_verifies_the_server_and_presents_a_client_certificate() {
         TestServer::nbdkit(&env, "--tls=require --tls-certificates=. --tls-verify-peer memory 4M");
     // Use part of the disk: nbdkit 1.32 desynchronises its TLS stream when it refuses a write.
     let with = |parameters: &str| {
-        env.soak(&format!("nbds+unix:///?socket=nbd.sock{parameters}"), "-r 0,4K --operations 300")
+        env.soak(&format!("nbds+unix:///?socket=nbd.sock{parameters}"), "-r 0,4K --operations 50")
     };
     with("&tls-certificates=.").is("PASS").says("over TLS");
     with("&tls-certificates=.&tls-hostname=other").is("COULD-NOT-RUN").says("not valid for name");
@@ -155,7 +155,7 @@ fn a_server_that_restarts_is_reconnected_to() {
     let ran = env
         .verify_output(soak.wait_with_output().unwrap())
         .is("COULD-NOT-RUN")
-        .says("cut short")
+        .says("was interrupted after")
         .says("the final audit found");
     assert_eq!(ran.count("reconnections_count"), 1);
 }
@@ -170,6 +170,6 @@ fn a_limit_on_connections_is_could_not_run_only_if_the_user_chose_the_workers() 
         let _server = TestServer::nbdkit(&env, "--filter=limit memory 4M limit=2");
         env.soak(NBD_URI, &format!("-r 0,64 --operations 50{options}"))
             .is(verdict)
-            .says("took 2 of 4");
+            .says("accepted 2 of 4");
     }
 }

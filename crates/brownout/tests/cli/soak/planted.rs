@@ -198,7 +198,7 @@ fn serve_connection(mut stream: UnixStream, disk: &Mutex<FaultyDisk>) -> io::Res
     handshake(&mut stream, size, fault != "cuts-zeroing")?;
     let is_cut = || disk.lock().unwrap().power_cut_file.exists();
     if fault == "closes-idle" {
-        stream.set_read_timeout(Some(std::time::Duration::from_secs(2)))?;
+        stream.set_read_timeout(Some(std::time::Duration::from_secs(5)))?;
     }
     for count in 1.. {
         let (_, flags, command) = (

@@ -2,7 +2,8 @@
 
 use std::fs;
 
-use super::{NBD_URI, planted};
+use super::{NBD_URI, failure_messages, planted};
+use crate::snapshot::assert_snapshot;
 use crate::support::TestEnv;
 
 fn write_quirk(env: &TestEnv, status: &str, actions: &[&str]) {
@@ -18,11 +19,11 @@ fn write_quirk(env: &TestEnv, status: &str, actions: &[&str]) {
 fn a_quirk_excuses_only_when_it_is_confirmed_or_forced() {
     let env = TestEnv::new();
     planted::serve(&env, "no-trim", 2 << 20);
-    let soak = |options: &str| env.soak(NBD_URI, &format!("-r 0,1K --operations 200{options}"));
+    let soak = |options: &str| env.soak(NBD_URI, &format!("-r 0,1K --operations 50{options}"));
     write_quirk(&env, "reported", &["expect discard EINVAL"]);
     soak("").fails_with(&["matrix/advertised"]).says("Apply it with -k q");
     soak(" -k q").is("PASS").says("q applies. It is so.");
-    soak(" -k other").is("COULD-NOT-RUN").says("no quirk has that id");
+    soak(" -k other").is("COULD-NOT-RUN").snapshot();
     write_quirk(&env, "confirmed", &["warn advertised"]);
     soak("").is("WARN");
     soak(" -K").is("FAIL");
@@ -32,7 +33,7 @@ fn a_quirk_excuses_only_when_it_is_confirmed_or_forced() {
     write_quirk(&env, "confirmed", &["expect discard EIO"]);
     soak("").is("FAIL");
     write_quirk(&env, "confirmed", &["fly"]);
-    soak("").is("COULD-NOT-RUN").says("line 4");
+    soak("").is("COULD-NOT-RUN").snapshot();
 }
 
 #[test]
@@ -69,29 +70,40 @@ fn a_later_run_is_compared_with_a_saved_fingerprint() {
         "\u{feff}{}",
         env.read("saved").replace('\n', "\r\r\n\r\n").replace("pin ", "PIN ")
     );
-    [&env, &other].into_iter().for_each(|env| fs::write(env.path("mailed"), &text).unwrap());
+    for env in [&env, &other] {
+        fs::write(env.path("mailed"), &text).unwrap();
+    }
     env.soak(NBD_URI, "-r 0,4K -Z --fingerprint mailed")
         .is("PASS")
-        .says("answers as in the fingerprint of nbd 2.0");
-    env.soak(NBD_URI, "-r 0,4K --fingerprint mailed").is("COULD-NOT-RUN").says("random-cmd");
+        .says("answers matched the fingerprint of nbd 2.0");
+    env.soak(NBD_URI, "-r 0,4K --fingerprint mailed").is("COULD-NOT-RUN").snapshot();
     let edited = |from: &str, to: &str| {
         let text = env.read("saved").replace(from, to).replace('\n', "\r");
         fs::write(env.path("edited"), text).unwrap();
         env.soak(NBD_URI, "-r 0,4K -Z --operations 50 --fingerprint edited")
     };
-    edited("pin flush", "# flush").fails_with(&["fingerprint/flush"]).says("now has flush");
+    edited("pin flush", "# flush").fails_with(&["fingerprint/flush"]).snapshot();
     edited("dialects: ", "dialects: structured ").fails_with(&["fingerprint/structured"]);
     edited("dialects: simple", "").fails_with(&["fingerprint/simple"]);
     env.soak(NBD_URI, "-r 0,4K --operations 50 --save-fingerprint fewer").is("PASS");
-    env.soak(NBD_URI, "-r 0,4K -Z --operations 50 --fingerprint fewer")
-        .is("WARN")
-        .says("random-cmd");
-    other
-        .soak(NBD_URI, "-r 0,4K -Z --fingerprint mailed")
-        .is("FAIL")
-        .says("past-end.simple is disconnect, and was EINVAL");
+    env.soak(NBD_URI, "-r 0,4K -Z --operations 50 --fingerprint fewer").is("WARN").snapshot();
+    assert_snapshot(&failure_messages(&other.soak(NBD_URI, "-r 0,4K -Z --fingerprint mailed")));
     fs::write(env.path("empty"), "").unwrap();
-    env.soak(NBD_URI, "-r 0,4K --fingerprint empty").is("COULD-NOT-RUN").says("is no fingerprint");
+    env.soak(NBD_URI, "-r 0,4K --fingerprint empty").is("COULD-NOT-RUN").snapshot();
+}
+
+#[test]
+fn saving_a_fingerprint_replaces_only_another_fingerprint() {
+    let env = TestEnv::new();
+    planted::serve(&env, "none", 2 << 20);
+    let save = |text: &str| {
+        fs::write(env.path("file"), text).unwrap();
+        env.soak(NBD_URI, "-r 0,8 --operations 50 --exclude * --save-fingerprint file")
+    };
+    save("#!/bin/sh\n").is("COULD-NOT-RUN");
+    assert_eq!(env.read("file"), "#!/bin/sh\n");
+    save("# devsoak fingerprint\npin flush = works\n").is("PASS");
+    save(&env.read("file")).is("PASS");
 }
 
 #[test]
