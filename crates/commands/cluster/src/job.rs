@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use brownout_base::Seed;
-use brownout_report::command_line;
+use brownout_report::{command_line, random_seed};
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
@@ -80,14 +80,10 @@ impl ClusterJob {
         if text.is_empty() {
             let record = StoredClusterJob {
                 schema: SCHEMA.to_owned(),
-                name: format!("brownout-{:x}", brownout_report::random_seed()?.0),
+                name: format!("brownout-{:x}", random_seed()?.0),
                 arguments: options.command.clone(),
                 shards_count: options.shards,
-                seed: options
-                    .needs_seed
-                    .then(brownout_report::random_seed)
-                    .transpose()?
-                    .map(|seed| seed.0),
+                seed: if options.needs_seed { Some(random_seed()?.0) } else { None },
             };
             text = serde_json::to_string_pretty(&record).map_err(|cause| unusable(cause.into()))?;
             writeln!(file, "{text}").and_then(|()| file.sync_all()).map_err(unusable)?;
@@ -134,10 +130,8 @@ impl ClusterJob {
             let program = options.program.clone().map_or_else(|| copy_program(&options.dir), Ok)?;
             let seed = self.record.seed.map(|seed| format!("--seed={seed}"));
             let words = [&program].into_iter().chain(&options.command).chain(&seed);
-            let [command, dir] = [
-                command_line(words.map(String::as_str)),
-                command_line([&*options.dir.to_string_lossy()]),
-            ];
+            let command = command_line(words.map(String::as_str));
+            let dir = command_line([&*options.dir.to_string_lossy()]);
             let (shard, count) = ("$SLURM_ARRAY_TASK_ID", options.shards);
             let script = format!(
                 "#!/bin/sh\nexec {command} --shard \"{shard}/{count}\" --resume --evidence {dir}/\"shard-{shard}\"\n"

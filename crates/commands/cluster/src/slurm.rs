@@ -97,15 +97,8 @@ fn parse_tasks(text: &str) -> BTreeMap<u32, SlurmTask> {
         let (array_id, shard) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
         let (state, node_or_reason) =
             (words.next()?.to_owned(), words.next().unwrap_or_default().to_owned());
-        Some((
-            shard,
-            SlurmTask {
-                is_live: !FINAL_STATES.contains(&state.as_str()),
-                array_id,
-                state,
-                node_or_reason,
-            },
-        ))
+        let is_live = !FINAL_STATES.contains(&state.as_str());
+        Some((shard, SlurmTask { is_live, array_id, state, node_or_reason }))
     };
     let mut tasks: Vec<(u32, SlurmTask)> = text.lines().filter_map(parse).collect();
     // The map keeps a shard's last task in sort order: a live task, or else the newest.
@@ -131,14 +124,9 @@ mod tests {
         let text = "CLUSTER: a\n9 1 PENDING (Nodes are down, drained)\n12 1 FAILED n1\n\
                     9 2 TIMEOUT n2\n12 2 COMPLETED n1\n9 3-8 CANCELLED (None)\n9 4 NOVEL n2";
         let tasks = parse_tasks(text);
-        let seen: Vec<_> = tasks
-            .iter()
-            .map(|(shard, task)| (*shard, task.is_live, &*task.node_or_reason))
-            .collect();
-        assert_eq!(
-            seen,
-            [(1, true, "(Nodes are down, drained)"), (2, false, "n1"), (4, true, "n2")]
-        );
+        let seen: Vec<_> = tasks.values().map(|it| (it.is_live, &*it.node_or_reason)).collect();
+        assert_eq!(seen, [(true, "(Nodes are down, drained)"), (false, "n1"), (true, "n2")]);
+        assert!(tasks.into_keys().eq([1, 2, 4]));
     }
 
     #[test]

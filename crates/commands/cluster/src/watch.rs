@@ -145,12 +145,10 @@ impl ShardMonitor<'_> {
                 }
             }
             self.ended_at.remove(&shard);
-            let how = task.map_or(
-                "its task is no longer in Slurm's queue".to_owned(),
-                |SlurmTask { state, node_or_reason, .. }| {
-                    format!("its task ended as {state} {node_or_reason}")
-                },
-            );
+            let how = match task {
+                Some(task) => format!("its task ended as {} {}", task.state, task.node_or_reason),
+                None => "its task is no longer in Slurm's queue".to_owned(),
+            };
             if submitted == self.job.options.max_attempts {
                 self.give_up(shard, &how, &cause);
                 continue;
@@ -208,13 +206,11 @@ impl ShardMonitor<'_> {
         let check = Check::new(format!("cluster/shard-{shard}"), Status::CouldNotRun, message);
         let check = match log_tail(&log) {
             Ok(output) => check.note("it said", output).note("log", log.display()),
-            Err(error) => check.note("evidence", cause).note(
-                "no log",
-                format!(
-                    "{error}. Check that the shard's node can access {:?}",
-                    self.job.options.dir
-                ),
-            ),
+            Err(error) => {
+                let dir = &self.job.options.dir;
+                let advice = format!("{error}. Check that the shard's node can access {dir:?}");
+                check.note("evidence", cause).note("no log", advice)
+            }
         };
         self.run.check(Check { quiet: self.failed > MAX_SHOWN_FAILURES, ..check });
     }

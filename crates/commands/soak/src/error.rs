@@ -1,7 +1,7 @@
 //! The errors that stop a soak run without a verdict on the target.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::LbaRange;
 use crate::target::OpenError;
@@ -101,4 +101,11 @@ pub enum Error {
     /// Any other variant, as the text that the engine process sent to the supervisor.
     #[error("{0}")]
     FromEngine(String),
+}
+
+impl Error {
+    /// A syntax error on the line of `path` with the zero-based `index`.
+    pub(crate) fn syntax(path: &Path, index: usize, cause: &str) -> Self {
+        Self::Syntax { path: path.to_owned(), line: index + 1, cause: cause.to_owned() }
+    }
 }

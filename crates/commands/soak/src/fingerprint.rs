@@ -47,8 +47,7 @@ impl Fingerprint {
         lines.iter().map(|line| line.trim_end().to_owned() + "\n").collect()
     }
 
-    /// Lists the pins, grouped by answer. A pin's dialect is shown only where the dialects
-    /// disagree.
+    /// Lists the pins by answer. A pin's dialect is shown only where the dialects disagree.
     pub(crate) fn summary(&self) -> String {
         let stem = |name: &str| name.split('.').next().unwrap_or(name).to_owned();
         let mut by_answer: BTreeMap<&str, Vec<String>> = BTreeMap::new();
@@ -77,11 +76,7 @@ impl Fingerprint {
     pub(crate) fn load(path: &Path) -> Result<Self, Error> {
         let mut fingerprint = Self::default();
         for (index, line) in brownout_report::read_text(path)?.lines().enumerate() {
-            let syntax_error = |cause: &str| Error::Syntax {
-                path: path.to_owned(),
-                line: index + 1,
-                cause: cause.to_owned(),
-            };
+            let syntax_error = |cause: &str| Error::syntax(path, index, cause);
             let words: Vec<&str> = line.split_whitespace().collect();
             let Some((keyword, rest)) = words.split_first() else { continue };
             match (keyword.to_ascii_lowercase().as_str(), rest) {

@@ -102,11 +102,7 @@ impl Ledger {
         for (index, line) in
             text.split_inclusive('\n').enumerate().filter(|(_, line)| line.ends_with('\n'))
         {
-            let syntax_error = |cause: &str| Error::Syntax {
-                path: path.to_owned(),
-                line: index + 1,
-                cause: cause.to_owned(),
-            };
+            let syntax_error = |cause: &str| Error::syntax(path, index, cause);
             let damaged = || syntax_error("the ledger is damaged. Restore it from a copy");
             let (word, rest) = line.trim().split_once([' ', '\t']).unwrap_or_default();
             match word.to_ascii_lowercase().as_str() {
@@ -205,12 +201,10 @@ impl LedgerWriter {
 
     /// Syncs the ledger file if a line has waited `SYNC_INTERVAL`, or at once if `force` is set.
     pub(crate) fn sync(&mut self, force: bool) -> Result<(), Error> {
-        let is_due = self
-            .unsynced_since
-            .take_if(|since| force || since.elapsed() >= SYNC_INTERVAL)
-            .is_some();
+        let is_due = |since: &mut Instant| force || since.elapsed() >= SYNC_INTERVAL;
+        let must_sync = self.unsynced_since.take_if(is_due).is_some();
         match &self.file {
-            Some(file) if is_due => file.sync_data().map_err(|cause| self.write_error(cause)),
+            Some(file) if must_sync => file.sync_data().map_err(|cause| self.write_error(cause)),
             _ => Ok(()),
         }
     }

@@ -20,8 +20,7 @@ pub(crate) const DEFAULT_BOOT_TIMEOUT: Duration = Duration::from_secs(60);
 pub enum SoakMode {
     /// Overwrite and test this range of sectors.
     Soak(LbaRange),
-    /// `--verify-only`: check the target against this ledger. A range, if given, must be the
-    /// ledger's.
+    /// `--verify-only`: check the target against this ledger. Any range must be the ledger's.
     Verify(PathBuf, Option<LbaRange>),
     /// `--name-suspect`: read this breadcrumb file, and name the command that preceded a crash.
     NameSuspect(PathBuf),
@@ -34,8 +33,7 @@ pub struct TargetOptions {
     pub address: TargetAddress,
     /// The target's name in reports, with any CHAP secret removed.
     pub name: String,
-    /// Whether I/O to a local target uses the page cache. `None` means `O_DIRECT` if it is
-    /// supported.
+    /// Whether local I/O uses the page cache. `None` means `O_DIRECT` if it is supported.
     pub cache: Option<CacheMode>,
     /// The dialects that `--dialect` allows. An empty list allows all.
     pub dialects: Vec<Dialect>,
@@ -58,8 +56,7 @@ pub struct LoadOptions {
     pub operations: Option<u64>,
     /// The number of workers (`-w`).
     pub workers: usize,
-    /// Whether the user gave `-w`. If not, a target that accepts fewer connections is only a
-    /// warning.
+    /// Whether the user gave `-w`. If not, a limit on connections is only a warning.
     pub is_worker_count_given: bool,
     /// The number of requests that each worker keeps in flight (`-q`).
     pub depth: usize,
@@ -124,8 +121,7 @@ pub struct SoakOptions {
     pub is_confirmed: bool,
     /// Whether to show each matrix test and each pin as it happens.
     pub is_verbose: bool,
-    /// Whether devsoak's `-m` was given. It selects Amiga memory regions, so it is reported as
-    /// skipped.
+    /// Whether devsoak's `-m` was given, which selects Amiga memory and is reported as skipped.
     pub has_memory_option: bool,
     /// The shell command that ejects and inserts the medium (`-H`).
     pub medium_hook: Option<OsString>,

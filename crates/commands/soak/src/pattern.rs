@@ -17,8 +17,7 @@ const FIELD_BITS: u32 = 24;
 /// Identifies the write request that a sector's data came from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct WriteOrigin {
-    /// The request's number in the run. Of two writes to one sector, the later has the higher
-    /// number.
+    /// The request's number in the run. A later write to a sector has a higher number.
     pub(crate) serial: u64,
     pub(crate) queue: u16,
     pub(crate) sectors: LbaRange,
@@ -34,8 +33,7 @@ impl WriteOrigin {
 /// The first 64 bytes of a written sector, which say where and when the sector was written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct SectorHeader {
-    /// A random id for each run, so that data left by an earlier run with the same seed is
-    /// detected.
+    /// A random id, which tells this run's data from that of an earlier run with the same seed.
     pub(crate) run_id: u64,
     pub(crate) seed: u64,
     pub(crate) sector: u64,
@@ -86,25 +84,17 @@ fn add_key(noise: &WordBlock, key: [u64; 2]) -> WordBlock {
 }
 
 impl SectorHeader {
-    /// Parses the header at the start of `sector`. Returns `None` if its magic or checksum is
-    /// wrong.
+    /// Parses the header at the start of `sector`, if its magic and checksum are correct.
     #[inline(always)]
     pub(crate) fn parse(sector: &[u8]) -> Option<Self> {
         let words = load(sector.first_chunk()?);
         let [magic, run_id, seed, sector, generation, serial, packed, sum] = words;
         let [count, index] = [packed, packed >> FIELD_BITS].map(|field| field % (1 << FIELD_BITS));
-        let sectors = LbaRange::new(
-            sector.checked_sub(index).filter(|first| first.checked_add(count).is_some())?,
-            count,
-        );
+        let first = sector.checked_sub(index).filter(|first| first.checked_add(count).is_some())?;
+        let sectors = LbaRange::new(first, count);
         let origin = WriteOrigin { serial, queue: (packed >> (2 * FIELD_BITS)) as u16, sectors };
-        (magic == u64::from_le_bytes(MAGIC) && sum == checksum(&words[..7])).then_some(Self {
-            run_id,
-            seed,
-            sector,
-            generation,
-            origin,
-        })
+        let is_valid = magic == u64::from_le_bytes(MAGIC) && sum == checksum(&words[..7]);
+        is_valid.then_some(Self { run_id, seed, sector, generation, origin })
     }
 
     #[inline(always)]
@@ -112,16 +102,9 @@ impl SectorHeader {
         let WriteOrigin { serial, queue, sectors } = self.origin;
         let packed = (u64::from(queue) << FIELD_BITS | (self.sector - sectors.first)) << FIELD_BITS
             | sectors.count;
-        let mut words = [
-            u64::from_le_bytes(MAGIC),
-            self.run_id,
-            self.seed,
-            self.sector,
-            self.generation,
-            serial,
-            packed,
-            0,
-        ];
+        let Self { run_id, seed, sector, generation, .. } = *self;
+        let magic = u64::from_le_bytes(MAGIC);
+        let mut words = [magic, run_id, seed, sector, generation, serial, packed, 0];
         words[7] = checksum(&words[..7]);
         words
     }

@@ -30,10 +30,11 @@ const AMIGA_COMMANDS: [(&str, &str); 9] = [
 ];
 
 /// How certain a quirk is. Only a confirmed quirk applies without `-k`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Default, Serialize, Deserialize)]
 enum QuirkStatus {
     Confirmed,
     Reported,
+    #[default]
     Suspected,
 }
 
@@ -66,7 +67,7 @@ enum QuirkAction {
 }
 
 /// One entry of a quirks file: which targets it matches, and what to do differently for them.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Quirk {
     id: String,
     conditions: Vec<QuirkCondition>,

@@ -69,6 +69,9 @@ pub enum LinkError {
     Protocol(String),
 }
 
+/// The result of a step of a protocol, which can fail the link.
+type LinkResult<T = ()> = Result<T, LinkError>;
+
 /// Why a link to the target could not be opened.
 #[derive(Debug, thiserror::Error)]
 pub enum OpenError {
@@ -158,15 +161,13 @@ pub(crate) fn from_plan(plan: &SoakPlan) -> Box<dyn BlockTarget> {
 }
 
 /// Shorthand for returning a [`LinkError::Protocol`].
-fn protocol_error<T>(text: impl Into<String>) -> Result<T, LinkError> {
+fn protocol_error<T>(text: impl Into<String>) -> LinkResult<T> {
     Err(LinkError::Protocol(text.into()))
 }
 
 impl From<bytes::TryGetError> for LinkError {
     fn from(error: bytes::TryGetError) -> Self {
-        Self::Protocol(format!(
-            "a message from the target is {} bytes too short",
-            error.requested - error.available
-        ))
+        let missing = error.requested - error.available;
+        Self::Protocol(format!("a message from the target is {missing} bytes too short"))
     }
 }

@@ -1,5 +1,4 @@
-//! Collects the data for the HTML report's figures: throughput and latency over time, and a map of
-//! bad sectors.
+//! Collects the data for the HTML report's charts of throughput and latency, and its sector map.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -17,8 +16,7 @@ const MAX_MARKS: usize = 10_000;
 /// Samples of the request counters, and the locations of findings, for the HTML report's figures.
 #[derive(Default)]
 pub(super) struct ChartData {
-    /// Each sample is the time since the soak phase began, and the cumulative counters at that
-    /// time.
+    /// The time since the soak phase began, and the cumulative counters at that time.
     samples: Vec<(Duration, RequestCounts)>,
     doublings: u32,
     /// The sector size, once the target has been opened.
@@ -49,8 +47,7 @@ impl ChartData {
         self.samples.push((at, counts));
     }
 
-    /// Adds the final sample. It replaces the previous one, so that the last interval is not too
-    /// short.
+    /// Replaces the previous sample with the final one, so that the last interval is not too short.
     pub(super) fn add_last_sample(&mut self, at: Duration, counts: RequestCounts) {
         if self.samples.len() > 1 {
             self.samples.pop();

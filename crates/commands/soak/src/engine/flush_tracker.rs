@@ -32,8 +32,7 @@ impl FlushTracker {
         self.epoch.load(Ordering::Acquire)
     }
 
-    /// Records a write that completed on a link of `epoch`. The caller must still hold its stripe
-    /// locks.
+    /// Records a write that completed on a link of `epoch`, while its stripes are still locked.
     pub(super) fn completed(&self, epoch: u64, write: CompletedWrite, is_durable: bool) {
         let mut state = self.state.lock();
         if !is_durable && epoch != self.epoch() {
@@ -45,8 +44,7 @@ impl FlushTracker {
         }
     }
 
-    /// The current position in the sequence of writes. A flush sent now covers all writes before
-    /// it.
+    /// The current position in the sequence of writes, up to which a flush sent now will cover.
     pub(super) fn position(&self) -> u64 {
         let state = self.state.lock();
         state.removed + state.writes.len() as u64
@@ -65,8 +63,7 @@ impl FlushTracker {
         state.writes.drain(..covered as usize).collect()
     }
 
-    /// Records the loss of a link of `epoch`. Returns false if another link's loss already ended
-    /// that epoch.
+    /// Records the loss of a link of `epoch`. Returns false if that epoch had already ended.
     pub(super) fn disconnected(&self, epoch: u64) -> bool {
         let UnflushedWrites { writes, removed, maybe_lost } = &mut *self.state.lock();
         let is_first = epoch == self.epoch();

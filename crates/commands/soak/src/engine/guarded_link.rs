@@ -31,8 +31,7 @@ pub(super) struct GuardedLink {
     pub(super) queue_id: u16,
     inner: Box<dyn TargetLink>,
     log: Arc<Mutex<RequestLog>>,
-    /// The byte range that requests may modify. It is empty until the link is given to an I/O
-    /// queue.
+    /// The byte range that requests may modify. It is empty until an I/O queue takes the link.
     pub(super) writable: Range<u64>,
     /// Whether a write may also extend past the end of the device.
     pub(super) may_write_past_end: bool,
@@ -139,8 +138,7 @@ impl GuardedLink {
         self.log.lock().counts.verified_bytes += bytes;
     }
 
-    /// Sends one request on an idle link, and waits for its reply. `prepare` fills the buffer
-    /// first.
+    /// Sends one request on an idle link, after `prepare` has filled its buffer, and waits.
     pub(super) fn call_with(
         &mut self,
         request: IoRequest,

@@ -164,8 +164,7 @@ impl IoQueue {
         Ok(())
     }
 
-    /// Waits for one request to complete, and verifies its reply. Returns false if none was in
-    /// flight.
+    /// Waits for one request, and verifies its reply. Returns false if none was in flight.
     pub(super) fn reap_one(&mut self) -> EngineResult<bool> {
         let Some((mut job, reply)) = self.link.reap() else { return Ok(false) };
         let Some(entry) = self.in_flight[job.tag].take() else { return Ok(true) };
@@ -292,8 +291,7 @@ impl IoQueue {
         self.failures > self.max_failures || self.shared.ctx.must_stop()
     }
 
-    /// Drains the queue if it has a bad read to investigate, a link to replace, or a reason to
-    /// stop.
+    /// Drains the queue if it has a bad read to investigate or a link to replace, or must stop.
     #[inline]
     pub(super) fn drain_if_needed(&mut self) -> EngineResult {
         let is_stale = self.epoch != self.shared.flushes.epoch();

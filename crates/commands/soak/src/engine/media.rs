@@ -1,5 +1,4 @@
-//! The removable-medium test (`-R`): the medium is ejected and inserted, and the target must report
-//! both events.
+//! The removable-medium test (`-R`): the target must report both an ejection and an insertion.
 
 use std::time::{Duration, Instant};
 

@@ -54,8 +54,7 @@ pub(super) fn open_first_link(ctx: &'static EngineContext) -> Result<GuardedLink
     Ok(link)
 }
 
-/// Creates the I/O queues, the first on the link `first`. Stops at the first link that cannot be
-/// used.
+/// Creates the I/O queues, the first on the link `first`, until a link cannot be opened.
 pub(super) fn open_queues(shared: &'static SharedState, first: GuardedLink) -> Vec<IoQueue> {
     let ctx = shared.ctx;
     let depths = &shared.limits.queue_depths;

@@ -23,8 +23,7 @@ use crate::message::{EngineExit, EngineMessage, EngineRequest};
 use crate::target::{FeatureSupport, IoFeature, IoOp};
 use crate::{Dialect, Error, LbaRange};
 
-/// The fill flushes after this many bytes, so that no single flush is slow enough to look like a
-/// hang.
+/// The fill flushes this often, so that no single flush is slow enough to look like a hang.
 const FLUSH_INTERVAL_BYTES: u64 = 32 << 20;
 /// How many failures each queue tolerates during an audit. Later failures may be of another kind.
 const MAX_AUDIT_FAILURES: u32 = 16;
@@ -108,8 +107,7 @@ pub(super) fn fill(queues: &mut [IoQueue]) -> EngineResult {
     let queue = first_working_queue(queues, "the fill")?;
     let mut rest = queue.shared.range;
     if queue.shared.offset(rest.end()) > aliases::BOUNDARIES[0] {
-        // Write one sector first and look for it elsewhere, to limit the damage if the device
-        // wraps.
+        // Write one sector and look for it elsewhere first, to limit the damage from a wrap.
         rest.count -= 1;
         queue.write(LbaRange::one(rest.end()))?;
         queue.flush()?;

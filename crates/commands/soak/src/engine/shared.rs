@@ -140,8 +140,7 @@ impl SharedState {
         )
     }
 
-    /// Whether a lost connection explains the wrong data. It can undo a write, but cannot misplace
-    /// one.
+    /// Whether a lost connection explains the wrong data. It can undo a write, but not move one.
     #[cold]
     fn may_be_lost(&self, bytes: &[u8], sector: u64) -> bool {
         let is_misplaced =

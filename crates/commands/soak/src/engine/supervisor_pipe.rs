@@ -26,8 +26,7 @@ impl SupervisorPipe {
         Self { parent, replies: Mutex::new(replies), blocked_threads: AtomicU32::new(0) }
     }
 
-    /// Whether a thread is blocked on the supervisor, and so may not have reaped a completed
-    /// request.
+    /// Whether a thread is blocked on the supervisor, and so cannot reap its completed requests.
     pub(super) fn is_blocked(&self) -> bool {
         self.blocked_threads.load(Ordering::Relaxed) > 0
     }

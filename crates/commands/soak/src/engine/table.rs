@@ -44,6 +44,7 @@ pub(super) struct ExpectedSector {
 /// The expected contents of every sector in the test range, in four bytes per sector.
 ///
 /// The stripe locks order all accesses, so relaxed atomics are enough.
+#[derive(Default)]
 pub(super) struct SectorTable {
     first: u64,
     /// For each sector, the low 30 bits of its generation, above two bits of [`SectorContent`].
@@ -58,12 +59,7 @@ impl SectorTable {
 
     pub(super) fn new(range: LbaRange) -> Self {
         let cells = (0..range.count).map(|_| AtomicU32::new(0)).collect();
-        Self {
-            first: range.first,
-            cells,
-            high_bits: Mutex::default(),
-            has_high_bits: AtomicBool::new(false),
-        }
+        Self { first: range.first, cells, ..Self::default() }
     }
 
     fn cell(&self, sector: u64) -> &AtomicU32 {

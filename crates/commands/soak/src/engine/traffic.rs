@@ -17,8 +17,7 @@ const FUA_ONE_IN: u64 = 50;
 const MAX_PLACEMENT_TRIES: usize = 4;
 /// During a periodic audit, one request in this many on the first queue is an audit read.
 const AUDIT_ONE_IN: u64 = 4;
-/// The same ratio for a sequential run, which must not depend on the clock and so audits
-/// continuously.
+/// The audit's share of a sequential run, which may not use the clock and so always audits.
 const SEQUENTIAL_AUDIT_ONE_IN: u64 = 64;
 
 /// The commands other than read and write, each with the feature that it needs and its weight.
@@ -46,8 +45,7 @@ pub(super) struct TrafficGenerator {
     sends_aborts: bool,
     /// The last few ranges that were modified, which later requests are biased towards.
     recent: [LbaRange; 8],
-    /// A request that found only locked locations. It is retried, because a new one would skew the
-    /// mix.
+    /// A request that found only locked locations. Picking a new one would skew the mix.
     deferred: Option<SectorIo>,
     pub(super) issued: u64,
 }
@@ -141,14 +139,12 @@ impl TrafficGenerator {
             if op.has_range() { self.pick_size(max.min(shared.limits.chunk_sectors)) } else { 0 };
         let dialect =
             self.random.pick(&self.dialects).copied().unwrap_or(queue.link.info().dialects[0]);
+        let lock_mode =
+            if op.modifies_data() { StripeLockMode::Exclusive } else { StripeLockMode::Shared };
         SectorIo {
             flag,
             page_offset: self.random.pick(&shared.limits.page_offsets).copied().unwrap_or(0),
-            lock_mode: if op.modifies_data() {
-                StripeLockMode::Exclusive
-            } else {
-                StripeLockMode::Shared
-            },
+            lock_mode,
             wants_abort: self.sends_aborts
                 && self.random.below(ABORT_ONE_IN) == 0
                 && matches!(op, IoOp::Read | IoOp::Write),
@@ -198,8 +194,7 @@ impl TrafficGenerator {
                 std::thread::sleep(LOCK_RETRY_INTERVAL);
                 now = queue.shared.ctx.logs.now();
             }
-            // Reuse the link's timestamp: reading the clock is a noticeable cost for a small
-            // request.
+            // Reuse the link's timestamp: reading the clock slows small requests noticeably.
             now = now.max(queue.link.last_used);
         }
         queue.drain()

@@ -27,8 +27,7 @@ enum BrokenPromise {
     Misplaced,
     Damaged,
     Unreadable,
-    /// Parts of two writes, both new enough. No supported protocol makes more than 512 bytes
-    /// atomic.
+    /// Parts of two writes, both new enough. No protocol here makes over 512 bytes atomic.
     Torn,
 }
 

@@ -74,14 +74,7 @@ fn parse_line(quirks: &mut Vec<Quirk>, keyword: &str, rest: &str) -> Result<(), 
         {
             return Err("a quirk's id must be one word, and unique in the file".to_owned());
         }
-        let (conditions, because, actions) = Default::default();
-        quirks.push(Quirk {
-            id: rest.to_owned(),
-            conditions,
-            because,
-            actions,
-            status: QuirkStatus::Suspected,
-        });
+        quirks.push(Quirk { id: rest.to_owned(), ..Quirk::default() });
         return Ok(());
     }
     let quirk = quirks.last_mut().ok_or("an entry must start with `quirk ID`")?;

@@ -5,8 +5,7 @@ use std::ops::Range;
 const PAGE_BYTES: usize = 4096;
 const GUARD: [u8; 64] = [0xcc; 64];
 
-/// A request's data buffer, at a chosen alignment, with guard bytes on each side to detect
-/// overruns.
+/// A request's data buffer, at a chosen alignment, between guard bytes that detect overruns.
 #[derive(Debug, Default)]
 pub(crate) struct GuardedBuffer {
     memory: Vec<u8>,

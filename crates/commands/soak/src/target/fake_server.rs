@@ -4,9 +4,9 @@ use std::io;
 
 pub(super) use brownout_testkit::damaged_copies;
 
-use super::network_link::{CompletedJobs, WireProtocol};
+use super::network_link::WireProtocol;
 use super::socket::HandshakeStream;
-use super::{IoJob, IoReply, IoRequest, LinkError};
+use super::{IoJob, IoReply, IoRequest, LinkResult};
 
 /// A stream that returns these bytes, and ignores whatever is written to it.
 pub(super) struct CannedStream<'a>(pub(super) &'a [u8]);
@@ -26,22 +26,23 @@ pub(super) fn feed_replies(
     mut protocol: impl WireProtocol,
     requests: &[IoRequest],
     replies: &[u8],
-) -> Result<Vec<(IoJob, IoReply)>, LinkError> {
-    let (mut out, mut completed) = (Vec::new(), CompletedJobs::new());
+) -> LinkResult<Vec<(IoJob, IoReply)>> {
+    let mut out = Vec::new();
     for (tag, &request) in requests.iter().enumerate() {
         let mut job = IoJob::new(tag, request);
         job.buffer.bytes_mut().fill(0xa5);
-        protocol.submit(job, &mut out, &mut completed);
+        protocol.submit(job, &mut out);
     }
     let (mut start, mut end) = (0, 0);
     let result = loop {
-        match protocol.receive(&replies[start..end], &mut out, &mut completed) {
+        match protocol.receive(&replies[start..end], &mut out) {
             Ok(0) if end == replies.len() => break Ok(()),
             Ok(0) => end = replies.len().min(end + 13),
             Ok(len) => start += len,
             Err(error) => break Err(error),
         }
     };
+    let completed = std::mem::take(protocol.completed());
     let rest = protocol.take_jobs();
     let jobs = || completed.iter().map(|(job, _)| job).chain(&rest);
     let mut tags: Vec<usize> = jobs().map(|job| job.tag).collect();

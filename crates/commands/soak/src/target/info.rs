@@ -101,9 +101,10 @@ impl IoFeature {
 }
 
 /// What a target says about its support for an [`IoFeature`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum FeatureSupport {
     /// The target's protocol or interface has no way to request the feature.
+    #[default]
     Unavailable,
     /// The target says that it does not support the feature.
     Unsupported,
@@ -125,7 +126,7 @@ impl FeatureSupport {
 }
 
 /// The properties that a target reports when a link to it is opened.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct TargetInfo {
     pub(crate) identity: TargetIdentity,
     /// The kind of target, for the report, such as "a file, with O_DIRECT".

@@ -53,11 +53,8 @@ impl IscsiTarget {
             id = *self.sessions.lock().entry(queue).or_insert(id);
         }
         let params = login::log_in(&mut stream, &self.address, id)?;
-        Ok(NetworkLink::new(
-            stream,
-            IscsiSession::new(params, lun, depth),
-            query::placeholder_info(),
-        ))
+        let session = IscsiSession::new(params, lun, depth);
+        Ok(NetworkLink::new(stream, session, query::placeholder_info()))
     }
 }
 

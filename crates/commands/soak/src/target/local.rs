@@ -48,8 +48,7 @@ pub(super) struct LocalTarget {
     is_read_only: bool,
     /// The descriptor that all I/O queues share. It holds the locks, and prevents mounting.
     shared_file: Mutex<Option<Arc<File>>>,
-    /// The id of the file that the path named at first. If the path later names another, opening
-    /// fails.
+    /// The id of the file that the path named at first. No other file is ever opened.
     first_id: OnceLock<(u64, u64)>,
 }
 

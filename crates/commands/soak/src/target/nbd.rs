@@ -108,15 +108,12 @@ impl NbdTarget {
             sector_bytes,
             max_transfer_bytes: max,
             max_discard_bytes: max.unwrap_or(u32::MAX),
-            alignment: None,
+
             dialects: vec![dialect],
             support,
             has_multi_conn: has(CAN_MULTI_CONN),
             is_read_only: has(READ_ONLY),
-            is_file: false,
-            is_cached: false,
-            may_be_removable: false,
-            disk_sequence: None,
+            ..TargetInfo::default()
         })
     }
 }

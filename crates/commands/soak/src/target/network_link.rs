@@ -4,26 +4,24 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use super::socket::SocketStream;
-use super::{IoJob, IoReply, LinkError, TargetInfo, TargetLink, protocol_error};
+use super::{IoJob, IoReply, LinkError, LinkResult, TargetInfo, TargetLink, protocol_error};
 
 /// A network protocol's state machine after the handshake. It does no I/O itself, so tests can feed
 /// it arbitrary bytes.
 pub(super) trait WireProtocol: Send {
     /// Takes `job`, and appends to `out` whatever can be sent for it now.
-    fn submit(&mut self, job: IoJob, out: &mut Vec<u8>, completed: &mut CompletedJobs);
+    fn submit(&mut self, job: IoJob, out: &mut Vec<u8>);
 
     /// Parses one message from the start of `input`. Returns its length, or 0 if it is incomplete.
     /// A length that no valid reply could have is an error at once, without waiting for the data.
-    fn receive(
-        &mut self,
-        input: &[u8],
-        out: &mut Vec<u8>,
-        completed: &mut CompletedJobs,
-    ) -> Result<usize, LinkError>;
+    fn receive(&mut self, input: &[u8], out: &mut Vec<u8>) -> LinkResult<usize>;
 
     fn abort(&mut self, _tag: usize, _out: &mut Vec<u8>) -> bool {
         false
     }
+
+    /// The jobs that have completed and have not been reaped yet.
+    fn completed(&mut self) -> &mut CompletedJobs;
 
     /// Removes and returns every job that has not completed.
     fn take_jobs(&mut self) -> Vec<IoJob>;
@@ -32,7 +30,7 @@ pub(super) trait WireProtocol: Send {
     fn disconnect(&mut self, out: &mut Vec<u8>);
 }
 
-/// Jobs that have completed and have not been reaped yet.
+/// Jobs with their replies, in order of completion.
 pub(super) type CompletedJobs = VecDeque<(IoJob, IoReply)>;
 
 /// A link that runs a [`WireProtocol`] over a socket.
@@ -40,14 +38,13 @@ pub(super) struct NetworkLink<P: WireProtocol> {
     stream: SocketStream,
     pub(super) protocol: P,
     pub(super) info: TargetInfo,
-    completed: CompletedJobs,
     in_flight: usize,
     error: Option<LinkError>,
 }
 
 impl<P: WireProtocol> NetworkLink<P> {
     pub(super) fn new(stream: SocketStream, protocol: P, info: TargetInfo) -> Self {
-        Self { stream, protocol, info, completed: CompletedJobs::new(), in_flight: 0, error: None }
+        Self { stream, protocol, info, in_flight: 0, error: None }
     }
 
     /// Clears the handshake's deadline. From now on, the engine's watchdog detects a hang.
@@ -63,9 +60,9 @@ impl<P: WireProtocol> NetworkLink<P> {
         self.error.take()
     }
 
-    fn advance(&mut self) -> Result<(), LinkError> {
+    fn advance(&mut self) -> LinkResult {
         let (input, out) = self.stream.buffers();
-        match self.protocol.receive(input, out, &mut self.completed)? {
+        match self.protocol.receive(input, out)? {
             0 => self.stream.exchange()?,
             len => self.stream.consume(len),
         }
@@ -81,21 +78,22 @@ impl<P: WireProtocol> TargetLink for NetworkLink<P> {
     fn submit(&mut self, job: IoJob) {
         self.in_flight += 1;
         match self.error {
-            Some(_) => self.completed.push_back((job, IoReply::LinkDown)),
-            None => self.protocol.submit(job, &mut self.stream.outgoing, &mut self.completed),
+            Some(_) => self.protocol.completed().push_back((job, IoReply::LinkDown)),
+            None => self.protocol.submit(job, &mut self.stream.outgoing),
         }
     }
 
     fn reap(&mut self) -> Option<(IoJob, IoReply)> {
         self.in_flight = self.in_flight.checked_sub(1)?;
-        while self.completed.is_empty() && self.error.is_none() {
+        while self.protocol.completed().is_empty() && self.error.is_none() {
             self.error = self.advance().err();
         }
         if self.error.is_some() {
-            self.completed
-                .extend(self.protocol.take_jobs().into_iter().map(|job| (job, IoReply::LinkDown)));
+            for job in self.protocol.take_jobs() {
+                self.protocol.completed().push_back((job, IoReply::LinkDown));
+            }
         }
-        self.completed.pop_front()
+        self.protocol.completed().pop_front()
     }
 
     fn abort(&mut self, tag: usize) -> bool {
@@ -130,7 +128,7 @@ impl ReceivedRanges {
     }
 
     /// Records that `len` bytes arrived at offset `at`, within a read of `total` bytes.
-    pub(super) fn add(&mut self, at: u64, len: u64, total: u32) -> Result<Range<usize>, LinkError> {
+    pub(super) fn add(&mut self, at: u64, len: u64, total: u32) -> LinkResult<Range<usize>> {
         let Some(end) = at.checked_add(len).filter(|&end| end <= total.into()) else {
             return protocol_error("a reply holds data from outside its request");
         };

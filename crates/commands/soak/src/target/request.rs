@@ -235,8 +235,7 @@ impl fmt::Display for TargetError {
 /// How a request to the target ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum IoReply {
-    /// The request succeeded for this many bytes. For [`IoOp::Geometry`], this is the target's
-    /// size.
+    /// The request succeeded for this many bytes, or for [`IoOp::Geometry`] gave this size.
     Done(u64),
     Failed(TargetError),
     Aborted,

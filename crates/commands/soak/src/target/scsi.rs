@@ -88,13 +88,8 @@ impl SenseData {
 
 impl fmt::Display for SenseData {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(
-            out,
-            "{}-{:02x}-{:02x}",
-            SENSE_KEYS[usize::from(self.key)],
-            self.code,
-            self.qualifier
-        )
+        let Self { key, code, qualifier } = *self;
+        write!(out, "{}-{code:02x}-{qualifier:02x}", SENSE_KEYS[usize::from(key)])
     }
 }
 
@@ -171,16 +166,11 @@ impl Cdb {
         count: u32,
     ) -> Self {
         let is_ten = wants_ten && super::Dialect::Scsi10.can_address(first, count.into());
-        Self::block_command(
-            kind | if is_ten { 0x20 } else { 0x80 },
-            u8::from(is_fua) << 3,
-            first,
-            count,
-        )
+        let group = if is_ten { 0x20 } else { 0x80 };
+        Self::block_command(kind | group, u8::from(is_fua) << 3, first, count)
     }
 
-    /// A WRITE SAME (16). Returns `None` for a count of zero, which would mean "to the end of the
-    /// device".
+    /// A WRITE SAME (16), or `None` for a count of zero, which would mean "to the device's end".
     pub(super) fn write_same(first: u64, count: u32) -> Option<Self> {
         (count > 0).then(|| Self::block_command(0x93, 0, first, count))
     }

@@ -181,8 +181,7 @@ impl SocketStream {
     /// Sends pending output, and waits until more input has arrived.
     pub(super) fn exchange(&mut self) -> io::Result<()> {
         loop {
-            // Read before returning a send error: the target may have explained why it
-            // disconnected.
+            // Read before returning a send error: the target may have said why it disconnected.
             let is_backed_up = self.send();
             if self.receive()? {
                 return Ok(());

@@ -8,8 +8,7 @@ use crate::engine::io_queue::SectorIo;
 use crate::engine::table::SectorContent;
 use crate::target::{IoFeature, IoOp, IoReply, IoRequest};
 
-/// In each dialect, writes and verifies the part of `sectors` inside the range, then reads them
-/// all.
+/// In each dialect, writes and verifies those `sectors` that are in the range, then reads all.
 fn test_in_each_dialect(probe: &mut MatrixProbe<'_>, sectors: LbaRange) -> TestResult {
     let in_range = probe.lock(sectors);
     for dialect in probe.dialects(sectors) {

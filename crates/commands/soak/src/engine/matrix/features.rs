@@ -178,8 +178,7 @@ pub(super) fn zero(probe: &mut MatrixProbe<'_>) -> TestResult {
     discard_or_zero(probe, &[IoFeature::Zero, IoFeature::ZeroNoHole, IoFeature::ZeroFast])
 }
 
-/// Writes zeros with a plain write. A target may store that as a hole, but must replace the old
-/// data.
+/// Writes zeros with a plain write. A target may make a hole, but must replace the old data.
 pub(super) fn zero_data(probe: &mut MatrixProbe<'_>) -> TestResult {
     let shared = probe.shared;
     if shared.tracks_flushes() {
@@ -205,8 +204,7 @@ pub(super) fn zero_data(probe: &mut MatrixProbe<'_>) -> TestResult {
     Ok(())
 }
 
-/// Sends commands that the target does not advertise. It may refuse them, or perform them
-/// correctly.
+/// Sends commands that the target does not advertise. It must refuse or correctly perform them.
 pub(super) fn unadvertised(probe: &mut MatrixProbe<'_>) -> TestResult {
     use IoFeature::{Cache, Discard, Flush, Fua, Zero};
     let shared = probe.shared;

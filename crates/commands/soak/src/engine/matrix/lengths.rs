@@ -30,8 +30,7 @@ pub(super) fn transfer_sizes(probe: &mut MatrixProbe<'_>) -> TestResult {
     Ok(())
 }
 
-/// Detects a stale read-ahead cache: reads sequentially, and rewrites a piece just before reading
-/// it.
+/// Detects a stale read-ahead cache, by rewriting sectors just ahead of a sequential reader.
 pub(super) fn read_ahead(probe: &mut MatrixProbe<'_>) -> TestResult {
     let chunk = probe.shared.limits.chunk_sectors;
     for size in [1, chunk.min(8), chunk] {
@@ -45,8 +44,7 @@ pub(super) fn read_ahead(probe: &mut MatrixProbe<'_>) -> TestResult {
     Ok(())
 }
 
-/// Sends adjacent small writes concurrently. A target with a racy read-modify-write loses one of
-/// them.
+/// Sends adjacent small writes concurrently, one of which a racy read-modify-write would lose.
 pub(super) fn neighbours(probe: &mut MatrixProbe<'_>) -> TestResult {
     let depth = probe.queue.depth() as u64;
     if depth == 1 {
@@ -67,8 +65,7 @@ pub(super) fn neighbours(probe: &mut MatrixProbe<'_>) -> TestResult {
     Ok(())
 }
 
-/// Sends one sector more than the maximum transfer. The target may refuse, or transfer it
-/// correctly.
+/// Sends one sector more than the maximum transfer. The target must refuse it or get it right.
 pub(super) fn over_max_transfer(probe: &mut MatrixProbe<'_>) -> TestResult {
     let shared = probe.shared;
     let count = shared.limits.max_sectors + 1;

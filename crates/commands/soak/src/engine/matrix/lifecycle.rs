@@ -1,5 +1,4 @@
-//! Matrix tests that reopen the target, open an absent export or LUN, and check that the size is
-//! stable.
+//! Matrix tests of reopening the target, opening an absent export or LUN, and a stable size.
 
 use std::io::ErrorKind;
 use std::time::Duration;

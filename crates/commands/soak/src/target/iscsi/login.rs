@@ -8,7 +8,7 @@ use md5::{Digest, Md5};
 use super::pdu::{HEADER_BYTES, IMMEDIATE, MAX_SEGMENT_BYTES, PduHeader, at};
 use crate::target::address::IscsiAddress;
 use crate::target::socket::HandshakeStream;
-use crate::target::{LinkError, OpenError, protocol_error};
+use crate::target::{LinkResult, OpenError, protocol_error};
 
 const LOGIN: u8 = 0x03;
 const LOGIN_RESPONSE: u8 = 0x23;
@@ -139,17 +139,12 @@ impl<T: HandshakeStream> IscsiLogin<'_, T> {
                     && !DECLARATIVE_KEYS.contains(&key.as_str())
                     && !key.starts_with("CHAP_")
             };
-            pairs = self
-                .received
-                .keys()
-                .filter(is_unanswered)
-                .map(|key| format!("{key}={}", self.answer(key)))
-                .collect();
+            let unanswered = self.received.keys().filter(is_unanswered);
+            pairs = unanswered.map(|key| format!("{key}={}", self.answer(key))).collect();
         }
     }
 
-    /// Our answer to a key that the target offers. RFC 7143 forbids `NotUnderstood` for a standard
-    /// key.
+    /// Our answer to a key that the target offers. A standard key may not get `NotUnderstood`.
     fn answer(&self, key: &str) -> &'static str {
         let offers = |value: &str| {
             self.received.get(key).is_some_and(|all| all.split(',').any(|one| one == value))
@@ -178,13 +173,9 @@ impl<T: HandshakeStream> IscsiLogin<'_, T> {
         Ok(vec![format!("CHAP_N={user}"), format!("CHAP_R=0x{}", hex::encode(response))])
     }
 
-    fn negotiated_length(&self, key: &str, default: u32) -> Result<usize, LinkError> {
-        match self
-            .received
-            .get(key)
-            .filter(|value| *value != "Irrelevant")
-            .map_or(Some(default), |value| parse_number(value))
-        {
+    fn negotiated_length(&self, key: &str, default: u32) -> LinkResult<usize> {
+        let value = self.received.get(key).filter(|value| *value != "Irrelevant");
+        match value.map_or(Some(default), |value| parse_number(value)) {
             Some(len @ 512..=MAX_LENGTH) => Ok(len as usize),
             _ => protocol_error(format!(
                 "the target's {key} is not a length from 512 to {MAX_LENGTH}"

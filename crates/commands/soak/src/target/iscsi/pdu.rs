@@ -1,6 +1,6 @@
 //! The basic header segment that starts every iSCSI protocol data unit (PDU).
 
-use crate::target::{LinkError, protocol_error};
+use crate::target::{LinkResult, protocol_error};
 
 pub(super) const HEADER_BYTES: usize = 48;
 /// The `MaxRecvDataSegmentLength` that this initiator declares.
@@ -62,7 +62,7 @@ impl PduHeader {
 
     /// Returns where the data segment lies in the bytes after the header, and how many of those
     /// bytes belong to this PDU, padding included.
-    pub(super) fn data_range(&self) -> Result<(std::ops::Range<usize>, usize), LinkError> {
+    pub(super) fn data_range(&self) -> LinkResult<(std::ops::Range<usize>, usize)> {
         let (start, len) = (usize::from(self.0[4]) * 4, (self.word(4) & 0xff_ffff) as usize);
         if len > MAX_SEGMENT_BYTES {
             return protocol_error(format!(

@@ -19,21 +19,9 @@ const PROVISIONING: u8 = 0xb2;
 /// Placeholder properties for a unit that has not been queried yet.
 pub(super) fn placeholder_info() -> TargetInfo {
     TargetInfo {
-        identity: TargetIdentity::default(),
         description: "an iSCSI unit".to_owned(),
-        size_bytes: 0,
-        sector_bytes: 512,
-        max_transfer_bytes: None,
-        max_discard_bytes: u32::MAX,
-        alignment: None,
-        dialects: Vec::new(),
-        support: [FeatureSupport::Unavailable; IoFeature::ALL.len()],
         has_multi_conn: true,
-        is_read_only: false,
-        is_file: false,
-        is_cached: false,
-        may_be_removable: false,
-        disk_sequence: None,
+        ..TargetInfo::default()
     }
 }
 
@@ -88,10 +76,8 @@ pub(super) fn query_unit(link: &mut NetworkLink<IscsiSession>) -> Result<(), Ope
     };
     (link.protocol.sector_bytes, link.protocol.has_capacity_16) =
         (sector_bytes, capacity_16.is_some());
-    let mode = run_command(link, Cdb::MODE_SENSE, 4)?
-        .ok()
-        .and_then(|data| read_be(&data, 2, 1))
-        .unwrap_or(0);
+    let mode_header = run_command(link, Cdb::MODE_SENSE, 4)?.unwrap_or_default();
+    let mode = read_be(&mode_header, 2, 1).unwrap_or(0);
     let limits = run_command(link, Cdb::vpd_page(BLOCK_LIMITS), INQUIRY_BYTES)?.unwrap_or_default();
     let provisioning =
         run_command(link, Cdb::vpd_page(PROVISIONING), INQUIRY_BYTES)?.unwrap_or_default();
@@ -122,11 +108,7 @@ pub(super) fn query_unit(link: &mut NetworkLink<IscsiSession>) -> Result<(), Ope
         size_bytes,
         sector_bytes,
         max_transfer_bytes: limit(8, 4),
-        max_discard_bytes: [limit(20, 4), limit(36, 8)]
-            .into_iter()
-            .flatten()
-            .min()
-            .unwrap_or(u32::MAX),
+        max_discard_bytes: limit(20, 4).unwrap_or(u32::MAX).min(limit(36, 8).unwrap_or(u32::MAX)),
         dialects,
         support,
         is_read_only: mode & 0x80 != 0,

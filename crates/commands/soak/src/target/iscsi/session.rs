@@ -8,7 +8,7 @@ use super::pdu::{FINAL, HEADER_BYTES, IMMEDIATE, NO_TAG, PduHeader, at, precedes
 use crate::target::network_link::{CompletedJobs, ReceivedRanges, WireProtocol};
 use crate::target::scsi::{self, Cdb, SenseData};
 use crate::target::{
-    Dialect, IoFlag, IoJob, IoOp, IoReply, LinkError, TargetError, protocol_error,
+    Dialect, IoFlag, IoJob, IoOp, IoReply, LinkResult, TargetError, protocol_error,
 };
 
 const NOP_OUT: u8 = 0x00;
@@ -75,6 +75,7 @@ pub(super) struct IscsiSession {
     slots: Vec<TaskSlot>,
     /// Slots that wait for the target's command window to open.
     waiting: VecDeque<usize>,
+    completed: CompletedJobs,
     task_counter: u32,
     /// The tag of the last task for which ABORT TASK was sent.
     aborted: Option<u32>,
@@ -96,6 +97,7 @@ impl IscsiSession {
             has_capacity_16: true,
             slots: (0..depth).map(|_| TaskSlot::default()).collect(),
             waiting: VecDeque::new(),
+            completed: CompletedJobs::new(),
             task_counter: 0,
             aborted: None,
             is_aborting: false,
@@ -104,14 +106,10 @@ impl IscsiSession {
     }
 
     fn header(&self, opcode: u8, flags: u8, lun: [u8; 8], task: u32, transfer: u32) -> PduHeader {
-        let numbers =
-            [(at::CMD_SN, self.params.cmd_sn), (at::EXP_STAT_SN, self.params.exp_stat_sn)];
-        PduHeader::new(
-            opcode,
-            flags,
-            lun,
-            &[(at::TASK, task), (at::TRANSFER, transfer), numbers[0], numbers[1]],
-        )
+        let SessionParams { cmd_sn, exp_stat_sn, .. } = self.params;
+        let tags = [(at::TASK, task), (at::TRANSFER, transfer)];
+        let numbers = [(at::CMD_SN, cmd_sn), (at::EXP_STAT_SN, exp_stat_sn)];
+        PduHeader::new(opcode, flags, lun, [tags, numbers].as_flattened())
     }
 
     fn dispatch(&mut self, out: &mut Vec<u8>) {
@@ -141,7 +139,7 @@ impl IscsiSession {
         (self.slots.get(index)?.sent?.0 == task).then_some(index)
     }
 
-    fn slot_for(&self, header: &PduHeader) -> Result<usize, LinkError> {
+    fn slot_for(&self, header: &PduHeader) -> LinkResult<usize> {
         let task = header.word(at::TASK);
         let Some(index) = self.find_slot(task) else {
             let opcode = header.opcode();
@@ -152,13 +150,13 @@ impl IscsiSession {
         Ok(index)
     }
 
-    fn complete(&mut self, index: usize, reply: IoReply, completed: &mut CompletedJobs) {
+    fn complete(&mut self, index: usize, reply: IoReply) {
         let task = self.slots[index].sent.take().map(|(task, _)| task);
         let finished = self.slots[index].job.take().map(|job| (job, reply));
         if self.is_aborting && task == self.aborted && self.held.is_none() {
             self.held = finished;
         } else {
-            completed.extend(finished);
+            self.completed.extend(finished);
         }
     }
 
@@ -169,12 +167,7 @@ impl IscsiSession {
         }
     }
 
-    fn data_in(
-        &mut self,
-        header: &PduHeader,
-        data: &[u8],
-        completed: &mut CompletedJobs,
-    ) -> Result<(), LinkError> {
+    fn data_in(&mut self, header: &PduHeader, data: &[u8]) -> LinkResult {
         let index = self.slot_for(header)?;
         let slot = &mut self.slots[index];
         let (offset, total) = (u64::from(header.word(at::OFFSET)), slot.incoming_len());
@@ -190,14 +183,10 @@ impl IscsiSession {
         if let Some(job) = &mut slot.job {
             job.buffer.bytes_mut()[part].copy_from_slice(data);
         }
-        if header.flags() & HAS_STATUS == 0 {
-            Ok(())
-        } else {
-            self.handle_status(header, &[], completed)
-        }
+        if header.flags() & HAS_STATUS == 0 { Ok(()) } else { self.handle_status(header, &[]) }
     }
 
-    fn data_out(&mut self, header: &PduHeader, out: &mut Vec<u8>) -> Result<(), LinkError> {
+    fn data_out(&mut self, header: &PduHeader, out: &mut Vec<u8>) -> LinkResult {
         let (offset, len) =
             (header.word(at::OFFSET) as usize, header.word(at::DESIRED_LENGTH) as usize);
         let wanted = self.slots[self.slot_for(header)?].outgoing().get(offset..offset + len);
@@ -221,12 +210,7 @@ impl IscsiSession {
         Ok(())
     }
 
-    fn handle_status(
-        &mut self,
-        header: &PduHeader,
-        data: &[u8],
-        completed: &mut CompletedJobs,
-    ) -> Result<(), LinkError> {
+    fn handle_status(&mut self, header: &PduHeader, data: &[u8]) -> LinkResult {
         self.update_stat_sn(header);
         let index = self.slot_for(header)?;
         let slot = &self.slots[index];
@@ -259,11 +243,11 @@ impl IscsiSession {
             (_, scsi::CHECK_CONDITION) => IoReply::Failed(TargetError::Sense(sense)),
             (_, status) => IoReply::Failed(TargetError::Status(status)),
         };
-        self.complete(index, reply, completed);
+        self.complete(index, reply);
         Ok(())
     }
 
-    fn success_reply(&self, header: &PduHeader, slot: &TaskSlot) -> Result<IoReply, LinkError> {
+    fn success_reply(&self, header: &PduHeader, slot: &TaskSlot) -> LinkResult<IoReply> {
         let Some(job) = &slot.job else { return Ok(IoReply::LinkDown) };
         let residual = if header.flags() & UNDERFLOW == 0 { 0 } else { header.word(at::RESIDUAL) };
         let expected = slot.incoming_len() + slot.outgoing().len() as u32;
@@ -303,28 +287,24 @@ impl IscsiSession {
         })
     }
 
-    fn handle_abort_response(
-        &mut self,
-        header: &PduHeader,
-        completed: &mut CompletedJobs,
-    ) -> Result<(), LinkError> {
+    fn handle_abort_response(&mut self, header: &PduHeader) -> LinkResult {
         self.update_stat_sn(header);
         let task = header.word(at::TASK);
         if !self.is_aborting || self.aborted != Some(task ^ ABORT_BIT) {
             return protocol_error("a task management response arrived, but matches no request");
         }
         self.is_aborting = false;
-        completed.extend(self.held.take());
+        self.completed.extend(self.held.take());
         // After any response but "function complete", the task still gets a status of its own.
         if let Some(index) = self.find_slot(task & !ABORT_BIT).filter(|_| header.0[2] == 0) {
-            self.complete(index, IoReply::Aborted, completed);
+            self.complete(index, IoReply::Aborted);
         }
         Ok(())
     }
 }
 
 impl WireProtocol for IscsiSession {
-    fn submit(&mut self, mut job: IoJob, out: &mut Vec<u8>, _: &mut CompletedJobs) {
+    fn submit(&mut self, mut job: IoJob, out: &mut Vec<u8>) {
         let request = job.request;
         let (first, count) =
             (request.offset / u64::from(self.sector_bytes), request.len / self.sector_bytes);
@@ -361,12 +341,7 @@ impl WireProtocol for IscsiSession {
         self.dispatch(out);
     }
 
-    fn receive(
-        &mut self,
-        input: &[u8],
-        out: &mut Vec<u8>,
-        completed: &mut CompletedJobs,
-    ) -> Result<usize, LinkError> {
+    fn receive(&mut self, input: &[u8], out: &mut Vec<u8>) -> LinkResult<usize> {
         let Some((&header, rest)) = input.split_first_chunk() else { return Ok(0) };
         let header = PduHeader(header);
         let (part, len) = header.data_range()?;
@@ -378,10 +353,10 @@ impl WireProtocol for IscsiSession {
             self.params.max_cmd_sn = max_cmd_sn;
         }
         match header.opcode() {
-            DATA_IN => self.data_in(&header, data, completed)?,
+            DATA_IN => self.data_in(&header, data)?,
             R2T => self.data_out(&header, out)?,
-            RESPONSE => self.handle_status(&header, data, completed)?,
-            MANAGEMENT_RESPONSE => self.handle_abort_response(&header, completed)?,
+            RESPONSE => self.handle_status(&header, data)?,
+            MANAGEMENT_RESPONSE => self.handle_abort_response(&header)?,
             NOP_IN if header.word(at::TRANSFER) == NO_TAG => {}
             NOP_IN => {
                 let ping = header.word(at::TRANSFER);
@@ -394,9 +369,9 @@ impl WireProtocol for IscsiSession {
             ASYNC => self.update_stat_sn(&header),
             REJECT if self.is_data_of_aborted(data) => self.update_stat_sn(&header),
             REJECT => {
+                let reason = header.0[2];
                 return protocol_error(format!(
-                    "the target rejected a PDU, with reason code {:#04x}",
-                    header.0[2]
+                    "the target rejected a PDU, with reason {reason:#04x}"
                 ));
             }
             opcode => {
@@ -418,6 +393,10 @@ impl WireProtocol for IscsiSession {
         header.encode(&[], out);
         (self.aborted, self.is_aborting) = (Some(task), true);
         true
+    }
+
+    fn completed(&mut self) -> &mut CompletedJobs {
+        &mut self.completed
     }
 
     fn take_jobs(&mut self) -> Vec<IoJob> {
@@ -446,7 +425,7 @@ mod tests {
         out
     }
 
-    fn run_session(replies: &[u8]) -> Result<Vec<(IoJob, IoReply)>, LinkError> {
+    fn run_session(replies: &[u8]) -> LinkResult<Vec<(IoJob, IoReply)>> {
         let params = SessionParams {
             segment_bytes: 512,
             immediate_bytes: 0,

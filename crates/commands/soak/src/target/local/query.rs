@@ -40,11 +40,8 @@ impl SysfsDir {
             return Some(driver.file_name()?.to_string_lossy().into_owned());
         }
         let name = disk.file_name()?.to_str()?;
-        Some(
-            name.chars()
-                .take_while(|&letter| letter.is_ascii_alphabetic() || letter == '_')
-                .collect(),
-        )
+        let letters = name.chars().take_while(|&it| it.is_ascii_alphabetic() || it == '_');
+        Some(letters.collect())
     }
 }
 
@@ -96,11 +93,8 @@ pub(super) fn query_info(file: &File) -> Result<TargetInfo, OpenError> {
     let is_partition = sysfs.0.join("partition").try_exists()?;
     let is_mapped = sysfs.text("dm/uuid").is_some_and(|uuid| !uuid.starts_with("mpath-"));
     let identity = if is_file {
-        TargetIdentity::new(
-            "file",
-            &kernel,
-            &filesystem_type(extended_stat.stx_mnt_id).unwrap_or_default(),
-        )
+        let fs_type = filesystem_type(extended_stat.stx_mnt_id).unwrap_or_default();
+        TargetIdentity::new("file", &kernel, &fs_type)
     } else {
         let id = ["device/vendor", "device/model", "device/rev"]
             .map(|name| sysfs.text(name).unwrap_or_default());
@@ -121,10 +115,8 @@ pub(super) fn query_info(file: &File) -> Result<TargetInfo, OpenError> {
         IoFeature::Scsi if !is_file && !is_partition && !is_mapped => FeatureSupport::Unknown,
         _ => FeatureSupport::Unavailable,
     });
-    let (what, how) = (
-        if is_file { "a file" } else { "a block device" },
-        if is_direct { "with O_DIRECT" } else { "buffered" },
-    );
+    let what = if is_file { "a file" } else { "a block device" };
+    let how = if is_direct { "with O_DIRECT" } else { "buffered" };
     Ok(TargetInfo {
         identity,
         description: format!("{what}, {how}"),

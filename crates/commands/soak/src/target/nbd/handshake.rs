@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut};
 
 use crate::target::socket::HandshakeStream;
-use crate::target::{AbsentUnitReply, LinkError, OpenError, protocol_error};
+use crate::target::{AbsentUnitReply, LinkResult, OpenError, protocol_error};
 
 const NBDMAGIC: u64 = 0x4e42_444d_4147_4943;
 const OLDSTYLE: u64 = 0x0000_4202_8186_1253;
@@ -116,7 +116,7 @@ fn put_string(out: &mut Vec<u8>, text: &str) {
 }
 
 impl<T: HandshakeStream> Negotiation<T> {
-    pub(super) fn begin(mut stream: T) -> Result<Self, LinkError> {
+    pub(super) fn begin(mut stream: T) -> LinkResult<Self> {
         let greeting = stream.read_exact(16)?;
         let mut greeting = greeting.as_slice();
         let flags = match (greeting.try_get_u64()?, greeting.try_get_u64()?) {
@@ -151,7 +151,7 @@ impl<T: HandshakeStream> Negotiation<T> {
         option: u32,
         data: &[u8],
         expected: Option<u32>,
-    ) -> Result<OptionReply, LinkError> {
+    ) -> LinkResult<OptionReply> {
         self.send(option, data);
         let mut replies = Vec::new();
         while replies.len() < MAX_REPLIES {
@@ -196,7 +196,7 @@ impl<T: HandshakeStream> Negotiation<T> {
         self.option(OPT_STARTTLS, &[], None)?.map(drop).map_err(|error| error.to_open_error("TLS"))
     }
 
-    fn request_info(&mut self, option: u32, name: &str) -> Result<OptionReply, LinkError> {
+    fn request_info(&mut self, option: u32, name: &str) -> LinkResult<OptionReply> {
         let mut data = Vec::new();
         put_string(&mut data, name);
         data.put_slice(&[2, INFO_BLOCK_SIZE, INFO_DESCRIPTION].map(u16::to_be_bytes).concat());
@@ -217,7 +217,7 @@ impl<T: HandshakeStream> Negotiation<T> {
         })
     }
 
-    fn select_allocation_context(&mut self, name: &str) -> Result<Option<u32>, LinkError> {
+    fn select_allocation_context(&mut self, name: &str) -> LinkResult<Option<u32>> {
         let mut data = Vec::new();
         put_string(&mut data, name);
         data.put_u32(1);
@@ -264,7 +264,7 @@ impl<T: HandshakeStream> Negotiation<T> {
         &mut self,
         name: &str,
         mut export: ExportInfo,
-    ) -> Result<ExportInfo, LinkError> {
+    ) -> LinkResult<ExportInfo> {
         if self.flags.is_some() {
             export.style = export.style.max(1);
             self.send(OPT_EXPORT_NAME, name.as_bytes());
@@ -281,7 +281,7 @@ impl<T: HandshakeStream> Negotiation<T> {
     }
 }
 
-fn apply_info_replies(mut export: ExportInfo, infos: &[Vec<u8>]) -> Result<ExportInfo, LinkError> {
+fn apply_info_replies(mut export: ExportInfo, infos: &[Vec<u8>]) -> LinkResult<ExportInfo> {
     for info in infos {
         let mut info = info.as_slice();
         match (info.try_get_u16()?, info.len()) {

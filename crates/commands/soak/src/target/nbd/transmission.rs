@@ -3,7 +3,7 @@
 use bytes::{Buf, BufMut};
 
 use crate::target::network_link::{CompletedJobs, ReceivedRanges, WireProtocol};
-use crate::target::{IoFlag, IoJob, IoOp, IoReply, LinkError, TargetError, protocol_error};
+use crate::target::{IoFlag, IoJob, IoOp, IoReply, LinkResult, TargetError, protocol_error};
 
 const REQUEST_MAGIC: u32 = 0x2560_9513;
 const SIMPLE_MAGIC: u32 = 0x6744_6698;
@@ -43,6 +43,7 @@ struct RequestSlot {
 /// The protocol state of an NBD connection after its handshake.
 pub(super) struct NbdTransmission {
     slots: Vec<RequestSlot>,
+    completed: CompletedJobs,
     is_structured: bool,
     allocation_context: Option<u32>,
     /// Counts requests. The count is part of each cookie, so a duplicate reply is detected.
@@ -59,16 +60,12 @@ fn put_request(out: &mut Vec<u8>, flags: u16, kind: u16, cookie: u64, offset: u6
 }
 
 impl NbdTransmission {
-    pub(super) fn new(depth: usize, is_structured: bool, allocation: Option<u32>) -> Self {
-        Self {
-            slots: (0..depth).map(|_| RequestSlot::default()).collect(),
-            is_structured,
-            allocation_context: allocation,
-            sent: 0,
-        }
+    pub(super) fn new(depth: usize, is_structured: bool, allocation_context: Option<u32>) -> Self {
+        let slots = (0..depth).map(|_| RequestSlot::default()).collect();
+        Self { slots, completed: CompletedJobs::new(), is_structured, allocation_context, sent: 0 }
     }
 
-    fn slot(&mut self, cookie: u64) -> Result<&mut RequestSlot, LinkError> {
+    fn slot(&mut self, cookie: u64) -> LinkResult<&mut RequestSlot> {
         match self.slots.get_mut((cookie % (1 << TAG_BITS)) as usize) {
             Some(slot) if slot.cookie == cookie && slot.job.is_some() => Ok(slot),
             _ => protocol_error(format!(
@@ -77,11 +74,7 @@ impl NbdTransmission {
         }
     }
 
-    fn receive_simple(
-        &mut self,
-        input: &[u8],
-        completed: &mut CompletedJobs,
-    ) -> Result<usize, LinkError> {
+    fn receive_simple(&mut self, input: &[u8]) -> LinkResult<usize> {
         let (mut header, is_structured) = (&input[4..SIMPLE_HEADER_BYTES], self.is_structured);
         let error = header.try_get_u32()?;
         let slot = self.slot(header.try_get_u64()?)?;
@@ -107,14 +100,12 @@ impl NbdTransmission {
             _ => {}
         }
         slot.error = (error != 0).then_some(error);
-        slot.complete(completed).map(|()| len)
+        let finished = slot.finish()?;
+        self.completed.extend(finished);
+        Ok(len)
     }
 
-    fn receive_chunk(
-        &mut self,
-        input: &[u8],
-        completed: &mut CompletedJobs,
-    ) -> Result<usize, LinkError> {
+    fn receive_chunk(&mut self, input: &[u8]) -> LinkResult<usize> {
         let (mut header, allocation) = (&input[4..CHUNK_HEADER_BYTES], self.allocation_context);
         let (is_last, kind) = (header.try_get_u16()? & FLAG_DONE != 0, header.try_get_u16()?);
         let (slot, len) = (self.slot(header.try_get_u64()?)?, header.try_get_u32()? as usize);
@@ -189,13 +180,14 @@ impl NbdTransmission {
             }
         }
         if is_last {
-            slot.complete(completed)?;
+            let finished = slot.finish()?;
+            self.completed.extend(finished);
         }
         Ok(CHUNK_HEADER_BYTES + len)
     }
 }
 
-fn mark_zeros(job: &mut IoJob, mut extents: &[u8]) -> Result<(), LinkError> {
+fn mark_zeros(job: &mut IoJob, mut extents: &[u8]) -> LinkResult {
     let (total, wants_one) = (u64::from(job.request.len), job.request.flag == IoFlag::OnePiece);
     let mut at = 0;
     while !extents.is_empty() {
@@ -218,8 +210,8 @@ fn mark_zeros(job: &mut IoJob, mut extents: &[u8]) -> Result<(), LinkError> {
 }
 
 impl RequestSlot {
-    fn complete(&mut self, completed: &mut CompletedJobs) -> Result<(), LinkError> {
-        let Some(request) = self.job.as_ref().map(|job| job.request) else { return Ok(()) };
+    fn finish(&mut self) -> LinkResult<Option<(IoJob, IoReply)>> {
+        let Some(request) = self.job.as_ref().map(|job| job.request) else { return Ok(None) };
         let reply = match (self.error, request.op) {
             (Some(ESHUTDOWN), _) => {
                 return Err(std::io::Error::other("the server is shutting down").into());
@@ -236,13 +228,12 @@ impl RequestSlot {
             }
             (None, _) => IoReply::Done(request.len.into()),
         };
-        completed.extend(self.job.take().map(|job| (job, reply)));
-        Ok(())
+        Ok(self.job.take().map(|job| (job, reply)))
     }
 }
 
 impl WireProtocol for NbdTransmission {
-    fn submit(&mut self, job: IoJob, out: &mut Vec<u8>, _: &mut CompletedJobs) {
+    fn submit(&mut self, job: IoJob, out: &mut Vec<u8>) {
         let request = job.request;
         let kind = match request.op {
             IoOp::Read => 0,
@@ -273,27 +264,24 @@ impl WireProtocol for NbdTransmission {
         slot.job = Some(job);
     }
 
-    fn receive(
-        &mut self,
-        input: &[u8],
-        _: &mut Vec<u8>,
-        completed: &mut CompletedJobs,
-    ) -> Result<usize, LinkError> {
+    fn receive(&mut self, input: &[u8], _: &mut Vec<u8>) -> LinkResult<usize> {
         match input.first_chunk().copied().map(u32::from_be_bytes) {
-            Some(SIMPLE_MAGIC) if input.len() >= SIMPLE_HEADER_BYTES => {
-                self.receive_simple(input, completed)
-            }
+            Some(SIMPLE_MAGIC) if input.len() >= SIMPLE_HEADER_BYTES => self.receive_simple(input),
             Some(STRUCTURED_MAGIC) if !self.is_structured => protocol_error(
                 "the server sent a structured reply, although structured replies were not negotiated",
             ),
             Some(STRUCTURED_MAGIC) if input.len() >= CHUNK_HEADER_BYTES => {
-                self.receive_chunk(input, completed)
+                self.receive_chunk(input)
             }
             Some(SIMPLE_MAGIC | STRUCTURED_MAGIC) | None => Ok(0),
             Some(magic) => protocol_error(format!(
                 "a reply starts with {magic:#010x}, which is not an NBD magic number. The previous reply may have had too much or too little data"
             )),
         }
+    }
+
+    fn completed(&mut self) -> &mut CompletedJobs {
+        &mut self.completed
     }
 
     fn take_jobs(&mut self) -> Vec<IoJob> {
@@ -334,10 +322,7 @@ mod tests {
         .concat()
     }
 
-    fn run_session(
-        is_structured: bool,
-        replies: &[u8],
-    ) -> Result<Vec<(IoJob, IoReply)>, LinkError> {
+    fn run_session(is_structured: bool, replies: &[u8]) -> LinkResult<Vec<(IoJob, IoReply)>> {
         let requests =
             [(IoOp::Read, 6), (IoOp::BlockStatus, 2048), (IoOp::Write, 4), (IoOp::Flush, 0)]
                 .map(|(op, len)| IoRequest::new(op, 100, len, Dialect::Structured));
