@@ -413,7 +413,7 @@ fn shards_of_fs_crash_share_the_budget_and_their_findings_replay() {
 fn a_shard_stopped_by_its_findings_stays_incomplete_when_they_are_excused() {
     let Some(env) = crate::fs::root_env(&[]) else { return };
     let words = "fs crash ext4 --mount-options nobarrier --length 1 --shard 1/1 --evidence s";
-    env.run_with(&words.split(' ').collect::<Vec<_>>(), &[]).says("until enough had been found");
+    env.run_with(&words.split(' ').collect::<Vec<_>>(), &[]).says("until the limit of findings");
     fs::write(env.path("known"), "version = 1\n[[expect]]\nid = '*'\nreason = 'known'").unwrap();
     assert_eq!(
         env.run(&["merge", "s", "--expect", "known"]).ids("could-not-run"),

@@ -53,7 +53,7 @@ fn each_planted_fault_is_diagnosed() {
         let finding = ran.is("FAIL").checks(&[id]);
         // The socket's error depends on timing, and the omitted lines hold times or random bytes.
         let mut lines = finding.lines();
-        let headline = lines.next().unwrap().split(" was lost: ").next().unwrap();
+        let headline = lines.next().unwrap().split_inclusive(" was lost").next().unwrap();
         findings += &format!("{fault} {options}\n  {headline}\n");
         let labels = ["likely cause:", "read again:", "seen in:", "next:"];
         for line in lines.filter(|line| labels.iter().any(|it| line.trim().starts_with(it))) {
@@ -174,7 +174,7 @@ fn an_expected_failure_that_ends_the_run_is_could_not_run() {
 fn a_discard_that_wraps_at_4_gib_is_detected() {
     let env = TestEnv::new();
     planted::serve(&env, "trim-wraps", 8192 * MIB);
-    env.soak(NBD_URI, "-r 0,1K --exclude *").is("PASS");
+    env.soak(NBD_URI, "-r 0,1K --exclude * -s 1 -w 1 -q 1").is("PASS");
     let ran = env.soak(NBD_URI, "-r 8M,1K -e").fails_with(&["matrix/discard"]);
     assert_snapshot(&failure_messages(&ran));
 }
