@@ -154,7 +154,8 @@ impl CommandRunner<'_> {
         Ok(RecordSession::start(
             self.session_config(env),
             programs,
-            (self.mirror.root(), start),
+            self.mirror.root(),
+            start,
             self.workspace.spool(),
             mode,
             self.clock.clone(),

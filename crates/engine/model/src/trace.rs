@@ -116,6 +116,19 @@ pub enum Change {
     Ack { upto: usize },
 }
 
+impl Change {
+    /// The directories whose entries the change alters.
+    pub fn changed_dirs(&self) -> Vec<Inode> {
+        match self {
+            Self::Create { dentry: Some(dentry), .. }
+            | Self::Link { dentry, .. }
+            | Self::Unlink { dentry } => vec![dentry.dir],
+            Self::Rename { from, to } | Self::Exchange { from, to } => vec![from.dir, to.dir],
+            _ => Vec::new(),
+        }
+    }
+}
+
 /// How much of an inode a sync makes durable.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum SyncScope {

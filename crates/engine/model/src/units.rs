@@ -20,7 +20,8 @@ impl Inode {
     /// The data directory.
     pub const ROOT: Self = Self(0);
 
-    pub(crate) fn index(self) -> usize {
+    /// The number as an index into a table of inodes.
+    pub fn index(self) -> usize {
         self.0 as usize
     }
 }
@@ -113,6 +114,11 @@ impl ByteSpan {
         self.end <= self.start
     }
 
+    /// Whether `offset` is in the range.
+    pub fn contains(self, offset: u64) -> bool {
+        self.range().contains(&offset)
+    }
+
     /// The intersection of the two ranges, unless it is empty.
     pub fn overlap(self, other: Self) -> Option<Self> {
         let both = Self { start: self.start.max(other.start), end: self.end.min(other.end) };
@@ -145,7 +151,8 @@ impl ByteSpan {
         SectorRun { first: Sector(wide.start / SECTOR_BYTES), count: wide.len() / SECTOR_BYTES }
     }
 
-    pub(crate) fn range(self) -> Range<u64> {
+    /// The same offsets as a standard range.
+    pub fn range(self) -> Range<u64> {
         self.start..self.end
     }
 }

@@ -7,6 +7,8 @@ use brownout_dirtree::SnapshotError;
 use brownout_model::TreePath;
 use brownout_sys::ptrace::LaunchError;
 
+pub(crate) type Result<T, E = RecordError> = std::result::Result<T, E>;
+
 /// Why a workload could not be run or recorded. Each message gives the cause and the remedy.
 #[derive(Debug, thiserror::Error)]
 #[allow(missing_docs, reason = "the messages document the variants")]

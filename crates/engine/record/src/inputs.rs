@@ -5,55 +5,37 @@
 
 use std::collections::{BTreeSet, HashSet};
 use std::ffi::OsString;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::Receiver;
 use std::{fs, io};
 
 use brownout_model::RecordMode;
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
+use crate::error::Result;
 use crate::session::SyscallHandler;
 use crate::syscalls::{self, CopySource, DecodedCall, PathArg};
-use crate::tracee::{Tracee, if_exists};
-use crate::{PtraceSession, RecordError, SessionConfig, TracedProgram};
+use crate::tracee::{Tracee, if_exists, own_fd_path};
+use crate::{PtraceSession, SessionConfig, TracedProgram, TrackingSession};
 
-/// A ptrace session that reports which of the watched files its programs depend on.
-pub struct InputSession {
-    /// The session, through which the caller launches and waits for the programs.
-    pub session: PtraceSession,
-    inputs: Receiver<BTreeSet<PathBuf>>,
-}
-
-impl InputSession {
-    /// Spawns `programs`, held until they are launched. The `watched` paths must be canonical.
-    pub fn start(
-        config: SessionConfig<'_>,
-        programs: Vec<TracedProgram>,
-        watched: impl IntoIterator<Item = PathBuf>,
-    ) -> Result<Self, RecordError> {
-        let watched: HashSet<PathBuf> = watched.into_iter().collect();
-        let names = watched.iter().filter_map(|path| path.file_name()).map(Into::into).collect();
-        let mut absent = HashSet::new();
-        for path in &watched {
-            if metadata(path)?.is_none() {
-                absent.insert(path.clone());
-            }
+/// Spawns `programs`, held until they are launched. The session returns the `watched` files that
+/// the programs depend on. Those paths must be canonical.
+pub fn track_inputs(
+    config: SessionConfig<'_>,
+    programs: Vec<TracedProgram>,
+    watched: impl IntoIterator<Item = PathBuf>,
+) -> Result<TrackingSession<BTreeSet<PathBuf>>> {
+    let mut tracker = InputTracker::default();
+    for path in watched {
+        if metadata(&path)?.is_none() {
+            tracker.absent.insert(path.clone());
         }
-        let tracker = InputTracker { watched, names, absent, ..InputTracker::default() };
-        let rules = [
-            syscalls::seccomp_rules(&RecordMode::ListFaultSites),
-            syscalls::seccomp_rules(&RecordMode::Baseline),
-        ]
-        .concat();
-        let (session, read) = PtraceSession::start(config, programs, rules, |_| tracker)?;
-        Ok(Self { session, inputs: read })
+        tracker.names.extend(path.file_name().map(Into::into));
+        tracker.watched.insert(path);
     }
-
-    /// Kills any remaining tracees, and returns the watched files that the programs depend on.
-    pub fn finish(self) -> Result<BTreeSet<PathBuf>, RecordError> {
-        self.session.finish()?;
-        Ok(self.inputs.recv().map_err(io::Error::other)?)
-    }
+    let modes = [RecordMode::ListFaultSites, RecordMode::Baseline];
+    let rules = modes.iter().flat_map(syscalls::seccomp_rules).collect();
+    PtraceSession::start(config, programs, rules, |_| tracker)
 }
 
 /// Records how the tracees use each watched path.
@@ -89,11 +71,9 @@ impl InputTracker {
             .filter(|path| self.watched.contains(path)))
     }
 
-    fn record_use(&mut self, tracee: Tracee, name: &str, call: DecodedCall) -> io::Result<()> {
+    fn record_use(&mut self, tracee: Tracee, call: DecodedCall) -> io::Result<()> {
         match call {
-            DecodedCall::Inspect(target) if name == "readdir" => {
-                self.listed.extend(self.watched_path(tracee, target.at)?);
-            }
+            DecodedCall::ListDir(fd) => self.listed.extend(self.watched_fd(tracee, fd)?),
             DecodedCall::Read { fd, .. }
             | DecodedCall::Copy { from: CopySource { fd, .. }, .. }
             | DecodedCall::MapShared { fd, .. }
@@ -114,17 +94,12 @@ impl InputTracker {
                 }
             }
             DecodedCall::Unlink(at) | DecodedCall::Rename { to: at, .. } => {
-                self.record_replacement(tracee, at)?
+                if let Some(path) = self.watched_path(tracee, at)? {
+                    self.watched.remove(&path);
+                    self.written.insert(path);
+                }
             }
             _ => {}
-        }
-        Ok(())
-    }
-
-    fn record_replacement(&mut self, tracee: Tracee, at: PathArg) -> io::Result<()> {
-        if let Some(path) = self.watched_path(tracee, at)? {
-            self.watched.remove(&path);
-            self.written.insert(path);
         }
         Ok(())
     }
@@ -139,40 +114,40 @@ fn metadata(path: &Path) -> io::Result<Option<fs::Metadata>> {
 /// `dir` goes through `/proc` into the tracee's mount namespace. `canonicalize` would resolve that
 /// link and continue in our namespace, so we open the directory and ask the kernel for its name.
 fn canonical_dir(tracee: Tracee, dir: &Path) -> io::Result<Option<PathBuf>> {
-    use std::os::fd::AsRawFd;
-    use std::os::unix::fs::OpenOptionsExt;
     if tracee.stat(dir, true)?.is_none() {
         return Ok(None);
     }
     let opened = if_exists(fs::File::options().read(true).custom_flags(libc::O_PATH).open(dir))?;
-    opened.map(|dir| fs::read_link(format!("/proc/self/fd/{}", dir.as_raw_fd()))).transpose()
+    opened.map(|dir| fs::read_link(own_fd_path(&dir))).transpose()
 }
 
 impl SyscallHandler for InputTracker {
     type CallState = ();
     type Output = BTreeSet<PathBuf>;
 
-    fn on_entry(&mut self, tid: Tid, call: Syscall) -> Result<Option<()>, RecordError> {
-        if let Some(spec) = call.number.and_then(|number| syscalls::lookup(number, &call.arguments))
-        {
-            self.record_use(Tracee(tid), spec.name, (spec.decode)(&call.arguments))?;
+    fn on_entry(&mut self, tid: Tid, call: Syscall) -> Result<Option<()>> {
+        if call.number.is_none() {
+            // A 32-bit call cannot be decoded, so it may read any of the files.
+            self.read.extend(self.watched.drain());
+        } else if let Some((_, call)) = syscalls::decode(&call) {
+            self.record_use(Tracee(tid), call)?;
         }
         Ok(None)
     }
 
-    fn on_exit(&mut self, _: Tid, (): (), _: Registers) -> Result<(), RecordError> {
+    fn on_exit(&mut self, _: Tid, (): (), _: Registers) -> Result<()> {
         Ok(())
     }
 
-    fn finish(mut self) -> Result<BTreeSet<PathBuf>, RecordError> {
+    fn finish(mut self) -> Result<BTreeSet<PathBuf>> {
         // If a file did not exist at the start, the programs wrote whatever they read from it.
         self.read.retain(|path| !self.absent.contains(path));
         // A logger checks the size of the file that it appends to, but does not depend on its data.
         for path in self.inspected.into_iter().filter(|path| !self.written.contains(path)) {
             // Waiting for a socket or a lock file that a server recreates is not a dependency
             // either.
-            let is_input = |found: fs::Metadata| {
-                (found.is_file() || found.is_symlink()) && !self.absent.contains(&path)
+            let is_input = |file: fs::Metadata| {
+                (file.is_file() || file.is_symlink()) && !self.absent.contains(&path)
             };
             if metadata(&path)?.is_none_or(is_input) {
                 self.read.insert(path);
@@ -183,5 +158,20 @@ impl SyscallHandler for InputTracker {
         self.listed.retain(|dir| !self.absent.contains(dir) && !written_dirs.contains(&**dir));
         self.read.append(&mut self.listed);
         Ok(self.read)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_32_bit_program_may_have_read_any_watched_file() {
+        let mut tracker =
+            InputTracker { watched: ["/data".into()].into(), ..InputTracker::default() };
+        tracker
+            .on_entry(Tid(0), Syscall { number: None, arguments: [0; 6], instruction: 0 })
+            .unwrap();
+        assert_eq!(tracker.finish().unwrap(), ["/data".into()].into());
     }
 }

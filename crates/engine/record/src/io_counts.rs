@@ -5,11 +5,13 @@ use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use brownout_model::RecordMode;
 use brownout_sys::ProcessExit;
 use brownout_sys::ptrace::{Registers, SeccompRule, Syscall, Tid};
 
-use crate::numbers::ABSENT;
+use crate::error::Result;
 use crate::session::SyscallHandler;
+use crate::syscalls::{self, DecodedCall};
 use crate::tracee::{Tracee, if_exists};
 use crate::{PtraceSession, RecordError, SessionConfig, TracedProgram};
 
@@ -36,61 +38,20 @@ pub struct IoCounts {
     pub uncounted_api: Option<&'static str>,
 }
 
-/// Which of the [`IoCounts`] a system call adds to.
-#[derive(Clone, Copy)]
-enum CountedCall {
-    Open,
-    /// A data transfer, with the argument indices of the descriptors that it reads and writes.
-    Transfer(Option<usize>, Option<usize>),
-    Map,
-    Sync,
-    Msync,
-    SyncAll,
-    Rename,
-    Remove,
-    Uncounted(&'static str),
-}
-
-const CALLS: [(CountedCall, &[i64]); 13] = {
-    use crate::numbers::*;
-    [
-        (CountedCall::Open, &[SYS_open, SYS_creat, SYS_openat, SYS_openat2, SYS_open_by_handle_at]),
-        (
-            CountedCall::Transfer(Some(0), None),
-            &[SYS_read, SYS_pread64, SYS_readv, SYS_preadv, SYS_preadv2],
-        ),
-        (
-            CountedCall::Transfer(None, Some(0)),
-            &[SYS_write, SYS_pwrite64, SYS_writev, SYS_pwritev, SYS_pwritev2],
-        ),
-        (CountedCall::Transfer(Some(0), Some(2)), &[SYS_copy_file_range, SYS_splice]),
-        (CountedCall::Transfer(Some(1), Some(0)), &[SYS_sendfile]),
-        (CountedCall::Map, &[SYS_mmap]),
-        (CountedCall::Sync, &[SYS_fsync, SYS_fdatasync]),
-        (CountedCall::Msync, &[SYS_msync]),
-        (CountedCall::SyncAll, &[SYS_sync, SYS_syncfs]),
-        (CountedCall::Rename, &[SYS_rename, SYS_renameat, SYS_renameat2]),
-        (CountedCall::Remove, &[SYS_unlink, SYS_unlinkat, SYS_rmdir]),
-        (CountedCall::Uncounted("io_uring"), &[SYS_io_uring_setup]),
-        (CountedCall::Uncounted("io_submit"), &[SYS_io_submit]),
-    ]
-};
-
 struct IoCounter {
     counts: IoCounts,
+    files: CountedFiles,
+}
+
+/// Decides which files' I/O is counted. See [`count_io`].
+struct CountedFiles {
     own: Vec<PathBuf>,
     ignored: PathBuf,
 }
 
-impl IoCounter {
+impl CountedFiles {
     /// The metadata of the file that `fd` refers to, if I/O on that file is counted.
-    fn counted_file(
-        &self,
-        tid: Tid,
-        fd: u64,
-        is_changed: bool,
-    ) -> Result<Option<Metadata>, RecordError> {
-        let (tracee, fd) = (Tracee(tid), fd as i32);
+    fn get(&self, tracee: Tracee, fd: i32, is_changed: bool) -> Result<Option<Metadata>> {
         let Some(path) = if_exists(fs::read_link(tracee.fd_path(fd)))? else { return Ok(None) };
         let is_own = self.own.iter().any(|dir| path.starts_with(dir));
         let system = if is_changed || is_own { &SYSTEM_DIRS[4..] } else { &SYSTEM_DIRS };
@@ -103,80 +64,62 @@ impl IoCounter {
     }
 }
 
-fn is_sync_write(tid: Tid, call: &Syscall, fd: u64) -> Result<bool, RecordError> {
-    let has_sync_flag = call.number == Some(libc::SYS_pwritev2)
-        && call.arguments[5] as i32 & (libc::RWF_DSYNC | libc::RWF_SYNC) != 0;
-    let info = fs::File::open(Tracee(tid).proc_path(format!("fdinfo/{}", fd as i32)));
-    let open = if_exists(info.and_then(|info| Tracee::read_fd_info(&info)))?;
-    Ok(has_sync_flag || open.is_some_and(|open| open.flags & libc::O_DSYNC != 0))
-}
-
 impl SyscallHandler for IoCounter {
-    type CallState = (CountedCall, Syscall);
+    type CallState = Syscall;
     type Output = IoCounts;
 
-    fn on_entry(
-        &mut self,
-        tid: Tid,
-        call: Syscall,
-    ) -> Result<Option<Self::CallState>, RecordError> {
-        let number = call.number.ok_or(RecordError::Not64Bit)?;
-        let Some((kind, _)) = CALLS.iter().find(|(_, numbers)| numbers.contains(&number)) else {
-            return Ok(None);
-        };
+    fn on_entry(&mut self, tid: Tid, call: Syscall) -> Result<Option<Syscall>> {
+        call.number.ok_or(RecordError::Not64Bit)?;
         if_exists(tid.resume_until_return())?;
-        Ok(Some((*kind, call)))
+        Ok(Some(call))
     }
 
-    fn on_exit(
-        &mut self,
-        tid: Tid,
-        (kind, call): Self::CallState,
-        registers: Registers,
-    ) -> Result<(), RecordError> {
-        let (Ok(result), arguments) = (u64::try_from(registers.result), call.arguments) else {
-            return Ok(());
-        };
-        match kind {
-            CountedCall::Open => {
-                self.counts.opens += u64::from(self.counted_file(tid, result, false)?.is_some())
-            }
-            CountedCall::Transfer(from, to) => {
-                if let Some(from) = from
-                    && self.counted_file(tid, arguments[from], false)?.is_some()
-                {
-                    self.counts.read_bytes += result;
-                }
-                if let Some(to) = to
-                    && self.counted_file(tid, arguments[to], true)?.is_some()
-                {
-                    self.counts.written_bytes += result;
-                    self.counts.file_syncs += u64::from(is_sync_write(tid, &call, arguments[to])?);
-                }
-            }
-            CountedCall::Map => {
-                if arguments[3] as i32 & libc::MAP_ANONYMOUS == 0
-                    && self.counted_file(tid, arguments[4], false)?.is_some()
-                {
-                    self.counts.mapped_bytes += arguments[1];
-                }
-            }
-            CountedCall::Sync => match self.counted_file(tid, arguments[0], true)? {
-                Some(file) if file.is_dir() => self.counts.directory_syncs += 1,
-                file => self.counts.file_syncs += u64::from(file.is_some()),
-            },
-            CountedCall::Msync => {
-                self.counts.file_syncs += u64::from(arguments[2] as i32 & libc::MS_SYNC != 0)
-            }
-            CountedCall::SyncAll => self.counts.filesystem_syncs += 1,
-            CountedCall::Rename => self.counts.renames += 1,
-            CountedCall::Remove => self.counts.removes += 1,
-            CountedCall::Uncounted(api) => self.counts.uncounted_api = Some(api),
+    fn on_exit(&mut self, tid: Tid, syscall: Syscall, registers: Registers) -> Result<()> {
+        let Ok(result) = u64::try_from(registers.result) else { return Ok(()) };
+        let tracee = Tracee(tid);
+        let Self { counts, files } = self;
+        let reads = |fd: i32| files.get(tracee, fd, false).map(|file| file.is_some());
+
+        let call = syscalls::decode(&syscall).map(|(_, call)| call);
+        let is_open = matches!(call, Some(DecodedCall::Open { .. } | DecodedCall::Openat2 { .. }));
+        if is_open || syscall.number == Some(libc::SYS_open_by_handle_at) {
+            counts.opens += u64::from(reads(result as i32)?);
         }
+        let mut written = None;
+        match call {
+            Some(DecodedCall::Read { fd, .. }) if reads(fd)? => counts.read_bytes += result,
+            Some(DecodedCall::Write { fd, flags, .. }) => written = Some((fd, flags)),
+            Some(DecodedCall::Copy { fd, from, .. }) => {
+                counts.read_bytes += if reads(from.fd)? { result } else { 0 };
+                written = Some((fd, 0));
+            }
+            Some(DecodedCall::MapShared { fd, .. } | DecodedCall::MapPrivate(fd)) if reads(fd)? => {
+                counts.mapped_bytes += syscall.arguments[1]
+            }
+            Some(DecodedCall::Sync { fd, .. }) => match files.get(tracee, fd, true)? {
+                Some(file) if file.is_dir() => counts.directory_syncs += 1,
+                file => counts.file_syncs += u64::from(file.is_some()),
+            },
+            Some(DecodedCall::Msync(_)) => counts.file_syncs += 1,
+            Some(DecodedCall::SyncAll | DecodedCall::Syncfs(_)) => counts.filesystem_syncs += 1,
+            Some(DecodedCall::Rename { .. }) => counts.renames += 1,
+            Some(DecodedCall::Unlink(_)) => counts.removes += 1,
+            Some(DecodedCall::IoUringSetup) => counts.uncounted_api = Some("io_uring"),
+            Some(DecodedCall::IoSubmit { .. }) => counts.uncounted_api = Some("io_submit"),
+            _ => {}
+        }
+        if let Some((fd, flags)) = written
+            && files.get(tracee, fd, true)?.is_some()
+        {
+            counts.written_bytes += result;
+            counts.file_syncs +=
+                u64::from(tracee.fd_info(fd)?.is_some_and(|open| open.syncs_write(flags)));
+        }
+
         Ok(())
     }
 
-    fn finish(self) -> Result<IoCounts, RecordError> {
+    fn finish(self) -> Result<IoCounts> {
         Ok(self.counts)
     }
 }
@@ -188,17 +131,19 @@ impl SyscallHandler for IoCounter {
 pub fn count_io(
     config: SessionConfig<'_>,
     program: TracedProgram,
-    (own, ignored): (&[&Path], &Path),
+    own: &[&Path],
+    ignored: &Path,
     timeout: Duration,
-) -> Result<(ProcessExit, String, IoCounts), RecordError> {
-    let numbers = CALLS.iter().flat_map(|(_, numbers)| numbers.iter().copied());
-    let rules = numbers.filter(|&number| number != ABSENT).map(SeccompRule::Always).collect();
+) -> Result<(ProcessExit, String, IoCounts)> {
+    let mut rules = syscalls::seccomp_rules(&RecordMode::Baseline);
+    rules.push(SeccompRule::Always(libc::SYS_open_by_handle_at));
     let own = own.iter().filter(|dir| dir.parent().is_some()).map(|&dir| dir.to_owned()).collect();
-    let counter = IoCounter { counts: IoCounts::default(), own, ignored: ignored.to_owned() };
-    let (session, counts) = PtraceSession::start(config, vec![program], rules, |_| counter)?;
+    let files = CountedFiles { own, ignored: ignored.to_owned() };
+    let counter = IoCounter { counts: IoCounts::default(), files };
+    let counting = PtraceSession::start(config, vec![program], rules, |_| counter)?;
+    let session = &counting.session;
     session.launch(0);
     let exit = session.wait(0, timeout)?.unwrap_or(ProcessExit::TimedOut(timeout));
     let output = session.output(0);
-    session.finish()?;
-    Ok((exit, output, counts.recv().map_err(std::io::Error::other)?))
+    Ok((exit, output, counting.finish()?))
 }

@@ -5,8 +5,8 @@
 //! create. A seccomp filter stops the tasks at the system calls of interest. There are four uses:
 //!
 //! - [`RecordSession`] produces a [`Recording`], and can inject a fault.
-//! - [`UnrecordedSession`] only runs programs, and can report which byte ranges they wrote.
-//! - [`InputSession`] reports which of a set of files the programs read.
+//! - [`track_writes`] only runs programs, and can report which byte ranges they wrote.
+//! - [`track_inputs`] reports which of a set of files the programs read.
 //! - [`count_io`] counts a program's I/O on all files.
 //!
 //! The recorder keeps no file descriptor table. At each call it asks the kernel which inode is
@@ -27,12 +27,12 @@ mod session;
 mod stacks;
 mod syscalls;
 mod tracee;
-mod unrecorded;
+mod writes;
 
 pub use error::RecordError;
-pub use inputs::InputSession;
+pub use inputs::track_inputs;
 pub use io_counts::{IoCounts, count_io};
 pub use outside::OutsideChanges;
 pub use recording::{OpClock, RecordSession, Recording};
-pub use session::{PtraceSession, SessionConfig, TracedProgram};
-pub use unrecorded::UnrecordedSession;
+pub use session::{PtraceSession, SessionConfig, TracedProgram, TrackingSession};
+pub use writes::track_writes;

@@ -11,6 +11,7 @@ use brownout_model::{
 use brownout_sys::ByteSpool;
 use bytes::Bytes;
 
+use crate::error::Result;
 use crate::{OpClock, RecordError};
 
 const MAX_OPS: usize = 1_000_000;
@@ -20,7 +21,7 @@ const MAX_WRITTEN_BYTES: u64 = 16 << 30;
 #[derive(Clone, Copy)]
 pub(crate) struct CallOrigin {
     pub(crate) call: &'static str,
-    pub(crate) origin: OriginId,
+    pub(crate) id: OriginId,
 }
 
 /// The operations recorded so far, the tree that they give, and the inode of each real file.
@@ -41,14 +42,13 @@ pub(crate) struct OpLog {
 }
 
 impl OpLog {
-    pub(crate) fn new(
-        DirSnapshot { tree: start, inodes }: DirSnapshot,
-        spool: ByteSpool,
-        clock: Option<OpClock>,
-    ) -> Self {
-        let mut link_counts = vec![0; start.next_inode().0 as usize];
+    pub(crate) fn new(start: DirSnapshot, spool: ByteSpool, clock: Option<OpClock>) -> Self {
+        let DirSnapshot { tree: start, inodes } = start;
+        let mut link_counts = vec![0; start.next_inode().index()];
         link_counts[0] = 1;
-        start.paths().iter().for_each(|(_, _, inode)| link_counts[inode.0 as usize] += 1);
+        for (_, _, inode) in start.paths() {
+            link_counts[inode.index()] += 1;
+        }
         Self {
             tree: start.clone(),
             checkpoint: (CrashPoint(0), start.clone()),
@@ -85,7 +85,7 @@ impl OpLog {
 
     /// Whether `inode` has a name in the data directory.
     pub(crate) fn has_name(&self, inode: Inode) -> bool {
-        self.link_counts[inode.0 as usize] > 0
+        self.link_counts[inode.index()] > 0
     }
 
     /// The trace's inode for a real file, if the file belongs to the data directory.
@@ -121,18 +121,12 @@ impl OpLog {
             | Change::Zero { inode, .. }
             | Change::Shift { inode, .. }
             | Change::Resize { inode, .. } => self.unsynced.extend([inode]),
-            Change::Create { dentry: Some(dentry), .. }
-            | Change::Link { dentry, .. }
-            | Change::Unlink { dentry } => self.unsynced.extend([dentry.dir]),
-            Change::Rename { from, to } | Change::Exchange { from, to } => {
-                self.unsynced.extend([from.dir, to.dir])
-            }
             Change::Sync { inode, scope: SyncScope::InodeFlag } if !self.tree.is_dir(*inode) => {}
             Change::Sync { inode, scope } if !matches!(scope, SyncScope::Range(_)) => {
                 self.unsynced.remove(inode);
             }
             Change::SyncAll => self.unsynced.clear(),
-            _ => {}
+            _ => self.unsynced.extend(change.changed_dirs()),
         }
     }
 
@@ -150,14 +144,14 @@ impl OpLog {
         inode: Inode,
         offset: u64,
         data: &[u8],
-        caller: CallOrigin,
-    ) -> Result<&mut Op, RecordError> {
+        origin: CallOrigin,
+    ) -> Result<&mut Op> {
         self.written_bytes += data.len() as u64;
         if self.written_bytes > MAX_WRITTEN_BYTES {
             return Err(RecordError::Limit("16 GiB written"));
         }
         let data = self.store(data)?;
-        self.push(Change::Write { inode, offset, data }, caller)
+        self.push(Change::Write { inode, offset, data }, origin)
     }
 
     /// Copies `data` to the spool.
@@ -168,22 +162,14 @@ impl OpLog {
 
     /// Truncates some asynchronous writes to their actual `lengths`, and rebuilds the tree. No
     /// write before `oldest` may be shortened, either now or later.
-    pub(crate) fn shorten_writes(
-        &mut self,
-        lengths: &[(OpId, u64)],
-        oldest: OpId,
-    ) -> Result<(), RecordError> {
+    pub(crate) fn shorten_writes(&mut self, lengths: &[(OpId, u64)], oldest: OpId) -> Result<()> {
         for &(op, len) in lengths {
             if let Change::Write { data, .. } = &mut self.trace.ops[op.index()].change {
                 data.truncate(len as usize);
             }
         }
         let replay = |tree: &mut FileTree, ops: &[Op]| {
-            let applied = ops.iter().try_for_each(|op| tree.apply(&op.change));
-            applied.map_err(|cause| RecordError::Diverged {
-                call: "io_submit",
-                cause: cause.to_string(),
-            })
+            ops.iter().try_for_each(|op| apply(tree, &op.change, "io_submit"))
         };
         let (point, tree) = &mut self.checkpoint;
         replay(tree, &self.trace.ops[point.index()..oldest.index()])?;
@@ -193,11 +179,7 @@ impl OpLog {
     }
 
     /// Appends `change`, and returns the operation so that the caller can adjust its timing.
-    pub(crate) fn push(
-        &mut self,
-        change: Change,
-        caller: CallOrigin,
-    ) -> Result<&mut Op, RecordError> {
+    pub(crate) fn push(&mut self, change: Change, origin: CallOrigin) -> Result<&mut Op> {
         if self.trace.ops.len() == MAX_OPS {
             return Err(RecordError::Limit("1,000,000 operations"));
         }
@@ -207,28 +189,26 @@ impl OpLog {
             }
             _ => None,
         };
-        self.tree.apply(&change).map_err(|cause| RecordError::Diverged {
-            call: caller.call,
-            cause: cause.to_string(),
-        })?;
+        apply(&mut self.tree, &change, origin.call)?;
         match &change {
             Change::Create { dentry, .. } => self.link_counts.push(u32::from(dentry.is_some())),
-            Change::Link { inode, .. } => self.link_counts[inode.0 as usize] += 1,
+            Change::Link { inode, .. } => self.link_counts[inode.index()] += 1,
             _ => {}
         }
         self.update_unsynced(&change);
         // When a directory is moved out, every name under it leaves the data directory too.
         let mut unlinked: Vec<Inode> = unlinked.into_iter().collect();
         while let Some(inode) = unlinked.pop() {
-            self.link_counts[inode.0 as usize] =
-                self.link_counts[inode.0 as usize].saturating_sub(1);
+            self.link_counts[inode.index()] = self.link_counts[inode.index()].saturating_sub(1);
             if let Some(InodeBody::Dir(entries)) = self.tree.node(inode).map(|node| &node.body) {
                 unlinked.extend(entries.values());
             }
         }
         let index = self.trace.ops.len();
-        self.trace.push(change, caller.origin);
-        self.clock_values.extend(self.clock.as_ref().map(|clock| clock()));
+        self.trace.push(change, origin.id);
+        if let Some(clock) = &self.clock {
+            self.clock_values.push(clock());
+        }
         Ok(&mut self.trace.ops[index])
     }
 
@@ -240,4 +220,8 @@ impl OpLog {
     pub(crate) fn into_parts(self) -> (Trace, FileTree) {
         (self.trace, self.tree)
     }
+}
+
+fn apply(tree: &mut FileTree, change: &Change, call: &'static str) -> Result<()> {
+    tree.apply(change).map_err(|cause| RecordError::Diverged { call, cause: cause.to_string() })
 }

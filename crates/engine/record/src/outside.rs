@@ -103,8 +103,10 @@ impl OutsideTracker {
     }
 
     fn record_path(&mut self, path: Option<PathBuf>) {
-        if self.paths.len() < MAX_PATHS {
-            self.paths.extend(path.filter(|path| !is_runtime_path(path)));
+        if let Some(path) =
+            path.filter(|path| self.paths.len() < MAX_PATHS && !is_runtime_path(path))
+        {
+            self.paths.insert(path);
         }
     }
 

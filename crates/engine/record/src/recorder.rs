@@ -9,24 +9,26 @@ mod attrs;
 mod data;
 mod fault_sites;
 mod inject;
-mod inode_flags;
+
 mod mappings;
 mod names;
 mod reads;
 mod syncs;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use brownout_dirtree::FileIdentity;
-use brownout_model::{CrashPoint, FileTree, Inode, ReadCounts, RecordMode};
+use brownout_model::{Change, CrashPoint, FileTree, Inode, Op, ReadCounts, RecordMode};
 use brownout_sys::ptrace::{Registers, Syscall, Tid};
 
+use self::data::PendingData;
 use self::inject::{ExitAction, InjectedCall, InjectorState};
+use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
 use crate::outside::OutsideTracker;
 use crate::session::SyscallHandler;
@@ -44,7 +46,7 @@ const MAX_PREFETCH_BYTES: u64 = 1 << 20;
 /// The change that a running system call will have made if it succeeds.
 pub(crate) enum PendingChange {
     Name(names::PendingName),
-    Data(data::PendingData),
+    Data(PendingData),
     Attr(attrs::PendingAttr),
     Sync(syncs::PendingSync),
     Map(mappings::PendingMap),
@@ -79,6 +81,15 @@ struct SyscallReturn {
 }
 
 impl SyscallReturn {
+    /// The same call, under the name that the trace gives to one of its effects.
+    fn named(self, call: &'static str) -> Self {
+        Self { call, ..self }
+    }
+
+    fn with_result(self, result: i64) -> Self {
+        Self { registers: Registers { result, ..self.registers }, ..self }
+    }
+
     fn value(self) -> u64 {
         self.registers.result as u64
     }
@@ -101,8 +112,9 @@ pub(crate) struct SyscallRecorder {
     log: OpLog,
     origins: OriginTable,
     outside: OutsideTracker,
-    mapped_files: mappings::MappedFiles,
-    rings: aio::AioRings,
+    mapped: mappings::MappedFiles,
+    /// The AIO contexts that have requests in flight.
+    rings: HashMap<aio::RingId, aio::AioRing>,
     mode: RecordMode,
     flags: Arc<RecorderFlags>,
     injector: InjectorState,
@@ -139,8 +151,8 @@ impl SyscallRecorder {
             log,
             origins: OriginTable::default(),
             outside: OutsideTracker::default(),
-            mapped_files: mappings::MappedFiles::default(),
-            rings: aio::AioRings::default(),
+            mapped: mappings::MappedFiles::default(),
+            rings: HashMap::new(),
             mode,
             flags,
             injector: InjectorState::default(),
@@ -166,60 +178,55 @@ impl SyscallRecorder {
     /// The change that `call` will have made to the data directory if it succeeds.
     fn pending_change(
         &mut self,
-        tid: Tid,
+        tracee: Tracee,
         call: DecodedCall,
-    ) -> Result<Option<PendingChange>, RecordError> {
-        let tracee = Tracee(tid);
+    ) -> Result<Option<PendingChange>> {
+        use DecodedCall::*;
         self.poll_aio()?;
         Ok(match call {
-            DecodedCall::Open { .. }
-            | DecodedCall::Openat2 { .. }
-            | DecodedCall::MakeNode(_)
-            | DecodedCall::Bind { .. }
-            | DecodedCall::Link { .. }
-            | DecodedCall::Unlink(_)
-            | DecodedCall::Rename { .. } => self.enter_name(tracee, call)?.map(PendingChange::Name),
-            DecodedCall::Write { .. }
-            | DecodedCall::Copy { .. }
-            | DecodedCall::Reflink(_)
-            | DecodedCall::Fallocate { .. } => {
+            Open { .. }
+            | Openat2 { .. }
+            | MakeNode(_)
+            | Bind { .. }
+            | Link { .. }
+            | Unlink(_)
+            | Rename { .. } => self.enter_name(tracee, call)?.map(PendingChange::Name),
+            Write { .. } | Copy { .. } | Reflink(..) | Fallocate { .. } => {
                 self.enter_data(tracee, call)?.map(PendingChange::Data)
             }
-            DecodedCall::Resize { .. } => Some(
-                self.enter_data(tracee, call)?.map_or(PendingChange::NoChange, PendingChange::Data),
-            ),
-            DecodedCall::Attr { target, sets_time } => Some(
-                self.enter_attr(tracee, target, sets_time)?
-                    .map_or(PendingChange::NoChange, PendingChange::Attr),
-            ),
-            DecodedCall::Sync { .. }
-            | DecodedCall::SyncAll
-            | DecodedCall::Syncfs(_)
-            | DecodedCall::SyncFileRange { .. }
-            | DecodedCall::Msync(_) => self.enter_sync(tracee, call)?.map(PendingChange::Sync),
-            DecodedCall::MapShared { fd, writable } => {
+            Resize { .. } => {
+                let pending = self.enter_data(tracee, call)?;
+                Some(pending.map_or(PendingChange::NoChange, PendingChange::Data))
+            }
+            Attr(target, kind) => {
+                let pending = self.enter_attr(tracee, target, kind)?;
+                Some(pending.map_or(PendingChange::NoChange, PendingChange::Attr))
+            }
+            Sync { .. } | SyncAll | Syncfs(_) | SyncFileRange { .. } | Msync(_) => {
+                self.enter_sync(tracee, call)?.map(PendingChange::Sync)
+            }
+            MapShared { fd, writable } => {
                 self.enter_map(tracee, fd, writable)?.map(PendingChange::Map)
             }
-            DecodedCall::Mprotect(addresses) => {
+            Mprotect(addresses) => {
                 self.make_writable(tracee, addresses)?;
                 None
             }
-            DecodedCall::IoSubmit { context, count, list } => {
+            IoSubmit { context, count, list } => {
                 self.enter_submit(tracee, context, count, list)?.map(PendingChange::Aio)
             }
-            DecodedCall::IoDestroy(context) => {
-                self.enter_destroy(tracee, context)?.map(PendingChange::Aio)
-            }
-            DecodedCall::Read { .. }
-            | DecodedCall::MapPrivate(_)
-            | DecodedCall::Inspect(_)
-            | DecodedCall::Close(_)
-            | DecodedCall::AllocateMemory { .. } => None,
-            DecodedCall::IoUringSetup => {
-                // io_uring operations are invisible to ptrace. ENOSYS makes programs use a
-                // fallback.
+            IoDestroy(context) => self.enter_destroy(tracee, context)?.map(PendingChange::Aio),
+            Read { .. }
+            | MapPrivate(_)
+            | Inspect(_)
+            | ListDir(_)
+            | Close(_)
+            | Brk(_)
+            | MapMemory => None,
+            IoUringSetup => {
+                // ptrace cannot see io_uring's operations. ENOSYS makes programs use a fallback.
                 self.refused_io_uring = true;
-                if_exists(tid.skip_call(-i64::from(libc::ENOSYS)))?;
+                if_exists(tracee.0.skip_call(-i64::from(libc::ENOSYS)))?;
                 None
             }
         })
@@ -232,7 +239,7 @@ impl SyscallRecorder {
         call: &'static str,
         change: Option<&mut PendingChange>,
     ) -> io::Result<()> {
-        let Some(PendingChange::Data(data::PendingData::Write { source, prefetched, .. })) = change
+        let Some(PendingChange::Data(PendingData::Write { source, prefetched, .. })) = change
         else {
             return tid.resume_until_return();
         };
@@ -241,20 +248,14 @@ impl SyscallRecorder {
         let (tracee, registers) = (Tracee(tid), tid.registers()?);
         tid.resume_until_return()?;
         if let UserBuffer::Contiguous { len: len @ ..=MAX_PREFETCH_BYTES, .. } = *source {
-            *prefetched = Some((
-                self.origin(SyscallReturn { tracee, call, registers }, call)?,
-                tracee.read_buffer(*source, len)?,
-            ));
+            let origin = self.origin(SyscallReturn { tracee, call, registers })?;
+            *prefetched = Some((origin, tracee.read_buffer(*source, len)?));
         }
         Ok(())
     }
 
     /// Logs what a call did, now that it has returned.
-    fn log_change(
-        &mut self,
-        exit: SyscallReturn,
-        change: PendingChange,
-    ) -> Result<(), RecordError> {
+    fn log_change(&mut self, exit: SyscallReturn, change: PendingChange) -> Result<()> {
         match change {
             PendingChange::Sync(change) => self.exit_sync(exit, change),
             PendingChange::Aio(change) => self.exit_aio(exit, change),
@@ -271,33 +272,38 @@ impl SyscallRecorder {
     }
 
     /// The origin of a change, including its stack, which a finding may need to show.
-    fn origin(&mut self, exit: SyscallReturn, call: &'static str) -> io::Result<CallOrigin> {
+    fn origin(&mut self, exit: SyscallReturn) -> io::Result<CallOrigin> {
         self.writer_tasks.insert(exit.tracee.0);
         let stack = self.origins.stack(exit.tracee, exit.registers)?;
-        Ok(CallOrigin { call, origin: self.origins.intern(exit.tracee, call, stack)? })
+        self.origins.intern(exit.tracee, exit.call, stack)
     }
 
     /// The origin of an operation that findings never blame, so its stack is not unwound.
-    fn origin_without_stack(
-        &mut self,
-        tracee: Tracee,
-        call: &'static str,
-    ) -> io::Result<CallOrigin> {
-        Ok(CallOrigin { call, origin: self.origins.intern(tracee, call, RawStack::default())? })
+    fn origin_without_stack(&mut self, exit: SyscallReturn) -> io::Result<CallOrigin> {
+        self.origins.intern(exit.tracee, exit.call, RawStack::default())
     }
 
+    /// Logs `change` as an effect of the call `exit`.
+    fn log_call(&mut self, exit: SyscallReturn, change: Change) -> Result<&mut Op> {
+        let origin = self.origin(exit)?;
+        self.log.push(change, origin)
+    }
+
+    /// Like [`Tracee::fd_info`], but keeps the `fdinfo` file open for the next call.
     fn fd_info(&mut self, tracee: Tracee, fd: i32) -> io::Result<Option<FdInfo>> {
-        if let Some(info) = self.fdinfo_files.get(&(tracee.0, fd)) {
-            return if_exists(Tracee::read_fd_info(info));
+        if let Some(file) = self.fdinfo_files.get(&(tracee.0, fd)) {
+            return if_exists(FdInfo::read(file));
         }
-        let Some(info) = if_exists(File::open(tracee.proc_path(format_args!("fdinfo/{fd}"))))?
-        else {
-            return Ok(None);
-        };
+        let Some(file) = if_exists(tracee.open_fd_info(fd))? else { return Ok(None) };
         if self.fdinfo_files.len() == MAX_FDINFO_FILES {
             self.fdinfo_files.clear();
         }
-        if_exists(Tracee::read_fd_info(self.fdinfo_files.entry((tracee.0, fd)).or_insert(info)))
+        if_exists(FdInfo::read(self.fdinfo_files.entry((tracee.0, fd)).or_insert(file)))
+    }
+
+    /// The metadata of the file that `fd` refers to, if it is a regular file of the data directory.
+    fn data_file(&self, tracee: Tracee, fd: i32) -> io::Result<Option<Metadata>> {
+        Ok(tracee.stat_fd(fd)?.filter(|file| file.is_file() && self.log.inode(file).is_some()))
     }
 }
 
@@ -305,62 +311,57 @@ impl SyscallHandler for SyscallRecorder {
     type CallState = RunningCall;
     type Output = RecorderOutput;
 
-    fn on_entry(&mut self, tid: Tid, syscall: Syscall) -> Result<Option<RunningCall>, RecordError> {
-        let spec =
-            syscalls::lookup(syscall.number.ok_or(RecordError::Not64Bit)?, &syscall.arguments);
-        let Some(spec) = spec.filter(|_| !self.is_stopped()) else { return Ok(None) };
-        let (tracee, call) = (Tracee(tid), (spec.decode)(&syscall.arguments));
-        let mut change = self.pending_change(tid, call)?;
-        let injection = match self.mode {
-            RecordMode::Plain => None,
-            RecordMode::Baseline => {
-                self.count_read(tracee, call, syscall.arguments, change.as_ref()).map(|()| None)?
-            }
-            RecordMode::ListFaultSites | RecordMode::Inject(_) => {
-                self.inject(tracee, spec.name, call, syscall.arguments)?
-            }
+    fn on_entry(&mut self, tid: Tid, syscall: Syscall) -> Result<Option<RunningCall>> {
+        syscall.number.ok_or(RecordError::Not64Bit)?;
+        let Some((name, call)) = syscalls::decode(&syscall).filter(|_| !self.is_stopped()) else {
+            return Ok(None);
         };
+        let tracee = Tracee(tid);
+        let mut change = self.pending_change(tracee, call)?;
+        let mut injection = None;
+        match self.mode {
+            RecordMode::Plain => {}
+            RecordMode::Baseline => self.count_read(tracee, call, change.as_ref())?,
+            _ => injection = self.inject(tracee, name, call, syscall.arguments)?,
+        }
         let exit_action = match injection {
+            Some(InjectedCall::Altered(exit_action)) => Some(exit_action),
             Some(InjectedCall::Skipped(exit)) => {
                 // A failed sync drops dirty pages, which must be logged. A lying sync does nothing.
-                let failed = change.filter(|_| exit.registers.result < 0);
-                return failed
-                    .map_or(Ok(()), |change| self.log_change(exit, change))
-                    .map(|()| None);
+                if let Some(change) = change.filter(|_| exit.has_failed()) {
+                    self.log_change(exit, change)?;
+                }
+                return Ok(None);
             }
-            Some(InjectedCall::Altered(exit_action)) => Some(exit_action),
             None if change.is_none() => return Ok(None),
             None if self.can_skip_sync(tracee, call)? => {
-                let Some((change, registers)) = change.zip(if_exists(
-                    tid.registers().and_then(|now| tid.skip_call(0).map(|()| now)),
-                )?) else {
-                    return Ok(None);
-                };
-                let exit = SyscallReturn {
-                    tracee,
-                    call: spec.name,
-                    registers: Registers { result: 0, ..registers },
-                };
-                return self.log_change(exit, change).map(|()| None);
+                if let Some(change) = change
+                    && let Some(registers) = if_exists(tid.registers())?
+                    && if_exists(tid.skip_call(0))?.is_some()
+                {
+                    let entry = SyscallReturn { tracee, call: name, registers };
+                    self.log_change(entry.with_result(0), change)?;
+                }
+                return Ok(None);
             }
             None => None,
         };
-        if_exists(self.resume_call(tid, spec.name, change.as_mut()))?;
-        Ok(Some(RunningCall { call: spec.name, change, exit_action }))
+        if_exists(self.resume_call(tid, name, change.as_mut()))?;
+        Ok(Some(RunningCall { call: name, change, exit_action }))
     }
 
-    fn on_exit(
-        &mut self,
-        tid: Tid,
-        RunningCall { call, change, exit_action }: RunningCall,
-        registers: Registers,
-    ) -> Result<(), RecordError> {
-        let exit = SyscallReturn { tracee: Tracee(tid), call, registers };
-        if_exists(exit_action.map_or(Ok(()), |exit_action| exit_action.apply(exit)))?;
-        change.map_or(Ok(()), |change| self.log_change(exit, change))
+    fn on_exit(&mut self, tid: Tid, running: RunningCall, registers: Registers) -> Result<()> {
+        let exit = SyscallReturn { tracee: Tracee(tid), call: running.call, registers };
+        if let Some(action) = running.exit_action {
+            if_exists(action.apply(exit))?;
+        }
+        match running.change {
+            Some(change) => self.log_change(exit, change),
+            None => Ok(()),
+        }
     }
 
-    fn finish(mut self) -> Result<RecorderOutput, RecordError> {
+    fn finish(mut self) -> Result<RecorderOutput> {
         if !self.is_stopped() {
             self.log_stores(None)?;
         }
@@ -395,11 +396,8 @@ impl SyscallHandler for SyscallRecorder {
     }
 
     fn needs_only_result(call: &RunningCall) -> bool {
-        call.exit_action.is_none()
-            && matches!(
-                call.change,
-                Some(PendingChange::Data(data::PendingData::Write { prefetched: Some(_), .. }))
-            )
+        let Some(PendingChange::Data(data)) = &call.change else { return false };
+        call.exit_action.is_none() && matches!(data, PendingData::Write { prefetched: Some(_), .. })
     }
 
     fn on_program_spawned(&mut self, pid: Tid) -> io::Result<()> {
@@ -411,15 +409,15 @@ impl SyscallHandler for SyscallRecorder {
         self.tasks.insert(tid);
     }
 
-    fn on_task_exiting(&mut self) -> Result<(), RecordError> {
+    fn on_task_exiting(&mut self) -> Result<()> {
         self.poll_aio()
     }
 
-    fn forget_task(&mut self, tid: Tid, gone: bool) {
+    fn forget_task(&mut self, tid: Tid, exited: bool) {
         self.fdinfo_files.retain(|(owner, _), _| *owner != tid);
         self.origins.forget(tid);
         self.end_requests_of(tid);
-        if gone {
+        if exited {
             self.tasks.remove(&tid);
             self.writer_tasks.remove(&tid);
         }

@@ -11,9 +11,13 @@ use brownout_dirtree::{DirSnapshot, TreeDifference, first_difference};
 use brownout_model::{FaultHit, FaultSite, ReadCounts, RecordMode, Trace};
 use brownout_sys::ByteSpool;
 
+use crate::error::Result;
 use crate::op_log::OpLog;
 use crate::recorder::{RecorderFlags, RecorderOutput, SyscallRecorder};
-use crate::{OutsideChanges, PtraceSession, RecordError, SessionConfig, TracedProgram, syscalls};
+use crate::{
+    OutsideChanges, PtraceSession, RecordError, SessionConfig, TracedProgram, TrackingSession,
+    syscalls,
+};
 
 /// A monotonic counter that is sampled at each operation, such as a position in a block trace.
 pub type OpClock = Arc<dyn Fn() -> u64 + Send + Sync>;
@@ -57,28 +61,23 @@ impl RecordSession {
     pub fn start(
         config: SessionConfig<'_>,
         programs: Vec<TracedProgram>,
-        (real, start): (&Path, DirSnapshot),
+        real: &Path,
+        start: DirSnapshot,
         spool: ByteSpool,
         mode: RecordMode,
         clock: Option<OpClock>,
-    ) -> Result<Self, RecordError> {
+    ) -> Result<Self> {
         let started_at =
             if matches!(mode, RecordMode::Baseline) { 0 } else { brownout_dirtree::now_nanos() };
-        let (device, dir, rules) =
-            (fs::metadata(real)?.dev(), config.dir.to_owned(), syscalls::seccomp_rules(&mode));
+        let device = fs::metadata(real)?.dev();
+        let dir = config.dir.to_owned();
+        let rules = syscalls::seccomp_rules(&mode);
+        let log = OpLog::new(start, spool, clock);
         let flags = Arc::new(RecorderFlags::default());
-        let recorder_flags = Arc::clone(&flags);
-        let make_recorder = move |stdout| {
-            SyscallRecorder::new(
-                OpLog::new(start, spool, clock),
-                dir,
-                device,
-                stdout,
-                mode,
-                recorder_flags,
-            )
-        };
-        let (session, output) = PtraceSession::start(config, programs, rules, make_recorder)?;
+        let shared = Arc::clone(&flags);
+        let recorder = move |stdout| SyscallRecorder::new(log, dir, device, stdout, mode, shared);
+        let TrackingSession { session, output } =
+            PtraceSession::start(config, programs, rules, recorder)?;
         Ok(Self { session, output, flags, data_dir: real.to_owned(), started_at })
     }
 
@@ -94,7 +93,7 @@ impl RecordSession {
 
     /// Kills any remaining tracees and returns the recording. Unless [`Self::stop_recording`] was
     /// called, it first verifies that the trace gives the tree that is on disk.
-    pub fn finish(self) -> Result<Recording, RecordError> {
+    pub fn finish(self) -> Result<Recording> {
         let acks = self.session.finish()?;
         let RecorderOutput { mut recording, tree, acked } =
             self.output.recv().map_err(io::Error::other)?;
@@ -108,6 +107,7 @@ impl RecordSession {
                 return Err(RecordError::Incomplete { path, difference: description });
             }
         }
+        tracing::debug!(ops = recording.trace.ops.len(), acked, "finished a recording");
         recording.trace.acks = acks.into();
         Ok(recording)
     }

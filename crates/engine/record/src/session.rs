@@ -10,7 +10,6 @@ mod tracer;
 
 use std::collections::HashSet;
 use std::ffi::OsString;
-use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::process::Stdio;
@@ -27,6 +26,7 @@ use self::streams::OutputStreams;
 use self::tasks::{SharedTasks, TaskTable};
 pub(crate) use self::tracer::SyscallHandler;
 use crate::RecordError;
+use crate::error::Result;
 
 /// Stdout is a terminal only to make programs flush each line. These variables ask programs not to
 /// use colour or a pager.
@@ -71,78 +71,90 @@ pub struct PtraceSession {
     threads: Vec<JoinHandle<()>>,
 }
 
+/// A [`PtraceSession`] that learns a `T` from the system calls of its programs.
+pub struct TrackingSession<T> {
+    /// The session, through which the caller launches and waits for the programs.
+    pub session: PtraceSession,
+    pub(crate) output: Receiver<T>,
+}
+
+impl<T> TrackingSession<T> {
+    /// Kills any remaining tracees, and returns what the session learned.
+    pub fn finish(self) -> Result<T> {
+        self.session.finish()?;
+        Ok(self.output.recv().map_err(io::Error::other)?)
+    }
+}
+
 impl PtraceSession {
     /// Spawns `programs`, held until they are launched. `make_handler` is given the identity of the
-    /// acknowledgement terminal, if any. The handler's output can be received after the session
-    /// ends.
-    pub(crate) fn start<W: SyscallHandler>(
+    /// acknowledgement terminal, if any.
+    pub(crate) fn start<H: SyscallHandler>(
         config: SessionConfig<'_>,
         programs: Vec<TracedProgram>,
         rules: Vec<SeccompRule>,
-        make_handler: impl FnOnce(Option<FileIdentity>) -> W + Send + 'static,
-    ) -> Result<(Self, Receiver<W::Output>), RecordError> {
-        let acknowledging = programs.iter().any(|program| program.acknowledges);
-        let (acks, terminal): (Option<File>, Option<File>) = acknowledging
-            .then(brownout_sys::raw_terminal)
-            .transpose()
-            .map_err(RecordError::Terminal)?
-            .unzip();
-        let stdout =
-            terminal.as_ref().map(File::metadata).transpose()?.as_ref().map(FileIdentity::from);
+        make_handler: impl FnOnce(Option<FileIdentity>) -> H + Send + 'static,
+    ) -> Result<TrackingSession<H::Output>> {
+        let (mut acks, mut terminal, mut stdout) = (None, None, None);
+        if programs.iter().any(|program| program.acknowledges) {
+            let (reader, writer) = brownout_sys::raw_terminal().map_err(RecordError::Terminal)?;
+            stdout = Some(FileIdentity::from(&writer.metadata()?));
+            (acks, terminal) = (Some(reader), Some(writer));
+        }
         let (mut outputs, mut launches, mut names) = (Vec::new(), Vec::new(), Vec::new());
         for TracedProgram { argv, stdin, acknowledges } in programs {
+            tracing::debug!(?argv, dir = ?config.dir, "tracing a program");
             let (output, stderr) = io::pipe()?;
-            let (stdout, plain): (Stdio, &[(&str, &str)]) =
-                match terminal.as_ref().filter(|_| acknowledges) {
-                    Some(terminal) => (terminal.try_clone()?.into(), &PLAIN_OUTPUT_ENV),
-                    None => (stderr.try_clone()?.into(), &[]),
-                };
-            let plain = plain.iter().map(|(name, value)| (name.into(), value.into()));
-            let env: Vec<(OsString, OsString)> = plain.chain(config.env.iter().cloned()).collect();
+            let mut env: Vec<(OsString, OsString)> = Vec::new();
+            let stdout: Stdio = match &terminal {
+                Some(terminal) if acknowledges => {
+                    env.extend(PLAIN_OUTPUT_ENV.map(|(name, value)| (name.into(), value.into())));
+                    terminal.try_clone()?.into()
+                }
+                _ => stderr.try_clone()?.into(),
+            };
+            env.extend_from_slice(config.env);
             outputs.push(output);
             names.push(argv.first().cloned().unwrap_or_default());
             launches.push((argv, env, [stdin, stdout, stderr.into()]));
         }
-        let (tasks, streams) =
-            (Arc::new(SharedTasks::default()), Arc::new(OutputStreams::new(acks, outputs)?));
-        let ((pid_sender, pids), (output_sender, handler_output), (tracer_done, tracer_alive)) =
-            (mpsc::channel(), mpsc::channel(), io::pipe()?);
-        let (cwd, namespaces, tracer_tasks) =
-            (config.dir.to_owned(), config.namespaces, Arc::clone(&tasks));
-        // The tracer has its own thread, because the kernel kills the tracees when that thread
-        // ends.
-        let tracing = thread::Builder::new().spawn(move || {
-            let _guard = TracerExitGuard(&tracer_tasks, tracer_alive);
-            let launch =
-                |(argv, env, stdio): (Vec<OsString>, Vec<(OsString, OsString)>, [Stdio; 3])| {
-                    ptrace::launch(LaunchSpec {
-                        argv: &argv,
-                        cwd: &cwd,
-                        env: &env,
-                        stdio,
-                        rules: &rules,
-                        namespaces,
-                    })
-                };
-            let pids: Result<Vec<Tid>, _> = launches.into_iter().map(launch).collect();
-            let Ok(pids) = pids.map_err(|error| tracer_tasks.fail(error.into())) else { return };
-            tracer_tasks.add_held(&pids);
+        let mut session = Self {
+            tasks: Arc::default(),
+            streams: Arc::new(OutputStreams::new(acks, outputs)?),
+            programs: Vec::new(),
+            threads: Vec::new(),
+        };
+        let (pid_sender, pids) = mpsc::channel();
+        let (output_sender, output) = mpsc::channel();
+        let (tracer_done, alive) = io::pipe()?;
+        let (cwd, namespaces) = (config.dir.to_owned(), config.namespaces);
+        // The tracer has its own thread, because the kernel kills the tracees when that ends.
+        let tasks = Arc::clone(&session.tasks);
+        session.threads.push(thread::Builder::new().spawn(move || {
+            let _guard = TracerExitGuard { tasks: &tasks, _alive: alive };
+            let mut pids = Vec::new();
+            for (argv, env, stdio) in launches {
+                let (argv, cwd, env, rules) = (&argv[..], &*cwd, &env[..], &rules[..]);
+                match ptrace::launch(LaunchSpec { argv, cwd, env, stdio, rules, namespaces }) {
+                    Ok(pid) => pids.push(pid),
+                    Err(error) => return tasks.fail(error.into()),
+                }
+            }
+            tasks.add_held(&pids);
             // Sends on either channel fail only if the session has already been dropped.
             let _ = pid_sender.send(pids.clone());
-            match tracer::run(&pids, make_handler(stdout), &tracer_tasks) {
-                Ok(handler_output) => drop(output_sender.send(handler_output)),
-                Err(error) => tracer_tasks.fail(error),
+            match tracer::run(&pids, make_handler(stdout), &tasks) {
+                Ok(output) => drop(output_sender.send(output)),
+                Err(error) => tasks.fail(error),
             }
-        })?;
-        let mut session = Self { tasks, streams, programs: Vec::new(), threads: vec![tracing] };
+        })?);
         let (tasks, streams) = (Arc::clone(&session.tasks), Arc::clone(&session.streams));
-        let read_output = move || {
+        session.threads.push(thread::Builder::new().spawn(move || {
             streams.read_until_closed(&tracer_done).unwrap_or_else(|error| tasks.fail(error))
-        };
-        session.threads.push(thread::Builder::new().spawn(read_output)?);
+        })?);
         session.programs = pids.recv().unwrap_or_default().into_iter().zip(names).collect();
         session.tasks.table().take_failure()?;
-        Ok((session, handler_output))
+        Ok(TrackingSession { session, output })
     }
 
     /// Lets the held `program` execute.
@@ -155,7 +167,7 @@ impl PtraceSession {
         &self,
         timeout: Duration,
         mut probe: impl FnMut(&TaskTable) -> Option<T>,
-    ) -> Result<Option<T>, RecordError> {
+    ) -> Result<Option<T>> {
         let (started, mut table) = (Instant::now(), self.tasks.table());
         loop {
             if interrupt::is_requested() {
@@ -164,7 +176,7 @@ impl PtraceSession {
             table.take_failure()?;
             match (probe(&table), timeout.saturating_sub(started.elapsed())) {
                 (None, left) if !left.is_zero() => {
-                    table = self.tasks.wait(table, left.min(POLL_INTERVAL))
+                    self.tasks.changed.wait_for(&mut table, left.min(POLL_INTERVAL));
                 }
                 (value, _) => return Ok(value),
             }
@@ -172,26 +184,21 @@ impl PtraceSession {
     }
 
     /// Waits up to `timeout` for the first process of `program` to exit, and returns how it exited.
-    pub fn wait(
-        &self,
-        program: usize,
-        timeout: Duration,
-    ) -> Result<Option<ProcessExit>, RecordError> {
+    pub fn wait(&self, program: usize, timeout: Duration) -> Result<Option<ProcessExit>> {
         let (pid, name) = &self.programs[program];
-        match self.wait_until(timeout, |table| table.exit_status(*pid))? {
-            Some((_, false)) => {
-                Err(RecordError::NotExecuted { program: name.clone(), cause: self.output(program) })
-            }
-            status => Ok(status.map(|(exit, _)| exit)),
+        let exit = self.wait_until(timeout, |table| table.exits.get(pid).copied())?;
+        if exit.is_some() && !self.tasks.table().executed.contains(pid) {
+            let (program, cause) = (name.clone(), self.output(program));
+            return Err(RecordError::NotExecuted { program, cause });
         }
+        Ok(exit)
     }
 
     /// Waits up to `timeout` for every launched program and its descendants to exit. Returns
     /// whether they did.
-    pub fn wait_idle(&self, timeout: Duration) -> Result<bool, RecordError> {
-        Ok(self
-            .wait_until(timeout, |table| table.running().next().is_none().then_some(()))?
-            .is_some())
+    pub fn wait_idle(&self, timeout: Duration) -> Result<bool> {
+        let is_idle = |table: &TaskTable| table.running().next().is_none().then_some(());
+        Ok(self.wait_until(timeout, is_idle)?.is_some())
     }
 
     /// The start and the end of what `program` has printed, apart from acknowledgements.
@@ -201,7 +208,7 @@ impl PtraceSession {
 
     /// Sends SIGTERM to the running servers, and kills whatever remains after `grace`. Returns
     /// whether everything exited without being killed.
-    pub fn terminate_tracees(&self, grace: Duration) -> Result<bool, RecordError> {
+    pub fn terminate_tracees(&self, grace: Duration) -> Result<bool> {
         let (started, mut signalled) = (Instant::now(), HashSet::new());
         while started.elapsed() < grace {
             self.tasks.table().terminate_servers(&mut signalled)?;
@@ -209,19 +216,22 @@ impl PtraceSession {
                 return Ok(true);
             }
         }
-        self.kill_tracees().map(|()| false)
+        tracing::debug!(?grace, "the tracees ignored SIGTERM, so they are killed");
+        self.kill_tracees()?;
+        Ok(false)
     }
 
     /// Kills every running tracee. Programs that are still held can be launched afterwards.
-    pub fn kill_tracees(&self) -> Result<(), RecordError> {
+    pub fn kill_tracees(&self) -> Result<()> {
         self.wait_until(Duration::MAX, |table| {
-            (table.running().inspect(|tid| tid.kill()).count() == 0).then_some(())
-        })
-        .map(drop)
+            table.running().for_each(Tid::kill);
+            table.running().next().is_none().then_some(())
+        })?;
+        Ok(())
     }
 
     /// Kills every tracee, including held ones, and returns the acknowledged text.
-    pub(crate) fn finish(mut self) -> Result<Vec<u8>, RecordError> {
+    pub(crate) fn finish(mut self) -> Result<Vec<u8>> {
         self.kill_and_join();
         self.wait_until(Duration::ZERO, |_| Some(()))?;
         self.streams.acks()
@@ -229,9 +239,9 @@ impl PtraceSession {
 
     fn kill_and_join(&mut self) {
         self.tasks.kill_all();
-        self.threads.drain(..).for_each(|thread| {
-            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-        });
+        for thread in self.threads.drain(..) {
+            thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        }
     }
 }
 
@@ -242,13 +252,14 @@ impl Drop for PtraceSession {
 }
 
 /// Tells the other threads that the tracer thread has finished, even if it failed or panicked.
-struct TracerExitGuard<'a>(
-    &'a SharedTasks,
-    #[allow(dead_code, reason = "dropping it closes the pipe")] io::PipeWriter,
-);
+struct TracerExitGuard<'a> {
+    tasks: &'a SharedTasks,
+    /// The output thread stops when this pipe closes.
+    _alive: io::PipeWriter,
+}
 
 impl Drop for TracerExitGuard<'_> {
     fn drop(&mut self) {
-        self.0.mark_all_exited();
+        self.tasks.mark_all_exited();
     }
 }

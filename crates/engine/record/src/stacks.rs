@@ -18,6 +18,7 @@ use framehop::{FrameAddress, Unwinder};
 use self::arch::{NativeUnwinder, UnwindCache};
 use self::binary::{BinaryCache, BinaryId};
 use self::symbols::ElfSymbols;
+use crate::op_log::CallOrigin;
 use crate::tracee::{Tracee, if_exists};
 
 /// Enough frames to get through a language's standard library and a few layers of the program.
@@ -43,12 +44,13 @@ impl RawStack {
     }
 }
 
-/// An origin before symbolisation. `numbers` holds its process number and thread number.
+/// An origin before symbolisation.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct RawOrigin {
     call: &'static str,
     process: Arc<str>,
-    numbers: (u32, u32),
+    process_number: u32,
+    thread_number: u32,
     stack: Vec<CodeAddress>,
 }
 
@@ -99,12 +101,8 @@ impl OriginTable {
         let process = match self.processes.entry(leader) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(slot) => {
-                let name = printable(
-                    if_exists(fs::read(Tracee(leader).proc_path("comm")))?
-                        .unwrap_or_default()
-                        .trim_ascii_end(),
-                )
-                .into();
+                let comm = Tracee(leader).read_proc("comm")?;
+                let name = printable(comm.trim_ascii_end()).into();
                 let program =
                     if_exists(fs::read_link(Tracee(leader).proc_path("exe")))?.unwrap_or_default();
                 self.process_count += 1;
@@ -144,16 +142,19 @@ impl OriginTable {
         &mut self,
         tracee: Tracee,
         call: &'static str,
-        RawStack(stack): RawStack,
-    ) -> io::Result<OriginId> {
+        stack: RawStack,
+    ) -> io::Result<CallOrigin> {
         let (process, ..) = self.process(tracee)?;
-        let threads = process.threads.len() as u32;
-        let numbers = (process.number, *process.threads.entry(tracee.0).or_insert(threads));
-        let (origin, next) = (
-            RawOrigin { call, process: Arc::clone(&process.name), numbers, stack },
-            OriginId(self.ids.len() as u32),
-        );
-        Ok(*self.ids.entry(origin).or_insert(next))
+        let next_thread = process.threads.len() as u32;
+        let origin = RawOrigin {
+            call,
+            process: Arc::clone(&process.name),
+            process_number: process.number,
+            thread_number: *process.threads.entry(tracee.0).or_insert(next_thread),
+            stack: stack.0,
+        };
+        let next = OriginId(self.ids.len() as u32);
+        Ok(CallOrigin { call, id: *self.ids.entry(origin).or_insert(next) })
     }
 
     /// Symbolises every origin, and returns them in order of id.
@@ -161,32 +162,21 @@ impl OriginTable {
         let mut symbols: HashMap<BinaryId, ElfSymbols> = HashMap::new();
         let mut frames: HashMap<CodeAddress, Vec<StackFrame>> = HashMap::new();
         let mut origins = vec![OpOrigin::default(); self.ids.len()];
-        for (
-            RawOrigin { call, process, numbers: (process_number, thread_number), stack: addresses },
-            id,
-        ) in self.ids
-        {
+        for (raw, id) in self.ids {
             let mut stack = Vec::new();
-            for (binary, address) in addresses {
+            for address @ (binary, offset) in raw.stack {
                 if stack.len() < MAX_SHOWN_FRAMES {
-                    let symbols = symbols
-                        .entry(binary)
-                        .or_insert_with(|| ElfSymbols::load(self.binaries.get(binary)));
-                    stack.extend_from_slice(
-                        frames
-                            .entry((binary, address))
-                            .or_insert_with(|| symbols.own_frames(address)),
-                    );
+                    let load = || ElfSymbols::load(self.binaries.get(binary));
+                    let symbols = symbols.entry(binary).or_insert_with(load);
+                    let own = frames.entry(address).or_insert_with(|| symbols.own_frames(offset));
+                    stack.extend_from_slice(own);
                 }
             }
             stack.truncate(MAX_SHOWN_FRAMES);
-            origins[id.0 as usize] = OpOrigin {
-                call: call.to_owned(),
-                process: process.to_string(),
-                process_number,
-                thread_number,
-                stack,
-            };
+            let RawOrigin { process_number, thread_number, .. } = raw;
+            let (call, process) = (raw.call.to_owned(), raw.process.to_string());
+            origins[id.0 as usize] =
+                OpOrigin { call, process, process_number, thread_number, stack };
         }
         origins
     }
@@ -204,10 +194,8 @@ impl TracedProcess {
         let (mut window, mut window_span) = ([0; WINDOW_BYTES], ByteSpan::at(0, 0));
         let mut read = |address: u64| -> Result<u64, ()> {
             if window_span.overlap(ByteSpan::at(address, 8)).is_none_or(|part| part.len() < 8) {
-                window_span = ByteSpan::at(
-                    address,
-                    tracee.0.read_memory(address, &mut window).map_err(drop)? as u64,
-                );
+                let len = tracee.0.read_memory(address, &mut window).map_err(drop)?;
+                window_span = ByteSpan::at(address, len as u64);
             }
             let word = window[..window_span.len() as usize]
                 .get((address - window_span.start) as usize..)
@@ -236,15 +224,12 @@ impl TracedProcess {
         tracee: Tracee,
         binaries: &mut BinaryCache,
     ) -> io::Result<CodeRegion> {
-        let here = ByteSpan::at(address, 1);
-        if let Some(code) = self.code.iter().find(|code| code.addresses.overlap(here).is_some()) {
+        if let Some(code) = self.code.iter().find(|code| code.addresses.contains(address)) {
             return Ok(*code);
         }
-        let mapping = tracee
-            .mappings()?
-            .into_iter()
-            .find(|mapping| mapping.addresses.overlap(here).is_some());
-        let addresses = mapping.as_ref().map_or(here, |mapping| mapping.addresses);
+        let mapping = tracee.mapping_at(address)?;
+        let addresses =
+            mapping.as_ref().map_or(ByteSpan::at(address, 1), |mapping| mapping.addresses);
         let name = mapping.as_ref().and_then(|mapping| mapping.path.file_name());
         let is_loader = name.is_some_and(|name| name.as_encoded_bytes().starts_with(b"ld-linux"));
         let binary = mapping.filter(|mapping| mapping.executable).and_then(|mapping| {

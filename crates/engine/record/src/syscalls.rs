@@ -1,11 +1,15 @@
 //! The table of system calls that change or inspect files, and how to decode their arguments.
+//!
+//! Decoding is pure, and a [`DecodedCall`] says nothing about how the request was made. The entries
+//! of an AIO submission decode to the same type.
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use brownout_model::{ByteSpan, RecordMode, SyncScope};
-use brownout_sys::ptrace::SeccompRule;
+use brownout_sys::ptrace::{SeccompRule, Syscall};
 
+use self::DecodedCall::*;
 use crate::numbers::*;
 
 /// A path argument: a pointer to the string, and the directory descriptor for a relative path.
@@ -13,6 +17,13 @@ use crate::numbers::*;
 pub(crate) struct PathArg {
     pub(crate) dir: i32,
     pub(crate) pointer: u64,
+}
+
+impl PathArg {
+    /// The argument that means the descriptor `fd` itself.
+    pub(crate) fn of_fd(fd: i32) -> Self {
+        Self { dir: fd, pointer: 0 }
+    }
 }
 
 /// An argument that names an existing file. An empty or null path means the descriptor itself.
@@ -34,8 +45,27 @@ pub(crate) enum UserBuffer {
 pub(crate) struct CopySource {
     pub(crate) fd: i32,
     pub(crate) pointer: u64,
+    pub(crate) len: u64,
     /// The index of the call's length argument.
     pub(crate) len_argument: usize,
+}
+
+/// The input of a reflink ioctl.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum ReflinkSource {
+    Fd(i32),
+    /// The address of a `struct file_clone_range`, whose first field is the descriptor.
+    Range(u64),
+}
+
+/// Which attribute a call sets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum AttrKind {
+    ModeOrOwner,
+    Mtime,
+    SetXattr,
+    RemoveXattr,
+    InodeFlags,
 }
 
 /// A system call with its arguments decoded. Calls with the same effect share a variant.
@@ -73,6 +103,7 @@ pub(crate) enum DecodedCall {
         flags: i32,
     },
     /// An in-kernel copy to `fd`, at the offset stored at `pointer` unless that is null.
+    /// `sendfile` and `splice` may block on a pipe. `copy_file_range` never does.
     Copy {
         fd: i32,
         pointer: u64,
@@ -85,16 +116,16 @@ pub(crate) enum DecodedCall {
         into: UserBuffer,
         offset: Option<u64>,
     },
-    /// `stat`, `access`, `readlink` or `getdents`.
+    /// `stat`, `access` or `readlink`.
     Inspect(FileArg),
+    ListDir(i32),
     Close(i32),
-    /// `brk`, `mremap` or an anonymous `mmap`. `brk` fails by returning the old break, not an
-    /// error.
-    AllocateMemory {
-        is_brk: bool,
-    },
+    /// Sets the program break, or queries it if the address is 0.
+    Brk(u64),
+    /// `mremap` or an anonymous `mmap`.
+    MapMemory,
     /// A reflink ioctl. Its effect is read back from the file rather than predicted.
-    Reflink(i32),
+    Reflink(i32, ReflinkSource),
     Resize {
         target: FileArg,
         size: u64,
@@ -104,10 +135,7 @@ pub(crate) enum DecodedCall {
         mode: i32,
         span: ByteSpan,
     },
-    Attr {
-        target: FileArg,
-        sets_time: bool,
-    },
+    Attr(FileArg, AttrKind),
     Sync {
         fd: i32,
         scope: SyncScope,
@@ -138,11 +166,13 @@ pub(crate) enum DecodedCall {
 }
 
 /// One intercepted system call: its seccomp rule, its name in reports, and its argument decoder.
-pub(crate) struct SyscallSpec {
+struct SyscallSpec {
     rule: SeccompRule,
-    pub(crate) name: &'static str,
-    pub(crate) decode: fn(&[u64; 6]) -> DecodedCall,
+    name: &'static str,
+    decode: Decoder,
 }
+
+type Decoder = fn(&[u64; 6]) -> DecodedCall;
 
 /// The bit that distinguishes `O_TMPFILE` from `O_DIRECTORY`, which it includes.
 pub(crate) const TMPFILE_BIT: i32 = O_TMPFILE & !O_DIRECTORY;
@@ -168,84 +198,74 @@ fn fd(fd: u64) -> FileArg {
     path_at(fd, 0, 0)
 }
 
-fn attr(target: FileArg) -> DecodedCall {
-    DecodedCall::Attr { target, sets_time: false }
+fn buffer(a: &[u64; 6]) -> UserBuffer {
+    UserBuffer::Contiguous { pointer: a[1], len: a[2] }
 }
 
-fn time(target: FileArg) -> DecodedCall {
-    DecodedCall::Attr { target, sets_time: true }
+fn iovec(a: &[u64; 6]) -> UserBuffer {
+    UserBuffer::Iovec { pointer: a[1], count: a[2] }
 }
 
-fn writev(a: &[u64; 6], offset: Option<u64>, flags: u64) -> DecodedCall {
-    DecodedCall::Write {
-        fd: a[0] as i32,
-        source: UserBuffer::Iovec { pointer: a[1], count: a[2] },
-        offset,
-        flags: flags as i32,
-    }
-}
-
-fn read(a: &[u64; 6], offset: Option<u64>) -> DecodedCall {
-    DecodedCall::Read {
-        fd: a[0] as i32,
-        into: UserBuffer::Contiguous { pointer: a[1], len: a[2] },
-        offset,
-    }
-}
-
-fn readv(a: &[u64; 6], offset: Option<u64>) -> DecodedCall {
-    DecodedCall::Read {
-        fd: a[0] as i32,
-        into: UserBuffer::Iovec { pointer: a[1], count: a[2] },
-        offset,
-    }
+/// The offset of `preadv2` or `pwritev2`, for which -1 means the descriptor's position.
+fn optional_offset(offset: u64) -> Option<u64> {
+    (offset != u64::MAX).then_some(offset)
 }
 
 /// The seccomp rules that stop a tracee at the calls that `mode` needs to see.
 pub(crate) fn seccomp_rules(mode: &RecordMode) -> Vec<SeccompRule> {
     let rules_of = |specs: &'static [SyscallSpec]| specs.iter().map(|spec| spec.rule);
+    let mmap = |bits: i32| SeccompRule::AnyBit { number: SYS_mmap, argument: 3, bits: bits as u32 };
     let mut rules: Vec<SeccompRule> = rules_of(MODIFYING_CALLS).collect();
     if !matches!(mode, RecordMode::Plain) {
         rules.extend(rules_of(READ_CALLS).chain([SYS_open, SYS_openat].map(SeccompRule::Always)));
     }
-    if matches!(mode, RecordMode::Baseline) {
-        rules.push(SeccompRule::AnyBit { number: SYS_mmap, argument: 3, bits: MAP_PRIVATE as u32 });
-    }
-    if matches!(mode, RecordMode::ListFaultSites | RecordMode::Inject(_)) {
-        rules.extend(rules_of(FAULT_ONLY_CALLS).chain([SeccompRule::AnyBit {
-            number: SYS_mmap,
-            argument: 3,
-            bits: MAP_ANONYMOUS as u32,
-        }]));
+    match mode {
+        RecordMode::Plain => {}
+        RecordMode::Baseline => rules.push(mmap(MAP_PRIVATE)),
+        RecordMode::ListFaultSites | RecordMode::Inject(_) => {
+            rules.extend(rules_of(FAULT_ONLY_CALLS).chain([mmap(MAP_ANONYMOUS)]))
+        }
     }
     rules.retain(|rule| rule.number() != ABSENT);
     rules
 }
 
-/// Looks up a system call. It may be absent, because the tracee's own filter can stop it too.
-pub(crate) fn lookup(number: i64, arguments: &[u64; 6]) -> Option<&'static SyscallSpec> {
+/// The name and the decoded arguments of `syscall`. It is `None` for a 32-bit call, and for a call
+/// that is not in the table, at which the tracee's own filter can stop it too.
+pub(crate) fn decode(syscall: &Syscall) -> Option<(&'static str, DecodedCall)> {
     static BY_NUMBER: LazyLock<HashMap<i64, &SyscallSpec>> = LazyLock::new(|| {
-        [MODIFYING_CALLS, READ_CALLS, FAULT_ONLY_CALLS]
-            .into_iter()
-            .flatten()
-            .map(|spec| (spec.rule.number(), spec))
-            .filter(|(number, _)| *number != ABSENT)
-            .collect()
+        let specs = [MODIFYING_CALLS, READ_CALLS, FAULT_ONLY_CALLS].into_iter().flatten();
+        specs.map(|spec| (spec.rule.number(), spec)).collect()
     });
-    if number == SYS_ioctl {
-        let request = arguments[1] as u32;
-        return MODIFYING_CALLS.iter().find(
-            |spec| matches!(spec.rule, SeccompRule::Equal { value, .. } if value == request),
-        );
-    }
-    BY_NUMBER.get(&number).copied()
+    let number = syscall.number.filter(|&number| number != ABSENT)?;
+    let request = syscall.arguments[1] as u32;
+    let is_request = |rule| matches!(rule, SeccompRule::Equal { value, .. } if value == request);
+    let spec = match number == SYS_ioctl {
+        true => MODIFYING_CALLS.iter().find(|spec| is_request(spec.rule))?,
+        false => BY_NUMBER.get(&number)?,
+    };
+    Some((spec.name, (spec.decode)(&syscall.arguments)))
 }
 
-const fn always(
-    number: i64,
-    name: &'static str,
-    decode: fn(&[u64; 6]) -> DecodedCall,
-) -> SyscallSpec {
+/// Decodes a `struct iocb` that writes or syncs a file, assuming a little-endian machine.
+pub(crate) fn decode_iocb(iocb: [u64; 8]) -> Option<DecodedCall> {
+    const PWRITE: u16 = 1;
+    const FSYNC: u16 = 2;
+    const FDSYNC: u16 = 3;
+    const PWRITEV: u16 = 8;
+    let [_, key_and_flags, opcode_and_fd, pointer, len, offset, ..] = iocb;
+    let fd = (opcode_and_fd >> 32) as i32;
+    let source = match opcode_and_fd as u16 {
+        PWRITE => UserBuffer::Contiguous { pointer, len },
+        PWRITEV => UserBuffer::Iovec { pointer, count: len },
+        FSYNC => return Some(Sync { fd, scope: SyncScope::Full }),
+        FDSYNC => return Some(Sync { fd, scope: SyncScope::Data }),
+        _ => return None,
+    };
+    Some(Write { fd, source, offset: Some(offset), flags: (key_and_flags >> 32) as i32 })
+}
+
+const fn always(number: i64, name: &'static str, decode: Decoder) -> SyscallSpec {
     SyscallSpec { rule: SeccompRule::Always(number), name, decode }
 }
 
@@ -254,139 +274,130 @@ const fn any_bit(
     argument: u32,
     bits: i32,
     name: &'static str,
-    decode: fn(&[u64; 6]) -> DecodedCall,
+    decode: Decoder,
 ) -> SyscallSpec {
     SyscallSpec { rule: SeccompRule::AnyBit { number, argument, bits: bits as u32 }, name, decode }
 }
 
-const fn clone_ioctl(request: u32) -> SyscallSpec {
-    SyscallSpec {
-        rule: SeccompRule::Equal { number: SYS_ioctl, argument: 1, value: request },
-        name: "clone",
-        decode: |a| DecodedCall::Reflink(a[0] as i32),
-    }
-}
-
-const fn flags_ioctl(request: u32) -> SyscallSpec {
-    SyscallSpec {
-        rule: SeccompRule::Equal { number: SYS_ioctl, argument: 1, value: request },
-        name: "chattr",
-        decode: |a| attr(fd(a[0])),
-    }
+const fn on_ioctl(value: u32, name: &'static str, decode: Decoder) -> SyscallSpec {
+    SyscallSpec { rule: SeccompRule::Equal { number: SYS_ioctl, argument: 1, value }, name, decode }
 }
 
 #[rustfmt::skip]
 const MODIFYING_CALLS: &[SyscallSpec] = &[
-    always(SYS_write, "write", |a| DecodedCall::Write { fd: a[0] as i32, source: UserBuffer::Contiguous { pointer: a[1], len: a[2] }, offset: None, flags: 0 }),
-    always(SYS_pwrite64, "write", |a| DecodedCall::Write { fd: a[0] as i32, source: UserBuffer::Contiguous { pointer: a[1], len: a[2] }, offset: Some(a[3]), flags: 0 }),
-    always(SYS_writev, "write", |a| writev(a, None, 0)),
-    always(SYS_pwritev, "write", |a| writev(a, Some(a[3]), 0)),
-    always(SYS_pwritev2, "write", |a| writev(a, Some(a[3]).filter(|&offset| offset != u64::MAX), a[5])),
-    always(SYS_sendfile, "sendfile", |a| DecodedCall::Copy { fd: a[0] as i32, pointer: 0, may_block: true, from: CopySource { fd: a[1] as i32, pointer: a[2], len_argument: 3 } }),
-    always(SYS_splice, "splice", |a| DecodedCall::Copy { fd: a[2] as i32, pointer: a[3], may_block: true, from: CopySource { fd: a[0] as i32, pointer: a[1], len_argument: 4 } }),
-    always(SYS_copy_file_range, "copy", |a| DecodedCall::Copy { fd: a[2] as i32, pointer: a[3], may_block: false, from: CopySource { fd: a[0] as i32, pointer: a[1], len_argument: 4 } }),
-    clone_ioctl(FICLONE as u32),
-    clone_ioctl(FICLONERANGE as u32),
-    always(SYS_truncate, "truncate", |a| DecodedCall::Resize { target: path(a[0], true), size: a[1] }),
-    always(SYS_ftruncate, "truncate", |a| DecodedCall::Resize { target: fd(a[0]), size: a[1] }),
-    always(SYS_fallocate, "fallocate", |a| DecodedCall::Fallocate { fd: a[0] as i32, mode: a[1] as i32, span: ByteSpan::at(a[2], a[3]) }),
+    always(SYS_write, "write", |a| Write { fd: a[0] as i32, source: buffer(a), offset: None, flags: 0 }),
+    always(SYS_pwrite64, "write", |a| Write { fd: a[0] as i32, source: buffer(a), offset: Some(a[3]), flags: 0 }),
+    always(SYS_writev, "write", |a| Write { fd: a[0] as i32, source: iovec(a), offset: None, flags: 0 }),
+    always(SYS_pwritev, "write", |a| Write { fd: a[0] as i32, source: iovec(a), offset: Some(a[3]), flags: 0 }),
+    always(SYS_pwritev2, "write", |a| Write { fd: a[0] as i32, source: iovec(a), offset: optional_offset(a[3]), flags: a[5] as i32 }),
+    always(SYS_sendfile, "sendfile", |a| Copy { fd: a[0] as i32, pointer: 0, may_block: true, from: CopySource { fd: a[1] as i32, pointer: a[2], len: a[3], len_argument: 3 } }),
+    always(SYS_splice, "splice", |a| Copy { fd: a[2] as i32, pointer: a[3], may_block: true, from: CopySource { fd: a[0] as i32, pointer: a[1], len: a[4], len_argument: 4 } }),
+    always(SYS_copy_file_range, "copy", |a| Copy { fd: a[2] as i32, pointer: a[3], may_block: false, from: CopySource { fd: a[0] as i32, pointer: a[1], len: a[4], len_argument: 4 } }),
+    on_ioctl(FICLONE as u32, "clone", |a| Reflink(a[0] as i32, ReflinkSource::Fd(a[2] as i32))),
+    on_ioctl(FICLONERANGE as u32, "clone", |a| Reflink(a[0] as i32, ReflinkSource::Range(a[2]))),
+    always(SYS_truncate, "truncate", |a| Resize { target: path(a[0], true), size: a[1] }),
+    always(SYS_ftruncate, "truncate", |a| Resize { target: fd(a[0]), size: a[1] }),
+    always(SYS_fallocate, "fallocate", |a| Fallocate { fd: a[0] as i32, mode: a[1] as i32, span: ByteSpan::at(a[2], a[3]) }),
 
-    any_bit(SYS_open, 1, MODIFYING_OPEN_FLAGS, "open", |a| DecodedCall::Open { at: cwd(a[0]), flags: a[1] as i32 }),
-    any_bit(SYS_openat, 2, MODIFYING_OPEN_FLAGS, "open", |a| DecodedCall::Open { at: at(a[0], a[1]), flags: a[2] as i32 }),
-    always(SYS_openat2, "open", |a| DecodedCall::Openat2 { at: at(a[0], a[1]), how: a[2] }),
-    always(SYS_creat, "open", |a| DecodedCall::Open { at: cwd(a[0]), flags: O_CREAT | O_TRUNC }),
-    always(SYS_mkdir, "mkdir", |a| DecodedCall::MakeNode(cwd(a[0]))),
-    always(SYS_mkdirat, "mkdir", |a| DecodedCall::MakeNode(at(a[0], a[1]))),
-    always(SYS_mknod, "mknod", |a| DecodedCall::MakeNode(cwd(a[0]))),
-    always(SYS_mknodat, "mknod", |a| DecodedCall::MakeNode(at(a[0], a[1]))),
-    always(SYS_symlink, "symlink", |a| DecodedCall::MakeNode(cwd(a[1]))),
-    always(SYS_symlinkat, "symlink", |a| DecodedCall::MakeNode(at(a[1], a[2]))),
-    always(SYS_bind, "bind", |a| DecodedCall::Bind { pointer: a[1], len: a[2] }),
-    always(SYS_link, "link", |a| DecodedCall::Link { from: path(a[0], false), to: cwd(a[1]) }),
-    always(SYS_linkat, "link", |a| DecodedCall::Link {
+    any_bit(SYS_open, 1, MODIFYING_OPEN_FLAGS, "open", |a| Open { at: cwd(a[0]), flags: a[1] as i32 }),
+    any_bit(SYS_openat, 2, MODIFYING_OPEN_FLAGS, "open", |a| Open { at: at(a[0], a[1]), flags: a[2] as i32 }),
+    always(SYS_openat2, "open", |a| Openat2 { at: at(a[0], a[1]), how: a[2] }),
+    always(SYS_creat, "open", |a| Open { at: cwd(a[0]), flags: O_CREAT | O_TRUNC }),
+    always(SYS_mkdir, "mkdir", |a| MakeNode(cwd(a[0]))),
+    always(SYS_mkdirat, "mkdir", |a| MakeNode(at(a[0], a[1]))),
+    always(SYS_mknod, "mknod", |a| MakeNode(cwd(a[0]))),
+    always(SYS_mknodat, "mknod", |a| MakeNode(at(a[0], a[1]))),
+    always(SYS_symlink, "symlink", |a| MakeNode(cwd(a[1]))),
+    always(SYS_symlinkat, "symlink", |a| MakeNode(at(a[1], a[2]))),
+    always(SYS_bind, "bind", |a| Bind { pointer: a[1], len: a[2] }),
+    always(SYS_link, "link", |a| Link { from: path(a[0], false), to: cwd(a[1]) }),
+    always(SYS_linkat, "link", |a| Link {
         from: FileArg { at: at(a[0], a[1]), follow: a[4] as i32 & AT_SYMLINK_FOLLOW != 0 },
         to: at(a[2], a[3]),
     }),
-    always(SYS_unlink, "unlink", |a| DecodedCall::Unlink(cwd(a[0]))),
-    always(SYS_unlinkat, "unlink", |a| DecodedCall::Unlink(at(a[0], a[1]))),
-    always(SYS_rmdir, "rmdir", |a| DecodedCall::Unlink(cwd(a[0]))),
-    always(SYS_rename, "rename", |a| DecodedCall::Rename { from: cwd(a[0]), to: cwd(a[1]), flags: 0 }),
-    always(SYS_renameat, "rename", |a| DecodedCall::Rename { from: at(a[0], a[1]), to: at(a[2], a[3]), flags: 0 }),
-    always(SYS_renameat2, "rename", |a| DecodedCall::Rename { from: at(a[0], a[1]), to: at(a[2], a[3]), flags: a[4] as u32 }),
+    always(SYS_unlink, "unlink", |a| Unlink(cwd(a[0]))),
+    always(SYS_unlinkat, "unlink", |a| Unlink(at(a[0], a[1]))),
+    always(SYS_rmdir, "rmdir", |a| Unlink(cwd(a[0]))),
+    always(SYS_rename, "rename", |a| Rename { from: cwd(a[0]), to: cwd(a[1]), flags: 0 }),
+    always(SYS_renameat, "rename", |a| Rename { from: at(a[0], a[1]), to: at(a[2], a[3]), flags: 0 }),
+    always(SYS_renameat2, "rename", |a| Rename { from: at(a[0], a[1]), to: at(a[2], a[3]), flags: a[4] as u32 }),
 
-    always(SYS_chmod, "chmod", |a| attr(path(a[0], true))),
-    always(SYS_fchmod, "chmod", |a| attr(fd(a[0]))),
-    always(SYS_fchmodat, "chmod", |a| attr(path_at(a[0], a[1], 0))),
-    always(SYS_fchmodat2, "chmod", |a| attr(path_at(a[0], a[1], a[3]))),
-    always(SYS_chown, "chown", |a| attr(path(a[0], true))),
-    always(SYS_lchown, "chown", |a| attr(path(a[0], false))),
-    always(SYS_fchown, "chown", |a| attr(fd(a[0]))),
-    always(SYS_fchownat, "chown", |a| attr(path_at(a[0], a[1], a[4]))),
-    always(SYS_utime, "utime", |a| time(path(a[0], true))),
-    always(SYS_utimes, "utime", |a| time(path(a[0], true))),
-    always(SYS_futimesat, "utime", |a| time(path_at(a[0], a[1], 0))),
-    always(SYS_utimensat, "utime", |a| time(path_at(a[0], a[1], a[3]))),
-    always(SYS_setxattr, "setxattr", |a| attr(path(a[0], true))),
-    always(SYS_lsetxattr, "setxattr", |a| attr(path(a[0], false))),
-    always(SYS_fsetxattr, "setxattr", |a| attr(fd(a[0]))),
-    always(SYS_SETXATTRAT, "setxattr", |a| attr(path_at(a[0], a[1], a[2]))),
-    always(SYS_removexattr, "removexattr", |a| attr(path(a[0], true))),
-    always(SYS_lremovexattr, "removexattr", |a| attr(path(a[0], false))),
-    always(SYS_fremovexattr, "removexattr", |a| attr(fd(a[0]))),
-    always(SYS_REMOVEXATTRAT, "removexattr", |a| attr(path_at(a[0], a[1], a[2]))),
-    flags_ioctl(FS_IOC_SETFLAGS as u32),
-    flags_ioctl(FS_IOC_FSSETXATTR),
-    always(SYS_FILE_SETATTR, "chattr", |a| attr(path_at(a[0], a[1], a[4]))),
+    always(SYS_chmod, "chmod", |a| Attr(path(a[0], true), AttrKind::ModeOrOwner)),
+    always(SYS_fchmod, "chmod", |a| Attr(fd(a[0]), AttrKind::ModeOrOwner)),
+    always(SYS_fchmodat, "chmod", |a| Attr(path_at(a[0], a[1], 0), AttrKind::ModeOrOwner)),
+    always(SYS_fchmodat2, "chmod", |a| Attr(path_at(a[0], a[1], a[3]), AttrKind::ModeOrOwner)),
+    always(SYS_chown, "chown", |a| Attr(path(a[0], true), AttrKind::ModeOrOwner)),
+    always(SYS_lchown, "chown", |a| Attr(path(a[0], false), AttrKind::ModeOrOwner)),
+    always(SYS_fchown, "chown", |a| Attr(fd(a[0]), AttrKind::ModeOrOwner)),
+    always(SYS_fchownat, "chown", |a| Attr(path_at(a[0], a[1], a[4]), AttrKind::ModeOrOwner)),
+    always(SYS_utime, "utime", |a| Attr(path(a[0], true), AttrKind::Mtime)),
+    always(SYS_utimes, "utime", |a| Attr(path(a[0], true), AttrKind::Mtime)),
+    always(SYS_futimesat, "utime", |a| Attr(path_at(a[0], a[1], 0), AttrKind::Mtime)),
+    always(SYS_utimensat, "utime", |a| Attr(path_at(a[0], a[1], a[3]), AttrKind::Mtime)),
+    always(SYS_setxattr, "setxattr", |a| Attr(path(a[0], true), AttrKind::SetXattr)),
+    always(SYS_lsetxattr, "setxattr", |a| Attr(path(a[0], false), AttrKind::SetXattr)),
+    always(SYS_fsetxattr, "setxattr", |a| Attr(fd(a[0]), AttrKind::SetXattr)),
+    always(SYS_SETXATTRAT, "setxattr", |a| Attr(path_at(a[0], a[1], a[2]), AttrKind::SetXattr)),
+    always(SYS_removexattr, "removexattr", |a| Attr(path(a[0], true), AttrKind::RemoveXattr)),
+    always(SYS_lremovexattr, "removexattr", |a| Attr(path(a[0], false), AttrKind::RemoveXattr)),
+    always(SYS_fremovexattr, "removexattr", |a| Attr(fd(a[0]), AttrKind::RemoveXattr)),
+    always(SYS_REMOVEXATTRAT, "removexattr", |a| Attr(path_at(a[0], a[1], a[2]), AttrKind::RemoveXattr)),
+    on_ioctl(FS_IOC_SETFLAGS as u32, "chattr", |a| Attr(fd(a[0]), AttrKind::InodeFlags)),
+    on_ioctl(FS_IOC_FSSETXATTR, "chattr", |a| Attr(fd(a[0]), AttrKind::InodeFlags)),
+    always(SYS_FILE_SETATTR, "chattr", |a| Attr(path_at(a[0], a[1], a[4]), AttrKind::InodeFlags)),
 
-    always(SYS_fsync, "fsync", |a| DecodedCall::Sync { fd: a[0] as i32, scope: SyncScope::Full }),
-    always(SYS_fdatasync, "fdatasync", |a| DecodedCall::Sync { fd: a[0] as i32, scope: SyncScope::Data }),
-    always(SYS_sync, "sync", |_| DecodedCall::SyncAll),
-    always(SYS_syncfs, "syncfs", |a| DecodedCall::Syncfs(a[0] as i32)),
-    always(SYS_sync_file_range, "sync_file_range", |a| DecodedCall::SyncFileRange {
+    always(SYS_fsync, "fsync", |a| Sync { fd: a[0] as i32, scope: SyncScope::Full }),
+    always(SYS_fdatasync, "fdatasync", |a| Sync { fd: a[0] as i32, scope: SyncScope::Data }),
+    always(SYS_sync, "sync", |_| SyncAll),
+    always(SYS_syncfs, "syncfs", |a| Syncfs(a[0] as i32)),
+    always(SYS_sync_file_range, "sync_file_range", |a| SyncFileRange {
         fd: a[0] as i32,
         awaited: (a[3] as u32 & (SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WAIT_AFTER) != 0)
             .then(|| if a[2] == 0 { ByteSpan { start: a[1].min(ByteSpan::ALL.end), ..ByteSpan::ALL } } else { ByteSpan::at(a[1], a[2]) }),
     }),
 
     any_bit(SYS_mmap, 3, MAP_SHARED, "store", |a| match a[3] as i32 & MAP_ANONYMOUS {
-        0 if a[3] as i32 & MAP_SHARED == 0 => DecodedCall::MapPrivate(a[4] as i32),
-        0 => DecodedCall::MapShared { fd: a[4] as i32, writable: a[2] as i32 & PROT_WRITE != 0 },
-        _ => DecodedCall::AllocateMemory { is_brk: false },
+        0 if a[3] as i32 & MAP_SHARED == 0 => MapPrivate(a[4] as i32),
+        0 => MapShared { fd: a[4] as i32, writable: a[2] as i32 & PROT_WRITE != 0 },
+        _ => MapMemory,
     }),
-    any_bit(SYS_mprotect, 2, PROT_WRITE, "store", |a| DecodedCall::Mprotect(ByteSpan::at(a[0], a[1]))),
-    any_bit(SYS_pkey_mprotect, 2, PROT_WRITE, "store", |a| DecodedCall::Mprotect(ByteSpan::at(a[0], a[1]))),
-    any_bit(SYS_msync, 2, MS_SYNC, "msync", |a| DecodedCall::Msync(ByteSpan::at(a[0], a[1]))),
+    any_bit(SYS_mprotect, 2, PROT_WRITE, "store", |a| Mprotect(ByteSpan::at(a[0], a[1]))),
+    any_bit(SYS_pkey_mprotect, 2, PROT_WRITE, "store", |a| Mprotect(ByteSpan::at(a[0], a[1]))),
+    any_bit(SYS_msync, 2, MS_SYNC, "msync", |a| Msync(ByteSpan::at(a[0], a[1]))),
 
-    always(SYS_io_submit, "io_submit", |a| DecodedCall::IoSubmit { context: a[0], count: a[1], list: a[2] }),
-    always(SYS_io_destroy, "io_destroy", |a| DecodedCall::IoDestroy(a[0])),
-    always(SYS_io_uring_setup, "io_uring_setup", |_| DecodedCall::IoUringSetup),
+    always(SYS_io_submit, "io_submit", |a| IoSubmit { context: a[0], count: a[1], list: a[2] }),
+    always(SYS_io_destroy, "io_destroy", |a| IoDestroy(a[0])),
+    always(SYS_io_uring_setup, "io_uring_setup", |_| IoUringSetup),
 ];
 
 #[rustfmt::skip]
 const READ_CALLS: &[SyscallSpec] = &[
-    always(SYS_read, "read", |a| read(a, None)),
-    always(SYS_pread64, "read", |a| read(a, Some(a[3]))),
-    always(SYS_readv, "read", |a| readv(a, None)),
-    always(SYS_preadv, "read", |a| readv(a, Some(a[3]))),
-    always(SYS_preadv2, "read", |a| readv(a, Some(a[3]).filter(|&offset| offset != u64::MAX))),
+    always(SYS_read, "read", |a| Read { fd: a[0] as i32, into: buffer(a), offset: None }),
+    always(SYS_pread64, "read", |a| Read { fd: a[0] as i32, into: buffer(a), offset: Some(a[3]) }),
+    always(SYS_readv, "read", |a| Read { fd: a[0] as i32, into: iovec(a), offset: None }),
+    always(SYS_preadv, "read", |a| Read { fd: a[0] as i32, into: iovec(a), offset: Some(a[3]) }),
+    always(SYS_preadv2, "read", |a| Read { fd: a[0] as i32, into: iovec(a), offset: optional_offset(a[3]) }),
 ];
 
 /// Calls that are intercepted only so that faults can be injected into them.
 #[rustfmt::skip]
 const FAULT_ONLY_CALLS: &[SyscallSpec] = &[
-    always(SYS_stat, "stat", |a| DecodedCall::Inspect(path(a[0], true))),
-    always(SYS_lstat, "stat", |a| DecodedCall::Inspect(path(a[0], false))),
-    always(SYS_fstat, "stat", |a| DecodedCall::Inspect(fd(a[0]))),
-    always(SYS_newfstatat, "stat", |a| DecodedCall::Inspect(path_at(a[0], a[1], a[3]))),
-    always(SYS_statx, "stat", |a| DecodedCall::Inspect(path_at(a[0], a[1], a[2]))),
-    always(SYS_access, "access", |a| DecodedCall::Inspect(path(a[0], true))),
-    always(SYS_faccessat, "access", |a| DecodedCall::Inspect(path_at(a[0], a[1], 0))),
-    always(SYS_faccessat2, "access", |a| DecodedCall::Inspect(path_at(a[0], a[1], a[3]))),
-    always(SYS_readlink, "readlink", |a| DecodedCall::Inspect(path(a[0], false))),
-    always(SYS_readlinkat, "readlink", |a| DecodedCall::Inspect(FileArg { at: at(a[0], a[1]), follow: false })),
-    always(SYS_getdents, "readdir", |a| DecodedCall::Inspect(fd(a[0]))),
-    always(SYS_getdents64, "readdir", |a| DecodedCall::Inspect(fd(a[0]))),
-    always(SYS_close, "close", |a| DecodedCall::Close(a[0] as i32)),
-    always(SYS_brk, "allocate", |_| DecodedCall::AllocateMemory { is_brk: true }),
-    always(SYS_mremap, "allocate", |_| DecodedCall::AllocateMemory { is_brk: false }),
+    always(SYS_stat, "stat", |a| Inspect(path(a[0], true))),
+    always(SYS_lstat, "stat", |a| Inspect(path(a[0], false))),
+    always(SYS_fstat, "stat", |a| Inspect(fd(a[0]))),
+    always(SYS_newfstatat, "stat", |a| Inspect(path_at(a[0], a[1], a[3]))),
+    always(SYS_statx, "stat", |a| Inspect(path_at(a[0], a[1], a[2]))),
+    always(SYS_access, "access", |a| Inspect(path(a[0], true))),
+    always(SYS_faccessat, "access", |a| Inspect(path_at(a[0], a[1], 0))),
+    always(SYS_faccessat2, "access", |a| Inspect(path_at(a[0], a[1], a[3]))),
+    always(SYS_readlink, "readlink", |a| Inspect(path(a[0], false))),
+    always(SYS_readlinkat, "readlink", |a| Inspect(FileArg { at: at(a[0], a[1]), follow: false })),
+    always(SYS_getdents, "readdir", |a| ListDir(a[0] as i32)),
+    always(SYS_getdents64, "readdir", |a| ListDir(a[0] as i32)),
+    always(SYS_close, "close", |a| Close(a[0] as i32)),
+    always(SYS_brk, "allocate", |a| Brk(a[0])),
+    always(SYS_mremap, "allocate", |_| MapMemory),
 ];
+
+#[cfg(test)]
+mod tests;

@@ -2,12 +2,16 @@
 //!
 //! A result of `None` means that the task's own system call cannot succeed either, or that the task
 //! has been killed. Any other failure to inspect the task is an error.
+//!
+//! `/proc` is parsed here as bytes, because the `procfs` crate rejects a process or a mapped file
+//! whose name is not UTF-8.
 
 mod paths;
 
 use std::ffi::OsString;
 use std::fs::{self, File, Metadata};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
@@ -24,17 +28,15 @@ const PATH_MAX: usize = 4096;
 /// Turns the errors that mean "no such file, address or task" into `None`.
 pub(crate) fn if_exists<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     use libc::{EFAULT, ELOOP, ENAMETOOLONG, ENOENT, ENOTDIR, ESRCH};
-    match result {
-        Err(error)
-            if matches!(
-                error.raw_os_error(),
-                Some(ENOENT | ENOTDIR | ELOOP | ENAMETOOLONG | EFAULT | ESRCH)
-            ) =>
-        {
-            Ok(None)
-        }
-        result => result.map(Some),
+    match result.as_ref().err().and_then(io::Error::raw_os_error) {
+        Some(ENOENT | ENOTDIR | ELOOP | ENAMETOOLONG | EFAULT | ESRCH) => Ok(None),
+        _ => result.map(Some),
     }
+}
+
+/// A path to the file that our own descriptor `fd` refers to.
+pub(crate) fn own_fd_path(fd: &impl AsRawFd) -> PathBuf {
+    format!("/proc/self/fd/{}", fd.as_raw_fd()).into()
 }
 
 /// An open file's position and flags, from `/proc/TID/fdinfo`.
@@ -42,6 +44,29 @@ pub(crate) fn if_exists<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 pub(crate) struct FdInfo {
     pub(crate) position: u64,
     pub(crate) flags: i32,
+}
+
+impl FdInfo {
+    /// Parses an open `/proc/TID/fdinfo` file. Each call reads the current values.
+    pub(crate) fn read(file: &File) -> io::Result<Self> {
+        let mut text = [0; 96];
+        let len = file.read_at(&mut text, 0)?;
+        let mut words = str::from_utf8(&text[..len]).unwrap_or_default().split_ascii_whitespace();
+        let position = words.nth(1).and_then(|word| word.parse().ok());
+        let flags = words.nth(1).and_then(|word| i32::from_str_radix(word, 8).ok());
+        let (position, flags) = position.zip(flags).ok_or(io::ErrorKind::InvalidData)?;
+        Ok(Self { position, flags })
+    }
+
+    /// Whether a write with these `RWF_` flags is synchronous. `O_SYNC` includes `O_DSYNC`.
+    pub(crate) fn syncs_write(self, rwf_flags: i32) -> bool {
+        self.flags & libc::O_DSYNC != 0 || rwf_flags & (libc::RWF_SYNC | libc::RWF_DSYNC) != 0
+    }
+
+    /// Whether a shared mapping of the descriptor could ever be written.
+    pub(crate) fn is_read_write(self) -> bool {
+        self.flags & libc::O_ACCMODE == libc::O_RDWR
+    }
 }
 
 /// One line of `/proc/TID/maps`.
@@ -78,17 +103,26 @@ impl Tracee {
         if fd < 0 { Ok(None) } else { if_exists(fs::metadata(self.fd_path(fd))) }
     }
 
-    /// Parses an open `/proc/TID/fdinfo` file. Each call reads the current values.
-    pub(crate) fn read_fd_info(info: &File) -> io::Result<FdInfo> {
-        let mut text = [0; 96];
-        let len = info.read_at(&mut text, 0)?;
-        let mut words = str::from_utf8(&text[..len]).unwrap_or_default().split_ascii_whitespace();
-        let position = words.nth(1).and_then(|word| word.parse().ok());
-        let flags = words.nth(1).and_then(|word| i32::from_str_radix(word, 8).ok());
-        position
-            .zip(flags)
-            .map(|(position, flags)| FdInfo { position, flags })
-            .ok_or(io::ErrorKind::InvalidData.into())
+    /// The position and flags of the descriptor `fd`.
+    pub(crate) fn fd_info(self, fd: i32) -> io::Result<Option<FdInfo>> {
+        if_exists(self.open_fd_info(fd).and_then(|file| FdInfo::read(&file)))
+    }
+
+    pub(crate) fn open_fd_info(self, fd: i32) -> io::Result<File> {
+        File::open(self.proc_path(format_args!("fdinfo/{fd}")))
+    }
+
+    /// The contents of `/proc/TID/{entry}`, which are empty if the task has exited.
+    pub(crate) fn read_proc(self, entry: impl std::fmt::Display) -> io::Result<Vec<u8>> {
+        Ok(if_exists(fs::read(self.proc_path(entry)))?.unwrap_or_default())
+    }
+
+    /// The word at `address`, or `None` if that is null or not mapped.
+    pub(crate) fn read_word(self, address: u64) -> io::Result<Option<u64>> {
+        if address == 0 {
+            return Ok(None);
+        }
+        Ok(if_exists(self.read_words(address))?.map(|[word]| word))
     }
 
     /// Reads exactly `buffer.len()` bytes of the tracee's memory.
@@ -116,20 +150,13 @@ impl Tracee {
 
     /// The total length of `source` in bytes.
     pub(crate) fn length(self, source: UserBuffer) -> io::Result<u64> {
-        Ok(if_exists(self.segments(source))?
-            .iter()
-            .flatten()
-            .fold(0, |sum: u64, [_, len]| sum.saturating_add(*len)))
+        Ok(total_len(&if_exists(self.segments(source))?.unwrap_or_default()))
     }
 
     /// Reads the contents of `source`, up to `max_len` bytes.
     pub(crate) fn read_buffer(self, source: UserBuffer, max_len: u64) -> io::Result<Vec<u8>> {
         let segments = self.segments(source)?;
-        let mut bytes = vec![
-            0;
-            segments.iter().fold(0, |sum: u64, [_, len]| sum.saturating_add(*len)).min(max_len)
-                as usize
-        ];
+        let mut bytes = vec![0; total_len(&segments).min(max_len) as usize];
         let mut rest = bytes.as_mut_slice();
         for [address, len] in segments {
             let (segment, after) = rest.split_at_mut(rest.len().min(len as usize));
@@ -175,9 +202,14 @@ impl Tracee {
         Ok(self.stat(&path, follow)?.map(|metadata| (metadata, path, follow)))
     }
 
+    /// The metadata of the file that `target` names.
+    pub(crate) fn stat_file(self, target: FileArg) -> io::Result<Option<Metadata>> {
+        Ok(self.resolve_file(target)?.map(|(metadata, ..)| metadata))
+    }
+
     /// The memory map of the tracee's process. It is empty if the process has exited.
     pub(crate) fn mappings(self) -> io::Result<Vec<MemoryMapping>> {
-        let text = if_exists(fs::read(self.proc_path("maps")))?.unwrap_or_default();
+        let text = self.read_proc("maps")?;
         let parse = |line: &[u8]| {
             let mut fields = line.splitn(6, |&byte| byte == b' ');
             let mut field = || str::from_utf8(fields.next()?).ok();
@@ -196,16 +228,19 @@ impl Tracee {
         Ok(text.split(|&byte| byte == b'\n').filter_map(parse).collect())
     }
 
+    /// The mapping that contains `address`.
+    pub(crate) fn mapping_at(self, address: u64) -> io::Result<Option<MemoryMapping>> {
+        Ok(self.mappings()?.into_iter().find(|mapping| mapping.addresses.contains(address)))
+    }
+
     /// The file ranges at `addresses` that the tracee can store to or `msync`. Each file is given
     /// by its [`MemoryMapping::file_key`].
     ///
     /// `maps` also lists a `MAP_SHARED` mapping of a read-only descriptor as shared. But the kernel
     /// does not give it `VM_SHARED`, so `msync` skips it and returns 0.
     pub(crate) fn shared_ranges(self, addresses: ByteSpan) -> io::Result<Vec<(String, ByteSpan)>> {
-        let addresses = ByteSpan::at(
-            addresses.start,
-            addresses.len().min(1 << 60).next_multiple_of(page_bytes()),
-        );
+        let len = addresses.len().min(1 << 60).next_multiple_of(page_bytes());
+        let addresses = ByteSpan::at(addresses.start, len);
         let mut ranges = Vec::new();
         for mapping in self.mappings()?.into_iter().filter(|mapping| mapping.shared) {
             let Some(part) = mapping.addresses.overlap(addresses) else { continue };
@@ -221,10 +256,9 @@ impl Tracee {
     /// link in `map_files` shows this, and reading the mode needs no privilege.
     fn has_writable_descriptor(self, mapping: &MemoryMapping) -> io::Result<bool> {
         let ByteSpan { start, end } = mapping.addresses;
-        let link = if_exists(fs::symlink_metadata(
-            self.proc_path(format_args!("map_files/{start:x}-{end:x}")),
-        ));
-        Ok(link?.is_some_and(|link| link.mode() & libc::S_IWUSR != 0))
+        let link = self.proc_path(format_args!("map_files/{start:x}-{end:x}"));
+        let link = if_exists(fs::symlink_metadata(link))?;
+        Ok(link.is_some_and(|link| link.mode() & libc::S_IWUSR != 0))
     }
 
     /// Whether the tracee's stdin is a pipe that the workload created, as for `cat` in `app | cat`.
@@ -246,8 +280,12 @@ impl Tracee {
 
     /// The task id in the field `label` of `/proc/TID/status`.
     fn status_tid(self, label: &[u8]) -> io::Result<Option<Tid>> {
-        let status = if_exists(fs::read(self.proc_path("status")))?.unwrap_or_default();
+        let status = self.read_proc("status")?;
         let field = status.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(label));
         Ok(field.and_then(|digits| str::from_utf8(digits).ok()?.parse().ok()).map(Tid))
     }
+}
+
+fn total_len(segments: &[[u64; 2]]) -> u64 {
+    segments.iter().fold(0, |sum, [_, len]| sum.saturating_add(*len))
 }

@@ -422,7 +422,8 @@ impl<'a> SampleRunner<'a> {
         let work = match count_io(
             surroundings,
             TracedProgram::new(&spec.argv),
-            (&own_dirs, &self.workspace.metrics_file),
+            &own_dirs,
+            &self.workspace.metrics_file,
             spec.timeout * 10,
         ) {
             Err(RecordError::Interrupted) => return Err(ReaperError::Interrupted.into()),

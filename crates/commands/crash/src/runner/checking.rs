@@ -8,7 +8,7 @@ use brownout_explore::{
     CheckInput, CheckMode, CheckResult, FailureKind, FileDigests, GlobList, ObservedReads,
     RecoveryOutcome, Rejection, Step,
 };
-use brownout_record::{InputSession, PtraceSession, TracedProgram, UnrecordedSession};
+use brownout_record::{track_inputs, PtraceSession, TracedProgram, track_writes};
 
 use super::{CommandRunner, SessionProgram, WriteMonitor};
 use crate::Error;
@@ -93,7 +93,7 @@ impl CommandRunner<'_> {
         }
         let (mut programs, env) = (Vec::new(), self.check_env());
         let ids = ProgramIds::add(commands, is_monitored, &mut programs);
-        let traced = UnrecordedSession::start(self.session_config(&env), programs, is_monitored)?;
+        let traced = track_writes(self.session_config(&env), programs, is_monitored)?;
         let result =
             self.recover_and_check(input, ids.in_session(&traced.session), mode, timeout)?;
         if let Some(written) = traced.finish()? {
@@ -124,7 +124,7 @@ impl CommandRunner<'_> {
         let acks = self.dir.join("acks").canonicalize();
         let acks = acks.map_err(|cause| self.workspace.scratch_error(cause))?;
         let watched = self.scenario.outside_files.iter().cloned().chain([acks.clone()]);
-        let traced = InputSession::start(self.session_config(&env), programs, watched)?;
+        let traced = track_inputs(self.session_config(&env), programs, watched)?;
         let launcher = ids.in_session(&traced.session);
         let result =
             self.recover_and_check(input, launcher, CheckMode::IgnoreRecoveryFailure, timeout)?;

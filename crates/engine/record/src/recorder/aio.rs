@@ -9,32 +9,27 @@
 
 mod ring;
 
-use std::collections::HashMap;
-
 use brownout_model::{ByteSpan, Change, CrashPoint, Inode, MAX_FILE_BYTES, OpId, SyncScope};
 use brownout_sys::ptrace::Tid;
 
-use self::ring::{AioRing, RequestTag};
+pub(super) use self::ring::AioRing;
+use self::ring::RequestTag;
 use super::data::WriteTarget;
 use super::{SyscallRecorder, SyscallReturn};
-use crate::RecordError;
+use crate::error::Result;
 use crate::op_log::CallOrigin;
-use crate::syscalls::UserBuffer;
+use crate::syscalls::{DecodedCall, decode_iocb};
 use crate::tracee::{Tracee, if_exists};
 
-const PWRITE: u16 = 1;
-const FSYNC: u16 = 2;
-const FDSYNC: u16 = 3;
-const PWRITEV: u16 = 8;
-/// `IOCB_FLAG_RESFD`: the completion also signals an eventfd.
+/// The completion also signals an eventfd.
 const IOCB_FLAG_RESFD: u64 = 1;
 /// The kernel's default for `fs.aio-max-nr`. No single call submits more requests.
 const MAX_REQUESTS: u64 = 65_536;
-/// The kernel's `MAX_RW_COUNT`: the most that one write can transfer.
+/// The most that one write can transfer.
 const MAX_RW_COUNT: u64 = 0x7fff_f000;
 
 /// Identifies an AIO context: its process's thread group leader, and the address of its ring.
-type RingId = (Tid, u64);
+pub(super) type RingId = (Tid, u64);
 
 /// An AIO request that writes or syncs a file of the data directory.
 enum AioRequest {
@@ -66,8 +61,8 @@ impl PendingAio {
 /// An AIO request that was submitted, and that the program does not yet know to be complete.
 #[derive(Clone)]
 enum InFlightAio {
-    Write { op: OpId, inode: Inode, span: ByteSpan, synced: bool, caller: CallOrigin },
-    Sync { change: Change, began: CrashPoint, caller: CallOrigin },
+    Write { op: OpId, inode: Inode, span: ByteSpan, synced: bool, origin: CallOrigin },
+    Sync { change: Change, began: CrashPoint, origin: CallOrigin },
     Unrelated,
 }
 
@@ -81,10 +76,6 @@ impl InFlightAio {
     }
 }
 
-/// The AIO contexts that have requests in flight.
-#[derive(Default)]
-pub(super) struct AioRings(HashMap<RingId, AioRing>);
-
 impl SyscallRecorder {
     pub(super) fn enter_submit(
         &mut self,
@@ -92,14 +83,11 @@ impl SyscallRecorder {
         context: u64,
         count: u64,
         list: u64,
-    ) -> Result<Option<PendingAio>, RecordError> {
+    ) -> Result<Option<PendingAio>> {
         let Some(ring) = AioRing::open(tracee, context)? else { return Ok(None) };
         let mut submissions = Vec::new();
         for position in 0..count.min(MAX_REQUESTS) {
-            let Some([address]) = if_exists(tracee.read_words(list.wrapping_add(8 * position)))?
-            else {
-                break;
-            };
+            let Some(address) = tracee.read_word(list.wrapping_add(8 * position))? else { break };
             let Some(iocb) = if_exists(tracee.read_words::<8>(address))? else { break };
             let [data, .., flags_and_eventfd] = iocb;
             submissions.push(DecodedIocb {
@@ -110,47 +98,34 @@ impl SyscallRecorder {
             });
         }
         let id = (tracee.leader()?, context);
-        self.rings.0.entry(id).or_insert(ring).begin_submit();
+        self.rings.entry(id).or_insert(ring).begin_submit();
         Ok(Some(PendingAio::Submit(id, submissions)))
     }
 
-    pub(super) fn enter_destroy(
-        &self,
-        tracee: Tracee,
-        context: u64,
-    ) -> Result<Option<PendingAio>, RecordError> {
+    pub(super) fn enter_destroy(&self, tracee: Tracee, context: u64) -> Result<Option<PendingAio>> {
         let id = (tracee.leader()?, context);
-        Ok(self.rings.0.contains_key(&id).then_some(PendingAio::Destroy(id)))
+        Ok(self.rings.contains_key(&id).then_some(PendingAio::Destroy(id)))
     }
 
-    /// Decodes a `struct iocb`, assuming a little-endian machine.
-    fn decode_request(
-        &mut self,
-        tracee: Tracee,
-        iocb: [u64; 8],
-    ) -> Result<Option<AioRequest>, RecordError> {
-        let [_, key_and_flags, opcode_and_fd, pointer, len, offset, ..] = iocb;
-        let (flags, opcode, fd) =
-            ((key_and_flags >> 32) as i32, opcode_and_fd as u16, (opcode_and_fd >> 32) as i32);
-        if ![PWRITE, PWRITEV, FSYNC, FDSYNC].contains(&opcode) {
+    /// What the request `iocb` will do to the data directory.
+    fn decode_request(&mut self, tracee: Tracee, iocb: [u64; 8]) -> Result<Option<AioRequest>> {
+        let Some(call @ (DecodedCall::Write { fd, .. } | DecodedCall::Sync { fd, .. })) =
+            decode_iocb(iocb)
+        else {
             return Ok(None);
-        }
+        };
         let Some(metadata) = tracee.stat_fd(fd)? else { return Ok(None) };
         let Some(inode) = self.log.inode(&metadata) else {
             self.outside.record_write(&metadata, &tracee.fd_path(fd), false);
             return Ok(None);
         };
         self.log_stores(None)?;
-        let source = match opcode {
-            FSYNC | FDSYNC => {
-                let scope = if opcode == FSYNC { SyncScope::Full } else { SyncScope::Data };
-                return Ok(Some(AioRequest::Sync(Change::Sync { inode, scope })));
-            }
-            PWRITE => UserBuffer::Contiguous { pointer, len },
-            _ => UserBuffer::Iovec { pointer, count: len },
-        };
+        if let DecodedCall::Sync { scope, .. } = call {
+            return Ok(Some(AioRequest::Sync(Change::Sync { inode, scope })));
+        }
+        let DecodedCall::Write { source, offset, flags, .. } = call else { return Ok(None) };
         let data = if_exists(tracee.read_buffer(source, MAX_RW_COUNT))?;
-        let write = self.write_target(tracee, fd, inode, Some(offset), flags)?.zip(data);
+        let write = self.write_target(tracee, fd, inode, offset, flags)?.zip(data);
         // The log cannot hold a write past `MAX_FILE_BYTES`. If it succeeds, verification fails.
         let fits = |(to, data): &(WriteTarget, Vec<u8>)| {
             metadata.is_file() && ByteSpan::at(to.offset, data.len() as u64).end <= MAX_FILE_BYTES
@@ -159,11 +134,7 @@ impl SyscallRecorder {
     }
 
     /// Logs what an `io_submit` or an `io_destroy` did, whether or not it succeeded.
-    pub(super) fn exit_aio(
-        &mut self,
-        exit: SyscallReturn,
-        pending: PendingAio,
-    ) -> Result<(), RecordError> {
+    pub(super) fn exit_aio(&mut self, exit: SyscallReturn, pending: PendingAio) -> Result<()> {
         let (id, submissions) = match pending {
             PendingAio::Submit(id, submissions) => (id, submissions),
             PendingAio::Destroy(id) => {
@@ -176,30 +147,28 @@ impl SyscallRecorder {
         for DecodedIocb { tag, eventfd, request } in submissions.into_iter().take(accepted) {
             let in_flight = match request {
                 Some(request) => {
-                    let origin = known_origin.map_or_else(|| self.origin(exit, exit.call), Ok)?;
-                    known_origin = Some(origin);
+                    let origin = match known_origin {
+                        Some(origin) => origin,
+                        None => *known_origin.insert(self.origin(exit)?),
+                    };
                     self.log_submission(request, origin)?
                 }
                 None => InFlightAio::Unrelated,
             };
             requests.push((tag, eventfd, in_flight));
         }
-        if let Some(ring) = self.rings.0.get_mut(&id) {
+        if let Some(ring) = self.rings.get_mut(&id) {
             ring.end_submit(requests);
         }
         // Buffered writes, and most writes that fail, have already completed.
         self.poll_aio()
     }
 
-    fn log_submission(
-        &mut self,
-        request: AioRequest,
-        origin: CallOrigin,
-    ) -> Result<InFlightAio, RecordError> {
+    fn log_submission(&mut self, request: AioRequest, origin: CallOrigin) -> Result<InFlightAio> {
         let began = self.log.now();
         let (to, data) = match request {
             AioRequest::Sync(change) => {
-                return Ok(InFlightAio::Sync { change, began, caller: origin });
+                return Ok(InFlightAio::Sync { change, began, origin });
             }
             AioRequest::Write { to, data } => (to, data),
         };
@@ -209,52 +178,55 @@ impl SyscallRecorder {
         let logged = self.log.write(inode, offset, &data, origin)?;
         (logged.ended, logged.atomicity) = (CrashPoint::NEVER, atomicity);
         let span = ByteSpan::at(offset, data.len() as u64);
-        Ok(InFlightAio::Write { op: OpId(began.0), inode, span, synced, caller: origin })
+        Ok(InFlightAio::Write { op: OpId(began.0), inode, span, synced, origin })
     }
 
     /// Logs the completions that the kernel has posted, or the program has collected, since the
     /// last poll.
-    pub(super) fn poll_aio(&mut self) -> Result<(), RecordError> {
+    pub(super) fn poll_aio(&mut self) -> Result<()> {
         let (mut completed, mut collected) = (Vec::new(), Vec::new());
-        for (&(leader, _), ring) in &mut self.rings.0 {
+        for (&(leader, _), ring) in &mut self.rings {
             ring.update(leader, &self.tasks)?;
             completed.extend(ring.take_results());
             collected.extend(ring.take_collected());
         }
-        self.rings.0.retain(|_, ring| !ring.is_idle());
+        self.rings.retain(|_, ring| !ring.is_idle());
         self.shorten_writes(&completed)?;
         // Every collected write must end before any collected sync is logged.
         for (op, _) in collected.iter().filter_map(|(in_flight, _)| in_flight.as_write()) {
             self.log.set_ended(op, self.log.now());
         }
-        collected
-            .into_iter()
-            .try_for_each(|(in_flight, result)| self.log_collected(in_flight, result))
+        for (in_flight, result) in collected {
+            self.log_collected(in_flight, result)?;
+        }
+        Ok(())
     }
 
     /// Corrects the log for the `completed` writes that failed or were short.
-    fn shorten_writes(&mut self, completed: &[(InFlightAio, i64)]) -> Result<(), RecordError> {
-        let short: Vec<(OpId, u64)> = (completed.iter())
-            .filter_map(|(in_flight, result)| {
-                let ((op, len), written) =
-                    (in_flight.as_write()?, u64::try_from(*result).unwrap_or(0));
-                (written < len).then_some((op, written))
-            })
-            .collect();
+    fn shorten_writes(&mut self, completed: &[(InFlightAio, i64)]) -> Result<()> {
+        let mut short = Vec::new();
+        for (in_flight, result) in completed {
+            let written = u64::try_from(*result).unwrap_or(0);
+            if let Some((op, len)) = in_flight.as_write()
+                && written < len
+            {
+                short.push((op, written));
+            }
+        }
         let Some(first) = short.iter().map(|(op, _)| *op).min() else { return Ok(()) };
-        let unconfirmed = self.rings.0.values().flat_map(AioRing::without_results);
+        let unconfirmed = self.rings.values().flat_map(AioRing::without_results);
         let oldest =
             unconfirmed.filter_map(InFlightAio::as_write).map(|(op, _)| op).fold(first, Ord::min);
         self.log.shorten_writes(&short, oldest)
     }
 
     /// Logs a collected request as a sync, if it was one or was a synchronous write.
-    fn log_collected(&mut self, in_flight: InFlightAio, result: i64) -> Result<(), RecordError> {
+    fn log_collected(&mut self, in_flight: InFlightAio, result: i64) -> Result<()> {
         match in_flight {
-            InFlightAio::Sync { change, began, caller: origin } => {
+            InFlightAio::Sync { change, began, origin } => {
                 self.log_sync(change, began, result, origin)
             }
-            InFlightAio::Write { op, inode, span, synced: true, caller: origin } => {
+            InFlightAio::Write { op, inode, span, synced: true, origin } => {
                 let span = u64::try_from(result).map_or(span, |len| ByteSpan::at(span.start, len));
                 // The kernel may have synced before a later write to the range, so the sync must
                 // not cover that write.
@@ -282,7 +254,7 @@ impl SyscallRecorder {
     /// Ends the writes of the `chosen` rings, which the kernel has waited for. Their syncs are
     /// ignored, because the program never learned whether they succeeded.
     fn end_rings(&mut self, chosen: impl Fn(RingId) -> bool) {
-        for (_, ring) in self.rings.0.extract_if(|id, _| chosen(*id)) {
+        for (_, ring) in self.rings.extract_if(|id, _| chosen(*id)) {
             for (op, _) in ring.in_flight().filter_map(InFlightAio::as_write) {
                 self.log.set_ended(op, self.log.now());
             }

@@ -4,7 +4,7 @@
 //! attributes back after the call instead of predicting them.
 
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 
 use brownout_dirtree::{basic_attrs, mtime_nanos, read_sync_flags, read_xattrs};
@@ -12,16 +12,16 @@ use brownout_model::{AttrChange, Attrs, Change, Inode};
 use rustix::fs::{Mode, OFlags};
 
 use super::{SyscallRecorder, SyscallReturn};
-use crate::RecordError;
-use crate::syscalls::FileArg;
-use crate::tracee::Tracee;
+use crate::error::Result;
+use crate::syscalls::{AttrKind, FileArg};
+use crate::tracee::{Tracee, own_fd_path};
 
 /// A running call that sets attributes, and a path by which to read them back.
 pub(crate) struct PendingAttr {
     inode: Inode,
     path: PathBuf,
     follow: bool,
-    sets_time: bool,
+    kind: AttrKind,
     /// Keeps open the descriptor that `path` goes through, if it is one of ours.
     _held: Option<OwnedFd>,
 }
@@ -31,65 +31,53 @@ impl SyscallRecorder {
         &self,
         tracee: Tracee,
         target: FileArg,
-        sets_time: bool,
+        kind: AttrKind,
     ) -> io::Result<Option<PendingAttr>> {
-        Ok(tracee.resolve_file(target)?.and_then(|(metadata, path, follow)| {
-            // Hold a directory open: a path through it may stop resolving once its mode changes.
-            let open =
-                // brownout: allow(error-as-fact) if the open fails, the path is used instead
-                || rustix::fs::open(&path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok();
-            let held = metadata.is_dir().then(open).flatten();
-            let (path, follow) = held.as_ref().map_or((path, follow), |held| {
-                (format!("/proc/self/fd/{}", held.as_raw_fd()).into(), true)
-            });
-            Some(PendingAttr {
-                inode: self.log.inode(&metadata)?,
-                path,
-                follow,
-                sets_time,
-                _held: held,
-            })
-        }))
+        let Some((metadata, path, follow)) = tracee.resolve_file(target)? else { return Ok(None) };
+        let Some(inode) = self.log.inode(&metadata) else { return Ok(None) };
+        let mut pending = PendingAttr { inode, path, follow, kind, _held: None };
+        // Hold a directory open: a path through it may stop resolving once its mode changes.
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        if metadata.is_dir()
+            && let Ok(held) = rustix::fs::open(&pending.path, flags, Mode::empty())
+        {
+            pending.path = own_fd_path(&held);
+            pending.follow = true;
+            pending._held = Some(held);
+        }
+        Ok(Some(pending))
     }
 
-    pub(super) fn exit_attr(
-        &mut self,
-        exit: SyscallReturn,
-        PendingAttr { inode, path, follow, sets_time, _held }: PendingAttr,
-    ) -> Result<(), RecordError> {
-        let (Some(metadata), Some(node)) =
-            (exit.tracee.stat(&path, follow)?, self.log.tree().node(inode))
-        else {
-            return Ok(());
-        };
-        let (old, Attrs { mode, uid, gid, .. }) = (&node.attrs, basic_attrs(&metadata));
+    pub(super) fn exit_attr(&mut self, exit: SyscallReturn, pending: PendingAttr) -> Result<()> {
+        let PendingAttr { inode, path, follow, kind, _held } = pending;
+        let Some(metadata) = exit.tracee.stat(&path, follow)? else { return Ok(()) };
+        let Some(old) = self.log.tree().node(inode).map(|node| &node.attrs) else { return Ok(()) };
+        let Attrs { mode, uid, gid, .. } = basic_attrs(&metadata);
         let mut changes = Vec::new();
-        changes.extend(
-            ((mode, uid, gid) != (old.mode, old.uid, old.gid)).then_some(AttrChange::Access {
-                mode,
-                uid,
-                gid,
-            }),
-        );
-        changes.extend(
-            (sets_time && metadata.is_file()).then(|| AttrChange::Mtime(mtime_nanos(&metadata))),
-        );
-        if exit.call.ends_with("xattr") && (metadata.is_file() || metadata.is_dir()) {
+        if (mode, uid, gid) != (old.mode, old.uid, old.gid) {
+            changes.push(AttrChange::Access { mode, uid, gid });
+        }
+        if kind == AttrKind::Mtime && metadata.is_file() {
+            changes.push(AttrChange::Mtime(mtime_nanos(&metadata)));
+        }
+        let is_file_or_dir = metadata.is_file() || metadata.is_dir();
+        if matches!(kind, AttrKind::SetXattr | AttrKind::RemoveXattr) && is_file_or_dir {
             let new = read_xattrs(&path)?;
             let set = new.keys().filter(|name| old.xattrs.get(*name) != new.get(*name));
             let removed = old.xattrs.keys().filter(|name| !new.contains_key(*name));
-            changes.extend(set.chain(removed).map(|name| AttrChange::Xattr {
-                name: name.clone(),
-                value: new.get(name).cloned(),
-            }));
+            for name in set.chain(removed) {
+                changes
+                    .push(AttrChange::Xattr { name: name.clone(), value: new.get(name).cloned() });
+            }
         }
-        if exit.call == "chattr" && (metadata.is_file() || metadata.is_dir()) {
+        if kind == AttrKind::InodeFlags && is_file_or_dir {
             let flags = read_sync_flags(&path)?;
-            changes.extend((flags != old.sync_flags).then_some(AttrChange::SyncFlags(flags)));
+            if flags != old.sync_flags {
+                changes.push(AttrChange::SyncFlags(flags));
+            }
         }
         for change in changes {
-            let origin = self.origin(exit, exit.call)?;
-            self.log.push(Change::Attr { inode, change }, origin)?;
+            self.log_call(exit, Change::Attr { inode, change })?;
         }
         Ok(())
     }

@@ -6,11 +6,12 @@ use std::os::unix::fs::FileExt;
 use brownout_dirtree::FileIdentity;
 use brownout_model::{Atomicity, ByteSpan, Change, ExtentShift, Inode, SyncScope};
 
+use super::mappings::log_differences;
 use super::{SyscallRecorder, SyscallReturn};
-use crate::RecordError;
+use crate::error::Result;
 use crate::op_log::CallOrigin;
 use crate::syscalls::{DecodedCall, UserBuffer};
-use crate::tracee::{FdInfo, Tracee, if_exists};
+use crate::tracee::{Tracee, if_exists};
 
 /// The inode and offset of a write, and whether the write is synchronous or atomic.
 #[derive(Clone, Copy)]
@@ -64,21 +65,16 @@ impl PendingData {
     }
 }
 
-/// Whether a write with these `RWF_` flags is synchronous. `O_SYNC` includes the `O_DSYNC` bit.
-fn is_synced(fd_info: FdInfo, flags: i32) -> bool {
-    fd_info.flags & libc::O_DSYNC != 0 || flags & (libc::RWF_SYNC | libc::RWF_DSYNC) != 0
-}
-
 impl SyscallRecorder {
     pub(super) fn enter_data(
         &mut self,
         tracee: Tracee,
         call: DecodedCall,
-    ) -> Result<Option<PendingData>, RecordError> {
+    ) -> Result<Option<PendingData>> {
         let target = match call {
             DecodedCall::Write { fd, .. }
             | DecodedCall::Copy { fd, .. }
-            | DecodedCall::Reflink(fd)
+            | DecodedCall::Reflink(fd, _)
             | DecodedCall::Fallocate { fd, .. } => {
                 tracee.stat_fd(fd)?.map(|metadata| (metadata, tracee.fd_path(fd)))
             }
@@ -99,7 +95,7 @@ impl SyscallRecorder {
         let Some(inode) = self.log.inode(&metadata).filter(|_| metadata.is_file()) else {
             let synced = match call {
                 DecodedCall::Write { fd, flags, .. } if metadata.is_file() => {
-                    self.fd_info(tracee, fd)?.is_some_and(|fd_info| is_synced(fd_info, flags))
+                    self.fd_info(tracee, fd)?.is_some_and(|fd_info| fd_info.syncs_write(flags))
                 }
                 _ => false,
             };
@@ -112,21 +108,15 @@ impl SyscallRecorder {
                 .write_target(tracee, fd, inode, offset, flags)?
                 .map(|to| PendingData::Write { to, source, prefetched: None }),
             DecodedCall::Copy { fd, pointer, may_block, .. } => {
-                let offset = if pointer == 0 {
-                    None
-                } else {
-                    if_exists(tracee.read_words(pointer))?.map(|[offset]| offset)
-                };
-                self.write_target(tracee, fd, inode, offset, 0)?.map(|to| PendingData::Copy {
-                    to,
-                    fd,
-                    may_block,
-                })
+                let to = self.write_target(tracee, fd, inode, tracee.read_word(pointer)?, 0)?;
+                // `copy_file_range` may share blocks instead of writing, and then syncs nothing.
+                let to = to.map(|to| WriteTarget { synced: to.synced && may_block, ..to });
+                to.map(|to| PendingData::Copy { to, fd, may_block })
             }
             DecodedCall::Fallocate { fd, mode, span } => {
                 Some(PendingData::Fallocate { inode, fd, mode, span })
             }
-            DecodedCall::Reflink(fd) => Some(PendingData::Reflink { inode, fd }),
+            DecodedCall::Reflink(fd, _) => Some(PendingData::Reflink { inode, fd }),
             DecodedCall::Resize { size, .. } => Some(PendingData::Resize { inode, size }),
             _ => None,
         })
@@ -141,35 +131,22 @@ impl SyscallRecorder {
         inode: Inode,
         offset: Option<u64>,
         flags: i32,
-    ) -> Result<Option<WriteTarget>, RecordError> {
-        let target = self.fd_info(tracee, fd)?.map(|fd_info| {
-            let appends = flags & libc::RWF_APPEND != 0
-                || (fd_info.flags & libc::O_APPEND != 0 && flags & libc::RWF_NOAPPEND == 0);
-            let synced = is_synced(fd_info, flags) || self.log.sync_flags(inode).sync;
-            let is_untorn = flags & libc::RWF_ATOMIC != 0;
-            WriteTarget {
-                inode,
-                offset: if appends {
-                    self.log.size(inode)
-                } else {
-                    offset.unwrap_or(fd_info.position)
-                },
-                appends,
-                synced,
-                atomicity: if is_untorn { Atomicity::Untorn } else { Atomicity::Default },
-            }
-        });
-        if target.is_some_and(|to| to.synced) {
+    ) -> Result<Option<WriteTarget>> {
+        let Some(fd_info) = self.fd_info(tracee, fd)? else { return Ok(None) };
+        let appends = flags & libc::RWF_APPEND != 0
+            || (fd_info.flags & libc::O_APPEND != 0 && flags & libc::RWF_NOAPPEND == 0);
+        let offset =
+            if appends { self.log.size(inode) } else { offset.unwrap_or(fd_info.position) };
+        let is_untorn = flags & libc::RWF_ATOMIC != 0;
+        let atomicity = if is_untorn { Atomicity::Untorn } else { Atomicity::Default };
+        let synced = fd_info.syncs_write(flags) || self.log.sync_flags(inode).sync;
+        if synced {
             self.log_stores(None)?;
         }
-        Ok(target)
+        Ok(Some(WriteTarget { inode, offset, appends, synced, atomicity }))
     }
 
-    pub(super) fn exit_data(
-        &mut self,
-        exit: SyscallReturn,
-        pending: PendingData,
-    ) -> Result<(), RecordError> {
+    pub(super) fn exit_data(&mut self, exit: SyscallReturn, pending: PendingData) -> Result<()> {
         let len = exit.value();
         match pending {
             PendingData::Acknowledge { .. }
@@ -183,13 +160,13 @@ impl SyscallRecorder {
                 self.acked += len as usize;
                 self.acks_relayed |= !self.writer_tasks.contains(&exit.tracee.0)
                     && exit.tracee.reads_inner_pipe(&self.stdins)?;
-                let origin = self.origin_without_stack(exit.tracee, "stdout")?;
+                let origin = self.origin_without_stack(exit.named("stdout"))?;
                 self.log.push(Change::Ack { upto: self.acked }, origin).map(drop)
             }
             PendingData::Write { to, source, prefetched } => {
                 let (origin, mut data) = match prefetched {
                     Some(prefetched) => prefetched,
-                    None => (self.origin(exit, exit.call)?, exit.tracee.read_buffer(source, len)?),
+                    None => (self.origin(exit)?, exit.tracee.read_buffer(source, len)?),
                 };
                 data.truncate(len as usize);
                 self.log_write(exit, origin, to, &data)
@@ -197,22 +174,15 @@ impl SyscallRecorder {
             PendingData::Copy { to, fd, .. } => {
                 let mut data = vec![0; len as usize];
                 File::open(exit.tracee.fd_path(fd))?.read_exact_at(&mut data, to.offset)?;
-                let origin = self.origin(exit, exit.call)?;
-                // `copy_file_range` may share blocks instead of writing them, and then syncs
-                // nothing.
-                self.log_write(
-                    exit,
-                    origin,
-                    WriteTarget { synced: to.synced && exit.call != "copy", ..to },
-                    &data,
-                )
+                let origin = self.origin(exit)?;
+                self.log_write(exit, origin, to, &data)
             }
             PendingData::Reflink { inode, fd } => {
-                let (file, origin) =
-                    (File::open(exit.tracee.fd_path(fd))?, self.origin(exit, exit.call)?);
+                let file = File::open(exit.tracee.fd_path(fd))?;
+                let origin = self.origin(exit)?;
                 let size = file.metadata()?.len();
-                super::mappings::log_differences(&mut self.log, inode, &file, size, origin)?;
-                self.log_resize(exit, exit.call, inode, size)
+                log_differences(&mut self.log, inode, &file, size, origin)?;
+                self.log_resize(exit, inode, size)
             }
             PendingData::Resize { inode, size } => self.log_truncate(exit, inode, size),
             PendingData::Fallocate { inode, mode, span, .. } => {
@@ -227,7 +197,7 @@ impl SyscallRecorder {
         &mut self,
         exit: SyscallReturn,
         pending: &PendingData,
-    ) -> Result<(), RecordError> {
+    ) -> Result<()> {
         let (inode, fd, changes_bytes) = match *pending {
             PendingData::Fallocate { inode, fd, mode, .. } => {
                 (inode, fd, mode & !libc::FALLOC_FL_KEEP_SIZE != 0)
@@ -245,8 +215,8 @@ impl SyscallRecorder {
         }
         self.log_growth(exit, inode, metadata.len())?;
         if changes_bytes && let Some(file) = if_exists(File::open(exit.tracee.fd_path(fd)))? {
-            let origin = self.origin(exit, exit.call)?;
-            super::mappings::log_differences(&mut self.log, inode, &file, metadata.len(), origin)?;
+            let origin = self.origin(exit)?;
+            log_differences(&mut self.log, inode, &file, metadata.len(), origin)?;
         }
         Ok(())
     }
@@ -258,35 +228,28 @@ impl SyscallRecorder {
         inode: Inode,
         mode: i32,
         span: ByteSpan,
-    ) -> Result<(), RecordError> {
-        let change = match mode {
-            libc::FALLOC_FL_COLLAPSE_RANGE => {
-                Some(Change::Shift { inode, shift: ExtentShift::Collapse(span) })
-            }
-            libc::FALLOC_FL_INSERT_RANGE => {
-                Some(Change::Shift { inode, shift: ExtentShift::Insert(span) })
-            }
-            _ => (mode & ZEROING_MODES != 0).then_some(Change::Zero { inode, span }),
+    ) -> Result<()> {
+        let shift = match mode {
+            libc::FALLOC_FL_COLLAPSE_RANGE => Some(ExtentShift::Collapse(span)),
+            libc::FALLOC_FL_INSERT_RANGE => Some(ExtentShift::Insert(span)),
+            _ => None,
         };
-        let keeps_size =
-            mode & libc::FALLOC_FL_KEEP_SIZE != 0 || matches!(change, Some(Change::Shift { .. }));
-        if let Some(change) = change {
-            let origin = self.origin(exit, exit.call)?;
-            self.log.push(change, origin)?;
+        if let Some(shift) = shift {
+            return self.log_call(exit, Change::Shift { inode, shift }).map(drop);
         }
-        if keeps_size { Ok(()) } else { self.log_growth(exit, inode, span.end) }
+        if mode & ZEROING_MODES != 0 {
+            self.log_call(exit, Change::Zero { inode, span })?;
+        }
+        if mode & libc::FALLOC_FL_KEEP_SIZE == 0 {
+            self.log_growth(exit, inode, span.end)?;
+        }
+        Ok(())
     }
 
     /// Logs that the file grew to `size` block by block, unless it was already that long.
-    fn log_growth(
-        &mut self,
-        exit: SyscallReturn,
-        inode: Inode,
-        size: u64,
-    ) -> Result<(), RecordError> {
+    fn log_growth(&mut self, exit: SyscallReturn, inode: Inode, size: u64) -> Result<()> {
         if size > self.log.size(inode) {
-            let origin = self.origin(exit, exit.call)?;
-            self.log.push(Change::Resize { inode, size }, origin)?.atomicity = Atomicity::Stepwise;
+            self.log_call(exit, Change::Resize { inode, size })?.atomicity = Atomicity::Stepwise;
         }
         Ok(())
     }
@@ -297,13 +260,11 @@ impl SyscallRecorder {
         origin: CallOrigin,
         to: WriteTarget,
         data: &[u8],
-    ) -> Result<(), RecordError> {
+    ) -> Result<()> {
         let span = ByteSpan::at(to.offset, data.len() as u64);
         self.log.write(to.inode, to.offset, data, origin)?.atomicity = to.atomicity;
         if to.synced {
-            let origin = self.origin_without_stack(exit.tracee, "O_SYNC")?;
-            self.log
-                .push(Change::Sync { inode: to.inode, scope: SyncScope::Range(span) }, origin)?;
+            self.log_implicit_sync(exit.named("O_SYNC"), to.inode, SyncScope::Range(span))?;
         }
         Ok(())
     }
@@ -314,22 +275,24 @@ impl SyscallRecorder {
         exit: SyscallReturn,
         inode: Inode,
         size: u64,
-    ) -> Result<(), RecordError> {
+    ) -> Result<()> {
         let shrinks = size < self.log.size(inode);
-        self.log_resize(exit, "truncate", inode, size)?;
-        if shrinks { self.sync_flagged_truncation(exit, inode) } else { Ok(()) }
+        self.log_resize(exit.named("truncate"), inode, size)?;
+        // `chattr +S` syncs the size of a file that is made shorter.
+        if shrinks && self.log.sync_flags(inode).sync {
+            self.log_implicit_sync(exit.named("O_SYNC"), inode, SyncScope::InodeFlag)?;
+        }
+        Ok(())
     }
 
     pub(super) fn log_resize(
         &mut self,
         exit: SyscallReturn,
-        call: &'static str,
         inode: Inode,
         size: u64,
-    ) -> Result<(), RecordError> {
+    ) -> Result<()> {
         if size != self.log.size(inode) {
-            let origin = self.origin(exit, call)?;
-            self.log.push(Change::Resize { inode, size }, origin)?;
+            self.log_call(exit, Change::Resize { inode, size })?;
         }
         Ok(())
     }

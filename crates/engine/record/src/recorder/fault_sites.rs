@@ -11,12 +11,12 @@ use brownout_model::FaultKind::{self, *};
 use brownout_model::{FaultKindSet, PAGE_BYTES, TreePath};
 
 use super::SyscallRecorder;
-use crate::syscalls::{DecodedCall, FileArg, PathArg, TMPFILE_BIT};
-use crate::tracee::{Tracee, if_exists};
+use crate::syscalls::DecodedCall::*;
+use crate::syscalls::{AttrKind, DecodedCall, FileArg, PathArg, TMPFILE_BIT};
+use crate::tracee::Tracee;
 
 /// A system call that could be given a fault, and the kinds of fault that it can have.
 pub(super) struct FaultCandidate {
-    pub(super) call: &'static str,
     /// `None` for a memory allocation.
     pub(super) path: Option<TreePath>,
     pub(super) kinds: FaultKindSet,
@@ -24,19 +24,19 @@ pub(super) struct FaultCandidate {
     pub(super) short_len: u64,
 }
 
-/// The errors that the call named `call` can return, whatever its arguments.
-fn possible_errors(call: &str) -> &'static [FaultKind] {
+/// The errors that `call` can return, whatever file it acts on.
+fn possible_errors(call: DecodedCall) -> &'static [FaultKind] {
     match call {
-        "open" | "read" => &[Eio, Eintr, Enomem],
-        "write" | "fsync" | "fdatasync" | "close" => &[Eio, Enospc, Edquot, Eintr],
-        "truncate" => &[Eio, Eintr],
-        "fallocate" => &[Eio, Enospc, Eintr],
-        "syncfs" => &[Eio, Enospc, Edquot],
-        "sync_file_range" => &[Eio, Enospc, Enomem],
-        "mkdir" | "mknod" | "symlink" | "link" | "rename" | "setxattr" => {
+        Open { .. } | Openat2 { .. } | Read { .. } => &[Eio, Eintr, Enomem],
+        Write { .. } | Sync { .. } | Close(_) => &[Eio, Enospc, Edquot, Eintr],
+        Resize { .. } => &[Eio, Eintr],
+        Fallocate { .. } => &[Eio, Enospc, Eintr],
+        Syncfs(_) => &[Eio, Enospc, Edquot],
+        SyncFileRange { .. } => &[Eio, Enospc, Enomem],
+        MakeNode(_) | Link { .. } | Rename { .. } | Attr(_, AttrKind::SetXattr) => {
             &[Eio, Enospc, Edquot, Enomem]
         }
-        "readdir" | "msync" | "utime" => &[Eio],
+        ListDir(_) | Msync(_) | Attr(_, AttrKind::Mtime) => &[Eio],
         _ => &[Eio, Enomem],
     }
 }
@@ -52,125 +52,98 @@ impl SyscallRecorder {
     pub(super) fn fault_candidate(
         &mut self,
         tracee: Tracee,
-        name: &'static str,
         call: DecodedCall,
-        arguments: [u64; 6],
     ) -> io::Result<Option<FaultCandidate>> {
-        let mut extra_kinds: Vec<FaultKind> = Vec::new();
-        let mut add = |applies: bool, kinds: &[FaultKind]| {
-            extra_kinds.extend(kinds.iter().filter(|_| applies))
+        let mut kinds = possible_errors(call).to_vec();
+        let mut add = |applies: bool, kind: FaultKind| {
+            if applies {
+                kinds.push(kind)
+            }
         };
         let mut short = 0;
-        let descriptor = |fd: i32| PathArg { dir: fd, pointer: 0 };
         let location = match call {
-            // `brk(0)` only queries the current break.
-            DecodedCall::AllocateMemory { is_brk: true } if arguments[0] == 0 => return Ok(None),
-            DecodedCall::AllocateMemory { .. } => {
-                return Ok(Some(FaultCandidate {
-                    call: "allocate",
-                    path: None,
-                    kinds: [Enomem].into_iter().collect(),
-                    short_len: 0,
-                }));
+            Brk(1..) | MapMemory => {
+                let kinds = [Enomem].into_iter().collect();
+                return Ok(Some(FaultCandidate { path: None, kinds, short_len: 0 }));
             }
-            DecodedCall::Open { at, .. } | DecodedCall::Openat2 { at, .. } => {
+            Open { at, .. } | Openat2 { at, .. } => {
                 let flags = match call {
-                    DecodedCall::Open { flags, .. } => flags,
-                    _ => if_exists(tracee.read_words(arguments[2]))?
-                        .map_or(0, |[flags]| flags as i32),
+                    Openat2 { how, .. } => tracee.read_word(how)?.unwrap_or(0) as i32,
+                    Open { flags, .. } => flags,
+                    _ => 0,
                 };
-                let creates = flags & libc::O_CREAT != 0
-                    && tracee.resolve_file(FileArg { at, follow: true })?.is_none();
-                add(creates || flags & TMPFILE_BIT != 0, &[Enospc, Edquot]);
-                self.locate_target(tracee, FileArg { at, follow: true })?
+                let target = FileArg { at, follow: true };
+                let creates = flags & TMPFILE_BIT != 0
+                    || (flags & libc::O_CREAT != 0 && tracee.stat_file(target)?.is_none());
+                add(creates, Enospc);
+                add(creates, Edquot);
+                self.locate_target(tracee, target)?
             }
-            DecodedCall::MakeNode(at)
-            | DecodedCall::Unlink(at)
-            | DecodedCall::Link { to: at, .. } => self.locate(tracee, at)?,
-            DecodedCall::Rename { from, to, .. } => {
-                self.locate(tracee, to)?.or(self.locate(tracee, from)?)
+            MakeNode(at) | Unlink(at) | Link { to: at, .. } => self.locate(tracee, at)?,
+            Rename { from, to, .. } => self.locate(tracee, to)?.or(self.locate(tracee, from)?),
+            Inspect(target) | Resize { target, .. } | Attr(target, _) => {
+                self.locate_target(tracee, target)?
             }
-            DecodedCall::Inspect(target)
-            | DecodedCall::Resize { target, .. }
-            | DecodedCall::Attr { target, .. } => self.locate_target(tracee, target)?,
-            DecodedCall::Fallocate { fd, .. }
-            | DecodedCall::SyncFileRange { fd, .. }
-            | DecodedCall::Syncfs(fd) => self.locate(tracee, descriptor(fd))?,
-            DecodedCall::Sync { fd, .. } => {
+            ListDir(fd) | Fallocate { fd, .. } | SyncFileRange { fd, .. } | Syncfs(fd) => {
+                self.locate(tracee, PathArg::of_fd(fd))?
+            }
+            Sync { fd, .. } => {
                 let is_dir = tracee.stat_fd(fd)?.is_some_and(|file| file.is_dir());
-                add(true, &[if is_dir { LyingDirSync } else { LyingFileSync }]);
-                self.locate(tracee, descriptor(fd))?
+                add(is_dir, LyingDirSync);
+                add(!is_dir, LyingFileSync);
+                self.locate(tracee, PathArg::of_fd(fd))?
             }
-            DecodedCall::Msync(addresses) => {
-                add(true, &[LyingFileSync]);
-                let mut mappings = tracee.mappings()?.into_iter();
-                let mapping = mappings.find(|mapping| {
-                    mapping.shared && mapping.addresses.overlap(addresses).is_some()
-                });
-                mapping
-                    .and_then(|mapping| self.relative_path(&mapping.path))
-                    .map(|path| (path, false))
+            Msync(addresses) => {
+                add(true, LyingFileSync);
+                let mut shared = tracee.mappings()?.into_iter().filter(|mapping| mapping.shared);
+                let mapping = shared.find(|mapping| mapping.addresses.overlap(addresses).is_some());
+                mapping.and_then(|mapping| Some((self.relative_path(&mapping.path)?, false)))
             }
-            DecodedCall::Write { fd, .. }
-            | DecodedCall::Read { fd, .. }
-            | DecodedCall::Close(fd) => {
+            Write { fd, .. } | Read { fd, .. } | Close(fd) => {
                 let Some(flags) = self.file_flags(tracee, fd)? else { return Ok(None) };
                 match call {
                     // An atomic write is never short.
-                    DecodedCall::Write { flags, .. } if flags & libc::RWF_ATOMIC != 0 => {}
-                    DecodedCall::Write { source, .. } => {
-                        short = short_len(tracee.length(source)?, flags)
+                    Write { flags, .. } if flags & libc::RWF_ATOMIC != 0 => {}
+                    Write { source, .. } => {
+                        short = short_len(tracee.length(source)?, flags);
+                        add(short > 0, ShortWrite);
                     }
-                    DecodedCall::Read { .. } => {
-                        let len = self.expected_read_len(tracee, call, arguments)?.unwrap_or(0);
-                        add(len > 0, &[CorruptRead]);
+                    Read { .. } => {
+                        let len = self.expected_read_len(tracee, call)?.unwrap_or(0);
                         short = short_len(len, flags);
+                        add(len > 0, CorruptRead);
+                        add(short > 0, ShortRead);
                     }
                     // `close` reports errors from earlier writes, so a read-only file has none.
                     _ if flags & libc::O_ACCMODE == libc::O_RDONLY => return Ok(None),
                     _ => {}
                 }
-                add(
-                    short > 0,
-                    &[if matches!(call, DecodedCall::Read { .. }) {
-                        ShortRead
-                    } else {
-                        ShortWrite
-                    }],
-                );
-                self.locate(tracee, descriptor(fd))?
+                self.locate(tracee, PathArg::of_fd(fd))?
             }
-            DecodedCall::Copy { fd, from, .. } => {
-                let (read, to) = (
-                    self.expected_read_len(tracee, call, arguments)?,
-                    self.file_flags(tracee, fd)?,
-                );
+            Copy { fd, from, may_block, .. } => {
+                let read = self.expected_read_len(tracee, call)?;
+                let to = self.file_flags(tracee, fd)?;
                 let source = tracee.stat_fd(from.fd)?.filter(fs::Metadata::is_file);
-                let len = read.or(source.map(|file| file.len().min(arguments[from.len_argument])));
+                let len = read.or(source.map(|file| file.len().min(from.len)));
                 short = short_len(len.unwrap_or(0), to.unwrap_or(0));
-                add(short > 0 && read.is_some(), &[ShortRead]);
-                add(short > 0 && to.is_some(), &[ShortWrite]);
-                add(name == "copy" && to.is_some(), &[Enospc]);
-                self.locate(tracee, descriptor(if to.is_some() { fd } else { from.fd }))?
+                add(short > 0 && read.is_some(), ShortRead);
+                add(short > 0 && to.is_some(), ShortWrite);
+                // Of the copying calls, only the manual page of `copy_file_range` lists ENOSPC.
+                add(!may_block && to.is_some(), Enospc);
+                self.locate(tracee, PathArg::of_fd(if to.is_some() { fd } else { from.fd }))?
             }
             _ => None,
         };
-        Ok(location.map(|(path, by_name)| {
-            // Only a call that looks up a name can fail with EACCES.
-            let kinds = possible_errors(name)
-                .iter()
-                .copied()
-                .chain(extra_kinds)
-                .chain(by_name.then_some(Eacces))
-                .collect();
-            FaultCandidate { call: name, path: Some(path), kinds, short_len: short }
-        }))
+        let Some((path, by_name)) = location else { return Ok(None) };
+        // Only a call that looks up a name can fail with EACCES.
+        add(by_name, Eacces);
+        let kinds = kinds.into_iter().collect();
+        Ok(Some(FaultCandidate { path: Some(path), kinds, short_len: short }))
     }
 
     /// The open flags of `fd`, if it refers to a regular file in the data directory.
     fn file_flags(&mut self, tracee: Tracee, fd: i32) -> io::Result<Option<i32>> {
-        if tracee.stat_fd(fd)?.is_none_or(|file| !file.is_file() || self.log.inode(&file).is_none())
-        {
+        if self.data_file(tracee, fd)?.is_none() {
             return Ok(None);
         }
         Ok(self.fd_info(tracee, fd)?.map(|fd_info| fd_info.flags))

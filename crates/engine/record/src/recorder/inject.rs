@@ -6,11 +6,11 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use brownout_model::{Change, FaultHit, FaultKind, FaultSite, RecordMode, TreePath, path_shape};
-use brownout_sys::ptrace::Registers;
 
 use super::fault_sites::FaultCandidate;
 use super::{SyscallRecorder, SyscallReturn};
 use crate::RecordError;
+use crate::error::Result;
 use crate::syscalls::{DecodedCall, UserBuffer};
 use crate::tracee::{Tracee, if_exists};
 
@@ -38,8 +38,8 @@ pub(super) enum InjectedCall {
 
 /// What must be done to complete an injected fault when its call returns.
 pub(super) enum ExitAction {
-    /// Restore the `(index, value)` of an argument, and perhaps the `(address, value)` of a word.
-    Restore((usize, u64), Option<(u64, u64)>),
+    /// Restore the argument at `index`, and the `(address, length)` of a shortened `iovec`.
+    Restore { index: usize, argument: u64, iovec_len: Option<(u64, u64)> },
     /// Flip one bit of the data that was read into this buffer.
     Corrupt(UserBuffer),
     /// Replace the call's return value.
@@ -54,23 +54,28 @@ impl SyscallRecorder {
         name: &'static str,
         call: DecodedCall,
         arguments: [u64; 6],
-    ) -> Result<Option<InjectedCall>, RecordError> {
-        let is_other_call = matches!(&self.mode, RecordMode::Inject(fault) if fault.selector.call != name && !matches!(call, DecodedCall::AllocateMemory { .. }) && !(fault.affects_all_writes() && self.injector.fault_hit.is_some()));
-        if is_other_call || self.flags.disarmed.load(Ordering::SeqCst) {
+    ) -> Result<Option<InjectedCall>> {
+        let is_allocation = matches!(call, DecodedCall::Brk(_) | DecodedCall::MapMemory);
+        // An anonymous `mmap` shares its entry in the table with the mapping of a file.
+        let name = if is_allocation { "allocate" } else { name };
+        let mut is_disk_full = false;
+        if let RecordMode::Inject(fault) = &self.mode {
+            is_disk_full = fault.affects_all_writes() && self.injector.fault_hit.is_some();
+            if fault.selector.call != name && !is_allocation && !is_disk_full {
+                return Ok(None);
+            }
+        }
+        if self.flags.disarmed.load(Ordering::SeqCst) {
             return Ok(None);
         }
-        let Some((candidate, registers)) = self
-            .fault_candidate(tracee, name, call, arguments)?
-            .zip(if_exists(tracee.0.registers())?)
-        else {
-            return Ok(None);
-        };
+        let Some(candidate) = self.fault_candidate(tracee, call)? else { return Ok(None) };
+        let Some(registers) = if_exists(tracee.0.registers())? else { return Ok(None) };
         // Skip allocations by a shell or the loader. They say nothing about the user's program, and
         // a shell that is out of memory can loop forever.
-        if candidate.path.is_none() && self.origins.is_launching(tracee, registers.instruction)? {
+        if is_allocation && self.origins.is_launching(tracee, registers.instruction)? {
             return Ok(None);
         }
-        let site = self.fault_site(tracee, &candidate)?;
+        let site = self.fault_site(tracee, name, &candidate)?;
         let RecordMode::Inject(fault) = &self.mode else {
             if self.injector.fault_sites.len() == MAX_FAULT_SITES {
                 return Err(RecordError::Limit("2,000,000 calls that can fail"));
@@ -79,52 +84,47 @@ impl SyscallRecorder {
             self.injector.fault_sites.push(FaultSite { callers, ..site });
             return Ok(None);
         };
-        let is_match = fault.matches(&site)
-            || (fault.affects_all_writes()
-                && self.injector.fault_hit.is_some()
-                && site.kinds.contains(fault.kind)
-                && matches!(
-                    call,
-                    DecodedCall::Write { .. }
-                        | DecodedCall::Copy { .. }
-                        | DecodedCall::Fallocate { .. }
-                ));
-        self.injector.matches = self.injector.matches.saturating_add(u32::from(is_match));
-        let Some(repeat) =
-            self.injector.matches.checked_sub(fault.selector.occurrence).filter(|_| is_match)
-        else {
+        let needs_space = site.kinds.contains(fault.kind)
+            && matches!(
+                call,
+                DecodedCall::Write { .. }
+                    | DecodedCall::Copy { .. }
+                    | DecodedCall::Fallocate { .. }
+            );
+        if !(fault.matches(&site) || (is_disk_full && needs_space)) {
+            return Ok(None);
+        }
+        self.injector.matches = self.injector.matches.saturating_add(1);
+        let Some(repeat) = self.injector.matches.checked_sub(fault.selector.occurrence) else {
             return Ok(None);
         };
         self.injector.fault_hit = Some(FaultHit { recurs: repeat > 0 });
         if repeat > 0 && !fault.persistent {
             return Ok(None);
         }
-        let (kind, entering) =
-            (fault.kind, SyscallReturn { tracee, call: candidate.call, registers });
+        let kind = fault.kind;
+        let entering = SyscallReturn { tracee, call: name, registers };
         if repeat < MAX_LOGGED_HITS {
-            let origin = self.origin(entering, candidate.call)?;
-            self.log.push(Change::Fault { path: candidate.path, effect: kind.effect() }, origin)?;
+            tracing::debug!(fault = kind.name(), call = name, path = ?candidate.path, "injecting");
+            self.log_call(entering, Change::Fault { path: candidate.path, effect: kind.effect() })?;
         }
         Ok(if_exists(alter_call(entering, kind, call, arguments, candidate.short_len))?)
     }
 
-    fn fault_site(&mut self, tracee: Tracee, candidate: &FaultCandidate) -> io::Result<FaultSite> {
+    fn fault_site(
+        &mut self,
+        tracee: Tracee,
+        call: &'static str,
+        candidate: &FaultCandidate,
+    ) -> io::Result<FaultSite> {
         let path = candidate.path.as_ref().map(|path| {
             let known = self.injector.shapes.entry(path.clone());
-            (
-                known.key().clone(),
-                Arc::clone(known.or_insert_with_key(|path| path_shape(path).into())),
-            )
+            let path = known.key().clone();
+            (path, Arc::clone(known.or_insert_with_key(|path| path_shape(path).into())))
         });
         let process = self.origins.process_name(tracee)?;
-        Ok(FaultSite {
-            process,
-            call: candidate.call,
-            path,
-            kinds: candidate.kinds,
-            callers: 0,
-            point: self.log.now(),
-        })
+        let (kinds, point) = (candidate.kinds, self.log.now());
+        Ok(FaultSite { process, call, path, kinds, callers: 0, point })
     }
 }
 
@@ -150,7 +150,7 @@ fn alter_call(
     short_len: u64,
 ) -> io::Result<InjectedCall> {
     let (tracee, result) = (entering.tracee, -i64::from(errno(kind)));
-    let mut word = None;
+    let mut iovec_len = None;
     let (index, changed) = match (kind, call) {
         // Linux closes the descriptor even when `close` reports an error.
         (_, DecodedCall::Close(_)) => {
@@ -159,7 +159,8 @@ fn alter_call(
         (FaultKind::CorruptRead, DecodedCall::Read { into, .. }) => {
             return Ok(InjectedCall::Altered(ExitAction::Corrupt(into)));
         }
-        (_, DecodedCall::AllocateMemory { is_brk: true }) => (0, 0),
+        // `brk` fails by returning the old break, which is also its answer for the address 0.
+        (_, DecodedCall::Brk(_)) => (0, 0),
         (FaultKind::ShortRead | FaultKind::ShortWrite, DecodedCall::Copy { from, .. }) => {
             (from.len_argument, short_len)
         }
@@ -171,7 +172,7 @@ fn alter_call(
                 let (index, [_, len], before) = iovec_at(tracee, source, short_len - 1)?;
                 let length_field = pointer + 16 * index + 8;
                 tracee.0.write_word(length_field, short_len - before)?;
-                word = Some((length_field, len));
+                iovec_len = Some((length_field, len));
                 (2, index + 1)
             } else {
                 (2, short_len)
@@ -179,14 +180,11 @@ fn alter_call(
         }
         _ => {
             tracee.0.skip_call(result)?;
-            return Ok(InjectedCall::Skipped(SyscallReturn {
-                registers: Registers { result, ..entering.registers },
-                ..entering
-            }));
+            return Ok(InjectedCall::Skipped(entering.with_result(result)));
         }
     };
     tracee.0.set_argument(index, changed)?;
-    Ok(InjectedCall::Altered(ExitAction::Restore((index, arguments[index]), word)))
+    Ok(InjectedCall::Altered(ExitAction::Restore { index, argument: arguments[index], iovec_len }))
 }
 
 /// The `iovec` of `source` that holds byte `at`: its index, its value, and the bytes before it.
@@ -205,8 +203,10 @@ impl ExitAction {
     pub(super) fn apply(self, exit: SyscallReturn) -> io::Result<()> {
         let tid = exit.tracee.0;
         match self {
-            Self::Restore((index, argument), word) => {
-                word.map_or(Ok(()), |(address, word)| tid.write_word(address, word))?;
+            Self::Restore { index, argument, iovec_len } => {
+                if let Some((address, len)) = iovec_len {
+                    tid.write_word(address, len)?;
+                }
                 tid.restore_argument(index, argument)
             }
             Self::SetResult(result) => tid.set_result(result),

@@ -19,9 +19,9 @@ use rangemap::RangeSet;
 use self::outside::OutsideMappings;
 pub(super) use self::outside::SyncedCopies;
 use super::{SyscallRecorder, SyscallReturn};
-use crate::RecordError;
+use crate::error::Result;
 use crate::op_log::{CallOrigin, OpLog};
-use crate::tracee::{Tracee, if_exists};
+use crate::tracee::{FdInfo, Tracee, if_exists};
 
 const CHUNK_BYTES: u64 = 1 << 18;
 /// `munmap` is not intercepted. After comparing this many bytes, it is worth searching for files
@@ -56,7 +56,7 @@ struct MappedFile {
 #[derive(Default)]
 pub(super) struct MappedFiles {
     files: BTreeMap<Inode, MappedFile>,
-    /// The inodes of `files`, by [`MemoryMapping::file_key`].
+    /// The inodes of `files`, by [`file_key`](crate::tracee::MemoryMapping::file_key).
     inodes: HashMap<String, Inode>,
     outside: OutsideMappings,
     compared_bytes: u64,
@@ -83,119 +83,103 @@ impl SyscallRecorder {
         tracee: Tracee,
         fd: i32,
         writable: bool,
-    ) -> Result<Option<PendingMap>, RecordError> {
+    ) -> Result<Option<PendingMap>> {
         let Some(metadata) = tracee.stat_fd(fd)?.filter(|metadata| metadata.is_file()) else {
             return Ok(None);
         };
         let inode = self.log.inode(&metadata);
-        let is_clean = !self.outside.is_dirty(&metadata) && !self.log.moved_out_unsynced(&metadata);
+        let is_clean = self.is_clean_outside(&metadata);
         if inode.is_none() && writable {
             self.outside.record_write(&metadata, &tracee.fd_path(fd), false);
         }
         // A mapping of a read-only descriptor can never be written, and `msync` ignores it.
-        if self
-            .fd_info(tracee, fd)?
-            .is_none_or(|fd_info| fd_info.flags & libc::O_ACCMODE != libc::O_RDWR)
-        {
+        if !self.fd_info(tracee, fd)?.is_some_and(FdInfo::is_read_write) {
             return Ok(None);
         }
         if inode.is_none() && !self.can_move_in(tracee, fd, &metadata)? {
             return Ok(None);
         }
-        self.mapped_files.compared_bytes += OVERHEAD_BYTES;
+        self.mapped.compared_bytes += OVERHEAD_BYTES;
         self.sweep_unmapped()?;
         let file = if_exists(File::open(tracee.fd_path(fd)));
-        Ok(match inode {
-            Some(inode) => file?.map(|file| PendingMap::Inside { inode, file, writable }),
+        Ok(match (inode, file) {
+            (Some(inode), file) => file?.map(|file| PendingMap::Inside { inode, file, writable }),
             // An unreadable file cannot be imported either. That is reported if it is moved in.
-            None if file
-                .as_ref()
-                .is_err_and(|error| error.kind() == io::ErrorKind::PermissionDenied) =>
-            {
-                None
-            }
-            None => file?.map(|file| PendingMap::Outside { file, is_clean }),
+            (None, Err(error)) if error.kind() == io::ErrorKind::PermissionDenied => None,
+            (None, file) => file?.map(|file| PendingMap::Outside { file, is_clean }),
         })
     }
 
-    pub(super) fn exit_map(
-        &mut self,
-        exit: SyscallReturn,
-        pending: PendingMap,
-    ) -> Result<(), RecordError> {
-        let mapping = exit
-            .tracee
-            .mappings()?
-            .into_iter()
-            .find(|mapping| mapping.addresses.overlap(ByteSpan::at(exit.value(), 1)).is_some());
+    pub(super) fn exit_map(&mut self, exit: SyscallReturn, pending: PendingMap) -> Result<()> {
+        let file_key = exit.tracee.mapping_at(exit.value())?.map(|mapping| mapping.file_key);
         let (inode, file, writable) = match pending {
             PendingMap::Inside { inode, file, writable } => (inode, file, writable),
             PendingMap::Outside { file, is_clean } => {
-                return mapping.map_or(Ok(()), |mapping| {
-                    self.track_outside(file, mapping.file_key, is_clean)
-                });
+                let Some(file_key) = file_key else { return Ok(()) };
+                return self.track_outside(file, file_key, is_clean);
             }
         };
-        self.mapped_files.inodes.extend(mapping.map(|mapping| (mapping.file_key, inode)));
-        if writable || !self.mapped_files.files.contains_key(&inode) {
+        if let Some(file_key) = file_key {
+            self.mapped.inodes.insert(file_key, inode);
+        }
+        if writable || !self.mapped.files.contains_key(&inode) {
             self.log_stores(Some(inode))?;
-            let origin = self.origin(exit, exit.call)?;
-            self.mapped_files.files.insert(inode, MappedFile { file, writable, origin });
+            let origin = self.origin(exit)?;
+            self.mapped.files.insert(inode, MappedFile { file, writable, origin });
         }
         Ok(())
     }
 
     pub(super) fn make_writable(&mut self, tracee: Tracee, addresses: ByteSpan) -> io::Result<()> {
-        if self.mapped_files.files.values().any(|mapped| !mapped.writable) {
-            for (inode, _) in self.mapped_files.files_at(tracee, addresses)? {
-                self.mapped_files.files.entry(inode).and_modify(|mapped| mapped.writable = true);
+        if self.mapped.files.values().any(|mapped| !mapped.writable) {
+            for (inode, _) in self.mapped.files_at(tracee, addresses)? {
+                self.mapped.files.entry(inode).and_modify(|mapped| mapped.writable = true);
             }
         }
         Ok(())
     }
 
     /// Logs the stores made so far to the file `only`, or to every mapped file.
-    pub(super) fn log_stores(&mut self, only: Option<Inode>) -> Result<(), RecordError> {
+    pub(super) fn log_stores(&mut self, only: Option<Inode>) -> Result<()> {
         self.log_stores_to(|inode| only.is_none_or(|only| only == inode))?;
         self.sweep_unmapped()
     }
 
-    fn log_stores_to(&mut self, chosen: impl Fn(Inode) -> bool) -> Result<(), RecordError> {
-        for (&inode, mapped) in self
-            .mapped_files
-            .files
-            .iter()
-            .filter(|(inode, mapped)| mapped.writable && chosen(**inode))
-        {
-            let size = self.log.size(inode).min(mapped.file.metadata()?.len());
-            self.mapped_files.compared_bytes += OVERHEAD_BYTES
-                + log_differences(&mut self.log, inode, &mapped.file, size, mapped.origin)?;
+    fn log_stores_to(&mut self, chosen: impl Fn(Inode) -> bool) -> Result<()> {
+        for (&inode, MappedFile { file, writable, origin }) in &self.mapped.files {
+            if *writable && chosen(inode) {
+                let size = self.log.size(inode).min(file.metadata()?.len());
+                let compared = log_differences(&mut self.log, inode, file, size, *origin)?;
+                self.mapped.compared_bytes += OVERHEAD_BYTES + compared;
+            }
         }
         Ok(())
     }
 
     /// Occasionally stops tracking the files that no tracee maps any more.
-    fn sweep_unmapped(&mut self) -> Result<(), RecordError> {
-        if self.mapped_files.compared_bytes < SWEEP_AFTER_BYTES {
+    fn sweep_unmapped(&mut self) -> Result<()> {
+        if self.mapped.compared_bytes < SWEEP_AFTER_BYTES {
             return Ok(());
         }
         let (mut leaders, mut file_keys) = (HashSet::new(), HashSet::new());
         for &tid in &self.tasks {
             let leader = Tracee(tid).leader()?;
-            let mappings =
-                if leaders.contains(&leader) { Vec::new() } else { Tracee(tid).mappings()? };
-            leaders.extend((!mappings.is_empty()).then_some(leader));
-            file_keys.extend(mappings.into_iter().map(|mapping| mapping.file_key));
+            if leaders.contains(&leader) {
+                continue;
+            }
+            // A task that is exiting has an empty map, and then another task must be asked.
+            for mapping in Tracee(tid).mappings()? {
+                leaders.insert(leader);
+                file_keys.insert(mapping.file_key);
+            }
         }
         self.release_outside(&file_keys)?;
-        let still_mapped: HashSet<Inode> = file_keys
-            .iter()
-            .filter_map(|file_key| self.mapped_files.inodes.get(file_key).copied())
-            .collect();
+        let inodes = file_keys.iter().filter_map(|key| self.mapped.inodes.get(key));
+        let still_mapped: HashSet<Inode> = inodes.copied().collect();
         self.log_stores_to(|inode| !still_mapped.contains(&inode))?;
-        self.mapped_files.files.retain(|inode, _| still_mapped.contains(inode));
-        self.mapped_files.inodes.retain(|_, inode| still_mapped.contains(inode));
-        self.mapped_files.compared_bytes = 0;
+        self.mapped.files.retain(|inode, _| still_mapped.contains(inode));
+        self.mapped.inodes.retain(|_, inode| still_mapped.contains(inode));
+        self.mapped.compared_bytes = 0;
         Ok(())
     }
 }
@@ -208,7 +192,7 @@ pub(super) fn log_differences(
     file: &File,
     size: u64,
     origin: CallOrigin,
-) -> Result<u64, RecordError> {
+) -> Result<u64> {
     let Some(logged) = log.tree().content(inode).cloned() else { return Ok(0) };
     differing_runs(&logged, file, ByteSpan::at(0, size), |offset, bytes| {
         log.write(inode, offset, bytes, origin).map(drop)
@@ -221,19 +205,13 @@ fn differing_runs(
     logged: &FileContent,
     file: &File,
     span: ByteSpan,
-    mut on_run: impl FnMut(u64, &[u8]) -> Result<(), RecordError>,
-) -> Result<u64, RecordError> {
-    let allocated: RangeSet<u64> = data_extents(file, span.end)?
-        .into_iter()
-        .chain(logged.nonzero_runs())
-        .map(|span| span.start..span.end)
-        .collect();
+    mut on_run: impl FnMut(u64, &[u8]) -> Result<()>,
+) -> Result<u64> {
+    let extents = [data_extents(file, span.end)?, logged.nonzero_runs()].concat();
+    let allocated: RangeSet<u64> = extents.into_iter().map(ByteSpan::range).collect();
+    let parts = allocated.into_iter().filter_map(|range| ByteSpan::from(range).overlap(span));
     let (mut real, mut compared) = (Vec::new(), 0);
-    for chunk in allocated
-        .into_iter()
-        .filter_map(|range| ByteSpan::from(range).overlap(span))
-        .flat_map(|span| span.chunks(CHUNK_BYTES))
-    {
+    for chunk in parts.flat_map(|part| part.chunks(CHUNK_BYTES)) {
         real.resize(chunk.len() as usize, 0);
         file.read_exact_at(&mut real, chunk.start)?;
         compared += chunk.len();
@@ -243,11 +221,8 @@ fn differing_runs(
             continue;
         }
         let sector = SECTOR_BYTES as usize;
-        let differs: Vec<bool> = real
-            .chunks(sector)
-            .zip(expected.chunks(sector))
-            .map(|(real, expected)| real != expected)
-            .collect();
+        let sectors = real.chunks(sector).zip(expected.chunks(sector));
+        let differs: Vec<bool> = sectors.map(|(real, expected)| real != expected).collect();
         let mut start = 0;
         for run in differs.chunk_by(|a, b| a == b) {
             let end = real.len().min(start + run.len() * sector);

@@ -1,14 +1,15 @@
 //! Records calls that create, rename or remove directory entries.
 
+use std::collections::BTreeSet;
 use std::fs::{self, Metadata};
 use std::io;
 use std::path::{Path, PathBuf};
 
 use brownout_dirtree::{DirOwner, WalkEntry, basic_attrs, kind_of, read_all, read_sync_flags};
-use brownout_model::{Change, Dentry, FileName, Inode, InodeKind, SyncScope};
+use brownout_model::{Attrs, Change, Dentry, FileName, Inode, InodeKind, SyncScope};
 
 use super::{SyscallRecorder, SyscallReturn};
-use crate::RecordError;
+use crate::error::Result;
 use crate::op_log::CallOrigin;
 use crate::syscalls::{DecodedCall, MODIFYING_OPEN_FLAGS, PathArg, TMPFILE_BIT};
 use crate::tracee::{Tracee, if_exists};
@@ -46,6 +47,17 @@ pub(crate) enum PendingName {
 }
 
 impl PendingName {
+    fn changes_data_dir(&self) -> bool {
+        match self {
+            Self::Create(to) | Self::MakeNode(to) | Self::Link { to, .. } | Self::Unlink(to) => {
+                to.dentry.is_some()
+            }
+            Self::Rename { from, to, .. } => from.dentry.is_some() || to.dentry.is_some(),
+            Self::Truncate(_) => true,
+            Self::CreateUnnamed { .. } | Self::Reopen => false,
+        }
+    }
+
     /// Whether the call creates a regular file in the data directory.
     pub(super) fn creates_inside(&self) -> bool {
         matches!(self, Self::Create(ResolvedName { dentry: Some(_), .. }))
@@ -54,12 +66,11 @@ impl PendingName {
 
 impl SyscallRecorder {
     fn resolve_name(&self, tracee: Tracee, path: PathBuf) -> io::Result<ResolvedName> {
-        let dir = path
-            .parent()
-            .map(|dir| tracee.stat(dir, true))
-            .transpose()?
-            .flatten()
-            .and_then(|dir| self.log.inode(&dir));
+        let parent = match path.parent() {
+            Some(parent) => tracee.stat(parent, true)?,
+            None => None,
+        };
+        let dir = parent.and_then(|parent| self.log.inode(&parent));
         let name = path.file_name().and_then(|name| FileName::new(name.as_encoded_bytes()));
         Ok(ResolvedName { dentry: dir.zip(name).map(|(dir, name)| Dentry { dir, name }), path })
     }
@@ -72,7 +83,7 @@ impl SyscallRecorder {
         &mut self,
         tracee: Tracee,
         call: DecodedCall,
-    ) -> Result<Option<PendingName>, RecordError> {
+    ) -> Result<Option<PendingName>> {
         let pending = match call {
             DecodedCall::Open { flags, .. } if flags & MODIFYING_OPEN_FLAGS == 0 => None,
             DecodedCall::Open { at, flags } => {
@@ -92,40 +103,24 @@ impl SyscallRecorder {
             DecodedCall::MakeNode(at) => {
                 self.resolve_name_at(tracee, at)?.map(PendingName::MakeNode)
             }
-            DecodedCall::Bind { pointer, len } => socket_path(tracee, pointer, len)?
-                .map(|path| self.resolve_name(tracee, path))
-                .transpose()?
-                .map(PendingName::MakeNode),
+            DecodedCall::Bind { pointer, len } => match socket_path(tracee, pointer, len)? {
+                Some(path) => Some(PendingName::MakeNode(self.resolve_name(tracee, path)?)),
+                None => None,
+            },
             DecodedCall::Link { from, to } => {
-                let inode =
-                    tracee.resolve_file(from)?.and_then(|(metadata, ..)| self.log.inode(&metadata));
+                let inode = tracee.stat_file(from)?.and_then(|file| self.log.inode(&file));
                 self.resolve_name_at(tracee, to)?.map(|to| PendingName::Link { inode, to })
             }
             DecodedCall::Unlink(at) => self.resolve_name_at(tracee, at)?.map(PendingName::Unlink),
-            DecodedCall::Rename { from, to, flags } => (self
-                .resolve_name_at(tracee, from)?
-                .zip(self.resolve_name_at(tracee, to)?))
-            .map(|(from, to)| PendingName::Rename {
-                from,
-                to,
-                exchange: flags & libc::RENAME_EXCHANGE != 0,
-            }),
+            DecodedCall::Rename { from, to, flags } => {
+                let exchange = flags & libc::RENAME_EXCHANGE != 0;
+                let names =
+                    self.resolve_name_at(tracee, from)?.zip(self.resolve_name_at(tracee, to)?);
+                names.map(|(from, to)| PendingName::Rename { from, to, exchange })
+            }
             _ => None,
         };
-        let inside = match &pending {
-            Some(
-                PendingName::Create(to)
-                | PendingName::MakeNode(to)
-                | PendingName::Link { to, .. }
-                | PendingName::Unlink(to),
-            ) => to.dentry.is_some(),
-            Some(PendingName::Rename { from, to, .. }) => {
-                from.dentry.is_some() || to.dentry.is_some()
-            }
-            Some(PendingName::Truncate(_)) => true,
-            Some(PendingName::CreateUnnamed { .. } | PendingName::Reopen) | None => false,
-        };
-        if inside {
+        if pending.as_ref().is_some_and(PendingName::changes_data_dir) {
             self.log_stores(None)?;
         }
         Ok(pending)
@@ -160,81 +155,70 @@ impl SyscallRecorder {
         })
     }
 
-    pub(super) fn exit_name(
-        &mut self,
-        exit: SyscallReturn,
-        pending: PendingName,
-    ) -> Result<(), RecordError> {
+    pub(super) fn exit_name(&mut self, exit: SyscallReturn, pending: PendingName) -> Result<()> {
         let first = self.log.now();
         self.log_name(exit, pending)?;
         self.track_moved_out()?;
-        self.sync_flagged_directories(exit, first)
+        // `chattr +D` and `chattr +S` make the kernel sync a directory whenever its entries change.
+        let changed = self.log.ops_since(first).iter().flat_map(|op| op.change.changed_dirs());
+        let flagged: BTreeSet<Inode> =
+            changed.filter(|&dir| self.log.sync_flags(dir).any()).collect();
+        for dir in flagged {
+            self.log_implicit_sync(exit.named("dirsync"), dir, SyncScope::InodeFlag)?;
+        }
+        Ok(())
     }
 
-    fn log_name(&mut self, exit: SyscallReturn, pending: PendingName) -> Result<(), RecordError> {
-        let descriptor = || exit.tracee.fd_path(exit.value() as i32);
+    fn log_name(&mut self, exit: SyscallReturn, pending: PendingName) -> Result<()> {
         match pending {
-            PendingName::Create(named) => self.log_new_entry(exit, "create", named),
-            PendingName::Reopen => Ok(()),
-            PendingName::MakeNode(named) => self.log_new_entry(exit, exit.call, named),
-            PendingName::CreateUnnamed { inside } => match if_exists(fs::metadata(descriptor()))? {
-                Some(metadata) if inside => {
-                    self.log_create(exit, "create", &descriptor(), &metadata, None, InodeKind::File)
+            PendingName::Reopen => {}
+            PendingName::Create(name) => self.log_new_entry(exit.named("create"), name)?,
+            PendingName::MakeNode(name) => self.log_new_entry(exit, name)?,
+            PendingName::CreateUnnamed { inside } => {
+                let path = exit.tracee.fd_path(exit.value() as i32);
+                match if_exists(fs::metadata(&path))? {
+                    Some(file) if inside => {
+                        self.log_create(exit.named("create"), &path, &file, None)?
+                    }
+                    Some(file) => self.log.forget_file(&file),
+                    None => {}
                 }
-                metadata => {
-                    metadata.inspect(|metadata| self.log.forget_file(metadata));
-                    Ok(())
+            }
+            PendingName::Truncate(inode) => self.log_truncate(exit, inode, 0)?,
+            PendingName::Link { inode, to } => match inode.zip(to.dentry.clone()) {
+                Some((inode, dentry)) => {
+                    self.log_call(exit, Change::Link { inode, dentry })?;
                 }
+                None => self.log_move_in(exit, to)?,
             },
-            PendingName::Truncate(inode) => self.log_truncate(exit, inode, 0),
-            PendingName::Link {
-                inode: Some(inode),
-                to: ResolvedName { dentry: Some(dentry), .. },
-            } => self.log_call(exit, Change::Link { inode, dentry }),
-            PendingName::Link { to, .. } => self.log_move_in(exit, to),
-            PendingName::Unlink(named) => self.log_removal(exit, named),
-            PendingName::Rename {
-                from: ResolvedName { dentry: Some(from), .. },
-                to: ResolvedName { dentry: Some(to), .. },
-                exchange,
-            } => {
-                // Renaming a file onto another of its own names does nothing.
-                if self
-                    .log
-                    .tree()
-                    .entry(&from)
-                    .is_some_and(|moved| Some(moved) == self.log.tree().entry(&to))
-                {
-                    return Ok(());
-                }
-                self.log_call(
-                    exit,
+            PendingName::Unlink(name) => self.log_removal(exit, name)?,
+            PendingName::Rename { from, to, exchange } => {
+                let Some((from, to)) = from.dentry.clone().zip(to.dentry.clone()) else {
                     if exchange {
+                        self.log_move_in(exit, from)?
+                    } else {
+                        self.log_removal(exit, from)?
+                    }
+                    return self.log_move_in(exit, to);
+                };
+                // Renaming a file onto another of its own names does nothing.
+                let moved = self.log.tree().entry(&from);
+                if moved.is_none() || moved != self.log.tree().entry(&to) {
+                    let change = if exchange {
                         Change::Exchange { from, to }
                     } else {
                         Change::Rename { from, to }
-                    },
-                )
-            }
-            PendingName::Rename { from, to, exchange } => {
-                if exchange { self.log_move_in(exit, from) } else { self.log_removal(exit, from) }?;
-                self.log_move_in(exit, to)
+                    };
+                    self.log_call(exit, change)?;
+                }
             }
         }
-    }
-
-    fn log_call(&mut self, exit: SyscallReturn, change: Change) -> Result<(), RecordError> {
-        let origin = self.origin(exit, exit.call)?;
-        self.log.push(change, origin).map(drop)
+        Ok(())
     }
 
     /// Logs the creation of the inode that is now at `path`, if that is in the data directory.
-    fn log_new_entry(
-        &mut self,
-        exit: SyscallReturn,
-        call: &'static str,
-        ResolvedName { path, dentry }: ResolvedName,
-    ) -> Result<(), RecordError> {
+    fn log_new_entry(&mut self, exit: SyscallReturn, name: ResolvedName) -> Result<()> {
+        let ResolvedName { path, dentry } = name;
         let Some(metadata) = exit.tracee.stat(&path, false)? else { return Ok(()) };
         if dentry.is_none() {
             self.log.forget_file(&metadata);
@@ -242,19 +226,17 @@ impl SyscallRecorder {
             self.outside.record_name_change(&path);
             return Ok(());
         }
-        self.log_create(exit, call, &path, &metadata, dentry, kind_of(&path, &metadata)?)
+        self.log_create(exit, &path, &metadata, dentry)
     }
 
     fn log_create(
         &mut self,
         exit: SyscallReturn,
-        call: &'static str,
         path: &Path,
         metadata: &Metadata,
         dentry: Option<Dentry>,
-        kind: InodeKind,
-    ) -> Result<(), RecordError> {
-        let origin = self.origin(exit, call)?;
+    ) -> Result<()> {
+        let kind = kind_of(path, metadata)?;
         let inode = self.log.assign_inode(metadata);
         let mut attrs = basic_attrs(metadata);
         // Which flags a new inode inherits from its directory depends on the filesystem.
@@ -263,13 +245,13 @@ impl SyscallRecorder {
         if may_inherit && matches!(kind, InodeKind::File | InodeKind::Dir) {
             attrs.sync_flags = if_exists(read_sync_flags(path))?.unwrap_or_default();
         }
-        self.log.push(Change::Create { inode, dentry, kind, attrs }, origin).map(drop)
+        self.log_call(exit, Change::Create { inode, dentry, kind, attrs }).map(drop)
     }
 
     /// Logs that a name was unlinked, or was renamed to somewhere outside the data directory.
-    fn log_removal(&mut self, exit: SyscallReturn, named: ResolvedName) -> Result<(), RecordError> {
+    fn log_removal(&mut self, exit: SyscallReturn, named: ResolvedName) -> Result<()> {
         match named.dentry {
-            Some(dentry) => self.log_call(exit, Change::Unlink { dentry }),
+            Some(dentry) => self.log_call(exit, Change::Unlink { dentry }).map(drop),
             None => {
                 self.outside.record_name_change(&named.path);
                 Ok(())
@@ -278,13 +260,13 @@ impl SyscallRecorder {
     }
 
     /// Logs that a file from outside the data directory was linked or renamed to `named`.
-    fn log_move_in(&mut self, exit: SyscallReturn, named: ResolvedName) -> Result<(), RecordError> {
+    fn log_move_in(&mut self, exit: SyscallReturn, named: ResolvedName) -> Result<()> {
         let Some(dentry) = named.dentry else {
             self.outside.record_name_change(&named.path);
             return Ok(());
         };
-        let (origin, import_origin) =
-            (self.origin(exit, exit.call)?, self.origin(exit, "move in")?);
+        let origin = self.origin(exit)?;
+        let import_origin = self.origin(exit.named("move in"))?;
         let inode = self.import(exit, &named.path, import_origin)?;
         match self.log.tree().entry(&dentry) {
             None => self.log.push(Change::Link { inode, dentry }, origin).map(drop),
@@ -293,54 +275,43 @@ impl SyscallRecorder {
             // an unreachable directory and rename it from there.
             Some(_) => {
                 let dir = self.log.tree().next_inode();
-                self.log.push(
-                    Change::Create {
-                        inode: dir,
-                        dentry: None,
-                        kind: InodeKind::Dir,
-                        attrs: Default::default(),
-                    },
-                    import_origin,
-                )?;
                 let from = Dentry { dir, name: dentry.name.clone() };
-                self.log.push(Change::Link { inode, dentry: from.clone() }, import_origin)?;
-                self.log.push(
+                let (kind, attrs) = (InodeKind::Dir, Attrs::default());
+                for change in [
+                    Change::Create { inode: dir, dentry: None, kind, attrs },
+                    Change::Link { inode, dentry: from.clone() },
                     Change::Sync { inode: dir, scope: SyncScope::AlreadyDurable },
-                    import_origin,
-                )?;
+                ] {
+                    self.log.push(change, import_origin)?;
+                }
                 self.log.push(Change::Rename { from, to: dentry }, origin).map(drop)
             }
         }
     }
 
+    /// Whether a file outside the data directory has no unsynced changes that we know of.
+    pub(super) fn is_clean_outside(&self, file: &Metadata) -> bool {
+        !self.outside.is_dirty(file) && !self.log.moved_out_unsynced(file)
+    }
+
     /// Logs the creation of the file or tree at `path`, which came from outside the data directory,
     /// without a name for its root. Each inode is as durable as the workload had made it outside.
-    fn import(
-        &mut self,
-        exit: SyscallReturn,
-        path: &Path,
-        origin: CallOrigin,
-    ) -> Result<Inode, RecordError> {
+    fn import(&mut self, exit: SyscallReturn, path: &Path, origin: CallOrigin) -> Result<Inode> {
         let (mut inodes, mut clean, mut mapped) = (Vec::new(), Vec::new(), Vec::new());
         for WalkEntry { parent, metadata, kind, attrs, content } in
             read_all(path, DirOwner::Brownout, &mut self.log.spool)?
         {
             let dentry = parent.map(|(dir, name)| Dentry { dir: inodes[dir], name });
             if let Some(inode) = self.log.inode(&metadata) {
-                dentry
-                    .map(|dentry| self.log.push(Change::Link { inode, dentry }, origin).map(drop))
-                    .transpose()?;
+                if let Some(dentry) = dentry {
+                    self.log.push(Change::Link { inode, dentry }, origin)?;
+                }
                 inodes.push(inode);
                 continue;
             }
             let tracked = self.take_outside(&metadata);
-            let (content, dirty) = match &tracked {
-                Some(tracked) => (tracked.durable.clone(), false),
-                None => (
-                    content,
-                    self.outside.is_dirty(&metadata) || self.log.moved_out_unsynced(&metadata),
-                ),
-            };
+            let is_clean = tracked.is_some() || self.is_clean_outside(&metadata);
+            let content = tracked.as_ref().map_or(content, |tracked| tracked.durable.clone());
             let inode = self.log.assign_inode(&metadata);
             self.log.push(Change::Create { inode, dentry, kind, attrs }, origin)?;
             for run in content.allocated_runs().into_iter().flat_map(|run| run.chunks(IMPORT_BYTES))
@@ -350,8 +321,12 @@ impl SyscallRecorder {
             if self.log.size(inode) != content.size() {
                 self.log.push(Change::Resize { inode, size: content.size() }, origin)?;
             }
-            clean.extend((!dirty).then_some(inode));
-            mapped.extend(tracked.map(|tracked| (inode, tracked)));
+            if is_clean {
+                clean.push(inode);
+            }
+            if let Some(tracked) = tracked {
+                mapped.push((inode, tracked));
+            }
             inodes.push(inode);
         }
         for inode in clean {

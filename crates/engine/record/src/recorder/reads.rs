@@ -3,8 +3,8 @@
 use std::io;
 
 use super::{PendingChange, SyscallRecorder};
-use crate::syscalls::{DecodedCall, FileArg};
-use crate::tracee::{Tracee, if_exists};
+use crate::syscalls::{DecodedCall, FileArg, ReflinkSource};
+use crate::tracee::Tracee;
 
 impl SyscallRecorder {
     /// Adds `call` to the read counts.
@@ -12,17 +12,17 @@ impl SyscallRecorder {
         &mut self,
         tracee: Tracee,
         call: DecodedCall,
-        arguments: [u64; 6],
+
         change: Option<&PendingChange>,
     ) -> io::Result<()> {
-        self.record_first_read(tracee, call, arguments)?;
+        self.record_first_read(tracee, call)?;
         if let DecodedCall::Open { at, .. } | DecodedCall::Openat2 { at, .. } = call {
             let inside = matches!(change, Some(PendingChange::Name(change)) if change.creates_inside())
                 || tracee
-                    .resolve_file(FileArg { at, follow: true })?
-                    .is_some_and(|(file, ..)| self.log.inode(&file).is_some());
+                    .stat_file(FileArg { at, follow: true })?
+                    .is_some_and(|file| self.log.inode(&file).is_some());
             self.read_counts.opens += u64::from(inside);
-        } else if let Some(len) = self.expected_read_len(tracee, call, arguments)? {
+        } else if let Some(len) = self.expected_read_len(tracee, call)? {
             self.read_counts.reads += 1;
             self.read_counts.read_bytes += len;
         }
@@ -31,23 +31,15 @@ impl SyscallRecorder {
 
     /// Records when a file is first read, by any means. The built-in rule uses this to pair a
     /// source file with the file that is written next.
-    fn record_first_read(
-        &mut self,
-        tracee: Tracee,
-        call: DecodedCall,
-        arguments: [u64; 6],
-    ) -> io::Result<()> {
+    fn record_first_read(&mut self, tracee: Tracee, call: DecodedCall) -> io::Result<()> {
         let fd = match call {
             DecodedCall::Read { fd, .. }
             | DecodedCall::MapShared { fd, .. }
-            | DecodedCall::MapPrivate(fd) => fd,
+            | DecodedCall::MapPrivate(fd)
+            | DecodedCall::Reflink(_, ReflinkSource::Fd(fd)) => fd,
             DecodedCall::Copy { from, .. } => from.fd,
-            DecodedCall::Reflink(_) if arguments[1] as u32 == libc::FICLONE as u32 => {
-                arguments[2] as i32
-            }
-            // The source is the first field of `struct file_clone_range`.
-            DecodedCall::Reflink(_) => {
-                if_exists(tracee.read_words(arguments[2]))?.map_or(-1, |[fd]| fd as i32)
+            DecodedCall::Reflink(_, ReflinkSource::Range(address)) => {
+                tracee.read_word(address)?.map_or(-1, |fd| fd as i32)
             }
             _ => return Ok(()),
         };
@@ -63,24 +55,16 @@ impl SyscallRecorder {
         &mut self,
         tracee: Tracee,
         call: DecodedCall,
-        arguments: [u64; 6],
     ) -> io::Result<Option<u64>> {
-        let (DecodedCall::Read { fd, .. }
-        | DecodedCall::Copy { from: crate::syscalls::CopySource { fd, .. }, .. }) = call
-        else {
-            return Ok(None);
+        let fd = match call {
+            DecodedCall::Read { fd, .. } => fd,
+            DecodedCall::Copy { from, .. } => from.fd,
+            _ => return Ok(None),
         };
-        let Some(file) =
-            tracee.stat_fd(fd)?.filter(|file| file.is_file() && self.log.inode(file).is_some())
-        else {
-            return Ok(None);
-        };
+        let Some(file) = self.data_file(tracee, fd)? else { return Ok(None) };
         let (len, offset) = match call {
             DecodedCall::Read { into, offset, .. } => (tracee.length(into)?, offset),
-            DecodedCall::Copy { from, .. } => (
-                arguments[from.len_argument],
-                if_exists(tracee.read_words(from.pointer))?.map(|[offset]| offset),
-            ),
+            DecodedCall::Copy { from, .. } => (from.len, tracee.read_word(from.pointer)?),
             _ => (0, None),
         };
         let offset = match offset {

@@ -4,11 +4,11 @@ use std::fs::Metadata;
 use std::io;
 use std::os::unix::fs::MetadataExt;
 
-use brownout_model::{ByteSpan, Change, CrashPoint, RecordMode, SyncScope};
+use brownout_model::{ByteSpan, Change, CrashPoint, Inode, RecordMode, SyncScope};
 
 use super::mappings::SyncedCopies;
 use super::{SyscallRecorder, SyscallReturn};
-use crate::RecordError;
+use crate::error::Result;
 use crate::op_log::CallOrigin;
 use crate::syscalls::DecodedCall;
 use crate::tracee::Tracee;
@@ -31,7 +31,7 @@ impl SyscallRecorder {
         &mut self,
         tracee: Tracee,
         call: DecodedCall,
-    ) -> Result<Option<PendingSync>, RecordError> {
+    ) -> Result<Option<PendingSync>> {
         let metadata = match call {
             DecodedCall::Sync { fd, .. }
             | DecodedCall::Syncfs(fd)
@@ -40,89 +40,87 @@ impl SyscallRecorder {
         };
         let inode = metadata.as_ref().and_then(|metadata| self.log.inode(metadata));
         let copies = self.copy_before_sync(tracee, call, metadata.as_ref())?;
-        let changes: Vec<Change> = match call {
-            DecodedCall::Sync { scope, .. } => match inode {
-                Some(inode) => vec![Change::Sync { inode, scope }],
-                None => {
-                    return Ok(Some(PendingSync {
-                        changes: Vec::new(),
-                        began: self.log.now(),
-                        outside: metadata,
-                        awaited: None,
-                        copies,
-                    }));
+        let mut pending = PendingSync {
+            changes: Vec::new(),
+            began: self.log.now(),
+            outside: None,
+            awaited: None,
+            copies,
+        };
+        let is_on_device = metadata.as_ref().is_some_and(|file| file.dev() == self.device);
+        match (call, inode) {
+            (DecodedCall::Sync { .. }, None) => {
+                return Ok(Some(PendingSync { outside: metadata, ..pending }));
+            }
+            (DecodedCall::Sync { scope, .. }, Some(inode)) => {
+                pending.changes.push(Change::Sync { inode, scope })
+            }
+            (DecodedCall::SyncFileRange { awaited, .. }, Some(inode)) => {
+                pending.changes.push(Change::SyncHint { inode });
+                pending.awaited = awaited;
+            }
+            (DecodedCall::Msync(addresses), _) => {
+                for (inode, span) in self.mapped.files_at(tracee, addresses)? {
+                    pending.changes.push(Change::Sync { inode, scope: SyncScope::Range(span) });
                 }
-            },
-            DecodedCall::SyncFileRange { .. } => {
-                inode.map(|inode| Change::SyncHint { inode }).into_iter().collect()
             }
-            DecodedCall::Msync(addresses) => {
-                (self.mapped_files.files_at(tracee, addresses)?.into_iter())
-                    .map(|(inode, span)| Change::Sync { inode, scope: SyncScope::Range(span) })
-                    .collect()
-            }
-            DecodedCall::Syncfs(_)
-                if inode.is_none()
-                    && metadata.is_none_or(|metadata| metadata.dev() != self.device) =>
-            {
-                Vec::new()
-            }
+            (DecodedCall::SyncFileRange { .. }, None) => {}
+            (DecodedCall::Syncfs(_), None) if !is_on_device => {}
             _ => {
                 self.outside.mark_all_synced();
-                vec![Change::SyncAll]
+                pending.changes.push(Change::SyncAll);
             }
-        };
-        if changes.is_empty() && copies.is_empty() {
+        }
+        if pending.changes.is_empty() && pending.copies.is_empty() {
             return Ok(None);
         }
         self.log_stores(None)?;
-        let awaited =
-            if let DecodedCall::SyncFileRange { awaited, .. } = call { awaited } else { None };
-        Ok(Some(PendingSync { changes, began: self.log.now(), outside: None, awaited, copies }))
+        Ok(Some(PendingSync { began: self.log.now(), ..pending }))
     }
 
     /// Whether `call` can be logged without being run: a sync of scratch space that is sure to
     /// succeed, in any recording but the first. There are thousands of those, and real syncs are
     /// slow.
     pub(super) fn can_skip_sync(&mut self, tracee: Tracee, call: DecodedCall) -> io::Result<bool> {
-        let (DecodedCall::Sync { fd, .. }, false) =
-            (call, matches!(self.mode, RecordMode::Baseline))
-        else {
-            return Ok(false);
-        };
+        let DecodedCall::Sync { fd, .. } = call else { return Ok(false) };
         let is_ours =
             |file: Metadata| (file.is_file() || file.is_dir()) && self.log.inode(&file).is_some();
-        Ok(tracee.stat_fd(fd)?.is_some_and(is_ours)
+        Ok(!matches!(self.mode, RecordMode::Baseline)
+            && tracee.stat_fd(fd)?.is_some_and(is_ours)
             && self.fd_info(tracee, fd)?.is_some_and(|fd_info| fd_info.flags & libc::O_PATH == 0))
     }
 
-    pub(super) fn exit_sync(
-        &mut self,
-        exit: SyscallReturn,
-        PendingSync { changes, began, outside, awaited, copies }: PendingSync,
-    ) -> Result<(), RecordError> {
+    pub(super) fn exit_sync(&mut self, exit: SyscallReturn, pending: PendingSync) -> Result<()> {
+        let PendingSync { changes, began, outside, awaited, copies } = pending;
         if !exit.has_failed() {
             self.commit_copies(copies);
         }
         if let Some(metadata) = outside.filter(|_| exit.registers.result == 0) {
             self.outside.mark_synced(&metadata);
             self.log.forget_file(&metadata);
-            return Ok(());
         }
-        if changes.is_empty() {
-            return Ok(());
-        }
-        let origin = self.origin_without_stack(exit.tracee, exit.call)?;
-        let as_sync = |change: Change| match (change, awaited) {
-            (Change::SyncHint { inode }, Some(span)) if exit.registers.result < 0 => {
-                Change::Sync { inode, scope: SyncScope::Range(span) }
+        for mut change in changes {
+            // A failed wait has consumed the writeback error, just as a failed sync would.
+            if let (&Change::SyncHint { inode }, Some(span)) = (&change, awaited)
+                && exit.has_failed()
+            {
+                change = Change::Sync { inode, scope: SyncScope::Range(span) };
             }
-            (change, _) => change,
-        };
-        changes
-            .into_iter()
-            .map(as_sync)
-            .try_for_each(|change| self.log_sync(change, began, exit.registers.result, origin))
+            let origin = self.origin_without_stack(exit)?;
+            self.log_sync(change, began, exit.registers.result, origin)?;
+        }
+        Ok(())
+    }
+
+    /// Logs a sync that the kernel makes unasked, because of `O_SYNC` or an inode flag.
+    pub(super) fn log_implicit_sync(
+        &mut self,
+        exit: SyscallReturn,
+        inode: Inode,
+        scope: SyncScope,
+    ) -> Result<()> {
+        let origin = self.origin_without_stack(exit)?;
+        self.log.push(Change::Sync { inode, scope }, origin).map(drop)
     }
 
     /// Logs the sync `change`, which began at `began` and returned `result`.
@@ -132,21 +130,24 @@ impl SyscallRecorder {
         began: CrashPoint,
         result: i64,
         origin: CallOrigin,
-    ) -> Result<(), RecordError> {
-        let change = match (change, -result as i32) {
-            (change, _) if result >= 0 => change,
-            (Change::Sync { inode, scope }, libc::EIO | libc::ENOSPC | libc::EDQUOT) => {
-                Change::FailedSync {
-                    inode,
-                    span: if let SyncScope::Range(span) = scope { span } else { ByteSpan::ALL },
-                }
-            }
-            (Change::SyncAll, libc::EIO | libc::ENOSPC | libc::EDQUOT) => {
-                let fail = |inode| Change::FailedSync { inode, span: ByteSpan::ALL };
-                let mut failures = self.log.unsynced_files().into_iter().map(fail);
-                return failures.try_for_each(|change| self.log.push(change, origin).map(drop));
-            }
+    ) -> Result<()> {
+        let span = ByteSpan::ALL;
+        let change = match change {
+            _ if result >= 0 => change,
             // Any other error means that the call was refused before it wrote anything.
+            _ if !matches!(-result as i32, libc::EIO | libc::ENOSPC | libc::EDQUOT) => {
+                return Ok(());
+            }
+            Change::Sync { inode, scope: SyncScope::Range(span) } => {
+                Change::FailedSync { inode, span }
+            }
+            Change::Sync { inode, .. } => Change::FailedSync { inode, span },
+            Change::SyncAll => {
+                for inode in self.log.unsynced_files() {
+                    self.log.push(Change::FailedSync { inode, span }, origin)?;
+                }
+                return Ok(());
+            }
             _ => return Ok(()),
         };
         self.log.push(change, origin)?.began = began;

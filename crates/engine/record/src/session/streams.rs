@@ -3,12 +3,13 @@
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
 use std::os::fd::OwnedFd;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use brownout_process::CapturedOutput;
+use parking_lot::{Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, poll};
 
 use crate::RecordError;
+use crate::error::Result;
 
 const MAX_ACK_BYTES: usize = 64 << 20;
 /// The most that one drain reads. It exceeds a pipe's capacity, and bounds the time spent on a
@@ -30,13 +31,13 @@ impl<T: Write + Default> OutputStream<T> {
 
     /// Reads what is available. Returns everything read so far, and whether the stream is open.
     fn drain(&self) -> (MutexGuard<'_, T>, bool) {
-        let mut captured = self.captured.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut captured = self.captured.lock();
         // A terminal with no writer returns an error where a pipe returns end of file. If any other
         // error lost acknowledgements, verification would notice the missing bytes.
-        let open = io::copy(&mut (&self.file).take(MAX_DRAIN_BYTES), &mut *captured).map_or_else(
-            |error| error.kind() == io::ErrorKind::WouldBlock,
-            |len| len == MAX_DRAIN_BYTES,
-        );
+        let open = match io::copy(&mut (&self.file).take(MAX_DRAIN_BYTES), &mut *captured) {
+            Ok(len) => len == MAX_DRAIN_BYTES,
+            Err(error) => error.kind() == io::ErrorKind::WouldBlock,
+        };
         (captured, open)
     }
 }
@@ -59,43 +60,40 @@ impl OutputStreams {
         self.outputs[program].drain().0.text()
     }
 
-    pub(super) fn acks(&self) -> Result<Vec<u8>, RecordError> {
-        self.acks
-            .as_ref()
-            .map_or(Ok(Vec::new()), |acks| check_ack_limit(std::mem::take(&mut *acks.drain().0)))
+    pub(super) fn acks(&self) -> Result<Vec<u8>> {
+        let Some(stream) = &self.acks else { return Ok(Vec::new()) };
+        let acks = std::mem::take(&mut *stream.drain().0);
+        check_ack_limit(&acks)?;
+        Ok(acks)
     }
 
     /// Reads all the streams until `done` is closed. Waiting for the streams themselves to close
     /// could take forever, if an untraced process was handed one of their descriptors.
-    pub(super) fn read_until_closed(&self, done: &PipeReader) -> Result<(), RecordError> {
-        let (mut acks, mut outputs): (_, Vec<&OutputStream<CapturedOutput>>) =
-            (self.acks.as_ref(), self.outputs.iter().collect());
+    pub(super) fn read_until_closed(&self, done: &PipeReader) -> Result<()> {
+        let mut acks = self.acks.as_ref();
+        let mut outputs: Vec<_> = self.outputs.iter().collect();
         loop {
             let files =
                 acks.iter().map(|acks| &acks.file).chain(outputs.iter().map(|output| &output.file));
             let mut poll_fds = vec![PollFd::new(done, PollFlags::IN)];
             poll_fds.extend(files.map(|file| PollFd::new(file, PollFlags::IN)));
             rustix::io::retry_on_intr(|| poll(&mut poll_fds, None)).map_err(io::Error::from)?;
-            let mut ready = poll_fds.iter().map(|poll_fd| !poll_fd.revents().is_empty());
+            let ready: Vec<bool> = poll_fds.iter().map(|fd| !fd.revents().is_empty()).collect();
+            let mut ready = ready.into_iter();
             if ready.next() == Some(true) {
                 return Ok(());
             }
             if let Some(stream) = acks.filter(|_| ready.next() == Some(true)) {
                 let (captured, open) = stream.drain();
-                check_ack_limit(&*captured)?;
+                check_ack_limit(&captured)?;
                 acks = open.then_some(stream);
             }
-            let ready: Vec<bool> = ready.collect();
-            let mut ready = ready.into_iter();
+
             outputs.retain(|output| ready.next() != Some(true) || output.drain().1);
         }
     }
 }
 
-fn check_ack_limit<T: AsRef<[u8]>>(acks: T) -> Result<T, RecordError> {
-    if acks.as_ref().len() > MAX_ACK_BYTES {
-        Err(RecordError::Limit("64 MiB on stdout"))
-    } else {
-        Ok(acks)
-    }
+fn check_ack_limit(acks: &[u8]) -> Result<()> {
+    if acks.len() > MAX_ACK_BYTES { Err(RecordError::Limit("64 MiB on stdout")) } else { Ok(()) }
 }

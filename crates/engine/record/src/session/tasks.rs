@@ -1,21 +1,21 @@
 //! The set of live tasks, shared between the tracer thread and the thread that owns the session.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
-use std::{fs, io};
+use std::io;
 
 use brownout_sys::ProcessExit;
 use brownout_sys::ptrace::Tid;
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::RecordError;
-use crate::tracee::{Tracee, if_exists};
+use crate::error::Result;
+use crate::tracee::Tracee;
 
 /// A session's [`TaskTable`] behind a lock, with a condition variable that signals exits.
 #[derive(Default)]
 pub(super) struct SharedTasks {
     table: Mutex<TaskTable>,
-    changed: Condvar,
+    pub(super) changed: Condvar,
 }
 
 /// The live tasks of a session, and how its programs exited.
@@ -24,8 +24,10 @@ pub(super) struct TaskTable {
     live: HashSet<Tid>,
     /// The first processes of the programs that have not been launched.
     held: HashSet<Tid>,
-    /// How each program's first process exited, and whether its `exec` had succeeded.
-    exits: HashMap<Tid, (ProcessExit, bool)>,
+    /// The first processes of the programs whose `exec` has succeeded.
+    pub(super) executed: HashSet<Tid>,
+    /// How each program's first process exited.
+    pub(super) exits: HashMap<Tid, ProcessExit>,
     /// Whether every task, including any new one, must be killed.
     is_killing: bool,
     failure: Option<RecordError>,
@@ -33,21 +35,15 @@ pub(super) struct TaskTable {
 
 impl SharedTasks {
     pub(super) fn table(&self) -> MutexGuard<'_, TaskTable> {
-        self.table.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub(super) fn wait<'a>(
-        &self,
-        table: MutexGuard<'a, TaskTable>,
-        timeout: Duration,
-    ) -> MutexGuard<'a, TaskTable> {
-        self.changed.wait_timeout(table, timeout).unwrap_or_else(PoisonError::into_inner).0
+        self.table.lock()
     }
 
     /// Adds the first process of each program, held until it is released.
     pub(super) fn add_held(&self, pids: &[Tid]) {
         self.table().held.extend(pids);
-        pids.iter().for_each(|&pid| self.add(pid));
+        for &pid in pids {
+            self.add(pid);
+        }
     }
 
     pub(super) fn release(&self, pid: Tid) {
@@ -65,11 +61,13 @@ impl SharedTasks {
         }
     }
 
-    /// Removes a task that has exited. `status` is given if it was a program's first process.
-    pub(super) fn remove(&self, tid: Tid, status: Option<(ProcessExit, bool)>) {
+    /// Removes a task. `exit` is given if it was a program's first process.
+    pub(super) fn remove(&self, tid: Tid, exit: Option<ProcessExit>) {
         let mut table = self.table();
         table.live.remove(&tid);
-        table.exits.extend(status.map(|status| (tid, status)));
+        if let Some(exit) = exit {
+            table.exits.insert(tid, exit);
+        }
         self.changed.notify_all();
     }
 
@@ -77,7 +75,7 @@ impl SharedTasks {
     pub(super) fn kill_all(&self) {
         let mut table = self.table();
         table.is_killing = true;
-        table.live.iter().for_each(|tid| tid.kill());
+        table.live.iter().copied().for_each(Tid::kill);
     }
 
     pub(super) fn fail(&self, error: RecordError) {
@@ -93,12 +91,11 @@ impl SharedTasks {
 }
 
 impl TaskTable {
-    pub(super) fn take_failure(&mut self) -> Result<(), RecordError> {
-        self.failure.take().map_or(Ok(()), Err)
-    }
-
-    pub(super) fn exit_status(&self, pid: Tid) -> Option<(ProcessExit, bool)> {
-        self.exits.get(&pid).copied()
+    pub(super) fn take_failure(&mut self) -> Result<()> {
+        match self.failure.take() {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 
     pub(super) fn running(&self) -> impl Iterator<Item = Tid> {
@@ -119,12 +116,9 @@ impl TaskTable {
         }
         let mut queue = children.remove(&None).unwrap_or_default();
         while let Some(process) = queue.pop() {
-            let call = if_exists(fs::read_to_string(Tracee(process).proc_path("syscall")))?
-                .unwrap_or_default();
-            let waits = matches!(
-                call.split(' ').next().map(str::parse),
-                Some(Ok(libc::SYS_wait4 | libc::SYS_waitid))
-            );
+            let call = Tracee(process).read_proc("syscall")?;
+            let is_in = |number: &i64| call.starts_with(format!("{number} ").as_bytes());
+            let waits = [libc::SYS_wait4, libc::SYS_waitid].iter().any(is_in);
             match children.remove(&Some(process)) {
                 _ if signalled.contains(&process) => {}
                 Some(children) if waits => queue.extend(children),

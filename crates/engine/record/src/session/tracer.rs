@@ -4,10 +4,11 @@ use std::collections::{HashMap, HashSet, VecDeque};
 use std::io;
 use std::time::Duration;
 
+use brownout_sys::ProcessExit;
 use brownout_sys::ptrace::{self, PendingCall, Registers, Syscall, Tid, TraceeStop};
 
 use super::tasks::SharedTasks;
-use crate::RecordError;
+use crate::error::Result;
 use crate::tracee::if_exists;
 
 /// How long to poll for the next stop before sleeping. It is longer than a cached write and the
@@ -23,19 +24,13 @@ pub(crate) trait SyscallHandler {
 
     /// Handles a system call entry. No exclusive call is running. To see the call return, the
     /// handler resumes it with [`Tid::resume_until_return`] and returns `Some`.
-    fn on_entry(&mut self, tid: Tid, call: Syscall)
-    -> Result<Option<Self::CallState>, RecordError>;
+    fn on_entry(&mut self, tid: Tid, call: Syscall) -> Result<Option<Self::CallState>>;
 
     /// Handles the return of a call for which [`Self::on_entry`] returned `Some`.
-    fn on_exit(
-        &mut self,
-        tid: Tid,
-        call: Self::CallState,
-        registers: Registers,
-    ) -> Result<(), RecordError>;
+    fn on_exit(&mut self, tid: Tid, call: Self::CallState, registers: Registers) -> Result<()>;
 
     /// Called once every tracee has exited.
-    fn finish(self) -> Result<Self::Output, RecordError>;
+    fn finish(self) -> Result<Self::Output>;
 
     /// Whether other intercepted calls must wait until `call` returns.
     fn is_exclusive(_call: &Self::CallState) -> bool {
@@ -56,7 +51,7 @@ pub(crate) trait SyscallHandler {
     fn on_task_started(&mut self, _tid: Tid) {}
 
     /// Called when a task is about to exit, while its memory can still be read.
-    fn on_task_exiting(&mut self) -> Result<(), RecordError> {
+    fn on_task_exiting(&mut self) -> Result<()> {
         Ok(())
     }
 
@@ -64,15 +59,17 @@ pub(crate) trait SyscallHandler {
     fn forget_task(&mut self, _tid: Tid, _exited: bool) {}
 }
 
-struct TracerLoop<'a, W: SyscallHandler> {
-    handler: W,
+struct TracerLoop<'a, H: SyscallHandler> {
+    handler: H,
     tasks: &'a SharedTasks,
-    /// Each program's first process, and whether its `exec` has succeeded.
-    programs: HashMap<Tid, bool>,
+    /// The first process of each program that has not exited.
+    programs: HashSet<Tid>,
+    /// The first processes that are still running our launcher, because `exec` has not succeeded.
+    launchers: HashSet<Tid>,
     known_tasks: HashSet<Tid>,
     /// New tasks that stopped before their parent reported creating them.
     unannounced: HashSet<Tid>,
-    running_calls: HashMap<Tid, (W::CallState, PendingCall)>,
+    running_calls: HashMap<Tid, (H::CallState, PendingCall)>,
     /// The task whose exclusive call is running. The tasks in `waiting` are stopped until it
     /// returns.
     exclusive: Option<Tid>,
@@ -80,11 +77,11 @@ struct TracerLoop<'a, W: SyscallHandler> {
 }
 
 /// Traces `pids` and their descendants until all have exited. After an error it kills them.
-pub(super) fn run<W: SyscallHandler>(
+pub(super) fn run<H: SyscallHandler>(
     pids: &[Tid],
-    mut handler: W,
+    mut handler: H,
     tasks: &SharedTasks,
-) -> Result<W::Output, RecordError> {
+) -> Result<H::Output> {
     for &pid in pids {
         handler.on_task_started(pid);
         handler.on_program_spawned(pid)?;
@@ -92,7 +89,8 @@ pub(super) fn run<W: SyscallHandler>(
     let mut tracer = TracerLoop {
         handler,
         tasks,
-        programs: pids.iter().map(|&pid| (pid, false)).collect(),
+        programs: pids.iter().copied().collect(),
+        launchers: pids.iter().copied().collect(),
         known_tasks: pids.iter().copied().collect(),
         unannounced: HashSet::new(),
         running_calls: HashMap::new(),
@@ -102,45 +100,58 @@ pub(super) fn run<W: SyscallHandler>(
     let mut failed = false;
     while let Some((tid, stop)) = ptrace::wait(SPIN_TIME)? {
         tracer.track_tasks(tid, stop);
-        failed = failed || tracer.handle(tid, stop).map_err(|error| tasks.fail(error)).is_err();
+        if !failed && let Err(error) = tracer.handle(tid, stop) {
+            tasks.fail(error);
+            failed = true;
+        }
         if failed {
             // Even a killed task stops once more, as it exits.
-            if_exists(tid.resume(0))?;
+            resume(tid)?;
         }
     }
     tracer.handler.finish()
 }
 
-impl<W: SyscallHandler> TracerLoop<'_, W> {
+impl<H: SyscallHandler> TracerLoop<'_, H> {
     /// Updates the set of live tasks for the event `stop`.
     fn track_tasks(&mut self, tid: Tid, stop: TraceeStop) {
         if !self.known_tasks.contains(&tid) {
             self.unannounced.insert(tid);
             self.add_task(tid);
         }
-        let (exited, status) = match stop {
+        match stop {
             TraceeStop::Exited(exit) => {
-                (Some(tid), self.programs.remove(&tid).map(|executed| (exit, executed)))
+                self.launchers.remove(&tid);
+                let exit = self.programs.remove(&tid).then_some(exit);
+                self.remove_task(tid, exit);
             }
             TraceeStop::Exec => {
-                self.programs.entry(tid).and_modify(|executed| *executed = true);
-                // A thread that calls `exec` takes its leader's id. Its own id never reports an
-                // exit.
-                (tid.event_tid().ok().filter(|&former| former != tid), None)
+                if self.launchers.remove(&tid) {
+                    self.tasks.table().executed.insert(tid);
+                }
+                // A thread that calls `exec` takes its leader's id, and its own never exits.
+                if let Ok(former) = tid.event_tid()
+                    && former != tid
+                {
+                    self.remove_task(former, None);
+                }
             }
             // A daemon must be added before its parent is seen to exit, or the session looks idle.
             TraceeStop::Spawned => {
-                let new = tid.event_tid().ok().filter(|new| !self.unannounced.remove(new));
-                new.inspect(|&new| self.add_task(new));
-                (None, None)
+                if let Ok(new) = tid.event_tid()
+                    && !self.unannounced.remove(&new)
+                {
+                    self.add_task(new);
+                }
             }
-            _ => (None, None),
-        };
-        if let Some(exited) = exited {
-            self.known_tasks.remove(&exited);
-            self.tasks.remove(exited, status);
-            self.handler.forget_task(exited, true);
+            _ => {}
         }
+    }
+
+    fn remove_task(&mut self, tid: Tid, exit: Option<ProcessExit>) {
+        self.known_tasks.remove(&tid);
+        self.tasks.remove(tid, exit);
+        self.handler.forget_task(tid, true);
     }
 
     fn add_task(&mut self, tid: Tid) {
@@ -149,67 +160,69 @@ impl<W: SyscallHandler> TracerLoop<'_, W> {
         self.handler.on_task_started(tid);
     }
 
-    fn handle(&mut self, tid: Tid, stop: TraceeStop) -> Result<(), RecordError> {
+    fn handle(&mut self, tid: Tid, stop: TraceeStop) -> Result<()> {
         match stop {
-            // Until its `exec`, the process is still running our own launcher.
-            TraceeStop::SyscallEntry if self.programs.get(&tid) == Some(&false) => {
-                if_exists(tid.resume(0))?;
-            }
+            TraceeStop::SyscallEntry if self.launchers.contains(&tid) => resume(tid)?,
             TraceeStop::SyscallEntry => self.waiting.push_back(tid),
             TraceeStop::SyscallExit => self.exit_call(tid, true)?,
             TraceeStop::Exiting => {
                 self.waiting.retain(|&other| other != tid);
                 self.exit_call(tid, false)?;
                 self.handler.on_task_exiting()?;
-                if_exists(tid.resume(0))?;
+                resume(tid)?;
             }
             TraceeStop::Exited(_) | TraceeStop::Exec => {
                 self.waiting.retain(|&other| other != tid);
                 self.running_calls.remove(&tid);
                 self.exclusive.take_if(|holder| *holder == tid);
                 self.handler.forget_task(tid, false);
-                if_exists(tid.resume(0))?;
+                resume(tid)?;
             }
             TraceeStop::Signal(signal) => drop(if_exists(tid.resume(signal))?),
             TraceeStop::GroupStop => drop(if_exists(tid.listen())?),
-            TraceeStop::Spawned | TraceeStop::Other => drop(if_exists(tid.resume(0))?),
+            TraceeStop::Spawned | TraceeStop::Other => resume(tid)?,
         }
-        while let Some(next) = self.exclusive.is_none().then(|| self.waiting.pop_front()).flatten()
+        while self.exclusive.is_none()
+            && let Some(next) = self.waiting.pop_front()
         {
             self.enter_call(next)?;
         }
         Ok(())
     }
 
-    fn enter_call(&mut self, tid: Tid) -> Result<(), RecordError> {
+    fn enter_call(&mut self, tid: Tid) -> Result<()> {
         let Some(syscall) = if_exists(tid.syscall())? else { return Ok(()) };
         let Some(marker) = if_exists(tid.mark_pending(&syscall))? else { return Ok(()) };
-        let Some(state) = self.handler.on_entry(tid, syscall)? else {
-            return Ok(if_exists(tid.resume(0)).map(drop)?);
-        };
-        self.exclusive = W::is_exclusive(&state).then_some(tid);
+        let Some(state) = self.handler.on_entry(tid, syscall)? else { return resume(tid) };
+        self.exclusive = H::is_exclusive(&state).then_some(tid);
         self.running_calls.insert(tid, (state, marker));
         Ok(())
     }
 
-    /// Passes the running call of `tid`, if any, to the handler. Resumes the task if `resume` is
+    /// Passes the running call of `tid`, if any, to the handler. Resumes the task if `resumes` is
     /// set.
-    fn exit_call(&mut self, tid: Tid, resume: bool) -> Result<(), RecordError> {
+    fn exit_call(&mut self, tid: Tid, resumes: bool) -> Result<()> {
         // If the task was just killed, its result is read at its exit stop instead.
         let Some(registers) = if_exists(tid.registers())? else { return Ok(()) };
         self.exclusive.take_if(|holder| *holder == tid);
         let call = self.running_calls.remove(&tid);
-        let at_once = resume && call.as_ref().is_none_or(|(call, _)| W::needs_only_result(call));
+        let at_once = resumes && call.as_ref().is_none_or(|(call, _)| H::needs_only_result(call));
         if at_once {
-            if_exists(tid.resume(0))?;
+            resume(tid)?;
         }
         if let Some((call, marker)) = call {
-            let registers = if resume { registers } else { marker.final_registers(registers) };
+            let registers = if resumes { registers } else { marker.final_registers(registers) };
             self.handler.on_exit(tid, call, registers)?;
         }
-        if resume && !at_once {
-            if_exists(tid.resume(0))?;
+        if resumes && !at_once {
+            resume(tid)?;
         }
         Ok(())
     }
+}
+
+/// Resumes `tid`, unless it has just been killed.
+fn resume(tid: Tid) -> Result<()> {
+    if_exists(tid.resume(0))?;
+    Ok(())
 }

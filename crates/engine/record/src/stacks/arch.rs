@@ -18,7 +18,7 @@ pub(super) fn initial_registers(registers: Registers) -> UnwindRegsX86_64 {
 
 /// The registers from which the innermost frame is unwound.
 #[cfg(target_arch = "aarch64")]
-pub(super) fn start(registers: Registers) -> UnwindRegsAarch64 {
+pub(super) fn initial_registers(registers: Registers) -> UnwindRegsAarch64 {
     let Registers { link, stack, frame, signature_bits, .. } = registers;
     UnwindRegsAarch64::new_with_ptr_auth_mask(PtrAuthMask(!signature_bits), link, stack, frame)
 }

@@ -58,12 +58,8 @@ impl ElfBinary {
             .segments()
             .filter(|segment| is_code(segment) && starts_by_here(segment.file_range().0))
             .last()?;
-        let bias = mapping
-            .addresses
-            .start
-            .wrapping_sub(mapping.offset)
-            .wrapping_add(segment.file_range().0)
-            .wrapping_sub(segment.address());
+        let file_start = mapping.addresses.start.wrapping_sub(mapping.offset);
+        let bias = file_start.wrapping_add(segment.file_range().0).wrapping_sub(segment.address());
         let addresses = |name: &str| {
             elf.section_by_name(name)
                 .map(|section| section.address()..section.address() + section.size())
@@ -79,14 +75,6 @@ impl ElfBinary {
             eh_frame_hdr: data(".eh_frame_hdr"),
             ..ExplicitModuleSectionInfo::default()
         };
-        Some((
-            Module::new(
-                String::new(),
-                mapping.addresses.start..mapping.addresses.end,
-                bias,
-                sections,
-            ),
-            bias,
-        ))
+        Some((Module::new(String::new(), mapping.addresses.range(), bias, sections), bias))
     }
 }

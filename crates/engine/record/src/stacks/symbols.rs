@@ -1,6 +1,6 @@
 //! Maps addresses to function names and source lines, and filters out language runtime frames.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use addr2line::Loader;
 use brownout_model::{ByteSpan, StackFrame};
@@ -40,24 +40,24 @@ impl ElfSymbols {
         let Ok(elf) = object::File::parse(&*binary.image) else {
             return Self { name: Some(name), ..Self::default() };
         };
-        let mut functions: Vec<(ByteSpan, String)> = (elf.symbols().chain(elf.dynamic_symbols()))
-            .filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.size() > 0)
-            .filter_map(|symbol| {
-                Some((
-                    ByteSpan::at(symbol.address(), symbol.size()),
-                    symbol.name().ok()?.to_owned(),
-                ))
-            })
-            .collect();
+        let mut functions = Vec::new();
+        for symbol in elf.symbols().chain(elf.dynamic_symbols()) {
+            if let Ok(name) = symbol.name()
+                && symbol.kind() == SymbolKind::Text
+                && symbol.size() > 0
+            {
+                functions.push((ByteSpan::at(symbol.address(), symbol.size()), name.to_owned()));
+            }
+        }
         functions.sort_unstable();
-        let debug_file =
-            elf.build_id().ok().flatten().and_then(<[u8]>::split_first).map(|(first, rest)| {
-                PathBuf::from(format!(
-                    "/usr/lib/debug/.build-id/{first:02x}/{}.debug",
-                    hex::encode(rest)
-                ))
-            });
-        let debug = if elf.has_debug_symbols() { Some(binary.path.clone()) } else { debug_file };
+        let debug = match elf.build_id() {
+            _ if elf.has_debug_symbols() => Some(binary.path.clone()),
+            Ok(Some([first, rest @ ..])) => {
+                let rest = hex::encode(rest);
+                Some(format!("/usr/lib/debug/.build-id/{first:02x}/{rest}.debug").into())
+            }
+            _ => None,
+        };
         Self { name: Some(name), functions, debug: debug.and_then(|path| Loader::new(path).ok()) }
     }
 
@@ -69,26 +69,21 @@ impl ElfSymbols {
             source,
             address: format!("{name}+{address:#x}"),
         };
+        let is_rust_std =
+            |file: &str| file.starts_with("/rustc/") || file.contains("/lib/rustlib/");
         let mut frames = Vec::new();
         if let Some(mut inlined) =
             self.debug.as_ref().and_then(|debug| debug.find_frames(address).ok())
         {
-            while let Ok(Some(inlined_frame)) = inlined.next() {
-                let function = inlined_frame
-                    .function
-                    .and_then(|function| Some(function.demangle().ok()?.into_owned()));
-                let location =
-                    inlined_frame.location.and_then(|location| location.file.zip(location.line));
-                if location.is_some_and(|(file, _)| {
-                    file.starts_with("/rustc/") || file.contains("/lib/rustlib/")
-                }) {
-                    frames.push(frame(Some("std::".to_owned()), None));
-                } else {
-                    frames.push(frame(
-                        function,
-                        location.map(|(file, line)| format!("{}:{line}", shorten_path(file))),
-                    ));
-                }
+            while let Ok(Some(addr2line::Frame { function, location, .. })) = inlined.next() {
+                let function = function.and_then(|name| Some(name.demangle().ok()?.into_owned()));
+                frames.push(match location.and_then(|location| location.file.zip(location.line)) {
+                    Some((file, _)) if is_rust_std(file) => frame(Some("std::".to_owned()), None),
+                    Some((file, line)) => {
+                        frame(function, Some(format!("{}:{line}", shorten_path(file))))
+                    }
+                    None => frame(function, None),
+                });
             }
         }
         if frames.is_empty() {

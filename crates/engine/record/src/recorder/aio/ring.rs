@@ -5,7 +5,7 @@
 //! eventfd that the request named.
 
 use std::collections::{HashMap, HashSet, VecDeque};
-use std::{fs, io};
+use std::io;
 
 use brownout_sys::ptrace::Tid;
 
@@ -94,7 +94,7 @@ impl RingHeader {
 }
 
 /// The completion ring of one AIO context, and the requests that are in flight on it.
-pub(super) struct AioRing {
+pub(crate) struct AioRing {
     address: u64,
     /// A task through which the process's memory can be read, since its leader may have exited.
     reader: Tracee,
@@ -240,11 +240,36 @@ impl AioRing {
 
 /// The counter of the eventfd `fd`, or 0 if the program has closed it.
 fn eventfd_count(tracee: Tracee, fd: i32) -> io::Result<u64> {
-    let info =
-        if_exists(fs::read(tracee.proc_path(format_args!("fdinfo/{fd}"))))?.unwrap_or_default();
+    let info = tracee.read_proc(format_args!("fdinfo/{fd}"))?;
     let info = String::from_utf8_lossy(&info);
     let Some(count) = info.lines().find_map(|line| line.strip_prefix("eventfd-count:")) else {
         return Ok(0);
     };
     u64::from_str_radix(count.trim(), 16).map_err(io::Error::other)
+}
+
+#[cfg(test)]
+mod tests {
+    use brownout_model::{ByteSpan, Inode, OpId, OriginId};
+
+    use super::*;
+    use crate::op_log::CallOrigin;
+
+    #[test]
+    fn writes_that_share_a_tag_get_the_results_that_match_their_lengths() {
+        let origin = CallOrigin { call: "io_submit", id: OriginId(0) };
+        let write = |len| InFlightAio::Write {
+            op: OpId(0),
+            inode: Inode(1),
+            span: ByteSpan::at(0, len),
+            synced: false,
+            origin,
+        };
+        let requests = vec![write(3), write(5), write(7)];
+        let mut group = RequestGroup { requests, results: vec![7, -5], ..RequestGroup::default() };
+        assert!(group.pair().is_empty(), "one result is still missing");
+        group.results.push(3);
+        let results: Vec<i64> = group.pair().iter().map(|(_, result)| *result).collect();
+        assert_eq!(results, [3, -5, 7]);
+    }
 }

@@ -7,20 +7,19 @@
 use std::collections::{HashMap, HashSet};
 use std::fs::{File, Metadata};
 use std::io;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use brownout_dirtree::FileIdentity;
 use brownout_model::{ByteSpan, FileContent, Inode};
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 
 use super::{MappedFile, differing_runs, log_differences};
-use crate::RecordError;
+use crate::error::Result;
 use crate::op_log::OpLog;
 use crate::recorder::{SyscallRecorder, SyscallReturn};
 use crate::syscalls::DecodedCall;
-use crate::tracee::{Tracee, if_exists};
+use crate::tracee::{Tracee, if_exists, own_fd_path};
 
 /// A larger file is not copied when it is mapped, so all of it counts as unsynced until a sync.
 const MAX_COPY_AT_MMAP_BYTES: u64 = 64 << 20;
@@ -45,7 +44,7 @@ fn with_synced(
     file: &File,
     span: ByteSpan,
     log: &mut OpLog,
-) -> Result<FileContent, RecordError> {
+) -> Result<FileContent> {
     let (size, mut copy) = (file.metadata()?.len(), durable.clone());
     let span = ByteSpan { start: span.start, end: span.end.min(size) };
     differing_runs(durable, file, span, |offset, bytes| {
@@ -88,17 +87,17 @@ impl SyscallRecorder {
         file: File,
         file_key: String,
         is_clean: bool,
-    ) -> Result<(), RecordError> {
+    ) -> Result<()> {
         let metadata = file.metadata()?;
         let identity = FileIdentity::from(&metadata);
-        if self.mapped_files.outside.contains_key(&identity) {
+        if self.mapped.outside.contains_key(&identity) {
             return Ok(());
         }
         let mut durable = FileContent::default();
         if is_clean && metadata.blocks() * 512 <= MAX_COPY_AT_MMAP_BYTES {
             durable = with_synced(&durable, &file, ByteSpan::ALL, &mut self.log)?;
         }
-        self.mapped_files.outside.insert(identity, OutsideMapping { file, file_key, durable });
+        self.mapped.outside.insert(identity, OutsideMapping { file, file_key, durable });
         Ok(())
     }
 
@@ -109,14 +108,14 @@ impl SyscallRecorder {
         tracee: Tracee,
         call: DecodedCall,
         target: Option<&Metadata>,
-    ) -> Result<SyncedCopies, RecordError> {
+    ) -> Result<SyncedCopies> {
         let mut copies = Vec::new();
         let ranges = match call {
-            _ if self.mapped_files.outside.is_empty() => return Ok(copies),
+            _ if self.mapped.outside.is_empty() => return Ok(copies),
             DecodedCall::Msync(addresses) => tracee.shared_ranges(addresses)?,
             _ => Vec::new(),
         };
-        for (&identity, outside) in &self.mapped_files.outside {
+        for (&identity, outside) in &self.mapped.outside {
             let is_whole = match call {
                 DecodedCall::Sync { .. } => target.map(FileIdentity::from) == Some(identity),
                 DecodedCall::Syncfs(_) => target.is_some_and(|file| file.dev() == self.device),
@@ -128,7 +127,9 @@ impl SyscallRecorder {
                 let so_far = copy.as_ref().unwrap_or(&outside.durable);
                 copy = Some(with_synced(so_far, &outside.file, span, &mut self.log)?);
             }
-            copies.extend(copy.map(|copy| (identity, copy)));
+            if let Some(copy) = copy {
+                copies.push((identity, copy));
+            }
         }
         Ok(copies)
     }
@@ -136,7 +137,7 @@ impl SyscallRecorder {
     /// Marks `copies` as durable, because the sync for which they were taken has succeeded.
     pub(crate) fn commit_copies(&mut self, copies: SyncedCopies) {
         for (identity, copy) in copies {
-            if let Some(outside) = self.mapped_files.outside.get_mut(&identity) {
+            if let Some(outside) = self.mapped.outside.get_mut(&identity) {
                 outside.durable = copy;
             }
         }
@@ -144,7 +145,7 @@ impl SyscallRecorder {
 
     /// Stops tracking a file that has been moved in, and returns its record.
     pub(crate) fn take_outside(&mut self, metadata: &Metadata) -> Option<OutsideMapping> {
-        self.mapped_files.outside.remove(&metadata.into())
+        self.mapped.outside.remove(&metadata.into())
     }
 
     /// Logs the unsynced stores of a mapped file that was just imported as `inode` with its durable
@@ -154,21 +155,22 @@ impl SyscallRecorder {
         exit: SyscallReturn,
         inode: Inode,
         moved_in: OutsideMapping,
-    ) -> Result<(), RecordError> {
+    ) -> Result<()> {
         let OutsideMapping { file, file_key, .. } = moved_in;
-        let (size, origin) = (file.metadata()?.len(), self.origin(exit, "store")?);
+        let size = file.metadata()?.len();
+        let origin = self.origin(exit.named("store"))?;
         log_differences(&mut self.log, inode, &file, size, origin)?;
-        self.log_resize(exit, "move in", inode, size)?;
-        self.mapped_files.inodes.insert(file_key, inode);
-        self.mapped_files.files.insert(inode, MappedFile { file, writable: true, origin });
+        self.log_resize(exit.named("move in"), inode, size)?;
+        self.mapped.inodes.insert(file_key, inode);
+        self.mapped.files.insert(inode, MappedFile { file, writable: true, origin });
         Ok(())
     }
 
     /// Tracks the mapped files that were moved out of the data directory as outside files.
     pub(crate) fn track_moved_out(&mut self) -> io::Result<()> {
         let mut moved_out = Vec::new();
-        for (file_key, &inode) in &self.mapped_files.inodes {
-            let Some(mapped) = self.mapped_files.files.get(&inode) else { continue };
+        for (file_key, &inode) in &self.mapped.inodes {
+            let Some(mapped) = self.mapped.files.get(&inode) else { continue };
             if self.log.has_name(inode) {
                 continue;
             }
@@ -178,29 +180,24 @@ impl SyscallRecorder {
             }
         }
         for (file_key, inode, metadata) in moved_out {
-            self.mapped_files.inodes.remove(&file_key);
-            let Some(MappedFile { file, .. }) = self.mapped_files.files.remove(&inode) else {
+            self.mapped.inodes.remove(&file_key);
+            let Some(MappedFile { file, .. }) = self.mapped.files.remove(&inode) else {
                 continue;
             };
             let synced =
                 self.log.tree().content(inode).filter(|_| !self.log.moved_out_unsynced(&metadata));
             let durable = synced.cloned().unwrap_or_default();
-            self.mapped_files
-                .outside
-                .insert((&metadata).into(), OutsideMapping { file, file_key, durable });
+            let mapping = OutsideMapping { file, file_key, durable };
+            self.mapped.outside.insert((&metadata).into(), mapping);
         }
         Ok(())
     }
 
     /// Stops tracking the outside files that are not in `still_mapped`. No store can change them
     /// any more, so it is enough to remember whether each is clean.
-    pub(super) fn release_outside(
-        &mut self,
-        still_mapped: &HashSet<String>,
-    ) -> Result<(), RecordError> {
+    pub(super) fn release_outside(&mut self, still_mapped: &HashSet<String>) -> Result<()> {
         let is_unmapped = |_: &_, file: &mut OutsideMapping| !still_mapped.contains(&file.file_key);
-        for (_, OutsideMapping { file, durable, .. }) in
-            self.mapped_files.outside.extract_if(is_unmapped)
+        for (_, OutsideMapping { file, durable, .. }) in self.mapped.outside.extract_if(is_unmapped)
         {
             let metadata = file.metadata()?;
             let mut is_clean = durable.size() == metadata.len();
@@ -214,8 +211,7 @@ impl SyscallRecorder {
                 self.outside.mark_synced(&metadata);
                 self.log.forget_file(&metadata);
             } else {
-                let link = PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd()));
-                self.outside.record_write(&metadata, &link, false);
+                self.outside.record_write(&metadata, &own_fd_path(&file), false);
             }
         }
         Ok(())
