@@ -21,14 +21,7 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-static long check_result(long result, int line) {
-    if (result < 0) {
-        fprintf(stderr, "line %d: %s\n", line, strerror(errno));
-        exit(1);
-    }
-    return result;
-}
-#define OK(call) check_result((long)(call), __LINE__)
+#include "ok.h"
 
 static int create(const char *name, int flags) { return OK(open(name, O_RDWR | O_CREAT | flags, 0644)); }
 static void print(const char *line) { OK(write(1, line, strlen(line))); }

@@ -20,16 +20,9 @@
 #include <sys/xattr.h>
 #include <unistd.h>
 
-enum { BLOCK = 4096, STEPS = 12, MAX_BYTES = 3 * BLOCK, UNTORN = 0x40 /* RWF_ATOMIC */ };
+#include "ok.h"
 
-static long check_result(long result, int line) {
-    if (result < 0) {
-        fprintf(stderr, "line %d: %s\n", line, strerror(errno));
-        exit(1);
-    }
-    return result;
-}
-#define OK(call) check_result((long)(call), __LINE__)
+enum { BLOCK = 4096, STEPS = 12, MAX_BYTES = 3 * BLOCK, UNTORN = 0x40 /* RWF_ATOMIC */ };
 
 static const char *const DIRS[] = {".", "d", "e"};
 static char names[3 + STEPS][16] = {"a", "b", "d/c"};

@@ -20,16 +20,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { BLOCK = 4096, SIZE = 4 * BLOCK, UNTORN = 0x40 /* RWF_ATOMIC */ };
+#include "ok.h"
 
-static long check_result(long result, int line) {
-    if (result == -1) {
-        fprintf(stderr, "line %d: %s\n", line, strerror(errno));
-        exit(1);
-    }
-    return result;
-}
-#define OK(call) check_result((long)(call), __LINE__)
+enum { BLOCK = 4096, SIZE = 4 * BLOCK, UNTORN = 0x40 /* RWF_ATOMIC */ };
 
 static int f;
 static char draft[4096];

@@ -11,8 +11,8 @@ use brownout_model::{
     Attrs, ByteSpan, ContentHasher, FileContent, FileTree, Inode, InodeData, TreePath,
 };
 
-use crate::walk::{read_pages, walk};
-use crate::{DirOwner, FileIdentity, SnapshotError, WalkEntry};
+use crate::walk::{Result, read_pages, walk};
+use crate::{DirOwner, FileIdentity, WalkEntry};
 
 /// The mode bits to compare. A write can clear the set-id bits without any call that we record.
 const COMPARED_MODE: u32 = 0o1777;
@@ -26,7 +26,7 @@ pub struct TreeDifference {
     pub description: String,
 }
 
-fn file_digest(path: &Path, metadata: &Metadata) -> Result<u128, SnapshotError> {
+fn file_digest(path: &Path, metadata: &Metadata) -> Result<u128> {
     let mut digest = ContentHasher::default();
     read_pages(path, metadata.len(), |offset, bytes| {
         digest.add(offset, bytes);
@@ -39,9 +39,9 @@ fn file_digest(path: &Path, metadata: &Metadata) -> Result<u128, SnapshotError> 
 pub fn file_digests(
     dir: &Path,
     wanted: impl Fn(&TreePath) -> bool,
-) -> Result<BTreeMap<TreePath, u128>, SnapshotError> {
+) -> Result<BTreeMap<TreePath, u128>> {
     let mut digests = BTreeMap::new();
-    walk(dir, DirOwner::Brownout, &mut |path, metadata| {
+    walk(dir, DirOwner::Brownout, false, &mut |path, metadata| {
         let inside = TreePath::new(path.strip_prefix(dir).unwrap_or(path).as_os_str().as_bytes());
         if wanted(&inside) {
             digests.insert(inside, file_digest(path, metadata)?);
@@ -59,12 +59,11 @@ pub fn first_difference(
     dir: &Path,
     recorded: &FileTree,
     since: i64,
-) -> Result<Option<TreeDifference>, SnapshotError> {
-    let real = walk(dir, DirOwner::Brownout, &mut |path, metadata| {
+) -> Result<Option<TreeDifference>> {
+    let real = walk(dir, DirOwner::Brownout, false, &mut |path, metadata| {
         // The kernel's clock for file timestamps is coarse and lags, so allow one second.
-        (metadata.ctime() >= since / 1_000_000_000 - 1)
-            .then(|| file_digest(path, metadata))
-            .transpose()
+        let is_recent = metadata.ctime() >= since / 1_000_000_000 - 1;
+        Ok(if is_recent { Some(file_digest(path, metadata)?) } else { None })
     })?;
     let fail = |path: TreePath, description: &str| {
         Ok(Some(TreeDifference { path, description: description.to_owned() }))
@@ -72,12 +71,12 @@ pub fn first_difference(
     let mut visited: Vec<(TreePath, Inode)> = Vec::new();
     let (mut forward, mut backward) = (HashMap::new(), HashMap::new());
     for entry in &real {
-        let (path, inode) = entry
-            .parent
-            .as_ref()
-            .map_or((TreePath::default(), Some(Inode::ROOT)), |(dir, name)| {
+        let (path, inode) = match &entry.parent {
+            Some((dir, name)) => {
                 (visited[*dir].0.join(name), recorded.child(visited[*dir].1, name))
-            });
+            }
+            None => (TreePath::default(), Some(Inode::ROOT)),
+        };
         let Some((inode, node)) = inode.and_then(|inode| Some((inode, recorded.node(inode)?)))
         else {
             return fail(path, "exists, but no recorded call created it");
@@ -88,35 +87,29 @@ pub fn first_difference(
         {
             return fail(path, "does not have the hard links that were recorded");
         }
-        let in_content = || {
-            content_difference(
-                recorded.content(inode)?,
-                entry,
-                &dir.join(OsStr::from_bytes(path.as_bytes())),
-            )
-        };
+        let real_path = || dir.join(OsStr::from_bytes(path.as_bytes()));
+        let in_content = || content_difference(recorded.content(inode)?, entry, &real_path());
         if let Some(description) = metadata_difference(node, entry).or_else(in_content) {
             return fail(path, &description);
         }
         visited.push((path, inode));
     }
     let visited: HashMap<TreePath, Inode> = visited.into_iter().collect();
-    let missing = recorded.paths().into_iter().find(|(path, ..)| !visited.contains_key(path));
-    missing.map_or(Ok(None), |(path, ..)| fail(path, "is missing, but no recorded call removed it"))
+    match recorded.paths().into_iter().find(|(path, ..)| !visited.contains_key(path)) {
+        Some((path, ..)) => fail(path, "is missing, but no recorded call removed it"),
+        None => Ok(None),
+    }
 }
 
 fn metadata_difference<T>(recorded: &InodeData, real: &WalkEntry<T>) -> Option<String> {
     let access = |attrs: &Attrs| {
         format!("mode {:04o} and owner {}:{}", attrs.mode & COMPARED_MODE, attrs.uid, attrs.gid)
     };
+    let (expected, found) = (access(&recorded.attrs), access(&real.attrs));
     if recorded.kind() != real.kind {
         Some(format!("has type {:?}, but the trace gives {:?}", real.kind, recorded.kind()))
-    } else if access(&recorded.attrs) != access(&real.attrs) {
-        Some(format!(
-            "has {}, but the trace gives {}",
-            access(&real.attrs),
-            access(&recorded.attrs)
-        ))
+    } else if expected != found {
+        Some(format!("has {found}, but the trace gives {expected}"))
     } else {
         (recorded.attrs.xattrs != real.attrs.xattrs)
             .then(|| "does not have the extended attributes that were recorded".to_owned())
@@ -136,17 +129,15 @@ fn content_difference(
     let mut first = None;
     // A read error only loses the offset. The difference is reported either way.
     let _ = read_pages(path, size, |offset, bytes| {
-        let differs = || {
-            recorded
-                .read(ByteSpan::at(offset, bytes.len() as u64))
-                .iter()
-                .zip(bytes)
-                .position(|(a, b)| a != b)
-        };
-        first = first.or_else(|| Some(offset + differs()? as u64));
+        if first.is_none() {
+            let expected = recorded.read(ByteSpan::at(offset, bytes.len() as u64));
+            first = (offset..)
+                .zip(expected.iter().zip(bytes))
+                .find(|(_, (a, b))| a != b)
+                .map(|(at, _)| at);
+        }
         Ok(())
     });
-    Some(first.map_or("differs from the trace".to_owned(), |at| {
-        format!("differs from the trace at byte {at}")
-    }))
+    let location = first.map_or(String::new(), |at| format!(" at byte {at}"));
+    Some(format!("differs from the trace{location}"))
 }

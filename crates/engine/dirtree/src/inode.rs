@@ -35,8 +35,7 @@ pub fn kind_of(path: &Path, metadata: &Metadata) -> Result<InodeKind, SnapshotEr
         kind if kind.is_fifo() => InodeKind::Fifo,
         kind if kind.is_socket() => InodeKind::Socket,
         kind if kind.is_symlink() => {
-            let target = fs::read_link(path)
-                .map_err(|cause| SnapshotError::Read { path: path.to_owned(), cause })?;
+            let target = fs::read_link(path).map_err(SnapshotError::unreadable(path))?;
             InodeKind::Symlink(target.into_os_string().into_vec().into())
         }
         _ => return Err(SnapshotError::Device(path.to_owned())),

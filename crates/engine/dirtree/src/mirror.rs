@@ -77,16 +77,23 @@ impl DirMirror {
 
     /// Makes the directory match `tree`.
     pub fn materialize(&mut self, tree: &FileTree) -> io::Result<()> {
-        let touches = self.watch.as_mut().map(DirWatcher::drain).transpose()?.unwrap_or_default();
-        let current = self
-            .current
-            .take()
-            .filter(|current| self.watch.is_some() && self.passes_audit(current, &touches));
+        let touches = self.drain_events()?;
+        let mut current = self.current.take();
+        current.take_if(|tree| self.watch.is_none() || !self.passes_audit(tree, &touches));
         self.search_time = Duration::ZERO;
         update::run(self, current.as_ref(), tree, &touches)?;
-        self.watch.as_mut().map(DirWatcher::drain).transpose()?;
-        (self.current, self.written) = (Some(tree.clone()), None);
+        // The update's own changes are not news.
+        self.drain_events()?;
+        self.current = Some(tree.clone());
+        self.written = None;
         Ok(())
+    }
+
+    fn drain_events(&mut self) -> io::Result<TouchedPaths> {
+        match &mut self.watch {
+            Some(watch) => watch.drain(),
+            None => Ok(TouchedPaths::new()),
+        }
     }
 
     fn real_path(&self, path: &TreePath) -> PathBuf {

@@ -42,6 +42,14 @@ pub enum SnapshotError {
     Limit { path: PathBuf, limit: &'static str },
 }
 
+impl SnapshotError {
+    pub(crate) fn unreadable(path: &Path) -> impl Fn(io::Error) -> Self + Copy {
+        move |cause| Self::Read { path: path.to_owned(), cause }
+    }
+}
+
+pub(crate) type Result<T, E = SnapshotError> = std::result::Result<T, E>;
+
 /// A file or directory that a walk visited.
 #[derive(Debug)]
 pub struct WalkEntry<T> {
@@ -57,42 +65,33 @@ pub struct WalkEntry<T> {
     pub content: T,
 }
 
-type FileReader<'a, T> = &'a mut dyn FnMut(&Path, &Metadata) -> Result<T, SnapshotError>;
+type FileReader<'a, T> = &'a mut dyn FnMut(&Path, &Metadata) -> Result<T>;
 
 /// Lists `path` and everything under it, parents first and in order of name. Calls `read` on each
-/// regular file.
+/// regular file. Sync flags are read only if `reads_flags`, since that takes opening each inode.
 pub(crate) fn walk<T: Default>(
     path: &Path,
     owner: DirOwner,
+    reads_flags: bool,
     read: FileReader<'_, T>,
-) -> Result<Vec<WalkEntry<T>>, SnapshotError> {
-    DirWalker { owner, read, reads_flags: false, entries: Vec::new(), bytes_left: MAX_BYTES }
-        .run(path)
-}
-
-/// Like [`walk`], but also reads each inode's sync flags, which requires opening it.
-pub(crate) fn walk_with_flags<T: Default>(
-    path: &Path,
-    owner: DirOwner,
-    read: FileReader<'_, T>,
-) -> Result<Vec<WalkEntry<T>>, SnapshotError> {
-    DirWalker { owner, read, reads_flags: true, entries: Vec::new(), bytes_left: MAX_BYTES }
-        .run(path)
+) -> Result<Vec<WalkEntry<T>>> {
+    let mut walker =
+        DirWalker { owner, read, reads_flags, entries: Vec::new(), bytes_left: MAX_BYTES };
+    walker.visit(path, None, 0)?;
+    Ok(walker.entries)
 }
 
 /// Calls `on_chunk` with the offset and bytes of a file's data, in whole pages. Holes are skipped.
 pub(crate) fn read_pages(
     path: &Path,
     size: u64,
-    mut on_chunk: impl FnMut(u64, &[u8]) -> Result<(), SnapshotError>,
-) -> Result<(), SnapshotError> {
-    let unreadable = |cause: io::Error| SnapshotError::Read { path: path.to_owned(), cause };
+    mut on_chunk: impl FnMut(u64, &[u8]) -> Result<()>,
+) -> Result<()> {
+    let unreadable = SnapshotError::unreadable(path);
     let file =
         File::options().read(true).custom_flags(libc::O_NOFOLLOW).open(path).map_err(unreadable)?;
-    let extents = data_extents(&file, size)
-        .map_err(unreadable)?
-        .into_iter()
-        .map(|extent| extent.widened(PAGE_BYTES));
+    let extents = data_extents(&file, size).map_err(unreadable)?;
+    let extents = extents.into_iter().map(|extent| extent.widened(PAGE_BYTES));
     let pages: RangeSet<u64> = extents.map(|extent| extent.start..extent.end.min(size)).collect();
     let mut bytes = Vec::new();
     for chunk in pages.into_iter().flat_map(|run| ByteSpan::from(run).chunks(CHUNK_BYTES)) {
@@ -112,18 +111,13 @@ struct DirWalker<'a, T> {
 }
 
 impl<T: Default> DirWalker<'_, T> {
-    fn run(mut self, path: &Path) -> Result<Vec<WalkEntry<T>>, SnapshotError> {
-        self.visit(path, None, 0)?;
-        Ok(self.entries)
-    }
-
     fn visit(
         &mut self,
         path: &Path,
         parent: Option<(usize, FileName)>,
         depth: usize,
-    ) -> Result<(), SnapshotError> {
-        let unreadable = |cause: io::Error| SnapshotError::Read { path: path.to_owned(), cause };
+    ) -> Result<()> {
+        let unreadable = SnapshotError::unreadable(path);
         let limit =
             |limit: &'static str| Err(SnapshotError::Limit { path: path.to_owned(), limit });
         let metadata = fs::symlink_metadata(path).map_err(unreadable)?;
@@ -158,11 +152,8 @@ impl<T: Default> DirWalker<'_, T> {
         let position = self.entries.len();
         self.entries.push(WalkEntry { parent, metadata: metadata.clone(), kind, attrs, content });
         for name in names {
-            self.visit(
-                &path.join(&name),
-                FileName::new(name.as_encoded_bytes()).map(|name| (position, name)),
-                depth + 1,
-            )?;
+            let parent = FileName::new(name.as_encoded_bytes()).map(|name| (position, name));
+            self.visit(&path.join(&name), parent, depth + 1)?;
         }
         if is_unreadable {
             fs::set_permissions(path, metadata.permissions()).map_err(unreadable)?;

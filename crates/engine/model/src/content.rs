@@ -96,6 +96,13 @@ impl FileContent {
         self.size = self.size.max(span.end);
     }
 
+    /// Writes each of `fragments` at its offset.
+    pub(crate) fn write_fragments(&mut self, fragments: &[(u64, Bytes)]) {
+        for (offset, fragment) in fragments {
+            self.write(*offset, fragment);
+        }
+    }
+
     fn grow_to(&mut self, end: u64) {
         while bytes_covered(self.height) < end {
             self.root = self.root.take().map(|old| {

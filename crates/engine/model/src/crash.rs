@@ -6,7 +6,7 @@
 //!   Bytes that a write did not cover are never harmed.
 //! - A write with `RWF_ATOMIC` reaches the disk entirely or not at all.
 //! - A file's size is lost independently of its bytes. Bytes that never reached the disk read as
-//!   zeros, or as garbage with [`CrashRules::stale_garbage`].
+//!   zeros, or as garbage with [`stale_garbage`](crate::CrashRules::stale_garbage).
 //! - An append can end at any sector boundary. A growing `fallocate` can end at any 4,096-byte
 //!   boundary, except on XFS.
 //! - A truncation can zero the rest of its last block and still lose its new size.
@@ -60,6 +60,11 @@ pub struct Loss {
 }
 
 impl Loss {
+    /// The range of bytes that is lost, or `None` for a metadata change.
+    pub(crate) fn span(self) -> Option<ByteSpan> {
+        if let LostPart::Bytes(span) = self.part { Some(span) } else { None }
+    }
+
     /// The metadata change that is lost, or `None` for lost bytes.
     pub(crate) fn atom(self) -> Option<MetadataAtom> {
         match self.part {
@@ -139,6 +144,10 @@ impl Durability<'_> {
             }
             _ => false,
         });
+        debug_assert!(
+            lost.iter().all(|loss| self.durable_from(loss.op) > point),
+            "lost a durable change"
+        );
         Crash { point, lost }
     }
 
@@ -149,54 +158,38 @@ impl Durability<'_> {
         let Some(first) = wanted.first().map(|loss| MetadataAtom::main(loss.op)) else { return };
         // An atom depends only on earlier atoms, so one forward sweep finds every implied loss.
         let mut implied = vec![false; point.index() * 2 - first.index()];
-        let (mut wanted, mut order) =
-            (wanted.iter().peekable(), timeline.order_from(first).iter().peekable());
+        let mut wanted = wanted.iter().peekable();
+        let mut order = timeline.order_from(first).iter().peekable();
         let (mut last_implied, mut is_log_truncated) = (first, false);
         for op in (first.op().0..point.0).map(OpId) {
             if wanted.peek().is_none() && last_implied.op() < op && !is_log_truncated {
                 break;
             }
-            let requested: [Option<Loss>; 2] =
-                std::iter::from_fn(|| wanted.next_if(|loss| loss.op == op)).fold(
-                    [None; 2],
-                    |[main, old], &loss| {
-                        if loss.part == LostPart::OldName {
-                            [main, Some(loss)]
-                        } else {
-                            [main.or(Some(loss)), old]
-                        }
-                    },
-                );
             let logged = self.rules().model.has_log() && timeline.is_logged(op);
-            is_log_truncated |= logged
-                && requested
-                    .iter()
-                    .flatten()
-                    .filter_map(|loss| self.loss_of(loss.atom()?, point))
-                    .count()
-                    > 0;
-            for (atom, requested) in
-                [MetadataAtom::main(op), MetadataAtom::old_name(op)].into_iter().zip(requested)
-            {
+            let (mut main, mut old_name) = (None, None);
+            while let Some(&loss) = wanted.next_if(|loss| loss.op == op) {
+                let slot = if loss.part == LostPart::OldName { &mut old_name } else { &mut main };
+                slot.get_or_insert(loss);
+                is_log_truncated |=
+                    logged && loss.atom().is_some_and(|atom| self.loss_of(atom, point).is_some());
+            }
+            for (atom, requested) in MetadataAtom::both(op).into_iter().zip([main, old_name]) {
                 let forced = implied[atom.index() - first.index()] || (logged && is_log_truncated);
-                let Some(full_loss) =
-                    (forced || requested.is_some()).then(|| self.loss_of(atom, point)).flatten()
-                else {
+                if !forced && requested.is_none() {
                     continue;
-                };
+                }
+                let Some(full_loss) = self.loss_of(atom, point) else { continue };
                 let is_valid = |requested: &Loss| match requested.part {
                     LostPart::SizeAfterZeroing(end) => timeline
-                        .data(op)
-                        .and_then(DataEffect::zeroed_tail)
+                        .zeroed_tail(op)
                         .is_some_and(|span| span.start < end && end <= span.end),
                     _ => !forced && self.is_partial_growth(*requested, full_loss),
                 };
                 lost.push(requested.filter(is_valid).unwrap_or(full_loss));
                 while let Some(&(earlier, later)) = order.next_if(|(earlier, _)| *earlier <= atom) {
-                    if let Some(slot) =
-                        implied.get_mut(later.index() - first.index()).filter(|_| earlier == atom)
-                    {
-                        (*slot, last_implied) = (true, last_implied.max(later));
+                    if earlier == atom && later.op() < OpId(point.0) {
+                        implied[later.index() - first.index()] = true;
+                        last_implied = last_implied.max(later);
                     }
                 }
             }
@@ -213,7 +206,10 @@ impl Durability<'_> {
         };
         let full_size =
             self.timeline().data(requested.op).filter(is_gradual).map_or(0, |data| data.new_size);
-        matches!((requested.part, full_loss.part), (LostPart::Size(size), LostPart::Size(min_size)) if min_size < size && size < full_size)
+        match (requested.part, full_loss.part) {
+            (LostPart::Size(size), LostPart::Size(least)) => least < size && size < full_size,
+            _ => false,
+        }
     }
 
     /// `pending` without the operation `kept` and the changes that must reach the disk before it.
@@ -224,16 +220,15 @@ impl Durability<'_> {
         let mut needed = vec![false; MetadataAtom::main(kept).index() + 2 - oldest];
         let mut queue: Vec<MetadataAtom> = timeline.atoms(kept).collect();
         while let Some(atom) = queue.pop() {
-            let at_risk = timeline
-                .prerequisites(atom)
-                .filter(|&earlier| self.loss_of(earlier, point).is_some());
-            let slots =
-                at_risk.filter_map(|earlier| Some((earlier, earlier.index().checked_sub(oldest)?)));
-            queue.extend(
-                slots
-                    .filter(|&(_, slot)| !std::mem::replace(&mut needed[slot], true))
-                    .map(|(earlier, _)| earlier),
-            );
+            for earlier in timeline.prerequisites(atom) {
+                if let Some(slot) = earlier.index().checked_sub(oldest)
+                    && !needed[slot]
+                    && self.loss_of(earlier, point).is_some()
+                {
+                    needed[slot] = true;
+                    queue.push(earlier);
+                }
+            }
         }
         let in_log = self.rules().model.has_log() && timeline.is_logged(kept);
         let is_kept = |loss: &Loss| {
@@ -252,12 +247,14 @@ impl Durability<'_> {
     /// Like [`Self::state`], given the tree that the program saw at the crash point.
     pub(crate) fn state_from(&self, mut tree: FileTree, crash: &Crash) -> State {
         let timeline = self.timeline();
+        debug_assert!(crash.lost.is_sorted_by_key(|loss| loss.op), "losses are undone in order");
         let mut files: BTreeMap<Inode, Vec<Loss>> = BTreeMap::new();
         for &loss in crash.lost.iter().rev() {
             match &timeline.info(loss.op).effect {
                 OpEffect::Dentries(updates) => {
-                    let undone = updates.iter().filter(|update| Some(update.atom) == loss.atom());
-                    undone.for_each(|update| tree.set_entry(&update.dentry, update.before));
+                    for update in updates.iter().filter(|update| Some(update.atom) == loss.atom()) {
+                        tree.set_entry(&update.dentry, update.before);
+                    }
                 }
                 OpEffect::Attrs { inode, before } => tree.set_attrs(*inode, before.clone()),
                 OpEffect::Data(data) => files.entry(data.inode).or_default().push(loss),
@@ -289,7 +286,7 @@ impl Durability<'_> {
         point: CrashPoint,
     ) -> FileContent {
         let timeline = self.timeline();
-        let ops = timeline.data_ops(inode);
+
         let size = losses.iter().rev().find_map(|loss| timeline.size_after_loss(*loss));
         let size = size.unwrap_or(content.size());
         content.set_size(size.max(content.size()));
@@ -316,7 +313,7 @@ impl Durability<'_> {
             return content;
         };
         let mut persisted_shifts = Vec::new();
-        for &op in ops[..ops.partition_point(|op| op.after() <= point)].iter().rev() {
+        for &op in timeline.data_ops_before(inode, point).iter().rev() {
             let Some(data) = timeline.data(op).filter(|_| !losses.is_empty()) else { break };
             let (op_losses, older) =
                 losses.split_at(losses.iter().take_while(|loss| loss.op == op).count());
@@ -324,43 +321,39 @@ impl Durability<'_> {
             if let Some(shift) = data.shift {
                 content.zero(std::mem::replace(&mut hole, ByteSpan::at(0, 0)));
                 let inserted = undo_shift(&mut content, &mut persisted, shift, &data.old_fragments);
-                persisted_shifts.extend(op_losses.is_empty().then_some((shift, inserted)));
+                if op_losses.is_empty() {
+                    persisted_shifts.push((shift, inserted));
+                }
                 continue;
             }
-            for gap in op_losses.iter().filter_map(lost_span).flat_map(|span| {
-                persisted.gaps(&span.range()).map(ByteSpan::from).collect::<Vec<ByteSpan>>()
-            }) {
+            let lost_spans = op_losses.iter().filter_map(lost_span).map(ByteSpan::range);
+            let gaps = lost_spans.flat_map(|range| persisted.gaps(&range).collect::<Vec<_>>());
+            for gap in gaps.map(ByteSpan::from) {
                 let was_zeros = data.old_fragments.is_empty() && !self.rules().stale_garbage;
                 if was_zeros && gap.end == hole.start {
                     hole.start = gap.start;
                     continue;
                 }
-                content.zero(std::mem::replace(
-                    &mut hole,
-                    if was_zeros { gap } else { ByteSpan::at(0, 0) },
-                ));
+                content.zero(hole);
+                hole = if was_zeros { gap } else { ByteSpan::at(0, 0) };
                 if !was_zeros {
                     self.restore_old_bytes(&mut content, data, gap);
                 }
             }
             // The gaps around the lost ranges, which are ordered newest first, did persist.
-            let truncation_persisted =
-                data.new_size < data.old_size && op_losses.iter().all(|loss| loss.atom().is_none());
-            let truncated = truncation_persisted
-                .then_some(ByteSpan { start: data.new_size, end: MAX_FILE_BYTES });
-            if let Some(mut rest) = data.written.or(truncated) {
-                let lost_runs = op_losses.iter().filter_map(|loss| {
-                    if let LostPart::Bytes(span) = loss.part { Some(span) } else { None }
-                });
+            let has_truncated =
+                data.shrinks() && op_losses.iter().all(|loss| loss.atom().is_none());
+            let truncated = ByteSpan { start: data.new_size, end: MAX_FILE_BYTES };
+            let unit = if has_truncated { 1 } else { SECTOR_BYTES };
+            if let Some(mut rest) = data.written.or(has_truncated.then_some(truncated)) {
+                let lost_runs = op_losses.iter().filter_map(|loss| loss.span());
                 for run in lost_runs.chain([ByteSpan::at(rest.start, 0)]) {
-                    let persisted_span = Some(ByteSpan { start: run.end, end: rest.end })
-                        .filter(|span| !span.is_empty());
-                    let unit = if truncation_persisted { 1 } else { SECTOR_BYTES };
-                    persisted.extend(
-                        persisted_span
-                            .and_then(|span| span.widened(unit).overlap(lost_bounds))
-                            .map(ByteSpan::range),
-                    );
+                    let gap = ByteSpan { start: run.end, end: rest.end };
+                    if !gap.is_empty()
+                        && let Some(span) = gap.widened(unit).overlap(lost_bounds)
+                    {
+                        persisted.insert(span.range());
+                    }
                     rest.end = run.start;
                 }
             }
@@ -376,7 +369,7 @@ impl Durability<'_> {
         }
         for (shift, inserted) in persisted_shifts.into_iter().rev() {
             content.shift(shift);
-            inserted.iter().for_each(|(offset, fragment)| content.write(*offset, fragment));
+            content.write_fragments(&inserted);
         }
         content.set_size(size);
         content
@@ -392,10 +385,8 @@ impl Durability<'_> {
             let Some(part) = ByteSpan::at(*offset, fragment.len() as u64).overlap(span) else {
                 break;
             };
-            content.write(
-                part.start,
-                &fragment.slice((part.start - offset) as usize..(part.end - offset) as usize),
-            );
+            let inside = (part.start - offset) as usize..(part.end - offset) as usize;
+            content.write(part.start, &fragment.slice(inside));
         }
         // A sector that this write allocated holds whatever was on the disk before.
         let allocated =
@@ -423,7 +414,7 @@ fn undo_shift(
         ExtentShift::Collapse(_) => Vec::new(),
     };
     content.shift(shift.inverse());
-    removed.iter().for_each(|(offset, fragment)| content.write(*offset, fragment));
+    content.write_fragments(removed);
     let relocated =
         persisted.iter().flat_map(|range| shift.inverse().relocate(range.clone().into()));
     *persisted = relocated.map(ByteSpan::range).collect();

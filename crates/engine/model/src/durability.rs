@@ -135,9 +135,16 @@ impl<'a> Durability<'a> {
             redundant_syncs: Vec::new(),
         };
         syncs::apply(&mut durability);
+        let durable = |atom: MetadataAtom| durability.atom_durable[atom.index()];
+        let order = timeline.order_from(MetadataAtom::main(OpId(0)));
+        debug_assert!(
+            order.iter().all(|&(earlier, later)| durable(earlier) <= durable(later)),
+            "a change is durable before its prerequisite"
+        );
         for op in timeline.ops() {
-            durability.chunk_durable[op.index() / CHUNK_OPS] =
-                durability.chunk_durable[op.index() / CHUNK_OPS].max(durability.durable_from(op));
+            let durable = durability.durable_from(op);
+            let chunk = &mut durability.chunk_durable[op.index() / CHUNK_OPS];
+            *chunk = durable.max(*chunk);
         }
         durability
     }
@@ -172,9 +179,7 @@ impl<'a> Durability<'a> {
         }
         self.pending_bytes(op, ByteSpan::ALL, point, losses);
         losses.extend(
-            [MetadataAtom::main(op), MetadataAtom::old_name(op)]
-                .into_iter()
-                .filter_map(|atom| self.loss_of(atom, point)),
+            MetadataAtom::both(op).into_iter().filter_map(|atom| self.loss_of(atom, point)),
         );
     }
 
@@ -195,11 +200,8 @@ impl<'a> Durability<'a> {
         let written = if data.is_untorn() { at_risk } else { requested };
         let loss = |span: ByteSpan| Loss { op, part: LostPart::Bytes(span) };
         let Some(partial) = self.partial_bytes.get(&op) else { return losses.push(loss(written)) };
-        let durable: RangeSet<u64> = partial
-            .iter()
-            .filter(|(from, _)| *from <= point)
-            .map(|(_, span)| span.range())
-            .collect();
+        let durable = partial.iter().filter(|(from, _)| *from <= point);
+        let durable: RangeSet<u64> = durable.map(|(_, span)| span.range()).collect();
         losses.extend(durable.gaps(&written.range()).map(|gap| loss(gap.into())));
     }
 
@@ -211,13 +213,9 @@ impl<'a> Durability<'a> {
         }
         let part = match self.timeline.data(op) {
             Some(data) => {
-                let durable_sizes = self
-                    .partial_sizes
-                    .get(&op)
-                    .into_iter()
-                    .flatten()
-                    .filter(|(from, _)| *from <= point);
-                LostPart::Size(durable_sizes.map(|(_, size)| *size).max().unwrap_or(data.old_size))
+                let partial = self.partial_sizes.get(&op).map_or(&[][..], Vec::as_slice);
+                let durable = partial.iter().filter(|(from, _)| *from <= point);
+                LostPart::Size(durable.map(|(_, size)| *size).max().unwrap_or(data.old_size))
             }
             None if atom.is_old_name() => LostPart::OldName,
             None => LostPart::Whole,

@@ -117,16 +117,9 @@ pub fn enumerate_states(
     mut visit: impl FnMut(Crash, State, StateKey) -> VisitResult,
 ) -> Coverage {
     let floor = CoverageFloor::new(durability, scope, &mut CoveredKinds::default());
-    enumerate_from(
-        &floor,
-        durability,
-        scope,
-        budget,
-        |crash, state, key, has_room| match has_room {
-            true => visit(crash, state, key),
-            false => VisitResult::Stop,
-        },
-    )
+    enumerate_from(&floor, durability, scope, budget, |crash, state, key, has_room| {
+        if has_room { visit(crash, state, key) } else { VisitResult::Stop }
+    })
 }
 
 /// Like [`enumerate_states`], starting with the crashes of `floor`.
@@ -161,6 +154,7 @@ pub(crate) fn enumerate_from(
     let _ = enumerator.run(floor, &mut coverage);
     coverage.states = enumerator.seen.len() as u64;
     coverage.points_visited = enumerator.visited_points.len() as u64;
+    assert!(coverage.points_exhausted <= coverage.points, "a point was exhausted twice");
     coverage
 }
 
@@ -207,8 +201,8 @@ impl StateEnumerator<'_, '_> {
         // When few combinations remain, listing them in order is cheaper than drawing duplicates.
         let combinations =
             large_peaks.iter().fold(0, |sum: u64, peak| sum.saturating_add(peak.combinations));
-        let (mut duplicate_draws, max_duplicates) =
-            (0, (combinations / COMBINATIONS_PER_STATE / 2).min(MAX_DUPLICATE_DRAWS));
+        let max_duplicates = (combinations / COMBINATIONS_PER_STATE / 2).min(MAX_DUPLICATE_DRAWS);
+        let mut duplicate_draws = 0;
         while let Some(&exhaustive::PeakPoint { point, .. }) =
             self.random.pick(&large_peaks).filter(|_| duplicate_draws < max_duplicates)
         {
@@ -279,8 +273,8 @@ impl StateEnumerator<'_, '_> {
         match result {
             VisitResult::Stop => return Flow::Break(()),
             VisitResult::Cached if self.cached_left > 0 => {
-                (self.max_states, self.cached_left) =
-                    (self.max_states.saturating_add(1), self.cached_left - 1);
+                self.max_states = self.max_states.saturating_add(1);
+                self.cached_left -= 1;
             }
             VisitResult::Cached | VisitResult::New => {}
         }

@@ -28,57 +28,62 @@ pub enum Reachability {
     Undecided,
 }
 
-type InodesByPath = BTreeMap<TreePath, Inode>;
-
-fn inodes_by_path(tree: &FileTree) -> InodesByPath {
-    tree.paths()
-        .into_iter()
-        .map(|(path, _, inode)| (path, inode))
-        .chain([(TreePath::default(), Inode::ROOT)])
-        .collect()
+/// A tree, and the inode at each of its paths.
+struct PathIndex<'a> {
+    tree: &'a FileTree,
+    inodes: BTreeMap<TreePath, Inode>,
 }
 
-/// How the type or attributes of two inodes differ, as a phrase that follows a path.
-fn inode_difference(modelled: &InodeData, observed: &InodeData) -> Option<&'static str> {
-    let access = |node: &InodeData| (node.attrs.mode, node.attrs.uid, node.attrs.gid);
-    [
-        (modelled.kind() != observed.kind(), "has the wrong file type or symlink target"),
-        (access(modelled) != access(observed), "has the wrong mode or owner"),
-        (modelled.attrs.xattrs != observed.attrs.xattrs, "has the wrong extended attributes"),
-    ]
-    .into_iter()
-    .find_map(|(differs, problem)| differs.then_some(problem))
+impl<'a> PathIndex<'a> {
+    fn new(tree: &'a FileTree) -> Self {
+        let paths = tree.paths().into_iter().map(|(path, _, inode)| (path, inode));
+        Self { tree, inodes: paths.chain([(TreePath::default(), Inode::ROOT)]).collect() }
+    }
+
+    /// How the names, types, hard links and attributes of `observed` differ from this tree's.
+    fn differences(&self, observed: &Self) -> Vec<(TreePath, &'static str)> {
+        let access = |node: &InodeData| (node.attrs.mode, node.attrs.uid, node.attrs.gid);
+        let (mut forward, mut backward) = (HashMap::new(), HashMap::new());
+        let mut differences = Vec::new();
+        for (path, &inode) in &self.inodes {
+            let Some(&real) = observed.inodes.get(path) else {
+                differences.push((path.clone(), "is missing"));
+                continue;
+            };
+            let is_paired = *forward.entry(inode).or_insert(real) == real
+                && *backward.entry(real).or_insert(inode) == inode;
+            let problem = match self.tree.node(inode).zip(observed.tree.node(real)) {
+                Some((a, b)) if a.kind() != b.kind() => "has the wrong file type or symlink target",
+                Some((a, b)) if access(a) != access(b) => "has the wrong mode or owner",
+                Some((a, b)) if a.attrs.xattrs != b.attrs.xattrs => {
+                    "has the wrong extended attributes"
+                }
+                Some(_) if !is_paired => "has the wrong hard links",
+                _ => continue,
+            };
+            differences.push((path.clone(), problem));
+        }
+        let extra = observed.inodes.keys().filter(|path| !self.inodes.contains_key(path));
+        differences.extend(extra.map(|path| (path.clone(), "should not exist")));
+        differences
+    }
 }
 
-/// How the names, types, hard links and attributes of `real` differ from those of `tree`.
-fn differences<'l>(
-    (tree, modelled): (&FileTree, &'l InodesByPath),
-    (real, observed): (&FileTree, &'l InodesByPath),
-) -> Vec<(&'l TreePath, &'static str)> {
-    let (mut forward, mut backward) = (HashMap::new(), HashMap::new());
-    let changed = modelled.iter().filter_map(|(path, &modelled_inode)| {
-        let Some(&observed_inode) = observed.get(path) else { return Some((path, "is missing")) };
-        let is_paired = *forward.entry(modelled_inode).or_insert(observed_inode) == observed_inode
-            && *backward.entry(observed_inode).or_insert(modelled_inode) == modelled_inode;
-        let problem = inode_difference(tree.node(modelled_inode)?, real.node(observed_inode)?);
-        Some((path, problem.or((!is_paired).then_some("has the wrong hard links"))?))
-    });
-    changed
-        .chain(
-            observed
-                .keys()
-                .filter(|path| !modelled.contains_key(path))
-                .map(|path| (path, "should not exist")),
-        )
-        .collect()
+/// Every subset of `losses`, in the order of counting in binary with the first loss as bit 0.
+fn subsets(losses: Vec<Loss>) -> impl Iterator<Item = Vec<Loss>> {
+    (0..1_u32 << losses.len()).map(move |bits| {
+        let chosen = losses.iter().zip(0..).filter(|(_, bit)| bits >> bit & 1 == 1);
+        chosen.map(|(&loss, _)| loss).collect()
+    })
 }
 
 impl Durability<'_> {
     /// Searches for a crash at `point` that leaves the tree `real`.
     pub fn reachability(&self, point: CrashPoint, real: &FileTree) -> Reachability {
-        let (timeline, observed) = (self.timeline(), inodes_by_path(real));
-        let (live, mut names, mut data) =
-            (timeline.tree_at(point), Vec::new(), HashMap::<Inode, Vec<Loss>>::new());
+        let timeline = self.timeline();
+        let observed = PathIndex::new(real);
+        let live = timeline.tree_at(point);
+        let (mut names, mut data) = (Vec::new(), HashMap::<Inode, Vec<Loss>>::new());
         for loss in self.pending(point) {
             match timeline.data(loss.op) {
                 Some(effect) => data.entry(effect.inode).or_default().push(loss),
@@ -88,45 +93,36 @@ impl Durability<'_> {
         let (candidates, is_complete) = self.candidate_losses(&names, &live, &observed);
         let (mut tried, mut files) = (HashSet::new(), HashMap::new());
         let mut closest = (usize::MAX, String::new());
-        for crash in candidates
-            .iter()
-            .map(|wanted| self.crash(point, wanted))
-            .filter(|crash| tried.insert(crash.clone()))
-        {
+        'candidates: for wanted in &candidates {
+            let crash = self.crash(point, wanted);
+            if !tried.insert(crash.clone()) {
+                continue;
+            }
             let tree = self.state_from(live.clone(), &crash).tree;
-            let modelled = inodes_by_path(&tree);
-            let mismatches = differences((&tree, &modelled), (real, &observed));
+            let modelled = PathIndex::new(&tree);
+            let mismatches = modelled.differences(&observed);
             if let Some((path, problem)) = mismatches.first() {
                 closest = closest.min((mismatches.len(), format!("{path} {problem}")));
                 continue;
             }
             let mut lost = crash.lost;
-            let explained = modelled.iter().zip(observed.values()).try_for_each(
-                |((path, &modelled_inode), &observed_inode)| {
-                    let (Some(content), Some(observed_content)) =
-                        (live.content(modelled_inode), real.content(observed_inode))
-                    else {
-                        return Ok(());
-                    };
-                    let pending = data.get(&modelled_inode).map_or(&[][..], Vec::as_slice);
-                    let losses =
-                        files.entry((modelled_inode, observed_inode)).or_insert_with(|| {
-                            self.find_lost_data(
-                                modelled_inode,
-                                point,
-                                pending,
-                                content,
-                                observed_content,
-                            )
-                        });
-                    lost.extend(losses.as_ref().map_err(|problem| format!("{path} {problem}"))?);
-                    Ok(())
-                },
-            );
-            match explained {
-                Ok(()) => return Reachability::Allowed(self.crash(point, &lost)),
-                Err(problem) => closest = closest.min((0, problem)),
+            for ((path, &inode), &real_inode) in
+                modelled.inodes.iter().zip(observed.inodes.values())
+            {
+                let Some((was, is)) = live.content(inode).zip(real.content(real_inode)) else {
+                    continue;
+                };
+                let pending = data.get(&inode).map_or(&[][..], Vec::as_slice);
+                let search = || self.find_lost_data(inode, point, pending, was, is);
+                match files.entry((inode, real_inode)).or_insert_with(search) {
+                    Ok(losses) => lost.extend_from_slice(losses),
+                    Err(problem) => {
+                        closest = closest.min((0, format!("{path} {problem}")));
+                        continue 'candidates;
+                    }
+                }
             }
+            return Reachability::Allowed(self.crash(point, &lost));
         }
         if is_complete { Reachability::Forbidden(closest.1) } else { Reachability::Undecided }
     }
@@ -137,41 +133,22 @@ impl Durability<'_> {
         &self,
         names: &[Loss],
         live: &FileTree,
-        real: &InodesByPath,
+        real: &PathIndex<'_>,
     ) -> (Vec<Vec<Loss>>, bool) {
         if self.rules().model.has_log() {
-            return (
-                [Vec::new()]
-                    .into_iter()
-                    .chain(names.iter().rev().map(|&loss| vec![loss]))
-                    .collect(),
-                true,
-            );
+            let log_prefixes = names.iter().rev().map(|&loss| vec![loss]);
+            return ([Vec::new()].into_iter().chain(log_prefixes).collect(), true);
         }
-        let (independent, interdependent) = self.split_independent_creations(names, live);
-        let absent: Vec<Loss> = independent
-            .into_iter()
-            .filter(|(_, path)| !real.contains_key(path))
-            .map(|(loss, _)| loss)
-            .collect();
-        let subsets: Vec<Vec<Loss>> = if interdependent.len() <= MAX_INTERDEPENDENT {
-            let subset = |bits: u32| {
-                interdependent
-                    .iter()
-                    .rev()
-                    .zip(0..)
-                    .filter(|(_, bit)| bits >> bit & 1 == 1)
-                    .map(|(&loss, _)| loss)
-                    .collect()
-            };
-            (0..1 << interdependent.len()).map(subset).collect()
-        } else {
-            (0..=interdependent.len()).rev().map(|first| interdependent[first..].to_vec()).collect()
-        };
-        (
-            subsets.into_iter().map(|subset| [absent.clone(), subset].concat()).collect(),
-            interdependent.len() <= MAX_INTERDEPENDENT,
-        )
+        let (independent, others) = self.split_independent_creations(names, live);
+        let absent = independent.iter().filter(|(_, path)| !real.inodes.contains_key(path));
+        let absent: Vec<Loss> = absent.map(|(loss, _)| *loss).collect();
+        let with_absent = |subset: &[Loss]| [&absent, subset].concat();
+        if others.len() > MAX_INTERDEPENDENT {
+            let suffixes = (0..=others.len()).rev().map(|first| with_absent(&others[first..]));
+            return (suffixes.collect(), false);
+        }
+        let newest_first = others.into_iter().rev().collect();
+        (subsets(newest_first).map(|subset| with_absent(&subset)).collect(), true)
     }
 
     /// Splits `names` into independent creations and all other changes. An independent creation was
@@ -186,28 +163,24 @@ impl Durability<'_> {
             loss.part == LostPart::Whole
                 && matches!(timeline.change(loss.op), Change::Create { .. })
         };
-        let other_updates = || {
-            names
-                .iter()
-                .filter(|loss| !creates(loss))
-                .flat_map(|loss| timeline.dentry_updates(loss.op))
-        };
-        let dentries: HashSet<_> = other_updates().map(|update| &update.dentry).collect();
-        let moves_dirs = other_updates()
-            .flat_map(|update| update.before.into_iter().chain(update.after))
-            .any(|inode| timeline.is_dir(inode));
+        let others = names.iter().filter(|loss| !creates(loss));
+        let updates: Vec<_> = others.flat_map(|loss| timeline.dentry_updates(loss.op)).collect();
+        let dentries: HashSet<_> = updates.iter().map(|update| &update.dentry).collect();
+        let mut inodes = updates.iter().flat_map(|update| [update.before, update.after]).flatten();
+        let moves_dirs = inodes.any(|inode| timeline.is_dir(inode));
         let paths: HashMap<_, TreePath> =
             live.paths().into_iter().map(|(path, dentry, _)| (dentry, path)).collect();
         let (mut independent, mut interdependent) = (Vec::new(), Vec::new());
         for &loss in names {
-            let dentry = timeline
-                .dentry_updates(loss.op)
-                .first()
-                .map(|update| &update.dentry)
-                .filter(|dentry| creates(&loss) && !moves_dirs && !dentries.contains(dentry));
-            match dentry.and_then(|dentry| paths.get(dentry)) {
-                Some(path) => independent.push((loss, path.clone())),
-                None => interdependent.push(loss),
+            if let [update, ..] = timeline.dentry_updates(loss.op)
+                && creates(&loss)
+                && !moves_dirs
+                && !dentries.contains(&update.dentry)
+                && let Some(path) = paths.get(&update.dentry)
+            {
+                independent.push((loss, path.clone()));
+            } else {
+                interdependent.push(loss);
             }
         }
         (independent, interdependent)

@@ -42,6 +42,10 @@ impl MetadataAtom {
         Self(op.0 * 2 + 1)
     }
 
+    pub(crate) fn both(op: OpId) -> [Self; 2] {
+        [Self::main(op), Self::old_name(op)]
+    }
+
     pub(crate) fn op(self) -> OpId {
         OpId(self.0 / 2)
     }
@@ -344,6 +348,11 @@ impl Timeline {
         }
     }
 
+    /// The [range that `op` zeroes](DataEffect::zeroed_tail), if it is a truncation.
+    pub(crate) fn zeroed_tail(&self, op: OpId) -> Option<ByteSpan> {
+        self.data(op)?.zeroed_tail()
+    }
+
     /// The size that `loss` leaves its file with, if it is the loss of a size change.
     pub(crate) fn size_after_loss(&self, loss: Loss) -> Option<u64> {
         match loss.part {
@@ -405,6 +414,12 @@ impl Timeline {
 
     pub(crate) fn data_ops(&self, inode: Inode) -> &[OpId] {
         &self.data_ops[inode.index()]
+    }
+
+    /// The operations before `point` that change the bytes or size of `inode`.
+    pub(crate) fn data_ops_before(&self, inode: Inode, point: CrashPoint) -> &[OpId] {
+        let ops = self.data_ops(inode);
+        &ops[..ops.partition_point(|op| op.after() <= point)]
     }
 
     /// Whether any operation moves the blocks of `inode`. If so, equal offsets in two operations

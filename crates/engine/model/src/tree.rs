@@ -203,9 +203,11 @@ impl FileTree {
         match change {
             Change::Create { inode, dentry, kind, attrs } => {
                 require(*inode == self.next_inode(), "a new inode is out of sequence")?;
-                dentry.iter().try_for_each(|dentry| self.require_free(dentry))?;
+                if let Some(dentry) = dentry {
+                    self.require_free(dentry)?;
+                    self.set_entry(dentry, Some(*inode));
+                }
                 self.add(kind, attrs.clone());
-                dentry.iter().for_each(|dentry| self.set_entry(dentry, Some(*inode)));
             }
             Change::Link { inode, dentry } => {
                 require(self.node(*inode).is_some(), UNKNOWN_INODE)?;

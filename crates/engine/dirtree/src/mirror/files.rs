@@ -84,7 +84,7 @@ pub(super) fn write_content(
         None => [data_extents(&file, old.len())?, content.allocated_runs()].concat(),
     };
     let inside = spans.into_iter().filter_map(|span| span.overlap(ByteSpan::at(0, content.size())));
-    let spans: RangeSet<u64> = inside.map(|span| span.start..span.end).collect();
+    let spans: RangeSet<u64> = inside.map(ByteSpan::range).collect();
     let mut real = Vec::new();
     for chunk in spans.into_iter().flat_map(|range| ByteSpan::from(range).chunks(CHUNK_BYTES)) {
         let wanted = content.read(chunk);
@@ -107,10 +107,12 @@ pub(super) fn set_attrs(path: &Path, metadata: &Metadata, node: &InodeData) -> i
         if current != wanted.xattrs {
             mode |= 0o600;
             fs::set_permissions(path, Permissions::from_mode(mode))?;
-            current.keys().try_for_each(|name| rustix::fs::lremovexattr(path, &name[..]))?;
-            wanted.xattrs.iter().try_for_each(|(name, value)| {
-                rustix::fs::lsetxattr(path, &name[..], value, XattrFlags::empty())
-            })?;
+            for name in current.keys() {
+                rustix::fs::lremovexattr(path, &name[..])?;
+            }
+            for (name, value) in &wanted.xattrs {
+                rustix::fs::lsetxattr(path, &name[..], value, XattrFlags::empty())?;
+            }
         }
         set_sync_flags(path, wanted.sync_flags)?;
     }
@@ -118,7 +120,9 @@ pub(super) fn set_attrs(path: &Path, metadata: &Metadata, node: &InodeData) -> i
         match std::os::unix::fs::lchown(path, Some(wanted.uid), Some(wanted.gid)) {
             // Only root can give a file away. Other users keep ownership.
             Err(error) if matches!(error.raw_os_error(), Some(libc::EPERM | libc::EINVAL)) => {}
-            result => result.map(|()| mode &= !0o6000)?,
+            Err(error) => return Err(error),
+            // `chown` clears the set-id bits.
+            Ok(()) => mode &= !0o6000,
         }
     }
     if mode != wanted.mode && !metadata.is_symlink() {

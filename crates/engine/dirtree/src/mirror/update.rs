@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 use std::time::Instant;
 use std::{fs, io};
 
@@ -37,8 +36,8 @@ pub(super) fn run(
     wanted: &FileTree,
     touches: &TouchedPaths,
 ) -> io::Result<()> {
-    let (current_links, wanted_links) =
-        (current.map(FileTree::hard_links).unwrap_or_default(), wanted.hard_links());
+    let current_links = current.map(FileTree::hard_links).unwrap_or_default();
+    let wanted_links = wanted.hard_links();
     let mut touched_names: HashMap<TreePath, BTreeSet<FileName>> = HashMap::new();
     for path in touches.keys().flat_map(ancestors) {
         touched_names.entry(path.parent()).or_default().extend(path.name());
@@ -61,26 +60,21 @@ pub(super) fn run(
         let Some(node) = wanted.node(inode) else { continue };
         let touch = touches.get(&path).copied();
         if let InodeBody::Dir(_) = node.body {
-            let old_inode =
-                old_inode.filter(|&old_inode| touch.is_none() && update.current.is_dir(old_inode));
-            let mode = update.update_dir(&path, inode, node, old_inode)?;
-            let has_same_attrs = old_inode
-                .and_then(|old_inode| update.current.node(old_inode))
-                .is_some_and(|old_inode| old_inode.attrs == node.attrs);
-            directories
-                .extend((!has_same_attrs || mode != node.attrs.mode).then_some((path, node)));
+            let old_dir = old_inode.filter(|&old| touch.is_none() && update.current.is_dir(old));
+            let mode = update.update_dir(&path, inode, node, old_dir)?;
+            let old = old_dir.and_then(|old| update.current.node(old));
+            if old.is_none_or(|old| old.attrs != node.attrs) || mode != node.attrs.mode {
+                directories.push((path, node));
+            }
             continue;
         }
-        let old = old_inode
-            .and_then(|old_inode| update.current.node(old_inode))
-            .filter(|_| touch != Some(PathEvent::Replaced));
+        let old = old_inode.filter(|_| touch != Some(PathEvent::Replaced));
+        let old = old.and_then(|old| update.current.node(old));
         match wanted_links.get(&inode) {
-            None => update.update_file(
-                &path,
-                node,
-                old.filter(|_| !update.current_links.contains_key(&path)),
-                touch,
-            )?,
+            None if update.current_links.contains_key(&path) => {
+                update.update_file(&path, node, None, touch)?
+            }
+            None => update.update_file(&path, node, old, touch)?,
             Some(names)
                 if old.is_some_and(|old| update.are_links_intact(names, &path, old, node)) => {}
             Some(_) => {
@@ -94,10 +88,11 @@ pub(super) fn run(
         }
     }
     // A directory's mode may lock us out, so it is set after everything under it.
-    directories.into_iter().rev().try_for_each(|(path, node)| {
+    for (path, node) in directories.into_iter().rev() {
         let real = update.mirror.real_path(&path);
-        set_attrs(&real, &fs::symlink_metadata(&real)?, node)
-    })
+        set_attrs(&real, &fs::symlink_metadata(&real)?, node)?;
+    }
+    Ok(())
 }
 
 impl MirrorUpdate<'_> {
@@ -117,8 +112,8 @@ impl MirrorUpdate<'_> {
         let (_, mode) = brownout_process::open_dir_writable(CWD, &c_path(&real)?)?;
         let mut names: BTreeSet<FileName> = self.touched_names.remove(path).unwrap_or_default();
         match old_inode {
-            Some(old_inode) => names.extend(
-                self.wanted.names_to_compare(inode, self.current, old_inode).into_iter().cloned(),
+            Some(old) => names.extend(
+                self.wanted.names_to_compare(inode, self.current, old).into_iter().cloned(),
             ),
             None => {
                 self.mirror.watch.take_if(|watch| watch.add(&real, path).is_err());
@@ -129,10 +124,8 @@ impl MirrorUpdate<'_> {
             }
         }
         for name in names {
-            let (path, old_child) = (
-                path.join(&name),
-                old_inode.and_then(|old_inode| self.current.child(old_inode, &name)),
-            );
+            let path = path.join(&name);
+            let old_child = old_inode.and_then(|old| self.current.child(old, &name));
             match self.wanted.child(inode, &name) {
                 Some(child) => self.queue.push((path, child, old_child)),
                 None => remove_all(&self.mirror.real_path(&path))?,
@@ -204,36 +197,20 @@ impl MirrorUpdate<'_> {
         if is_full_scan {
             self.mirror.search_time += started.elapsed();
         }
-        self.set_metadata(
-            &real,
-            if changed { fs::symlink_metadata(&real)? } else { metadata },
-            node,
-        )
-    }
-
-    fn set_metadata(
-        &self,
-        real: &Path,
-        metadata: fs::Metadata,
-        node: &InodeData,
-    ) -> io::Result<()> {
-        set_attrs(real, &metadata, node)?;
-        set_mtime(real, &metadata, self.mirror.mtime_of(node))
+        let metadata = if changed { fs::symlink_metadata(&real)? } else { metadata };
+        set_attrs(&real, &metadata, node)?;
+        set_mtime(&real, &metadata, self.mirror.mtime_of(node))
     }
 
     /// The ranges written in a file that held `old`, if they are known and cover at most half of
     /// it.
     fn written_ranges(&self, metadata: &fs::Metadata, old: &FileContent) -> Option<Vec<ByteSpan>> {
-        let ranges = self
-            .mirror
-            .written
-            .as_ref()?
-            .get(&FileIdentity::from(metadata))
-            .into_iter()
-            .flat_map(|ranges| ranges.iter());
+        let Some(ranges) = self.mirror.written.as_ref()?.get(&FileIdentity::from(metadata)) else {
+            return Some(Vec::new());
+        };
         let whole = ByteSpan::at(0, old.size().max(metadata.len()));
         let spans: Vec<ByteSpan> =
-            ranges.filter_map(|range| ByteSpan::from(range.clone()).overlap(whole)).collect();
+            ranges.iter().filter_map(|range| whole.overlap(range.clone().into())).collect();
         (spans.iter().map(|span| span.len()).sum::<u64>() <= whole.len() / 2).then_some(spans)
     }
 }

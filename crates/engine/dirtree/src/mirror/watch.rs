@@ -42,8 +42,8 @@ impl DirWatcher {
         let writes = WatchFlags::MODIFY | WatchFlags::ATTRIB | WatchFlags::CLOSE_WRITE;
         let names = WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
         let itself = WatchFlags::DELETE_SELF | WatchFlags::MOVE_SELF | WatchFlags::DONT_FOLLOW;
-        self.dirs
-            .insert(inotify::add_watch(&self.events, real, writes | names | itself)?, path.clone());
+        let descriptor = inotify::add_watch(&self.events, real, writes | names | itself)?;
+        self.dirs.insert(descriptor, path.clone());
         Ok(())
     }
 
@@ -58,10 +58,8 @@ impl DirWatcher {
             };
             // A queue overflow event has no directory, so it marks the root as replaced.
             let dir = self.dirs.get(&event.wd()).cloned().unwrap_or_default();
-            let path = event
-                .file_name()
-                .and_then(|name| FileName::new(name.to_bytes()))
-                .map_or(dir.clone(), |name| dir.join(&name));
+            let name = event.file_name().and_then(|name| FileName::new(name.to_bytes()));
+            let path = name.map_or(dir.clone(), |name| dir.join(&name));
             let touch = match event.events() - ReadFlags::ISDIR {
                 ReadFlags::CLOSE_WRITE => PathEvent::Opened,
                 ReadFlags::MODIFY | ReadFlags::ATTRIB => PathEvent::Changed,

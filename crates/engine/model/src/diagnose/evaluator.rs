@@ -62,6 +62,7 @@ impl<'a, O: Oracle> StateEvaluator<'a, O> {
             self.oracle.evaluate(&unevaluated, phase)
         };
         let answered = answer.as_ref().map_or(0, Vec::len);
+        assert!(answered <= unevaluated.len(), "the oracle gave more results than states");
         for (key, _) in unevaluated.iter().skip(answered) {
             if let Some(rejection) = self.oracle.cached_rejection(*key) {
                 self.results.insert(*key, Some(Box::new(rejection)));

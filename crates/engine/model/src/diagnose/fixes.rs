@@ -117,8 +117,9 @@ impl<'a> Fixes<'a> {
                 continue;
             }
             let mut all = Vec::new();
-            (first.0..=last.0)
-                .for_each(|op| durability.pending_of(OpId(op), crash.point, &mut all));
+            for op in first.0..=last.0 {
+                durability.pending_of(OpId(op), crash.point, &mut all);
+            }
             let can_be_lost = all.first().is_some_and(|loss| loss.op == first);
             wanted.extend_from_slice(&lost[copied.min(own.start)..own.start]);
             copied = copied.max(own.end);

@@ -75,6 +75,7 @@ struct SyncPass<'a, 'b> {
 /// Fills in the point at which each change of the timeline becomes durable.
 pub(super) fn apply(durability: &mut Durability<'_>) {
     let timeline = durability.timeline;
+    let model = durability.rules.model;
     let mut added = durability.added_syncs.clone().into_iter().peekable();
     let dirty = vec![DirtyInode::default(); timeline.inode_count()];
     let mut pass = SyncPass {
@@ -92,16 +93,13 @@ pub(super) fn apply(durability: &mut Durability<'_>) {
         let sync = SyncWindow { began: timeline.trace().ops[op.index()].began, done: op.after() };
         match timeline.change(op) {
             Change::Sync { scope: SyncScope::InodeFlag, .. }
-                if matches!(
-                    pass.durability.rules.model,
-                    PersistenceModel::Xfs | PersistenceModel::Btrfs
-                ) => {}
+                if matches!(model, PersistenceModel::Xfs | PersistenceModel::Btrfs) => {}
             Change::Sync { inode, scope } => {
                 pass.sync_inode(*inode, *scope, sync);
-                if let (PersistenceModel::Btrfs, OpEffect::SyncedPaths(atoms)) =
-                    (pass.durability.rules.model, &timeline.info(op).effect)
+                if let OpEffect::SyncedPaths(atoms) = &timeline.info(op).effect
+                    && model == PersistenceModel::Btrfs
                 {
-                    pass.persist_atoms(atoms.to_vec(), sync);
+                    pass.persist_atoms(&mut atoms.to_vec(), sync);
                 }
             }
             Change::SyncAll => pass.sync_all(sync),
@@ -116,11 +114,8 @@ pub(super) fn apply(durability: &mut Durability<'_>) {
         while let Some(sync) = added.next_if(|sync| sync.after == op) {
             // The power can still fail between the operation and the added sync, so the first safe
             // point is one later.
-            pass.sync_inode(
-                sync.inode,
-                SyncScope::Full,
-                SyncWindow { began: op.after(), done: CrashPoint(op.0 + 2) },
-            );
+            let window = SyncWindow { began: op.after(), done: CrashPoint(op.0 + 2) };
+            pass.sync_inode(sync.inode, SyncScope::Full, window);
         }
     }
     pass.persist_prerequisites();
@@ -164,26 +159,24 @@ impl SyncPass<'_, '_> {
             OpEffect::Data(data) => {
                 let dirty =
                     self.mark_changed(data.inode, op, data.changes_metadata_in(ByteSpan::ALL));
-                dirty.sizes.extend(data.resizes().then_some(MetadataAtom::main(op)));
-                dirty
-                    .bytes
-                    .extend(dirty.unzeroed.extract_if(.., |(_, span)| span.start < data.new_size));
+                if data.resizes() {
+                    dirty.sizes.push(MetadataAtom::main(op));
+                }
+                let grown_over =
+                    dirty.unzeroed.extract_if(.., |(_, span)| span.start < data.new_size);
+                dirty.bytes.extend(grown_over);
                 if let Some(shift) = data.shift {
-                    let (moved, rest) =
-                        split_writes(take(&mut dirty.bytes), shift.affected(), |_| true);
-                    dirty.bytes = rest;
-                    dirty.moved.extend(moved);
+                    dirty
+                        .moved
+                        .extend(extract_writes(&mut dirty.bytes, shift.affected(), |_| true));
                     dirty.moved.append(&mut dirty.unzeroed);
                     // The moved pages leave the page cache, so a rewrite cannot dirty them again.
-                    dirty.dropped =
-                        split_writes(take(&mut dirty.dropped), shift.affected(), |_| true).1;
+                    extract_writes(&mut dirty.dropped, shift.affected(), |_| true);
                 } else if let Some(span) = data.regrown {
                     self.mark_regrowth_pending(op, data, span);
                 } else if let Some(span) = data.written {
-                    let (redirtied, dropped) =
-                        split_writes(take(&mut dirty.dropped), span.widened(PAGE_BYTES), |_| true);
-                    dirty.dropped = dropped;
-                    dirty.bytes.extend(redirtied);
+                    let pages = span.widened(PAGE_BYTES);
+                    dirty.bytes.extend(extract_writes(&mut dirty.dropped, pages, |_| true));
                     dirty.bytes.push((op, span));
                     self.durability.bytes_durable[op.index()] = CrashPoint::NEVER;
                 }
@@ -208,13 +201,17 @@ impl SyncPass<'_, '_> {
         // Btrfs zeroes the last block only when the file grows. The delay is visible only if it
         // grows by a hole.
         let is_late = model != PersistenceModel::Xfs && data.precedes_hole;
-        if is_late { &mut dirty.unzeroed } else { &mut dirty.bytes }
-            .extend(in_block.map(|part| (op, part)));
+        match in_block {
+            Some(part) if is_late => dirty.unzeroed.push((op, part)),
+            Some(part) => dirty.bytes.push((op, part)),
+            None => {}
+        }
         match beyond {
             Some(part) if model == PersistenceModel::Xfs => {
                 self.persist_bytes(op, part, CrashPoint(0))
             }
-            part => dirty.bytes.extend(part.map(|part| (op, part))),
+            Some(part) => dirty.bytes.push((op, part)),
+            None => {}
         }
     }
 
@@ -223,18 +220,18 @@ impl SyncPass<'_, '_> {
         let mut dirty = take(&mut self.dirty[inode.index()]);
         let span = if let SyncScope::Range(span) = scope { span } else { ByteSpan::ALL };
         if scope != SyncScope::InodeFlag {
-            dirty.bytes = self.persist_writes(dirty.bytes, span.widened(SECTOR_BYTES), sync);
-            dirty.moved = self.persist_writes(dirty.moved, ByteSpan::ALL, sync);
+            self.persist_writes(&mut dirty.bytes, span.widened(SECTOR_BYTES), sync);
+            self.persist_writes(&mut dirty.moved, ByteSpan::ALL, sync);
         }
-        dirty.sizes = if let SyncScope::Range(span) = scope {
-            let sizes = self.persist_shifts_for(span, dirty.sizes, sync);
-            self.persist_size_for(span, sizes, sync)
+        if let SyncScope::Range(span) = scope {
+            self.persist_shifts_for(span, &mut dirty.sizes, sync);
+            self.persist_size_for(span, &mut dirty.sizes, sync);
         } else {
-            self.persist_atoms(dirty.sizes, sync)
-        };
-        dirty.entries = self.persist_atoms(dirty.entries, sync);
+            self.persist_atoms(&mut dirty.sizes, sync);
+        }
+        self.persist_atoms(&mut dirty.entries, sync);
         if scope == SyncScope::Full {
-            dirty.attrs = self.persist_atoms(dirty.attrs, sync);
+            self.persist_atoms(&mut dirty.attrs, sync);
         }
         let model = if scope == SyncScope::AlreadyDurable {
             PersistenceModel::Posix
@@ -280,47 +277,35 @@ impl SyncPass<'_, '_> {
 
     /// Applies a failed sync: the dirty pages in `span` become clean without being written.
     fn drop_pages(&mut self, inode: Inode, span: ByteSpan, sync: SyncWindow) {
-        let bytes = take(&mut self.dirty[inode.index()].bytes);
-        let (dropped, rest) =
-            split_writes(bytes, span.widened(PAGE_BYTES), |op| op.after() <= sync.done);
-        let dirty = &mut self.dirty[inode.index()];
-        dirty.bytes = rest;
-        dirty.dropped.extend(dropped);
+        let DirtyInode { bytes, dropped, .. } = &mut self.dirty[inode.index()];
+        dropped
+            .extend(extract_writes(bytes, span.widened(PAGE_BYTES), |op| op.after() <= sync.done));
     }
 
-    /// Makes the `atoms` that `sync` covers durable, and returns the rest.
-    fn persist_atoms(
-        &mut self,
-        mut atoms: Vec<MetadataAtom>,
-        sync: SyncWindow,
-    ) -> Vec<MetadataAtom> {
-        atoms.retain(|atom| {
-            let covered = self.covers(sync, atom.op());
-            if covered {
-                self.made_durable = true;
-                move_earlier(&mut self.durability.atom_durable[atom.index()], sync.done);
-            }
-            !covered
-        });
-        atoms
+    /// Makes the `atoms` that `sync` covers durable, and removes them from the list.
+    fn persist_atoms(&mut self, atoms: &mut Atoms, sync: SyncWindow) {
+        self.persist_first(atoms.len(), atoms, sync);
     }
 
-    /// Makes the parts of `writes` that are in `span` and covered by `sync` durable. Returns the
-    /// rest.
-    fn persist_writes(
-        &mut self,
-        writes: PendingWrites,
-        span: ByteSpan,
-        sync: SyncWindow,
-    ) -> PendingWrites {
-        let (mut flushed, mut rest) = split_writes(writes, span, |op| self.covers(sync, op));
+    /// Like [`Self::persist_atoms`], for only the first `count` of `atoms`.
+    fn persist_first(&mut self, count: usize, atoms: &mut Atoms, sync: SyncWindow) {
+        let covered: Atoms =
+            atoms.extract_if(..count, |atom| self.covers(sync, atom.op())).collect();
+        for atom in covered {
+            self.made_durable = true;
+            move_earlier(&mut self.durability.atom_durable[atom.index()], sync.done);
+        }
+    }
+
+    /// Makes the parts of `writes` that `sync` covers in `span` durable, and removes them.
+    fn persist_writes(&mut self, writes: &mut PendingWrites, span: ByteSpan, sync: SyncWindow) {
+        let mut flushed = extract_writes(writes, span, |op| self.covers(sync, op));
         let is_untorn = |op: &OpId| self.timeline.data(*op).is_some_and(DataEffect::is_untorn);
         let untorn: HashSet<OpId> = flushed.iter().map(|(op, _)| *op).filter(is_untorn).collect();
-        flushed.extend(rest.extract_if(.., |(op, _)| untorn.contains(op)));
+        flushed.extend(writes.extract_if(.., |(op, _)| untorn.contains(op)));
         for (op, span) in flushed {
             self.persist_bytes(op, span, sync.done);
         }
-        rest
     }
 
     fn persist_bytes(&mut self, op: OpId, span: ByteSpan, done: CrashPoint) {
@@ -336,62 +321,43 @@ impl SyncPass<'_, '_> {
         }
     }
 
-    /// Makes `sizes` durable up to the last shift that moved the blocks of `span`. Returns the
-    /// rest.
-    fn persist_shifts_for(
-        &mut self,
-        span: ByteSpan,
-        mut sizes: Vec<MetadataAtom>,
-        sync: SyncWindow,
-    ) -> Vec<MetadataAtom> {
+    /// Makes `sizes` durable up to the last shift that moved the blocks of `span`.
+    fn persist_shifts_for(&mut self, span: ByteSpan, sizes: &mut Atoms, sync: SyncWindow) {
         let moves_span = |atom: &MetadataAtom| {
             let shift = self.timeline.data(atom.op()).and_then(|data| data.shift);
             shift.is_some_and(|shift| shift.affected().overlap(span).is_some())
                 && self.covers(sync, atom.op())
         };
-        let Some(last) = sizes.iter().rposition(moves_span) else { return sizes };
-        let rest = sizes.split_off(last + 1);
-        [self.persist_atoms(sizes, sync), rest].concat()
+        if let Some(last) = sizes.iter().rposition(moves_span) {
+            self.persist_first(last + 1, sizes, sync);
+        }
     }
 
-    /// Makes `sizes` durable as far as is needed to read `span`, and returns the rest.
-    fn persist_size_for(
-        &mut self,
-        span: ByteSpan,
-        mut sizes: Vec<MetadataAtom>,
-        sync: SyncWindow,
-    ) -> Vec<MetadataAtom> {
+    /// Makes `sizes` durable as far as is needed to read `span`.
+    fn persist_size_for(&mut self, span: ByteSpan, sizes: &mut Atoms, sync: SyncWindow) {
         let timeline = self.timeline;
         let covered =
             sizes.iter().enumerate().rev().filter(|(_, atom)| self.covers(sync, atom.op()));
         let mut changes = covered
             .filter_map(|(index, atom)| Some((index, atom.op(), timeline.data(atom.op())?)))
             .peekable();
-        let Some(needed) = changes.peek().map(|(_, _, newest)| newest.new_size.min(span.end))
-        else {
-            return sizes;
-        };
-        let Some((index, op, data)) =
-            changes.find(|(_, _, data)| data.old_size < needed && span.start < needed)
-        else {
-            return sizes;
-        };
+        let Some(&(_, _, newest)) = changes.peek() else { return };
+        let needed = newest.new_size.min(span.end);
+        let last_growth =
+            changes.find(|(_, _, data)| data.old_size < needed && span.start < needed);
+        let Some((index, op, data)) = last_growth else { return };
         let is_partial = data.written.is_some() && !data.is_untorn() && needed < data.new_size;
         if is_partial {
             self.durability.partial_sizes.entry(op).or_default().push((sync.done, needed));
         }
-        let rest = sizes.split_off(index + usize::from(!is_partial));
-        [self.persist_atoms(sizes, sync), rest].concat()
+        self.persist_first(index + usize::from(!is_partial), sizes, sync);
     }
 
     /// Commits the log up to `upto`. The logged changes are durable from `done`.
     fn commit_log(&mut self, upto: CrashPoint, done: CrashPoint) {
         let timeline = self.timeline;
-        for atom in (self.log_committed.0..upto.0)
-            .map(OpId)
-            .filter(|&op| timeline.is_logged(op))
-            .flat_map(|op| timeline.atoms(op))
-        {
+        let logged = (self.log_committed.0..upto.0).map(OpId).filter(|&op| timeline.is_logged(op));
+        for atom in logged.flat_map(|op| timeline.atoms(op)) {
             move_earlier(&mut self.durability.atom_durable[atom.index()], done);
         }
         self.log_committed = self.log_committed.max(upto);
@@ -420,19 +386,13 @@ impl SyncPass<'_, '_> {
                     .max(self.durability.atom_durable[update.atom.index()]);
             }
         }
-        for inode in (0..unlinked_from.len() as u32)
-            .map(Inode)
-            .filter(|&inode| timeline.ends_unlinked(inode))
-        {
-            for &op in timeline.data_ops(inode) {
-                move_earlier(
-                    &mut self.durability.bytes_durable[op.index()],
-                    unlinked_from[inode.index()],
-                );
-                move_earlier(
-                    &mut self.durability.atom_durable[MetadataAtom::main(op).index()],
-                    unlinked_from[inode.index()],
-                );
+        let Durability { bytes_durable, atom_durable, .. } = &mut *self.durability;
+        for (inode, unlinked) in (0..).map(Inode).zip(unlinked_from) {
+            if timeline.ends_unlinked(inode) {
+                for &op in timeline.data_ops(inode) {
+                    move_earlier(&mut bytes_durable[op.index()], unlinked);
+                    move_earlier(&mut atom_durable[MetadataAtom::main(op).index()], unlinked);
+                }
             }
         }
     }
@@ -443,23 +403,24 @@ fn move_earlier(point: &mut CrashPoint, to: CrashPoint) {
     *point = (*point).min(to);
 }
 
+type Atoms = Vec<MetadataAtom>;
 type PendingWrites = Vec<(OpId, ByteSpan)>;
 
-/// Splits `writes` into the parts of the `chosen` operations that are inside `span`, and the rest.
-fn split_writes(
-    writes: PendingWrites,
+/// Removes from `writes`, and returns, the parts of the `chosen` operations that are inside `span`.
+fn extract_writes(
+    writes: &mut PendingWrites,
     span: ByteSpan,
     chosen: impl Fn(OpId) -> bool,
-) -> (PendingWrites, PendingWrites) {
-    let (mut inside, mut outside) = (Vec::new(), Vec::new());
-    for (op, written) in writes {
+) -> PendingWrites {
+    let mut extracted = Vec::new();
+    for (op, written) in take(writes) {
         match written.overlap(span).filter(|_| chosen(op)) {
             Some(part) => {
-                inside.push((op, part));
-                outside.extend(written.without(part).map(|rest| (op, rest)));
+                extracted.push((op, part));
+                writes.extend(written.without(part).map(|rest| (op, rest)));
             }
-            None => outside.push((op, written)),
+            None => writes.push((op, written)),
         }
     }
-    (inside, outside)
+    extracted
 }

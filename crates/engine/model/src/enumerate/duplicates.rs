@@ -38,22 +38,18 @@ fn hash_bytes(op: OpId, span: ByteSpan) -> u128 {
 
 impl<'a> DuplicateFilter<'a> {
     pub(super) fn new(timeline: &'a Timeline) -> Self {
-        let sums = timeline.ops().scan(0_u128, |sum, op| {
+        let (mut sum, mut sums) = (0_u128, vec![0]);
+        for op in timeline.ops() {
             let data = timeline.data(op);
-            let atoms = timeline
-                .atoms(op)
-                .map(|atom| hash_atom(atom, data.map_or(0, |data| data.new_size)));
-            *sum = atoms
-                .chain(data.and_then(|data| Some(hash_bytes(op, data.written?))))
-                .fold(*sum, u128::wrapping_add);
-            Some(*sum)
-        });
-        Self {
-            timeline,
-            sums: [0].into_iter().chain(sums).collect(),
-            seen: FxHashSet::default(),
-            ends: Vec::new(),
+            for atom in timeline.atoms(op) {
+                sum = sum.wrapping_add(hash_atom(atom, data.map_or(0, |data| data.new_size)));
+            }
+            if let Some(written) = data.and_then(|data| data.written) {
+                sum = sum.wrapping_add(hash_bytes(op, written));
+            }
+            sums.push(sum);
         }
+        Self { timeline, sums, seen: FxHashSet::default(), ends: Vec::new() }
     }
 
     /// Records `crash`, and returns whether it is known to leave the same state as an earlier
@@ -63,11 +59,8 @@ impl<'a> DuplicateFilter<'a> {
             self.seen.clear();
         }
         let sum = self.sums[crash.point.index()].wrapping_sub(self.hash_losses(crash));
-        !self.seen.insert((
-            sum,
-            self.timeline.acked_at(crash.point),
-            self.timeline.epoch_at(crash.point),
-        ))
+        let acked = self.timeline.acked_at(crash.point);
+        !self.seen.insert((sum, acked, self.timeline.epoch_at(crash.point)))
     }
 
     /// The sum of the hashes of everything that `crash` loses.
@@ -79,10 +72,9 @@ impl<'a> DuplicateFilter<'a> {
         for parts in crash.lost.chunk_by(|a, b| a.op == b.op) {
             let op = parts[0].op;
             let Some(data) = timeline.data(op) else {
-                parts
-                    .iter()
-                    .filter_map(|loss| loss.atom())
-                    .for_each(|atom| add(hash_atom(atom, 0)));
+                for atom in parts.iter().filter_map(|loss| loss.atom()) {
+                    add(hash_atom(atom, 0));
+                }
                 continue;
             };
             let mut end =
@@ -95,19 +87,18 @@ impl<'a> DuplicateFilter<'a> {
                 let kept = if is_whole { 0 } else { hash_atom(MetadataAtom::main(op), size) };
                 add(hash_atom(MetadataAtom::main(op), data.new_size).wrapping_sub(kept));
                 if end.is_none() && self.ends.len() < MAX_ENDS && !timeline.is_shifted(data.inode) {
-                    end = Some(size.next_multiple_of(SECTOR_BYTES));
-                    self.ends.extend(end.map(|end| (data.inode, end)));
+                    self.ends.push((data.inode, *end.insert(size.next_multiple_of(SECTOR_BYTES))));
                 }
             }
             // Bytes past the last sector are invisible, so they always count as lost.
             let visible = ByteSpan::at(0, end.unwrap_or(u64::MAX));
-            let runs = parts.iter().filter_map(|loss| {
-                if let LostPart::Bytes(span) = loss.part { span.overlap(visible) } else { None }
-            });
+            let runs = parts.iter().filter_map(|loss| loss.span()?.overlap(visible));
             let hidden = data.written.and_then(|written| {
                 written.overlap(ByteSpan { start: visible.end, end: u64::MAX })
             });
-            runs.chain(hidden).for_each(|run| add(hash_bytes(op, run)));
+            for run in runs.chain(hidden) {
+                add(hash_bytes(op, run));
+            }
         }
         sum
     }

@@ -129,11 +129,8 @@ pub(super) fn peaks(enumerator: &mut StateEnumerator<'_, '_>) -> ControlFlow<(),
         if durability.is_peak(point) || !scope.has_point(next.after()) || !scope.may_lose(next) {
             let combinations = loss_space(durability, point, &enumerator.pending(point)?)
                 .map_or(u64::MAX, |space| space.combinations());
-            peaks.push(PeakPoint {
-                combinations,
-                point,
-                point_count: std::mem::take(&mut point_count),
-            });
+            peaks.push(PeakPoint { combinations, point, point_count });
+            point_count = 0;
         }
     }
     peaks.sort_unstable();
@@ -176,7 +173,9 @@ fn select_losses<'a>(
 ) -> u64 {
     choices.fold(combination, |combination, choice| {
         let radix = choice.len() as u64 + 1;
-        losses.extend(choice.get((combination % radix) as usize).into_iter().flatten());
+        if let Some(selected) = choice.get((combination % radix) as usize) {
+            losses.extend_from_slice(selected);
+        }
         combination / radix
     })
 }
@@ -207,10 +206,7 @@ fn loss_space(
     pending: &[Loss],
 ) -> Option<LossSpace> {
     let timeline = durability.timeline();
-    let at_risk: u64 = pending
-        .iter()
-        .map(|loss| if let LostPart::Bytes(span) = loss.part { span.len() } else { 0 })
-        .sum();
+    let at_risk: u64 = pending.iter().filter_map(|loss| loss.span()).map(ByteSpan::len).sum();
     if pending.len() > MAX_PENDING_LOSSES || at_risk > MAX_PENDING_BYTES {
         return None;
     }
@@ -225,19 +221,22 @@ fn loss_space(
             (LostPart::Bytes(span), Some(data)) => {
                 // Writes to one offset reach different sectors if a shift comes between them.
                 let shifts = timeline.shifts(data.inode).partition_point(|&op| op < loss.op);
-                span.sectors().iter().for_each(|sector| {
-                    sectors.entry((data.inode, sector, shifts)).or_default().push(loss.op)
-                });
+                for sector in span.sectors().iter() {
+                    sectors.entry((data.inode, sector, shifts)).or_default().push(loss.op);
+                }
             }
             (LostPart::Size(min_size), Some(data)) => {
-                let FileLosses { sizes, truncations: cuts, has_zeroing, .. } =
+                let FileLosses { sizes, truncations, has_zeroing, .. } =
                     files.entry(data.inode).or_default();
                 sizes.push(loss);
-                cuts.extend((data.new_size < data.old_size).then_some(loss.op));
-                *has_zeroing |= data.zeroed_tail().is_some();
-                independent.extend(data.zeroed_tail().map(|span| {
-                    vec![vec![Loss { part: LostPart::SizeAfterZeroing(span.end), ..loss }]]
-                }));
+                if data.shrinks() {
+                    truncations.push(loss.op);
+                }
+                if let Some(tail) = data.zeroed_tail() {
+                    *has_zeroing = true;
+                    let part = LostPart::SizeAfterZeroing(tail.end);
+                    independent.push(vec![vec![Loss { part, ..loss }]]);
+                }
                 if let Some(unit) = data.growth_unit() {
                     let appended = ByteSpan { start: min_size, end: data.new_size };
                     // A write far past the end of the file has one possible size per sector of its
@@ -260,28 +259,21 @@ fn loss_space(
     };
     names.extend(independent);
     for ((inode, sector, _), writes) in sectors {
-        files.entry(inode).or_default().is_shifted = timeline.is_shifted(inode);
+        let file = files.entry(inode).or_default();
+        file.is_shifted = timeline.is_shifted(inode);
         // A rewrite of identical bytes still matters if an earlier truncation is lost too.
-        let keep_rewrites = files.get(&inode).is_some_and(|file| !file.truncations.is_empty())
-            || durability.rules().stale_garbage;
-        let from = |first: usize| {
-            writes[first..]
-                .iter()
-                .map(|&op| Loss { op, part: LostPart::Bytes(sector.span()) })
-                .collect()
-        };
-        let versions = (0..writes.len())
-            .filter(|&first| keep_rewrites || changes_sector(timeline, writes[first], sector));
-        let choice: LossChoice = versions.map(from).collect();
-        files
-            .entry(inode)
-            .or_default()
-            .sectors
-            .extend((!choice.is_empty()).then(|| (sector, Rc::new(choice))));
+        let keep_rewrites = !file.truncations.is_empty() || durability.rules().stale_garbage;
+        let part = LostPart::Bytes(sector.span());
+        let choice: LossChoice = (0..writes.len())
+            .filter(|&first| keep_rewrites || changes_sector(timeline, writes[first], sector))
+            .map(|first| writes[first..].iter().map(|&op| Loss { op, part }).collect())
+            .collect();
+        if !choice.is_empty() {
+            file.sectors.push((sector, Rc::new(choice)));
+        }
     }
     let live = |inode: Inode| {
-        let ops = timeline.data_ops(inode);
-        let last = ops[..ops.partition_point(|op| op.after() <= point)].last();
+        let last = timeline.data_ops_before(inode, point).last();
         last.and_then(|&op| timeline.data(op)).map_or(u64::MAX, |data| data.new_size)
     };
     Some(LossSpace {
@@ -302,9 +294,10 @@ pub(super) fn changes_sector(timeline: &Timeline, op: OpId, sector: Sector) -> b
     };
     let mut old = FileContent::default();
     old.set_size(span.end);
-    let overlapping = data.old_fragments.iter().filter(|(start, fragment)| {
-        ByteSpan::at(*start, fragment.len() as u64).overlap(span).is_some()
-    });
-    overlapping.for_each(|(start, fragment)| old.write(*start, fragment));
+    for (start, fragment) in &data.old_fragments {
+        if ByteSpan::at(*start, fragment.len() as u64).overlap(span).is_some() {
+            old.write(*start, fragment);
+        }
+    }
     old.read(span) != new[(span.start - offset) as usize..(span.end - offset) as usize]
 }

@@ -39,8 +39,7 @@ pub(super) fn change_kind(timeline: &Timeline, op: OpId) -> SimilarityHash {
 
 /// The range that the last change to `inode` before `op` wrote, if that change was a write.
 fn previous_write(timeline: &Timeline, inode: Inode, op: OpId) -> Option<ByteSpan> {
-    let changes = timeline.data_ops(inode);
-    let previous = changes[..changes.partition_point(|&other| other < op)].last()?;
+    let previous = timeline.data_ops_before(inode, op.before()).last()?;
     timeline.data(*previous)?.written
 }
 

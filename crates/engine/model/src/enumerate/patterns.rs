@@ -24,23 +24,29 @@ enum LossPattern {
     Random,
 }
 
-/// The order of the patterns in each round. The flag selects the points that follow an
-/// acknowledgement (`true`) or the other points. Patterns with only one or two states for each
-/// point come first, so that a small budget still reaches every point.
-const PATTERN_ORDER: [(LossPattern, bool); 13] = [
-    (LossPattern::Extremes, true),
-    (LossPattern::ByClass, true),
-    (LossPattern::Newest, false),
-    (LossPattern::Extremes, false),
-    (LossPattern::OneLost, true),
-    (LossPattern::ByClass, false),
-    (LossPattern::Torn, true),
-    (LossPattern::OneKept, true),
-    (LossPattern::OneLost, false),
-    (LossPattern::Torn, false),
-    (LossPattern::OneKept, false),
-    (LossPattern::Random, true),
-    (LossPattern::Random, false),
+/// Whether a crash point follows an acknowledgement.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum PointClass {
+    AfterAck,
+    Other,
+}
+
+/// The order of the patterns in each round. Patterns with only one or two states for each point
+/// come first, so that a small budget still reaches every point.
+const PATTERN_ORDER: [(LossPattern, PointClass); 13] = [
+    (LossPattern::Extremes, PointClass::AfterAck),
+    (LossPattern::ByClass, PointClass::AfterAck),
+    (LossPattern::Newest, PointClass::Other),
+    (LossPattern::Extremes, PointClass::Other),
+    (LossPattern::OneLost, PointClass::AfterAck),
+    (LossPattern::ByClass, PointClass::Other),
+    (LossPattern::Torn, PointClass::AfterAck),
+    (LossPattern::OneKept, PointClass::AfterAck),
+    (LossPattern::OneLost, PointClass::Other),
+    (LossPattern::Torn, PointClass::Other),
+    (LossPattern::OneKept, PointClass::Other),
+    (LossPattern::Random, PointClass::AfterAck),
+    (LossPattern::Random, PointClass::Other),
 ];
 
 pub(super) fn offer_all(enumerator: &mut StateEnumerator<'_, '_>) -> Flow {
@@ -55,8 +61,8 @@ pub(super) fn offer_all(enumerator: &mut StateEnumerator<'_, '_>) -> Flow {
     let mut max_rank = 1;
     loop {
         let mut has_more = classes.iter().any(|class| class.len() > max_rank);
-        for (pattern, at_acks) in PATTERN_ORDER {
-            let group = if at_acks { &after_acks } else { &ordinary };
+        for (pattern, point_class) in PATTERN_ORDER {
+            let group = if point_class == PointClass::AfterAck { &after_acks } else { &ordinary };
             for (rank, &point) in
                 group.iter().flat_map(|class| class.iter().take(max_rank).enumerate())
             {

@@ -26,21 +26,16 @@ pub(super) fn random_losses(timeline: &Timeline, pending: &[Loss], random: &mut 
             continue;
         }
         for &Loss { op, part } in parts {
+            let zeroed_tail = timeline.zeroed_tail(op);
             match part {
                 LostPart::Bytes(span) => {
-                    lost.extend(
-                        random_sectors(span, random)
-                            .into_iter()
-                            .map(|span| Loss { op, part: LostPart::Bytes(span) }),
-                    );
+                    for span in random_sectors(span, random) {
+                        lost.push(Loss { op, part: LostPart::Bytes(span) });
+                    }
                 }
-                LostPart::Size(_)
-                    if timeline.data(op).is_some_and(|data| data.zeroed_tail().is_some()) =>
-                {
-                    let cleared = timeline.data(op).and_then(|data| data.zeroed_tail());
-                    lost.extend(
-                        cleared.map(|span| Loss { op, part: LostPart::SizeAfterZeroing(span.end) }),
-                    );
+                LostPart::Size(_) if zeroed_tail.is_some() => {
+                    let end = zeroed_tail.map_or(0, |span| span.end);
+                    lost.push(Loss { op, part: LostPart::SizeAfterZeroing(end) });
                 }
                 LostPart::Size(min_size) if random.chance(30) => {
                     let appended = ByteSpan {

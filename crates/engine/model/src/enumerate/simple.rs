@@ -142,20 +142,17 @@ fn half_done(timeline: &Timeline, op: OpId) -> Option<Loss> {
 /// Further ways to lose only part of one operation, by cutting its `parts` at fixed positions.
 pub(super) fn partial_losses(timeline: &Timeline, parts: &[Loss]) -> Vec<Vec<Loss>> {
     let op = parts[0].op;
-    let mut variants: Vec<Vec<Loss>> =
-        parts.iter().filter(|_| parts.len() > 1).map(|&part| vec![part]).collect();
-    variants.extend(
-        timeline
-            .data(op)
-            .and_then(|data| data.zeroed_tail())
-            .map(|span| vec![Loss { op, part: LostPart::SizeAfterZeroing(span.end) }]),
-    );
-    let sizes = timeline.data(op).into_iter().flat_map(|data| data.interrupted_sizes());
-    variants.extend(sizes.map(|size| vec![Loss { op, part: LostPart::Size(size) }]));
-    let Some((data, written)) = timeline.data(op).and_then(|data| Some((data, data.written?)))
-    else {
-        return variants;
-    };
+    let mut variants: Vec<Vec<Loss>> = Vec::new();
+    if parts.len() > 1 {
+        variants.extend(parts.iter().map(|&part| vec![part]));
+    }
+    let Some(data) = timeline.data(op) else { return variants };
+    if let Some(span) = data.zeroed_tail() {
+        variants.push(vec![Loss { op, part: LostPart::SizeAfterZeroing(span.end) }]);
+    }
+    variants
+        .extend(data.interrupted_sizes().map(|size| vec![Loss { op, part: LostPart::Size(size) }]));
+    let Some(written) = data.written else { return variants };
     let sectors = written.sectors();
     if sectors.count < 2 {
         return variants;

@@ -2,6 +2,7 @@
 
 use rangemap::RangeSet;
 
+use super::subsets;
 use crate::content::FileContent;
 use crate::crash::{Loss, LostPart};
 use crate::durability::Durability;
@@ -43,14 +44,10 @@ fn relocated(span: ByteSpan, shifts: &[ExtentShift]) -> Vec<ByteSpan> {
 }
 
 impl Durability<'_> {
-    /// Maps `span`, part of a pending write to `inode`, to its offsets in the crashed file. Size
-    /// changes before `first_lost` are assumed to be on disk, and all later ones lost.
-    fn locate_write(
-        &self,
-        inode: Inode,
-        (loss, span): (Loss, ByteSpan),
-        first_lost: OpId,
-    ) -> LocatedWrite {
+    /// Maps `loss`, if it is part of a write to `inode`, to its offsets in the crashed file.
+    /// Size changes before `first_lost` are assumed to be on disk, and later ones lost.
+    fn locate_write(&self, inode: Inode, loss: Loss, first_lost: OpId) -> Option<LocatedWrite> {
+        let span = loss.span()?.widened(SECTOR_BYTES);
         let timeline = self.timeline();
         let between = |first: OpId, end: OpId| {
             let ops = timeline.shifts(inode).iter().filter(move |&&op| first <= op && op < end);
@@ -59,7 +56,38 @@ impl Durability<'_> {
         let lost_before = between(first_lost, loss.op).rev().map(ExtentShift::inverse);
         let shifts: Vec<ExtentShift> = lost_before.chain(between(loss.op, first_lost)).collect();
         let inverse_shifts = shifts.iter().rev().map(|shift| shift.inverse()).collect();
-        LocatedWrite { loss, spans: relocated(span, &shifts), inverse_shifts }
+        Some(LocatedWrite { loss, spans: relocated(span, &shifts), inverse_shifts })
+    }
+
+    /// The ways to lose size changes in `pending` that leave a file of `size` bytes.
+    fn size_losses(&self, pending: &[Loss], size: u64) -> Vec<Vec<Loss>> {
+        let truncations: Vec<(OpId, ByteSpan)> = (pending.iter().rev())
+            .filter(|loss| loss.atom().is_some())
+            .filter_map(|loss| Some((loss.op, self.timeline().zeroed_tail(loss.op)?)))
+            .take(MAX_TRUNCATIONS)
+            .collect();
+        let blocks = if truncations.is_empty() { &BLOCK_SIZES[..1] } else { &BLOCK_SIZES };
+        let mut candidates = Vec::new();
+        for &block in blocks {
+            for &full_loss in pending.iter().rev() {
+                let first = Loss { part: LostPart::Size(size), ..full_loss };
+                if first != full_loss && !self.is_partial_growth(first, full_loss) {
+                    continue;
+                }
+                let later =
+                    truncations.iter().filter(|(op, _)| *op >= first.op).map(|&(op, tail)| {
+                        let end = tail.start.next_multiple_of(block).min(tail.end);
+                        Loss { op, part: LostPart::SizeAfterZeroing(end) }
+                    });
+                for mut wanted in subsets(later.collect()) {
+                    if wanted.iter().all(|loss| loss.op != first.op) {
+                        wanted.push(first);
+                    }
+                    candidates.push(wanted);
+                }
+            }
+        }
+        candidates
     }
 
     /// Finds the parts of `pending` whose loss turns the file `live` into `observed`. The error
@@ -75,21 +103,6 @@ impl Durability<'_> {
         if live.digest() == observed.digest() {
             return Ok(Vec::new());
         }
-        let resizes = pending.iter().rev().filter_map(|&full_loss| {
-            let partial_loss = Loss { part: LostPart::Size(observed.size()), ..full_loss };
-            (partial_loss == full_loss || self.is_partial_growth(partial_loss, full_loss))
-                .then_some(partial_loss)
-        });
-        let writes: Vec<(Loss, ByteSpan)> = pending
-            .iter()
-            .filter_map(|&loss| {
-                if let LostPart::Bytes(span) = loss.part {
-                    Some((loss, span.widened(SECTOR_BYTES)))
-                } else {
-                    None
-                }
-            })
-            .collect();
         let content_without = |wanted: &[Loss]| {
             let mut lost = self.crash(point, wanted).lost;
             lost.retain(|loss| {
@@ -104,39 +117,19 @@ impl Durability<'_> {
             observed.size(),
             live.size()
         );
-        let cleared = |loss: &Loss| {
-            Some((
-                loss.op,
-                self.timeline().data(loss.op).filter(|_| loss.atom().is_some())?.zeroed_tail()?,
-            ))
-        };
-        let truncations: Vec<(OpId, ByteSpan)> =
-            pending.iter().rev().filter_map(cleared).take(MAX_TRUNCATIONS).collect();
-        let blocks = if truncations.is_empty() { &BLOCK_SIZES[..1] } else { &BLOCK_SIZES };
-        let resizes =
-            blocks.iter().flat_map(|&block| resizes.clone().map(move |first| (block, first)));
-        let resizes = resizes.flat_map(|(block, first): (u64, Loss)| {
-            let zeroed_only = |&(op, span): &(OpId, ByteSpan)| Loss {
-                op,
-                part: LostPart::SizeAfterZeroing(span.start.next_multiple_of(block).min(span.end)),
-            };
-            let later: Vec<Loss> =
-                truncations.iter().filter(|(op, _)| *op >= first.op).map(zeroed_only).collect();
-            (0..1_u32 << later.len()).map(move |bits| {
-                let chosen = later.iter().zip(0..).filter(|(_, bit)| bits >> bit & 1 == 1);
-                let mut wanted: Vec<Loss> = chosen.map(|(&loss, _)| loss).collect();
-                wanted.extend(wanted.iter().all(|loss| loss.op != first.op).then_some(first));
-                wanted
-            })
-        });
-        for mut wanted in (live.size() == observed.size()).then(Vec::new).into_iter().chain(resizes)
-        {
+        let mut candidates = self.size_losses(pending, observed.size());
+        if live.size() == observed.size() {
+            candidates.insert(0, Vec::new());
+        }
+        for mut wanted in candidates {
             let candidate = content_without(&wanted);
             let mut mismatched =
                 mismatched_sectors(&candidate, observed, candidate.differences(observed));
             let first_lost = wanted.iter().map(|loss| loss.op).min().unwrap_or(OpId(point.0));
-            let located: Vec<LocatedWrite> =
-                writes.iter().map(|&write| self.locate_write(inode, write, first_lost)).collect();
+            let located: Vec<LocatedWrite> = pending
+                .iter()
+                .filter_map(|&loss| self.locate_write(inode, loss, first_lost))
+                .collect();
             // Each mismatched sector loses its writes, newest first, until it matches.
             for (index, LocatedWrite { loss, spans, inverse_shifts }) in
                 located.iter().enumerate().rev()
@@ -151,27 +144,16 @@ impl Durability<'_> {
                     let mut older = located[..index].iter().flat_map(|older| &older.spans);
                     if !parts.is_empty() && older.any(|older| older.overlap(span).is_some()) {
                         mismatched.remove(span.range());
-                        mismatched.extend(mismatched_sectors(
-                            &content_without(&wanted),
-                            observed,
-                            parts,
-                        ));
+                        let candidate = content_without(&wanted);
+                        mismatched.extend(mismatched_sectors(&candidate, observed, parts));
                     }
                 }
             }
             let crashed = content_without(&wanted);
-            let Some(first) = mismatched_sectors(&crashed, observed, crashed.differences(observed))
-                .first()
-                .cloned()
-            else {
-                return Ok(wanted);
-            };
-            let is_zero = observed
-                .read(ByteSpan::at(first.start, SECTOR_BYTES))
-                .iter()
-                .rev()
-                .take(8)
-                .all(|&byte| byte == 0);
+            let mismatched = mismatched_sectors(&crashed, observed, crashed.differences(observed));
+            let Some(first) = mismatched.first() else { return Ok(wanted) };
+            let sector = observed.read(ByteSpan::at(first.start, SECTOR_BYTES));
+            let is_zero = sector.iter().rev().take(8).all(|&byte| byte == 0);
             let what = if is_zero { "zeros" } else { "unexpected data" };
             problem = format!(
                 "has {what} at bytes {} to {}, which the model does not allow",

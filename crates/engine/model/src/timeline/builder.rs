@@ -49,7 +49,9 @@ pub(super) fn build(trace: Trace) -> Result<Timeline, TraceError> {
         let op = OpId(index as u32);
         infos.push(builder.add_op(&trace, op).map_err(|cause| TraceError { op, cause })?);
     }
-    builder.data_ops.iter().for_each(|ops| mark_regrowth(ops, &mut infos));
+    for ops in &builder.data_ops {
+        mark_regrowth(ops, &mut infos);
+    }
     let inodes = || (0..builder.tree.next_inode().0).map(Inode);
     let last_paths: Vec<TreePath> = inodes().map(|inode| builder.names.path(inode)).collect();
     let unlinked = inodes().map(|inode| builder.names.is_unlinked(inode)).collect();
@@ -58,6 +60,8 @@ pub(super) fn build(trace: Trace) -> Result<Timeline, TraceError> {
     let mut order = builder.order;
     order.sort_unstable();
     order.dedup();
+    // Building a crash finds every implied loss in one forward sweep, which relies on this.
+    debug_assert!(order.iter().all(|(earlier, later)| earlier < later), "a backward constraint");
     let mut reverse_order: Vec<(MetadataAtom, MetadataAtom)> =
         order.iter().map(|&(earlier, later)| (later, earlier)).collect();
     reverse_order.sort_unstable();
@@ -103,7 +107,8 @@ impl TimelineBuilder {
         if op.began > id.before() || op.ended < id.after() {
             return Err(InvalidChange("it took effect before it began or after it ended"));
         }
-        let (effect, subject) = self.effect(id, op);
+        let subject = self.subject(&op.change);
+        let effect = self.effect(id, op).unwrap_or(OpEffect::None);
         self.tree.apply(&op.change)?;
         let mut new_path = None;
         let path = match &op.change {
@@ -132,18 +137,19 @@ impl TimelineBuilder {
                 self.names.apply(updates, &self.tree, &mut self.order)?
             }
             OpEffect::Attrs { inode, .. } => {
-                self.order
-                    .extend(self.last_attr.insert(*inode, atom).map(|earlier| (earlier, atom)));
+                if let Some(earlier) = self.last_attr.insert(*inode, atom) {
+                    self.order.push((earlier, atom));
+                }
             }
             OpEffect::Data(data) => {
                 self.data_ops[data.inode.index()].push(id);
                 if data.shift.is_some() {
                     self.shifts.entry(data.inode).or_default().push(id);
                 }
-                if data.resizes() {
-                    self.order.extend(
-                        self.last_size.insert(data.inode, atom).map(|earlier| (earlier, atom)),
-                    );
+                if data.resizes()
+                    && let Some(earlier) = self.last_size.insert(data.inode, atom)
+                {
+                    self.order.push((earlier, atom));
                 }
             }
             OpEffect::None | OpEffect::SyncedPaths(_) => {}
@@ -162,8 +168,29 @@ impl TimelineBuilder {
         })
     }
 
-    /// What `op` is about to change, and the inode that it acts on. `op` is not yet validated.
-    fn effect(&self, id: OpId, op: &Op) -> (OpEffect, Option<Inode>) {
+    /// The inode that `change` is about to act on.
+    fn subject(&self, change: &Change) -> Option<Inode> {
+        match change {
+            Change::Create { inode, .. }
+            | Change::Link { inode, .. }
+            | Change::Write { inode, .. }
+            | Change::Zero { inode, .. }
+            | Change::Resize { inode, .. }
+            | Change::Shift { inode, .. }
+            | Change::Attr { inode, .. }
+            | Change::Sync { inode, .. }
+            | Change::FailedSync { inode, .. }
+            | Change::SyncHint { inode } => Some(*inode),
+            Change::Unlink { dentry: from }
+            | Change::Rename { from, .. }
+            | Change::Exchange { from, .. } => self.tree.entry(from),
+            Change::SyncAll | Change::Ack { .. } | Change::Fault { .. } => None,
+        }
+    }
+
+    /// What `op` is about to change, if anything. `op` is not yet validated.
+    fn effect(&self, id: OpId, op: &Op) -> Option<OpEffect> {
+        let inode = self.subject(&op.change)?;
         let update = |atom: MetadataAtom, dentry: &Dentry, after: Option<Inode>| DentryUpdate {
             atom,
             dentry: dentry.clone(),
@@ -171,60 +198,31 @@ impl TimelineBuilder {
             after,
         };
         let main = MetadataAtom::main(id);
-        match &op.change {
-            Change::Create { inode, dentry: None, .. }
-            | Change::FailedSync { inode, .. }
-            | Change::SyncHint { inode } => (OpEffect::None, Some(*inode)),
-            Change::Create { inode, dentry: Some(dentry), .. } | Change::Link { inode, dentry } => {
-                (OpEffect::Dentries([update(main, dentry, Some(*inode))].into()), Some(*inode))
+        let updates = match &op.change {
+            Change::Create { dentry: Some(dentry), .. } | Change::Link { dentry, .. } => {
+                vec![update(main, dentry, Some(inode))]
             }
-            Change::Unlink { dentry } => {
-                (OpEffect::Dentries([update(main, dentry, None)].into()), self.tree.entry(dentry))
-            }
+            Change::Unlink { dentry } => vec![update(main, dentry, None)],
             Change::Rename { from, to } => {
-                let moved = self.tree.entry(from);
-                let whole =
-                    from.dir == to.dir || moved.is_some_and(|inode| self.tree.is_dir(inode));
-                let leaving = if whole { main } else { MetadataAtom::old_name(id) };
-                (
-                    OpEffect::Dentries(
-                        [update(main, to, moved), update(leaving, from, None)].into(),
-                    ),
-                    moved,
-                )
+                let is_atomic = from.dir == to.dir || self.tree.is_dir(inode);
+                let leaving = if is_atomic { main } else { MetadataAtom::old_name(id) };
+                vec![update(main, to, Some(inode)), update(leaving, from, None)]
             }
             Change::Exchange { from, to } => {
-                let (moved, other) = (self.tree.entry(from), self.tree.entry(to));
-                (
-                    OpEffect::Dentries([update(main, to, moved), update(main, from, other)].into()),
-                    moved,
-                )
+                vec![update(main, to, Some(inode)), update(main, from, self.tree.entry(to))]
             }
-            Change::Write { inode, .. }
-            | Change::Zero { inode, .. }
-            | Change::Resize { inode, .. }
-            | Change::Shift { inode, .. } => {
-                (self.data_effect(*inode, op).map_or(OpEffect::None, OpEffect::Data), Some(*inode))
+            Change::Attr { .. } => {
+                return Some(OpEffect::Attrs {
+                    inode,
+                    before: self.tree.node(inode)?.attrs.clone(),
+                });
             }
-            Change::Attr { inode, .. } => {
-                let before = self.tree.node(*inode).map(|node| node.attrs.clone());
-                (
-                    before
-                        .map_or(OpEffect::None, |before| OpEffect::Attrs { inode: *inode, before }),
-                    Some(*inode),
-                )
+            Change::Sync { .. } if self.tree.node(inode).is_some() => {
+                return Some(OpEffect::SyncedPaths(self.names.path_atoms(inode)));
             }
-            Change::Sync { inode, .. } => {
-                let known = self.tree.node(*inode);
-                (
-                    known.map_or(OpEffect::None, |_| {
-                        OpEffect::SyncedPaths(self.names.path_atoms(*inode))
-                    }),
-                    Some(*inode),
-                )
-            }
-            Change::SyncAll | Change::Ack { .. } | Change::Fault { .. } => (OpEffect::None, None),
-        }
+            _ => return self.data_effect(inode, op).map(OpEffect::Data),
+        };
+        Some(OpEffect::Dentries(updates.into()))
     }
 
     fn data_effect(&self, inode: Inode, op: &Op) -> Option<DataEffect> {
@@ -254,11 +252,11 @@ impl TimelineBuilder {
             Some(ExtentShift::Collapse(removed)) => removed,
             _ => written.unwrap_or(ByteSpan { start: new_size, end: old_size }),
         };
-        let before = content.fragments(replaced).into();
+
         Some(DataEffect {
             inode,
             written,
-            old_fragments: before,
+            old_fragments: content.fragments(replaced).into(),
             old_size,
             new_size,
             remapped: remapped.into(),

@@ -113,12 +113,8 @@ impl NameTracker {
                         .filter_map(|dir| self.inodes[dir.index()].moved),
                 );
             }
-            order.extend(
-                earlier
-                    .into_iter()
-                    .filter(|&atom| atom != update.atom)
-                    .map(|atom| (atom, update.atom)),
-            );
+            earlier.retain(|&atom| atom != update.atom);
+            order.extend(earlier.into_iter().map(|atom| (atom, update.atom)));
             self.inodes[update.dentry.dir.index()].changes.push(update.atom);
         }
         for update in updates {
@@ -131,10 +127,10 @@ impl NameTracker {
                     ));
                 }
                 let names = &mut self.inodes[new.index()];
-                if names.last_removed_path.is_some() {
-                    order.extend(
-                        names.moved.replace(update.atom).map(|earlier| (earlier, update.atom)),
-                    );
+                if names.last_removed_path.is_some()
+                    && let Some(earlier) = names.moved.replace(update.atom)
+                {
+                    order.push((earlier, update.atom));
                 }
             }
             self.inodes[new.index()].dentries.push((update.dentry.clone(), Some(update.atom)));

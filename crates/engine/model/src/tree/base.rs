@@ -81,7 +81,9 @@ impl DirtyEntries {
 
     /// Marks `dentry` as dirty, because it is about to refer to `inode`.
     pub(super) fn mark_entry(&mut self, dentry: &Dentry, inode: Option<Inode>) {
-        inode.inspect(|&inode| self.mark_inode(inode));
+        if let Some(inode) = inode {
+            self.mark_inode(inode);
+        }
         if let Some(base) = self.base_of(dentry.dir) {
             // Forget a temporary name once it is removed, or such names would accumulate.
             self.set_dirty(dentry, inode.is_some() || base.tree.entry(dentry).is_some());
@@ -107,7 +109,9 @@ impl FileTree {
             .filter(|inode| inodes[inode.index()].dentries.len() > 1)
             .collect();
         self.dirty.base = Some(Arc::new(BaseTree { tree: self.clone(), inodes }));
-        linked.into_iter().for_each(|inode| self.dirty.mark_inode(inode));
+        for inode in linked {
+            self.dirty.mark_inode(inode);
+        }
     }
 
     /// The names that may differ between `dir` in this tree and `other_dir` in `other`.
