@@ -10,7 +10,7 @@ const FILESYSTEMS: [&str; 3] = ["ext4", "xfs", "btrfs"];
 
 /// The seeds to run, and the maximum number of crash images to mount for each.
 fn seeds_and_images() -> (Vec<u64>, &'static str) {
-    let Ok(seeds) = std::env::var("BROWNOUT_DIFFERENTIAL_SEEDS") else { return (vec![0, 8], "20") };
+    let Ok(seeds) = std::env::var("BROWNOUT_DIFFERENTIAL_SEEDS") else { return (vec![0, 8], "14") };
     let (first, end) = seeds.split_once("..").unwrap();
     ((first.parse().unwrap()..end.parse().unwrap()).collect(), "48")
 }

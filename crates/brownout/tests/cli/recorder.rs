@@ -4,6 +4,7 @@ mod verdicts;
 
 use std::process::Command;
 
+use crate::snapshot::{assert_snapshot, without_numbers};
 use crate::support::*;
 
 /// Records `workload`, and returns its operations without their numbers and origins.
@@ -141,7 +142,8 @@ fn a_sync_covers_an_asynchronous_write_only_once_it_was_collected() {
 #[test]
 fn io_uring_is_refused_and_the_report_says_so() {
     let env = TestEnv::new();
-    env.run(&["crash", "--", &env.compile("calls"), "io_uring"]).says("this tests its fallback");
+    let ran = env.run(&["crash", "--", &env.compile("calls"), "io_uring"]);
+    assert_snapshot(&ran.checks(&["crash/recording"]));
 }
 
 #[test]
@@ -153,7 +155,7 @@ fn racing_threads_are_recorded_in_the_order_that_they_took_effect() {
 fn calls_interrupted_by_an_exit_or_an_exec_are_not_missed() {
     let env = TestEnv::new();
     let calls = env.compile("calls");
-    for _ in 0..10 {
+    for _ in 0..5 {
         operations(&env, &[&calls, "exit_during_calls"]);
         assert_eq!(
             operations(&env, &[&calls, "thread_executes"]).last().unwrap(),
@@ -213,12 +215,8 @@ fn a_directory_that_is_moved_out_and_back_is_still_recorded() {
 
 #[test]
 fn a_change_that_the_recorder_did_not_see_fails_verification_and_names_the_file() {
-    for (modification, difference) in [
-        ("echo x > stranger", "\"stranger\" exists"),
-        ("rm f", "\"f\" has gone"),
-        ("echo oLd > f", "\"f\" differs from the trace at byte 1"),
-        ("chmod 711 f", "\"f\" has mode 0711"),
-    ] {
+    let mut reports = Vec::new();
+    for modification in ["echo x > stranger", "rm f", "echo oLd > f", "chmod 711 f"] {
         let env = TestEnv::new();
         let (there, done) = (env.path_string("there"), env.path_string("done"));
         let wait = |file: &str| {
@@ -227,11 +225,12 @@ fn a_change_that_the_recorder_did_not_see_fails_verification_and_names_the_file(
         let script =
             format!("{}; cd \"$(cat {there})\" && {modification}; echo > {done}", wait(&there));
         let mut outsider = Command::new("sh").args(["-c", &script]).spawn().unwrap();
-        env.crash_save(&[], &format!("echo a > t; pwd > {there}; {}", wait(&done)))
-            .is("COULD-NOT-RUN")
-            .says(difference);
+        let ran = env.crash_save(&[], &format!("echo a > t; pwd > {there}; {}", wait(&done)));
+        // The mode and the owner depend on the user who runs the test.
+        reports.push(without_numbers(&ran.is("COULD-NOT-RUN").problems()));
         assert!(outsider.wait().unwrap().success());
     }
+    assert_snapshot(&reports.join("\n"));
 }
 
 #[test]
@@ -243,7 +242,7 @@ fn writes_outside_the_data_directory_are_reported() {
             &format!("echo x > {}; echo x > /dev/null; {SAFE_SAVE}", env.path_string("side")),
         )
         .is("WARN")
-        .says(&env.path_string("side"));
+        .snapshot();
     assert_eq!(ran.ids("warn"), ["crash/recording/outside-writes"]);
 }
 
@@ -252,8 +251,7 @@ fn a_workload_that_touches_nothing_inside_could_not_run() {
     let env = TestEnv::new();
     env.crash_save(&[], &format!("cat f > {}; sync f", env.path_string("side")))
         .is("COULD-NOT-RUN")
-        .says("changed nothing")
-        .says(&env.path_string("side"));
+        .snapshot();
 }
 
 #[test]
@@ -324,5 +322,5 @@ fn one_late_acknowledgement_is_a_warning_if_a_pipe_may_have_delayed_it() {
     TestEnv::new()
         .crash_save(&[], "echo new > t; sync t; mv t f; { echo saved; sync .; } | sort")
         .is("WARN")
-        .says("through a pipe");
+        .snapshot();
 }

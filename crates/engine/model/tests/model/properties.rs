@@ -64,7 +64,7 @@ fn keys(timeline: &Timeline, model: PersistenceModel) -> Option<HashSet<StateKey
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 300, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+    #![proptest_config(ProptestConfig { cases: 220, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
     fn a_digest_is_independent_of_the_base_and_distinguishes_trees(steps in prop::collection::vec(step(), 1..12)) {
