@@ -8,7 +8,7 @@ use brownout_explore::{
     CheckInput, CheckMode, CheckResult, FailureKind, FileDigests, GlobList, ObservedReads,
     RecoveryOutcome, Rejection, Step,
 };
-use brownout_record::{track_inputs, PtraceSession, TracedProgram, track_writes};
+use brownout_record::{PtraceSession, TracedProgram, track_inputs, track_writes};
 
 use super::{CommandRunner, SessionProgram, WriteMonitor};
 use crate::Error;
