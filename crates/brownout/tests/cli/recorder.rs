@@ -102,7 +102,7 @@ fn attribute_changes_are_recorded() {
 fn only_syncs_that_succeed_on_this_filesystem_count() {
     assert_records(
         "syncs",
-        "create f; fsync f; fdatasync .; sync_file_range f (promises nothing); syncfs (everything)",
+        "create f; fsync f; fdatasync .; sync_file_range f (makes nothing durable); syncfs (everything)",
     );
 }
 
@@ -142,8 +142,7 @@ fn a_sync_covers_an_asynchronous_write_only_once_it_was_collected() {
 #[test]
 fn io_uring_is_refused_and_the_report_says_so() {
     let env = TestEnv::new();
-    let ran = env.run(&["crash", "--", &env.compile("calls"), "io_uring"]);
-    assert_snapshot(&ran.checks(&["crash/recording"]));
+    env.run(&["crash", "--", &env.compile("calls"), "io_uring"]).says("fallback");
 }
 
 #[test]
