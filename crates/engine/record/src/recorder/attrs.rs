@@ -39,6 +39,7 @@ impl SyscallRecorder {
         // Hold a directory open: a path through it may stop resolving once its mode changes.
         let flags = OFlags::PATH | OFlags::CLOEXEC;
         if metadata.is_dir()
+            // brownout: allow(wildcard-error) if the open fails, the path is used instead
             && let Ok(held) = rustix::fs::open(&pending.path, flags, Mode::empty())
         {
             pending.path = own_fd_path(&held);
