@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::process::Stdio;
 
+use regex::Regex;
 use serde_json::Value;
 
 use crate::fs::fuzz::{IS_MARKED, MARKING_REPAIR};
@@ -204,7 +205,7 @@ fn a_shard_that_is_missing_repeated_foreign_unfinished_or_changed_is_refused() {
     let mut errors = String::new();
     let mut refused = |dirs: &[&str]| {
         let ran = env.run(&[&["merge"], dirs].concat()).is("COULD-NOT-RUN");
-        errors += &format!("merge {}\n{}\n\n", dirs.join(" "), ran.problems());
+        errors += &format!("merge {dirs:?}\n{}\n\n", ran.problems());
     };
     refused(&["s-2"]);
     refused(&["s-1", "s-2", "s-1"]);
@@ -245,7 +246,8 @@ fn a_shard_that_is_missing_repeated_foreign_unfinished_or_changed_is_refused() {
     refused(&["s-1", "s-2"]);
     fs::remove_file(env.path("s-2/manifest.json")).unwrap();
     refused(&["s-1", "s-2"]);
-    assert_snapshot(&errors);
+    let sizes = Regex::new(r"\d+ of its \d+ bytes").unwrap();
+    assert_snapshot(&sizes.replace(&errors, "N of its N bytes"));
     env.crash_save(&["--shard", "1/2"], SAFE_SAVE).is("COULD-NOT-RUN").snapshot();
     // A shard with nothing to do warns, and does not fail the merged job.
     env.run(&["crash", "--trace", "e", "--shard", "900/1000"]).is("WARN").snapshot();
