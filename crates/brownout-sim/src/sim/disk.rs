@@ -126,7 +126,9 @@ impl SimDisk {
                 self.tree.set_content(unlinked, FileContent::default());
             }
         }
-        entries[upto.index()..].iter().for_each(|&entry| compacted.push(entry.clone()));
+        for &entry in &entries[upto.index()..] {
+            compacted.push(entry.clone());
+        }
         self.compact_at = CrashPoint(compacted.now().0.saturating_mul(2).max(MIN_COMPACTED_OPS));
         self.history = compacted;
     }
@@ -162,8 +164,12 @@ impl SimDisk {
             point: self.history.now(),
         };
         let (effect, record) = self.injector.inject(pending)?;
-        self.limits.iter_mut().for_each(StepLimits::count_fault);
-        record.into_iter().for_each(|change| self.record(name, change));
+        if let Some(limits) = &mut self.limits {
+            limits.count_fault();
+        }
+        if let Some(change) = record {
+            self.record(name, change);
+        }
         Some(effect)
     }
 
@@ -175,6 +181,9 @@ impl SimDisk {
         target: CallTarget<'_>,
         len: usize,
     ) -> io::Result<()> {
-        self.try_inject(call, name, target, len).and_then(InjectedEffect::error).map_or(Ok(()), Err)
+        match self.try_inject(call, name, target, len).and_then(InjectedEffect::error) {
+            Some(error) => Err(error),
+            None => Ok(()),
+        }
     }
 }

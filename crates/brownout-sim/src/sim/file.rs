@@ -14,7 +14,6 @@ use super::disk::{CallTarget, SimDisk};
 use super::errors::{EBADF, EFBIG, EINVAL, EIO, EISDIR, fail_if};
 use super::fault::InjectedEffect;
 use super::handles::{HandleId, SimLock};
-use super::limits::StepLimits;
 use crate::fs::bytes_moved;
 use crate::{Call, File, OpenOptions};
 
@@ -104,7 +103,9 @@ impl SimFile {
             if disk.handles.set_lock(self.id, Some(wanted)) {
                 return Ok(());
             }
-            disk.limits.iter_mut().for_each(StepLimits::check_timeout);
+            if let Some(limits) = &mut disk.limits {
+                limits.check_timeout();
+            }
             drop(self.fs.0.unlocked.wait_timeout(disk, LOCK_POLL_INTERVAL));
         }
     }

@@ -113,7 +113,7 @@ impl FaultRequest {
         pending: &SimCall,
         kinds: FaultKindSet,
     ) -> Option<(InjectedEffect, Option<Change>)> {
-        let sighting = || FaultSite {
+        let site = || FaultSite {
             process: Arc::clone(&self.process),
             call: pending.name,
             path: Some((pending.path.clone(), path_shape(&pending.path).into())),
@@ -124,15 +124,14 @@ impl FaultRequest {
         let fault = match &self.mode {
             RecordMode::Inject(fault) if kinds.contains(fault.kind) => fault,
             RecordMode::ListFaultSites if !kinds.is_empty() => {
-                let site = sighting();
-                self.fault_sites.push(site);
+                self.fault_sites.push(site());
                 return None;
             }
             _ => return None,
         };
         let fits =
             (fault.affects_all_writes() && self.hit.is_some() && pending.call == Call::Write)
-                || (fault.selector.call == pending.name && fault.matches(&sighting()));
+                || (fault.selector.call == pending.name && fault.matches(&site()));
         self.matched += u32::from(fits);
         let repeat = self.matched.checked_sub(fault.selector.occurrence).filter(|_| fits)?;
         self.hit = Some(FaultHit { recurs: repeat > 0 });

@@ -47,10 +47,9 @@ impl IndexedTree {
     pub(super) fn build_index(&mut self) {
         if self.dentries.is_none() {
             self.dentries = Some(RedBlackTreeMapSync::new_sync());
-            self.tree
-                .paths()
-                .into_iter()
-                .for_each(|(_, place, inode)| self.update_index(&place, None, Some(inode)));
+            for (_, place, inode) in self.tree.paths() {
+                self.update_index(&place, None, Some(inode));
+            }
         }
     }
 
@@ -80,9 +79,9 @@ impl IndexedTree {
             .map(|place| (place.clone(), self.tree.entry(place)))
             .collect();
         self.tree.apply(change).ok()?;
-        before
-            .iter()
-            .for_each(|(place, inode)| self.update_index(place, *inode, self.tree.entry(place)));
+        for (place, inode) in &before {
+            self.update_index(place, *inode, self.tree.entry(place));
+        }
         before
             .into_iter()
             .filter_map(|(_, inode)| inode)
@@ -112,7 +111,8 @@ impl ReducedTrace {
         let start = &history.start;
         let mut changes: Vec<Change> =
             history.entries().into_iter().map(|entry| entry.change.clone()).collect();
-        let (mut live, mut wanted) = (start.clone(), vec![Inode::ROOT]);
+        let mut live = start.clone();
+        let mut wanted = vec![Inode::ROOT];
         for change in &mut changes {
             live.replay(change);
             let (inode, places) = operands(change);
@@ -132,11 +132,13 @@ impl ReducedTrace {
         let inodes: Vec<Inode> = touched.into_iter().collect();
         let small: HashMap<Inode, Inode> = inodes.iter().copied().zip((0..).map(Inode)).collect();
         let tree = reduced_tree(start, &inodes, &small).expect("the names are those of a tree");
-        let (mut trace, mut touched_places) =
-            (Trace { origins: vec![OpOrigin::default()], ..Trace::new(tree) }, BTreeSet::new());
+        let mut trace = Trace { origins: vec![OpOrigin::default()], ..Trace::new(tree) };
+        let mut touched_places = BTreeSet::new();
         for mut change in changes {
             let (inode, places) = operands(&mut change);
-            inode.into_iter().for_each(|inode| *inode = small[inode]);
+            if let Some(inode) = inode {
+                *inode = small[inode];
+            }
             for place in places {
                 place.dir = small[&place.dir];
                 touched_places.insert(place.clone());
@@ -156,19 +158,18 @@ impl ReducedTrace {
 
     /// The whole tree after a crash, given the `crashed` state of the reduced tree.
     pub(super) fn restore(&self, crashed: &FileTree) -> IndexedTree {
-        let (mut whole, large) = (self.live.clone(), |inode: Inode| self.inodes[inode.0 as usize]);
+        let mut whole = self.live.clone();
+        let large = |inode: Inode| self.inodes[inode.0 as usize];
         for small in &self.dentries {
-            let (place, after) = (
-                Dentry { dir: large(small.dir), name: small.name.clone() },
-                crashed.entry(small).map(large),
-            );
+            let place = Dentry { dir: large(small.dir), name: small.name.clone() };
+            let after = crashed.entry(small).map(large);
             whole.update_index(&place, whole.tree.entry(&place), after);
             whole.tree.set_entry(&place, after);
         }
         for (&inode, small) in self.inodes.iter().zip(0..) {
-            crashed
-                .content(Inode(small))
-                .inspect(|content| whole.tree.set_content(inode, (*content).clone()));
+            if let Some(content) = crashed.content(Inode(small)) {
+                whole.tree.set_content(inode, content.clone());
+            }
         }
         whole
     }
@@ -194,10 +195,9 @@ fn reduced_tree(
             attrs,
         })
         .ok()?;
-        start
-            .tree
-            .content(inode)
-            .inspect(|content| tree.set_content(small[&inode], (*content).clone()));
+        if let Some(content) = start.tree.content(inode) {
+            tree.set_content(small[&inode], content.clone());
+        }
     }
     for (inode, _) in old() {
         for Dentry { dir, name } in start.dentries(inode) {
