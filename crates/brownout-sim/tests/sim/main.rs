@@ -31,6 +31,23 @@ fn assert_contains(text: impl ToString, words: &str) {
     assert!(text.contains(words), "no {words:?} in\n{text}");
 }
 
+/// Compares `texts` with a snapshot that is named after the test. Line numbers and seeds are masked.
+#[track_caller]
+fn assert_snapshot<T: ToString>(texts: impl IntoIterator<Item = T>) {
+    let texts: Vec<String> =
+        texts.into_iter().map(|text| text.to_string().trim_end().to_owned()).collect();
+    let mut text = texts.join("\n\n");
+    for marker in [".rs:", "seed ", "SEED="] {
+        let parts =
+            text.split(marker).map(|part| part.trim_start_matches(|c: char| c.is_ascii_digit()));
+        text = parts.collect::<Vec<&str>>().join(&format!("{marker}N"));
+    }
+    let name = std::thread::current().name().unwrap().replace("::", ".");
+    insta::with_settings!({ prepend_module_to_snapshot => false, omit_expression => true }, {
+        insta::assert_snapshot!(name, text.replace("crates/brownout-sim/tests/sim/", ""));
+    });
+}
+
 fn panic_message<T>(body: impl FnOnce() -> T) -> String {
     let panic = std::panic::catch_unwind(std::panic::AssertUnwindSafe(body)).map(drop).unwrap_err();
     panic

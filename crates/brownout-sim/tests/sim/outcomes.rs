@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use brownout_sim::{CrashTest, File, Fs, Outcome, Role, SimFs, StepResult};
 
-use crate::{assert_contains, finding};
+use crate::{assert_contains, assert_snapshot, finding};
 
 #[test]
 fn of_prefix_requires_every_acknowledged_item_and_no_unplanned_item() {
@@ -51,14 +51,14 @@ fn store<'a>(save: fn(&SimFs) -> std::io::Result<()>, rebuilds: bool) -> CrashTe
 #[test]
 fn an_authority_must_not_be_reset_and_a_cache_must_be_removable() {
     let safely = |fs: &SimFs| fs.publish("counter", "42");
-    assert_contains(store(safely, true).run(), "the derived caches can vanish");
+    assert_contains(store(safely, true).run(), "the derived caches can be removed safely");
     finding(&store(safely, false).explore(), "crash/roles/cache-needed");
     let report =
         store(|fs| fs.remove_file("counter").and_then(|()| fs.publish("counter", "42")), true)
             .explore();
     let illegal = finding(&report, "crash/gap-after-unlink/counter").illegal_namespace().unwrap();
     assert_eq!(illegal.path(), "counter");
-    assert_contains(illegal.explanation(), "has become the default");
+    assert_contains(illegal.explanation(), "was reset to the default");
 }
 
 #[test]
@@ -86,10 +86,7 @@ fn a_faulted_recovery_is_checked_if_it_succeeds_and_rerun_without_its_locks_if_i
             .setup(|fs| Ok(fs.write("f", "old")?))
             .explore()
     };
-    assert_contains(
-        finding(&test(true), "crash/recovery/failed-read/f"),
-        "reports success on bad data",
-    );
+    assert_snapshot([finding(&test(true), "crash/recovery/failed-read/f")]);
     assert_eq!(test(false).verdict(), brownout_sim::Verdict::Pass);
     assert!(failed.load(Ordering::Relaxed) > 0 && repaired.load(Ordering::Relaxed) > 0);
 }

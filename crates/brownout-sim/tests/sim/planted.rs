@@ -6,7 +6,7 @@ use brownout_sim::{
     CrashTest, FaultKind, File, Fs, Model, OpenOptions, Outcome, SimFs, StepResult, Verdict,
 };
 
-use crate::{assert_contains, finding};
+use crate::{assert_contains, assert_snapshot, finding};
 
 fn replace_test<'a>(
     save: impl Fn(&SimFs) -> std::io::Result<()> + Sync + 'a,
@@ -51,14 +51,7 @@ fn a_missing_directory_sync_is_explained_at_its_line_with_its_fix_and_its_state(
     let report = replace_with_steps("sync rename").seed(7).explore();
     let lost = finding(&report, "crash/lost-rename/f");
     assert_eq!((report.findings().len(), lost.operation()), (1, Some(4)), "{report}");
-    for words in [
-        "acknowledged data lost: the rename of f.new to f is not durable",
-        "planted.rs:",
-        "found \"old\"",
-        "fsync the directory \".\" after operation 4 (with it, all",
-    ] {
-        assert_contains(lost, words);
-    }
+    assert_snapshot([&report]);
     assert_contains(lost, &format!("BROWNOUT_SEED={}", lost.seed()));
     let state = lost.state().unwrap();
     assert_eq!(
@@ -73,29 +66,23 @@ fn a_missing_directory_sync_is_explained_at_its_line_with_its_fix_and_its_state(
 
 #[test]
 fn a_rename_before_the_sync_is_out_of_order() {
-    assert_contains(
-        finding(&replace_with_steps("rename sync sync-dir").explore(), "crash/lost-write/f"),
-        "can reach the disk before the write to f.new",
-    );
+    assert_snapshot([finding(
+        &replace_with_steps("rename sync sync-dir").explore(),
+        "crash/lost-write/f",
+    )]);
 }
 
 #[test]
 fn a_failed_sync_that_is_retried_loses_its_pages() {
     let test = || replace_with_steps("retried-sync rename sync-dir");
     test().inject([]).run();
-    assert_contains(
-        finding(&test().explore(), "crash/inject/failed-fsync/f.new"),
-        "Another sync cannot make up for it",
-    );
+    assert_snapshot([finding(&test().explore(), "crash/inject/failed-fsync/f.new")]);
 }
 
 #[test]
 fn publish_is_safe_on_windows_which_has_no_directory_sync() {
     let report = replace_with_steps("sync rename sync-dir").model(Model::Windows).explore();
-    assert_contains(
-        finding(&report, "crash/lost-rename/f"),
-        "there is no directory sync on Windows",
-    );
+    assert_snapshot([finding(&report, "crash/lost-rename/f")]);
     assert!(!report.to_string().contains("btrfs"), "{report}");
     replace_test(|fs| fs.publish("f", "new")).model(Model::Windows).run();
 }
@@ -123,7 +110,7 @@ fn an_endless_retry_is_reported_as_a_hang() {
     .inject([FaultKind::Enomem])
     .max_states(40)
     .explore();
-    assert_contains(finding(&report, "crash/inject/failed-open/f.#.tmp"), "the workload hangs");
+    assert_snapshot([finding(&report, "crash/inject/failed-open/f.#.tmp")]);
 }
 
 /// A test of a log of one-byte records. `handles_short` says whether it handles short writes, and

@@ -7,7 +7,7 @@ use brownout_sim::{
     Call, CrashTest, Fault, Fs, IllegalNamespace, Outcome, Refusal, SimFs, StepResult,
 };
 
-use crate::{assert_contains, finding};
+use crate::{assert_snapshot, finding};
 
 const SOURCES: [&str; 2] = ["seg-1", "seg-2"];
 
@@ -92,9 +92,13 @@ fn store<'a>(bug: PlantedBug) -> CrashTest<'a, ()> {
 
 #[test]
 fn the_correct_store_survives_three_crashes_and_every_fault() {
-    let report =
-        store(PlantedBug::None).depth(3).generation(["seg-*", "merged"]).deny_warnings().run();
-    assert_contains(&report, "the recovery loses nothing to a second crash");
+    let report = store(PlantedBug::None)
+        .depth(3)
+        .generation(["seg-*", "merged"])
+        .deny_warnings()
+        .seed(1)
+        .run();
+    assert_snapshot([&report]);
     assert!(report.is_exhaustive() && report.faults() > 100, "{report}");
 }
 
@@ -102,15 +106,7 @@ fn the_correct_store_survives_three_crashes_and_every_fault() {
 fn a_failed_stat_treated_as_absence_leaves_a_stale_segment() {
     let report = store(PlantedBug::TreatsErrorAsAbsent).explore();
     let stale = finding(&report, "crash/recovery/failed-stat/seg-#");
-    for words in [
-        "first fault",
-        "recovery fault",
-        "it reports success",
-        "last intact",
-        "take only ENOENT to mean absent",
-    ] {
-        assert_contains(stale, words);
-    }
+    assert_snapshot([stale]);
     assert_eq!(
         stale.illegal_namespace().unwrap().explanation(),
         "a retired source: it is beside its replacement"
@@ -156,7 +152,7 @@ fn a_generation_finds_an_impossible_namespace_that_the_check_cannot_see() {
         (illegal.path().to_str(), mixed.operation(), mixed.seed()),
         (Some("merged"), Some(4), report.seed())
     );
-    assert_contains(illegal.explanation(), "neither all old nor all new");
+    assert_snapshot([illegal]);
 }
 
 #[test]
@@ -166,10 +162,7 @@ fn a_refusal_is_counted_and_is_a_finding_unless_it_is_allowed() {
         false => Ok(()),
     };
     let test = || CrashTest::new(|fs| compact(fs, PlantedBug::None), cautious, check).setup(setup);
-    assert_contains(
-        finding(&test().explore(), "crash/gap-after-rename/marker"),
-        "refused Pending, and refusals are not allowed: see `allow_refusals`",
-    );
+    assert_snapshot([finding(&test().explore(), "crash/gap-after-rename/marker")]);
     assert!(test().allow_refusals(["Pend*"]).run().refused() > 0);
     finding(&test().allow_refusals(["Corrupt"]).explore(), "crash/gap-after-rename/marker");
 }

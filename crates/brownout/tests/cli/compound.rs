@@ -1,7 +1,8 @@
 //! Tests of a second fault or crash during recovery, on a store that compacts its segments. Each
-//! deliberate bug passes a plain crash test, fails with the second fault, replays, and passes once
-//! it is fixed.
+//! deliberate bug passes a plain crash test, fails with the second fault, and replays. The correct
+//! store survives every fault.
 
+use crate::snapshot::assert_snapshot;
 use crate::support::{RunOutput, TestEnv, has_program};
 
 const SETUP: &str = "for n in 1 2 3; do echo $n > seg-$n; done; echo old > meta";
@@ -12,6 +13,10 @@ const CHECK: &str = r#"
       'merged report/new') [ "$(cat merged)" = "$(seq 3)" ] && echo committed ;;
       *) echo "neither generation: $found" >&2; false ;;
     esac > "$BROWNOUT_OUTCOME""#;
+
+/// The notes that tell the history of a failure.
+const HISTORY: &[&str] =
+    &["first fault", "recovery fault", "verdict", "outcome", "check said", "last intact", "fix"];
 
 /// The compiled `segments` program, and the arguments of its workload.
 struct SegmentStore {
@@ -54,22 +59,27 @@ impl SegmentStore {
         let found =
             self.test(bug, &[options, &["--evidence", "evidence"]].concat()).fails_with(ids);
         self.env.run(&["replay", "evidence"]).fails_with(ids);
-        assert_eq!(self.test("", options).ids("fail"), [""; 0]);
         found
     }
+}
+
+#[test]
+fn the_correct_store_survives_every_fault_and_a_second_crash() {
+    let Some(store) = SegmentStore::new(&["compact"]) else { return };
+    for options in
+        [["--inject", "eio,eacces,enospc,enomem,short-read,corrupt-read"], ["--depth", "2"]]
+    {
+        assert_eq!(store.test("", &options).ids("fail"), [""; 0]);
+    }
+    store.test("", &["--inject", "all", "--depth", "2"]).is("WARN");
 }
 
 #[test]
 fn a_failed_stat_that_is_taken_for_absence_leaves_a_stale_segment_with_no_marker() {
     let Some(store) = SegmentStore::new(&["compact"]) else { return };
     let id = "crash/recovery/failed-stat/seg-#";
-    let found = store
-        .assert_finds("stat", &["--inject", "eio,eacces"], &[id])
-        .says("neither generation: merged report seg-");
-    assert!(found.note(id, "first fault").starts_with("the power fails after operation"));
-    assert!(found.note(id, "recovery fault").starts_with("the stat of seg-"));
-    assert!(found.note(id, "verdict").starts_with("it reports success"));
-    assert!(found.note(id, "last intact").ends_with("(unlink marker)"));
+    let found = store.assert_finds("stat", &["--inject", "eio,eacces"], &[id]);
+    assert_snapshot(&found.reasons(HISTORY));
 
     // The fixed recovery no longer makes that call, so the stored fault cannot fire.
     let fixed = format!("exec {} recover", store.program);
@@ -78,7 +88,6 @@ fn a_failed_stat_that_is_taken_for_absence_leaves_a_stale_segment_with_no_marker
         .run(&["replay", "evidence", "--recover", &fixed])
         .is("COULD-NOT-RUN")
         .says("the fault never fired");
-    store.test("", &["--inject", "all", "--depth", "2"]).is("WARN");
 }
 
 #[test]
@@ -105,11 +114,7 @@ fn finds_a_mishandled_allocation_failure_in_recovery() {
 fn finds_a_second_crash_during_a_rollback() {
     let Some(store) = SegmentStore::new(&["compact"]) else { return };
     let id = "crash/recovery/lost-unlink/merged";
-    let found =
-        store.assert_finds("rollback", &["--depth", "2"], &[id]).says("fsync the directory");
-    assert!(
-        found.note(id, "recovery fault").contains("after operation 2 (unlink marker) and loses")
-    );
+    assert_snapshot(&store.assert_finds("rollback", &["--depth", "2"], &[id]).reasons(HISTORY));
 }
 
 #[test]
@@ -150,6 +155,7 @@ fn finds_a_refusal_that_is_skipped_when_quarantining_fails() {
         &["crash/recovery/failed-open/quarantine"],
     );
     assert!(found.says("ends as refused BadMarker").count("states_refused_count") > 0);
+    assert_eq!(store.test("", &["--inject", "eacces"]).ids("fail"), [""; 0]);
 }
 
 #[test]
@@ -194,5 +200,5 @@ fn a_depth_with_no_recovery_to_crash_is_not_a_plain_pass() {
     TestEnv::new()
         .crash_save(&["--depth", "2"], crate::support::SAFE_SAVE)
         .is("COULD-NOT-RUN")
-        .says("--depth has nothing to crash");
+        .snapshot();
 }

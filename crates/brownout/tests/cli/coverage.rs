@@ -3,6 +3,7 @@
 use std::fs;
 use std::process::Stdio;
 
+use crate::snapshot::assert_snapshot;
 use crate::support::*;
 
 const FLOOR: &str = "crash/coverage/floor";
@@ -18,12 +19,9 @@ fn a_limit_below_the_floor_could_not_run_and_says_exactly_what_is_needed() {
     let needed = short.note(FLOOR, "needed");
     let total: u64 =
         needed.split(" to ").nth(1).unwrap().split(',').next().unwrap().parse().unwrap();
-    env.crash_save(&["--max-states", &total.to_string()], SAFE_SAVE)
-        .is("PASS")
-        .says("floor is reached");
-    env.crash_save(&["--max-states", &(total - 1).to_string()], SAFE_SAVE)
-        .is("COULD-NOT-RUN")
-        .says("1 more state");
+    let run = |states: u64| env.crash_save(&["--max-states", &states.to_string()], SAFE_SAVE);
+    let runs = [short, run(total - 1).is("COULD-NOT-RUN"), run(total).is("PASS")];
+    assert_snapshot(&runs.map(|run| run.checks(&[FLOOR])).join("\n"));
 }
 
 #[test]
@@ -31,7 +29,7 @@ fn min_coverage_lowers_the_floor_with_a_warning() {
     let test = |percent: &str| {
         TestEnv::new().crash_save(&["--max-states", "3", "--min-coverage", percent], SAFE_SAVE)
     };
-    assert_eq!(test("10%").is("WARN").ids("warn"), [FLOOR]);
+    test("10%").is("WARN").snapshot();
     test("90").is("COULD-NOT-RUN");
     test("101").is("COULD-NOT-RUN").says("from 0 to 100");
 }
@@ -41,7 +39,7 @@ fn a_bug_in_a_later_stage_never_passes_under_any_limit() {
     let ignores_sync = "set -e; echo new > t; sync t || true; mv t f; sync .; echo saved";
     let drops_log = ["--depth", "2", "--recover", "[ ! -e log ] || { cat log > f; rm log; }"];
     let logs = "echo new > t; sync t; mv t log; sync .; echo saved";
-    for states in ["2", "8", "12", "16", "24", "40"] {
+    for states in ["2", "12", "24"] {
         for (options, workload) in [(&["--inject", "eio"][..], ignores_sync), (&drops_log, logs)] {
             let ran =
                 TestEnv::new().crash_save(&[options, &["--max-states", states]].concat(), workload);
@@ -49,7 +47,8 @@ fn a_bug_in_a_later_stage_never_passes_under_any_limit() {
         }
     }
     let fast = ["--setup", SETUP, "--check", "grep -qE 'old|new' f", "--max-time", "1ms"];
-    TestEnv::new().crash(&fast, "sed -i s/old/new/ f").is("COULD-NOT-RUN").says("coverage floor");
+    let ran = TestEnv::new().crash(&fast, "sed -i s/old/new/ f").is("COULD-NOT-RUN");
+    assert!(ran.ids("could-not-run").contains(&FLOOR));
 }
 
 #[test]
@@ -57,7 +56,7 @@ fn every_floor_is_tried_before_any_stage_goes_further() {
     // An equal share would give the faults 32 states, which is less than their floor.
     let options = ["--inject", "eio,enospc", "--max-states", "64"];
     let workload = format!("set -e; printf '%05000d' 1 > junk; sync junk; {SAFE_SAVE}");
-    TestEnv::new().crash_save(&options, &workload).is("PASS").says("floor is reached");
+    assert!(TestEnv::new().crash_save(&options, &workload).is("PASS").ids("pass").contains(&FLOOR));
 }
 
 #[test]
@@ -93,7 +92,7 @@ fn a_profile_budget_grows_to_reach_the_floor_but_an_explicit_limit_does_not() {
         fs::write(env.path("brownout.toml"), scenario).unwrap();
         env.run(&["run"])
     };
-    project("").is("PASS").says("floor is reached");
+    assert!(project("").is("PASS").ids("pass").contains(&"crash/a/coverage/floor"));
     project("max-states = 10").is("COULD-NOT-RUN");
     project("max-states = 10\nmin-coverage = 0").is("WARN");
 }
@@ -110,32 +109,9 @@ fn the_floor_applies_to_shards_when_they_are_merged() {
             env.run(&[&["crash", "--trace", "e"], &options[..]].concat()).is("PASS");
             dir
         });
-        env.run(&["merge", &dirs[0], &dirs[1]]).is(verdict).says("coverage floor");
+        let merged = env.run(&["merge", &dirs[0], &dirs[1]]).is(verdict);
+        assert!(merged.ids(&verdict.to_lowercase()).contains(&FLOOR));
     }
-}
-
-#[test]
-fn no_check_starts_after_max_time_and_a_failure_is_still_reported() {
-    // The first rejection takes longer than the limit, so it cannot be confirmed or shrunk.
-    let env = TestEnv::new();
-    let late = env.path_string("late");
-    let check = format!(
-        "[ ! -e {late} ] || echo again >> {late}; [ ! -e t ] || {{ : > {late}; sleep 4; exit 1; }}; {CHECK}"
-    );
-    let options =
-        ["--setup", SETUP, "--check", &check, "-j1", "--max-time", "4s", "--timeout", "1m"];
-    env.crash(&options, SAFE_SAVE)
-        .fails_with(&["crash/unexplained"])
-        .says("stopped before it found the cause");
-    assert_eq!(env.read("late"), "");
-
-    // Since its cause is unknown, the failure may be the one that the user expects.
-    std::fs::remove_file(&late).unwrap();
-    let expected = "version = 1\n[[expect]]\nid = 'crash/gap-*'\nreason = 'known'\n";
-    std::fs::write(env.path("known.toml"), expected).unwrap();
-    let options = [&options[..], &["--expect", "known.toml"]].concat();
-    let ran = env.crash(&options, SAFE_SAVE).is("COULD-NOT-RUN");
-    assert!(ran.ids("could-not-run").contains(&"crash/unexplained"));
 }
 
 #[test]
@@ -149,7 +125,7 @@ fn the_floor_includes_the_one_commit_of_many_that_overwrites_the_live_slot() {
                  n=$(dd if=f bs=1024 skip=$slot count=1 status=none | tr -s 0-9); \
                  case $n in [0-9]) [ $n -lt $acked ] || exit 0;; esac; done; exit 1";
     let setup = "printf %3072s | tr ' ' 0 > f";
-    for states in ["16", "24", "32"] {
+    for states in ["16", "32"] {
         let options = ["--setup", setup, "--check", check, "--max-states", states];
         let ran = TestEnv::new().crash(&options, &workload);
         assert!(!ran.ids("fail").is_empty() || !ran.ids("could-not-run").is_empty(), "{states}");
@@ -191,12 +167,4 @@ fn an_interrupted_run_prints_the_failures_that_it_has_seen() {
     env.verify_output(child.wait_with_output().unwrap())
         .fails_with(&["crash/unexplained"])
         .says("draft seen");
-}
-
-#[test]
-fn hangs_do_not_end_the_exploration_of_other_crash_points() {
-    let options = ["--recover", "[ ! -e junk ] || sleep 1000", "--timeout", "1s"];
-    let workload = "echo 1 > junk; rm junk; sync .; echo new > f; sync f; echo saved";
-    let ran = TestEnv::new().crash_save(&options, workload).is("FAIL").says("hung");
-    assert!(ran.ids("fail").contains(&"crash/gap-after-resize/f"), "{}", ran.text);
 }

@@ -1,7 +1,10 @@
 //! Tests of recovery outcomes, refusals, file roles and generations.
 
+use crate::snapshot::assert_snapshot;
 use crate::support::{RunOutput, SAFE_SAVE, SETUP, TestEnv};
 
+/// The notes that say why brownout itself rejected a state.
+const REASONS: &[&str] = &["outcome", "roles said"];
 const IN_PLACE: &str = "echo new > f; sync f";
 const CLASSIFY: &str = r#"case $(cat f) in new) echo committed ;; old) echo rolled-back ;; *) echo refused Torn ;; esac > "$BROWNOUT_OUTCOME""#;
 
@@ -9,7 +12,7 @@ const CLASSIFY: &str = r#"case $(cat f) in new) echo committed ;; old) echo roll
 fn outcomes_are_counted_and_a_refusal_passes_only_if_it_is_allowed() {
     let env = TestEnv::new();
     let options = ["--setup", SETUP, "--check", CLASSIFY];
-    env.crash(&options, IN_PLACE).is("FAIL").says("Refusals are not allowed");
+    assert_snapshot(&env.crash(&options, IN_PLACE).is("FAIL").reasons(REASONS));
     let ran = env
         .crash(&[&options[..], &["--allow-refusals"]].concat(), IN_PLACE)
         .is("PASS")
@@ -34,7 +37,8 @@ fn an_allowed_refusal_after_an_acknowledgement_is_reported() {
         TestEnv::new()
             .crash(&["--setup", SETUP, allowed, "--check", CLASSIFY], "echo new > f; echo saved")
     };
-    typed("--allow-refusals=Busy,To*").is("WARN");
+    let warned = typed("--allow-refusals=Busy,To*").is("WARN");
+    assert_snapshot(&[ran.problems(), warned.problems()].join("\n"));
     typed("--allow-refusals=Busy").is("FAIL");
 }
 
@@ -45,8 +49,8 @@ fn a_check_that_refuses_everything_or_writes_no_known_outcome_cannot_run() {
             .crash(&["--setup", SETUP, "--allow-refusals", "--check", check], SAFE_SAVE)
             .is("COULD-NOT-RUN")
     };
-    test("echo refused Always > \"$BROWNOUT_OUTCOME\"").says("the uncrashed result is refused");
-    test("echo refused > \"$BROWNOUT_OUTCOME\"").says("the type of the error");
+    test("echo refused Always > \"$BROWNOUT_OUTCOME\"").snapshot();
+    test("echo refused > \"$BROWNOUT_OUTCOME\"").snapshot();
 }
 
 #[test]
@@ -56,9 +60,8 @@ fn an_interrupted_recovery_must_end_as_the_uninterrupted_one_does() {
         TestEnv::new().crash(&options, "echo new > t; sync t; mv t log; sync .")
     };
     test("[ ! -e log ] || mv log f").is("PASS");
-    test("[ ! -e log ] || { mv log taken; sync .; mv taken f; }")
-        .is("FAIL")
-        .says("rolled back, where the recovery that nothing disturbs ends as committed");
+    let ran = test("[ ! -e log ] || { mv log taken; sync .; mv taken f; }").is("FAIL");
+    assert_snapshot(&ran.reasons(REASONS));
 }
 
 #[track_caller]
@@ -85,8 +88,9 @@ fn an_authority_must_not_be_reset_to_a_default() {
         (["--role", "mutable-authority=counter"], "grep -qs '^[0-9]$' counter || echo 0 > counter");
     with_roles(&[], recover, "echo 8 > counter; sync counter").1.is("PASS");
     let (env, ran) = with_roles(&roles, recover, "echo 8 > counter; sync counter");
-    ran.is("FAIL").says("counter is a mutable authority, and has become the default");
-    env.run(&["replay", "evidence"]).is("FAIL").says("has become the default");
+    let reasons = ran.is("FAIL").reasons(REASONS);
+    assert_snapshot(&reasons);
+    assert_eq!(env.run(&["replay", "evidence"]).is("FAIL").reasons(REASONS), reasons);
     with_roles(&roles, recover, "echo 8 > t; sync t; mv t counter")
         .1
         .is("PASS")
@@ -101,20 +105,17 @@ fn a_secret_must_not_be_regenerated_and_a_source_of_truth_must_not_be_missing() 
         "rm key; echo k2 > t; sync t; mv t key",
     )
     .1;
-    ran.is("FAIL").says("key is a secret authority").says("the secret ones too");
-    with_roles(&["--role", "Source-of-Truth=b"], "true", "rm b; echo 2 > t; sync t; mv t b")
-        .1
-        .is("FAIL")
-        .says("b is a source of truth, and has gone");
+    let secret = ran.is("FAIL").says("including the secret-authority files");
+    let workload = "rm b; echo 2 > t; sync t; mv t b";
+    let source = with_roles(&["--role", "Source-of-Truth=b"], "true", workload).1.is("FAIL");
+    assert_snapshot(&[secret.reasons(REASONS), source.reasons(REASONS)].join("\n"));
 }
 
 #[test]
 fn a_generation_is_all_old_or_all_new() {
     let workload = "for n in a b; do echo 2 > $n.new; sync $n.new; done; sync .; touch go; sync .; mv a.new a; mv b.new b; sync .; rm go";
-    with_roles(&["--generation", "a,b"], "true", workload)
-        .1
-        .is("FAIL")
-        .says("the generation a,b is neither all old nor all new");
+    let mixed = with_roles(&["--generation", "a,b"], "true", workload).1.is("FAIL");
+    assert_snapshot(&mixed.reasons(REASONS));
     let roll_forward = "[ ! -e go ] || for n in a b; do [ ! -e $n.new ] || mv $n.new $n; done";
     with_roles(&["--generation", "{a,b}"], roll_forward, workload).1.is("PASS");
 }
@@ -122,9 +123,10 @@ fn a_generation_is_all_old_or_all_new() {
 #[test]
 fn a_derived_cache_must_be_removable() {
     let (roles, workload) = (["--role", "derived-cache=index"], "echo 2 > t; sync t; mv t a");
-    with_roles(&roles, "cp a index", workload).1.is("PASS").says("the derived caches can vanish");
+    let rebuilt = with_roles(&roles, "cp a index", workload).1.is("PASS");
+    assert!(rebuilt.ids("pass").contains(&"crash/roles/caches"));
     let (env, ran) = with_roles(&roles, "true", workload);
-    ran.fails_with(&["crash/roles/cache-needed"]);
+    ran.fails_with(&["crash/roles/cache-needed"]).snapshot();
     env.run(&["replay", "evidence"]).fails_with(&["crash/roles/cache-needed"]);
     env.run(&["replay", "evidence", "--recover", "cp a index"]).is("PASS");
 }
@@ -137,13 +139,13 @@ fn the_built_in_rule_ignores_a_diagnostic_and_a_role_glob_must_match() {
     env.crash(&["--setup", &setup, "--role", "diagnostic=*.log"], &workload).is("PASS");
     env.crash(&["--setup", SETUP, "--role", "source-of-truth=g"], SAFE_SAVE)
         .is("COULD-NOT-RUN")
-        .says("matches no file");
+        .snapshot();
     env.crash(
         &["--setup", SETUP, "--role", "diagnostic=*", "--role", "source-of-truth=f"],
         SAFE_SAVE,
     )
     .is("COULD-NOT-RUN")
-    .says("Give it one");
+    .snapshot();
 }
 
 #[test]

@@ -79,6 +79,29 @@ impl RunOutput {
         self.checks_text(|check| check["status"] != "pass" && check["status"] != "skipped")
     }
 
+    /// Like [`Self::problems`], for a crash test whose operations depend on the programs installed.
+    /// Returns the distinct texts of the notes `labels`, and each message that is not a failure's.
+    #[track_caller]
+    pub(crate) fn reasons(&self, labels: &[&str]) -> String {
+        let mut lines = std::collections::BTreeSet::new();
+        for check in self.json["checks"].as_array().unwrap() {
+            let status = text(&check["status"]);
+            if status == "warn" || status == "could-not-run" {
+                lines.insert(format!(
+                    "{status} {}: {}",
+                    text(&check["id"]),
+                    text(&check["message"])
+                ));
+            }
+            for note in check["notes"].as_array().into_iter().flatten() {
+                if labels.contains(&text(&note["label"])) {
+                    lines.insert(format!("{}: {}", text(&note["label"]), text(&note["text"])));
+                }
+            }
+        }
+        Vec::from_iter(lines).join("\n")
+    }
+
     /// Returns the text of each check whose id starts with one of `prefixes`.
     #[track_caller]
     pub(crate) fn checks(&self, prefixes: &[&str]) -> String {
